@@ -75,10 +75,11 @@ spec:
                       type: string
                     weights:
                       default: auto
-                      description: The number format that weights are held in. `auto` lets the back end choose. `fp8` needs vLLM.
+                      description: The number format that weights are held in. `auto` is 16 bits. `int8` needs `fused`, `fp8` vLLM.
                       enum:
                       - auto
                       - bf16
+                      - int8
                       - fp8
                       type: string
                     maxContext:
@@ -161,6 +162,13 @@ spec:
                 description: 'The image for roles that name no other. Unset: the one in `status.image`, at first the operator''s.'
                 maxLength: 512
                 pattern: ^[!-~]+$
+                type: string
+              profile:
+                default: throughput
+                description: '`throughput` fills the batch. `speed` caps it to keep `slo.tpot`, and speculates by prompt lookup.'
+                enum:
+                - throughput
+                - speed
                 type: string
               slo:
                 description: The latency that requests should get. Autoscaling aims for it, and dashboards and alerts show it.
@@ -690,6 +698,8 @@ spec:
               rule: self.engine != 'tercet' || (!has(self.vllm) && !self.?prefill.?vllm.hasValue() && !self.?decode.?vllm.hasValue())
             - message: 'weights: fp8 needs engine: vllm; set that, or use auto or bf16'
               rule: self.engine != 'tercet' || (self.models.all(model, model.weights != 'fp8'))
+            - message: 'weights: int8 needs engine: tercet; set that, or use auto, bf16 or fp8'
+              rule: self.engine != 'vllm' || (self.models.all(model, model.weights != 'int8'))
             - message: a vLLM server holds one model; give each of models its own pool
               rule: self.engine != 'vllm' || (size(self.models) == 1)
             - message: vLLM sends KV as it holds it; remove kvTransfer.format

@@ -24,6 +24,8 @@ WorkerRole = Literal["prefill", "decode"]
 Engine = Literal["tercet", "vllm"]
 KvFormat = Literal["auto", "bf16", "f16", "f32"]
 WireFormat = Literal["auto", "int8"]
+WeightFormat = Literal["auto", "bf16", "int8", "fp8"]
+Profile = Literal["throughput", "speed"]
 
 
 class Settings(BaseModel):
@@ -48,7 +50,7 @@ class ModelSettings(Settings):
     source: str
     """A hub id or a folder."""
     revision: str | None = None
-    weights: Literal["auto", "bf16", "fp8"] = "auto"
+    weights: WeightFormat = "auto"
     max_context: int | None = None
     chat_template: str | None = None
     """Jinja source that replaces the model's own. Only gateways are given it."""
@@ -78,6 +80,9 @@ class WorkerSettings(ServerSettings):
     """KV memory, shared equally by the models. None: see `tercet_core.sizing`."""
     kv_format: KvFormat = "auto"
     wire_format: WireFormat = "auto"
+    speculate: bool = False
+    tpot_seconds: float | None = None
+    """The batch is kept small enough for a token in this time. None: it is filled."""
 
 
 class StaticWorkers(Settings):

@@ -72,6 +72,12 @@ ENGINE_RULES = (
     ),
     _under(
         "vllm",
+        "weights: int8 needs engine: tercet; set that, or use auto, bf16 or fp8",
+        "self.models.all(model, model.weights != 'int8')",
+        lambda it: all(model.weights != "int8" for model in it.models),
+    ),
+    _under(
+        "vllm",
         "a vLLM server holds one model; give each of models its own pool",
         "size(self.models) == 1",
         lambda it: len(it.models) == 1,

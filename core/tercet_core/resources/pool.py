@@ -13,7 +13,7 @@ from tercet_core.resources.quantity import Size
 from tercet_core.resources.scaling import MAX_REPLICAS, Autoscale, Slo
 from tercet_core.resources.status import PoolStatus
 from tercet_core.resources.vllm import VllmOptions, VllmSpec
-from tercet_core.settings import Engine, KvFormat, WireFormat, WorkerRole
+from tercet_core.settings import Engine, KvFormat, Profile, WeightFormat, WireFormat, WorkerRole
 
 POOL_KIND: Final = "InferencePool"
 POOL_PLURAL: Final = "inferencepools"
@@ -32,8 +32,8 @@ class ModelSpec(Section):
     """A Hugging Face hub id, or a folder of model files."""
     revision: Annotated[str, Text("[!-~]+", 253, "give a branch, a tag or a commit")] | None = None
     """The branch, tag or commit on the hub. Unset: `main`."""
-    weights: Literal["auto", "bf16", "fp8"] = "auto"
-    """The number format that weights are held in. `auto` lets the back end choose. `fp8` needs vLLM."""
+    weights: WeightFormat = "auto"
+    """The number format that weights are held in. `auto` is 16 bits. `int8` needs `fused`, `fp8` vLLM."""
     max_context: int | None = Field(None, ge=2, le=2**31 - 1)
     """The most tokens in a prompt and its answer together. Unset: the model's own limit."""
     chat_template: str | None = Field(None, min_length=1, max_length=65_536)
@@ -138,6 +138,8 @@ class PoolSpec(Section):
     """The handoff from prefill to decode."""
     image: Image | None = None
     """The image for roles that name no other. Unset: the one in `status.image`, at first the operator's."""
+    profile: Profile = "throughput"
+    """`throughput` fills the batch. `speed` caps it to keep `slo.tpot`, and speculates by prompt lookup."""
     slo: Slo = Slo()
     """The latency that requests should get. Autoscaling aims for it, and dashboards and alerts show it."""
     drain_timeout: Duration = "2m"
