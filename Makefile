@@ -5,7 +5,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --quiet
 BUILD_INPUTS := pyproject.toml setup.py $(shell find workers -name '*.[ch]')
 
-.PHONY: up test test-vllm lint generate e2e kind-up kind-down
+.PHONY: up test test-vllm bench lint generate e2e kind-up kind-down
 
 # Serve the demo pool, or another: make up ARGS="pool.yaml --port 8080"
 up: .venv/.tercet
@@ -17,6 +17,11 @@ test: .venv/.dev
 # Against two real vLLM servers: make test-vllm VLLM=/path/to/vllm
 test-vllm: .venv/.dev
 	tests_vllm/run.sh $(BIN)/python "$(or $(VLLM),vllm)" $(ARGS)
+
+# Tercet beside its peers: make bench LLAMA=llama.cpp/build/bin GGUF=models VLLM=/path/to/vllm ARGS="--only decode"
+bench: .venv/.dev
+	@PYTHONPATH=scripts exec $(BIN)/python -m compare $(if $(LLAMA),--llama "$(LLAMA)") $(if $(GGUF),--gguf "$(GGUF)") \
+		$(if $(VLLM),--vllm "$(VLLM)") $(if $(ROUTER),--router "$(ROUTER)") $(if $(TRACE),--trace "$(TRACE)") $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,0 +1,28 @@
+"""`make bench`: Tercet beside its peers, on the same cores and the same weights.
+
+A row is a function from a `Run` (run.py) to `Finding`s (findings.py), named in `ROWS` below. It starts what
+it needs (servers.py) and times the sides in turns (rounds.py). Where it asks the `Run` for a peer that was
+not supplied, `Missing` skips the rest of it, so a row yields Tercet's own figures first. Findings are saved
+as they are yielded (results.py). docs/comparison.md describes the method.
+"""
+
+ROWS = {
+    "decode": "serving:decode",
+    "step": "step:measure",
+    "depth": "serving:depth",
+    "streams": "serving:streams",
+    "prefill": "serving:prefill",
+    "int8": "serving:int8",
+    "accuracy": "accuracy:measure",
+    "interference": "interference:measure",
+    "goodput": "goodput:measure",
+    "handoff": "handoff:measure",
+    "gateway": "gateway:measure",
+    "footprint": "footprint:measure",
+    "profiles": "profiles:measure",
+    "chart": "curves:measure",
+}
+"""Name: module and function, in the table's order. A module is imported only when its row runs."""
+
+ONCE = frozenset({"gateway"})
+"""Rows that do not depend on the model. They run with the first."""

@@ -1,0 +1,118 @@
+"""Measure Tercet beside the peers that it is pointed at. Rows say how to supply a missing one."""
+
+import argparse
+import os
+import signal
+import sys
+import time
+import traceback
+from datetime import UTC, datetime
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from compare import ONCE, ROWS, machine, results
+from compare.run import PEERS, Missing, Run, Unsound
+from tercet_core.errors import TercetError
+from tercet_core.model_files import fetch_model
+from tercet_core.settings import ModelSettings
+
+MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}
+
+
+def main() -> int:
+    options = _parser().parse_args()
+    if options.table:
+        print(results.merge(options.out))
+        return 0
+    sources = [MODELS.get(model.upper(), model) for model in options.model or MODELS]
+    folders = {it: fetch_model(ModelSettings(name="model", source=it), weights=True) for it in sources}
+    machine.isolate()
+    os.sched_setaffinity(0, machine.two_cores())
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    peers = {name: path for name in PEERS if (path := getattr(options, name))}
+    conditions = machine.describe(peers) | {"quick": options.quick}
+    rows = [row for row in ROWS if options.only is None or row in options.only]
+    sound = True
+    try:
+        for source, folder in folders.items():
+            run = Run(source, folder, options.out.absolute(), peers, options.rounds, options.quick)
+            with run.stack:
+                for row in rows:
+                    sound &= _measure(run, row, conditions)
+            rows = [row for row in rows if row not in ONCE]
+    finally:
+        print(results.merge(options.out))
+        print(f"\nThe table, the JSON and the servers' logs are in {options.out}.", file=sys.stderr)
+    return 0 if sound else 1
+
+
+def _measure(run: Run, row: str, conditions: dict[str, Any]) -> bool:
+    """One row. Its failure is recorded, and does not stop the others."""
+    print(f"{run.model}: {row}", file=sys.stderr)
+    began, started = datetime.now(UTC).isoformat(timespec="seconds"), time.monotonic()
+    record = results.Record(run.model, row, conditions | {"began": began}, error="it was interrupted")
+    run.skipped = record.skipped
+    module, _, function = ROWS[row].partition(":")
+    try:
+        for finding in getattr(import_module(f"compare.{module}"), function)(run):
+            record.findings.append(finding)
+            results.save(record, run.out)
+            print("  " + "  ".join(filter(None, results.cells("", finding))), file=sys.stderr)
+        record.error = None
+    except Missing as missing:
+        record.skipped.append(str(missing))
+        record.error = None
+    except Unsound as error:
+        record.error = str(error)
+    except Exception as error:
+        traceback.print_exc()
+        record.error = repr(error)
+    record.seconds = round(time.monotonic() - started, 1)
+    results.save(record, run.out)
+    print(f"  {record.error or 'done'} after {record.seconds:.0f} s", file=sys.stderr)
+    return record.error is None
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("make bench", description=__doc__)
+    for name, what in PEERS.items():
+        parser.add_argument(f"--{name}", type=_existing, metavar="PATH", help=what)
+    add = parser.add_argument
+    add("--only", type=_rows, action="extend", metavar="ROW,...", help=f"of {', '.join(ROWS)}")
+    add("--model", action="append", help="135M, 360M, a hub id or a folder; repeatable (default: both sizes)")
+    add("--rounds", type=_positive, help="instead of each row's own number")
+    add("--quick", action="store_true", help="only show that the rows work")
+    add("--out", type=Path, default=Path("build/bench"), help="rows already there stay in the table")
+    add("--table", action="store_true", help="measure nothing, and print what --out holds")
+    return parser
+
+
+def _existing(text: str) -> Path:
+    path = Path(text).expanduser().absolute()
+    if not path.exists():
+        raise argparse.ArgumentTypeError(f"there is no {path}")
+    return path
+
+
+def _rows(text: str) -> list[str]:
+    rows = [row.strip() for row in text.split(",")]
+    if unknown := [row for row in rows if row not in ROWS]:
+        raise argparse.ArgumentTypeError(f"there is no row {unknown[0]!r}; choose from {', '.join(ROWS)}")
+    return rows
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError("give a whole number above 0")
+    return int(text)
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except TercetError as failure:
+        sys.exit(f"error: {failure}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,97 @@
+"""What a row is given: the model, the peers that were supplied, and where to write."""
+
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+T = TypeVar("T")
+
+PEERS = {
+    "llama": "the bin folder of a native build of llama.cpp",
+    "gguf": "a folder with MODEL-bf16.gguf and MODEL-q8_0.gguf",
+    "vllm": "the vllm program of a build for the CPU",
+    "router": "the sglang-router program, or the Python of an environment that has it",
+    "trace": "AzureLLMInferenceTrace_conv.csv",
+}
+"""Each is a flag, and in capitals a variable of `make bench`."""
+
+
+class Missing(Exception):
+    """Something that a row needs was not supplied. The message says how to supply it."""
+
+
+class Unsound(Exception):
+    """A measurement that must not be reported: a server failed, or the sides did different work."""
+
+
+@dataclass
+class Run:
+    source: str
+    """The model's hub id or folder."""
+    folder: Path
+    """Its files, weights included."""
+    out: Path
+    peers: dict[str, Path] = field(default_factory=dict)
+    asked_rounds: int | None = None
+    quick: bool = False
+    """Show that the row works, with as little load as will do. The figures mean little."""
+    skipped: list[str] = field(default_factory=list)
+    """What `has` found missing during this row."""
+    stack: ExitStack = field(default_factory=ExitStack)
+    """Closed when the model's last row ends."""
+    _kept: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def model(self) -> str:
+        return Path(self.source).name
+
+    @property
+    def cores(self) -> list[int]:
+        """The CPUs that every server and the load share."""
+        return sorted(os.sched_getaffinity(0))
+
+    def rounds(self, usual: int) -> int:
+        return self.asked_rounds or (1 if self.quick else usual)
+
+    def peer(self, name: str) -> Path:
+        """One of `PEERS`. Raises `Missing`."""
+        if name not in self.peers:
+            raise Missing(f"give {name.upper()}= or --{name}: {PEERS[name]}")
+        return self.peers[name]
+
+    def llama(self, program: str) -> Path:
+        """Such as `llama-bench`. Raises `Missing`."""
+        return _present(self.peer("llama") / program, f"build llama.cpp's target {program}")
+
+    def gguf(self, weights: str = "bf16") -> Path:
+        """The model as `bf16` or `q8_0`. Raises `Missing`."""
+        advice = f"make it with llama.cpp's convert_hf_to_gguf.py --outtype {weights}"
+        return _present(self.peer("gguf") / f"{self.model}-{weights}.gguf", advice)
+
+    def has(self, *needs: Callable[[], object] | str) -> bool:
+        """For a row that can go on without a peer. Takes names of `PEERS`, or calls that raise `Missing`."""
+        before = len(self.skipped)
+        for need in needs:
+            try:
+                self.peer(need) if isinstance(need, str) else need()
+            except Missing as missing:
+                self.skipped.append(str(missing))
+        return len(self.skipped) == before
+
+    def has_llama(self, program: str = "llama-server", weights: str = "bf16") -> bool:
+        return self.has(lambda: self.llama(program), lambda: self.gguf(weights))
+
+    def keep(self, key: str, start: Callable[[], AbstractContextManager[T]]) -> T:
+        """Starts something once for all of this model's rows."""
+        if key not in self._kept:
+            self._kept[key] = self.stack.enter_context(start())
+        return cast(T, self._kept[key])
+
+
+def _present(path: Path, advice: str) -> Path:
+    if not path.is_file():
+        raise Missing(f"there is no {path}; {advice}")
+    return path
