@@ -1,0 +1,1 @@
+"""`tercet bench`: load for any OpenAI-compatible server, and what it achieved."""

@@ -1,0 +1,102 @@
+"""Finds out from a URL what a server serves and which requests it accepts, with a few very short ones."""
+
+import secrets
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+from tercet.bench.client import Client, Server
+from tercet.bench.prompts import TOKEN_IDS, random_tokens, spell
+from tercet.bench.request import Record, Request
+from tercet.bench.stream import StreamError
+from tercet_core.errors import TercetError
+
+# Each server has its own name for it. The length that the model was trained for is the last resort.
+_CONTEXT_FIELDS = (
+    *("max_model_len", "context_length", "context_window", "max_context_length", "n_ctx"),
+    "n_ctx_train",
+)
+_NO_KEY = ("HTTP 401", "HTTP 403")
+_NO_ENDPOINT = ("HTTP 404", "HTTP 405", "HTTP 501")
+_UNREACHABLE = ("cannot connect", "timed out", "HTTP 3", *_NO_KEY)
+_FEW_WORDS, _MANY_WORDS = 8, 64
+
+
+async def probe(server: Server, chat: Sequence[bool] = (False, True), timeout: float = 600.0) -> Server:
+    """Completes a server whose `model` may be empty. `chat` gives the APIs to try, in order."""
+    server = await _with_model(server, timeout)
+    server, few = await _with_dialect(server, chat, timeout)
+    many = await _ask(server, _words(_MANY_WORDS), timeout)
+    if many.ok and many.prompt_tokens > few.prompt_tokens > 0:
+        per_word = (many.prompt_tokens - few.prompt_tokens) / (_MANY_WORDS - _FEW_WORDS)
+        added = max(0, round(few.prompt_tokens - per_word * _FEW_WORDS))
+        server = replace(server, tokens_per_word=per_word, added_tokens=added)
+    ids = [*random_tokens(secrets.token_hex(), _FEW_WORDS), TOKEN_IDS[-1]]
+    return replace(server, token_ids=not server.chat and (await _ask(server, ids, timeout)).ok)
+
+
+async def _with_model(server: Server, timeout: float) -> Server:
+    try:
+        async with Client(server, timeout) as client:
+            models = _listed(await client.models())
+        cause = "it lists no models"
+    except StreamError as error:
+        models, cause = {}, str(error)
+    if cause.startswith(_UNREACHABLE):
+        raise _failure(server, cause)
+    if not models and not server.model:
+        raise TercetError(f"{server.base}/models: {cause}; check the URL, or name a model with --model")
+    model = server.model or next(iter(models))
+    return replace(server, model=model, context=server.context or _context(models.get(model, {})))
+
+
+def _listed(reply: Any) -> dict[str, dict[str, Any]]:
+    models = reply.get("data") if isinstance(reply, dict) else reply
+    if not isinstance(models, list):
+        return {}
+    return {
+        model["id"]: model for model in models if isinstance(model, dict) and type(model.get("id")) is str
+    }
+
+
+def _context(model: dict[str, Any]) -> int | None:
+    meta = model.get("meta")
+    fields = model | meta if isinstance(meta, dict) else model
+    return next((n for name in _CONTEXT_FIELDS if type(n := fields.get(name)) is int and n > 1), None)
+
+
+async def _with_dialect(server: Server, apis: Sequence[bool], timeout: float) -> tuple[Server, Record]:
+    causes = []
+    for chat in apis:
+        for dialect in _dialects(replace(server, chat=chat)):
+            record = await _ask(dialect, _words(_FEW_WORDS), timeout)
+            if record.error is None:
+                return dialect, record
+            if record.error.startswith(_UNREACHABLE):
+                raise _failure(server, record.error)
+            if record.error.startswith(_NO_ENDPOINT):
+                break
+        causes.append(str(record.error))
+    raise _failure(server, min(causes, key=lambda cause: cause.startswith(_NO_ENDPOINT)))
+
+
+def _dialects(server: Server) -> Iterator[Server]:
+    """From the one that measures best to the plainest."""
+    limits = ("max_tokens", "max_completion_tokens") if server.chat else ("max_tokens",)
+    for options, ignore_eos, limit in product((True, False), (True, False), limits):
+        yield replace(server, stream_options=options, ignore_eos=ignore_eos, limit_field=limit)
+
+
+def _words(count: int) -> str:
+    return spell(random_tokens(secrets.token_hex(), count))
+
+
+async def _ask(server: Server, prompt: str | list[int], timeout: float) -> Record:
+    async with Client(server, timeout) as client:
+        return await client.send(Request(prompt, 2))
+
+
+def _failure(server: Server, cause: str) -> TercetError:
+    hint = "; give its key with --api-key or OPENAI_API_KEY" if cause.startswith(_NO_KEY) else ""
+    return TercetError(f"{server.url}: {cause}{hint}")

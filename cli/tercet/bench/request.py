@@ -1,0 +1,66 @@
+"""What is to be sent, and what came of it. Workloads make the first, and summaries read the second."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tercet_core.errors import TercetError
+
+
+class UsageError(TercetError):
+    """The arguments, or a file that they name, cannot be used."""
+
+    exit_code = 2
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A conversation: the user's text and the assistant's in turn, from the user to the user."""
+
+    turns: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Sequence[int] | str | Chat
+    output_tokens: int
+    arrival: float = 0.0
+    """Seconds after the start of a run with timed arrivals."""
+    sampling: Mapping[str, object] = field(default_factory=dict)
+    """Fields for the request's body, such as `top_p`. Without a `temperature` it is greedy."""
+
+
+@dataclass(slots=True)
+class Record:
+    """Filled in while its request runs. Times are those of `time.perf_counter`."""
+
+    arrival: float
+    """When it was due. Latency counts from here, so a late start cannot hide a slow server."""
+    asked_tokens: int
+    sent: float = 0.0
+    chunks: list[float] = field(default_factory=list)
+    """When each chunk with text came. One may hold several tokens."""
+    last_token: float | None = None
+    ended: float | None = None
+    """None while it runs, and for good if the run was stopped first."""
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    has_usage: bool = False
+    """Whether the server counted the tokens. If not, each chunk is taken for one."""
+    text: str = ""
+    error: str | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.ended is not None and self.error is None
+
+    @property
+    def ttft(self) -> float | None:
+        return self.chunks[0] - self.arrival if self.chunks else None
+
+    @property
+    def tpot(self) -> float | None:
+        """The mean time for each token after the first."""
+        if self.last_token is None or not self.chunks or self.output_tokens < 2:
+            return None
+        return (self.last_token - self.chunks[0]) / (self.output_tokens - 1)

@@ -1,0 +1,127 @@
+"""Reads Azure's CSV and Mooncake's JSON Lines, as editors and spreadsheets save them."""
+
+import codecs
+import csv
+import io
+import json
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from datetime import UTC, datetime
+from itertools import chain, islice
+from pathlib import Path
+from typing import IO
+
+from tercet.bench.request import UsageError
+from tercet.bench.traces import Entry, Trace
+
+MAX_LINE_CHARACTERS = 1 << 20
+MAX_TOKENS = 10_000_000
+MAX_REQUESTS = 1_000_000
+_HEADER_LINES = 20
+_COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
+_FIELDS = ("timestamp", "input_length", "output_length")
+_FORMATS = f"a CSV header with {', '.join(_COLUMNS)}, or JSON Lines with {', '.join(_FIELDS)}"
+_GROUPED = re.compile(r"[1-9]\d{0,2}([,.'’\s]\d{3})+")
+_WHOLE = re.compile(r"\+?(\d{1,12})([.,]0{1,2})?")
+
+
+class _Lines:
+    """The lines that are neither blank nor comments. `number` is that of the last one read."""
+
+    def __init__(self, file: IO[str]) -> None:
+        self._file = file
+        self.number = 0
+
+    def __iter__(self) -> Iterator[str]:
+        while line := self._file.readline(MAX_LINE_CHARACTERS + 1):
+            self.number += 1
+            if len(line) > MAX_LINE_CHARACTERS:
+                raise ValueError(f"the line is longer than {MAX_LINE_CHARACTERS:,} characters")
+            if (text := line.strip(" \r\n\ufeff\x1a")).strip(',;"\t ') and not text.startswith("#"):
+                yield text
+
+
+def read_trace(path: Path, limit: int | None = None) -> Trace:
+    """The first `limit` requests in the file. Its contents tell the format, not its name."""
+    try:
+        with path.open("rb") as raw:
+            wide = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+            lines = _Lines(io.TextIOWrapper(raw, "utf-16" if wide else "utf-8", errors="replace"))
+            try:
+                entries = list(
+                    islice(_entries(iter(lines)), min(limit or MAX_REQUESTS + 1, MAX_REQUESTS + 1))
+                )
+            except (ValueError, csv.Error) as error:
+                raise UsageError(f"{path}:{max(lines.number, 1)}: {error}") from None
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    if not entries:
+        raise UsageError(f"{path} has no requests; expected {_FORMATS}")
+    if len(entries) > MAX_REQUESTS:
+        raise UsageError(f"{path} has more than {MAX_REQUESTS:,} requests; take fewer with --requests")
+    entries.sort(key=lambda entry: entry.arrival)
+    return Trace([replace(entry, arrival=entry.arrival - entries[0].arrival) for entry in entries])
+
+
+def _entries(lines: Iterator[str]) -> Iterator[Entry]:
+    for line in islice(lines, _HEADER_LINES):
+        if line.startswith("{"):
+            return map(_mooncake_entry, chain([line], lines))
+        for delimiter in ",;\t|":
+            names = [re.sub("[^a-z]", "", cell.lower()) for cell in _cells(line, delimiter)]
+            if all(column.lower() in names for column in _COLUMNS):
+                return _azure_entries(lines, delimiter, names)
+    raise ValueError(f"no trace starts by this line; expected {_FORMATS}")
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+
+
+def _azure_entries(lines: Iterable[str], delimiter: str, names: list[str]) -> Iterator[Entry]:
+    places = [names.index(column.lower()) for column in _COLUMNS]
+    for line in lines:
+        cells = [cell.strip() for cell in _cells(line, delimiter)]
+        if len(cells) <= max(places) or any(cells[len(names) :]):
+            raise ValueError(f"the row has {len(cells)} cells, but the header has {len(names)}")
+        when, prompt, output = (cells[place] for place in places)
+        if when.upper() != _COLUMNS[0]:  # Files that were joined repeat the header.
+            yield Entry(_moment(when), _tokens(prompt, _COLUMNS[1]), _tokens(output, _COLUMNS[2]))
+
+
+def _moment(text: str) -> float:
+    try:
+        moment = datetime.fromisoformat(re.sub(r"^(\d{4})/(\d\d)/", r"\1-\2-", text).removesuffix(" UTC"))
+    except ValueError:
+        raise ValueError(
+            f"{_COLUMNS[0]} is {text[:40]!r}; write the year first, like 2024-05-10 09:30:00.25"
+        ) from None
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
+def _mooncake_entry(line: str) -> Entry:
+    try:
+        fields = json.loads(line)
+    except (ValueError, RecursionError):
+        fields = None
+    if not isinstance(fields, dict):
+        raise ValueError("not a JSON object; each request must be one, on a line of its own")
+    if missing := [name for name in _FIELDS if name not in fields]:
+        raise ValueError(f"{missing[0]} is missing")
+    when, prompt, output = (fields[name] for name in _FIELDS)
+    if not re.fullmatch(r"\d{1,16}(\.\d*)?(e-\d+)?", str(when)):
+        raise ValueError(f"timestamp is {str(when)[:40]!r}; write milliseconds, from 0")
+    blocks = fields.get("hash_ids") or []
+    if not isinstance(blocks, list) or any(type(block) is not int for block in blocks):
+        raise ValueError("hash_ids must be a list of whole numbers")
+    return Entry(float(when) / 1000, _tokens(prompt, _FIELDS[1]), _tokens(output, _FIELDS[2]), tuple(blocks))
+
+
+def _tokens(value: object, name: str) -> int:
+    """A count has no fraction, so 1.234 in a cell can only be 1234. A request has at least one token."""
+    text = re.sub(r"\D", "", value) if isinstance(value, str) and _GROUPED.fullmatch(value) else str(value)
+    whole = _WHOLE.fullmatch(text)
+    if not whole or int(whole[1]) > MAX_TOKENS:
+        raise ValueError(f"{name} is {str(value)[:40]!r}; write a whole number from 0 to {MAX_TOKENS:,}")
+    return max(1, int(whole[1]))

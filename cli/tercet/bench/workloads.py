@@ -1,0 +1,42 @@
+"""Synthetic workloads. The same seed gives the same prompts, and different seeds share no prefix.
+
+Prompts are made as they are needed, so a long run holds only those in flight.
+"""
+
+import random
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from tercet.bench.drivers import Turn
+from tercet.bench.prompts import random_tokens, spell
+from tercet.bench.request import Request
+
+
+def uniform_requests(seed: object, count: int, prompt_tokens: int, output_tokens: int) -> Iterator[Request]:
+    return (Request(random_tokens((seed, i), prompt_tokens), output_tokens) for i in range(count))
+
+
+def poisson(seed: object, requests: Iterable[Request], count: int, rate: float) -> Iterator[Request]:
+    """Gives `count` requests the arrivals of a Poisson process, the first at once.
+
+    The gaps are scaled so that their mean is exactly 1 / rate: a short run would be off by tens of percent.
+    """
+    draw = random.Random(repr(seed))
+    times = [0.0, *sorted(draw.random() for _ in range(count - 2)), 1.0][:count]
+    return (replace(r, arrival=t * (count - 1) / rate) for t, r in zip(times, requests, strict=False))
+
+
+def agent_turns(
+    seed: object,
+    turns: int,
+    prompt_tokens: int,
+    tool_tokens: int,
+    output_tokens: int,
+    pause: float,
+    tokens_per_word: float = 1.0,
+) -> Iterator[Turn]:
+    """A task, then tools' results. Pauses average `pause`; a shorter first one keeps agents out of step."""
+    draw = random.Random(repr(seed))
+    for turn in range(turns):
+        text = spell(random_tokens((seed, turn), tool_tokens if turn else prompt_tokens), tokens_per_word)
+        yield Turn(pause * (draw.random() + (0.5 if turn else 0.0)), text, output_tokens)
