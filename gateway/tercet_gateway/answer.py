@@ -210,6 +210,8 @@ class Choice:
         before = output.tokens
         text = output.feed(tokens, logprobs, finish)
         answer.metrics.output_tokens.inc(output.tokens - before)
+        if output.tokens - before > 1:
+            answer.metrics.gapless_tokens.inc(output.tokens - before - 1)
         if output.finish:
             self.generation.cancel()  # The worker knows nothing of stop strings.
         if text or output.finish:

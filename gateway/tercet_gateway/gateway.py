@@ -97,7 +97,7 @@ class Gateway:
         outcome = "internal_error"
         try:
             answer = await self._prepare(question, tenant, arrived)
-            self._answers[answer] = partial(_read, question, tenant)
+            self._answers[answer] = partial(_read, question, tenant, self.settings.tpot_slo_seconds)
             try:
                 answer.start()
                 yield answer
@@ -136,7 +136,7 @@ class Gateway:
     async def _prepare(self, question: Question, tenant: str, arrived: float) -> Answer:
         """Tokenise and check. What can be refused without a worker is refused here."""
         model = await self.catalog.find(question.model)
-        requests, new_output = await _read(question, tenant, model)
+        requests, new_output = await _read(question, tenant, self.settings.tpot_slo_seconds, model)
         metrics = self.metrics.request(model.name, question.operation)
         return Answer(requests, question.n, new_output, self._dispatcher, metrics, arrived)
 
@@ -162,12 +162,12 @@ class Gateway:
             self.metrics.workers.labels(role).set(sum(worker.role == role for worker in workers))
 
 
-async def _read(question: Question, tenant: str, model: Model) -> Reading:
+async def _read(question: Question, tenant: str, tpot: float | None, model: Model) -> Reading:
     model.text.require_known(list(question.sampling.logit_bias), "logit_bias")
     if _size(question) <= _INLINE_CHARACTERS:
-        requests = _requests(question, model, tenant)
+        requests = _requests(question, model, tenant, tpot)
     else:
-        requests = await asyncio.to_thread(_requests, question, model, tenant)
+        requests = await asyncio.to_thread(_requests, question, model, tenant, tpot)
     new_output = partial(Output, model.text.vocabulary, question.stops, continues_text=not question.messages)
     return Reading(requests, new_output)
 
@@ -177,7 +177,7 @@ def _size(question: Question) -> int:
     return size if size > _INLINE_CHARACTERS else size + characters(question.messages)
 
 
-def _requests(question: Question, model: Model, tenant: str) -> list[Request]:
+def _requests(question: Question, model: Model, tenant: str, tpot: float | None) -> list[Request]:
     text, context = model.text, model.context
     prompts = (
         [text.encode_chat(question.messages, context)]
@@ -193,6 +193,7 @@ def _requests(question: Question, model: Model, tenant: str) -> list[Request]:
             sampling=question.sampling,
             max_tokens=_output_limit(question, len(prompt), context),
             stop_tokens=frozenset() if question.ignore_eos else text.stop_tokens,
+            tpot_seconds=tpot,
         )
         for prompt in prompts
     ]

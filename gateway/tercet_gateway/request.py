@@ -45,6 +45,8 @@ class Request:
     max_tokens: int | None = None
     """None: until the context is full."""
     stop_tokens: frozenset[int] = frozenset()
+    tpot_seconds: float | None = None
+    """The target that its worker schedules for."""
     choice: int = 0
     fingerprint: bytes | None = None
     """Of the weights that wrote its first token. No others may go on from there."""

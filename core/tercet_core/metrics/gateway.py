@@ -50,6 +50,8 @@ class RequestMetrics:
     first_token_seconds: Latency
     output_token_seconds: Latency
     token_gap_seconds: Histogram
+    gapless_tokens: Counter
+    """Those that arrived together with the one before. Only `token_gaps` reads it."""
     queue_seconds: Histogram
     prompt_tokens: Counter
     cached_tokens: Counter
@@ -98,6 +100,7 @@ class GatewayMetrics:
             ("model",),
             TOKEN_BUCKETS,
         )
+        self._gapless = Counter("gapless_tokens", "", registry=None)
         self._queue = self._histogram(
             "tercet_gateway_queue_seconds",
             "Time that a successful request waited, here and on its decode worker, before work on it began.",
@@ -166,6 +169,7 @@ class GatewayMetrics:
                 first_token_seconds=self._latency(self._first_token, "ttft", model, operation),
                 output_token_seconds=self._latency(self._output_token, "tpot", model, operation),
                 token_gap_seconds=self._token_gap.labels(model),
+                gapless_tokens=self._gapless,
                 queue_seconds=self._queue.labels(model),
                 prompt_tokens=self._tokens.labels(model, "prompt"),
                 cached_tokens=self._tokens.labels(model, "cached"),
@@ -192,10 +196,11 @@ class GatewayMetrics:
         return Latency(times.labels(operation, _PROVIDER, model), misses, objective, self._targets)
 
     def token_gaps(self) -> tuple[float, float]:
-        """Their number and their sum in seconds, over all models."""
+        """Their number and their sum in seconds, over all models. Each token but a first has one, if of 0."""
         samples = [sample for family in self._token_gap.collect() for sample in family.samples]
         count, seconds = (sum(s.value for s in samples if s.name.endswith(end)) for end in ("_count", "_sum"))
-        return count, seconds
+        gapless = sum(family.samples[0].value for family in self._gapless.collect())
+        return count + gapless, seconds
 
     def _histogram(
         self, name: str, text: str, labels: tuple[str, ...], buckets: tuple[float, ...]

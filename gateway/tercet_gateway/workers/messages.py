@@ -40,6 +40,7 @@ def start_message(number: int, request: Request, output: Sequence[int], route: R
         output=output,
         max_tokens=request.max_tokens or context - len(request.prompt),
         stop_tokens=request.stop_tokens,
+        tpot_seconds=request.tpot_seconds,
         prefill=pb.Peer(address=prefill.address, instance=prefill.instance) if prefill else None,
         sampling=pb.Sampling(
             temperature=sampling.temperature,

@@ -224,6 +224,7 @@ class Start(_message.Message):
     STOP_TOKENS_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     PREFILL_FIELD_NUMBER: _builtins.int
+    TPOT_SECONDS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Chosen by the gateway, and never used twice in a session."""
     model: _builtins.str
@@ -232,6 +233,8 @@ class Start(_message.Message):
     """Scopes the page keys."""
     max_tokens: _builtins.int
     """The limit on output tokens, those in `output` included."""
+    tpot_seconds: _builtins.float
+    """The mean time per output token to aim for. A hint for scheduling, which changes no token. 0: none."""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -260,10 +263,11 @@ class Start(_message.Message):
         stop_tokens: _abc.Iterable[_builtins.int] | None = ...,
         sampling: Global___Sampling | None = ...,
         prefill: Global___Peer | None = ...,
+        tpot_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["prefill", b"prefill", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "max_tokens", b"max_tokens", "model", b"model", "output", b"output", "prefill", b"prefill", "prompt", b"prompt", "sampling", b"sampling", "stop_tokens", b"stop_tokens", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "max_tokens", b"max_tokens", "model", b"model", "output", b"output", "prefill", b"prefill", "prompt", b"prompt", "sampling", b"sampling", "stop_tokens", b"stop_tokens", "tenant", b"tenant", "tpot_seconds", b"tpot_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -466,7 +470,9 @@ class Event(_message.Message):
     id: _builtins.int
     finish: Global___Finish.ValueType
     @_builtins.property
-    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Any number, as when a step verifies a draft."""
+
     @_builtins.property
     def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Logprobs]:
         """One per token, if asked for."""
