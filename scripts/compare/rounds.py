@@ -1,6 +1,7 @@
 """Times several sides in turns, since a machine's speed drifts by more than they may differ."""
 
 from collections.abc import Callable, Mapping
+from statistics import median
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -19,3 +20,31 @@ def interleave(
         for name in names[first:] + names[:first]:
             results[name].append(sides[name]())
     return results
+
+
+def race(
+    sides: Mapping[str, Callable[[], float]], rounds: int, ours: str
+) -> tuple[dict[str, list[float]], dict[str, list[float]]]:
+    """As `interleave`, for figures where more is better, but a peer that is far behind another drops out.
+
+    Returns the rounds of those that stayed, and of those that did not.
+    """
+    results: dict[str, list[float]] = {name: [] for name in sides}
+    names = list(sides)
+    for number in range(rounds):
+        first = number % len(names)
+        for name in names[first:] + names[:first]:
+            results[name].append(sides[name]())
+        if number + 1 < rounds:
+            peers = {name: results[name] for name in names if name != ours}
+            names = [name for name in names if name not in outrun(peers)]
+    stayed = {name: results.pop(name) for name in names}
+    return stayed, results
+
+
+def outrun(peers: Mapping[str, list[float]]) -> set[str]:
+    """Those whose best round is well short of the leader's usual one. One round alone proves less."""
+    if not peers:
+        return set()
+    leader = max(map(median, peers.values()))
+    return {name for name, it in peers.items() if max(it) < leader * (0.65 if len(it) == 1 else 0.9)}

@@ -1,0 +1,138 @@
+"""Goodput on the Azure conversation trace: the highest rate at which 90% of requests meet both SLOs.
+
+The workload and the SLOs follow from the rules below, and not from how any server did on the trace.
+"""
+
+import asyncio
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+from compare import contenders
+from compare.findings import Finding, Target
+from compare.load import Stage, check
+from compare.run import Run
+from compare.servers import CONTEXT, SPLIT, TOGETHER
+from tercet.bench.client import Client
+from tercet.bench.goodput import Search, has_missed, misses_allowed
+from tercet.bench.request import Record, Request
+from tercet.bench.summary import Slo, summarize
+from tercet.bench.trace_files import read_trace
+from tercet.bench.traces import Trace
+from tercet.bench.workloads import uniform_requests
+from tercet_core.model_files import weight_files
+
+REQUESTS = 40
+"""Consecutive ones from the middle of the trace, with their recorded spacing."""
+SCALE = 1 / 16
+"""Prompts and answers shrink alike, so that a trial takes seconds on two cores."""
+BASE_SLO = Slo(ttft=1.5, tpot=0.060)
+"""Three times what an unloaded llama.cpp takes for SmolLM2-135M on two Zen 3 cores: 0.5 s for the scaled
+trace's 90th-percentile prompt (171 tokens at 339 a second), and 20 ms a token."""
+BASE_WEIGHT_BYTES = 269e6
+"""SmolLM2-135M's. A larger model's SLOs grow with its weights."""
+
+_OURS = {"Tercet, 1 prefill + 1 decode core": SPLIT, "Tercet, prefill.replicas: 0": TOGETHER}
+_MAX_TRIALS = 6
+_CHECK_SECONDS = 0.1
+
+
+def measure(run: Run) -> Iterator[Finding]:
+    trace = excerpt(read_trace(run.peer("trace")), 10 if run.quick else REQUESTS)
+    slo = slo_for(sum(file.stat().st_size for file in weight_files(run.folder)))
+    with ExitStack() as stack:
+        stage = Stage(run, stack)
+        for name, spec in _OURS.items():
+            stage.add_tercet(spec, name=name)
+        stage.add_llama(contenders.LLAMA_TRACE)
+        stage.add_vllm()
+        stage.warm_up(4)
+        # Where a search starts decides only how long it takes.
+        searches = {
+            name: Search((4 if name in _OURS else 2) / slo.ttft, 2 if run.quick else _MAX_TRIALS)
+            for name in stage.names
+        }
+        trials: dict[str, list[dict[str, Any]]] = {name: [] for name in searches}
+        while rates := next_rates(searches):
+            for name, rate in rates.items():
+                requests = list(trace.requests(stage.seed(name), rate / (trace.rate or rate)))
+                passed, records = stage.turn(name, partial(_trial, requests=requests, slo=slo))
+                check(name, requests, records, failures_count=True)
+                searches[name].add(rate, passed)
+                trials[name].append({"rate": rate, "passed": passed, **asdict(summarize(records, slo))})
+        details = {"slo": asdict(slo), "requests": len(trace.entries), "scale": SCALE, "trials": trials}
+        yield from findings(searches, slo, details | stage.details())
+
+
+def excerpt(trace: Trace, count: int) -> Trace:
+    first = max((len(trace.entries) - count) // 2, 0)
+    entries = trace.entries[first : first + count]
+    return Trace([replace(it, arrival=it.arrival - entries[0].arrival) for it in entries]).fitted(
+        CONTEXT, SCALE
+    )
+
+
+def slo_for(weight_bytes: int) -> Slo:
+    size = round(weight_bytes / BASE_WEIGHT_BYTES, 1) or 0.1
+    return Slo(BASE_SLO.ttft * size, BASE_SLO.tpot * size)
+
+
+def next_rates(searches: Mapping[str, Search]) -> dict[str, float]:
+    """A peer that has failed at a rate that another peer passed cannot be the best, and is tried no more."""
+    best = max((it.passed or 0 for name, it in searches.items() if name not in _OURS), default=0)
+    return {
+        name: rate
+        for name, it in searches.items()
+        if (name in _OURS or it.failed is None or it.failed > best) and (rate := it.next_rate())
+    }
+
+
+def findings(searches: Mapping[str, Search], slo: Slo, details: Mapping[str, Any]) -> Iterator[Finding]:
+    """A line for each of Tercet's layouts. The target is for the better, as it is against the better peer."""
+    rates = {name: search.passed or 0.0 for name, search in searches.items()}
+    peer = max((name for name in rates if name not in _OURS), key=rates.__getitem__, default=None)
+    details = {"goodput": {name: search.describe() for name, search in searches.items()}, **details}
+    for name in _OURS:
+        work = f"Goodput at {slo.ttft:.3g} s and {slo.tpot * 1000:.0f} ms{name.removeprefix('Tercet')}"
+        target = Target(3) if name == max(_OURS, key=rates.__getitem__) else None
+        finding = Finding(work, "requests/s", rates[name], target, details=details)
+        if peer:
+            # A peer whose search did not close has no known goodput to divide by.
+            known = searches[peer].passed and searches[peer].failed
+            ratio = rates[name] / rates[peer] if known else None
+            label = peer if known else f"{peer}: {searches[peer].describe()}"
+            finding = replace(finding, peer=label, peer_value=searches[peer].passed, ratio=ratio)
+        yield finding
+
+
+async def _trial(client: Client, requests: Sequence[Request], slo: Slo) -> tuple[bool, list[Record]]:
+    """Sends each request at its time, but skips ahead while the server has nothing to do.
+
+    That changes no latency, and makes a trial at a low rate no longer than its work.
+    """
+    records: list[Record] = []
+    running: set[asyncio.Task[Record]] = set()
+    start = time.perf_counter()
+    while running or len(records) < len(requests):
+        now, wait = time.perf_counter(), _CHECK_SECONDS
+        if sum(has_missed(record, slo, now) for record in records) > misses_allowed(len(requests)):
+            break
+        if len(records) < len(requests):
+            request = requests[len(records)]
+            if not running:
+                start = min(start, now - request.arrival)
+            if (left := request.arrival - (now - start)) <= 1e-6:
+                records.append(Record(start + request.arrival, request.output_tokens))
+                running.add(asyncio.create_task(client.send(request, records[-1])))
+                continue
+            wait = min(wait, left)
+        _, running = await asyncio.wait(running, timeout=wait, return_when=asyncio.FIRST_COMPLETED)
+    if running:
+        for task in running:
+            task.cancel()
+        await asyncio.wait(running)
+        await client.send(next(uniform_requests(now, 1, 8, 1)))  # Waits behind the abandoned work.
+    return sum(map(slo.met_by, records)) >= len(requests) - misses_allowed(len(requests)), records

@@ -1,0 +1,94 @@
+"""What long prompts do to streams that are under way: Tercet with a core for each, llama-server with both."""
+
+import asyncio
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+
+from compare import contenders
+from compare.findings import Finding, Target, against_best
+from compare.load import Stage, check
+from compare.rounds import interleave
+from compare.run import Run, Unsound
+from compare.servers import SPLIT
+from tercet.bench.client import Client
+from tercet.bench.request import Record
+from tercet.bench.workloads import uniform_requests
+
+STREAMS = 4
+PROMPT_TOKENS = 1500
+QUIET_TOKENS = 24
+"""What each stream gets between one prompt and the next. Near 100, a p99 would miss a stall per prompt."""
+_STREAM_TOKENS = 2000
+_POLL_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class Round:
+    ttft: float
+    gaps: list[float]
+
+
+def measure(run: Run) -> Iterator[Finding]:
+    with ExitStack() as stack:
+        stage = Stage(run, stack)
+        stage.add_tercet(SPLIT)
+        stage.add_llama(contenders.LLAMA_INTERFERENCE)
+        stage.warm_up()
+
+        def turn(name: str) -> Round:
+            return stage.turn(name, partial(_round, name=name, seed=stage.seed(name)))
+
+        rounds = interleave({name: partial(turn, name) for name in stage.names}, run.rounds(3), warm_up=False)
+    pooled = {name: [gap * 1000 for it in each for gap in it.gaps] for name, each in rounds.items()}
+    details = stage.details() | {
+        "all_gaps_ms": {
+            name: {"count": len(it), "p50": _percentile(it, 50), "p99": _percentile(it, 99), "max": max(it)}
+            for name, it in pooled.items()
+        }
+    }
+    gaps = {name: [_percentile(it.gaps, 99) * 1000 for it in each] for name, each in rounds.items()}
+    ttfts = {name: [it.ttft for it in each] for name, each in rounds.items()}
+    work = f"{STREAMS} streams and {PROMPT_TOKENS:,}-token prompts"
+    yield against_best(f"{work}: p99 gap", "ms", gaps, Target(8), lower_is_better=True, details=details)
+    yield against_best(f"{work}: TTFT", "s", ttfts, Target(1), lower_is_better=True)
+
+
+def gaps_since(records: Sequence[Record], since: float) -> list[float]:
+    return [after - before for it in records for before, after in pairwise(it.chunks) if after > since]
+
+
+def _percentile(values: Sequence[float], percent: float) -> float:
+    return float(np.percentile(values, percent))
+
+
+async def _round(client: Client, name: str, seed: object) -> Round:
+    """Starts the streams, sends one prompt among them, and lets them run on until the next would come."""
+    records = [Record(time.perf_counter(), _STREAM_TOKENS) for _ in range(STREAMS)]
+    requests = uniform_requests(seed, STREAMS, 8, _STREAM_TOKENS)
+    tasks = [asyncio.create_task(client.send(*pair)) for pair in zip(requests, records, strict=True)]
+
+    async def advance(tokens: int) -> None:
+        goals = [len(record.chunks) + tokens for record in records]
+        while any(len(record.chunks) < goal for record, goal in zip(records, goals, strict=True)):
+            if ended := [record for record in records if record.ended]:
+                raise Unsound(f"a stream from {name} ended early: {ended[0].error or 'it ran out of tokens'}")
+            await asyncio.sleep(_POLL_SECONDS)
+
+    try:
+        await advance(4)
+        (request,) = uniform_requests((seed, "long"), 1, PROMPT_TOKENS, 1)
+        long = await client.send(request)
+        check(name, [request], [long])
+        await advance(QUIET_TOKENS)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+    await client.send(next(uniform_requests((seed, "last"), 1, 2, 8)))  # By its end, the streams are gone.
+    return Round(long.chunks[0] - long.sent, gaps_since(records, long.sent))

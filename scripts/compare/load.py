@@ -1,0 +1,124 @@
+"""The servers of one row, loaded one at a time with `tercet bench`'s client, and checked for equal work."""
+
+import signal
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, TypeVar
+
+import uvloop
+
+from compare import contenders, servers
+from compare.findings import TERCET
+from compare.run import Run, Unsound
+from tercet.bench.client import Client, Server
+from tercet.bench.drivers import run_concurrent
+from tercet.bench.request import Record, Request
+from tercet.bench.workloads import uniform_requests
+
+T = TypeVar("T")
+
+_SETTLE_SECONDS = 0.2
+
+
+class Stage:
+    """Its servers stop when `stack` closes, except vLLM, which is slow to start and serves the next row."""
+
+    def __init__(self, run: Run, stack: ExitStack) -> None:
+        self._run, self._stack = run, stack
+        self._servers: dict[str, servers.Server] = {}
+        self._frozen: set[str] = set()
+        self._seeds: Counter[str] = Counter()
+        self._timed_seconds = self._idle_cpu_seconds = 0.0
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._servers)
+
+    def add_tercet(
+        self, spec: Mapping[str, Any] = servers.TOGETHER, *, name: str = TERCET, **model: Any
+    ) -> None:
+        spec = {**spec, "decode": {**spec["decode"], "kvCache": {"hot": {"size": "1Gi"}}}}
+        self._servers[name] = self._stack.enter_context(servers.tercet(self._run, spec, name=name, **model))
+
+    def add_llama(self, choices: Iterable[str], weights: str = "bf16") -> None:
+        for settings in choices if self._run.has_llama(weights=weights) else ():
+            server = self._stack.enter_context(servers.llama_server(self._run, settings, weights=weights))
+            self._servers[server.name] = server
+
+    def add_vllm(self) -> None:
+        """It spins for a second after each request, so it is frozen between its turns."""
+        if self._run.has("vllm"):
+            server = self._run.keep("vllm", partial(contenders.best_vllm, self._run))
+            self._servers[server.name] = server
+            self._frozen.add(server.name)
+            server.send(signal.SIGSTOP)
+
+    def seed(self, name: str) -> object:
+        """One that this server has not had, so nothing is cached. The sides get the same ones in turn."""
+        self._seeds[name] += 1
+        return self._seeds[name]
+
+    def turn(self, name: str, load: Callable[[Client], Awaitable[T]]) -> T:
+        server = self._servers[name]
+        others = [it for it in self._servers.values() if it is not server]
+
+        async def loaded() -> T:
+            async with Client(Server(server.url, servers.MODEL)) as client:
+                return await load(client)
+
+        if name in self._frozen:
+            server.send(signal.SIGCONT)
+        idle, started = sum(it.cpu_seconds() for it in others), time.monotonic()
+        try:
+            return uvloop.run(loaded())
+        finally:
+            self._timed_seconds += time.monotonic() - started
+            self._idle_cpu_seconds += sum(it.cpu_seconds() for it in others) - idle
+            if name in self._frozen:
+                time.sleep(_SETTLE_SECONDS)  # Frozen amid a call between its processes, it would time out.
+                server.send(signal.SIGSTOP)
+
+    def send(self, name: str, requests: Iterable[Request], *, cached: bool = False) -> list[Record]:
+        """All at once."""
+        batch = list(requests)
+        records = self.turn(name, partial(run_concurrent, requests=batch, concurrency=len(batch)))
+        check(name, batch, records, cached=cached)
+        return records
+
+    def uniform(self, name: str, streams: int, prompt_tokens: int, output_tokens: int) -> list[Record]:
+        return self.send(name, uniform_requests(self.seed(name), streams, prompt_tokens, output_tokens))
+
+    def warm_up(self, streams: int = 1, prompt_tokens: int = 40) -> None:
+        for name in self._servers:
+            self.uniform(name, streams, prompt_tokens, 3)
+
+    def details(self) -> dict[str, Any]:
+        return {"cores_used_by_idle_servers": round(self._idle_cpu_seconds / self._timed_seconds, 4)}
+
+
+def check(
+    name: str,
+    requests: Sequence[Request],
+    records: Sequence[Record],
+    *,
+    cached: bool = False,
+    failures_count: bool = False,
+) -> None:
+    """By the server's own count, it read and wrote exactly what was asked, and took nothing from a cache."""
+    for request, record in zip(requests, records, strict=False):
+        if not record.ok:
+            if failures_count:
+                continue
+            raise Unsound(f"a request to {name} failed: {record.error}")
+        assert isinstance(request.prompt, Sequence)
+        asked, done = (
+            (len(request.prompt), request.output_tokens),
+            (record.prompt_tokens, record.output_tokens),
+        )
+        if asked != done:
+            raise Unsound(f"{name} counted {done} prompt and output tokens, not {asked}")
+        if record.cached_tokens and not cached:
+            raise Unsound(f"{name} took {record.cached_tokens} tokens of a prompt from its cache")

@@ -1,0 +1,113 @@
+"""Decode and prefill through HTTP, with one Tercet worker that has both cores."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+
+from compare import contenders
+from compare.findings import TERCET, Finding, Target, against_best
+from compare.load import Stage
+from compare.rounds import interleave, race
+from compare.run import Run, Unsound
+from tercet.bench.prompts import random_tokens
+from tercet.bench.request import Record, Request
+from tercet.bench.summary import summarize
+
+PROMPT_TOKENS = 8
+OUTPUT_TOKENS = 48
+DEPTH = 2048
+PREFILL_TOKENS = 512
+_ENDING_TOKENS = 4
+_ATTEMPTS = 4
+
+
+def decode(run: Run) -> Iterator[Finding]:
+    yield _one_stream(run, "Decode, 1 stream, bf16", Target(1.15), "bf16", "bf16")
+
+
+def int8(run: Run) -> Iterator[Finding]:
+    yield _one_stream(run, "Decode, 1 stream, int8", Target(1.5), "int8", "q8_0")
+
+
+def _one_stream(run: Run, work: str, target: Target, weights: str, gguf: str) -> Finding:
+    with ExitStack() as stack:
+        stage = Stage(run, stack)
+        stage.add_tercet(weights=weights)
+        stage.add_llama(contenders.LLAMA_ONE, gguf)
+        stage.warm_up()
+
+        def rate(name: str) -> float:
+            return _decode_rate(name, lambda: stage.uniform(name, 1, PROMPT_TOKENS, OUTPUT_TOKENS)[0])
+
+        return _raced(stage, work, target, rate, run.rounds(9))
+
+
+def depth(run: Run) -> Iterator[Finding]:
+    """Each server reads the prompt once, and keeps it: only the tokens after the first are timed."""
+    start = random_tokens("depth", DEPTH - _ENDING_TOKENS)
+    with ExitStack() as stack:
+        stage = Stage(run, stack)
+        stage.add_tercet()
+        stage.add_llama(contenders.LLAMA_DEEP)
+        for name in stage.names:
+            stage.send(name, [Request(start, 2)])
+
+        def rate(name: str) -> float:
+            def once() -> Record:
+                prompt = start + random_tokens(stage.seed(name), _ENDING_TOKENS)
+                return stage.send(name, [Request(prompt, OUTPUT_TOKENS)], cached=True)[0]
+
+            return _decode_rate(name, once)
+
+        yield _raced(stage, f"Decode, 1 stream, at depth {DEPTH:,}", Target(1.4), rate, run.rounds(5))
+
+
+def streams(run: Run) -> Iterator[Finding]:
+    for count, target, rounds in ((8, Target(1.7), 5), (32, Target(2), 3)):
+        with ExitStack() as stack:
+            stage = Stage(run, stack)
+            stage.add_tercet()
+            stage.add_llama(contenders.llama_streams(count))
+            stage.add_vllm()
+            stage.warm_up(count, 2)
+            rate = partial(_total_rate, stage, count)
+            yield _raced(stage, f"Decode, {count} streams", target, rate, run.rounds(rounds))
+
+
+def prefill(run: Run) -> Iterator[Finding]:
+    """The prompt's tokens over the time to the first token. Each peer has a target of its own."""
+    with ExitStack() as stack:
+        stage = Stage(run, stack)
+        stage.add_tercet()
+        stage.add_llama(contenders.LLAMA_PREFILL)
+        llamas = stage.names
+        stage.add_vllm()
+        stage.warm_up()
+
+        def rate(name: str) -> float:
+            (record,) = stage.uniform(name, 1, PREFILL_TOKENS, 1)
+            return PREFILL_TOKENS / (record.chunks[0] - record.sent)
+
+        rounds = interleave({name: partial(rate, name) for name in stage.names}, run.rounds(5), warm_up=False)
+        work, details = f"Prefill, {PREFILL_TOKENS} tokens", stage.details()
+        yield against_best(work, "tokens/s", {it: rounds[it] for it in llamas}, Target(1.5), details=details)
+        if vllm := {name: figures for name, figures in rounds.items() if name not in llamas}:
+            yield against_best(work, "tokens/s", {TERCET: rounds[TERCET], **vllm}, Target(1), details=details)
+
+
+def _raced(stage: Stage, work: str, target: Target, rate: Callable[[str], float], rounds: int) -> Finding:
+    stayed, dropped = race({name: partial(rate, name) for name in stage.names}, rounds, TERCET)
+    return against_best(work, "tokens/s", stayed, target, details={"dropped": dropped, **stage.details()})
+
+
+def _total_rate(stage: Stage, count: int, name: str) -> float:
+    return summarize(stage.uniform(name, count, PROMPT_TOKENS, OUTPUT_TOKENS)).tokens_per_second
+
+
+def _decode_rate(name: str, answer: Callable[[], Record]) -> float:
+    """Leaves out the first token. An answer with tokens that have no text could hide when that came."""
+    for _ in range(_ATTEMPTS):
+        record = answer()
+        if record.tpot and len(record.chunks) >= record.output_tokens - 1:
+            return 1 / record.tpot
+    raise Unsound(f"{name} sent {len(record.chunks)} chunks for {record.output_tokens} tokens")
