@@ -24,6 +24,7 @@ from tercet_core.settings import (
 )
 
 WORKER_ROLES: tuple[WorkerRole, ...] = ("prefill", "decode")
+PYTORCH_BACKENDS = ("torch", "torch-cuda")
 
 
 def accelerator_for(
@@ -55,6 +56,7 @@ def worker_settings(
     port: int = GRPC_PORT,
     metrics_port: int = METRICS_PORT,
 ) -> WorkerSettings:
+    _check_weights(pool, role, accelerator)
     spec = pool.spec.workers(role)
     hot_size = spec.kv_cache.hot.size
     for_speed = role == "decode" and pool.spec.profile == "speed"
@@ -74,6 +76,19 @@ def worker_settings(
         speculate=for_speed,
         tpot_seconds=to_seconds(pool.spec.slo.tpot) if for_speed else None,
     )
+
+
+def _check_weights(pool: InferencePool, role: WorkerRole, accelerator: AcceleratorClass) -> None:
+    """What a vendor's back end holds is known only once its worker starts."""
+    backend = accelerator.spec.scheduling.backend
+    if backend not in PYTORCH_BACKENDS or pool.spec.workers(role).replicas == 0:
+        return
+    for index, model in enumerate(pool.spec.models):
+        if model.weights == "int8":
+            raise ManifestError(
+                f"spec.models[{index}].weights: {role} runs on {accelerator.metadata.name}, whose back end "
+                f"{backend} lacks int8; use auto, or the accelerator cpu"
+            )
 
 
 def gateway_settings(

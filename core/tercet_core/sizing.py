@@ -20,6 +20,7 @@ RUNTIME_BYTES = 150 * MIB
 DEFAULT_CONTEXTS = 2
 DEFAULT_MIN_PAGES = 256
 _VALUE_BYTES = 2
+_INT8_BYTES = 1 + 2 / 64  # Every 64 weights have a 16-bit scale.
 
 
 class _Footprint(NamedTuple):
@@ -43,6 +44,7 @@ class ModelSize(NamedTuple):
     """All that memory depends on, for those who cannot read the model's files."""
 
     weight_bytes: int
+    """At 16 bits."""
     kv_bytes_per_token: int
     max_context: int
 
@@ -51,6 +53,12 @@ class ModelSize(NamedTuple):
         return cls(
             shape.parameters * _VALUE_BYTES, shape.kv_values_per_token * _VALUE_BYTES, shape.max_context
         )
+
+    def held_as(self, weights: str) -> int:
+        """The bytes of the weights in a format of Tercet's own engine."""
+        if weights == "int8":
+            return math.ceil(self.weight_bytes / _VALUE_BYTES * _INT8_BYTES)
+        return self.weight_bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +96,8 @@ def plan_memory(settings: WorkerSettings, shapes: Sequence[ModelShape]) -> Memor
                 f"spec.{settings.role}.kvCache.hot.size cannot hold a page of {model.name}; "
                 f"set it to {least}Ki or more"
             )
-        plans.append(ModelMemory(context, pages, pages * page_bytes, ModelSize.of(shape).weight_bytes))
+        weight_bytes = ModelSize.of(shape).held_as(model.weights)
+        plans.append(ModelMemory(context, pages, pages * page_bytes, weight_bytes))
     weights, kv = sum(plan.weight_bytes for plan in plans), sum(plan.kv_bytes for plan in plans)
     return MemoryPlan(tuple(plans), _footprint(settings).total(weights, kv))
 
@@ -98,7 +107,7 @@ def estimate_memory(settings: WorkerSettings, sizes: Sequence[ModelSize | None])
     weights, kv = 0, settings.hot_bytes or 0
     for model, size in zip(settings.models, sizes, strict=True):
         if size:
-            weights += size.weight_bytes
+            weights += size.held_as(model.weights)
         if size and settings.hot_bytes is None:
             context = min(model.max_context or size.max_context, size.max_context)
             kv += _default_pages(context) * _page_bytes(settings, size)

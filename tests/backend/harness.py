@@ -15,10 +15,10 @@ from tercet_workers.backends.base import BackendConfig, Row, Sampling
 WHOLE_VOCABULARY = 2**30
 
 
-def configure(folder, *, threads=1, pages=64, context=None, kv_format="auto"):
+def configure(folder, *, threads=1, pages=64, context=None, kv_format="auto", weights="bf16"):
     shape = read_shape(folder)
     files = sorted(folder.glob("*.safetensors"))
-    return BackendConfig(files, shape, shape.context(context), pages, threads, kv_format)
+    return BackendConfig(files, shape, shape.context(context), pages, threads, kv_format, weights)
 
 
 def open_backend(folder, kind="", **settings):

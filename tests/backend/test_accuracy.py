@@ -19,6 +19,8 @@ from tercet_proto.keys import PAGE_TOKENS
 BOUNDARIES = [1, 2, *(edge + side for edge in (32, 64, 96, 256, 512, 1024) for side in (-1, 0, 1))]
 TINY_TOLERANCE = {"worst": 0.25, "divergence": 0.003}
 REAL_TOLERANCE = {"worst": 0.5, "divergence": 0.003}
+TINY_INT8_TOLERANCE = {"worst": 0.6, "divergence": 0.015}
+REAL_INT8_TOLERANCE = {"worst": 1.5, "divergence": 0.03}
 REAL_TOKENS = int(os.environ.get("TERCET_TEST_TOKENS", 260))
 
 
@@ -43,6 +45,12 @@ def test_tiny_models_agree_up_to_their_full_context(any_model, kind):
     tokens, lengths, expected, _ = tiny_case(any_model)
     ours = logprobs_after(open_backend(any_model, kind, threads=2), tokens, lengths)
     assert_close(ours, expected, **TINY_TOLERANCE)
+
+
+def test_tiny_models_nearly_agree_with_8_bit_weights(any_model, isa):
+    tokens, lengths, expected, _ = tiny_case(any_model)
+    ours = logprobs_after(open_backend(any_model, isa, threads=2, weights="int8"), tokens, lengths)
+    assert_close(ours, expected, **TINY_INT8_TOLERANCE)
 
 
 def test_a_prompt_longer_than_a_step_agrees(any_model, kind):
@@ -79,3 +87,9 @@ def test_the_real_model_agrees(real_case, kind):
     folder, tokens, lengths, expected = real_case
     backend = open_backend(folder, kind, threads=2, pages=pages_for(len(tokens)))
     assert_close(logprobs_after(backend, tokens, lengths), expected, **REAL_TOLERANCE)
+
+
+def test_the_real_model_nearly_agrees_with_8_bit_weights(real_case, isa):
+    folder, tokens, lengths, expected = real_case
+    backend = open_backend(folder, isa, threads=2, pages=pages_for(len(tokens)), weights="int8")
+    assert_close(logprobs_after(backend, tokens, lengths), expected, **REAL_INT8_TOLERANCE)

@@ -35,9 +35,9 @@ def alone(backend, sequence):
     return samples, [backend.export_page(page) for page in range(len(own.tokens) // PAGE_TOKENS)]
 
 
-def dirty_backend(folder, isa, threads):
+def dirty_backend(folder, isa, threads, weights):
     """Its pages start as NaNs, so that reading a position not yet written would show."""
-    backend = open_backend(folder, isa, threads=threads, pages=PAGES)
+    backend = open_backend(folder, isa, threads=threads, pages=PAGES, weights=weights)
     for page in range(PAGES):
         backend.import_page(page, b"\xff" * len(backend.export_page(page)))
     return backend
@@ -59,9 +59,9 @@ def migrate(old, new, sequences):
     return new
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(("weights", "seed"), [*(("bf16", n) for n in range(4)), ("int8", 4), ("int8", 5)])
 @pytest.mark.parametrize("name", ["qwen2-sharded", "ragged"])
-def test_any_schedule_gives_the_same_bits(checkpoint, name, isa, seed):
+def test_any_schedule_gives_the_same_bits(checkpoint, name, isa, weights, seed):
     rng, folder = random.Random(seed), checkpoint(name)
     free = rng.sample(range(PAGES), PAGES)
     sequences = []
@@ -69,10 +69,10 @@ def test_any_schedule_gives_the_same_bits(checkpoint, name, isa, seed):
         pages = [free.pop() for _ in range(pages_for(length))]
         tokens = random_tokens(folder, length, rng.random())
         sequences.append(Sequence(tokens, replace(SAMPLING, seed=seed, choice=index), pages))
-    plain = open_backend(folder, isa)
+    plain = open_backend(folder, isa, weights=weights)
     expected = {id(sequence): alone(plain, sequence) for sequence in sequences}
 
-    backend = dirty_backend(folder, isa, rng.randint(1, 5))
+    backend = dirty_backend(folder, isa, rng.randint(1, 5), weights)
     while waiting := [sequence for sequence in sequences if sequence.done < len(sequence.tokens)]:
         batch, rows = rng.sample(waiting, rng.randint(1, len(waiting))), []
         for sequence in batch:
@@ -87,7 +87,7 @@ def test_any_schedule_gives_the_same_bits(checkpoint, name, isa, seed):
             assert samples == expected[id(sequence)][0][row.end - row.samples : row.end]
             sequence.done = row.end
         if rng.random() < 0.05:
-            backend = migrate(backend, dirty_backend(folder, isa, rng.randint(1, 5)), waiting)
+            backend = migrate(backend, dirty_backend(folder, isa, rng.randint(1, 5), weights), waiting)
             sequences = waiting
 
     for sequence in sequences:
@@ -95,13 +95,24 @@ def test_any_schedule_gives_the_same_bits(checkpoint, name, isa, seed):
         assert [backend.export_page(page) for page in sequence.pages[: len(pages)]] == pages
 
 
-def test_the_largest_step_gives_the_same_bits(checkpoint, isa):
+@pytest.mark.parametrize("weights", ["bf16", "int8"])
+def test_every_shape_of_tile_gives_the_same_bits(checkpoint, isa, weights):
     folder = checkpoint("ragged")
-    backend = open_backend(folder, isa, threads=3)
+    backend = open_backend(folder, isa, threads=2, weights=weights)
+    sequence = Sequence(random_tokens(folder, 110), SAMPLING, range(pages_for(110)))
+    expected, _ = alone(backend, sequence)
+    for count in range(1, 111):
+        assert backend.run([sequence.row(count, count)]) == [expected[:count]]
+
+
+@pytest.mark.parametrize("weights", ["bf16", "int8"])
+def test_the_largest_step_gives_the_same_bits(checkpoint, isa, weights):
+    folder = checkpoint("ragged")
+    backend = open_backend(folder, isa, threads=3, weights=weights)
     count, samples = backend.max_step_tokens, backend.max_step_samples
     sequence = Sequence(random_tokens(folder, count), SAMPLING, range(pages_for(count)))
     [together] = backend.run([sequence.row(count, samples)])
-    assert together == alone(open_backend(folder, isa), sequence)[0][-samples:]
+    assert together == alone(open_backend(folder, isa, weights=weights), sequence)[0][-samples:]
 
 
 def test_imported_pages_are_what_attention_reads(checkpoint, isa):

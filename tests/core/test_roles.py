@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tercet_core.errors import ManifestError
 from tercet_core.manifest import parse_pool
 from tercet_core.resources import builtin_accelerators
 from tercet_core.roles import gateway_settings, worker_settings
@@ -31,6 +32,15 @@ def test_each_worker_role_gets_its_own_section():
     assert (prefill.threads, prefill.hot_bytes, decode.threads, decode.hot_bytes) == (3, None, None, 1024)
     assert (decode.models[0].revision, decode.models[0].max_context) == ("v2", 99)
     assert WorkerSettings.from_json(decode.to_json()) == decode
+
+
+@pytest.mark.parametrize("name", ["cpu-torch", "nvidia-h100"])
+def test_8_bit_weights_are_refused_where_pytorch_would_run(name):
+    models, accelerator = [MODEL | {"weights": "int8"}], builtin_accelerators()[name]
+    assert worker("prefill", models=models).models[0].weights == "int8"
+    with pytest.raises(ManifestError, match=rf"models\[0\].weights: prefill runs on {name}, .* lacks int8"):
+        worker_settings(pool(models=models), "prefill", accelerator, host="")
+    assert worker_settings(pool(models=models, prefill={"replicas": 0}), "prefill", accelerator, host="")
 
 
 def test_only_gateways_get_templates():

@@ -47,6 +47,15 @@ def test_an_f32_cache_takes_twice_the_bytes_or_holds_half_the_pages():
     assert plan(hot_bytes=90 * MIB).models[0].pages == 128
 
 
+def test_8_bit_weights_take_a_byte_and_a_share_of_a_scale():
+    models = [SMOL, SMOL.model_copy(update={"weights": "int8"})]
+    wide, narrow = plan(models).models
+    assert (narrow.weight_bytes, narrow.kv_bytes) == (wide.weight_bytes * 66 / 128, wide.kv_bytes)
+    sizes = [ModelSize.of(read_shape(fetch_model(SMOL, weights=False)))] * 2
+    settings = WorkerSettings(pool="p", role="decode", models=models)
+    assert estimate_memory(settings, sizes) == plan(models).total_bytes
+
+
 def test_what_a_gpu_holds_takes_none_of_the_hosts_memory():
     large = plan([SMOL, SMOL], backend="torch-cuda", hot_bytes=60 << 30)
     assert large.total_bytes == plan(backend="torch-cuda").total_bytes

@@ -5,6 +5,7 @@ import time
 from array import array
 from dataclasses import dataclass
 
+from tercet_core.errors import TercetError
 from tercet_core.model_files import fetch_model, weight_files
 from tercet_core.settings import ModelSettings, WorkerSettings
 from tercet_core.shape import ModelShape, read_shape
@@ -46,9 +47,17 @@ def _load(
     folder = fetch_model(model, weights=True)
     files = weight_files(folder)
     int8 = settings.wire_format == "int8"
-    fingerprint = fingerprint_files(folder / "config.json", files, "bf16", "int8" if int8 else "lossless")
+    weights = "bf16" if model.weights == "auto" else model.weights
+    fingerprint = fingerprint_files(folder / "config.json", files, weights, "int8" if int8 else "lossless")
     threads = settings.threads or available_cpus()
-    backend = loader(BackendConfig(files, shape, memory.context, memory.pages, threads, settings.kv_format))
+    config = BackendConfig(files, shape, memory.context, memory.pages, threads, settings.kv_format, weights)
+    backend = loader(config)
+    if getattr(backend, "weight_format", "bf16") != weights:
+        backend.close()
+        raise TercetError(
+            f"model {model.name} has weights: {weights}, which the {settings.backend} back end lacks; "
+            "leave it out"
+        )
     start = time.monotonic()
     backend.run([Row(array("i", [0]), 0, 1, [0], samples=1, prompt_length=1)])
     token_seconds = time.monotonic() - start

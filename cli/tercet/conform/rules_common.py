@@ -3,6 +3,7 @@
 import asyncio
 import sys
 import time
+from functools import partial
 
 import grpc
 from google.protobuf.wrappers_pb2 import BytesValue
@@ -40,13 +41,11 @@ async def fingerprint(subject: Subject) -> None:
     """The fingerprint is that of the model's files, and says whether the wire is lossy."""
     folder = subject.reference.folder
     wire, other = ("int8", "lossless") if "int8" in subject.formats else ("lossless", "int8")
-    right, wrong = [
-        await asyncio.to_thread(fingerprint_files, folder / "config.json", weight_files(folder), "bf16", name)
-        for name in (wire, other)
-    ]
+    made = partial(asyncio.to_thread, fingerprint_files, folder / "config.json", weight_files(folder))
+    right, wrong = [[await made(weights, name) for weights in ("bf16", "int8")] for name in (wire, other)]
     said = subject.model.fingerprint
-    require(said != wrong, f'it is made with "{other}", but kv_formats calls for "{wire}"')
-    require(said == right, f"it is {said.hex() or 'empty'}, but the files in {folder} give {right.hex()}")
+    require(said not in wrong, f'it is made with "{other}", but kv_formats calls for "{wire}"')
+    require(said in right, f"it is {said.hex() or 'empty'}, but the files in {folder} give {right[0].hex()}")
 
 
 @FIRST.add()

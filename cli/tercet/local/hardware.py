@@ -11,10 +11,9 @@ from importlib.util import find_spec
 from itertools import takewhile
 
 from tercet_core.errors import MissingBackendError, TercetError
-from tercet_core.images import PYTORCH_BACKENDS
 from tercet_core.resources import AcceleratorClass, InferencePool, WorkerSpec
 from tercet_core.resources.pool import HotTier
-from tercet_core.roles import WORKER_ROLES, accelerator_for, active_roles
+from tercet_core.roles import PYTORCH_BACKENDS, WORKER_ROLES, accelerator_for, active_roles
 from tercet_workers.discovery import GROUP
 
 _NVIDIA = "nvidia.com/gpu"

@@ -74,6 +74,8 @@ class BackendConfig:
     threads: int
     kv_format: str = "auto"
     """`bf16`, `f16` or `f32`, or `auto` for the back end's choice. One that it cannot hold is an error."""
+    weight_format: str = "bf16"
+    """`bf16`, or `int8` for matrices quantised as they are loaded. One that it cannot hold is an error."""
 
 
 class Backend(Protocol):
@@ -86,6 +88,10 @@ class Backend(Protocol):
     @property
     def kv_format(self) -> NumberFormat:
         """The format of exported and imported pages."""
+
+    @property
+    def weight_format(self) -> str:
+        """The config's. A back end without this attribute is taken to have only `bf16`."""
 
     @property
     def max_step_tokens(self) -> int:

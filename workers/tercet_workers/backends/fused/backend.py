@@ -6,8 +6,7 @@ from array import array
 from collections.abc import Iterable, Sequence
 from itertools import islice, starmap
 
-from tercet_core.shape import ModelShape
-from tercet_workers.backends.base import NumberFormat, Row, Sampled, Sampling
+from tercet_workers.backends.base import BackendConfig, NumberFormat, Row, Sampled, Sampling
 from tercet_workers.backends.fused import _native
 
 _MOST = 2**31 - 1
@@ -18,10 +17,11 @@ class FusedBackend:
     max_step_tokens = _native.MAX_STEP_TOKENS
     max_step_samples = _native.MAX_STEP_SAMPLES
 
-    def __init__(self, model: _native.Model, shape: ModelShape, description: str) -> None:
+    def __init__(self, model: _native.Model, config: BackendConfig, description: str) -> None:
         self.description = description
+        self.weight_format = config.weight_format
         self._model: _native.Model | None = model
-        self._layers = range(shape.layers)
+        self._layers = range(config.shape.layers)
         # Of a step that has run only some of its layers: the next one, and its rows' extents.
         self._unfinished: tuple[int, list[tuple[int, int]]] | None = None
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from tercet_core.errors import NotEnoughMemoryError, TercetError, UnsupportedModelError
+from tercet_core.sizing import ModelSize
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_workers.backends.base import Backend, BackendConfig
 from tercet_workers.backends.checkpoint import Weight, read_checkpoint
@@ -19,6 +20,8 @@ def load(config: BackendConfig) -> Backend:
             f"kvCache.format is {config.kv_format}, but the fused back end holds only bf16; "
             "leave it out, or choose the accelerator cpu-torch"
         )
+    if config.weight_format not in ("bf16", "int8"):
+        raise TercetError(f"weights is {config.weight_format}, but the fused back end holds bf16 or int8")
     isa = _instruction_set()
     weights = read_checkpoint(config.weight_files, config.shape)
     model = _allocate(config, isa)
@@ -26,7 +29,8 @@ def load(config: BackendConfig) -> Backend:
     for weight in weights:
         _store(model, weight)
     threads = "1 thread" if config.threads == 1 else f"{config.threads} threads"
-    return FusedBackend(model, config.shape, f"fused ({isa}, {threads})")
+    quantised = ", int8 weights" if config.weight_format == "int8" else ""
+    return FusedBackend(model, config, f"fused ({isa}, {threads}{quantised})")
 
 
 def _instruction_set() -> str:
@@ -55,11 +59,13 @@ def _allocate(config: BackendConfig, isa: str) -> _native.Model:
             tied=shape.tied_embeddings,
             qk_norm=shape.qk_norm,
             epsilon=shape.norm_epsilon,
+            int8=config.weight_format == "int8",
         )
     except ValueError as error:
         raise UnsupportedModelError(f"the fused back end cannot run this: {error}") from None
     except (MemoryError, OverflowError):
-        weights, kv = 2 * shape.parameters, 2 * config.pages * PAGE_TOKENS * shape.kv_values_per_token
+        weights = ModelSize.of(shape).held_as(config.weight_format)
+        kv = 2 * config.pages * PAGE_TOKENS * shape.kv_values_per_token
         raise NotEnoughMemoryError(
             f"cannot allocate {weights >> 20:,} MiB of weights, {kv >> 20:,} MiB of KV cache and "
             f"{config.threads} threads; use a smaller kvCache.hot.size, maxContext or model"

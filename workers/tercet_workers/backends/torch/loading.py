@@ -54,6 +54,11 @@ def load_cuda(config: BackendConfig) -> Backend:
 
 
 def assemble(config: BackendConfig, target: Target) -> Backend:
+    if config.weight_format != "bf16":
+        raise TercetError(
+            f"weights is {config.weight_format}, but the torch back end holds only bf16; "
+            "leave it out, or choose the accelerator cpu"
+        )
     shape, kv_format = config.shape, _kv_format(config)
     stored = read_checkpoint(config.weight_files, shape)
     torch.set_num_threads(config.threads)

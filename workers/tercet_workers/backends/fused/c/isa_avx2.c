@@ -13,10 +13,19 @@
 #define multiply_add _mm256_fmadd_ps
 #define larger _mm256_max_ps
 #define any_at_least(a, b) _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GE_OQ))
+#define widen(bytes) (words) _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)(bytes)))
 
 /* The tiles need every register, and given the intrinsic, GCC moves sums about until it has to spill some. */
 static inline TARGET __m256 add_product(__m256 sum, __m256 a, __m256 b) {
     __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+}
+
+typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+
+static inline TARGET words add_steps(words sum, words a, words b) {
+    words products;
+    __asm__ volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(a), "x"(b));
     return sum;
 }
 

@@ -13,6 +13,8 @@ struct Kernels {
 
     /* RMS norm of a row of the residual, written as inputs. */
     void (*normalize)(const Model *model, const float *row, const float *weight, void *out);
+    /* A row of inputs, as products with 8-bit weights take it. */
+    void (*quantize)(const void *inputs, int count, InputSpan *spans);
     /* Set, or add to, one panel's 32 columns of `out`. */
     void (*project)(const Matrix *matrix, int panel, Buffer in, int rows, Buffer out, bool add);
     /* silu(gate) * up for one panel, written as inputs. At most BLOCK_TOKENS rows. */

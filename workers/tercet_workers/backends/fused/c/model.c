@@ -29,9 +29,8 @@ static void *allocate(Model *model, double count, size_t size) {
 }
 
 /* For what is streamed through, where misses in the TLB would cost bandwidth. */
-static bf16 *allocate_huge(Model *model, double count) {
-    double bytes = count * sizeof(bf16);
-    bf16 *data = allocate_aligned(model, bytes, bytes < HUGE_PAGE ? CACHE_LINE : HUGE_PAGE);
+static void *allocate_huge(Model *model, double bytes) {
+    void *data = allocate_aligned(model, bytes, bytes < HUGE_PAGE ? CACHE_LINE : HUGE_PAGE);
 #ifdef MADV_HUGEPAGE
     if (data && bytes >= HUGE_PAGE) madvise(data, (size_t)bytes, MADV_HUGEPAGE);
 #endif
@@ -46,12 +45,12 @@ static Buffer allocate_buffer(Model *model, double rows, int columns, size_t siz
 
 static float *allocate_vector(Model *model, int size) { return allocate(model, padded(size), sizeof(float)); }
 
-static Matrix matrix_of(int outputs, int inputs) {
-    return (Matrix){NULL, blocks_of(PANEL, outputs), padded(inputs)};
+static Matrix matrix_of(const Config *config, int outputs, int inputs) {
+    return (Matrix){NULL, blocks_of(PANEL, outputs), padded(inputs), config->int8};
 }
-static double size_of(Matrix matrix) { return (double)matrix.panels * PANEL * matrix.inputs; }
+static double size_of(Matrix matrix) { return (double)matrix.panels * panel_bytes(&matrix); }
 
-static Matrix place_matrix(Matrix matrix, bf16 **next) {
+static Matrix place_matrix(Matrix matrix, char **next) {
     matrix.data = *next;
     *next += (size_t)size_of(matrix);
     return matrix;
@@ -64,13 +63,13 @@ static int qkv_size(const Config *config) {
 /* The matrices lie in the order in which a step reads them. */
 static void allocate_weights(Model *model) {
     const Config *config = &model->config;
-    Matrix qkv = matrix_of(qkv_size(config), config->hidden);
-    Matrix out = matrix_of(config->hidden, config->heads * config->head_size);
-    Matrix gate_up = matrix_of(2 * config->mlp, config->hidden),
-           down = matrix_of(config->hidden, config->mlp);
-    Matrix output = matrix_of(config->vocabulary, config->hidden);
+    Matrix qkv = matrix_of(config, qkv_size(config), config->hidden);
+    Matrix out = matrix_of(config, config->hidden, config->heads * config->head_size);
+    Matrix gate_up = matrix_of(config, 2 * config->mlp, config->hidden);
+    Matrix down = matrix_of(config, config->hidden, config->mlp);
+    Matrix output = matrix_of(config, config->vocabulary, config->hidden);
     double layer_size = size_of(qkv) + size_of(out) + size_of(gate_up) + size_of(down);
-    bf16 *next = allocate_huge(model, config->layers * layer_size + (config->tied ? 1 : 2) * size_of(output));
+    char *next = allocate_huge(model, config->layers * layer_size + (config->tied ? 1 : 2) * size_of(output));
     model->layers = allocate(model, config->layers, sizeof(Layer));
     if (model->out_of_memory) return;
 
@@ -121,6 +120,8 @@ static void allocate_buffers(Model *model) {
     model->normed = allocate_buffer(model, tokens, config->hidden, input);
     model->attended = allocate_buffer(model, tokens, config->heads * config->head_size, input);
     model->gated = allocate_buffer(model, tokens, config->mlp, input);
+    int widest = max(config->hidden, max(config->heads * config->head_size, config->mlp));
+    model->quantized = allocate_buffer(model, tokens, blocks_of(SPAN, widest) * sizeof(InputSpan), 1);
     model->queries = allocate_buffer(model, tokens * config->heads, config->head_size, input);
     model->partials = allocate_partials(model, MAX_PARTIALS);
     model->logits = allocate_buffer(model, BLOCK_SAMPLES, config->vocabulary, sizeof(float));
@@ -139,7 +140,7 @@ Model *model_create(const Config *config, const Kernels *kernels) {
     model->head_width = padded(config->head_size);
     allocate_weights(model);
     double kv_blocks = 2.0 * config->pages * config->layers * config->kv_heads;
-    model->kv = allocate_huge(model, kv_blocks * PAGE_TOKENS * model->head_width);
+    model->kv = allocate_huge(model, kv_blocks * PAGE_TOKENS * model->head_width * sizeof(bf16));
     allocate_buffers(model);
     if (!model->out_of_memory) model->pool = pool_start(config->threads);
     if (model->pool) return model;

@@ -3,6 +3,7 @@
  * Weights, keys and values share one layout, the panel: 32 outputs by any even number of inputs, in bf16. So
  * one kernel does every product. A panel is two strips of 16 outputs, because a core reads two streams from
  * memory faster than one. A strip is ordered [input / 2][output][input % 2].
+ * With 8-bit weights, a strip of a matrix is instead a run of WeightSpans.
  * Sizes are padded to multiples of 32, and padding is always zero. */
 #pragma once
 
@@ -20,6 +21,7 @@
 enum {
     PANEL = 32,
     STRIP = PANEL / 2,
+    SPAN = 64,            /* The inputs that share a scale, where products are of integers. */
     PAGE_TOKENS = PANEL,  /* One head's keys in one page are one panel. */
     GATES = PANEL / 2,    /* A panel of the MLP holds this many gate outputs, then their up outputs. */
     BLOCK_TOKENS = 96,    /* The tokens that one item of work multiplies by one panel. */
@@ -39,13 +41,26 @@ typedef struct Candidate Candidate;
 
 typedef struct {
     int layers, hidden, mlp, heads, kv_heads, head_size, vocabulary, context, pages, threads;
-    int tied, qk_norm;
+    int tied, qk_norm, int8;
     float epsilon;
 } Config;
 
+/* A weight is its step, from -127 to 127, times the scale of its output. */
 typedef struct {
-    bf16 *data;
+    bf16 scales[STRIP];
+    int8_t steps[SPAN / 2][STRIP][2];
+} WeightSpan;
+
+/* What 8-bit weights multiply. With 16 bits, inputs lose almost nothing. */
+typedef struct {
+    float scale;
+    int16_t steps[SPAN];
+} InputSpan;
+
+typedef struct {
+    char *data;
     int panels, inputs;
+    bool int8;
 } Matrix;
 
 typedef struct {
@@ -86,6 +101,7 @@ typedef struct {
 
     Buffer residual, rotations, qkv; /* A row per token. */
     Buffer normed, attended, gated;  /* Inputs, a row per token. */
+    Buffer quantized;                /* One of those as InputSpans, for 8-bit weights. */
     Buffer queries;                  /* Inputs, [KV head][token][query head of the group]. */
     Buffer partials, logits;
     QueryBlock *query_blocks;
@@ -99,6 +115,8 @@ void model_destroy(Model *model);
 /* weights.c. Each returns false if the tensor is unknown or the data does not fit it. */
 bool store_rows(Model *model, const char *name, int layer, int first, const char *rows, size_t bytes);
 bool store_vector(Model *model, const char *name, int layer, const char *floats, size_t bytes);
+/* One output's weights, with their padding. */
+void read_weights(const Matrix *matrix, int output, float *weights);
 
 /* pages.c */
 size_t wire_page_bytes(const Model *model);
@@ -123,6 +141,13 @@ static inline size_t panel_index(size_t inputs, size_t output, size_t input) {
     return output / STRIP * STRIP * inputs + (input / 2 * STRIP + output % STRIP) * 2 + input % 2;
 }
 
+static inline int spans_of(const Matrix *matrix) { return blocks_of(SPAN, matrix->inputs); }
+
+static inline size_t panel_bytes(const Matrix *matrix) {
+    if (matrix->int8) return PANEL / STRIP * spans_of(matrix) * sizeof(WeightSpan);
+    return PANEL * sizeof(bf16) * matrix->inputs;
+}
+
 /* Keys have an output per token and an input per dimension. */
 static inline bf16 *keys_of(const Model *model, int page, int layer, int kv_head) {
     size_t block = ((size_t)page * model->config.layers + layer) * 2 * model->config.kv_heads + kv_head;
@@ -138,16 +163,25 @@ static inline void *query_of(const Model *model, int kv_head, int query) {
     return row_of(model->queries, (size_t)kv_head * MAX_STEP_TOKENS * model->group + query);
 }
 
-static inline float from_bf16(bf16 value) {
-    uint32_t bits = (uint32_t)value << 16;
-    float result;
-    memcpy(&result, &bits, sizeof result);
-    return result;
+static inline float float_of(uint32_t bits) {
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
 }
+
+static inline uint32_t bits_of(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+/* The nearest integer, if that fits. Unlike a cast, this is defined for NaN. */
+static inline int16_t nearest(float value) { return (int16_t)bits_of(value + 0x1.8p23f); }
+
+static inline float from_bf16(bf16 value) { return float_of((uint32_t)value << 16); }
 
 /* To the nearest, ties to even. The NaNs that arithmetic makes from bf16 numbers stay NaNs. */
 static inline bf16 to_bf16(float value) {
-    uint32_t bits;
-    memcpy(&bits, &value, sizeof bits);
+    uint32_t bits = bits_of(value);
     return (bf16)((bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
 }

@@ -56,12 +56,14 @@ static const char *fault_in(const Config *c) {
 static PyObject *create(PyObject *module, PyObject *arguments, PyObject *keywords) {
     static char *names[] = {"isa",      "layers",    "hidden",     "mlp",     "heads",
                             "kv_heads", "head_size", "vocabulary", "context", "pages",
-                            "threads",  "tied",      "qk_norm",    "epsilon", NULL};
+                            "threads",  "tied",      "qk_norm",    "epsilon", "int8",
+                            NULL};
     const char *isa;
     Config c;
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "siiiiiiiiiippf", names, &isa, &c.layers, &c.hidden,
-                                     &c.mlp, &c.heads, &c.kv_heads, &c.head_size, &c.vocabulary, &c.context,
-                                     &c.pages, &c.threads, &c.tied, &c.qk_norm, &c.epsilon)) {
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "siiiiiiiiiippfp", names, &isa, &c.layers,
+                                     &c.hidden, &c.mlp, &c.heads, &c.kv_heads, &c.head_size, &c.vocabulary,
+                                     &c.context, &c.pages, &c.threads, &c.tied, &c.qk_norm, &c.epsilon,
+                                     &c.int8)) {
         return NULL;
     }
     const Kernels *const *kernels = KERNELS;

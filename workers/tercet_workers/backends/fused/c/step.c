@@ -13,6 +13,8 @@ typedef struct TokenJob {
     const Step *step;
     int layer;
     const float *norm;
+    Buffer in;
+    int inputs;
 } TokenJob;
 
 static void work_on_tokens(const void *argument, int item, int thread) {
@@ -31,9 +33,7 @@ static void embed_token(const TokenJob *job, int index, int thread) {
     Token token = job->step->tokens[index];
     int id = token.row->tokens[token.position - token.row->start], half = model->config.head_size / 2;
     float *residual = row_of(model->residual, index), *rotation = row_of(model->rotations, index);
-    for (int i = 0; i < model->embedding.inputs; i++) {
-        residual[i] = from_bf16(model->embedding.data[panel_index(model->embedding.inputs, id, i)]);
-    }
+    read_weights(&model->embedding, id, residual);
     for (int d = 0; d < half; d++) {
         float angle = (float)token.position * model->frequencies[d]; /* Rounded, as it was in training. */
         rotation[d] = (float)cos(angle);
@@ -49,6 +49,10 @@ static void normalize_token(const TokenJob *job, int index, int thread) {
 static void place_token(const TokenJob *job, int index, int thread) {
     const Model *model = job->model;
     model->kernels->place(model, &model->scratch[thread], job->layer, index, job->step->tokens[index]);
+}
+
+static void quantize_token(const TokenJob *job, int index, int thread) {
+    job->model->kernels->quantize(row_of(job->in, index), job->inputs, row_of(job->model->quantized, index));
 }
 
 static void normalize(const Model *model, const float *norm, int count) {
@@ -76,6 +80,10 @@ static void multiply_panel(const void *argument, int item, int thread) {
 
 static void multiply(const Model *model, Buffer in, int count, const Matrix *matrix, Outcome outcome,
                      Buffer out) {
+    if (matrix->int8) {
+        for_each_token((TokenJob){model, quantize_token, count, .in = in, .inputs = matrix->inputs});
+        in = model->quantized;
+    }
     ProductJob job = {model->kernels, matrix, in, out, count, outcome};
     pool_run(model->pool, multiply_panel, &job, blocks_of(BLOCK_TOKENS, count) * matrix->panels);
 }

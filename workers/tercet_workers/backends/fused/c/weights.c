@@ -1,5 +1,9 @@
 /* Puts a checkpoint's tensors, known by the last part of their Hugging Face names, in their places. */
+#include <float.h>
+
 #include "model.h"
+
+enum { MOST_WEIGHT = 127 };
 
 typedef struct {
     const char *name;
@@ -15,19 +19,62 @@ typedef struct {
 } VectorPlace;
 
 static void pack_row(const Matrix *matrix, int output, const char *row, int inputs) {
-    bf16 *to = matrix->data + panel_index(matrix->inputs, output, 0);
+    bf16 *to = (bf16 *)matrix->data + panel_index(matrix->inputs, output, 0);
     for (int pair = 0; pair < inputs / 2; pair++, to += 2 * STRIP, row += 2 * sizeof(bf16)) {
         memcpy(to, row, 2 * sizeof(bf16));
     }
     if (inputs % 2) memcpy(to, row, sizeof(bf16));
 }
 
+static WeightSpan *first_span(const Matrix *matrix, int output) {
+    return (WeightSpan *)matrix->data + (size_t)(output / STRIP) * spans_of(matrix);
+}
+
+/* The scale is rounded up, so that no step is out of range. It is not finite if some weight is not. */
+static void quantize_span(const bf16 weights[SPAN], WeightSpan *span, int column) {
+    int16_t most = 0; /* Magnitudes are in the same order as their bits, with NaN above all. */
+    for (int i = 0; i < SPAN; i++) {
+        int16_t magnitude = weights[i] & INT16_MAX;
+        most = magnitude > most ? magnitude : most;
+    }
+    span->scales[column] = (bf16)((bits_of(from_bf16(most) / MOST_WEIGHT) + 0xFFFF) >> 16);
+    float scale = from_bf16(span->scales[column]), inverse = scale >= FLT_MIN ? 1 / scale : 0;
+    int8_t steps[SPAN];
+    for (int i = 0; i < SPAN; i++) steps[i] = (int8_t)nearest(from_bf16(weights[i]) * inverse);
+    for (int pair = 0; pair < SPAN / 2; pair++) memcpy(span->steps[pair][column], steps + 2 * pair, 2);
+}
+
+static void quantize_row(const Matrix *matrix, int output, const char *row, int inputs) {
+    WeightSpan *span = first_span(matrix, output);
+    for (bf16 weights[SPAN]; inputs > 0; inputs -= SPAN, span++) {
+        if (inputs < SPAN) {
+            memset(weights, 0, sizeof weights);
+            memcpy(weights, row, inputs * sizeof(bf16));
+        } else {
+            memcpy(weights, row, sizeof weights);
+            row += sizeof weights;
+        }
+        quantize_span(weights, span, output % STRIP);
+    }
+}
+
+void read_weights(const Matrix *matrix, int output, float *weights) {
+    for (int i = 0, column = output % STRIP; i < matrix->inputs; i++) {
+        if (matrix->int8) {
+            const WeightSpan *span = first_span(matrix, output) + i / SPAN;
+            weights[i] = span->steps[i % SPAN / 2][column][i % 2] * from_bf16(span->scales[column]);
+        } else {
+            weights[i] = from_bf16(((const bf16 *)matrix->data)[panel_index(matrix->inputs, output, i)]);
+        }
+    }
+}
+
 static bool pack_rows(const MatrixPlace *place, bool interleaved, int first, const char *rows, size_t bytes) {
     size_t row_bytes = place->inputs * sizeof(bf16), count = bytes / row_bytes;
     if (bytes % row_bytes || first < 0 || first + count > (size_t)place->outputs) return false;
     for (int row = first; row < first + (int)count; row++, rows += row_bytes) {
-        int output = interleaved ? row / GATES * PANEL + row % GATES : row;
-        pack_row(place->matrix, place->offset + output, rows, place->inputs);
+        int output = place->offset + (interleaved ? row / GATES * PANEL + row % GATES : row);
+        (place->matrix->int8 ? quantize_row : pack_row)(place->matrix, output, rows, place->inputs);
     }
     return true;
 }

@@ -7,8 +7,10 @@
  *   multiply_add(a, b, c)        a * b + c
  *   larger(a, b)                 the maximum, or b where a is NaN
  *   any_at_least(a, b)           whether a >= b in any lane
+ *   widen(bytes)                 2 * LANES signed bytes as `words`, two 16-bit integers to a lane
+ *   add_steps(sum, a, b)         adds to each lane of `words` the dot product of a pair of such integers
  *
- * and for the innermost loop, either
+ * and for the innermost loop with bf16, either
  *
  *   add_pair_products(sum, a, b) adds to each lane the dot product of a pair of bf16 numbers
  *
@@ -25,6 +27,7 @@ const Kernels KERNELS = {
     .supported = supported,
     .input_bytes = sizeof(input),
     .normalize = normalize,
+    .quantize = quantize,
     .project = project,
     .gate = gate,
     .place = place,

@@ -1,16 +1,17 @@
 /* Products with weight matrices. */
 #pragma once
 
-#include "product.h"
+#include "product_int8.h"
 
 enum { STREAM_AHEAD = 1024 /* bytes, in each strip */ };
 
 INLINE void multiply_weights(const Matrix *matrix, int panel, Buffer in, int rows, Buffer out, bool add) {
-    size_t size = (size_t)PANEL * matrix->inputs;
-    const bf16 *weights = matrix->data + panel * size;
+    size_t size = panel_bytes(matrix);
+    const void *weights = matrix->data + panel * size;
     /* One pass streams from memory. Several work from cache, and meanwhile fetch the next panel. */
-    uintptr_t ahead = (uintptr_t)weights + (passes_for(rows) == 1 ? STREAM_AHEAD : size * sizeof(bf16));
-    multiply(&(Product){weights, matrix->inputs, matrix->inputs / 2, in, out, rows, add, ahead});
+    uintptr_t ahead = (uintptr_t)weights + (passes_for(rows) == 1 ? STREAM_AHEAD : size);
+    if (matrix->int8) multiply_int8(&(Int8Product){weights, spans_of(matrix), in, out, rows, add, ahead});
+    else multiply(&(Product){weights, matrix->inputs, matrix->inputs / 2, in, out, rows, add, ahead});
 }
 
 KERNEL void project(const Matrix *matrix, int panel, Buffer in, int rows, Buffer out, bool add) {

@@ -7,8 +7,10 @@
 
 #ifdef __clang__
 #define UNROLLED _Pragma("clang loop unroll(full)")
+#define ROLLED _Pragma("clang loop unroll(disable)")
 #else
 #define UNROLLED _Pragma("GCC unroll 8")
+#define ROLLED _Pragma("GCC unroll 1")
 #endif
 
 enum { PAIR_BYTES = STRIP * 2 * sizeof(bf16), CACHE_LINE = 64 };

@@ -8,6 +8,7 @@
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+typedef bf16 halves __attribute__((vector_size(2 * LANES)));
 typedef int32_t flags __attribute__((vector_size(4 * LANES))); /* What comparisons give: all ones or zero. */
 
 INLINE vec load(const void *from) {
@@ -56,9 +57,9 @@ typedef bf16 input;
 enum { PAIR_TURNS = 1 };
 
 INLINE input to_input(float value) { return to_bf16(value); }
+INLINE float from_input(input value) { return from_bf16(value); }
 
 INLINE void store_inputs(input *to, vec value) {
-    typedef bf16 halves __attribute__((vector_size(2 * LANES)));
     words bits = (words)value;
     halves rounded = __builtin_convertvector((bits + 0x7FFF + (bits >> 16 & 1)) >> 16, halves);
     memcpy(to, &rounded, sizeof rounded);
@@ -80,6 +81,7 @@ typedef float input;
 enum { PAIR_TURNS = 2 };
 
 INLINE input to_input(float value) { return value; }
+INLINE float from_input(input value) { return value; }
 INLINE void store_inputs(input *to, vec value) { store(to, value); }
 
 INLINE vec weights_for(int turn, const bf16 *pairs) {
