@@ -134,7 +134,8 @@ async def test_with_no_worker_bad_requests_are_refused_and_good_ones_wait_a_boun
         assert (await gateway.complete("a", max_tokens=9000)).status_code == 400
         reply = await gateway.complete("a", stream=True)
         assert (reply.status_code, reply.headers["retry-after"]) == (503, "1")
-        assert "waiting for decode worker" in (await gateway.http.get("/readyz")).text
+        for path in ("/readyz", "/health"):
+            assert "waiting for decode worker" in (await gateway.http.get(path)).text
         assert (await gateway.http.get("/healthz")).status_code == 200
 
 

@@ -14,7 +14,7 @@ from tercet_gateway.http.traffic import Traffic
 
 log = logging.getLogger(__name__)
 
-_PROBES = ("/healthz", "/readyz")
+_PROBES = ("/healthz", "/readyz", "/health")
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 
@@ -44,6 +44,7 @@ def make_app(gateway: Gateway, traffic: Traffic) -> web.Application:
 
     app = web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES)
     app.add_routes([web.get("/healthz", alive), web.get("/readyz", ready), *OpenAiApi(gateway).routes()])
+    app.router.add_get("/health", ready)  # Where load generators that were written for vLLM look.
     app.on_response_prepare.append(traffic.mark_last)
     return app
 

@@ -26,14 +26,18 @@ class OpenAiApi:
 
     async def _models(self, request: web.Request) -> web.Response:
         self._tenant(request)
-        models = [model_object(name, self._gateway.started) for name in self._gateway.catalog.names]
+        models = [self._describe(name) for name in self._gateway.catalog.names]
         return web.json_response({"object": "list", "data": models})
 
     async def _model(self, request: web.Request) -> web.Response:
         self._tenant(request)
         name = request.match_info["name"]
         self._gateway.catalog.require(name)
-        return web.json_response(model_object(name, self._gateway.started))
+        return web.json_response(self._describe(name))
+
+    def _describe(self, name: str) -> dict[str, object]:
+        model = self._gateway.catalog.choose(name)
+        return model_object(name, self._gateway.started, model.context if model else None)
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
         return await self._generate(request, ChatBody, ChatReply)

@@ -24,8 +24,8 @@ def error_object(error: RequestError) -> Json:
     return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
 
 
-def model_object(name: str, created: int) -> Json:
-    return {"id": name, "object": "model", "created": created, "owned_by": "tercet"}
+def model_object(name: str, created: int, context: int | None) -> Json:
+    return {"id": name, "object": "model", "created": created, "owned_by": "tercet", "max_model_len": context}
 
 
 class Reply(ABC):
