@@ -37,6 +37,9 @@ class Stage:
     def names(self) -> list[str]:
         return list(self._servers)
 
+    def server(self, name: str) -> servers.Server:
+        return self._servers[name]
+
     def add_tercet(
         self, spec: Mapping[str, Any] = servers.TOGETHER, *, name: str = TERCET, **model: Any
     ) -> None:
