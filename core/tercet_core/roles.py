@@ -59,7 +59,6 @@ def worker_settings(
     _check_weights(pool, role, accelerator)
     spec = pool.spec.workers(role)
     hot_size = spec.kv_cache.hot.size
-    for_speed = role == "decode" and pool.spec.profile == "speed"
     return WorkerSettings(
         pool=pool.metadata.name,
         models=_models(pool, templates=False),
@@ -73,8 +72,7 @@ def worker_settings(
         hot_bytes=None if hot_size is None else to_bytes(hot_size),
         kv_format=spec.kv_cache.format,
         wire_format=pool.spec.kv_transfer.format,
-        speculate=for_speed,
-        tpot_seconds=to_seconds(pool.spec.slo.tpot) if for_speed else None,
+        profile=pool.spec.profile if role == "decode" else "throughput",
     )
 
 

@@ -80,9 +80,7 @@ class WorkerSettings(ServerSettings):
     """KV memory, shared equally by the models. None: see `tercet_core.sizing`."""
     kv_format: KvFormat = "auto"
     wire_format: WireFormat = "auto"
-    speculate: bool = False
-    tpot_seconds: float | None = None
-    """The batch is kept small enough for a token in this time. None: it is filled."""
+    profile: Profile = "throughput"
 
 
 class StaticWorkers(Settings):

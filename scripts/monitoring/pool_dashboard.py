@@ -116,7 +116,7 @@ ROLES = [
     _busy("decode"),
     Panel(
         "Decode sequences",
-        "Waiting sequences lack KV pages.",
+        "Waiting sequences lack KV pages, or a place in the batch.",
         "short",
         {"{{state}}": _decode_sequences()},
     ),
@@ -132,6 +132,24 @@ ROLES = [
         "The resident memory of each role's largest process.",
         "bytes",
         {"{{role}}": POOL.highest("process_resident_memory_bytes", by="role")},
+    ),
+]
+
+PROFILE = [
+    Panel(
+        "Batch limit",
+        "Under `profile: speed`, the streams that keep the TPOT target, over all decode workers.",
+        "short",
+        {
+            "limit": POOL.total("tercet_worker_batch_limit", DECODE),
+            "running": POOL.total("tercet_worker_sequences", f'{DECODE}, state="running"'),
+        },
+    ),
+    Panel(
+        "Draft tokens/s",
+        "Guesses by prompt lookup, under `profile: speed`. Each accepted one saves a step.",
+        "short",
+        {"{{kind}}": POOL.rate("tercet_worker_draft_tokens_total", DECODE, by="kind")},
     ),
 ]
 
@@ -224,6 +242,7 @@ DASHBOARD = Dashboard(
         Row("Throughput", THROUGHPUT),
         Row("Latency", LATENCY),
         Row("Load and replicas", ROLES),
+        Row("Profile", PROFILE, columns=2),
         Row("Handoff", HANDOFF),
         Row("KV cache", KV),
         Row("Errors", ERRORS),

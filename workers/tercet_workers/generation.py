@@ -52,14 +52,14 @@ class Generation:
     def preempted(self) -> None:
         self._stop_handoff()
 
-    def advanced(self, samples: list[Sampled]) -> None:
+    def advanced(self, samples: list[Sampled], stage: Stage) -> None:
         if samples:
             event = pb.Event(
                 id=self._start.id,
                 tokens=[sample.token for sample in samples],
                 logprobs=logprobs_messages(samples),
                 prompt=None if self._reported else self._report(),
-                finish=_FINISHES.get(self._sequence.stage, pb.FINISH_UNSPECIFIED),
+                finish=_FINISHES.get(stage, pb.FINISH_UNSPECIFIED),
             )
             self._emit(event)
 

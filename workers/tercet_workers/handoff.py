@@ -82,7 +82,7 @@ async def _receive(
             if page := reader.feed(frame):
                 data = convert_page(page.data, page.format, model.backend.kv_format, shape)
                 model.backend.import_page(sequence.pages[page.number], data)
-                engine.scheduler.page_arrived(sequence)
+                engine.page_arrived(sequence)
                 engine.metrics.handoff_bytes.inc(len(page.data))
                 arrived(page)
     finally:

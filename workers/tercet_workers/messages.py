@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from tercet_proto.keys import PAGE_TOKENS, root_key
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.backends.base import Sampled, Sampling
-from tercet_workers.sequence import Sequence
+from tercet_workers.sequence import DEFAULT_TPOT_SECONDS, Sequence
 
 MAX_TOP_LOGPROBS = 64
 
@@ -21,6 +21,7 @@ class RefusalError(Exception):
 def decode_sequence(start: pb.Start, model: pb.ModelInfo) -> Sequence:
     _require(len(start.prompt) > 0, "the prompt is empty")
     _require(start.max_tokens > len(start.output), "max_tokens leaves no room for another token")
+    _require(0 <= start.tpot_seconds < math.inf, "tpot_seconds must be 0 or more")
     _require_room(len(start.prompt) + start.max_tokens, model)
     return Sequence(
         tokens=_tokens([*start.prompt, *start.output], model),
@@ -30,6 +31,7 @@ def decode_sequence(start: pb.Start, model: pb.ModelInfo) -> Sequence:
         stop_tokens=frozenset(start.stop_tokens),
         sampling=_sampling(start.sampling, model),
         wants_handoff=start.HasField("prefill"),
+        tpot_seconds=start.tpot_seconds or DEFAULT_TPOT_SECONDS,
     )
 
 

@@ -16,6 +16,7 @@ from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.backends.base import Sampled
 from tercet_workers.engine import Engine
 from tercet_workers.messages import RefusalError, prefill_sequence
+from tercet_workers.sequence import Stage
 
 
 class Prefill:
@@ -55,7 +56,7 @@ class Prefill:
     def preempted(self) -> None:
         """Only growing sequences cause this, and a prefill worker has none."""
 
-    def advanced(self, samples: list[Sampled]) -> None:
+    def advanced(self, samples: list[Sampled], stage: Stage) -> None:
         self._progress.set()
 
     def failed(self, message: str) -> None:

@@ -1,25 +1,26 @@
-"""Decides what runs in each step: continuous batching, chunked prompts, prefix reuse and preemption.
+"""Decides what runs in each step: continuous batching, chunked prompts, prefix reuse, drafts and preemption.
 
 There is no I/O here and no clock. Pages are given out only by `schedule`, which is never called while a step
 runs. So a sequence may be removed at any moment: what the step still writes lands in pages that nobody has.
+How much a step should hold is for the pacer to say. No choice of its can change a sequence's tokens.
 """
 
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_workers.backends.base import Row, Sampled
+from tercet_workers.pacing import TPOT_AIM, Pacer
 from tercet_workers.pages import PagePool
 from tercet_workers.sequence import Sequence, Stage
 
 
 class Limits(NamedTuple):
     sequences: int
-    """How many may hold pages at once. No more than `step_tokens`."""
+    """How many may hold pages at once, and how many samples a step may have. At most `step_tokens`."""
     step_tokens: int
-    shared_step_tokens: int
-    """The prompt tokens in a step that also decodes. It bounds the pause that those streams see."""
 
 
 @dataclass(slots=True)
@@ -30,11 +31,17 @@ class Step:
 
 
 class Scheduler:
-    def __init__(self, pages: int, limits: Limits) -> None:
+    def __init__(self, pages: int, limits: Limits, pacer: Pacer) -> None:
         self.pool = PagePool(pages)
         self.waiting: deque[Sequence] = deque()
         self.active: list[Sequence] = []  # Oldest first.
         self._limits = limits
+        self._pacer = pacer
+
+    @property
+    def steady(self) -> bool:
+        """The next step will admit nobody and preempt nobody."""
+        return not self.waiting and self.pool.available >= len(self.active)
 
     def add(self, sequence: Sequence) -> None:
         """At its longest, the sequence must fit in the pool alone."""
@@ -48,37 +55,43 @@ class Scheduler:
         elif sequence.stage in (Stage.RECEIVING, Stage.RUNNING):
             self._deactivate(sequence, Stage.REMOVED)
 
-    def schedule(self) -> Step:
-        """Streams get their next token, and prompts share what is left in order of arrival."""
+    def schedule(self, now: float) -> Step:
+        """Streams get their next token. Prompts share what is left in order of arrival, or else drafts do."""
         step = Step()
         self._grow(step)
         running = [sequence for sequence in self.active if sequence.stage is Stage.RUNNING]
-        for sequence in running:
-            if sequence.decoding:
-                self._add_row(step, sequence, 1)
-        budget = self._limits.step_tokens - len(step.rows)
-        if step.rows:
-            budget = min(budget, self._limits.shared_step_tokens)
-        for sequence in running:
-            if not sequence.decoding:
-                budget -= self._add_row(step, sequence, budget)
-        # A prompt that cannot run yet stays out, since the one before it may be computing its prefix.
-        while self.waiting and (budget or self.waiting[0].wants_handoff) and self._admit(self.waiting[0]):
-            sequence = self.waiting.popleft()
-            step.admitted.append(sequence)
-            if sequence.stage is Stage.RUNNING:
-                budget -= self._add_row(step, sequence, budget)
+        streams = [sequence for sequence in running if sequence.decoding]
+        for sequence in streams:
+            self._add_row(step, sequence, 1)
+        if self.waiting or len(streams) < len(running):
+            prompts = [sequence for sequence in running if sequence.pending and not sequence.decoding]
+            self._add_prompts(step, streams, prompts, now)
+        if streams and len(step.rows) == len(streams):
+            self._add_drafts(step, streams, now)
         return step
 
-    def record(self, sequence: Sequence, row: Row, samples: list[Sampled]) -> None:
-        """Take in the result of a running sequence's row."""
-        self._advance(sequence, row.end)
+    def record(self, sequence: Sequence, row: Row, samples: list[Sampled], now: float) -> list[Sampled]:
+        """Take in the result of a running sequence's row. Returns the samples that became its tokens."""
+        tokens, stage, kept = sequence.tokens, Stage.RUNNING, 0
         for sample in samples:
-            sequence.tokens.append(sample.token)
+            tokens.append(sample.token)
+            kept += 1
             if sample.token in sequence.stop_tokens:
-                self._deactivate(sequence, Stage.STOPPED)
-            elif len(sequence.tokens) - sequence.prompt_length >= sequence.max_tokens:
-                self._deactivate(sequence, Stage.EXHAUSTED)
+                stage = Stage.STOPPED
+            elif not sequence.tokens_left:
+                stage = Stage.EXHAUSTED
+            elif kept < len(samples) and sample.token == row.tokens[len(tokens) - 1]:
+                continue  # The draft was right, so the next sample follows the true tokens too.
+            break
+        self._advance(sequence, row.end - len(samples) + kept)
+        if stage is not Stage.RUNNING:
+            self._deactivate(sequence, stage)
+        elif kept:
+            sequence.due = (sequence.due or now) + kept * TPOT_AIM * sequence.tpot_seconds
+            if kept < len(samples) and (unused := sequence.missing_pages) < 0:
+                self.pool.release(sequence.pages[unused:])
+                sequence.pages = sequence.pages[:unused]
+        return samples[:kept]
 
     def page_arrived(self, sequence: Sequence) -> None:
         """The next page of a receiving sequence has been verified and written."""
@@ -88,6 +101,7 @@ class Scheduler:
         """Whatever has not arrived is computed here."""
         sequence.stage = Stage.RUNNING
         sequence.wants_handoff = False
+        sequence.unread = sequence.pending
 
     def check(self) -> None:
         self.pool.check(page for sequence in self.active for page in sequence.pages)
@@ -104,9 +118,10 @@ class Scheduler:
             if sequence.stage is Stage.RUNNING:
                 sequence.pages.append(self.pool.allocate())
 
-    def _admit(self, sequence: Sequence) -> bool:
-        """Reserve pages for all its tokens, if that leaves every stream room for one more page."""
-        if len(self.active) >= self._limits.sequences:
+    def _admit(self, now: float) -> bool:
+        """Reserve pages for the first in line, if that leaves every stream room for one more page."""
+        sequence = self.waiting[0]
+        if len(self.active) >= self._limits.sequences or not self._pacer.admits(self.active, sequence, now):
             return False
         found = self.pool.find(sequence.keys(sequence.reusable_pages))
         fresh = sequence.missing_pages - len(found)
@@ -116,13 +131,37 @@ class Scheduler:
         self.pool.hold(found)
         sequence.pages = found + [self.pool.allocate() for _ in range(fresh)]
         sequence.computed = len(found) * PAGE_TOKENS
+        sequence.unread = sequence.pending
         sequence.wants_handoff &= len(found) < sequence.reusable_pages
         sequence.stage = Stage.RECEIVING if sequence.wants_handoff else Stage.RUNNING
         self.active.append(sequence)
         return True
 
-    def _add_row(self, step: Step, sequence: Sequence, budget: int) -> int:
-        count = min(sequence.pending, budget)
+    def _add_prompts(self, step: Step, streams: list[Sequence], prompts: list[Sequence], now: float) -> None:
+        queued = islice(self.waiting, self._limits.sequences - len(self.active))
+        count = len(prompts) + sum(not sequence.wants_handoff for sequence in queued)
+        share = self._pacer.prompt_share(streams, count, self._limits.step_tokens - len(streams), now)
+        for sequence in prompts:
+            self._add_row(step, sequence, share.take(sequence))
+        # A prompt that cannot run yet stays out, since the one before it may be computing its prefix.
+        while self.waiting and (share.open or self.waiting[0].wants_handoff) and self._admit(now):
+            sequence = self.waiting.popleft()
+            step.admitted.append(sequence)
+            if sequence.stage is Stage.RUNNING and sequence.pending:
+                self._add_row(step, sequence, share.take(sequence))
+
+    def _add_drafts(self, step: Step, streams: list[Sequence], now: float) -> None:
+        """A draft takes only pages that are spare, and `record` gives back those that it did not fill."""
+        for sequence, draft in self._pacer.drafts(streams, self._limits.sequences - len(streams), now):
+            row, spare = step.rows[sequence], max(0, self.pool.available - len(self.active) + 1)
+            draft = draft[: (len(sequence.pages) + spare) * PAGE_TOKENS - row.end]
+            row.tokens = sequence.tokens + draft
+            row.end += len(draft)
+            row.samples += len(draft)
+            while len(sequence.pages) * PAGE_TOKENS < row.end:
+                sequence.pages.append(self.pool.allocate())
+
+    def _add_row(self, step: Step, sequence: Sequence, count: int) -> None:
         if count:
             step.rows[sequence] = Row(
                 tokens=sequence.tokens,
@@ -133,7 +172,6 @@ class Scheduler:
                 sampling=sequence.sampling,
                 prompt_length=sequence.prompt_length,
             )
-        return count
 
     def _advance(self, sequence: Sequence, computed: int) -> None:
         start, stop = sequence.computed // PAGE_TOKENS, computed // PAGE_TOKENS
@@ -147,4 +185,5 @@ class Scheduler:
         self.pool.release(sequence.pages)
         sequence.pages = []  # A new list: a step may still be reading the old one.
         sequence.computed = 0
+        sequence.due = 0.0
         sequence.stage = stage

@@ -6,6 +6,9 @@ from enum import Enum, auto
 
 from tercet_proto.keys import PAGE_TOKENS, page_keys
 from tercet_workers.backends.base import Sampling
+from tercet_workers.lookup import Lookup
+
+DEFAULT_TPOT_SECONDS = 0.1
 
 
 class Stage(Enum):
@@ -32,11 +35,17 @@ class Sequence:
     stop_tokens: frozenset[int] = frozenset()
     sampling: Sampling = field(default_factory=Sampling)
     wants_handoff: bool = False
+    tpot_seconds: float = DEFAULT_TPOT_SECONDS
 
     stage: Stage = Stage.WAITING
     pages: list[int] = field(default_factory=list)
     computed: int = 0
     """The positions before this one have their KV in `pages`."""
+    unread: int = 0
+    """How many tokens were left to compute when it last began to run."""
+    due: float = 0.0
+    """When its next token must come, to keep its mean within `tpot_seconds`. 0: it has had none yet."""
+    lookup: Lookup | None = None
     _keys: list[bytes] = field(default_factory=list)
 
     @property
@@ -51,6 +60,10 @@ class Sequence:
     def decoding(self) -> bool:
         """Its next token needs only one more position."""
         return self.generates and self.pending == 1
+
+    @property
+    def tokens_left(self) -> int:
+        return self.prompt_length + self.max_tokens - len(self.tokens)
 
     @property
     def missing_pages(self) -> int:

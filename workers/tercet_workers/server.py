@@ -56,7 +56,7 @@ async def serve(
 ) -> None:
     """Serve until `stop` is set, then drain. An error in an engine's loop ends the process."""
     compute = ThreadPoolExecutor(1, thread_name_prefix="compute")
-    engines = [Engine(model, compute, metrics.model(model.info.name)) for model in models]
+    engines = [Engine(model, compute, metrics.model(model.info.name), settings) for model in models]
     worker = Worker(settings.role, engines, metrics)
     service, health = WorkerService(worker), HealthService(worker)
     server = _bind(join_address(settings.host, settings.port), service, health)

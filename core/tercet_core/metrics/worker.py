@@ -19,7 +19,10 @@ class ModelMetrics:
     computed_tokens: Counter
     sampled_tokens: Counter
     cached_tokens: Counter
+    drafted_tokens: Counter
+    accepted_tokens: Counter
     preemptions: Counter
+    batch_limit: Gauge
     running: Gauge
     waiting: Gauge
     used_pages: Gauge
@@ -51,6 +54,18 @@ class WorkerMetrics:
             (*labels, "kind"),
             registry=registry,
         )
+        self._drafts = Counter(
+            "tercet_worker_draft_tokens",
+            "Tokens that prompt lookup `drafted`, and those of them that the model `accepted`.",
+            (*labels, "kind"),
+            registry=registry,
+        )
+        self._batch_limit = Gauge(
+            "tercet_worker_batch_limit",
+            "How many sequences like the present ones may run at once, if there are pages for them.",
+            labels,
+            registry=registry,
+        )
         self._preemptions = Counter(
             "tercet_worker_preemptions",
             "Times that a sequence gave up its pages because they ran out.",
@@ -59,7 +74,7 @@ class WorkerMetrics:
         )
         self._sequences = Gauge(
             "tercet_worker_sequences",
-            "Sequences that hold pages (`running`) or wait for them (`waiting`).",
+            "Sequences that hold pages (`running`) or wait for pages or a place in the batch (`waiting`).",
             (*labels, "state"),
             registry=registry,
         )
@@ -97,6 +112,9 @@ class WorkerMetrics:
             computed_tokens=self._tokens.labels(*labels, "computed"),
             sampled_tokens=self._tokens.labels(*labels, "sampled"),
             cached_tokens=self._tokens.labels(*labels, "cached"),
+            drafted_tokens=self._drafts.labels(*labels, "drafted"),
+            accepted_tokens=self._drafts.labels(*labels, "accepted"),
+            batch_limit=self._batch_limit.labels(*labels),
             preemptions=self._preemptions.labels(*labels),
             running=self._sequences.labels(*labels, "running"),
             waiting=self._sequences.labels(*labels, "waiting"),

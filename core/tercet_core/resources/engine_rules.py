@@ -78,6 +78,12 @@ ENGINE_RULES = (
     ),
     _under(
         "vllm",
+        "profile: speed needs engine: tercet; set that, or use throughput",
+        "self.profile != 'speed'",
+        lambda it: it.profile != "speed",
+    ),
+    _under(
+        "vllm",
         "a vLLM server holds one model; give each of models its own pool",
         "size(self.models) == 1",
         lambda it: len(it.models) == 1,

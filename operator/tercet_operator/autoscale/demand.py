@@ -122,7 +122,7 @@ def _kv_demand(load: Load) -> Demand:
         reason=ScalingReason.KV_PRESSURE,
         message=(
             f"{workers.decode_running:.0f} running and {waiting:.0f} waiting sequences "
-            f"need the KV memory of {filled:.1f} workers"
+            f"need the KV memory or the batches of {filled:.1f} workers"
         ),
         active=bool(own.arrivals or own.requests or workers.decode_running),
         serving=workers.decode_workers,

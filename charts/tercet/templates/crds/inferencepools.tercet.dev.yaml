@@ -702,6 +702,8 @@ spec:
               rule: self.engine != 'tercet' || (self.models.all(model, model.weights != 'fp8'))
             - message: 'weights: int8 needs engine: tercet; set that, or use auto, bf16 or fp8'
               rule: self.engine != 'vllm' || (self.models.all(model, model.weights != 'int8'))
+            - message: 'profile: speed needs engine: tercet; set that, or use throughput'
+              rule: self.engine != 'vllm' || (self.profile != 'speed')
             - message: a vLLM server holds one model; give each of models its own pool
               rule: self.engine != 'vllm' || (size(self.models) == 1)
             - message: vLLM sends KV as it holds it; remove kvTransfer.format

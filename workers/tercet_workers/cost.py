@@ -1,0 +1,103 @@
+"""How long a step will take, learnt from the steps that have run.
+
+A step's time is a sum of terms: a fixed part, its tokens, its samples and its attention. A token's price
+depends on how many the step has, since the first few ride on the reading of the weights, and hardware differs
+in how many. A Kalman filter follows the logarithms of the prices. It expects them to move together, so a busy
+neighbour changes the level within a few steps and leaves the shape alone.
+"""
+
+import math
+from collections.abc import Collection
+from operator import mul
+from typing import NamedTuple
+
+from tercet_workers.backends.base import Row
+
+_BANDS = ((1, 1), (2, 2), (4, 4), (8, 8), (16, 48), (64, math.inf))
+"""After how many tokens each price begins, and to how many it applies."""
+_GUESS = (1.0, 0.05, 0.02, 5e-5, 2e-5, *[0.1] * len(_BANDS))
+"""The prices before anything is measured, in steps of one token and in the order of `_amounts`."""
+_DOUBT = [
+    [(row == column) * 0.7 + (min(row, column) >= 2) * 0.7 for column in range(len(_GUESS))]
+    for row in range(len(_GUESS))
+]
+"""The covariance of the guess's error. The speed of arithmetic is common to all but the first two."""
+_NOISE = 0.15**2
+_DRIFT = 0.03**2
+_FORGETTING = 0.001
+
+
+class Work(NamedTuple):
+    """What a step's time depends on."""
+
+    tokens: int = 0
+    samples: int = 0
+    read: int = 0
+    """Positions whose KV is read."""
+    attended: int = 0
+    """Pairs of a token and a position that it attends to."""
+    ragged: bool = False
+    """Some row is more than a stream's next token, so a back end may take a slower path."""
+
+    @classmethod
+    def of(cls, rows: Collection[Row]) -> "Work":
+        tokens = samples = read = attended = 0
+        for row in rows:
+            count = row.end - row.start
+            tokens += count
+            samples += row.samples
+            read += row.end
+            attended += count * (row.end - count // 2)
+        return cls(tokens, samples, read, attended, not tokens == samples == len(rows))
+
+    @classmethod
+    def streams(cls, count: int, positions: int) -> "Work":
+        """The next token of sequences with that many positions in all."""
+        return cls(count, count, positions, positions)
+
+    def with_prompt(self, start: int, count: int) -> "Work":
+        end = start + count
+        attended = self.attended + count * (end - count // 2)
+        return Work(self.tokens + count, self.samples, self.read + end, attended, True)
+
+    def with_draft_token(self, position: int) -> "Work":
+        return Work(self.tokens + 1, self.samples + 1, self.read, self.attended + position, True)
+
+
+class StepCost:
+    """One thread may predict while another learns."""
+
+    def __init__(self, token_seconds: float) -> None:
+        """`token_seconds` is a rough time for a step of one token."""
+        self._prices = [share * token_seconds for share in _GUESS]
+        self._doubt = [[entry + 1 for entry in row] for row in _DOUBT]
+
+    def seconds(self, work: Work) -> float:
+        total: float = sum(map(mul, self._prices, _amounts(work)))
+        return total
+
+    def learn(self, work: Work, seconds: float) -> None:
+        terms = list(map(mul, self._prices, _amounts(work)))
+        expected = sum(terms)
+        shares = [term / expected for term in terms]
+        error = min(seconds / expected - 1, 1)  # One stall says little about the next step.
+        blame = [sum(map(mul, row, shares)) for row in self._doubt]
+        variance = sum(map(mul, blame, shares)) + _NOISE
+        gains = [part / variance for part in blame]
+        self._prices = [
+            price * math.exp(gain * error) for price, gain in zip(self._prices, gains, strict=True)
+        ]
+        kept = 1 - _FORGETTING
+        self._doubt = [
+            [
+                kept * (entry - gain * part) + _FORGETTING * first + _DRIFT
+                for entry, part, first in zip(row, blame, firsts, strict=True)
+            ]
+            for row, gain, firsts in zip(self._doubt, gains, _DOUBT, strict=True)
+        ]
+
+
+def _amounts(work: Work) -> list[float]:
+    tokens, samples, read, attended, ragged = work
+    bands = [min(tokens - after, width) if tokens > after else 0 for after, width in _BANDS]
+    return [1, ragged, samples, read, attended, *bands]

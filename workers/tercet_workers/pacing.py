@@ -1,0 +1,178 @@
+"""How much a step should hold, by what steps have cost here: which streams, prompt tokens and drafts.
+
+There is no I/O here and no clock. Times are relative to a TPOT target or to a step of the streams alone, so
+none is fitted to one machine.
+"""
+
+import heapq
+import math
+from array import array
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice, repeat
+
+from tercet_core.settings import Profile
+from tercet_proto.keys import PAGE_TOKENS
+from tercet_workers.cost import StepCost, Work
+from tercet_workers.lookup import Lookup, Odds
+from tercet_workers.sequence import Sequence
+
+TPOT_AIM = 0.95
+"""Of the target. The rest is for the way to the gateway."""
+_BATCH_SHARE = 0.8
+"""Of the target, for the streams alone. The rest is for prompts and noise."""
+_FUTILE_FACTOR = 1.5
+"""If one stream alone misses the target, a batch may take this much longer than one stream."""
+_GROWTH_TOKENS = 128
+"""A sequence is admitted for how long it will soon be."""
+
+_LEAST_PAUSE = 0.15
+_GENTLE_PAUSE = 0.5
+"""Both are what prompts add to a step of the streams alone, as a share of it."""
+_LONGEST_GAP = 2
+"""In TPOT targets, however far ahead the streams are."""
+_PROMPT_STEPS = 4
+"""A prompt that can be read in this many steps gains little from longer pauses."""
+_LONE_STEP_SECONDS = 0.5
+_LONE_STEP_FACTOR = 16
+"""With no stream, pages and first tokens still wait for a step's end. Yet its fixed cost must stay small."""
+
+_LONGEST_DRAFT = 32
+_LEAST_GAIN = 1.03
+_SEQUENCE_MEMORY = 50
+_WORKER_MEMORY = 200
+
+
+class PromptShare:
+    """The prompt tokens of one step. The first prompt always gets some, and one cut short is the last."""
+
+    def __init__(self, cost: StepCost, work: Work, room: int, gentle: float, longest: float) -> None:
+        """The step may take `gentle` seconds for any prompt, and `longest` for a long one."""
+        self._cost = cost
+        self._work = work
+        self._room = room
+        self._gentle = gentle
+        self._longest = longest
+        self._least = 1
+
+    @property
+    def open(self) -> bool:
+        return self._room > 0
+
+    def take(self, prompt: Sequence) -> int:
+        start, most = prompt.computed, min(prompt.pending, self._room)
+        if not most:
+            return 0
+
+        def fitting(seconds: float, most: int) -> int:
+            counts = range(1, most + 1)
+            return bisect_right(
+                counts, seconds, key=lambda n: self._cost.seconds(self._work.with_prompt(start, n))
+            )
+
+        part = min(most, math.ceil(prompt.unread / _PROMPT_STEPS))
+        count = max(self._least, fitting(self._gentle, most), fitting(self._longest, part))
+        if 2 * PAGE_TOKENS <= count < prompt.pending:
+            count -= (start + count) % PAGE_TOKENS  # Only full pages can be sent or shared.
+        self._work = self._work.with_prompt(start, count)
+        self._room = self._room - count if count == prompt.pending else 0
+        self._least = 0
+        return count
+
+
+class Pacer:
+    def __init__(self, profile: Profile, token_seconds: float) -> None:
+        self._for_speed = profile == "speed"
+        self._cost = StepCost(token_seconds)
+        self._odds = Odds(_WORKER_MEMORY)
+        self._widest = 0
+
+    def learn(self, work: Work, streams: int, seconds: float) -> None:
+        """`streams` of the step's rows gave tokens."""
+        self._cost.learn(work, seconds)
+        self._widest = max(self._widest, streams)
+
+    def admits(self, active: list[Sequence], newcomer: Sequence, now: float) -> bool:
+        count = len(active) + 1
+        return self.batch_limit([*active, newcomer], count, now) == count
+
+    def batch_limit(self, sequences: list[Sequence], most: int, now: float) -> int:
+        """How many sequences like these may run together: from 1 to `most`."""
+        if not self._for_speed:
+            return most
+        if not sequences:
+            return 1
+        target = min(sequence.tpot_seconds for sequence in sequences)
+        length = sum(len(it.tokens) + min(it.tokens_left, _GROWTH_TOKENS) for it in sequences) // len(
+            sequences
+        )
+
+        def seconds(count: int) -> float:
+            return self._cost.seconds(Work.streams(count, count * length))
+
+        alone = seconds(1)
+        longest = _BATCH_SHARE * target if alone <= target else _FUTILE_FACTOR * alone
+        most = min(most, self._widest * 3 // 2 + 1)  # Beyond that, the cost is only a guess.
+        streams = [it for it in sequences if it.due]
+        if streams and alone <= target and _slack(streams, now) < seconds(len(streams)):
+            most = min(most, len(streams))  # Whatever was predicted, some are behind.
+        return max(1, bisect_right(range(1, most + 1), longest, key=seconds))
+
+    def prompt_share(self, streams: list[Sequence], prompts: int, room: int, now: float) -> PromptShare:
+        """`prompts` wait to be read here, and the step has `room` for that many of their tokens."""
+        work = _work_of(streams)
+        if not streams:
+            lone = max(_LONE_STEP_SECONDS, _LONE_STEP_FACTOR * self._cost.seconds(Work.streams(1, 1)))
+            return PromptShare(self._cost, work, room, lone, lone)
+        plain = self._cost.seconds(work._replace(ragged=True))
+        gentle = plain * (1 + max(_GENTLE_PAUSE, prompts / len(streams)))
+        longest = max(_slack(streams, now), plain * (1 + _LEAST_PAUSE))
+        return PromptShare(
+            self._cost, work, room, min(gentle, longest) if self._for_speed else gentle, longest
+        )
+
+    def drafts(self, streams: list[Sequence], room: int, now: float) -> list[tuple[Sequence, "array[int]"]]:
+        """Those that promise the most tokens a second, with at most `room` tokens in all."""
+        if not self._for_speed or not (offers := [*filter(None, map(self._offer, streams))]):
+            return []
+        work, expected = _work_of(streams), float(len(streams))
+        plain = self._cost.seconds(work)
+        # One stream's draft delays the others.
+        longest = max(_slack(streams, now), plain * (1 + _LEAST_PAUSE)) if len(streams) > 1 else math.inf
+        taken: list[Sequence] = []
+        best, best_count = 0.0, 0
+        for chance, stream in islice(heapq.merge(*offers, key=lambda offer: offer[0], reverse=True), room):
+            work = work.with_draft_token(len(stream.tokens))
+            expected += chance
+            seconds = self._cost.seconds(work)
+            if seconds > longest or expected / seconds * _LEAST_GAIN < best:
+                break
+            taken.append(stream)
+            if expected / seconds > best:
+                best, best_count = expected / seconds, len(taken)
+        if best < _LEAST_GAIN * len(streams) / plain:
+            return []
+        return [
+            (it, it.lookup.draft(length)) for it, length in Counter(taken[:best_count]).items() if it.lookup
+        ]
+
+    def _offer(self, stream: Sequence) -> Iterator[tuple[float, Sequence]] | None:
+        """For each token that the stream could draft, the chance that it is accepted."""
+        if stream.lookup is None:
+            stream.lookup = Lookup(stream.tokens, Odds(_SEQUENCE_MEMORY, self._odds))
+        if not stream.lookup.follow():
+            return None
+        longest = min(_LONGEST_DRAFT, stream.tokens_left - 1)
+        return zip(stream.lookup.chances(), repeat(stream, longest), strict=False)
+
+
+def _work_of(streams: list[Sequence]) -> Work:
+    return Work.streams(len(streams), sum(len(stream.tokens) for stream in streams))
+
+
+def _slack(streams: list[Sequence], now: float) -> float:
+    """The longest step that leaves every stream's mean within its target."""
+    return min(
+        min(it.due - now, _LONGEST_GAP * it.tpot_seconds) if it.due else it.tpot_seconds for it in streams
+    )
