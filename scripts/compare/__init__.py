@@ -24,5 +24,5 @@ ROWS = {
 }
 """Name: module and function, in the table's order. A module is imported only when its row runs."""
 
-ONCE = frozenset({"gateway"})
-"""Rows that do not depend on the model. They run with the first."""
+ONCE = frozenset({"gateway", "chart"})
+"""Rows that run with the first model only."""

@@ -37,7 +37,8 @@ def main() -> int:
     sound = True
     try:
         for source, folder in folders.items():
-            run = Run(source, folder, options.out.absolute(), peers, options.rounds, options.quick)
+            out = options.out.absolute()
+            run = Run(source, folder, out, peers, options.rounds, options.quick, options.vllm_args)
             with run.stack:
                 for row in rows:
                     sound &= _measure(run, row, conditions)
@@ -84,6 +85,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--model", action="append", help="135M, 360M, a hub id or a folder; repeatable (default: both sizes)")
     add("--rounds", type=_positive, help="instead of each row's own number")
     add("--quick", action="store_true", help="only show that the rows work")
+    add("--vllm-args", default="", metavar="TEXT", help="more arguments for the serving rows' vLLM")
     add("--out", type=Path, default=Path("build/bench"), help="rows already there stay in the table")
     add("--table", action="store_true", help="measure nothing, and print what --out holds")
     return parser

@@ -1,23 +1,33 @@
 """The settings that each peer is tried with. A row runs all that are listed for it, and takes the best."""
 
 from contextlib import AbstractContextManager
+from ctypes.util import find_library
 
+from compare.machine import features
 from compare.run import Run
 from compare.servers import Server, vllm
 
 _FRESH = "--no-cache-prompt"
 _ATTENTION = ("-fa on", "-fa off")
+_PINNED = "--cpu-strict 1 -C {mask}"
 
-LLAMA_ONE = [f"-np 1 -c 1024 {it} {_FRESH}" for it in _ATTENTION]
+LLAMA_ONE = [f"-np 1 -c 1024 {it} {_FRESH}" for it in (*_ATTENTION, f"-fa on {_PINNED}")]
 LLAMA_DEEP = [f"-np 1 -c 2304 {it}" for it in _ATTENTION]
-LLAMA_PREFILL = LLAMA_ONE
+LLAMA_PREFILL = [f"-np 1 -c 1024 {it} {_FRESH}" for it in _ATTENTION]
 LLAMA_INTERFERENCE = [f"-np 5 -c 10240 -b {size} -ub {size} -fa on {_FRESH}" for size in (64, 256, 2048)]
-LLAMA_TRACE = [f"-np 16 -c 16384 -fa on {_FRESH}"]
+# Without -kvu, a step is split wherever the busy slots are not neighbours.
+LLAMA_TRACE = [f"-np 16 -c 8192 -kvu -fa on {it}{_FRESH}" for it in ("", "-b 64 -ub 64 ")]
+LLAMA_CHART = [f"-np 32 -c 8192 -kvu -fa on {_FRESH}"]
 
 
 def llama_streams(streams: int) -> list[str]:
-    return [f"-np {streams} -c {streams * 256} {it} {_FRESH}" for it in _ATTENTION]
+    return [f"-np {streams} -c {streams * 256} {it} {_FRESH}" for it in (*_ATTENTION, "-fa on -kvu")]
 
 
 def best_vllm(run: Run) -> AbstractContextManager[Server]:
-    return vllm(run, "--dtype float32 --no-enable-prefix-caching")
+    """One setting, since each takes minutes to compile. It asks for these libraries to be preloaded."""
+    dtype = "bfloat16" if any("bf16" in it for it in features()) else "float32"
+    openmp = run.peer("vllm").parent.parent.glob("lib/libiomp5.so")
+    preload = filter(None, (find_library("tcmalloc_minimal"), *map(str, openmp)))
+    settings = f"--dtype {dtype} --no-enable-prefix-caching {run.vllm_args}".strip()
+    return vllm(run, settings, env={"LD_PRELOAD": ":".join(preload)})

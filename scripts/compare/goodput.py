@@ -35,7 +35,7 @@ trace's 90th-percentile prompt (171 tokens at 339 a second), and 20 ms a token."
 BASE_WEIGHT_BYTES = 269e6
 """SmolLM2-135M's. A larger model's SLOs grow with its weights."""
 
-_OURS = {"Tercet, 1 prefill + 1 decode core": SPLIT, "Tercet, prefill.replicas: 0": TOGETHER}
+LAYOUTS = {"Tercet, 1 prefill + 1 decode core": SPLIT, "Tercet, prefill.replicas: 0": TOGETHER}
 _MAX_TRIALS = 6
 _CHECK_SECONDS = 0.1
 
@@ -45,14 +45,14 @@ def measure(run: Run) -> Iterator[Finding]:
     slo = slo_for(sum(file.stat().st_size for file in weight_files(run.folder)))
     with ExitStack() as stack:
         stage = Stage(run, stack)
-        for name, spec in _OURS.items():
+        for name, spec in LAYOUTS.items():
             stage.add_tercet(spec, name=name)
         stage.add_llama(contenders.LLAMA_TRACE)
         stage.add_vllm()
         stage.warm_up(4)
         # Where a search starts decides only how long it takes.
         searches = {
-            name: Search((4 if name in _OURS else 2) / slo.ttft, 2 if run.quick else _MAX_TRIALS)
+            name: Search((4 if name in LAYOUTS else 2) / slo.ttft, 2 if run.quick else _MAX_TRIALS)
             for name in stage.names
         }
         trials: dict[str, list[dict[str, Any]]] = {name: [] for name in searches}
@@ -82,22 +82,22 @@ def slo_for(weight_bytes: int) -> Slo:
 
 def next_rates(searches: Mapping[str, Search]) -> dict[str, float]:
     """A peer that has failed at a rate that another peer passed cannot be the best, and is tried no more."""
-    best = max((it.passed or 0 for name, it in searches.items() if name not in _OURS), default=0)
+    best = max((it.passed or 0 for name, it in searches.items() if name not in LAYOUTS), default=0)
     return {
         name: rate
         for name, it in searches.items()
-        if (name in _OURS or it.failed is None or it.failed > best) and (rate := it.next_rate())
+        if (name in LAYOUTS or it.failed is None or it.failed > best) and (rate := it.next_rate())
     }
 
 
 def findings(searches: Mapping[str, Search], slo: Slo, details: Mapping[str, Any]) -> Iterator[Finding]:
     """A line for each of Tercet's layouts. The target is for the better, as it is against the better peer."""
     rates = {name: search.passed or 0.0 for name, search in searches.items()}
-    peer = max((name for name in rates if name not in _OURS), key=rates.__getitem__, default=None)
+    peer = max((name for name in rates if name not in LAYOUTS), key=rates.__getitem__, default=None)
     details = {"goodput": {name: search.describe() for name, search in searches.items()}, **details}
-    for name in _OURS:
+    for name in LAYOUTS:
         work = f"Goodput at {slo.ttft:.3g} s and {slo.tpot * 1000:.0f} ms{name.removeprefix('Tercet')}"
-        target = Target(3) if name == max(_OURS, key=rates.__getitem__) else None
+        target = Target(3) if name == max(LAYOUTS, key=rates.__getitem__) else None
         finding = Finding(work, "requests/s", rates[name], target, details=details)
         if peer:
             # A peer whose search did not close has no known goodput to divide by.

@@ -47,7 +47,9 @@ class Stage:
         self._servers[name] = self._stack.enter_context(servers.tercet(self._run, spec, name=name, **model))
 
     def add_llama(self, choices: Iterable[str], weights: str = "bf16") -> None:
-        for settings in choices if self._run.has_llama(weights=weights) else ():
+        mask = f"{sum(1 << core for core in self._run.cores):x}"
+        for choice in choices if self._run.has_llama(weights=weights) else ():
+            settings = choice.format(mask=mask)
             server = self._stack.enter_context(servers.llama_server(self._run, settings, weights=weights))
             self._servers[server.name] = server
 

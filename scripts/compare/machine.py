@@ -33,9 +33,11 @@ def two_cores() -> list[int]:
     return allowed[:1] + (apart or allowed[1:])[:1]
 
 
+def features() -> list[str]:
+    return [it for it in (_cpu("flags") or _cpu("Features")).split() if it in _FEATURES]
+
+
 def describe(peers: Mapping[str, Path]) -> dict[str, Any]:
-    lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
-    cpu = {name.strip(): value.strip() for name, _, value in lines}
     versions = {
         "tercet": _output("git", "-C", Path(__file__).parent, "describe", "--always", "--dirty"),
         "python": platform.python_version(),
@@ -47,14 +49,19 @@ def describe(peers: Mapping[str, Path]) -> dict[str, Any]:
             found = peers[peer].parent.parent.glob(f"lib/*/site-packages/{package}*.dist-info")
             versions[package] = ", ".join(path.stem for path in found) or None
     machine = {
-        "cpu": cpu.get("model name", platform.machine()),
-        "features": [it for it in cpu.get("flags", cpu.get("Features", "")).split() if it in _FEATURES],
+        "cpu": _cpu("model name") or platform.machine(),
+        "features": features(),
         "cores": sorted(os.sched_getaffinity(0)),
         "memory_bytes": psutil.virtual_memory().total,
         "system": platform.platform(),
         "loopback_only": _ISOLATED in os.environ,
     }
     return {"machine": machine, "versions": versions}
+
+
+def _cpu(field: str) -> str:
+    lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
+    return next((value.strip() for name, _, value in lines if name.strip() == field), "")
 
 
 def _siblings(cpu: int) -> str:

@@ -38,6 +38,7 @@ class Run:
     asked_rounds: int | None = None
     quick: bool = False
     """Show that the row works, with as little load as will do. The figures mean little."""
+    vllm_args: str = ""
     skipped: list[str] = field(default_factory=list)
     """What `has` found missing during this row."""
     stack: ExitStack = field(default_factory=ExitStack)
