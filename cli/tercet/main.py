@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from tercet.bench.command import bench
 from tercet_core.errors import TercetError
 
 app = typer.Typer(
@@ -65,10 +66,12 @@ def up(
     cpu: Annotated[bool, typer.Option("--cpu", help="Run on the CPU, whatever the manifest names.")] = False,
 ) -> None:
     """Serve a pool on this machine, until Ctrl-C."""
+    from tercet.imports import importing
     from tercet.local.signals import exit_on_stop_signals
 
     exit_on_stop_signals()
-    from tercet.local.up import serve_locally
+    with importing():
+        from tercet.local.up import serve_locally
 
     serve_locally(file, port, discovery_port, state_dir, cpu=cpu)
 
@@ -148,6 +151,9 @@ def conform(
     options = suite.Options(model, model_files, dial, listen, rule or (), timeout, drain)
     if not asyncio.run(suite.conform(address, options, typer.echo)):
         raise typer.Exit(1)
+
+
+app.command()(bench)
 
 
 @app.command(hidden=True)

@@ -10,8 +10,9 @@
 import asyncio
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 
 from tercet.bench.client import Client
 from tercet.bench.drivers import run_arrivals
@@ -21,6 +22,7 @@ from tercet.bench.summary import Slo
 
 PERCENT_WITHIN = 90
 _CHECK_SECONDS = 0.1
+_FEWEST_ALONE = 3
 
 
 @dataclass
@@ -74,6 +76,17 @@ def has_missed(record: Record, slo: Slo, now: float) -> bool:
     latest = record.chunks[-1] if len(record.chunks) >= record.asked_tokens else now
     too_slow = record.asked_tokens > 1 and latest - record.chunks[0] > slo.tpot * (record.asked_tokens - 1)
     return too_slow or record.chunks[0] - record.arrival > slo.ttft
+
+
+def misses_alone(records: Sequence[Record], slo: Slo, now: float) -> bool:
+    """Whether most requests that overlapped no other missed. If so, a lower rate would fail too."""
+    missed, busy_until = [], -math.inf
+    for record, following in zip_longest(records, records[1:]):
+        ended = now if record.ended is None else record.ended
+        if busy_until <= record.arrival and (following is None or ended <= following.arrival):
+            missed.append(has_missed(record, slo, now))
+        busy_until = max(busy_until, ended)
+    return sum(missed) >= max(_FEWEST_ALONE, len(missed) / 2)
 
 
 def misses_allowed(count: int) -> int:

@@ -1,0 +1,132 @@
+"""`tercet bench` from start to end: check everything, probe, measure, and report even if stopped."""
+
+import asyncio
+import json
+import os
+import resource
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import uvloop
+
+from tercet.bench.chart import Line, check_chart, draw_chart
+from tercet.bench.client import Server
+from tercet.bench.plan import Plan, in_common, make_plan
+from tercet.bench.probe import probe
+from tercet.bench.report import as_json, describe_load, print_tables, warnings
+from tercet.bench.request import UsageError
+from tercet.bench.results import Curve, level_text, printable
+from tercet.bench.runner import measure
+from tercet.bench.settings import Load, Settings, read_outputs, read_servers, read_settings
+from tercet.bench.trace_files import read_trace
+from tercet.local.signals import stop_signals
+from tercet_core.errors import TercetError
+
+INTERRUPTED = 130
+_STANDARD_OUTPUT = Path("-")
+_OPEN_FILES = 65_536
+
+
+def run_benchmark(arguments: Mapping[str, Any]) -> int:
+    """Returns the exit code."""
+    settings = read_settings(arguments)
+    servers = read_servers(arguments, settings, os.environ.get("OPENAI_API_KEY", ""))
+    json_path, chart_path = read_outputs(arguments)
+    if json_path and json_path != _STANDARD_OUTPUT:
+        _check_writable(json_path)
+    if chart_path:
+        check_chart(chart_path)
+        _check_writable(chart_path)
+    trace = read_trace(Path(settings.trace), settings.requests) if settings.trace else None
+    _allow_connections()
+
+    servers = uvloop.run(_probe_all(servers, settings, arguments["api"]))
+    plan = make_plan(settings, servers, trace)
+    curves = [Curve(server) for server in servers]
+    started = datetime.now(UTC).isoformat(timespec="seconds")
+    interrupted = uvloop.run(_measure_until_stopped(plan, curves))
+
+    document = json.dumps(as_json(plan, curves, started, interrupted=interrupted), indent=2) + "\n"
+    # The files come first, since a pipe or a terminal may have gone by now.
+    saved = [
+        _save(json_path, lambda path: path.write_text(document)),
+        _save(chart_path, lambda path: _draw(path, plan, curves)),
+    ]
+    if json_path == _STANDARD_OUTPUT:
+        print(document, end="")
+    print_tables(plan, curves, sys.stderr if json_path == _STANDARD_OUTPUT else sys.stdout)
+    for warning in warnings(plan, curves):
+        print(f"warning: {warning}", file=sys.stderr)
+    if interrupted:
+        print("warning: stopped early; requests that were still running are left out", file=sys.stderr)
+        return INTERRUPTED
+    return 0 if all(saved) and not any(map(_only_failed, curves)) else 1
+
+
+async def _probe_all(servers: Sequence[Server], settings: Settings, api: str | None) -> list[Server]:
+    first = api == "chat" if api else settings.load is Load.AGENTS
+    apis = (first,) if api else (first, not first)
+    try:
+        found = [await probe(server, apis, settings.timeout) for server in servers]
+        if len({server.chat for server in found}) > 1:  # All get the same API, if there is one in common.
+            found = [await probe(server, apis[::-1], settings.timeout) for server in servers]
+    except TercetError as error:
+        raise TercetError(printable(str(error))) from None
+    return in_common(found)
+
+
+async def _measure_until_stopped(plan: Plan, curves: Sequence[Curve]) -> bool:
+    task = asyncio.create_task(measure(plan, curves))
+    for number in stop_signals():
+        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    with suppress(asyncio.CancelledError):
+        await task
+    return task.cancelled()
+
+
+def _only_failed(curve: Curve) -> bool:
+    records = [record for point in curve.points.values() for run in point.runs for record in run]
+    return any(record.error for record in records) and not any(record.ok for record in records)
+
+
+def _allow_connections() -> None:
+    """A connection is an open file, and the usual soft limit on those is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        most = _OPEN_FILES if hard == resource.RLIM_INFINITY else hard
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
+
+
+def _check_writable(path: Path) -> None:
+    """Leaves earlier results as they are, until there are new ones."""
+    try:
+        if not path.exists():
+            path.touch()
+            path.resolve().unlink()
+        elif not path.is_fifo():
+            path.open("a").close()
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _save(path: Path | None, write: Callable[[Path], object]) -> bool:
+    try:
+        if path and path != _STANDARD_OUTPUT:
+            write(path)
+    except OSError as error:
+        print(f"error: cannot write {path}: {error.strerror}", file=sys.stderr)
+        return False
+    return True
+
+
+def _draw(path: Path, plan: Plan, curves: Sequence[Curve]) -> None:
+    slo = plan.settings.slo
+    lines = [
+        Line(curve.label, [(level_text(point.level), summary) for point, summary in curve.summaries(slo)])
+        for curve in curves
+    ]
+    draw_chart(path, lines, describe_load(plan), plan.settings.unit)

@@ -1,0 +1,93 @@
+"""The arguments of `tercet bench`. Every start of `tercet` imports this, so the rest is imported late."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+
+class Api(StrEnum):
+    COMPLETIONS = "completions"
+    CHAT = "chat"
+
+
+def bench(
+    urls: Annotated[
+        list[str], typer.Argument(metavar="URL...", help="With or without /v1. NAME=URL gives a label.")
+    ],
+    concurrency: Annotated[
+        str | None, Option(metavar="N,...", help="Users that each send a request at a time. Default: 1,4,16.")
+    ] = None,
+    rate: Annotated[
+        str | None, Option(metavar="R,...", help="Requests a second: Poisson arrivals, or a trace's mean.")
+    ] = None,
+    agents: Annotated[
+        str | None, Option(metavar="N,...", help="Agents that hold conversations and pause for tools.")
+    ] = None,
+    trace: Annotated[
+        Path | None, Option(metavar="FILE", help="Replay Azure's CSV or Mooncake's JSON Lines.")
+    ] = None,
+    goodput: Annotated[
+        bool, Option("--goodput", help="Search for the highest rate at which 90% meet both SLOs.")
+    ] = False,
+    ttft: Annotated[str, Option(metavar="TIME", help="The SLO for the first token.")] = "2s",
+    tpot: Annotated[str, Option(metavar="TIME", help="The SLO for each later token.")] = "100ms",
+    requests: Annotated[
+        int | None, Option(metavar="N", min=1, max=1_000_000, help="Requests in each run, or from a trace.")
+    ] = None,
+    prompt_tokens: Annotated[
+        int | None, Option(metavar="N", min=1, max=10_000_000, help="Each prompt's length. Default: 256.")
+    ] = None,
+    output_tokens: Annotated[
+        int | None, Option(metavar="N", min=1, max=10_000_000, help="Each answer's length. Default: 64.")
+    ] = None,
+    turns: Annotated[
+        int | None, Option(metavar="N", min=1, max=10_000, help="Each agent's requests. Default: 4.")
+    ] = None,
+    tool_tokens: Annotated[
+        int | None, Option(metavar="N", min=1, max=10_000_000, help="Each tool's result. Default: 64.")
+    ] = None,
+    pause: Annotated[str | None, Option(metavar="TIME", help="A tool's mean time. Default: 1s.")] = None,
+    speed: Annotated[
+        str | None, Option(metavar="X,...", help="Replay a trace this many times as fast. Default: 1.")
+    ] = None,
+    length_scale: Annotated[
+        str | None, Option(metavar="X", help="Multiply a trace's lengths. Default: so that 99% fit.")
+    ] = None,
+    trials: Annotated[
+        int | None, Option(metavar="N", min=1, max=30, help="The most rates for --goodput. Default: 8.")
+    ] = None,
+    rounds: Annotated[
+        int | None,
+        Option(metavar="N", min=1, max=1000, help="Runs at each level. Default: 1, or 2 to compare servers."),
+    ] = None,
+    seed: Annotated[
+        int | None, Option(metavar="N", min=0, help="Repeat an earlier run's prompts. Default: new ones.")
+    ] = None,
+    model: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="Once, or once for each URL. Default: the first listed."),
+    ] = None,
+    api_key: Annotated[
+        list[str] | None, Option(metavar="KEY", help="Once, or once for each URL. Default: $OPENAI_API_KEY.")
+    ] = None,
+    api: Annotated[Api | None, Option(help="Default: completions, or chat for agents, if it works.")] = None,
+    context: Annotated[
+        int | None, Option(metavar="N", min=16, help="The model's context. Default: from /v1/models.")
+    ] = None,
+    body: Annotated[
+        str | None, Option(metavar="JSON", help='More fields for each request, like {"temperature": 0.7}.')
+    ] = None,
+    timeout: Annotated[str, Option(metavar="TIME", help="The limit for each request.")] = "10m",
+    json: Annotated[
+        Path | None, Option(metavar="FILE", help="Write the results as JSON; - for standard output.")
+    ] = None,
+    chart: Annotated[Path | None, Option(metavar="FILE", help="Draw a chart, as .png or .svg.")] = None,
+) -> None:
+    """Measure OpenAI-compatible servers under load."""
+    arguments = dict(locals())
+    from tercet.bench.benchmark import run_benchmark
+
+    raise typer.Exit(run_benchmark(arguments))

@@ -1,0 +1,94 @@
+"""Turns the settings into runs: which requests go out at a level, and how."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from tercet.bench.client import Client, Server
+from tercet.bench.drivers import run_agents, run_arrivals, run_concurrent
+from tercet.bench.request import Record, Request, UsageError
+from tercet.bench.settings import Load, Settings, with_lengths
+from tercet.bench.traces import Trace
+from tercet.bench.workloads import agent_turns, poisson, uniform_requests
+
+ASSUMED_CONTEXT = 4096
+_REQUESTS_A_USER = 4
+_FEWEST_REQUESTS = 8
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`run` names a run. Runs with the same name get the same prompts, and others share no prefix."""
+
+    settings: Settings
+    trace: Trace | None = None
+
+    def count(self, level: float) -> int:
+        if self.trace:
+            return len(self.trace.entries)
+        if self.settings.load is Load.AGENTS:
+            return int(level) * self.settings.turns
+        return self.settings.requests or max(_FEWEST_REQUESTS, _REQUESTS_A_USER * int(level))
+
+    def requests(self, level: float, run: object) -> Iterator[Request]:
+        it, count = self.settings, self.count(level)
+        if self.trace:
+            speed = level if it.unit == "speed" else level / (self.trace.rate or 1)
+            return self.trace.requests(self._seed(level, run), speed)
+        requests = uniform_requests(self._seed(level, run), count, it.prompt_tokens, it.output_tokens)
+        # One pattern of arrivals at every rate, so that only the rate tells two trials apart.
+        return poisson(it.seed, requests, count, level) if it.load is Load.POISSON else requests
+
+    async def drive(self, client: Client, level: float, run: object, records: list[Record]) -> None:
+        it = self.settings
+        if it.load is Load.AGENTS:
+            shape = (it.turns, it.prompt_tokens, it.tool_tokens, it.output_tokens, it.pause)
+            seeds = [(self._seed(level, run), agent) for agent in range(int(level))]
+            agents = [agent_turns(seed, *shape, client.server.tokens_per_word) for seed in seeds]
+            await run_agents(client, agents, records)
+        elif it.load is Load.CONCURRENCY:
+            await run_concurrent(client, self.requests(level, run), int(level), records)
+        else:
+            await run_arrivals(client, self.requests(level, run), records)
+
+    def _seed(self, level: float, run: object) -> object:
+        return (self.settings.seed, self.settings.load.value, level, run)
+
+
+def in_common(servers: Sequence[Server]) -> list[Server]:
+    """Makes all servers take the same prompts: if one needs text, all get the same text."""
+    return [
+        replace(
+            server,
+            token_ids=all(other.token_ids for other in servers),
+            tokens_per_word=max(other.tokens_per_word for other in servers),
+            added_tokens=max(other.added_tokens for other in servers),
+        )
+        for server in servers
+    ]
+
+
+def make_plan(settings: Settings, servers: Sequence[Server], trace: Trace | None) -> Plan:
+    """Fits the workload to the smallest context among servers that have been through `in_common`."""
+    context = min((server.context for server in servers if server.context), default=None)
+    settings = replace(settings, context=context)
+    if trace is None:
+        return Plan(with_lengths(settings, context and _room(context, servers[0], settings)))
+    # llama-server keeps the last few tokens of its context for itself.
+    room = _room(context or ASSUMED_CONTEXT, servers[0], settings) - 4
+    trace = trace.fitted(max(room, 2), settings.length_scale)
+    settings = replace(settings, requests=len(trace.entries), length_scale=trace.scale)
+    if settings.unit != "speed" or settings.goodput_trials:
+        if trace.rate is None:
+            raise UsageError("these requests all arrive at once, so they have no rate; raise --requests")
+        if settings.unit == "speed":
+            settings = replace(settings, unit="requests/s", levels=(settings.levels[0] * trace.rate,))
+    return Plan(settings, trace)
+
+
+def _room(context: int, server: Server, settings: Settings) -> int:
+    agents = settings.load is Load.AGENTS
+    if not agents and server.token_ids:
+        return context
+    # Where words are not one token each, the length of a text is only an estimate.
+    room = context if server.tokens_per_word == 1 else context * 4 // 5
+    return room - server.added_tokens if agents else room

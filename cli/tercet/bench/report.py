@@ -1,0 +1,175 @@
+"""The results as a table, as warnings and as JSON. What a server sent is only ever shown as text."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from importlib.metadata import version
+from typing import IO, Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from tercet.bench.plan import ASSUMED_CONTEXT, Plan
+from tercet.bench.results import Curve, Point, level_text, printable
+from tercet.bench.settings import Load, Settings
+from tercet.bench.summary import Spread, Summary
+
+FORMAT_VERSION = 1
+_CAUSES_SHOWN = 5
+_CACHED_SHARE_SHOWN = 0.2
+_LATENCIES_A_TRIAL = 5
+_HEADINGS = (
+    *("done", "failed", "req/s", "tok/s", "tok/s\n/user"),
+    *("TTFT ms\np50/p99", "TPOT ms\np50/p99", "gap ms\np50/p99", "in\nSLO"),
+)
+
+
+def describe_load(plan: Plan) -> str:
+    it = plan.settings
+    if plan.trace:
+        prompts = sum(entry.prompt_tokens for entry in plan.trace.entries) / it.requests
+        outputs = sum(entry.output_tokens for entry in plan.trace.entries) / it.requests
+        return (
+            f"Trace of {it.requests:,} requests, on average {prompts:,.0f} tokens in and {outputs:,.0f} out"
+        )
+    lengths = f"{it.prompt_tokens:,} tokens in and {it.output_tokens:,} out"
+    if it.load is Load.AGENTS:
+        return f"Agents, {it.turns} turns, {lengths}, {it.tool_tokens:,} from each tool after {it.pause:g} s"
+    return f"{'Poisson arrivals' if it.load is Load.POISSON else 'Fixed concurrency'}, {lengths}"
+
+
+def print_tables(plan: Plan, curves: Sequence[Curve], file: IO[str]) -> None:
+    it = plan.settings
+    # Wider than any table: a line that wraps is better than a figure that is cut.
+    console = Console(file=file, width=1000, markup=False, highlight=False, emoji=False)
+    console.print(describe_load(plan))
+    console.print(f"SLOs: TTFT {it.slo.ttft * 1000:g} ms, TPOT {it.slo.tpot * 1000:g} ms. Seed {it.seed}")
+    for curve in curves:
+        summaries = curve.summaries(it.slo)
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1), pad_edge=False)
+        for heading in (
+            it.unit.replace("requests/s", "rate"),
+            *_HEADINGS,
+            *(["trial"] if curve.search else []),
+        ):
+            table.add_column(heading, justify="right")
+        for point, summary in summaries:
+            table.add_row(*_row(point, summary))
+        console.print(f"\n{curve.label}", style="bold")
+        console.print(table if summaries else "not measured")
+        causes = sum((Counter(summary.errors) for _, summary in summaries), Counter[str]())
+        for cause, count in causes.most_common(_CAUSES_SHOWN):
+            console.print(f"{count} failed: {printable(cause)}")
+        if others := sum(count for _, count in causes.most_common()[_CAUSES_SHOWN:]):
+            console.print(f"{others} failed for other causes, which --json lists")
+        if cached := _cached_share([summary for _, summary in summaries]):
+            console.print(f"Prompt tokens from its cache: {cached:.1%}")
+        if curve.search:
+            console.print(f"Goodput: {curve.search.describe()}")
+
+
+def _row(point: Point, it: Summary) -> Iterator[str]:
+    yield from (level_text(point.level), str(it.requests - it.failed), str(it.failed))
+    yield f"{it.requests_per_second:.2f}"
+    yield from map(_figure, (it.tokens_per_second, it.tokens_per_second_per_user))
+    yield from map(_milliseconds, (it.ttft, it.tpot, it.gap))
+    # A trial can fail on requests that are still running, so the share of those that ended would mislead.
+    if point.passed is False and it.unfinished:
+        yield "<90%"
+    else:
+        yield "-" if it.within_slo is None else f"{int(it.within_slo * 100 + 1e-9)}%"
+    if point.passed is not None:
+        yield "pass" if point.passed else "FAIL"
+
+
+def _figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.{0 if value >= 99.95 else 1}f}"
+
+
+def _milliseconds(spread: Spread | None) -> str:
+    return f"{_figure(spread.p50 * 1000)}/{_figure(spread.p99 * 1000)}" if spread else "-"
+
+
+def _cached_share(summaries: Sequence[Summary]) -> float:
+    return sum(it.cached_tokens for it in summaries) / max(1, sum(it.prompt_tokens for it in summaries))
+
+
+def warnings(plan: Plan, curves: Sequence[Curve]) -> Iterator[str]:
+    """What a reader must know before trusting the figures."""
+    if plan.trace:
+        if plan.settings.context is None:
+            yield f"no server gave its context, so {ASSUMED_CONTEXT:,} tokens were assumed; set --context"
+        if plan.trace.scale != 1 or plan.trace.clipped:
+            yield (
+                f"the trace's lengths were multiplied by {plan.trace.scale:.3g},"
+                f" and {plan.trace.clipped:,} of its requests were cut to fit the context"
+            )
+    for curve in curves:
+        for warning in _server_warnings(plan.settings, curve):
+            yield f"{printable(curve.server.name)}: {warning}"
+
+
+def _server_warnings(settings: Settings, curve: Curve) -> Iterator[str]:
+    pairs = curve.summaries(settings.slo)
+    summaries = [summary for _, summary in pairs]
+    if short := sum(summary.short for summary in summaries):
+        why = "" if curve.server.ignore_eos else ", since it refuses ignore_eos"
+        yield f"{short} answers were shorter than asked for{why}"
+    if any(summary.without_usage for summary in summaries):
+        yield "it sent no usage, so each chunk was counted as one token"
+    cached = _cached_share(summaries)
+    shares_prefixes = settings.load in (Load.AGENTS, Load.TRACE)
+    if not shares_prefixes and not curve.server.chat and cached > _CACHED_SHARE_SHOWN:
+        yield f"it had {cached:.0%} of the prompts cached; was the seed used before?"
+    if curve.misses_alone:
+        yield "requests missed the SLOs even with the server to themselves, so no lower rate was tried"
+    for point, summary in pairs:
+        where = f"at {settings.unit} {level_text(point.level)}"
+        if point.effort.is_bottleneck:
+            yield (
+                f"{where}, this client may be the bottleneck: it used {point.effort.cpu_share:.0%} of a"
+                f" core, and its timers ran {point.effort.lag_p90 * 1000:.0f} ms late (p90)"
+            )
+        best = curve.search and curve.search.passed == point.level
+        if best and summary.latency and summary.seconds < _LATENCIES_A_TRIAL * summary.latency.mean:
+            yield f"{where}, the trial was too short to show that the rate can be kept up; raise --requests"
+
+
+def as_json(plan: Plan, curves: Sequence[Curve], started: str, *, interrupted: bool) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "tercet_version": version("tercet"),
+        "started": started,
+        "interrupted": interrupted,
+        "settings": asdict(plan.settings),
+        "servers": [_server_json(plan.settings, curve) for curve in curves],
+        "warnings": list(warnings(plan, curves)),
+    }
+
+
+def _server_json(settings: Settings, curve: Curve) -> dict[str, Any]:
+    server, search = curve.server, curve.search
+    return {
+        "name": server.name,
+        "url": server.base,
+        "model": server.model,
+        "context": server.context,
+        "api": "chat" if server.chat else "completions",
+        "token_ids": server.token_ids and settings.load is not Load.AGENTS,
+        "ignore_eos": server.ignore_eos,
+        "goodput": search and {"at_least": search.passed, "below": search.failed},
+        "levels": [
+            {
+                "level": point.level,
+                "passed": point.passed,
+                **asdict(summary),
+                "client": {
+                    "cpu_share": point.effort.cpu_share,
+                    "lag_p90": point.effort.lag_p90,
+                    "bottleneck": point.effort.is_bottleneck,
+                },
+            }
+            for point, summary in curve.summaries(settings.slo)
+        ],
+    }

@@ -1,0 +1,51 @@
+"""What has been measured so far. It is whole at every moment, so a run that is stopped can be reported."""
+
+from dataclasses import dataclass, field
+
+from tercet.bench.client import Server
+from tercet.bench.goodput import Search
+from tercet.bench.request import Record
+from tercet.bench.summary import Slo, Summary, summarize, wall_time
+from tercet.bench.watch import Effort
+
+_MAX_NAME_CHARACTERS = 80
+
+
+@dataclass
+class Point:
+    """One server at one level of load."""
+
+    level: float
+    runs: list[list[Record]] = field(default_factory=list)
+    effort: Effort = field(default_factory=Effort)
+    passed: bool | None = None
+    """The verdict, if it was a trial for goodput."""
+
+    def summary(self, slo: Slo) -> Summary:
+        return summarize([record for run in self.runs for record in run], slo, sum(map(wall_time, self.runs)))
+
+
+@dataclass
+class Curve:
+    server: Server
+    points: dict[float, Point] = field(default_factory=dict)
+    search: Search | None = None
+    misses_alone: bool = False
+    """The search ended because requests missed the SLOs even with the server to themselves."""
+
+    def summaries(self, slo: Slo) -> list[tuple[Point, Summary]]:
+        """From the lightest load to the heaviest."""
+        return [(point, point.summary(slo)) for _, point in sorted(self.points.items())]
+
+    @property
+    def label(self) -> str:
+        return printable(f"{self.server.name} ({self.server.model[-_MAX_NAME_CHARACTERS:]})")
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, which a terminal would obey and XML forbids."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def level_text(level: float) -> str:
+    return f"{level:.0f}" if level >= 100 else f"{level:.3g}"

@@ -1,0 +1,83 @@
+"""Takes the servers through a plan. One is loaded at a time, and their order is reversed after each round,
+so that a machine that drifts treats them alike."""
+
+import secrets
+import time
+from collections.abc import Sequence
+
+from tercet.bench.client import Client
+from tercet.bench.drivers import run_concurrent
+from tercet.bench.goodput import Search, misses_alone, run_trial
+from tercet.bench.plan import Plan
+from tercet.bench.request import Record
+from tercet.bench.results import Curve, Point, level_text, printable
+from tercet.bench.watch import Effort, watching
+from tercet.bench.workloads import uniform_requests
+
+_WARM_UP_USERS = 4
+_WARM_UP_PROMPT_TOKENS = 128
+_WARM_UP_OUTPUT_TOKENS = 8
+
+
+async def measure(plan: Plan, curves: Sequence[Curve]) -> None:
+    """Adds to `curves` as it goes."""
+    for curve in curves:
+        await _warm_up(plan, curve)
+    await (_search if plan.settings.goodput_trials else _sweep)(plan, list(curves))
+
+
+async def _warm_up(plan: Plan, curve: Curve) -> None:
+    """One request alone and a few together, with prompts that no run has, whatever the seed."""
+    lengths = plan.trace.entries[0] if plan.trace else plan.settings
+    prompt_tokens = min(lengths.prompt_tokens, _WARM_UP_PROMPT_TOKENS)
+    output_tokens = min(lengths.output_tokens, _WARM_UP_OUTPUT_TOKENS)
+    records: list[Record] = []
+    async with (
+        Client(curve.server, plan.settings.timeout) as client,
+        watching(f"{printable(curve.server.name)}, warming up", records, 1 + _WARM_UP_USERS, Effort()),
+    ):
+        for users in (1, _WARM_UP_USERS):
+            requests = uniform_requests(secrets.token_hex(), users, prompt_tokens, output_tokens)
+            await run_concurrent(client, requests, users, records)
+
+
+async def _sweep(plan: Plan, curves: list[Curve]) -> None:
+    settings = plan.settings
+    total, done = len(settings.levels) * settings.rounds * len(curves), 0
+    for level in settings.levels:
+        for run in range(settings.rounds):
+            for curve in curves:
+                done += 1
+                await _run(plan, curve, level, run, f"run {done} of {total}")
+            curves.reverse()
+
+
+async def _search(plan: Plan, curves: list[Curve]) -> None:
+    settings = plan.settings
+    for trial in range(1, settings.goodput_trials + 1):
+        for curve in curves:
+            search = curve.search = curve.search or Search(settings.levels[0], settings.goodput_trials)
+            if curve.misses_alone or (rate := search.next_rate()) is None:
+                continue
+            point = await _run(plan, curve, rate, "trial", f"trial {trial} of at most {search.max_trials}")
+            search.add(rate, bool(point.passed))
+            if search.passed is None:
+                curve.misses_alone = misses_alone(point.runs[0], settings.slo, time.perf_counter())
+        curves.reverse()
+
+
+async def _run(plan: Plan, curve: Curve, level: float, run: object, stage: str) -> Point:
+    settings, count = plan.settings, plan.count(level)
+    point = curve.points.setdefault(level, Point(level))
+    records: list[Record] = []
+    point.runs.append(records)
+    label = f"{stage}: {printable(curve.server.name)}, {settings.unit} {level_text(level)}"
+    async with (
+        Client(curve.server, settings.timeout) as client,
+        watching(label, records, count, point.effort),
+    ):
+        if curve.search:
+            point.passed, _ = await run_trial(client, plan.requests(level, run), count, settings.slo, records)
+        else:
+            await plan.drive(client, level, run, records)
+    return point

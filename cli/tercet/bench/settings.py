@@ -1,0 +1,236 @@
+"""Checks the command's arguments and fills in their defaults, before anything is sent."""
+
+import json
+import math
+import re
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from pydantic import TypeAdapter, ValidationError
+
+from tercet.bench.client import Server
+from tercet.bench.request import UsageError
+from tercet.bench.summary import Slo
+from tercet_core.resources.duration import Duration, to_seconds
+
+MAX_USERS = 10_000
+_DEFAULT_LENGTHS = {"prompt_tokens": 256, "output_tokens": 64, "tool_tokens": 64}
+_TEMPLATE_TOKENS_A_TURN = 12
+_OWN_FIELDS = ("model", "prompt", "messages", "stream", "max_tokens", "max_completion_tokens", "n")
+
+
+class Load(StrEnum):
+    CONCURRENCY = "concurrency"
+    POISSON = "poisson"
+    AGENTS = "agents"
+    TRACE = "trace"
+
+
+_OPTIONS = {
+    Load.CONCURRENCY: {"concurrency", "requests", "prompt_tokens", "output_tokens"},
+    Load.POISSON: {"rate", "goodput", "requests", "prompt_tokens", "output_tokens"},
+    Load.AGENTS: {"agents", "turns", "pause", "tool_tokens", "prompt_tokens", "output_tokens"},
+    Load.TRACE: {"trace", "rate", "speed", "goodput", "requests", "length_scale"},
+}
+_CHOSEN_BY = {
+    "trace": Load.TRACE,
+    "agents": Load.AGENTS,
+    "rate": Load.POISSON,
+    "goodput": Load.POISSON,
+    "concurrency": Load.CONCURRENCY,
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All of it goes into the JSON, so it holds no key. A 0 or None does not apply, or is not yet known."""
+
+    load: Load
+    levels: tuple[float, ...]
+    unit: str
+    """What the levels count: users, agents, requests/s, or a trace's speed."""
+    slo: Slo
+    seed: int
+    rounds: int
+    timeout: float
+    body: dict[str, Any]
+    goodput_trials: int = 0
+    requests: int = 0
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+    tool_tokens: int = 0
+    turns: int = 0
+    pause: float = 0.0
+    trace: str | None = None
+    length_scale: float | None = None
+    context: int | None = None
+
+
+def read_settings(arguments: Mapping[str, Any]) -> Settings:
+    given = {name: value for name, value in arguments.items() if value is not None and value is not False}
+    load = _load(given)
+    levels, unit = _levels(load, given)
+    goodput, agents = "goodput" in given, load is Load.AGENTS
+    if goodput and len(levels) > 1:
+        raise UsageError("with --goodput, give one rate or speed: the one to start from")
+    if load is Load.CONCURRENCY and given.get("requests", math.inf) < max(levels):
+        raise UsageError(f"--requests {given['requests']} cannot keep {max(levels):g} users busy")
+    scale = _number("length_scale", given["length_scale"]) if "length_scale" in given else None
+    return Settings(
+        load=load,
+        levels=levels,
+        unit=unit,
+        slo=Slo(_seconds("ttft", given["ttft"]), _seconds("tpot", given["tpot"])),
+        seed=given.get("seed", secrets.randbelow(10**12)),
+        rounds=given.get("rounds", 1 if goodput or len(given["urls"]) == 1 else 2),
+        timeout=_seconds("timeout", given["timeout"]),
+        body=_body(given.get("body", "{}")),
+        goodput_trials=given.get("trials", 8) if goodput else 0,
+        requests=given.get("requests", 100 if goodput or load is Load.POISSON else 0),
+        turns=given.get("turns", 4) if agents else 0,
+        pause=_seconds("pause", given.get("pause", "1s")) if agents else 0.0,
+        trace=str(given["trace"]) if load is Load.TRACE else None,
+        length_scale=scale,
+        context=given.get("context"),
+        **{name: given.get(name, 0) for name in _DEFAULT_LENGTHS},
+    )
+
+
+def with_lengths(settings: Settings, room: int | None) -> Settings:
+    """Fills in the lengths that were not given, halving them until a request fits in `room` tokens."""
+    unset = [n for n in _DEFAULT_LENGTHS if n in _OPTIONS[settings.load] and not getattr(settings, n)]
+    for divisor in (1, 2, 4, 8, 16):
+        lengths: dict[str, Any] = {name: _DEFAULT_LENGTHS[name] // divisor for name in unset}
+        filled = replace(settings, **lengths)
+        each_turn = filled.tool_tokens + filled.output_tokens + _TEMPLATE_TOKENS_A_TURN
+        needed = filled.prompt_tokens + filled.output_tokens + max(filled.turns - 1, 0) * each_turn
+        if room is None or needed <= room:
+            return filled
+    what = "an agent's last turn" if settings.turns else "a request"
+    raise UsageError(f"{what} needs {needed:,} tokens, but the context has room for {room:,}; ask for fewer")
+
+
+def read_servers(arguments: Mapping[str, Any], settings: Settings, default_key: str) -> list[Server]:
+    count = len(arguments["urls"])
+    models = _for_each("model", arguments["model"] or [""], count)
+    keys = [key.strip() for key in _for_each("api_key", arguments["api_key"] or [default_key], count)]
+    if not all(key.isascii() and key.isprintable() for key in keys):
+        raise UsageError("the API key has a character that cannot go in a header")
+    servers = []
+    for text, model, key in zip(arguments["urls"], models, keys, strict=True):
+        name, url = _address(text)
+        name = name or url.partition("://")[2].removesuffix("/v1")
+        servers.append(Server(url, model, name, settings.context, key or None, fields=settings.body))
+    if len({(server.base, server.model) for server in servers}) < count:
+        raise UsageError("a server is named twice, and would answer the second from its cache")
+    names = [server.name for server in servers]
+    return [
+        replace(s, name=f"{s.name} #{i}") if names.count(s.name) > 1 else s for i, s in enumerate(servers, 1)
+    ]
+
+
+def read_outputs(arguments: Mapping[str, Any]) -> tuple[Path | None, Path | None]:
+    """The files for the JSON and the chart."""
+    files = [arguments[name].resolve() for name in ("json", "chart", "trace") if arguments[name]]
+    if len(set(files)) < len(files):
+        raise UsageError("--json, --chart and --trace must be different files")
+    return arguments["json"], arguments["chart"]
+
+
+def _load(given: Mapping[str, Any]) -> Load:
+    chooser = next((name for name in _CHOSEN_BY if name in given), "concurrency")
+    load = _CHOSEN_BY[chooser]
+    for name in given:
+        if name not in _OPTIONS[load] and any(name in options for options in _OPTIONS.values()):
+            if chooser in given:
+                raise UsageError(f"{_flag(name)} does not go with {_flag(chooser)}")
+            raise UsageError(
+                f"{_flag(name)} needs {'--agents' if name in _OPTIONS[Load.AGENTS] else '--trace'}"
+            )
+    for one, other in (("rate", "speed"), ("rounds", "goodput")):
+        if one in given and other in given:
+            raise UsageError(f"{_flag(one)} does not go with {_flag(other)}")
+    if "trials" in given and "goodput" not in given:
+        raise UsageError("--trials needs --goodput")
+    return load
+
+
+def _levels(load: Load, given: Mapping[str, Any]) -> tuple[tuple[float, ...], str]:
+    if load is Load.CONCURRENCY:
+        name, default, unit = "concurrency", "1,4,16", "users"
+    elif load is Load.AGENTS:
+        name, default, unit = "agents", "", "agents"
+    elif "rate" in given or ("goodput" in given and "speed" not in given):
+        name, default, unit = "rate", "1", "requests/s"
+    else:
+        name, default, unit = "speed", "1", "speed"
+    levels = sorted({_number(name, part) for part in given.get(name, default).strip(", ").split(",")})
+    if unit in ("users", "agents") and not all(level.is_integer() and level <= MAX_USERS for level in levels):
+        raise UsageError(f"{_flag(name)} takes whole numbers up to {MAX_USERS:,}, like 1,4,16")
+    return tuple(levels), unit
+
+
+def _number(name: str, text: str) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not 1e-6 <= number <= 1e6:
+        raise UsageError(f"{_flag(name)}: {text!r} is not a number from 0.000001 to 1000000")
+    return number
+
+
+def _seconds(name: str, text: str) -> float:
+    if name == "pause" and text in ("0", "0s", "0ms"):
+        return 0.0
+    try:
+        return to_seconds(TypeAdapter(Duration).validate_python(text))
+    except ValidationError:
+        raise UsageError(f"{_flag(name)}: {text!r} is not a time above 0, like 20ms, 2s or 1m30s") from None
+
+
+def _body(text: str) -> dict[str, Any]:
+    try:
+        body = json.loads(text)
+        json.dumps(body, allow_nan=False, ensure_ascii=False).encode()
+    except (ValueError, RecursionError):
+        body = None
+    if not isinstance(body, dict):
+        raise UsageError('--body must be a JSON object, like {"temperature": 0.7}')
+    if own := [name for name in _OWN_FIELDS if name in body]:
+        raise UsageError(f"--body cannot set {own[0]}, which the benchmark decides")
+    return body
+
+
+def _for_each(name: str, values: list[str], count: int) -> list[str]:
+    if len(values) not in (1, count):
+        raise UsageError(f"give {_flag(name)} once, or once for each URL")
+    return values if len(values) == count else values * count
+
+
+def _address(text: str) -> tuple[str, str]:
+    """The label, which may be empty, and the URL, without the endpoint that people paste with it."""
+    labelled = re.fullmatch(r"(.+?)=(https?://.*)", text) or re.fullmatch(r"([^=/?@]+)=(.*)", text)
+    name, url = labelled.groups() if labelled and "://" not in labelled[1] else ("", text)
+    if re.search("[@?#]", url):  # Not repeated, since it may hold a secret.
+        raise UsageError("a URL cannot have a password or a query; give a key with --api-key")
+    url = url.strip() if "://" in url else f"http://{url.strip()}"
+    try:
+        parts = urlsplit(url)
+        valid = (
+            parts.scheme in ("http", "https") and parts.port != 0 and (parts.hostname or "").encode("idna")
+        )
+    except ValueError:
+        valid = False
+    if not valid or " " in url or not url.isprintable():
+        raise UsageError(f"{text!r} is not a URL like http://127.0.0.1:8000")
+    return name, re.sub(r"(/chat/completions|/completions|(?<=/v1)/models)?/*$", "", url, count=1)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

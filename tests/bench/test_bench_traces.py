@@ -1,0 +1,98 @@
+"""Trace files as people save them, and traces fitted to a context."""
+
+import re
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tercet.bench.request import UsageError
+from tercet.bench.trace_files import read_trace
+from tercet.bench.traces import Entry, Trace
+
+HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
+FIRST, SECOND = "2024-05-10 23:59:59.2500000,1200,7\n", "2024-05-11 00:00:01.7500000,30,400\n"
+AZURE = HEADER + FIRST + SECOND
+MOONCAKE = (
+    '{"timestamp": 500, "input_length": 1200, "output_length": 7, "hash_ids": [4, 5, 6]}\n'
+    '{"timestamp": 3000, "input_length": 30, "output_length": 400, "hash_ids": [7]}\n'
+)
+
+
+def read(tmp_path, text, encoding="utf-8", limit=None):
+    (tmp_path / "trace").write_bytes(text.encode(encoding))
+    return read_trace(tmp_path / "trace", limit)
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\r"), ("utf-8-sig", "\r\n"), ("utf-16", "\n")])
+@pytest.mark.parametrize(
+    "text",
+    [
+        AZURE,
+        AZURE.replace(",", ";").replace(".", ",").replace("1200", "1.200"),
+        AZURE.replace(",", "\t").replace("1200", "1200.0").rstrip(),
+        AZURE.replace(",", ", ").lower().replace("1200", '"1,200"'),
+        AZURE.replace("0,", "0+00:00,", 1).replace("-05-11 ", "/05/11 "),
+        f"Friday's traffic,,\n\n{HEADER}{SECOND},,\n# joined\n{HEADER}{FIRST}",
+        "".join(f"x,{line}\n" for line in AZURE.splitlines()),
+        MOONCAKE,
+        "\n" + MOONCAKE.replace("\n", " \n\n").replace("1200", "1200.0"),
+    ],
+)
+def test_files_read_as_the_clean_one_does(tmp_path, text, encoding, newline):
+    entries = read(tmp_path, text.replace("\n", newline), encoding).entries
+    assert [(it.arrival, it.prompt_tokens, it.output_tokens) for it in entries] == [
+        (0, 1200, 7),
+        (2.5, 30, 400),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (HEADER, "has no requests"),
+        ("a,b,c\n1,2,3\n", "expected a CSV header with TIMESTAMP"),
+        (
+            AZURE + "\n01/02/2024 10:00,1,1\n",
+            "trace:5: TIMESTAMP is '01/02/2024 10:00'; write the year first",
+        ),
+        (AZURE.replace("1200", "1,200"), "trace:2: the row has 4 cells, but the header has 3"),
+        (AZURE.replace(",400", ",-4"), "trace:3: GeneratedTokens is '-4'"),
+        (AZURE.replace(",30,", ",,"), "trace:3: ContextTokens is ''"),
+        (MOONCAKE[:-9], "trace:2: not a JSON object"),
+        (MOONCAKE.replace("input_", "in_"), "trace:1: input_length is missing"),
+        (MOONCAKE.replace("3000", "NaN"), "trace:2: timestamp is 'nan'"),
+        (MOONCAKE.replace("1200", "1.234"), "trace:1: input_length is '1.234'"),
+        (MOONCAKE.replace("[7]", "[[7]]"), "trace:2: hash_ids must be"),
+        pytest.param("a" * (2 << 20), "trace:1: the line is longer", id="long"),
+    ],
+)
+def test_mistakes_name_their_line(tmp_path, text, message):
+    with pytest.raises(UsageError, match=re.escape(message)):
+        read(tmp_path, text)
+
+
+def test_a_limit_reads_no_further(tmp_path):
+    trace = read(tmp_path, MOONCAKE + "damaged", limit=2)
+    assert trace.rate == 1 / 2.5 and [it.arrival for it in trace.requests(0, speed=5)] == [0, 0.5]
+
+
+def in_common(one, other):
+    pairs = zip(one.prompt, other.prompt, strict=True)
+    return next((i for i, (a, b) in enumerate(pairs) if a != b), len(one.prompt))
+
+
+@settings(max_examples=50, derandomize=True, deadline=None, database=None)
+@given(st.integers(0, 5), st.integers(1, 1500), st.integers(1, 1500), st.integers(2, 5000))
+def test_fitting_keeps_shared_prefixes_in_proportion(shared, tail, output, context):
+    entries = [Entry(i, 512 * shared + tail, output, (*range(shared), 100 + i)) for i in range(2)]
+    trace = Trace(entries).fitted(context)
+    one, other = trace.requests("seed")
+    assert one.output_tokens >= 1 and 1 <= len(one.prompt) <= context - one.output_tokens
+    assert in_common(one, other) == pytest.approx(512 * shared * trace.scale, abs=2)
+    assert in_common(one, next(trace.requests("another"))) <= 1
+
+
+def test_one_giant_is_cut_and_does_not_shrink_the_rest():
+    trace = Trace([Entry(0, 100, 10)] * 199 + [Entry(1, 9000, 9000)]).fitted(200)
+    assert (trace.scale, trace.clipped, trace.entries[-1]) == (1, 1, Entry(1, 100, 100))
