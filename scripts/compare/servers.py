@@ -119,7 +119,12 @@ def serving(
 
 @contextmanager
 def tercet(
-    run: Run, spec: Mapping[str, Any] = TOGETHER, *, name: str = TERCET, **model: Any
+    run: Run,
+    spec: Mapping[str, Any] = TOGETHER,
+    *,
+    name: str = TERCET,
+    env: Mapping[str, str] | None = None,
+    **model: Any,
 ) -> Iterator[Server]:
     """`tercet up` with a pool's `spec`. `model` has more fields for its one model, such as `weights`."""
     models = [{"name": MODEL, "source": run.source, "maxContext": CONTEXT, **model}]
@@ -129,7 +134,7 @@ def tercet(
         json.dump({**pool, "spec": {"models": models, **spec}}, file)
         file.flush()
         command = [sys.executable, "-P", "-m", "tercet", "up", file.name, "--port", port]
-        with serving(run, name, [*command, "--discovery-port", 0], port, ready="/readyz") as server:
+        with serving(run, name, [*command, "--discovery-port", 0], port, ready="/readyz", env=env) as server:
             yield server
 
 
