@@ -4,6 +4,7 @@ The workload and the SLOs follow from the rules below, and not from how any serv
 """
 
 import asyncio
+import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -62,6 +63,7 @@ def measure(run: Run) -> Iterator[Finding]:
                 passed, records = stage.turn(name, partial(_trial, requests=requests, slo=slo))
                 check(name, requests, records, failures_count=True)
                 searches[name].add(rate, passed)
+                print(f"  {rate:.2f}/s {'passed' if passed else 'failed'}: {name}", file=sys.stderr)
                 trials[name].append({"rate": rate, "passed": passed, **asdict(summarize(records, slo))})
         details = {"slo": asdict(slo), "requests": len(trace.entries), "scale": SCALE, "trials": trials}
         yield from findings(searches, slo, details | stage.details())

@@ -86,9 +86,14 @@ class Run:
         return self.has(lambda: self.llama(program), lambda: self.gguf(weights))
 
     def keep(self, key: str, start: Callable[[], AbstractContextManager[T]]) -> T:
-        """Starts something once for all of this model's rows."""
+        """Starts something once for all of this model's rows. If that fails, it is not tried again."""
         if key not in self._kept:
-            self._kept[key] = self.stack.enter_context(start())
+            try:
+                self._kept[key] = self.stack.enter_context(start())
+            except Unsound as failure:
+                self._kept[key] = failure
+        if isinstance(self._kept[key], Unsound):
+            raise self._kept[key]
         return cast(T, self._kept[key])
 
 

@@ -1,0 +1,66 @@
+"""The chart: tokens/s in all against tokens/s for each user as streams are added, a curve per server."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from functools import partial
+
+from compare import contenders
+from compare.findings import Finding
+from compare.load import Stage
+from compare.rounds import interleave
+from compare.run import Run
+from compare.servers import TOGETHER
+from compare.serving import OUTPUT_TOKENS, PROMPT_TOKENS
+from tercet.bench.chart import Line, check_chart, draw_chart
+from tercet.bench.request import Record
+from tercet.bench.summary import Summary, summarize, wall_time
+from tercet.bench.workloads import uniform_requests
+
+STREAMS = (1, 2, 4, 8, 16, 32)
+SLO_STREAMS = 8
+"""`slo.tpot` is what `profile: throughput` gives this many, so that the cap shows on any machine."""
+_THROUGHPUT = "Tercet, profile: throughput"
+_UNREPEATING = {"temperature": 1}
+"""A greedy answer to a random prompt repeats itself, which would flatter speculation."""
+
+
+def measure(run: Run) -> Iterator[Finding]:
+    check_chart(path := run.out / f"{run.model}.svg")
+    curves: dict[str, dict[int, Summary]] = defaultdict(dict)
+    with ExitStack() as stack:
+        stage = Stage(run, stack)
+        stage.add_tercet(name=_THROUGHPUT)
+        stage.warm_up()
+        milliseconds = round(1000 / _speed(summarize(_batch(stage, _THROUGHPUT, SLO_STREAMS))))
+        speed = f"Tercet, profile: speed, slo.tpot: {milliseconds}ms"
+        stage.add_tercet({**TOGETHER, "profile": "speed", "slo": {"tpot": f"{milliseconds}ms"}}, name=speed)
+        stage.add_llama(contenders.LLAMA_CHART)
+        stage.add_vllm()
+        stage.warm_up()
+        for streams in STREAMS[::3] if run.quick else STREAMS:
+            sides = {name: partial(_batch, stage, name, streams, name == speed) for name in stage.names}
+            for name, rounds in interleave(sides, run.rounds(2), warm_up=False).items():
+                records = [record for records in rounds for record in records]
+                curves[name][streams] = summarize(records, seconds=sum(map(wall_time, rounds)))
+    lines = [Line(name, [(str(n), it) for n, it in curve.items()]) for name, curve in curves.items()]
+    title = f"{run.model} on two cores, {PROMPT_TOKENS} tokens in and {OUTPUT_TOKENS} out"
+    draw_chart(path, lines, title, "streams")
+    points = {name: {n: asdict(it) for n, it in curve.items()} for name, curve in curves.items()}
+    for name in (_THROUGHPUT, speed):
+        streams, last = list(curves[name].items())[-1]
+        work = f"{streams} streams, {name.removeprefix('Tercet, ')}"
+        details = {"chart": path.name, "points": points, **stage.details()} if name == _THROUGHPUT else {}
+        yield Finding(work, "tokens/s", last.tokens_per_second, details=details)
+        yield Finding(work, "tokens/s a user", _speed(last))
+
+
+def _batch(stage: Stage, name: str, streams: int, sampled: bool = False) -> list[Record]:
+    requests = uniform_requests(stage.seed(name), streams, PROMPT_TOKENS, OUTPUT_TOKENS)
+    return stage.send(name, (replace(it, sampling=_UNREPEATING if sampled else {}) for it in requests))
+
+
+def _speed(summary: Summary) -> float:
+    assert summary.tokens_per_second_per_user
+    return summary.tokens_per_second_per_user
