@@ -8,20 +8,23 @@ from compare.run import Run
 from compare.servers import Server, vllm
 
 _FRESH = "--no-cache-prompt"
-_ATTENTION = ("-fa on", "-fa off")
 _PINNED = "--cpu-strict 1 -C {mask}"
+_FLASH = f"-fa on {_PINNED}"
+_PLAIN = f"-fa off {_PINNED}"
+_UNPINNED = "-fa on"
 
-LLAMA_ONE = [f"-np 1 -c 1024 {it} {_FRESH}" for it in (*_ATTENTION, f"-fa on {_PINNED}")]
-LLAMA_DEEP = [f"-np 1 -c 2304 {it}" for it in _ATTENTION]
-LLAMA_PREFILL = [f"-np 1 -c 1024 {it} {_FRESH}" for it in _ATTENTION]
-LLAMA_INTERFERENCE = [f"-np 5 -c 10240 -b {size} -ub {size} -fa on {_FRESH}" for size in (64, 256, 2048)]
+LLAMA_ONE = [f"-np 1 -c 1024 {it} {_FRESH}" for it in (_FLASH, _PLAIN, _UNPINNED)]
+LLAMA_DEEP = [f"-np 1 -c 2304 {it}" for it in (_FLASH, _PLAIN)]
+LLAMA_INTERFERENCE = [f"-np 5 -c 10240 -b {size} -ub {size} {_FLASH} {_FRESH}" for size in (64, 256, 2048)]
 # Without -kvu, a step is split wherever the busy slots are not neighbours.
-LLAMA_TRACE = [f"-np 16 -c 8192 -kvu -fa on {it}{_FRESH}" for it in ("", "-b 64 -ub 64 ")]
-LLAMA_CHART = [f"-np 32 -c 8192 -kvu -fa on {_FRESH}"]
+LLAMA_TRACE = [f"-np 16 -c 8192 -kvu {it}{_FLASH} {_FRESH}" for it in ("", "-b 64 -ub 64 ")]
+LLAMA_CHART = [f"-np 32 -c 8192 -kvu {_FLASH} {_FRESH}"]
 
 
 def llama_streams(streams: int) -> list[str]:
-    return [f"-np {streams} -c {streams * 256} {it} {_FRESH}" for it in (*_ATTENTION, "-fa on -kvu")]
+    """With several streams, `-fa off` is a quarter slower."""
+    choices = (_FLASH, f"-kvu {_FLASH}", _UNPINNED)
+    return [f"-np {streams} -c {streams * 256} {it} {_FRESH}" for it in choices]
 
 
 def best_vllm(run: Run) -> AbstractContextManager[Server]:

@@ -79,7 +79,7 @@ def prefill(run: Run) -> Iterator[Finding]:
     with ExitStack() as stack:
         stage = Stage(run, stack)
         stage.add_tercet()
-        stage.add_llama(contenders.LLAMA_PREFILL)
+        stage.add_llama(contenders.LLAMA_ONE)
         llamas = stage.names
         stage.add_vllm()
         stage.warm_up()
