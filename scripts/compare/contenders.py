@@ -22,8 +22,8 @@ LLAMA_CHART = [f"-np 32 -c 8192 -kvu {_FLASH} {_FRESH}"]
 
 
 def llama_streams(streams: int) -> list[str]:
-    """With several streams, `-fa off` is a quarter slower."""
-    choices = (_FLASH, f"-kvu {_FLASH}", _UNPINNED)
+    """With several streams, `-fa off` is a quarter slower. `-kvu` helps 8, and not 32."""
+    choices = (_FLASH, _UNPINNED, *([f"-kvu {_FLASH}"] if streams <= 8 else []))
     return [f"-np {streams} -c {streams * 256} {it} {_FRESH}" for it in choices]
 
 

@@ -39,7 +39,7 @@ def _one_stream(run: Run, work: str, target: Target, weights: str, gguf: str) ->
         def rate(name: str) -> float:
             return _decode_rate(name, lambda: stage.uniform(name, 1, PROMPT_TOKENS, OUTPUT_TOKENS)[0])
 
-        return _raced(stage, work, target, rate, run.rounds(9))
+        return _raced(stage, work, target, rate, run.rounds(7))
 
 
 def depth(run: Run) -> Iterator[Finding]:
@@ -63,7 +63,7 @@ def depth(run: Run) -> Iterator[Finding]:
 
 
 def streams(run: Run) -> Iterator[Finding]:
-    for count, target, rounds in ((8, Target(1.7), 5), (32, Target(2), 3)):
+    for count, target in ((8, Target(1.7)), (32, Target(2))):
         with ExitStack() as stack:
             stage = Stage(run, stack)
             stage.add_tercet()
@@ -71,7 +71,7 @@ def streams(run: Run) -> Iterator[Finding]:
             stage.add_vllm()
             stage.warm_up(count, 2)
             rate = partial(_total_rate, stage, count)
-            yield _raced(stage, f"Decode, {count} streams", target, rate, run.rounds(rounds))
+            yield _raced(stage, f"Decode, {count} streams", target, rate, run.rounds(3))
 
 
 def prefill(run: Run) -> Iterator[Finding]:
