@@ -50,5 +50,5 @@ def encode(values: NDArray[np.float32], target: NumberFormat) -> bytes:
     return np.where(np.isnan(values), 0x7FC0, rounded).astype("<u2").tobytes()
 
 
-def convert(data: bytes, source: NumberFormat, target: NumberFormat) -> bytes:
+def convert(data: Data, source: NumberFormat, target: NumberFormat) -> Data:
     return data if source == target else encode(decode(data, source), target)

@@ -1,13 +1,20 @@
 """Cutting pages into frames, and putting them together again. Only a whole, verified page comes out."""
 
-import zlib
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from tercet_proto.encodings import FORMAT_NAMES, WIRE_FORMATS, PageFormat
+from google.protobuf.message import DecodeError
+from zlib_ng.zlib_ng import crc32
+
+from tercet_proto.encodings import FORMAT_NAMES, WIRE_FORMATS, Data, PageFormat
 from tercet_proto.v1 import worker_pb2 as pb
 
 MAX_FRAME_BYTES = 1 << 20
+
+_DATA_TAG = bytes([pb.KvFrame.DATA_FIELD_NUMBER << 3 | 2])
+_DATA_FIRST = re.compile(re.escape(_DATA_TAG) + rb"([\x80-\xff]{0,3}[\x00-\x7f])")
+"""The field's tag, and its length as a varint."""
 
 
 class FrameError(ValueError):
@@ -17,26 +24,51 @@ class FrameError(ValueError):
 class Page(NamedTuple):
     number: int
     format: PageFormat
-    data: bytes
+    data: Data
     cached: bool = False
 
 
-def checksum(key: bytes, data: bytes) -> int:
+def checksum(key: bytes, data: Data) -> int:
     """It covers the key, so that intact KV of other tokens, another tenant or another model fails too."""
-    return zlib.crc32(data, zlib.crc32(key))
+    return crc32(data, crc32(key))
 
 
-def split_page(page: Page, key: bytes) -> Iterator[pb.KvFrame]:
-    crc = checksum(key, page.data)
-    for offset in range(0, len(page.data), MAX_FRAME_BYTES):
-        yield pb.KvFrame(
+def serialise_page(page: Page, key: bytes) -> Iterator[bytes]:
+    """Its frames as the bytes of `KvFrame` messages. Protobuf would copy the data three times, not once."""
+    crc, whole = checksum(key, page.data), memoryview(page.data)
+    for offset in range(0, len(whole), MAX_FRAME_BYTES):
+        data = whole[offset : offset + MAX_FRAME_BYTES]
+        header = pb.KvFrame(
             page=page.number,
             format=WIRE_FORMATS[page.format],
             offset=offset,
-            data=page.data[offset : offset + MAX_FRAME_BYTES],
             checksum=crc,
             cached=page.cached,
         )
+        yield b"".join((_DATA_TAG, _varint(len(data)), data, header.SerializeToString()))
+
+
+def split_page(page: Page, key: bytes) -> Iterator[pb.KvFrame]:
+    return map(pb.KvFrame.FromString, serialise_page(page, key))
+
+
+def parse_frame(message: bytes) -> tuple[pb.KvFrame, Data]:
+    """A frame, and its data. Fields may come in any order, but only data that comes first is not copied."""
+    try:
+        if lead := _DATA_FIRST.match(message):
+            end = lead.end() + sum((byte & 0x7F) << 7 * place for place, byte in enumerate(lead[1]))
+            header = pb.KvFrame.FromString(message[end:])
+            # The sizes differ if the message is cut short, or a later, empty `data` replaces the first.
+            if not header.data and end + header.ByteSize() == len(message):
+                return header, memoryview(message)[lead.end() : end]
+        frame = pb.KvFrame.FromString(message)
+    except DecodeError:
+        raise FrameError("a message is not a KvFrame") from None
+    return frame, frame.data
+
+
+def _varint(number: int) -> bytes:
+    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
 
 
 class PageReader:
@@ -47,7 +79,7 @@ class PageReader:
         self._keys = keys
         self._sizes = sizes
         self._next_page = first_page
-        self._parts: list[bytes] = []
+        self._parts: list[Data] = []
         self._received = 0
         self._format = pb.KV_FORMAT_UNSPECIFIED
 
@@ -55,9 +87,9 @@ class PageReader:
     def complete(self) -> bool:
         return self._next_page >= len(self._keys)
 
-    def feed(self, frame: pb.KvFrame) -> Page | None:
-        """The page that this frame completes, if any."""
-        data = frame.data
+    def feed(self, frame: pb.KvFrame, data: Data | None = None) -> Page | None:
+        """The page that this frame completes, if any. Give `data` if the frame is from `parse_frame`."""
+        data = frame.data if data is None else data
         if not data:
             return None
         number_format = self._check_header(frame)
@@ -69,7 +101,7 @@ class PageReader:
         self._format = frame.format
         if self._received < size:
             return None
-        whole = b"".join(self._parts)
+        whole = b"".join(self._parts) if len(self._parts) > 1 else data
         if checksum(self._keys[frame.page], whole) != frame.checksum:
             raise FrameError(f"page {frame.page} fails its checksum")
         self._parts, self._received = [], 0

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from tercet_proto.encodings import FORMAT_NAMES, VALUE_BYTES, PageFormat, convert, decode, encode
+from tercet_proto.encodings import FORMAT_NAMES, VALUE_BYTES, Data, PageFormat, convert, decode, encode
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_proto.v1 import worker_pb2 as pb
 
@@ -57,7 +57,7 @@ def encode_page(page: NDArray[np.float32], target: PageFormat) -> bytes:
     return numbers.tobytes() + encode(key_scales, "bf16") + encode(value_scales, "bf16")
 
 
-def decode_page(data: bytes, source: PageFormat, shape: PageShape) -> NDArray[np.float32]:
+def decode_page(data: Data, source: PageFormat, shape: PageShape) -> NDArray[np.float32]:
     if source != "int8":
         return decode(data, source).reshape(shape.dimensions)
     count, heads = math.prod(shape.dimensions), (shape.layers, shape.kv_heads)
@@ -69,7 +69,7 @@ def decode_page(data: bytes, source: PageFormat, shape: PageShape) -> NDArray[np
     return page
 
 
-def convert_page(data: bytes, source: PageFormat, target: PageFormat, shape: PageShape) -> bytes:
+def convert_page(data: Data, source: PageFormat, target: PageFormat, shape: PageShape) -> Data:
     if source != "int8" and target != "int8":
         return convert(data, source, target)
     return encode_page(decode_page(data, source, shape), target)

@@ -11,6 +11,8 @@ SILENCE_SECONDS = 5.0
 MAX_MESSAGE_BYTES = 16 << 20
 """Room for a prompt of millions of tokens. KV frames are far smaller."""
 
+SERVICE = "tercet.v1.Worker"
+
 _PING_MS = 10_000
 _SHARED = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -23,7 +25,7 @@ _SHARED = (
 CHANNEL_OPTIONS = (
     *_SHARED,
     ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.max_reconnect_backoff_ms", 150),
     # A new channel must not inherit the back-off of a process that had this address before.
     ("grpc.use_local_subchannel_pool", 1),
     # Workers are reached directly, whatever proxy the environment names for downloads.

@@ -1,11 +1,13 @@
 import random
+import zlib
 from contextlib import suppress
 
 import pytest
-from hypothesis import given, settings
+from google.protobuf.message import DecodeError
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from tercet_proto.frames import MAX_FRAME_BYTES, FrameError, Page, PageReader, split_page
+from tercet_proto.frames import MAX_FRAME_BYTES, FrameError, Page, PageReader, parse_frame, split_page
 from tercet_proto.v1 import worker_pb2 as pb
 
 KEYS = [bytes([number]) * 32 for number in range(3)]
@@ -26,6 +28,34 @@ def test_pages_of_any_size_travel_in_bounded_frames(size):
     assert max(len(frame.data) for frame in frames) <= MAX_FRAME_BYTES
     with pytest.raises(FrameError, match="after the last page"):
         reader.feed(frames[-1])
+
+
+def test_the_checksum_is_that_of_zlib():
+    (page, _), (frame, _) = transfer(100_001)
+    assert frame.checksum == zlib.crc32(KEYS[1] + page.data)
+
+
+FIELDS = st.one_of(
+    st.builds(pb.KvFrame, data=st.binary(max_size=300)).map(pb.KvFrame.SerializeToString),
+    st.builds(pb.KvFrame, page=st.integers(0, 999), cached=st.booleans()).map(pb.KvFrame.SerializeToString),
+    st.sampled_from([b"\x22\x00", b"\x22\x81\x00a", b"\x22"]),
+    st.binary(max_size=3),
+)
+
+
+@settings(derandomize=True, deadline=None, max_examples=400)
+@given(st.lists(FIELDS, max_size=4).map(b"".join))
+@example(b"\x22\x01a\x22\x00")
+def test_any_message_is_parsed_as_protobuf_parses_it(message):
+    try:
+        expected = pb.KvFrame.FromString(message)
+    except DecodeError:
+        with pytest.raises(FrameError):
+            parse_frame(message)
+    else:
+        frame, data = parse_frame(message)
+        frame.data = bytes(data)
+        assert frame == expected
 
 
 def test_intact_kv_of_another_key_is_refused():

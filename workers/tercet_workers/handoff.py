@@ -13,12 +13,11 @@ import grpc
 
 from tercet_core.metrics.worker import HandoffFailure
 from tercet_proto.encodings import FORMAT_NAMES
-from tercet_proto.frames import FrameError, Page, PageReader
+from tercet_proto.frames import FrameError, Page, PageReader, parse_frame
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_proto.pages import PageShape, convert_page
-from tercet_proto.transport import SILENCE_SECONDS
+from tercet_proto.transport import SERVICE, SILENCE_SECONDS
 from tercet_proto.v1 import worker_pb2 as pb
-from tercet_proto.v1.worker_pb2_grpc import WorkerStub
 from tercet_workers.engine import Engine
 from tercet_workers.peers import Peers
 from tercet_workers.sequence import Sequence
@@ -72,14 +71,15 @@ async def _receive(
     shape = PageShape.of(model.info)
     sizes = {FORMAT_NAMES[code]: shape.size(FORMAT_NAMES[code]) for code in request.formats}
     reader = PageReader(sequence.keys(sequence.reusable_pages), request.first_page, sizes)
-    call = WorkerStub(channel).Prefill(request)
+    call: grpc.aio.UnaryStreamCall[bytes, bytes]
+    call = channel.unary_stream(f"/{SERVICE}/Prefill")(request.SerializeToString())
     try:
         while not reader.complete:
             async with asyncio.timeout(SILENCE_SECONDS):
-                frame = await call.read()
-            if not isinstance(frame, pb.KvFrame):
+                message = await call.read()
+            if not isinstance(message, bytes):
                 raise FrameError("the call ended before the last page")
-            if page := reader.feed(frame):
+            if page := reader.feed(*parse_frame(message)):
                 data = convert_page(page.data, page.format, model.backend.kv_format, shape)
                 model.backend.import_page(sequence.pages[page.number], data)
                 engine.page_arrived(sequence)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Awaitable, Callable
 
 from tercet_proto.encodings import PageFormat
-from tercet_proto.frames import Page, split_page
+from tercet_proto.frames import Page, serialise_page
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_proto.pages import PageShape, choose_format, convert_page
 from tercet_proto.transport import HEARTBEAT_SECONDS
@@ -17,6 +17,11 @@ from tercet_workers.backends.base import Sampled
 from tercet_workers.engine import Engine
 from tercet_workers.messages import RefusalError, prefill_sequence
 from tercet_workers.sequence import Stage
+
+Write = Callable[[bytes], Awaitable[None]]
+"""Sends a serialised `KvFrame`."""
+
+_HEARTBEAT = pb.KvFrame().SerializeToString()
 
 
 class Prefill:
@@ -29,7 +34,7 @@ class Prefill:
         self._cached_pages = 0
         self._failure: str | None = None
 
-    async def stream(self, write: Callable[[pb.KvFrame], Awaitable[None]]) -> None:
+    async def stream(self, write: Write) -> None:
         sequence, metrics = self._sequence, self._engine.metrics
         began = time.monotonic()
         self._engine.add(sequence, self)
@@ -43,7 +48,7 @@ class Prefill:
                 metrics.handoff_bytes.inc(len(page.data))
                 if number == sequence.reusable_pages - 1:
                     metrics.handoff_seconds.observe(time.monotonic() - began)
-                for frame in split_page(page, key):
+                for frame in serialise_page(page, key):
                     await write(frame)
         finally:
             self._engine.remove(sequence)
@@ -63,7 +68,7 @@ class Prefill:
         self._failure = message
         self._progress.set()
 
-    async def _wait_for(self, page: int, write: Callable[[pb.KvFrame], Awaitable[None]]) -> None:
+    async def _wait_for(self, page: int, write: Write) -> None:
         """Steps that bring no page to send do not put the heartbeat off."""
         beat = asyncio.get_running_loop().time() + HEARTBEAT_SECONDS
         while self._sequence.computed < (page + 1) * PAGE_TOKENS:
@@ -74,7 +79,7 @@ class Prefill:
                 async with asyncio.timeout_at(beat):
                     await self._progress.wait()
             except TimeoutError:
-                await write(pb.KvFrame())
+                await write(_HEARTBEAT)
                 beat = asyncio.get_running_loop().time() + HEARTBEAT_SECONDS
 
     def _export(self, number: int) -> Page:

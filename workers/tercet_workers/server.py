@@ -17,8 +17,8 @@ from tercet_core.metrics import serving_metrics
 from tercet_core.metrics.worker import WorkerMetrics
 from tercet_core.settings import WorkerSettings
 from tercet_proto.transport import SERVER_OPTIONS, join_address
-from tercet_proto.v1.worker_pb2_grpc import add_WorkerServicer_to_server
 from tercet_workers.engine import Engine
+from tercet_workers.heap import keep_freed_buffers
 from tercet_workers.model import Model, load_models
 from tercet_workers.service import HealthService, WorkerService, serving_status
 from tercet_workers.worker import Worker
@@ -39,6 +39,7 @@ def run(settings: WorkerSettings) -> None:
         metrics.registry, settings.host, settings.metrics_port, pool=settings.pool, role=settings.role
     ):
         models = load_models(settings)
+        keep_freed_buffers()
         uvloop.run(_serve_until_signalled(settings, models, metrics))
 
 
@@ -77,8 +78,7 @@ async def serve(
 
 
 def _bind(address: str, service: WorkerService, health: HealthService) -> grpc.aio.Server:
-    server = grpc.aio.server(options=SERVER_OPTIONS)
-    add_WorkerServicer_to_server(service, server)  # type: ignore[arg-type]
+    server = grpc.aio.server(handlers=[service.handler()], options=SERVER_OPTIONS)
     add_HealthServicer_to_server(health, server)
     try:
         server.add_insecure_port(address)

@@ -7,6 +7,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2
 
 from tercet_core.settings import LIVENESS_SERVICE
+from tercet_proto.transport import SERVICE
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.messages import RefusalError
 from tercet_workers.prefill import Prefill
@@ -26,6 +27,19 @@ class WorkerService:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self.sessions: set[Session] = set()
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        """As the generated code would make it, except that `Prefill` serialises its frames itself."""
+        methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+            "Describe": grpc.unary_unary_rpc_method_handler(
+                self.Describe, pb.DescribeRequest.FromString, pb.WorkerInfo.SerializeToString
+            ),
+            "Session": grpc.stream_stream_rpc_method_handler(
+                self.Session, pb.Command.FromString, pb.Update.SerializeToString
+            ),
+            "Prefill": grpc.unary_stream_rpc_method_handler(self.Prefill, pb.PrefillRequest.FromString),
+        }
+        return grpc.method_handlers_generic_handler(SERVICE, methods)
 
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.WorkerInfo:
         return self._worker.info
