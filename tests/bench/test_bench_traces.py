@@ -35,7 +35,9 @@ def read(tmp_path, text, encoding="utf-8", limit=None):
         AZURE.replace("0,", "0+00:00,", 1).replace("-05-11 ", "/05/11 "),
         f"Friday's traffic,,\n\n{HEADER}{SECOND},,\n# joined\n{HEADER}{FIRST}",
         "".join(f"x,{line}\n" for line in AZURE.splitlines()),
+        AZURE.replace("1200", "1.2E+03"),
         MOONCAKE,
+        MOONCAKE.replace("4, 5", '4.0, "5"'),
         "\n" + MOONCAKE.replace("\n", " \n\n").replace("1200", "1200.0"),
     ],
 )

@@ -23,7 +23,6 @@ _COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 _FIELDS = ("timestamp", "input_length", "output_length")
 _FORMATS = f"a CSV header with {', '.join(_COLUMNS)}, or JSON Lines with {', '.join(_FIELDS)}"
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.'’\s]\d{3})+")
-_WHOLE = re.compile(r"\+?(\d{1,12})([.,]0{1,2})?")
 
 
 class _Lines:
@@ -112,16 +111,29 @@ def _mooncake_entry(line: str) -> Entry:
     when, prompt, output = (fields[name] for name in _FIELDS)
     if not re.fullmatch(r"\d{1,16}(\.\d*)?(e-\d+)?", str(when)):
         raise ValueError(f"timestamp is {str(when)[:40]!r}; write milliseconds, from 0")
-    blocks = fields.get("hash_ids") or []
-    if not isinstance(blocks, list) or any(type(block) is not int for block in blocks):
+    hashes = fields.get("hash_ids") or []
+    blocks = [it if type(it) is int else _whole(it) for it in hashes] if isinstance(hashes, list) else [None]
+    if None in blocks:
         raise ValueError("hash_ids must be a list of whole numbers")
-    return Entry(float(when) / 1000, _tokens(prompt, _FIELDS[1]), _tokens(output, _FIELDS[2]), tuple(blocks))
+    lengths = _tokens(prompt, _FIELDS[1]), _tokens(output, _FIELDS[2])
+    return Entry(float(when) / 1000, *lengths, tuple(block for block in blocks if block is not None))
 
 
 def _tokens(value: object, name: str) -> int:
-    """A count has no fraction, so 1.234 in a cell can only be 1234. A request has at least one token."""
-    text = re.sub(r"\D", "", value) if isinstance(value, str) and _GROUPED.fullmatch(value) else str(value)
-    whole = _WHOLE.fullmatch(text)
-    if not whole or int(whole[1]) > MAX_TOKENS:
+    """A request has at least one token."""
+    count = _whole(value)
+    if count is None or not 0 <= count <= MAX_TOKENS:
         raise ValueError(f"{name} is {str(value)[:40]!r}; write a whole number from 0 to {MAX_TOKENS:,}")
-    return max(1, int(whole[1]))
+    return max(1, count)
+
+
+def _whole(value: object) -> int | None:
+    """It has no fraction, so 1.234 in a cell can only be 1234."""
+    text = re.sub(r"\D", "", value) if isinstance(value, str) and _GROUPED.fullmatch(value) else str(value)
+    try:
+        number = float(text.replace(",", "."))
+    except ValueError:
+        return None
+    if text.isdecimal():  # A 64-bit hash has more digits than a float.
+        return int(text)
+    return int(number) if number.is_integer() else None
