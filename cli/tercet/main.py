@@ -70,10 +70,13 @@ def up(
     from tercet.local.signals import exit_on_stop_signals
 
     exit_on_stop_signals()
-    with importing():
-        from tercet.local.up import serve_locally
+    from tercet.local.spawn import HeadStart
 
-    serve_locally(file, port, discovery_port, state_dir, cpu=cpu)
+    with HeadStart() as head_start:
+        with importing():
+            from tercet.local.up import serve_locally
+
+        serve_locally(head_start, file, port, discovery_port, state_dir, cpu=cpu)
 
 
 @app.command()

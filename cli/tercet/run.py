@@ -1,8 +1,11 @@
 """`tercet run`: be one role. Each imports only its own package, which keeps its start quick and small."""
 
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
+from tercet.imports import importing
 from tercet.local.lifeline import attach_to_supervisor
 from tercet_core.errors import ManifestError
 from tercet_core.logs import configure_logging
@@ -14,11 +17,11 @@ def run_role(role: str, settings_file: Path | None, *, supervised: bool) -> None
     if role == "operator":
         _run_operator(settings_file)
         return
-    text = attach_to_supervisor() if supervised else _read_settings(settings_file)
+    read = attach_to_supervisor if supervised else partial(_read_settings, settings_file)
     if role == "gateway":
-        _run_gateway(GatewaySettings.from_json(text), settings_file)
+        _run_gateway(read, settings_file)
     else:
-        _run_worker(role, WorkerSettings.from_json(text))
+        _run_worker(role, WorkerSettings.from_json(read()))
 
 
 def run_fetch(report: Path) -> None:
@@ -36,16 +39,21 @@ def _run_operator(settings_file: Path | None) -> None:
     run()
 
 
-def _run_gateway(settings: GatewaySettings, settings_file: Path | None) -> None:
-    from tercet_gateway.server import run
+def _run_gateway(read: Callable[[], str | bytes], settings_file: Path | None) -> None:
+    """The imports come first, since `tercet up` starts this process before it has the settings."""
+    with importing():
+        from tercet_gateway.server import run
 
-    run(settings, settings_file)
+    run(GatewaySettings.from_json(read()), settings_file)
 
 
 def _run_worker(role: str, settings: WorkerSettings) -> None:
     if settings.role != role:
         raise ManifestError(f"these settings are for {settings.role}, not {role}")
-    from tercet_workers.server import run
+    if settings.backend == "fused":  # It multiplies nothing with NumPy, whose threads spin as they start.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    with importing():
+        from tercet_workers.server import run
 
     run(settings)
 

@@ -4,11 +4,13 @@ A complete copy in the cache is used without asking the hub. So processes start 
 moves does not give a restarted worker other weights than its peers have.
 """
 
+import re
 import sys
 from contextlib import nullcontext, suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 
-from tercet_core.errors import ModelNotFoundError, UnsupportedModelError
+from tercet_core.errors import ModelNotFoundError, TercetError, UnsupportedModelError
 from tercet_core.settings import ModelSettings
 from tercet_core.shape import read_json
 
@@ -20,6 +22,7 @@ _TEXT_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
 )
+_COMMIT = re.compile("[0-9a-f]{40}")
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
 # vLLM also reads how a checkpoint is quantised, and how a model with images prepares its input.
@@ -83,10 +86,36 @@ def _is_folder(path: Path, source: str) -> bool:
     return False
 
 
+def _patterns(weights: bool) -> list[str]:
+    return [*_TEXT_FILES, *(_WEIGHT_FILES if weights else ())]
+
+
+def _listed_snapshot(model: ModelSettings, weights: bool) -> Path | None:
+    """A cached snapshot that its own listing shows to be complete. Anything else is for the client to judge.
+
+    Importing the client takes a third of a second, in every process of a pool.
+    """
+    from huggingface_hub import constants
+
+    repository = Path(constants.HF_HUB_CACHE) / f"models--{model.source.replace('/', '--')}"
+    try:
+        commit = model.revision or "main"
+        if not _COMMIT.fullmatch(commit):
+            commit = (repository / "refs" / commit).read_text()
+        listing = read_json(repository / "trees" / f"{commit}.json") if _COMMIT.fullmatch(commit) else {}
+    except (OSError, ValueError, TercetError):
+        return None
+    if listing.get("format_version") != 1 or not isinstance(files := listing.get("files"), dict):
+        return None
+    folder = repository / "snapshots" / commit
+    wanted = (name for name in files if any(fnmatchcase(name, it) for it in _patterns(weights)))
+    return folder if all((folder / name).is_file() for name in wanted) else None
+
+
 def _snapshot(model: ModelSettings, weights: bool, *, offline: bool) -> Path:
     from huggingface_hub import snapshot_download  # Slow to import, and folders do not need it.
 
-    patterns = [*_TEXT_FILES, *(_WEIGHT_FILES if weights else ())]
+    patterns = _patterns(weights)
     return Path(
         snapshot_download(
             model.source, revision=model.revision, allow_patterns=patterns, local_files_only=offline
@@ -96,7 +125,7 @@ def _snapshot(model: ModelSettings, weights: bool, *, offline: bool) -> Path:
 
 def _cached(model: ModelSettings, weights: bool) -> Path | None:
     try:
-        folder = _snapshot(model, weights, offline=True)
+        folder = _listed_snapshot(model, weights) or _snapshot(model, weights, offline=True)
         if weights:
             weight_files(folder)
     except (OSError, ValueError, UnsupportedModelError):

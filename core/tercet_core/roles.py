@@ -22,8 +22,8 @@ from tercet_core.settings import (
     WorkerRole,
     WorkerSettings,
 )
+from tercet_core.settings import WORKER_ROLES as WORKER_ROLES
 
-WORKER_ROLES: tuple[WorkerRole, ...] = ("prefill", "decode")
 PYTORCH_BACKENDS = ("torch", "torch-cuda")
 
 

@@ -21,6 +21,7 @@ LINGER_SECONDS = 2.0
 """How long a stopping gateway keeps an idle connection, on which a request may be on its way."""
 
 WorkerRole = Literal["prefill", "decode"]
+WORKER_ROLES: tuple[WorkerRole, ...] = ("prefill", "decode")
 Engine = Literal["tercet", "vllm"]
 KvFormat = Literal["auto", "bf16", "f16", "f32"]
 WireFormat = Literal["auto", "int8"]

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -56,6 +57,24 @@ def refusing_hub(status, code):
 def test_a_cached_model_needs_no_hub():
     folder = fetch_model(SMOL, weights=True)
     assert fetch_with(SMOL.source, HF_ENDPOINT=f"http://127.0.0.1:{free_port()}") == str(folder)
+
+
+def test_a_cached_model_is_found_without_importing_the_hubs_client():
+    folder = fetch_model(SMOL, weights=True)
+    script = FETCH + "print('huggingface_hub.file_download' in sys.modules)"
+    done = subprocess.run([sys.executable, "-c", script, SMOL.source], capture_output=True, text=True)
+    assert done.stdout.split() == [str(folder), "False"]
+
+
+@pytest.mark.parametrize("lost", ["snapshots/*/tokenizer_config.json", "refs/main", "trees/*"])
+def test_a_cache_that_lacks_something_is_judged_as_the_hubs_client_does(tmp_path, lost):
+    folder = fetch_model(SMOL, weights=True)
+    copy = tmp_path / folder.parents[1].name
+    shutil.copytree(folder.parents[1], copy, symlinks=True, copy_function=os.symlink)
+    for path in copy.glob(lost):
+        path.unlink()
+    found = fetch_with(SMOL.source, HF_HUB_CACHE=tmp_path, HF_HUB_OFFLINE=1)
+    assert (found == str(copy / "snapshots" / folder.name)) == (lost == "trees/*")
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import cached_assets_path
-
 from tercet_core.errors import ModelNotFoundError
 from tercet_proto.keys import digest, model_fingerprint
 
@@ -41,6 +39,8 @@ def _hub_digest(path: Path) -> bytes | None:
 
 def _remembered_digest(path: Path) -> bytes:
     """The change time is part of the name, because a copy can keep a file's size and modification time."""
+    from huggingface_hub import cached_assets_path  # Slow to import, and the hub's files do not need it.
+
     stat = path.stat()
     identity = (path.resolve(), stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
     settled = time.time() - stat.st_ctime > _SETTLED_SECONDS

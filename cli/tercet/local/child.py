@@ -1,23 +1,23 @@
 """One role as a child process: start it, pass on what it prints, stop it, and say how it ended."""
 
 import asyncio
-import os
 import signal
 import sys
-from asyncio.subprocess import PIPE, STDOUT, Process
+from asyncio.subprocess import Process
 from contextlib import suppress
 
 from tercet.local.layout import Member
+from tercet.local.spawn import send, spawn, spawn_role
 from tercet_core.errors import TercetError
-from tercet_core.logs import FORMAT_VARIABLE
 
 _ERROR_PREFIX = "error: "
-_MAX_LINE_BYTES = 2**20
 
 
 class Child:
-    def __init__(self, member: Member) -> None:
+    def __init__(self, member: Member, waiting: Process | None = None) -> None:
+        """`waiting` is a process of its role that has had no settings yet."""
         self.member = member
+        self._waiting = waiting
         self._process: Process | None = None
         self._errors: list[str] = []
 
@@ -26,27 +26,13 @@ class Child:
         return self._process.pid if self._process else None
 
     async def start(self) -> None:
-        """In a session of its own, so that Ctrl-C reaches only the supervisor, which stops roles in order."""
         self._errors = []
-        program = self.member.program
-        own = ("tercet", "run", self.member.role, "--supervised")
-        # -P: a file in the current folder must not stand in for a module.
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            *(("tercet.local.guard", *program.command) if program else own),
-        ]
+        program, waiting, self._waiting = self.member.program, self._waiting, None
         try:
-            self._process = await asyncio.create_subprocess_exec(
-                *command,
-                env=program.env if program else {FORMAT_VARIABLE: "text", **os.environ},
-                stdin=PIPE,
-                stdout=PIPE,
-                stderr=STDOUT,
-                start_new_session=True,
-                limit=_MAX_LINE_BYTES,
-            )
+            if program:
+                self._process = await spawn("tercet.local.guard", program.command, program.env)
+            else:
+                self._process = waiting or await spawn_role(self.member.role)
         except OSError as error:
             raise TercetError(f"cannot start {self.member.name}: {error.strerror}") from None
         assert self._process.stdin
@@ -76,10 +62,8 @@ class Child:
         await self._process.wait()
 
     def send(self, number: signal.Signals) -> None:
-        # Process.send_signal may reap the child behind asyncio's back, which then logs a warning.
-        if self._process and self._process.returncode is None:
-            with suppress(ProcessLookupError):
-                os.kill(self._process.pid, number)
+        if self._process:
+            send(self._process, number)
 
     def _pass_on(self, line: str) -> None:
         if line.startswith(_ERROR_PREFIX):

@@ -14,7 +14,6 @@ from tercet_core.errors import MissingBackendError, TercetError
 from tercet_core.resources import AcceleratorClass, InferencePool, WorkerSpec
 from tercet_core.resources.pool import HotTier
 from tercet_core.roles import PYTORCH_BACKENDS, WORKER_ROLES, accelerator_for, active_roles
-from tercet_workers.discovery import GROUP
 
 _NVIDIA = "nvidia.com/gpu"
 _DRIVER_SECONDS = 30
@@ -64,9 +63,15 @@ def _lack(accelerator: AcceleratorClass, devices: int) -> str | None:
         found = nvidia_gpus()
         if found < devices:
             return f"{devices} NVIDIA GPUs wanted, {found} found" if found else "no NVIDIA GPU found"
-    elif scheduling.needs_vendor_image and scheduling.backend not in entry_points(group=GROUP).names:
+    elif scheduling.needs_vendor_image and not _is_installed(scheduling.backend):
         return f"its vendor's back end {scheduling.backend} is not installed"
     return None
+
+
+def _is_installed(backend: str) -> bool:
+    from tercet_workers.discovery import GROUP  # It brings NumPy, which would slow every start.
+
+    return backend in entry_points(group=GROUP).names
 
 
 def nvidia_gpus() -> int:

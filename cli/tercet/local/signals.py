@@ -11,12 +11,13 @@ def stop_signals() -> list[signal.Signals]:
     return [signal.SIGINT, signal.SIGTERM, *hangup]
 
 
-def exit_on_stop_signals(clean_up: Callable[[], None] = lambda: None) -> None:
-    """For while there are no children. An orderly exit would wait for the threads of a download."""
+def exit_on_stop_signals(*clean_ups: Callable[[], None]) -> None:
+    """For until the supervisor runs. An orderly exit would wait for the threads of a download."""
 
     def leave(*_: object) -> None:
         try:
-            clean_up()
+            for clean_up in clean_ups:
+                clean_up()
         finally:
             os._exit(0)
 

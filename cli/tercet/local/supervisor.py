@@ -8,6 +8,7 @@ import asyncio
 import signal
 import sys
 import time
+from asyncio.subprocess import Process
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
@@ -35,8 +36,10 @@ def restart_delay(last_delay: float, lived_seconds: float) -> float:
 
 
 class Supervisor:
-    def __init__(self, layout: Layout, on_ready: Callable[[Sequence[Child]], None]) -> None:
-        self._gateway = Child(layout.gateway)
+    def __init__(
+        self, layout: Layout, on_ready: Callable[[Sequence[Child]], None], gateway: Process | None = None
+    ) -> None:
+        self._gateway = Child(layout.gateway, gateway)
         self._workers = [Child(member) for member in layout.workers]
         self._children = [self._gateway, *self._workers]
         self._stop_seconds = layout.gateway.settings.stop_seconds

@@ -70,7 +70,7 @@ class _Handler(BaseHTTPRequestHandler):
 @contextmanager
 def serving_discovery(port: int | None) -> Iterator[Discovery]:
     """With no port: the usual one, or any if that is taken, so that a second pool still starts."""
-    with _bind(port) as server:
+    with bind_discovery(port) as server:
         threading.Thread(target=server.serve_forever, args=(0.1,), daemon=True).start()
         try:
             yield server
@@ -78,12 +78,12 @@ def serving_discovery(port: int | None) -> Iterator[Discovery]:
             server.shutdown()
 
 
-def _bind(port: int | None) -> Discovery:
+def bind_discovery(port: int | None) -> Discovery:
     try:
         return Discovery((LOOPBACK, USUAL_PORT if port is None else port), _Handler)
     except OSError as error:
         if port is None:
-            return _bind(0)
+            return bind_discovery(0)
         raise port_error(port, error, "--discovery-port") from None
 
 

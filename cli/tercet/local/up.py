@@ -1,6 +1,5 @@
 """`tercet up`: read the pool, check the machine, fetch the models, then run the roles until told to stop."""
 
-import asyncio
 import os
 import signal
 from collections.abc import Sequence
@@ -18,8 +17,9 @@ from tercet.local.machine import (
     vllm_servers,
 )
 from tercet.local.signals import exit_on_stop_signals, stop_signals
+from tercet.local.spawn import HeadStart
 from tercet.local.supervisor import Supervisor
-from tercet.local.targets import keeping_file, list_targets, serving_discovery
+from tercet.local.targets import bind_discovery, keeping_file, list_targets, serving_discovery
 from tercet.local.welcome import welcome
 from tercet.manifests import file_name, load_manifest
 from tercet_core.errors import ManifestError
@@ -31,7 +31,13 @@ DEMO = Path(__file__).with_name("demo.yaml")
 
 
 def serve_locally(
-    file: Path | None, port: int, discovery_port: int | None, state_dir: Path | None, *, cpu: bool
+    head_start: HeadStart,
+    file: Path | None,
+    port: int,
+    discovery_port: int | None,
+    state_dir: Path | None,
+    *,
+    cpu: bool,
 ) -> None:
     file = file or DEMO
     manifest = load_manifest(file, local=True)
@@ -41,9 +47,9 @@ def serve_locally(
     if cpu:
         pool = on_cpu(pool, manifest.accelerators)
     require_hardware(pool, manifest.accelerators)
-    with holding_port(port), serving_discovery(discovery_port):
+    with holding_port(port), bind_discovery(discovery_port):
         pass  # Better to hear of a taken port before a download than after.
-    exit_on_stop_signals(discard_partial_downloads)
+    exit_on_stop_signals(head_start.kill_gateway, discard_partial_downloads)
     try:
         folders = fetch_models(pool, manifest.accelerators)
     except ManifestError as error:
@@ -69,7 +75,7 @@ def serve_locally(
         if state_dir is not None:
             running.enter_context(keeping_file(discovery.targets, state_dir))
         try:
-            asyncio.run(Supervisor(layout, announce).run())
+            head_start.run(lambda gateway: Supervisor(layout, announce, gateway).run())
         finally:
             for number in stop_signals():  # Nothing is left to stop.
                 signal.signal(number, signal.SIG_IGN)
