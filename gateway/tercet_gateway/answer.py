@@ -1,7 +1,8 @@
 """The answer to one HTTP request: its choices as text, and its usage and timings.
 
-Tokens are turned into text as they come off a worker's stream, and gather here until the HTTP handler takes
-them. So a slow client gets fewer, larger writes and delays nobody else.
+Tokens are turned into text as they come off a worker's stream. Plain text goes straight to a client that
+keeps up. All else gathers here until the HTTP handler takes it, so a slow client gets fewer, larger writes
+and delays nobody else.
 """
 
 import asyncio
@@ -61,6 +62,8 @@ class Answer:
         self.error: RequestError | None = None
         self.additions = 0
         """Grows whenever there is something new to send."""
+        self.shortcut: Callable[[int, str], bool] | None = None
+        """Is offered a choice's text when nothing waits to go before it, and says whether it has sent it."""
         self.arrived = arrived
         self.choices = [
             Choice(self, index * n + number, replace(request, choice=number), new_output(), dispatcher)
@@ -137,10 +140,13 @@ class Answer:
         )
 
     def add(self, choice: int, text: str, scored: Sequence[ScoredToken], finish: Finish | None) -> None:
+        self.additions += 1
         delta = self._deltas.get(choice)
         if delta is None:
+            plain = not finish and not scored and self.choices[choice].seen
+            if plain and self.shortcut and self.shortcut(choice, text):
+                return
             delta = self._deltas[choice] = Delta(choice)
-        self.additions += 1
         delta.parts.append(text)
         delta.scored += scored
         delta.finish = finish
@@ -209,9 +215,9 @@ class Choice:
 
         before = output.tokens
         text = output.feed(tokens, logprobs, finish)
-        answer.metrics.output_tokens.inc(output.tokens - before)
-        if output.tokens - before > 1:
-            answer.metrics.gapless_tokens.inc(output.tokens - before - 1)
+        answer.metrics.output_tokens.inc(added := output.tokens - before)
+        if added > 1:
+            answer.metrics.gapless_tokens.inc(added - 1)
         if output.finish:
             self.generation.cancel()  # The worker knows nothing of stop strings.
         if text or output.finish:

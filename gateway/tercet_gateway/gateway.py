@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from tercet_core.metrics.gateway import GatewayMetrics, Operation
-from tercet_core.roles import WORKER_ROLES
-from tercet_core.settings import Engine, GatewaySettings, ServiceWorkers, StaticWorkers
+from tercet_core.settings import WORKER_ROLES, Engine, GatewaySettings, ServiceWorkers, StaticWorkers
 from tercet_gateway.answer import Answer
 from tercet_gateway.catalog import Catalog, Model
 from tercet_gateway.dispatch import Dispatcher
@@ -17,7 +16,7 @@ from tercet_gateway.errors import RequestError, invalid, shutting_down, too_long
 from tercet_gateway.keys import Keys
 from tercet_gateway.load import LoadMeter
 from tercet_gateway.request import Request, Sampling
-from tercet_gateway.rescue import Reader, Reading, rescue_forever
+from tercet_gateway.rescue import Reader, Reading, rescue_while_any
 from tercet_gateway.text.model import Prompt, characters
 from tercet_gateway.text.output import Output
 from tercet_gateway.text.template import Message
@@ -64,7 +63,7 @@ class Gateway:
         self._discovery: asyncio.Task[None] | None = None
         self._workers: StaticWorkers | ServiceWorkers | None = None
         self.configure(settings, keys)
-        self._rescuing = asyncio.create_task(rescue_forever(self._answers, self.catalog, self._fleet))
+        self._rescuing = self._start_rescuing()
 
     def configure(self, settings: GatewaySettings, keys: Keys | None) -> None:
         """Requests that have begun go on as they were."""
@@ -98,6 +97,8 @@ class Gateway:
         try:
             answer = await self._prepare(question, tenant, arrived)
             self._answers[answer] = partial(_read, question, tenant, self.settings.tpot_slo_seconds)
+            if self._rescuing.done():
+                self._rescuing = self._start_rescuing()
             try:
                 answer.start()
                 yield answer
@@ -139,6 +140,9 @@ class Gateway:
         requests, new_output = await _read(question, tenant, self.settings.tpot_slo_seconds, model)
         metrics = self.metrics.request(model.name, question.operation)
         return Answer(requests, question.n, new_output, self._dispatcher, metrics, arrived)
+
+    def _start_rescuing(self) -> "asyncio.Task[None]":
+        return asyncio.create_task(rescue_while_any(self._answers, self.catalog, self._fleet))
 
     def _discover(self, workers: StaticWorkers | ServiceWorkers, engine: Engine) -> None:
         previous, self._discovery = self._discovery, None

@@ -50,7 +50,8 @@ class Reloader:
                 log.warning("a new host or port takes effect only after a restart")
 
     async def _reload_keys(self) -> None:
-        keys = await asyncio.to_thread(keys_for, self._gateway.settings)
+        settings = self._gateway.settings
+        keys = await asyncio.to_thread(keys_for, settings) if settings.keys_dir else None
         if keys != self._gateway.keys:
             self._gateway.keys = keys
             log.info("reloaded the API keys")

@@ -33,9 +33,9 @@ class Reading(NamedTuple):
 Reader = Callable[[Model], Awaitable[Reading]]
 
 
-async def rescue_forever(answers: dict[Answer, Reader], catalog: Catalog, fleet: Fleet) -> None:
+async def rescue_while_any(answers: dict[Answer, Reader], catalog: Catalog, fleet: Fleet) -> None:
     """Sweeps, since workers, settings, tokenizers and the sequences themselves all change the verdict."""
-    while True:
+    while answers:
         await asyncio.sleep(_SWEEP_SECONDS)
         for answer, read in list(answers.items()):
             try:

@@ -1,7 +1,6 @@
 """A gateway process's life: listen, load the models' text, serve, drain on SIGTERM, exit."""
 
 import asyncio
-import gc
 import logging
 import os
 import signal
@@ -45,7 +44,6 @@ async def _serve_until_signalled(
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    gc.freeze()  # Otherwise each full collection walks the imported modules, and pauses every stream.
     await serve(settings, settings_file, metrics, stop)
 
 

@@ -9,12 +9,14 @@ from tercet_gateway.http.auth import authenticate
 from tercet_gateway.http.body import read_object
 from tercet_gateway.http.openai_replies import ChatReply, CompletionReply, Reply, dumps, model_object
 from tercet_gateway.http.openai_requests import ChatBody, CompletionBody, parse_request
+from tercet_gateway.http.outbox import Outbox
 from tercet_gateway.http.sse import stream_answer
 
 
 class OpenAiApi:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
+        self._outbox = Outbox()
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -57,7 +59,7 @@ class OpenAiApi:
         headers = {"X-Request-Id": reply.id}
         async with gateway.answering(question, tenant, arrived) as answer:
             if body.stream:
-                return await stream_answer(request, answer, reply, headers)
+                return await stream_answer(request, answer, reply, headers, self._outbox)
             return web.json_response(reply.whole(await answer.whole(), answer), headers=headers, dumps=dumps)
 
     def _tenant(self, request: web.Request) -> str:

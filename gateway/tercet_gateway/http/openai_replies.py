@@ -5,6 +5,7 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from json.encoder import encode_basestring_ascii
 from typing import Any, ClassVar
 
 from tercet_gateway.answer import Answer, Delta
@@ -60,8 +61,7 @@ class Reply(ABC):
             if delta.scored:
                 events.append(self._chunk(Delta(delta.choice, delta.parts, delta.scored)))
             elif text := delta.text:
-                before, after = self._frames[delta.choice]
-                events.append(f"{before}{dumps(text)}{after}")
+                events.append(self.text_event(delta.choice, text))
             if delta.finish:
                 last = complete and delta is deltas[-1] and not self._include_usage
                 extra = {"timings": answer.timings()._asdict()} if last else {}
@@ -71,6 +71,10 @@ class Reply(ABC):
                 events.append(_event({**self._head, "choices": [], **_totals(answer)}))
             events.append("data: [DONE]\n\n")
         return "".join(events)
+
+    def text_event(self, choice: int, text: str) -> str:
+        before, after = self._frames[choice]
+        return f"{before}{encode_basestring_ascii(text)}{after}"
 
     def error_event(self, error: RequestError) -> str:
         """No `[DONE]` follows it, so that a client which ignores it still sees an unfinished stream."""

@@ -5,13 +5,14 @@ long silence a comment goes out instead, which keeps proxies and clients from ti
 """
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
-from aiohttp import web
+from aiohttp import HttpVersion11, hdrs, web
 
 from tercet_gateway.answer import Answer, Delta
 from tercet_gateway.errors import RequestError
+from tercet_gateway.http.outbox import Outbox
 
 KEEPALIVE_SECONDS = 5.0
 
@@ -21,18 +22,24 @@ _HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X
 class EventFormat(Protocol):
     def events(self, deltas: Sequence[Delta], answer: Answer) -> str: ...
 
+    def text_event(self, choice: int, text: str) -> str:
+        """For more text of a choice that `events` has begun."""
+
     def error_event(self, error: RequestError) -> str: ...
 
 
 async def stream_answer(
-    request: web.Request, answer: Answer, form: EventFormat, headers: Mapping[str, str]
+    request: web.Request, answer: Answer, form: EventFormat, headers: Mapping[str, str], outbox: Outbox
 ) -> web.StreamResponse:
     """Raises the answer's error if nothing has been sent yet, and otherwise sends it as the last event."""
     response = web.StreamResponse(headers={**_HEADERS, **headers})
+    if request.version < HttpVersion11:
+        response.force_close()  # Nothing else marks the end there, and aiohttp would grant a keep-alive.
     ticker = asyncio.create_task(_tick(answer))
     try:
         while True:
             deltas = await answer.news()
+            outbox.flush()
             ended, error = answer.ended, answer.error
             if error and not response.prepared:
                 raise error
@@ -43,8 +50,31 @@ async def stream_answer(
                 await response.write_eof(events.encode())
                 return response
             await response.write(events.encode() or b": waiting\n\n")
+            answer.shortcut = answer.shortcut or _shortcut(request, response, form, outbox)
     finally:
+        answer.shortcut = None
         ticker.cancel()
+
+
+def _shortcut(
+    request: web.Request, response: web.StreamResponse, form: EventFormat, outbox: Outbox
+) -> Callable[[int, str], bool] | None:
+    """Writes a chunk to the connection itself, since waking the handler costs more than a token's own work.
+
+    It declines while the client is behind or gone, which leaves both cases to the handler.
+    """
+    transport = request.transport
+    if transport is None or response.headers.get(hdrs.TRANSFER_ENCODING) != "chunked":
+        return None
+
+    def send(choice: int, text: str) -> bool:
+        if transport.is_closing() or transport.get_write_buffer_size():
+            return False
+        event = form.text_event(choice, text).encode()
+        outbox.add(transport, b"%x\r\n%b\r\n" % (len(event), event))
+        return True
+
+    return send
 
 
 async def _tick(answer: Answer) -> None:

@@ -13,8 +13,6 @@ from tercet_gateway.request import Finish, Logprobs
 from tercet_gateway.text.stops import StopFinder
 from tercet_gateway.text.vocabulary import Vocabulary
 
-_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
-
 
 class ScoredToken(NamedTuple):
     piece: bytes
@@ -31,7 +29,7 @@ class Output:
         """Those taken, up to and including the one that ended the output."""
         self.finish: Finish | None = None
         self._vocabulary = vocabulary
-        self._decoder = _Utf8Decoder("replace")
+        self._unfinished_character = b""
         self._stops = StopFinder(stops)
         self._strip_space = vocabulary.marks_start and not continues_text
         self._decoded = 0
@@ -48,11 +46,11 @@ class Output:
             if logprobs:
                 self._score(token, logprobs[index])
             if token not in self._vocabulary.special:
-                text += self._take(self._decoder.decode(self._piece(token)))
+                text += self._take(self._piece(token))
                 if self._stops.found:
                     break
         if finish and not self._stops.found:
-            text += self._take(self._decoder.decode(b"", final=True)) + self._stops.held
+            text += self._take(b"", last=True) + self._stops.held
         self.finish = "stop" if self._stops.found else finish
         self._released += len(text)
         return text
@@ -74,7 +72,10 @@ class Output:
             return piece.removeprefix(b" ")
         return piece
 
-    def _take(self, text: str) -> str:
+    def _take(self, piece: bytes, last: bool = False) -> str:
+        data = self._unfinished_character + piece
+        text, used = codecs.utf_8_decode(data, "replace", last)
+        self._unfinished_character = data[used:]
         self._decoded += len(text)
         return self._stops.feed(text)
 

@@ -15,6 +15,8 @@ class StopFinder:
 
     def feed(self, piece: str) -> str:
         """The text that is now known to come before any stop string."""
+        if not self._stops:
+            return piece
         text = self.held + piece
         if self._initials.isdisjoint(text):
             return text

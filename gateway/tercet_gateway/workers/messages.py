@@ -40,7 +40,7 @@ def start_message(number: int, request: Request, output: Sequence[int], route: R
         output=output,
         max_tokens=request.max_tokens or context - len(request.prompt),
         stop_tokens=request.stop_tokens,
-        tpot_seconds=request.tpot_seconds,
+        tpot_seconds=request.tpot_seconds or 0,
         prefill=pb.Peer(address=prefill.address, instance=prefill.instance) if prefill else None,
         sampling=pb.Sampling(
             temperature=sampling.temperature,
@@ -64,7 +64,7 @@ def deliver(event: pb.Event, listener: Listener) -> None:
         listener.prompt_read(
             PromptReport(report.cached_tokens, report.transferred_tokens, report.queue_seconds)
         )
-    tokens, finish = event.tokens, event.finish
+    tokens, finish = event.tokens[:], event.finish  # A list is several times quicker to walk.
     if tokens or finish:
         logprobs = [_logprobs(entry) for entry in event.logprobs] if event.logprobs else ()
         listener.advanced(tokens, logprobs, _FINISHES.get(finish, "stop"))
