@@ -71,8 +71,8 @@ async def _receive(
     shape = PageShape.of(model.info)
     sizes = {FORMAT_NAMES[code]: shape.size(FORMAT_NAMES[code]) for code in request.formats}
     reader = PageReader(sequence.keys(sequence.reusable_pages), request.first_page, sizes)
-    call: grpc.aio.UnaryStreamCall[bytes, bytes]
-    call = channel.unary_stream(f"/{SERVICE}/Prefill")(request.SerializeToString())
+    prefill: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = channel.unary_stream(f"/{SERVICE}/Prefill")
+    call = prefill(request.SerializeToString())
     try:
         while not reader.complete:
             async with asyncio.timeout(SILENCE_SECONDS):

@@ -1,0 +1,118 @@
+"""How soon a pool is ready, what its workers hold beside weights and KV, and what it uses while idle."""
+
+import compileall
+import re
+import socket
+import time
+from collections.abc import Iterator, Mapping
+from functools import partial
+from importlib.metadata import distribution
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import psutil
+import uvloop
+
+from compare import servers
+from compare.findings import TERCET, Finding, Target, against_best
+from compare.probes import complete
+from compare.rounds import interleave
+from compare.run import Run, Unsound
+from compare.servers import MODEL, Server
+from tercet.bench import client
+from tercet.bench.drivers import run_concurrent
+from tercet.bench.prompts import random_tokens
+from tercet.bench.request import Record, Request
+from tercet_core.shape import read_shape
+from tercet_core.sizing import ModelSize
+
+_POOLS: Mapping[str, Mapping[str, Any]] = {"the default pool": {}, "no prefill": {"prefill": {"replicas": 0}}}
+_KV_TOKENS = 2048
+_QUICK_KV_TOKENS = 256
+_STREAMS = 32
+_IDLE_SECONDS = 10
+
+
+def measure(run: Run) -> Iterator[Finding]:
+    yield from _start(run)
+    yield from _memory_and_idleness(run)
+
+
+def _start(run: Run) -> Iterator[Finding]:
+    _compile_sources()
+    sides = {name: partial(_seconds_to_ready, run, spec) for name, spec in _POOLS.items()}
+    rounds = interleave(sides, run.rounds(5), warm_up=False)
+    peer = {}
+    if run.has("vllm"):  # Once, and the way that it starts soonest.
+        with servers.vllm(run, "--enforce-eager") as vllm:
+            peer[vllm.name] = [vllm.ready_seconds] * run.rounds(5)
+    for name, seconds in rounds.items():
+        target = Target(3, "value", at_most=True)
+        yield against_best(f"Start, {name}", "s", {TERCET: seconds, **peer}, target, lower_is_better=True)
+
+
+def _compile_sources() -> None:
+    """As installing does. A checkout may have no bytecode, and be forbidden to write any."""
+    for package in (distribution("tercet").read_text("top_level.txt") or "").split():
+        if (spec := find_spec(package)) and spec.origin:
+            compileall.compile_dir(Path(spec.origin).parent, quiet=2)
+
+
+def _seconds_to_ready(run: Run, spec: Mapping[str, Any]) -> float:
+    """With a hub that takes connections and never answers."""
+    with socket.create_server(("127.0.0.1", 0)) as hub:
+        variables = {"HF_HUB_OFFLINE": "0", "HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}"}
+        with servers.tercet(run, spec, env=variables) as pool:
+            return pool.ready_seconds
+
+
+def _memory_and_idleness(run: Run) -> Iterator[Finding]:
+    size, tokens = ModelSize.of(read_shape(run.folder)), _QUICK_KV_TOKENS if run.quick else _KV_TOKENS
+    kv_bytes = tokens * size.kv_bytes_per_token
+    worker = {"threads": 1, "kvCache": {"hot": {"size": str(kv_bytes)}}}
+    with servers.tercet(run, {"prefill": worker, "decode": worker}) as pool:
+        _exercise(pool, tokens)
+        processes = {_role(process): process for process in pool.processes()}
+        for role in ("prefill", "decode"):
+            extra = (_peak_bytes(processes[role]) - size.weight_bytes - kv_bytes) / 1e6
+            work = f"Peak memory of {role}, less weights and KV"
+            yield Finding(work, "MB", extra, Target(150, "value", at_most=True))
+        idle = _cpu_percent(processes, 1 if run.quick else _IDLE_SECONDS)
+    target = Target(1, "value", at_most=True)
+    yield Finding("Idle, the busiest process", "% of a core", max(idle.values()), target, details=idle)
+
+
+def _exercise(pool: Server, tokens: int) -> None:
+    """Fills the KV, runs a wide batch that evicts it from decode, and hands it off again at full speed."""
+
+    async def streams() -> list[Record]:
+        sampling = {"temperature": 1, "top_p": 0.9}
+        requests = [Request(random_tokens(i, 2), 8, sampling=sampling) for i in range(_STREAMS)]
+        async with client.Client(client.Server(pool.url, MODEL)) as sender:
+            return await run_concurrent(sender, requests, _STREAMS)
+
+    prompt = random_tokens("footprint", tokens - 1)
+    complete(pool, prompt)
+    if errors := [record.error for record in uvloop.run(streams()) if record.error]:
+        raise Unsound(f"a stream failed: {errors[0]}")
+    complete(pool, prompt)
+
+
+def _role(process: psutil.Process) -> str:
+    words = process.cmdline()
+    return words[words.index("run") + 1] if "run" in words else "up"
+
+
+def _peak_bytes(process: psutil.Process) -> int:
+    """Resident memory at its highest since the process began, so loading counts."""
+    (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+    return 1024 * int(kibibytes)
+
+
+def _cpu_percent(processes: Mapping[str, psutil.Process], seconds: float) -> dict[str, float]:
+    time.sleep(1)
+    for process in processes.values():
+        process.cpu_percent()
+    time.sleep(seconds)
+    return {role: process.cpu_percent() for role, process in processes.items()}
