@@ -7,7 +7,10 @@
 
 #include "kernels.h"
 
-enum { RUN = 512 /* Weights are summed in runs of this many, so that a draw can skip them. */ };
+enum {
+    RUN = 512,      /* Weights are summed in runs of this many, so that a draw can skip them. */
+    NEIGHBOURS = 16 /* Where a search finds one candidate, it checks this many tokens before searching on. */
+};
 
 typedef struct {
     const Kernels *kernels;
@@ -49,6 +52,18 @@ static void penalize(float *scores, int *counts, Token after) {
     }
 }
 
+/* A byte of the mask at a time, with no branch to mispredict. What it covers past `size` is padding. */
+static void apply_mask(float *scores, const uint8_t *mask, int size) {
+    typedef int32_t eight __attribute__((vector_size(32), aligned(4), may_alias));
+    const eight places = {0, 1, 2, 3, 4, 5, 6, 7};
+    const int32_t minus_infinity = (int32_t)0xFF800000;
+    eight *group = (eight *)scores;
+    for (int byte = 0; byte < blocks_of(8, size); byte++) {
+        eight banned = (((1 << places & mask[byte]) - 1) >> 31);
+        group[byte] = (group[byte] & ~banned) | (minus_infinity & banned);
+    }
+}
+
 /* The scores after bias, penalties and mask. The logits stay as they are. */
 static Scores adjust(Scores logits, const Sample *sample) {
     const Row *row = sample->after.row;
@@ -57,9 +72,7 @@ static Scores adjust(Scores logits, const Sample *sample) {
     float *scores = memcpy(logits.scratch->adjusted, logits.scores, logits.width * sizeof(float));
     for (int i = 0; i < sampling->biases; i++) scores[sampling->bias_tokens[i]] += sampling->bias_values[i];
     if (row->history) penalize(scores, logits.scratch->counts, sample->after);
-    for (int token = 0; sample->mask && token < logits.size; token++) {
-        if (!allows(sample->mask, token)) scores[token] = -INFINITY;
-    }
+    if (sample->mask) apply_mask(scores, sample->mask, logits.size);
     logits.scores = scores;
     return logits;
 }
@@ -77,8 +90,9 @@ static double weigh(Scores all, float peak, float scale) {
 }
 
 static float or_lowest(float value) { return isnan(value) ? -INFINITY : value; }
+/* This, and the loops that filter with it, have no branches: which way they would go is a coin toss. */
 static bool outranks(Candidate a, Candidate b) {
-    return a.score > b.score || (a.score == b.score && a.token < b.token);
+    return (a.score > b.score) | ((a.score == b.score) & (a.token < b.token));
 }
 
 static void swap(Candidate *a, Candidate *b) {
@@ -112,8 +126,12 @@ static void collect_best(Scores all, int count, Candidate *heap) {
 /* List as candidates the tokens from `first` to `end` whose entry in `values` is at least `floor`. */
 static int gather(Scores all, const float *values, int first, int end, float floor) {
     int count = 0;
-    for (int token = first; (token = all.kernels->find(values, token, end, floor)) < end; token++) {
-        all.scratch->candidates[count++] = (Candidate){all.scores[token], token};
+    Candidate *candidates = all.scratch->candidates;
+    for (int token = first; (token = all.kernels->find(values, token, end, floor)) < end;) {
+        for (int stop = min(end, token + NEIGHBOURS); token < stop; token++) {
+            candidates[count] = (Candidate){all.scores[token], token};
+            count += values[token] >= floor;
+        }
     }
     return count;
 }
@@ -124,7 +142,7 @@ static int narrow(const Scratch *scratch, int count, Candidate last, float floor
     for (int i = 0; i < count; i++) {
         Candidate candidate = scratch->candidates[i];
         scratch->candidates[kept] = candidate;
-        kept += !outranks(last, candidate) && scratch->weights[candidate.token] >= floor;
+        kept += !outranks(last, candidate) & (scratch->weights[candidate.token] >= floor);
     }
     return kept;
 }
@@ -143,7 +161,9 @@ static Candidate nucleus_edge(const Scratch *scratch, int count, double needed) 
         Candidate pivot = list[count - 1];
         int better = 0;
         for (int i = 0; i < count - 1; i++) {
-            if (outranks(list[i], pivot)) swap(&list[i], &list[better++]);
+            bool ahead = outranks(list[i], pivot);
+            swap(&list[i], &list[better]);
+            better += ahead;
         }
         swap(&list[better], &list[count - 1]);
         double mass = mass_of(scratch, list, better);
