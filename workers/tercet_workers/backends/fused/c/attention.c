@@ -24,18 +24,32 @@ static void add_blocks(Attention *job, const Row *row, int positions, int token,
     }
 }
 
-static void attend_whole(const void *argument, int item, int thread) {
+/* No part, if the block has no such segment or the step no such block. */
+static Part part_of(const Attention *job, int whole, int segment) {
+    const QueryBlock *block = &job->model->query_blocks[whole % job->blocks];
+    int kv_head = whole / job->blocks;
+    bool exists = kv_head < job->model->config.kv_heads && segment < segments_of(job->model, block);
+    return (Part){exists ? block : NULL, kv_head, segment};
+}
+
+/* A thread takes its items in order, so it can tell which keys it will want next. */
+static void attend(const Attention *job, int whole, int segment, Buffer partial) {
+    Part part = part_of(job, whole, segment), next = part_of(job, whole, segment + 1);
+    if (!next.block) next = part_of(job, whole + 1, 0);
+    if (part.block) job->model->kernels->attend(job->model, job->layer, part, next, partial);
+}
+
+static void attend_whole(const void *argument, int whole, int thread) {
     const Attention *job = argument;
     const Model *model = job->model;
     const Scratch *scratch = &model->scratch[thread];
-    const QueryBlock *block = &model->query_blocks[item % job->blocks];
-    int kv_head = item / job->blocks;
-    model->kernels->attend(model, scratch, job->layer, kv_head, block, 0, scratch->total);
+    const QueryBlock *block = &model->query_blocks[whole % job->blocks];
+    attend(job, whole, 0, scratch->total);
     for (int segment = 1; segment < segments_of(model, block); segment++) {
-        model->kernels->attend(model, scratch, job->layer, kv_head, block, segment, scratch->partial);
+        attend(job, whole, segment, scratch->partial);
         model->kernels->merge(model, block, segment, scratch->partial, scratch->total);
     }
-    model->kernels->finish(model, kv_head, block, scratch->total);
+    model->kernels->finish(model, whole / job->blocks, block, scratch->total);
 }
 
 static Buffer partial_of(const Attention *job, int whole, int segment) {
@@ -44,12 +58,8 @@ static Buffer partial_of(const Attention *job, int whole, int segment) {
 
 static void attend_segment(const void *argument, int item, int thread) {
     const Attention *job = argument;
-    const Model *model = job->model;
     int whole = item / job->segments, segment = item % job->segments;
-    const QueryBlock *block = &model->query_blocks[whole % job->blocks];
-    if (segment >= segments_of(model, block)) return;
-    model->kernels->attend(model, &model->scratch[thread], job->layer, whole / job->blocks, block, segment,
-                           partial_of(job, whole, segment));
+    attend(job, whole, segment, partial_of(job, whole, segment));
 }
 
 static void merge_segments(const void *argument, int whole, int thread) {

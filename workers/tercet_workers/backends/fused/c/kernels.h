@@ -23,9 +23,8 @@ struct Kernels {
     /* Finish a token's queries, keys and values (bias, norm, RoPE), and put them where attention reads. */
     void (*place)(const Model *model, const Scratch *scratch, int layer, int index, Token token);
     /* Attend over one segment. A partial result is a row per query: weighted values, peak score, sum of
-     * weights. */
-    void (*attend)(const Model *model, const Scratch *scratch, int layer, int kv_head,
-                   const QueryBlock *block, int segment, Buffer partial);
+     * weights. `next`, if it has a block, is only prefetched. */
+    void (*attend)(const Model *model, int layer, Part part, Part next, Buffer partial);
     /* Fold the partial result of a later segment into that of all before it. */
     void (*merge)(const Model *model, const QueryBlock *block, int segment, Buffer partial, Buffer total);
     void (*finish)(const Model *model, int kv_head, const QueryBlock *block, Buffer total);

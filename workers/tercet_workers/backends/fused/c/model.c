@@ -1,6 +1,9 @@
 /* A model's memory. All of it starts as zeros, and the system provides it only when it is first touched. */
 #include <stdlib.h>
 #include <sys/mman.h>
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
 
 #include "kernels.h"
 
@@ -21,7 +24,12 @@ static void *allocate_aligned(Model *model, double bytes, size_t alignment) {
     allocation->next = model->allocations;
     model->allocations = allocation;
     char *start = (char *)(allocation + 1);
-    return start + -(uintptr_t)start % alignment;
+    char *data = start + -(uintptr_t)start % alignment;
+#ifdef __SANITIZE_ADDRESS__ /* The room for alignment would hide small overflows. */
+    ASAN_POISON_MEMORY_REGION(start, data - start);
+    ASAN_POISON_MEMORY_REGION(data + (size_t)bytes, start + alignment - data);
+#endif
+    return data;
 }
 
 static void *allocate(Model *model, double count, size_t size) {
@@ -98,8 +106,6 @@ static Buffer allocate_partials(Model *model, int rows) {
 static void allocate_scratch(Model *model, Scratch *scratch) {
     int vocabulary = padded(model->config.vocabulary);
     scratch->head = allocate_vector(model, model->head_width);
-    scratch->scores = allocate_buffer(model, BLOCK_QUERIES, SEGMENT, sizeof(float));
-    scratch->shares = allocate_buffer(model, BLOCK_QUERIES, SEGMENT, model->kernels->input_bytes);
     scratch->partial = allocate_partials(model, BLOCK_QUERIES);
     scratch->total = allocate_partials(model, BLOCK_QUERIES);
     scratch->adjusted = allocate_vector(model, vocabulary);

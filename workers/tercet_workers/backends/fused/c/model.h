@@ -1,7 +1,7 @@
 /* A loaded model: its weights, its KV pages and the buffers of a step.
  *
  * Weights, keys and values share one layout, the panel: 32 outputs by any even number of inputs, in bf16. So
- * one kernel does every product. A panel is two strips of 16 outputs, because a core reads two streams from
+ * one inner loop does them all. A panel is two strips of 16 outputs, because a core reads two streams from
  * memory faster than one. A strip is ordered [input / 2][output][input % 2].
  * With 8-bit weights, a strip of a matrix is instead a run of WeightSpans.
  * Sizes are padded to multiples of 32, and padding is always zero. */
@@ -78,7 +78,7 @@ typedef struct {
 /* One thread's own. */
 typedef struct {
     float *head;
-    Buffer scores, shares /* inputs */, partial, total; /* A row per query of a block. */
+    Buffer partial, total;     /* A row per query of a block. */
     float *adjusted, *weights; /* From here on, an entry per token of the vocabulary. */
     double *weight_sums;
     int *counts;

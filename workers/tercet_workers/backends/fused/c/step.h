@@ -56,6 +56,12 @@ struct QueryBlock {
     int result; /* The row of `attended` for that token. */
 };
 
+/* What attention computes at one time: a block's queries for one KV head, over one segment. */
+typedef struct {
+    const QueryBlock *block;
+    int kv_head, segment;
+} Part;
+
 static inline int position_of(const Model *model, const QueryBlock *block, int query) {
     return block->position + (block->head + query) / model->group;
 }

@@ -20,6 +20,7 @@
  *   upper_halves(pairs)          the second bf16 number of each lane, as a float */
 #include "attention.h"
 #include "dense.h"
+#include "place.h"
 #include "rows.h"
 
 const Kernels KERNELS = {

@@ -2,131 +2,123 @@
  */
 #pragma once
 
-#include "product.h"
+#include "kv_tiles.h"
 #include "rows.h"
 
 enum { PEAK, WEIGHT_SUM }; /* What follows the weighted values in a row of a partial result. */
+enum { CHAINS = 4 };       /* Vectors in work together, since each operation waits for the one before. */
 
-/* One head of a token's projection, with its bias, its norm if it has one, and RoPE. */
-INLINE void prepare_head(const Model *model, const float *raw, const float *bias, const float *norm,
-                         const float *rotation, float *restrict head) {
-    int size = model->config.head_size, half = size / 2;
-    for (int d = 0; d < size; d++) head[d] = raw[d] + bias[d];
-    if (model->config.qk_norm) {
-        float scale = inverse_rms(head, size, model->config.epsilon);
-        for (int d = 0; d < size; d++) head[d] = head[d] * scale * norm[d];
-    }
-    for (int d = 0; d < half; d++) {
-        float low = head[d], high = head[half + d], cosine = rotation[d], sine = rotation[half + d];
-        head[d] = low * cosine - high * sine;
-        head[half + d] = high * cosine + low * sine;
-    }
-}
+#define FOR_EACH_CHAIN(c) UNROLLED for (int c = 0; c < CHAINS; c++)
 
-KERNEL void place(const Model *model, const Scratch *scratch, int layer, int index, Token token) {
-    const Layer *weights = &model->layers[layer];
-    const int size = model->config.head_size, group = model->group, kv_heads = model->config.kv_heads;
-    const int page = token.row->pages[token.position / PAGE_TOKENS], slot = token.position % PAGE_TOKENS;
-    const float *raw = row_of(model->qkv, index), *bias = weights->qkv_bias;
-    const float *rotation = row_of(model->rotations, index);
-    float *head = scratch->head;
+_Static_assert(SEGMENT % (CHAINS * LANES) == 0, "a softmax works on whole groups of vectors");
 
-    for (int h = 0; h < model->config.heads; h++, raw += size, bias += size) {
-        prepare_head(model, raw, bias, weights->q_norm, rotation, head);
-        input *query = query_of(model, h / group, index * group + h % group);
-        for (int d = 0; d < size; d++) query[d] = to_input(head[d]);
-    }
-    for (int h = 0; h < kv_heads; h++, raw += size, bias += size) {
-        prepare_head(model, raw, bias, weights->k_norm, rotation, head);
-        bf16 *keys = keys_of(model, page, layer, h);
-        for (int d = 0; d < size; d++) keys[panel_index(model->head_width, slot, d)] = to_bf16(head[d]);
-    }
-    for (int h = 0; h < kv_heads; h++, raw += size, bias += size) {
-        bf16 *values = values_of(model, page, layer, h);
-        for (int d = 0; d < size; d++) values[panel_index(PAGE_TOKENS, d, slot)] = to_bf16(raw[d] + bias[d]);
-    }
-}
+INLINE float score_scale(const Model *model) { return 1 / sqrtf(model->config.head_size); }
 
 /* How many of a segment's positions a query attends to. */
 INLINE int visible(const Model *model, const QueryBlock *block, int query, int segment) {
     return max(0, min(SEGMENT, position_of(model, block, query) + 1 - segment * SEGMENT));
 }
 
-/* Turn a query's scores into shares of the values. Those past `count` get exactly 0, whatever they held. */
-INLINE void soften(float *scores, int count, int width, float scale, input *shares, float *summary) {
-    for (int i = count; i < width; i++) scores[i] = -INFINITY;
-    float peak = peak_of(scores, width);
-    vec sums = splat(0);
-    for (int i = 0; i < width; i += LANES) {
-        vec weights = exp_negative((load(scores + i) - peak) * scale);
-        store_inputs(shares + i, weights);
-        sums += weights;
+/* x = 2 ^ (x * scale) for x <= 0, within 3e-6: far finer than the keys. Exactly 0 far below, and for NaN. */
+INLINE void powers_of_two(vec x[CHAINS], float scale) {
+    static const float series[] = {9.570102e-3f, 5.591786e-2f, 2.402474e-1f, 6.931218e-1f, 9.999993e-1f};
+    const float rounder = 0x1.8p23f; /* Adding it leaves the nearest integer in the low bits. */
+    vec shifted[CHAINS], rest[CHAINS];
+    FOR_EACH_CHAIN(c) shifted[c] = multiply_add(x[c], splat(scale), splat(rounder));
+    FOR_EACH_CHAIN(c) rest[c] = multiply_add(x[c], splat(scale), rounder - shifted[c]);
+    FOR_EACH_CHAIN(c) x[c] = splat(series[0]);
+    UNROLLED for (int term = 1; term < 5; term++) {
+        FOR_EACH_CHAIN(c) x[c] = multiply_add(x[c], rest[c], splat(series[term]));
     }
-    summary[PEAK] = peak * scale;
-    summary[WEIGHT_SUM] = sum_lanes(sums);
+    FOR_EACH_CHAIN(c) {
+        x[c] = (vec)(((words)x[c] + ((words)shifted[c] << 23)) & (words)(shifted[c] > rounder - 100));
+    }
 }
 
-/* A product with the first `tokens` of a panel of values. The rest may be stale, and 0 times NaN is NaN. */
-INLINE void weigh_values(Product product, int tokens) {
-    product.pairs = tokens / 2;
-    multiply(&product);
-    if (tokens % 2 == 0) return;
-    bf16 alone[2 * PANEL] = {0};
-    for (int d = 0; d < PANEL; d++) {
-        alone[panel_index(2, d, 0)] = product.panel[panel_index(PAGE_TOKENS, d, tokens - 1)];
+/* Turn a tile's scores into shares of the values. Positions that a query cannot see get exactly 0. */
+KERNEL void soften(const Model *model, Part part, int first, int rows, int tokens, Weights *weights,
+                   Buffer partial) {
+    const int width = blocks_of(CHAINS * LANES, tokens) * CHAINS * LANES;
+    const float scale = score_scale(model) * (float)M_LOG2E;
+    float peaks[TILE_ROWS];
+    for (int r = 0; r < rows; r++) {
+        float *scores = weights[r].scores;
+        int count = visible(model, part.block, first + r, part.segment);
+        for (int i = count; i < width; i++) scores[i] = -INFINITY;
+        peaks[r] = peak_of(scores, width);
     }
-    product.in.data += (tokens - 1) * sizeof(input);
-    multiply(&(Product){alone, 2, 1, product.in, product.out, product.rows, true, product.ahead});
-}
-
-KERNEL void attend(const Model *model, const Scratch *scratch, int layer, int kv_head,
-                   const QueryBlock *block, int segment, Buffer partial) {
-    const int rows = block->count, width = model->head_width,
-              tokens = visible(model, block, rows - 1, segment);
-    const int page_count = blocks_of(PAGE_TOKENS, tokens), first_page = segment * (SEGMENT / PAGE_TOKENS);
-    const int32_t *pages = block->row->pages + first_page;
-
-    /* What is read, in order: keys, values, and the next segment's first keys. Each prefetches the next. */
-    const bf16 *reads[2 * SEGMENT / PAGE_TOKENS + 1];
-    for (int p = 0; p < page_count; p++) {
-        reads[p] = keys_of(model, pages[p], layer, kv_head);
-        reads[page_count + p] = values_of(model, pages[p], layer, kv_head);
-    }
-    bool more = segment + 1 < segments_of(model, block);
-    reads[2 * page_count] = keys_of(model, pages[more ? page_count : 0], layer, kv_head);
-
-    Buffer queries = {query_of(model, kv_head, block->token * model->group + block->head),
-                      model->queries.stride};
-    for (int p = 0; p < page_count; p++) {
-        Buffer scores = floats_from(scratch->scores, p * PAGE_TOKENS);
-        uintptr_t ahead = (uintptr_t)reads[p + 1];
-        multiply(&(Product){reads[p], width, width / 2, queries, scores, rows, false, ahead});
-    }
-    float scale = 1 / sqrtf(model->config.head_size);
-    for (int q = 0; q < rows; q++) {
-        soften(row_of(scratch->scores, q), visible(model, block, q, segment), padded(tokens), scale,
-               row_of(scratch->shares, q), (float *)row_of(partial, q) + width);
-    }
-    for (int p = 0; p < page_count; p++) {
-        Buffer shares = {scratch->shares.data + p * PAGE_TOKENS * sizeof(input), scratch->shares.stride};
-        for (int d = 0; d < width; d += PANEL) {
-            const bf16 *panel = reads[page_count + p] + d * PAGE_TOKENS;
-            uintptr_t ahead = (uintptr_t)(reads[page_count + p + 1] + d * PAGE_TOKENS);
-            Product product = {panel, PAGE_TOKENS, 0, shares, floats_from(partial, d), rows, p > 0, ahead};
-            weigh_values(product, min(PAGE_TOKENS, tokens - p * PAGE_TOKENS));
+    for (int r = 0; r < rows; r++) {
+        vec sums = splat(0), x[CHAINS];
+        for (size_t i = 0; i < (size_t)width; i += CHAINS * LANES) {
+            FOR_EACH_CHAIN(c) x[c] = load(weights[r].scores + i + c * LANES) - peaks[r];
+            powers_of_two(x, scale);
+            FOR_EACH_CHAIN(c) store_inputs(weights[r].shares + i + c * LANES, x[c]);
+            sums += (x[0] + x[1]) + (x[2] + x[3]);
         }
+        float *summary = (float *)row_of(partial, r) + model->head_width;
+        summary[PEAK] = peaks[r];
+        summary[WEIGHT_SUM] = sum_lanes(sums);
+    }
+}
+
+/* Returns how many pages a part reads. */
+INLINE int find_pages(const Model *model, Part part, const int32_t **pages) {
+    *pages = part.block->row->pages + part.segment * SEGMENT_PAGES;
+    return blocks_of(PAGE_TOKENS, visible(model, part.block, part.block->count - 1, part.segment));
+}
+
+/* The values are fetched while the keys are multiplied, and the next part's keys while the values are. */
+INLINE void locate(const Model *model, int layer, Part part, Part next, Segment *segment,
+                   Prefetch *prefetch) {
+    const char **ahead = prefetch->blocks;
+    const int32_t *pages;
+    int listed = 0;
+    for (int p = 0, count = find_pages(model, part, &pages); p < count; p++) {
+        segment->keys[p] = keys_of(model, pages[p], layer, part.kv_head);
+        segment->values[p] = values_of(model, pages[p], layer, part.kv_head);
+        ahead[listed++] = (const char *)segment->values[p];
+    }
+    if (!listed) __builtin_unreachable(); /* A part exists only where its last query sees something. */
+    segment->keys[listed] = segment->values[0];
+    segment->values[listed] = segment->values[listed + 1] = segment->values[listed - 1];
+    for (int p = 0, count = next.block ? find_pages(model, next, &pages) : 0; p < count; p++) {
+        ahead[listed++] = (const char *)keys_of(model, pages[p], layer, next.kv_head);
+    }
+    for (int s = 0; s < STREAMS; s++) ahead[listed + s] = ahead[listed - 1];
+    segment->width = model->head_width;
+    prefetch->count = listed;
+    prefetch->block_bytes = sizeof(bf16) * PAGE_TOKENS * model->head_width;
+    prefetch->first = prefetch->done = 0;
+}
+
+KERNEL void attend(const Model *model, int layer, Part part, Part next, Buffer partial) {
+    Segment segment;
+    Prefetch prefetch;
+    locate(model, layer, part, next, &segment, &prefetch);
+    const QueryBlock *block = part.block;
+    const Buffer queries = {query_of(model, part.kv_head, block->token * model->group + block->head),
+                            model->queries.stride};
+    _Alignas(CACHE_LINE) Weights weights[TILE_ROWS];
+    for (int first = 0; first < block->count; first += TILE_ROWS) {
+        int rows = min(TILE_ROWS, block->count - first);
+        int tokens = visible(model, block, first + rows - 1, part.segment);
+        if (!tokens) continue;
+        score(rows, &segment, &prefetch, tokens, rows_from(queries, first), weights);
+        soften(model, part, first, rows, tokens, weights, rows_from(partial, first));
+        weigh(rows, &segment, &prefetch, tokens, weights, rows_from(partial, first));
     }
 }
 
 KERNEL void merge(const Model *model, const QueryBlock *block, int segment, Buffer partial, Buffer total) {
     const int width = model->head_width;
+    const float scale = score_scale(model);
     for (int q = 0; q < block->count; q++) {
         if (!visible(model, block, q, segment)) continue;
         float *old = row_of(total, q), *old_summary = old + width;
         const float *new = row_of(partial, q), *new_summary = new + width;
         float peak = new_summary[PEAK] > old_summary[PEAK] ? new_summary[PEAK] : old_summary[PEAK];
-        vec keep = exp_negative(splat(old_summary[PEAK] - peak));
-        vec take = exp_negative(splat(new_summary[PEAK] - peak));
+        vec keep = exp_negative(splat((old_summary[PEAK] - peak) * scale));
+        vec take = exp_negative(splat((new_summary[PEAK] - peak) * scale));
         for (int d = 0; d < width; d += LANES) store(old + d, load(old + d) * keep + load(new + d) * take);
         old_summary[PEAK] = peak;
         old_summary[WEIGHT_SUM] = old_summary[WEIGHT_SUM] * keep[0] + new_summary[WEIGHT_SUM] * take[0];
@@ -134,13 +126,12 @@ KERNEL void merge(const Model *model, const QueryBlock *block, int segment, Buff
 }
 
 KERNEL void finish(const Model *model, int kv_head, const QueryBlock *block, Buffer total) {
-    const int size = model->config.head_size, group = model->group;
-    for (int q = 0; q < block->count; q++) {
-        const float *values = row_of(total, q);
-        int token = block->result + (block->head + q) / group,
-            head = kv_head * group + (block->head + q) % group;
-        input *out = (input *)row_of(model->attended, token) + head * size;
+    const size_t size = model->config.head_size, group = model->group;
+    for (int q = 0, token = block->result, head = block->head; q < block->count; q++) {
+        const float *restrict values = row_of(total, q);
+        input *restrict out = (input *)row_of(model->attended, token) + (kv_head * group + head) * size;
         float scale = 1 / values[model->head_width + WEIGHT_SUM];
-        for (int d = 0; d < size; d++) out[d] = to_input(values[d] * scale);
+        for (size_t d = 0; d < size; d++) out[d] = to_input(values[d] * scale);
+        if (++head == model->group) head = 0, token++;
     }
 }
