@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from tercet_core.errors import NotEnoughMemoryError, TercetError, UnsupportedModelError
 from tercet_core.sizing import ModelSize
@@ -12,6 +14,8 @@ from tercet_workers.backends.checkpoint import Weight, read_checkpoint
 from tercet_workers.backends.fused import _native
 from tercet_workers.backends.fused.backend import FusedBackend
 from tercet_workers.backends.rope import inverse_frequencies
+
+_LOADING_THREADS = 8
 
 
 def load(config: BackendConfig) -> Backend:
@@ -26,8 +30,8 @@ def load(config: BackendConfig) -> Backend:
     weights = read_checkpoint(config.weight_files, config.shape)
     model = _allocate(config, isa)
     _native.store_vector(model, "inv_freq", 0, inverse_frequencies(config.shape))
-    for weight in weights:
-        _store(model, weight)
+    with ThreadPoolExecutor(min(config.threads, _LOADING_THREADS)) as pool:
+        list(pool.map(partial(_store, model), weights))
     threads = "1 thread" if config.threads == 1 else f"{config.threads} threads"
     quantised = ", int8 weights" if config.weight_format == "int8" else ""
     return FusedBackend(model, config, f"fused ({isa}, {threads}{quantised})")

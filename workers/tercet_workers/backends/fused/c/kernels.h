@@ -6,6 +6,12 @@
 
 #include "step.h"
 
+typedef struct {
+    const Matrix *matrix;
+    int index;
+    const void *next; /* The weights that the thread will probably want after these. */
+} Panel;
+
 struct Kernels {
     const char *name;
     bool (*supported)(void);
@@ -16,9 +22,9 @@ struct Kernels {
     /* A row of inputs, as products with 8-bit weights take it. */
     void (*quantize)(const void *inputs, int count, InputSpan *spans);
     /* Set, or add to, one panel's 32 columns of `out`. */
-    void (*project)(const Matrix *matrix, int panel, Buffer in, int rows, Buffer out, bool add);
+    void (*project)(Panel panel, Buffer in, int rows, Buffer out, bool add);
     /* silu(gate) * up for one panel, written as inputs. At most BLOCK_TOKENS rows. */
-    void (*gate)(const Matrix *matrix, int panel, Buffer in, int rows, Buffer out);
+    void (*gate)(Panel panel, Buffer in, int rows, Buffer out);
 
     /* Finish a token's queries, keys and values (bias, norm, RoPE), and put them where attention reads. */
     void (*place)(const Model *model, const Scratch *scratch, int layer, int index, Token token);

@@ -54,13 +54,16 @@ static Buffer allocate_buffer(Model *model, double rows, int columns, size_t siz
 static float *allocate_vector(Model *model, int size) { return allocate(model, padded(size), sizeof(float)); }
 
 static Matrix matrix_of(const Config *config, int outputs, int inputs) {
-    return (Matrix){NULL, blocks_of(PANEL, outputs), padded(inputs), config->int8};
+    return (Matrix){.panels = blocks_of(PANEL, outputs), .inputs = padded(inputs), .int8 = config->int8};
 }
-static double size_of(Matrix matrix) { return (double)matrix.panels * panel_bytes(&matrix); }
 
-static Matrix place_matrix(Matrix matrix, char **next) {
-    matrix.data = *next;
-    *next += (size_t)size_of(matrix);
+/* The bytes that it takes of each of the two streams. */
+static double size_of(Matrix matrix) { return (double)matrix.panels * strip_bytes(&matrix); }
+
+static Matrix place_matrix(Matrix matrix, char **room, const Matrix *next) {
+    matrix.data = *room;
+    matrix.next = next;
+    *room += (size_t)size_of(matrix);
     return matrix;
 }
 
@@ -77,23 +80,26 @@ static void allocate_weights(Model *model) {
     Matrix down = matrix_of(config, config->hidden, config->mlp);
     Matrix output = matrix_of(config, config->vocabulary, config->hidden);
     double layer_size = size_of(qkv) + size_of(out) + size_of(gate_up) + size_of(down);
-    char *next = allocate_huge(model, config->layers * layer_size + (config->tied ? 1 : 2) * size_of(output));
+    double stream = config->layers * layer_size + (config->tied ? 1 : 2) * size_of(output);
+    char *room = allocate_huge(model, 2 * stream);
     model->layers = allocate(model, config->layers, sizeof(Layer));
     if (model->out_of_memory) return;
 
+    qkv.apart = out.apart = gate_up.apart = down.apart = output.apart = (size_t)stream;
     for (Layer *layer = model->layers; layer < model->layers + config->layers; layer++) {
-        layer->qkv = place_matrix(qkv, &next);
-        layer->out = place_matrix(out, &next);
-        layer->gate_up = place_matrix(gate_up, &next);
-        layer->down = place_matrix(down, &next);
+        layer->qkv = place_matrix(qkv, &room, &layer->out);
+        layer->out = place_matrix(out, &room, &layer->gate_up);
+        layer->gate_up = place_matrix(gate_up, &room, &layer->down);
+        bool last = layer + 1 == model->layers + config->layers;
+        layer->down = place_matrix(down, &room, last ? &model->output : &layer[1].qkv);
         layer->attention_norm = allocate_vector(model, config->hidden);
         layer->mlp_norm = allocate_vector(model, config->hidden);
         layer->qkv_bias = allocate_vector(model, qkv_size(config));
         layer->q_norm = allocate_vector(model, config->head_size);
         layer->k_norm = allocate_vector(model, config->head_size);
     }
-    model->output = place_matrix(output, &next);
-    model->embedding = config->tied ? model->output : place_matrix(output, &next);
+    model->output = place_matrix(output, &room, &model->layers[0].qkv);
+    model->embedding = config->tied ? model->output : place_matrix(output, &room, NULL);
     model->final_norm = allocate_vector(model, config->hidden);
     model->frequencies = allocate_vector(model, config->head_size / 2);
 }

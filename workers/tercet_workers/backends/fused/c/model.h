@@ -57,10 +57,14 @@ typedef struct {
     int16_t steps[SPAN];
 } InputSpan;
 
-typedef struct {
+/* The first strips of all panels of all matrices lie end to end, and so do the second, which makes two long
+ * streams. */
+typedef struct Matrix {
     char *data;
+    size_t apart; /* Bytes, from a panel's first strip to its second. */
     int panels, inputs;
     bool int8;
+    const struct Matrix *next; /* That a step multiplies by. */
 } Matrix;
 
 typedef struct {
@@ -143,9 +147,12 @@ static inline size_t panel_index(size_t inputs, size_t output, size_t input) {
 
 static inline int spans_of(const Matrix *matrix) { return blocks_of(SPAN, matrix->inputs); }
 
-static inline size_t panel_bytes(const Matrix *matrix) {
-    if (matrix->int8) return PANEL / STRIP * spans_of(matrix) * sizeof(WeightSpan);
-    return PANEL * sizeof(bf16) * matrix->inputs;
+static inline size_t strip_bytes(const Matrix *matrix) {
+    return matrix->int8 ? spans_of(matrix) * sizeof(WeightSpan) : STRIP * sizeof(bf16) * matrix->inputs;
+}
+
+static inline void *strip_of(const Matrix *matrix, int output) {
+    return matrix->data + output / PANEL * strip_bytes(matrix) + output % PANEL / STRIP * matrix->apart;
 }
 
 /* Keys have an output per token and an input per dimension. */

@@ -61,21 +61,45 @@ static void normalize(const Model *model, const float *norm, int count) {
 
 typedef enum { SET, ADD, GATE } Outcome;
 
+/* An item is a block of rows times a panel. */
 typedef struct {
-    const Kernels *kernels;
+    const Model *model;
     const Matrix *matrix;
     Buffer in, out;
     int count;
     Outcome outcome;
 } ProductJob;
 
+static int items_of(const ProductJob *job, const Matrix *matrix) {
+    return blocks_of(BLOCK_TOKENS, job->count) * matrix->panels;
+}
+
+static int share_start(const ProductJob *job, const Matrix *matrix, int thread) {
+    return (int)((int64_t)items_of(job, matrix) * thread / job->model->config.threads);
+}
+
+/* A guess at what the pool will give the thread: the rest of its share, and then its share of the next
+ * product. A thread that is helping with another's share has nothing more to fetch. */
+static const void *next_panel(const ProductJob *job, int item, int thread) {
+    const Matrix *matrix = job->matrix;
+    int first = share_start(job, matrix, thread), end = share_start(job, matrix, thread + 1);
+    if (item + 1 == end) {
+        matrix = matrix->next;
+        item = share_start(job, matrix, thread);
+    } else if (first <= item && item < end) {
+        item++;
+    }
+    return strip_of(matrix, item % matrix->panels * PANEL);
+}
+
 static void multiply_panel(const void *argument, int item, int thread) {
     const ProductJob *job = argument;
-    int panel = item % job->matrix->panels, first = item / job->matrix->panels * BLOCK_TOKENS;
-    int rows = min(BLOCK_TOKENS, job->count - first);
+    const Kernels *kernels = job->model->kernels;
+    Panel panel = {job->matrix, item % job->matrix->panels, next_panel(job, item, thread)};
+    int first = item / job->matrix->panels * BLOCK_TOKENS, rows = min(BLOCK_TOKENS, job->count - first);
     Buffer in = rows_from(job->in, first), out = rows_from(job->out, first);
-    if (job->outcome == GATE) job->kernels->gate(job->matrix, panel, in, rows, out);
-    else job->kernels->project(job->matrix, panel, in, rows, out, job->outcome == ADD);
+    if (job->outcome == GATE) kernels->gate(panel, in, rows, out);
+    else kernels->project(panel, in, rows, out, job->outcome == ADD);
 }
 
 static void multiply(const Model *model, Buffer in, int count, const Matrix *matrix, Outcome outcome,
@@ -84,8 +108,8 @@ static void multiply(const Model *model, Buffer in, int count, const Matrix *mat
         for_each_token((TokenJob){model, quantize_token, count, .in = in, .inputs = matrix->inputs});
         in = model->quantized;
     }
-    ProductJob job = {model->kernels, matrix, in, out, count, outcome};
-    pool_run(model->pool, multiply_panel, &job, blocks_of(BLOCK_TOKENS, count) * matrix->panels);
+    ProductJob job = {model, matrix, in, out, count, outcome};
+    pool_run(model->pool, multiply_panel, &job, items_of(&job, matrix));
 }
 
 /* Move the rows of the residual that are sampled after to its front. */

@@ -19,15 +19,11 @@ typedef struct {
 } VectorPlace;
 
 static void pack_row(const Matrix *matrix, int output, const char *row, int inputs) {
-    bf16 *to = (bf16 *)matrix->data + panel_index(matrix->inputs, output, 0);
+    bf16 *to = (bf16 *)strip_of(matrix, output) + panel_index(matrix->inputs, output % STRIP, 0);
     for (int pair = 0; pair < inputs / 2; pair++, to += 2 * STRIP, row += 2 * sizeof(bf16)) {
         memcpy(to, row, 2 * sizeof(bf16));
     }
     if (inputs % 2) memcpy(to, row, sizeof(bf16));
-}
-
-static WeightSpan *first_span(const Matrix *matrix, int output) {
-    return (WeightSpan *)matrix->data + (size_t)(output / STRIP) * spans_of(matrix);
 }
 
 /* The scale is rounded up, so that no step is out of range. It is not finite if some weight is not. */
@@ -45,7 +41,7 @@ static void quantize_span(const bf16 weights[SPAN], WeightSpan *span, int column
 }
 
 static void quantize_row(const Matrix *matrix, int output, const char *row, int inputs) {
-    WeightSpan *span = first_span(matrix, output);
+    WeightSpan *span = strip_of(matrix, output);
     for (bf16 weights[SPAN]; inputs > 0; inputs -= SPAN, span++) {
         if (inputs < SPAN) {
             memset(weights, 0, sizeof weights);
@@ -59,12 +55,13 @@ static void quantize_row(const Matrix *matrix, int output, const char *row, int 
 }
 
 void read_weights(const Matrix *matrix, int output, float *weights) {
+    const void *strip = strip_of(matrix, output);
     for (int i = 0, column = output % STRIP; i < matrix->inputs; i++) {
         if (matrix->int8) {
-            const WeightSpan *span = first_span(matrix, output) + i / SPAN;
+            const WeightSpan *span = (const WeightSpan *)strip + i / SPAN;
             weights[i] = span->steps[i % SPAN / 2][column][i % 2] * from_bf16(span->scales[column]);
         } else {
-            weights[i] = from_bf16(((const bf16 *)matrix->data)[panel_index(matrix->inputs, output, i)]);
+            weights[i] = from_bf16(((const bf16 *)strip)[panel_index(matrix->inputs, column, i)]);
         }
     }
 }

@@ -5,17 +5,22 @@
 
 enum { STREAM_AHEAD = 1024 /* bytes, in each strip */ };
 
-INLINE void multiply_weights(const Matrix *matrix, int panel, Buffer in, int rows, Buffer out, bool add) {
-    size_t size = panel_bytes(matrix);
-    const void *weights = matrix->data + panel * size;
+INLINE void multiply_weights(Panel panel, Buffer in, int rows, Buffer out, bool add) {
+    const Matrix *matrix = panel.matrix;
+    const void *weights = strip_of(matrix, panel.index * PANEL);
     /* One pass streams from memory. Several work from cache, and meanwhile fetch the next panel. */
-    uintptr_t ahead = (uintptr_t)weights + (passes_for(rows) == 1 ? STREAM_AHEAD : size);
-    if (matrix->int8) multiply_int8(&(Int8Product){weights, spans_of(matrix), in, out, rows, add, ahead});
-    else multiply(&(Product){weights, matrix->inputs, matrix->inputs / 2, in, out, rows, add, ahead});
+    uintptr_t ahead = passes_for(rows) == 1 ? (uintptr_t)weights + STREAM_AHEAD : (uintptr_t)panel.next;
+    if (matrix->int8) {
+        size_t apart = matrix->apart / sizeof(WeightSpan);
+        multiply_int8(&(Int8Product){weights, apart, spans_of(matrix), in, out, rows, add, ahead});
+    } else {
+        size_t apart = matrix->apart / (STRIP * sizeof(bf16));
+        multiply(&(Product){weights, apart, matrix->inputs / 2, in, out, rows, add, ahead});
+    }
 }
 
-KERNEL void project(const Matrix *matrix, int panel, Buffer in, int rows, Buffer out, bool add) {
-    multiply_weights(matrix, panel, in, rows, floats_from(out, panel * PANEL), add);
+KERNEL void project(Panel panel, Buffer in, int rows, Buffer out, bool add) {
+    multiply_weights(panel, in, rows, floats_from(out, panel.index * PANEL), add);
 }
 
 INLINE vec silu(vec x) {
@@ -24,11 +29,11 @@ INLINE vec silu(vec x) {
     return choose(negative, x * small, x) / (1.0f + small);
 }
 
-KERNEL void gate(const Matrix *matrix, int panel, Buffer in, int rows, Buffer out) {
+KERNEL void gate(Panel panel, Buffer in, int rows, Buffer out) {
     _Alignas(CACHE_LINE) float both[BLOCK_TOKENS][PANEL];
-    multiply_weights(matrix, panel, in, rows, (Buffer){(char *)both, sizeof both[0]}, false);
+    multiply_weights(panel, in, rows, (Buffer){(char *)both, sizeof both[0]}, false);
     for (int r = 0; r < rows; r++) {
-        input *gated = (input *)row_of(out, r) + panel * GATES;
+        input *gated = (input *)row_of(out, r) + panel.index * GATES;
         for (int i = 0; i < GATES; i += LANES) {
             store_inputs(gated + i, silu(load(both[r] + i)) * load(both[r] + GATES + i));
         }

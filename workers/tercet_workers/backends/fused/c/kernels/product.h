@@ -17,8 +17,8 @@ enum { PAIR_BYTES = STRIP * 2 * sizeof(bf16), CACHE_LINE = 64 };
 
 typedef struct {
     const bf16 *panel;
-    int inputs; /* That the panel has. */
-    int pairs;  /* Of those, to multiply. */
+    size_t inputs; /* From the start of one strip to that of the other. */
+    int pairs;     /* Of inputs, to multiply. */
     Buffer in, out;
     int rows;
     bool add;

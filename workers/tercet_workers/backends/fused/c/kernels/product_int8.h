@@ -12,6 +12,7 @@ enum { MOST_INPUT = 32767 };
 
 typedef struct {
     const WeightSpan *panel;
+    size_t apart; /* Spans, from the start of one strip to that of the other. */
     int spans;
     Buffer in /* Of InputSpan. */, out;
     int rows;
@@ -37,8 +38,8 @@ KERNEL void quantize(const void *inputs, int count, InputSpan *spans) {
 }
 
 /* Where a tile's vector `v` lies, given the span and the column of its first. */
-#define OF_VECTOR(span, spans, column, v, field)                                                             \
-    (&(span)[(v) * LANES / STRIP * (spans)].field[(column) + (v) * LANES % STRIP])
+#define OF_VECTOR(span, apart, column, v, field)                                                             \
+    (&(span)[(v) * LANES / STRIP * (apart)].field[(column) + (v) * LANES % STRIP])
 
 INLINE words both_steps(const InputSpan *span, size_t pair) {
     uint32_t both;
@@ -53,13 +54,13 @@ INLINE vec load_scales(const bf16 *scales) {
 }
 
 /* As in `take_turn`, the operands of the tile's shorter side are held in registers. */
-INLINE void add_pair(words sums[][PANEL / LANES], int rows, const WeightSpan *span, size_t spans, int column,
+INLINE void add_pair(words sums[][PANEL / LANES], int rows, const WeightSpan *span, size_t apart, int column,
                      Buffer in, size_t pair) {
     const int width = tile_width(rows);
     words held[TILE_ROWS];
     if (width < rows) {
         UNROLLED for (int v = 0; v < width; v++) {
-            held[v] = widen(OF_VECTOR(span, spans, column, v, steps[pair]));
+            held[v] = widen(OF_VECTOR(span, apart, column, v, steps[pair]));
         }
         UNROLLED for (int r = 0; r < rows; r++) {
             words passing = both_steps(row_of(in, r), pair);
@@ -68,7 +69,7 @@ INLINE void add_pair(words sums[][PANEL / LANES], int rows, const WeightSpan *sp
     } else {
         UNROLLED for (int r = 0; r < rows; r++) held[r] = both_steps(row_of(in, r), pair);
         UNROLLED for (int v = 0; v < width; v++) {
-            words passing = widen(OF_VECTOR(span, spans, column, v, steps[pair]));
+            words passing = widen(OF_VECTOR(span, apart, column, v, steps[pair]));
             UNROLLED for (int r = 0; r < rows; r++) sums[r][v] = add_steps(sums[r][v], passing, held[r]);
         }
     }
@@ -78,23 +79,23 @@ INLINE void add_pair(words sums[][PANEL / LANES], int rows, const WeightSpan *sp
 INLINE uintptr_t multiply_int8_tile(const Int8Product *product, int first, int rows, int column,
                                     uintptr_t ahead, size_t pace) {
     const int width = tile_width(rows);
-    const size_t spans = product->spans;
+    const size_t apart = product->apart;
     const Buffer out = floats_from(rows_from(product->out, first), column);
     Buffer in = rows_from(product->in, first);
     UNROLLED for (int r = 0; r < rows; r++) {
         if (!product->add) memset(row_of(out, r), 0, width * sizeof(vec));
     }
-    const WeightSpan *span = product->panel + column / STRIP * spans;
-    for (const WeightSpan *end = span + spans; span < end; span++, in.data += sizeof(InputSpan)) {
+    const WeightSpan *span = product->panel + column / STRIP * apart;
+    for (int left = product->spans; left; left--, span++, in.data += sizeof(InputSpan)) {
         words sums[TILE_ROWS][PANEL / LANES] = {0};
         ROLLED for (size_t pair = 0; pair < SPAN / 2; pair += 2, ahead += pace) {
             __builtin_prefetch((const void *)ahead);
-            __builtin_prefetch((const void *)(ahead + spans * sizeof(WeightSpan)));
-            add_pair(sums, rows, span, spans, column % STRIP, in, pair);
-            add_pair(sums, rows, span, spans, column % STRIP, in, pair + 1);
+            __builtin_prefetch((const void *)(ahead + apart * sizeof(WeightSpan)));
+            add_pair(sums, rows, span, apart, column % STRIP, in, pair);
+            add_pair(sums, rows, span, apart, column % STRIP, in, pair + 1);
         }
         UNROLLED for (int v = 0; v < width; v++) {
-            vec scales = load_scales(OF_VECTOR(span, spans, column % STRIP, v, scales));
+            vec scales = load_scales(OF_VECTOR(span, apart, column % STRIP, v, scales));
             UNROLLED for (int r = 0; r < rows; r++) {
                 vec sum = __builtin_convertvector((flags)sums[r][v], vec), *total = (vec *)row_of(out, r) + v;
                 store(total, multiply_add(sum, scales * ((InputSpan *)row_of(in, r))->scale, load(total)));
