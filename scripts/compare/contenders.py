@@ -17,14 +17,12 @@ LLAMA_ONE = [f"-np 1 -c 1024 {it} {_FRESH}" for it in (_FLASH, _PLAIN, _UNPINNED
 LLAMA_DEEP = [f"-np 1 -c 2304 {it}" for it in (_FLASH, _PLAIN)]
 LLAMA_INTERFERENCE = [f"-np 5 -c 10240 -b {size} -ub {size} {_FLASH} {_FRESH}" for size in (64, 256, 2048)]
 # Without -kvu, a step is split wherever the busy slots are not neighbours.
-LLAMA_TRACE = [f"-np 16 -c 8192 -kvu {it}{_FLASH} {_FRESH}" for it in ("", "-b 64 -ub 64 ")]
-LLAMA_CHART = [f"-np 32 -c 8192 -kvu {_FLASH} {_FRESH}"]
+LLAMA_TRACE = [f"-np 16 -c 8192 {it} {_FLASH} {_FRESH}" for it in ("-no-kvu", "-kvu -b 64 -ub 64")]
 
 
 def llama_streams(streams: int) -> list[str]:
-    """With several streams, `-fa off` is a quarter slower. `-kvu` helps 8, and not 32."""
-    choices = (_FLASH, _UNPINNED, *([f"-kvu {_FLASH}"] if streams <= 8 else []))
-    return [f"-np {streams} -c {streams * 256} {it} {_FRESH}" for it in choices]
+    """With several streams, `-fa off` is a quarter slower. With a slot for each, `-kvu` gains nothing."""
+    return [f"-np {streams} -c {streams * 256} {it} {_FRESH}" for it in (_FLASH, _UNPINNED)]
 
 
 def best_vllm(run: Run) -> AbstractContextManager[Server]:

@@ -22,6 +22,7 @@ STREAMS = (1, 2, 4, 8, 16, 32)
 SLO_STREAMS = 8
 """`slo.tpot` is what `profile: throughput` gives this many, so that the cap shows on any machine."""
 _THROUGHPUT = "Tercet, profile: throughput"
+_LLAMA = "llama.cpp"
 _UNREPEATING = {"temperature": 1}
 """A greedy answer to a random prompt repeats itself, which would flatter speculation."""
 
@@ -36,11 +37,15 @@ def measure(run: Run) -> Iterator[Finding]:
         milliseconds = round(1000 / _speed(summarize(_batch(stage, _THROUGHPUT, SLO_STREAMS))))
         speed = f"Tercet, profile: speed, slo.tpot: {milliseconds}ms"
         stage.add_tercet({**TOGETHER, "profile": "speed", "slo": {"tpot": f"{milliseconds}ms"}}, name=speed)
-        stage.add_llama(contenders.LLAMA_CHART)
         stage.add_vllm()
         stage.warm_up()
         for streams in STREAMS[::3] if run.quick else STREAMS:
-            sides = {name: partial(_batch, stage, name, streams, name == speed) for name in stage.names}
+            others = [name for name in stage.names if not name.startswith(_LLAMA)]
+            sides = {name: partial(_batch, stage, name, streams, name == speed) for name in others}
+            # llama-server is fastest with just as many slots as streams.
+            for name in stage.add_llama(contenders.llama_streams(streams)[:1]):
+                stage.uniform(name, streams, 2, 3)
+                sides[f"{_LLAMA}, a slot for each stream"] = partial(_batch, stage, name, streams)
             for name, rounds in interleave(sides, run.rounds(2), warm_up=False).items():
                 records = [record for records in rounds for record in records]
                 curves[name][streams] = summarize(records, seconds=sum(map(wall_time, rounds)))

@@ -46,12 +46,15 @@ class Stage:
         spec = {**spec, "decode": {**spec["decode"], "kvCache": {"hot": {"size": "1Gi"}}}}
         self._servers[name] = self._stack.enter_context(servers.tercet(self._run, spec, name=name, **model))
 
-    def add_llama(self, choices: Iterable[str], weights: str = "bf16") -> None:
+    def add_llama(self, choices: Iterable[str], weights: str = "bf16") -> list[str]:
+        """Returns their names: none if llama.cpp was not supplied."""
+        before = len(self._servers)
         mask = f"{sum(1 << core for core in self._run.cores):x}"
         for choice in choices if self._run.has_llama(weights=weights) else ():
             settings = choice.format(mask=mask)
             server = self._stack.enter_context(servers.llama_server(self._run, settings, weights=weights))
             self._servers[server.name] = server
+        return self.names[before:]
 
     def add_vllm(self) -> None:
         """It spins for a second after each request, so it is frozen between its turns."""
