@@ -152,6 +152,21 @@ def test_long_prompts_get_the_time_that_streams_can_spare(name, profile):
     assert 0.8 * tpot < max(map(world.tpot, streams)) <= tpot
 
 
+@pytest.mark.parametrize("name", ["narrow", "wide", "no free tokens"])
+def test_requests_that_arrive_together_lose_little_by_the_pacing(name):
+    machine = MACHINES[name]
+    world = World(machine, "throughput")
+    for _ in range(2):  # The first round warms up.
+        began, tpot = world.now, 5 * world.alone
+        world.add(world.words(32), world.words(64), tpot)
+        world.step()
+        for _ in range(31):
+            world.add(world.words(32), world.words(64), tpot)
+        world.finish()
+    at_once = machine(Work(1024, 32, 1024, 16384, True)) + 63 * machine(Work.streams(32, 32 * 64))
+    assert world.now - began < 1.08 * at_once
+
+
 def test_the_tail_of_a_handoff_is_spread_over_a_few_steps():
     world = World(MACHINES["narrow"], "throughput")
     for _ in range(4):
@@ -198,6 +213,6 @@ def test_a_guess_continues_an_earlier_copy_of_the_last_tokens(arrivals):
             for at in range(len(tokens))
         }
         longest = max(lengths.values())
-        assert lookup.follow() == (longest >= 2)
-        if longest >= 2:
+        assert lookup.follow() == (longest > 0)
+        if longest:
             assert lookup.draft(1)[0] in {tokens[at] for at in lengths if lengths[at] == longest}

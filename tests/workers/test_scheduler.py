@@ -30,7 +30,7 @@ class Plain:
     def admits(self, active, newcomer, now):
         return True
 
-    def prompt_share(self, streams, prompts, room, now):
+    def prompt_share(self, streams, room, now):
         return PromptShare(StepCost(1), Work(), SHARED_TOKENS if streams else room, 1e9, 1e9)
 
     def drafts(self, streams, room, now):
@@ -46,7 +46,7 @@ class Whimsical:
     def admits(self, active, newcomer, now):
         return not active or self.random.random() < 0.7
 
-    def prompt_share(self, streams, prompts, room, now):
+    def prompt_share(self, streams, room, now):
         return PromptShare(
             StepCost(1), Work(), room, *self.random.choices([0, 3, 1e9] if streams else [1e9], k=2)
         )

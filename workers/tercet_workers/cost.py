@@ -85,7 +85,7 @@ class StepCost:
         variance = sum(map(mul, blame, shares)) + _NOISE
         gains = [part / variance for part in blame]
         self._prices = [
-            price * math.exp(gain * error) for price, gain in zip(self._prices, gains, strict=True)
+            price * math.exp(min(gain * error, 1)) for price, gain in zip(self._prices, gains, strict=True)
         ]
         kept = 1 - _FORGETTING
         self._doubt = [

@@ -41,12 +41,15 @@ class Owner(Protocol):
     def failed(self, message: str) -> None: ...
 
 
+_News = list[tuple[Sequence, list[Sampled], Stage]]
+
+
 class _Outcome(NamedTuple):
     step: Step
     seconds: float
     """From the step's scheduling to its end."""
     run_seconds: float
-    news: list[tuple[Sequence, list[Sampled], Stage]]
+    news: _News
     error: Exception | None = None
 
 
@@ -141,7 +144,7 @@ class Engine:
                 return
             now = time.monotonic()
             with self._lock:
-                news = [
+                news: _News = [
                     (sequence, self.scheduler.record(sequence, row, samples, now), sequence.stage)
                     for (sequence, row), samples in zip(step.rows.items(), results, strict=True)
                     if sequence.stage is Stage.RUNNING

@@ -10,7 +10,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import count, cycle, islice
 
-_LENGTHS = (2, 3, 4, 6, 8, 12, 16, 24)
+_LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16, 24)
 """Matches from one of these lengths up to the next share their odds."""
 _PRIOR_TRIES = 3
 

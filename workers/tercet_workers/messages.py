@@ -21,7 +21,6 @@ class RefusalError(Exception):
 def decode_sequence(start: pb.Start, model: pb.ModelInfo) -> Sequence:
     _require(len(start.prompt) > 0, "the prompt is empty")
     _require(start.max_tokens > len(start.output), "max_tokens leaves no room for another token")
-    _require(0 <= start.tpot_seconds < math.inf, "tpot_seconds must be 0 or more")
     _require_room(len(start.prompt) + start.max_tokens, model)
     return Sequence(
         tokens=_tokens([*start.prompt, *start.output], model),
@@ -31,7 +30,7 @@ def decode_sequence(start: pb.Start, model: pb.ModelInfo) -> Sequence:
         stop_tokens=frozenset(start.stop_tokens),
         sampling=_sampling(start.sampling, model),
         wants_handoff=start.HasField("prefill"),
-        tpot_seconds=start.tpot_seconds or DEFAULT_TPOT_SECONDS,
+        tpot_seconds=start.tpot_seconds if 0 < start.tpot_seconds < math.inf else DEFAULT_TPOT_SECONDS,
     )
 
 

@@ -29,14 +29,20 @@ _GROWTH_TOKENS = 128
 
 _LEAST_PAUSE = 0.15
 _GENTLE_PAUSE = 0.5
-"""Both are what prompts add to a step of the streams alone, as a share of it."""
+_FUTILE_PAUSE = 3
+"""Each is what prompts add to a step of the streams alone, as a share of it."""
 _LONGEST_GAP = 2
 """In TPOT targets, however far ahead the streams are."""
-_PROMPT_STEPS = 4
-"""A prompt that can be read in this many steps gains little from longer pauses."""
+_LENDING_TOKENS = 32
+"""Under `throughput` a stream lends prompts half of what it will gain over its next tokens."""
+_TAIL_STEPS = 4
+"""Over how many steps the rest of a prompt may be spread after a handoff, to keep them gentle."""
 _LONE_STEP_SECONDS = 0.5
 _LONE_STEP_FACTOR = 16
 """With no stream, pages and first tokens still wait for a step's end. Yet its fixed cost must stay small."""
+
+_LEARNING_STRIDE = 4
+"""Under `throughput`, steps of streams alone decide little, so most are not worth learning from."""
 
 _LONGEST_DRAFT = 32
 _LEAST_GAIN = 1.03
@@ -48,7 +54,7 @@ class PromptShare:
     """The prompt tokens of one step. The first prompt always gets some, and one cut short is the last."""
 
     def __init__(self, cost: StepCost, work: Work, room: int, gentle: float, longest: float) -> None:
-        """The step may take `gentle` seconds for any prompt, and `longest` for a long one."""
+        """The step may take `longest` seconds, but only `gentle` for a handoff's short tail."""
         self._cost = cost
         self._work = work
         self._room = room
@@ -71,7 +77,7 @@ class PromptShare:
                 counts, seconds, key=lambda n: self._cost.seconds(self._work.with_prompt(start, n))
             )
 
-        part = min(most, math.ceil(prompt.unread / _PROMPT_STEPS))
+        part = min(most, math.ceil(prompt.tail / _TAIL_STEPS)) if prompt.tail else most
         count = max(self._least, fitting(self._gentle, most), fitting(self._longest, part))
         if 2 * PAGE_TOKENS <= count < prompt.pending:
             count -= (start + count) % PAGE_TOKENS  # Only full pages can be sent or shared.
@@ -87,10 +93,13 @@ class Pacer:
         self._cost = StepCost(token_seconds)
         self._odds = Odds(_WORKER_MEMORY)
         self._widest = 0
+        self._steps = 0
 
     def learn(self, work: Work, streams: int, seconds: float) -> None:
         """`streams` of the step's rows gave tokens."""
-        self._cost.learn(work, seconds)
+        self._steps += 1
+        if self._for_speed or work.ragged or self._steps % _LEARNING_STRIDE == 0:
+            self._cost.learn(work, seconds)
         self._widest = max(self._widest, streams)
 
     def admits(self, active: list[Sequence], newcomer: Sequence, now: float) -> bool:
@@ -119,18 +128,21 @@ class Pacer:
             most = min(most, len(streams))  # Whatever was predicted, some are behind.
         return max(1, bisect_right(range(1, most + 1), longest, key=seconds))
 
-    def prompt_share(self, streams: list[Sequence], prompts: int, room: int, now: float) -> PromptShare:
-        """`prompts` wait to be read here, and the step has `room` for that many of their tokens."""
-        work = _work_of(streams)
+    def prompt_share(self, streams: list[Sequence], room: int, now: float) -> PromptShare:
+        """The step has `room` for that many prompt tokens."""
+        work, alone = _work_of(streams), self._cost.seconds(Work.streams(1, 1))
         if not streams:
-            lone = max(_LONE_STEP_SECONDS, _LONE_STEP_FACTOR * self._cost.seconds(Work.streams(1, 1)))
+            lone = max(_LONE_STEP_SECONDS, _LONE_STEP_FACTOR * alone)
             return PromptShare(self._cost, work, room, lone, lone)
-        plain = self._cost.seconds(work._replace(ragged=True))
-        gentle = plain * (1 + max(_GENTLE_PAUSE, prompts / len(streams)))
-        longest = max(_slack(streams, now), plain * (1 + _LEAST_PAUSE))
-        return PromptShare(
-            self._cost, work, room, min(gentle, longest) if self._for_speed else gentle, longest
-        )
+        plain, shared = self._cost.seconds(work), self._cost.seconds(work._replace(ragged=True))
+        gentle = shared * (1 + _GENTLE_PAUSE)
+        if (alone if self._for_speed else plain) > max(it.tpot_seconds for it in streams):
+            longest = shared * (1 + _FUTILE_PAUSE)
+        elif self._for_speed:
+            longest = max(_slack(streams, now), shared * (1 + _LEAST_PAUSE))
+        else:
+            longest = max(_slack(streams, now, later_steps=plain), gentle)
+        return PromptShare(self._cost, work, room, min(gentle, longest), longest)
 
     def drafts(self, streams: list[Sequence], room: int, now: float) -> list[tuple[Sequence, "array[int]"]]:
         """Those that promise the most tokens a second, with at most `room` tokens in all."""
@@ -171,8 +183,12 @@ def _work_of(streams: list[Sequence]) -> Work:
     return Work.streams(len(streams), sum(len(stream.tokens) for stream in streams))
 
 
-def _slack(streams: list[Sequence], now: float) -> float:
-    """The longest step that leaves every stream's mean within its target."""
-    return min(
-        min(it.due - now, _LONGEST_GAP * it.tpot_seconds) if it.due else it.tpot_seconds for it in streams
-    )
+def _slack(streams: list[Sequence], now: float, later_steps: float = math.inf) -> float:
+    """The longest step that keeps every stream's target. Quick `later_steps` can make up for it."""
+
+    def of(stream: Sequence) -> float:
+        target = stream.tpot_seconds
+        lent = max(0, TPOT_AIM * target - later_steps) * min(stream.tokens_left - 1, _LENDING_TOKENS) / 2
+        return min((stream.due - now if stream.due else target) + lent, _LONGEST_GAP * target)
+
+    return min(map(of, streams))

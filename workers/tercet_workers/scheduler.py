@@ -7,7 +7,6 @@ How much a step should hold is for the pacer to say. No choice of its can change
 
 from collections import deque
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import NamedTuple
 
 from tercet_proto.keys import PAGE_TOKENS
@@ -63,8 +62,8 @@ class Scheduler:
         streams = [sequence for sequence in running if sequence.decoding]
         for sequence in streams:
             self._add_row(step, sequence, 1)
-        if self.waiting or len(streams) < len(running):
-            prompts = [sequence for sequence in running if sequence.pending and not sequence.decoding]
+        prompts = [sequence for sequence in running if sequence not in step.rows and sequence.pending]
+        if prompts or self.waiting:
             self._add_prompts(step, streams, prompts, now)
         if streams and len(step.rows) == len(streams):
             self._add_drafts(step, streams, now)
@@ -101,7 +100,7 @@ class Scheduler:
         """Whatever has not arrived is computed here."""
         sequence.stage = Stage.RUNNING
         sequence.wants_handoff = False
-        sequence.unread = sequence.pending
+        sequence.tail = sequence.pending
 
     def check(self) -> None:
         self.pool.check(page for sequence in self.active for page in sequence.pages)
@@ -131,16 +130,13 @@ class Scheduler:
         self.pool.hold(found)
         sequence.pages = found + [self.pool.allocate() for _ in range(fresh)]
         sequence.computed = len(found) * PAGE_TOKENS
-        sequence.unread = sequence.pending
         sequence.wants_handoff &= len(found) < sequence.reusable_pages
         sequence.stage = Stage.RECEIVING if sequence.wants_handoff else Stage.RUNNING
         self.active.append(sequence)
         return True
 
     def _add_prompts(self, step: Step, streams: list[Sequence], prompts: list[Sequence], now: float) -> None:
-        queued = islice(self.waiting, self._limits.sequences - len(self.active))
-        count = len(prompts) + sum(not sequence.wants_handoff for sequence in queued)
-        share = self._pacer.prompt_share(streams, count, self._limits.step_tokens - len(streams), now)
+        share = self._pacer.prompt_share(streams, self._limits.step_tokens - len(streams), now)
         for sequence in prompts:
             self._add_row(step, sequence, share.take(sequence))
         # A prompt that cannot run yet stays out, since the one before it may be computing its prefix.
@@ -184,6 +180,6 @@ class Scheduler:
         self.active.remove(sequence)
         self.pool.release(sequence.pages)
         sequence.pages = []  # A new list: a step may still be reading the old one.
-        sequence.computed = 0
+        sequence.computed = sequence.tail = 0
         sequence.due = 0.0
         sequence.stage = stage

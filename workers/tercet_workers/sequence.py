@@ -41,8 +41,8 @@ class Sequence:
     pages: list[int] = field(default_factory=list)
     computed: int = 0
     """The positions before this one have their KV in `pages`."""
-    unread: int = 0
-    """How many tokens were left to compute when it last began to run."""
+    tail: int = 0
+    """How many tokens its handoff left to compute. 0: it has had none."""
     due: float = 0.0
     """When its next token must come, to keep its mean within `tpot_seconds`. 0: it has had none yet."""
     lookup: Lookup | None = None

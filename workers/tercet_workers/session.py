@@ -6,7 +6,6 @@ up the engine.
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import suppress
 
 from tercet_proto.transport import HEARTBEAT_SECONDS
 from tercet_proto.v1 import worker_pb2 as pb
@@ -29,17 +28,17 @@ class Session:
         """Until the gateway stops sending, the call is cancelled, or `end` is called."""
         reader = asyncio.create_task(self._read(commands))
         reader.add_done_callback(lambda _: self.end())
+        heart = asyncio.create_task(self._beat())
         try:
             await write(self._update(self._worker.info))
             while self._events or not self._ending:
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(HEARTBEAT_SECONDS):
-                        await self._news.wait()
+                await self._news.wait()
                 await write(self._update())
             if reader.done():
                 reader.result()
         finally:
             reader.cancel()
+            heart.cancel()
             self.end()
 
     def send_update(self) -> None:
@@ -53,6 +52,12 @@ class Session:
             generation.cancel()
             self._emit(pb.Event(id=number, failure=failure))
         self._news.set()
+
+    async def _beat(self) -> None:
+        """Also between other updates, which costs less than a timer for each of those."""
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            self._news.set()
 
     async def _read(self, commands: AsyncIterator[pb.Command]) -> None:
         async for command in commands:
