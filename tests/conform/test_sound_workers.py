@@ -9,7 +9,7 @@ from support.conformance import judge, served
 from support.processes import SMOL
 
 KINDS = [
-    {"backend": "fused"},
+    {"backend": "fused", "profile": "speed"},
     {"backend": "torch", "wire_format": "int8", "kv_format": "f16"},
 ]
 
