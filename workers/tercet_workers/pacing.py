@@ -46,8 +46,13 @@ _LEARNING_STRIDE = 4
 
 _LONGEST_DRAFT = 32
 _LEAST_GAIN = 1.03
+_DRAFTING_STEPS = 24
+"""After that many in a row one step has no drafts, so that what they must beat stays measured."""
 _SEQUENCE_MEMORY = 50
 _WORKER_MEMORY = 200
+
+
+Draft = tuple[Sequence, "array[int]"]
 
 
 class PromptShare:
@@ -94,6 +99,7 @@ class Pacer:
         self._odds = Odds(_WORKER_MEMORY)
         self._widest = 0
         self._steps = 0
+        self._drafting = 0
 
     def learn(self, work: Work, streams: int, seconds: float) -> None:
         """`streams` of the step's rows gave tokens."""
@@ -144,9 +150,14 @@ class Pacer:
             longest = max(_slack(streams, now, later_steps=plain), gentle)
         return PromptShare(self._cost, work, room, min(gentle, longest), longest)
 
-    def drafts(self, streams: list[Sequence], room: int, now: float) -> list[tuple[Sequence, "array[int]"]]:
+    def drafts(self, streams: list[Sequence], room: int, now: float) -> list[Draft]:
         """Those that promise the most tokens a second, with at most `room` tokens in all."""
-        if not self._for_speed or not (offers := [*filter(None, map(self._offer, streams))]):
+        chosen = self._best_drafts(streams, room, now) if self._for_speed else []
+        self._drafting = (self._drafting + 1) % _DRAFTING_STEPS if chosen else 0
+        return chosen if self._drafting else []
+
+    def _best_drafts(self, streams: list[Sequence], room: int, now: float) -> list[Draft]:
+        if not (offers := [*filter(None, map(self._offer, streams))]):
             return []
         work, expected = _work_of(streams), float(len(streams))
         plain = self._cost.seconds(work)
