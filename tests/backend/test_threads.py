@@ -37,8 +37,9 @@ def test_threads_sleep_between_steps_and_end_on_close(checkpoint, isa, count):
     folder = checkpoint("llama")
     before = set(TASKS.iterdir())
     backend = open_backend(folder, isa, threads=count)
+    # The caller is the other one. Those that loaded the weights may take a moment to go.
+    eventually(lambda: len(set(TASKS.iterdir()) - before) == count - 1)
     helpers = set(TASKS.iterdir()) - before
-    assert len(helpers) == count - 1  # The caller is the other one.
     assert backend.description.startswith(f"fused ({isa}, {count} thread")
     rows = [Row(random_tokens(folder, 200), 0, 200, range(7), 1)]
     first = backend.run(rows)

@@ -41,8 +41,11 @@ async def fingerprint(subject: Subject) -> None:
     """The fingerprint is that of the model's files, and says whether the wire is lossy."""
     folder = subject.reference.folder
     wire, other = ("int8", "lossless") if "int8" in subject.formats else ("lossless", "int8")
-    made = partial(asyncio.to_thread, fingerprint_files, folder / "config.json", weight_files(folder))
-    right, wrong = [[await made(weights, name) for weights in ("bf16", "int8")] for name in (wire, other)]
+    made = partial(fingerprint_files, folder / "config.json", weight_files(folder))
+    right, wrong = [
+        [await asyncio.to_thread(made, weights, name) for weights in ("bf16", "int8")]
+        for name in (wire, other)
+    ]
     said = subject.model.fingerprint
     require(said not in wrong, f'it is made with "{other}", but kv_formats calls for "{wire}"')
     require(said in right, f"it is {said.hex() or 'empty'}, but the files in {folder} give {right[0].hex()}")
