@@ -52,16 +52,17 @@ def split_page(page: Page, key: bytes) -> Iterator[pb.KvFrame]:
     return map(pb.KvFrame.FromString, serialise_page(page, key))
 
 
-def parse_frame(message: bytes) -> tuple[pb.KvFrame, Data]:
+def parse_frame(message: Data) -> tuple[pb.KvFrame, Data]:
     """A frame, and its data. Fields may come in any order, but only data that comes first is not copied."""
     try:
         if lead := _DATA_FIRST.match(message):
             end = lead.end() + sum((byte & 0x7F) << 7 * place for place, byte in enumerate(lead[1]))
-            header = pb.KvFrame.FromString(message[end:])
-            # The sizes differ if the message is cut short, or a later, empty `data` replaces the first.
-            if not header.data and end + header.ByteSize() == len(message):
+            rest = bytes(message[end:])
+            header = pb.KvFrame.FromString(rest)
+            # A later `data` replaces the first. An empty one shows only by being left out when serialised.
+            if end <= len(message) and not header.data and header.SerializeToString() == rest:
                 return header, memoryview(message)[lead.end() : end]
-        frame = pb.KvFrame.FromString(message)
+        frame = pb.KvFrame.FromString(bytes(message))
     except DecodeError:
         raise FrameError("a message is not a KvFrame") from None
     return frame, frame.data

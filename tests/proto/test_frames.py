@@ -46,6 +46,7 @@ FIELDS = st.one_of(
 @settings(derandomize=True, deadline=None, max_examples=400)
 @given(st.lists(FIELDS, max_size=4).map(b"".join))
 @example(b"\x22\x01a\x22\x00")
+@example(b"\x22\x01a\x10\xff\xff\xff\xff\x0f\x22\x00\x22\x80\x00")  # As long as it is when serialised again.
 def test_any_message_is_parsed_as_protobuf_parses_it(message):
     try:
         expected = pb.KvFrame.FromString(message)
