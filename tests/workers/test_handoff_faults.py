@@ -1,7 +1,7 @@
 """A handoff that goes wrong costs time only. A relay between the real workers provokes the faults."""
 
 import asyncio
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, nullcontext
 
 import grpc
 import pytest
@@ -15,20 +15,31 @@ from tercet_proto.keys import page_keys, root_key
 from tercet_proto.transport import open_channel
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_proto.v1.worker_pb2_grpc import WorkerServicer, WorkerStub, add_WorkerServicer_to_server
+from tercet_workers.bulk import Listener
 
 PROMPT = random_prompt(100)
 
 
 @asynccontextmanager
-async def relay(prefill, tamper):
+async def relay(prefill, tamper, bulk=False):
     """Yields a peer whose frames are `tamper(request, frames of the real one)`."""
+    listener = Listener("127.0.0.1")
 
     class Relay(WorkerServicer):
         async def Prefill(self, request, context):
+            request.bulk = False
             async with open_channel(prefill.peer.address) as channel:
                 frames = [frame async for frame in WorkerStub(channel).Prefill(request) if frame.data]
-            async for frame in tamper(request, frames):
-                yield frame
+
+            async def on_call(message):
+                await context.write(pb.KvFrame.FromString(message))
+
+            async with (
+                listener.offer(on_call) if bulk else nullcontext(on_call) as write,
+                aclosing(tamper(request, frames)) as tampered,
+            ):
+                async for frame in tampered:
+                    await write(frame.SerializeToString())
 
     server = grpc.aio.server()
     add_WorkerServicer_to_server(Relay(), server)
@@ -38,6 +49,7 @@ async def relay(prefill, tamper):
         yield pb.Peer(address=f"127.0.0.1:{port}", instance=prefill.peer.instance)
     finally:
         await server.stop(0)
+        listener.close()
 
 
 async def flipped_bit(request, frames):
@@ -50,6 +62,12 @@ async def swapped_pages(request, frames):
     frames[1].page, frames[2].page = 2, 1
     for number in (0, 2, 1):
         yield frames[number]
+
+
+async def oversized(request, frames):
+    yield frames[0]
+    frames[1].data = bytes(2 << 20)
+    yield frames[1]
 
 
 async def ends_early(request, frames):
@@ -66,19 +84,21 @@ async def freezes(request, frames):
     await asyncio.Event().wait()
 
 
+@pytest.mark.parametrize("bulk", [False, True], ids=["grpc", "bulk"])
 @pytest.mark.parametrize(
     ("tamper", "cause"),
     [
         (flipped_bit, "corrupt"),
         (swapped_pages, "corrupt"),
+        (oversized, "corrupt"),
         (ends_early, "corrupt"),
         (fails, "refused"),
         (freezes, "silent"),
     ],
 )
-async def test_decode_keeps_what_arrived_and_computes_the_rest(workers, prefill, decode, tamper, cause):
+async def test_decode_keeps_what_arrived_and_computes_the_rest(workers, prefill, decode, tamper, cause, bulk):
     before = workers[1].metric("tercet_handoff_failures_total", cause=cause)
-    async with relay(prefill, tamper) as peer:
+    async with relay(prefill, tamper, bulk) as peer:
         run = await decode.generate(PROMPT, prefill=peer)
     assert run.answer == (await decode.generate(PROMPT)).answer
     assert run.report.transferred_tokens == 32
@@ -103,7 +123,8 @@ async def test_decode_really_uses_the_transferred_kv(prefill, decode):
     assert misled.answer != (await decode.generate(PROMPT)).answer
 
 
-async def test_a_cancel_in_mid_transfer_ends_the_call_and_frees_the_reservation(prefill, decode):
+@pytest.mark.parametrize("bulk", [False, True], ids=["grpc", "bulk"])
+async def test_a_cancel_in_mid_transfer_ends_the_call_and_frees_the_reservation(prefill, decode, bulk):
     stalled, ended = asyncio.Event(), asyncio.Event()
 
     async def stall(request, frames):
@@ -116,7 +137,7 @@ async def test_a_cancel_in_mid_transfer_ends_the_call_and_frees_the_reservation(
         finally:
             ended.set()
 
-    async with relay(prefill, stall) as peer, asyncio.timeout(30):
+    async with relay(prefill, stall, bulk) as peer, asyncio.timeout(30):
         run = await decode.start(PROMPT, prefill=peer)
         await stalled.wait()
         await decode.until(lambda update: update.load.used_pages == 4)

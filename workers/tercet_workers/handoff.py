@@ -6,18 +6,20 @@ more is written, and the reserved pages can be given to another sequence at once
 
 import asyncio
 import logging
+import socket
 import time
 from collections.abc import Callable
 
 import grpc
 
 from tercet_core.metrics.worker import HandoffFailure
-from tercet_proto.encodings import FORMAT_NAMES
+from tercet_proto.encodings import FORMAT_NAMES, Data
 from tercet_proto.frames import FrameError, Page, PageReader, parse_frame
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_proto.pages import PageShape, convert_page
 from tercet_proto.transport import SERVICE, SILENCE_SECONDS
 from tercet_proto.v1 import worker_pb2 as pb
+from tercet_workers import bulk
 from tercet_workers.engine import Engine
 from tercet_workers.peers import Peers
 from tercet_workers.sequence import Sequence
@@ -33,7 +35,7 @@ async def pull_pages(
     cause: HandoffFailure
     try:
         with peers.channel(start.prefill) as channel:
-            await _receive(engine, channel, start, sequence, arrived)
+            await _receive(engine, peers, channel, start, sequence, arrived)
     except grpc.aio.AioRpcError as error:
         cause = "unavailable" if error.code() == grpc.StatusCode.UNAVAILABLE else "refused"
         detail = f"{error.code().name}: {error.details()}"
@@ -54,6 +56,7 @@ async def pull_pages(
 
 async def _receive(
     engine: Engine,
+    peers: Peers,
     channel: grpc.aio.Channel,
     start: pb.Start,
     sequence: Sequence,
@@ -67,23 +70,67 @@ async def _receive(
         tokens=sequence.tokens[: sequence.reusable_pages * PAGE_TOKENS],
         first_page=sequence.computed // PAGE_TOKENS,
         formats=model.info.kv_formats,
+        bulk=peers.bulk_may_work(start.prefill),
     )
     shape = PageShape.of(model.info)
     sizes = {FORMAT_NAMES[code]: shape.size(FORMAT_NAMES[code]) for code in request.formats}
     reader = PageReader(sequence.keys(sequence.reusable_pages), request.first_page, sizes)
-    prefill: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = channel.unary_stream(f"/{SERVICE}/Prefill")
-    call = prefill(request.SerializeToString())
+    call = _Call(channel, request)
     try:
-        while not reader.complete:
-            async with asyncio.timeout(SILENCE_SECONDS):
-                message = await call.read()
-            if not isinstance(message, bytes):
-                raise FrameError("the call ended before the last page")
-            if page := reader.feed(*parse_frame(message)):
+        frame, sent = await call.read()
+        offered = request.bulk and frame.HasField("bulk_offer")
+        if offered and not await call.take(start.prefill.address, frame.bulk_offer):
+            log.warning("no bulk connection to %s, so its pages come by gRPC", start.prefill.address)
+            peers.bulk_failed(start.prefill)
+        while True:
+            if page := reader.feed(frame, sent):
                 data = convert_page(page.data, page.format, model.backend.kv_format, shape)
                 model.backend.import_page(sequence.pages[page.number], data)
                 engine.page_arrived(sequence)
                 engine.metrics.handoff_bytes.inc(len(page.data))
                 arrived(page)
+            if reader.complete:
+                return
+            frame, sent = await call.read()
     finally:
-        call.cancel()
+        call.close()
+
+
+class _Call:
+    """One Prefill call's frames, whichever way they come."""
+
+    def __init__(self, channel: grpc.aio.Channel, request: pb.PrefillRequest) -> None:
+        prefill: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = channel.unary_stream(f"/{SERVICE}/Prefill")
+        self._call = prefill(request.SerializeToString())
+        self._bulk: socket.socket | None = None
+
+    async def take(self, address: str, offer: pb.BulkOffer) -> bool:
+        """Whether the frames will come on a bulk connection. Prefill decides, so the two ends agree."""
+        self._bulk = await bulk.connect(address, offer)
+        async with asyncio.timeout(SILENCE_SECONDS):
+            answer, _ = await self._read_call()
+        if not answer.bulk_taken:
+            self._close_bulk()
+        return self._bulk is not None
+
+    async def read(self) -> tuple[pb.KvFrame, Data]:
+        async with asyncio.timeout(SILENCE_SECONDS):
+            if self._bulk and (message := await bulk.receive(self._bulk)) is not None:
+                return parse_frame(message)
+            self._close_bulk()
+            return await self._read_call()
+
+    def close(self) -> None:
+        self._call.cancel()
+        self._close_bulk()
+
+    async def _read_call(self) -> tuple[pb.KvFrame, Data]:
+        message = await self._call.read()
+        if not isinstance(message, bytes):
+            raise FrameError("the call ended before the last page")
+        return parse_frame(message)
+
+    def _close_bulk(self) -> None:
+        if self._bulk:
+            self._bulk.close()
+            self._bulk = None

@@ -5,6 +5,7 @@ starts with a fresh connection.
 """
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from tercet_proto.transport import open_channel
 from tercet_proto.v1 import worker_pb2 as pb
 
 IDLE_SECONDS = 30.0
+BULK_RETRY_SECONDS = 300.0
 
 
 class Peers:
@@ -22,6 +24,7 @@ class Peers:
         self._channels: dict[tuple[str, str], grpc.aio.Channel] = {}
         self._calls: Counter[tuple[str, str]] = Counter()
         self._recent: set[tuple[str, str]] = set()
+        self._no_bulk_until: dict[tuple[str, str], float] = {}
 
     @contextmanager
     def channel(self, peer: pb.Peer) -> Iterator[grpc.aio.Channel]:
@@ -35,11 +38,20 @@ class Peers:
             self._calls -= Counter([name])
             self._recent.add(name)
 
+    def bulk_may_work(self, peer: pb.Peer) -> bool:
+        return time.monotonic() >= self._no_bulk_until.get((peer.address, peer.instance), 0)
+
+    def bulk_failed(self, peer: pb.Peer) -> None:
+        """Each try at a blocked port holds a handoff's pages back, so the next is put off."""
+        self._no_bulk_until[peer.address, peer.instance] = time.monotonic() + BULK_RETRY_SECONDS
+
     async def close_idle(self) -> None:
         """Runs until cancelled."""
         while True:
             await asyncio.sleep(IDLE_SECONDS)
             idle = self._channels.keys() - self._calls.keys() - self._recent
             self._recent.clear()
+            now = time.monotonic()
+            self._no_bulk_until = {name: end for name, end in self._no_bulk_until.items() if end > now}
             for channel in [self._channels.pop(name) for name in idle]:
                 await channel.close()

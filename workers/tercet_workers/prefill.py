@@ -5,7 +5,7 @@ The call is the only lease on the pages. However it ends, they are released and 
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 
 from tercet_proto.encodings import PageFormat
 from tercet_proto.frames import Page, serialise_page
@@ -14,12 +14,10 @@ from tercet_proto.pages import PageShape, choose_format, convert_page
 from tercet_proto.transport import HEARTBEAT_SECONDS
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.backends.base import Sampled
+from tercet_workers.bulk import Listener, Write
 from tercet_workers.engine import Engine
 from tercet_workers.messages import RefusalError, prefill_sequence
 from tercet_workers.sequence import Stage
-
-Write = Callable[[bytes], Awaitable[None]]
-"""Sends a serialised `KvFrame`."""
 
 _HEARTBEAT = pb.KvFrame().SerializeToString()
 
@@ -29,29 +27,34 @@ class Prefill:
         self._sequence = prefill_sequence(request, engine.model.info)
         self._format = _choose_format(request, engine.model.info)
         self._first_page = request.first_page
+        self._bulk = request.bulk
         self._engine = engine
         self._progress = asyncio.Event()
         self._cached_pages = 0
         self._failure: str | None = None
 
-    async def stream(self, write: Write) -> None:
-        sequence, metrics = self._sequence, self._engine.metrics
+    async def stream(self, write: Write, listener: Listener) -> None:
         began = time.monotonic()
-        self._engine.add(sequence, self)
+        self._engine.add(self._sequence, self)
         try:
-            for number, key in enumerate(sequence.keys(sequence.reusable_pages)):
-                if number < self._first_page:
-                    continue
-                await self._wait_for(number, write)
-                page = self._export(number)
-                # Counted first: the caller cancels once it has the last page, maybe before `write` returns.
-                metrics.handoff_bytes.inc(len(page.data))
-                if number == sequence.reusable_pages - 1:
-                    metrics.handoff_seconds.observe(time.monotonic() - began)
-                for frame in serialise_page(page, key):
-                    await write(frame)
+            async with listener.offer(write) if self._bulk else nullcontext(write) as chosen:
+                await self._send_pages(chosen, began)
         finally:
-            self._engine.remove(sequence)
+            self._engine.remove(self._sequence)
+
+    async def _send_pages(self, write: Write, began: float) -> None:
+        sequence, metrics = self._sequence, self._engine.metrics
+        for number, key in enumerate(sequence.keys(sequence.reusable_pages)):
+            if number < self._first_page:
+                continue
+            await self._wait_for(number, write)
+            page = self._export(number)
+            # Counted first: the caller cancels once it has the last page, maybe before `write` returns.
+            metrics.handoff_bytes.inc(len(page.data))
+            if number == sequence.reusable_pages - 1:
+                metrics.handoff_seconds.observe(time.monotonic() - began)
+            for frame in serialise_page(page, key):
+                await write(frame)
 
     def admitted(self) -> None:
         self._cached_pages = self._sequence.computed // PAGE_TOKENS

@@ -17,6 +17,7 @@ from tercet_core.metrics import serving_metrics
 from tercet_core.metrics.worker import WorkerMetrics
 from tercet_core.settings import WorkerSettings
 from tercet_proto.transport import SERVER_OPTIONS, join_address
+from tercet_workers.bulk import Listener
 from tercet_workers.engine import Engine
 from tercet_workers.heap import keep_freed_buffers
 from tercet_workers.model import Model, load_models
@@ -59,7 +60,8 @@ async def serve(
     compute = ThreadPoolExecutor(1, thread_name_prefix="compute")
     engines = [Engine(model, compute, metrics.model(model.info.name), settings) for model in models]
     worker = Worker(settings.role, engines, metrics)
-    service, health = WorkerService(worker), HealthService(worker)
+    listener = Listener(settings.host)
+    service, health = WorkerService(worker, listener), HealthService(worker)
     server = _bind(join_address(settings.host, settings.port), service, health)
     async with asyncio.TaskGroup() as group:
         loops = [group.create_task(engine.run()) for engine in engines]
@@ -72,6 +74,7 @@ async def serve(
             await _drain(worker, service, settings.drain_seconds)
         finally:
             await server.stop(_FLUSH_SECONDS)
+            listener.close()
         for loop in loops:
             loop.cancel()
     compute.shutdown(wait=False)

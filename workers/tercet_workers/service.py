@@ -9,6 +9,7 @@ from grpc_health.v1 import health, health_pb2
 from tercet_core.settings import LIVENESS_SERVICE
 from tercet_proto.transport import SERVICE
 from tercet_proto.v1 import worker_pb2 as pb
+from tercet_workers.bulk import Listener
 from tercet_workers.messages import RefusalError
 from tercet_workers.prefill import Prefill
 from tercet_workers.session import Session
@@ -24,8 +25,9 @@ _STATUS = {
 
 
 class WorkerService:
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: Worker, listener: Listener) -> None:
         self._worker = worker
+        self._listener = listener
         self.sessions: set[Session] = set()
 
     def handler(self) -> grpc.GenericRpcHandler:
@@ -66,7 +68,9 @@ class WorkerService:
         if not engines:
             await self._refuse(context, grpc.StatusCode.FAILED_PRECONDITION, "no model has that fingerprint")
         try:
-            await Prefill(request, engines[0]).stream(context.write)
+            await Prefill(request, engines[0]).stream(context.write, self._listener)
+        except OSError:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "the bulk connection broke")
         except RefusalError as refusal:
             await self._refuse(context, _STATUS[refusal.code], str(refusal))
 

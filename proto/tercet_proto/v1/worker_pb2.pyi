@@ -619,12 +619,15 @@ class PrefillRequest(_message.Message):
     TOKENS_FIELD_NUMBER: _builtins.int
     FIRST_PAGE_FIELD_NUMBER: _builtins.int
     FORMATS_FIELD_NUMBER: _builtins.int
+    BULK_FIELD_NUMBER: _builtins.int
     instance: _builtins.str
     """The prefill worker's, as the gateway named it."""
     fingerprint: _builtins.bytes
     tenant: _builtins.str
     first_page: _builtins.int
     """The caller has the pages before this one."""
+    bulk: _builtins.bool
+    """The caller would take the frames on a bulk connection. The worker may ignore this."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """From position 0, and a whole number of pages."""
@@ -642,10 +645,11 @@ class PrefillRequest(_message.Message):
         tokens: _abc.Iterable[_builtins.int] | None = ...,
         first_page: _builtins.int = ...,
         formats: _abc.Iterable[Global___KvFormat.ValueType] | None = ...,
+        bulk: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "first_page", b"first_page", "formats", b"formats", "instance", b"instance", "tenant", b"tenant", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bulk", b"bulk", "fingerprint", b"fingerprint", "first_page", b"first_page", "formats", b"formats", "instance", b"instance", "tenant", b"tenant", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -663,6 +667,8 @@ class KvFrame(_message.Message):
     DATA_FIELD_NUMBER: _builtins.int
     CHECKSUM_FIELD_NUMBER: _builtins.int
     CACHED_FIELD_NUMBER: _builtins.int
+    BULK_OFFER_FIELD_NUMBER: _builtins.int
+    BULK_TAKEN_FIELD_NUMBER: _builtins.int
     page: _builtins.int
     format: Global___KvFormat.ValueType
     offset: _builtins.int
@@ -673,6 +679,12 @@ class KvFrame(_message.Message):
     """CRC-32 of the page's key followed by all of the page's bytes."""
     cached: _builtins.bool
     """The sender had this page already."""
+    bulk_taken: _builtins.bool
+    """Only in the frame after an offer, which has no data: the rest come on the bulk connection."""
+    @_builtins.property
+    def bulk_offer(self) -> Global___BulkOffer:
+        """Only in a call's first frame, which then has no data, and only if the request has `bulk`."""
+
     def __init__(
         self,
         *,
@@ -682,11 +694,39 @@ class KvFrame(_message.Message):
         data: _builtins.bytes = ...,
         checksum: _builtins.int = ...,
         cached: _builtins.bool = ...,
+        bulk_offer: Global___BulkOffer | None = ...,
+        bulk_taken: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["bulk_offer", b"bulk_offer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached", b"cached", "checksum", b"checksum", "data", b"data", "format", b"format", "offset", b"offset", "page", b"page"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bulk_offer", b"bulk_offer", "bulk_taken", b"bulk_taken", "cached", b"cached", "checksum", b"checksum", "data", b"data", "format", b"format", "offset", b"offset", "page", b"page"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___KvFrame: _TypeAlias = KvFrame  # noqa: Y015
+
+@_typing.final
+class BulkOffer(_message.Message):
+    """A plain TCP connection for the frames of one Prefill call."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PORT_FIELD_NUMBER: _builtins.int
+    SECRET_FIELD_NUMBER: _builtins.int
+    port: _builtins.int
+    """On the host that the call went to."""
+    secret: _builtins.bytes
+    """16 random bytes, good for one connection."""
+    def __init__(
+        self,
+        *,
+        port: _builtins.int = ...,
+        secret: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["port", b"port", "secret", b"secret"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BulkOffer: _TypeAlias = BulkOffer  # noqa: Y015
