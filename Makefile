@@ -5,7 +5,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --quiet
 BUILD_INPUTS := pyproject.toml setup.py $(shell find workers -name '*.[ch]')
 
-.PHONY: up test test-vllm bench lint generate e2e kind-up kind-down
+.PHONY: up test test-sanitizers test-vllm bench lint generate e2e kind-up kind-down
 
 # Serve the demo pool, or another: make up ARGS="pool.yaml --port 8080"
 up: .venv/.tercet
@@ -13,6 +13,10 @@ up: .venv/.tercet
 
 test: .venv/.dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# The C under ASan and UBSan, or with SANITIZER=thread under TSan.
+test-sanitizers: .venv/.dev
+	scripts/sanitize.sh $(BIN)/python $(or $(SANITIZER),address) $(ARGS)
 
 # Against two real vLLM servers: make test-vllm VLLM=/path/to/vllm
 test-vllm: .venv/.dev
