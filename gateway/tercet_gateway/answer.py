@@ -60,8 +60,8 @@ class Answer:
         """`n` choices for each request, numbered through."""
         self.metrics = metrics
         self.error: RequestError | None = None
-        self.additions = 0
-        """Grows whenever there is something new to send."""
+        self.active = False
+        """Set whenever there is something new to send."""
         self.shortcut: Callable[[int, str], bool] | None = None
         """Is offered a choice's text when nothing waits to go before it, and says whether it has sent it."""
         self.arrived = arrived
@@ -92,6 +92,7 @@ class Answer:
         """Stop whatever still runs, and count what was done. Call it once, after `start`."""
         self._cancel()
         self._record()
+        self.choices = self._leaders = []  # They refer back, and would keep the prompts until a collection.
 
     def fail(self, error: RequestError) -> None:
         if not self.ended:
@@ -139,14 +140,14 @@ class Answer:
             migrations=sum(choice.generation.migrations for choice in self.choices),
         )
 
-    def add(self, choice: int, text: str, scored: Sequence[ScoredToken], finish: Finish | None) -> None:
-        self.additions += 1
-        delta = self._deltas.get(choice)
-        if delta is None:
-            plain = not finish and not scored and self.choices[choice].seen
-            if plain and self.shortcut and self.shortcut(choice, text):
+    def add(self, choice: "Choice", text: str, scored: Sequence[ScoredToken], finish: Finish | None) -> None:
+        self.active = True
+        index, shortcut = choice.index, self.shortcut
+        if index not in self._deltas:
+            if shortcut and choice.seen and not finish and not scored and shortcut(index, text):
                 return
-            delta = self._deltas[choice] = Delta(choice)
+            self._deltas[index] = Delta(index)
+        delta = self._deltas[index]
         delta.parts.append(text)
         delta.scored += scored
         delta.finish = finish
@@ -178,9 +179,9 @@ class Answer:
     def _record(self) -> None:
         metrics, usage, timings = self.metrics, self.usage(), self.timings()
         metrics.active.dec()
-        metrics.prompt_tokens.inc(usage.prompt_tokens)
-        metrics.cached_tokens.inc(usage.cached_tokens)
-        metrics.transferred_tokens.inc(timings.transferred_tokens)
+        metrics.tokens.prompt += usage.prompt_tokens
+        metrics.tokens.cached += usage.cached_tokens
+        metrics.tokens.transferred += timings.transferred_tokens
         metrics.migrations.inc(timings.migrations)
         if not self._unfinished:
             metrics.queue_seconds.observe(timings.queue_ms / 1000)
@@ -201,27 +202,25 @@ class Choice:
         self.seen = False
         """Whether some of it has gone to the client."""
         self._answer = answer
+        self._counts = answer.metrics.tokens
 
     def advanced(self, tokens: Sequence[int], logprobs: Sequence[Logprobs], finish: Finish | None) -> None:
-        answer, output, now = self._answer, self.output, time.monotonic()
-        if self.first_at:
-            answer.metrics.token_gap_seconds.observe(now - self.last_at)
-        else:
-            self.first_at = now
+        output, now = self.output, time.monotonic()
+        before = output.tokens
+        text = output.feed(tokens, logprobs, finish)
+        if not self.first_at:
+            self.first_at = self.last_at = now
+            self._counts.begin(output.tokens)
             followers, self.followers = self.followers, ()
             for follower in followers:
                 follower.generation.start(prefer=self.generation.worker)
-        self.last_at = now
-
-        before = output.tokens
-        text = output.feed(tokens, logprobs, finish)
-        answer.metrics.output_tokens.inc(added := output.tokens - before)
-        if added > 1:
-            answer.metrics.gapless_tokens.inc(added - 1)
+        elif tokens:
+            self._counts.follow(output.tokens - before, now - self.last_at)
+            self.last_at = now
         if output.finish:
             self.generation.cancel()  # The worker knows nothing of stop strings.
         if text or output.finish:
-            answer.add(self.index, text, output.take_scored(), output.finish)
+            self._answer.add(self, text, output.take_scored() if output.scored else (), output.finish)
 
     def failed(self, error: RequestError) -> None:
         self._answer.fail(error)

@@ -43,25 +43,25 @@ class Generation:
         self.prefer: WorkerState | None = None
         self.avoid: WorkerState | None = None
         self._dispatcher = dispatcher
-        self._consumer = consumer
+        self._consumer: Consumer | None = consumer
+        """None once the sequence has ended."""
         self._route: Route | None = None
         self._cancel_on_worker: Callable[[], None] | None = None
         self._queued_at = 0.0
         self._waited = 0.0
         self._fruitless_tries = 0
         self._failures = 0
-        self._ended = False
 
     @property
     def queued(self) -> bool:
-        return bool(self._queued_at) and self._route is None and not self._ended
+        return bool(self._queued_at) and self._route is None and self._consumer is not None
 
     @property
     def queue_seconds(self) -> float:
         return self._waited + (self.report.queue_seconds if self.report else 0.0)
 
     def start(self, prefer: WorkerState | None = None) -> None:
-        if not self._ended:
+        if self._consumer:
             self.prefer = prefer
             self._queued_at = time.monotonic()
             self._dispatcher.submit(self)
@@ -76,7 +76,7 @@ class Generation:
 
     def cancel(self) -> None:
         """At any stage, and any number of times. The consumer hears nothing more."""
-        self._ended = True
+        self._consumer = None
         self._dispatcher.withdraw(self)
         self._leave_workers()
 
@@ -93,18 +93,20 @@ class Generation:
         self._leave_prefill()
 
     def advanced(self, tokens: Sequence[int], logprobs: Sequence[Logprobs], finish: Finish | None) -> None:
-        if self.worker and not self.output:
+        if not self.output and self.worker:
             weights = self.worker.models[self.request.model].fingerprint
             self.request = replace(self.request, fingerprint=weights)
         self.output.extend(tokens)
         self._fruitless_tries = 0
-        self._leave_prefill()
-        self._consumer.advanced(tokens, logprobs, finish)
+        if self._route and self._route.prefill:
+            self._leave_prefill()
+        if self._consumer:
+            self._consumer.advanced(tokens, logprobs, finish)
         if finish:
             self.cancel()
 
     def interrupted(self, reason: str) -> None:
-        if self._ended:
+        if not self._consumer:
             return
         self._leave_workers()
         if not (self.worker and self.worker.draining):
@@ -120,9 +122,9 @@ class Generation:
         self.start()
 
     def failed(self, error: RequestError) -> None:
-        if not self._ended:
+        if consumer := self._consumer:
             self.cancel()
-            self._consumer.failed(error)
+            consumer.failed(error)
 
     def _leave_prefill(self) -> None:
         if (route := self._route) and route.prefill:

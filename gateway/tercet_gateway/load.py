@@ -70,16 +70,11 @@ class LoadMeter:
         kept = round(WINDOW_SECONDS / SAMPLE_SECONDS)
         while True:
             await asyncio.sleep(SAMPLE_SECONDS)
-            now, totals = time.monotonic(), self._totals if self._stayed_idle() else self._read_totals()
+            now, totals = time.monotonic(), self._read_totals()
             counts = {name: max(0, total - self._totals[name]) for name, total in totals.items()}
             sample = Sample(now - self._sampled_at, self._read_levels(), counts)
             self._samples = (*self._samples, sample)[-kept:]
             self._sampled_at, self._totals = now, totals
-
-    def _stayed_idle(self) -> bool:
-        """Since the last sample. Reading the metrics would be most of an idle gateway's work."""
-        was_idle = bool(self._samples) and not self._samples[-1].levels["requests"]
-        return was_idle and self._dispatcher.arrivals == self._totals["arrivals"]
 
     def _read_totals(self) -> dict[str, float]:
         gaps, gap_seconds = self._metrics.token_gaps()

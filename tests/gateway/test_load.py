@@ -117,3 +117,16 @@ def relay_to(port):
         await asyncio.gather(copy(reader, their_writer), copy(their_reader, writer), return_exceptions=True)
 
     return relay
+
+
+async def test_tokens_from_a_draining_worker_count_as_they_come(monkeypatch):
+    monkeypatch.setattr(load, "SAMPLE_SECONDS", 0.02)
+    async with ScriptedWorker() as decode, gateway_inside(StaticWorkers(decode=[decode.address])) as gateway:
+        await gateway.ready()
+        reply = gateway.complete([1], max_tokens=9)
+        decode.drain(start := await decode.next_start(), tokens=[100])
+        await gateway.connected(decode=0)
+        await asyncio.sleep(0.1)
+        decode.send(start, tokens=[100] * 8, finish="FINISH_LENGTH")
+        await reply
+        await eventually(lambda: round(report(gateway).own.output_tokens * WINDOW_SECONDS) == 8, "them", 5)

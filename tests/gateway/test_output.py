@@ -30,12 +30,12 @@ def cut(items, sizes):
     return pieces
 
 
-def run(model_text, ids, sizes, stops=(), finish="length", continues_text=False):
+def run(model_text, ids, sizes, stops=(), finish="length", continues_text=False, scoring=True):
     output = Output(model_text.vocabulary, stops, continues_text=continues_text)
     pieces, scored = [], []
     batches = cut(ids, sizes)
     for number, batch in enumerate(batches, 1):
-        logprobs = [Logprobs(-1.0, ())] * len(batch)
+        logprobs = [Logprobs(-1.0, ())] * len(batch) * scoring
         pieces.append(output.feed(batch, logprobs, finish if number == len(batches) else None))
         scored += output.take_scored()
         if output.finish:
@@ -50,6 +50,8 @@ def test_characters_that_span_tokens_come_out_whole(model_text, tokenizer, text,
     output, pieces, scored = run(model_text, ids, sizes)
     assert "".join(pieces) == tokenizer.decode(ids)
     assert output.tokens == len(scored) == len(ids)
+    unscored, same_pieces, _ = run(model_text, ids, sizes, scoring=False)
+    assert (unscored.tokens, same_pieces) == (len(ids), pieces)
 
 
 @pytest.mark.parametrize("text_folder", ["byte-level"], indirect=True)
@@ -57,7 +59,8 @@ def test_characters_that_span_tokens_come_out_whole(model_text, tokenizer, text,
 @given(ids=st.lists(st.integers(0, 300) | st.integers(0, 50_000)), sizes=SIZES)
 def test_any_tokens_decode_as_the_tokenizer_does(model_text, tokenizer, ids, sizes):
     """Broken UTF-8, control tokens and ids past the tokenizer's last among them."""
-    assert "".join(run(model_text, ids, sizes)[1]) == tokenizer.decode(ids)
+    for scoring in (True, False):
+        assert "".join(run(model_text, ids, sizes, scoring=scoring)[1]) == tokenizer.decode(ids)
 
 
 def test_a_completion_keeps_the_space_before_its_first_word(model_text, tokenizer):
@@ -94,7 +97,7 @@ def test_a_stop_gives_one_result_however_tokens_arrive(model_text, tokenizer, te
     output, pieces, scored = run(model_text, ids, sizes, stops)
     one_by_one, _, scored_one_by_one = run(model_text, ids, [1], stops)
     kept = whole[: first_stop(whole, stops)]
-    assert "".join(pieces) == kept
+    assert "".join(pieces) == "".join(run(model_text, ids, [1], stops, scoring=False)[1]) == kept
     assert (output.tokens, output.finish, scored) == (one_by_one.tokens, one_by_one.finish, scored_one_by_one)
     assert kept == whole or all(token.offset < len(kept) for token in scored)
 

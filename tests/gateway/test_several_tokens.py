@@ -50,7 +50,9 @@ async def test_every_tpot_is_per_token_and_the_worker_is_told_the_target(monkeyp
         start = await worker.next_start()
         worker.send(start, tokens=LETTERS[:1])
         await asyncio.sleep(0.3)
-        worker.send(start, tokens=LETTERS * 4, finish="FINISH_LENGTH")
+        worker.send(start, tokens=LETTERS * 4)
+        await asyncio.sleep(0.05)
+        worker.send(start, finish="FINISH_LENGTH")  # It brings no token, and so no gap.
         tpot = (await reply).json()["timings"]["tpot_ms"] / 1000
 
         def sampled():
@@ -59,6 +61,7 @@ async def test_every_tpot_is_per_token_and_the_worker_is_told_the_target(monkeyp
 
         own = await eventually(sampled, "a sample of the load")
         assert start.tpot_seconds == 0.125
+        assert gateway.metric("tercet_gateway_token_gap_seconds_count") == 1
         assert own.output_tokens * WINDOW_SECONDS == pytest.approx(36)
         assert own.streams / own.output_tokens == pytest.approx(tpot, rel=0.01)
         seconds = gateway.metric("gen_ai_server_time_per_output_token_seconds_sum")

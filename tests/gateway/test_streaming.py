@@ -1,8 +1,10 @@
 """Text takes a shortcut to a client that keeps up. Whatever the client does, it must read the same."""
 
 import asyncio
+import gc
 import json
 import socket
+import weakref
 from http.client import HTTPResponse
 
 import aiohttp
@@ -13,6 +15,7 @@ from gateway.scripted_worker import ScriptedWorker
 from support.processes import SMOL
 from tercet_core.model_files import fetch_model
 from tercet_core.settings import StaticWorkers
+from tercet_gateway.answer import Answer
 from tercet_gateway.text.vocabulary import Vocabulary
 
 BODY = {"model": "smol", "prompt": "a", "stream": True}
@@ -74,3 +77,31 @@ async def test_a_client_that_stops_reading_later_gets_everything_in_fewer_events
     expected = b"".join(vocabulary.piece(token) for batch in batches for token in batch)
     assert text_of(stream) == expected.decode(errors="replace")
     assert len(events(stream)) < len(batches)
+
+
+async def test_a_failure_comes_after_all_the_text_before_it(pool):
+    gateway, decode = pool
+    asking = asyncio.create_task(gateway.http.post("/v1/completions", json=BODY))
+    decode.send(start := await decode.next_start(), tokens=[81])
+    await asyncio.sleep(0.05)
+    decode.send(start, tokens=[82, 83], failure={"code": "CODE_INVALID", "message": "no more"})
+    *chunks, last = events((await asking).text)
+    assert [chunk["choices"][0]["text"] for chunk in chunks] == ["a", "bc"]
+    assert last["error"]["message"] == "no more"
+
+
+@pytest.mark.parametrize("stream", [True, False])
+async def test_an_answer_is_freed_without_the_collector(pool, monkeypatch, stream):
+    gateway, decode = pool
+    alive, start = weakref.WeakSet(), Answer.start
+    monkeypatch.setattr(Answer, "start", lambda answer: (alive.add(answer), start(answer)))
+    gc.disable()
+    try:
+        reply = gateway.complete([1], n=2, stream=stream)
+        await decode.answer()
+        assert alive
+        await decode.answer()
+        await reply
+        await eventually(lambda: not alive, "the answer to be freed", 3)
+    finally:
+        gc.enable()

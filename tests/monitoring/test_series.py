@@ -4,11 +4,12 @@ import socket
 
 import httpx
 import pytest
+from prometheus_client import CollectorRegistry, Histogram
 
 from support.processes import free_port
 from tercet.local import targets
 from tercet_core.errors import TercetError
-from tercet_core.metrics import serving_metrics
+from tercet_core.metrics import TOKEN_BUCKETS, serving_metrics
 from tercet_core.metrics.gateway import GatewayMetrics
 from tercet_core.metrics.operator import OperatorMetrics, PoolState
 from tercet_core.resources.status import Condition, PoolStatus, RoleStatus
@@ -24,6 +25,17 @@ def test_a_changed_slo_applies_to_the_next_request():
         value = metrics.registry.get_sample_value
         assert value("tercet_gateway_slo_seconds", {"slo": "ttft"}) == target
         assert value("tercet_gateway_slo_misses_total", {"model": "m", "slo": "ttft"}) == misses
+
+
+def test_token_gaps_are_served_as_the_librarys_histogram_would_be():
+    metrics, registry = GatewayMetrics(), CollectorRegistry()
+    name = "tercet_gateway_token_gap_seconds"
+    expected = Histogram(name, "", ["model"], buckets=TOKEN_BUCKETS, registry=registry)
+    for gap in (0, *TOKEN_BUCKETS, *(bound * 1.01 for bound in TOKEN_BUCKETS)):
+        metrics.request("m", "chat").tokens.follow(2, gap)
+        expected.labels("m").observe(gap)
+    (served,) = (family for family in metrics.registry.collect() if family.name == name)
+    assert served.samples == next(iter(registry.collect())).samples
 
 
 def test_a_pools_series_keep_their_own_role_and_go_with_the_pool():

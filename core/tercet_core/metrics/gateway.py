@@ -7,6 +7,7 @@ from typing import Literal, get_args
 from prometheus_client import Counter, Gauge, Histogram
 
 from tercet_core.metrics import TOKEN_BUCKETS, WAIT_BUCKETS, Pages, new_registry
+from tercet_core.metrics.tokens import TokenCounts, TokenGaps, TokenTotals
 
 Operation = Literal["chat", "text_completion"]
 Objective = Literal["ttft", "tpot"]
@@ -49,14 +50,8 @@ class RequestMetrics:
 
     first_token_seconds: Latency
     output_token_seconds: Latency
-    token_gap_seconds: Histogram
-    gapless_tokens: Counter
-    """Those that arrived together with the one before. Only `token_gaps` reads it."""
     queue_seconds: Histogram
-    prompt_tokens: Counter
-    cached_tokens: Counter
-    transferred_tokens: Counter
-    output_tokens: Counter
+    tokens: TokenCounts
     migrations: Counter
     active: Gauge
 
@@ -94,24 +89,15 @@ class GatewayMetrics:
             "Successful requests that were slower than a target.",
             ("model", "slo"),
         )
-        self._token_gap = self._histogram(
-            "tercet_gateway_token_gap_seconds",
-            "Time between one arrival of a sequence's tokens and the next.",
-            ("model",),
-            TOKEN_BUCKETS,
-        )
-        self._gapless = Counter("gapless_tokens", "", registry=None)
+        self._tokens: dict[str, TokenCounts] = {}
+        self.registry.register(TokenGaps(self._tokens))
         self._queue = self._histogram(
             "tercet_gateway_queue_seconds",
             "Time that a successful request waited, here and on its decode worker, before work on it began.",
             ("model",),
             WAIT_BUCKETS,
         )
-        self._tokens = self._counter(
-            "tercet_gateway_tokens",
-            "`prompt` and `output` tokens, and the prompt tokens whose KV was `cached` or `transferred`.",
-            ("model", "kind"),
-        )
+        self.registry.register(TokenTotals(self._tokens))
         self._migrations = self._counter(
             "tercet_gateway_migrations", "Sequences that were resumed after their worker failed.", ("model",)
         )
@@ -168,13 +154,8 @@ class GatewayMetrics:
             self._requests[model, operation] = RequestMetrics(
                 first_token_seconds=self._latency(self._first_token, "ttft", model, operation),
                 output_token_seconds=self._latency(self._output_token, "tpot", model, operation),
-                token_gap_seconds=self._token_gap.labels(model),
-                gapless_tokens=self._gapless,
                 queue_seconds=self._queue.labels(model),
-                prompt_tokens=self._tokens.labels(model, "prompt"),
-                cached_tokens=self._tokens.labels(model, "cached"),
-                transferred_tokens=self._tokens.labels(model, "transferred"),
-                output_tokens=self._tokens.labels(model, "output"),
+                tokens=self._tokens.setdefault(model, TokenCounts()),
                 migrations=self._migrations.labels(model),
                 active=self._active.labels(model),
             )
@@ -197,10 +178,8 @@ class GatewayMetrics:
 
     def token_gaps(self) -> tuple[float, float]:
         """Their number and their sum in seconds, over all models. Each token but a first has one, if of 0."""
-        samples = [sample for family in self._token_gap.collect() for sample in family.samples]
-        count, seconds = (sum(s.value for s in samples if s.name.endswith(end)) for end in ("_count", "_sum"))
-        gapless = sum(family.samples[0].value for family in self._gapless.collect())
-        return count + gapless, seconds
+        models = self._tokens.values()
+        return sum(it.output - it.first for it in models), sum(it.gap_seconds for it in models)
 
     def _histogram(
         self, name: str, text: str, labels: tuple[str, ...], buckets: tuple[float, ...]

@@ -143,7 +143,7 @@ class _Message(_Lenient):
     content: Annotated[str, PlainValidator(_text)] | None = None
     refusal: str | None = None
     name: str | None = None
-    tool_calls: Annotated[list[_ToolCall], FailFast()] = Field([])
+    tool_calls: Annotated[list[_ToolCall], FailFast()] = Field(default_factory=list)
     tool_call_id: str | None = None
     function_call: object = None
     audio: object = None
@@ -179,7 +179,7 @@ class Common(Body):
     max_tokens: Whole | None = Field(None, ge=1)
     max_completion_tokens: Whole | None = Field(None, ge=1)
     stop: Annotated[list[Stop], Field(max_length=MAX_STOPS, fail_fast=True), BeforeValidator(_as_list)] = (
-        Field([])
+        Field(default_factory=list)
     )
     ignore_eos: bool = False
     seed: Whole | None = Field(None, ge=-(2**63), lt=2**64)
@@ -190,7 +190,7 @@ class Common(Body):
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     repetition_penalty: float = Field(1.0, ge=0.01, le=100)
-    logit_bias: Annotated[dict[int, float], PlainValidator(_biases)] = Field({})
+    logit_bias: Annotated[dict[int, float], PlainValidator(_biases)] = Field(default_factory=dict)
 
     def _question(self, top_logprobs: int | None, **prompt: Any) -> Question:
         sampling = Sampling(
@@ -242,7 +242,7 @@ class CompletionBody(Common):
 
 
 def parse_request(kind: type[ChatBody | CompletionBody], fields: dict[str, Any]) -> ChatBody | CompletionBody:
-    kept = {}
+    kept, known = {}, len(kind.model_fields)
     for name, value in fields.items():
         if name == "best_of" and value == fields.get("n"):
             continue  # The best n of n are all of them.
@@ -250,7 +250,7 @@ def parse_request(kind: type[ChatBody | CompletionBody], fields: dict[str, Any])
             _refuse_unless_neutral(name, value)
         elif name not in _WITHOUT_EFFECT and value is not None:
             kept[name] = value
-            if len(kept) > len(kind.model_fields):
+            if len(kept) > known:
                 break  # One is unknown already, and there could be millions more.
     return parse(kind, kept)
 

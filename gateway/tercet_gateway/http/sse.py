@@ -35,7 +35,7 @@ async def stream_answer(
     response = web.StreamResponse(headers={**_HEADERS, **headers})
     if request.version < HttpVersion11:
         response.force_close()  # Nothing else marks the end there, and aiohttp would grant a keep-alive.
-    ticker = asyncio.create_task(_tick(answer))
+    keepalive = _Keepalive(answer)
     try:
         while True:
             deltas = await answer.news()
@@ -53,7 +53,7 @@ async def stream_answer(
             answer.shortcut = answer.shortcut or _shortcut(request, response, form, outbox)
     finally:
         answer.shortcut = None
-        ticker.cancel()
+        keepalive.timer.cancel()
 
 
 def _shortcut(
@@ -61,14 +61,14 @@ def _shortcut(
 ) -> Callable[[int, str], bool] | None:
     """Writes a chunk to the connection itself, since waking the handler costs more than a token's own work.
 
-    It declines while the client is behind or gone, which leaves both cases to the handler.
+    It declines while the client is behind, which leaves the waiting to the handler.
     """
     transport = request.transport
     if transport is None or response.headers.get(hdrs.TRANSFER_ENCODING) != "chunked":
         return None
 
     def send(choice: int, text: str) -> bool:
-        if transport.is_closing() or transport.get_write_buffer_size():
+        if transport.get_write_buffer_size():
             return False
         event = form.text_event(choice, text).encode()
         outbox.add(transport, b"%x\r\n%b\r\n" % (len(event), event))
@@ -77,10 +77,18 @@ def _shortcut(
     return send
 
 
-async def _tick(answer: Answer) -> None:
+class _Keepalive:
     """One timer for the whole stream costs less than a timeout around each token."""
-    while True:
-        before = answer.additions
-        await asyncio.sleep(KEEPALIVE_SECONDS)
-        if answer.additions == before:
-            answer.wake()
+
+    def __init__(self, answer: Answer) -> None:
+        self._answer = answer
+        self._wait()
+
+    def _wait(self) -> None:
+        self._answer.active = False
+        self.timer = asyncio.get_running_loop().call_later(KEEPALIVE_SECONDS, self._check)
+
+    def _check(self) -> None:
+        if not self._answer.active:
+            self._answer.wake()
+        self._wait()

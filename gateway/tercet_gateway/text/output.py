@@ -28,16 +28,24 @@ class Output:
         self.tokens = 0
         """Those taken, up to and including the one that ended the output."""
         self.finish: Finish | None = None
+        self.scored: deque[ScoredToken] = deque()
+        """Those that wait for `take_scored`."""
         self._vocabulary = vocabulary
         self._unfinished_character = b""
         self._stops = StopFinder(stops)
         self._strip_space = vocabulary.marks_start and not continues_text
         self._decoded = 0
         self._released = 0
-        self._scored: deque[ScoredToken] = deque()
+        self._plain = False
+        """Whether a token of whole characters would come out as it is."""
 
     def feed(self, tokens: Sequence[int], logprobs: Sequence[Logprobs], finish: Finish | None) -> str:
         """The text that can be sent now."""
+        if self._plain and len(tokens) == 1 and not finish and not logprobs:
+            text = self._vocabulary.texts.get(tokens[0])
+            if text is not None:
+                self.tokens += 1
+                return text
         text = ""
         for index, token in enumerate(tokens):
             self.tokens += 1
@@ -53,16 +61,15 @@ class Output:
             text += self._take(b"", last=True) + self._stops.held
         self.finish = "stop" if self._stops.found else finish
         self._released += len(text)
+        self._plain = not (self._stops.any or self._unfinished_character or self._strip_space or logprobs)
         return text
 
     def take_scored(self) -> Sequence[ScoredToken]:
         """Those of the text that `feed` has returned since the last call."""
-        if not self._scored:
-            return ()
         complete = self.finish and not self._stops.found
         taken = []
-        while self._scored and (complete or self._scored[0].offset < self._released):
-            taken.append(self._scored.popleft())
+        while self.scored and (complete or self.scored[0].offset < self._released):
+            taken.append(self.scored.popleft())
         return taken
 
     def _piece(self, token: int) -> bytes:
@@ -82,4 +89,4 @@ class Output:
     def _score(self, token: int, logprobs: Logprobs) -> None:
         piece = self._vocabulary.piece
         top = [(piece(other), logprob) for other, logprob in logprobs.top]
-        self._scored.append(ScoredToken(piece(token), self._decoded, logprobs.logprob, top))
+        self.scored.append(ScoredToken(piece(token), self._decoded, logprobs.logprob, top))

@@ -9,14 +9,13 @@ class StopFinder:
     def __init__(self, stops: Iterable[str]) -> None:
         self._stops = tuple(stop for stop in stops if stop)
         self._initials = {stop[0] for stop in self._stops}
+        self.any = bool(self._stops)
         self.held = ""
         """Text that may yet turn out to begin a stop string."""
         self.found = False
 
     def feed(self, piece: str) -> str:
         """The text that is now known to come before any stop string."""
-        if not self._stops:
-            return piece
         text = self.held + piece
         if self._initials.isdisjoint(text):
             return text

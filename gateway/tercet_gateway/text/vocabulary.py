@@ -4,6 +4,7 @@ import json
 import os
 import re
 import secrets
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,8 @@ class Vocabulary:
         controls = [re.escape(self._added[number]) for number in self.special]
         self._controls = re.compile("|".join(controls) or "(?!)")
         self._pieces: dict[int, bytes] = {}
+        self.texts: dict[int, str] = {}
+        """For the tokens that `piece` has seen, if they are whole characters and not special."""
         self.longest_token: int = max(map(len, tokenizer.get_vocab()), default=1)
         """No token covers more characters than this."""
 
@@ -92,6 +95,9 @@ class Vocabulary:
         piece = self._pieces.get(token)
         if piece is None:
             piece = self._pieces[token] = self._spell(token)
+            if token not in self.special:
+                with suppress(UnicodeDecodeError):
+                    self.texts[token] = piece.decode()
         return piece
 
     def _spell(self, token: int) -> bytes:

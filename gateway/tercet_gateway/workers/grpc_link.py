@@ -13,6 +13,7 @@ from tercet_gateway.errors import internal
 from tercet_gateway.request import Listener, Request
 from tercet_gateway.routing import Route, WorkerState
 from tercet_gateway.workers import messages
+from tercet_gateway.workers.commands import Commands
 from tercet_proto.transport import SILENCE_SECONDS, open_channel
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_proto.v1.worker_pb2_grpc import WorkerStub
@@ -32,7 +33,7 @@ class GrpcLink:
         self.listed = True
         self._changed = changed
         self._listeners: dict[int, Listener] = {}
-        self._commands: asyncio.Queue[pb.Command] = asyncio.Queue()
+        self._commands = Commands()
         self._numbers = itertools.count(1)
         self._quiet_ticks = 0
         self._complaint = ""
@@ -41,7 +42,7 @@ class GrpcLink:
         self, request: Request, output: Sequence[int], route: Route, listener: Listener
     ) -> Callable[[], None]:
         number = next(self._numbers)
-        self._commands.put_nowait(pb.Command(starts=[messages.start_message(number, request, output, route)]))
+        self._commands.add(pb.Command(starts=[messages.start_message(number, request, output, route)]))
         self._listeners[number] = listener
         return partial(self._cancel, number)
 
@@ -55,7 +56,7 @@ class GrpcLink:
 
     def _cancel(self, number: int) -> None:
         if self._listeners.pop(number, None):
-            self._commands.put_nowait(pb.Command(cancels=[number]))
+            self._commands.add(pb.Command(cancels=[number]))
 
     async def _session(self, call: "grpc.aio.StreamStreamCall[pb.Command, pb.Update]") -> str:
         """Returns why it ended."""
@@ -85,7 +86,7 @@ class GrpcLink:
     async def _write(self, call: "grpc.aio.StreamStreamCall[pb.Command, pb.Update]") -> None:
         try:
             while True:
-                await call.write(await self._commands.get())
+                await call.write(await self._commands.take())
         except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
             return  # The reader learns the reason, after any updates that are still on their way.
 
@@ -115,10 +116,13 @@ class GrpcLink:
             self._changed()
         for event in update.events:
             if listener := listeners.get(event.id):
-                if event.finish or event.HasField("failure"):
+                finish, failed = event.finish, event.HasField("failure")
+                if finish or failed:
                     del listeners[event.id]
                 try:
-                    messages.deliver(event, listener)
+                    messages.deliver(event, finish, listener)
+                    if failed:
+                        messages.deliver_failure(event.failure, listener)
                 except Exception:  # The other sequences on this stream must not suffer for it.
                     log.exception("cannot handle an event from %s", self.address)
                     listener.failed(internal())
@@ -126,7 +130,7 @@ class GrpcLink:
     def _disconnected(self, reason: str) -> None:
         state, self.state = self.state, None
         listeners, self._listeners = self._listeners, {}
-        self._commands = asyncio.Queue()
+        self._commands = Commands()
         if state:
             expected = state.draining or not self.listed
             level = logging.INFO if expected else logging.WARNING

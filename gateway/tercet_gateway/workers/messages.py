@@ -58,25 +58,24 @@ def start_message(number: int, request: Request, output: Sequence[int], route: R
     )
 
 
-def deliver(event: pb.Event, listener: Listener) -> None:
+def deliver(event: pb.Event, finish: int, listener: Listener) -> None:
+    """All but a failure. `finish` is the event's own, which is slow to read again."""
     if event.HasField("prompt"):
         report = event.prompt
         listener.prompt_read(
             PromptReport(report.cached_tokens, report.transferred_tokens, report.queue_seconds)
         )
-    tokens, finish = event.tokens[:], event.finish  # A list is several times quicker to walk.
+    tokens = event.tokens[:]  # A list is several times quicker to walk.
     if tokens or finish:
         logprobs = [_logprobs(entry) for entry in event.logprobs] if event.logprobs else ()
         listener.advanced(tokens, logprobs, _FINISHES.get(finish, "stop"))
-    if event.HasField("failure"):
-        _deliver_failure(event.failure, listener)
 
 
 def _logprobs(entry: pb.Logprobs) -> Logprobs:
     return Logprobs(entry.logprob, list(zip(entry.top_tokens, entry.top_logprobs, strict=False)))
 
 
-def _deliver_failure(failure: pb.Failure, listener: Listener) -> None:
+def deliver_failure(failure: pb.Failure, listener: Listener) -> None:
     if failure.code == pb.Failure.CODE_INVALID:
         listener.failed(invalid(failure.message))
     elif failure.code == pb.Failure.CODE_TOO_LONG:
