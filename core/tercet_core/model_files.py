@@ -97,6 +97,8 @@ def _listed_snapshot(model: ModelSettings, weights: bool) -> Path | None:
     """
     from huggingface_hub import constants
 
+    if "--" in model.source:  # No hub id has it, and it would name another's folder.
+        return None
     repository = Path(constants.HF_HUB_CACHE) / f"models--{model.source.replace('/', '--')}"
     try:
         commit = model.revision or "main"

@@ -66,6 +66,15 @@ def test_a_cached_model_is_found_without_importing_the_hubs_client():
     assert done.stdout.split() == [str(folder), "False"]
 
 
+def test_the_cache_answers_only_for_the_name_and_revision_that_it_holds(monkeypatch):
+    folder = fetch_model(SMOL, weights=True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert fetch_model(SMOL.model_copy(update={"revision": folder.name}), weights=True) == folder
+    for other in ({"revision": "b" * 40}, {"revision": "v2"}, {"source": SMOL.source.replace("/", "--")}):
+        with pytest.raises(ModelNotFoundError):
+            fetch_model(SMOL.model_copy(update=other), weights=True)
+
+
 @pytest.mark.parametrize("lost", ["snapshots/*/tokenizer_config.json", "refs/main", "trees/*"])
 def test_a_cache_that_lacks_something_is_judged_as_the_hubs_client_does(tmp_path, lost):
     folder = fetch_model(SMOL, weights=True)
