@@ -1,6 +1,7 @@
 """`tercet up` with the real model: it serves, heals, and stops without leaving anything behind."""
 
 import json
+import re
 import shlex
 import signal
 
@@ -92,6 +93,13 @@ def test_children_end_when_it_is_killed():
         wait_until(lambda: not up.survivors(), "the children to end", 20)
 
 
+def test_a_gateway_that_has_no_settings_yet_ends_when_it_is_killed():
+    with Up() as up:
+        up.wait_for(up.children, "the gateway's process")
+        up.stop(signal.SIGKILL)
+        wait_until(lambda: not up.survivors(), "the gateway to end", 20)
+
+
 @pytest.mark.parametrize(
     ("number", "group", "children"),
     [(signal.SIGINT, True, 1), (signal.SIGTERM, True, 3), (signal.SIGHUP, False, 3)],
@@ -103,5 +111,6 @@ def test_a_stop_during_start_up_is_clean(number, group, children):
         up.wait_for(lambda: len(up.children()) >= children, "processes to start")
         assert up.stop(number, group=group) == 0
         assert not up.survivors()
-        assert "Traceback" not in up.stderr
-        assert "error" not in up.stderr
+        assert not [
+            line for line in up.stderr.splitlines() if re.search("Traceback|error|child process", line)
+        ]

@@ -132,4 +132,5 @@ def test_ctrl_c_during_a_download_removes_the_partial_file(tmp_path, smol_folder
             done.set()
         assert up.stderr.startswith("Downloading HuggingFaceTB/SmolLM2-135M-Instruct\n")
         assert "Traceback" not in up.stderr
+        assert "child process" not in up.stderr
         assert not list(tmp_path.rglob("*.incomplete"))

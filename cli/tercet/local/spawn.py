@@ -5,6 +5,7 @@ while `tercet up` imports its own and reads the manifest. This module must stay 
 """
 
 import asyncio
+import logging
 import os
 import signal
 import sys
@@ -65,6 +66,7 @@ class HeadStart:
     def kill_gateway(self) -> None:
         """For a signal handler, which cannot run the loop."""
         if self._gateway:
+            logging.getLogger("asyncio").disabled = True  # It would warn that its child was reaped here.
             send(self._gateway, signal.SIGKILL)
             with suppress(ChildProcessError):
                 os.waitpid(self._gateway.pid, 0)
