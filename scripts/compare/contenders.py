@@ -12,6 +12,8 @@ _PINNED = "--cpu-strict 1 -C {mask}"
 _FLASH = f"-fa on {_PINNED}"
 _PLAIN = f"-fa off {_PINNED}"
 _UNPINNED = "-fa on"
+_ONE_PROCESS = "--distributed-executor-backend uni"
+"""By default vLLM's engine spins in a process of its own, on the cores that its worker needs."""
 
 LLAMA_ONE = [f"-np 1 -c 1024 {it} {_FRESH}" for it in (_FLASH, _PLAIN, _UNPINNED)]
 LLAMA_DEEP = [f"-np 1 -c 2304 {it}" for it in (_FLASH, _PLAIN)]
@@ -30,5 +32,6 @@ def best_vllm(run: Run) -> AbstractContextManager[Server]:
     dtype = "bfloat16" if any("bf16" in it for it in features()) else "float32"
     openmp = run.peer("vllm").parent.parent.glob("lib/libiomp5.so")
     preload = filter(None, (find_library("tcmalloc_minimal"), *map(str, openmp)))
-    settings = f"--dtype {dtype} --no-enable-prefix-caching {run.vllm_args}".strip()
-    return vllm(run, settings, env={"LD_PRELOAD": ":".join(preload)})
+    settings = f"--dtype {dtype} --no-enable-prefix-caching {_ONE_PROCESS} {run.vllm_args}".strip()
+    variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": str(len(run.cores))}
+    return vllm(run, settings, env={"LD_PRELOAD": ":".join(preload), **variables})
