@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tercet_workers.backends.base import Sampled
-from tercet_workers.cost import Work
+from tercet_workers.cost import StepCost, Work
 from tercet_workers.lookup import Lookup, Odds
 from tercet_workers.pacing import Pacer
 from tercet_workers.scheduler import Limits, Scheduler
@@ -76,7 +76,8 @@ def speed_up(machine, request, streams=1):
         for _ in range(2):  # The first round warms up.
             crowd = [world.add(*request(world), tpot=60) for _ in range(streams)]
             world.finish()
-        seconds.append(world.now - world.times[crowd[0]][0])
+        # From the last prompt's end: the noise of a few long steps would outweigh what drafts do.
+        seconds.append(world.now - max(world.times[one][0] for one in crowd))
     return seconds[0] / seconds[1]
 
 
@@ -180,6 +181,25 @@ def test_the_tail_of_a_handoff_is_spread_over_a_few_steps():
     pauses = [world.step() for _ in range(4)]
     assert world.times[one]
     assert max(pauses) < 0.5 * world.machine(Work.streams(4, 600).with_prompt(1472, 28))
+
+
+def test_the_cost_of_work_that_has_stopped_coming_does_not_wander():
+    machine, chance = MACHINES["wide"], random.Random(0)
+    cost = StepCost(3 * machine(Work.streams(1, 100)))
+
+    def learn(work):
+        cost.learn(work, machine(work) * chance.lognormvariate(0, 0.1) * chance.choices([1, 3], [49, 1])[0])
+
+    for _ in range(100):
+        learn(Work().with_prompt(0, chance.randint(1, 500)))
+        learn(Work.streams(1, 100))
+    for _ in range(200):  # From here on one user, whose prompts are nearly all cached.
+        length = chance.randint(50, 2000)
+        learn(Work().with_prompt(length, chance.randint(1, 31))._replace(samples=1))
+        for _ in range(100):
+            learn(Work.streams(1, length))
+    long = Work().with_prompt(0, 500)
+    assert 0.4 < cost.seconds(long) / machine(long) < 2.5
 
 
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)

@@ -25,6 +25,10 @@ _DOUBT = [
 _NOISE = 0.15**2
 _DRIFT = 0.03**2
 _FORGETTING = 0.001
+_LEAST_SHARE = 0.001
+_UNCHECKED_STEPS = 4000
+"""A price that has had less of a share for that long stands still. Nothing corrects it, so the small errors
+of following the others would add up without bound, and work that looks dear is never tried again."""
 
 
 class Work(NamedTuple):
@@ -71,6 +75,7 @@ class StepCost:
         """`token_seconds` is a rough time for a step of one token."""
         self._prices = [share * token_seconds for share in _GUESS]
         self._doubt = [[entry + 1 for entry in row] for row in _DOUBT]
+        self._unchecked = [0] * len(_GUESS)
 
     def seconds(self, work: Work) -> float:
         total: float = sum(map(mul, self._prices, _amounts(work)))
@@ -84,8 +89,13 @@ class StepCost:
         blame = [sum(map(mul, row, shares)) for row in self._doubt]
         variance = sum(map(mul, blame, shares)) + _NOISE
         gains = [part / variance for part in blame]
+        self._unchecked = [
+            steps + 1 if share < _LEAST_SHARE else 0
+            for steps, share in zip(self._unchecked, shares, strict=True)
+        ]
         self._prices = [
-            price * math.exp(min(gain * error, 1)) for price, gain in zip(self._prices, gains, strict=True)
+            price * math.exp(min(gain * error, 1)) if steps < _UNCHECKED_STEPS else price
+            for price, gain, steps in zip(self._prices, gains, self._unchecked, strict=True)
         ]
         kept = 1 - _FORGETTING
         self._doubt = [
