@@ -76,11 +76,19 @@ class Session:
         self._writing = asyncio.Lock()
 
     async def start(self, prompt, max_tokens=8, **fields):
-        run = self._runs[len(self._runs)] = Run(len(self._runs))
-        defaults = {"model": self.model.name, "tenant": new_tenant(), "sampling": {"top_logprobs": 0}}
-        start = pb.Start(id=run.id, prompt=prompt, max_tokens=max_tokens, **(defaults | fields))
-        await self.send(starts=[start])
+        (run,) = await self.start_together([prompt], max_tokens, **fields)
         return run
+
+    async def start_together(self, prompts, max_tokens=8, **fields):
+        """In one command, so that the worker has them all before its next step."""
+        runs, starts = [], []
+        for prompt in prompts:
+            run = self._runs[len(self._runs)] = Run(len(self._runs))
+            defaults = {"model": self.model.name, "tenant": new_tenant(), "sampling": {"top_logprobs": 0}}
+            runs.append(run)
+            starts.append(pb.Start(id=run.id, prompt=prompt, max_tokens=max_tokens, **(defaults | fields)))
+        await self.send(starts=starts)
+        return runs
 
     async def generate(self, prompt, max_tokens=8, **fields):
         return await (await self.start(prompt, max_tokens, **fields)).result()
