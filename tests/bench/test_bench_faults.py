@@ -111,6 +111,46 @@ def test_a_strict_server_gets_plain_requests_and_so_does_its_rival():
     assert bodies[-1]["messages"] == other_bodies[-1]["messages"] and bodies[-1]["temperature"] == 0.5
 
 
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("nth", [1, 2, 3])
+def test_a_busy_server_is_not_taken_for_a_strict_one(status, nth):
+    def busy_once(request, body):
+        return (refusing(status, "busy") if len(bodies) == nth else answer)(request, body)
+
+    with (
+        faulty_server(busy_once) as (url, bodies),
+        pytest.raises(TercetError, match=f"HTTP {status}: busy; try again"),
+    ):
+        bench(url, *SMALL)
+
+
+def test_the_report_says_what_really_passed_between_the_two():
+    whole = sending(event("a b", "length", usage={"completion_tokens": TOKENS}))
+    with faulty_server(whole) as (url, _):
+        document = bench_json(url, *SMALL, "--body", '{"ignore_eos": false}')
+    assert any("tokens came 20.0 at a time" in warning for warning in document["warnings"])
+    assert document["servers"][0]["ignore_eos"] is False
+
+
+@pytest.mark.parametrize(("long_ones", "trials"), [(2, 3), (3, 1)])
+def test_a_search_ends_only_when_over_a_tenth_miss_alone(long_ones, trials, tmp_path):
+    def fails_some(request, body):
+        # Those that are short but fail too are not among the longest, so a lower rate might help them.
+        fails = len(body["prompt"]) in (5, 500)
+        return (refusing(500, "no") if fails else answer)(request, body)
+
+    lengths = ([20] + [500] * long_ones + [5] + [20] * 20)[:20]
+    rows = [f"2024-05-10 09:30:{i:02},{length},2" for i, length in enumerate(lengths)]
+    (tmp_path / "trace").write_text("\n".join(["TIMESTAMP,ContextTokens,GeneratedTokens", *rows]))
+    with faulty_server(fails_some) as (url, _):
+        arguments = ("--goodput", "--speed", 1000, "--trials", 3, "--ttft", "1m", "--tpot", "1m")
+        document = bench_json(url, "--trace", tmp_path / "trace", *arguments)
+    (server,) = document["servers"]
+    assert len(server["levels"]) == trials
+    assert server["goodput"] == {"at_least": None, "below": 2000 / 2**trials}
+    assert any("lower --length-scale" in warning for warning in document["warnings"]) == (trials == 1)
+
+
 def test_servers_take_turns_with_the_same_prompts():
     seen = []
 

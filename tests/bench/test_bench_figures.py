@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tercet.bench.goodput import Search, has_missed, misses_allowed, misses_alone
+from tercet.bench.goodput import Search, has_missed, misses_allowed
 from tercet.bench.request import Record
 from tercet.bench.stream import Stream, StreamError
 from tercet.bench.summary import Slo, summarize
@@ -54,6 +54,23 @@ def test_any_event_is_read_or_fails_the_request(event):
         assert record.ttft == 1
 
 
+@pytest.mark.parametrize(
+    "extra",
+    ["event: ping\ndata: 2024-05-10 09:30:00", "event: ping", 'data: {"usage": {"completion_tokens": 0}}'],
+)
+def test_events_that_say_nothing_change_nothing(extra):
+    stream = Stream(record := Record(0, 2))
+    for now, data in enumerate(['{"choices": [{"text": "a"}]}'] * 2 + ["[DONE]"]):
+        stream.feed(f"{extra}\n\ndata: {data}\n\n".encode(), now)
+    stream.close(2)
+    assert (record.chunks, record.output_tokens, record.has_usage) == ([0, 1], 2, False)
+
+
+def test_an_answer_in_one_piece_has_no_tpot():
+    records = [finished(0, [1, 2]), finished(0, [5], tokens=9), finished(0, [5, 5])]
+    assert summarize(records).tokens_per_second_per_user == 1
+
+
 def test_the_figures_of_a_known_run():
     failed = Record(0, 5, chunks=[0.1], ended=10, output_tokens=4, error="cut")
     records = [finished(0, [1, 2, 3]), finished(1, [4, 8], tokens=9), failed, Record(2, 5)]
@@ -76,12 +93,6 @@ def test_a_running_request_is_given_up_only_if_it_will_miss(chunks, now):
 
 def test_a_trial_needs_nine_in_ten():
     assert [misses_allowed(count) for count in (9, 10, 19, 30, 100)] == [0, 1, 1, 3, 10]
-
-
-def test_only_requests_that_ran_alone_end_a_search():
-    assert misses_alone([finished(t, [t + 2]) for t in (0, 3, 6)], Slo(1, 1), 9)
-    assert not misses_alone([finished(t, [t + 4]) for t in (0, 3, 6)], Slo(1, 1), 10)
-    assert not misses_alone([finished(t, [t + 2]) for t in (0, 3, 6)], Slo(2, 1), 9)
 
 
 @quick

@@ -106,7 +106,7 @@ def test_goodput_says_when_it_only_has_a_bound(url):
     arguments = (url, "--goodput", "--rate", 100, "--requests", 5, "--trials", 2, *SHORT)
     assert "Goodput: at least 200 requests/s" in bench(*arguments, "--ttft", "1m", "--tpot", "1m").stdout
     goodput = bench_json(*arguments, "--ttft", "0.001ms")["servers"][0]["goodput"]
-    assert goodput["at_least"] is None and goodput["below"] in (50, 100)
+    assert goodput == {"at_least": None, "below": 100}
 
 
 def test_what_cannot_run_is_refused_with_the_cause(url):

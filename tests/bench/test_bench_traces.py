@@ -95,6 +95,11 @@ def test_fitting_keeps_shared_prefixes_in_proportion(shared, tail, output, conte
     assert in_common(one, next(trace.requests("another"))) <= 1
 
 
+def test_the_heaviest_requests_are_those_with_the_most_that_no_cache_holds():
+    entries = [Entry(0, 1024, 1, (1, 2)), Entry(1, 1100, 2, (1, 2, 3)), Entry(2, 600, 3, (4, 2))]
+    assert Trace(entries).heaviest(2) == [Entry(0, 600, 3), Entry(0, 1024, 1)]
+
+
 def test_one_giant_is_cut_and_does_not_shrink_the_rest():
     trace = Trace([Entry(0, 100, 10)] * 199 + [Entry(1, 9000, 9000)]).fitted(200)
     assert (trace.scale, trace.clipped, trace.entries[-1]) == (1, 1, Entry(1, 100, 100))

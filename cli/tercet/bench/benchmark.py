@@ -89,7 +89,7 @@ async def _measure_until_stopped(plan: Plan, curves: Sequence[Curve]) -> bool:
 
 
 def _only_failed(curve: Curve) -> bool:
-    records = [record for point in curve.points.values() for run in point.runs for record in run]
+    records = curve.records()
     return any(record.error for record in records) and not any(record.ok for record in records)
 
 

@@ -10,9 +10,8 @@
 import asyncio
 import math
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import zip_longest
 
 from tercet.bench.client import Client
 from tercet.bench.drivers import run_arrivals
@@ -22,7 +21,6 @@ from tercet.bench.summary import Slo
 
 PERCENT_WITHIN = 90
 _CHECK_SECONDS = 0.1
-_FEWEST_ALONE = 3
 
 
 @dataclass
@@ -78,17 +76,6 @@ def has_missed(record: Record, slo: Slo, now: float) -> bool:
     return too_slow or record.chunks[0] - record.arrival > slo.ttft
 
 
-def misses_alone(records: Sequence[Record], slo: Slo, now: float) -> bool:
-    """Whether most requests that overlapped no other missed. If so, a lower rate would fail too."""
-    missed, busy_until = [], -math.inf
-    for record, following in zip_longest(records, records[1:]):
-        ended = now if record.ended is None else record.ended
-        if busy_until <= record.arrival and (following is None or ended <= following.arrival):
-            missed.append(has_missed(record, slo, now))
-        busy_until = max(busy_until, ended)
-    return sum(missed) >= max(_FEWEST_ALONE, len(missed) / 2)
-
-
 def misses_allowed(count: int) -> int:
     return count * (100 - PERCENT_WITHIN) // 100
 
@@ -114,3 +101,15 @@ async def run_trial(
         # The next trial must not pay for abandoned work. This waits its turn behind whatever is left.
         await client.send(Request(random_tokens(now, 8), 1))
     return False, records
+
+
+async def all_miss_alone(
+    client: Client, requests: Iterable[Request], slo: Slo, records: list[Record]
+) -> bool:
+    """Whether each misses the SLOs with the server to itself. It stops at the first that meets them."""
+    for request in requests:
+        passed, sent = await run_trial(client, [request], 1, slo)
+        records += sent
+        if passed:
+            return False
+    return True

@@ -38,6 +38,13 @@ class Plan:
         # One pattern of arrivals at every rate, so that only the rate tells two trials apart.
         return poisson(it.seed, requests, count, level) if it.load is Load.POISSON else requests
 
+    def heaviest(self, count: int, level: float) -> Iterator[Request]:
+        """Stand-ins for a run's `count` hardest requests, with new prompts and no arrival times."""
+        it, seed = self.settings, self._seed(level, "alone")
+        if self.trace:
+            return Trace(self.trace.heaviest(count)).requests(seed)
+        return uniform_requests(seed, count, it.prompt_tokens, it.output_tokens)
+
     async def drive(self, client: Client, level: float, run: object, records: list[Record]) -> None:
         it = self.settings
         if it.load is Load.AGENTS:

@@ -19,7 +19,10 @@ _CONTEXT_FIELDS = (
 )
 _NO_KEY = ("HTTP 401", "HTTP 403")
 _NO_ENDPOINT = ("HTTP 404", "HTTP 405", "HTTP 501")
-_UNREACHABLE = ("cannot connect", "timed out", "HTTP 3", *_NO_KEY)
+_BUSY = ("HTTP 429", "HTTP 502", "HTTP 503", "HTTP 504")
+# These say nothing about the form of a request, so a plainer one must not be tried in its place.
+_UNREACHABLE = ("cannot connect", "timed out", "HTTP 3", *_NO_KEY, *_BUSY)
+_LIST_SECONDS = 30.0
 _FEW_WORDS, _MANY_WORDS = 8, 64
 
 
@@ -38,7 +41,7 @@ async def probe(server: Server, chat: Sequence[bool] = (False, True), timeout: f
 
 async def _with_model(server: Server, timeout: float) -> Server:
     try:
-        async with Client(server, timeout) as client:
+        async with Client(server, min(timeout, _LIST_SECONDS)) as client:
             models = _listed(await client.models())
         cause = "it lists no models"
     except StreamError as error:
@@ -73,8 +76,6 @@ async def _with_dialect(server: Server, apis: Sequence[bool], timeout: float) ->
             record = await _ask(dialect, _words(_FEW_WORDS), timeout)
             if record.error is None:
                 return dialect, record
-            if record.error.startswith(_UNREACHABLE):
-                raise _failure(server, record.error)
             if record.error.startswith(_NO_ENDPOINT):
                 break
         causes.append(str(record.error))
@@ -94,9 +95,14 @@ def _words(count: int) -> str:
 
 async def _ask(server: Server, prompt: str | list[int], timeout: float) -> Record:
     async with Client(server, timeout) as client:
-        return await client.send(Request(prompt, 2))
+        record = await client.send(Request(prompt, 2))
+    if record.error and record.error.startswith(_UNREACHABLE):
+        raise _failure(server, record.error)
+    return record
 
 
 def _failure(server: Server, cause: str) -> TercetError:
     hint = "; give its key with --api-key or OPENAI_API_KEY" if cause.startswith(_NO_KEY) else ""
+    if cause.startswith(_BUSY):
+        hint = "; try again when it is ready and idle"
     return TercetError(f"{server.url}: {cause}{hint}")

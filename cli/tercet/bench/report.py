@@ -19,6 +19,7 @@ FORMAT_VERSION = 1
 _CAUSES_SHOWN = 5
 _CACHED_SHARE_SHOWN = 0.2
 _LATENCIES_A_TRIAL = 5
+_TOKENS_TOGETHER_SHOWN = 2
 _HEADINGS = (
     *("done", "failed", "req/s", "tok/s", "tok/s\n/user"),
     *("TTFT ms\np50/p99", "TPOT ms\np50/p99", "gap ms\np50/p99", "in\nSLO"),
@@ -95,6 +96,12 @@ def _cached_share(summaries: Sequence[Summary]) -> float:
     return sum(it.cached_tokens for it in summaries) / max(1, sum(it.prompt_tokens for it in summaries))
 
 
+def _tokens_together(curve: Curve) -> float:
+    """Chunks that were read at the same moment count as one."""
+    good = [record for record in curve.records() if record.ok]
+    return sum(it.output_tokens for it in good) / max(1, sum(len(set(it.chunks)) for it in good))
+
+
 def warnings(plan: Plan, curves: Sequence[Curve]) -> Iterator[str]:
     """What a reader must know before trusting the figures."""
     if plan.trace:
@@ -118,12 +125,21 @@ def _server_warnings(settings: Settings, curve: Curve) -> Iterator[str]:
         yield f"{short} answers were shorter than asked for{why}"
     if any(summary.without_usage for summary in summaries):
         yield "it sent no usage, so each chunk was counted as one token"
+    if (together := _tokens_together(curve)) >= _TOKENS_TOGETHER_SHOWN:
+        yield (
+            f"tokens came {together:.1f} at a time, from speculation or buffering, so gaps are between"
+            " these groups, and TPOT may be too low"
+        )
     cached = _cached_share(summaries)
     shares_prefixes = settings.load in (Load.AGENTS, Load.TRACE)
     if not shares_prefixes and not curve.server.chat and cached > _CACHED_SHARE_SHOWN:
         yield f"it had {cached:.0%} of the prompts cached; was the seed used before?"
     if curve.misses_alone:
-        yield "requests missed the SLOs even with the server to themselves, so no lower rate was tried"
+        shorter = "--length-scale" if settings.load is Load.TRACE else "--prompt-tokens"
+        yield (
+            "over 10% of the requests miss the SLOs even with the server to themselves, so no lower rate was"
+            f" tried; raise --ttft or --tpot, or lower {shorter}"
+        )
     for point, summary in pairs:
         where = f"at {settings.unit} {level_text(point.level)}"
         if point.effort.is_bottleneck:
@@ -157,7 +173,7 @@ def _server_json(settings: Settings, curve: Curve) -> dict[str, Any]:
         "context": server.context,
         "api": "chat" if server.chat else "completions",
         "token_ids": server.token_ids and settings.load is not Load.AGENTS,
-        "ignore_eos": server.ignore_eos,
+        "ignore_eos": server.fields.get("ignore_eos", server.ignore_eos),
         "goodput": search and {"at_least": search.passed, "below": search.failed},
         "levels": [
             {

@@ -31,11 +31,14 @@ class Curve:
     points: dict[float, Point] = field(default_factory=dict)
     search: Search | None = None
     misses_alone: bool = False
-    """The search ended because requests missed the SLOs even with the server to themselves."""
+    """The search ended because too many requests missed the SLOs even with the server to themselves."""
 
     def summaries(self, slo: Slo) -> list[tuple[Point, Summary]]:
         """From the lightest load to the heaviest."""
         return [(point, point.summary(slo)) for _, point in sorted(self.points.items())]
+
+    def records(self) -> list[Record]:
+        return [record for point in self.points.values() for run in point.runs for record in run]
 
     @property
     def label(self) -> str:

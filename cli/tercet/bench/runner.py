@@ -2,12 +2,11 @@
 so that a machine that drifts treats them alike."""
 
 import secrets
-import time
 from collections.abc import Sequence
 
 from tercet.bench.client import Client
 from tercet.bench.drivers import run_concurrent
-from tercet.bench.goodput import Search, misses_alone, run_trial
+from tercet.bench.goodput import Search, all_miss_alone, misses_allowed, run_trial
 from tercet.bench.plan import Plan
 from tercet.bench.request import Record
 from tercet.bench.results import Curve, Point, level_text, printable
@@ -62,8 +61,19 @@ async def _search(plan: Plan, curves: list[Curve]) -> None:
             point = await _run(plan, curve, rate, "trial", f"trial {trial} of at most {search.max_trials}")
             search.add(rate, bool(point.passed))
             if search.passed is None:
-                curve.misses_alone = misses_alone(point.runs[0], settings.slo, time.perf_counter())
+                curve.misses_alone = await _no_rate_can_pass(plan, curve, rate)
         curves.reverse()
+
+
+async def _no_rate_can_pass(plan: Plan, curve: Curve, rate: float) -> bool:
+    """Each halving doubles a trial's time, so a search that cannot succeed would take hours to run out."""
+    too_many = misses_allowed(plan.count(rate)) + 1
+    records: list[Record] = []
+    async with (
+        Client(curve.server, plan.settings.timeout) as client,
+        watching(f"{printable(curve.server.name)}, the longest requests alone", records, too_many, Effort()),
+    ):
+        return await all_miss_alone(client, plan.heaviest(too_many, rate), plan.settings.slo, records)
 
 
 async def _run(plan: Plan, curve: Curve, level: float, run: object, stage: str) -> Point:

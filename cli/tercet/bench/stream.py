@@ -30,7 +30,7 @@ class Stream:
         self._rest = b""
         self._after_cr = False
         self._data = b""
-        self._is_error = False
+        self._kind = b""
         self._texts: list[str] = []
         self._finished: float | None = None
 
@@ -47,9 +47,9 @@ class Stream:
             elif not line:
                 self._dispatch(now)
             elif line.startswith(b"error:"):  # Older releases of llama-server.
-                self._data, self._is_error = line[6:], True
+                self._data, self._kind = line[6:], b"error"
             elif line.startswith(b"event:"):
-                self._is_error = line[6:].strip() == b"error"
+                self._kind = line[6:].strip()
         if len(self._rest) + len(self._data) > MAX_EVENT_BYTES:
             raise StreamError(f"an event is longer than {MAX_EVENT_BYTES >> 20} MiB")
 
@@ -74,13 +74,14 @@ class Stream:
 
     def _dispatch(self, now: float) -> None:
         data, self._data = self._data, b""
-        if not data and not self._is_error:
+        kind, self._kind = self._kind, b""
+        if kind == b"ping" or (not data and kind != b"error"):
             return
         try:
             event = from_json(data)
         except ValueError:
             event = data.decode(errors="replace").strip()
-        if self._is_error:
+        if kind == b"error":
             raise StreamError(f"error event: {error_message(event)}")
         if event == "[DONE]":
             self.done = True
@@ -105,7 +106,8 @@ class Stream:
                 if reason in ("abort", "error"):
                     raise StreamError(f"the answer finished with '{reason}'")
                 self._finished = now
-        if (usage := event.get("usage")) and usage.get("completion_tokens") is not None:
+        # A count of 0 is a placeholder from a server that does not count, or an answer that fails anyway.
+        if (usage := event.get("usage")) and usage.get("completion_tokens"):
             record.has_usage = True
             record.output_tokens = int(usage["completion_tokens"])
             record.prompt_tokens = int(usage.get("prompt_tokens") or 0)

@@ -77,7 +77,7 @@ def summarize(records: Sequence[Record], slo: Slo | None = None, seconds: float 
     good = [record for record in ended if record.ok]
     seconds = wall_time(records) if seconds is None else seconds
     output_tokens = sum(record.output_tokens for record in good)
-    tpot = spread(record.tpot for record in good)
+    tpot = spread(record.tpot or None for record in good)  # An answer that came in one piece has none.
     return Summary(
         requests=len(ended),
         failed=len(ended) - len(good),

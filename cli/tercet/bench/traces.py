@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from tercet.bench.prompts import random_tokens
 from tercet.bench.request import Request
@@ -55,6 +56,17 @@ class Trace:
                 prompt = context - output
             entries.append(replace(entry, prompt_tokens=prompt, output_tokens=output))
         return Trace(entries, self.block_tokens * scale, self.scale * scale, clipped)
+
+    def heaviest(self, count: int) -> list[Entry]:
+        """Those with the most to compute, the lightest first, less the prefixes that a cache could hold."""
+        seen: set[int] = set()
+        entries = []
+        for entry in self.entries:
+            shared = sum(1 for _ in takewhile(seen.__contains__, entry.blocks))
+            seen.update(entry.blocks)
+            new_tokens = max(1, entry.prompt_tokens - int(shared * self.block_tokens))
+            entries.append(Entry(0.0, new_tokens, entry.output_tokens))
+        return sorted(entries, key=lambda entry: entry.prompt_tokens)[-count:]
 
     def requests(self, seed: object, speed: float = 1.0) -> Iterator[Request]:
         """For a given mean rate, `speed` is that rate over `self.rate`."""
