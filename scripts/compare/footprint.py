@@ -5,10 +5,12 @@ import re
 import socket
 import time
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import distribution
 from importlib.util import find_spec
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import psutil
@@ -46,10 +48,12 @@ def _start(run: Run) -> Iterator[Finding]:
     peer = {}
     if run.has("vllm"):  # Once, and the way that it starts soonest.
         with servers.vllm(run, "--enforce-eager") as vllm:
-            peer[vllm.name] = [vllm.ready_seconds] * run.rounds(5)
+            peer[vllm.name] = [vllm.ready_seconds]
     for name, seconds in rounds.items():
         target = Target(3, "value", at_most=True)
-        yield against_best(f"Start, {name}", "s", {TERCET: seconds, **peer}, target, lower_is_better=True)
+        sides_once = {TERCET: [median(seconds)], **peer}
+        finding = against_best(f"Start, {name}", "s", sides_once, target, lower_is_better=True)
+        yield replace(finding, rounds={TERCET: seconds, **peer})
 
 
 def _compile_sources() -> None:

@@ -96,9 +96,9 @@ def test_a_trace_is_fitted_to_the_context_and_keeps_its_prefixes(url, tmp_path):
         for i in range(4)
     ]
     (tmp_path / "trace").write_text("\n".join(map(json.dumps, rows)))
-    document = bench_json(url, "--trace", tmp_path / "trace", "--requests", 3, "--speed", 300)
+    document = bench_json(url, "--trace", tmp_path / "trace", "--requests", 3, "--speed", 60)
     (level,) = levels(document)
-    assert (level["requests"], level["failed"]) == (3, 0) and level["seconds"] >= 0.4
+    assert (level["requests"], level["failed"]) == (3, 0) and level["seconds"] >= 2
     assert level["prompt_tokens"] > 3 * 490 and 2 * 350 < level["cached_tokens"] < 2 * 380
 
 
