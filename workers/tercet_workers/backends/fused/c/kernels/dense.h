@@ -3,13 +3,15 @@
 
 #include "product_int8.h"
 
-enum { STREAM_AHEAD = 1024 /* bytes, in each strip */ };
+/* How many bytes ahead each strip is fetched. A few rows only wait for memory, and there a long lead
+ * slows the stream: by up to 28% on Zen 4. More rows compute between their loads, and gain from it. */
+INLINE size_t stream_ahead(int rows) { return rows <= 4 ? 384 : 1024; }
 
 INLINE void multiply_weights(Panel panel, Buffer in, int rows, Buffer out, bool add) {
     const Matrix *matrix = panel.matrix;
     const void *weights = strip_of(matrix, panel.index * PANEL);
     /* One pass streams from memory. Several work from cache, and meanwhile fetch the next panel. */
-    uintptr_t ahead = passes_for(rows) == 1 ? (uintptr_t)weights + STREAM_AHEAD : (uintptr_t)panel.next;
+    uintptr_t ahead = passes_for(rows) == 1 ? (uintptr_t)weights + stream_ahead(rows) : (uintptr_t)panel.next;
     if (matrix->int8) {
         size_t apart = matrix->apart / sizeof(WeightSpan);
         multiply_int8(&(Int8Product){weights, apart, spans_of(matrix), in, out, rows, add, ahead});
