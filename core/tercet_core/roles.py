@@ -55,10 +55,13 @@ def worker_settings(
     host: str,
     port: int = GRPC_PORT,
     metrics_port: int = METRICS_PORT,
+    cold_dir: Path | None = None,
+    packed_dir: Path | None = None,
 ) -> WorkerSettings:
+    """The folders are where the cold tier and waiting weights are, if the role has any."""
     _check_weights(pool, role, accelerator)
     spec = pool.spec.workers(role)
-    hot_size = spec.kv_cache.hot.size
+    hot_size, warm, cold = spec.kv_cache.hot.size, spec.kv_cache.warm, spec.kv_cache.cold
     return WorkerSettings(
         pool=pool.metadata.name,
         models=_models(pool, templates=False),
@@ -70,6 +73,11 @@ def worker_settings(
         backend=accelerator.spec.scheduling.backend,
         threads=spec.threads,
         hot_bytes=None if hot_size is None else to_bytes(hot_size),
+        warm_bytes=to_bytes(warm.size) if warm else 0,
+        cold_bytes=to_bytes(cold.size) if cold else 0,
+        cold_dir=cold_dir if cold else None,
+        weight_bytes=None if spec.weight_memory is None else to_bytes(spec.weight_memory),
+        packed_dir=None if spec.weight_memory is None else packed_dir,
         kv_format=spec.kv_cache.format,
         wire_format=pool.spec.kv_transfer.format,
         profile=pool.spec.profile if role == "decode" else "throughput",
@@ -112,6 +120,7 @@ def gateway_settings(
         workers=workers,
         keys_dir=keys_dir if auth.mode == "apiKey" else None,
         tenant_header=auth.tenant_header,
+        flex_tenants=tuple(it.name for it in pool.spec.gateway.tenants if it.service_tier == "flex"),
         ttft_slo_seconds=to_seconds(pool.spec.slo.ttft),
         tpot_slo_seconds=to_seconds(pool.spec.slo.tpot),
         expects_prefill=(prefill.autoscale.min if prefill.autoscale else prefill.replicas) != 0,

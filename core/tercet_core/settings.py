@@ -19,6 +19,8 @@ LIVENESS_SERVICE = "tercet.v1.Liveness"
 """The gRPC health service name that fails when a worker's engine is stuck. The empty name is readiness."""
 LINGER_SECONDS = 2.0
 """How long a stopping gateway keeps an idle connection, on which a request may be on its way."""
+FLUSH_SECONDS = 20.0
+"""How long a stopping worker may take to write its pages to the cold tier."""
 
 WorkerRole = Literal["prefill", "decode"]
 WORKER_ROLES: tuple[WorkerRole, ...] = ("prefill", "decode")
@@ -79,9 +81,21 @@ class WorkerSettings(ServerSettings):
     """None: as many as the CPU affinity and the cgroup's limit allow."""
     hot_bytes: int | None = None
     """KV memory, shared equally by the models. None: see `tercet_core.sizing`."""
+    warm_bytes: int = 0
+    cold_bytes: int = 0
+    cold_dir: Path | None = None
+    """Where the cold tier is. Workers may share one."""
+    weight_bytes: int | None = None
+    """The most bytes of weights in memory at one time. None: all the models'."""
+    packed_dir: Path | None = None
+    """Where the weights of the other models wait."""
     kv_format: KvFormat = "auto"
     wire_format: WireFormat = "auto"
     profile: Profile = "throughput"
+
+    @property
+    def stop_seconds(self) -> float:
+        return self.drain_seconds + (FLUSH_SECONDS if self.cold_bytes else 0)
 
 
 class StaticWorkers(Settings):
@@ -107,6 +121,8 @@ class GatewaySettings(ServerSettings):
     """A file per tenant, named after it, with one API key a line. None: no key is needed."""
     tenant_header: str | None = None
     """A header that names the tenant, set by a trusted proxy."""
+    flex_tenants: tuple[str, ...] = ()
+    """Their requests are flex unless they say otherwise."""
     ttft_slo_seconds: float | None = None
     tpot_slo_seconds: float | None = None
     expects_prefill: bool = False

@@ -20,6 +20,8 @@ RUNTIME_BYTES = 150 * MIB
 DEFAULT_CONTEXTS = 2
 DEFAULT_MIN_PAGES = 256
 _VALUE_BYTES = 2
+_BLOCK_BYTES = 4096
+_ENTRY_HEAD_BYTES, _ENTRY_LAYER_BYTES = 56, 4
 _INT8_BYTES = 1 + 2 / 64  # Every 64 weights have a 16-bit scale.
 
 
@@ -67,6 +69,8 @@ class ModelMemory:
     pages: int
     kv_bytes: int
     weight_bytes: int
+    lower_pages: int = 0
+    """How many the warm and cold tiers can hold, if no other model uses them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +83,7 @@ class MemoryPlan:
 def plan_memory(settings: WorkerSettings, shapes: Sequence[ModelShape]) -> MemoryPlan:
     """One worker's memory. `shapes` are those of `settings.models`, in order."""
     plans = []
+    _check_lower_tiers(settings, shapes)
     for model, shape in zip(settings.models, shapes, strict=True):
         try:
             context = shape.context(model.max_context)
@@ -97,9 +102,12 @@ def plan_memory(settings: WorkerSettings, shapes: Sequence[ModelShape]) -> Memor
                 f"set it to {least}Ki or more"
             )
         weight_bytes = ModelSize.of(shape).held_as(model.weights)
-        plans.append(ModelMemory(context, pages, pages * page_bytes, weight_bytes))
+        lower = settings.warm_bytes // page_bytes + settings.cold_bytes // entry_bytes(
+            page_bytes, shape.layers
+        )
+        plans.append(ModelMemory(context, pages, pages * page_bytes, weight_bytes, lower))
     weights, kv = sum(plan.weight_bytes for plan in plans), sum(plan.kv_bytes for plan in plans)
-    return MemoryPlan(tuple(plans), _footprint(settings).total(weights, kv))
+    return MemoryPlan(tuple(plans), _footprint(settings).total(weights, kv) + settings.warm_bytes)
 
 
 def estimate_memory(settings: WorkerSettings, sizes: Sequence[ModelSize | None]) -> int:
@@ -111,7 +119,30 @@ def estimate_memory(settings: WorkerSettings, sizes: Sequence[ModelSize | None])
         if size and settings.hot_bytes is None:
             context = min(model.max_context or size.max_context, size.max_context)
             kv += _default_pages(context) * _page_bytes(settings, size)
-    return _footprint(settings).total(weights, kv)
+    return _footprint(settings).total(weights, kv) + settings.warm_bytes
+
+
+def disk_bytes(file_bytes: int) -> int:
+    """What a file is taken to cost against the cold tier's cap."""
+    return max(1, math.ceil(file_bytes / _BLOCK_BYTES)) * _BLOCK_BYTES
+
+
+def entry_bytes(page_bytes: int, layers: int) -> int:
+    """What a page costs in the cold tier."""
+    return disk_bytes(_ENTRY_HEAD_BYTES + layers * _ENTRY_LAYER_BYTES + page_bytes)
+
+
+def _check_lower_tiers(settings: WorkerSettings, shapes: Sequence[ModelShape]) -> None:
+    pages = [(_page_bytes(settings, ModelSize.of(shape)), shape.layers) for shape in shapes]
+    for tier, size, needs in (
+        ("warm", settings.warm_bytes, [page_bytes for page_bytes, _ in pages]),
+        ("cold", settings.cold_bytes, [entry_bytes(*page) for page in pages]),
+    ):
+        if 0 < size < (least := max(needs)):
+            raise ManifestError(
+                f"spec.{settings.role}.kvCache.{tier}.size cannot hold a page of "
+                f"{settings.models[needs.index(least)].name}; set it to {math.ceil(least / 1024)}Ki or more"
+            )
 
 
 def _footprint(settings: WorkerSettings) -> _Footprint:
@@ -131,7 +162,8 @@ def require_memory(needed_bytes: int) -> None:
     if needed_bytes > available:
         raise NotEnoughMemoryError(
             f"not enough memory: weights and KV cache need {needed_bytes / MIB:,.0f} MiB and "
-            f"{available / MIB:,.0f} MiB is available; lower kvCache.hot.size or maxContext, or add memory"
+            f"{available / MIB:,.0f} MiB is available; lower kvCache.hot.size, kvCache.warm.size or "
+            "maxContext, or add memory"
         )
 
 

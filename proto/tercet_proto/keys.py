@@ -5,6 +5,8 @@ import struct
 from collections.abc import Sequence
 
 PAGE_TOKENS = 32
+SHORT_KEY_BYTES = 8
+"""How much of a key a worker reports to gateways. A collision costs only a poor choice of worker."""
 
 _PAGE = struct.Struct(f"<{PAGE_TOKENS}I")
 

@@ -47,6 +47,9 @@ class Paced(WorkerServicer):
     def Prefill(self, request: pb.PrefillRequest, context: Any) -> Any:
         raise NotImplementedError
 
+    def Fetch(self, request: pb.PrefillRequest, context: Any) -> Any:
+        raise NotImplementedError
+
     async def Session(self, commands: Any, context: Any) -> AsyncIterator[pb.Update]:
         left: dict[int, int] = {}
 

@@ -6,6 +6,7 @@ import random
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
+from tercet_proto.keys import SHORT_KEY_BYTES
 from tercet_proto.transport import open_channel
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_proto.v1.worker_pb2_grpc import WorkerStub
@@ -20,6 +21,10 @@ def new_tenant():
 
 def random_prompt(length, seed=0, vocabulary=320):
     return random.Random(f"{length} {seed}").choices(range(3, vocabulary), k=length)
+
+
+def short_keys_in(data):
+    return {data[at : at + SHORT_KEY_BYTES] for at in range(0, len(data), SHORT_KEY_BYTES)}
 
 
 @dataclass

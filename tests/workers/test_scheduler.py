@@ -11,11 +11,12 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from support.scheduling import scheduler_of
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_workers.backends.base import Sampled
 from tercet_workers.cost import StepCost, Work
 from tercet_workers.pacing import PromptShare
-from tercet_workers.scheduler import Limits, Scheduler
+from tercet_workers.scheduler import Limits
 from tercet_workers.sequence import Sequence, Stage
 
 PAGES = 8
@@ -101,7 +102,7 @@ class Machine(RuleBasedStateMachine):
     @initialize(seed=st.integers(0, 1000), limits=st.sampled_from([LIMITS, Limits(48, 48)]))
     def begin(self, seed, limits):
         self.limits = limits
-        self.scheduler = Scheduler(PAGES, limits, Whimsical(seed))
+        self.scheduler = scheduler_of(PAGES, limits, Whimsical(seed))
         self.memory = {}
         self.sequences = []
         self.in_flight = None
@@ -122,12 +123,12 @@ class Machine(RuleBasedStateMachine):
             tokens, max_tokens, tenant, wants_handoff=handoff and max_tokens > 0, stop_tokens=stops
         )
         self.sequences.append(one)
-        self.scheduler.add(one)
+        self.scheduler.places.add(one, 1)
 
     @precondition(lambda self: self.sequences)
     @rule(data=st.data())
     def cancel(self, data):
-        self.scheduler.remove(data.draw(st.sampled_from(self.sequences)))
+        self.scheduler.places.remove(data.draw(st.sampled_from(self.sequences)))
 
     @precondition(lambda self: self.staged(Stage.RECEIVING))
     @rule(data=st.data(), breaks=st.booleans())
@@ -135,16 +136,16 @@ class Machine(RuleBasedStateMachine):
         one = data.draw(st.sampled_from(self.staged(Stage.RECEIVING)))
         if not breaks:
             self.write(one, one, range(one.computed, one.computed + PAGE_TOKENS))
-            self.scheduler.page_arrived(one)
+            self.scheduler.places.page_arrived(one)
         if breaks or one.computed == one.reusable_pages * PAGE_TOKENS:
-            self.scheduler.handoff_ended(one)
+            self.scheduler.places.received(one)
 
     @rule(count=st.sampled_from([1, 2, 40]))
     def run_steps(self, count):
         """The last one is left running, so that other rules happen in the middle of it."""
         for _ in range(count):
             self.finish_step()
-            steady = self.scheduler.steady
+            steady = self.scheduler.places.steady
             self.in_flight = self.scheduler.schedule(1)
             rows = self.in_flight.rows
             assert not (steady and (self.in_flight.admitted or self.in_flight.preempted))
@@ -172,14 +173,16 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def a_key_finds_the_kv_of_its_own_tokens(self):
         for one in self.sequences:
-            for number, page in enumerate(self.scheduler.pool.find(one.keys(len(one.tokens) // PAGE_TOKENS))):
+            for number, page in enumerate(
+                self.scheduler.places.pool.find(one.keys(len(one.tokens) // PAGE_TOKENS))
+            ):
                 last = (number + 1) * PAGE_TOKENS - 1
                 assert self.memory[page, PAGE_TOKENS - 1] == content(one, one.tokens, last)
 
     @invariant()
     def pages_are_accounted_for(self):
-        self.scheduler.check()
-        assert len(self.scheduler.active) <= self.limits.sequences
+        self.scheduler.places.check()
+        assert len(self.scheduler.places.active) <= self.limits.sequences
 
     def teardown(self):
         """Whatever was not cancelled finishes, and then every page is free or cached."""
@@ -188,15 +191,15 @@ class Machine(RuleBasedStateMachine):
                 break
             self.run_steps(1)
             for one in self.staged(Stage.RECEIVING):
-                self.scheduler.handoff_ended(one)
+                self.scheduler.places.received(one)
             for one in self.staged(Stage.RUNNING):
                 if not one.pending:
-                    self.scheduler.remove(one)
+                    self.scheduler.places.remove(one)
         assert not self.staged(*LIVE)
         for one in self.staged(Stage.STOPPED, Stage.EXHAUSTED):
             assert (one.tokens, one.stage) == answer(one)
-        assert self.scheduler.pool.available == PAGES
-        self.scheduler.check()
+        assert self.scheduler.places.pool.available == PAGES
+        self.scheduler.places.check()
 
 
 TestAnyMixOfEvents = Machine.TestCase
@@ -204,44 +207,44 @@ TestAnyMixOfEvents.settings = settings(max_examples=70, deadline=None, derandomi
 
 
 def test_a_long_prompt_is_cut_so_that_streams_keep_moving():
-    scheduler = Scheduler(PAGES, LIMITS, Plain())
+    scheduler = scheduler_of(PAGES, LIMITS, Plain())
     stream, prompt = sequence([1], 50), sequence([2] * 100)
-    scheduler.add(stream)
+    scheduler.places.add(stream, 1)
     step(scheduler)
-    scheduler.add(prompt)
+    scheduler.places.add(prompt, 1)
     sizes = [[row.end - row.start for row in step(scheduler).rows.values()] for _ in range(5)]
     assert sizes == [[1, SHARED_TOKENS]] * 5
     assert prompt.stage is Stage.EXHAUSTED
 
 
 def test_prompts_that_arrive_together_compute_their_common_prefix_once():
-    scheduler = Scheduler(PAGES, LIMITS, Plain())
+    scheduler = scheduler_of(PAGES, LIMITS, Plain())
     for last in (2, 3):
-        scheduler.add(sequence([1] * 96 + [last]))
+        scheduler.places.add(sequence([1] * 96 + [last]), 1)
     computed = sum(row.end - row.start for _ in range(6) for row in step(scheduler).rows.values())
-    assert not scheduler.active
+    assert not scheduler.places.active
     assert computed < 97 + 2 * PAGE_TOKENS
 
 
 def test_a_reservation_gives_way_to_a_running_sequence():
-    scheduler = Scheduler(4, LIMITS, Plain())
+    scheduler = scheduler_of(4, LIMITS, Plain())
     receiving, stream = sequence([1] * 60, wants_handoff=True), sequence([2] * 30, 60)
-    scheduler.add(receiving)
-    scheduler.add(stream)
+    scheduler.places.add(receiving, 1)
+    scheduler.places.add(stream, 1)
     preempted = [one for _ in range(60) for one in step(scheduler).preempted]
     assert preempted == [receiving]
     assert stream.stage is Stage.EXHAUSTED
 
 
 def test_the_least_recently_used_pages_are_evicted_first():
-    scheduler = Scheduler(4, LIMITS, Plain())
+    scheduler = scheduler_of(4, LIMITS, Plain())
     old, recent = sequence([1] * 33), sequence([2] * 33)
     for one in (old, recent, sequence([3] * 70)):
-        scheduler.add(one)
+        scheduler.places.add(one, 1)
         while one.stage in LIVE:
             step(scheduler)
-    assert not scheduler.pool.find(old.keys(1))
-    assert scheduler.pool.find(recent.keys(1))
+    assert not scheduler.places.pool.find(old.keys(1))
+    assert scheduler.places.pool.find(recent.keys(1))
 
 
 def test_a_draft_leaves_the_last_pages_to_the_other_streams():
@@ -250,12 +253,12 @@ def test_a_draft_leaves_the_last_pages_to_the_other_streams():
             return [(streams[0], array("i", [99] * room))]
 
     for pages, ends in [(3, [32, 31]), (4, [64, 31]), (5, [77, 31])]:
-        scheduler = Scheduler(8, Limits(48, 96), Eager())
+        scheduler = scheduler_of(8, Limits(48, 96), Eager())
         for token in (1, 2):
-            scheduler.add(sequence([token] * 30, 60))
+            scheduler.places.add(sequence([token] * 30, 60), 1)
         step(scheduler)
         for _ in range(8 - pages):
-            scheduler.pool.allocate()
+            scheduler.places.pool.allocate()
         planned = step(scheduler)
         assert ([row.end for row in planned.rows.values()], planned.preempted) == (ends, [])
-        assert scheduler.pool.available == pages - 2
+        assert scheduler.places.pool.available == pages - 2

@@ -64,6 +64,11 @@ class Work(NamedTuple):
         attended = self.attended + count * (end - count // 2)
         return Work(self.tokens + count, self.samples, self.read + end, attended, True)
 
+    def with_stream(self, length: int) -> "Work":
+        return Work(
+            self.tokens + 1, self.samples + 1, self.read + length, self.attended + length, self.ragged
+        )
+
     def with_draft_token(self, position: int) -> "Work":
         return Work(self.tokens + 1, self.samples + 1, self.read, self.attended + position, True)
 

@@ -15,17 +15,25 @@ from typing import NamedTuple, Protocol
 
 from tercet_core.metrics.worker import ModelMetrics
 from tercet_core.settings import WorkerSettings
+from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.backends.base import Row, Sampled
+from tercet_workers.cache import Cache
 from tercet_workers.cost import Work
+from tercet_workers.folding import Folding
 from tercet_workers.model import Model
+from tercet_workers.overflow import LostPageError, run_folded
 from tercet_workers.pacing import Pacer
+from tercet_workers.pages import PagePool
+from tercet_workers.places import Moves, Places
 from tercet_workers.scheduler import Limits, Scheduler, Step
 from tercet_workers.sequence import Sequence, Stage
+from tercet_workers.tiers.store import Store
 
 log = logging.getLogger(__name__)
 
 _STUCK_SECONDS = 30.0
 _STUCK_FACTOR = 10
+_MOST_SETBACKS = 3
 
 
 class Owner(Protocol):
@@ -55,15 +63,18 @@ class _Outcome(NamedTuple):
 
 class Engine:
     def __init__(
-        self, model: Model, compute: Executor, metrics: ModelMetrics, settings: WorkerSettings
+        self, model: Model, compute: Executor, store: Store, metrics: ModelMetrics, settings: WorkerSettings
     ) -> None:
         self.model = model
         self.metrics = metrics
         step_tokens = model.backend.max_step_tokens
         self._limits = Limits(min(model.backend.max_step_samples, step_tokens), step_tokens)
-        self._pacer = Pacer(settings.profile, model.token_seconds)
-        self.scheduler = Scheduler(model.pages, self._limits, self._pacer)
-        self._lock = threading.Lock()  # For whatever changes the scheduler while steps run.
+        self.pacer = Pacer(settings.profile, model.token_seconds)
+        pool = PagePool(model.pages, saves=store.exists, changed=store.changed)
+        self.places = Places(pool, self._limits.sequences, store, Folding(model.pages, model.info.layers))
+        self._scheduler = Scheduler(self.places, self._limits, self.pacer)
+        self._lock = threading.Lock()  # For whatever changes the places while steps run.
+        self.cache = Cache(model, self.places, self._lock, store)
         self._compute = compute
         self._takes_turns = len(settings.models) > 1
         self._owners: dict[Sequence, Owner] = {}
@@ -81,56 +92,104 @@ class Engine:
     def stuck(self) -> bool:
         return time.monotonic() > self._step_deadline
 
-    @property
-    def pending_tokens(self) -> int:
+    def add_load(self, load: pb.Load) -> None:
         with self._lock:
-            return sum(sequence.pending for sequence in (*self.scheduler.active, *self.scheduler.waiting))
+            places, running = self.places, self.places.interactive
+            flex = len(places.active) - len(running)
+            load.running += len(running)
+            load.waiting += len(places.waiting)
+            load.flex_running += flex
+            load.flex_waiting += len(places.flex_waiting)
+            load.pending_tokens += sum(sequence.pending for sequence in (*running, *places.waiting))
+            load.used_pages += places.pool.used - (places.flex_pages() if flex else 0)
+            load.total_pages += places.pool.size
 
     def add(self, sequence: Sequence, owner: Owner) -> None:
         self._owners[sequence] = owner
         with self._lock:
-            self.scheduler.add(sequence)
+            self.places.add(sequence, time.monotonic())
         self._work.set()
 
     def remove(self, sequence: Sequence) -> None:
         """Safe at any moment, and more than once."""
         self._owners.pop(sequence, None)
+        self.cache.store.claims.release(sequence)
         with self._lock:
-            self.scheduler.remove(sequence)
+            self.places.remove(sequence)
         self._work.set()
 
     def page_arrived(self, sequence: Sequence) -> None:
         with self._lock:
-            self.scheduler.page_arrived(sequence)
+            self.places.page_arrived(sequence)
 
-    def handoff_ended(self, sequence: Sequence) -> None:
+    def received(self, sequence: Sequence) -> None:
         with self._lock:
-            self.scheduler.handoff_ended(sequence)
+            self.places.received(sequence)
         self._work.set()
 
     async def run(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self.cache.move_down(self._work.set))
+            while True:
+                await self._take_steps()
+
+    async def _take_steps(self) -> None:
         loop = asyncio.get_running_loop()
-        while True:
-            self._work.clear()
-            now = time.monotonic()
-            step = self.scheduler.schedule(now)
-            self._announce(step)
-            if not step.rows:
-                await self._work.wait()
-                continue
+        self._work.clear()
+        now = time.monotonic()
+        step = self._scheduler.schedule(now)
+        self._announce(step)
+        self.cache.make_ready()
+        if not step.rows:
+            await self._work.wait()
+        elif step.folded:
+            await self._take_folded_step(step, now)
+        else:
             self._reported = None
             running = loop.run_in_executor(self._compute, self._run_steps, step, now, loop)
             running.add_done_callback(lambda _: self._outcomes.put_nowait(None))
             while outcome := await self._outcomes.get():
                 self._report(outcome)
+                self.cache.make_ready()
             await running
 
-    def _announce(self, step: Step) -> None:
-        for sequence in step.preempted:
+    def _announce(self, moves: Moves) -> None:
+        for sequence in moves.preempted:
             self.metrics.preemptions.inc()
+            self.cache.store.claims.claim(sequence, sequence.keys(sequence.reusable_pages))
             self._owners[sequence].preempted()
-        for sequence in step.admitted:
+        for sequence in moves.admitted:
             self._owners[sequence].admitted()
+
+    async def _take_folded_step(self, step: Step, began: float) -> None:
+        [(sequence, row)] = step.rows.items()
+
+        async def run(layers: range) -> list[Sampled]:
+            loop = asyncio.get_running_loop()
+            return (await loop.run_in_executor(self._compute, self._run, [row], layers))[0]
+
+        try:
+            samples = await run_folded(sequence, row, self.cache, self.model.backend, run)
+        except LostPageError as lost:
+            self._go_back(sequence, lost.number)
+        except Exception as error:
+            self._fail(step, error)
+        else:
+            now = time.monotonic()
+            self._report(_Outcome(step, now - began, now - began, self._record(step, [samples], now)))
+
+    def _go_back(self, sequence: Sequence, lost_page: int) -> None:
+        """It computes again from the lost page on, unless the tiers keep losing what it has just redone."""
+        if not (owner := self._owners.get(sequence)):
+            return
+        sequence.setbacks += lost_page <= sequence.lost_page
+        sequence.lost_page = max(sequence.lost_page, lost_page)
+        if sequence.setbacks < _MOST_SETBACKS:
+            self.places.park(moves := Moves(), sequence)
+            self._announce(moves)
+        else:
+            self.remove(sequence)
+            owner.failed("the context is larger than the hot tier, and the tiers below cannot keep it")
 
     def _run_steps(self, step: Step, began: float, loop: asyncio.AbstractEventLoop) -> None:
         """On the compute thread, until the event loop has something to decide or falls a step behind."""
@@ -138,30 +197,34 @@ class Engine:
         while step.rows:
             start = time.monotonic()
             try:
-                results = self._run([*step.rows.values()], start)
+                results = self._run([*step.rows.values()])
             except Exception as error:
                 loop.call_soon_threadsafe(self._outcomes.put_nowait, _Outcome(step, 0, 0, [], error))
                 return
             now = time.monotonic()
             with self._lock:
-                news: _News = [
-                    (sequence, self.scheduler.record(sequence, row, samples, now), sequence.stage)
-                    for (sequence, row), samples in zip(step.rows.items(), results, strict=True)
-                    if sequence.stage is Stage.RUNNING
-                ]
-                goes_on = self.scheduler.steady and self._reported is previous and not self._takes_turns
-                following = self.scheduler.schedule(now) if goes_on else Step()
+                news = self._record(step, results, now)
+                goes_on = self.places.steady and self._reported is previous and not self._takes_turns
+                following = self._scheduler.schedule(now) if goes_on else Step()
             loop.call_soon_threadsafe(
                 self._outcomes.put_nowait, _Outcome(step, now - began, now - start, news)
             )
             previous, step, began = step, following, now
 
-    def _run(self, rows: list[Row], start: float) -> list[list[Sampled]]:
+    def _record(self, step: Step, results: list[list[Sampled]], now: float) -> _News:
+        return [
+            (sequence, self._scheduler.record(sequence, row, samples, now), sequence.stage)
+            for (sequence, row), samples in zip(step.rows.items(), results, strict=True)
+            if sequence.stage is Stage.RUNNING
+        ]
+
+    def _run(self, rows: list[Row], layers: range | None = None) -> list[list[Sampled]]:
         """A step's time limit grows with its work, so a long prompt is not a hang."""
         tokens = sum(row.end - row.start for row in rows)
-        self._step_deadline = start + _STUCK_SECONDS + _STUCK_FACTOR * tokens * self.model.token_seconds
+        allowed = _STUCK_SECONDS + _STUCK_FACTOR * tokens * self.model.token_seconds
+        self._step_deadline = time.monotonic() + allowed
         try:
-            return self.model.backend.run(rows)
+            return self.model.backend.run(rows, layers) if layers else self.model.backend.run(rows)
         finally:
             self._step_deadline = math.inf
 
@@ -181,7 +244,12 @@ class Engine:
         rows, metrics = outcome.step.rows.values(), self.metrics
         work = Work.of(rows)
         streams = sum(row.samples > 0 for row in rows)
-        self._pacer.learn(work, streams, outcome.seconds)
+        if outcome.step.folded:
+            metrics.overflow_tokens.inc(work.tokens)
+        else:
+            self.pacer.learn(work, streams, outcome.seconds)
+            if flex := sum(row.end - row.start for it, row in outcome.step.rows.items() if it.flex):
+                metrics.flex_tokens.inc(flex)
         kept = [len(samples) for _, samples, _ in outcome.news if samples]
         metrics.step_seconds.observe(outcome.run_seconds)
         metrics.computed_tokens.inc(work.tokens)
@@ -200,12 +268,14 @@ class Engine:
 
     def _publish_gauges(self) -> None:
         """They are read when scraped, so steps do not pay for them."""
-        metrics, scheduler, pool = self.metrics, self.scheduler, self.scheduler.pool
-        metrics.running.set_function(lambda: len(scheduler.active))
-        metrics.waiting.set_function(lambda: len(scheduler.waiting))
+        metrics, places, pool = self.metrics, self.places, self.places.pool
+        metrics.running.set_function(lambda: len(places.interactive))
+        metrics.waiting.set_function(lambda: len(places.waiting))
+        metrics.flex_running.set_function(lambda: sum(it.yields for it in places.active))
+        metrics.flex_waiting.set_function(lambda: len(places.flex_waiting))
         metrics.used_pages.set_function(lambda: pool.used)
         metrics.cached_pages.set_function(lambda: pool.cached)
         metrics.free_pages.set_function(lambda: pool.available - pool.cached)
         metrics.batch_limit.set_function(
-            lambda: self._pacer.batch_limit([*scheduler.active], self._limits.sequences, time.monotonic())
+            lambda: self.pacer.batch_limit(places.interactive, self._limits.sequences, time.monotonic())
         )

@@ -1,22 +1,19 @@
-"""Decode's side of a handoff: call prefill, and write the pages that it streams into reserved ones.
-
-A page is verified, written and recorded with no `await` in between. So once the task is cancelled, nothing
-more is written, and the reserved pages can be given to another sequence at once.
-"""
+"""The calls that bring pages from another worker: Prefill, which computes them, and Fetch, which does not."""
 
 import asyncio
 import logging
 import socket
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import grpc
 
+from tercet_core.metrics.cache import FetchOutcome
 from tercet_core.metrics.worker import HandoffFailure
 from tercet_proto.encodings import FORMAT_NAMES, Data
 from tercet_proto.frames import FrameError, Page, PageReader, parse_frame
 from tercet_proto.keys import PAGE_TOKENS
-from tercet_proto.pages import PageShape, convert_page
 from tercet_proto.transport import SERVICE, SILENCE_SECONDS
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers import bulk
@@ -26,16 +23,50 @@ from tercet_workers.sequence import Sequence
 
 log = logging.getLogger(__name__)
 
+_FETCH_GRACE_SECONDS = 0.5
+"""A fetch is given up when it has taken this much longer than computing would."""
 
-async def pull_pages(
-    engine: Engine, peers: Peers, start: pb.Start, sequence: Sequence, arrived: Callable[[Page], None]
-) -> bool:
+Take = Callable[[Page], None]
+
+
+class Order(NamedTuple):
+    """Who wants pages: those from the sequence's first that is not filled."""
+
+    engine: Engine
+    peers: Peers
+    sequence: Sequence
+    tenant: str
+
+    def request(self, peer: pb.Peer, pages: int) -> pb.PrefillRequest:
+        model = self.engine.model.info
+        return pb.PrefillRequest(
+            instance=peer.instance,
+            fingerprint=model.fingerprint,
+            tenant=self.tenant,
+            tokens=self.sequence.tokens[: pages * PAGE_TOKENS],
+            first_page=self.sequence.computed // PAGE_TOKENS,
+            formats=model.kv_formats,
+            bulk=self.peers.bulk_may_work(peer),
+        )
+
+
+class _EndedError(FrameError):
+    pass
+
+
+async def pull_pages(order: Order, prefill: pb.Peer, source: pb.Source | None, take: Take) -> bool:
     """Whether every page came. Those that did are kept either way, and failures are counted here."""
-    began = time.monotonic()
+    began, metrics = time.monotonic(), order.engine.metrics
+    request = order.request(prefill, order.sequence.reusable_pages)
+    request.MergeFrom(pb.PrefillRequest(flex=order.sequence.yields, source=source))
+
+    def count_and_take(page: Page) -> None:
+        take(page)
+        metrics.handoff_bytes.inc(len(page.data))
+
     cause: HandoffFailure
     try:
-        with peers.channel(start.prefill) as channel:
-            await _receive(engine, peers, channel, start, sequence, arrived)
+        await _receive(order, prefill, "Prefill", request, count_and_take)
     except grpc.aio.AioRpcError as error:
         cause = "unavailable" if error.code() == grpc.StatusCode.UNAVAILABLE else "refused"
         detail = f"{error.code().name}: {error.details()}"
@@ -47,65 +78,72 @@ async def pull_pages(
         # Such as a back end that cannot import. The sequence must not be left waiting.
         cause, detail = "internal", repr(error)
     else:
-        engine.metrics.handoff_seconds.observe(time.monotonic() - began)
+        metrics.handoff_seconds.observe(time.monotonic() - began)
         return True
-    engine.metrics.handoff_failures[cause].inc()
-    log.warning("handoff from %s failed, so the rest is computed here: %s", start.prefill.address, detail)
+    metrics.handoff_failures[cause].inc()
+    log.warning("handoff from %s failed, so the rest is computed here: %s", prefill.address, detail)
     return False
 
 
-async def _receive(
-    engine: Engine,
-    peers: Peers,
-    channel: grpc.aio.Channel,
-    start: pb.Start,
-    sequence: Sequence,
-    arrived: Callable[[Page], None],
-) -> None:
-    model = engine.model
-    request = pb.PrefillRequest(
-        instance=start.prefill.instance,
-        fingerprint=model.info.fingerprint,
-        tenant=start.tenant,
-        tokens=sequence.tokens[: sequence.reusable_pages * PAGE_TOKENS],
-        first_page=sequence.computed // PAGE_TOKENS,
-        formats=model.info.kv_formats,
-        bulk=peers.bulk_may_work(start.prefill),
-    )
-    shape = PageShape.of(model.info)
-    sizes = {FORMAT_NAMES[code]: shape.size(FORMAT_NAMES[code]) for code in request.formats}
-    reader = PageReader(sequence.keys(sequence.reusable_pages), request.first_page, sizes)
-    call = _Call(channel, request)
+async def fetch_pages(order: Order, peer: pb.Peer, take: Take) -> None:
+    """The sequence's `source_pages`, if that peer has lately been quicker than computing them would be."""
+    engine, peers, sequence, _ = order
+    metrics, start, began = engine.cache.store.metrics, sequence.computed, time.monotonic()
+    pages = min(sequence.source_pages, sequence.reusable_pages)
+    count, page_bytes = pages - start // PAGE_TOKENS, engine.cache.shape.size(engine.model.backend.kv_format)
+    computing = engine.pacer.prompt_seconds(start, count * PAGE_TOKENS)
+    if peers.fetch_seconds(peer, count * page_bytes) > computing:
+        metrics.fetches["too_slow"].inc()
+        return
+    outcome: FetchOutcome = "complete"
     try:
-        frame, sent = await call.read()
-        offered = request.bulk and frame.HasField("bulk_offer")
-        if offered and not await call.take(start.prefill.address, frame.bulk_offer):
-            log.warning("no bulk connection to %s, so its pages come by gRPC", start.prefill.address)
-            peers.bulk_failed(start.prefill)
-        while True:
-            if page := reader.feed(frame, sent):
-                data = convert_page(page.data, page.format, model.backend.kv_format, shape)
-                model.backend.import_page(sequence.pages[page.number], data)
-                engine.page_arrived(sequence)
-                engine.metrics.handoff_bytes.inc(len(page.data))
-                arrived(page)
-            if reader.complete:
-                return
+        async with asyncio.timeout(computing + _FETCH_GRACE_SECONDS):
+            await _receive(order, peer, "Fetch", order.request(peer, pages), take)
+    except _EndedError:
+        outcome = "partial"
+    except Exception as error:
+        outcome = "failed"
+        detail = error.details() if isinstance(error, grpc.aio.AioRpcError) else repr(error)
+        log.warning("fetch from %s failed, so the rest is computed here: %s", peer.address, detail)
+    came = (sequence.computed - start) // PAGE_TOKENS
+    metrics.fetches[outcome].inc()
+    metrics.read["peer"].inc(came)
+    if outcome != "partial":
+        peers.fetched(peer, came * page_bytes, time.monotonic() - began)
+
+
+async def _receive(order: Order, peer: pb.Peer, method: str, request: pb.PrefillRequest, take: Take) -> None:
+    shape, peers = order.engine.cache.shape, order.peers
+    sizes = {FORMAT_NAMES[code]: shape.size(FORMAT_NAMES[code]) for code in request.formats}
+    reader = PageReader(order.sequence.keys(len(request.tokens) // PAGE_TOKENS), request.first_page, sizes)
+    with peers.channel(peer) as channel:
+        call = _Call(channel, method, request)
+        try:
             frame, sent = await call.read()
-    finally:
-        call.close()
+            offered = request.bulk and frame.HasField("bulk_offer")
+            if offered and not await call.take(peer.address, frame.bulk_offer):
+                log.warning("no bulk connection to %s, so its pages come by gRPC", peer.address)
+                peers.bulk_failed(peer)
+            while True:
+                if page := reader.feed(frame, sent):
+                    take(page)
+                if reader.complete:
+                    return
+                frame, sent = await call.read()
+        finally:
+            call.close()
 
 
 class _Call:
-    """One Prefill call's frames, whichever way they come."""
+    """One call's frames, whichever way they come."""
 
-    def __init__(self, channel: grpc.aio.Channel, request: pb.PrefillRequest) -> None:
-        prefill: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = channel.unary_stream(f"/{SERVICE}/Prefill")
-        self._call = prefill(request.SerializeToString())
+    def __init__(self, channel: grpc.aio.Channel, method: str, request: pb.PrefillRequest) -> None:
+        call: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = channel.unary_stream(f"/{SERVICE}/{method}")
+        self._call = call(request.SerializeToString())
         self._bulk: socket.socket | None = None
 
     async def take(self, address: str, offer: pb.BulkOffer) -> bool:
-        """Whether the frames will come on a bulk connection. Prefill decides, so the two ends agree."""
+        """Whether the frames will come on a bulk connection. The callee decides, so the two ends agree."""
         self._bulk = await bulk.connect(address, offer)
         async with asyncio.timeout(SILENCE_SECONDS):
             answer, _ = await self._read_call()
@@ -127,7 +165,7 @@ class _Call:
     async def _read_call(self) -> tuple[pb.KvFrame, Data]:
         message = await self._call.read()
         if not isinstance(message, bytes):
-            raise FrameError("the call ended before the last page")
+            raise _EndedError("the call ended before the last page")
         return parse_frame(message)
 
     def _close_bulk(self) -> None:

@@ -4,7 +4,9 @@ import math
 from array import array
 from collections.abc import Iterable
 
-from tercet_proto.keys import PAGE_TOKENS, root_key
+from tercet_proto.encodings import PageFormat
+from tercet_proto.keys import PAGE_TOKENS, page_keys, root_key
+from tercet_proto.pages import choose_format
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.backends.base import Sampled, Sampling
 from tercet_workers.sequence import DEFAULT_TPOT_SECONDS, Sequence
@@ -21,7 +23,8 @@ class RefusalError(Exception):
 def decode_sequence(start: pb.Start, model: pb.ModelInfo) -> Sequence:
     _require(len(start.prompt) > 0, "the prompt is empty")
     _require(start.max_tokens > len(start.output), "max_tokens leaves no room for another token")
-    _require_room(len(start.prompt) + start.max_tokens, model)
+    limit = max(model.max_tokens, model.max_flex_tokens if start.flex else 0)
+    _require_room(len(start.prompt) + start.max_tokens, limit)
     return Sequence(
         tokens=_tokens([*start.prompt, *start.output], model),
         prompt_length=len(start.prompt),
@@ -31,16 +34,27 @@ def decode_sequence(start: pb.Start, model: pb.ModelInfo) -> Sequence:
         sampling=_sampling(start.sampling, model),
         wants_handoff=start.HasField("prefill"),
         tpot_seconds=start.tpot_seconds if 0 < start.tpot_seconds < math.inf else DEFAULT_TPOT_SECONDS,
+        source_pages=start.source.pages,
+        flex=start.flex,
     )
 
 
 def prefill_sequence(request: pb.PrefillRequest, model: pb.ModelInfo) -> Sequence:
-    pages, rest = divmod(len(request.tokens), PAGE_TOKENS)
-    _require(rest == 0, f"tokens must fill whole pages of {PAGE_TOKENS}")
-    _require(request.first_page < pages, f"first_page is {request.first_page}, but there are {pages} pages")
-    _require_room(len(request.tokens), model)
-    tokens = _tokens(list(request.tokens), model)
-    return Sequence(tokens, len(tokens), root_key(model.fingerprint, request.tenant))
+    _require_pages(request)
+    _require_room(len(request.tokens), model.max_tokens)
+    tokens, root = _tokens(list(request.tokens), model), root_key(model.fingerprint, request.tenant)
+    return Sequence(tokens, len(tokens), root, source_pages=request.source.pages, flex=request.flex)
+
+
+def requested_keys(request: pb.PrefillRequest, model: pb.ModelInfo) -> list[bytes]:
+    _require_pages(request)
+    return page_keys(root_key(model.fingerprint, request.tenant), _tokens(list(request.tokens), model))
+
+
+def agreed_format(request: pb.PrefillRequest, model: pb.ModelInfo) -> PageFormat:
+    if (chosen := choose_format(model.kv_formats, request.formats)) is None:
+        raise RefusalError(pb.Failure.CODE_INVALID, "none of the KV formats asked for is offered here")
+    return chosen
 
 
 def logprobs_messages(samples: Iterable[Sampled]) -> list[pb.Logprobs]:
@@ -88,9 +102,15 @@ def _tokens(ids: list[int], model: pb.ModelInfo) -> "array[int]":
     return array("i", ids)
 
 
-def _require_room(tokens: int, model: pb.ModelInfo) -> None:
-    if tokens > model.max_tokens:
-        message = f"{tokens} tokens are more than the {model.max_tokens} that this worker can hold"
+def _require_pages(request: pb.PrefillRequest) -> None:
+    pages, rest = divmod(len(request.tokens), PAGE_TOKENS)
+    _require(rest == 0, f"tokens must fill whole pages of {PAGE_TOKENS}")
+    _require(request.first_page < pages, f"first_page is {request.first_page}, but there are {pages} pages")
+
+
+def _require_room(tokens: int, limit: int) -> None:
+    if tokens > limit:
+        message = f"{tokens} tokens are more than the {limit} that this worker can hold"
         raise RefusalError(pb.Failure.CODE_TOO_LONG, message)
 
 

@@ -16,6 +16,7 @@ from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.backends.base import Backend, BackendConfig, Row
 from tercet_workers.discovery import Loader, find_backend
 from tercet_workers.fingerprint import fingerprint_files
+from tercet_workers.folding import Folding
 
 log = logging.getLogger(__name__)
 
@@ -61,12 +62,14 @@ def _load(
     start = time.monotonic()
     backend.run([Row(array("i", [0]), 0, 1, [0], samples=1, prompt_length=1)])
     token_seconds = time.monotonic() - start
+    below = min(memory.lower_pages * PAGE_TOKENS, Folding(memory.pages, shape.layers).max_tokens)
     info = pb.ModelInfo(
         name=model.name,
         source=model.source,
         revision=model.revision or "",
         fingerprint=fingerprint,
         max_tokens=min(memory.context, memory.pages * PAGE_TOKENS),
+        max_flex_tokens=min(memory.context, below) if getattr(backend, "folds", False) else 0,
         vocabulary_size=shape.vocabulary_size,
         layers=shape.layers,
         kv_heads=shape.kv_heads,

@@ -41,6 +41,12 @@ _LONE_STEP_SECONDS = 0.5
 _LONE_STEP_FACTOR = 16
 """With no stream, pages and first tokens still wait for a step's end. Yet its fixed cost must stay small."""
 
+_FLEX_PAUSE = 0.1
+"""What flex work may add to a step of streams that have no time to spare."""
+_FLEX_STEP_SECONDS = 0.1
+_FLEX_STEP_FACTOR = 4
+"""A step of flex work alone is short, because an interactive request may be arriving."""
+
 _LEARNING_STRIDE = 4
 """Under `throughput`, steps of streams alone decide little, so most are not worth learning from."""
 
@@ -89,6 +95,38 @@ class PromptShare:
         self._work = self._work.with_prompt(start, count)
         self._room = self._room - count if count == prompt.pending else 0
         self._least = 0
+        return count
+
+
+class FlexShare:
+    """What flex work may add to one step. It ends with the first sequence that does not fit whole."""
+
+    def __init__(self, cost: StepCost, work: Work, room: int, samples: int, longest: float) -> None:
+        self._cost = cost
+        self._work = work
+        self._room = room
+        self._samples = samples
+        self._longest = longest
+
+    @property
+    def open(self) -> bool:
+        return self._room > 0 and self._samples > 0
+
+    def take(self, sequence: Sequence) -> int:
+        if not self.open:
+            return 0
+
+        def work(count: int) -> Work:
+            if sequence.decoding:
+                return self._work.with_stream(len(sequence.tokens))
+            return self._work.with_prompt(sequence.computed, count)
+
+        counts = range(1, min(sequence.pending, self._room) + 1)
+        count = bisect_right(counts, self._longest, key=lambda n: self._cost.seconds(work(n)))
+        count = max(count, not self._work.tokens)
+        self._work = work(count)
+        self._room = self._room - count if count == sequence.pending else 0
+        self._samples -= 1
         return count
 
 
@@ -149,6 +187,24 @@ class Pacer:
         else:
             longest = max(_slack(streams, now, later_steps=plain), gentle)
         return PromptShare(self._cost, work, room, min(gentle, longest), longest)
+
+    def flex_share(
+        self, streams: list[Sequence], work: Work, room: int, samples: int, now: float
+    ) -> FlexShare:
+        """The step has the `work` of the streams so far, and `room` for that many more tokens."""
+        if streams:
+            spare = min(_BATCH_SHARE * min(it.tpot_seconds for it in streams), _slack(streams, now))
+            longest = max(spare, self._cost.seconds(work) * (1 + _FLEX_PAUSE))
+        else:
+            longest = max(_FLEX_STEP_SECONDS, _FLEX_STEP_FACTOR * self._cost.seconds(Work.streams(1, 1)))
+        return FlexShare(self._cost, work, room, samples, longest)
+
+    def can_wait(self, streams: list[Sequence], seconds: float, now: float) -> bool:
+        """Whether the streams keep their targets if their next step begins that much later."""
+        return not streams or seconds + self._cost.seconds(_work_of(streams)) <= _slack(streams, now)
+
+    def prompt_seconds(self, start: int, count: int) -> float:
+        return self._cost.seconds(Work().with_prompt(start, count))
 
     def drafts(self, streams: list[Sequence], room: int, now: float) -> list[Draft]:
         """Those that promise the most tokens a second, with at most `room` tokens in all."""

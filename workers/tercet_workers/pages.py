@@ -1,21 +1,32 @@
 """Who holds which KV page. No tensors: a page is a number that the back end gives meaning to.
 
 A page is free, held by one or more sequences, or cached: held by nobody, but still findable by its key until
-its room is needed. Only full pages have keys, and a page with a key is never written again.
+its room is needed. Only full pages have keys, and a page with a key is never written again. With a tier
+below, a cached page is unsaved at first, and can be evicted only once it has been copied there.
 """
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 
 class PagePool:
-    def __init__(self, size: int) -> None:
+    def __init__(
+        self, size: int, *, saves: bool = False, changed: Callable[[bytes], None] = lambda key: None
+    ) -> None:
+        """`changed` hears of each key that comes or goes."""
         self.size = size
+        self._changed = changed
         self._free = list(reversed(range(size)))  # A stack, so that memory already touched is used first.
         self._holders: Counter[int] = Counter()
-        self._cached: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
+        # Both have the least recently used first.
+        self._spare: OrderedDict[int, None] = OrderedDict()
+        self._unsaved: OrderedDict[int, None] = OrderedDict()
+        self._released = self._unsaved if saves else self._spare
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._page_of
 
     @property
     def used(self) -> int:
@@ -23,11 +34,22 @@ class PagePool:
 
     @property
     def cached(self) -> int:
-        return len(self._cached)
+        return len(self._spare) + len(self._unsaved)
 
     @property
     def available(self) -> int:
-        return len(self._free) + len(self._cached)
+        """Pages that nobody holds."""
+        return self.size - len(self._holders)
+
+    @property
+    def ready(self) -> int:
+        """Those of the available pages that can be allocated now."""
+        return len(self._free) + len(self._spare)
+
+    def keys(self) -> list[bytes]:
+        """Most recently used first."""
+        held = [page for page in self._holders if page in self._key_of]
+        return [self._key_of[page] for page in (*held, *reversed(self._unsaved), *reversed(self._spare))]
 
     def find(self, keys: Iterable[bytes]) -> list[int]:
         """The pages of the leading keys that are here. Valid until the next `allocate`, unless held."""
@@ -40,20 +62,25 @@ class PagePool:
 
     def cost(self, pages: Iterable[int]) -> int:
         """By how much holding these found pages would lower `available`."""
-        return sum(page in self._cached for page in pages)
+        return sum(page not in self._holders for page in pages)
+
+    def ready_cost(self, pages: Iterable[int]) -> int:
+        return sum(page in self._spare for page in pages)
 
     def hold(self, pages: Iterable[int]) -> None:
         for page in pages:
-            self._cached.pop(page, None)
+            self._spare.pop(page, None)
+            self._unsaved.pop(page, None)
             self._holders[page] += 1
 
     def allocate(self) -> int:
-        """Hold an empty page, evicting a cached one if need be. `available` must not be 0."""
+        """Hold an empty page, evicting a cached one if need be. `ready` must not be 0."""
         if self._free:
             page = self._free.pop()
         else:
-            page, _ = self._cached.popitem(last=False)
-            del self._page_of[self._key_of.pop(page)]
+            page, _ = self._spare.popitem(last=False)
+            del self._page_of[key := self._key_of.pop(page)]
+            self._changed(key)
         self._holders[page] = 1
         return page
 
@@ -62,6 +89,7 @@ class PagePool:
         if key not in self._page_of:
             self._page_of[key] = page
             self._key_of[page] = key
+            self._changed(key)
 
     def release(self, pages: Sequence[int]) -> None:
         """A sequence's later pages are evicted first, since they are of no use without the earlier ones."""
@@ -70,17 +98,25 @@ class PagePool:
             if self._holders[page] == 0:
                 del self._holders[page]
                 if page in self._key_of:
-                    self._cached[page] = None
+                    self._released[page] = None
                 else:
                     self._free.append(page)
 
+    def oldest_unsaved(self) -> tuple[int, bytes] | None:
+        page = next(iter(self._unsaved), None)
+        return None if page is None else (page, self._key_of[page])
+
+    def saved(self, page: int) -> None:
+        self._spare[page] = self._unsaved.pop(page)
+
     def check(self, held: Iterable[int]) -> None:
         """Raise unless every page is accounted for, given every sequence's pages."""
+        cached = [*self._spare, *self._unsaved]
         if self._holders != Counter(held):
             raise AssertionError("the pages held are not those of the sequences")
-        if sorted([*self._free, *self._cached, *self._holders]) != list(range(self.size)):
+        if sorted([*self._free, *cached, *self._holders]) != list(range(self.size)):
             raise AssertionError("a page is lost, or in two states")
         if self._page_of != {key: page for page, key in self._key_of.items()}:
             raise AssertionError("keys and pages disagree")
-        if self._cached.keys() - self._key_of.keys() or self._key_of.keys() & set(self._free):
+        if set(cached) - self._key_of.keys() or self._key_of.keys() & set(self._free):
             raise AssertionError("a cached page has no key, or a free page has one")

@@ -1,4 +1,4 @@
-"""A decode worker's channels: one per prefill process, closed when unused for a while.
+"""A worker's channels: one per process that it gets pages from, closed when unused for a while.
 
 They are found by the process's identity as well as its address, so a replacement behind the same address
 starts with a fresh connection.
@@ -17,6 +17,8 @@ from tercet_proto.v1 import worker_pb2 as pb
 
 IDLE_SECONDS = 30.0
 BULK_RETRY_SECONDS = 300.0
+_CALL_SECONDS = 0.02
+"""What a fetch may take on a busy peer, however little it brings. That says nothing of the network."""
 
 
 class Peers:
@@ -25,6 +27,7 @@ class Peers:
         self._calls: Counter[tuple[str, str]] = Counter()
         self._recent: set[tuple[str, str]] = set()
         self._no_bulk_until: dict[tuple[str, str], float] = {}
+        self._seconds_per_byte: dict[tuple[str, str], float] = {}
 
     @contextmanager
     def channel(self, peer: pb.Peer) -> Iterator[grpc.aio.Channel]:
@@ -45,6 +48,15 @@ class Peers:
         """Each try at a blocked port holds a handoff's pages back, so the next is put off."""
         self._no_bulk_until[peer.address, peer.instance] = time.monotonic() + BULK_RETRY_SECONDS
 
+    def fetch_seconds(self, peer: pb.Peer, size: int) -> float:
+        """A peer is taken to be quick until a fetch shows otherwise, and again once its channel is closed."""
+        return size * self._seconds_per_byte.get((peer.address, peer.instance), 0)
+
+    def fetched(self, peer: pb.Peer, size: int, seconds: float) -> None:
+        name = (peer.address, peer.instance)
+        latest = max(0, seconds - _CALL_SECONDS) / max(size, 1)
+        self._seconds_per_byte[name] = (latest + self._seconds_per_byte.get(name, 0)) / 2
+
     async def close_idle(self) -> None:
         """Runs until cancelled."""
         while True:
@@ -53,5 +65,7 @@ class Peers:
             self._recent.clear()
             now = time.monotonic()
             self._no_bulk_until = {name: end for name, end in self._no_bulk_until.items() if end > now}
+            for name in idle:
+                self._seconds_per_byte.pop(name, None)
             for channel in [self._channels.pop(name) for name in idle]:
                 await channel.close()

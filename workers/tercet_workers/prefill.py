@@ -7,30 +7,32 @@ import asyncio
 import time
 from contextlib import nullcontext
 
-from tercet_proto.encodings import PageFormat
 from tercet_proto.frames import Page, serialise_page
 from tercet_proto.keys import PAGE_TOKENS
-from tercet_proto.pages import PageShape, choose_format, convert_page
+from tercet_proto.pages import convert_page
 from tercet_proto.transport import HEARTBEAT_SECONDS
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.backends.base import Sampled
 from tercet_workers.bulk import Listener, Write
 from tercet_workers.engine import Engine
-from tercet_workers.messages import RefusalError, prefill_sequence
+from tercet_workers.messages import RefusalError, agreed_format, prefill_sequence
+from tercet_workers.peers import Peers
 from tercet_workers.sequence import Stage
+from tercet_workers.supply import Suppliers, Supply
 
 _HEARTBEAT = pb.KvFrame().SerializeToString()
 
 
 class Prefill:
-    def __init__(self, request: pb.PrefillRequest, engine: Engine) -> None:
+    def __init__(self, request: pb.PrefillRequest, engine: Engine, peers: Peers) -> None:
         self._sequence = prefill_sequence(request, engine.model.info)
-        self._format = _choose_format(request, engine.model.info)
+        self._format = agreed_format(request, engine.model.info)
         self._first_page = request.first_page
         self._bulk = request.bulk
         self._engine = engine
         self._progress = asyncio.Event()
-        self._cached_pages = 0
+        suppliers = Suppliers(request.tenant, request.source if request.HasField("source") else None)
+        self._supply = Supply(self._sequence, engine, peers, suppliers, arrived=self._progress.set)
         self._failure: str | None = None
 
     async def stream(self, write: Write, listener: Listener) -> None:
@@ -40,6 +42,7 @@ class Prefill:
             async with listener.offer(write) if self._bulk else nullcontext(write) as chosen:
                 await self._send_pages(chosen, began)
         finally:
+            self._supply.stop()
             self._engine.remove(self._sequence)
 
     async def _send_pages(self, write: Write, began: float) -> None:
@@ -57,12 +60,11 @@ class Prefill:
                 await write(frame)
 
     def admitted(self) -> None:
-        self._cached_pages = self._sequence.computed // PAGE_TOKENS
-        self._engine.metrics.cached_tokens.inc(self._sequence.computed)
+        self._supply.start()
         self._progress.set()
 
     def preempted(self) -> None:
-        """Only growing sequences cause this, and a prefill worker has none."""
+        self._supply.stop()
 
     def advanced(self, samples: list[Sampled], stage: Stage) -> None:
         self._progress.set()
@@ -88,11 +90,5 @@ class Prefill:
     def _export(self, number: int) -> Page:
         model = self._engine.model
         held = model.backend.export_page(self._sequence.pages[number])
-        data = convert_page(held, model.backend.kv_format, self._format, PageShape.of(model.info))
-        return Page(number, self._format, data, cached=number < self._cached_pages)
-
-
-def _choose_format(request: pb.PrefillRequest, model: pb.ModelInfo) -> PageFormat:
-    if (chosen := choose_format(model.kv_formats, request.formats)) is None:
-        raise RefusalError(pb.Failure.CODE_INVALID, "none of the KV formats asked for is offered here")
-    return chosen
+        data = convert_page(held, model.backend.kv_format, self._format, self._engine.cache.shape)
+        return Page(number, self._format, data, cached=number * PAGE_TOKENS < self._supply.cached_tokens)

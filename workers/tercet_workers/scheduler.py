@@ -1,18 +1,18 @@
-"""Decides what runs in each step: continuous batching, chunked prompts, prefix reuse, drafts and preemption.
+"""Decides what runs in each step: continuous batching, chunked prompts, prefix reuse, drafts and parking.
 
 There is no I/O here and no clock. Pages are given out only by `schedule`, which is never called while a step
 runs. So a sequence may be removed at any moment: what the step still writes lands in pages that nobody has.
 How much a step should hold is for the pacer to say. No choice of its can change a sequence's tokens.
 """
 
-from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_workers.backends.base import Row, Sampled
+from tercet_workers.cost import Work
 from tercet_workers.pacing import TPOT_AIM, Pacer
-from tercet_workers.pages import PagePool
+from tercet_workers.places import Moves, Places
 from tercet_workers.sequence import Sequence, Stage
 
 
@@ -23,50 +23,40 @@ class Limits(NamedTuple):
 
 
 @dataclass(slots=True)
-class Step:
+class Step(Moves):
     rows: dict[Sequence, Row] = field(default_factory=dict)
-    admitted: list[Sequence] = field(default_factory=list)
-    preempted: list[Sequence] = field(default_factory=list)
+    folded: bool = False
+    """Its one row is a folded sequence's."""
 
 
 class Scheduler:
-    def __init__(self, pages: int, limits: Limits, pacer: Pacer) -> None:
-        self.pool = PagePool(pages)
-        self.waiting: deque[Sequence] = deque()
-        self.active: list[Sequence] = []  # Oldest first.
+    def __init__(self, places: Places, limits: Limits, pacer: Pacer) -> None:
+        self.places = places
         self._limits = limits
         self._pacer = pacer
-
-    @property
-    def steady(self) -> bool:
-        """The next step will admit nobody and preempt nobody."""
-        return not self.waiting and self.pool.available >= len(self.active)
-
-    def add(self, sequence: Sequence) -> None:
-        """At its longest, the sequence must fit in the pool alone."""
-        self.waiting.append(sequence)
-
-    def remove(self, sequence: Sequence) -> None:
-        """Safe in any stage, and more than once."""
-        if sequence.stage is Stage.WAITING:
-            self.waiting.remove(sequence)
-            sequence.stage = Stage.REMOVED
-        elif sequence.stage in (Stage.RECEIVING, Stage.RUNNING):
-            self._deactivate(sequence, Stage.REMOVED)
+        self._fold_began = self._fold_seconds = 0.0
 
     def schedule(self, now: float) -> Step:
-        """Streams get their next token. Prompts share what is left in order of arrival, or else drafts do."""
-        step = Step()
-        self._grow(step)
-        running = [sequence for sequence in self.active if sequence.stage is Stage.RUNNING]
+        """Streams get their next token. Prompts share what is left, or else drafts and then flex work do."""
+        step, places = Step(), self.places
+        places.begin(step, now)
+        running = places.runnable(yields=False)
         streams = [sequence for sequence in running if sequence.decoding]
         for sequence in streams:
             self._add_row(step, sequence, 1)
-        prompts = [sequence for sequence in running if sequence not in step.rows and sequence.pending]
-        if prompts or self.waiting:
+        prompts = [sequence for sequence in running if sequence not in step.rows]
+        if prompts or places.waiting:
             self._add_prompts(step, streams, prompts, now)
-        if streams and len(step.rows) == len(streams):
-            self._add_drafts(step, streams, now)
+        only_streams = len(step.rows) == len(streams)
+        if (folded := places.folded) and self._is_turn_of(folded, streams, only_streams, now):
+            return self._fold(step, folded, now)
+        if only_streams:
+            if streams:
+                self._add_drafts(step, streams, now)
+            if places.has_flex:
+                self._add_flex(step, streams, now)
+        if not step.rows and (folded := places.folded) and folded.stage is Stage.RUNNING:
+            return self._fold(step, folded, now)
         return step
 
     def record(self, sequence: Sequence, row: Row, samples: list[Sampled], now: float) -> list[Sampled]:
@@ -82,80 +72,70 @@ class Scheduler:
             elif kept < len(samples) and sample.token == row.tokens[len(tokens) - 1]:
                 continue  # The draft was right, so the next sample follows the true tokens too.
             break
-        self._advance(sequence, row.end - len(samples) + kept)
+        if sequence.folded:
+            self._fold_seconds = now - self._fold_began
+        self.places.computed(sequence, row.end - len(samples) + kept, now)
         if stage is not Stage.RUNNING:
-            self._deactivate(sequence, stage)
+            self.places.remove(sequence, stage)
         elif kept:
-            sequence.due = (sequence.due or now) + kept * TPOT_AIM * sequence.tpot_seconds
-            if kept < len(samples) and (unused := sequence.missing_pages) < 0:
-                self.pool.release(sequence.pages[unused:])
-                sequence.pages = sequence.pages[:unused]
+            if not sequence.yields:
+                sequence.due = (sequence.due or now) + kept * TPOT_AIM * sequence.tpot_seconds
+            if kept < len(samples):
+                self.places.trim(sequence)
         return samples[:kept]
-
-    def page_arrived(self, sequence: Sequence) -> None:
-        """The next page of a receiving sequence has been verified and written."""
-        self._advance(sequence, sequence.computed + PAGE_TOKENS)
-
-    def handoff_ended(self, sequence: Sequence) -> None:
-        """Whatever has not arrived is computed here."""
-        sequence.stage = Stage.RUNNING
-        sequence.wants_handoff = False
-        sequence.tail = sequence.pending
-
-    def check(self) -> None:
-        self.pool.check(page for sequence in self.active for page in sequence.pages)
-
-    def _grow(self, step: Step) -> None:
-        """Give a page to each stream that has filled its last. Reservations, then the newest, give way."""
-        for sequence in [sequence for sequence in self.active if sequence.missing_pages]:
-            while sequence.stage is Stage.RUNNING and not self.pool.available:
-                receiving = [other for other in self.active if other.stage is Stage.RECEIVING]
-                victim = (receiving or self.active)[-1]
-                self._deactivate(victim, Stage.WAITING)
-                self.waiting.appendleft(victim)
-                step.preempted.append(victim)
-            if sequence.stage is Stage.RUNNING:
-                sequence.pages.append(self.pool.allocate())
-
-    def _admit(self, now: float) -> bool:
-        """Reserve pages for the first in line, if that leaves every stream room for one more page."""
-        sequence = self.waiting[0]
-        if len(self.active) >= self._limits.sequences or not self._pacer.admits(self.active, sequence, now):
-            return False
-        found = self.pool.find(sequence.keys(sequence.reusable_pages))
-        fresh = sequence.missing_pages - len(found)
-        headroom = sum(other.generates for other in self.active)
-        if fresh + self.pool.cost(found) + headroom > self.pool.available:
-            return False
-        self.pool.hold(found)
-        sequence.pages = found + [self.pool.allocate() for _ in range(fresh)]
-        sequence.computed = len(found) * PAGE_TOKENS
-        sequence.wants_handoff &= len(found) < sequence.reusable_pages
-        sequence.stage = Stage.RECEIVING if sequence.wants_handoff else Stage.RUNNING
-        self.active.append(sequence)
-        return True
 
     def _add_prompts(self, step: Step, streams: list[Sequence], prompts: list[Sequence], now: float) -> None:
         share = self._pacer.prompt_share(streams, self._limits.step_tokens - len(streams), now)
         for sequence in prompts:
             self._add_row(step, sequence, share.take(sequence))
-        # A prompt that cannot run yet stays out, since the one before it may be computing its prefix.
-        while self.waiting and (share.open or self.waiting[0].wants_handoff) and self._admit(now):
-            sequence = self.waiting.popleft()
-            step.admitted.append(sequence)
-            if sequence.stage is Stage.RUNNING and sequence.pending:
-                self._add_row(step, sequence, share.take(sequence))
+        places = self.places
+        while (head := places.next(yields=False)) and self._pacer.admits(places.interactive, head, now):
+            if not places.admit(step, head, can_run=share.open):
+                break
+            if head.runnable:
+                self._add_row(step, head, share.take(head))
+
+    def _add_flex(self, step: Step, streams: list[Sequence], now: float) -> None:
+        work, places = Work.of(step.rows.values()), self.places
+        room, samples = self._limits.step_tokens - work.tokens, self._limits.sequences - work.samples
+        share = self._pacer.flex_share(streams, work, room, samples, now)
+        for sequence in sorted(places.runnable(yields=True), key=lambda it: (it.progressed, not it.decoding)):
+            self._add_row(step, sequence, share.take(sequence))
+        while not places.waiting and not step.preempted and (head := places.next(yields=True)):
+            if not places.admit(step, head, can_run=share.open):
+                break
+            if head.runnable:
+                self._add_row(step, head, share.take(head))
 
     def _add_drafts(self, step: Step, streams: list[Sequence], now: float) -> None:
         """A draft takes only pages that are spare, and `record` gives back those that it did not fill."""
+        pool = self.places.pool
         for sequence, draft in self._pacer.drafts(streams, self._limits.sequences - len(streams), now):
-            row, spare = step.rows[sequence], max(0, self.pool.available - len(self.active) + 1)
+            row, spare = step.rows[sequence], max(0, pool.ready - len(self.places.active) + 1)
             draft = draft[: (len(sequence.pages) + spare) * PAGE_TOKENS - row.end]
             row.tokens = sequence.tokens + draft
             row.end += len(draft)
             row.samples += len(draft)
             while len(sequence.pages) * PAGE_TOKENS < row.end:
-                sequence.pages.append(self.pool.allocate())
+                sequence.pages.append(pool.allocate())
+
+    def _is_turn_of(self, folded: Sequence, streams: list[Sequence], only_streams: bool, now: float) -> bool:
+        """A folded sequence needs steps of its own. It gets half of the time, if the streams can spare it."""
+        if folded.stage is not Stage.RUNNING or now < self._fold_began + 2 * self._fold_seconds:
+            return False
+        return not folded.yields or (only_streams and self._pacer.can_wait(streams, self._fold_seconds, now))
+
+    def _fold(self, step: Step, sequence: Sequence, now: float) -> Step:
+        folding = self.places.folding
+        assert folding
+        room = min(folding.room(sequence), self._limits.step_tokens)
+        count = self._pacer.flex_share([], Work(), room, 1, now).take(sequence)
+        step.rows.clear()
+        self._add_row(step, sequence, max(count, min(room, sequence.pending, PAGE_TOKENS)))
+        row = step.rows[sequence]
+        row.pages, row.folded = folding.table(sequence), sequence.computed // PAGE_TOKENS
+        step.folded, self._fold_began = True, now
+        return step
 
     def _add_row(self, step: Step, sequence: Sequence, count: int) -> None:
         if count:
@@ -168,18 +148,3 @@ class Scheduler:
                 sampling=sequence.sampling,
                 prompt_length=sequence.prompt_length,
             )
-
-    def _advance(self, sequence: Sequence, computed: int) -> None:
-        start, stop = sequence.computed // PAGE_TOKENS, computed // PAGE_TOKENS
-        sequence.computed = computed
-        if start < stop:
-            for page, key in zip(sequence.pages[start:stop], sequence.keys(stop, start), strict=True):
-                self.pool.name(page, key)
-
-    def _deactivate(self, sequence: Sequence, stage: Stage) -> None:
-        self.active.remove(sequence)
-        self.pool.release(sequence.pages)
-        sequence.pages = []  # A new list: a step may still be reading the old one.
-        sequence.computed = sequence.tail = 0
-        sequence.due = 0.0
-        sequence.stage = stage

@@ -1,4 +1,4 @@
-"""One sequence of tokens on one worker, and how far it has come. Only the scheduler changes it."""
+"""One sequence of tokens on one worker, and how far it has come."""
 
 from array import array
 from dataclasses import dataclass, field
@@ -13,9 +13,9 @@ DEFAULT_TPOT_SECONDS = 0.1
 
 class Stage(Enum):
     WAITING = auto()
-    """It holds no pages: it is new, or was preempted."""
+    """It holds no pages: it is new, or parked."""
     RECEIVING = auto()
-    """It has reserved pages, which a prefill worker is filling."""
+    """It has reserved pages, which are being filled from a lower tier or a peer."""
     RUNNING = auto()
     STOPPED = auto()
     """It ended with a stop token."""
@@ -35,7 +35,10 @@ class Sequence:
     stop_tokens: frozenset[int] = frozenset()
     sampling: Sampling = field(default_factory=Sampling)
     wants_handoff: bool = False
+    source_pages: int = 0
+    """How many of its first pages a peer is thought to have."""
     tpot_seconds: float = DEFAULT_TPOT_SECONDS
+    flex: bool = False
 
     stage: Stage = Stage.WAITING
     pages: list[int] = field(default_factory=list)
@@ -45,6 +48,16 @@ class Sequence:
     """How many tokens its handoff left to compute. 0: it has had none."""
     due: float = 0.0
     """When its next token must come, to keep its mean within `tpot_seconds`. 0: it has had none yet."""
+    yields: bool = False
+    """It gives way to interactive work: it is flex, and not promoted for now."""
+    reached: int = 0
+    progressed: float = 0.0
+    """The furthest that a flex sequence has computed, and when it got there or was added."""
+    folded: bool = False
+    """It is longer than the hot tier, and `pages` are as `Folding` lays them out."""
+    lost_page: int = -1
+    setbacks: int = 0
+    """The furthest page that the tiers lost while it was folded, and how often they lost no later one."""
     lookup: Lookup | None = None
     _keys: list[bytes] = field(default_factory=list)
 
@@ -62,12 +75,22 @@ class Sequence:
         return self.generates and self.pending == 1
 
     @property
+    def receiving(self) -> bool:
+        return self.stage is Stage.RECEIVING
+
+    @property
+    def runnable(self) -> bool:
+        """It has work for an ordinary step, and the pages for it."""
+        fits = self.computed < len(self.tokens) <= len(self.pages) * PAGE_TOKENS
+        return fits and self.stage is Stage.RUNNING and not self.folded
+
+    @property
     def tokens_left(self) -> int:
         return self.prompt_length + self.max_tokens - len(self.tokens)
 
     @property
     def missing_pages(self) -> int:
-        return -(-len(self.tokens) // PAGE_TOKENS) - len(self.pages)
+        return 0 if self.folded else -(-len(self.tokens) // PAGE_TOKENS) - len(self.pages)
 
     @property
     def reusable_pages(self) -> int:

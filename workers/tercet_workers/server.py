@@ -1,4 +1,4 @@
-"""A worker process's life: load the models, serve, drain on SIGTERM, exit."""
+"""A worker process's life: load the models, serve, drain on SIGTERM, save its pages, exit."""
 
 import asyncio
 import logging
@@ -7,6 +7,7 @@ import signal
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import chain
 
 import grpc
 import uvloop
@@ -15,19 +16,21 @@ from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
 from tercet_core.errors import TercetError
 from tercet_core.metrics import serving_metrics
 from tercet_core.metrics.worker import WorkerMetrics
-from tercet_core.settings import WorkerSettings
+from tercet_core.settings import FLUSH_SECONDS, WorkerSettings
 from tercet_proto.transport import SERVER_OPTIONS, join_address
 from tercet_workers.bulk import Listener
 from tercet_workers.engine import Engine
 from tercet_workers.heap import keep_freed_buffers
+from tercet_workers.holdings import Holdings
 from tercet_workers.model import Model, load_models
 from tercet_workers.service import HealthService, WorkerService, serving_status
+from tercet_workers.tiers.store import Store
 from tercet_workers.worker import Worker
 
 log = logging.getLogger(__name__)
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
-_FLUSH_SECONDS = 1.0
+_CLOSING_SECONDS = 1.0
 _DRAIN_POLL_SECONDS = 0.05
 
 
@@ -58,14 +61,18 @@ async def serve(
 ) -> None:
     """Serve until `stop` is set, then drain. An error in an engine's loop ends the process."""
     compute = ThreadPoolExecutor(1, thread_name_prefix="compute")
-    engines = [Engine(model, compute, metrics.model(model.info.name), settings) for model in models]
-    worker = Worker(settings.role, engines, metrics)
+    holdings = Holdings()
+    store = Store(settings, metrics.cache, holdings.changed)
+    await store.refresh()
+    engines = [Engine(model, compute, store, metrics.model(model.info.name), settings) for model in models]
+    worker = Worker(settings.role, engines, holdings, metrics)
     listener = Listener(settings.host)
     service, health = WorkerService(worker, listener), HealthService(worker)
     server = _bind(join_address(settings.host, settings.port), service, health)
     async with asyncio.TaskGroup() as group:
         loops = [group.create_task(engine.run()) for engine in engines]
         loops.append(group.create_task(worker.peers.close_idle()))
+        loops.append(group.create_task(store.keep_fresh()))
         try:
             await server.start()
             log.info("serving on port %d", settings.port)
@@ -73,11 +80,13 @@ async def serve(
             await health.set("", serving_status(False))
             await _drain(worker, service, settings.drain_seconds)
         finally:
-            await server.stop(_FLUSH_SECONDS)
+            await server.stop(_CLOSING_SECONDS)
             listener.close()
         for loop in loops:
             loop.cancel()
     compute.shutdown(wait=False)
+    await store.flush(chain.from_iterable(engine.cache.hot_pages() for engine in engines), FLUSH_SECONDS)
+    store.close()
 
 
 def _bind(address: str, service: WorkerService, health: HealthService) -> grpc.aio.Server:

@@ -1,6 +1,7 @@
 """The gRPC services. They carry messages in and out, and turn refusals into status codes."""
 
 from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any, NoReturn
 
 import grpc
@@ -10,6 +11,8 @@ from tercet_core.settings import LIVENESS_SERVICE
 from tercet_proto.transport import SERVICE
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.bulk import Listener
+from tercet_workers.engine import Engine
+from tercet_workers.lending import lend
 from tercet_workers.messages import RefusalError
 from tercet_workers.prefill import Prefill
 from tercet_workers.session import Session
@@ -31,7 +34,7 @@ class WorkerService:
         self.sessions: set[Session] = set()
 
     def handler(self) -> grpc.GenericRpcHandler:
-        """As the generated code would make it, except that `Prefill` serialises its frames itself."""
+        """As the generated code would make it, except that frames come serialised."""
         methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
             "Describe": grpc.unary_unary_rpc_method_handler(
                 self.Describe, pb.DescribeRequest.FromString, pb.WorkerInfo.SerializeToString
@@ -40,6 +43,7 @@ class WorkerService:
                 self.Session, pb.Command.FromString, pb.Update.SerializeToString
             ),
             "Prefill": grpc.unary_stream_rpc_method_handler(self.Prefill, pb.PrefillRequest.FromString),
+            "Fetch": grpc.unary_stream_rpc_method_handler(self.Fetch, pb.PrefillRequest.FromString),
         }
         return grpc.method_handlers_generic_handler(SERVICE, methods)
 
@@ -62,13 +66,22 @@ class WorkerService:
             await self._refuse(context, grpc.StatusCode.UNIMPLEMENTED, "this is not a prefill worker")
         if worker.draining:
             await self._refuse(context, grpc.StatusCode.UNAVAILABLE, "this worker is draining")
-        if request.instance != worker.info.instance:
+        async with self._sending(request, context) as engines:
+            await Prefill(request, engines[0], worker.peers).stream(context.write, self._listener)
+
+    async def Fetch(self, request: pb.PrefillRequest, context: Context) -> None:
+        """A draining worker still answers: its pages are wanted most when its sequences move."""
+        async with self._sending(request, context) as engines:
+            await lend(request, engines, context.write, self._listener)
+
+    @asynccontextmanager
+    async def _sending(self, request: pb.PrefillRequest, context: Context) -> AsyncIterator[list[Engine]]:
+        if request.instance != self._worker.info.instance:
             await self._refuse(context, grpc.StatusCode.FAILED_PRECONDITION, "this is another instance")
-        engines = worker.prefillers(request.fingerprint)
-        if not engines:
+        if not (engines := self._worker.engines_for(request.fingerprint)):
             await self._refuse(context, grpc.StatusCode.FAILED_PRECONDITION, "no model has that fingerprint")
         try:
-            await Prefill(request, engines[0]).stream(context.write, self._listener)
+            yield engines
         except OSError:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "the bulk connection broke")
         except RefusalError as refusal:

@@ -30,10 +30,11 @@ class Session:
         reader.add_done_callback(lambda _: self.end())
         heart = asyncio.create_task(self._beat())
         try:
-            await write(self._update(self._worker.info))
-            while self._events or not self._ending:
-                await self._news.wait()
-                await write(self._update())
+            with self._worker.holdings.watch(self.send_update, self._worker.keys):
+                await write(self._update(self._worker.info))
+                while self._events or not self._ending:
+                    await self._news.wait()
+                    await write(self._update())
             if reader.done():
                 reader.result()
         finally:
@@ -86,4 +87,6 @@ class Session:
     def _update(self, info: pb.WorkerInfo | None = None) -> pb.Update:
         events, self._events = self._events, []
         self._news.clear()
-        return pb.Update(info=info, events=events, load=self._worker.load(), draining=self._worker.draining)
+        worker = self._worker
+        cache = worker.holdings.tell(self.send_update, worker.holds)
+        return pb.Update(info=info, events=events, load=worker.load(), draining=worker.draining, cache=cache)

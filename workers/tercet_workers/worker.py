@@ -8,6 +8,7 @@ from tercet_core.metrics.worker import WorkerMetrics
 from tercet_core.settings import WorkerRole
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.engine import Engine
+from tercet_workers.holdings import Holdings
 from tercet_workers.messages import RefusalError
 from tercet_workers.peers import Peers
 
@@ -17,9 +18,12 @@ _ROOM_STEPS = 2
 
 
 class Worker:
-    def __init__(self, role: WorkerRole, engines: Sequence[Engine], metrics: WorkerMetrics) -> None:
+    def __init__(
+        self, role: WorkerRole, engines: Sequence[Engine], holdings: Holdings, metrics: WorkerMetrics
+    ) -> None:
         self.role = role
         self.engines = engines
+        self.holdings = holdings
         self.metrics = metrics
         self.peers = Peers()
         self.draining = False
@@ -35,12 +39,16 @@ class Worker:
     def load(self) -> pb.Load:
         load = pb.Load()
         for engine in self.engines:
-            load.running += len(engine.scheduler.active)
-            load.waiting += len(engine.scheduler.waiting)
-            load.pending_tokens += engine.pending_tokens
-            load.used_pages += engine.scheduler.pool.used
-            load.total_pages += engine.scheduler.pool.size
+            engine.add_load(load)
         return load
+
+    def holds(self, key: bytes) -> bool:
+        return any(key in engine.cache for engine in self.engines)
+
+    def keys(self) -> list[bytes]:
+        """Of the pages in every tier."""
+        hot = [key for engine in self.engines for key in engine.cache.hot_keys()]
+        return hot + self.engines[0].cache.store.keys()
 
     def decoder(self, model: str) -> Engine:
         """The engine for a Start, or RefusalError."""
@@ -53,7 +61,7 @@ class Worker:
                 return engine
         raise RefusalError(pb.Failure.CODE_UNAVAILABLE, f"this worker does not serve {model!r}")
 
-    def prefillers(self, fingerprint: bytes) -> list[Engine]:
+    def engines_for(self, fingerprint: bytes) -> list[Engine]:
         """The engines for a fingerprint, longest context first. Two names can stand for the same weights."""
         matching = [engine for engine in self.engines if engine.model.info.fingerprint == fingerprint]
         return sorted(matching, key=lambda engine: -engine.model.info.max_tokens)

@@ -59,7 +59,7 @@ class Peer:
     async def Describe(self, request: object, context: Context) -> None:
         await context.abort(grpc.StatusCode.UNIMPLEMENTED, "this peer only answers Prefill")
 
-    Session = Describe
+    Session = Fetch = Describe
 
 
 @asynccontextmanager

@@ -6,6 +6,7 @@ from typing import Literal, get_args
 from prometheus_client import Counter, Gauge, Histogram
 
 from tercet_core.metrics import TOKEN_BUCKETS, WAIT_BUCKETS, new_registry
+from tercet_core.metrics.cache import CacheMetrics
 
 HandoffFailure = Literal["unavailable", "refused", "silent", "corrupt", "internal"]
 
@@ -25,6 +26,10 @@ class ModelMetrics:
     batch_limit: Gauge
     running: Gauge
     waiting: Gauge
+    flex_running: Gauge
+    flex_waiting: Gauge
+    flex_tokens: Counter
+    overflow_tokens: Counter
     used_pages: Gauge
     cached_pages: Gauge
     free_pages: Gauge
@@ -68,14 +73,26 @@ class WorkerMetrics:
         )
         self._preemptions = Counter(
             "tercet_worker_preemptions",
-            "Times that a sequence gave up its pages because they ran out.",
+            "Times that a sequence was parked: it gave up its hot pages because they ran out.",
             labels,
             registry=registry,
         )
         self._sequences = Gauge(
             "tercet_worker_sequences",
-            "Sequences that hold pages (`running`) or wait for pages or a place in the batch (`waiting`).",
+            "Interactive sequences that hold pages (`running`), or wait for pages or a place (`waiting`).",
             (*labels, "state"),
+            registry=registry,
+        )
+        self._flex = Gauge(
+            "tercet_worker_flex_sequences",
+            "Flex sequences that hold pages (`running`), or are new or parked (`waiting`).",
+            (*labels, "state"),
+            registry=registry,
+        )
+        self._flex_tokens = Counter(
+            "tercet_worker_flex_tokens",
+            "Tokens computed for flex sequences whose KV is all `hot`, or too large for that (`overflow`).",
+            (*labels, "kv"),
             registry=registry,
         )
         self._pages = Gauge(
@@ -103,6 +120,7 @@ class WorkerMetrics:
         self.refusals = Counter(
             "tercet_worker_refusals", "Sequences and calls that were refused.", ["role"], registry=registry
         ).labels(role)
+        self.cache = CacheMetrics(registry, role)
 
     def model(self, name: str) -> ModelMetrics:
         labels = (self._role, name)
@@ -118,6 +136,10 @@ class WorkerMetrics:
             preemptions=self._preemptions.labels(*labels),
             running=self._sequences.labels(*labels, "running"),
             waiting=self._sequences.labels(*labels, "waiting"),
+            flex_running=self._flex.labels(*labels, "running"),
+            flex_waiting=self._flex.labels(*labels, "waiting"),
+            flex_tokens=self._flex_tokens.labels(*labels, "hot"),
+            overflow_tokens=self._flex_tokens.labels(*labels, "overflow"),
             used_pages=self._pages.labels(*labels, "used"),
             cached_pages=self._pages.labels(*labels, "cached"),
             free_pages=self._pages.labels(*labels, "free"),

@@ -50,9 +50,25 @@ class HotTier(Section):
     """Bytes for each worker, shared equally by the models. Unset: room for at least two full contexts."""
 
 
+class WarmTier(Section):
+    size: Size
+    """Bytes of host memory for each worker."""
+
+
+class ColdTier(Section):
+    size: Size
+    """The most bytes on disk. Workers that share a folder, as on a claim, share this too."""
+    claim_name: ObjectName | None = None
+    """A PersistentVolumeClaim, so that pages outlive the pod. Unset: an emptyDir. `tercet up` ignores it."""
+
+
 class KvCache(Section):
     hot: HotTier = HotTier()
-    """The memory that running requests and cached prefixes use."""
+    """The back end's memory, which running requests and cached prefixes use."""
+    warm: WarmTier | None = None
+    """Host memory for pages that the hot tier has no room for. Unset: none."""
+    cold: ColdTier | None = None
+    """Disk for pages that memory has no room for. They survive a restart. Unset: none."""
     format: KvFormat = "auto"
     """The number format that keys and values are held in. `auto` is 16 bits. `fused` has only `bf16`."""
 
@@ -82,6 +98,8 @@ class WorkerSpec(RoleSpec):
     """Compute threads for each worker. Unset: the CPUs that it may use."""
     kv_cache: KvCache = KvCache()
     """Where each worker keeps attention keys and values."""
+    weight_memory: Size | None = None
+    """Bytes of weights that each worker keeps in memory. Other models wait on disk. Unset: all stay."""
     autoscale: Autoscale | None = None
     """Let the operator choose the number of pods, to meet `slo`."""
     surge: bool | None = None
@@ -120,16 +138,25 @@ class Auth(Section):
     )
 
 
+class Tenant(Section):
+    name: Annotated[str, Text("[!-~]+", 253, "give the name of the tenant's entry in the keys' Secret")]
+    """As in the keys' Secret, or in `auth.tenantHeader`."""
+    service_tier: Literal["default", "flex"] = "default"
+    """The class of its requests that name none. `flex` work uses what other requests leave."""
+
+
 class GatewaySpec(RoleSpec):
     auth: Auth = Auth()
     """Who may send requests."""
     service: ServiceSpec = ServiceSpec()
     """The Service that clients use."""
+    tenants: Annotated[list[Tenant], Field(max_length=1024), UniqueNames()] = Field(default_factory=list)
+    """Settings for single tenants. One that is not listed has the defaults."""
 
 
 class PoolSpec(Section):
     models: Annotated[list[ModelSpec], Field(min_length=1, max_length=32), UniqueNames()]
-    """The models to serve. Every worker loads all of them. With `engine: vllm`, exactly one."""
+    """The models to serve. Every worker can run all of them. With `engine: vllm`, exactly one."""
     engine: Engine = "tercet"
     """What runs the models."""
     vllm: VllmSpec | None = None

@@ -144,6 +144,7 @@ class ModelInfo(_message.Message):
     KV_HEADS_FIELD_NUMBER: _builtins.int
     HEAD_SIZE_FIELD_NUMBER: _builtins.int
     KV_FORMATS_FIELD_NUMBER: _builtins.int
+    MAX_FLEX_TOKENS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """What clients send as "model"."""
     source: _builtins.str
@@ -157,6 +158,8 @@ class ModelInfo(_message.Message):
     layers: _builtins.int
     kv_heads: _builtins.int
     head_size: _builtins.int
+    max_flex_tokens: _builtins.int
+    """The same limit as `max_tokens` for a flex sequence, if it is higher."""
     @_builtins.property
     def kv_formats(self) -> _containers.RepeatedScalarFieldContainer[Global___KvFormat.ValueType]:
         """The formats that it can send and receive, first the one that it holds."""
@@ -174,10 +177,11 @@ class ModelInfo(_message.Message):
         kv_heads: _builtins.int = ...,
         head_size: _builtins.int = ...,
         kv_formats: _abc.Iterable[Global___KvFormat.ValueType] | None = ...,
+        max_flex_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "head_size", b"head_size", "kv_formats", b"kv_formats", "kv_heads", b"kv_heads", "layers", b"layers", "max_tokens", b"max_tokens", "name", b"name", "revision", b"revision", "source", b"source", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "head_size", b"head_size", "kv_formats", b"kv_formats", "kv_heads", b"kv_heads", "layers", b"layers", "max_flex_tokens", b"max_flex_tokens", "max_tokens", b"max_tokens", "name", b"name", "revision", b"revision", "source", b"source", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -225,6 +229,8 @@ class Start(_message.Message):
     SAMPLING_FIELD_NUMBER: _builtins.int
     PREFILL_FIELD_NUMBER: _builtins.int
     TPOT_SECONDS_FIELD_NUMBER: _builtins.int
+    FLEX_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Chosen by the gateway, and never used twice in a session."""
     model: _builtins.str
@@ -235,6 +241,8 @@ class Start(_message.Message):
     """The limit on output tokens, those in `output` included."""
     tpot_seconds: _builtins.float
     """The mean time per output token to aim for. A hint for scheduling, which changes no token. 0: none."""
+    flex: _builtins.bool
+    """It gets only the time and pages that other sequences leave."""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -251,6 +259,10 @@ class Start(_message.Message):
     def prefill(self) -> Global___Peer:
         """Where to get the prompt's KV. Unset: compute it here."""
 
+    @_builtins.property
+    def source(self) -> Global___Source:
+        """For the worker that computes the prompt: `prefill`, if that is set, or else this one."""
+
     def __init__(
         self,
         *,
@@ -264,14 +276,42 @@ class Start(_message.Message):
         sampling: Global___Sampling | None = ...,
         prefill: Global___Peer | None = ...,
         tpot_seconds: _builtins.float = ...,
+        flex: _builtins.bool = ...,
+        source: Global___Source | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["prefill", b"prefill", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["prefill", b"prefill", "sampling", b"sampling", "source", b"source"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "max_tokens", b"max_tokens", "model", b"model", "output", b"output", "prefill", b"prefill", "prompt", b"prompt", "sampling", b"sampling", "stop_tokens", b"stop_tokens", "tenant", b"tenant", "tpot_seconds", b"tpot_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["flex", b"flex", "id", b"id", "max_tokens", b"max_tokens", "model", b"model", "output", b"output", "prefill", b"prefill", "prompt", b"prompt", "sampling", b"sampling", "source", b"source", "stop_tokens", b"stop_tokens", "tenant", b"tenant", "tpot_seconds", b"tpot_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Start: _TypeAlias = Start  # noqa: Y015
+
+@_typing.final
+class Source(_message.Message):
+    """A worker that is thought to have some of a sequence's pages. A hint, which changes no token."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PEER_FIELD_NUMBER: _builtins.int
+    PAGES_FIELD_NUMBER: _builtins.int
+    pages: _builtins.int
+    """How many, from the first."""
+    @_builtins.property
+    def peer(self) -> Global___Peer: ...
+    def __init__(
+        self,
+        *,
+        peer: Global___Peer | None = ...,
+        pages: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["peer", b"peer"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pages", b"pages", "peer", b"peer"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Source: _TypeAlias = Source  # noqa: Y015
 
 @_typing.final
 class Peer(_message.Message):
@@ -394,6 +434,7 @@ class Update(_message.Message):
     EVENTS_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
+    CACHE_FIELD_NUMBER: _builtins.int
     draining: _builtins.bool
     """The worker is finishing what it has and takes nothing new."""
     @_builtins.property
@@ -404,6 +445,8 @@ class Update(_message.Message):
     def events(self) -> _containers.RepeatedCompositeFieldContainer[Global___Event]: ...
     @_builtins.property
     def load(self) -> Global___Load: ...
+    @_builtins.property
+    def cache(self) -> Global___CacheChanges: ...
     def __init__(
         self,
         *,
@@ -411,18 +454,45 @@ class Update(_message.Message):
         events: _abc.Iterable[Global___Event] | None = ...,
         load: Global___Load | None = ...,
         draining: _builtins.bool = ...,
+        cache: Global___CacheChanges | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info", "load", b"load"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "info", b"info", "load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "events", b"events", "info", b"info", "load", b"load"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "draining", b"draining", "events", b"events", "info", b"info", "load", b"load"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Update: _TypeAlias = Update  # noqa: Y015
 
 @_typing.final
+class CacheChanges(_message.Message):
+    """Pages that the worker has come to hold, in any tier, or holds no more. A session begins with none, and its
+    first updates list what was there before. Each field is the first 8 bytes of each key, end to end.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDED_FIELD_NUMBER: _builtins.int
+    REMOVED_FIELD_NUMBER: _builtins.int
+    added: _builtins.bytes
+    removed: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        added: _builtins.bytes = ...,
+        removed: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "removed", b"removed"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CacheChanges: _TypeAlias = CacheChanges  # noqa: Y015
+
+@_typing.final
 class Load(_message.Message):
-    """The whole worker's, over all sessions and models."""
+    """The whole worker's, over all sessions and models. The first four leave out flex sequences, which give way."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -431,6 +501,9 @@ class Load(_message.Message):
     PENDING_TOKENS_FIELD_NUMBER: _builtins.int
     USED_PAGES_FIELD_NUMBER: _builtins.int
     TOTAL_PAGES_FIELD_NUMBER: _builtins.int
+    FLEX_RUNNING_FIELD_NUMBER: _builtins.int
+    FLEX_WAITING_FIELD_NUMBER: _builtins.int
+    ABSENT_MODELS_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     pending_tokens: _builtins.int
@@ -438,6 +511,13 @@ class Load(_message.Message):
     used_pages: _builtins.int
     """Pages that sequences hold. Those kept only as a cache are not counted."""
     total_pages: _builtins.int
+    flex_running: _builtins.int
+    flex_waiting: _builtins.int
+    """New or parked."""
+    @_builtins.property
+    def absent_models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of the models whose weights would have to be read from disk first."""
+
     def __init__(
         self,
         *,
@@ -446,10 +526,13 @@ class Load(_message.Message):
         pending_tokens: _builtins.int = ...,
         used_pages: _builtins.int = ...,
         total_pages: _builtins.int = ...,
+        flex_running: _builtins.int = ...,
+        flex_waiting: _builtins.int = ...,
+        absent_models: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pending_tokens", b"pending_tokens", "running", b"running", "total_pages", b"total_pages", "used_pages", b"used_pages", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["absent_models", b"absent_models", "flex_running", b"flex_running", "flex_waiting", b"flex_waiting", "pending_tokens", b"pending_tokens", "running", b"running", "total_pages", b"total_pages", "used_pages", b"used_pages", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -540,7 +623,7 @@ class PromptReport(_message.Message):
     TRANSFERRED_TOKENS_FIELD_NUMBER: _builtins.int
     QUEUE_SECONDS_FIELD_NUMBER: _builtins.int
     cached_tokens: _builtins.int
-    """Tokens whose KV either worker had already."""
+    """Tokens whose KV either worker had already, in any tier, or fetched from a `source`."""
     transferred_tokens: _builtins.int
     """Tokens whose KV came from the prefill worker."""
     queue_seconds: _builtins.float
@@ -620,14 +703,18 @@ class PrefillRequest(_message.Message):
     FIRST_PAGE_FIELD_NUMBER: _builtins.int
     FORMATS_FIELD_NUMBER: _builtins.int
     BULK_FIELD_NUMBER: _builtins.int
+    FLEX_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
     instance: _builtins.str
-    """The prefill worker's, as the gateway named it."""
+    """The callee's, as the gateway named it."""
     fingerprint: _builtins.bytes
     tenant: _builtins.str
     first_page: _builtins.int
     """The caller has the pages before this one."""
     bulk: _builtins.bool
     """The caller would take the frames on a bulk connection. The worker may ignore this."""
+    flex: _builtins.bool
+    """As in Start. Fetch ignores both."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """From position 0, and a whole number of pages."""
@@ -636,6 +723,8 @@ class PrefillRequest(_message.Message):
     def formats(self) -> _containers.RepeatedScalarFieldContainer[Global___KvFormat.ValueType]:
         """The formats that the caller accepts, best first."""
 
+    @_builtins.property
+    def source(self) -> Global___Source: ...
     def __init__(
         self,
         *,
@@ -646,10 +735,12 @@ class PrefillRequest(_message.Message):
         first_page: _builtins.int = ...,
         formats: _abc.Iterable[Global___KvFormat.ValueType] | None = ...,
         bulk: _builtins.bool = ...,
+        flex: _builtins.bool = ...,
+        source: Global___Source | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bulk", b"bulk", "fingerprint", b"fingerprint", "first_page", b"first_page", "formats", b"formats", "instance", b"instance", "tenant", b"tenant", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bulk", b"bulk", "fingerprint", b"fingerprint", "first_page", b"first_page", "flex", b"flex", "formats", b"formats", "instance", b"instance", "source", b"source", "tenant", b"tenant", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

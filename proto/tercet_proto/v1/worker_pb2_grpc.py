@@ -49,6 +49,11 @@ class WorkerStub:
                 request_serializer=tercet__proto_dot_v1_dot_worker__pb2.PrefillRequest.SerializeToString,
                 response_deserializer=tercet__proto_dot_v1_dot_worker__pb2.KvFrame.FromString,
                 _registered_method=True)
+        self.Fetch = channel.unary_stream(
+                '/tercet.v1.Worker/Fetch',
+                request_serializer=tercet__proto_dot_v1_dot_worker__pb2.PrefillRequest.SerializeToString,
+                response_deserializer=tercet__proto_dot_v1_dot_worker__pb2.KvFrame.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer:
@@ -76,6 +81,13 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Fetch(self, request, context):
+        """Any worker asks any other for full pages that it has. The call ends, with OK, at the first that it lacks.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -91,6 +103,11 @@ def add_WorkerServicer_to_server(servicer, server):
             ),
             'Prefill': grpc.unary_stream_rpc_method_handler(
                     servicer.Prefill,
+                    request_deserializer=tercet__proto_dot_v1_dot_worker__pb2.PrefillRequest.FromString,
+                    response_serializer=tercet__proto_dot_v1_dot_worker__pb2.KvFrame.SerializeToString,
+            ),
+            'Fetch': grpc.unary_stream_rpc_method_handler(
+                    servicer.Fetch,
                     request_deserializer=tercet__proto_dot_v1_dot_worker__pb2.PrefillRequest.FromString,
                     response_serializer=tercet__proto_dot_v1_dot_worker__pb2.KvFrame.SerializeToString,
             ),
@@ -174,6 +191,33 @@ class Worker:
             request,
             target,
             '/tercet.v1.Worker/Prefill',
+            tercet__proto_dot_v1_dot_worker__pb2.PrefillRequest.SerializeToString,
+            tercet__proto_dot_v1_dot_worker__pb2.KvFrame.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Fetch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tercet.v1.Worker/Fetch',
             tercet__proto_dot_v1_dot_worker__pb2.PrefillRequest.SerializeToString,
             tercet__proto_dot_v1_dot_worker__pb2.KvFrame.FromString,
             options,

@@ -42,6 +42,8 @@ class WorkerStub:
     """
     Prefill: _grpc.UnaryStreamMultiCallable[_worker_pb2.PrefillRequest, _worker_pb2.KvFrame]
     """A decode worker asks a prefill worker for full pages. Ending the call frees all that it holds."""
+    Fetch: _grpc.UnaryStreamMultiCallable[_worker_pb2.PrefillRequest, _worker_pb2.KvFrame]
+    """Any worker asks any other for full pages that it has. The call ends, with OK, at the first that it lacks."""
 
 @_typing.type_check_only
 class WorkerAsyncStub(WorkerStub):
@@ -54,6 +56,8 @@ class WorkerAsyncStub(WorkerStub):
     """
     Prefill: _aio.UnaryStreamMultiCallable[_worker_pb2.PrefillRequest, _worker_pb2.KvFrame]  # type: ignore[assignment]
     """A decode worker asks a prefill worker for full pages. Ending the call frees all that it holds."""
+    Fetch: _aio.UnaryStreamMultiCallable[_worker_pb2.PrefillRequest, _worker_pb2.KvFrame]  # type: ignore[assignment]
+    """Any worker asks any other for full pages that it has. The call ends, with OK, at the first that it lacks."""
 
 class WorkerServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -81,5 +85,13 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.KvFrame], _abc.AsyncIterator[_worker_pb2.KvFrame]]:
         """A decode worker asks a prefill worker for full pages. Ending the call frees all that it holds."""
+
+    @_abc_1.abstractmethod
+    def Fetch(
+        self,
+        request: _worker_pb2.PrefillRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_worker_pb2.KvFrame], _abc.AsyncIterator[_worker_pb2.KvFrame]]:
+        """Any worker asks any other for full pages that it has. The call ends, with OK, at the first that it lacks."""
 
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

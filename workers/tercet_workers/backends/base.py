@@ -54,6 +54,9 @@ class Row:
     """Where output tokens begin, for the penalties."""
     masks: Sequence[bytes | None] = ()
     """Empty, or one per sample. Bit `t % 8` of byte `t // 8` is set if token t is allowed."""
+    folded: int = 0
+    """For a call that runs one layer, on a back end that `folds`: how many leading pages have only that layer
+    in memory. That of page number i stands in place of layer `i % layers` of `pages[i]`, and is only read."""
 
 
 class Sampled(NamedTuple):
@@ -92,6 +95,10 @@ class Backend(Protocol):
     @property
     def weight_format(self) -> str:
         """The config's. A back end without this attribute is taken to have only `bf16`."""
+
+    @property
+    def folds(self) -> bool:
+        """Whether rows may have `folded` pages. A back end without this attribute is taken not to."""
 
     @property
     def max_step_tokens(self) -> int:

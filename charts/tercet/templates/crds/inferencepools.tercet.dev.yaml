@@ -57,7 +57,7 @@ spec:
             description: What to serve, and on what.
             properties:
               models:
-                description: 'The models to serve. Every worker loads all of them. With `engine: vllm`, exactly one.'
+                description: 'The models to serve. Every worker can run all of them. With `engine: vllm`, exactly one.'
                 items:
                   properties:
                     name:
@@ -375,7 +375,7 @@ spec:
                     description: Where each worker keeps attention keys and values.
                     properties:
                       hot:
-                        description: The memory that running requests and cached prefixes use.
+                        description: The back end's memory, which running requests and cached prefixes use.
                         properties:
                           size:
                             description: 'Bytes for each worker, shared equally by the models. Unset: room for at least two full contexts.'
@@ -383,6 +383,35 @@ spec:
                             minimum: 1
                             pattern: ^([1-9][0-9]*(\.[0-9]+)?|0\.0*[1-9][0-9]*)([kMGTPE]|[KMGTPE]i)?$
                             x-kubernetes-int-or-string: true
+                        type: object
+                      warm:
+                        description: 'Host memory for pages that the hot tier has no room for. Unset: none.'
+                        properties:
+                          size:
+                            description: Bytes of host memory for each worker.
+                            maxLength: 32
+                            minimum: 1
+                            pattern: ^([1-9][0-9]*(\.[0-9]+)?|0\.0*[1-9][0-9]*)([kMGTPE]|[KMGTPE]i)?$
+                            x-kubernetes-int-or-string: true
+                        required:
+                        - size
+                        type: object
+                      cold:
+                        description: 'Disk for pages that memory has no room for. They survive a restart. Unset: none.'
+                        properties:
+                          size:
+                            description: The most bytes on disk. Workers that share a folder, as on a claim, share this too.
+                            maxLength: 32
+                            minimum: 1
+                            pattern: ^([1-9][0-9]*(\.[0-9]+)?|0\.0*[1-9][0-9]*)([kMGTPE]|[KMGTPE]i)?$
+                            x-kubernetes-int-or-string: true
+                          claimName:
+                            description: 'A PersistentVolumeClaim, so that pages outlive the pod. Unset: an emptyDir. `tercet up` ignores it.'
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                            type: string
+                        required:
+                        - size
                         type: object
                       format:
                         default: auto
@@ -394,6 +423,12 @@ spec:
                         - f32
                         type: string
                     type: object
+                  weightMemory:
+                    description: 'Bytes of weights that each worker keeps in memory. Other models wait on disk. Unset: all stay.'
+                    maxLength: 32
+                    minimum: 1
+                    pattern: ^([1-9][0-9]*(\.[0-9]+)?|0\.0*[1-9][0-9]*)([kMGTPE]|[KMGTPE]i)?$
+                    x-kubernetes-int-or-string: true
                   autoscale:
                     description: Let the operator choose the number of pods, to meet `slo`.
                     properties:
@@ -506,7 +541,7 @@ spec:
                     description: Where each worker keeps attention keys and values.
                     properties:
                       hot:
-                        description: The memory that running requests and cached prefixes use.
+                        description: The back end's memory, which running requests and cached prefixes use.
                         properties:
                           size:
                             description: 'Bytes for each worker, shared equally by the models. Unset: room for at least two full contexts.'
@@ -514,6 +549,35 @@ spec:
                             minimum: 1
                             pattern: ^([1-9][0-9]*(\.[0-9]+)?|0\.0*[1-9][0-9]*)([kMGTPE]|[KMGTPE]i)?$
                             x-kubernetes-int-or-string: true
+                        type: object
+                      warm:
+                        description: 'Host memory for pages that the hot tier has no room for. Unset: none.'
+                        properties:
+                          size:
+                            description: Bytes of host memory for each worker.
+                            maxLength: 32
+                            minimum: 1
+                            pattern: ^([1-9][0-9]*(\.[0-9]+)?|0\.0*[1-9][0-9]*)([kMGTPE]|[KMGTPE]i)?$
+                            x-kubernetes-int-or-string: true
+                        required:
+                        - size
+                        type: object
+                      cold:
+                        description: 'Disk for pages that memory has no room for. They survive a restart. Unset: none.'
+                        properties:
+                          size:
+                            description: The most bytes on disk. Workers that share a folder, as on a claim, share this too.
+                            maxLength: 32
+                            minimum: 1
+                            pattern: ^([1-9][0-9]*(\.[0-9]+)?|0\.0*[1-9][0-9]*)([kMGTPE]|[KMGTPE]i)?$
+                            x-kubernetes-int-or-string: true
+                          claimName:
+                            description: 'A PersistentVolumeClaim, so that pages outlive the pod. Unset: an emptyDir. `tercet up` ignores it.'
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                            type: string
+                        required:
+                        - size
                         type: object
                       format:
                         default: auto
@@ -525,6 +589,12 @@ spec:
                         - f32
                         type: string
                     type: object
+                  weightMemory:
+                    description: 'Bytes of weights that each worker keeps in memory. Other models wait on disk. Unset: all stay.'
+                    maxLength: 32
+                    minimum: 1
+                    pattern: ^([1-9][0-9]*(\.[0-9]+)?|0\.0*[1-9][0-9]*)([kMGTPE]|[KMGTPE]i)?$
+                    x-kubernetes-int-or-string: true
                   autoscale:
                     description: Let the operator choose the number of pods, to meet `slo`.
                     properties:
@@ -691,6 +761,30 @@ spec:
                       rule: self.type != 'ClusterIP' || !(has(self.nodePort) || has(self.externalTrafficPolicy))
                     - message: loadBalancerClass and loadBalancerSourceRanges need the type LoadBalancer
                       rule: self.type == 'LoadBalancer' || !(has(self.loadBalancerClass) || has(self.loadBalancerSourceRanges))
+                  tenants:
+                    description: Settings for single tenants. One that is not listed has the defaults.
+                    items:
+                      properties:
+                        name:
+                          description: As in the keys' Secret, or in `auth.tenantHeader`.
+                          maxLength: 253
+                          pattern: ^[!-~]+$
+                          type: string
+                        serviceTier:
+                          default: default
+                          description: The class of its requests that name none. `flex` work uses what other requests leave.
+                          enum:
+                          - default
+                          - flex
+                          type: string
+                      required:
+                      - name
+                      type: object
+                    maxItems: 1024
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - name
+                    x-kubernetes-list-type: map
                 type: object
             required:
             - models

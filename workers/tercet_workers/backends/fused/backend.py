@@ -14,6 +14,7 @@ _MOST = 2**31 - 1
 
 class FusedBackend:
     kv_format: NumberFormat = "bf16"
+    folds = True
     max_step_tokens = _native.MAX_STEP_TOKENS
     max_step_samples = _native.MAX_STEP_SAMPLES
 
@@ -31,6 +32,8 @@ class FusedBackend:
             raise ValueError(f"layers must be consecutive, not {layers}")
         if layers.start and self._unfinished != (layers.start, _extents(rows)):
             raise ValueError(f"these rows have not just run the layers before {layers.start}")
+        if len(layers) > 1 and any(row.folded for row in rows):
+            raise ValueError("a row with folded pages runs one layer at a time")
         try:
             results = _native.run(self._open(), tuple(map(_pack_row, rows)), layers.start, layers.stop)
         except OverflowError as error:
@@ -67,6 +70,7 @@ def _pack_row(row: Row) -> tuple[object, ...]:
         row.end,
         row.samples,
         row.prompt_length,
+        row.folded,
         _integers(row.tokens[row.start : row.end]),
         _integers(row.tokens[: row.end]) if penalised and row.samples else b"",
         _integers(row.pages),

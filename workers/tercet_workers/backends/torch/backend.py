@@ -27,6 +27,7 @@ class TorchBackend:
     def __init__(self, model: Model, replays: Replays | None, limits: Limits, description: str) -> None:
         self.description = description
         self.weight_format = "bf16"
+        self.folds = False
         self.kv_format: NumberFormat = model.cache.format
         self.max_step_tokens = limits.step_tokens
         self.max_step_samples = limits.step_samples

@@ -97,13 +97,15 @@ static bool add_row(Step *step, const Config *config, PyObject *packed) {
     Row row = {0};
     Bytes tokens, history, pages;
     PyObject *sampling, *masks;
-    if (!PyArg_ParseTuple(packed, "iiiiO&O&O&OO!", &row.start, &row.end, &row.samples, &row.prompt_length,
-                          to_bytes, &tokens, to_bytes, &history, to_bytes, &pages, &sampling, &PyTuple_Type,
-                          &masks)) {
+    if (!PyArg_ParseTuple(packed, "iiiiiO&O&O&OO!", &row.start, &row.end, &row.samples, &row.prompt_length,
+                          &row.folded, to_bytes, &tokens, to_bytes, &history, to_bytes, &pages, &sampling,
+                          &PyTuple_Type, &masks)) {
         return false;
     }
     REQUIRE(0 <= row.start && row.start < row.end, "a row runs from position %d to %d", row.start, row.end);
     REQUIRE(row.end <= config->context, "a row ends at %d, past the context of %d", row.end, config->context);
+    REQUIRE(0 <= row.folded && row.folded <= row.start / PAGE_TOKENS,
+            "a row from position %d has %d folded pages", row.start, row.folded);
     int count = row.end - row.start;
     REQUIRE(count <= MAX_STEP_TOKENS - step->token_count, "a step has over %d tokens", MAX_STEP_TOKENS);
     REQUIRE(0 <= row.samples && row.samples <= count, "a row of %d tokens has %d samples", count,

@@ -15,6 +15,7 @@ typedef struct {
 
 typedef struct {
     int start, end, samples, prompt_length;
+    int folded;             /* Leading pages that have only the step's one layer: see `layer_in`. */
     const int32_t *tokens;  /* From `start` on. */
     const int32_t *history; /* From position 0 on, if there are penalties. */
     const int32_t *pages;
@@ -64,6 +65,11 @@ typedef struct {
 
 static inline int position_of(const Model *model, const QueryBlock *block, int query) {
     return block->position + (block->head + query) / model->group;
+}
+
+/* Where a row's page holds the layer. Folded pages share one page of memory, with a layer's place each. */
+static inline int layer_in(const Model *model, const Row *row, int number, int layer) {
+    return number < row->folded ? number % model->config.layers : layer;
 }
 
 static inline int segments_of(const Model *model, const QueryBlock *block) {

@@ -74,15 +74,17 @@ INLINE void locate(const Model *model, int layer, Part part, Part next, Segment 
     const int32_t *pages;
     int listed = 0;
     for (int p = 0, count = find_pages(model, part, &pages); p < count; p++) {
-        segment->keys[p] = keys_of(model, pages[p], layer, part.kv_head);
-        segment->values[p] = values_of(model, pages[p], layer, part.kv_head);
+        int place = layer_in(model, part.block->row, part.segment * SEGMENT_PAGES + p, layer);
+        segment->keys[p] = keys_of(model, pages[p], place, part.kv_head);
+        segment->values[p] = values_of(model, pages[p], place, part.kv_head);
         ahead[listed++] = (const char *)segment->values[p];
     }
     if (!listed) __builtin_unreachable(); /* A part exists only where its last query sees something. */
     segment->keys[listed] = segment->values[0];
     segment->values[listed] = segment->values[listed + 1] = segment->values[listed - 1];
     for (int p = 0, count = next.block ? find_pages(model, next, &pages) : 0; p < count; p++) {
-        ahead[listed++] = (const char *)keys_of(model, pages[p], layer, next.kv_head);
+        int place = layer_in(model, next.block->row, next.segment * SEGMENT_PAGES + p, layer);
+        ahead[listed++] = (const char *)keys_of(model, pages[p], place, next.kv_head);
     }
     for (int s = 0; s < STREAMS; s++) ahead[listed + s] = ahead[listed - 1];
     segment->width = model->head_width;

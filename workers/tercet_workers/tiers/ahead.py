@@ -1,0 +1,29 @@
+"""Keeps a few reads under way, so that the disk works while the last result is being used."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
+from itertools import islice
+from typing import Any, TypeVar
+
+DEPTH = 4
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+
+async def read_ahead(
+    read: Callable[[_Item], Coroutine[Any, Any, _Result]], items: Iterable[_Item]
+) -> AsyncGenerator[_Result, None]:
+    """The results, in order. Close it, to end the reads that were not waited for."""
+    tasks = (asyncio.create_task(read(item)) for item in items)
+    started = deque(islice(tasks, DEPTH))
+    try:
+        while started:
+            await asyncio.sleep(0)  # Results that are all there must not keep the event loop to themselves.
+            result = await started.popleft()
+            started.extend(islice(tasks, 1))
+            yield result
+    finally:
+        for task in started:
+            task.cancel()
