@@ -25,7 +25,8 @@ test-vllm: .venv/.dev
 # Tercet beside its peers: make bench LLAMA=llama.cpp/build/bin GGUF=models VLLM=/path/to/vllm ARGS="--only decode"
 bench: .venv/.dev
 	@PYTHONPATH=scripts exec $(BIN)/python -m compare $(if $(LLAMA),--llama "$(LLAMA)") $(if $(GGUF),--gguf "$(GGUF)") \
-		$(if $(VLLM),--vllm "$(VLLM)") $(if $(ROUTER),--router "$(ROUTER)") $(if $(TRACE),--trace "$(TRACE)") $(ARGS)
+		$(if $(VLLM),--vllm "$(VLLM)") $(if $(ROUTER),--router "$(ROUTER)") $(if $(TRACE),--trace "$(TRACE)") \
+		$(if $(MOONCAKE),--mooncake "$(MOONCAKE)") $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

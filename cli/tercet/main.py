@@ -61,7 +61,12 @@ def up(
         ),
     ] = None,
     state_dir: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="A folder to list the metrics addresses in.")
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="For cold KV and packed weights. Default: ~/.local/state/tercet/POOL. "
+            "If given, the metrics addresses are listed there too.",
+        ),
     ] = None,
     cpu: Annotated[bool, typer.Option("--cpu", help="Run on the CPU, whatever the manifest names.")] = False,
 ) -> None:

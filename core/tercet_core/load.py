@@ -34,7 +34,7 @@ class OwnLoad(_Figures):
     queued_requests: Amount = 0
     """Sequences that wait for room on a prefill worker."""
     queued_tokens: Amount = 0
-    """Their tokens."""
+    """Their tokens that it would be asked to read."""
     reading_tokens: Amount = 0
     """Tokens that hold room on a prefill worker."""
     read_tokens: Amount = 0

@@ -183,7 +183,7 @@ class Answer:
         metrics.tokens.cached += usage.cached_tokens
         metrics.tokens.transferred += timings.transferred_tokens
         metrics.migrations.inc(timings.migrations)
-        if not self._unfinished:
+        if not (self._unfinished or metrics.flex):
             metrics.queue_seconds.observe(timings.queue_ms / 1000)
             metrics.first_token_seconds.observe(self._first_token_seconds())
             if (seconds := self._output_token_seconds()) is not None:

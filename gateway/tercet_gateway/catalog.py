@@ -17,7 +17,9 @@ from tercet_core.model_files import fetch_model
 from tercet_core.settings import ModelSettings
 from tercet_gateway.errors import RequestError, quoted
 from tercet_gateway.request import Origin
-from tercet_gateway.routing import WorkerState, best_decoder, decoders
+from tercet_gateway.routing.route import decoders
+from tercet_gateway.routing.scores import best_decoder
+from tercet_gateway.routing.state import WorkerState
 from tercet_gateway.text.model import ModelText, read_text
 
 log = logging.getLogger(__name__)
@@ -34,6 +36,7 @@ class Model:
     origin: Origin
     text: ModelText
     context: int
+    flex_context: int
 
 
 @dataclass(slots=True)
@@ -107,14 +110,16 @@ class Catalog:
             text = self._entries[name, _origin(settings)].text
             if text is None:
                 return None
-            return Model(name, _origin(settings), text, settings.max_context or text.max_context)
+            context = settings.max_context or text.max_context
+            return Model(name, _origin(settings), text, context, context)
         texts = {w: text for w in serving if (text := self._entries[name, w.models[name].origin].text)}
         if not texts:
             return None
-        best = best_decoder(texts)
+        best = best_decoder(texts, name)
         origin = best.models[name].origin
-        context = max(w.models[name].max_tokens for w in texts if w.models[name].origin == origin)
-        return Model(name, origin, texts[best], context)
+        served = [w.models[name] for w in texts if w.models[name].origin == origin]
+        contexts = (max(model.limit(flex=flex) for model in served) for flex in (False, True))
+        return Model(name, origin, texts[best], *contexts)
 
     def _error(self, name: str) -> TercetError | None:
         """An error in loading that model, unless another of its origins is still on its first try."""

@@ -1,11 +1,10 @@
-"""The queue in front of the workers.
+"""The queues in front of the workers.
 
-Sequences leave it in order of arrival, as prefill workers get room. One that needs no prefill worker does not
-wait for those that do. Everything runs on the event loop, and nothing here awaits.
+Interactive sequences leave as prefill workers get room, and flex ones as decode workers do. One that needs no
+room does not wait for those that do. Everything runs on the event loop, and nothing here awaits.
 """
 
 import asyncio
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -14,7 +13,11 @@ from tercet_core.load import WAKE_WAIT_SECONDS
 from tercet_core.metrics.gateway import GatewayMetrics
 from tercet_gateway.errors import RequestError, too_long
 from tercet_gateway.request import Request
-from tercet_gateway.routing import Obstacle, Route, WorkerState, handoff_tokens, route
+from tercet_gateway.routing.booking import Booking
+from tercet_gateway.routing.fairness import FairQueue
+from tercet_gateway.routing.pages import PromptKeys
+from tercet_gateway.routing.route import Obstacle, Route, keys_on, prefill_demand, route
+from tercet_gateway.routing.state import WorkerState
 from tercet_gateway.workers.fleet import Fleet
 from tercet_gateway.workers.link import Link
 
@@ -30,14 +33,17 @@ class Waiter(Protocol):
     @property
     def output(self) -> Sequence[int]: ...
 
-    def placed(self, route: Route, link: Link) -> None: ...
+    def placed(self, booking: Booking, link: Link) -> None: ...
 
     def failed(self, error: RequestError) -> None: ...
 
 
 @dataclass(slots=True)
 class _Place:
-    tokens: int
+    keys: PromptKeys
+    demand: int
+    """The tokens that it would ask of a prefill worker."""
+    queue: FairQueue[Waiter] | None = None
     deadline: asyncio.TimerHandle | None = None
 
 
@@ -46,47 +52,58 @@ class Dispatcher:
         self.wakes = False
         self.arrivals = 0
         self.arriving_tokens = 0
-        """Those that a prefill worker would be asked to read, if there were one."""
+        """Those that a prefill worker would be asked to read, if there were one. Flex work is left out."""
         self.read_tokens = 0
         self._fleet = fleet
         self._metrics = metrics
-        self._resuming: dict[Waiter, _Place] = {}
-        self._new: dict[Waiter, _Place] = {}
-        self._turns = itertools.count(1)
+        self._places: dict[Waiter, _Place] = {}
+        # By class, and by whether they are new. One that lost its worker has a client in mid-answer.
+        self._queues = {(flex, new): FairQueue[Waiter]() for flex in (False, True) for new in (False, True)}
         self._scheduled = False
         self._workers_changed = False
+        self._arrived: list[Waiter] = []
 
     @property
     def waiting(self) -> int:
-        return len(self._resuming) + len(self._new)
+        return len(self._places)
 
     def waiting_for_prefill(self) -> list[int]:
-        """The lengths of the sequences that have a decode worker to go to, and so no deadline."""
-        places = itertools.chain(self._resuming.values(), self._new.values())
-        return [place.tokens for place in places if place.deadline is None]
+        """The tokens of each interactive sequence that has a decode worker to go to, and so no deadline."""
+        places = (place for waiter, place in self._places.items() if not waiter.request.flex)
+        return [place.demand for place in places if place.deadline is None]
 
     def submit(self, waiter: Waiter) -> None:
-        """A sequence that lost its worker goes ahead of new ones, since its client is in mid-answer."""
-        place = _Place(len(waiter.request.prompt) + len(waiter.output))
-        (self._resuming if waiter.avoid else self._new)[waiter] = place
+        request = waiter.request
+        keys = PromptKeys(request.tenant, [*request.prompt, *waiter.output])
+        demand = 0 if request.flex or waiter.prefer else prefill_demand(request, keys, self._fleet.available)
+        place = self._places[waiter] = _Place(keys, demand)
         self._count(waiter, place, +1)
         self.arrivals += 1
-        self.arriving_tokens += handoff_tokens(place.tokens)
+        self.arriving_tokens += demand
         # Room that was freed a moment ago belongs to those who came first.
         if self._scheduled:
-            self._workers_changed = True
+            self._arrived.append(waiter)
         else:
-            self._try(waiter, place)
+            self._arrive(waiter)
 
-    def withdraw(self, waiter: Waiter) -> None:
-        if place := self._resuming.pop(waiter, None) or self._new.pop(waiter, None):
+    def withdraw(self, waiter: Waiter, *, served: bool = False) -> None:
+        if place := self._places.pop(waiter, None):
             self._count(waiter, place, -1)
+            if place.queue:
+                place.queue.remove(waiter, served=served)
             if place.deadline:
                 place.deadline.cancel()
 
-    def release_prefill(self, worker: WorkerState, tokens: int) -> None:
-        worker.own_tokens -= tokens
-        self.read_tokens += tokens
+    def prompt_read(self, booking: Booking) -> None:
+        if booking.reading:
+            booking.prompt_read()
+            if booking.route.prefill and not booking.flex:
+                self.read_tokens += booking.route.tokens
+            self._schedule()
+
+    def release(self, booking: Booking) -> None:
+        self.prompt_read(booking)
+        booking.end()
         self._schedule()
 
     def workers_changed(self) -> None:
@@ -94,43 +111,50 @@ class Dispatcher:
         self._schedule()
 
     def _schedule(self) -> None:
-        if not self._scheduled and (self._resuming or self._new):
+        if not self._scheduled and self._places:
             self._scheduled = True
             asyncio.get_running_loop().call_soon(self._dispatch)
 
     def _dispatch(self) -> None:
         everyone, self._workers_changed, self._scheduled = self._workers_changed, False, False
-        for queue in (self._resuming, self._new):
-            for waiter in list(queue):
-                if not everyone and not any(worker.has_room for worker in self._fleet.available):
-                    return
-                if place := queue.get(waiter):
+        arrived, self._arrived = self._arrived, []
+        for (flex, _), queue in self._queues.items():
+            for waiter in queue.in_order() if everyone or self._has_room(flex=flex) else ():
+                if not (everyone or self._has_room(flex=flex)):
+                    break
+                if place := self._places.get(waiter):
                     self._try(waiter, place)
+        for waiter in arrived:
+            self._arrive(waiter)
+
+    def _has_room(self, *, flex: bool) -> bool:
+        return any(worker.has_flex_room if flex else worker.has_room for worker in self._fleet.available)
+
+    def _arrive(self, waiter: Waiter) -> None:
+        """Only one that has to wait counts against its tenant's share."""
+        if (place := self._places.get(waiter)) and place.queue is None:
+            self._try(waiter, place)
+            if self._places.get(waiter) is place:
+                request = waiter.request
+                place.queue = self._queues[request.flex, waiter.avoid is None]
+                place.queue.add(waiter, request.tenant, place.demand or place.keys.length)
 
     def _try(self, waiter: Waiter, place: _Place) -> None:
-        request = waiter.request
-        workers = self._fleet.available
-        match route(request, len(waiter.output), workers, prefer=waiter.prefer, avoid=waiter.avoid):
+        request, workers = waiter.request, self._fleet.available
+        match route(request, place.keys, workers, prefer=waiter.prefer, avoid=waiter.avoid):
             case Route() as found:
-                self.withdraw(waiter)
-                self._book(found)
-                waiter.placed(found, self._fleet.link(found.decode))
+                self.withdraw(waiter, served=True)
+                self._count_route(found, request, place.keys)
+                waiter.placed(Booking(found, request, place.keys, workers), self._fleet.link(found.decode))
             case Obstacle.TOO_LONG:
                 self._refuse(waiter, too_long("the prompt and the output are more than any worker can hold"))
             case Obstacle.NO_WORKER if place.deadline is None:
                 seconds = WAKE_WAIT_SECONDS if self.wakes else WORKER_WAIT_SECONDS
                 loop = asyncio.get_running_loop()
                 place.deadline = loop.call_later(seconds, self._give_up, waiter, seconds)
-            case Obstacle.PREFILL_BUSY if place.deadline:
+            case Obstacle.NO_ROOM if place.deadline:
                 place.deadline.cancel()
                 place.deadline = None
-
-    def _book(self, found: Route) -> None:
-        found.decode.own_sequences += 1
-        found.decode.last_turn = next(self._turns)
-        if found.prefill:
-            found.prefill.own_tokens += found.prefill_tokens
-            found.prefill.last_turn = found.decode.last_turn
 
     def _give_up(self, waiter: Waiter, seconds: float) -> None:
         message = f"no decode worker for {waiter.request.model} was ready within {seconds:g} s"
@@ -141,5 +165,16 @@ class Dispatcher:
         waiter.failed(error)
 
     def _count(self, waiter: Waiter, place: _Place, sign: int) -> None:
-        self._metrics.queued_requests.labels(waiter.request.model).inc(sign)
-        self._metrics.queued_tokens.labels(waiter.request.model).inc(sign * place.tokens)
+        metrics, model = self._metrics, waiter.request.model
+        if waiter.request.flex:
+            metrics.queued_flex_requests.labels(model).inc(sign)
+        else:
+            metrics.queued_requests.labels(model).inc(sign)
+            metrics.queued_tokens.labels(model).inc(sign * place.keys.length)
+
+    def _count_route(self, found: Route, request: Request, keys: PromptKeys) -> None:
+        reader = found.reader
+        local = reader.pages.likely(keys_on(reader, request.model, keys))
+        self._metrics.routes.labels(
+            reader.role, "peer" if found.source else "local" if local else "none"
+        ).inc()

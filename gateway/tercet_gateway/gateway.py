@@ -43,6 +43,7 @@ class Question:
     """Applies without `max_tokens`, and unlike it shrinks to fit the context."""
     stops: Sequence[str] = ()
     ignore_eos: bool = False
+    flex: bool = False
 
     @property
     def operation(self) -> Operation:
@@ -59,6 +60,7 @@ class Gateway:
         self._fleet = Fleet(self._workers_changed, metrics)
         self._dispatcher = Dispatcher(self._fleet, metrics)
         self._meter = LoadMeter(settings.pool, self._fleet, self._dispatcher, metrics)
+        metrics.known_pages.set_function(lambda: sum(len(worker.pages) for worker in self._fleet.available))
         self._answers: dict[Answer, Reader] = {}
         self._discovery: asyncio.Task[None] | None = None
         self._workers: StaticWorkers | ServiceWorkers | None = None
@@ -138,7 +140,7 @@ class Gateway:
         """Tokenise and check. What can be refused without a worker is refused here."""
         model = await self.catalog.find(question.model)
         requests, new_output = await _read(question, tenant, self.settings.tpot_slo_seconds, model)
-        metrics = self.metrics.request(model.name, question.operation)
+        metrics = self.metrics.request(model.name, question.operation, flex=question.flex)
         return Answer(requests, question.n, new_output, self._dispatcher, metrics, arrived)
 
     def _start_rescuing(self) -> "asyncio.Task[None]":
@@ -182,7 +184,7 @@ def _size(question: Question) -> int:
 
 
 def _requests(question: Question, model: Model, tenant: str, tpot: float | None) -> list[Request]:
-    text, context = model.text, model.context
+    text, context = model.text, model.flex_context
     prompts = (
         [text.encode_chat(question.messages, context)]
         if question.messages
@@ -195,23 +197,28 @@ def _requests(question: Question, model: Model, tenant: str, tpot: float | None)
             tenant=tenant,
             prompt=prompt,
             sampling=question.sampling,
-            max_tokens=_output_limit(question, len(prompt), context),
+            max_tokens=_output_limit(question, len(prompt), model),
             stop_tokens=frozenset() if question.ignore_eos else text.stop_tokens,
             tpot_seconds=tpot,
+            flex=question.flex,
         )
         for prompt in prompts
     ]
 
 
-def _output_limit(question: Question, prompt_tokens: int, context: int) -> int | None:
+def _output_limit(question: Question, prompt_tokens: int, model: Model) -> int | None:
     param = "messages" if question.messages else "prompt"
     if not prompt_tokens:
         raise invalid("the prompt is empty", param)
-    room = context - prompt_tokens
-    if room < (question.max_tokens or 1):
+    context = model.flex_context if question.flex else model.context
+    room, needed = context - prompt_tokens, question.max_tokens or 1
+    if room < needed:
+        advice = (
+            '; it would fit with service_tier "flex"' if prompt_tokens + needed <= model.flex_context else ""
+        )
         raise too_long(
             f"this model's maximum context length is {context} tokens, but the prompt has {prompt_tokens} "
-            f"and the output needs {question.max_tokens or 'at least 1'}",
+            f"and the output needs {question.max_tokens or 'at least 1'}{advice}",
             param,
         )
     return question.max_tokens or (question.default_max_tokens and min(question.default_max_tokens, room))

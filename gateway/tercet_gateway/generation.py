@@ -12,7 +12,8 @@ from typing import Protocol
 from tercet_gateway.dispatch import Dispatcher
 from tercet_gateway.errors import RequestError
 from tercet_gateway.request import Finish, Logprobs, PromptReport, Request
-from tercet_gateway.routing import Route, WorkerState
+from tercet_gateway.routing.booking import Booking
+from tercet_gateway.routing.state import WorkerState
 from tercet_gateway.workers.link import Link
 
 log = logging.getLogger(__name__)
@@ -45,7 +46,7 @@ class Generation:
         self._dispatcher = dispatcher
         self._consumer: Consumer | None = consumer
         """None once the sequence has ended."""
-        self._route: Route | None = None
+        self._booking: Booking | None = None
         self._cancel_on_worker: Callable[[], None] | None = None
         self._queued_at = 0.0
         self._waited = 0.0
@@ -54,7 +55,7 @@ class Generation:
 
     @property
     def queued(self) -> bool:
-        return bool(self._queued_at) and self._route is None and self._consumer is not None
+        return bool(self._queued_at) and self._booking is None and self._consumer is not None
 
     @property
     def queue_seconds(self) -> float:
@@ -80,17 +81,18 @@ class Generation:
         self._dispatcher.withdraw(self)
         self._leave_workers()
 
-    def placed(self, route: Route, link: Link) -> None:
+    def placed(self, booking: Booking, link: Link) -> None:
         if not self.output:
             self._waited += time.monotonic() - self._queued_at
-        self.worker, self._route = route.decode, route
-        self._cancel_on_worker = link.start(self.request, self.output, route, self)
+        self.worker, self._booking = booking.route.decode, booking
+        self._cancel_on_worker = link.start(self.request, self.output, booking.route, self)
 
     def prompt_read(self, report: PromptReport) -> None:
         if self.report is None:
             # A handoff that was cut short has left pages of this very prompt in prefill's cache.
             self.report = report._replace(cached_tokens=0) if self.migrations else report
-        self._leave_prefill()
+        if self._booking:
+            self._dispatcher.prompt_read(self._booking)
 
     def advanced(self, tokens: Sequence[int], logprobs: Sequence[Logprobs], finish: Finish | None) -> None:
         if not self.output and self.worker:
@@ -98,8 +100,8 @@ class Generation:
             self.request = replace(self.request, fingerprint=weights)
         self.output.extend(tokens)
         self._fruitless_tries = 0
-        if self._route and self._route.prefill:
-            self._leave_prefill()
+        if (booking := self._booking) and booking.reading:
+            self._dispatcher.prompt_read(booking)
         if self._consumer:
             self._consumer.advanced(tokens, logprobs, finish)
         if finish:
@@ -126,14 +128,8 @@ class Generation:
             self.cancel()
             consumer.failed(error)
 
-    def _leave_prefill(self) -> None:
-        if (route := self._route) and route.prefill:
-            self._route = Route(route.decode)
-            self._dispatcher.release_prefill(route.prefill, route.prefill_tokens)
-
     def _leave_workers(self) -> None:
-        self._leave_prefill()
-        if self._route and self._cancel_on_worker:
-            self._route.decode.own_sequences -= 1
+        if self._booking and self._cancel_on_worker:
+            self._dispatcher.release(self._booking)
             self._cancel_on_worker()
-        self._route = self._cancel_on_worker = None
+        self._booking = self._cancel_on_worker = None

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from tercet_core.load import LOAD_PATH, WINDOW_SECONDS, Load, LoadReport, OwnLoad, WorkerLoad
 from tercet_core.metrics.gateway import GatewayMetrics
 from tercet_gateway.dispatch import Dispatcher
-from tercet_gateway.routing import WorkerState
+from tercet_gateway.routing.state import WorkerState
 from tercet_gateway.workers.fleet import Fleet
 
 SAMPLE_SECONDS = 0.5
@@ -94,10 +94,11 @@ class LoadMeter:
         running = [worker.reported_sequences - worker.reported_waiting for worker in decode]
         queued = self._dispatcher.waiting_for_prefill()
         return {
-            "requests": self._dispatcher.waiting + sum(worker.own_sequences for worker in decode),
+            "requests": self._dispatcher.waiting
+            + sum(w.own.sequences + w.own_flex.sequences for w in decode),
             "queued_requests": len(queued),
             "queued_tokens": sum(queued),
-            "reading_tokens": sum(worker.own_tokens for worker in prefill),
+            "reading_tokens": sum(worker.own.tokens for worker in prefill),
             "prefill_workers": len(prefill),
             "prefill_busy": sum(worker.reported_sequences > 0 for worker in prefill),
             "decode_workers": len(decode),

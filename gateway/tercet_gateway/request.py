@@ -47,6 +47,8 @@ class Request:
     stop_tokens: frozenset[int] = frozenset()
     tpot_seconds: float | None = None
     """The target that its worker schedules for."""
+    flex: bool = False
+    """It gets what other requests leave."""
     choice: int = 0
     fingerprint: bytes | None = None
     """Of the weights that wrote its first token. No others may go on from there."""

@@ -14,7 +14,7 @@ from tercet_gateway.answer import Answer, Choice
 from tercet_gateway.catalog import Catalog, Model
 from tercet_gateway.errors import RequestError, internal
 from tercet_gateway.request import Request
-from tercet_gateway.routing import compatible, decoders
+from tercet_gateway.routing.route import compatible, decoders
 from tercet_gateway.text.output import Output
 from tercet_gateway.workers.fleet import Fleet
 

@@ -20,9 +20,13 @@ ROWS = {
     "gateway": "gateway:measure",
     "footprint": "footprint:measure",
     "profiles": "profiles:measure",
+    "restore": "tiers:restore",
+    "overflow": "tiers:overflow",
+    "flex": "flex:measure",
+    "routing": "routing:measure",
     "chart": "curves:measure",
 }
 """Name: module and function, in the table's order. A module is imported only when its row runs."""
 
-ONCE = frozenset({"gateway", "chart"})
+ONCE = frozenset({"gateway", "restore", "overflow", "flex", "routing", "chart"})
 """Rows that run with the first model only."""

@@ -1,7 +1,6 @@
 """How soon a pool is ready, what its workers hold beside weights and KV, and what it uses while idle."""
 
 import compileall
-import re
 import socket
 import time
 from collections.abc import Iterator, Mapping
@@ -18,7 +17,7 @@ import uvloop
 
 from compare import servers
 from compare.findings import TERCET, Finding, Target, against_best
-from compare.probes import complete
+from compare.probes import complete, peak_bytes, role_of
 from compare.rounds import interleave
 from compare.run import Run, Unsound
 from compare.servers import MODEL, Server
@@ -77,9 +76,9 @@ def _memory_and_idleness(run: Run) -> Iterator[Finding]:
     worker = {"threads": 1, "kvCache": {"hot": {"size": str(kv_bytes)}}}
     with servers.tercet(run, {"prefill": worker, "decode": worker}) as pool:
         _exercise(pool, tokens)
-        processes = {_role(process): process for process in pool.processes()}
+        processes = {role_of(process): process for process in pool.processes()}
         for role in ("prefill", "decode"):
-            extra = (_peak_bytes(processes[role]) - size.weight_bytes - kv_bytes) / 1e6
+            extra = (peak_bytes(processes[role]) - size.weight_bytes - kv_bytes) / 1e6
             work = f"Peak memory of {role}, less weights and KV"
             yield Finding(work, "MB", extra, Target(150, "value", at_most=True))
         idle = _cpu_percent(processes, 1 if run.quick else _IDLE_SECONDS)
@@ -101,17 +100,6 @@ def _exercise(pool: Server, tokens: int) -> None:
     if errors := [record.error for record in uvloop.run(streams()) if record.error]:
         raise Unsound(f"a stream failed: {errors[0]}")
     complete(pool, prompt)
-
-
-def _role(process: psutil.Process) -> str:
-    words = process.cmdline()
-    return words[words.index("run") + 1] if "run" in words else "up"
-
-
-def _peak_bytes(process: psutil.Process) -> int:
-    """Resident memory at its highest since the process began, so loading counts."""
-    (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
-    return 1024 * int(kibibytes)
 
 
 def _cpu_percent(processes: Mapping[str, psutil.Process], seconds: float) -> dict[str, float]:

@@ -37,7 +37,7 @@ BASE_WEIGHT_BYTES = 269e6
 """SmolLM2-135M's. A larger model's SLOs grow with its weights."""
 
 LAYOUTS = {"Tercet, 1 prefill + 1 decode core": SPLIT, "Tercet, prefill.replicas: 0": TOGETHER}
-_MAX_TRIALS = 6
+_MAX_TRIALS = 12
 _CHECK_SECONDS = 0.1
 
 

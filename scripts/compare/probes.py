@@ -4,9 +4,11 @@ import json
 import re
 import time
 from collections import Counter
+from pathlib import Path
 from typing import Any
 from urllib.request import ProxyHandler, Request, build_opener
 
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from compare.run import Unsound
@@ -45,3 +47,14 @@ def metrics_url(pool: Server, role: str) -> str:
             return found[1]
         time.sleep(0.05)
     raise Unsound(f"{pool.log} does not say where the metrics of {role} are")
+
+
+def role_of(process: psutil.Process) -> str:
+    words = process.cmdline()
+    return words[words.index("run") + 1] if "run" in words else "up"
+
+
+def peak_bytes(process: psutil.Process) -> int:
+    """Resident memory at its highest since the process began, so loading counts."""
+    (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+    return 1024 * int(kibibytes)

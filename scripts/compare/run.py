@@ -15,6 +15,7 @@ PEERS = {
     "vllm": "the vllm program of a build for the CPU",
     "router": "the sglang-router program, or the Python of an environment that has it",
     "trace": "AzureLLMInferenceTrace_conv.csv",
+    "mooncake": "Mooncake's conversation_trace.jsonl",
 }
 """Each is a flag, and in capitals a variable of `make bench`."""
 

@@ -124,6 +124,7 @@ def tercet(
     *,
     name: str = TERCET,
     env: Mapping[str, str] | None = None,
+    state_dir: Path | None = None,
     **model: Any,
 ) -> Iterator[Server]:
     """`tercet up` with a pool's `spec`. `model` has more fields for its one model, such as `weights`."""
@@ -134,6 +135,7 @@ def tercet(
         json.dump({**pool, "spec": {"models": models, **spec}}, file)
         file.flush()
         command = [sys.executable, "-P", "-m", "tercet", "up", file.name, "--port", port]
+        command += ["--state-dir", state_dir] if state_dir else []
         with serving(run, name, [*command, "--discovery-port", 0], port, ready="/readyz", env=env) as server:
             yield server
 

@@ -1,6 +1,7 @@
 """The decisions behind `tercet up`: processes, threads, variables and restart delays."""
 
 from itertools import count
+from pathlib import Path
 
 import pytest
 
@@ -15,7 +16,9 @@ def pool(**spec):
 
 
 def layout(**spec):
-    return lay_out(pool(**spec), builtin_accelerators(), port=80, free_ports=count(1), cpus=8)
+    return lay_out(
+        pool(**spec), builtin_accelerators(), port=80, free_ports=count(1), cpus=8, state_dir=Path("/state")
+    )
 
 
 def test_the_gateway_knows_every_worker_and_asks_for_no_key():

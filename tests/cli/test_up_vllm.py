@@ -29,7 +29,15 @@ STUBBORN = "trap '' TERM; sleep 60 & echo $!; wait"
 
 def layout(inherited=None, **spec):
     pool, servers = parse_pool(vllm_manifest(**spec)), VllmServers(Path("/model"), None, inherited or {})
-    return lay_out(pool, builtin_accelerators(), port=80, free_ports=count(1), cpus=6, vllm=servers)
+    return lay_out(
+        pool,
+        builtin_accelerators(),
+        port=80,
+        free_ports=count(1),
+        cpus=6,
+        state_dir=Path("/state"),
+        vllm=servers,
+    )
 
 
 def is_gone(pid):

@@ -263,8 +263,8 @@ def test_metrics_count_a_request(pool, complete):
         ("gen_ai_server_request_duration_seconds_count", ("error_type", "")): 1,
         ("gen_ai_server_time_to_first_token_seconds_count", ("gen_ai_operation_name", "text_completion")): 1,
         ("gen_ai_server_time_per_output_token_seconds_count", ("gen_ai_request_model", "smol")): 1,
-        ("tercet_gateway_tokens_total", ("kind", "prompt")): 40,
-        ("tercet_gateway_tokens_total", ("kind", "transferred")): 32,
+        ("tercet_gateway_tokens_total", ("kind", "prompt")): 70,
+        ("tercet_gateway_tokens_total", ("kind", "transferred")): 64,
         ("tercet_gateway_tokens_total", ("kind", "cached")): 0,
         ("tercet_gateway_tokens_total", ("kind", "output")): 4,
         ("tercet_gateway_token_gap_seconds_count", ("model", "smol")): 3,
@@ -274,6 +274,6 @@ def test_metrics_count_a_request(pool, complete):
         return {(name, label): pool.gateway.metric(name, **dict([label])) for name, label in expected}
 
     before = read()
-    complete(prompt=tokens(40, 30), max_tokens=4, extra_body={"ignore_eos": True})
+    complete(prompt=tokens(70, 30), max_tokens=4, extra_body={"ignore_eos": True})
     assert {key: value - before[key] for key, value in read().items()} == expected
     assert http.get(f"{pool.gateway.url}/metrics").status_code == 404

@@ -69,7 +69,7 @@ def test_a_stream_outlives_its_decode_worker(undisturbed, pool, fault):
 def test_without_prefill_the_gateway_is_unready_but_decode_answers(pool):
     def transferred(salt):
         reply = client_of(pool.gateway).completions.create(
-            model="smol", prompt=tokens(40, salt), max_tokens=1
+            model="smol", prompt=tokens(70, salt), max_tokens=1
         )
         return reply.timings["transferred_tokens"]
 
@@ -78,4 +78,4 @@ def test_without_prefill_the_gateway_is_unready_but_decode_answers(pool):
     assert not pool.gateway.is_ready()
     pool.prefill[0].start()
     pool.gateway.wait_ready()
-    assert transferred(2) == 32
+    assert transferred(2) == 64

@@ -59,7 +59,7 @@ async def test_a_queue_behind_a_full_decode_worker_shows_an_idle_prefill(monkeyp
                 return seen.workers.decode_waiting and seen.own.queued_tokens and seen
 
             seen = await eventually(waiting, "the queue to show")
-            assert seen.own.queued_tokens == pytest.approx(65 * seen.own.queued_requests)
+            assert seen.own.queued_tokens == pytest.approx(64 * seen.own.queued_requests)
             assert seen.workers.decode_fullness == pytest.approx(seen.workers.decode_waiting)
             assert seen.workers.prefill_busy == 0
             monkeypatch.setattr(load, "_STALE_SECONDS", -1)

@@ -54,6 +54,37 @@ async def test_prompts_wait_in_order_for_prefill_and_short_ones_pass():
         assert gateway.metric("tercet_gateway_queued_tokens") == 0
 
 
+async def test_a_flex_backlog_waits_in_the_gateway_where_tenants_take_turns_and_others_pass():
+    async with (
+        ScriptedWorker() as decode,
+        gateway_inside(
+            StaticWorkers(decode=[decode.address]), tenant_header="x-team", drain_seconds=0
+        ) as gateway,
+    ):
+        await gateway.ready()
+        replies, backlog = [], -8
+        for team, count in (("a", 14), ("b", 2)):
+            body = {"model": "smol", "prompt": [5], "service_tier": "flex"}
+            posts = (
+                gateway.http.post("/v1/completions", json=body, headers={"x-team": team})
+                for _ in range(count)
+            )
+            replies += map(asyncio.create_task, posts)
+            backlog += count
+            await eventually(
+                lambda n=backlog: gateway.metric("tercet_gateway_queued_flex_requests") == n, "a queue"
+            )
+        ahead = [await decode.next_start() for _ in range(8)]
+        gateway.http.headers["x-team"] = "a"
+        replies.append(gateway.complete([5]))
+        assert not (await decode.answer()).flex
+        decode.send(ahead[0], tokens=[100], finish="FINISH_LENGTH")
+        assert "".join([(await decode.answer()).tenant for _ in range(8)]) == "ababaaaa"
+        for start in ahead[1:]:
+            decode.send(start, tokens=[100], finish="FINISH_LENGTH")
+        assert {reply.status_code for reply in await asyncio.gather(*replies)} == {200}
+
+
 @pytest.mark.parametrize("ending", ["client leaves", "worker refuses", "first token", "prefill dies"])
 async def test_every_ending_lets_the_next_prompt_go(ending):
     async with scripted() as (gateway, prefill, decode):
@@ -189,7 +220,10 @@ async def test_after_any_mix_of_endings_nothing_is_held(seed):
     async with scripted() as (gateway, _, decode):
         replies = [
             gateway.complete(
-                tokens(chance.choice([4, 40, 200]), salt), n=chance.choice([1, 3]), max_tokens=50
+                tokens(chance.choice([4, 70, 200]), salt),
+                n=chance.choice([1, 3]),
+                max_tokens=50,
+                service_tier=chance.choice(["flex", "auto"]),
             )
             for salt in range(30)
         ]
@@ -203,10 +237,10 @@ async def test_after_any_mix_of_endings_nothing_is_held(seed):
         assert gateway.metric("tercet_gateway_queued_tokens") == 0
         assert {reply.result().status_code for reply in replies if not reply.cancelled()} <= {200, 400, 502}
 
-        # Prefill has all its room again, and no more: two prompts of one page fill it.
-        replies = [gateway.complete(tokens(33, salt)) for salt in range(3)]
+        # Prefill has all its room again, and no more: one prompt of two pages fills it.
+        replies = [gateway.complete(tokens(65, salt)) for salt in range(3)]
         await eventually(lambda: gateway.metric("tercet_gateway_active_requests") == 3, "three requests")
-        assert gateway.metric("tercet_gateway_queued_requests") == 1
+        assert gateway.metric("tercet_gateway_queued_requests") == 2
         for reply in replies:
             reply.cancel()
 

@@ -14,12 +14,13 @@ from tercet_core.metrics.gateway import GatewayMetrics
 from tercet_core.settings import StaticWorkers
 from tercet_core.vllm import Identity
 from tercet_gateway.request import Origin, Request, Sampling
-from tercet_gateway.routing import Route, WorkerState
+from tercet_gateway.routing.route import Route
+from tercet_gateway.routing.state import WorkerState
 from tercet_gateway.workers.fleet import Endpoint, Fleet
 from tercet_gateway.workers.vllm import link, messages, sequence
 
 IDENTITY = Identity(name=SMOL.name, source=SMOL.source)
-OFFER = {"kv_transfer_params": {"remote_block_ids": [[1]]}, "usage": {"prompt_tokens": 40}}
+OFFER = {"kv_transfer_params": {"remote_block_ids": [[1]]}, "usage": {"prompt_tokens": 70}}
 
 
 @pytest.fixture(autouse=True)
@@ -95,7 +96,7 @@ async def test_any_useless_reply_from_prefill_is_a_counted_fallback(monkeypatch)
         for salt in range(5):
             if not replies:
                 monkeypatch.setattr(sequence, "PREFILL_SECONDS", 0.05)
-            assert (await gateway.complete(tokens(40, salt))).json()["usage"]["completion_tokens"] == 4
+            assert (await gateway.complete(tokens(70, salt))).json()["usage"]["completion_tokens"] == 4
         counted = [gateway.metric("tercet_gateway_fallbacks_total", cause=c) for c in ("refused", "silent")]
         assert counted == [4, 1] and not any("kv_transfer_params" in body for body in decode.bodies)
 
@@ -106,7 +107,7 @@ async def test_no_listed_prefill_is_a_fallback_only_if_the_pool_should_have_one(
     workers = StaticWorkers(decode=[decode.address])
     async with listening(decode), gateway_inside(workers, engine="vllm", expects_prefill=expected) as gateway:
         await gateway.ready()
-        assert (await gateway.complete(tokens(40, 0))).status_code == 200
+        assert (await gateway.complete(tokens(70, 0))).status_code == 200
         assert gateway.metric("tercet_gateway_fallbacks_total", cause="unavailable") == expected
 
 
@@ -118,7 +119,7 @@ async def test_decode_does_not_wait_for_the_kv_of_a_prefill_that_died():
         return await answer(server, body)
 
     async with pool([prefill := Double(offer)], [Double(wait_for_kv)]) as gateway:
-        assert (await gateway.complete(tokens(40, 0))).json()["timings"]["transferred_tokens"] == 0
+        assert (await gateway.complete(tokens(70, 0))).json()["timings"]["transferred_tokens"] == 0
         assert gateway.metric("tercet_gateway_fallbacks_total", cause="unavailable") == 1
 
 
@@ -131,9 +132,9 @@ async def test_a_sequence_outlives_its_decode_server_with_a_new_handoff(fate):
         return stream({"token_ids": [7]}) if fate == "dead" else await hang(server, body)
 
     async with pool([prefill := Double(offer)], [Double(fail_once), Double(fail_once)]) as gateway:
-        reply = (await gateway.complete(tokens(40, 0))).json()
+        reply = (await gateway.complete(tokens(70, 0))).json()
         assert (reply["usage"]["completion_tokens"], reply["timings"]["migrations"]) == (4, 1)
-        assert prefill.bodies[1]["prompt"] == tokens(40, 0) + [7] * (fate == "dead")
+        assert prefill.bodies[1]["prompt"] == tokens(70, 0) + [7] * (fate == "dead")
         await gateway.connected(decode=1)
 
 
@@ -148,7 +149,7 @@ async def test_a_stream_that_does_not_finish_is_never_a_success(choice):
 
 async def test_a_clients_handoff_parameters_are_dropped_and_its_tenant_salts_both_steps():
     async with pool([prefill := Double(offer)], [decode := Double(answer)]) as gateway:
-        gateway.complete(tokens(40, 0), kv_transfer_params={"remote_request_id": "mine"})
+        gateway.complete(tokens(70, 0), kv_transfer_params={"remote_request_id": "mine"})
         await eventually(lambda: gateway.metric("tercet_gateway_handoffs_total"), "the handoff")
         assert "mine" not in json.dumps(prefill.bodies + decode.bodies)
         assert prefill.bodies[0]["cache_salt"] == decode.bodies[0]["cache_salt"]
@@ -158,7 +159,7 @@ async def test_a_clients_handoff_parameters_are_dropped_and_its_tenant_salts_bot
 async def test_two_versions_pair_only_if_the_manifest_opts_out(any_version):
     identity = IDENTITY.model_copy(update={"any_version": any_version})
     async with pool([prefill := Double(offer, identity, "2")], [Double(answer, identity)]) as gateway:
-        assert (await gateway.complete(tokens(40, 0))).status_code == 200
+        assert (await gateway.complete(tokens(70, 0))).status_code == 200
         assert len(prefill.bodies) == any_version
         assert gateway.metric("tercet_gateway_fallbacks_total", cause="unpaired") == (not any_version)
 

@@ -112,6 +112,12 @@ async def test_a_flex_context_larger_than_the_hot_tier_gives_the_same_answer(tie
     assert (await tiered.generate(prompt, more)).failure.code == pb.Failure.CODE_TOO_LONG
 
 
+async def test_a_large_flex_context_is_handed_off_straight_to_the_lower_tiers(tiered, prefill, decode):
+    prompt = random_prompt(700)
+    run = await tiered.generate(prompt, 40, flex=True, prefill=prefill.peer)
+    assert (run.answer, run.report.transferred_tokens) == ((await decode.generate(prompt, 40)).answer, 672)
+
+
 async def test_a_flex_context_past_the_stated_limit_is_refused(tiered):
     run = await tiered.generate(random_prompt(tiered.model.max_flex_tokens), 1, flex=True)
     assert run.failure.code == pb.Failure.CODE_TOO_LONG

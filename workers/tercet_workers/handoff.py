@@ -4,7 +4,7 @@ import asyncio
 import logging
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 import grpc
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 _FETCH_GRACE_SECONDS = 0.5
 """A fetch is given up when it has taken this much longer than computing would."""
 
-Take = Callable[[Page], None]
+Take = Callable[[Page], Awaitable[None]]
 
 
 class Order(NamedTuple):
@@ -60,8 +60,8 @@ async def pull_pages(order: Order, prefill: pb.Peer, source: pb.Source | None, t
     request = order.request(prefill, order.sequence.reusable_pages)
     request.MergeFrom(pb.PrefillRequest(flex=order.sequence.yields, source=source))
 
-    def count_and_take(page: Page) -> None:
-        take(page)
+    async def count_and_take(page: Page) -> None:
+        await take(page)
         metrics.handoff_bytes.inc(len(page.data))
 
     cause: HandoffFailure
@@ -126,7 +126,7 @@ async def _receive(order: Order, peer: pb.Peer, method: str, request: pb.Prefill
                 peers.bulk_failed(peer)
             while True:
                 if page := reader.feed(frame, sent):
-                    take(page)
+                    await take(page)
                 if reader.complete:
                     return
                 frame, sent = await call.read()

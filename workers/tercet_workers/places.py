@@ -129,7 +129,7 @@ class Places:
         pool.hold(found)
         sequence.pages = found + [pool.allocate() for _ in range(fresh)]
         sequence.computed = len(found) * PAGE_TOKENS
-        sequence.wants_handoff &= lacks and not folding
+        sequence.wants_handoff &= lacks
         sequence.stage = Stage.RECEIVING if receives else Stage.RUNNING
         if folding:
             self.folded, sequence.folded = sequence, True

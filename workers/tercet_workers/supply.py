@@ -1,6 +1,6 @@
 """Fills an admitted sequence's reserved pages, from the cheapest place first: its own tiers, then a peer.
 
-What does not arrive is computed here. A page is written and recorded with no `await` in between. So once the
+What does not arrive is computed here. A hot page is written and recorded with no wait in between. So once the
 supply is stopped, nothing more is written, and the pages can be given to another sequence at once.
 """
 
@@ -19,6 +19,7 @@ from tercet_workers.engine import Engine
 from tercet_workers.handoff import Order, fetch_pages, pull_pages
 from tercet_workers.peers import Peers
 from tercet_workers.sequence import Sequence
+from tercet_workers.tiers.entry import Stored
 
 log = logging.getLogger(__name__)
 
@@ -74,12 +75,12 @@ class Supply:
             log.exception("cannot restore pages, so they are computed again")
         order = Order(self._engine, self._peers, sequence, suppliers.tenant)
         complete = sequence.computed == sequence.reusable_pages * PAGE_TOKENS
-        if not complete and not sequence.folded:
+        if not complete:
             if suppliers.prefill and sequence.wants_handoff:
                 complete = await pull_pages(order, suppliers.prefill, suppliers.source, self._take_handoff)
             elif suppliers.source and sequence.computed < sequence.source_pages * PAGE_TOKENS:
                 await fetch_pages(order, suppliers.source.peer, self._take)
-        handed_over = sequence.folded or (complete and sequence.wants_handoff)
+        handed_over = complete and sequence.wants_handoff
         self._engine.received(sequence)
         if handed_over and suppliers.prefill:
             self._handed_over()
@@ -93,7 +94,7 @@ class Supply:
                 if page is None:
                     break
                 number = sequence.computed // PAGE_TOKENS
-                self._take(Page(number, page.format, page.data, cached=True))
+                await self._take(Page(number, page.format, page.data, cached=True))
                 cache.store.moved_up(keys[number])
         if sequence.computed > first * PAGE_TOKENS:
             cache.store.metrics.restore_seconds.observe(time.monotonic() - began)
@@ -108,22 +109,26 @@ class Supply:
             self._engine.page_arrived(sequence)
             self._count(PAGE_TOKENS)
 
-    def _take_handoff(self, page: Page) -> None:
-        self._write(page)
+    async def _take_handoff(self, page: Page) -> None:
+        await self._write(page)
         self.transferred.add(page.number)
         # After a preemption, prefill has cached what it computed for this very sequence.
         if page.cached and self.admissions == 1:
             self.cached_tokens += PAGE_TOKENS
 
-    def _take(self, page: Page) -> None:
-        self._write(page)
+    async def _take(self, page: Page) -> None:
+        await self._write(page)
         self._count(PAGE_TOKENS)
 
-    def _write(self, page: Page) -> None:
-        engine = self._engine
-        data = convert_page(page.data, page.format, engine.model.backend.kv_format, engine.cache.shape)
-        engine.model.backend.import_page(self._sequence.pages[page.number], data)
-        engine.page_arrived(self._sequence)
+    async def _write(self, page: Page) -> None:
+        sequence, backend, cache = self._sequence, self._engine.model.backend, self._engine.cache
+        data = convert_page(page.data, page.format, backend.kv_format, cache.shape)
+        if sequence.folded:
+            (key,) = sequence.keys(page.number + 1, page.number)
+            await cache.store.put(key, Stored(backend.kv_format, cache.shape.layers, bytes(data)))
+        else:
+            backend.import_page(sequence.pages[page.number], data)
+        self._engine.page_arrived(sequence)
         self._arrived()
 
     def _count(self, tokens: int) -> None:

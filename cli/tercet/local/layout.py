@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from tercet.local.vllm import Program, VllmServers
 from tercet_core.resources import AcceleratorClass, InferencePool
@@ -46,9 +47,10 @@ def lay_out(
     port: int,
     free_ports: Iterator[int],
     cpus: int,
+    state_dir: Path,
     vllm: VllmServers | None = None,
 ) -> Layout:
-    """There is one gateway whatever its `replicas`, since there is one port."""
+    """There is one gateway whatever its `replicas`, since there is one port. A role has one cold tier."""
     slots = [(role, index) for role in WORKER_ROLES for index in range(replicas(pool, role))]
     shares = share_cpus([pool.spec.workers(role).threads for role, _ in slots], cpus)
     drain = {} if "drain_timeout" in pool.spec.model_fields_set else {"drain_seconds": DRAIN_SECONDS}
@@ -56,7 +58,14 @@ def lay_out(
     for (role, index), threads in zip(slots, shares, strict=True):
         accelerator = accelerator_for(pool, role, accelerators)
         settings = worker_settings(
-            pool, role, accelerator, host=LOOPBACK, port=next(free_ports), metrics_port=next(free_ports)
+            pool,
+            role,
+            accelerator,
+            host=LOOPBACK,
+            port=next(free_ports),
+            metrics_port=next(free_ports),
+            cold_dir=state_dir / "kv" / role,
+            packed_dir=state_dir / "weights",
         ).model_copy(update={"threads": threads, **drain})
         program = None
         if vllm:  # It serves its metrics beside its API, which leaves a port for NIXL's side channel.

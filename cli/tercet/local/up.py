@@ -69,6 +69,7 @@ def serve_locally(
                 port=port,
                 free_ports=free_ports(held),
                 cpus=available_cpus(),
+                state_dir=(state_dir or _usual_state_dir(pool)).absolute(),
                 vllm=vllm_servers(pool, folders[0]),
             )
         discovery.targets = list_targets(layout)
@@ -79,6 +80,12 @@ def serve_locally(
         finally:
             for number in stop_signals():  # Nothing is left to stop.
                 signal.signal(number, signal.SIG_IGN)
+
+
+def _usual_state_dir(pool: InferencePool) -> Path:
+    """Nothing is written there unless the pool keeps pages or weights on disk."""
+    root = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")  # noqa: PTH111 - never raises
+    return Path(root, "tercet", pool.metadata.name)
 
 
 def _only_pool(manifest: Manifest, file: Path) -> InferencePool:

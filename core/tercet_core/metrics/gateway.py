@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import product
 from typing import Literal, get_args
 
 from prometheus_client import Counter, Gauge, Histogram
 
 from tercet_core.metrics import TOKEN_BUCKETS, WAIT_BUCKETS, Pages, new_registry
 from tercet_core.metrics.tokens import TokenCounts, TokenGaps, TokenTotals
+from tercet_core.settings import WORKER_ROLES
 
 Operation = Literal["chat", "text_completion"]
 Objective = Literal["ttft", "tpot"]
@@ -54,13 +56,15 @@ class RequestMetrics:
     tokens: TokenCounts
     migrations: Counter
     active: Gauge
+    flex: bool
+    """Flex requests have no targets, so their times are left out."""
 
 
 class GatewayMetrics:
     def __init__(self) -> None:
         self.registry = new_registry()
         self.pages: Pages = {}
-        self._requests: dict[tuple[str, Operation], RequestMetrics] = {}
+        self._requests: dict[tuple[str, Operation, bool], RequestMetrics] = {}
         gen_ai = ("gen_ai_operation_name", "gen_ai_provider_name", "gen_ai_request_model")
         self._duration = self._histogram(
             "gen_ai_server_request_duration_seconds",
@@ -70,13 +74,13 @@ class GatewayMetrics:
         )
         self._first_token = self._histogram(
             "gen_ai_server_time_to_first_token_seconds",
-            "Time from a successful request's arrival to its first token.",
+            "Time from a successful interactive request's arrival to its first token.",
             gen_ai,
             WAIT_BUCKETS,
         )
         self._output_token = self._histogram(
             "gen_ai_server_time_per_output_token_seconds",
-            "A successful request's mean time per token after the first.",
+            "A successful interactive request's mean time per token after the first.",
             gen_ai,
             TOKEN_BUCKETS,
         )
@@ -86,18 +90,19 @@ class GatewayMetrics:
         )
         self._slo_misses = self._counter(
             "tercet_gateway_slo_misses",
-            "Successful requests that were slower than a target.",
+            "Successful interactive requests that were slower than a target.",
             ("model", "slo"),
         )
         self._tokens: dict[str, TokenCounts] = {}
         self.registry.register(TokenGaps(self._tokens))
         self._queue = self._histogram(
             "tercet_gateway_queue_seconds",
-            "Time that a successful request waited, here and on its decode worker, before work on it began.",
+            "Time that a successful interactive request waited, here and on decode, before work on it began.",
             ("model",),
             WAIT_BUCKETS,
         )
-        self.registry.register(TokenTotals(self._tokens))
+        self._flex_tokens: dict[str, TokenCounts] = {}
+        self.registry.register(TokenTotals(self._tokens, self._flex_tokens))
         self._migrations = self._counter(
             "tercet_gateway_migrations", "Sequences that were resumed after their worker failed.", ("model",)
         )
@@ -122,11 +127,23 @@ class GatewayMetrics:
         )
         self.queued_requests = self._gauge(
             "tercet_gateway_queued_requests",
-            "Prompts that wait for a prefill worker to have room, or for a decode worker to exist.",
+            "Interactive prompts that wait for room on a prefill worker, or for a decode worker to exist.",
             ("model",),
         )
         self.queued_tokens = self._gauge(
             "tercet_gateway_queued_tokens", "Tokens in those prompts.", ("model",)
+        )
+        self.queued_flex_requests = self._gauge(
+            "tercet_gateway_queued_flex_requests", "Flex prompts that wait for a decode worker.", ("model",)
+        )
+        self.routes = self._counter(
+            "tercet_gateway_routes",
+            "Sequences by the role that reads their prompt, and where the most of it was thought to be "
+            "cached: `local`, on a `peer`, or `none`.",
+            ("reader", "cache"),
+        )
+        self.known_pages = self._gauge(
+            "tercet_gateway_known_pages", "KV pages that workers are thought to hold, in any tier.", ()
         )
         self.workers = self._gauge(
             "tercet_gateway_workers", "Workers that are connected and take new requests.", ("role",)
@@ -138,6 +155,8 @@ class GatewayMetrics:
             self.fallbacks.labels(cause)
         for what in _RELOADED:
             self.reload_failures.labels(what)
+        for reader, cache in product(WORKER_ROLES, ("local", "peer", "none")):
+            self.routes.labels(reader, cache)
 
     def aim_for(self, *, ttft: float | None, tpot: float | None) -> None:
         targets: dict[Objective, float | None] = {"ttft": ttft, "tpot": tpot}
@@ -148,18 +167,19 @@ class GatewayMetrics:
             elif self._targets.pop(objective, None) is not None:
                 self._slo.remove(objective)
 
-    def request(self, model: str, operation: Operation) -> RequestMetrics:
+    def request(self, model: str, operation: Operation, *, flex: bool = False) -> RequestMetrics:
         """`model` must be one that the settings name."""
-        if (model, operation) not in self._requests:
-            self._requests[model, operation] = RequestMetrics(
+        if (model, operation, flex) not in self._requests:
+            self._requests[model, operation, flex] = RequestMetrics(
                 first_token_seconds=self._latency(self._first_token, "ttft", model, operation),
                 output_token_seconds=self._latency(self._output_token, "tpot", model, operation),
                 queue_seconds=self._queue.labels(model),
-                tokens=self._tokens.setdefault(model, TokenCounts()),
+                tokens=(self._flex_tokens if flex else self._tokens).setdefault(model, TokenCounts()),
                 migrations=self._migrations.labels(model),
                 active=self._active.labels(model),
+                flex=flex,
             )
-        return self._requests[model, operation]
+        return self._requests[model, operation, flex]
 
     def duration(self, model: str, operation: Operation, error: str) -> Histogram:
         return self._duration.labels(operation, _PROVIDER, model, error)
@@ -168,6 +188,7 @@ class GatewayMetrics:
         """Give a model its series before its first request, so that a scrape sees zeros and not gaps."""
         self.queued_requests.labels(model)
         self.queued_tokens.labels(model)
+        self.queued_flex_requests.labels(model)
         for operation in get_args(Operation):
             self.request(model, operation)
             self.duration(model, operation, "")

@@ -55,7 +55,7 @@ class _PerModel(Collector):
 
 class TokenGaps(_PerModel):
     def collect(self) -> Iterator[Metric]:
-        text = "Time between one arrival of a sequence's tokens and the next."
+        text = "Time between one arrival of an interactive sequence's tokens and the next."
         family = HistogramMetricFamily("tercet_gateway_token_gap_seconds", text, labels=self._labelnames)
         for model, counts in self._models.copy().items():
             buckets = list(zip(_BOUND_LABELS, accumulate(counts.gaps), strict=True))
@@ -64,13 +64,15 @@ class TokenGaps(_PerModel):
 
 
 class TokenTotals(_PerModel):
-    def __init__(self, models: dict[str, TokenCounts]) -> None:
+    def __init__(self, models: dict[str, TokenCounts], flex: dict[str, TokenCounts]) -> None:
         super().__init__(models, "kind")
+        self._flex = flex
 
     def collect(self) -> Iterator[Metric]:
         text = "`prompt` and `output` tokens, and the prompt tokens whose KV was `cached` or `transferred`."
         family = CounterMetricFamily("tercet_gateway_tokens", text, labels=self._labelnames)
         for model, counts in self._models.copy().items():
+            flex = self._flex.get(model) or TokenCounts()
             for kind in _KINDS:
-                family.add_metric([model, kind], getattr(counts, kind))
+                family.add_metric([model, kind], getattr(counts, kind) + getattr(flex, kind))
         yield family

@@ -1,6 +1,7 @@
 """The handlers of OpenAI's endpoints."""
 
 import time
+from dataclasses import replace
 
 from aiohttp import web
 
@@ -54,8 +55,13 @@ class OpenAiApi:
         tenant = self._tenant(request)
         body = parse_request(body_kind, await read_object(request))
         question = body.question()
+        if body.service_tier == "auto" and tenant in gateway.settings.flex_tenants:
+            question = replace(question, flex=True)
+        tier = "flex" if question.flex else None if body.service_tier == "auto" else "default"
         logprobs = question.sampling.top_logprobs is not None
-        reply = reply_kind(body.model, logprobs=logprobs, include_usage=body.stream_options.include_usage)
+        reply = reply_kind(
+            body.model, tier, logprobs=logprobs, include_usage=body.stream_options.include_usage
+        )
         headers = {"X-Request-Id": reply.id}
         async with gateway.answering(question, tenant, arrived) as answer:
             if body.stream:

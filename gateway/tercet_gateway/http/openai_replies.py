@@ -34,7 +34,7 @@ class Reply(ABC):
     _OBJECT: ClassVar[str]
     _CHUNK_OBJECT: ClassVar[str]
 
-    def __init__(self, model: str, *, logprobs: bool, include_usage: bool) -> None:
+    def __init__(self, model: str, service_tier: str | None, *, logprobs: bool, include_usage: bool) -> None:
         self.id = f"{self._ID_PREFIX}-{secrets.token_hex(12)}"
         self._logprobs = logprobs
         self._include_usage = include_usage
@@ -43,6 +43,7 @@ class Reply(ABC):
             "object": self._CHUNK_OBJECT,
             "created": int(time.time()),
             "model": model,
+            **({"service_tier": service_tier} if service_tier else {}),
         }
         self._frames: dict[int, tuple[str, str]] = {}
         """For each choice that has begun, what comes before and after the text in a chunk."""

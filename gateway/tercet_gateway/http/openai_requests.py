@@ -24,7 +24,7 @@ _DEFAULT_COMPLETION_TOKENS = 16
 
 _WITHOUT_EFFECT = frozenset(
     {
-        *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction"),
+        *("user", "safety_identifier", "metadata", "store", "prediction"),
         *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "parallel_tool_calls"),
         "kv_transfer_params",  # It would tell a vLLM server which host to connect to.
     }
@@ -182,6 +182,7 @@ class Common(Body):
         Field(default_factory=list)
     )
     ignore_eos: bool = False
+    service_tier: Literal["auto", "default", "flex", "priority", "scale"] = "auto"
     seed: Whole | None = Field(None, ge=-(2**63), lt=2**64)
     temperature: float = Field(1.0, ge=0, le=2)
     top_p: float = Field(1.0, ge=0, le=1)
@@ -213,6 +214,7 @@ class Common(Body):
             max_tokens=self.max_completion_tokens or self.max_tokens,
             stops=self.stop,
             ignore_eos=self.ignore_eos,
+            flex=self.service_tier == "flex",
             **prompt,
         )
 

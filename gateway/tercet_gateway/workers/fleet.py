@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tercet_core.metrics.gateway import GatewayMetrics
 from tercet_core.settings import Engine, WorkerRole
-from tercet_gateway.routing import WorkerState
+from tercet_gateway.routing.state import WorkerState
 from tercet_gateway.workers.grpc_link import GrpcLink
 from tercet_gateway.workers.link import Link
 from tercet_gateway.workers.vllm.link import VllmLink

@@ -11,7 +11,8 @@ import grpc
 from tercet_core.settings import WorkerRole
 from tercet_gateway.errors import internal
 from tercet_gateway.request import Listener, Request
-from tercet_gateway.routing import Route, WorkerState
+from tercet_gateway.routing.route import Route
+from tercet_gateway.routing.state import WorkerState
 from tercet_gateway.workers import messages
 from tercet_gateway.workers.commands import Commands
 from tercet_proto.transport import SILENCE_SECONDS, open_channel
@@ -111,6 +112,8 @@ class GrpcLink:
         state, listeners = self.state, self._listeners
         assert state is not None
         messages.record_load(state, update.load)
+        if update.HasField("cache"):
+            state.pages.report(update.cache.added, update.cache.removed)
         if update.draining != state.draining:
             state.draining = update.draining
             self._changed()

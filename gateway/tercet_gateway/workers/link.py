@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from tercet_gateway.request import Listener, Request
-from tercet_gateway.routing import Route, WorkerState
+from tercet_gateway.routing.route import Route
+from tercet_gateway.routing.state import WorkerState
 
 
 class Link(Protocol):

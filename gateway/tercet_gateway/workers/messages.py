@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from tercet_core.settings import WorkerRole
 from tercet_gateway.errors import invalid, too_long
 from tercet_gateway.request import Finish, Listener, Logprobs, Origin, PromptReport, Request
-from tercet_gateway.routing import Route, ServedModel, WorkerState
+from tercet_gateway.routing.route import Route
+from tercet_gateway.routing.state import ServedModel, WorkerState
 from tercet_proto.v1 import worker_pb2 as pb
 
 ROLES: dict[WorkerRole, int] = {"prefill": pb.ROLE_PREFILL, "decode": pb.ROLE_DECODE}
@@ -15,7 +16,10 @@ _FINISHES: dict[int, Finish | None] = {pb.FINISH_UNSPECIFIED: None, pb.FINISH_LE
 def worker_state(role: WorkerRole, address: str, info: pb.WorkerInfo) -> WorkerState:
     models = {
         model.name: ServedModel(
-            Origin(model.source, model.revision or None), model.fingerprint, model.max_tokens
+            Origin(model.source, model.revision or None),
+            model.fingerprint,
+            model.max_tokens,
+            max_flex_tokens=model.max_flex_tokens,
         )
         for model in info.models
     }
@@ -27,11 +31,13 @@ def record_load(state: WorkerState, load: pb.Load) -> None:
     state.reported_waiting = load.waiting
     state.reported_tokens = load.pending_tokens
     state.used_page_share = load.used_pages / (load.total_pages or 1)
+    state.reported_flex = load.flex_running + load.flex_waiting
+    state.absent_models = load.absent_models[:]
 
 
 def start_message(number: int, request: Request, output: Sequence[int], route: Route) -> pb.Start:
-    sampling, prefill = request.sampling, route.prefill
-    context = route.decode.models[request.model].max_tokens
+    sampling, prefill, source = request.sampling, route.prefill, route.source
+    context = route.decode.models[request.model].limit(flex=request.flex)
     return pb.Start(
         id=number,
         model=request.model,
@@ -41,7 +47,9 @@ def start_message(number: int, request: Request, output: Sequence[int], route: R
         max_tokens=request.max_tokens or context - len(request.prompt),
         stop_tokens=request.stop_tokens,
         tpot_seconds=request.tpot_seconds or 0,
-        prefill=pb.Peer(address=prefill.address, instance=prefill.instance) if prefill else None,
+        flex=request.flex,
+        prefill=_peer(prefill) if prefill else None,
+        source=pb.Source(peer=_peer(source.worker), pages=source.pages) if source else None,
         sampling=pb.Sampling(
             temperature=sampling.temperature,
             top_p=sampling.top_p,
@@ -56,6 +64,10 @@ def start_message(number: int, request: Request, output: Sequence[int], route: R
             top_logprobs=sampling.top_logprobs,
         ),
     )
+
+
+def _peer(worker: WorkerState) -> pb.Peer:
+    return pb.Peer(address=worker.address, instance=worker.instance)
 
 
 def deliver(event: pb.Event, finish: int, listener: Listener) -> None:

@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from tercet_core.metrics.gateway import Fallback, GatewayMetrics
 from tercet_core.settings import WorkerRole
 from tercet_gateway.request import Listener, Request
-from tercet_gateway.routing import Route, WorkerState, handoff_tokens
+from tercet_gateway.routing.route import SHORT_TOKENS, Route
+from tercet_gateway.routing.state import WorkerState
 from tercet_gateway.workers.vllm import messages
 from tercet_gateway.workers.vllm.sequence import Attempt, Prefill
 from tercet_gateway.workers.vllm.server import CallFailed, Server, translated
@@ -79,11 +80,7 @@ class VllmLink:
     def _why_alone(self, request: Request, decode: WorkerState) -> Fallback | None:
         """None if no handoff was due: the prompt is short, its pages are here, or the pool has no prefill."""
         links = self._prefills()
-        if (
-            not (links or self._expects_prefill())
-            or request.choice
-            or not handoff_tokens(len(request.prompt))
-        ):
+        if not (links or self._expects_prefill()) or request.choice or len(request.prompt) <= SHORT_TOKENS:
             return None
         offered = [model for link in links if link.state for model in link.state.models.values()]
         if any(decode.models[request.model].pairs_with(model) for model in offered):

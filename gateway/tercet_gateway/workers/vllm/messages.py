@@ -9,7 +9,8 @@ from tercet_core.settings import WorkerRole
 from tercet_core.vllm import Identity
 from tercet_gateway.errors import unsupported
 from tercet_gateway.request import Logprobs, Origin, PromptReport, Request
-from tercet_gateway.routing import ServedModel, WorkerState
+from tercet_gateway.routing.state import ServedModel, WorkerState
+from tercet_proto.keys import PAGE_TOKENS
 
 Json = Mapping[str, Any]
 
@@ -21,6 +22,7 @@ _GREEDY_BELOW = 1e-5
 _LEAST_TEMPERATURE = 0.01
 """vLLM raises a lower one to this without telling the client."""
 _GAUGE = re.compile(r"\nvllm:(num_requests_\w+|kv_cache_usage_perc)(\{.*\})? (\S+)")
+_CACHE_INFO = re.compile(r"\nvllm:cache_config_info\{(.*)\}")
 
 
 class Handoff(NamedTuple):
@@ -52,6 +54,13 @@ def record_load(state: WorkerState, metrics: str) -> None:
     # A sequence whose KV is on its way also waits, but shows no lack of room.
     state.reported_waiting = int(sum(gauges.get("num_requests_waiting_by_reason", waiting)))
     state.used_page_share = sum(usage) / len(usage)
+    if tokens := sum(map(_cache_tokens, _CACHE_INFO.findall("\n" + metrics))):
+        state.pages.capacity = tokens // PAGE_TOKENS
+
+
+def _cache_tokens(labels: str) -> int:
+    numbers = dict(re.findall(r'(\w+)="(\d+)"', labels))
+    return int(numbers.get("num_gpu_blocks", 0)) * int(numbers.get("block_size", 0))
 
 
 def prefill_body(request: Request, output: Sequence[int], worker: WorkerState) -> Json:
@@ -132,7 +141,8 @@ def _likeliest(top: Mapping[str, float], count: int) -> list[tuple[int, float]]:
 
 def _prompt(request: Request, output: Sequence[int], worker: WorkerState) -> dict[str, Any]:
     salt = _digest(request.tenant).hex()  # vLLM limits a salt's length and characters.
-    return {"model": worker.instance, "prompt": [*request.prompt, *output], "cache_salt": salt}
+    priority = {"priority": 1} if request.flex else {}  # The lower goes first, and the default is 0.
+    return {"model": worker.instance, "prompt": [*request.prompt, *output], "cache_salt": salt, **priority}
 
 
 def _seed(request: Request, generated: int) -> int | None:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from tercet_core.metrics.gateway import Fallback, GatewayMetrics
 from tercet_gateway.errors import RequestError, internal, invalid
 from tercet_gateway.request import Listener, PromptReport, Request
-from tercet_gateway.routing import WorkerState
+from tercet_gateway.routing.state import WorkerState
 from tercet_gateway.workers.vllm import messages
 from tercet_gateway.workers.vllm.messages import Handoff, Json
 from tercet_gateway.workers.vllm.server import CallFailed, Server, translated

@@ -1,0 +1,153 @@
+"""One request's route. Filters remove the unfit, scores rank the rest, and the best with room is picked.
+
+Nothing here changes a worker's state.
+"""
+
+from collections.abc import Iterable, Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+from tercet_gateway.request import Request
+from tercet_gateway.routing.pages import PromptKeys
+from tercet_gateway.routing.scores import Match, ranked
+from tercet_gateway.routing.state import WorkerState
+from tercet_proto.keys import PAGE_TOKENS
+
+SHORT_TOKENS = 64
+"""Decode reads so many uncached tokens itself, since a handoff would bring a page at most."""
+SHORT_TURN_TOKENS = 256
+"""Or so many, if it holds at least as many: prefill would first need all of that context."""
+
+
+class Source(NamedTuple):
+    worker: WorkerState
+    pages: int
+
+
+class Route(NamedTuple):
+    decode: WorkerState
+    prefill: WorkerState | None = None
+    source: Source | None = None
+    """It holds more of the prompt than the reader."""
+    tokens: int = 0
+    """How many the reader is expected to compute."""
+
+    @property
+    def reader(self) -> WorkerState:
+        return self.prefill or self.decode
+
+
+class Obstacle(Enum):
+    NO_ROOM = auto()
+    NO_WORKER = auto()
+    TOO_LONG = auto()
+
+
+def route(
+    request: Request,
+    keys: PromptKeys,
+    workers: Sequence[WorkerState],
+    *,
+    prefer: WorkerState | None = None,
+    avoid: WorkerState | None = None,
+) -> Route | Obstacle:
+    """`prefer` holds the prompt's pages already. `avoid` has just failed the request: a last resort."""
+    model, flex = request.model, request.flex
+    serving = [w for w in workers if compatible(w, request)]
+    if not serving:
+        return Obstacle.NO_WORKER
+    needed = len(request.prompt) + request.max_tokens if request.max_tokens else keys.length + 1
+    fitting = [w for w in serving if w.models[model].limit(flex=flex) >= needed]
+    if not fitting:
+        # A sequence that has begun did fit somewhere, and that worker may come back.
+        return Obstacle.NO_WORKER if avoid else Obstacle.TOO_LONG
+    if prefer and prefer in fitting:
+        return Route(prefer)
+
+    fitting = [w for w in fitting if w is not avoid] or fitting
+    for decode in _best_first((w for w in fitting if w.has_flex_room or not flex), request, keys):
+        partners = _partners(workers, model, decode, keys) if needs_prefill(decode, model, keys) else []
+        if not partners:
+            return _complete(Route(decode), model, keys, workers)
+        if with_room := [w for w in partners if w.has_room or flex]:
+            return _complete(Route(decode, _best_first(with_room, request, keys)[0]), model, keys, workers)
+    return Obstacle.NO_ROOM
+
+
+def compatible(worker: WorkerState, request: Request) -> bool:
+    served = worker.models.get(request.model) if worker.role == "decode" else None
+    if served is None:
+        return False
+    if request.fingerprint is None:
+        return served.origin == request.origin
+    return served.fingerprint == request.fingerprint
+
+
+def decoders(workers: Iterable[WorkerState], model: str) -> list[WorkerState]:
+    return [w for w in workers if w.role == "decode" and model in w.models]
+
+
+def keys_on(worker: WorkerState, model: str, keys: PromptKeys) -> Sequence[int]:
+    return keys.of(worker.models[model].fingerprint)
+
+
+def needs_prefill(decode: WorkerState, model: str, keys: PromptKeys) -> bool:
+    """Only pages that it has reported count, so no guess leaves it a long prompt to read."""
+    held = decode.pages.held(keys_on(decode, model, keys)) * PAGE_TOKENS
+    return keys.length - held > max(SHORT_TOKENS, min(held, SHORT_TURN_TOKENS))
+
+
+def prefill_demand(request: Request, keys: PromptKeys, workers: Sequence[WorkerState]) -> int:
+    """The tokens that a prefill worker would be asked to compute, whether or not there is one."""
+    model = request.model
+    if keys.length <= SHORT_TOKENS or not all(
+        needs_prefill(w, model, keys) for w in decoders(workers, model)
+    ):
+        return 0
+    pages = (w.pages.likely(keys_on(w, model, keys)) for w in workers if model in w.models)
+    return _to_compute(keys, max(pages, default=0))
+
+
+def _best_first(workers: Iterable[WorkerState], request: Request, keys: PromptKeys) -> list[WorkerState]:
+    def match(worker: WorkerState) -> Match:
+        wanted = keys_on(worker, request.model, keys)
+        likely = worker.pages.likely(wanted)
+        return Match(likely * PAGE_TOKENS, (likely - worker.pages.held(wanted)) * PAGE_TOKENS)
+
+    return ranked(
+        {worker: match(worker) for worker in workers}, request.model, keys.length, flex=request.flex
+    )
+
+
+def _complete(pair: Route, model: str, keys: PromptKeys, workers: Iterable[WorkerState]) -> Route:
+    reader = pair.reader
+    wanted, weights = keys_on(reader, model, keys), reader.models[model].fingerprint
+    peers = (w for w in workers if model in w.models and w.models[model].fingerprint == weights)
+    best = max((Source(w, w.pages.held(wanted)) for w in peers), key=lambda it: it.pages)
+    source = best if best.pages > reader.pages.held(wanted) else None
+    return pair._replace(
+        source=source, tokens=_to_compute(keys, max(best.pages, reader.pages.likely(wanted)))
+    )
+
+
+def _to_compute(keys: PromptKeys, cached_pages: int) -> int:
+    """Even a prompt that is all cached takes some room."""
+    return min(_handoff_tokens(keys), max(PAGE_TOKENS, _handoff_tokens(keys) - cached_pages * PAGE_TOKENS))
+
+
+def _handoff_tokens(keys: PromptKeys) -> int:
+    """Prefill sends whole pages, and decode computes at least the last position itself."""
+    return (keys.length - 1) // PAGE_TOKENS * PAGE_TOKENS
+
+
+def _partners(
+    workers: Iterable[WorkerState], model: str, decode: WorkerState, keys: PromptKeys
+) -> list[WorkerState]:
+    return [
+        w
+        for w in workers
+        if w.role == "prefill"
+        and (served := w.models.get(model))
+        and served.pairs_with(decode.models[model])
+        and _handoff_tokens(keys) <= served.max_tokens
+    ]

@@ -1,0 +1,91 @@
+"""What a gateway knows of each worker."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tercet_core.settings import Engine, WorkerRole
+from tercet_gateway.request import Origin
+from tercet_gateway.routing.pages import KnownPages
+
+_FLEX_AHEAD = 8
+"""So many flex sequences may wait on a decode worker. The rest wait where any worker can take them."""
+_VLLM_FLEX_SEQUENCES = 32
+_VLLM_FLEX_PAGE_SHARE = 0.5
+"""vLLM does not stop a running sequence to admit a more urgent one, so room is kept for those."""
+
+
+class ServedModel(NamedTuple):
+    origin: Origin
+    fingerprint: bytes
+    max_tokens: int
+    pairing: bytes = b""
+    """What else a handoff needs equal. Our own workers negotiate everything but the weights."""
+    max_flex_tokens: int = 0
+
+    def limit(self, *, flex: bool) -> int:
+        return max(self.max_tokens, self.max_flex_tokens) if flex else self.max_tokens
+
+    def pairs_with(self, other: "ServedModel") -> bool:
+        return self.fingerprint == other.fingerprint and self.pairing == other.pairing
+
+
+@dataclass(slots=True)
+class Share:
+    """This gateway's own part of one class of a worker's work, which is never out of date."""
+
+    sequences: int = 0
+    unread: int = 0
+    """Those of the sequences whose prompts are still being read."""
+    tokens: int = 0
+    """Prompt tokens that it has yet to compute."""
+
+
+@dataclass(slots=True, eq=False)
+class WorkerState:
+    """One worker process. A process that replaces it gets a new state."""
+
+    role: WorkerRole
+    address: str
+    instance: str
+    models: Mapping[str, ServedModel] = field(default_factory=dict)
+    room_tokens: int = 0
+    draining: bool = False
+    engine: Engine = "tercet"
+    # As the worker last reported them, over all gateways. Only the last two count flex work.
+    reported_sequences: int = 0
+    reported_waiting: int = 0
+    reported_tokens: int = 0
+    used_page_share: float = 0.0
+    absent_models: Collection[str] = ()
+    reported_flex: int = 0
+    pages: KnownPages = field(default_factory=KnownPages)
+
+    own: Share = field(default_factory=Share)
+    own_flex: Share = field(default_factory=Share)
+    wear: float = 0.0
+    """Tokens that this gateway has lately added to its cache."""
+    last_turn: int = 0
+
+    def sequences(self, *, flex: bool) -> int:
+        """Those that a new sequence of that class would compete with."""
+        interactive = max(self.own.sequences, self.reported_sequences)
+        return interactive + (max(self.own_flex.sequences, self.reported_flex) if flex else 0)
+
+    def pending_tokens(self, *, flex: bool) -> int:
+        return max(self.own.tokens, self.reported_tokens) + (self.own_flex.tokens if flex else 0)
+
+    @property
+    def has_room(self) -> bool:
+        """For another interactive prompt, however long."""
+        return self.role == "prefill" and self.own.tokens < max(self.room_tokens, 1)
+
+    @property
+    def has_flex_room(self) -> bool:
+        own = self.own_flex
+        if self.role != "decode" or own.unread >= _FLEX_AHEAD:
+            return False
+        if self.engine == "vllm" and own.sequences:
+            spare = self.used_page_share < _VLLM_FLEX_PAGE_SHARE and not self.reported_waiting
+            return spare and own.sequences < _VLLM_FLEX_SEQUENCES
+        return True

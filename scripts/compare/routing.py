@@ -1,0 +1,109 @@
+"""The Mooncake trace over four workers: routed by cache and load, and in turn to four pools of one worker."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from contextlib import AsyncExitStack, ExitStack
+from dataclasses import replace
+from statistics import mean
+from typing import Any
+
+import uvloop
+
+from compare import servers
+from compare.findings import TERCET, Finding, Target, against_best
+from compare.probes import complete, metrics_url, totals
+from compare.run import Run, Unsound
+from tercet.bench.client import Client, Server
+from tercet.bench.drivers import run_arrivals
+from tercet.bench.prompts import random_tokens
+from tercet.bench.request import Record, Request
+from tercet.bench.summary import spread
+from tercet.bench.trace_files import read_trace
+from tercet.bench.traces import Trace
+from tercet_core.shape import read_shape
+from tercet_core.sizing import ModelSize
+from tercet_proto.keys import PAGE_TOKENS, page_keys
+
+WORKERS, PAGES = 4, 256
+_SCALE = 1 / 16
+"""A block of the trace is then a page."""
+_ONE_IN, _QUICK_ONE_IN = 24, 1000
+_LOAD = 0.6
+"""The share of the two cores that reading every prompt in full would take."""
+_IN_TURN = "round robin"
+
+
+def measure(run: Run) -> Iterator[Finding]:
+    trace = conversations(read_trace(run.peer("mooncake")), _QUICK_ONE_IN if run.quick else _ONE_IN)
+    trace = trace.fitted(servers.CONTEXT, _SCALE)
+    tokens = sum(entry.prompt_tokens for entry in trace.entries)
+    with servers.tercet(run, _spec(run, WORKERS)) as pool:
+        pace = (
+            min(complete(pool, random_tokens(it, 1024))["timings"]["ttft_ms"] for it in range(WORKERS))
+            / 1024e3
+        )
+        requests = list(trace.requests(0, trace.entries[-1].arrival / (tokens * pace / 2 / _LOAD)))
+        urls = [metrics_url(pool, f"decode-{number}") for number in range(WORKERS)]
+        before = [totals(url, kind="computed") for url in urls]
+        sides = {TERCET: _replay([pool], requests)}
+        work = [
+            sum((totals(url, kind="computed") - old).values()) for url, old in zip(urls, before, strict=True)
+        ]
+    with ExitStack() as stack:
+        pools = [stack.enter_context(servers.tercet(run, _spec(run, 1))) for _ in range(WORKERS)]
+        sides[_IN_TURN] = _replay(pools, requests)
+    hits = {name: [100 * sum(it.cached_tokens for it in records) / tokens] for name, records in sides.items()}
+    one = {TERCET: hits[TERCET], "one cache": [100 * one_cache_hits(requests, WORKERS * PAGES) / tokens]}
+    details = {"requests": len(requests), "prompt_tokens": tokens, "seconds": requests[-1].arrival}
+    yield against_best("Mooncake, 4 workers: hit rate", "% of tokens", one, Target(0.9), details=details)
+    yield against_best("Mooncake, 4 workers: hit rate", "% of tokens", hits)
+    for figure in ("mean", "p90"):
+        ttfts = {
+            name: [1000 * getattr(spread(it.ttft for it in side), figure)] for name, side in sides.items()
+        }
+        yield against_best(
+            f"Mooncake, 4 workers: {figure} TTFT", "ms", ttfts, Target(1), lower_is_better=True
+        )
+    busiest = Finding("Mooncake, 4 workers: the busiest's work", "× the mean", max(work) / mean(work))
+    yield replace(busiest, target=Target(1.25, "value", True), details={"computed_tokens": work})
+
+
+def conversations(trace: Trace, one_in: int) -> Trace:
+    """Whole conversations, so that reuse is kept. All prompts share their first block; the second tells."""
+    return Trace([entry for entry in trace.entries if entry.blocks[:2][-1] % one_in == 0])
+
+
+def one_cache_hits(requests: Sequence[Request], pages: int) -> int:
+    """The tokens that one LRU cache would find, if requests took no time and answers no room."""
+    cache: OrderedDict[bytes, None] = OrderedDict()
+    hits = 0
+    for request in requests:
+        assert isinstance(request.prompt, list)
+        keys = page_keys(b"", request.prompt[:-1])
+        hits += next((number for number, key in enumerate(keys) if key not in cache), len(keys))
+        for key in reversed(keys):
+            cache[key] = None
+            cache.move_to_end(key)
+        while len(cache) > pages:
+            cache.popitem(last=False)
+    return hits * PAGE_TOKENS
+
+
+def _spec(run: Run, replicas: int) -> dict[str, Any]:
+    size = PAGES * PAGE_TOKENS * ModelSize.of(read_shape(run.folder)).kv_bytes_per_token
+    decode = {"replicas": replicas, "threads": 1, "kvCache": {"hot": {"size": str(size)}}}
+    return {"prefill": {"replicas": 0}, "decode": decode}
+
+
+def _replay(pools: Sequence[servers.Server], requests: Sequence[Request]) -> list[Record]:
+    async def replay() -> list[list[Record]]:
+        async with AsyncExitStack() as stack:
+            clients = [await stack.enter_async_context(Client(Server(it.url, servers.MODEL))) for it in pools]
+            shares = (run_arrivals(it, requests[first :: len(pools)]) for first, it in enumerate(clients))
+            return await asyncio.gather(*shares)
+
+    records = [record for share in uvloop.run(replay()) for record in share]
+    if errors := [record.error for record in records if not record.ok]:
+        raise Unsound(f"a request failed: {errors[0]}")
+    return records

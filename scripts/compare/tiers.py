@@ -1,0 +1,106 @@
+"""The warm and cold tiers: restoring against recomputing, and a context larger than the hot tier."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import pairwise
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import uvloop
+
+from compare import servers
+from compare.findings import TERCET, Finding, Target, against_best
+from compare.probes import complete, peak_bytes, role_of
+from compare.run import Run, Unsound
+from tercet.bench import client
+from tercet.bench.drivers import run_arrivals
+from tercet.bench.prompts import random_tokens
+from tercet.bench.request import Record, Request
+from tercet_core.shape import read_shape
+from tercet_core.sizing import ModelSize
+
+_TOKENS, _QUICK_TOKENS = 4096, 256
+_ANSWER = {"max_tokens": 16, "ignore_eos": True}
+_SPARE_TOKENS = 512
+_TARGETS = {"warm": 20, "cold": 10}
+
+
+def restore(run: Run) -> Iterator[Finding]:
+    """Each prompt is pushed down by the next, so a restore must also move a full hot tier out of its way."""
+    tokens = _QUICK_TOKENS if run.quick else _TOKENS
+    for tier, target in _TARGETS.items():
+        with _pool(run, tokens + tokens // 8, {tier: 8 * tokens}) as (pool, folder):
+            rounds: dict[str, list[float]] = {TERCET: [], "recomputing": []}
+            for number in range(run.rounds(3)):
+                prompt, other = (random_tokens((tier, number, it), tokens + 1) for it in range(2))
+                first = complete(pool, prompt, **_ANSWER)
+                complete(pool, other)
+                _drop_page_cache(folder)
+                again = complete(pool, prompt, **_ANSWER)
+                cached = again["usage"]["prompt_tokens_details"]["cached_tokens"]
+                if cached != tokens or again["choices"] != first["choices"]:
+                    raise Unsound(f"{cached} tokens came from the {tier} tier, or they gave another answer")
+                rounds[TERCET].append(again["timings"]["ttft_ms"])
+                rounds["recomputing"].append(first["timings"]["ttft_ms"])
+            work = f"Restoring {tokens:,} tokens from {tier}"
+            yield against_best(f"{work}: TTFT", "ms", rounds, Target(target), lower_is_better=True)
+            _drop_page_cache(folder)
+            yield Finding(f"{work}: another stream's longest gap", "ms", _longest_gap(pool, other))
+
+
+def overflow(run: Run) -> Iterator[Finding]:
+    tokens = _QUICK_TOKENS * 2 if run.quick else _TOKENS
+    prompt, size = random_tokens("overflow", tokens - 32), ModelSize.of(read_shape(run.folder))
+    ask = {"max_tokens": 32, "ignore_eos": True, "service_tier": "flex"}
+    with _pool(run, tokens, {}) as (pool, _):
+        roomy = complete(pool, prompt, **ask)
+    for tier in _TARGETS:
+        with _pool(run, tokens // 4, {tier: 2 * tokens}) as (pool, _):
+            reply = complete(pool, prompt, **ask)
+            (peak,) = (peak_bytes(it) for it in pool.processes() if role_of(it) == "decode")
+        if reply["choices"] != roomy["choices"]:
+            raise Unsound(f"a context in the {tier} tier gave another answer")
+        work = f"{tokens:,} tokens, 4 times the hot tier, in {tier}"
+        for part, count, timing in (("decode", 1, "tpot_ms"), ("prefill", len(prompt), "ttft_ms")):
+            rates = [[1000 * count / it["timings"][timing]] for it in (reply, roomy)]
+            yield against_best(
+                f"{work}: {part}", "tokens/s", dict(zip((TERCET, "all hot"), rates, strict=True))
+            )
+        held = (tokens // 4 + (tokens if tier == "warm" else 0)) * size.kv_bytes_per_token
+        extra = (peak - size.weight_bytes - held) / 1e6
+        yield Finding(f"{work}: peak memory less weights and KV", "MB", extra, Target(150, "value", True))
+
+
+@contextmanager
+def _pool(run: Run, hot_tokens: int, lower_tokens: dict[str, int]) -> Iterator[tuple[servers.Server, Path]]:
+    """Its state is beside the results, since a temporary folder may be in memory."""
+    token_bytes = ModelSize.of(read_shape(run.folder)).kv_bytes_per_token
+    sizes = {"hot": hot_tokens, **lower_tokens}
+    cache = {tier: {"size": str(tokens * token_bytes)} for tier, tokens in sizes.items()}
+    spec: dict[str, Any] = {**servers.TOGETHER, "decode": {"threads": 2, "kvCache": cache}}
+    run.out.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(TemporaryDirectory(dir=run.out)))
+        pool = servers.tercet(run, spec, state_dir=folder, maxContext=_TOKENS + _SPARE_TOKENS)
+        yield stack.enter_context(pool), folder
+
+
+def _drop_page_cache(folder: Path) -> None:
+    os.sync()
+    for path in folder.rglob("?" * 64):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _longest_gap(pool: servers.Server, stored: list[int]) -> float:
+    async def both() -> list[Record]:
+        requests = [Request(random_tokens("stream", 8), len(stored) // 10), Request(stored, 1, arrival=0.05)]
+        async with client.Client(client.Server(pool.url, servers.MODEL)) as sender:
+            return await run_arrivals(sender, requests)
+
+    stream, restored = uvloop.run(both())
+    if not (stream.ok and restored.cached_tokens == len(stored) - 1):
+        raise Unsound(f"a restore beside a stream failed: {stream.error or restored.error}")
+    return 1000 * max(later - earlier for earlier, later in pairwise(stream.chunks))
