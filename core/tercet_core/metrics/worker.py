@@ -7,6 +7,7 @@ from prometheus_client import Counter, Gauge, Histogram
 
 from tercet_core.metrics import TOKEN_BUCKETS, WAIT_BUCKETS, new_registry
 from tercet_core.metrics.cache import CacheMetrics
+from tercet_core.metrics.weights import WeightMetrics
 
 HandoffFailure = Literal["unavailable", "refused", "silent", "corrupt", "internal"]
 
@@ -36,6 +37,8 @@ class ModelMetrics:
     handoff_bytes: Counter
     handoff_seconds: Histogram
     handoff_failures: dict[HandoffFailure, Counter]
+    resident: Gauge
+    loads: Counter
 
 
 class WorkerMetrics:
@@ -121,6 +124,7 @@ class WorkerMetrics:
             "tercet_worker_refusals", "Sequences and calls that were refused.", ["role"], registry=registry
         ).labels(role)
         self.cache = CacheMetrics(registry, role)
+        self.weights = WeightMetrics(registry, role)
 
     def model(self, name: str) -> ModelMetrics:
         labels = (self._role, name)
@@ -148,4 +152,6 @@ class WorkerMetrics:
             handoff_failures={
                 cause: self._handoff_failures.labels(*labels, cause) for cause in get_args(HandoffFailure)
             },
+            resident=self.weights.resident(name),
+            loads=self.weights.loads(name),
         )
