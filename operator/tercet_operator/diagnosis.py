@@ -159,7 +159,7 @@ def _failure(container: str, ended: Object) -> Cause:
     if ended.get("reason") == "OOMKilled":
         return Reason.OUT_OF_MEMORY, (
             f"the container {container} was killed for lack of memory; "
-            "raise its memory limit, or lower kvCache.hot.size or maxContext"
+            "raise its memory limit, or lower kvCache.hot.size, kvCache.warm.size, weightMemory or maxContext"
         )
     code, lines = ended["exitCode"], ended.get("message", "").strip().splitlines()
     errors = [line.removeprefix(_ERROR_LINE) for line in lines if line.startswith(_ERROR_LINE)]

@@ -16,6 +16,8 @@ from tercet_operator.render.budgets import PATIENCE, relax_budgets
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
 LONG_AGO = (NOW - PATIENCE - timedelta(seconds=1)).strftime("%Y-%m-%dT%H:%M:%SZ")
+BULK_PORT = 43_210
+"""The system picks it."""
 DEVICE = {"limits": {"example.com/gpu": 1}}
 
 
@@ -53,7 +55,8 @@ def connects(policies, source, target, port):
     return not specs or any(admits(rule) for spec in specs for rule in spec["ingress"])
 
 
-def test_only_a_pools_own_callers_reach_its_workers_and_anyone_its_metrics():
+@pytest.mark.parametrize("port", [GRPC_PORT, BULK_PORT])
+def test_only_a_pools_own_pods_reach_its_workers_and_anyone_its_metrics(port):
     policies = render("NetworkPolicy").values()
     own = {role: ("team", template(role)["metadata"]["labels"]) for role in ROLES}
     pods = own | {
@@ -64,9 +67,9 @@ def test_only_a_pools_own_callers_reach_its_workers_and_anyone_its_metrics():
     calls = {
         (source, target)
         for source, target in product(pods, ("prefill", "decode"))
-        if connects(policies, pods[source], own[target], GRPC_PORT)
+        if connects(policies, pods[source], own[target], port)
     }
-    assert calls == {("gateway", "prefill"), ("gateway", "decode"), ("decode", "prefill")}
+    assert calls == set(product(ROLES, ("prefill", "decode")))
     for source, target in product(pods.values(), own.values()):
         assert connects(policies, source, target, METRICS_PORT)
         assert connects(policies, source, own["gateway"], 8000)
@@ -84,9 +87,12 @@ def test_only_a_pools_own_callers_reach_its_workers_and_anyone_its_metrics():
         ({"podTemplate": {"spec": {"resourceClaims": [{"name": "a", "resourceClaimName": "a"}]}}}, False),
         ({"accelerator": "gpu", "surge": True}, True),
         ({"surge": False}, False),
+        ({"kvCache": {"cold": {"size": "1Gi"}}}, True),
+        ({"kvCache": {"cold": {"size": "1Gi", "claimName": "kv"}}}, False),
+        ({"kvCache": {"cold": {"size": "1Gi", "claimName": "kv"}}, "surge": True}, True),
     ],
 )
-def test_pods_with_devices_roll_without_surge_and_the_gateway_waits_for_them(decode, surges):
+def test_pods_with_devices_or_a_cold_claim_roll_without_surge_and_the_gateway_waits_for_them(decode, surges):
     rolling = render("Deployment", decode=decode)["decode"]["spec"]["strategy"]["rollingUpdate"]
     assert (bool(rolling["maxSurge"]), rolling["maxUnavailable"]) == (surges, 0 if surges else 1)
     assert gateway_settings(decode=decode).wakes != surges

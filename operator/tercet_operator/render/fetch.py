@@ -1,7 +1,7 @@
 """The Job that resolves a pool's models and fills its cache.
 
 It must see what a worker will see, so its pod is decode's with the same variables, volumes and identity, but
-with no accelerator. It runs the gateway's image, which is always Tercet's and small.
+with no accelerator or cold tier. It runs the gateway's image, which is always Tercet's and small.
 """
 
 import hashlib
@@ -14,6 +14,7 @@ from tercet_core.resources import InferencePool
 from tercet_core.settings import SETTINGS_VARIABLE
 from tercet_operator import names
 from tercet_operator.names import Role
+from tercet_operator.render.disks import COLD_VOLUME
 from tercet_operator.render.objects import Object, child
 from tercet_operator.render.pods import settings_variable
 
@@ -61,6 +62,9 @@ def fetch_job(
         "restartPolicy": "OnFailure",
         "terminationGracePeriodSeconds": 1,
     }
+    if "volumes" in pod:  # Its claim may be on another node. An init container may still mount it.
+        stand_in = {"name": COLD_VOLUME, "emptyDir": {}}
+        pod["volumes"] = [stand_in if it["name"] == COLD_VOLUME else it for it in pod["volumes"]]
     secrets = {
         it["name"]: it for spec in (decode, pods["gateway"]) for it in spec.get("imagePullSecrets", [])
     }

@@ -9,10 +9,6 @@ from tercet_core.settings import HTTP_PORT, METRICS_PORT, WorkerRole
 from tercet_operator import names
 from tercet_operator.render.objects import Object, child
 
-_CALLERS: dict[WorkerRole, tuple[names.Role, ...]] = {
-    "prefill": ("gateway", "decode"),
-    "decode": ("gateway",),
-}
 _METRICS_NAMESPACES = ["monitoring"]
 
 
@@ -22,13 +18,14 @@ def network_policies(pool: InferencePool, role: WorkerRole) -> list[Object]:
     spec = {
         **_pods(pool, role),
         "policyTypes": ["Ingress"],
-        "ingress": _vllm_ingress(pool, role) if pool.spec.engine == "vllm" else _own_ingress(pool, role),
+        "ingress": _vllm_ingress(pool, role) if pool.spec.engine == "vllm" else _own_ingress(pool),
     }
     return [child(pool, role, "networking.k8s.io/v1", "NetworkPolicy", spec=spec)]
 
 
-def _own_ingress(pool: InferencePool, role: WorkerRole) -> list[Object]:
-    return [{"from": [_pods(pool, caller) for caller in _CALLERS[role]]}, {"ports": _tcp(METRICS_PORT)}]
+def _own_ingress(pool: InferencePool) -> list[Object]:
+    """Any worker may fetch pages from any other, on a port that the system picks."""
+    return [{"from": [_pods(pool, caller) for caller in names.ROLES]}, {"ports": _tcp(METRICS_PORT)}]
 
 
 def _vllm_ingress(pool: InferencePool, role: WorkerRole) -> list[Object]:

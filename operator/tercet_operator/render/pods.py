@@ -12,6 +12,7 @@ from tercet_operator.render.objects import Object
 ALL_ADDRESSES = "0.0.0.0"
 USER_ID = 65532
 MODEL_CACHE = "/var/cache/tercet/models"
+MODELS_VOLUME = "models"
 STARTUP_SECONDS = 3600
 """How long a pod may take to fetch and load its models."""
 
@@ -51,7 +52,10 @@ def container(
             {"name": name, "containerPort": number} for name, number in (port, ("metrics", METRICS_PORT))
         ],
         "resources": _resources(spec),
-        "volumeMounts": [{"name": "models", "mountPath": MODEL_CACHE}, {"name": "tmp", "mountPath": "/tmp"}],
+        "volumeMounts": [
+            {"name": MODELS_VOLUME, "mountPath": MODEL_CACHE},
+            {"name": "tmp", "mountPath": "/tmp"},
+        ],
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": {
             "allowPrivilegeEscalation": False,
@@ -99,7 +103,7 @@ def pod(pool: InferencePool, main: Object, pulling: Pulling, *, stop_seconds: fl
             "seccompProfile": {"type": "RuntimeDefault"},
         },
         "containers": [main | ({"imagePullPolicy": pulling.policy} if pulling.policy else {})],
-        "volumes": [{"name": "models", **models}, {"name": "tmp", "emptyDir": {}}],
+        "volumes": [{"name": MODELS_VOLUME, **models}, {"name": "tmp", "emptyDir": {}}],
     }
     if pulling.secrets:
         spec["imagePullSecrets"] = [{"name": name} for name in pulling.secrets]

@@ -7,7 +7,7 @@ from tercet_core.resources.pool import WorkerSpec
 from tercet_core.resources.quantity import to_bytes
 from tercet_core.roles import accelerator_for, worker_settings
 from tercet_core.settings import GRPC_PORT, HTTP_PORT, LIVENESS_SERVICE, WorkerRole
-from tercet_operator.render import pods
+from tercet_operator.render import disks, pods
 from tercet_operator.render.budgets import budget
 from tercet_operator.render.network import network_policies
 from tercet_operator.render.objects import Object, deployment, pod_template, service
@@ -30,11 +30,15 @@ def worker_objects(
 
 
 def surges(pool: InferencePool, role: WorkerRole, accelerators: Accelerators) -> bool:
-    """Whether a new pod starts before an old one stops. With no device to spare, it would wait for ever."""
+    """Whether a new pod starts before an old one stops.
+
+    It would wait for ever if there is no device to spare, or if its claim can be on only one node at a time.
+    """
     if (chosen := pool.spec.workers(role).surge) is not None:
         return chosen
     pod = _template(pool, role, accelerators, "", pods.Pulling()).get("spec", {})
-    return not pod.get("resourceClaims") and not any(map(_has_device, pod.get("containers", ())))
+    has_device = pod.get("resourceClaims") or any(map(_has_device, pod.get("containers", ())))
+    return not has_device and not disks.has_own_cold_claim(pod)
 
 
 def _service(pool: InferencePool, role: WorkerRole) -> Object:
@@ -84,13 +88,22 @@ def _template(
         pod["nodeSelector"] = scheduling.node_selector
     if scheduling.tolerations:
         pod["tolerations"] = [toleration.to_dict() for toleration in scheduling.tolerations]
-    return pod_template(pool, role, spec, pod)
+    template = pod_template(pool, role, spec, pod)
+    disks.request_storage(template.get("spec", {}), pool, role)
+    return template
 
 
 def _own_pod(
     pool: InferencePool, role: WorkerRole, accelerator: AcceleratorClass, image: str, pulling: pods.Pulling
 ) -> Object:
-    settings = worker_settings(pool, role, accelerator, host=pods.ALL_ADDRESSES)
+    settings = worker_settings(
+        pool,
+        role,
+        accelerator,
+        host=pods.ALL_ADDRESSES,
+        cold_dir=disks.cold_dir(pool, role),
+        packed_dir=disks.PACKED_DIR,
+    )
     container = pods.container(
         pool,
         role,
@@ -103,4 +116,6 @@ def _own_pod(
     container |= pods.probes(
         alive={"grpc": {"port": GRPC_PORT, "service": LIVENESS_SERVICE}}, ready={"grpc": {"port": GRPC_PORT}}
     )
-    return pods.pod(pool, container, pulling, stop_seconds=settings.stop_seconds)
+    pod = pods.pod(pool, container, pulling, stop_seconds=settings.stop_seconds)
+    disks.add_disks(pod, pool, role)
+    return pod
