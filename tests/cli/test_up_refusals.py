@@ -83,6 +83,13 @@ def test_too_little_memory(manifest, smol_folder, decode):
     assert line.startswith("error: not enough memory")
 
 
+def test_an_unusable_state_dir_before_the_hub_is_asked(tmp_path):
+    (tmp_path / "state").touch()
+    env = hub_environment(f"http://127.0.0.1:{free_port()}", tmp_path)
+    line = f"error: cannot write to {tmp_path}/state: it is not a folder; choose another --state-dir"
+    assert refusal("--state-dir", tmp_path / "state", env=env) == (1, [line])
+
+
 def test_two_pools(manifest):
     file = manifest()
     file.write_text(file.read_text() + "---\n" + file.read_text().replace("name: test", "name: other"))

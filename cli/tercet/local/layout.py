@@ -40,6 +40,14 @@ def replicas(pool: InferencePool, role: WorkerRole) -> int:
     return 1 if wanted is None else wanted
 
 
+def cold_dir(state_dir: Path, role: WorkerRole) -> Path:
+    return state_dir / "kv" / role
+
+
+def packed_dir(state_dir: Path) -> Path:
+    return state_dir / "weights"
+
+
 def lay_out(
     pool: InferencePool,
     accelerators: Mapping[str, AcceleratorClass],
@@ -64,8 +72,8 @@ def lay_out(
             host=LOOPBACK,
             port=next(free_ports),
             metrics_port=next(free_ports),
-            cold_dir=state_dir / "kv" / role,
-            packed_dir=state_dir / "weights",
+            cold_dir=cold_dir(state_dir, role),
+            packed_dir=packed_dir(state_dir),
         ).model_copy(update={"threads": threads, **drain})
         program = None
         if vllm:  # It serves its metrics beside its API, which leaves a port for NIXL's side channel.

@@ -16,6 +16,7 @@ from tercet.local.child import Child
 from tercet.local.layout import LOOPBACK, Layout
 from tercet.local.signals import stop_signals
 from tercet_core.errors import TercetError
+from tercet_core.settings import FLUSH_SECONDS, WorkerSettings
 
 FIRST_DELAY_SECONDS = 0.25
 MAX_DELAY_SECONDS = 30.0
@@ -23,6 +24,8 @@ STABLE_SECONDS = 60.0
 _EXIT_SECONDS = 2.0
 _PROGRAM_EXIT_SECONDS = 15.0
 """vLLM has processes of its own to stop, and shared memory to remove."""
+_SAVE_SECONDS = FLUSH_SECONDS + 2 * _EXIT_SECONDS
+"""A worker closes its server before the flush, whose last write may start just before the time is up."""
 _POLL_SECONDS = 0.05
 _ECHO_SECONDS = 1.0
 """make passes on a signal that its process group also got. A second signal this soon is only an echo."""
@@ -47,6 +50,7 @@ class Supervisor:
         self._was_ready = False
         self._stopping = asyncio.Event()
         self._stopping_since = 0.0
+        self._killed = False
         self._failure: TercetError | None = None
 
     async def run(self) -> None:
@@ -61,15 +65,24 @@ class Supervisor:
             announcement.cancel()
             # The gateway goes first: its requests need the workers to finish.
             await self._gateway.stop(_EXIT_SECONDS + (self._stop_seconds if self._was_ready else 0))
-            await asyncio.gather(*(worker.stop(_exit_seconds(worker)) for worker in self._workers))
+            await self._stop_workers()
         if self._failure:
             raise self._failure
+
+    async def _stop_workers(self) -> None:
+        saving = [worker for worker in self._workers if self._was_ready and _has_cold_tier(worker)]
+        if saving and not self._killed:
+            _say(f"saving KV pages to disk, for up to {FLUSH_SECONDS:g} s; Ctrl-C again skips that")
+        await asyncio.gather(
+            *(it.stop(_SAVE_SECONDS if it in saving else _exit_seconds(it)) for it in self._workers)
+        )
 
     def _on_signal(self) -> None:
         if not self._stopping.is_set():
             _say("stopping")
             self._stop()
         elif time.monotonic() - self._stopping_since > _ECHO_SECONDS:
+            self._killed = True
             for child in self._children:
                 child.send(signal.SIGKILL)
 
@@ -106,6 +119,11 @@ class Supervisor:
             await asyncio.sleep(_POLL_SECONDS)
         self._was_ready = True
         self._on_ready(self._children)
+
+
+def _has_cold_tier(worker: Child) -> bool:
+    settings = worker.member.settings
+    return isinstance(settings, WorkerSettings) and bool(settings.cold_bytes)
 
 
 def _exit_seconds(worker: Child) -> float:

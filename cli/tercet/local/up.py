@@ -18,6 +18,7 @@ from tercet.local.machine import (
 )
 from tercet.local.signals import exit_on_stop_signals, stop_signals
 from tercet.local.spawn import HeadStart
+from tercet.local.state import prepare_state_dir
 from tercet.local.supervisor import Supervisor
 from tercet.local.targets import bind_discovery, keeping_file, list_targets, serving_discovery
 from tercet.local.welcome import welcome
@@ -49,6 +50,7 @@ def serve_locally(
     require_hardware(pool, manifest.accelerators)
     with holding_port(port), bind_discovery(discovery_port):
         pass  # Better to hear of a taken port before a download than after.
+    state = prepare_state_dir(pool, state_dir)
     exit_on_stop_signals(head_start.kill_gateway, discard_partial_downloads)
     try:
         folders = fetch_models(pool, manifest.accelerators)
@@ -69,7 +71,7 @@ def serve_locally(
                 port=port,
                 free_ports=free_ports(held),
                 cpus=available_cpus(),
-                state_dir=(state_dir or _usual_state_dir(pool)).absolute(),
+                state_dir=state,
                 vllm=vllm_servers(pool, folders[0]),
             )
         discovery.targets = list_targets(layout)
@@ -80,12 +82,6 @@ def serve_locally(
         finally:
             for number in stop_signals():  # Nothing is left to stop.
                 signal.signal(number, signal.SIG_IGN)
-
-
-def _usual_state_dir(pool: InferencePool) -> Path:
-    """Nothing is written there unless the pool keeps pages or weights on disk."""
-    root = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")  # noqa: PTH111 - never raises
-    return Path(root, "tercet", pool.metadata.name)
 
 
 def _only_pool(manifest: Manifest, file: Path) -> InferencePool:

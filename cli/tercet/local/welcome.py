@@ -42,7 +42,11 @@ def welcome(children: Sequence[Child], model_folder: Path, discovery_url: str) -
 def _describe(child: Child) -> str:
     settings = child.member.settings
     text = f"pid {child.pid:<7}  metrics http://{LOOPBACK}:{settings.metrics_port}/metrics"
-    return f"{text}  threads {settings.threads}" if isinstance(settings, WorkerSettings) else text
+    if not isinstance(settings, WorkerSettings):
+        return text
+    disk = {"cold KV": settings.cold_dir, "weights": settings.packed_dir}
+    folders = "".join(f"  {what} in {folder}" for what, folder in disk.items() if folder)
+    return f"{text}  threads {settings.threads}{folders}"
 
 
 def _request(url: str, model: ModelSettings, folder: Path) -> str:

@@ -1,0 +1,50 @@
+"""The folder in which a pool keeps cold KV and packed weights from one run to the next."""
+
+import errno
+import os
+import tempfile
+from pathlib import Path
+
+from tercet.local.layout import cold_dir, packed_dir, replicas
+from tercet_core.errors import TercetError
+from tercet_core.resources import InferencePool
+from tercet_core.roles import WORKER_ROLES
+
+
+def prepare_state_dir(pool: InferencePool, given: Path | None) -> Path:
+    """Makes the folders that will be used, so that a bad one is refused before any download.
+
+    Unless one is given, nothing is made for a pool that keeps nothing on disk.
+    """
+    state_dir = given.absolute() if given else _usual(pool)
+    folders = [state_dir] if given else []
+    for role in WORKER_ROLES:
+        spec = pool.spec.workers(role)
+        if replicas(pool, role) and spec.kv_cache.cold:
+            folders.append(cold_dir(state_dir, role))
+        if replicas(pool, role) and spec.weight_memory is not None:
+            folders.append(packed_dir(state_dir))
+    if folders and not state_dir.is_absolute():
+        raise TercetError("there is no home folder to keep the pool's state in; choose one with --state-dir")
+    for folder in folders:
+        _make_writable(folder)
+    return state_dir
+
+
+def _usual(pool: InferencePool) -> Path:
+    """Relative if the user has no home. A relative XDG_STATE_HOME is ignored, as its specification says."""
+    root = Path(os.environ.get("XDG_STATE_HOME", ""))
+    if not root.is_absolute():
+        root = Path(os.path.expanduser("~/.local/state"))  # noqa: PTH111 - never raises
+    return root / "tercet" / pool.metadata.name
+
+
+def _make_writable(folder: Path) -> None:
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):  # It costs only pages, and may have room later.
+            return
+        cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+        raise TercetError(f"cannot write to {folder}: {cause}; choose another --state-dir") from None
