@@ -383,7 +383,7 @@ spec:
                             x-kubernetes-int-or-string: true
                         type: object
                       warm:
-                        description: 'Host memory for pages that the hot tier has no room for. Unset: none.'
+                        description: 'Host memory for pages that the hot tier has no room for. With vLLM, only on GPUs. Unset: none.'
                         properties:
                           size:
                             description: Bytes of host memory for each worker.
@@ -395,7 +395,7 @@ spec:
                         - size
                         type: object
                       cold:
-                        description: 'Disk for pages that memory has no room for. They survive a restart. Unset: none.'
+                        description: 'Disk for pages that memory has no room for. They survive a restart. Not with vLLM. Unset: none.'
                         properties:
                           size:
                             description: The most bytes on disk. Workers that share a folder, as on a claim, share this too.
@@ -549,7 +549,7 @@ spec:
                             x-kubernetes-int-or-string: true
                         type: object
                       warm:
-                        description: 'Host memory for pages that the hot tier has no room for. Unset: none.'
+                        description: 'Host memory for pages that the hot tier has no room for. With vLLM, only on GPUs. Unset: none.'
                         properties:
                           size:
                             description: Bytes of host memory for each worker.
@@ -561,7 +561,7 @@ spec:
                         - size
                         type: object
                       cold:
-                        description: 'Disk for pages that memory has no room for. They survive a restart. Unset: none.'
+                        description: 'Disk for pages that memory has no room for. They survive a restart. Not with vLLM. Unset: none.'
                         properties:
                           size:
                             description: The most bytes on disk. Workers that share a folder, as on a claim, share this too.
@@ -802,6 +802,14 @@ spec:
               rule: self.engine != 'vllm' || (self.?kvTransfer.?format.orValue('auto') == 'auto')
             - message: 'vLLM holds KV in the weights'' format; with weights: bf16, kvCache.format must be auto or bf16'
               rule: self.engine != 'vllm' || (self.models.all(model, model.weights != 'bf16') || self.?prefill.?kvCache.?format.orValue('auto') in ['auto', 'bf16'] && self.?decode.?kvCache.?format.orValue('auto') in ['auto', 'bf16'])
+            - message: 'prefill.kvCache.cold needs engine: tercet; set that, or remove it'
+              rule: self.engine != 'vllm' || (!self.?prefill.?kvCache.?cold.hasValue())
+            - message: 'decode.kvCache.cold needs engine: tercet; set that, or remove it'
+              rule: self.engine != 'vllm' || (!self.?decode.?kvCache.?cold.hasValue())
+            - message: 'prefill.weightMemory needs engine: tercet; set that, or remove it'
+              rule: self.engine != 'vllm' || (!self.?prefill.?weightMemory.hasValue())
+            - message: 'decode.weightMemory needs engine: tercet; set that, or remove it'
+              rule: self.engine != 'vllm' || (!self.?decode.?weightMemory.hasValue())
             - message: vLLM cannot convert KV; give prefill and decode the same kvCache.format, or set vllm.checkPair to false
               rule: self.engine != 'vllm' || self.?prefill.?replicas.orValue(1) == 0 || !self.?vllm.?checkPair.orValue(true) || (self.?prefill.?kvCache.?format.orValue('auto') in [self.?decode.?kvCache.?format.orValue('auto')])
             - message: vLLM splits KV evenly between devices; make one role's devices a multiple of the other's, or set vllm.checkPair to false

@@ -89,6 +89,11 @@ def _check_weights(pool: InferencePool, role: WorkerRole, accelerator: Accelerat
     backend = accelerator.spec.scheduling.backend
     if backend not in PYTORCH_BACKENDS or pool.spec.workers(role).replicas == 0:
         return
+    if pool.spec.workers(role).weight_memory is not None:
+        raise ManifestError(
+            f"spec.{role}.weightMemory: {role} runs on {accelerator.metadata.name}, whose back end "
+            f"{backend} keeps every model's weights in memory; remove it, or use the accelerator cpu"
+        )
     for index, model in enumerate(pool.spec.models):
         if model.weights == "int8":
             raise ManifestError(

@@ -76,6 +76,8 @@ class ModelMemory:
 @dataclass(frozen=True, slots=True)
 class MemoryPlan:
     models: tuple[ModelMemory, ...]
+    weight_bytes: int
+    """The most that are in memory at one time."""
     total_bytes: int
     """Of the host's memory. A back end for a GPU checks the device's as it loads."""
 
@@ -84,6 +86,7 @@ def plan_memory(settings: WorkerSettings, shapes: Sequence[ModelShape]) -> Memor
     """One worker's memory. `shapes` are those of `settings.models`, in order."""
     plans = []
     _check_lower_tiers(settings, shapes)
+    check_weight_memory(settings, [ModelSize.of(shape) for shape in shapes])
     for model, shape in zip(settings.models, shapes, strict=True):
         try:
             context = shape.context(model.max_context)
@@ -106,8 +109,9 @@ def plan_memory(settings: WorkerSettings, shapes: Sequence[ModelShape]) -> Memor
             page_bytes, shape.layers
         )
         plans.append(ModelMemory(context, pages, pages * page_bytes, weight_bytes, lower))
-    weights, kv = sum(plan.weight_bytes for plan in plans), sum(plan.kv_bytes for plan in plans)
-    return MemoryPlan(tuple(plans), _footprint(settings).total(weights, kv) + settings.warm_bytes)
+    weights = _resident(settings, sum(plan.weight_bytes for plan in plans))
+    kv = sum(plan.kv_bytes for plan in plans)
+    return MemoryPlan(tuple(plans), weights, _footprint(settings).total(weights, kv) + settings.warm_bytes)
 
 
 def estimate_memory(settings: WorkerSettings, sizes: Sequence[ModelSize | None]) -> int:
@@ -119,7 +123,16 @@ def estimate_memory(settings: WorkerSettings, sizes: Sequence[ModelSize | None])
         if size and settings.hot_bytes is None:
             context = min(model.max_context or size.max_context, size.max_context)
             kv += _default_pages(context) * _page_bytes(settings, size)
-    return _footprint(settings).total(weights, kv) + settings.warm_bytes
+    return _footprint(settings).total(_resident(settings, weights), kv) + settings.warm_bytes
+
+
+def check_weight_memory(settings: WorkerSettings, sizes: Sequence[ModelSize | None]) -> None:
+    needs = [size.held_as(it.weights) if size else 0 for it, size in zip(settings.models, sizes, strict=True)]
+    if settings.weight_bytes is not None and settings.weight_bytes < (least := max(needs)):
+        raise ManifestError(
+            f"spec.{settings.role}.weightMemory cannot hold the weights of "
+            f"{settings.models[needs.index(least)].name}; set it to {math.ceil(least / 1024)}Ki or more"
+        )
 
 
 def disk_bytes(file_bytes: int) -> int:
@@ -145,6 +158,10 @@ def _check_lower_tiers(settings: WorkerSettings, shapes: Sequence[ModelShape]) -
             )
 
 
+def _resident(settings: WorkerSettings, weight_bytes: int) -> int:
+    return min(weight_bytes, settings.weight_bytes or weight_bytes)
+
+
 def _footprint(settings: WorkerSettings) -> _Footprint:
     return _FOOTPRINTS.get(settings.backend, _Footprint())
 
@@ -163,7 +180,7 @@ def require_memory(needed_bytes: int) -> None:
         raise NotEnoughMemoryError(
             f"not enough memory: weights and KV cache need {needed_bytes / MIB:,.0f} MiB and "
             f"{available / MIB:,.0f} MiB is available; lower kvCache.hot.size, kvCache.warm.size or "
-            "maxContext, or add memory"
+            "maxContext, set a lower weightMemory for several models, or add memory"
         )
 
 

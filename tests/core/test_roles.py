@@ -43,6 +43,13 @@ def test_8_bit_weights_are_refused_where_pytorch_would_run(name):
     assert worker_settings(pool(models=models, prefill={"replicas": 0}), "prefill", accelerator, host="")
 
 
+@pytest.mark.parametrize("name", ["cpu-torch", "nvidia-h100"])
+def test_weight_memory_is_refused_where_pytorch_would_run(name):
+    assert worker("decode", decode={"weightMemory": "1Gi"}).weight_bytes == 1 << 30
+    with pytest.raises(ManifestError, match=rf"spec\.decode\.weightMemory: decode runs on {name}, "):
+        worker_settings(pool(decode={"weightMemory": "1Gi"}), "decode", builtin_accelerators()[name], host="")
+
+
 def test_only_gateways_get_templates():
     assert gateway().models[0].chat_template == "{{ x }}"
     assert worker("decode").models[0].chat_template is None

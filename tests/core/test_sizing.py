@@ -1,4 +1,6 @@
+import dataclasses
 import os
+import re
 
 import pytest
 
@@ -77,6 +79,42 @@ def test_a_size_too_small_names_the_least_that_works():
     with pytest.raises(ManifestError, match=r"spec\.decode\.kvCache\.hot\.size.* 720Ki"):
         plan(hot_bytes=PAGE_BYTES - 1)
     assert plan(hot_bytes=720 * 1024).models[0].pages == 1
+
+
+@pytest.mark.parametrize("weights", ["bf16", "int8"])
+@pytest.mark.parametrize(
+    ("setting", "field"),
+    [
+        ("hot_bytes", "kvCache.hot.size"),
+        ("warm_bytes", "kvCache.warm.size"),
+        ("cold_bytes", "kvCache.cold.size"),
+        ("weight_bytes", "weightMemory"),
+    ],
+)
+def test_the_size_that_a_refusal_names_is_the_least_for_every_model(setting, field, weights):
+    small = read_shape(fetch_model(SMOL, weights=False))
+    shapes = [small, dataclasses.replace(small, layers=41), small]
+    models = [SMOL.model_copy(update={"name": name, "weights": weights}) for name in "abc"]
+
+    def plan_with(size):
+        return plan_memory(WorkerSettings(pool="p", role="prefill", models=models, **{setting: size}), shapes)
+
+    with pytest.raises(ManifestError, match=f"spec.prefill.{field} cannot hold") as refusal:
+        plan_with(1)
+    least = int(re.search(r"set it to (\d+)Ki or more", str(refusal.value))[1])
+    assert all(model.pages for model in plan_with(least << 10).models)
+    with pytest.raises(ManifestError, match=f" of b; set it to {least}Ki"):
+        plan_with(least - 1 << 10)
+
+
+@pytest.mark.parametrize(("budget", "held"), [(1, 1), (2.5, 2.5), (3, 3), (100, 3)])
+def test_only_the_weights_that_fit_in_weight_memory_count(budget, held):
+    size, models = ModelSize.of(read_shape(fetch_model(SMOL, weights=False))), [SMOL] * 3
+    limited = plan(models, weight_bytes=int(budget * size.weight_bytes))
+    assert limited.weight_bytes == held * size.weight_bytes
+    assert plan(models).total_bytes - limited.total_bytes == (3 - held) * size.weight_bytes
+    settings = WorkerSettings(pool="p", role="decode", models=models, weight_bytes=budget * size.weight_bytes)
+    assert estimate_memory(settings, [size] * 3) == limited.total_bytes
 
 
 def test_a_context_that_cannot_be_served_names_its_model():

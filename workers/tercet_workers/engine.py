@@ -2,7 +2,7 @@
 
 Steps run on the worker's one compute thread, and owners hear of them on the event loop. While no sequence
 gains or loses its place, the compute thread schedules the next step itself and does not wait for that.
-Models take turns on the thread, a step each.
+With several models, an engine schedules a step only once `Sharing` has given it the thread.
 """
 
 import asyncio
@@ -27,6 +27,7 @@ from tercet_workers.pages import PagePool
 from tercet_workers.places import Moves, Places
 from tercet_workers.scheduler import Limits, Scheduler, Step
 from tercet_workers.sequence import Sequence, Stage
+from tercet_workers.sharing import Share
 from tercet_workers.tiers.store import Store
 
 log = logging.getLogger(__name__)
@@ -63,8 +64,15 @@ class _Outcome(NamedTuple):
 
 class Engine:
     def __init__(
-        self, model: Model, compute: Executor, store: Store, metrics: ModelMetrics, settings: WorkerSettings
+        self,
+        model: Model,
+        compute: Executor,
+        store: Store,
+        metrics: ModelMetrics,
+        settings: WorkerSettings,
+        share: Share | None = None,
     ) -> None:
+        """Without a `share`, it is the worker's only model."""
         self.model = model
         self.metrics = metrics
         step_tokens = model.backend.max_step_tokens
@@ -76,12 +84,14 @@ class Engine:
         self._lock = threading.Lock()  # For whatever changes the places while steps run.
         self.cache = Cache(model, self.places, self._lock, store)
         self._compute = compute
-        self._takes_turns = len(settings.models) > 1
+        self._share = share
         self._owners: dict[Sequence, Owner] = {}
         self._outcomes: asyncio.Queue[_Outcome | None] = asyncio.Queue()
         self._reported: Step | None = None
         self._work = asyncio.Event()
         self._step_deadline = math.inf
+        if share:
+            share.wake, share.fail = self._work.set, self._fail_all
         self._publish_gauges()
 
     @property
@@ -136,11 +146,16 @@ class Engine:
     async def _take_steps(self) -> None:
         loop = asyncio.get_running_loop()
         self._work.clear()
+        if self._share and not self._has_turn(self._share):
+            await self._work.wait()
+            return
         now = time.monotonic()
         step = self._scheduler.schedule(now)
         self._announce(step)
         self.cache.make_ready()
         if not step.rows:
+            if self._share:
+                self._share.stall()
             await self._work.wait()
         elif step.folded:
             await self._take_folded_step(step, now)
@@ -152,6 +167,12 @@ class Engine:
                 self._report(outcome)
                 self.cache.make_ready()
             await running
+
+    def _has_turn(self, share: Share) -> bool:
+        if not share.seat.resident:
+            self._announce(self._scheduler.admit_ahead(time.monotonic()))
+            self.cache.make_ready()
+        return share.ask(self.places.need)
 
     def _announce(self, moves: Moves) -> None:
         for sequence in moves.preempted:
@@ -204,7 +225,8 @@ class Engine:
             now = time.monotonic()
             with self._lock:
                 news = self._record(step, results, now)
-                goes_on = self.places.steady and self._reported is previous and not self._takes_turns
+                alone = self._share is None or self._share.alone
+                goes_on = alone and self.places.steady and self._reported is previous
                 following = self._scheduler.schedule(now) if goes_on else Step()
             loop.call_soon_threadsafe(
                 self._outcomes.put_nowait, _Outcome(step, now - began, now - start, news)
@@ -230,6 +252,8 @@ class Engine:
 
     def _report(self, outcome: _Outcome) -> None:
         self._reported = outcome.step
+        if self._share:
+            self._share.step_seconds = outcome.seconds
         if outcome.error:
             self._fail(outcome.step, outcome.error)
             return
@@ -265,6 +289,11 @@ class Engine:
             if owner := self._owners.get(sequence):
                 self.remove(sequence)
                 owner.failed(f"the back end failed: {error}")
+
+    def _fail_all(self, message: str) -> None:
+        for sequence, owner in list(self._owners.items()):
+            self.remove(sequence)
+            owner.failed(message)
 
     def _publish_gauges(self) -> None:
         """They are read when scraped, so steps do not pay for them."""

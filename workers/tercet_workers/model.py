@@ -3,9 +3,13 @@
 import logging
 import time
 from array import array
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import cast
 
-from tercet_core.errors import TercetError
+from tercet_core.errors import ManifestError, TercetError
+from tercet_core.metrics.weights import Fault
 from tercet_core.model_files import fetch_model, weight_files
 from tercet_core.settings import ModelSettings, WorkerSettings
 from tercet_core.shape import ModelShape, read_shape
@@ -13,7 +17,8 @@ from tercet_core.sizing import ModelMemory, available_cpus, plan_memory, require
 from tercet_proto.encodings import preferences
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_proto.v1 import worker_pb2 as pb
-from tercet_workers.backends.base import Backend, BackendConfig, Row
+from tercet_workers.backends.base import Backend, BackendConfig, Row, Swapping, Swaps
+from tercet_workers.backends.packed import sweep
 from tercet_workers.discovery import Loader, find_backend
 from tercet_workers.fingerprint import fingerprint_files
 from tercet_workers.folding import Folding
@@ -28,23 +33,51 @@ class Model:
     pages: int
     token_seconds: float
     """How long a step of one token took at start-up."""
+    weight_bytes: int
+    resident: bool
+    """Whether its weights are in memory at start-up."""
 
 
-def load_models(settings: WorkerSettings) -> list[Model]:
+def load_models(settings: WorkerSettings, report: Callable[[Fault], None] = lambda _: None) -> list[Model]:
     """Everything that can be refused is checked before any weights are downloaded."""
     loader = find_backend(settings.backend)
     shapes = [read_shape(fetch_model(model, weights=False)) for model in settings.models]
     plan = plan_memory(settings, shapes)
     require_memory(plan.total_bytes)
-    return [
-        _load(settings, model, shape, memory, loader)
+    swapping, folder = None, settings.packed_dir and settings.packed_dir / "packed"
+    if plan.weight_bytes < sum(memory.weight_bytes for memory in plan.models):
+        if folder is None:
+            raise ManifestError("invalid settings: weight_bytes needs packed_dir")
+        swapping = partial(Swapping, folder, report=report)
+    models = [
+        _load(settings, model, shape, memory, loader, swapping)
         for model, shape, memory in zip(settings.models, shapes, plan.models, strict=True)
     ]
+    if folder:
+        sweep(folder)
+    return _load_first(models, plan.weight_bytes) if swapping else models
+
+
+def _load_first(models: list[Model], room: int) -> list[Model]:
+    """In the manifest's order, each that still fits."""
+    loaded = []
+    for model in models:
+        if fits := model.weight_bytes <= room:
+            cast(Swaps, model.backend).load_weights()
+            room -= model.weight_bytes
+        loaded.append(replace(model, resident=fits))
+    return loaded
 
 
 def _load(
-    settings: WorkerSettings, model: ModelSettings, shape: ModelShape, memory: ModelMemory, loader: Loader
+    settings: WorkerSettings,
+    model: ModelSettings,
+    shape: ModelShape,
+    memory: ModelMemory,
+    loader: Loader,
+    swapping: Callable[[bytes], Swapping] | None,
 ) -> Model:
+    """With `swapping`, its weights are unloaded again."""
     folder = fetch_model(model, weights=True)
     files = weight_files(folder)
     int8 = settings.wire_format == "int8"
@@ -52,7 +85,13 @@ def _load(
     fingerprint = fingerprint_files(folder / "config.json", files, weights, "int8" if int8 else "lossless")
     threads = settings.threads or available_cpus()
     config = BackendConfig(files, shape, memory.context, memory.pages, threads, settings.kv_format, weights)
-    backend = loader(config)
+    backend = loader(replace(config, swapping=swapping(fingerprint)) if swapping else config)
+    if swapping and not isinstance(backend, Swaps):
+        backend.close()
+        raise ManifestError(
+            f"spec.{settings.role}.weightMemory cannot hold all the models, and the {settings.backend} "
+            "back end cannot unload weights; leave it out"
+        )
     if getattr(backend, "weight_format", "bf16") != weights:
         backend.close()
         raise TercetError(
@@ -62,6 +101,8 @@ def _load(
     start = time.monotonic()
     backend.run([Row(array("i", [0]), 0, 1, [0], samples=1, prompt_length=1)])
     token_seconds = time.monotonic() - start
+    if swapping:
+        cast(Swaps, backend).unload_weights()
     below = min(memory.lower_pages * PAGE_TOKENS, Folding(memory.pages, shape.layers).max_tokens)
     info = pb.ModelInfo(
         name=model.name,
@@ -77,4 +118,4 @@ def _load(
         kv_formats=preferences(backend.kv_format, int8=int8),
     )
     log.info("loaded %s on %s with %d KV pages", model.name, backend.description, memory.pages)
-    return Model(info, backend, memory.pages, token_seconds)
+    return Model(info, backend, memory.pages, token_seconds, memory.weight_bytes, resident=not swapping)

@@ -12,6 +12,7 @@ from tercet_workers.line import Line, first_to_give_way
 from tercet_workers.pages import PagePool
 from tercet_workers.patience import Patience
 from tercet_workers.sequence import Sequence, Stage
+from tercet_workers.turns import Need
 
 _RESERVE_PAGES = 16
 
@@ -53,6 +54,16 @@ class Places:
     def steady(self) -> bool:
         """The next step will admit nobody, preempt nobody, and not be a folded one."""
         return not (self.waiting or self.flex_waiting or self.folded) and self.pool.ready >= len(self.active)
+
+    @property
+    def need(self) -> Need:
+        """The most urgent thing that the model's weights are wanted for."""
+        yields = {it.yields for it in self.active if it.stage is Stage.RUNNING and it.pending}
+        if self.waiting or False in yields:
+            return Need.INTERACTIVE
+        if self.flex_waiting or yields:
+            return Need.FLEX
+        return Need.SOON if any(it.receiving for it in self.active) else Need.NONE
 
     @property
     def wanted_ready(self) -> int:

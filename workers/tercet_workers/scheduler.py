@@ -59,6 +59,17 @@ class Scheduler:
             return self._fold(step, folded, now)
         return step
 
+    def admit_ahead(self, now: float) -> Moves:
+        """While the weights are away, admit those whose KV can be on its way meanwhile."""
+        moves, places = Moves(), self.places
+        while (head := places.next(yields=False)) and self._pacer.admits(places.interactive, head, now):
+            if not places.admit(moves, head, can_run=False):
+                break
+        while not places.waiting and not moves.preempted and (head := places.next(yields=True)):
+            if not places.admit(moves, head, can_run=False):
+                break
+        return moves
+
     def record(self, sequence: Sequence, row: Row, samples: list[Sampled], now: float) -> list[Sampled]:
         """Take in the result of a running sequence's row. Returns the samples that became its tokens."""
         tokens, stage, kept = sequence.tokens, Stage.RUNNING, 0

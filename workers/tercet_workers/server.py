@@ -24,6 +24,7 @@ from tercet_workers.heap import keep_freed_buffers
 from tercet_workers.holdings import Holdings
 from tercet_workers.model import Model, load_models
 from tercet_workers.service import HealthService, WorkerService, serving_status
+from tercet_workers.sharing import Sharing
 from tercet_workers.tiers.store import Store
 from tercet_workers.worker import Worker
 
@@ -42,7 +43,7 @@ def run(settings: WorkerSettings) -> None:
     with serving_metrics(
         metrics.registry, settings.host, settings.metrics_port, pool=settings.pool, role=settings.role
     ):
-        models = load_models(settings)
+        models = load_models(settings, lambda fault: metrics.weights.faults[fault].inc())
         keep_freed_buffers()
         uvloop.run(_serve_until_signalled(settings, models, metrics))
 
@@ -64,14 +65,20 @@ async def serve(
     holdings = Holdings()
     store = Store(settings, metrics.cache, holdings.changed)
     await store.refresh()
-    engines = [Engine(model, compute, store, metrics.model(model.info.name), settings) for model in models]
-    worker = Worker(settings.role, engines, holdings, metrics)
+    sharing = Sharing(models, settings.weight_bytes, metrics.weights)
+    shares = sharing.shares if len(models) > 1 else [None]
+    engines = [
+        Engine(model, compute, store, metrics.model(model.info.name), settings, share)
+        for model, share in zip(models, shares, strict=True)
+    ]
+    worker = Worker(settings.role, engines, sharing, holdings, metrics)
     listener = Listener(settings.host)
     service, health = WorkerService(worker, listener), HealthService(worker)
     server = _bind(join_address(settings.host, settings.port), service, health)
     async with asyncio.TaskGroup() as group:
         loops = [group.create_task(engine.run()) for engine in engines]
         loops.append(group.create_task(worker.peers.close_idle()))
+        loops.append(group.create_task(sharing.switch_weights()))
         loops.append(group.create_task(store.keep_fresh()))
         try:
             await server.start()

@@ -11,6 +11,7 @@ from tercet_workers.engine import Engine
 from tercet_workers.holdings import Holdings
 from tercet_workers.messages import RefusalError
 from tercet_workers.peers import Peers
+from tercet_workers.sharing import Sharing
 
 _ROLES = {"prefill": pb.ROLE_PREFILL, "decode": pb.ROLE_DECODE}
 _ROOM_STEPS = 2
@@ -19,10 +20,16 @@ _ROOM_STEPS = 2
 
 class Worker:
     def __init__(
-        self, role: WorkerRole, engines: Sequence[Engine], holdings: Holdings, metrics: WorkerMetrics
+        self,
+        role: WorkerRole,
+        engines: Sequence[Engine],
+        sharing: Sharing,
+        holdings: Holdings,
+        metrics: WorkerMetrics,
     ) -> None:
         self.role = role
         self.engines = engines
+        self.sharing = sharing
         self.holdings = holdings
         self.metrics = metrics
         self.peers = Peers()
@@ -37,7 +44,7 @@ class Worker:
         )
 
     def load(self) -> pb.Load:
-        load = pb.Load()
+        load = pb.Load(absent_models=self.sharing.absent())
         for engine in self.engines:
             engine.add_load(load)
         return load

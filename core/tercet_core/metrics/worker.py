@@ -37,8 +37,6 @@ class ModelMetrics:
     handoff_bytes: Counter
     handoff_seconds: Histogram
     handoff_failures: dict[HandoffFailure, Counter]
-    resident: Gauge
-    loads: Counter
 
 
 class WorkerMetrics:
@@ -128,6 +126,8 @@ class WorkerMetrics:
 
     def model(self, name: str) -> ModelMetrics:
         labels = (self._role, name)
+        self.weights.resident(name)  # So that these series exist from the start.
+        self.weights.loads(name)
         return ModelMetrics(
             step_seconds=self._step_seconds.labels(*labels),
             step_errors=self._step_errors.labels(*labels),
@@ -152,6 +152,4 @@ class WorkerMetrics:
             handoff_failures={
                 cause: self._handoff_failures.labels(*labels, cause) for cause in get_args(HandoffFailure)
             },
-            resident=self.weights.resident(name),
-            loads=self.weights.loads(name),
         )

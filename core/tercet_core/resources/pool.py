@@ -66,9 +66,9 @@ class KvCache(Section):
     hot: HotTier = HotTier()
     """The back end's memory, which running requests and cached prefixes use."""
     warm: WarmTier | None = None
-    """Host memory for pages that the hot tier has no room for. Unset: none."""
+    """Host memory for pages that the hot tier has no room for. With vLLM, only on GPUs. Unset: none."""
     cold: ColdTier | None = None
-    """Disk for pages that memory has no room for. They survive a restart. Unset: none."""
+    """Disk for pages that memory has no room for. They survive a restart. Not with vLLM. Unset: none."""
     format: KvFormat = "auto"
     """The number format that keys and values are held in. `auto` is 16 bits. `fused` has only `bf16`."""
 

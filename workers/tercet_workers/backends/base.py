@@ -5,11 +5,12 @@ scheduler decides what each page holds, and every row brings all that is needed 
 draft is undone by sending a shorter row, and a sequence can move between workers.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
+from tercet_core.metrics.weights import Fault
 from tercet_core.shape import ModelShape
 from tercet_proto.encodings import NumberFormat as NumberFormat
 
@@ -68,6 +69,18 @@ class Sampled(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
+class Swapping:
+    """Asks for a back end that `Swaps`, because not all of the worker's models fit in `weightMemory`."""
+
+    folder: Path
+    """For a cache of weights in the back end's own layout. It may not exist yet, and workers may share it."""
+    digest: bytes
+    """Changes with the checkpoint and with `weight_format`."""
+    report: Callable[[Fault], None] = lambda _: None
+    """Counts a file that was `damaged`, or that the `disk` did not take."""
+
+
+@dataclass(frozen=True, slots=True)
 class BackendConfig:
     weight_files: Sequence[Path]
     """The safetensors files of one Hugging Face checkpoint."""
@@ -79,6 +92,7 @@ class BackendConfig:
     """`bf16`, `f16` or `f32`, or `auto` for the back end's choice. One that it cannot hold is an error."""
     weight_format: str = "bf16"
     """`bf16`, or `int8` for matrices quantised as they are loaded. One that it cannot hold is an error."""
+    swapping: Swapping | None = None
 
 
 class Backend(Protocol):
@@ -123,3 +137,25 @@ class Backend(Protocol):
 
     def close(self) -> None:
         """Free threads and memory."""
+
+
+@runtime_checkable
+class Rests(Protocol):
+    """Optional for a back end."""
+
+    def rest(self) -> None:
+        """Quickly give back memory that only steps need. No step is under way, and none is expected soon."""
+
+
+@runtime_checkable
+class Swaps(Protocol):
+    """Optional for a back end. It starts with its weights loaded, and keeps its KV pages throughout.
+
+    These are called on a thread of their own, never during the back end's own `run`. Meanwhile other models
+    run steps, and this one's pages are exported and imported.
+    """
+
+    def unload_weights(self) -> None: ...
+
+    def load_weights(self) -> None:
+        """Return when a step would run at full speed. After an exception the weights are still unloaded."""

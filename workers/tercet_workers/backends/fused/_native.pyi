@@ -1,3 +1,4 @@
+from mmap import mmap
 from typing import NewType
 
 import numpy as np
@@ -7,6 +8,7 @@ Model = NewType("Model", object)
 
 MAX_STEP_TOKENS: int
 MAX_STEP_SAMPLES: int
+LAYOUT_VERSION: int
 
 def instruction_sets() -> list[str]: ...
 def create(
@@ -26,7 +28,11 @@ def create(
     qk_norm: bool,
     epsilon: float,
     int8: bool,
+    lent: bool = False,
 ) -> Model: ...
+def matrix_bytes(model: Model, /) -> int: ...
+def lend(model: Model, matrices: mmap | None, /) -> None: ...
+def release_buffers(model: Model, /) -> None: ...
 def store_rows(model: Model, name: str, layer: int, first: int, rows: NDArray[np.uint16], /) -> None: ...
 def store_vector(model: Model, name: str, layer: int, vector: NDArray[np.float32], /) -> None: ...
 def run(

@@ -48,6 +48,10 @@ class FusedBackend:
     def import_page(self, page: int, data: bytes | bytearray | memoryview) -> None:
         _native.import_page(self._open(), page, data)
 
+    def rest(self) -> None:
+        self._unfinished = None
+        _native.release_buffers(self._open())
+
     def close(self) -> None:
         """Calls still running in other threads finish, and the last of them frees the model."""
         self._model = None

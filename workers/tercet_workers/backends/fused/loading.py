@@ -8,11 +8,13 @@ from functools import partial
 
 from tercet_core.errors import NotEnoughMemoryError, TercetError, UnsupportedModelError
 from tercet_core.sizing import ModelSize
-from tercet_proto.keys import PAGE_TOKENS
+from tercet_proto.keys import PAGE_TOKENS, digest
 from tercet_workers.backends.base import Backend, BackendConfig
 from tercet_workers.backends.checkpoint import Weight, read_checkpoint
 from tercet_workers.backends.fused import _native
 from tercet_workers.backends.fused.backend import FusedBackend
+from tercet_workers.backends.fused.swapping import SwappingBackend
+from tercet_workers.backends.packed import PackedFile
 from tercet_workers.backends.rope import inverse_frequencies
 
 _LOADING_THREADS = 8
@@ -30,11 +32,18 @@ def load(config: BackendConfig) -> Backend:
     weights = read_checkpoint(config.weight_files, config.shape)
     model = _allocate(config, isa)
     _native.store_vector(model, "inv_freq", 0, inverse_frequencies(config.shape))
-    with ThreadPoolExecutor(min(config.threads, _LOADING_THREADS)) as pool:
-        list(pool.map(partial(_store, model), weights))
+    _store(model, [it for it in weights if len(it.tensor.shape) == 1], config.threads)
+    pack = partial(_store, model, [it for it in weights if len(it.tensor.shape) == 2], config.threads)
     threads = "1 thread" if config.threads == 1 else f"{config.threads} threads"
     quantised = ", int8 weights" if config.weight_format == "int8" else ""
-    return FusedBackend(model, config, f"fused ({isa}, {threads}{quantised})")
+    description = f"fused ({isa}, {threads}{quantised})"
+    if swapping := config.swapping:
+        layout = f"fused {_native.LAYOUT_VERSION} {isa} {config.weight_format}"
+        key = digest(layout.encode(), swapping.digest)
+        file = PackedFile(swapping.folder, key, _native.matrix_bytes(model), swapping.report)
+        return SwappingBackend(model, config, description, file, pack)
+    pack()
+    return FusedBackend(model, config, description)
 
 
 def _instruction_set() -> str:
@@ -64,6 +73,7 @@ def _allocate(config: BackendConfig, isa: str) -> _native.Model:
             qk_norm=shape.qk_norm,
             epsilon=shape.norm_epsilon,
             int8=config.weight_format == "int8",
+            lent=config.swapping is not None,
         )
     except ValueError as error:
         raise UnsupportedModelError(f"the fused back end cannot run this: {error}") from None
@@ -76,7 +86,12 @@ def _allocate(config: BackendConfig, isa: str) -> _native.Model:
         ) from None
 
 
-def _store(model: _native.Model, weight: Weight) -> None:
+def _store(model: _native.Model, weights: list[Weight], threads: int) -> None:
+    with ThreadPoolExecutor(min(threads, _LOADING_THREADS)) as pool:
+        list(pool.map(partial(_store_one, model), weights))
+
+
+def _store_one(model: _native.Model, weight: Weight) -> None:
     layer = weight.layer or 0
     if len(weight.tensor.shape) == 1:
         _native.store_vector(model, weight.module, layer, weight.tensor.floats())

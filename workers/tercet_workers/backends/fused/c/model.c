@@ -1,6 +1,7 @@
 /* A model's memory. All of it starts as zeros, and the system provides it only when it is first touched. */
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <unistd.h>
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/asan_interface.h>
 #endif
@@ -11,17 +12,20 @@ enum { CACHE_LINE = 64, HUGE_PAGE = 2 << 20 };
 
 struct Allocation {
     Allocation *next;
+    size_t bytes; /* That follow this. */
 };
 
 /* Sizes are doubles, which cannot overflow and are exact for any size that could be had. */
+static bool is_possible(double bytes) { return bytes < 0x1p52 && bytes < (double)(SIZE_MAX / 2); }
+
 static void *allocate_aligned(Model *model, double bytes, size_t alignment) {
-    bool possible = !model->out_of_memory && bytes < 0x1p52 && bytes < (double)(SIZE_MAX / 2);
+    bool possible = !model->out_of_memory && is_possible(bytes);
     Allocation *allocation = possible ? calloc(1, sizeof(Allocation) + alignment + (size_t)bytes) : NULL;
     if (!allocation) {
         model->out_of_memory = true;
         return NULL;
     }
-    allocation->next = model->allocations;
+    *allocation = (Allocation){model->allocations, alignment + (size_t)bytes};
     model->allocations = allocation;
     char *start = (char *)(allocation + 1);
     char *data = start + -(uintptr_t)start % alignment;
@@ -60,48 +64,60 @@ static Matrix matrix_of(const Config *config, int outputs, int inputs) {
 /* The bytes that it takes of each of the two streams. */
 static double size_of(Matrix matrix) { return (double)matrix.panels * strip_bytes(&matrix); }
 
-static Matrix place_matrix(Matrix matrix, char **room, const Matrix *next) {
-    matrix.data = *room;
-    matrix.next = next;
-    *room += (size_t)size_of(matrix);
-    return matrix;
-}
-
 static int qkv_size(const Config *config) {
     return (config->heads + 2 * config->kv_heads) * config->head_size;
 }
 
+static void place_matrix(Matrix *matrix, char **room, size_t apart, const Matrix *next) {
+    matrix->data = *room;
+    matrix->apart = apart;
+    matrix->next = next;
+    *room += (size_t)size_of(*matrix);
+}
+
 /* The matrices lie in the order in which a step reads them. */
+void place_matrices(Model *model, char *room, bool writable) {
+    model->matrices = room;
+    model->writable = room && writable;
+    if (!room) return;
+    size_t apart = model->matrix_bytes / 2;
+    for (Layer *layer = model->layers, *end = layer + model->config.layers; layer < end; layer++) {
+        place_matrix(&layer->qkv, &room, apart, &layer->out);
+        place_matrix(&layer->out, &room, apart, &layer->gate_up);
+        place_matrix(&layer->gate_up, &room, apart, &layer->down);
+        place_matrix(&layer->down, &room, apart, layer + 1 == end ? &model->output : &layer[1].qkv);
+    }
+    place_matrix(&model->output, &room, apart, &model->layers[0].qkv);
+    model->embedding = model->output;
+    if (!model->config.tied) place_matrix(&model->embedding, &room, apart, NULL);
+}
+
 static void allocate_weights(Model *model) {
     const Config *config = &model->config;
     Matrix qkv = matrix_of(config, qkv_size(config), config->hidden);
     Matrix out = matrix_of(config, config->hidden, config->heads * config->head_size);
     Matrix gate_up = matrix_of(config, 2 * config->mlp, config->hidden);
     Matrix down = matrix_of(config, config->hidden, config->mlp);
-    Matrix output = matrix_of(config, config->vocabulary, config->hidden);
+    model->output = matrix_of(config, config->vocabulary, config->hidden);
     double layer_size = size_of(qkv) + size_of(out) + size_of(gate_up) + size_of(down);
-    double stream = config->layers * layer_size + (config->tied ? 1 : 2) * size_of(output);
-    char *room = allocate_huge(model, 2 * stream);
+    double bytes = 2 * (config->layers * layer_size + (config->tied ? 1 : 2) * size_of(model->output));
+    model->out_of_memory = !is_possible(bytes);
+    char *room = config->lent ? NULL : allocate_huge(model, bytes);
     model->layers = allocate(model, config->layers, sizeof(Layer));
     if (model->out_of_memory) return;
 
-    qkv.apart = out.apart = gate_up.apart = down.apart = output.apart = (size_t)stream;
     for (Layer *layer = model->layers; layer < model->layers + config->layers; layer++) {
-        layer->qkv = place_matrix(qkv, &room, &layer->out);
-        layer->out = place_matrix(out, &room, &layer->gate_up);
-        layer->gate_up = place_matrix(gate_up, &room, &layer->down);
-        bool last = layer + 1 == model->layers + config->layers;
-        layer->down = place_matrix(down, &room, last ? &model->output : &layer[1].qkv);
+        *layer = (Layer){.qkv = qkv, .out = out, .gate_up = gate_up, .down = down};
         layer->attention_norm = allocate_vector(model, config->hidden);
         layer->mlp_norm = allocate_vector(model, config->hidden);
         layer->qkv_bias = allocate_vector(model, qkv_size(config));
         layer->q_norm = allocate_vector(model, config->head_size);
         layer->k_norm = allocate_vector(model, config->head_size);
     }
-    model->output = place_matrix(output, &room, &model->layers[0].qkv);
-    model->embedding = config->tied ? model->output : place_matrix(output, &room, NULL);
     model->final_norm = allocate_vector(model, config->hidden);
     model->frequencies = allocate_vector(model, config->head_size / 2);
+    model->matrix_bytes = (size_t)bytes;
+    place_matrices(model, room, true);
 }
 
 /* A partial result of attention keeps its summary in the row's spare cache line. */
@@ -126,6 +142,8 @@ static void allocate_buffers(Model *model) {
     const Config *config = &model->config;
     const double tokens = MAX_STEP_TOKENS;
     size_t input = model->kernels->input_bytes;
+    model->scratch = allocate(model, config->threads, sizeof(Scratch));
+    model->lasting = model->allocations;
     model->residual = allocate_buffer(model, tokens, config->hidden, sizeof(float));
     model->rotations = allocate_buffer(model, tokens, config->head_size, sizeof(float));
     model->qkv = allocate_buffer(model, tokens, qkv_size(config), sizeof(float));
@@ -139,8 +157,16 @@ static void allocate_buffers(Model *model) {
     model->logits = allocate_buffer(model, BLOCK_SAMPLES, config->vocabulary, sizeof(float));
     model->query_blocks =
         allocate(model, tokens * blocks_of(BLOCK_QUERIES, model->group), sizeof(QueryBlock));
-    model->scratch = allocate(model, config->threads, sizeof(Scratch));
     for (int i = 0; model->scratch && i < config->threads; i++) allocate_scratch(model, &model->scratch[i]);
+}
+
+void release_buffers(const Model *model) {
+    uintptr_t page = (uintptr_t)sysconf(_SC_PAGESIZE);
+    for (const Allocation *it = model->allocations; it != model->lasting; it = it->next) {
+        uintptr_t start = (uintptr_t)(it + 1), end = (start + it->bytes) / page * page;
+        start += -start % page;
+        if (start < end) madvise((void *)start, end - start, MADV_DONTNEED);
+    }
 }
 
 Model *model_create(const Config *config, const Kernels *kernels) {

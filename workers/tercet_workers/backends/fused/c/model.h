@@ -31,6 +31,7 @@ enum {
     MAX_PARTIALS = 32768, /* Room for the results of segments that different threads compute. */
     MAX_STEP_TOKENS = 1024,
     MAX_STEP_SAMPLES = 256,
+    LAYOUT_VERSION = 1, /* Matrices are kept in files. Raise it when any of their bytes would change. */
 };
 
 typedef uint16_t bf16;
@@ -42,6 +43,7 @@ typedef struct Candidate Candidate;
 typedef struct {
     int layers, hidden, mlp, heads, kv_heads, head_size, vocabulary, context, pages, threads;
     int tied, qk_norm, int8;
+    int lent; /* The matrices are in memory that the caller lends. */
     float epsilon;
 } Config;
 
@@ -95,9 +97,13 @@ typedef struct {
     int head_width; /* The head size, padded. */
     const Kernels *kernels;
     Pool *pool;
-    Allocation *allocations;
+    Allocation *allocations; /* The newest first. Those before `lasting` matter only during a step. */
+    Allocation *lasting;
     bool out_of_memory, running;
 
+    char *matrices; /* All of them. NULL while none are lent. */
+    size_t matrix_bytes;
+    bool writable;
     Matrix embedding, output;
     Layer *layers;
     float *final_norm, *frequencies;
@@ -115,6 +121,10 @@ typedef struct {
 /* NULL when memory or threads run out. */
 Model *model_create(const Config *config, const Kernels *kernels);
 void model_destroy(Model *model);
+/* `room` has `matrix_bytes`, or is NULL. */
+void place_matrices(Model *model, char *room, bool writable);
+/* Gives the memory of a step's buffers back to the system, until they are next touched. */
+void release_buffers(const Model *model);
 
 /* weights.c. Each returns false if the tensor is unknown or the data does not fit it. */
 bool store_rows(Model *model, const char *name, int layer, int first, const char *rows, size_t bytes);

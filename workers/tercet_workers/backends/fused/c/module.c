@@ -23,7 +23,11 @@ static int to_model(PyObject *capsule, void *result) {
     return (*(Model **)result = PyCapsule_GetPointer(capsule, CAPSULE)) != NULL;
 }
 
-static void destroy(PyObject *capsule) { model_destroy(PyCapsule_GetPointer(capsule, CAPSULE)); }
+/* A capsule's context is a view of the matrices that it has been lent. */
+static void destroy(PyObject *capsule) {
+    model_destroy(PyCapsule_GetPointer(capsule, CAPSULE));
+    Py_XDECREF((PyObject *)PyCapsule_GetContext(capsule));
+}
 
 static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
     PyObject *names = PyList_New(0);
@@ -57,13 +61,13 @@ static PyObject *create(PyObject *module, PyObject *arguments, PyObject *keyword
     static char *names[] = {"isa",      "layers",    "hidden",     "mlp",     "heads",
                             "kv_heads", "head_size", "vocabulary", "context", "pages",
                             "threads",  "tied",      "qk_norm",    "epsilon", "int8",
-                            NULL};
+                            "lent",     NULL};
     const char *isa;
-    Config c;
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "siiiiiiiiiippfp", names, &isa, &c.layers,
+    Config c = {0};
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "siiiiiiiiiippfp|p", names, &isa, &c.layers,
                                      &c.hidden, &c.mlp, &c.heads, &c.kv_heads, &c.head_size, &c.vocabulary,
                                      &c.context, &c.pages, &c.threads, &c.tied, &c.qk_norm, &c.epsilon,
-                                     &c.int8)) {
+                                     &c.int8, &c.lent)) {
         return NULL;
     }
     const Kernels *const *kernels = KERNELS;
@@ -77,6 +81,50 @@ static PyObject *create(PyObject *module, PyObject *arguments, PyObject *keyword
     PyObject *capsule = PyCapsule_New(model, CAPSULE, destroy);
     if (!capsule) model_destroy(model);
     return capsule;
+}
+
+static PyObject *matrix_bytes(PyObject *module, PyObject *capsule) {
+    Model *model;
+    return to_model(capsule, &model) ? PyLong_FromSize_t(model->matrix_bytes) : NULL;
+}
+
+static bool check_idle(const Model *model) {
+    if (model->running) PyErr_Format(PyExc_RuntimeError, "another thread is running a step");
+    return !model->running;
+}
+
+static PyObject *lend(PyObject *module, PyObject *arguments) {
+    Model *model;
+    PyObject *capsule, *matrices, *view = NULL;
+    Py_buffer data = {0};
+    if (!PyArg_ParseTuple(arguments, "OO", &capsule, &matrices) || !to_model(capsule, &model)) return NULL;
+    if (!check_idle(model)) return NULL;
+    if (matrices != Py_None) {
+        view = PyMemoryView_FromObject(matrices);
+        if (view && !PyObject_GetBuffer(view, &data, PyBUF_SIMPLE)) {
+            Py_buffer copy = data; /* The view keeps the memory. */
+            PyBuffer_Release(&copy);
+            if ((size_t)data.len != model->matrix_bytes || (uintptr_t)data.buf % 64) {
+                PyErr_Format(PyExc_ValueError, "the matrices take %zu aligned bytes", model->matrix_bytes);
+            }
+        }
+        if (PyErr_Occurred()) {
+            Py_XDECREF(view);
+            return NULL;
+        }
+    }
+    PyObject *before = PyCapsule_GetContext(capsule);
+    place_matrices(model, data.buf, !data.readonly);
+    PyCapsule_SetContext(capsule, view);
+    Py_XDECREF(before);
+    return Py_NewRef(Py_None);
+}
+
+static PyObject *py_release_buffers(PyObject *module, PyObject *capsule) {
+    Model *model;
+    if (!to_model(capsule, &model) || !check_idle(model)) return NULL;
+    release_buffers(model);
+    return Py_NewRef(Py_None);
 }
 
 static PyObject *stored(bool fitted, const char *name, Py_buffer *data) {
@@ -117,9 +165,10 @@ static PyObject *run(PyObject *module, PyObject *arguments) {
     }
     Step *step = read_step(model, rows);
     if (!step) return NULL;
-    if (model->running) {
+    if (!model->matrices) PyErr_Format(PyExc_RuntimeError, "the weights are not loaded");
+    if (!model->matrices || !check_idle(model)) {
         free_step(step);
-        return PyErr_Format(PyExc_RuntimeError, "another thread is running a step");
+        return NULL;
     }
     model->running = true;
     PyThreadState *python = PyEval_SaveThread();
@@ -177,6 +226,9 @@ static PyObject *py_import_page(PyObject *module, PyObject *arguments) {
 static PyMethodDef functions[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {"create", (PyCFunction)(void (*)(void))create, METH_VARARGS | METH_KEYWORDS, NULL},
+    {"matrix_bytes", matrix_bytes, METH_O, NULL},
+    {"lend", lend, METH_VARARGS, NULL},
+    {"release_buffers", py_release_buffers, METH_O, NULL},
     {"store_rows", py_store_rows, METH_VARARGS, NULL},
     {"store_vector", py_store_vector, METH_VARARGS, NULL},
     {"run", run, METH_VARARGS, NULL},
@@ -191,7 +243,8 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_
 PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module &&
-        (PyModule_AddIntMacro(module, MAX_STEP_TOKENS) || PyModule_AddIntMacro(module, MAX_STEP_SAMPLES))) {
+        (PyModule_AddIntMacro(module, MAX_STEP_TOKENS) || PyModule_AddIntMacro(module, MAX_STEP_SAMPLES) ||
+         PyModule_AddIntMacro(module, LAYOUT_VERSION))) {
         Py_CLEAR(module);
     }
     return module;

@@ -78,7 +78,7 @@ static bool pack_rows(const MatrixPlace *place, bool interleaved, int first, con
 
 bool store_rows(Model *model, const char *name, int layer, int first, const char *rows, size_t bytes) {
     const Config *config = &model->config;
-    if (layer < 0 || layer >= config->layers) return false;
+    if (layer < 0 || layer >= config->layers || !model->writable) return false;
     const Layer *weights = &model->layers[layer];
     int hidden = config->hidden, q = config->heads * config->head_size,
         kv = config->kv_heads * config->head_size;
