@@ -30,6 +30,19 @@ def servers(pytestconfig, tmp_path_factory):
         yield wait_ready(prefill, decode)
 
 
+@pytest.fixture(scope="module")
+def warm_servers(pytestconfig, tmp_path_factory):
+    """A second prefill and decode server, each with a warm tier."""
+    if pytestconfig.getoption("--attach"):
+        pytest.skip("it needs more servers than the two that are attached")
+    program, logs = pytestconfig.getoption("--vllm"), tmp_path_factory.mktemp("warm")
+    with (
+        started(program, "prefill", logs, warm=True) as prefill,
+        started(program, "decode", logs, warm=True) as decode,
+    ):
+        yield wait_ready(prefill, decode)
+
+
 @pytest.fixture
 def prefill(servers):
     return servers[0]

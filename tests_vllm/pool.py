@@ -11,8 +11,8 @@ FREED_SECONDS = 15
 """Half of vLLM's lease, so that blocks which only expire do not pass for freed."""
 
 
-def new_prompt(length=48):
-    """One that no cache holds, though the servers outlive a run."""
+def new_prompt(length=80):
+    """One that no cache holds, though the servers outlive a run. By default it is handed off."""
     return random.choices(range(1000, 20_000), k=length)
 
 

@@ -6,6 +6,8 @@ import os
 import signal
 import subprocess
 from contextlib import asynccontextmanager, contextmanager, suppress
+from pathlib import Path
+from unittest import mock
 
 import aiohttp
 import httpx
@@ -16,10 +18,16 @@ from gateway.harness import http
 from support.processes import SMOL, free_port, wait_until
 from tercet_core.model_files import fetch_model
 from tercet_core.resources import InferencePool, builtin_accelerators
+from tercet_core.shape import read_shape
+from tercet_core.sizing import ModelSize
 from tercet_core.vllm_command import loopback_environment, vllm_command
 
 CONTEXT = 1024
+BATCH = 2
 WORKER = {"threads": 1, "kvCache": {"hot": {"size": "128Mi"}}}
+WARM_WORKER = {"threads": 1, "kvCache": {"hot": {"size": "32Mi"}, "warm": {"size": "128Mi"}}}
+"""Its hot tier holds 1,408 tokens. Tercet refuses it on a CPU, where only `plugins/` makes it run."""
+_HOST_COPIES = '"spec_name":"HostCopies","spec_module_path":"host_copies",'
 POOL = {
     "apiVersion": "tercet.dev/v1alpha1",
     "kind": "InferencePool",
@@ -27,7 +35,7 @@ POOL = {
     "spec": {
         "engine": "vllm",
         "models": [{"name": SMOL.name, "source": SMOL.source, "maxContext": CONTEXT, "weights": "bf16"}],
-        "vllm": {"args": ["--enforce-eager"]},
+        "vllm": {"args": ["--enforce-eager", f"--max-num-seqs={BATCH}"]},
         "prefill": WORKER,
         "decode": WORKER,
     },
@@ -65,23 +73,26 @@ class Vllm:
 
 
 @contextmanager
-def started(program, role, logs):
-    port = free_port()
-    command = vllm_command(
-        InferencePool.model_validate(POOL),
-        role,
-        builtin_accelerators(),
-        host="127.0.0.1",
-        port=port,
-        side_channel_port=free_port(),
-        folder=str(fetch_model(SMOL, weights=True)),
-    )
+def started(program, role, logs, *, warm=False):
+    port, folder = free_port(), fetch_model(SMOL, weights=True)
+    spec = POOL["spec"] | ({role: WARM_WORKER} if warm else {})
+    with mock.patch("tercet_core.vllm_warm._offloads", return_value=True):
+        command = vllm_command(
+            InferencePool.model_validate(POOL | {"spec": spec}),
+            role,
+            builtin_accelerators(),
+            host="127.0.0.1",
+            port=port,
+            side_channel_port=free_port(),
+            folder=str(folder),
+            size=ModelSize.of(read_shape(folder)),
+        )
+    args = [arg.replace('"cpu_bytes_to_use"', _HOST_COPIES + '"cpu_bytes_to_use"') for arg in command.args]
     env = os.environ | dict(command.env) | loopback_environment()
     env["TORCH_COMPILE_DISABLE"] = "1"  # Even when eager, the sampler would stall a request to compile C++.
+    env["PYTHONPATH"] = str(Path(__file__).with_name("plugins"))
     with (logs / f"{role}.log").open("w") as log:
-        popen = subprocess.Popen(
-            [program, *command.args], env=env, stdout=log, stderr=log, start_new_session=True
-        )
+        popen = subprocess.Popen([program, *args], env=env, stdout=log, stderr=log, start_new_session=True)
     server = Vllm(f"127.0.0.1:{port}", popen)
     try:
         yield server

@@ -13,12 +13,13 @@ from tercet_core.load import LOAD_PATH
 
 
 async def test_the_official_client_gets_a_chat_answer_through_a_handoff(gateway):
+    system = {"role": "system", "content": "You are a helpful assistant who answers in a full sentence. " * 5}
     transport = openai.DefaultAsyncHttpxClient(trust_env=False)
     async with openai.AsyncOpenAI(
         base_url=f"{gateway.http.base_url}/v1", api_key="-", http_client=transport
     ) as client:
         stream = await client.chat.completions.create(
-            model="smol", messages=QUESTION, temperature=0, stream=True
+            model="smol", messages=[system, *QUESTION], temperature=0, stream=True
         )
         choices = [chunk.choices[0] async for chunk in stream if chunk.choices]
     assert "".join(choice.delta.content or "" for choice in choices) == "The capital of France is Paris."
@@ -64,7 +65,7 @@ async def test_a_client_steers_neither_the_handoff_nor_prefills_limit(watched, t
         "max_completion_tokens": 3,
         "kv_transfer_params": {"remote_request_id": "mine"},
     }
-    replies = await asyncio.gather(*(ask(watched, new_prompt(length), **fields) for length in (40, 40, 4)))
+    replies = await asyncio.gather(*(ask(watched, new_prompt(length), **fields) for length in (80, 80, 4)))
     for reply in replies:
         assert (reply["usage"]["completion_tokens"], reply["choices"][0]["finish_reason"]) == (3, "length")
     assert [body["max_tokens"] for body in to_prefill.bodies] == [1, 1]

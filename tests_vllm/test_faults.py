@@ -12,6 +12,7 @@ from tercet_core.vllm import Identity
 
 LONG = {"max_tokens": 500, "ignore_eos": True}
 COUNTING = ", ".join(map(str, range(1, 21))) + ","
+"""It has more tokens than decode would read itself."""
 GOES_ON = " 21,"
 
 

@@ -19,9 +19,11 @@ class Identity(Settings):
     source: str
     revision: str | None = None
     pairing: str = ""
-    """A digest of the settings that a handoff needs equal. Only servers with equal identities are paired."""
+    """A digest of the settings that a handoff needs equal. Only servers with equal ones are paired."""
     any_version: bool = False
     """The manifest has opted out of the pair's checks, so vLLM's own version need not be equal."""
+    warm_tokens: int = 0
+    """About how many its KV offloading holds."""
 
     def to_name(self) -> str:
         return _PREFIX + urlsafe_b64encode(self.to_json().encode()).decode()

@@ -25,6 +25,9 @@ _OWNED = {
     "--max-model-len": "use models[0].maxContext",
     "--chat-template": "use models[0].chatTemplate",
     "--kv-transfer-config": "use vllm.transfer",
+    "--kv-offloading-size": "it would turn the handoff off; use kvCache.warm.size",
+    "--kv-offloading-backend": "use kvCache.warm.size",
+    "--scheduling-policy": "it is always priority, which flex requests need",
     "--shutdown-timeout": "use drainTimeout",
     "--disable-log-stats": "it also turns off the metrics that routing and autoscaling read",
 }

@@ -18,6 +18,7 @@ from tercet_core.sizing import DEFAULT_CONTEXTS, MIB, ModelSize
 from tercet_core.vllm import Identity
 from tercet_core.vllm_pair import pairing
 from tercet_core.vllm_role import VllmRole, vllm_role
+from tercet_core.vllm_warm import check_warm, warm_bytes, warm_tokens, with_offloading
 
 PROGRAM = "vllm"
 SIDE_CHANNEL_PORT = 5600
@@ -52,15 +53,20 @@ def vllm_command(
     """`folder` has the model's files, if they are already found. `size` is the model's, if it is known."""
     spec, (model,) = pool.spec.workers(role), pool.spec.models
     wanted = vllm_role(pool, role, accelerator_for(pool, role, accelerators))
+    check_warm(pool, role, wanted, size, _RUNTIME_BYTES * spec.devices)
+    warm = warm_bytes(pool, role)
     identity = Identity(
         name=model.name,
         source=model.source,
         revision=model.revision,
         pairing=pairing(pool, accelerators),
         any_version=pool.spec.vllm is not None and not pool.spec.vllm.check_pair,
+        warm_tokens=warm_tokens(warm, wanted, size),
     )
     source = folder or model.source
     transfer = ({"kv_buffer_device": "cpu"} if wanted.on_cpu else {}) | wanted.transfer
+    if warm:
+        transfer = with_offloading(transfer, warm, wanted)
     drains = (version_of(wanted.image) or _DRAINS_SINCE) >= _DRAINS_SINCE
     options = {
         "host": host,
@@ -71,6 +77,7 @@ def vllm_command(
         "kv-transfer-config": json.dumps(transfer, sort_keys=True, separators=(",", ":")),
         "shutdown-timeout": math.ceil(to_seconds(pool.spec.drain_timeout)) if drains else None,
         "generation-config": "vllm",  # The gateway has settled each request's sampling already.
+        "scheduling-policy": "priority",  # Flex requests come with a lower one.
     }
     args = (
         "serve",
@@ -107,7 +114,8 @@ def host_memory(
     """About what one server needs of the machine's own memory."""
     wanted = vllm_role(pool, role, accelerator)
     held = (size.weight_bytes if size else 0) + (_kv_bytes(pool, role, wanted, size) or 0)
-    return _RUNTIME_BYTES * pool.spec.workers(role).devices + (held if wanted.on_cpu else 0)
+    runtime = _RUNTIME_BYTES * pool.spec.workers(role).devices
+    return runtime + (held if wanted.on_cpu else warm_bytes(pool, role))
 
 
 def _kv_bytes(pool: InferencePool, role: WorkerRole, wanted: VllmRole, size: ModelSize | None) -> int | None:

@@ -19,6 +19,7 @@ from tercet_core.vllm_pair import check_pair
 
 H100 = {"accelerator": "nvidia-h100"}
 B200 = {"accelerator": "nvidia-b200"}
+SIZE = ModelSize(weight_bytes=1, kv_bytes_per_token=2**17, max_context=2**17)
 seeded = settings(derandomize=True, max_examples=100, deadline=None, database=None)
 
 
@@ -62,6 +63,7 @@ def test_every_field_reaches_the_server():
             "--tensor-parallel-size": 4,
             "--kv-cache-memory-bytes": 2 * 2**30,
             "--shutdown-timeout": 90,
+            "--scheduling-policy": "priority",
             "--enable-prompt-tokens-details": True,
         }.items()
     )
@@ -83,8 +85,7 @@ def test_a_source_is_never_read_as_an_option():
 
 def test_kv_fills_a_gpu_but_not_a_machine():
     assert "--kv-cache-memory-bytes" not in options(prefill=H100, decode=H100)
-    size = ModelSize(weight_bytes=1, kv_bytes_per_token=2**17, max_context=2**17)
-    assert options(size=size, model={"maxContext": 8192})["--kv-cache-memory-bytes"] == 2 * 2**30
+    assert options(size=SIZE, model={"maxContext": 8192})["--kv-cache-memory-bytes"] == 2 * 2**30
     assert options()["--kv-cache-memory-bytes"] == 4 * 2**30
 
 
@@ -124,6 +125,62 @@ def test_a_role_overrides_the_pool():
         "kv_load_failure_policy": "fail",
         "kv_connector_extra_config": {"backends": ["UCX"], "num_threads": 8},
     }
+
+
+def warm(size="1Gi"):
+    return H100 | {"kvCache": {"warm": {"size": size}}}
+
+
+def test_the_warm_tier_is_offloading_behind_the_handoffs_own_connector():
+    own = {"vllm": {"transfer": {"kv_load_failure_policy": "recompute"}}}
+    plain, both = (options(decode=role | own)["--kv-transfer-config"] for role in (H100, warm()))
+    handoff, offloading = both.pop("kv_connector_extra_config")["connectors"]
+    assert both == plain | {"kv_connector": "MultiConnector", "kv_role": "kv_both"}
+    assert (handoff, offloading["kv_connector"]) == (plain, "OffloadingConnector")
+    assert offloading["kv_connector_extra_config"]["cpu_bytes_to_use"] == 2**30
+
+
+@pytest.mark.parametrize(("more", "engines"), [(["-tp=4"], 1), (["-tp=2", "-dp=2"], 2)])
+def test_a_servers_engines_share_its_warm_tier(more, engines):
+    config = options(decode=warm() | {"devices": 4} | args(*more))["--kv-transfer-config"]
+    offloading = config["kv_connector_extra_config"]["connectors"][1]
+    assert offloading["kv_connector_extra_config"]["cpu_bytes_to_use"] == 2**30 // engines
+
+
+@pytest.mark.parametrize(
+    ("more", "tokens"), [([], 2**13), (["--kv-cache-dtype=fp8"], 2**14), (["--dtype=float32"], 2**12)]
+)
+def test_gateways_are_told_what_the_warm_tier_holds(more, tokens):
+    assert identity(decode=warm() | args(*more), size=SIZE).warm_tokens == tokens
+
+
+def test_a_warm_tier_changes_no_pairing():
+    check(prefill=warm(), decode=H100)
+    assert (
+        identity("prefill", prefill=warm(), decode=H100).pairing
+        == identity(prefill=H100, decode=H100).pairing
+    )
+
+
+@pytest.mark.parametrize(
+    ("role", "words"),
+    [
+        (warm() | {"accelerator": "cpu"}, "kvCache.warm: vLLM offloads KV only from"),
+        (warm() | {"accelerator": "sambanova-sn40l"}, "not on sambanova-sn40l"),
+        (warm() | {"vllm": {"transfer": {"kv_connector": "MultiConnector"}}}, "remove one of them"),
+        (warm("2047Ki"), "kvCache.warm.size: holds no KV block; set it to 2048Ki or more"),
+        (warm() | {"resources": {"limits": {"memory": "3071Mi"}}}, "set it to 3072Mi or more"),
+    ],
+)
+def test_a_warm_tier_that_cannot_work_is_refused_unless_the_role_has_no_pods(role, words):
+    with pytest.raises(ManifestError, match=f"^spec.prefill.*{re.escape(words)}"):
+        command("prefill", SIZE, prefill=role)
+    command("prefill", SIZE, prefill=role | {"replicas": 0})
+
+
+def test_the_least_sizes_that_a_refusal_names_are_accepted():
+    assert identity(decode=warm("2048Ki"), size=SIZE).warm_tokens == 16
+    command(decode=warm() | {"resources": {"limits": {"memory": "3072Mi"}}})
 
 
 def test_old_servers_are_paired_with_new_ones_only_if_that_can_work():
@@ -206,6 +263,8 @@ def test_roles_may_differ_where_vllm_allows_it(prefill, decode):
         (args("--kv-transfer-config.kv_role=kv_both"), "use vllm.transfer"),
         (args("--served-model=x"), "use models[0].name"),
         (args("--config", "file.yaml"), "so that they can be checked"),
+        (args("--scheduling_policy", "fcfs"), "flex requests need"),
+        (args("--kv-offloading-size=8"), "use kvCache.warm.size"),
         (args("--port=1"), "could not reach"),
         (args("--grpc"), "could not reach"),
         (args("--disable-log-stats"), "routing and autoscaling"),

@@ -189,3 +189,10 @@ def test_load_is_summed_over_engines_and_a_transfer_is_no_lack_of_room():
             waiting,
             0.25,
         )
+
+
+@pytest.mark.parametrize(("warm_tokens", "pages"), [(0, 100), (320, 100), (32_000, 1000)])
+def test_a_server_is_taken_to_hold_what_its_larger_tier_does(warm_tokens, pages):
+    state = WorkerState("decode", "", Identity(name="m", source="s", warm_tokens=warm_tokens).to_name())
+    messages.record_load(state, 'vllm:cache_config_info{block_size="16",num_gpu_blocks="100"} 1.0\n' * 2)
+    assert state.pages.capacity == pages

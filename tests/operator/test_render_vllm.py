@@ -17,6 +17,7 @@ from tercet_operator.settle import settle
 
 CLASSES = {**builtin_accelerators(), "bare": parse_accelerator({"metadata": {"name": "bare"}})}
 H100 = {"accelerator": "nvidia-h100"}
+WARM = H100 | {"kvCache": {"warm": {"size": "64Gi"}}}
 
 
 def settled(records=(), **spec):
@@ -50,6 +51,21 @@ def test_a_server_gets_its_devices_its_address_and_room_to_write():
     assert {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "8192Mi"}} in spec["volumes"]
     assert spec["securityContext"] == pod("gateway")["securityContext"]
     assert main["securityContext"] == container("gateway")["securityContext"]
+
+
+def test_the_warm_tier_counts_as_the_pods_memory():
+    assert container(prefill=H100, decode=WARM)["resources"]["requests"]["memory"] == "67584Mi"
+
+
+@pytest.mark.parametrize("limits", [{}, {"memory": "66Gi"}])
+def test_shared_memory_has_room_for_the_warm_tier(limits):
+    volumes = pod(prefill=H100, decode=WARM | {"resources": {"limits": limits}})["volumes"]
+    assert {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "67584Mi"}} in volumes
+
+
+def test_a_warm_tier_on_a_cpu_gives_no_objects():
+    with pytest.raises(ManifestError, match=re.escape("spec.decode.kvCache.warm: ")):
+        render(decode=WARM | {"accelerator": "cpu"})
 
 
 def test_gateways_probes_and_scrapers_all_find_the_one_port():

@@ -1,6 +1,11 @@
 """Pools with `engine: vllm`, and the cases on which the models and the API server's rules must agree."""
 
 _F16 = {"kvCache": {"format": "f16"}}
+_OWN_ENGINE = {
+    "kvCache.cold": {"kvCache": {"cold": {"size": "1Gi"}}},
+    "weightMemory": {"weightMemory": "1Gi"},
+}
+_WARM = {"accelerator": "nvidia-h100", "kvCache": {"warm": {"size": "64Gi"}}}
 _MISMATCHED = [
     ({"decode": _F16}, "the same kvCache.format"),
     ({"prefill": {"devices": 2}, "decode": {"devices": 3}}, "a multiple of the other's"),
@@ -18,9 +23,15 @@ REFUSED_AT_ADMISSION = [
     ({"profile": "speed"}, "profile: speed needs engine: tercet"),
     ({"kvTransfer": {"format": "int8"}}, "remove kvTransfer.format"),
     ({"model": {"weights": "bf16"}, "prefill": _F16, "decode": _F16}, "must be auto or bf16"),
+    *(
+        ({role: fields}, f"{role}.{name} needs engine: tercet")
+        for role in ("prefill", "decode")
+        for name, fields in _OWN_ENGINE.items()
+    ),
 ]
 ADMISSION = [
     {},
+    {"prefill": _WARM, "decode": _WARM, "gateway": {"tenants": [{"name": "a", "serviceTier": "flex"}]}},
     {"model": {"weights": "fp8"}, "prefill": _F16, "decode": _F16},
     {"model": {"weights": "bf16"}, "prefill": {"devices": 4}, "decode": {"devices": 2}},
     {"vllm": {"blockSize": 64}, "decode": {"vllm": {"blockSize": 256}}},

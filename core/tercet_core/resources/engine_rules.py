@@ -4,7 +4,7 @@
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tercet_core.resources.base import Rule
@@ -44,6 +44,20 @@ def _of_pair(message: str, cel: str, holds: Callable[[Any], bool]) -> Rule:
 
 def _each(cel: str) -> tuple[str, str]:
     return cel.replace("ROLE", "prefill"), cel.replace("ROLE", "decode")
+
+
+def _not_for_vllm(field: str, value: Callable[[Any], object]) -> Iterator[Rule]:
+    """A field of either worker role. `value` gets it from a role."""
+
+    def rule(role: str) -> Rule:
+        return _under(
+            "vllm",
+            f"{role}.{field} needs engine: tercet; set that, or remove it",
+            f"!self.?{role}.?{field.replace('.', '.?')}.hasValue()",
+            lambda it: value(it.workers(role)) is None,
+        )
+
+    return map(rule, ("prefill", "decode"))
 
 
 def _blocks_divide(spec: Any) -> bool:
@@ -104,6 +118,8 @@ ENGINE_RULES = (
             or {it.prefill.kv_cache.format, it.decode.kv_cache.format} <= {"auto", "bf16"}
         ),
     ),
+    *_not_for_vllm("kvCache.cold", lambda role: role.kv_cache.cold),
+    *_not_for_vllm("weightMemory", lambda role: role.weight_memory),
     _of_pair(
         "vLLM cannot convert KV; give prefill and decode the same kvCache.format",
         "{} in [{}]".format(*_FORMATS),  # The API server takes `==` between these to be too costly.

@@ -1,5 +1,6 @@
 """A worker role's objects: a Deployment on its accelerator, a Service that lists its pods, and guards."""
 
+import math
 from collections.abc import Mapping
 
 from tercet_core.resources import AcceleratorClass, InferencePool
@@ -7,6 +8,7 @@ from tercet_core.resources.pool import WorkerSpec
 from tercet_core.resources.quantity import to_bytes
 from tercet_core.roles import accelerator_for, worker_settings
 from tercet_core.settings import GRPC_PORT, HTTP_PORT, LIVENESS_SERVICE, WorkerRole
+from tercet_core.vllm_warm import warm_bytes
 from tercet_operator.render import disks, pods
 from tercet_operator.render.budgets import budget
 from tercet_operator.render.network import network_policies
@@ -81,7 +83,8 @@ def _template(
     if scheduling.resource_name:
         container["resources"].setdefault("limits", {}).setdefault(scheduling.resource_name, spec.devices)
     container["volumeMounts"].append({"name": "shm", "mountPath": "/dev/shm"})
-    size = f"{_shared_memory_bytes(spec, accelerator, vllm=vllm) // _MIB}Mi"
+    offloaded = warm_bytes(pool, role) if vllm else 0
+    size = f"{math.ceil((_shared_memory_bytes(spec, accelerator, vllm=vllm) + offloaded) / _MIB)}Mi"
     pod["volumes"].append({"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": size}})
     pod["automountServiceAccountToken"] = False
     if scheduling.node_selector:

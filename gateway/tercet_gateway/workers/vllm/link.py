@@ -35,7 +35,10 @@ class VllmLink:
         expects_prefill: Callable[[], bool],
         metrics: GatewayMetrics,
     ) -> None:
-        """`changed` is called when the server is found or lost. `prefills` gives the listed prefill links."""
+        """`changed` is called when the server is found, is lost, or has room for flex work again.
+
+        `prefills` gives the listed prefill links.
+        """
         self.role = role
         self.state: WorkerState | None = None
         self.listed = True
@@ -104,12 +107,14 @@ class VllmLink:
         await server.get("/health")
         state = known or await self._describe()
         with translated():
-            messages.record_load(state, await server.get("/metrics"))
+            page = await server.get("/metrics")
+            was_full = not state.has_flex_room
+            messages.record_load(state, page)
         was_draining, state.draining = state.draining, not self.listed
         if known is None:
             log.info("connected to %s server %s", self.role, server.address)
             self.state, self._complaint = state, ""
-        if known is None or state.draining != was_draining:
+        if known is None or state.draining != was_draining or (was_full and state.has_flex_room):
             self._changed()
 
     async def _describe(self) -> WorkerState:

@@ -55,7 +55,9 @@ def record_load(state: WorkerState, metrics: str) -> None:
     state.reported_waiting = int(sum(gauges.get("num_requests_waiting_by_reason", waiting)))
     state.used_page_share = sum(usage) / len(usage)
     if tokens := sum(map(_cache_tokens, _CACHE_INFO.findall("\n" + metrics))):
-        state.pages.capacity = tokens // PAGE_TOKENS
+        # Offloading copies blocks as they are computed, so the larger tier has what the smaller has.
+        identity = Identity.from_name(state.instance)
+        state.pages.capacity = max(tokens, identity.warm_tokens if identity else 0) // PAGE_TOKENS
 
 
 def _cache_tokens(labels: str) -> int:
