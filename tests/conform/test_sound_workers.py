@@ -5,11 +5,11 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from support.conformance import judge, served
+from support.conformance import SMALL_HOT_TIER, judge, served
 from support.processes import SMOL
 
 KINDS = [
-    {"backend": "fused", "profile": "speed"},
+    {"backend": "fused", "profile": "speed", **SMALL_HOT_TIER},
     {"backend": "torch", "wire_format": "int8", "kv_format": "f16"},
 ]
 
@@ -25,7 +25,8 @@ async def test_both_back_ends_pass_in_both_roles(tiny):
         results = await asyncio.gather(*map(judge, addresses))
     for found in results:
         assert found["FAIL"] == {}
-        assert found["skip"].keys() == {"internal-errors", "draining"}
+        assert found["skip"].keys() - {"flex-limits"} == {"internal-errors", "draining"}
+    assert "flex-limits" in results[2]["pass"]
 
 
 @pytest.mark.parametrize(("role", "rule"), [("prefill", "page-values"), ("decode", "handoff-values")])

@@ -12,6 +12,9 @@ from tercet_core.metrics.worker import WorkerMetrics
 from tercet_workers.model import load_models
 from tercet_workers.server import serve
 
+SMALL_HOT_TIER = {"hot_bytes": 2**16, "warm_bytes": 2**18}
+"""Half of the tiny model's context, so that only a flex sequence can have all of it."""
+
 
 @asynccontextmanager
 async def served(role, model, wrap=lambda backend, info: backend, **settings):

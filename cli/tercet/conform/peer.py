@@ -1,4 +1,4 @@
-"""The prefill worker that a decode worker under test is sent to. Each Start names a script for its call."""
+"""The peer that a worker under test is sent to for pages. Each instance names a script for its call."""
 
 import asyncio
 import secrets
@@ -57,9 +57,10 @@ class Peer:
             script.ended.set()
 
     async def Describe(self, request: object, context: Context) -> None:
-        await context.abort(grpc.StatusCode.UNIMPLEMENTED, "this peer only answers Prefill")
+        await context.abort(grpc.StatusCode.UNIMPLEMENTED, "this peer only sends pages")
 
-    Session = Fetch = Describe
+    Session = Describe
+    Fetch = Prefill
 
 
 @asynccontextmanager

@@ -5,8 +5,8 @@ from typing import Any
 
 import grpc
 
-from tercet.conform.rule import Rules, ViolationError, require
-from tercet.conform.rules_prefill import prefill_status
+from tercet.conform.calls import prefill_status
+from tercet.conform.rule import NotTestedError, Rules, ViolationError, require
 from tercet.conform.session import new_tenant
 from tercet.conform.subject import LOGPROB_TOLERANCE, SCORED, Subject
 from tercet_proto.v1 import worker_pb2 as pb
@@ -84,6 +84,35 @@ async def resuming(subject: Subject) -> None:
         require(await draw([], seed=1, choice=1) != whole, "another choice gave the same tokens")
         rest = await draw(whole[:5], seed=1)
     require(rest == whole[5:], f"resumed after 5 tokens it sent {rest}, not {whole[5:]}")
+
+
+@RULES.add("describe", "events", "answers", "resuming")
+async def flex(subject: Subject) -> None:
+    """A flex sequence gets the same draws and logprobs as any other, and ends while others come and go."""
+    async with subject.session() as session:
+        drawn = {"max_tokens": 12, "sampling": _DRAWS | {"seed": 1}}
+        scored = await session.start(prompt=subject.prompt, max_tokens=4, sampling=SCORED, flex=True)
+        patient, plain = await session.start(flex=True, **drawn), await session.generate(**drawn)
+        for run in (scored, patient):
+            await session.finished(run)
+    require(patient.tokens == plain.tokens, f"as flex it sent {patient.tokens}, not {plain.tokens}")
+    error = await subject.logprob_error(scored)
+    require(error <= LOGPROB_TOLERANCE, f"as flex, logprobs are off by {error:.2f}")
+
+
+@RULES.add("events")
+async def flex_limits(subject: Subject) -> None:
+    """A flex sequence may have max_flex_tokens, and no more."""
+    limit, context = subject.model.max_flex_tokens, subject.reference.shape.max_context
+    if limit <= subject.model.max_tokens:
+        raise NotTestedError("max_flex_tokens is not above max_tokens")
+    require(limit <= context, f"max_flex_tokens is {limit}; the model has {context}")
+    async with subject.session() as session:
+        longest, over = [await session.start(max_tokens=count, flex=True) for count in (limit - 1, limit)]
+        await session.until(lambda: all(run.tokens or run.ending for run in (longest, over)))
+    require(longest.tokens, f"a sequence of exactly max_flex_tokens ended with {longest.ending}")
+    ending = "tokens" if over.tokens else over.ending
+    require(ending == "CODE_TOO_LONG", f"one token too many gave {ending}, not CODE_TOO_LONG")
 
 
 @RULES.add("events")

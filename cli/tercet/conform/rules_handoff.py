@@ -5,23 +5,21 @@ decoy prompt, and the pages of the true one under the decoy's keys: only their u
 """
 
 import asyncio
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import grpc
 import numpy as np
 
+from tercet.conform.calls import framed
 from tercet.conform.mistakes import mistakes
 from tercet.conform.peer import Script
 from tercet.conform.reference import Floats
 from tercet.conform.rule import Rules, ViolationError, require
 from tercet.conform.session import Run, Session, new_tenant
 from tercet.conform.subject import LOGPROB_TOLERANCE, PAGED_TOKENS, PAGES, SCORED, Subject
-from tercet_proto.encodings import WIRE_FORMATS, PageFormat
-from tercet_proto.frames import MAX_FRAME_BYTES, checksum
-from tercet_proto.keys import PAGE_TOKENS, page_keys, root_key
-from tercet_proto.pages import encode_page
+from tercet_proto.encodings import PageFormat
+from tercet_proto.keys import PAGE_TOKENS
 from tercet_proto.transport import SILENCE_SECONDS
 from tercet_proto.v1 import worker_pb2 as pb
 
@@ -115,17 +113,17 @@ async def handoff_checksums(subject: Subject) -> None:
         "a bad format",
     ):
         tenant = new_tenant()
-        first, second, third = _pages(subject, tenant, subject.prompt, spoiled, own)
+        first, second, third = framed(subject, tenant, subject.prompt, spoiled, own)
         if case == "a flipped bit":
             second[0].data = bytes([second[0].data[0] ^ 1]) + second[0].data[1:]
         elif case == "another tenant's key":
-            second = _pages(subject, new_tenant(), subject.prompt, spoiled, own)[1]
+            second = framed(subject, new_tenant(), subject.prompt, spoiled, own)[1]
         elif case == "pages out of order":
             second, third = third, second
         elif case == "a wrong offset":
             second[0].offset = 2**32 - 1
         elif "int8" not in subject.formats:
-            second = _pages(subject, tenant, subject.prompt, spoiled, "int8")[1]
+            second = framed(subject, tenant, subject.prompt, spoiled, "int8")[1]
         else:
             second[0].format = pb.KV_FORMAT_UNSPECIFIED
         cases[case] = tenant, Script([*first, *second, *third])
@@ -141,7 +139,7 @@ async def handoff_errors(subject: Subject) -> None:
     cases = {}
     for case, ending in endings.items():
         tenant = new_tenant()
-        first, second, _ = _pages(subject, tenant, subject.prompt, kv, subject.formats[0])
+        first, second, _ = framed(subject, tenant, subject.prompt, kv, subject.formats[0])
         cases[case] = tenant, Script([*first, *second[:1]], **ending)
     await _require_recovery(subject, cases)
 
@@ -160,28 +158,9 @@ async def handoff_cancellation(subject: Subject) -> None:
         require(script.ended.is_set(), f"the call was still open {SILENCE_SECONDS:.0f} s after the cancel")
 
 
-def _pages(
-    subject: Subject, tenant: str, prompt: Sequence[int], kv: Floats, page_format: PageFormat
-) -> list[list[pb.KvFrame]]:
-    """Each page's frames. There are several, and they are cut in the middle of a number."""
-    keys = page_keys(root_key(subject.model.fingerprint, tenant), prompt)
-    pages = []
-    for number, (key, page) in enumerate(zip(keys, np.split(kv, PAGES, axis=3), strict=True)):
-        data = encode_page(page, page_format)
-        step = min(len(data) // 3 | 1, MAX_FRAME_BYTES - 1)
-        code, crc = WIRE_FORMATS[page_format], checksum(key, data)
-        pages.append(
-            [
-                pb.KvFrame(page=number, format=code, offset=at, data=data[at : at + step], checksum=crc)
-                for at in range(0, len(data), step)
-            ]
-        )
-    return pages
-
-
 async def _plant(subject: Subject, session: Session, kv: Floats, page_format: PageFormat) -> Run:
     tenant, decoy = new_tenant(), subject.random_tokens(PAGED_TOKENS, seed=2) + subject.prompt[PAGED_TOKENS:]
-    pages = _pages(subject, tenant, decoy, kv, page_format)
+    pages = framed(subject, tenant, decoy, kv, page_format)
     peer = subject.peer.offer(Script([frame for page in pages for frame in (pb.KvFrame(), *page)]))
     return await session.generate(tenant=tenant, prompt=decoy, sampling=SCORED, prefill=peer)
 

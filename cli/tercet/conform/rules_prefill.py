@@ -1,67 +1,31 @@
 """Rules for a prefill worker. This end plays the decode worker."""
 
 import time
-from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
-import grpc
 import numpy as np
 
+from tercet.conform.calls import DRIFT, kv_of, prefill_call, prefill_status, prefilled, relative_errors
 from tercet.conform.mistakes import mistakes
-from tercet.conform.reference import Floats
 from tercet.conform.rule import Rules, ViolationError, require
-from tercet.conform.session import enum_name, new_tenant
-from tercet.conform.subject import LONGEST_GAP_SECONDS, PAGED_TOKENS, PAGES, Subject
-from tercet_proto.encodings import FORMAT_NAMES, WIRE_FORMATS, PageFormat
-from tercet_proto.frames import MAX_FRAME_BYTES, checksum
+from tercet.conform.session import new_tenant
+from tercet.conform.subject import LONGEST_GAP_SECONDS, PAGES, Subject
+from tercet_proto.encodings import WIRE_FORMATS, PageFormat
+from tercet_proto.frames import checksum
 from tercet_proto.keys import PAGE_TOKENS, page_keys, root_key
-from tercet_proto.pages import PageShape, decode_page
-from tercet_proto.v1 import worker_pb2 as pb
-from tercet_proto.v1.worker_pb2_grpc import WorkerStub
 
 RULES = Rules()
 
 _ROUNDING = 0.03
 """The relative error allowed where rounding has not added up over layers."""
-_DRIFT = 0.15
 _UNKNOWN_FORMAT = 99
-
-
-class Received(NamedTuple):
-    format: PageFormat
-    data: bytes
-    frames: list[pb.KvFrame]
-
-
-def prefill_call(subject: Subject, **fields: Any) -> grpc.aio.UnaryStreamCall[pb.PrefillRequest, pb.KvFrame]:
-    defaults: dict[str, Any] = {
-        "instance": subject.info.instance,
-        "fingerprint": subject.model.fingerprint,
-        "tenant": new_tenant(),
-        "tokens": subject.prompt[:PAGED_TOKENS],
-        "formats": subject.model.kv_formats[:1],
-    }
-    return WorkerStub(subject.channel).Prefill(pb.PrefillRequest(**(defaults | fields)))
-
-
-async def prefill_status(subject: Subject, **fields: Any) -> str:
-    call = prefill_call(subject, **fields)
-    try:
-        async for frame in call:
-            if frame.data:
-                return "pages"
-    except grpc.aio.AioRpcError as error:
-        return error.code().name
-    finally:
-        call.cancel()
-    return "OK"
 
 
 @RULES.add("describe")
 async def frames(subject: Subject) -> None:
     """Whole pages come in order from first_page on, in frames of at most 1 MiB."""
-    await _pages(subject)
-    await _pages(subject, first_page=PAGES - 1)
+    await prefilled(subject)
+    await prefilled(subject, first_page=PAGES - 1)
 
 
 @RULES.add("describe", "frames")
@@ -69,7 +33,7 @@ async def checksums(subject: Subject) -> None:
     """Each frame has the CRC-32 of its page's key and bytes."""
     tenant = f"{new_tenant()}-é"
     keys = page_keys(root_key(subject.model.fingerprint, tenant), subject.prompt)
-    for number, page in enumerate(await _pages(subject, tenant=tenant)):
+    for number, page in enumerate(await prefilled(subject, tenant=tenant)):
         said, right = {frame.checksum for frame in page.frames}, checksum(keys[number], page.data)
         require(said != {checksum(b"", page.data)}, "the checksum covers the page's bytes but not its key")
         require(len(said) == 1, f"the frames of page {number} have different checksums")
@@ -91,23 +55,23 @@ async def page_rope(subject: Subject) -> str:
 @RULES.add("describe", "frames", "page-layout", "page-rope")
 async def page_values(subject: Subject) -> str:
     """Every layer's keys and values are the reference's."""
-    return await _compare(subject, layers=subject.model.layers, parts=[0, 1], tolerance=_DRIFT)
+    return await _compare(subject, layers=subject.model.layers, parts=[0, 1], tolerance=DRIFT)
 
 
 @RULES.add("describe", "frames")
 async def formats(subject: Subject) -> None:
     """It sends each format that it lists, prefers its own, and uses int8 only if both ends list that."""
     own, tenant = subject.formats[0], new_tenant()
-    kv = _decode(subject, await _pages(subject, tenant=tenant))
+    kv = kv_of(subject, await prefilled(subject, tenant=tenant))
     lossless: list[PageFormat] = [name for name in reversed(subject.formats) if name != "int8"]
     cases: list[tuple[list[PageFormat], PageFormat]] = [([name], name) for name in subject.formats]
     cases += [(lossless, own), (["int8", own], "int8" if "int8" in subject.formats else own)]
     for asked, right in cases:
         codes = [_UNKNOWN_FORMAT, *(WIRE_FORMATS[name] for name in asked)]
-        pages = await _pages(subject, tenant=tenant, formats=codes)
+        pages = await prefilled(subject, tenant=tenant, formats=codes)
         sent = ", ".join(sorted({page.format for page in pages}))
         require(sent == right, f"asked for {' or '.join(asked)}, it sent {sent}, not {right}")
-        error = _errors(_decode(subject, pages), kv).max()
+        error = relative_errors(kv_of(subject, pages), kv).max()
         require(error <= _ROUNDING, f"its {right} pages differ from its {own} pages by {error:.1%}")
 
 
@@ -115,12 +79,20 @@ async def formats(subject: Subject) -> None:
 async def prefix_cache(subject: Subject) -> None:
     """A call that extends an earlier one gives the same pages, and no tenant hits another's."""
     tenant = new_tenant()
-    whole = _decode(subject, await _pages(subject))
-    first = await _pages(subject, tenant=tenant, tokens=subject.prompt[:PAGE_TOKENS])
+    whole = kv_of(subject, await prefilled(subject))
+    first = await prefilled(subject, tenant=tenant, tokens=subject.prompt[:PAGE_TOKENS])
     require(not first[0].frames[0].cached, "a new tenant's page is marked as cached")
-    rest = _decode(subject, await _pages(subject, tenant=tenant, first_page=1))
-    error = _errors(rest, whole[:, :, :, PAGE_TOKENS:]).max()
-    require(error <= _DRIFT, f"pages after first_page differ by {error:.1%} from those of one whole call")
+    rest = kv_of(subject, await prefilled(subject, tenant=tenant, first_page=1))
+    error = relative_errors(rest, whole[:, :, :, PAGE_TOKENS:]).max()
+    require(error <= DRIFT, f"pages after first_page differ by {error:.1%} from those of one whole call")
+
+
+@RULES.add("describe", "frames", "page-values")
+async def flex(subject: Subject) -> None:
+    """A flex call gives the same pages as any other."""
+    patient, plain = await prefilled(subject, flex=True), await prefilled(subject)
+    error = relative_errors(kv_of(subject, patient), kv_of(subject, plain)).max()
+    require(error <= DRIFT, f"as flex, its pages differ by {error:.1%}")
 
 
 @RULES.add()
@@ -163,7 +135,7 @@ async def prefill_role(subject: Subject) -> None:
 async def leaks(subject: Subject) -> None:
     """A finished call holds no pages."""
     async with subject.nothing_left("a call ended"):
-        await _pages(subject)
+        await prefilled(subject)
 
 
 @RULES.add("leaks")
@@ -185,45 +157,9 @@ async def cancellation(subject: Subject) -> None:
             call.cancel()
 
 
-async def _pages(subject: Subject, **fields: Any) -> list[Received]:
-    sent = [frame async for frame in prefill_call(subject, **fields) if frame.data]
-    pages = [list(group) for _, group in groupby(sent, lambda frame: frame.page)]
-    numbers = [page[0].page for page in pages]
-    count = len(fields.get("tokens", subject.prompt)) // PAGE_TOKENS
-    wanted = list(range(fields.get("first_page", 0), count))
-    require(numbers == wanted, f"the pages {numbers} came, not {wanted}")
-    return [_assemble(page, PageShape.of(subject.model)) for page in pages]
-
-
-def _assemble(parts: list[pb.KvFrame], shape: PageShape) -> Received:
-    first, data = parts[0], bytearray()
-    require(first.format in FORMAT_NAMES, f"a page's format is {enum_name(pb.KvFormat, first.format)}")
-    for frame in parts:
-        require(frame.format == first.format, f"the format changes within page {first.page}")
-        require(frame.offset == len(data), f"a frame has the offset {frame.offset}, not {len(data)}")
-        require(len(frame.data) <= MAX_FRAME_BYTES, f"a frame has {len(frame.data)} bytes")
-        data += frame.data
-    name = FORMAT_NAMES[first.format]
-    require(len(data) == shape.size(name), f"a page in {name} has {len(data)} bytes, not {shape.size(name)}")
-    return Received(name, bytes(data), parts)
-
-
-def _decode(subject: Subject, pages: list[Received]) -> Floats:
-    shape = PageShape.of(subject.model)
-    return np.concatenate([decode_page(page.data, page.format, shape) for page in pages], axis=3)
-
-
-def _errors(kv: Floats, expected: Floats) -> Floats:
-    """The relative RMS error of each [layer][key, value][KV head]."""
-    with np.errstate(all="ignore"):
-        ratios = np.square(kv - expected).sum((3, 4)) / (np.square(expected).sum((3, 4)) + 1e-30)
-    errors: Floats = np.nan_to_num(np.sqrt(ratios), nan=np.inf, posinf=np.inf)
-    return errors
-
-
 async def _compare(subject: Subject, layers: int, parts: list[int], tolerance: float) -> str:
-    kv, truth = _decode(subject, await _pages(subject)), await subject.true_kv()
-    errors = _errors(kv, truth)[:layers, parts]
+    kv, truth = kv_of(subject, await prefilled(subject)), await subject.true_kv()
+    errors = relative_errors(kv, truth)[:layers, parts]
     if errors.max() <= tolerance:
         return f"off by {errors.max():.2%} at most"
     layer, part, head = np.argwhere(errors > tolerance)[0]
@@ -232,6 +168,8 @@ async def _compare(subject: Subject, layers: int, parts: list[int], tolerance: f
         f"the {('keys', 'values')[parts[part]]} of layer {layer}, KV head {head} "
         f"are off by {errors[layer, part, head]:.0%}, where {tolerance:.0%} is allowed"
     )
-    fits = {name: _errors(kv, wrong)[:layers].max() for name, wrong in mistakes(truth, subject.reference)}
+    fits = {
+        name: relative_errors(kv, wrong)[:layers].max() for name, wrong in mistakes(truth, subject.reference)
+    }
     best = min(fits, key=fits.__getitem__)
     raise ViolationError(f"{message}: {best}" if fits[best] <= tolerance else message)

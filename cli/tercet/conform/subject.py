@@ -34,6 +34,7 @@ SCORED = {"top_logprobs": 16}
 
 @dataclass
 class Subject:
+    host: str
     channel: grpc.aio.Channel
     info: pb.WorkerInfo
     model: pb.ModelInfo

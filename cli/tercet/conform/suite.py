@@ -11,8 +11,8 @@ from typing import Literal
 
 import grpc
 
-from tercet.conform import rules_common, rules_decode, rules_handoff, rules_prefill
-from tercet.conform.peer import Peer, serving_peer
+from tercet.conform import rules_bulk, rules_cache, rules_common, rules_decode, rules_handoff, rules_prefill
+from tercet.conform.peer import serving_peer
 from tercet.conform.reference import Reference
 from tercet.conform.rule import NotTestedError, Rule, ViolationError
 from tercet.conform.subject import NEEDED_CONTEXT, Subject
@@ -25,9 +25,10 @@ from tercet_proto.v1.worker_pb2_grpc import WorkerStub
 
 Verdict = Literal["pass", "FAIL", "skip"]
 
+_LAST = [*rules_cache.RULES, *rules_common.LAST]
 _RULES = {
-    pb.ROLE_PREFILL: [*rules_common.FIRST, *rules_prefill.RULES, *rules_common.LAST],
-    pb.ROLE_DECODE: [*rules_common.FIRST, *rules_decode.RULES, *rules_handoff.RULES, *rules_common.LAST],
+    pb.ROLE_PREFILL: [*rules_common.FIRST, *rules_prefill.RULES, *rules_bulk.RULES, *_LAST],
+    pb.ROLE_DECODE: [*rules_common.FIRST, *rules_decode.RULES, *rules_handoff.RULES, *_LAST],
 }
 _ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+))(?::([0-9]{1,5}))?")
 
@@ -58,12 +59,10 @@ async def conform(address: str, options: Options, write: Callable[[str], None]) 
         info = await _describe(channel, address)
         rules, model = _choose_rules(_RULES[info.role], options.rules), _choose_model(info, options.model)
         reference = await asyncio.to_thread(_reference, model, options.model_files)
-        if info.role == pb.ROLE_DECODE:
-            role, peer = "decode", await stack.enter_async_context(serving_peer(*dial, options.listen))
-        else:
-            role, peer = "prefill", Peer("")
+        role = "decode" if info.role == pb.ROLE_DECODE else "prefill"
+        peer = await stack.enter_async_context(serving_peer(*dial, options.listen))
         say(f"{address} is a {role} worker ({info.implementation}); testing it with {model.name}")
-        subject = Subject(channel, info, model, reference, peer, options.drain)
+        subject = Subject(host, channel, info, model, reference, peer, options.drain)
         return await _run(rules, subject, options.rule_seconds, say)
 
 
