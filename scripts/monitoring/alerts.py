@@ -51,6 +51,20 @@ def _fallbacks() -> str:
     return f"{fallbacks} / ({fallbacks} + {POOLS.rate('tercet_gateway_handoffs_total')})"
 
 
+def _hot_tier_full() -> str:
+    """Flex work is meant to be parked. Beside it, only interactive sequences that wait show a lack."""
+    flex = POOLS.over_time("max", "tercet_worker_flex_sequences", by="role")
+    waiting = POOLS.over_time("avg", "tercet_worker_sequences", 'state="waiting"', by="role")
+    return f"{POOLS.preemptions()} > 0 unless ({flex} > 0 unless {waiting} >= 0.5)"
+
+
+def _cold_tier_faults() -> str:
+    """A `missing` page is no fault: another worker on the same folder may have made room."""
+    lost = POOLS.rate("tercet_kv_dropped_pages_total", 'cause="disk"', by="role, cause")
+    unread = POOLS.rate("tercet_kv_misses_total", 'cause=~"damaged|slow"', by="role, cause")
+    return f"sum by (namespace, pool, role) ({lost} or {unread})"
+
+
 ALERTS = [
     Alert(
         "TercetRequestsFailing",
@@ -105,9 +119,16 @@ ALERTS = [
     Alert(
         "TercetKVCacheFull",
         "warning",
-        f"{POOLS.preemptions()} > 0",
+        _hot_tier_full(),
         "15m",
         f"In {_POOL}, {{{{ $labels.role }}}} keeps running out of KV pages.",
+    ),
+    Alert(
+        "TercetColdTierFailing",
+        "warning",
+        f"{_cold_tier_faults()} > 0",
+        "15m",
+        f"In {_POOL}, the disk of {{{{ $labels.role }}}} keeps losing KV pages.",
     ),
     Alert(
         "TercetReloadFailing",

@@ -1,9 +1,9 @@
 """One pool: what its users get, then each part that could be the reason."""
 
+from monitoring.cache_panels import FLEX, ROUTING, TIERS, WEIGHTS
 from monitoring.grafana import Dashboard, Panel, Row
-from monitoring.promql import TPOT, TTFT, Scope
+from monitoring.promql import POOL, TPOT, TTFT
 
-POOL = Scope("$__rate_interval", ('namespace="$namespace"', 'pool="$pool"'))
 DECODE = 'role="decode"'
 
 _OUTPUT = POOL.rate("tercet_gateway_tokens_total", 'kind="output"')
@@ -30,7 +30,7 @@ def _replicas(role: str) -> Panel:
 def _busy(role: str) -> Panel:
     return Panel(
         f"{role.capitalize()} busy",
-        "The share of time that each worker spends in steps of the model.",
+        "The share of time that each worker spends in steps of the model. Flex work fills it.",
         "percentunit",
         {"{{instance}}": POOL.rate("tercet_worker_step_seconds_sum", f'role="{role}"', by="instance")},
     )
@@ -45,15 +45,17 @@ def _decode_sequences() -> str:
 
 
 SUMMARY = [
-    Panel("Output tokens/s", "Over all users.", "short", {"tokens": _OUTPUT}, "stat"),
+    Panel("Output tokens/s", "Over all users, with flex work.", "short", {"tokens": _OUTPUT}, "stat"),
     Panel(
         "Tokens/s per user",
-        "One over the mean time per output token.",
+        "One over interactive requests' mean time per output token.",
         "short",
         {"tokens": _PER_USER},
         "stat",
     ),
-    Panel("Within the SLO", "The share of successful requests.", "percentunit", _WITHIN_SLO, "stat"),
+    Panel(
+        "Within the SLO", "The share of successful interactive requests.", "percentunit", _WITHIN_SLO, "stat"
+    ),
     Panel(
         "Failed",
         "The share of requests that the pool failed.",
@@ -66,7 +68,7 @@ SUMMARY = [
 THROUGHPUT = [
     Panel(
         "Throughput against tokens/s per user",
-        "A point per moment. Larger batches move a pool up and to the left.",
+        "A point per moment. Larger batches move a pool up and to the left. Flex work adds only height.",
         "short",
         {"tokens/s per user": _PER_USER, "output tokens/s": _OUTPUT},
         "xychart",
@@ -79,7 +81,7 @@ THROUGHPUT = [
     ),
     Panel(
         "Requests in progress",
-        "Queued or being answered.",
+        "Queued or being answered, flex ones too.",
         "short",
         {"{{model}}": POOL.total("tercet_gateway_active_requests", by="model")},
     ),
@@ -88,7 +90,12 @@ THROUGHPUT = [
 LATENCY = [
     Panel("Time to first token", "Percentiles are estimated from buckets.", "s", _against_slo(TTFT, "ttft")),
     Panel("Time per output token", "Percentiles of each request's mean.", "s", _against_slo(TPOT, "tpot")),
-    Panel("Requests within the SLO", "An exact count, of successful requests.", "percentunit", _WITHIN_SLO),
+    Panel(
+        "Requests within the SLO",
+        "An exact count, of successful interactive requests.",
+        "percentunit",
+        _WITHIN_SLO,
+    ),
     Panel(
         "Wait before work begins",
         "The part of the time to first token that more replicas would remove.",
@@ -108,7 +115,7 @@ ROLES = [
     _busy("prefill"),
     Panel(
         "Queued prompt tokens",
-        "Prompts that wait at the gateways for a worker.",
+        "Interactive prompts that wait at the gateways for a worker.",
         "short",
         {"{{model}}": POOL.total("tercet_gateway_queued_tokens", by="model")},
     ),
@@ -116,7 +123,7 @@ ROLES = [
     _busy("decode"),
     Panel(
         "Decode sequences",
-        "Waiting sequences lack KV pages, or a place in the batch.",
+        "Interactive ones. Those that wait lack KV pages, a place in the batch, or their model's weights.",
         "short",
         {"{{state}}": _decode_sequences()},
     ),
@@ -189,13 +196,13 @@ _VLLM_USED_SHARE = POOL.highest("vllm:kv_cache_usage_perc", by="role, instance")
 KV = [
     Panel(
         "KV in use",
-        "The share of each worker's pages that sequences hold. Cached pages count as free.",
+        "The share of each worker's hot pages that sequences hold, flex ones too. Cached ones are free.",
         "percentunit",
         {"{{role}} {{instance}}": f"{_USED_SHARE} or {_VLLM_USED_SHARE}"},
     ),
     Panel(
         "Where prompts' KV came from",
-        "Shares of prompt tokens. Decode computed the rest.",
+        "Shares of prompt tokens. Cached is from any tier or peer. Decode computed the rest.",
         "percentunit",
         {
             kind: POOL.rate("tercet_gateway_tokens_total", f'kind="{kind}"') + f" / {_PROMPT}"
@@ -204,7 +211,7 @@ KV = [
     ),
     Panel(
         "Preemptions",
-        "Sequences that gave up their pages, and are computed again.",
+        "Sequences that were parked, flex ones too. What no tier keeps of their pages is computed again.",
         "ops",
         {"{{role}}": POOL.preemptions()},
     ),
@@ -240,11 +247,15 @@ DASHBOARD = Dashboard(
     rows=[
         Row("Now", SUMMARY, columns=4),
         Row("Throughput", THROUGHPUT),
-        Row("Latency", LATENCY),
+        Row("Latency of interactive requests", LATENCY),
         Row("Load and replicas", ROLES),
         Row("Profile", PROFILE, columns=2),
         Row("Handoff", HANDOFF),
         Row("KV cache", KV),
+        Row("Warm and cold tiers", TIERS),
+        Row("Routing", ROUTING),
+        Row("Flex work", FLEX),
+        Row("Weights", WEIGHTS, columns=2),
         Row("Errors", ERRORS),
     ],
 )

@@ -30,6 +30,9 @@ class Scope:
     def rate(self, metric: str, *matchers: str, by: str = "") -> str:
         return self._fold("sum", f"rate({self.series(metric, *matchers)}[{self.window}])", by)
 
+    def over_time(self, how: str, metric: str, *matchers: str, by: str = "") -> str:
+        return self._fold("sum", f"{how}_over_time({self.series(metric, *matchers)}[{self.window}])", by)
+
     def quantile(self, share: float, histogram: str, *matchers: str) -> str:
         return f"histogram_quantile({share}, {self.rate(f'{histogram}_bucket', *matchers, by='le')})"
 
@@ -37,7 +40,7 @@ class Scope:
         return {f"p{rank}": self.quantile(rank / 100, histogram, *matchers) for rank in (50, 95, 99)}
 
     def missed(self, objective: str) -> str:
-        """The share of successful requests that were slower than the SLO."""
+        """The share of successful interactive requests that were slower than the SLO."""
         misses = self.rate("tercet_gateway_slo_misses_total", f'slo="{objective}"')
         return f"{misses} / {self.rate({'ttft': TTFT, 'tpot': TPOT}[objective] + '_count')}"
 
@@ -54,3 +57,7 @@ class Scope:
     def _fold(self, operator: str, inner: str, by: str) -> str:
         labels = ", ".join(filter(None, (*self.by, by)))
         return f"{operator} by ({labels}) ({inner})" if labels else f"{operator}({inner})"
+
+
+POOL = Scope("$__rate_interval", ('namespace="$namespace"', 'pool="$pool"'))
+"""The one that a dashboard's variables choose."""

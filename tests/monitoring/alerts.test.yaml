@@ -157,6 +157,42 @@ tests:
           - exp_labels: {severity: warning, namespace: "n", pool: bad, role: decode}
             exp_annotations: {summary: "In n/bad, decode keeps running out of KV pages."}
 
+  - name: parked flex work is no alert, unless interactive sequences wait too
+    interval: 1m
+    input_series:
+      - {series: 'tercet_worker_preemptions_total{namespace="n", pool="bad", role="decode"}', values: 0+2x30}
+      - {series: 'tercet_worker_flex_sequences{namespace="n", pool="bad", role="decode", state="waiting"}', values: 8x30}
+      - {series: 'tercet_worker_sequences{namespace="n", pool="bad", role="decode", state="waiting"}', values: 2x30}
+      - {series: 'tercet_worker_preemptions_total{namespace="n", pool="good", role="decode"}', values: 0+2x30}
+      - {series: 'tercet_worker_flex_sequences{namespace="n", pool="good", role="decode", state="waiting"}', values: 8x30}
+      - {series: 'tercet_worker_sequences{namespace="n", pool="good", role="decode", state="waiting"}', values: 0x3 1 0x3 1 0x3 1 0x3 1 0x3 1}
+    alert_rule_test:
+      - alertname: TercetKVCacheFull
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: "n", pool: bad, role: decode}
+            exp_annotations: {summary: "In n/bad, decode keeps running out of KV pages."}
+
+  - name: a disk that keeps failing, but not a tier at its cap, a shared folder or one power cut
+    interval: 1m
+    input_series:
+      - {series: 'tercet_kv_dropped_pages_total{namespace="n", pool="bad", role="decode", cause="disk"}', values: 0+9x30}
+      - {series: 'tercet_kv_misses_total{namespace="n", pool="bad", role="decode", cause="slow"}', values: 0x30}
+      - {series: 'tercet_kv_dropped_pages_total{namespace="n", pool="bad", role="prefill", cause="disk"}', values: 0x30}
+      - {series: 'tercet_kv_misses_total{namespace="n", pool="bad", role="prefill", cause="damaged"}', values: 0+1x30}
+      - {series: 'tercet_kv_dropped_pages_total{namespace="n", pool="good", role="decode", cause="full"}', values: 0+99x30}
+      - {series: 'tercet_kv_misses_total{namespace="n", pool="good", role="decode", cause="missing"}', values: 0+9x30}
+      - {series: 'tercet_kv_misses_total{namespace="n", pool="good", role="decode", cause="damaged"}', values: 0x3 40x26}
+    alert_rule_test:
+      - {alertname: TercetColdTierFailing, eval_time: 10m}
+      - alertname: TercetColdTierFailing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: "n", pool: bad, role: decode}
+            exp_annotations: {summary: "In n/bad, the disk of decode keeps losing KV pages."}
+          - exp_labels: {severity: warning, namespace: "n", pool: bad, role: prefill}
+            exp_annotations: {summary: "In n/bad, the disk of prefill keeps losing KV pages."}
+
   - name: reloads that keep failing, but not an API server's restart
     interval: 1m
     input_series:

@@ -7,7 +7,6 @@ import asyncio
 import json
 import math
 import re
-import secrets
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -33,6 +32,7 @@ POOL = {
     "spec": {
         "models": [{"name": "smol", "source": SMOL.source, "maxContext": 512}],
         "slo": {"ttft": "1ms", "tpot": "60s"},
+        "decode": {"kvCache": {"hot": {"size": "6Mi"}, "warm": {"size": "3Mi"}, "cold": {"size": "64Mi"}}},
     },
 }
 
@@ -61,9 +61,10 @@ def operator_in_thread(folder):
         loop.close()
 
 
-def ask(up):
-    """The prompt is new, and long enough to be handed off."""
-    body = {"model": "smol", "prompt": secrets.token_hex(48), "max_tokens": 8, "ignore_eos": True}
+def ask(up, first_token, **fields):
+    """The prompt is long enough to be handed off. Decode's hot tier has room for two."""
+    prompt = list(range(first_token, first_token + 100))
+    body = {"model": "smol", "prompt": prompt, "max_tokens": 8, "ignore_eos": True, **fields}
     httpx.post(f"{up.url}/v1/completions", json=body, trust_env=False, timeout=120).raise_for_status()
 
 
@@ -87,13 +88,14 @@ def prometheus(tmp_path_factory):
     (folder / "pool.yaml").write_text(yaml.safe_dump(POOL))
     with (
         operator_in_thread(folder) as operator,
-        Up(folder / "pool.yaml", "--discovery-port", 0) as up,
+        Up(folder / "pool.yaml", "--discovery-port", 0, "--state-dir", folder) as up,
         running_prometheus(folder, local_config(up.wait_ready(), operator)) as prometheus,
     ):
         wait_until(lambda: len(prometheus.query("up == 1")) == 4, "every process to be scraped")
         with ThreadPoolExecutor(3) as users:
-            list(users.map(ask, [up] * 6))
-        counted = "sum(gen_ai_server_request_duration_seconds_count) == 6"
+            list(users.map(ask, [up] * 6, range(100, 106)))
+        ask(up, 100, service_tier="flex")  # Its pages have moved down by now.
+        counted = "sum(gen_ai_server_request_duration_seconds_count) == 7"
         wait_until(lambda: prometheus.query(counted), "the requests to be counted")
         wait_until(
             lambda: prometheus.query("tercet_operator_replicas offset 2s"), "the pool to have a status"
@@ -142,12 +144,21 @@ def test_every_selector_of_an_alert_finds_series(prometheus, alert):
         assert prometheus.query(here), selector
 
 
-def test_misses_are_counted_against_the_manifests_slo(prometheus):
+def test_interactive_misses_are_counted_against_the_manifests_slo(prometheus):
     def by_slo(metric):
         return {labels["slo"]: value for labels, value in prometheus.query(metric)}
 
     assert by_slo("tercet_gateway_slo_seconds") == {"ttft": 0.001, "tpot": 60}
     assert by_slo("tercet_gateway_slo_misses_total") == {"ttft": 6, "tpot": 0}
+
+
+@pytest.mark.parametrize(
+    "title", ["Tier bytes", "Pages moved", "Hit rate", "Routes", "Flex tokens/s", "Weights in memory"]
+)
+def test_the_load_shows_in_the_panels_for_caching(prometheus, title):
+    (panel,) = (it for board in DASHBOARDS for it in board["panels"] if it["title"] == title)
+    query = filled(panel["targets"][0]["expr"])
+    wait_until(lambda: any(value > 0 for _, value in prometheus.query(query)), query, 5)
 
 
 def test_every_process_is_labelled_and_no_label_collides(prometheus):

@@ -66,12 +66,22 @@ groups:
         }} of prompts without prefill.
   - alert: TercetKVCacheFull
     expr: (sum by (namespace, pool, role) (rate(tercet_worker_preemptions_total[5m])) or sum by (namespace, pool,
-      role) (rate(vllm:num_preemptions_total[5m]))) > 0
+      role) (rate(vllm:num_preemptions_total[5m]))) > 0 unless (sum by (namespace, pool, role) (max_over_time(tercet_worker_flex_sequences[5m]))
+      > 0 unless sum by (namespace, pool, role) (avg_over_time(tercet_worker_sequences{state="waiting"}[5m])) >=
+      0.5)
     for: 15m
     labels:
       severity: warning
     annotations:
       summary: In {{ $labels.namespace }}/{{ $labels.pool }}, {{ $labels.role }} keeps running out of KV pages.
+  - alert: TercetColdTierFailing
+    expr: sum by (namespace, pool, role) (sum by (namespace, pool, role, cause) (rate(tercet_kv_dropped_pages_total{cause="disk"}[5m]))
+      or sum by (namespace, pool, role, cause) (rate(tercet_kv_misses_total{cause=~"damaged|slow"}[5m]))) > 0
+    for: 15m
+    labels:
+      severity: warning
+    annotations:
+      summary: In {{ $labels.namespace }}/{{ $labels.pool }}, the disk of {{ $labels.role }} keeps losing KV pages.
   - alert: TercetReloadFailing
     expr: sum by (namespace, pool, what) (rate(tercet_gateway_reload_failures_total[5m])) > 0
     for: 10m
