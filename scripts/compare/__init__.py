@@ -6,6 +6,8 @@ not supplied, `Missing` skips the rest of it, so a row yields Tercet's own figur
 as they are yielded (results.py). docs/comparison.md describes the method.
 """
 
+MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}
+
 ROWS = {
     "decode": "serving:decode",
     "step": "step:measure",
@@ -24,9 +26,10 @@ ROWS = {
     "overflow": "tiers:overflow",
     "flex": "flex:measure",
     "routing": "routing:measure",
+    "models": "models:measure",
     "chart": "curves:measure",
 }
 """Name: module and function, in the table's order. A module is imported only when its row runs."""
 
-ONCE = frozenset({"gateway", "restore", "overflow", "flex", "routing", "chart"})
+ONCE = frozenset({"gateway", "restore", "overflow", "flex", "routing", "models", "chart"})
 """Rows that run with the first model only."""

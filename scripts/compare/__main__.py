@@ -11,13 +11,11 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from compare import ONCE, ROWS, machine, results
+from compare import MODELS, ONCE, ROWS, machine, results
 from compare.run import PEERS, Missing, Run, Unsound
 from tercet_core.errors import TercetError
 from tercet_core.model_files import fetch_model
 from tercet_core.settings import ModelSettings
-
-MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}
 
 
 def main() -> int:
@@ -26,19 +24,20 @@ def main() -> int:
         print(results.merge(options.out))
         return 0
     sources = [MODELS.get(model.upper(), model) for model in options.model or MODELS]
-    folders = {it: fetch_model(ModelSettings(name="model", source=it), weights=True) for it in sources}
+    rows = [row for row in ROWS if options.only is None or row in options.only]
+    needed = [*sources, *(MODELS.values() if "models" in rows else ())]
+    folders = {it: fetch_model(ModelSettings(name="model", source=it), weights=True) for it in needed}
     machine.isolate()
     os.sched_setaffinity(0, machine.two_cores())
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     peers = {name: path for name in PEERS if (path := getattr(options, name))}
     conditions = machine.describe(peers) | {"quick": options.quick}
-    rows = [row for row in ROWS if options.only is None or row in options.only]
     sound = True
     try:
-        for source, folder in folders.items():
+        for source in dict.fromkeys(sources):
             out = options.out.absolute()
-            run = Run(source, folder, out, peers, options.rounds, options.quick, options.vllm_args)
+            run = Run(source, folders[source], out, peers, options.rounds, options.quick, options.vllm_args)
             with run.stack:
                 for row in rows:
                     sound &= _measure(run, row, conditions)

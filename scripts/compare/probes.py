@@ -1,6 +1,7 @@
 """Asking a running server things, for the rows that read its own counters."""
 
 import json
+import os
 import re
 import time
 from collections import Counter
@@ -58,3 +59,11 @@ def peak_bytes(process: psutil.Process) -> int:
     """Resident memory at its highest since the process began, so loading counts."""
     (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
     return 1024 * int(kibibytes)
+
+
+def drop_page_cache(folder: Path) -> None:
+    """Of the KV pages and packed weights below it. What a worker has mapped stays."""
+    os.sync()
+    for path in folder.rglob("?" * 64):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

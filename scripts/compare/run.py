@@ -1,10 +1,11 @@
 """What a row is given: the model, the peers that were supplied, and where to write."""
 
 import os
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, TypeVar, cast
 
 T = TypeVar("T")
@@ -57,6 +58,13 @@ class Run:
 
     def rounds(self, usual: int) -> int:
         return self.asked_rounds or (1 if self.quick else usual)
+
+    @contextmanager
+    def state_folder(self) -> Iterator[Path]:
+        """Beside the results, since the system's temporary folder may be in memory."""
+        self.out.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=self.out) as folder:
+            yield Path(folder)
 
     def peer(self, name: str) -> Path:
         """One of `PEERS`. Raises `Missing`."""

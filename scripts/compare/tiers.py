@@ -1,18 +1,16 @@
 """The warm and cold tiers: restoring against recomputing, and a context larger than the hot tier."""
 
-import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import uvloop
 
 from compare import servers
 from compare.findings import TERCET, Finding, Target, against_best
-from compare.probes import complete, peak_bytes, role_of
+from compare.probes import complete, drop_page_cache, peak_bytes, role_of
 from compare.run import Run, Unsound
 from tercet.bench import client
 from tercet.bench.drivers import run_arrivals
@@ -37,7 +35,7 @@ def restore(run: Run) -> Iterator[Finding]:
                 prompt, other = (random_tokens((tier, number, it), tokens + 1) for it in range(2))
                 first = complete(pool, prompt, **_ANSWER)
                 complete(pool, other)
-                _drop_page_cache(folder)
+                drop_page_cache(folder)
                 again = complete(pool, prompt, **_ANSWER)
                 cached = again["usage"]["prompt_tokens_details"]["cached_tokens"]
                 if cached != tokens or again["choices"] != first["choices"]:
@@ -46,7 +44,7 @@ def restore(run: Run) -> Iterator[Finding]:
                 rounds["recomputing"].append(first["timings"]["ttft_ms"])
             work = f"Restoring {tokens:,} tokens from {tier}"
             yield against_best(f"{work}: TTFT", "ms", rounds, Target(target), lower_is_better=True)
-            _drop_page_cache(folder)
+            drop_page_cache(folder)
             yield Finding(f"{work}: another stream's longest gap", "ms", _longest_gap(pool, other))
 
 
@@ -75,23 +73,16 @@ def overflow(run: Run) -> Iterator[Finding]:
 
 @contextmanager
 def _pool(run: Run, hot_tokens: int, lower_tokens: dict[str, int]) -> Iterator[tuple[servers.Server, Path]]:
-    """Its state is beside the results, since a temporary folder may be in memory."""
     token_bytes = ModelSize.of(read_shape(run.folder)).kv_bytes_per_token
     sizes = {"hot": hot_tokens, **lower_tokens}
     cache = {tier: {"size": str(tokens * token_bytes)} for tier, tokens in sizes.items()}
     spec: dict[str, Any] = {**servers.TOGETHER, "decode": {"threads": 2, "kvCache": cache}}
-    run.out.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as stack:
-        folder = Path(stack.enter_context(TemporaryDirectory(dir=run.out)))
-        pool = servers.tercet(run, spec, state_dir=folder, maxContext=_TOKENS + _SPARE_TOKENS)
-        yield stack.enter_context(pool), folder
-
-
-def _drop_page_cache(folder: Path) -> None:
-    os.sync()
-    for path in folder.rglob("?" * 64):
-        with path.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    context = _TOKENS + _SPARE_TOKENS
+    with (
+        run.state_folder() as folder,
+        servers.tercet(run, spec, state_dir=folder, maxContext=context) as pool,
+    ):
+        yield pool, folder
 
 
 def _longest_gap(pool: servers.Server, stored: list[int]) -> float:
