@@ -204,7 +204,7 @@ def test_memory_that_cannot_hold_the_matrices_is_refused(shelf):
             _native.store_rows(model, "q_proj", 0, 0, rows)
 
 
-@pytest.mark.parametrize(("weights", "known"), [("bf16", "AAA"), ("int8", "BBB")])
+@pytest.mark.parametrize(("weights", "known"), [("bf16", "8714b64c9d76874f"), ("int8", "cee66a50c7233b6c")])
 def test_the_layout_does_not_change_without_its_version(checkpoint, weights, known):
     model, stored = lent_model(checkpoint("ragged"), weights=weights)
     _native.lend(model, matrices := packed.blank(_native.matrix_bytes(model)))

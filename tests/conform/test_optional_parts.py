@@ -55,7 +55,7 @@ async def nothing(*_):
     return None
 
 
-class Anything:
+class Anything(int):
     def __ne__(self, other):
         return False
 
@@ -93,7 +93,7 @@ def blank_pages(real, page, key):
 
 
 NO_TENANTS = (messages, "root_key", lambda *_: bytes(32))
-NO_CHECKSUMS = (frames, "checksum", lambda *_: Anything())
+NO_CHECKSUMS = changed(frames, "checksum", lambda real, *args: Anything(real(*args)))
 ONLY_NEWS = changed(holdings.Holdings, "watch", lambda real, self, wake, _: real(self, wake, list))
 NO_FLEX = changed(
     generation, "decode_sequence", lambda real, it, model: real(with_fields(it, flex=False), model)

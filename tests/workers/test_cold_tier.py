@@ -1,13 +1,14 @@
 """The cold tier as a stored format: real files, other processes, and what goes wrong on disks."""
 
 import hashlib
-import multiprocessing
 import os
 import random
 import resource
 import shutil
 import signal
 import stat
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -176,9 +177,9 @@ def test_it_goes_on_after_its_folder_or_ledger_is_lost(tmp_path, harm):
     assert sorted(files_in(tmp_path)) == sorted(key(number).hex() for number in (4, 5, 6))
 
 
-def write_for_ever(folder, seed, started):
-    tier, numbers = opened(folder, pages=20), random.Random(seed)
-    started.set()
+def write_for_a_minute(folder, seed):
+    tier, numbers = opened(Path(folder), pages=20), random.Random(seed)
+    print("started", flush=True)
     deadline = time.monotonic() + 60
     while time.monotonic() < deadline:
         number = numbers.randrange(200)
@@ -186,22 +187,20 @@ def write_for_ever(folder, seed, started):
 
 
 def test_two_writers_keep_one_cap_and_being_killed_harms_nothing(tmp_path):
-    context, numbers = multiprocessing.get_context("spawn"), {key(number): number for number in range(200)}
+    numbers = {key(number): number for number in range(200)}
+    code = f"import runpy, sys; runpy.run_path({__file__!r})['write_for_a_minute'](*sys.argv[1:])"
     for attempt in range(3):
-        started = [context.Event(), context.Event()]
         writers = [
-            context.Process(target=write_for_ever, args=(tmp_path, 2 * attempt + n, started[n]))
+            subprocess.Popen([sys.executable, "-c", code, tmp_path, f"{attempt} {n}"], stdout=subprocess.PIPE)
             for n in (0, 1)
         ]
-        for writer in writers:
-            writer.start()
-        assert all(event.wait(60) for event in started)
+        assert all(writer.stdout.readline() for writer in writers)
         time.sleep(0.3)
         for writer in writers:
             writer.kill()
         for writer in writers:
-            writer.join()
-            assert writer.exitcode == -signal.SIGKILL
+            writer.communicate()
+            assert writer.returncode == -signal.SIGKILL
         assert len(files_in(tmp_path)) <= 20
         tier = opened(tmp_path, pages=20)
         assert 10 < len(tier.keys()) == len(files_in(tmp_path)) == tier.used // COST
