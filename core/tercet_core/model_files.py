@@ -21,6 +21,7 @@ _TEXT_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
 )
 _COMMIT = re.compile("[0-9a-f]{40}")
 _SINGLE_FILE = "model.safetensors"

@@ -28,6 +28,8 @@ _OWNED = {
     "--kv-offloading-size": "it would turn the handoff off; use kvCache.warm.size",
     "--kv-offloading-backend": "use kvCache.warm.size",
     "--scheduling-policy": "it is always priority, which flex requests need",
+    "--structured-outputs-config": "tools and schemas need the guidance back end as the gateway sets it",
+    "--reasoning-parser": "the gateway splits off reasoning itself",
     "--shutdown-timeout": "use drainTimeout",
     "--disable-log-stats": "it also turns off the metrics that routing and autoscaling read",
 }

@@ -78,6 +78,7 @@ def vllm_command(
         "shutdown-timeout": math.ceil(to_seconds(pool.spec.drain_timeout)) if drains else None,
         "generation-config": "vllm",  # The gateway has settled each request's sampling already.
         "scheduling-policy": "priority",  # Flex requests come with a lower one.
+        "structured-outputs-config": '{"backend":"guidance"}',  # The gateway's grammars are llguidance's.
     }
     args = (
         "serve",

@@ -1,5 +1,6 @@
 """One pool: what its users get, then each part that could be the reason."""
 
+from monitoring.agent_panels import AGENTS
 from monitoring.cache_panels import FLEX, ROUTING, TIERS, WEIGHTS
 from monitoring.grafana import Dashboard, Panel, Row
 from monitoring.promql import POOL, TPOT, TTFT
@@ -256,6 +257,7 @@ DASHBOARD = Dashboard(
         Row("Routing", ROUTING),
         Row("Flex work", FLEX),
         Row("Weights", WEIGHTS, columns=2),
+        Row("Agent loops", AGENTS),
         Row("Errors", ERRORS),
     ],
 )

@@ -29,6 +29,7 @@ from tercet_workers.engine import Engine
 from tercet_workers.generation import Generation
 from tercet_workers.holdings import Holdings
 from tercet_workers.model import load_models
+from tercet_workers.pause import Pause
 from tercet_workers.peers import Peers
 from tercet_workers.tiers.store import Store
 
@@ -80,6 +81,7 @@ class Machine(RuleBasedStateMachine):
             cold_bytes=sizes[1] * ENTRY,
             cold_dir=Path(self.folder.name),
         )
+        self.pauses = []
         (self.model,) = load_models(self.settings)
         self.runner.run(self.start())
 
@@ -119,6 +121,20 @@ class Machine(RuleBasedStateMachine):
             request.cancelled = True
             request.generation.cancel()
 
+    @rule(number=st.integers(0, 5), seconds=st.sampled_from([0, 0.012]))
+    def pause(self, number, seconds):
+        async def begin(start):
+            wanted = pb.Pause(tenant=start.tenant, tokens=start.prompt, seconds=seconds)
+            self.pauses.append(Pause(wanted, self.engine, Peers()))
+
+        for request in self.requests[number : number + 1]:
+            self.runner.run(begin(request.start))
+
+    @precondition(lambda self: self.pauses)
+    @rule()
+    def end_a_pause(self):
+        self.pauses.pop(0).cancel()
+
     @rule(seconds=st.sampled_from([0, 0.001, 0.004, 0.02]))
     def let_it_run(self, seconds):
         self.runner.run(asyncio.sleep(seconds))
@@ -154,8 +170,10 @@ class Machine(RuleBasedStateMachine):
 
     async def stop(self):
         """Once all is done, the tiers agree with their files, their gauges and what a gateway was told."""
+        while self.pauses:
+            self.end_a_pause()
         async with asyncio.timeout(120):
-            while self.live or self.store._leaving or self.engine.cache._short.is_set():
+            while not self.engine.idle or self.store._leaving or self.engine.cache._short.is_set():
                 assert not self.task.done(), self.task.result()
                 await asyncio.sleep(0.002)
         await self.store.refresh()
@@ -188,7 +206,9 @@ class Machine(RuleBasedStateMachine):
             assert request.cancelled or request.tokens == wanted or (self.lost_files and request.start.flex)
 
 
-def test_any_mix_of_events_across_the_tiers(tiny):
+def test_any_mix_of_events_across_the_tiers(tiny, monkeypatch):
+    monkeypatch.setattr("tercet_workers.pause.SHORT_SECONDS", 0.01)
+    monkeypatch.setattr("tercet_workers.pause._LEAD_SECONDS", 0.01)
     (reference,) = load_models(worker_settings(tiny))
     options = settings(
         max_examples=60, stateful_step_count=30, deadline=None, derandomize=True, database=None

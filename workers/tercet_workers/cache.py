@@ -52,6 +52,14 @@ class Cache:
             await asyncio.sleep(0)
         return key in self.store
 
+    def keep_hot(self, keys: Sequence[bytes]) -> None:
+        with self._lock:
+            self._pool.keep(keys)
+
+    def let_go(self, keys: Sequence[bytes], *, first: bool) -> None:
+        with self._lock:
+            self._pool.let_go(keys, first=first)
+
     def make_ready(self) -> None:
         """Start moving pages down, if too few are ready to be given out."""
         if self._pool.ready < min(self._pool.available, self._places.wanted_ready):

@@ -1,8 +1,10 @@
 """One sequence on a decode worker, from its Start to its last event."""
 
+import asyncio
 import time
 from collections.abc import Callable
 
+from tercet_core.constraint import Constraint, GrammarError, Lexicon
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.backends.base import Sampled
@@ -33,9 +35,16 @@ class Generation:
             start.prefill if start.HasField("prefill") else None,
         )
         self._supply = Supply(self._sequence, engine, peers, suppliers, handed_over=self._handed_over)
-        engine.add(self._sequence, self)
+        self._compiling: asyncio.Task[None] | None = None
+        if start.grammar and engine.model.lexicon:
+            self._compiling = asyncio.create_task(self._compile(engine.model.lexicon))
+        else:
+            engine.add(self._sequence, self)
 
     def cancel(self) -> None:
+        if self._compiling:
+            self._compiling.cancel()
+            return
         self._supply.stop()
         self._engine.remove(self._sequence)
 
@@ -57,9 +66,27 @@ class Generation:
                 finish=_FINISHES.get(stage, pb.FINISH_UNSPECIFIED),
             )
             self._emit(event)
+        if stage is Stage.CORNERED:
+            self._refuse(self._sequence.complaint)
 
     def failed(self, message: str) -> None:
         failure = pb.Failure(code=pb.Failure.CODE_INTERNAL, message=message)
+        self._emit(pb.Event(id=self._start.id, failure=failure))
+
+    async def _compile(self, lexicon: Lexicon) -> None:
+        start, sequence = self._start, self._sequence
+        try:
+            sequence.constraint = await asyncio.to_thread(
+                Constraint, lexicon, start.grammar, sequence.stop_tokens, start.output[:]
+            )
+        except GrammarError as error:
+            self._refuse(str(error))
+        else:
+            self._compiling = None
+            self._engine.add(sequence, self)
+
+    def _refuse(self, reason: str) -> None:
+        failure = pb.Failure(code=pb.Failure.CODE_INVALID, message=f"the grammar cannot be applied: {reason}")
         self._emit(pb.Event(id=self._start.id, failure=failure))
 
     def _handed_over(self) -> None:

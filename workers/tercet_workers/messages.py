@@ -23,6 +23,8 @@ class RefusalError(Exception):
 def decode_sequence(start: pb.Start, model: pb.ModelInfo) -> Sequence:
     _require(len(start.prompt) > 0, "the prompt is empty")
     _require(start.max_tokens > len(start.output), "max_tokens leaves no room for another token")
+    _require(model.grammars or not start.grammar, f"this worker cannot apply a grammar to {model.name}")
+    _require(len(start.stop_tokens) > 0 or not start.grammar, "a grammar needs a stop token")
     limit = max(model.max_tokens, model.max_flex_tokens if start.flex else 0)
     _require_room(len(start.prompt) + start.max_tokens, limit)
     return Sequence(
@@ -44,6 +46,12 @@ def prefill_sequence(request: pb.PrefillRequest, model: pb.ModelInfo) -> Sequenc
     _require_room(len(request.tokens), model.max_tokens)
     tokens, root = _tokens(list(request.tokens), model), root_key(model.fingerprint, request.tenant)
     return Sequence(tokens, len(tokens), root, source_pages=request.source.pages, flex=request.flex)
+
+
+def paused_sequence(pause: pb.Pause, model: pb.ModelInfo) -> Sequence:
+    _require(0 <= pause.seconds < math.inf, "seconds must be 0 or more")
+    tokens = _tokens(pause.tokens[: model.max_tokens], model)
+    return Sequence(tokens, len(tokens), root_key(model.fingerprint, pause.tenant))
 
 
 def requested_keys(request: pb.PrefillRequest, model: pb.ModelInfo) -> list[bytes]:

@@ -1,14 +1,17 @@
 """Loading a worker's models into their back end."""
 
+import hashlib
 import logging
 import time
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import cast
 
-from tercet_core.errors import ManifestError, TercetError
+from tercet_core.constraint import Lexicon
+from tercet_core.errors import ManifestError, TercetError, UnsupportedModelError
 from tercet_core.metrics.weights import Fault
 from tercet_core.model_files import fetch_model, weight_files
 from tercet_core.settings import ModelSettings, WorkerSettings
@@ -36,12 +39,14 @@ class Model:
     weight_bytes: int
     resident: bool
     """Whether its weights are in memory at start-up."""
+    lexicon: Lexicon | None = None
 
 
 def load_models(settings: WorkerSettings, report: Callable[[Fault], None] = lambda _: None) -> list[Model]:
     """Everything that can be refused is checked before any weights are downloaded."""
     loader = find_backend(settings.backend)
-    shapes = [read_shape(fetch_model(model, weights=False)) for model in settings.models]
+    folders = [fetch_model(model, weights=False) for model in settings.models]
+    shapes = [read_shape(folder) for folder in folders]
     plan = plan_memory(settings, shapes)
     require_memory(plan.total_bytes)
     swapping, folder = None, settings.packed_dir and settings.packed_dir / "packed"
@@ -49,13 +54,30 @@ def load_models(settings: WorkerSettings, report: Callable[[Fault], None] = lamb
         if folder is None:
             raise ManifestError("invalid settings: weight_bytes needs packed_dir")
         swapping = partial(Swapping, folder, report=report)
+    lexicons = _lexicons(folders, shapes) if settings.role == "decode" else [None] * len(folders)
     models = [
-        _load(settings, model, shape, memory, loader, swapping)
-        for model, shape, memory in zip(settings.models, shapes, plan.models, strict=True)
+        _load(settings, model, shape, memory, loader, swapping, lexicon)
+        for model, shape, memory, lexicon in zip(settings.models, shapes, plan.models, lexicons, strict=True)
     ]
     if folder:
         sweep(folder)
     return _load_first(models, plan.weight_bytes) if swapping else models
+
+
+def _lexicons(folders: list[Path], shapes: list[ModelShape]) -> list[Lexicon | None]:
+    """Made now, since later it would stall every stream. Models with one tokenizer share one."""
+    made: dict[tuple[bytes, int], Lexicon] = {}
+
+    def lexicon(folder: Path, shape: ModelShape) -> Lexicon | None:
+        try:
+            key = hashlib.sha256((folder / "tokenizer.json").read_bytes()).digest(), shape.vocabulary_size
+            made[key] = made.get(key) or Lexicon(folder, shape.vocabulary_size)
+        except (OSError, UnsupportedModelError) as error:
+            log.warning("requests with tools or a schema will be refused: %s", error)
+            return None
+        return made[key]
+
+    return list(map(lexicon, folders, shapes))
 
 
 def _load_first(models: list[Model], room: int) -> list[Model]:
@@ -76,6 +98,7 @@ def _load(
     memory: ModelMemory,
     loader: Loader,
     swapping: Callable[[bytes], Swapping] | None,
+    lexicon: Lexicon | None,
 ) -> Model:
     """With `swapping`, its weights are unloaded again."""
     folder = fetch_model(model, weights=True)
@@ -116,6 +139,7 @@ def _load(
         kv_heads=shape.kv_heads,
         head_size=shape.head_size,
         kv_formats=preferences(backend.kv_format, int8=int8),
+        grammars=lexicon is not None,
     )
     log.info("loaded %s on %s with %d KV pages", model.name, backend.description, memory.pages)
-    return Model(info, backend, memory.pages, token_seconds, memory.weight_bytes, resident=not swapping)
+    return Model(info, backend, memory.pages, token_seconds, memory.weight_bytes, not swapping, lexicon)

@@ -3,6 +3,7 @@
 A page is free, held by one or more sequences, or cached: held by nobody, but still findable by its key until
 its room is needed. Only full pages have keys, and a page with a key is never written again. With a tier
 below, a cached page is unsaved at first, and can be evicted only once it has been copied there.
+Cached pages that are kept, for a sequence that will soon be back, go after all others.
 """
 
 from collections import Counter, OrderedDict
@@ -22,6 +23,9 @@ class PagePool:
         self._spare: OrderedDict[int, None] = OrderedDict()
         self._unsaved: OrderedDict[int, None] = OrderedDict()
         self._released = self._unsaved if saves else self._spare
+        # The newest goes first, since its sequence is likely to be the last back.
+        self._kept: OrderedDict[int, None] = OrderedDict()
+        self._saves = saves
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
 
@@ -34,7 +38,7 @@ class PagePool:
 
     @property
     def cached(self) -> int:
-        return len(self._spare) + len(self._unsaved)
+        return len(self._spare) + len(self._unsaved) + len(self._kept)
 
     @property
     def available(self) -> int:
@@ -44,12 +48,13 @@ class PagePool:
     @property
     def ready(self) -> int:
         """Those of the available pages that can be allocated now."""
-        return len(self._free) + len(self._spare)
+        return len(self._free) + len(self._spare) + (0 if self._saves else len(self._kept))
 
     def keys(self) -> list[bytes]:
         """Most recently used first."""
         held = [page for page in self._holders if page in self._key_of]
-        return [self._key_of[page] for page in (*held, *reversed(self._unsaved), *reversed(self._spare))]
+        cached = (*self._kept, *reversed(self._unsaved), *reversed(self._spare))
+        return [self._key_of[page] for page in (*held, *cached)]
 
     def find(self, keys: Iterable[bytes]) -> list[int]:
         """The pages of the leading keys that are here. Valid until the next `allocate`, unless held."""
@@ -65,12 +70,11 @@ class PagePool:
         return sum(page not in self._holders for page in pages)
 
     def ready_cost(self, pages: Iterable[int]) -> int:
-        return sum(page in self._spare for page in pages)
+        return sum(page in self._spare if self._saves else page not in self._holders for page in pages)
 
     def hold(self, pages: Iterable[int]) -> None:
         for page in pages:
-            self._spare.pop(page, None)
-            self._unsaved.pop(page, None)
+            self._unlist(page)
             self._holders[page] += 1
 
     def allocate(self) -> int:
@@ -78,7 +82,7 @@ class PagePool:
         if self._free:
             page = self._free.pop()
         else:
-            page, _ = self._spare.popitem(last=False)
+            page, _ = self._spare.popitem(last=False) if self._spare else self._kept.popitem()
             del self._page_of[key := self._key_of.pop(page)]
             self._changed(key)
         self._holders[page] = 1
@@ -102,16 +106,32 @@ class PagePool:
                 else:
                     self._free.append(page)
 
+    def keep(self, keys: Iterable[bytes]) -> None:
+        """Lasts until the page is held, saved or let go."""
+        for page in self._cached_pages(keys):
+            self._unlist(page)
+            self._kept[page] = None
+
+    def let_go(self, keys: Iterable[bytes], *, first: bool) -> None:
+        """They become the next to be saved, if `first`, or else as if just released."""
+        pages = self._cached_pages(keys)
+        for page in pages if first else reversed(pages):
+            if page in self._kept:
+                self._released[page] = self._kept.pop(page)
+            if first and page in self._unsaved:
+                self._unsaved.move_to_end(page, last=False)
+
     def oldest_unsaved(self) -> tuple[int, bytes] | None:
-        page = next(iter(self._unsaved), None)
+        page = next(iter(self._unsaved) if self._unsaved or not self._saves else reversed(self._kept), None)
         return None if page is None else (page, self._key_of[page])
 
     def saved(self, page: int) -> None:
-        self._spare[page] = self._unsaved.pop(page)
+        self._unlist(page)
+        self._spare[page] = None
 
     def check(self, held: Iterable[int]) -> None:
         """Raise unless every page is accounted for, given every sequence's pages."""
-        cached = [*self._spare, *self._unsaved]
+        cached = [*self._spare, *self._unsaved, *self._kept]
         if self._holders != Counter(held):
             raise AssertionError("the pages held are not those of the sequences")
         if sorted([*self._free, *cached, *self._holders]) != list(range(self.size)):
@@ -120,3 +140,11 @@ class PagePool:
             raise AssertionError("keys and pages disagree")
         if set(cached) - self._key_of.keys() or self._key_of.keys() & set(self._free):
             raise AssertionError("a cached page has no key, or a free page has one")
+
+    def _cached_pages(self, keys: Iterable[bytes]) -> list[int]:
+        pages = (self._page_of.get(key) for key in keys)
+        return [page for page in pages if page is not None and page not in self._holders]
+
+    def _unlist(self, page: int) -> None:
+        for pages in (self._spare, self._unsaved, self._kept):
+            pages.pop(page, None)

@@ -8,6 +8,7 @@ How much a step should hold is for the pacer to say. No choice of its can change
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tercet_core.constraint import GrammarError
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_workers.backends.base import Row, Sampled
 from tercet_workers.cost import Work
@@ -83,6 +84,11 @@ class Scheduler:
             elif kept < len(samples) and sample.token == row.tokens[len(tokens) - 1]:
                 continue  # The draft was right, so the next sample follows the true tokens too.
             break
+        if kept and sequence.constraint and stage is Stage.RUNNING:
+            try:
+                sequence.constraint.follow(tokens[-kept:])
+            except GrammarError as error:
+                stage, sequence.complaint = Stage.CORNERED, str(error)
         if sequence.folded:
             self._fold_seconds = now - self._fold_began
         self.places.computed(sequence, row.end - len(samples) + kept, now)
@@ -124,6 +130,9 @@ class Scheduler:
         for sequence, draft in self._pacer.drafts(streams, self._limits.sequences - len(streams), now):
             row, spare = step.rows[sequence], max(0, pool.ready - len(self.places.active) + 1)
             draft = draft[: (len(sequence.pages) + spare) * PAGE_TOKENS - row.end]
+            if sequence.constraint:
+                masks = sequence.constraint.ahead(draft)
+                draft, row.masks = draft[: len(masks)], [*row.masks, *masks]
             row.tokens = sequence.tokens + draft
             row.end += len(draft)
             row.samples += len(draft)
@@ -150,12 +159,14 @@ class Scheduler:
 
     def _add_row(self, step: Step, sequence: Sequence, count: int) -> None:
         if count:
+            samples = sequence.generates and count == sequence.pending
             step.rows[sequence] = Row(
                 tokens=sequence.tokens,
                 start=sequence.computed,
                 end=sequence.computed + count,
                 pages=sequence.pages,
-                samples=int(sequence.generates and count == sequence.pending),
+                samples=int(samples),
                 sampling=sequence.sampling,
                 prompt_length=sequence.prompt_length,
+                masks=[sequence.constraint.mask] if samples and sequence.constraint else (),
             )

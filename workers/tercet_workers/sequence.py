@@ -4,6 +4,7 @@ from array import array
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from tercet_core.constraint import Constraint
 from tercet_proto.keys import PAGE_TOKENS, page_keys
 from tercet_workers.backends.base import Sampling
 from tercet_workers.lookup import Lookup
@@ -21,6 +22,8 @@ class Stage(Enum):
     """It ended with a stop token."""
     EXHAUSTED = auto()
     """It ended at its token limit."""
+    CORNERED = auto()
+    """Its grammar cannot go on, for the reason in `complaint`."""
     REMOVED = auto()
 
 
@@ -39,6 +42,8 @@ class Sequence:
     """How many of its first pages a peer is thought to have."""
     tpot_seconds: float = DEFAULT_TPOT_SECONDS
     flex: bool = False
+    constraint: Constraint | None = None
+    """It has followed all of `tokens`."""
 
     stage: Stage = Stage.WAITING
     pages: list[int] = field(default_factory=list)
@@ -59,6 +64,7 @@ class Sequence:
     setbacks: int = 0
     """The furthest page that the tiers lost while it was folded, and how often they lost no later one."""
     lookup: Lookup | None = None
+    complaint: str = ""
     _keys: list[bytes] = field(default_factory=list)
 
     @property

@@ -6,11 +6,13 @@ up the engine.
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
 
 from tercet_proto.transport import HEARTBEAT_SECONDS
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.generation import Generation
 from tercet_workers.messages import RefusalError
+from tercet_workers.pause import Pause
 from tercet_workers.worker import Worker
 
 
@@ -18,6 +20,7 @@ class Session:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._generations: dict[int, Generation] = {}
+        self._pauses: dict[int, Pause] = {}
         self._events: list[pb.Event] = []
         self._news = asyncio.Event()
         self._ending = False
@@ -52,6 +55,8 @@ class Session:
         for number, generation in list(self._generations.items()):
             generation.cancel()
             self._emit(pb.Event(id=number, failure=failure))
+        while self._pauses:
+            self._pauses.popitem()[1].cancel()
         self._news.set()
 
     async def _beat(self) -> None:
@@ -64,9 +69,16 @@ class Session:
         async for command in commands:
             for start in command.starts:
                 self._start(start)
+            for pause in command.pauses:
+                self._pause(pause)
             for number in command.cancels:
-                if generation := self._generations.pop(number, None):
-                    generation.cancel()
+                if cancelled := self._generations.pop(number, None) or self._pauses.pop(number, None):
+                    cancelled.cancel()
+
+    def _pause(self, pause: pb.Pause) -> None:
+        if pause.id not in self._pauses:
+            with suppress(RefusalError):
+                self._pauses[pause.id] = Pause(pause, self._worker.decoder(pause.model), self._worker.peers)
 
     def _start(self, start: pb.Start) -> None:
         if start.id in self._generations:

@@ -41,13 +41,18 @@ class Supply:
         *,
         arrived: Callable[[], None] = lambda: None,
         handed_over: Callable[[], None] = lambda: None,
+        counted: bool = True,
     ) -> None:
-        """`arrived` hears of each page, and `handed_over` that nothing more is wanted of prefill."""
+        """`arrived` hears of each page, and `handed_over` that nothing more is wanted of prefill.
+
+        Unless it is `counted`, what it finds is no cache hit.
+        """
         self.cached_tokens = 0
         """Those that nobody computed for this sequence."""
         self.transferred: set[int] = set()
         """The numbers of the pages that prefill sent."""
         self.admissions = 0
+        self._counted = counted
         self._sequence = sequence
         self._engine = engine
         self._peers = peers
@@ -132,6 +137,6 @@ class Supply:
         self._arrived()
 
     def _count(self, tokens: int) -> None:
-        if self.admissions == 1:
+        if self._counted and self.admissions == 1:
             self.cached_tokens += tokens
             self._engine.metrics.cached_tokens.inc(tokens)

@@ -8,6 +8,7 @@ from typing import Literal, get_args
 from prometheus_client import Counter, Gauge, Histogram
 
 from tercet_core.metrics import TOKEN_BUCKETS, WAIT_BUCKETS, Pages, new_registry
+from tercet_core.metrics.agents import AgentMetrics
 from tercet_core.metrics.tokens import TokenCounts, TokenGaps, TokenTotals
 from tercet_core.settings import WORKER_ROLES
 
@@ -64,6 +65,7 @@ class GatewayMetrics:
     def __init__(self) -> None:
         self.registry = new_registry()
         self.pages: Pages = {}
+        self.agents = AgentMetrics(self.registry)
         self._requests: dict[tuple[str, Operation, bool], RequestMetrics] = {}
         gen_ai = ("gen_ai_operation_name", "gen_ai_provider_name", "gen_ai_request_model")
         self._duration = self._histogram(

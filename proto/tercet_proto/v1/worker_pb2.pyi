@@ -145,6 +145,7 @@ class ModelInfo(_message.Message):
     HEAD_SIZE_FIELD_NUMBER: _builtins.int
     KV_FORMATS_FIELD_NUMBER: _builtins.int
     MAX_FLEX_TOKENS_FIELD_NUMBER: _builtins.int
+    GRAMMARS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """What clients send as "model"."""
     source: _builtins.str
@@ -160,6 +161,8 @@ class ModelInfo(_message.Message):
     head_size: _builtins.int
     max_flex_tokens: _builtins.int
     """The same limit as `max_tokens` for a flex sequence, if it is higher."""
+    grammars: _builtins.bool
+    """It honours `Start.grammar`. A gateway sends none to a worker that does not say so."""
     @_builtins.property
     def kv_formats(self) -> _containers.RepeatedScalarFieldContainer[Global___KvFormat.ValueType]:
         """The formats that it can send and receive, first the one that it holds."""
@@ -178,10 +181,11 @@ class ModelInfo(_message.Message):
         head_size: _builtins.int = ...,
         kv_formats: _abc.Iterable[Global___KvFormat.ValueType] | None = ...,
         max_flex_tokens: _builtins.int = ...,
+        grammars: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "head_size", b"head_size", "kv_formats", b"kv_formats", "kv_heads", b"kv_heads", "layers", b"layers", "max_flex_tokens", b"max_flex_tokens", "max_tokens", b"max_tokens", "name", b"name", "revision", b"revision", "source", b"source", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "grammars", b"grammars", "head_size", b"head_size", "kv_formats", b"kv_formats", "kv_heads", b"kv_heads", "layers", b"layers", "max_flex_tokens", b"max_flex_tokens", "max_tokens", b"max_tokens", "name", b"name", "revision", b"revision", "source", b"source", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -193,27 +197,69 @@ class Command(_message.Message):
 
     STARTS_FIELD_NUMBER: _builtins.int
     CANCELS_FIELD_NUMBER: _builtins.int
+    PAUSES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def starts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Start]:
-        """Starts are applied before cancels."""
+        """Starts and pauses are applied before cancels."""
 
     @_builtins.property
     def cancels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Sequences to drop. No further event is owed for them. Unknown ids are ignored."""
+        """Sequences to drop, and pauses to end. No further event is owed for them. Unknown ids are ignored."""
 
+    @_builtins.property
+    def pauses(self) -> _containers.RepeatedCompositeFieldContainer[Global___Pause]: ...
     def __init__(
         self,
         *,
         starts: _abc.Iterable[Global___Start] | None = ...,
         cancels: _abc.Iterable[_builtins.int] | None = ...,
+        pauses: _abc.Iterable[Global___Pause] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancels", b"cancels", "starts", b"starts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancels", b"cancels", "pauses", b"pauses", "starts", b"starts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Command: _TypeAlias = Command  # noqa: Y015
+
+@_typing.final
+class Pause(_message.Message):
+    """A sequence has ended to call a tool, and another will begin with its tokens. A hint, which gets no event.
+    It lasts until it is cancelled or the session ends.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    """From the same series as those of starts."""
+    model: _builtins.str
+    tenant: _builtins.str
+    seconds: _builtins.float
+    """How long it is likely to last."""
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        model: _builtins.str = ...,
+        tenant: _builtins.str = ...,
+        tokens: _abc.Iterable[_builtins.int] | None = ...,
+        seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "model", b"model", "seconds", b"seconds", "tenant", b"tenant", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pause: _TypeAlias = Pause  # noqa: Y015
 
 @_typing.final
 class Start(_message.Message):
@@ -231,6 +277,7 @@ class Start(_message.Message):
     TPOT_SECONDS_FIELD_NUMBER: _builtins.int
     FLEX_FIELD_NUMBER: _builtins.int
     SOURCE_FIELD_NUMBER: _builtins.int
+    GRAMMAR_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Chosen by the gateway, and never used twice in a session."""
     model: _builtins.str
@@ -243,6 +290,10 @@ class Start(_message.Message):
     """The mean time per output token to aim for. A hint for scheduling, which changes no token. 0: none."""
     flex: _builtins.bool
     """It gets only the time and pages that other sequences leave."""
+    grammar: _builtins.str
+    """What the output must fit, from its first token, in llguidance's Lark syntax. Empty: anything.
+    A stop token is allowed exactly where the grammar is satisfied.
+    """
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -278,10 +329,11 @@ class Start(_message.Message):
         tpot_seconds: _builtins.float = ...,
         flex: _builtins.bool = ...,
         source: Global___Source | None = ...,
+        grammar: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["prefill", b"prefill", "sampling", b"sampling", "source", b"source"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["flex", b"flex", "id", b"id", "max_tokens", b"max_tokens", "model", b"model", "output", b"output", "prefill", b"prefill", "prompt", b"prompt", "sampling", b"sampling", "source", b"source", "stop_tokens", b"stop_tokens", "tenant", b"tenant", "tpot_seconds", b"tpot_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["flex", b"flex", "grammar", b"grammar", "id", b"id", "max_tokens", b"max_tokens", "model", b"model", "output", b"output", "prefill", b"prefill", "prompt", b"prompt", "sampling", b"sampling", "source", b"source", "stop_tokens", b"stop_tokens", "tenant", b"tenant", "tpot_seconds", b"tpot_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
