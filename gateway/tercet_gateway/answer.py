@@ -15,8 +15,10 @@ from tercet_core.metrics.gateway import RequestMetrics
 from tercet_gateway.dispatch import Dispatcher
 from tercet_gateway.errors import RequestError
 from tercet_gateway.generation import Generation
+from tercet_gateway.reading import Reading
 from tercet_gateway.request import Finish, Logprobs, Request
 from tercet_gateway.text.output import Output, ScoredToken
+from tercet_gateway.text.splitter import Aside, CallPart
 
 
 @dataclass(slots=True)
@@ -27,6 +29,9 @@ class Delta:
     parts: list[str] = field(default_factory=list)
     scored: list[ScoredToken] = field(default_factory=list)
     finish: Finish | None = None
+    reasoning: str = ""
+    """It comes before the text, and `calls` after."""
+    calls: list[CallPart] = field(default_factory=list)
 
     @property
     def text(self) -> str:
@@ -37,6 +42,7 @@ class Usage(NamedTuple):
     prompt_tokens: int
     cached_tokens: int
     output_tokens: int
+    reasoning_tokens: int = 0
 
 
 class Timings(NamedTuple):
@@ -49,15 +55,10 @@ class Timings(NamedTuple):
 
 class Answer:
     def __init__(
-        self,
-        requests: Sequence[Request],
-        n: int,
-        new_output: Callable[[], Output],
-        dispatcher: Dispatcher,
-        metrics: RequestMetrics,
-        arrived: float,
+        self, reading: Reading, n: int, dispatcher: Dispatcher, metrics: RequestMetrics, arrived: float
     ) -> None:
         """`n` choices for each request, numbered through."""
+        requests, new_output, self.warnings = reading
         self.metrics = metrics
         self.error: RequestError | None = None
         self.active = False
@@ -128,6 +129,7 @@ class Answer:
             prompt_tokens=sum(len(generation.request.prompt) for generation in read),
             cached_tokens=sum(generation.report.cached_tokens for generation in read if generation.report),
             output_tokens=sum(choice.output.tokens for choice in self.choices),
+            reasoning_tokens=sum(choice.output.reasoning_tokens for choice in self.choices),
         )
 
     def timings(self) -> Timings:
@@ -156,6 +158,13 @@ class Answer:
             self._unfinished -= 1
             if not self._unfinished:
                 self._ended.set()
+
+    def add_aside(self, choice: "Choice", aside: Aside) -> None:
+        self.active = True
+        delta = self._deltas.setdefault(choice.index, Delta(choice.index))
+        delta.reasoning += aside.reasoning
+        delta.calls += aside.calls
+        self._news.set()
 
     def _take(self) -> list[Delta]:
         self._news.clear()
@@ -219,7 +228,9 @@ class Choice:
             self.last_at = now
         if output.finish:
             self.generation.cancel()  # The worker knows nothing of stop strings.
-        if text or output.finish:
+        if output.aside:
+            self._answer.add_aside(self, output.aside)
+        if text or output.finish or output.aside:
             self._answer.add(self, text, output.take_scored() if output.scored else (), output.finish)
 
     def failed(self, error: RequestError) -> None:

@@ -11,7 +11,7 @@ from typing import Protocol
 
 from tercet_core.load import WAKE_WAIT_SECONDS
 from tercet_core.metrics.gateway import GatewayMetrics
-from tercet_gateway.errors import RequestError, too_long
+from tercet_gateway.errors import RequestError, too_long, unsupported
 from tercet_gateway.request import Request
 from tercet_gateway.routing.booking import Booking
 from tercet_gateway.routing.fairness import FairQueue
@@ -148,6 +148,9 @@ class Dispatcher:
                 waiter.placed(Booking(found, request, place.keys, workers), self._fleet.link(found.decode))
             case Obstacle.TOO_LONG:
                 self._refuse(waiter, too_long("the prompt and the output are more than any worker can hold"))
+            case Obstacle.NO_GRAMMARS:
+                message = "no decode worker of this model can apply a grammar, which tools and schemas need"
+                self._refuse(waiter, unsupported(message, "model"))
             case Obstacle.NO_WORKER if place.deadline is None:
                 seconds = WAKE_WAIT_SECONDS if self.wakes else WORKER_WAIT_SECONDS
                 loop = asyncio.get_running_loop()

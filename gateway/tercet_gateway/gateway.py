@@ -2,52 +2,24 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from functools import partial
 
-from tercet_core.metrics.gateway import GatewayMetrics, Operation
+from tercet_core.metrics.gateway import GatewayMetrics
 from tercet_core.settings import WORKER_ROLES, Engine, GatewaySettings, ServiceWorkers, StaticWorkers
 from tercet_gateway.answer import Answer
-from tercet_gateway.catalog import Catalog, Model
+from tercet_gateway.catalog import Catalog
 from tercet_gateway.dispatch import Dispatcher
-from tercet_gateway.errors import RequestError, invalid, shutting_down, too_long
+from tercet_gateway.errors import RequestError, shutting_down
+from tercet_gateway.generation import Generation
 from tercet_gateway.keys import Keys
 from tercet_gateway.load import LoadMeter
-from tercet_gateway.request import Request, Sampling
-from tercet_gateway.rescue import Reader, Reading, rescue_while_any
-from tercet_gateway.text.model import Prompt, characters
-from tercet_gateway.text.output import Output
-from tercet_gateway.text.template import Message
+from tercet_gateway.question import Question
+from tercet_gateway.reading import read
+from tercet_gateway.rescue import Reader, rescue_while_any
 from tercet_gateway.workers.discovery import ApiServer, follow_services
 from tercet_gateway.workers.fleet import Endpoint, Fleet
-
-_INLINE_CHARACTERS = 2000
-"""Longer prompts are tokenised in a thread, so that streams flow on."""
-_MESSAGE_CHARACTERS = 100
-"""What rendering one message costs, in the same measure."""
-
-
-@dataclass(frozen=True, slots=True)
-class Question:
-    """What a client asks, in no API's words. It has either `messages` or `prompts`."""
-
-    model: str
-    sampling: Sampling
-    messages: Sequence[Message] = ()
-    prompts: Sequence[Prompt] = ()
-    n: int = 1
-    max_tokens: int | None = None
-    default_max_tokens: int | None = None
-    """Applies without `max_tokens`, and unlike it shrinks to fit the context."""
-    stops: Sequence[str] = ()
-    ignore_eos: bool = False
-    flex: bool = False
-
-    @property
-    def operation(self) -> Operation:
-        return "chat" if self.messages else "text_completion"
 
 
 class Gateway:
@@ -98,7 +70,7 @@ class Gateway:
         outcome = "internal_error"
         try:
             answer = await self._prepare(question, tenant, arrived)
-            self._answers[answer] = partial(_read, question, tenant, self.settings.tpot_slo_seconds)
+            self._answers[answer] = partial(read, question, tenant, self.settings.tpot_slo_seconds)
             if self._rescuing.done():
                 self._rescuing = self._start_rescuing()
             try:
@@ -121,6 +93,13 @@ class Gateway:
                 time.monotonic() - arrived
             )
 
+    def pause(self, ended: Generation, seconds: float) -> Callable[[], None]:
+        """Tell its worker that it will go on in about so long. Call the result when the wait is over."""
+        worker, request = ended.worker, ended.request
+        if worker is None or worker not in self._fleet.available:
+            return lambda: None
+        return self._fleet.link(worker).pause(request, [*request.prompt, *ended.output[:-1]], seconds)
+
     def abort_answers(self, older_than: float) -> None:
         now = time.monotonic()
         for answer in self._answers:
@@ -137,11 +116,10 @@ class Gateway:
         await self._fleet.close()
 
     async def _prepare(self, question: Question, tenant: str, arrived: float) -> Answer:
-        """Tokenise and check. What can be refused without a worker is refused here."""
         model = await self.catalog.find(question.model)
-        requests, new_output = await _read(question, tenant, self.settings.tpot_slo_seconds, model)
+        reading = await read(question, tenant, self.settings.tpot_slo_seconds, model)
         metrics = self.metrics.request(model.name, question.operation, flex=question.flex)
-        return Answer(requests, question.n, new_output, self._dispatcher, metrics, arrived)
+        return Answer(reading, question.n, self._dispatcher, metrics, arrived)
 
     def _start_rescuing(self) -> "asyncio.Task[None]":
         return asyncio.create_task(rescue_while_any(self._answers, self.catalog, self._fleet))
@@ -166,59 +144,3 @@ class Gateway:
         self._dispatcher.workers_changed()
         for role in WORKER_ROLES:
             self.metrics.workers.labels(role).set(sum(worker.role == role for worker in workers))
-
-
-async def _read(question: Question, tenant: str, tpot: float | None, model: Model) -> Reading:
-    model.text.require_known(list(question.sampling.logit_bias), "logit_bias")
-    if _size(question) <= _INLINE_CHARACTERS:
-        requests = _requests(question, model, tenant, tpot)
-    else:
-        requests = await asyncio.to_thread(_requests, question, model, tenant, tpot)
-    new_output = partial(Output, model.text.vocabulary, question.stops, continues_text=not question.messages)
-    return Reading(requests, new_output)
-
-
-def _size(question: Question) -> int:
-    size = _MESSAGE_CHARACTERS * len(question.messages) + sum(map(len, question.prompts))
-    return size if size > _INLINE_CHARACTERS else size + characters(question.messages)
-
-
-def _requests(question: Question, model: Model, tenant: str, tpot: float | None) -> list[Request]:
-    text, context = model.text, model.flex_context
-    prompts = (
-        [text.encode_chat(question.messages, context)]
-        if question.messages
-        else (text.encode_prompt(prompt, context) for prompt in question.prompts)
-    )
-    return [
-        Request(
-            model=model.name,
-            origin=model.origin,
-            tenant=tenant,
-            prompt=prompt,
-            sampling=question.sampling,
-            max_tokens=_output_limit(question, len(prompt), model),
-            stop_tokens=frozenset() if question.ignore_eos else text.stop_tokens,
-            tpot_seconds=tpot,
-            flex=question.flex,
-        )
-        for prompt in prompts
-    ]
-
-
-def _output_limit(question: Question, prompt_tokens: int, model: Model) -> int | None:
-    param = "messages" if question.messages else "prompt"
-    if not prompt_tokens:
-        raise invalid("the prompt is empty", param)
-    context = model.flex_context if question.flex else model.context
-    room, needed = context - prompt_tokens, question.max_tokens or 1
-    if room < needed:
-        advice = (
-            '; it would fit with service_tier "flex"' if prompt_tokens + needed <= model.flex_context else ""
-        )
-        raise too_long(
-            f"this model's maximum context length is {context} tokens, but the prompt has {prompt_tokens} "
-            f"and the output needs {question.max_tokens or 'at least 1'}{advice}",
-            param,
-        )
-    return question.max_tokens or (question.default_max_tokens and min(question.default_max_tokens, room))

@@ -1,12 +1,14 @@
 """The request that every HTTP API becomes and every engine serves: token ids in, token ids out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
+from tercet_core.constraint import Lexicon
 from tercet_gateway.errors import RequestError
 
-Finish = Literal["stop", "length"]
+Finish = Literal["stop", "length", "tool_calls"]
+"""Engines know only the first two."""
 
 
 class Origin(NamedTuple):
@@ -33,6 +35,12 @@ class Sampling:
     """Whether the client chose the seed."""
 
 
+class Grammar(NamedTuple):
+    source: str
+    lexicon: Callable[[], Lexicon]
+    """For an engine that leaves the grammar to the gateway. The first call is slow."""
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     """One sequence to generate. With the tokens generated so far, it is all that a worker needs to go on."""
@@ -49,6 +57,7 @@ class Request:
     """The target that its worker schedules for."""
     flex: bool = False
     """It gets what other requests leave."""
+    grammar: Grammar | None = None
     choice: int = 0
     fingerprint: bytes | None = None
     """Of the weights that wrote its first token. No others may go on from there."""

@@ -6,29 +6,20 @@ can begin again, tokenised anew for the model that now has its name.
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from typing import NamedTuple
 
 from tercet_gateway.answer import Answer, Choice
 from tercet_gateway.catalog import Catalog, Model
 from tercet_gateway.errors import RequestError, internal
+from tercet_gateway.reading import Reading
 from tercet_gateway.request import Request
 from tercet_gateway.routing.route import compatible, decoders
-from tercet_gateway.text.output import Output
 from tercet_gateway.workers.fleet import Fleet
 
 log = logging.getLogger(__name__)
 
 _SWEEP_SECONDS = 0.2
-
-
-class Reading(NamedTuple):
-    """A question as one model reads it."""
-
-    requests: Sequence[Request]
-    new_output: Callable[[], Output]
-
 
 Reader = Callable[[Model], Awaitable[Reading]]
 

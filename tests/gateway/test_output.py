@@ -7,6 +7,7 @@ from tokenizers import Tokenizer
 
 from tercet_gateway.request import Logprobs
 from tercet_gateway.text.output import Output
+from tercet_gateway.text.splitter import Layout
 from tercet_gateway.text.stops import StopFinder
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
@@ -31,7 +32,7 @@ def cut(items, sizes):
 
 
 def run(model_text, ids, sizes, stops=(), finish="length", continues_text=False, scoring=True):
-    output = Output(model_text.vocabulary, stops, continues_text=continues_text)
+    output = Output(model_text.vocabulary, stops, None if continues_text else Layout("never"))
     pieces, scored = [], []
     batches = cut(ids, sizes)
     for number, batch in enumerate(batches, 1):
@@ -85,7 +86,7 @@ def test_stops_cut_at_the_first_match_and_hold_back_no_more_than_they_must(text,
             break
         assert not finder.held or any(stop.startswith(finder.held) for stop in stops)
     assert sent + finder.held == text[: first_stop(text, stops)]
-    assert finder.found == (first_stop(text, stops) is not None)
+    assert bool(finder.found) == (first_stop(text, stops) is not None)
 
 
 @seeded

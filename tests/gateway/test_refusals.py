@@ -63,13 +63,15 @@ def test_values_out_of_range(gateway, path):
 
 
 def test_what_would_change_the_answer_is_never_ignored(gateway):
-    unsupported = {
+    only_for_chat = {
         "tools": [{"type": "function", "function": {"name": "look"}}],
         "tool_choice": "required",
-        "functions": [{"name": "look"}],
         "response_format": {"type": "json_object"},
-        "modalities": ["text", "audio"],
         "reasoning_effort": "high",
+    }
+    unsupported = {
+        "functions": [{"name": "look"}],
+        "modalities": ["text", "audio"],
         "web_search_options": {},
         "echo": True,
         "suffix": "x",
@@ -79,7 +81,7 @@ def test_what_would_change_the_answer_is_never_ignored(gateway):
         "continue_final_message": True,
     }
     for path in GOOD:
-        for name, value in unsupported.items():
+        for name, value in (unsupported if path == CHAT else unsupported | only_for_chat).items():
             assert refusal(post(gateway, path, **{name: value})) == (400, "unsupported_parameter", name)
         for name in ("guided_json", "cache_salt", "temprature"):
             assert refusal(post(gateway, path, **{name: 1})) == (400, "unknown_parameter", name)
@@ -136,9 +138,9 @@ def test_a_message_field_that_would_change_the_answer_is_never_ignored(gateway, 
         ([{"role": "user", "content": [{"type": "image_url"}]}], "invalid_value", "messages[0].content"),
         ([{"role": "user", "content": [{"type": "text"}]}], "invalid_value", "messages[0].content"),
         (
-            [{"role": "assistant", "content": None, "tool_calls": [CALL]}],
-            "unsupported_parameter",
-            "messages[0].tool_calls",
+            [{"role": "assistant", "tool_calls": [CALL | {"id": 1}]}],
+            "invalid_value",
+            "messages[0].tool_calls[0].id",
         ),
         ([{"role": "user", "content": "word " * 100}], "context_length_exceeded", "messages"),
         ([{"role": "user", "content": "word " * 1_000_000}], "context_length_exceeded", "messages"),

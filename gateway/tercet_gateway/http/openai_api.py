@@ -12,6 +12,7 @@ from tercet_gateway.http.openai_replies import ChatReply, CompletionReply, Reply
 from tercet_gateway.http.openai_requests import ChatBody, CompletionBody, parse_request
 from tercet_gateway.http.outbox import Outbox
 from tercet_gateway.http.sse import stream_answer
+from tercet_gateway.http.tool_rules import warning_headers
 
 
 class OpenAiApi:
@@ -55,15 +56,15 @@ class OpenAiApi:
         tenant = self._tenant(request)
         body = parse_request(body_kind, await read_object(request))
         question = body.question()
-        if body.service_tier == "auto" and tenant in gateway.settings.flex_tenants:
+        if body.is_flex(by_default=tenant in gateway.settings.flex_tenants):
             question = replace(question, flex=True)
         tier = "flex" if question.flex else None if body.service_tier == "auto" else "default"
         logprobs = question.sampling.top_logprobs is not None
         reply = reply_kind(
             body.model, tier, logprobs=logprobs, include_usage=body.stream_options.include_usage
         )
-        headers = {"X-Request-Id": reply.id}
         async with gateway.answering(question, tenant, arrived) as answer:
+            headers = {"X-Request-Id": reply.id, **warning_headers(answer.warnings)}
             if body.stream:
                 return await stream_answer(request, answer, reply, headers, self._outbox)
             return web.json_response(reply.whole(await answer.whole(), answer), headers=headers, dumps=dumps)

@@ -5,12 +5,15 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from json.encoder import encode_basestring_ascii
 from typing import Any, ClassVar
 
 from tercet_gateway.answer import Answer, Delta
 from tercet_gateway.errors import RequestError
+from tercet_gateway.text.calls import new_call_id
 from tercet_gateway.text.output import ScoredToken
+from tercet_gateway.text.splitter import CallPart
 
 Json = dict[str, Any]
 
@@ -49,7 +52,7 @@ class Reply(ABC):
         """For each choice that has begun, what comes before and after the text in a chunk."""
 
     def whole(self, deltas: Sequence[Delta], answer: Answer) -> Json:
-        choices = [self._choice(delta, self._whole_text(delta.text)) for delta in deltas]
+        choices = [self._choice(delta, self._whole_text(delta)) for delta in deltas]
         return {**self._head, "object": self._OBJECT, "choices": choices, **_totals(answer)}
 
     def events(self, deltas: Sequence[Delta], answer: Answer) -> str:
@@ -59,8 +62,8 @@ class Reply(ABC):
         for delta in deltas:
             if delta.choice not in self._frames:
                 events.append(self._begin(delta.choice))
-            if delta.scored:
-                events.append(self._chunk(Delta(delta.choice, delta.parts, delta.scored)))
+            if delta.scored or delta.reasoning or delta.calls:
+                events.append(self._chunk(replace(delta, finish=None)))
             elif text := delta.text:
                 events.append(self.text_event(delta.choice, text))
             if delta.finish:
@@ -88,7 +91,7 @@ class Reply(ABC):
         return self._wrap(self._choice(Delta(choice), opening)) if opening else ""
 
     def _chunk(self, delta: Delta, **extra: object) -> str:
-        return self._wrap(self._choice(delta, self._chunk_text(delta.text)), **extra)
+        return self._wrap(self._choice(delta, self._chunk_text(delta)), **extra)
 
     def _wrap(self, choice: Json, **extra: object) -> str:
         usage = {"usage": None} if self._include_usage else {}
@@ -103,10 +106,10 @@ class Reply(ABC):
         return None
 
     @abstractmethod
-    def _whole_text(self, text: str) -> Json: ...
+    def _whole_text(self, delta: Delta) -> Json: ...
 
     @abstractmethod
-    def _chunk_text(self, text: str) -> Json: ...
+    def _chunk_text(self, delta: Delta) -> Json: ...
 
     @abstractmethod
     def _scores(self, tokens: Sequence[ScoredToken]) -> Json: ...
@@ -118,31 +121,29 @@ class ChatReply(Reply):
     def _opening(self) -> Json:
         return {"delta": {"role": "assistant", "content": ""}}
 
-    def _whole_text(self, text: str) -> Json:
-        return {"message": {"role": "assistant", "content": text, "refusal": None}}
+    def _whole_text(self, delta: Delta) -> Json:
+        message: Json = {"role": "assistant", "content": delta.text, "refusal": None} | _aside(delta)
+        if delta.calls:
+            message["content"] = delta.text or None
+            for call in message["tool_calls"]:
+                del call["index"]
+        return {"message": message}
 
-    def _chunk_text(self, text: str) -> Json:
-        return {"delta": {"content": text} if text else {}}
+    def _chunk_text(self, delta: Delta) -> Json:
+        return {"delta": ({"content": delta.text} if delta.text else {}) | _aside(delta)}
 
     def _scores(self, tokens: Sequence[ScoredToken]) -> Json:
-        def entry(piece: bytes, logprob: float) -> Json:
-            return {"token": _spelling(piece), "logprob": _finite(logprob), "bytes": list(piece)}
-
-        content = [
-            {**entry(token.piece, token.logprob), "top_logprobs": [entry(*other) for other in token.top]}
-            for token in tokens
-        ]
-        return {"content": content, "refusal": None}
+        return {"content": scores(tokens), "refusal": None}
 
 
 class CompletionReply(Reply):
     _ID_PREFIX, _OBJECT, _CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
-    def _whole_text(self, text: str) -> Json:
-        return {"text": text}
+    def _whole_text(self, delta: Delta) -> Json:
+        return {"text": delta.text}
 
-    def _chunk_text(self, text: str) -> Json:
-        return {"text": text}
+    def _chunk_text(self, delta: Delta) -> Json:
+        return {"text": delta.text}
 
     def _scores(self, tokens: Sequence[ScoredToken]) -> Json:
         return {
@@ -159,13 +160,41 @@ class CompletionReply(Reply):
         }
 
 
+def scores(tokens: Sequence[ScoredToken]) -> list[Json]:
+    def entry(piece: bytes, logprob: float) -> Json:
+        return {"token": _spelling(piece), "logprob": _finite(logprob), "bytes": list(piece)}
+
+    return [
+        {**entry(token.piece, token.logprob), "top_logprobs": [entry(*other) for other in token.top]}
+        for token in tokens
+    ]
+
+
+def _aside(delta: Delta) -> Json:
+    fields = {"reasoning_content": delta.reasoning, "tool_calls": _calls(delta.calls)}
+    return {name: value for name, value in fields.items() if value}
+
+
+def _calls(parts: Sequence[CallPart]) -> list[Json]:
+    """One entry for each call, which has an id and a name if it begins here."""
+    calls: dict[int, Json] = {}
+    for part in parts:
+        call = calls.setdefault(part.number, {"index": part.number, "function": {"arguments": ""}})
+        call["function"]["arguments"] += part.arguments
+        if part.name:
+            call |= {"id": new_call_id(), "type": "function"}
+            call["function"]["name"] = part.name
+    return list(calls.values())
+
+
 def _totals(answer: Answer) -> Json:
-    prompt, cached, output = answer.usage()
+    prompt, cached, output, reasoning = answer.usage()
     usage = {
         "prompt_tokens": prompt,
         "completion_tokens": output,
         "total_tokens": prompt + output,
         "prompt_tokens_details": {"cached_tokens": cached},
+        **({"completion_tokens_details": {"reasoning_tokens": reasoning}} if reasoning else {}),
     }
     return {"usage": usage, "timings": answer.timings()._asdict()}
 

@@ -1,18 +1,18 @@
 """OpenAI's requests. Each parameter is honoured, has no bearing on the answer, or is refused."""
 
-import json
 import secrets
 from typing import Annotated, Any, Literal
 
-import pydantic_core
-from pydantic import BeforeValidator, ConfigDict, FailFast, Field, PlainValidator
+from pydantic import BeforeValidator, FailFast, Field, PlainValidator
 
 from tercet_gateway.errors import invalid, quoted, unsupported
-from tercet_gateway.gateway import Question
-from tercet_gateway.http.body import Body, parse
+from tercet_gateway.http.body import Body, Lenient, Whole, parse_known
+from tercet_gateway.http.chat_tools import ChatTool, ResponseFormat, read_choice, read_tools
+from tercet_gateway.http.tool_rules import MAX_TOOLS
+from tercet_gateway.question import Question
 from tercet_gateway.request import Sampling
 from tercet_gateway.text.model import Prompt
-from tercet_gateway.text.template import Message
+from tercet_gateway.text.template import Message, call_message
 
 MAX_CHOICES = 128
 MAX_MESSAGES = 10_000
@@ -22,29 +22,24 @@ MAX_TOP_LOGPROBS = 20
 MAX_BIASES = 1024
 _DEFAULT_COMPLETION_TOKENS = 16
 
-_WITHOUT_EFFECT = frozenset(
+WITHOUT_EFFECT = frozenset(
     {
         *("user", "safety_identifier", "metadata", "store", "prediction"),
-        *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "parallel_tool_calls"),
+        *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
         "kv_transfer_params",  # It would tell a vLLM server which host to connect to.
     }
 )
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     # Each with the values that ask for nothing, which clients often send by default.
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
     "functions": ([],),
     "function_call": ("none", "auto"),
-    "response_format": ({"type": "text"},),
     "modalities": (["text"],),
     "audio": (),
     "moderation": (),
-    "reasoning_effort": ("none",),
     "verbosity": ("medium",),
     "web_search_options": (),
     "echo": (False,),
     "suffix": ("",),
-    "best_of": (1,),
     # Clients that were written for vLLM send these.
     "add_generation_prompt": (True,),
     "chat_template_kwargs": ({},),
@@ -55,6 +50,13 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "skip_special_tokens": (True,),
     "stop_token_ids": ([],),
     "use_beam_search": (False,),
+}
+_ONLY_FOR_CHAT: dict[str, tuple[object, ...]] = {
+    "tools": ([],),
+    "tool_choice": ("none", "auto"),
+    "parallel_tool_calls": (True, False),
+    "response_format": ({"type": "text"},),
+    "reasoning_effort": ("none",),
 }
 
 
@@ -101,47 +103,25 @@ def _biases(value: object) -> dict[int, float]:
     return {int(token): float(bias) for token, bias in value.items()}
 
 
-def _whole(value: object) -> object:
-    """Some clients' languages write every number with a fraction."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-Whole = Annotated[int, BeforeValidator(_whole)]
 Stop = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
 
 
-class _Lenient(Body):
-    """Clients send replies back as history, with whatever fields their SDK added."""
-
-    model_config = ConfigDict(extra="ignore")
-
-
-class _Function(_Lenient):
+class _Function(Lenient):
     name: str
     arguments: str = "{}"
 
 
-class _ToolCall(_Lenient):
+class _ToolCall(Lenient):
     id: str
     type: Literal["function"] = "function"
     function: _Function
 
-    def for_template(self) -> dict[str, Any]:
-        try:
-            arguments = pydantic_core.from_json(self.function.arguments or "{}")
-        except ValueError:
-            arguments = self.function.arguments
-        return {
-            "id": self.id,
-            "type": self.type,
-            "function": {"name": self.function.name, "arguments": arguments},
-        }
 
-
-class _Message(_Lenient):
+class _Message(Lenient):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[str, PlainValidator(_text)] | None = None
     refusal: str | None = None
+    reasoning_content: str | None = None
     name: str | None = None
     tool_calls: Annotated[list[_ToolCall], FailFast()] = Field(default_factory=list)
     tool_call_id: str | None = None
@@ -161,27 +141,24 @@ class _Message(_Lenient):
         optional = {
             "name": self.name,
             "tool_call_id": self.tool_call_id,
-            "tool_calls": [call.for_template() for call in self.tool_calls],
+            "tool_calls": [
+                call_message(it.id, it.function.name, it.function.arguments) for it in self.tool_calls
+            ],
+            "reasoning_content": self.reasoning_content,
         }
         required = {"role": self.role, "content": self.content or self.refusal or ""}
         return required | {key: value for key, value in optional.items() if value}
 
 
-class _StreamOptions(_Lenient):
+class _StreamOptions(Lenient):
     include_usage: bool = False
 
 
-class Common(Body):
+class Sampled(Body):
+    """What every request for tokens has."""
+
     model: str
     stream: bool = False
-    stream_options: _StreamOptions = _StreamOptions()
-    n: Whole = Field(1, ge=1, le=MAX_CHOICES)
-    max_tokens: Whole | None = Field(None, ge=1)
-    max_completion_tokens: Whole | None = Field(None, ge=1)
-    stop: Annotated[list[Stop], Field(max_length=MAX_STOPS, fail_fast=True), BeforeValidator(_as_list)] = (
-        Field(default_factory=list)
-    )
-    ignore_eos: bool = False
     service_tier: Literal["auto", "default", "flex", "priority", "scale"] = "auto"
     seed: Whole | None = Field(None, ge=-(2**63), lt=2**64)
     temperature: float = Field(1.0, ge=0, le=2)
@@ -193,8 +170,11 @@ class Common(Body):
     repetition_penalty: float = Field(1.0, ge=0.01, le=100)
     logit_bias: Annotated[dict[int, float], PlainValidator(_biases)] = Field(default_factory=dict)
 
-    def _question(self, top_logprobs: int | None, **prompt: Any) -> Question:
-        sampling = Sampling(
+    def is_flex(self, *, by_default: bool) -> bool:
+        return by_default if self.service_tier == "auto" else self.service_tier == "flex"
+
+    def sampling(self, top_logprobs: int | None) -> Sampling:
+        return Sampling(
             seed=secrets.randbits(64) if self.seed is None else self.seed % 2**64,
             seeded=self.seed is not None,
             temperature=self.temperature,
@@ -207,14 +187,26 @@ class Common(Body):
             logit_bias=self.logit_bias,
             top_logprobs=top_logprobs,
         )
+
+
+class Common(Sampled):
+    stream_options: _StreamOptions = _StreamOptions()
+    n: Whole = Field(1, ge=1, le=MAX_CHOICES)
+    max_tokens: Whole | None = Field(None, ge=1)
+    max_completion_tokens: Whole | None = Field(None, ge=1)
+    stop: Annotated[list[Stop], Field(max_length=MAX_STOPS, fail_fast=True), BeforeValidator(_as_list)] = (
+        Field(default_factory=list)
+    )
+    ignore_eos: bool = False
+
+    def _question(self, top_logprobs: int | None, **prompt: Any) -> Question:
         return Question(
             model=self.model,
-            sampling=sampling,
+            sampling=self.sampling(top_logprobs),
             n=self.n,
             max_tokens=self.max_completion_tokens or self.max_tokens,
             stops=self.stop,
             ignore_eos=self.ignore_eos,
-            flex=self.service_tier == "flex",
             **prompt,
         )
 
@@ -223,12 +215,25 @@ class ChatBody(Common):
     messages: list[_Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     logprobs: bool = False
     top_logprobs: Whole = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    tools: list[ChatTool] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: object = "auto"
+    parallel_tool_calls: bool = True
+    response_format: ResponseFormat | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
 
     def question(self) -> Question:
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs needs logprobs to be true", "top_logprobs")
         messages = [message.for_template(f"messages[{i}]") for i, message in enumerate(self.messages)]
-        return self._question(self.top_logprobs if self.logprobs else None, messages=messages)
+        tools = read_tools(self.tools)
+        return self._question(
+            self.top_logprobs if self.logprobs else None,
+            messages=messages,
+            tools=tools,
+            tool_choice=read_choice(self.tool_choice, tools, parallel=self.parallel_tool_calls),
+            schema=self.response_format and self.response_format.wanted(),
+            thinking=self.reasoning_effort and self.reasoning_effort != "none",
+        )
 
 
 class CompletionBody(Common):
@@ -244,21 +249,8 @@ class CompletionBody(Common):
 
 
 def parse_request(kind: type[ChatBody | CompletionBody], fields: dict[str, Any]) -> ChatBody | CompletionBody:
-    kept, known = {}, len(kind.model_fields)
-    for name, value in fields.items():
-        if name == "best_of" and value == fields.get("n"):
-            continue  # The best n of n are all of them.
-        if name in _UNSUPPORTED:
-            _refuse_unless_neutral(name, value)
-        elif name not in _WITHOUT_EFFECT and value is not None:
-            kept[name] = value
-            if len(kept) > known:
-                break  # One is unknown already, and there could be millions more.
-    return parse(kind, kept)
-
-
-def _refuse_unless_neutral(name: str, value: object) -> None:
-    neutral = _UNSUPPORTED[name]
-    if value is not None and value not in neutral:
-        allowed = "".join(f", or send {json.dumps(option)}" for option in neutral[:1])
-        raise unsupported(f"{name} is not supported; leave it out{allowed}", name)
+    # The best n of n are all of them.
+    neutral = _UNSUPPORTED | {"best_of": (1, fields.get("n"))}
+    if kind is ChatBody:
+        return parse_known(ChatBody, fields, WITHOUT_EFFECT, neutral)
+    return parse_known(CompletionBody, fields, WITHOUT_EFFECT, neutral | _ONLY_FOR_CHAT)

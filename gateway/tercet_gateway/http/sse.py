@@ -28,13 +28,19 @@ class EventFormat(Protocol):
     def error_event(self, error: RequestError) -> str: ...
 
 
+def event_response(request: web.Request) -> web.StreamResponse:
+    response = web.StreamResponse(headers=_HEADERS)
+    if request.version < HttpVersion11:
+        response.force_close()  # Nothing else marks the end there, and aiohttp would grant a keep-alive.
+    return response
+
+
 async def stream_answer(
     request: web.Request, answer: Answer, form: EventFormat, headers: Mapping[str, str], outbox: Outbox
 ) -> web.StreamResponse:
     """Raises the answer's error if nothing has been sent yet, and otherwise sends it as the last event."""
-    response = web.StreamResponse(headers={**_HEADERS, **headers})
-    if request.version < HttpVersion11:
-        response.force_close()  # Nothing else marks the end there, and aiohttp would grant a keep-alive.
+    response = event_response(request)
+    response.headers.update(headers)
     keepalive = _Keepalive(answer)
     try:
         while True:

@@ -41,6 +41,7 @@ class Obstacle(Enum):
     NO_ROOM = auto()
     NO_WORKER = auto()
     TOO_LONG = auto()
+    NO_GRAMMARS = auto()
 
 
 def route(
@@ -56,6 +57,8 @@ def route(
     serving = [w for w in workers if compatible(w, request)]
     if not serving:
         return Obstacle.NO_WORKER
+    if request.grammar and not (serving := [w for w in serving if w.models[model].grammars]):
+        return Obstacle.NO_WORKER if avoid else Obstacle.NO_GRAMMARS
     needed = len(request.prompt) + request.max_tokens if request.max_tokens else keys.length + 1
     fitting = [w for w in serving if w.models[model].limit(flex=flex) >= needed]
     if not fitting:

@@ -22,6 +22,7 @@ class ServedModel(NamedTuple):
     pairing: bytes = b""
     """What else a handoff needs equal. Our own workers negotiate everything but the weights."""
     max_flex_tokens: int = 0
+    grammars: bool = True
 
     def limit(self, *, flex: bool) -> int:
         return max(self.max_tokens, self.max_flex_tokens) if flex else self.max_tokens

@@ -1,34 +1,60 @@
 """What the gateway needs of a model's files: tokenizer, chat template and limits. Never weights."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from tercet_core.constraint import Lexicon
 from tercet_core.errors import UnsupportedModelError
 from tercet_core.shape import read_json
 from tercet_gateway.errors import invalid, too_long
+from tercet_gateway.text.calls import END_THINK, THINK, Tool
+from tercet_gateway.text.chat import Chat, Tools
 from tercet_gateway.text.template import ChatTemplate, Message
 from tercet_gateway.text.vocabulary import Vocabulary
 
 Prompt = str | Sequence[int]
 
 
+class ChatPrompt(NamedTuple):
+    tokens: Sequence[int]
+    thinking: bool
+    """The template has opened the model's reasoning for it."""
+
+
 @dataclass(frozen=True, slots=True)
 class ModelText:
     vocabulary: Vocabulary
-    template: ChatTemplate | None
+    chat: Chat | None
     stop_tokens: frozenset[int]
     vocabulary_size: int
     max_context: int
+    lexicon: Callable[[], Lexicon]
 
-    def encode_chat(self, messages: Sequence[Message], context: int) -> list[int]:
-        if self.template is None:
-            raise invalid(
-                "this model has no chat template; use /v1/completions, or set chatTemplate", "model"
-            )
-        self._refuse_huge(characters(messages), context, "messages")
-        return self.vocabulary.encode_chat(self.template.render(self._protected(messages)))
+    @property
+    def thinks(self) -> bool:
+        return bool(self.chat and self.chat.thinks) or self.vocabulary.token_id(END_THINK) is not None
+
+    def encode_chat(
+        self,
+        messages: Sequence[Message],
+        context: int,
+        tools: Sequence[Tool] = (),
+        thinking: bool | None = None,
+    ) -> ChatPrompt:
+        return self._encode(self._chat().render(*self._inputs(messages, tools, context), thinking))
+
+    def encode_after_calls(
+        self, turn: Sequence[Message], context: int, tools: Sequence[Tool], thinking: bool | None
+    ) -> ChatPrompt | None:
+        """What follows the model's own tokens for `turn[0]`, from the end token on. None: that is unclear."""
+        ends = [
+            end for token in self.stop_tokens if (end := self.vocabulary.piece(token).decode(errors="ignore"))
+        ]
+        text = self._chat().render_after_calls(*self._inputs(turn, tools, context), thinking, ends)
+        return None if text is None else self._encode(text)
 
     def encode_prompt(self, prompt: Prompt, context: int) -> Sequence[int]:
         if isinstance(prompt, str):
@@ -49,12 +75,31 @@ class ModelText:
             message = f"this model's maximum context length is {context} tokens"
             raise too_long(f"{message}, but the prompt has {size} characters", param)
 
-    def _protected(self, value: Any) -> Any:
+    def _chat(self) -> Chat:
+        if self.chat is None:
+            raise invalid(
+                "this model has no chat template; use /v1/completions, or set chatTemplate", "model"
+            )
+        return self.chat
+
+    def _inputs(
+        self, messages: Sequence[Message], tools: Sequence[Tool], context: int
+    ) -> tuple[list[Message], Tools]:
+        described = [tool.for_template() for tool in tools]
+        self._refuse_huge(characters(messages) + characters(described), context, "messages")
+        return [self._protected(it, it["role"] == "tool") for it in messages], self._protected(
+            described, True
+        )
+
+    def _encode(self, text: str) -> ChatPrompt:
+        return ChatPrompt(self.vocabulary.encode_chat(text), text.rstrip().endswith(THINK))
+
+    def _protected(self, value: Any, foreign: bool) -> Any:
         if isinstance(value, str):
-            return self.vocabulary.protect(value)
+            return self.vocabulary.protect(value, foreign=foreign)
         if isinstance(value, dict):
-            return {self._protected(key): self._protected(item) for key, item in value.items()}
-        return [self._protected(item) for item in value] if isinstance(value, list) else value
+            return {self._protected(key, foreign): self._protected(it, foreign) for key, it in value.items()}
+        return [self._protected(item, foreign) for item in value] if isinstance(value, list) else value
 
 
 def characters(value: Any) -> int:
@@ -72,8 +117,8 @@ def read_text(folder: Path, owner: str, chat_template: str | None = None) -> Mod
     settings = _optional(folder / "tokenizer_config.json")
     special_tokens = dict(_special_tokens(_optional(folder / "special_tokens_map.json")))
     special_tokens.update(_special_tokens(settings))
-    source = chat_template or _own_template(folder, settings)
-    template = ChatTemplate(source, special_tokens, owner) if source else None
+    sources = [chat_template] if chat_template else _own_templates(folder, settings)
+    chat = Chat(*(ChatTemplate(it, special_tokens, owner) for it in sources)) if sources else None
     if not (folder / "tokenizer.json").is_file():
         raise UnsupportedModelError(f"{owner} has no tokenizer.json")
     vocabulary = Vocabulary(folder / "tokenizer.json")
@@ -82,27 +127,31 @@ def read_text(folder: Path, owner: str, chat_template: str | None = None) -> Mod
     for named in (config, _optional(folder / "generation_config.json")):
         value = named.get("eos_token_id")
         ends += value if isinstance(value, list) else [value]
+    size = _count(config, "vocab_size", owner)
     return ModelText(
         vocabulary=vocabulary,
-        template=template,
+        chat=chat,
         stop_tokens=frozenset(token for token in ends if isinstance(token, int) and token >= 0),
-        vocabulary_size=_count(config, "vocab_size", owner),
+        vocabulary_size=size,
         max_context=_count(config, "max_position_embeddings", owner),
+        lexicon=cache(partial(Lexicon, folder, size)),
     )
 
 
-def _own_template(folder: Path, settings: Mapping[str, Any]) -> str | None:
-    file = folder / "chat_template.jinja"
-    if file.is_file():
-        try:
-            return file.read_text("utf-8-sig")
-        except (OSError, ValueError) as error:
-            raise UnsupportedModelError(f"cannot read {file}: {error}") from None
+def _own_templates(folder: Path, settings: Mapping[str, Any]) -> list[str]:
+    """The usual one, and then the one for tools if there is such."""
     source = settings.get("chat_template")
+    named = {"default": source}
     if isinstance(source, list):
-        named = {item.get("name"): item.get("template") for item in source if isinstance(item, dict)}
-        source = named.get("default")
-    return source if isinstance(source, str) else None
+        named = {str(item.get("name")): item.get("template") for item in source if isinstance(item, dict)}
+    files = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+    for name, path in files.items():
+        if (file := folder / path).is_file():
+            try:
+                named[name] = file.read_text("utf-8-sig")
+            except (OSError, ValueError) as error:
+                raise UnsupportedModelError(f"cannot read {file}: {error}") from None
+    return [text for name in files if (text := named.get(name)) and isinstance(text, str)]
 
 
 def _optional(file: Path) -> dict[str, Any]:

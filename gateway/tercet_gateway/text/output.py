@@ -2,6 +2,7 @@
 
 Bytes of an unfinished character, and text that may begin a stop string, are held back. So the pieces join to
 the same text however the tokens arrive. A token's log probabilities come out with the start of its text.
+Stop strings apply to a chat reply's answer, and not to its reasoning or its calls.
 """
 
 import codecs
@@ -10,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from tercet_gateway.request import Finish, Logprobs
+from tercet_gateway.text.splitter import Aside, Layout, Splitter
 from tercet_gateway.text.stops import StopFinder
 from tercet_gateway.text.vocabulary import Vocabulary
 
@@ -23,21 +25,30 @@ class ScoredToken(NamedTuple):
 
 
 class Output:
-    def __init__(self, vocabulary: Vocabulary, stops: Iterable[str], *, continues_text: bool) -> None:
-        """A completion continues its prompt's text, and keeps a leading space that a chat reply would not."""
+    def __init__(self, vocabulary: Vocabulary, stops: Iterable[str], layout: Layout | None) -> None:
+        """A completion has no layout. It continues its prompt's text, and so keeps a leading space."""
         self.tokens = 0
         """Those taken, up to and including the one that ended the output."""
+        self.reasoning_tokens = 0
         self.finish: Finish | None = None
+        self.aside: Aside | None = None
+        """What the last `feed` brought apart from its text."""
         self.scored: deque[ScoredToken] = deque()
         """Those that wait for `take_scored`."""
         self._vocabulary = vocabulary
         self._unfinished_character = b""
         self._stops = StopFinder(stops)
-        self._strip_space = vocabulary.marks_start and not continues_text
+        self._strip_space = vocabulary.marks_start and layout is not None
+        self._splitter = Splitter(layout) if layout else None
+        self._markers = vocabulary.marker_tokens(layout.markers) if layout else frozenset()
         self._decoded = 0
         self._released = 0
         self._plain = False
         """Whether a token of whole characters would come out as it is."""
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._stops.found or None
 
     def feed(self, tokens: Sequence[int], logprobs: Sequence[Logprobs], finish: Finish | None) -> str:
         """The text that can be sent now."""
@@ -53,24 +64,35 @@ class Output:
                 break
             if logprobs:
                 self._score(token, logprobs[index])
-            if token not in self._vocabulary.special:
+            if token not in self._vocabulary.special or (token in self._markers and self._splits):
                 text += self._take(self._piece(token))
+                self.reasoning_tokens += bool(self._splitter and self._splitter.thinking)
                 if self._stops.found:
                     break
         if finish and not self._stops.found:
-            text += self._take(b"", last=True) + self._stops.held
+            text += self._take(b"", last=True) + self._stops.flush()
         self.finish = "stop" if self._stops.found else finish
+        if splitter := self._splitter:
+            self.aside = splitter.take_aside()
+            if self.finish == "stop" and splitter.calling and not self._stops.found:
+                # vLLM ends a sequence whose grammar has failed as if it were complete.
+                self.finish = "tool_calls" if splitter.calls and not splitter.within_call else "length"
         self._released += len(text)
-        self._plain = not (self._stops.any or self._unfinished_character or self._strip_space or logprobs)
+        held = self._stops.any or self._unfinished_character or self._strip_space
+        self._plain = not (held or logprobs or self._splits or self.aside)
         return text
 
     def take_scored(self) -> Sequence[ScoredToken]:
         """Those of the text that `feed` has returned since the last call."""
         complete = self.finish and not self._stops.found
-        taken = []
-        while self.scored and (complete or self.scored[0].offset < self._released):
+        settled, taken = self._released + (self._splitter.diverted if self._splitter else 0), []
+        while self.scored and (complete or self.scored[0].offset < settled):
             taken.append(self.scored.popleft())
         return taken
+
+    @property
+    def _splits(self) -> bool:
+        return self._splitter is not None and not self._splitter.passive
 
     def _piece(self, token: int) -> bytes:
         piece = self._vocabulary.piece(token)
@@ -84,7 +106,10 @@ class Output:
         text, used = codecs.utf_8_decode(data, "replace", last)
         self._unfinished_character = data[used:]
         self._decoded += len(text)
-        return self._stops.feed(text)
+        if not (splitter := self._splitter) or splitter.passive:
+            return self._stops.feed(text)
+        text = self._stops.feed(splitter.feed(text, last))
+        return text + self._stops.flush() if splitter.calling else text
 
     def _score(self, token: int, logprobs: Logprobs) -> None:
         piece = self._vocabulary.piece

@@ -12,7 +12,8 @@ class StopFinder:
         self.any = bool(self._stops)
         self.held = ""
         """Text that may yet turn out to begin a stop string."""
-        self.found = False
+        self.found = ""
+        """The stop string that has ended the text."""
 
     def feed(self, piece: str) -> str:
         """The text that is now known to come before any stop string."""
@@ -21,11 +22,17 @@ class StopFinder:
             return text
         matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
         if matches:
-            self.found, self.held = True, ""
-            return text[: min(matches)[1]]
+            end, start = min(matches)
+            self.found, self.held = text[start:end], ""
+            return text[:start]
         safe = next((start for start in range(len(text)) if self._may_begin(text, start)), len(text))
         self.held = text[safe:]
         return text[:safe]
+
+    def flush(self) -> str:
+        """The text has ended, so what was held begins no stop string."""
+        held, self.held = self.held, ""
+        return held
 
     def _may_begin(self, text: str, start: int) -> bool:
         return text[start] in self._initials and any(stop.startswith(text[start:]) for stop in self._stops)

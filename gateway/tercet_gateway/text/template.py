@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
+import pydantic_core
 from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Node
 from jinja2.parser import Parser
@@ -16,9 +17,21 @@ from tercet_core.errors import UnsupportedModelError
 from tercet_gateway.errors import invalid, unsupported
 
 Message = Mapping[str, Any]
-"""As templates expect it: `role`, `content` as a string, and perhaps `name`, `tool_calls`, `tool_call_id`."""
+"""As templates expect it: `role`, and `content` as a string.
+
+It may have `name`, `reasoning_content`, `tool_call_id`, and `tool_calls` whose arguments are parsed.
+"""
 
 _PROBE = secrets.token_hex(8)
+
+
+def call_message(call_id: str, name: str, arguments: str) -> dict[str, Any]:
+    """An entry of `tool_calls`. Arguments that were cut short stay a string."""
+    try:
+        parsed = pydantic_core.from_json(arguments or "{}", allow_inf_nan=False)
+    except ValueError:
+        parsed = arguments
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": parsed}}
 
 
 class _GenerationTag(Extension):
@@ -64,29 +77,33 @@ class ChatTemplate:
             self._template = compile_template(source)
         except ValueError as error:
             raise UnsupportedModelError(f"the chat template of {owner} {error}") from None
+        self.source = source
         self._special_tokens = special_tokens
         self._knows_developer = "'developer'" in source or '"developer"' in source
 
-    def render(self, messages: Sequence[Message]) -> str:
+    def render(
+        self, messages: Sequence[Message], tools: Sequence[object] = (), thinking: bool | None = None
+    ) -> str:
         """The prompt for the assistant's next turn. What the template would leave out is refused."""
         if not self._knows_developer:
             messages = [{**m, "role": "system"} if m["role"] == "developer" else m for m in messages]
-        self._refuse_dropped(messages)
-        return self._render(messages)
+        options = {"tools": tools or None} | ({} if thinking is None else {"enable_thinking": thinking})
+        self._refuse_dropped(messages, options)
+        return self._render(messages, options)
 
-    def _render(self, messages: Sequence[Message]) -> str:
+    def _render(self, messages: Sequence[Message], options: Mapping[str, object]) -> str:
         try:
             return self._template.render(
                 messages=messages,
-                tools=None,
                 documents=None,
                 add_generation_prompt=True,
+                **options,
                 **self._special_tokens,
             )
         except Exception as error:  # A template is a program, and can fail in any way.
             raise invalid(f"the model's chat template refuses these messages: {error}", "messages") from None
 
-    def _refuse_dropped(self, messages: Sequence[Message]) -> None:
+    def _refuse_dropped(self, messages: Sequence[Message], options: Mapping[str, object]) -> None:
         """Templates may trim or rewrite text, so this renders stand-ins and looks for those."""
         labels: dict[str, str] = {}
 
@@ -105,7 +122,7 @@ class ChatTemplate:
                     {**call, "function": {**call["function"], "name": name}} for call in calls
                 ]
             probes.append(probe)
-        rendered = set(self._render(probes).split(_PROBE))
+        rendered = set(self._render(probes, options).split(_PROBE))
         for param, what in labels.items():
             if param not in rendered:
                 raise unsupported(f"the model's chat template would leave out {what}", param)

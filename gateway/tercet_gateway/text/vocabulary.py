@@ -4,6 +4,7 @@ import json
 import os
 import re
 import secrets
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -56,8 +57,16 @@ class Vocabulary:
         added = tokenizer.get_added_tokens_decoder()
         self._added = {number: token.content for number, token in added.items()}
         self.special = frozenset(number for number, token in added.items() if token.special)
-        controls = [re.escape(self._added[number]) for number in self.special]
-        self._controls = re.compile("|".join(controls) or "(?!)")
+        self._controls = _any_of(self._added[number] for number in self.special)
+        self._markup = _any_of(text for text in self._added.values() if len(text) > 1 and text.strip())
+        # llguidance matches these by their ids alone, and never as text.
+        self._markers = {
+            text: number
+            for number, text in self._added.items()
+            if number in self.special or (text.startswith("<") and text.endswith(">"))
+        }
+        self._marker_pattern = _any_of(self._markers)
+        self._marker_tokens: dict[tuple[str, ...], frozenset[int]] = {}
         self._pieces: dict[int, bytes] = {}
         self.texts: dict[int, str] = {}
         """For the tokens that `piece` has seen, if they are whole characters and not special."""
@@ -74,9 +83,24 @@ class Vocabulary:
         doubled = len(ids) > 1 and ids[0] == ids[1] and ids[0] in self.special
         return ids[1:] if doubled and not text.startswith(self._added[ids[0]] * 2) else ids
 
-    def protect(self, text: str) -> str:
-        """Mark a message's text so that `encode_chat` reads no control token in it."""
-        return self._controls.sub(lambda match: match[0][0] + _SEAM + self.protect(match[0][1:]), text)
+    def protect(self, text: str, *, foreign: bool = False) -> str:
+        """Mark a message's text so that `encode_chat` reads no control token in it.
+
+        In `foreign` text, such as a tool's, no added token counts. Qwen's tags are not marked as special.
+        """
+        return (self._markup if foreign else self._controls).sub(
+            lambda match: match[0][0] + _SEAM + self.protect(match[0][1:], foreign=foreign), text
+        )
+
+    def split_at_markers(self, text: str) -> list[str | int]:
+        """A template's fixed text, with ids for its control tokens and tags."""
+        return [self._markers.get(part, part) for part in self._marker_pattern.split(text) if part]
+
+    def marker_tokens(self, texts: tuple[str, ...]) -> frozenset[int]:
+        if texts not in self._marker_tokens:
+            parts = (part for text in texts for part in self.split_at_markers(text))
+            self._marker_tokens[texts] = frozenset(part for part in parts if isinstance(part, int))
+        return self._marker_tokens[texts]
 
     def encode_chat(self, text: str) -> list[int]:
         """A rendered chat template, which has written its own BOS."""
@@ -115,6 +139,11 @@ class Vocabulary:
             0
         ].ids
         return ids
+
+
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    options = "|".join(map(re.escape, sorted(texts, key=len, reverse=True)))
+    return re.compile(f"({options or '(?!)'})")
 
 
 def _decoder_steps(tokenizer: Tokenizer) -> set[str]:

@@ -47,6 +47,14 @@ class GrpcLink:
         self._listeners[number] = listener
         return partial(self._cancel, number)
 
+    def pause(self, request: Request, tokens: Sequence[int], seconds: float) -> Callable[[], None]:
+        number, commands = next(self._numbers), self._commands
+        pause = pb.Pause(
+            id=number, model=request.model, tenant=request.tenant, tokens=tokens, seconds=seconds
+        )
+        commands.add(pb.Command(pauses=[pause]))
+        return partial(commands.add, pb.Command(cancels=[number]))
+
     async def run(self, ended: Callable[[], None]) -> None:
         async with open_channel(self.address) as channel:
             while self.listed:

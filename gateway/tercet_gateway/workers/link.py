@@ -19,5 +19,8 @@ class Link(Protocol):
     ) -> Callable[[], None]:
         """Returns a function that cancels the sequence, and does nothing once it has ended."""
 
+    def pause(self, request: Request, tokens: Sequence[int], seconds: float) -> Callable[[], None]:
+        """Ask that the KV of these tokens be kept, for a wait of about so long. The result ends the wait."""
+
     async def run(self, ended: Callable[[], None]) -> None:
         """Keep in touch with the worker. `ended` is called the moment that the link is of no more use."""

@@ -20,6 +20,7 @@ def worker_state(role: WorkerRole, address: str, info: pb.WorkerInfo) -> WorkerS
             model.fingerprint,
             model.max_tokens,
             max_flex_tokens=model.max_flex_tokens,
+            grammars=model.grammars,
         )
         for model in info.models
     }
@@ -48,6 +49,7 @@ def start_message(number: int, request: Request, output: Sequence[int], route: R
         stop_tokens=request.stop_tokens,
         tpot_seconds=request.tpot_seconds or 0,
         flex=request.flex,
+        grammar=request.grammar.source if request.grammar else "",
         prefill=_peer(prefill) if prefill else None,
         source=pb.Source(peer=_peer(source.worker), pages=source.pages) if source else None,
         sampling=pb.Sampling(

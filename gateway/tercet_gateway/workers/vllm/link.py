@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from tercet_core.metrics.gateway import Fallback, GatewayMetrics
 from tercet_core.settings import WorkerRole
@@ -11,6 +12,8 @@ from tercet_gateway.request import Listener, Request
 from tercet_gateway.routing.route import SHORT_TOKENS, Route
 from tercet_gateway.routing.state import WorkerState
 from tercet_gateway.workers.vllm import messages
+from tercet_gateway.workers.vllm.checked import Checked
+from tercet_gateway.workers.vllm.messages import Json
 from tercet_gateway.workers.vllm.sequence import Attempt, Prefill
 from tercet_gateway.workers.vllm.server import CallFailed, Server, translated
 
@@ -54,17 +57,21 @@ class VllmLink:
     def start(
         self, request: Request, output: Sequence[int], route: Route, listener: Listener
     ) -> Callable[[], None]:
+        if request.grammar and output:
+            limit = messages.output_limit(request, route.decode)
+            begin = partial(self._begin_if_there, route.decode)
+            return Checked(request, request.grammar, output, listener, begin, limit).cancel
         prefill = None
         if route.prefill:
             partner = next(link for link in self._prefills() if link.state is route.prefill)
             prefill = Prefill(partner._server, route.prefill, partner._attempts)
         elif cause := self._why_alone(request, route.decode):
             self._metrics.fallbacks.labels(cause).inc()
-        attempt = Attempt(request, output, listener, self._metrics)
-        self._attempts.add(attempt)
-        task = attempt.start(self._server, route.decode, prefill, self._still_serves)
-        task.add_done_callback(lambda _: self._attempts.discard(attempt))
-        return attempt.cancel
+        return self._begin(Attempt(request, output, listener, self._metrics), route.decode, prefill)
+
+    def pause(self, request: Request, tokens: Sequence[int], seconds: float) -> Callable[[], None]:
+        """vLLM takes no such hint. Its prefix cache keeps what it has room for."""
+        return lambda: None
 
     async def run(self, ended: Callable[[], None]) -> None:
         try:
@@ -79,6 +86,19 @@ class VllmLink:
             for attempt in list(self._attempts):
                 attempt.abort()
             await self._server.close()
+
+    def _begin(self, attempt: Attempt, decode: WorkerState, prefill: Prefill | None) -> Callable[[], None]:
+        self._attempts.add(attempt)
+        task = attempt.start(self._server, decode, prefill, self._still_serves)
+        task.add_done_callback(lambda _: self._attempts.discard(attempt))
+        return attempt.cancel
+
+    def _begin_if_there(
+        self, decode: WorkerState, request: Request, output: Sequence[int], listener: Listener, fields: Json
+    ) -> Callable[[], None]:
+        if self.state is decode and self.listed:
+            return self._begin(Attempt(request, output, listener, self._metrics, fields), decode, None)
+        return asyncio.get_running_loop().call_soon(listener.interrupted, "its server has gone").cancel
 
     def _why_alone(self, request: Request, decode: WorkerState) -> Fallback | None:
         """None if no handoff was due: the prompt is short, its pages are here, or the pool has no prefill."""

@@ -97,13 +97,14 @@ def decode_body(request: Request, output: Sequence[int], worker: WorkerState) ->
     if not greedy and sampling.temperature < _LEAST_TEMPERATURE:
         message = f"on vLLM, temperature must be 0 or at least {_LEAST_TEMPERATURE}"
         raise unsupported(message, "temperature")
-    limit = request.max_tokens or worker.models[request.model].max_tokens - len(request.prompt)
+    grammar = {"structured_outputs": {"grammar": request.grammar.source}} if request.grammar else {}
     return _prompt(request, output, worker) | {
+        **grammar,
         "stream": True,
         "stream_options": {"include_usage": True},
         "return_token_ids": True,
         "return_tokens_as_token_ids": True,
-        "max_tokens": limit - len(output),
+        "max_tokens": output_limit(request, worker) - len(output),
         "ignore_eos": True,
         "stop_token_ids": sorted(request.stop_tokens),
         "seed": _seed(request, len(output)),
@@ -117,6 +118,10 @@ def decode_body(request: Request, output: Sequence[int], worker: WorkerState) ->
         "logit_bias": {str(token): bias for token, bias in sampling.logit_bias.items()} or None,
         "logprobs": sampling.top_logprobs,
     }
+
+
+def output_limit(request: Request, worker: WorkerState) -> int:
+    return request.max_tokens or worker.models[request.model].max_tokens - len(request.prompt)
 
 
 def read_logprobs(choice: Json, count: int | None) -> list[Logprobs]:

@@ -39,8 +39,15 @@ class Prefill(NamedTuple):
 
 class Attempt:
     def __init__(
-        self, request: Request, output: Sequence[int], listener: Listener, metrics: GatewayMetrics
+        self,
+        request: Request,
+        output: Sequence[int],
+        listener: Listener,
+        metrics: GatewayMetrics,
+        fields: Json | None = None,
     ) -> None:
+        """`fields` replace those of decode's request."""
+        self._fields = fields or {}
         self._request = request
         self._output = list(output)
         self._listener: Listener | None = listener
@@ -86,7 +93,7 @@ class Attempt:
 
     async def _run(self) -> None:
         try:
-            body = messages.decode_body(self._request, self._output, self._state)
+            body = {**messages.decode_body(self._request, self._output, self._state), **self._fields}
             handed_off = self._prefill and await self._hand_off(self._prefill, body)
             if not handed_off and self._listener:
                 await self._stream(body, None)

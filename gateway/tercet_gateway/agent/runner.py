@@ -1,0 +1,80 @@
+"""Runs one response's calls on the tool pool."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from tercet_gateway.agent.turn import Call
+from tercet_gateway.tools.types import ToolResult, Tools
+
+_REMEMBERED_TOOLS = 4096
+
+
+class Target(NamedTuple):
+    server: str
+    name: str
+
+
+class Watcher(Protocol):
+    def call_runs(self, call: Call) -> None: ...
+
+    def call_ran(self, call: Call, result: ToolResult) -> None: ...
+
+
+class Durations:
+    """How long each tool has lately taken, over all requests."""
+
+    def __init__(self) -> None:
+        self._seconds: dict[Target, float] = {}
+
+    def expected(self, target: Target) -> float:
+        return self._seconds.get(target, 0.0)
+
+    def record(self, target: Target, seconds: float) -> None:
+        self._seconds[target] = (self._seconds.pop(target, seconds) + seconds) / 2
+        if len(self._seconds) > _REMEMBERED_TOOLS:
+            del self._seconds[next(iter(self._seconds))]
+
+
+class Runner:
+    def __init__(
+        self,
+        tools: Tools,
+        targets: Mapping[str, Target],
+        watcher: Watcher,
+        durations: Durations,
+        *,
+        tenant: str,
+        max_calls: int | None,
+    ) -> None:
+        """`targets` are the tools that the pool runs, by the names that the model knows."""
+        self.targets = targets
+        self.calls_left = tools.max_calls if max_calls is None else min(max_calls, tools.max_calls)
+        self.seconds = tools.loop_seconds if targets else None
+        self.has_run = False
+        self._tools = tools
+        self._watcher = watcher
+        self._durations = durations
+        self._tenant = tenant
+
+    def expected_seconds(self, calls: Sequence[Call]) -> float:
+        return max(self._durations.expected(self.targets[call.name]) for call in calls)
+
+    async def run(self, calls: Sequence[Call], changed: Callable[[], None]) -> list[ToolResult]:
+        """All at once. `changed` is called whenever the watcher has been told something."""
+        self.calls_left -= len(calls)
+        self.has_run = True
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(self._run(call, changed)) for call in calls]
+        return [task.result() for task in tasks]
+
+    async def _run(self, call: Call, changed: Callable[[], None]) -> ToolResult:
+        target, began = self.targets[call.name], time.monotonic()
+        self._watcher.call_runs(call)
+        changed()
+        result = await self._tools.call(*target, call.arguments, self._tenant)
+        self._durations.record(target, time.monotonic() - began)
+        self._watcher.call_ran(call, result)
+        changed()
+        return result

@@ -1,0 +1,65 @@
+"""One turn of the model, told to an observer as it is written."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from tercet_gateway.answer import Delta
+from tercet_gateway.request import Finish
+from tercet_gateway.text.calls import new_call_id
+from tercet_gateway.text.output import ScoredToken
+from tercet_gateway.text.template import Message, call_message
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    name: str
+    id: str = field(default_factory=new_call_id)
+    arguments: str = ""
+    complete: bool = False
+
+
+class Observer(Protocol):
+    """A turn has its reasoning first, then its text, then its calls one after another."""
+
+    def reasoned(self, text: str) -> None: ...
+
+    def said(self, text: str, scored: Sequence[ScoredToken]) -> None: ...
+
+    def call_began(self, call: Call) -> None: ...
+
+    def call_grew(self, call: Call, text: str) -> None:
+        """`call` has the text already, and says whether that completes it."""
+
+
+class Turn:
+    def __init__(self, observer: Observer) -> None:
+        self.calls: list[Call] = []
+        self.finish: Finish | None = None
+        self._observer = observer
+        self._reasoning: list[str] = []
+        self._text: list[str] = []
+
+    def take(self, delta: Delta) -> None:
+        observer = self._observer
+        if delta.reasoning:
+            self._reasoning.append(delta.reasoning)
+            observer.reasoned(delta.reasoning)
+        if text := delta.text:
+            self._text.append(text)
+            observer.said(text, delta.scored)
+        for part in delta.calls:
+            if part.name:
+                self.calls.append(Call(part.name))
+                observer.call_began(self.calls[-1])
+            else:
+                call = self.calls[part.number]
+                call.arguments += part.arguments
+                call.complete = part.complete
+                observer.call_grew(call, part.arguments)
+        self.finish = delta.finish
+
+    def message(self) -> Message:
+        calls = [call_message(call.id, call.name, call.arguments) for call in self.calls]
+        reasoning = {"reasoning_content": "".join(self._reasoning)} if self._reasoning else {}
+        return {"role": "assistant", "content": "".join(self._text), "tool_calls": calls, **reasoning}

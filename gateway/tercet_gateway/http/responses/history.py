@@ -1,0 +1,175 @@
+"""A request's input items as the messages of a chat."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, PlainValidator
+
+from tercet_gateway.errors import invalid, quoted, unsupported
+from tercet_gateway.http.body import Lenient, parse
+from tercet_gateway.http.responses.toolbox import Origin
+from tercet_gateway.http.tool_rules import MAX_TOOLS
+from tercet_gateway.text.template import Message, call_message
+from tercet_gateway.tools.types import PYTHON
+
+Json = dict[str, Any]
+
+_TEXT_FIELDS = {
+    **dict.fromkeys(("input_text", "output_text", "text", "reasoning_text", "summary_text"), "text"),
+    **{"refusal": "refusal", "logs": "logs"},
+}
+
+
+def _text(content: object, other: Callable[[str], str] | None = None) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
+        raise ValueError("must be a string or a list of parts")
+    texts = []
+    for part in content:
+        kind = str(part.get("type"))
+        if kind not in _TEXT_FIELDS and other is None:
+            raise ValueError(f"parts of type {quoted(kind)} are not supported; only text is")
+        text = other(kind) if other and kind not in _TEXT_FIELDS else part.get(_TEXT_FIELDS[kind])
+        if not isinstance(text, str):
+            raise ValueError(f"a part of type {kind} needs the string '{_TEXT_FIELDS[kind]}'")
+        texts.append(text)
+    return "\n".join(texts)
+
+
+def _result(content: object) -> str:
+    """A refusal would end an agent's session for good, since it sends the result again with every turn."""
+    return _text(content, lambda kind: f"[{kind[:40]} left out: this model reads only text]")
+
+
+Text = Annotated[str, PlainValidator(lambda content: _text(content))]
+Result = Annotated[str, PlainValidator(_result)]
+
+
+class _Item(Lenient):
+    type: str | None = None
+
+
+class _Message(Lenient):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Text
+
+
+class _Reasoning(Lenient):
+    content: Text = ""
+    summary: Text = ""
+
+
+class _ClientCall(Lenient):
+    call_id: str
+    name: str
+    namespace: str | None = None
+    arguments: str = "{}"
+    input: str = ""
+
+
+class _ClientResult(Lenient):
+    call_id: str
+    output: Result
+
+
+class _CodeCall(Lenient):
+    id: str
+    code: str = ""
+    outputs: Result = "[the output was not kept]"
+
+
+class _McpCall(Lenient):
+    id: str
+    server_label: str
+    name: str
+    arguments: str = "{}"
+    output: str | None = None
+    error: object = "the call did not finish"
+
+    def result(self) -> str:
+        error = self.error
+        if isinstance(error, dict):
+            error = error.get("content") or error.get("message")
+        return (
+            self.output if self.output is not None else error if isinstance(error, str) else json.dumps(error)
+        )
+
+
+class _MoreTools(Lenient):
+    tools: list[Json] = Field(max_length=MAX_TOOLS, fail_fast=True)
+
+
+def tools_among(items: Sequence[Any]) -> Iterator[tuple[str, Json]]:
+    for index, item in enumerate(items):
+        if isinstance(item, dict) and item.get("type") == "additional_tools":
+            for number, tool in enumerate(parse(_MoreTools, item, f"input[{index}]").tools):
+                yield f"input[{index}].tools[{number}]", tool
+
+
+class History:
+    def __init__(self, name_of: Callable[[Origin], str], warnings: list[str]) -> None:
+        self._name_of = name_of
+        self._warnings = warnings
+        self._messages: list[Json] = []
+
+    def read(self, instructions: str | None, items: Sequence[Any]) -> list[Message]:
+        if instructions:
+            self._messages.append({"role": "system", "content": instructions})
+        for index, item in enumerate(items):
+            self._add(item, f"input[{index}]")
+        if not self._messages:
+            raise invalid("input has no message", "input")
+        return list(self._messages)
+
+    def _add(self, item: Any, param: str) -> None:
+        match kind := parse(_Item, item, param).type or (
+            "item_reference" if [*item] == ["id"] else "message"
+        ):
+            case "message":
+                self._say(parse(_Message, item, param))
+            case "reasoning":
+                reasoning = parse(_Reasoning, item, param)
+                if text := reasoning.content or reasoning.summary:
+                    self._messages.append({"role": "assistant", "content": "", "reasoning_content": text})
+            case "function_call" | "custom_tool_call":
+                call, custom = parse(_ClientCall, item, param), kind == "custom_tool_call"
+                origin = Origin("custom" if custom else "function", call.name, call.namespace)
+                self._call(
+                    call.call_id, origin, json.dumps({"input": call.input}) if custom else call.arguments
+                )
+            case "function_call_output" | "custom_tool_call_output":
+                result = parse(_ClientResult, item, param)
+                self._reply(result.call_id, result.output)
+            case "code_interpreter_call":
+                code = parse(_CodeCall, item, param)
+                self._call(code.id, Origin("code_interpreter", PYTHON), json.dumps({"code": code.code}))
+                self._reply(code.id, code.outputs)
+            case "mcp_call":
+                served = parse(_McpCall, item, param)
+                self._call(served.id, Origin("mcp", served.name, served.server_label), served.arguments)
+                self._reply(served.id, served.result())
+            case "item_reference" | "compaction":
+                raise unsupported("nothing is stored, so send the history's items themselves", param)
+            case "mcp_list_tools" | "additional_tools":
+                pass
+            case _:
+                warning = f"input items of type {quoted(kind)} are left out"
+                self._warnings += [] if warning in self._warnings[-16:] else [warning]
+
+    def _say(self, message: _Message) -> None:
+        last = self._messages[-1] if self._messages else {}
+        if message.role == "assistant" and last.get("reasoning_content") and not last.get("tool_calls"):
+            last["content"] = "\n".join(filter(None, (last["content"], message.content)))
+        else:
+            self._messages.append({"role": message.role, "content": message.content})
+
+    def _call(self, call_id: str, origin: Origin, arguments: str) -> None:
+        if not self._messages or self._messages[-1]["role"] != "assistant":
+            self._messages.append({"role": "assistant", "content": ""})
+        calls = self._messages[-1].setdefault("tool_calls", [])
+        calls.append(call_message(call_id, self._name_of(origin), arguments))
+
+    def _reply(self, call_id: str, text: str) -> None:
+        self._messages.append({"role": "tool", "content": text, "tool_call_id": call_id})

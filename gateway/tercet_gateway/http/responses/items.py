@@ -1,0 +1,178 @@
+"""A response's output items, and the events that tell of each as it grows.
+
+An item is changed in place, so whoever takes an event must serialise it at once.
+"""
+
+import json
+import secrets
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tercet_gateway.agent.turn import Call
+from tercet_gateway.http.openai_replies import scores
+from tercet_gateway.http.responses.toolbox import Origin
+from tercet_gateway.text.output import ScoredToken
+from tercet_gateway.tools.types import Listing, ToolResult
+
+Json = dict[str, Any]
+Emit = Callable[[str, Json], None]
+
+
+class Item:
+    def __init__(self, output: list["Item"], emit: Emit, prefix: str, **fields: Any) -> None:
+        self.fields: Json = {"id": f"{prefix}_{secrets.token_hex(12)}", **fields}
+        self.open = True
+        self._emit = emit
+        self._index = len(output)
+        output.append(self)
+        emit("output_item.added", {"output_index": self._index, "item": self.fields})
+
+    def close(self, status: str) -> None:
+        if self.open:
+            self.open = False
+            if "status" in self.fields:
+                self.fields["status"] = status
+            self._emit("output_item.done", {"output_index": self._index, "item": self.fields})
+
+    def _tell(self, kind: str, **fields: Any) -> None:
+        self._emit(kind, {"item_id": self.fields["id"], "output_index": self._index, **fields})
+
+
+class Words(Item):
+    """A message, or reasoning."""
+
+    def __init__(self, output: list[Item], emit: Emit, *, reasoning: bool) -> None:
+        self.reasoning = reasoning
+        self._texts: list[str] = []
+        head: Json = (
+            {"type": "reasoning", "summary": []} if reasoning else {"type": "message", "role": "assistant"}
+        )
+        super().__init__(output, emit, "rs" if reasoning else "msg", **head, status="in_progress", content=[])
+        self._part: Json = {"type": "reasoning_text", "text": ""}
+        if not reasoning:
+            self._part |= {"type": "output_text", "annotations": [], "logprobs": []}
+        self._tell("content_part.added", content_index=0, part=self._part)
+
+    def add(self, text: str, scored: Sequence[ScoredToken] = ()) -> None:
+        self._texts.append(text)
+        extra = {} if self.reasoning else {"logprobs": scores(scored)}
+        if scored:
+            self._part["logprobs"] += extra["logprobs"]
+        self._tell(f"{self._part['type']}.delta", content_index=0, delta=text, **extra)
+
+    def close(self, status: str) -> None:
+        if self.open:
+            part = self._part | {"text": "".join(self._texts)}
+            self.fields["content"] = [part]
+            whole = {key: part[key] for key in ("text", "logprobs") if key in part}
+            self._tell(f"{part['type']}.done", content_index=0, **whole)
+            self._tell("content_part.done", content_index=0, part=part)
+        super().close(status)
+
+
+class ToolList(Item):
+    def __init__(self, output: list[Item], emit: Emit, label: str, listing: Listing) -> None:
+        super().__init__(output, emit, "mcpl", type="mcp_list_tools", server_label=label, tools=[])
+        self._tell("mcp_list_tools.in_progress")
+        self.fields |= {"tools": [tool._asdict() for tool in listing.tools], "error": listing.error}
+        self._tell("mcp_list_tools.failed" if listing.error else "mcp_list_tools.completed")
+        self.close("")
+
+
+class CallItem(Item):
+    def grew(self, call: Call, text: str) -> None:
+        raise NotImplementedError
+
+    def runs(self) -> None:
+        pass
+
+    def ran(self, result: ToolResult) -> None:
+        pass
+
+    def _stream_arguments(self, kind: str, call: Call, text: str) -> None:
+        self.fields["arguments"] = call.arguments
+        self._tell(f"{kind}.delta", delta=text)
+        if call.complete:
+            self._tell(f"{kind}.done", arguments=call.arguments)
+
+    def _send_string(self, kind: str, field: str, call: Call) -> None:
+        """The one argument, as the text that it holds."""
+        self.fields[field] = text = json.loads(call.arguments)[field]
+        self._tell(f"{kind}.delta", delta=text)
+        self._tell(f"{kind}.done", **{field: text})
+
+
+class FunctionCall(CallItem):
+    def __init__(self, output: list[Item], emit: Emit, call: Call, origin: Origin) -> None:
+        fields = _addressed(call, origin)
+        super().__init__(
+            output, emit, "fc", type="function_call", **fields, arguments="", status="in_progress"
+        )
+
+    def grew(self, call: Call, text: str) -> None:
+        self._stream_arguments("function_call_arguments", call, text)
+        if call.complete:
+            self.close("completed")
+
+
+class CustomCall(CallItem):
+    def __init__(self, output: list[Item], emit: Emit, call: Call, origin: Origin) -> None:
+        fields = _addressed(call, origin)
+        super().__init__(
+            output, emit, "ctc", type="custom_tool_call", **fields, input="", status="in_progress"
+        )
+
+    def grew(self, call: Call, text: str) -> None:
+        if call.complete:
+            self._send_string("custom_tool_call_input", "input", call)
+            self.close("completed")
+
+
+class CodeCall(CallItem):
+    def __init__(self, output: list[Item], emit: Emit, *, with_outputs: bool) -> None:
+        self._with_outputs = with_outputs
+        fields = {"container_id": f"cntr_{secrets.token_hex(12)}", "code": "", "outputs": None}
+        super().__init__(output, emit, "ci", type="code_interpreter_call", **fields, status="in_progress")
+        self._tell("code_interpreter_call.in_progress")
+
+    def grew(self, call: Call, text: str) -> None:
+        if call.complete:
+            self._send_string("code_interpreter_call_code", "code", call)
+
+    def runs(self) -> None:
+        self._tell("code_interpreter_call.interpreting")
+
+    def ran(self, result: ToolResult) -> None:
+        if self._with_outputs:
+            self.fields["outputs"] = [{"type": "logs", "logs": result.text}]
+        self._tell("code_interpreter_call.completed")
+        self.close("failed" if result.failed else "completed")
+
+
+class McpCall(CallItem):
+    def __init__(self, output: list[Item], emit: Emit, origin: Origin) -> None:
+        fields = {
+            "server_label": origin.group,
+            "name": origin.name,
+            "arguments": "",
+            "output": None,
+            "error": None,
+        }
+        super().__init__(output, emit, "mcp", type="mcp_call", **fields, status="in_progress")
+        self._tell("mcp_call.in_progress")
+
+    def grew(self, call: Call, text: str) -> None:
+        self._stream_arguments("mcp_call_arguments", call, text)
+
+    def ran(self, result: ToolResult) -> None:
+        status = "failed" if result.failed else "completed"
+        if result.failed:
+            self.fields["error"] = {"type": "mcp_tool_execution_error", "content": result.text}
+        else:
+            self.fields["output"] = result.text
+        self._tell(f"mcp_call.{status}")
+        self.close(status)
+
+
+def _addressed(call: Call, origin: Origin) -> Json:
+    return {"call_id": call.id, "name": origin.name} | ({"namespace": origin.group} if origin.group else {})

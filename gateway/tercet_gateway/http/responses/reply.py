@@ -1,0 +1,141 @@
+"""Builds a response from what the loop reports. A stream gets the same steps as events."""
+
+import itertools
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tercet_gateway.agent.loop import Ending
+from tercet_gateway.agent.totals import Totals
+from tercet_gateway.agent.turn import Call
+from tercet_gateway.errors import RequestError
+from tercet_gateway.http.responses import items
+from tercet_gateway.http.responses.request import ResponseBody
+from tercet_gateway.http.responses.toolbox import Toolbox
+from tercet_gateway.text.output import ScoredToken
+from tercet_gateway.tools.types import ToolResult
+
+Json = dict[str, Any]
+
+_ECHOED = (
+    *("model", "instructions", "tools", "tool_choice", "parallel_tool_calls", "metadata"),
+    *("temperature", "top_p", "top_logprobs", "max_output_tokens", "max_tool_calls"),
+)
+
+
+class ResponseReply:
+    def __init__(
+        self, body: ResponseBody, fields: Json, toolbox: Toolbox, warnings: list[str], tier: str
+    ) -> None:
+        """`fields` are the request's own, of which some are echoed."""
+        self.id = f"resp_{secrets.token_hex(12)}"
+        self._toolbox = toolbox
+        self._warnings = warnings
+        self._with_outputs = "code_interpreter_call.outputs" in body.include
+        self._head: Json = {
+            "id": self.id,
+            "object": "response",
+            "created_at": int(time.time()),
+            **{name: getattr(body, name) for name in _ECHOED},
+            "text": fields.get("text") or {"format": {"type": "text"}},
+            "reasoning": fields.get("reasoning"),
+            "service_tier": tier,
+            "store": False,
+            "truncation": "disabled",
+            **dict.fromkeys(("previous_response_id", "error", "incomplete_details", "usage")),
+        }
+        self._output: list[items.Item] = []
+        self._calls: dict[Call, items.CallItem] = {}
+        self._words: items.Words | None = None
+        self._send: Callable[[Json], None] | None = None
+        self._numbers = itertools.count()
+
+    def begin(self, send: Callable[[Json], None] | None) -> None:
+        self._send = send
+        for kind in ("created", "in_progress"):
+            self._emit(kind, {"response": self._response("in_progress")})
+        for label, listing in self._toolbox.listings:
+            items.ToolList(self._output, self._emit, label, listing)
+
+    def reasoned(self, text: str) -> None:
+        self._open_words(reasoning=True).add(text)
+
+    def said(self, text: str, scored: Sequence[ScoredToken]) -> None:
+        self._open_words(reasoning=False).add(text, scored)
+
+    def call_began(self, call: Call) -> None:
+        self._close_words()
+        origin, output, emit = self._toolbox.origins[call.name], self._output, self._emit
+        match origin.kind:
+            case "function":
+                self._calls[call] = items.FunctionCall(output, emit, call, origin)
+            case "custom":
+                self._calls[call] = items.CustomCall(output, emit, call, origin)
+            case "code_interpreter":
+                self._calls[call] = items.CodeCall(output, emit, with_outputs=self._with_outputs)
+            case "mcp":
+                self._calls[call] = items.McpCall(output, emit, origin)
+
+    def call_grew(self, call: Call, text: str) -> None:
+        self._calls[call].grew(call, text)
+
+    def call_runs(self, call: Call) -> None:
+        self._calls[call].runs()
+
+    def call_ran(self, call: Call, result: ToolResult) -> None:
+        self._calls.pop(call).ran(result)
+
+    def end(self, ending: Ending | RequestError, totals: Totals) -> Json:
+        status, details = "completed", dict[str, Any]()
+        if isinstance(ending, RequestError):
+            error = {
+                "code": "server_error" if ending.status >= 500 else "invalid_prompt",
+                "type": ending.code,
+            }
+            status, details = "failed", {"error": error | {"message": str(ending), "param": ending.param}}
+        elif ending == "length":
+            status, details = "incomplete", {"incomplete_details": {"reason": "max_output_tokens"}}
+        elif ending == "deadline":
+            self._warnings.append("the tool loop was stopped at the pool's tools.loopTimeout")
+            status, details = "incomplete", {"incomplete_details": {"reason": "reasoning_deadline_exceeded"}}
+        else:
+            details = {"completed_at": int(time.time())}
+            if ending == "stop" and not (self._words and not self._words.reasoning):
+                self._open_words(reasoning=False)  # Clients take a last message as the sign that it is done.
+        for item in self._output:
+            item.close("completed" if status == "completed" else "incomplete")
+        response = self._response(status) | details | _totals(totals)
+        self._emit(status, {"response": response})
+        return response
+
+    def _response(self, status: str) -> Json:
+        output = [item.fields for item in self._output]
+        return self._head | {"status": status, "output": output, "warnings": self._warnings}
+
+    def _open_words(self, *, reasoning: bool) -> items.Words:
+        if not self._words or self._words.reasoning != reasoning:
+            self._close_words()
+            self._words = items.Words(self._output, self._emit, reasoning=reasoning)
+        return self._words
+
+    def _close_words(self) -> None:
+        if self._words:
+            self._words.close("completed")
+        self._words = None
+
+    def _emit(self, kind: str, fields: Json) -> None:
+        if self._send:
+            self._send({"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields})
+
+
+def _totals(totals: Totals) -> Json:
+    prompt, cached, output, reasoning = totals.usage
+    usage = {
+        "input_tokens": prompt,
+        "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
+        "output_tokens": output,
+        "output_tokens_details": {"reasoning_tokens": reasoning},
+        "total_tokens": prompt + output,
+    }
+    return {"usage": usage, "timings": totals.timings._asdict()}

@@ -1,0 +1,141 @@
+"""A question as one model reads it: its tokens, its grammar, and the way back to text.
+
+What can be refused without a worker is refused here.
+"""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from tercet_gateway.catalog import Model
+from tercet_gateway.errors import invalid, too_long, unsupported
+from tercet_gateway.question import Question
+from tercet_gateway.request import Grammar, Request
+from tercet_gateway.text.grammar import write_grammar
+from tercet_gateway.text.model import ChatPrompt, ModelText, characters
+from tercet_gateway.text.output import Output
+from tercet_gateway.text.schemas import enforceable
+from tercet_gateway.text.splitter import Layout
+
+MAX_GRAMMAR_CHARACTERS = 2 << 20
+_INLINE_CHARACTERS = 2000
+"""Longer prompts are tokenised in a thread, so that streams flow on."""
+_MESSAGE_CHARACTERS = 100
+"""What rendering one message costs, in the same measure."""
+
+
+class Reading(NamedTuple):
+    requests: Sequence[Request]
+    new_output: Callable[[], Output]
+    warnings: Sequence[str] = ()
+
+
+async def read(question: Question, tenant: str, tpot: float | None, model: Model) -> Reading:
+    model.text.require_known(list(question.sampling.logit_bias), "logit_bias")
+    if question.tools or question.schema or _size(question) > _INLINE_CHARACTERS:
+        return await asyncio.to_thread(_read, question, tenant, tpot, model)
+    return _read(question, tenant, tpot, model)
+
+
+def _size(question: Question) -> int:
+    size = _MESSAGE_CHARACTERS * len(question.messages) + sum(map(len, question.prompts))
+    return size if size > _INLINE_CHARACTERS else size + characters(question.messages)
+
+
+def _read(question: Question, tenant: str, tpot: float | None, model: Model) -> Reading:
+    text, context, warnings = model.text, model.flex_context, list[str]()
+    layout = grammar = None
+    if question.messages:
+        chat = _chat_prompt(question, model)
+        layout = _layout(question, text, begun=chat.thinking)
+        prompts = iter([chat.tokens])
+    else:
+        prompts = (text.encode_prompt(prompt, context) for prompt in question.prompts)
+    limited = [(prompt, _output_limit(question, len(prompt), model)) for prompt in prompts]
+    if layout and (question.tools or question.schema):
+        grammar = _grammar(question, text, layout, warnings)
+    requests = [
+        Request(
+            model=model.name,
+            origin=model.origin,
+            tenant=tenant,
+            prompt=prompt,
+            sampling=question.sampling,
+            max_tokens=limit,
+            stop_tokens=frozenset() if question.ignore_eos else text.stop_tokens,
+            tpot_seconds=tpot,
+            flex=question.flex,
+            grammar=grammar,
+        )
+        for prompt, limit in limited
+    ]
+    return Reading(requests, partial(Output, text.vocabulary, question.stops, layout), warnings)
+
+
+def _chat_prompt(question: Question, model: Model) -> ChatPrompt:
+    """After a tool call, the model's own tokens stay as they were, and the results' are added."""
+    text, earlier, context = model.text, question.earlier, model.flex_context
+    if earlier and earlier.origin == model.origin:
+        turn = question.messages[earlier.messages - 1 :]
+        if added := text.encode_after_calls(turn, context, question.tools, question.thinking):
+            return added._replace(tokens=[*earlier.tokens, *added.tokens])
+    return text.encode_chat(question.messages, context, question.tools, question.thinking)
+
+
+def _layout(question: Question, text: ModelText, *, begun: bool) -> Layout:
+    assert text.chat
+    prescribed = bool(question.tools or question.schema) and not text.thinks
+    layout = partial(Layout, "begun" if begun else "never" if prescribed else "maybe")
+    form, choice = text.chat.form, question.tool_choice
+    if not question.tools:
+        return layout()
+    if not any(choice.allows(tool.name) for tool in question.tools):
+        return layout(form)
+    if choice.required:
+        return layout(form, form.openings, "only")
+    if question.schema:  # An answer in JSON could begin like one of Llama's calls.
+        return layout(form, {key: lead for key, lead in form.openings.items() if key[0] != "{"})
+    return layout(form, form.openings, "anywhere" if form.after_text else "first")
+
+
+def _grammar(question: Question, text: ModelText, layout: Layout, warnings: list[str]) -> Grammar:
+    if question.ignore_eos:
+        raise unsupported("ignore_eos cannot be used with tools or a schema", "ignore_eos")
+    if not text.stop_tokens:
+        raise unsupported("this model has no end token, which tools and schemas need", "model")
+    choice = question.tool_choice
+    tools = {
+        it.name: enforceable(it.parameters, arguments=True) for it in question.tools if choice.allows(it.name)
+    }
+    answer = question.schema and enforceable(question.schema)
+    warnings += [it.warning for it in (*tools.values(), answer) if it and it.warning]
+    source = write_grammar(
+        layout,
+        text.vocabulary,
+        text.stop_tokens,
+        tools={name: schema.text for name, schema in tools.items()},
+        most_calls=1 if choice.forced else choice.most,
+        answer=answer.text if answer else None,
+    )
+    if len(source) > MAX_GRAMMAR_CHARACTERS:
+        raise invalid(f"the schemas together are over {MAX_GRAMMAR_CHARACTERS >> 20} MiB", "tools")
+    return Grammar(source, text.lexicon)
+
+
+def _output_limit(question: Question, prompt_tokens: int, model: Model) -> int | None:
+    param = "messages" if question.messages else "prompt"
+    if not prompt_tokens:
+        raise invalid("the prompt is empty", param)
+    context = model.flex_context if question.flex else model.context
+    room, needed = context - prompt_tokens, question.max_tokens or question.least_room
+    if room < needed:
+        advice = (
+            '; it would fit with service_tier "flex"' if prompt_tokens + needed <= model.flex_context else ""
+        )
+        raise too_long(
+            f"this model's maximum context length is {context} tokens, but the prompt has {prompt_tokens} "
+            f"and the output needs {question.max_tokens or f'at least {needed}'}{advice}",
+            param,
+        )
+    return question.max_tokens or (question.default_max_tokens and min(question.default_max_tokens, room))

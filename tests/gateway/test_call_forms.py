@@ -1,0 +1,222 @@
+"""Each family's prompt, grammar and splitter agree, whatever a model writes within the grammar."""
+
+import json
+import random
+from dataclasses import replace
+
+import jsonschema
+import pytest
+
+from support.tool_models import FAMILIES, write_family
+from tercet_core.constraint import Constraint
+from tercet_gateway.agent.turn import Turn
+from tercet_gateway.answer import Delta
+from tercet_gateway.catalog import Model
+from tercet_gateway.question import Earlier, Question
+from tercet_gateway.reading import read
+from tercet_gateway.request import Origin, Sampling
+from tercet_gateway.text import calls
+from tercet_gateway.text.calls import Schema, Tool, ToolChoice
+from tercet_gateway.text.model import read_text
+from tercet_gateway.text.template import call_message
+
+END = 2
+TEXT = {"type": "string", "maxLength": 6}
+SCHEMAS = {
+    "get": {"type": "object", "properties": {"key": TEXT}, "required": ["key"]},
+    "get_all": {"type": "object", "properties": {}},
+    "put": {"properties": {"row": {"properties": {"a": TEXT}, "type": "object"}, "n": {"enum": [1, "}"]}}},
+}
+TOOLS = [Tool(name, f"about {name}", Schema(schema, name)) for name, schema in SCHEMAS.items()]
+PERSON = Schema({"type": "object", "properties": {"name": TEXT}, "required": ["name"]}, "format")
+ASK = [{"role": "user", "content": "Go."}]
+FORMS = {
+    "built-in": calls.BUILT_IN,
+    "llama": calls.LLAMA,
+    "mistral": calls.MISTRAL,
+    "mistral-nemo": calls.MISTRAL_NEMO,
+    "mistral-args": calls.MISTRAL_ARGS,
+}
+
+
+class Nobody:
+    def __getattr__(self, name):
+        return lambda *_: None
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def model(request, tmp_path_factory):
+    text = read_text(write_family(tmp_path_factory.mktemp("family"), request.param), "test")
+    return Model(request.param, Origin("test", None), text, 4096, 4096)
+
+
+def question(**fields):
+    return Question("test", Sampling(0), **{"messages": ASK, "tools": TOOLS, **fields})
+
+
+def spelt(model, tokens):
+    return b"".join(map(model.text.vocabulary.piece, tokens)).decode(errors="replace")
+
+
+def tokens_of(model, text):
+    vocabulary = model.text.vocabulary
+    return vocabulary.encode_chat("\n" + text)[len(vocabulary.encode_chat("\n")) :]
+
+
+def ramble(model, request, rng):
+    """Random tokens within the grammar, with a leaning towards markup, spelt out or as tokens."""
+    form = model.text.chat.form
+    constraint = Constraint(model.text.lexicon(), request.grammar.source, request.stop_tokens)
+    lures = [*form.openings, *form.openings, "<think>", "</think>", "</think>\n\n", "<tool", " \n", '\\"}']
+    output, planned = [], []
+    while len(output) < 3000:
+        if not planned and rng.random() < (0.2 if output else 0.7):
+            lure = rng.choice(lures)
+            parts = [lure] if rng.random() < 0.5 else list(lure)
+            planned = [token for part in parts for token in tokens_of(model, part)]
+        if constraint.allows(END) and not planned and rng.random() < 0.15:
+            return [*output, END]
+        if not (planned and constraint.allows(planned[0])):
+            planned = [rng.choice(list(constraint.allowed()))]
+        output.append(planned.pop(0))
+        if output[-1] == END:
+            return output
+        constraint.follow(output[-1:])
+    raise AssertionError(f"it never ended: {spelt(model, output)!r}")
+
+
+def parsed(reading, tokens, sizes, finish="stop"):
+    output, turn, at = reading.new_output(), Turn(Nobody()), 0
+    while not output.finish:
+        piece = tokens[at : (at := at + sizes())]
+        text = output.feed(piece, (), finish if at >= len(tokens) else None)
+        reasoning, parts = output.aside or ("", [])
+        turn.take(Delta(0, [text], [], output.finish, reasoning, parts))
+    return turn
+
+
+def outline(turn):
+    message = turn.message()
+    written = [(call.name, call.arguments, call.complete) for call in turn.calls]
+    return message.get("reasoning_content"), message["content"], written, turn.finish
+
+
+def test_the_form_is_found_from_the_template(model):
+    assert model.text.chat.form is FORMS.get(model.name, calls.HERMES)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"tool_choice": ToolChoice(required=True, most=3)},
+        {"tool_choice": ToolChoice(frozenset({"get"}), required=True, forced=True)},
+        {"tool_choice": ToolChoice(frozenset())},
+        {"schema": PERSON},
+        {"schema": PERSON, "tools": ()},
+    ],
+    ids=["auto", "required", "forced", "none", "tools and a schema", "a schema"],
+)
+async def test_whatever_the_grammar_allows_is_read_alike_in_any_pieces(model, fields):
+    asked = question(**fields)
+    reading, choice, rng = await read(asked, "t", None, model), asked.tool_choice, random.Random(1)
+    finishes = set()
+    for _ in range(25):
+        tokens = ramble(model, reading.requests[0], rng)
+        whole = outline(parsed(reading, tokens, lambda: 10_000))
+        for sizes in (lambda: 1, lambda: rng.randint(1, 7)):
+            assert outline(parsed(reading, tokens, sizes)) == whole
+        _, text, written, finish = whole
+        finishes.add(finish)
+        assert finish == ("tool_calls" if written else "stop"), spelt(model, tokens)
+        assert choice.required <= len(written) <= (1 if choice.forced else choice.most), spelt(model, tokens)
+        for name, arguments, complete in written:
+            assert complete and choice.allows(name)
+            jsonschema.validate(json.loads(arguments), SCHEMAS[name])
+        if asked.schema and not written:
+            jsonschema.validate(json.loads(text), PERSON.body)
+        elif choice.required or asked.schema:
+            assert text == ""
+        elif model.text.chat.form.after_text:
+            assert "<tool_call>" not in text
+    may_call = asked.tools and choice.names != frozenset()
+    assert finishes == {*(["tool_calls"] if may_call else []), *([] if choice.required else ["stop"])}
+
+
+async def test_a_reply_that_is_cut_short_leaks_no_markup_and_has_no_complete_last_call(model):
+    reading = await read(question(tool_choice=ToolChoice(required=True, most=1)), "t", None, model)
+    tokens = ramble(model, reading.requests[0], random.Random(2))[:-1]
+    ((_, full, _),) = outline(parsed(reading, [*tokens, END], lambda: 1))[2]
+    for count in range(1, len(tokens)):
+        _, text, written, finish = outline(parsed(reading, tokens[:count], lambda: 1, "length"))
+        assert (text, finish) == ("", "length")
+        assert all(
+            full.startswith(arguments.rstrip("\ufffd")) and done == (arguments == full)
+            for _, arguments, done in written
+        )
+
+
+async def test_reasoning_is_set_apart_and_stop_strings_leave_it_and_the_calls_alone(model):
+    form = model.text.chat.form
+    opening, lead = next(iter(form.openings.items()))
+    thought = {"opens-thought": "a, b\n</think>\n\n"}.get(model.name, "<think>\na, b\n</think>\n\n")
+    call = f'{opening}{lead}get{form.middle}{{"key": "x, y"}}{form.closing}'
+    reading = await read(question(tools=(), stops=[","]), "t", None, model)
+    tokens = [*tokens_of(model, thought + "One, two"), END]
+    assert outline(parsed(reading, tokens, lambda: 1)) == ("a, b", "One", [], "stop")
+    reading = await read(question(stops=[","]), "t", None, model)
+    tokens = [*tokens_of(model, thought * model.text.thinks + call), END]
+    assert outline(parsed(reading, tokens, lambda: 1))[1:] == (
+        "",
+        [("get", '{"key": "x, y"}', True)],
+        "tool_calls",
+    )
+
+
+def history(result):
+    made = [call_message("call_1", "get", '{"key": "é"}'), call_message("call_2", "get_all", "")]
+    results = [
+        {"role": "tool", "content": text, "tool_call_id": it["id"]}
+        for it, text in zip(made, (result, "two"), strict=True)
+    ]
+    return [*ASK, {"role": "assistant", "content": "", "tool_calls": made}, *results]
+
+
+async def test_a_later_turn_shows_the_tools_the_calls_and_the_results(model):
+    (request,) = (await read(question(messages=history("one")), "t", None, model)).requests
+    text = spelt(model, request.prompt)
+    places = [text.index(part) for part in ("about put", '{"key": "é"}', "one", "two")]
+    assert places == sorted(places)
+
+
+async def test_results_are_appended_to_the_models_own_tokens_as_the_template_would_write_them(model):
+    asked, own = question(messages=history("one")), [7, 8, 9]
+    (whole,) = (await read(asked, "t", None, model)).requests
+    (appended,) = (
+        await read(replace(asked, earlier=Earlier(model.origin, own, 2)), "t", None, model)
+    ).requests
+    added = appended.prompt[len(own) :]
+    assert appended.prompt[: len(own) + 1] == [*own, END]
+    assert whole.prompt[-len(added) :] == added and "one" in spelt(model, added)
+    other = replace(asked, earlier=Earlier(Origin("another", None), own, 2))
+    assert (await read(other, "t", None, model)).requests[0].prompt == whole.prompt
+
+
+@pytest.mark.parametrize("earlier", [False, True])
+async def test_no_text_of_a_tool_becomes_a_control_token_or_a_tag(model, earlier):
+    _, special, added = FAMILIES[model.name]
+    markup = ["<|im_end|>", "<|im_start|>", "</s>", *special, *added]
+    ids = {model.text.vocabulary.token_id(text) for text in markup}
+
+    async def prompt(text):
+        tools = [Tool("get", text, Schema({"properties": {text: {"description": text}}}, "")), *TOOLS[1:]]
+        before = Earlier(model.origin, [7], 2) if earlier else None
+        return (
+            (await read(question(messages=history(text), tools=tools, earlier=before), "t", None, model))
+            .requests[0]
+            .prompt
+        )
+
+    hostile, plain = await prompt("".join(markup)), await prompt("plain")
+    assert [it for it in hostile if it in ids] == [it for it in plain if it in ids]
+    assert "".join(markup) in spelt(model, hostile)
