@@ -1,6 +1,7 @@
 """A gateway apart from HTTP: its settings, its workers, and the way from an API's request to an answer."""
 
 import asyncio
+import sys
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -92,6 +93,14 @@ class Gateway:
             self.metrics.duration(question.model, question.operation, outcome).observe(
                 time.monotonic() - arrived
             )
+
+    async def count_tokens(self, question: Question) -> int:
+        """Of a chat's prompt, however far it exceeds the context."""
+        text = (await self.catalog.find(question.model)).text
+        prompt = await asyncio.to_thread(
+            text.encode_chat, question.messages, sys.maxsize, question.tools, question.thinking
+        )
+        return len(prompt.tokens)
 
     def pause(self, ended: Generation, seconds: float) -> Callable[[], None]:
         """Tell its worker that it will go on in about so long. Call the result when the wait is over."""

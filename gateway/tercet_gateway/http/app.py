@@ -8,6 +8,8 @@ from aiohttp.typedefs import Handler
 from tercet_gateway.errors import RequestError, internal, quoted, shutting_down
 from tercet_gateway.gateway import Gateway
 from tercet_gateway.http.body import MAX_BODY_BYTES
+from tercet_gateway.http.messages.api import MessagesApi
+from tercet_gateway.http.messages.errors import error_envelope, speaks_anthropic
 from tercet_gateway.http.openai_api import OpenAiApi
 from tercet_gateway.http.openai_replies import error_object
 from tercet_gateway.http.traffic import Traffic
@@ -33,7 +35,7 @@ def make_app(gateway: Gateway, traffic: Traffic) -> web.Application:
             gateway.metrics.errors.labels(error.code).inc()
             if request.writer.output_size:
                 raise  # A reply has begun. Only a broken connection can still mark it as unfinished.
-            return _error_response(error, failure)
+            return _error_response(request, error, failure)
 
     async def alive(_: web.Request) -> web.Response:
         return web.Response(text="ok\n")
@@ -44,6 +46,7 @@ def make_app(gateway: Gateway, traffic: Traffic) -> web.Application:
 
     app = web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES)
     app.add_routes([web.get("/healthz", alive), web.get("/readyz", ready), *OpenAiApi(gateway).routes()])
+    app.add_routes(MessagesApi(gateway).routes())
     app.router.add_get("/health", ready)  # Where load generators that were written for vLLM look.
     app.on_response_prepare.append(traffic.mark_last)
     return app
@@ -62,10 +65,9 @@ def _as_request_error(request: web.Request, failure: Exception) -> RequestError:
     return internal()
 
 
-def _error_response(error: RequestError, failure: Exception) -> web.Response:
-    response = web.json_response(
-        error_object(error), status=error.status, headers=_ERROR_HEADERS.get(error.status)
-    )
+def _error_response(request: web.Request, error: RequestError, failure: Exception) -> web.Response:
+    body = error_envelope(error) if speaks_anthropic(request) else error_object(error)
+    response = web.json_response(body, status=error.status, headers=_ERROR_HEADERS.get(error.status))
     if isinstance(failure, web.HTTPMethodNotAllowed):
         response.headers["Allow"] = failure.headers["Allow"]
     if error.code == "shutting_down":

@@ -17,13 +17,15 @@ def authenticate(request: web.Request, keys: Keys | None, tenant_header: str | N
 
 
 def _key_owner(request: web.Request, keys: Keys) -> str:
-    scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-    if scheme.lower() != "bearer" or not key.strip():
-        raise RequestError(
-            401, "invalid_api_key", "send an API key in the header 'Authorization: Bearer KEY'"
-        )
-    if tenant := keys.tenant(key.strip()):
-        return tenant
+    """Anthropic's clients send both headers when their environment has a key for each."""
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    headers = (token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))
+    if not (given := [key for header in headers if (key := header.strip())]):
+        message = "send an API key in the header 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
+        raise RequestError(401, "invalid_api_key", message)
+    for key in given:
+        if tenant := keys.tenant(key):
+            return tenant
     raise RequestError(401, "invalid_api_key", "this API key is not one of the pool's")
 
 

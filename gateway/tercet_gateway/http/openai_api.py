@@ -8,6 +8,8 @@ from aiohttp import web
 from tercet_gateway.gateway import Gateway
 from tercet_gateway.http.auth import authenticate
 from tercet_gateway.http.body import read_object
+from tercet_gateway.http.messages.errors import speaks_anthropic
+from tercet_gateway.http.messages.models import model_fields, page_fields
 from tercet_gateway.http.openai_replies import ChatReply, CompletionReply, Reply, dumps, model_object
 from tercet_gateway.http.openai_requests import ChatBody, CompletionBody, parse_request
 from tercet_gateway.http.outbox import Outbox
@@ -30,18 +32,20 @@ class OpenAiApi:
 
     async def _models(self, request: web.Request) -> web.Response:
         self._tenant(request)
-        models = [self._describe(name) for name in self._gateway.catalog.names]
-        return web.json_response({"object": "list", "data": models})
+        names = list(self._gateway.catalog.names)
+        page = {"object": "list", "data": [self._describe(request, name) for name in names]}
+        return web.json_response(page | (page_fields(names) if speaks_anthropic(request) else {}))
 
     async def _model(self, request: web.Request) -> web.Response:
         self._tenant(request)
         name = request.match_info["name"]
         self._gateway.catalog.require(name)
-        return web.json_response(self._describe(name))
+        return web.json_response(self._describe(request, name))
 
-    def _describe(self, name: str) -> dict[str, object]:
+    def _describe(self, request: web.Request, name: str) -> dict[str, object]:
         model = self._gateway.catalog.choose(name)
-        return model_object(name, self._gateway.started, model.context if model else None)
+        facts = name, self._gateway.started, model.context if model else None
+        return model_object(*facts) | (model_fields(*facts) if speaks_anthropic(request) else {})
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
         return await self._generate(request, ChatBody, ChatReply)

@@ -10,6 +10,7 @@ from tercet_gateway.errors import invalid, quoted, unsupported
 from tercet_gateway.http.body import Lenient, parse
 from tercet_gateway.http.responses.toolbox import Origin
 from tercet_gateway.http.tool_rules import MAX_TOOLS
+from tercet_gateway.http.transcript import in_turns, placeholder
 from tercet_gateway.text.template import Message, call_message
 from tercet_gateway.tools.types import PYTHON
 
@@ -38,13 +39,8 @@ def _text(content: object, other: Callable[[str], str] | None = None) -> str:
     return "\n".join(texts)
 
 
-def _result(content: object) -> str:
-    """A refusal would end an agent's session for good, since it sends the result again with every turn."""
-    return _text(content, lambda kind: f"[{kind[:40]} left out: this model reads only text]")
-
-
 Text = Annotated[str, PlainValidator(lambda content: _text(content))]
-Result = Annotated[str, PlainValidator(_result)]
+Result = Annotated[str, PlainValidator(lambda content: _text(content, placeholder))]
 
 
 class _Item(Lenient):
@@ -54,6 +50,12 @@ class _Item(Lenient):
 class _Message(Lenient):
     role: Literal["system", "developer", "user", "assistant"]
     content: Text
+
+
+class _AgentMessage(Lenient):
+    """What one of Codex's agents tells another."""
+
+    content: Result
 
 
 class _Reasoning(Lenient):
@@ -121,7 +123,7 @@ class History:
             self._add(item, f"input[{index}]")
         if not self._messages:
             raise invalid("input has no message", "input")
-        return list(self._messages)
+        return in_turns(self._messages)
 
     def _add(self, item: Any, param: str) -> None:
         match kind := parse(_Item, item, param).type or (
@@ -129,6 +131,8 @@ class History:
         ):
             case "message":
                 self._say(parse(_Message, item, param))
+            case "agent_message":
+                self._messages.append({"role": "user", "content": parse(_AgentMessage, item, param).content})
             case "reasoning":
                 reasoning = parse(_Reasoning, item, param)
                 if text := reasoning.content or reasoning.summary:

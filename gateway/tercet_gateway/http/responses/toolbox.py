@@ -53,7 +53,13 @@ class _ClientTool(Lenient):
 
 class _Namespace(Lenient):
     name: str
+    description: str = ""
     tools: list[_ClientTool] = Field(max_length=MAX_TOOLS, fail_fast=True)
+
+    def introduced(self, first: _ClientTool) -> _ClientTool:
+        """Templates know no namespaces, so the first tool carries the description."""
+        about = self.description and f"About {self.name}: {self.description}\n\n"
+        return first.model_copy(update={"description": about + first.description})
 
 
 class _Filter(Lenient):
@@ -146,7 +152,7 @@ class Toolbox:
         elif kind == "namespace":
             space = parse(_Namespace, fields, param)
             for index, tool in enumerate(space.tools):
-                self._offer(tool, space.name, f"{param}.tools[{index}]")
+                self._offer(tool if index else space.introduced(tool), space.name, f"{param}.tools[{index}]")
         elif kind == "code_interpreter" and BUILT_IN in self._pool.servers:
             container = fields.get("container") or {}
             if not isinstance(container, dict) or container.get("file_ids"):
@@ -165,6 +171,8 @@ class Toolbox:
             self._warnings.append(f"{param} is left out: this pool has no tool of type {quoted(kind)}")
 
     def _offer(self, given: _ClientTool, group: str | None, param: str) -> None:
+        if given.format.definition:
+            self._warnings.append(f"{param}.format is shown to the model, but not enforced")
         self._offers.append((Origin(given.type, given.name, group), given.tool(param), None))
 
     def _named(self) -> Iterator[Tool]:

@@ -1,0 +1,121 @@
+"""Builds a message from what the model's turn reports. A stream gets the same steps as events."""
+
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tercet_gateway.agent.loop import Ending
+from tercet_gateway.agent.totals import Totals
+from tercet_gateway.agent.turn import Call
+from tercet_gateway.answer import Usage
+from tercet_gateway.http.messages.request import MessageBody
+from tercet_gateway.http.messages.signature import sign
+from tercet_gateway.http.openai_replies import dumps
+from tercet_gateway.text.output import ScoredToken
+
+Json = dict[str, Any]
+
+
+@dataclass(slots=True)
+class _Block:
+    fields: Json
+    parts: list[str] = field(default_factory=list)
+    call: Call | None = None
+
+    def as_json(self) -> str:
+        """A call's arguments stay as the model wrote them. Python cannot write back a number like 1e999."""
+        return _with_raw(self.fields, "input", self.call.arguments) if self.call else dumps(self.fields)
+
+
+class MessageReply:
+    def __init__(self, body: MessageBody) -> None:
+        self.id = f"msg_{secrets.token_hex(12)}"
+        self._head = {"id": self.id, "type": "message", "role": "assistant", "model": body.model}
+        self._max_tokens = body.max_tokens
+        self._shows_thinking = body.thinking.display != "omitted"
+        self._blocks: list[_Block] = []
+        self._ending: Json = {}
+        self._send: Callable[[Json], None] = lambda _: None
+
+    def begin(self, send: Callable[[Json], None]) -> None:
+        """For a stream. Its first event goes before a worker has read the prompt, so it counts no tokens."""
+        self._send = send
+        empty = self._head | {"content": [], "stop_reason": None, "stop_sequence": None}
+        send({"type": "message_start", "message": empty | {"usage": _usage(Usage(0, 0, 0))}})
+
+    def reasoned(self, text: str) -> None:
+        self._words("thinking", signature="").parts.append(text)
+        if self._shows_thinking:
+            self._delta("thinking_delta", thinking=text)
+
+    def said(self, text: str, scored: Sequence[ScoredToken]) -> None:
+        self._words("text").parts.append(text)
+        self._delta("text_delta", text=text)
+
+    def call_began(self, call: Call) -> None:
+        fields = {"type": "tool_use", "id": f"toolu_{secrets.token_hex(12)}", "name": call.name}
+        self._open(_Block(fields, call=call), input={})
+
+    def call_grew(self, call: Call, text: str) -> None:
+        self._delta("input_json_delta", partial_json=text)
+
+    def end(self, ending: Ending, stop_string: str | None, totals: Totals) -> None:
+        self._close()
+        reason = "tool_use" if ending == "tool_calls" else "stop_sequence" if stop_string else "end_turn"
+        if ending == "length":
+            limited = totals.usage.output_tokens >= self._max_tokens
+            reason = "max_tokens" if limited else "model_context_window_exceeded"
+        stop = {"stop_reason": reason, "stop_sequence": stop_string}
+        counts = {"usage": _usage(totals.usage), "timings": totals.timings._asdict()}
+        self._ending = stop | counts
+        self._send({"type": "message_delta", "delta": stop, **counts})
+        self._send({"type": "message_stop"})
+
+    def as_json(self) -> str:
+        """A call that was cut short is left out, so that no client runs it."""
+        blocks = (block.as_json() for block in self._blocks if not block.call or block.call.complete)
+        return _with_raw(self._head | self._ending, "content", f"[{','.join(blocks)}]")
+
+    def _words(self, kind: str, **more: str) -> _Block:
+        if not self._blocks or self._blocks[-1].fields["type"] != kind:
+            self._open(_Block({"type": kind, kind: "", **more}))
+        return self._blocks[-1]
+
+    def _open(self, block: _Block, **more: object) -> None:
+        self._close()
+        self._blocks.append(block)
+        self._tell("content_block_start", content_block=block.fields | more)
+
+    def _close(self) -> None:
+        if not self._blocks:
+            return
+        fields, text = self._blocks[-1].fields, "".join(self._blocks[-1].parts)
+        if fields["type"] == "text":
+            fields["text"] = text
+        elif fields["type"] == "thinking":
+            shown, hidden = (text, "") if self._shows_thinking else ("", text)
+            fields |= {"thinking": shown, "signature": sign(hidden)}
+            self._delta("signature_delta", signature=fields["signature"])
+        self._tell("content_block_stop")
+
+    def _delta(self, kind: str, **fields: str) -> None:
+        self._tell("content_block_delta", delta={"type": kind, **fields})
+
+    def _tell(self, kind: str, **fields: object) -> None:
+        self._send({"type": kind, "index": len(self._blocks) - 1, **fields})
+
+
+def _with_raw(fields: Json, name: str, value: str) -> str:
+    return f'{dumps(fields)[:-1]},"{name}":{value}}}'
+
+
+def _usage(usage: Usage) -> Json:
+    """Here the three kinds of input add up to the prompt. Writing to the cache is not counted apart."""
+    return {
+        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+        "cache_read_input_tokens": usage.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": usage.output_tokens,
+        "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
+    }
