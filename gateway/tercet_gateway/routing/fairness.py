@@ -1,32 +1,53 @@
 """A queue in which tenants get equal shares of prompt tokens, and each is served in its own order."""
 
+import heapq
+from collections.abc import Iterator
+from itertools import accumulate
+from operator import itemgetter
 from typing import Generic, TypeVar
 
 _Item = TypeVar("_Item")
 
 
 class FairQueue(Generic[_Item]):
-    """Start-time fair queueing: an item's turn comes when its tenant's earlier ones have been paid for."""
+    """Start-time fair queueing. A tenant pays for an item when it is served, so one that leaves is free."""
 
     def __init__(self) -> None:
-        self._turns: dict[_Item, int] = {}
-        self._paid_at: dict[str, int] = {}
+        self._tenants: dict[_Item, str] = {}
+        self._costs: dict[str, dict[_Item, int]] = {}
+        self._next_turns: dict[str, int] = {}
+        """Of the tenants that wait, and of those that have lately had more than their share."""
         self._now = 0
 
     def __len__(self) -> int:
-        return len(self._turns)
+        return len(self._tenants)
 
-    def in_order(self) -> list[_Item]:
-        return sorted(self._turns, key=self._turns.__getitem__)
+    def in_order(self) -> Iterator[_Item]:
+        """As the queue is now. It may change while this is read."""
+        lines = [
+            zip(accumulate([self._next_turns[tenant], *costs.values()]), [*costs], strict=False)
+            for tenant, costs in self._costs.items()
+        ]
+        return (item for _, item in heapq.merge(*lines, key=itemgetter(0)))
 
     def add(self, item: _Item, tenant: str, cost: int) -> None:
-        self._turns[item] = turn = max(self._now, self._paid_at.get(tenant, 0))
-        self._paid_at[tenant] = turn + cost
+        self._tenants[item] = tenant
+        self._costs.setdefault(tenant, {})[item] = cost
+        self._next_turns.setdefault(tenant, self._now)
 
     def remove(self, item: _Item, *, served: bool = False) -> None:
-        turn = self._turns.pop(item, None)
-        if not self._turns:
-            self._paid_at.clear()
-        elif served and turn is not None and turn > self._now:
+        if (tenant := self._tenants.pop(item, None)) is None:
+            return
+        cost, turn = self._costs[tenant].pop(item), self._next_turns[tenant]
+        if not self._costs[tenant]:
+            del self._costs[tenant]
+        if served:
+            self._next_turns[tenant] += cost
+        if not self._tenants:
+            self._next_turns.clear()
+        elif served and turn > self._now:
             self._now = turn
-            self._paid_at = {tenant: paid for tenant, paid in self._paid_at.items() if paid > turn}
+            turns = self._next_turns.items()
+            self._next_turns = {name: due for name, due in turns if due > turn or name in self._costs}
+        elif tenant not in self._costs and self._next_turns[tenant] <= self._now:
+            del self._next_turns[tenant]
