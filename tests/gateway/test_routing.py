@@ -110,6 +110,16 @@ def test_a_warm_worker_wins_up_to_a_gap_in_load_and_then_lends_its_pages(least, 
     assert routed(request(1000), [cold, warm]) == Route(cold, None, Source(warm, 30), 32)
 
 
+@pytest.mark.parametrize("prefill_tokens", [0, 10_000])
+def test_a_shared_prefix_spreads_however_busy_prefill_is(prefill_tokens):
+    warm, cold = worker("decode", holds=960), worker("decode")
+    workers = [worker("prefill", own=Share(tokens=prefill_tokens)), warm, cold]
+    routes = [booked(request([1] * 960 + [number] * 40), workers).route for number in range(2, 42)]
+    assert cold.own.sequences >= 15
+    assert all(it.prefill and it.tokens == 32 for it in routes if it.decode is cold)
+    assert routed(request([1] * 960 + [0] * 400), workers) is Obstacle.NO_ROOM
+
+
 def test_a_worker_with_the_model_wins_up_to_the_same_gap():
     without, holder = worker("decode", absent_models=["m"]), worker("decode", reported_sequences=2)
     assert routed(request(4), [without, holder]).decode is holder

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tercet_gateway.request import Request
 from tercet_gateway.routing.pages import PromptKeys
-from tercet_gateway.routing.scores import Match, ranked
+from tercet_gateway.routing.scores import Match, is_far_busier, ranked
 from tercet_gateway.routing.state import WorkerState
 from tercet_proto.keys import PAGE_TOKENS
 
@@ -72,7 +72,10 @@ def route(
         partners = _partners(workers, model, decode, keys) if needs_prefill(decode, model, keys) else []
         if not partners:
             return _complete(Route(decode), model, keys, workers)
-        if with_room := [w for w in partners if w.has_room or flex]:
+        with_room = [w for w in partners if w.has_room or flex]
+        if not with_room and _relieves_holders(decode, fitting, model, keys):
+            with_room = partners
+        if with_room:
             return _complete(Route(decode, _best_first(with_room, request, keys)[0]), model, keys, workers)
     return Obstacle.NO_ROOM
 
@@ -120,6 +123,20 @@ def _best_first(workers: Iterable[WorkerState], request: Request, keys: PromptKe
     return ranked(
         {worker: match(worker) for worker in workers}, request.model, keys.length, flex=request.flex
     )
+
+
+def _relieves_holders(
+    decode: WorkerState, others: Iterable[WorkerState], model: str, keys: PromptKeys
+) -> bool:
+    """Whether some hold the prompt, and all of those are far busier.
+
+    Prefill then has little to compute. If that waited for room, a shared prefix could not spread.
+    """
+    weights, own = decode.models[model].fingerprint, decode.sequences(flex=False)
+    holders = [
+        w for w in others if w.models[model].fingerprint == weights and not needs_prefill(w, model, keys)
+    ]
+    return bool(holders) and all(is_far_busier(w.sequences(flex=False), own) for w in holders)
 
 
 def _complete(pair: Route, model: str, keys: PromptKeys, workers: Iterable[WorkerState]) -> Route:

@@ -40,10 +40,13 @@ def ranked(
             + _spare_pages(worker)
             + (model not in worker.absent_models)
         )
-        too_busy = sequences - least_busy > max(_LEAST_GAP, _GAP_SHARE * least_busy)
-        return too_busy, -score, worker.wear, worker.last_turn
+        return is_far_busier(sequences, least_busy), -score, worker.wear, worker.last_turn
 
     return sorted(matches, key=rank)
+
+
+def is_far_busier(sequences: int, others: int) -> bool:
+    return sequences - others > max(_LEAST_GAP, _GAP_SHARE * others)
 
 
 def best_decoder(workers: Iterable[WorkerState], model: str) -> WorkerState:
