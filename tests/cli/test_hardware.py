@@ -15,6 +15,7 @@ from tercet.local.hardware import on_cpu, require_hardware
 from tercet.manifests import load_manifest, render_manifest
 from tercet_core.errors import MissingBackendError, TercetError
 from tercet_core.resources import builtin_accelerators
+from tercet_operator.render import render_pool
 
 MIXED = Path(__file__).parents[2] / "deploy/examples/gpu-prefill-rdu-decode.yaml"
 TWO_GPUS = "printf 'GPU 0: A (UUID: a)\\n  MIG 1g.10gb Device 0: (UUID: m)\\nGPU 1: A (UUID: b)\\n'"
@@ -82,6 +83,15 @@ def test_every_class_can_be_moved_to_the_cpu(manifest, name, engine):
     for spec in (moved.spec.prefill, moved.spec.decode):
         assert (spec.accelerator, spec.devices, spec.replicas) == ("cpu", 1, 2)
         assert spec.kv_cache.hot.size == (None if devices > 1 else "40Gi")
+
+
+@pytest.mark.parametrize("engine", ["tercet", "vllm"])
+def test_a_pool_with_a_warm_tier_is_still_valid_on_the_cpu(manifest, engine):
+    role = {"accelerator": "nvidia-h100", "kvCache": {"warm": {"size": "1Gi"}}}
+    pool, classes = read(manifest(engine=engine, prefill=role, decode=role))
+    moved = on_cpu(pool, classes)
+    render_pool(moved, classes, "tercet:1")
+    assert (moved.spec.decode.kv_cache.warm is None) == (engine == "vllm")
 
 
 def test_vllm_settings_for_other_hardware_are_left_behind(manifest):

@@ -14,6 +14,7 @@ from tercet_core.errors import MissingBackendError, TercetError
 from tercet_core.resources import AcceleratorClass, InferencePool, WorkerSpec
 from tercet_core.resources.pool import HotTier
 from tercet_core.roles import PYTORCH_BACKENDS, WORKER_ROLES, accelerator_for, active_roles
+from tercet_core.settings import Engine
 
 _NVIDIA = "nvidia.com/gpu"
 _DRIVER_SECONDS = 30
@@ -39,7 +40,7 @@ def on_cpu(pool: InferencePool, accelerators: Mapping[str, AcceleratorClass]) ->
     """Both roles on the class `cpu`, without the settings that were chosen for other hardware."""
     spec = pool.spec
     update: dict[str, object] = {
-        role: _role_on_cpu(spec.workers(role), accelerator_for(pool, role, accelerators))
+        role: _role_on_cpu(spec.workers(role), accelerator_for(pool, role, accelerators), spec.engine)
         for role in WORKER_ROLES
     }
     update["models"] = [
@@ -50,9 +51,10 @@ def on_cpu(pool: InferencePool, accelerators: Mapping[str, AcceleratorClass]) ->
     return pool.model_copy(update={"spec": spec.model_copy(update=update)})
 
 
-def _role_on_cpu(spec: WorkerSpec, accelerator: AcceleratorClass) -> WorkerSpec:
+def _role_on_cpu(spec: WorkerSpec, accelerator: AcceleratorClass, engine: Engine) -> WorkerSpec:
     hot = HotTier() if accelerator.spec.scheduling.resource_name else spec.kv_cache.hot
-    kv_cache = spec.kv_cache.model_copy(update={"hot": hot, "format": "auto"})
+    warm = None if engine == "vllm" else spec.kv_cache.warm  # vLLM offloads only from a GPU.
+    kv_cache = spec.kv_cache.model_copy(update={"hot": hot, "warm": warm, "format": "auto"})
     return spec.model_copy(update={"accelerator": "cpu", "devices": 1, "kv_cache": kv_cache, "vllm": None})
 
 
