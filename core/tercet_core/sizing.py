@@ -85,8 +85,7 @@ class MemoryPlan:
 def plan_memory(settings: WorkerSettings, shapes: Sequence[ModelShape]) -> MemoryPlan:
     """One worker's memory. `shapes` are those of `settings.models`, in order."""
     plans = []
-    _check_lower_tiers(settings, shapes)
-    check_weight_memory(settings, [ModelSize.of(shape) for shape in shapes])
+    check_sizes(settings, [ModelSize.of(shape) for shape in shapes], [shape.layers for shape in shapes])
     for model, shape in zip(settings.models, shapes, strict=True):
         try:
             context = shape.context(model.max_context)
@@ -97,13 +96,6 @@ def plan_memory(settings: WorkerSettings, shapes: Sequence[ModelShape]) -> Memor
             pages = _default_pages(context)
         else:
             pages = settings.hot_bytes // len(shapes) // page_bytes
-        if pages == 0:
-            largest = max(_page_bytes(settings, ModelSize.of(each)) for each in shapes)
-            least = math.ceil(len(shapes) * largest / 1024)
-            raise ManifestError(
-                f"spec.{settings.role}.kvCache.hot.size cannot hold a page of {model.name}; "
-                f"set it to {least}Ki or more"
-            )
         weight_bytes = ModelSize.of(shape).held_as(model.weights)
         lower = settings.warm_bytes // page_bytes + settings.cold_bytes // entry_bytes(
             page_bytes, shape.layers
@@ -126,13 +118,29 @@ def estimate_memory(settings: WorkerSettings, sizes: Sequence[ModelSize | None])
     return _footprint(settings).total(_resident(settings, weights), kv) + settings.warm_bytes
 
 
-def check_weight_memory(settings: WorkerSettings, sizes: Sequence[ModelSize | None]) -> None:
-    needs = [size.held_as(it.weights) if size else 0 for it, size in zip(settings.models, sizes, strict=True)]
-    if settings.weight_bytes is not None and settings.weight_bytes < (least := max(needs)):
-        raise ManifestError(
-            f"spec.{settings.role}.weightMemory cannot hold the weights of "
-            f"{settings.models[needs.index(least)].name}; set it to {math.ceil(least / 1024)}Ki or more"
-        )
+def check_sizes(
+    settings: WorkerSettings, sizes: Sequence[ModelSize | None], layers: Sequence[int] = ()
+) -> None:
+    """Refuses a size that cannot work. A model's `layers` only add a few bytes to a page on disk."""
+    known = [
+        (model, size, count)
+        for model, size, count in zip(settings.models, sizes, layers or [0] * len(sizes), strict=True)
+        if size
+    ]
+    pages = [_page_bytes(settings, size) for _, size, _ in known]
+    entries = [entry_bytes(_page_bytes(settings, size), count) for _, size, count in known]
+    weights = [size.held_as(model.weights) for model, size, _ in known]
+    for fault, given, needs in (
+        ("kvCache.hot.size cannot hold a page", settings.hot_bytes, [len(sizes) * page for page in pages]),
+        ("kvCache.warm.size cannot hold a page", settings.warm_bytes or None, pages),
+        ("kvCache.cold.size cannot hold a page", settings.cold_bytes or None, entries),
+        ("weightMemory cannot hold the weights", settings.weight_bytes, weights),
+    ):
+        if given is not None and given < (least := max(needs, default=0)):
+            raise ManifestError(
+                f"spec.{settings.role}.{fault} of {known[needs.index(least)][0].name}; "
+                f"set it to {math.ceil(least / 1024)}Ki or more"
+            )
 
 
 def disk_bytes(file_bytes: int) -> int:
@@ -143,19 +151,6 @@ def disk_bytes(file_bytes: int) -> int:
 def entry_bytes(page_bytes: int, layers: int) -> int:
     """What a page costs in the cold tier."""
     return disk_bytes(_ENTRY_HEAD_BYTES + layers * _ENTRY_LAYER_BYTES + page_bytes)
-
-
-def _check_lower_tiers(settings: WorkerSettings, shapes: Sequence[ModelShape]) -> None:
-    pages = [(_page_bytes(settings, ModelSize.of(shape)), shape.layers) for shape in shapes]
-    for tier, size, needs in (
-        ("warm", settings.warm_bytes, [page_bytes for page_bytes, _ in pages]),
-        ("cold", settings.cold_bytes, [entry_bytes(*page) for page in pages]),
-    ):
-        if 0 < size < (least := max(needs)):
-            raise ManifestError(
-                f"spec.{settings.role}.kvCache.{tier}.size cannot hold a page of "
-                f"{settings.models[needs.index(least)].name}; set it to {math.ceil(least / 1024)}Ki or more"
-            )
 
 
 def _resident(settings: WorkerSettings, weight_bytes: int) -> int:

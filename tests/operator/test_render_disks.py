@@ -66,7 +66,7 @@ def claims(pod):
     return [name for kind, name in named_objects(pod) if kind == CLAIM]
 
 
-@pytest.mark.parametrize("size", ["1Mi", "1.5G", "20Gi", "4Ti"])
+@pytest.mark.parametrize("size", ["4Mi", "1.5G", "20Gi", "4Ti"])
 def test_an_empty_dir_has_room_above_the_cap_and_the_pod_requests_it(size):
     decode = pod(decode=cold(size), modelCache=CACHE)
     volume, _ = volume_of(decode, settings(decode).cold_dir)
@@ -136,6 +136,18 @@ def test_given_storage_is_kept_and_a_limit_that_would_evict_is_refused_with_the_
     with pytest.raises(ManifestError, match=r"limit of 20Gi on ephemeral-storage.* or more") as refusal:
         with_storage("limits", "20Gi")
     assert requested(with_storage("limits", str(refusal.value).split()[-3])) == 0
+
+
+@pytest.mark.parametrize("field", ["hot", "warm", "cold", "weightMemory"])
+def test_a_size_that_a_worker_would_refuse_reaches_no_pod(field):
+    def sized(size):
+        return {field: size} if field == "weightMemory" else {"kvCache": {field: {"size": size}}}
+
+    with pytest.raises(ManifestError, match=rf"^spec.prefill.*{field}.* of m; set it to \d+Ki") as refusal:
+        render(prefill=sized("1Mi"))
+    render(prefill=sized(str(refusal.value).split()[-3]))
+    render(prefill=sized("1Mi") | {"replicas": 0})
+    render(prefill=sized("1Mi"), models=[{"name": "new", "source": "not/measured"}])
 
 
 def test_tiers_change_only_their_role_and_tenants_only_the_gateways_settings():

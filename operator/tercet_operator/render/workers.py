@@ -8,12 +8,14 @@ from tercet_core.resources.pool import WorkerSpec
 from tercet_core.resources.quantity import to_bytes
 from tercet_core.roles import accelerator_for, worker_settings
 from tercet_core.settings import GRPC_PORT, HTTP_PORT, LIVENESS_SERVICE, WorkerRole
+from tercet_core.sizing import check_sizes
 from tercet_core.vllm_warm import warm_bytes
 from tercet_operator.render import disks, pods
 from tercet_operator.render.budgets import budget
 from tercet_operator.render.network import network_policies
 from tercet_operator.render.objects import Object, deployment, pod_template, service
 from tercet_operator.render.vllm import PORT_NAME, vllm_pod
+from tercet_operator.settle import OWN_BACKENDS, model_sizes
 
 _MIB = 2**20
 Accelerators = Mapping[str, AcceleratorClass]
@@ -107,6 +109,9 @@ def _own_pod(
         cold_dir=disks.cold_dir(pool, role),
         packed_dir=disks.PACKED_DIR,
     )
+    # A worker would refuse them too, but a role that does not surge has stopped a good pod by then.
+    if settings.backend in OWN_BACKENDS and pool.spec.workers(role).replicas != 0:
+        check_sizes(settings, model_sizes(pool))
     container = pods.container(
         pool,
         role,
