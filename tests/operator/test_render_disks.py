@@ -150,6 +150,17 @@ def test_a_size_that_a_worker_would_refuse_reaches_no_pod(field):
     render(prefill=sized("1Mi"), models=[{"name": "new", "source": "not/measured"}])
 
 
+def test_a_memory_limit_with_no_room_for_the_warm_tier_is_refused_with_the_least():
+    def limited(memory):
+        return {"kvCache": {"warm": {"size": "8Gi"}}, "resources": {"limits": {"memory": memory}}}
+
+    with pytest.raises(ManifestError, match=r"^spec.decode.resources.limits.memory.*Mi or more$") as refusal:
+        render(decode=limited("12Gi"))
+    render(decode=limited(str(refusal.value).split()[-3]))
+    with pytest.raises(ManifestError, match=r"8342Mi or more, plus what the models take"):
+        render(decode=limited("1Gi"), models=[{"name": "new", "source": "not/measured"}])
+
+
 def test_tiers_change_only_their_role_and_tenants_only_the_gateways_settings():
     before = pod_specs(render())
     objects = render(decode=cold(), gateway={"tenants": [{"name": "night", "serviceTier": "flex"}]})

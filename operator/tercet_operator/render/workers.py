@@ -3,12 +3,13 @@
 import math
 from collections.abc import Mapping
 
+from tercet_core.errors import ManifestError
 from tercet_core.resources import AcceleratorClass, InferencePool
 from tercet_core.resources.pool import WorkerSpec
 from tercet_core.resources.quantity import to_bytes
 from tercet_core.roles import accelerator_for, worker_settings
-from tercet_core.settings import GRPC_PORT, HTTP_PORT, LIVENESS_SERVICE, WorkerRole
-from tercet_core.sizing import check_sizes
+from tercet_core.settings import GRPC_PORT, HTTP_PORT, LIVENESS_SERVICE, WorkerRole, WorkerSettings
+from tercet_core.sizing import check_sizes, estimate_memory
 from tercet_core.vllm_warm import warm_bytes
 from tercet_operator.render import disks, pods
 from tercet_operator.render.budgets import budget
@@ -57,9 +58,8 @@ def _shared_memory_bytes(spec: WorkerSpec, accelerator: AcceleratorClass, *, vll
     size = 1024 * _MIB * spec.devices if accelerator.spec.scheduling.resource_name else 128 * _MIB
     if vllm:  # Its processes pass each step's input and output through it.
         size = 2048 * _MIB * spec.devices
-    limit = str(spec.resources.limits.get("memory", "")) if spec.resources else ""
-    if limit and not limit.endswith("m"):
-        size = min(size, to_bytes(limit) // 4)
+    if (limit := _memory_limit(spec)) is not None:
+        size = min(size, limit // 4)
     return max(size // _MIB, 1) * _MIB
 
 
@@ -109,9 +109,7 @@ def _own_pod(
         cold_dir=disks.cold_dir(pool, role),
         packed_dir=disks.PACKED_DIR,
     )
-    # A worker would refuse them too, but a role that does not surge has stopped a good pod by then.
-    if settings.backend in OWN_BACKENDS and pool.spec.workers(role).replicas != 0:
-        check_sizes(settings, model_sizes(pool))
+    _check_sizes(pool, settings)
     container = pods.container(
         pool,
         role,
@@ -127,3 +125,22 @@ def _own_pod(
     pod = pods.pod(pool, container, pulling, stop_seconds=settings.stop_seconds)
     disks.add_disks(pod, pool, role)
     return pod
+
+
+def _check_sizes(pool: InferencePool, settings: WorkerSettings) -> None:
+    """A worker would refuse them too, but a role that does not surge has stopped a good pod by then."""
+    spec, sizes = pool.spec.workers(settings.role), model_sizes(pool)
+    if settings.backend not in OWN_BACKENDS or spec.replicas == 0:
+        return
+    check_sizes(settings, sizes)
+    limit, needed = _memory_limit(spec), estimate_memory(settings, sizes)
+    if settings.warm_bytes and limit is not None and limit < needed:
+        raise ManifestError(
+            f"spec.{settings.role}.resources.limits.memory: leaves no room for kvCache.warm.size; set it to "
+            f"{math.ceil(needed / _MIB)}Mi or more{'' if all(sizes) else ', plus what the models take'}"
+        )
+
+
+def _memory_limit(spec: WorkerSpec) -> int | None:
+    limit = str(spec.resources.limits.get("memory", "")) if spec.resources else ""
+    return to_bytes(limit) if limit and not limit.endswith("m") else None
