@@ -53,7 +53,7 @@ class WorkerState:
     room_tokens: int = 0
     draining: bool = False
     engine: Engine = "tercet"
-    # As the worker last reported them, over all gateways. Only the last two count flex work.
+    # As the worker last reported them, over all gateways. The first four count flex work only on vLLM.
     reported_sequences: int = 0
     reported_waiting: int = 0
     reported_tokens: int = 0
