@@ -154,6 +154,8 @@ class Engine:
         self._announce(step)
         self.cache.make_ready()
         if not step.rows:
+            if step.preempted:  # A step that parks admits no flex work, so the next may have some to run.
+                self._work.set()
             if self._share:
                 self._share.stall()
             await self._work.wait()
@@ -196,11 +198,13 @@ class Engine:
         except Exception as error:
             self._fail(step, error)
         else:
+            if row.end > sequence.reached:
+                sequence.setbacks = 0
             now = time.monotonic()
             self._report(_Outcome(step, now - began, now - began, self._record(step, [samples], now)))
 
     def _go_back(self, sequence: Sequence, lost_page: int) -> None:
-        """It computes again from the lost page on, unless the tiers keep losing what it has just redone."""
+        """It computes again from the lost page on, unless the tiers keep it from getting any further."""
         if not (owner := self._owners.get(sequence)):
             return
         sequence.setbacks += lost_page <= sequence.lost_page

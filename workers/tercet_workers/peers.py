@@ -28,6 +28,7 @@ class Peers:
         self._recent: set[tuple[str, str]] = set()
         self._no_bulk_until: dict[tuple[str, str], float] = {}
         self._seconds_per_byte: dict[tuple[str, str], float] = {}
+        self._measured: set[tuple[str, str]] = set()
 
     @contextmanager
     def channel(self, peer: pb.Peer) -> Iterator[grpc.aio.Channel]:
@@ -49,13 +50,14 @@ class Peers:
         self._no_bulk_until[peer.address, peer.instance] = time.monotonic() + BULK_RETRY_SECONDS
 
     def fetch_seconds(self, peer: pb.Peer, size: int) -> float:
-        """A peer is taken to be quick until a fetch shows otherwise, and again once its channel is closed."""
+        """A peer is taken to be quick until a fetch shows otherwise, and again after a while with none."""
         return size * self._seconds_per_byte.get((peer.address, peer.instance), 0)
 
     def fetched(self, peer: pb.Peer, size: int, seconds: float) -> None:
         name = (peer.address, peer.instance)
         latest = max(0, seconds - _CALL_SECONDS) / max(size, 1)
         self._seconds_per_byte[name] = (latest + self._seconds_per_byte.get(name, 0)) / 2
+        self._measured.add(name)
 
     async def close_idle(self) -> None:
         """Runs until cancelled."""
@@ -65,7 +67,7 @@ class Peers:
             self._recent.clear()
             now = time.monotonic()
             self._no_bulk_until = {name: end for name, end in self._no_bulk_until.items() if end > now}
-            for name in idle:
-                self._seconds_per_byte.pop(name, None)
+            self._seconds_per_byte = {name: self._seconds_per_byte[name] for name in self._measured}
+            self._measured.clear()
             for channel in [self._channels.pop(name) for name in idle]:
                 await channel.close()

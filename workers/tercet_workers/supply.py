@@ -108,6 +108,8 @@ class Supply:
         sequence, cache = self._sequence, self._engine.cache
         keys = sequence.keys(sequence.reusable_pages)
         cache.store.claims.claim(sequence, keys, needed=True)
+        if sequence.lost_page >= 0:
+            await cache.store.wait_for_disk()
         for key in keys:
             if not await cache.keep_below(key):
                 break

@@ -102,12 +102,15 @@ class ColdTier:
             return False
         header = entry.header(key, page)
         size = disk_bytes(len(header) + len(page.data))
+        if ledger.used + size > self.limit and self._gives_way(key):
+            self._evicted()
+            return False
         if size > self.limit or not self._make_room(ledger, size):
             raise OSError(errno.EDQUOT, "the cap leaves no room for a page")
         try:
             self._create(ledger, path, header, page, times)
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not self._sizes:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not self._sizes or self._gives_way(key):
                 raise
             self._evict(ledger)  # The disk is smaller than the cap, and new pages still replace old ones.
             self._create(ledger, path, header, page, times)
@@ -129,6 +132,11 @@ class ColdTier:
             incoming.unlink(missing_ok=True)
             ledger.set(ledger.used - size)
             raise
+
+    def _gives_way(self, key: bytes) -> bool:
+        """Whether room for this page would cost one that a sequence cannot run without."""
+        claims = self._claims
+        return bool(self._sizes) and not claims.needs(key) and all(map(claims.needs, self._sizes))
 
     def _make_room(self, ledger: Ledger, size: int) -> bool:
         while ledger.used + size > self.limit:

@@ -1,7 +1,7 @@
 """The warm and cold tiers as one place to put pages. What the warm tier has no room for goes on to the cold.
 
 It runs on the event loop, and waits for the disk in threads. A disk that fails, fills or hangs costs pages,
-which are counted, and never a request.
+which are counted, and never a request that fits in the hot tier.
 """
 
 import asyncio
@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 
 DISK_SECONDS = 2.0
 """After so long a call to the disk is given up, and no other is made until it has returned."""
+_PAUSE_SECONDS = 60.0
+"""How long those who cannot do without the disk wait for it."""
 _REFRESH_SECONDS = 1.0
 _COMPLAINT_SECONDS = 60.0
 
@@ -38,16 +40,16 @@ class _Lane:
 
     def __init__(self, name: str, threads: int) -> None:
         self.thread = ThreadPoolExecutor(threads, thread_name_prefix=name)
-        self._late: asyncio.Future[object] | None = None
+        self.late: asyncio.Future[object] | None = None
 
     async def run(self, call: Callable[[], _Result]) -> _Result:
-        if self._late is None or self._late.done():
+        if self.late is None or self.late.done():
             future = asyncio.get_running_loop().run_in_executor(self.thread, call)
             future.add_done_callback(lambda done: done.cancelled() or done.exception())
             await asyncio.wait([future], timeout=DISK_SECONDS)
             if future.done():
                 return future.result()
-            self._late = future  # type: ignore[assignment]
+            self.late = future  # type: ignore[assignment]
         raise TimeoutError(f"the disk has not answered for {DISK_SECONDS:g} s")
 
 
@@ -120,6 +122,11 @@ class Store:
         if self._cold:
             await self._change(self._cold.refresh)
 
+    async def wait_for_disk(self, seconds: float = _PAUSE_SECONDS) -> None:
+        """Until the calls that were given up have returned, or for `seconds`."""
+        if late := [lane.late for lane in (self._reads, self._writes) if lane.late and not lane.late.done()]:
+            await asyncio.wait(late, timeout=seconds)
+
     async def keep_fresh(self) -> None:
         """Runs until cancelled."""
         while self._cold:
@@ -136,11 +143,12 @@ class Store:
             if key in done:
                 continue
             room -= entry_bytes(len(page.data), page.layers)
+            await self.wait_for_disk(deadline - time.monotonic())
             if room < 0 or time.monotonic() > deadline:
                 break
             done.add(key)
             await self._write(cold, key, page, stamp - 1000 * len(done))
-        log.info("flushed %d pages to the cold tier", len(done))
+        log.info("flushed %d pages to the cold tier", sum(key in cold for key in done))
 
     def close(self) -> None:
         for lane in (self._reads, self._writes):
