@@ -14,6 +14,7 @@ from tercet_core.errors import ManifestError
 SETTINGS_VARIABLE = "TERCET_SETTINGS"
 HTTP_PORT = 8000
 GRPC_PORT = 9000
+MCP_PORT = 9001
 METRICS_PORT = 9090
 LIVENESS_SERVICE = "tercet.v1.Liveness"
 """The gRPC health service name that fails when a worker's engine is stuck. The empty name is readiness."""
@@ -29,6 +30,7 @@ KvFormat = Literal["auto", "bf16", "f16", "f32"]
 WireFormat = Literal["auto", "int8"]
 WeightFormat = Literal["auto", "bf16", "int8", "fp8"]
 Profile = Literal["throughput", "speed"]
+BuiltInTool = Literal["python"]
 
 
 class Settings(BaseModel):
@@ -98,11 +100,75 @@ class WorkerSettings(ServerSettings):
         return self.drain_seconds + (FLUSH_SECONDS if self.cold_bytes else 0)
 
 
+class SandboxSettings(Settings):
+    """The limits of one `python` call, with all the processes that it starts."""
+
+    seconds: float = 30.0
+    memory_bytes: int = 1 << 30
+    output_bytes: int = 64 << 10
+    processes: int = 64
+    disk_bytes: int = 256 << 20
+
+
+class Value(Settings):
+    """`text`, followed by the secret in the worker's environment variable `variable` if one is named."""
+
+    text: str = ""
+    variable: str | None = None
+
+
+class McpServerSettings(Settings):
+    """It has either `url` (Streamable HTTP) and `headers`, or `command` and `env`."""
+
+    name: str
+    url: str | None = None
+    headers: dict[str, Value] = {}
+    command: tuple[str, ...] = ()
+    env: dict[str, Value] = {}
+    timeout_seconds: float = 60.0
+    """For one call."""
+
+
+class ToolSettings(Settings):
+    """A tool worker's. It is ready when its gRPC health service says so under the empty name."""
+
+    pool: str
+    host: str = "127.0.0.1"
+    port: int = GRPC_PORT
+    mcp_port: int = MCP_PORT
+    """Where gateways relay `/mcp` to. They learn it from the worker, so no Service needs to list it."""
+    metrics_port: int = METRICS_PORT
+    drain_seconds: float = 20.0
+    builtin: tuple[BuiltInTool, ...] = ()
+    sandbox: SandboxSettings = SandboxSettings()
+    scratch_dir: Path | None = None
+    """The parent of the calls' folders. None: the system's folder for temporary files."""
+    concurrency: int = 4
+    """How many calls run at once in the sandbox, and on each server. Others wait their turn."""
+    servers: tuple[McpServerSettings, ...] = ()
+
+    @property
+    def stop_seconds(self) -> float:
+        return self.drain_seconds
+
+
+class GatewayTools(Settings):
+    """What a gateway knows of the pool's tools. It gets no credentials."""
+
+    builtin: tuple[BuiltInTool, ...] = ()
+    servers: dict[str, str | None] = {}
+    """The MCP servers by name, each with its URL if it has one."""
+    max_calls: int = 64
+    """For one response."""
+    loop_seconds: float = 600.0
+
+
 class StaticWorkers(Settings):
     """Workers at fixed `host:port` addresses."""
 
     prefill: tuple[str, ...] = ()
     decode: tuple[str, ...]
+    tools: tuple[str, ...] = ()
 
 
 class ServiceWorkers(Settings):
@@ -111,6 +177,7 @@ class ServiceWorkers(Settings):
     namespace: str
     prefill_service: str
     decode_service: str
+    tools_service: str | None = None
 
 
 class GatewaySettings(ServerSettings):
@@ -129,6 +196,7 @@ class GatewaySettings(ServerSettings):
     """Prefill always has a pod, so it is a fault if none is listed."""
     wakes: bool = False
     """Decode may be at zero or between pods, so a request waits for as long as a pod may take to start."""
+    tools: GatewayTools = GatewayTools()
 
     @property
     def stop_seconds(self) -> float:
