@@ -189,6 +189,14 @@ async def test_a_later_turn_shows_the_tools_the_calls_and_the_results(model):
     assert places == sorted(places)
 
 
+async def test_a_turn_that_ends_with_results_begins_as_the_one_before_did(model):
+    system = {"role": "system", "content": "Be brief."}
+    (first,) = (await read(question(messages=[system, *ASK]), "t", None, model)).requests
+    (later,) = (await read(question(messages=[system, *history("one")]), "t", None, model)).requests
+    begun = spelt(model, first.prompt).partition("Go.")[0]
+    assert "Be brief." in begun and spelt(model, later.prompt).startswith(begun)
+
+
 async def test_results_are_appended_to_the_models_own_tokens_as_the_template_would_write_them(model):
     asked, own = question(messages=history("one")), [7, 8, 9]
     (whole,) = (await read(asked, "t", None, model)).requests

@@ -37,12 +37,13 @@ LLAMA = """{% if tools %}<|im_start|>system
 {%- else %}{{ m.content }}{% endif %}<|im_end|>{% endfor %}<|im_start|>assistant
 {{ '' }}"""
 MISTRAL = """<s>{% if tools %}[AVAILABLE_TOOLS] {{ tools | tojson }}[/AVAILABLE_TOOLS]{% endif %}
-{% for m in messages %}
+{% for m in messages if m.role != 'system' %}
 {% if m.tool_calls %}
 CALLS</s>{% elif m.role == 'tool' %}
 {{ raise_exception('nine characters') if m.tool_call_id | length != 9 -}}
 [TOOL_RESULTS] {{ m.content }}[/TOOL_RESULTS]{% elif m.role == 'assistant' %} {{ m.content }}</s>
-{%- else %}[INST] {{ m.content }}[/INST]{% endif %}
+{%- else %}[INST] {{ messages[0].content + '\\n\\n' if loop.last and messages[0].role == 'system' -}}
+{{ m.content }}[/INST]{% endif %}
 {% endfor %}"""
 _EACH = "{%% for c in m.tool_calls %%}%s{%% endfor %%}"
 _LIST = "[" + _EACH % "{{ dict(c.function, id=c.id) | tojson }}{{ ', ' if not loop.last }}" + "]"

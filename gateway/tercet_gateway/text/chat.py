@@ -15,6 +15,13 @@ Tools = Sequence[Mapping[str, Any]]
 
 _MARK = f"x{secrets.token_hex(8)}"
 _ASK: Message = {"role": "user", "content": "Hello"}
+_SYSTEM: Message = {"role": "system", "content": "Hello"}
+_CALL = {"id": "a" * 9, "type": "function", "function": {"name": _MARK, "arguments": {"a": 1}}}
+_EXCHANGE: list[Message] = [
+    _ASK,
+    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+    {"role": "tool", "content": "1", "tool_call_id": _CALL["id"]},
+]
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 
 
@@ -25,7 +32,8 @@ class Chat:
         self._for_tools = for_tools or template
         self.form = _own_form(self._for_tools) or BUILT_IN
         self.thinks = END_THINK in template.source
-        self._has_system = _renders(template, [{"role": "system", "content": "Hello"}, _ASK], ()) is not None
+        self._has_system = _renders(template, [_SYSTEM, _ASK], ()) is not None
+        self._loses_system = self._has_system and not _renders(self._for_tools, [_SYSTEM, *_EXCHANGE], ())
 
     def render(self, messages: Sequence[Message], tools: Tools = (), thinking: bool | None = None) -> str:
         if not (tools or any(it["role"] == "tool" or it.get("tool_calls") for it in messages)):
@@ -35,6 +43,8 @@ class Chat:
             return self._plain.render(plain, (), thinking)
         if "[TOOL_CALLS]" in self.form.openings:
             messages = list(map(_with_short_ids, messages))
+        if self._loses_system and messages[-1]["role"] == "tool":
+            messages = _system_in_last_question(messages)
         if self.form.between is None:
             messages = [part for message in messages for part in _one_call_each(message)]
         return (self._for_tools if tools else self._plain).render(messages, tools, thinking)
@@ -59,13 +69,7 @@ class Chat:
 
 def _own_form(template: ChatTemplate) -> CallForm | None:
     described = Tool(_MARK, f"{_MARK}_text", Schema({"type": "object", "properties": {}}, ""))
-    call = {"id": "a" * 9, "type": "function", "function": {"name": _MARK, "arguments": {"a": 1}}}
-    messages: list[Message] = [
-        _ASK,
-        {"role": "assistant", "content": "", "tool_calls": [call]},
-        {"role": "tool", "content": "1", "tool_call_id": call["id"]},
-    ]
-    text = _renders(template, messages, [described.for_template()])
+    text = _renders(template, _EXCHANGE, [described.for_template()])
     return form_in(text, _MARK) if text and described.description in text else None
 
 
@@ -88,6 +92,17 @@ def _with_short_ids(message: Message) -> Message:
     if "tool_call_id" in message:
         changed["tool_call_id"] = short(message["tool_call_id"])
     return changed
+
+
+def _system_in_last_question(messages: Sequence[Message]) -> Sequence[Message]:
+    """Mistral's templates write it there themselves, but only while that is the last message."""
+    system, *rest = messages
+    asked = [at for at, message in enumerate(rest) if message["role"] == "user"]
+    if system["role"] not in ("system", "developer") or not asked:
+        return messages
+    question = rest[asked[-1]]
+    rest[asked[-1]] = {**question, "content": f"{system['content']}\n\n{question['content']}"}
+    return rest
 
 
 def _one_call_each(message: Message) -> Iterator[Message]:
