@@ -1,0 +1,25 @@
+"""Runs untrusted Python with no privileges of its own: no root, namespaces or cgroups. See docs/sandbox.md.
+
+    worker (client.py) -> launcher (launcher.py) -> a warden per call (warden.py) -> the code (program.py)
+
+The kernel enforces what the code may do (confinement.py). The warden enforces how much (tasks.py, usage.py).
+"""
+
+from typing import TYPE_CHECKING
+
+from tercet_workers.sandbox.terms import Limits, Outcome, SandboxError
+
+if TYPE_CHECKING:
+    from tercet_workers.sandbox.client import Sandbox
+else:
+
+    def __getattr__(name: str) -> object:
+        """The launcher imports this package too, and asyncio would make each of its forks slower."""
+        if name != "Sandbox":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from tercet_workers.sandbox.client import Sandbox
+
+        return Sandbox
+
+
+__all__ = ["Limits", "Outcome", "Sandbox", "SandboxError"]

@@ -1,0 +1,48 @@
+"""The system calls that `os` lacks. Their numbers and layouts are the same on x86-64 and aarch64."""
+
+import ctypes
+import os
+
+_PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 36, 38
+_CAPABILITY_VERSION_3 = 0x20080522
+_PTRACE_GETEVENTMSG = 0x4201
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_prctl, _ptrace, _capset, _syscall = _libc.prctl, _libc.ptrace, _libc.capset, _libc.syscall
+_prctl.argtypes = (ctypes.c_int, *[ctypes.c_ulong] * 4)
+_ptrace.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
+_ptrace.restype = _syscall.restype = ctypes.c_long
+_Header, _Sets = ctypes.c_uint32 * 2, ctypes.c_uint32 * 6
+
+
+def adopt_orphans() -> None:
+    _check(_prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0))
+
+
+def drop_privileges() -> None:
+    """Not even root gets its capabilities back from exec."""
+    _check(_prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
+    _check(_capset(_Header(_CAPABILITY_VERSION_3, 0), _Sets()))
+
+
+def ptrace(request: int, task: int, data: int = 0) -> None:
+    _check(_ptrace(request, task, None, data))
+
+
+def event_message(task: int) -> int:
+    """After a fork, the new task. After an exec, the id that the task had."""
+    message = ctypes.c_ulong()
+    ptrace(_PTRACE_GETEVENTMSG, task, ctypes.addressof(message))
+    return message.value
+
+
+def syscall(*arguments: int | bytes | None) -> int:
+    """Bytes are passed by address, for the kernel to read."""
+    return _check(_syscall(*(ctypes.c_long(it) if isinstance(it, int) else it for it in arguments)))
+
+
+def _check(result: int) -> int:
+    if result == -1:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number))
+    return result

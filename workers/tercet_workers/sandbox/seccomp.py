@@ -1,0 +1,113 @@
+"""Seccomp filters, compiled by the system's libseccomp, which knows each machine's system calls."""
+
+import ctypes
+import fcntl
+import os
+import struct
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import NamedTuple
+
+from tercet_workers.sandbox import libc
+from tercet_workers.sandbox.terms import SandboxError
+
+ALLOW, ASK, _FAIL, _KILL_PROCESS = 0x7FFF0000, 0x7FC00000, 0x00050000, 0x80000000
+_NOT_EQUAL, _MASKED_EQUAL = 1, 7
+_ON_FOREIGN_CALLS = 2
+"""The attribute for those of another instruction set, such as 32-bit x86."""
+_SET_MODE_FILTER, _NEW_LISTENER = 1, 8
+_INSTRUCTION_BYTES = 8
+
+_RECEIVE, _QUESTION = 0xC0502100, struct.Struct("=Q24xi44x")
+"""Of `struct seccomp_notif`, the id and the low half of the first argument."""
+_SEND, _ANSWER = 0xC0182101, struct.Struct("=QqiI")
+_CONTINUE = 1
+
+
+class Condition(ctypes.Structure):
+    _fields_ = (
+        ("argument", ctypes.c_uint),
+        ("comparison", ctypes.c_int),
+        ("first", ctypes.c_uint64),
+        ("second", ctypes.c_uint64),
+    )
+
+
+class Rule(NamedTuple):
+    action: int
+    calls: str
+    """Names, with spaces between. One that this machine lacks is left out, as `open` is on aarch64."""
+    conditions: tuple[Condition, ...] = ()
+    """All must hold. At most one for each argument."""
+
+
+def fail(error: int) -> int:
+    return _FAIL | error
+
+
+def bits(argument: int, mask: int, value: int) -> Condition:
+    return Condition(argument, _MASKED_EQUAL, mask, value)
+
+
+def nonzero(argument: int) -> Condition:
+    return Condition(argument, _NOT_EQUAL, 0, 0)
+
+
+class Filter:
+    """Compiled once, and loaded by each call. Rules have no order, so those that overlap must agree."""
+
+    def __init__(self, otherwise: int, rules: Iterable[Rule]) -> None:
+        library = _library()
+        if not (context := ctypes.c_void_p(library.seccomp_init(otherwise))):
+            raise SandboxError("libseccomp cannot make a filter: the kernel may have no seccomp")
+        try:
+            _check(library.seccomp_attr_set(context, _ON_FOREIGN_CALLS, ctypes.c_uint32(_KILL_PROCESS)))
+            for action, calls, conditions in rules:
+                array = (Condition * len(conditions))(*conditions)
+                for name in calls.split():
+                    if (call := _number(name)) >= 0:
+                        _check(library.seccomp_rule_add_array(context, action, call, len(array), array))
+            with os.fdopen(os.memfd_create("filter"), "rb") as file:
+                _check(library.seccomp_export_bpf(context, file.fileno()))
+                file.seek(0)
+                code = file.read()
+        finally:
+            library.seccomp_release(context)
+        self._code = ctypes.create_string_buffer(code)
+        self._program = struct.pack("HP", len(code) // _INSTRUCTION_BYTES, ctypes.addressof(self._code))
+        self._seccomp = _number("seccomp")
+
+    def load(self) -> None:
+        libc.syscall(self._seccomp, _SET_MODE_FILTER, 0, self._program)
+
+    def load_with_listener(self) -> int:
+        """Returns the descriptor for `answer`."""
+        return libc.syscall(self._seccomp, _SET_MODE_FILTER, _NEW_LISTENER, self._program)
+
+
+def answer(listener: int, error_for: Callable[[int], int]) -> None:
+    """Decides one `ASK` by the call's first argument. With an error of 0, the call goes ahead."""
+    question = bytearray(_QUESTION.size)
+    fcntl.ioctl(listener, _RECEIVE, question)
+    ticket, argument = _QUESTION.unpack(question)
+    error = error_for(argument)
+    fcntl.ioctl(listener, _SEND, _ANSWER.pack(ticket, 0, -error, 0 if error else _CONTINUE))
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL("libseccomp.so.2")
+    except OSError as error:
+        raise SandboxError(f"the sandbox needs libseccomp (libseccomp2 on Debian): {error}") from error
+    library.seccomp_init.restype = ctypes.c_void_p
+    return library
+
+
+def _number(name: str) -> int:
+    return int(_library().seccomp_syscall_resolve_name(name.encode()))
+
+
+def _check(result: int) -> None:
+    if result < 0:
+        raise SandboxError(f"libseccomp cannot make a filter: {os.strerror(-result)}")

@@ -1,0 +1,167 @@
+"""One process for each call, outside the confinement. It starts the code, watches it, and clears it away.
+
+It needs neither the launcher nor the worker to finish. If the worker dies, the call is cancelled.
+"""
+
+import errno
+import os
+import select
+import signal
+import socket
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from tercet_workers.sandbox import libc, program, scratch, seccomp, wire
+from tercet_workers.sandbox.confinement import Confinement
+from tercet_workers.sandbox.output import STDERR, STDOUT, Output
+from tercet_workers.sandbox.tasks import Tasks, is_ours
+from tercet_workers.sandbox.terms import Limit, Limits, Outcome, SandboxError
+from tercet_workers.sandbox.usage import Meter
+
+_LOOK_EVERY, _LOOK_AT_LEAST_EVERY = 0.02, 0.1
+"""Seconds between measurements: the first, or four times what one takes, up to the second."""
+_PIPE_BYTES = 1 << 16
+
+
+def serve(worker: socket.socket, confinement: Confinement, parent: Path) -> None:
+    name, code = wire.receive(worker)
+    worker.sendall(wire.pack(os.getpid()))
+    report: tuple[object, ...] | str
+    try:
+        with scratch.fresh(parent / name) as folder:
+            meter = Meter(confinement.limits, parent / name, folder)
+            report = tuple(_run(code, folder, confinement, meter, worker))
+    except (OSError, SandboxError) as error:
+        report = str(error)
+    worker.sendall(wire.pack(report))
+    worker.close()
+
+
+def _run(code: str, folder: int, confinement: Confinement, meter: Meter, worker: socket.socket) -> Outcome:
+    libc.adopt_orphans()
+    (stdout, its_stdout), (stderr, its_stderr) = os.pipe(), os.pipe()
+    gate, its_gate = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    if (first := os.fork()) == 0:
+        gate.close()
+        _become_program(code, folder, confinement, its_gate, its_stdout, its_stderr)
+    tasks = Tasks(first, confinement.limits.processes)
+    try:
+        its_gate.close()
+        os.close(its_stdout)
+        os.close(its_stderr)
+        listener = _wait_until_confined(gate)
+        tasks.trace()
+        watch = _Watch(confinement.limits, tasks, meter, {stdout: STDOUT, stderr: STDERR})
+        gate.send(wire.READY)
+        limit = watch.until_the_end(worker, listener)
+    finally:
+        tasks.kill()
+    return watch.outcome(limit)
+
+
+def _become_program(
+    code: str, folder: int, confinement: Confinement, warden: socket.socket, stdout: int, stderr: int
+) -> NoReturn:
+    """The code runs only once this process is confined, is traced, and holds three descriptors."""
+    try:
+        try:
+            os.fchdir(folder)
+            confinement.enter(warden)
+            os.dup2(stdout, 1)
+            os.dup2(stderr, 2)
+        except BaseException as error:
+            warden.send(f"the code cannot be confined: {error!r}".encode())
+            raise
+        warden.send(wire.READY)
+        if warden.recv(16) == wire.READY:
+            os.closerange(3, 2**31 - 1)
+            program.run(code)
+    finally:
+        os._exit(1)
+
+
+def _wait_until_confined(gate: socket.socket) -> int | None:
+    """Returns the listener for its signals, if it has one."""
+    word, listeners, *_ = socket.recv_fds(gate, 4096, 1)
+    if listeners:
+        word = gate.recv(4096)
+    if word != wire.READY:
+        raise SandboxError(word.decode() or "the code's process died before it was confined")
+    return listeners[0] if listeners else None
+
+
+class _Watch:
+    def __init__(self, limits: Limits, tasks: Tasks, meter: Meter, pipes: dict[int, int]) -> None:
+        self._limits, self._tasks, self._meter, self._pipes = limits, tasks, meter, pipes
+        self._output = Output(limits.output_bytes)
+        self._poll = select.poll()
+        self._woken, wake = os.pipe2(os.O_NONBLOCK)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGALRM, lambda *_: tasks.freeze())
+
+    def until_the_end(self, worker: socket.socket, listener: int | None) -> Limit | None:
+        for source in (worker.fileno(), listener, self._woken, *self._pipes):
+            if source is not None:
+                self._poll.register(source, select.POLLIN)
+        deadline = time.monotonic() + self._limits.seconds
+        next_look = time.monotonic() + _LOOK_EVERY
+        while True:
+            busy = self._tasks.attend()
+            if self._tasks.exit_status is not None or self._tasks.limit or self._output.overflowed:
+                return self._tasks.limit
+            if (now := time.monotonic()) >= deadline:
+                return "time"
+            if now >= next_look:
+                if limit := self._look():
+                    return limit
+                took = time.monotonic() - now
+                next_look = now + took + min(max(_LOOK_EVERY, 4 * took), _LOOK_AT_LEAST_EVERY)
+                busy = True
+            for source, events in self._poll.poll(0 if busy else 1000 * (min(next_look, deadline) - now)):
+                if source == worker.fileno():
+                    raise SandboxError("the call was stopped")
+                if source == self._woken:
+                    os.read(source, _PIPE_BYTES)
+                elif not events & select.POLLIN:
+                    self._poll.unregister(source)
+                elif source in self._pipes:
+                    self._read(source)
+                else:
+                    with suppress(OSError):  # The sender was interrupted or killed.
+                        seccomp.answer(source, _signal_error)
+
+    def outcome(self, limit: Limit | None) -> Outcome:
+        """Once every task has ended."""
+        for pipe in self._pipes:
+            while self._read(pipe):
+                pass
+        status = self._tasks.exit_status
+        assert status is not None
+        if not limit:
+            if self._output.overflowed:
+                limit = "output"
+            elif status == 1 and self._output.ends_in_memory_error():
+                limit = "memory"
+            elif self._meter.disk_is_full():
+                limit = "disk"
+        return Outcome(self._output.text(STDOUT), self._output.text(STDERR), status, limit)
+
+    def _look(self) -> Limit | None:
+        """The code is frozen if this is slow, so it gains nothing by making it so."""
+        signal.setitimer(signal.ITIMER_REAL, _LOOK_EVERY)
+        try:
+            return self._meter.exceeded(self._tasks.living, self._tasks.borrowers)
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+
+    def _read(self, pipe: int) -> bool:
+        self._output.add(self._pipes[pipe], data := os.read(pipe, _PIPE_BYTES))
+        return bool(data)
+
+
+def _signal_error(target: int) -> int:
+    """The call has its own session, so a group that one of its tasks leads or is in holds no stranger."""
+    return 0 if target == 0 or is_ours(abs(target)) else errno.EPERM
