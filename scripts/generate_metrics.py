@@ -6,6 +6,7 @@ from prometheus_client import CollectorRegistry
 
 from tercet_core.metrics.gateway import GatewayMetrics
 from tercet_core.metrics.operator import OperatorMetrics, PoolGauges
+from tercet_core.metrics.tools import ToolMetrics
 from tercet_core.metrics.worker import WorkerMetrics
 
 INTRODUCTION = """<!-- Generated from tercet_core.metrics by `make generate`. Do not edit. -->
@@ -26,6 +27,7 @@ def outputs() -> dict[str, str]:
     registries = {
         "Gateway": GatewayMetrics().registry,
         "Prefill and decode workers": WorkerMetrics("decode").registry,
+        "Tool workers": ToolMetrics().registry,
         "Operator": OperatorMetrics().registry,
     }
     parts = [INTRODUCTION]

@@ -19,6 +19,7 @@ class Role(StrEnum):
     GATEWAY = "gateway"
     PREFILL = "prefill"
     DECODE = "decode"
+    TOOLS = "tools"
     OPERATOR = "operator"
 
 
@@ -116,7 +117,7 @@ def render(
 
 @app.command()
 def run(
-    role: Annotated[Role, typer.Argument(metavar="ROLE", help="gateway, prefill, decode or operator.")],
+    role: Annotated[Role, typer.Argument(metavar="ROLE", help="gateway, prefill, decode, tools or operator.")],
     settings: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Settings as JSON. Default: $TERCET_SETTINGS.")
     ] = None,

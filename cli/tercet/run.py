@@ -9,7 +9,7 @@ from tercet.imports import importing
 from tercet.local.lifeline import attach_to_supervisor
 from tercet_core.errors import ManifestError
 from tercet_core.logs import configure_logging
-from tercet_core.settings import SETTINGS_VARIABLE, GatewaySettings, WorkerSettings
+from tercet_core.settings import SETTINGS_VARIABLE, GatewaySettings, ToolSettings, WorkerSettings
 
 
 def run_role(role: str, settings_file: Path | None, *, supervised: bool) -> None:
@@ -20,6 +20,8 @@ def run_role(role: str, settings_file: Path | None, *, supervised: bool) -> None
     read = attach_to_supervisor if supervised else partial(_read_settings, settings_file)
     if role == "gateway":
         _run_gateway(read, settings_file)
+    elif role == "tools":
+        _run_tools(read)
     else:
         _run_worker(role, WorkerSettings.from_json(read()))
 
@@ -45,6 +47,13 @@ def _run_gateway(read: Callable[[], str | bytes], settings_file: Path | None) ->
         from tercet_gateway.server import run
 
     run(GatewaySettings.from_json(read()), settings_file)
+
+
+def _run_tools(read: Callable[[], str | bytes]) -> None:
+    with importing():
+        from tercet_workers.tools.server import run
+
+    run(ToolSettings.from_json(read()))
 
 
 def _run_worker(role: str, settings: WorkerSettings) -> None:

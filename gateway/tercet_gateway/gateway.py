@@ -19,6 +19,7 @@ from tercet_gateway.load import LoadMeter
 from tercet_gateway.question import Question
 from tercet_gateway.reading import read
 from tercet_gateway.rescue import Reader, rescue_while_any
+from tercet_gateway.tools.client import ToolClient
 from tercet_gateway.workers.discovery import ApiServer, follow_services
 from tercet_gateway.workers.fleet import Endpoint, Fleet
 
@@ -30,6 +31,7 @@ class Gateway:
         self.started = int(time.time())
         self.draining = False
         self.catalog = Catalog(metrics.reload_failures.labels("text").inc)
+        self.tools = ToolClient(metrics)
         self._fleet = Fleet(self._workers_changed, metrics)
         self._dispatcher = Dispatcher(self._fleet, metrics)
         self._meter = LoadMeter(settings.pool, self._fleet, self._dispatcher, metrics)
@@ -45,6 +47,7 @@ class Gateway:
         if settings.workers != self._workers or settings.engine != self.settings.engine:
             self._discover(settings.workers, settings.engine)
         self.settings, self.keys = settings, keys
+        self.tools.settings = settings.tools
         self._fleet.expects_prefill = settings.expects_prefill
         self._dispatcher.wakes = settings.wakes
         self.catalog.configure(settings.models)
@@ -62,6 +65,8 @@ class Gateway:
             return "waiting for the list of workers"
         if isinstance(self._workers, StaticWorkers) and (missing := self._fleet.unconnected()):
             return "waiting for " + ", ".join(f"{role} worker {address}" for role, address, _ in missing)
+        if isinstance(self._workers, StaticWorkers) and (addresses := self.tools.unconnected()):
+            return "waiting for " + ", ".join(f"tool worker {address}" for address in addresses)
         return None
 
     @asynccontextmanager
@@ -123,6 +128,7 @@ class Gateway:
             self._discovery.cancel()
             await asyncio.wait([self._discovery])
         await self._fleet.close()
+        await self.tools.close()
 
     async def _prepare(self, question: Question, tenant: str, arrived: float) -> Answer:
         model = await self.catalog.find(question.model)
@@ -139,9 +145,12 @@ class Gateway:
             self._fleet.update(
                 {Endpoint(role, a, engine) for role in WORKER_ROLES for a in getattr(workers, role)}
             )
+            self.tools.update(set(workers.tools))
         else:
             failed = self.metrics.reload_failures.labels("endpoints").inc
-            following = follow_services(ApiServer.in_cluster(), workers, self._fleet.update, failed)
+            following = follow_services(
+                ApiServer.in_cluster(), workers, self._fleet.update, self.tools.update, failed
+            )
             self._discovery = asyncio.create_task(following)
         if previous:
             previous.cancel()

@@ -11,6 +11,12 @@ SILENCE_SECONDS = 5.0
 MAX_MESSAGE_BYTES = 16 << 20
 """Room for a prompt of millions of tokens. KV frames are far smaller."""
 
+MAX_ARGUMENT_BYTES = 4 << 20
+"""Of a tool call, and of a whole request for `/mcp`."""
+
+TENANT_HEADER = "x-tercet-tenant"
+"""In which a gateway names the tenant to a tool worker's MCP server, percent-encoded."""
+
 SERVICE = "tercet.v1.Worker"
 
 _PING_MS = 10_000

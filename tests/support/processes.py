@@ -18,8 +18,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from tercet_core.settings import (
     SETTINGS_VARIABLE,
     GatewaySettings,
+    GatewayTools,
     ModelSettings,
     StaticWorkers,
+    ToolSettings,
     WorkerSettings,
 )
 from tercet_proto.transport import CHANNEL_OPTIONS
@@ -52,7 +54,7 @@ class Process:
 
     def __init__(self, settings, *, env=None, arguments=()):
         self.settings = settings
-        self.role = getattr(settings, "role", "gateway")
+        self.role = "tools" if isinstance(settings, ToolSettings) else getattr(settings, "role", "gateway")
         self.address = f"127.0.0.1:{settings.port}"
         self.url = f"http://{self.address}"
         self._command = [sys.executable, "-m", "tercet", "run", self.role, *arguments]
@@ -130,9 +132,18 @@ def worker(role, models=(SMOL,), *, env=None, **settings):
     return Process(WorkerSettings(pool="test", role=role, models=models, **settings), env=env)
 
 
-def gateway(prefill, decode, models=(SMOL,), *, env=None, **settings):
-    workers = StaticWorkers(prefill=[p.address for p in prefill], decode=[d.address for d in decode])
-    settings = {"port": free_port(), "metrics_port": free_port(), **settings}
+def offered(tool_workers, **limits):
+    """What a gateway is told of those workers' tools."""
+    builtin = {name for it in tool_workers for name in it.settings.builtin}
+    servers = {server.name: server.url for it in tool_workers for server in it.settings.servers}
+    return GatewayTools(builtin=tuple(builtin), servers=servers, **limits)
+
+
+def gateway(prefill, decode, models=(SMOL,), *, env=None, tool_workers=(), **settings):
+    """It offers the tools of `tool_workers`, unless `tools` says otherwise."""
+    roles = {"prefill": prefill, "decode": decode, "tools": tool_workers}
+    workers = StaticWorkers(**{role: [it.address for it in some] for role, some in roles.items()})
+    settings = {"port": free_port(), "metrics_port": free_port(), "tools": offered(tool_workers), **settings}
     return Process(GatewaySettings(pool="test", models=models, workers=workers, **settings), env=env)
 
 

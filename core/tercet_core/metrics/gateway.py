@@ -66,6 +66,14 @@ class GatewayMetrics:
         self.registry = new_registry()
         self.pages: Pages = {}
         self.agents = AgentMetrics(self.registry)
+        self.tool_failures = Counter(
+            "tercet_gateway_tool_failures",
+            "Calls with no result from a tool worker: it or the server was `unavailable`, or it was `lost`.",
+            ("cause",),
+            registry=self.registry,
+        )
+        for cause in ("unavailable", "lost"):
+            self.tool_failures.labels(cause)
         self._requests: dict[tuple[str, Operation, bool], RequestMetrics] = {}
         gen_ai = ("gen_ai_operation_name", "gen_ai_provider_name", "gen_ai_request_model")
         self._duration = self._histogram(

@@ -8,10 +8,12 @@ from aiohttp.typedefs import Handler
 from tercet_gateway.errors import RequestError, internal, quoted, shutting_down
 from tercet_gateway.gateway import Gateway
 from tercet_gateway.http.body import MAX_BODY_BYTES
+from tercet_gateway.http.mcp_relay import McpRelay
 from tercet_gateway.http.messages.api import MessagesApi
 from tercet_gateway.http.messages.errors import error_envelope, speaks_anthropic
 from tercet_gateway.http.openai_api import OpenAiApi
 from tercet_gateway.http.openai_replies import error_object
+from tercet_gateway.http.responses.api import ResponsesApi
 from tercet_gateway.http.traffic import Traffic
 
 log = logging.getLogger(__name__)
@@ -46,7 +48,8 @@ def make_app(gateway: Gateway, traffic: Traffic) -> web.Application:
 
     app = web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES)
     app.add_routes([web.get("/healthz", alive), web.get("/readyz", ready), *OpenAiApi(gateway).routes()])
-    app.add_routes(MessagesApi(gateway).routes())
+    app.add_routes([*ResponsesApi(gateway).routes(), *MessagesApi(gateway).routes()])
+    McpRelay(gateway).add_to(app)
     app.router.add_get("/health", ready)  # Where load generators that were written for vLLM look.
     app.on_response_prepare.append(traffic.mark_last)
     return app

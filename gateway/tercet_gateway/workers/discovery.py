@@ -9,7 +9,7 @@ import json
 import logging
 import os
 import ssl
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -55,29 +55,43 @@ class ApiServer:
         return cls(f"https://{join_address(host, port)}", _ACCOUNT / "token", tls)
 
 
-def ready_endpoints(slices: Iterable[Slice], services: ServiceWorkers) -> set[Endpoint]:
-    """One for each ready pod, though it is in a slice per IP family, and in two while it moves."""
-    roles: dict[str, WorkerRole] = {services.prefill_service: "prefill", services.decode_service: "decode"}
-    pods: dict[tuple[WorkerRole, str], Endpoint] = {}
+def ready_endpoints(slices: Collection[Slice], services: ServiceWorkers) -> set[Endpoint]:
+    roles: dict[WorkerRole, str] = {"prefill": services.prefill_service, "decode": services.decode_service}
+    return {
+        Endpoint(role, address, _ENGINES[port])
+        for role, service in roles.items()
+        for address, port in _ready(slices, service, _ENGINES)
+    }
+
+
+def ready_tools(slices: Collection[Slice], services: ServiceWorkers) -> set[str]:
+    service = services.tools_service
+    return {address for address, _ in _ready(slices, service, ["grpc"])} if service else set()
+
+
+def _ready(slices: Iterable[Slice], service: str, port_names: Collection[str]) -> Iterable[tuple[str, str]]:
+    """The address and port name of each ready pod, though it is in a slice per IP family, and in two while
+    it moves."""
+    pods: dict[str, tuple[str, str]] = {}
     for item in sorted(slices, key=lambda item: item.get("addressType") != "IPv4"):
-        role = roles.get(item["metadata"].get("labels", {}).get(_SERVICE_LABEL))
         ports = {port.get("name"): port.get("port") for port in item.get("ports") or ()}
-        name = next((name for name in _ENGINES if ports.get(name)), None)
-        if role is None or name is None:
+        name = next((name for name in port_names if ports.get(name)), None)
+        if item["metadata"].get("labels", {}).get(_SERVICE_LABEL) != service or name is None:
             continue
         for entry in item.get("endpoints") or ():
             conditions = entry.get("conditions") or {}
             if conditions.get("ready") is not False and not conditions.get("terminating"):
                 host = entry["addresses"][0]
                 pod = (entry.get("targetRef") or {}).get("uid") or host
-                pods.setdefault((role, pod), Endpoint(role, join_address(host, ports[name]), _ENGINES[name]))
-    return set(pods.values())
+                pods.setdefault(pod, (join_address(host, ports[name]), name))
+    return pods.values()
 
 
 async def follow_services(
     api: ApiServer,
     services: ServiceWorkers,
     found: Callable[[set[Endpoint]], None],
+    found_tools: Callable[[set[str]], None],
     failed: Callable[[], None],
 ) -> None:
     """Until cancelled."""
@@ -87,6 +101,7 @@ async def follow_services(
             try:
                 async for slices in _round(client, api, services):
                     found(ready_endpoints(slices, services))
+                    found_tools(ready_tools(slices, services))
                     complaint = ""
             except Exception as error:  # Whatever it was, stopping would freeze the list of workers for good.
                 failed()
@@ -97,10 +112,11 @@ async def follow_services(
 
 async def _round(
     client: aiohttp.ClientSession, api: ApiServer, services: ServiceWorkers
-) -> AsyncIterator[Iterable[Slice]]:
+) -> AsyncIterator[Collection[Slice]]:
     """All the slices: as listed, and after each change."""
     path = f"/apis/discovery.k8s.io/v1/namespaces/{services.namespace}/endpointslices"
-    query = {"labelSelector": f"{_SERVICE_LABEL} in ({services.prefill_service},{services.decode_service})"}
+    names = filter(None, (services.prefill_service, services.decode_service, services.tools_service))
+    query = {"labelSelector": f"{_SERVICE_LABEL} in ({','.join(names)})"}
     token = await asyncio.to_thread(api.token_file.read_text)
     headers = {"Authorization": f"Bearer {token.strip()}"}
 

@@ -1,0 +1,4 @@
+"""A tool worker. See docs/tools.md.
+
+gRPC (service.py), MCP (endpoint.py) -> a queue for each source (desk.py) -> python.py, remote.py
+"""

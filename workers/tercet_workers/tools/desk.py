@@ -1,0 +1,74 @@
+"""Every call passes here, from gRPC or from MCP. Each source has its own queue, and delays no other."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from mcp.types import CallToolResult
+
+from tercet_core.metrics.tools import Outcome, ToolMetrics
+from tercet_workers.tools.queue import Queue
+from tercet_workers.tools.results import failure
+from tercet_workers.tools.source import Source
+
+MAX_QUEUED = 1024
+"""Of one tenant, for one source."""
+
+
+class Desk:
+    def __init__(self, sources: Sequence[Source], capacity: int, metrics: ToolMetrics) -> None:
+        self.sources = {source.name: source for source in sources}
+        self.queues = {name: Queue(capacity) for name in self.sources}
+        self.capacity = capacity
+        self.next_change = asyncio.Event()
+        """Is set, and replaced, when an offer changes."""
+        self._metrics = {name: metrics.server(name) for name in self.sources}
+        for source in sources:
+            source.changed = self.announce
+            self._measure(source)
+
+    @property
+    def idle(self) -> bool:
+        return not any(queue.running for queue in self.queues.values())
+
+    def announce(self) -> None:
+        self.next_change.set()
+        self.next_change = asyncio.Event()
+
+    async def call(
+        self,
+        server: str,
+        tool: str,
+        arguments: dict[str, Any],
+        tenant: str,
+        confirm: Callable[[], Awaitable[None]] | None = None,
+    ) -> CallToolResult:
+        """`confirm` is awaited when the call's turn has come. If it raises, nothing runs."""
+        if (source := self.sources.get(server)) is None:
+            return failure(f"there is no server {server[:80]!r}" if server else "python is not on")
+        queue, metrics, arrived = self.queues[server], self._metrics[server], time.monotonic()
+        refusal = source.refusal(tool, arguments)
+        if not refusal and queue.queued_by(tenant) >= MAX_QUEUED:
+            refusal = f"the call did not run, because {MAX_QUEUED} of yours are waiting"
+        if refusal:
+            metrics.calls["refused"].inc()
+            return failure(refusal)
+        async with queue.turn(tenant):
+            if confirm:
+                await confirm()
+            metrics.queue_seconds.observe(time.monotonic() - arrived)
+            outcome: Outcome = "cancelled"
+            try:
+                with metrics.call_seconds.time():
+                    result = await source.call(tool, arguments)
+                outcome = "failed" if result.is_error else "ok"
+                return result
+            finally:
+                metrics.calls[outcome].inc()
+
+    def _measure(self, source: Source) -> None:
+        metrics, queue = self._metrics[source.name], self.queues[source.name]
+        metrics.up.set_function(lambda: source.offer.state == "up")
+        metrics.running.set_function(lambda: queue.running)
+        metrics.queued.set_function(lambda: queue.queued)

@@ -1,0 +1,93 @@
+"""All of a worker's tools as one MCP server, to which gateways relay `/mcp`. It keeps no sessions."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from importlib.metadata import version
+from typing import Any
+from urllib.parse import unquote
+
+import uvicorn
+from mcp import types
+from mcp.server import Server, ServerRequestContext
+from mcp.server.transport_security import TransportSecuritySettings
+
+from tercet_proto.transport import MAX_ARGUMENT_BYTES, TENANT_HEADER
+from tercet_workers.tools.desk import Desk
+from tercet_workers.tools.results import failure
+from tercet_workers.tools.source import BUILT_IN
+
+SEPARATOR = "__"
+_STARTING_SECONDS = 10.0
+_CLOSING_SECONDS = 1
+
+
+class _Handlers:
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
+
+    async def list_tools(self, context: ServerRequestContext[Any], _: object) -> types.ListToolsResult:
+        """Many clients list only once, so this waits a while for servers that are starting."""
+        sources = self._desk.sources
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_STARTING_SECONDS):
+                while any(source.offer.state == "starting" for source in sources.values()):
+                    await self._desk.next_change.wait()
+        # With an output schema, a client would refuse a result that had to be cut.
+        tools = [
+            tool.model_copy(update={"name": _prefix(name) + tool.name, "output_schema": None})
+            for name, source in sources.items()
+            for tool in source.offer.tools
+        ]
+        return types.ListToolsResult(tools=tools)
+
+    async def call_tool(
+        self, context: ServerRequestContext[Any], params: types.CallToolRequestParams
+    ) -> types.CallToolResult:
+        fitting = (name for name in self._desk.sources if params.name.startswith(_prefix(name)))
+        server = max(fitting, key=len, default=BUILT_IN)
+        tool = params.name.removeprefix(_prefix(server))
+        if server == BUILT_IN and tool != "python":
+            return failure(f"there is no tool {params.name[:80]!r}")
+        tenant = unquote(context.request.headers.get(TENANT_HEADER, "")) if context.request else ""
+        return await self._desk.call(server, tool, params.arguments or {}, tenant)
+
+
+def _prefix(server: str) -> str:
+    return server and server + SEPARATOR
+
+
+class _Uvicorn(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """They are the worker's."""
+        yield
+
+
+@asynccontextmanager
+async def serving_mcp(desk: Desk, listener: socket.socket) -> AsyncIterator[None]:
+    handlers = _Handlers(desk)
+    app = Server(
+        "tercet",
+        version=version("tercet"),
+        on_list_tools=handlers.list_tools,
+        on_call_tool=handlers.call_tool,
+        # Checking a call's headers against its schema is left to the server that has the tool.
+        get_tool_input_schema=lambda _: None,
+    ).streamable_http_app(
+        stateless_http=True,
+        max_request_body_size=MAX_ARGUMENT_BYTES,
+        # A browser sends an origin and a gateway does not, so no web page gets in.
+        transport_security=TransportSecuritySettings(validate_host=False),
+    )
+    config = uvicorn.Config(
+        app, log_config=None, access_log=False, ws="none", timeout_graceful_shutdown=_CLOSING_SECONDS
+    )
+    server = _Uvicorn(config)
+    async with asyncio.TaskGroup() as group:
+        group.create_task(server.serve([listener]))
+        try:
+            yield
+        finally:
+            server.should_exit = True

@@ -1,0 +1,54 @@
+"""A tool's result as text, and the bounds on its size."""
+
+import json
+
+from mcp import types
+
+MAX_TEXT_BYTES = 256 << 10
+MAX_RESULT_BYTES = 4 << 20
+"""For the clients of `/mcp`, who also get images and structured content."""
+
+
+def text_result(text: str, *, failed: bool) -> types.CallToolResult:
+    return types.CallToolResult(content=[types.TextContent(text=text)], is_error=failed)
+
+
+def failure(text: str) -> types.CallToolResult:
+    return text_result(text, failed=True)
+
+
+def text_of(result: types.CallToolResult) -> str:
+    parts = [_block_text(block) for block in result.content]
+    if not parts and result.structured_content is not None:
+        parts = [json.dumps(result.structured_content, ensure_ascii=False)]
+    return cut("\n".join(parts), MAX_TEXT_BYTES)
+
+
+def bounded(result: types.CallToolResult) -> types.CallToolResult:
+    if len(result.model_dump_json().encode()) <= MAX_RESULT_BYTES:
+        return result
+    return text_result(text_of(result), failed=result.is_error)
+
+
+def cut(text: str, limit: int) -> str:
+    """Valid UTF-8 of at most `limit` bytes. The middle goes, since an error is often at the end."""
+    data = text.encode(errors="replace")
+    if len(data) <= limit:
+        return data.decode()
+    mark = f"\n[the middle of {len(data)} bytes is left out]\n"
+    half = (limit - len(mark)) // 2
+    return data[:half].decode(errors="ignore") + mark + data[len(data) - half :].decode(errors="ignore")
+
+
+def _block_text(block: types.ContentBlock) -> str:
+    match block:
+        case types.TextContent():
+            return block.text
+        case types.ResourceLink():
+            return f"[{block.name}: {block.uri}]"
+        case types.EmbeddedResource(resource=types.TextResourceContents(text=text)):
+            return text
+        case types.EmbeddedResource():
+            return f"[binary content of {block.resource.uri} is left out]"
+        case _:
+            return f"[{block.mime_type} content is left out]"

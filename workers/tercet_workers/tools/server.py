@@ -1,0 +1,126 @@
+"""A tool worker's life: listen, connect to the MCP servers, serve, drain on SIGTERM, exit."""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+from contextlib import ExitStack, closing, suppress
+
+import grpc
+from grpc_health.v1 import health
+from grpc_health.v1.health_pb2 import HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
+
+from tercet_core.errors import TercetError
+from tercet_core.metrics import serving_metrics
+from tercet_core.metrics.tools import ToolMetrics
+from tercet_core.settings import LIVENESS_SERVICE, ToolSettings
+from tercet_core.tool_report import TOOLS_PATH
+from tercet_proto.transport import SERVER_OPTIONS, join_address
+from tercet_proto.v1.tools_pb2_grpc import add_ToolsServicer_to_server
+from tercet_workers.sandbox import Limits, Sandbox
+from tercet_workers.tools.credentials import Credentials
+from tercet_workers.tools.desk import Desk
+from tercet_workers.tools.endpoint import serving_mcp
+from tercet_workers.tools.python import Python
+from tercet_workers.tools.remote import Remote
+from tercet_workers.tools.report import Reporter
+from tercet_workers.tools.service import ToolsService
+from tercet_workers.tools.source import Source
+
+log = logging.getLogger(__name__)
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_CLOSING_SECONDS = 1.0
+_DRAIN_POLL_SECONDS = 0.1
+
+
+def run(settings: ToolSettings) -> None:
+    for number in _STOP_SIGNALS:
+        signal.signal(number, lambda *_: os._exit(0))
+    metrics = ToolMetrics()
+    metrics.pages[TOOLS_PATH] = lambda: None
+    credentials = Credentials(settings.servers, os.environ)
+    for handler in logging.getLogger().handlers:
+        handler.addFilter(credentials.hide_from_log)
+    with ExitStack() as stack:
+        sources: list[Source] = []
+        if "python" in settings.builtin:
+            limits = Limits(**dict(settings.sandbox))
+            sandbox = stack.enter_context(closing(Sandbox(limits, settings.scratch_dir)))
+            sources.append(Python(sandbox, limits, metrics.limits))
+        sources += [Remote(server, credentials) for server in settings.servers]
+        address = (settings.host, settings.metrics_port)
+        stack.enter_context(
+            serving_metrics(metrics.registry, *address, metrics.pages, pool=settings.pool, role="tools")
+        )
+        # Not uvloop: it starts commands with fork, which can hang beside gRPC's threads. asyncio uses vfork.
+        asyncio.run(_serve_until_signalled(settings, sources, metrics))
+
+
+async def _serve_until_signalled(settings: ToolSettings, sources: list[Source], metrics: ToolMetrics) -> None:
+    stop = asyncio.Event()
+    for number in _STOP_SIGNALS:
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    await serve(settings, sources, metrics, stop)
+
+
+async def serve(
+    settings: ToolSettings, sources: list[Source], metrics: ToolMetrics, stop: asyncio.Event
+) -> None:
+    """Serve until `stop` is set, then drain. It is ready whatever state its sources are in."""
+    desk = Desk(sources, settings.concurrency, metrics)
+    reporter = Reporter(settings.pool, desk)
+    metrics.pages[TOOLS_PATH] = reporter.page
+    service, probes = ToolsService(desk, settings.mcp_port), health.aio.HealthServicer()
+    await probes.set(LIVENESS_SERVICE, HealthCheckResponse.SERVING)
+    with _listen(settings.host, settings.mcp_port) as listener:
+        server = _bind(join_address(settings.host, settings.port), service, probes)
+        async with asyncio.TaskGroup() as group:
+            loops = [group.create_task(it.keep_connected()) for it in sources if isinstance(it, Remote)]
+            loops.append(group.create_task(reporter.run()))
+            async with serving_mcp(desk, listener):
+                try:
+                    await server.start()
+                    log.info("serving on port %d", settings.port)
+                    await stop.wait()
+                    await probes.set("", HealthCheckResponse.NOT_SERVING)
+                    await _drain(service, desk, settings.drain_seconds)
+                finally:
+                    service.end_watches()
+                    await server.stop(_CLOSING_SECONDS)
+            for loop in loops:
+                loop.cancel()
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    both = host == "::" and socket.has_dualstack_ipv6()
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=2048, dualstack_ipv6=both)
+    except OSError:
+        raise TercetError(f"cannot listen on {join_address(host, port)}; is the port in use?") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _bind(address: str, service: ToolsService, probes: health.aio.HealthServicer) -> grpc.aio.Server:
+    server = grpc.aio.server(options=SERVER_OPTIONS)
+    add_ToolsServicer_to_server(service, server)
+    add_HealthServicer_to_server(probes, server)
+    try:
+        server.add_insecure_port(address)
+    except RuntimeError:
+        raise TercetError(f"cannot listen on {address}; is the port in use?") from None
+    return server
+
+
+async def _drain(service: ToolsService, desk: Desk, seconds: float) -> None:
+    """The first pause lets in a request for `/mcp` that is on its way, and could go to no other worker."""
+    service.drain()
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
+            while not desk.idle:  # noqa: ASYNC110
+                await asyncio.sleep(_DRAIN_POLL_SECONDS)

@@ -1,0 +1,115 @@
+"""The two ways to an MCP server. Each notes what the SDK's errors leave out about a failure."""
+
+import asyncio
+import logging
+import os
+import re
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import httpx2
+from mcp import StdioServerParameters, stdio_client
+from mcp.client.streamable_http import streamable_http_client
+
+from tercet_core.errors import TercetError
+
+log = logging.getLogger(__name__)
+
+MAX_MESSAGE_BYTES = 16 << 20
+_MAX_LINE_BYTES = 64 << 10
+_HEADER_VALUE = re.compile(r"[\t -~]*")
+
+
+@dataclass
+class Clues:
+    suspect: Callable[[], None]
+    """To call when the server may be gone."""
+    last: str = ""
+
+
+@asynccontextmanager
+async def over_http(url: str, headers: Mapping[str, str], clues: Clues) -> AsyncIterator[Any]:
+    """The SDK follows no redirect to another origin, so the headers go nowhere else."""
+    stripped = {name: value.strip() for name, value in headers.items()}
+    for name, value in stripped.items():
+        if not _HEADER_VALUE.fullmatch(value):
+            raise TercetError(f"the header {name} must be one line of ASCII")
+
+    async def observe(response: httpx2.Response) -> None:
+        if response.request.method == "POST":
+            clues.last = f"HTTP {response.status_code}" if response.is_error else ""
+        if not response.headers.get("content-type", "").lower().startswith("text/event-stream"):
+            assert isinstance(response.stream, httpx2.AsyncByteStream)
+            response.stream = _Bounded(response.stream)
+
+    async with (
+        httpx2.AsyncClient(
+            headers={"Accept-Encoding": "identity", **stripped},
+            timeout=None,
+            limits=httpx2.Limits(max_connections=None, keepalive_expiry=1),
+            event_hooks={"response": [observe]},
+            # A proxy that the pool names for its downloads could not reach a Service.
+            mounts={"http://": httpx2.AsyncHTTPTransport()} if url.startswith("http://") else None,
+        ) as client,
+        streamable_http_client(
+            url, http_client=client, max_sse_event_size=MAX_MESSAGE_BYTES, keep_open_on_network_error=True
+        ) as streams,
+    ):
+        yield streams
+
+
+class _Bounded(httpx2.AsyncByteStream):
+    def __init__(self, stream: httpx2.AsyncByteStream) -> None:
+        self._stream = stream
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        size = 0
+        async for piece in self._stream:
+            if (size := size + len(piece)) > MAX_MESSAGE_BYTES:
+                raise httpx2.ReadError(f"its answer is over {MAX_MESSAGE_BYTES >> 20} MiB")
+            yield piece
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
+
+
+@asynccontextmanager
+async def over_stdio(
+    name: str, command: Sequence[str], env: Mapping[str, str], clues: Clues
+) -> AsyncIterator[Any]:
+    """Beside `env`, the SDK passes on only HOME, LOGNAME, PATH, SHELL, TERM and USER."""
+    parameters = StdioServerParameters(command=command[0], args=list(command[1:]), env=dict(env))
+    ours, theirs = os.pipe()
+    with os.fdopen(ours, "rb", 0) as source, os.fdopen(theirs, "w") as sink:
+        loop = asyncio.get_running_loop()
+        pipe, _ = await loop.connect_read_pipe(lambda: _Stderr(name, clues), source)
+        try:
+            async with stdio_client(parameters, sink) as streams:
+                sink.close()
+                yield streams
+        finally:
+            pipe.close()
+
+
+class _Stderr(asyncio.Protocol):
+    """Goes through the worker's log, which hides secrets. Its end is the first sign of the command's."""
+
+    def __init__(self, name: str, clues: Clues) -> None:
+        self._name = name
+        self._clues = clues
+        self._rest = b""
+
+    def data_received(self, data: bytes) -> None:
+        *lines, self._rest = (self._rest + data).split(b"\n")
+        if len(self._rest) > _MAX_LINE_BYTES:
+            lines, self._rest = [*lines, self._rest], b""
+        for line in lines:
+            if text := line.decode(errors="replace").strip():
+                log.info("%s: %s", self._name, text)
+                self._clues.last = f"it last wrote: {text}"
+
+    def eof_received(self) -> None:
+        self.data_received(b"\n")
+        self._clues.suspect()
