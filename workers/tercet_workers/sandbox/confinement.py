@@ -19,7 +19,7 @@ _SCRATCH = (_WRITE_FILE | landlock.READ_DIR | landlock.REMOVE_DIR | landlock.REM
     landlock.MAKE_DIR | landlock.MAKE_REG | landlock.MAKE_SYM | landlock.MAKE_FIFO
 )
 _NO_LANDLOCK = {
-    errno.ENOSYS: "the kernel has no Landlock: it is older than 5.13, was built without it, or is gVisor",
+    errno.ENOSYS: "the kernel has no Landlock: it is older than 5.13, or lacks it as gVisor may",
     errno.EOPNOTSUPP: "Landlock is turned off: add it to the kernel's lsm= boot parameter",
     errno.EPERM: "the container's seccomp profile refuses Landlock",
 }
@@ -48,7 +48,7 @@ class Confinement:
         self._signal_filter = syscalls.signal_filter() if self._abi < landlock.SCOPES_FROM else None
 
     def enter(self, warden: socket.socket) -> None:
-        """For good, with the working directory as the scratch folder. May send `warden` a seccomp listener."""
+        """For good, with the working directory as scratch. May send `warden` a seccomp listener."""
         os.setsid()
         self._give_way()
         self._set_limits()

@@ -15,7 +15,7 @@ READY = b"ready"
 """What the launcher, and later the code's process, sends once it is set up. Anything else says why not."""
 
 
-def pack(message: object) -> bytes:
+def pack(message: Any) -> bytes:
     body = marshal.dumps(message)
     return _LENGTH.pack(len(body)) + body
 
