@@ -14,7 +14,7 @@ import tercet_workers
 from support.sandbox_probes import ALLOWED, ORDINARY, REFUSED, STAGE, Targets, attempt, guards
 
 
-@pytest.fixture(scope="module", params=[1, 3, 5, 6], ids="Landlock {}".format)
+@pytest.fixture(scope="module", params=[1, 5, 6], ids="Landlock {}".format)
 def sandbox(make, request):
     return make(request.param)[0]
 

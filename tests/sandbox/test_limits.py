@@ -1,10 +1,9 @@
 """How much a call may use, and what it reports."""
 
 from dataclasses import asdict, replace
+from random import Random
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from support.sandbox_probes import limits
 from tercet_workers.sandbox import Limits, Outcome
@@ -59,6 +58,16 @@ async def test_time_runs_out_whatever_the_code_does(make):
 async def test_a_call_may_use_what_it_is_given(small, code):
     outcome = await small[0].run(f"import os, threading, time\n{code}\ntime.sleep(0.1)")
     assert (outcome.stderr, outcome.exit_status, outcome.limit) == ("", 0, None)
+
+
+async def test_being_measured_does_not_disturb_the_code(small):
+    code = """
+import asyncio, subprocess
+child = subprocess.Popen("sleep 0.3; head -c 20000000 /dev/zero | wc -c", shell=True)
+asyncio.run(asyncio.sleep(0.3))
+child.wait()
+"""
+    assert await small[0].run(code) == Outcome("20000000\n0\n", "", 0, None)
 
 
 async def test_a_file_that_is_only_mapped_does_not_escape_the_disk_limit(small):
@@ -118,15 +127,15 @@ async def test_an_error_shows_only_the_codes_own_frames(sandbox, code, shown):
     assert "tercet" not in outcome.stderr
 
 
-@settings(derandomize=True, deadline=None, max_examples=60)
-@given(st.lists(st.tuples(st.sampled_from([STDOUT, STDERR]), st.text(max_size=6))), st.integers(0, 30))
-def test_output_is_cut_between_characters(writes, most):
-    output = Output(most)
-    for stream, text in writes:
-        output.add(stream, text.encode())
-    kept = len((output.text(STDOUT) + output.text(STDERR)).encode())
-    written = sum(len(text.encode()) for _, text in writes)
-    assert output.overflowed == (written > most)
-    assert most - 4 < kept <= most if output.overflowed else kept == written
-    for stream in (STDOUT, STDERR):
-        assert "".join(text for to, text in writes if to == stream).startswith(output.text(stream))
+def test_output_is_cut_between_characters():
+    random = Random(0)
+    for _ in range(300):
+        output, whole = Output(most := random.randrange(30)), ["", ""]
+        for _ in range(random.randrange(6)):
+            stream, text = random.choice([STDOUT, STDERR]), "".join(random.choices("aé語🙂", k=3))
+            output.add(stream, text.encode())
+            whole[stream] += text
+        kept = [output.text(STDOUT), output.text(STDERR)]
+        assert output.overflowed == (len("".join(whole).encode()) > most)
+        assert most - 4 < len("".join(kept).encode()) <= most if output.overflowed else kept == whole
+        assert all(map(str.startswith, whole, kept))

@@ -179,10 +179,19 @@ def limits(given: Limits) -> list[Probe]:
             files = [tempfile.TemporaryFile(buffering=0) for _ in range(4)]
             for file in files: file.write({part})
         """,
+        ("disk", "a folder that keeps moving"): f"""
+            os.mkdir('0')
+            folder, end = os.open('0', os.O_RDONLY), time.time() + {wait}
+            if os.fork() == 0:
+                for name in itertools.takewhile(lambda _: time.time() < end, itertools.count()):
+                    os.rename(str(name), str(name + 1))
+            time.sleep(0.05)
+            for name in 'abcd': os.write(os.open(name, os.O_WRONLY | os.O_CREAT, dir_fd=folder), {part})
+        """,
         ("disk", "empty files"): f"for name in range({disk // 2048}): open(str(name), 'w').close()",
         ("disk", "deep folders"): "for _ in range(100): os.mkdir('a'); os.chdir('a')",
     }
-    start, end = "import os, signal, sys, tempfile, threading, time", f"time.sleep({wait})"
+    start, end = "import itertools, os, signal, sys, tempfile, threading, time", f"time.sleep({wait})"
     return [
         Probe(f"{limit}: {how}", f"{start}\n{dedent(code)}\n{end}", None, limit)
         for (limit, how), code in codes.items()

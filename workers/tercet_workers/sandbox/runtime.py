@@ -18,7 +18,7 @@ _SYSTEM = (
 
 def readable() -> list[Path]:
     """Those that exist, with links resolved."""
-    python = (
+    python: tuple[str | Path, ...] = (
         sys.executable,
         Path(sys.prefix, "pyvenv.cfg"),
         Path(sys.base_prefix, "lib"),

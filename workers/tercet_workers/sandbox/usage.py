@@ -24,6 +24,11 @@ class Meter:
         self._path = os.fsencode(path)
         self._unmeasured: set[tuple[str, int]] = set()
 
+    @property
+    def in_doubt(self) -> bool:
+        """Whether the last measurement met something that the next must confirm."""
+        return bool(self._unmeasured)
+
     def exceeded(self, tasks: Iterable[int], borrowers: frozenset[int]) -> Limit | None:
         processes = _processes(tasks)
         held: dict[_File, os.stat_result] = {}

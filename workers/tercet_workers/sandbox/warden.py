@@ -22,6 +22,8 @@ from tercet_workers.sandbox.usage import Meter
 
 _LOOK_EVERY, _LOOK_AT_LEAST_EVERY = 0.02, 0.1
 """Seconds between measurements: the first, or four times what one takes, up to the second."""
+_FREEZE_EVERY = 5
+"""Measurements. Running code could keep moving a folder or a descriptor out of the others' way."""
 _PIPE_BYTES = 1 << 16
 
 
@@ -96,6 +98,7 @@ class _Watch:
     def __init__(self, limits: Limits, tasks: Tasks, meter: Meter, pipes: dict[int, int]) -> None:
         self._limits, self._tasks, self._meter, self._pipes = limits, tasks, meter, pipes
         self._output = Output(limits.output_bytes)
+        self._looks = 0
         self._poll = select.poll()
         self._woken, wake = os.pipe2(os.O_NONBLOCK)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -150,7 +153,10 @@ class _Watch:
         return Outcome(self._output.text(STDOUT), self._output.text(STDERR), status, limit)
 
     def _look(self) -> Limit | None:
-        """The code is frozen if this is slow, so it gains nothing by making it so."""
+        """The code is also frozen if this is slow, so it gains nothing by making it so."""
+        self._looks += 1
+        if self._looks % _FREEZE_EVERY == 0 or self._meter.in_doubt:
+            self._tasks.freeze()
         signal.setitimer(signal.ITIMER_REAL, _LOOK_EVERY)
         try:
             return self._meter.exceeded(self._tasks.living, self._tasks.borrowers)
