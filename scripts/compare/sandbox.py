@@ -1,0 +1,47 @@
+"""What the sandbox adds to a call: a trivial one, against the start of a bare interpreter."""
+
+import asyncio
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import closing
+
+from compare.findings import TERCET, Finding, Target, against_best
+from compare.rounds import interleave
+from compare.run import Missing, Run, Unsound
+from tercet_workers.sandbox import Limits, Sandbox
+
+_CODE, _PRINTED = "print(6 * 7)", "42\n"
+
+
+def measure(run: Run) -> Iterator[Finding]:
+    with (
+        run.state_folder() as scratch,
+        closing(Sandbox(Limits(), scratch)) as sandbox,
+        asyncio.Runner() as loop,
+    ):
+        if sandbox.unavailable:
+            raise Missing(sandbox.unavailable)
+        sides = {TERCET: lambda: loop.run(_confined(sandbox)), "python -I -S": _bare}
+        times = interleave(sides, run.rounds(101))
+    yield against_best("A trivial call in the sandbox", "ms", times, Target(0.5), lower_is_better=True)
+
+
+async def _confined(sandbox: Sandbox) -> float:
+    """Until its processes and its folder are gone."""
+    start = time.perf_counter()
+    return _checked((await sandbox.run(_CODE)).stdout, start)
+
+
+def _bare() -> float:
+    """Without `site`, whose time depends on what is installed."""
+    start = time.perf_counter()
+    return _checked(subprocess.check_output([sys.executable, "-I", "-S", "-c", _CODE], text=True), start)
+
+
+def _checked(printed: str, start: float) -> float:
+    took = 1000 * (time.perf_counter() - start)
+    if printed != _PRINTED:
+        raise Unsound(f"{_CODE} printed {printed!r}")
+    return took
