@@ -17,6 +17,7 @@ from tercet_core.resources import (
     AcceleratorClass,
     InferencePool,
 )
+from tercet_core.resources.scaling import SCALABLE_ROLES
 
 Schema = dict[str, Any]
 
@@ -33,7 +34,7 @@ def crds() -> list[Schema]:
     pool_columns = [
         column("Ready", f"{READY}.status"),
         column("Reason", f"{READY}.reason"),
-        *(column(role.title(), f".status.{role}.summary") for role in ("prefill", "decode", "gateway")),
+        *(column(role.title(), f".status.{role}.summary") for role in (*SCALABLE_ROLES, "gateway")),
         column("Endpoint", ".status.endpoint"),
         AGE,
     ]

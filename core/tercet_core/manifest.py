@@ -22,7 +22,7 @@ from tercet_core.resources import (
     InferencePool,
     builtin_accelerators,
 )
-from tercet_core.roles import WORKER_ROLES, accelerator_for
+from tercet_core.roles import accelerator_for
 
 Resource = TypeVar("Resource", InferencePool, AcceleratorClass)
 PoolCheck = Callable[[InferencePool, Mapping[str, AcceleratorClass]], object]
@@ -127,7 +127,7 @@ class _Reader:
         self, document: Document, pool: InferencePool, accelerators: Mapping[str, AcceleratorClass]
     ) -> None:
         try:
-            for role in WORKER_ROLES:
+            for role in pool.spec.scalable():
                 accelerator_for(pool, role, accelerators)
             if self._check:
                 self._check(pool, accelerators)

@@ -11,6 +11,7 @@ from tercet_core.errors import ManifestError
 from tercet_core.resources import AcceleratorClass, InferencePool
 from tercet_core.resources.duration import to_seconds
 from tercet_core.resources.quantity import to_bytes
+from tercet_core.resources.scaling import ScalableRole
 from tercet_core.settings import (
     GRPC_PORT,
     HTTP_PORT,
@@ -23,14 +24,15 @@ from tercet_core.settings import (
     WorkerSettings,
 )
 from tercet_core.settings import WORKER_ROLES as WORKER_ROLES
+from tercet_core.tool_role import gateway_tools
 
 PYTORCH_BACKENDS = ("torch", "torch-cuda")
 
 
 def accelerator_for(
-    pool: InferencePool, role: WorkerRole, accelerators: Mapping[str, AcceleratorClass]
+    pool: InferencePool, role: ScalableRole, accelerators: Mapping[str, AcceleratorClass]
 ) -> AcceleratorClass:
-    name = pool.spec.workers(role).accelerator
+    name = pool.spec.scalable()[role].accelerator
     if name not in accelerators:
         raise ManifestError(
             f"spec.{role}.accelerator: there is no AcceleratorClass {name!r}; "
@@ -130,6 +132,7 @@ def gateway_settings(
         tpot_slo_seconds=to_seconds(pool.spec.slo.tpot),
         expects_prefill=(prefill.autoscale.min if prefill.autoscale else prefill.replicas) != 0,
         wakes=autoscale is not None and autoscale.min == 0,
+        tools=gateway_tools(pool.spec.tools),
     )
 
 

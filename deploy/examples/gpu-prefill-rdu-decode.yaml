@@ -1,4 +1,4 @@
-# GPUs read prompts, RDUs write tokens, and the gateway runs on Xeons. Not run on this hardware.
+# GPUs read prompts, RDUs write tokens, and Xeons run the tools and the gateway. Not run on this hardware.
 # docs/hardware.md says where the two images come from, and how to correct the RDU's resource name.
 # With none of it at hand: tercet up --cpu deploy/examples/gpu-prefill-rdu-decode.yaml
 apiVersion: tercet.dev/v1alpha1
@@ -17,6 +17,9 @@ spec:
     accelerator: sambanova-sn40l
     devices: 16
     image: example.com/rdu-worker:1 # The vendor's.
+  tools:
+    accelerator: intel-xeon-6
+    builtin: [python]
   gateway:
     podTemplate:
       spec:

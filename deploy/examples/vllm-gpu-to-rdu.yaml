@@ -1,4 +1,4 @@
-# H200 prefill with SN40L decode, both on vLLM. NOT RUN: we have neither the hardware nor the images.
+# H200 prefill with SN40L decode, both on vLLM, and tools on Xeons. NOT RUN: we lack the hardware and images.
 #
 # The settings are those that https://github.com/andychensn/rdu-hdi reports for this pair under NVIDIA Dynamo,
 # outside Kubernetes. It builds both images on vLLM 0.16.0: the GPU's with a patched NixlConnector, and the
@@ -48,3 +48,6 @@ spec:
       transfer:
         kv_buffer_device: rdu
         kv_connector_extra_config: {rdu_mode: real, rdu_ddr_cache_budget_gb: 30}
+  tools:
+    accelerator: intel-xeon-6
+    builtin: [python]

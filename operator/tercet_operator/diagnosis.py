@@ -17,7 +17,7 @@ from tercet_core.errors import (
 from tercet_core.images import image_advice
 from tercet_core.resources import AcceleratorClass
 from tercet_core.resources.quantity import to_bytes
-from tercet_operator.names import ROLES
+from tercet_operator.names import ALL_ROLES
 from tercet_operator.render import Object
 from tercet_operator.render.objects import condition_of
 from tercet_operator.status import Reason, Verdict
@@ -41,6 +41,8 @@ _NOT_CREATED = ("CreateContainerConfigError", "CreateContainerError")
 _BACK_OFF = re.compile(r'^Back-off pulling image "[^"]*"(: \w+: )?')
 _REPLICA_SET = re.compile(r'replica ?set "[^"]*-(\w+)"', re.IGNORECASE)
 _ERROR_LINE = "error: "
+_MODEL_SIZES = "kvCache.hot.size, kvCache.warm.size, weightMemory or maxContext"
+_TOOL_SIZES = "concurrency or sandbox.memory"
 
 Cause = tuple[Reason, str]
 
@@ -157,13 +159,14 @@ def _not_created(said: str) -> Reason:
 
 def _failure(container: str, ended: Object) -> Cause:
     if ended.get("reason") == "OOMKilled":
+        sizes = _TOOL_SIZES if container == "tools" else _MODEL_SIZES
         return Reason.OUT_OF_MEMORY, (
             f"the container {container} was killed for lack of memory; "
-            "raise its memory limit, or lower kvCache.hot.size, kvCache.warm.size, weightMemory or maxContext"
+            f"raise its memory limit, or lower {sizes}"
         )
     code, lines = ended["exitCode"], ended.get("message", "").strip().splitlines()
     errors = [line.removeprefix(_ERROR_LINE) for line in lines if line.startswith(_ERROR_LINE)]
-    if errors and container in ROLES:  # A sidecar's codes mean something else.
+    if errors and container in ALL_ROLES:  # A sidecar's codes mean something else.
         return _EXIT_CODES.get(code, Reason.CRASHING), "; ".join(errors)
     # A line of our log has the time in it, and says nothing of the end.
     last = f": {lines[-1]}" if lines and not lines[-1].startswith("{") else ""

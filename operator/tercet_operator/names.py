@@ -8,8 +8,10 @@ from typing import Literal
 from tercet_core.resources import GROUP
 from tercet_core.settings import HTTP_PORT
 
-Role = Literal["prefill", "decode", "gateway"]
+Role = Literal["prefill", "decode", "tools", "gateway"]
 ROLES: tuple[Role, ...] = ("prefill", "decode", "gateway")
+"""Those that every pool has."""
+ALL_ROLES: tuple[Role, ...] = (*ROLES, "tools")
 
 POOL_LABEL = f"{GROUP}/pool"
 ROLE_LABEL = f"{GROUP}/role"

@@ -124,7 +124,7 @@ class PoolReconciler:
         """Returns the Deployments."""
         await self._children.ensure_keys(pool)
         deployments = [seen.body for seen in self._deployments()]
-        objects = relax_budgets(objects, self._pods(*names.ROLES), deployments, datetime.now(UTC))
+        objects = relax_budgets(objects, self._pods(*names.ALL_ROLES), deployments, datetime.now(UTC))
         children = [await self._apply_one(pool, obj, held=held) for obj in objects]
         await self._children.prune(keep={seen.ref for seen in children})
         await self._children.refresh_gateways(next(seen for seen in children if seen.ref.kind == CONFIG_MAP))
@@ -171,7 +171,7 @@ class PoolReconciler:
 
     def _by_role(self, children: list[Observed]) -> dict[Role, Observed]:
         deployments = {seen.ref.name: seen for seen in children if seen.ref.kind == DEPLOYMENT}
-        by_role = {role: deployments.get(names.child_name(self._ref.name, role)) for role in names.ROLES}
+        by_role = {role: deployments.get(names.child_name(self._ref.name, role)) for role in names.ALL_ROLES}
         return {role: seen for role, seen in by_role.items() if seen}
 
     def _fault(
@@ -227,7 +227,7 @@ def _as_blocked(*, was_ready: bool) -> Iterator[None]:
 
 def _check_accelerators(pool: InferencePool, accelerators: Accelerators) -> None:
     try:
-        for role in WORKER_ROLES:
+        for role in pool.spec.scalable():
             accelerator_for(pool, role, accelerators)
     except ManifestError as error:
         raise BlockedError(Reason.UNKNOWN_ACCELERATOR, str(error)) from None
@@ -243,7 +243,7 @@ def _with_status(pool: InferencePool, **fields: object) -> InferencePool:
 
 def _fewest(pool: InferencePool, role: Role) -> int | None:
     """None unless the role is autoscaled."""
-    autoscale = None if role == "gateway" else pool.spec.workers(role).autoscale
+    autoscale = None if role == "gateway" else pool.spec.scalable()[role].autoscale
     return autoscale.min if autoscale else None
 
 

@@ -21,6 +21,7 @@ from tercet_operator.config import Config
 from tercet_operator.controller import Controller
 from tercet_operator.kinds import WATCHED
 from tercet_operator.render import Object
+from tercet_operator.tool_sources import report_tool_sources
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +54,7 @@ async def _control(api: Api, controller: Controller) -> None:
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(controller.run())
         tasks.create_task(autoscale(api, controller.cache, controller.synced))
+        tasks.create_task(report_tool_sources(api, controller.cache, controller.synced))
 
 
 def _handlers(controller: Controller, controlling: asyncio.Task[None]) -> kopf.OperatorRegistry:

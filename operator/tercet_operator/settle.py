@@ -10,9 +10,11 @@ from collections.abc import Mapping, Sequence
 from tercet_core.resources import AcceleratorClass, InferencePool, ModelStatus, RoleSpec
 from tercet_core.resources.pod import Resources
 from tercet_core.resources.pool import ModelSpec
+from tercet_core.resources.tools import ToolsSpec
 from tercet_core.roles import WORKER_ROLES, accelerator_for, worker_settings
 from tercet_core.settings import WorkerRole
 from tercet_core.sizing import MIB, ModelSize, estimate_memory
+from tercet_core.tool_role import sandbox_settings
 from tercet_core.vllm_command import host_memory
 from tercet_operator.names import Role
 
@@ -20,6 +22,8 @@ OWN_BACKENDS = ("fused", "torch", "torch-cuda")
 """Of any other, neither the memory that it needs nor the models that it runs are known."""
 _GATEWAY_BYTES = 256 * MIB
 """The same for any models, so that changing one restarts no gateway."""
+_TOOL_WORKER_BYTES = 256 * MIB
+_MCP_COMMAND_BYTES = 128 * MIB
 _REQUEST_STEP = 64 * MIB
 
 
@@ -34,7 +38,16 @@ def settle(pool: InferencePool, accelerators: Mapping[str, AcceleratorClass]) ->
     for role in WORKER_ROLES:
         if needed := _memory(pool, role, accelerator_for(pool, role, accelerators)):
             update[role] = _with_memory(role, pool.spec.workers(role), needed)
+    if tools := pool.spec.tools:
+        update["tools"] = _with_memory("tools", tools, tool_memory(tools, tools.concurrency))
     return pool.model_copy(update={"spec": pool.spec.model_copy(update=update)})
+
+
+def tool_memory(tools: ToolsSpec, calls: int) -> int:
+    """With that many `python` calls at their limit. What an MCP command takes is a guess."""
+    commands = sum(server.command is not None for server in tools.mcp_servers)
+    sandbox = sandbox_settings(tools).memory_bytes if tools.builtin else 0
+    return _TOOL_WORKER_BYTES + commands * _MCP_COMMAND_BYTES + calls * sandbox
 
 
 def model_sizes(pool: InferencePool) -> list[ModelSize | None]:

@@ -33,7 +33,7 @@ class Reason(StrEnum):
     """Pods of an earlier spec are still being replaced."""
 
     NO_REPLICAS = "NoReplicas"
-    """Someone has scaled the gateway or decode to zero."""
+    """Someone has scaled the gateway, decode or tools to zero."""
     INVALID_SPEC = "InvalidSpec"
     """The spec has a mistake that admission cannot see."""
     UNKNOWN_ACCELERATOR = "UnknownAccelerator"
@@ -167,9 +167,11 @@ def is_ready(status: PoolStatus, generation: int) -> bool:
 
 
 def own_part(status: PoolStatus) -> PoolStatus:
-    """Without what the autoscaler and other controllers write, which applying it would take from them."""
+    """Without what the other loops and other controllers write, which applying it would take from them."""
     ready = ready_condition(status)
-    return status.model_copy(update={"conditions": [ready] if ready else [], "autoscaling": None})
+    return status.model_copy(
+        update={"conditions": [ready] if ready else [], "autoscaling": None, "tool_sources": None}
+    )
 
 
 def next_status(
@@ -200,5 +202,6 @@ def next_status(
         models=previous.models,
         prefill=counts.get("prefill"),
         decode=counts.get("decode"),
+        tools=counts.get("tools"),
         gateway=counts.get("gateway"),
     )

@@ -39,6 +39,17 @@ def test_the_drain_is_short_unless_the_manifest_sets_it(spec, seconds):
     assert {member.settings.drain_seconds for member in layout(**spec).members} == {seconds}
 
 
+def test_tool_workers_get_ports_of_their_own_and_none_of_the_threads():
+    plan = layout(tools={"builtin": ["python"], "replicas": 2})
+    prefill, decode, *tools = plan.workers
+    assert [(member.name, member.role) for member in tools] == [("tools-0", "tools"), ("tools-1", "tools")]
+    assert plan.gateway.settings.workers.tools == tuple(f"127.0.0.1:{it.settings.port}" for it in tools)
+    ports = [port for m in plan.members for name, port in m.settings if name.endswith("port")]
+    assert len(set(ports)) == len(ports) == 12
+    assert (prefill.settings.threads, decode.settings.threads) == (4, 4)
+    assert {(it.settings.host, it.settings.drain_seconds) for it in tools} == {("127.0.0.1", 5)}
+
+
 def test_with_no_prefill_decode_has_every_cpu():
     (decode,) = layout(prefill={"replicas": 0}).workers
     assert (decode.name, decode.settings.threads) == ("decode", 8)

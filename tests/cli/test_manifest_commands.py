@@ -29,7 +29,8 @@ def imported(result):
 def test_every_example_renders(example):
     objects = yaml.safe_load_all(render_manifest(load_manifest(example), "tercet:test", "default"))
     roles = [obj["metadata"]["labels"]["tercet.dev/role"] for obj in objects if obj["kind"] == "Deployment"]
-    assert sorted(roles) == ["decode", "gateway", "prefill"]
+    tools = ["tools"] if "\n  tools:" in example.read_text() else []
+    assert sorted(roles) == ["decode", "gateway", "prefill", *tools]
 
 
 def test_the_demo_example_is_the_built_in_pool():

@@ -7,8 +7,10 @@ import pytest
 from aiohttp import web
 
 from support.processes import free_port
+from support.tool_specs import WIKI
 from tercet_core.load import LoadReport, OwnLoad, WorkerLoad
-from tercet_operator import names
+from tercet_core.tool_report import SourceState, ToolReport
+from tercet_operator import names, tool_sources
 from tercet_operator.api import ApiError
 from tercet_operator.autoscale import loop, poll
 from tercet_operator.cache import Cache, Observed
@@ -19,6 +21,11 @@ AUTOSCALE = {"autoscale": {"min": 0, "max": 4, "scaleDownAfter": "200ms"}}
 def figures(pool, **amounts):
     own, workers = OwnLoad(**amounts), WorkerLoad(**{"prefill_workers": 1, "decode_workers": 1} | amounts)
     return LoadReport(pool=pool, own=own, workers=workers, complete=True).model_dump_json()
+
+
+def calls(pool, wiki="up", reason="", **amounts):
+    servers = {"wiki": SourceState(state=wiki, reason=reason, tools=2)}
+    return ToolReport(pool=pool, capacity=4, servers=servers, **amounts).model_dump_json()
 
 
 def pod(pool, name, *, owner=None, ready="True", address="127.0.0.1"):
@@ -47,7 +54,7 @@ class Cluster:
     def add_pool(self, name, replicas=1, owner=None, **roles):
         self.put(made("InferencePool", name, spec={"models": [{"name": "m", "source": "o/m"}], **roles}))
         owners = {"ownerReferences": [{"uid": owner or name, "controller": True}]}
-        for role in ("prefill", "decode"):
+        for role in {"prefill", "decode", *roles}:
             self.put(made("Deployment", f"{name}-{role}", owners, spec={"replicas": replicas}))
         self.put(pod(name, f"{name}-gateway-abc-0"))
 
@@ -57,6 +64,12 @@ class Cluster:
     def reported(self, name):
         return self.objects[name].get("status", {}).get("autoscaling", {})
 
+    def edit(self, name, **spec):
+        pool = self.objects[name]
+        metadata = {"generation": pool["metadata"]["generation"] + 1}
+        spec = {field: it for field, it in (pool["spec"] | spec).items() if it}
+        self.put(pool | made("InferencePool", name, metadata, spec=spec))
+
     async def merge_as(self, manager, ref, subresource, patch):
         if subresource in self.refusing:
             raise ApiError(503, "down")
@@ -65,6 +78,9 @@ class Cluster:
         self.writes.append((ref.name, subresource))
         if subresource == "scale":
             self.put(self.objects[ref.name] | {"spec": patch["spec"]})
+        elif "toolSources" in patch["status"]:
+            status = self.objects[ref.name].get("status", {}) | patch["status"]
+            self.put(self.objects[ref.name] | {"status": {key: it for key, it in status.items() if it}})
         elif (change := patch["status"]["autoscaling"]) is None:
             self.put(self.objects[ref.name] | {"status": {}})
         else:
@@ -98,6 +114,8 @@ async def cluster(monkeypatch):
 
     async with gateways(answer) as url:
         monkeypatch.setattr(loop, "gateway_urls", lambda pool, _: [f"{url}/{pool}"])
+        cluster.url = url
+        monkeypatch.setattr(loop, "tool_urls", lambda pool, _: [f"{url}/{pool}-tools"])
         monkeypatch.setattr(loop, "POLL_SECONDS", 0.02)
         monkeypatch.setattr(loop, "REPORT_SECONDS", 0.3)
         synced.set()
@@ -165,12 +183,64 @@ async def test_a_role_that_is_let_go_at_zero_gets_a_pod_unless_the_spec_says_non
     cluster.answers["a"] = figures("a")
     cluster.add_pool("a", prefill=AUTOSCALE)
     await until(lambda: cluster.reported("a"))
-    pool = cluster.objects["a"]
-    cluster.put(
-        pool | made("InferencePool", "a", {"generation": 2}, spec=pool["spec"] | {"prefill": instead})
-    )
+    cluster.edit("a", prefill=instead)
     await until(lambda: not cluster.reported("a"))
     assert cluster.replicas("a-prefill") == replicas
+
+
+async def test_tool_workers_follow_their_own_queue_and_are_let_go_with_their_section(cluster):
+    cluster.answers["a-tools"] = calls("a", running=4, queued=7)
+    cluster.add_pool("a", tools={"mcpServers": [WIKI], "autoscale": {"max": 4, "scaleDownAfter": "200ms"}})
+    await until(lambda: cluster.events)
+    assert cluster.reported("a")["tools"] == {
+        "reason": "QueuedCalls",
+        "message": "from 1 to 3: 4.0 running and 7.0 queued calls need 2.8 workers",
+    }
+
+    cluster.answers["a-tools"] = "not JSON"
+    await until(lambda: cluster.reported("a")["tools"]["message"].startswith("no tool worker reports"))
+    assert cluster.replicas("a-tools") == 3
+    cluster.answers["a-tools"] = calls("a")
+    await until(lambda: cluster.reported("a")["tools"]["reason"] == "LoadFell")
+    assert (cluster.replicas("a-tools"), set(cluster.asked)) == (1, {"a-tools"})
+
+    cluster.edit("a", tools=None)
+    await until(lambda: not cluster.reported("a"))
+
+
+@pytest.fixture
+async def sources(cluster, monkeypatch):
+    """Gives the status of the pool `a`, whose one tool worker answers as `a-tools`."""
+    monkeypatch.setattr(tool_sources, "tool_urls", lambda pool, _: [f"{cluster.url}/{pool}-tools"])
+    monkeypatch.setattr(tool_sources, "POLL_SECONDS", 0.02)
+    (synced := asyncio.Event()).set()
+    running = asyncio.create_task(tool_sources.report_tool_sources(cluster, cluster.cache, synced))
+    yield lambda: cluster.objects["a"].get("status", {}).get("toolSources")
+    running.cancel()
+    with suppress(asyncio.CancelledError):
+        await running
+
+
+async def test_a_server_that_is_down_is_reported_once_and_so_is_its_return(cluster, sources, monkeypatch):
+    monkeypatch.setattr(tool_sources, "GAP_SECONDS", 600)
+    monkeypatch.setattr(tool_sources, "REWORD_SECONDS", 600)
+    cluster.answers["a-tools"] = calls("a", "down", "connection refused")
+    cluster.add_pool("a", tools={"mcpServers": [WIKI]})
+    await until(sources)
+    for answer in (calls("a", "down", "in other words"), "not JSON", calls("another pool")):
+        cluster.answers["a-tools"] = answer
+        await turns(cluster, "a-tools", 3)
+    assert sources() == [{"name": "wiki", "state": "Down", "reason": "connection refused"}]
+
+    cluster.answers["a-tools"] = calls("a")
+    await until(lambda: sources() == [{"name": "wiki", "state": "Up", "tools": 2}])
+    cluster.answers["a-tools"] = "not JSON"
+    monkeypatch.setattr(tool_sources, "GAP_SECONDS", 0)
+    await until(lambda: sources() == [{"name": "wiki", "state": "Unknown"}])
+    cluster.edit("a", tools=None)
+    await until(lambda: sources() is None)
+    assert cluster.events == [("a", "Warning", "ToolsDown"), ("a", "Normal", "ToolsUp")]
+    assert cluster.writes == [("a", "status")] * 4
 
 
 def test_only_the_ready_pods_of_the_gateway_deployment_are_dialled():

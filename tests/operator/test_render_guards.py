@@ -9,8 +9,8 @@ import pytest
 from tercet_core.errors import ManifestError
 from tercet_core.manifest import parse_accelerator, parse_pool
 from tercet_core.resources import builtin_accelerators
-from tercet_core.settings import GRPC_PORT, METRICS_PORT, GatewaySettings
-from tercet_operator.names import ROLES, labels
+from tercet_core.settings import GRPC_PORT, MCP_PORT, METRICS_PORT, GatewaySettings
+from tercet_operator.names import ALL_ROLES, ROLES, labels
 from tercet_operator.render import render_pool
 from tercet_operator.render.budgets import PATIENCE, relax_budgets
 
@@ -74,6 +74,18 @@ def test_only_a_pools_own_pods_reach_its_workers_and_anyone_its_metrics(port):
         assert connects(policies, source, target, METRICS_PORT)
         assert connects(policies, source, own["gateway"], 8000)
     assert not render("NetworkPolicy", networkPolicy={"enabled": False})
+
+
+@pytest.mark.parametrize("port", [GRPC_PORT, MCP_PORT])
+def test_only_gateways_reach_tool_workers_and_those_reach_no_other_worker(port):
+    tools = {"builtin": ["python"]}
+    policies = render("NetworkPolicy", tools=tools).values()
+    pods = {role: ("team", template(role, tools=tools)["metadata"]["labels"]) for role in ALL_ROLES}
+    pods["another pool"] = "team", labels("other", "gateway")
+    assert [name for name, pod in pods.items() if connects(policies, pod, pods["tools"], port)] == ["gateway"]
+    assert not any(connects(policies, pods["tools"], pods[role], port) for role in ("prefill", "decode"))
+    assert connects(policies, ("operator", {}), pods["tools"], METRICS_PORT)
+    assert not render("NetworkPolicy", tools=tools, networkPolicy={"enabled": False})
 
 
 @pytest.mark.parametrize(

@@ -37,12 +37,13 @@ def require_hardware(pool: InferencePool, accelerators: Mapping[str, Accelerator
 
 
 def on_cpu(pool: InferencePool, accelerators: Mapping[str, AcceleratorClass]) -> InferencePool:
-    """Both roles on the class `cpu`, without the settings that were chosen for other hardware."""
+    """Every role on the class `cpu`, without the settings that were chosen for other hardware."""
     spec = pool.spec
     update: dict[str, object] = {
         role: _role_on_cpu(spec.workers(role), accelerator_for(pool, role, accelerators), spec.engine)
         for role in WORKER_ROLES
     }
+    update["tools"] = spec.tools and spec.tools.model_copy(update={"accelerator": "cpu"})
     update["models"] = [
         model.model_copy(update={"weights": "auto"}) if model.weights == "fp8" else model
         for model in spec.models

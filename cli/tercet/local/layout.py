@@ -8,8 +8,10 @@ from pathlib import Path
 from tercet.local.vllm import Program, VllmServers
 from tercet_core.resources import AcceleratorClass, InferencePool
 from tercet_core.resources.pod import EnvVar
+from tercet_core.resources.scaling import ScalableRole
 from tercet_core.roles import WORKER_ROLES, accelerator_for, gateway_settings, worker_settings
-from tercet_core.settings import GatewaySettings, StaticWorkers, WorkerRole, WorkerSettings
+from tercet_core.settings import GatewaySettings, StaticWorkers, ToolSettings, WorkerRole, WorkerSettings
+from tercet_core.tool_role import tool_settings
 
 LOOPBACK = "127.0.0.1"
 DRAIN_SECONDS = 5.0
@@ -20,7 +22,7 @@ DRAIN_SECONDS = 5.0
 class Member:
     name: str
     role: str
-    settings: GatewaySettings | WorkerSettings
+    settings: GatewaySettings | WorkerSettings | ToolSettings
     program: Program | None = None
     """What to run instead of Tercet's own role. `settings` then only describes it."""
 
@@ -35,9 +37,10 @@ class Layout:
         return [self.gateway, *self.workers]
 
 
-def replicas(pool: InferencePool, role: WorkerRole) -> int:
-    wanted = pool.spec.workers(role).replicas
-    return 1 if wanted is None else wanted
+def replicas(pool: InferencePool, role: ScalableRole) -> int:
+    if (spec := pool.spec.scalable().get(role)) is None:
+        return 0
+    return 1 if spec.replicas is None else spec.replicas
 
 
 def cold_dir(state_dir: Path, role: WorkerRole) -> Path:
@@ -79,16 +82,28 @@ def lay_out(
         if vllm:  # It serves its metrics beside its API, which leaves a port for NIXL's side channel.
             program = vllm.program(pool, accelerators, settings, side_channel_port=settings.metrics_port)
             settings = settings.model_copy(update={"metrics_port": settings.port})
-        name = role if replicas(pool, role) == 1 else f"{role}-{index}"
-        workers.append(Member(name, role, settings, program))
-    addresses = StaticWorkers(prefill=_addresses(workers, "prefill"), decode=_addresses(workers, "decode"))
+        workers.append(Member(_name(pool, role, index), role, settings, program))
+    for index in range(replicas(pool, "tools")):
+        tools = tool_settings(
+            pool,
+            host=LOOPBACK,
+            port=next(free_ports),
+            mcp_port=next(free_ports),
+            metrics_port=next(free_ports),
+        )
+        workers.append(Member(_name(pool, "tools", index), "tools", tools.model_copy(update=drain)))
+    addresses = StaticWorkers(**{role: _addresses(workers, role) for role in pool.spec.scalable()})
     gateway = gateway_settings(
         pool, host=LOOPBACK, workers=addresses, keys_dir=None, port=port, metrics_port=next(free_ports)
     ).model_copy(update=drain)
     return Layout(Member("gateway", "gateway", gateway), workers)
 
 
-def _addresses(workers: Sequence[Member], role: WorkerRole) -> tuple[str, ...]:
+def _name(pool: InferencePool, role: ScalableRole, index: int) -> str:
+    return role if replicas(pool, role) == 1 else f"{role}-{index}"
+
+
+def _addresses(workers: Sequence[Member], role: ScalableRole) -> tuple[str, ...]:
     return tuple(f"{LOOPBACK}:{worker.settings.port}" for worker in workers if worker.role == role)
 
 

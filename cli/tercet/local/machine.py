@@ -1,4 +1,4 @@
-"""What a pool needs of this machine: ports, memory and model files. Checked before any process starts."""
+"""What a pool needs of this machine: ports, memory, secrets and model files. Checked before it starts."""
 
 import errno
 import gc
@@ -21,6 +21,7 @@ from tercet_core.roles import WORKER_ROLES, accelerator_for, worker_settings
 from tercet_core.settings import ModelSettings
 from tercet_core.shape import read_shape
 from tercet_core.sizing import RUNTIME_BYTES, ModelSize, plan_memory, require_memory
+from tercet_core.tool_role import secret_variables
 from tercet_core.vllm_command import PROGRAM, host_memory
 
 
@@ -48,6 +49,19 @@ def free_ports(held: ExitStack) -> Iterator[int]:
     """All different, since each is held until `held` is closed."""
     while True:
         yield held.enter_context(holding_port(0))
+
+
+def require_secrets(pool: InferencePool, environment: Mapping[str, str]) -> None:
+    """There are no Secrets here, so the variables that a tool worker's pod would get must be the user's."""
+    variables = secret_variables(pool.spec.tools) if pool.spec.tools else {}
+    lines = [
+        f"spec.tools needs the entry {entry.key} of the Secret {entry.name}; "
+        f"on one machine, put its value in the variable {name}"
+        for entry, name in variables.items()
+        if not environment.get(name)
+    ]
+    if lines:
+        raise TercetError("\n".join(lines))
 
 
 def fetch_models(pool: InferencePool, accelerators: Mapping[str, AcceleratorClass]) -> list[Path]:

@@ -23,7 +23,7 @@ MAX_DELAY_SECONDS = 30.0
 STABLE_SECONDS = 60.0
 _EXIT_SECONDS = 2.0
 _PROGRAM_EXIT_SECONDS = 15.0
-"""vLLM has processes of its own to stop, and shared memory to remove."""
+"""vLLM and tool workers have processes of their own to stop, and files to remove."""
 _SAVE_SECONDS = FLUSH_SECONDS + 2 * _EXIT_SECONDS
 """A worker closes its server before the flush, whose last write may start just before the time is up."""
 _POLL_SECONDS = 0.05
@@ -127,7 +127,7 @@ def _has_cold_tier(worker: Child) -> bool:
 
 
 def _exit_seconds(worker: Child) -> float:
-    return _PROGRAM_EXIT_SECONDS if worker.member.program else _EXIT_SECONDS
+    return _PROGRAM_EXIT_SECONDS if worker.member.program or worker.member.role == "tools" else _EXIT_SECONDS
 
 
 async def _is_ready(port: int) -> bool:

@@ -14,6 +14,7 @@ from tercet.local.machine import (
     fetch_models,
     free_ports,
     holding_port,
+    require_secrets,
     vllm_servers,
 )
 from tercet.local.signals import exit_on_stop_signals, stop_signals
@@ -48,6 +49,7 @@ def serve_locally(
     if cpu:
         pool = on_cpu(pool, manifest.accelerators)
     require_hardware(pool, manifest.accelerators)
+    require_secrets(pool, os.environ)
     with holding_port(port), bind_discovery(discovery_port):
         pass  # Better to hear of a taken port before a download than after.
     state = prepare_state_dir(pool, state_dir)

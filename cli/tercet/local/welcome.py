@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tercet.local.child import Child
 from tercet.local.layout import LOOPBACK
-from tercet_core.settings import GatewaySettings, ModelSettings, WorkerSettings
+from tercet_core.settings import GatewaySettings, ModelSettings, ToolSettings, WorkerSettings
 from tercet_core.shape import read_json
 
 # Decode reads a prompt of one page or less itself, and the reply would show no handoff.
@@ -42,6 +42,8 @@ def welcome(children: Sequence[Child], model_folder: Path, discovery_url: str) -
 def _describe(child: Child) -> str:
     settings = child.member.settings
     text = f"pid {child.pid:<7}  metrics http://{LOOPBACK}:{settings.metrics_port}/metrics"
+    if isinstance(settings, ToolSettings):
+        return f"{text}  for {', '.join([*settings.builtin, *(it.name for it in settings.servers)])}"
     if not isinstance(settings, WorkerSettings):
         return text
     disk = {"cold KV": settings.cold_dir, "weights": settings.packed_dir}

@@ -7,7 +7,8 @@ from tercet_core.resources.accelerator import (
     builtin_accelerators,
 )
 from tercet_core.resources.base import API_VERSION, GROUP, VERSION
-from tercet_core.resources.pool import POOL_KIND, POOL_PLURAL, InferencePool, RoleSpec, WorkerSpec
+from tercet_core.resources.pool import POOL_KIND, POOL_PLURAL, InferencePool, WorkerSpec
+from tercet_core.resources.role import RoleSpec
 from tercet_core.resources.status import Condition, ModelStatus, PoolStatus, RoleStatus
 
 __all__ = [

@@ -22,6 +22,9 @@ _UNUSED_METADATA = (
 )
 _SOURCES = ("secretKeyRef", "configMapKeyRef", "fieldRef", "resourceFieldRef")
 
+EntryName = Annotated[str, Text("[-._a-zA-Z0-9]+", 253, "use letters, digits, '-', '_' and '.'")]
+VariableName = Annotated[str, Text("[-._a-zA-Z][-._a-zA-Z0-9]*", 253, "write it like HF_HUB_OFFLINE")]
+
 
 class Metadata(Section):
     name: ObjectName
@@ -42,7 +45,7 @@ class Metadata(Section):
 class KeyRef(Section):
     name: ObjectName
     """The object's name, in the pool's namespace."""
-    key: Annotated[str, Text("[-._a-zA-Z0-9]+", 253, "use letters, digits, '-', '_' and '.'")]
+    key: EntryName
     """The entry to read."""
     optional: bool | None = None
     """Start even if the object or the entry is missing."""
@@ -84,7 +87,7 @@ class EnvSource(Section):
 
 
 class EnvVar(Section):
-    name: Annotated[str, Text("[-._a-zA-Z][-._a-zA-Z0-9]*", 253, "write it like HF_HUB_OFFLINE")]
+    name: VariableName
     """The variable's name. `TERCET_SETTINGS` and `HF_HOME` are Tercet's to set."""
     value: Annotated[str, Text(r"[^\x00]*", 32_768, "remove the NUL character")] | None = None
     """Its value. `$(NAME)` stands for an earlier variable, and `$$` for `$`."""

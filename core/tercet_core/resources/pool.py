@@ -8,10 +8,12 @@ from tercet_core.resources.base import Image, ObjectName, Rule, Section, Text, U
 from tercet_core.resources.duration import Duration
 from tercet_core.resources.engine_rules import ENGINE_RULES
 from tercet_core.resources.network import NetworkPolicySpec, ServiceSpec
-from tercet_core.resources.pod import EnvVar, Metadata, PodTemplate, Resources
+from tercet_core.resources.pod import EnvVar, Metadata
 from tercet_core.resources.quantity import Size
-from tercet_core.resources.scaling import MAX_REPLICAS, Autoscale, Slo
+from tercet_core.resources.role import REPLICAS_OR_AUTOSCALE, RoleSpec
+from tercet_core.resources.scaling import MAX_REPLICAS, Autoscale, ScalableRole, Slo
 from tercet_core.resources.status import PoolStatus
+from tercet_core.resources.tools import ToolsSpec
 from tercet_core.resources.vllm import VllmOptions, VllmSpec
 from tercet_core.settings import Engine, KvFormat, Profile, WeightFormat, WireFormat, WorkerRole
 
@@ -78,17 +80,6 @@ class KvTransfer(Section):
     """How KV travels. `auto` is the sender's own format; `int8` halves the bytes and loses some accuracy."""
 
 
-class RoleSpec(Section):
-    replicas: int | None = Field(None, ge=1, le=MAX_REPLICAS)
-    """How many pods to run. Unset: 1 at first, and then whatever the Deployment is scaled to."""
-    image: Image | None = None
-    """The container image. Unset: the AcceleratorClass's if it names one, or else the pool's."""
-    resources: Resources | None = None
-    """The container's requests and limits. With no memory here, the request follows from weights and KV."""
-    pod_template: PodTemplate | None = None
-    """Any part of a pod template (`metadata`, `spec`), merged over the one that the operator makes."""
-
-
 class WorkerSpec(RoleSpec):
     accelerator: ObjectName = "cpu"
     """The AcceleratorClass to run on."""
@@ -107,13 +98,7 @@ class WorkerSpec(RoleSpec):
     vllm: VllmOptions | None = None
     """With `engine: vllm`, what this role sets beside or instead of the pool's `vllm`."""
 
-    rules = (
-        Rule(
-            "give replicas or autoscale, not both",
-            "!has(self.replicas) || !has(self.autoscale)",
-            lambda role: role.replicas is None or role.autoscale is None,
-        ),
-    )
+    rules = (REPLICAS_OR_AUTOSCALE,)
 
 
 class PrefillSpec(WorkerSpec):
@@ -181,6 +166,8 @@ class PoolSpec(Section):
     """The workers that read prompts."""
     decode: WorkerSpec = WorkerSpec()
     """The workers that write tokens."""
+    tools: ToolsSpec | None = None
+    """The workers that run what the model asks for. Unset: there are none."""
     gateway: GatewaySpec = GatewaySpec()
     """The HTTP servers that clients talk to."""
 
@@ -189,13 +176,20 @@ class PoolSpec(Section):
     def workers(self, role: WorkerRole) -> WorkerSpec:
         return self.prefill if role == "prefill" else self.decode
 
+    def scalable(self) -> dict[ScalableRole, WorkerSpec | ToolsSpec]:
+        """The roles that this pool has behind its gateway. Each has `accelerator` and `autoscale`."""
+        roles: dict[ScalableRole, WorkerSpec | ToolsSpec] = {"prefill": self.prefill, "decode": self.decode}
+        if self.tools:
+            roles["tools"] = self.tools
+        return roles
+
 
 class PoolMetadata(Metadata):
     name: Annotated[str, POOL_NAME]
 
 
 class InferencePool(Section):
-    """Serves language models from prefill and decode workers behind an OpenAI-compatible gateway."""
+    """Serves language models from prefill, decode and tool workers behind an OpenAI-compatible gateway."""
 
     api_version: Literal["tercet.dev/v1alpha1"] = "tercet.dev/v1alpha1"
     kind: Literal["InferencePool"] = POOL_KIND

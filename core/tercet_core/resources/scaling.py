@@ -1,6 +1,7 @@
 """What autoscaling aims for, the bounds that it keeps to, and what it reports."""
 
 from enum import StrEnum
+from typing import Literal
 
 from pydantic import ConfigDict, Field
 
@@ -8,6 +9,9 @@ from tercet_core.resources.base import Rule, Section
 from tercet_core.resources.duration import Duration
 
 MAX_REPLICAS = 10_000
+
+ScalableRole = Literal["prefill", "decode", "tools"]
+SCALABLE_ROLES: tuple[ScalableRole, ...] = ("prefill", "decode", "tools")
 
 
 class Slo(Section):
@@ -19,7 +23,7 @@ class Slo(Section):
 
 class Autoscale(Section):
     min: int = Field(1, ge=0, le=MAX_REPLICAS)
-    """The fewest pods. With 0, an idle role stops, and the next request wakes it."""
+    """The fewest pods. With 0, idle prefill or decode stops, and the next request wakes it."""
     max: int = Field(ge=1, le=MAX_REPLICAS)
     """The most pods."""
     scale_down_after: Duration = "5m"
@@ -35,6 +39,7 @@ class ScalingReason(StrEnum):
     QUEUED_PROMPTS = "QueuedPrompts"
     SLOW_TOKENS = "SlowTokens"
     KV_PRESSURE = "KvPressure"
+    QUEUED_CALLS = "QueuedCalls"
     WOKEN = "Woken"
     LOAD_FELL = "LoadFell"
     IDLE = "Idle"
@@ -64,3 +69,5 @@ class AutoscalingStatus(Section):
     """The last decision for prefill."""
     decode: Scaling | None = None
     """The last decision for decode."""
+    tools: Scaling | None = None
+    """The last decision for the tool workers."""

@@ -60,6 +60,17 @@ class ModelStatus(_Report):
     """The model's own limit, in tokens."""
 
 
+class ToolSource(_Report):
+    name: str
+    """`python`, or an MCP server's name."""
+    state: Literal["Up", "Down", "Starting", "Unknown"]
+    """`Down` if any worker cannot use it, and `Unknown` if no worker reports on it."""
+    reason: str | None = None
+    """Why it is down."""
+    tools: int | None = None
+    """How many tools it offers."""
+
+
 class PoolStatus(_Report):
     observed_generation: int | None = None
     """The `metadata.generation` that the operator last acted on."""
@@ -78,6 +89,10 @@ class PoolStatus(_Report):
     """Prefill's pods."""
     decode: RoleStatus | None = None
     """Decode's pods."""
+    tools: RoleStatus | None = None
+    """The tool workers' pods."""
+    tool_sources: list[ToolSource] | None = None
+    """Whether the sandbox and each MCP server can be used. One that is down leaves the pool ready."""
     gateway: RoleStatus | None = None
     """The gateway's pods."""
     autoscaling: AutoscalingStatus | None = None

@@ -1,1 +1,1 @@
-"""Autoscaling: `poll` asks gateways, `demand` and `policy` decide without I/O, and `loop` acts."""
+"""Autoscaling: `poll` asks pods, `demand` and `policy` decide without I/O, and `loop` acts."""

@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from tercet_core.load import WINDOW_SECONDS, Load
 from tercet_core.resources.scaling import ScalingReason
+from tercet_core.tool_report import ToolReport
 
 _BUSY_SHARE = 0.8
-"""How full a worker should be: of work for prefill, of KV pages for decode."""
+"""How full a worker should be: of work for prefill and tools, of KV pages for decode."""
 _QUEUE_SHARE = 0.5
 """The part of the TTFT target that a prompt may spend in the queue. The rest is for reading it."""
 _TPOT_SHARE = 0.85
@@ -59,6 +60,26 @@ def prefill_demand(load: Load, ttft: float) -> Demand:
         # With no worker nothing queues, since decode reads prompts itself, so arrivals must count.
         active=bool(own.arriving_tokens or own.queued_requests or own.reading_tokens),
         serving=workers.prefill_workers,
+    )
+
+
+class ToolReports(NamedTuple):
+    reports: Sequence[ToolReport] = ()
+    complete: bool = False
+    """Whether there is a ready worker, and each one answered."""
+
+
+def tools_demand(reports: Sequence[ToolReport]) -> Demand:
+    """Enough workers that no call queues."""
+    running, queued = sum(it.running for it in reports), sum(it.queued for it in reports)
+    needed = sum((it.running + it.queued) / max(it.capacity, 1) for it in reports)
+    return Demand(
+        grow=needed,
+        keep=needed / _BUSY_SHARE,
+        reason=ScalingReason.QUEUED_CALLS,
+        message=f"{running:.1f} running and {queued:.1f} queued calls need {needed:.1f} workers",
+        active=bool(needed),
+        serving=len(reports),
     )
 
 

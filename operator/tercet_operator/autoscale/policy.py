@@ -9,10 +9,17 @@ from typing import NamedTuple
 
 from tercet_core.load import WAKE_WAIT_SECONDS, Load
 from tercet_core.resources.duration import to_seconds
-from tercet_core.resources.scaling import Autoscale, Slo
+from tercet_core.resources.scaling import Autoscale, ScalableRole, Slo
 from tercet_core.resources.scaling import ScalingReason as Reason
-from tercet_core.settings import WorkerRole
-from tercet_operator.autoscale.demand import Demand, Pace, decode_demand, prefill_demand, with_pace
+from tercet_operator.autoscale.demand import (
+    Demand,
+    Pace,
+    ToolReports,
+    decode_demand,
+    prefill_demand,
+    tools_demand,
+    with_pace,
+)
 
 _NOTE_SECONDS = 60.0
 """How long a warning outlasts its cause, so that a load that comes and goes does not repeat it."""
@@ -33,7 +40,7 @@ class History(NamedTuple):
 
 
 class Memory(NamedTuple):
-    roles: Mapping[WorkerRole, History] = {}
+    roles: Mapping[ScalableRole, History] = {}
     paces: tuple[Pace, ...] = ()
 
 
@@ -44,15 +51,21 @@ class Size(NamedTuple):
 
 
 def decide(
-    sizes: Mapping[WorkerRole, Size], slo: Slo, load: Load | None, memory: Memory, now: float
-) -> tuple[dict[WorkerRole, Decision], Memory]:
+    sizes: Mapping[ScalableRole, Size],
+    slo: Slo,
+    load: Load | None,
+    memory: Memory,
+    now: float,
+    tools: ToolReports | None = None,
+) -> tuple[dict[ScalableRole, Decision], Memory]:
     """For the autoscaled roles of one pool. `load` is None if no gateway answered."""
     paces, demands = memory.paces, {}
     if load:
         demands["prefill"] = prefill_demand(load, to_seconds(slo.ttft))
         demands["decode"] = decode_demand(load, to_seconds(slo.tpot), paces)
         paces = with_pace(paces, load, now)
-    complete = load is not None and load.complete
+    if tools and tools.reports:
+        demands["tools"] = tools_demand(tools.reports)
     decisions, histories = {}, {}
     for role, size in sizes.items():
         demand, history = demands.get(role), memory.roles.get(role, History())
@@ -60,7 +73,9 @@ def decide(
         if demand and since is not None and (demand.active or now - since < WAKE_WAIT_SECONDS):
             # Load is measured on workers, so with none a low figure says nothing.
             demand = demand._replace(keep=size.replicas)
-        decisions[role], history = _decide_role(size, demand, complete, history, now)
+        reporter, signal = ("tool worker", tools) if role == "tools" else ("gateway", load)
+        complete = signal is not None and signal.complete
+        decisions[role], history = _decide_role(size, demand, reporter, complete, history, now)
         histories[role] = history._replace(unserved_since=since)
     return decisions, Memory(histories, paces)
 
@@ -72,7 +87,7 @@ def _unserved_since(size: Size, demand: Demand | None, history: History, now: fl
 
 
 def _decide_role(
-    size: Size, demand: Demand | None, complete: bool, history: History, now: float
+    size: Size, demand: Demand | None, reporter: str, complete: bool, history: History, now: float
 ) -> tuple[Decision, History]:
     bounds, replicas = size
     window = to_seconds(bounds.scale_down_after)
@@ -89,7 +104,7 @@ def _decide_role(
         reason, message = _why_changed(size, count, demand, grow)
         return Decision(count, reason, f"from {replicas} to {count}: {message}"), History(peaks)
     if demand is None:
-        message = "no gateway reports its load, so the size is held"
+        message = f"no {reporter} reports its load, so the size is held"
         return Decision(count, Reason.SIGNALS_MISSING, message), History(peaks)
     if demand.futile:
         warning = now, Decision(count, Reason.TPOT_UNREACHABLE, demand.futile)
@@ -98,7 +113,7 @@ def _decide_role(
     if warning:
         return warning[1]._replace(replicas=count), History(peaks, warning)
     if not complete:
-        message = "not every gateway reports its load, so no pod is removed"
+        message = f"not every {reporter} reports its load, so no pod is removed"
         return Decision(count, Reason.SIGNALS_MISSING, message), History(peaks)
     return Decision(count, Reason.STEADY, "the load calls for no change"), History(peaks)
 

@@ -9,6 +9,7 @@ from tercet_operator.names import ROLE_LABEL, Role
 from tercet_operator.render.gateway import gateway_objects
 from tercet_operator.render.objects import Object
 from tercet_operator.render.pods import Pulling
+from tercet_operator.render.tools import tool_objects
 from tercet_operator.render.workers import surges, worker_objects
 
 __all__ = ["Object", "Pulling", "pod_specs", "render_pool"]
@@ -29,7 +30,7 @@ def render_pool(
     objects = gateway_objects(pool, image, pulling, gaps=gaps)
     for role in WORKER_ROLES:
         objects += worker_objects(pool, role, accelerators, image, pulling)
-    return objects
+    return objects + tool_objects(pool, accelerators, image, pulling)
 
 
 def pod_specs(objects: list[Object]) -> dict[Role, Object]:

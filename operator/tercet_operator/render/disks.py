@@ -56,7 +56,10 @@ def has_own_cold_claim(pod: Object) -> bool:
 
 def request_storage(pod: Object, pool: InferencePool, role: WorkerRole) -> None:
     """`pod` has had `podTemplate` merged over it, which may have put a volume elsewhere or set an amount."""
-    needed = _node_bytes(pod, pool, role)
+    request_disk(pod, role, _node_bytes(pod, pool, role), "the cold tier or the weights")
+
+
+def request_disk(pod: Object, role: names.Role, needed: int, filled_by: str) -> None:
     main = next((it for it in pod.get("containers", ()) if it["name"] == role), None)
     if not needed or main is None:
         return
@@ -65,8 +68,8 @@ def request_storage(pod: Object, pool: InferencePool, role: WorkerRole) -> None:
         case {"limits": {"ephemeral-storage": limit}}:  # Kubernetes then requests that much.
             if _is_below(limit, needed):
                 raise ManifestError(
-                    f"spec.{role}: with a limit of {limit} on {_STORAGE}, pods would be evicted as the cold "
-                    f"tier or the weights fill their disk; set it to {_mib(needed)} or more"
+                    f"spec.{role}: with a limit of {limit} on {_STORAGE}, pods would be evicted as "
+                    f"{filled_by} fill their disk; set it to {_mib(needed)} or more"
                 )
         case {"requests": dict(requests)}:
             requests.setdefault(_STORAGE, _mib(needed))
@@ -74,10 +77,14 @@ def request_storage(pod: Object, pool: InferencePool, role: WorkerRole) -> None:
             resources.setdefault("requests", {_STORAGE: _mib(needed)})
 
 
+def volumes_on_node(pod: Object) -> set[str]:
+    return {name for name, volume in _volumes(pod).items() if _is_on_node_disk(volume)}
+
+
 def _node_bytes(pod: Object, pool: InferencePool, role: WorkerRole) -> int:
     """0 unless the node has the cold tier or packed weights. Downloads count against the same request."""
     spec = pool.spec.workers(role)
-    on_node = {name for name, volume in _volumes(pod).items() if _is_on_node_disk(volume)}
+    on_node = volumes_on_node(pod)
     sizes = [(model, size) for model, size in zip(pool.spec.models, model_sizes(pool), strict=True) if size]
     needs = []
     if spec.kv_cache.cold and COLD_VOLUME in on_node:

@@ -24,6 +24,7 @@ def gateway_objects(pool: InferencePool, image: str, pulling: pods.Pulling, *, g
         namespace=pool.metadata.namespace or "default",
         prefill_service=names.child_name(name, "prefill"),
         decode_service=names.child_name(name, "decode"),
+        tools_service=names.child_name(name, "tools") if pool.spec.tools else None,
     )
     settings = gateway_settings(pool, host=pods.ALL_ADDRESSES, workers=workers, keys_dir=_KEYS_DIR)
     settings = settings.model_copy(update={"wakes": settings.wakes or gaps})

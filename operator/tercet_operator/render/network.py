@@ -5,26 +5,34 @@ narrowed by the pool's owner.
 """
 
 from tercet_core.resources import InferencePool
-from tercet_core.settings import HTTP_PORT, METRICS_PORT, WorkerRole
+from tercet_core.resources.scaling import ScalableRole
+from tercet_core.settings import GRPC_PORT, HTTP_PORT, MCP_PORT, METRICS_PORT, WorkerRole
 from tercet_operator import names
 from tercet_operator.render.objects import Object, child
 
 _METRICS_NAMESPACES = ["monitoring"]
 
 
-def network_policies(pool: InferencePool, role: WorkerRole) -> list[Object]:
+def network_policies(pool: InferencePool, role: ScalableRole) -> list[Object]:
     if not pool.spec.network_policy.enabled:
         return []
-    spec = {
-        **_pods(pool, role),
-        "policyTypes": ["Ingress"],
-        "ingress": _vllm_ingress(pool, role) if pool.spec.engine == "vllm" else _own_ingress(pool),
-    }
+    if role == "tools":
+        ingress = _tools_ingress(pool)
+    else:
+        ingress = _vllm_ingress(pool, role) if pool.spec.engine == "vllm" else _own_ingress(pool)
+    spec = {**_pods(pool, role), "policyTypes": ["Ingress"], "ingress": ingress}
     return [child(pool, role, "networking.k8s.io/v1", "NetworkPolicy", spec=spec)]
 
 
+def _tools_ingress(pool: InferencePool) -> list[Object]:
+    return [
+        {"from": [_pods(pool, "gateway")], "ports": _tcp(GRPC_PORT, MCP_PORT)},
+        {"ports": _tcp(METRICS_PORT)},
+    ]
+
+
 def _own_ingress(pool: InferencePool) -> list[Object]:
-    """Any worker may fetch pages from any other, on a port that the system picks."""
+    """Any worker may fetch pages from any other, on a port that the system picks. Tools may not."""
     return [{"from": [_pods(pool, caller) for caller in names.ROLES]}, {"ports": _tcp(METRICS_PORT)}]
 
 
@@ -46,5 +54,5 @@ def _pods(pool: InferencePool, role: names.Role) -> Object:
     return {"podSelector": {"matchLabels": names.selector(pool.metadata.name, role)}}
 
 
-def _tcp(port: int) -> list[Object]:
-    return [{"protocol": "TCP", "port": port}]
+def _tcp(*ports: int) -> list[Object]:
+    return [{"protocol": "TCP", "port": port} for port in ports]

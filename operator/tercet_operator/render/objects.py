@@ -3,7 +3,7 @@
 from typing import Any
 
 from tercet_core.resources import InferencePool, RoleSpec
-from tercet_core.settings import HTTP_PORT, METRICS_PORT
+from tercet_core.settings import HTTP_PORT, METRICS_PORT, WORKER_ROLES
 from tercet_operator import names
 from tercet_operator.names import Role
 from tercet_operator.render.patch import patch_template
@@ -43,7 +43,7 @@ def child(
 def pod_template(pool: InferencePool, role: Role, spec: RoleSpec, pod: Object) -> Object:
     """Our pod with the role's `podTemplate` merged over it. The selector's labels cannot change."""
     name = pool.metadata.name
-    port = HTTP_PORT if pool.spec.engine == "vllm" and role != "gateway" else METRICS_PORT
+    port = HTTP_PORT if pool.spec.engine == "vllm" and role in WORKER_ROLES else METRICS_PORT
     scrape = {
         "prometheus.io/scrape": "true",
         "prometheus.io/port": str(port),

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tercet_core.resources import InferencePool, RoleSpec
+from tercet_core.resources.accelerator import Scheduling
+from tercet_core.resources.quantity import to_bytes
 from tercet_core.settings import METRICS_PORT, SETTINGS_VARIABLE, Settings
 from tercet_operator.names import Role
 from tercet_operator.render.objects import Object
@@ -38,13 +40,14 @@ def container(
     port: tuple[str, int],
 ) -> Object:
     """The role's one container, which is named after it."""
+    has_models = role != "tools"
     return {
         "name": role,
         "image": spec.image or image,
         "command": ["tercet"],
         "args": ["run", role, *args],
         "env": [
-            {"name": "HF_HOME", "value": MODEL_CACHE},
+            *([{"name": "HF_HOME", "value": MODEL_CACHE}] if has_models else []),
             *env,
             *(entry.to_dict() for entry in pool.spec.env),
         ],
@@ -53,7 +56,7 @@ def container(
         ],
         "resources": _resources(spec),
         "volumeMounts": [
-            {"name": MODELS_VOLUME, "mountPath": MODEL_CACHE},
+            *([{"name": MODELS_VOLUME, "mountPath": MODEL_CACHE}] if has_models else []),
             {"name": "tmp", "mountPath": "/tmp"},
         ],
         "terminationMessagePolicy": "FallbackToLogsOnError",
@@ -88,6 +91,7 @@ def pod(pool: InferencePool, main: Object, pulling: Pulling, *, stop_seconds: fl
     """`stop_seconds` is the longest that the container takes to finish its work when it is told to stop."""
     cache = pool.spec.model_cache
     models = {"persistentVolumeClaim": {"claimName": cache.claim_name}} if cache else {"emptyDir": {}}
+    volumes: Object = {MODELS_VOLUME: models, "tmp": {"emptyDir": {}}}
     spec: Object = {
         # Otherwise each Service in the namespace sets variables, which can collide with a program's own.
         "enableServiceLinks": False,
@@ -103,11 +107,24 @@ def pod(pool: InferencePool, main: Object, pulling: Pulling, *, stop_seconds: fl
             "seccompProfile": {"type": "RuntimeDefault"},
         },
         "containers": [main | ({"imagePullPolicy": pulling.policy} if pulling.policy else {})],
-        "volumes": [{"name": MODELS_VOLUME, **models}, {"name": "tmp", "emptyDir": {}}],
+        "volumes": [{"name": mount["name"], **volumes[mount["name"]]} for mount in main["volumeMounts"]],
     }
     if pulling.secrets:
         spec["imagePullSecrets"] = [{"name": name} for name in pulling.secrets]
     return spec
+
+
+def place(pod: Object, scheduling: Scheduling) -> None:
+    """On the nodes of an AcceleratorClass."""
+    if scheduling.node_selector:
+        pod["nodeSelector"] = scheduling.node_selector
+    if scheduling.tolerations:
+        pod["tolerations"] = [toleration.to_dict() for toleration in scheduling.tolerations]
+
+
+def memory_limit(spec: RoleSpec) -> int | None:
+    limit = str(spec.resources.limits.get("memory", "")) if spec.resources else ""
+    return to_bytes(limit) if limit and not limit.endswith("m") else None
 
 
 def _resources(spec: RoleSpec) -> Object:

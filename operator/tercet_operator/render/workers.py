@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from tercet_core.errors import ManifestError
 from tercet_core.resources import AcceleratorClass, InferencePool
 from tercet_core.resources.pool import WorkerSpec
-from tercet_core.resources.quantity import to_bytes
 from tercet_core.roles import accelerator_for, worker_settings
 from tercet_core.settings import GRPC_PORT, HTTP_PORT, LIVENESS_SERVICE, WorkerRole, WorkerSettings
 from tercet_core.sizing import check_sizes, estimate_memory
@@ -58,7 +57,7 @@ def _shared_memory_bytes(spec: WorkerSpec, accelerator: AcceleratorClass, *, vll
     size = 1024 * _MIB * spec.devices if accelerator.spec.scheduling.resource_name else 128 * _MIB
     if vllm:  # Its processes pass each step's input and output through it.
         size = 2048 * _MIB * spec.devices
-    if (limit := _memory_limit(spec)) is not None:
+    if (limit := pods.memory_limit(spec)) is not None:
         size = min(size, limit // 4)
     return max(size // _MIB, 1) * _MIB
 
@@ -89,10 +88,7 @@ def _template(
     size = f"{math.ceil((_shared_memory_bytes(spec, accelerator, vllm=vllm) + offloaded) / _MIB)}Mi"
     pod["volumes"].append({"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": size}})
     pod["automountServiceAccountToken"] = False
-    if scheduling.node_selector:
-        pod["nodeSelector"] = scheduling.node_selector
-    if scheduling.tolerations:
-        pod["tolerations"] = [toleration.to_dict() for toleration in scheduling.tolerations]
+    pods.place(pod, scheduling)
     template = pod_template(pool, role, spec, pod)
     disks.request_storage(template.get("spec", {}), pool, role)
     return template
@@ -133,14 +129,9 @@ def _check_sizes(pool: InferencePool, settings: WorkerSettings) -> None:
     if settings.backend not in OWN_BACKENDS or spec.replicas == 0:
         return
     check_sizes(settings, sizes)
-    limit, needed = _memory_limit(spec), estimate_memory(settings, sizes)
+    limit, needed = pods.memory_limit(spec), estimate_memory(settings, sizes)
     if settings.warm_bytes and limit is not None and limit < needed:
         raise ManifestError(
             f"spec.{settings.role}.resources.limits.memory: leaves no room for kvCache.warm.size; set it to "
             f"{math.ceil(needed / _MIB)}Mi or more{'' if all(sizes) else ', plus what the models take'}"
         )
-
-
-def _memory_limit(spec: WorkerSpec) -> int | None:
-    limit = str(spec.resources.limits.get("memory", "")) if spec.resources else ""
-    return to_bytes(limit) if limit and not limit.endswith("m") else None

@@ -32,6 +32,9 @@ spec:
     - name: Decode
       type: string
       jsonPath: .status.decode.summary
+    - name: Tools
+      type: string
+      jsonPath: .status.tools.summary
     - name: Gateway
       type: string
       jsonPath: .status.gateway.summary
@@ -45,7 +48,7 @@ spec:
       status: {}
     schema:
       openAPIV3Schema:
-        description: Serves language models from prefill and decode workers behind an OpenAI-compatible gateway.
+        description: Serves language models from prefill, decode and tool workers behind an OpenAI-compatible gateway.
         properties:
           apiVersion:
             type: string
@@ -434,7 +437,7 @@ spec:
                     properties:
                       min:
                         default: 1
-                        description: The fewest pods. With 0, an idle role stops, and the next request wakes it.
+                        description: The fewest pods. With 0, idle prefill or decode stops, and the next request wakes it.
                         maximum: 10000
                         minimum: 0
                         type: integer
@@ -600,7 +603,7 @@ spec:
                     properties:
                       min:
                         default: 1
-                        description: The fewest pods. With 0, an idle role stops, and the next request wakes it.
+                        description: The fewest pods. With 0, idle prefill or decode stops, and the next request wakes it.
                         maximum: 10000
                         minimum: 0
                         type: integer
@@ -649,6 +652,311 @@ spec:
                 x-kubernetes-validations:
                 - message: give replicas or autoscale, not both
                   rule: '!has(self.replicas) || !has(self.autoscale)'
+              tools:
+                description: 'The workers that run what the model asks for. Unset: there are none.'
+                properties:
+                  replicas:
+                    description: 'How many pods to run. Unset: 1 at first, and then whatever the Deployment is scaled to.'
+                    maximum: 10000
+                    minimum: 1
+                    type: integer
+                  image:
+                    description: 'The container image: Tercet''s, with any packages and MCP commands added. Unset: the pool''s.'
+                    maxLength: 512
+                    pattern: ^[!-~]+$
+                    type: string
+                  resources:
+                    description: The container's requests and limits. With no memory here, the request follows from `sandbox`.
+                    properties:
+                      requests:
+                        additionalProperties:
+                          maxLength: 32
+                          minimum: 0
+                          pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)(m|[kMGTPE]|[KMGTPE]i|[eE][-+]?[0-9]{1,2})?$
+                          x-kubernetes-int-or-string: true
+                        description: What the scheduler sets aside, by resource name.
+                        type: object
+                      limits:
+                        additionalProperties:
+                          maxLength: 32
+                          minimum: 0
+                          pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)(m|[kMGTPE]|[KMGTPE]i|[eE][-+]?[0-9]{1,2})?$
+                          x-kubernetes-int-or-string: true
+                        description: The most that the container may use, by resource name.
+                        type: object
+                    type: object
+                  podTemplate:
+                    description: Any part of a pod template (`metadata`, `spec`), merged over the one that the operator makes.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  builtin:
+                    description: Tercet's own tools to offer. There is one, `python`.
+                    items:
+                      enum:
+                      - python
+                      type: string
+                    maxItems: 1
+                    type: array
+                  mcpServers:
+                    description: The MCP servers whose tools to offer.
+                    items:
+                      properties:
+                        name:
+                          description: What clients send as `server_label`.
+                          maxLength: 32
+                          pattern: ^[A-Za-z0-9][-A-Za-z0-9_]*$
+                          type: string
+                        url:
+                          description: Where it serves Streamable HTTP.
+                          maxLength: 2048
+                          pattern: ^https?://([A-Za-z0-9_][-A-Za-z0-9_.]*|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?([/?][!-~]*)?$
+                          type: string
+                        headers:
+                          description: Headers for each request to `url`.
+                          items:
+                            properties:
+                              name:
+                                description: The header's name.
+                                maxLength: 128
+                                pattern: ^[-A-Za-z0-9_]+$
+                                type: string
+                              value:
+                                description: Its value, as it is written.
+                                maxLength: 8192
+                                pattern: ^[ -~]*$
+                                type: string
+                              valueFrom:
+                                description: '`secretKeyRef`, with a `name` and a `key`. `tercet up` reads `TERCET_SECRET_<NAME>_<KEY>` instead.'
+                                properties:
+                                  secretKeyRef:
+                                    description: An entry of a Secret.
+                                    properties:
+                                      name:
+                                        description: The Secret's name, in the pool's namespace.
+                                        maxLength: 253
+                                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                                        type: string
+                                      key:
+                                        description: The entry to read.
+                                        maxLength: 253
+                                        pattern: ^[-._a-zA-Z0-9]+$
+                                        type: string
+                                    required:
+                                    - name
+                                    - key
+                                    type: object
+                                required:
+                                - secretKeyRef
+                                type: object
+                              prefix:
+                                description: Text to put before the value from a Secret, such as `Bearer` and a space.
+                                maxLength: 8192
+                                pattern: ^[ -~]*$
+                                type: string
+                            required:
+                            - name
+                            type: object
+                            x-kubernetes-validations:
+                            - message: set exactly one of value and valueFrom
+                              rule: has(self.value) != has(self.valueFrom)
+                            - message: prefix goes with valueFrom; write it into value
+                              rule: '!has(self.prefix) || has(self.valueFrom)'
+                          maxItems: 32
+                          type: array
+                          x-kubernetes-list-map-keys:
+                          - name
+                          x-kubernetes-list-type: map
+                        command:
+                          description: A program in the image and its arguments. Each worker runs it, with no shell and no sandbox.
+                          items:
+                            maxLength: 32768
+                            pattern: ^[^\x00]*$
+                            type: string
+                          maxItems: 256
+                          minItems: 1
+                          type: array
+                        env:
+                          description: Environment variables for `command`.
+                          items:
+                            properties:
+                              name:
+                                description: The variable's name.
+                                maxLength: 253
+                                pattern: ^[-._a-zA-Z][-._a-zA-Z0-9]*$
+                                type: string
+                              value:
+                                description: Its value, as it is written.
+                                maxLength: 32768
+                                pattern: ^[^\x00]*$
+                                type: string
+                              valueFrom:
+                                description: '`secretKeyRef`, with a `name` and a `key`. `tercet up` reads `TERCET_SECRET_<NAME>_<KEY>` instead.'
+                                properties:
+                                  secretKeyRef:
+                                    description: An entry of a Secret.
+                                    properties:
+                                      name:
+                                        description: The Secret's name, in the pool's namespace.
+                                        maxLength: 253
+                                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                                        type: string
+                                      key:
+                                        description: The entry to read.
+                                        maxLength: 253
+                                        pattern: ^[-._a-zA-Z0-9]+$
+                                        type: string
+                                    required:
+                                    - name
+                                    - key
+                                    type: object
+                                required:
+                                - secretKeyRef
+                                type: object
+                            required:
+                            - name
+                            type: object
+                            x-kubernetes-validations:
+                            - message: set exactly one of value and valueFrom
+                              rule: has(self.value) != has(self.valueFrom)
+                          maxItems: 64
+                          type: array
+                          x-kubernetes-list-map-keys:
+                          - name
+                          x-kubernetes-list-type: map
+                        timeout:
+                          default: 1m
+                          description: How long one call may take.
+                          maxLength: 32
+                          pattern: ^([1-9][0-9]{0,5}(\.[0-9]+)?|0\.0*[1-9][0-9]*)(ms|s|m|h)([0-9]{1,6}(ms|s|m|h))*$
+                          type: string
+                      required:
+                      - name
+                      type: object
+                      x-kubernetes-validations:
+                      - message: set exactly one of url and command
+                        rule: has(self.url) != has(self.command)
+                      - message: headers go with url; a command takes env
+                        rule: '!has(self.headers) || has(self.url)'
+                      - message: env goes with command; a url takes headers
+                        rule: '!has(self.env) || has(self.command)'
+                      - message: the first item of command must name a program
+                        rule: '!has(self.command) || size(self.command) == 0 || self.command[0] != '''''
+                      - message: python is the name of the built-in tool; rename this server
+                        rule: self.name != 'python'
+                    maxItems: 32
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - name
+                    x-kubernetes-list-type: map
+                  sandbox:
+                    description: The limits of one `python` call.
+                    properties:
+                      timeout:
+                        default: 30s
+                        description: How long it may run.
+                        maxLength: 32
+                        pattern: ^([1-9][0-9]{0,5}(\.[0-9]+)?|0\.0*[1-9][0-9]*)(ms|s|m|h)([0-9]{1,6}(ms|s|m|h))*$
+                        type: string
+                      memory:
+                        default: 1Gi
+                        description: Memory for all its processes, from 32Mi to 1Ti.
+                        maxLength: 32
+                        minimum: 1
+                        pattern: ^([1-9][0-9]*(\.[0-9]+)?|0\.0*[1-9][0-9]*)([kMGTPE]|[KMGTPE]i)?$
+                        x-kubernetes-int-or-string: true
+                      output:
+                        default: 64Ki
+                        description: Standard output and standard error together, from 1Ki to 1Mi.
+                        maxLength: 32
+                        minimum: 1
+                        pattern: ^([1-9][0-9]*(\.[0-9]+)?|0\.0*[1-9][0-9]*)([kMGTPE]|[KMGTPE]i)?$
+                        x-kubernetes-int-or-string: true
+                      processes:
+                        default: 64
+                        description: Processes and threads at one time.
+                        maximum: 4096
+                        minimum: 1
+                        type: integer
+                      disk:
+                        default: 256Mi
+                        description: What its scratch folder may hold, from 1Mi to 1Ti.
+                        maxLength: 32
+                        minimum: 1
+                        pattern: ^([1-9][0-9]*(\.[0-9]+)?|0\.0*[1-9][0-9]*)([kMGTPE]|[KMGTPE]i)?$
+                        x-kubernetes-int-or-string: true
+                    type: object
+                    x-kubernetes-validations:
+                    - message: memory must be from 32Mi to 1Ti
+                      rule: '!quantity(string(self.memory)).isLessThan(quantity(''32Mi'')) && !quantity(string(self.memory)).isGreaterThan(quantity(''1Ti''))'
+                    - message: output must be from 1Ki to 1Mi
+                      rule: '!quantity(string(self.output)).isLessThan(quantity(''1Ki'')) && !quantity(string(self.output)).isGreaterThan(quantity(''1Mi''))'
+                    - message: disk must be from 1Mi to 1Ti
+                      rule: '!quantity(string(self.disk)).isLessThan(quantity(''1Mi'')) && !quantity(string(self.disk)).isGreaterThan(quantity(''1Ti''))'
+                  concurrency:
+                    default: 4
+                    description: How many calls a worker runs at once in its sandbox, and on each server. Others queue.
+                    maximum: 1024
+                    minimum: 1
+                    type: integer
+                  maxCalls:
+                    default: 64
+                    description: The most calls that the pool runs for one response.
+                    maximum: 10000
+                    minimum: 1
+                    type: integer
+                  loopTimeout:
+                    default: 10m
+                    description: How long a response that uses the pool's tools may take.
+                    maxLength: 32
+                    pattern: ^([1-9][0-9]{0,5}(\.[0-9]+)?|0\.0*[1-9][0-9]*)(ms|s|m|h)([0-9]{1,6}(ms|s|m|h))*$
+                    type: string
+                  accelerator:
+                    default: cpu
+                    description: The AcceleratorClass whose nodes to run on. It must be a class of CPUs.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                  autoscale:
+                    description: Let the operator choose the number of pods, from the calls that run and queue.
+                    properties:
+                      min:
+                        default: 1
+                        description: The fewest pods. With 0, idle prefill or decode stops, and the next request wakes it.
+                        maximum: 10000
+                        minimum: 0
+                        type: integer
+                      max:
+                        description: The most pods.
+                        maximum: 10000
+                        minimum: 1
+                        type: integer
+                      scaleDownAfter:
+                        default: 5m
+                        description: For how long fewer pods must have been enough before any is removed.
+                        maxLength: 32
+                        pattern: ^([1-9][0-9]{0,5}(\.[0-9]+)?|0\.0*[1-9][0-9]*)(ms|s|m|h)([0-9]{1,6}(ms|s|m|h))*$
+                        type: string
+                    required:
+                    - max
+                    type: object
+                    x-kubernetes-validations:
+                    - message: min must not be more than max
+                      rule: self.min <= self.max
+                  runtimeClassName:
+                    description: A RuntimeClass for the pods, such as gVisor's or Kata's. `tercet up` ignores it.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                type: object
+                x-kubernetes-validations:
+                - message: 'offers no tool; add builtin: [python] or mcpServers, or remove the section'
+                  rule: (has(self.builtin) && size(self.builtin) > 0) || (has(self.mcpServers) && size(self.mcpServers) > 0)
+                - message: 'sandbox has no use without builtin: [python]; add that, or remove it'
+                  rule: '!has(self.sandbox) || (has(self.builtin) && size(self.builtin) > 0)'
+                - message: give replicas or autoscale, not both
+                  rule: '!has(self.replicas) || !has(self.autoscale)'
+                - message: calls queue in the workers, so one must run; set autoscale.min to 1 or more
+                  rule: '!has(self.autoscale) || self.autoscale.min > 0'
               gateway:
                 description: The HTTP servers that clients talk to.
                 properties:
@@ -937,6 +1245,49 @@ spec:
                 - wanted
                 - summary
                 type: object
+              tools:
+                description: The tool workers' pods.
+                properties:
+                  ready:
+                    description: Pods that are ready.
+                    type: integer
+                  wanted:
+                    description: Pods that are asked for.
+                    type: integer
+                  summary:
+                    description: 'Both, as `kubectl get` shows them: `1/2`.'
+                    type: string
+                required:
+                - ready
+                - wanted
+                - summary
+                type: object
+              toolSources:
+                description: Whether the sandbox and each MCP server can be used. One that is down leaves the pool ready.
+                items:
+                  properties:
+                    name:
+                      description: '`python`, or an MCP server''s name.'
+                      type: string
+                    state:
+                      description: '`Down` if any worker cannot use it, and `Unknown` if no worker reports on it.'
+                      enum:
+                      - Up
+                      - Down
+                      - Starting
+                      - Unknown
+                      type: string
+                    reason:
+                      description: Why it is down.
+                      type: string
+                    tools:
+                      description: How many tools it offers.
+                      type: integer
+                  required:
+                  - name
+                  - state
+                  type: object
+                type: array
               gateway:
                 description: The gateway's pods.
                 properties:
@@ -972,6 +1323,19 @@ spec:
                     type: object
                   decode:
                     description: The last decision for decode.
+                    properties:
+                      reason:
+                        description: Why the role has the size it has, as one word for programs.
+                        type: string
+                      message:
+                        default: ''
+                        description: The same, for people.
+                        type: string
+                    required:
+                    - reason
+                    type: object
+                  tools:
+                    description: The last decision for the tool workers.
                     properties:
                       reason:
                         description: Why the role has the size it has, as one word for programs.

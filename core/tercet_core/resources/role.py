@@ -1,0 +1,24 @@
+"""The fields that every role has."""
+
+from pydantic import Field
+
+from tercet_core.resources.base import Image, Rule, Section
+from tercet_core.resources.pod import PodTemplate, Resources
+from tercet_core.resources.scaling import MAX_REPLICAS
+
+REPLICAS_OR_AUTOSCALE = Rule(
+    "give replicas or autoscale, not both",
+    "!has(self.replicas) || !has(self.autoscale)",
+    lambda role: role.replicas is None or role.autoscale is None,
+)
+
+
+class RoleSpec(Section):
+    replicas: int | None = Field(None, ge=1, le=MAX_REPLICAS)
+    """How many pods to run. Unset: 1 at first, and then whatever the Deployment is scaled to."""
+    image: Image | None = None
+    """The container image. Unset: the AcceleratorClass's if it names one, or else the pool's."""
+    resources: Resources | None = None
+    """The container's requests and limits. With no memory here, the request follows from weights and KV."""
+    pod_template: PodTemplate | None = None
+    """Any part of a pod template (`metadata`, `spec`), merged over the one that the operator makes."""

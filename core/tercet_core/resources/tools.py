@@ -1,0 +1,187 @@
+"""The third pool: workers that run what the model asks for, in a sandbox or on MCP servers."""
+
+from typing import Annotated, ClassVar, Final
+
+from pydantic import Field
+
+from tercet_core.resources.base import Image, ObjectName, Rule, Section, Text, UniqueNames
+from tercet_core.resources.duration import Duration
+from tercet_core.resources.pod import EntryName, Resources, VariableName
+from tercet_core.resources.quantity import Size, to_bytes
+from tercet_core.resources.role import REPLICAS_OR_AUTOSCALE, RoleSpec
+from tercet_core.resources.scaling import Autoscale
+from tercet_core.settings import BuiltInTool
+
+PYTHON: Final = "python"
+
+_Argument = Annotated[str, Text(r"[^\x00]*", 32_768, "remove the NUL character")]
+_HeaderText = Annotated[str, Text("[ -~]*", 8192, "use printable ASCII, on one line")]
+_HOST = r"([A-Za-z0-9_][-A-Za-z0-9_.]*|\[[0-9A-Fa-f:.]+\])"
+_URL = Text(
+    f"https?://{_HOST}(:[0-9]{{1,5}})?([/?][!-~]*)?",
+    2048,
+    "write it like http://wiki.docs.svc/mcp, and give credentials in headers",
+)
+
+
+class SecretEntry(Section):
+    name: ObjectName
+    """The Secret's name, in the pool's namespace."""
+    key: EntryName
+    """The entry to read."""
+
+
+class SecretSource(Section):
+    secret_key_ref: SecretEntry
+    """An entry of a Secret."""
+
+
+class ServerVariable(Section):
+    name: VariableName
+    """The variable's name."""
+    value: _Argument | None = None
+    """Its value, as it is written."""
+    value_from: SecretSource | None = None
+    """`secretKeyRef`, with a `name` and a `key`. `tercet up` reads `TERCET_SECRET_<NAME>_<KEY>` instead."""
+
+    rules: ClassVar[tuple[Rule, ...]] = (
+        Rule(
+            "set exactly one of value and valueFrom",
+            "has(self.value) != has(self.valueFrom)",
+            lambda it: (it.value is None) != (it.value_from is None),
+        ),
+    )
+
+
+class Header(ServerVariable):
+    name: Annotated[str, Text("[-A-Za-z0-9_]+", 128, "write it like Authorization")]
+    """The header's name."""
+    value: _HeaderText | None = None
+    """Its value, as it is written."""
+    prefix: _HeaderText | None = None
+    """Text to put before the value from a Secret, such as `Bearer` and a space."""
+
+    rules = (
+        *ServerVariable.rules,
+        Rule(
+            "prefix goes with valueFrom; write it into value",
+            "!has(self.prefix) || has(self.valueFrom)",
+            lambda it: it.prefix is None or it.value_from is not None,
+        ),
+    )
+
+
+class McpServer(Section):
+    name: Annotated[str, Text("[A-Za-z0-9][-A-Za-z0-9_]*", 32, "use letters, digits, '-' and '_'")]
+    """What clients send as `server_label`."""
+    url: Annotated[str, _URL] | None = None
+    """Where it serves Streamable HTTP."""
+    headers: Annotated[list[Header], Field(max_length=32), UniqueNames()] | None = None
+    """Headers for each request to `url`."""
+    command: Annotated[list[_Argument], Field(min_length=1, max_length=256)] | None = None
+    """A program in the image and its arguments. Each worker runs it, with no shell and no sandbox."""
+    env: Annotated[list[ServerVariable], Field(max_length=64), UniqueNames()] | None = None
+    """Environment variables for `command`."""
+    timeout: Duration = "1m"
+    """How long one call may take."""
+
+    rules = (
+        Rule(
+            "set exactly one of url and command",
+            "has(self.url) != has(self.command)",
+            lambda it: (it.url is None) != (it.command is None),
+        ),
+        Rule(
+            "headers go with url; a command takes env",
+            "!has(self.headers) || has(self.url)",
+            lambda it: it.headers is None or it.url is not None,
+        ),
+        Rule(
+            "env goes with command; a url takes headers",
+            "!has(self.env) || has(self.command)",
+            lambda it: it.env is None or it.command is not None,
+        ),
+        Rule(
+            "the first item of command must name a program",
+            "!has(self.command) || size(self.command) == 0 || self.command[0] != ''",
+            lambda it: not it.command or it.command[0] != "",
+        ),
+        Rule(
+            f"{PYTHON} is the name of the built-in tool; rename this server",
+            f"self.name != '{PYTHON}'",
+            lambda it: it.name != PYTHON,
+        ),
+    )
+
+
+def _between(field: str, least: str, most: str) -> Rule:
+    amount = f"quantity(string(self.{field}))"
+    return Rule(
+        f"{field} must be from {least} to {most}",
+        f"!{amount}.isLessThan(quantity('{least}')) && !{amount}.isGreaterThan(quantity('{most}'))",
+        lambda it: to_bytes(least) <= to_bytes(getattr(it, field)) <= to_bytes(most),
+    )
+
+
+class SandboxSpec(Section):
+    timeout: Duration = "30s"
+    """How long it may run."""
+    memory: Size = "1Gi"
+    """Memory for all its processes, from 32Mi to 1Ti."""
+    output: Size = "64Ki"
+    """Standard output and standard error together, from 1Ki to 1Mi."""
+    processes: int = Field(64, ge=1, le=4096)
+    """Processes and threads at one time."""
+    disk: Size = "256Mi"
+    """What its scratch folder may hold, from 1Mi to 1Ti."""
+
+    rules = (
+        _between("memory", "32Mi", "1Ti"),
+        _between("output", "1Ki", "1Mi"),
+        _between("disk", "1Mi", "1Ti"),
+    )
+
+
+class ToolsSpec(RoleSpec):
+    image: Image | None = None
+    """The container image: Tercet's, with any packages and MCP commands added. Unset: the pool's."""
+    resources: Resources | None = None
+    """The container's requests and limits. With no memory here, the request follows from `sandbox`."""
+    builtin: Annotated[list[BuiltInTool], Field(max_length=1)] = Field(default_factory=list)
+    """Tercet's own tools to offer. There is one, `python`."""
+    mcp_servers: Annotated[list[McpServer], Field(max_length=32), UniqueNames()] = Field(default_factory=list)
+    """The MCP servers whose tools to offer."""
+    sandbox: SandboxSpec | None = None
+    """The limits of one `python` call."""
+    concurrency: int = Field(4, ge=1, le=1024)
+    """How many calls a worker runs at once in its sandbox, and on each server. Others queue."""
+    max_calls: int = Field(64, ge=1, le=10_000)
+    """The most calls that the pool runs for one response."""
+    loop_timeout: Duration = "10m"
+    """How long a response that uses the pool's tools may take."""
+    accelerator: ObjectName = "cpu"
+    """The AcceleratorClass whose nodes to run on. It must be a class of CPUs."""
+    autoscale: Autoscale | None = None
+    """Let the operator choose the number of pods, from the calls that run and queue."""
+    runtime_class_name: ObjectName | None = None
+    """A RuntimeClass for the pods, such as gVisor's or Kata's. `tercet up` ignores it."""
+
+    rules = (
+        Rule(
+            "offers no tool; add builtin: [python] or mcpServers, or remove the section",
+            "(has(self.builtin) && size(self.builtin) > 0) || "
+            "(has(self.mcpServers) && size(self.mcpServers) > 0)",
+            lambda it: bool(it.builtin or it.mcp_servers),
+        ),
+        Rule(
+            "sandbox has no use without builtin: [python]; add that, or remove it",
+            "!has(self.sandbox) || (has(self.builtin) && size(self.builtin) > 0)",
+            lambda it: it.sandbox is None or bool(it.builtin),
+        ),
+        REPLICAS_OR_AUTOSCALE,
+        Rule(
+            "calls queue in the workers, so one must run; set autoscale.min to 1 or more",
+            "!has(self.autoscale) || self.autoscale.min > 0",
+            lambda it: it.autoscale is None or it.autoscale.min > 0,
+        ),
+    )

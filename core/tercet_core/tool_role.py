@@ -1,0 +1,107 @@
+"""From `spec.tools` to what tool workers and gateways are told, on a cluster and on one machine.
+
+Settings never hold a Secret's value. They name the variable that has it, which only tool workers are given.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from tercet_core.resources import InferencePool
+from tercet_core.resources.duration import to_seconds
+from tercet_core.resources.quantity import to_bytes
+from tercet_core.resources.tools import Header, McpServer, SandboxSpec, SecretEntry, ServerVariable, ToolsSpec
+from tercet_core.settings import (
+    GRPC_PORT,
+    MCP_PORT,
+    METRICS_PORT,
+    GatewayTools,
+    McpServerSettings,
+    SandboxSettings,
+    ToolSettings,
+    Value,
+)
+
+
+def tool_settings(
+    pool: InferencePool,
+    *,
+    host: str,
+    port: int = GRPC_PORT,
+    mcp_port: int = MCP_PORT,
+    metrics_port: int = METRICS_PORT,
+    scratch_dir: Path | None = None,
+) -> ToolSettings:
+    tools = pool.spec.tools
+    assert tools
+    variables = secret_variables(tools)
+    return ToolSettings(
+        pool=pool.metadata.name,
+        host=host,
+        port=port,
+        mcp_port=mcp_port,
+        metrics_port=metrics_port,
+        drain_seconds=to_seconds(pool.spec.drain_timeout),
+        builtin=tuple(tools.builtin),
+        sandbox=sandbox_settings(tools),
+        scratch_dir=scratch_dir if tools.builtin else None,
+        concurrency=tools.concurrency,
+        servers=tuple(_server(server, variables) for server in tools.mcp_servers),
+    )
+
+
+def sandbox_settings(tools: ToolsSpec) -> SandboxSettings:
+    limits = tools.sandbox or SandboxSpec()
+    return SandboxSettings(
+        seconds=to_seconds(limits.timeout),
+        memory_bytes=to_bytes(limits.memory),
+        output_bytes=to_bytes(limits.output),
+        processes=limits.processes,
+        disk_bytes=to_bytes(limits.disk),
+    )
+
+
+def gateway_tools(tools: ToolsSpec | None) -> GatewayTools:
+    if tools is None:
+        return GatewayTools()
+    return GatewayTools(
+        builtin=tuple(tools.builtin),
+        servers={server.name: server.url for server in tools.mcp_servers},
+        max_calls=tools.max_calls,
+        loop_seconds=to_seconds(tools.loop_timeout),
+    )
+
+
+def secret_variables(tools: ToolsSpec) -> dict[SecretEntry, str]:
+    """A variable for each entry. Entries that would be spelt alike are numbered, so none gets another's."""
+    variables: dict[SecretEntry, str] = {}
+    for server in tools.mcp_servers:
+        for item in server.headers or server.env or ():
+            if item.value_from and (entry := item.value_from.secret_key_ref) not in variables:
+                name = plain = re.sub(r"\W", "_", f"TERCET_SECRET_{entry.name}_{entry.key}").upper()
+                number = 1
+                while name in variables.values():
+                    name = f"{plain}_{(number := number + 1)}"
+                variables[entry] = name
+    return variables
+
+
+def _server(server: McpServer, variables: Mapping[SecretEntry, str]) -> McpServerSettings:
+    return McpServerSettings(
+        name=server.name,
+        url=server.url,
+        headers=_values(server.headers or (), variables),
+        command=tuple(server.command or ()),
+        env=_values(server.env or (), variables),
+        timeout_seconds=to_seconds(server.timeout),
+    )
+
+
+def _values(items: Iterable[ServerVariable], variables: Mapping[SecretEntry, str]) -> dict[str, Value]:
+    return {
+        item.name: Value(
+            text=item.value or (item.prefix if isinstance(item, Header) else None) or "",
+            variable=variables[item.value_from.secret_key_ref] if item.value_from else None,
+        )
+        for item in items
+    }

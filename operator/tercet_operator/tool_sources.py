@@ -1,0 +1,106 @@
+"""Whether each pool's sandbox and MCP servers can be used: from the workers' reports to `status.toolSources`.
+
+Only a worker can tell, so no watch shows it. It never affects `Ready`: other tools and the model still serve.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+from functools import partial
+
+import aiohttp
+
+from tercet_core.load import POLL_SECONDS
+from tercet_core.resources.status import ToolSource
+from tercet_core.resources.tools import PYTHON, ToolsSpec
+from tercet_core.tool_report import SourceState, ToolReport
+from tercet_operator.api import Api
+from tercet_operator.autoscale.poll import new_session, poll_tools, tool_urls
+from tercet_operator.cache import Cache, Observed
+from tercet_operator.events import pool_event, timestamp
+from tercet_operator.follow import Follower, follow_pools
+from tercet_operator.kinds import EVENT, POD
+from tercet_operator.report import status_of
+
+log = logging.getLogger(__name__)
+
+FIELD_MANAGER = "tercet-tool-sources"
+GAP_SECONDS = 15.0
+"""For how long the last word stands while a worker is silent."""
+REWORD_SECONDS = 60.0
+"""The least time between two writes that change no state, since a fault may be worded anew at each try."""
+
+_MAX_REASON = 400
+
+
+async def report_tool_sources(api: Api, cache: Cache, synced: asyncio.Event) -> None:
+    """Until cancelled."""
+    await synced.wait()
+    async with new_session() as session:
+        await follow_pools(cache, _concerns_us, partial(_Reporter, api, cache, session), POLL_SECONDS)
+
+
+def tool_sources(tools: ToolsSpec, reports: Sequence[ToolReport]) -> list[ToolSource]:
+    """Those of the spec. During a rollout, workers may know others."""
+    states = {PYTHON: [report.sandbox for report in reports]} if tools.builtin else {}
+    states |= {it.name: [report.servers.get(it.name) for report in reports] for it in tools.mcp_servers}
+    return [_source(name, [state for state in each if state]) for name, each in states.items()]
+
+
+def _source(name: str, states: Sequence[SourceState]) -> ToolSource:
+    if down := sorted(it.reason for it in states if it.state == "down"):
+        where = f"on {len(down)} of {len(states)} workers: " if len(down) < len(states) else ""
+        return ToolSource(name=name, state="Down", reason=(where + down[0])[:_MAX_REASON])
+    if offered := [it.tools for it in states if it.state == "up"]:
+        return ToolSource(name=name, state="Up", tools=max(offered))
+    return ToolSource(name=name, state="Starting" if states else "Unknown")
+
+
+class _Reporter(Follower):
+    purpose = "report on the tools of"
+
+    def __init__(self, api: Api, cache: Cache, session: aiohttp.ClientSession, pool: Observed) -> None:
+        super().__init__(cache, pool)
+        self._api = api
+        self._session = session
+        self._heard_at = self._written_at = time.monotonic()
+
+    async def turn(self) -> None:
+        urls = tool_urls(self._ref.name, self._cache.of_pool(self._ref, POD))
+        reports, complete = await poll_tools(self._session, self._ref.name, urls)
+        if not (current := self._current()):
+            return
+        (pool, spec), now = current, time.monotonic()
+        if complete:
+            self._heard_at = now
+        elif spec.tools and now - self._heard_at < GAP_SECONDS:
+            return
+        old, new = status_of(pool).tool_sources or [], tool_sources(spec.tools, reports) if spec.tools else []
+        if new == old or (_states(new) == _states(old) and now - self._written_at < REWORD_SECONDS):
+            return
+
+        # With the version, a cache that lags causes a conflict and not a second Event.
+        metadata = {"resourceVersion": pool.metadata["resourceVersion"]}
+        status = {"toolSources": [source.to_dict() for source in new] or None}
+        await self._api.merge_as(FIELD_MANAGER, self._ref, "status", {"metadata": metadata, "status": status})
+        self._written_at, before = now, _states(old)
+        for source in new:
+            if source.state == "Down" and before.get(source.name) != "Down":
+                await self._tell(pool, "ToolsDown", f"{source.name}: {source.reason}", warning=True)
+            elif source.state == "Up" and before.get(source.name) == "Down":
+                await self._tell(pool, "ToolsUp", f"{source.name} can be used again", warning=False)
+
+    async def _tell(self, pool: Observed, reason: str, message: str, *, warning: bool) -> None:
+        log.info("%s: %s: %s", self._ref, reason, message)
+        metadata = {field: pool.metadata[field] for field in ("name", "namespace", "uid")}
+        event = pool_event(metadata, reason, message, warning=warning, source=FIELD_MANAGER, now=timestamp())
+        await self._api.create(EVENT, event)
+
+
+def _states(sources: Sequence[ToolSource]) -> dict[str, str]:
+    return {source.name: source.state for source in sources}
+
+
+def _concerns_us(pool: Observed) -> bool:
+    return "tools" in pool.body.get("spec", {}) or "toolSources" in pool.body.get("status", {})
