@@ -67,7 +67,7 @@ class Toolbox:
             mode = "required" if choice.type == "any" else choice.type
             return tools, choice_among(tools, mode, parallel=not choice.disable_parallel_tool_use)
         if choice.name is None:
-            raise invalid("a tool_choice of type tool needs a name", "tool_choice.name")
+            raise invalid("tool_choice.name is required with the type tool", "tool_choice.name")
         return tools, choice_among(tools, "forced", [choice.name])
 
     def _read(self, fields: Json, param: str) -> Tool | None:

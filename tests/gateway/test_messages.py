@@ -1,0 +1,236 @@
+"""Anthropic's Messages API, on the real model and through the official client."""
+
+import json
+import re
+from typing import Literal
+
+import anthropic
+import jsonschema
+import pydantic
+import pytest
+from anthropic.types import ErrorResponse, ModelInfo
+
+from gateway.harness import QUESTION, client_of, http, wait_idle
+from support.anthropic_wire import anthropic_client, valid_events, valid_message
+from support.processes import SMOL, running_pool
+
+CONTEXT = 448
+KEY = "key-of-the-team"
+WEATHER = {
+    "type": "object",
+    "properties": {"city": {"type": "string", "maxLength": 12}},
+    "required": ["city"],
+}
+TOOLS = [
+    {"name": "weather", "description": "Today's.", "input_schema": WEATHER},
+    {"name": "now", "input_schema": {"type": "object", "properties": {}}},
+]
+
+
+@pytest.fixture(scope="module")
+def pool(tmp_path_factory):
+    keys = tmp_path_factory.mktemp("keys")
+    (keys / "team").write_text(KEY)
+    with running_pool([SMOL.model_copy(update={"max_context": CONTEXT})], keys_dir=keys) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def client(pool):
+    return anthropic_client(pool.gateway.url, api_key=KEY)
+
+
+def ask(**fields):
+    greedy = {"temperature": 0, **fields.pop("extra_body", {})}
+    return {"model": "smol", "messages": QUESTION, "max_tokens": 40, "extra_body": greedy, **fields}
+
+
+def said(text):
+    return [{"role": "user", "content": text}]
+
+
+def create(client, **fields):
+    return valid_message(client.messages.with_raw_response.create(**ask(**fields)).http_response.text)
+
+
+def both_ways(client, **fields):
+    """The message, once a stream is shown to add up to the same."""
+    whole = create(client, **fields)
+    with client.messages.stream(**ask(**fields)) as stream:
+        events = valid_events(stream.response.read().decode())
+        joined = stream.get_final_message()
+    assert summary(joined) == summary(whole) and events[-2].timings.keys() == whole.timings.keys()
+    return whole
+
+
+def summary(message):
+    blocks = [it.text if it.type == "text" else (it.name, it.input) for it in message.content]
+    return (
+        blocks,
+        message.stop_reason,
+        message.stop_sequence,
+        prompt_tokens(message),
+        message.usage.output_tokens,
+    )
+
+
+def prompt_tokens(message):
+    usage = message.usage
+    return usage.input_tokens + usage.cache_read_input_tokens + usage.cache_creation_input_tokens
+
+
+def refusal(kind, call, **fields):
+    with pytest.raises(kind) as caught:
+        call(**fields)
+    return ErrorResponse.model_validate(caught.value.body, strict=True).error
+
+
+def test_the_answer_is_that_of_chat_completions_and_cache_reads_are_counted_apart(pool, client):
+    system = [{"type": "text", "text": "Be brief."}, {"type": "text", "text": "Be right."}]
+    system[1]["cache_control"] = {"type": "ephemeral"}
+    first = create(client, system=system, metadata={"user_id": "me"}, service_tier="standard_only")
+    assert first.usage.cache_read_input_tokens == 0 and first.timings["ttft_ms"] > 0
+    again = both_ways(client, system=system)
+    assert again.usage.cache_read_input_tokens == 32 and again.stop_reason == "end_turn"
+    messages = [{"role": "system", "content": "Be brief.\nBe right."}, *QUESTION]
+    chat = client_of(pool.gateway, KEY).chat.completions.create(
+        model="smol", messages=messages, temperature=0
+    )
+    assert "Paris" in again.content[0].text == chat.choices[0].message.content
+    assert prompt_tokens(first) == prompt_tokens(again) == chat.usage.prompt_tokens
+
+
+def test_a_stop_sequence_is_named(client):
+    message = both_ways(client, stop_sequences=["never", " France"])
+    assert (message.stop_reason, message.stop_sequence) == ("stop_sequence", " France")
+    assert message.content[0].text == "The capital of"
+
+
+def test_max_tokens_ends_an_answer_and_shrinks_to_the_context(client):
+    assert both_ways(client, max_tokens=2).stop_reason == "max_tokens"
+    spare = CONTEXT - client.messages.count_tokens(model="smol", messages=said("Go")).input_tokens
+    endless = {"logit_bias": {"2": -100}}
+    message = create(client, messages=said("Go" + " on" * (spare - 3)), max_tokens=9000, extra_body=endless)
+    assert (message.stop_reason, message.usage.output_tokens) == ("model_context_window_exceeded", 3)
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        {"type": "tool", "name": "weather"},
+        {"type": "tool", "name": "now"},
+        {"type": "any", "disable_parallel_tool_use": True},
+    ],
+)
+def test_a_required_call_fits_its_schema(client, choice):
+    message = both_ways(client, tools=TOOLS, tool_choice=choice)
+    (call,) = message.content
+    assert message.stop_reason == "tool_use" and call.name == choice.get("name", call.name)
+    jsonschema.validate(call.input, WEATHER if call.name == "weather" else {"const": {}})
+
+
+@pytest.mark.parametrize("choice", ["none", "auto"])
+def test_a_result_goes_back_and_finds_the_first_turn_cached(client, choice):
+    first = create(client, tools=TOOLS, tool_choice={"type": "tool", "name": "weather"})
+    result = {"type": "tool_result", "tool_use_id": first.content[0].id, "content": "Sunny."}
+    messages = [*QUESTION, {"role": "assistant", "content": first.content}, *said([result])]
+    fields = {"messages": messages, "tools": TOOLS, "tool_choice": {"type": choice}}
+    second = create(client, **fields, max_tokens=4)
+    assert second.usage.cache_read_input_tokens >= prompt_tokens(first) // 32 * 32
+    assert choice == "auto" or [block.type for block in second.content] == ["text"]
+    assert client.messages.count_tokens(model="smol", **fields).input_tokens == prompt_tokens(second)
+
+
+def test_structured_output_is_parsed_by_the_client(client):
+    class Capital(pydantic.BaseModel):
+        city: Literal["Paris", "Rome"]
+        sure: bool
+
+    assert isinstance(client.messages.parse(**ask(), output_format=Capital).parsed_output, Capital)
+
+
+def test_hosted_tools_are_left_out_with_a_warning(client):
+    hosted = {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}
+    servers = {"mcp_servers": [{"type": "url", "name": "wiki", "url": "http://127.0.0.1:1"}]}
+    reply = client.beta.messages.with_raw_response.create(**ask(max_tokens=1), **hosted, **servers)
+    warning = reply.headers["X-Tercet-Warning"]
+    assert "tools[0] is left out" in warning and "mcp_servers are left out" in warning
+    assert prompt_tokens(reply.parse()) == prompt_tokens(create(client, max_tokens=1))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_prompt_beyond_the_context_is_counted_and_refused_in_anthropics_words(client, stream):
+    long = said("word " * CONTEXT)
+    count = client.messages.count_tokens(model="smol", messages=long).input_tokens
+    error = refusal(anthropic.BadRequestError, client.messages.create, **ask(messages=long, stream=stream))
+    assert error.message == f"prompt is too long: {count} tokens > {CONTEXT - 1} maximum"
+
+
+def test_a_prompt_too_long_to_tokenise_for_an_answer_is_still_counted(client):
+    huge = said("word " * 30_000)
+    assert client.messages.count_tokens(model="smol", messages=huge).input_tokens > 30_000
+    error = refusal(anthropic.BadRequestError, client.messages.create, **ask(messages=huge))
+    assert re.match(r"prompt is too long: .* characters", error.message)
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"max_tokens": None}, "max_tokens"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"messages": [*QUESTION, {"role": "assistant", "content": "It is"}]}, "messages"),
+        ({"messages": [{"role": "system", "content": []}]}, "messages"),
+        ({"messages": said([{"type": "container_upload"}])}, "messages[0].content[0]"),
+        ({"messages": said([{"type": "text"}])}, "messages[0].content[0].text"),
+        ({"messages": said([{"type": "tool_result"}])}, "messages[0].content[0].tool_use_id"),
+        ({"messages": said(7)}, "messages[0].content"),
+        ({"system": [{"type": "tool_result"}]}, "system[0]"),
+        ({"tools": [{"name": "bare"}]}, "tools[0].input_schema"),
+        ({"tools": TOOLS * 2}, "tools"),
+        ({"tools": TOOLS, "tool_choice": {"type": "tool"}}, "tool_choice.name"),
+        ({"tools": TOOLS, "tool_choice": {"type": "tool", "name": "other"}}, "tool_choice"),
+        ({"tool_choice": {"type": "any"}}, "tool_choice"),
+        (
+            {"output_config": {"format": {"type": "json_schema", "schema": {"type": 1}}}},
+            "output_config.format.schema",
+        ),
+        ({"context_management": {"edits": [{"type": "compact_20260112"}]}}, "context_management"),
+        ({"container": "one"}, "container"),
+        ({"stop": ["x"]}, "stop"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(client, fields, param):
+    error = refusal(anthropic.BadRequestError, client.messages.create, **ask(extra_body=fields))
+    assert (error.type, error.param) == ("invalid_request_error", param) and param in error.message
+
+
+def test_a_key_comes_in_either_header(pool):
+    def count(**credentials):
+        client = anthropic_client(pool.gateway.url, **credentials)
+        return client.messages.count_tokens(model="smol", messages=QUESTION).input_tokens
+
+    assert count(api_key=KEY) == count(auth_token=KEY)
+    both = {"Authorization": "Bearer for-another-server", "x-api-key": KEY}
+    assert http.get(f"{pool.gateway.url}/v1/models", headers=both).status_code == 200
+    assert refusal(anthropic.AuthenticationError, count, api_key="wrong").type == "authentication_error"
+    reply = http.post(f"{pool.gateway.url}/v1/messages", content=json.dumps(ask()))
+    assert reply.status_code == 401 and reply.json()["type"] == "error" and "x-api-key" in reply.text
+
+
+def test_models_are_listed_and_an_unknown_one_is_not_found(client):
+    (listed,) = client.models.list()
+    model = ModelInfo.model_validate_json(client.models.with_raw_response.retrieve("smol").http_response.text)
+    assert (listed.id, model.max_input_tokens) == ("smol", CONTEXT)
+    for call in (client.messages.create, client.messages.count_tokens):
+        fields = {"model": "other", "messages": QUESTION, "extra_body": {"max_tokens": 1}}
+        fields |= {"max_tokens": 1} if call == client.messages.create else {}
+        assert refusal(anthropic.NotFoundError, call, **fields).type == "not_found_error"
+
+
+def test_closing_a_stream_stops_the_worker(pool, client):
+    (decode,) = pool.decode
+    before = decode.metric("tercet_worker_tokens_total", kind="sampled")
+    with client.messages.stream(**ask(max_tokens=400, extra_body={"logit_bias": {"2": -100}})) as stream:
+        next(iter(stream.text_stream))
+    wait_idle(decode)
+    assert 0 < decode.metric("tercet_worker_tokens_total", kind="sampled") - before < 390
