@@ -1,10 +1,10 @@
 """An agent's history in the shape that chat templates take.
 
 Agents send several messages of one role in a row, and instructions in mid-conversation. Many templates
-refuse both.
+refuse both. Results come in the order in which they were ready, and most templates show no ids.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 from tercet_gateway.text.template import Message
@@ -13,20 +13,38 @@ _INSTRUCTING = ("system", "developer")
 
 
 def in_turns(messages: Iterable[Message]) -> list[Message]:
-    """Instructions at the start become one message. Later ones join the user's turn."""
     turns: list[Message] = []
-    for spoken, group in groupby(messages, lambda it: it["role"] in ("user", *_INSTRUCTING)):
+    for side, group in groupby(messages, lambda it: "user" if it["role"] in _INSTRUCTING else it["role"]):
         run = list(group)
-        if not spoken:
-            turns += run
-            continue
-        first = 0 if turns else next((at for at, it in enumerate(run) if it["role"] == "user"), len(run))
-        for role, part in ((run[0]["role"], run[:first]), ("user", run[first:])):
-            if part:
-                turns.append({"role": role, "content": "\n\n".join(it["content"] for it in part)})
+        if side == "user":
+            turns += _spoken(run, first=not turns)
+        elif side == "assistant":
+            turns.append(_as_one(run))
+        else:
+            calls = turns[-1].get("tool_calls", ()) if turns else ()
+            places = {call["id"]: at for at, call in enumerate(calls)}
+            turns += sorted(run, key=lambda it: places.get(it["tool_call_id"], len(calls)))
     return turns
 
 
+def _spoken(run: Sequence[Message], *, first: bool) -> list[Message]:
+    """Instructions at the start become one message. Later ones join the user's turn."""
+    asked = next((at for at, it in enumerate(run) if it["role"] == "user"), len(run)) if first else 0
+    parts = (run[0]["role"], run[:asked]), ("user", run[asked:])
+    return [
+        {"role": role, "content": "\n\n".join(it["content"] for it in part)} for role, part in parts if part
+    ]
+
+
+def _as_one(run: Sequence[Message]) -> Message:
+    def joined(field: str) -> str:
+        return "\n".join(it[field] for it in run if it.get(field))
+
+    calls = [call for it in run for call in it.get("tool_calls", ())]
+    more = {"reasoning_content": joined("reasoning_content"), "tool_calls": calls}
+    return {"role": "assistant", "content": joined("content")} | {key: it for key, it in more.items() if it}
+
+
 def placeholder(kind: str) -> str:
-    """For a picture in a tool's result. A refusal would end the session, since every turn sends it again."""
+    """For a picture in the history. A refusal would end the session, since every turn sends it again."""
     return f"[{kind[:40]} left out: this model reads only text]"

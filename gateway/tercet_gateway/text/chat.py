@@ -34,10 +34,14 @@ class Chat:
         self.thinks = END_THINK in template.source
         self._has_system = _renders(template, [_SYSTEM, _ASK], ()) is not None
         self._loses_system = self._has_system and not _renders(self._for_tools, [_SYSTEM, *_EXCHANGE], ())
+        interrupted = [_ASK, _ASK] if self.form is BUILT_IN else [*_EXCHANGE, _ASK]
+        self._alternates = _renders(self._for_tools, interrupted, ()) is None
 
     def render(self, messages: Sequence[Message], tools: Tools = (), thinking: bool | None = None) -> str:
         if not (tools or any(it["role"] == "tool" or it.get("tool_calls") for it in messages)):
             return self._plain.render(messages, (), thinking)
+        if self._alternates:
+            messages = list(_with_results_answered(messages))
         if self.form is BUILT_IN:
             plain = with_tools_as_text(messages, tools, has_system=self._has_system)
             return self._plain.render(plain, (), thinking)
@@ -92,6 +96,14 @@ def _with_short_ids(message: Message) -> Message:
     if "tool_call_id" in message:
         changed["tool_call_id"] = short(message["tool_call_id"])
     return changed
+
+
+def _with_results_answered(messages: Sequence[Message]) -> Iterator[Message]:
+    """Coding agents add notes after results, where Mistral's templates refuse a message from the user."""
+    for at, message in enumerate(messages):
+        if at and (messages[at - 1]["role"], message["role"]) == ("tool", "user"):
+            yield {"role": "assistant", "content": ""}
+        yield message
 
 
 def _system_in_last_question(messages: Sequence[Message]) -> Sequence[Message]:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, FailFast, Field
 
-from tercet_gateway.errors import quoted, unsupported
+from tercet_gateway.errors import RequestError, quoted, unsupported
 from tercet_gateway.http.body import Lenient, parse
 from tercet_gateway.http.messages.signature import reasoning_in
 from tercet_gateway.http.messages.toolbox import Toolbox
@@ -154,14 +154,8 @@ class History:
                     self._warnings.append(warning)
             else:
                 texts.append(self._text(kind, block, param))
-        if not self._messages or self._messages[-1]["role"] != "assistant":
-            self._messages.append({"role": "assistant", "content": ""})
-        message = self._messages[-1]
-        for field, parts in (("content", texts), ("reasoning_content", thoughts)):
-            if any(parts):
-                message[field] = "\n".join(filter(None, (message.get(field), *parts)))
-        if calls:
-            message.setdefault("tool_calls", []).extend(calls)
+        words = {"content": "\n".join(texts), "reasoning_content": "\n".join(filter(None, thoughts))}
+        self._messages.append({"role": "assistant", **words, "tool_calls": calls})
 
     def _text(self, kind: str, block: Json, param: str, *, from_tool: bool = False) -> str:
         if kind == "text":
@@ -172,14 +166,20 @@ class History:
         if kind == "document" and (document := parse(_Document, block, param)).source.type == "text":
             return "\n".join(filter(None, (document.title, document.context, document.source.data)))
         if not from_tool:
-            raise unsupported(
-                f"{param}: a block of type {quoted(kind)} is not supported here; send text", param
-            )
+            raise _not_text(kind, param)
         if kind != "tool_reference":
             return placeholder(kind)
         name = parse(_Reference, block, param).tool_name
         self._toolbox.load(name)
         return f"The tool {name} can now be called."
+
+
+def _not_text(kind: str, param: str) -> RequestError:
+    """Claude Code drops a file from its history and goes on, if the error names the block in this way."""
+    if kind not in ("image", "document"):
+        return unsupported(f"{param}: a block of type {quoted(kind)} is not supported here; send text", param)
+    path = param.replace("[", ".").replace("]", "")
+    return unsupported(f"{path}.{kind}: this model reads only text", param)
 
 
 def _typed(blocks: Sequence[Json], within: str) -> Iterator[tuple[str, Json, str]]:

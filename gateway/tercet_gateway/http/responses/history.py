@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PlainValidator
 
-from tercet_gateway.errors import invalid, quoted, unsupported
+from tercet_gateway.errors import RequestError, invalid, quoted, unsupported
 from tercet_gateway.http.body import Lenient, parse
-from tercet_gateway.http.responses.toolbox import Origin
+from tercet_gateway.http.responses.toolbox import SEARCH, Origin
 from tercet_gateway.http.tool_rules import MAX_TOOLS
 from tercet_gateway.http.transcript import in_turns, placeholder
 from tercet_gateway.text.template import Message, call_message
@@ -52,6 +52,12 @@ class _Message(Lenient):
     content: Text
 
 
+class _EarlierMessage(_Message):
+    """Codex keeps a message that was refused for its picture, and sends it with every later one."""
+
+    content: Result
+
+
 class _AgentMessage(Lenient):
     """What one of Codex's agents tells another."""
 
@@ -72,8 +78,31 @@ class _ClientCall(Lenient):
 
 
 class _ClientResult(Lenient):
-    call_id: str
+    """Without `call_id`, it is news from a tool that was not called."""
+
+    call_id: str | None = None
+    name: str = "tool"
+    namespace: str | None = None
     output: Result
+
+
+class _Search(Lenient):
+    call_id: str
+    arguments: object = Field(default_factory=dict)
+
+
+class _Found(Lenient):
+    name: str = ""
+    tools: list["_Found"] = Field(default_factory=list, fail_fast=True)
+
+
+class _SearchResult(Lenient):
+    call_id: str
+    tools: list[_Found] = Field(fail_fast=True)
+
+    def text(self) -> str:
+        names = ", ".join(tool.name for found in self.tools for tool in found.tools or [found])
+        return f"These tools can now be called: {names}" if names else "No tool was found."
 
 
 class _CodeCall(Lenient):
@@ -105,7 +134,7 @@ class _MoreTools(Lenient):
 
 def tools_among(items: Sequence[Any]) -> Iterator[tuple[str, Json]]:
     for index, item in enumerate(items):
-        if isinstance(item, dict) and item.get("type") == "additional_tools":
+        if isinstance(item, dict) and item.get("type") in ("additional_tools", "tool_search_output"):
             for number, tool in enumerate(parse(_MoreTools, item, f"input[{index}]").tools):
                 yield f"input[{index}].tools[{number}]", tool
 
@@ -120,17 +149,17 @@ class History:
         if instructions:
             self._messages.append({"role": "system", "content": instructions})
         for index, item in enumerate(items):
-            self._add(item, f"input[{index}]")
+            self._add(item, f"input[{index}]", last=index == len(items) - 1)
         if not self._messages:
             raise invalid("input has no message", "input")
         return in_turns(self._messages)
 
-    def _add(self, item: Any, param: str) -> None:
+    def _add(self, item: Any, param: str, *, last: bool) -> None:
         match kind := parse(_Item, item, param).type or (
             "item_reference" if [*item] == ["id"] else "message"
         ):
             case "message":
-                self._say(parse(_Message, item, param))
+                self._say(item, param, last=last)
             case "agent_message":
                 self._messages.append({"role": "user", "content": parse(_AgentMessage, item, param).content})
             case "reasoning":
@@ -145,7 +174,15 @@ class History:
                 )
             case "function_call_output" | "custom_tool_call_output":
                 result = parse(_ClientResult, item, param)
-                self._reply(result.call_id, result.output)
+                if result.call_id is None:
+                    self._call(param, Origin("function", result.name, result.namespace), "{}")
+                self._reply(param if result.call_id is None else result.call_id, result.output)
+            case "tool_search_call" if item.get("execution") == "client":
+                search = parse(_Search, item, param)
+                self._call(search.call_id, SEARCH, json.dumps(search.arguments))
+            case "tool_search_output" if item.get("execution") == "client":
+                found = parse(_SearchResult, item, param)
+                self._reply(found.call_id, found.text())
             case "code_interpreter_call":
                 code = parse(_CodeCall, item, param)
                 self._call(code.id, Origin("code_interpreter", PYTHON), json.dumps({"code": code.code}))
@@ -159,21 +196,25 @@ class History:
             case "mcp_list_tools" | "additional_tools":
                 pass
             case _:
-                warning = f"input items of type {quoted(kind)} are left out"
-                self._warnings += [] if warning in self._warnings[-16:] else [warning]
+                self._warn(f"input items of type {quoted(kind)} are left out")
 
-    def _say(self, message: _Message) -> None:
-        last = self._messages[-1] if self._messages else {}
-        if message.role == "assistant" and last.get("reasoning_content") and not last.get("tool_calls"):
-            last["content"] = "\n".join(filter(None, (last["content"], message.content)))
-        else:
-            self._messages.append({"role": message.role, "content": message.content})
+    def _say(self, item: Json, param: str, *, last: bool) -> None:
+        try:
+            message = parse(_Message, item, param)
+        except RequestError:
+            if last:
+                raise
+            message = parse(_EarlierMessage, item, param)
+            self._warn("the parts of earlier messages that are not text are left out")
+        self._messages.append({"role": message.role, "content": message.content})
+
+    def _warn(self, warning: str) -> None:
+        if warning not in self._warnings[-16:]:
+            self._warnings.append(warning)
 
     def _call(self, call_id: str, origin: Origin, arguments: str) -> None:
-        if not self._messages or self._messages[-1]["role"] != "assistant":
-            self._messages.append({"role": "assistant", "content": ""})
-        calls = self._messages[-1].setdefault("tool_calls", [])
-        calls.append(call_message(call_id, self._name_of(origin), arguments))
+        call = call_message(call_id, self._name_of(origin), arguments)
+        self._messages.append({"role": "assistant", "content": "", "tool_calls": [call]})
 
     def _reply(self, call_id: str, text: str) -> None:
         self._messages.append({"role": "tool", "content": text, "tool_call_id": call_id})

@@ -5,6 +5,7 @@ An item is changed in place, so whoever takes an event must serialise it at once
 
 import json
 import secrets
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -128,6 +129,17 @@ class CustomCall(CallItem):
             self.close("completed")
 
 
+class SearchCall(CallItem):
+    def __init__(self, output: list[Item], emit: Emit, call: Call) -> None:
+        fields = {"call_id": call.id, "execution": "client", "arguments": {}}
+        super().__init__(output, emit, "tsc", type="tool_search_call", **fields, status="in_progress")
+
+    def grew(self, call: Call, text: str) -> None:
+        if call.complete:
+            self.fields["arguments"] = json.loads(call.arguments, parse_float=_finite)
+            self.close("completed")
+
+
 class CodeCall(CallItem):
     def __init__(self, output: list[Item], emit: Emit, *, with_outputs: bool) -> None:
         self._with_outputs = with_outputs
@@ -172,6 +184,11 @@ class McpCall(CallItem):
             self.fields["output"] = result.text
         self._tell(f"mcp_call.{status}")
         self.close(status)
+
+
+def _finite(number: str) -> float:
+    """A model can write 1e999, which would go out as Infinity. That is not JSON."""
+    return max(-sys.float_info.max, min(float(number), sys.float_info.max))
 
 
 def _addressed(call: Call, origin: Origin) -> Json:

@@ -72,6 +72,8 @@ class ResponseReply:
                 self._calls[call] = items.FunctionCall(output, emit, call, origin)
             case "custom":
                 self._calls[call] = items.CustomCall(output, emit, call, origin)
+            case "tool_search":
+                self._calls[call] = items.SearchCall(output, emit, call)
             case "code_interpreter":
                 self._calls[call] = items.CodeCall(output, emit, with_outputs=self._with_outputs)
             case "mcp":

@@ -17,7 +17,7 @@ from tercet_gateway.text.calls import Tool, ToolChoice
 from tercet_gateway.tools.types import BUILT_IN, PYTHON, Listing, ToolInfo, Tools
 
 Json = dict[str, Any]
-Kind = Literal["function", "custom", "code_interpreter", "mcp"]
+Kind = Literal["function", "custom", "tool_search", "code_interpreter", "mcp"]
 
 _FREE_TEXT: Json = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _ODD_CHARACTERS = re.compile(r"[^-A-Za-z0-9_.:/]")
@@ -32,12 +32,16 @@ class Origin(NamedTuple):
     """Its namespace, or its server's label."""
 
 
+SEARCH = Origin("tool_search", "tool_search")
+"""The client's search among tools that it has held back. What it finds comes in the history."""
+
+
 class _Format(Lenient):
     definition: str = ""
 
 
 class _ClientTool(Lenient):
-    type: Literal["function", "custom"]
+    type: Literal["function", "custom", "tool_search"]
     name: str
     description: str = ""
     parameters: Json | None = None
@@ -45,7 +49,7 @@ class _ClientTool(Lenient):
     format: _Format = _Format()
 
     def tool(self, param: str) -> Tool:
-        if self.type == "function":
+        if self.type != "custom":
             return function(self.name, self.description, self.parameters, f"{param}.parameters", self.strict)
         rules = self.format.definition and f"\nThe input must fit this grammar:\n{self.format.definition}"
         return function(self.name, self.description + rules, _FREE_TEXT, param, strict=True)
@@ -110,6 +114,7 @@ class Toolbox:
         self._pool = pool
         self._warnings = warnings
         self._offers: list[tuple[Origin, Tool, Target | None]] = []
+        self._places: dict[Origin, int] = {}
         self._hosted: list[_Hosted] = []
         self._names: dict[Origin, str] = {}
         for param, fields in given:
@@ -149,6 +154,8 @@ class Toolbox:
         kind = parse(_Named, fields, param).type
         if kind in ("function", "custom"):
             self._offer(parse(_ClientTool, fields, param), None, param)
+        elif kind == "tool_search" and fields.get("execution") == "client":
+            self._offer(parse(_ClientTool, fields | {"name": SEARCH.name}, param), None, param)
         elif kind == "namespace":
             space = parse(_Namespace, fields, param)
             for index, tool in enumerate(space.tools):
@@ -171,9 +178,15 @@ class Toolbox:
             self._warnings.append(f"{param} is left out: this pool has no tool of type {quoted(kind)}")
 
     def _offer(self, given: _ClientTool, group: str | None, param: str) -> None:
+        """The history may bring a tool again, and then its newer form holds."""
         if given.format.definition:
             self._warnings.append(f"{param}.format is shown to the model, but not enforced")
-        self._offers.append((Origin(given.type, given.name, group), given.tool(param), None))
+        origin = Origin(given.type, given.name, group)
+        if origin in self._places and param.startswith("input"):
+            self._offers[self._places[origin]] = origin, given.tool(param), None
+        else:
+            self._places[origin] = len(self._offers)
+            self._offers.append((origin, given.tool(param), None))
 
     def _named(self) -> Iterator[Tool]:
         uses = Counter(origin.name for origin, _, _ in self._offers)
