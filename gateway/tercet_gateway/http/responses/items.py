@@ -20,7 +20,7 @@ Emit = Callable[[str, Json], None]
 
 
 class Item:
-    def __init__(self, output: list["Item"], emit: Emit, prefix: str, **fields: Any) -> None:
+    def __init__(self, output: list["Item"], emit: Emit, prefix: str, /, **fields: Any) -> None:
         self.fields: Json = {"id": f"{prefix}_{secrets.token_hex(12)}", **fields}
         self.open = True
         self._emit = emit
