@@ -39,10 +39,11 @@ def test_each_role_of_the_example_asks_for_its_own_hardware():
     assert {name: pod["containers"][0]["resources"].get("limits") for name, pod in pods.items()} == {
         "mixed-prefill": {"nvidia.com/gpu": 1},
         "mixed-decode": {"sambanova.ai/rdu": 16},
+        "mixed-tools": None,
         "mixed-gateway": None,
     }
     xeon = builtin_accelerators()["intel-xeon-6"].spec.scheduling
-    assert pods["mixed-gateway"]["nodeSelector"] == xeon.node_selector
+    assert pods["mixed-gateway"]["nodeSelector"] == pods["mixed-tools"]["nodeSelector"] == xeon.node_selector
 
 
 def test_validate_refuses_an_rdu_with_no_image_but_only_advises_on_a_gpu(manifest):

@@ -12,6 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from support.processes import free_port
+from support.tool_specs import WIKI, secret
 from support.up import Up
 
 COMMIT = "a" * 40
@@ -141,3 +142,11 @@ def test_ctrl_c_during_a_download_removes_the_partial_file(tmp_path, smol_folder
         assert "Traceback" not in up.stderr
         assert "child process" not in up.stderr
         assert not list(tmp_path.rglob("*.incomplete"))
+
+
+def test_a_secret_of_the_tools_is_asked_for_as_a_variable_before_any_download(manifest):
+    tools = {"mcpServers": [WIKI | {"headers": [{"name": "Authorization"} | secret("team-wiki", "token")]}]}
+    code, (line,) = refusal(manifest("/absent", tools=tools))
+    assert code == 1
+    assert "entry token of the Secret team-wiki" in line
+    assert line.endswith("TERCET_SECRET_TEAM_WIKI_TOKEN")

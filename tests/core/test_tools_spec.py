@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from support.tool_specs import PYTHON, REFUSED, WIKI, secret
+from support.tool_specs import ACCEPTED, PYTHON, REFUSED, WIKI, secret
 from tercet_core.errors import ManifestError
 from tercet_core.manifest import parse_pool
 from tercet_core.roles import gateway_settings
@@ -25,6 +25,11 @@ def gateway(tools):
 def test_a_mistake_is_named(tools, words):
     with pytest.raises(ManifestError, match=rf"^spec\.tools.*{re.escape(words)}"):
         pool(tools)
+
+
+@pytest.mark.parametrize("tools", ACCEPTED)
+def test_a_section_at_the_edge_of_a_rule_is_accepted_and_survives_being_written_out(tools):
+    assert pool(pool(tools).spec.tools.to_dict()) == pool(tools)
 
 
 def test_the_manifests_defaults_are_the_processes_own():

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tercet_core.resources import InferencePool, RoleSpec
 from tercet_core.resources.accelerator import Scheduling
 from tercet_core.resources.quantity import to_bytes
-from tercet_core.settings import METRICS_PORT, SETTINGS_VARIABLE, Settings
+from tercet_core.settings import GRPC_PORT, LIVENESS_SERVICE, METRICS_PORT, SETTINGS_VARIABLE, Settings
 from tercet_operator.names import Role
 from tercet_operator.render.objects import Object
 
@@ -85,6 +85,12 @@ def probes(*, alive: Object, ready: Object) -> Object:
         "readinessProbe": ready | _every(2, failures=3),
         "livenessProbe": alive | _every(10, failures=3),
     }
+
+
+def grpc_probes() -> Object:
+    return probes(
+        alive={"grpc": {"port": GRPC_PORT, "service": LIVENESS_SERVICE}}, ready={"grpc": {"port": GRPC_PORT}}
+    )
 
 
 def pod(pool: InferencePool, main: Object, pulling: Pulling, *, stop_seconds: float) -> Object:

@@ -70,7 +70,7 @@ def _pod(pool: InferencePool, tools: ToolsSpec, image: str, pulling: pods.Pullin
         port=("grpc", GRPC_PORT),
     )
     container["ports"].append({"name": "mcp", "containerPort": MCP_PORT})
-    container |= pods.probes(alive={"grpc": {"port": GRPC_PORT}}, ready={"grpc": {"port": GRPC_PORT}})
+    container |= pods.grpc_probes()
 
     pod = pods.pod(pool, container, pulling, stop_seconds=settings.stop_seconds)
     pod["automountServiceAccountToken"] = False

@@ -7,7 +7,7 @@ from tercet_core.errors import ManifestError
 from tercet_core.resources import AcceleratorClass, InferencePool
 from tercet_core.resources.pool import WorkerSpec
 from tercet_core.roles import accelerator_for, worker_settings
-from tercet_core.settings import GRPC_PORT, HTTP_PORT, LIVENESS_SERVICE, WorkerRole, WorkerSettings
+from tercet_core.settings import GRPC_PORT, HTTP_PORT, WorkerRole, WorkerSettings
 from tercet_core.sizing import check_sizes, estimate_memory
 from tercet_core.vllm_warm import warm_bytes
 from tercet_operator.render import disks, pods
@@ -115,9 +115,7 @@ def _own_pod(
         env=[pods.settings_variable(settings)],
         port=("grpc", GRPC_PORT),
     )
-    container |= pods.probes(
-        alive={"grpc": {"port": GRPC_PORT, "service": LIVENESS_SERVICE}}, ready={"grpc": {"port": GRPC_PORT}}
-    )
+    container |= pods.grpc_probes()
     pod = pods.pod(pool, container, pulling, stop_seconds=settings.stop_seconds)
     disks.add_disks(pod, pool, role)
     return pod
