@@ -9,9 +9,10 @@ from aiohttp.test_utils import TestServer
 
 from gateway.harness import eventually, gateway_inside
 from gateway.scripted_worker import ScriptedWorker
+from support.tools import running_tools
 from tercet_core.settings import ServiceWorkers
 from tercet_gateway.workers import discovery
-from tercet_gateway.workers.discovery import ApiServer, ready_endpoints
+from tercet_gateway.workers.discovery import ApiServer, ready_endpoints, ready_tools
 
 SERVICES = ServiceWorkers(namespace="team", prefill_service="demo-prefill", decode_service="demo-decode")
 
@@ -59,6 +60,7 @@ class Api:
         self.token_file = token_file
         self.token = "first"
         self.items = []
+        self.services = "demo-prefill,demo-decode"
         self.lines = asyncio.Queue()
 
     def send(self, kind, item):
@@ -67,7 +69,7 @@ class Api:
     async def handle(self, request):
         if request.headers["Authorization"] != f"Bearer {self.token}":
             raise web.HTTPUnauthorized
-        assert request.query["labelSelector"] == "kubernetes.io/service-name in (demo-prefill,demo-decode)"
+        assert request.query["labelSelector"] == f"kubernetes.io/service-name in ({self.services})"
         if "watch" not in request.query:
             return web.json_response({"metadata": {"resourceVersion": "7"}, "items": self.items})
         assert request.query["resourceVersion"] == "7"
@@ -132,6 +134,20 @@ async def test_a_broken_watch_heals_and_known_workers_stay(api, fault):
                 await gateway.connected(decode=1)
                 api.token_file.write_text("second")
             await gateway.connected(decode=2)
+
+
+async def test_tool_workers_are_found_in_the_same_watch(api):
+    services = SERVICES.model_copy(update={"tools_service": "demo-tools"})
+    api.services += ",demo-tools"
+    with running_tools(builtin=()) as worker:
+        tools = endpoint_slice(pod("127.0.0.1"), service="demo-tools", port=worker.settings.port)
+        assert not ready_endpoints([tools], services) and not ready_tools([tools], SERVICES)
+        async with gateway_inside(services) as gateway:
+            await gateway.ready()
+            api.send("ADDED", tools)
+            await gateway.connected(tools=1, decode=0)
+            api.send("DELETED", tools)
+            await gateway.connected(tools=0)
 
 
 async def test_a_gateway_is_not_ready_before_its_first_list(api):

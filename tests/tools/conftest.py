@@ -13,7 +13,7 @@ TOKEN = "token-of-the-web-server"
 PASSWORD = 'password "of" the\ncommand-server'
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def pool():
     """One worker, with python and a server of each kind. Tests leave it as they found it."""
     authorization = {"Authorization": Value(text="Bearer ", variable="SECRET_0")}

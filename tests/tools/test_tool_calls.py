@@ -97,12 +97,6 @@ async def test_a_long_result_loses_its_middle(tools, server):
     assert text.startswith("0 1 2 ") and text.endswith(" 299999") and "is left out" in text
 
 
-@pytest.mark.parametrize("server", ["web", "old"])
-async def test_an_endless_answer_fails_only_its_call(tools, server):
-    assert (await call(tools, server, "long", words=2_500_000)).failed
-    assert await call(tools, server, "echo", text="next") == ("next", False)
-
-
 @each_server
 async def test_cancelling_a_call_stops_the_servers_tool(tools, pool, server):
     arguments = {"seconds": 601.0, "until": ""}

@@ -17,7 +17,7 @@ from tercet_proto.transport import MAX_ARGUMENT_BYTES, SILENCE_SECONDS, TENANT_H
 
 _PASSED = ("accept", "content-type", "mcp-protocol-version", "mcp-method", "mcp-name")
 """No other header reaches a worker, and so no key does."""
-_RETURNED = ("content-type", "cache-control", "x-accel-buffering")
+_RETURNED = ("content-type", "content-length")
 
 
 class McpRelay:

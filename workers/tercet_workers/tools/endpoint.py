@@ -8,10 +8,12 @@ from importlib.metadata import version
 from typing import Any
 from urllib.parse import unquote
 
+import anyio
 import uvicorn
 from mcp import types
 from mcp.server import Server, ServerRequestContext
 from mcp.server.transport_security import TransportSecuritySettings
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tercet_proto.transport import MAX_ARGUMENT_BYTES, TENANT_HEADER
 from tercet_workers.tools.desk import Desk
@@ -58,6 +60,35 @@ def _prefix(server: str) -> str:
     return server and server + SEPARATOR
 
 
+def _until_disconnect(app: ASGIApp) -> ASGIApp:
+    """The SDK would let a tool run on after a client of the handshake protocol has left."""
+
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await app(scope, receive, send)
+        messages: asyncio.Queue[Message] = asyncio.Queue(1)
+        answered = False
+
+        async def watch() -> None:
+            while (message := await receive())["type"] != "http.disconnect":
+                await messages.put(message)
+            if not answered:
+                group.cancel_scope.cancel()
+
+        async def answer(message: Message) -> None:
+            nonlocal answered
+            answered = True
+            await send(message)
+
+        async with anyio.create_task_group() as group:
+            group.start_soon(watch)
+            await app(scope, messages.get, answer)
+            group.cancel_scope.cancel()
+        return None
+
+    return serve
+
+
 class _Uvicorn(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -77,12 +108,18 @@ async def serving_mcp(desk: Desk, listener: socket.socket) -> AsyncIterator[None
         get_tool_input_schema=lambda _: None,
     ).streamable_http_app(
         stateless_http=True,
+        # Not events, of which the official client refuses any over 1 MiB.
+        json_response=True,
         max_request_body_size=MAX_ARGUMENT_BYTES,
         # A browser sends an origin and a gateway does not, so no web page gets in.
         transport_security=TransportSecuritySettings(validate_host=False),
     )
     config = uvicorn.Config(
-        app, log_config=None, access_log=False, ws="none", timeout_graceful_shutdown=_CLOSING_SECONDS
+        _until_disconnect(app),
+        log_config=None,
+        access_log=False,
+        ws="none",
+        timeout_graceful_shutdown=_CLOSING_SECONDS,
     )
     server = _Uvicorn(config)
     async with asyncio.TaskGroup() as group:

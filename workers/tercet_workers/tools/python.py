@@ -17,10 +17,7 @@ log = logging.getLogger(__name__)
 
 TOOL = Tool(
     name="python",
-    description=(
-        "Run a Python program and return what it prints. "
-        "Each call starts afresh, with the standard library and no network."
-    ),
+    description="Run a Python program and return what it prints. Each call starts afresh, with no network.",
     input_schema={
         "type": "object",
         "properties": {"code": {"type": "string", "description": "The program."}},

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+import httpx2
 from mcp import Client, MCPError
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 from mcp.types import CallToolResult, Tool
@@ -53,12 +54,11 @@ class Remote(Source):
 
     async def call(self, tool: str, arguments: dict[str, Any]) -> CallToolResult:
         seconds = self._settings.timeout_seconds
-        self._running += 1
         try:
             async with asyncio.timeout(seconds):
                 result = await self._call(tool, arguments)
-            data = bounded(result).model_dump(mode="json", by_alias=True, exclude_none=True, exclude={"meta"})
-            return CallToolResult.model_validate(self._credentials.hide_within(data))
+            data = result.model_dump(mode="json", by_alias=True, exclude_none=True, exclude={"meta"})
+            return bounded(CallToolResult.model_validate(self._credentials.hide_within(data)))
         except TimeoutError:
             self._check_now.set()
             return failure(f"the server {self.name} did not answer in {seconds:g} s; the call may have run")
@@ -66,11 +66,9 @@ class Remote(Source):
             if isinstance(error, MCPError) and not isinstance(error, ConnectionClosedError):
                 return failure(f"the server {self.name} answered with an error: {self._explain(error)}")
             self._check_now.set()
-            return failure(
-                f"the server {self.name} failed, and the call may have run: {self._explain(error)}"
-            )
-        finally:
-            self._running -= 1
+            unsent = isinstance(error.__cause__, httpx2.ConnectError)
+            what = "cannot be reached" if unsent else "failed, and the call may have run"
+            return failure(f"the server {self.name} {what}: {self._explain(error)}")
 
     async def keep_connected(self) -> None:
         """Until cancelled."""
@@ -86,6 +84,7 @@ class Remote(Source):
                 await self._replaced.wait()
             if (client := self._client) is None:
                 return failure(self._is_down())
+            self._running += 1
             try:
                 return await client.call_tool(tool, arguments)
             except SessionNotFoundError:  # The server has restarted, and refused the call unread.
@@ -93,6 +92,8 @@ class Remote(Source):
                     raise
                 stale.append(client)
                 self._check_now.set()
+            finally:
+                self._running -= 1
 
     async def _connection(self) -> None:
         """Returns when it has failed, with the offer saying why."""
@@ -133,19 +134,28 @@ class Remote(Source):
         began = time.monotonic()
         while True:
             self._check_now.clear()
-            # A server that does one thing at a time answers only after its call.
-            patience = ANSWER_SECONDS + (self._settings.timeout_seconds if self._running else 0)
-            async with asyncio.timeout(patience):
-                tools = await self._list(client)
-            if self._client is not client:
-                log.info("the MCP server %s is up, with %d tools", self.name, len(tools))
-            self._set(client, Offer("up", tools=tools))
+            await self._check(client)
             try:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._check_now.wait(), CHECK_SECONDS)
             finally:
                 if time.monotonic() - began >= _STEADY_SECONDS:
                     self._failures = 0
+
+    async def _check(self, client: Client) -> None:
+        # A server that does one thing at a time answers only after its call.
+        patience = ANSWER_SECONDS + (self._settings.timeout_seconds if self._running else 0)
+        try:
+            async with asyncio.timeout(patience):
+                tools = await self._list(client)
+        except MCPError as error:
+            # One that is draining or shedding load may yet finish the calls that it has.
+            if self._running and self._client is client and not isinstance(error, SessionNotFoundError):
+                return
+            raise
+        if self._client is not client:
+            log.info("the MCP server %s is up, with %d tools", self.name, len(tools))
+        self._set(client, Offer("up", tools=tools))
 
     async def _list(self, client: Client) -> list[Tool]:
         tools: dict[str, Tool] = {}

@@ -4,7 +4,7 @@ import json
 
 from mcp import types
 
-MAX_TEXT_BYTES = 256 << 10
+MAX_TEXT_BYTES = 1 << 20
 MAX_RESULT_BYTES = 4 << 20
 """For the clients of `/mcp`, who also get images and structured content."""
 

@@ -46,6 +46,7 @@ class ToolsService(ToolsServicer):
         while not self._ended:
             change = self._desk.next_change
             offers = {name: it.offer for name, it in self._desk.sources.items()}
+            news: list[pb.ToolServer | None]
             news = [_server(name, offer) for name, offer in offers.items() if sent.get(name) is not offer]
             sent = offers
             for server in news or [None]:

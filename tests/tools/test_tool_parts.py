@@ -1,0 +1,103 @@
+"""The parts of a tool worker that need no process."""
+
+import asyncio
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tercet_core.metrics.tools import ToolMetrics
+from tercet_core.settings import McpServerSettings, Value
+from tercet_workers.sandbox import Limits, Outcome
+from tercet_workers.tools import desk
+from tercet_workers.tools.credentials import HIDDEN, Credentials
+from tercet_workers.tools.python import describe
+from tercet_workers.tools.queue import Queue
+from tercet_workers.tools.remote import Remote
+from tercet_workers.tools.report import busiest
+from tercet_workers.tools.results import cut, text_of
+
+quick = settings(max_examples=60, deadline=None, derandomize=True)
+
+
+@quick
+@given(st.text(st.characters(exclude_categories=()), max_size=200), st.integers(60, 300))
+def test_cut_text_is_valid_and_within_its_limit(text, limit):
+    whole, kept = text.encode(errors="replace"), cut(text, limit).encode()
+    assert kept == whole if len(whole) <= limit else len(kept) <= limit and b"left out" in kept
+
+
+@quick
+@given(st.text("ab\"'\\é$(\n", min_size=1, max_size=12).map(str.strip).filter(bool))
+def test_a_secret_is_hidden_however_a_message_quotes_it(secret):
+    server = McpServerSettings(name="it", env={"KEY": Value(variable="S")})
+    credentials = Credentials([server], {"S": secret + "\n"})
+    for form in (secret, repr(secret)[1:-1], json.dumps(secret)[1:-1]):
+        assert credentials.hide(f"1 {form} 2") == f"1 {HIDDEN} 2"
+    assert credentials.hide_within({"k": [secret, 1]}) == {"k": [HIDDEN if len(secret) >= 8 else secret, 1]}
+
+
+@pytest.mark.parametrize(
+    ("limit", "amount"), [("time", "30 s"), ("memory", "1 GiB"), ("processes", "64"), ("disk", "256 MiB")]
+)
+def test_the_model_is_told_which_limit_ended_its_code(limit, amount):
+    assert describe(Outcome("so far", "", -9, limit), Limits()) == (
+        f"so far\n[stopped at the limit on {limit}: {amount}]\n[exit status -9: SIGKILL]"
+    )
+
+
+@quick
+@given(st.lists(st.one_of(st.sampled_from("abc"), st.integers(0, 9)), max_size=30), st.integers(1, 3))
+def test_a_queue_never_idles_overfills_or_loses_a_turn(steps, capacity):
+    """A letter is a tenant's call, and a number cancels one, whether it runs or waits."""
+
+    async def play():
+        queue, tasks, inside = Queue(capacity), [], []
+
+        async def call(tenant):
+            async with queue.turn(tenant):
+                inside.append(tenant)
+                try:
+                    await asyncio.Event().wait()
+                finally:
+                    inside.pop()
+
+        for step in [*steps, *[0] * len(steps)]:
+            if isinstance(step, str):
+                tasks.append(asyncio.create_task(call(step)))
+            else:
+                for _ in range(min(len(tasks), 1 + step % 2)):
+                    tasks.pop(step % len(tasks)).cancel()
+            for _ in range(3):
+                await asyncio.sleep(0)
+            assert len(inside) == queue.running == min(capacity, len(tasks))
+            assert queue.queued == len(tasks) - queue.running
+
+    asyncio.run(play())
+
+
+async def test_a_tenant_with_many_calls_does_not_keep_another_waiting():
+    queue, order = Queue(1), []
+
+    async def call(tenant):
+        async with queue.turn(tenant):
+            order.append(tenant)
+            await asyncio.sleep(0)
+
+    await asyncio.gather(*map(call, "aaaaaabb"))
+    assert "".join(order) == "aababaaa"
+
+
+async def test_a_tenants_share_of_a_queue_is_bounded(monkeypatch):
+    monkeypatch.setattr(desk, "MAX_QUEUED", 2)
+    starting = Remote(McpServerSettings(name="it"), Credentials([], {}))
+    front = desk.Desk([starting], 1, ToolMetrics())
+    calls = [asyncio.create_task(front.call("it", "echo", {}, tenant)) for tenant in "aaaab"]
+    assert "2 of yours are waiting" in text_of(await calls.pop(3))
+    assert all(call.cancel() for call in calls)
+
+
+def test_the_report_has_the_means_of_the_busiest_source_that_is_up():
+    samples = [{"a": (4, 0), "b": (4, 8), "down": (4, 99)}] * 19 + [{"a": (4, 0), "b": (4, 8)}]
+    assert busiest(samples) == (2, 4) and busiest([{}]) == (0, 0)

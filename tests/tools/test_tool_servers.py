@@ -1,0 +1,167 @@
+"""What a worker does about MCP servers that restart, hang or cannot start."""
+
+import asyncio
+import os
+import signal
+import sys
+from contextlib import asynccontextmanager
+
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
+
+from gateway.harness import eventually
+from support.processes import free_port
+from support.tools import McpServer
+from tercet_core.settings import McpServerSettings, Value
+from tercet_workers.tools import remote, transports
+from tercet_workers.tools.credentials import Credentials
+from tercet_workers.tools.results import text_of
+
+
+@pytest.fixture(scope="module")
+def servers():
+    with McpServer("new", variables={"PAGE": "3"}) as new, McpServer("old", variables={"LEGACY": "1"}) as old:
+        yield {server.name: server.wait_ready() for server in (new, old)}
+
+
+@asynccontextmanager
+async def connected(settings, state="up", **environment):
+    source = remote.Remote(settings, Credentials([settings], environment))
+    task = asyncio.create_task(source.keep_connected())
+    try:
+        await reaches(source, state)
+        yield source
+    finally:
+        task.cancel()
+        await asyncio.wait([task], timeout=30)
+    assert task.cancelled()
+
+
+async def reaches(source, state):
+    await eventually(lambda: source.offer.state == state, f"it to be {state}", 120)
+
+
+async def ask(source, tool="echo", **arguments):
+    return text_of(await source.call(tool, arguments))
+
+
+async def test_a_server_that_stops_is_down_until_it_is_back(servers):
+    server = servers["new"]
+    async with connected(server.settings) as source:
+        server.kill()
+        assert "Connection refused" in await ask(source, text="lost")
+        await reaches(source, "down")
+        assert source.refusal("echo", {}) == "the server new is down: Connection refused"
+        server.start()
+        await reaches(source, "up")
+        assert await ask(source, text="back") == "back"
+
+
+async def test_a_call_outlives_the_session_that_a_restart_ended(servers, monkeypatch):
+    monkeypatch.setattr(remote, "CHECK_SECONDS", 600)
+    server = servers["old"]
+    async with connected(server.settings) as source:
+        server.kill()
+        await asyncio.to_thread(server.start().wait_ready)
+        assert await ask(source, text="once") == "once"
+        assert server.calls("echo").count({"text": "once"}) == 1
+
+
+async def test_a_server_that_hangs_is_found_out_with_no_call(servers, monkeypatch):
+    monkeypatch.setattr(remote, "CHECK_SECONDS", 0.1)
+    server = servers["new"].wait_ready()
+    async with connected(server.settings) as source:
+        with monkeypatch.context() as hurry:
+            hurry.setattr(remote, "ANSWER_SECONDS", 0.3)
+            server.popen.send_signal(signal.SIGSTOP)
+            try:
+                await reaches(source, "down")
+            finally:
+                server.popen.send_signal(signal.SIGCONT)
+        assert source.offer == ("down", "it does not answer", ())
+        await reaches(source, "up")
+
+
+async def test_a_failed_check_does_not_end_a_running_call(servers, monkeypatch, tmp_path):
+    monkeypatch.setattr(remote, "CHECK_SECONDS", 0.05)
+    server, arguments = servers["new"].wait_ready(), {"seconds": 600, "until": str(tmp_path / "go")}
+    async with connected(server.settings) as source:
+        running = asyncio.create_task(ask(source, "sleep", **arguments))
+        await eventually(lambda: arguments in server.calls(), "the call to start")
+        checks = []
+
+        async def busy(*_, **__):
+            checks.append(1)
+            raise remote.MCPError(-32000, "too many requests")
+
+        monkeypatch.setattr(remote.Client, "list_tools", busy)
+        await eventually(lambda: len(checks) > 1, "checks to fail")
+        (tmp_path / "go").touch()
+        assert await running == "awake"
+        await reaches(source, "down")
+
+
+@pytest.mark.parametrize("name", ["new", "old"])
+async def test_an_answer_past_the_limit_fails_only_its_call(servers, monkeypatch, name):
+    monkeypatch.setattr(transports, "MAX_MESSAGE_BYTES", 100_000)
+    async with connected(servers[name].wait_ready().settings) as source:
+        assert (await source.call("long", {"words": 50_000})).is_error
+        assert await ask(source, text="next") == "next"
+
+
+@pytest.mark.parametrize(("limit", "words"), [("MAX_PAGES", "over 2 pages"), ("MAX_LIST_BYTES", "MiB")])
+async def test_a_list_of_tools_has_limits(servers, monkeypatch, limit, words):
+    monkeypatch.setattr(remote, limit, 2)
+    async with connected(servers["new"].wait_ready().settings, "down") as source:
+        assert words in source.offer.reason
+
+
+COMPLAINS = (sys.executable, "-c", "import os, sys; sys.exit('bad key ' + os.environ['KEY'])")
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"command": ["/no/such-program"]}, "/no/such-program: No such file or directory"),
+        ({"command": COMPLAINS, "env": {"KEY": Value(variable="SHORT")}}, "it last wrote: bad key [secret]"),
+        ({"command": COMPLAINS, "env": {"KEY": Value(variable="UNSET")}}, "the secret for KEY is missing"),
+        ({"headers": {"X-Key": Value(variable="LINES")}}, "the header X-Key must be one line of ASCII"),
+        ({}, "Connection refused"),
+    ],
+)
+async def test_a_server_that_cannot_start_says_why(settings, reason):
+    url = None if "command" in settings else f"http://127.0.0.1:{free_port()}/mcp"
+    settings = McpServerSettings(name="it", url=url, **settings)
+    async with connected(settings, "down", SHORT="k3y", LINES="one\r\nX-Other: two") as source:
+        await eventually(lambda: reason in source.offer.reason, f"{reason} in {source.offer}")
+
+
+async def test_a_redirect_takes_no_credentials_to_another_server():
+    asked = []
+
+    async def record(request):
+        asked.append(request)
+        return web.Response()
+
+    async def redirect(_):
+        raise web.HTTPTemporaryRedirect(second.make_url("/mcp"))
+
+    apps = [web.Application(), web.Application()]
+    for app, handler in zip(apps, (redirect, record), strict=True):
+        app.router.add_route("*", "/mcp", handler)
+    async with TestServer(apps[0]) as first, TestServer(apps[1]) as second:
+        headers = {"X-Key": Value(variable="KEY")}
+        settings = McpServerSettings(name="it", url=str(first.make_url("/mcp")), headers=headers)
+        async with connected(settings, "down", KEY="for the first") as source:
+            assert "not followed" in source.offer.reason and not asked
+
+
+async def test_a_command_that_never_answers_is_ended(monkeypatch, tmp_path):
+    monkeypatch.setattr(remote, "COMMAND_START_SECONDS", 0.5)
+    monkeypatch.setattr(remote, "_RETRY_SECONDS", (600,))
+    command = ("sh", "-c", 'echo $$ > "$0"; exec sleep 100', str(tmp_path / "pid"))
+    async with connected(McpServerSettings(name="it", command=command), "down") as source:
+        assert source.offer.reason == "it does not answer"
+    with pytest.raises(ProcessLookupError):
+        os.kill(int((tmp_path / "pid").read_text()), 0)
