@@ -82,6 +82,13 @@ groups:
       severity: warning
     annotations:
       summary: In {{ $labels.namespace }}/{{ $labels.pool }}, the disk of {{ $labels.role }} keeps losing KV pages.
+  - alert: TercetToolServerDown
+    expr: min by (namespace, pool, server) (avg_over_time(tercet_tool_server_up[5m])) < 0.5
+    for: 5m
+    labels:
+      severity: warning
+    annotations:
+      summary: In {{ $labels.namespace }}/{{ $labels.pool }}, the tools of {{ $labels.server }} are down.
   - alert: TercetReloadFailing
     expr: sum by (namespace, pool, what) (rate(tercet_gateway_reload_failures_total[5m])) > 0
     for: 10m

@@ -131,6 +131,14 @@ ALERTS = [
         f"In {_POOL}, the disk of {{{{ $labels.role }}}} keeps losing KV pages.",
     ),
     Alert(
+        "TercetToolServerDown",
+        "warning",
+        # A command that keeps crashing is up now and then.
+        "min by (namespace, pool, server) (avg_over_time(tercet_tool_server_up[5m])) < 0.5",
+        "5m",
+        f"In {_POOL}, the tools of {{{{ $labels.server }}}} are down.",
+    ),
+    Alert(
         "TercetReloadFailing",
         "warning",
         f"{POOLS.rate('tercet_gateway_reload_failures_total', by='what')} > 0",

@@ -4,6 +4,7 @@ from monitoring.agent_panels import AGENTS
 from monitoring.cache_panels import FLEX, ROUTING, TIERS, WEIGHTS
 from monitoring.grafana import Dashboard, Panel, Row
 from monitoring.promql import POOL, TPOT, TTFT
+from monitoring.tool_panels import TOOLS
 
 DECODE = 'role="decode"'
 
@@ -258,6 +259,7 @@ DASHBOARD = Dashboard(
         Row("Flex work", FLEX),
         Row("Weights", WEIGHTS, columns=2),
         Row("Agent loops", AGENTS),
+        Row("Tools", [*TOOLS, _replicas("tools")]),
         Row("Errors", ERRORS),
     ],
 )

@@ -206,6 +206,20 @@ tests:
           - exp_labels: {severity: warning, namespace: "n", pool: bad, what: keys}
             exp_annotations: {summary: A gateway of n/bad cannot read its keys.}
 
+  - name: an MCP server is down or keeps crashing on one worker, and another only restarts
+    interval: 1m
+    input_series:
+      - {series: 'tercet_tool_server_up{namespace="n", pool="p", server="wiki", instance="a"}', values: 1x20}
+      - {series: 'tercet_tool_server_up{namespace="n", pool="p", server="wiki", instance="b"}', values: 1x5 0x6 1 0x7}
+      - {series: 'tercet_tool_server_up{namespace="n", pool="p", server="mail", instance="a"}', values: 1x8 0x2 1x9}
+    alert_rule_test:
+      - {alertname: TercetToolServerDown, eval_time: 11m}
+      - alertname: TercetToolServerDown
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: "n", pool: p, server: wiki}
+            exp_annotations: {summary: "In n/p, the tools of wiki are down."}
+
   - name: the operator goes away
     interval: 1m
     input_series:

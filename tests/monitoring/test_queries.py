@@ -19,6 +19,7 @@ import yaml
 from support.faulty_api import running_operator
 from support.processes import SMOL, wait_until
 from support.prometheus import require, running_prometheus
+from support.tools import McpServer
 from support.up import Up
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
@@ -33,6 +34,7 @@ POOL = {
         "models": [{"name": "smol", "source": SMOL.source, "maxContext": 512}],
         "slo": {"ttft": "1ms", "tpot": "60s"},
         "decode": {"kvCache": {"hot": {"size": "6Mi"}, "warm": {"size": "3Mi"}, "cold": {"size": "64Mi"}}},
+        "tools": {"builtin": ["python"]},
     },
 }
 
@@ -68,6 +70,22 @@ def ask(up, first_token, **fields):
     httpx.post(f"{up.url}/v1/completions", json=body, trust_env=False, timeout=120).raise_for_status()
 
 
+def run_a_tool(up):
+    """Two turns: the call, and the answer."""
+    body = {
+        "model": "smol",
+        "input": "Print 1.",
+        "tools": [{"type": "mcp", "server_label": "test", "allowed_tools": ["picture"]}],
+        "tool_choice": "required",
+        "parallel_tool_calls": False,
+        "max_tool_calls": 1,
+        "max_output_tokens": 48,
+        "temperature": 0,
+    }
+    reply = httpx.post(f"{up.url}/v1/responses", json=body, trust_env=False, timeout=120)
+    assert [it["status"] for it in reply.json()["output"] if it["type"] == "mcp_call"] == ["completed"]
+
+
 def local_config(up, operator):
     """The shipped file, but quicker, at this run's port, and with the operator scraped as a pod would be."""
     config = yaml.safe_load((DEPLOY / "prometheus/local.yaml").read_text())
@@ -85,17 +103,22 @@ def local_config(up, operator):
 def prometheus(tmp_path_factory):
     require("prometheus")
     folder = tmp_path_factory.mktemp("monitoring")
-    (folder / "pool.yaml").write_text(yaml.safe_dump(POOL))
+    server = McpServer("test", stdio=True)
+    tools = {"builtin": ["python"], "mcpServers": [{"name": "test", "command": [*server.settings.command]}]}
+    (folder / "pool.yaml").write_text(yaml.safe_dump(POOL | {"spec": POOL["spec"] | {"tools": tools}}))
     with (
+        server,
         operator_in_thread(folder) as operator,
         Up(folder / "pool.yaml", "--discovery-port", 0, "--state-dir", folder) as up,
         running_prometheus(folder, local_config(up.wait_ready(), operator)) as prometheus,
     ):
-        wait_until(lambda: len(prometheus.query("up == 1")) == 4, "every process to be scraped")
+        wait_until(lambda: len(prometheus.query("up == 1")) == 5, "every process to be scraped")
         with ThreadPoolExecutor(3) as users:
             list(users.map(ask, [up] * 6, range(100, 106)))
         ask(up, 100, service_tier="flex")  # Its pages have moved down by now.
-        counted = "sum(gen_ai_server_request_duration_seconds_count) == 7"
+        wait_until(lambda: prometheus.query('tercet_tool_server_up{server="test"} == 1'), "the MCP server")
+        run_a_tool(up)
+        counted = "sum(gen_ai_server_request_duration_seconds_count) == 9"
         wait_until(lambda: prometheus.query(counted), "the requests to be counted")
         wait_until(
             lambda: prometheus.query("tercet_operator_replicas offset 2s"), "the pool to have a status"
@@ -149,13 +172,17 @@ def test_interactive_misses_are_counted_against_the_manifests_slo(prometheus):
         return {labels["slo"]: value for labels, value in prometheus.query(metric)}
 
     assert by_slo("tercet_gateway_slo_seconds") == {"ttft": 0.001, "tpot": 60}
-    assert by_slo("tercet_gateway_slo_misses_total") == {"ttft": 6, "tpot": 0}
+    assert by_slo("tercet_gateway_slo_misses_total") == {"ttft": 8, "tpot": 0}
 
 
 @pytest.mark.parametrize(
-    "title", ["Tier bytes", "Pages moved", "Hit rate", "Routes", "Flex tokens/s", "Weights in memory"]
+    "title",
+    [
+        *("Tier bytes", "Pages moved", "Hit rate", "Routes", "Flex tokens/s", "Weights in memory"),
+        *("Loops", "Earlier tokens after a call", "Tool calls", "Servers up"),
+    ],
 )
-def test_the_load_shows_in_the_panels_for_caching(prometheus, title):
+def test_the_load_shows_in_the_panels_for_caching_and_tools(prometheus, title):
     (panel,) = (it for board in DASHBOARDS for it in board["panels"] if it["title"] == title)
     query = filled(panel["targets"][0]["expr"])
     wait_until(lambda: any(value > 0 for _, value in prometheus.query(query)), query, 5)

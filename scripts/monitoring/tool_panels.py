@@ -1,0 +1,46 @@
+"""The pool dashboard's row for tool workers."""
+
+from monitoring.grafana import Panel
+from monitoring.promql import POOL
+
+_UP = POOL.series("tercet_tool_server_up")
+
+TOOLS = [
+    Panel(
+        "Tool calls",
+        "By how they ended. A `refused` call did not run.",
+        "ops",
+        {"{{outcome}}": POOL.rate("tercet_tool_calls_total", by="outcome")},
+    ),
+    Panel(
+        "Failed tool calls",
+        "By server, and those for which a gateway got no result from a worker.",
+        "ops",
+        {
+            "{{server}}": POOL.rate("tercet_tool_calls_total", 'outcome=~"failed|refused"', by="server"),
+            "gateway: {{cause}}": POOL.rate("tercet_gateway_tool_failures_total", by="cause"),
+        },
+    ),
+    Panel(
+        "Tool call time", "Without the wait for a turn.", "s", POOL.percentiles("tercet_tool_call_seconds")
+    ),
+    Panel(
+        "Running and queued calls",
+        "A lasting queue needs more workers, or a higher `concurrency`.",
+        "short",
+        {"{{server}} {{state}}": POOL.total("tercet_tool_active_calls", by="server, state")},
+    ),
+    Panel("Wait for a turn", "In a tool worker's queue.", "s", POOL.percentiles("tercet_tool_queue_seconds")),
+    Panel(
+        "Servers up",
+        "The share of tool workers on which each takes calls.",
+        "percentunit",
+        {"{{server}}": f"avg by (server) ({_UP})"},
+    ),
+    Panel(
+        "Sandbox limits hit",
+        "`python` calls that a limit ended.",
+        "ops",
+        {"{{limit}}": POOL.rate("tercet_tool_limits_hit_total", by="limit")},
+    ),
+]
