@@ -10,6 +10,7 @@ from gateway.harness import client_of
 KEEPS_CALLING = {
     "text": {"format": {"type": "json_schema", "name": "done", "schema": {"type": "boolean"}}},
     "parallel_tool_calls": False,
+    "max_output_tokens": 150,
     "extra_body": {"logit_bias": {"44": 100}},
 }
 """SmolLM2 then prefers `<`, which only a call can begin with, until `max_tool_calls` leaves it the answer."""
