@@ -4,12 +4,14 @@ import asyncio
 import json
 
 import grpc
+import psutil
 import pytest
 
-from gateway.harness import eventually
-from support.tools import SERVER_TOOLS, report_of, wait_for_servers
-from tercet_core.settings import LIVENESS_SERVICE
-from tercet_gateway.tools.types import BUILT_IN, PYTHON
+from gateway.harness import eventually, gateway_inside
+from support.processes import offered
+from support.tools import SERVER_TOOLS, McpServer, report_of, running_tools, wait_for_servers
+from tercet_core.settings import LIVENESS_SERVICE, StaticWorkers
+from tercet_gateway.tools.types import BUILT_IN, PYTHON, ToolResult
 from tercet_proto.transport import MAX_ARGUMENT_BYTES, open_channel
 from tercet_proto.v1 import tools_pb2 as pb
 from tercet_proto.v1.tools_pb2_grpc import ToolsStub
@@ -169,3 +171,45 @@ async def test_nothing_runs_before_go(pool):
             assert raised.value.code() == grpc.StatusCode.INVALID_ARGUMENT
     assert {"text": "never"} not in pool.servers["web"].calls()
     assert not active(pool, "web", "running")
+
+
+async def test_many_calls_at_once_each_get_their_own_result(tools):
+    def one(number):
+        server = [BUILT_IN, "web", "old", "command"][number % 4]
+        if server == BUILT_IN:
+            return call(tools, server, PYTHON, f"t{number % 3}", code=f"print({number}, end='')")
+        return call(tools, server, "echo", f"t{number % 3}", text=str(number))
+
+    assert await asyncio.gather(*map(one, range(80))) == [(str(number), False) for number in range(80)]
+
+
+async def test_a_worker_that_stops_ends_what_outlasts_the_drain_and_leaves_no_process(connect, tmp_path):
+    with (
+        McpServer("command", stdio=True) as server,
+        running_tools(server, drain_seconds=0.2, scratch_dir=tmp_path) as worker,
+    ):
+        tools = connect(worker)
+        params = {"name": PYTHON, "arguments": {"code": "import time; time.sleep(600)"}}
+        body = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
+
+        async def through_mcp():
+            workers = StaticWorkers(decode=(), tools=[worker.address])
+            async with gateway_inside(workers, models=(), tools=offered([worker])) as gateway:
+                reply = await gateway.http.post("/mcp", json=body)
+                return ToolResult(reply.json()["error"]["message"], reply.status_code == 502)
+
+        calls = [
+            asyncio.create_task(through_mcp()),
+            call(tools, "command", "sleep", seconds=600),
+            call(tools, BUILT_IN, PYTHON, code="import time; time.sleep(600)"),
+        ]
+        await eventually(
+            lambda: server.calls() and worker.metric("tercet_tool_queue_seconds_count") == 3, "the calls"
+        )
+        children = psutil.Process(worker.popen.pid).children(recursive=True)
+        assert await asyncio.to_thread(worker.stop) == 0
+        assert all(result.failed and "may have run" in result.text for result in await asyncio.gather(*calls))
+        assert len(children) > 1 and not [
+            it for it in children if it.is_running() and it.status() != "zombie"
+        ]
+        assert not list(tmp_path.iterdir()) and "Traceback" not in worker.log()

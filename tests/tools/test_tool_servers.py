@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
+from mcp.client.streamable_http import StreamableHTTPTransport
 
 from gateway.harness import eventually
 from support.processes import free_port
@@ -46,7 +47,8 @@ async def ask(source, tool="echo", **arguments):
     return text_of(await source.call(tool, arguments))
 
 
-async def test_a_server_that_stops_is_down_until_it_is_back(servers):
+async def test_a_server_that_stops_is_down_until_it_is_back(servers, monkeypatch):
+    monkeypatch.setattr(remote, "_RETRY_SECONDS", (0, 0.25))
     server = servers["new"]
     async with connected(server.settings) as source:
         server.kill()
@@ -100,6 +102,19 @@ async def test_a_failed_check_does_not_end_a_running_call(servers, monkeypatch, 
         (tmp_path / "go").touch()
         assert await running == "awake"
         await reaches(source, "down")
+
+
+async def test_a_crash_within_the_sdk_costs_only_a_connection(servers, monkeypatch):
+    async def crash(*_):
+        raise RuntimeError("within the transport")
+
+    async with connected(servers["new"].wait_ready().settings) as source:
+        with monkeypatch.context() as broken:
+            broken.setattr(StreamableHTTPTransport, "_handle_post_request", crash)
+            assert (await source.call("echo", {"text": "lost"})).is_error
+            await reaches(source, "down")
+        await reaches(source, "up")
+        assert await ask(source, text="back") == "back"
 
 
 @pytest.mark.parametrize("name", ["new", "old"])

@@ -75,6 +75,8 @@ class McpRelay:
             link.using(None),
             self._session.post(url, data=body, headers=headers, allow_redirects=False) as reply,
         ):
+            if reply.status >= 500 and reply.content_type != "application/json":  # The worker is stopping.
+                reply.raise_for_status()
             returned = {name: reply.headers[name] for name in _RETURNED if name in reply.headers}
             response = web.StreamResponse(status=reply.status, headers=returned)
             await response.prepare(request)

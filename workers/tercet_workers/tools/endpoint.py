@@ -13,6 +13,7 @@ import uvicorn
 from mcp import types
 from mcp.server import Server, ServerRequestContext
 from mcp.server.transport_security import TransportSecuritySettings
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tercet_proto.transport import MAX_ARGUMENT_BYTES, TENANT_HEADER
@@ -53,40 +54,58 @@ class _Handlers:
         if server == BUILT_IN and tool != "python":
             return failure(f"there is no tool {params.name[:80]!r}")
         tenant = unquote(context.request.headers.get(TENANT_HEADER, "")) if context.request else ""
-        return await self._desk.call(server, tool, params.arguments or {}, tenant)
+        call = asyncio.create_task(self._desk.call(server, tool, params.arguments or {}, tenant))
+        try:
+            return await asyncio.shield(call)
+        finally:
+            # Once. The SDK cancels at every await, which would cut short the sandbox's clearing up.
+            if call.cancel():
+                with anyio.CancelScope(shield=True):
+                    await asyncio.wait([call])
 
 
 def _prefix(server: str) -> str:
     return server and server + SEPARATOR
 
 
-def _until_disconnect(app: ASGIApp) -> ASGIApp:
-    """The SDK would let a tool run on after a client of the handshake protocol has left."""
+class _Requests:
+    """Ends each when its client leaves, which the SDK does not do for clients of the handshake protocol."""
 
-    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._unanswered: set[anyio.CancelScope] = set()
+
+    def end(self) -> None:
+        for scope in self._unanswered:
+            scope.cancel()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            return await app(scope, receive, send)
+            await self._app(scope, receive, send)
+            return
         messages: asyncio.Queue[Message] = asyncio.Queue(1)
-        answered = False
+        group = anyio.create_task_group()
 
         async def watch() -> None:
             while (message := await receive())["type"] != "http.disconnect":
                 await messages.put(message)
-            if not answered:
+            if group.cancel_scope in self._unanswered:
                 group.cancel_scope.cancel()
 
         async def answer(message: Message) -> None:
-            nonlocal answered
-            answered = True
+            self._unanswered.discard(group.cancel_scope)
             await send(message)
 
-        async with anyio.create_task_group() as group:
-            group.start_soon(watch)
-            await app(scope, messages.get, answer)
-            group.cancel_scope.cancel()
-        return None
-
-    return serve
+        self._unanswered.add(group.cancel_scope)
+        try:
+            async with group:
+                group.start_soon(watch)
+                await self._app(scope, messages.get, answer)
+                group.cancel_scope.cancel()
+            if group.cancel_scope in self._unanswered:
+                await Response(status_code=503)(scope, receive, send)
+        finally:
+            self._unanswered.discard(group.cancel_scope)
 
 
 class _Uvicorn(uvicorn.Server):
@@ -114,8 +133,9 @@ async def serving_mcp(desk: Desk, listener: socket.socket) -> AsyncIterator[None
         # A browser sends an origin and a gateway does not, so no web page gets in.
         transport_security=TransportSecuritySettings(validate_host=False),
     )
+    requests = _Requests(app)
     config = uvicorn.Config(
-        _until_disconnect(app),
+        requests,
         log_config=None,
         access_log=False,
         ws="none",
@@ -127,4 +147,5 @@ async def serving_mcp(desk: Desk, listener: socket.socket) -> AsyncIterator[None
         try:
             yield
         finally:
+            requests.end()
             server.should_exit = True

@@ -33,7 +33,8 @@ MAX_LIST_BYTES = 4 << 20
 MAX_PAGES = 100
 _RETRY_SECONDS = (0.0, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0)
 _STEADY_SECONDS = 10.0
-_CLOSING_SECONDS = 7.0
+_CLOSING_SECONDS = {"url": 1.0, "command": 10.0}
+"""The SDK gives a command a few seconds to end before it kills it."""
 _REASON_CHARACTERS = 300
 
 
@@ -73,7 +74,9 @@ class Remote(Source):
     async def keep_connected(self) -> None:
         """Until cancelled."""
         while True:
-            await self._connection()
+            # In a task of its own, because the SDK cancels its caller when one of its tasks fails.
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self._connection())
             await asyncio.sleep(_RETRY_SECONDS[min(self._failures, len(_RETRY_SECONDS) - 1)])
             self._failures += 1
 
@@ -99,7 +102,8 @@ class Remote(Source):
         """Returns when it has failed, with the offer saying why."""
         self._clues = Clues(self._check_now.set)
         seconds = ANSWER_SECONDS if self._settings.url else COMMAND_START_SECONDS
-        cancelled, explained = False, False
+        closing = _CLOSING_SECONDS["url" if self._settings.url else "command"]
+        explained = False
         try:
             async with (
                 asyncio.timeout(seconds) as limit,
@@ -108,21 +112,14 @@ class Remote(Source):
                 limit.reschedule(None)
                 try:
                     await self._keep_checking(client)
-                except asyncio.CancelledError:
-                    # Leaving without an exception lets the SDK end the session and the command in order.
-                    task = asyncio.current_task()
-                    assert task is not None
-                    task.uncancel()
-                    cancelled = True
                 except Exception as error:
-                    self._lost(error)
+                    self._lost(error)  # Now, since closing takes a while.
                     explained = True
-                limit.reschedule(asyncio.get_running_loop().time() + _CLOSING_SECONDS)
+                finally:
+                    limit.reschedule(asyncio.get_running_loop().time() + closing)
         except Exception as error:
-            if not explained and not cancelled:
+            if not explained:
                 self._lost(error)
-        if cancelled:
-            raise asyncio.CancelledError
 
     def _transport(self) -> Any:
         settings, resolve = self._settings, self._credentials.resolve
