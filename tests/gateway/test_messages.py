@@ -10,9 +10,12 @@ import pydantic
 import pytest
 from anthropic.types import ErrorResponse, ModelInfo
 
-from gateway.harness import QUESTION, client_of, http, wait_idle
-from support.anthropic_wire import anthropic_client, valid_events, valid_message
+from gateway.harness import QUESTION, client_of, gateway_inside, http, wait_idle
+from gateway.scripted_worker import ScriptedWorker
+from support.anthropic_wire import anthropic_client, named_events, valid_events, valid_message
 from support.processes import SMOL, running_pool
+from tercet_core.settings import StaticWorkers
+from tercet_gateway.http import sse
 
 CONTEXT = 448
 KEY = "key-of-the-team"
@@ -141,6 +144,14 @@ def test_a_result_goes_back_and_finds_the_first_turn_cached(client, choice):
     assert client.messages.count_tokens(model="smol", **fields).input_tokens == prompt_tokens(second)
 
 
+def test_a_call_that_is_cut_short_is_not_returned(client):
+    fields = {"tools": TOOLS, "tool_choice": {"type": "tool", "name": "weather"}, "max_tokens": 18}
+    events = client.messages.create(**ask(**fields), stream=True)
+    assert [it.content_block.name for it in events if it.type == "content_block_start"] == ["weather"]
+    message = create(client, **fields)
+    assert (message.stop_reason, message.content) == ("max_tokens", [])
+
+
 def test_structured_output_is_parsed_by_the_client(client):
     class Capital(pydantic.BaseModel):
         city: Literal["Paris", "Rome"]
@@ -196,6 +207,7 @@ def test_a_prompt_too_long_to_tokenise_for_an_answer_is_still_counted(client):
         ),
         ({"context_management": {"edits": [{"type": "compact_20260112"}]}}, "context_management"),
         ({"container": "one"}, "container"),
+        ({"safeguards": [{"type": "dangerous_tool_use"}]}, "safeguards"),
         ({"stop": ["x"]}, "stop"),
     ],
 )
@@ -234,3 +246,17 @@ def test_closing_a_stream_stops_the_worker(pool, client):
         next(iter(stream.text_stream))
     wait_idle(decode)
     assert 0 < decode.metric("tercet_worker_tokens_total", kind="sampled") - before < 390
+
+
+async def test_a_silent_stream_gets_pings_and_a_failure_ends_it_with_an_error(monkeypatch):
+    monkeypatch.setattr(sse, "KEEPALIVE_SECONDS", 0.05)
+    body = {"model": "smol", "messages": QUESTION, "max_tokens": 9, "stream": True}
+    async with ScriptedWorker() as decode, gateway_inside(StaticWorkers(decode=[decode.address])) as gateway:
+        await gateway.ready()
+        async with gateway.http.stream("POST", "/v1/messages", json=body) as reply:
+            start = await decode.next_start()
+            decode.send(start, tokens=[81], failure={"code": "CODE_INVALID", "message": "no more"})
+            events = named_events((await reply.aread()).decode())
+    assert [event["type"] for event in events[:2]] == ["message_start", "ping"]
+    assert [event["delta"]["text"] for event in events if "delta" in event] == ["a"]
+    assert ErrorResponse.model_validate(events[-1], strict=True).error.message == "no more"

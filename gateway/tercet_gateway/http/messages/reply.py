@@ -41,7 +41,7 @@ class MessageReply:
     def begin(self, send: Callable[[Json], None]) -> None:
         """For a stream. Its first event goes before a worker has read the prompt, so it counts no tokens."""
         self._send = send
-        empty = self._head | {"content": [], "stop_reason": None, "stop_sequence": None}
+        empty: Json = self._head | {"content": [], "stop_reason": None, "stop_sequence": None}
         send({"type": "message_start", "message": empty | {"usage": _usage(Usage(0, 0, 0))}})
 
     def reasoned(self, text: str) -> None:

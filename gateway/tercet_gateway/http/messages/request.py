@@ -20,8 +20,9 @@ _WITHOUT_EFFECT = frozenset(
     }
 )
 _UNSUPPORTED: dict[str, tuple[object, ...]] = dict.fromkeys(
-    ("container", "compaction", "resumption", "thread"), ()
+    ("container", "compaction", "resumption", "thread", "safeguards"), ()
 )
+"""When `safeguards` is refused, Claude Code asks again without it, and has its user approve the calls."""
 
 
 class _Format(Lenient):
