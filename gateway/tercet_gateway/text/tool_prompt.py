@@ -12,8 +12,9 @@ _INSTRUCTIONS = """You can call these tools:
 
 To call tools, reply in exactly this form:
 <tool_call>[{{"name": "tool_name", "arguments": {{"argument": "value"}}}}]</tool_call>
-Each result comes back between <tool_response> tags. \
 When you have what you need, or no tool helps, answer in plain words."""
+_AFTER_RESULTS = "If that is enough, reply to me in plain words."
+"""Without it SmolLM2-1.7B calls again. It echoes a result that is between tags."""
 
 
 def with_tools_as_text(
@@ -23,8 +24,8 @@ def with_tools_as_text(
     plain: list[Message] = []
     for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
         if are_results:
-            results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in group)
-            plain.append({"role": "user", "content": "\n".join(results)})
+            results = (f"Tool result: {message['content'].rstrip()}" for message in group)
+            plain.append({"role": "user", "content": "\n".join([*results, _AFTER_RESULTS])})
         else:
             plain += map(_with_calls_as_text, group)
     if not tools:
