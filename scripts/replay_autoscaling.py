@@ -26,7 +26,7 @@ from pydantic import ValidationError
 
 from tercet_core.load import POLL_SECONDS, WINDOW_SECONDS
 from tercet_core.resources.duration import to_seconds
-from tercet_core.resources.scaling import Autoscale, Slo
+from tercet_core.resources.scaling import Autoscale, ScalableRole, Slo
 from tercet_core.roles import WORKER_ROLES
 from tercet_core.settings import WorkerRole
 from tercet_gateway.load import SAMPLE_SECONDS, Sample, summarise
@@ -214,10 +214,12 @@ class Simulation:
         self._counts.clear()
 
     def _autoscale(self) -> None:
-        sizes = {role: Size(bounds, len(self.pods[role])) for role, bounds in self._bounds.items()}
+        sizes: dict[ScalableRole, Size] = {
+            role: Size(bounds, len(self.pods[role])) for role, bounds in self._bounds.items()
+        }
         decisions, self._memory = decide(sizes, self._slo, summarise(self._samples), self._memory, self._now)
-        for role, decision in decisions.items():
-            pods = self.pods[role]
+        for role in self._bounds:
+            pods, decision = self.pods[role], decisions[role]
             if decision.replicas != len(pods):
                 self.changes.append((self._now, role, decision))
             pods += [
