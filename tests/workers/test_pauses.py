@@ -57,6 +57,19 @@ async def test_pages_outlast_newer_ones_until_the_pause_ends(small):
         assert await cached(opened, tenant) == 0
 
 
+@pytest.mark.parametrize("small", [0], indirect=True)
+async def test_one_command_may_end_a_pause_and_begin_the_next(small):
+    async with session(small.address) as opened:
+        tenant = await paused(opened, 0.1)
+        again = {"model": "tiny", "tenant": tenant, "tokens": PROMPT}
+        await opened.send(cancels=[PAUSE], pauses=[pb.Pause(id=PAUSE + 1, **again)])
+        await flood(opened)
+        assert await cached(opened, tenant) == 6 * 32
+        await opened.send(cancels=[PAUSE + 1, PAUSE + 2], pauses=[pb.Pause(id=PAUSE + 2, **again)])
+        await flood(opened)
+        assert await cached(opened, tenant) == 0
+
+
 async def test_pages_move_down_for_a_long_call_and_are_back_before_it_ends(small):
     async with session(small.address) as opened:
         tenant = await paused(opened, SHORT_SECONDS + 3)

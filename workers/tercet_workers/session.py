@@ -69,11 +69,13 @@ class Session:
         async for command in commands:
             for start in command.starts:
                 self._start(start)
-            for pause in command.pauses:
-                self._pause(pause)
-            for number in command.cancels:
+            for number in (cancels := dict.fromkeys(command.cancels)):
                 if cancelled := self._generations.pop(number, None) or self._pauses.pop(number, None):
                     cancelled.cancel()
+            # Last, since an agent's old pause would let go of the pages that its new one keeps.
+            for pause in command.pauses:
+                if pause.id not in cancels:
+                    self._pause(pause)
 
     def _pause(self, pause: pb.Pause) -> None:
         if pause.id not in self._pauses:
