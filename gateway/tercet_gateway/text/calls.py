@@ -19,6 +19,8 @@ class Schema(NamedTuple):
     """Where the request has it."""
     strict: bool = False
     """A keyword that cannot be enforced is an error, not a warning."""
+    foreign: bool = False
+    """An MCP server wrote it, so the client could not mend it. Even a wrong one is only a warning."""
 
 
 class Tool(NamedTuple):

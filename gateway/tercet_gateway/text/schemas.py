@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from llguidance import LLMatcher
 
 from tercet_core.constraint import LIMITS
-from tercet_gateway.errors import invalid
+from tercet_gateway.errors import RequestError, invalid
 from tercet_gateway.text.calls import Schema
 
 MAX_SCHEMA_CHARACTERS = 1 << 20
@@ -16,7 +16,12 @@ _REMEMBERED_CHARACTERS = 16_384
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 """As templates write JSON, so the next turn finds a call's KV. Nor can a model lose itself in blanks."""
 _LENIENT = _SPACING | {"lenient": True, "coerce_one_of": True}
-_COMBINERS = frozenset({"$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties"})
+_REFERRING = frozenset({"$ref", "anyOf", "const", "enum"})
+_COMBINERS = _REFERRING | {"allOf", "oneOf", "patternProperties", "minProperties"}
+_SHAPING = _COMBINERS | {"properties", "required", "additionalProperties", "items", "prefixItems"}
+_OFTEN_BEYOND = frozenset({"pattern", "patternProperties", "multipleOf"})
+"""llguidance knows these, but not all their values. Its regular expressions have no look-around."""
+_WIDEST = 10**18
 _NAMED_CHILDREN = frozenset({"properties", "$defs", "definitions"})
 _CHILDREN = frozenset({"items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf"})
 
@@ -31,10 +36,21 @@ class Enforced(NamedTuple):
 
 def enforceable(schema: Schema, *, arguments: bool = False) -> Enforced:
     """`arguments` are always an object. Raises RequestError. A large schema takes long, without the GIL."""
+    try:
+        return _enforceable(schema, arguments)
+    except RequestError as error:
+        if not schema.foreign:
+            raise
+        return Enforced(json.dumps({"type": "object", "x-guidance": _SPACING}), str(error))
+
+
+def _enforceable(schema: Schema, arguments: bool) -> Enforced:
     body = dict(schema.body)
     if arguments:
-        if body.setdefault("type", "object") != "object":
+        kinds = body.get("type", "object")
+        if "object" not in (kinds if isinstance(kinds, list) else [kinds]):
             raise invalid(f"{schema.param} must be the schema of an object", schema.param)
+        body["type"] = "object"
         if body.get("properties") == {}:  # Further down, that is how people write "any object".
             body = _closed(body)
     text = json.dumps(body)
@@ -50,12 +66,16 @@ def enforceable(schema: Schema, *, arguments: bool = False) -> Enforced:
 
 def _enforced(text: str, strict: bool) -> Enforced:
     body = json.loads(text)
-    if not any(f'"{word}"' in text for word in ("allOf", "oneOf")):  # There, closing a part changes the rest.
+    if not _intersects(text, body):
         body = _each(body, lambda node: _closed(node) if node.get("properties") else node)
+    exact = json.dumps(body | {"x-guidance": _SPACING})
+    if not _complaint(exact):
+        return Enforced(exact)
+    body = _each(body, _within_reach)
     exact = json.dumps(body | {"x-guidance": _SPACING})
     if not (complaint := _complaint(exact)):
         return Enforced(exact)
-    for looser in () if strict else (body, _each(body, _without_pattern)):
+    for looser in () if strict else (body, _each(body, _loosened)):
         if not _complaint(lenient := json.dumps(looser | {"x-guidance": _LENIENT})):
             return Enforced(lenient, complaint)
     raise ValueError(complaint)
@@ -69,6 +89,19 @@ def _complaint(schema: str) -> str:
     return message.split(": ", 1)[-1][:300] if message.startswith("at ") else message[:300]
 
 
+def _intersects(text: str, body: Json) -> bool:
+    """Whether some value must fit two parts at once. Closing one would then forbid the other's fields."""
+    found = any(f'"{word}"' in text for word in ("allOf", "oneOf"))
+
+    def look(node: Json) -> Json:
+        nonlocal found
+        found |= not _REFERRING.isdisjoint(node) and len(_SHAPING.intersection(node)) > 1
+        return node
+
+    _each(body, look)
+    return found
+
+
 def _closed(node: Json) -> Json:
     """What fits the result fits the original. Given leave to add fields, a small model never stops."""
     known, required = node["properties"], node.get("required", [])
@@ -78,9 +111,17 @@ def _closed(node: Json) -> Json:
     return node
 
 
-def _without_pattern(node: Json) -> Json:
-    """llguidance's regular expressions have no look-around."""
-    return {key: value for key, value in node.items() if key != "pattern"}
+def _within_reach(node: Json) -> Json:
+    """Generators write a number type's whole range as its bounds, and name dialects that llguidance lacks."""
+    result = {key: value for key, value in node.items() if key != "$schema"}
+    for key, sign in (("minimum", -1), ("exclusiveMinimum", -1), ("maximum", 1), ("exclusiveMaximum", 1)):
+        if isinstance(bound := node.get(key), int | float) and bound * sign > _WIDEST:
+            result[key] = _WIDEST * sign
+    return result
+
+
+def _loosened(node: Json) -> Json:
+    return {key: value for key, value in node.items() if key not in _OFTEN_BEYOND}
 
 
 def _each(node: Any, change: Callable[[Json], Json]) -> Any:
