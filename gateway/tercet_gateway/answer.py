@@ -115,13 +115,20 @@ class Answer:
 
     async def news(self) -> list[Delta]:
         await self._news.wait()
-        return self._take()
+        return self.take()
 
     async def whole(self) -> list[Delta]:
         await self._ended.wait()
         if self.error:
             raise self.error
-        return sorted(self._take(), key=lambda delta: delta.choice)
+        return sorted(self.take(), key=lambda delta: delta.choice)
+
+    def take(self) -> list[Delta]:
+        self._news.clear()
+        deltas, self._deltas = self._deltas, {}
+        for index in deltas:
+            self.choices[index].seen = True
+        return list(deltas.values())
 
     def usage(self) -> Usage:
         read = [leader.generation for leader in self._leaders if leader.generation.report or leader.first_at]
@@ -165,13 +172,6 @@ class Answer:
         delta.reasoning += aside.reasoning
         delta.calls += aside.calls
         self._news.set()
-
-    def _take(self) -> list[Delta]:
-        self._news.clear()
-        deltas, self._deltas = self._deltas, {}
-        for index in deltas:
-            self.choices[index].seen = True
-        return list(deltas.values())
 
     def _cancel(self) -> None:
         for choice in self.choices:

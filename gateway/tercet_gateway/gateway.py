@@ -3,8 +3,8 @@
 import asyncio
 import sys
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 
 from tercet_core.metrics.gateway import GatewayMetrics
@@ -37,6 +37,7 @@ class Gateway:
         self._meter = LoadMeter(settings.pool, self._fleet, self._dispatcher, metrics)
         metrics.known_pages.set_function(lambda: sum(len(worker.pages) for worker in self._fleet.available))
         self._answers: dict[Answer, Reader] = {}
+        self._loops: dict[Callable[[], None], float] = {}
         self._discovery: asyncio.Task[None] | None = None
         self._workers: StaticWorkers | ServiceWorkers | None = None
         self.configure(settings, keys)
@@ -114,11 +115,23 @@ class Gateway:
             return lambda: None
         return self._fleet.link(worker).pause(request, [*request.prompt, *ended.output[:-1]], seconds)
 
+    @contextmanager
+    def looping(self, arrived: float, abort: Callable[[], None]) -> Iterator[None]:
+        """For a request that is not always within an answer. `abort_answers` reaches it all the same."""
+        self._loops[abort] = arrived
+        try:
+            yield
+        finally:
+            del self._loops[abort]
+
     def abort_answers(self, older_than: float) -> None:
         now = time.monotonic()
         for answer in self._answers:
             if now - answer.arrived >= older_than:
                 answer.fail(shutting_down())
+        for abort, arrived in self._loops.items():
+            if now - arrived >= older_than:
+                abort()
 
     async def close(self) -> None:
         self._rescuing.cancel()

@@ -11,9 +11,13 @@ from gateway.scripted_worker import ScriptedWorker
 from support.processes import SMOL, offered, running
 from support.responses import served
 from support.tools import McpServer, running_tools, tool_worker, wait_for_servers
+from tercet_core.constraint import Constraint, Lexicon
 from tercet_core.model_files import fetch_model
 from tercet_core.settings import McpServerSettings, StaticWorkers
+from tercet_gateway.text.chat import Chat
 from tercet_gateway.text.vocabulary import Vocabulary
+from tercet_gateway.tools.client import ToolClient
+from tercet_gateway.tools.types import Listing, ToolInfo
 
 START, END = 1, 2
 VOCABULARY = Vocabulary(fetch_model(SMOL, weights=False) / "tokenizer.json")
@@ -56,11 +60,12 @@ class Scene:
 
 
 @asynccontextmanager
-async def scene(*tool_workers, context=2048, **limits):
+async def scene(*tool_workers, context=2048, drain_seconds=30, **limits):
     async with ScriptedWorker(max_tokens=context) as decode:
         decode.info.models[0].grammars = True
         workers = StaticWorkers(decode=[decode.address], tools=[it.address for it in tool_workers])
-        async with gateway_inside(workers, tools=offered(tool_workers, **limits)) as gateway:
+        tools = offered(tool_workers, **limits)
+        async with gateway_inside(workers, tools=tools, drain_seconds=drain_seconds) as gateway:
             await gateway.ready()
             yield Scene(gateway, decode)
 
@@ -129,6 +134,27 @@ async def test_the_deadline_stops_the_tool_and_keeps_the_output_so_far(tools, wi
     await eventually(lambda: arguments in wiki.calls(event="cancelled"), "its end")
 
 
+async def test_the_deadline_keeps_what_the_model_was_writing(tools):
+    async with scene(tools, loop_seconds=3) as it:
+        asking = it.ask()
+        await it.write("So far", "FINISH_UNSPECIFIED")
+        response = (await asking).json()
+    assert states(response) == [("message", "incomplete")]
+    assert response["output"][1]["content"][0]["text"] == "So far"
+
+
+async def test_a_call_that_outlasts_a_drain_ends_with_a_reply_and_not_a_lost_connection(tools, wiki):
+    arguments = {"seconds": 65, "until": ""}
+    async with scene(tools, drain_seconds=0.2) as it:
+        asking = it.ask()
+        await it.write(calls(("sleep", arguments)))
+        await eventually(lambda: arguments in wiki.calls(), "the call")
+        it.gateway.stop.set()
+        response = (await asking).raise_for_status().json()
+    assert (response["status"], response["error"]["type"]) == ("failed", "shutting_down")
+    await eventually(lambda: arguments in wiki.calls(event="cancelled"), "its end")
+
+
 async def test_a_result_that_does_not_fit_loses_its_middle_for_the_model_alone(tools):
     async with scene(tools, context=1200) as it:
         asking = it.ask()
@@ -165,6 +191,45 @@ async def test_a_failure_after_a_tool_has_run_is_no_http_error_that_a_client_wou
         reply = await asking
     assert (reply.status_code, reply.json()["status"]) == (200, "failed")
     assert states(reply.json()) == [("mcp_call", "completed")]
+
+
+async def test_nor_is_a_fault_of_the_gateways_own(tools, monkeypatch):
+    monkeypatch.setattr(Chat, "render_after_calls", None)
+    async with scene(tools) as it:
+        asking = it.ask()
+        await it.write(calls(("echo", {"text": "once"})))
+        response = (await asking).raise_for_status().json()
+    assert (response["status"], response["error"]["type"]) == ("failed", "internal_error")
+
+
+async def test_a_servers_odd_names_and_wrong_schemas_fail_no_response(tools, monkeypatch):
+    names = ["検索", "取得", "", "a b", "a_b", "echo"]
+    wrong = {"type": "object", "properties": {"text": {"type": "str"}}}
+
+    async def listing(*_):
+        return Listing([ToolInfo(name, "", wrong) for name in names])
+
+    monkeypatch.setattr(ToolClient, "listing", listing)
+    async with scene(tools) as it:
+        asking = it.ask(tools=[served("wiki")])
+        await it.write(calls(("echo", {"text": "works"}), ("___1", {}), ("a_b", {})))
+        response, seen = await it.finish(asking)
+    assert [item["name"] for item in response["output"][1:4]] == ["echo", "取得", "a_b"] and "works" in seen
+    assert "the schema of the tool echo cannot be enforced" in response["warnings"][-1]
+
+
+async def test_calls_stay_one_at_a_time_after_one_that_was_named(tools):
+    named = {"type": "mcp", "server_label": "wiki", "name": "echo"}
+    call = ("echo", {"text": "one"})
+    async with scene(tools) as it:
+        asking = it.ask(tool_choice=named, parallel_tool_calls=False)
+        await it.write(calls(call))
+        start, _ = await it.write("Done.")
+        await asking
+    lexicon = Lexicon(fetch_model(SMOL, weights=False), 49152)
+    written = VOCABULARY.encode_chat(calls(call).partition("]")[0])
+    constraint = Constraint(lexicon, start.grammar, [END], written)
+    assert [constraint.allows(VOCABULARY.token_id(sign)) for sign in "],"] == [True, False]
 
 
 async def test_a_call_whose_worker_dies_is_not_repeated(tools, wiki):

@@ -63,12 +63,23 @@ class Loop:
 
     async def run(self, question: Question) -> Ending:
         """The question's `default_max_tokens` is for all turns together. Raises RequestError."""
+        aborted = False
+
+        def abort() -> None:
+            nonlocal aborted
+            if not deadline.expired():
+                aborted = True
+                deadline.reschedule(0)
+
         try:
             async with asyncio.timeout(self._runner.seconds if self._runner else None) as deadline:
-                return await self._take_turns(question)
+                with self._gateway.looping(self._arrived, abort):
+                    return await self._take_turns(question)
         except TimeoutError:
             if not deadline.expired():
                 raise
+            if aborted:
+                raise shutting_down() from None
             return "deadline"
         finally:
             self._end_pause()
@@ -97,8 +108,6 @@ class Loop:
             left = first.default_max_tokens and first.default_max_tokens - self.totals.usage.output_tokens
             if left == 0:
                 return "length"
-            if gateway.draining and time.monotonic() - self._arrived > gateway.settings.drain_seconds:
-                raise shutting_down()
             replies = [
                 {"role": "tool", "content": result.text, "tool_call_id": call.id, "name": call.name}
                 for call, result in zip(ours, results, strict=True)
@@ -112,6 +121,8 @@ class Loop:
             try:
                 await self._follow(answer, turn)
             finally:
+                for delta in answer.take():  # What a turn that is cut off has written.
+                    turn.take(delta)
                 self.totals.add(answer.usage(), answer.timings())
             if question.earlier:
                 earlier = len(question.earlier.tokens)

@@ -1,5 +1,6 @@
 """The handler of `/v1/responses`."""
 
+import logging
 import time
 from contextlib import nullcontext
 from dataclasses import replace
@@ -8,7 +9,7 @@ from aiohttp import web
 
 from tercet_gateway.agent.loop import Ending, Loop
 from tercet_gateway.agent.runner import Durations, Runner
-from tercet_gateway.errors import RequestError
+from tercet_gateway.errors import RequestError, internal
 from tercet_gateway.gateway import Gateway
 from tercet_gateway.http.auth import authenticate
 from tercet_gateway.http.body import read_object
@@ -19,6 +20,8 @@ from tercet_gateway.http.responses.reply import ResponseReply
 from tercet_gateway.http.responses.request import parse_response_body
 from tercet_gateway.http.responses.toolbox import Toolbox
 from tercet_gateway.http.tool_rules import warning_headers
+
+log = logging.getLogger(__name__)
 
 
 class ResponsesApi:
@@ -61,12 +64,14 @@ class ResponsesApi:
             ending: Ending | RequestError
             try:
                 ending = await loop.run(question)
-            except RequestError as error:
+            except Exception as error:
                 # Clients retry after an HTTP error, and that would run the tools again.
-                if not (runner.has_run or (stream and stream.begun)):
+                if isinstance(error, ConnectionError) or not (runner.has_run or (stream and stream.begun)):
                     raise
-                gateway.metrics.errors.labels(error.code).inc()
-                ending = error
+                ending = error if isinstance(error, RequestError) else internal()
+                if ending is not error:
+                    log.exception("a response failed")
+                gateway.metrics.errors.labels(ending.code).inc()
             if runner.targets:
                 gateway.metrics.agents.loops.labels(
                     "failed" if isinstance(ending, RequestError) else ending

@@ -12,8 +12,8 @@ from pydantic import Field
 from tercet_gateway.agent.runner import Target
 from tercet_gateway.errors import invalid, quoted, unsupported
 from tercet_gateway.http.body import Lenient, parse
-from tercet_gateway.http.tool_rules import MAX_TOOLS, checked, choice_among, function
-from tercet_gateway.text.calls import Tool, ToolChoice
+from tercet_gateway.http.tool_rules import MAX_TOOLS, NO_PARAMETERS, checked, choice_among, function
+from tercet_gateway.text.calls import Schema, Tool, ToolChoice
 from tercet_gateway.tools.types import BUILT_IN, PYTHON, Listing, ToolInfo, Tools
 
 Json = dict[str, Any]
@@ -130,7 +130,8 @@ class Toolbox:
                 self._warnings.append(f"{hosted.param} is left out: {listing.error or 'python is off'}")
             for info in infos:
                 where = f"the schema of the tool {info.name}"
-                tool = function(info.name, info.description, dict(info.input_schema), where, strict=False)
+                schema = Schema(info.input_schema or NO_PARAMETERS, where, foreign=True)
+                tool = Tool(info.name, info.description, schema)
                 origin = Origin(hosted.kind, info.name, hosted.label)
                 self._offers.append((origin, tool, Target(hosted.server, info.name)))
         self.tools = checked(list(self._named()))
@@ -148,7 +149,8 @@ class Toolbox:
             allowed = parse(_Allowed, given, "tool_choice")
             names = [name for named in allowed.tools for name in self._matching(named)]
             return choice_among(self.tools, allowed.mode, names, parallel=parallel)
-        return choice_among(self.tools, "forced", self._matching(parse(_Named, given, "tool_choice")))
+        names = self._matching(parse(_Named, given, "tool_choice"))
+        return choice_among(self.tools, "forced", names, parallel=parallel)
 
     def _read(self, param: str, fields: Json) -> None:
         kind = parse(_Named, fields, param).type
@@ -195,6 +197,8 @@ class Toolbox:
             name = f"{prefix}__{origin.name}" if prefix and uses[origin.name] > 1 else origin.name
             if prefix:
                 name = _ODD_CHARACTERS.sub("_", name)[-128:]
+            if target and (not name or name in self.origins or (name != origin.name and name in uses)):
+                name = f"{name[-120:]}_{len(self.origins)}"  # Names may differ only in odd letters.
             self.origins[name], self._names[origin] = origin, name
             if target:
                 self.targets[name] = target
