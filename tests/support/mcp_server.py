@@ -2,7 +2,8 @@
 
 It appends a line of JSON to RECORD when a call starts, finishes or is cancelled. These variables change it:
 TOKEN is the bearer token that it demands, PAGE the length of a page of tools, and LEGACY=1 makes it answer as
-servers do that know only the protocol with a handshake and sessions.
+servers do that know only the protocol with a handshake and sessions. Such a server refuses a session that it
+does not know with the status LOST, or else 404, and a call that holds "refuse me" with the same.
 """
 
 import asyncio
@@ -112,7 +113,19 @@ def guarded(app):
             return await Response(status_code=401)(scope, receive, send)
         if os.environ.get("LEGACY") and headers.get(b"mcp-method") == b"server/discover":
             return await Response(status_code=400)(scope, receive, send)
-        return await app(scope, receive, send)
+        if not (headers and os.environ.get("LEGACY")):
+            return await app(scope, receive, send)
+        lost, first = int(os.environ.get("LOST", 404)), [await receive()]
+        if b"refuse me" in first[0].get("body", b""):
+            return await Response(status_code=lost)(scope, receive, send)
+
+        async def again():
+            return first.pop() if first else await receive()
+
+        async def answer(message):
+            await send(message | {"status": lost} if message.get("status") == 404 else message)
+
+        return await app(scope, again, answer)
 
     return check
 

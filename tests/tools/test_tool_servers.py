@@ -22,7 +22,8 @@ from tercet_workers.tools.results import text_of
 
 @pytest.fixture(scope="module")
 def servers():
-    with McpServer("new", variables={"PAGE": "3"}) as new, McpServer("old", variables={"LEGACY": "1"}) as old:
+    legacy = {"LEGACY": "1", "LOST": "400"}
+    with McpServer("new", variables={"PAGE": "3"}) as new, McpServer("old", variables=legacy) as old:
         yield {server.name: server.wait_ready() for server in (new, old)}
 
 
@@ -68,6 +69,20 @@ async def test_a_call_outlives_the_session_that_a_restart_ended(servers, monkeyp
         await asyncio.to_thread(server.start().wait_ready)
         assert await ask(source, text="once") == "once"
         assert server.calls("echo").count({"text": "once"}) == 1
+
+
+async def test_a_call_that_is_refused_in_a_live_session_fails_without_waiting(servers):
+    async with connected(servers["old"].wait_ready().settings) as source:
+        assert "answered with an error" in await ask(source, text="refuse me")
+        assert await ask(source, text="next") == "next"
+
+
+async def test_a_secret_that_is_a_common_word_does_not_rename_a_tool(servers):
+    headers = {"X-Stage": Value(variable="STAGE")}
+    settings = servers["new"].wait_ready().settings.model_copy(update={"headers": headers})
+    async with connected(settings, STAGE="environment variables") as source:
+        (tool,) = (it for it in source.offer.tools if it.name == "environment")
+        assert tool.description.startswith("Return the server's [secret] and")
 
 
 async def test_a_server_that_hangs_is_found_out_with_no_call(servers, monkeypatch):
@@ -150,6 +165,22 @@ async def test_a_server_that_cannot_start_says_why(settings, reason):
     settings = McpServerSettings(name="it", url=url, **settings)
     async with connected(settings, "down", SHORT="k3y", LINES="one\r\nX-Other: two") as source:
         await eventually(lambda: reason in source.offer.reason, f"{reason} in {source.offer}")
+
+
+EARLY = """
+import json, sys
+hello = {"protocolVersion": "2024-11-05", "capabilities": {}, "serverInfo": {"name": "", "version": ""}}
+results = {"initialize": hello, "tools/list": {"tools": []}}
+for request in map(json.loads, sys.stdin):
+    if "id" in request:
+        answer = {"jsonrpc": "2.0", "id": request["id"], "result": results[request["method"]]}
+        print(json.dumps(answer), flush=True)
+"""
+
+
+async def test_a_command_that_dies_of_an_unknown_request_is_given_the_handshake_first():
+    async with connected(McpServerSettings(name="it", command=(sys.executable, "-c", EARLY))) as source:
+        assert source.offer == ("up", "", [])
 
 
 async def test_a_redirect_takes_no_credentials_to_another_server():

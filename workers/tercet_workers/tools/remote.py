@@ -46,8 +46,9 @@ class Remote(Source):
         self._client: Client | None = None
         self._running = 0
         self._failures = 0
+        self._ask_version = True
         self._check_now = asyncio.Event()
-        self._replaced = asyncio.Event()
+        self._checked = asyncio.Event()
         self._clues = Clues(self._check_now.set)
 
     def refusal(self, tool: str, arguments: Mapping[str, Any]) -> str | None:
@@ -81,20 +82,23 @@ class Remote(Source):
             self._failures += 1
 
     async def _call(self, tool: str, arguments: dict[str, Any]) -> CallToolResult:
-        stale: list[Client] = []
+        repeated = False
         while True:
-            while self.offer.state != "down" and (self._client is None or self._client in stale):
-                await self._replaced.wait()
+            while self.offer.state == "starting":
+                await self._checked.wait()
             if (client := self._client) is None:
                 return failure(self._is_down())
             self._running += 1
             try:
                 return await client.call_tool(tool, arguments)
-            except SessionNotFoundError:  # The server has restarted, and refused the call unread.
-                if stale:
+            except SessionNotFoundError:
+                # If it refuses a list too, the server has restarted, and refused the call unread.
+                if self._client is client:
+                    self._check_now.set()
+                    await self._checked.wait()
+                if repeated or self._client is client:
                     raise
-                stale.append(client)
-                self._check_now.set()
+                repeated = True
             finally:
                 self._running -= 1
 
@@ -103,11 +107,12 @@ class Remote(Source):
         self._clues = Clues(self._check_now.set)
         seconds = ANSWER_SECONDS if self._settings.url else COMMAND_START_SECONDS
         closing = _CLOSING_SECONDS["url" if self._settings.url else "command"]
+        mode = "auto" if self._ask_version else "legacy"
         explained = False
         try:
             async with (
                 asyncio.timeout(seconds) as limit,
-                Client(self._transport(), cache=None, validate_tool_results=False) as client,
+                Client(self._transport(), mode=mode, cache=None, validate_tool_results=False) as client,
             ):
                 limit.reschedule(None)
                 try:
@@ -120,6 +125,8 @@ class Remote(Source):
         except Exception as error:
             if not explained:
                 self._lost(error)
+                # A command made with an early SDK dies of any request that comes before the handshake.
+                self._ask_version = bool(self._settings.url) or not self._ask_version
 
     def _transport(self) -> Any:
         settings, resolve = self._settings, self._credentials.resolve
@@ -163,7 +170,9 @@ class Remote(Source):
                 raise TercetError(f"its list of tools is over {MAX_LIST_BYTES >> 20} MiB")
             for tool in page.tools:
                 data = tool.model_dump(mode="json", by_alias=True, exclude_unset=True)
-                tools.setdefault(tool.name, Tool.model_validate(self._credentials.hide_within(data)))
+                # A Secret may hold a word like "postgres", and a tool cannot be called by another name.
+                data = self._credentials.hide_within(data) | {"name": tool.name}
+                tools.setdefault(tool.name, Tool.model_validate(data))
             if not (cursor := page.next_cursor):
                 return list(tools.values())
         raise TercetError(f"its list of tools has over {MAX_PAGES} pages")
@@ -179,9 +188,9 @@ class Remote(Source):
     def _set(self, client: Client | None, offer: Offer) -> None:
         if client is not self._client or offer != self.offer:
             self._client, self.offer = client, offer
-            self._replaced.set()
-            self._replaced = asyncio.Event()
             self.changed()
+        self._checked.set()
+        self._checked = asyncio.Event()
 
     def _is_down(self) -> str:
         return f"the server {self.name} is down: {self.offer.reason}"

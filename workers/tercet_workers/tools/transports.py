@@ -40,6 +40,9 @@ async def over_http(url: str, headers: Mapping[str, str], clues: Clues) -> Async
     async def observe(response: httpx2.Response) -> None:
         if response.request.method == "POST":
             clues.last = f"HTTP {response.status_code}" if response.is_error else ""
+            # Many servers refuse a session that they have lost with 400, and the SDK knows only 404.
+            if response.status_code == 400 and "mcp-session-id" in response.request.headers:
+                response.status_code = 404
         if not response.headers.get("content-type", "").lower().startswith("text/event-stream"):
             assert isinstance(response.stream, httpx2.AsyncByteStream)
             response.stream = _Bounded(response.stream)
