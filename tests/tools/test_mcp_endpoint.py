@@ -105,14 +105,16 @@ def redirect(monkeypatch):
     return to
 
 
+@pytest.mark.parametrize("sent", [b"", b"HTTP/1.1 200 OK\r\nContent-Length: 9999\r\n\r\n{"], ids=len)
 async def test_the_key_is_checked_and_goes_no_further_and_a_lost_request_is_not_repeated(
-    running, keys, redirect
+    running, keys, redirect, sent
 ):
     seen = []
 
     async def drop(request):
         seen.append(dict(request.headers))
-        request.transport.abort()
+        request.transport.write(sent)
+        request.transport.close()
         return web.Response()
 
     (app := web.Application()).router.add_post("/mcp", drop)

@@ -15,6 +15,7 @@ from tercet_core.settings import GatewaySettings, GatewayTools, StaticWorkers
 from tercet_gateway.gateway import Gateway
 from tercet_gateway.tools import client, link
 from tercet_gateway.tools.types import BUILT_IN, PYTHON
+from tercet_proto.v1 import tools_pb2 as pb
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +51,7 @@ async def two(processes, connect, tmp_path):
 
     async def add_second():
         tools.update({first.address, second.address})
-        await eventually(lambda: not tools.unconnected(), "both workers")
+        await eventually(lambda: len(tools._serving("web")) == 2, "both workers")
 
     def times_run():
         return [sum(str(go) in it.values() for it in web.calls(tool)) for tool in ("sleep", "echo")]
@@ -63,12 +64,25 @@ async def test_calls_go_to_the_worker_with_less_to_do(two, monkeypatch):
     slow, queued = await two.fill_first()
     await two.add_second()
     other_gateway = two.connect(two.first, two.second)
-    await eventually(lambda: not other_gateway.unconnected(), "both workers")
+    await eventually(lambda: len(other_gateway._serving("web")) == 2, "both workers")
     for tools in [two.tools, other_gateway] * 3:
         assert await tools.call("web", "echo", '{"text": "free"}', "a") == ("free", False)
     assert not queued.done()
     two.go.touch()
     assert not any(result.failed for result in await asyncio.gather(slow, queued))
+
+
+async def test_mcp_requests_avoid_an_idle_worker_that_lacks_a_server(two, monkeypatch):
+    monkeypatch.setattr(link, "_RECONSIDER_SECONDS", 600)
+    calls = await two.fill_first()
+    await two.add_second()
+    idle = await two.tools.choose(None)
+    assert idle.address == two.second.address
+    for state in (pb.SERVER_STATE_STARTING, pb.SERVER_STATE_DOWN):
+        idle.offers["web"] = link.Offer(state, "", ())
+        assert (await two.tools.choose(None)).address == two.first.address
+    two.go.touch()
+    await asyncio.gather(*calls)
 
 
 async def test_a_queued_call_moves_to_a_new_worker_and_an_unlisted_one_finishes(two):
@@ -95,10 +109,13 @@ async def test_a_draining_worker_finishes_what_runs_and_hands_back_the_rest(two,
 async def test_only_a_call_that_had_not_started_is_taken_from_a_lost_worker(two, monkeypatch, fault):
     monkeypatch.setattr(link, "_RECONSIDER_SECONDS", 600)
     slow, queued = await two.fill_first()
-    await two.add_second()
     two.first.signal(fault)
     try:
-        assert await slow == ("the tool worker was lost during the call, which may have run", True)
+        with monkeypatch.context() as hurry:
+            if fault == signal.SIGSTOP:
+                hurry.setattr(link, "SILENCE_SECONDS", 0.5)
+            assert await slow == ("the tool worker was lost during the call, which may have run", True)
+        two.tools.update({two.first.address, two.second.address})
         assert not (await queued).failed and two.times_run() == [1, 1]
     finally:
         two.go.touch()

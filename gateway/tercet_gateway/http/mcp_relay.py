@@ -17,7 +17,6 @@ from tercet_proto.transport import MAX_ARGUMENT_BYTES, SILENCE_SECONDS, TENANT_H
 
 _PASSED = ("accept", "content-type", "mcp-protocol-version", "mcp-method", "mcp-name")
 """No other header reaches a worker, and so no key does."""
-_RETURNED = ("content-type", "content-length")
 
 
 class McpRelay:
@@ -53,21 +52,17 @@ class McpRelay:
                 reason = str(error)
                 break
             try:
-                return await self._pass(request, link, headers, body)
+                return await self._pass(link, headers, body)
             except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
                 link.suspect = True
-            except (aiohttp.ClientError, TimeoutError) as error:
-                if request.transport is None or request.transport.is_closing():
-                    raise ConnectionResetError from error
+            except (aiohttp.ClientError, TimeoutError):
                 gateway.metrics.tool_failures.labels("lost").inc()
                 message = "the tool worker was lost during the request, and a call may have run"
                 raise RequestError(502, "worker_failed", message) from None
         gateway.metrics.tool_failures.labels("unavailable").inc()
         raise RequestError(503, "no_worker", reason)
 
-    async def _pass(
-        self, request: web.Request, link: ToolLink, headers: list[tuple[str, str]], body: bytes
-    ) -> web.StreamResponse:
+    async def _pass(self, link: ToolLink, headers: list[tuple[str, str]], body: bytes) -> web.Response:
         """If the client leaves, the connection to the worker closes, which stops the tool."""
         assert link.last is not None
         url = f"http://{link.address.rpartition(':')[0]}:{link.last.mcp_port}/mcp"
@@ -77,13 +72,9 @@ class McpRelay:
         ):
             if reply.status >= 500 and reply.content_type != "application/json":  # The worker is stopping.
                 reply.raise_for_status()
-            returned = {name: reply.headers[name] for name in _RETURNED if name in reply.headers}
-            response = web.StreamResponse(status=reply.status, headers=returned)
-            await response.prepare(request)
-            async for piece in reply.content.iter_any():
-                await response.write(piece)
-        await response.write_eof()
-        return response
+            # Whole, so that a worker that is lost halfway still gives the client an error.
+            returned = {name: reply.headers[name] for name in ["content-type"] if name in reply.headers}
+            return web.Response(status=reply.status, headers=returned, body=await reply.read())
 
 
 async def _read(request: web.Request) -> bytes:

@@ -71,7 +71,7 @@ class ToolClient:
         return _not_run(f"{ATTEMPTS} tool workers failed to start it")
 
     async def choose(self, server: str | None) -> ToolLink:
-        """The least loaded worker on which that server is up, or of all. Raises Unavailable."""
+        """The least loaded worker on which that server is up, or with None, the most. Raises Unavailable."""
         if server is not None and server not in self.servers:
             raise Unavailable(
                 f"this pool has no MCP server {quoted(server)}" if server else "python is not on"
@@ -85,6 +85,9 @@ class ToolClient:
         except TimeoutError:
             waited_for = f"the server {server}" if server and self._serving(None) else "a tool worker"
             raise Unavailable(f"{waited_for} was not ready within {WAIT_SECONDS:g} s") from None
+        if server is None:  # A worker that lacks a server is often the idlest.
+            most = max(len(link.servers_up) for link in links)
+            links = [link for link in links if len(link.servers_up) == most]
         return min(links, key=lambda link: (link.load(server), random.random()))
 
     def update(self, addresses: Set[str]) -> None:
@@ -109,7 +112,7 @@ class ToolClient:
         links = [link for link in self._links.values() if link.available]
         if server is None:
             return links
-        return [it for it in links if server in it.offers and it.offers[server].state == pb.SERVER_STATE_UP]
+        return [link for link in links if server in link.servers_up]
 
     def _down(self, server: str) -> str | None:
         """Only if every worker says so. One that does not know the server is about to be replaced."""

@@ -62,6 +62,10 @@ class ToolLink:
     def available(self) -> bool:
         return self.listed and self.last is not None and not self.last.draining and not self.suspect
 
+    @property
+    def servers_up(self) -> set[str]:
+        return {name for name, offer in self.offers.items() if offer.state == pb.SERVER_STATE_UP}
+
     def load(self, server: str | None) -> int:
         """Its calls on that server, or on all: this gateway's as of now, and the others' as last reported."""
         if server is None:
