@@ -117,7 +117,9 @@ def render(
 
 @app.command()
 def run(
-    role: Annotated[Role, typer.Argument(metavar="ROLE", help="gateway, prefill, decode, tools or operator.")],
+    role: Annotated[
+        Role, typer.Argument(metavar="ROLE", help="gateway, prefill, decode, tools or operator.")
+    ],
     settings: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Settings as JSON. Default: $TERCET_SETTINGS.")
     ] = None,

@@ -160,7 +160,7 @@ class GatewayTools(Settings):
     """The MCP servers by name, each with its URL if it has one."""
     max_calls: int = 64
     """For one response."""
-    loop_seconds: float = 600.0
+    loop_seconds: float = 540.0
 
 
 class StaticWorkers(Settings):

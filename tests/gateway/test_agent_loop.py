@@ -100,6 +100,13 @@ def test_no_client_chooses_where_or_how_a_tool_runs(pool, tool, param):
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, f"tools[0].{param}")
 
 
+@pytest.mark.parametrize("headers", [{"Origin": "https://page.example"}, {"Host": "rebound.example"}])
+def test_without_keys_no_web_page_runs_tools(pool, headers):
+    url, body = f"{pool.front.url}/v1/responses", {"model": "smol", "input": "Hi", "max_output_tokens": 1}
+    assert http.post(url, json=body | {"tools": [PYTHON]}, headers=headers).status_code == 403
+    assert http.post(url, json=body, headers=headers).status_code == 200
+
+
 def test_a_listed_url_may_have_any_label(pool):
     tool = PICTURE | {"server_label": "mine", "server_url": pool.wiki.url}
     response = whole(pool.front, input="Hi", tools=[tool], max_tool_calls=1, **KEEPS_CALLING)

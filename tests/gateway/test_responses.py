@@ -123,7 +123,7 @@ def test_a_hosted_tool_that_the_pool_lacks_is_left_out_with_a_warning(gateway):
         ({"background": True}, "background", ""),
         ({"input": []}, "input", ""),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0]", "nothing is stored"),
-        ({"input": "word " * 9000}, "messages", "maximum context length"),
+        ({"input": "word " * 9000}, "input", "maximum context length"),
         ({"tools": [{"type": "mcp", "server_label": "wiki"}]}, "tools[0].server_label", "this pool has none"),
         ({"tools": [WEATHER], "tool_choice": {"type": "function", "name": "x"}}, "tool_choice", "not among"),
         ({"tools": [WEATHER | {"parameters": {"type": "strin"}}]}, "tools[0].parameters", ""),

@@ -157,14 +157,14 @@ class ToolsSpec(RoleSpec):
     """How many calls a worker runs at once in its sandbox, and on each server. Others queue."""
     max_calls: int = Field(64, ge=1, le=10_000)
     """The most calls that the pool runs for one response."""
-    loop_timeout: Duration = "10m"
-    """How long a response that uses the pool's tools may take."""
+    loop_timeout: Duration = "9m"
+    """How long a response that uses the pool's tools may take. OpenAI's clients ask again after 10m."""
     accelerator: ObjectName = "cpu"
     """The AcceleratorClass whose nodes to run on. It must be a class of CPUs."""
     autoscale: Autoscale | None = None
     """Let the operator choose the number of pods, from the calls that run and queue."""
     runtime_class_name: ObjectName | None = None
-    """A RuntimeClass for the pods, such as gVisor's or Kata's. `tercet up` ignores it."""
+    """A RuntimeClass for the pods, such as Kata's. Under gVisor `python` is off. `tercet up` ignores it."""
 
     rules = (
         Rule(

@@ -10,7 +10,7 @@ from aiohttp.http import HttpProcessingError
 from tercet_gateway.errors import RequestError
 from tercet_gateway.gateway import Gateway
 from tercet_gateway.http.auth import authenticate
-from tercet_gateway.http.mcp_origin import refuse_web_pages
+from tercet_gateway.http.origin import refuse_web_pages
 from tercet_gateway.tools.client import ATTEMPTS, Unavailable
 from tercet_gateway.tools.link import ToolLink
 from tercet_proto.transport import MAX_ARGUMENT_BYTES, SILENCE_SECONDS, TENANT_HEADER

@@ -905,8 +905,8 @@ spec:
                     minimum: 1
                     type: integer
                   loopTimeout:
-                    default: 10m
-                    description: How long a response that uses the pool's tools may take.
+                    default: 9m
+                    description: How long a response that uses the pool's tools may take. OpenAI's clients ask again after 10m.
                     maxLength: 32
                     pattern: ^([1-9][0-9]{0,5}(\.[0-9]+)?|0\.0*[1-9][0-9]*)(ms|s|m|h)([0-9]{1,6}(ms|s|m|h))*$
                     type: string
@@ -943,7 +943,7 @@ spec:
                     - message: min must not be more than max
                       rule: self.min <= self.max
                   runtimeClassName:
-                    description: A RuntimeClass for the pods, such as gVisor's or Kata's. `tercet up` ignores it.
+                    description: A RuntimeClass for the pods, such as Kata's. Under gVisor `python` is off. `tercet up` ignores it.
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     type: string

@@ -15,6 +15,7 @@ from tercet_gateway.http.auth import authenticate
 from tercet_gateway.http.body import read_object
 from tercet_gateway.http.event_stream import EventStream
 from tercet_gateway.http.openai_replies import dumps
+from tercet_gateway.http.origin import refuse_web_pages
 from tercet_gateway.http.responses.history import History, tools_among
 from tercet_gateway.http.responses.reply import ResponseReply
 from tercet_gateway.http.responses.request import parse_response_body
@@ -41,6 +42,8 @@ class ResponsesApi:
         listed = ((f"tools[{index}]", tool) for index, tool in enumerate(body.tools))
         toolbox = Toolbox([*listed, *tools_among(body.input)], gateway.tools, warnings)
         await toolbox.open()
+        if toolbox.targets and gateway.keys is None:
+            refuse_web_pages(request, gateway.settings.host)
         messages = History(toolbox.name_of, warnings).read(body.instructions, body.input)
         choice = toolbox.choice(body.tool_choice, parallel=body.parallel_tool_calls)
         flex = body.is_flex(by_default=tenant in gateway.settings.flex_tenants)
@@ -65,6 +68,8 @@ class ResponsesApi:
             try:
                 ending = await loop.run(question)
             except Exception as error:
+                if isinstance(error, RequestError) and (error.param or "").startswith("messages"):
+                    error.param = "input"
                 # Clients retry after an HTTP error, and that would run the tools again.
                 if isinstance(error, ConnectionError) or not (runner.has_run or (stream and stream.begun)):
                     raise
@@ -73,9 +78,8 @@ class ResponsesApi:
                     log.exception("a response failed")
                 gateway.metrics.errors.labels(ending.code).inc()
             if runner.targets:
-                gateway.metrics.agents.loops.labels(
-                    "failed" if isinstance(ending, RequestError) else ending
-                ).inc()
+                label = "failed" if isinstance(ending, RequestError) else ending
+                gateway.metrics.agents.loops.labels(label).inc()
             response = reply.end(ending, loop.totals)
             if stream:
                 return await stream.finish()
