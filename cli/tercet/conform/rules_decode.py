@@ -54,6 +54,20 @@ async def stop_tokens(subject: Subject) -> None:
     require((run.tokens, run.ending) == ([7], "FINISH_STOP"), f"it sent {run.tokens} and {run.ending}")
 
 
+@RULES.add("describe", "events")
+async def grammars(subject: Subject) -> None:
+    """A grammar outweighs logit_bias, also when resuming, and then allows only a stop token."""
+    if not subject.model.grammars:
+        raise NotTestedError("its model does not have `grammars`, so it gets no requests with tools")
+    fields = {"max_tokens": 8, "stop_tokens": [7], "sampling": {"logit_bias": {7: 1000, 9: 500}}}
+    async with subject.session() as session:
+        for output in ([], [40]):
+            run = await session.generate(grammar="start: <[40]> <[41]>", output=output, **fields)
+            require(output + run.tokens == [40, 41, 7], f"after {output} it sent {run.tokens}")
+        run = await session.generate(grammar="start: missing", **fields)
+    require(run.ending == "CODE_INVALID", f"a wrong grammar ended with {run.ending}")
+
+
 @RULES.add("events")
 async def repeats(subject: Subject) -> None:
     """Events may hold several tokens, yet penalties, stops, max_tokens and logprobs apply to each."""
