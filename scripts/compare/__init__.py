@@ -27,9 +27,14 @@ ROWS = {
     "flex": "flex:measure",
     "routing": "routing:measure",
     "models": "models:measure",
+    "grammar": "grammar:measure",
+    "sandbox": "sandbox:measure",
+    "agents": "agents:measure",
     "chart": "curves:measure",
 }
 """Name: module and function, in the table's order. A module is imported only when its row runs."""
 
-ONCE = frozenset({"gateway", "restore", "overflow", "flex", "routing", "models", "chart"})
+ONCE = frozenset(
+    {"gateway", "restore", "overflow", "flex", "routing", "models", "grammar", "sandbox", "agents", "chart"}
+)
 """Rows that run with the first model only."""
