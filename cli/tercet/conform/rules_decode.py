@@ -64,7 +64,8 @@ async def grammars(subject: Subject) -> None:
         for output in ([], [40]):
             run = await session.generate(grammar="start: <[40]> <[41]>", output=output, **fields)
             require(output + run.tokens == [40, 41, 7], f"after {output} it sent {run.tokens}")
-        run = await session.generate(grammar="start: missing", **fields)
+        run = await session.start(grammar="start: missing", **fields)
+        await session.until(lambda: run.ending)
     require(run.ending == "CODE_INVALID", f"a wrong grammar ended with {run.ending}")
 
 
