@@ -1,5 +1,6 @@
 """Roles as real processes on loopback, started the way pods start them."""
 
+import itertools
 import os
 import signal
 import socket
@@ -7,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
 import grpc
@@ -27,16 +28,15 @@ from tercet_core.settings import (
 from tercet_proto.transport import CHANNEL_OPTIONS
 
 SMOL = ModelSettings(name="smol", source="HuggingFaceTB/SmolLM2-135M-Instruct")
-_ports_given = set()
+# Below the ports that the system hands out, one of which a connection could take before a role listens on it.
+_FIRST_PORT = 12_000 + 2500 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 8)
+_ports = itertools.cycle(_FIRST_PORT + (os.getpid() * 97 + step) % 2500 for step in range(2500))
 
 
 def free_port():
     while True:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
-        if port not in _ports_given:
-            _ports_given.add(port)
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port := next(_ports)))
             return port
 
 
