@@ -5,7 +5,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --quiet
 BUILD_INPUTS := pyproject.toml setup.py $(shell find workers -name '*.[ch]')
 
-.PHONY: up test test-sanitizers test-vllm bench lint generate e2e kind-up kind-down
+.PHONY: up test test-sanitizers test-vllm chaos soak bench lint generate e2e kind-up kind-down
 
 # Serve the demo pool, or another: make up ARGS="pool.yaml --port 8080"
 up: .venv/.tercet
@@ -21,6 +21,13 @@ test-sanitizers: .venv/.dev
 # Against two real vLLM servers: make test-vllm VLLM=/path/to/vllm
 test-vllm: .venv/.dev
 	tests_vllm/run.sh $(BIN)/python "$(or $(VLLM),vllm)" $(ARGS)
+
+# 2,000 requests to the real model while workers fail: make chaos SEED=1
+chaos: .venv/.dev
+	CHAOS_REQUESTS=$(or $(REQUESTS),2000) CHAOS_SEED=$(SEED) $(BIN)/pytest tests/chaos -k reference_text -s
+
+soak: .venv/.dev
+	SOAK_MINUTES=$(or $(MINUTES),30) CHAOS_SEED=$(SEED) $(BIN)/pytest tests/chaos -k soak -s
 
 # Tercet beside its peers: make bench LLAMA=llama.cpp/build/bin GGUF=models VLLM=/path/to/vllm ARGS="--only decode"
 bench: .venv/.dev

@@ -23,7 +23,9 @@ def test_the_same_values_always_give_the_same_objects_of_built_in_kinds():
     assert [path.name for path in files if re.search(unrepeatable, path.read_text())] == []
     assert template() == template("--is-upgrade")
     groups = {obj["apiVersion"].rpartition("/")[0] for obj in yaml.safe_load_all(template()) if obj}
-    assert groups == {"", "apps", "rbac.authorization.k8s.io", "apiextensions.k8s.io"}
+    assert groups == {"", "apps"} | {
+        f"{group}.k8s.io" for group in ("rbac.authorization", "apiextensions", "admissionregistration")
+    }
 
 
 @pytest.mark.parametrize("value", ["image.tags=1", "logLevel=loud", "watchNamespaces=team"])

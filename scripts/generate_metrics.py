@@ -13,7 +13,8 @@ INTRODUCTION = """<!-- Generated from tercet_core.metrics by `make generate`. Do
 # Metrics
 
 Every process serves `/metrics` on a port of its own: 9090 in a pod, and locally the one that `tercet up`
-prints. Label values come from the manifest or from fixed sets, so a client cannot create series. The
+prints. Label values come from the manifest or from fixed sets, so a client cannot create series. Only
+`tenant` can come from a header, and past 1,024 tenants it is `(others)`. The
 `gen_ai_server_*` names are OpenTelemetry's, with added buckets: those for time per token go down to 0.5 ms.
 On Linux, each process also has the usual `process_*` metrics.
 

@@ -3,9 +3,14 @@
 import asyncio
 import random
 from contextlib import asynccontextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from tests_vllm.servers import KEY
 
 from gateway.harness import gateway_inside
-from tercet_core.settings import StaticWorkers
+from support.members import mount
+from tercet_core.settings import StaticWorkers, Trust
 
 FREED_SECONDS = 15
 """Half of vLLM's lease, so that blocks which only expire do not pass for freed."""
@@ -19,10 +24,13 @@ def new_prompt(length=80):
 @asynccontextmanager
 async def gateway_before(prefill, decode, **settings):
     workers = StaticWorkers(prefill=[s.address for s in prefill], decode=[s.address for s in decode])
-    async with gateway_inside(workers, engine="vllm", **settings) as gateway:
-        gateway.http.timeout = 120
-        await gateway.ready()
-        yield gateway
+    with TemporaryDirectory() as folder:
+        # As in the middle of a rotation.
+        trust = Trust(secrets_dir=mount(Path(folder), current="a-newer-secret-of-the-pool", previous=KEY))
+        async with gateway_inside(workers, engine="vllm", trust=trust, **settings) as gateway:
+            gateway.http.timeout = 120
+            await gateway.ready()
+            yield gateway
 
 
 async def ask(gateway, prompt, **fields):

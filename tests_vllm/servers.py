@@ -11,6 +11,7 @@ from unittest import mock
 
 import aiohttp
 import httpx
+import psutil
 from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -20,10 +21,11 @@ from tercet_core.model_files import fetch_model
 from tercet_core.resources import InferencePool, builtin_accelerators
 from tercet_core.shape import read_shape
 from tercet_core.sizing import ModelSize
-from tercet_core.vllm_command import loopback_environment, vllm_command
+from tercet_core.vllm_command import KEY_VARIABLE, loopback_environment, vllm_command
 
 CONTEXT = 1024
 BATCH = 2
+KEY = "the-secret-that-vllm-started-with"
 WORKER = {"threads": 1, "kvCache": {"hot": {"size": "128Mi"}}}
 WARM_WORKER = {"threads": 1, "kvCache": {"hot": {"size": "32Mi"}, "warm": {"size": "128Mi"}}}
 """Its hot tier holds 1,408 tokens. Tercet refuses it on a CPU, where only `plugins/` makes it run."""
@@ -56,6 +58,10 @@ class Vllm:
         with suppress(ProcessLookupError):
             os.killpg(self.popen.pid, number)
 
+    def engine_processes(self):
+        """All but the one that serves HTTP."""
+        return psutil.Process(self.popen.pid).children(recursive=True)
+
     def metric(self, *names, **labels):
         """The sum of the samples with those names and labels."""
         page = http.get(f"http://{self.address}/metrics").text.splitlines()
@@ -69,7 +75,8 @@ class Vllm:
 
     def complete(self, prompt, **fields):
         body = {"model": SMOL.name, "prompt": prompt, **fields}
-        return http.post(f"http://{self.address}/v1/completions", json=body).raise_for_status().json()
+        url, headers = f"http://{self.address}/v1/completions", {"Authorization": f"Bearer {KEY}"}
+        return http.post(url, json=body, headers=headers).raise_for_status().json()
 
 
 @contextmanager
@@ -88,7 +95,7 @@ def started(program, role, logs, *, warm=False):
             size=ModelSize.of(read_shape(folder)),
         )
     args = [arg.replace('"cpu_bytes_to_use"', _HOST_COPIES + '"cpu_bytes_to_use"') for arg in command.args]
-    env = os.environ | dict(command.env) | loopback_environment()
+    env = os.environ | dict(command.env) | loopback_environment() | {KEY_VARIABLE: KEY}
     env["TORCH_COMPILE_DISABLE"] = "1"  # Even when eager, the sampler would stall a request to compile C++.
     env["PYTHONPATH"] = str(Path(__file__).with_name("plugins"))
     with (logs / f"{role}.log").open("w") as log:
@@ -127,7 +134,8 @@ class Relay:
             self.bodies.append(body := await request.json())
             await self.open.wait()
             body = self.on_request(body)
-        async with self._client.request(request.method, self._url + request.path, json=body) as reply:
+        url, headers = self._url + request.path, {"Authorization": request.headers.get("Authorization", "")}
+        async with self._client.request(request.method, url, json=body, headers=headers) as reply:
             if reply.content_type == "application/json":
                 text = json.dumps(self.on_reply(request.path, await reply.json()))
                 return web.json_response(text=text, status=reply.status)

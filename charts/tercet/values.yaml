@@ -13,6 +13,10 @@ imagePullSecrets: []
 # Empty: all namespaces.
 watchNamespaces: []
 
+# Lets only those who may create Services set a pool's `gateway.service`.
+admissionPolicy:
+  enabled: true
+
 # debug, info, warning or error.
 logLevel: info
 

@@ -55,6 +55,15 @@ def up(
     port: Annotated[
         int, typer.Option("--port", metavar="PORT", min=0, max=65535, help="The API's port; 0 picks one.")
     ] = 8000,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="The API's address. Any but loopback needs --keys.")
+    ] = "127.0.0.1",
+    keys: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="PATH", help="A file with an API key a line, or a folder with one for each tenant."
+        ),
+    ] = None,
     discovery_port: Annotated[
         int | None,
         typer.Option(
@@ -80,9 +89,12 @@ def up(
 
     with HeadStart() as head_start:
         with importing():
+            from tercet.local.layout import Front
             from tercet.local.up import serve_locally
 
-        serve_locally(head_start, file, port, discovery_port, state_dir, cpu=cpu)
+        serve_locally(
+            head_start, file, Front(host, port, keys and keys.absolute()), discovery_port, state_dir, cpu=cpu
+        )
 
 
 @app.command()
@@ -149,6 +161,9 @@ def conform(
     rule: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Run only this rule. May be repeated.")
     ] = None,
+    secrets: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The worker's `trust.secrets_dir`, or a copy.")
+    ] = None,
     timeout: Annotated[int, typer.Option(metavar="SECONDS", min=1, help="The limit for each rule.")] = 300,
     drain: Annotated[
         bool, typer.Option("--drain", help="At the end, wait for you to stop the worker.")
@@ -159,7 +174,7 @@ def conform(
 
     from tercet.conform import suite
 
-    options = suite.Options(model, model_files, dial, listen, rule or (), timeout, drain)
+    options = suite.Options(model, model_files, dial, listen, rule or (), timeout, drain, secrets)
     if not asyncio.run(suite.conform(address, options, typer.echo)):
         raise typer.Exit(1)
 

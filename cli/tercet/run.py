@@ -10,6 +10,7 @@ from tercet.local.lifeline import attach_to_supervisor
 from tercet_core.errors import ManifestError
 from tercet_core.logs import configure_logging
 from tercet_core.settings import SETTINGS_VARIABLE, GatewaySettings, ToolSettings, WorkerSettings
+from tercet_core.tracing import configure_tracing
 
 
 def run_role(role: str, settings_file: Path | None, *, supervised: bool) -> None:
@@ -17,6 +18,7 @@ def run_role(role: str, settings_file: Path | None, *, supervised: bool) -> None
     if role == "operator":
         _run_operator(settings_file)
         return
+    configure_tracing(role)
     read = attach_to_supervisor if supervised else partial(_read_settings, settings_file)
     if role == "gateway":
         _run_gateway(read, settings_file)

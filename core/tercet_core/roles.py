@@ -18,6 +18,7 @@ from tercet_core.settings import (
     METRICS_PORT,
     GatewaySettings,
     ModelSettings,
+    QueueSettings,
     ServiceWorkers,
     StaticWorkers,
     WorkerRole,
@@ -115,7 +116,7 @@ def gateway_settings(
 ) -> GatewaySettings:
     """`keys_dir` is where the keys are if the pool asks for any; None waives them."""
     auth, autoscale = pool.spec.gateway.auth, pool.spec.decode.autoscale
-    prefill = pool.spec.prefill
+    prefill, queue, tenants = pool.spec.prefill, pool.spec.gateway.queue, pool.spec.gateway.tenants
     return GatewaySettings(
         pool=pool.metadata.name,
         models=_models(pool, templates=True),
@@ -127,7 +128,11 @@ def gateway_settings(
         workers=workers,
         keys_dir=keys_dir if auth.mode == "apiKey" else None,
         tenant_header=auth.tenant_header,
-        flex_tenants=tuple(it.name for it in pool.spec.gateway.tenants if it.service_tier == "flex"),
+        flex_tenants=tuple(it.name for it in tenants if it.service_tier == "flex"),
+        tenant_caps={it.name: it.max_concurrency for it in tenants if it.max_concurrency},
+        queue=QueueSettings(
+            requests=queue.requests, tokens=queue.tokens, wait_seconds=to_seconds(queue.max_wait)
+        ),
         ttft_slo_seconds=to_seconds(pool.spec.slo.ttft),
         tpot_slo_seconds=to_seconds(pool.spec.slo.tpot),
         expects_prefill=(prefill.autoscale.min if prefill.autoscale else prefill.replicas) != 0,

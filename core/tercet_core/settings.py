@@ -7,7 +7,7 @@ defaults are left out, so that an operator and an image of different versions un
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from tercet_core.errors import ManifestError
 
@@ -15,6 +15,7 @@ SETTINGS_VARIABLE = "TERCET_SETTINGS"
 HTTP_PORT = 8000
 GRPC_PORT = 9000
 MCP_PORT = 9001
+HEALTH_PORT = 9002
 METRICS_PORT = 9090
 LIVENESS_SERVICE = "tercet.v1.Liveness"
 """The gRPC health service name that fails when a worker's engine is stuck. The empty name is readiness."""
@@ -22,6 +23,8 @@ LINGER_SECONDS = 2.0
 """How long a stopping gateway keeps an idle connection, on which a request may be on its way."""
 FLUSH_SECONDS = 20.0
 """How long a stopping worker may take to write its pages to the cold tier."""
+HANDOVER_SECONDS = 10.0
+"""How long a stopping decode worker may wait for others to fetch the KV of the sequences that it gives up."""
 
 WorkerRole = Literal["prefill", "decode"]
 WORKER_ROLES: tuple[WorkerRole, ...] = ("prefill", "decode")
@@ -61,9 +64,25 @@ class ModelSettings(Settings):
     """Jinja source that replaces the model's own. Only gateways are given it."""
 
 
+class Trust(Settings):
+    """How a pool's processes know each other. With no secret, a worker listens only on loopback."""
+
+    secrets_dir: Path | None = None
+    """A file for each of the pool's secrets."""
+    secret: str | None = Field(None, repr=False)
+    """Instead of that, for settings that come through a pipe."""
+    tls_dir: Path | None = None
+    """`ca.crt`, `tls.crt` and `tls.key`, for mutual TLS."""
+    tls_name: str = ""
+    """The DNS name that the certificate is for."""
+    health_port: int = HEALTH_PORT
+    """With TLS, where the health service is served without it. A kubelet's probes cannot use TLS."""
+
+
 class ServerSettings(Settings):
     pool: str
     models: tuple[ModelSettings, ...]
+    trust: Trust = Trust()
     host: str = "127.0.0.1"
     metrics_port: int = METRICS_PORT
     drain_seconds: float = 20.0
@@ -97,7 +116,8 @@ class WorkerSettings(ServerSettings):
 
     @property
     def stop_seconds(self) -> float:
-        return self.drain_seconds + (FLUSH_SECONDS if self.cold_bytes else 0)
+        handover = HANDOVER_SECONDS if self.role == "decode" else 0
+        return self.drain_seconds + handover + (FLUSH_SECONDS if self.cold_bytes else 0)
 
 
 class SandboxSettings(Settings):
@@ -133,6 +153,7 @@ class ToolSettings(Settings):
     """A tool worker's. It is ready when its gRPC health service says so under the empty name."""
 
     pool: str
+    trust: Trust = Trust()
     host: str = "127.0.0.1"
     port: int = GRPC_PORT
     mcp_port: int = MCP_PORT
@@ -180,16 +201,29 @@ class ServiceWorkers(Settings):
     tools_service: str | None = None
 
 
+class QueueSettings(Settings):
+    """Bounds on the requests that wait for their first token."""
+
+    requests: int = 4096
+    tokens: int = 4_000_000
+    wait_seconds: float = 60.0
+
+
 class GatewaySettings(ServerSettings):
     port: int = HTTP_PORT
+    metrics_host: str | None = None
+    """None: `host`."""
     engine: Engine = "tercet"
     workers: StaticWorkers | ServiceWorkers
     keys_dir: Path | None = None
-    """A file per tenant, named after it, with one API key a line. None: no key is needed."""
+    """A file per tenant, named after it, with one API key a line; or one such file. None: no keys."""
     tenant_header: str | None = None
     """A header that names the tenant, set by a trusted proxy."""
     flex_tenants: tuple[str, ...] = ()
     """Their requests are flex unless they say otherwise."""
+    tenant_caps: dict[str, int] = {}
+    """The most requests that a tenant may have open here."""
+    queue: QueueSettings = QueueSettings()
     ttft_slo_seconds: float | None = None
     tpot_slo_seconds: float | None = None
     expects_prefill: bool = False

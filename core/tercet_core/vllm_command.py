@@ -20,6 +20,7 @@ from tercet_core.vllm_pair import pairing
 from tercet_core.vllm_role import VllmRole, vllm_role
 from tercet_core.vllm_warm import check_warm, warm_bytes, warm_tokens, with_offloading
 
+KEY_VARIABLE = "VLLM_API_KEY"
 PROGRAM = "vllm"
 SIDE_CHANNEL_PORT = 5600
 ADDRESS_VARIABLES = ("VLLM_HOST_IP", "VLLM_NIXL_SIDE_CHANNEL_HOST")

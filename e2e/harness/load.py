@@ -22,7 +22,7 @@ def ask(http, stream):
     return "".join(choice["text"] for it in events for choice in json.loads(it)["choices"])
 
 def client(stream):
-    with httpx.Client(headers=headers, timeout=120, verify=False) as http:
+    with httpx.Client(headers=headers, timeout=httpx.Timeout(120, connect=10), verify=False) as http:
         while not os.path.exists("/tmp/stop"):
             try:
                 line = "answer " + hashlib.sha256(ask(http, stream).encode()).hexdigest()[:12]
@@ -41,9 +41,12 @@ class Load:
     kubectl: Kubectl
     pod: str
 
+    def lines(self):
+        return self.kubectl("logs", self.pod).splitlines()
+
     def answers(self):
         """A digest of each answer's text so far. It fails if any request has."""
-        lines = self.kubectl("logs", self.pod).splitlines()
+        lines = self.lines()
         assert [line for line in lines if not line.startswith("answer ")] == []
         return lines
 
@@ -52,15 +55,16 @@ class Load:
 
 
 @contextmanager
-def under_load(pool, image, request):
+def under_load(pool, image, request, *, host=None, may_fail=False):
     """Sends one completion request over and over. Leaving the block checks that none failed."""
+    url = f"http://{host or pool.name}:8000/v1/completions"
     load = Load(pool.kubectl, f"clients-{secrets.token_hex(2)}")
     key = {"secretKeyRef": {"name": f"{pool.name}-api-keys", "key": "default"}}
     container = {
         "name": "clients",
         "image": image,
         "imagePullPolicy": "IfNotPresent",
-        "command": ["python", "-c", _CLIENTS, f"http://{pool.name}:8000/v1/completions", json.dumps(request)],
+        "command": ["python", "-c", _CLIENTS, url, json.dumps(request)],
         "env": [{"name": "KEY", "valueFrom": key}],
     }
     life = {"restartPolicy": "Never", "activeDeadlineSeconds": 600, "terminationGracePeriodSeconds": 1}
@@ -68,6 +72,8 @@ def under_load(pool, image, request):
     try:
         eventually(lambda: load.phase() == "Running" and load.answers())
         yield load
+        if may_fail:
+            return
         # In the background, or the pod could end before the command has.
         pool.kubectl("exec", load.pod, "--", "sh", "-c", "(sleep 1; touch /tmp/stop) >/dev/null 2>&1 &")
         eventually(lambda: load.phase() == "Succeeded", 150)

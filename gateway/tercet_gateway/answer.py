@@ -65,6 +65,8 @@ class Answer:
         """Set whenever there is something new to send."""
         self.shortcut: Callable[[int, str], bool] | None = None
         """Is offered a choice's text when nothing waits to go before it, and says whether it has sent it."""
+        self.served: Callable[[], None] = lambda: None
+        """Is called when every choice has had a token."""
         self.arrived = arrived
         self.choices = [
             Choice(self, index * n + number, replace(request, choice=number), new_output(), dispatcher)
@@ -74,7 +76,7 @@ class Answer:
         self._leaders = self.choices[::n]
         for leader in self._leaders:
             leader.followers = self.choices[leader.index + 1 : leader.index + n]
-        self._unfinished = len(self.choices)
+        self._unfinished = self._unbegun = len(self.choices)
         self._deltas: dict[int, Delta] = {}
         self._news = asyncio.Event()
         self._ended = asyncio.Event()
@@ -106,6 +108,7 @@ class Answer:
         """Replace a queued choice that the client has seen nothing of. `requests` has one for each prompt."""
         prompt, number = divmod(choice.index, len(self.choices) // len(requests))
         self._deltas.pop(choice.index, None)
+        self._unbegun += bool(choice.first_at)
         choice.output, choice.first_at, choice.last_at = output, 0.0, 0.0
         choice.generation.resubmit(replace(requests[prompt], choice=number), afresh=True)
 
@@ -148,6 +151,11 @@ class Answer:
             transferred_tokens=sum(g.report.transferred_tokens for g in generations if g.report),
             migrations=sum(choice.generation.migrations for choice in self.choices),
         )
+
+    def began(self) -> None:
+        self._unbegun -= 1
+        if not self._unbegun:
+            self.served()
 
     def add(self, choice: "Choice", text: str, scored: Sequence[ScoredToken], finish: Finish | None) -> None:
         self.active = True
@@ -220,6 +228,7 @@ class Choice:
         if not self.first_at:
             self.first_at = self.last_at = now
             self._counts.begin(output.tokens)
+            self._answer.began()
             followers, self.followers = self.followers, ()
             for follower in followers:
                 follower.generation.start(prefer=self.generation.worker)

@@ -16,7 +16,7 @@ from tercet_gateway.request import Request
 from tercet_gateway.routing.booking import Booking
 from tercet_gateway.routing.fairness import FairQueue
 from tercet_gateway.routing.pages import PromptKeys
-from tercet_gateway.routing.route import Obstacle, Route, keys_on, prefill_demand, route
+from tercet_gateway.routing.route import Obstacle, Past, Route, compatible, keys_on, prefill_demand, route
 from tercet_gateway.routing.state import WorkerState
 from tercet_gateway.workers.fleet import Fleet
 from tercet_gateway.workers.link import Link
@@ -29,6 +29,10 @@ class Waiter(Protocol):
     request: Request
     prefer: WorkerState | None
     avoid: WorkerState | None
+    lender: WorkerState | None
+
+    @property
+    def suspect(self) -> bool: ...
 
     @property
     def output(self) -> Sequence[int]: ...
@@ -101,8 +105,18 @@ class Dispatcher:
                 self.read_tokens += booking.route.tokens
             self._schedule()
 
-    def release(self, booking: Booking) -> None:
+    def began(self, booking: Booking) -> None:
+        """It has had a token."""
         self.prompt_read(booking)
+        if booking.on_trial:
+            booking.on_trial = booking.route.decode.has_suspect = False
+            self.workers_changed()
+
+    def can_serve(self, request: Request) -> bool:
+        return any(compatible(worker, request) for worker in self._fleet.available)
+
+    def release(self, booking: Booking) -> None:
+        self.began(booking)
         booking.end()
         self._schedule()
 
@@ -141,11 +155,13 @@ class Dispatcher:
 
     def _try(self, waiter: Waiter, place: _Place) -> None:
         request, workers = waiter.request, self._fleet.available
-        match route(request, place.keys, workers, prefer=waiter.prefer, avoid=waiter.avoid):
+        past = Past(waiter.avoid, waiter.lender, waiter.suspect)
+        match route(request, place.keys, workers, prefer=waiter.prefer, past=past):
             case Route() as found:
                 self.withdraw(waiter, served=True)
                 self._count_route(found, request, place.keys)
-                waiter.placed(Booking(found, request, place.keys, workers), self._fleet.link(found.decode))
+                booking = Booking(found, request, place.keys, workers, on_trial=past.suspect)
+                waiter.placed(booking, self._fleet.link(found.decode))
             case Obstacle.TOO_LONG:
                 self._refuse(waiter, too_long("the prompt and the output are more than any worker can hold"))
             case Obstacle.NO_GRAMMARS:

@@ -4,6 +4,8 @@
 class RequestError(Exception):
     """`code` comes from a fixed set, since it labels a metric. `param` names the field at fault."""
 
+    retry_seconds = 1
+
     def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.status = status
@@ -21,6 +23,12 @@ def unsupported(message: str, param: str) -> RequestError:
 
 def too_long(message: str, param: str | None = None) -> RequestError:
     return RequestError(400, "context_length_exceeded", message, param)
+
+
+def too_many(code: str, message: str, retry_seconds: int) -> RequestError:
+    error = RequestError(429, code, f"{message}; try again in {retry_seconds} s")
+    error.retry_seconds = retry_seconds
+    return error
 
 
 def shutting_down() -> RequestError:

@@ -5,21 +5,26 @@ import sys
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from contextvars import Context
+from dataclasses import replace
 from functools import partial
 
+from tercet_core.membership import Membership
 from tercet_core.metrics.gateway import GatewayMetrics
 from tercet_core.settings import WORKER_ROLES, Engine, GatewaySettings, ServiceWorkers, StaticWorkers
+from tercet_gateway.admission import Admission, Size
 from tercet_gateway.answer import Answer
 from tercet_gateway.catalog import Catalog
 from tercet_gateway.dispatch import Dispatcher
 from tercet_gateway.errors import RequestError, shutting_down
 from tercet_gateway.generation import Generation
-from tercet_gateway.keys import Keys
+from tercet_gateway.keys import DEFAULT_TENANT, Keys
 from tercet_gateway.load import LoadMeter
 from tercet_gateway.question import Question
 from tercet_gateway.reading import read
 from tercet_gateway.rescue import Reader, rescue_while_any
 from tercet_gateway.tools.client import ToolClient
+from tercet_gateway.visit import Visit
 from tercet_gateway.workers.discovery import ApiServer, follow_services
 from tercet_gateway.workers.fleet import Endpoint, Fleet
 
@@ -31,8 +36,12 @@ class Gateway:
         self.started = int(time.time())
         self.draining = False
         self.catalog = Catalog(metrics.reload_failures.labels("text").inc)
-        self.tools = ToolClient(metrics)
-        self._fleet = Fleet(self._workers_changed, metrics)
+        self.membership = Membership(settings.trust)
+        self.admission = Admission()
+        metrics.backlog.labels("requests").set_function(lambda: self.admission.waiting.requests)
+        metrics.backlog.labels("tokens").set_function(lambda: self.admission.waiting.tokens)
+        self.tools = ToolClient(metrics, self.membership)
+        self._fleet = Fleet(self._workers_changed, metrics, self.membership)
         self._dispatcher = Dispatcher(self._fleet, metrics)
         self._meter = LoadMeter(settings.pool, self._fleet, self._dispatcher, metrics)
         metrics.known_pages.set_function(lambda: sum(len(worker.pages) for worker in self._fleet.available))
@@ -48,6 +57,7 @@ class Gateway:
         if settings.workers != self._workers or settings.engine != self.settings.engine:
             self._discover(settings.workers, settings.engine)
         self.settings, self.keys = settings, keys
+        self.admission.bounds, self.admission.caps = settings.queue, settings.tenant_caps
         self.tools.settings = settings.tools
         self._fleet.expects_prefill = settings.expects_prefill
         self._dispatcher.wakes = settings.wakes
@@ -55,6 +65,8 @@ class Gateway:
         self.metrics.aim_for(ttft=settings.ttft_slo_seconds, tpot=settings.tpot_slo_seconds)
         for model in settings.models:
             self.metrics.declare(model.name)
+            for tenant in keys.tenants if keys else [DEFAULT_TENANT]:
+                self.metrics.tenants.declare(tenant, model.name)
 
     def unready(self) -> str | None:
         """Why this gateway should get no requests, if so."""
@@ -71,13 +83,16 @@ class Gateway:
         return None
 
     @asynccontextmanager
-    async def answering(self, question: Question, tenant: str, arrived: float) -> AsyncIterator[Answer]:
+    async def answering(self, question: Question, visit: Visit) -> AsyncIterator[Answer]:
         """However the block is left, nothing of the answer stays in the queue or on a worker."""
         self.catalog.require(question.model)
-        outcome = "internal_error"
+        visit.fields.update(model=question.model, service_tier="flex" if question.flex else "default")
+        outcome, arrived = "internal_error", time.monotonic() if question.earlier else visit.arrived
         try:
-            answer = await self._prepare(question, tenant, arrived)
-            self._answers[answer] = partial(read, question, tenant, self.settings.tpot_slo_seconds)
+            question = replace(question, trace=visit.trace)
+            reader = partial(read, question, visit.tenant, self.settings.tpot_slo_seconds)
+            answer = await self._prepare(question, reader, visit, arrived)
+            self._answers[answer] = reader
             if self._rescuing.done():
                 self._rescuing = self._start_rescuing()
             try:
@@ -85,8 +100,9 @@ class Gateway:
                 yield answer
             finally:
                 del self._answers[answer]
+                visit.add(**answer.usage()._asdict(), migrations=answer.timings().migrations)
                 answer.close()
-            outcome = answer.error.code if answer.error else ""
+            outcome = visit.error = answer.error.code if answer.error else ""
             if outcome:  # It went out in a stream, where the handler of HTTP errors does not see it.
                 self.metrics.errors.labels(outcome).inc()
         except RequestError as error:
@@ -143,14 +159,20 @@ class Gateway:
         await self._fleet.close()
         await self.tools.close()
 
-    async def _prepare(self, question: Question, tenant: str, arrived: float) -> Answer:
-        model = await self.catalog.find(question.model)
-        reading = await read(question, tenant, self.settings.tpot_slo_seconds, model)
-        metrics = self.metrics.request(model.name, question.operation, flex=question.flex)
-        return Answer(reading, question.n, self._dispatcher, metrics, arrived)
+    async def _prepare(self, question: Question, reader: Reader, visit: Visit, arrived: float) -> Answer:
+        flex, choices = question.flex, question.n * (len(question.prompts) or 1)
+        visit.asks(Size(choices), flex=flex)  # Before the work of tokenising it.
+        reading = await reader(await self.catalog.find(question.model))
+        visit.asks(Size(choices, sum(len(request.prompt) for request in reading.requests)), flex=flex)
+        visit.queued(flex=flex)
+        metrics = self.metrics.request(question.model, question.operation, flex=flex)
+        answer = Answer(reading, question.n, self._dispatcher, metrics, arrived)
+        answer.served = visit.served
+        return answer
 
     def _start_rescuing(self) -> "asyncio.Task[None]":
-        return asyncio.create_task(rescue_while_any(self._answers, self.catalog, self._fleet))
+        rescuing = rescue_while_any(self._answers, self.catalog, self._fleet)
+        return asyncio.create_task(rescuing, context=Context())  # It is not one request's.
 
     def _discover(self, workers: StaticWorkers | ServiceWorkers, engine: Engine) -> None:
         previous, self._discovery = self._discovery, None
@@ -173,5 +195,6 @@ class Gateway:
         workers = self._fleet.available
         self.catalog.observe(workers)
         self._dispatcher.workers_changed()
+        self.admission.paced = any(worker.role == "decode" for worker in workers)
         for role in WORKER_ROLES:
             self.metrics.workers.labels(role).set(sum(worker.role == role for worker in workers))

@@ -43,12 +43,15 @@ class Generation:
         """The decode worker that has it, or had it last."""
         self.prefer: WorkerState | None = None
         self.avoid: WorkerState | None = None
+        self.lender: WorkerState | None = None
+        """A draining worker that gave it up, and stays until its pages have been fetched."""
+        self._release_lender: Callable[[], None] = lambda: None
         self._dispatcher = dispatcher
         self._consumer: Consumer | None = consumer
         """None once the sequence has ended."""
         self._booking: Booking | None = None
         self._cancel_on_worker: Callable[[], None] | None = None
-        self._queued_at = 0.0
+        self._queued_at = self._placed_at = self._first_at = 0.0
         self._waited = 0.0
         self._fruitless_tries = 0
         self._failures = 0
@@ -56,6 +59,11 @@ class Generation:
     @property
     def queued(self) -> bool:
         return bool(self._queued_at) and self._booking is None and self._consumer is not None
+
+    @property
+    def suspect(self) -> bool:
+        """It is on its last try. So are the sequences that shared its workers, if it is what kills them."""
+        return self._fruitless_tries >= MAX_FRUITLESS_TRIES - 1
 
     @property
     def queue_seconds(self) -> float:
@@ -80,10 +88,13 @@ class Generation:
         self._consumer = None
         self._dispatcher.withdraw(self)
         self._leave_workers()
+        self._let_lender_go()
 
     def placed(self, booking: Booking, link: Link) -> None:
+        self._placed_at = time.monotonic()
+        self.request.trace.span("queue", self._queued_at, choice=self.request.choice)
         if not self.output:
-            self._waited += time.monotonic() - self._queued_at
+            self._waited += self._placed_at - self._queued_at
         self.worker, self._booking = booking.route.decode, booking
         self._cancel_on_worker = link.start(self.request, self.output, booking.route, self)
 
@@ -99,9 +110,10 @@ class Generation:
             weights = self.worker.models[self.request.model].fingerprint
             self.request = replace(self.request, fingerprint=weights)
         self.output.extend(tokens)
-        self._fruitless_tries = 0
-        if (booking := self._booking) and booking.reading:
-            self._dispatcher.prompt_read(booking)
+        if not self._first_at and self._booking:
+            self._first_at, self._fruitless_tries = time.monotonic(), 0
+            self._dispatcher.began(self._booking)
+            self._let_lender_go()
         if self._consumer:
             self._consumer.advanced(tokens, logprobs, finish)
         if finish:
@@ -110,15 +122,19 @@ class Generation:
     def interrupted(self, reason: str) -> None:
         if not self._consumer:
             return
-        self._leave_workers()
-        if not (self.worker and self.worker.draining):
+        drains = bool(self.worker and self.worker.draining)
+        if drains and self._first_at and self._cancel_on_worker and self._dispatcher.can_serve(self.request):
+            self.lender, self._release_lender = self.worker, self._cancel_on_worker
+            self._cancel_on_worker = None
+        self._leave_workers("drained" if drains else "lost")
+        if not drains:
             self._fruitless_tries += 1
             self._failures += 1
         if self._fruitless_tries >= MAX_FRUITLESS_TRIES or self._failures > MAX_MIGRATIONS:
             message = f"{self.migrations + 1} tries on decode workers failed, the last because {reason}"
             self.failed(RequestError(502, "worker_failed", message))
             return
-        log.debug("resuming a sequence after %d tokens: %s", len(self.output), reason)
+        self.request.trace.log(log, "resuming", self._placed_at, after_tokens=len(self.output), reason=reason)
         self.migrations += 1
         self.avoid = self.worker
         self.start()
@@ -128,8 +144,19 @@ class Generation:
             self.cancel()
             consumer.failed(error)
 
-    def _leave_workers(self) -> None:
-        if self._booking and self._cancel_on_worker:
-            self._dispatcher.release(self._booking)
-            self._cancel_on_worker()
+    def _leave_workers(self, outcome: str = "ok") -> None:
+        if booking := self._booking:
+            self._dispatcher.release(booking)
+            if self._cancel_on_worker:
+                self._cancel_on_worker()
+            began, address = self._first_at or self._placed_at, booking.route.decode.address
+            self.request.trace.span(
+                "decode", began, worker=address, choice=self.request.choice, outcome=outcome
+            )
         self._booking = self._cancel_on_worker = None
+        self._first_at = 0.0
+
+    def _let_lender_go(self) -> None:
+        if self.lender:
+            self.lender = None
+            self._release_lender()

@@ -8,11 +8,17 @@ from pathlib import Path
 
 from tercet_core.errors import TercetError
 
+DEFAULT_TENANT = "default"
+
 
 @dataclass(frozen=True, slots=True)
 class Keys:
     digests: tuple[tuple[bytes, str], ...]
     """Each key's SHA-256, and its tenant."""
+
+    @property
+    def tenants(self) -> set[str]:
+        return {tenant for _, tenant in self.digests}
 
     def tenant(self, key: str) -> str | None:
         """Compares with every key, in a time that does not depend on how much of one matches."""
@@ -21,16 +27,22 @@ class Keys:
         return matches[0] if matches else None
 
 
-def read_keys(folder: Path) -> Keys:
+def read_keys(path: Path) -> Keys:
+    """A file alone has the default tenant's."""
     try:
-        # Kubernetes keeps its own entries under dotted names, and an editor's backup may hold a revoked key.
-        files = [
-            f for f in sorted(folder.iterdir()) if not f.name.startswith(".") and not f.name.endswith("~")
-        ]
-        contents = {file.name: file.read_bytes() for file in files if file.is_file()}
+        files = _files_by_tenant(path) if path.is_dir() else {DEFAULT_TENANT: path}
+        contents = {tenant: file.read_bytes() for tenant, file in files.items()}
     except OSError as error:
         raise TercetError(f"cannot read the API keys in {error.filename}: {error.strerror}") from None
     return Keys(tuple((_digest(key), tenant) for tenant, data in contents.items() for key in _lines(data)))
+
+
+def _files_by_tenant(folder: Path) -> dict[str, Path]:
+    """Kubernetes keeps its own entries under dotted names, and an editor's backup may hold a revoked key."""
+    files = (
+        it for it in sorted(folder.iterdir()) if not it.name.startswith(".") and not it.name.endswith("~")
+    )
+    return {file.name: file for file in files if file.is_file()}
 
 
 def _lines(data: bytes) -> list[str]:

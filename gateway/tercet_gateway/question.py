@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tercet_core.metrics.gateway import Operation
+from tercet_core.tracing import Trace
 from tercet_gateway.request import Origin, Sampling
 from tercet_gateway.text.calls import Schema, Tool, ToolChoice
 from tercet_gateway.text.model import Prompt
@@ -45,6 +46,7 @@ class Question:
     earlier: Earlier | None = None
     least_room: int = 1
     """The prompt is too long if it leaves room for fewer tokens."""
+    trace: Trace = Trace()  # noqa: RUF009
 
     @property
     def operation(self) -> Operation:

@@ -67,6 +67,7 @@ def _read(question: Question, tenant: str, tpot: float | None, model: Model) -> 
             tpot_seconds=tpot,
             flex=question.flex,
             grammar=grammar,
+            trace=question.trace,
         )
         for prompt, limit in limited
     ]

@@ -53,7 +53,7 @@ class Reloader:
         settings = self._gateway.settings
         keys = await asyncio.to_thread(keys_for, settings) if settings.keys_dir else None
         if keys != self._gateway.keys:
-            self._gateway.keys = keys
+            self._gateway.configure(self._gateway.settings, keys)
             log.info("reloaded the API keys")
 
     def _complain(self, what: str, message: str) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
 from tercet_core.constraint import Lexicon
+from tercet_core.tracing import Trace
 from tercet_gateway.errors import RequestError
 
 Finish = Literal["stop", "length", "tool_calls"]
@@ -61,6 +62,7 @@ class Request:
     choice: int = 0
     fingerprint: bytes | None = None
     """Of the weights that wrote its first token. No others may go on from there."""
+    trace: Trace = Trace()  # noqa: RUF009
 
 
 class Logprobs(NamedTuple):

@@ -8,13 +8,16 @@ from pathlib import Path
 
 import uvloop
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from tercet_core.errors import TercetError
-from tercet_core.metrics import serving_metrics
+from tercet_core.metrics import count_tasks, serving_metrics
 from tercet_core.metrics.gateway import GatewayMetrics
+from tercet_core.open_files import allow_many_files
 from tercet_core.settings import GatewaySettings
 from tercet_gateway.gateway import Gateway
 from tercet_gateway.http.app import make_app
+from tercet_gateway.http.stragglers import Stragglers
 from tercet_gateway.http.traffic import Traffic
 from tercet_gateway.reload import Reloader, keys_for
 from tercet_proto.transport import join_address
@@ -22,20 +25,36 @@ from tercet_proto.transport import join_address
 log = logging.getLogger(__name__)
 
 _FLUSH_SECONDS = 1.0
-_BACKLOG = 2048
+_BACKLOG = 4096
+_IDLE_SECONDS = 630.0
+"""Longer than load balancers keep an idle connection, so that none is closed as they reuse it."""
 
 
 def run(settings: GatewaySettings, settings_file: Path | None) -> None:
+    allow_many_files()
+    logging.getLogger("aiohttp.server").addFilter(_without_quotes)
     metrics = GatewayMetrics()
     with serving_metrics(
         metrics.registry,
-        settings.host,
+        settings.metrics_host or settings.host,
         settings.metrics_port,
         metrics.pages,
         pool=settings.pool,
         role="gateway",
     ):
         uvloop.run(_serve_until_signalled(settings, settings_file, metrics))
+
+
+def _without_quotes(record: logging.LogRecord) -> bool:
+    """aiohttp quotes the line of a request that it cannot parse, which may hold a key or a prompt."""
+    error = record.exc_info[1] if record.exc_info else None
+    if isinstance(error, HttpProcessingError | web.RequestPayloadError):
+        record.msg, record.args, record.exc_info = (
+            "a client sent malformed HTTP (%s)",
+            (type(error).__name__,),
+            None,
+        )
+    return True
 
 
 async def _serve_until_signalled(
@@ -52,16 +71,24 @@ async def serve(
 ) -> None:
     """Serve until `stop` is set, then drain. A model that cannot be loaded at the start is an error."""
     gateway, traffic = Gateway(settings, keys_for(settings), metrics), Traffic()
+    stragglers = Stragglers(metrics.dropped_clients.inc)
+    count_tasks(metrics.tasks)
     # Cancelling a handler when its client leaves is what stops the work on it, at any stage.
     runner = web.AppRunner(
-        make_app(gateway, traffic),
+        make_app(gateway, traffic, stragglers),
+        keepalive_timeout=_IDLE_SECONDS,
         handler_cancellation=True,
         access_log=None,
+        auto_decompress=False,  # It would go on inflating the rest of a body that has been refused.
         shutdown_timeout=_FLUSH_SECONDS,
     )
     await runner.setup()
     upkeep = asyncio.create_task(_keep_up(gateway, settings_file))
     upkeep.add_done_callback(lambda _: stop.set())
+    assert runner.server is not None
+    chores = [
+        asyncio.create_task(it) for it in (stragglers.watch(runner.server), gateway.membership.follow())
+    ]
     try:
         await _listen(runner, settings)
         await stop.wait()
@@ -69,7 +96,8 @@ async def serve(
             upkeep.result()
         await _drain(gateway, traffic, runner)
     finally:
-        upkeep.cancel()
+        for task in (upkeep, *chores):
+            task.cancel()
         await runner.cleanup()
         await gateway.close()
 

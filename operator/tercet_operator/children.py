@@ -15,12 +15,22 @@ from tercet_operator.cache import Cache, Observed, digest
 from tercet_operator.kinds import DEPLOYMENT, POD, RENDERED, SECRET, SERVICE, Ref
 from tercet_operator.render import Object
 from tercet_operator.render.objects import child
+from tercet_operator.render.trust import SECRET_ENTRY
 
 SETTINGS_ANNOTATION = f"{GROUP}/settings-version"
 
 
 class NotOursError(Exception):
     """An object has the name that a child needs."""
+
+
+def made_secrets(pool: InferencePool) -> dict[str, tuple[str, str]]:
+    """The Secrets that the operator makes, each with its entry and how the random value starts."""
+    name, auth = pool.metadata.name, pool.spec.gateway.auth
+    made = {names.members_secret_name(name): (SECRET_ENTRY, "tp-")}
+    if auth.mode == "apiKey" and not auth.secret_name:
+        made[names.keys_secret_name(name)] = ("default", "sk-")
+    return made
 
 
 class Children:
@@ -72,14 +82,15 @@ class Children:
             await self._api.delete(seen.ref, seen.metadata["uid"])
             self._applied.pop(seen.ref, None)
 
-    async def ensure_keys(self, pool: InferencePool) -> None:
-        """Once the Secret exists it is the users', and it goes only with the pool: their keys are in it."""
-        auth = pool.spec.gateway.auth
-        ref = Ref(SECRET, self._pool.namespace, names.keys_secret_name(self._pool.name))
-        if auth.mode != "apiKey" or auth.secret_name or self._cache.get(ref) or await self._api.get(ref):
-            return
-        keys = {"default": f"sk-{secrets.token_urlsafe(32)}"}
-        await self._api.create(SECRET, child(pool, "gateway", "v1", "Secret", name=ref.name, stringData=keys))
+    async def ensure_secrets(self, pool: InferencePool) -> None:
+        """Once a Secret exists it is the users', and it goes only with the pool: their keys are in it."""
+        for name, (entry, prefix) in made_secrets(pool).items():
+            ref = Ref(SECRET, self._pool.namespace, name)
+            if not self._cache.get(ref) and not await self._api.get(ref):
+                data = {entry: prefix + secrets.token_urlsafe(32)}
+                await self._api.create(
+                    SECRET, child(pool, "gateway", "v1", "Secret", name=name, stringData=data)
+                )
 
     async def refresh_gateways(self, settings: Observed) -> None:
         """A node updates a mounted ConfigMap within a minute or two, or at once if the pod is touched."""

@@ -32,8 +32,16 @@ def keys_secret_name(pool: str) -> str:
     return f"{pool}-api-keys"
 
 
+def members_secret_name(pool: str) -> str:
+    return f"{pool}-members"
+
+
+def host(pool: str, namespace: str) -> str:
+    return f"{pool}.{namespace}.svc"
+
+
 def endpoint(pool: str, namespace: str) -> str:
-    return f"http://{pool}.{namespace}.svc:{HTTP_PORT}"
+    return f"http://{host(pool, namespace)}:{HTTP_PORT}"
 
 
 def selector(pool: str, role: str) -> dict[str, str]:

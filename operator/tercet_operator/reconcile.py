@@ -21,7 +21,7 @@ from tercet_core.roles import WORKER_ROLES, accelerator_for
 from tercet_operator import names
 from tercet_operator.api import Api, ApiError
 from tercet_operator.cache import Cache, Observed
-from tercet_operator.children import Children, NotOursError
+from tercet_operator.children import Children, NotOursError, made_secrets
 from tercet_operator.config import Config
 from tercet_operator.diagnosis import current_template, diagnose, refusal
 from tercet_operator.kinds import ACCELERATOR, CONFIG_MAP, DEPLOYMENT, ENDPOINT_SLICE, POD, SECRET, Ref
@@ -116,13 +116,12 @@ class PoolReconciler:
         if pool.spec.prefill.replicas == 0:
             del pods["prefill"]
         ours = {Ref.of(obj) for obj in objects}
-        if not pool.spec.gateway.auth.secret_name:
-            ours.add(Ref(SECRET, self._ref.namespace, names.keys_secret_name(self._ref.name)))
+        ours |= {Ref(SECRET, self._ref.namespace, name) for name in made_secrets(pool)}
         return await self._needs.missing(pods, ours)
 
     async def _apply(self, pool: InferencePool, objects: list[Object], *, held: bool) -> dict[Role, Observed]:
         """Returns the Deployments."""
-        await self._children.ensure_keys(pool)
+        await self._children.ensure_secrets(pool)
         deployments = [seen.body for seen in self._deployments()]
         objects = relax_budgets(objects, self._pods(*names.ALL_ROLES), deployments, datetime.now(UTC))
         children = [await self._apply_one(pool, obj, held=held) for obj in objects]

@@ -1,11 +1,14 @@
 """gRPC settings and timings that both ends of a call must agree on."""
 
+from collections.abc import Sequence
+from typing import Any, Protocol, cast
+
 import grpc
 
 HEARTBEAT_SECONDS = 1.0
 """The longest that a worker stays silent on a Session or Prefill call."""
 
-SILENCE_SECONDS = 5.0
+SILENCE_SECONDS = 4.0
 """After this long without a message, a caller takes the worker for dead."""
 
 MAX_MESSAGE_BYTES = 16 << 20
@@ -16,6 +19,11 @@ MAX_ARGUMENT_BYTES = 4 << 20
 
 TENANT_HEADER = "x-tercet-tenant"
 """In which a gateway names the tenant to a tool worker's MCP server, percent-encoded."""
+
+REQUEST_HEADER = "x-request-id"
+
+SECRET_HEADER = "x-tercet-secret"
+"""Once for each of the caller's secrets, in gRPC's metadata and to a tool worker's MCP server."""
 
 SERVICE = "tercet.v1.Worker"
 
@@ -45,9 +53,69 @@ SERVER_OPTIONS = (
 )
 
 
-def open_channel(address: str) -> grpc.aio.Channel:
-    """A channel to one worker process."""
-    return grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+class Certificate(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def authority(self) -> bytes: ...
+    @property
+    def chain(self) -> bytes: ...
+    @property
+    def key(self) -> bytes: ...
+
+
+class Member(Protocol):
+    @property
+    def secrets(self) -> Sequence[str]: ...
+    @property
+    def tls(self) -> Certificate | None: ...
+
+
+def open_channel(address: str, member: Member | None = None) -> grpc.aio.Channel:
+    """A channel to one worker process. Each call has the secrets of that moment; the certificate is fixed."""
+    if member and (tls := member.tls):
+        credentials = grpc.ssl_channel_credentials(tls.authority, tls.key, tls.chain)
+        options = (*CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", tls.name))
+        channel = grpc.aio.secure_channel(address, credentials, options)
+    else:
+        channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+    return cast(grpc.aio.Channel, _WithSecrets(channel, member)) if member else channel
+
+
+class _WithSecrets:
+    """gRPC's own interceptors would pass each message of a stream through a further queue and task."""
+
+    def __init__(self, channel: grpc.aio.Channel, member: Member) -> None:
+        self._channel = channel
+        self._member = member
+        self.close = channel.close
+
+    async def __aenter__(self) -> object:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def __getattr__(self, kind: str) -> Any:
+        """`unary_unary` and its like."""
+
+        def method(*names: Any, **codecs: Any) -> Any:
+            call = getattr(self._channel, kind)(*names, **codecs)
+            return lambda *request, **options: call(*request, metadata=self._metadata(), **options)
+
+        return method
+
+    def _metadata(self) -> list[tuple[str, str]]:
+        return [(SECRET_HEADER, secret) for secret in self._member.secrets]
+
+
+def why_ended(error: grpc.aio.AioRpcError, *, connected: bool) -> str:
+    """For a log. What gRPC says of a connection that was never made may name a fault in a certificate."""
+    if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+        return "it has none of this pool's secrets"
+    if connected:
+        return f"its connection broke ({error.code().name})"
+    return f"it cannot be reached ({(error.details() or '').rpartition('last error: ')[2][:200]})"
 
 
 def join_address(host: str, port: int) -> str:

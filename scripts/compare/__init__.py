@@ -30,11 +30,17 @@ ROWS = {
     "grammar": "grammar:measure",
     "sandbox": "sandbox:measure",
     "agents": "agents:measure",
+    "failover": "failover:measure",
+    "overload": "overload:measure",
+    "crowd": "gateway:crowd",
+    "tls": "tls:measure",
+    "limits": "limits:measure",
     "chart": "curves:measure",
 }
 """Name: module and function, in the table's order. A module is imported only when its row runs."""
 
 ONCE = frozenset(
     {"gateway", "restore", "overflow", "flex", "routing", "models", "grammar", "sandbox", "agents", "chart"}
+    | {"failover", "overload", "crowd", "tls", "limits"}
 )
 """Rows that run with the first model only."""

@@ -8,31 +8,35 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import uvloop
 
 from compare.findings import TERCET, Finding, Target, against_best
+from compare.probes import peak_bytes
 from compare.rounds import interleave
 from compare.run import Run, Unsound
 from compare.servers import MODEL, Server, free_port, serving
 from tercet.bench import client
 from tercet.bench.drivers import run_concurrent
 from tercet.bench.request import Chat, Record, Request
+from tercet_core.open_files import allow_many_files
 from tercet_core.settings import SETTINGS_VARIABLE, GatewaySettings, ModelSettings, StaticWorkers
 
 STREAMS = 256
 TOKENS = 200
 SECONDS_PER_TOKEN = 0.025
+CROWD = 2000
+_CROWD_SECONDS_PER_TOKEN = 0.1
 _FEW_TOKENS = 8
 _QUESTION = Chat(("Tell me about the people who keep lighthouses.",))
 
 
 def measure(run: Run) -> Iterator[Finding]:
-    grpc_port, http_port = free_port(), free_port()
-    paced = [sys.executable, "-P", Path(__file__).with_name("paced.py"), run.folder, grpc_port, http_port]
+    grpc_port = free_port()
     with ExitStack() as stack:
-        worker = stack.enter_context(serving(run, "paced worker", [*paced, SECONDS_PER_TOKEN], http_port))
+        worker = stack.enter_context(_paced(run, grpc_port, SECONDS_PER_TOKEN))
         starts = [_gateway(run, grpc_port)]
         if run.has("router"):
             starts += [_router(run, worker, threads) for threads in (1, 2)]
@@ -43,6 +47,27 @@ def measure(run: Run) -> Iterator[Finding]:
         sides = {gateway.name: partial(_chunks_per_cpu_second, gateway, tokens) for gateway in gateways}
         rounds = interleave(sides, run.rounds(5), warm_up=False)
     yield against_best(f"Gateway, {STREAMS} streams", "chunks/CPU-s", rounds, Target(1))
+
+
+def crowd(run: Run) -> Iterator[Finding]:
+    """Each stream lasts long enough for all to be open at once."""
+    grpc_port, streams, tokens = free_port(), *((100, _FEW_TOKENS) if run.quick else (CROWD, TOKENS))
+    allow_many_files()
+    with _paced(run, grpc_port, _CROWD_SECONDS_PER_TOKEN), _gateway(run, grpc_port) as gateway:
+        before, records = gateway.cpu_seconds(), _stream(gateway, streams, tokens)
+        if max(it.chunks[0] for it in records) > min(it.chunks[-1] for it in records):
+            raise Unsound("the streams were never all open at once")
+        work, seconds = f"Gateway, {streams:,} streams", tokens * _CROWD_SECONDS_PER_TOKEN
+        gaps = sorted(1000 * (later - at) for it in records for at, later in pairwise(it.chunks))
+        yield Finding(f"{work}: p99 gap, at a token each 100 ms", "ms", gaps[len(gaps) * 99 // 100])
+        yield Finding(f"{work}: CPU", "% of a core", 100 * (gateway.cpu_seconds() - before) / seconds)
+        yield Finding(f"{work}: peak memory", "MB", peak_bytes(gateway.processes()[0]) / 1e6)
+
+
+def _paced(run: Run, grpc_port: int, seconds_per_token: float) -> AbstractContextManager[Server]:
+    script, port = Path(__file__).with_name("paced.py"), free_port()
+    command = [sys.executable, "-P", script, run.folder, grpc_port, port, seconds_per_token]
+    return serving(run, "paced worker", command, port)
 
 
 def _gateway(
@@ -73,14 +98,17 @@ def _router(run: Run, worker: Server, threads: int) -> AbstractContextManager[Se
 
 
 def _chunks_per_cpu_second(gateway: Server, tokens: int) -> float:
+    before, records = gateway.cpu_seconds(), _stream(gateway, STREAMS, tokens)
+    return sum(len(record.chunks) for record in records) / (gateway.cpu_seconds() - before)
+
+
+def _stream(gateway: Server, streams: int, tokens: int) -> list[Record]:
     async def load() -> list[Record]:
         async with client.Client(client.Server(gateway.url, MODEL, chat=True), timeout=60) as sender:
-            return await run_concurrent(sender, [Request(_QUESTION, tokens)] * STREAMS, STREAMS)
+            return await run_concurrent(sender, [Request(_QUESTION, tokens)] * streams, streams)
 
-    before = gateway.cpu_seconds()
     records = uvloop.run(load())
-    seconds = gateway.cpu_seconds() - before
     for record in records:
         if record.error or record.output_tokens != tokens:
             raise Unsound(f"{gateway.name}: {record.error or f'{record.output_tokens} of {tokens} tokens'}")
-    return sum(len(record.chunks) for record in records) / seconds
+    return records

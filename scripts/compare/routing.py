@@ -93,7 +93,7 @@ def one_cache_hits(requests: Sequence[Request], pages: int) -> int:
 def _spec(run: Run, replicas: int) -> dict[str, Any]:
     size = PAGES * PAGE_TOKENS * ModelSize.of(read_shape(run.folder)).kv_bytes_per_token
     decode = {"replicas": replicas, "threads": 1, "kvCache": {"hot": {"size": str(size)}}}
-    return {"prefill": {"replicas": 0}, "decode": decode}
+    return {"prefill": {"replicas": 0}, "decode": decode, "gateway": {"queue": {"maxWait": "1h"}}}
 
 
 def _replay(pools: Sequence[servers.Server], requests: Sequence[Request]) -> list[Record]:

@@ -103,3 +103,40 @@ def test_the_heaviest_requests_are_those_with_the_most_that_no_cache_holds():
 def test_one_giant_is_cut_and_does_not_shrink_the_rest():
     trace = Trace([Entry(0, 100, 10)] * 199 + [Entry(1, 9000, 9000)]).fitted(200)
     assert (trace.scale, trace.clipped, trace.entries[-1]) == (1, 1, Entry(1, 100, 100))
+
+
+PIECES = [
+    b"",
+    b"\n",
+    b",",
+    b'"',
+    b"\0",
+    b"\xff\xfe",
+    b"-",
+    b"1e999",
+    b"nan",
+    b"9" * 400,
+    b"[" * 2000,
+    b"null",
+]
+PIECES += [b"0001-01-01T00:00+23:00", b"\xd9\xa3", b"\xc2\xb2", b"{}", b"true", b"."]
+
+
+@settings(derandomize=True, deadline=None, max_examples=600, database=None)
+@given(
+    st.sampled_from([AZURE, MOONCAKE]),
+    st.lists(
+        st.tuples(st.integers(0, len(MOONCAKE)), st.integers(0, 30), st.sampled_from(PIECES)), max_size=3
+    ),
+)
+def test_a_damaged_trace_is_read_or_refused_by_name(tmp_path_factory, text, edits):
+    data, file = bytearray(text.encode()), tmp_path_factory.getbasetemp() / "damaged-trace"
+    for at, length, piece in edits:
+        data[at : at + length] = piece
+    file.write_bytes(data)
+    try:
+        entries = read_trace(file).entries
+    except UsageError as error:
+        assert str(file) in str(error)
+    else:
+        assert all(0 <= it.arrival < 1e14 and min(it.prompt_tokens, it.output_tokens) >= 1 for it in entries)

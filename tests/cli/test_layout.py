@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tercet.local.layout import lay_out, pool_environment, share_cpus
+from tercet.local.layout import Front, lay_out, pool_environment, share_cpus
 from tercet.local.supervisor import restart_delay
 from tercet_core.manifest import parse_pool
 from tercet_core.resources import builtin_accelerators
@@ -17,7 +17,13 @@ def pool(**spec):
 
 def layout(**spec):
     return lay_out(
-        pool(**spec), builtin_accelerators(), port=80, free_ports=count(1), cpus=8, state_dir=Path("/state")
+        pool(**spec),
+        builtin_accelerators(),
+        front=Front(port=80),
+        secret="s",
+        free_ports=count(1),
+        cpus=8,
+        state_dir=Path("/state"),
     )
 
 

@@ -14,7 +14,7 @@ import pytest
 from support.processes import wait_until
 from support.vllm_pools import vllm_manifest
 from tercet.local.child import Child
-from tercet.local.layout import Member, lay_out
+from tercet.local.layout import Front, Member, lay_out
 from tercet.local.machine import fetch_models
 from tercet.local.targets import list_targets
 from tercet.local.vllm import Program, VllmServers
@@ -32,7 +32,8 @@ def layout(inherited=None, **spec):
     return lay_out(
         pool,
         builtin_accelerators(),
-        port=80,
+        front=Front(port=80),
+        secret="the-pools-secret",
         free_ports=count(1),
         cpus=6,
         state_dir=Path("/state"),
@@ -66,7 +67,8 @@ def test_servers_stay_on_loopback_and_share_no_port():
 
 
 def test_a_key_for_another_server_does_not_shut_the_gateway_out():
-    assert not any("VLLM_API_KEY" in it.program.env for it in layout({"VLLM_API_KEY": "k"}).workers)
+    plan = layout({"VLLM_API_KEY": "k"})
+    assert {it.program.env["VLLM_API_KEY"] for it in plan.workers} == {plan.gateway.settings.trust.secret}
 
 
 @pytest.mark.parametrize(("visible", "shares"), [(None, ["0,1", "2,3"]), ("7,5,3,1,0", ["7,5", "3,1"])])

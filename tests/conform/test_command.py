@@ -10,8 +10,10 @@ import pytest
 
 from support.checkpoints import write_checkpoint
 from support.conformance import judge, served, verdicts
+from support.members import mount
 from support.processes import running, worker
 from tercet_core.errors import TercetError
+from tercet_core.settings import Trust
 
 COMMAND = [sys.executable, "-m", "tercet", "conform"]
 
@@ -77,3 +79,15 @@ async def test_a_malformed_address_is_refused(address):
 async def test_nobody_at_the_address(closed_port):
     with pytest.raises(TercetError, match=r"no tercet\.v1 worker answers"):
         await judge(closed_port)
+
+
+def test_a_worker_with_a_secret_is_tested_with_it_and_without(tiny, tmp_path):
+    secrets = mount(tmp_path / "secrets", current="a-secret-of-the-pool")
+    with running(worker("decode", [tiny], trust=Trust(secrets_dir=secrets))) as (decode,):
+        command = [*COMMAND, decode.address, "--rule", "members-only", "--rule", "handoff-values"]
+        member, stranger = (
+            subprocess.run([*command, *option], capture_output=True, text=True)
+            for option in (["--secrets", secrets], [])
+        )
+    assert verdicts(member.stdout.splitlines())["pass"].keys() == {"members-only", "handoff-values"}
+    assert stranger.returncode and "--secrets" in stranger.stderr

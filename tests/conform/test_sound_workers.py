@@ -25,7 +25,7 @@ async def test_both_back_ends_pass_in_both_roles(tiny):
         results = await asyncio.gather(*map(judge, addresses))
     for found in results:
         assert found["FAIL"] == {}
-        assert found["skip"].keys() - {"flex-limits"} == {"internal-errors", "draining"}
+        assert found["skip"].keys() - {"flex-limits"} == {"internal-errors", "draining", "members-only"}
     assert "flex-limits" in results[2]["pass"]
 
 

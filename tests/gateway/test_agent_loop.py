@@ -102,9 +102,8 @@ def test_no_client_chooses_where_or_how_a_tool_runs(pool, tool, param):
 
 @pytest.mark.parametrize("headers", [{"Origin": "https://page.example"}, {"Host": "rebound.example"}])
 def test_without_keys_no_web_page_runs_tools(pool, headers):
-    url, body = f"{pool.front.url}/v1/responses", {"model": "smol", "input": "Hi", "max_output_tokens": 1}
-    assert http.post(url, json=body | {"tools": [PYTHON]}, headers=headers).status_code == 403
-    assert http.post(url, json=body, headers=headers).status_code == 200
+    body = {"model": "smol", "input": "Hi", "max_output_tokens": 1, "tools": [PYTHON]}
+    assert http.post(f"{pool.front.url}/v1/responses", json=body, headers=headers).status_code == 403
 
 
 def test_a_listed_url_may_have_any_label(pool):

@@ -248,9 +248,8 @@ def test_a_client_that_leaves_stops_the_work(pool, stream, stage):
     )
     before = computed(pool)
     with socket.create_connection(("127.0.0.1", pool.gateway.settings.port)) as connection:
-        connection.sendall(
-            f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
-        )
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
+        connection.sendall(f"{head}\r\n\r\n{body}".encode())
         busy = getattr(pool, stage)[0]
         wait_until(lambda: busy.metric("tercet_worker_sequences", state="running"), "the work to begin")
     wait_idle(*pool.prefill, *pool.decode)

@@ -18,6 +18,7 @@ from tercet_gateway.request import Origin, Sampling
 from tercet_gateway.text import calls
 from tercet_gateway.text.calls import Schema, Tool, ToolChoice
 from tercet_gateway.text.model import read_text
+from tercet_gateway.text.splitter import Layout, Splitter
 from tercet_gateway.text.template import call_message
 
 END = 2
@@ -228,3 +229,31 @@ async def test_no_text_of_a_tool_becomes_a_control_token_or_a_tag(model, earlier
     hostile, plain = await prompt("".join(markup)), await prompt("plain")
     assert [it for it in hostile if it in ids] == [it for it in plain if it in ids]
     assert "".join(markup) in spelt(model, hostile)
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=list(FORMS))
+def test_any_text_at_all_is_split_alike_in_any_pieces(form):
+    """An engine may ignore the grammar."""
+
+    def split(layout, pieces):
+        splitter = Splitter(layout)
+        said = "".join(map(splitter.feed, pieces)) + splitter.feed("", last=True)
+        reasoning, parts = splitter.take_aside() or ("", [])
+        found = [["", ""] for _ in range(splitter.calls)]
+        for part in parts:
+            found[part.number][0] += part.name
+            found[part.number][1] += part.arguments
+        return said, reasoning, found
+
+    chance = random.Random(0)
+    words = [*form.literals, *form.openings, form.middle, calls.THINK, calls.END_THINK, *'{{}}"\\ \nx']
+    for _ in range(1500):
+        thought, where = (
+            chance.choice(["never", "maybe", "begun"]),
+            chance.choice(["anywhere", "first", "only"]),
+        )
+        layout = Layout(thought, form, form.openings, where)
+        text = "".join(
+            word[: chance.choice([2, 99, 99])] for word in chance.choices(words, k=chance.randrange(14))
+        )
+        assert split(layout, [text]) == split(layout, list(text)), (layout, text)

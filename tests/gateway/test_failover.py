@@ -79,3 +79,38 @@ def test_without_prefill_the_gateway_is_unready_but_decode_answers(pool):
     pool.prefill[0].start()
     pool.gateway.wait_ready()
     assert transferred(2) == 64
+
+
+@pytest.mark.parametrize("tier", ["default", "flex"])
+def test_a_draining_worker_hands_its_pages_over_and_leaves_once_they_are_taken(pool, tier):
+    def computed(*workers):
+        return sum(it.metric("tercet_worker_tokens_total", kind="computed") for it in workers)
+
+    wait_idle(*pool.decode)
+    asked = REQUEST | {
+        "prompt": tokens(300, 5 + len(tier)),
+        "max_tokens": 100,
+    }
+    asked["extra_body"] = asked["extra_body"] | {"service_tier": tier}
+    client = client_of(pool.gateway)
+    stream = client.completions.create(**asked, stream=True)
+    chunks = [next(stream) for _ in range(40)]
+    victim, heir = sorted(pool.decode, key=lambda it: -it.metric("tercet_worker_sequences"))
+    before, fetched = computed(heir, *pool.prefill), heir.metric("tercet_kv_read_pages_total", tier="peer")
+    victim.signal(signal.SIGTERM)
+    chunks += stream
+    assert chunks[-1].timings["migrations"] == 1
+    assert heir.metric("tercet_kv_read_pages_total", tier="peer") - fetched >= 340 // 32
+    assert computed(heir, *pool.prefill) - before <= 60 + 32
+    assert victim.popen.wait(30) == 0 and "did not fetch" not in victim.log()
+    assert "".join(it.choices[0].text for it in chunks) == client.completions.create(**asked).choices[0].text
+
+
+def test_with_no_worker_left_a_stream_waits_for_the_next(undisturbed, pool):
+    stream = client_of(pool.gateway).completions.create(**REQUEST, stream=True)
+    chunks = [next(stream) for _ in range(3)]
+    for process in pool.decode:
+        process.kill()
+    pool.decode[0].start()
+    chunks += stream
+    assert "".join(it.choices[0].text for it in chunks) == undisturbed and chunks[-1].timings["migrations"]

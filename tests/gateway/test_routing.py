@@ -8,7 +8,7 @@ from tercet_gateway.request import Origin, Request, Sampling
 from tercet_gateway.routing.booking import Booking
 from tercet_gateway.routing.fairness import FairQueue
 from tercet_gateway.routing.pages import PromptKeys
-from tercet_gateway.routing.route import Obstacle, Route, Source, route
+from tercet_gateway.routing.route import Obstacle, Past, Route, Source, route
 from tercet_gateway.routing.state import ServedModel, Share, WorkerState
 from tercet_proto.keys import SHORT_KEY_BYTES, page_keys, root_key
 
@@ -91,14 +91,14 @@ def test_a_request_goes_where_it_fits():
     assert routed(request(57), [small]) is Obstacle.TOO_LONG
     assert routed(request(91, flex=True), [small]).decode is small
     assert routed(request(92, flex=True), [small]) is Obstacle.TOO_LONG
-    assert routed(request(57, None), [small], 7, avoid=large) is Obstacle.NO_WORKER
+    assert routed(request(57, None), [small], 7, past=Past(large)) is Obstacle.NO_WORKER
 
 
 def test_the_worker_with_the_pages_is_preferred_and_the_one_that_failed_is_a_last_resort():
     prefill, idle, busy = worker("prefill"), worker("decode"), worker("decode", own=Share(sequences=5))
     assert routed(request(70), [prefill, idle, busy], prefer=busy) == Route(busy)
-    assert routed(request(4), [idle, busy], avoid=idle).decode is busy
-    assert routed(request(4), [idle], avoid=idle).decode is idle
+    assert routed(request(4), [idle, busy], past=Past(idle)).decode is busy
+    assert routed(request(4), [idle], past=Past(idle)).decode is idle
 
 
 @pytest.mark.parametrize(("least", "gap"), [(0, 2), (4, 2), (40, 10)])

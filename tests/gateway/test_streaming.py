@@ -63,7 +63,7 @@ async def test_a_client_that_stops_reading_later_gets_everything_in_fewer_events
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         client.connect(("127.0.0.1", gateway.http.base_url.port))
         body = json.dumps(BODY)
-        head = "POST /v1/completions HTTP/1.1\r\nHost: a\r\nConnection: close\r\n"
+        head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
         client.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
         start = await decode.next_start()
         for batch in batches:

@@ -10,6 +10,7 @@ from aiohttp import web
 
 from gateway.harness import eventually, gateway_inside, tokens
 from support.processes import SMOL, free_port
+from tercet_core.membership import Membership
 from tercet_core.metrics.gateway import GatewayMetrics
 from tercet_core.settings import StaticWorkers
 from tercet_core.vllm import Identity
@@ -166,7 +167,10 @@ async def test_two_versions_pair_only_if_the_manifest_opts_out(any_version):
 
 async def test_a_server_that_is_listed_again_before_its_streams_end_takes_requests():
     async with listening(decode := Double(hang)):
-        fleet, endpoints = Fleet(lambda: None, GatewayMetrics()), {Endpoint("decode", decode.address, "vllm")}
+        fleet, endpoints = (
+            Fleet(lambda: None, GatewayMetrics(), Membership()),
+            {Endpoint("decode", decode.address, "vllm")},
+        )
         fleet.update(endpoints)
         (state,) = await eventually(lambda: fleet.available, "the server")
         request = Request(SMOL.name, Origin(SMOL.source, None), "", [1], Sampling(0))

@@ -10,7 +10,7 @@ plain-decode:
       command: [tercet]
       env:
       - {name: HF_HOME, value: /var/cache/tercet/models}
-      - {name: TERCET_SETTINGS, value: '{"pool":"plain","models":[{"name":"m","source":"owner/model","revision":"cccccccccccccccccccccccccccccccccccccccc"}],"host":"0.0.0.0","drain_seconds":120.0,"role":"decode"}'}
+      - {name: TERCET_SETTINGS, value: '{"pool":"plain","models":[{"name":"m","source":"owner/model","revision":"cccccccccccccccccccccccccccccccccccccccc"}],"trust":{"secrets_dir":"/etc/tercet/members"},"host":"0.0.0.0","drain_seconds":120.0,"role":"decode"}'}
       image: tercet:recorded
       livenessProbe:
         failureThreshold: 3
@@ -44,6 +44,7 @@ plain-decode:
       volumeMounts:
       - {mountPath: /var/cache/tercet/models, name: models}
       - {mountPath: /tmp, name: tmp}
+      - {mountPath: /etc/tercet/members, name: members, readOnly: true}
       - {mountPath: /dev/shm, name: shm}
     enableServiceLinks: false
     securityContext:
@@ -54,12 +55,14 @@ plain-decode:
       runAsUser: 65532
       seccompProfile: {type: RuntimeDefault}
     shareProcessNamespace: true
-    terminationGracePeriodSeconds: 125
+    terminationGracePeriodSeconds: 135
     volumes:
     - emptyDir: {}
       name: models
     - emptyDir: {}
       name: tmp
+    - name: members
+      secret: {secretName: plain-members}
     - emptyDir: {medium: Memory, sizeLimit: 128Mi}
       name: shm
 plain-gateway:
@@ -110,6 +113,7 @@ plain-gateway:
       - {mountPath: /var/cache/tercet/models, name: models}
       - {mountPath: /tmp, name: tmp}
       - {mountPath: /etc/tercet/settings, name: settings, readOnly: true}
+      - {mountPath: /etc/tercet/members, name: members, readOnly: true}
       - {mountPath: /etc/tercet/keys, name: keys, readOnly: true}
     enableServiceLinks: false
     securityContext:
@@ -129,6 +133,8 @@ plain-gateway:
       name: tmp
     - configMap: {name: plain-gateway}
       name: settings
+    - name: members
+      secret: {secretName: plain-members}
     - name: keys
       secret: {secretName: plain-api-keys}
 plain-prefill:
@@ -143,7 +149,7 @@ plain-prefill:
       command: [tercet]
       env:
       - {name: HF_HOME, value: /var/cache/tercet/models}
-      - {name: TERCET_SETTINGS, value: '{"pool":"plain","models":[{"name":"m","source":"owner/model","revision":"cccccccccccccccccccccccccccccccccccccccc"}],"host":"0.0.0.0","drain_seconds":120.0,"role":"prefill"}'}
+      - {name: TERCET_SETTINGS, value: '{"pool":"plain","models":[{"name":"m","source":"owner/model","revision":"cccccccccccccccccccccccccccccccccccccccc"}],"trust":{"secrets_dir":"/etc/tercet/members"},"host":"0.0.0.0","drain_seconds":120.0,"role":"prefill"}'}
       image: tercet:recorded
       livenessProbe:
         failureThreshold: 3
@@ -177,6 +183,7 @@ plain-prefill:
       volumeMounts:
       - {mountPath: /var/cache/tercet/models, name: models}
       - {mountPath: /tmp, name: tmp}
+      - {mountPath: /etc/tercet/members, name: members, readOnly: true}
       - {mountPath: /dev/shm, name: shm}
     enableServiceLinks: false
     securityContext:
@@ -193,6 +200,8 @@ plain-prefill:
       name: models
     - emptyDir: {}
       name: tmp
+    - name: members
+      secret: {secretName: plain-members}
     - emptyDir: {medium: Memory, sizeLimit: 128Mi}
       name: shm
 tuned-decode:
@@ -207,7 +216,7 @@ tuned-decode:
       command: [tercet]
       env:
       - {name: HF_HOME, value: /var/cache/tercet/models}
-      - {name: TERCET_SETTINGS, value: '{"pool":"tuned","models":[{"name":"m","source":"owner/model","revision":"cccccccccccccccccccccccccccccccccccccccc","weights":"bf16","max_context":2048}],"host":"0.0.0.0","drain_seconds":45.0,"role":"decode","threads":2,"hot_bytes":1073741824}'}
+      - {name: TERCET_SETTINGS, value: '{"pool":"tuned","models":[{"name":"m","source":"owner/model","revision":"cccccccccccccccccccccccccccccccccccccccc","weights":"bf16","max_context":2048}],"trust":{"secrets_dir":"/etc/tercet/members"},"host":"0.0.0.0","drain_seconds":45.0,"role":"decode","threads":2,"hot_bytes":1073741824}'}
       - {name: HF_HUB_OFFLINE, value: '1'}
       image: tercet:recorded
       livenessProbe:
@@ -242,6 +251,7 @@ tuned-decode:
       volumeMounts:
       - {mountPath: /var/cache/tercet/models, name: models}
       - {mountPath: /tmp, name: tmp}
+      - {mountPath: /etc/tercet/members, name: members, readOnly: true}
       - {mountPath: /dev/shm, name: shm}
     enableServiceLinks: false
     securityContext:
@@ -252,12 +262,14 @@ tuned-decode:
       runAsUser: 65532
       seccompProfile: {type: RuntimeDefault}
     shareProcessNamespace: true
-    terminationGracePeriodSeconds: 50
+    terminationGracePeriodSeconds: 60
     volumes:
     - name: models
       persistentVolumeClaim: {claimName: models}
     - emptyDir: {}
       name: tmp
+    - name: members
+      secret: {secretName: tuned-members}
     - emptyDir: {medium: Memory, sizeLimit: 128Mi}
       name: shm
 tuned-gateway:
@@ -309,6 +321,7 @@ tuned-gateway:
       - {mountPath: /var/cache/tercet/models, name: models}
       - {mountPath: /tmp, name: tmp}
       - {mountPath: /etc/tercet/settings, name: settings, readOnly: true}
+      - {mountPath: /etc/tercet/members, name: members, readOnly: true}
     enableServiceLinks: false
     securityContext:
       fsGroup: 65532
@@ -327,6 +340,8 @@ tuned-gateway:
       name: tmp
     - configMap: {name: tuned-gateway}
       name: settings
+    - name: members
+      secret: {secretName: tuned-members}
 tuned-prefill:
   metadata:
     annotations: {prometheus.io/path: /metrics, prometheus.io/port: '9090', prometheus.io/scrape: 'true'}
@@ -339,7 +354,7 @@ tuned-prefill:
       command: [tercet]
       env:
       - {name: HF_HOME, value: /var/cache/tercet/models}
-      - {name: TERCET_SETTINGS, value: '{"pool":"tuned","models":[{"name":"m","source":"owner/model","revision":"cccccccccccccccccccccccccccccccccccccccc","weights":"bf16","max_context":2048}],"host":"0.0.0.0","drain_seconds":45.0,"role":"prefill"}'}
+      - {name: TERCET_SETTINGS, value: '{"pool":"tuned","models":[{"name":"m","source":"owner/model","revision":"cccccccccccccccccccccccccccccccccccccccc","weights":"bf16","max_context":2048}],"trust":{"secrets_dir":"/etc/tercet/members"},"host":"0.0.0.0","drain_seconds":45.0,"role":"prefill"}'}
       - {name: HF_HUB_OFFLINE, value: '1'}
       image: tercet:recorded
       livenessProbe:
@@ -374,6 +389,7 @@ tuned-prefill:
       volumeMounts:
       - {mountPath: /var/cache/tercet/models, name: models}
       - {mountPath: /tmp, name: tmp}
+      - {mountPath: /etc/tercet/members, name: members, readOnly: true}
       - {mountPath: /dev/shm, name: shm}
     enableServiceLinks: false
     nodeSelector: {chip: h100}
@@ -393,5 +409,7 @@ tuned-prefill:
       persistentVolumeClaim: {claimName: models}
     - emptyDir: {}
       name: tmp
+    - name: members
+      secret: {secretName: tuned-members}
     - emptyDir: {medium: Memory, sizeLimit: 512Mi}
       name: shm

@@ -154,7 +154,10 @@ def test_pull_settings_and_the_model_cache_reach_every_pod(role):
 )
 def test_the_gateway_mounts_the_keys_that_its_settings_name(auth, secrets):
     volumes = pod("gateway", gateway={"auth": auth})["volumes"]
-    assert [volume["secret"]["secretName"] for volume in volumes if "secret" in volume] == secrets
+    assert [volume["secret"]["secretName"] for volume in volumes if "secret" in volume] == [
+        "demo-members",
+        *secrets,
+    ]
     config = json.loads(render(gateway={"auth": auth})["ConfigMap", "demo-gateway"]["data"]["settings.json"])
     assert ("keys_dir" in config) == bool(secrets)
 
@@ -176,7 +179,7 @@ def test_a_template_adds_replaces_and_removes():
         containers=[sidecar], volumes=[models, {"name": "tmp", "$patch": "delete"}], securityContext=None
     )
     assert spec["containers"] == [container("decode"), sidecar]
-    assert [volume for volume in spec["volumes"] if volume["name"] != "shm"] == [models]
+    assert [volume for volume in spec["volumes"] if volume["name"] not in ("shm", "members")] == [models]
     assert "securityContext" not in spec
 
 

@@ -57,7 +57,7 @@ def test_the_pod_is_restricted_and_has_no_token_models_or_keys():
     assert pod["securityContext"] == decode["securityContext"]
     assert pod["containers"][0]["securityContext"] == decode["containers"][0]["securityContext"]
     assert (pod["automountServiceAccountToken"], pod["enableServiceLinks"]) == (False, False)
-    assert all("emptyDir" in volume for volume in pod["volumes"])
+    assert [volume["name"] for volume in pod["volumes"] if "emptyDir" not in volume] == ["members"]
 
 
 def test_a_secret_goes_by_reference_to_the_tool_workers_alone_and_text_is_not_expanded():

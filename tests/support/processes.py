@@ -10,6 +10,7 @@ import tempfile
 import time
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import grpc
 import httpx
@@ -52,6 +53,8 @@ def wait_until(condition, what, seconds=60):
 class Process:
     """One role. As a context manager it starts, and is stopped at the end; `wait_ready` is separate."""
 
+    printed_lines = 300
+
     def __init__(self, settings, *, env=None, arguments=()):
         self.settings = settings
         self.role = "tools" if isinstance(settings, ToolSettings) else getattr(settings, "role", "gateway")
@@ -66,7 +69,7 @@ class Process:
 
     def __exit__(self, *_):
         self.kill()
-        print(f"--- {self.role} at {self.address}\n{self.log()}")
+        print(f"--- {self.role} at {self.address}", *self.log().splitlines()[-self.printed_lines :], sep="\n")
         self._log.close()
 
     def start(self):
@@ -93,7 +96,9 @@ class Process:
             return False
 
     def is_serving(self, service):
-        with grpc.insecure_channel(self.address, CHANNEL_OPTIONS) as channel:
+        trust = self.settings.trust
+        address = f"127.0.0.1:{trust.health_port}" if trust.tls_dir else self.address
+        with grpc.insecure_channel(address, CHANNEL_OPTIONS) as channel:
             try:
                 request = health_pb2.HealthCheckRequest(service=service)
                 reply = health_pb2_grpc.HealthStub(channel).Check(request, timeout=5)
@@ -114,8 +119,7 @@ class Process:
         self.popen.wait()
 
     def log(self):
-        self._log.seek(0)
-        return self._log.read()
+        return Path(self._log.name).read_text(errors="replace")
 
     def samples(self):
         url = f"http://127.0.0.1:{self.settings.metrics_port}/metrics"

@@ -5,6 +5,7 @@ import pytest
 
 from support.processes import offered
 from support.tools import McpServer, running_tools
+from tercet_core.membership import Membership
 from tercet_core.metrics.gateway import GatewayMetrics
 from tercet_core.settings import SandboxSettings, Value
 from tercet_gateway.tools.client import ToolClient
@@ -41,7 +42,7 @@ async def connect():
     async with AsyncExitStack() as stack:
 
         def make(*workers):
-            client = ToolClient(GatewayMetrics())
+            client = ToolClient(GatewayMetrics(), Membership())
             stack.push_async_callback(client.close)
             client.settings = offered(workers)
             client.update({worker.address for worker in workers})

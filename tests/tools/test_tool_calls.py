@@ -208,7 +208,9 @@ async def test_a_worker_that_stops_ends_what_outlasts_the_drain_and_leaves_no_pr
         )
         children = psutil.Process(worker.popen.pid).children(recursive=True)
         assert await asyncio.to_thread(worker.stop) == 0
-        assert all(result.failed and "may have run" in result.text for result in await asyncio.gather(*calls))
+        *others, repeatable = results = await asyncio.gather(*calls)
+        assert all(it.failed for it in results) and all("may have run" in it.text for it in others)
+        assert "a tool worker was not ready" in repeatable.text
         assert len(children) > 1 and not [
             it for it in children if it.is_running() and it.status() != "zombie"
         ]

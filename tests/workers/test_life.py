@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from support.processes import running, worker
+from support.processes import running, wait_until, worker
 from support.sessions import random_prompt, session
 from tercet_core.errors import ModelNotFoundError, NotEnoughMemoryError
 from tercet_core.metrics.worker import WorkerMetrics
@@ -65,8 +65,12 @@ async def test_liveness_holds_during_a_slow_step_and_fails_for_a_stuck_one(tiny,
         monkeypatch.setattr(engine, "_STUCK_SECONDS", 0)
         monkeypatch.setattr(engine, "_STUCK_FACTOR", 0)
         run = await decode.start([5], 1)
-        await decode.until(lambda update: update.load.running)
-        assert not await live()
+        await asyncio.to_thread(
+            wait_until, lambda: not process.is_serving(LIVENESS_SERVICE), "it to be stuck"
+        )
+        await asyncio.sleep(0.2)
+        with pytest.raises(TimeoutError):  # To a gateway, it is frozen.
+            await asyncio.wait_for(decode.until(lambda update: True), 1.5)
         gate.set()
         await run.result()
         assert await live()
@@ -79,6 +83,15 @@ async def test_a_long_prefill_is_not_mistaken_for_a_dead_one(tiny, decode):
         await asyncio.sleep(6)
         gate.set()
         assert (await run.result()).report.transferred_tokens == 96
+
+
+async def test_decode_reads_the_prompt_itself_when_prefills_engine_hangs(tiny, decode, monkeypatch):
+    gate = threading.Event()
+    async with hindered(worker("prefill", [tiny]), lambda: gate.wait(60)) as (prefill, _):
+        monkeypatch.setattr(engine, "_STUCK_SECONDS", 0)
+        run = await (await decode.start(random_prompt(101), prefill=prefill.peer)).result()
+        gate.set()
+        assert run.tokens and run.report.transferred_tokens == 0
 
 
 async def test_a_failed_step_fails_its_sequences_and_no_later_one(tiny):

@@ -29,7 +29,8 @@ _MAX_LENGTH = MAX_FRAME_BYTES + 4096
 class Listener:
     """Prefill's end. Its port is opened at the first offer, when every fixed port has been taken."""
 
-    def __init__(self, host: str) -> None:
+    def __init__(self, host: str | None) -> None:
+        """With no host, it makes no offers."""
         self._host = host
         self._port = 0
         self._server: asyncio.Server | None = None
@@ -61,6 +62,8 @@ class Listener:
             self._server.close()
 
     async def _open(self) -> bool:
+        if self._host is None:
+            return False
         async with self._opening:
             if not self._server:
                 try:

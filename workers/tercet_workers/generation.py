@@ -1,6 +1,7 @@
 """One sequence on a decode worker, from its Start to its last event."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable
 
@@ -9,10 +10,12 @@ from tercet_proto.keys import PAGE_TOKENS
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.backends.base import Sampled
 from tercet_workers.engine import Engine
-from tercet_workers.messages import decode_sequence, logprobs_messages
+from tercet_workers.messages import decode_sequence, logprobs_messages, trace_of
 from tercet_workers.peers import Peers
 from tercet_workers.sequence import Stage
 from tercet_workers.supply import Suppliers, Supply
+
+log = logging.getLogger(__name__)
 
 _FINISHES = {Stage.STOPPED: pb.FINISH_STOP, Stage.EXHAUSTED: pb.FINISH_LENGTH}
 
@@ -29,10 +32,13 @@ class Generation:
         self._created = time.monotonic()
         self._queue_seconds = 0.0
         self._reported = False
+        self._trace = trace_of(start.trace)
+        self._tokens = 0
         suppliers = Suppliers(
             start.tenant,
             start.source if start.HasField("source") else None,
             start.prefill if start.HasField("prefill") else None,
+            self._trace,
         )
         self._supply = Supply(self._sequence, engine, peers, suppliers, handed_over=self._handed_over)
         self._compiling: asyncio.Task[None] | None = None
@@ -40,6 +46,14 @@ class Generation:
             self._compiling = asyncio.create_task(self._compile(engine.model.lexicon))
         else:
             engine.add(self._sequence, self)
+
+    def log_end(self, outcome: str) -> None:
+        """The gateway makes the span, since a worker that dies could not."""
+        if self._trace.request_id:
+            queue_ms = round(1000 * self._queue_seconds, 1)
+            self._trace.log(
+                log, "decode", self._created, queue_ms=queue_ms, tokens=self._tokens, outcome=outcome
+            )
 
     def cancel(self) -> None:
         if self._compiling:
@@ -51,6 +65,7 @@ class Generation:
     def admitted(self) -> None:
         if not self._supply.admissions:
             self._queue_seconds = time.monotonic() - self._created
+            self._trace.span("queue", self._created)
         self._supply.start()
 
     def preempted(self) -> None:
@@ -58,6 +73,7 @@ class Generation:
 
     def advanced(self, samples: list[Sampled], stage: Stage) -> None:
         if samples:
+            self._tokens += len(samples)
             event = pb.Event(
                 id=self._start.id,
                 tokens=[sample.token for sample in samples],

@@ -11,6 +11,7 @@ import grpc
 
 from tercet_core.metrics.cache import FetchOutcome
 from tercet_core.metrics.worker import HandoffFailure
+from tercet_core.tracing import current_trace
 from tercet_proto.encodings import FORMAT_NAMES, Data
 from tercet_proto.frames import FrameError, Page, PageReader, parse_frame
 from tercet_proto.keys import PAGE_TOKENS
@@ -38,7 +39,7 @@ class Order(NamedTuple):
     tenant: str
 
     def request(self, peer: pb.Peer, pages: int) -> pb.PrefillRequest:
-        model = self.engine.model.info
+        model, trace = self.engine.model.info, current_trace.get()
         return pb.PrefillRequest(
             instance=peer.instance,
             fingerprint=model.fingerprint,
@@ -47,6 +48,7 @@ class Order(NamedTuple):
             first_page=self.sequence.computed // PAGE_TOKENS,
             formats=model.kv_formats,
             bulk=self.peers.bulk_may_work(peer),
+            trace=pb.Trace(request_id=trace.request_id, parent=trace.parent),
         )
 
 
@@ -79,8 +81,10 @@ async def pull_pages(order: Order, prefill: pb.Peer, source: pb.Source | None, t
         cause, detail = "internal", repr(error)
     else:
         metrics.handoff_seconds.observe(time.monotonic() - began)
+        current_trace.get().span("handoff", began, peer=prefill.address, outcome="ok")
         return True
     metrics.handoff_failures[cause].inc()
+    current_trace.get().span("handoff", began, peer=prefill.address, outcome=cause)
     log.warning("handoff from %s failed, so the rest is computed here: %s", prefill.address, detail)
     return False
 
@@ -107,6 +111,7 @@ async def fetch_pages(order: Order, peer: pb.Peer, take: Take) -> None:
         log.warning("fetch from %s failed, so the rest is computed here: %s", peer.address, detail)
     came = (sequence.computed - start) // PAGE_TOKENS
     metrics.fetches[outcome].inc()
+    current_trace.get().span("fetch", began, peer=peer.address, pages=came, result=outcome)
     metrics.read["peer"].inc(came)
     if outcome != "partial":
         peers.fetched(peer, came * page_bytes, time.monotonic() - began)

@@ -4,6 +4,7 @@ import math
 from array import array
 from collections.abc import Iterable
 
+from tercet_core.tracing import Trace
 from tercet_proto.encodings import PageFormat
 from tercet_proto.keys import PAGE_TOKENS, page_keys, root_key
 from tercet_proto.pages import choose_format
@@ -63,6 +64,10 @@ def agreed_format(request: pb.PrefillRequest, model: pb.ModelInfo) -> PageFormat
     if (chosen := choose_format(model.kv_formats, request.formats)) is None:
         raise RefusalError(pb.Failure.CODE_INVALID, "none of the KV formats asked for is offered here")
     return chosen
+
+
+def trace_of(message: pb.Trace) -> Trace:
+    return Trace(message.request_id, message.parent)
 
 
 def logprobs_messages(samples: Iterable[Sampled]) -> list[pb.Logprobs]:

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 
 import grpc
 
+from tercet_core.membership import Membership
 from tercet_proto.transport import open_channel
 from tercet_proto.v1 import worker_pb2 as pb
 
@@ -22,7 +23,11 @@ _CALL_SECONDS = 0.02
 
 
 class Peers:
-    def __init__(self) -> None:
+    def __init__(self, membership: Membership | None = None) -> None:
+        self._membership = membership = membership or Membership()
+        self._tls = membership.tls
+        self._outdated: list[tuple[tuple[str, str], grpc.aio.Channel]] = []
+        """Opened with a certificate that has since been renewed."""
         self._channels: dict[tuple[str, str], grpc.aio.Channel] = {}
         self._calls: Counter[tuple[str, str]] = Counter()
         self._recent: set[tuple[str, str]] = set()
@@ -33,8 +38,11 @@ class Peers:
     @contextmanager
     def channel(self, peer: pb.Peer) -> Iterator[grpc.aio.Channel]:
         name = (peer.address, peer.instance)
+        if self._tls is not (tls := self._membership.tls):
+            self._outdated += self._channels.items()
+            self._tls, self._channels = tls, {}
         if name not in self._channels:
-            self._channels[name] = open_channel(peer.address)
+            self._channels[name] = open_channel(peer.address, self._membership)
         self._calls[name] += 1
         try:
             yield self._channels[name]
@@ -43,7 +51,8 @@ class Peers:
             self._recent.add(name)
 
     def bulk_may_work(self, peer: pb.Peer) -> bool:
-        return time.monotonic() >= self._no_bulk_until.get((peer.address, peer.instance), 0)
+        """Never with TLS, since a bulk connection is not encrypted."""
+        return not self._tls and time.monotonic() >= self._no_bulk_until.get((peer.address, peer.instance), 0)
 
     def bulk_failed(self, peer: pb.Peer) -> None:
         """Each try at a blocked port holds a handoff's pages back, so the next is put off."""
@@ -69,5 +78,7 @@ class Peers:
             self._no_bulk_until = {name: end for name, end in self._no_bulk_until.items() if end > now}
             self._seconds_per_byte = {name: self._seconds_per_byte[name] for name in self._measured}
             self._measured.clear()
-            for channel in [self._channels.pop(name) for name in idle]:
+            unused = [channel for name, channel in self._outdated if name not in self._calls]
+            self._outdated = [it for it in self._outdated if it[0] in self._calls]
+            for channel in unused + [self._channels.pop(name) for name in idle]:
                 await channel.close()

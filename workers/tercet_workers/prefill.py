@@ -4,7 +4,9 @@ The call is the only lease on the pages. However it ends, they are released and 
 """
 
 import asyncio
+import logging
 import time
+from collections.abc import Callable
 from contextlib import nullcontext
 
 from tercet_proto.frames import Page, serialise_page
@@ -15,23 +17,31 @@ from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.backends.base import Sampled
 from tercet_workers.bulk import Listener, Write
 from tercet_workers.engine import Engine
-from tercet_workers.messages import RefusalError, agreed_format, prefill_sequence
+from tercet_workers.messages import RefusalError, agreed_format, prefill_sequence, trace_of
 from tercet_workers.peers import Peers
 from tercet_workers.sequence import Stage
 from tercet_workers.supply import Suppliers, Supply
+
+log = logging.getLogger(__name__)
 
 _HEARTBEAT = pb.KvFrame().SerializeToString()
 
 
 class Prefill:
-    def __init__(self, request: pb.PrefillRequest, engine: Engine, peers: Peers) -> None:
+    def __init__(
+        self, request: pb.PrefillRequest, engine: Engine, peers: Peers, is_stuck: Callable[[], bool]
+    ) -> None:
+        self._is_stuck = is_stuck
+        self._trace = trace_of(request.trace)
         self._sequence = prefill_sequence(request, engine.model.info)
         self._format = agreed_format(request, engine.model.info)
         self._first_page = request.first_page
         self._bulk = request.bulk
         self._engine = engine
         self._progress = asyncio.Event()
-        suppliers = Suppliers(request.tenant, request.source if request.HasField("source") else None)
+        suppliers = Suppliers(
+            request.tenant, request.source if request.HasField("source") else None, trace=self._trace
+        )
         self._supply = Supply(self._sequence, engine, peers, suppliers, arrived=self._progress.set)
         self._failure: str | None = None
 
@@ -43,7 +53,10 @@ class Prefill:
                 await self._send_pages(chosen, began)
         finally:
             self._supply.stop()
+            facts = {"tokens": self._sequence.computed, "cached_tokens": self._supply.cached_tokens}
+            outcome = "failed" if self._failure else "cancelled" if self._sequence.pending else "ok"
             self._engine.remove(self._sequence)
+            self._trace.record(log, "prefill", began, **facts, outcome=outcome)
 
     async def _send_pages(self, write: Write, began: float) -> None:
         sequence, metrics = self._sequence, self._engine.metrics
@@ -77,6 +90,8 @@ class Prefill:
         """Steps that bring no page to send do not put the heartbeat off."""
         beat = asyncio.get_running_loop().time() + HEARTBEAT_SECONDS
         while self._sequence.computed < (page + 1) * PAGE_TOKENS:
+            if self._is_stuck():  # Heartbeats would keep decode waiting for ever.
+                self._failure = "the engine hangs"
             if self._failure:
                 raise RefusalError(pb.Failure.CODE_INTERNAL, self._failure)
             self._progress.clear()

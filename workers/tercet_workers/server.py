@@ -4,25 +4,23 @@ import asyncio
 import logging
 import os
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import chain
 
-import grpc
 import uvloop
-from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
 
-from tercet_core.errors import TercetError
-from tercet_core.metrics import serving_metrics
+from tercet_core.membership import Membership
+from tercet_core.metrics import count_tasks, serving_metrics
 from tercet_core.metrics.worker import WorkerMetrics
-from tercet_core.settings import FLUSH_SECONDS, WorkerSettings
-from tercet_proto.transport import SERVER_OPTIONS, join_address
+from tercet_core.settings import FLUSH_SECONDS, HANDOVER_SECONDS, WorkerSettings
 from tercet_workers.bulk import Listener
 from tercet_workers.engine import Engine
 from tercet_workers.heap import keep_freed_buffers
 from tercet_workers.holdings import Holdings
 from tercet_workers.model import Model, load_models
+from tercet_workers.ports import Ports
 from tercet_workers.service import HealthService, WorkerService, serving_status
 from tercet_workers.sharing import Sharing
 from tercet_workers.tiers.store import Store
@@ -31,7 +29,6 @@ from tercet_workers.worker import Worker
 log = logging.getLogger(__name__)
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
-_CLOSING_SECONDS = 1.0
 _DRAIN_POLL_SECONDS = 0.05
 
 
@@ -39,28 +36,34 @@ def run(settings: WorkerSettings) -> None:
     for number in _STOP_SIGNALS:
         # Nothing needs saving yet, and an orderly exit would wait for the threads of a download.
         signal.signal(number, lambda *_: os._exit(0))
-    metrics = WorkerMetrics(settings.role)
+    metrics, membership = WorkerMetrics(settings.role), Membership.for_server(settings.trust, settings.host)
     with serving_metrics(
         metrics.registry, settings.host, settings.metrics_port, pool=settings.pool, role=settings.role
     ):
         models = load_models(settings, lambda fault: metrics.weights.faults[fault].inc())
         keep_freed_buffers()
-        uvloop.run(_serve_until_signalled(settings, models, metrics))
+        uvloop.run(_serve_until_signalled(settings, models, metrics, membership))
 
 
 async def _serve_until_signalled(
-    settings: WorkerSettings, models: Sequence[Model], metrics: WorkerMetrics
+    settings: WorkerSettings, models: Sequence[Model], metrics: WorkerMetrics, membership: Membership
 ) -> None:
     stop = asyncio.Event()
     for number in _STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    await serve(settings, models, metrics, stop)
+    await serve(settings, models, metrics, stop, membership)
 
 
 async def serve(
-    settings: WorkerSettings, models: Sequence[Model], metrics: WorkerMetrics, stop: asyncio.Event
+    settings: WorkerSettings,
+    models: Sequence[Model],
+    metrics: WorkerMetrics,
+    stop: asyncio.Event,
+    membership: Membership | None = None,
 ) -> None:
     """Serve until `stop` is set, then drain. An error in an engine's loop ends the process."""
+    membership = membership or Membership(settings.trust)
+    count_tasks(metrics.tasks)
     compute = ThreadPoolExecutor(1, thread_name_prefix="compute")
     holdings = Holdings()
     store = Store(settings, metrics.cache, holdings.changed)
@@ -71,49 +74,47 @@ async def serve(
         Engine(model, compute, store, metrics.model(model.info.name), settings, share)
         for model, share in zip(models, shares, strict=True)
     ]
-    worker = Worker(settings.role, engines, sharing, holdings, metrics)
-    listener = Listener(settings.host)
+    worker = Worker(settings.role, engines, sharing, holdings, metrics, membership)
+    listener = Listener(None if membership.tls else settings.host)
     service, health = WorkerService(worker, listener), HealthService(worker)
-    server = _bind(join_address(settings.host, settings.port), service, health)
+    ports = Ports(settings, membership, lambda it: it.add_generic_rpc_handlers([service.handler()]), health)
     async with asyncio.TaskGroup() as group:
-        loops = [group.create_task(engine.run()) for engine in engines]
-        loops.append(group.create_task(worker.peers.close_idle()))
-        loops.append(group.create_task(sharing.switch_weights()))
-        loops.append(group.create_task(store.keep_fresh()))
-        try:
-            await server.start()
-            log.info("serving on port %d", settings.port)
+        chores = (
+            worker.peers.close_idle(),
+            sharing.switch_weights(),
+            store.keep_fresh(),
+            membership.follow(),
+        )
+        loops = [group.create_task(it) for it in (*(engine.run() for engine in engines), *chores)]
+        async with ports:
             await stop.wait()
             await health.set("", serving_status(False))
             await _drain(worker, service, settings.drain_seconds)
-        finally:
-            await server.stop(_CLOSING_SECONDS)
-            listener.close()
         for loop in loops:
             loop.cancel()
+    listener.close()
     compute.shutdown(wait=False)
     await store.flush(chain.from_iterable(engine.cache.hot_pages() for engine in engines), FLUSH_SECONDS)
     store.close()
 
 
-def _bind(address: str, service: WorkerService, health: HealthService) -> grpc.aio.Server:
-    server = grpc.aio.server(handlers=[service.handler()], options=SERVER_OPTIONS)
-    add_HealthServicer_to_server(health, server)
-    try:
-        server.add_insecure_port(address)
-    except RuntimeError:
-        raise TercetError(f"cannot listen on {address}; is the port in use?") from None
-    return server
-
-
 async def _drain(worker: Worker, service: WorkerService, seconds: float) -> None:
-    """Take nothing new and let sequences finish. Those that do not are handed back to their gateways."""
+    """Take nothing new and let sequences finish. Those that do not go to other workers, with their pages."""
     worker.draining = True
     for session in service.sessions:
         session.send_update()
-    with suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            while not all(engine.idle for engine in worker.engines):  # noqa: ASYNC110
-                await asyncio.sleep(_DRAIN_POLL_SECONDS)
+    await _wait_for(lambda: all(engine.idle for engine in worker.engines), seconds)
+    for session in service.sessions:
+        session.hand_back()
+    await _wait_for(lambda: not any(session.lent for session in service.sessions), HANDOVER_SECONDS)
+    if untaken := sum(len(session.lent) for session in service.sessions):
+        log.warning("other workers did not fetch the pages of %d sequences in time", untaken)
     for session in service.sessions:
         session.end()
+
+
+async def _wait_for(condition: Callable[[], bool], seconds: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            while not condition():  # noqa: ASYNC110
+                await asyncio.sleep(_DRAIN_POLL_SECONDS)

@@ -14,6 +14,7 @@ from tercet_workers.bulk import Listener
 from tercet_workers.engine import Engine
 from tercet_workers.lending import lend
 from tercet_workers.messages import RefusalError
+from tercet_workers.ports import STRANGER, offered_secrets
 from tercet_workers.prefill import Prefill
 from tercet_workers.session import Session
 from tercet_workers.worker import Worker
@@ -51,12 +52,14 @@ class WorkerService:
         return self._worker.info
 
     async def Session(self, commands: AsyncIterator[pb.Command], context: Context) -> None:
-        session = Session(self._worker)
+        session = Session(self._worker, offered_secrets(context.invocation_metadata()))
         self.sessions.add(session)
         try:
             await session.serve(commands, context.write)
         except RefusalError as refusal:
             await self._refuse(context, _STATUS[refusal.code], str(refusal))
+        except PermissionError:
+            await self._refuse(context, grpc.StatusCode.UNAUTHENTICATED, STRANGER)
         finally:
             self.sessions.discard(session)
 
@@ -67,7 +70,9 @@ class WorkerService:
         if worker.draining:
             await self._refuse(context, grpc.StatusCode.UNAVAILABLE, "this worker is draining")
         async with self._sending(request, context) as engines:
-            await Prefill(request, engines[0], worker.peers).stream(context.write, self._listener)
+            await Prefill(request, engines[0], worker.peers, worker.is_stuck).stream(
+                context.write, self._listener
+            )
 
     async def Fetch(self, request: pb.PrefillRequest, context: Context) -> None:
         """A draining worker still answers: its pages are wanted most when its sequences move."""
@@ -100,8 +105,7 @@ class HealthService(health.aio.HealthServicer):
         self._worker = worker
 
     async def Check(self, request: health_pb2.HealthCheckRequest, context: Context) -> Any:
-        stuck = any(engine.stuck for engine in self._worker.engines)
-        await self.set(LIVENESS_SERVICE, serving_status(not stuck))
+        await self.set(LIVENESS_SERVICE, serving_status(not self._worker.is_stuck()))
         return await super().Check(request, context)
 
 

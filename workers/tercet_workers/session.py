@@ -5,7 +5,7 @@ up the engine.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import suppress
 
 from tercet_proto.transport import HEARTBEAT_SECONDS
@@ -17,8 +17,11 @@ from tercet_workers.worker import Worker
 
 
 class Session:
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: Worker, secrets: Sequence[str]) -> None:
+        self.lent: set[int] = set()
+        """Sequences that were handed back, and whose pages another worker may be about to fetch."""
         self._worker = worker
+        self._secrets = secrets
         self._generations: dict[int, Generation] = {}
         self._pauses: dict[int, Pause] = {}
         self._events: list[pb.Event] = []
@@ -28,18 +31,25 @@ class Session:
     async def serve(
         self, commands: AsyncIterator[pb.Command], write: Callable[[pb.Update], Awaitable[None]]
     ) -> None:
-        """Until the gateway stops sending, the call is cancelled, or `end` is called."""
+        """Until the gateway stops sending, the call is cancelled, or `end` is called.
+
+        Raises PermissionError once the gateway's secrets are no longer the pool's.
+        """
         reader = asyncio.create_task(self._read(commands))
         reader.add_done_callback(lambda _: self.end())
         heart = asyncio.create_task(self._beat())
+        heart.add_done_callback(lambda _: self.end())
         try:
             with self._worker.holdings.watch(self.send_update, self._worker.keys):
+                await self._until_unstuck()
                 await write(self._update(self._worker.info))
                 while self._events or not self._ending:
                     await self._news.wait()
+                    await self._until_unstuck()
                     await write(self._update())
-            if reader.done():
-                reader.result()
+            for task in (reader, heart):
+                if task.done():
+                    task.result()
         finally:
             reader.cancel()
             heart.cancel()
@@ -48,30 +58,45 @@ class Session:
     def send_update(self) -> None:
         self._news.set()
 
-    def end(self) -> None:
-        """Drop what still runs, and tell the gateway to resume it elsewhere."""
-        self._ending = True
-        failure = pb.Failure(code=pb.Failure.CODE_UNAVAILABLE, message="the session has ended")
+    def hand_back(self) -> None:
+        """Drop what still runs, and tell the gateway to resume it elsewhere. Its pages stay cached."""
+        failure = pb.Failure(code=pb.Failure.CODE_UNAVAILABLE, message="the worker is stopping")
         for number, generation in list(self._generations.items()):
             generation.cancel()
+            self.lent.add(number)
             self._emit(pb.Event(id=number, failure=failure))
+
+    def end(self) -> None:
+        self._ending = True
+        self.hand_back()
         while self._pauses:
             self._pauses.popitem()[1].cancel()
         self._news.set()
 
     async def _beat(self) -> None:
         """Also between other updates, which costs less than a timer for each of those."""
-        while True:
+        while self._worker.membership.admits(self._secrets):
             await asyncio.sleep(HEARTBEAT_SECONDS)
             self._news.set()
+        raise PermissionError
+
+    async def _until_unstuck(self) -> None:
+        """With a hung engine it falls silent, and gateways treat it as they would a frozen process."""
+        while self._worker.is_stuck() and not self._ending:  # noqa: ASYNC110
+            await asyncio.sleep(HEARTBEAT_SECONDS)
 
     async def _read(self, commands: AsyncIterator[pb.Command]) -> None:
         async for command in commands:
+            self._secrets = command.secrets[:] or self._secrets
             for start in command.starts:
                 self._start(start)
             for number in (cancels := dict.fromkeys(command.cancels)):
-                if cancelled := self._generations.pop(number, None) or self._pauses.pop(number, None):
-                    cancelled.cancel()
+                self.lent.discard(number)
+                if generation := self._generations.pop(number, None):
+                    generation.cancel()
+                    generation.log_end("cancelled")
+                elif paused := self._pauses.pop(number, None):
+                    paused.cancel()
             # Last, since an agent's old pause would let go of the pages that its new one keeps.
             for pause in command.pauses:
                 if pause.id not in cancels:
@@ -93,8 +118,9 @@ class Session:
             self._emit(pb.Event(id=start.id, failure=pb.Failure(code=refusal.code, message=str(refusal))))
 
     def _emit(self, event: pb.Event) -> None:
-        if event.finish or event.HasField("failure"):
-            self._generations.pop(event.id, None)
+        ends = event.finish or event.HasField("failure")
+        if ends and (generation := self._generations.pop(event.id, None)):
+            generation.log_end("ok" if event.finish else "handed_back" if event.id in self.lent else "failed")
         self._events.append(event)
         self._news.set()
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import dataclass
 
+from tercet_core.tracing import Trace, current_trace
 from tercet_proto.frames import Page
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_proto.pages import convert_page
@@ -29,6 +30,7 @@ class Suppliers:
     tenant: str
     source: pb.Source | None
     prefill: pb.Peer | None = None
+    trace: Trace = Trace()  # noqa: RUF009
 
 
 class Supply:
@@ -74,6 +76,7 @@ class Supply:
 
     async def _fill(self) -> None:
         sequence, suppliers = self._sequence, self._suppliers
+        current_trace.set(suppliers.trace)
         try:
             await (self._gather_below() if sequence.folded else self._restore())
         except Exception:

@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Sequence
 from importlib.metadata import version
 
+from tercet_core.membership import Membership
 from tercet_core.metrics.worker import WorkerMetrics
 from tercet_core.settings import WorkerRole
 from tercet_proto.v1 import worker_pb2 as pb
@@ -26,13 +27,15 @@ class Worker:
         sharing: Sharing,
         holdings: Holdings,
         metrics: WorkerMetrics,
+        membership: Membership,
     ) -> None:
         self.role = role
         self.engines = engines
         self.sharing = sharing
         self.holdings = holdings
         self.metrics = metrics
-        self.peers = Peers()
+        self.membership = membership
+        self.peers = Peers(membership)
         self.draining = False
         backend = engines[0].model.backend
         self.info = pb.WorkerInfo(
@@ -42,6 +45,10 @@ class Worker:
             implementation=f"tercet {version('tercet')}, {backend.description}",
             prefill_room_tokens=_ROOM_STEPS * backend.max_step_tokens if role == "prefill" else 0,
         )
+
+    def is_stuck(self) -> bool:
+        """The engines share one thread, so a step that hangs holds up all of them."""
+        return any(engine.stuck for engine in self.engines)
 
     def load(self) -> pb.Load:
         load = pb.Load(absent_models=self.sharing.absent())

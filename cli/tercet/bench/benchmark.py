@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import resource
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -25,10 +24,10 @@ from tercet.bench.settings import Load, Settings, read_outputs, read_servers, re
 from tercet.bench.trace_files import read_trace
 from tercet.local.signals import stop_signals
 from tercet_core.errors import TercetError
+from tercet_core.open_files import allow_many_files
 
 INTERRUPTED = 130
 _STANDARD_OUTPUT = Path("-")
-_OPEN_FILES = 65_536
 
 
 def run_benchmark(arguments: Mapping[str, Any]) -> int:
@@ -42,7 +41,7 @@ def run_benchmark(arguments: Mapping[str, Any]) -> int:
         check_chart(chart_path)
         _check_writable(chart_path)
     trace = read_trace(Path(settings.trace), settings.requests) if settings.trace else None
-    _allow_connections()
+    allow_many_files()
 
     servers = uvloop.run(_probe_all(servers, settings, arguments["api"]))
     plan = make_plan(settings, servers, trace)
@@ -91,14 +90,6 @@ async def _measure_until_stopped(plan: Plan, curves: Sequence[Curve]) -> bool:
 def _only_failed(curve: Curve) -> bool:
     records = curve.records()
     return any(record.error for record in records) and not any(record.ok for record in records)
-
-
-def _allow_connections() -> None:
-    """A connection is an open file, and the usual soft limit on those is 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        most = _OPEN_FILES if hard == resource.RLIM_INFINITY else hard
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
 
 
 def _check_writable(path: Path) -> None:

@@ -1,8 +1,10 @@
 """Rules for workers of either role."""
 
 import asyncio
+import secrets
 import sys
 import time
+from dataclasses import replace
 from functools import partial
 
 import grpc
@@ -12,9 +14,10 @@ from tercet.conform.peer import Script
 from tercet.conform.rule import NotTestedError, Rules, require
 from tercet.conform.session import Session
 from tercet.conform.subject import LONGEST_GAP_SECONDS, Subject
+from tercet_core.membership import Membership
 from tercet_core.model_files import weight_files
-from tercet_core.settings import LIVENESS_SERVICE
-from tercet_proto.transport import MAX_MESSAGE_BYTES
+from tercet_core.settings import LIVENESS_SERVICE, Trust
+from tercet_proto.transport import MAX_MESSAGE_BYTES, SILENCE_SECONDS, join_address, open_channel
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_proto.v1.worker_pb2_grpc import WorkerStub
 from tercet_workers.fingerprint import fingerprint_files
@@ -34,6 +37,28 @@ async def describe(subject: Subject) -> None:
     context = subject.reference.shape.max_context
     require(model.max_tokens <= context, f"max_tokens is {model.max_tokens}; the model has {context}")
     require(subject.formats[:1] not in ([], ["int8"]), "kv_formats must begin with bf16, f16 or f32")
+
+
+@FIRST.add()
+async def members_only(subject: Subject) -> None:
+    """Each call without the pool's secret gets UNAUTHENTICATED. The health service asks for none."""
+    if subject.guarded_port is None:
+        raise NotTestedError("start the worker with a secret, and give that with --secrets")
+    for stranger in (None, Membership(Trust(secret=secrets.token_hex(16)))):
+        async with open_channel(join_address(subject.host, subject.guarded_port), stranger) as channel:
+            stub, pages = WorkerStub(channel), pb.PrefillRequest()
+            calls: dict[str, grpc.aio.Call] = {
+                "Describe": stub.Describe(pb.DescribeRequest(), timeout=SILENCE_SECONDS),
+                "Session": stub.Session(timeout=SILENCE_SECONDS),
+                "Prefill": stub.Prefill(pages, timeout=SILENCE_SECONDS),
+                "Fetch": stub.Fetch(pages, timeout=SILENCE_SECONDS),
+            }
+            for name, call in calls.items():
+                code = await call.code()
+                require(
+                    code == grpc.StatusCode.UNAUTHENTICATED, f"a stranger's {name} ended with {code.name}"
+                )
+            require(await replace(subject, channel=channel).health(""), "it is not ready for a probe")
 
 
 @FIRST.add()

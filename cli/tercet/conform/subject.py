@@ -41,6 +41,8 @@ class Subject:
     reference: Reference
     peer: Peer
     wait_for_drain: bool
+    guarded_port: int | None = None
+    """Its port, if it has a secret."""
     _traces: dict[tuple[int, ...], Trace] = field(default_factory=dict)
 
     @cached_property

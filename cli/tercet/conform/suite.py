@@ -17,8 +17,10 @@ from tercet.conform.reference import Reference
 from tercet.conform.rule import NotTestedError, Rule, ViolationError
 from tercet.conform.subject import NEEDED_CONTEXT, Subject
 from tercet_core.errors import ManifestError, ModelNotFoundError, TercetError
+from tercet_core.logs import printable
+from tercet_core.membership import Membership
 from tercet_core.model_files import fetch_model
-from tercet_core.settings import ModelSettings
+from tercet_core.settings import ModelSettings, Trust
 from tercet_proto.transport import SILENCE_SECONDS, join_address, open_channel
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_proto.v1.worker_pb2_grpc import WorkerStub
@@ -42,27 +44,30 @@ class Options:
     rules: Sequence[str] = ()
     rule_seconds: float = 300
     drain: bool = False
+    secrets: Path | None = None
 
 
 async def conform(address: str, options: Options, write: Callable[[str], None]) -> bool:
     """Whether no rule failed."""
 
     def say(line: str) -> None:
-        write(_printable(line))
+        write(printable(line))
 
     host, port = _split(address)
     if not port:
         raise ManifestError(f"{address!r} has no port; write it like 127.0.0.1:9000")
-    dial = _split(options.dial)
+    dial, member = _split(options.dial), Membership(Trust(secrets_dir=options.secrets))
     async with AsyncExitStack() as stack:
-        channel = await stack.enter_async_context(open_channel(join_address(host, port)))
+        channel = await stack.enter_async_context(open_channel(join_address(host, port), member))
         info = await _describe(channel, address)
         rules, model = _choose_rules(_RULES[info.role], options.rules), _choose_model(info, options.model)
         reference = await asyncio.to_thread(_reference, model, options.model_files)
         role = "decode" if info.role == pb.ROLE_DECODE else "prefill"
         peer = await stack.enter_async_context(serving_peer(*dial, options.listen))
         say(f"{address} is a {role} worker ({info.implementation}); testing it with {model.name}")
-        subject = Subject(host, channel, info, model, reference, peer, options.drain)
+        subject = Subject(
+            host, channel, info, model, reference, peer, options.drain, port if options.secrets else None
+        )
         return await _run(rules, subject, options.rule_seconds, say)
 
 
@@ -106,8 +111,12 @@ async def _describe(channel: grpc.aio.Channel, address: str) -> pb.WorkerInfo:
     try:
         info = await WorkerStub(channel).Describe(pb.DescribeRequest(), timeout=SILENCE_SECONDS)
     except grpc.aio.AioRpcError as error:
+        if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+            raise TercetError(
+                f"the worker at {address} wants its pool's secret; give it with --secrets"
+            ) from None
         raise TercetError(
-            _printable(f"no tercet.v1 worker answers at {address} ({error.code().name}: {error.details()})")
+            printable(f"no tercet.v1 worker answers at {address} ({error.code().name}: {error.details()})")
         ) from None
     if info.role not in _RULES or not info.models:
         raise TercetError(f"the worker at {address} must name its role and a model in Describe")
@@ -139,7 +148,7 @@ def _reference(model: pb.ModelInfo, files: Path | None) -> Reference:
         return Reference(fetch_model(settings, weights=True, progress=True))
     except ModelNotFoundError as error:
         advice = "" if files else "; say where a copy of the worker's model is with --model-files"
-        raise ModelNotFoundError(_printable(f"{error}{advice}")) from None
+        raise ModelNotFoundError(printable(f"{error}{advice}")) from None
 
 
 def _split(address: str) -> tuple[str, int]:
@@ -148,8 +157,3 @@ def _split(address: str) -> tuple[str, int]:
     if not match or int(match[3] or 0) > 65535:
         raise ManifestError(f"{address!r} is not an address; write it like 127.0.0.1:9000 or [::1]:9000")
     return match[1] or match[2], int(match[3] or 0)
-
-
-def _printable(text: str) -> str:
-    """Much of it comes from the worker, which must not be able to forge a line or move the cursor."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

@@ -10,12 +10,33 @@ from tercet_core.resources import AcceleratorClass, InferencePool
 from tercet_core.resources.pod import EnvVar
 from tercet_core.resources.scaling import ScalableRole
 from tercet_core.roles import WORKER_ROLES, accelerator_for, gateway_settings, worker_settings
-from tercet_core.settings import GatewaySettings, StaticWorkers, ToolSettings, WorkerRole, WorkerSettings
+from tercet_core.settings import (
+    GatewaySettings,
+    StaticWorkers,
+    ToolSettings,
+    Trust,
+    WorkerRole,
+    WorkerSettings,
+)
 from tercet_core.tool_role import tool_settings
 
 LOOPBACK = "127.0.0.1"
 DRAIN_SECONDS = 5.0
 """Unless the manifest sets `drainTimeout`. Less than a pod gets, since someone waits at the terminal."""
+
+
+@dataclass(frozen=True)
+class Front:
+    """Where the API is served, and to whom. All else stays on loopback."""
+
+    host: str = LOOPBACK
+    port: int = 0
+    keys: Path | None = None
+
+
+def reachable(host: str) -> str:
+    """An address at which this machine reaches a server that listens on `host`."""
+    return {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
 
 
 @dataclass(frozen=True)
@@ -55,7 +76,8 @@ def lay_out(
     pool: InferencePool,
     accelerators: Mapping[str, AcceleratorClass],
     *,
-    port: int,
+    front: Front,
+    secret: str,
     free_ports: Iterator[int],
     cpus: int,
     state_dir: Path,
@@ -65,6 +87,7 @@ def lay_out(
     slots = [(role, index) for role in WORKER_ROLES for index in range(replicas(pool, role))]
     shares = share_cpus([pool.spec.workers(role).threads for role, _ in slots], cpus)
     drain = {} if "drain_timeout" in pool.spec.model_fields_set else {"drain_seconds": DRAIN_SECONDS}
+    shared = {"trust": Trust(secret=secret), **drain}
     workers = []
     for (role, index), threads in zip(slots, shares, strict=True):
         accelerator = accelerator_for(pool, role, accelerators)
@@ -77,7 +100,7 @@ def lay_out(
             metrics_port=next(free_ports),
             cold_dir=cold_dir(state_dir, role),
             packed_dir=packed_dir(state_dir),
-        ).model_copy(update={"threads": threads, **drain})
+        ).model_copy(update={"threads": threads, **shared})
         program = None
         if vllm:  # It serves its metrics beside its API, which leaves a port for NIXL's side channel.
             program = vllm.program(pool, accelerators, settings, side_channel_port=settings.metrics_port)
@@ -91,11 +114,16 @@ def lay_out(
             mcp_port=next(free_ports),
             metrics_port=next(free_ports),
         )
-        workers.append(Member(_name(pool, "tools", index), "tools", tools.model_copy(update=drain)))
+        workers.append(Member(_name(pool, "tools", index), "tools", tools.model_copy(update=shared)))
     addresses = StaticWorkers(**{role: _addresses(workers, role) for role in pool.spec.scalable()})
     gateway = gateway_settings(
-        pool, host=LOOPBACK, workers=addresses, keys_dir=None, port=port, metrics_port=next(free_ports)
-    ).model_copy(update=drain)
+        pool,
+        host=front.host,
+        workers=addresses,
+        keys_dir=None,
+        port=front.port,
+        metrics_port=next(free_ports),
+    ).model_copy(update={"keys_dir": front.keys, "metrics_host": LOOPBACK, **shared})
     return Layout(Member("gateway", "gateway", gateway), workers)
 
 

@@ -2,6 +2,7 @@
 
 import errno
 import gc
+import ipaddress
 import os
 import shutil
 import socket
@@ -12,9 +13,10 @@ from pathlib import Path
 import psutil
 
 from tercet.local.hardware import nvidia_gpus
-from tercet.local.layout import LOOPBACK, replicas
+from tercet.local.layout import LOOPBACK, Front, replicas
 from tercet.local.vllm import NVIDIA, VllmServers
-from tercet_core.errors import TercetError, UnsupportedModelError
+from tercet_core.errors import ManifestError, TercetError, UnsupportedModelError
+from tercet_core.loopback import is_loopback
 from tercet_core.model_files import fetch_model, weight_files
 from tercet_core.resources import AcceleratorClass, InferencePool
 from tercet_core.roles import WORKER_ROLES, accelerator_for, worker_settings
@@ -23,14 +25,17 @@ from tercet_core.shape import read_shape
 from tercet_core.sizing import RUNTIME_BYTES, ModelSize, plan_memory, require_memory
 from tercet_core.tool_role import secret_variables
 from tercet_core.vllm_command import PROGRAM, host_memory
+from tercet_gateway.keys import read_keys
 
 
 @contextmanager
-def holding_port(port: int) -> Iterator[int]:
+def holding_port(port: int, host: str = LOOPBACK) -> Iterator[int]:
     """Keeps a port, or with 0 any free one, from being picked for something else."""
     try:
-        holder = socket.create_server((LOOPBACK, port))
+        holder = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
+        if error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
+            raise TercetError(f"{host} is not an address of this machine; choose another --host") from None
         raise port_error(port, error, "--port") from None
     with holder:
         yield holder.getsockname()[1]
@@ -49,6 +54,22 @@ def free_ports(held: ExitStack) -> Iterator[int]:
     """All different, since each is held until `held` is closed."""
     while True:
         yield held.enter_context(holding_port(0))
+
+
+def require_keys(front: Front) -> None:
+    if not is_loopback(front.host):
+        try:
+            ipaddress.ip_address(front.host)
+        except ValueError:
+            raise ManifestError(
+                f"--host {front.host!r} is not an IP address; write it like 0.0.0.0"
+            ) from None
+        if front.keys is None:
+            raise ManifestError(
+                f"others can reach {front.host}, so it needs API keys; name a file of them with --keys"
+            )
+    if front.keys and not read_keys(front.keys).digests:
+        raise ManifestError(f"{front.keys} has no API keys; write one a line")
 
 
 def require_secrets(pool: InferencePool, environment: Mapping[str, str]) -> None:

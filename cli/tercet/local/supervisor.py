@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from tercet.local.child import Child
-from tercet.local.layout import LOOPBACK, Layout
+from tercet.local.layout import LOOPBACK, Layout, reachable
 from tercet.local.signals import stop_signals
 from tercet_core.errors import TercetError
 from tercet_core.settings import FLUSH_SECONDS, WorkerSettings
@@ -115,7 +115,8 @@ class Supervisor:
         return await child.run()
 
     async def _announce_when_ready(self) -> None:
-        while not await _is_ready(self._gateway.member.settings.port):  # noqa: ASYNC110
+        settings = self._gateway.member.settings
+        while not await _is_ready(reachable(settings.host), settings.port):  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
         self._was_ready = True
         self._on_ready(self._children)
@@ -130,11 +131,11 @@ def _exit_seconds(worker: Child) -> float:
     return _PROGRAM_EXIT_SECONDS if worker.member.program or worker.member.role == "tools" else _EXIT_SECONDS
 
 
-async def _is_ready(port: int) -> bool:
+async def _is_ready(host: str, port: int) -> bool:
     """The gateway is ready once it has reached every worker. A bare socket ignores any proxy settings."""
     try:
         async with asyncio.timeout(_EXIT_SECONDS):
-            reader, writer = await asyncio.open_connection(LOOPBACK, port)
+            reader, writer = await asyncio.open_connection(host, port)
             try:
                 writer.write(f"GET /readyz HTTP/1.0\r\nHost: {LOOPBACK}:{port}\r\n\r\n".encode())
                 return (await reader.read()).split()[1:2] == [b"200"]

@@ -15,6 +15,7 @@ from socketserver import ThreadingTCPServer
 from tercet.local.layout import LOOPBACK, Layout
 from tercet.local.machine import port_error
 from tercet_core.errors import TercetError
+from tercet_core.loopback import is_local_request
 
 USUAL_PORT = 9190
 PATH = "/targets"
@@ -55,6 +56,9 @@ class _Handler(BaseHTTPRequestHandler):
             super().handle()
 
     def do_GET(self) -> None:
+        if not is_local_request(self.headers["Host"], self.headers["Origin"]):
+            self.send_error(HTTPStatus.FORBIDDEN, "Host and Origin must be localhost")
+            return
         if self.path.partition("?")[0] != PATH:
             self.send_error(HTTPStatus.NOT_FOUND, f"try {PATH}")
             return

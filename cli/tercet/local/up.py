@@ -1,19 +1,22 @@
 """`tercet up`: read the pool, check the machine, fetch the models, then run the roles until told to stop."""
 
 import os
+import secrets
 import signal
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from tercet.local.child import Child
 from tercet.local.hardware import on_cpu, require_hardware
-from tercet.local.layout import lay_out, pool_environment
+from tercet.local.layout import Front, lay_out, pool_environment
 from tercet.local.machine import (
     discard_partial_downloads,
     fetch_models,
     free_ports,
     holding_port,
+    require_keys,
     require_secrets,
     vllm_servers,
 )
@@ -35,12 +38,13 @@ DEMO = Path(__file__).with_name("demo.yaml")
 def serve_locally(
     head_start: HeadStart,
     file: Path | None,
-    port: int,
+    front: Front,
     discovery_port: int | None,
     state_dir: Path | None,
     *,
     cpu: bool,
 ) -> None:
+    require_keys(front)
     file = file or DEMO
     manifest = load_manifest(file, local=True)
     pool = _only_pool(manifest, file)
@@ -50,7 +54,7 @@ def serve_locally(
         pool = on_cpu(pool, manifest.accelerators)
     require_hardware(pool, manifest.accelerators)
     require_secrets(pool, os.environ)
-    with holding_port(port), bind_discovery(discovery_port):
+    with holding_port(front.port, front.host), bind_discovery(discovery_port):
         pass  # Better to hear of a taken port before a download than after.
     state = prepare_state_dir(pool, state_dir)
     exit_on_stop_signals(head_start.kill_gateway, discard_partial_downloads)
@@ -65,12 +69,13 @@ def serve_locally(
 
     with ExitStack() as running:
         with ExitStack() as held:
-            port = held.enter_context(holding_port(port))
+            port = held.enter_context(holding_port(front.port, front.host))
             discovery = running.enter_context(serving_discovery(discovery_port))
             layout = lay_out(
                 pool,
                 manifest.accelerators,
-                port=port,
+                front=replace(front, port=port),
+                secret=secrets.token_urlsafe(32),
                 free_ports=free_ports(held),
                 cpus=available_cpus(),
                 state_dir=state,

@@ -9,11 +9,17 @@ from tercet_core.resources import AcceleratorClass, InferencePool
 from tercet_core.roles import accelerator_for
 from tercet_core.settings import WorkerSettings
 from tercet_core.sizing import ModelSize
-from tercet_core.vllm_command import ADDRESS_VARIABLES, PROGRAM, loopback_environment, vllm_command
+from tercet_core.vllm_command import (
+    ADDRESS_VARIABLES,
+    KEY_VARIABLE,
+    PROGRAM,
+    loopback_environment,
+    vllm_command,
+)
 
 NVIDIA = "nvidia.com/gpu"
-_FIXED = (*ADDRESS_VARIABLES, "VLLM_NIXL_SIDE_CHANNEL_PORT", "UCX_NET_DEVICES", "UCX_TLS", "VLLM_API_KEY")
-"""Values for these are meant for a cluster's network, and a key would shut the gateway out."""
+_FIXED = (*ADDRESS_VARIABLES, "VLLM_NIXL_SIDE_CHANNEL_PORT", "UCX_NET_DEVICES", "UCX_TLS", KEY_VARIABLE)
+"""Values for these are meant for a cluster's network, and another key would shut the gateway out."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,7 @@ class VllmServers:
         env = {**self._inherited, **command.env}
         env |= {it.name: self._inherited[it.name] for it in pool.spec.env if it.name in self._inherited}
         env |= loopback_environment(on_cpu=resource is None)
+        env[KEY_VARIABLE] = settings.trust.secret or ""
         if resource == NVIDIA:
             env["CUDA_VISIBLE_DEVICES"] = ",".join(islice(self._gpus, spec.devices))
         return Program((PROGRAM, *command.args), env)

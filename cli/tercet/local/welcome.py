@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tercet.local.child import Child
-from tercet.local.layout import LOOPBACK
+from tercet.local.layout import LOOPBACK, reachable
 from tercet_core.settings import GatewaySettings, ModelSettings, ToolSettings, WorkerSettings
 from tercet_core.shape import read_json
 
@@ -23,7 +23,10 @@ def welcome(children: Sequence[Child], model_folder: Path, discovery_url: str) -
     """`model_folder` has the files of the pool's first model."""
     (gateway,) = (each.member.settings for each in children if each.member.role == "gateway")
     assert isinstance(gateway, GatewaySettings)
-    url = f"http://{LOOPBACK}:{gateway.port}/v1"
+    host = f"[{host}]" if ":" in (host := reachable(gateway.host)) else host
+    url = f"http://{host}:{gateway.port}/v1"
+    keys = f"a key from {gateway.keys_dir}" if gateway.keys_dir else "no API key"
+    header = ' -H "Authorization: Bearer $KEY"' if gateway.keys_dir else ""
     width = max(len(child.member.name) for child in children)
     return "\n".join(
         [
@@ -31,9 +34,9 @@ def welcome(children: Sequence[Child], model_folder: Path, discovery_url: str) -
             *(f"  {child.member.name:{width}}  {_describe(child)}" for child in children),
             "",
             f"Prometheus can discover them at {discovery_url} (http_sd_configs).",
-            f"Pool {gateway.pool} is ready at {url} and needs no API key. Ctrl-C stops it. Try:",
+            f"Pool {gateway.pool} is ready at {url} and needs {keys}. Ctrl-C stops it. Try:",
             "",
-            _request(url, gateway.models[0], model_folder),
+            _request(url, gateway.models[0], model_folder) + header,
             "",
         ]
     )

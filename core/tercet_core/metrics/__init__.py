@@ -1,9 +1,10 @@
 """Metric definitions, a module per role, and the port that serves them.
 
 Each role has a class whose attributes are its metrics, in a registry of its own. Label values come from the
-pool's settings or from fixed sets, never from a request, so that clients cannot create series.
+pool's settings or from fixed sets, so that clients cannot create series. Tenants are limited in number.
 """
 
+import asyncio
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from prometheus_client import (
     CollectorRegistry,
+    Gauge,
     Metric,
     ProcessCollector,
     disable_created_metrics,
@@ -20,6 +22,7 @@ from prometheus_client import (
 from prometheus_client.registry import Collector
 
 from tercet_core.errors import TercetError
+from tercet_core.loopback import is_local_request, is_loopback
 
 TOKEN_BUCKETS = (
     *(0.0005, 0.001, 0.002, 0.003, 0.005, 0.0075),
@@ -39,6 +42,17 @@ def new_registry() -> CollectorRegistry:
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
     return registry
+
+
+def task_gauge(registry: CollectorRegistry) -> Gauge:
+    text = "Tasks on the event loop. With no requests, it comes back to what it was."
+    return Gauge("tercet_tasks", text, registry=registry)
+
+
+def count_tasks(gauge: Gauge) -> None:
+    """Those of the running loop."""
+    loop = asyncio.get_running_loop()
+    gauge.set_function(lambda: len(asyncio.all_tasks(loop)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,8 +80,8 @@ def serving_metrics(
         server, _ = start_http_server(port, host, served)
     except OSError as error:
         raise TercetError(f"cannot serve metrics on {host}:{port}: {error.strerror}") from None
-    if pages is not None:
-        server.set_app(_with_pages(cast(WSGIApplication, server.get_app()), pages))
+    app = _with_pages(cast(WSGIApplication, server.get_app()), {} if pages is None else pages)
+    server.set_app(_local_only(app) if is_loopback(host) else app)
     try:
         yield
     finally:
@@ -83,5 +97,15 @@ def _with_pages(metrics: WSGIApplication, pages: Pages) -> WSGIApplication:
         body = page()
         start("200 OK" if body else "503 Service Unavailable", [("Content-Type", "application/json")])
         return [(body or "{}").encode()]
+
+    return app
+
+
+def _local_only(inner: WSGIApplication) -> WSGIApplication:
+    def app(request: WSGIEnvironment, start: StartResponse) -> Iterable[bytes]:
+        if is_local_request(request.get("HTTP_HOST"), request.get("HTTP_ORIGIN")):
+            return inner(request, start)
+        start("403 Forbidden", [("Content-Type", "text/plain")])
+        return [b"Host and Origin must be localhost\n"]
 
     return app

@@ -7,8 +7,9 @@ from typing import Literal, get_args
 
 from prometheus_client import Counter, Gauge, Histogram
 
-from tercet_core.metrics import TOKEN_BUCKETS, WAIT_BUCKETS, Pages, new_registry
+from tercet_core.metrics import TOKEN_BUCKETS, WAIT_BUCKETS, Pages, new_registry, task_gauge
 from tercet_core.metrics.agents import AgentMetrics
+from tercet_core.metrics.tenants import TenantMetrics
 from tercet_core.metrics.tokens import TokenCounts, TokenGaps, TokenTotals
 from tercet_core.settings import WORKER_ROLES
 
@@ -66,6 +67,8 @@ class GatewayMetrics:
         self.registry = new_registry()
         self.pages: Pages = {}
         self.agents = AgentMetrics(self.registry)
+        self.tenants = TenantMetrics(self.registry)
+        self.tasks = task_gauge(self.registry)
         self.tool_failures = Counter(
             "tercet_gateway_tool_failures",
             "Calls with no result from a tool worker: it or the server was `unavailable`, or it was `lost`.",
@@ -146,6 +149,14 @@ class GatewayMetrics:
         self.queued_flex_requests = self._gauge(
             "tercet_gateway_queued_flex_requests", "Flex prompts that wait for a decode worker.", ("model",)
         )
+        self.backlog = self._gauge(
+            "tercet_gateway_backlog",
+            "The `requests` and `tokens` that count against `gateway.queue`, wherever they wait.",
+            ("unit",),
+        )
+        self.dropped_clients = self._counter(
+            "tercet_gateway_dropped_clients", "Connections closed because the client did not read.", ()
+        )
         self.routes = self._counter(
             "tercet_gateway_routes",
             "Sequences by the role that reads their prompt, and where the most of it was thought to be "
@@ -159,7 +170,7 @@ class GatewayMetrics:
             "tercet_gateway_workers", "Workers that are connected and take new requests.", ("role",)
         )
         # `rate` cannot see the event that creates a series.
-        for code in SERVER_ERRORS:
+        for code in (*SERVER_ERRORS, "overloaded"):
             self.errors.labels(code)
         for cause in get_args(Fallback):
             self.fallbacks.labels(cause)

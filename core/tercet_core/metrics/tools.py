@@ -5,7 +5,7 @@ from typing import Literal, get_args
 
 from prometheus_client import Counter, Gauge, Histogram
 
-from tercet_core.metrics import WAIT_BUCKETS, Pages, new_registry
+from tercet_core.metrics import WAIT_BUCKETS, Pages, new_registry, task_gauge
 
 Outcome = Literal["ok", "failed", "refused", "cancelled"]
 
@@ -27,6 +27,7 @@ class ServerMetrics:
 class ToolMetrics:
     def __init__(self) -> None:
         self.registry = registry = new_registry()
+        self.tasks = task_gauge(registry)
         self.pages: Pages = {}
         self._calls = Counter(
             "tercet_tool_calls",

@@ -5,7 +5,7 @@ from typing import Literal, get_args
 
 from prometheus_client import Counter, Gauge, Histogram
 
-from tercet_core.metrics import TOKEN_BUCKETS, WAIT_BUCKETS, new_registry
+from tercet_core.metrics import TOKEN_BUCKETS, WAIT_BUCKETS, new_registry, task_gauge
 from tercet_core.metrics.cache import CacheMetrics
 from tercet_core.metrics.weights import WeightMetrics
 
@@ -42,6 +42,7 @@ class ModelMetrics:
 class WorkerMetrics:
     def __init__(self, role: str) -> None:
         self.registry = registry = new_registry()
+        self.tasks = task_gauge(registry)
         self._role = role
         labels = ("role", "model")
         self._step_seconds = Histogram(

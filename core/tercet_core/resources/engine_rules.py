@@ -118,6 +118,12 @@ ENGINE_RULES = (
             or {it.prefill.kv_cache.format, it.decode.kv_cache.format} <= {"auto", "bf16"}
         ),
     ),
+    _under(
+        "vllm",
+        "mutualTls needs engine: tercet, since vLLM sends KV unencrypted; remove it",
+        "!has(self.mutualTls)",
+        lambda it: it.mutual_tls is None,
+    ),
     *_not_for_vllm("kvCache.cold", lambda role: role.kv_cache.cold),
     *_not_for_vllm("weightMemory", lambda role: role.weight_memory),
     _of_pair(

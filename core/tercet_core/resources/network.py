@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from tercet_core.resources.base import Map, Rule, Section, Text
+from tercet_core.resources.base import Map, ObjectName, Rule, Section, Text
 
 _Cidr = Annotated[str, Text("[0-9a-fA-F.:]+/[0-9]{1,3}", 43, "write it like 10.0.0.0/8")]
 _Class = Annotated[str, Text("[!-~]+", 317, "write it like example.com/internal")]
@@ -47,3 +47,8 @@ class ServiceSpec(Section):
 class NetworkPolicySpec(Section):
     enabled: bool = True
     """Whether to make NetworkPolicies that let only the pool's own pods reach its workers."""
+
+
+class MutualTls(Section):
+    secret_name: ObjectName
+    """A Secret with `ca.crt`, `tls.crt` and `tls.key`, for `<pool>.<namespace>.svc` as server and client."""

@@ -7,7 +7,7 @@ from pydantic import Field
 from tercet_core.resources.base import Image, ObjectName, Rule, Section, Text, UniqueNames
 from tercet_core.resources.duration import Duration
 from tercet_core.resources.engine_rules import ENGINE_RULES
-from tercet_core.resources.network import NetworkPolicySpec, ServiceSpec
+from tercet_core.resources.network import MutualTls, NetworkPolicySpec, ServiceSpec
 from tercet_core.resources.pod import EnvVar, Metadata
 from tercet_core.resources.quantity import Size
 from tercet_core.resources.role import REPLICAS_OR_AUTOSCALE, RoleSpec
@@ -15,7 +15,15 @@ from tercet_core.resources.scaling import MAX_REPLICAS, Autoscale, ScalableRole,
 from tercet_core.resources.status import PoolStatus
 from tercet_core.resources.tools import ToolsSpec
 from tercet_core.resources.vllm import VllmOptions, VllmSpec
-from tercet_core.settings import Engine, KvFormat, Profile, WeightFormat, WireFormat, WorkerRole
+from tercet_core.settings import (
+    Engine,
+    KvFormat,
+    Profile,
+    QueueSettings,
+    WeightFormat,
+    WireFormat,
+    WorkerRole,
+)
 
 POOL_KIND: Final = "InferencePool"
 POOL_PLURAL: Final = "inferencepools"
@@ -108,7 +116,7 @@ class PrefillSpec(WorkerSpec):
 
 class Auth(Section):
     mode: Literal["apiKey", "none"] = "apiKey"
-    """Whether requests need an API key. `tercet up` listens on loopback and asks for none."""
+    """Whether requests need an API key. `tercet up` asks for one only with `--keys`."""
     secret_name: ObjectName | None = None
     """Your Secret, with an entry per tenant and a key a line. Unset: the operator makes `<pool>-api-keys`."""
     tenant_header: Annotated[str, Text("[-A-Za-z0-9_]+", 128, "write it like X-Tenant")] | None = None
@@ -128,6 +136,17 @@ class Tenant(Section):
     """As in the keys' Secret, or in `auth.tenantHeader`."""
     service_tier: Literal["default", "flex"] = "default"
     """The class of its requests that name none. `flex` work uses what other requests leave."""
+    max_concurrency: int | None = Field(None, ge=1, le=1_000_000)
+    """The most requests that it may have open on each gateway. More get 429. Unset: no cap."""
+
+
+class Queue(Section):
+    requests: int = Field(QueueSettings().requests, ge=1, le=1_000_000)
+    """The most requests that wait for their first token, on each gateway."""
+    tokens: int = Field(QueueSettings().tokens, ge=1, le=2**31 - 1)
+    """The most tokens in their prompts."""
+    max_wait: Duration = "1m"
+    """A tenant's requests are refused while a new one would be likely to wait longer than this."""
 
 
 class GatewaySpec(RoleSpec):
@@ -135,6 +154,8 @@ class GatewaySpec(RoleSpec):
     """Who may send requests."""
     service: ServiceSpec = ServiceSpec()
     """The Service that clients use."""
+    queue: Queue = Queue()
+    """How much work may wait. Requests beyond that get 429."""
     tenants: Annotated[list[Tenant], Field(max_length=1024), UniqueNames()] = Field(default_factory=list)
     """Settings for single tenants. One that is not listed has the defaults."""
 
@@ -158,6 +179,8 @@ class PoolSpec(Section):
     """How long a stopping pod may go on with its requests. A worker then hands the rest to another."""
     network_policy: NetworkPolicySpec = NetworkPolicySpec()
     """Who may connect to the pool's pods."""
+    mutual_tls: MutualTls | None = None
+    """Encrypts what the pool's pods send each other. Not with vLLM. `tercet up` ignores it. Unset: off."""
     model_cache: ModelCache | None = None
     """Where pods keep model files. Unset: each pod downloads its own. `tercet up` uses your own cache."""
     env: Annotated[list[EnvVar], Field(max_length=256), UniqueNames()] = Field(default_factory=list)

@@ -5,11 +5,11 @@ handed over and resumed like any other, and between turns the response holds not
 """
 
 import asyncio
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Literal, Protocol
 
+from tercet_gateway.admission import Size
 from tercet_gateway.agent.runner import Runner
 from tercet_gateway.agent.totals import Totals
 from tercet_gateway.agent.turn import Observer, Turn
@@ -20,6 +20,7 @@ from tercet_gateway.generation import Generation
 from tercet_gateway.question import Earlier, Question
 from tercet_gateway.text.calls import ToolChoice
 from tercet_gateway.text.template import Message
+from tercet_gateway.visit import Visit
 
 Ending = Literal["stop", "tool_calls", "length", "deadline"]
 
@@ -41,8 +42,7 @@ class Loop:
     def __init__(
         self,
         gateway: Gateway,
-        tenant: str,
-        arrived: float,
+        visit: Visit,
         observer: Observer,
         *,
         client: Client | None = None,
@@ -53,8 +53,7 @@ class Loop:
         self.totals = Totals()
         self.stop_string: str | None = None
         self._gateway = gateway
-        self._tenant = tenant
-        self._arrived = arrived
+        self._visit = visit
         self._observer = observer
         self._client = client
         self._runner = runner
@@ -73,7 +72,7 @@ class Loop:
 
         try:
             async with asyncio.timeout(self._runner.seconds if self._runner else None) as deadline:
-                with self._gateway.looping(self._arrived, abort):
+                with self._gateway.looping(self._visit.arrived, abort):
                     return await self._take_turns(question)
         except TimeoutError:
             if not deadline.expired():
@@ -101,6 +100,8 @@ class Loop:
                 return turn.finish or "stop"
             self._end_pause()
             self._end_pause = gateway.pause(generation, runner.expected_seconds(ours))
+            self._visit.asks(Size(1))  # Or loops would pile up without bound in front of slow tools.
+            self._visit.add(tool_calls=len(ours))
             with gateway.metrics.agents.waiting.track_inprogress():
                 results = await runner.run(ours, self._client.wake if self._client else lambda: None)
             if len(ours) < len(turn.calls):
@@ -115,8 +116,8 @@ class Loop:
             question = _next_question(question, [turn.message(), *replies], generation, left)
 
     async def _take_turn(self, question: Question) -> tuple[Turn, Generation]:
-        turn, arrived = Turn(self._observer), time.monotonic() if question.earlier else self._arrived
-        async with self._gateway.answering(question, self._tenant, arrived) as answer:
+        turn = Turn(self._observer)
+        async with self._gateway.answering(question, self._visit) as answer:
             self._warnings += [it for it in answer.warnings if it not in self._warnings]
             try:
                 await self._follow(answer, turn)

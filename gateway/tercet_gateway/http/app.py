@@ -1,34 +1,44 @@
 """The web application: its routes, the probes, and the rule that every failure is an error object."""
 
 import logging
+from contextlib import nullcontext
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from tercet_core.loopback import is_loopback
 from tercet_gateway.errors import RequestError, internal, quoted, shutting_down
 from tercet_gateway.gateway import Gateway
 from tercet_gateway.http.body import MAX_BODY_BYTES
+from tercet_gateway.http.door import name_reply, request_fields, visiting
 from tercet_gateway.http.mcp_relay import McpRelay
 from tercet_gateway.http.messages.api import MessagesApi
 from tercet_gateway.http.messages.errors import error_envelope, speaks_anthropic
 from tercet_gateway.http.openai_api import OpenAiApi
 from tercet_gateway.http.openai_replies import error_object
+from tercet_gateway.http.origin import require_local
 from tercet_gateway.http.responses.api import ResponsesApi
+from tercet_gateway.http.stragglers import Stragglers
 from tercet_gateway.http.traffic import Traffic
 
 log = logging.getLogger(__name__)
 
 _PROBES = ("/healthz", "/readyz", "/health")
-_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 
-def make_app(gateway: Gateway, traffic: Traffic) -> web.Application:
+def make_app(gateway: Gateway, traffic: Traffic, stragglers: Stragglers) -> web.Application:
+    local = is_loopback(gateway.settings.host)
+
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        stragglers.heard(request)
         try:
+            if local and gateway.keys is None:
+                require_local(request)
             if not traffic.admits(request) and request.path not in _PROBES:
                 raise shutting_down()
-            with traffic.serving(request):
+            is_work = request.method == "POST" and not request.match_info.http_exception
+            with traffic.serving(request), visiting(request, gateway) if is_work else nullcontext():
                 return await handler(request)
         except ConnectionError:
             return web.Response(status=499)  # The client has left, and nothing is sent.
@@ -51,7 +61,7 @@ def make_app(gateway: Gateway, traffic: Traffic) -> web.Application:
     app.add_routes([*ResponsesApi(gateway).routes(), *MessagesApi(gateway).routes()])
     McpRelay(gateway).add_to(app)
     app.router.add_get("/health", ready)  # Where load generators that were written for vLLM look.
-    app.on_response_prepare.append(traffic.mark_last)
+    app.on_response_prepare.extend([traffic.mark_last, name_reply])
     return app
 
 
@@ -64,13 +74,17 @@ def _as_request_error(request: web.Request, failure: Exception) -> RequestError:
         case web.HTTPMethodNotAllowed():
             allowed = " or ".join(sorted(failure.allowed_methods))
             return RequestError(405, "method_not_allowed", f"{quoted(request.path)} takes {allowed}")
-    log.error("a request failed", exc_info=failure)
+    log.error("a request failed", exc_info=failure, extra={"fields": request_fields(request)})
     return internal()
 
 
 def _error_response(request: web.Request, error: RequestError, failure: Exception) -> web.Response:
     body = error_envelope(error) if speaks_anthropic(request) else error_object(error)
-    response = web.json_response(body, status=error.status, headers=_ERROR_HEADERS.get(error.status))
+    response = web.json_response(body, status=error.status)
+    if error.status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    if error.status in (429, 503):
+        response.headers["Retry-After"] = str(error.retry_seconds)
     if isinstance(failure, web.HTTPMethodNotAllowed):
         response.headers["Allow"] = failure.headers["Allow"]
     if error.code == "shutting_down":

@@ -3,9 +3,8 @@
 from aiohttp import web
 
 from tercet_gateway.errors import RequestError, invalid
-from tercet_gateway.keys import Keys
+from tercet_gateway.keys import DEFAULT_TENANT, Keys
 
-DEFAULT_TENANT = "default"
 _MAX_TENANT_CHARACTERS = 256
 
 

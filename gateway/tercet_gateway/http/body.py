@@ -1,7 +1,9 @@
 """Reading a JSON body into a model, with errors that name the field at fault."""
 
+import asyncio
 import codecs
 import json
+import zlib
 from collections.abc import Container, Mapping
 from typing import Annotated, Any, TypeVar
 
@@ -11,8 +13,17 @@ from aiohttp.http import HttpProcessingError
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
 from tercet_gateway.errors import RequestError, invalid, quoted, unsupported
+from tercet_gateway.http.door import VISIT
 
 MAX_BODY_BYTES = 16 << 20
+MAX_BRACKETS = MAX_COLONS = 250_000
+MAX_COMMAS = 1_250_000
+"""These bound what parsing builds. Those in strings count too, since a call's arguments are parsed again."""
+MAX_DEPTH = 200
+"""The parser's own limit."""
+UPLOAD_SECONDS = 120.0
+_SMALL_BYTES = 16 << 10
+_EITHER_HEADER = 32 + zlib.MAX_WBITS
 
 B = TypeVar("B", bound="Body")
 
@@ -44,21 +55,52 @@ def _whole(value: object) -> object:
 Whole = Annotated[int, BeforeValidator(_whole)]
 
 
-async def read_object(request: web.Request) -> dict[str, Any]:
+async def read_body(request: web.Request, limit: int = MAX_BODY_BYTES) -> bytearray:
+    """Decompressed. What has come counts against the queue."""
+    body, sent, visit, inflater = bytearray(), 0, request[VISIT], _inflater(request)
     try:
-        if (request.content_length or 0) > MAX_BODY_BYTES:
-            raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
-        value = pydantic_core.from_json(
-            (await request.read()).removeprefix(codecs.BOM_UTF8), allow_inf_nan=False
-        )
-    except web.HTTPRequestEntityTooLarge:
-        raise RequestError(413, "request_too_large", f"the body is over {MAX_BODY_BYTES >> 20} MiB") from None
-    except (web.RequestPayloadError, HttpProcessingError):
+        async with asyncio.timeout(UPLOAD_SECONDS):
+            while max(request.content_length or sent, len(body)) <= limit:
+                if not (chunk := await request.content.readany()):
+                    if inflater and (inflater.unused_data or not inflater.eof):
+                        raise zlib.error
+                    return _uncrowded(body)
+                sent += len(chunk)
+                body += inflater.decompress(chunk, limit + 1 - len(body)) if inflater else chunk
+                if _SMALL_BYTES < len(body) <= limit:
+                    visit.received(len(body))
+    except TimeoutError:
+        raise RequestError(408, "request_timeout", f"the body took over {UPLOAD_SECONDS:g} s") from None
+    except (web.RequestPayloadError, HttpProcessingError, zlib.error):
         raise RequestError(
             400, "invalid_json", "the body is not in the encoding that its headers name"
         ) from None
+    raise RequestError(413, "request_too_large", f"the body is over {limit >> 20} MiB")
+
+
+def _inflater(request: web.Request) -> "zlib._Decompress | None":
+    encoding = request.headers.get("Content-Encoding", "").lower()
+    if encoding in ("br", "zstd", "compress"):
+        raise RequestError(400, "invalid_json", f"a body in {encoding} cannot be read; use gzip or deflate")
+    return zlib.decompressobj(_EITHER_HEADER) if encoding in ("gzip", "x-gzip", "deflate") else None
+
+
+def _uncrowded(body: bytearray) -> bytearray:
+    for signs, limit in ((b"[{", MAX_BRACKETS), (b":", MAX_COLONS), (b",", MAX_COMMAS)):
+        if len(body) > limit and sum(map(body.count, signs)) > limit:
+            what = " and ".join(signs.decode())
+            raise RequestError(413, "request_too_large", f"the body has over {limit:,} of the signs {what}")
+    return body
+
+
+async def read_object(request: web.Request) -> dict[str, Any]:
+    body = await read_body(request)
+    try:
+        value = pydantic_core.from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:
-        raise RequestError(400, "invalid_json", f"the body is not valid JSON: {error}") from None
+        deep = "recursion limit" in str(error)
+        fault = f"is nested over {MAX_DEPTH} levels deep" if deep else f"is not valid JSON: {error}"
+        raise RequestError(400, "invalid_json", f"the body {fault}") from None
     if not isinstance(value, dict):
         raise RequestError(400, "invalid_json", "the body must be a JSON object")
     return value

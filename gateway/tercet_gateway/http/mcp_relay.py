@@ -1,19 +1,26 @@
 """`/mcp`: each request is passed to a tool worker's MCP server. That has no sessions, so any will do."""
 
 from collections.abc import AsyncIterator
+from typing import Any
 from urllib.parse import quote
 
 import aiohttp
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 
 from tercet_gateway.errors import RequestError
 from tercet_gateway.gateway import Gateway
-from tercet_gateway.http.auth import authenticate
+from tercet_gateway.http.body import read_body
+from tercet_gateway.http.door import VISIT
 from tercet_gateway.http.origin import refuse_web_pages
 from tercet_gateway.tools.client import ATTEMPTS, Unavailable
 from tercet_gateway.tools.link import ToolLink
-from tercet_proto.transport import MAX_ARGUMENT_BYTES, SILENCE_SECONDS, TENANT_HEADER
+from tercet_proto.transport import (
+    MAX_ARGUMENT_BYTES,
+    REQUEST_HEADER,
+    SECRET_HEADER,
+    SILENCE_SECONDS,
+    TENANT_HEADER,
+)
 
 _PASSED = ("accept", "content-type", "mcp-protocol-version", "mcp-method", "mcp-name")
 """No other header reaches a worker, and so no key does."""
@@ -35,15 +42,16 @@ class McpRelay:
             yield
 
     async def _relay(self, request: web.Request) -> web.StreamResponse:
-        gateway = self._gateway
-        tenant = authenticate(request, gateway.keys, gateway.settings.tenant_header)
+        gateway, visit = self._gateway, request[VISIT]
         if gateway.keys is None:
-            refuse_web_pages(request, gateway.settings.host)
+            refuse_web_pages(request)
         if not gateway.tools.servers:
             raise RequestError(404, "unknown_url", "this pool has no tools; add spec.tools to its manifest")
-        body = await _read(request)
+        body = bytes(await read_body(request, MAX_ARGUMENT_BYTES))
         headers = [(name, it) for name in _PASSED for it in request.headers.getall(name, ()) if it.isascii()]
-        headers.append((TENANT_HEADER, quote(tenant, errors="replace")))
+        headers.append((TENANT_HEADER, quote(visit.tenant, errors="replace")))
+        headers += [(REQUEST_HEADER, visit.trace.request_id), ("traceparent", visit.trace.parent)]
+        headers += [(SECRET_HEADER, secret) for secret in gateway.membership.secrets]
         reason = f"{ATTEMPTS} tool workers could not be reached"
         for _ in range(ATTEMPTS):
             try:
@@ -65,27 +73,16 @@ class McpRelay:
     async def _pass(self, link: ToolLink, headers: list[tuple[str, str]], body: bytes) -> web.Response:
         """If the client leaves, the connection to the worker closes, which stops the tool."""
         assert link.last is not None
-        url = f"http://{link.address.rpartition(':')[0]}:{link.last.mcp_port}/mcp"
+        tls, host = self._gateway.membership.tls, link.address.rpartition(":")[0]
+        url = f"{'https' if tls else 'http'}://{host}:{link.last.mcp_port}/mcp"
+        secure: dict[str, Any] = {"ssl": tls.client, "server_hostname": tls.name} if tls else {}
         async with (
             link.using(None),
-            self._session.post(url, data=body, headers=headers, allow_redirects=False) as reply,
+            self._session.post(url, data=body, headers=headers, allow_redirects=False, **secure) as reply,
         ):
-            if reply.status >= 500 and reply.content_type != "application/json":  # The worker is stopping.
+            # The worker is stopping, or has other secrets. Its 401 is not about the client's key.
+            if reply.status == 401 or (reply.status >= 500 and reply.content_type != "application/json"):
                 reply.raise_for_status()
             # Whole, so that a worker that is lost halfway still gives the client an error.
             returned = {name: reply.headers[name] for name in ["content-type"] if name in reply.headers}
             return web.Response(status=reply.status, headers=returned, body=await reply.read())
-
-
-async def _read(request: web.Request) -> bytes:
-    too_large = RequestError(413, "request_too_large", f"the body is over {MAX_ARGUMENT_BYTES >> 20} MiB")
-    if (request.content_length or 0) > MAX_ARGUMENT_BYTES:
-        raise too_large
-    try:
-        return await request.clone(client_max_size=MAX_ARGUMENT_BYTES).read()
-    except web.HTTPRequestEntityTooLarge:
-        raise too_large from None
-    except (web.RequestPayloadError, HttpProcessingError):
-        raise RequestError(
-            400, "invalid_json", "the body is not in the encoding that its headers name"
-        ) from None

@@ -1,6 +1,5 @@
 """The handlers of OpenAI's endpoints."""
 
-import time
 from dataclasses import replace
 
 from aiohttp import web
@@ -8,6 +7,7 @@ from aiohttp import web
 from tercet_gateway.gateway import Gateway
 from tercet_gateway.http.auth import authenticate
 from tercet_gateway.http.body import read_object
+from tercet_gateway.http.door import VISIT
 from tercet_gateway.http.messages.errors import speaks_anthropic
 from tercet_gateway.http.messages.models import model_fields, page_fields
 from tercet_gateway.http.openai_replies import ChatReply, CompletionReply, Reply, dumps, model_object
@@ -56,19 +56,18 @@ class OpenAiApi:
     async def _generate(
         self, request: web.Request, body_kind: type[ChatBody | CompletionBody], reply_kind: type[Reply]
     ) -> web.StreamResponse:
-        gateway, arrived = self._gateway, time.monotonic()
-        tenant = self._tenant(request)
+        gateway, visit = self._gateway, request[VISIT]
         body = parse_request(body_kind, await read_object(request))
         question = body.question()
-        if body.is_flex(by_default=tenant in gateway.settings.flex_tenants):
+        if body.is_flex(by_default=visit.tenant in gateway.settings.flex_tenants):
             question = replace(question, flex=True)
         tier = "flex" if question.flex else None if body.service_tier == "auto" else "default"
         logprobs = question.sampling.top_logprobs is not None
         reply = reply_kind(
             body.model, tier, logprobs=logprobs, include_usage=body.stream_options.include_usage
         )
-        async with gateway.answering(question, tenant, arrived) as answer:
-            headers = {"X-Request-Id": reply.id, **warning_headers(answer.warnings)}
+        async with gateway.answering(question, visit) as answer:
+            headers = warning_headers(answer.warnings)
             if body.stream:
                 return await stream_answer(request, answer, reply, headers, self._outbox)
             return web.json_response(reply.whole(await answer.whole(), answer), headers=headers, dumps=dumps)

@@ -1,7 +1,6 @@
 """OpenAI's replies, whole and streamed. A plain token's chunk is joined from strings made in advance."""
 
 import json
-import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -9,6 +8,7 @@ from dataclasses import replace
 from json.encoder import encode_basestring_ascii
 from typing import Any, ClassVar
 
+from tercet_core.tracing import reply_id
 from tercet_gateway.answer import Answer, Delta
 from tercet_gateway.errors import RequestError
 from tercet_gateway.text.calls import new_call_id
@@ -24,7 +24,8 @@ dumps = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def error_object(error: RequestError) -> Json:
-    kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    kind = "rate_limit_error" if error.status == 429 else "invalid_request_error"
+    kind = "server_error" if error.status >= 500 else kind
     return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
 
 
@@ -38,7 +39,7 @@ class Reply(ABC):
     _CHUNK_OBJECT: ClassVar[str]
 
     def __init__(self, model: str, service_tier: str | None, *, logprobs: bool, include_usage: bool) -> None:
-        self.id = f"{self._ID_PREFIX}-{secrets.token_hex(12)}"
+        self.id = reply_id(f"{self._ID_PREFIX}-")
         self._logprobs = logprobs
         self._include_usage = include_usage
         self._head = {

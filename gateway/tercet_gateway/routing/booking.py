@@ -16,8 +16,16 @@ _turns = itertools.count(1)
 
 class Booking:
     def __init__(
-        self, route: Route, request: Request, keys: PromptKeys, workers: Sequence[WorkerState]
+        self,
+        route: Route,
+        request: Request,
+        keys: PromptKeys,
+        workers: Sequence[WorkerState],
+        *,
+        on_trial: bool = False,
     ) -> None:
+        self.on_trial = on_trial
+        route.decode.has_suspect |= on_trial
         self.route = route
         self.flex = request.flex
         self.reading = True

@@ -37,6 +37,17 @@ class Route(NamedTuple):
         return self.prefill or self.decode
 
 
+class Past(NamedTuple):
+    """Of a sequence that has lost a worker."""
+
+    avoid: WorkerState | None = None
+    """It has just failed the sequence, and is a last resort."""
+    lender: WorkerState | None = None
+    """It is draining, and still has the sequence's pages."""
+    suspect: bool = False
+    """The sequence may be killing workers. It is tried apart from other suspects, to clear them."""
+
+
 class Obstacle(Enum):
     NO_ROOM = auto()
     NO_WORKER = auto()
@@ -50,10 +61,10 @@ def route(
     workers: Sequence[WorkerState],
     *,
     prefer: WorkerState | None = None,
-    avoid: WorkerState | None = None,
+    past: Past = Past(),  # noqa: B008
 ) -> Route | Obstacle:
-    """`prefer` holds the prompt's pages already. `avoid` has just failed the request: a last resort."""
-    model, flex = request.model, request.flex
+    """`prefer` holds the prompt's pages already."""
+    model, flex, avoid = request.model, request.flex, past.avoid
     serving = [w for w in workers if compatible(w, request)]
     if not serving:
         return Obstacle.NO_WORKER
@@ -64,12 +75,18 @@ def route(
     if not fitting:
         # A sequence that has begun did fit somewhere, and that worker may come back.
         return Obstacle.NO_WORKER if avoid else Obstacle.TOO_LONG
+    if past.suspect:
+        fitting = [w for w in fitting if not w.has_suspect]
     if prefer and prefer in fitting:
         return Route(prefer)
 
+    lender = past.lender if past.lender and compatible(past.lender, request) else None
+    lent = lender and not needs_prefill(lender, model, keys)
+    workers = [*workers, lender] if lender else workers
     fitting = [w for w in fitting if w is not avoid] or fitting
     for decode in _best_first((w for w in fitting if w.has_flex_room or not flex), request, keys):
-        partners = _partners(workers, model, decode, keys) if needs_prefill(decode, model, keys) else []
+        alone = lent or not needs_prefill(decode, model, keys)
+        partners = [] if alone else _partners(workers, model, decode, keys)
         if not partners:
             return _complete(Route(decode), model, keys, workers)
         with_room = [w for w in partners if w.has_room or flex]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tercet_core.constraint import Lexicon
 from tercet_core.errors import UnsupportedModelError
 from tercet_core.shape import read_json
-from tercet_gateway.errors import invalid, too_long
+from tercet_gateway.errors import RequestError, invalid, too_long
 from tercet_gateway.text.calls import END_THINK, THINK, Tool
 from tercet_gateway.text.chat import Chat, Tools
 from tercet_gateway.text.template import ChatTemplate, Message
@@ -44,7 +44,7 @@ class ModelText:
         tools: Sequence[Tool] = (),
         thinking: bool | None = None,
     ) -> ChatPrompt:
-        return self._encode(self._chat().render(*self._inputs(messages, tools, context), thinking))
+        return self._encode(self._chat().render(*self._inputs(messages, tools, context), thinking), context)
 
     def encode_after_calls(
         self, turn: Sequence[Message], context: int, tools: Sequence[Tool], thinking: bool | None
@@ -54,11 +54,12 @@ class ModelText:
             end for token in self.stop_tokens if (end := self.vocabulary.piece(token).decode(errors="ignore"))
         ]
         text = self._chat().render_after_calls(*self._inputs(turn, tools, context), thinking, ends)
-        return None if text is None else self._encode(text)
+        return None if text is None else self._encode(text, context)
 
     def encode_prompt(self, prompt: Prompt, context: int) -> Sequence[int]:
         if isinstance(prompt, str):
-            self._refuse_huge(len(prompt), context, "prompt")
+            if self.vocabulary.surely_exceeds(prompt, context):
+                raise _overlong(len(prompt), context, "prompt")
             return self.vocabulary.encode_prompt(prompt)
         if len(prompt) <= context:  # A longer one is refused for its length, which is quicker.
             self.require_known(prompt, "prompt")
@@ -68,12 +69,6 @@ class ModelText:
         for token in (min(tokens, default=0), max(tokens, default=0)):
             if not 0 <= token < self.vocabulary_size:
                 raise invalid(f"{param}: token ids must be from 0 to {self.vocabulary_size - 1}", param)
-
-    def _refuse_huge(self, size: int, context: int, param: str) -> None:
-        """Before the work of tokenising it."""
-        if size > context * self.vocabulary.longest_token:
-            message = f"this model's maximum context length is {context} tokens"
-            raise too_long(f"{message}, but the prompt has {size} characters", param)
 
     def _chat(self) -> Chat:
         if self.chat is None:
@@ -86,12 +81,15 @@ class ModelText:
         self, messages: Sequence[Message], tools: Sequence[Tool], context: int
     ) -> tuple[list[Message], Tools]:
         described = [tool.for_template() for tool in tools]
-        self._refuse_huge(characters(messages) + characters(described), context, "messages")
+        if (size := characters(messages) + characters(described)) > context * self.vocabulary.longest_token:
+            raise _overlong(size, context, "messages")
         return [self._protected(it, it["role"] == "tool") for it in messages], self._protected(
             described, True
         )
 
-    def _encode(self, text: str) -> ChatPrompt:
+    def _encode(self, text: str, context: int) -> ChatPrompt:
+        if self.vocabulary.surely_exceeds(text, context):
+            raise _overlong(len(text), context, "messages")
         return ChatPrompt(self.vocabulary.encode_chat(text), text.rstrip().endswith(THINK))
 
     def _protected(self, value: Any, foreign: bool) -> Any:
@@ -100,6 +98,11 @@ class ModelText:
         if isinstance(value, dict):
             return {self._protected(key, foreign): self._protected(it, foreign) for key, it in value.items()}
         return [self._protected(item, foreign) for item in value] if isinstance(value, list) else value
+
+
+def _overlong(size: int, context: int, param: str) -> RequestError:
+    message = f"this model's maximum context length is {context} tokens"
+    return too_long(f"{message}, but the prompt has {size} characters", param)
 
 
 def characters(value: Any) -> int:

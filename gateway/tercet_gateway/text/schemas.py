@@ -12,6 +12,8 @@ from tercet_gateway.errors import RequestError, invalid
 from tercet_gateway.text.calls import Schema
 
 MAX_SCHEMA_CHARACTERS = 1 << 20
+MAX_SCHEMA_DEPTH = 100
+"""In levels of JSON. llguidance reads 128."""
 _REMEMBERED_CHARACTERS = 16_384
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 """As templates write JSON, so the next turn finds a call's KV. Nor can a model lose itself in blanks."""
@@ -56,12 +58,21 @@ def _enforceable(schema: Schema, arguments: bool) -> Enforced:
     text = json.dumps(body)
     if len(text) > MAX_SCHEMA_CHARACTERS:
         raise invalid(f"{schema.param} is over {MAX_SCHEMA_CHARACTERS >> 20} MiB", schema.param)
+    if _deeper_than(MAX_SCHEMA_DEPTH, body):
+        raise invalid(f"{schema.param} is nested over {MAX_SCHEMA_DEPTH} levels deep", schema.param)
     try:
         enforced = (_remembered if len(text) <= _REMEMBERED_CHARACTERS else _enforced)(text, schema.strict)
     except ValueError as error:
         raise invalid(f"{schema.param} cannot be enforced: {error}", schema.param) from None
     warning = enforced.warning and f"{schema.param} is enforced only in part: {enforced.warning}"
     return enforced._replace(warning=warning)
+
+
+def _deeper_than(levels: int, node: object) -> bool:
+    if not isinstance(node, dict | list):
+        return False
+    children = node.values() if isinstance(node, dict) else node
+    return not levels or any(_deeper_than(levels - 1, child) for child in children)
 
 
 def _enforced(text: str, strict: bool) -> Enforced:

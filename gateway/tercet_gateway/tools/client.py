@@ -5,8 +5,10 @@ import random
 from collections.abc import Mapping, Set
 from functools import partial
 
+from tercet_core.membership import Membership
 from tercet_core.metrics.gateway import GatewayMetrics
 from tercet_core.settings import GatewayTools
+from tercet_core.tracing import current_trace
 from tercet_gateway.errors import quoted
 from tercet_gateway.tools.link import Lost, Moved, NotStarted, ToolLink
 from tercet_gateway.tools.types import BUILT_IN, Listing, ToolResult
@@ -22,7 +24,8 @@ class Unavailable(Exception):
 
 
 class ToolClient:
-    def __init__(self, metrics: GatewayMetrics) -> None:
+    def __init__(self, metrics: GatewayMetrics, membership: Membership) -> None:
+        self._membership = membership
         self.settings = GatewayTools()
         self._metrics = metrics
         self._links: dict[str, ToolLink] = {}
@@ -54,6 +57,7 @@ class ToolClient:
             call = pb.ToolCall(server=server, name=name, arguments=arguments, tenant=tenant)
         except ValueError:
             return _not_run("it is not valid Unicode")
+        call.request_id, call.traceparent = current_trace.get()
         failures = 0
         while failures < ATTEMPTS:
             try:
@@ -63,6 +67,9 @@ class ToolClient:
                 self._metrics.tool_failures.labels("unavailable").inc()
                 return _not_run(str(error))
             except Lost:
+                # The sandbox leaves nothing behind, so only its calls are safe to repeat.
+                if server == BUILT_IN and (failures := failures + 1) < ATTEMPTS:
+                    continue
                 self._metrics.tool_failures.labels("lost").inc()
                 return ToolResult("the tool worker was lost during the call, which may have run", failed=True)
             except NotStarted as error:
@@ -92,7 +99,7 @@ class ToolClient:
 
     def update(self, addresses: Set[str]) -> None:
         for address in addresses - self._links.keys():
-            self._links[address] = link = ToolLink(address, self._changed)
+            self._links[address] = link = ToolLink(address, self._changed, self._membership)
             task = asyncio.create_task(link.run(partial(self._forget, address)))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import grpc
 
+from tercet_core.membership import Membership
 from tercet_gateway.tools.types import ToolInfo, ToolResult
-from tercet_proto.transport import SILENCE_SECONDS, open_channel
+from tercet_proto.transport import SILENCE_SECONDS, open_channel, why_ended
 from tercet_proto.v1 import tools_pb2 as pb
 from tercet_proto.v1.tools_pb2_grpc import ToolsStub
 
@@ -41,7 +42,7 @@ class Offer(NamedTuple):
 
 
 class ToolLink:
-    def __init__(self, address: str, changed: Callable[[], None]) -> None:
+    def __init__(self, address: str, changed: Callable[[], None], membership: Membership) -> None:
         self.address = address
         self.listed = True
         self.offers: dict[str, Offer] = {}
@@ -50,8 +51,7 @@ class ToolLink:
         self.suspect = False
         """It has failed a call since its last update."""
         self._changed = changed
-        self._channel = open_channel(address)
-        self._stub = ToolsStub(self._channel)
+        self._membership = membership
         self._own: Counter[str | None] = Counter()
         self._others: dict[str, int] = {}
         self._guards: set[asyncio.Timeout] = set()
@@ -106,19 +106,34 @@ class ToolLink:
 
     async def run(self, ended: Callable[[], None]) -> None:
         """Until it is no longer listed and its calls have ended."""
-        async with self._channel:
-            while self.listed or self._own.total():
-                reason = await self._session()
-                if self.last and self.listed and not self.last.draining and reason != self._complaint:
-                    log.warning("lost the tool worker at %s: %s", self.address, reason)
-                self.last, self.offers, self._complaint = None, {}, reason
-                self._changed()
-                await asyncio.sleep(_RETRY_SECONDS)
-            ended()
+        while self.listed or self._own.total():
+            # A new one, since the old one may be cut off unawares, or its certificate expired.
+            async with open_channel(self.address, self._membership) as channel:
+                self._stub = ToolsStub(channel)
+                self._disconnected(await self._session())
+                await self._end_calls()
+        ended()
+
+    async def _end_calls(self) -> None:
+        """A result may be just behind the end of the watch. Closing the channel would cancel its reader."""
+        await asyncio.sleep(_RETRY_SECONDS)
+        while self._own.total():
+            while self._guards:
+                self._guards.pop().reschedule(0)
+            await asyncio.sleep(0.01)
+
+    def _disconnected(self, reason: str) -> None:
+        if self.listed and reason != self._complaint:
+            if self.last is None:
+                log.info("waiting for the tool worker at %s: %s", self.address, reason)
+            elif not self.last.draining:
+                log.warning("lost the tool worker at %s: %s", self.address, reason)
+        self.last, self.offers, self._complaint = None, {}, reason
+        self._changed()
 
     async def _session(self) -> str:
         """Returns why it ended."""
-        watch = self._stub.Watch(pb.WatchRequest(), wait_for_ready=True)
+        watch = self._stub.Watch(pb.WatchRequest())
         tasks = asyncio.create_task(self._read(watch)), asyncio.create_task(self._listen_for_silence())
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -139,7 +154,7 @@ class ToolLink:
                 self.last, self.suspect, self._quiet_ticks, self._complaint = update, False, 0, ""
                 self._changed()
         except grpc.aio.AioRpcError as error:
-            return f"its connection broke ({error.code().name})"
+            return why_ended(error, connected=self.last is not None)
         except ValueError:
             return "it sent a schema that is not JSON"
         return "it ended the watch"
@@ -151,8 +166,6 @@ class ToolLink:
             await asyncio.sleep(_TICK_SECONDS)
             self._quiet_ticks += 1
             if self._quiet_ticks * _TICK_SECONDS >= SILENCE_SECONDS:
-                while self._guards:
-                    self._guards.pop().reschedule(0)
                 return f"it did not answer for {SILENCE_SECONDS:g} s"
         return "it is no longer listed"
 

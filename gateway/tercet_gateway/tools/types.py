@@ -43,4 +43,4 @@ class Tools(Protocol):
         """Waits a bounded time for a tool worker, and never raises."""
 
     async def call(self, server: str, name: str, arguments: str, tenant: str) -> ToolResult:
-        """Never raises, and never repeats a call that may have run. Cancelling it stops the tool."""
+        """Never raises, and repeats no MCP call that may have run. Cancelling it stops the tool."""

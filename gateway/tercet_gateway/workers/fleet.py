@@ -5,12 +5,14 @@ from collections.abc import Callable, Set
 from functools import partial
 from typing import NamedTuple
 
+from tercet_core.membership import Membership
 from tercet_core.metrics.gateway import GatewayMetrics
 from tercet_core.settings import Engine, WorkerRole
 from tercet_gateway.routing.state import WorkerState
 from tercet_gateway.workers.grpc_link import GrpcLink
 from tercet_gateway.workers.link import Link
 from tercet_gateway.workers.vllm.link import VllmLink
+from tercet_gateway.workers.vllm.server import Server
 
 
 class Endpoint(NamedTuple):
@@ -20,8 +22,9 @@ class Endpoint(NamedTuple):
 
 
 class Fleet:
-    def __init__(self, changed: Callable[[], None], metrics: GatewayMetrics) -> None:
+    def __init__(self, changed: Callable[[], None], metrics: GatewayMetrics, membership: Membership) -> None:
         self._metrics = metrics
+        self._membership = membership
         self.available: list[WorkerState] = []
         """Those that take new requests. `changed` is called whenever this is replaced."""
         self.discovered = False
@@ -56,13 +59,13 @@ class Fleet:
         if endpoint.engine == "vllm":
             return VllmLink(
                 endpoint.role,
-                endpoint.address,
+                Server(endpoint.address, self._membership),
                 self._refresh,
                 self._vllm_prefills,
                 lambda: self.expects_prefill,
                 self._metrics,
             )
-        return GrpcLink(endpoint.role, endpoint.address, self._refresh)
+        return GrpcLink(endpoint.role, endpoint.address, self._refresh, self._membership)
 
     def _forget(self, endpoint: Endpoint) -> None:
         del self._links[endpoint]

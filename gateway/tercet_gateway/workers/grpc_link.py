@@ -8,32 +8,39 @@ from functools import partial
 
 import grpc
 
+from tercet_core.membership import Membership
 from tercet_core.settings import WorkerRole
 from tercet_gateway.errors import internal
 from tercet_gateway.request import Listener, Request
+from tercet_gateway.routing.pages import KnownPages
 from tercet_gateway.routing.route import Route
 from tercet_gateway.routing.state import WorkerState
 from tercet_gateway.workers import messages
 from tercet_gateway.workers.commands import Commands
-from tercet_proto.transport import SILENCE_SECONDS, open_channel
+from tercet_proto.transport import SILENCE_SECONDS, open_channel, why_ended
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_proto.v1.worker_pb2_grpc import WorkerStub
 
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.5
-_RETRY_SECONDS = 0.25
+_RETRY_SECONDS = 0.1
 
 
 class GrpcLink:
-    def __init__(self, role: WorkerRole, address: str, changed: Callable[[], None]) -> None:
+    def __init__(
+        self, role: WorkerRole, address: str, changed: Callable[[], None], membership: Membership
+    ) -> None:
         """`changed` is called when the worker connects, begins to drain or is lost."""
         self.role = role
         self.address = address
         self.state: WorkerState | None = None
         self.listed = True
         self._changed = changed
+        self._membership = membership
         self._listeners: dict[int, Listener] = {}
+        self._lent: set[int] = set()
+        """Sequences that a draining worker gave up. It stays, for their pages, until they are cancelled."""
         self._commands = Commands()
         self._numbers = itertools.count(1)
         self._quiet_ticks = 0
@@ -56,19 +63,21 @@ class GrpcLink:
         return partial(commands.add, pb.Command(cancels=[number]))
 
     async def run(self, ended: Callable[[], None]) -> None:
-        async with open_channel(self.address) as channel:
-            while self.listed:
-                reason = await self._session(WorkerStub(channel).Session(wait_for_ready=True))
-                self._disconnected(reason)
-                await asyncio.sleep(_RETRY_SECONDS)
-            ended()
+        """Each session has a new channel: the old one may be cut off unawares, or its certificate expired."""
+        while self.listed:
+            async with open_channel(self.address, self._membership) as channel:
+                self._disconnected(await self._session(channel))
+            await asyncio.sleep(_RETRY_SECONDS)
+        ended()
 
     def _cancel(self, number: int) -> None:
-        if self._listeners.pop(number, None):
+        if self._listeners.pop(number, None) or number in self._lent:
+            self._lent.discard(number)
             self._commands.add(pb.Command(cancels=[number]))
 
-    async def _session(self, call: "grpc.aio.StreamStreamCall[pb.Command, pb.Update]") -> str:
+    async def _session(self, channel: grpc.aio.Channel) -> str:
         """Returns why it ended."""
+        call = WorkerStub(channel).Session()
         reader, watcher = asyncio.create_task(self._read(call)), asyncio.create_task(self._watch())
         writer = asyncio.create_task(self._write(call))
         try:
@@ -89,7 +98,7 @@ class GrpcLink:
                     self._connected(update)
                 self._apply(update)
         except grpc.aio.AioRpcError as error:
-            return f"its connection broke ({error.code().name})"
+            return why_ended(error, connected=self.state is not None)
         return "it ended the session"
 
     async def _write(self, call: "grpc.aio.StreamStreamCall[pb.Command, pb.Update]") -> None:
@@ -102,8 +111,11 @@ class GrpcLink:
     async def _watch(self) -> str:
         """Silence is counted in ticks, so that a pause of this process is not blamed on the worker."""
         self._quiet_ticks = 0
-        while self.listed or self._listeners:
+        secrets: Sequence[str] = ()
+        while self.listed or self._listeners or self._lent:
             await asyncio.sleep(_TICK_SECONDS)
+            if secrets != (secrets := self._membership.secrets):
+                self._commands.add(pb.Command(secrets=secrets))
             self._quiet_ticks += 1
             if self._quiet_ticks * _TICK_SECONDS >= SILENCE_SECONDS:
                 return f"it did not answer for {SILENCE_SECONDS:g} s"
@@ -130,6 +142,8 @@ class GrpcLink:
                 finish, failed = event.finish, event.HasField("failure")
                 if finish or failed:
                     del listeners[event.id]
+                if failed and state.draining:
+                    self._lent.add(event.id)
                 try:
                     messages.deliver(event, finish, listener)
                     if failed:
@@ -141,8 +155,9 @@ class GrpcLink:
     def _disconnected(self, reason: str) -> None:
         state, self.state = self.state, None
         listeners, self._listeners = self._listeners, {}
-        self._commands = Commands()
+        self._commands, self._lent = Commands(), set()
         if state:
+            state.pages = KnownPages()
             expected = state.draining or not self.listed
             level = logging.INFO if expected else logging.WARNING
             log.log(level, "%s worker %s is gone: %s", self.role, self.address, reason)

@@ -50,6 +50,7 @@ def start_message(number: int, request: Request, output: Sequence[int], route: R
         tpot_seconds=request.tpot_seconds or 0,
         flex=request.flex,
         grammar=request.grammar.source if request.grammar else "",
+        trace=pb.Trace(request_id=request.trace.request_id, parent=request.trace.parent),
         prefill=_peer(prefill) if prefill else None,
         source=pb.Source(peer=_peer(source.worker), pages=source.pages) if source else None,
         sampling=pb.Sampling(

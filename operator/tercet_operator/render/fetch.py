@@ -1,7 +1,7 @@
 """The Job that resolves a pool's models and fills its cache.
 
 It must see what a worker will see, so its pod is decode's with the same variables, volumes and identity, but
-with no accelerator or cold tier. It runs the gateway's image, which is always Tercet's and small.
+with no accelerator, cold tier or credentials. It runs the gateway's image, which is Tercet's and small.
 """
 
 import hashlib
@@ -12,8 +12,10 @@ from tercet_core.errors import ManifestError
 from tercet_core.fetch import FetchSettings
 from tercet_core.resources import InferencePool
 from tercet_core.settings import SETTINGS_VARIABLE
+from tercet_core.vllm_command import KEY_VARIABLE
 from tercet_operator import names
 from tercet_operator.names import Role
+from tercet_operator.render import trust
 from tercet_operator.render.disks import COLD_VOLUME
 from tercet_operator.render.objects import Object, child
 from tercet_operator.render.pods import settings_variable
@@ -41,6 +43,8 @@ _CONTAINER_FIELDS = (
     "volumeMounts",
     "workingDir",
 )
+_LEFT_EMPTY = (COLD_VOLUME, *trust.VOLUMES)
+"""The cold tier's claim may be on another node. An init container may still mount any of these."""
 _REPORT = "/dev/termination-log"
 _REQUESTS = {"cpu": "100m", "memory": "256Mi"}
 _LIMITS = {"cpu": "2", "memory": "2Gi"}
@@ -62,9 +66,10 @@ def fetch_job(
         "restartPolicy": "OnFailure",
         "terminationGracePeriodSeconds": 1,
     }
-    if "volumes" in pod:  # Its claim may be on another node. An init container may still mount it.
-        stand_in = {"name": COLD_VOLUME, "emptyDir": {}}
-        pod["volumes"] = [stand_in if it["name"] == COLD_VOLUME else it for it in pod["volumes"]]
+    if "volumes" in pod:
+        pod["volumes"] = [
+            {"name": it["name"], "emptyDir": {}} if it["name"] in _LEFT_EMPTY else it for it in pod["volumes"]
+        ]
     secrets = {
         it["name"]: it for spec in (decode, pods["gateway"]) for it in spec.get("imagePullSecrets", [])
     }
@@ -87,6 +92,7 @@ def fetch_job(
 def _container(pods: Mapping[Role, Object], settings: FetchSettings) -> Object:
     decode = _main(pods, "decode")
     env = {variable["name"]: variable for variable in decode.get("env", [])}
+    env.pop(KEY_VARIABLE, None)
     for role in pods:
         for variable in _main(pods, role).get("env", []):
             if str(variable["name"]).startswith("HF_"):  # A token may be given to one role only.

@@ -6,7 +6,7 @@ from tercet_core.resources import InferencePool
 from tercet_core.roles import gateway_settings
 from tercet_core.settings import HTTP_PORT, GatewaySettings, ServiceWorkers
 from tercet_operator import names
-from tercet_operator.render import pods
+from tercet_operator.render import pods, trust
 from tercet_operator.render.budgets import budget
 from tercet_operator.render.objects import Object, child, deployment, pod_template, service
 
@@ -27,7 +27,7 @@ def gateway_objects(pool: InferencePool, image: str, pulling: pods.Pulling, *, g
         tools_service=names.child_name(name, "tools") if pool.spec.tools else None,
     )
     settings = gateway_settings(pool, host=pods.ALL_ADDRESSES, workers=workers, keys_dir=_KEYS_DIR)
-    settings = settings.model_copy(update={"wakes": settings.wakes or gaps})
+    settings = trust.trusting(pool, settings.model_copy(update={"wakes": settings.wakes or gaps}))
     template = pod_template(pool, "gateway", pool.spec.gateway, _pod(pool, settings, image, pulling))
     return [
         *_access(pool),
@@ -86,14 +86,9 @@ def _pod(pool: InferencePool, settings: GatewaySettings, image: str, pulling: po
 
     pod = pods.pod(pool, container, pulling, stop_seconds=_LEAVE_SECONDS + settings.stop_seconds)
     pod["serviceAccountName"] = name
-    _mount(pod, "settings", _SETTINGS_FILE.parent, {"configMap": {"name": name}})
+    pods.mount(pod, "settings", _SETTINGS_FILE.parent, {"configMap": {"name": name}})
+    trust.mount_credentials(pool, pod)
     if settings.keys_dir:
         secret = pool.spec.gateway.auth.secret_name or names.keys_secret_name(pool.metadata.name)
-        _mount(pod, "keys", settings.keys_dir, {"secret": {"secretName": secret}})
+        pods.mount(pod, "keys", settings.keys_dir, {"secret": {"secretName": secret}})
     return pod
-
-
-def _mount(pod: Object, name: str, folder: Path, source: Object) -> None:
-    """A whole folder: Kubernetes never updates a file that is mounted alone."""
-    pod["volumes"].append({"name": name, **source})
-    pod["containers"][0]["volumeMounts"].append({"name": name, "mountPath": str(folder), "readOnly": True})

@@ -1,4 +1,4 @@
-"""Who may connect to workers, whose ports ask for no key.
+"""Who may connect to workers: a second guard beside the pool's secret, and NIXL's only one.
 
 Gateways get no policy. Policies only add to each other, so one that admitted every client could not be
 narrowed by the pool's owner.

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from tercet_core.resources import InferencePool, RoleSpec
 from tercet_core.resources.accelerator import Scheduling
 from tercet_core.resources.quantity import to_bytes
-from tercet_core.settings import GRPC_PORT, LIVENESS_SERVICE, METRICS_PORT, SETTINGS_VARIABLE, Settings
+from tercet_core.settings import METRICS_PORT, SETTINGS_VARIABLE, Settings
 from tercet_operator.names import Role
 from tercet_operator.render.objects import Object
 
@@ -87,12 +88,6 @@ def probes(*, alive: Object, ready: Object) -> Object:
     }
 
 
-def grpc_probes() -> Object:
-    return probes(
-        alive={"grpc": {"port": GRPC_PORT, "service": LIVENESS_SERVICE}}, ready={"grpc": {"port": GRPC_PORT}}
-    )
-
-
 def pod(pool: InferencePool, main: Object, pulling: Pulling, *, stop_seconds: float) -> Object:
     """`stop_seconds` is the longest that the container takes to finish its work when it is told to stop."""
     cache = pool.spec.model_cache
@@ -118,6 +113,12 @@ def pod(pool: InferencePool, main: Object, pulling: Pulling, *, stop_seconds: fl
     if pulling.secrets:
         spec["imagePullSecrets"] = [{"name": name} for name in pulling.secrets]
     return spec
+
+
+def mount(pod: Object, name: str, folder: Path, source: Object) -> None:
+    """A whole folder: Kubernetes never updates a file that is mounted alone."""
+    pod["volumes"].append({"name": name, **source})
+    pod["containers"][0]["volumeMounts"].append({"name": name, "mountPath": str(folder), "readOnly": True})
 
 
 def place(pod: Object, scheduling: Scheduling) -> None:

@@ -11,7 +11,7 @@ from tercet_core.roles import accelerator_for
 from tercet_core.settings import GRPC_PORT, MCP_PORT
 from tercet_core.sizing import MIB
 from tercet_core.tool_role import sandbox_settings, secret_variables, tool_settings
-from tercet_operator.render import disks, pods
+from tercet_operator.render import disks, pods, trust
 from tercet_operator.render.budgets import budget
 from tercet_operator.render.network import network_policies
 from tercet_operator.render.objects import Object, deployment, pod_template, service
@@ -56,7 +56,7 @@ def _check(tools: ToolsSpec, accelerator: AcceleratorClass) -> None:
 
 
 def _pod(pool: InferencePool, tools: ToolsSpec, image: str, pulling: pods.Pulling) -> Object:
-    settings = tool_settings(pool, host=pods.ALL_ADDRESSES, scratch_dir=_SCRATCH_DIR)
+    settings = trust.trusting(pool, tool_settings(pool, host=pods.ALL_ADDRESSES, scratch_dir=_SCRATCH_DIR))
     secrets = [
         {"name": name, "valueFrom": {"secretKeyRef": entry.to_dict()}}
         for entry, name in secret_variables(tools).items()
@@ -70,10 +70,11 @@ def _pod(pool: InferencePool, tools: ToolsSpec, image: str, pulling: pods.Pullin
         port=("grpc", GRPC_PORT),
     )
     container["ports"].append({"name": "mcp", "containerPort": MCP_PORT})
-    container |= pods.grpc_probes()
+    container |= trust.grpc_probes(pool)
 
     pod = pods.pod(pool, container, pulling, stop_seconds=settings.stop_seconds)
     pod["automountServiceAccountToken"] = False
+    trust.mount_credentials(pool, pod)
     if tools.runtime_class_name:
         pod["runtimeClassName"] = tools.runtime_class_name
     if tools.builtin:

@@ -8,9 +8,9 @@ from tercet_core.resources import AcceleratorClass, InferencePool
 from tercet_core.resources.duration import to_seconds
 from tercet_core.roles import accelerator_for
 from tercet_core.settings import HTTP_PORT, WorkerRole
-from tercet_core.vllm_command import ADDRESS_VARIABLES, PROGRAM, vllm_command
+from tercet_core.vllm_command import ADDRESS_VARIABLES, KEY_VARIABLE, PROGRAM, vllm_command
 from tercet_core.vllm_role import vllm_role
-from tercet_operator.render import pods
+from tercet_operator.render import pods, trust
 from tercet_operator.render.objects import Object
 from tercet_operator.settle import model_sizes
 
@@ -36,6 +36,9 @@ def vllm_pod(
     env: list[Object] = [{"name": name, "valueFrom": pod_ip} for name in ADDRESS_VARIABLES]
     env += [{"name": name, "value": value} for name, value in {**_HOME, **command.env}.items()]
     given = {variable.name for variable in pool.spec.env}
+    if KEY_VARIABLE in given:
+        raise ManifestError(f"spec.env: remove {KEY_VARIABLE}, since the servers' key is the pool's secret")
+    env.append(trust.vllm_key(pool))
     container = pods.container(
         pool,
         role,

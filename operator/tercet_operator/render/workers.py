@@ -10,7 +10,7 @@ from tercet_core.roles import accelerator_for, worker_settings
 from tercet_core.settings import GRPC_PORT, HTTP_PORT, WorkerRole, WorkerSettings
 from tercet_core.sizing import check_sizes, estimate_memory
 from tercet_core.vllm_warm import warm_bytes
-from tercet_operator.render import disks, pods
+from tercet_operator.render import disks, pods, trust
 from tercet_operator.render.budgets import budget
 from tercet_operator.render.network import network_policies
 from tercet_operator.render.objects import Object, deployment, pod_template, service
@@ -112,11 +112,12 @@ def _own_pod(
         pool.spec.workers(role),
         accelerator.spec.scheduling.images.tercet or image,
         # In the pod itself, so that a change rolls the workers.
-        env=[pods.settings_variable(settings)],
+        env=[pods.settings_variable(trust.trusting(pool, settings))],
         port=("grpc", GRPC_PORT),
     )
-    container |= pods.grpc_probes()
+    container |= trust.grpc_probes(pool)
     pod = pods.pod(pool, container, pulling, stop_seconds=settings.stop_seconds)
+    trust.mount_credentials(pool, pod)
     disks.add_disks(pod, pool, role)
     return pod
 

@@ -3,7 +3,8 @@
 isort:skip_file
 The protocol between gateways, decode workers and prefill workers.
 docs/protocol.md has the page layout, the errors of each call and the rules for versions.
-Workers also serve grpc.health.v1.Health.
+Every call carries the pool's secrets, each in a metadata entry `x-tercet-secret`.
+Workers also serve grpc.health.v1.Health, to anyone.
 """
 
 from collections import abc as _abc
@@ -198,30 +199,64 @@ class Command(_message.Message):
     STARTS_FIELD_NUMBER: _builtins.int
     CANCELS_FIELD_NUMBER: _builtins.int
     PAUSES_FIELD_NUMBER: _builtins.int
+    SECRETS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def starts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Start]:
         """Starts and pauses are applied before cancels."""
 
     @_builtins.property
     def cancels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Sequences to drop, and pauses to end. No further event is owed for them. Unknown ids are ignored."""
+        """Sequences to drop, and pauses to end. No further event is owed for them. Unknown ids are ignored.
+        For a sequence that a draining worker gave up: its pages are no longer wanted.
+        """
 
     @_builtins.property
     def pauses(self) -> _containers.RepeatedCompositeFieldContainer[Global___Pause]: ...
+    @_builtins.property
+    def secrets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Sent when they change, and then in place of the call's. A session with no valid one is ended."""
+
     def __init__(
         self,
         *,
         starts: _abc.Iterable[Global___Start] | None = ...,
         cancels: _abc.Iterable[_builtins.int] | None = ...,
         pauses: _abc.Iterable[Global___Pause] | None = ...,
+        secrets: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancels", b"cancels", "pauses", b"pauses", "starts", b"starts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancels", b"cancels", "pauses", b"pauses", "secrets", b"secrets", "starts", b"starts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Command: _TypeAlias = Command  # noqa: Y015
+
+@_typing.final
+class Trace(_message.Message):
+    """The client's request that some work is for."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    PARENT_FIELD_NUMBER: _builtins.int
+    request_id: _builtins.str
+    """For logs. It is not unique to a call, so nothing may be looked up by it."""
+    parent: _builtins.str
+    """A W3C traceparent, if spans are wanted."""
+    def __init__(
+        self,
+        *,
+        request_id: _builtins.str = ...,
+        parent: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["parent", b"parent", "request_id", b"request_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Trace: _TypeAlias = Trace  # noqa: Y015
 
 @_typing.final
 class Pause(_message.Message):
@@ -278,6 +313,7 @@ class Start(_message.Message):
     FLEX_FIELD_NUMBER: _builtins.int
     SOURCE_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
+    TRACE_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Chosen by the gateway, and never used twice in a session."""
     model: _builtins.str
@@ -314,6 +350,8 @@ class Start(_message.Message):
     def source(self) -> Global___Source:
         """For the worker that computes the prompt: `prefill`, if that is set, or else this one."""
 
+    @_builtins.property
+    def trace(self) -> Global___Trace: ...
     def __init__(
         self,
         *,
@@ -330,10 +368,11 @@ class Start(_message.Message):
         flex: _builtins.bool = ...,
         source: Global___Source | None = ...,
         grammar: _builtins.str = ...,
+        trace: Global___Trace | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["prefill", b"prefill", "sampling", b"sampling", "source", b"source"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["prefill", b"prefill", "sampling", b"sampling", "source", b"source", "trace", b"trace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["flex", b"flex", "grammar", b"grammar", "id", b"id", "max_tokens", b"max_tokens", "model", b"model", "output", b"output", "prefill", b"prefill", "prompt", b"prompt", "sampling", b"sampling", "source", b"source", "stop_tokens", b"stop_tokens", "tenant", b"tenant", "tpot_seconds", b"tpot_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["flex", b"flex", "grammar", b"grammar", "id", b"id", "max_tokens", b"max_tokens", "model", b"model", "output", b"output", "prefill", b"prefill", "prompt", b"prompt", "sampling", b"sampling", "source", b"source", "stop_tokens", b"stop_tokens", "tenant", b"tenant", "tpot_seconds", b"tpot_seconds", "trace", b"trace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -757,6 +796,7 @@ class PrefillRequest(_message.Message):
     BULK_FIELD_NUMBER: _builtins.int
     FLEX_FIELD_NUMBER: _builtins.int
     SOURCE_FIELD_NUMBER: _builtins.int
+    TRACE_FIELD_NUMBER: _builtins.int
     instance: _builtins.str
     """The callee's, as the gateway named it."""
     fingerprint: _builtins.bytes
@@ -777,6 +817,8 @@ class PrefillRequest(_message.Message):
 
     @_builtins.property
     def source(self) -> Global___Source: ...
+    @_builtins.property
+    def trace(self) -> Global___Trace: ...
     def __init__(
         self,
         *,
@@ -789,10 +831,11 @@ class PrefillRequest(_message.Message):
         bulk: _builtins.bool = ...,
         flex: _builtins.bool = ...,
         source: Global___Source | None = ...,
+        trace: Global___Trace | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["source", b"source", "trace", b"trace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bulk", b"bulk", "fingerprint", b"fingerprint", "first_page", b"first_page", "flex", b"flex", "formats", b"formats", "instance", b"instance", "source", b"source", "tenant", b"tenant", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bulk", b"bulk", "fingerprint", b"fingerprint", "first_page", b"first_page", "flex", b"flex", "formats", b"formats", "instance", b"instance", "source", b"source", "tenant", b"tenant", "tokens", b"tokens", "trace", b"trace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -3,7 +3,8 @@
 isort:skip_file
 The protocol between gateways, decode workers and prefill workers.
 docs/protocol.md has the page layout, the errors of each call and the rules for versions.
-Workers also serve grpc.health.v1.Health.
+Every call carries the pool's secrets, each in a metadata entry `x-tercet-secret`.
+Workers also serve grpc.health.v1.Health, to anyone.
 """
 
 from collections import abc as _abc

@@ -1,6 +1,7 @@
 """Every call passes here, from gRPC or from MCP. Each source has its own queue, and delays no other."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
@@ -8,9 +9,12 @@ from typing import Any
 from mcp.types import CallToolResult
 
 from tercet_core.metrics.tools import Outcome, ToolMetrics
+from tercet_core.tracing import current_trace
 from tercet_workers.tools.queue import Queue
 from tercet_workers.tools.results import failure
 from tercet_workers.tools.source import Source
+
+log = logging.getLogger(__name__)
 
 MAX_QUEUED = 1024
 """Of one tenant, for one source."""
@@ -57,7 +61,7 @@ class Desk:
         async with queue.turn(tenant):
             if confirm:
                 await confirm()
-            metrics.queue_seconds.observe(time.monotonic() - arrived)
+            metrics.queue_seconds.observe(waited := time.monotonic() - arrived)
             outcome: Outcome = "cancelled"
             try:
                 with metrics.call_seconds.time():
@@ -66,6 +70,8 @@ class Desk:
                 return result
             finally:
                 metrics.calls[outcome].inc()
+                facts = {"server": server, "tool": tool, "outcome": outcome}
+                current_trace.get().record(log, "tool", arrived, **facts, queue_ms=round(1000 * waited, 1))
 
     def _measure(self, source: Source) -> None:
         metrics, queue = self._metrics[source.name], self.queues[source.name]

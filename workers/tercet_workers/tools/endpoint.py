@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import ssl
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from importlib.metadata import version
@@ -13,10 +14,14 @@ import uvicorn
 from mcp import types
 from mcp.server import Server, ServerRequestContext
 from mcp.server.transport_security import TransportSecuritySettings
+from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tercet_proto.transport import MAX_ARGUMENT_BYTES, TENANT_HEADER
+from tercet_core.membership import Membership
+from tercet_core.tracing import Trace, current_trace
+from tercet_proto.transport import MAX_ARGUMENT_BYTES, REQUEST_HEADER, SECRET_HEADER, TENANT_HEADER
+from tercet_workers.ports import STRANGER
 from tercet_workers.tools.desk import Desk
 from tercet_workers.tools.results import failure
 from tercet_workers.tools.source import BUILT_IN
@@ -53,7 +58,9 @@ class _Handlers:
         tool = params.name.removeprefix(_prefix(server))
         if server == BUILT_IN and tool != "python":
             return failure(f"there is no tool {params.name[:80]!r}")
-        tenant = unquote(context.request.headers.get(TENANT_HEADER, "")) if context.request else ""
+        headers = context.request.headers if context.request else {}
+        tenant = unquote(headers.get(TENANT_HEADER, ""))
+        current_trace.set(Trace(headers.get(REQUEST_HEADER, ""), headers.get("traceparent", "")))
         call = asyncio.create_task(self._desk.call(server, tool, params.arguments or {}, tenant))
         try:
             return await asyncio.shield(call)
@@ -71,7 +78,8 @@ def _prefix(server: str) -> str:
 class _Requests:
     """Ends each when its client leaves, which the SDK does not do for clients of the handshake protocol."""
 
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, membership: Membership) -> None:
+        self._membership = membership
         self._app = app
         self._unanswered: set[anyio.CancelScope] = set()
 
@@ -82,6 +90,9 @@ class _Requests:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
+            return
+        if not self._membership.admits(Headers(scope=scope).getlist(SECRET_HEADER)):
+            await Response(STRANGER, status_code=401)(scope, receive, send)
             return
         messages: asyncio.Queue[Message] = asyncio.Queue(1)
         group = anyio.create_task_group()
@@ -115,8 +126,21 @@ class _Uvicorn(uvicorn.Server):
         yield
 
 
+def _renewing(membership: Membership) -> ssl.SSLContext | None:
+    """Each connection gets the certificate of its moment."""
+
+    def choose(connection: ssl.SSLSocket | ssl.SSLObject, *_: object) -> None:
+        if membership.tls:
+            connection.context = membership.tls.server
+
+    if membership.tls is None:
+        return None
+    membership.tls.server.sni_callback = choose
+    return membership.tls.server
+
+
 @asynccontextmanager
-async def serving_mcp(desk: Desk, listener: socket.socket) -> AsyncIterator[None]:
+async def serving_mcp(desk: Desk, listener: socket.socket, membership: Membership) -> AsyncIterator[None]:
     handlers = _Handlers(desk)
     app = Server(
         "tercet",
@@ -133,7 +157,7 @@ async def serving_mcp(desk: Desk, listener: socket.socket) -> AsyncIterator[None
         # A browser sends an origin and a gateway does not, so no web page gets in.
         transport_security=TransportSecuritySettings(validate_host=False),
     )
-    requests = _Requests(app)
+    requests = _Requests(app, membership)
     config = uvicorn.Config(
         requests,
         log_config=None,
@@ -141,6 +165,8 @@ async def serving_mcp(desk: Desk, listener: socket.socket) -> AsyncIterator[None
         ws="none",
         timeout_graceful_shutdown=_CLOSING_SECONDS,
     )
+    config.load()
+    config.ssl = _renewing(membership)
     server = _Uvicorn(config)
     async with asyncio.TaskGroup() as group:
         group.create_task(server.serve([listener]))

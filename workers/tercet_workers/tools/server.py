@@ -6,19 +6,20 @@ import os
 import signal
 import socket
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 
-import grpc
 from grpc_health.v1 import health
 from grpc_health.v1.health_pb2 import HealthCheckResponse
-from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
 
 from tercet_core.errors import TercetError
-from tercet_core.metrics import serving_metrics
+from tercet_core.membership import Membership
+from tercet_core.metrics import count_tasks, serving_metrics
 from tercet_core.metrics.tools import ToolMetrics
 from tercet_core.settings import LIVENESS_SERVICE, ToolSettings
 from tercet_core.tool_report import TOOLS_PATH
-from tercet_proto.transport import SERVER_OPTIONS, join_address
+from tercet_proto.transport import join_address
 from tercet_proto.v1.tools_pb2_grpc import add_ToolsServicer_to_server
+from tercet_workers.ports import Ports
 from tercet_workers.sandbox import Limits, Sandbox
 from tercet_workers.tools.credentials import Credentials
 from tercet_workers.tools.desk import Desk
@@ -29,17 +30,14 @@ from tercet_workers.tools.report import Reporter
 from tercet_workers.tools.service import ToolsService
 from tercet_workers.tools.source import Source
 
-log = logging.getLogger(__name__)
-
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
-_CLOSING_SECONDS = 1.0
 _DRAIN_POLL_SECONDS = 0.1
 
 
 def run(settings: ToolSettings) -> None:
     for number in _STOP_SIGNALS:
         signal.signal(number, lambda *_: os._exit(0))
-    metrics = ToolMetrics()
+    metrics, membership = ToolMetrics(), Membership.for_server(settings.trust, settings.host)
     metrics.pages[TOOLS_PATH] = lambda: None
     credentials = Credentials(settings.servers, os.environ)
     for handler in logging.getLogger().handlers:
@@ -56,40 +54,42 @@ def run(settings: ToolSettings) -> None:
             serving_metrics(metrics.registry, *address, metrics.pages, pool=settings.pool, role="tools")
         )
         # Not uvloop: it starts commands with fork, which can hang beside gRPC's threads. asyncio uses vfork.
-        asyncio.run(_serve_until_signalled(settings, sources, metrics))
+        asyncio.run(_serve_until_signalled(settings, sources, metrics, membership))
 
 
-async def _serve_until_signalled(settings: ToolSettings, sources: list[Source], metrics: ToolMetrics) -> None:
+async def _serve_until_signalled(
+    settings: ToolSettings, sources: list[Source], metrics: ToolMetrics, membership: Membership
+) -> None:
     stop = asyncio.Event()
     for number in _STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    await serve(settings, sources, metrics, stop)
+    await serve(settings, sources, metrics, stop, membership)
 
 
 async def serve(
-    settings: ToolSettings, sources: list[Source], metrics: ToolMetrics, stop: asyncio.Event
+    settings: ToolSettings,
+    sources: list[Source],
+    metrics: ToolMetrics,
+    stop: asyncio.Event,
+    membership: Membership,
 ) -> None:
     """Serve until `stop` is set, then drain. It is ready whatever state its sources are in."""
+    count_tasks(metrics.tasks)
     desk = Desk(sources, settings.concurrency, metrics)
     reporter = Reporter(settings.pool, desk)
     metrics.pages[TOOLS_PATH] = reporter.page
     service, probes = ToolsService(desk, settings.mcp_port), health.aio.HealthServicer()
     await probes.set(LIVENESS_SERVICE, HealthCheckResponse.SERVING)
     with _listen(settings.host, settings.mcp_port) as listener:
-        server = _bind(join_address(settings.host, settings.port), service, probes)
+        ports = Ports(settings, membership, partial(add_ToolsServicer_to_server, service), probes)
         async with asyncio.TaskGroup() as group:
             loops = [group.create_task(it.keep_connected()) for it in sources if isinstance(it, Remote)]
-            loops.append(group.create_task(reporter.run()))
-            async with serving_mcp(desk, listener):
-                try:
-                    await server.start()
-                    log.info("serving on port %d", settings.port)
-                    await stop.wait()
-                    await probes.set("", HealthCheckResponse.NOT_SERVING)
-                    await _drain(service, desk, settings.drain_seconds)
-                finally:
-                    service.end_watches()
-                    await server.stop(_CLOSING_SECONDS)
+            loops += [group.create_task(it) for it in (reporter.run(), membership.follow())]
+            async with serving_mcp(desk, listener, membership), ports:
+                await stop.wait()
+                await probes.set("", HealthCheckResponse.NOT_SERVING)
+                await _drain(service, desk, settings.drain_seconds)
+                service.end_watches()
             for loop in loops:
                 loop.cancel()
 
@@ -103,17 +103,6 @@ def _listen(host: str, port: int) -> socket.socket:
         raise TercetError(f"cannot listen on {join_address(host, port)}; is the port in use?") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
-
-
-def _bind(address: str, service: ToolsService, probes: health.aio.HealthServicer) -> grpc.aio.Server:
-    server = grpc.aio.server(options=SERVER_OPTIONS)
-    add_ToolsServicer_to_server(service, server)
-    add_HealthServicer_to_server(probes, server)
-    try:
-        server.add_insecure_port(address)
-    except RuntimeError:
-        raise TercetError(f"cannot listen on {address}; is the port in use?") from None
-    return server
 
 
 async def _drain(service: ToolsService, desk: Desk, seconds: float) -> None:

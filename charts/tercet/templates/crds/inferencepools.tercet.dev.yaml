@@ -205,6 +205,17 @@ spec:
                     description: Whether to make NetworkPolicies that let only the pool's own pods reach its workers.
                     type: boolean
                 type: object
+              mutualTls:
+                description: 'Encrypts what the pool''s pods send each other. Not with vLLM. `tercet up` ignores it. Unset: off.'
+                properties:
+                  secretName:
+                    description: A Secret with `ca.crt`, `tls.crt` and `tls.key`, for `<pool>.<namespace>.svc` as server and client.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                required:
+                - secretName
+                type: object
               modelCache:
                 description: 'Where pods keep model files. Unset: each pod downloads its own. `tercet up` uses your own cache.'
                 properties:
@@ -999,7 +1010,7 @@ spec:
                     properties:
                       mode:
                         default: apiKey
-                        description: Whether requests need an API key. `tercet up` listens on loopback and asks for none.
+                        description: Whether requests need an API key. `tercet up` asks for one only with `--keys`.
                         enum:
                         - apiKey
                         - none
@@ -1069,6 +1080,28 @@ spec:
                       rule: self.type != 'ClusterIP' || !(has(self.nodePort) || has(self.externalTrafficPolicy))
                     - message: loadBalancerClass and loadBalancerSourceRanges need the type LoadBalancer
                       rule: self.type == 'LoadBalancer' || !(has(self.loadBalancerClass) || has(self.loadBalancerSourceRanges))
+                  queue:
+                    description: How much work may wait. Requests beyond that get 429.
+                    properties:
+                      requests:
+                        default: 4096
+                        description: The most requests that wait for their first token, on each gateway.
+                        maximum: 1000000
+                        minimum: 1
+                        type: integer
+                      tokens:
+                        default: 4000000
+                        description: The most tokens in their prompts.
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                      maxWait:
+                        default: 1m
+                        description: A tenant's requests are refused while a new one would be likely to wait longer than this.
+                        maxLength: 32
+                        pattern: ^([1-9][0-9]{0,5}(\.[0-9]+)?|0\.0*[1-9][0-9]*)(ms|s|m|h)([0-9]{1,6}(ms|s|m|h))*$
+                        type: string
+                    type: object
                   tenants:
                     description: Settings for single tenants. One that is not listed has the defaults.
                     items:
@@ -1085,6 +1118,11 @@ spec:
                           - default
                           - flex
                           type: string
+                        maxConcurrency:
+                          description: 'The most requests that it may have open on each gateway. More get 429. Unset: no cap.'
+                          maximum: 1000000
+                          minimum: 1
+                          type: integer
                       required:
                       - name
                       type: object
@@ -1112,6 +1150,8 @@ spec:
               rule: self.engine != 'vllm' || (self.?kvTransfer.?format.orValue('auto') == 'auto')
             - message: 'vLLM holds KV in the weights'' format; with weights: bf16, kvCache.format must be auto or bf16'
               rule: self.engine != 'vllm' || (self.models.all(model, model.weights != 'bf16') || self.?prefill.?kvCache.?format.orValue('auto') in ['auto', 'bf16'] && self.?decode.?kvCache.?format.orValue('auto') in ['auto', 'bf16'])
+            - message: 'mutualTls needs engine: tercet, since vLLM sends KV unencrypted; remove it'
+              rule: self.engine != 'vllm' || (!has(self.mutualTls))
             - message: 'prefill.kvCache.cold needs engine: tercet; set that, or remove it'
               rule: self.engine != 'vllm' || (!self.?prefill.?kvCache.?cold.hasValue())
             - message: 'decode.kvCache.cold needs engine: tercet; set that, or remove it'

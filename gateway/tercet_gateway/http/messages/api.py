@@ -1,16 +1,16 @@
 """The handlers of `/v1/messages`."""
 
-import time
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 
 from aiohttp import web
 
 from tercet_gateway.agent.loop import Loop
 from tercet_gateway.errors import RequestError
 from tercet_gateway.gateway import Gateway
-from tercet_gateway.http.auth import authenticate
 from tercet_gateway.http.body import read_object
+from tercet_gateway.http.door import VISIT
 from tercet_gateway.http.event_stream import EventStream
 from tercet_gateway.http.messages.errors import error_envelope
 from tercet_gateway.http.messages.reply import MessageReply
@@ -28,24 +28,23 @@ class MessagesApi:
         return [web.post("/v1/messages", self._create), web.post("/v1/messages/count_tokens", self._count)]
 
     async def _create(self, request: web.Request) -> web.StreamResponse:
-        gateway, arrived, warnings = self._gateway, time.monotonic(), list[str]()
-        tenant = authenticate(request, gateway.keys, gateway.settings.tenant_header)
+        gateway, visit, warnings = self._gateway, request[VISIT], list[str]()
         body = parse_message_body(await read_object(request))
-        flex = body.is_flex(by_default=tenant in gateway.settings.flex_tenants)
+        flex = body.is_flex(by_default=visit.tenant in gateway.settings.flex_tenants)
         question, reply = replace(body.question(warnings), flex=flex), MessageReply(body)
 
-        def headers() -> dict[str, str]:
-            return {"Request-Id": reply.id, **warning_headers(warnings)}
+        headers = partial(warning_headers, warnings)
 
         async with EventStream(request, headers, _PING) if body.stream else nullcontext() as stream:
             if stream:
                 reply.begin(stream.add)
-            loop = Loop(gateway, tenant, arrived, reply, client=stream, warnings=warnings)
+            loop = Loop(gateway, visit, reply, client=stream, warnings=warnings)
             try:
                 ending = await loop.run(question)
             except RequestError as error:
                 if not (stream and stream.begun):
                     raise
+                visit.error = error.code
                 gateway.metrics.errors.labels(error.code).inc()
                 stream.add(error_envelope(error))
             else:
@@ -56,7 +55,6 @@ class MessagesApi:
 
     async def _count(self, request: web.Request) -> web.Response:
         gateway, warnings = self._gateway, list[str]()
-        authenticate(request, gateway.keys, gateway.settings.tenant_header)
         question = parse_count_body(await read_object(request)).question(warnings)
         count = await gateway.count_tokens(question)
         return web.json_response({"input_tokens": count}, headers=warning_headers(warnings))

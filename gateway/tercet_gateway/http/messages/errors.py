@@ -6,7 +6,13 @@ from aiohttp import web
 
 from tercet_gateway.errors import RequestError
 
-_KINDS = {401: "authentication_error", 404: "not_found_error", 503: "overloaded_error"}
+_KINDS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
 _LENGTHS = re.compile(r"context length is (\d+) tokens, but the prompt has (\d+) and")
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tercet_core.tracing import reply_id
 from tercet_gateway.agent.loop import Ending
 from tercet_gateway.agent.totals import Totals
 from tercet_gateway.agent.turn import Call
@@ -30,7 +31,7 @@ class _Block:
 
 class MessageReply:
     def __init__(self, body: MessageBody) -> None:
-        self.id = f"msg_{secrets.token_hex(12)}"
+        self.id = reply_id("msg_")
         self._head = {"id": self.id, "type": "message", "role": "assistant", "model": body.model}
         self._max_tokens = body.max_tokens
         self._shows_thinking = body.thinking.display != "omitted"

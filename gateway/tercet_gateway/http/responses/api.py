@@ -1,9 +1,9 @@
 """The handler of `/v1/responses`."""
 
 import logging
-import time
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 
 from aiohttp import web
 
@@ -11,8 +11,8 @@ from tercet_gateway.agent.loop import Ending, Loop
 from tercet_gateway.agent.runner import Durations, Runner
 from tercet_gateway.errors import RequestError, internal
 from tercet_gateway.gateway import Gateway
-from tercet_gateway.http.auth import authenticate
 from tercet_gateway.http.body import read_object
+from tercet_gateway.http.door import VISIT
 from tercet_gateway.http.event_stream import EventStream
 from tercet_gateway.http.openai_replies import dumps
 from tercet_gateway.http.origin import refuse_web_pages
@@ -34,8 +34,7 @@ class ResponsesApi:
         return [web.post("/v1/responses", self._respond)]
 
     async def _respond(self, request: web.Request) -> web.StreamResponse:
-        gateway, arrived, warnings = self._gateway, time.monotonic(), list[str]()
-        tenant = authenticate(request, gateway.keys, gateway.settings.tenant_header)
+        gateway, visit, warnings = self._gateway, request[VISIT], list[str]()
         fields = await read_object(request)
         body = parse_response_body(fields)
         gateway.catalog.require(body.model)
@@ -43,14 +42,13 @@ class ResponsesApi:
         toolbox = Toolbox([*listed, *tools_among(body.input)], gateway.tools, warnings)
         await toolbox.open()
         if toolbox.targets and gateway.keys is None:
-            refuse_web_pages(request, gateway.settings.host)
+            refuse_web_pages(request)
         messages = History(toolbox.name_of, warnings).read(body.instructions, body.input)
         choice = toolbox.choice(body.tool_choice, parallel=body.parallel_tool_calls)
-        flex = body.is_flex(by_default=tenant in gateway.settings.flex_tenants)
+        flex = body.is_flex(by_default=visit.tenant in gateway.settings.flex_tenants)
         question = replace(body.question(messages, toolbox.tools, choice), flex=flex)
 
-        def headers() -> dict[str, str]:
-            return {"X-Request-Id": reply.id, **warning_headers(warnings)}
+        headers = partial(warning_headers, warnings)
 
         reply = ResponseReply(body, fields, toolbox, warnings, "flex" if flex else "default")
         runner = Runner(
@@ -58,12 +56,12 @@ class ResponsesApi:
             toolbox.targets,
             reply,
             self._durations,
-            tenant=tenant,
+            tenant=visit.tenant,
             max_calls=body.max_tool_calls,
         )
         async with EventStream(request, headers) if body.stream else nullcontext() as stream:
             reply.begin(stream.add if stream else None)
-            loop = Loop(gateway, tenant, arrived, reply, client=stream, runner=runner, warnings=warnings)
+            loop = Loop(gateway, visit, reply, client=stream, runner=runner, warnings=warnings)
             ending: Ending | RequestError
             try:
                 ending = await loop.run(question)
@@ -76,6 +74,7 @@ class ResponsesApi:
                 ending = error if isinstance(error, RequestError) else internal()
                 if ending is not error:
                     log.exception("a response failed")
+                visit.error = ending.code
                 gateway.metrics.errors.labels(ending.code).inc()
             if runner.targets:
                 label = "failed" if isinstance(ending, RequestError) else ending

@@ -1,11 +1,11 @@
 """Builds a response from what the loop reports. A stream gets the same steps as events."""
 
 import itertools
-import secrets
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tercet_core.tracing import reply_id
 from tercet_gateway.agent.loop import Ending
 from tercet_gateway.agent.totals import Totals
 from tercet_gateway.agent.turn import Call
@@ -29,7 +29,7 @@ class ResponseReply:
         self, body: ResponseBody, fields: Json, toolbox: Toolbox, warnings: list[str], tier: str
     ) -> None:
         """`fields` are the request's own, of which some are echoed."""
-        self.id = f"resp_{secrets.token_hex(12)}"
+        self.id = reply_id("resp_")
         self._toolbox = toolbox
         self._warnings = warnings
         self._with_outputs = "code_interpreter_call.outputs" in body.include

@@ -20,8 +20,9 @@ from tercet_gateway.workers.vllm.server import CallFailed, Server, translated
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 1.0
-SILENT_POLLS = 10
-"""More than our own workers get: the process that answers also detokenises every stream."""
+SILENT_POLLS = 4
+STALLED_POLLS = 30
+"""vLLM reports good health while its engine hangs. Then no stream moves, and nor does its use of KV."""
 
 
 class _Silent(CallFailed):
@@ -32,7 +33,7 @@ class VllmLink:
     def __init__(
         self,
         role: WorkerRole,
-        address: str,
+        server: Server,
         changed: Callable[[], None],
         prefills: Callable[[], Sequence["VllmLink"]],
         expects_prefill: Callable[[], bool],
@@ -45,7 +46,8 @@ class VllmLink:
         self.role = role
         self.state: WorkerState | None = None
         self.listed = True
-        self._server = Server(address)
+        self._server = server
+        self._progress, self._stalled_polls = (0, 0.0), 0
         self._changed = changed
         self._prefills = prefills
         self._expects_prefill = expects_prefill
@@ -114,10 +116,13 @@ class VllmLink:
         """Silence is counted in ticks, so that a pause of this process is not blamed on the server."""
         poll = asyncio.create_task(self._poll())
         try:
-            for _ in range(SILENT_POLLS):
+            silent = 0
+            while silent < SILENT_POLLS:
+                chunks = self._server.chunks
                 await asyncio.wait([poll], timeout=POLL_SECONDS)
                 if poll.done():
                     return poll.result()
+                silent = silent + 1 if chunks == self._server.chunks else 1
             raise _Silent(f"it did not answer for {SILENT_POLLS * POLL_SECONDS:g} s")
         finally:
             poll.cancel()
@@ -130,6 +135,7 @@ class VllmLink:
             page = await server.get("/metrics")
             was_full = not state.has_flex_room
             messages.record_load(state, page)
+        self._require_progress(state)
         was_draining, state.draining = state.draining, not self.listed
         if known is None:
             log.info("connected to %s server %s", self.role, server.address)
@@ -137,8 +143,15 @@ class VllmLink:
         if known is None or state.draining != was_draining or (was_full and state.has_flex_room):
             self._changed()
 
+    def _require_progress(self, state: WorkerState) -> None:
+        before, self._progress = self._progress, (self._server.chunks, state.used_page_share)
+        stalled = before == self._progress and any(attempt.begun for attempt in self._attempts)
+        self._stalled_polls = self._stalled_polls + 1 if stalled else 0
+        if self._stalled_polls >= STALLED_POLLS:
+            raise _Silent(f"its engine did nothing for {STALLED_POLLS * POLL_SECONDS:g} s")
+
     async def _describe(self) -> WorkerState:
-        models, version = await self._server.get("/v1/models"), await self._server.get("/version")
+        models, version = await self._server.log_in(), await self._server.get("/version")
         with translated():
             return messages.worker_state(
                 self.role, self._server.address, json.loads(models), json.loads(version)

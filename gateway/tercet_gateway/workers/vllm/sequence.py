@@ -6,6 +6,7 @@ request. So the second request follows the first at once, and is never dropped b
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -58,7 +59,8 @@ class Attempt:
         self._cause: Fallback = "silent"
         self._in_transit = False
         """Prefill holds blocks that decode may not know of yet."""
-        self._begun = False
+        self.begun = False
+        self._handoff_began = 0.0
 
     def start(
         self, decode: Server, state: WorkerState, prefill: Prefill | None, still_serves: HealthCheck
@@ -111,26 +113,28 @@ class Attempt:
 
     async def _hand_off(self, prefill: Prefill, body: Json) -> bool:
         """False if decode is to read the prompt itself."""
-        handoff = None
+        handoff, trace, began = None, self._request.trace, time.monotonic()
         try:
             async with asyncio.timeout(PREFILL_SECONDS) as self._patience:
                 request = messages.prefill_body(self._request, self._output, prefill.state)
                 with translated():
-                    handoff = messages.read_handoff(await prefill.server.complete(request))
+                    handoff = messages.read_handoff(await prefill.server.complete(request, trace.request_id))
+                trace.span("prefill", began, worker=prefill.server.address)
+                self._handoff_began = time.monotonic()
                 if not self._patience.expired():
                     self._patience.reschedule(None)  # Decode renews the hold while the request is queued.
                 self._in_transit = True
                 await self._stream({**body, "kv_transfer_params": handoff.params}, handoff)
                 return True
         except TimeoutError:
-            if self._begun:
+            if self.begun:
                 raise CallFailed("its prefill server was lost") from None
             cause, reason = self._cause, "it stopped answering"
         except CallFailed as error:
             self._leave_prefill()
             if handoff is None:
                 cause = "refused" if error.status else "unavailable"
-            elif self._begun or error.status in _REFUSALS or not await self._decode_is_well():
+            elif self.begun or error.status in _REFUSALS or not await self._decode_is_well():
                 raise
             else:
                 cause = "transfer"
@@ -146,7 +150,7 @@ class Attempt:
 
     async def _stream(self, body: Json, handoff: Handoff | None) -> None:
         last = None
-        async with self._decode.stream(body) as chunks:
+        async with self._decode.stream(body, self._request.trace.request_id) as chunks:
             if handoff:
                 asyncio.get_running_loop().call_later(_INTAKE_SECONDS, self._taken_in)
             try:
@@ -175,13 +179,14 @@ class Attempt:
             self._deliver(last)
 
     def _begin(self, handoff: Handoff | None) -> None:
-        if not self._begun:
-            self._begun = True
+        if not self.begun:
+            self.begun = True
             if self._patience and not self._patience.expired():
                 self._patience.reschedule(None)
             self._leave_prefill()
             if handoff and self._listener:
                 self._metrics.handoffs.inc()
+                self._request.trace.span("handoff", self._handoff_began, worker=self._decode.address)
                 self._listener.prompt_read(handoff.report)
 
     def _deliver(self, choice: Json) -> None:

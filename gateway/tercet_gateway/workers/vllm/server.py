@@ -1,13 +1,17 @@
 """HTTP calls to one vLLM server. Whatever goes wrong in one is a `CallFailed`."""
 
 import json
+import secrets
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from http import HTTPStatus
 
 import aiohttp
 
+from tercet_core.membership import Membership
 from tercet_gateway.workers.lines import read_lines
 from tercet_gateway.workers.vllm.messages import MALFORMED, Json
+from tercet_proto.transport import REQUEST_HEADER
 
 _KEEPALIVE_SECONDS = 2.0
 """Less than vLLM's 5 s, so that no request is sent on a connection that it is closing."""
@@ -22,8 +26,13 @@ class CallFailed(Exception):
 
 
 class Server:
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, membership: Membership) -> None:
         self.address = address
+        self.chunks = 0
+        """How many it has streamed. That shows life when it is too busy to answer a poll."""
+        self._membership = membership
+        self._key = ""
+        """The secret that it last accepted. It has only the one that it started with."""
         self._client = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_SECONDS),
             timeout=aiohttp.ClientTimeout(),
@@ -36,27 +45,53 @@ class Server:
         async with self._call("GET", path) as reply:
             return await reply.text()
 
-    async def complete(self, body: Json) -> Json:
-        async with self._call("POST", "/v1/completions", body) as reply:
+    async def log_in(self) -> str:
+        """Finds which of the pool's secrets is its key, and returns its list of models."""
+        *others, last = dict.fromkeys(filter(None, (self._key, *self._membership.secrets))) or [""]
+        for self._key in others:
+            try:
+                return await self.get("/v1/models")
+            except CallFailed as error:
+                if error.status != HTTPStatus.UNAUTHORIZED:
+                    raise
+        self._key = last
+        return await self.get("/v1/models")
+
+    async def complete(self, body: Json, request_id: str = "") -> Json:
+        async with self._call("POST", "/v1/completions", body, request_id) as reply:
             answer: Json = await reply.json()
             return answer
 
     @asynccontextmanager
-    async def stream(self, body: Json) -> AsyncIterator[AsyncIterator[Json]]:
+    async def stream(self, body: Json, request_id: str = "") -> AsyncIterator[AsyncIterator[Json]]:
         """Leaving early closes the connection, which makes vLLM abort the request."""
-        async with self._call("POST", "/v1/completions", body) as reply:
-            yield _chunks(reply.content)
+        async with self._call("POST", "/v1/completions", body, request_id) as reply:
+            yield self._chunks(reply.content)
 
     @asynccontextmanager
     async def _call(
-        self, method: str, path: str, body: Json | None = None
+        self, method: str, path: str, body: Json | None = None, request_id: str = ""
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         url = f"http://{self.address}{path}"
+        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+        if request_id:  # vLLM files its state under this, so each call's must differ.
+            headers[REQUEST_HEADER] = f"{request_id}-{secrets.token_hex(4)}"
         with translated():
-            async with self._client.request(method, url, json=body, allow_redirects=False) as reply:
+            async with self._client.request(
+                method, url, json=body, headers=headers, allow_redirects=False
+            ) as reply:
                 if reply.status != 200:
                     raise CallFailed(_complaint(reply.status, await reply.text()), reply.status)
                 yield reply
+
+    async def _chunks(self, content: aiohttp.StreamReader) -> AsyncIterator[Json]:
+        async for line in read_lines(content):
+            if line.startswith(b"data: {"):
+                self.chunks += 1
+                chunk = json.loads(line[len(b"data: ") :])
+                if error := chunk.get("error"):
+                    raise CallFailed(error["message"][:_MESSAGE_CHARACTERS], error["code"])
+                yield chunk
 
 
 @contextmanager
@@ -67,15 +102,6 @@ def translated() -> Iterator[None]:
         raise CallFailed(f"its connection failed ({type(error).__name__})") from None
     except MALFORMED as error:
         raise CallFailed(f"its reply is of no use: {error}", 200) from None
-
-
-async def _chunks(content: aiohttp.StreamReader) -> AsyncIterator[Json]:
-    async for line in read_lines(content):
-        if line.startswith(b"data: {"):
-            chunk = json.loads(line[len(b"data: ") :])
-            if error := chunk.get("error"):
-                raise CallFailed(error["message"][:_MESSAGE_CHARACTERS], error["code"])
-            yield chunk
 
 
 def _complaint(status: int, text: str) -> str:

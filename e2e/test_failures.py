@@ -1,0 +1,170 @@
+"""One pool of a tiny model, with two pods in every role, loses pods and credentials while it has clients."""
+
+import base64
+import json
+import runpy
+import secrets
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import trustme
+
+from harness.kubectl import CommandError, core, restricted_namespace
+from harness.load import under_load
+from harness.pool import DEMO, Pool
+from harness.story import eventually, step
+from harness.tools import call_tools
+
+CHECKPOINTS = Path(__file__).parents[1] / "tests/support/checkpoints.py"
+ROLES = ("prefill", "decode", "tools", "gateway")
+REQUEST = {
+    "model": "tiny",
+    "prompt": "The quick brown fox jumps over the lazy dog, and the assistant answers. " * 3,
+    "max_tokens": 200,
+    "temperature": 0.8,
+    "seed": 7,
+    "ignore_eos": True,
+}
+
+
+def roles(replicas):
+    volumes = [{"name": "tiny", "configMap": {"name": "tiny"}}]
+    mounts = [{"name": "tiny", "mountPath": "/models/tiny"}]
+    sections = {
+        role: {
+            "replicas": replicas,
+            "resources": {"requests": {"cpu": "10m"}},
+            "podTemplate": {
+                "spec": {"containers": [{"name": role, "volumeMounts": mounts}], "volumes": volumes}
+            },
+        }
+        for role in ROLES
+    }
+    sections["prefill"] |= {"threads": 1}
+    sections["decode"] |= {"threads": 1}
+    sections["tools"] |= {"builtin": ["python"], "concurrency": 2, "sandbox": {"memory": "128Mi"}}
+    return sections | {"models": [{"name": "tiny", "source": "/models/tiny"}], "modelCache": None}
+
+
+@pytest.fixture(scope="module")
+def here(kubectl, tmp_path_factory):
+    with restricted_namespace(f"{kubectl.namespace}-failures") as here:
+        folder = runpy.run_path(str(CHECKPOINTS))["write_checkpoint"](tmp_path_factory.mktemp("tiny"), seed=1)
+        here("create", "configmap", "tiny", "--from-file", folder)
+        yield here
+
+
+def whole(pool):
+    def ready(role):
+        states = [it["status"].get("containerStatuses", [{}])[0] for it in pool.pods(role).values()]
+        return [state.get("ready") for state in states] == [True, True]
+
+    eventually(lambda: all(map(ready, ROLES)), 180)
+
+
+def force_delete(pool, pod):
+    pool.kubectl("delete", "pod", pod, "--force", "--grace-period=0", "--wait=false")
+
+
+def goes_on(load, requests=9):
+    count = len(load.lines())
+    eventually(lambda: len(load.lines()) >= count + requests)
+
+
+def test_a_pool_loses_each_kind_of_pod_and_its_secret(here, release, pytestconfig):
+    pool = Pool(here, "hardy", pytestconfig.getoption("direct"))
+    pool.apply(**roles(2))
+    whole(pool)
+
+    with under_load(pool, release.image, REQUEST) as load:
+        with step("the secret is rotated, and every pod takes it up without a restart"):
+            old = here.get("secret/hardy-members")["data"]["current"]
+            here.patch("secret/hardy-members", {"data": {"previous": old}})
+            here.patch("secret/hardy-members", {"stringData": {"current": secrets.token_hex(32)}})
+            members = [pod for role in ROLES for pod in pool.pods(role)]
+            here("annotate", "pods", *members, "example.com/touched=1")  # The node then updates their files.
+            eventually(lambda: all("reloaded the pool's secrets" in here("logs", it) for it in members), 120)
+            here.patch("secret/hardy-members", {"data": {"previous": None}})
+            goes_on(load)
+
+        with step("a prefill pod and both decode pods are force-deleted"):
+            force_delete(pool, next(iter(pool.pods("prefill"))))
+            for pod in pool.pods("decode"):
+                force_delete(pool, pod)
+                goes_on(load)
+    (answer,) = set(load.answers())
+
+    with step("a tool pod is force-deleted, and its calls are run by the other"), pool.client() as client:
+        calls = [("python", {"code": "import time; time.sleep(3); print('done')"})] * 4
+        victim = next(iter(pool.pods("tools")))
+        with ThreadPoolExecutor(1) as thread:
+            answers = thread.submit(call_tools, client, *calls)
+            eventually(lambda: here.metric(victim, "tercet_tool_active_calls", state="running"))
+            force_delete(pool, victim)
+        assert answers.result() == [(False, "done\n")] * len(calls)
+
+    with step("a gateway is force-deleted, and only its own clients notice"):
+        doomed, spared = pool.pods("gateway").values()
+        addresses = [pod["status"]["podIP"] for pod in (doomed, spared)]
+        with (
+            under_load(pool, release.image, REQUEST, host=addresses[1]) as load,
+            under_load(pool, release.image, REQUEST, host=addresses[0], may_fail=True) as cut,
+        ):
+            force_delete(pool, doomed["metadata"]["name"])
+            eventually(lambda: not cut.lines()[-1].startswith("answer "), 90)
+            goes_on(load)
+            assert {line for line in cut.lines() if line.startswith("answer ")} == {answer}
+        assert set(load.answers()) == {answer}
+    pool.delete()
+
+
+def test_a_pool_serves_over_mutual_tls(here, pytestconfig):
+    pool = Pool(here, "sealed", pytestconfig.getoption("direct"))
+    with step("the pool names the Secret that it lacks"):
+        pool.apply(**roles(1), mutualTls={"secretName": "sealed-tls"})
+        assert "sealed-tls" in pool.wait_reason("MissingSecret")
+
+    authority = trustme.CA()
+    leaf = authority.issue_cert(f"sealed.{here.namespace}.svc")
+    files = {
+        "ca.crt": authority.cert_pem,
+        "tls.crt": leaf.cert_chain_pems[0],
+        "tls.key": leaf.private_key_pem,
+    }
+    data = {name: base64.b64encode(pem.bytes()).decode() for name, pem in files.items()}
+    here.apply(core("Secret", "sealed-tls", data=data))
+    pool.wait_ready()
+
+    with step("KV is handed over and a tool runs"), pool.client() as client:
+        reply = client.completions.create(model="tiny", prompt=list(range(3, 200)), max_tokens=4)
+        assert reply.timings["transferred_tokens"] > 0
+        assert call_tools(client, ("python", {"code": "print(6 * 7)"})) == [(False, "42\n")]
+    pool.delete()
+
+
+def test_a_pool_publishes_no_service_that_its_author_could_not(here):
+    def create(**service):
+        manifest = json.loads(here("create", "-f", DEMO, "--dry-run=client", "-o", "json"))
+        manifest["spec"]["gateway"] = {"service": service}
+        here("create", "-f", "-", "--dry-run=server", "--as=author", stdin=json.dumps(manifest))
+
+    def grant(resource):
+        here("create", "role", resource, "--verb=create", f"--resource={resource}")
+        here("create", "rolebinding", resource, f"--role={resource}", "--user=author")
+        eventually(lambda: resource in here("auth", "can-i", "--list", "--as=author"))
+
+    published = [
+        {"type": "LoadBalancer"},
+        {"type": "NodePort"},
+        {"annotations": {"a": "b"}},
+        {"labels": {"a": "b"}},
+    ]
+    grant("inferencepools.tercet.dev")
+    create(type="ClusterIP")
+    for service in published:
+        with pytest.raises(CommandError, match="only those who may create Services"):
+            create(**service)
+    grant("services")
+    for service in published:
+        create(**service)

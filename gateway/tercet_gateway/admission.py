@@ -1,0 +1,138 @@
+"""Which requests are let in. There is no I/O here and no clock.
+
+A request counts against the queue from its arrival until its first token, wherever it waits: in the upload,
+in the tokenizer, here or on a worker. One that has been let in is never pushed out.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tercet_core.settings import QueueSettings
+from tercet_gateway.errors import RequestError, quoted, too_many
+
+_OPEN_SHARE = 0.75
+"""Anyone may fill so much of the queue. The rest is for tenants that have less waiting than is still free."""
+_FLEX_SHARE = 0.5
+_FEW = 32
+"""So many of a tenant's requests may always wait, however slowly they are served."""
+_SAMPLE_SHARE = 1 / 6
+"""The pace is judged only over so much of the longest wait."""
+_MOST_RETRY_SECONDS = 30
+
+
+class Size(NamedTuple):
+    requests: int = 0
+    tokens: int = 0
+
+    def plus(self, other: "Size", sign: int = 1) -> "Size":
+        return Size(self.requests + sign * other.requests, self.tokens + sign * other.tokens)
+
+
+@dataclass(eq=False, slots=True)
+class Ticket:
+    tenant: str
+    size: Size = Size()  # noqa: RUF009
+
+
+@dataclass(slots=True)
+class _Account:
+    open: int = 0
+    waiting: Size = Size()  # noqa: RUF009
+    served: int = 0
+    line: dict[Ticket, tuple[float, int]] = field(default_factory=dict)
+    """Its interactive requests that wait, oldest first: since when, and what `served` was then."""
+
+
+class Admission:
+    def __init__(self) -> None:
+        self.bounds = QueueSettings()
+        self.caps: Mapping[str, int] = {}
+        self.paced = True
+        """False while there is no decode worker, and so no pace to judge a wait by."""
+        self.waiting = Size()
+        self._accounts: dict[str, _Account] = {}
+
+    def enter(self, tenant: str, now: float) -> Ticket:
+        """Before the body is read, so that most refusals cost nothing. Raises RequestError."""
+        for name in _names(tenant):
+            if (cap := self.caps.get(name)) and self._account(name).open >= cap:
+                message = f"the tenant {quoted(name)} may have {cap} requests open at once"
+                raise too_many("concurrency_limit", message, 1)
+        ticket = Ticket(tenant)
+        self._require_room(ticket, Size(1), flex=False, now=now)
+        account = self._account(tenant)
+        if self._expected_wait(account, now) > self.bounds.wait_seconds:
+            raise self._refusal(account, f"a request would wait over {self.bounds.wait_seconds:g} s", now)
+        for name in _names(tenant):
+            self._accounts.setdefault(name, _Account()).open += 1
+        self.hold(ticket, Size(1))
+        return ticket
+
+    def grow(self, ticket: Ticket, size: Size, now: float, *, flex: bool = False) -> None:
+        """As more is learnt of the request. Raises RequestError."""
+        size = Size(*map(max, size, ticket.size))
+        self._require_room(ticket, size, flex=flex, now=now)
+        self.hold(ticket, size)
+
+    def queued(self, ticket: Ticket, now: float) -> None:
+        """An interactive request now waits only for workers."""
+        account = self._accounts[ticket.tenant]
+        account.line.setdefault(ticket, (now, account.served))
+
+    def hold(self, ticket: Ticket, size: Size) -> None:
+        """With no refusal, as for the later turns of a loop."""
+        account, change = self._accounts[ticket.tenant], size.plus(ticket.size, -1)
+        account.waiting, self.waiting = account.waiting.plus(change), self.waiting.plus(change)
+        ticket.size = size
+
+    def served(self, ticket: Ticket) -> None:
+        account = self._accounts[ticket.tenant]
+        account.served += account.line.pop(ticket, None) is not None
+        self.hold(ticket, Size())
+
+    def leave(self, ticket: Ticket) -> None:
+        self.hold(ticket, Size())
+        self._accounts[ticket.tenant].line.pop(ticket, None)
+        for name in _names(ticket.tenant):
+            self._accounts[name].open -= 1
+            if not self._accounts[name].open:
+                del self._accounts[name]
+
+    def _account(self, tenant: str) -> _Account:
+        return self._accounts.get(tenant) or _Account()
+
+    def _require_room(self, ticket: Ticket, size: Size, *, flex: bool, now: float) -> None:
+        """A request that is alone may be of any size that the model takes."""
+        account, share = self._account(ticket.tenant), _FLEX_SHARE if flex else 1
+        total, own = self.waiting.plus(ticket.size, -1), account.waiting.plus(ticket.size, -1)
+        limits = (self.bounds.requests * share, self.bounds.tokens * share)
+        for unit, *amounts in zip(Size._fields, size, own, total, limits, strict=True):
+            if total.requests and not _fits(*amounts):
+                work = "flex work" if flex else "this tenant" if own.requests else "this request"
+                raise self._refusal(account, f"the queue has no room in {unit} for {work}", now)
+
+    def _expected_wait(self, account: _Account, now: float) -> float:
+        """At the pace at which the tenant has been served since its oldest request came."""
+        if len(account.line) < _FEW or not self.paced:
+            return 0
+        since, served = next(iter(account.line.values()))
+        if now - since < _SAMPLE_SHARE * self.bounds.wait_seconds:
+            return 0
+        return len(account.line) * (now - since) / max(1, account.served - served)
+
+    def _refusal(self, account: _Account, reason: str, now: float) -> RequestError:
+        """It names a time in which a good part of the queue should have gone."""
+        since, _ = next(iter(account.line.values()), (now, 0))
+        seconds = min(max(1, math.ceil((now - since) / 4)), _MOST_RETRY_SECONDS)
+        return too_many("overloaded", f"the pool is overloaded: {reason}", seconds)
+
+
+def _fits(wanted: float, own: float, total: float, limit: float) -> bool:
+    return not wanted or total + wanted <= _OPEN_SHARE * limit or own + wanted <= limit - total
+
+
+def _names(tenant: str) -> set[str]:
+    """A key's owner answers for all the parts that a header names."""
+    return {tenant, tenant.partition("/")[0]}
