@@ -1,6 +1,7 @@
 """Trace files as people save them, and traces fitted to a context."""
 
 import re
+from datetime import datetime, timedelta
 
 import pytest
 from hypothesis import given, settings
@@ -53,10 +54,26 @@ def test_files_read_as_the_clean_one_does(tmp_path, text, encoding, newline):
     ("text", "message"),
     [
         (HEADER, "has no requests"),
+        (AZURE.replace("Generated", "Output"), "trace:1: the header lacks the column GeneratedTokens"),
         ("a,b,c\n1,2,3\n", "expected a CSV header with TIMESTAMP"),
         (
             AZURE + "\n01/02/2024 10:00,1,1\n",
-            "trace:5: TIMESTAMP is '01/02/2024 10:00'; write the year first",
+            "trace:5: TIMESTAMP is '01/02/2024 10:00', where either the day",
+        ),
+        (
+            HEADER + "13/02/24 1:00,1,1\n02/13/24 1:00,1,1\n",
+            "trace:3: TIMESTAMP is '02/13/24 1:00', but line 2",
+        ),
+        *(
+            (AZURE + f"{when},1,1\n", f"trace:4: TIMESTAMP is '{when}', which is not a date")
+            for when in (
+                "15:46.7",
+                "2024-05-11",
+                "45422.5",
+                "2024/13/05 10:00",
+                "May 2024 10:00",
+                "31/31/24 1:00",
+            )
         ),
         (AZURE.replace("1200", "1,200"), "trace:2: the row has 4 cells, but the header has 3"),
         (AZURE.replace(",400", ",-4"), "trace:3: GeneratedTokens is '-4'"),
@@ -72,6 +89,25 @@ def test_files_read_as_the_clean_one_does(tmp_path, text, encoding, newline):
 def test_mistakes_name_their_line(tmp_path, text, message):
     with pytest.raises(UsageError, match=re.escape(message)):
         read(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "%d/%m/%Y %H:%M:%S.%f",
+        "%m/%d/%y %I:%M:%S.%f %p",
+        "%d.%m.%Y %H:%M:%S,%f",
+        "%d-%b-%Y %H:%M:%S.%f UTC",
+        "%B %d, %Y %H:%M:%S.%f",
+        "%Y.%m.%dT%H:%M:%S.%fZ",
+        "%s.%f",
+    ],
+)
+@pytest.mark.parametrize("start", ["2024-05-13 23:59:59.25+00:00", "2024-05-10 11:59:59.25+00:00"])
+def test_dates_in_any_spelling_give_the_same_gaps(tmp_path, form, start):
+    moments = [datetime.fromisoformat(start) + timedelta(seconds=gap) for gap in (0, 2.5)]
+    rows = "".join(f'"{moment:{form}}",1,1\n' for moment in moments)
+    assert [it.arrival for it in read(tmp_path, HEADER + rows).entries] == [0, 2.5]
 
 
 def test_a_limit_reads_no_further(tmp_path):

@@ -5,13 +5,13 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from datetime import UTC, datetime
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO
 
+from tercet.bench.moments import Moment, UnclearError, read_moment, settle
 from tercet.bench.request import UsageError
 from tercet.bench.traces import Entry, Trace
 
@@ -37,7 +37,7 @@ class _Lines:
             self.number += 1
             if len(line) > MAX_LINE_CHARACTERS:
                 raise ValueError(f"the line is longer than {MAX_LINE_CHARACTERS:,} characters")
-            if (text := line.strip(" \r\n\ufeff\x1a")).strip(',;"\t ') and not text.startswith("#"):
+            if (text := line.strip(" \r\n\ufeff\x1a")).strip(',;"\t ') and not text.startswith(("#", "```")):
                 yield text
 
 
@@ -48,9 +48,9 @@ def read_trace(path: Path, limit: int | None = None) -> Trace:
             wide = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
             lines = _Lines(io.TextIOWrapper(raw, "utf-16" if wide else "utf-8", errors="replace"))
             try:
-                entries = list(
-                    islice(_entries(iter(lines)), min(limit or MAX_REQUESTS + 1, MAX_REQUESTS + 1))
-                )
+                entries = _entries(lines, min(limit or MAX_REQUESTS + 1, MAX_REQUESTS + 1))
+            except UnclearError as error:
+                raise UsageError(f"{path}:{error.line}: {error}") from None
             except (ValueError, csv.Error) as error:
                 raise UsageError(f"{path}:{max(lines.number, 1)}: {error}") from None
     except OSError as error:
@@ -63,14 +63,20 @@ def read_trace(path: Path, limit: int | None = None) -> Trace:
     return Trace([replace(entry, arrival=entry.arrival - entries[0].arrival) for entry in entries])
 
 
-def _entries(lines: Iterator[str]) -> Iterator[Entry]:
+def _entries(source: _Lines, limit: int) -> list[Entry]:
+    lines = iter(source)
     for line in islice(lines, _HEADER_LINES):
         if line.startswith("{"):
-            return map(_mooncake_entry, chain([line], lines))
+            return list(islice(map(_mooncake_entry, chain([line], lines)), limit))
         for delimiter in ",;\t|":
             names = [re.sub("[^a-z]", "", cell.lower()) for cell in _cells(line, delimiter)]
-            if all(column.lower() in names for column in _COLUMNS):
-                return _azure_entries(lines, delimiter, names)
+            lacking = [column for column in _COLUMNS if column.lower() not in names]
+            if len(lacking) == 1:
+                raise ValueError(f"the header lacks the column {lacking[0]}")
+            if not lacking:
+                rows = list(islice(_azure_rows(source, delimiter, names), limit))
+                arrivals = settle([row[0] for row in rows])
+                return [Entry(arrival, *row[1:]) for arrival, row in zip(arrivals, rows, strict=True)]
     raise ValueError(f"no trace starts by this line; expected {_FORMATS}")
 
 
@@ -78,7 +84,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
 
 
-def _azure_entries(lines: Iterable[str], delimiter: str, names: list[str]) -> Iterator[Entry]:
+def _azure_rows(lines: _Lines, delimiter: str, names: list[str]) -> Iterator[tuple[Moment, int, int]]:
     places = [names.index(column.lower()) for column in _COLUMNS]
     for line in lines:
         cells = [cell.strip() for cell in _cells(line, delimiter)]
@@ -86,17 +92,7 @@ def _azure_entries(lines: Iterable[str], delimiter: str, names: list[str]) -> It
             raise ValueError(f"the row has {len(cells)} cells, but the header has {len(names)}")
         when, prompt, output = (cells[place] for place in places)
         if when.upper() != _COLUMNS[0]:  # Files that were joined repeat the header.
-            yield Entry(_moment(when), _tokens(prompt, _COLUMNS[1]), _tokens(output, _COLUMNS[2]))
-
-
-def _moment(text: str) -> float:
-    try:
-        moment = datetime.fromisoformat(re.sub(r"^(\d{4})/(\d\d)/", r"\1-\2-", text).removesuffix(" UTC"))
-    except ValueError:
-        raise ValueError(
-            f"{_COLUMNS[0]} is {text[:40]!r}; write the year first, like 2024-05-10 09:30:00.25"
-        ) from None
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+            yield read_moment(when, lines.number), _tokens(prompt, _COLUMNS[1]), _tokens(output, _COLUMNS[2])
 
 
 def _mooncake_entry(line: str) -> Entry:
