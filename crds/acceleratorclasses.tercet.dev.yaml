@@ -193,6 +193,9 @@ spec:
                     maximum: 1000000
                     minimum: 1
                     type: integer
+                  dataflow:
+                    description: Whether a step runs as one fused program, with no kernels to launch.
+                    type: boolean
                   watts:
                     description: The rated power of one device.
                     maximum: 1000000000

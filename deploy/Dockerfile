@@ -6,7 +6,7 @@
 FROM python:3.11-slim AS requirements
 COPY pyproject.toml /
 RUN python -c "import tomllib; print(*tomllib.load(open('/pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" \
-    > /requirements.txt
+    | grep -v ^matplotlib > /requirements.txt
 
 FROM python:3.11-slim AS package
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev

@@ -50,6 +50,8 @@ def describe(figure: str, value: float | str) -> str:
             return f"{number_format.upper()} {amount} TFLOPS"
         case ["links", link]:
             return f"{link} link {amount} GB/s"
+        case ["dataflow"]:
+            return "dataflow"
     units = {"cores": "cores", "devicesPerNode": "to a node", "watts": "W", "dollarsPerHour": "$/h"}
     return f"{amount} {units[figure]}"
 

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from tercet.bench.command import bench
+from tercet.plan.command import plan
 from tercet_core.errors import TercetError
 
 app = typer.Typer(
@@ -180,6 +181,7 @@ def conform(
 
 
 app.command()(bench)
+app.add_typer(plan, name="plan")
 
 
 @app.command(hidden=True)

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from tercet_core.documents import MAX_BYTES, write_documents
 from tercet_core.errors import ManifestError
 from tercet_core.images import require_vendor_images
-from tercet_core.manifest import Manifest, parse_manifest
+from tercet_core.manifest import Manifest, parse_classes, parse_manifest
 from tercet_core.resources import AcceleratorClass, InferencePool
 from tercet_core.resources.base import Image, Namespace
 from tercet_gateway.text.template import compile_template
@@ -25,8 +25,12 @@ _STANDARD_INPUT = Path("-")
 def load_manifest(file: Path, *, local: bool = False) -> Manifest:
     """A pool that is to run on this machine needs no images."""
     return parse_manifest(
-        _read(file), file_name(file), check=_check_for_machine if local else _check_for_cluster
+        _read(file), file_name(file), check=_check_for_machine if local else check_for_cluster
     )
+
+
+def load_classes(file: Path) -> Mapping[str, AcceleratorClass]:
+    return parse_classes(_read(file), file_name(file))
 
 
 def file_name(file: Path) -> str:
@@ -51,7 +55,7 @@ def _read(file: Path) -> bytes:
         raise ManifestError(f"cannot read {file_name(file)}: {error.strerror}") from None
 
 
-def _check_for_cluster(pool: InferencePool, accelerators: Mapping[str, AcceleratorClass]) -> None:
+def check_for_cluster(pool: InferencePool, accelerators: Mapping[str, AcceleratorClass]) -> None:
     require_vendor_images(pool, accelerators)
     _check_pool(pool, accelerators)
 

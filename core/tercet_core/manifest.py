@@ -47,6 +47,24 @@ def parse_accelerator(obj: Mapping[str, Any]) -> AcceleratorClass:
 
 def parse_manifest(data: bytes, file_name: str, check: PoolCheck | None = None) -> Manifest:
     """Raises a ManifestError with a line for each mistake, as `file:line: field: fault; fix`."""
+    manifest, documents = _read(data, file_name, check)
+    if not manifest.pools:
+        raise ManifestError(
+            f"{file_name}: has no pool{_found_instead(documents)}; "
+            f"expected apiVersion: {API_VERSION} and kind: {POOL_KIND}"
+        )
+    return manifest
+
+
+def parse_classes(data: bytes, file_name: str) -> Mapping[str, AcceleratorClass]:
+    """The file's classes over the built-in ones. It needs no pool."""
+    manifest, documents = _read(data, file_name, None)
+    if not any(document.text("kind") == ACCELERATOR_KIND for document in documents):
+        raise ManifestError(f"{file_name}: has no {ACCELERATOR_KIND}")
+    return manifest.accelerators
+
+
+def _read(data: bytes, file_name: str, check: PoolCheck | None) -> tuple[Manifest, list[Document]]:
     try:
         documents = list(_unpack(read_documents(data)))
         ours = [document for document in documents if _is_ours(document)]
@@ -57,12 +75,7 @@ def parse_manifest(data: bytes, file_name: str, check: PoolCheck | None = None) 
         raise ManifestError(f"{place}: {error}") from None
     if reader.complaints:
         raise ManifestError("\n".join(reader.complaints[:MAX_SHOWN]))
-    if not manifest.pools:
-        raise ManifestError(
-            f"{file_name}: has no pool{_found_instead(documents)}; "
-            f"expected apiVersion: {API_VERSION} and kind: {POOL_KIND}"
-        )
-    return manifest
+    return manifest, documents
 
 
 class _InvalidResourceError(ManifestError):

@@ -95,9 +95,9 @@ def read_shape(folder: Path) -> ModelShape:
 def parse_shape(config: Mapping[str, Any]) -> ModelShape:
     family = _family(config)
     _refuse_features(config, family)
-    hidden_size, heads = _count(config, "hidden_size"), _count(config, "num_attention_heads")
-    kv_heads = _count(config, "num_key_value_heads", heads)
-    head_size = _count(config, "head_dim", 128 if family == "qwen3" else hidden_size // heads)
+    hidden_size, heads = count_in(config, "hidden_size"), count_in(config, "num_attention_heads")
+    kv_heads = count_in(config, "num_key_value_heads", heads)
+    head_size = count_in(config, "head_dim", 128 if family == "qwen3" else hidden_size // heads)
     if heads % kv_heads:
         raise UnsupportedModelError(f"num_key_value_heads ({kv_heads}) must divide num_attention_heads")
     if head_size % 2:
@@ -105,14 +105,14 @@ def parse_shape(config: Mapping[str, Any]) -> ModelShape:
     rope_theta, rope_scaling = _rope(config)
     return ModelShape(
         family=family,
-        layers=_count(config, "num_hidden_layers"),
+        layers=count_in(config, "num_hidden_layers"),
         hidden_size=hidden_size,
-        mlp_size=_count(config, "intermediate_size"),
+        mlp_size=count_in(config, "intermediate_size"),
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
-        vocabulary_size=_count(config, "vocab_size"),
-        max_context=_count(config, "max_position_embeddings"),
+        vocabulary_size=count_in(config, "vocab_size"),
+        max_context=count_in(config, "max_position_embeddings"),
         norm_epsilon=_number(config, "rms_norm_eps", 1e-6),
         rope_theta=rope_theta,
         rope_scaling=rope_scaling,
@@ -169,7 +169,7 @@ def _rope(config: Mapping[str, Any]) -> tuple[float, Llama3Scaling | None]:
         factor=_number(rope, "factor"),
         low_freq_factor=_number(rope, "low_freq_factor"),
         high_freq_factor=_number(rope, "high_freq_factor"),
-        original_context=_count(rope, "original_max_position_embeddings"),
+        original_context=count_in(rope, "original_max_position_embeddings"),
     )
     if scaling.high_freq_factor <= scaling.low_freq_factor:
         raise UnsupportedModelError("high_freq_factor in config.json must be above low_freq_factor")
@@ -180,7 +180,7 @@ def _sliding_window(config: Mapping[str, Any], family: str) -> int | None:
     used = family == "mistral" or (family != "llama" and config.get("use_sliding_window"))
     if not used or config.get("sliding_window", _DEFAULT_WINDOW) is None:
         return None
-    return _count(config, "sliding_window", _DEFAULT_WINDOW)
+    return count_in(config, "sliding_window", _DEFAULT_WINDOW)
 
 
 def _number(config: Mapping[str, Any], key: str, default: float | None = None) -> float:
@@ -190,7 +190,7 @@ def _number(config: Mapping[str, Any], key: str, default: float | None = None) -
     return float(value)
 
 
-def _count(config: Mapping[str, Any], key: str, default: int | None = None) -> int:
+def count_in(config: Mapping[str, Any], key: str, default: int | None = None) -> int:
     value = _number(config, key, default)
     if not value.is_integer() or value >= 2**31:
         raise UnsupportedModelError(f"{key} in config.json must be a whole number below 2^31, not {value}")

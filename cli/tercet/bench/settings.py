@@ -186,12 +186,16 @@ def _number(name: str, text: str) -> float:
 
 
 def _seconds(name: str, text: str) -> float:
-    if name == "pause" and text in ("0", "0s", "0ms"):
+    return seconds_of(_flag(name), text, may_be_zero=name == "pause")
+
+
+def seconds_of(flag: str, text: str, *, may_be_zero: bool = False) -> float:
+    if may_be_zero and text in ("0", "0s", "0ms"):
         return 0.0
     try:
         return to_seconds(TypeAdapter(Duration).validate_python(text))
     except ValidationError:
-        raise UsageError(f"{_flag(name)}: {text!r} is not a time above 0, like 20ms, 2s or 1m30s") from None
+        raise UsageError(f"{flag}: {text!r} is not a time above 0, like 20ms, 2s or 1m30s") from None
 
 
 def _body(text: str) -> dict[str, Any]:

@@ -67,6 +67,8 @@ class Capabilities(Section):
     """A CPU's cores."""
     devices_per_node: Count | None = None
     """How many devices `links.peer` joins."""
+    dataflow: bool | None = None
+    """Whether a step runs as one fused program, with no kernels to launch."""
     watts: Figure | None = None
     """The rated power of one device."""
     dollars_per_hour: Figure | None = None

@@ -20,9 +20,10 @@ spec:
       - {name: ddr, size: 768Gi, gigabytesPerSecond: 200}
     teraflops: {bf16: 638}
     devicesPerNode: 16
+    dataflow: true
     sources:
       - reference: SambaNova's paper on the SN40L, arXiv 2405.07518
-        figures: [memory, teraflops]
+        figures: [memory, teraflops, dataflow]
       - reference: docs.sambanova.ai, the SambaRack overview
         figures: [devicesPerNode]
       - reference: docs.sambanova.ai, "Node feature discovery"

@@ -19,8 +19,9 @@ spec:
       - {name: hbm, size: 64G, gigabytesPerSecond: 1800}
       - {name: ddr, size: 512G}
     teraflops: {bf16: 1600, fp8: 3200}
+    dataflow: true
     sources:
       - reference: awesomeagents.ai/hardware/sambanova-sn50, and third-party notes on sambanova.ai/rdu
         basis: secondary
-        figures: [memory, teraflops]
+        figures: [memory, teraflops, dataflow]
         note: They differ on the most DDR, 512 GB or 2 TB

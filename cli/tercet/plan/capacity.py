@@ -1,0 +1,79 @@
+"""How many unattended agents some devices hold, and how fast those then work."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from tercet.plan.layout import MAX_BATCH, Role, Storage
+from tercet.plan.replica import Replica
+
+TIERS = ("hot", "hot+warm", "hot+warm+cold")
+
+
+class Agent(NamedTuple):
+    """In each turn it reads `prompt` new tokens, writes `output` and waits for a tool."""
+
+    context: int
+    prompt: int
+    output: int
+    tool_seconds: float
+
+
+@dataclass(frozen=True)
+class Capacity:
+    role: Role
+    tiers: str
+    agents: int
+    tpot: float
+    turn_seconds: float
+    """With the tool's time, and the wait for a place in the batch."""
+    tokens_per_second: float
+    limit: str
+
+
+def capacities(
+    sizes: Sequence[Replica], devices: int, agent: Agent, storage: Callable[[Replica], Storage]
+) -> Iterator[Capacity]:
+    """For each set of tiers that adds agents, with the size of replica that writes most when hot is full."""
+    roles = [Role(it, devices // it.count) for it in sizes if it.count <= devices]
+    if not roles:
+        return
+    within = [it for it in roles if not it.replica.device.spans_nodes(it.replica.count)] or roles
+    role = max(within, key=lambda it: _full(it, 1, agent, storage).tokens_per_second)
+    agents = 0
+    for depth in range(1, len(TIERS) + 1):
+        if (found := _full(role, depth, agent, storage)).agents > agents:
+            agents = found.agents
+            yield found
+
+
+def _full(role: Role, depth: int, agent: Agent, storage: Callable[[Replica], Storage]) -> Capacity:
+    """Agents take turns. One that is in a lower tier is brought back first, while others decode."""
+    replica, tiers = role.replica, storage(role.replica).tiers(role.replica)[:depth]
+    held = [int(tokens // agent.context) for tokens, _ in tiers]
+    agents, most = sum(held), min(held[0], MAX_BATCH)
+    restoring = sum(count * seconds for count, (_, seconds) in zip(held, tiers, strict=True))
+    restoring *= agent.context / agents
+
+    # How many turns end each second with each batch, and how many agents that keeps in the batch or at tools.
+    rows = np.append(np.geomspace(0.001, 1, 60), np.linspace(1, most, 4 * most))
+    batch = np.maximum(rows, 1)
+    delay = replica.prompt_delay(agent.prompt, agent.context - agent.prompt - agent.output)
+    working = agent.output * replica.step(batch, batch * agent.context).seconds + batch * delay
+    rates = rows / working
+    peopled = float(np.interp(agents, rows + rates * (agent.tool_seconds + restoring), rates))
+    rate = min(peopled, 1 / restoring) if restoring else peopled
+    limit = (
+        "restoring KV" if rate < peopled else "a full batch" if rate >= rates[-1] else "too few agents fit"
+    )
+    return Capacity(
+        role=role,
+        tiers=TIERS[depth - 1],
+        agents=agents * role.replicas,
+        tpot=float(np.interp(rate, rates, working)) / agent.output,
+        turn_seconds=agents / rate,
+        tokens_per_second=rate * agent.output * role.replicas,
+        limit=limit,
+    )

@@ -1,0 +1,79 @@
+"""How far real engines fall short of the hardware's peaks. scripts/fit_planner.py finds the constants."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+USABLE_MEMORY = 0.9
+"""The share for weights and KV, as in vLLM."""
+DATAFLOW_MEMORY = 0.85
+"""The share of peak bandwidth that SambaNova's paper on the SN40L reports for decoding."""
+
+
+@dataclass(frozen=True)
+class Efficiency:
+    memory: float = 0.773
+    """The share of peak bandwidth that a step reaches."""
+    compute: float = 0.719
+    """The share of peak operations."""
+    link: float = 0.518
+    """The share of the link between devices."""
+    layer_seconds: float = 39.1e-6
+    """For a layer's small kernels."""
+    reduce_seconds: float = 3.53e-6
+    """The wait in one sum across devices, for each doubling of their number."""
+    sequence_seconds: float = 8.0e-6
+    """For scheduling and sampling one sequence in one step."""
+    prompt_layer_seconds: float = 575e-6
+    """The least for a layer of a step with a prompt, whose kernels are launched one by one."""
+    bunching: float = 0.085
+    """The share of the other users whose prompts are ahead of a new one. It counts only in TTFT."""
+    request_seconds: float = 0.089
+    """For HTTP and tokenising. Likewise."""
+    expert_layer_seconds: float = 7.8e-6
+    """For routing, in a layer with experts."""
+    expert_compute: float = 0.057
+    """The share of peak operations in experts. It also covers moving tokens to them."""
+
+
+class EngineFactors(NamedTuple):
+    """An engine's times over the default's."""
+
+    kernels: float = 1.0
+    overheads: float = 1.0
+
+
+DEFAULT = Efficiency()
+ENGINES: Mapping[str, EngineFactors] = {
+    "sglang": EngineFactors(1.02, 1.52),
+    "trtllm": EngineFactors(0.99, 0.91),
+    "vllm": EngineFactors(1.05, 1.08),
+}
+
+
+def engine_name(given: str) -> str:
+    name = "".join(filter(str.isalnum, given.lower()))
+    return "trtllm" if name == "tensorrtllm" else name
+
+
+def for_engine(it: Efficiency, factors: EngineFactors) -> Efficiency:
+    return replace(
+        it,
+        memory=it.memory / factors.kernels,
+        compute=it.compute / factors.kernels,
+        expert_compute=it.expert_compute / factors.kernels,
+        layer_seconds=it.layer_seconds * factors.overheads,
+        reduce_seconds=it.reduce_seconds * factors.overheads,
+        expert_layer_seconds=it.expert_layer_seconds * factors.overheads,
+    )
+
+
+def for_dataflow(it: Efficiency) -> Efficiency:
+    """No kernel is launched. A sum across devices is taken to wait as long as on GPUs."""
+    return replace(
+        it,
+        memory=DATAFLOW_MEMORY,
+        layer_seconds=0,
+        prompt_layer_seconds=0,
+        expert_layer_seconds=0,
+    )

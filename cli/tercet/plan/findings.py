@@ -1,0 +1,90 @@
+"""A search's results in figures and in words. No I/O."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tercet.bench.summary import Slo
+from tercet.plan.deploy import Deployment
+from tercet.plan.layout import Layout
+from tercet.plan.replica import Replica
+from tercet.plan.reuse import Floats
+from tercet.plan.search import SHARE, Found, share_met
+from tercet.plan.show import VENDOR_MARK, Json, dollars_per_million, figure
+from tercet.plan.simulate import unloaded
+from tercet.plan.traffic import Traffic
+
+_CHEAPEST_SHOWN = 4
+
+
+def describe(found: Found, deployment: Deployment, traffic: Traffic, slo: Slo) -> Json:
+    (layout, outcome), tokens = found, traffic.tokens_per_second
+    answering = outcome.ttft + outcome.tpot * np.maximum(traffic.outputs - 1, 1e-9)
+    turns = traffic.turns
+    return {
+        "layout": str(layout),
+        "kind": layout.kind,
+        "profile": layout.profile,
+        "roles": {
+            name: {
+                "accelerator": it.replica.device.name,
+                "devices": it.replica.count,
+                "replicas": it.replicas,
+            }
+            for name, it in layout.roles.items()
+        },
+        "max_batch": layout.decode.batch,
+        "kv": layout.decode.replica.kv,
+        "devices": layout.devices,
+        "dollars_per_hour": layout.dollars_per_hour,
+        "dollars_per_million_tokens": dollars_per_million(layout.dollars_per_hour, tokens),
+        "tokens_per_second_per_watt": layout.watts and tokens / layout.watts,
+        "ttft_p90_ms": _p90_ms(outcome.ttft),
+        "tpot_p90_ms": _p90_ms(outcome.tpot),
+        "percent_in_slo": 100 * share_met(outcome, slo),
+        "prefix_hits": dict(zip(("hot", "warm", "cold"), outcome.hits, strict=True)),
+        "job_seconds": turns.count * float(np.median(answering)) + (turns.count - 1) * turns.tool_seconds,
+        "deployable": not deployment.obstacle,
+        "modelled_from_vendor_figures": layout.from_vendor_figures,
+        "obstacle": deployment.obstacle or None,
+    }
+
+
+def worth_showing(rows: Sequence[Json]) -> list[int]:
+    """Of ranked rows: the cheapest, and the first of each kind, of each class and that can be deployed."""
+    firsts: dict[object, int] = {}
+    for index, it in enumerate(rows):
+        for trait in (it["kind"], it["deployable"], (it["roles"]["decode"]["accelerator"], len(it["roles"]))):
+            firsts.setdefault(trait, index)
+    return sorted({*range(min(_CHEAPEST_SHOWN, len(rows))), *firsts.values()})
+
+
+def verdict(layouts: Sequence[Layout]) -> str:
+    """They are ranked, with one pool ahead of a split that costs the same."""
+    best = layouts[0]
+    other = next((it for it in layouts if bool(it.prefill) != bool(best.prefill)), None)
+    winner, loser = ("Splitting wins", "single pool") if best.prefill else ("Not splitting wins", "split")
+    if not other:
+        return f"{winner}: no {loser} meets the SLO."
+    if best.dollars_per_hour and other.dollars_per_hour:
+        more = other.dollars_per_hour / best.dollars_per_hour - 1
+        return f"{winner}: the cheapest {loser} costs {f'{more:.0%} more' if more else 'the same'}."
+    if best.dollars_per_hour:
+        return f"{winner} among the classes with a price, where no {loser} meets the SLO."
+    return f"{winner}, with {best.devices} devices: the best {loser} takes {other.devices}."
+
+
+def shortfalls(classes: Sequence[Sequence[Replica]], traffic: Traffic) -> Iterator[str]:
+    """What each class could do at best, for when nothing meets the SLO."""
+    for sizes in classes:
+        outcomes = [unloaded(it, traffic, reads=True, decodes=True) for it in sizes]
+        ttft = min(filter(None, (_p90_ms(it.ttft) for it in outcomes)), default=None)
+        tpot, device = min(_p90_ms(it.tpot) or 0 for it in outcomes), sizes[0].device
+        mark = f" ({VENDOR_MARK})" if device.from_vendor_figures else ""
+        if ttft:
+            yield f"{device.name}, unloaded: TTFT {figure(ttft)} ms and TPOT {figure(tpot)} ms{mark}"
+
+
+def _p90_ms(seconds: Floats) -> float | None:
+    value = float(np.quantile(seconds, SHARE, method="inverted_cdf"))
+    return 1000 * value if np.isfinite(value) else None

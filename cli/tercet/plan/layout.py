@@ -1,0 +1,99 @@
+"""A way to lay a pool out, and what it costs."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+from tercet.plan.replica import Replica
+
+MAX_BATCH = 1024
+
+
+class Storage(NamedTuple):
+    """Where else KV goes. Sizes are for each replica, and speeds in bytes a second."""
+
+    link: float
+    """From one prefill replica to decode."""
+    disk: float
+    warm: int | None = None
+    """None: only the slower memory that the device has itself."""
+    cold: int = 0
+
+    def tiers(self, replica: Replica) -> list[tuple[float, float]]:
+        """For hot, warm and cold: the tokens that each holds, and the seconds to bring one back."""
+        device, size = replica.device, replica.held_token_bytes
+        if not device.has_lower_tiers:
+            return [(replica.kv_tokens, 0), (0, 0), (0, 0)]
+        warm = replica.count * device.own_warm_memory if self.warm is None else self.warm
+        to_device = size / (replica.count * device.host_link)
+        return [
+            (replica.kv_tokens, 0),
+            (warm / size, to_device),
+            (self.cold / size, max(size / self.disk, to_device)),
+        ]
+
+
+@dataclass(frozen=True)
+class Role:
+    replica: Replica
+    replicas: int
+    batch: int = MAX_BATCH
+    """A smaller one is the profile `speed`."""
+
+    @property
+    def devices(self) -> int:
+        return self.replicas * self.replica.count
+
+    def times(self, replicas: int) -> Self:
+        return replace(self, replicas=replicas)
+
+    def __str__(self) -> str:
+        return f"{self.replicas} x {self.replica.count} {self.replica.device.name}"
+
+
+@dataclass(frozen=True)
+class Layout:
+    decode: Role
+    prefill: Role | None = None
+
+    @property
+    def roles(self) -> dict[str, Role]:
+        return {"prefill": self.prefill, "decode": self.decode} if self.prefill else {"decode": self.decode}
+
+    @property
+    def kind(self) -> str:
+        if not self.prefill:
+            return "one pool"
+        return "split" if self.prefill.replica.device == self.decode.replica.device else "split across kinds"
+
+    @property
+    def profile(self) -> str:
+        return "speed" if self.decode.batch < MAX_BATCH else "throughput"
+
+    @property
+    def devices(self) -> int:
+        return sum(role.devices for role in self.roles.values())
+
+    @property
+    def dollars_per_hour(self) -> float | None:
+        return self._total("price")
+
+    @property
+    def watts(self) -> float | None:
+        return self._total("watts")
+
+    @property
+    def from_vendor_figures(self) -> bool:
+        return any(role.replica.device.from_vendor_figures for role in self.roles.values())
+
+    @property
+    def rank(self) -> tuple[float, int, float]:
+        """By price, then devices, then power. What is not known comes last."""
+        return self.dollars_per_hour or math.inf, self.devices, self.watts or math.inf
+
+    def _total(self, figure: str) -> float | None:
+        each = [(role.devices, getattr(role.replica.device, figure)) for role in self.roles.values()]
+        return sum(devices * value for devices, value in each) if all(value for _, value in each) else None
+
+    def __str__(self) -> str:
+        return f"{self.prefill} > {self.decode}" if self.prefill else str(self.decode)

@@ -1,0 +1,93 @@
+"""From `--model` to a model's dimensions. Presets need no network."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tercet.plan.architecture import Architecture, parse_architecture
+from tercet_core.errors import ModelNotFoundError, UnsupportedModelError
+from tercet_core.model_files import fetch_model
+from tercet_core.settings import ModelSettings
+from tercet_core.shape import parse_shape, read_json
+
+
+def _llama(layers: int, hidden: int, mlp: int) -> dict[str, Any]:
+    return {
+        "model_type": "llama",
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_attention_heads": hidden // 128,
+        "num_key_value_heads": 8,
+        "vocab_size": 128_256,
+        "max_position_embeddings": 131_072,
+    }
+
+
+_DEEPSEEK = {
+    "model_type": "deepseek_v3",
+    "num_hidden_layers": 61,
+    "hidden_size": 7168,
+    "intermediate_size": 18_432,
+    "num_attention_heads": 128,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "first_k_dense_replace": 3,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 2048,
+    "vocab_size": 129_280,
+    "max_position_embeddings": 163_840,
+    "quantization_config": {"quant_method": "fp8"},
+}
+PRESETS = {
+    "llama-3.1-8b": ("meta-llama/Llama-3.1-8B-Instruct", _llama(32, 4096, 14_336)),
+    "llama-3.1-70b": ("meta-llama/Llama-3.1-70B-Instruct", _llama(80, 8192, 28_672)),
+    "llama-3.1-405b": ("meta-llama/Llama-3.1-405B-Instruct", _llama(126, 16_384, 53_248)),
+    "deepseek-r1": ("deepseek-ai/DeepSeek-R1", _DEEPSEEK),
+}
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    source: str
+    """For a manifest."""
+    architecture: Architecture
+    stored_as: str
+    """`bf16` for any checkpoint that is not quantised, and otherwise the method."""
+    runs_on_tercet: bool
+
+
+def load_model(given: str) -> Model:
+    for name, (source, config) in PRESETS.items():
+        if given.lower() in (name, source.lower()):
+            return _model(name, source, config)
+    try:
+        folder = fetch_model(ModelSettings(name=given, source=given), weights=False)
+    except ModelNotFoundError as error:
+        raise ModelNotFoundError(f"{error}. The presets are {', '.join(PRESETS)}") from None
+    source = str(folder.absolute()) if folder == Path(given).expanduser() else given
+    config = read_json(folder / "config.json")
+    try:
+        return _model(Path(source).name, source, config)
+    except UnsupportedModelError as error:
+        raise UnsupportedModelError(f"{given}: {error}") from None
+
+
+def _model(name: str, source: str, config: dict[str, Any]) -> Model:
+    quantised = config.get("quantization_config")
+    stored_as = str(quantised.get("quant_method")) if isinstance(quantised, dict) else "bf16"
+    return Model(name, source, parse_architecture(config), stored_as, _runs_on_tercet(config))
+
+
+def _runs_on_tercet(config: dict[str, Any]) -> bool:
+    try:
+        parse_shape(config)
+    except UnsupportedModelError:
+        return False
+    return True

@@ -1,0 +1,119 @@
+"""Checks the arguments that the planner's commands share, and turns them into its own terms."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Self
+
+from pydantic import TypeAdapter, ValidationError
+
+from tercet.bench.request import UsageError
+from tercet.manifests import load_classes
+from tercet.plan.devices import Device, device_of
+from tercet.plan.efficiency import ENGINES, engine_name
+from tercet.plan.models import Model, load_model
+from tercet.plan.replica import VALUE_BYTES, Replica
+from tercet_core.resources import AcceleratorClass, builtin_accelerators
+from tercet_core.resources.quantity import Size, to_bytes
+
+Arguments = Mapping[str, Any]
+
+EXAMPLE_LINK, EXAMPLE_DISK = "400Gbit/s", "5GB/s"
+_SPEED = re.compile(r"([0-9]*\.?[0-9]+) ?([MGT])(B/s|bit/s|b/s|bit|bps)")
+_PREFIXES = {"M": 1e6, "G": 1e9, "T": 1e12}
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The model, and how it is run."""
+
+    model: Model
+    classes: Mapping[str, AcceleratorClass]
+    weights: str
+    kv: str
+    engine: str
+
+    @classmethod
+    def of(cls, arguments: Arguments) -> Self:
+        classes = load_classes(file) if (file := arguments["classes"]) else builtin_accelerators()
+        model = load_model(arguments["model"])
+        weights = model.stored_as if arguments["weights"] == "auto" else str(arguments["weights"])
+        if weights not in VALUE_BYTES:
+            raise UsageError(f"{model.name} is quantised with {weights}; say with --weights what to plan for")
+        return cls(model, classes, weights, str(arguments["kv"]), arguments["engine"])
+
+    def replica(self, device: Device, count: int = 1) -> Replica:
+        return Replica.of(self.model.architecture, device, count, self.weights, self.kv, self.engine)
+
+    def device(self, name: str, price: float | None = None) -> Device:
+        return device_of(self._class("--accelerator", name), price)
+
+    def devices(self, names: Sequence[str] | None, prices: Sequence[str] | None) -> list[Device]:
+        dollars = {}
+        for given in prices or ():
+            name, equals, amount = given.partition("=")
+            if not equals:
+                raise UsageError(f"--price: write {given!r} like nvidia-h100=2.5")
+            dollars[self._class("--price", name).metadata.name] = number("--price", amount)
+        if names:
+            chosen = dict.fromkeys(name.strip() for given in names for name in given.split(","))
+            return [self.device(name, dollars.get(name)) for name in chosen]
+        found = []
+        for name in self.classes:
+            with suppress(UsageError):
+                found.append(self.device(name, dollars.get(name)))
+        return found
+
+    def require_context(self, tokens: int) -> None:
+        if tokens > (context := self.model.architecture.context):
+            raise UsageError(f"{tokens:,} tokens are more than the context of {self.model.name}, {context:,}")
+
+    def notes(self, replicas: Sequence[Replica]) -> list[str]:
+        return list(dict.fromkeys(self._notes(replicas)))
+
+    def _notes(self, replicas: Sequence[Replica]) -> Iterator[str]:
+        if self.engine and engine_name(self.engine) not in ENGINES:
+            yield f"the engine {self.engine!r} has no constants of its own, so the default ones are used"
+        for it in replicas:
+            yield from it.device.caveats(it.count)
+            if not it.splits_evenly:
+                yield f"engines cannot split {it.model.heads} heads among {it.count} devices"
+
+    def _class(self, flag: str, name: str) -> AcceleratorClass:
+        if name not in self.classes:
+            known = ", ".join(sorted(self.classes))
+            raise UsageError(f"{flag}: there is no class {name!r}; use {known}, or define it with --classes")
+        return self.classes[name]
+
+
+def price_notes(devices: Sequence[Device]) -> Iterator[str]:
+    if examples := [f"{it.name}={it.price:g}" for it in devices if it.price_is_example]:
+        yield f"example prices, in dollars an hour: {', '.join(examples)}; give yours with --price"
+    if unpriced := [it.name for it in devices if not it.price]:
+        yield f"with no price, and so ranked last, by devices and power: {', '.join(unpriced)}"
+
+
+def number(flag: str, text: str) -> float:
+    try:
+        value = float(text.removeprefix("$"))
+    except ValueError:
+        value = math.nan
+    if not 1e-6 <= value <= 1e9:
+        raise UsageError(f"{flag}: {text!r} is not a number from 0.000001 to 1,000,000,000")
+    return value
+
+
+def speed(flag: str, text: str) -> float:
+    """In bytes a second."""
+    if not (match := _SPEED.fullmatch(text)) or not 0 < float(match[1]) < 1e9:
+        raise UsageError(f"{flag}: {text!r} is not a speed above 0, like 400Gbit/s or 50GB/s")
+    return float(match[1]) * _PREFIXES[match[2]] / (1 if match[3] == "B/s" else 8)
+
+
+def size(flag: str, text: str) -> int:
+    try:
+        return 0 if text == "0" else to_bytes(TypeAdapter(Size).validate_python(text))
+    except ValidationError:
+        raise UsageError(f"{flag}: {text!r} is not a size, like 256Gi or 2Ti") from None

@@ -1,0 +1,92 @@
+"""A fixed number of users on one replica, each sending its next request when the last has ended."""
+
+from dataclasses import dataclass, replace
+
+from tercet.plan.replica import MAX_DEVICES, Replica, Step
+from tercet_core.errors import NotEnoughMemoryError
+
+_CAUSES = {
+    "weights": "memory bandwidth, for weights",
+    "compute": "compute",
+    "kv": "memory bandwidth, for KV",
+    "links": "the link between devices",
+    "overhead": "fixed overheads",
+}
+
+
+@dataclass(frozen=True)
+class Prediction:
+    batch: int
+    max_batch: int
+    ttft: float
+    tpot: float
+    tokens_per_second: float
+    """Output, of all users."""
+    kv_bytes: float
+    step: Step
+    prompts: float
+    """The part of `tpot` that goes to other users' prompts."""
+    limits: dict[str, str]
+
+
+def predict(replica: Replica, prompt: int, output: int, users: int) -> Prediction:
+    """Requests are at all stages, so on average each holds half its output. Those that do not fit wait."""
+    require_room(replica, prompt + output)
+    context = prompt + output / 2
+    most = int(replica.kv_tokens / context)
+    batch, constants = min(users, most), replica.constants
+    step = replica.step(batch, batch * context)
+    delay = replica.prompt_delay(prompt, rows=batch)
+    prompts = (batch - 1) * delay / output
+    tpot = step.seconds + prompts
+    chunks, reading = replica.prompt_step(prompt)
+    served = chunks * step.seconds + delay
+    ahead = constants.bunching * (batch - 1) * delay
+    queued = (users / batch - 1) * (served + (output - 1) * tpot)
+    ttft = constants.request_seconds + served + max(ahead, queued)
+
+    for_tpot = _by_cause(step) | {"other users' prompts": prompts}
+    for_ttft = _by_cause(reading, chunks) | {"other users' prompts": ahead, "memory capacity": queued}
+    for_ttft[_CAUSES["overhead"]] += constants.request_seconds
+    limits = {
+        "ttft": _largest(for_ttft),
+        "tpot": _largest(for_tpot),
+        "throughput": "memory capacity" if users > most else _largest(for_tpot),
+        "memory": "weights" if replica.weight_bytes > batch * context * replica.held_token_bytes else "KV",
+        "batch": "memory capacity" if users > most else "concurrency",
+    }
+    return Prediction(
+        batch=batch,
+        max_batch=most,
+        ttft=float(ttft),
+        tpot=float(tpot),
+        tokens_per_second=float(users * output / (ttft + (output - 1) * tpot)),
+        kv_bytes=batch * context * replica.held_token_bytes,
+        step=step,
+        prompts=float(prompts),
+        limits=limits,
+    )
+
+
+def require_room(replica: Replica, tokens: int) -> None:
+    if replica.kv_tokens >= tokens:
+        return
+    advice = f"even {MAX_DEVICES:,} devices would not hold that"
+    if needed := replica.devices_needed(tokens):
+        counts = range(needed, replica.model.heads + 1)
+        even = next((count for count in counts if replace(replica, count=count).splits_evenly), needed)
+        advice = f"it needs {needed:,} devices" + (f", or {even} to split evenly" if even > needed else "")
+    raise NotEnoughMemoryError(
+        f"the model does not fit on {replica.count} {replica.device.name}: its weights take "
+        f"{replica.weight_bytes / 1e9:,.1f} GB in {replica.weights} and the KV of one request "
+        f"{tokens * replica.held_token_bytes / 1e9:,.1f} GB, of {replica.usable_bytes / 1e9:,.1f} GB; "
+        f"{advice}"
+    )
+
+
+def _by_cause(step: Step, times: float = 1) -> dict[str, float]:
+    return {_CAUSES[name]: times * seconds for name, seconds in step._asdict().items()}
+
+
+def _largest(parts: dict[str, float]) -> str:
+    return max(parts, key=parts.__getitem__)

@@ -1,0 +1,130 @@
+"""`tercet plan capacity`."""
+
+from collections.abc import Callable
+
+from tercet.bench.request import UsageError
+from tercet.bench.settings import seconds_of
+from tercet.plan import options
+from tercet.plan.capacity import Agent, Capacity, capacities
+from tercet.plan.devices import Device
+from tercet.plan.layout import Layout, Storage
+from tercet.plan.options import EXAMPLE_DISK, Arguments, Subject, price_notes
+from tercet.plan.replica import MAX_DEVICES, Replica
+from tercet.plan.search import sizes_of
+from tercet.plan.show import VENDOR_MARK, Json, as_json, dollars_per_million, print_notes, print_table
+from tercet_core.errors import NotEnoughMemoryError
+
+_EXAMPLE_WARM, _EXAMPLE_COLD = "128Gi", "1Ti"
+_COLUMNS = {
+    "replicas x devices": "layout",
+    "KV in": "tiers",
+    "agents": "agents",
+    "tokens/s\nwriting": "tokens_per_second_while_writing",
+    "tokens/s\noverall": "tokens_per_second_per_agent",
+    "a turn,\ns": "turn_seconds",
+    "$/h": "dollars_per_hour",
+    "$/h an\nagent": "dollars_per_agent_hour",
+    "$/M\ntokens": "dollars_per_million_tokens",
+    "throughput is\nlimited by": "limit",
+    "": "remark",
+}
+
+
+def run_capacity(arguments: Arguments) -> None:
+    subject, agent, storage = Subject.of(arguments), _agent(arguments), _storage(arguments)
+    subject.require_context(agent.context)
+    if arguments["budget"] is None and not arguments["devices"]:
+        raise UsageError("give --budget in dollars an hour, or --devices")
+    budget = None if arguments["budget"] is None else options.number("--budget", arguments["budget"])
+    devices = subject.devices(arguments["accelerator"], arguments["price"])
+    found: list[Capacity] = []
+    lacks = []
+    for device in devices:
+        sizes = sizes_of(replica := subject.replica(device), agent.context, MAX_DEVICES)
+        count = (
+            min(int(budget / device.price), MAX_DEVICES) if budget and device.price else arguments["devices"]
+        )
+        if count is None:
+            count = max(device.per_node or 8, sizes[0].count if sizes else 0)
+        found += (own := list(capacities(sizes, count, agent, storage)))
+        if not own:
+            needed = sizes[0].count if sizes else replica.devices_needed(agent.context)
+            lacks.append(f"{device.name} needs {needed or 'too many'} devices for one agent, and has {count}")
+    if not found:
+        raise NotEnoughMemoryError("\n".join(lacks))
+    found.sort(
+        key=lambda it: (not it.role.replica.device.price, _unpriced_rank(it), it.role.replica.device.name)
+    )
+    notes = [*lacks, *price_notes(devices), *_input_notes(arguments, devices)]
+    notes += subject.notes([it.role.replica for it in found])
+    rows = list(map(_row, found))
+    if arguments["json"]:
+        print(
+            as_json(
+                {"model": subject.model.name, "agent": agent._asdict(), "capacities": rows, "notes": notes}
+            )
+        )
+        return
+    print(f"{subject.model.name} in {subject.weights}, for agents with {agent.context:,} tokens of context")
+    print(
+        f"In a turn, one reads {agent.prompt:,}, writes {agent.output:,} and waits {agent.tool_seconds:g} s"
+    )
+    print_table(_COLUMNS, rows)
+    print_notes(notes)
+
+
+def _unpriced_rank(it: Capacity) -> tuple[float, ...]:
+    return () if it.role.replica.device.price else Layout(it.role).rank
+
+
+def _agent(arguments: Arguments) -> Agent:
+    pause = seconds_of("--tool-time", arguments["tool_time"], may_be_zero=True)
+    agent = Agent(arguments["context"], arguments["input"], arguments["output"], pause)
+    if agent.prompt + agent.output > agent.context:
+        raise UsageError("--context must be at least --input and --output together")
+    return agent
+
+
+def _storage(arguments: Arguments) -> Callable[[Replica], Storage]:
+    warm = options.size("--warm", arguments["warm"] or _EXAMPLE_WARM)
+    cold = options.size("--cold", arguments["cold"] or _EXAMPLE_COLD)
+    disk = options.speed("--disk", arguments["disk"] or EXAMPLE_DISK)
+
+    def of(replica: Replica) -> Storage:
+        device, count = replica.device, replica.count
+        return Storage(
+            0, disk, None if device.own_warm_memory and not arguments["warm"] else warm * count, cold * count
+        )
+
+    return of
+
+
+def _input_notes(arguments: Arguments, devices: list[Device]) -> list[str]:
+    examples = {"warm": _EXAMPLE_WARM, "cold": _EXAMPLE_COLD, "disk": EXAMPLE_DISK}
+    assumed = " ".join(f"--{name} {value}" for name, value in examples.items() if not arguments[name])
+    notes = [f"example values: {assumed}"] if assumed else []
+    notes += [
+        f"{it.name} has no figure for a link to lower tiers" for it in devices if not it.has_lower_tiers
+    ]
+    return [*notes, "prices are for the devices alone, and a cold tier needs Tercet's own engine"]
+
+
+def _row(it: Capacity) -> Json:
+    dollars, device = Layout(it.role).dollars_per_hour, it.role.replica.device
+    return {
+        "layout": str(it.role),
+        "accelerator": device.name,
+        "devices": it.role.devices,
+        "tiers": it.tiers,
+        "agents": it.agents,
+        "tokens_per_second_while_writing": 1 / it.tpot,
+        "tokens_per_second_per_agent": it.tokens_per_second / it.agents,
+        "tokens_per_second": it.tokens_per_second,
+        "turn_seconds": it.turn_seconds,
+        "dollars_per_hour": dollars,
+        "dollars_per_agent_hour": dollars and dollars / it.agents,
+        "dollars_per_million_tokens": dollars_per_million(dollars, it.tokens_per_second),
+        "limit": it.limit,
+        "modelled_from_vendor_figures": device.from_vendor_figures,
+        "remark": VENDOR_MARK if device.from_vendor_figures else "",
+    }

@@ -1,0 +1,177 @@
+"""`tercet plan search`."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+from rich.console import Console
+from rich.progress import Progress
+
+from tercet.bench.chart import check_chart
+from tercet.bench.request import UsageError
+from tercet.bench.settings import seconds_of
+from tercet.bench.summary import Slo
+from tercet.bench.trace_files import read_trace
+from tercet.bench.traces import Trace
+from tercet.plan import findings, options
+from tercet.plan.deploy import Deployer
+from tercet.plan.frontier import draw_frontiers
+from tercet.plan.layout import Storage
+from tercet.plan.options import EXAMPLE_DISK, EXAMPLE_LINK, Arguments, Subject, price_notes
+from tercet.plan.replica import Replica
+from tercet.plan.search import SHARE, Search, sizes_of
+from tercet.plan.show import Json, as_json
+from tercet.plan.show_search import label, print_search
+from tercet.plan.traffic import Traffic, Turns, poisson_trace, traffic_of
+
+_REQUESTS = 20_000
+_POISSON_SECONDS, _LEAST_POISSON_JOBS = 600, 2000
+
+
+def run_search(arguments: Arguments) -> int:
+    """The exit code is 1 if nothing meets the SLO."""
+    subject, out, notes = Subject.of(arguments), arguments["out"], list[str]()
+    slo = Slo(seconds_of("--ttft", arguments["ttft"]), seconds_of("--tpot", arguments["tpot"]))
+    storage, traffic = _storage(arguments, notes), _traffic(arguments, slo, notes)
+    search = Search(traffic, slo, storage, arguments["max_devices"])
+    classes = _classes(subject, arguments, traffic, notes)
+    with _writing(out):
+        if out:
+            check_chart(out / "frontier.png")
+            out.mkdir(parents=True, exist_ok=True)
+    with _progress(2 * len(classes)) as begin:
+        found = search.run(classes, begin)
+
+    deployer = Deployer(subject.model, subject.classes, slo, storage, _context(subject, traffic))
+    deployments = [deployer.deploy(it.layout) for it in found]
+    rows = [findings.describe(*pair, traffic, slo) for pair in zip(found, deployments, strict=True)]
+    notes += subject.notes([role.replica for it in found for role in it.layout.roles.values()])
+    chosen = next((index for index, it in enumerate(deployments) if it.manifest), None)
+    if found:
+        verdict = [findings.verdict([it.layout for it in found])]
+    else:
+        verdict = [f"Nothing fits: no layout of up to {search.max_devices:,} devices meets the SLO."]
+        verdict += findings.shortfalls(classes, traffic)
+    result: Json = {"model": subject.model.name, "weights": subject.weights, "traffic": _summary(traffic)}
+    result |= {"verdict": verdict, "layouts": rows, "best_deployable": chosen, "notes": notes}
+    shown = findings.worth_showing(rows)
+    if arguments["json"]:
+        print(as_json(result))
+    else:
+        print_search(result, shown, slo)
+    if out:
+        labelled = [(label(rows[index]), found[index]) for index in shown]
+        with _writing(out):
+            _write(out, result, "" if chosen is None else deployments[chosen].manifest)
+            draw_frontiers(
+                out / "frontier.png", labelled, traffic, slo, storage, f"{subject.model.name}, predicted"
+            )
+    return 0 if found else 1
+
+
+def _storage(arguments: Arguments, notes: list[str]) -> Storage:
+    if not arguments["link"]:
+        notes.append(f"the link from prefill to decode is an example, {EXAMPLE_LINK}; give yours with --link")
+    if arguments["cold"] and not arguments["disk"]:
+        notes.append(f"the disk's speed is an example, {EXAMPLE_DISK}; give yours with --disk")
+    return Storage(
+        link=options.speed("--link", arguments["link"] or EXAMPLE_LINK),
+        disk=options.speed("--disk", arguments["disk"] or EXAMPLE_DISK),
+        warm=options.size("--warm", arguments["warm"]) if arguments["warm"] else None,
+        cold=options.size("--cold", arguments["cold"] or "0"),
+    )
+
+
+def _traffic(arguments: Arguments, slo: Slo, notes: list[str]) -> Traffic:
+    pause = seconds_of("--tool-time", arguments["tool_time"], may_be_zero=True)
+    turns = Turns(arguments["turns"], pause, arguments["tool_tokens"])
+    rate = None if arguments["rate"] is None else options.number("--rate", arguments["rate"])
+    jobs = max((arguments["requests"] or _REQUESTS) // turns.count, 1)
+    if file := arguments["trace"]:
+        if arguments["input"] or arguments["output"]:
+            raise UsageError("--input and --output cannot go with --trace, which has its own lengths")
+        if len((trace := read_trace(file, jobs + 1)).entries) > jobs:
+            notes.append(
+                f"only the trace's first {jobs:,} requests are simulated; change that with --requests"
+            )
+            trace = Trace(trace.entries[:jobs])
+        if not trace.rate:
+            raise UsageError(f"{file}: its requests all arrive at one moment, so it has no rate to plan for")
+        return traffic_of(trace, rate or trace.rate, turns, slo.tpot)
+    if not rate:
+        raise UsageError("give --trace FILE, or --rate with --input and --output")
+    if not arguments["requests"]:
+        jobs = min(jobs, max(round(rate * _POISSON_SECONDS), _LEAST_POISSON_JOBS))
+    trace = poisson_trace(rate, arguments["input"] or 1024, arguments["output"] or 1024, jobs)
+    return traffic_of(trace, rate, turns, slo.tpot)
+
+
+def _classes(
+    subject: Subject, arguments: Arguments, traffic: Traffic, notes: list[str]
+) -> list[list[Replica]]:
+    """For each class that can hold most requests, the sizes of replica to try."""
+    lengths, context = traffic.prompts + traffic.outputs, subject.model.architecture.context
+    usual = int(np.quantile(lengths, SHARE, method="inverted_cdf"))
+    subject.require_context(usual)
+    if overlong := int(np.sum(lengths > context)):
+        notes.append(f"{overlong:,} requests are longer than the model's context, and count as misses")
+    devices, classes = subject.devices(arguments["accelerator"], arguments["price"]), []
+    notes += price_notes(devices)
+    for replica in map(subject.replica, devices):
+        if sizes := sizes_of(replica, _context(subject, traffic), arguments["max_devices"]):
+            classes.append(sizes)
+        else:
+            needed = replica.devices_needed(_context(subject, traffic)) or "too many"
+            notes.append(
+                f"the model needs {needed} {replica.device.name}, or the next count that splits it evenly"
+            )
+    return classes
+
+
+def _context(subject: Subject, traffic: Traffic) -> int:
+    """Room for the longest request."""
+    return min(
+        -(-int(max(traffic.prompts + traffic.outputs)) // 1024) * 1024, subject.model.architecture.context
+    )
+
+
+@contextmanager
+def _progress(steps: int) -> Iterator[Callable[[str], None]]:
+    """A bar on a terminal, and otherwise a line for each step."""
+    done = count()
+    if not sys.stderr.isatty():
+        yield lambda what: print(f"[{next(done) + 1}/{steps}] {what}", file=sys.stderr)
+        return
+    with Progress(console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("", total=steps)
+        yield lambda what: bar.update(task, description=what, completed=next(done))
+
+
+def _summary(traffic: Traffic) -> Json:
+    return {
+        "requests": len(traffic.arrivals),
+        "rate": traffic.rate,
+        "mean_input": float(traffic.prompts.mean()),
+        "mean_output": float(traffic.outputs.mean()),
+        "tool_calls_at_once": traffic.tool_calls_at_once,
+    }
+
+
+def _write(out: Path, result: Json, manifest: str) -> None:
+    (out / "plan.json").write_text(as_json(result) + "\n", encoding="utf-8")
+    if manifest:
+        (out / "pool.yaml").write_text(manifest, encoding="utf-8")
+    elif (out / "pool.yaml").exists():
+        print(f"warning: {out / 'pool.yaml'} is not from this search", file=sys.stderr)
+    print(f"Writing {'pool.yaml, ' * bool(manifest)}plan.json and frontier.png in {out}", file=sys.stderr)
+
+
+@contextmanager
+def _writing(out: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"--out: cannot write {error.filename or out}: {error.strerror}") from None

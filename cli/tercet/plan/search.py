@@ -1,0 +1,140 @@
+"""The fewest devices with which each arrangement of hardware meets the SLO.
+
+Each role is first sized alone, for each class. Pairs then start from those sizes, and grow to meet it.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+
+from tercet.bench.summary import Slo
+from tercet.plan.layout import MAX_BATCH, Layout, Role, Storage
+from tercet.plan.replica import Replica
+from tercet.plan.simulate import Outcome, decode_alone, prefill_alone, simulate, unloaded
+from tercet.plan.traffic import Traffic
+
+SHARE = 0.9
+"""Of the requests, how many must meet both parts of the SLO."""
+_SIZES_KEPT = 2
+_MOST_GROWTH = 12
+
+
+class Found(NamedTuple):
+    layout: Layout
+    outcome: Outcome
+
+
+def share_met(outcome: Outcome, slo: Slo) -> float:
+    return float(np.mean((outcome.ttft <= slo.ttft) & (outcome.tpot <= slo.tpot)))
+
+
+def sizes_of(replica: Replica, tokens: int, most: int) -> list[Replica]:
+    """Powers of two, from the least that holds such a request to a little past one node."""
+    needed = replica.devices_needed(tokens) or most + 1
+    highest = min(max(2 * (replica.device.per_node or 8), 4 * needed), most)
+    counts = (2**power for power in range(highest.bit_length()) if 2**power >= needed)
+    return [it for count in counts if (it := replace(replica, count=count)).splits_evenly]
+
+
+@dataclass(frozen=True)
+class Search:
+    traffic: Traffic
+    slo: Slo
+    storage: Storage
+    max_devices: int
+
+    def run(self, classes: Sequence[Sequence[Replica]], begin: Callable[[str], None]) -> list[Found]:
+        """`classes` has each class's sizes of replica. `begin` is called twice for each, as work goes on."""
+        found, readers, writers = [], [], []
+        for sizes in classes:
+            begin(f"sizing {sizes[0].device.name}")
+            for role in self._smallest(sizes, self._whole, reads=True, decodes=True)[:1]:
+                found.append(Found(Layout(role), self._whole(role)))
+            readers.append(self._smallest(sizes, self._prefill, reads=True, decodes=False))
+            writers.append(self._smallest(sizes, self._decode, reads=False, decodes=True))
+        for sizes, decodes in zip(classes, writers, strict=True):
+            begin(f"splits that decode on {sizes[0].device.name}")
+            found += filter(None, (self._best_pair(prefills, decodes) for prefills in readers))
+        return sorted(found, key=lambda it: (it.layout.rank, bool(it.layout.prefill)))
+
+    def _whole(self, role: Role) -> Outcome:
+        return simulate(Layout(role), self.traffic, self.storage)
+
+    def _prefill(self, role: Role) -> Outcome:
+        return prefill_alone(role, self.traffic, self.storage)
+
+    def _decode(self, role: Role) -> Outcome:
+        return decode_alone(role, self.traffic)
+
+    def _meets(self, outcome: Outcome) -> bool:
+        return share_met(outcome, self.slo) >= SHARE
+
+    def _smallest(self, sizes: Sequence[Replica], run: Callable[[Role], Outcome], **work: bool) -> list[Role]:
+        """The best few. Replicas that span nodes are tried only if no others will do."""
+        best: list[Role] = []
+        for replica in sizes:
+            if best and replica.device.spans_nodes(replica.count):
+                break
+            if not self._meets(unloaded(replica, self.traffic, **work)):
+                continue
+            most = (best[-1].devices if len(best) == _SIZES_KEPT else self.max_devices) // replica.count
+            own = None
+            for batch in self._batches(replica) if work["decodes"] else [MAX_BATCH]:
+                own = self._fewest(Role(replica, own.replicas - 1 if own else most, batch), run) or own
+            best = sorted(filter(None, [*best, own]), key=lambda it: it.devices)[:_SIZES_KEPT]
+        return best
+
+    def _batches(self, replica: Replica) -> Iterator[int]:
+        """The profiles: a full batch, and the largest whose steps keep to the SLO at the mean context."""
+        yield MAX_BATCH
+        prompts, outputs = self.traffic.prompts, self.traffic.outputs
+        context, rows = np.average(prompts + outputs / 2, weights=outputs), np.arange(1, MAX_BATCH + 1)
+        quick = int(np.sum(replica.step(rows, rows * context).seconds <= self.slo.tpot))
+        if 0 < quick < min(MAX_BATCH, replica.kv_tokens / context):
+            yield quick
+
+    def _fewest(self, largest: Role, run: Callable[[Role], Outcome]) -> Role | None:
+        if not largest.replicas or not self._meets(run(largest)):
+            return None
+        failing, meeting = 0, largest.replicas
+        while meeting - failing > 1:
+            tried = min((failing + meeting) // 2, 3 * failing + 2)
+            failing, meeting = (
+                (failing, tried) if self._meets(run(largest.times(tried))) else (tried, meeting)
+            )
+        return largest.times(meeting)
+
+    def _best_pair(self, prefills: Sequence[Role], decodes: Sequence[Role]) -> Found | None:
+        best = None
+        starts = (Layout(decode, _feeding(prefill, decode)) for prefill, decode in product(prefills, decodes))
+        for layout in sorted(starts, key=lambda it: it.rank):
+            for _ in range(_MOST_GROWTH):
+                if layout.devices > self.max_devices or (best and layout.rank >= best.layout.rank):
+                    break
+                if self._meets(outcome := simulate(layout, self.traffic, self.storage)):
+                    best = Found(layout, outcome)
+                else:
+                    layout = self._grown(layout, outcome)
+        return best
+
+    def _grown(self, layout: Layout, outcome: Outcome) -> Layout:
+        """Of the two roles, the one whose growth brings more requests within the SLO for each device."""
+        assert layout.prefill
+        options = [
+            replace(layout, **{name: role.times(role.replicas + 1 + role.replicas // 25)})
+            for name, role in layout.roles.items()
+        ]
+
+        def gain(option: Layout) -> float:
+            met = share_met(simulate(option, self.traffic, self.storage), self.slo)
+            return (min(met, SHARE) - share_met(outcome, self.slo)) / (option.devices - layout.devices)
+
+        return max(options, key=gain)
+
+
+def _feeding(prefill: Role, decode: Role) -> Role:
+    """Both roles hold KV in one format."""
+    return replace(prefill, replica=replace(prefill.replica, kv=decode.replica.kv))

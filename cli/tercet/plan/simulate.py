@@ -1,0 +1,164 @@
+"""Traffic through a layout: each request's TTFT and TPOT, with queues, batches, cache hits and handoffs."""
+
+import heapq
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tercet.plan.layout import Layout, Role, Storage
+from tercet.plan.replica import CHUNK_TOKENS, Replica
+from tercet.plan.reuse import Floats
+from tercet.plan.traffic import Traffic
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A request that is too long for the layout takes for ever."""
+
+    ttft: Floats
+    tpot: Floats
+    hits: tuple[float, ...] = (0, 0, 0)
+    """The share of prompt tokens from each tier."""
+
+
+class _Reading(NamedTuple):
+    new: Floats
+    cached: Floats
+    restoring: Floats
+    hits: tuple[float, ...]
+
+
+def simulate(layout: Layout, traffic: Traffic, storage: Storage) -> Outcome:
+    if layout.prefill:
+        read = prefill_alone(layout.prefill, traffic, storage)
+        ready, delays, hits = traffic.arrivals + read.ttft, np.zeros_like(traffic.prompts), read.hits
+    else:
+        it = _reading(layout.decode, traffic, storage)
+        ready, hits = traffic.arrivals + it.restoring, it.hits
+        delays = layout.decode.replica.prompt_delay(it.new, it.cached)
+    ttft, tpot = _decode(layout.decode, traffic, ready, delays)
+    return Outcome(ttft, tpot, hits)
+
+
+def prefill_alone(role: Role, traffic: Traffic, storage: Storage) -> Outcome:
+    """Until the KV is at decode. Prompts wait in one queue, and a transfer runs beside the next prompt."""
+    it, fitting = _reading(role, traffic, storage), _fitting(role.replica, traffic.prompts)
+    computing = role.replica.prompt_seconds(it.new, it.cached) + it.restoring
+    sending = traffic.prompts * role.replica.token_bytes / storage.link
+    _, starts = _deal(traffic.arrivals, np.maximum(computing, sending) * fitting, role.replicas)
+    waits = np.where(fitting, starts - traffic.arrivals + computing + sending, math.inf)
+    return Outcome(waits, np.zeros_like(waits), it.hits)
+
+
+def decode_alone(role: Role, traffic: Traffic) -> Outcome:
+    """As if prefill took no time."""
+    return Outcome(*_decode(role, traffic, traffic.arrivals, np.zeros_like(traffic.prompts)))
+
+
+def unloaded(replica: Replica, traffic: Traffic, *, reads: bool, decodes: bool) -> Outcome:
+    """Each request with a replica to itself, and every cache hit. No number of replicas does better."""
+    cached = np.minimum(traffic.reuse.within(math.inf), traffic.prompts - 1)
+    ttft = replica.constants.request_seconds + reads * replica.prompt_seconds(
+        traffic.prompts - cached, cached
+    )
+    tpot = decodes * replica.step(1, traffic.prompts + traffic.outputs / 2).seconds * (traffic.outputs > 1)
+    return Outcome(
+        np.where(_fitting(replica, traffic.prompts + decodes * traffic.outputs), ttft, math.inf), tpot
+    )
+
+
+def _fitting(replica: Replica, tokens: Floats) -> NDArray[np.bool_]:
+    return tokens <= min(replica.kv_tokens, replica.model.context)
+
+
+def _reading(role: Role, traffic: Traffic, storage: Storage) -> _Reading:
+    """Routing by cache makes the replicas' tiers act as one of their total size."""
+    replica, prompts = role.replica, traffic.prompts
+    recomputing = replica.prompt_seconds(CHUNK_TOKENS, prompts.mean() / 2) / CHUNK_TOKENS
+    cached, restoring, capacity, hits = np.zeros_like(prompts), np.zeros_like(prompts), 0.0, []
+    for tokens, seconds in storage.tiers(replica):
+        capacity += tokens * role.replicas * (seconds < recomputing)
+        found = np.minimum(traffic.reuse.within(capacity), prompts - 1) - cached
+        cached, restoring = cached + found, restoring + found * seconds
+        hits.append(float(found.sum() / prompts.sum()))
+    return _Reading(prompts - cached, cached, restoring, tuple(hits))
+
+
+def _deal(arrivals: Floats, work: Floats, replicas: int) -> tuple[NDArray[np.int64], Floats]:
+    """Each goes to the replica that is free first. Returns which, and when it starts."""
+    free = [(0.0, number) for number in range(replicas)]
+    chosen, starts = [], []
+    for arrival, seconds in zip(arrivals.tolist(), work.tolist(), strict=True):
+        start, number = free[0]
+        start = max(start, arrival)
+        heapq.heapreplace(free, (start + seconds, number))
+        chosen.append(number)
+        starts.append(start)
+    return np.array(chosen, np.int64), np.array(starts)
+
+
+def _decode(role: Role, traffic: Traffic, ready: Floats, delays: Floats) -> tuple[Floats, Floats]:
+    replica, prompts, outputs = role.replica, traffic.prompts, traffic.outputs
+    served = np.flatnonzero(_fitting(replica, prompts + outputs) & np.isfinite(ready))
+    served = served[np.argsort(ready[served], kind="stable")]
+    steps = replica.step(np.arange(role.batch + 1), 0).seconds
+    each = (steps[-1] / role.batch + replica.seconds_per_context_token * (prompts + outputs / 2)) * outputs
+    chosen, _ = _deal(ready[served], (delays + each)[served], role.replicas)
+    ttft, tpot = np.full(len(prompts), math.inf), np.full(len(prompts), math.inf)
+    for number in range(role.replicas):
+        own = served[chosen == number]
+        columns = (it[own].tolist() for it in (ready, delays, prompts, outputs))
+        first, last = map(np.array, _run_batches(replica, steps.tolist(), *columns))
+        ttft[own] = first - traffic.arrivals[own] + replica.constants.request_seconds
+        tpot[own] = (last - first) / np.maximum(outputs[own] - 1, 1)
+    return ttft, tpot
+
+
+def _run_batches(
+    replica: Replica,
+    step_seconds: list[float],
+    ready: list[float],
+    delays: list[float],
+    prompts: list[float],
+    outputs: list[float],
+) -> tuple[list[float], list[float]]:
+    """When each request gets its first token and its last. Steps between two events are taken at once."""
+    count, batch, per_token = len(ready), len(step_seconds) - 1, replica.seconds_per_context_token
+    most_delay = float(replica.prompt_seconds(CHUNK_TOKENS))
+    needs = [prompt + output // 2 for prompt, output in zip(prompts, outputs, strict=True)]
+    first, last = [0.0] * count, [0.0] * count
+    running: list[tuple[float, int]] = []
+    now = steps = context = 0.0
+    room, head = float(replica.kv_tokens), 0
+    while head < count or running:
+        if not running:
+            now = max(now, ready[head])
+        began, delay = head, 0.0
+        while head < count and ready[head] <= now and needs[head] <= room and len(running) < batch:
+            heapq.heappush(running, (steps + outputs[head], head))
+            delay += delays[head]
+            room -= needs[head]
+            context += prompts[head]
+            head += 1
+            if delay >= most_delay:
+                break
+        rows = len(running)
+        seconds, ahead = step_seconds[rows] + per_token * context, running[0][0] - steps
+        if head > began:
+            ahead, now = 1, now + delay + seconds
+            first[began:head] = [now] * (head - began)
+        else:
+            if head < count and ready[head] > now:
+                ahead = min(ahead, math.ceil((ready[head] - now) / seconds))
+            now += ahead * (seconds + per_token * rows * (ahead - 1) / 2)
+        steps += ahead
+        context += ahead * rows
+        while running and running[0][0] <= steps:
+            done = heapq.heappop(running)[1]
+            last[done] = now
+            room += needs[done]
+            context -= prompts[done] + outputs[done]
+    return first, last

@@ -1,0 +1,76 @@
+"""What a search simulates: a trace or Poisson arrivals, where each request may be an agent's job."""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+
+from tercet.bench.traces import BLOCK_TOKENS, Entry, Trace
+from tercet.plan.reuse import Floats, Piece, Reuse, find_reuse
+
+
+@dataclass(frozen=True)
+class Turns:
+    count: int = 1
+    tool_seconds: float = 0.0
+    tool_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """In order of arrival, from 0."""
+
+    arrivals: Floats
+    prompts: Floats
+    outputs: Floats
+    reuse: Reuse
+    seconds: float
+    """How long jobs arrive for."""
+    turns: Turns
+
+    @property
+    def rate(self) -> float:
+        return len(self.arrivals) / self.seconds
+
+    @property
+    def tokens_per_second(self) -> float:
+        """Of output."""
+        return float(self.outputs.sum()) / self.seconds
+
+    @property
+    def tool_calls_at_once(self) -> float:
+        return self.rate * (1 - 1 / self.turns.count) * self.turns.tool_seconds
+
+
+def poisson_trace(rate: float, prompt: int, output: int, count: int) -> Trace:
+    chance = random.Random(0)
+    arrivals = accumulate((chance.expovariate(rate) for _ in range(count - 1)), initial=0.0)
+    return Trace([Entry(arrival, prompt, output) for arrival in arrivals])
+
+
+def traffic_of(trace: Trace, rate: float, turns: Turns, tpot: float) -> Traffic:
+    """Jobs come at the mean `rate`. A later turn follows an answer at the pace `tpot`, and a tool call."""
+    stretch = (trace.rate or rate) / rate
+    requests = [
+        turn for job, entry in enumerate(trace.entries) for turn in _turns(job, entry, stretch, turns, tpot)
+    ]
+    requests.sort(key=lambda it: it[0])
+    arrivals, prompts, outputs = np.array([it[:3] for it in requests], np.float64).T
+    reuse = find_reuse([it[3] for it in requests])
+    return Traffic(arrivals, prompts, outputs, reuse, len(trace.entries) / rate, turns)
+
+
+def _turns(
+    job: int, entry: Entry, stretch: float, turns: Turns, tpot: float
+) -> Iterator[tuple[float, int, int, Sequence[Piece]]]:
+    """An answer counts as new in the next prompt, since its KV is not where prompts are read."""
+    prompt, output = entry.prompt_tokens, entry.output_tokens
+    starts = range(0, prompt, BLOCK_TOKENS)
+    blocks = {name: min(BLOCK_TOKENS, prompt - at) for name, at in zip(entry.blocks, starts, strict=False)}
+    pieces: list[Piece] = [*blocks.items()]
+    for turn in range(turns.count):
+        pieces = [*pieces, ((job, turn), prompt - sum(tokens for _, tokens in pieces))]
+        yield entry.arrival * stretch + turn * (output * tpot + turns.tool_seconds), prompt, output, pieces
+        prompt += output + turns.tool_tokens

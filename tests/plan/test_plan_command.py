@@ -1,0 +1,187 @@
+"""`tercet plan` as it is typed."""
+
+import json
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from support.processes import SMOL
+from tercet.main import main
+from tercet.plan.models import PRESETS
+
+SRAM = Path(__file__).parents[2] / "deploy/classes/sram-only.yaml"
+LARGE = "--model llama-3.1-70b --weights fp8"
+SEARCH = f"search {LARGE} --rate 4 --input 2000 --output 200 --requests 300"
+MARK = "modelled from vendor figures"
+
+
+@pytest.fixture
+def tercet(capsys, monkeypatch, tmp_path):
+    def run(line, code=0):
+        monkeypatch.setattr(sys, "argv", ["tercet", *shlex.split(line)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        out, err = capsys.readouterr()
+        assert (ended.value.code or 0) == code, out + err
+        return json.loads(out) if "--json" in line else out + err
+
+    monkeypatch.chdir(tmp_path)
+    return run
+
+
+def test_predict_gives_the_same_figures_as_text_and_as_json(tercet):
+    line = f"plan predict {LARGE} --accelerator nvidia-h100 --devices 2 --input 8192 --concurrency 64"
+    it, text = tercet(f"{line} --json"), tercet(line)
+    assert it["batch"] == it["max_batch"] < 64
+    assert f"{it['tpot_ms']:.1f} ms" in text and f"{it['ttft_ms']:,.0f} ms" in text
+    assert "limited by memory capacity" in text and MARK not in text
+
+
+def test_a_model_may_be_a_preset_a_folder_or_a_hub_id(tercet, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(PRESETS["deepseek-r1"][1]), "utf-8-sig")
+    line = "plan predict --accelerator nvidia-b200 --devices 8 --json --model"
+    preset, folder, hub = (tercet(f"{line} {model}") for model in ("DeepSeek-R1", tmp_path, SMOL.source))
+    assert (folder["tpot_ms"], folder["weights"]) == (preset["tpot_ms"], "fp8")
+    assert hub["memory"]["weight_bytes"] == pytest.approx(269e6, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    "line", [f"predict {LARGE} --devices 16", SEARCH, f"capacity {LARGE} --context 9000 --budget 9"]
+)
+@pytest.mark.parametrize("name", ["sambanova-sn40l", "sambanova-sn50"])
+def test_every_result_for_an_rdu_is_marked(tercet, line, name):
+    text = tercet(f"plan {line} --accelerator {name}")
+    assert MARK in text
+    assert all(MARK in row for row in text.splitlines() if f" {name} " in row and " x " in row)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        SEARCH,
+        f"{SEARCH} --accelerator nvidia-h100 --warm 200Gi --turns 3 --tpot 12ms",
+        "search --model deepseek-r1 --rate 1 --requests 200 --accelerator nvidia-b200,nvidia-h100",
+        "search --model llama-3.1-8b --rate 1 --requests 200 --cold 1Ti --accelerator nvidia-h200",
+    ],
+)
+def test_the_manifest_is_valid_and_is_the_best_deployable_layout(tercet, tmp_path, line):
+    result = tercet(f"plan {line} --out a/b --json")
+    assert "is valid" in tercet("validate a/b/pool.yaml")
+    spec = yaml.safe_load((tmp_path / "a/b/pool.yaml").read_text())["spec"]
+    best = next(it for it in result["layouts"] if it["deployable"])
+    assert all(role.items() <= spec[name].items() for name, role in best["roles"].items())
+    assert (spec["prefill"]["replicas"] == 0) == (best["kind"] == "one pool")
+    assert best["percent_in_slo"] >= 90
+    assert (tmp_path / "a/b/frontier.png").read_bytes().startswith(b"\x89PNG")
+    assert json.loads((tmp_path / "a/b/plan.json").read_text()) == result
+
+
+def test_prices_decide_the_order_and_examples_are_labelled(tercet):
+    usual, cheap = (
+        tercet(f"plan {SEARCH} --json"),
+        tercet(f"plan {SEARCH} --price sambanova-sn40l=0.01 --json"),
+    )
+    priced = [it["dollars_per_hour"] is not None for it in usual["layouts"]]
+    assert priced == sorted(priced, reverse=True) and not priced[-1]
+    unpriced = [it["devices"] for it in usual["layouts"] if it["dollars_per_hour"] is None]
+    assert unpriced == sorted(unpriced)
+    assert sum("example" in note for note in usual["notes"]) == 2
+    first = usual["layouts"][0]
+    assert first["dollars_per_million_tokens"] == pytest.approx(first["dollars_per_hour"] / 3600 / 800 * 1e6)
+    first = cheap["layouts"][0]
+    assert first["roles"]["decode"]["accelerator"] == "sambanova-sn40l" and "vendor" in first["obstacle"]
+    assert cheap["best_deployable"] > 0
+
+
+def test_the_verdict_follows_the_traffic_and_the_link(tercet):
+    line = f"plan search {LARGE} --accelerator nvidia-h100 --rate 20 --input 8000 --output 200 --requests 600"
+    assert "Splitting wins: the cheapest single pool costs" in tercet(f"{line} --tpot 15ms")
+    assert "Not splitting wins: no split" in tercet(f"{line} --tpot 15ms --link 1Gbit/s")
+
+
+def test_when_nothing_fits_it_says_what_could_be_had(tercet, tmp_path):
+    (tmp_path / "pool.yaml").write_text("mine")
+    text = tercet(f"plan {SEARCH} --tpot 0.5ms --out .", code=1)
+    assert "Nothing fits" in text and "nvidia-b200, unloaded: TTFT" in text
+    assert "is not from this search" in text and (tmp_path / "pool.yaml").read_text() == "mine"
+    assert "needs 9 nvidia-h100" in tercet("plan search --model deepseek-r1 --rate 1 --max-devices 2", code=1)
+
+
+def test_a_class_of_ones_own_goes_into_the_manifest(tercet, tmp_path):
+    own = yaml.safe_load(SRAM.read_text())
+    own["spec"]["scheduling"] |= {"resourceName": "example.com/lpu", "images": {"vllm": "example.com/vllm:1"}}
+    (tmp_path / "own.yaml").write_text(yaml.safe_dump(own))
+    line = "plan search --model llama-3.1-8b --rate 1 --requests 100 --accelerator groq-lp30 --out ."
+    assert "can deploy none" in tercet(f"{line} --classes {SRAM}")
+    assert "can deploy: 1 x 64 groq-lp30" in tercet(f"{line} --classes own.yaml")
+    assert "is valid" in tercet("validate pool.yaml")
+
+
+def test_capacity_keeps_to_the_budget_and_compares_a_device_with_only_sram(tercet):
+    rows = tercet(f"plan capacity {LARGE} --context 32000 --budget 50 --classes {SRAM} --json")["capacities"]
+    assert all((it["dollars_per_hour"] or 0) <= 50 for it in rows)
+    tiers = {
+        name: [it["tiers"] for it in rows if it["accelerator"] == name]
+        for name in ("nvidia-h100", "groq-lp30")
+    }
+    assert tiers == {"nvidia-h100": ["hot", "hot+warm", "hot+warm+cold"], "groq-lp30": ["hot"]}
+
+
+def test_a_traces_prefixes_are_hits_and_its_rate_can_be_set(tercet, tmp_path):
+    rows = [
+        {"timestamp": 500 * n, "input_length": 2048, "output_length": 9, "hash_ids": [1, 2, 3, 9 + n]}
+        for n in range(99)
+    ]
+    (tmp_path / "t").write_text("\n".join(map(json.dumps, rows)))
+    result = tercet(f"plan search {LARGE} --trace t --rate 5 --accelerator nvidia-h200 --json")
+    assert result["traffic"]["rate"] == pytest.approx(5)
+    assert result["layouts"][0]["prefix_hits"]["hot"] == pytest.approx(0.75, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("line", "code", "words"),
+    [
+        ("predict --model llama-3.1-70b --accelerator nvidia-h100", 5, "it needs 2 devices"),
+        ("predict --model deepseek-r1 --accelerator nvidia-h100 --devices 8", 5, "9 devices, or 16"),
+        (f"predict {LARGE} --accelerator h100", 2, "there is no class 'h100'; use cpu"),
+        (f"predict {LARGE} --accelerator cpu", 2, "the class cpu lacks"),
+        (f"predict {LARGE} --accelerator nvidia-b200 --input 200000", 2, "more than the context"),
+        ("predict --model ./nowhere --accelerator nvidia-b200", 3, "The presets are llama-3.1-8b"),
+        (f"search {LARGE}", 2, "give --trace FILE, or --rate"),
+        (f"search {LARGE} --trace nowhere", 2, "cannot read nowhere"),
+        (f"search {LARGE} --trace x --input 5", 2, "cannot go with --trace"),
+        (f"search {LARGE} --rate nan", 2, "--rate: 'nan' is not a number"),
+        (f"{SEARCH} --tpot 20", 2, "--tpot: '20' is not a time"),
+        (f"{SEARCH} --link 400", 2, "--link: '400' is not a speed"),
+        (f"{SEARCH} --warm 1GB", 2, "--warm: '1GB' is not a size"),
+        (f"{SEARCH} --price 3", 2, "like nvidia-h100=2.5"),
+        (f"{SEARCH} --price h100=3", 2, "--price: there is no class"),
+        (f"{SEARCH} --out {SRAM}", 2, "--out: cannot write"),
+        (f"{SEARCH} --classes nowhere", 2, "cannot read nowhere"),
+        (f"capacity {LARGE} --context 9000", 2, "give --budget"),
+        (f"capacity {LARGE} --context 100 --devices 8", 2, "--context must be at least"),
+        (f"capacity {LARGE} --context 9000 --budget 1 --accelerator nvidia-h100", 5, "devices for one agent"),
+    ],
+)
+def test_mistakes_are_named(tercet, line, code, words):
+    assert words in tercet(f"plan {line}", code)
+
+
+def test_the_manuals_examples_print_what_it_says(tercet):
+    docs = Path(__file__).parents[2] / "docs"
+    line, shown = re.search(
+        r"\$ tercet (.*?)\n(.*?)```", (docs / "planning.md").read_text(), re.DOTALL
+    ).groups()
+    assert tercet(line) == shown
+    claims = re.findall(r"\| ([\d,]+)[^|]*\| `(--model.*)` \|", (docs / "planning-model.md").read_text())
+    assert len(claims) == 4
+    for figure, options in claims:
+        it = tercet(f"plan predict {options} --json")
+        assert (
+            figure
+            == f"{it['tokens_per_second' if it['concurrency'] > 1 else 'tokens_per_second_per_user']:,.0f}"
+        )
