@@ -115,6 +115,11 @@ class Dispatcher:
     def can_serve(self, request: Request) -> bool:
         return any(compatible(worker, request) for worker in self._fleet.available)
 
+    def is_up(self, worker: WorkerState) -> bool:
+        """Whether that very process serves. A vLLM server does not say which process it is."""
+        same = (it for it in self._fleet.available if it.instance == worker.instance)
+        return worker.engine == "tercet" and any(it.address == worker.address for it in same)
+
     def release(self, booking: Booking) -> None:
         self.began(booking)
         booking.end()

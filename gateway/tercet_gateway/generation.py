@@ -53,7 +53,8 @@ class Generation:
         self._cancel_on_worker: Callable[[], None] | None = None
         self._queued_at = self._placed_at = self._first_at = 0.0
         self._waited = 0.0
-        self._fruitless_tries = 0
+        self._fruitless: list[WorkerState | None] = []
+        """For each failure since the last token, the worker that was lost in it, if one was."""
         self._failures = 0
 
     @property
@@ -63,7 +64,7 @@ class Generation:
     @property
     def suspect(self) -> bool:
         """It is on its last try. So are the sequences that shared its workers, if it is what kills them."""
-        return self._fruitless_tries >= MAX_FRUITLESS_TRIES - 1
+        return len(self._fruitless) >= MAX_FRUITLESS_TRIES - 1
 
     @property
     def queue_seconds(self) -> float:
@@ -111,7 +112,7 @@ class Generation:
             self.request = replace(self.request, fingerprint=weights)
         self.output.extend(tokens)
         if not self._first_at and self._booking:
-            self._first_at, self._fruitless_tries = time.monotonic(), 0
+            self._first_at, self._fruitless = time.monotonic(), []
             self._dispatcher.began(self._booking)
             self._let_lender_go()
         if self._consumer:
@@ -128,9 +129,8 @@ class Generation:
             self._cancel_on_worker = None
         self._leave_workers("drained" if drains else "lost")
         if not drains:
-            self._fruitless_tries += 1
-            self._failures += 1
-        if self._fruitless_tries >= MAX_FRUITLESS_TRIES or self._failures > MAX_MIGRATIONS:
+            self._count_failure()
+        if len(self._fruitless) >= MAX_FRUITLESS_TRIES or self._failures > MAX_MIGRATIONS:
             message = f"{self.migrations + 1} tries on decode workers failed, the last because {reason}"
             self.failed(RequestError(502, "worker_failed", message))
             return
@@ -143,6 +143,13 @@ class Generation:
         if consumer := self._consumer:
             self.cancel()
             consumer.failed(error)
+
+    def _count_failure(self) -> None:
+        """A process that has come back was only frozen or cut off, so this request did not kill it."""
+        is_up = self._dispatcher.is_up
+        self._fruitless = [it for it in self._fruitless if not (it and is_up(it))]
+        self._fruitless.append(None if self.worker and is_up(self.worker) else self.worker)
+        self._failures += 1
 
     def _leave_workers(self, outcome: str = "ok") -> None:
         if booking := self._booking:

@@ -1,6 +1,7 @@
 """A worker that says only what a test tells it to, for orders of events and faults that real ones hide."""
 
 import asyncio
+import time
 
 import grpc
 
@@ -16,6 +17,7 @@ class ScriptedWorker(WorkerServicer):
             instance=str(id(self)), role=f"ROLE_{role.upper()}", models=[model], prefill_room_tokens=room
         )
         self.starts = asyncio.Queue()
+        self.last_start = 0.0
         self.cancels = []
         self.sessions = 0
         self._draining = False
@@ -45,6 +47,9 @@ class ScriptedWorker(WorkerServicer):
         self._draining = True
         self.send(start, **event)
 
+    def hang_up(self):
+        self._updates.put_nowait(None)
+
     async def answer(self):
         """End the next sequence after one token, and return its Start."""
         start = await self.next_start()
@@ -61,6 +66,8 @@ class ScriptedWorker(WorkerServicer):
                     update = await asyncio.wait_for(self._updates.get(), 0.5)
                 except TimeoutError:
                     update = pb.Update()
+                if update is None:
+                    return
                 update.draining = self._draining
                 await context.write(update)
         finally:
@@ -71,4 +78,5 @@ class ScriptedWorker(WorkerServicer):
         async for command in commands:
             self.cancels += command.cancels
             for start in command.starts:
+                self.last_start = time.monotonic()
                 self.starts.put_nowait(start)

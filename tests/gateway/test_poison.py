@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from gateway.harness import events, eventually, gateway_inside
 from gateway.scripted_worker import ScriptedWorker
 from tercet_core.settings import StaticWorkers
@@ -48,3 +50,24 @@ async def test_one_that_fails_after_each_token_ends_with_an_error_event_and_is_b
         assert sent[-1]["error"]["code"] == "worker_failed" and "[DONE]" not in sent
         assert front.metric("tercet_tenant_tokens_total", kind="output") == 9
         assert front.metric("tercet_tenant_requests_total", outcome="failed") == 1
+
+
+@pytest.mark.parametrize(("restarts", "status"), [(False, 200), (True, 502)])
+async def test_a_request_that_waits_is_blamed_only_for_workers_that_died(restarts, status):
+    async with ScriptedWorker() as one, ScriptedWorker() as other:
+        other.starts = one.starts
+        async with gateway_inside(StaticWorkers(decode=[one.address, other.address])) as front:
+            await front.ready()
+            reply = front.complete([1])
+            for number in range(3 if restarts else 5):
+                await one.next_start()
+                await eventually(lambda: front.metric("tercet_gateway_workers") == 2, "both to be back")
+                holder = one if one.last_start > other.last_start else other
+                holder.info.instance += str(number) * restarts
+                holder.hang_up()
+            if not restarts:
+                start = await one.next_start()
+                (one if one.last_start > other.last_start else other).send(
+                    start, tokens=[100], finish="FINISH_LENGTH"
+                )
+            assert (await reply).status_code == status
