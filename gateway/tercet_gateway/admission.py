@@ -14,6 +14,8 @@ from tercet_gateway.errors import RequestError, quoted, too_many
 
 _OPEN_SHARE = 0.75
 """Anyone may fill so much of the queue. The rest is for tenants that have less waiting than is still free."""
+_OWNER_SHARE = 0.875
+"""The same for all the tenants under one key, who need room to share among themselves."""
 _FLEX_SHARE = 0.5
 _FEW = 32
 """So many of a tenant's requests may always wait, however slowly they are served."""
@@ -71,8 +73,9 @@ class Admission:
         return ticket
 
     def grow(self, ticket: Ticket, size: Size, now: float, *, flex: bool = False) -> None:
-        """As more is learnt of the request. Raises RequestError."""
-        size = Size(*map(max, size, ticket.size))
+        """As more is learnt of it. Even the largest leaves room for other tenants. Raises RequestError."""
+        most = (math.ceil(limit * _OPEN_SHARE) for limit in self._limits(flex=flex))
+        size = Size(*map(max, map(min, size, most), ticket.size))
         self._require_room(ticket, size, flex=flex, now=now)
         self.hold(ticket, size)
 
@@ -83,9 +86,10 @@ class Admission:
 
     def hold(self, ticket: Ticket, size: Size) -> None:
         """With no refusal, as for the later turns of a loop."""
-        account, change = self._accounts[ticket.tenant], size.plus(ticket.size, -1)
-        account.waiting, self.waiting = account.waiting.plus(change), self.waiting.plus(change)
-        ticket.size = size
+        change = size.plus(ticket.size, -1)
+        for name in _names(ticket.tenant):
+            self._accounts[name].waiting = self._accounts[name].waiting.plus(change)
+        self.waiting, ticket.size = self.waiting.plus(change), size
 
     def served(self, ticket: Ticket) -> None:
         account = self._accounts[ticket.tenant]
@@ -103,15 +107,20 @@ class Admission:
     def _account(self, tenant: str) -> _Account:
         return self._accounts.get(tenant) or _Account()
 
+    def _limits(self, *, flex: bool) -> tuple[float, float]:
+        share = _FLEX_SHARE if flex else 1
+        return self.bounds.requests * share, self.bounds.tokens * share
+
     def _require_room(self, ticket: Ticket, size: Size, *, flex: bool, now: float) -> None:
-        """A request that is alone may be of any size that the model takes."""
-        account, share = self._account(ticket.tenant), _FLEX_SHARE if flex else 1
-        total, own = self.waiting.plus(ticket.size, -1), account.waiting.plus(ticket.size, -1)
-        limits = (self.bounds.requests * share, self.bounds.tokens * share)
-        for unit, *amounts in zip(Size._fields, size, own, total, limits, strict=True):
-            if total.requests and not _fits(*amounts):
-                work = "flex work" if flex else "this tenant" if own.requests else "this request"
-                raise self._refusal(account, f"the queue has no room in {unit} for {work}", now)
+        total = self.waiting.plus(ticket.size, -1)
+        for name in _names(ticket.tenant) if total.requests else ():
+            own = self._account(name).waiting.plus(ticket.size, -1)
+            share = _OPEN_SHARE if name == ticket.tenant else _OWNER_SHARE
+            for unit, *amounts in zip(Size._fields, size, own, total, self._limits(flex=flex), strict=True):
+                if not _fits(share, *amounts):
+                    work = "flex work" if flex else "this tenant" if own.requests else "this request"
+                    reason = f"the queue has no room in {unit} for {work}"
+                    raise self._refusal(self._account(ticket.tenant), reason, now)
 
     def _expected_wait(self, account: _Account, now: float) -> float:
         """At the pace at which the tenant has been served since its oldest request came."""
@@ -129,8 +138,8 @@ class Admission:
         return too_many("overloaded", f"the pool is overloaded: {reason}", seconds)
 
 
-def _fits(wanted: float, own: float, total: float, limit: float) -> bool:
-    return not wanted or total + wanted <= _OPEN_SHARE * limit or own + wanted <= limit - total
+def _fits(share: float, wanted: float, own: float, total: float, limit: float) -> bool:
+    return not wanted or total + wanted <= share * limit or own + wanted <= limit - total
 
 
 def _names(tenant: str) -> set[str]:

@@ -109,7 +109,8 @@ class Dispatcher:
         """It has had a token."""
         self.prompt_read(booking)
         if booking.on_trial:
-            booking.on_trial = booking.route.decode.has_suspect = False
+            booking.on_trial = False
+            booking.route.decode.suspects.discard(booking.flex)
             self.workers_changed()
 
     def can_serve(self, request: Request) -> bool:

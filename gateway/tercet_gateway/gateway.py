@@ -1,7 +1,6 @@
 """A gateway apart from HTTP: its settings, its workers, and the way from an API's request to an answer."""
 
 import asyncio
-import sys
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -23,6 +22,7 @@ from tercet_gateway.load import LoadMeter
 from tercet_gateway.question import Question
 from tercet_gateway.reading import read
 from tercet_gateway.rescue import Reader, rescue_while_any
+from tercet_gateway.text.threads import in_thread
 from tercet_gateway.tools.client import ToolClient
 from tercet_gateway.visit import Visit
 from tercet_gateway.workers.discovery import ApiServer, follow_services
@@ -118,11 +118,9 @@ class Gateway:
 
     async def count_tokens(self, question: Question) -> int:
         """Of a chat's prompt, however far it exceeds the context."""
-        text = (await self.catalog.find(question.model)).text
-        prompt = await asyncio.to_thread(
-            text.encode_chat, question.messages, sys.maxsize, question.tools, question.thinking
-        )
-        return len(prompt.tokens)
+        model = await self.catalog.find(question.model)
+        chat = question.messages, model.flex_context, question.tools, question.thinking
+        return await in_thread(partial(model.text.count_chat, *chat))
 
     def pause(self, ended: Generation, seconds: float) -> Callable[[], None]:
         """Tell its worker that it will go on in about so long. Call the result when the wait is over."""

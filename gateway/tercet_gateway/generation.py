@@ -3,6 +3,7 @@
 The gateway holds all that is needed to go on, so a move is an ordinary start that carries the output so far.
 """
 
+import asyncio
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -22,6 +23,8 @@ MAX_MIGRATIONS = 8
 """Those from a draining worker do not count: a rollout may hand one stream on as often as it has pods."""
 MAX_FRUITLESS_TRIES = 3
 """Failures in a row with no token between them. The request itself may be what brings workers down."""
+_SETTLE_SECONDS = 2.0
+"""Before a last try. Workers that were lost together are noticed one by one, within this time."""
 
 
 class Consumer(Protocol):
@@ -136,8 +139,11 @@ class Generation:
             return
         self.request.trace.log(log, "resuming", self._placed_at, after_tokens=len(self.output), reason=reason)
         self.migrations += 1
-        self.avoid = self.worker
-        self.start()
+        self.avoid, self._queued_at = self.worker, 0.0
+        if self.suspect and self._fruitless[-1] and not drains:
+            asyncio.get_running_loop().call_later(_SETTLE_SECONDS, self.start)
+        else:
+            self.start()
 
     def failed(self, error: RequestError) -> None:
         if consumer := self._consumer:

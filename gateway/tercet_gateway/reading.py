@@ -3,7 +3,6 @@
 What can be refused without a worker is refused here.
 """
 
-import asyncio
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -17,6 +16,7 @@ from tercet_gateway.text.model import ChatPrompt, ModelText, characters
 from tercet_gateway.text.output import Output
 from tercet_gateway.text.schemas import enforceable
 from tercet_gateway.text.splitter import Layout
+from tercet_gateway.text.threads import in_thread
 
 MAX_GRAMMAR_CHARACTERS = 2 << 20
 _INLINE_CHARACTERS = 2000
@@ -34,7 +34,7 @@ class Reading(NamedTuple):
 async def read(question: Question, tenant: str, tpot: float | None, model: Model) -> Reading:
     model.text.require_known(list(question.sampling.logit_bias), "logit_bias")
     if question.tools or question.schema or _size(question) > _INLINE_CHARACTERS:
-        return await asyncio.to_thread(_read, question, tenant, tpot, model)
+        return await in_thread(partial(_read, question, tenant, tpot, model))
     return _read(question, tenant, tpot, model)
 
 

@@ -42,12 +42,20 @@ def test_flex_is_refused_first_and_a_greedy_tenant_leaves_room(bounds):
     assert [fill(admission, name, tokens=10) for name in "abcdef"] == [8, 4, 2, 1, 1, 0]
 
 
-def test_a_prompt_larger_than_the_queue_is_served_when_it_is_alone():
+@pytest.mark.parametrize("flex", [False, True])
+def test_one_request_larger_than_the_queue_is_served_and_leaves_room(flex):
     admission = bounded(tokens=100)
-    ticket = let_in(admission, "a", 5000)
-    assert ticket and not let_in(admission, "b")
+    ticket = let_in(admission, "a", 5000, flex=flex)
+    assert ticket and let_in(admission, "b", 10) and not let_in(admission, "c", 5000, flex=flex)
     admission.served(ticket)
-    assert let_in(admission, "b")
+    assert let_in(admission, "c", 5000, flex=flex)
+
+
+def test_the_tenants_under_one_key_leave_room_for_each_other_and_for_other_keys():
+    admission = bounded(requests=64)
+    assert fill(admission, "acme/greedy") == 48
+    assert sum(fill(admission, f"acme/{number}") for number in range(20)) == 8
+    assert fill(admission, "beta") == 4
 
 
 def test_a_long_wait_refuses_only_that_tenant_and_not_while_the_pool_wakes():

@@ -1,8 +1,10 @@
 """Each limit on a request holds in every API: at it the request is read, and past it the error says why."""
 
+import asyncio
 import gzip
 import json
 import random
+import threading
 import zlib
 from contextlib import closing
 from http.client import HTTPConnection
@@ -16,6 +18,7 @@ from tercet_gateway.http.body import MAX_BODY_BYTES, MAX_BRACKETS, MAX_COLONS, M
 from tercet_gateway.http.openai_requests import MAX_CHOICES, MAX_MESSAGES, MAX_STOPS
 from tercet_gateway.http.tool_rules import MAX_TOOLS
 from tercet_gateway.text.schemas import MAX_SCHEMA_DEPTH
+from tercet_gateway.text.threads import in_thread
 
 CHAT, RESPONSES, MESSAGES = PATHS = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 HI = {"role": "user", "content": "Hi"}
@@ -143,6 +146,21 @@ def test_a_huge_prompt_is_refused_before_most_of_it_is_tokenised(model_text, mon
         model_text.encode_prompt(text, context)
     assert max(given) <= 65_536
     assert sum(given) < len(text) / 2
+    counted = model_text.count_chat([HI | {"content": text}], context, (), None)
+    assert max(given) <= 65_536
+    assert counted == pytest.approx(len(encode(text)), rel=0.01)
+
+
+async def test_a_request_that_is_cancelled_ends_only_with_its_thread():
+    begun, gate = threading.Event(), threading.Event()
+    task = asyncio.create_task(in_thread(lambda: begun.set() or gate.wait(20)))
+    await asyncio.to_thread(begun.wait)
+    task.cancel()
+    await asyncio.wait([task], timeout=0.1)
+    assert not task.done()
+    gate.set()
+    await asyncio.wait([task])
+    assert task.cancelled()
 
 
 @pytest.mark.parametrize("seed", range(3))

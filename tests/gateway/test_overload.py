@@ -64,10 +64,12 @@ async def test_a_full_queue_refuses_flex_then_its_filler_and_finishes_what_it_le
 async def test_tokens_choices_and_bytes_all_count_until_the_first_token(decode, fields):
     async with before(decode, queue=QueueSettings(requests=64, tokens=512)) as front:
         await front.ready()
-        first = send(front, "a", tokens(200, 0), stream=True)
+        first = send(front, "a", tokens(200, 0), stream=True, n=20)
         start = await decode.next_start()
         assert (await send(front, "a", **fields)).status_code == 429
         decode.send(start, tokens=[100])
+        for _ in range(19):
+            decode.send(await decode.next_start(), tokens=[100])
         await eventually(lambda: not front.metric("tercet_gateway_backlog"), "the first token")
         second = send(front, "a", **fields)
         await decode.next_start()

@@ -1,6 +1,7 @@
 """Requests that bring their workers down. Doubles play the workers, since no real request does."""
 
 import asyncio
+from contextlib import AsyncExitStack
 
 import pytest
 
@@ -71,3 +72,36 @@ async def test_a_request_that_waits_is_blamed_only_for_workers_that_died(restart
                     start, tokens=[100], finish="FINISH_LENGTH"
                 )
             assert (await reply).status_code == status
+
+
+async def test_a_last_try_is_not_spent_on_a_third_worker_of_the_same_node():
+    async with AsyncExitStack() as stack:
+        workers = [await stack.enter_async_context(ScriptedWorker()) for _ in range(4)]
+        front = await stack.enter_async_context(
+            gateway_inside(StaticWorkers(decode=[it.address for it in workers]))
+        )
+        await front.ready()
+        reply = front.complete([1])
+        for _ in range(2):
+            await eventually(lambda: any(it.starts.qsize() for it in workers), "a try")
+            workers.remove(holder := next(it for it in workers if it.starts.qsize()))
+            await holder.die()
+        await asyncio.sleep(0.3)
+        assert not any(it.starts.qsize() for it in workers)
+        await workers[0].die()
+        await workers[1].answer()
+        assert (await reply).status_code == 200
+
+
+async def test_a_flex_request_on_its_last_try_holds_up_no_interactive_one():
+    async with ScriptedWorker() as decode, gateway_inside(StaticWorkers(decode=[decode.address])) as front:
+        await front.ready()
+        replies, lasts = [], []
+        for tier in ("flex", "default"):
+            replies.append(front.complete([1], service_tier=tier))
+            for _ in range(2):
+                decode.send(await decode.next_start(), failure=pb.Failure(code="CODE_INTERNAL"))
+            lasts.append(await decode.next_start())
+        for start in lasts:
+            decode.send(start, tokens=[100], finish="FINISH_LENGTH")
+        assert [(await reply).status_code for reply in replies] == [200, 200]

@@ -25,7 +25,7 @@ class Booking:
         on_trial: bool = False,
     ) -> None:
         self.on_trial = on_trial
-        route.decode.has_suspect |= on_trial
+        route.decode.suspects |= {request.flex} if on_trial else set()
         self.route = route
         self.flex = request.flex
         self.reading = True

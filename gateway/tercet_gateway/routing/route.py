@@ -76,7 +76,7 @@ def route(
         # A sequence that has begun did fit somewhere, and that worker may come back.
         return Obstacle.NO_WORKER if avoid else Obstacle.TOO_LONG
     if past.suspect:
-        fitting = [w for w in fitting if not w.has_suspect]
+        fitting = [w for w in fitting if not w.suspects & {False, flex}]
     if prefer and prefer in fitting:
         return Route(prefer)
 

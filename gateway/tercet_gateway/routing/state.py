@@ -67,8 +67,8 @@ class WorkerState:
     wear: float = 0.0
     """Tokens that this gateway has lately added to its cache."""
     last_turn: int = 0
-    has_suspect: bool = False
-    """A sequence that may be killing workers has yet to get a token here."""
+    suspects: set[bool] = field(default_factory=set)
+    """For each sequence that is on its last try here, whether it is flex. Those may wait long."""
 
     def sequences(self, *, flex: bool) -> int:
         """Those that a new sequence of that class would compete with."""

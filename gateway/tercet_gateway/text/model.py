@@ -1,5 +1,6 @@
 """What the gateway needs of a model's files: tokenizer, chat template and limits. Never weights."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -45,6 +46,18 @@ class ModelText:
         thinking: bool | None = None,
     ) -> ChatPrompt:
         return self._encode(self._chat().render(*self._inputs(messages, tools, context), thinking), context)
+
+    def count_chat(
+        self, messages: Sequence[Message], context: int, tools: Sequence[Tool], thinking: bool | None
+    ) -> int:
+        """Exact for what fits the context. Far past it, each cut of the text may add a few tokens."""
+        text, vocabulary = (
+            self._chat().render(*self._inputs(messages, tools, sys.maxsize), thinking),
+            self.vocabulary,
+        )
+        if vocabulary.surely_exceeds(text, context):
+            return sum(vocabulary.count_slices(text))
+        return len(vocabulary.encode_chat(text))
 
     def encode_after_calls(
         self, turn: Sequence[Message], context: int, tools: Sequence[Tool], thinking: bool | None

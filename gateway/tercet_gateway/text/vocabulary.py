@@ -4,7 +4,7 @@ import json
 import os
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
@@ -17,8 +17,8 @@ from tercet_core.errors import UnsupportedModelError
 _SEAM = secrets.token_hex(16)
 """Marks a place that no token may span. Clients cannot guess it, and it never reaches a model."""
 
-_SLICE_CHARACTERS = 1 << 16
-_SAFE_BYTES_PER_TOKEN = 8
+_SLICE_CHARACTERS = 1 << 15
+_SAFE_BYTES_PER_TOKEN = 3
 
 _SPACE_MARK = "\u2581"
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -82,12 +82,15 @@ class Vocabulary:
         return number
 
     def surely_exceeds(self, text: str, tokens: int) -> bool:
-        """Found in slices, since the tokenizer needs many times the memory of the text that it is given."""
+        """Found in slices, since the tokenizer needs about 400 bytes for each token of a text."""
         if len(text.encode()) <= max(_SAFE_BYTES_PER_TOKEN * tokens, _SLICE_CHARACTERS):
             return False
         cut = len(_SEAM) + self.longest_token  # More tokens than cutting the text can add.
-        slices = (text[at : at + _SLICE_CHARACTERS] for at in range(0, len(text), _SLICE_CHARACTERS))
-        return any(count > tokens for count in accumulate(len(self.encode_chat(it)) - cut for it in slices))
+        return any(total > tokens for total in accumulate(count - cut for count in self.count_slices(text)))
+
+    def count_slices(self, text: str) -> Iterator[int]:
+        for at in range(0, len(text), _SLICE_CHARACTERS):
+            yield len(self.encode_chat(text[at : at + _SLICE_CHARACTERS]))
 
     def encode_prompt(self, text: str) -> list[int]:
         """A raw prompt. It gets the tokens that the tokenizer adds, but not a second BOS."""

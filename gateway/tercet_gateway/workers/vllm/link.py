@@ -23,6 +23,8 @@ POLL_SECONDS = 1.0
 SILENT_POLLS = 4
 STALLED_POLLS = 30
 """vLLM reports good health while its engine hangs. Then no stream moves, and nor does its use of KV."""
+UNBEGUN_POLLS = 120
+"""The same while no request has had a token yet, since a prompt can take long."""
 
 
 class _Silent(CallFailed):
@@ -48,6 +50,7 @@ class VllmLink:
         self.listed = True
         self._server = server
         self._progress, self._stalled_polls = (0, 0.0), 0
+        self._hung = False
         self._changed = changed
         self._prefills = prefills
         self._expects_prefill = expects_prefill
@@ -81,7 +84,7 @@ class VllmLink:
                 try:
                     await self._poll_patiently()
                 except CallFailed as error:
-                    self._lost(error)
+                    self._lost(_Silent(str(error)) if self._has_stalled(self._progress[1]) else error)
                 await asyncio.sleep(POLL_SECONDS)
             ended()
         finally:
@@ -131,11 +134,16 @@ class VllmLink:
         known, server = self.state, self._server
         await server.get("/health")
         state = known or await self._describe()
+        if self._hung:
+            await server.complete({"model": state.instance, "prompt": [0], "max_tokens": 1})
+            self._hung = False
         with translated():
             page = await server.get("/metrics")
             was_full = not state.has_flex_room
             messages.record_load(state, page)
-        self._require_progress(state)
+        if self._has_stalled(state.used_page_share):
+            self._hung = True
+            raise _Silent("its engine has stopped")
         was_draining, state.draining = state.draining, not self.listed
         if known is None:
             log.info("connected to %s server %s", self.role, server.address)
@@ -143,12 +151,12 @@ class VllmLink:
         if known is None or state.draining != was_draining or (was_full and state.has_flex_room):
             self._changed()
 
-    def _require_progress(self, state: WorkerState) -> None:
-        before, self._progress = self._progress, (self._server.chunks, state.used_page_share)
-        stalled = before == self._progress and any(attempt.begun for attempt in self._attempts)
-        self._stalled_polls = self._stalled_polls + 1 if stalled else 0
-        if self._stalled_polls >= STALLED_POLLS:
-            raise _Silent(f"its engine did nothing for {STALLED_POLLS * POLL_SECONDS:g} s")
+    def _has_stalled(self, used_page_share: float) -> bool:
+        """Call it once for each poll."""
+        before, self._progress = self._progress, (self._server.chunks, used_page_share)
+        waiting = [attempt for attempt in self._attempts if attempt.sent and self.role == "decode"]
+        self._stalled_polls = self._stalled_polls + 1 if waiting and before == self._progress else 0
+        return self._stalled_polls >= (STALLED_POLLS if any(it.begun for it in waiting) else UNBEGUN_POLLS)
 
     async def _describe(self) -> WorkerState:
         models, version = await self._server.log_in(), await self._server.get("/version")

@@ -59,7 +59,8 @@ class Attempt:
         self._cause: Fallback = "silent"
         self._in_transit = False
         """Prefill holds blocks that decode may not know of yet."""
-        self.begun = False
+        self.sent = self.begun = False
+        """Decode has been given the request, and has sent a token."""
         self._handoff_began = 0.0
 
     def start(
@@ -149,6 +150,7 @@ class Attempt:
         return False
 
     async def _stream(self, body: Json, handoff: Handoff | None) -> None:
+        self.sent = True
         last = None
         async with self._decode.stream(body, self._request.trace.request_id) as chunks:
             if handoff:

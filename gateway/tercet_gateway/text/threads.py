@@ -1,0 +1,22 @@
+"""Threads for long texts, apart from those that reload keys and settings."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_THREADS = ThreadPoolExecutor(4, "text")
+
+
+async def in_thread(work: Callable[[], T]) -> T:
+    """Work that has begun cannot be stopped, so a request that is cancelled keeps its place until it ends."""
+    submitted = _THREADS.submit(work)
+    result = asyncio.wrap_future(submitted)
+    try:
+        return await asyncio.shield(result)
+    except asyncio.CancelledError:
+        if not submitted.cancel():
+            await asyncio.gather(result, return_exceptions=True)
+        raise
