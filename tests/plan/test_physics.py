@@ -88,7 +88,7 @@ def test_a_small_batch_reads_only_the_experts_that_it_chooses():
         st.sampled_from(["", "vllm", "sglang"]),
     ),
     st.integers(1, 100_000),
-    st.integers(1, 20_000),
+    st.integers(1, 4) | st.integers(1, 20_000),
     st.integers(1, 5000),
 )
 def test_predictions_obey_the_hardware(it, prompt, output, users):
@@ -105,6 +105,7 @@ def test_predictions_obey_the_hardware(it, prompt, output, users):
     assert found.tpot > (it.model.common_parameters + found.kv_bytes) / (it.count * it.device.bandwidth)
     peak = it.count * max(it.device.operations.values())
     assert found.ttft > 2 * it.model.common_parameters * prompt / peak
+    assert found.tokens_per_second / output * prompt * 2 * it.model.common_parameters < peak
     assert found.tokens_per_second * (output - 1) / output <= found.batch / found.tpot
     assert predict(it, prompt, output, users + 1).tpot >= found.tpot
     faster = replace(it, device=replace(it.device, bandwidth=2 * it.device.bandwidth))

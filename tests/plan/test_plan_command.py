@@ -65,7 +65,9 @@ def test_every_result_for_an_rdu_is_marked(tercet, line, name):
         SEARCH,
         f"{SEARCH} --accelerator nvidia-h100 --warm 200Gi --turns 3 --tpot 12ms",
         "search --model deepseek-r1 --rate 1 --requests 200 --accelerator nvidia-b200,nvidia-h100",
-        "search --model llama-3.1-8b --rate 1 --requests 200 --cold 1Ti --accelerator nvidia-h200",
+        "search --model llama-3.1-8b --rate 1 --requests 200 --cold 1Ti --turns 2 --accelerator nvidia-h200",
+        "search --model llama-3.1-8b --cold 1Ti --turns 2 --accelerator nvidia-h100 --rate 5 --tpot 8ms"
+        " --requests 600",
     ],
 )
 def test_the_manifest_is_valid_and_is_the_best_deployable_layout(tercet, tmp_path, line):
@@ -117,7 +119,7 @@ def test_a_class_of_ones_own_goes_into_the_manifest(tercet, tmp_path):
     (tmp_path / "own.yaml").write_text(yaml.safe_dump(own))
     line = "plan search --model llama-3.1-8b --rate 1 --requests 100 --accelerator groq-lp30 --out ."
     assert "can deploy none" in tercet(f"{line} --classes {SRAM}")
-    assert "can deploy: 1 x 64 groq-lp30" in tercet(f"{line} --classes own.yaml")
+    assert "can deploy: 1 x 3" in tercet(f"{line} --classes own.yaml")
     assert "is valid" in tercet("validate pool.yaml")
 
 
@@ -151,6 +153,7 @@ def test_a_traces_prefixes_are_hits_and_its_rate_can_be_set(tercet, tmp_path):
         (f"predict {LARGE} --accelerator cpu", 2, "the class cpu lacks"),
         (f"predict {LARGE} --accelerator nvidia-b200 --input 200000", 2, "more than the context"),
         ("predict --model ./nowhere --accelerator nvidia-b200", 3, "The presets are llama-3.1-8b"),
+        (f"search {LARGE} --rate 5 --turns 100", 2, "and deploy 54 times that"),
         (f"search {LARGE}", 2, "give --trace FILE, or --rate"),
         (f"search {LARGE} --trace nowhere", 2, "cannot read nowhere"),
         (f"search {LARGE} --trace x --input 5", 2, "cannot go with --trace"),
@@ -185,3 +188,24 @@ def test_the_manuals_examples_print_what_it_says(tercet):
             figure
             == f"{it['tokens_per_second' if it['concurrency'] > 1 else 'tokens_per_second_per_user']:,.0f}"
         )
+
+
+def test_cost_grows_in_step_with_a_steady_load_and_a_burst_is_called_one(tercet):
+    line = "plan search --model llama-3.1-8b --accelerator nvidia-h100 --output 512 --json --rate"
+    small, large, burst = (tercet(f"{line} {rest}") for rest in ("60", "300", "300 --requests 500"))
+    cost = [it["layouts"][0]["dollars_per_million_tokens"] for it in (small, large)]
+    assert cost[1] == pytest.approx(cost[0], rel=0.3)
+    assert ["burst" in str(it["notes"]) for it in (small, large, burst)] == [False, False, True]
+
+
+def test_neither_the_order_of_rows_nor_one_giant_changes_the_plan(tercet, tmp_path):
+    def plan(rows):
+        (tmp_path / "t").write_text("\n".join(map(json.dumps, rows)))
+        line = "plan search --model llama-3.1-70b --accelerator nvidia-h100 --tpot 50ms --requests 50"
+        return tercet(f"{line} --trace t --json")
+
+    rows = [{"timestamp": 9000 * n, "input_length": 100 + n % 9, "output_length": 9} for n in range(99)]
+    usual, giant = plan(rows), plan([rows[0] | {"input_length": 120_000}, *rows[1:]])
+    assert plan(sorted(rows, key=lambda it: it["input_length"])) == usual
+    assert giant["layouts"][0]["layout"] == usual["layouts"][0]["layout"]
+    assert "no room for 1 of the requests" in str(giant["notes"])

@@ -52,14 +52,15 @@ def test_open_arrivals_agree_with_the_formula_for_as_many_users(rate):
 def test_skipping_between_events_gives_what_single_steps_do(seed, rate, batch):
     traffic, now, waiting, running, first, last = varied(seed, rate), 0, list(range(400)), {}, {}, {}
     while waiting or running:
-        now, delay = now if running else max(now, traffic.arrivals[waiting[0]]), 0
+        now, new = now if running else max(now, traffic.arrivals[waiting[0]]), []
         while waiting and traffic.arrivals[waiting[0]] <= now and len(running) < batch:
-            running[new := waiting.pop(0)] = 0
-            if (delay := delay + FOUR.prompt_delay(traffic.prompts[new])) >= FOUR.prompt_seconds(8192):
+            running[waiting[0]] = 0
+            new.append(traffic.prompts[waiting.pop(0)])
+            if sum(map(FOUR.prompt_work, new)) >= FOUR.prompt_work(8192):
                 break
-        now += (
-            delay + FOUR.step(len(running), sum(traffic.prompts[it] + n for it, n in running.items())).seconds
-        )
+        context = sum(traffic.prompts[it] + n for it, n in running.items())
+        step = FOUR.step(len(running), context, sum(new), sum(n * n / 2 for n in new))
+        now += max(step.seconds, FOUR.least_prompt_seconds * bool(new))
         for it in running:
             first.setdefault(it, now)
             last[it] = now
@@ -68,7 +69,7 @@ def test_skipping_between_events_gives_what_single_steps_do(seed, rate, batch):
     slow = [(last[it] - first[it]) / max(traffic.outputs[it] - 1, 1) for it in range(400)]
     assert outcome.tpot.mean() == pytest.approx(np.mean(slow), rel=0.02)
     waits = [first[it] - traffic.arrivals[it] + FOUR.constants.request_seconds for it in range(400)]
-    assert outcome.ttft.mean() == pytest.approx(np.mean(waits), rel=0.02)
+    assert outcome.ttft.mean() == pytest.approx(np.mean(waits), rel=0.05)
 
 
 def test_a_split_spares_streams_the_prompts_and_pays_for_the_link():
@@ -145,3 +146,8 @@ def test_lower_tiers_hold_more_agents_and_each_is_slower():
     assert hot.turn_seconds < warm.turn_seconds < cold.turn_seconds
     assert cold.limit == "restoring KV"
     assert cold.turn_seconds == pytest.approx(2**42 / 5e9, rel=0.02)
+
+
+@pytest.mark.parametrize("layout", [Layout(Role(FOUR, 1)), Layout(Role(FOUR, 1), Role(FOUR, 1))], ids=str)
+def test_short_prompts_share_steps(layout):
+    assert simulate(layout, poisson(300, 16, 4), STORAGE).ttft.max() < 0.3

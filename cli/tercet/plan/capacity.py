@@ -36,16 +36,14 @@ class Capacity:
 def capacities(
     sizes: Sequence[Replica], devices: int, agent: Agent, storage: Callable[[Replica], Storage]
 ) -> Iterator[Capacity]:
-    """For each set of tiers that adds agents, with the size of replica that writes most when hot is full."""
+    """For each set of tiers that adds agents, with the size of replica that then writes most."""
     roles = [Role(it, devices // it.count) for it in sizes if it.count <= devices]
     if not roles:
         return
     within = [it for it in roles if not it.replica.device.spans_nodes(it.replica.count)] or roles
-    role = max(within, key=lambda it: _full(it, 1, agent, storage).tokens_per_second)
-    agents = 0
     for depth in range(1, len(TIERS) + 1):
-        if (found := _full(role, depth, agent, storage)).agents > agents:
-            agents = found.agents
+        found = max((_full(it, depth, agent, storage) for it in within), key=lambda it: it.tokens_per_second)
+        if depth == 1 or found.agents > _full(found.role, depth - 1, agent, storage).agents:
             yield found
 
 

@@ -91,9 +91,7 @@ def search(
     ] = None,
     input: Annotated[int | None, _count("Each prompt's tokens, with no trace. Default: 1024.")] = None,
     output: Annotated[int | None, _count("Each answer's tokens, with no trace. Default: 1024.")] = None,
-    requests: Annotated[
-        int | None, _count("How many to simulate. Default: up to 20,000.", 1, 1_000_000)
-    ] = None,
+    requests: Annotated[int | None, _count("How many to simulate. Default: enough.", 1, 1_000_000)] = None,
     turns: Annotated[int, _count("Makes each request an agent's job with this many.", most=200)] = 1,
     tool_time: Annotated[str, Option(metavar="TIME", help="Between two turns.")] = "1s",
     tool_tokens: Annotated[int, _count("Each tool's result.", 0)] = 256,

@@ -20,6 +20,7 @@ Json = dict[str, Any]
 class Deployment(NamedTuple):
     manifest: str = ""
     obstacle: str = ""
+    engine: str = ""
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Deployer:
                 )
             return Deployment(obstacle=re.sub(r"^spec\S*: |;.*", "", str(error).splitlines()[0]))
         own = [it.to_dict() for it in used if it != builtin_accelerators().get(it.metadata.name)]
-        return Deployment(write_documents([*own, pool]))
+        return Deployment(write_documents([*own, pool]), engine=engine)
 
     def _pool(self, layout: Layout, engine: str) -> Json:
         name = re.sub("[^a-z0-9]+", "-", self.model.name.lower())[:30].strip("-")
@@ -67,7 +68,7 @@ class Deployer:
         model: Json = {
             "name": re.sub(r"[^-.\w]|^[-._]", "x", self.model.name[:60], flags=re.ASCII) or name,
             "source": self.model.source,
-            "maxContext": self.context,
+            "maxContext": min(self.context, layout.longest_request),
         }
         spec: Json = {
             "engine": engine,
@@ -93,7 +94,11 @@ class Deployer:
             "devices": role.replica.count,
             "replicas": role.replicas,
         }
-        sizes = {"warm": self.storage.warm, "cold": self.storage.cold} if reads_prompts else {}
+        sizes = (
+            {"warm": self.storage.warm, "cold": self.storage.cold}
+            if reads_prompts and role.replica.device.has_lower_tiers
+            else {}
+        )
         tiers = {tier: {"size": f"{-(-size // 2**20)}Mi"} for tier, size in sizes.items() if size}
         return section | ({"kvCache": tiers} if tiers else {})
 

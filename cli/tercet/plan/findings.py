@@ -1,12 +1,15 @@
 """A search's results in figures and in words. No I/O."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 
 from tercet.bench.summary import Slo
 from tercet.plan.deploy import Deployment
+from tercet.plan.efficiency import engine_name
 from tercet.plan.layout import Layout
+from tercet.plan.options import Subject
 from tercet.plan.replica import Replica
 from tercet.plan.reuse import Floats
 from tercet.plan.search import SHARE, Found, share_met
@@ -74,6 +77,18 @@ def verdict(layouts: Sequence[Layout]) -> str:
     return f"{winner}, with {best.devices} devices: the best {loser} takes {other.devices}."
 
 
+def cautions(layout: Layout, deployment: Deployment, subject: Subject, traffic: Traffic) -> Iterator[str]:
+    """What to know before its manifest is applied."""
+    if deployment.engine == "tercet":
+        yield "the manifest uses Tercet's own engine, which batches 256 and is unmeasured on GPUs"
+    elif engine_name(subject.engine) != deployment.engine:
+        yield "the manifest uses vLLM, but the figures are another engine's; search again without --engine"
+    if Path(subject.model.source).is_absolute():
+        yield "the manifest names a folder of this machine; mount it with a podTemplate, or give a hub id"
+    if overlong := int(np.sum(traffic.prompts + traffic.outputs > layout.longest_request)):
+        yield f"{layout} has no room for {overlong:,} of the requests, which count as misses"
+
+
 def shortfalls(classes: Sequence[Sequence[Replica]], traffic: Traffic) -> Iterator[str]:
     """What each class could do at best, for when nothing meets the SLO."""
     for sizes in classes:
@@ -83,6 +98,9 @@ def shortfalls(classes: Sequence[Sequence[Replica]], traffic: Traffic) -> Iterat
         mark = f" ({VENDOR_MARK})" if device.from_vendor_figures else ""
         if ttft:
             yield f"{device.name}, unloaded: TTFT {figure(ttft)} ms and TPOT {figure(tpot)} ms{mark}"
+    if classes:
+        fixed = classes[0][0].constants.request_seconds
+        yield f"Every TTFT includes a fixed {1000 * fixed:.0f} ms, which was fitted to servers under load."
 
 
 def _p90_ms(seconds: Floats) -> float | None:

@@ -24,7 +24,7 @@ def frontier(found: Found, traffic: Traffic, storage: Storage) -> tuple[Floats, 
         tpot += (rows - 1) * replica.prompt_delay(prompt - cached, cached) / output
         return 1 / tpot, decode.replicas * rows / tpot
     sending = prompt * replica.token_bytes / storage.link
-    fed = prefill.replicas * output / max(prefill.replica.prompt_seconds(prompt - cached, cached), sending)
+    fed = prefill.replicas * output / max(prefill.replica.prompt_work(prompt - cached, cached), sending)
     return 1 / tpot, np.minimum(decode.replicas * rows / tpot, fed)
 
 

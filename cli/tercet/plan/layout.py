@@ -75,6 +75,10 @@ class Layout:
         return sum(role.devices for role in self.roles.values())
 
     @property
+    def longest_request(self) -> int:
+        return min(role.replica.kv_tokens for role in self.roles.values())
+
+    @property
     def dollars_per_hour(self) -> float | None:
         return self._total("price")
 

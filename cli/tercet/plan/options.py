@@ -95,6 +95,11 @@ def price_notes(devices: Sequence[Device]) -> Iterator[str]:
         yield f"with no price, and so ranked last, by devices and power: {', '.join(unpriced)}"
 
 
+def tier_notes(devices: Sequence[Device]) -> list[str]:
+    lacking = (it.name for it in devices if not it.has_lower_tiers)
+    return [f"{name} has no figure for a link to lower tiers, so it gets none" for name in lacking]
+
+
 def number(flag: str, text: str) -> float:
     try:
         value = float(text.removeprefix("$"))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from tercet.plan.replica import MAX_DEVICES, Replica, Step
+from tercet.plan.replica import CHUNK_TOKENS, MAX_DEVICES, Replica, Step
 from tercet_core.errors import NotEnoughMemoryError
 
 _CAUSES = {
@@ -37,11 +37,16 @@ def predict(replica: Replica, prompt: int, output: int, users: int) -> Predictio
     batch, constants = min(users, most), replica.constants
     step = replica.step(batch, batch * context)
     delay = replica.prompt_delay(prompt, rows=batch)
-    prompts = (batch - 1) * delay / output
+    each_step = (batch - 1) / output
+    prompts = each_step * delay
+    if each_step > 1 or each_step * prompt > CHUNK_TOKENS:  # They share steps, and the rest wait.
+        tokens = min(each_step * prompt, CHUNK_TOKENS)
+        prompts = replica.prompt_delay(tokens, max(prompt - tokens, 0) / 2, batch)
     tpot = step.seconds + prompts
     chunks, reading = replica.prompt_step(prompt)
     served = chunks * step.seconds + delay
-    ahead = constants.bunching * (batch - 1) * delay
+    backlog = users * replica.prompt_work(prompt) - (output - 1) * tpot - served
+    ahead = max(constants.bunching * (batch - 1) * delay, backlog)
     queued = (users / batch - 1) * (served + (output - 1) * tpot)
     ttft = constants.request_seconds + served + max(ahead, queued)
 

@@ -140,6 +140,11 @@ class Replica:
         chunks, step = self.prompt_step(new, cached)
         return chunks * np.maximum(step.seconds, self.least_prompt_seconds)
 
+    def prompt_work(self, new: Amount, cached: Amount = 0) -> Amount:
+        """The part of that which batching with other prompts cannot save."""
+        chunks, step = self.prompt_step(new, cached)
+        return chunks * (step.compute + step.links - self.step(0, 0).links)
+
     def prompt_delay(self, new: Amount, cached: Amount = 0, rows: float = 1) -> Amount:
         """What it adds to the steps of `rows` sequences that are decoding."""
         chunks, step = self.prompt_step(new, cached, rows)

@@ -103,9 +103,7 @@ def _input_notes(arguments: Arguments, devices: list[Device]) -> list[str]:
     examples = {"warm": _EXAMPLE_WARM, "cold": _EXAMPLE_COLD, "disk": EXAMPLE_DISK}
     assumed = " ".join(f"--{name} {value}" for name, value in examples.items() if not arguments[name])
     notes = [f"example values: {assumed}"] if assumed else []
-    notes += [
-        f"{it.name} has no figure for a link to lower tiers" for it in devices if not it.has_lower_tiers
-    ]
+    notes += options.tier_notes(devices)
     return [*notes, "prices are for the devices alone, and a cold tier needs Tercet's own engine"]
 
 

@@ -14,8 +14,6 @@ from tercet.bench.chart import check_chart
 from tercet.bench.request import UsageError
 from tercet.bench.settings import seconds_of
 from tercet.bench.summary import Slo
-from tercet.bench.trace_files import read_trace
-from tercet.bench.traces import Trace
 from tercet.plan import findings, options
 from tercet.plan.deploy import Deployer
 from tercet.plan.frontier import draw_frontiers
@@ -25,17 +23,16 @@ from tercet.plan.replica import Replica
 from tercet.plan.search import SHARE, Search, sizes_of
 from tercet.plan.show import Json, as_json
 from tercet.plan.show_search import label, print_search
-from tercet.plan.traffic import Traffic, Turns, poisson_trace, traffic_of
-
-_REQUESTS = 20_000
-_POISSON_SECONDS, _LEAST_POISSON_JOBS = 600, 2000
+from tercet.plan.traffic import Traffic
+from tercet.plan.workload import read_traffic
 
 
 def run_search(arguments: Arguments) -> int:
     """The exit code is 1 if nothing meets the SLO."""
     subject, out, notes = Subject.of(arguments), arguments["out"], list[str]()
     slo = Slo(seconds_of("--ttft", arguments["ttft"]), seconds_of("--tpot", arguments["tpot"]))
-    storage, traffic = _storage(arguments, notes), _traffic(arguments, slo, notes)
+    traffic = read_traffic(arguments, slo.tpot, notes)
+    storage = _storage(arguments, traffic, notes)
     search = Search(traffic, slo, storage, arguments["max_devices"])
     classes = _classes(subject, arguments, traffic, notes)
     with _writing(out):
@@ -44,12 +41,15 @@ def run_search(arguments: Arguments) -> int:
             out.mkdir(parents=True, exist_ok=True)
     with _progress(2 * len(classes)) as begin:
         found = search.run(classes, begin)
-
     deployer = Deployer(subject.model, subject.classes, slo, storage, _context(subject, traffic))
+    if found and not any(deployer.deploy(it.layout).manifest for it in found):
+        found = search.with_single_devices(found, classes)
     deployments = [deployer.deploy(it.layout) for it in found]
     rows = [findings.describe(*pair, traffic, slo) for pair in zip(found, deployments, strict=True)]
     notes += subject.notes([role.replica for it in found for role in it.layout.roles.values()])
     chosen = next((index for index, it in enumerate(deployments) if it.manifest), None)
+    if chosen is not None:
+        notes += findings.cautions(found[chosen].layout, deployments[chosen], subject, traffic)
     if found:
         verdict = [findings.verdict([it.layout for it in found])]
     else:
@@ -72,41 +72,21 @@ def run_search(arguments: Arguments) -> int:
     return 0 if found else 1
 
 
-def _storage(arguments: Arguments, notes: list[str]) -> Storage:
+def _storage(arguments: Arguments, traffic: Traffic, notes: list[str]) -> Storage:
+    cold = options.size("--cold", arguments["cold"] or "0")
+    if cold and not len(traffic.reuse.tokens):
+        cold = 0
+        notes.append("no two prompts share a prefix, so the cold tier is left out")
     if not arguments["link"]:
         notes.append(f"the link from prefill to decode is an example, {EXAMPLE_LINK}; give yours with --link")
-    if arguments["cold"] and not arguments["disk"]:
+    if cold and not arguments["disk"]:
         notes.append(f"the disk's speed is an example, {EXAMPLE_DISK}; give yours with --disk")
     return Storage(
         link=options.speed("--link", arguments["link"] or EXAMPLE_LINK),
         disk=options.speed("--disk", arguments["disk"] or EXAMPLE_DISK),
         warm=options.size("--warm", arguments["warm"]) if arguments["warm"] else None,
-        cold=options.size("--cold", arguments["cold"] or "0"),
+        cold=cold,
     )
-
-
-def _traffic(arguments: Arguments, slo: Slo, notes: list[str]) -> Traffic:
-    pause = seconds_of("--tool-time", arguments["tool_time"], may_be_zero=True)
-    turns = Turns(arguments["turns"], pause, arguments["tool_tokens"])
-    rate = None if arguments["rate"] is None else options.number("--rate", arguments["rate"])
-    jobs = max((arguments["requests"] or _REQUESTS) // turns.count, 1)
-    if file := arguments["trace"]:
-        if arguments["input"] or arguments["output"]:
-            raise UsageError("--input and --output cannot go with --trace, which has its own lengths")
-        if len((trace := read_trace(file, jobs + 1)).entries) > jobs:
-            notes.append(
-                f"only the trace's first {jobs:,} requests are simulated; change that with --requests"
-            )
-            trace = Trace(trace.entries[:jobs])
-        if not trace.rate:
-            raise UsageError(f"{file}: its requests all arrive at one moment, so it has no rate to plan for")
-        return traffic_of(trace, rate or trace.rate, turns, slo.tpot)
-    if not rate:
-        raise UsageError("give --trace FILE, or --rate with --input and --output")
-    if not arguments["requests"]:
-        jobs = min(jobs, max(round(rate * _POISSON_SECONDS), _LEAST_POISSON_JOBS))
-    trace = poisson_trace(rate, arguments["input"] or 1024, arguments["output"] or 1024, jobs)
-    return traffic_of(trace, rate, turns, slo.tpot)
 
 
 def _classes(
@@ -120,11 +100,13 @@ def _classes(
         notes.append(f"{overlong:,} requests are longer than the model's context, and count as misses")
     devices, classes = subject.devices(arguments["accelerator"], arguments["price"]), []
     notes += price_notes(devices)
+    if arguments["warm"] or arguments["cold"]:
+        notes += options.tier_notes(devices)
     for replica in map(subject.replica, devices):
-        if sizes := sizes_of(replica, _context(subject, traffic), arguments["max_devices"]):
+        if sizes := sizes_of(replica, usual, arguments["max_devices"]):
             classes.append(sizes)
         else:
-            needed = replica.devices_needed(_context(subject, traffic)) or "too many"
+            needed = replica.devices_needed(usual) or "too many"
             notes.append(
                 f"the model needs {needed} {replica.device.name}, or the next count that splits it evenly"
             )

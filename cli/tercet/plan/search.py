@@ -18,6 +18,8 @@ from tercet.plan.traffic import Traffic
 
 SHARE = 0.9
 """Of the requests, how many must meet both parts of the SLO."""
+_MANY = 32
+"""Among so many dataflow devices, the next power of two would waste much."""
 _SIZES_KEPT = 2
 _MOST_GROWTH = 12
 
@@ -35,8 +37,11 @@ def sizes_of(replica: Replica, tokens: int, most: int) -> list[Replica]:
     """Powers of two, from the least that holds such a request to a little past one node."""
     needed = replica.devices_needed(tokens) or most + 1
     highest = min(max(2 * (replica.device.per_node or 8), 4 * needed), most)
-    counts = (2**power for power in range(highest.bit_length()) if 2**power >= needed)
-    return [it for count in counts if (it := replace(replica, count=count)).splits_evenly]
+    counts = {2**power for power in range(highest.bit_length())}
+    if replica.device.dataflow and needed > _MANY:
+        counts |= {needed * eighths // 8 for eighths in (8, 9, 10, 12, 14)}
+    sizes = (replace(replica, count=count) for count in sorted(counts) if needed <= count <= highest)
+    return [it for it in sizes if it.splits_evenly]
 
 
 @dataclass(frozen=True)
@@ -58,7 +63,12 @@ class Search:
         for sizes, decodes in zip(classes, writers, strict=True):
             begin(f"splits that decode on {sizes[0].device.name}")
             found += filter(None, (self._best_pair(prefills, decodes) for prefills in readers))
-        return sorted(found, key=lambda it: (it.layout.rank, bool(it.layout.prefill)))
+        return _ranked(found)
+
+    def with_single_devices(self, found: list[Found], classes: Sequence[Sequence[Replica]]) -> list[Found]:
+        """Dearer layouts too, which an engine with no tensor parallelism can run."""
+        more = self.run([sizes[:1] for sizes in classes if sizes[0].count == 1], lambda _: None)
+        return _ranked([*found, *(it for it in more if all(it.layout != old.layout for old in found))])
 
     def _whole(self, role: Role) -> Outcome:
         return simulate(Layout(role), self.traffic, self.storage)
@@ -133,6 +143,10 @@ class Search:
             return (min(met, SHARE) - share_met(outcome, self.slo)) / (option.devices - layout.devices)
 
         return max(options, key=gain)
+
+
+def _ranked(found: list[Found]) -> list[Found]:
+    return sorted(found, key=lambda it: (it.layout.rank, bool(it.layout.prefill)))
 
 
 def _feeding(prefill: Role, decode: Role) -> Role:

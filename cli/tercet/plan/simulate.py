@@ -38,7 +38,7 @@ def simulate(layout: Layout, traffic: Traffic, storage: Storage) -> Outcome:
     else:
         it = _reading(layout.decode, traffic, storage)
         ready, hits = traffic.arrivals + it.restoring, it.hits
-        delays = layout.decode.replica.prompt_delay(it.new, it.cached)
+        delays = layout.decode.replica.prompt_work(it.new, it.cached)
     ttft, tpot = _decode(layout.decode, traffic, ready, delays)
     return Outcome(ttft, tpot, hits)
 
@@ -47,8 +47,12 @@ def prefill_alone(role: Role, traffic: Traffic, storage: Storage) -> Outcome:
     """Until the KV is at decode. Prompts wait in one queue, and a transfer runs beside the next prompt."""
     it, fitting = _reading(role, traffic, storage), _fitting(role.replica, traffic.prompts)
     computing = role.replica.prompt_seconds(it.new, it.cached) + it.restoring
+    full = role.replica.prompt_seconds(CHUNK_TOKENS) / role.replica.prompt_work(CHUNK_TOKENS)
+    share = (
+        full * role.replica.prompt_work(it.new, it.cached) + it.restoring
+    )  # Of a full step, once they queue.
     sending = traffic.prompts * role.replica.token_bytes / storage.link
-    _, starts = _deal(traffic.arrivals, np.maximum(computing, sending) * fitting, role.replicas)
+    _, starts = _deal(traffic.arrivals, np.maximum(share, sending) * fitting, role.replicas)
     waits = np.where(fitting, starts - traffic.arrivals + computing + sending, math.inf)
     return Outcome(waits, np.zeros_like(waits), it.hits)
 
@@ -127,7 +131,9 @@ def _run_batches(
 ) -> tuple[list[float], list[float]]:
     """When each request gets its first token and its last. Steps between two events are taken at once."""
     count, batch, per_token = len(ready), len(step_seconds) - 1, replica.seconds_per_context_token
-    most_delay = float(replica.prompt_seconds(CHUNK_TOKENS))
+    most_delay, least = float(replica.prompt_work(CHUNK_TOKENS)), replica.least_prompt_seconds
+    weights = replica.step(np.arange(batch + 1), 0).weights.tolist()
+    all_weights = replica.step(CHUNK_TOKENS, 0).weights
     needs = [prompt + output // 2 for prompt, output in zip(prompts, outputs, strict=True)]
     first, last = [0.0] * count, [0.0] * count
     running: list[tuple[float, int]] = []
@@ -148,7 +154,9 @@ def _run_batches(
         rows = len(running)
         seconds, ahead = step_seconds[rows] + per_token * context, running[0][0] - steps
         if head > began:
-            ahead, now = 1, now + delay + seconds
+            if delay:
+                seconds = max(seconds - weights[rows] + math.hypot(all_weights, delay), least)
+            ahead, now = 1, now + seconds
             first[began:head] = [now] * (head - began)
         else:
             if head < count and ready[head] > now:
