@@ -5,8 +5,10 @@ import json
 import runpy
 import secrets
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
+import httpx
 import pytest
 import trustme
 
@@ -14,7 +16,7 @@ from harness.kubectl import CommandError, core, restricted_namespace
 from harness.load import under_load
 from harness.pool import DEMO, Pool
 from harness.story import eventually, step
-from harness.tools import call_tools
+from harness.tools import call_tools, mcp_url
 
 CHECKPOINTS = Path(__file__).parents[1] / "tests/support/checkpoints.py"
 ROLES = ("prefill", "decode", "tools", "gateway")
@@ -95,14 +97,24 @@ def test_a_pool_loses_each_kind_of_pod_and_its_secret(here, release, pytestconfi
                 goes_on(load)
     (answer,) = set(load.answers())
 
-    with step("a tool pod is force-deleted, and its calls are run by the other"), pool.client() as client:
-        calls = [("python", {"code": "import time; time.sleep(3); print('done')"})] * 4
-        victim = next(iter(pool.pods("tools")))
-        with ThreadPoolExecutor(1) as thread:
-            answers = thread.submit(call_tools, client, *calls)
-            eventually(lambda: here.metric(victim, "tercet_tool_active_calls", state="running"))
+    with step("a tool pod is force-deleted, and only its own calls may fail"), pool.client() as client:
+        call = {"name": "python", "arguments": {"code": "import time; time.sleep(6); print('done')"}}
+        post = partial(
+            httpx.post,
+            mcp_url(client),
+            json={"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": call},
+            headers=client.auth_headers | {"Accept": "application/json, text/event-stream"},
+            trust_env=False,
+            timeout=60,
+        )
+        with ThreadPoolExecutor(4) as threads:
+            replies, workers = [threads.submit(post) for _ in range(4)], pool.pods("tools")
+            eventually(lambda: sum(here.metric(it, "tercet_tool_active_calls") for it in workers) == 4)
+            held, victim = max((here.metric(it, "tercet_tool_active_calls"), it) for it in workers)
             force_delete(pool, victim)
-        assert answers.result() == [(False, "done\n")] * len(calls)
+        lost = [reply.result().text for reply in replies if "done" not in reply.result().text]
+        assert len(lost) <= held and all("may have run" in text for text in lost), lost
+        assert "done" in post().text
 
     with step("a gateway is force-deleted, and only its own clients notice"):
         doomed, spared = pool.pods("gateway").values()

@@ -66,6 +66,12 @@ def under_load(pool, image, request, *, host=None, may_fail=False):
         "imagePullPolicy": "IfNotPresent",
         "command": ["python", "-c", _CLIENTS, url, json.dumps(request)],
         "env": [{"name": "KEY", "valueFrom": key}],
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "capabilities": {"drop": ["ALL"]},
+            "runAsNonRoot": True,
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
     }
     life = {"restartPolicy": "Never", "activeDeadlineSeconds": 600, "terminationGracePeriodSeconds": 1}
     pool.kubectl.apply(core("Pod", load.pod, spec=life | {"containers": [container]}))
