@@ -5,12 +5,13 @@ import json
 import jsonschema
 import pytest
 from tests_vllm.pool import freed
+from tests_vllm.servers import KEY
 
 from gateway.harness import gateway_inside
 from support.processes import offered
 from support.responses import KEEPS_CALLING, served
 from support.tools import McpServer, running_tools
-from tercet_core.settings import StaticWorkers
+from tercet_core.settings import StaticWorkers, Trust
 
 WEATHER = {
     "type": "object",
@@ -66,7 +67,9 @@ async def test_the_pool_runs_the_loop_on_cached_turns(prefill, decode):
     body |= {key: KEEPS_CALLING[key] for key in ("text", "parallel_tool_calls")} | KEEPS_CALLING["extra_body"]
     with McpServer("wiki") as wiki, running_tools(wiki) as tools:
         workers = StaticWorkers(prefill=[prefill.address], decode=[decode.address], tools=[tools.address])
-        async with gateway_inside(workers, engine="vllm", tools=offered([tools])) as gateway:
+        async with gateway_inside(
+            workers, engine="vllm", tools=offered([tools]), trust=Trust(secret=KEY)
+        ) as gateway:
             await gateway.ready()
             response = (await gateway.http.post("/v1/responses", json=body, timeout=300)).json()
         assert len(wiki.calls("picture")) == 2, response
