@@ -2,6 +2,7 @@
 
 import pytest
 from tests_vllm.pool import ask, cached, fallbacks, freed, gateway_before, new_prompt
+from tests_vllm.servers import KEY
 
 from gateway.harness import http
 from tercet_gateway.workers.vllm import messages
@@ -82,7 +83,8 @@ async def test_a_server_with_a_warm_tier_pairs_with_one_without(servers, warm_se
 
 def test_the_gateway_learns_how_much_each_server_holds(decode, warm_servers):
     for server, tokens in ((decode, 45 * 128), (warm_servers[1], 2**27 // 23_040)):
-        pages = [http.get(f"http://{server.address}/{path}") for path in ("v1/models", "version", "metrics")]
+        urls = (f"http://{server.address}/{path}" for path in ("v1/models", "version", "metrics"))
+        pages = [http.get(url, headers={"Authorization": f"Bearer {KEY}"}) for url in urls]
         state = messages.worker_state("decode", server.address, pages[0].json(), pages[1].json())
         messages.record_load(state, pages[2].text)
         assert state.pages.capacity == tokens // PAGE_TOKENS

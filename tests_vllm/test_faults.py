@@ -71,7 +71,7 @@ async def test_a_broken_stream_goes_on_where_it_was(watched, to_decode):
 @pytest.mark.parametrize("other", ["revision", "pairing", "version"])
 async def test_servers_that_differ_are_never_paired(to_prefill, decode, other):
     def disguise(path, reply):
-        if path == "/v1/models" and other != "version":
+        if path == "/v1/models" and "data" in reply and other != "version":
             card = reply["data"][-1]
             card["id"] = Identity.from_name(card["id"]).model_copy(update={other: "other"}).to_name()
         return {"version": "0.1"} if path == "/version" and other == "version" else reply
