@@ -18,7 +18,10 @@ async def test_an_interactive_request_overtakes_a_flex_backlog(prefill, decode, 
             asyncio.create_task(ask(gateway, new_prompt(), max_tokens=24, service_tier="flex"))
             for _ in range(BACKLOG)
         ]
-        await until(lambda: decode.metric("num_requests_waiting") >= SENT - BATCH)
+        # They wait at whichever server is the slower, which depends on the CPU.
+        await until(
+            lambda: sum(it.metric("num_requests_waiting") for it in (prefill, decode)) >= SENT - 2 * BATCH
+        )
         assert gateway.metric("tercet_gateway_queued_flex_requests")
         before = sum(task.done() for task in backlog)
         await ask(gateway, new_prompt(), max_tokens=1)
