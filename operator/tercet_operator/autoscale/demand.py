@@ -18,6 +18,8 @@ _QUEUE_SHARE = 0.5
 """The part of the TTFT target that a prompt may spend in the queue. The rest is for reading it."""
 _TPOT_SHARE = 0.85
 """The mean aims below the target, because half of the requests are slower than the mean."""
+_HELD_SHARE = 0.3
+"""For how much of the window a decode worker must have been full to be blamed for prefill's queue."""
 _START_SECONDS = 60.0
 _PACES_KEPT = 60
 _MIN_TOKENS = 5
@@ -151,9 +153,16 @@ def _kv_demand(load: Load) -> Demand:
 
 
 def _decode_holds_the_queue(load: Load) -> bool:
-    """A sequence that waits for a decode worker's pages keeps its prefill room, and prefill stands idle."""
+    """A sequence that waits for a decode worker's pages keeps its prefill room, and prefill stands idle.
+
+    As a burst begins, prefill's mean is low too, from the quiet before. So decode must have been the fuller.
+    """
     workers = load.workers
-    return workers.decode_waiting > 0 and workers.prefill_busy < _BUSY_SHARE * workers.prefill_workers
+    idle = workers.prefill_busy < _BUSY_SHARE * workers.prefill_workers
+    fuller = (
+        workers.decode_fullness * workers.prefill_workers >= workers.prefill_busy * workers.decode_workers
+    )
+    return workers.decode_waiting > 0 and idle and fuller and workers.decode_fullness >= _HELD_SHARE
 
 
 def _pace(load: Load, now: float = 0.0) -> Pace | None:
