@@ -176,12 +176,16 @@ def _levels(load: Load, given: Mapping[str, Any]) -> tuple[tuple[float, ...], st
 
 
 def _number(name: str, text: str) -> float:
+    return number_of(_flag(name), text, most=10**6)
+
+
+def number_of(flag: str, text: str, *, most: int) -> float:
     try:
         number = float(text)
     except ValueError:
         number = math.nan
-    if not 1e-6 <= number <= 1e6:
-        raise UsageError(f"{_flag(name)}: {text!r} is not a number from 0.000001 to 1000000")
+    if not 1e-6 <= number <= most:
+        raise UsageError(f"{flag}: {text!r} is not a number from 0.000001 to {most}")
     return number
 
 

@@ -27,8 +27,8 @@ class Kv(StrEnum):
     FP8 = "fp8"
 
 
-def _count(text: str, least: int = 1, most: int = 10_000_000, *names: str) -> Any:
-    return Option(*names, metavar="N", min=least, max=most, help=text)
+def _count(text: str, least: int = 1, most: int = 10_000_000) -> Any:
+    return Option(metavar="N", min=least, max=most, help=text)
 
 
 _Model = Annotated[

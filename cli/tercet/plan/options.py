@@ -1,6 +1,5 @@
 """Checks the arguments that the planner's commands share, and turns them into its own terms."""
 
-import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -10,6 +9,7 @@ from typing import Any, Self
 from pydantic import TypeAdapter, ValidationError
 
 from tercet.bench.request import UsageError
+from tercet.bench.settings import number_of
 from tercet.manifests import load_classes
 from tercet.plan.devices import Device, device_of
 from tercet.plan.efficiency import ENGINES, engine_name
@@ -101,13 +101,7 @@ def tier_notes(devices: Sequence[Device]) -> list[str]:
 
 
 def number(flag: str, text: str) -> float:
-    try:
-        value = float(text.removeprefix("$"))
-    except ValueError:
-        value = math.nan
-    if not 1e-6 <= value <= 1e9:
-        raise UsageError(f"{flag}: {text!r} is not a number from 0.000001 to 1,000,000,000")
-    return value
+    return number_of(flag, text.removeprefix("$"), most=10**9)
 
 
 def speed(flag: str, text: str) -> float:

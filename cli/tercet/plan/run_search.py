@@ -42,9 +42,10 @@ def run_search(arguments: Arguments) -> int:
     with _progress(2 * len(classes)) as begin:
         found = search.run(classes, begin)
     deployer = Deployer(subject.model, subject.classes, slo, storage, _context(subject, traffic))
-    if found and not any(deployer.deploy(it.layout).manifest for it in found):
-        found = search.with_single_devices(found, classes)
     deployments = [deployer.deploy(it.layout) for it in found]
+    if found and not any(it.manifest for it in deployments):
+        found = search.with_single_devices(found, classes)
+        deployments = [deployer.deploy(it.layout) for it in found]
     rows = [findings.describe(*pair, traffic, slo) for pair in zip(found, deployments, strict=True)]
     notes += subject.notes([role.replica for it in found for role in it.layout.roles.values()])
     chosen = next((index for index, it in enumerate(deployments) if it.manifest), None)

@@ -34,7 +34,7 @@ def share_met(outcome: Outcome, slo: Slo) -> float:
 
 
 def sizes_of(replica: Replica, tokens: int, most: int) -> list[Replica]:
-    """Powers of two, from the least that holds such a request to a little past one node."""
+    """Mostly powers of two, from the least that holds such a request to a little past one node."""
     needed = replica.devices_needed(tokens) or most + 1
     highest = min(max(2 * (replica.device.per_node or 8), 4 * needed), most)
     counts = {2**power for power in range(highest.bit_length())}
@@ -132,7 +132,6 @@ class Search:
 
     def _grown(self, layout: Layout, outcome: Outcome) -> Layout:
         """Of the two roles, the one whose growth brings more requests within the SLO for each device."""
-        assert layout.prefill
         options = [
             replace(layout, **{name: role.times(role.replicas + 1 + role.replicas // 25)})
             for name, role in layout.roles.items()

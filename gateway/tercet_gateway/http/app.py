@@ -9,7 +9,6 @@ from aiohttp.typedefs import Handler
 from tercet_core.loopback import is_loopback
 from tercet_gateway.errors import RequestError, internal, quoted, shutting_down
 from tercet_gateway.gateway import Gateway
-from tercet_gateway.http.body import MAX_BODY_BYTES
 from tercet_gateway.http.door import name_reply, request_fields, visiting
 from tercet_gateway.http.mcp_relay import McpRelay
 from tercet_gateway.http.messages.api import MessagesApi
@@ -56,7 +55,7 @@ def make_app(gateway: Gateway, traffic: Traffic, stragglers: Stragglers) -> web.
         reason = gateway.unready()
         return web.Response(status=503 if reason else 200, text=f"{reason or 'ok'}\n")
 
-    app = web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES)
+    app = web.Application(middlewares=[guard])
     app.add_routes([web.get("/healthz", alive), web.get("/readyz", ready), *OpenAiApi(gateway).routes()])
     app.add_routes([*ResponsesApi(gateway).routes(), *MessagesApi(gateway).routes()])
     McpRelay(gateway).add_to(app)
