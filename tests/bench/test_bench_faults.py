@@ -101,6 +101,19 @@ def test_a_key_is_sent_but_never_shown(monkeypatch):
     assert "bad key Bearer [key]" in result.stdout and "sk-right" not in result.output
 
 
+def test_headers_are_sent_but_their_values_are_never_shown():
+    async def guarded(request, body):
+        sent = [request.headers.getall(name, []) for name in ("X-Tenant", "Authorization", "X-Shard")]
+        refused = sent != [["team:ops"], ["Basic c2VjcmV0"], ["400"]] or body["max_tokens"] == TOKENS
+        return await (refusing(400, "c2VjcmV0 is not for team:ops") if refused else answer)(request, body)
+
+    headers = ("x-tenant:team:ops", "authorization: Basic c2VjcmV0", "X-Shard:400")
+    with faulty_server(guarded) as (url, _):
+        result = bench(url, *SMALL, "--json", "-", "--api-key", "k1", *(f"--header={it}" for it in headers))
+    assert "HTTP 400: [Authorization] is not for [X-Tenant]" in result.stdout
+    assert "team:ops" not in result.output and "c2VjcmV0" not in result.output
+
+
 @pytest.mark.parametrize(
     ("base_url", "keyed"),
     [
@@ -255,6 +268,7 @@ async def test_an_agents_history_holds_the_servers_answers():
         ("--ttft 200", "like 20ms"),
         ("--body [1]", "must be a JSON object"),
         ('--body {"stream":false}', "cannot set stream"),
+        *((f"--header {it}", "a name, a colon and a value") for it in ("X-A", "X-A:", ":b", "X-A:é", "X(:b")),
         ("--model a --model b", "once for each URL"),
         ("ftp://127.0.0.1", "is not a URL"),
         ("http://me:secret@127.0.0.1", "cannot have a password"),

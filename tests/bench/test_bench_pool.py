@@ -102,6 +102,8 @@ def test_a_trace_is_fitted_to_the_context_and_keeps_its_prefixes(url, tmp_path):
     (level,) = levels(document)
     assert (level["requests"], level["failed"]) == (3, 0) and level["seconds"] >= 2
     assert level["prompt_tokens"] > 3 * 490 and 2 * 350 < level["cached_tokens"] < 2 * 380
+    assert "milliseconds and blocks of 512 tokens" in document["notes"][0]
+    assert "--time-unit ms or us" in document["warnings"][0]
 
 
 def test_goodput_says_when_it_only_has_a_bound(url):

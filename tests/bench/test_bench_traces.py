@@ -68,6 +68,10 @@ def test_files_read_as_the_clean_one_does(tmp_path, text, encoding, newline):
             (AZURE + f"{when},1,1\n", f"trace:4: TIMESTAMP is '{when}', which is not a date")
             for when in (
                 "15:46.7",
+                "#DIV/0!",
+                "#N/A",
+                "#NAME?",
+                "########",
                 "2024-05-11",
                 "45422.5",
                 "2024/13/05 10:00",
@@ -110,9 +114,10 @@ def test_dates_in_any_spelling_give_the_same_gaps(tmp_path, form, start):
     assert [it.arrival for it in read(tmp_path, HEADER + rows).entries] == [0, 2.5]
 
 
-def test_a_limit_reads_no_further(tmp_path):
+def test_damage_beyond_a_limit_is_only_a_warning(tmp_path):
     trace = read(tmp_path, MOONCAKE + "damaged", limit=2)
     assert trace.rate == 1 / 2.5 and [it.arrival for it in trace.requests(0, speed=5)] == [0, 0.5]
+    assert "trace:3: not a JSON object" in trace.doubts[0]
 
 
 def in_common(one, other):

@@ -113,6 +113,33 @@ def test_when_nothing_fits_it_says_what_could_be_had(tercet, tmp_path):
     assert "needs 9 nvidia-h100" in tercet("plan search --model deepseek-r1 --rate 1 --max-devices 2", code=1)
 
 
+def test_a_search_replaces_its_own_manifest_and_keeps_any_other(tercet, tmp_path):
+    manifest = tmp_path / "pool.yaml"
+    line = "plan search --model llama-3.1-8b --requests 50 --accelerator nvidia-h100 --out . --rate 1"
+    manifest.write_bytes(b"\xffmine")
+    assert "kept as pool.yaml.1" in tercet(line)
+    assert "kept as" not in tercet(f"{line} --ttft 3s") and "3s" in manifest.read_text()
+    manifest.write_text(edited := manifest.read_text() + "  modelCache: {claimName: models}\n")
+    assert "kept as pool.yaml.2" in tercet(line)
+    kept = [it.read_bytes() for it in sorted(tmp_path.glob("pool.yaml.*"))]
+    assert kept == [b"\xffmine", edited.encode()]
+
+
+@pytest.mark.parametrize(
+    ("fields", "noted"),
+    [
+        ({"sliding_window": 1024}, True),
+        ({"attention_chunk_size": 1024}, True),
+        ({"sliding_window": 1024, "use_sliding_window": False}, False),
+        ({"sliding_window": None}, False),
+    ],
+)
+def test_a_window_that_is_costed_as_full_attention_is_noted(tercet, tmp_path, fields, noted):
+    (tmp_path / "config.json").write_text(json.dumps(PRESETS["llama-3.1-8b"][1] | fields))
+    for command in ("predict", "capacity --context 9000 --devices 1", "search --rate 1 --requests 20"):
+        assert ("only 1,024 tokens" in tercet(f"plan {command} --model . --accelerator nvidia-h100")) == noted
+
+
 def test_a_class_of_ones_own_goes_into_the_manifest(tercet, tmp_path):
     own = yaml.safe_load(SRAM.read_text())
     own["spec"]["scheduling"] |= {"resourceName": "example.com/lpu", "images": {"vllm": "example.com/vllm:1"}}
@@ -131,6 +158,26 @@ def test_capacity_keeps_to_the_budget_and_compares_a_device_with_only_sram(terce
         for name in ("nvidia-h100", "groq-lp30")
     }
     assert tiers == {"nvidia-h100": ["hot", "hot+warm", "hot+warm+cold"], "groq-lp30": ["hot"]}
+
+
+def test_a_trace_in_seconds_with_small_blocks_is_planned_as_such_and_says_so(tercet, tmp_path):
+    rows = [
+        {
+            "timestamp": n / 2,
+            "input_length": 800,
+            "output_length": 9,
+            "hash_ids": [1, 2, *range(50 * n + 50, 50 * n + 98)],
+        }
+        for n in range(60)
+    ]
+    (tmp_path / "t").write_text("\n".join(map(json.dumps, rows)))
+    line = f"plan search {LARGE} --trace t --accelerator nvidia-h200 --json"
+    result, told = tercet(line), tercet(f"{line} --time-unit s --block-tokens 32")
+    assert result["traffic"]["rate"] == told["traffic"]["rate"] == pytest.approx(2)
+    hits = [it["layouts"][0]["prefix_hits"]["hot"] for it in (result, told)]
+    assert hits == pytest.approx([0.04, 0.08], abs=0.005)
+    assert "timestamps in seconds and blocks of 16 tokens" in result["notes"][0]
+    assert ["--time-unit" in str(it["notes"]) for it in (result, told)] == [True, False]
 
 
 def test_a_traces_prefixes_are_hits_and_its_rate_can_be_set(tercet, tmp_path):
@@ -155,6 +202,7 @@ def test_a_traces_prefixes_are_hits_and_its_rate_can_be_set(tercet, tmp_path):
         ("predict --model ./nowhere --accelerator nvidia-b200", 3, "The presets are llama-3.1-8b"),
         (f"search {LARGE} --rate 5 --turns 100", 2, "and deploy 54 times that"),
         (f"search {LARGE}", 2, "give --trace FILE, or --rate"),
+        (f"search {LARGE} --rate 1 --time-unit s", 2, "need --trace"),
         (f"search {LARGE} --trace nowhere", 2, "cannot read nowhere"),
         (f"search {LARGE} --trace x --input 5", 2, "cannot go with --trace"),
         (f"search {LARGE} --rate nan", 2, "--rate: 'nan' is not a number"),

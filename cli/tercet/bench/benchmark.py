@@ -22,6 +22,7 @@ from tercet.bench.results import Curve, level_text
 from tercet.bench.runner import measure
 from tercet.bench.settings import Load, Settings, read_outputs, read_servers, read_settings
 from tercet.bench.trace_files import read_trace
+from tercet.bench.traces import Trace
 from tercet.local.signals import stop_signals
 from tercet_core.errors import TercetError
 from tercet_core.logs import printable
@@ -41,7 +42,7 @@ def run_benchmark(arguments: Mapping[str, Any]) -> int:
     if chart_path:
         check_chart(chart_path)
         _check_writable(chart_path)
-    trace = read_trace(Path(settings.trace), settings.requests) if settings.trace else None
+    trace = _trace(Path(settings.trace), settings, arguments) if settings.trace else None
     allow_many_files()
 
     servers = uvloop.run(_probe_all(servers, settings, arguments["api"]))
@@ -66,6 +67,15 @@ def run_benchmark(arguments: Mapping[str, Any]) -> int:
         print("warning: stopped early; requests that were still running are left out", file=sys.stderr)
         return INTERRUPTED
     return 0 if all(saved) and not any(map(_only_failed, curves)) else 1
+
+
+def _trace(path: Path, settings: Settings, arguments: Mapping[str, Any]) -> Trace:
+    """Doubts are printed at once, because a trace in the wrong unit can take days to replay."""
+    unit, block_tokens = arguments["time_unit"], arguments["block_tokens"]
+    trace = read_trace(path, settings.requests or None, time_unit=unit, block_tokens=block_tokens)
+    for doubt in trace.doubts:
+        print(f"warning: {doubt}", file=sys.stderr)
+    return trace
 
 
 async def _probe_all(servers: Sequence[Server], settings: Settings, api: str | None) -> list[Server]:

@@ -6,6 +6,7 @@ fails unseen.
 
 import asyncio
 import os
+import re
 import ssl
 import time
 from collections.abc import Mapping
@@ -33,6 +34,8 @@ class Server:
     name: str = ""
     context: int | None = None
     api_key: str | None = field(default=None, repr=False)
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """Added to every request. Like the key, their values are never printed or saved."""
     chat: bool = False
     token_ids: bool = True
     ignore_eos: bool = True
@@ -81,6 +84,7 @@ class Client:
         headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
         if self.server.api_key:
             headers["Authorization"] = f"Bearer {self.server.api_key}"
+        headers |= self.server.headers
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
             timeout=aiohttp.ClientTimeout(),
@@ -143,7 +147,17 @@ class Client:
                 cause = f"the connection failed: {failure}"
         if self.server.api_key:  # Some servers repeat a key that they refuse.
             cause = cause.replace(self.server.api_key, "[key]")
+        if isinstance(failure, StreamError):
+            cause = _without_values(cause, self.server.headers)
         return " ".join(cause.split())[:MAX_CAUSE_CHARACTERS]
+
+
+def _without_values(cause: str, headers: Mapping[str, str]) -> str:
+    """Only whole words are hidden, and not the status, so that a value such as 1 leaves the rest readable."""
+    for name, value in headers.items():
+        secret = f"{re.escape(value)}|{re.escape(value.split()[-1])}"  # A token may come without its scheme.
+        cause = re.sub(rf"(?<!\w)(?<!^HTTP )(?:{secret})(?!\w)", f"[{name}]", cause)
+    return cause
 
 
 async def _check_status(response: aiohttp.ClientResponse) -> None:

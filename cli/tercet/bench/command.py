@@ -13,6 +13,29 @@ class Api(StrEnum):
     CHAT = "chat"
 
 
+class TimeUnit(StrEnum):
+    """The unit of a trace's timestamps."""
+
+    S = "s"
+    MS = "ms"
+    US = "us"
+    NS = "ns"
+
+
+TraceOption = Annotated[
+    Path | None, Option(metavar="FILE", help="Azure's or BurstGPT's CSV, or Mooncake's JSON Lines.")
+]
+TimeUnitOption = Annotated[
+    TimeUnit | None, Option(help="The unit of a trace's timestamps. Default: from the trace.")
+]
+BlockTokensOption = Annotated[
+    int | None,
+    Option(
+        metavar="N", min=1, max=10_000_000, help="The tokens for each of hash_ids. Default: from the trace."
+    ),
+]
+
+
 def bench(
     urls: Annotated[
         list[str], typer.Argument(metavar="URL...", help="With or without /v1. NAME=URL gives a label.")
@@ -26,9 +49,9 @@ def bench(
     agents: Annotated[
         str | None, Option(metavar="N,...", help="Agents that hold conversations and pause for tools.")
     ] = None,
-    trace: Annotated[
-        Path | None, Option(metavar="FILE", help="Replay Azure's CSV or Mooncake's JSON Lines.")
-    ] = None,
+    trace: TraceOption = None,
+    time_unit: TimeUnitOption = None,
+    block_tokens: BlockTokensOption = None,
     goodput: Annotated[
         bool, Option("--goodput", help="Search for the highest rate at which 90% meet both SLOs.")
     ] = False,
@@ -76,6 +99,10 @@ def bench(
             metavar="KEY",
             help="Once, or once for each URL. Default: $OPENAI_API_KEY, for $OPENAI_BASE_URL alone.",
         ),
+    ] = None,
+    header: Annotated[
+        list[str] | None,
+        Option(metavar="NAME:VALUE", help="A header for every request to every URL. Repeat it for more."),
     ] = None,
     api: Annotated[
         Api | None, Option(help="The API to call. Default: completions, or chat for agents.")

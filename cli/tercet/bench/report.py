@@ -42,6 +42,7 @@ def describe_load(plan: Plan) -> str:
 def report_lines(plan: Plan, curves: Sequence[Curve]) -> Iterator[str]:
     it = plan.settings
     yield describe_load(plan)
+    yield from (line[0].upper() + line[1:] for line in (plan.trace.reading if plan.trace else ()))
     yield f"SLOs: TTFT {it.slo.ttft * 1000:g} ms, TPOT {it.slo.tpot * 1000:g} ms. Seed {it.seed}"
     for curve in curves:
         summaries = curve.summaries(it.slo)
@@ -94,6 +95,7 @@ def _tokens_together(curve: Curve) -> float:
 def warnings(plan: Plan, curves: Sequence[Curve]) -> Iterator[str]:
     """What a reader must know before trusting the figures."""
     if plan.trace:
+        yield from plan.trace.doubts
         if plan.settings.context is None:
             yield f"no server gave its context, so {ASSUMED_CONTEXT:,} tokens were assumed; set --context"
         if plan.trace.scale != 1 or plan.trace.clipped:
@@ -149,6 +151,7 @@ def as_json(plan: Plan, curves: Sequence[Curve], started: str, *, interrupted: b
         "interrupted": interrupted,
         "settings": asdict(plan.settings),
         "servers": [_server_json(plan.settings, curve) for curve in curves],
+        "notes": list(plan.trace.reading if plan.trace else ()),
         "warnings": list(warnings(plan, curves)),
     }
 

@@ -34,7 +34,16 @@ _OPTIONS = {
     Load.CONCURRENCY: {"concurrency", "requests", "prompt_tokens", "output_tokens"},
     Load.POISSON: {"rate", "goodput", "requests", "prompt_tokens", "output_tokens"},
     Load.AGENTS: {"agents", "turns", "pause", "tool_tokens", "prompt_tokens", "output_tokens"},
-    Load.TRACE: {"trace", "rate", "speed", "goodput", "requests", "length_scale"},
+    Load.TRACE: {
+        "trace",
+        "rate",
+        "speed",
+        "goodput",
+        "requests",
+        "length_scale",
+        "time_unit",
+        "block_tokens",
+    },
 }
 _CHOSEN_BY = {
     "trace": Load.TRACE,
@@ -122,10 +131,10 @@ def read_servers(arguments: Mapping[str, Any], settings: Settings, env: Mapping[
     keys = [key.strip() for key in _for_each("api_key", keys, count)]
     if not all(key.isascii() and key.isprintable() for key in keys):
         raise UsageError("the API key has a character that cannot go in a header")
-    servers = []
+    servers, headers = [], dict(map(_header, arguments.get("header") or ()))
     for (name, url), model, key in zip(addresses, models, keys, strict=True):
         name = name or url.partition("://")[2].removesuffix("/v1")
-        servers.append(Server(url, model, name, settings.context, key or None, fields=settings.body))
+        servers.append(Server(url, model, name, settings.context, key or None, headers, fields=settings.body))
     if len({(server.base, server.model) for server in servers}) < count:
         raise UsageError("a server is named twice, and would answer the second from its cache")
     names = [server.name for server in servers]
@@ -194,6 +203,16 @@ def _body(text: str) -> dict[str, Any]:
     if own := [name for name in _OWN_FIELDS if name in body]:
         raise UsageError(f"--body cannot set {own[0]}, which the benchmark decides")
     return body
+
+
+def _header(text: str) -> tuple[str, str]:
+    """An error does not repeat the text, since it may hold a secret."""
+    found = re.fullmatch(r"([-\w]+):\s*([!-~][ -~]*)", text.strip(), re.ASCII)
+    if not found:
+        raise UsageError(
+            "--header takes a name, a colon and a value in printable ASCII, like X-Tenant:research"
+        )
+    return found[1].title(), found[2]
 
 
 def _for_each(name: str, values: list[str], count: int) -> list[str]:

@@ -1,135 +1,122 @@
-"""Reads Azure's CSV and Mooncake's JSON Lines, as editors and spreadsheets save them."""
+"""Reads a trace file into requests, and says how it was read."""
 
 import codecs
 import csv
 import io
-import json
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
-from typing import IO
 
 from tercet.arguments import UsageError
-from tercet.bench.moments import Moment, UnclearError, read_moment, settle
-from tercet.bench.traces import Entry, Trace
+from tercet.bench.moments import TimestampError, is_number, read_dates, read_numbers
+from tercet.bench.trace_rows import BURSTGPT, EXPECTED, TraceFormat, TraceLines, TraceRow, parse_rows
+from tercet.bench.trace_units import (
+    UNIT_NAMES,
+    UNITS_A_SECOND,
+    BlockReading,
+    TimeReading,
+    infer_block_tokens,
+    infer_time_unit,
+    unit_since_1970,
+)
+from tercet.bench.traces import BLOCK_TOKENS, Entry, Trace, describe_span
 
-MAX_LINE_CHARACTERS = 1 << 20
-MAX_TOKENS = 10_000_000
 MAX_REQUESTS = 1_000_000
-_HEADER_LINES = 20
-_COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
-_FIELDS = ("timestamp", "input_length", "output_length")
-_FORMATS = f"a CSV header with {', '.join(_COLUMNS)}, or JSON Lines with {', '.join(_FIELDS)}"
-_GROUPED = re.compile(r"[1-9]\d{0,2}([,.'’\s]\d{3})+")
 
 
-class _Lines:
-    """The lines that are neither blank nor comments. `number` is that of the last one read."""
+def read_trace(
+    path: Path, limit: int | None = None, *, time_unit: str | None = None, block_tokens: int | None = None
+) -> Trace:
+    """The `limit` earliest requests. The contents tell the format, and the units that are not given."""
+    layout, delimiter, rows, damage = _read_rows(path, limit)
+    if not limit and len(rows) > MAX_REQUESTS:
+        raise UsageError(f"{path} has more than {MAX_REQUESTS:,} requests; take fewer with --requests")
+    if not rows:
+        raise UsageError(f"{path} has no requests; {EXPECTED}")
+    try:
+        blocks = BlockReading(block_tokens) if block_tokens else infer_block_tokens(rows)
+        conforms = blocks.tokens == BLOCK_TOKENS
+        arrivals, times = _arrivals(rows, layout, delimiter, time_unit, conforms=conforms)
+    except TimestampError as error:
+        raise UsageError(f"{path}:{error.line}: {layout.fields[0]} {error}") from None
+    except ValueError as error:
+        raise UsageError(f"{path}: {error}") from None
 
-    def __init__(self, file: IO[str]) -> None:
-        self._file = file
-        self.number = 0
+    timed = sorted(zip(arrivals, rows, strict=True), key=lambda it: it[0])
+    served = [it for it in timed if it[1].output_tokens] if layout is BURSTGPT else timed
+    if not served:
+        raise UsageError(f"{path} has only failed requests, with 0 response tokens")
+    trace = Trace(list(_entries(served[:limit])), blocks.tokens)
+    reading = [_describe(trace, layout, times)]
+    if len(served) > len(trace.entries):
+        total = f"over {MAX_REQUESTS:,}" if len(rows) > MAX_REQUESTS else f"{len(served):,}"
+        reading += [f"only the first {limit:,} of its {total} requests are used; change that with --requests"]
+    if failed := len(timed) - len(served):
+        reading += [f"its failed requests, {failed:,} with 0 response tokens, are left out"]
+    doubts = [times and times.doubt, blocks.doubt, damage and f"the trace is read only as far as {damage}"]
+    return replace(trace, reading=tuple(reading), doubts=tuple(filter(None, doubts)))
 
-    def __iter__(self) -> Iterator[str]:
-        while line := self._file.readline(MAX_LINE_CHARACTERS + 1):
-            self.number += 1
-            if len(line) > MAX_LINE_CHARACTERS:
-                raise ValueError(f"the line is longer than {MAX_LINE_CHARACTERS:,} characters")
-            if (text := line.strip(" \r\n\ufeff\x1a")).strip(',;"\t ') and not text.startswith(("#", "```")):
-                yield text
 
-
-def read_trace(path: Path, limit: int | None = None) -> Trace:
-    """The first `limit` requests in the file. Its contents tell the format, not its name."""
+def _read_rows(path: Path, limit: int | None) -> tuple[TraceFormat, str, list[TraceRow], str]:
+    """Reads past `limit`, since rows may be in any order. A bad line there is returned, not raised."""
+    rows: list[TraceRow] = []
+    damage = ""
     try:
         with path.open("rb") as raw:
             wide = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            lines = _Lines(io.TextIOWrapper(raw, "utf-16" if wide else "utf-8", errors="replace"))
+            lines = TraceLines(io.TextIOWrapper(raw, "utf-16" if wide else "utf-8", errors="replace"))
             try:
-                entries = _entries(lines, min(limit or MAX_REQUESTS + 1, MAX_REQUESTS + 1))
-            except UnclearError as error:
-                raise UsageError(f"{path}:{error.line}: {error}") from None
+                layout, delimiter, parsed = parse_rows(lines)
+                rows.extend(islice(parsed, MAX_REQUESTS + 1))
             except (ValueError, csv.Error) as error:
-                raise UsageError(f"{path}:{max(lines.number, 1)}: {error}") from None
+                damage = f"{path}:{max(lines.number, 1)}: {error}"
+                if not limit or len(rows) < limit:
+                    raise UsageError(damage) from None
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    if not entries:
-        raise UsageError(f"{path} has no requests; expected {_FORMATS}")
-    if len(entries) > MAX_REQUESTS:
-        raise UsageError(f"{path} has more than {MAX_REQUESTS:,} requests; take fewer with --requests")
-    entries.sort(key=lambda entry: entry.arrival)
-    return Trace([replace(entry, arrival=entry.arrival - entries[0].arrival) for entry in entries])
+    return layout, delimiter, rows, damage
 
 
-def _entries(source: _Lines, limit: int) -> list[Entry]:
-    lines = iter(source)
-    for line in islice(lines, _HEADER_LINES):
-        if line.startswith("{"):
-            return list(islice(map(_mooncake_entry, chain([line], lines)), limit))
-        for delimiter in ",;\t|":
-            names = [re.sub("[^a-z]", "", cell.lower()) for cell in _cells(line, delimiter)]
-            lacking = [column for column in _COLUMNS if column.lower() not in names]
-            if len(lacking) == 1:
-                raise ValueError(f"the header lacks the column {lacking[0]}")
-            if not lacking:
-                rows = list(islice(_azure_rows(source, delimiter, names), limit))
-                arrivals = settle([row[0] for row in rows])
-                return [Entry(arrival, *row[1:]) for arrival, row in zip(arrivals, rows, strict=True)]
-    raise ValueError(f"no trace starts by this line; expected {_FORMATS}")
+def _arrivals(
+    rows: Sequence[TraceRow], layout: TraceFormat, delimiter: str, unit: str | None, *, conforms: bool
+) -> tuple[list[float], TimeReading | None]:
+    """Each row's time in seconds, and the unit of the timestamps unless they are dates."""
+    if not is_number(rows[0].time) and (":" in rows[0].time or not layout.time_unit):
+        return read_dates(rows), None
+    numbers = read_numbers(rows, prefers_point=delimiter == ",")
+    if unit:
+        times = TimeReading(unit)
+    elif published := layout.time_unit or unit_since_1970(numbers):
+        conforms = conforms and all(number.is_integer() for number in numbers)
+        times = infer_time_unit(numbers, published, conforms=conforms)
+    else:  # A spreadsheet saves a date as a number of days.
+        problem = "which is not a date with a time; if it counts seconds or less, give --time-unit"
+        raise TimestampError(rows[0], problem)
+    return [number / UNITS_A_SECOND[times.unit] for number in numbers], times
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+def _entries(timed: Sequence[tuple[float, TraceRow]]) -> Iterator[Entry]:
+    """Renames blocks so that each name stands for a whole prefix.
+
+    Some traces hash each block alone, so an id can come again after other blocks, where no cache has it.
+    """
+    parents: dict[int, int | None] = {}
+    for arrival, row in timed:
+        names: list[int] = []
+        for block in row.blocks:
+            parent = names[-1] if names else None
+            is_first_use = parents.setdefault(block, parent) == parent
+            names.append(block if is_first_use else hash((len(names), parent or 0, block)))
+        yield Entry(arrival - timed[0][0], max(1, row.prompt_tokens), max(1, row.output_tokens), tuple(names))
 
 
-def _azure_rows(lines: _Lines, delimiter: str, names: list[str]) -> Iterator[tuple[Moment, int, int]]:
-    places = [names.index(column.lower()) for column in _COLUMNS]
-    for line in lines:
-        cells = [cell.strip() for cell in _cells(line, delimiter)]
-        if len(cells) <= max(places) or any(cells[len(names) :]):
-            raise ValueError(f"the row has {len(cells)} cells, but the header has {len(names)}")
-        when, prompt, output = (cells[place] for place in places)
-        if when.upper() != _COLUMNS[0]:  # Files that were joined repeat the header.
-            yield read_moment(when, lines.number), _tokens(prompt, _COLUMNS[1]), _tokens(output, _COLUMNS[2])
-
-
-def _mooncake_entry(line: str) -> Entry:
-    try:
-        fields = json.loads(line)
-    except (ValueError, RecursionError):
-        fields = None
-    if not isinstance(fields, dict):
-        raise ValueError("not a JSON object; each request must be one, on a line of its own")
-    if missing := [name for name in _FIELDS if name not in fields]:
-        raise ValueError(f"{missing[0]} is missing")
-    when, prompt, output = (fields[name] for name in _FIELDS)
-    if not re.fullmatch(r"\d{1,16}(\.\d*)?(e-\d+)?", str(when)):
-        raise ValueError(f"timestamp is {str(when)[:40]!r}; write milliseconds, from 0")
-    hashes = fields.get("hash_ids") or []
-    blocks = [it if type(it) is int else _whole(it) for it in hashes] if isinstance(hashes, list) else [None]
-    if None in blocks:
-        raise ValueError("hash_ids must be a list of whole numbers")
-    lengths = _tokens(prompt, _FIELDS[1]), _tokens(output, _FIELDS[2])
-    return Entry(float(when) / 1000, *lengths, tuple(block for block in blocks if block is not None))
-
-
-def _tokens(value: object, name: str) -> int:
-    """A request has at least one token."""
-    count = _whole(value)
-    if count is None or not 0 <= count <= MAX_TOKENS:
-        raise ValueError(f"{name} is {str(value)[:40]!r}; write a whole number from 0 to {MAX_TOKENS:,}")
-    return max(1, count)
-
-
-def _whole(value: object) -> int | None:
-    """It has no fraction, so 1.234 in a cell can only be 1234."""
-    text = re.sub(r"\D", "", value) if isinstance(value, str) and _GROUPED.fullmatch(value) else str(value)
-    try:
-        number = float(text.replace(",", "."))
-    except ValueError:
-        return None
-    if text.isdecimal():  # A 64-bit hash has more digits than a float.
-        return int(text)
-    return int(number) if number.is_integer() else None
+def _describe(trace: Trace, layout: TraceFormat, times: TimeReading | None) -> str:
+    unit = f"timestamps in {UNIT_NAMES[times.unit]}{' since 1970' * times.since_1970}" if times else "dates"
+    span = describe_span(len(trace.entries), trace.entries[-1].arrival)
+    if not any(entry.blocks for entry in trace.entries):
+        return f"the trace was read as {layout.name}, with {unit}: {span}; it names no shared prefixes"
+    return (
+        f"the trace was read as {layout.name}, with {unit} and blocks of {trace.block_tokens:,} tokens: "
+        f"{span}; {trace.shared_share:.0%} of prompt tokens repeat an earlier prefix"
+    )

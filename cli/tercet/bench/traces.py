@@ -9,7 +9,9 @@ from tercet.bench.prompts import random_tokens
 from tercet.bench.request import Request
 
 BLOCK_TOKENS = 512
+"""In Mooncake's own traces."""
 _PERCENT_THAT_FIT = 99
+_DURATIONS = ((86_400, "days"), (3600, "hours"), (60, "min"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,12 +33,21 @@ class Trace:
     """What the recorded lengths have been multiplied by."""
     clipped: int = 0
     """How many entries were then cut to fit the context."""
+    reading: tuple[str, ...] = ()
+    """Sentences that say how its file was read."""
+    doubts: tuple[str, ...] = ()
+    """Warnings that the file could be read in another way."""
 
     @property
     def rate(self) -> float | None:
         """Mean requests a second, or None if they all arrive at once."""
         span = self.entries[-1].arrival
         return (len(self.entries) - 1) / span if span else None
+
+    @property
+    def shared_share(self) -> float:
+        """The share of prompt tokens that a cache without limit would hold."""
+        return sum(self._shared_tokens()) / sum(entry.prompt_tokens for entry in self.entries)
 
     def fitted(self, context: int, scale: float | None = None) -> "Trace":
         """Multiplies all lengths by `scale`, and cuts the ends off those that still exceed `context`.
@@ -55,17 +66,18 @@ class Trace:
                 output = min(output, max(context // 2, context - prompt))
                 prompt = context - output
             entries.append(replace(entry, prompt_tokens=prompt, output_tokens=output))
-        return Trace(entries, self.block_tokens * scale, self.scale * scale, clipped)
+        return replace(
+            self,
+            entries=entries,
+            block_tokens=self.block_tokens * scale,
+            scale=self.scale * scale,
+            clipped=clipped,
+        )
 
     def heaviest(self, count: int) -> list[Entry]:
         """Those with the most to compute, the lightest first, less the prefixes that a cache could hold."""
-        seen: set[int] = set()
-        entries = []
-        for entry in self.entries:
-            shared = sum(1 for _ in takewhile(seen.__contains__, entry.blocks))
-            seen.update(entry.blocks)
-            new_tokens = max(1, entry.prompt_tokens - int(shared * self.block_tokens))
-            entries.append(Entry(0.0, new_tokens, entry.output_tokens))
+        pairs = zip(self.entries, self._shared_tokens(), strict=True)
+        entries = [Entry(0.0, max(1, it.prompt_tokens - shared), it.output_tokens) for it, shared in pairs]
         return sorted(entries, key=lambda entry: entry.prompt_tokens)[-count:]
 
     def requests(self, seed: object, speed: float = 1.0) -> Iterator[Request]:
@@ -78,3 +90,22 @@ class Trace:
                     prompt += random_tokens((seed, "block", block), end - len(prompt))
             prompt += random_tokens((seed, index), entry.prompt_tokens - len(prompt))
             yield Request(prompt, entry.output_tokens, entry.arrival / speed)
+
+    def _shared_tokens(self) -> Iterator[int]:
+        """For each entry, the length of the prefix that an earlier one had too."""
+        seen: set[int] = set()
+        for entry in self.entries:
+            shared = sum(1 for _ in takewhile(seen.__contains__, entry.blocks))
+            seen.update(entry.blocks)
+            yield min(entry.prompt_tokens, int(shared * self.block_tokens))
+
+
+def describe_span(requests: int, seconds: float) -> str:
+    """Such as "40 requests in 18.5 s, 2.11 a second"."""
+    if not seconds:
+        return f"{requests:,} requests at one moment" if requests > 1 else "1 request"
+    size, unit = next((it for it in _DURATIONS if seconds >= 2 * it[0]), (1, "s"))
+    length, rate = (
+        f"{it:,.0f}" if it >= 100 else f"{it:.3g}" for it in (seconds / size, (requests - 1) / seconds)
+    )
+    return f"{requests:,} requests in {length} {unit}, {rate} a second"

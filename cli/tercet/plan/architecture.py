@@ -49,6 +49,8 @@ class Architecture:
     output_parameters: int
     embedding_parameters: int
     """0 if they are the output's."""
+    window: int | None = None
+    """The tokens that some layers attend to, if that is less than the context. Costs do not count it."""
 
     @property
     def parameters(self) -> int:
@@ -69,17 +71,25 @@ def parse_architecture(config: Config) -> Architecture:
     dense = (layers - experts.layers) * matrices * hidden
     if dense:
         dense *= count_in(config, "intermediate_size_mlp", count_in(config, "intermediate_size"))
+    context = count_in(config, "max_position_embeddings", 131_072)
     return Architecture(
         layers=layers,
         hidden_size=hidden,
         heads=heads,
-        context=count_in(config, "max_position_embeddings", 131_072),
+        context=context,
         attention=attention,
         experts=experts,
         common_parameters=layers * attention.parameters + dense + shared,
         output_parameters=table,
         embedding_parameters=0 if config.get("tie_word_embeddings") else table,
+        window=_window(config, context),
     )
+
+
+def _window(config: Config, context: int) -> int | None:
+    used = config.get("use_sliding_window", True)
+    window = (used and config.get("sliding_window")) or config.get("attention_chunk_size")
+    return window if type(window) is int and 0 < window < context else None
 
 
 def _refuse_recurrent(config: Config) -> None:

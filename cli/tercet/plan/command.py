@@ -7,6 +7,8 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
+from tercet.bench.command import BlockTokensOption, TimeUnitOption, TraceOption
+
 plan = typer.Typer(
     no_args_is_help=True,
     rich_markup_mode=None,
@@ -83,9 +85,9 @@ def predict(
 @plan.command()
 def search(
     model: _Model,
-    trace: Annotated[
-        Path | None, Option(metavar="FILE", help="Azure's CSV or Mooncake's JSON Lines.")
-    ] = None,
+    trace: TraceOption = None,
+    time_unit: TimeUnitOption = None,
+    block_tokens: BlockTokensOption = None,
     rate: Annotated[
         str | None, Option(metavar="R", help="Requests a second: Poisson arrivals, or a trace's mean.")
     ] = None,

@@ -75,6 +75,11 @@ class Subject:
     def _notes(self, replicas: Sequence[Replica]) -> Iterator[str]:
         if self.engine and engine_name(self.engine) not in ENGINES:
             yield f"the engine {self.engine!r} has no constants of its own, so the default ones are used"
+        if window := self.model.architecture.window:
+            yield (
+                f"some layers of {self.model.name} attend to only {window:,} tokens, but are costed as if "
+                "they attended to all, so longer requests need less memory and time than is shown"
+            )
         for it in replicas:
             yield from it.device.caveats(it.count)
             if not it.splits_evenly:

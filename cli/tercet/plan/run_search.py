@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
+from zlib import crc32
 
 import numpy as np
 from rich.console import Console
@@ -145,10 +146,27 @@ def _summary(traffic: Traffic) -> Json:
 def _write(out: Path, result: Json, manifest: str) -> None:
     (out / "plan.json").write_text(as_json(result) + "\n", encoding="utf-8")
     if manifest:
-        (out / "pool.yaml").write_text(manifest, encoding="utf-8")
+        _keep_if_edited(out / "pool.yaml")
+        (out / "pool.yaml").write_text(f"{_stamp(manifest)}\n{manifest}", encoding="utf-8")
     elif (out / "pool.yaml").exists():
         print(f"warning: {out / 'pool.yaml'} is not from this search", file=sys.stderr)
     print(f"Writing {'pool.yaml, ' * bool(manifest)}plan.json and frontier.png in {out}", file=sys.stderr)
+
+
+def _stamp(manifest: str) -> str:
+    """The first line of pool.yaml, by which a later search knows that nobody has edited it."""
+    return f"# Written by tercet plan search, with the checksum {crc32(manifest.encode()):08x}."
+
+
+def _keep_if_edited(path: Path) -> None:
+    """Renames a pool.yaml that is not as a search wrote it, since users add their own fields to it."""
+    if not path.is_file():
+        return
+    stamp, _, manifest = path.read_text("utf-8", "replace").partition("\n")
+    if stamp != _stamp(manifest):
+        kept = next(it for n in count(1) if not (it := path.with_name(f"{path.name}.{n}")).exists())
+        path.rename(kept)
+        print(f"warning: {path} has your own changes, so it is kept as {kept.name}", file=sys.stderr)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from tercet.bench.traces import BLOCK_TOKENS, Entry, Trace
+from tercet.bench.traces import Entry, Trace
 from tercet.plan.reuse import Floats, Piece, Reuse, find_reuse
 
 
@@ -52,9 +52,11 @@ def poisson_trace(rate: float, prompt: int, output: int, count: int) -> Trace:
 
 def traffic_of(trace: Trace, rate: float, turns: Turns, tpot: float) -> Traffic:
     """Jobs come at the mean `rate`. A later turn follows an answer at the pace `tpot`, and a tool call."""
-    stretch = (trace.rate or rate) / rate
+    stretch, block_tokens = (trace.rate or rate) / rate, round(trace.block_tokens)
     requests = [
-        turn for job, entry in enumerate(trace.entries) for turn in _turns(job, entry, stretch, turns, tpot)
+        turn
+        for job, entry in enumerate(trace.entries)
+        for turn in _turns(job, entry, block_tokens, stretch, turns, tpot)
     ]
     requests.sort(key=lambda it: it[0])
     arrivals, prompts, outputs = np.array([it[:3] for it in requests], np.float64).T
@@ -63,12 +65,12 @@ def traffic_of(trace: Trace, rate: float, turns: Turns, tpot: float) -> Traffic:
 
 
 def _turns(
-    job: int, entry: Entry, stretch: float, turns: Turns, tpot: float
+    job: int, entry: Entry, block_tokens: int, stretch: float, turns: Turns, tpot: float
 ) -> Iterator[tuple[float, int, int, Sequence[Piece]]]:
     """An answer counts as new in the next prompt, since its KV is not where prompts are read."""
     prompt, output = entry.prompt_tokens, entry.output_tokens
-    starts = range(0, prompt, BLOCK_TOKENS)
-    blocks = {name: min(BLOCK_TOKENS, prompt - at) for name, at in zip(entry.blocks, starts, strict=False)}
+    starts = range(0, prompt, block_tokens)
+    blocks = {name: min(block_tokens, prompt - at) for name, at in zip(entry.blocks, starts, strict=False)}
     pieces: list[Piece] = [*blocks.items()]
     for turn in range(turns.count):
         pieces = [*pieces, ((job, turn), prompt - sum(tokens for _, tokens in pieces))]

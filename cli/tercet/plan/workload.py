@@ -1,10 +1,11 @@
 """From a search's arguments to its traffic, which must last long enough for the load to build up."""
 
 import math
+import sys
 from statistics import fmean
 
 from tercet.arguments import UsageError, seconds_of
-from tercet.bench.trace_files import MAX_REQUESTS, read_trace
+from tercet.bench.trace_files import read_trace
 from tercet.bench.traces import Trace
 from tercet.plan import options
 from tercet.plan.options import Arguments
@@ -23,6 +24,8 @@ def read_traffic(arguments: Arguments, tpot: float, notes: list[str]) -> Traffic
     rate = None if arguments["rate"] is None else options.number("--rate", arguments["rate"])
     if arguments["trace"]:
         trace = _recorded(arguments, turns, notes)
+    elif arguments["time_unit"] or arguments["block_tokens"]:
+        raise UsageError("--time-unit and --block-tokens need --trace")
     elif rate:
         trace = _poisson(arguments, rate, turns, tpot)
     else:
@@ -46,9 +49,10 @@ def _recorded(arguments: Arguments, turns: Turns, notes: list[str]) -> Trace:
     if arguments["input"] or arguments["output"]:
         raise UsageError("--input and --output cannot go with --trace, which has its own lengths")
     file, jobs = arguments["trace"], max((arguments["requests"] or _TRACE_REQUESTS) // turns.count, 2)
-    if len((trace := read_trace(file, MAX_REQUESTS)).entries) > jobs:
-        notes.append(f"only the trace's first {jobs:,} requests are simulated; change that with --requests")
-        trace = Trace(trace.entries[:jobs])
+    trace = read_trace(file, jobs, time_unit=arguments["time_unit"], block_tokens=arguments["block_tokens"])
+    notes += [*trace.reading, *trace.doubts]
+    for doubt in trace.doubts:
+        print(f"warning: {doubt}", file=sys.stderr)
     if not trace.rate:
         raise UsageError(f"{file}: its requests all arrive at one moment, so it has no rate to plan for")
     return trace
