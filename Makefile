@@ -16,8 +16,9 @@ up: .venv/.tercet
 install: .venv/.tercet
 	@echo "For the tercet command, run: . $(BIN)/activate"
 
+# Files run in order. By default those with few tests start last, and the long chaos test would run alone.
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # The C under ASan and UBSan, or with SANITIZER=thread under TSan.
 test-sanitizers: .venv/.dev

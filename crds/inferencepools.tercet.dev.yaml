@@ -145,7 +145,7 @@ spec:
                     description: Whether to refuse a prefill and a decode role that vLLM could not hand KV between.
                     type: boolean
                   metricsNamespaces:
-                    description: 'Namespaces whose pods may reach vLLM''s one port, for metrics. Unset: `monitoring`.'
+                    description: 'Namespaces whose pods may reach the port with vLLM''s metrics. Unset: `monitoring`.'
                     items:
                       maxLength: 63
                       pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
@@ -207,16 +207,21 @@ spec:
                     type: boolean
                 type: object
               mutualTls:
-                description: 'Encrypts what the pool''s pods send each other. Not with vLLM. `tercet up` ignores it. Unset: off.'
+                description: Encryption between the pool's pods. `tercet up` ignores it, since its workers listen on loopback.
                 properties:
+                  enabled:
+                    default: true
+                    description: Whether pods encrypt their traffic and demand a certificate. A plaintext vendor worker needs false.
+                    type: boolean
                   secretName:
-                    description: A Secret with `ca.crt`, `tls.crt` and `tls.key`, for `<pool>.<namespace>.svc` as server and client.
+                    description: 'Your Secret with `ca.crt`, `tls.crt` and `tls.key`. Unset: the operator issues and renews them.'
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     type: string
-                required:
-                - secretName
                 type: object
+                x-kubernetes-validations:
+                - message: secretName has no use with enabled false; remove one of them
+                  rule: '!has(self.secretName) || self.enabled'
               modelCache:
                 description: 'Where pods keep model files. Unset: each pod downloads its own. `tercet up` uses your own cache.'
                 properties:
@@ -678,7 +683,7 @@ spec:
                     pattern: ^[!-~]+$
                     type: string
                   resources:
-                    description: The container's requests and limits. With no memory here, the request follows from `sandbox`.
+                    description: The container's requests and limits. With no memory here, the request follows from the tools.
                     properties:
                       requests:
                         additionalProperties:
@@ -779,7 +784,7 @@ spec:
                           - name
                           x-kubernetes-list-type: map
                         command:
-                          description: A program in the image and its arguments. Each worker runs it, with no shell and no sandbox.
+                          description: A program in the image and its arguments. It runs confined, with no shell. `$(HOME)` is its folder.
                           items:
                             maxLength: 32768
                             pattern: ^[^\x00]*$
@@ -841,6 +846,44 @@ spec:
                           maxLength: 32
                           pattern: ^([1-9][0-9]{0,5}(\.[0-9]+)?|0\.0*[1-9][0-9]*)(ms|s|m|h)([0-9]{1,6}(ms|s|m|h))*$
                           type: string
+                        shared:
+                          default: false
+                          description: Whether all tenants use one process or session, and so see each other's state.
+                          type: boolean
+                        maxTenants:
+                          description: 'How many tenants get a process or session on one worker. Unset: 16 for a command, 256 for a url.'
+                          maximum: 4096
+                          minimum: 1
+                          type: integer
+                        paths:
+                          description: What `command` may reach beside its program and its own folder.
+                          items:
+                            description: A file or folder that an MCP command may reach.
+                            properties:
+                              path:
+                                description: An absolute path in the worker's container. It must exist.
+                                maxLength: 1024
+                                pattern: ^/([^/\x00]+(/[^/\x00]+)*/?)?$
+                                type: string
+                              writable:
+                                default: false
+                                description: Whether the command may change it too. All tenants then see the changes.
+                                type: boolean
+                            required:
+                            - path
+                            type: object
+                            x-kubernetes-validations:
+                            - message: this path would expose the pool's credentials; grant a narrower one
+                              rule: '!self.path.matches(''^(|/etc|/var|(/var)?/run|(/proc|/etc/tercet|(/var)?/run/(secrets|tercet))(/.*)?)/?$'')'
+                          maxItems: 16
+                          type: array
+                        confinement:
+                          description: 'Unset: `required`. `command` runs unconfined with `none`, and with `preferred` where it must.'
+                          enum:
+                          - required
+                          - preferred
+                          - none
+                          type: string
                       required:
                       - name
                       type: object
@@ -851,6 +894,10 @@ spec:
                         rule: '!has(self.headers) || has(self.url)'
                       - message: env goes with command; a url takes headers
                         rule: '!has(self.env) || has(self.command)'
+                      - message: paths and confinement go with command; remove them
+                        rule: has(self.command) || !(has(self.paths) || has(self.confinement))
+                      - message: 'maxTenants has no use with shared: true; remove one of them'
+                        rule: '!has(self.maxTenants) || !self.shared'
                       - message: the first item of command must name a program
                         rule: '!has(self.command) || size(self.command) == 0 || self.command[0] != '''''
                       - message: python is the name of the built-in tool; rename this server
@@ -955,7 +1002,7 @@ spec:
                     - message: min must not be more than max
                       rule: self.min <= self.max
                   runtimeClassName:
-                    description: A RuntimeClass for the pods, such as Kata's. Under gVisor `python` is off. `tercet up` ignores it.
+                    description: A RuntimeClass for the pods, such as Kata's. gVisor cannot confine tools. `tercet up` ignores it.
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     type: string
@@ -1022,10 +1069,14 @@ spec:
                         pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                         type: string
                       tenantHeader:
-                        description: A header that names the tenant. Use it only behind a proxy that always sets it.
+                        description: A header in which a trusted proxy names the tenant. A request without it is its key's owner's.
                         maxLength: 128
                         pattern: ^[-A-Za-z0-9_]+$
                         type: string
+                      headerInMetrics:
+                        default: false
+                        description: Whether metrics, which need no key, show that header's names. Otherwise they show the key's owner.
+                        type: boolean
                     type: object
                     x-kubernetes-validations:
                     - message: secretName has no use with mode none; remove one of them
@@ -1151,8 +1202,6 @@ spec:
               rule: self.engine != 'vllm' || (self.?kvTransfer.?format.orValue('auto') == 'auto')
             - message: 'vLLM holds KV in the weights'' format; with weights: bf16, kvCache.format must be auto or bf16'
               rule: self.engine != 'vllm' || (self.models.all(model, model.weights != 'bf16') || self.?prefill.?kvCache.?format.orValue('auto') in ['auto', 'bf16'] && self.?decode.?kvCache.?format.orValue('auto') in ['auto', 'bf16'])
-            - message: 'mutualTls needs engine: tercet, since vLLM sends KV unencrypted; remove it'
-              rule: self.engine != 'vllm' || (!has(self.mutualTls))
             - message: vllm.metricsNamespaces has no use with networkPolicy.enabled false; remove one of them
               rule: self.engine != 'vllm' || (!self.?vllm.?metricsNamespaces.hasValue() || self.?networkPolicy.?enabled.orValue(true))
             - message: 'prefill.kvCache.cold needs engine: tercet; set that, or remove it'
@@ -1182,7 +1231,7 @@ spec:
                 items:
                   properties:
                     type:
-                      description: What is reported. `Ready` means that the pool can serve.
+                      description: 'What is reported: `Ready`, which means that the pool can serve, `Encrypted` or `TenantsValid`.'
                       type: string
                     status:
                       description: Whether it holds.
@@ -1221,6 +1270,24 @@ spec:
               image:
                 description: The image that the pool keeps while `spec.image` is unset, whatever the operator's is.
                 type: string
+              podVersion:
+                description: Which revision of the operator's pod templates it gets. It rises when the pool's image is replaced.
+                type: integer
+              transports:
+                description: How the pool's pods connect. The condition `Encrypted` says what that leaves unencrypted.
+                properties:
+                  workers:
+                    description: How new worker pods accept connections.
+                    type: string
+                  gateways:
+                    description: How gateways may connect to workers. There are several only while `mutualTls` is being changed.
+                    items:
+                      type: string
+                    type: array
+                required:
+                - workers
+                - gateways
+                type: object
               models:
                 description: What each model was resolved to. Those of an earlier spec follow, until the pool is ready.
                 items:

@@ -2,28 +2,26 @@
 
     python scripts/replay_autoscaling.py TRACE [--copies N]
 
-TRACE is a CSV file with Azure's columns, or JSON lines with Mooncake's fields. docs/performance.md has the
-method and the results.
+TRACE is any trace that `tercet bench` reads. docs/performance.md has the method and the results.
 """
 
 import argparse
 import bisect
-import csv
 import functools
 import heapq
 import itertools
-import json
 import random
 import sys
 from collections import Counter, defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
 from pydantic import ValidationError
 
+from tercet.arguments import UsageError
+from tercet.bench import trace_files
 from tercet_core.load import POLL_SECONDS, WINDOW_SECONDS
 from tercet_core.resources.duration import to_seconds
 from tercet_core.resources.scaling import Autoscale, ScalableRole, Slo
@@ -231,21 +229,11 @@ class Simulation:
 
 def read_trace(path: Path) -> list[Request]:
     """In order, from time 0."""
-    lines = [line for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
-    if lines and lines[0].lstrip().startswith("{"):
-        rows = [
-            (r["timestamp"] / 1000, r["input_length"], r["output_length"]) for r in map(json.loads, lines)
-        ]
-    else:
-        rows = [
-            (datetime.fromisoformat(r["TIMESTAMP"]).timestamp(), r["ContextTokens"], r["GeneratedTokens"])
-            for r in csv.DictReader(lines)
-        ]
-    start = min((row[0] for row in rows), default=0)
-    requests = sorted(Request(at - start, int(prompt), max(1, int(output))) for at, prompt, output in rows)
-    if not requests or not requests[-1].at:
-        raise ValueError("it must have requests at two or more times")
-    return requests
+    trace = trace_files.read_trace(path)
+    if not trace.rate:
+        raise UsageError(f"{path} must have requests at two or more times")
+    print(*trace.reading, *trace.doubts, sep="\n", file=sys.stderr)
+    return sorted(Request(it.arrival, it.prompt_tokens, it.output_tokens) for it in trace.entries)
 
 
 def prepared(trace: Sequence[Request], copies: int) -> list[Request]:
@@ -324,10 +312,8 @@ def main() -> None:
         parser.error("; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()))
     try:
         trace = read_trace(options.trace)
-    except KeyError as error:
-        sys.exit(f"cannot read {options.trace}: a request has no {error}")
-    except (OSError, ValueError, TypeError) as error:
-        sys.exit(f"cannot read {options.trace}: {error}")
+    except UsageError as error:
+        sys.exit(str(error))
     hardware = Hardware(**{item.name: getattr(options, item.name) for item in fields(Hardware)})
     compare(prepared(trace, max(1, round(options.copies))), bounds, slo, hardware)
 

@@ -6,7 +6,6 @@ import json
 import openai
 import pytest
 from tests_vllm.pool import ask, cached, fallbacks, freed, gateway_before, new_prompt, text
-from tests_vllm.servers import CONTEXT
 
 from gateway.harness import QUESTION, eventually
 from tercet_core.load import LOAD_PATH
@@ -117,7 +116,6 @@ async def test_what_vllm_cannot_honour_gets_400(gateway):
     for fields, code in (
         ({"temperature": 0.001}, "unsupported_parameter"),
         ({"temperature": 0.001, "stream": True}, "unsupported_parameter"),
-        ({"max_tokens": CONTEXT}, "context_length_exceeded"),
     ):
         reply = await gateway.complete(new_prompt(), **fields)
         assert (reply.status_code, reply.json()["error"]["code"]) == (400, code)

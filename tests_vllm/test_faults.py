@@ -95,6 +95,15 @@ async def test_decode_reads_the_prompt_when_it_cannot_load_the_kv(watched, to_pr
     await freed(decode)
 
 
+async def test_a_frequency_penalty_counts_the_tokens_from_before_a_migration(watched, to_decode):
+    prompt, fields = "ha " * 12 + "ha", {"max_tokens": 16, "frequency_penalty": 1.5}
+    whole = await ask(watched, prompt, **fields)
+    assert text(whole) != text(await ask(watched, prompt, max_tokens=16))
+    to_decode.cut_after = 4
+    resumed = await ask(watched, prompt, **fields)
+    assert (text(resumed), resumed["timings"]["migrations"]) == (text(whole), 1)
+
+
 async def test_decode_goes_on_alone_when_prefill_freezes_and_when_it_dies(gateway, prefill):
     if prefill.popen is None:
         pytest.skip("the servers are not this run's own")

@@ -13,7 +13,8 @@ imagePullSecrets: []
 # Empty: all namespaces.
 watchNamespaces: []
 
-# Lets only those who may create Services set a pool's `gateway.service`.
+# Lets only those who may create Services set a pool's `gateway.service`, and lets the operator change
+# no Secret but a pool's certificate.
 admissionPolicy:
   enabled: true
 

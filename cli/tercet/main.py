@@ -26,6 +26,7 @@ class Role(StrEnum):
     DECODE = "decode"
     TOOLS = "tools"
     OPERATOR = "operator"
+    VLLM_PROXY = "vllm-proxy"
 
 
 ManifestFile = Annotated[Path, typer.Argument(metavar="FILE", help="A manifest, or - for standard input.")]
@@ -79,7 +80,8 @@ def up(
         Path | None,
         typer.Option(
             metavar="DIR",
-            help="For cold KV and packed weights. Default: ~/.local/state/tercet/POOL. "
+            help="For cold KV, packed weights and files of MCP commands. "
+            "Default: ~/.local/state/tercet/POOL. "
             "If given, the metrics addresses are listed there too.",
         ),
     ] = None,
@@ -135,7 +137,7 @@ def render(
 @app.command()
 def run(
     role: Annotated[
-        Role, typer.Argument(metavar="ROLE", help="gateway, prefill, decode, tools or operator.")
+        Role, typer.Argument(metavar="ROLE", help="gateway, prefill, decode, tools, operator or vllm-proxy.")
     ],
     settings: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Settings as JSON. Default: $TERCET_SETTINGS.")
@@ -169,6 +171,12 @@ def conform(
     secrets: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The worker's `trust.secrets_dir`, or a copy.")
     ] = None,
+    tls: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The worker's `trust.tls_dir`, or a copy.")
+    ] = None,
+    tls_name: Annotated[
+        str | None, typer.Option(metavar="NAME", help="With --tls, the worker's `trust.tls_name`.")
+    ] = None,
     timeout: Annotated[int, typer.Option(metavar="SECONDS", min=1, help="The limit for each rule.")] = 300,
     drain: Annotated[
         bool, typer.Option("--drain", help="At the end, wait for you to stop the worker.")
@@ -179,7 +187,9 @@ def conform(
 
     from tercet.conform import suite
 
-    options = suite.Options(model, model_files, dial, listen, rule or (), timeout, drain, secrets)
+    options = suite.Options(
+        model, model_files, dial, listen, rule or (), timeout, drain, secrets, tls, tls_name
+    )
     if not asyncio.run(suite.conform(address, options, typer.echo)):
         raise typer.Exit(1)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tercet.imports import importing
 from tercet.local.lifeline import attach_to_supervisor
+from tercet.pid1 import continue_in_child
 from tercet_core.errors import ManifestError
 from tercet_core.logs import configure_logging
 from tercet_core.settings import SETTINGS_VARIABLE, GatewaySettings, ToolSettings, WorkerSettings
@@ -14,6 +15,8 @@ from tercet_core.tracing import configure_tracing
 
 
 def run_role(role: str, settings_file: Path | None, *, supervised: bool) -> None:
+    if os.getpid() == 1:
+        continue_in_child()
     configure_logging(role)
     if role == "operator":
         _run_operator(settings_file)
@@ -24,15 +27,21 @@ def run_role(role: str, settings_file: Path | None, *, supervised: bool) -> None
         _run_gateway(read, settings_file)
     elif role == "tools":
         _run_tools(read)
+    elif role == "vllm-proxy":
+        _run_vllm_proxy(read)
     else:
         _run_worker(role, WorkerSettings.from_json(read()))
 
 
 def run_fetch(report: Path) -> None:
     from tercet_core.fetch import FetchSettings, fetch_all
+    from tercet_core.model_cache import require_writable_if_empty
 
     configure_logging("fetch")
-    report.write_text(fetch_all(FetchSettings.from_json(_read_settings(None))).to_json())
+    settings = FetchSettings.from_json(_read_settings(None))
+    if settings.weights and (home := os.environ.get("HF_HOME")):
+        require_writable_if_empty(Path(home))
+    report.write_text(fetch_all(settings).to_json())
 
 
 def _run_operator(settings_file: Path | None) -> None:
@@ -56,6 +65,14 @@ def _run_tools(read: Callable[[], str | bytes]) -> None:
         from tercet_workers.tools.server import run
 
     run(ToolSettings.from_json(read()))
+
+
+def _run_vllm_proxy(read: Callable[[], str | bytes]) -> None:
+    with importing():
+        from tercet_core.vllm.proxy import VllmProxySettings
+        from tercet_gateway.vllm_proxy import run
+
+    run(VllmProxySettings.from_json(read()))
 
 
 def _run_worker(role: str, settings: WorkerSettings) -> None:

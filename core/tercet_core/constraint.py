@@ -8,6 +8,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from tercet_core.errors import UnsupportedModelError
 from tercet_core.shape import read_json
+from tercet_core.tokenizer_file import read_tokenizer
 
 LIMITS = LLParserLimits(verbose_errors=False)
 
@@ -21,9 +22,14 @@ class Lexicon:
 
     def __init__(self, folder: Path, size: int) -> None:
         self.size = size
-        ends = read_json(folder / "config.json").get("eos_token_id")
+        named = read_json(folder / "config.json").get("eos_token_id")
+        ends = [
+            it
+            for it in (named if isinstance(named, list) else [named])
+            if isinstance(it, int) and 0 <= it < size
+        ]
         try:
-            self.tokenizer = LLTokenizer((folder / "tokenizer.json").read_text("utf-8-sig"), size, ends)
+            self.tokenizer = LLTokenizer(read_tokenizer(folder / "tokenizer.json", size), size, ends or None)
         except (OSError, ValueError, TypeError, OverflowError) as error:
             raise UnsupportedModelError(f"grammars cannot use the tokenizer in {folder}: {error}") from None
 

@@ -39,3 +39,9 @@ class MissingBackendError(TercetError):
     """The back end that a worker's AcceleratorClass names is not installed."""
 
     exit_code = 6
+
+
+class EmptyCacheError(ModelNotFoundError):
+    """The claim for model files holds nothing, and the fetch Job may not write to it."""
+
+    exit_code = 7

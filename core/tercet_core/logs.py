@@ -65,7 +65,7 @@ def _fields(record: logging.LogRecord) -> Fields:
 
 
 def configure_logging(role: str) -> None:
-    """Tercet's loggers follow `TERCET_LOG_LEVEL`.
+    """Tercet's loggers follow `TERCET_LOG_LEVEL`, except that of the usage records, which bills rest on.
 
     Libraries report only warnings, since their details hold headers, Secrets and tools' arguments.
     """
@@ -81,3 +81,4 @@ def configure_logging(role: str) -> None:
     logging.basicConfig(level=max(level, logging.WARNING), handlers=[handler], force=True)
     for package in ("tercet", "tercet_core", "tercet_gateway", "tercet_operator", "tercet_workers"):
         logging.getLogger(package).setLevel(level)
+    logging.getLogger("tercet_gateway.usage").setLevel(logging.INFO)

@@ -11,13 +11,12 @@ import re
 import ssl
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Self
 
 from tercet_core.errors import ManifestError, TercetError
 from tercet_core.loopback import is_loopback
 from tercet_core.settings import Trust
+from tercet_core.tls import Tls, read_tls
 
 log = logging.getLogger(__name__)
 
@@ -26,18 +25,6 @@ GRACE_SECONDS = 300.0
 MAX_SECRETS = 8
 _SECRET = re.compile(r"[!-~]{16,256}")
 _POLL_SECONDS = 1.0
-
-
-@dataclass(frozen=True, slots=True)
-class Tls:
-    """Every member has the same certificate, and shows it both as a server and as a client."""
-
-    name: str
-    authority: bytes
-    chain: bytes
-    key: bytes = field(repr=False)
-    client: ssl.SSLContext = field(compare=False)
-    server: ssl.SSLContext = field(compare=False)
 
 
 class Membership:
@@ -61,6 +48,18 @@ class Membership:
         given = [text.encode(errors="replace") for text in offered][: 2 * MAX_SECRETS]
         matches = [hmac.compare_digest(own.encode(), other) for own in self.secrets for other in given]
         return any(matches) or not self.secrets
+
+    def server_context(self) -> ssl.SSLContext | None:
+        """For a listener. Each connection gets the certificate and the authorities of its moment."""
+
+        def choose(connection: ssl.SSLSocket | ssl.SSLObject, *_: object) -> None:
+            if self.tls:
+                connection.context = self.tls.server
+
+        if self.tls is None:
+            return None
+        self.tls.server.sni_callback = choose
+        return self.tls.server
 
     async def follow(self) -> None:
         """Until cancelled. What cannot be read changes nothing, and is logged once."""
@@ -113,29 +112,4 @@ def _read_secrets(trust: Trust) -> tuple[str, ...]:
 
 
 def _read_tls(trust: Trust, known: Tls | None) -> Tls | None:
-    if trust.tls_dir is None:
-        return None
-    files = [trust.tls_dir / name for name in ("ca.crt", "tls.crt", "tls.key")]
-    try:
-        authority, chain, key = (file.read_bytes() for file in files)
-        if known and (known.authority, known.chain, known.key) == (authority, chain, key):
-            return known
-        client, server = (
-            _context(side, *files) for side in (ssl.PROTOCOL_TLS_CLIENT, ssl.PROTOCOL_TLS_SERVER)
-        )
-    except ssl.SSLError as error:
-        raise TercetError(
-            f"{trust.tls_dir} must hold ca.crt, tls.crt and its tls.key, in PEM and with no passphrase "
-            f"({error.reason or error.strerror})"
-        ) from None
-    except OSError as error:
-        raise TercetError(f"cannot read {error.filename} for mutual TLS: {error.strerror}") from None
-    return Tls(trust.tls_name, authority, chain, key, client, server)
-
-
-def _context(side: "ssl._SSLMethod", authority: Path, chain: Path, key: Path) -> ssl.SSLContext:
-    context = ssl.SSLContext(side)
-    context.verify_mode = ssl.CERT_REQUIRED
-    context.load_verify_locations(authority)
-    context.load_cert_chain(chain, key, password="")
-    return context
+    return read_tls(trust.tls_dir, trust.tls_name, known) if trust.tls_dir else None

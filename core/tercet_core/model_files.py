@@ -5,6 +5,7 @@ moves does not give a restarted worker other weights than its peers have.
 """
 
 import glob
+import hashlib
 from contextlib import suppress
 from pathlib import Path
 
@@ -43,6 +44,26 @@ def fetch_model(model: ModelSettings, *, weights: bool, progress: bool = False) 
 def commit_of(model: ModelSettings, folder: Path) -> str | None:
     """The hub's commit that `fetch_model` found in `folder`. None if the source is itself a folder."""
     return None if folder == _as_path(model.source) else folder.name
+
+
+def folder_revision(folder: Path) -> str | None:
+    """What stands for a commit if the source is a folder, whose files may be replaced. None: no tokenizer.
+
+    It is `files:`, a digest of the tokenizer, `:` and a digest of all the files that a gateway reads.
+    """
+    try:
+        present = (folder / name for name in _TEXT_FILES if (folder / name).is_file())
+        digests = {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in present}
+    except OSError as error:
+        raise ModelNotFoundError(f"cannot read {error.filename}: {error.strerror}") from None
+    if "tokenizer.json" not in digests:
+        return None
+    return f"files:{digests['tokenizer.json'][:16]}:{hashlib.sha256(repr(digests).encode()).hexdigest()[:16]}"
+
+
+def tokenizer_digest(revision: str | None) -> str | None:
+    """From a `folder_revision`. None for any other revision, since git allows no colon in a name."""
+    return revision.split(":")[1] if revision and revision.startswith("files:") else None
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -146,6 +146,7 @@ def gateway_settings(
         workers=workers,
         keys_dir=keys_dir if auth.mode == "apiKey" else None,
         tenant_header=auth.tenant_header,
+        header_in_metrics=auth.header_in_metrics,
         flex_tenants=tuple(it.name for it in tenants if it.service_tier == "flex"),
         tenant_caps={it.name: it.max_concurrency for it in tenants if it.max_concurrency},
         queue=QueueSettings(

@@ -34,6 +34,9 @@ WireFormat = Literal["auto", "int8"]
 WeightFormat = Literal["auto", "bf16", "int8", "fp8"]
 Profile = Literal["throughput", "speed"]
 BuiltInTool = Literal["python"]
+ConfinementMode = Literal["required", "preferred", "none"]
+DEFAULT_MAX_PROCESSES, DEFAULT_MAX_SESSIONS = 16, 256
+"""How many tenants one worker takes for an MCP server that is a command, and for one that is a URL."""
 
 
 class Settings(BaseModel):
@@ -77,6 +80,16 @@ class Trust(Settings):
     """The DNS name that the certificate is for."""
     health_port: int = HEALTH_PORT
     """With TLS, where the health service is served without it. A kubelet's probes cannot use TLS."""
+
+
+class Transport(Settings):
+    """One way for a gateway to connect to workers: mutual TLS with one certificate, or plaintext."""
+
+    name: str
+    """What the gateway's report calls it."""
+    tls_dir: Path | None = None
+    """As in `Trust`. None: plaintext."""
+    tls_name: str = ""
 
 
 class ServerSettings(Settings):
@@ -147,12 +160,28 @@ class McpServerSettings(Settings):
     env: dict[str, Value] = {}
     timeout_seconds: float = 60.0
     """For one call."""
+    shared: bool = False
+    """All tenants use one process or session."""
+    max_tenants: int | None = None
+    paths: dict[str, bool] = {}
+    """What the command may reach beside its own folder, and whether each path is writable."""
+    confinement: ConfinementMode = "required"
+
+    @property
+    def secret_variables(self) -> list[str]:
+        return [it.variable for it in (*self.headers.values(), *self.env.values()) if it.variable]
+
+    @property
+    def tenant_cap(self) -> int:
+        return self.max_tenants or (DEFAULT_MAX_SESSIONS if self.url else DEFAULT_MAX_PROCESSES)
 
 
 class ToolSettings(Settings):
     """A tool worker's. It is ready when its gRPC health service says so under the empty name."""
 
     pool: str
+    namespace: str = ""
+    """It keeps the tenants' ids apart from those of a pool with the same name."""
     trust: Trust = Trust()
     host: str = "127.0.0.1"
     port: int = GRPC_PORT
@@ -167,6 +196,10 @@ class ToolSettings(Settings):
     concurrency: int = 4
     """How many calls run at once in the sandbox, and on each server. Others wait their turn."""
     servers: tuple[McpServerSettings, ...] = ()
+    commands_dir: Path | None = None
+    """The parent of the MCP commands' folders. None: `tercet-mcp` in the folder for temporary files."""
+    protected_paths: tuple[Path, ...] = ()
+    """What no MCP command may reach, beside the folders of `trust` and of other commands."""
 
     @property
     def stop_seconds(self) -> float:
@@ -215,12 +248,19 @@ class GatewaySettings(ServerSettings):
     """None: `host`."""
     engine: Engine = "tercet"
     workers: StaticWorkers | ServiceWorkers
+    transports: tuple[Transport, ...] = ()
+    """Tried in order on each worker. There are several only while the pool changes from one to another.
+
+    One whose folder this pod lacks is left out. Empty: the one that `trust` describes.
+    """
     keys_dir: Path | None = None
     """A file per tenant, named after it, with one API key a line; or one such file. None: no keys."""
     tenant_header: str | None = None
     """A header that names the tenant, set by a trusted proxy."""
     flex_tenants: tuple[str, ...] = ()
     """Their requests are flex unless they say otherwise."""
+    header_in_metrics: bool = False
+    """Metrics name the tenants that `tenant_header` gives. Otherwise each counts as its key's owner."""
     tenant_caps: dict[str, int] = {}
     """The most requests that a tenant may have open here."""
     queue: QueueSettings = QueueSettings()

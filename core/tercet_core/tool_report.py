@@ -40,6 +40,8 @@ class ToolReport(_Part):
     queued: Amount = 0
     capacity: int = 1
     """How many calls can run at once."""
+    tenants: int = 0
+    """How many tenants have a process or session here, whose state would end with this worker."""
     sandbox: SourceState | None = None
     """None: `python` is not asked for."""
     servers: dict[str, SourceState] = {}

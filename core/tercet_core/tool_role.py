@@ -12,6 +12,7 @@ from tercet_core.resources.duration import to_seconds
 from tercet_core.resources.quantity import to_bytes
 from tercet_core.resources.tools import Header, McpServer, SandboxSpec, SecretEntry, ServerVariable, ToolsSpec
 from tercet_core.settings import (
+    DEFAULT_MAX_PROCESSES,
     GRPC_PORT,
     MCP_PORT,
     METRICS_PORT,
@@ -72,6 +73,12 @@ def gateway_tools(tools: ToolsSpec | None) -> GatewayTools:
     )
 
 
+def further_processes(tools: ToolsSpec) -> int:
+    """How many processes a worker may run for further tenants, beyond one for each command."""
+    apart = (it for it in tools.mcp_servers if it.command and not it.shared)
+    return sum((it.max_tenants or DEFAULT_MAX_PROCESSES) - 1 for it in apart)
+
+
 def secret_variables(tools: ToolsSpec) -> dict[SecretEntry, str]:
     """A variable for each entry. Entries that would be spelt alike are numbered, so none gets another's."""
     variables: dict[SecretEntry, str] = {}
@@ -94,6 +101,10 @@ def _server(server: McpServer, variables: Mapping[SecretEntry, str]) -> McpServe
         command=tuple(server.command or ()),
         env=_values(server.env or (), variables),
         timeout_seconds=to_seconds(server.timeout),
+        shared=server.shared,
+        max_tenants=server.max_tenants,
+        paths={it.path: it.writable for it in server.paths or ()},
+        confinement=server.confinement or "required",
     )
 
 

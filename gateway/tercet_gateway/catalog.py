@@ -2,6 +2,8 @@
 
 During a rollout one name can stand for two origins. A request is tokenised for one of them. A name
 that has left the settings is unlisted, but is served for as long as a worker has it.
+
+Workers give a folder a revision from its files, so one that starts on replaced files has a new origin.
 """
 
 import asyncio
@@ -12,8 +14,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TypeVar
 
-from tercet_core.errors import TercetError
-from tercet_core.model_files import fetch_model
+from tercet_core.errors import TercetError, UnsupportedModelError
+from tercet_core.model_files import commit_of, fetch_model, folder_revision, tokenizer_digest
 from tercet_core.settings import ModelSettings
 from tercet_gateway.errors import RequestError, quoted
 from tercet_gateway.request import Origin
@@ -46,6 +48,8 @@ class _Entry:
     task: "asyncio.Task[None]"
     text: ModelText | None = None
     error: TercetError | None = None
+    files: str | None = None
+    """The `folder_revision` that `task` read, once it has."""
 
 
 class Catalog:
@@ -73,7 +77,7 @@ class Catalog:
         """Wait until every model has its text. One that cannot get any raises its error."""
         while pending := [name for name in self._models if self.choose(name) is None]:
             for name in pending:
-                if error := self._error(name):
+                if error := self.load_error(name):
                     raise error
             await self._next_load()
         self.loaded = True
@@ -89,7 +93,7 @@ class Catalog:
             self.require(name)
             if model := self.choose(name):
                 return model
-            if self._error(name):
+            if self.load_error(name):
                 message = f"the tokenizer or template of {name} cannot be loaded; see the gateway's log"
                 raise RequestError(503, "model_unavailable", message, "model")
             await self._next_load()
@@ -98,9 +102,9 @@ class Catalog:
         self._workers = ()
         self.configure(())
 
-    def origin(self, name: str) -> Origin:
-        """The one that the settings ask for."""
-        return _origin(self._models[name])
+    def is_wanted(self, name: str, origin: Origin) -> bool:
+        """Whether the settings ask for that origin. They ask for a folder whatever its files are."""
+        return _origin(self._models[name]) in (origin, _folder_of(origin))
 
     def choose(self, name: str) -> Model | None:
         """The origin of the decode worker that is best placed, or with no workers, that of the settings."""
@@ -121,7 +125,7 @@ class Catalog:
         contexts = (max(model.limit(flex=flex) for model in served) for flex in (False, True))
         return Model(name, origin, texts[best], *contexts)
 
-    def _error(self, name: str) -> TercetError | None:
+    def load_error(self, name: str) -> TercetError | None:
         """An error in loading that model, unless another of its origins is still on its first try."""
         entries = [entry for (owner, _), entry in self._entries.items() if owner == name and not entry.text]
         return entries[0].error if all(entry.error for entry in entries) else None
@@ -141,16 +145,30 @@ class Catalog:
             if old is None or old.template != template:
                 if old:
                     old.task.cancel()
-                self._entries[key] = _Entry(
-                    template, asyncio.create_task(self._load(key)), old.text if old else None
-                )
+                text = self._already_read(key, template) or (old.text if old else None)
+                self._entries[key] = _Entry(template, asyncio.create_task(self._load(key)), text)
         self._progress.set()
+
+    def _already_read(self, key: Key, template: str | None) -> ModelText | None:
+        """The text of the settings' folder, if it was read from the files that the origin names."""
+        entry = self._folder_entry(key)
+        return entry.text if entry and (entry.files, entry.template) == (key[1].revision, template) else None
+
+    def _folder_entry(self, key: Key) -> _Entry | None:
+        folder = _folder_of(key[1])
+        return folder and self._entries.get((key[0], folder))
 
     async def _load(self, key: Key) -> None:
         entry = self._entries[key]
+        # A tokenizer is large, so a folder that is being read already is not read a second time.
+        while (first := self._folder_entry(key)) and not (first.task.done() or first.error):
+            await self._next_load()
         while True:
             try:
-                entry.text = await _in_daemon_thread(lambda: _read(*key, entry.template))
+                if text := self._already_read(key, entry.template):
+                    entry.text = text
+                else:
+                    entry.text, entry.files = await _in_daemon_thread(lambda: _read(*key, entry.template))
             except TercetError as error:
                 self._failed()
                 if self.loaded and str(error) != str(entry.error):
@@ -172,11 +190,21 @@ def _origin(model: ModelSettings) -> Origin:
     return Origin(model.source, model.revision or None)
 
 
-def _read(name: str, origin: Origin, template: str | None) -> ModelText:
-    folder = fetch_model(
-        ModelSettings(name=name, source=origin.source, revision=origin.revision), weights=False
-    )
-    return read_text(folder, name, template)
+def _folder_of(origin: Origin) -> Origin | None:
+    """If the origin is one that a worker has given a folder, that folder as the settings name it."""
+    return Origin(origin.source, None) if tokenizer_digest(origin.revision) else None
+
+
+def _read(name: str, origin: Origin, template: str | None) -> tuple[ModelText, str | None]:
+    """The text, and for a folder the revision that its files have."""
+    model = ModelSettings(name=name, source=origin.source, revision=origin.revision)
+    folder = fetch_model(model, weights=False)
+    files = None if commit_of(model, folder) else folder_revision(folder)
+    if tokenizer_digest(origin.revision) not in (None, tokenizer_digest(files)):
+        raise UnsupportedModelError(
+            f"the tokenizer in {origin.source} is not the one that the workers started with; restart them"
+        )
+    return read_text(folder, name, template), files
 
 
 async def _in_daemon_thread(work: Callable[[], T]) -> T:

@@ -12,6 +12,7 @@ from typing import Protocol
 from tercet_core.load import WAKE_WAIT_SECONDS
 from tercet_core.metrics.gateway import GatewayMetrics
 from tercet_gateway.errors import RequestError, too_long, unsupported
+from tercet_gateway.model_check import ModelCheck
 from tercet_gateway.request import Request
 from tercet_gateway.routing.booking import Booking
 from tercet_gateway.routing.fairness import FairQueue
@@ -58,6 +59,7 @@ class Dispatcher:
         self.arriving_tokens = 0
         """Those that a prefill worker would be asked to read, if there were one. Flex work is left out."""
         self.read_tokens = 0
+        self.model_check = ModelCheck(fleet)
         self._fleet = fleet
         self._metrics = metrics
         self._places: dict[Waiter, _Place] = {}

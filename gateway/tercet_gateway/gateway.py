@@ -8,25 +8,28 @@ from contextvars import Context
 from dataclasses import replace
 from functools import partial
 
+from tercet_core.api_keys import DEFAULT_TENANT, Keys
+from tercet_core.gateway_report import STATUS_PATH, GatewayReport
 from tercet_core.membership import Membership
 from tercet_core.metrics.gateway import GatewayMetrics
 from tercet_core.settings import WORKER_ROLES, Engine, GatewaySettings, ServiceWorkers, StaticWorkers
 from tercet_gateway.admission import Admission, Size
 from tercet_gateway.answering.answer import Answer
 from tercet_gateway.answering.question import Question
-from tercet_gateway.answering.tokenising import TokeniseFor, tokenise
+from tercet_gateway.answering.tokenising import TokeniseFor, count_tokens, tokenise
 from tercet_gateway.answering.visit import Visit
 from tercet_gateway.catalog import Catalog
 from tercet_gateway.dispatch import Dispatcher
 from tercet_gateway.errors import RequestError, shutting_down
 from tercet_gateway.generation import Generation
-from tercet_gateway.keys import DEFAULT_TENANT, Keys
 from tercet_gateway.load import LoadMeter
 from tercet_gateway.rescue import rescue_while_any
-from tercet_gateway.text.threads import in_thread
+from tercet_gateway.status import role_connections, status_page, unserved_models
 from tercet_gateway.tools.client import ToolClient
+from tercet_gateway.workers.dialer import Dialer
 from tercet_gateway.workers.discovery import ApiServer, follow_services
 from tercet_gateway.workers.fleet import Endpoint, Fleet
+from tercet_gateway.workers.transports import WorkerTransports
 
 
 class Gateway:
@@ -36,12 +39,13 @@ class Gateway:
         self.started = int(time.time())
         self.draining = False
         self.catalog = Catalog(metrics.reload_failures.labels("text").inc)
-        self.membership = Membership(settings.trust)
+        self.membership = Membership(settings.trust.model_copy(update={"tls_dir": None}))
+        self.transports = WorkerTransports(self.membership)
         self.admission = Admission()
         metrics.backlog.labels("requests").set_function(lambda: self.admission.waiting.requests)
         metrics.backlog.labels("tokens").set_function(lambda: self.admission.waiting.tokens)
-        self.tools = ToolClient(metrics, self.membership)
-        self._fleet = Fleet(self._workers_changed, metrics, self.membership)
+        self.tools = ToolClient(metrics, self.transports)
+        self._fleet = Fleet(self._workers_changed, metrics, self.transports)
         self._dispatcher = Dispatcher(self._fleet, metrics)
         self._meter = LoadMeter(settings.pool, self._fleet, self._dispatcher, metrics)
         metrics.known_pages.set_function(lambda: sum(len(worker.pages) for worker in self._fleet.available))
@@ -51,9 +55,11 @@ class Gateway:
         self._workers: StaticWorkers | ServiceWorkers | None = None
         self.configure(settings, keys)
         self._rescuing = self._start_rescuing()
+        metrics.pages[STATUS_PATH] = status_page(self.report)
 
     def configure(self, settings: GatewaySettings, keys: Keys | None) -> None:
         """Requests that have begun go on as they were."""
+        self.transports.configure(settings)
         if settings.workers != self._workers or settings.engine != self.settings.engine:
             self._discover(settings.workers, settings.engine)
         self.settings, self.keys = settings, keys
@@ -63,6 +69,7 @@ class Gateway:
         self._dispatcher.wakes = settings.wakes
         self.catalog.configure(settings.models)
         self.metrics.aim_for(ttft=settings.ttft_slo_seconds, tpot=settings.tpot_slo_seconds)
+        self.metrics.tenants.show_header(settings.header_in_metrics)
         for model in settings.models:
             self.metrics.declare(model.name)
             for tenant in keys.tenants if keys else [DEFAULT_TENANT]:
@@ -81,6 +88,18 @@ class Gateway:
         if isinstance(self._workers, StaticWorkers) and (addresses := self.tools.unconnected()):
             return "waiting for " + ", ".join(f"tool worker {address}" for address in addresses)
         return None
+
+    def report(self) -> GatewayReport:
+        dialers: dict[str, list[Dialer]] = {role: self._fleet.dialers(role) for role in WORKER_ROLES}
+        dialers["tools"] = self.tools.dialers()
+        return GatewayReport(
+            pool=self.settings.pool,
+            transports=[transport.settings.name for transport in self.transports.usable],
+            workers={role: role_connections(some, self.transports) for role, some in dialers.items()},
+            unserved=unserved_models(
+                self.catalog, self._fleet.available, self._dispatcher.model_check.failing
+            ),
+        )
 
     @asynccontextmanager
     async def answering(self, question: Question, visit: Visit) -> AsyncIterator[Answer]:
@@ -117,10 +136,7 @@ class Gateway:
             )
 
     async def count_tokens(self, question: Question) -> int:
-        """Of a chat's prompt, however far it exceeds the context."""
-        model = await self.catalog.find(question.model)
-        chat = question.messages, model.flex_context, question.tools, question.thinking
-        return await in_thread(partial(model.text.count_chat, *chat))
+        return await count_tokens(question, await self.catalog.find(question.model))
 
     def pause(self, ended: Generation, seconds: float) -> Callable[[], None]:
         """Tell its worker that it will go on in about so long. Call the result when the wait is over."""
@@ -151,6 +167,7 @@ class Gateway:
         self._rescuing.cancel()
         self.catalog.close()
         self._meter.close()
+        self._dispatcher.model_check.close()
         if self._discovery:
             self._discovery.cancel()
             await asyncio.wait([self._discovery])

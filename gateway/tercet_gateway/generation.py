@@ -135,6 +135,7 @@ class Generation:
             self._count_failure()
         if len(self._fruitless) >= MAX_FRUITLESS_TRIES or self._failures > MAX_MIGRATIONS:
             message = f"{self.migrations + 1} tries on decode workers failed, the last because {reason}"
+            self._dispatcher.model_check.start(self.request.model)
             self.failed(RequestError(502, "worker_failed", message))
             return
         self.request.trace.log(log, "resuming", self._placed_at, after_tokens=len(self.output), reason=reason)

@@ -34,6 +34,8 @@ class Sampling:
     """None: no log probabilities at all."""
     seeded: bool = True
     """Whether the client chose the seed."""
+    chosen: frozenset[str] = frozenset()
+    """The fields that the client set. The model's defaults replace only the others."""
 
 
 class Grammar(NamedTuple):

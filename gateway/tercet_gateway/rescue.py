@@ -48,7 +48,7 @@ async def _rescue(answer: Answer, tokenise_for: TokeniseFor, catalog: Catalog, f
         if not decoders(fleet.available, request.model):
             continue
         if choice.seen:
-            if catalog.origin(request.model) != request.origin:
+            if not catalog.is_wanted(request.model, request.origin):
                 raise _replaced(request.model)
         elif model := catalog.choose(request.model):
             tokenised = tokenised or await tokenise_for(model)

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import uvloop
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 
 from tercet_core.errors import TercetError
 from tercet_core.metrics import count_tasks, serving_metrics
@@ -19,6 +18,7 @@ from tercet_gateway.gateway import Gateway
 from tercet_gateway.http.app import make_app
 from tercet_gateway.http.stragglers import Stragglers
 from tercet_gateway.http.traffic import Traffic
+from tercet_gateway.log_filter import without_quotes
 from tercet_gateway.reload import Reloader, keys_for
 from tercet_proto.transport import join_address
 
@@ -32,7 +32,7 @@ _IDLE_SECONDS = 630.0
 
 def run(settings: GatewaySettings, settings_file: Path | None) -> None:
     allow_many_files()
-    logging.getLogger("aiohttp.server").addFilter(_without_quotes)
+    logging.getLogger("aiohttp.server").addFilter(without_quotes)
     metrics = GatewayMetrics()
     with serving_metrics(
         metrics.registry,
@@ -43,18 +43,6 @@ def run(settings: GatewaySettings, settings_file: Path | None) -> None:
         role="gateway",
     ):
         uvloop.run(_serve_until_signalled(settings, settings_file, metrics))
-
-
-def _without_quotes(record: logging.LogRecord) -> bool:
-    """aiohttp quotes the line of a request that it cannot parse, which may hold a key or a prompt."""
-    error = record.exc_info[1] if record.exc_info else None
-    if isinstance(error, HttpProcessingError | web.RequestPayloadError):
-        record.msg, record.args, record.exc_info = (
-            "a client sent malformed HTTP (%s)",
-            (type(error).__name__,),
-            None,
-        )
-    return True
 
 
 async def _serve_until_signalled(
@@ -86,9 +74,8 @@ async def serve(
     upkeep = asyncio.create_task(_keep_up(gateway, settings_file))
     upkeep.add_done_callback(lambda _: stop.set())
     assert runner.server is not None
-    chores = [
-        asyncio.create_task(it) for it in (stragglers.watch(runner.server), gateway.membership.follow())
-    ]
+    loops = (stragglers.watch(runner.server), gateway.membership.follow(), gateway.transports.follow())
+    chores = [asyncio.create_task(it) for it in loops]
     try:
         await _listen(runner, settings)
         await stop.wait()

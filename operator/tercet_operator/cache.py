@@ -36,10 +36,13 @@ class Observed:
         identity = [metadata.get(field) for field in ("uid", "generation", "labels", "ownerReferences")]
         body = obj | {"metadata": metadata}
         if ref.kind == DEPLOYMENT:
-            body["spec"] = {"replicas": obj["spec"]["replicas"]}
+            pod = {"volumes": _secret_volumes(obj["spec"].get("template", {}).get("spec", {}))}
+            replicas, paused = obj["spec"]["replicas"], obj["spec"].get("paused", False)
+            body["spec"] = {"replicas": replicas, "paused": paused, "template": {"spec": pod}}
         elif ref.kind == POD:
             limits = [it.get("resources", {}).get("limits", {}) for it in obj["spec"].get("containers", [])]
             body["spec"] = {"containers": [{"resources": {"limits": each}} for each in limits]}
+            body["spec"]["volumes"] = _secret_volumes(obj["spec"])
         elif ref.kind == JOB:
             del body["spec"]
         elif ref.kind == SERVICE:
@@ -69,12 +72,26 @@ class Observed:
         return name.rpartition("-")[0]
 
     @property
+    def mounted_secrets(self) -> dict[str, str]:
+        """For a pod or a Deployment: the name of each Secret that is a volume, by the volume's name."""
+        pod = self.body["spec"]["template"]["spec"] if self.ref.kind == DEPLOYMENT else self.body["spec"]
+        return {volume["name"]: volume["secret"]["secretName"] for volume in pod["volumes"]}
+
+    @property
     def pool(self) -> Ref | None:
         """The pool that this is, or is labelled with."""
         if self.ref.kind == POOL:
             return self.ref
         name = self.metadata.get("labels", {}).get(POOL_LABEL)
         return Ref(POOL, self.ref.namespace, name) if name and self.ref.kind.namespaced else None
+
+
+def _secret_volumes(pod: Object) -> list[Object]:
+    return [
+        {"name": volume["name"], "secret": {"secretName": volume["secret"].get("secretName", "")}}
+        for volume in pod.get("volumes", ())
+        if "secret" in volume
+    ]
 
 
 class Cache:

@@ -4,33 +4,18 @@ The API server adds defaults and respells values, so a live object cannot be com
 Instead each apply is remembered with its result, and is repeated once either side has changed.
 """
 
-import secrets
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from http import HTTPStatus
 
-from tercet_core.resources import GROUP, InferencePool
 from tercet_operator import names
 from tercet_operator.api import FIELD_MANAGER, Api, ApiError
 from tercet_operator.cache import Cache, Observed, digest
-from tercet_operator.kinds import DEPLOYMENT, POD, RENDERED, SECRET, SERVICE, Ref
+from tercet_operator.kinds import DEPLOYMENT, RENDERED, SERVICE, Ref
 from tercet_operator.render import Object
-from tercet_operator.render.objects import child
-from tercet_operator.render.trust import SECRET_ENTRY
-
-SETTINGS_ANNOTATION = f"{GROUP}/settings-version"
 
 
 class NotOursError(Exception):
     """An object has the name that a child needs."""
-
-
-def made_secrets(pool: InferencePool) -> dict[str, tuple[str, str]]:
-    """The Secrets that the operator makes, each with its entry and how the random value starts."""
-    name, auth = pool.metadata.name, pool.spec.gateway.auth
-    made = {names.members_secret_name(name): (SECRET_ENTRY, "tp-")}
-    if auth.mode == "apiKey" and not auth.secret_name:
-        made[names.keys_secret_name(name)] = ("default", "sk-")
-    return made
 
 
 class Children:
@@ -68,10 +53,6 @@ class Children:
         self._applied[ref] = (wanted_digest, seen.fingerprint)
         return seen
 
-    async def apply_if_absent(self, wanted: Object) -> Observed:
-        cached = self._cache.get(Ref.of(wanted))
-        return cached if cached and self.owns(cached) else await self.apply(wanted)
-
     async def prune(self, keep: Collection[Ref]) -> None:
         for seen in self._cache.of_pool(self._pool, *RENDERED):
             if seen.ref not in keep:
@@ -82,24 +63,11 @@ class Children:
             await self._api.delete(seen.ref, seen.metadata["uid"])
             self._applied.pop(seen.ref, None)
 
-    async def ensure_secrets(self, pool: InferencePool) -> None:
-        """Once a Secret exists it is the users', and it goes only with the pool: their keys are in it."""
-        for name, (entry, prefix) in made_secrets(pool).items():
-            ref = Ref(SECRET, self._pool.namespace, name)
-            if not self._cache.get(ref) and not await self._api.get(ref):
-                data = {entry: prefix + secrets.token_urlsafe(32)}
-                await self._api.create(
-                    SECRET, child(pool, "gateway", "v1", "Secret", name=name, stringData=data)
-                )
-
-    async def refresh_gateways(self, settings: Observed) -> None:
-        """A node updates a mounted ConfigMap within a minute or two, or at once if the pod is touched."""
-        version = {SETTINGS_ANNOTATION: settings.metadata["resourceVersion"]}
-        deployment = names.child_name(self._pool.name, "gateway")
-        for pod in self._cache.of_pool(self._pool, POD):
-            is_gateway = pod.deployment_name == deployment
-            if is_gateway and not version.items() <= pod.metadata.get("annotations", {}).items():
-                await self._api.merge(pod.ref, {"metadata": {"annotations": version}})
+    async def refresh_mounts(self, pods: Iterable[Observed], annotation: str, version: str) -> None:
+        """A node updates a mounted ConfigMap or Secret in a minute or two, or when the pod is touched."""
+        for pod in pods:
+            if pod.metadata.get("annotations", {}).get(annotation) != version:
+                await self._api.merge(pod.ref, {"metadata": {"annotations": {annotation: version}}})
 
     def owns(self, seen: Observed) -> bool:
         return seen.controller.get("uid") == self._uid

@@ -31,6 +31,14 @@ class Config:
     """For how long a pool must look able to serve before it is called ready."""
     look_again_seconds: float = 5.0
     """The pause between looks for what no watch shows: a missing Secret or claim, or why a Job has no pod."""
+    check_seconds: float = 10.0
+    """The pause between looks at a ready pool's gateways and at its users' Secrets, which no watch shows."""
+    doubt_seconds: float = 1.0
+    """The same while a change of transport waits for the gateways, or they may have a fault."""
+    patience_seconds: float = 10.0
+    """For how long gateways may be silent, or unable to use workers, before that counts."""
+    stale_keys_seconds: float = 60.0
+    """For how long withdrawn keys may work, while no gateway that has them is replaced."""
     stuck_seconds: float = 180.0
     """A reconcile that takes longer than this fails the liveness probe."""
 

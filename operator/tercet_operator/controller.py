@@ -7,6 +7,7 @@ from http import HTTPStatus
 
 from tercet_core.metrics.operator import OperatorMetrics, PoolState
 from tercet_operator.api import Api, ApiError
+from tercet_operator.autoscale.poll import new_session
 from tercet_operator.cache import Cache, Observed
 from tercet_operator.config import Config
 from tercet_operator.kinds import ACCELERATOR, POOL, WATCHED, Kind, Ref
@@ -29,6 +30,7 @@ class Controller:
         self._config = config
         self._metrics = metrics
         self._cache = Cache()
+        self._session = new_session()
         self._queue = WorkQueue(self._attempt)
         self._reconcilers: dict[Ref, PoolReconciler] = {}
         metrics.queued_pools.set_function(self._queue.__len__)
@@ -41,7 +43,7 @@ class Controller:
         return self._cache
 
     async def run(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
+        async with self._session, asyncio.TaskGroup() as tasks:
             tasks.create_task(self._keep_in_sync())
             await self.synced.wait()
             tasks.create_task(self._queue.run(_CONCURRENCY))
@@ -111,7 +113,7 @@ class Controller:
             self._reconcilers.pop(ref, None)  # Kubernetes removes the children, by their owner references.
             return True
         if ref not in self._reconcilers or self._reconcilers[ref].uid != pool.metadata["uid"]:
-            self._reconcilers[ref] = PoolReconciler(self._api, self._cache, self._config, pool)
+            self._reconcilers[ref] = PoolReconciler(self._api, self._cache, self._session, self._config, pool)
         outcome = await self._reconcilers[ref].reconcile(pool)
         if outcome.again_after is not None:
             self._queue.add_after(ref, outcome.again_after)

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from tercet_core.errors import (
+    EmptyCacheError,
     ManifestError,
     MissingBackendError,
     ModelNotFoundError,
@@ -25,6 +26,7 @@ from tercet_operator.status import Reason, Verdict
 _EXIT_CODES = {
     ManifestError.exit_code: Reason.INVALID_SPEC,
     ModelNotFoundError.exit_code: Reason.MODEL_NOT_FOUND,
+    EmptyCacheError.exit_code: Reason.MODEL_NOT_FOUND,
     UnsupportedModelError.exit_code: Reason.UNSUPPORTED_MODEL,
     NotEnoughMemoryError.exit_code: Reason.OUT_OF_MEMORY,
     MissingBackendError.exit_code: Reason.MISSING_BACKEND,

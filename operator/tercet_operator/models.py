@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from tercet_core.errors import ManifestError
+from tercet_core.errors import EmptyCacheError, ManifestError, ModelNotFoundError, TercetError
 from tercet_core.fetch import Fetched, FetchReport, FetchSettings
 from tercet_core.resources import AcceleratorClass, InferencePool, ModelStatus
 from tercet_core.resources.pool import ModelSpec
@@ -20,7 +20,7 @@ from tercet_operator.cache import Cache, Observed
 from tercet_operator.children import Children
 from tercet_operator.diagnosis import diagnose, job_refusal
 from tercet_operator.kinds import EVENT, JOB, POD, Ref
-from tercet_operator.names import Role
+from tercet_operator.names import ALL_ROLES, Role
 from tercet_operator.render import Object
 from tercet_operator.render.fetch import CONTAINER, fetch_job
 from tercet_operator.settle import pinned, record_for
@@ -45,22 +45,36 @@ class Models:
         self._cache = cache
         self._children = children
         self._pool = pool
+        self._complained: set[str] = set()
+        self._outdated_jobs: set[str] = set()
 
     async def resolve(
         self, pool: InferencePool, accelerators: Mapping[str, AcceleratorClass], pods: Mapping[Role, Object]
     ) -> Resolution:
         """`pods` has each role's rendered pod spec."""
-        records, lacking = pool.status.models, unresolved(pool)
         jobs = self._cache.of_pool(self._pool, JOB)
+        if self._has_new_complaint() and _claim(pool) and not unresolved(pool):
+            # Files have gone from the claim, which only the Job may fill. The commits stay as they are.
+            self._outdated_jobs = {job.metadata["uid"] for job in jobs}
+            emptied = [record.model_copy(update={"claim_name": None}) for record in pool.status.models]
+            pool = pool.model_copy(update={"status": pool.status.model_copy(update={"models": emptied})})
+        records, lacking = pool.status.models, unresolved(pool)
         if not lacking:
             for job in jobs:
                 if not self._report(job):
                     await self._children.delete(job)
             return Resolution(records)
 
-        job = await self._children.apply(job_for(pool, lacking, accelerators, pods))
+        wanted = job_for(pool, lacking, accelerators, pods)
+        taking = job_for(pool, lacking, accelerators, pods, takes_claim=True)
+        if taking != wanted and any(
+            it.ref == Ref.of(taking) or self._found_empty_cache(it, wanted) for it in jobs
+        ):
+            # A kubelet may leave a volume's owner alone while another pod has it mounted.
+            wanted = taking | {"spec": taking["spec"] | {"suspend": self._has_other_pods(Ref.of(taking))}}
+        job = await self._children.apply(wanted)
         for other in jobs:
-            if other.ref != job.ref:
+            if other.ref != job.ref or other.metadata["uid"] in self._outdated_jobs:
                 await self._children.delete(other)
         if (report := self._report(job)) and len(report.models) == len(lacking):
             new = [_record(pool, *pair) for pair in zip(lacking, report.models, strict=True)]
@@ -84,14 +98,36 @@ class Models:
         pods = self._cache.of_pool(self._pool, POD)
         return [pod.body for pod in pods if pod.controller.get("uid") == job.metadata["uid"]]
 
+    def _found_empty_cache(self, job: Observed, wanted: Object) -> bool:
+        """Only the wanted Job counts: an earlier one may have looked at another claim."""
+        return job.ref == Ref.of(wanted) and any(
+            _exited_with(pod, EmptyCacheError) for pod in self._pods(job)
+        )
+
+    def _has_new_complaint(self) -> bool:
+        """Whether a gateway or a worker has not found its model. A pod counts once, so this cannot loop."""
+        roles = (it for it in self._cache.of_pool(self._pool, POD) if it.controller.get("kind") != JOB.name)
+        known = self._complained
+        self._complained = {it.metadata["uid"] for it in roles if _exited_with(it.body, ModelNotFoundError)}
+        return bool(self._complained - known)
+
+    def _has_other_pods(self, job: Ref) -> bool:
+        """Whether a pod of another fetch Job is still there."""
+        owners = (pod.controller for pod in self._cache.of_pool(self._pool, POD))
+        return any(owner.get("kind") == JOB.name and owner["name"] != job.name for owner in owners)
+
+    def _containers(self, job: Observed) -> list[Object]:
+        statuses = (
+            it for pod in self._pods(job) for it in pod.get("status", {}).get("containerStatuses", [])
+        )
+        return [container for container in statuses if container["name"] == CONTAINER]
+
     def _report(self, job: Observed) -> FetchReport | None:
         """From the container, because an injected sidecar can keep the Job itself from finishing."""
-        for pod in self._pods(job):
-            for container in pod.get("status", {}).get("containerStatuses", []):
-                ended = container.get("state", {}).get("terminated", {})
-                if container["name"] == CONTAINER and ended.get("exitCode") == 0:
-                    with suppress(ManifestError):
-                        return FetchReport.from_json(ended.get("message", ""))
+        for container in () if job.metadata["uid"] in self._outdated_jobs else self._containers(job):
+            if (ended := container.get("state", {}).get("terminated", {})).get("exitCode") == 0:
+                with suppress(ManifestError):
+                    return FetchReport.from_json(ended.get("message", ""))
         return None
 
 
@@ -117,6 +153,16 @@ def records_to_keep(pool: InferencePool, *, ready: bool) -> list[ModelStatus]:
     return current if ready else current + earlier
 
 
+def _exited_with(pod: Object, error: type[TercetError]) -> bool:
+    """Whether the role's container did, in its present run or the one before."""
+    return any(
+        container.get(state, {}).get("terminated", {}).get("exitCode") == error.exit_code
+        for container in pod.get("status", {}).get("containerStatuses", [])
+        for state in ("state", "lastState")
+        if container["name"] in ALL_ROLES
+    )
+
+
 def _claim(pool: InferencePool) -> str | None:
     return pool.spec.model_cache.claim_name if pool.spec.model_cache else None
 
@@ -126,6 +172,8 @@ def job_for(
     models: Sequence[ModelSpec],
     accelerators: Mapping[str, AcceleratorClass],
     pods: Mapping[Role, Object],
+    *,
+    takes_claim: bool = False,
 ) -> Object:
     classes = {role: accelerator_for(pool, role, accelerators).spec.scheduling for role in WORKER_ROLES}
     wanted = [pinned(model, record_for(model, pool.status.models)) for model in models]
@@ -135,7 +183,7 @@ def job_for(
         any_family=pool.spec.engine == "vllm" or classes["decode"].backend not in OWN_BACKENDS,
     )
     try:
-        return fetch_job(pool, pods, classes["decode"].node_selector, settings)
+        return fetch_job(pool, pods, classes["decode"].node_selector, settings, takes_claim=takes_claim)
     except (AttributeError, TypeError):
         raise ManifestError("spec.decode.podTemplate: a field has a type that a pod cannot have") from None
 

@@ -36,6 +36,10 @@ def members_secret_name(pool: str) -> str:
     return f"{pool}-members"
 
 
+def certificate_secret_name(pool: str) -> str:
+    return f"{pool}-members-tls"
+
+
 def host(pool: str, namespace: str) -> str:
     return f"{pool}.{namespace}.svc"
 

@@ -2,16 +2,19 @@
 
 It looks only at how things are, never at what changed, so it can be run at any time and any number of times.
 While new pods could not start, for want of a model, a Secret or a claim, the pool is held: its Deployments
-exist and scale but are paused, and the gateways keep their settings. So the pods that it has go on serving.
+exist and scale but replace no pod, and the gateways keep their settings. So the pods that it has go on
+serving. Only `gateway.auth` is applied whatever else is wrong.
 """
 
 import logging
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from http import HTTPStatus
+
+import aiohttp
 
 from tercet_core.errors import ManifestError
 from tercet_core.images import require_vendor_images
@@ -21,18 +24,26 @@ from tercet_core.roles import WORKER_ROLES, accelerator_for
 from tercet_operator import names
 from tercet_operator.api import Api, ApiError
 from tercet_operator.cache import Cache, Observed
-from tercet_operator.children import Children, NotOursError, made_secrets
+from tercet_operator.children import Children, NotOursError
+from tercet_operator.conditions import encryption, tenant_validity
 from tercet_operator.config import Config
+from tercet_operator.credentials import Credentials
 from tercet_operator.diagnosis import current_template, diagnose, refusal
-from tercet_operator.kinds import ACCELERATOR, CONFIG_MAP, DEPLOYMENT, ENDPOINT_SLICE, POD, SECRET, Ref
+from tercet_operator.gateway_auth import WantedAuth
+from tercet_operator.gateways import Gateways
+from tercet_operator.kinds import ACCELERATOR, DEPLOYMENT, ENDPOINT_SLICE, POD, SECRET, Ref
 from tercet_operator.models import Models, Resolution, records_to_keep
 from tercet_operator.names import Role
 from tercet_operator.needs import Needs
+from tercet_operator.pod_version import pod_version
+from tercet_operator.pool_secrets import PoolSecrets, made_secrets
 from tercet_operator.render import Object, pod_specs, render_pool
 from tercet_operator.render.budgets import relax_budgets
 from tercet_operator.report import report, status_of
+from tercet_operator.rollout import Hold, Rollout, fewest_replicas, hold_for_transport
 from tercet_operator.settle import image_to_record, settle
-from tercet_operator.status import Pods, Reason, Verdict, is_ready, judge, ready_condition
+from tercet_operator.status import Finding, Pods, Reason, Verdict, is_ready, judge, ready_condition
+from tercet_operator.transports import PLAINTEXT, GatewaySupport, is_changing, secret_of, transports_of
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +57,20 @@ class Outcome:
     again_after: float | None = None
 
 
+@dataclass(frozen=True)
+class _Applied:
+    """How a pool stands once its objects have been applied."""
+
+    pool: InferencePool
+    """With the status that it is to have."""
+    auth: WantedAuth
+    deployments: Mapping[Role, Observed]
+    resolution: Resolution
+    missing: Verdict | None
+    """Something that new pods need."""
+    changing_transport: bool
+
+
 class BlockedError(Exception):
     def __init__(self, reason: Reason, message: str) -> None:
         super().__init__(message)
@@ -55,7 +80,9 @@ class BlockedError(Exception):
 class PoolReconciler:
     """Lives as long as its pool. What it remembers only saves work, and may be lost."""
 
-    def __init__(self, api: Api, cache: Cache, config: Config, pool: Observed) -> None:
+    def __init__(
+        self, api: Api, cache: Cache, session: aiohttp.ClientSession, config: Config, pool: Observed
+    ) -> None:
         self.uid: str = pool.metadata["uid"]
         self._ref = pool.ref
         self._api = api
@@ -64,43 +91,94 @@ class PoolReconciler:
         self._children = Children(api, cache, pool.ref, self.uid)
         self._models = Models(api, cache, self._children, pool.ref)
         self._needs = Needs(api, cache, pool.ref.namespace)
+        self._gateways = Gateways(api, cache, session, self._children, config, pool.ref)
+        secrets = PoolSecrets(api, cache, pool.ref, config.look_again_seconds)
+        self._credentials = Credentials(cache, secrets, self._children, pool.ref)
+        self._rollout = Rollout(self._children, self._gateways)
         self._serving_since: dict[int, float] = {}
 
     async def reconcile(self, seen: Observed) -> Outcome:
         generation = seen.metadata["generation"]
         was_ready = is_ready(status_of(seen), generation)
         accelerators = self._accelerators()
+        await self._gateways.poll()
         pool = None
         try:
             with _as_blocked(was_ready=was_ready):
                 pool = parse_pool(seen.body)
-                objects = self._render(pool, accelerators)
-                missing = await self._missing(pool, objects, was_ready=was_ready)
-                if missing and not was_ready:  # The fetch Job could not start either.
-                    resolution = Resolution(pool.status.models, waiting=missing)
-                else:
-                    resolution = await self._models.resolve(pool, accelerators, pod_specs(objects))
-                if resolution.records != pool.status.models:
-                    pool = _with_status(pool, models=resolution.records)
-                    objects = self._render(pool, accelerators)
-                deployments = await self._apply(pool, objects, held=resolution.waiting is not None)
+                applied = await self._apply(pool, seen, accelerators, was_ready=was_ready)
         except BlockedError as blocked:
             return await self._report_blocked(seen, pool, blocked.verdict)
+        except Exception as error:
+            if not isinstance(error, ApiError):  # No bug may keep a withdrawn key working.
+                await self._apply_only_auth(seen)
+            raise
 
-        verdict = resolution.waiting or judge(
-            _count(deployments),
-            self._routed_roles(),
-            before=pool.status if was_ready else None,
-            sleepers=[role for role in WORKER_ROLES if _fewest(pool, role) == 0],
-            cause=missing or self._fault(pool, accelerators, deployments),
-        )
+        verdict = self._judge(applied, accelerators, was_ready=was_ready)
         if not verdict.ready:
             self._serving_since.clear()
         elif not was_ready and (wait := self._time_to_settle(generation)) > 0:
             return Outcome(again_after=wait)
-        await self._report(seen, pool, verdict, deployments)
-        unwatched = missing is not None or resolution.look_again
-        return Outcome(again_after=self._config.look_again_seconds if unwatched else None)
+        plaintext = PLAINTEXT in self._credentials.running_transports()
+        encrypted = encryption(applied.pool, changing=applied.changing_transport, plaintext_pods=plaintext)
+        found = [encrypted, tenant_validity(applied.pool, applied.auth)]
+        await self._report(seen, applied.pool, verdict, applied.deployments, found)
+        return Outcome(again_after=self._pause(applied))
+
+    async def _apply(
+        self, pool: InferencePool, seen: Observed, accelerators: Accelerators, *, was_ready: bool
+    ) -> _Applied:
+        auth = await self._credentials.auth(seen)
+        pool, support = await self._with_transports(pool)
+        objects = self._render(pool, accelerators)
+        unusable = await self._credentials.fault(pool, auth)
+        missing = unusable or await self._missing(pool, objects, was_ready=was_ready)
+        if unusable or (missing and not was_ready):  # The fetch Job could not start either.
+            resolution = Resolution(pool.status.models, waiting=missing)
+        else:
+            resolution = await self._models.resolve(pool, accelerators, pod_specs(objects))
+        if resolution.records != pool.status.models:
+            pool = _with_status(pool, models=resolution.records)
+            objects = self._render(pool, accelerators)
+
+        await self._credentials.ensure_membership(pool)
+        live = [it.body for it in self._deployments()]
+        objects = relax_budgets(objects, self._pods(*names.ALL_ROLES), live, datetime.now(UTC))
+        hold = Hold.ALL if resolution.waiting else hold_for_transport(pool, support)
+        deployments = self._by_role(await self._rollout.apply(pool, objects, hold, auth))
+        return _Applied(pool, auth, deployments, resolution, missing, is_changing(pool, support))
+
+    def _judge(self, applied: _Applied, accelerators: Accelerators, *, was_ready: bool) -> Verdict:
+        """First by the pods, and then by what else a request needs."""
+        pool, auth, counts = applied.pool, applied.auth, _count(applied.deployments)
+        verdict = applied.resolution.waiting or judge(
+            counts,
+            self._routed_roles(),
+            before=pool.status if was_ready else None,
+            sleepers=[role for role in WORKER_ROLES if fewest_replicas(pool, role) == 0],
+            cause=applied.missing or self._fault(pool, accelerators, applied.deployments),
+        )
+        if verdict.ready and auth.keys and not auth.keys.digests:
+            verdict = Verdict(Reason.NO_API_KEYS, f"the Secret {auth.secret} holds no valid key")
+        elif verdict.ready and applied.changing_transport:
+            verdict = Verdict(Reason.ROLLING_OUT, "changing how the pods connect to each other")
+        return self._gateways.confirm(verdict, counts, was_ready=was_ready)
+
+    def _pause(self, applied: _Applied) -> float:
+        """No watch shows a user's Secret or a gateway's connections, so every pool is looked at again."""
+        if applied.changing_transport or self._gateways.in_doubt:
+            return self._config.doubt_seconds
+        unwatched = applied.missing is not None or applied.resolution.look_again
+        return self._config.look_again_seconds if unwatched else self._config.check_seconds
+
+    async def _with_transports(self, pool: InferencePool) -> tuple[InferencePool, GatewaySupport]:
+        """The pool with the transports to render."""
+        support = self._gateways.support(pool)
+        staged = pod_version(pool) > 1 or self._gateways.any_reports
+        # vLLM's pods get TLS from a sidecar, which an earlier release's image lacks.
+        unproven = pool.spec.engine == "vllm" and pool.spec.image not in (None, self._config.image)
+        transports = await self._credentials.next_transports(pool, support, staged=staged, unproven=unproven)
+        return _with_status(pool, transports=transports), support
 
     def _render(self, pool: InferencePool, accelerators: Accelerators) -> list[Object]:
         _check_accelerators(pool, accelerators)
@@ -118,29 +196,10 @@ class PoolReconciler:
             del pods["prefill"]
         ours = {Ref.of(obj) for obj in objects}
         ours |= {Ref(SECRET, self._ref.namespace, name) for name in made_secrets(pool)}
+        # A certificate that is wanted has been checked, and an outgoing one is not needed for long.
+        certificates = filter(None, map(secret_of, transports_of(pool).gateways))
+        ours |= {Ref(SECRET, self._ref.namespace, name) for name in certificates}
         return await self._needs.missing(pods, ours)
-
-    async def _apply(self, pool: InferencePool, objects: list[Object], *, held: bool) -> dict[Role, Observed]:
-        """Returns the Deployments."""
-        await self._children.ensure_secrets(pool)
-        deployments = [seen.body for seen in self._deployments()]
-        objects = relax_budgets(objects, self._pods(*names.ALL_ROLES), deployments, datetime.now(UTC))
-        children = [await self._apply_one(pool, obj, held=held) for obj in objects]
-        await self._children.prune(keep={seen.ref for seen in children})
-        await self._children.refresh_gateways(next(seen for seen in children if seen.ref.kind == CONFIG_MAP))
-        return self._by_role(children)
-
-    async def _apply_one(self, pool: InferencePool, obj: Object, *, held: bool) -> Observed:
-        kind = Ref.of(obj).kind
-        if kind == CONFIG_MAP and held and self._pods("gateway"):
-            return await self._children.apply_if_absent(obj)
-        if kind != DEPLOYMENT:
-            return await self._children.apply(obj)
-        if held:
-            obj = obj | {"spec": obj["spec"] | {"paused": True}}
-        # An autoscaled role starts with a pod even if it may have none, which shows that one can start.
-        fewest = _fewest(pool, obj["metadata"]["labels"][names.ROLE_LABEL])
-        return await self._children.apply(obj, first_replicas=None if fewest is None else max(fewest, 1))
 
     async def _report(
         self,
@@ -148,16 +207,37 @@ class PoolReconciler:
         pool: InferencePool | None,
         verdict: Verdict,
         deployments: Mapping[Role, Observed],
+        found: Sequence[Finding | None],
     ) -> None:
         if pool:
             image = image_to_record(pool, self._config.image, ready=verdict.ready)
-            pool = _with_status(pool, image=image, models=records_to_keep(pool, ready=verdict.ready))
-        await report(self._api, seen, pool.status if pool else status_of(seen), verdict, _count(deployments))
+            # Like a new image, the version that comes with it is recorded only once it serves.
+            version = pool.status.pod_version if image == pool.status.image else pod_version(pool)
+            models = records_to_keep(pool, ready=verdict.ready)
+            pool = _with_status(pool, image=image, pod_version=version, models=models)
+        recorded = pool.status if pool else status_of(seen)
+        await report(self._api, seen, recorded, verdict, _count(deployments), [*filter(None, found)])
 
     async def _report_blocked(self, seen: Observed, pool: InferencePool | None, verdict: Verdict) -> Outcome:
         self._serving_since.clear()
-        await self._report(seen, pool, verdict, self._by_role(self._deployments()))
-        return Outcome(succeeded=verdict.reason not in (Reason.NAME_CONFLICT, Reason.APPLY_FAILED))
+        auth = await self._apply_only_auth(seen)
+        found = tenant_validity(pool, auth) if pool and auth else None
+        await self._report(seen, pool, verdict, self._by_role(self._deployments()), [found])
+        succeeded = verdict.reason not in (Reason.NAME_CONFLICT, Reason.APPLY_FAILED)
+        return Outcome(succeeded, self._config.check_seconds if succeeded else None)
+
+    async def _apply_only_auth(self, seen: Observed) -> WantedAuth | None:
+        """None if there are no gateways, or if the API server refuses this too."""
+        if not self._gateways.started:
+            return None
+        try:
+            auth = await self._credentials.auth(seen)
+            await self._gateways.apply_auth(auth)
+            await self._gateways.apply_keys(auth, None, optional=(status_of(seen).pod_version or 1) > 1)
+        except ApiError as error:
+            log.warning("cannot apply gateway.auth of %s, and will try again: %s", self._ref, error)
+            return None
+        return auth
 
     def _accelerators(self) -> Accelerators:
         accelerators = dict(builtin_accelerators())
@@ -239,12 +319,6 @@ def _check_accelerators(pool: InferencePool, accelerators: Accelerators) -> None
 
 def _with_status(pool: InferencePool, **fields: object) -> InferencePool:
     return pool.model_copy(update={"status": pool.status.model_copy(update=fields)})
-
-
-def _fewest(pool: InferencePool, role: Role) -> int | None:
-    """None unless the role is autoscaled."""
-    autoscale = None if role == "gateway" else pool.spec.scalable()[role].autoscale
-    return autoscale.min if autoscale else None
 
 
 def _count(deployments: Mapping[Role, Observed]) -> dict[Role, Pods]:

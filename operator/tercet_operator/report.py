@@ -1,7 +1,7 @@
 """Tell users about a pool: its status when that changes, and an Event when the cause does."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from tercet_core.resources import Condition, PoolStatus
 from tercet_operator import names
@@ -10,7 +10,7 @@ from tercet_operator.cache import Observed
 from tercet_operator.events import post_event, timestamp
 from tercet_operator.kinds import POOL
 from tercet_operator.names import Role
-from tercet_operator.status import Pods, Verdict, next_status, own_part, ready_condition
+from tercet_operator.status import Finding, Pods, Verdict, next_status, own_part, ready_condition
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,12 @@ def status_of(pool: Observed) -> PoolStatus:
 
 
 async def report(
-    api: Api, pool: Observed, recorded: PoolStatus, verdict: Verdict, roles: Mapping[Role, Pods]
+    api: Api,
+    pool: Observed,
+    recorded: PoolStatus,
+    verdict: Verdict,
+    roles: Mapping[Role, Pods],
+    findings: Sequence[Finding] = (),
 ) -> None:
     """`recorded` is the pool's status with the image and the models that it is to have.
 
@@ -29,13 +34,19 @@ async def report(
     metadata = {field: pool.metadata[field] for field in ("name", "namespace", "uid", "resourceVersion")}
     endpoint = names.endpoint(metadata["name"], metadata["namespace"])
     old = own_part(status_of(pool))
-    new = next_status(recorded, pool.metadata["generation"], verdict, roles, endpoint, timestamp())
+    new = next_status(recorded, pool.metadata["generation"], verdict, roles, endpoint, timestamp(), findings)
     if new == old:
         return
     kind = {"apiVersion": POOL.api_version, "kind": POOL.name}
     await api.apply(kind | {"metadata": metadata, "status": new.to_dict()}, "status")
 
-    (after,) = new.conditions
+    said = {condition.message for condition in old.conditions}
+    for finding in findings:
+        (condition,) = (it for it in new.conditions if it.type == finding.type)
+        if finding.warns and condition.message not in said:
+            await post_event(api, pool, finding.reason, condition.message, warning=True, source=FIELD_MANAGER)
+
+    after = new.conditions[0]
     if _is_news(ready_condition(old), after, verdict):
         log.info("%s: %s: %s", pool.ref, after.reason, after.message)
         reason, warning = verdict.fault or after.reason, bool(verdict.fault)

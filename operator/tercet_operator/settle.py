@@ -14,14 +14,17 @@ from tercet_core.resources.tools import ToolsSpec
 from tercet_core.roles import OWN_BACKENDS, WORKER_ROLES, accelerator_for, worker_settings
 from tercet_core.settings import WorkerRole
 from tercet_core.sizing import MIB, ModelSize, estimate_memory
-from tercet_core.tool_role import sandbox_settings
+from tercet_core.tool_role import further_processes, sandbox_settings
 from tercet_core.vllm.command import host_memory
 from tercet_operator.names import Role
+from tercet_operator.pod_version import pod_version
 
 _GATEWAY_BYTES = 256 * MIB
 """The same for any models, so that changing one restarts no gateway."""
 _TOOL_WORKER_BYTES = 256 * MIB
 _MCP_COMMAND_BYTES = 128 * MIB
+_FURTHER_PROCESS_BYTES = 64 * MIB
+"""What each further tenant's process of a command adds."""
 _REQUEST_STEP = 64 * MIB
 
 
@@ -37,7 +40,8 @@ def settle(pool: InferencePool, accelerators: Mapping[str, AcceleratorClass]) ->
         if needed := _memory(pool, role, accelerator_for(pool, role, accelerators)):
             update[role] = _with_memory(role, pool.spec.workers(role), needed)
     if tools := pool.spec.tools:
-        update["tools"] = _with_memory("tools", tools, tool_memory(tools, tools.concurrency))
+        tenants = further_processes(tools) * _FURTHER_PROCESS_BYTES if pod_version(pool) > 1 else 0
+        update["tools"] = _with_memory("tools", tools, tool_memory(tools, tools.concurrency) + tenants)
     return pool.model_copy(update={"spec": pool.spec.model_copy(update=update)})
 
 

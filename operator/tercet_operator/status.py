@@ -1,15 +1,15 @@
 """From what a pool's children report to the pool's status. Pure."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 from tercet_core.resources import Condition, PoolStatus, RoleStatus
 from tercet_operator.names import Role
 from tercet_operator.render import Object
 
-READY = "Ready"
+READY, ENCRYPTED, TENANTS_VALID = _OWN_CONDITIONS = "Ready", "Encrypted", "TenantsValid"
 _MAX_MESSAGE = 1024
 
 
@@ -17,10 +17,11 @@ class Reason(StrEnum):
     """Why the `Ready` condition is what it is. Scripts read these, and the manual their docstrings."""
 
     SERVING = "Serving"
-    """Every pod runs the current spec, is ready, and is listed by its Service."""
+    """Every pod runs the current spec, is ready and is listed by its Service, and gateways can use them."""
     DEGRADED = "Degraded"
     """It was serving this spec and now lacks some pods, but no role lacks all. Scaling up shows as this,
     unless the spec was edited to do it. If the missing pods have a fault, the message and an Event name it.
+    It also shows that a gateway cannot use the workers of some role, while requests are still served.
     """
     SCALED_TO_ZERO = "ScaledToZero"
     """A role with `autoscale.min: 0` has no pods. The gateway holds the next request until it has."""
@@ -35,7 +36,8 @@ class Reason(StrEnum):
     PODS_NOT_READY = "PodsNotReady"
     """Pods are starting, and no fault is known.
 
-    If it lasts, describe the pods: a volume that cannot be attached shows only there.
+    If it lasts, describe the pods: a volume that cannot be attached shows only there. A vendor's worker that
+    knows only plaintext fails its probes until `mutualTls.enabled` is false.
     """
     ROLLING_OUT = "RollingOut"
     """Pods of an earlier spec are being replaced.
@@ -77,6 +79,21 @@ class Reason(StrEnum):
     """The spec names a Secret, or an entry of one, that is not in the namespace.
 
     Create it. The operator looks again every 5 seconds.
+    """
+    NO_API_KEYS = "NoApiKeys"
+    """The keys' Secret holds no valid key, so every request gets 401.
+
+    Add a key.
+    """
+    INVALID_CERTIFICATE = "InvalidCertificate"
+    """Pods would refuse the certificate in `mutualTls.secretName`: it has expired, say, or has another name.
+
+    Correct the Secret, or leave `secretName` out, so that the operator issues one.
+    """
+    WORKERS_UNUSABLE = "WorkersUnusable"
+    """The pods are ready, but gateways cannot connect to decode, or cannot serve one of the models.
+
+    Follow the gateway's message. Look for a NetworkPolicy or a mesh between the pods.
     """
     MISSING_CONFIG_MAP = "MissingConfigMap"
     """The same for a ConfigMap.
@@ -159,6 +176,17 @@ class Verdict:
         return self.cause if self.reason in _READY + _PROGRESS else self.reason
 
 
+class Finding(NamedTuple):
+    """What a condition is to say."""
+
+    type: str
+    holds: bool
+    reason: str
+    message: str
+    warns: bool = False
+    """Someone must put it right, so an Event tells of it."""
+
+
 @dataclass(frozen=True)
 class Pods:
     """One role's pods, as its Deployment counts them."""
@@ -236,10 +264,9 @@ def is_ready(status: PoolStatus, generation: int) -> bool:
 
 def own_part(status: PoolStatus) -> PoolStatus:
     """Without what the other loops and other controllers write, which applying it would take from them."""
-    ready = ready_condition(status)
-    return status.model_copy(
-        update={"conditions": [ready] if ready else [], "autoscaling": None, "tool_sources": None}
-    )
+    by_type = {condition.type: condition for condition in status.conditions}
+    conditions = [by_type[kind] for kind in _OWN_CONDITIONS if kind in by_type]
+    return status.model_copy(update={"conditions": conditions, "autoscaling": None, "tool_sources": None})
 
 
 def next_status(
@@ -249,24 +276,29 @@ def next_status(
     roles: Mapping[Role, Pods],
     endpoint: str,
     now: str,
+    findings: Sequence[Finding] = (),
 ) -> PoolStatus:
-    """Equal to `own_part(previous)` if nothing has changed."""
-    old = ready_condition(previous)
-    state: Literal["True", "False"] = "True" if verdict.ready else "False"
-    ready = Condition(
-        type=READY,
-        status=state,
-        reason=verdict.reason.value,
-        message=verdict.message[:_MAX_MESSAGE],
-        last_transition_time=old.last_transition_time if old and old.status == state else now,
-        observed_generation=generation,
-    )
+    """Equal to `own_part(previous)` if nothing has changed. A condition with no finding stays as it is."""
+    conditions = {condition.type: condition for condition in previous.conditions}
+    for finding in (Finding(READY, verdict.ready, verdict.reason.value, verdict.message), *findings):
+        old = conditions.get(finding.type)
+        state: Literal["True", "False"] = "True" if finding.holds else "False"
+        conditions[finding.type] = Condition(
+            type=finding.type,
+            status=state,
+            reason=finding.reason,
+            message=finding.message[:_MAX_MESSAGE],
+            last_transition_time=old.last_transition_time if old and old.status == state else now,
+            observed_generation=generation,
+        )
     counts = {role: RoleStatus.of(ready=pods.ready, wanted=pods.wanted) for role, pods in roles.items()}
     return PoolStatus(
         observed_generation=generation,
-        conditions=[ready],
+        conditions=[conditions[kind] for kind in _OWN_CONDITIONS if kind in conditions],
         endpoint=endpoint,
         image=previous.image,
+        pod_version=previous.pod_version,
+        transports=previous.transports,
         models=previous.models,
         prefill=counts.get("prefill"),
         decode=counts.get("decode"),

@@ -1,6 +1,8 @@
 """Whether each pool's sandbox and MCP servers can be used: from the workers' reports to `status.toolSources`.
 
 Only a worker can tell, so no watch shows it. It never affects `Ready`: other tools and the model still serve.
+
+Each worker's pod is also marked with how many tenants have state on it, which decides the one to remove.
 """
 
 import asyncio
@@ -30,6 +32,9 @@ GAP_SECONDS = 15.0
 """For how long the last word stands while a worker is silent."""
 REWORD_SECONDS = 60.0
 """The least time between two writes that change no state, since a fault may be worded anew at each try."""
+
+DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
+"""Of the ready pods, a ReplicaSet that shrinks removes those with the lowest. A pod without it has 0."""
 
 _MAX_REASON = 400
 
@@ -67,8 +72,9 @@ class _Reporter(Follower):
         self._heard_at = self._written_at = time.monotonic()
 
     async def turn(self) -> None:
-        urls = tool_urls(self._ref.name, self._cache.of_pool(self._ref, POD))
-        reports, complete = await poll_tools(self._session, self._ref.name, urls)
+        pods = [it for it in self._cache.of_pool(self._ref, POD) if tool_urls(self._ref.name, [it])]
+        reports = [report for report in await asyncio.gather(*map(self._poll, pods)) if report]
+        complete = bool(pods) and len(reports) == len(pods)
         if not (current := self._current()):
             return
         (pool, spec), now = current, time.monotonic()
@@ -90,6 +96,15 @@ class _Reporter(Follower):
                 await self._tell(pool, "ToolsDown", f"{source.name}: {source.reason}", warning=True)
             elif source.state == "Up" and before.get(source.name) == "Down":
                 await self._tell(pool, "ToolsUp", f"{source.name} can be used again", warning=False)
+
+    async def _poll(self, pod: Observed) -> ToolReport | None:
+        """The worker's report, with which its pod's deletion cost is brought up to date."""
+        reports, _ = await poll_tools(self._session, self._ref.name, tool_urls(self._ref.name, [pod]))
+        if not reports:
+            return None
+        if (cost := str(reports[0].tenants)) != pod.metadata.get("annotations", {}).get(DELETION_COST, "0"):
+            await self._api.merge(pod.ref, {"metadata": {"annotations": {DELETION_COST: cost}}})
+        return reports[0]
 
     async def _tell(self, pool: Observed, reason: str, message: str, *, warning: bool) -> None:
         log.info("%s: %s: %s", self._ref, reason, message)

@@ -25,6 +25,9 @@ REQUEST_HEADER = "x-request-id"
 SECRET_HEADER = "x-tercet-secret"
 """Once for each of the caller's secrets, in gRPC's metadata and to a tool worker's MCP server."""
 
+SECRET_REFUSED = "it refuses the pool's secret"
+"""Why a caller cannot use a worker that has none of its secrets."""
+
 SERVICE = "tercet.v1.Worker"
 
 _PING_MS = 10_000
@@ -118,10 +121,10 @@ class _WithSecrets:
 def why_ended(error: grpc.aio.AioRpcError, *, connected: bool) -> str:
     """For a log. What gRPC says of a connection that was never made may name a fault in a certificate."""
     if error.code() == grpc.StatusCode.UNAUTHENTICATED:
-        return "it has none of this pool's secrets"
+        return SECRET_REFUSED
     if connected:
         return f"its connection broke ({error.code().name})"
-    return f"it cannot be reached ({(error.details() or '').rpartition('last error: ')[2][:200]})"
+    return f"it cannot be reached ({(error.details() or '').rpartition('last error: ')[2][:300]})"
 
 
 def join_address(host: str, port: int) -> str:

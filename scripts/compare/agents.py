@@ -24,7 +24,7 @@ from compare.rounds import interleave
 from compare.run import Run, Unsound
 from tercet_core.shape import read_shape
 from tercet_core.sizing import MIB, ModelSize
-from tercet_gateway.text.template import call_message
+from tercet_gateway.text.conversation import ChatMessage, ToolCall
 from tercet_gateway.text.tool_prompt import with_tools_as_text
 from tercet_gateway.text.vocabulary import Vocabulary
 
@@ -57,12 +57,11 @@ class _Job:
             raise Unsound(f"{self.http.base_url} answered {reply.status_code}: {reply.text[:300]}")
         return reply.json()
 
-    async def step(self, messages: list[Any], arguments: str) -> None:
+    async def step(self, messages: list[ChatMessage], arguments: str) -> None:
         result = await self.pages.call_tool("read_page", json.loads(arguments))
-        call = call_message(f"call_{len(messages)}", "read_page", arguments)
-        messages.append({"role": "assistant", "content": "", "tool_calls": [call]})
-        text = result.content[0].model_dump()["text"]
-        messages.append({"role": "tool", "tool_call_id": call["id"], "content": text})
+        call = ToolCall.from_json(f"call_{len(messages)}", "read_page", arguments)
+        messages.append(ChatMessage("assistant", tool_calls=(call,)))
+        messages.append(ChatMessage("tool", (result.content[0].model_dump()["text"],), call_id=call.id))
 
 
 Agent = Callable[[_Job, str], Awaitable[None]]
@@ -126,7 +125,7 @@ async def _in_the_pool(opener: int | None, job: _Job, task: str) -> None:
     response = await job.post(
         "/v1/responses",
         input=task,
-        tools=[{"type": "mcp", "server_label": "pages"}],
+        tools=[{"type": "mcp", "server_label": "pages", "require_approval": "never"}],
         parallel_tool_calls=False,
         max_tool_calls=STEPS,
         text={"format": {"type": "json_schema", "schema": _ANSWER}},
@@ -138,10 +137,10 @@ async def _in_the_pool(opener: int | None, job: _Job, task: str) -> None:
 
 
 async def _from_a_client(job: _Job, task: str) -> None:
-    messages: list[Json] = [{"role": "user", "content": task}]
+    messages = [ChatMessage("user", (task,))]
 
     async def ask(**fields: object) -> Any:
-        sent = [{**it, "tool_calls": [*map(_as_sent, it.get("tool_calls", ()))]} for it in messages]
+        sent = [*map(_as_sent, messages)]
         reply = await job.post("/v1/chat/completions", messages=sent, tools=job.tools, **fields)
         return reply["choices"][0]["message"]
 
@@ -153,10 +152,10 @@ async def _from_a_client(job: _Job, task: str) -> None:
 
 async def _on_llama(job: _Job, task: str) -> None:
     """It gets the text that Tercet's gateway would write, and a grammar for the same calls."""
-    messages: list[Json] = [{"role": "user", "content": task}]
+    messages = [ChatMessage("user", (task,))]
 
     async def ask(grammar: str) -> str:
-        plain = with_tools_as_text(messages, job.tools, has_system=True)
+        plain = [*map(_as_sent, with_tools_as_text(messages, job.tools))]
         reply = await job.post("/v1/chat/completions", messages=plain, grammar=grammar)
         return str(reply["choices"][0]["message"]["content"])
 
@@ -168,5 +167,14 @@ async def _on_llama(job: _Job, task: str) -> None:
     await ask("root ::= [1-9]")
 
 
-def _as_sent(call: Json) -> Json:
-    return call | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
+def _as_sent(message: ChatMessage) -> Json:
+    calls = [
+        {
+            "id": it.id,
+            "type": "function",
+            "function": {"name": it.name, "arguments": json.dumps(it.arguments)},
+        }
+        for it in message.tool_calls
+    ]
+    more = {"tool_calls": calls, "tool_call_id": message.call_id}
+    return {"role": message.role, "content": message.text} | {key: it for key, it in more.items() if it}

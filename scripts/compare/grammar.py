@@ -17,6 +17,11 @@ from compare.findings import TERCET, Finding, Target, against_best
 from compare.rounds import interleave
 from compare.run import Run, Unsound
 
+SHORT_PROMPTS = (
+    "{% for it in messages %}<|im_start|>{{ it.role }}\n{{ it.content[:80] }}<|im_end|>\n{% endfor %}"
+    "<|im_start|>assistant\n"
+)
+"""A chat template that cuts each message short. A schema is in the prompt too, which would hide its cost."""
 _TOKENS = 96
 _PERSON = {
     "type": "object",
@@ -41,7 +46,7 @@ _FREE = {"ignore_eos": True}
 
 
 def measure(run: Run) -> Iterator[Finding]:
-    with servers.tercet(run) as pool:
+    with servers.tercet(run, chatTemplate=SHORT_PROMPTS) as pool:
         for streams in (1, 16):
             sides = {
                 name: partial(_tpot, pool, streams, fields)

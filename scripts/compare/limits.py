@@ -17,6 +17,7 @@ import uvloop
 
 from compare import servers
 from compare.findings import TERCET, Finding, against_best
+from compare.grammar import SHORT_PROMPTS
 from compare.rounds import interleave
 from compare.run import Run, Unsound
 from tercet.bench.client import Client, Server
@@ -52,16 +53,15 @@ _USUAL: dict[str, tuple[int, str, Callable[[int], Json]]] = {
         _COUNT,
         lambda n: {"tools": [{"name": f"t{i}", "input_schema": _schema(5)} for i in range(n)]},
     ),
-    "fields in a schema": (
-        200,
-        _CHAT,
-        lambda n: {
-            "response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": _schema(n)}}
-        },
-    ),
     "stops": (3, _CHAT, lambda n: {"stop": [f"stop {i}" for i in range(n)]}),
     "choices": (4, _CHAT, lambda n: {"n": n}),
 }
+
+
+def _response_schema(fields: int) -> Json:
+    return {
+        "response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": _schema(fields)}}
+    }
 
 
 def _body(**fields: object) -> bytes:
@@ -94,6 +94,13 @@ def measure(run: Run) -> Iterator[Finding]:
                 yield Finding(f"Refusing {name}", "ms", waited)
                 yield Finding(f"Refusing {name}: a stream's longest gap", "ms", gap)
                 yield Finding(f"Refusing {name}: the gateway's peak grows by", "MB", grown)
+        with (
+            servers.tercet(
+                run, spec, source=str(model), maxContext=_CONTEXT, chatTemplate=SHORT_PROMPTS
+            ) as pool,
+            httpx.Client(base_url=pool.url, trust_env=False, timeout=300) as http,
+        ):
+            yield _growth(run, "fields in a schema", 200, partial(_answer_ms, http, _CHAT, _response_schema))
     yield _growth(run, "lines of YAML", 200, _manifest_ms)
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import trustme
 
-from compare.findings import Finding, against_best
+from compare.findings import Finding, Target, against_best
 from compare.probes import complete, totals
 from compare.rounds import interleave
 from compare.run import Run, Unsound
@@ -51,7 +51,7 @@ def measure(run: Run) -> Iterator[Finding]:
                 complete(pool.gateway, prompt)
         rates = {name: partial(_handoff_rate, pool, cycle(cached)) for name, pool in pools.items()}
         work = f"Mutual TLS: handoff of {tokens:,} tokens"
-        yield against_best(work, "GB/s", interleave(rates, run.rounds(7)), ours=_WITH)
+        yield against_best(work, "GB/s", interleave(rates, run.rounds(21)), Target(0.7), ours=_WITH)
         for name, length in (("ttft_ms", 1), ("tpot_ms", 128)):
             work = f"Mutual TLS: {name[:4].upper()}"
             sides = {side: partial(_timing, pool, prompts, name, length) for side, pool in pools.items()}

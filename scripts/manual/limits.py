@@ -4,12 +4,14 @@ from typing import Any
 
 from generate_crds import crds
 from manual.markdown import table
-from tercet.bench import trace_files
-from tercet_core import documents
+from tercet.bench import trace_files, trace_rows
+from tercet_core import documents, settings
 from tercet_gateway.answering.tokenising import MAX_GRAMMAR_CHARACTERS
 from tercet_gateway.http import body, parameters, tool_rules
 from tercet_gateway.http.completions.request import MAX_CHOICES
-from tercet_gateway.text import calls, schemas
+from tercet_gateway.http.responses import active_tools, custom_format
+from tercet_gateway.http.responses.request import MAX_METADATA_PAIRS
+from tercet_gateway.text import calls, schema_rules, schemas
 from tercet_operator.render import gateway, pods
 from tercet_proto import frames, transport
 from tercet_workers.tools import desk, remote, results, transports
@@ -26,7 +28,7 @@ def tables() -> dict[str, str]:
         "A manifest": _manifest(),
         "A trace": [
             ("Requests", trace_files.MAX_REQUESTS, "Refused"),
-            ("Characters in a line", trace_files.MAX_LINE_CHARACTERS, "Refused"),
+            ("Characters in a line", trace_rows.MAX_LINE_CHARACTERS, "Refused"),
         ],
         "Between pods": [
             ("A gRPC message", _size(transport.MAX_MESSAGE_BYTES), "The request fails"),
@@ -48,18 +50,36 @@ def _request() -> list[Limit]:
         ("Colons, likewise", body.MAX_COLONS, "413"),
         ("Commas, likewise", body.MAX_COMMAS, "413"),
         ("Levels of JSON", body.MAX_DEPTH, "400"),
-        ("Prompt and output", "The model's context", "400"),
+        ("Prompt", "One token less than the model's context", "400"),
         ("Messages, or input items", parameters.MAX_MESSAGES, "400"),
         ("Choices: `n` times prompts", MAX_CHOICES, "400"),
         ("Stop strings", parameters.MAX_STOPS, "400"),
         ("Characters in a stop string", parameters.MAX_STOP_CHARACTERS, "400"),
         ("`logit_bias` entries", parameters.MAX_BIASES, "400"),
         ("`top_logprobs`", parameters.MAX_TOP_LOGPROBS, "400"),
+        ("`chat_template_kwargs` entries", parameters.MAX_TEMPLATE_VARIABLES, "400"),
+        ("`metadata` pairs, on Responses", MAX_METADATA_PAIRS, "400"),
         ("Tools", tool_rules.MAX_TOOLS, "400"),
-        ("A tool's name", f"`{tool_rules.NAME.pattern}`", "400"),
+        ("Definitions, additions and removals of tools", active_tools.MAX_TOOL_CHANGES, "400"),
+        (
+            "Characters in a tool's name",
+            tool_rules.MAX_NAME_CHARACTERS,
+            "It is left out; 400 if no tool remains",
+        ),
         ("One schema", _size(schemas.MAX_SCHEMA_CHARACTERS), "400"),
-        ("All schemas", _size(MAX_GRAMMAR_CHARACTERS), "400"),
+        ("The grammar made from all schemas", _size(MAX_GRAMMAR_CHARACTERS), "400"),
         ("Levels of JSON in a schema", schemas.MAX_SCHEMA_DEPTH, "400"),
+        (
+            "Subschemas within each other, through `$ref`",
+            schema_rules.MAX_NESTED,
+            "Any value fits there; 400 if strict",
+        ),
+        (
+            "`minItems` or `minProperties`",
+            schema_rules.MAX_ITEMS,
+            "A tool takes any object; 400 if strict or an answer's",
+        ),
+        ("Characters in all Lark grammars", custom_format.MAX_LARK_CHARACTERS, "400"),
     ]
 
 
@@ -75,11 +95,13 @@ def _tool_call() -> list[Limit]:
 
 def _mcp_server() -> list[Limit]:
     down = "The server is down"
+    tenants = f"{settings.DEFAULT_MAX_PROCESSES} for a `command`, {settings.DEFAULT_MAX_SESSIONS} for a `url`"
     return [
         ("One message from a `url`", _size(transports.MAX_MESSAGE_BYTES), "The call fails"),
         ("Its list of tools", f"{_size(remote.MAX_LIST_BYTES)}, in {remote.MAX_PAGES} pages", down),
         ("Time to connect to a `url`", f"{remote.ANSWER_SECONDS:g} s", down),
         ("Time to start a `command`", f"{remote.COMMAND_START_SECONDS:g} s", down),
+        ("Tenants on one worker, unless `maxTenants` is set", tenants, "A new tenant is refused"),
     ]
 
 

@@ -1,14 +1,18 @@
 """`tercet up` with `spec.tools`: the sandbox and a server with a credential work, and nothing is left."""
 
 import httpx2
+import pytest
 from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 
-from support.tool_specs import PYTHON, secret
+from support.tool_specs import FILES, PYTHON, secret
 from support.tools import McpServer
 from support.up import Up
+from tercet.local.vllm import VllmServers
 
+ROLES = ("gateway", "decode", "tools")
 TOKEN = "a-token-for-the-test"
+CREDENTIALS = dict.fromkeys(("TERCET_SECRET_WIKI_TOKEN", "TERCET_SECRET_UNUSED", "OPENAI_API_KEY"), TOKEN)
 
 
 async def test_a_tool_worker_runs_beside_the_model_and_stops_with_it(manifest, smol_folder):
@@ -17,7 +21,7 @@ async def test_a_tool_worker_runs_beside_the_model_and_stops_with_it(manifest, s
         tools = PYTHON | {"mcpServers": [{"name": "wiki", "url": wiki.url, "headers": [header]}]}
         file = manifest(smol_folder, prefill={"replicas": 0}, tools=tools)
         wiki.wait_ready()
-        with Up(file, env={"TERCET_SECRET_WIKI_TOKEN": TOKEN}) as up:
+        with Up(file, env=CREDENTIALS) as up:
             up.wait_ready()
             assert "for python, wiki" in up.stdout
             async with (
@@ -29,7 +33,26 @@ async def test_a_tool_worker_runs_beside_the_model_and_stops_with_it(manifest, s
                 results = [await client.call_tool(*call) for call in calls.items()]
             assert [result.content[0].text for result in results] == ["42\n", "hello"]
 
+            held = {role: CREDENTIALS.keys() & up.children(role)[0].environ() for role in ROLES}
+            assert held == {"gateway": set(), "decode": set(), "tools": {"TERCET_SECRET_WIKI_TOKEN"}}
+
             (worker,) = up.children("tools")
             assert {it.laddr.ip.removeprefix("::ffff:") for it in worker.net_connections()} == {"127.0.0.1"}
             assert (up.stop(), up.survivors()) == (0, [])
             assert TOKEN not in up.stdout + up.stderr
+
+
+def test_vllm_inherits_no_secret_of_the_tools(tmp_path):
+    assert VllmServers(tmp_path, None, CREDENTIALS | {"LANG": "C"})._inherited == {"LANG": "C"}
+
+
+@pytest.mark.parametrize("granted", ["keys", "link", "state/mcp/other"])
+def test_a_grant_that_exposes_the_keys_or_other_tenants_is_refused(manifest, smol_folder, tmp_path, granted):
+    (tmp_path / "keys").mkdir()
+    (tmp_path / "keys/team").write_text("a-key-of-the-team")
+    (tmp_path / "link").symlink_to(tmp_path)
+    file = manifest(
+        smol_folder, tools={"mcpServers": [FILES | {"paths": [{"path": str(tmp_path / granted)}]}]}
+    )
+    with Up(file, "--keys", tmp_path / "keys/team", "--state-dir", tmp_path / "state") as up:
+        assert up.popen.wait(120) and "files cannot be granted" in up.stderr

@@ -17,7 +17,7 @@ Service = service.WorkerService
 def changed(owner, name, change):
     """A patch that calls `change(the real function, its arguments)`."""
     real = getattr(owner, name)
-    return owner, name, lambda *args: change(real, *args)
+    return owner, name, lambda *args, **options: change(real, *args, **options)
 
 
 def with_fields(message, **fields):
@@ -67,8 +67,8 @@ class AnySecret(dict):
         return self.popitem()[1] if self else default
 
 
-def taking_any_secret(real, self, host):
-    real(self, host)
+def taking_any_secret(real, self, host, **options):
+    real(self, host, **options)
     self._offers = AnySecret()
 
 

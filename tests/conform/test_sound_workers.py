@@ -25,7 +25,12 @@ async def test_both_back_ends_pass_in_both_roles(tiny):
         results = await asyncio.gather(*map(judge, addresses))
     for found in results:
         assert found["FAIL"] == {}
-        assert found["skip"].keys() - {"flex-limits"} == {"internal-errors", "draining", "members-only"}
+        assert found["skip"].keys() - {"flex-limits", "bulk-keys"} == {
+            "internal-errors",
+            "draining",
+            "members-only",
+            "mutual-tls",
+        }
     assert "flex-limits" in results[2]["pass"]
 
 

@@ -1,28 +1,22 @@
 """Loops that go wrong. The tools are real, and a scripted worker writes the calls that provoke each fault."""
 
-import asyncio
-import json
-from contextlib import asynccontextmanager
+from unittest.mock import AsyncMock
 
 import pytest
 
-from gateway.harness import eventually, gateway_inside
-from gateway.scripted_worker import ScriptedWorker
-from support.processes import SMOL, offered, running
+from gateway.harness import eventually
+from support.processes import SMOL, running
 from support.responses import served
+from support.scripted_loops import END, START, VOCABULARY, WIKI, calls, scene, states
 from support.tools import McpServer, running_tools, tool_worker, wait_for_servers
 from tercet_core.constraint import Constraint, Lexicon
 from tercet_core.model_files import fetch_model
-from tercet_core.settings import McpServerSettings, StaticWorkers
+from tercet_core.settings import McpServerSettings
 from tercet_gateway.text.chat import Chat
-from tercet_gateway.text.vocabulary import Vocabulary
 from tercet_gateway.tools.client import ToolClient
 from tercet_gateway.tools.types import Listing, ToolInfo
 
-START, END = 1, 2
-VOCABULARY = Vocabulary(fetch_model(SMOL, weights=False) / "tokenizer.json")
 NOWHERE = McpServerSettings(name="gone", command=("false",))
-WIKI = served("wiki", "echo", "fail", "sleep", "long")
 
 
 @pytest.fixture(scope="module")
@@ -35,47 +29,6 @@ def wiki():
 def tools(wiki):
     with running_tools(wiki, NOWHERE) as worker:
         yield worker
-
-
-class Scene:
-    def __init__(self, gateway, decode):
-        self.gateway, self.decode = gateway, decode
-
-    def ask(self, **fields):
-        body = {"model": "smol", "input": "Go.", "tools": [WIKI], **fields}
-        return asyncio.create_task(self.gateway.http.post("/v1/responses", json=body))
-
-    async def write(self, text, finish="FINISH_STOP"):
-        """Token by letter, as no tokenizer would. Returns the turn's Start, and those tokens."""
-        start = await self.decode.next_start()
-        tokens = [token for letter in text for token in VOCABULARY.encode_chat(letter)]
-        self.decode.send(start, tokens=[*tokens, END] if finish == "FINISH_STOP" else tokens, finish=finish)
-        return start, tokens
-
-    async def finish(self, asking):
-        """Returns the response, and the results as the model saw them."""
-        start, _ = await self.write("Done.")
-        text = b"".join(map(VOCABULARY.piece, start.prompt)).decode()
-        return (await asking).raise_for_status().json(), text.rpartition("</tool_call>")[2]
-
-
-@asynccontextmanager
-async def scene(*tool_workers, context=2048, drain_seconds=30, **limits):
-    async with ScriptedWorker(max_tokens=context) as decode:
-        decode.info.models[0].grammars = True
-        workers = StaticWorkers(decode=[decode.address], tools=[it.address for it in tool_workers])
-        tools = offered(tool_workers, **limits)
-        async with gateway_inside(workers, tools=tools, drain_seconds=drain_seconds) as gateway:
-            await gateway.ready()
-            yield Scene(gateway, decode)
-
-
-def calls(*pairs):
-    return f"<tool_call>{json.dumps([{'name': name, 'arguments': it} for name, it in pairs])}</tool_call>"
-
-
-def states(response):
-    return [(item["type"], item["status"]) for item in response["output"][1:]]
 
 
 async def test_the_models_tokens_stay_as_written_and_a_result_adds_no_control_token(tools):
@@ -183,6 +136,22 @@ async def test_a_server_that_is_down_is_listed_as_such_and_the_rest_work(tools):
     assert response["status"] == "completed" and "42" in seen and "ZeroDivisionError" in seen
 
 
+@pytest.mark.parametrize(
+    ("tool", "listing", "status"),
+    [
+        (WIKI, Listing(error="no room", full=True), 429),
+        ({"type": "code_interpreter"}, Listing(error="off"), 503),
+    ],
+)
+async def test_no_answer_is_made_up_for_a_tenant_past_a_servers_cap_or_without_python(
+    tools, monkeypatch, tool, listing, status
+):
+    monkeypatch.setattr(ToolClient, "listing", AsyncMock(return_value=listing))
+    async with scene(tools) as it:
+        reply = await it.ask(tools=[tool])
+    assert reply.status_code == status and listing.error in reply.json()["error"]["message"]
+
+
 async def test_a_failure_after_a_tool_has_run_is_no_http_error_that_a_client_would_retry(tools):
     async with scene(tools) as it:
         asking = it.ask()
@@ -204,7 +173,7 @@ async def test_nor_is_a_fault_of_the_gateways_own(tools, monkeypatch):
 
 async def test_a_servers_odd_names_and_wrong_schemas_fail_no_response(tools, monkeypatch):
     names = ["検索", "取得", "", "a b", "a_b", "echo"]
-    wrong = {"type": "object", "properties": {"text": {"type": "str"}}}
+    wrong = {"type": "object", "properties": {"text": False}, "required": ["text"]}
 
     async def listing(*_):
         return Listing([ToolInfo(name, "", wrong) for name in names])

@@ -2,8 +2,11 @@
 
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from types import SimpleNamespace
 
+import agents
+import openai
 import pytest
 
 from gateway.harness import http, wait_idle
@@ -45,7 +48,10 @@ def test_python_runs_in_a_request_that_all_three_pools_serve(pool):
     call = response.output[0]
     assert "6*7" in call.code.replace(" ", "") and call.outputs[0].logs.strip() == "42"
     assert response.timings["transferred_tokens"] > 0
-    assert whole(pool.front, **fields).output[0].outputs is None
+    plain = whole(pool.front, **fields).output[0]
+    assert plain.outputs is None
+    later = [whole(pool.front, input=[it], max_output_tokens=1).usage.input_tokens for it in (call, plain)]
+    assert later[0] == later[1], "sent back, either item gives the model the output"
 
 
 def test_each_step_goes_on_from_the_kv_of_the_last(pool):
@@ -73,6 +79,54 @@ def test_its_output_can_be_sent_back_as_history(pool):
     assert later.usage.input_tokens_details.cached_tokens > later.usage.input_tokens - 64
 
 
+@pytest.mark.parametrize("ask", [whole, streamed])
+def test_an_mcp_call_waits_for_approval_unless_the_request_says_otherwise(pool, ask):
+    tool = {"type": "mcp", "server_label": "wiki", "allowed_tools": ["picture"]}
+    fields = {"tools": [tool], "tool_choice": "required", "parallel_tool_calls": False}
+    history, calls = [{"role": "user", "content": "Show me one."}], len(pool.wiki.calls())
+    first = ask(pool.front, input=history, **fields)
+    assert (first.status, kinds(first)) == ("completed", ["mcp_list_tools", "mcp_approval_request"])
+    assert len(pool.wiki.calls()) == calls
+    request = first.output[1]
+    history += [
+        *first.output,
+        {"type": "mcp_approval_response", "approval_request_id": request.id, "approve": True},
+    ]
+    second = ask(pool.front, input=history, **fields, max_tool_calls=1, max_output_tokens=4)
+    assert kinds(second) == ["mcp_list_tools", "mcp_call", "message"] and len(pool.wiki.calls()) == calls + 1
+    assert second.output[1].approval_request_id == request.id and "image" in second.output[1].output
+
+
+@pytest.mark.parametrize(("stream", "approve"), [(False, True), (True, True), (False, False)])
+async def test_the_agents_sdk_answers_a_request_for_approval(pool, stream, approve):
+    asked, calls = [], len(pool.wiki.calls())
+
+    def decide(request):
+        asked.append(request.data.name)
+        agent.model_settings = replace(settings, tool_choice="none")
+        return {"approve": approve}
+
+    tool = agents.HostedMCPTool(
+        served("wiki", "picture", require_approval="always"), on_approval_request=decide
+    )
+    settings = agents.ModelSettings(temperature=0, parallel_tool_calls=False, tool_choice="required")
+    transport = openai.DefaultAsyncHttpxClient(trust_env=False)
+    async with openai.AsyncOpenAI(
+        base_url=f"{pool.front.url}/v1", api_key="x", http_client=transport
+    ) as client:
+        model = agents.OpenAIResponsesModel("smol", client)
+        agent = agents.Agent("guide", model=model, tools=[tool], model_settings=settings, output_type=bool)
+        config = agents.RunConfig(tracing_disabled=True)
+        if stream:
+            result = agents.Runner.run_streamed(agent, "Show me one.", run_config=config)
+            assert [event async for event in result.stream_events()]
+        else:
+            result = await agents.Runner.run(agent, "Show me one.", run_config=config)
+    whole(pool.front, input=result.to_input_list(), tools=[tool.tool_config], max_output_tokens=1)
+    assert asked == ["picture"] and len(pool.wiki.calls()) == calls + approve
+    assert isinstance(result.final_output, bool)
+
+
 def test_a_long_result_goes_through_prefill_which_reads_nothing_else(pool):
     before = [computed(pool.prefill), computed(*pool.decode)]
     tools = [served("files", "environment")]
@@ -89,8 +143,12 @@ def test_a_long_result_goes_through_prefill_which_reads_nothing_else(pool):
         (PICTURE | {"server_url": "http://127.0.0.1:1/mcp"}, "server_url"),
         (PICTURE | {"server_label": ""}, "server_label"),
         (PICTURE | {"headers": {"a": "b"}}, "headers"),
-        (PICTURE | {"require_approval": "always"}, "require_approval"),
+        (PICTURE | {"require_approval": "sometimes"}, "require_approval"),
+        (PICTURE | {"connector_id": "connector_gmail"}, "connector_id"),
+        (PICTURE | {"allowed_tools": {"tool_name": "echo"}}, "allowed_tools.tool_name"),
         (PYTHON | {"container": "cntr_1"}, "container"),
+        (PYTHON | {"container": {"memory_limit": "4g"}}, "container.memory_limit"),
+        (PYTHON | {"container": {"network_policy": {"type": "allowlist"}}}, "container.network_policy"),
     ],
 )
 def test_no_client_chooses_where_or_how_a_tool_runs(pool, tool, param):

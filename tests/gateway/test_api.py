@@ -56,9 +56,8 @@ def test_models(client):
 def test_the_listed_context_is_the_one_that_is_enforced(client):
     context = client.models.list().data[0].max_model_len
     assert client.models.retrieve("smol").max_model_len == context
-    client.completions.create(model="smol", prompt=[5], max_tokens=context - 1, stream=True).close()
     with pytest.raises(openai.BadRequestError, match=f"context length is {context} "):
-        client.completions.create(model="smol", prompt=[5], max_tokens=context)
+        client.completions.create(model="smol", prompt=[5] * context)
 
 
 def test_a_streamed_answer_is_the_whole_one_in_pieces(chat):

@@ -17,9 +17,9 @@ from tercet_gateway.catalog import Model
 from tercet_gateway.request import Origin, Sampling
 from tercet_gateway.text import calls
 from tercet_gateway.text.calls import Schema, Tool, ToolChoice
+from tercet_gateway.text.conversation import ChatMessage, ToolCall
 from tercet_gateway.text.model import read_text
 from tercet_gateway.text.splitter import Layout, Splitter
-from tercet_gateway.text.template import call_message
 
 END = 2
 TEXT = {"type": "string", "maxLength": 6}
@@ -30,7 +30,7 @@ SCHEMAS = {
 }
 TOOLS = [Tool(name, f"about {name}", Schema(schema, name)) for name, schema in SCHEMAS.items()]
 PERSON = Schema({"type": "object", "properties": {"name": TEXT}, "required": ["name"]}, "format")
-ASK = [{"role": "user", "content": "Go."}]
+ASK = [ChatMessage("user", ("Go.",))]
 FORMS = {
     "built-in": calls.BUILT_IN,
     "llama": calls.LLAMA,
@@ -99,7 +99,7 @@ def parsed(tokenised, tokens, sizes, finish="stop"):
 def outline(turn):
     message = turn.message()
     written = [(call.name, call.arguments, call.complete) for call in turn.calls]
-    return message.get("reasoning_content"), message["content"], written, turn.finish
+    return message.reasoning or None, message.text, written, turn.finish
 
 
 def test_the_form_is_found_from_the_template(model):
@@ -175,12 +175,11 @@ async def test_reasoning_is_set_apart_and_stop_strings_leave_it_and_the_calls_al
 
 
 def history(result):
-    made = [call_message("call_1", "get", '{"key": "é"}'), call_message("call_2", "get_all", "")]
+    made = (ToolCall("call_1", "get", {"key": "é"}), ToolCall("call_2", "get_all", {}))
     results = [
-        {"role": "tool", "content": text, "tool_call_id": it["id"]}
-        for it, text in zip(made, (result, "two"), strict=True)
+        ChatMessage("tool", (text,), call_id=it.id) for it, text in zip(made, (result, "two"), strict=True)
     ]
-    return [*ASK, {"role": "assistant", "content": "", "tool_calls": made}, *results]
+    return [*ASK, ChatMessage("assistant", tool_calls=made), *results]
 
 
 async def test_a_later_turn_shows_the_tools_the_calls_and_the_results(model):
@@ -191,7 +190,7 @@ async def test_a_later_turn_shows_the_tools_the_calls_and_the_results(model):
 
 
 async def test_a_turn_that_ends_with_results_begins_as_the_one_before_did(model):
-    system = {"role": "system", "content": "Be brief."}
+    system = ChatMessage("system", ("Be brief.",))
     (first,) = (await tokenise(question(messages=[system, *ASK]), "t", None, model)).requests
     (later,) = (await tokenise(question(messages=[system, *history("one")]), "t", None, model)).requests
     begun = spelt(model, first.prompt).partition("Go.")[0]

@@ -17,10 +17,9 @@ from support.tool_models import FAMILIES, write_family
 from tercet_core.settings import ModelSettings
 from tercet_gateway.agent.turn import Call
 from tercet_gateway.http.messages.request import parse_message_body
-from tercet_gateway.http.responses.history import History, tools_among
 from tercet_gateway.http.responses.items import SearchCall
+from tercet_gateway.http.responses.preparation import prepare
 from tercet_gateway.http.responses.request import parse_response_body
-from tercet_gateway.http.responses.toolbox import Toolbox
 from tercet_gateway.text.model import read_text
 
 CONTEXT = 4096
@@ -32,20 +31,9 @@ def fields(required, **properties):
     return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
 
 
-TEXT, HUGE = {"type": "string"}, 2**53 - 1
+TEXT = {"type": "string"}
 QUERY = fields(["q"], q=TEXT)
 RUN = fields(["line"], line=TEXT, seconds={"type": "number"}, words={"type": "array", "items": TEXT})
-OPEN = {"$schema": "https://json-schema.org/draft/2020-12/schema"} | fields(
-    ["path", "first"],
-    path={"type": "string", "maxLength": 500_000},
-    first={"type": "integer", "exclusiveMinimum": 0, "maximum": HUGE},
-    shift={"type": "integer", "minimum": -HUGE, "maximum": HUGE},
-    whole={"type": "boolean", "default": False},
-    ticket={"type": "string", "pattern": "^t_[a-z0-9-]{4,}$"},
-    link={"type": "string", "format": "uri"},
-    labels={"type": "object", "propertyNames": TEXT, "additionalProperties": TEXT},
-    anything={},
-)
 
 
 def function(name, parameters=QUERY):
@@ -66,7 +54,7 @@ PHOTO = {"type": "input_image", "image_url": "data:image/png;base64,AAAA", "deta
 PATCH = {
     "type": "custom",
     "name": "patch",
-    "format": {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"},
+    "format": {"type": "grammar", "syntax": "lark", "definition": 'start: "+" /.*/'},
 }
 FOUND = {"type": "tool_search_output", "call_id": "s", "execution": "client"}
 FOUND["tools"] = [namespace("mcp__wiki", function("lookup") | {"defer_loading": True})]
@@ -101,55 +89,9 @@ def codex(*history, **changes):
     } | changes
 
 
-def turn(role, *blocks):
-    content = [{"type": "text", "text": block} if isinstance(block, str) else block for block in blocks]
-    return {"role": role, "content": content}
-
-
-def use(name, **arguments):
-    return {"type": "tool_use", "id": f"toolu_{name}", "name": name, "input": arguments}
-
-
-def result(name, content, **more):
-    return {"type": "tool_result", "tool_use_id": f"toolu_{name}", "content": content, **more}
-
-
-IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
-PDF = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "AAAA"}}
-
-
-def claude(*history, billing="a1", **changes):
-    system = turn("system", f"x-anthropic-billing-header: build={billing};", "Mend code.")["content"]
-    system[-1]["cache_control"] = {"type": "ephemeral"}
-    return {
-        "model": "tiny",
-        "stream": True,
-        "system": system,
-        "messages": [turn("user", "No network.", "Fix the build."), turn("system", "In /src."), *history],
-        "tools": [
-            {"name": "Open", "description": "Shows a file.", "input_schema": OPEN},
-            {"name": "Find", "input_schema": QUERY},
-            {"name": "Later", "description": "Held back.", "input_schema": QUERY, "defer_loading": True},
-        ],
-        "max_tokens": 32_000,
-        "metadata": {"user_id": '{"session": "1"}'},
-        "thinking": {"type": "adaptive", "display": "omitted"},
-        "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
-        "output_config": {"effort": "high"},
-    } | changes
-
-
 async def from_codex(request):
-    body, warnings = parse_response_body(request), []
-    given = [*((f"tools[{at}]", tool) for at, tool in enumerate(body.tools)), *tools_among(body.input)]
-    toolbox = Toolbox(given, SimpleNamespace(servers={}), warnings)
-    await toolbox.open()
-    messages = History(toolbox.name_of, warnings).read(body.instructions, body.input)
-    return body.question(messages, toolbox.tools, toolbox.choice(body.tool_choice, parallel=True))
-
-
-def from_claude(request):
-    return parse_message_body(request).question([])
+    pool = SimpleNamespace(servers={}, max_calls=0)
+    return (await prepare(parse_response_body(request), pool, "", [])).question
 
 
 def names(question):
@@ -168,7 +110,9 @@ def prompt_of(request, tmp_path_factory):
     text = read_text(folder, "test", ALTERNATING * strict + FAMILIES[request.param][0])
 
     def prompt(question):
-        tokens = text.encode_chat(question.messages, CONTEXT, question.tools, question.thinking).tokens
+        tokens = text.encode_chat(
+            question.messages, CONTEXT, question.tools, question.template_options
+        ).tokens
         return b"".join(map(text.vocabulary.piece, tokens)).decode()
 
     return prompt
@@ -199,11 +143,11 @@ async def test_every_family_shows_a_session_of_codex(prompt_of, changes):
         {"type": "function_call_output", "namespace": "team", "name": "tell", "output": "Unasked news."},
     ]
     prompt = prompt_of(await from_codex(codex(*history, **changes)))
-    calls = "make", "minus one", "cut", "[input_image left out", "Patched.", "Not parsed."
+    calls = "make", "minus one", "cut", "[image left out", "Patched.", "Not parsed."
     after = (
         "Now with network.",
         "Nearly.\nDone.",
-        "Like this?\n[input_image left out",
+        "Like this?\n[image left out",
         "Never mind.",
         "Unasked",
     )
@@ -211,53 +155,14 @@ async def test_every_family_shows_a_session_of_codex(prompt_of, changes):
     assert "Mend code.\n\nAsk first.\nNo network." in prompt
 
 
-def test_every_family_shows_a_session_of_claude_code(prompt_of):
-    found = result("Find", [{"type": "tool_reference", "tool_name": "Later"}])
-    history = [
-        turn("assistant", use("Open", path="plan.png"), use("Find", q="later"), use("Gone")),
-        turn("user", result("Gone", "No such tool.", is_error=True), found, result("Open", [IMAGE]), PDF),
-        {"role": "system", "content": "A file has changed."},
-    ]
-    prompt = prompt_of(from_claude(claude(*history)))
-    results = "[image left out", "Later can now be called", "Error: No such tool.", "[document left out"
-    assert in_order(prompt, "No network.\nFix the build.", "In /src.", "plan.png", *results, "has changed.")
-    assert "Mend code." in prompt and "Held back." in prompt and "billing" not in prompt
-
-
 async def test_codex_brings_tools_in_its_history_and_may_bring_one_again():
     assert names(await from_codex(codex())) == ["run", "patch", "tell", "lookup", "tool_search"]
     question = await from_codex(codex(SEARCH, FOUND, SEARCH, FOUND))
     assert names(question) == ["run", "patch", "tell", "team__lookup", "tool_search", "mcp__wiki__lookup"]
-    assert question.messages[-2]["tool_calls"][0]["function"] == {
-        "name": "tool_search",
-        "arguments": {"q": "wiki"},
-    }
-    assert question.messages[-1]["content"] == "These tools can now be called: lookup"
+    assert question.messages[-2].tool_calls == (("s", "tool_search", {"q": "wiki"}),)
+    assert question.messages[-1].text == "These tools can now be called: lookup"
     first = {"type": "additional_tools", "role": "developer", "tools": [namespace("functions", PATCH)]}
     assert names(await from_codex(codex(input=[first, *OPENING], tools=None))) == ["patch"]
-
-
-def test_claude_code_loads_adds_and_removes_tools_in_its_history():
-    def change(kind, **tool):
-        return turn("system", {"type": kind, "tool": tool})
-
-    assert names(from_claude(claude())) == ["Open", "Find"]
-    changes = [
-        change("tool_addition", name="Later"),
-        change("tool_removal", name="Open"),
-        change("tool_addition", definition={"name": "New", "input_schema": QUERY}),
-    ]
-    assert names(from_claude(claude(*changes))) == ["Find", "Later", "New"]
-    hosted = [*claude()["tools"], {"type": "tool_search_tool_regex_20251119", "name": "search"}]
-    assert names(from_claude(claude(tools=hosted))) == ["Open", "Find", "Later"]
-
-
-def test_a_passing_system_message_goes_with_the_users_next():
-    passing = turn("system", "Hurry.") | {"clear_at": "next_user_message"}
-    assert "Hurry." in str(from_claude(claude(passing)).messages)
-    assert "Hurry." not in str(
-        from_claude(claude(passing, turn("assistant", "So."), turn("user", "On."))).messages
-    )
 
 
 def test_a_search_with_an_endless_number_is_still_json():
@@ -300,11 +205,6 @@ def ask_as_codex(pool, request):
     return response, done
 
 
-def post_as_claude(pool, request, path="messages"):
-    headers = {"anthropic-version": "2023-06-01", "anthropic-beta": "one-2026-01-01,another-2026-02-02"}
-    return http.post(f"{pool.gateway.url}/v1/{path}?beta=true", json=request, headers=headers)
-
-
 @pytest.mark.parametrize(
     ("choice", "expected", "answer"),
     [
@@ -333,6 +233,131 @@ def test_codex_gets_each_kind_of_call_and_its_replay_is_found_cached(
     assert second.usage.input_tokens_details.cached_tokens >= first.usage.input_tokens // 32 * 32
 
 
+def test_codex_learns_that_the_context_is_full(pool):
+    long = "x" * CONTEXT
+    reply = http.post(f"{pool.gateway.url}/v1/responses", json=codex(item("user", long)))
+    assert (reply.status_code, reply.json()["error"]["code"]) == (400, "context_length_exceeded")
+
+
+def test_a_picture_is_refused_in_a_way_that_lets_the_session_go_on(pool, steering):
+    def written(millisecond, message):
+        return message | {"id": f"msg_01a2cb6f-{millisecond:04}-7000-8000-000000000000"}
+
+    def in_turn(began, *history):
+        turn_id = f"01a2cb6f-{began:04}-7000-8000-000000000000"
+        return codex(*history, client_metadata={"turn_id": turn_id}, **steering)
+
+    picture, words = written(20, item("user", PHOTO)), written(40, item("user", "Then not."))
+    for request in (
+        codex(picture),
+        codex(picture, item("developer", "Be brief.")),
+        codex(picture, words, client_metadata=None),
+        in_turn(10, picture, words),
+    ):
+        reply = http.post(f"{pool.gateway.url}/v1/responses", json=request)
+        assert (reply.status_code, reply.json()["error"]["param"]) == (400, "input[4].content")
+    for request in (in_turn(30, picture, words), codex(picture, words, **steering)):
+        response, _ = ask_as_codex(pool, request)
+        assert any("not text are left out" in warning for warning in response.warnings)
+
+
+HUGE = 2**53 - 1
+OPEN = {"$schema": "https://json-schema.org/draft/2020-12/schema"} | fields(
+    ["path", "first"],
+    path={"type": "string", "maxLength": 500_000},
+    first={"type": "integer", "exclusiveMinimum": 0, "maximum": HUGE},
+    shift={"type": "integer", "minimum": -HUGE, "maximum": HUGE},
+    whole={"type": "boolean", "default": False},
+    ticket={"type": "string", "pattern": "^t_[a-z0-9-]{4,}$"},
+    link={"type": "string", "format": "uri"},
+    labels={"type": "object", "propertyNames": TEXT, "additionalProperties": TEXT},
+    anything={},
+)
+
+
+def turn(role, *blocks):
+    content = [{"type": "text", "text": block} if isinstance(block, str) else block for block in blocks]
+    return {"role": role, "content": content}
+
+
+def use(name, **arguments):
+    return {"type": "tool_use", "id": f"toolu_{name}", "name": name, "input": arguments}
+
+
+def result(name, content, **more):
+    return {"type": "tool_result", "tool_use_id": f"toolu_{name}", "content": content, **more}
+
+
+IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
+PDF = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "AAAA"}}
+
+
+def claude(*history, billing="a1", **changes):
+    system = turn("system", f"x-anthropic-billing-header: build={billing};", "Mend code.")["content"]
+    system[-1]["cache_control"] = {"type": "ephemeral"}
+    return {
+        "model": "tiny",
+        "stream": True,
+        "system": system,
+        "messages": [turn("user", "No network.", "Fix the build."), turn("system", "In /src."), *history],
+        "tools": [
+            {"name": "Open", "description": "Shows a file.", "input_schema": OPEN},
+            {"name": "Find", "input_schema": QUERY},
+            {"name": "Later", "description": "Held back.", "input_schema": QUERY, "defer_loading": True},
+        ],
+        "max_tokens": 32_000,
+        "metadata": {"user_id": '{"session": "1"}'},
+        "thinking": {"type": "adaptive", "display": "omitted"},
+        "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
+        "output_config": {"effort": "high"},
+    } | changes
+
+
+def from_claude(request):
+    return parse_message_body(request).question([])
+
+
+def test_every_family_shows_a_session_of_claude_code(prompt_of):
+    found = result("Find", [{"type": "tool_reference", "tool_name": "Later"}])
+    history = [
+        turn("assistant", use("Open", path="plan.png"), use("Find", q="later"), use("Gone")),
+        turn("user", result("Gone", "No such tool.", is_error=True), found, result("Open", [IMAGE]), PDF),
+        {"role": "system", "content": "A file has changed."},
+    ]
+    prompt = prompt_of(from_claude(claude(*history)))
+    results = "[image left out", "Later can now be called", "Error: No such tool.", "[document left out"
+    assert in_order(prompt, "No network.\nFix the build.", "In /src.", "plan.png", *results, "has changed.")
+    assert "Mend code." in prompt and "Held back." in prompt and "billing" not in prompt
+
+
+def test_claude_code_loads_adds_and_removes_tools_in_its_history():
+    def change(kind, **tool):
+        return turn("system", {"type": kind, "tool": tool})
+
+    assert names(from_claude(claude())) == ["Open", "Find"]
+    changes = [
+        change("tool_addition", name="Later"),
+        change("tool_removal", name="Open"),
+        change("tool_addition", definition={"name": "New", "input_schema": QUERY}),
+    ]
+    assert names(from_claude(claude(*changes))) == ["Find", "Later", "New"]
+    hosted = [*claude()["tools"], {"type": "tool_search_tool_regex_20251119", "name": "search"}]
+    assert names(from_claude(claude(tools=hosted))) == ["Open", "Find", "Later"]
+
+
+def test_a_passing_system_message_goes_with_the_users_next():
+    passing = turn("system", "Hurry.") | {"clear_at": "next_user_message"}
+    assert "Hurry." in str(from_claude(claude(passing)).messages)
+    assert "Hurry." not in str(
+        from_claude(claude(passing, turn("assistant", "So."), turn("user", "On."))).messages
+    )
+
+
+def post_as_claude(pool, request, path="messages"):
+    headers = {"anthropic-version": "2023-06-01", "anthropic-beta": "one-2026-01-01,another-2026-02-02"}
+    return http.post(f"{pool.gateway.url}/v1/{path}?beta=true", json=request, headers=headers)
+
+
 @pytest.mark.parametrize("display", ["omitted", "summarized"])
 def test_claude_code_gets_thinking_and_a_call_and_can_send_both_back(pool, steering, display):
     client = anthropic_client(pool.gateway.url)
@@ -349,7 +374,7 @@ def test_claude_code_gets_thinking_and_a_call_and_can_send_both_back(pool, steer
     said = turn("assistant", *(block.to_dict() for block in first.content))
     answer = turn("user", result("Open", "Fine.") | {"tool_use_id": call.id})
     later = claude(said, answer, billing="b2", **changes)
-    assert from_claude(later).messages[-2]["reasoning_content"]
+    assert from_claude(later).messages[-2].reasoning
     usage = valid_events(post_as_claude(pool, later).text)[-2].usage
     assert (
         usage.cache_read_input_tokens
@@ -359,22 +384,36 @@ def test_claude_code_gets_thinking_and_a_call_and_can_send_both_back(pool, steer
     assert counted == {"input_tokens": usage.input_tokens + usage.cache_read_input_tokens}
 
 
-def test_each_learns_in_its_own_words_that_the_context_is_full(pool):
-    long = "x" * CONTEXT
-    reply = http.post(f"{pool.gateway.url}/v1/responses", json=codex(item("user", long)))
-    assert (reply.status_code, reply.json()["error"]["code"]) == (400, "context_length_exceeded")
-    reply = post_as_claude(pool, claude(turn("user", long)))
+def test_a_full_context_is_told_in_the_words_that_make_claude_code_compact(pool):
+    reply = post_as_claude(pool, claude(turn("user", "x" * CONTEXT)))
     assert reply.status_code == 400
     assert re.fullmatch(
         rf"prompt is too long: \d+ tokens > {CONTEXT - 1} maximum", reply.json()["error"]["message"]
     )
 
 
-def test_a_picture_is_refused_in_a_way_that_lets_the_session_go_on(pool, steering):
-    reply = http.post(f"{pool.gateway.url}/v1/responses", json=codex(item("user", PHOTO)))
-    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "input[4].content")
-    response, _ = ask_as_codex(pool, codex(item("user", PHOTO), item("user", "Then not."), **steering))
-    assert any("not text are left out" in warning for warning in response.warnings)
+def test_an_attachment_is_refused_in_the_words_that_make_claude_code_go_on(pool):
     for block in (IMAGE, PDF):
         error = post_as_claude(pool, claude(turn("user", "See.", block))).json()["error"]
         assert error["message"] == f"messages.2.content.1.{block['type']}: this model reads only text"
+
+
+@pytest.mark.parametrize(
+    ("keep", "kept"), [("all", "abc"), (None, "bc"), ({"value": 2}, "abc"), ({"value": 0}, "")]
+)
+def test_an_edit_clears_the_thinking_of_older_turns(keep, kept):
+    a, b, c = ({"type": "thinking", "thinking": text} for text in "abc")
+    history = [
+        *(turn("assistant", a, "So."), turn("user", "On.")),
+        *(turn("assistant", b, use("Find")), turn("user", result("Find", "This."))),
+        *(turn("assistant", c, "Done."), turn("user", "Good.")),
+    ]
+    edits = {"edits": [{"type": "clear_thinking_20251015", "keep": keep}]}
+    messages = from_claude(claude(*history, context_management=edits)).messages
+    assert "".join(message.reasoning for message in messages) == kept
+
+
+def test_a_tool_that_is_defined_again_for_code_alone_is_withdrawn():
+    again = {"name": "Open", "input_schema": QUERY, "allowed_callers": ["code_execution_20250825"]}
+    change = turn("system", {"type": "tool_addition", "tool": {"definition": again}})
+    assert names(from_claude(claude(change))) == ["Find"]

@@ -153,7 +153,7 @@ async def test_tool_workers_are_found_in_the_same_watch(api):
 async def test_a_gateway_is_not_ready_before_its_first_list(api):
     api.token = "other"
     async with gateway_inside(SERVICES) as gateway:
-        assert (await gateway.complete("a", max_tokens=9000)).status_code == 400
+        assert (await gateway.complete([5] * 9000)).status_code == 400
         reply = await gateway.http.get("/readyz")
         assert reply.status_code == 503
         api.token = "first"

@@ -85,6 +85,23 @@ def test_tenants_do_not_share_cached_prompts(guarded):
     assert [cached("zenith-1", "acme"), cached("zenith-1", "acme")] == [0, 32]
     with pytest.raises(openai.BadRequestError, match="X-Team"):
         cached("acme-1", "x" * 300)
+    empty = {"Authorization": "Bearer acme-1", "X-Team": ""}
+    assert "X-Team" in http.post(f"{guarded.url}/v1/completions", headers=empty).text
+
+
+def test_a_key_that_two_tenants_have_serves_neither(guarded, folder):
+    (folder / "keys/copy").write_text("zenith-1\ncopy-1")
+    wait_until(lambda: "copy and zenith have the same API key" in guarded.log(), "the warning")
+    assert [status(guarded, key) for key in ("zenith-1", "copy-1")] == [401, 200]
+    (folder / "keys/copy").unlink()
+    wait_until(lambda: status(guarded, "zenith-1") == 200, "the key to work again")
+
+
+def test_keys_that_are_gone_are_revoked(guarded, folder):
+    (folder / "keys").rename(folder / "away")
+    wait_until(lambda: status(guarded, "acme-1") == 401, "the keys to be revoked")
+    (folder / "away").rename(folder / "keys")
+    wait_until(lambda: status(guarded, "acme-1") == 200, "the keys to work again")
 
 
 def test_keys_reload_even_while_the_settings_are_broken(guarded, folder):

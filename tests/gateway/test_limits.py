@@ -18,8 +18,10 @@ from tercet_gateway.http.body import MAX_BODY_BYTES, MAX_BRACKETS, MAX_COLONS, M
 from tercet_gateway.http.completions.request import MAX_CHOICES
 from tercet_gateway.http.parameters import MAX_MESSAGES, MAX_STOPS
 from tercet_gateway.http.tool_rules import MAX_TOOLS
+from tercet_gateway.text.conversation import ChatMessage
 from tercet_gateway.text.model import read_text
 from tercet_gateway.text.schemas import MAX_SCHEMA_DEPTH
+from tercet_gateway.text.template import TemplateOptions
 from tercet_gateway.text.threads import in_thread
 
 CHAT, RESPONSES, MESSAGES = PATHS = "/v1/chat/completions", "/v1/responses", "/v1/messages"
@@ -148,7 +150,7 @@ def test_a_huge_prompt_is_refused_before_most_of_it_is_tokenised(model_text, mon
         model_text.encode_prompt(text, context)
     assert max(given) <= 65_536
     assert sum(given) < len(text) / 2
-    counted = model_text.count_chat([HI | {"content": text}], context, (), None)
+    counted = model_text.count_chat([ChatMessage("user", (text,))], context, (), TemplateOptions())
     assert max(given) <= 65_536
     assert counted == pytest.approx(len(encode(text)), rel=0.01)
 

@@ -1,5 +1,6 @@
 """Anthropic's Messages API, on the real model and through the official client."""
 
+import asyncio
 import json
 import re
 from typing import Literal
@@ -15,6 +16,8 @@ from gateway.scripted_worker import ScriptedWorker
 from support.anthropic_wire import anthropic_client, named_events, valid_events, valid_message
 from support.processes import SMOL, running_pool
 from tercet_core.settings import StaticWorkers
+from tercet_gateway.catalog import Catalog
+from tercet_gateway.errors import shutting_down
 from tercet_gateway.http import sse
 from tercet_gateway.http.messages.reply import MessageReply
 
@@ -29,6 +32,9 @@ TOOLS = [
     {"name": "weather", "description": "Today's.", "input_schema": WEATHER},
     {"name": "now", "input_schema": {"type": "object", "properties": {}}},
 ]
+USE = {"type": "tool_use", "id": "1", "name": "now", "input": {}}
+BEGUN = [*QUESTION, {"role": "assistant", "content": "It is"}]
+CITED = {"type": "document", "source": {"type": "text", "data": "A fact."}, "citations": {"enabled": True}}
 
 
 @pytest.fixture(scope="module")
@@ -127,8 +133,7 @@ def test_a_limit_of_no_tokens_warms_the_cache(client):
 
 def test_other_spellings_of_a_history_give_the_same_prompt(client):
     def count(*blocks):
-        call = {"type": "tool_use", "id": "1", "name": "now", "input": {}}
-        messages = [*QUESTION, {"role": "assistant", "content": [call]}, *said(list(blocks))]
+        messages = [*QUESTION, {"role": "assistant", "content": [USE]}, *said(list(blocks))]
         return client.messages.count_tokens(model="smol", messages=messages).input_tokens
 
     result = {"type": "tool_result", "tool_use_id": "1", "content": "No clock."}
@@ -185,13 +190,33 @@ def test_structured_output_is_parsed_by_the_client(client):
     assert isinstance(client.messages.parse(**ask(), output_format=Capital).parsed_output, Capital)
 
 
-def test_hosted_tools_are_left_out_with_a_warning(client):
-    hosted = {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}
-    servers = {"mcp_servers": [{"type": "url", "name": "wiki", "url": "http://127.0.0.1:1"}]}
-    reply = client.beta.messages.with_raw_response.create(**ask(max_tokens=1), **hosted, **servers)
-    warning = reply.headers["X-Tercet-Warning"]
-    assert "tools[0] is left out" in warning and "mcp_servers are left out" in warning
+def test_a_tool_that_only_code_may_call_is_not_offered(client):
+    tools = [TOOLS[0] | {"allowed_callers": ["code_execution_20250825"]}]
+    reply = client.beta.messages.with_raw_response.create(**ask(max_tokens=1), tools=tools)
+    assert "tools[0] is left out" in reply.headers["X-Tercet-Warning"]
     assert prompt_tokens(reply.parse()) == prompt_tokens(create(client, max_tokens=1))
+
+
+def test_a_last_message_of_the_assistants_is_continued(pool, client):
+    messages = [*QUESTION, {"role": "assistant", "content": "The capital of"}]
+    message = both_ways(client, messages=messages)
+    assert message.content[0].text == " France is Paris."
+    assert client.messages.count_tokens(model="smol", messages=messages).input_tokens == prompt_tokens(
+        message
+    )
+    as_on_vllm = {"continue_final_message": True, "add_generation_prompt": False}
+    chat = client_of(pool.gateway, KEY).chat.completions.create(
+        model="smol", messages=messages, temperature=0, extra_body=as_on_vllm
+    )
+    assert chat.choices[0].message.content == " France is Paris."
+    empty = create(client, messages=[*QUESTION, {"role": "assistant", "content": []}])
+    assert summary(empty) == summary(create(client))
+
+
+def test_the_schema_of_the_answer_is_counted(client):
+    fields = {"output_config": {"format": {"type": "json_schema", "schema": WEATHER}}}
+    counted = client.messages.count_tokens(model="smol", messages=QUESTION, **fields).input_tokens
+    assert counted == prompt_tokens(create(client, **fields, max_tokens=1))
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -214,15 +239,24 @@ def test_a_prompt_too_long_to_tokenise_for_an_answer_is_still_counted(client):
     [
         ({"max_tokens": None}, "max_tokens"),
         ({"max_tokens": -1}, "max_tokens"),
-        ({"messages": [*QUESTION, {"role": "assistant", "content": "It is"}]}, "messages"),
+        ({"messages": [*QUESTION, {"role": "assistant", "content": [USE]}]}, "messages"),
+        ({"messages": BEGUN, "tools": TOOLS, "tool_choice": {"type": "any"}}, "messages"),
+        ({"messages": BEGUN, "output_format": {"type": "json_schema", "schema": WEATHER}}, "messages"),
+        ({"messages": said([CITED])}, "messages[0].content[0].citations"),
+        ({"tools": [*TOOLS, {"type": "bash_20250124", "name": "bash"}]}, "tools[2]"),
+        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0]"),
+        ({"mcp_servers": [{"type": "url", "name": "wiki", "url": "http://127.0.0.1:1"}]}, "mcp_servers"),
+        ({"output_config": {"effort": "hgih"}}, "output_config.effort"),
+        ({"output_config": {"fromat": {}}}, "output_config.fromat"),
+        ({"thinking": {"type": "adaptive", "display": "omited"}}, "thinking.display"),
+        ({"lora_path": "sql"}, "lora_path"),
         ({"messages": [{"role": "system", "content": []}]}, "messages"),
-        ({"messages": said([{"type": "container_upload"}])}, "messages[0].content[0]"),
+        ({"messages": said([{"type": "compaction"}])}, "messages[0].content[0]"),
         ({"messages": said([{"type": "text"}])}, "messages[0].content[0].text"),
         ({"messages": said([{"type": "tool_result"}])}, "messages[0].content[0].tool_use_id"),
         ({"messages": said(7)}, "messages[0].content"),
         ({"system": [{"type": "tool_result"}]}, "system[0]"),
-        ({"tools": [{"name": "bare"}]}, "tools[0].input_schema"),
-        ({"tools": TOOLS * 2}, "tools"),
+        ({"tools": [{"input_schema": {}}]}, "tools[0].name"),
         ({"tools": TOOLS, "tool_choice": {"type": "tool"}}, "tool_choice.name"),
         ({"tools": TOOLS, "tool_choice": {"type": "tool", "name": "other"}}, "tool_choice"),
         ({"tool_choice": {"type": "any"}}, "tool_choice"),
@@ -271,6 +305,26 @@ def test_closing_a_stream_stops_the_worker(pool, client):
         next(iter(stream.text_stream))
     wait_idle(decode)
     assert 0 < decode.metric("tercet_worker_tokens_total", kind="sampled") - before < 390
+
+
+def test_an_error_has_its_code_and_the_requests_id_where_the_client_looks(client):
+    with pytest.raises(anthropic.NotFoundError) as caught:
+        client.messages.create(**ask(model="other"))
+    assert caught.value.error_code == "model_not_found"
+    assert caught.value.body["request_id"] == caught.value.request_id is not None
+
+
+async def test_an_unavailable_pool_is_overloaded_to_the_client(monkeypatch):
+    async def unavailable(*_):
+        raise shutting_down()
+
+    monkeypatch.setattr(Catalog, "find", unavailable)
+    async with ScriptedWorker() as decode, gateway_inside(StaticWorkers(decode=[decode.address])) as gateway:
+        await gateway.ready()
+        create = anthropic_client(str(gateway.http.base_url)).messages.create
+        error = await asyncio.to_thread(refusal, anthropic.OverloadedError, create, **ask())
+        assert error.type == "overloaded_error"
+        assert (await gateway.complete("a")).status_code == 503
 
 
 async def test_a_silent_stream_gets_pings_and_a_failure_ends_it_with_an_error(monkeypatch):

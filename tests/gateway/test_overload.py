@@ -53,7 +53,7 @@ async def test_a_full_queue_refuses_flex_then_its_filler_and_finishes_what_it_le
             decode.send(start, tokens=[100], finish="FINISH_LENGTH")
         assert [(await it).status_code for it in waiting] == [200] * 6
         assert front.metric("tercet_gateway_backlog") == 0
-        assert front.metric("tercet_tenant_requests_total", tenant="greedy", outcome="refused") == 2
+        assert front.metric("tercet_tenant_requests_total", tenant="default", outcome="refused") == 2
 
 
 @pytest.mark.parametrize(

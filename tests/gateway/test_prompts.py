@@ -7,15 +7,20 @@ import pytest
 
 from tercet_core.errors import UnsupportedModelError
 from tercet_gateway.errors import RequestError
+from tercet_gateway.text.conversation import ChatMessage, ToolCall
 from tercet_gateway.text.model import read_text
 from tercet_gateway.text.template import ChatTemplate
 
 CONTEXT = 512
-CALL = {"id": "1", "type": "function", "function": {"name": "look", "arguments": {"at": "sky"}}}
+CALLING = ChatMessage("assistant", tool_calls=(ToolCall("1", "look", {"at": "sky"}),))
 
 
 def chat(*turns):
-    return [{"role": role, "content": content} for role, content in turns]
+    return [ChatMessage(role, (content,)) for role, content in turns]
+
+
+def plain_mappings(messages):
+    return [{"role": it.role, "content": it.text} for it in messages]
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +40,9 @@ def reference(text_folder):
     ],
 )
 def test_chat_prompts_are_those_of_transformers(model_text, reference, messages):
-    expected = reference.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    expected = reference.apply_chat_template(
+        plain_mappings(messages), add_generation_prompt=True, return_dict=False
+    )
     assert model_text.encode_chat(messages, CONTEXT).tokens == expected
 
 
@@ -56,7 +63,9 @@ def test_a_message_cannot_write_control_tokens(model_text, reference):
     ids, plain = (model_text.encode_chat(m, CONTEXT).tokens for m in (messages, chat(("user", "a"))))
     special = model_text.vocabulary.special
     assert [token for token in ids if token in special] == [token for token in plain if token in special]
-    rendered = reference.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    rendered = reference.apply_chat_template(
+        plain_mappings(messages), add_generation_prompt=True, tokenize=False
+    )
     assert reference.decode(ids) == rendered
 
 
@@ -72,10 +81,10 @@ def test_developer_is_system_unless_the_template_knows_it():
 @pytest.mark.parametrize(
     ("message", "param"),
     [
-        ({"role": "system", "content": "x"}, "messages[1].content"),
-        ({"role": "developer", "content": "x"}, "messages[1].content"),
-        ({"role": "tool", "content": "x"}, "messages[1].content"),
-        ({"role": "assistant", "content": "", "tool_calls": [CALL]}, "messages[1].tool_calls"),
+        (ChatMessage("system", ("x",)), "messages[1].content"),
+        (ChatMessage("developer", ("x",)), "messages[1].content"),
+        (ChatMessage("tool", ("x",)), "messages[1].content"),
+        (CALLING, "messages[1].tool_calls"),
     ],
 )
 def test_what_a_template_would_leave_out_is_refused(message, param):
@@ -87,10 +96,8 @@ def test_what_a_template_would_leave_out_is_refused(message, param):
 
 def test_tool_calls_pass_where_the_template_renders_them():
     source = "{% for call in messages[0].tool_calls %}{{ call.function | tojson }}{% endfor %}"
-    rendered = ChatTemplate(source, {}, "test").render(
-        [{"role": "assistant", "content": "", "tool_calls": [CALL]}]
-    )
-    assert json.loads(rendered) == CALL["function"]
+    rendered = ChatTemplate(source, {}, "test").render([CALLING])
+    assert json.loads(rendered) == {"name": "look", "arguments": {"at": "sky"}}
 
 
 @pytest.mark.parametrize(

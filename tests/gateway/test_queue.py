@@ -162,7 +162,7 @@ async def test_a_stream_with_no_worker_left_is_kept_alive_and_then_ends_with_an_
 async def test_with_no_worker_bad_requests_are_refused_and_good_ones_wait_a_bounded_time(monkeypatch):
     monkeypatch.setattr(dispatch, "WORKER_WAIT_SECONDS", 0.1)
     async with gateway_inside(StaticWorkers(decode=[f"127.0.0.1:{free_port()}"])) as gateway:
-        assert (await gateway.complete("a", max_tokens=9000)).status_code == 400
+        assert (await gateway.complete("word " * 9000)).status_code == 400
         reply = await gateway.complete("a", stream=True)
         assert (reply.status_code, reply.headers["retry-after"]) == (503, "1")
         for path in ("/readyz", "/health"):

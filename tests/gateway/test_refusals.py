@@ -68,6 +68,8 @@ def test_what_would_change_the_answer_is_never_ignored(gateway):
         "tool_choice": "required",
         "response_format": {"type": "json_object"},
         "reasoning_effort": "high",
+        "chat_template_kwargs": {"enable_thinking": False},
+        "continue_final_message": True,
     }
     unsupported = {
         "functions": [{"name": "look"}],
@@ -76,14 +78,33 @@ def test_what_would_change_the_answer_is_never_ignored(gateway):
         "suffix": "x",
         "best_of": 2,
         "min_tokens": 1,
-        "chat_template_kwargs": {"enable_thinking": False},
-        "continue_final_message": True,
+        "add_generation_prompt": False,
     }
     for path in GOOD:
         for name, value in (unsupported | ({"echo": True} if path == CHAT else only_for_chat)).items():
             assert refusal(post(gateway, path, **{name: value})) == (400, "unsupported_parameter", name)
-        for name in ("guided_json", "cache_salt", "temprature"):
+        for name in ("guided_json", "cache_salt", "temprature", "lora_path", "lora_request", "adapter_id"):
             assert refusal(post(gateway, path, **{name: 1})) == (400, "unknown_parameter", name)
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"reasoning_effort": "hgih"}, "reasoning_effort"),
+        ({"response_format": {"type": "json_object", "schema": {}}}, "response_format.schema"),
+        ({"response_format": {"type": "text", "json_schema": {}}}, "response_format.json_schema"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"shema": {}}}},
+            "response_format.json_schema.shema",
+        ),
+        ({"stream_options": {"include_usag": True}}, "stream_options.include_usag"),
+        ({"prompt_cache_options": {"prewarn": True}}, "prompt_cache_options.prewarn"),
+        ({"continue_final_message": True}, "continue_final_message"),
+        ({"continue_final_message": True, "add_generation_prompt": True}, "add_generation_prompt"),
+    ],
+)
+def test_a_mistake_within_an_option_is_named(gateway, fields, param):
+    assert refusal(post(gateway, CHAT, **fields))[::2] == (400, param)
 
 
 @pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
@@ -113,6 +134,7 @@ def test_values_that_ask_for_nothing_change_nothing(gateway, path):
         ("prefix", True, False),
         ("partial", True, False),
         ("audio", {"id": "1"}, None),
+        ("tools", [{"function": {"name": "look"}}], []),
     ],
 )
 def test_a_message_field_that_would_change_the_answer_is_never_ignored(gateway, name, value, nothing):
@@ -136,6 +158,12 @@ def test_a_message_field_that_would_change_the_answer_is_never_ignored(gateway, 
         ([{"role": "user"}], "invalid_value", "messages[0].content"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "invalid_value", "messages[0].content"),
         ([{"role": "user", "content": [{"type": "text"}]}], "invalid_value", "messages[0].content"),
+        ([{"role": "user", "content": "x", "tool_calls": [CALL]}], "invalid_value", "messages[0].tool_calls"),
+        (
+            [{"role": "assistant", "content": [{"type": "tool_use"}]}, *QUESTION],
+            "invalid_value",
+            "messages[0].content",
+        ),
         (
             [{"role": "assistant", "tool_calls": [CALL | {"id": 1}]}],
             "invalid_value",
@@ -160,10 +188,11 @@ def test_the_context_can_be_filled_but_not_passed(gateway):
     def ask(length, **fields):
         return post(gateway, COMPLETIONS, prompt=tokens(length, 0), stream=False, ignore_eos=True, **fields)
 
-    for length, limit in ((CONTEXT, None), (CONTEXT - 2, 3), (1, 2**70)):
-        assert refusal(ask(length, max_tokens=limit)) == (400, "context_length_exceeded", "prompt")
-    chat = post(gateway, CHAT, stream=False, ignore_eos=True)
-    for reply in (ask(CONTEXT - 2, max_tokens=2), ask(CONTEXT - 2), chat):
+    for limit in (None, 1, 2**70):
+        assert refusal(ask(CONTEXT, max_tokens=limit)) == (400, "context_length_exceeded", "prompt")
+    limits = ({}, {"max_tokens": 32_000}, {"max_completion_tokens": 2**70})
+    chats = [post(gateway, CHAT, stream=False, ignore_eos=True, **limit) for limit in limits]
+    for reply in (*(ask(CONTEXT - 2, max_tokens=limit) for limit in (None, 2, 3, 2**70)), *chats):
         assert reply.json()["usage"]["total_tokens"] == CONTEXT
         assert reply.json()["choices"][0]["finish_reason"] == "length"
 

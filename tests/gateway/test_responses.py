@@ -1,6 +1,7 @@
 """`/v1/responses` with the client's own tools, on the real model and through the official clients."""
 
 import json
+import re
 from typing import Literal
 
 import agents
@@ -13,6 +14,7 @@ from support.processes import running_pool
 from support.responses import kinds, outline, streamed, whole
 
 ASK = "What is the capital of France? Answer in one sentence."
+USER = {"role": "user", "content": ASK}
 CITIES = {"type": "object", "properties": {"city": {"enum": ["Paris", "Rome"]}}, "required": ["city"]}
 WEATHER = {"type": "function", "name": "weather", "parameters": CITIES, "strict": False}
 CALLS = {"input": "Is it sunny in Paris?", "tools": [WEATHER], "parallel_tool_calls": False}
@@ -107,11 +109,36 @@ async def test_the_agents_sdk_takes_several_steps(gateway, stream):
     assert len(asked) == 1 and isinstance(result.final_output, Verdict)
 
 
-def test_a_hosted_tool_that_the_pool_lacks_is_left_out_with_a_warning(gateway):
-    lacking = [{"type": "web_search"}, {"type": "code_interpreter", "container": {"type": "auto"}}]
-    response = whole(gateway, input=ASK, tools=lacking)
-    assert response.output_text == whole(gateway, input=ASK).output_text
-    assert [warning.split()[0] for warning in response.warnings] == ["tools[0]", "tools[1]"]
+def test_a_hint_is_taken_with_a_warning_and_is_not_echoed(gateway):
+    plain = {"input": ASK, "tools": [WEATHER], "max_output_tokens": 4}
+    hints = {"text": {"verbosity": "low"}, "reasoning": {"summary": "auto"}}
+    response = whole(gateway, **plain | hints | {"tools": [WEATHER, {"type": "web_search"}]})
+    assert outline(response) == outline(whole(gateway, **plain))
+    assert [it.split()[0] for it in response.warnings] == ["tools[1]", "text.verbosity", "reasoning.summary"]
+    assert (response.text.verbosity, response.reasoning.summary) == (None, None)
+
+
+@pytest.mark.parametrize("ask", [whole, streamed])
+def test_prewarming_caches_the_prompt_and_writes_nothing(gateway, ask):
+    fields = CALLS | {"input": f"{ask.__name__} {ASK}", "tool_choice": "required"}
+    warm = ask(gateway, **fields, prompt_cache_options={"prewarm": True})
+    assert (warm.status, warm.output, warm.usage.output_tokens) == ("completed", [], 0)
+    usage = ask(gateway, **fields, max_output_tokens=1).usage
+    assert usage.input_tokens_details.cached_tokens >= (usage.input_tokens - 1) // 32 * 32
+
+
+@pytest.mark.parametrize(
+    ("syntax", "definition"),
+    [
+        ("regex", r'say "(yes|no)"\n\\[0-9]'),
+        ("lark", 'start: "say \\"" ("yes" | "no") "\\"\\n\\\\" DIGIT\n%import common.DIGIT'),
+    ],
+)
+def test_a_custom_tools_input_fits_its_grammar(gateway, syntax, definition):
+    grammar = {"type": "grammar", "syntax": syntax, "definition": definition}
+    tools = [{"type": "custom", "name": "vote", "format": grammar}]
+    response = streamed(gateway, **CALLS | {"tools": tools}, tool_choice="required", max_output_tokens=80)
+    assert re.fullmatch(r'say "(yes|no)"\n\\[0-9]', response.output[0].input) and not response.warnings
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -126,8 +153,17 @@ def test_a_hosted_tool_that_the_pool_lacks_is_left_out_with_a_warning(gateway):
         ({"input": "word " * 9000}, "input", "maximum context length"),
         ({"tools": [{"type": "mcp", "server_label": "wiki"}]}, "tools[0].server_label", "this pool has none"),
         ({"tools": [WEATHER], "tool_choice": {"type": "function", "name": "x"}}, "tool_choice", "not among"),
-        ({"tools": [WEATHER | {"parameters": {"type": "strin"}}]}, "tools[0].parameters", ""),
+        ({"tools": [WEATHER | {"parameters": {"type": "strin"}, "strict": True}]}, "tools[0].parameters", ""),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema", ""),
+        ({"tools": [{"type": "code_interpreter"}]}, "tools[0].type", "tools.builtin"),
+        ({"tools": [{"type": "web_search"}]}, "tools[0].type", "web_search"),
+        ({"tools": [WEATHER, {"type": "file_search"}]}, "tools[1].type", "file_search"),
+        ({"input": [USER, {"type": "compaction_trigger"}]}, "input[1]", "compaction_trigger"),
+        ({"reasoning": {"effort": "hihg"}}, "reasoning.effort", "'high'"),
+        ({"lora_path": "sql"}, "lora_path", ""),
+        ({"metadata": {str(key): "" for key in range(17)}}, "metadata", "16"),
+        ({"metadata": {"k" * 65: ""}}, "metadata", "64"),
+        ({"metadata": {"k": "v" * 513}}, "metadata.k", "512"),
     ],
 )
 def test_a_mistake_is_named_before_any_stream_begins(gateway, fields, param, words, stream):

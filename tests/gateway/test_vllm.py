@@ -18,6 +18,7 @@ from tercet_gateway.request import Origin, Request, Sampling
 from tercet_gateway.routing.route import Route
 from tercet_gateway.routing.state import WorkerState
 from tercet_gateway.workers.fleet import Endpoint, Fleet
+from tercet_gateway.workers.transports import WorkerTransports
 from tercet_gateway.workers.vllm import link, messages, sequence
 
 IDENTITY = Identity(name=SMOL.name, source=SMOL.source)
@@ -168,7 +169,7 @@ async def test_two_versions_pair_only_if_the_manifest_opts_out(any_version):
 async def test_a_server_that_is_listed_again_before_its_streams_end_takes_requests():
     async with listening(decode := Double(hang)):
         fleet, endpoints = (
-            Fleet(lambda: None, GatewayMetrics(), Membership()),
+            Fleet(lambda: None, GatewayMetrics(), WorkerTransports(Membership())),
             {Endpoint("decode", decode.address, "vllm")},
         )
         fleet.update(endpoints)
@@ -226,3 +227,12 @@ async def test_cached_tokens_come_from_the_streams_last_usage(every_chunk):
     async with pool([], [Double(cached)]) as gateway:
         usage = (await gateway.complete(tokens(40, 0))).json()["usage"]
         assert usage["prompt_tokens_details"]["cached_tokens"] == 32
+
+
+def test_a_resumed_sequence_keeps_its_penalties_within_vllms_limits():
+    sampling = Sampling(0, presence_penalty=0.5, frequency_penalty=1, logit_bias={7: 10, 9000: 1})
+    request = Request(SMOL.name, Origin(SMOL.source, None), "", [1], sampling)
+    output = [*range(100, 2000), 7, 7, *[8] * 200]
+    biases = messages.with_earlier_penalties(request, output).sampling.logit_bias
+    assert [biases[token] for token in (7, 8, 100, 9000)] == [7.5, -100, -1.5, 1]
+    assert len(biases) == messages.MOST_BIASES

@@ -75,7 +75,9 @@ def run_a_tool(up):
     body = {
         "model": "smol",
         "input": "Print 1.",
-        "tools": [{"type": "mcp", "server_label": "test", "allowed_tools": ["picture"]}],
+        "tools": [
+            {"type": "mcp", "server_label": "test", "allowed_tools": ["picture"], "require_approval": "never"}
+        ],
         "tool_choice": "required",
         "parallel_tool_calls": False,
         "max_tool_calls": 1,
@@ -104,7 +106,9 @@ def prometheus(tmp_path_factory):
     require("prometheus")
     folder = tmp_path_factory.mktemp("monitoring")
     server = McpServer("test", stdio=True)
-    tools = {"builtin": ["python"], "mcpServers": [{"name": "test", "command": [*server.settings.command]}]}
+    paths = [{"path": str(path), "writable": writable} for path, writable in server.settings.paths.items()]
+    command = {"name": "test", "command": [*server.settings.command], "paths": paths}
+    tools = {"builtin": ["python"], "mcpServers": [command]}
     (folder / "pool.yaml").write_text(yaml.safe_dump(POOL | {"spec": POOL["spec"] | {"tools": tools}}))
     with (
         server,

@@ -87,6 +87,11 @@ class Cluster:
             merged = {role: it for role, it in (self.reported(ref.name) | change).items() if it}
             self.put(self.objects[ref.name] | {"status": {"autoscaling": merged}})
 
+    async def merge(self, ref, patch):
+        self.writes.append((ref.name, "metadata"))
+        old = self.objects[ref.name]
+        self.put(old | {"metadata": old["metadata"] | patch["metadata"]})
+
     async def create(self, kind, event):
         self.events.append((event["involvedObject"]["name"], event["type"], event["reason"]))
 
@@ -241,6 +246,15 @@ async def test_a_server_that_is_down_is_reported_once_and_so_is_its_return(clust
     await until(lambda: sources() is None)
     assert cluster.events == [("a", "Warning", "ToolsDown"), ("a", "Normal", "ToolsUp")]
     assert cluster.writes == [("a", "status")] * 4
+
+
+async def test_a_worker_with_tenants_is_the_last_to_be_removed(cluster, sources):
+    cluster.answers["a-tools"] = calls("a", tenants=3)
+    cluster.add_pool("a", tools={"mcpServers": [WIKI]})
+    await until(sources)
+    await turns(cluster, "a-tools", 3)
+    (marked,) = (name for name, what in cluster.writes if what == "metadata")
+    assert cluster.objects[marked]["metadata"]["annotations"] == {tool_sources.DELETION_COST: "3"}
 
 
 def test_only_the_ready_pods_of_the_gateway_deployment_are_dialled():

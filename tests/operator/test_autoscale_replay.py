@@ -88,4 +88,4 @@ def test_both_kinds_of_trace_read_alike(tmp_path):
 def test_a_file_that_is_no_trace_is_explained(tmp_path):
     (tmp_path / "a").write_text("time,tokens\n1,2\n")
     done = subprocess.run([sys.executable, SCRIPT, tmp_path / "a"], capture_output=True, text=True)
-    assert done.stderr == f"cannot read {tmp_path / 'a'}: a request has no 'TIMESTAMP'\n"
+    assert done.stderr.startswith(f"{tmp_path / 'a'}:2: no trace starts by this line")

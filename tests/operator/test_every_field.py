@@ -30,7 +30,17 @@ from tercet_operator.settle import settle
 ROOT = Path(__file__).parents[2]
 VALUES = (
     *(2, 7000, True, False, 2.5),
-    *("other", "3Gi", "128Ki", "7m", "example.com/other", "http://other/mcp", "cpu-torch", "intel-xeon-6"),
+    *(
+        "other",
+        "3Gi",
+        "128Ki",
+        "7m",
+        "example.com/other",
+        "/other",
+        "http://other/mcp",
+        "cpu-torch",
+        "intel-xeon-6",
+    ),
     *([], ["--seed=1"], ["other"], ["10.0.0.0/8"], {"cpu": "3"}, {"metadata": {"labels": {"a": "b"}}}),
 )
 """Each field takes at least one of these, unless it has a choice of its own."""
@@ -41,6 +51,7 @@ SECRET = {"secretKeyRef": {"name": "s", "key": "k"}}
 SERVERS = [
     {"name": "a", "url": "http://a/mcp", "headers": [{"name": "A", "valueFrom": SECRET}]},
     {"name": "b", "url": "http://b/mcp", "headers": [{"name": "B", "value": "b"}]},
+    {"name": "d", "command": ["d"], "paths": [{"path": "/data"}]},
     {"name": "c", "command": ["c"], "env": [{"name": "C", "valueFrom": SECRET}, {"name": "D", "value": "d"}]},
 ]
 SOURCES = [

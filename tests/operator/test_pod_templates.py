@@ -1,6 +1,7 @@
 """An operator upgrade restarts no pool, so a pool that exists must go on getting the very same pods.
 
-If this fails, the change would roll every such pool. Make it depend on a new field of the spec or the status.
+If this fails, the change would roll every such pool. Make it depend on a new field of the spec, or on a new
+pod version.
 If the restart is meant, rewrite the record with `python tests/operator/test_pod_templates.py`, and say so in
 docs/operations.md.
 """
@@ -18,6 +19,7 @@ RECORD = Path(__file__).with_name("pod_templates.yaml")
 MODEL = {"name": "m", "source": "owner/model"}
 SIZE = {"weightBytes": 269_000_000, "kvBytesPerToken": 23_040, "maxContext": 8192}
 STATUS = {"image": "tercet:recorded", "models": [MODEL | SIZE | {"revision": "c" * 40}]}
+VERSIONS = {"": {}, "-2": {"podVersion": 2}}
 GPU = {"resourceName": "nvidia.com/gpu", "nodeSelector": {"chip": "h100"}, "tolerations": [{"key": "gpu"}]}
 SPECS = {
     "plain": {"models": [MODEL]},
@@ -37,7 +39,9 @@ def templates():
     gpu = parse_accelerator({"metadata": {"name": "gpu"}, "spec": {"scheduling": GPU}})
     classes = {**builtin_accelerators(), "gpu": gpu}
     pools = [
-        parse_pool({"metadata": {"name": n}, "spec": spec, "status": STATUS}) for n, spec in SPECS.items()
+        parse_pool({"metadata": {"name": name + suffix}, "spec": spec, "status": STATUS | version})
+        for name, spec in SPECS.items()
+        for suffix, version in VERSIONS.items()
     ]
     return {
         obj["metadata"]["name"]: obj["spec"]["template"]

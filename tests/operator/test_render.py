@@ -194,7 +194,8 @@ def test_pull_settings_and_the_model_cache_reach_every_pod(role):
     spec = pod(role, pulling=Pulling("Never", ("registry",)), modelCache={"claimName": "weights"})
     assert spec["imagePullSecrets"] == [{"name": "registry"}]
     assert spec["containers"][0]["imagePullPolicy"] == "Never"
-    assert {"name": "models", "persistentVolumeClaim": {"claimName": "weights"}} in spec["volumes"]
+    claim = {"claimName": "weights", "readOnly": True}
+    assert {"name": "models", "persistentVolumeClaim": claim} in spec["volumes"]
 
 
 @pytest.mark.parametrize(
@@ -204,6 +205,7 @@ def test_the_gateway_mounts_the_keys_that_its_settings_name(auth, secrets):
     volumes = pod("gateway", gateway={"auth": auth})["volumes"]
     assert [volume["secret"]["secretName"] for volume in volumes if "secret" in volume] == [
         "demo-members",
+        "demo-members-tls",
         *secrets,
     ]
     config = json.loads(render(gateway={"auth": auth})["ConfigMap", "demo-gateway"]["data"]["settings.json"])
@@ -227,7 +229,9 @@ def test_a_template_adds_replaces_and_removes():
         containers=[sidecar], volumes=[models, {"name": "tmp", "$patch": "delete"}], securityContext=None
     )
     assert spec["containers"] == [container("decode"), sidecar]
-    assert [volume for volume in spec["volumes"] if volume["name"] not in ("shm", "members")] == [models]
+    assert [
+        volume for volume in spec["volumes"] if volume["name"] not in ("shm", "members", "members-tls")
+    ] == [models]
     assert "securityContext" not in spec
 
 

@@ -117,10 +117,9 @@ def test_the_grace_period_outlasts_the_drain_except_for_a_stuck_pod(role, timeou
     pod = template(role, drainTimeout=timeout)["spec"]
     (main,) = pod["containers"]
     if role == "gateway":
-        seconds = main["lifecycle"]["preStop"]["sleep"]["seconds"]
-        seconds += gateway_settings(drainTimeout=timeout).stop_seconds
+        seconds = gateway_settings(drainTimeout=timeout).stop_seconds
+    seconds += main["lifecycle"]["preStop"]["sleep"]["seconds"]
     assert pod["terminationGracePeriodSeconds"] > seconds
-    assert pod["shareProcessNamespace"]
     assert main["livenessProbe"]["terminationGracePeriodSeconds"] < 10
 
 

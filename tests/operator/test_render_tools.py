@@ -19,9 +19,9 @@ CLASSES = {
 }
 
 
-def render(tools, **spec):
+def render(tools, status=None, **spec):
     spec = {"models": [{"name": "m", "source": "owner/model"}], "tools": tools, **spec}
-    pool = parse_pool({"metadata": {"name": "demo", "namespace": "team"}, "spec": spec})
+    pool = parse_pool({"metadata": {"name": "demo", "namespace": "team"}, "spec": spec, "status": status})
     objects = render_pool(settle(pool, CLASSES), CLASSES, "tercet:1")
     return {(obj["kind"], obj["metadata"]["name"]): obj for obj in objects}
 
@@ -57,7 +57,10 @@ def test_the_pod_is_restricted_and_has_no_token_models_or_keys():
     assert pod["securityContext"] == decode["securityContext"]
     assert pod["containers"][0]["securityContext"] == decode["containers"][0]["securityContext"]
     assert (pod["automountServiceAccountToken"], pod["enableServiceLinks"]) == (False, False)
-    assert [volume["name"] for volume in pod["volumes"] if "emptyDir" not in volume] == ["members"]
+    assert [volume["name"] for volume in pod["volumes"] if "emptyDir" not in volume] == [
+        "members",
+        "members-tls",
+    ]
 
 
 def test_a_secret_goes_by_reference_to_the_tool_workers_alone_and_text_is_not_expanded():
@@ -80,11 +83,22 @@ def test_a_secret_goes_by_reference_to_the_tool_workers_alone_and_text_is_not_ex
             {"memory": "512Mi", "ephemeral-storage": "96Mi"},
         ),
         (PYTHON | {"resources": {"limits": {"memory": "2Gi", "ephemeral-storage": "3Gi"}}}, {}),
-        ({"mcpServers": [WIKI, FILES]}, {"memory": "384Mi"}),
+        ({"mcpServers": [WIKI, FILES]}, {"memory": "1344Mi"}),
+        ({"mcpServers": [FILES | {"maxTenants": 2}]}, {"memory": "448Mi"}),
+        ({"mcpServers": [FILES | {"shared": True}]}, {"memory": "384Mi"}),
     ],
 )
 def test_requests_follow_from_the_limits(tools, requests):
     assert container(tools)["resources"]["requests"] == requests | {"cpu": "100m"}
+
+
+def test_tenants_change_the_pod_only_once_the_pools_image_is_replaced():
+    tools = {"mcpServers": [FILES]}
+    pinned = template(tools, status={"image": "tercet:old"})["spec"]["containers"][0]
+    assert pinned["resources"]["requests"]["memory"] == "384Mi"
+    assert '"servers":[{"name":"files","command":["serve"]}]' in pinned["env"][0]["value"]
+    spaces = [ToolSettings.from_json(it["env"][0]["value"]).namespace for it in (pinned, container(tools))]
+    assert spaces == ["", "team"]
 
 
 def test_scratch_is_a_volume_with_a_limit_that_can_be_put_elsewhere():

@@ -9,9 +9,9 @@ from tercet_core.fetch import FetchSettings
 from tercet_core.manifest import parse_pool
 from tercet_core.resources import builtin_accelerators
 from tercet_core.settings import GRPC_PORT, Trust
-from tercet_operator.children import made_secrets
 from tercet_operator.kinds import SECRET
 from tercet_operator.needs import named_objects
+from tercet_operator.pool_secrets import made_secrets
 from tercet_operator.render import pod_specs, render_pool
 from tercet_operator.render.fetch import fetch_job
 
@@ -24,9 +24,12 @@ def rendered(**spec):
     return pool, render_pool(pool, builtin_accelerators(), "tercet:1")
 
 
-@pytest.mark.parametrize("spec", [{}, TLS])
+@pytest.mark.parametrize(
+    ("spec", "certificate"),
+    [({}, "demo-members-tls"), (TLS, "certificate"), ({"mutualTls": {"enabled": False}}, None)],
+)
 @pytest.mark.parametrize("role", ["gateway", "prefill", "decode", "tools"])
-def test_each_role_finds_the_credentials_where_its_settings_say(role, spec):
+def test_each_role_finds_the_credentials_where_its_settings_say(role, spec, certificate):
     pool, objects = rendered(**spec)
     pod = pod_specs(objects)[role]
     (main,) = pod["containers"]
@@ -37,14 +40,14 @@ def test_each_role_finds_the_credentials_where_its_settings_say(role, spec):
     mounted = {it["mountPath"]: secrets.get(it["name"]) for it in main["volumeMounts"]}
     assert mounted[str(trust.secrets_dir)] == "demo-members" in made_secrets(pool)
     assert (mounted.get(str(trust.tls_dir)), trust.tls_name) == (
-        ("certificate", "demo.team.svc") if spec else (None, "")
+        (certificate, "demo.team.svc") if certificate else (None, "")
     )
     if role != "gateway":
         ports = {probe["grpc"]["port"] for name, probe in main.items() if name.endswith("Probe")}
-        assert ports == {trust.health_port if spec else GRPC_PORT}
+        assert ports == {trust.health_port if certificate else GRPC_PORT}
 
 
-@pytest.mark.parametrize("spec", [TLS, {"engine": "vllm"}])
+@pytest.mark.parametrize("spec", [{}, TLS, {"engine": "vllm"}])
 def test_the_fetch_job_gets_none(spec):
     pool, objects = rendered(**spec)
     pods = pod_specs(objects)

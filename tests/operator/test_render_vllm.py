@@ -11,6 +11,7 @@ from tercet_core.manifest import parse_accelerator, parse_pool
 from tercet_core.resources import builtin_accelerators
 from tercet_core.settings import SETTINGS_VARIABLE
 from tercet_core.vllm.identity import Identity
+from tercet_core.vllm.proxy import VllmProxySettings
 from tercet_operator.models import job_for
 from tercet_operator.render import pod_specs, render_pool
 from tercet_operator.settle import settle
@@ -68,15 +69,37 @@ def test_a_warm_tier_on_a_cpu_gives_no_objects():
         render(decode=WARM | {"accelerator": "cpu"})
 
 
-def test_gateways_probes_and_scrapers_all_find_the_one_port():
-    objects = render()
+def test_with_tls_only_the_proxy_is_reachable_and_only_it_has_the_credentials():
+    objects = render(image="tercet:2")
+    template = objects["Deployment", "demo-decode"]["template"]
+    (main,), (proxy,) = (template["spec"][field] for field in ("containers", "initContainers"))
+    settings = VllmProxySettings.from_json(variables(proxy)[SETTINGS_VARIABLE])
+    assert {"--host=127.0.0.1", f"--port={settings.vllm_port}"} <= set(main["args"]) and "ports" not in main
+    assert (proxy["image"], proxy["restartPolicy"]) == ("tercet:2", "Always")
+    assert proxy["securityContext"] == main["securityContext"]
+    assert variables(proxy)["VLLM_API_KEY"] == variables(main)["VLLM_API_KEY"]
+    assert objects["Service", "demo-decode"]["ports"][0]["targetPort"] == settings.port
+    assert {"name": "metrics", "containerPort": settings.metrics_port} in proxy["ports"]
+    assert template["metadata"]["annotations"]["prometheus.io/port"] == str(settings.metrics_port)
+    assert main["readinessProbe"]["httpGet"] == {"path": "/health", "port": settings.metrics_port}
+    folders = {str(settings.trust.tls_dir), str(settings.trust.secrets_dir)}
+    assert {mount["mountPath"] for mount in proxy["volumeMounts"]} == folders
+    assert folders.isdisjoint(mount["mountPath"] for mount in main["volumeMounts"])
+    assert not template["spec"].get("shareProcessNamespace")
+
+
+def test_the_proxy_keeps_a_pod_in_the_guaranteed_class():
+    (proxy,) = pod(decode={"resources": {"limits": {"cpu": "8", "memory": "32Gi"}}})["initContainers"]
+    assert proxy["resources"]["requests"] == proxy["resources"]["limits"]
+
+
+def test_without_tls_gateways_probes_and_scrapers_all_find_the_one_port():
+    objects = render(mutualTls={"enabled": False})
     template = objects["Deployment", "demo-decode"]["template"]
     (main,) = template["spec"]["containers"]
     assert main["ports"] == [{"name": "metrics", "containerPort": 8000}]
     assert "--port=8000" in main["args"]
-    assert objects["Service", "demo-decode"]["ports"] == [
-        {"name": "http", "port": 8000, "targetPort": "metrics"}
-    ]
+    assert objects["Service", "demo-decode"]["ports"] == [{"name": "http", "port": 8000, "targetPort": 8000}]
     assert template["metadata"]["annotations"]["prometheus.io/port"] == "8000"
     for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
         assert main[probe]["httpGet"] == {"path": "/health", "port": "metrics"}
@@ -132,7 +155,7 @@ def test_a_variable_of_the_pool_replaces_ours():
 def test_no_port_is_open_to_everyone(role, peer, given, namespaces):
     http, nixl = render(vllm={"metricsNamespaces": given})["NetworkPolicy", f"demo-{role}"]["ingress"]
     gateway, *scrapers = http["from"]
-    assert http["ports"] == [{"protocol": "TCP", "port": 8000}]
+    assert http["ports"] == [{"protocol": "TCP", "port": port} for port in (8000, 9090)]
     assert gateway["podSelector"]["matchLabels"] == {"tercet.dev/pool": "demo", "tercet.dev/role": "gateway"}
     assert [
         it["namespaceSelector"]["matchLabels"]["kubernetes.io/metadata.name"] for it in scrapers
@@ -158,6 +181,7 @@ def test_the_fetch_job_runs_tercet_and_takes_any_architecture():
     (main,) = job["spec"]["template"]["spec"]["containers"]
     assert (main["image"], main["command"]) == ("tercet:1", ["tercet"])
     assert FetchSettings.from_json(variables(main)[SETTINGS_VARIABLE]).any_family
+    assert "initContainers" not in job["spec"]["template"]["spec"]
 
 
 def test_scaling_restarts_no_server():

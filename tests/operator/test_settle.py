@@ -89,7 +89,7 @@ def test_an_earlier_commit_is_kept_until_the_pool_is_ready():
 
 
 def test_a_recorded_image_makes_the_operators_own_irrelevant():
-    recorded = pool({"image": "tercet:1"})
+    recorded = pool({"image": "tercet:1", "podVersion": 2})
     assert render(recorded, "tercet:2") == render(pool({}), "tercet:1")
     assert image_to_record(recorded, "tercet:2", ready=True) == "tercet:1"
 

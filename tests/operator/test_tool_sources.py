@@ -57,3 +57,12 @@ def test_the_size_after_a_lasting_load(calls, replicas, complete, expected):
     for now in (0, 1, 301):
         decisions, memory = decide(sizes, Slo(), None, memory, now, ToolReports(reports, complete))
     assert decisions["tools"][:2] == expected
+
+
+@pytest.mark.parametrize(("tenants", "expected"), [([0, 0, 0], 1), ([9, 0, 1], 2), ([1, 1, 1], 3)])
+def test_idle_workers_that_have_tenants_state_are_kept(tenants, expected):
+    reports = [ToolReport(pool="a", tenants=it) for it in tenants]
+    sizes, memory = {"tools": Size(Autoscale(max=5), 3)}, Memory()
+    for now in (0, 1, 301):
+        decisions, memory = decide(sizes, Slo(), None, memory, now, ToolReports(reports, True))
+    assert decisions["tools"].replicas == expected

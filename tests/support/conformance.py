@@ -6,7 +6,6 @@ from contextlib import asynccontextmanager
 from itertools import pairwise
 
 from support.processes import worker
-from support.sessions import session
 from tercet.conform.suite import Options, conform
 from tercet_core.metrics.worker import WorkerMetrics
 from tercet_workers.models.loading import load_models
@@ -25,8 +24,9 @@ async def served(role, model, wrap=lambda backend, info: backend, **settings):
     stop = asyncio.Event()
     server = asyncio.create_task(serve(process.settings, [loaded], WorkerMetrics(role), stop))
     try:
-        async with session(process.address):
-            pass
+        async with asyncio.timeout(60):
+            while not await asyncio.to_thread(process.is_ready):  # noqa: ASYNC110
+                await asyncio.sleep(0.02)
         yield process.address
     finally:
         stop.set()

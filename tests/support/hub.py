@@ -1,7 +1,7 @@
 """A gated model hub whose branch can be moved, which no real one offers to a test.
 
 Every commit has the files of one folder. It needs only Python, so that e2e/ can run it in a pod:
-`python hub.py FOLDER`. `POST /move` moves `main`, and `GET /downloads` lists what was fetched.
+`python hub.py FOLDER`. `GET /move` moves `main`, and `GET /downloads` lists what was fetched.
 """
 
 import hashlib
@@ -36,12 +36,11 @@ def _sha256(path):
 
 
 class _Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
-        self.server.main = SECOND
-        self._json(SECOND)
-
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
+        if path == "/move":  # Not a POST, whose body could arrive after the answer has closed the connection.
+            hub.main = SECOND
+            return self._json(SECOND)
         if path == "/downloads":
             return self._json(hub.downloads)
         _, found, rest = path.partition(f"/{REPOSITORY}/")

@@ -5,6 +5,7 @@ TOKEN is the bearer token that it demands, PAGE the length of a page of tools, a
 servers do that know only the protocol with a handshake and sessions. Such a server refuses a session that it
 does not know with the status LOST, or else 404, and a call that holds "refuse me" with the same.
 BLANK is the place in the list whose cursor is the empty string, and CERTIFICATE a PEM file for https.
+CALLER=1 adds the tool `caller`.
 """
 
 import asyncio
@@ -16,7 +17,7 @@ from pathlib import Path
 
 import uvicorn
 from mcp.server import MCPServer
-from mcp.server.mcpserver import Image
+from mcp.server.mcpserver import Context, Image
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 from starlette.responses import Response
@@ -107,6 +108,15 @@ async def environment() -> str:
 async def crash() -> str:
     """End the server."""
     os._exit(3)
+
+
+if "CALLER" in os.environ:
+
+    @server.tool()
+    async def caller(context: Context) -> str:
+        """Return the tenant's id and the session's."""
+        headers = context.request_context.request.headers
+        return json.dumps([headers.get("x-tercet-tenant-id"), headers.get("mcp-session-id")])
 
 
 def guarded(app):

@@ -21,9 +21,9 @@ def mount(folder, **entries):
     return folder
 
 
-def mount_certificate(folder, authority, name=POOL_NAME, trusted=None):
+def mount_certificate(folder, authority, name=POOL_NAME, trusted=None, **validity):
     """`authority` is a trustme.CA, and `trusted` a list of them."""
-    issued = authority.issue_cert(name)
+    issued = authority.issue_cert(name, **validity)
     return mount(
         folder,
         ca_crt=b"".join(it.cert_pem.bytes() for it in trusted or [authority]),

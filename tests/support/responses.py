@@ -19,8 +19,9 @@ _EVENT = TypeAdapter(ResponseStreamEvent)
 _WHOLE = ("text", "arguments", "code", "input")
 
 
-def served(label, *names):
-    return {"type": "mcp", "server_label": label} | ({"allowed_tools": list(names)} if names else {})
+def served(label, *names, require_approval="never"):
+    tool = {"type": "mcp", "server_label": label, "require_approval": require_approval}
+    return tool | ({"allowed_tools": list(names)} if names else {})
 
 
 def whole(gateway, **fields):

@@ -25,6 +25,9 @@ ACCEPTED = [
     _header(prefix="Bearer ", **secret()),
     _server(WIKI | {"url": "https://[fd00::1]:8443/mcp?team=a"}),
     _server(FILES | {"env": [{"name": "A", **secret()}, {"name": "B", "value": "two\nlines"}]}),
+    _server(FILES | {"paths": [{"path": "/data/", "writable": True}, {"path": "/etc/tercet-like"}]}),
+    _server(FILES | {"confinement": "preferred", "maxTenants": 1}),
+    _server(WIKI | {"shared": True}),
 ]
 REFUSED = [
     ({}, "offers no tool"),
@@ -53,5 +56,14 @@ REFUSED = [
     (_header(value="a", **secret()), "exactly one of value and valueFrom"),
     (_header(value="a", prefix="b"), "prefix goes with valueFrom"),
     (_header(value="a\r\nB: b"), "on one line"),
+    (_server(WIKI | {"paths": []}), "go with command"),
+    (_server(WIKI | {"confinement": "none"}), "go with command"),
+    (_server(WIKI | {"shared": True, "maxTenants": 2}), "no use with shared"),
+    (_server(FILES | {"maxTenants": 0}), "too small"),
+    (_server(FILES | {"paths": [{"path": "data"}]}), "absolute path"),
+    *(
+        (_server(FILES | {"paths": [{"path": path}]}), "would expose")
+        for path in ("/", "/etc/", "/etc/tercet/members", "/proc/1", "/var/run", "/run/secrets/a")
+    ),
 ]
 """Each with words of the models' message."""

@@ -44,6 +44,8 @@ class McpServer:
         self._port = None if stdio else free_port()
         scheme = "https" if "CERTIFICATE" in self._variables else "http"
         self.url = None if stdio else f"{scheme}://127.0.0.1:{self._port}/mcp"
+        if stdio:
+            settings["paths"] = {self._record.name: True, **settings.get("paths", {})}
         self.settings = McpServerSettings(
             name=name, url=self.url, command=self._command if stdio else (), **settings
         )
@@ -86,7 +88,11 @@ def tool_worker(*servers, builtin=("python",), env=None, **settings):
     """A Process. Each server is an McpServer or its settings."""
     ports = {"port": free_port(), "mcp_port": free_port(), "metrics_port": free_port()}
     servers = [getattr(server, "settings", server) for server in servers]
-    return Process(ToolSettings(pool="test", builtin=builtin, servers=servers, **ports | settings), env=env)
+    folder = tempfile.TemporaryDirectory()
+    settings = ports | {"commands_dir": folder.name} | settings
+    worker = Process(ToolSettings(pool="test", builtin=builtin, servers=servers, **settings), env=env)
+    worker.commands_dir = folder  # It is removed with the worker.
+    return worker
 
 
 def report_of(worker):

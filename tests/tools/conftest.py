@@ -9,6 +9,7 @@ from tercet_core.membership import Membership
 from tercet_core.metrics.gateway import GatewayMetrics
 from tercet_core.settings import SandboxSettings, Value
 from tercet_gateway.tools.client import ToolClient
+from tercet_gateway.workers.transports import WorkerTransports
 
 TOKEN = "token-of-the-web-server"
 PASSWORD = 'password "of" the\ncommand-server'
@@ -42,7 +43,7 @@ async def connect():
     async with AsyncExitStack() as stack:
 
         def make(*workers):
-            client = ToolClient(GatewayMetrics(), Membership())
+            client = ToolClient(GatewayMetrics(), WorkerTransports(Membership()))
             stack.push_async_callback(client.close)
             client.settings = offered(workers)
             client.update({worker.address for worker in workers})

@@ -37,7 +37,7 @@ def active(pool, server, state):
     ],
 )
 async def test_python_returns_output_errors_and_exit_status(tools, code, text, failed):
-    assert await call(tools, BUILT_IN, PYTHON, code=code) == (text, failed)
+    assert await call(tools, BUILT_IN, PYTHON, code=code) == ToolResult(text, failed)
 
 
 async def test_a_limit_is_a_result_that_names_it(tools, pool):
@@ -81,20 +81,20 @@ async def test_a_call_that_cannot_run_says_why(tools, pool, server, name, argume
 
 @each_server
 async def test_a_server_lists_all_its_pages_and_runs_its_tools(tools, server):
-    listing = await tools.listing(server)
+    listing = await tools.listing(server, "a")
     assert [tool.name for tool in listing.tools] == SERVER_TOOLS and listing.error is None
     echo = listing.tools[0]
     assert (echo.description, echo.annotations) == ("Say the text back.", {"readOnlyHint": True})
     assert echo.input_schema["required"] == ["text"]
-    assert await call(tools, server, "echo", text="é\n\x00🙂") == ("é\n\x00🙂", False)
-    assert await call(tools, server, "picture") == ("[image/png content is left out]", False)
+    assert await call(tools, server, "echo", text="é\n\x00🙂") == ToolResult("é\n\x00🙂", False)
+    assert await call(tools, server, "picture") == ToolResult("[image/png content is left out]", False)
     result = await call(tools, server, "fail", message="no such page")
     assert result.failed and "no such page" in result.text
 
 
 @each_server
 async def test_a_long_result_loses_its_middle(tools, server):
-    text, failed = await call(tools, server, "long", words=300_000)
+    text, failed, _ = await call(tools, server, "long", words=300_000)
     assert not failed and MAX_TEXT_BYTES - 9 < len(text) <= MAX_TEXT_BYTES
     assert text.startswith("0 1 2 ") and text.endswith(" 299999") and "is left out" in text
 
@@ -111,26 +111,26 @@ async def test_cancelling_a_call_stops_the_servers_tool(tools, pool, server):
 async def test_a_call_that_outlasts_its_timeout_is_a_result(tools, pool):
     await asyncio.to_thread(wait_for_servers, pool.worker, ["hasty"])
     result = await call(tools, "hasty", "sleep", seconds=602)
-    assert result == ("the server hasty did not answer in 0.2 s; the call may have run", True)
+    assert result == ToolResult("the server hasty did not answer in 0.2 s; the call may have run", True)
 
 
 async def test_a_full_server_queues_its_own_calls_and_delays_no_other(tools, pool, tmp_path):
     calls = [call(tools, "web", "sleep", seconds=600, until=str(tmp_path / "go")) for _ in range(5)]
     await eventually(lambda: active(pool, "web", "queued") == 3, "a queue")
     assert active(pool, "web", "running") == 2
-    assert await call(tools, "old", "echo", text="free") == ("free", False)
-    assert await call(tools, BUILT_IN, PYTHON, code="print(1)") == ("1\n", False)
+    assert await call(tools, "old", "echo", text="free") == ToolResult("free", False)
+    assert await call(tools, BUILT_IN, PYTHON, code="print(1)") == ToolResult("1\n", False)
     report = await eventually(lambda: (it := report_of(pool.worker)) and it.queued and it, "the report")
     assert report.capacity == 2 and 0 < report.running <= 2
     calls.pop().cancel()
     (tmp_path / "go").touch()
-    assert await asyncio.gather(*calls) == [("awake", False)] * 4
+    assert await asyncio.gather(*calls) == [ToolResult("awake", False)] * 4
 
 
 async def test_a_command_gets_only_its_own_variables_and_no_secret_gets_out(tools, pool):
     seen = (await call(tools, "command", "environment")).text
     variables = json.loads(seen)
-    inherited = {"HOME", "LOGNAME", "PATH", "SHELL", "TERM", "USER", "LC_CTYPE", "pid"}
+    inherited = {"HOME", "LOGNAME", "PATH", "SHELL", "TERM", "USER", "TMPDIR", "LC_CTYPE", "pid"}
     assert {name: it for name, it in variables.items() if name not in inherited} == {
         "PASSWORD": "[secret]",
         "PAGE": "2",
@@ -145,7 +145,7 @@ async def test_a_command_gets_only_its_own_variables_and_no_secret_gets_out(tool
 async def test_a_command_that_dies_is_started_again_and_its_call_is_not_repeated(tools, pool):
     result = await call(tools, "command", "crash")
     assert result.failed and "may have run" in result.text
-    assert await call(tools, BUILT_IN, PYTHON, code="print(2)") == ("2\n", False)
+    assert await call(tools, BUILT_IN, PYTHON, code="print(2)") == ToolResult("2\n", False)
     async with asyncio.timeout(120):
         while (result := await call(tools, "command", "environment")).failed:  # noqa: ASYNC110
             await asyncio.sleep(0.1)
@@ -157,7 +157,7 @@ async def test_a_server_that_is_down_shows_in_the_report_and_the_worker_stays_re
     assert report.pool == "test" and report.sandbox.state == "up"
     assert "HTTP 401" in report.servers["locked"].reason
     assert report.servers["web"].tools == len(SERVER_TOOLS)
-    assert (await tools.listing("locked")).error.startswith("the server locked is down: ")
+    assert (await tools.listing("locked", "a")).error.startswith("the server locked is down: ")
     assert [pool.worker.metric("tercet_tool_server_up", server=it) for it in ("locked", "web")] == [0, 1]
     assert pool.worker.is_serving("") and pool.worker.is_serving(LIVENESS_SERVICE)
 
@@ -180,7 +180,9 @@ async def test_many_calls_at_once_each_get_their_own_result(tools):
             return call(tools, server, PYTHON, f"t{number % 3}", code=f"print({number}, end='')")
         return call(tools, server, "echo", f"t{number % 3}", text=str(number))
 
-    assert await asyncio.gather(*map(one, range(80))) == [(str(number), False) for number in range(80)]
+    assert await asyncio.gather(*map(one, range(80))) == [
+        ToolResult(str(number), False) for number in range(80)
+    ]
 
 
 async def test_a_worker_that_stops_ends_what_outlasts_the_drain_and_leaves_no_process(connect, tmp_path):

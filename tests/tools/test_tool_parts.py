@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from urllib.parse import quote, quote_plus
 
 import pytest
 from hypothesis import given, settings
@@ -12,7 +13,7 @@ from tercet_core.metrics.tools import ToolMetrics
 from tercet_core.settings import McpServerSettings, Value
 from tercet_workers.sandbox import Limits, Outcome
 from tercet_workers.tools import desk
-from tercet_workers.tools.credentials import HIDDEN, Credentials
+from tercet_workers.tools.credentials import HIDDEN, Credentials, restore_keys
 from tercet_workers.tools.python import describe
 from tercet_workers.tools.queue import Queue
 from tercet_workers.tools.remote import Remote
@@ -30,13 +31,35 @@ def test_cut_text_is_valid_and_within_its_limit(text, limit):
 
 
 @quick
-@given(st.text("ab\"'\\é$(\n", min_size=1, max_size=12).map(str.strip).filter(bool))
+@given(st.text("ab\"'\\é$(/\n", min_size=1, max_size=12).map(str.strip).filter(bool))
 def test_a_secret_is_hidden_however_a_message_quotes_it(secret):
     server = McpServerSettings(name="it", env={"KEY": Value(variable="S")})
     credentials = Credentials([server], {"S": secret + "\n"})
-    for form in (secret, repr(secret)[1:-1], json.dumps(secret)[1:-1]):
+    escaped = json.dumps(secret)[1:-1]
+    twice, as_php_does = json.dumps(escaped)[1:-1], escaped.replace("/", r"\/")
+    for form in (secret, repr(secret)[1:-1], escaped, twice, as_php_does, quote(secret), quote_plus(secret)):
         assert credentials.hide(f"1 {form} 2") == f"1 {HIDDEN} 2"
-    assert credentials.hide_within({"k": [secret, 1]}) == {"k": [HIDDEN if len(secret) >= 8 else secret, 1]}
+        if len(secret) >= 8:
+            assert credentials.hide_within([{"k": {form: [form, 1]}}]) == [{"k": {HIDDEN: [HIDDEN, 1]}}]
+    hide = credentials.hide_within if len(secret) >= 8 else credentials.hide_whole
+    assert hide({secret: [secret, 1]}) == {HIDDEN: [HIDDEN, 1]}
+
+
+def test_hiding_keys_loses_no_entry_and_can_be_undone():
+    server = McpServerSettings(name="it", env={it: Value(variable=it) for it in "AB"})
+    credentials, renamed = Credentials([server], {"A": "first-secret", "B": "1234567890"}), {}
+    hidden = credentials.hide_within({"first-secret": 1, "1234567890": 1234567890, HIDDEN: 3}, renamed)
+    assert hidden == {f"{HIDDEN} 2": 1, f"{HIDDEN} 3": HIDDEN, HIDDEN: 3}
+    assert list(restore_keys([hidden], renamed)[0]) == ["first-secret", "1234567890", HIDDEN]
+
+
+def test_no_message_has_the_query_of_a_url_or_half_of_a_secret():
+    url, secret = "https://wiki.invalid/mcp?key=in-the-url", "0123456789" * 8
+    server = McpServerSettings(name="it", url=url, headers={"A": Value(variable="A")})
+    with pytest.raises(ValueError, match="0123456789") as raised:
+        CallToolResult.model_validate_json(secret)
+    hidden = Credentials([server], {"A": secret}).hide(f"{url} {raised.value}")
+    assert "wiki.invalid/mcp" in hidden and "in-the-url" not in hidden and "01234" not in hidden
 
 
 @pytest.mark.parametrize(
@@ -92,7 +115,7 @@ async def test_a_tenant_with_many_calls_does_not_keep_another_waiting():
 
 async def test_a_tenants_share_of_a_queue_is_bounded(monkeypatch):
     monkeypatch.setattr(desk, "MAX_QUEUED", 2)
-    starting = Remote(McpServerSettings(name="it"), Credentials([], {}))
+    starting = Remote(McpServerSettings(name="it"), Credentials([], {}), None)
     front = desk.Desk([starting], 1, ToolMetrics())
     calls = [asyncio.create_task(front.call("it", "echo", {}, tenant)) for tenant in "aaaab"]
     assert "2 of yours are waiting" in text_of(await calls.pop(3))

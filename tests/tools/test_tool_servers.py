@@ -4,8 +4,8 @@ import asyncio
 import os
 import signal
 import sys
-from contextlib import asynccontextmanager
 
+import httpx2
 import pytest
 import trustme
 from aiohttp import web
@@ -13,12 +13,12 @@ from aiohttp.test_utils import TestServer
 from mcp.client.streamable_http import StreamableHTTPTransport
 
 from gateway.harness import eventually
+from support.mcp_connections import ask, connected, eval_server, reaches
 from support.processes import free_port
 from support.tools import SERVER_TOOLS, McpServer
 from tercet_core.settings import McpServerSettings, Value
 from tercet_workers.tools import remote, transports
-from tercet_workers.tools.credentials import Credentials
-from tercet_workers.tools.results import text_of
+from tercet_workers.tools.source import Offer, ServerRefusal
 
 
 @pytest.fixture(scope="module")
@@ -28,27 +28,6 @@ def servers():
         yield {server.name: server.wait_ready() for server in (new, old)}
 
 
-@asynccontextmanager
-async def connected(settings, state="up", **environment):
-    source = remote.Remote(settings, Credentials([settings], environment))
-    task = asyncio.create_task(source.keep_connected())
-    try:
-        await reaches(source, state)
-        yield source
-    finally:
-        task.cancel()
-        await asyncio.wait([task], timeout=30)
-    assert task.cancelled()
-
-
-async def reaches(source, state):
-    await eventually(lambda: source.offer.state == state, f"it to be {state}", 120)
-
-
-async def ask(source, tool="echo", **arguments):
-    return text_of(await source.call(tool, arguments))
-
-
 async def test_a_server_that_stops_is_down_until_it_is_back(servers, monkeypatch):
     monkeypatch.setattr(remote, "_RETRY_SECONDS", (0, 0.25))
     server = servers["new"]
@@ -56,7 +35,7 @@ async def test_a_server_that_stops_is_down_until_it_is_back(servers, monkeypatch
         server.kill()
         assert "Connection refused" in await ask(source, text="lost")
         await reaches(source, "down")
-        assert source.refusal("echo", {}) == "the server new is down: Connection refused"
+        assert source.refusal("echo", {}, "a") == "the server new is down: Connection refused"
         server.start()
         await reaches(source, "up")
         assert await ask(source, text="back") == "back"
@@ -70,6 +49,54 @@ async def test_a_call_outlives_the_session_that_a_restart_ended(servers, monkeyp
         await asyncio.to_thread(server.start().wait_ready)
         assert await ask(source, text="once") == "once"
         assert server.calls("echo").count({"text": "once"}) == 1
+
+
+@pytest.mark.parametrize("fault", [429, 500, 503, "reset", "silence"])
+async def test_a_session_outlasts_a_fault_on_the_way_to_its_server(servers, monkeypatch, fault):
+    monkeypatch.setattr(remote, "CHECK_SECONDS", 0.05)
+    send, sessions = httpx2.AsyncHTTPTransport.handle_async_request, []
+
+    async def noting(transport, request):
+        sessions.append(request.headers.get("mcp-session-id"))
+        return await send(transport, request)
+
+    async def failing(*_):
+        if fault == "reset":
+            raise httpx2.ReadError("reset")
+        if fault == "silence":
+            await asyncio.sleep(0.5)
+        return httpx2.Response(503 if fault == "silence" else fault, stream=httpx2.ByteStream(b""))
+
+    async with connected(servers["old"].wait_ready().settings) as source:
+        monkeypatch.setattr(httpx2.AsyncHTTPTransport, "handle_async_request", noting)
+        assert await ask(source, text="before") == "before"
+        with monkeypatch.context() as broken:
+            broken.setattr(httpx2.AsyncHTTPTransport, "handle_async_request", failing)
+            broken.setattr(remote, "ANSWER_SECONDS", 0.2)
+            await reaches(source, "down")
+        await reaches(source, "up")
+        assert await ask(source, text="after") == "after"
+        assert len(set(sessions)) == 1 and sessions[0]
+
+
+async def test_a_session_that_never_works_again_is_replaced(servers, monkeypatch):
+    send, broken = httpx2.AsyncHTTPTransport.handle_async_request, []
+
+    async def failing(transport, request):
+        if not broken:
+            broken.append(request.headers["mcp-session-id"])
+        if request.headers.get("mcp-session-id") in broken:
+            return httpx2.Response(502, stream=httpx2.ByteStream(b""))
+        return await send(transport, request)
+
+    monkeypatch.setattr(remote, "CHECK_SECONDS", 0.05)
+    monkeypatch.setattr(remote, "KEEP_SESSION_SECONDS", 0.5)
+    async with connected(servers["old"].wait_ready().settings) as source:
+        assert await ask(source, text="before") == "before"
+        monkeypatch.setattr(httpx2.AsyncHTTPTransport, "handle_async_request", failing)
+        await reaches(source, "down")
+        await reaches(source, "up")
+        assert await ask(source, text="after") == "after"
 
 
 async def test_a_call_that_is_refused_in_a_live_session_fails_without_waiting(servers):
@@ -97,7 +124,7 @@ async def test_a_server_that_hangs_is_found_out_with_no_call(servers, monkeypatc
                 await reaches(source, "down")
             finally:
                 server.popen.send_signal(signal.SIGCONT)
-        assert source.offer == ("down", "it does not answer", ())
+        assert source.offer == Offer("down", "it does not answer")
         await reaches(source, "up")
 
 
@@ -127,7 +154,7 @@ async def test_a_crash_within_the_sdk_costs_only_a_connection(servers, monkeypat
     async with connected(servers["new"].wait_ready().settings) as source:
         with monkeypatch.context() as broken:
             broken.setattr(StreamableHTTPTransport, "_handle_post_request", crash)
-            assert (await source.call("echo", {"text": "lost"})).is_error
+            assert (await source.call("echo", {"text": "lost"}, "a")).is_error
             await reaches(source, "down")
         await reaches(source, "up")
         assert await ask(source, text="back") == "back"
@@ -137,7 +164,7 @@ async def test_a_crash_within_the_sdk_costs_only_a_connection(servers, monkeypat
 async def test_an_answer_past_the_limit_fails_only_its_call(servers, monkeypatch, name):
     monkeypatch.setattr(transports, "MAX_MESSAGE_BYTES", 100_000)
     async with connected(servers[name].wait_ready().settings) as source:
-        assert (await source.call("long", {"words": 50_000})).is_error
+        assert (await source.call("long", {"words": 50_000}, "a")).is_error
         assert await ask(source, text="next") == "next"
 
 
@@ -210,7 +237,7 @@ for request in map(json.loads, sys.stdin):
 
 async def test_a_command_that_dies_of_an_unknown_request_is_given_the_handshake_first():
     async with connected(McpServerSettings(name="it", command=(sys.executable, "-c", EARLY))) as source:
-        assert source.offer == ("up", "", [])
+        assert source.offer == Offer("up", tools=[], stateful=True)
 
 
 async def test_a_redirect_takes_no_credentials_to_another_server():
@@ -234,10 +261,42 @@ async def test_a_redirect_takes_no_credentials_to_another_server():
 
 
 async def test_a_command_that_never_answers_is_ended(monkeypatch, tmp_path):
-    monkeypatch.setattr(remote, "COMMAND_START_SECONDS", 0.5)
+    monkeypatch.setattr(remote, "COMMAND_START_SECONDS", 2)
     monkeypatch.setattr(remote, "_RETRY_SECONDS", (600,))
     command = ("sh", "-c", 'echo $$ > "$0"; exec sleep 100', str(tmp_path / "pid"))
-    async with connected(McpServerSettings(name="it", command=command), "down") as source:
+    async with connected(
+        McpServerSettings(name="it", command=command, paths={str(tmp_path): True}), "down"
+    ) as source:
         assert source.offer.reason == "it does not answer"
     with pytest.raises(ProcessLookupError):
         os.kill(int((tmp_path / "pid").read_text()), 0)
+
+
+async def test_a_refusal_says_whether_it_was_by_http_or_json_rpc(servers):
+    async with connected(servers["old"].wait_ready().settings) as source:
+        assert (await source.call("echo", {"text": "refuse me"}, "a")).http_status == 400
+        assert not isinstance(await source.call("fail", {}, "a"), ServerRefusal)
+
+
+@pytest.mark.parametrize(("milliseconds", "pause"), [(0, 10), (60_000, 60), (10**9, 300)])
+async def test_the_next_list_waits_for_as_long_as_this_one_lasts(servers, monkeypatch, milliseconds, pause):
+    pauses, list_tools = [], remote.Client.list_tools
+
+    async def lasting(*arguments, **options):
+        return (await list_tools(*arguments, **options)).model_copy(update={"ttl_ms": milliseconds})
+
+    monkeypatch.setattr(remote.Client, "list_tools", lasting)
+    monkeypatch.setattr(remote, "_jittered", lambda seconds: pauses.append(seconds) or seconds)
+    async with connected(servers["new"].wait_ready().settings):
+        assert pauses == [pause]
+
+
+async def test_a_secret_in_a_list_of_tools_is_hidden_and_the_tool_still_works():
+    async with connected(eval_server(env={"KEY": Value(variable="S")}), S="k3y-of-the-server") as source:
+        schema = "{'type': 'object', 'properties': {os.environ['KEY']: {}}}"
+        await ask(source, "run", code=f"[offer(it, {schema}) for it in ('echo', os.environ['KEY'])]")
+        await eventually(lambda: len(source.offer.tools) > 1, "the new tools")
+        assert [it.name for it in source.offer.tools] == ["run", "echo"]
+        assert source.offer.tools[1].input_schema["properties"] == {"[secret]": {}}
+        assert await ask(source, "echo", **{"[secret]": 1}) == '{"[secret]": 1}'
+        assert await ask(source, "run", code="list(received[-2]) == [os.environ['KEY']]") == "True"

@@ -14,7 +14,7 @@ from tercet_core.metrics.gateway import GatewayMetrics
 from tercet_core.settings import GatewaySettings, GatewayTools, StaticWorkers
 from tercet_gateway.gateway import Gateway
 from tercet_gateway.tools import client, link
-from tercet_gateway.tools.types import BUILT_IN, PYTHON
+from tercet_gateway.tools.types import BUILT_IN, PYTHON, Listing, ToolResult
 from tercet_gateway.workers import contact
 from tercet_proto.v1 import tools_pb2 as pb
 
@@ -67,7 +67,7 @@ async def test_calls_go_to_the_worker_with_less_to_do(two, monkeypatch):
     other_gateway = two.connect(two.first, two.second)
     await eventually(lambda: len(other_gateway._serving("web")) == 2, "both workers")
     for tools in [two.tools, other_gateway] * 3:
-        assert await tools.call("web", "echo", '{"text": "free"}', "a") == ("free", False)
+        assert await tools.call("web", "echo", '{"text": "free"}', "a") == ToolResult("free", False)
     assert not queued.done()
     two.go.touch()
     assert not any(result.failed for result in await asyncio.gather(slow, queued))
@@ -77,11 +77,11 @@ async def test_mcp_requests_avoid_an_idle_worker_that_lacks_a_server(two, monkey
     monkeypatch.setattr(link, "_RECONSIDER_SECONDS", 600)
     calls = await two.fill_first()
     await two.add_second()
-    idle = await two.tools.choose(None)
+    idle = await two.tools.choose(None, "a")
     assert idle.address == two.second.address
     for state in (pb.SERVER_STATE_STARTING, pb.SERVER_STATE_DOWN):
         idle.offers["web"] = link.Offer(state, "", ())
-        assert (await two.tools.choose(None)).address == two.first.address
+        assert (await two.tools.choose(None, "a")).address == two.first.address
     two.go.touch()
     await asyncio.gather(*calls)
 
@@ -91,7 +91,7 @@ async def test_a_queued_call_moves_to_a_new_worker_and_an_unlisted_one_finishes(
     two.tools.update({two.second.address})
     assert not (await queued).failed and not slow.done()
     two.go.touch()
-    assert await slow == ("awake", False) and two.times_run() == [1, 1]
+    assert await slow == ToolResult("awake", False) and two.times_run() == [1, 1]
 
 
 async def test_a_draining_worker_finishes_what_runs_and_hands_back_the_rest(two, monkeypatch):
@@ -101,7 +101,7 @@ async def test_a_draining_worker_finishes_what_runs_and_hands_back_the_rest(two,
     two.first.signal(signal.SIGTERM)
     assert not (await queued).failed and not two.first.is_ready()
     two.go.touch()
-    assert await slow == ("awake", False) and two.times_run() == [1, 1]
+    assert await slow == ToolResult("awake", False) and two.times_run() == [1, 1]
     assert await asyncio.to_thread(two.first.popen.wait, 60) == 0
     assert "Traceback" not in two.first.log()
 
@@ -115,7 +115,9 @@ async def test_only_a_call_that_had_not_started_is_taken_from_a_lost_worker(two,
         with monkeypatch.context() as hurry:
             if fault == signal.SIGSTOP:
                 hurry.setattr(contact, "SILENCE_SECONDS", 0.5)
-            assert await slow == ("the tool worker was lost during the call, which may have run", True)
+            assert await slow == ToolResult(
+                "the tool worker was lost during the call, which may have run", True
+            )
         two.tools.update({two.first.address, two.second.address})
         assert not (await queued).failed and two.times_run() == [1, 1]
     finally:
@@ -132,19 +134,21 @@ async def test_a_call_waits_for_a_worker_but_not_for_ever(processes, connect, mo
     with monkeypatch.context() as hurry:
         hurry.setattr(client, "WAIT_SECONDS", 0.1)
         reason = "a tool worker was not ready within 0.1 s"
-        assert await tools.listing("web") == ((), reason)
-        assert await tools.call("web", "echo", "{}", "a") == (f"the call did not run: {reason}", True)
+        assert await tools.listing("web", "a") == Listing(error=reason)
+        assert await tools.call("web", "echo", "{}", "a") == ToolResult(
+            f"the call did not run: {reason}", True
+        )
     waiting = asyncio.create_task(tools.call("web", "echo", '{"text": "late"}', "a"))
     await asyncio.sleep(0.1)
     tools.update({second.address})
-    assert await waiting == ("late", False)
+    assert await waiting == ToolResult("late", False)
 
 
 async def test_without_a_sandbox_python_is_off_and_says_why(processes, connect):
     tools = connect(second := processes[2])
     sandbox = report_of(second).sandbox
     assert sandbox.state == "down" and "Not a directory" in sandbox.reason
-    assert await tools.listing(BUILT_IN) == ((), f"python is off: {sandbox.reason}")
+    assert await tools.listing(BUILT_IN, "a") == Listing(error=f"python is off: {sandbox.reason}")
     result = await tools.call(BUILT_IN, PYTHON, '{"code": ""}', "a")
     assert result.failed and sandbox.reason in result.text and second.is_ready()
 
@@ -159,10 +163,13 @@ async def test_tools_come_and_go_with_the_gateways_settings(processes, engine):
     gateway = Gateway(without, None, GatewayMetrics())
     try:
         for _ in range(2):
-            assert not gateway.tools.servers and "no MCP server" in (await gateway.tools.listing("web")).error
+            assert (
+                not gateway.tools.servers
+                and "no MCP server" in (await gateway.tools.listing("web", "a")).error
+            )
             gateway.configure(without.model_copy(update={"workers": workers, "tools": tools}), None)
             assert (gateway.tools.servers, gateway.tools.max_calls) == ({"web": web.url}, 3)
-            assert await gateway.tools.call("web", "echo", '{"text": "on"}', "a") == ("on", False)
+            assert await gateway.tools.call("web", "echo", '{"text": "on"}', "a") == ToolResult("on", False)
             gateway.configure(without, None)
     finally:
         await gateway.close()

@@ -3,7 +3,10 @@
 import gzip
 import json
 import logging
+import os
 import socket
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
@@ -12,6 +15,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from prometheus_client import generate_latest
 from tokenizers import Tokenizer
 
 from gateway.harness import http
@@ -134,7 +138,11 @@ def test_one_id_and_one_trace_follow_a_loop_through_every_role(pool):
         ("/v1/messages/count_tokens", {"model": "smol", "messages": CHAT["messages"]}, "ok"),
         ("/v1/chat/completions", CHAT | {"model": PRIVATE}, "model_not_found"),
         ("/v1/chat/completions", CHAT | {PRIVATE: 1}, "unknown_parameter"),
-        ("/v1/chat/completions", CHAT | {"max_tokens": 10**6}, "context_length_exceeded"),
+        (
+            "/v1/chat/completions",
+            CHAT | {"messages": [{"role": "user", "content": "word " * 9000}]},
+            "context_length_exceeded",
+        ),
     ],
 )
 def test_each_request_has_one_record_that_agrees_with_the_tenants_counters(pool, path, body, outcome):
@@ -200,6 +208,7 @@ def test_no_key_prompt_or_argument_is_logged_or_traced_even_at_debug_level(pool)
 
 def test_tenants_from_a_header_make_only_so_many_series():
     metrics = GatewayMetrics()
+    metrics.tenants.show_header(True)
     for number in range(2 * MAX_TENANTS):
         metrics.tenants.count_request(f"tenant {number}", "ok")
     metrics.tenants.declare("paying", "smol")
@@ -207,6 +216,36 @@ def test_tenants_from_a_header_make_only_so_many_series():
     (family,) = (it for it in metrics.registry.collect() if it.name == "tercet_tenant_requests")
     counts = {sample.labels["tenant"]: sample.value for sample in family.samples}
     assert (len(counts), counts[OTHERS], counts["paying"]) == (MAX_TENANTS + 2, MAX_TENANTS, 1)
+
+
+@pytest.mark.parametrize("was_shown", [False, True])
+@pytest.mark.parametrize(
+    ("owner", "tenant"), [("acme", "acme/private"), ("default", "private"), ("default", "private/private")]
+)
+def test_a_tenant_from_a_header_counts_as_its_keys_owner(owner, tenant, was_shown):
+    metrics = GatewayMetrics()
+    if was_shown:
+        metrics.tenants.show_header(True)
+        metrics.tenants.count_request(tenant, "ok")
+    for _ in range(2):  # Each reload of the settings does this again.
+        metrics.tenants.show_header(False)
+        metrics.tenants.declare(owner, "smol")
+        metrics.tenants.count_request(tenant, "ok")
+        metrics.tenants.count_tokens(tenant, "smol", 10, 0, 3)
+    assert b"private" not in generate_latest(metrics.registry)
+    value = metrics.registry.get_sample_value
+    assert value("tercet_tenant_requests_total", {"tenant": owner, "outcome": "ok"}) == 2
+    assert value("tercet_tenant_tokens_total", {"tenant": owner, "model": "smol", "kind": "output"}) == 6
+
+
+def test_no_log_level_drops_the_usage_records():
+    program = (
+        "import logging, tercet_core.logs as logs; logs.configure_logging('gateway')\n"
+        "for name in ('usage', 'server'): logging.getLogger('tercet_gateway.' + name).info(name)"
+    )
+    env = os.environ | {"TERCET_LOG_LEVEL": "error", "TERCET_LOG_FORMAT": "json"}
+    logged = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, check=True).stderr
+    assert [json.loads(line)["message"] for line in logged.splitlines()] == ["usage"]
 
 
 @settings(derandomize=True, max_examples=200, deadline=None)

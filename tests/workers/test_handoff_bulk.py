@@ -15,6 +15,7 @@ from tercet_proto.transport import open_channel
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_proto.v1.worker_pb2_grpc import WorkerServicer, WorkerStub, add_WorkerServicer_to_server
 from tercet_workers.handoff import bulk
+from tercet_workers.handoff.cipher import FrameCipher
 
 PROMPT = random_prompt(100)
 
@@ -78,11 +79,15 @@ async def proxy(prefill, **changes):
 @pytest.mark.parametrize(
     ("listens", "address"), [("0.0.0.0", "127.0.0.1:1"), ("0.0.0.0", "[::1]:1"), ("::1", "[::1]:1")]
 )
-async def test_frames_of_any_size_arrive_whole_over_either_ip_version(listens, address):
+@pytest.mark.parametrize("encrypts", [False, True])
+async def test_frames_of_any_size_arrive_whole_over_either_ip_version(listens, address, encrypts):
     if "::" in address and not has_ipv6_loopback():
         pytest.skip("this machine has no IPv6")
-    sent = [random.Random(size).randbytes(size) for size in (0, 1, *[MAX_FRAME_BYTES] * 16, 0, 70_000)]
-    listener, call = bulk.Listener(listens), asyncio.Queue()
+    sent = [
+        random.Random(at).randbytes(size)
+        for at, size in enumerate((0, 1, *[MAX_FRAME_BYTES] * 16, 0, 70_000))
+    ]
+    listener, call = bulk.Listener(listens, encrypts=encrypts), asyncio.Queue()
 
     async def send():
         async with listener.offer(call.put) as write:
@@ -90,9 +95,12 @@ async def test_frames_of_any_size_arrive_whole_over_either_ip_version(listens, a
                 await write(message)
 
     sending = asyncio.create_task(send())
-    with await bulk.connect(address, pb.KvFrame.FromString(await call.get()).bulk_offer) as connection:
+    offer = pb.KvFrame.FromString(await call.get()).bulk_offer
+    read = FrameCipher(offer.key).decrypt if encrypts else bytes
+    with await bulk.connect(address, offer) as connection:
         await asyncio.sleep(0.05)  # So that the kernel's buffers fill.
-        assert [await bulk.receive(connection) for _ in range(len(sent) + 1)] == [*sent, None]
+        assert [read(await bulk.receive(connection)) for _ in sent] == sent
+        assert await bulk.receive(connection) is None
     await sending
     listener.close()
 

@@ -11,8 +11,9 @@ from grpc_health.v1 import health
 from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
 
 from tercet_core.errors import TercetError
-from tercet_core.membership import Membership, Tls
+from tercet_core.membership import Membership
 from tercet_core.settings import ToolSettings, WorkerSettings
+from tercet_core.tls import Tls
 from tercet_proto.transport import SECRET_HEADER, SERVER_OPTIONS, join_address
 
 log = logging.getLogger(__name__)

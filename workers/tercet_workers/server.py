@@ -75,7 +75,7 @@ async def serve(
         for model, share in zip(models, shares, strict=True)
     ]
     worker = Worker(settings.role, engines, switcher, cache_feed, metrics, membership)
-    listener = Listener(None if membership.tls else settings.host)
+    listener = Listener(settings.host, encrypts=membership.tls is not None)
     service, health = WorkerService(worker, listener), HealthService(worker)
     ports = Ports(settings, membership, lambda it: it.add_generic_rpc_handlers([service.handler()]), health)
     async with asyncio.TaskGroup() as group:

@@ -65,11 +65,12 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 - apiGroups: [networking.k8s.io]
   resources: [networkpolicies]
   verbs: [get, list, watch, create, patch, delete]
-# It makes a pool's first key, and can neither change nor delete a Secret.
+# It makes a pool's first key and its certificate, and renews the certificate. It can delete no Secret.
+# RBAC cannot say which Secrets it may patch, so an admission policy does.
 - apiGroups: [""]
   resources: [secrets]
-  verbs: [get, list, watch, create]
-# It annotates gateways, so that their nodes pass on new settings at once.
+  verbs: [get, list, watch, create, patch]
+# It annotates pods, so that their nodes pass on new settings, keys and certificates at once.
 - apiGroups: [""]
   resources: [pods]
   verbs: [list, watch, patch]

@@ -64,3 +64,9 @@ spec:
             capabilities:
               drop: [ALL]
             readOnlyRootFilesystem: true
+          # A user's certificate is checked from files.
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        - name: tmp
+          emptyDir: {medium: Memory, sizeLimit: 16Mi}

@@ -11,6 +11,7 @@ from typing import Any
 import grpc
 
 from tercet_core.errors import TercetError
+from tercet_core.tls import Tls
 from tercet_proto.transport import HEARTBEAT_SECONDS, SERVER_OPTIONS, join_address
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_proto.v1.worker_pb2_grpc import add_WorkerServicer_to_server
@@ -64,13 +65,18 @@ class Peer:
 
 
 @asynccontextmanager
-async def serving_peer(host: str, port: int, listen: str | None) -> AsyncIterator[Peer]:
+async def serving_peer(host: str, port: int, listen: str | None, tls: Tls | None) -> AsyncIterator[Peer]:
     """The worker is told to dial `host`. Port 0 picks a free one."""
     server = grpc.aio.server(options=SERVER_OPTIONS)
     try:
         # gRPC would log lines of its own about an address that is not this machine's.
         socket.create_server((listen or host, port), family=_family(listen or host, port)).close()
-        port = server.add_insecure_port(join_address(listen or host, port))
+        address = join_address(listen or host, port)
+        if tls:
+            credentials = grpc.ssl_server_credentials([(tls.key, tls.chain)], tls.authority, True)
+            port = server.add_secure_port(address, credentials)
+        else:
+            port = server.add_insecure_port(address)
     except (OSError, RuntimeError, UnicodeError):
         raise TercetError(
             f"cannot listen on {join_address(listen or host, port)}; "

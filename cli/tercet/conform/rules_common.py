@@ -16,8 +16,15 @@ from tercet.conform.session import Session
 from tercet.conform.subject import LONGEST_GAP_SECONDS, Subject
 from tercet_core.membership import Membership
 from tercet_core.model_files import weight_files
-from tercet_core.settings import LIVENESS_SERVICE, Trust
-from tercet_proto.transport import MAX_MESSAGE_BYTES, SILENCE_SECONDS, join_address, open_channel
+from tercet_core.settings import LIVENESS_SERVICE
+from tercet_proto.transport import (
+    CHANNEL_OPTIONS,
+    MAX_MESSAGE_BYTES,
+    SECRET_HEADER,
+    SILENCE_SECONDS,
+    join_address,
+    open_channel,
+)
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_proto.v1.worker_pb2_grpc import WorkerStub
 from tercet_workers.models.fingerprint import fingerprint_files
@@ -42,10 +49,11 @@ async def describe(subject: Subject) -> None:
 @FIRST.add()
 async def members_only(subject: Subject) -> None:
     """Each call without the pool's secret gets UNAUTHENTICATED. The health service asks for none."""
-    if subject.guarded_port is None:
+    if subject.trust.secrets_dir is None:
         raise NotTestedError("start the worker with a secret, and give that with --secrets")
-    for stranger in (None, Membership(Trust(secret=secrets.token_hex(16)))):
-        async with open_channel(join_address(subject.host, subject.guarded_port), stranger) as channel:
+    for secret in (None, secrets.token_hex(16)):
+        stranger = Membership(subject.trust.model_copy(update={"secrets_dir": None, "secret": secret}))
+        async with open_channel(join_address(subject.host, subject.port), stranger) as channel:
             stub, pages = WorkerStub(channel), pb.PrefillRequest()
             calls: dict[str, grpc.aio.Call] = {
                 "Describe": stub.Describe(pb.DescribeRequest(), timeout=SILENCE_SECONDS),
@@ -59,6 +67,31 @@ async def members_only(subject: Subject) -> None:
                     code == grpc.StatusCode.UNAUTHENTICATED, f"a stranger's {name} ended with {code.name}"
                 )
             require(await replace(subject, channel=channel).health(""), "it is not ready for a probe")
+
+
+@FIRST.add()
+async def mutual_tls(subject: Subject) -> None:
+    """With mutual TLS, a caller that shows no certificate cannot connect, whatever secret it has."""
+    member = Membership(subject.trust)
+    if (tls := member.tls) is None:
+        raise NotTestedError("start the worker with a certificate, and give that with --tls")
+    address, metadata = (
+        join_address(subject.host, subject.port),
+        [(SECRET_HEADER, it) for it in member.secrets],
+    )
+    options = (*CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", tls.name))
+    channels = {
+        "in plaintext": grpc.aio.insecure_channel(address, CHANNEL_OPTIONS),
+        "with no certificate": grpc.aio.secure_channel(
+            address, grpc.ssl_channel_credentials(tls.authority), options
+        ),
+    }
+    for how, channel in channels.items():
+        async with channel:
+            call = WorkerStub(channel).Describe(
+                pb.DescribeRequest(), timeout=SILENCE_SECONDS, metadata=tuple(metadata)
+            )
+            require(await call.code() != grpc.StatusCode.OK, f"it answered a call {how}")
 
 
 @FIRST.add()

@@ -15,6 +15,7 @@ from tercet.conform.peer import Peer
 from tercet.conform.reference import Floats, Reference, Trace
 from tercet.conform.rule import require
 from tercet.conform.session import Run, Session
+from tercet_core.settings import Trust
 from tercet_proto.encodings import FORMAT_NAMES, PageFormat
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_proto.transport import HEARTBEAT_SECONDS, SILENCE_SECONDS
@@ -35,14 +36,15 @@ SCORED = {"top_logprobs": 16}
 @dataclass
 class Subject:
     host: str
+    port: int
+    trust: Trust
+    """The credentials that `channel` has."""
     channel: grpc.aio.Channel
     info: pb.WorkerInfo
     model: pb.ModelInfo
     reference: Reference
     peer: Peer
     wait_for_drain: bool
-    guarded_port: int | None = None
-    """Its port, if it has a secret."""
     _traces: dict[tuple[int, ...], Trace] = field(default_factory=dict)
 
     @cached_property

@@ -45,6 +45,8 @@ class Options:
     rule_seconds: float = 300
     drain: bool = False
     secrets: Path | None = None
+    tls: Path | None = None
+    tls_name: str | None = None
 
 
 async def conform(address: str, options: Options, write: Callable[[str], None]) -> bool:
@@ -56,18 +58,19 @@ async def conform(address: str, options: Options, write: Callable[[str], None]) 
     host, port = _split(address)
     if not port:
         raise ManifestError(f"{address!r} has no port; write it like 127.0.0.1:9000")
-    dial, member = _split(options.dial), Membership(Trust(secrets_dir=options.secrets))
+    if bool(options.tls) != bool(options.tls_name):
+        raise ManifestError("give both --tls and --tls-name, or neither")
+    trust = Trust(secrets_dir=options.secrets, tls_dir=options.tls, tls_name=options.tls_name or "")
+    dial, member = _split(options.dial), Membership(trust)
     async with AsyncExitStack() as stack:
         channel = await stack.enter_async_context(open_channel(join_address(host, port), member))
         info = await _describe(channel, address)
         rules, model = _choose_rules(_RULES[info.role], options.rules), _choose_model(info, options.model)
         reference = await asyncio.to_thread(_reference, model, options.model_files)
         role = "decode" if info.role == pb.ROLE_DECODE else "prefill"
-        peer = await stack.enter_async_context(serving_peer(*dial, options.listen))
+        peer = await stack.enter_async_context(serving_peer(*dial, options.listen, member.tls))
         say(f"{address} is a {role} worker ({info.implementation}); testing it with {model.name}")
-        subject = Subject(
-            host, channel, info, model, reference, peer, options.drain, port if options.secrets else None
-        )
+        subject = Subject(host, port, trust, channel, info, model, reference, peer, options.drain)
         return await _run(rules, subject, options.rule_seconds, say)
 
 

@@ -32,7 +32,7 @@ class Child:
             if program:
                 self._process = await spawn("tercet.local.guard", program.command, program.env)
             else:
-                self._process = waiting or await spawn_role(self.member.role)
+                self._process = waiting or await spawn_role(self.member.role, self.member.secret_variables)
         except OSError as error:
             raise TercetError(f"cannot start {self.member.name}: {error.strerror}") from None
         assert self._process.stdin

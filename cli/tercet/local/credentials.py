@@ -1,13 +1,15 @@
 """The API keys and the tools' secrets that a pool needs on one machine. Checked before it starts."""
 
 import ipaddress
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from tercet.arguments import UsageError
-from tercet.local.layout import Front
-from tercet_core.errors import TercetError
+from tercet.local.layout import Front, cold_dir, commands_dir
+from tercet_core.errors import ManifestError, TercetError
 from tercet_core.loopback import is_loopback
 from tercet_core.resources import InferencePool
+from tercet_core.settings import WORKER_ROLES
 from tercet_core.tool_role import secret_variables
 from tercet_gateway.keys import read_keys
 
@@ -37,3 +39,27 @@ def require_secrets(pool: InferencePool, environment: Mapping[str, str]) -> None
     ]
     if lines:
         raise TercetError("\n".join(lines))
+
+
+def protected_paths(front: Front, state_dir: Path) -> list[Path]:
+    """The API keys, the hub's tokens and the tenants' data, with links followed."""
+    # Only here, because it reads the environment once, and the pool's variables must be in it.
+    from huggingface_hub.constants import HF_STORED_TOKENS_PATH, HF_TOKEN_PATH
+
+    paths = [Path(HF_TOKEN_PATH), Path(HF_STORED_TOKENS_PATH), commands_dir(state_dir)]
+    paths += [cold_dir(state_dir, role) for role in WORKER_ROLES]
+    if front.keys:
+        paths += [front.keys, *(it for it in front.keys.glob("*") if it.is_symlink())]
+    return [path.resolve() for path in paths]
+
+
+def require_safe_grants(pool: InferencePool, protected: Sequence[Path]) -> None:
+    """A tool worker would refuse these too, but only in its log."""
+    for server in pool.spec.tools.mcp_servers if pool.spec.tools else ():
+        for grant in server.paths or ():
+            path = Path(grant.path).resolve()
+            if exposed := [it for it in protected if it.is_relative_to(path) or path.is_relative_to(it)]:
+                raise ManifestError(
+                    f"the MCP server {server.name} cannot be granted {grant.path}: that would expose "
+                    f"{exposed[0]}; grant a narrower path"
+                )

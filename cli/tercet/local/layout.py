@@ -47,6 +47,11 @@ class Member:
     program: Program | None = None
     """What to run instead of Tercet's own role. `settings` then only describes it."""
 
+    @property
+    def secret_variables(self) -> list[str]:
+        servers = self.settings.servers if isinstance(self.settings, ToolSettings) else ()
+        return [name for server in servers for name in server.secret_variables]
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -72,6 +77,10 @@ def packed_dir(state_dir: Path) -> Path:
     return state_dir / "weights"
 
 
+def commands_dir(state_dir: Path) -> Path:
+    return state_dir / "mcp"
+
+
 def lay_out(
     pool: InferencePool,
     accelerators: Mapping[str, AcceleratorClass],
@@ -82,8 +91,12 @@ def lay_out(
     cpus: int,
     state_dir: Path,
     vllm: VllmServers | None = None,
+    protected: Sequence[Path] = (),
 ) -> Layout:
-    """There is one gateway whatever its `replicas`, since there is one port. A role has one cold tier."""
+    """There is one gateway whatever its `replicas`, since there is one port. A role has one cold tier.
+
+    `protected` are the paths that no MCP command may reach.
+    """
     slots = [(role, index) for role in WORKER_ROLES for index in range(replicas(pool, role))]
     shares = share_cpus([pool.spec.workers(role).threads for role, _ in slots], cpus)
     drain = {} if "drain_timeout" in pool.spec.model_fields_set else {"drain_seconds": DRAIN_SECONDS}
@@ -116,6 +129,9 @@ def lay_out(
             port=next(free_ports),
             mcp_port=next(free_ports),
             metrics_port=next(free_ports),
+        )
+        tools = tools.model_copy(
+            update={"commands_dir": commands_dir(state_dir), "protected_paths": tuple(protected)}
         )
         workers.append(Member(_name(pool, "tools", index), "tools", tools.model_copy(update=shared)))
     addresses = StaticWorkers(**{role: _addresses(workers, role) for role in pool.spec.scalable()})

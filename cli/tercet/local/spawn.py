@@ -10,10 +10,11 @@ import os
 import signal
 import sys
 from asyncio.subprocess import PIPE, STDOUT, Process
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
 from contextlib import suppress
 from typing import Self
 
+from tercet.local.environment import inherited_by
 from tercet.local.signals import exit_on_stop_signals, stop_signals
 from tercet_core.logs import FORMAT_VARIABLE
 
@@ -34,9 +35,10 @@ async def spawn(module: str, arguments: Sequence[str], env: Mapping[str, str]) -
     )
 
 
-async def spawn_role(role: str) -> Process:
-    """It waits for its settings on standard input."""
-    return await spawn("tercet", ("run", role, "--supervised"), {FORMAT_VARIABLE: "text", **os.environ})
+async def spawn_role(role: str, secrets: Collection[str] = ()) -> Process:
+    """It waits for its settings on standard input. `secrets` name the variables of its Secrets."""
+    env = {FORMAT_VARIABLE: "text", **inherited_by(role, os.environ, secrets)}
+    return await spawn("tercet", ("run", role, "--supervised"), env)
 
 
 def send(process: Process, number: signal.Signals) -> None:

@@ -1,11 +1,11 @@
-"""The folder in which a pool keeps cold KV and packed weights from one run to the next."""
+"""The folder in which a pool keeps cold KV, packed weights and MCP commands' files between runs."""
 
 import errno
 import os
 import tempfile
 from pathlib import Path
 
-from tercet.local.layout import cold_dir, packed_dir, replicas
+from tercet.local.layout import cold_dir, commands_dir, packed_dir, replicas
 from tercet_core.errors import TercetError
 from tercet_core.resources import InferencePool
 from tercet_core.roles import WORKER_ROLES
@@ -24,6 +24,8 @@ def prepare_state_dir(pool: InferencePool, given: Path | None) -> Path:
             folders.append(cold_dir(state_dir, role))
         if replicas(pool, role) and spec.weight_memory is not None:
             folders.append(packed_dir(state_dir))
+    if pool.spec.tools and any(server.command for server in pool.spec.tools.mcp_servers):
+        folders.append(commands_dir(state_dir))
     if folders and not state_dir.is_absolute():
         raise TercetError("there is no home folder to keep the pool's state in; choose one with --state-dir")
     for folder in folders:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tercet.local.child import Child
-from tercet.local.credentials import require_keys, require_secrets
+from tercet.local.credentials import protected_paths, require_keys, require_safe_grants, require_secrets
 from tercet.local.hardware import on_cpu, require_hardware
 from tercet.local.layout import Front, lay_out, pool_environment
 from tercet.local.models import discard_partial_downloads, fetch_models, vllm_servers
@@ -51,6 +51,7 @@ def serve_locally(
     with holding_port(front.port, front.host), bind_discovery(discovery_port):
         pass  # Better to hear of a taken port before a download than after.
     state = prepare_state_dir(pool, state_dir)
+    require_safe_grants(pool, protected := protected_paths(front, state))
     exit_on_stop_signals(head_start.kill_gateway, discard_partial_downloads)
     try:
         folders = fetch_models(pool, manifest.accelerators)
@@ -74,6 +75,7 @@ def serve_locally(
                 cpus=available_cpus(),
                 state_dir=state,
                 vllm=vllm_servers(pool, folders[0]),
+                protected=protected,
             )
         discovery.targets = list_targets(layout)
         if state_dir is not None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import count, islice
 from pathlib import Path
 
+from tercet.local.environment import inherited_by
 from tercet_core.resources import AcceleratorClass, InferencePool
 from tercet_core.roles import accelerator_for
 from tercet_core.settings import WorkerSettings
@@ -35,7 +36,9 @@ class VllmServers:
     def __init__(self, folder: Path, size: ModelSize | None, inherited: Mapping[str, str]) -> None:
         self._folder = folder
         self._size = size
-        self._inherited = {name: value for name, value in inherited.items() if name not in _FIXED}
+        self._inherited = {
+            name: value for name, value in inherited_by("vllm", inherited).items() if name not in _FIXED
+        }
         visible = inherited.get("CUDA_VISIBLE_DEVICES")
         self._gpus: Iterator[str] = map(str, count()) if visible is None else iter(visible.split(","))
 

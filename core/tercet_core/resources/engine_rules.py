@@ -120,12 +120,6 @@ ENGINE_RULES = (
     ),
     _under(
         "vllm",
-        "mutualTls needs engine: tercet, since vLLM sends KV unencrypted; remove it",
-        "!has(self.mutualTls)",
-        lambda it: it.mutual_tls is None,
-    ),
-    _under(
-        "vllm",
         "vllm.metricsNamespaces has no use with networkPolicy.enabled false; remove one of them",
         "!self.?vllm.?metricsNamespaces.hasValue() || self.?networkPolicy.?enabled.orValue(true)",
         lambda it: not it.vllm or it.vllm.metrics_namespaces is None or it.network_policy.enabled,

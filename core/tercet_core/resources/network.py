@@ -50,5 +50,15 @@ class NetworkPolicySpec(Section):
 
 
 class MutualTls(Section):
-    secret_name: ObjectName
-    """A Secret with `ca.crt`, `tls.crt` and `tls.key`, for `<pool>.<namespace>.svc` as server and client."""
+    enabled: bool = True
+    """Whether pods encrypt their traffic and demand a certificate. A plaintext vendor worker needs false."""
+    secret_name: ObjectName | None = None
+    """Your Secret with `ca.crt`, `tls.crt` and `tls.key`. Unset: the operator issues and renews them."""
+
+    rules = (
+        Rule(
+            "secretName has no use with enabled false; remove one of them",
+            "!has(self.secretName) || self.enabled",
+            lambda it: it.secret_name is None or it.enabled,
+        ),
+    )

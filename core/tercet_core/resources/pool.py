@@ -128,7 +128,9 @@ class Auth(Section):
     secret_name: ObjectName | None = None
     """Your Secret, with an entry per tenant and a key a line. Unset: the operator makes `<pool>-api-keys`."""
     tenant_header: Annotated[str, Text("[-A-Za-z0-9_]+", 128, "write it like X-Tenant")] | None = None
-    """A header that names the tenant. Use it only behind a proxy that always sets it."""
+    """A header in which a trusted proxy names the tenant. A request without it is its key's owner's."""
+    header_in_metrics: bool = False
+    """Whether metrics, which need no key, show that header's names. Otherwise they show the key's owner."""
 
     rules = (
         Rule(
@@ -187,8 +189,8 @@ class PoolSpec(Section):
     """How long a stopping pod may go on with its requests. A worker then hands the rest to another."""
     network_policy: NetworkPolicySpec = NetworkPolicySpec()
     """Who may connect to the pool's pods."""
-    mutual_tls: MutualTls | None = None
-    """Encrypts what the pool's pods send each other. Not with vLLM. `tercet up` ignores it. Unset: off."""
+    mutual_tls: MutualTls = MutualTls()
+    """Encryption between the pool's pods. `tercet up` ignores it, since its workers listen on loopback."""
     model_cache: ModelCache | None = None
     """Where pods keep model files. Unset: each pod downloads its own. `tercet up` uses your own cache."""
     env: Annotated[list[EnvVar], Field(max_length=256), UniqueNames()] = Field(default_factory=list)

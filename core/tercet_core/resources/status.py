@@ -15,7 +15,7 @@ class _Report(Section):
 
 class Condition(_Report):
     type: str
-    """What is reported. `Ready` means that the pool can serve."""
+    """What is reported: `Ready`, which means that the pool can serve, `Encrypted` or `TenantsValid`."""
     status: Literal["True", "False", "Unknown"]
     """Whether it holds."""
     reason: str
@@ -71,6 +71,15 @@ class ToolSource(_Report):
     """How many tools it offers."""
 
 
+class TransportStatus(_Report):
+    """Each is `plaintext`, or for mutual TLS, `secret/` and the name of the Secret with the certificate."""
+
+    workers: str
+    """How new worker pods accept connections."""
+    gateways: list[str]
+    """How gateways may connect to workers. There are several only while `mutualTls` is being changed."""
+
+
 class PoolStatus(_Report):
     observed_generation: int | None = None
     """The `metadata.generation` that the operator last acted on."""
@@ -83,6 +92,10 @@ class PoolStatus(_Report):
     """The pool's URL inside the cluster."""
     image: str | None = None
     """The image that the pool keeps while `spec.image` is unset, whatever the operator's is."""
+    pod_version: int | None = None
+    """Which revision of the operator's pod templates it gets. It rises when the pool's image is replaced."""
+    transports: TransportStatus | None = None
+    """How the pool's pods connect. The condition `Encrypted` says what that leaves unencrypted."""
     models: list[ModelStatus] = Field(default_factory=list)
     """What each model was resolved to. Those of an earlier spec follow, until the pool is ready."""
     prefill: RoleStatus | None = None

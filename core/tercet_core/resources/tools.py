@@ -1,5 +1,6 @@
 """The third pool: workers that run what the model asks for, in a sandbox or on MCP servers."""
 
+import re
 from typing import Annotated, ClassVar, Final
 
 from pydantic import Field
@@ -10,7 +11,7 @@ from tercet_core.resources.pod import EntryName, Resources, VariableName
 from tercet_core.resources.quantity import Size, to_bytes
 from tercet_core.resources.role import REPLICAS_OR_AUTOSCALE, RoleSpec
 from tercet_core.resources.scaling import Autoscale
-from tercet_core.settings import BuiltInTool
+from tercet_core.settings import BuiltInTool, ConfinementMode
 
 PYTHON: Final = "python"
 
@@ -22,6 +23,10 @@ _URL = Text(
     2048,
     "write it like http://wiki.docs.svc/mcp, and give credentials in headers",
 )
+
+_PATH = Text(r"/([^/\x00]+(/[^/\x00]+)*/?)?", 1024, "write an absolute path, like /data")
+_HOLDS_CREDENTIALS = "^(|/etc|/var|(/var)?/run|(/proc|/etc/tercet|(/var)?/run/(secrets|tercet))(/.*)?)/?$"
+"""The folders of a pod in which they lie, and those above. A worker checks again, with links followed."""
 
 
 class SecretEntry(Section):
@@ -71,6 +76,23 @@ class Header(ServerVariable):
     )
 
 
+class PathGrant(Section):
+    """A file or folder that an MCP command may reach."""
+
+    path: Annotated[str, _PATH]
+    """An absolute path in the worker's container. It must exist."""
+    writable: bool = False
+    """Whether the command may change it too. All tenants then see the changes."""
+
+    rules = (
+        Rule(
+            "this path would expose the pool's credentials; grant a narrower one",
+            f"!self.path.matches('{_HOLDS_CREDENTIALS}')",
+            lambda it: not re.match(_HOLDS_CREDENTIALS, it.path),
+        ),
+    )
+
+
 class McpServer(Section):
     name: Annotated[str, Text("[A-Za-z0-9][-A-Za-z0-9_]*", 32, "use letters, digits, '-' and '_'")]
     """What clients send as `server_label`."""
@@ -79,11 +101,19 @@ class McpServer(Section):
     headers: Annotated[list[Header], Field(max_length=32), UniqueNames()] | None = None
     """Headers for each request to `url`."""
     command: Annotated[list[_Argument], Field(min_length=1, max_length=256)] | None = None
-    """A program in the image and its arguments. Each worker runs it, with no shell and no sandbox."""
+    """A program in the image and its arguments. It runs confined, with no shell. `$(HOME)` is its folder."""
     env: Annotated[list[ServerVariable], Field(max_length=64), UniqueNames()] | None = None
     """Environment variables for `command`."""
     timeout: Duration = "1m"
     """How long one call may take."""
+    shared: bool = False
+    """Whether all tenants use one process or session, and so see each other's state."""
+    max_tenants: Annotated[int, Field(ge=1, le=4096)] | None = None
+    """How many tenants get a process or session on one worker. Unset: 16 for a command, 256 for a url."""
+    paths: Annotated[list[PathGrant], Field(max_length=16)] | None = None
+    """What `command` may reach beside its program and its own folder."""
+    confinement: ConfinementMode | None = None
+    """Unset: `required`. `command` runs unconfined with `none`, and with `preferred` where it must."""
 
     rules = (
         Rule(
@@ -100,6 +130,16 @@ class McpServer(Section):
             "env goes with command; a url takes headers",
             "!has(self.env) || has(self.command)",
             lambda it: it.env is None or it.command is not None,
+        ),
+        Rule(
+            "paths and confinement go with command; remove them",
+            "has(self.command) || !(has(self.paths) || has(self.confinement))",
+            lambda it: it.command is not None or (it.paths is None and it.confinement is None),
+        ),
+        Rule(
+            "maxTenants has no use with shared: true; remove one of them",
+            "!has(self.maxTenants) || !self.shared",
+            lambda it: it.max_tenants is None or not it.shared,
         ),
         Rule(
             "the first item of command must name a program",
@@ -146,7 +186,7 @@ class ToolsSpec(RoleSpec):
     image: Image | None = None
     """The container image: Tercet's, with any packages and MCP commands added. Unset: the pool's."""
     resources: Resources | None = None
-    """The container's requests and limits. With no memory here, the request follows from `sandbox`."""
+    """The container's requests and limits. With no memory here, the request follows from the tools."""
     builtin: Annotated[list[BuiltInTool], Field(max_length=1)] = Field(default_factory=list)
     """Tercet's own tools to offer. There is one, `python`."""
     mcp_servers: Annotated[list[McpServer], Field(max_length=32), UniqueNames()] = Field(default_factory=list)
@@ -164,7 +204,7 @@ class ToolsSpec(RoleSpec):
     autoscale: Autoscale | None = None
     """Let the operator choose the number of pods, from the calls that run and queue."""
     runtime_class_name: ObjectName | None = None
-    """A RuntimeClass for the pods, such as Kata's. Under gVisor `python` is off. `tercet up` ignores it."""
+    """A RuntimeClass for the pods, such as Kata's. gVisor cannot confine tools. `tercet up` ignores it."""
 
     rules = (
         Rule(

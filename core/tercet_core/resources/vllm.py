@@ -25,4 +25,4 @@ class VllmSpec(VllmOptions):
     check_pair: bool = True
     """Whether to refuse a prefill and a decode role that vLLM could not hand KV between."""
     metrics_namespaces: Annotated[list[Namespace], Field(max_length=32)] | None = None
-    """Namespaces whose pods may reach vLLM's one port, for metrics. Unset: `monitoring`."""
+    """Namespaces whose pods may reach the port with vLLM's metrics. Unset: `monitoring`."""

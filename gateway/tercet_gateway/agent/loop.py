@@ -12,15 +12,16 @@ from typing import Literal, Protocol
 from tercet_gateway.admission import Size
 from tercet_gateway.agent.runner import Runner
 from tercet_gateway.agent.totals import Totals
-from tercet_gateway.agent.turn import Observer, Turn
+from tercet_gateway.agent.turn import Call, Observer, Turn
 from tercet_gateway.answering.answer import Answer
 from tercet_gateway.answering.question import Earlier, Question
+from tercet_gateway.answering.tokenising import tokenise
 from tercet_gateway.answering.visit import Visit
 from tercet_gateway.errors import RequestError, shutting_down
 from tercet_gateway.gateway import Gateway
 from tercet_gateway.generation import Generation
 from tercet_gateway.text.calls import ToolChoice
-from tercet_gateway.text.template import Message
+from tercet_gateway.text.conversation import ChatMessage
 
 Ending = Literal["stop", "tool_calls", "length", "deadline"]
 
@@ -60,8 +61,11 @@ class Loop:
         self._warnings = [] if warnings is None else warnings
         self._end_pause: Callable[[], None] = lambda: None
 
-    async def run(self, question: Question) -> Ending:
-        """The question's `default_max_tokens` is for all turns together. Raises RequestError."""
+    async def run(self, question: Question, approved: Sequence[Call] = ()) -> Ending:
+        """The question's `max_tokens` is for all turns together. Raises RequestError.
+
+        The `approved` calls run first. The question has them already, each with a result to be filled in.
+        """
         aborted = False
 
         def abort() -> None:
@@ -73,7 +77,7 @@ class Loop:
         try:
             async with asyncio.timeout(self._runner.seconds if self._runner else None) as deadline:
                 with self._gateway.looping(self._visit.arrived, abort):
-                    return await self._take_turns(question)
+                    return await self._take_turns(question, approved)
         except TimeoutError:
             if not deadline.expired():
                 raise
@@ -83,42 +87,78 @@ class Loop:
         finally:
             self._end_pause()
 
-    async def _take_turns(self, first: Question) -> Ending:
-        question, runner, gateway = first, self._runner, self._gateway
+    async def _take_turns(self, first: Question, approved: Sequence[Call]) -> Ending:
+        question, runner, calls = first, self._runner, approved
+        if approved:
+            question = await self._run_approved(first, approved)
         while True:
             try:
                 turn, generation = await self._take_turn(_within_calls(question, runner))
             except RequestError as error:
                 if error.code != "context_length_exceeded" or question is first:
                     raise
-                if not (shorter := _with_shorter_results(question)):
+                if not (shorter := self._with_shorter_results(question, calls)):
                     return "length"
                 question = shorter
                 continue
-            ours = [call for call in turn.calls if runner and call.name in runner.targets]
-            if turn.finish != "tool_calls" or not (runner and ours):
+            if turn.finish != "tool_calls" or not (runner and (calls := runner.ask_approvals(turn.calls))):
                 return turn.finish or "stop"
             self._end_pause()
-            self._end_pause = gateway.pause(generation, runner.expected_seconds(ours))
-            self._visit.asks(Size(1))  # Or loops would pile up without bound in front of slow tools.
-            self._visit.add(tool_calls=len(ours))
-            with gateway.metrics.agents.waiting.track_inprogress():
-                results = await runner.run(ours, self._client.wake if self._client else lambda: None)
-            if len(ours) < len(turn.calls):
+            self._end_pause = self._gateway.pause(generation, runner.expected_seconds(calls))
+            results = await self._run(calls)
+            if len(calls) < len(turn.calls):
                 return "tool_calls"
-            left = first.default_max_tokens and first.default_max_tokens - self.totals.usage.output_tokens
+            left = first.max_tokens and first.max_tokens - self.totals.usage.output_tokens
             if left == 0:
                 return "length"
-            replies = [
-                {"role": "tool", "content": result.text, "tool_call_id": call.id, "name": call.name}
-                for call, result in zip(ours, results, strict=True)
-            ]
-            question = _next_question(question, [turn.message(), *replies], generation, left)
+            question = _next_question(question, [turn.message(), *results], generation, left)
+
+    async def _run_approved(self, question: Question, calls: Sequence[Call]) -> Question:
+        """A request that is going to be refused must run nothing, so it is admitted and tokenised first."""
+        visit = self._visit
+        visit.asks(Size(1), flex=question.flex)
+        await tokenise(question, visit.tenant, None, await self._gateway.catalog.find(question.model))
+        visit.queued(flex=True)  # Like flex work, it is let in without being in line for a worker.
+        results = {result.call_id: result for result in await self._run(calls)}
+        choice = question.tool_choice
+        return replace(
+            question,
+            messages=[results.get(message.call_id, message) for message in question.messages],
+            tool_choice=_after_calls(choice) if any(choice.allows(it.name) for it in calls) else choice,
+            least_room=_least_room(question.max_tokens),
+        )
+
+    async def _run(self, calls: Sequence[Call]) -> list[ChatMessage]:
+        assert self._runner
+        self._visit.asks(Size(1))  # Or loops would pile up without bound in front of slow tools.
+        self._visit.add(tool_calls=len(calls))
+        with self._gateway.metrics.agents.waiting.track_inprogress():
+            results = await self._runner.run(calls, self._client.wake if self._client else lambda: None)
+        return [
+            ChatMessage("tool", (result.text,), call_id=call.id, name=call.name)
+            for call, result in zip(calls, results, strict=True)
+        ]
+
+    def _with_shorter_results(self, question: Question, calls: Sequence[Call]) -> Question | None:
+        """The longest result of these calls loses its middle half. At last, any room will do."""
+        messages, ids = list(question.messages), {call.id for call in calls}
+        results = (at for at, message in enumerate(messages) if message.call_id in ids)
+        at = max(results, key=lambda it: len(messages[it].text))
+        text = messages[at].text
+        if len(text) <= _SHORTEST_RESULT:
+            return replace(question, least_room=1) if question.least_room > 1 else None
+        kept = len(text) // 4
+        messages[at] = messages[at].with_text(f"{text[:kept]}\n[cut to fit the context]\n{text[-kept:]}")
+        self._warn(f"the model got a result of {messages[at].name} without its middle, to fit the context")
+        return replace(question, messages=messages)
+
+    def _warn(self, *warnings: str) -> None:
+        self._warnings += [it for it in warnings if it not in self._warnings]
 
     async def _take_turn(self, question: Question) -> tuple[Turn, Generation]:
         turn = Turn(self._observer)
         async with self._gateway.answering(question, self._visit) as answer:
-            self._warnings += [it for it in answer.warnings if it not in self._warnings]
+            self._warn(*answer.warnings)
             try:
                 await self._follow(answer, turn)
             finally:
@@ -156,28 +196,23 @@ def _within_calls(question: Question, runner: Runner | None) -> Question:
 
 
 def _next_question(
-    question: Question, added: Sequence[Message], ended: Generation, tokens_left: int | None
+    question: Question, added: Sequence[ChatMessage], ended: Generation, tokens_left: int | None
 ) -> Question:
-    """A call that was required has been made, and from here the model chooses."""
-    request, choice = ended.request, question.tool_choice
+    request = ended.request
     return replace(
         question,
         messages=[*question.messages, *added],
         earlier=Earlier(request.origin, [*request.prompt, *ended.output[:-1]], len(question.messages) + 1),
-        tool_choice=ToolChoice(None if choice.forced else choice.names, most=choice.most),
-        default_max_tokens=tokens_left,
-        least_room=min(_ROOM_TOKENS, tokens_left or _ROOM_TOKENS),
+        tool_choice=_after_calls(question.tool_choice),
+        max_tokens=tokens_left,
+        least_room=_least_room(tokens_left),
     )
 
 
-def _with_shorter_results(question: Question) -> Question | None:
-    """The longest of the newest results loses its middle half. At last, any room will do."""
-    assert question.earlier
-    messages = list(question.messages)
-    at = max(range(question.earlier.messages, len(messages)), key=lambda it: len(messages[it]["content"]))
-    text = messages[at]["content"]
-    if len(text) <= _SHORTEST_RESULT:
-        return replace(question, least_room=1) if question.least_room > 1 else None
-    kept = len(text) // 4
-    messages[at] = {**messages[at], "content": f"{text[:kept]}\n[cut to fit the context]\n{text[-kept:]}"}
-    return replace(question, messages=messages)
+def _after_calls(choice: ToolChoice) -> ToolChoice:
+    """A call that was required has been made, and from here the model chooses."""
+    return ToolChoice(None if choice.forced else choice.names, most=choice.most)
+
+
+def _least_room(tokens_left: int | None) -> int:
+    return min(_ROOM_TOKENS, tokens_left or _ROOM_TOKENS)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from tercet_gateway.agent.turn import Call
@@ -17,6 +17,8 @@ class Target(NamedTuple):
 
 
 class Watcher(Protocol):
+    def call_needs_approval(self, call: Call) -> None: ...
+
     def call_runs(self, call: Call) -> None: ...
 
     def call_ran(self, call: Call, result: ToolResult) -> None: ...
@@ -46,17 +48,26 @@ class Runner:
         durations: Durations,
         *,
         tenant: str,
-        max_calls: int | None,
+        max_calls: int,
+        needing_approval: Container[str],
     ) -> None:
         """`targets` are the tools that the pool runs, by the names that the model knows."""
         self.targets = targets
-        self.calls_left = tools.max_calls if max_calls is None else min(max_calls, tools.max_calls)
+        self.calls_left = max_calls
         self.seconds = tools.loop_seconds if targets else None
         self.has_run = False
         self._tools = tools
         self._watcher = watcher
         self._durations = durations
         self._tenant = tenant
+        self._needing_approval = needing_approval
+
+    def ask_approvals(self, calls: Sequence[Call]) -> list[Call]:
+        """Reports the calls that need approval, and returns those that the pool runs without."""
+        for call in calls:
+            if call.name in self._needing_approval:
+                self._watcher.call_needs_approval(call)
+        return [it for it in calls if it.name in self.targets and it.name not in self._needing_approval]
 
     def expected_seconds(self, calls: Sequence[Call]) -> float:
         return max(self._durations.expected(self.targets[call.name]) for call in calls)

@@ -7,8 +7,8 @@ from typing import Protocol
 from tercet_gateway.answering.answer import Delta
 from tercet_gateway.request import Finish
 from tercet_gateway.text.calls import new_call_id
+from tercet_gateway.text.conversation import ChatMessage, ToolCall
 from tercet_gateway.text.output import ScoredToken
-from tercet_gateway.text.template import Message, call_message
 
 
 @dataclass(eq=False, slots=True)
@@ -59,7 +59,6 @@ class Turn:
                 observer.call_grew(call, part.arguments)
         self.finish = delta.finish
 
-    def message(self) -> Message:
-        calls = [call_message(call.id, call.name, call.arguments) for call in self.calls]
-        reasoning = {"reasoning_content": "".join(self._reasoning)} if self._reasoning else {}
-        return {"role": "assistant", "content": "".join(self._text), "tool_calls": calls, **reasoning}
+    def message(self) -> ChatMessage:
+        calls = tuple(ToolCall.from_json(call.id, call.name, call.arguments) for call in self.calls)
+        return ChatMessage("assistant", ("".join(self._text),), "".join(self._reasoning), calls)

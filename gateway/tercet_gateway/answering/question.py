@@ -1,15 +1,17 @@
 """What a client asks, in no API's words."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tercet_core.metrics.gateway import Operation
 from tercet_core.tracing import Trace
+from tercet_gateway.errors import unsupported
 from tercet_gateway.request import Origin, Sampling
 from tercet_gateway.text.calls import Schema, Tool, ToolChoice
+from tercet_gateway.text.conversation import ChatMessage
 from tercet_gateway.text.model import Prompt
-from tercet_gateway.text.template import Message
+from tercet_gateway.text.template import DEFAULT_OPTIONS, TemplateOptions
 
 
 class Earlier(NamedTuple):
@@ -28,15 +30,14 @@ class Question:
 
     model: str
     sampling: Sampling
-    messages: Sequence[Message] = ()
+    messages: Sequence[ChatMessage] = ()
+    """As `normalise` returns them."""
     prompts: Sequence[Prompt] = ()
     n: int = 1
     echo: bool = False
     """Each choice's text begins with its prompt's."""
     max_tokens: int | None = None
-    """With 0, the prompt is only read, which leaves it cached."""
-    default_max_tokens: int | None = None
-    """Applies without `max_tokens`, and unlike it shrinks to fit the context."""
+    """It is lowered to what the context has left. With 0, the prompt is only read, which leaves it cached."""
     stops: Sequence[str] = ()
     ignore_eos: bool = False
     flex: bool = False
@@ -44,8 +45,9 @@ class Question:
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
     schema: Schema | None = None
     """What an answer must fit."""
-    thinking: bool | None = None
-    """For a template that can turn reasoning on and off. None: its default."""
+    schema_description: str = ""
+    """What the client says that the schema is for."""
+    template_options: TemplateOptions = DEFAULT_OPTIONS
     earlier: Earlier | None = None
     least_room: int = 1
     """The prompt is too long if it leaves room for fewer tokens."""
@@ -54,3 +56,16 @@ class Question:
     @property
     def operation(self) -> Operation:
         return "chat" if self.messages else "text_completion"
+
+    def continuing(self, param: str) -> "Question":
+        """The answer goes on from the assistant's last message. `param` is the field that asks for that."""
+        *before, last = self.messages
+        if last.role != "assistant":
+            message = "only a last message of the assistant's, without tool calls, can be continued"
+            raise unsupported(f"{param}: {message}", param)
+        if before and not (last.text or last.reasoning):
+            return replace(self, messages=before)
+        if self.schema or self.tool_choice.required:
+            message = "the assistant's message cannot be continued with a schema or a required tool call"
+            raise unsupported(f"{param}: {message}", param)
+        return replace(self, template_options=self.template_options._replace(continues=True))

@@ -9,14 +9,16 @@ from typing import NamedTuple
 
 from tercet_gateway.answering.question import Question
 from tercet_gateway.catalog import Model
-from tercet_gateway.errors import invalid, too_long, unsupported
+from tercet_gateway.errors import invalid, quoted, too_long, unsupported
 from tercet_gateway.request import Grammar, Request
+from tercet_gateway.text.conversation import ChatMessage
 from tercet_gateway.text.grammar import write_grammar
 from tercet_gateway.text.model import ChatPrompt, ModelText, characters
 from tercet_gateway.text.output import NoOutput, Output
-from tercet_gateway.text.schemas import enforceable
+from tercet_gateway.text.schemas import Enforced, enforceable
 from tercet_gateway.text.splitter import Layout
 from tercet_gateway.text.threads import in_thread
+from tercet_gateway.text.tool_prompt import schema_instructions, with_instructions
 
 MAX_GRAMMAR_CHARACTERS = 2 << 20
 _INLINE_CHARACTERS = 2000
@@ -44,30 +46,47 @@ async def tokenise(question: Question, tenant: str, tpot: float | None, model: M
     return _tokenise(question, tenant, tpot, model)
 
 
+async def count_tokens(question: Question, model: Model) -> int:
+    """Of a chat's prompt, however far it exceeds the context."""
+    count, rest = model.text.count_chat, (model.flex_context, question.tools, question.template_options)
+    return await in_thread(lambda: count(_shown_messages(question), *rest))
+
+
+def _shown_messages(question: Question) -> Sequence[ChatMessage]:
+    if not question.schema:
+        return question.messages
+    instructions = schema_instructions(question.schema.body, question.schema_description)
+    return with_instructions(question.messages, instructions)
+
+
 def _size(question: Question) -> int:
     size = _MESSAGE_CHARACTERS * len(question.messages) + sum(map(len, question.prompts))
-    return size if size > _INLINE_CHARACTERS else size + characters(question.messages)
+    given = [question.messages, question.template_options.variables]
+    return size if size > _INLINE_CHARACTERS else size + characters(given)
 
 
 def _tokenise(question: Question, tenant: str, tpot: float | None, model: Model) -> Tokenised:
     text, context, warnings = model.text, model.flex_context, list[str]()
     layout = grammar = None
+    answer = question.schema and enforceable(question.schema)  # First, since the prompt shows it.
     if question.messages:
         chat = _chat_prompt(question, model)
         layout = _layout(question, text, begun=chat.thinking)
         prompts = iter([chat.tokens])
+        if text.chat and (unread := text.chat.unread(question.template_options.variables)):
+            warnings.append(f"the model's chat template does not use {', '.join(map(quoted, unread))}")
     else:
         prompts = (text.encode_prompt(prompt, context) for prompt in question.prompts)
     limited = [(prompt, _output_limit(question, len(prompt), model)) for prompt in prompts]
     if layout and (question.tools or question.schema):
-        grammar = _grammar(question, text, layout, warnings)
+        grammar = _grammar(question, text, layout, answer, warnings)
     requests = [
         Request(
             model=model.name,
             origin=model.origin,
             tenant=tenant,
             prompt=prompt,
-            sampling=question.sampling,
+            sampling=text.with_defaults(question.sampling),
             max_tokens=limit,
             stop_tokens=frozenset() if question.ignore_eos else text.stop_tokens,
             tpot_seconds=tpot,
@@ -88,15 +107,17 @@ def _chat_prompt(question: Question, model: Model) -> ChatPrompt:
     text, earlier, context = model.text, question.earlier, model.flex_context
     if earlier and earlier.origin == model.origin:
         turn = question.messages[earlier.messages - 1 :]
-        if added := text.encode_after_calls(turn, context, question.tools, question.thinking):
+        if added := text.encode_after_calls(turn, context, question.tools, question.template_options):
             return added._replace(tokens=[*earlier.tokens, *added.tokens])
-    return text.encode_chat(question.messages, context, question.tools, question.thinking)
+    return text.encode_chat(_shown_messages(question), context, question.tools, question.template_options)
 
 
 def _layout(question: Question, text: ModelText, *, begun: bool) -> Layout:
     assert text.chat
     prescribed = bool(question.tools or question.schema) and not text.thinks
-    layout = partial(Layout, "begun" if begun else "never" if prescribed else "maybe")
+    continues = question.template_options.continues
+    unthinking = prescribed or continues
+    layout = partial(Layout, "begun" if begun else "never" if unthinking else "maybe", continues=continues)
     form, choice = text.chat.form, question.tool_choice
     if not question.tools:
         return layout()
@@ -109,7 +130,9 @@ def _layout(question: Question, text: ModelText, *, begun: bool) -> Layout:
     return layout(form, form.openings, "anywhere" if form.after_text else "first")
 
 
-def _grammar(question: Question, text: ModelText, layout: Layout, warnings: list[str]) -> Grammar:
+def _grammar(
+    question: Question, text: ModelText, layout: Layout, answer: Enforced | None, warnings: list[str]
+) -> Grammar:
     if question.ignore_eos:
         raise unsupported("ignore_eos cannot be used with tools or a schema", "ignore_eos")
     if not text.stop_tokens:
@@ -118,7 +141,6 @@ def _grammar(question: Question, text: ModelText, layout: Layout, warnings: list
     tools = {
         it.name: enforceable(it.parameters, arguments=True) for it in question.tools if choice.allows(it.name)
     }
-    answer = question.schema and enforceable(question.schema)
     warnings += [it.warning for it in (*tools.values(), answer) if it and it.warning]
     source = write_grammar(
         layout,
@@ -129,7 +151,9 @@ def _grammar(question: Question, text: ModelText, layout: Layout, warnings: list
         answer=answer.text if answer else None,
     )
     if len(source) > MAX_GRAMMAR_CHARACTERS:
-        raise invalid(f"the schemas together are over {MAX_GRAMMAR_CHARACTERS >> 20} MiB", "tools")
+        raise invalid(
+            f"the grammar made from all schemas is over {MAX_GRAMMAR_CHARACTERS >> 20} MiB", "tools"
+        )
     return Grammar(source, text.lexicon)
 
 
@@ -138,16 +162,16 @@ def _output_limit(question: Question, prompt_tokens: int, model: Model) -> int |
     if not prompt_tokens:
         raise invalid("the prompt is empty", param)
     context = model.flex_context if question.flex else model.context
-    room, needed = context - prompt_tokens, question.max_tokens or question.least_room
+    room, needed = context - prompt_tokens, question.least_room
     if room < needed:
         advice = (
             '; it would fit with service_tier "flex"' if prompt_tokens + needed <= model.flex_context else ""
         )
         raise too_long(
             f"this model's maximum context length is {context} tokens, but the prompt has {prompt_tokens} "
-            f"and the output needs {question.max_tokens or f'at least {needed}'}{advice}",
+            f"and the output needs at least {needed}{advice}",
             param,
         )
-    if question.max_tokens is not None:
-        return max(question.max_tokens, 1)  # Workers write at least one.
-    return question.default_max_tokens and min(question.default_max_tokens, room)
+    if question.max_tokens is None:
+        return None
+    return min(max(question.max_tokens, 1), room)  # Workers write at least one.

@@ -8,9 +8,11 @@ from aiohttp.typedefs import Handler
 from tercet_core.loopback import is_loopback
 from tercet_gateway.errors import shutting_down
 from tercet_gateway.gateway import Gateway
+from tercet_gateway.http.body import dumps
 from tercet_gateway.http.completions.api import CompletionsApi
 from tercet_gateway.http.errors import error_response, noted_error
-from tercet_gateway.http.mcp_relay import McpRelay
+from tercet_gateway.http.mcp_messages import jsonrpc_error
+from tercet_gateway.http.mcp_relay import MCP_PATH, McpRelay
 from tercet_gateway.http.messages.api import MessagesApi
 from tercet_gateway.http.models import ModelsApi
 from tercet_gateway.http.responses.api import ResponsesApi
@@ -42,7 +44,10 @@ def make_app(gateway: Gateway, traffic: Traffic, stragglers: Stragglers) -> web.
             error = noted_error(request, failure, gateway)
             if request.writer.output_size:
                 raise  # A reply has begun. Only a broken connection can still mark it as unfinished.
-            return error_response(request, error, failure)
+            response = error_response(request, error, failure)
+            if request.path == MCP_PATH:
+                response.text = dumps(jsonrpc_error(error))
+            return response
 
     async def alive(_: web.Request) -> web.Response:
         return web.Response(text="ok\n")

@@ -2,8 +2,8 @@
 
 from aiohttp import web
 
+from tercet_core.api_keys import DEFAULT_TENANT, Keys
 from tercet_gateway.errors import RequestError, invalid
-from tercet_gateway.keys import DEFAULT_TENANT, Keys
 
 _MAX_TENANT_CHARACTERS = 256
 
@@ -30,6 +30,6 @@ def _key_owner(request: web.Request, keys: Keys) -> str:
 
 def _named_tenant(request: web.Request, header: str) -> str | None:
     names = request.headers.getall(header, [])
-    if len(names) > 1 or any(len(name) > _MAX_TENANT_CHARACTERS or not name.isprintable() for name in names):
-        raise invalid(f"send {header} once, with at most {_MAX_TENANT_CHARACTERS} printable characters")
+    if len(names) > 1 or not all(0 < len(it) <= _MAX_TENANT_CHARACTERS and it.isprintable() for it in names):
+        raise invalid(f"send {header} once, with 1 to {_MAX_TENANT_CHARACTERS} printable characters")
     return names[0] if names else None

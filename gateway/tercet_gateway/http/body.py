@@ -5,6 +5,7 @@ import codecs
 import json
 import zlib
 from collections.abc import Container, Mapping
+from itertools import islice
 from typing import Annotated, Any, TypeVar
 
 import pydantic_core
@@ -22,6 +23,7 @@ MAX_COMMAS = 1_250_000
 MAX_DEPTH = 200
 """The parser's own limit."""
 UPLOAD_SECONDS = 120.0
+_ENOUGH_WARNINGS = 16
 _SMALL_BYTES = 16 << 10
 _EITHER_HEADER = 32 + zlib.MAX_WBITS
 
@@ -48,6 +50,21 @@ class Lenient(Body):
     """Clients send replies back as history, with whatever fields their SDK added."""
 
     model_config = ConfigDict(extra="ignore")
+
+
+class Tolerant(Body):
+    """A JSON object in which an unknown field is only a warning, since clients add fields of their own."""
+
+    model_config = ConfigDict(extra="allow")
+
+    def warn_of_unknown(self, param: str, warnings: list[str], known: Container[str] = ()) -> None:
+        """Warns once for a name, since a client that adds a field adds it to every message or tool."""
+        for name in islice((it for it in self.model_extra or () if it not in known), _ENOUGH_WARNINGS):
+            if len(warnings) >= _ENOUGH_WARNINGS:
+                return
+            warning = f"the field {quoted(name)} is not known, and is ignored"
+            if not any(it.endswith(warning) for it in warnings):
+                warnings.append(f"{param}: {warning}")
 
 
 def _whole(value: object) -> object:

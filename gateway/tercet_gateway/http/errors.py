@@ -19,6 +19,8 @@ _ANTHROPIC_KINDS = {
     429: "rate_limit_error",
     503: "overloaded_error",
 }
+_ANTHROPIC_OVERLOADED = 529
+"""Anthropic's SDKs choose an error's class by its status, and this is the one of `overloaded_error`."""
 _LENGTHS = re.compile(r"context length is (\d+) tokens, but the prompt has (\d+) and")
 
 
@@ -46,8 +48,11 @@ def noted_error(request: web.Request, failure: Exception, gateway: Gateway) -> R
 
 
 def error_response(request: web.Request, error: RequestError, failure: Exception) -> web.Response:
-    body = anthropic_error(error) if speaks_anthropic(request) else openai_error(error)
-    response = web.json_response(body, status=error.status)
+    if speaks_anthropic(request):
+        status = _ANTHROPIC_OVERLOADED if error.status == 503 else error.status
+        response = web.json_response(anthropic_error(error, request), status=status)
+    else:
+        response = web.json_response(openai_error(error), status=error.status)
     if error.status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
     if error.status in (429, 503):
@@ -68,11 +73,15 @@ def openai_error(error: RequestError) -> Json:
     return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
 
 
-def anthropic_error(error: RequestError) -> Json:
+def anthropic_error(error: RequestError, request: web.Request) -> Json:
     kind = _ANTHROPIC_KINDS.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
     message = _too_long(str(error)) if error.code == "context_length_exceeded" else str(error)
-    details = {"type": kind, "message": message, "param": error.param, "code": error.code}
-    return {"type": "error", "error": details}
+    fields = {"type": kind, "message": message, "param": error.param, "code": error.code}
+    return {
+        "type": "error",
+        "error": fields | {"details": {"error_code": error.code}},
+        "request_id": request_fields(request).get("request_id"),
+    }
 
 
 def _too_long(message: str) -> str:

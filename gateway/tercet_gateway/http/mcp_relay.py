@@ -1,19 +1,28 @@
-"""`/mcp`: each request is passed to a tool worker's MCP server. That has no sessions, so any will do."""
+"""`/mcp`: each request is passed to a tool worker's MCP server.
 
+Nobody stores a session, so any gateway can serve any request. Clients of the revisions with a handshake still
+get a random session id. They cancel a call by its request id, which other clients use too.
+"""
+
+import asyncio
+import secrets
 from collections.abc import AsyncIterator
-from typing import Any
+from contextlib import suppress
 from urllib.parse import quote
 
 import aiohttp
 from aiohttp import web
 
-from tercet_gateway.errors import RequestError
+from tercet_gateway.errors import RequestError, invalid
 from tercet_gateway.gateway import Gateway
+from tercet_gateway.http.auth import authenticate
 from tercet_gateway.http.body import read_body
+from tercet_gateway.http.mcp_messages import read_message, session_name
 from tercet_gateway.http.visiting import VISIT
-from tercet_gateway.http.web_pages import refuse_web_pages
+from tercet_gateway.http.web_pages import refuse_other_origins, refuse_web_pages
 from tercet_gateway.tools.client import ATTEMPTS, Unavailable
 from tercet_gateway.tools.link import ToolLink
+from tercet_proto.mcp_headers import CALL_HEADER, CANCEL_HEADER
 from tercet_proto.transport import (
     MAX_ARGUMENT_BYTES,
     REQUEST_HEADER,
@@ -22,6 +31,8 @@ from tercet_proto.transport import (
     TENANT_HEADER,
 )
 
+MCP_PATH = "/mcp"
+_SESSION_HEADER = "Mcp-Session-Id"
 _PASSED = ("accept", "content-type", "mcp-protocol-version", "mcp-method", "mcp-name")
 """No other header reaches a worker, and so no key does."""
 
@@ -31,7 +42,8 @@ class McpRelay:
         self._gateway = gateway
 
     def add_to(self, app: web.Application) -> None:
-        app.router.add_post("/mcp", self._relay)
+        app.router.add_post(MCP_PATH, self._relay)
+        app.router.add_delete(MCP_PATH, self._end_session)
         app.cleanup_ctx.append(self._connecting)
 
     async def _connecting(self, _: web.Application) -> AsyncIterator[None]:
@@ -43,24 +55,64 @@ class McpRelay:
 
     async def _relay(self, request: web.Request) -> web.StreamResponse:
         gateway, visit = self._gateway, request[VISIT]
-        if gateway.keys is None:
-            refuse_web_pages(request)
+        self._check_origin(request)
         if not gateway.tools.servers:
             raise RequestError(404, "unknown_url", "this pool has no tools; add spec.tools to its manifest")
         body = bytes(await read_body(request, MAX_ARGUMENT_BYTES))
+        message = read_message(body, visit.tenant, request.headers.get(_SESSION_HEADER))
+        if message.cancels:
+            await self._cancel(message.cancels)
+            return web.Response(status=202)
         headers = [(name, it) for name in _PASSED for it in request.headers.getall(name, ()) if it.isascii()]
         headers.append((TENANT_HEADER, quote(visit.tenant, errors="replace")))
         headers += [(REQUEST_HEADER, visit.trace.request_id), ("traceparent", visit.trace.parent)]
-        headers += [(SECRET_HEADER, secret) for secret in gateway.membership.secrets]
+        if message.call:
+            headers.append((CALL_HEADER, message.call))
+        response = await self._ask(message.tool, visit.tenant, headers, body)
+        if message.initializes and response.status == 200:
+            response.headers[_SESSION_HEADER] = secrets.token_hex(16)
+        return response
+
+    async def _end_session(self, request: web.Request) -> web.Response:
+        """Stops the calls that a client leaves behind."""
+        tenant = authenticate(request, self._gateway.keys, self._gateway.settings.tenant_header)
+        self._check_origin(request)
+        if not (session := request.headers.get(_SESSION_HEADER)):
+            raise invalid(f"DELETE ends a session, and needs the header {_SESSION_HEADER}")
+        await self._cancel(session_name(tenant, session))
+        return web.Response(status=204)
+
+    def _check_origin(self, request: web.Request) -> None:
+        if self._gateway.keys is None:
+            refuse_web_pages(request)
+        else:
+            refuse_other_origins(request)
+
+    async def _cancel(self, name: str) -> None:
+        """Each worker is told, since the call may have gone through another gateway."""
+
+        async def tell(link: ToolLink) -> None:
+            with suppress(aiohttp.ClientError, TimeoutError):
+                await asyncio.wait_for(self._pass(link, [(CANCEL_HEADER, name)], b""), SILENCE_SECONDS)
+
+        await asyncio.gather(*map(tell, self._gateway.tools.connected()))
+
+    async def _ask(
+        self, tool: str | None, tenant: str, headers: list[tuple[str, str]], body: bytes
+    ) -> web.Response:
+        gateway = self._gateway
+        server = None if tool is None else gateway.tools.server_of(tool)
         reason = f"{ATTEMPTS} tool workers could not be reached"
         for _ in range(ATTEMPTS):
             try:
-                link = await gateway.tools.choose(None)
+                link = await gateway.tools.choose_for_mcp(server, tenant)
             except Unavailable as error:
                 reason = str(error)
                 break
             try:
-                return await self._pass(link, headers, body)
+                response = await self._pass(link, headers, body)
+                if not (server and gateway.tools.should_retry(link, server, tenant)):
+                    return response
             except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
                 link.suspect = True
             except (aiohttp.ClientError, TimeoutError):
@@ -71,11 +123,12 @@ class McpRelay:
         raise RequestError(503, "no_worker", reason)
 
     async def _pass(self, link: ToolLink, headers: list[tuple[str, str]], body: bytes) -> web.Response:
-        """If the client leaves, the connection to the worker closes, which stops the tool."""
-        assert link.last is not None
-        tls, host = self._gateway.membership.tls, link.address.rpartition(":")[0]
-        url = f"{'https' if tls else 'http'}://{host}:{link.last.mcp_port}/mcp"
-        secure: dict[str, Any] = {"ssl": tls.client, "server_hostname": tls.name} if tls else {}
+        """If the client leaves, the connection to the worker closes, which stops a call that has no name."""
+        if link.last is None:
+            raise aiohttp.ConnectionTimeoutError
+        transport, host = link.dialer.transport, link.address.rpartition(":")[0]
+        url, secure = f"{transport.scheme}://{host}:{link.last.mcp_port}/mcp", transport.http_options()
+        headers = [*headers, *((SECRET_HEADER, secret) for secret in transport.secrets)]
         async with (
             link.using(None),
             self._session.post(url, data=body, headers=headers, allow_redirects=False, **secure) as reply,

@@ -1,24 +1,28 @@
 """The parameters and limits that the APIs have in common."""
 
 import secrets
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, PlainValidator
 
 from tercet_gateway.errors import quoted
 from tercet_gateway.http.body import Body, Whole
 from tercet_gateway.request import Sampling
+from tercet_gateway.text.template import TemplateOptions
 
 MAX_MESSAGES = 10_000
 MAX_STOPS = 32
 MAX_STOP_CHARACTERS = 1000
 MAX_TOP_LOGPROBS = 20
 MAX_BIASES = 1024
+MAX_TEMPLATE_VARIABLES = 64
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 OPENAI_WITHOUT_EFFECT = frozenset(
     {
         *("user", "safety_identifier", "metadata", "store", "prediction"),
-        *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+        *("prompt_cache_key", "prompt_cache_retention"),
         "kv_transfer_params",  # It would tell a vLLM server which host to connect to.
     }
 )
@@ -36,6 +40,14 @@ def _biases(value: object) -> dict[int, float]:
 
 
 Stop = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
+
+
+class PromptCacheOptions(Body):
+    """OpenAI's `prompt_cache_options`. Every prompt is cached, so only `prewarm` has an effect."""
+
+    prewarm: bool = False
+    mode: object = None
+    ttl: object = None
 
 
 class Sampled(Body):
@@ -70,4 +82,19 @@ class Sampled(Body):
             repetition_penalty=self.repetition_penalty,
             logit_bias=self.logit_bias,
             top_logprobs=top_logprobs,
+            chosen=frozenset(self.model_fields_set),
         )
+
+
+class Templated(Sampled):
+    """What every request has whose prompt comes from a chat template."""
+
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict, max_length=MAX_TEMPLATE_VARIABLES)
+
+    def template_options(self, effort: Effort | None, *, thinking: bool | None = None) -> TemplateOptions:
+        """Without `thinking`, any effort but none turns reasoning on. The client's own variables win."""
+        if thinking is None and effort:
+            thinking = effort != "none"
+        implied = {"enable_thinking": thinking, "reasoning_effort": None if effort == "none" else effort}
+        variables = {name: value for name, value in implied.items() if value is not None}
+        return TemplateOptions(variables | self.chat_template_kwargs)

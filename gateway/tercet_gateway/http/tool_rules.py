@@ -2,36 +2,62 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from typing import Annotated, Any
+
+from pydantic import AliasChoices, Field
 
 from tercet_gateway.errors import invalid, quoted
 from tercet_gateway.text.calls import MAX_PARALLEL_CALLS, Schema, Tool, ToolChoice
+from tercet_gateway.text.schema_dialects import decoded
 
 MAX_TOOLS = 512
-NAME = re.compile(r"[-A-Za-z0-9_.:/]{1,128}")
+MAX_NAME_CHARACTERS = 128
 NO_PARAMETERS = {"type": "object", "properties": {}}
 ANY_OBJECT = {"type": "object"}
 _MAX_WARNING_CHARACTERS = 2000
+_NAME = re.compile(rf'[^"\\<>\[\]\x00-\x1f]{{1,{MAX_NAME_CHARACTERS}}}')
+"""A name needs no escape in JSON, and cannot spell a control token or a part of a call form."""
+_NAME_RULE = (
+    f"must have 1 to {MAX_NAME_CHARACTERS} characters, "
+    "with no double quote, backslash, control character, or square or angle bracket"
+)
+
+ArgumentsSchema = Annotated[
+    Any, Field(validation_alias=AliasChoices("parameters", "input_schema", "inputSchema"))
+]
+"""A tool's schema, under OpenAI's, Anthropic's or MCP's name. Clients that convert tools mix them up."""
 
 
-def checked(tools: Sequence[Tool]) -> Sequence[Tool]:
+def usable(tools: Sequence[Tool], warnings: list[str]) -> Sequence[Tool]:
+    """One odd tool must not fail a request. So the last tool of a name holds, and one whose name the model
+    cannot write is left out, unless it leaves no tool at all."""
     if len(tools) > MAX_TOOLS:
         raise invalid(f"there are {len(tools)} tools, and the limit is {MAX_TOOLS}", "tools")
-    seen = set()
+    by_name: dict[str, Tool] = {}
+    faults = []
     for tool in tools:
-        if not NAME.fullmatch(tool.name):
-            raise invalid(
-                f"the tool name {quoted(tool.name)} must be 1 to 128 letters, digits and -_.:/", "tools"
-            )
-        if tool.name in seen:
-            raise invalid(f"two tools are named {quoted(tool.name)}", "tools")
-        seen.add(tool.name)
-    return tools
+        if not _NAME.fullmatch(tool.name):
+            faults.append(f"the tool name {quoted(tool.name)} {_NAME_RULE}")
+            continue
+        if tool.name in by_name:
+            warnings.append(repeated_name(tool.name))
+        by_name[tool.name] = tool
+    if faults and not by_name:
+        raise invalid(faults[0], "tools")
+    warnings += [f"{fault}, so the tool is left out" for fault in faults]
+    return list(by_name.values())
 
 
-def function(
-    name: str, description: str, parameters: dict[str, object] | None, param: str, strict: bool
-) -> Tool:
-    return Tool(name, description, Schema(parameters or NO_PARAMETERS, param, strict))
+def repeated_name(name: str) -> str:
+    return f"two tools are named {quoted(name)}, and only the later one is offered"
+
+
+def function(name: str, description: str, parameters: object, param: str, strict: bool) -> Tool:
+    """`parameters` may be any JSON. Some clients send a schema as a string, and PHP an empty one as `[]`."""
+    body = decoded(parameters) or NO_PARAMETERS
+    # Within `allOf`, what is no schema gets the same warning or error as any wrong part of one.
+    body = body if isinstance(body, dict) else NO_PARAMETERS | {"additionalProperties": True, "allOf": [body]}
+    return Tool(name, description, Schema(body, param, strict))
 
 
 def choice_among(

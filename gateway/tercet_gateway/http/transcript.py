@@ -1,70 +1,61 @@
-"""A client's history in the shape that chat templates take.
+"""What the APIs' messages have in common: the fields that clients add, and OpenAI's typed parts."""
 
-Agents send several messages of one role in a row, and instructions in mid-conversation. Many templates
-refuse both. Results come in the order in which they were ready, and most templates show no ids.
-"""
+from collections.abc import Mapping
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import groupby
+from tercet_gateway.errors import invalid, unsupported
+from tercet_gateway.http.body import Tolerant
+from tercet_gateway.text.conversation import Attachment, Part
 
-from tercet_gateway.errors import quoted
-from tercet_gateway.text.template import Message
-
-_INSTRUCTING = ("system", "developer")
-
-
-def in_turns(messages: Iterable[Message]) -> list[Message]:
-    turns: list[Message] = []
-    for side, group in groupby(messages, lambda it: "user" if it["role"] in _INSTRUCTING else it["role"]):
-        run = list(group)
-        if side == "user":
-            turns += _spoken(run, first=not turns)
-        elif side == "assistant":
-            turns.append(_as_one(run))
-        else:
-            calls = turns[-1].get("tool_calls", ()) if turns else ()
-            places = {call["id"]: at for at, call in enumerate(calls)}
-            turns += sorted(run, key=lambda it: places.get(it["tool_call_id"], len(calls)))
-    return turns
+_ATTACHING = ("audio", "images", "videos", "files", "attachments", "experimental_attachments")
+_REFUSED = ("tool_calls", "function_call", "prefix", "partial", "tools")
+"""These would change the answer. An API that honours one declares it as a field of its message."""
+_NOT_FOR_THE_MODEL = (
+    "id",
+    "type",
+    "status",
+    "annotations",
+    "parsed",
+    "cache_control",
+    "provider_specific_fields",
+)
+"""What SDKs and proxies add to a reply that is sent back."""
+_KNOWN = frozenset((*_ATTACHING, *_REFUSED, *_NOT_FOR_THE_MODEL))
 
 
-def _spoken(run: Sequence[Message], *, first: bool) -> list[Message]:
-    """Instructions at the start become one message. Later ones join the user's turn."""
-    asked = next((at for at, it in enumerate(run) if it["role"] == "user"), len(run)) if first else 0
-    parts = (run[0]["role"], run[:asked]), ("user", run[asked:])
-    return [
-        {"role": role, "content": "\n\n".join(it["content"] for it in part)} for role, part in parts if part
-    ]
+class RequestMessage(Tolerant):
+    """A message of any API, with whatever the clients of other APIs and servers add to one."""
+
+    def read_added_fields(self, param: str, warnings: list[str]) -> list[Attachment]:
+        """Returns the attachments beside the content. Raises RequestError for a field that is refused."""
+        if not (added := self.model_extra):
+            return []
+        self.warn_of_unknown(param, warnings, _KNOWN)
+        for name in _REFUSED:
+            if added.get(name):
+                raise unsupported(f"{name} in a message is not supported", f"{param}.{name}")
+        return [
+            Attachment(
+                name, f"{param}.{name}", f"{param}.{name} is not supported; this model reads only text"
+            )
+            for name in _ATTACHING
+            if added.get(name)
+        ]
 
 
-def _as_one(run: Sequence[Message]) -> Message:
-    def joined(field: str) -> str:
-        return "\n".join(it[field] for it in run if it.get(field))
-
-    calls = [call for it in run for call in it.get("tool_calls", ())]
-    more = {"reasoning_content": joined("reasoning_content"), "tool_calls": calls}
-    return {"role": "assistant", "content": joined("content")} | {key: it for key, it in more.items() if it}
-
-
-def joined_text(content: object, fields: Mapping[str, str], other: Callable[[str], str] | None = None) -> str:
-    """`fields` says where each type of part has its text, and `other` what stands for the other types."""
+def read_parts(content: object, fields: Mapping[str, str], param: str) -> tuple[Part, ...]:
+    """`fields` says where each type of part has its text. A part of any other type is an attachment."""
     if isinstance(content, str):
-        return content
+        return (content,)
     if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
-        raise ValueError("must be a string or a list of parts")
-    texts = []
+        raise invalid(f"{param}: must be a string or a list of parts", param)
+    parts: list[Part] = []
     for part in content:
-        if (kind := str(part.get("type"))) not in fields:
-            if other is None:
-                raise ValueError(f"parts of type {quoted(kind)} are not supported; only text is")
-            texts.append(other(kind))
+        if not isinstance(kind := part.get("type"), str):
+            raise invalid(f"{param}: each part needs the string 'type'", param)
+        if kind not in fields:
+            parts.append(Attachment(kind, param))
         elif isinstance(text := part.get(fields[kind]), str):
-            texts.append(text)
+            parts.append(text)
         else:
-            raise ValueError(f"a part of type {kind} needs the string '{fields[kind]}'")
-    return "\n".join(texts)
-
-
-def placeholder(kind: str) -> str:
-    """For a picture in the history. A refusal would end the session, since every turn sends it again."""
-    return f"[{kind[:40]} left out: this model reads only text]"
+            raise invalid(f"{param}: a part of type {kind} needs the string '{fields[kind]}'", param)
+    return tuple(parts)

@@ -1,4 +1,4 @@
-"""With no key to stop it, a web page could use a gateway through its visitor's browser."""
+"""Keeps a web page from using a gateway through its visitor's browser."""
 
 from aiohttp import web
 
@@ -19,3 +19,10 @@ def refuse_web_pages(request: web.Request, action: str = "run tools") -> None:
         if not is_local_origin(origin):
             message = f"a page from {quoted(origin)} may {action} only with an API key"
             raise RequestError(403, "forbidden_origin", message)
+
+
+def refuse_other_origins(request: web.Request) -> None:
+    """MCP has a server check `Origin` even if it has keys. A page on loopback or on this host may call."""
+    for origin in request.headers.getall("Origin", ()):
+        if not is_local_origin(origin) and origin.partition("://")[2].lower() != request.host.lower():
+            raise RequestError(403, "forbidden_origin", f"a page from {quoted(origin)} may not use /mcp")

@@ -85,7 +85,8 @@ def route(
     workers = [*workers, lender] if lender else workers
     fitting = [w for w in fitting if w is not avoid] or fitting
     for decode in _best_first((w for w in fitting if w.has_flex_room or not flex), request, keys):
-        alone = lent or not needs_prefill(decode, model, keys)
+        borrows = lender and lent and lender.transport == decode.transport
+        alone = borrows or not needs_prefill(decode, model, keys)
         partners = [] if alone else _partners(workers, model, decode, keys)
         if not partners:
             return _complete(Route(decode), model, keys, workers)
@@ -159,7 +160,8 @@ def _relieves_holders(
 def _complete(pair: Route, model: str, keys: PromptKeys, workers: Iterable[WorkerState]) -> Route:
     reader = pair.reader
     wanted, weights = keys_on(reader, model, keys), reader.models[model].fingerprint
-    peers = (w for w in workers if model in w.models and w.models[model].fingerprint == weights)
+    reachable = (w for w in workers if w.transport == reader.transport)
+    peers = (w for w in reachable if model in w.models and w.models[model].fingerprint == weights)
     best = max((Source(w, w.pages.held(wanted)) for w in peers), key=lambda it: it.pages)
     source = best if best.pages > reader.pages.held(wanted) else None
     return pair._replace(
@@ -184,6 +186,7 @@ def _partners(
         w
         for w in workers
         if w.role == "prefill"
+        and w.transport == decode.transport
         and (served := w.models.get(model))
         and served.pairs_with(decode.models[model])
         and _handoff_tokens(keys) <= served.max_tokens

@@ -53,6 +53,8 @@ class WorkerState:
     room_tokens: int = 0
     draining: bool = False
     engine: Engine = "tercet"
+    transport: object = None
+    """What the gateway reaches it by. Two workers can exchange KV only if theirs is the same."""
     # As the worker last reported them, over all gateways. The first four count flex work only on vLLM.
     reported_sequences: int = 0
     reported_waiting: int = 0
@@ -60,6 +62,8 @@ class WorkerState:
     used_page_share: float = 0.0
     absent_models: Collection[str] = ()
     reported_flex: int = 0
+    takes_logit_bias: bool = True
+    """False for a vLLM server that speculates."""
     pages: KnownPages = field(default_factory=KnownPages)
 
     own: Share = field(default_factory=Share)

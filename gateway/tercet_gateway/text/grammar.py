@@ -4,10 +4,10 @@ Free text runs until it has spelt an opening, or until the token for one. From t
 Of two lexemes that match, a lazy one wins, and that is what ends the text.
 """
 
-import json
 from collections.abc import Collection, Mapping
 
 from tercet_gateway.text.calls import END_THINK, THINK, CallForm
+from tercet_gateway.text.lark import string
 from tercet_gateway.text.splitter import Layout
 from tercet_gateway.text.vocabulary import Vocabulary
 
@@ -23,7 +23,7 @@ def write_grammar(
     most_calls: int,
     answer: str | None,
 ) -> str:
-    """`tools` has the schema of each that may be called. `answer` is that of an answer, if it has one."""
+    """`tools` has the rules of each that may be called. `answer` has those of an answer, if it has one."""
     writer, free = _Writer(vocabulary), answer is None and layout.calls != "only"
     anywhere = bool(layout.form and layout.form.after_text)
     before = ("TEXT" if anywhere else "BLANK") if free else ""
@@ -33,9 +33,9 @@ def write_grammar(
         for opening, lead in layout.openings.items():
             options.append(f"{writer.after(before, opening)} {writer.literal(lead)} {calls}")
     if answer is not None and layout.calls != "only":
-        options.append(writer.rule(f"%json {answer}"))
+        options.append(writer.schema(answer))
     elif layout.form and not tools:
-        bans = (f"~({before} {_quoted(opening)} TEXT)" for opening in layout.form.openings)
+        bans = (f"~({before} {string(opening)} TEXT)" for opening in layout.form.openings)
         writer.rules["NO_CALL"] = " & ".join(("TEXT", *bans))
         options.append("NO_CALL")
     elif free:
@@ -61,27 +61,27 @@ class _Writer:
         self.rules[name + options] = body
         return name
 
+    def schema(self, text: str) -> str:
+        """Adds the rules of `Enforced.text`, and returns the name of its first."""
+        start, *lines = text.split("\n")
+        for line in lines:
+            name, _, self.rules[name] = line.partition(": ")
+        return start
+
     def literal(self, text: str) -> str:
         parts = self._vocabulary.split_at_markers(text)
-        return " ".join(f"<[{part}]>" if isinstance(part, int) else _quoted(part) for part in parts)
+        return " ".join(f"<[{part}]>" if isinstance(part, int) else string(part) for part in parts)
 
     def after(self, lexeme: str, marker: str) -> str:
         """A marker, after that lexeme if there is one."""
         if not lexeme:
             return self.literal(marker)
-        spelt = self.rule(f"{lexeme} {_quoted(marker)}", "[lazy]")
+        spelt = self.rule(f"{lexeme} {string(marker)}", "[lazy]")
         literal = self.literal(marker)
-        return spelt if literal == _quoted(marker) else f"({spelt} | {lexeme} {literal})"
+        return spelt if literal == string(marker) else f"({spelt} | {lexeme} {literal})"
 
     def calls(self, form: CallForm, tools: Mapping[str, str], most: int) -> str:
-        each = [
-            f"{self.literal(name + form.middle)} {self.rule(f'%json {schema}')}"
-            for name, schema in tools.items()
-        ]
+        each = [f"{self.literal(name + form.middle)} {self.schema(schema)}" for name, schema in tools.items()]
         call = self.rule(" | ".join(each))
         more = f"({self.literal(form.between)} {call}){{0,{most - 1}}}" if form.between and most > 1 else ""
         return self.rule(f"{call} {more} {self.literal(form.closing)}")
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text)

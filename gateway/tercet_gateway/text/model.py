@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,9 +11,12 @@ from tercet_core.constraint import Lexicon
 from tercet_core.errors import UnsupportedModelError
 from tercet_core.shape import read_json
 from tercet_gateway.errors import RequestError, invalid, too_long
+from tercet_gateway.request import Sampling
 from tercet_gateway.text.calls import END_THINK, THINK, Tool
 from tercet_gateway.text.chat import Chat, Tools
-from tercet_gateway.text.template import ChatTemplate, Message
+from tercet_gateway.text.conversation import ChatMessage, ToolCall
+from tercet_gateway.text.sampling_defaults import sampling_defaults
+from tercet_gateway.text.template import DEFAULT_OPTIONS, ChatTemplate, TemplateOptions
 from tercet_gateway.text.vocabulary import Vocabulary
 
 Prompt = str | Sequence[int]
@@ -22,7 +25,7 @@ Prompt = str | Sequence[int]
 class ChatPrompt(NamedTuple):
     tokens: Sequence[int]
     thinking: bool
-    """The template has opened the model's reasoning for it."""
+    """The prompt ends within the model's reasoning."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,37 +36,46 @@ class ModelText:
     vocabulary_size: int
     max_context: int
     lexicon: Callable[[], Lexicon]
+    sampling_defaults: Mapping[str, Any]
 
     @property
     def thinks(self) -> bool:
         return bool(self.chat and self.chat.thinks) or self.vocabulary.token_id(END_THINK) is not None
 
+    def with_defaults(self, sampling: Sampling) -> Sampling:
+        """The model's own values, for what the client has not chosen."""
+        defaults = {name: it for name, it in self.sampling_defaults.items() if name not in sampling.chosen}
+        return replace(sampling, **defaults)
+
     def encode_chat(
         self,
-        messages: Sequence[Message],
+        messages: Sequence[ChatMessage],
         context: int,
         tools: Sequence[Tool] = (),
-        thinking: bool | None = None,
+        options: TemplateOptions = DEFAULT_OPTIONS,
     ) -> ChatPrompt:
-        return self._encode(self._chat().render(*self._inputs(messages, tools, context), thinking), context)
+        prompt = self._encode(self._chat().render(*self._inputs(messages, tools, options, context)), context)
+        if options.continues and (begun := messages[-1].text.lstrip()):
+            return prompt._replace(thinking=begun.startswith(THINK) and END_THINK not in begun)
+        return prompt
 
     def count_chat(
-        self, messages: Sequence[Message], context: int, tools: Sequence[Tool], thinking: bool | None
+        self, messages: Sequence[ChatMessage], context: int, tools: Sequence[Tool], options: TemplateOptions
     ) -> int:
         """Exact for what fits the context. Far past it, each cut of the text may add a few tokens."""
-        text = self._chat().render(*self._inputs(messages, tools, sys.maxsize), thinking)
+        text = self._chat().render(*self._inputs(messages, tools, options, sys.maxsize))
         if self.vocabulary.surely_exceeds(text, context):
             return self.vocabulary.count_in_slices(text)
         return len(self.vocabulary.encode_chat(text))
 
     def encode_after_calls(
-        self, turn: Sequence[Message], context: int, tools: Sequence[Tool], thinking: bool | None
+        self, turn: Sequence[ChatMessage], context: int, tools: Sequence[Tool], options: TemplateOptions
     ) -> ChatPrompt | None:
         """What follows the model's own tokens for `turn[0]`, from the end token on. None: that is unclear."""
         ends = [
             end for token in self.stop_tokens if (end := self.vocabulary.piece(token).decode(errors="ignore"))
         ]
-        text = self._chat().render_after_calls(*self._inputs(turn, tools, context), thinking, ends)
+        text = self._chat().render_after_calls(*self._inputs(turn, tools, options, context), ends)
         return None if text is None else self._encode(text, context)
 
     def encode_prompt(self, prompt: Prompt, context: int) -> Sequence[int]:
@@ -88,13 +100,28 @@ class ModelText:
         return self.chat
 
     def _inputs(
-        self, messages: Sequence[Message], tools: Sequence[Tool], context: int
-    ) -> tuple[list[Message], Tools]:
-        described = [tool.for_template() for tool in tools]
-        if (size := characters(messages) + characters(described)) > context * self.vocabulary.longest_token:
+        self, messages: Sequence[ChatMessage], tools: Sequence[Tool], options: TemplateOptions, context: int
+    ) -> tuple[list[ChatMessage], Tools, TemplateOptions]:
+        """What the template gets, marked so that none of the client's text can become a control token."""
+        described, variables = [tool.for_template() for tool in tools], dict(options.variables)
+        if (size := characters([messages, described, variables])) > context * self.vocabulary.longest_token:
             raise _overlong(size, context, "messages")
-        protected = [self._protected(it, it["role"] == "tool") for it in messages]
-        return protected, self._protected(described, True)
+        return (
+            list(map(self._protected_message, messages)),
+            self._protected(described, True),
+            options._replace(variables=self._protected(variables, True)),
+        )
+
+    def _protected_message(self, message: ChatMessage) -> ChatMessage:
+        protected = partial(self._protected, foreign=message.role == "tool")
+        return ChatMessage(
+            message.role,
+            (protected(message.text),),
+            protected(message.reasoning),
+            tuple(ToolCall(*map(protected, call)) for call in message.tool_calls),
+            protected(message.call_id),
+            protected(message.name),
+        )
 
     def _encode(self, text: str, context: int) -> ChatPrompt:
         if self.vocabulary.surely_exceeds(text, context):
@@ -118,9 +145,11 @@ def characters(value: Any) -> int:
     """The size of messages, whatever fields hold their text."""
     if isinstance(value, str):
         return len(value)
+    if isinstance(value, ChatMessage):
+        return characters([value.parts, value.reasoning, value.tool_calls, value.call_id, value.name])
     if isinstance(value, dict):
         return sum(len(key) + characters(item) for key, item in value.items())
-    return sum(map(characters, value)) if isinstance(value, list) else 1
+    return sum(map(characters, value)) if isinstance(value, list | tuple) else 1
 
 
 def read_text(folder: Path, owner: str, chat_template: str | None = None) -> ModelText:
@@ -133,20 +162,22 @@ def read_text(folder: Path, owner: str, chat_template: str | None = None) -> Mod
     chat = Chat(*(ChatTemplate(it, special_tokens, owner) for it in sources)) if sources else None
     if not (folder / "tokenizer.json").is_file():
         raise UnsupportedModelError(f"{owner} has no tokenizer.json")
-    vocabulary = Vocabulary(folder / "tokenizer.json")
+    size = _count(config, "vocab_size", owner)
+    vocabulary = Vocabulary(folder / "tokenizer.json", size)
 
     ends = [vocabulary.token_id(special_tokens.get("eos_token", ""))]
-    for named in (config, _optional(folder / "generation_config.json")):
+    generation = _optional(folder / "generation_config.json")
+    for named in (config, generation):
         value = named.get("eos_token_id")
         ends += value if isinstance(value, list) else [value]
-    size = _count(config, "vocab_size", owner)
     return ModelText(
         vocabulary=vocabulary,
         chat=chat,
-        stop_tokens=frozenset(token for token in ends if isinstance(token, int) and token >= 0),
+        stop_tokens=frozenset(token for token in ends if isinstance(token, int) and 0 <= token < size),
         vocabulary_size=size,
         max_context=_count(config, "max_position_embeddings", owner),
         lexicon=cache(partial(Lexicon, folder, size)),
+        sampling_defaults=sampling_defaults(generation, owner),
     )
 
 

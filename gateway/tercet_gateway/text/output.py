@@ -38,7 +38,7 @@ class Output:
         self._vocabulary = vocabulary
         self._unfinished_character = b""
         self._stops = StopFinder(stops)
-        self._strip_space = vocabulary.marks_start and layout is not None
+        self._strip_space = vocabulary.marks_start and layout is not None and not layout.continues
         self._splitter = Splitter(layout) if layout else None
         self._markers = vocabulary.marker_tokens(layout.markers) if layout else frozenset()
         self._decoded = 0

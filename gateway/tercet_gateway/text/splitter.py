@@ -25,6 +25,8 @@ class Layout:
     """Those of the form's that count here. With none, there are no calls."""
     calls: Literal["anywhere", "first", "only"] = "first"
     """Whether they may follow text, stand instead of it, or are all that may come."""
+    continues: bool = False
+    """The reply goes on from text that the client gave, and so keeps a leading space."""
 
     @property
     def markers(self) -> tuple[str, ...]:

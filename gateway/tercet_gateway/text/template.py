@@ -3,35 +3,37 @@
 import json
 import secrets
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jinja2
-import pydantic_core
 from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tercet_core.errors import UnsupportedModelError
-from tercet_gateway.errors import invalid, unsupported
-
-Message = Mapping[str, Any]
-"""As templates expect it: `role`, and `content` as a string.
-
-It may have `name`, `reasoning_content`, `tool_call_id`, and `tool_calls` whose arguments are parsed.
-"""
+from tercet_gateway.errors import invalid, quoted, unsupported
+from tercet_gateway.text.conversation import ChatMessage
 
 _PROBE = secrets.token_hex(8)
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+"""Templates differ in where they look for a message's reasoning."""
+_OWN_VARIABLES = frozenset(
+    ("messages", "tools", "documents", "add_generation_prompt", "continue_final_message", "chat_template")
+)
 
 
-def call_message(call_id: str, name: str, arguments: str) -> dict[str, Any]:
-    """An entry of `tool_calls`. Arguments that were cut short stay a string."""
-    try:
-        parsed = pydantic_core.from_json(arguments or "{}", allow_inf_nan=False)
-    except ValueError:
-        parsed = arguments
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": parsed}}
+class TemplateOptions(NamedTuple):
+    """What a request asks of a chat template, apart from its messages and tools."""
+
+    variables: Mapping[str, object] = {}
+    continues: bool = False
+    """The prompt ends within the last message, which is the assistant's."""
+
+
+DEFAULT_OPTIONS = TemplateOptions()
 
 
 class _GenerationTag(Extension):
@@ -82,28 +84,48 @@ class ChatTemplate:
         self._knows_developer = "'developer'" in source or '"developer"' in source
 
     def render(
-        self, messages: Sequence[Message], tools: Sequence[object] = (), thinking: bool | None = None
+        self,
+        messages: Sequence[ChatMessage],
+        tools: Sequence[object] = (),
+        options: TemplateOptions = DEFAULT_OPTIONS,
     ) -> str:
-        """The prompt for the assistant's next turn. What the template would leave out is refused."""
-        if not self._knows_developer:
-            messages = [{**m, "role": "system"} if m["role"] == "developer" else m for m in messages]
-        options = {"tools": tools or None} | ({} if thinking is None else {"enable_thinking": thinking})
-        self._refuse_dropped(messages, options)
-        return self._render(messages, options)
+        """The prompt for the assistant's next words. What the template would leave out is refused."""
+        for name in options.variables:
+            if name in _OWN_VARIABLES or name in _ENVIRONMENT.globals or self._is_special_token(name):
+                raise invalid(f"chat_template_kwargs cannot set {quoted(name)}", "chat_template_kwargs")
+        variables = {
+            **options.variables,
+            **self._special_tokens,
+            "tools": tools or None,
+            "documents": None,
+            "add_generation_prompt": not options.continues,
+        }
+        self._refuse_dropped(messages, variables)
+        if not options.continues:
+            return self._render(messages, variables)
+        last = messages[-1].with_text(messages[-1].text + _PROBE)
+        return self._render([*messages[:-1], last], variables).rpartition(_PROBE)[0]
 
-    def _render(self, messages: Sequence[Message], options: Mapping[str, object]) -> str:
+    def _is_special_token(self, name: str) -> bool:
+        return name in self._special_tokens or name in ("bos_token", "eos_token")
+
+    def _render(self, messages: Sequence[ChatMessage], variables: Mapping[str, object]) -> str:
         try:
-            return self._template.render(
-                messages=messages,
-                documents=None,
-                add_generation_prompt=True,
-                **options,
-                **self._special_tokens,
-            )
+            return self._template.render({**variables, "messages": list(map(self._as_mapping, messages))})
         except Exception as error:  # A template is a program, and can fail in any way.
             raise invalid(f"the model's chat template refuses these messages: {error}", "messages") from None
 
-    def _refuse_dropped(self, messages: Sequence[Message], options: Mapping[str, object]) -> None:
+    def _as_mapping(self, message: ChatMessage) -> dict[str, object]:
+        role = "system" if message.role == "developer" and not self._knows_developer else message.role
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in message.tool_calls
+        ]
+        optional = {"name": message.name, "tool_call_id": message.call_id, "tool_calls": calls}
+        optional |= dict.fromkeys(_REASONING_KEYS, message.reasoning)
+        return {"role": role, "content": message.text} | {key: it for key, it in optional.items() if it}
+
+    def _refuse_dropped(self, messages: Sequence[ChatMessage], variables: Mapping[str, object]) -> None:
         """Templates may trim or rewrite text, so this renders stand-ins and looks for those."""
         labels: dict[str, str] = {}
 
@@ -113,16 +135,13 @@ class ChatTemplate:
 
         probes = []
         for index, message in enumerate(messages):
-            probe = dict(message)
-            if message["content"]:
-                probe["content"] = stand_in(f"messages[{index}].content", f"this {message['role']} message")
-            if calls := message.get("tool_calls"):
-                name = stand_in(f"messages[{index}].tool_calls", "tool calls")
-                probe["tool_calls"] = [
-                    {**call, "function": {**call["function"], "name": name}} for call in calls
-                ]
-            probes.append(probe)
-        rendered = set(self._render(probes, options).split(_PROBE))
+            text = message.text and stand_in(f"messages[{index}].content", f"this {message.role} message")
+            calls = tuple(
+                call._replace(name=stand_in(f"messages[{index}].tool_calls", "tool calls"))
+                for call in message.tool_calls
+            )
+            probes.append(replace(message, parts=(text,), tool_calls=calls))
+        rendered = set(self._render(probes, variables).split(_PROBE))
         for param, what in labels.items():
             if param not in rendered:
                 raise unsupported(f"the model's chat template would leave out {what}", param)

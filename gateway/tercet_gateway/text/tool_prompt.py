@@ -1,11 +1,12 @@
-"""Tools for a template that knows none: listed in the system prompt, with calls and results as plain text."""
+"""What the gateway adds to a prompt: tools for a template that knows none, and the answer's schema."""
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-from tercet_gateway.text.template import Message
+from tercet_gateway.text.conversation import INSTRUCTING_ROLES, ChatMessage
 
 _INSTRUCTIONS = """You can call these tools:
 <tools>{tools}</tools>
@@ -17,33 +18,43 @@ _AFTER_RESULTS = "If that is enough, reply to me in plain words."
 """Without it SmolLM2-1.7B calls again. It echoes a result that is between tags."""
 
 
+def with_instructions(messages: Sequence[ChatMessage], text: str) -> list[ChatMessage]:
+    """The text follows the client's own instructions, so that those stay cached."""
+    first = messages[0]
+    if first.role in INSTRUCTING_ROLES:
+        return [first.with_text(f"{first.text}\n\n{text}"), *messages[1:]]
+    return [ChatMessage("system", (text,)), *messages]
+
+
+def schema_instructions(schema: Mapping[str, Any], description: str) -> str:
+    """A grammar alone gives the right shape, but tells the model nothing of what each field is for."""
+    if schema == {"type": "object"}:
+        request = "Give your answer as a JSON object."
+    else:
+        request = f"Give your answer as JSON that fits this schema:\n{_dumps(schema)}"
+    return f"{request}\n{description}" if description else request
+
+
 def with_tools_as_text(
-    messages: Sequence[Message], tools: Sequence[Mapping[str, Any]], *, has_system: bool
-) -> list[Message]:
-    """Without `has_system`, the list goes into the user's first message."""
-    plain: list[Message] = []
-    for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
+    messages: Sequence[ChatMessage], tools: Sequence[Mapping[str, Any]]
+) -> list[ChatMessage]:
+    """Tools are listed in the system prompt, and calls and results become plain text."""
+    plain: list[ChatMessage] = []
+    for are_results, group in groupby(messages, lambda message: message.role == "tool"):
         if are_results:
-            results = (f"Tool result: {message['content'].rstrip()}" for message in group)
-            plain.append({"role": "user", "content": "\n".join([*results, _AFTER_RESULTS])})
+            results = (f"Tool result: {message.text.rstrip()}" for message in group)
+            plain.append(ChatMessage("user", (*results, _AFTER_RESULTS)))
         else:
             plain += map(_with_calls_as_text, group)
-    if not tools:
-        return plain
-    listing, first = _INSTRUCTIONS.format(tools=_dumps(list(tools))), plain[0]
-    if first["role"] in ("system", "developer"):
-        return [{**first, "content": f"{first['content']}\n\n{listing}"}, *plain[1:]]
-    if first["role"] == "user" and not has_system:
-        return [{**first, "content": f"{listing}\n\n{first['content']}"}, *plain[1:]]
-    return [{"role": "system", "content": listing}, *plain]
+    return with_instructions(plain, _INSTRUCTIONS.format(tools=_dumps(list(tools)))) if tools else plain
 
 
-def _with_calls_as_text(message: Message) -> Message:
-    if not (calls := message.get("tool_calls")):
+def _with_calls_as_text(message: ChatMessage) -> ChatMessage:
+    if not message.tool_calls:
         return message
-    markup = f"<tool_call>{_dumps([call['function'] for call in calls])}</tool_call>"
-    rest = {key: value for key, value in message.items() if key != "tool_calls"}
-    return rest | {"content": "\n".join(filter(None, (message["content"], markup)))}
+    calls = [{"name": call.name, "arguments": call.arguments} for call in message.tool_calls]
+    parts = filter(None, (message.text, f"<tool_call>{_dumps(calls)}</tool_call>"))
+    return replace(message, parts=tuple(parts), tool_calls=())
 
 
 def _dumps(value: object) -> str:

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import secrets
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from tercet_core.errors import UnsupportedModelError
+from tercet_core.tokenizer_file import read_tokenizer
 
 _SEAM = secrets.token_hex(16)
 """Marks a place that no token may span. Clients cannot guess it, and it never reaches a model."""
@@ -38,11 +40,12 @@ _BYTE_OF = _byte_alphabet()
 class Vocabulary:
     """Safe to use from several threads."""
 
-    def __init__(self, file: Path) -> None:
+    def __init__(self, file: Path, size: int = sys.maxsize) -> None:
+        """`size` is the model's `vocab_size`. Tokens past it are left out."""
         # Texts are encoded one at a time, so the library's thread per core would only idle.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         try:
-            self._tokenizer = tokenizer = Tokenizer.from_file(str(file))
+            self._tokenizer = tokenizer = Tokenizer.from_str(read_tokenizer(file, size))
         except Exception as error:  # The library raises nothing narrower.
             raise UnsupportedModelError(f"cannot read the tokenizer {file}: {error}") from None
         tokenizer.no_truncation()

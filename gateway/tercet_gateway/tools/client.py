@@ -1,23 +1,32 @@
-"""The pool's tool workers as one `Tools`: which of them gets a call, and when another may be tried."""
+"""The pool's tool workers as one `Tools`: which of them gets a call, and when another may be tried.
+
+A call goes to the least loaded worker, unless its server keeps a process or session for each tenant. Then it
+goes to the worker that says it has the tenant's state, or for a new tenant, to one that every gateway picks
+alike. So adding a worker moves no tenant.
+"""
 
 import asyncio
+import hashlib
 import random
 from collections.abc import Mapping, Set
+from contextlib import suppress
 from functools import partial
 
-from tercet_core.membership import Membership
 from tercet_core.metrics.gateway import GatewayMetrics
 from tercet_core.settings import GatewayTools
 from tercet_core.tracing import current_trace
 from tercet_gateway.errors import quoted
 from tercet_gateway.tools.link import Lost, Moved, NotStarted, ToolLink
 from tercet_gateway.tools.types import BUILT_IN, Listing, ToolResult
+from tercet_gateway.workers.dialer import Dialer
 from tercet_gateway.workers.link_set import LinkSet
+from tercet_gateway.workers.transports import WorkerTransports
 from tercet_proto.transport import MAX_ARGUMENT_BYTES
 from tercet_proto.v1 import tools_pb2 as pb
 
 WAIT_SECONDS = 10.0
 ATTEMPTS = 4
+_RECHECK_SECONDS = 0.5
 
 
 class Unavailable(Exception):
@@ -25,10 +34,10 @@ class Unavailable(Exception):
 
 
 class ToolClient:
-    def __init__(self, metrics: GatewayMetrics, membership: Membership) -> None:
+    def __init__(self, metrics: GatewayMetrics, transports: WorkerTransports) -> None:
         self.settings = GatewayTools()
         self._metrics = metrics
-        self._links = LinkSet[str, ToolLink](lambda address: ToolLink(address, self._changed, membership))
+        self._links = LinkSet[str, ToolLink](lambda address: ToolLink(address, self._changed, transports))
         self._next_change = asyncio.Event()
 
     @property
@@ -43,11 +52,19 @@ class ToolClient:
     def loop_seconds(self) -> float:
         return self.settings.loop_seconds
 
-    async def listing(self, server: str) -> Listing:
-        try:
-            return Listing((await self.choose(server)).offers[server].tools)
-        except Unavailable as error:
-            return Listing(error=str(error))
+    async def listing(self, server: str, tenant: str) -> Listing:
+        for _ in range(ATTEMPTS):
+            try:
+                link = await self.choose(server, tenant)
+                offer = link.offers[server]
+                listing = await link.listing(server, tenant) if offer.per_tenant else Listing(offer.tools)
+                if not (listing.full and self.should_retry(link, server, tenant)):
+                    return listing
+            except Unavailable as error:
+                return Listing(error=str(error))
+            except NotStarted:
+                continue
+        return Listing(error=f"{ATTEMPTS} tool workers failed to list its tools")
 
     async def call(self, server: str, name: str, arguments: str, tenant: str) -> ToolResult:
         if len(arguments.encode(errors="replace")) > MAX_ARGUMENT_BYTES:
@@ -60,8 +77,10 @@ class ToolClient:
         failures = 0
         while failures < ATTEMPTS:
             try:
-                link = await self.choose(server)
-                return await link.call(call, partial(self._has_room, server, link))
+                link = await self.choose(server, tenant)
+                result = await link.call(call, partial(self._has_room, server, link))
+                if not self.should_retry(link, server, tenant):
+                    return result
             except Unavailable as error:
                 self._metrics.tool_failures.labels("unavailable").inc()
                 return _not_run(str(error))
@@ -76,35 +95,85 @@ class ToolClient:
         self._metrics.tool_failures.labels("unavailable").inc()
         return _not_run(f"{ATTEMPTS} tool workers failed to start it")
 
-    async def choose(self, server: str | None) -> ToolLink:
-        """The least loaded worker on which that server is up, or with None, the most. Raises Unavailable."""
+    async def choose(self, server: str | None, tenant: str) -> ToolLink:
+        """The worker for this tenant's call on that server, or with None, on all. Raises Unavailable."""
         if server is not None and server not in self.servers:
             raise Unavailable(
                 f"this pool has no MCP server {quoted(server)}" if server else "python is not on"
             )
         try:
             async with asyncio.timeout(WAIT_SECONDS):
-                while not (links := self._serving(server)):
-                    if server is not None and (reason := self._down(server)):
-                        raise Unavailable(reason)
-                    await self._next_change.wait()
+                while (link := self._pick(server, tenant)) is None:
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(self._next_change.wait(), _RECHECK_SECONDS)
         except TimeoutError:
             waited_for = f"the server {server}" if server and self._serving(None) else "a tool worker"
             raise Unavailable(f"{waited_for} was not ready within {WAIT_SECONDS:g} s") from None
-        if server is None:  # A worker that lacks a server is often the idlest.
-            most = max(len(link.servers_up) for link in links)
-            links = [link for link in links if len(link.servers_up) == most]
-        return min(links, key=lambda link: (link.load(server), random.random()))
+        return link
+
+    def server_of(self, tool: str) -> str:
+        """The server of a tool that is named as on `/mcp`."""
+        fitting = (name for name in self.settings.servers if tool.startswith(f"{name}__"))
+        return max(fitting, key=len, default=BUILT_IN)
+
+    async def choose_for_mcp(self, server: str | None, tenant: str) -> ToolLink:
+        """The worker for a request to `/mcp`, which calls a tool of `server` or none. Raises Unavailable.
+
+        Unlike `choose`, it also returns a worker on which the server is down. That worker says why.
+        """
+        return await self.choose(server if self._serving(server) else None, tenant)
+
+    def should_retry(self, link: ToolLink, server: str, tenant: str) -> bool:
+        """Whether other tenants took that worker's last places first, and another worker has room.
+
+        The call has then not run: a tenant that calls gets a place, and keeps it while the worker lasts.
+        """
+        others = (it for it in self._keeping_state(server) if server in it.servers_up)
+        refused = link.is_full(server) and not link.has_state(server, tenant)
+        return refused and any(not it.is_full(server) for it in others)
 
     def update(self, addresses: Set[str]) -> None:
         self._links.update(addresses)
         self._changed()
+
+    def connected(self) -> list[ToolLink]:
+        return [link for link in self._links.all.values() if link.last is not None]
+
+    def dialers(self) -> list[Dialer]:
+        """Those of the listed workers, but for any that has said that it is stopping."""
+        return [link.dialer for link in self._links.listed() if not (link.last and link.last.draining)]
 
     def unconnected(self) -> list[str]:
         return [link.address for link in self._links.listed() if link.last is None]
 
     async def close(self) -> None:
         await self._links.close()
+
+    def _pick(self, server: str | None, tenant: str) -> ToolLink | None:
+        """None if waiting may help. Raises Unavailable if the server is down."""
+        links = self._serving(server)
+        if server is None and links:  # A worker that lacks a server is often the idlest.
+            most = max(len(link.servers_up) for link in links)
+            links = [link for link in links if len(link.servers_up) == most]
+        if keepers := self._keeping_state(server):
+            if homes := [link for link in self._serving(None) if link.has_state(server, tenant)]:
+                home = max(homes, key=partial(_affinity, tenant))
+                return home if home in keepers else None  # A new watch brings the offers one by one.
+            if any(link.may_return_with(server, tenant) for link in self._links.all.values()):
+                return None
+            if fit := [link for link in links if link in keepers]:
+                return max(fit, key=lambda link: (not link.is_full(server), _affinity(tenant, link)))
+        if not links and server is not None and (reason := self._down(server)):
+            raise Unavailable(reason)
+        return min(links, key=lambda link: (link.load(server), random.random()), default=None)
+
+    def _keeping_state(self, server: str | None) -> list[ToolLink]:
+        """The workers on which that server, or with None any, has a process or session for each tenant."""
+        return [
+            link
+            for link in self._serving(None)
+            if any(offer.stateful and server in (None, name) for name, offer in link.offers.items())
+        ]
 
     def _serving(self, server: str | None) -> list[ToolLink]:
         links = [link for link in self._links.all.values() if link.available]
@@ -124,6 +193,8 @@ class ToolClient:
         )
 
     def _has_room(self, server: str, beside: ToolLink) -> bool:
+        if self._keeping_state(server):
+            return False
         others = (link for link in self._serving(server) if link is not beside)
         return any(link.last and link.load(server) < link.last.capacity for link in others)
 
@@ -132,6 +203,11 @@ class ToolClient:
         self._next_change = asyncio.Event()
         if self._links.all:
             self._metrics.workers.labels("tools").set(len(self._serving(None)))
+
+
+def _affinity(tenant: str, link: ToolLink) -> bytes:
+    """The tenant's score for this worker in rendezvous hashing."""
+    return hashlib.sha256(f"{link.address} {tenant}".encode(errors="replace")).digest()
 
 
 def _not_run(reason: str) -> ToolResult:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -9,15 +10,18 @@ from typing import NamedTuple
 
 import grpc
 
-from tercet_core.membership import Membership
-from tercet_gateway.tools.types import ToolInfo, ToolResult
-from tercet_gateway.workers.contact import ContactLog, Silence
+from tercet_gateway.tools.types import Listing, ServerError, ToolInfo, ToolResult
+from tercet_gateway.workers.contact import Silence
+from tercet_gateway.workers.dialer import Dialer
+from tercet_gateway.workers.transports import WorkerTransports
 from tercet_proto.transport import open_channel, why_ended
 from tercet_proto.v1 import tools_pb2 as pb
 from tercet_proto.v1.tools_pb2_grpc import ToolsStub
 
 _RETRY_SECONDS = 0.25
 _RECONSIDER_SECONDS = 1.0
+_RETURN_SECONDS = 8.0
+"""How long tenants wait for the worker that has their state, before they start afresh on another."""
 
 
 class NotStarted(Exception):
@@ -36,10 +40,12 @@ class Offer(NamedTuple):
     state: "pb.ServerState.ValueType"
     reason: str
     tools: tuple[ToolInfo, ...]
+    per_tenant: bool = False
+    stateful: bool = False
 
 
 class ToolLink:
-    def __init__(self, address: str, changed: Callable[[], None], membership: Membership) -> None:
+    def __init__(self, address: str, changed: Callable[[], None], transports: WorkerTransports) -> None:
         self.address = address
         self.listed = True
         self.offers: dict[str, Offer] = {}
@@ -47,21 +53,42 @@ class ToolLink:
         """None while it is not connected."""
         self.suspect = False
         """It has failed a call since its last update."""
+        self._residents: dict[str, frozenset[str]] | None = None
+        """By server, the tenants whose state it last said that it has. None until it has first been heard."""
+        self._full: set[str] = set()
+        self._absent_since = time.monotonic()
         self._changed = changed
-        self._membership = membership
         self._own: Counter[str | None] = Counter()
         self._others: dict[str, int] = {}
         self._guards: set[asyncio.Timeout] = set()
         self._silence = Silence()
-        self._log = ContactLog(f"tool worker {address}")
+        self.dialer = Dialer(f"tool worker {address}", transports)
 
     @property
     def available(self) -> bool:
-        return self.listed and self.last is not None and not self.last.draining and not self.suspect
+        serving = self.last is not None and not self.last.draining and not self.suspect
+        return self.listed and serving and self.dialer.transport.listed
 
     @property
     def servers_up(self) -> set[str]:
         return {name for name, offer in self.offers.items() if offer.state == pb.SERVER_STATE_UP}
+
+    def has_state(self, server: str | None, tenant: str) -> bool:
+        """Whether the tenant has a process or session of that server here, or with None, of any."""
+        residents = self._residents or {}
+        return any(tenant in tenants for name, tenants in residents.items() if server in (None, name))
+
+    def is_full(self, server: str | None) -> bool:
+        """Whether that server, or with None any, has no room here for the state of a further tenant."""
+        return any(server in (None, name) for name in self._full)
+
+    def may_return_with(self, server: str | None, tenant: str) -> bool:
+        """Whether it is briefly out of reach, and has or may have this tenant's state."""
+        if not self.listed or (self._residents is not None and not self.has_state(server, tenant)):
+            return False
+        if self.last is not None:
+            return not self.available and not self.last.draining
+        return time.monotonic() - self._absent_since < _RETURN_SECONDS
 
     def load(self, server: str | None) -> int:
         """Its calls on that server, or on all: this gateway's as of now, and the others' as last reported."""
@@ -93,7 +120,7 @@ class ToolLink:
                     await rpc.write(pb.CallCommand(go=pb.Go()))
                     event = await rpc.read()
             if isinstance(event, pb.CallEvent) and event.HasField("result"):
-                return ToolResult(event.result.text, event.result.failed)
+                return _result(event.result)
         except (grpc.aio.AioRpcError, asyncio.InvalidStateError, TimeoutError):
             pass
         finally:
@@ -101,11 +128,26 @@ class ToolLink:
         self.suspect = True
         raise Lost if started else NotStarted
 
+    async def listing(self, server: str, tenant: str) -> Listing:
+        """Raises NotStarted."""
+        try:
+            async with self.using(server):
+                reply = await self._stub.List(pb.ListRequest(server=server, tenant=tenant))
+            offer = _offer(reply)
+        except (grpc.aio.AioRpcError, TimeoutError, ValueError):
+            self.suspect = True
+            raise NotStarted from None
+        return (
+            Listing(offer.tools)
+            if offer.state == pb.SERVER_STATE_UP
+            else Listing((), offer.reason, reply.full)
+        )
+
     async def run(self, ended: Callable[[], None]) -> None:
         """Until it is no longer listed and its calls have ended."""
-        while self._wanted():
+        async for transport in self.dialer.attempts(self._wanted):
             # A new one, since the old one may be cut off unawares, or its certificate expired.
-            async with open_channel(self.address, self._membership) as channel:
+            async with open_channel(self.address, transport) as channel:
                 self._stub = ToolsStub(channel)
                 self._disconnected(await self._session())
                 await self._end_calls()
@@ -123,7 +165,11 @@ class ToolLink:
             await asyncio.sleep(0.01)
 
     def _disconnected(self, reason: str) -> None:
-        self._log.failed(reason, listed=self.listed, draining=bool(self.last and self.last.draining))
+        self.dialer.failed(reason, listed=self.listed, draining=bool(self.last and self.last.draining))
+        if self.last is not None:
+            self._absent_since = time.monotonic()
+            if self.last.draining:
+                self._residents, self._full = {}, set()
         self.last, self.offers = None, {}
         self._changed()
 
@@ -131,7 +177,9 @@ class ToolLink:
         """Returns why it ended."""
         watch = self._stub.Watch(pb.WatchRequest())
         try:
-            return await self._silence.guard(self._read(watch), self._wanted)
+            return await self._silence.guard(
+                self._read(watch), lambda: self.dialer.transport.listed and self._wanted()
+            )
         finally:
             watch.cancel()
 
@@ -139,9 +187,13 @@ class ToolLink:
         try:
             async for update in watch:
                 if self.last is None:
-                    self._log.connected()
+                    self.dialer.connected()
                 if update.HasField("server"):
                     self.offers[update.server.name] = _offer(update.server)
+                if update.HasField("residents") or self.last is None:
+                    servers = update.residents.servers
+                    self._residents = {name: frozenset(it.tenants) for name, it in servers.items()}
+                    self._full = {name for name, it in servers.items() if it.full}
                 self._others = {name: max(0, n - self._own[name]) for name, n in update.calls.items()}
                 self.last, self.suspect, self._silence.ticks = update, False, 0
                 self._changed()
@@ -168,4 +220,13 @@ def _offer(server: pb.ToolServer) -> Offer:
         ToolInfo(it.name, it.description, json.loads(it.input_schema), json.loads(it.annotations or "null"))
         for it in server.tools
     )
-    return Offer(server.state, server.reason, tuple(tools))
+    return Offer(server.state, server.reason, tuple(tools), server.per_tenant, server.stateful)
+
+
+def _result(result: pb.CallResult) -> ToolResult:
+    error = None
+    if result.HasField("jsonrpc_code"):
+        error = ServerError("jsonrpc", result.jsonrpc_code)
+    elif result.HasField("http_status"):
+        error = ServerError("http", result.http_status)
+    return ToolResult(result.text, result.failed, error)

@@ -1,7 +1,7 @@
 """What the agent loop needs of the tool pool."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 BUILT_IN = ""
 """The server name of the built-in tools."""
@@ -19,12 +19,23 @@ class Listing(NamedTuple):
     tools: Sequence[ToolInfo] = ()
     error: str | None = None
     """Why the server offers nothing just now."""
+    full: bool = False
+    """The server has as many tenants as it may, and this is not one of them."""
+
+
+class ServerError(NamedTuple):
+    """An MCP server's refusal of a call: a JSON-RPC error with its code, or an HTTP error with its status."""
+
+    kind: Literal["jsonrpc", "http"]
+    code: int
 
 
 class ToolResult(NamedTuple):
     text: str
     """For the model, also if the call failed."""
     failed: bool = False
+    error: ServerError | None = None
+    """None for any other failure: the tool's own, a timeout, or a server that is down."""
 
 
 class Tools(Protocol):
@@ -39,8 +50,8 @@ class Tools(Protocol):
     @property
     def loop_seconds(self) -> float: ...
 
-    async def listing(self, server: str) -> Listing:
-        """Waits a bounded time for a tool worker, and never raises."""
+    async def listing(self, server: str, tenant: str) -> Listing:
+        """What the server offers to this tenant. Waits a bounded time for a tool worker, and never raises."""
 
     async def call(self, server: str, name: str, arguments: str, tenant: str) -> ToolResult:
         """Never raises, and repeats no MCP call that may have run. Cancelling it stops the tool."""

@@ -39,7 +39,7 @@ class Silence:
                 self.ticks += 1
                 if self.ticks * _TICK_SECONDS >= SILENCE_SECONDS:
                     return f"it did not answer for {SILENCE_SECONDS:g} s"
-            return "it is no longer listed"
+            return "it or its transport is no longer listed"
         finally:
             reader.cancel()
 

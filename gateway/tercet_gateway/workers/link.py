@@ -6,12 +6,14 @@ from typing import Protocol
 from tercet_gateway.request import Listener, Request
 from tercet_gateway.routing.route import Route
 from tercet_gateway.routing.state import WorkerState
+from tercet_gateway.workers.dialer import Dialer
 from tercet_gateway.workers.link_set import Runs
 
 
 class Link(Runs, Protocol):
     state: WorkerState | None
     """None while the worker cannot be reached."""
+    dialer: Dialer
 
     def start(
         self, request: Request, output: Sequence[int], route: Route, listener: Listener

@@ -72,12 +72,12 @@ class ToolReports(NamedTuple):
 
 
 def tools_demand(reports: Sequence[ToolReport]) -> Demand:
-    """Enough workers that no call queues."""
+    """Enough workers that no call queues, and every worker that has a tenant's state."""
     running, queued = sum(it.running for it in reports), sum(it.queued for it in reports)
     needed = sum((it.running + it.queued) / max(it.capacity, 1) for it in reports)
     return Demand(
         grow=needed,
-        keep=needed / _BUSY_SHARE,
+        keep=max(needed / _BUSY_SHARE, sum(it.tenants > 0 for it in reports)),
         reason=ScalingReason.QUEUED_CALLS,
         message=f"{running:.1f} running and {queued:.1f} queued calls need {needed:.1f} workers",
         active=bool(needed),

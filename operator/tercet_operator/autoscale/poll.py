@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import aiohttp
 
+from tercet_core.gateway_report import STATUS_PATH, GatewayReport
 from tercet_core.load import LOAD_PATH, Load, LoadReport
 from tercet_core.settings import METRICS_PORT
 from tercet_core.tool_report import TOOLS_PATH, ToolReport
@@ -22,7 +23,7 @@ log = logging.getLogger(__name__)
 ANSWER_SECONDS = 1.5
 MAX_ANSWER_BYTES = 65_536
 
-_Report = TypeVar("_Report", LoadReport, ToolReport)
+_Report = TypeVar("_Report", LoadReport, ToolReport, GatewayReport)
 
 
 def new_session() -> aiohttp.ClientSession:
@@ -50,6 +51,12 @@ async def poll(session: aiohttp.ClientSession, pool: str, urls: Sequence[str]) -
 async def poll_tools(session: aiohttp.ClientSession, pool: str, urls: Sequence[str]) -> ToolReports:
     reports = await _ask_all(session, ToolReport, pool, urls)
     return ToolReports(reports, complete=bool(reports) and len(reports) == len(urls))
+
+
+async def poll_gateway(session: aiohttp.ClientSession, pool: str, pod: Observed) -> GatewayReport | None:
+    """None if the pod is not ready, or gives no report."""
+    reports = await _ask_all(session, GatewayReport, pool, _urls(pool, "gateway", [pod], STATUS_PATH))
+    return reports[0] if reports else None
 
 
 def _urls(pool: str, role: names.Role, pods: Iterable[Observed], path: str) -> list[str]:

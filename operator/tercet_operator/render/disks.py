@@ -13,8 +13,8 @@ from tercet_core.resources.quantity import to_bytes
 from tercet_core.settings import WorkerRole
 from tercet_core.sizing import MIB
 from tercet_operator import names
+from tercet_operator.render.isolation import MODELS_VOLUME
 from tercet_operator.render.objects import Object
-from tercet_operator.render.pods import MODELS_VOLUME
 from tercet_operator.settle import model_sizes
 
 COLD_VOLUME = "cold-kv"

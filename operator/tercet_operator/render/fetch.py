@@ -4,6 +4,7 @@ It must see what a worker will see, so its pod is decode's with the same variabl
 with no accelerator, cold tier or credentials. It runs the gateway's image, which is Tercet's and small.
 """
 
+import copy
 import hashlib
 import json
 from collections.abc import Collection, Mapping
@@ -15,10 +16,12 @@ from tercet_core.settings import SETTINGS_VARIABLE
 from tercet_core.vllm.command import KEY_VARIABLE
 from tercet_operator import names
 from tercet_operator.names import Role
-from tercet_operator.render import trust
+from tercet_operator.pod_version import pod_version
+from tercet_operator.render import isolation, trust, vllm_proxy
 from tercet_operator.render.disks import COLD_VOLUME
-from tercet_operator.render.objects import Object, child
-from tercet_operator.render.pods import settings_variable
+from tercet_operator.render.isolation import MODELS_VOLUME
+from tercet_operator.render.objects import Object, child, pod_patch
+from tercet_operator.render.pods import MODEL_CACHE, USER_ID, settings_variable
 
 CONTAINER = "decode"
 """Not renamed, because variables and volumes may refer to it."""
@@ -45,6 +48,7 @@ _CONTAINER_FIELDS = (
 )
 _LEFT_EMPTY = (COLD_VOLUME, *trust.VOLUMES)
 """The cold tier's claim may be on another node. An init container may still mount any of these."""
+_WHOLE_CACHE = {"name": MODELS_VOLUME, "mountPath": MODEL_CACHE}
 _REPORT = "/dev/termination-log"
 _REQUESTS = {"cpu": "100m", "memory": "256Mi"}
 _LIMITS = {"cpu": "2", "memory": "2Gi"}
@@ -56,8 +60,13 @@ def fetch_job(
     pods: Mapping[Role, Object],
     accelerator_nodes: Mapping[str, str],
     settings: FetchSettings,
+    *,
+    takes_claim: bool = False,
 ) -> Object:
-    """`pods` has each role's rendered pod spec. The name changes with the pod, which a Job cannot change."""
+    """`pods` has each role's rendered pod spec. The name changes with the pod, which a Job cannot change.
+
+    With `takes_claim`, the kubelet gives the model cache to the pod's group. That suits only an empty one.
+    """
     decode = pods["decode"]
     pod = _pick(decode, _POD_FIELDS) | _placement(decode, accelerator_nodes)
     pod |= {
@@ -75,8 +84,13 @@ def fetch_job(
     }
     if secrets:  # The init containers' images are decode's.
         pod["imagePullSecrets"] = list(secrets.values())
-    if decode.get("initContainers"):  # They may be what puts a model in its folder.
-        pod["initContainers"] = [_without_devices(container) for container in decode["initContainers"]]
+    # They may be what puts a model in its folder.
+    if given_init := [it for it in decode.get("initContainers", ()) if it["name"] != vllm_proxy.CONTAINER]:
+        pod["initContainers"] = [_without_devices(container) for container in given_init]
+    given_mounts = pool.spec.decode.container_patch(CONTAINER).get("volumeMounts") or ()
+    read_only = any(it.get("readOnly") and it["mountPath"] == MODEL_CACHE for it in given_mounts)
+    if pool.spec.model_cache and pod_version(pool) > 1 and not read_only:
+        pod = _writing_models(pod, pod_patch(pool.spec.decode), takes_claim=takes_claim)
     labels = names.labels(pool.metadata.name, names.FETCH)
     given = _pick((pool.spec.decode.pod_template or {}).get("metadata") or {}, ("labels", "annotations"))
     template = {"metadata": given | {"labels": given.get("labels", {}) | labels}, "spec": pod}
@@ -87,6 +101,24 @@ def fetch_job(
     )
     job["metadata"]["labels"] = labels
     return job
+
+
+def _writing_models(pod: Object, patch: Object, *, takes_claim: bool) -> Object:
+    """Decode only reads the claim. A volume that its `podTemplate` gives stays as it is given."""
+    pod = copy.deepcopy(pod)
+    if MODELS_VOLUME not in isolation.claims(patch):
+        isolation.claims(pod).get(MODELS_VOLUME, {}).pop("readOnly", None)
+    main = pod["containers"][0]
+    mounts = [it for it in main.get("volumeMounts", ()) if it.get("name") == MODELS_VOLUME]
+    for mount in mounts:
+        mount.pop("readOnly", None)
+    # The Job has found its cache empty, which says nothing of a volume that the cache is only a part of.
+    whole = {"name": "HF_HOME", "value": MODEL_CACHE} in main["env"] and mounts[:1] == [_WHOLE_CACHE]
+    if takes_claim and whole:
+        pod.setdefault("securityContext", {}).setdefault("fsGroup", USER_ID)
+    else:
+        isolation.drop_fs_group(pod, patch)
+    return pod
 
 
 def _container(pods: Mapping[Role, Object], settings: FetchSettings) -> Object:

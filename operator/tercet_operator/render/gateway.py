@@ -3,15 +3,18 @@
 from pathlib import Path
 
 from tercet_core.resources import InferencePool
+from tercet_core.resources.pool import Auth
 from tercet_core.roles import gateway_settings
 from tercet_core.settings import HTTP_PORT, GatewaySettings, ServiceWorkers
 from tercet_operator import names
+from tercet_operator.pod_version import pod_version
 from tercet_operator.render import pods, trust
 from tercet_operator.render.budgets import budget
 from tercet_operator.render.objects import Object, child, deployment, pod_template, service
 
-_SETTINGS_FILE = Path("/etc/tercet/settings/settings.json")
-_KEYS_DIR = Path("/etc/tercet/keys")
+SETTINGS_FILE = Path("/etc/tercet/settings/settings.json")
+KEYS_DIR = Path("/etc/tercet/keys")
+KEYS_VOLUME = "keys"
 MAX_CONFIG_MAP_BYTES = 1 << 20
 _RBAC = "rbac.authorization.k8s.io"
 _LEAVE_SECONDS = 5
@@ -27,14 +30,15 @@ def gateway_objects(pool: InferencePool, image: str, pulling: pods.Pulling, *, g
         decode_service=names.child_name(name, "decode"),
         tools_service=names.child_name(name, "tools") if pool.spec.tools else None,
     )
-    settings = gateway_settings(pool, host=pods.ALL_ADDRESSES, workers=workers, keys_dir=_KEYS_DIR)
-    settings = trust.trusting(pool, settings.model_copy(update={"wakes": settings.wakes or gaps}))
+    settings = gateway_settings(pool, host=pods.ALL_ADDRESSES, workers=workers, keys_dir=KEYS_DIR)
+    update = {"wakes": settings.wakes or gaps, "transports": trust.gateway_transports(pool)}
+    settings = trust.trusting(pool, settings.model_copy(update=update))
     text = settings.to_json()
     pods.require_room(text, MAX_CONFIG_MAP_BYTES, "spec.models", "the gateway's ConfigMap")
     template = pod_template(pool, "gateway", pool.spec.gateway, _pod(pool, settings, image, pulling))
     return [
         *_access(pool),
-        child(pool, "gateway", "v1", "ConfigMap", data={_SETTINGS_FILE.name: text}),
+        child(pool, "gateway", "v1", "ConfigMap", data={SETTINGS_FILE.name: text}),
         _service(pool),
         deployment(pool, "gateway", pool.spec.gateway, template, surge=True),
         budget(pool, "gateway"),
@@ -78,7 +82,7 @@ def _pod(pool: InferencePool, settings: GatewaySettings, image: str, pulling: po
         "gateway",
         pool.spec.gateway,
         image,
-        args=["--settings", str(_SETTINGS_FILE)],
+        args=["--settings", str(SETTINGS_FILE)],
         port=("http", HTTP_PORT),
     )
     container |= pods.probes(
@@ -89,9 +93,23 @@ def _pod(pool: InferencePool, settings: GatewaySettings, image: str, pulling: po
 
     pod = pods.pod(pool, container, pulling, stop_seconds=_LEAVE_SECONDS + settings.stop_seconds)
     pod["serviceAccountName"] = name
-    pods.mount(pod, "settings", _SETTINGS_FILE.parent, {"configMap": {"name": name}})
-    trust.mount_credentials(pool, pod)
-    if settings.keys_dir:
-        secret = pool.spec.gateway.auth.secret_name or names.keys_secret_name(pool.metadata.name)
-        pods.mount(pod, "keys", settings.keys_dir, {"secret": {"secretName": secret}})
+    pods.mount(pod, "settings", SETTINGS_FILE.parent, {"configMap": {"name": name}})
+    trust.mount_gateway_credentials(pool, pod)
+    if secret := keys_secret(pool.metadata.name, pool.spec.gateway.auth):
+        # A kubelet empties an optional volume when its Secret is deleted. It leaves any other as it was.
+        mount_keys(pod, secret, optional=pod_version(pool) > 1)
     return pod
+
+
+def keys_secret(pool: str, auth: Auth) -> str | None:
+    """The Secret with the API keys, if the pool asks for any."""
+    return (auth.secret_name or names.keys_secret_name(pool)) if auth.mode == "apiKey" else None
+
+
+def mount_keys(pod: Object, secret: str, *, optional: bool) -> None:
+    """In place of any that the pod has."""
+    source: Object = {"secret": {"secretName": secret, **({"optional": True} if optional else {})}}
+    if KEYS_VOLUME not in (volumes := [volume["name"] for volume in pod["volumes"]]):
+        pods.mount(pod, KEYS_VOLUME, KEYS_DIR, source)
+    else:
+        pod["volumes"][volumes.index(KEYS_VOLUME)] = {"name": KEYS_VOLUME, **source}

@@ -37,14 +37,17 @@ def _own_ingress(pool: InferencePool) -> list[Object]:
 
 
 def _vllm_ingress(pool: InferencePool, role: WorkerRole) -> list[Object]:
-    """The port with the metrics also takes requests, so not everyone may scrape it."""
+    """Without mutual TLS, the port with the metrics also takes requests, so not everyone may scrape it.
+
+    With it, the metrics have their own port. Both are admitted, since a pool can have pods of both kinds.
+    """
     given = pool.spec.vllm.metrics_namespaces if pool.spec.vllm else None
     scrapers = [
         {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": namespace}}}
         for namespace in (_METRICS_NAMESPACES if given is None else given)
     ]
     return [
-        {"from": [_pods(pool, "gateway"), *scrapers], "ports": _tcp(HTTP_PORT)},
+        {"from": [_pods(pool, "gateway"), *scrapers], "ports": _tcp(HTTP_PORT, METRICS_PORT)},
         # Beside NIXL's side channel, UCX connects in both directions, on ports that it picks.
         {"from": [_pods(pool, "decode" if role == "prefill" else "prefill")]},
     ]

@@ -4,9 +4,10 @@ from typing import Any
 
 from tercet_core.errors import ManifestError
 from tercet_core.resources import InferencePool, RoleSpec
-from tercet_core.settings import HTTP_PORT, METRICS_PORT, WORKER_ROLES
 from tercet_operator import names
 from tercet_operator.names import Role
+from tercet_operator.pod_version import pod_version
+from tercet_operator.render import isolation
 from tercet_operator.render.patch import patch_template
 
 Object = dict[str, Any]
@@ -44,7 +45,10 @@ def child(
 def pod_template(pool: InferencePool, role: Role, spec: RoleSpec, pod: Object) -> Object:
     """Our pod with the role's `podTemplate` merged over it. The selector's labels cannot change."""
     name = pool.metadata.name
-    port = HTTP_PORT if pool.spec.engine == "vllm" and role in WORKER_ROLES else METRICS_PORT
+    ports = (
+        port for it in (*pod["containers"], *pod.get("initContainers", ())) for port in it.get("ports", ())
+    )
+    port = next(it["containerPort"] for it in ports if it["name"] == "metrics")
     scrape = {
         "prometheus.io/scrape": "true",
         "prometheus.io/port": str(port),
@@ -54,7 +58,15 @@ def pod_template(pool: InferencePool, role: Role, spec: RoleSpec, pod: Object) -
     for patch in (spec.pod_template or {}, {"metadata": {"labels": names.selector(name, role)}}):
         template = patch_template(template, patch, f"spec.{role}.podTemplate")
     _check_slips(template, role)
+    isolation.hide_processes_from_sidecars(template["spec"], pod_patch(spec))
+    if pod_version(pool) > 1:
+        isolation.keep_ownership_of_claims(template["spec"], pod_patch(spec))
     return template
+
+
+def pod_patch(spec: RoleSpec) -> Object:
+    """What `podTemplate` says of the pod's spec."""
+    return (spec.pod_template or {}).get("spec") or {}
 
 
 def _check_slips(template: Object, role: Role) -> None:
@@ -98,7 +110,7 @@ def service(
     port: int,
     *,
     name: str | None = None,
-    target: str | None = None,
+    target: str | int | None = None,
     **fields: object,
 ) -> Object:
     spec = {

@@ -41,7 +41,9 @@ def _merge_mapping(base: dict[str, Any], patch: dict[str, Any], path: str) -> di
 
 
 def _merge_field(field: str, base: Any, patch: Any, path: str) -> Any:
-    if isinstance(base, list) and not isinstance(patch, list):
+    if (isinstance(base, list) or field in _MERGE_KEYS or field == "supplementalGroups") and not isinstance(
+        patch, list
+    ):
         raise ManifestError(f"{path}: must be a list")
     if isinstance(patch, dict):
         return _merge_mapping(base if isinstance(base, dict) else {}, patch, path)

@@ -11,16 +11,19 @@ from tercet_core.resources.accelerator import Scheduling
 from tercet_core.resources.quantity import to_bytes
 from tercet_core.settings import METRICS_PORT, SETTINGS_VARIABLE, Settings
 from tercet_operator.names import Role
+from tercet_operator.pod_version import pod_version
+from tercet_operator.render.isolation import MODELS_VOLUME
 from tercet_operator.render.objects import Object
 
 ALL_ADDRESSES = "0.0.0.0"
 USER_ID = 65532
 MODEL_CACHE = "/var/cache/tercet/models"
-MODELS_VOLUME = "models"
 STARTUP_SECONDS = 3600
 """How long a pod may take to fetch and load its models."""
 
 _EXIT_SECONDS = 5
+_HANDLER_SECONDS = 2
+"""A pod that is deleted as it starts gets SIGTERM at once, and process 1 misses it until it has a handler."""
 MAX_VARIABLE_BYTES = 128 * 1024 - 1
 """Linux starts no program with a longer `NAME=value`."""
 
@@ -45,6 +48,10 @@ def container(
 ) -> Object:
     """The role's one container, which is named after it."""
     has_models = role != "tools"
+    models: Object = {"name": MODELS_VOLUME, "mountPath": MODEL_CACHE}
+    # The fetch Job has filled the claim. Only vLLM looks for further files, and keeps them there.
+    if pool.spec.model_cache and pod_version(pool) > 1 and (role == "gateway" or pool.spec.engine != "vllm"):
+        models["readOnly"] = True
     return {
         "name": role,
         "image": spec.image or image,
@@ -59,10 +66,7 @@ def container(
             {"name": name, "containerPort": number} for name, number in (port, ("metrics", METRICS_PORT))
         ],
         "resources": _resources(spec),
-        "volumeMounts": [
-            *([{"name": MODELS_VOLUME, "mountPath": MODEL_CACHE}] if has_models else []),
-            {"name": "tmp", "mountPath": "/tmp"},
-        ],
+        "volumeMounts": [*([models] if has_models else []), {"name": "tmp", "mountPath": "/tmp"}],
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": {
             "allowPrivilegeEscalation": False,
@@ -107,11 +111,12 @@ def pod(pool: InferencePool, main: Object, pulling: Pulling, *, stop_seconds: fl
     cache = pool.spec.model_cache
     models = {"persistentVolumeClaim": {"claimName": cache.claim_name}} if cache else {"emptyDir": {}}
     volumes: Object = {MODELS_VOLUME: models, "tmp": {"emptyDir": {}}}
+    if pod_version(pool) > 1 and "lifecycle" not in main:
+        main = main | {"lifecycle": {"preStop": {"sleep": {"seconds": _HANDLER_SECONDS}}}}
+        stop_seconds += _HANDLER_SECONDS
     spec: Object = {
         # Otherwise each Service in the namespace sets variables, which can collide with a program's own.
         "enableServiceLinks": False,
-        # As process 1, a role would miss a SIGTERM sent before it has a handler, and wait to be killed.
-        "shareProcessNamespace": True,
         "terminationGracePeriodSeconds": math.ceil(stop_seconds) + _EXIT_SECONDS,
         "securityContext": {
             "runAsNonRoot": True,
@@ -124,6 +129,8 @@ def pod(pool: InferencePool, main: Object, pulling: Pulling, *, stop_seconds: fl
         "containers": [main | ({"imagePullPolicy": pulling.policy} if pulling.policy else {})],
         "volumes": [{"name": mount["name"], **volumes[mount["name"]]} for mount in main["volumeMounts"]],
     }
+    if pod_version(pool) == 1:  # Its image cannot be process 1: it would miss an early SIGTERM.
+        spec["shareProcessNamespace"] = True
     if pulling.secrets:
         spec["imagePullSecrets"] = [{"name": name} for name in pulling.secrets]
     return spec

@@ -11,6 +11,7 @@ from tercet_core.roles import accelerator_for
 from tercet_core.settings import GRPC_PORT, MCP_PORT
 from tercet_core.sizing import MIB
 from tercet_core.tool_role import sandbox_settings, secret_variables, tool_settings
+from tercet_operator.pod_version import pod_version
 from tercet_operator.render import disks, pods, trust
 from tercet_operator.render.budgets import budget
 from tercet_operator.render.network import network_policies
@@ -57,6 +58,8 @@ def _check(tools: ToolsSpec, accelerator: AcceleratorClass) -> None:
 
 def _pod(pool: InferencePool, tools: ToolsSpec, image: str, pulling: pods.Pulling) -> Object:
     settings = trust.trusting(pool, tool_settings(pool, host=pods.ALL_ADDRESSES, scratch_dir=_SCRATCH_DIR))
+    if pod_version(pool) > 1 and tools.mcp_servers:
+        settings = settings.model_copy(update={"namespace": pool.metadata.namespace or "default"})
     secrets = [
         {"name": name, "valueFrom": {"secretKeyRef": entry.to_dict()}}
         for entry, name in secret_variables(tools).items()

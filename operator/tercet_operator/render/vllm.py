@@ -7,11 +7,13 @@ from tercet_core.errors import ManifestError
 from tercet_core.resources import AcceleratorClass, InferencePool
 from tercet_core.resources.duration import to_seconds
 from tercet_core.roles import accelerator_for
-from tercet_core.settings import HTTP_PORT, WorkerRole
+from tercet_core.settings import HTTP_PORT, METRICS_PORT, WorkerRole
 from tercet_core.vllm.command import ADDRESS_VARIABLES, KEY_VARIABLE, PROGRAM, vllm_command
+from tercet_core.vllm.proxy import VLLM_HOST, VLLM_PORT
 from tercet_core.vllm.role import vllm_role
 from tercet_operator.render import pods, trust
 from tercet_operator.render.objects import Object
+from tercet_operator.render.vllm_proxy import add_proxy, local_key
 from tercet_operator.settle import model_sizes
 
 PORT_NAME = "metrics"
@@ -28,17 +30,23 @@ class NoVllmImageError(ManifestError):
 
 
 def vllm_pod(
-    pool: InferencePool, role: WorkerRole, accelerators: Mapping[str, AcceleratorClass], pulling: pods.Pulling
+    pool: InferencePool,
+    role: WorkerRole,
+    accelerators: Mapping[str, AcceleratorClass],
+    image: str,
+    pulling: pods.Pulling,
 ) -> Object:
-    spec = pool.spec.workers(role)
-    command = vllm_command(pool, role, accelerators, host=pods.ALL_ADDRESSES, size=model_sizes(pool)[0])
+    """`image` is Tercet's, for the proxy that a pod with mutual TLS has."""
+    spec, proxied = pool.spec.workers(role), trust.tls_dir(pool) is not None
+    host, port = (VLLM_HOST, VLLM_PORT) if proxied else (pods.ALL_ADDRESSES, HTTP_PORT)
+    command = vllm_command(pool, role, accelerators, host=host, port=port, size=model_sizes(pool)[0])
     pod_ip = {"fieldRef": {"fieldPath": "status.podIP"}}
     env: list[Object] = [{"name": name, "valueFrom": pod_ip} for name in ADDRESS_VARIABLES]
     env += [{"name": name, "value": value} for name, value in {**_HOME, **command.env}.items()]
     given = {variable.name for variable in pool.spec.env}
     if KEY_VARIABLE in given:
-        raise ManifestError(f"spec.env: remove {KEY_VARIABLE}, since the servers' key is the pool's secret")
-    env.append(trust.vllm_key(pool))
+        raise ManifestError(f"spec.env: remove {KEY_VARIABLE}, since Tercet sets the servers' key")
+    env.append(local_key() if proxied else trust.vllm_key(pool))
     container = pods.container(
         pool,
         role,
@@ -48,7 +56,7 @@ def vllm_pod(
         port=(PORT_NAME, HTTP_PORT),
     )
     drain = math.ceil(to_seconds(pool.spec.drain_timeout))
-    health = {"httpGet": {"path": "/health", "port": PORT_NAME}}
+    health = {"httpGet": {"path": "/health", "port": METRICS_PORT if proxied else PORT_NAME}}
     container |= {
         "command": [PROGRAM],
         "args": [pods.literal(argument) for argument in command.args],
@@ -57,7 +65,12 @@ def vllm_pod(
         "lifecycle": {"preStop": {"sleep": {"seconds": _LEAVE_SECONDS + (0 if command.drains else drain)}}},
         **pods.probes(alive=health, ready=health),
     }
-    return pods.pod(pool, container, pulling, stop_seconds=_LEAVE_SECONDS + drain + _TEARDOWN_SECONDS)
+    if proxied:
+        del container["ports"]
+    pod = pods.pod(pool, container, pulling, stop_seconds=_LEAVE_SECONDS + drain + _TEARDOWN_SECONDS)
+    if proxied:
+        add_proxy(pool, pod, image)
+    return pod
 
 
 def _image(pool: InferencePool, role: WorkerRole, accelerators: Mapping[str, AcceleratorClass]) -> str:

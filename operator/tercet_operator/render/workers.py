@@ -14,7 +14,7 @@ from tercet_operator.render import disks, pods, trust
 from tercet_operator.render.budgets import budget
 from tercet_operator.render.network import network_policies
 from tercet_operator.render.objects import Object, deployment, pod_template, service
-from tercet_operator.render.vllm import PORT_NAME, vllm_pod
+from tercet_operator.render.vllm import vllm_pod
 from tercet_operator.settle import model_sizes
 
 Accelerators = Mapping[str, AcceleratorClass]
@@ -45,7 +45,8 @@ def _can_surge(pod: Object) -> bool:
 def _service(pool: InferencePool, role: WorkerRole) -> Object:
     """Headless: gateways choose a pod themselves, and a cluster IP would send all their calls to one."""
     if pool.spec.engine == "vllm":
-        return service(pool, role, "http", HTTP_PORT, target=PORT_NAME, clusterIP="None")
+        # By number, since the port has one name in pods with mutual TLS and another in those without.
+        return service(pool, role, "http", HTTP_PORT, target=HTTP_PORT, clusterIP="None")
     return service(pool, role, "grpc", GRPC_PORT, clusterIP="None")
 
 
@@ -73,7 +74,7 @@ def _template(
     accelerator = accelerator_for(pool, role, accelerators)
     scheduling = accelerator.spec.scheduling
     if vllm:
-        pod = vllm_pod(pool, role, accelerators, pulling)
+        pod = vllm_pod(pool, role, accelerators, image, pulling)
     else:
         pod = _own_pod(pool, role, accelerator, image, pulling)
 

@@ -84,6 +84,7 @@ class ToolUpdate(_message.Message):
     CAPACITY_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
     MCP_PORT_FIELD_NUMBER: _builtins.int
+    RESIDENTS_FIELD_NUMBER: _builtins.int
     capacity: _builtins.int
     """How many calls run at once on each server."""
     draining: _builtins.bool
@@ -98,6 +99,10 @@ class ToolUpdate(_message.Message):
     def calls(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Running and queued calls, by server."""
 
+    @_builtins.property
+    def residents(self) -> Global___Residents:
+        """In the first update, and whenever it has changed."""
+
     def __init__(
         self,
         *,
@@ -106,14 +111,108 @@ class ToolUpdate(_message.Message):
         capacity: _builtins.int = ...,
         draining: _builtins.bool = ...,
         mcp_port: _builtins.int = ...,
+        residents: Global___Residents | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["server", b"server"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["residents", b"residents", "server", b"server"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["calls", b"calls", "capacity", b"capacity", "draining", b"draining", "mcp_port", b"mcp_port", "server", b"server"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["calls", b"calls", "capacity", b"capacity", "draining", b"draining", "mcp_port", b"mcp_port", "residents", b"residents", "server", b"server"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ToolUpdate: _TypeAlias = ToolUpdate  # noqa: Y015
+
+@_typing.final
+class Residents(_message.Message):
+    """Whose state this worker has."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class ServersEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___ResidentTenants: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___ResidentTenants | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    SERVERS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def servers(self) -> _containers.MessageMap[_builtins.str, Global___ResidentTenants]:
+        """By the name of each `stateful` server."""
+
+    def __init__(
+        self,
+        *,
+        servers: _abc.Mapping[_builtins.str, Global___ResidentTenants] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["servers", b"servers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Residents: _TypeAlias = Residents  # noqa: Y015
+
+@_typing.final
+class ResidentTenants(_message.Message):
+    """The tenants that have called one server, each through a process or session of its own."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TENANTS_FIELD_NUMBER: _builtins.int
+    FULL_FIELD_NUMBER: _builtins.int
+    full: _builtins.bool
+    """The server can take no further tenant."""
+    @_builtins.property
+    def tenants(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        tenants: _abc.Iterable[_builtins.str] | None = ...,
+        full: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["full", b"full", "tenants", b"tenants"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResidentTenants: _TypeAlias = ResidentTenants  # noqa: Y015
+
+@_typing.final
+class ListRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SERVER_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    server: _builtins.str
+    tenant: _builtins.str
+    def __init__(
+        self,
+        *,
+        server: _builtins.str = ...,
+        tenant: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["server", b"server", "tenant", b"tenant"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListRequest: _TypeAlias = ListRequest  # noqa: Y015
 
 @_typing.final
 class ToolServer(_message.Message):
@@ -125,10 +224,19 @@ class ToolServer(_message.Message):
     STATE_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
     TOOLS_FIELD_NUMBER: _builtins.int
+    PER_TENANT_FIELD_NUMBER: _builtins.int
+    STATEFUL_FIELD_NUMBER: _builtins.int
+    FULL_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: Global___ServerState.ValueType
     reason: _builtins.str
     """Why it is down."""
+    per_tenant: _builtins.bool
+    """Each tenant has its own connection. The fields above then describe the worker's own check of the server."""
+    stateful: _builtins.bool
+    """That connection is a process or a session, so all of a tenant's calls must reach one worker."""
+    full: _builtins.bool
+    """Only from `List`: it is down for this tenant, because it has as many others as it may."""
     @_builtins.property
     def tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolSpec]: ...
     def __init__(
@@ -138,10 +246,13 @@ class ToolServer(_message.Message):
         state: Global___ServerState.ValueType = ...,
         reason: _builtins.str = ...,
         tools: _abc.Iterable[Global___ToolSpec] | None = ...,
+        per_tenant: _builtins.bool = ...,
+        stateful: _builtins.bool = ...,
+        full: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "reason", b"reason", "state", b"state", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["full", b"full", "name", b"name", "per_tenant", b"per_tenant", "reason", b"reason", "state", b"state", "stateful", b"stateful", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -218,7 +329,7 @@ class ToolCall(_message.Message):
     arguments: _builtins.str
     """A JSON object."""
     tenant: _builtins.str
-    """Tenants take turns in the queue."""
+    """It selects the process or session, and tenants take turns in the queue."""
     request_id: _builtins.str
     """As in the workers' Trace."""
     traceparent: _builtins.str
@@ -306,19 +417,27 @@ class CallResult(_message.Message):
 
     TEXT_FIELD_NUMBER: _builtins.int
     FAILED_FIELD_NUMBER: _builtins.int
+    JSONRPC_CODE_FIELD_NUMBER: _builtins.int
+    HTTP_STATUS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """For the model, also if the call failed."""
     failed: _builtins.bool
+    jsonrpc_code: _builtins.int
+    http_status: _builtins.int
     def __init__(
         self,
         *,
         text: _builtins.str = ...,
         failed: _builtins.bool = ...,
+        jsonrpc_code: _builtins.int = ...,
+        http_status: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "http_status", b"http_status", "jsonrpc_code", b"jsonrpc_code"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failed", b"failed", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "failed", b"failed", "http_status", b"http_status", "jsonrpc_code", b"jsonrpc_code", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType_error: _TypeAlias = _typing.Literal["jsonrpc_code", "http_status"]  # noqa: Y015
+    _WhichOneofArgType_error: _TypeAlias = _typing.Literal["error", b"error"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_error) -> _WhichOneofReturnType_error | None: ...
 
 Global___CallResult: _TypeAlias = CallResult  # noqa: Y015

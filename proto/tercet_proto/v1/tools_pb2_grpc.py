@@ -44,6 +44,11 @@ class ToolsStub:
                 request_serializer=tercet__proto_dot_v1_dot_tools__pb2.CallCommand.SerializeToString,
                 response_deserializer=tercet__proto_dot_v1_dot_tools__pb2.CallEvent.FromString,
                 _registered_method=True)
+        self.List = channel.unary_unary(
+                '/tercet.v1.Tools/List',
+                request_serializer=tercet__proto_dot_v1_dot_tools__pb2.ListRequest.SerializeToString,
+                response_deserializer=tercet__proto_dot_v1_dot_tools__pb2.ToolServer.FromString,
+                _registered_method=True)
 
 
 class ToolsServicer:
@@ -64,6 +69,13 @@ class ToolsServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def List(self, request, context):
+        """What a server that is `per_tenant` offers to one tenant. It may open the tenant's session.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ToolsServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -76,6 +88,11 @@ def add_ToolsServicer_to_server(servicer, server):
                     servicer.Call,
                     request_deserializer=tercet__proto_dot_v1_dot_tools__pb2.CallCommand.FromString,
                     response_serializer=tercet__proto_dot_v1_dot_tools__pb2.CallEvent.SerializeToString,
+            ),
+            'List': grpc.unary_unary_rpc_method_handler(
+                    servicer.List,
+                    request_deserializer=tercet__proto_dot_v1_dot_tools__pb2.ListRequest.FromString,
+                    response_serializer=tercet__proto_dot_v1_dot_tools__pb2.ToolServer.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -132,6 +149,33 @@ class Tools:
             '/tercet.v1.Tools/Call',
             tercet__proto_dot_v1_dot_tools__pb2.CallCommand.SerializeToString,
             tercet__proto_dot_v1_dot_tools__pb2.CallEvent.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def List(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tercet.v1.Tools/List',
+            tercet__proto_dot_v1_dot_tools__pb2.ListRequest.SerializeToString,
+            tercet__proto_dot_v1_dot_tools__pb2.ToolServer.FromString,
             options,
             channel_credentials,
             insecure,

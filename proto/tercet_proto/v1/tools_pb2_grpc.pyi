@@ -39,6 +39,8 @@ class ToolsStub:
     """One call of one tool: `call`, `turn`, `go`, `result`. Nothing runs before `go`, so a gateway that has not
     sent it may take the call to another worker. Ending the RPC stops the tool.
     """
+    List: _grpc.UnaryUnaryMultiCallable[_tools_pb2.ListRequest, _tools_pb2.ToolServer]
+    """What a server that is `per_tenant` offers to one tenant. It may open the tenant's session."""
 
 @_typing.type_check_only
 class ToolsAsyncStub(ToolsStub):
@@ -49,6 +51,8 @@ class ToolsAsyncStub(ToolsStub):
     """One call of one tool: `call`, `turn`, `go`, `result`. Nothing runs before `go`, so a gateway that has not
     sent it may take the call to another worker. Ending the RPC stops the tool.
     """
+    List: _aio.UnaryUnaryMultiCallable[_tools_pb2.ListRequest, _tools_pb2.ToolServer]  # type: ignore[assignment]
+    """What a server that is `per_tenant` offers to one tenant. It may open the tenant's session."""
 
 class ToolsServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -68,5 +72,13 @@ class ToolsServicer(metaclass=_abc_1.ABCMeta):
         """One call of one tool: `call`, `turn`, `go`, `result`. Nothing runs before `go`, so a gateway that has not
         sent it may take the call to another worker. Ending the RPC stops the tool.
         """
+
+    @_abc_1.abstractmethod
+    def List(
+        self,
+        request: _tools_pb2.ListRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_tools_pb2.ToolServer, _abc.Awaitable[_tools_pb2.ToolServer]]:
+        """What a server that is `per_tenant` offers to one tenant. It may open the tenant's session."""
 
 def add_ToolsServicer_to_server(servicer: ToolsServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

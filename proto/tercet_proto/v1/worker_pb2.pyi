@@ -797,6 +797,7 @@ class PrefillRequest(_message.Message):
     FLEX_FIELD_NUMBER: _builtins.int
     SOURCE_FIELD_NUMBER: _builtins.int
     TRACE_FIELD_NUMBER: _builtins.int
+    ENCRYPTED_BULK_FIELD_NUMBER: _builtins.int
     instance: _builtins.str
     """The callee's, as the gateway named it."""
     fingerprint: _builtins.bytes
@@ -804,9 +805,11 @@ class PrefillRequest(_message.Message):
     first_page: _builtins.int
     """The caller has the pages before this one."""
     bulk: _builtins.bool
-    """The caller would take the frames on a bulk connection. The worker may ignore this."""
+    """The caller would take the frames on a bulk connection. The worker may ignore this, and must under mutual TLS."""
     flex: _builtins.bool
     """As in Start. Fetch ignores both."""
+    encrypted_bulk: _builtins.bool
+    """In place of `bulk` under mutual TLS: the caller would take encrypted frames on a bulk connection."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """From position 0, and a whole number of pages."""
@@ -832,10 +835,11 @@ class PrefillRequest(_message.Message):
         flex: _builtins.bool = ...,
         source: Global___Source | None = ...,
         trace: Global___Trace | None = ...,
+        encrypted_bulk: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["source", b"source", "trace", b"trace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bulk", b"bulk", "fingerprint", b"fingerprint", "first_page", b"first_page", "flex", b"flex", "formats", b"formats", "instance", b"instance", "source", b"source", "tenant", b"tenant", "tokens", b"tokens", "trace", b"trace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bulk", b"bulk", "encrypted_bulk", b"encrypted_bulk", "fingerprint", b"fingerprint", "first_page", b"first_page", "flex", b"flex", "formats", b"formats", "instance", b"instance", "source", b"source", "tenant", b"tenant", "tokens", b"tokens", "trace", b"trace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -869,7 +873,7 @@ class KvFrame(_message.Message):
     """Only in the frame after an offer, which has no data: the rest come on the bulk connection."""
     @_builtins.property
     def bulk_offer(self) -> Global___BulkOffer:
-        """Only in a call's first frame, which then has no data, and only if the request has `bulk`."""
+        """Only in a call's first frame, which then has no data, and only if the request has `bulk` or `encrypted_bulk`."""
 
     def __init__(
         self,
@@ -893,25 +897,29 @@ Global___KvFrame: _TypeAlias = KvFrame  # noqa: Y015
 
 @_typing.final
 class BulkOffer(_message.Message):
-    """A plain TCP connection for the frames of one Prefill call."""
+    """A TCP connection for the frames of one Prefill call."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     PORT_FIELD_NUMBER: _builtins.int
     SECRET_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
     port: _builtins.int
     """On the host that the call went to."""
     secret: _builtins.bytes
     """16 random bytes, good for one connection."""
+    key: _builtins.bytes
+    """Only in answer to `encrypted_bulk`: 16 random bytes, the AES-128-GCM key of this one connection."""
     def __init__(
         self,
         *,
         port: _builtins.int = ...,
         secret: _builtins.bytes = ...,
+        key: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["port", b"port", "secret", b"secret"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "port", b"port", "secret", b"secret"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

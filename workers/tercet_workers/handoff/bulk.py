@@ -1,7 +1,8 @@
-"""Bulk connections: plain TCP for the frames of one Prefill call, without gRPC's copies and threads.
+"""Bulk connections: TCP for the frames of one Prefill call, without gRPC's copies and threads.
 
 The call stays the lease. It offers the connection, says whether it is used, and has the status. If either
-end cannot set one up, or once it ends, the frames are looked for on the call.
+end cannot set one up, or once it ends, the frames are looked for on the call. With mutual TLS,
+the frames on the connection are encrypted.
 """
 
 import asyncio
@@ -14,6 +15,7 @@ from functools import partial
 
 from tercet_proto.frames import MAX_FRAME_BYTES, FrameError
 from tercet_proto.v1 import worker_pb2 as pb
+from tercet_workers.handoff.cipher import KEY_BYTES, LENGTH_BYTES, FrameCipher, length_prefix
 
 log = logging.getLogger(__name__)
 
@@ -22,20 +24,23 @@ Write = Callable[[bytes], Awaitable[None]]
 
 CONNECT_SECONDS = 0.5
 _SECRET_BYTES = 16
-_LENGTH_BYTES = 4
 _MAX_LENGTH = MAX_FRAME_BYTES + 4096
 
 
 class Listener:
     """Prefill's end. Its port is opened at the first offer, when every fixed port has been taken."""
 
-    def __init__(self, host: str | None) -> None:
-        """With no host, it makes no offers."""
+    def __init__(self, host: str, *, encrypts: bool = False) -> None:
+        self._encrypts = encrypts
         self._host = host
         self._port = 0
         self._server: asyncio.Server | None = None
         self._opening = asyncio.Lock()
         self._offers: dict[bytes, asyncio.Future[asyncio.StreamWriter]] = {}
+
+    def is_wanted(self, request: pb.PrefillRequest) -> bool:
+        """Whether the caller asks for the kind of connection that this listener offers."""
+        return request.encrypted_bulk if self._encrypts else request.bulk
 
     @asynccontextmanager
     async def offer(self, write: Write) -> AsyncIterator[Write]:
@@ -44,14 +49,15 @@ class Listener:
             yield write
             return
         secret = secrets.token_bytes(_SECRET_BYTES)
+        key = secrets.token_bytes(KEY_BYTES) if self._encrypts else b""
         taken = self._offers[secret] = asyncio.get_running_loop().create_future()
         try:
-            offer = pb.BulkOffer(port=self._port, secret=secret)
+            offer = pb.BulkOffer(port=self._port, secret=secret, key=key)
             await write(pb.KvFrame(bulk_offer=offer).SerializeToString())
             await asyncio.wait([taken], timeout=CONNECT_SECONDS)
             self._offers.pop(secret, None)
             await write(pb.KvFrame(bulk_taken=taken.done()).SerializeToString())
-            yield partial(_send, taken.result()) if taken.done() else write
+            yield _sender(taken.result(), key) if taken.done() else write
         finally:
             self._offers.pop(secret, None)
             if taken.done():
@@ -62,8 +68,6 @@ class Listener:
             self._server.close()
 
     async def _open(self) -> bool:
-        if self._host is None:
-            return False
         async with self._opening:
             if not self._server:
                 try:
@@ -94,10 +98,17 @@ def _listen(host: str) -> socket.socket:
     return socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
 
 
+def _sender(writer: asyncio.StreamWriter, key: bytes) -> Write:
+    if not key:
+        return partial(_send, writer)
+    cipher = FrameCipher(key)
+    return lambda frame: _send(writer, cipher.encrypt(frame))
+
+
 async def _send(writer: asyncio.StreamWriter, frame: bytes) -> None:
     if writer.is_closing():
         raise ConnectionResetError
-    writer.writelines((len(frame).to_bytes(_LENGTH_BYTES, "little"), frame))
+    writer.writelines((length_prefix(len(frame)), frame))
     await writer.drain()
     await asyncio.sleep(0)  # A reader that keeps up must not stall every other call.
 
@@ -119,10 +130,10 @@ async def connect(address: str, offer: pb.BulkOffer) -> socket.socket | None:
 
 
 async def receive(connection: socket.socket) -> memoryview | None:
-    """The next serialised `KvFrame`, or None if the connection ends first."""
+    """The next serialised `KvFrame`, still encrypted if it was, or None if the connection ends first."""
     await asyncio.sleep(0)  # A sender that keeps ahead must not stall the worker's streams.
     try:
-        length = int.from_bytes(await _read(connection, _LENGTH_BYTES), "little")
+        length = int.from_bytes(await _read(connection, LENGTH_BYTES), "little")
         if length > _MAX_LENGTH:
             raise FrameError(f"a frame of {length} bytes is too long")
         return await _read(connection, length)

@@ -50,9 +50,12 @@ class Peers:
             self._calls -= Counter([name])
             self._recent.add(name)
 
+    @property
+    def encrypts(self) -> bool:
+        return self._tls is not None
+
     def bulk_may_work(self, peer: pb.Peer) -> bool:
-        """Never with TLS, since a bulk connection is not encrypted."""
-        return not self._tls and time.monotonic() >= self._no_bulk_until.get((peer.address, peer.instance), 0)
+        return time.monotonic() >= self._no_bulk_until.get((peer.address, peer.instance), 0)
 
     def bulk_failed(self, peer: pb.Peer) -> None:
         """Each try at a blocked port holds a handoff's pages back, so the next is put off."""

@@ -19,6 +19,7 @@ from tercet_proto.transport import SERVICE, SILENCE_SECONDS
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.engine import Engine
 from tercet_workers.handoff import bulk
+from tercet_workers.handoff.cipher import KEY_BYTES, FrameCipher
 from tercet_workers.handoff.peers import Peers
 from tercet_workers.scheduling.sequence import Sequence
 
@@ -40,6 +41,7 @@ class Order(NamedTuple):
 
     def request(self, peer: pb.Peer, pages: int) -> pb.PrefillRequest:
         model, trace = self.engine.model.info, current_trace.get()
+        wants_bulk = self.peers.bulk_may_work(peer)
         return pb.PrefillRequest(
             instance=peer.instance,
             fingerprint=model.fingerprint,
@@ -47,7 +49,8 @@ class Order(NamedTuple):
             tokens=self.sequence.tokens[: pages * PAGE_TOKENS],
             first_page=self.sequence.computed // PAGE_TOKENS,
             formats=model.kv_formats,
-            bulk=self.peers.bulk_may_work(peer),
+            bulk=wants_bulk and not self.peers.encrypts,
+            encrypted_bulk=wants_bulk and self.peers.encrypts,
             trace=pb.Trace(request_id=trace.request_id, parent=trace.parent),
         )
 
@@ -125,7 +128,7 @@ async def _receive(order: Order, peer: pb.Peer, method: str, request: pb.Prefill
         call = _Call(channel, method, request)
         try:
             frame, sent = await call.read()
-            offered = request.bulk and frame.HasField("bulk_offer")
+            offered = (request.bulk or request.encrypted_bulk) and frame.HasField("bulk_offer")
             if offered and not await call.take(peer.address, frame.bulk_offer):
                 log.warning("no bulk connection to %s, so its pages come by gRPC", peer.address)
                 peers.bulk_failed(peer)
@@ -146,9 +149,15 @@ class _Call:
         call: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = channel.unary_stream(f"/{SERVICE}/{method}")
         self._call = call(request.SerializeToString())
         self._bulk: socket.socket | None = None
+        self._encrypted = request.encrypted_bulk
+        self._cipher: FrameCipher | None = None
 
     async def take(self, address: str, offer: pb.BulkOffer) -> bool:
         """Whether the frames will come on a bulk connection. The callee decides, so the two ends agree."""
+        if self._encrypted:
+            if len(offer.key) != KEY_BYTES:
+                raise FrameError("a bulk offer has a bad key, or none")
+            self._cipher = FrameCipher(offer.key)
         self._bulk = await bulk.connect(address, offer)
         async with asyncio.timeout(SILENCE_SECONDS):
             answer, _ = await self._read_call()
@@ -159,7 +168,7 @@ class _Call:
     async def read(self) -> tuple[pb.KvFrame, Data]:
         async with asyncio.timeout(SILENCE_SECONDS):
             if self._bulk and (message := await bulk.receive(self._bulk)) is not None:
-                return parse_frame(message)
+                return parse_frame(self._cipher.decrypt(message) if self._cipher else message)
             self._close_bulk()
             return await self._read_call()
 

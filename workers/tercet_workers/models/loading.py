@@ -14,7 +14,7 @@ from tercet_core.constraint import Lexicon
 from tercet_core.errors import ManifestError, TercetError, UnsupportedModelError
 from tercet_core.host import available_cpus, require_memory
 from tercet_core.metrics.weights import Fault
-from tercet_core.model_files import fetch_model, weight_files
+from tercet_core.model_files import commit_of, fetch_model, folder_revision, weight_files
 from tercet_core.settings import ModelSettings, WorkerSettings
 from tercet_core.shape import ModelShape, read_shape
 from tercet_core.sizing import ModelMemory, plan_memory
@@ -104,6 +104,7 @@ def _load(
     """With `swapping`, its weights are unloaded again."""
     folder = fetch_model(model, weights=True)
     files = weight_files(folder)
+    revision = model.revision if commit_of(model, folder) else folder_revision(folder)
     int8 = settings.wire_format == "int8"
     weights = "bf16" if model.weights == "auto" else model.weights
     fingerprint = fingerprint_files(folder / "config.json", files, weights, "int8" if int8 else "lossless")
@@ -131,7 +132,7 @@ def _load(
     info = pb.ModelInfo(
         name=model.name,
         source=model.source,
-        revision=model.revision or "",
+        revision=revision or "",
         fingerprint=fingerprint,
         max_tokens=min(memory.context, memory.pages * PAGE_TOKENS),
         max_flex_tokens=min(memory.context, below) if getattr(backend, "folds", False) else 0,

@@ -4,6 +4,10 @@
 
 The kernel enforces what the code may do (confinement.py). The warden enforces how much (tasks.py, usage.py).
 
+An MCP command is confined by the same means, with other rules (command_confinement.py):
+
+    worker -> a supervisor per command (command.py) -> the command
+
 Filters are compiled by libseccomp, which container runtimes also use. It and Landlock's three system calls
 are reached with `ctypes`, because their Python bindings are too young, partial or unkept to be a security
 boundary.

@@ -25,18 +25,24 @@ _NO_LANDLOCK = {
 }
 
 
+def landlock_abi() -> int:
+    """The kernel's version of Landlock. Raises `SandboxError` if this machine cannot confine a process."""
+    if (machine := os.uname().machine) not in ("x86_64", "aarch64"):
+        raise SandboxError(f"the sandbox runs on x86_64 and aarch64, and this is {machine}")
+    try:
+        abi = landlock.version()
+    except OSError as error:
+        raise SandboxError(_NO_LANDLOCK.get(error.errno or 0, f"Landlock fails: {error}")) from error
+    if Path("/proc/self").resolve().name != str(os.getpid()):
+        raise SandboxError("/proc does not show this process, so what it starts cannot be measured")
+    return abi
+
+
 class Confinement:
     def __init__(self, limits: Limits, scratch: Path, newest_abi: int) -> None:
         """Raises `SandboxError` with what is missing."""
         self.limits = limits
-        if (machine := os.uname().machine) not in ("x86_64", "aarch64"):
-            raise SandboxError(f"the sandbox runs on x86_64 and aarch64, and this is {machine}")
-        try:
-            self._abi = min(landlock.version(), newest_abi)
-        except OSError as error:
-            raise SandboxError(_NO_LANDLOCK.get(error.errno or 0, f"Landlock fails: {error}")) from error
-        if Path("/proc/self").resolve().name != str(os.getpid()):
-            raise SandboxError("/proc does not show this process, so a call's use cannot be measured")
+        self._abi = min(landlock_abi(), newest_abi)
         readable = runtime.readable()
         if shared := next((path for path in readable if scratch.is_relative_to(path)), None):
             raise SandboxError(f"the scratch folder {scratch} is within {shared}, which every call can read")

@@ -5,8 +5,9 @@ Their numbers and layouts are the same on x86-64 and aarch64.
 
 import ctypes
 import os
+import signal
 
-_PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 36, 38
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 1, 36, 38
 _CAPABILITY_VERSION_3 = 0x20080522
 _PTRACE_GETEVENTMSG = 0x4201
 _CLOSE_RANGE = 436
@@ -22,6 +23,10 @@ _Header, _Sets = ctypes.c_uint32 * 2, ctypes.c_uint32 * 6
 
 def adopt_orphans() -> None:
     _check(_prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0))
+
+
+def die_with_parent() -> None:
+    _check(_prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0))
 
 
 def drop_privileges() -> None:

@@ -4,7 +4,7 @@ import ctypes
 import fcntl
 import os
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cache
 from typing import NamedTuple
 
@@ -18,8 +18,8 @@ _ON_FOREIGN_CALLS = 2
 _SET_MODE_FILTER, _NEW_LISTENER = 1, 8
 _INSTRUCTION_BYTES = 8
 
-_RECEIVE, _QUESTION = 0xC0502100, struct.Struct("=Q24xi44x")
-"""Of `struct seccomp_notif`, the id and the low half of the first argument."""
+_RECEIVE, _QUESTION = 0xC0502100, struct.Struct("=QI4xi12x6Q")
+"""Of `struct seccomp_notif`, the id, the task, the call's number and its arguments."""
 _SEND, _ANSWER = 0xC0182101, struct.Struct("=QqiI")
 _CONTINUE = 1
 
@@ -39,6 +39,21 @@ class Rule(NamedTuple):
     """Names, with spaces between. One that this machine lacks is left out, as `open` is on aarch64."""
     conditions: tuple[Condition, ...] = ()
     """All must hold. At most one for each argument."""
+
+
+class Question(NamedTuple):
+    """A system call that waits for the listener's decision."""
+
+    ticket: int
+    task: int
+    call: int
+    arguments: tuple[int, ...]
+
+    def int_argument(self, index: int) -> int:
+        return ctypes.c_int(self.arguments[index]).value
+
+    def name(self, among: str) -> str | None:
+        return next((name for name in among.split() if _number(name) == self.call), None)
 
 
 def fail(error: int) -> int:
@@ -81,17 +96,21 @@ class Filter:
         libc.syscall(self._seccomp, _SET_MODE_FILTER, 0, self._program)
 
     def load_with_listener(self) -> int:
-        """Returns the descriptor for `answer`."""
+        """Returns the descriptor for `receive` and `reply`."""
         return libc.syscall(self._seccomp, _SET_MODE_FILTER, _NEW_LISTENER, self._program)
 
 
-def answer(listener: int, error_for: Callable[[int], int]) -> None:
-    """Decides one `ASK` by the call's first argument. With an error of 0, the call goes ahead."""
-    question = bytearray(_QUESTION.size)
-    fcntl.ioctl(listener, _RECEIVE, question)
-    ticket, argument = _QUESTION.unpack(question)
-    error = error_for(argument)
-    fcntl.ioctl(listener, _SEND, _ANSWER.pack(ticket, 0, -error, 0 if error else _CONTINUE))
+def receive(listener: int) -> Question:
+    """The next call whose action is `ASK`."""
+    data = bytearray(_QUESTION.size)
+    fcntl.ioctl(listener, _RECEIVE, data)
+    ticket, task, call, *arguments = _QUESTION.unpack(data)
+    return Question(ticket, task, call, tuple(arguments))
+
+
+def reply(listener: int, question: Question, error: int, *, done: bool = False) -> None:
+    """With an error of 0 the call goes ahead, or if the listener has `done` its work, it returns 0."""
+    fcntl.ioctl(listener, _SEND, _ANSWER.pack(question.ticket, 0, -error, 0 if error or done else _CONTINUE))
 
 
 @cache

@@ -1,7 +1,7 @@
 """The seccomp filters. A system call that is not named here fails as if the kernel lacked it.
 
 Landlock judges paths. This closes what it does not judge, what its early versions miss, and each way of
-holding memory or disk that usage.py could not see.
+holding memory or disk that usage.py could not see. An MCP command is allowed more than a `python` call.
 """
 
 import errno
@@ -12,6 +12,7 @@ import resource
 import socket
 import termios
 
+from tercet_workers.sandbox import landlock, metadata
 from tercet_workers.sandbox.seccomp import ALLOW, ASK, Filter, Rule, bits, fail, nonzero
 
 _SIGNALLING = "kill tkill tgkill"
@@ -67,9 +68,34 @@ _PRCTLS = (1, 15, 16)
 _CLOSE_RANGE_UNSHARE = 2
 _MAP_GROWSDOWN, _MAP_HUGETLB = 0x100, 0x40000
 _CLONE_VM, _CLONE_FILES, _CLONE_VFORK, _CLONE_THREAD = 0x100, 0x400, 0x4000, 0x10000
+_CLONE_PIDFD = 0x1000
 _CLONE_ORDINARY = 0x017D4FFF
 """The flags of fork, vfork and pthread_create. Not namespaces, another parent, or escape from the tracer."""
 _INT = 0xFFFFFFFF
+# Before its third version, Landlock lets an open that is not for writing truncate.
+_NO_TRUNCATING_OPEN = tuple(
+    Rule(fail(errno.EPERM), call, (bits(flags, os.O_ACCMODE | os.O_TRUNC, mode | os.O_TRUNC),))
+    for call, flags in (("open", 1), ("openat", 2))
+    for mode in (os.O_RDONLY, os.O_ACCMODE)
+)
+
+# No inotify, which would show the names of files that Landlock hides.
+_COMMAND_ALLOWED = (
+    "bind connect listen accept accept4 setsockopt sendmsg sendmmsg recvmmsg",
+    "sendfile splice tee copy_file_range fallocate readahead sync_file_range memfd_create close_range",
+    "mmap mincore mlock munlock get_mempolicy pkey_alloc pkey_free pkey_mprotect",
+    "eventfd signalfd signalfd4 timerfd_create timerfd_settime timerfd_gettime futex_waitv pidfd_open",
+    "execveat setrlimit capget setuid setgid setreuid setregid setresuid setresgid",
+    "sched_getparam sched_getscheduler sched_get_priority_max sched_get_priority_min",
+    metadata.CALLS,
+)
+_COMMAND_REFUSED = (
+    "ptrace process_vm_readv process_vm_writev chown fchown lchown fchownat utime utimes futimesat"
+)
+_COMMAND_IOCTLS = (termios.TIOCGWINSZ, 0x8910, 0x8912, 0x8913, 0x8933)
+"""The last four ask about network interfaces: SIOCGIFNAME, SIOCGIFCONF, SIOCGIFFLAGS and SIOCGIFINDEX."""
+_COMMAND_FCNTLS = (36, 37, 38, 1031, 1032, 1033, 1034)
+"""Locks of open files, the sizes of pipes, and seals."""
 
 
 def main_filter() -> Filter:
@@ -98,12 +124,7 @@ def exceptions_filter() -> Filter:
     return Filter(
         ALLOW,
         [
-            # Before its third version, Landlock lets an open that is not for writing truncate.
-            *(
-                Rule(refuse, call, (bits(flags, os.O_ACCMODE | os.O_TRUNC, mode | os.O_TRUNC),))
-                for call, flags in (("open", 1), ("openat", 2))
-                for mode in (os.O_RDONLY, os.O_ACCMODE)
-            ),
+            *_NO_TRUNCATING_OPEN,
             # Shared anonymous pages live on when they are unmapped, where no process is charged for them.
             Rule(refuse, "mmap", (bits(3, shared, shared),)),
             # The warden takes it that threads share their files, and a child of vfork its memory.
@@ -117,3 +138,36 @@ def exceptions_filter() -> Filter:
 def signal_filter() -> Filter:
     """Asks the warden about each signal, where Landlock is too old to keep them within the call."""
     return Filter(ALLOW, [Rule(ASK, _SIGNALLING)])
+
+
+def command_filters(abi: int) -> list[Filter]:
+    """An MCP command's, for this version of Landlock, in the order of loading. The first needs a listener."""
+    asked = metadata.CALLS if abi >= landlock.SCOPES_FROM else f"{metadata.CALLS} {_SIGNALLING}"
+    families = [socket.AF_INET, socket.AF_INET6]
+    allowed = [*_ALLOWED, *_COMMAND_ALLOWED]
+    if abi >= landlock.TRUNCATE_FROM:
+        allowed.append("truncate")
+    if abi >= landlock.SCOPES_FROM:
+        allowed.append("pidfd_send_signal rt_sigqueueinfo rt_tgsigqueueinfo")
+    if abi >= landlock.UNIX_SOCKETS_FROM:  # Otherwise it could reach an SSH agent or a container runtime.
+        families.append(socket.AF_UNIX)
+    unsupported = (calls.replace("fallocate", "") for calls in _ERRORS[errno.EOPNOTSUPP])
+    rules = [
+        *(Rule(ALLOW, calls) for calls in allowed),
+        Rule(fail(errno.EPERM), _COMMAND_REFUSED),
+        *(Rule(fail(errno.EOPNOTSUPP), calls) for calls in unsupported),
+        *(Rule(ALLOW, "socket", (bits(0, _INT, family),)) for family in families),
+        # The C library lists the machine's addresses this way.
+        Rule(ALLOW, "socket", (bits(0, _INT, socket.AF_NETLINK), bits(2, _INT, socket.NETLINK_ROUTE))),
+        *(
+            Rule(ALLOW, "socketpair", (bits(0, _INT, socket.AF_UNIX), bits(1, 0xF, kind)))
+            for kind in (socket.SOCK_STREAM, socket.SOCK_SEQPACKET)
+        ),
+        Rule(ALLOW, "clone", (bits(0, _INT & ~(_CLONE_ORDINARY | _CLONE_PIDFD), 0),)),
+        Rule(ALLOW, "prlimit64 sched_setaffinity", (bits(0, _INT, 0),)),
+        Rule(ALLOW, "setpriority", (bits(0, _INT, os.PRIO_PROCESS), bits(1, _INT, 0))),
+        *(Rule(ALLOW, "ioctl", (bits(1, _INT, it),)) for it in (*_IOCTLS, *_COMMAND_IOCTLS)),
+        *(Rule(ALLOW, "fcntl", (bits(1, _INT, it),)) for it in (*_FCNTLS, *_COMMAND_FCNTLS)),
+        *(Rule(ALLOW, "prctl", (bits(0, _INT, it),)) for it in _PRCTLS),
+    ]
+    return [Filter(ALLOW, [Rule(ASK, asked), *_NO_TRUNCATING_OPEN]), Filter(fail(errno.ENOSYS), rules)]

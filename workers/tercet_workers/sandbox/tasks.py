@@ -4,6 +4,7 @@ A new task does not run until it has been counted, and the kernel kills them all
 stop only to fork, exec or take a signal, not for other system calls.
 """
 
+import errno
 import os
 import signal
 from contextlib import suppress
@@ -124,6 +125,11 @@ def is_ours(task: int) -> bool:
     except (OSError, OverflowError):
         return False
     return True
+
+
+def signal_error(target: int) -> int:
+    """The call has its own session, so a group that one of its tasks leads or is in holds no stranger."""
+    return 0 if target == 0 or is_ours(abs(target)) else errno.EPERM
 
 
 def _kill(task: int) -> None:

@@ -30,3 +30,7 @@ class Outcome(NamedTuple):
 
 class SandboxError(Exception):
     """The sandbox itself failed. The code may have run."""
+
+
+class Unconfinable(SandboxError):
+    """This machine lacks something that confinement needs. Nothing has run."""

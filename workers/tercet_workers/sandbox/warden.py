@@ -3,7 +3,6 @@
 It needs neither the launcher nor the worker to finish. If the worker dies, the call is cancelled.
 """
 
-import errno
 import os
 import select
 import signal
@@ -16,7 +15,7 @@ from typing import NoReturn
 from tercet_workers.sandbox import libc, program, scratch, seccomp, wire
 from tercet_workers.sandbox.confinement import Confinement
 from tercet_workers.sandbox.output import STDERR, STDOUT, Output
-from tercet_workers.sandbox.tasks import Tasks, is_ours
+from tercet_workers.sandbox.tasks import Tasks, signal_error
 from tercet_workers.sandbox.terms import Limit, Limits, Outcome, SandboxError
 from tercet_workers.sandbox.usage import Meter
 
@@ -134,7 +133,8 @@ class _Watch:
                     self._read(source)
                 else:
                     with suppress(OSError):  # The sender was interrupted or killed.
-                        seccomp.answer(source, _signal_error)
+                        question = seccomp.receive(source)
+                        seccomp.reply(source, question, signal_error(question.int_argument(0)))
 
     def outcome(self, limit: Limit | None) -> Outcome:
         """Once every task has ended."""
@@ -166,8 +166,3 @@ class _Watch:
     def _read(self, pipe: int) -> bool:
         self._output.add(self._pipes[pipe], data := os.read(pipe, _PIPE_BYTES))
         return bool(data)
-
-
-def _signal_error(target: int) -> int:
-    """The call has its own session, so a group that one of its tasks leads or is in holds no stranger."""
-    return 0 if target == 0 or is_ours(abs(target)) else errno.EPERM

@@ -17,7 +17,7 @@ async def answer_fetch(
     keys = requested_keys(request, engines[0].model.info)[request.first_page :]
     engine = next((it for it in engines if keys[0] in it.cache), engines[0])
     page_format, cache, sent = agreed_format(request, engine.model.info), engine.cache, 0
-    bulk = request.bulk and keys[0] in cache
+    bulk = listener.is_wanted(request) and keys[0] in cache
     async with (
         listener.offer(write) if bulk else nullcontext(write) as chosen,
         aclosing(cache.read(keys)) as pages,

@@ -35,8 +35,7 @@ class Prefill:
         self._trace = trace_of(request.trace)
         self._sequence = prefill_sequence(request, engine.model.info)
         self._format = agreed_format(request, engine.model.info)
-        self._first_page = request.first_page
-        self._bulk = request.bulk
+        self._request = request
         self._engine = engine
         self._progress = asyncio.Event()
         sources = PageSources(
@@ -48,8 +47,9 @@ class Prefill:
     async def stream(self, write: Write, listener: Listener) -> None:
         began = time.monotonic()
         self._engine.add(self._sequence, self)
+        bulk = listener.is_wanted(self._request)
         try:
-            async with listener.offer(write) if self._bulk else nullcontext(write) as chosen:
+            async with listener.offer(write) if bulk else nullcontext(write) as chosen:
                 await self._send_pages(chosen, began)
         finally:
             self._filler.stop()
@@ -61,7 +61,7 @@ class Prefill:
     async def _send_pages(self, write: Write, began: float) -> None:
         sequence, metrics = self._sequence, self._engine.metrics
         for number, key in enumerate(sequence.keys(sequence.reusable_pages)):
-            if number < self._first_page:
+            if number < self._request.first_page:
                 continue
             await self._wait_for(number, write)
             page = self._export(number)

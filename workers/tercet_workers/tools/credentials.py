@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
+from urllib.parse import quote, urlsplit
 
 from tercet_core.errors import TercetError
 from tercet_core.settings import McpServerSettings, Value
@@ -12,17 +13,26 @@ from tercet_core.settings import McpServerSettings, Value
 HIDDEN = "[secret]"
 _TELLING = 8
 """A shorter value, such as a port or a user's name, would match innocent parts of a result."""
+_ORDINARY_WORD = re.compile("[a-z_]{1,15}")
+_QUOTED_INPUT = re.compile(r"input_value=.*, input_type=")
+"""pydantic's errors quote a long input without its middle, which would leave half of a secret unmatched."""
+_MAX_BACKSLASHES = 8
+"""A backslash becomes so many in text that has been quoted three times."""
 
 
 class Credentials:
     def __init__(self, servers: Iterable[McpServerSettings], environment: Mapping[str, str]) -> None:
-        names = [it.variable for server in servers for it in (*server.headers.values(), *server.env.values())]
-        self._values = {name: environment[name] for name in names if name and name in environment}
-        secrets = {value.strip() for value in self._values.values()}
+        servers = list(servers)
+        names = [name for server in servers for name in server.secret_variables]
+        self._values = {name: environment[name] for name in names if name in environment}
+        secrets = {value.strip() for value in self._values.values()} - {""}
+        self._short = {secret for secret in secrets if len(secret) < _TELLING}
         # A Secret may hold "Bearer TOKEN" or several lines, and a message only a part.
         secrets |= {word for secret in secrets for word in secret.split() if len(word) >= _TELLING}
-        self._all = _pattern(secrets - {""})
-        self._telling = _pattern({secret for secret in secrets if len(secret) >= _TELLING})
+        # Hosted servers often take their key in the URL.
+        queries = (urlsplit(server.url or "").query for server in servers)
+        self._all = _pattern(secrets | {f"?{query}" for query in queries if query})
+        self._telling = _pattern(secrets - self._short)
 
     def resolve(self, values: Mapping[str, Value]) -> dict[str, str]:
         for name, value in values.items():
@@ -31,17 +41,44 @@ class Credentials:
         return {name: it.text + self._values.get(it.variable or "", "") for name, it in values.items()}
 
     def hide(self, message: str) -> str:
+        message = _QUOTED_INPUT.sub("input_type=", message)
         return self._all.sub(HIDDEN, message) if self._all else message
 
-    def hide_within(self, data: Any) -> Any:
-        """In the strings of a JSON value."""
+    def hide_within(self, data: Any, renamed: dict[str, str] | None = None) -> Any:
+        """In the keys, strings and numbers of a JSON value. `renamed` gains each changed key's original."""
         if self._telling is None:
             return data
         if isinstance(data, dict):
-            return {key: self.hide_within(item) for key, item in data.items()}
+            hidden = {}
+            for key, item in data.items():
+                name = plain = self._telling.sub(HIDDEN, key)
+                number = 1
+                while name != key and (name in hidden or name in data):
+                    name = f"{plain} {(number := number + 1)}"
+                if name != key and renamed is not None:
+                    renamed[name] = key
+                hidden[name] = self.hide_within(item, renamed)
+            return hidden
         if isinstance(data, list):
-            return [self.hide_within(item) for item in data]
-        return self._telling.sub(HIDDEN, data) if isinstance(data, str) else data
+            return [self.hide_within(item, renamed) for item in data]
+        if isinstance(data, str):
+            return self._telling.sub(HIDDEN, data)
+        return HIDDEN if isinstance(data, int | float) and self._telling.search(str(data)) else data
+
+    def hide_whole(self, data: Any) -> Any:
+        """Hides the keys and strings of a JSON value that are a short secret and nothing else."""
+        if not self._short:
+            return data
+        if isinstance(data, dict):
+            return {self.hide_whole(key): self.hide_whole(item) for key, item in data.items()}
+        if isinstance(data, list):
+            return [self.hide_whole(item) for item in data]
+        return HIDDEN if isinstance(data, str) and data.strip() in self._short else data
+
+    def is_in_name(self, name: str) -> bool:
+        """A Secret may also hold a word like "postgres", which a tool's name shares by chance."""
+        found = self._telling.findall(name) if self._telling else []
+        return not all(map(_ORDINARY_WORD.fullmatch, found))
 
     def hide_from_log(self, record: logging.LogRecord) -> bool:
         """A filter for handlers, since libraries log what servers send."""
@@ -52,6 +89,26 @@ class Credentials:
         return True
 
 
+def restore_keys(data: Any, renamed: Mapping[str, str]) -> Any:
+    """Undoes `hide_within` for the keys of a call's arguments, which follow the schema that was shown."""
+    if isinstance(data, dict):
+        return {renamed.get(key, key): restore_keys(item, renamed) for key, item in data.items()}
+    return [restore_keys(item, renamed) for item in data] if isinstance(data, list) else data
+
+
 def _pattern(secrets: set[str]) -> re.Pattern[str] | None:
-    forms = {form for it in secrets for form in (it, repr(it)[1:-1], json.dumps(it)[1:-1])}
-    return re.compile("|".join(map(re.escape, sorted(forms, key=len, reverse=True)))) if forms else None
+    ordered = sorted(secrets, key=len, reverse=True)
+    forms = ("".join(map(_spellings, re.findall(r"\\+|.", it, re.DOTALL))) for it in ordered)
+    return re.compile("|".join(forms)) if secrets else None
+
+
+def _spellings(piece: str) -> str:
+    """Matches a character, or a run of backslashes, as JSON, Python or a URL may spell it."""
+    if piece.isascii() and piece.isalnum():
+        return piece
+    if piece[0] == "\\":
+        return rf"(?:\\{{{len(piece)},{_MAX_BACKSLASHES * len(piece)}}}|(?:%5[Cc]){{{len(piece)}}})"
+    escapes = {json.dumps(piece)[1:-1], ascii(piece)[1:-1], f"\\u{ord(piece):04x}", f"\\{piece}"} - {piece}
+    spelt = [re.escape(it).replace(r"\\", rf"\\{{1,{_MAX_BACKSLASHES}}}") for it in sorted(escapes)]
+    in_url = {quote(piece, safe="", errors="replace"), "+" if piece == " " else piece} - {piece}
+    return f"(?:{re.escape(piece)}|(?i:{'|'.join([*spelt, *map(re.escape, sorted(in_url))])}))"

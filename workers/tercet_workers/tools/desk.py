@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from mcp.types import CallToolResult
@@ -12,18 +13,19 @@ from tercet_core.metrics.tools import Outcome, ToolMetrics
 from tercet_core.tracing import current_trace
 from tercet_workers.tools.queue import Queue
 from tercet_workers.tools.results import failure
-from tercet_workers.tools.source import Source
+from tercet_workers.tools.source import Offer, Source
 
 log = logging.getLogger(__name__)
 
 MAX_QUEUED = 1024
 """Of one tenant, for one source."""
+_STARTING_SECONDS = 10.0
 
 
 class Desk:
     def __init__(self, sources: Sequence[Source], capacity: int, metrics: ToolMetrics) -> None:
         self.sources = {source.name: source for source in sources}
-        self.queues = {name: Queue(capacity) for name in self.sources}
+        self.queues = {name: Queue(capacity, one_each=it.per_tenant) for name, it in self.sources.items()}
         self.capacity = capacity
         self.next_change = asyncio.Event()
         """Is set, and replaced, when an offer changes."""
@@ -40,6 +42,18 @@ class Desk:
         self.next_change.set()
         self.next_change = asyncio.Event()
 
+    async def offers(self, tenant: str) -> dict[str, Offer]:
+        """What each source offers to this tenant.
+
+        Many clients list only once, so this waits a while for servers that are starting.
+        """
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_STARTING_SECONDS):
+                while any(source.offer.state == "starting" for source in self.sources.values()):
+                    await self.next_change.wait()
+        offers = await asyncio.gather(*(source.offer_to(tenant) for source in self.sources.values()))
+        return dict(zip(self.sources, offers, strict=True))
+
     async def call(
         self,
         server: str,
@@ -52,12 +66,13 @@ class Desk:
         if (source := self.sources.get(server)) is None:
             return failure(f"there is no server {server[:80]!r}" if server else "python is not on")
         queue, metrics, arrived = self.queues[server], self._metrics[server], time.monotonic()
-        refusal = source.refusal(tool, arguments)
+        refusal = source.refusal(tool, arguments, tenant)
         if not refusal and queue.queued_by(tenant) >= MAX_QUEUED:
             refusal = f"the call did not run, because {MAX_QUEUED} of yours are waiting"
         if refusal:
             metrics.calls["refused"].inc()
             return failure(refusal)
+        source.admit(tenant)
         async with queue.turn(tenant):
             if confirm:
                 await confirm()
@@ -65,7 +80,7 @@ class Desk:
             outcome: Outcome = "cancelled"
             try:
                 with metrics.call_seconds.time():
-                    result = await source.call(tool, arguments)
+                    result = await source.call(tool, arguments, tenant)
                 outcome = "failed" if result.is_error else "ok"
                 return result
             finally:

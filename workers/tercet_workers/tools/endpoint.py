@@ -2,32 +2,29 @@
 
 import asyncio
 import socket
-import ssl
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager
 from importlib.metadata import version
 from typing import Any
 from urllib.parse import unquote
 
 import anyio
 import uvicorn
-from mcp import types
+from mcp import MCPError, types
 from mcp.server import Server, ServerRequestContext
 from mcp.server.transport_security import TransportSecuritySettings
-from starlette.datastructures import Headers
-from starlette.responses import Response
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from mcp.shared.inbound import X_MCP_HEADER_KEY
+from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS
 
 from tercet_core.membership import Membership
 from tercet_core.tracing import Trace, current_trace
-from tercet_proto.transport import MAX_ARGUMENT_BYTES, REQUEST_HEADER, SECRET_HEADER, TENANT_HEADER
-from tercet_workers.ports import STRANGER
+from tercet_proto.transport import MAX_ARGUMENT_BYTES, REQUEST_HEADER, TENANT_HEADER
 from tercet_workers.tools.desk import Desk
-from tercet_workers.tools.results import failure
+from tercet_workers.tools.mcp_requests import McpRequests
+from tercet_workers.tools.results import for_handshake_revisions
 from tercet_workers.tools.source import BUILT_IN
 
 SEPARATOR = "__"
-_STARTING_SECONDS = 10.0
 _CLOSING_SECONDS = 1
 
 
@@ -36,18 +33,8 @@ class _Handlers:
         self._desk = desk
 
     async def list_tools(self, context: ServerRequestContext[Any], _: object) -> types.ListToolsResult:
-        """Many clients list only once, so this waits a while for servers that are starting."""
-        sources = self._desk.sources
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_STARTING_SECONDS):
-                while any(source.offer.state == "starting" for source in sources.values()):
-                    await self._desk.next_change.wait()
-        # With an output schema, a client would refuse a result that had to be cut.
-        tools = [
-            tool.model_copy(update={"name": _prefix(name) + tool.name, "output_schema": None})
-            for name, source in sources.items()
-            for tool in source.offer.tools
-        ]
+        offers = await self._desk.offers(_tenant(context))
+        tools = [_as_listed(name, tool) for name, offer in offers.items() for tool in offer.tools]
         return types.ListToolsResult(tools=tools)
 
     async def call_tool(
@@ -56,67 +43,51 @@ class _Handlers:
         fitting = (name for name in self._desk.sources if params.name.startswith(_prefix(name)))
         server = max(fitting, key=len, default=BUILT_IN)
         tool = params.name.removeprefix(_prefix(server))
-        if server == BUILT_IN and tool != "python":
-            return failure(f"there is no tool {params.name[:80]!r}")
+        if not await self._may_have(server, tool, _tenant(context)):
+            raise MCPError(types.INVALID_PARAMS, f"there is no tool {params.name[:80]!r}")
         headers = context.request.headers if context.request else {}
-        tenant = unquote(headers.get(TENANT_HEADER, ""))
         current_trace.set(Trace(headers.get(REQUEST_HEADER, ""), headers.get("traceparent", "")))
-        call = asyncio.create_task(self._desk.call(server, tool, params.arguments or {}, tenant))
+        call = asyncio.create_task(self._desk.call(server, tool, params.arguments or {}, _tenant(context)))
         try:
-            return await asyncio.shield(call)
+            result = await asyncio.shield(call)
         finally:
             # Once. The SDK cancels at every await, which would cut short the sandbox's clearing up.
             if call.cancel():
                 with anyio.CancelScope(shield=True):
                     await asyncio.wait([call])
+        old = context.protocol_version in HANDSHAKE_PROTOCOL_VERSIONS
+        return for_handshake_revisions(result) if old else result
+
+    async def _may_have(self, server: str, tool: str, tenant: str) -> bool:
+        """A server that is not up may have any tool. The call then waits for it, or says why it is down."""
+        if server not in self._desk.sources or (server == BUILT_IN and tool != "python"):
+            return False
+        offer = await self._desk.sources[server].offer_to(tenant)
+        return offer.state != "up" or any(it.name == tool for it in offer.tools)
+
+
+def _as_listed(server: str, tool: types.Tool) -> types.Tool:
+    """It has no output schema, with which a client would refuse a result that had to be cut."""
+    name, schema = _prefix(server) + tool.name, _without_header_marks(tool.input_schema)
+    return tool.model_copy(update={"name": name, "input_schema": schema, "output_schema": None})
+
+
+def _without_header_marks(schema: Any) -> Any:
+    """A mark asks clients to repeat an argument in a header. The worker does that for the server itself."""
+    if not isinstance(schema, dict):
+        return schema
+    result = {keyword: value for keyword, value in schema.items() if keyword != X_MCP_HEADER_KEY}
+    if isinstance(properties := result.get("properties"), dict):  # MCP allows marks nowhere else.
+        result["properties"] = {name: _without_header_marks(it) for name, it in properties.items()}
+    return result
+
+
+def _tenant(context: ServerRequestContext[Any]) -> str:
+    return unquote(context.request.headers.get(TENANT_HEADER, "")) if context.request else ""
 
 
 def _prefix(server: str) -> str:
     return server and server + SEPARATOR
-
-
-class _Requests:
-    """Ends each when its client leaves, which the SDK does not do for clients of the handshake protocol."""
-
-    def __init__(self, app: ASGIApp, membership: Membership) -> None:
-        self._membership = membership
-        self._app = app
-        self._unanswered: set[anyio.CancelScope] = set()
-
-    def end(self) -> None:
-        for scope in self._unanswered:
-            scope.cancel()
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            await self._app(scope, receive, send)
-            return
-        if not self._membership.admits(Headers(scope=scope).getlist(SECRET_HEADER)):
-            await Response(STRANGER, status_code=401)(scope, receive, send)
-            return
-        messages: asyncio.Queue[Message] = asyncio.Queue(1)
-        group = anyio.create_task_group()
-
-        async def watch() -> None:
-            while (message := await receive())["type"] != "http.disconnect":
-                await messages.put(message)
-            if group.cancel_scope in self._unanswered:
-                group.cancel_scope.cancel()
-
-        async def answer(message: Message) -> None:
-            self._unanswered.discard(group.cancel_scope)
-            await send(message)
-
-        self._unanswered.add(group.cancel_scope)
-        try:
-            async with group:
-                group.start_soon(watch)
-                await self._app(scope, messages.get, answer)
-                group.cancel_scope.cancel()
-            if group.cancel_scope in self._unanswered:
-                await Response(status_code=503)(scope, receive, send)
-        finally:
-            self._unanswered.discard(group.cancel_scope)
 
 
 class _Uvicorn(uvicorn.Server):
@@ -124,19 +95,6 @@ class _Uvicorn(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         """They are the worker's."""
         yield
-
-
-def _renewing(membership: Membership) -> ssl.SSLContext | None:
-    """Each connection gets the certificate of its moment."""
-
-    def choose(connection: ssl.SSLSocket | ssl.SSLObject, *_: object) -> None:
-        if membership.tls:
-            connection.context = membership.tls.server
-
-    if membership.tls is None:
-        return None
-    membership.tls.server.sni_callback = choose
-    return membership.tls.server
 
 
 @asynccontextmanager
@@ -147,7 +105,7 @@ async def serving_mcp(desk: Desk, listener: socket.socket, membership: Membershi
         version=version("tercet"),
         on_list_tools=handlers.list_tools,
         on_call_tool=handlers.call_tool,
-        # Checking a call's headers against its schema is left to the server that has the tool.
+        # No listed tool asks for headers, so there are none to check.
         get_tool_input_schema=lambda _: None,
     ).streamable_http_app(
         stateless_http=True,
@@ -157,7 +115,7 @@ async def serving_mcp(desk: Desk, listener: socket.socket, membership: Membershi
         # A browser sends an origin and a gateway does not, so no web page gets in.
         transport_security=TransportSecuritySettings(validate_host=False),
     )
-    requests = _Requests(app, membership)
+    requests = McpRequests(app, membership)
     config = uvicorn.Config(
         requests,
         log_config=None,
@@ -166,7 +124,7 @@ async def serving_mcp(desk: Desk, listener: socket.socket, membership: Membershi
         timeout_graceful_shutdown=_CLOSING_SECONDS,
     )
     config.load()
-    config.ssl = _renewing(membership)
+    config.ssl = membership.server_context()
     server = _Uvicorn(config)
     async with asyncio.TaskGroup() as group:
         group.create_task(server.serve([listener]))

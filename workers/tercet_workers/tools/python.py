@@ -37,7 +37,7 @@ class Python(Source):
         self._limits = limits
         self._limits_hit = limits_hit
 
-    def refusal(self, tool: str, arguments: Mapping[str, Any]) -> str | None:
+    def refusal(self, tool: str, arguments: Mapping[str, Any], tenant: str) -> str | None:
         if tool != TOOL.name:
             return f"there is no built-in tool {tool[:80]!r}"
         if self.offer.state == "down":
@@ -46,7 +46,7 @@ class Python(Source):
             return "python needs the argument code, a string"
         return None
 
-    async def call(self, tool: str, arguments: dict[str, Any]) -> CallToolResult:
+    async def call(self, tool: str, arguments: dict[str, Any], tenant: str) -> CallToolResult:
         try:
             outcome = await self._sandbox.run(arguments["code"])
         except SandboxError as error:

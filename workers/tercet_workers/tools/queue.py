@@ -7,7 +7,9 @@ from contextlib import asynccontextmanager
 
 
 class Queue:
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, *, one_each: bool = False) -> None:
+        """With `one_each`, every tenant may always run one call, so that others' hung calls block none."""
+        self._one_each = one_each
         self._capacity = capacity
         self._running: Counter[str] = Counter()
         self._waiting: dict[str, deque[asyncio.Event]] = {}
@@ -38,8 +40,10 @@ class Queue:
                     del self._waiting[tenant]
 
     def _grant(self) -> None:
-        while self._waiting and self.running < self._capacity:
+        while self._waiting:
             tenant = min(self._waiting, key=self._running.__getitem__)
+            if self.running >= self._capacity and (self._running[tenant] or not self._one_each):
+                return
             line = self._waiting.pop(tenant)
             line.popleft().set()
             if line:

@@ -37,7 +37,7 @@ class Reporter:
 
     def page(self) -> str | None:
         """Nothing if the event loop is stuck, because old figures would pass for new."""
-        made, samples = self._latest
+        made, samples, tenants = self._latest
         if time.monotonic() - made > _STALE_SECONDS:
             return None
         offers = {name: source.offer for name, source in self._desk.sources.items()}
@@ -52,6 +52,7 @@ class Reporter:
             running=running,
             queued=queued,
             capacity=self._desk.capacity,
+            tenants=tenants,
             sandbox=sandbox,
             servers=states,
         ).model_dump_json()
@@ -65,4 +66,5 @@ class Reporter:
         desk = self._desk
         working = {name: it for name, it in desk.queues.items() if desk.sources[name].offer.state == "up"}
         self._samples.append({name: (queue.running, queue.queued) for name, queue in working.items()})
-        self._latest = time.monotonic(), tuple(self._samples)
+        tenants = {tenant for it in desk.sources.values() if it.offer.stateful for tenant in it.tenants}
+        self._latest = time.monotonic(), tuple(self._samples), len(tenants)

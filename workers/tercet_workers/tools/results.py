@@ -18,12 +18,19 @@ def failure(text: str) -> types.CallToolResult:
 
 
 def text_of(result: types.CallToolResult) -> str:
-    """A server should repeat its structured content in a text block, but need not."""
+    """What a model reads. A server should repeat its structured content in a text block, but need not."""
     parts = [_block_text(block) for block in result.content]
-    has_text = any(isinstance(block, types.TextContent) and block.text for block in result.content)
-    if not has_text and result.structured_content is not None:
-        parts = [*filter(None, parts), json.dumps(result.structured_content, ensure_ascii=False)]
+    if not _has_text(result) and result.structured_content is not None:
+        parts = [*filter(None, parts), _structured_text(result)]
     return cut("\n".join(parts), MAX_TEXT_BYTES)
+
+
+def for_handshake_revisions(result: types.CallToolResult) -> types.CallToolResult:
+    """Before MCP's revision 2026-07-28, structured content is an object. Any other is left as text."""
+    if isinstance(result.structured_content, dict | None):
+        return result
+    added = [] if _has_text(result) else [types.TextContent(text=_structured_text(result))]
+    return types.CallToolResult(content=[*result.content, *added], is_error=result.is_error)
 
 
 def bounded(result: types.CallToolResult) -> types.CallToolResult:
@@ -42,7 +49,23 @@ def cut(text: str, limit: int) -> str:
     return data[:half].decode(errors="ignore") + mark + data[len(data) - half :].decode(errors="ignore")
 
 
+def _has_text(result: types.CallToolResult) -> bool:
+    texts = (block for block in result.content if isinstance(block, types.TextContent))
+    return any(block.text and _is_for_model(block) for block in texts)
+
+
+def _structured_text(result: types.CallToolResult) -> str:
+    return json.dumps(result.structured_content, ensure_ascii=False)
+
+
+def _is_for_model(block: types.ContentBlock) -> bool:
+    audience = block.annotations.audience if block.annotations else None
+    return not audience or "assistant" in audience
+
+
 def _block_text(block: types.ContentBlock) -> str:
+    if not _is_for_model(block):
+        return "[content that is only for the user is left out]"
     match block:
         case types.TextContent():
             return block.text

@@ -21,6 +21,7 @@ from tercet_proto.transport import join_address
 from tercet_proto.v1.tools_pb2_grpc import add_ToolsServicer_to_server
 from tercet_workers.ports import Ports
 from tercet_workers.sandbox import Limits, Sandbox
+from tercet_workers.tools.commands import CommandStarter
 from tercet_workers.tools.credentials import Credentials
 from tercet_workers.tools.desk import Desk
 from tercet_workers.tools.endpoint import serving_mcp
@@ -29,6 +30,7 @@ from tercet_workers.tools.remote import Remote
 from tercet_workers.tools.report import Reporter
 from tercet_workers.tools.service import ToolsService
 from tercet_workers.tools.source import Source
+from tercet_workers.tools.tenants import PerTenantServer
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _DRAIN_POLL_SECONDS = 0.1
@@ -48,7 +50,12 @@ def run(settings: ToolSettings) -> None:
             limits = Limits(**dict(settings.sandbox))
             sandbox = stack.enter_context(closing(Sandbox(limits, settings.scratch_dir)))
             sources.append(Python(sandbox, limits, metrics.limits))
-        sources += [Remote(server, credentials) for server in settings.servers]
+        starter = CommandStarter(settings)
+        for server in settings.servers:
+            if server.shared:
+                sources.append(Remote(server, credentials, starter))
+            else:
+                sources.append(PerTenantServer(server, settings, credentials, starter))
         address = (settings.host, settings.metrics_port)
         stack.enter_context(
             serving_metrics(metrics.registry, *address, metrics.pages, pool=settings.pool, role="tools")
@@ -83,7 +90,7 @@ async def serve(
     with _listen(settings.host, settings.mcp_port) as listener:
         ports = Ports(settings, membership, partial(add_ToolsServicer_to_server, service), probes)
         async with asyncio.TaskGroup() as group:
-            loops = [group.create_task(it.keep_connected()) for it in sources if isinstance(it, Remote)]
+            loops = [group.create_task(it.keep_connected()) for it in sources]
             loops += [group.create_task(it) for it in (reporter.run(), membership.follow())]
             async with serving_mcp(desk, listener, membership), ports:
                 await stop.wait()

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -16,7 +16,7 @@ from tercet_proto.v1 import tools_pb2 as pb
 from tercet_proto.v1.tools_pb2_grpc import ToolsServicer
 from tercet_workers.tools.desk import Desk
 from tercet_workers.tools.results import cut, failure, text_of
-from tercet_workers.tools.source import Offer
+from tercet_workers.tools.source import Offer, ServerRefusal, Source
 
 _STATES = {"starting": pb.SERVER_STATE_STARTING, "up": pb.SERVER_STATE_UP, "down": pb.SERVER_STATE_DOWN}
 
@@ -44,12 +44,15 @@ class ToolsService(ToolsServicer):
 
     async def Watch(self, request: pb.WatchRequest, context: Context) -> AsyncIterator[pb.ToolUpdate]:
         sent: dict[str, Offer] = {}
+        sent_residents = None
         while not self._ended:
             change = self._desk.next_change
-            offers = {name: it.offer for name, it in self._desk.sources.items()}
+            sources = self._desk.sources
             news: list[pb.ToolServer | None]
-            news = [_server(name, offer) for name, offer in offers.items() if sent.get(name) is not offer]
-            sent = offers
+            news = [_server(it, it.offer) for name, it in sources.items() if sent.get(name) is not it.offer]
+            sent = {name: it.offer for name, it in sources.items()}
+            residents = _residents(sources.values())
+            moved, sent_residents = residents != sent_residents, residents
             for server in news or [None]:
                 yield pb.ToolUpdate(
                     server=server,
@@ -57,9 +60,15 @@ class ToolsService(ToolsServicer):
                     capacity=self._desk.capacity,
                     draining=self._draining,
                     mcp_port=self._mcp_port,
+                    residents=residents if moved else None,
                 )
             with suppress(TimeoutError):
                 await asyncio.wait_for(change.wait(), HEARTBEAT_SECONDS)
+
+    async def List(self, request: pb.ListRequest, context: Context) -> pb.ToolServer:
+        if (source := self._desk.sources.get(request.server)) is None:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "there is no such server")
+        return _server(source, await source.offer_to(request.tenant))
 
     async def Call(self, request_iterator: object, context: Context) -> None:  # type: ignore[override]
         call = (await _next(context, "call")).call
@@ -68,7 +77,7 @@ class ToolsService(ToolsServicer):
             result = await self._run(call, context)
         except TimeoutError:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "the worker is draining")
-        await context.write(pb.CallEvent(result=pb.CallResult(text=text_of(result), failed=result.is_error)))
+        await context.write(pb.CallEvent(result=_result(result)))
 
     async def _run(self, call: pb.ToolCall, context: Context) -> CallToolResult:
         """Raises TimeoutError if the worker drains before the call's turn."""
@@ -107,9 +116,32 @@ async def _next(context: Context, expected: str) -> pb.CallCommand:
     return command
 
 
-def _server(name: str, offer: Offer) -> pb.ToolServer:
-    tools = map(_spec, offer.tools)
-    return pb.ToolServer(name=name, state=_STATES[offer.state], reason=cut(offer.reason, 2048), tools=tools)
+def _result(result: CallToolResult) -> pb.CallResult:
+    message = pb.CallResult(text=text_of(result), failed=result.is_error)
+    if isinstance(result, ServerRefusal):
+        if result.http_status is not None:
+            message.http_status = result.http_status
+        elif result.jsonrpc_code is not None and abs(result.jsonrpc_code) < 1 << 63:
+            message.jsonrpc_code = result.jsonrpc_code
+    return message
+
+
+def _residents(sources: Iterable[Source]) -> pb.Residents:
+    stateful = (it for it in sources if it.per_tenant and it.offer.stateful)
+    servers = {it.name: pb.ResidentTenants(tenants=sorted(it.tenants), full=it.full) for it in stateful}
+    return pb.Residents(servers=servers)
+
+
+def _server(source: Source, offer: Offer) -> pb.ToolServer:
+    return pb.ToolServer(
+        name=source.name,
+        state=_STATES[offer.state],
+        reason=cut(offer.reason, 2048),
+        tools=map(_spec, offer.tools),
+        per_tenant=source.per_tenant,
+        stateful=source.per_tenant and offer.stateful,
+        full=offer.full,
+    )
 
 
 def _spec(tool: Tool) -> pb.ToolSpec:

@@ -4,8 +4,9 @@ import asyncio
 import logging
 import os
 import re
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,12 +15,17 @@ from mcp import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
 from tercet_core.errors import TercetError
+from tercet_workers.sandbox.command_spec import NOT_STARTED
 
 log = logging.getLogger(__name__)
 
 MAX_MESSAGE_BYTES = 16 << 20
 _MAX_LINE_BYTES = 64 << 10
 _HEADER_VALUE = re.compile(r"[\t -~]*")
+_LAST_WORDS_SECONDS = 0.5
+
+http_errors: ContextVar[list[int]] = ContextVar("http_errors")
+"""A caller's list, which gains the status of each of its requests that is refused at the level of HTTP."""
 
 
 @dataclass
@@ -27,6 +33,12 @@ class Clues:
     suspect: Callable[[], None]
     """To call when the server may be gone."""
     last: str = ""
+    refusal: str = ""
+    """Why the supervisor gave up on the command."""
+    session: bool = False
+    """The server has given the connection a session's id."""
+    called: bool = False
+    """A tool has been called, so what the command writes may hold a tenant's data."""
 
 
 @asynccontextmanager
@@ -40,6 +52,11 @@ async def over_http(url: str, headers: Mapping[str, str], clues: Clues) -> Async
     async def observe(response: httpx2.Response) -> None:
         if response.request.method == "POST":
             clues.last = f"HTTP {response.status_code}" if response.is_error else ""
+            clues.session |= "mcp-session-id" in response.headers
+            # The protocol sends its own errors with these two statuses.
+            is_json = response.headers.get("content-type", "").lower().startswith("application/json")
+            if response.is_error and not (is_json and response.status_code in (400, 404)):
+                http_errors.get([]).append(response.status_code)
             # Many servers refuse a session that they have lost with 400, and the SDK knows only 404.
             if response.status_code == 400 and "mcp-session-id" in response.request.headers:
                 response.status_code = 404
@@ -79,40 +96,56 @@ class _Bounded(httpx2.AsyncByteStream):
 
 
 @asynccontextmanager
-async def over_stdio(
-    name: str, command: Sequence[str], env: Mapping[str, str], clues: Clues
-) -> AsyncIterator[Any]:
-    """Beside `env`, the SDK passes on only HOME, LOGNAME, PATH, SHELL, TERM and USER."""
-    parameters = StdioServerParameters(command=command[0], args=list(command[1:]), env=dict(env))
+async def over_stdio(name: str, parameters: StdioServerParameters, clues: Clues) -> AsyncIterator[Any]:
     ours, theirs = os.pipe()
     with os.fdopen(ours, "rb", 0) as source, os.fdopen(theirs, "w") as sink:
         loop = asyncio.get_running_loop()
-        pipe, _ = await loop.connect_read_pipe(lambda: _Stderr(name, clues), source)
+        pipe, stderr = await loop.connect_read_pipe(lambda: _Stderr(name, clues), source)
         try:
             async with stdio_client(parameters, sink) as streams:
                 sink.close()
                 yield streams
+        except Exception:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(stderr.ended.wait(), _LAST_WORDS_SECONDS)
+            raise
         finally:
             pipe.close()
 
 
 class _Stderr(asyncio.Protocol):
-    """Goes through the worker's log, which hides secrets. Its end is the first sign of the command's."""
+    """Goes through the worker's log, which hides secrets. Its end is the first sign of the command's.
+
+    Many servers print each call's arguments, so from the first call on it is logged only for debugging.
+    """
 
     def __init__(self, name: str, clues: Clues) -> None:
+        self.ended = asyncio.Event()
         self._name = name
         self._clues = clues
         self._rest = b""
 
     def data_received(self, data: bytes) -> None:
-        *lines, self._rest = (self._rest + data).split(b"\n")
-        if len(self._rest) > _MAX_LINE_BYTES:
-            lines, self._rest = [*lines, self._rest], b""
+        *lines, rest = (self._rest + data).split(b"\n")
+        self._rest = rest[: _MAX_LINE_BYTES + 1]
         for line in lines:
-            if text := line.decode(errors="replace").strip():
-                log.info("%s: %s", self._name, text)
-                self._clues.last = f"it last wrote: {text}"
+            # A line is never cut, since half of a secret would not be recognised.
+            too_long = len(line) > _MAX_LINE_BYTES
+            if text := "[a long line is left out]" if too_long else line.decode(errors="replace").strip():
+                self._note(text)
 
     def eof_received(self) -> None:
         self.data_received(b"\n")
+        self.ended.set()
         self._clues.suspect()
+
+    def _note(self, text: str) -> None:
+        log.log(logging.DEBUG if self._clues.called else logging.INFO, "%s: %s", self._name, text)
+        if self._clues.called:
+            self._clues.last = ""
+        elif text.startswith(NOT_STARTED):
+            self._clues.refusal = text.removeprefix(NOT_STARTED)
+        elif "error" in text.lower() or "error" not in self._clues.last.lower():
+            # Node ends a trace with its version, which explains nothing.
+            denied = "permission denied" in text.lower()
+            self._clues.last = f"{'it may need a grant in paths; ' if denied else ''}it last wrote: {text}"

@@ -34,9 +34,9 @@ class CompletionsApi:
     async def _generate(
         self, request: web.Request, body_kind: type[ChatBody | CompletionBody], reply_kind: type[Reply]
     ) -> web.StreamResponse:
-        gateway, visit = self._gateway, request[VISIT]
+        gateway, visit, warnings = self._gateway, request[VISIT], list[str]()
         body = parse_request(body_kind, await read_object(request))
-        question = body.question()
+        question = body.question(warnings)
         if body.is_flex(by_default=visit.tenant in gateway.settings.flex_tenants):
             question = replace(question, flex=True)
         tier = "flex" if question.flex else None if body.service_tier == "auto" else "default"
@@ -45,7 +45,7 @@ class CompletionsApi:
             body.model, tier, logprobs=logprobs, include_usage=body.stream_options.include_usage
         )
         async with gateway.answering(question, visit) as answer:
-            headers = warning_headers(answer.warnings)
+            headers = warning_headers([*warnings, *answer.warnings])
             if body.stream:
                 return await stream_answer(request, answer, reply, headers, self._outbox)
             return web.json_response(reply.whole(await answer.whole(), answer), headers=headers, dumps=dumps)

@@ -6,42 +6,61 @@ from typing import Any, Literal
 from pydantic import Field
 
 from tercet_gateway.errors import invalid
-from tercet_gateway.http.body import Lenient, parse
-from tercet_gateway.http.tool_rules import ANY_OBJECT, MAX_TOOLS, checked, choice_among, function
+from tercet_gateway.http.body import Body, Tolerant, parse
+from tercet_gateway.http.tool_rules import (
+    ANY_OBJECT,
+    MAX_TOOLS,
+    ArgumentsSchema,
+    choice_among,
+    function,
+    usable,
+)
 from tercet_gateway.text.calls import Schema, Tool, ToolChoice
 
 
-class _Function(Lenient):
+class _Function(Tolerant):
     name: str
     description: str = ""
-    parameters: dict[str, Any] | None = None
+    parameters: ArgumentsSchema = None
     strict: bool = False
 
 
-class ChatTool(Lenient):
+class ChatTool(Tolerant):
     type: Literal["function"] = "function"
     function: _Function
+    allowed_callers: list[str] = Field(default=["direct"], fail_fast=True)
+    cache_control: object = None
 
 
-class _Allowed(Lenient):
+class _Allowed(Body):
     mode: Literal["auto", "required"]
     tools: list[ChatTool] = Field(max_length=MAX_TOOLS, fail_fast=True)
 
 
-class _AllowedChoice(Lenient):
+class _AllowedChoice(Body):
+    type: str
     allowed_tools: _Allowed
 
 
-class _JsonSchema(Lenient):
+class _JsonSchema(Body):
     body: dict[str, Any] = Field(default_factory=ANY_OBJECT.copy, alias="schema")
+    name: str = ""
+    description: str = ""
     strict: bool = False
 
 
-class ResponseFormat(Lenient):
+class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _JsonSchema | None = None
 
+    @property
+    def description(self) -> str:
+        return self.json_schema.description if self.json_schema else ""
+
     def wanted(self) -> Schema | None:
+        if self.json_schema and self.type != "json_schema":
+            message = "response_format.json_schema needs the type json_schema"
+            raise invalid(message, "response_format.json_schema")
         if self.type != "json_schema":
             return Schema(ANY_OBJECT, "response_format") if self.type == "json_object" else None
         if self.json_schema is None:
@@ -49,14 +68,18 @@ class ResponseFormat(Lenient):
         return Schema(self.json_schema.body, "response_format.json_schema.schema", self.json_schema.strict)
 
 
-def read_tools(given: Sequence[ChatTool]) -> Sequence[Tool]:
-    functions = enumerate(tool.function for tool in given)
-    return checked(
-        [
-            function(it.name, it.description, it.parameters, f"tools[{index}].function.parameters", it.strict)
-            for index, it in functions
-        ]
-    )
+def read_tools(given: Sequence[ChatTool], warnings: list[str]) -> Sequence[Tool]:
+    tools = []
+    for index, tool in enumerate(given):
+        it, param = tool.function, f"tools[{index}]"
+        tool.warn_of_unknown(param, warnings)
+        it.warn_of_unknown(f"{param}.function", warnings)
+        if "direct" in tool.allowed_callers:
+            where = f"{param}.function.parameters"
+            tools.append(function(it.name, it.description, it.parameters, where, it.strict))
+        else:
+            warnings.append(f"{param} is left out, since its allowed_callers lacks direct")
+    return usable(tools, warnings)
 
 
 def read_choice(given: object, tools: Sequence[Tool], *, parallel: bool) -> ToolChoice:

@@ -43,7 +43,7 @@ class MessagesApi:
             except Exception as failure:
                 if isinstance(failure, ConnectionError) or not (stream and stream.begun):
                     raise
-                stream.add(anthropic_error(noted_error(request, failure, gateway)))
+                stream.add(anthropic_error(noted_error(request, failure, gateway), request))
             else:
                 reply.end(ending, loop.stop_string, loop.totals)
             if stream:

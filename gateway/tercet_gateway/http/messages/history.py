@@ -1,22 +1,25 @@
-"""A request's `system` and `messages` as the messages of a chat."""
+"""A request's `system` and `messages` as the messages of a conversation."""
 
-import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, FailFast, Field
 
-from tercet_gateway.errors import RequestError, quoted, unsupported
-from tercet_gateway.http.body import Json, Lenient, parse
+from tercet_gateway.errors import quoted, unsupported
+from tercet_gateway.http.body import Body, Json, Lenient, parse
 from tercet_gateway.http.messages.signature import reasoning_in
 from tercet_gateway.http.messages.toolbox import Toolbox
-from tercet_gateway.http.transcript import in_turns, placeholder
-from tercet_gateway.text.template import Message, call_message
+from tercet_gateway.http.transcript import RequestMessage
+from tercet_gateway.text.conversation import Attachment, ChatMessage, Part, ToolCall
 
 _BILLING = "x-anthropic-billing-header:"
 """Claude Code's first block. It is not for the model, and would keep sessions from sharing cached pages."""
 _READABLE = ("text", "content")
 """The sources of a document that are not a PDF or a file."""
+_ATTACHMENTS = ("image", "container_upload")
+
+AnthropicEffort = Literal["low", "medium", "high", "xhigh", "max"]
 
 
 def _as_blocks(content: object) -> object:
@@ -26,10 +29,17 @@ def _as_blocks(content: object) -> object:
 Blocks = Annotated[list[Json], FailFast(), BeforeValidator(_as_blocks)]
 
 
-class GivenMessage(Lenient):
+class TurnConfig(Body):
+    """The part of `output_config` that a system message can change."""
+
+    effort: AnthropicEffort | None = None
+
+
+class GivenMessage(RequestMessage):
     role: Literal["user", "assistant", "system"]
     content: Blocks = Field(default_factory=list)
     clear_at: Literal["next_user_message", "never"] = "never"
+    output_config: TurnConfig = TurnConfig()
 
 
 class _Block(Lenient):
@@ -44,6 +54,18 @@ class _Source(Lenient):
     type: str
     data: str = ""
     content: Blocks = Field(default_factory=list)
+
+
+class _Citations(Lenient):
+    """Whether the answer is to cite a source."""
+
+    enabled: bool = False
+
+
+class _Citable(Lenient):
+    """A block that can ask to be cited."""
+
+    citations: _Citations = _Citations()
 
 
 class _Document(Lenient):
@@ -73,7 +95,7 @@ class _ToolResult(Lenient):
     tool_use_id: str
     content: Blocks = Field(default_factory=list)
     is_error: bool = False
-    status: str = "completed"
+    status: Literal["completed", "failed"] = "completed"
 
 
 class _Reference(Lenient):
@@ -81,6 +103,7 @@ class _Reference(Lenient):
 
 
 class _ChangedTool(Lenient):
+    type: Literal["tool_reference", "tool_definition"] = "tool_reference"
     name: str = ""
     definition: Json | None = None
 
@@ -93,32 +116,34 @@ class History:
     def __init__(self, toolbox: Toolbox, warnings: list[str]) -> None:
         self._toolbox = toolbox
         self._warnings = warnings
-        self._messages: list[Json] = []
+        self._messages: list[ChatMessage] = []
 
-    def read(self, system: Sequence[Json], given: Sequence[GivenMessage]) -> list[Message]:
-        texts = [self._text(*block) for block in _typed(system, "system")]
-        self._instruct([text for text in texts if not text.startswith(_BILLING)])
+    def read(self, system: Sequence[Json], given: Sequence[GivenMessage]) -> list[ChatMessage]:
+        parts = self._all_parts(system, "system")
+        self._instruct([it for it in parts if not (isinstance(it, str) and it.startswith(_BILLING))])
         last_user = max((index for index, it in enumerate(given) if it.role == "user"), default=-1)
         for index, message in enumerate(given):
             blocks = list(_typed(message.content, f"messages[{index}].content"))
+            if attachments := message.read_added_fields(f"messages[{index}]", self._warnings):
+                self._messages.append(ChatMessage(message.role, tuple(attachments)))
             if message.role == "user":
                 self._user(blocks)
             elif message.role == "assistant":
                 self._assistant(blocks)
             else:
-                texts = list(self._system_texts(blocks))
+                parts = list(self._system_parts(blocks))
                 if message.clear_at == "never" or index > last_user:
-                    self._instruct(texts)
-        return in_turns(self._messages)
+                    self._instruct(parts)
+        return self._messages
 
-    def _instruct(self, texts: Sequence[str]) -> None:
-        if any(texts):
-            self._messages.append({"role": "system", "content": "\n".join(texts)})
+    def _instruct(self, parts: Sequence[Part]) -> None:
+        if any(parts):
+            self._messages.append(ChatMessage("system", tuple(parts)))
 
-    def _system_texts(self, blocks: Sequence[tuple[str, Json, str]]) -> Iterator[str]:
+    def _system_parts(self, blocks: Sequence[tuple[str, Json, str]]) -> Iterator[Part]:
         for kind, block, param in blocks:
             if kind not in ("tool_addition", "tool_removal"):
-                yield self._text(kind, block, param)
+                yield from self._parts(kind, block, param)
                 continue
             tool = parse(_ToolChange, block, param).tool
             if kind == "tool_removal":
@@ -129,25 +154,31 @@ class History:
                 self._toolbox.load(tool.name)
 
     def _user(self, blocks: Sequence[tuple[str, Json, str]]) -> None:
-        """Claude Code puts a PDF that a tool has read beside the result."""
         results = [self._result(block, param) for kind, block, param in blocks if kind == "tool_result"]
-        texts = [self._text(*it, from_tool=bool(results)) for it in blocks if it[0] != "tool_result"]
+        parts = [part for it in blocks if it[0] != "tool_result" for part in self._parts(*it)]
+        if results:  # Claude Code puts a PDF that a tool has read beside the result.
+            parts = [
+                it._replace(earlier=True) if isinstance(it, Attachment) and it.kind == "document" else it
+                for it in parts
+            ]
         self._messages += results
-        if texts or not results:
-            self._messages.append({"role": "user", "content": "\n".join(texts)})
+        if parts or not results:
+            self._messages.append(ChatMessage("user", tuple(parts)))
 
-    def _result(self, block: Json, param: str) -> Json:
+    def _result(self, block: Json, param: str) -> ChatMessage:
         result = parse(_ToolResult, block, param)
-        text = "\n".join(self._text(*it, from_tool=True) for it in _typed(result.content, f"{param}.content"))
-        content = f"Error: {text}" if result.is_error or result.status == "failed" else text
-        return {"role": "tool", "content": content, "tool_call_id": result.tool_use_id}
+        parts = self._all_parts(result.content, f"{param}.content", from_tool=True)
+        if result.is_error or result.status == "failed":
+            text = parts.pop(0) if parts and isinstance(parts[0], str) else ""
+            parts.insert(0, f"Error: {text}")
+        return ChatMessage("tool", tuple(parts), call_id=result.tool_use_id)
 
     def _assistant(self, blocks: Sequence[tuple[str, Json, str]]) -> None:
-        texts, thoughts, calls = [], [], []
+        parts, thoughts, calls = list[Part](), [], []
         for kind, block, param in blocks:
             if kind == "tool_use":
                 use = parse(_ToolUse, block, param)
-                calls.append(call_message(use.id, use.name, json.dumps(use.input)))
+                calls.append(ToolCall(use.id, use.name, use.input))
             elif kind in ("thinking", "redacted_thinking"):
                 thought = parse(_Thinking, block, param)
                 thoughts.append(thought.thinking or reasoning_in(thought.signature))
@@ -155,35 +186,54 @@ class History:
                 if (warning := "the history's calls of hosted tools are left out") not in self._warnings:
                     self._warnings.append(warning)
             else:
-                texts.append(self._text(kind, block, param))
-        words = {"content": "\n".join(texts), "reasoning_content": "\n".join(filter(None, thoughts))}
-        self._messages.append({"role": "assistant", **words, "tool_calls": calls})
+                parts += self._parts(kind, block, param)
+        reasoning = "\n".join(filter(None, thoughts))
+        self._messages.append(ChatMessage("assistant", tuple(parts), reasoning, tuple(calls)))
 
-    def _text(self, kind: str, block: Json, param: str, *, from_tool: bool = False) -> str:
+    def _all_parts(self, blocks: Sequence[Json], within: str, *, from_tool: bool = False) -> list[Part]:
+        return [part for it in _typed(blocks, within) for part in self._parts(*it, from_tool=from_tool)]
+
+    def _parts(self, kind: str, block: Json, param: str, *, from_tool: bool = False) -> list[Part]:
         if kind == "text":
-            return parse(_Text, block, param).text
+            return [parse(_Text, block, param).text]
+        if kind in ("document", "search_result") and parse(_Citable, block, param).citations.enabled:
+            message = f"{param}.citations: the model cannot cite its sources; leave citations out"
+            raise unsupported(message, f"{param}.citations")
         if kind == "search_result":
             found = parse(_SearchResult, block, param)
-            return "\n".join((found.title, found.source, *(it.text for it in found.content)))
-        if kind == "document" and (document := parse(_Document, block, param)).source.type in _READABLE:
-            parts = _typed(document.source.content, f"{param}.source.content")
-            texts = [self._text(*it, from_tool=from_tool) for it in parts]
-            return "\n".join(filter(None, (document.title, document.context, document.source.data, *texts)))
-        if not from_tool:
-            raise _not_text(kind, param)
-        if kind != "tool_reference":
-            return placeholder(kind)
-        name = parse(_Reference, block, param).tool_name
-        self._toolbox.load(name)
-        return f"The tool {name} can now be called."
+            return [found.title, found.source, *(it.text for it in found.content)]
+        if kind == "document":
+            document, body = parse(_Document, block, param), [_attachment(kind, param)]
+            if (source := document.source).type in _READABLE:
+                inner = self._all_parts(source.content, f"{param}.source.content", from_tool=from_tool)
+                body = [source.data, *inner]
+            return list(filter(None, (document.title, document.context, *body)))
+        if kind == "tool_reference" and from_tool:
+            name = parse(_Reference, block, param).tool_name
+            self._toolbox.load(name)
+            return [f"The tool {name} can now be called."]
+        if kind not in _ATTACHMENTS and not from_tool:
+            message = f"{param}: a block of type {quoted(kind)} is not supported here; send text"
+            raise unsupported(message, param)
+        return [_attachment(kind, param)]
 
 
-def _not_text(kind: str, param: str) -> RequestError:
+def _attachment(kind: str, param: str) -> Part:
     """Claude Code drops a file from its history and goes on, if the error names the block in this way."""
-    if kind not in ("image", "document"):
-        return unsupported(f"{param}: a block of type {quoted(kind)} is not supported here; send text", param)
     path = param.replace("[", ".").replace("]", "")
-    return unsupported(f"{path}.{kind}: this model reads only text", param)
+    return Attachment(kind, param, f"{path}.{kind}: this model reads only text")
+
+
+def with_recent_reasoning(messages: Sequence[ChatMessage], turns: int) -> list[ChatMessage]:
+    """Only the assistant's last so many turns keep their reasoning. A turn goes on through tool calls."""
+    kept, ended = [], True
+    for message in reversed(messages):
+        if message.role == "assistant":
+            turns -= ended
+        if message.role != "tool":
+            ended = message.role != "assistant"
+        kept.append(message if turns >= 0 else replace(message, reasoning=""))
+    return kept[::-1]
 
 
 def _typed(blocks: Sequence[Json], within: str) -> Iterator[tuple[str, Json, str]]:

@@ -1,17 +1,26 @@
 """The body of a request. Each parameter is honoured, has no bearing on the answer, or is refused."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from tercet_gateway.answering.question import Question
 from tercet_gateway.errors import invalid, quoted, unsupported
-from tercet_gateway.http.body import Lenient, Whole, parse_known
-from tercet_gateway.http.messages.history import Blocks, GivenMessage, History
+from tercet_gateway.http.body import Body, Lenient, Whole, parse_known
+from tercet_gateway.http.messages.history import (
+    Blocks,
+    GivenMessage,
+    History,
+    TurnConfig,
+    with_recent_reasoning,
+)
 from tercet_gateway.http.messages.toolbox import Choice, Toolbox
-from tercet_gateway.http.parameters import MAX_MESSAGES, MAX_STOPS, Sampled, Stop
+from tercet_gateway.http.parameters import MAX_MESSAGES, MAX_STOPS, Stop, Templated
 from tercet_gateway.http.tool_rules import MAX_TOOLS
 from tercet_gateway.text.calls import Schema
+from tercet_gateway.text.conversation import ChatMessage
+from tercet_gateway.text.normalise import normalise
+from tercet_gateway.text.template import TemplateOptions
 
 _WITHOUT_EFFECT = frozenset(
     {
@@ -19,40 +28,51 @@ _WITHOUT_EFFECT = frozenset(
         *("billing_policy", "fallbacks", "fallback_credit_token", "server_timeout_minutes"),
     }
 )
-_UNSUPPORTED: dict[str, tuple[object, ...]] = dict.fromkeys(
-    ("container", "compaction", "resumption", "thread", "safeguards"), ()
-)
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "mcp_servers": ([],),
+    "resumption": ({"type": "disabled"},),
+    **dict.fromkeys(("container", "compaction", "thread", "safeguards"), ()),
+}
 """When `safeguards` is refused, Claude Code asks again without it, and has its user approve the calls."""
 
 
-class _Format(Lenient):
+class _Format(Body):
     type: Literal["json_schema"]
     body: dict[str, Any] = Field(alias="schema")
 
 
-class _OutputConfig(Lenient):
+class _OutputConfig(TurnConfig):
     format: _Format | None = None
+    task_budget: object = None
 
 
-class _Thinking(Lenient):
+class _Thinking(Body):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-    display: str | None = None
+    display: Literal["summarized", "omitted", "updates", "titles"] = "summarized"
+    budget_tokens: Whole | None = None
+    block_binding: object = None
+
+
+class _KeptTurns(Lenient):
+    """How many turns keep their reasoning. Without a value, all do."""
+
+    value: Whole | None = Field(None, ge=0)
 
 
 class _Edit(Lenient):
     type: str
+    keep: Annotated[_KeptTurns, BeforeValidator(lambda it: {} if it == "all" else it)] = _KeptTurns(value=1)
 
 
-class _ContextManagement(Lenient):
-    edits: list[_Edit] = Field(default_factory=list, fail_fast=True)
+class _ContextManagement(Body):
+    edits: list[_Edit] = Field(default_factory=list, max_length=16, fail_fast=True)
 
 
-class CountBody(Sampled):
+class CountBody(Templated):
     messages: list[GivenMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     system: Blocks = Field(default_factory=list)
     tools: list[dict[str, Any]] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: Choice = Choice(type="auto")
-    mcp_servers: list[Any] = Field(default_factory=list)
     thinking: _Thinking = _Thinking(type="disabled")
     output_config: _OutputConfig = _OutputConfig()
     output_format: _Format | None = None
@@ -61,28 +81,43 @@ class CountBody(Sampled):
     max_tokens: Whole | None = Field(None, ge=0)
 
     def question(self, warnings: list[str]) -> Question:
-        for edit in self.context_management.edits:
-            if not edit.type.startswith("clear_thinking"):  # The model's template decides on that.
-                message = f"context_management: the edit {quoted(edit.type)} is not supported"
-                raise unsupported(f"{message}; shorten the history in the client", "context_management")
-        if self.mcp_servers:
-            warnings.append("mcp_servers are left out: the pool runs tools only in /v1/responses")
+        hints = {
+            "thinking.budget_tokens": self.thinking.budget_tokens,
+            "output_config.task_budget": self.output_config.task_budget,
+        }
+        warnings += [f"{name} is ignored; only max_tokens limits the output" for name in hints if hints[name]]
         toolbox = Toolbox(self.tools, warnings)
-        if not (messages := History(toolbox, warnings).read(self.system, self.messages)):
+        given = History(toolbox, warnings).read(self.system, self.messages)
+        if not (messages := normalise(self._edited(given), warnings)):
             raise invalid("messages has no content", "messages")
         tools, choice = toolbox.offer(self.tool_choice)
-        return Question(
+        question = Question(
             model=self.model,
             sampling=self.sampling(None),
             messages=messages,
-            max_tokens=0 if self.max_tokens == 0 else None,
-            default_max_tokens=self.max_tokens,
+            max_tokens=self.max_tokens,
             stops=self.stop_sequences,
             tools=tools,
             tool_choice=choice,
             schema=self._schema(),
-            thinking=self.thinking.type != "disabled",
+            template_options=self._template_options(),
         )
+        return question.continuing("messages") if messages[-1].role == "assistant" else question
+
+    def _edited(self, messages: list[ChatMessage]) -> list[ChatMessage]:
+        for edit in self.context_management.edits:
+            if not edit.type.startswith("clear_thinking"):
+                message = f"context_management: the edit {quoted(edit.type)} is not supported"
+                raise unsupported(f"{message}; shorten the history in the client", "context_management")
+            if edit.keep.value is not None:
+                messages = with_recent_reasoning(messages, edit.keep.value)
+        return messages
+
+    def _template_options(self) -> TemplateOptions:
+        """Here `thinking` turns reasoning on, and the effort only says how much."""
+        configs = [self.output_config, *(it.output_config for it in self.messages)]
+        effort = next((it.effort for it in reversed(configs) if it.effort), None)
+        return self.template_options(effort, thinking=self.thinking.type != "disabled")
 
     def _schema(self) -> Schema | None:
         if self.output_config.format:
@@ -96,9 +131,8 @@ class MessageBody(CountBody):
     max_tokens: Whole = Field(ge=0)
 
     def question(self, warnings: list[str]) -> Question:
-        if self.messages[-1].role == "assistant":
-            message = "an assistant's message cannot be continued; end messages with one from the user"
-            raise unsupported(message, "messages")
+        if any(block.get("type") == "tool_use" for block in self.messages[-1].content):
+            raise unsupported("messages ends with a tool_use; send its tool_result too", "messages")
         return super().question(warnings)
 
 

@@ -6,9 +6,9 @@ from typing import Literal
 
 from pydantic import Field
 
-from tercet_gateway.errors import invalid, quoted
-from tercet_gateway.http.body import Json, Lenient, parse
-from tercet_gateway.http.tool_rules import checked, choice_among, function
+from tercet_gateway.errors import invalid, quoted, unsupported
+from tercet_gateway.http.body import Body, Json, Lenient, Tolerant, parse
+from tercet_gateway.http.tool_rules import ArgumentsSchema, choice_among, function, usable
 from tercet_gateway.text.calls import Tool, ToolChoice
 
 
@@ -16,13 +16,17 @@ class _Typed(Lenient):
     type: str = "custom"
 
 
-class _ClientTool(Lenient):
+class _ClientTool(Tolerant):
+    type: str = "custom"
     name: str
     description: str = ""
-    input_schema: Json
+    input_schema: ArgumentsSchema = None
     input_examples: list[Json] = Field(default_factory=list, fail_fast=True)
     strict: bool = False
     defer_loading: bool = False
+    allowed_callers: list[str] = Field(default=["direct"], fail_fast=True)
+    cache_control: object = None
+    eager_input_streaming: bool = True
 
     def tool(self, param: str) -> Tool:
         examples = (f"\nExample: {json.dumps(it, ensure_ascii=False)}" for it in self.input_examples)
@@ -30,7 +34,7 @@ class _ClientTool(Lenient):
         return function(self.name, description, self.input_schema, f"{param}.input_schema", self.strict)
 
 
-class Choice(Lenient):
+class Choice(Body):
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
     disable_parallel_tool_use: bool = False
@@ -43,12 +47,15 @@ class Toolbox:
         self._removed: set[str] = set()
         self._lacks_search = False
         tools = [self._read(fields, f"tools[{index}]") for index, fields in enumerate(given)]
-        self._tools = {tool.name: tool for tool in checked([it for it in tools if it])}
+        self._tools = {tool.name: tool for tool in usable([it for it in tools if it], warnings)}
 
     def define(self, fields: Json, param: str) -> None:
+        """The definition replaces any earlier one of that name, even if the model may not call it."""
         if tool := self._read(fields, param):
             self._tools[tool.name] = tool
             self.load(tool.name)
+        elif isinstance(name := fields.get("name"), str):
+            self._tools.pop(name, None)
 
     def load(self, name: str) -> None:
         self._deferred.discard(name)
@@ -60,7 +67,7 @@ class Toolbox:
     def offer(self, choice: Choice) -> tuple[Sequence[Tool], ToolChoice]:
         """Tools that only a hosted search could find are offered from the start."""
         hidden = self._removed | (set() if self._lacks_search else self._deferred - {choice.name})
-        tools = checked([tool for name, tool in self._tools.items() if name not in hidden])
+        tools = usable([tool for name, tool in self._tools.items() if name not in hidden], self._warnings)
         if choice.type != "tool":
             mode = "required" if choice.type == "any" else choice.type
             return tools, choice_among(tools, mode, parallel=not choice.disable_parallel_tool_use)
@@ -69,11 +76,19 @@ class Toolbox:
         return tools, choice_among(tools, "forced", [choice.name])
 
     def _read(self, fields: Json, param: str) -> Tool | None:
-        if (kind := parse(_Typed, fields, param).type) != "custom":
-            self._warnings.append(f"{param} is left out: this pool has no tool of type {quoted(kind)}")
-            self._lacks_search |= kind.startswith("tool_search")
+        kind = parse(_Typed, fields, param).type
+        if kind.startswith("tool_search"):
+            self._warnings.append(f"{param}: there is no hosted tool search, so deferred tools are offered")
+            self._lacks_search = True
             return None
+        if kind != "custom":
+            message = f"{param}: this pool has no tool of type {quoted(kind)}"
+            raise unsupported(f"{message}; leave it out, or define it with input_schema", param)
         given = parse(_ClientTool, fields, param)
+        given.warn_of_unknown(param, self._warnings)
+        if "direct" not in given.allowed_callers:
+            self._warnings.append(f"{param} is left out, since its allowed_callers lacks direct")
+            return None
         if given.defer_loading:
             self._deferred.add(given.name)
         return given.tool(param)

@@ -12,14 +12,16 @@ from tercet_gateway.errors import RequestError
 from tercet_gateway.gateway import Gateway
 from tercet_gateway.http.body import dumps, read_object
 from tercet_gateway.http.errors import noted_error
-from tercet_gateway.http.responses.history import History, tools_among
+from tercet_gateway.http.responses.preparation import prepare
 from tercet_gateway.http.responses.reply import ResponseReply
 from tercet_gateway.http.responses.request import parse_response_body
-from tercet_gateway.http.responses.toolbox import Toolbox
 from tercet_gateway.http.sse import EventStream
 from tercet_gateway.http.tool_rules import warning_headers
 from tercet_gateway.http.visiting import VISIT
 from tercet_gateway.http.web_pages import refuse_web_pages
+
+_RETRY_COUNT = "X-Stainless-Retry-Count"
+"""OpenAI's SDKs repeat a request by themselves after a lost connection, and count the attempts here."""
 
 
 class ResponsesApi:
@@ -32,36 +34,38 @@ class ResponsesApi:
 
     async def _respond(self, request: web.Request) -> web.StreamResponse:
         gateway, visit, warnings = self._gateway, request[VISIT], list[str]()
-        fields = await read_object(request)
-        body = parse_response_body(fields)
+        body = parse_response_body(await read_object(request))
         gateway.catalog.require(body.model)
-        listed = ((f"tools[{index}]", tool) for index, tool in enumerate(body.tools))
-        toolbox = Toolbox([*listed, *tools_among(body.input)], gateway.tools, warnings)
-        await toolbox.open()
-        if toolbox.targets and gateway.keys is None:
-            refuse_web_pages(request)
-        messages = History(toolbox.name_of, warnings).read(body.instructions, body.input)
-        choice = toolbox.choice(body.tool_choice, parallel=body.parallel_tool_calls)
+        prepared = await prepare(
+            body,
+            gateway.tools,
+            visit.tenant,
+            warnings,
+            check_access=lambda: refuse_web_pages(request) if gateway.keys is None else None,
+            retried=request.headers.get(_RETRY_COUNT, "0") != "0",
+        )
         flex = body.is_flex(by_default=visit.tenant in gateway.settings.flex_tenants)
-        question = replace(body.question(messages, toolbox.tools, choice), flex=flex)
+        question = replace(prepared.question, flex=flex)
+        sampling = (await gateway.catalog.find(body.model)).text.with_defaults(question.sampling)
 
         headers = partial(warning_headers, warnings)
 
-        reply = ResponseReply(body, fields, toolbox, warnings, "flex" if flex else "default")
+        reply = ResponseReply(body, prepared, sampling, warnings, "flex" if flex else "default")
         runner = Runner(
             gateway.tools,
-            toolbox.targets,
+            prepared.toolbox.targets,
             reply,
             self._durations,
             tenant=visit.tenant,
-            max_calls=body.max_tool_calls,
+            max_calls=prepared.max_calls,
+            needing_approval=prepared.toolbox.needing_approval,
         )
         async with EventStream(request, headers) if body.stream else nullcontext() as stream:
             reply.begin(stream.add if stream else None)
             loop = Loop(gateway, visit, reply, client=stream, runner=runner, warnings=warnings)
             ending: Ending | RequestError
             try:
-                ending = await loop.run(question)
+                ending = await loop.run(question, [it.call for it in prepared.approved if not it.refusal])
             except Exception as error:
                 if isinstance(error, RequestError) and (error.param or "").startswith("messages"):
                     error.param = "input"

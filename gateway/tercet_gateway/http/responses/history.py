@@ -1,18 +1,17 @@
-"""A request's input items as the messages of a chat."""
+"""A request's input items as the messages of a conversation."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Container, Sequence
+from typing import Any, Literal, NamedTuple
 
-from pydantic import Field, PlainValidator
+from pydantic import Field
 
-from tercet_gateway.errors import RequestError, invalid, quoted, unsupported
+from tercet_gateway.errors import invalid, quoted, unsupported
 from tercet_gateway.http.body import Json, Lenient, parse
-from tercet_gateway.http.responses.toolbox import SEARCH, ToolId
-from tercet_gateway.http.tool_rules import MAX_TOOLS
-from tercet_gateway.http.transcript import in_turns, joined_text, placeholder
-from tercet_gateway.text.template import Message, call_message
-from tercet_gateway.tools.types import PYTHON
+from tercet_gateway.http.responses.approvals import ApprovalLog, ApprovalRequest, ApprovalResponse
+from tercet_gateway.http.responses.tool_definitions import CODE, SEARCH, ToolId
+from tercet_gateway.http.transcript import RequestMessage, read_parts
+from tercet_gateway.text.conversation import Attachment, ChatMessage, Part, Role, ToolCall
 
 _TEXT_FIELDS = {
     **dict.fromkeys(("input_text", "output_text", "text", "reasoning_text", "summary_text"), "text"),
@@ -20,34 +19,32 @@ _TEXT_FIELDS = {
 }
 
 
-Text = Annotated[str, PlainValidator(lambda content: joined_text(content, _TEXT_FIELDS))]
-Result = Annotated[str, PlainValidator(lambda content: joined_text(content, _TEXT_FIELDS, placeholder))]
-
-
 class _Item(Lenient):
     type: str | None = None
 
 
-class _Message(Lenient):
+class _Message(RequestMessage):
     role: Literal["system", "developer", "user", "assistant"]
-    content: Text
-
-
-class _EarlierMessage(_Message):
-    """Codex keeps a message that was refused for its picture, and sends it with every later one."""
-
-    content: Result
+    content: object
+    phase: object = None
 
 
 class _AgentMessage(Lenient):
     """What one of Codex's agents tells another."""
 
-    content: Result
+    content: object
+
+
+class _TimeReminder(Lenient):
+    """Tells the model what time it is."""
+
+    current_time: str
 
 
 class _Reasoning(Lenient):
-    content: Text = ""
-    summary: Text = ""
+    content: object = ""
+    summary: object = ""
+    encrypted_content: str = ""
 
 
 class _ClientCall(Lenient):
@@ -64,7 +61,7 @@ class _ClientResult(Lenient):
     call_id: str | None = None
     name: str = "tool"
     namespace: str | None = None
-    output: Result
+    output: object
 
 
 class _Search(Lenient):
@@ -74,6 +71,7 @@ class _Search(Lenient):
 
 class _Found(Lenient):
     name: str = ""
+    server_label: str = ""
     tools: list["_Found"] = Field(default_factory=list, fail_fast=True)
 
 
@@ -82,14 +80,15 @@ class _SearchResult(Lenient):
     tools: list[_Found] = Field(fail_fast=True)
 
     def text(self) -> str:
-        names = ", ".join(tool.name for found in self.tools for tool in found.tools or [found])
+        names = ", ".join(it.name or it.server_label for found in self.tools for it in found.tools or [found])
         return f"These tools can now be called: {names}" if names else "No tool was found."
 
 
 class _CodeCall(Lenient):
     id: str
     code: str = ""
-    outputs: Result = "[the output was not kept]"
+    outputs: object = None
+    logs: str = "[the output was not kept]"
 
 
 class _McpCall(Lenient):
@@ -97,6 +96,7 @@ class _McpCall(Lenient):
     server_label: str
     name: str
     arguments: str = "{}"
+    approval_request_id: str | None = None
     output: str | None = None
     error: object = "the call did not finish"
 
@@ -109,93 +109,129 @@ class _McpCall(Lenient):
         )
 
 
-class _MoreTools(Lenient):
-    tools: list[Json] = Field(max_length=MAX_TOOLS, fail_fast=True)
+class ParsedInput(NamedTuple):
+    """A request's input, before it is normalised."""
+
+    messages: list[ChatMessage]
+    approved: list[ApprovalRequest]
+    """The calls that the client has approved and that have not run. `messages` lacks them."""
 
 
-def tools_among(items: Sequence[Any]) -> Iterator[tuple[str, Json]]:
-    for index, item in enumerate(items):
-        if isinstance(item, dict) and item.get("type") in ("additional_tools", "tool_search_output"):
-            for number, tool in enumerate(parse(_MoreTools, item, f"input[{index}]").tools):
-                yield f"input[{index}].tools[{number}]", tool
+def call_and_result(call_id: str, name: str, arguments: str, *result: Part) -> list[ChatMessage]:
+    call = ToolCall.from_json(call_id, name, arguments)
+    return [ChatMessage("assistant", tool_calls=(call,)), ChatMessage("tool", result, call_id=call_id)]
 
 
 class History:
     def __init__(self, name_of: Callable[[ToolId], str], warnings: list[str]) -> None:
         self._name_of = name_of
         self._warnings = warnings
-        self._messages: list[Json] = []
+        self._approvals = ApprovalLog()
 
-    def read(self, instructions: str | None, items: Sequence[Any]) -> list[Message]:
-        if instructions:
-            self._messages.append({"role": "system", "content": instructions})
-        for index, item in enumerate(items):
-            self._add(item, f"input[{index}]", last=index == len(items) - 1)
-        if not self._messages:
-            raise invalid("input has no message", "input")
-        return in_turns(self._messages)
+    def read(self, items: Sequence[Any], earlier: Container[int]) -> ParsedInput:
+        """The items at the indices in `earlier` are known to be of earlier turns. Raises RequestError."""
+        by_item = [self._messages(item, index, earlier=index in earlier) for index, item in enumerate(items)]
+        approved = []
+        for request, index, result in self._approvals.outcomes():
+            if result is None:
+                approved.append(request)
+            else:
+                name = self._name_of(request.tool)
+                by_item[index] = call_and_result(request.id, name, request.arguments, result)
+        return ParsedInput([message for messages in by_item for message in messages], approved)
 
-    def _add(self, item: Any, param: str, *, last: bool) -> None:
-        match kind := parse(_Item, item, param).type or (
-            "item_reference" if [*item] == ["id"] else "message"
-        ):
+    def _messages(self, item: Any, index: int, *, earlier: bool) -> list[ChatMessage]:
+        param = f"input[{index}]"
+        untyped = "item_reference" if isinstance(item, dict) and [*item] == ["id"] else "message"
+        match kind := parse(_Item, item, param).type or untyped:
             case "message":
-                self._say(item, param, last=last)
+                message = parse(_Message, item, param)
+                if message.role == "assistant":
+                    self._approvals.add_reply(index)
+                parts = read_parts(message.content, _TEXT_FIELDS, f"{param}.content")
+                parts += tuple(message.read_added_fields(param, self._warnings))
+                return [_said(message.role, parts, earlier=earlier)]
             case "agent_message":
-                self._messages.append({"role": "user", "content": parse(_AgentMessage, item, param).content})
+                content = parse(_AgentMessage, item, param).content
+                return [_said("user", read_parts(content, _TEXT_FIELDS, f"{param}.content"), earlier=True)]
+            case "current_time_reminder":
+                time = parse(_TimeReminder, item, param).current_time
+                return [ChatMessage("developer", (f"The time is {time}.",))]
             case "reasoning":
-                reasoning = parse(_Reasoning, item, param)
-                if text := reasoning.content or reasoning.summary:
-                    self._messages.append({"role": "assistant", "content": "", "reasoning_content": text})
+                self._approvals.add_reply(index)
+                return self._reasoning(parse(_Reasoning, item, param), param)
             case "function_call" | "custom_tool_call":
                 call, custom = parse(_ClientCall, item, param), kind == "custom_tool_call"
                 tool_id = ToolId("custom" if custom else "function", call.name, call.namespace)
-                self._call(
-                    call.call_id, tool_id, json.dumps({"input": call.input}) if custom else call.arguments
-                )
+                arguments = json.dumps({"input": call.input}) if custom else call.arguments
+                return [self._call(call.call_id, tool_id, arguments)]
             case "function_call_output" | "custom_tool_call_output":
                 result = parse(_ClientResult, item, param)
-                if result.call_id is None:
-                    self._call(param, ToolId("function", result.name, result.namespace), "{}")
-                self._reply(param if result.call_id is None else result.call_id, result.output)
+                name = self._name_of(ToolId("function", result.name, result.namespace))
+                parts = read_parts(result.output, _TEXT_FIELDS, f"{param}.output")
+                return [ChatMessage("tool", parts, call_id=result.call_id, name=name)]
             case "tool_search_call" if item.get("execution") == "client":
                 search = parse(_Search, item, param)
-                self._call(search.call_id, SEARCH, json.dumps(search.arguments))
+                return [self._call(search.call_id, SEARCH, json.dumps(search.arguments))]
             case "tool_search_output" if item.get("execution") == "client":
                 found = parse(_SearchResult, item, param)
-                self._reply(found.call_id, found.text())
+                return [ChatMessage("tool", (found.text(),), call_id=found.call_id)]
             case "code_interpreter_call":
                 code = parse(_CodeCall, item, param)
-                self._call(code.id, ToolId("code_interpreter", PYTHON), json.dumps({"code": code.code}))
-                self._reply(code.id, code.outputs)
+                parts = read_parts(code.outputs or code.logs, _TEXT_FIELDS, f"{param}.outputs")
+                return call_and_result(code.id, self._name_of(CODE), json.dumps({"code": code.code}), *parts)
             case "mcp_call":
                 served = parse(_McpCall, item, param)
-                self._call(served.id, ToolId("mcp", served.name, served.server_label), served.arguments)
-                self._reply(served.id, served.result())
-            case "item_reference" | "compaction":
-                raise unsupported("nothing is stored, so send the history's items themselves", param)
-            case "mcp_list_tools" | "additional_tools":
-                pass
+                tool_id = ToolId("mcp", served.name, served.server_label)
+                self._approvals.add_call(index, tool_id, served.arguments, served.approval_request_id)
+                return call_and_result(served.id, self._name_of(tool_id), served.arguments, served.result())
             case _:
-                self._warn(f"input items of type {quoted(kind)} are left out")
+                self._note(kind, item, index)
+                return []
 
-    def _say(self, item: Json, param: str, *, last: bool) -> None:
-        try:
-            message = parse(_Message, item, param)
-        except RequestError:
-            if last:
-                raise
-            message = parse(_EarlierMessage, item, param)
-            self._warn("the parts of earlier messages that are not text are left out")
-        self._messages.append({"role": message.role, "content": message.content})
+    def _note(self, kind: str, item: Json, index: int) -> None:
+        """For an item that is no message."""
+        param = f"input[{index}]"
+        match kind:
+            case "mcp_approval_request":
+                self._approvals.add_request(index, parse(ApprovalRequest, item, param))
+            case "mcp_approval_response":
+                self._approvals.add_response(index, parse(ApprovalResponse, item, param))
+            case "mcp_list_tools":
+                self._approvals.add_reply(index)
+            case "additional_tools" | "configuration_update" | "tool_search_output":
+                pass  # They change the tools or the settings, and are read for that elsewhere.
+            case "web_search_call" | "tool_search_call":
+                self._warn(f"input items of type {quoted(kind)} hold no result, and are left out")
+            case "item_reference":
+                raise unsupported("item_reference: nothing is stored, so send the item itself", param)
+            case "compaction" | "compaction_trigger":
+                message = f"{kind} items are not supported; send the history's items, or a summary of them"
+                raise unsupported(message, param)
+            case _:
+                raise unsupported(f"input items of type {quoted(kind)} are not supported", f"{param}.type")
+
+    def _reasoning(self, item: _Reasoning, param: str) -> list[ChatMessage]:
+        for field, content in (("content", item.content), ("summary", item.summary)):
+            parts = read_parts(content, _TEXT_FIELDS, f"{param}.{field}")
+            if any(isinstance(part, Attachment) for part in parts):
+                raise invalid(f"{param}.{field} can hold only text", f"{param}.{field}")
+            if text := ChatMessage("assistant", parts).text:
+                return [ChatMessage("assistant", reasoning=text)]
+        if item.encrypted_content:
+            self._warn("reasoning that has only encrypted_content cannot be read, and is left out")
+        return []
+
+    def _call(self, call_id: str, tool_id: ToolId, arguments: str) -> ChatMessage:
+        call = ToolCall.from_json(call_id, self._name_of(tool_id), arguments)
+        return ChatMessage("assistant", tool_calls=(call,))
 
     def _warn(self, warning: str) -> None:
-        if warning not in self._warnings[-16:]:
+        if warning not in self._warnings:
             self._warnings.append(warning)
 
-    def _call(self, call_id: str, tool_id: ToolId, arguments: str) -> None:
-        call = call_message(call_id, self._name_of(tool_id), arguments)
-        self._messages.append({"role": "assistant", "content": "", "tool_calls": [call]})
 
-    def _reply(self, call_id: str, text: str) -> None:
-        self._messages.append({"role": "tool", "content": text, "tool_call_id": call_id})
+def _said(role: Role, parts: Sequence[Part], *, earlier: bool) -> ChatMessage:
+    return ChatMessage(
+        role, tuple(it if isinstance(it, str) else it._replace(earlier=earlier) for it in parts)
+    )

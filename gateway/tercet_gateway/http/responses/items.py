@@ -12,7 +12,7 @@ from typing import Any
 from tercet_gateway.agent.turn import Call
 from tercet_gateway.http.body import Json
 from tercet_gateway.http.logprobs import scores
-from tercet_gateway.http.responses.toolbox import ToolId
+from tercet_gateway.http.responses.tool_definitions import ToolId
 from tercet_gateway.text.output import ScoredToken
 from tercet_gateway.tools.types import Listing, ToolResult
 
@@ -157,13 +157,18 @@ class CodeCall(CallItem):
     def ran(self, result: ToolResult) -> None:
         if self._with_outputs:
             self.fields["outputs"] = [{"type": "logs", "logs": result.text}]
+        else:  # Nothing is stored, so the item must carry the output for the client's next request.
+            self.fields["logs"] = result.text
         self._tell("code_interpreter_call.completed")
         self.close("failed" if result.failed else "completed")
 
 
 class McpCall(CallItem):
-    def __init__(self, output: list[Item], emit: Emit, tool_id: ToolId) -> None:
+    def __init__(
+        self, output: list[Item], emit: Emit, tool_id: ToolId, approval_id: str | None = None
+    ) -> None:
         fields = {
+            "approval_request_id": approval_id,
             "server_label": tool_id.group,
             "name": tool_id.name,
             "arguments": "",
@@ -178,12 +183,24 @@ class McpCall(CallItem):
 
     def ran(self, result: ToolResult) -> None:
         status = "failed" if result.failed else "completed"
-        if result.failed:
+        if error := result.error:
+            kind = "http_error" if error.kind == "http" else "mcp_protocol_error"
+            self.fields["error"] = {"type": kind, "code": error.code, "message": result.text}
+        elif result.failed:
             self.fields["error"] = {"type": "mcp_tool_execution_error", "content": result.text}
         else:
             self.fields["output"] = result.text
         self._tell(f"mcp_call.{status}")
         self.close(status)
+
+
+class McpApprovalRequest(Item):
+    """A call that waits for the client's approval. No event tells of its parts, so it comes whole."""
+
+    def __init__(self, output: list[Item], emit: Emit, call: Call, tool_id: ToolId) -> None:
+        fields = {"server_label": tool_id.group, "name": tool_id.name, "arguments": call.arguments}
+        super().__init__(output, emit, "mcpr", type="mcp_approval_request", **fields)
+        self.close("")
 
 
 def _finite(number: str) -> float:

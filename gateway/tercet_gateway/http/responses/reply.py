@@ -12,24 +12,32 @@ from tercet_gateway.agent.turn import Call
 from tercet_gateway.errors import RequestError
 from tercet_gateway.http.body import Json
 from tercet_gateway.http.responses import items
+from tercet_gateway.http.responses.preparation import PreparedRequest
 from tercet_gateway.http.responses.request import ResponseBody
-from tercet_gateway.http.responses.toolbox import Toolbox
+from tercet_gateway.request import Sampling
 from tercet_gateway.text.output import ScoredToken
 from tercet_gateway.tools.types import ToolResult
 
 _ECHOED = (
     *("model", "instructions", "tools", "tool_choice", "parallel_tool_calls", "metadata"),
-    *("temperature", "top_p", "top_logprobs", "max_output_tokens", "max_tool_calls"),
+    *("top_logprobs", "max_output_tokens", "max_tool_calls"),
 )
 
 
 class ResponseReply:
     def __init__(
-        self, body: ResponseBody, fields: Json, toolbox: Toolbox, warnings: list[str], tier: str
+        self,
+        body: ResponseBody,
+        prepared: PreparedRequest,
+        sampling: Sampling,
+        warnings: list[str],
+        tier: str,
     ) -> None:
-        """`fields` are the request's own, of which some are echoed."""
+        """`sampling` has the model's defaults filled in."""
         self.id = reply_id("resp_")
-        self._toolbox = toolbox
+        self._toolbox = prepared.toolbox
+        self._approved = prepared.approved
+        self._prewarm = body.prompt_cache_options.prewarm
         self._warnings = warnings
         self._with_outputs = "code_interpreter_call.outputs" in body.include
         self._head: Json = {
@@ -37,8 +45,9 @@ class ResponseReply:
             "object": "response",
             "created_at": int(time.time()),
             **{name: getattr(body, name) for name in _ECHOED},
-            "text": fields.get("text") or {"format": {"type": "text"}},
-            "reasoning": fields.get("reasoning"),
+            **body.settings_in_use(),
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
             "service_tier": tier,
             "store": False,
             "truncation": "disabled",
@@ -54,8 +63,13 @@ class ResponseReply:
         self._send = send
         for kind in ("created", "in_progress"):
             self._emit(kind, {"response": self._response("in_progress")})
-        for label, listing in self._toolbox.listings:
+        for label, listing in () if self._prewarm else self._toolbox.listings:
             items.ToolList(self._output, self._emit, label, listing)
+        for request, call, refusal in self._approved:
+            self._calls[call] = items.McpCall(self._output, self._emit, request.tool, request.id)
+            self.call_grew(call, call.arguments)
+            if refusal:
+                self.call_ran(call, refusal)
 
     def reasoned(self, text: str) -> None:
         self._open_words(reasoning=True).add(text)
@@ -75,11 +89,15 @@ class ResponseReply:
                 self._calls[call] = items.SearchCall(output, emit, call)
             case "code_interpreter":
                 self._calls[call] = items.CodeCall(output, emit, with_outputs=self._with_outputs)
-            case "mcp":
+            case "mcp" if call.name not in self._toolbox.needing_approval:
                 self._calls[call] = items.McpCall(output, emit, tool_id)
 
     def call_grew(self, call: Call, text: str) -> None:
-        self._calls[call].grew(call, text)
+        if item := self._calls.get(call):
+            item.grew(call, text)
+
+    def call_needs_approval(self, call: Call) -> None:
+        items.McpApprovalRequest(self._output, self._emit, call, self._toolbox.ids[call.name])
 
     def call_runs(self, call: Call) -> None:
         self._calls[call].runs()
@@ -95,14 +113,15 @@ class ResponseReply:
                 "type": ending.code,
             }
             status, details = "failed", {"error": error | {"message": str(ending), "param": ending.param}}
-        elif ending == "length":
+        elif ending == "length" and not self._prewarm:
             status, details = "incomplete", {"incomplete_details": {"reason": "max_output_tokens"}}
         elif ending == "deadline":
             self._warnings.append("the tool loop was stopped at the pool's tools.loopTimeout")
             status, details = "incomplete", {"incomplete_details": {"reason": "reasoning_deadline_exceeded"}}
         else:
             details = {"completed_at": int(time.time())}
-            if ending == "stop" and not (self._words and not self._words.reasoning):
+            spoke = self._words and not self._words.reasoning
+            if ending == "stop" and not (spoke or self._prewarm):
                 self._open_words(reasoning=False)  # Clients take a last message as the sign that it is done.
         for item in self._output:
             item.close("completed" if status == "completed" else "incomplete")

@@ -1,21 +1,33 @@
 """The body of a request. Each parameter is honoured, has no bearing on the answer, or is refused."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
 from tercet_gateway.answering.question import Question
 from tercet_gateway.errors import invalid, unsupported
-from tercet_gateway.http.body import Lenient, Whole, parse_known
-from tercet_gateway.http.parameters import MAX_MESSAGES, MAX_TOP_LOGPROBS, OPENAI_WITHOUT_EFFECT, Sampled
+from tercet_gateway.http.body import Body, Json, Whole, parse, parse_known
+from tercet_gateway.http.parameters import (
+    MAX_MESSAGES,
+    MAX_TOP_LOGPROBS,
+    OPENAI_WITHOUT_EFFECT,
+    Effort,
+    PromptCacheOptions,
+    Templated,
+)
 from tercet_gateway.http.tool_rules import ANY_OBJECT, MAX_TOOLS
 from tercet_gateway.text.calls import Schema, Tool, ToolChoice
-from tercet_gateway.text.template import Message
+from tercet_gateway.text.conversation import ChatMessage
+from tercet_gateway.text.normalise import normalise
+
+MAX_METADATA_PAIRS = 16
+MAX_METADATA_KEY = 64
+MAX_METADATA_VALUE = 512
 
 _WITHOUT_EFFECT = OPENAI_WITHOUT_EFFECT - {"metadata"} | {
     "stream_options",
-    "client_metadata",
     "storage_routing",
     "access_programs",
     "image",
@@ -29,29 +41,68 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "truncation": ("disabled",),
 }
 
+_Includable = Literal[
+    "code_interpreter_call.outputs",
+    "message.output_text.logprobs",
+    # Reasoning comes as plain text, which can be sent back as well. The rest are of items that never come.
+    "reasoning.encrypted_content",
+    "computer_call_output.output.image_url",
+    "file_search_call.results",
+    "message.input_image.image_url",
+    "web_search_call.action.sources",
+    "web_search_call.results",
+]
+_Summary = Literal["auto", "concise", "detailed"]
+_Metadata = dict[
+    Annotated[str, Field(max_length=MAX_METADATA_KEY)], Annotated[str, Field(max_length=MAX_METADATA_VALUE)]
+]
 
-class _Format(Lenient):
+
+class _Format(Body):
     type: Literal["text", "json_object", "json_schema"] = "text"
+    name: str | None = None
+    description: str = ""
     body: dict[str, Any] | None = Field(None, alias="schema")
     strict: bool = False
 
-    def wanted(self) -> Schema | None:
-        if self.type != "json_schema":
-            return Schema(ANY_OBJECT, "text.format") if self.type == "json_object" else None
-        if self.body is None:
-            raise invalid("text.format needs a schema", "text.format.schema")
-        return Schema(self.body, "text.format.schema", self.strict)
+    def wanted(self, param: str) -> Schema | None:
+        if (self.type == "json_schema") != (self.body is not None):
+            raise invalid(f'{param} needs both "type": "json_schema" and a schema', f"{param}.schema")
+        if self.body is not None:
+            return Schema(self.body, f"{param}.schema", self.strict)
+        return Schema(ANY_OBJECT, param) if self.type == "json_object" else None
 
 
-class _Text(Lenient):
+class _Text(Body):
     format: _Format = _Format()
+    verbosity: Literal["low", "medium", "high"] = "medium"
 
 
-class _Reasoning(Lenient):
-    effort: str | None = None
+class _Reasoning(Body):
+    effort: Effort | None = None
+    context: Literal["auto", "current_turn", "all_turns"] = "auto"
+    mode: Literal["standard"] = "standard"
+    summary: _Summary | None = None
+    generate_summary: _Summary | None = None
 
 
-class ResponseBody(Sampled):
+class _ConfigurationUpdate(Body):
+    """An input item that changes settings from there on. `ActiveTools` reads its `tools`."""
+
+    type: str
+    id: str | None = None
+    reasoning: _Reasoning = _Reasoning()
+    text: _Text = _Text()
+    tools: object = None
+
+
+class _CacheOptions(PromptCacheOptions):
+    """Here they may also ask for diagnostics of the cache, which change no answer."""
+
+    comparison_response_id: object = None
+
+
+class ResponseBody(Templated):
     input: list[Any] = Field(min_length=1, max_length=MAX_MESSAGES)
     instructions: str | None = None
     tools: list[dict[str, Any]] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
@@ -61,22 +112,73 @@ class ResponseBody(Sampled):
     max_tool_calls: Whole | None = Field(None, ge=0)
     text: _Text = _Text()
     reasoning: _Reasoning = _Reasoning()
-    include: list[str] = Field(default_factory=list, max_length=64, fail_fast=True)
+    include: list[_Includable] = Field(default_factory=list, max_length=64, fail_fast=True)
     top_logprobs: Whole = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
-    metadata: dict[str, str] = Field(default_factory=dict)
+    metadata: _Metadata = Field(default_factory=dict, max_length=MAX_METADATA_PAIRS)
+    client_metadata: Json = Field(default_factory=dict)
+    prompt_cache_options: _CacheOptions = _CacheOptions()
+    _format_param: str = "text.format"
 
-    def question(self, messages: Sequence[Message], tools: Sequence[Tool], choice: ToolChoice) -> Question:
+    def updated(self) -> Self:
+        """With the settings that hold after the input's `configuration_update` items."""
+        text, reasoning, format_param = self.text, self.reasoning, self._format_param
+        for index, item in enumerate(self.input):
+            if isinstance(item, dict) and item.get("type") == "configuration_update":
+                update = parse(_ConfigurationUpdate, item, f"input[{index}]")
+                text = text.model_copy(update=_given(update.text))
+                reasoning = reasoning.model_copy(update=_given(update.reasoning))
+                if "format" in update.text.model_fields_set:
+                    format_param = f"input[{index}].text.format"
+        body = self.model_copy(update={"text": text, "reasoning": reasoning})
+        body._format_param = format_param
+        return body
+
+    def question(
+        self, history: Sequence[ChatMessage], tools: Sequence[Tool], choice: ToolChoice, warnings: list[str]
+    ) -> Question:
+        if self.text.verbosity != "medium":
+            warnings.append("text.verbosity has no effect")
+        if self.reasoning.summary or self.reasoning.generate_summary:
+            warnings.append("reasoning.summary has no effect: reasoning comes whole, in its item's content")
+        if self.reasoning.context == "current_turn":
+            history = _without_earlier_reasoning(history)
+        instructions = [ChatMessage("system", (self.instructions,))] if self.instructions else []
+        if not (messages := normalise([*instructions, *history], warnings)):
+            raise invalid("input has no message", "input")
         scored = self.top_logprobs or "message.output_text.logprobs" in self.include
         return Question(
             model=self.model,
             sampling=self.sampling(self.top_logprobs if scored else None),
             messages=messages,
-            default_max_tokens=self.max_output_tokens,
+            max_tokens=0 if self.prompt_cache_options.prewarm else self.max_output_tokens,
             tools=tools,
             tool_choice=choice,
-            schema=self.text.format.wanted(),
-            thinking=None if self.reasoning.effort is None else self.reasoning.effort != "none",
+            schema=self.text.format.wanted(self._format_param),
+            schema_description=self.text.format.description,
+            template_options=self.template_options(self.reasoning.effort),
         )
+
+    def settings_in_use(self) -> Json:
+        """`text` and `reasoning` as a response shows them, without the hints that had no effect."""
+        chosen = self.text.format.model_dump(by_alias=True, exclude_unset=True)
+        return {
+            "text": {"format": {"type": "text"} | chosen},
+            "reasoning": {
+                "effort": self.reasoning.effort,
+                "context": self.reasoning.context,
+                "summary": None,
+            },
+        }
+
+
+def _given(settings: Body) -> Json:
+    return {name: getattr(settings, name) for name in settings.model_fields_set}
+
+
+def _without_earlier_reasoning(history: Sequence[ChatMessage]) -> list[ChatMessage]:
+    asked = max((at for at, it in enumerate(history) if it.role == "user"), default=0)
+    earlier = (replace(it, reasoning="") for it in history[:asked])
+    return [*(it for it in earlier if it != ChatMessage("assistant")), *history[asked:]]
 
 
 def parse_response_body(fields: dict[str, Any]) -> ResponseBody:
@@ -87,4 +189,4 @@ def parse_response_body(fields: dict[str, Any]) -> ResponseBody:
             )
     if isinstance(text := fields.get("input"), str):
         fields = fields | {"input": [{"role": "user", "content": text}]}
-    return parse_known(ResponseBody, fields, _WITHOUT_EFFECT, _UNSUPPORTED)
+    return parse_known(ResponseBody, fields, _WITHOUT_EFFECT, _UNSUPPORTED).updated()

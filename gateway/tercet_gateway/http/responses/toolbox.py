@@ -10,134 +10,87 @@ from typing import Literal, NamedTuple
 from pydantic import Field
 
 from tercet_gateway.agent.runner import Target
-from tercet_gateway.errors import invalid, quoted, unsupported
-from tercet_gateway.http.body import Json, Lenient, parse
-from tercet_gateway.http.tool_rules import MAX_TOOLS, NO_PARAMETERS, checked, choice_among, function
+from tercet_gateway.errors import RequestError, invalid, quoted, unsupported
+from tercet_gateway.http.body import Body, Lenient, parse
+from tercet_gateway.http.responses.active_tools import ActiveTools, ToolReference, is_web_search
+from tercet_gateway.http.responses.custom_format import MAX_LARK_CHARACTERS
+from tercet_gateway.http.responses.tool_definitions import (
+    ClientTool,
+    CustomTool,
+    DefinedTool,
+    McpServerTool,
+    ToolId,
+)
+from tercet_gateway.http.tool_rules import MAX_TOOLS, NO_PARAMETERS, choice_among, usable
 from tercet_gateway.text.calls import Schema, Tool, ToolChoice
 from tercet_gateway.tools.types import BUILT_IN, PYTHON, Listing, ToolInfo, Tools
 
-Kind = Literal["function", "custom", "tool_search", "code_interpreter", "mcp"]
-
-_FREE_TEXT: Json = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _ODD_CHARACTERS = re.compile(r"[^-A-Za-z0-9_.:/]")
 
 
-class ToolId(NamedTuple):
-    """A tool as the client knows it."""
-
-    kind: Kind
-    name: str
-    group: str | None = None
-    """Its namespace, or its server's label."""
+class _ChosenTool(ToolReference, Lenient):
+    """A tool that `tool_choice` names. Clients also send its whole definition there."""
 
 
-SEARCH = ToolId("tool_search", "tool_search")
-"""The client's search among tools that it has held back. What it finds comes in the history."""
-
-
-class _Format(Lenient):
-    definition: str = ""
-
-
-class _ClientTool(Lenient):
-    type: Literal["function", "custom", "tool_search"]
-    name: str
-    description: str = ""
-    parameters: Json | None = None
-    strict: bool = False
-    format: _Format = _Format()
-
-    def tool(self, param: str) -> Tool:
-        if self.type != "custom":
-            return function(self.name, self.description, self.parameters, f"{param}.parameters", self.strict)
-        rules = self.format.definition and f"\nThe input must fit this grammar:\n{self.format.definition}"
-        return function(self.name, self.description + rules, _FREE_TEXT, param, strict=True)
-
-
-class _Namespace(Lenient):
-    name: str
-    description: str = ""
-    tools: list[_ClientTool] = Field(max_length=MAX_TOOLS, fail_fast=True)
-
-    def introduced(self, first: _ClientTool) -> _ClientTool:
-        """Templates know no namespaces, so the first tool carries the description."""
-        about = self.description and f"About {self.name}: {self.description}\n\n"
-        return first.model_copy(update={"description": about + first.description})
-
-
-class _Filter(Lenient):
-    tool_names: list[str] | None = None
-    read_only: bool = False
-
-    def passes(self, tool: ToolInfo) -> bool:
-        named = self.tool_names is None or tool.name in self.tool_names
-        return named and (not self.read_only or bool((tool.annotations or {}).get("readOnlyHint")))
-
-
-class _Server(Lenient):
-    server_label: str
-    server_url: str | None = None
-    allowed_tools: _Filter = _Filter()
-    require_approval: object = "never"
-    authorization: str | None = None
-    headers: Json | None = None
-
-
-class _Named(Lenient):
+class _Allowed(Body):
     type: str
-    name: str | None = None
-    server_label: str | None = None
-
-
-class _Allowed(Lenient):
     mode: Literal["auto", "required"]
-    tools: list[_Named] = Field(max_length=MAX_TOOLS, fail_fast=True)
+    tools: list[_ChosenTool] = Field(max_length=MAX_TOOLS, fail_fast=True)
 
 
-class _Hosted(NamedTuple):
-    kind: Kind
-    server: str
-    label: str | None
-    filter: _Filter
-    param: str
+class _OfferedTool(NamedTuple):
+    """A tool for the model, before it has its final name."""
+
+    id: ToolId
+    tool: Tool
+    about_group: str
+    target: Target | None = None
+    needs_approval: bool = False
 
 
 class Toolbox:
-    def __init__(self, given: Sequence[tuple[str, Json]], pool: Tools, warnings: list[str]) -> None:
-        """Each tool comes with its place in the request. Raises RequestError; `open` must follow."""
+    def __init__(self, active: ActiveTools, pool: Tools) -> None:
+        """`open` must follow."""
         self.tools: Sequence[Tool] = ()
         self.ids: dict[str, ToolId] = {}
         self.targets: dict[str, Target] = {}
+        self.needing_approval: set[str] = set()
         self.listings: list[tuple[str, Listing]] = []
         """By the label of each MCP server."""
+        self._active = active
         self._pool = pool
-        self._warnings = warnings
-        self._offers: list[tuple[ToolId, Tool, Target | None]] = []
-        self._places: dict[ToolId, int] = {}
-        self._hosted: list[_Hosted] = []
         self._names: dict[ToolId, str] = {}
-        for param, fields in given:
-            self._read(param, fields)
+        self._allowed: frozenset[str] | None = None
+        """What a `tool_choice` of the type `allowed_tools` lists."""
 
-    async def open(self) -> None:
-        listings = await asyncio.gather(*(self._pool.listing(it.server) for it in self._hosted))
-        for hosted, listing in zip(self._hosted, listings, strict=True):
-            infos = [info for info in listing.tools if hosted.filter.passes(info)]
-            if hosted.label is not None:
-                self.listings.append((hosted.label, Listing(infos, listing.error)))
-            elif not infos:
-                self._warnings.append(f"{hosted.param} is left out: {listing.error or 'python is off'}")
-            for info in infos:
-                where = f"the schema of the tool {info.name}"
-                schema = Schema(info.input_schema or NO_PARAMETERS, where, foreign=True)
-                tool = Tool(info.name, info.description, schema)
-                tool_id = ToolId(hosted.kind, info.name, hosted.label)
-                self._offers.append((tool_id, tool, Target(hosted.server, info.name)))
-        self.tools = checked(list(self._named()))
+    async def open(self, tenant: str, warnings: list[str]) -> None:
+        """Raises RequestError."""
+        defined = self._active.definitions()
+        _check_size(defined)
+        offers = [_client_offer(it, it.fields) for it in defined if isinstance(it.fields, ClientTool)]
+        hosted = [(it, self._server_of(it)) for it in defined if not isinstance(it.fields, ClientTool)]
+        listings = await asyncio.gather(*(self._pool.listing(server, tenant) for _, server in hosted))
+        for (tool, server), listing in zip(hosted, listings, strict=True):
+            if listing.full:
+                raise RequestError(429, "tenant_limit", str(listing.error), tool.param)
+            if isinstance(tool.fields, McpServerTool):
+                offers += self._server_offers(tool, tool.fields, server, listing)
+            else:
+                offers.append(_python_offer(tool, listing))
+        self.tools = usable(list(self._named(offers)), warnings)
 
     def name_of(self, tool_id: ToolId) -> str:
         """Also for a tool of an earlier request."""
         return self._names.get(tool_id, tool_id.name)
+
+    def why_not_runnable(self, tool_id: ToolId) -> str | None:
+        """For an approved call. It was written earlier, so of `tool_choice` only a list can forbid it."""
+        if tool_id not in self._names:
+            errors = (listing.error for label, listing in self.listings if label == tool_id.group)
+            return next(errors, None) or "its tool is not among those that the request allows"
+        if self._allowed is not None and self._names[tool_id] not in self._allowed:
+            return "its tool is not among those that tool_choice allows"
+        return None
 
     def choice(self, given: object, *, parallel: bool) -> ToolChoice:
         if isinstance(given, str) and given in ("none", "auto", "required"):
@@ -146,52 +99,34 @@ class Toolbox:
             raise invalid("tool_choice must be none, auto, required or an object", "tool_choice")
         if given.get("type") == "allowed_tools":
             allowed = parse(_Allowed, given, "tool_choice")
-            names = [name for named in allowed.tools for name in self._matching(named)]
-            return choice_among(self.tools, allowed.mode, names, parallel=parallel)
-        names = self._matching(parse(_Named, given, "tool_choice"))
+            named = (it for it in allowed.tools if not is_web_search(it.type))
+            self._allowed = frozenset(name for it in named for name in self._matching(it))
+            return choice_among(self.tools, allowed.mode, self._allowed, parallel=parallel)
+        names = self._matching(parse(_ChosenTool, given, "tool_choice"))
         return choice_among(self.tools, "forced", names, parallel=parallel)
 
-    def _read(self, param: str, fields: Json) -> None:
-        kind = parse(_Named, fields, param).type
-        if kind in ("function", "custom"):
-            self._offer(parse(_ClientTool, fields, param), None, param)
-        elif kind == "tool_search" and fields.get("execution") == "client":
-            self._offer(parse(_ClientTool, fields | {"name": SEARCH.name}, param), None, param)
-        elif kind == "namespace":
-            space = parse(_Namespace, fields, param)
-            for index, tool in enumerate(space.tools):
-                self._offer(tool if index else space.introduced(tool), space.name, f"{param}.tools[{index}]")
-        elif kind == "code_interpreter" and BUILT_IN in self._pool.servers:
-            container = fields.get("container") or {}
-            if not isinstance(container, dict) or container.get("file_ids"):
-                message = 'containers and files are not stored; send "container": {"type": "auto"}'
-                raise unsupported(message, f"{param}.container")
-            self._hosted.append(
-                _Hosted("code_interpreter", BUILT_IN, None, _Filter(tool_names=[PYTHON]), param)
-            )
-        elif kind == "mcp" and not (fields.get("connector_id") or fields.get("tunnel_id")):
-            if isinstance(names := fields.get("allowed_tools"), list):
-                fields = fields | {"allowed_tools": {"tool_names": names}}
-            server = parse(_Server, fields, param)
-            name = _server_name(server, self._pool.servers, param)
-            self._hosted.append(_Hosted("mcp", name, server.server_label, server.allowed_tools, param))
-        else:
-            self._warnings.append(f"{param} is left out: this pool has no tool of type {quoted(kind)}")
+    def _server_of(self, tool: DefinedTool) -> str:
+        if isinstance(tool.fields, McpServerTool):
+            return _server_name(tool.fields, self._pool.servers, tool.param)
+        if BUILT_IN not in self._pool.servers:
+            message = "this pool cannot run code_interpreter: its manifest has no tools.builtin: [python]"
+            raise unsupported(message, f"{tool.param}.type")
+        return BUILT_IN
 
-    def _offer(self, given: _ClientTool, group: str | None, param: str) -> None:
-        """The history may bring a tool again, and then its newer form holds."""
-        if given.format.definition:
-            self._warnings.append(f"{param}.format is shown to the model, but not enforced")
-        tool_id = ToolId(given.type, given.name, group)
-        if tool_id in self._places and param.startswith("input"):
-            self._offers[self._places[tool_id]] = tool_id, given.tool(param), None
-        else:
-            self._places[tool_id] = len(self._offers)
-            self._offers.append((tool_id, given.tool(param), None))
+    def _server_offers(
+        self, tool: DefinedTool, fields: McpServerTool, server: str, listing: Listing
+    ) -> Iterator[_OfferedTool]:
+        allowed = filter(fields.allowed_tools.matches, listing.tools)
+        infos = [info for info in allowed if self._active.has_server_tool(tool.id, info.name)]
+        self.listings.append((fields.server_label, Listing(infos, listing.error)))
+        for info in infos:
+            tool_id, target = tool.id._replace(name=info.name), Target(server, info.name)
+            yield _OfferedTool(tool_id, _as_tool(info), tool.about_group, target, fields.needs_approval(info))
 
-    def _named(self) -> Iterator[Tool]:
-        uses = Counter(tool_id.name for tool_id, _, _ in self._offers)
-        for tool_id, tool, target in self._offers:
+    def _named(self, offers: Sequence[_OfferedTool]) -> Iterator[Tool]:
+        """Templates know no groups, so the first tool of each carries the group's description."""
+        uses, introduced = Counter(it.id.name for it in offers), set[tuple[str | None, str]]()
+        for tool_id, tool, about, target, needs_approval in offers:
             prefix = tool_id.group or (tool_id.kind if target else None)
             name = f"{prefix}__{tool_id.name}" if prefix and uses[tool_id.name] > 1 else tool_id.name
             if prefix:
@@ -201,33 +136,50 @@ class Toolbox:
             self.ids[name], self._names[tool_id] = tool_id, name
             if target:
                 self.targets[name] = target
+            if needs_approval:
+                self.needing_approval.add(name)
+            if about and (tool_id.group, about) not in introduced:
+                introduced.add((tool_id.group, about))
+                tool = tool._replace(description=f"About {tool_id.group}: {about}\n\n{tool.description}")
             yield tool._replace(name=name)
 
-    def _matching(self, named: _Named) -> list[str]:
-        names = [
-            name
-            for name, tool_id in self.ids.items()
-            if tool_id.kind == named.type
-            and named.name in (None, tool_id.name)
-            and named.server_label in (None, tool_id.group)
-        ]
+    def _matching(self, named: ToolReference) -> list[str]:
+        names = [name for name, tool_id in self.ids.items() if named.selects(tool_id)]
         if not names:
-            wanted = quoted(named.name or named.server_label or named.type)
-            raise invalid(
-                f"tool_choice names {wanted}, which is not among the tools that can run", "tool_choice"
-            )
+            message = f"tool_choice names {named}, which is not among the tools that can run"
+            raise invalid(message, "tool_choice")
         return names
 
 
-def _server_name(server: _Server, known: Mapping[str, str | None], param: str) -> str:
-    """No client decides where a tool worker connects, or with whose credentials."""
-    if server.authorization or server.headers:
-        field = "authorization" if server.authorization else "headers"
-        raise unsupported(
-            f"{field} cannot be sent; a server's credentials are in the manifest", f"{param}.{field}"
+def _check_size(defined: Sequence[DefinedTool]) -> None:
+    if len(defined) > MAX_TOOLS:
+        raise invalid(f"there are {len(defined)} tools, and the limit is {MAX_TOOLS}", "tools")
+    formats = (it.fields.format for it in defined if isinstance(it.fields, CustomTool))
+    if sum(it.lark_characters for it in formats) > MAX_LARK_CHARACTERS:
+        raise invalid(
+            f"the tools' Lark grammars together are over {MAX_LARK_CHARACTERS:,} characters", "tools"
         )
-    if server.require_approval != "never":
-        raise unsupported('approvals are not supported; send "never"', f"{param}.require_approval")
+
+
+def _client_offer(tool: DefinedTool, fields: ClientTool) -> _OfferedTool:
+    return _OfferedTool(tool.id, fields.tool(tool.param), tool.about_group)
+
+
+def _python_offer(tool: DefinedTool, listing: Listing) -> _OfferedTool:
+    """Without its tool, a model would make up what the code computes."""
+    for info in listing.tools:
+        if info.name == PYTHON:
+            return _OfferedTool(tool.id, _as_tool(info), "", Target(BUILT_IN, PYTHON))
+    message = f"code_interpreter cannot run: {listing.error or 'python is off'}"
+    raise RequestError(503, "no_worker", message, tool.param)
+
+
+def _as_tool(info: ToolInfo) -> Tool:
+    schema = Schema(info.input_schema or NO_PARAMETERS, f"the schema of the tool {info.name}", foreign=True)
+    return Tool(info.name, info.description, schema)
+
+
+def _server_name(server: McpServerTool, known: Mapping[str, str | None], param: str) -> str:
     names = [name for name in known if name != BUILT_IN]
     if server.server_url is not None:
         listed = [

@@ -8,16 +8,17 @@ from functools import partial
 
 import grpc
 
-from tercet_core.membership import Membership
 from tercet_core.settings import WorkerRole
 from tercet_gateway.errors import internal, too_long
 from tercet_gateway.request import Listener, Request
 from tercet_gateway.routing.pages import KnownPages
 from tercet_gateway.routing.route import Route
 from tercet_gateway.routing.state import WorkerState
-from tercet_gateway.workers.contact import ContactLog, Silence
+from tercet_gateway.workers.contact import Silence
+from tercet_gateway.workers.dialer import Dialer
 from tercet_gateway.workers.grpc import messages
 from tercet_gateway.workers.grpc.commands import Commands
+from tercet_gateway.workers.transports import WorkerTransports
 from tercet_proto.transport import open_channel, why_ended
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_proto.v1.worker_pb2_grpc import WorkerStub
@@ -29,15 +30,15 @@ _RETRY_SECONDS = 0.1
 
 class GrpcLink:
     def __init__(
-        self, role: WorkerRole, address: str, changed: Callable[[], None], membership: Membership
+        self, role: WorkerRole, address: str, changed: Callable[[], None], transports: WorkerTransports
     ) -> None:
         """`changed` is called when the worker connects, begins to drain or is lost."""
         self.role = role
         self.address = address
         self.state: WorkerState | None = None
         self.listed = True
+        self.dialer = Dialer(f"{role} worker {address}", transports)
         self._changed = changed
-        self._membership = membership
         self._listeners: dict[int, Listener] = {}
         self._handed_back: set[int] = set()
         """Sequences that a draining worker gave up. It stays, for their pages, until they are cancelled."""
@@ -46,7 +47,6 @@ class GrpcLink:
         self._secrets: Sequence[str] = ()
         """Those that this session has been told of."""
         self._silence = Silence()
-        self._log = ContactLog(f"{role} worker {address}")
 
     def start(
         self, request: Request, output: Sequence[int], route: Route, listener: Listener
@@ -73,8 +73,8 @@ class GrpcLink:
 
     async def run(self, ended: Callable[[], None]) -> None:
         """Each session has a new channel: the old one may be cut off unawares, or its certificate expired."""
-        while self.listed:
-            async with open_channel(self.address, self._membership) as channel:
+        async for transport in self.dialer.attempts(lambda: self.listed):
+            async with open_channel(self.address, transport) as channel:
                 self._disconnected(await self._session(channel))
             await asyncio.sleep(_RETRY_SECONDS)
         ended()
@@ -115,17 +115,17 @@ class GrpcLink:
             return  # The reader learns the reason, after any updates that are still on their way.
 
     def _wanted(self) -> bool:
-        return bool(self.listed or self._listeners or self._handed_back)
+        return self.dialer.transport.listed and bool(self.listed or self._listeners or self._handed_back)
 
     def _tell_secrets(self) -> None:
-        if self._secrets != self._membership.secrets:
-            self._secrets = self._membership.secrets
+        if self._secrets != (secrets := self.dialer.transport.secrets):
+            self._secrets = secrets
             self._commands.add(pb.Command(secrets=self._secrets))
 
     def _connected(self, update: pb.Update) -> None:
-        self._log.connected()
+        self.dialer.connected()
         self.state = messages.worker_state(self.role, self.address, update.info)
-        self.state.draining = update.draining
+        self.state.draining, self.state.transport = update.draining, self.dialer.transport
         self._changed()
 
     def _apply(self, update: pb.Update) -> None:
@@ -158,7 +158,7 @@ class GrpcLink:
         self._commands, self._handed_back, self._secrets = Commands(), set(), ()
         if state:
             state.pages = KnownPages()
-        self._log.failed(reason, listed=self.listed, draining=bool(state and state.draining))
+        self.dialer.failed(reason, listed=self.listed, draining=bool(state and state.draining))
         self._changed()
         for listener in listeners.values():
             listener.interrupted(reason)

@@ -15,14 +15,13 @@ from tercet_core.constraint import Constraint, GrammarError
 from tercet_core.errors import TercetError
 from tercet_gateway.errors import RequestError, invalid
 from tercet_gateway.request import Finish, Grammar, Listener, Logprobs, PromptReport, Request
+from tercet_gateway.workers.vllm.messages import MOST_BIASES
 
 Begin = Callable[[Request, Sequence[int], Listener, dict[str, Any]], Callable[[], None]]
 """Starts a plain sequence, with these fields in its request, and returns the way to cancel it."""
 
 _MOST_ALLOWED = 1024
 """vLLM's limit on `allowed_token_ids`. A wider mask is met by banning what has been refused."""
-_MOST_BIASES = 1024
-"""vLLM's API takes more, and its model runner then raises in the middle of a step."""
 _MOST_REFUSED = 32
 
 
@@ -102,7 +101,7 @@ class Checked:
         allowed = [*islice(self._constraint.allowed(), _MOST_ALLOWED + 1)]
         biases = {**self._request.sampling.logit_bias, **dict.fromkeys(self._refused, -100)}
         fields: dict[str, Any] = {}
-        if len(allowed) <= _MOST_ALLOWED or len(self._refused) > _MOST_REFUSED or len(biases) > _MOST_BIASES:
+        if len(allowed) <= _MOST_ALLOWED or len(self._refused) > _MOST_REFUSED or len(biases) > MOST_BIASES:
             fields = {"max_tokens": 1, "allowed_token_ids": allowed[:_MOST_ALLOWED]}
         elif self._refused:
             fields = {"max_tokens": 1, "logit_bias": {str(token): bias for token, bias in biases.items()}}

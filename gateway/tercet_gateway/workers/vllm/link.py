@@ -10,7 +10,8 @@ from tercet_core.settings import WorkerRole
 from tercet_gateway.request import Listener, Request
 from tercet_gateway.routing.route import SHORT_TOKENS, Route
 from tercet_gateway.routing.state import WorkerState
-from tercet_gateway.workers.contact import ContactLog
+from tercet_gateway.workers.dialer import Dialer
+from tercet_gateway.workers.transports import WorkerTransports
 from tercet_gateway.workers.vllm import messages
 from tercet_gateway.workers.vllm.checked import Checked
 from tercet_gateway.workers.vllm.messages import Json
@@ -33,7 +34,8 @@ class VllmLink:
     def __init__(
         self,
         role: WorkerRole,
-        server: Server,
+        address: str,
+        transports: WorkerTransports,
         changed: Callable[[], None],
         prefills: Callable[[], Sequence["VllmLink"]],
         expects_prefill: Callable[[], bool],
@@ -46,7 +48,8 @@ class VllmLink:
         self.role = role
         self.state: WorkerState | None = None
         self.listed = True
-        self._server = server
+        self.dialer = Dialer(f"{role} server {address}", transports)
+        self._server = Server(address)
         self._progress, self._stalled_polls = (0, 0.0), 0
         self._hung = False
         self._changed = changed
@@ -55,11 +58,12 @@ class VllmLink:
         self._metrics = metrics
         self._attempts: set[Attempt] = set()
         """Those that depend on this server. For prefill, that is until their first token."""
-        self._log = ContactLog(f"{role} server {server.address}")
 
     def start(
         self, request: Request, output: Sequence[int], route: Route, listener: Listener
     ) -> Callable[[], None]:
+        if route.decode.takes_logit_bias:
+            request = messages.with_earlier_penalties(request, output)
         if request.grammar and output:
             limit = messages.output_limit(request, route.decode)
             begin = partial(self._begin_if_there, route.decode)
@@ -78,17 +82,26 @@ class VllmLink:
 
     async def run(self, ended: Callable[[], None]) -> None:
         try:
-            while self.listed or self._attempts:
-                try:
-                    await self._poll_patiently()
-                except CallFailed as error:
-                    self._lost(_Silent(str(error)) if self._has_stalled(self._progress[1]) else error)
-                await asyncio.sleep(POLL_SECONDS)
+            async for _ in self.dialer.attempts(self._wanted):
+                await self._poll_until_lost()
             ended()
         finally:
             for attempt in list(self._attempts):
                 attempt.abort()
             await self._server.close()
+
+    def _wanted(self) -> bool:
+        return bool(self.listed or self._attempts)
+
+    async def _poll_until_lost(self) -> None:
+        while self._wanted():
+            try:
+                await self._poll_patiently()
+            except CallFailed as error:
+                self._lost(_Silent(str(error)) if self._has_stalled(self._progress[1]) else error)
+            await asyncio.sleep(POLL_SECONDS)
+            if self.state is None:
+                return
 
     def _begin(self, attempt: Attempt, decode: WorkerState, prefill: Prefill | None) -> Callable[[], None]:
         self._attempts.add(attempt)
@@ -108,7 +121,8 @@ class VllmLink:
         links = self._prefills()
         if not (links or self._expects_prefill()) or request.choice or len(request.prompt) <= SHORT_TOKENS:
             return None
-        offered = [model for link in links if link.state for model in link.state.models.values()]
+        states = (link.state for link in links if link.state and link.state.transport == decode.transport)
+        offered = [model for state in states for model in state.models.values()]
         if any(decode.models[request.model].pairs_with(model) for model in offered):
             return None
         return "unpaired" if offered else "unavailable"
@@ -130,7 +144,9 @@ class VllmLink:
 
     async def _poll(self) -> None:
         known, server = self.state, self._server
-        await server.get("/health")
+        if not (transport := self.dialer.transport).listed:
+            raise _Silent("its transport is no longer listed")
+        await server.check_health(transport)
         state = known or await self._describe()
         if self._hung:
             await server.complete({"model": state.instance, "prompt": [0], "max_tokens": 1})
@@ -144,8 +160,8 @@ class VllmLink:
             raise _Silent("its engine has stopped")
         was_draining, state.draining = state.draining, not self.listed
         if known is None:
-            self._log.connected()
-            self.state = state
+            self.dialer.connected()
+            self.state, state.transport = state, transport
         if known is None or state.draining != was_draining or (was_full and state.has_flex_room):
             self._changed()
 
@@ -178,7 +194,7 @@ class VllmLink:
     def _lost(self, error: CallFailed) -> None:
         state, self.state = self.state, None
         reason = str(error)
-        self._log.failed(reason, listed=self.listed)
+        self.dialer.failed(reason, listed=self.listed)
         if state:
             self._changed()
         silent = isinstance(error, _Silent)

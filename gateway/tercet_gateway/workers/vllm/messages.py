@@ -2,7 +2,9 @@
 
 import hashlib
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tercet_core.settings import WorkerRole
@@ -16,6 +18,8 @@ Json = Mapping[str, Any]
 
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
 
+MOST_BIASES = 1024
+"""vLLM's API takes more, and its model runner then raises in the middle of a step."""
 _PREFILL_ROOM_TOKENS = 16_384
 """Two of vLLM's default batches on a large GPU: the one that runs and the next."""
 _GREEDY_BELOW = 1e-5
@@ -54,6 +58,7 @@ def record_load(state: WorkerState, metrics: str) -> None:
     # A sequence whose KV is on its way also waits, but shows no lack of room.
     state.reported_waiting = int(sum(gauges.get("num_requests_waiting_by_reason", waiting)))
     state.used_page_share = sum(usage) / len(usage)
+    state.takes_logit_bias = "vllm:spec_decode_num_drafts" not in metrics
     # Each data-parallel engine has a line, with the blocks of all of them.
     if tokens := max(map(_cache_tokens, _CACHE_INFO.findall("\n" + metrics)), default=0):
         # Offloading copies blocks as they are computed, so the larger tier has what the smaller has.
@@ -88,6 +93,22 @@ def read_handoff(reply: Json) -> Handoff:
 def release_body(handoff: Handoff) -> Json:
     """vLLM has no call to give up a handoff, but decode frees one that names an unknown model."""
     return {"model": "tercet:release", "prompt": [0], "kv_transfer_params": handoff.params}
+
+
+def with_earlier_penalties(request: Request, output: Sequence[int]) -> Request:
+    """A resumed sequence's output is part of its prompt, which vLLM leaves out of two of its penalties.
+
+    So each of those tokens gets its penalty as a bias, the most frequent first.
+    """
+    sampling = request.sampling
+    if not (output and (sampling.presence_penalty or sampling.frequency_penalty)):
+        return request
+    biases = dict(sampling.logit_bias)
+    for token, count in Counter(output).most_common():
+        if token in biases or len(biases) < MOST_BIASES:
+            penalty = sampling.presence_penalty + count * sampling.frequency_penalty
+            biases[token] = max(-100, min(100, biases.get(token, 0) - penalty))
+    return replace(request, sampling=replace(sampling, logit_bias=biases))
 
 
 def decode_body(request: Request, output: Sequence[int], worker: WorkerState) -> Json:

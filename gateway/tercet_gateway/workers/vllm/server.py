@@ -1,21 +1,25 @@
 """HTTP calls to one vLLM server. Whatever goes wrong in one is a `CallFailed`."""
 
 import json
+import os
 import secrets
+import ssl
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from http import HTTPStatus
 
 import aiohttp
 
-from tercet_core.membership import Membership
 from tercet_gateway.workers.lines import read_lines
+from tercet_gateway.workers.transports import WorkerTransport
 from tercet_gateway.workers.vllm.messages import MALFORMED, Json
-from tercet_proto.transport import REQUEST_HEADER
+from tercet_proto.transport import REQUEST_HEADER, SECRET_HEADER, SECRET_REFUSED
 
 _KEEPALIVE_SECONDS = 2.0
 """Less than vLLM's 5 s, so that no request is sent on a connection that it is closing."""
 _MESSAGE_CHARACTERS = 300
+
+_Headers = list[tuple[str, str]]
 
 
 class CallFailed(Exception):
@@ -26,13 +30,15 @@ class CallFailed(Exception):
 
 
 class Server:
-    def __init__(self, address: str, membership: Membership) -> None:
+    _transport: WorkerTransport
+    """The last on which it answered, so that no prompt goes in plaintext to a server that speaks TLS."""
+
+    def __init__(self, address: str) -> None:
         self.address = address
         self.chunks = 0
         """How many it has streamed. That shows life when it is too busy to answer a poll."""
-        self._membership = membership
         self._key = ""
-        """The secret that it last accepted. It has only the one that it started with."""
+        """The secret that it last accepted in plaintext. It has only the one that it started with."""
         self._client = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_SECONDS),
             timeout=aiohttp.ClientTimeout(),
@@ -41,13 +47,18 @@ class Server:
     async def close(self) -> None:
         await self._client.close()
 
+    async def check_health(self, transport: WorkerTransport) -> None:
+        """If the server answers on that transport, later calls use it. Call this first."""
+        async with self._send(transport, "GET", "/health", None, []):
+            self._transport = transport
+
     async def get(self, path: str) -> str:
         async with self._call("GET", path) as reply:
             return await reply.text()
 
     async def log_in(self) -> str:
         """Finds which of the pool's secrets is its key, and returns its list of models."""
-        *others, last = dict.fromkeys(filter(None, (self._key, *self._membership.secrets))) or [""]
+        *others, last = dict.fromkeys(filter(None, (self._key, *self._transport.secrets))) or [""]
         for self._key in others:
             try:
                 return await self.get("/v1/models")
@@ -68,17 +79,26 @@ class Server:
         async with self._call("POST", "/v1/completions", body, request_id) as reply:
             yield self._chunks(reply.content)
 
-    @asynccontextmanager
-    async def _call(
+    def _call(
         self, method: str, path: str, body: Json | None = None, request_id: str = ""
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
-        url = f"http://{self.address}{path}"
-        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        headers = [("Authorization", f"Bearer {self._key}")] if self._key and not self._transport.tls else []
         if request_id:  # vLLM files its state under this, so each call's must differ.
-            headers[REQUEST_HEADER] = f"{request_id}-{secrets.token_hex(4)}"
+            headers.append((REQUEST_HEADER, f"{request_id}-{secrets.token_hex(4)}"))
+        return self._send(self._transport, method, path, body, headers)
+
+    @asynccontextmanager
+    async def _send(
+        self, transport: WorkerTransport, method: str, path: str, body: Json | None, headers: _Headers
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        if not transport.listed:
+            raise CallFailed("its transport is no longer listed")
+        if transport.tls:
+            headers = [*headers, *((SECRET_HEADER, secret) for secret in transport.secrets)]
+        url = f"{transport.scheme}://{self.address}{path}"
         with translated():
             async with self._client.request(
-                method, url, json=body, headers=headers, allow_redirects=False
+                method, url, json=body, headers=headers, allow_redirects=False, **transport.http_options()
             ) as reply:
                 if reply.status != 200:
                     raise CallFailed(_complaint(reply.status, await reply.text()), reply.status)
@@ -99,12 +119,20 @@ def translated() -> Iterator[None]:
     try:
         yield
     except (aiohttp.ClientError, OSError) as error:
-        raise CallFailed(f"its connection failed ({type(error).__name__})") from None
+        raise CallFailed(f"its connection failed ({_cause(error)})") from None
     except MALFORMED as error:
         raise CallFailed(f"its reply is of no use: {error}", 200) from None
 
 
+def _cause(error: Exception) -> str:
+    if isinstance(error.__cause__, ssl.SSLError):
+        return str(error.__cause__)
+    return os.strerror(error.errno) if isinstance(error, OSError) and error.errno else type(error).__name__
+
+
 def _complaint(status: int, text: str) -> str:
+    if status == HTTPStatus.UNAUTHORIZED:
+        return SECRET_REFUSED
     try:
         return str(json.loads(text)["error"]["message"])[:_MESSAGE_CHARACTERS]
     except MALFORMED:

@@ -1,0 +1,17 @@
+"""The settings of the proxy that gives a vLLM server mutual TLS."""
+
+from tercet_core.settings import HTTP_PORT, ModelSettings, ServerSettings
+
+VLLM_HOST = "127.0.0.1"
+VLLM_PORT = 8001
+"""Where a vLLM server listens when the proxy has its usual port."""
+ALIVE_PATH = "/healthz"
+"""On the metrics port, the proxy's own health. vLLM's is at `/health`."""
+
+
+class VllmProxySettings(ServerSettings):
+    """The proxy's ports and credentials. It reads vLLM's API key from the same variable as vLLM."""
+
+    models: tuple[ModelSettings, ...] = ()
+    port: int = HTTP_PORT
+    vllm_port: int = VLLM_PORT

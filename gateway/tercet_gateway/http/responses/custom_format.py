@@ -1,0 +1,48 @@
+"""A custom tool as a function of one string, which is held to the tool's grammar."""
+
+from typing import Any, Literal
+
+from tercet_gateway.errors import invalid, unsupported
+from tercet_gateway.http.body import Body, Json
+from tercet_gateway.text.calls import Schema, Tool
+from tercet_gateway.text.lark_pattern import pattern_of
+
+MAX_LARK_CHARACTERS = 1 << 16
+"""For all the Lark grammars of a request, since they are translated on the event loop."""
+
+
+def _one_string(**keywords: str) -> Json:
+    return {"type": "object", "properties": {"input": {"type": "string", **keywords}}, "required": ["input"]}
+
+
+class _GrammarTool(Tool):
+    """A tool whose description has its grammar, so the model is not shown the pattern as well."""
+
+    def for_template(self) -> dict[str, Any]:
+        return Tool(self.name, self.description, Schema(_one_string(), "")).for_template()
+
+
+class CustomFormat(Body):
+    """The `format` of a custom tool."""
+
+    type: Literal["text", "grammar"] = "text"
+    syntax: Literal["lark", "regex"] | None = None
+    definition: str | None = None
+
+    @property
+    def lark_characters(self) -> int:
+        return len(self.definition or "") if self.syntax == "lark" else 0
+
+    def tool(self, name: str, description: str, param: str) -> Tool:
+        if self.type == "text" and self.definition is None:
+            return Tool(name, description, Schema(_one_string(), param, strict=True))
+        if self.type == "text" or self.syntax is None or self.definition is None:
+            raise invalid(f'{param} needs "type": "grammar", a syntax and a definition', param)
+        try:
+            pattern = pattern_of(self.definition) if self.syntax == "lark" else self.definition
+        except ValueError as error:
+            raise unsupported(f"{param} cannot be enforced: {error}", f"{param}.definition") from None
+        schema = Schema(_one_string(pattern=f"^(?:{pattern})$"), param, strict=True)
+        return _GrammarTool(
+            name, f"{description}\nThe input must fit this grammar:\n{self.definition}", schema
+        )

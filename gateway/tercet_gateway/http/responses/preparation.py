@@ -1,0 +1,75 @@
+"""Turns a request's body into the question for the model, and the approved calls that run before it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tercet_gateway.agent.turn import Call
+from tercet_gateway.answering.question import Question
+from tercet_gateway.http.responses.active_tools import ActiveTools
+from tercet_gateway.http.responses.approvals import ApprovalRequest
+from tercet_gateway.http.responses.codex_turns import earlier_messages
+from tercet_gateway.http.responses.history import History, call_and_result
+from tercet_gateway.http.responses.request import ResponseBody
+from tercet_gateway.http.responses.tool_definitions import ClientTool
+from tercet_gateway.http.responses.toolbox import Toolbox
+from tercet_gateway.tools.types import ToolResult, Tools
+
+
+class ApprovedCall(NamedTuple):
+    """A call that the client has approved in this request."""
+
+    request: ApprovalRequest
+    call: Call
+    refusal: ToolResult | None
+    """Its result, if it may not run after all."""
+
+
+class PreparedRequest(NamedTuple):
+    """What a response starts from."""
+
+    question: Question
+    """Its messages end with the approved calls. Those that are to run have an empty result."""
+    toolbox: Toolbox
+    approved: list[ApprovedCall]
+    max_calls: int
+    """How many calls the pool may run for it."""
+
+
+async def prepare(
+    body: ResponseBody,
+    pool: Tools,
+    tenant: str,
+    warnings: list[str],
+    *,
+    check_access: Callable[[], None] = lambda: None,
+    retried: bool = False,
+) -> PreparedRequest:
+    """`check_access` is called before the pool's tools are touched. Raises RequestError.
+
+    A request that the client has `retried` runs no approved call, since its first attempt may have.
+    """
+    active = ActiveTools(body.tools, body.input, warnings)
+    if not all(isinstance(it.fields, ClientTool) for it in active.definitions()):
+        check_access()
+    toolbox = Toolbox(active, pool)
+    await toolbox.open(tenant, warnings)
+    warnings += [f"{label} offers no tools: {it.error}" for label, it in toolbox.listings if it.error]
+    max_calls = pool.max_calls if body.max_tool_calls is None else min(body.max_tool_calls, pool.max_calls)
+    earlier = earlier_messages(body.input, body.client_metadata.get("turn_id"))
+    messages, requests = History(toolbox.name_of, warnings).read(body.input, earlier)
+    choice = toolbox.choice(body.tool_choice, parallel=body.parallel_tool_calls)
+    approved, left = [], max_calls
+    for request in () if body.prompt_cache_options.prewarm else requests:
+        reason = toolbox.why_not_runnable(request.tool)
+        if not reason and (left := left - 1) < 0:
+            reason = f"this response may make only {max_calls} calls"
+        refusal = ToolResult(f"the call did not run: {reason}", failed=True) if reason else None
+        if retried and not refusal:
+            refusal = ToolResult(
+                "the request was retried, and its first attempt may have run the call", failed=True
+            )
+        call = Call(toolbox.name_of(request.tool), arguments=request.arguments, complete=True)
+        approved.append(ApprovedCall(request, call, refusal))
+        messages += call_and_result(call.id, call.name, call.arguments, refusal.text if refusal else "")
+    question = body.question(messages, toolbox.tools, choice, warnings)
+    return PreparedRequest(question, toolbox, approved, max_calls)

@@ -1,0 +1,220 @@
+"""The tools that a request can define. Each field is honoured or refused, and so is each type of tool."""
+
+import json
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import BeforeValidator, Field
+
+from tercet_gateway.errors import quoted, unsupported
+from tercet_gateway.http.body import Body, Json, Lenient, Tolerant, parse
+from tercet_gateway.http.responses.custom_format import CustomFormat
+from tercet_gateway.http.tool_rules import MAX_TOOLS, ArgumentsSchema, function
+from tercet_gateway.text.calls import Tool
+from tercet_gateway.tools.types import PYTHON, ToolInfo
+
+Kind = Literal["function", "custom", "tool_search", "code_interpreter", "mcp"]
+
+
+class ToolId(NamedTuple):
+    """A tool as the client knows it. An MCP server as a whole has an empty `name`."""
+
+    kind: Kind
+    name: str
+    group: str | None = None
+    """Its namespace, or its server's label."""
+
+
+SEARCH = ToolId("tool_search", "tool_search")
+"""The client's search among tools that it has held back. What it finds comes in the history."""
+CODE = ToolId("code_interpreter", PYTHON)
+
+
+class _AnyTool(Body):
+    """The fields that several types of tool have."""
+
+    type: str
+    allowed_callers: list[Literal["direct", "programmatic"]] = Field(["direct"], fail_fast=True)
+    defer_loading: bool = False
+
+
+class ClientTool(_AnyTool, Tolerant):
+    """A tool whose calls go back to the client."""
+
+    name: str
+    description: str = ""
+    is_async: bool = Field(False, alias="async")
+
+    def tool(self, param: str) -> Tool:
+        raise NotImplementedError
+
+
+class _FunctionTool(ClientTool):
+    """A client's tool that takes a JSON object."""
+
+    parameters: ArgumentsSchema = None
+    strict: bool = False
+    output_schema: Json | None = None
+
+    def tool(self, param: str) -> Tool:
+        returns = f"\nIts result is JSON of this schema: {json.dumps(self.output_schema)}"
+        description = self.description + (returns if self.output_schema else "")
+        return function(self.name, description, self.parameters, f"{param}.parameters", self.strict)
+
+
+class _SearchTool(_FunctionTool):
+    """The client's search for more tools."""
+
+    name: str = SEARCH.name
+    execution: Literal["client"]
+
+
+class CustomTool(ClientTool):
+    """A client's tool that takes one string."""
+
+    format: CustomFormat = CustomFormat()
+
+    def tool(self, param: str) -> Tool:
+        return self.format.tool(self.name, self.description, f"{param}.format")
+
+
+class _Namespace(Body):
+    """A named group of the client's tools."""
+
+    type: str
+    name: str
+    description: str = ""
+    tools: list[Json] = Field(max_length=MAX_TOOLS, fail_fast=True)
+
+
+class McpToolFilter(Body):
+    """Selects the tools of an MCP server that meet all its conditions."""
+
+    tool_names: Annotated[frozenset[str], Field(strict=False, fail_fast=True)] | None = None
+    read_only: bool | None = None
+
+    def matches(self, tool: ToolInfo) -> bool:
+        read_only = (tool.annotations or {}).get("readOnlyHint") is True
+        named = self.tool_names is None or tool.name in self.tool_names
+        return named and self.read_only in (None, read_only)
+
+
+class _ApprovalFilters(Body):
+    """The tools that always need approval, and those that never do."""
+
+    always: McpToolFilter = McpToolFilter()
+    never: McpToolFilter = McpToolFilter()
+
+    def waives(self, tool: ToolInfo) -> bool:
+        """A filter with no condition selects nothing here, so that `{"never": {}}` waives nothing."""
+        always, never = (bool(it.model_fields_set) and it.matches(tool) for it in (self.always, self.never))
+        return never and not always
+
+
+def _names_as_filter(value: object) -> object:
+    return {"tool_names": value} if isinstance(value, list) else value
+
+
+def _word_as_filters(value: object) -> object:
+    if value not in ("always", "never") and not isinstance(value, dict):
+        raise ValueError('must be "always", "never" or an object')
+    return {"always": {}} if value == "always" else None if value == "never" else value
+
+
+class McpServerTool(_AnyTool):
+    """An MCP server of the manifest, and what the request lets its tools do."""
+
+    server_label: str
+    server_url: str | None = None
+    server_description: str = ""
+    allowed_tools: Annotated[McpToolFilter, BeforeValidator(_names_as_filter)] = McpToolFilter()
+    require_approval: Annotated[_ApprovalFilters | None, BeforeValidator(_word_as_filters)] = (
+        _ApprovalFilters()
+    )
+    """None stands for "never". A null in the request is an absent field, and so asks for approval."""
+    authorization: str | None = None
+    headers: Json | None = None
+
+    def needs_approval(self, tool: ToolInfo) -> bool:
+        return self.require_approval is not None and not self.require_approval.waives(tool)
+
+
+class _Container(Body):
+    """Where a request wants its code to run."""
+
+    type: Literal["auto"] = "auto"
+    file_ids: list[str] = Field(default_factory=list, fail_fast=True)
+    memory_limit: str | None = None
+    network_policy: Json = Field(default_factory=lambda: {"type": "disabled"})
+
+
+class CodeTool(_AnyTool):
+    """The pool's Python."""
+
+    container: object = Field(default_factory=dict)
+
+
+class DefinedTool(NamedTuple):
+    """One tool, or one MCP server, with its place in the request."""
+
+    id: ToolId
+    fields: ClientTool | McpServerTool | CodeTool
+    param: str
+    about_group: str = ""
+    """The description of its namespace or server."""
+
+
+class _TypedTool(Lenient):
+    """As much of a tool as says which model reads it."""
+
+    type: str
+
+
+def read_tool(fields: object, param: str) -> list[DefinedTool]:
+    """A namespace gives each of its tools. Raises RequestError."""
+    match kind := parse(_TypedTool, fields, param).type:
+        case "function" | "custom":
+            return [_client_tool(fields, param, None)]
+        case "namespace":
+            space = parse(_Namespace, fields, param)
+            return [_client_tool(it, f"{param}.tools[{at}]", space) for at, it in enumerate(space.tools)]
+        case "tool_search":
+            return [DefinedTool(SEARCH, parse(_SearchTool, fields, param), param)]
+        case "code_interpreter":
+            code = parse(CodeTool, fields, param)
+            _check_container(code.container, f"{param}.container")
+            return [DefinedTool(CODE, code, param)]
+        case "mcp":
+            server = _mcp_server(fields, param)
+            server_id = ToolId("mcp", "", server.server_label)
+            return [DefinedTool(server_id, server, param, server.server_description)]
+    raise unsupported(f"this pool has no tool of type {quoted(kind)}; leave {param} out", f"{param}.type")
+
+
+def _client_tool(fields: object, param: str, space: _Namespace | None) -> DefinedTool:
+    kind = parse(_TypedTool, fields, param).type
+    if kind not in ("function", "custom"):
+        raise unsupported(f"a namespace cannot hold a tool of type {quoted(kind)}", f"{param}.type")
+    tool = parse(CustomTool, fields, param) if kind == "custom" else parse(_FunctionTool, fields, param)
+    tool_id = ToolId("custom" if kind == "custom" else "function", tool.name, space.name if space else None)
+    return DefinedTool(tool_id, tool, param, space.description if space else "")
+
+
+def _mcp_server(fields: object, param: str) -> McpServerTool:
+    """No client decides where a tool worker connects, or with whose credentials."""
+    assert isinstance(fields, dict)
+    for name in ("authorization", "headers", "connector_id", "tunnel_id"):
+        if fields.get(name):
+            message = f"{name} cannot be sent; the manifest has the servers and their credentials"
+            raise unsupported(message, f"{param}.{name}")
+    return parse(McpServerTool, fields, param)
+
+
+def _check_container(given: object, param: str) -> None:
+    if isinstance(given, str) or (container := parse(_Container, given, param)).file_ids:
+        raise unsupported('containers and files are not stored; send "container": {"type": "auto"}', param)
+    if container.memory_limit:
+        message = "memory_limit cannot be sent; the manifest's tools.sandbox.memory sets it"
+        raise unsupported(message, f"{param}.memory_limit")
+    if container.network_policy != {"type": "disabled"}:
+        message = 'the sandbox has no network, so network_policy can only be {"type": "disabled"}'
+        raise unsupported(message, f"{param}.network_policy")

@@ -1,0 +1,51 @@
+"""Small pieces of llguidance's Lark syntax, and llguidance's own verdict on a grammar."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from llguidance import LLMatcher, regex_to_lark
+
+from tercet_core.constraint import LIMITS
+
+COMMA = '", "'
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+"""As templates write JSON, so the next turn finds a call's KV. Nor can a model lose itself in blanks."""
+_REGEX_PART = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]?|[$^]", re.DOTALL)
+_NEGATED_CLASS = re.compile(r"\\.|(\[\^)([]-]?)")
+_NEVER = r"[^\s\S]"
+
+
+def string(text: str) -> str:
+    return json.dumps(text)
+
+
+def json_rule(schema: Mapping[str, Any]) -> str:
+    """The body of a rule that leaves a schema to llguidance, which writes an object's keys in one order."""
+    return f"%json {json.dumps({**schema, 'x-guidance': _SPACING})}"
+
+
+def search_regex(pattern: str) -> str:
+    """Matches the texts in which `pattern` is found. A Lark regex alone must match the whole text."""
+
+    def variant(at_start: bool, at_end: bool) -> str:
+        anchors = {"^": "" if at_start else _NEVER, "$": "" if at_end else _NEVER}
+        inner = _REGEX_PART.sub(lambda part: anchors.get(part[0], part[0]), pattern)
+        return f"{'' if at_start else '(?s:.*)'}(?:{inner}){'' if at_end else '(?s:.*)'}"
+
+    variants = (variant(at_start, at_end) for at_start in (True, False) for at_end in (True, False))
+    return f"/{regex_to_lark('|'.join(variants), 'dw')}/"
+
+
+def safe_pattern(pattern: str) -> str:
+    """Takes NUL out of each negated class. With it, llguidance lets quotes and backslashes in too."""
+    return _NEGATED_CLASS.sub(lambda it: rf"[^\x00{re.escape(it[2])}" if it[1] else it[0], pattern)
+
+
+def grammar_error(start: str, rules: Iterable[str] = ()) -> str:
+    """Why llguidance refuses the grammar, or nothing. It compiles without the GIL."""
+    grammar = "\n".join((f"start: {start}", *rules))
+    message = LLMatcher.validate_grammar(grammar, limits=LIMITS).partition("\n")[0]
+    message = message.split(": ", 1)[-1] if message.startswith("at ") else message
+    return message.removeprefix("failed to compile JSON schema: ")[:300]

@@ -1,0 +1,137 @@
+"""`tercet run vllm-proxy`: the only way into a vLLM server of a pool that has mutual TLS.
+
+It runs beside the server, which listens on loopback. Its main port demands the pool's certificate and secret
+for every route. Its metrics port gives anyone `/health` and `/metrics` in plaintext. vLLM's own TLS would
+not do: it has one port, so a demand for certificates would shut out the kubelet and Prometheus too.
+"""
+
+import asyncio
+import logging
+import os
+import signal
+import ssl
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+
+import aiohttp
+import uvloop
+from aiohttp import web
+
+from tercet_core.errors import ManifestError, TercetError
+from tercet_core.membership import Membership
+from tercet_core.open_files import allow_many_files
+from tercet_core.vllm.command import KEY_VARIABLE
+from tercet_core.vllm.proxy import ALIVE_PATH, VLLM_HOST, VllmProxySettings
+from tercet_gateway.log_filter import without_quotes
+from tercet_proto.transport import REQUEST_HEADER, SECRET_HEADER, join_address
+
+log = logging.getLogger(__name__)
+
+_OPEN_PATHS = ("/health", "/metrics")
+_PASSED_HEADERS = ("content-type", "content-length", "accept", REQUEST_HEADER)
+_KEEPALIVE_SECONDS = 2.0
+"""Less than vLLM's 5 s, so that no request is sent on a connection that it is closing."""
+_BACKLOG = 4096
+
+_Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+
+
+class VllmProxy:
+    """Decides which requests may reach the vLLM server, and passes them on."""
+
+    def __init__(self, vllm: aiohttp.ClientSession, membership: Membership) -> None:
+        self._vllm = vllm
+        self._membership = membership
+
+    async def serve_member(self, request: web.BaseRequest) -> web.StreamResponse:
+        if not self._membership.admits(request.headers.getall(SECRET_HEADER, ())):
+            return web.Response(status=401, text="the call has none of this pool's secrets")
+        return await self._forward(
+            request, request.raw_path, request.content if request.body_exists else None
+        )
+
+    async def serve_anyone(self, request: web.BaseRequest) -> web.StreamResponse:
+        if request.path == ALIVE_PATH:
+            return web.Response()
+        if request.method != "GET" or request.path not in _OPEN_PATHS or request.body_exists:
+            return web.Response(status=404)
+        return await self._forward(request, request.path, None)
+
+    async def _forward(
+        self, request: web.BaseRequest, path: str, body: aiohttp.StreamReader | None
+    ) -> web.StreamResponse:
+        """If the caller leaves, the connection to vLLM closes, which aborts the request there."""
+        headers = {name: request.headers[name] for name in _PASSED_HEADERS if name in request.headers}
+        response = web.StreamResponse()
+        try:
+            async with self._vllm.request(
+                request.method, path, data=body, headers=headers, allow_redirects=False
+            ) as reply:
+                response.set_status(reply.status)
+                response.headers["content-type"] = reply.headers.get("content-type", "text/plain")
+                await response.prepare(request)
+                async for data in reply.content.iter_any():
+                    await response.write(data)
+        except (aiohttp.ClientError, OSError):
+            if not response.prepared:
+                return web.json_response({"error": {"message": "vLLM does not answer"}}, status=503)
+            if request.transport:  # A stream that broke must not look as if it had ended.
+                request.transport.abort()
+        return response
+
+
+def run(settings: VllmProxySettings) -> None:
+    allow_many_files()
+    logging.getLogger("aiohttp.server").addFilter(without_quotes)
+    uvloop.run(_serve_until_signalled(settings))
+
+
+async def _serve_until_signalled(settings: VllmProxySettings) -> None:
+    """It needs no time to drain: Kubernetes stops a sidecar only after the main container has ended."""
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with serving_proxy(settings, os.environ.get(KEY_VARIABLE, "")):
+        await stop.wait()
+
+
+@asynccontextmanager
+async def serving_proxy(settings: VllmProxySettings, vllm_key: str) -> AsyncIterator[None]:
+    membership = Membership.for_server(settings.trust, settings.host)
+    if (context := membership.server_context()) is None:
+        raise ManifestError("the proxy is for mutual TLS; set trust.tls_dir")
+    async with aiohttp.ClientSession(
+        f"http://{VLLM_HOST}:{settings.vllm_port}",
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_SECONDS),
+        timeout=aiohttp.ClientTimeout(),
+        headers={"Authorization": f"Bearer {vllm_key}"} if vllm_key else {},
+        skip_auto_headers=["Accept-Encoding"],
+    ) as vllm:
+        proxy = VllmProxy(vllm, membership)
+        async with (
+            _listening(proxy.serve_member, settings.host, settings.port, context),
+            _listening(proxy.serve_anyone, settings.host, settings.metrics_port, None),
+        ):
+            log.info("serving on port %d", settings.port)
+            following = asyncio.create_task(membership.follow())
+            try:
+                yield
+            finally:
+                following.cancel()
+
+
+@asynccontextmanager
+async def _listening(
+    handler: _Handler, host: str, port: int, tls: ssl.SSLContext | None
+) -> AsyncIterator[None]:
+    server = web.Server(handler, handler_cancellation=True, access_log=None, auto_decompress=False)
+    runner = web.ServerRunner(server, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, host, port, ssl_context=tls, backlog=_BACKLOG).start()
+    except OSError as error:
+        raise TercetError(f"cannot listen on {join_address(host, port)}: {error.strerror}") from None
+    try:
+        yield
+    finally:
+        await runner.cleanup()

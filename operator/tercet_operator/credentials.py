@@ -1,0 +1,95 @@
+"""One pool's API keys and certificates: what they allow now, and the next step in a change of transport."""
+
+from datetime import UTC, datetime
+
+from tercet_core.resources import GROUP, InferencePool
+from tercet_core.resources.status import TransportStatus
+from tercet_operator import names
+from tercet_operator.cache import Cache, Observed
+from tercet_operator.children import Children
+from tercet_operator.gateway_auth import WantedAuth
+from tercet_operator.gateway_state import may_be_running, mounted_transports
+from tercet_operator.kinds import DEPLOYMENT, POD, SECRET, Ref
+from tercet_operator.pool_secrets import PoolSecrets, made_secrets
+from tercet_operator.status import Reason, Verdict
+from tercet_operator.transports import (
+    PLAINTEXT,
+    GatewaySupport,
+    issued,
+    next_transports,
+    secret_of,
+    wanted_transport,
+)
+
+_CERTIFICATE_ANNOTATION = f"{GROUP}/certificate-renewed"
+
+
+class Credentials:
+    """Joins one pool's Secrets with the pods that mount them."""
+
+    def __init__(self, cache: Cache, secrets: PoolSecrets, children: Children, pool: Ref) -> None:
+        self._cache = cache
+        self._secrets = secrets
+        self._children = children
+        self._pool = pool
+
+    async def auth(self, pool: Observed) -> WantedAuth:
+        """With its keys. The pool's own Secret is made first, if it uses that."""
+        wanted = WantedAuth.of(pool.body)
+        await self._secrets.disown_keys()
+        if wanted.auth.mode == "apiKey" and not wanted.auth.secret_name:
+            await self._secrets.ensure_keys()
+        found = await self._secrets.keys(wanted.secret) if wanted.secret else None
+        return wanted._replace(keys=found.value, version=found.version) if found else wanted
+
+    async def fault(self, pool: InferencePool, auth: WantedAuth) -> Verdict | None:
+        """What would keep new pods from serving. Running pods depend on it too, and do not show it."""
+        if auth.secret and auth.is_missing:
+            secret = Ref(SECRET, self._pool.namespace, auth.secret)
+            return Verdict(Reason.MISSING_SECRET, f"gateway needs the {secret}, which does not exist")
+        return await self._certificate_fault(pool, wanted_transport(pool))
+
+    async def ensure_membership(self, pool: InferencePool) -> None:
+        self._secrets.require_none_of_a_predecessor(pool)
+        await self._secrets.ensure_members(pool)
+        secret = names.certificate_secret_name(self._pool.name)
+        if secret in made_secrets(pool) and await self._secrets.ensure_certificate(pool):
+            # If the Secret was lost, pods accept each other only once they all have the new one.
+            pods = [
+                it for it in self._cache.of_pool(self._pool, POD) if secret in it.mounted_secrets.values()
+            ]
+            await self._children.refresh_mounts(pods, _CERTIFICATE_ANNOTATION, datetime.now(UTC).isoformat())
+
+    async def _certificate_fault(self, pool: InferencePool, transport: str) -> Verdict | None:
+        """Only a user's certificate can have one."""
+        if transport == issued(pool) or not (secret := secret_of(transport)):
+            return None
+        about = f"the Secret {self._pool.namespace}/{secret}"
+        if not (fault := await self._secrets.certificate_fault(pool, secret)):
+            return Verdict(Reason.MISSING_SECRET, f"mutualTls needs {about}, which does not exist")
+        return (
+            Verdict(Reason.INVALID_CERTIFICATE, f"mutualTls: {about}: {fault.value}") if fault.value else None
+        )
+
+    async def next_transports(
+        self, pool: InferencePool, support: GatewaySupport, *, staged: bool, unproven: bool
+    ) -> TransportStatus:
+        """With `unproven`, even the pool's first workers get TLS only once a gateway has reported."""
+        name = names.child_name(self._pool.name, "decode")
+        decode = self._cache.get(Ref(DEPLOYMENT, self._pool.namespace, name))
+        current = mounted_transports(decode)[0] if decode else PLAINTEXT if unproven else None
+        running, wanted = self.running_transports(), wanted_transport(pool)
+        # Another certificate takes new gateways, which could not use an outgoing one that is gone or invalid.
+        for transport in {*running, current or wanted} - {wanted} if wanted != PLAINTEXT else ():
+            if await self._certificate_fault(pool, transport):
+                running.discard(transport)
+                current = None if current == transport else current
+        return next_transports(pool, current, running, support, staged=staged)
+
+    def running_transports(self) -> set[str]:
+        return {mounted_transports(pod)[0] for pod in self._worker_pods()}
+
+    def _worker_pods(self) -> list[Observed]:
+        workers = {names.child_name(self._pool.name, role) for role in names.ALL_ROLES if role != "gateway"}
+        pods, now = self._cache.of_pool(self._pool, POD), datetime.now(UTC)
+        return [pod for pod in pods if pod.deployment_name in workers and may_be_running(pod, now)]
