@@ -12,6 +12,7 @@ image=tercet:e2e
 models=$(e2e/fetch-model)
 # With Docker's containerd store, `kind load` can fail on an image that has attestations.
 BUILDX_NO_DEFAULT_ATTESTATIONS=1 docker build -t "$image" -f deploy/Dockerfile .
+git archive "$(<e2e/released)" | BUILDX_NO_DEFAULT_ATTESTATIONS=1 docker build -t tercet:released -f deploy/Dockerfile -
 
 # A kubeconfig of its own leaves your current context alone.
 scratch=$(mktemp -d)
@@ -25,5 +26,5 @@ nodes:
     extraMounts:
       - {hostPath: "$models", containerPath: /models, readOnly: true}
 YAML
-kind load docker-image --name "$name" "$image"
-.venv/bin/pytest e2e --image "$image" --model-cache /models "$@"
+kind load docker-image --name "$name" "$image" tercet:released
+.venv/bin/pytest e2e --image "$image" --released-image tercet:released --model-cache /models "$@"

@@ -5,18 +5,23 @@ A story that changes either must leave it serving. Stories that need no running 
 
 import os
 import secrets
+from contextlib import contextmanager
 
 import pytest
 
 from harness.kubectl import CommandError, Kubectl, model_claim, restricted_namespace
 from harness.pool import DEMO, ROLES, Pool
 from harness.release import Release
+from harness.tiny import namespace_with_model
 
 PREFIX = f"tercet-e2e-{secrets.token_hex(2)}"
+NAMESPACES = [f"{PREFIX}-system", PREFIX]
+"""Those to describe when a test fails."""
 
 
 def pytest_addoption(parser):
     parser.addoption("--image", help="The image under test, as REPOSITORY:TAG. Nodes must be able to get it.")
+    parser.addoption("--released-image", help="The image of the commit in e2e/released, to upgrade from.")
     parser.addoption("--model-cache", help="A folder on the node that e2e/fetch-model has filled.")
     parser.addoption("--direct", action="store_true", help="Reach Services by name, with no port-forward.")
 
@@ -28,11 +33,16 @@ def pytest_sessionstart(session):
         raise pytest.UsageError("set KUBECONFIG to a cluster that is only for tests")
 
 
+def pytest_collection_modifyitems(items):
+    """An earlier release can be installed only while the cluster has no other."""
+    items.sort(key=lambda item: "earlier_release" not in item.fixturenames)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     report = yield
     if report.failed:
-        for namespace in (f"{PREFIX}-system", PREFIX):
+        for namespace in NAMESPACES:
             try:
                 report.sections.append((namespace, Kubectl(namespace).describe()))
             except CommandError as error:
@@ -75,16 +85,36 @@ def gateway_api():
     kubectl("delete", "crd", name)
 
 
-@pytest.fixture(scope="session")
-def system(pytestconfig):
-    """Apart from `release`, so that the pods of a failed install are still there to be described."""
+@contextmanager
+def _removed_afterwards(namespace, image):
     _refuse_cluster_with("inferencepools.tercet.dev")
-    with restricted_namespace(f"{PREFIX}-system") as kubectl:
-        release = Release(kubectl, pytestconfig.getoption("image"))
+    with restricted_namespace(namespace) as kubectl:
+        release = Release(kubectl, image)
         yield release
         release.uninstall()
         crds = ("inferencepools.tercet.dev", "acceleratorclasses.tercet.dev")
         kubectl("delete", "crd", *crds, "--ignore-not-found")
+
+
+@pytest.fixture
+def earlier_release(pytestconfig):
+    """It is yet to be installed. Its namespace has the claim `models`, so pools can be there too."""
+    if not (image := pytestconfig.getoption("released_image")):
+        pytest.skip("give --released-image")
+    with (
+        _removed_afterwards(f"{PREFIX}-earlier", image) as release,
+        model_claim(release.kubectl, pytestconfig.getoption("model_cache")),
+    ):
+        NAMESPACES.append(release.kubectl.namespace)
+        yield release
+        NAMESPACES.remove(release.kubectl.namespace)
+
+
+@pytest.fixture(scope="session")
+def system(pytestconfig):
+    """Apart from `release`, so that the pods of a failed install are still there to be described."""
+    with _removed_afterwards(f"{PREFIX}-system", pytestconfig.getoption("image")) as release:
+        yield release
 
 
 @pytest.fixture(scope="session")
@@ -106,6 +136,15 @@ def demo(kubectl, pytestconfig):
     kubectl("apply", "-f", DEMO)
     pool.wait_ready()
     return pool
+
+
+@pytest.fixture(scope="module")
+def here(release, tmp_path_factory):
+    """In a namespace of the module's own, which has the tiny model."""
+    with namespace_with_model(f"{PREFIX}-{secrets.token_hex(2)}", tmp_path_factory.mktemp("tiny")) as kubectl:
+        NAMESPACES.append(kubectl.namespace)
+        yield kubectl
+        NAMESPACES.remove(kubectl.namespace)
 
 
 @pytest.fixture

@@ -1,60 +1,19 @@
 """One pool of a tiny model, with two pods in every role, loses pods and credentials while it has clients."""
 
-import base64
 import json
-import runpy
 import secrets
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
 import httpx
 import pytest
-import trustme
 
-from harness.kubectl import CommandError, core, restricted_namespace
+from harness.kubectl import CommandError
 from harness.load import under_load
 from harness.pool import DEMO, Pool
 from harness.story import eventually, step
-from harness.tools import call_tools, mcp_url
-
-CHECKPOINTS = Path(__file__).parents[1] / "tests/support/checkpoints.py"
-ROLES = ("prefill", "decode", "tools", "gateway")
-REQUEST = {
-    "model": "tiny",
-    "prompt": "The quick brown fox jumps over the lazy dog, and the assistant answers. " * 3,
-    "max_tokens": 200,
-    "temperature": 0.8,
-    "seed": 7,
-    "ignore_eos": True,
-}
-
-
-def roles(replicas):
-    volumes = [{"name": "tiny", "configMap": {"name": "tiny"}}]
-    mounts = [{"name": "tiny", "mountPath": "/models/tiny"}]
-    sections = {
-        role: {
-            "replicas": replicas,
-            "resources": {"requests": {"cpu": "10m"}},
-            "podTemplate": {
-                "spec": {"containers": [{"name": role, "volumeMounts": mounts}], "volumes": volumes}
-            },
-        }
-        for role in ROLES
-    }
-    sections["prefill"] |= {"threads": 1}
-    sections["decode"] |= {"threads": 1}
-    sections["tools"] |= {"builtin": ["python"], "concurrency": 2, "sandbox": {"memory": "128Mi"}}
-    return sections | {"models": [{"name": "tiny", "source": "/models/tiny"}], "modelCache": None}
-
-
-@pytest.fixture(scope="module")
-def here(kubectl, tmp_path_factory):
-    with restricted_namespace(f"{kubectl.namespace}-failures") as here:
-        folder = runpy.run_path(str(CHECKPOINTS))["write_checkpoint"](tmp_path_factory.mktemp("tiny"), seed=1)
-        here("create", "configmap", "tiny", "--from-file", folder)
-        yield here
+from harness.tiny import REQUEST, ROLES, roles
+from harness.tools import mcp_url
 
 
 def whole(pool):
@@ -67,11 +26,6 @@ def whole(pool):
 
 def force_delete(pool, pod):
     pool.kubectl("delete", "pod", pod, "--force", "--grace-period=0", "--wait=false")
-
-
-def goes_on(load, requests=9):
-    count = len(load.lines())
-    eventually(lambda: len(load.lines()) >= count + requests)
 
 
 def test_a_pool_loses_each_kind_of_pod_and_its_secret(here, release, pytestconfig):
@@ -88,13 +42,13 @@ def test_a_pool_loses_each_kind_of_pod_and_its_secret(here, release, pytestconfi
             here("annotate", "pods", *members, "example.com/touched=1")  # The node then updates their files.
             eventually(lambda: all("reloaded the pool's secrets" in here("logs", it) for it in members), 120)
             here.patch("secret/hardy-members", {"data": {"previous": None}})
-            goes_on(load)
+            load.goes_on()
 
         with step("a prefill pod and both decode pods are force-deleted"):
             force_delete(pool, next(iter(pool.pods("prefill"))))
             for pod in pool.pods("decode"):
                 force_delete(pool, pod)
-                goes_on(load)
+                load.goes_on()
     (answer,) = set(load.answers())
 
     with step("a tool pod is force-deleted, and only its own calls may fail"), pool.client() as client:
@@ -125,33 +79,9 @@ def test_a_pool_loses_each_kind_of_pod_and_its_secret(here, release, pytestconfi
         ):
             force_delete(pool, doomed["metadata"]["name"])
             eventually(lambda: not cut.lines()[-1].startswith("answer "), 90)
-            goes_on(load)
+            load.goes_on()
             assert {line for line in cut.lines() if line.startswith("answer ")} == {answer}
         assert set(load.answers()) == {answer}
-    pool.delete()
-
-
-def test_a_pool_serves_over_mutual_tls(here, pytestconfig):
-    pool = Pool(here, "sealed", pytestconfig.getoption("direct"))
-    with step("the pool names the Secret that it lacks"):
-        pool.apply(**roles(1), mutualTls={"secretName": "sealed-tls"})
-        assert "sealed-tls" in pool.wait_reason("MissingSecret")
-
-    authority = trustme.CA()
-    leaf = authority.issue_cert(f"sealed.{here.namespace}.svc")
-    files = {
-        "ca.crt": authority.cert_pem,
-        "tls.crt": leaf.cert_chain_pems[0],
-        "tls.key": leaf.private_key_pem,
-    }
-    data = {name: base64.b64encode(pem.bytes()).decode() for name, pem in files.items()}
-    here.apply(core("Secret", "sealed-tls", data=data))
-    pool.wait_ready()
-
-    with step("KV is handed over and a tool runs"), pool.client() as client:
-        reply = client.completions.create(model="tiny", prompt=list(range(3, 200)), max_tokens=4)
-        assert reply.timings["transferred_tokens"] > 0
-        assert call_tools(client, ("python", {"code": "print(6 * 7)"})) == [(False, "42\n")]
     pool.delete()
 
 

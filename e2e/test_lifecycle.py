@@ -40,11 +40,12 @@ def test_a_pool_serves_as_soon_as_it_is_ready_and_leaves_nothing_behind(kubectl,
             assert pod["status"]["containerStatuses"][0]["restartCount"] == 0
             assert kubectl("exec", name, "--", "sh", "-c", "echo $(id -u) $TERCET_PORT").split() == ["65532"]
 
-    with step("the pool is deleted, and all that it made goes"):
+    with step("the pool is deleted, and all that it made goes, but for its keys"):
         pool.delete()
         eventually(
             lambda: (
-                not [name for name in kubectl("get", CHILD_KINDS, "-o", "name").split() if "/first" in name]
+                [name for name in kubectl("get", CHILD_KINDS, "-o", "name").split() if "/first" in name]
+                == ["secret/first-api-keys"]
             )
         )
 

@@ -15,8 +15,14 @@ TOKEN = {"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": {"name": "hub-token",
 
 
 @pytest.fixture
-def hub(demo, release):
-    with running_hub(demo.kubectl, release.image) as hub, empty_claim(demo.kubectl, "empty", release.image):
+def in_claim(demo, release):
+    with empty_claim(demo.kubectl, "empty", release.image) as shell:
+        yield shell
+
+
+@pytest.fixture
+def hub(demo, release, in_claim):
+    with running_hub(demo.kubectl, release.image) as hub:
         yield hub
 
 
@@ -34,7 +40,7 @@ def serving_pods(pool):
     return pool.pods("gateway").keys() | pool.pods("decode").keys()
 
 
-def test_a_model_is_fetched_once_and_its_commit_is_kept(hub, pool):
+def test_a_model_is_fetched_once_and_its_commit_is_kept(hub, in_claim, pool):
     kubectl = pool.kubectl
     endpoint = {"name": "HF_ENDPOINT", "value": hub.url}
 
@@ -82,12 +88,19 @@ def test_a_model_is_fetched_once_and_its_commit_is_kept(hub, pool):
         assert serving_pods(pool) == pods
         assert not pool.children("jobs")
 
+    with step("the claim loses its files, and the next pod has the Job fetch the first commit again"):
+        in_claim("rm -r hub")
+        kubectl("delete", "pods", *pool.pods("decode"))
+        eventually(lambda: hub.weight_downloads() == [HUB.FIRST] * 2)
+        pool.wait_reason("Serving", seconds=120)
+
     with step("main has moved, yet a pod with no cache downloads the first commit"):
+        jobs = pool.pods("fetch").keys()
         pool.edit(modelCache=None, env=[endpoint, TOKEN])
         pool.wait_ready()
-        assert hub.weight_downloads() == [HUB.FIRST, HUB.FIRST]
+        assert hub.weight_downloads() == [HUB.FIRST] * 3
         assert commits(pool) == [HUB.FIRST]
-        assert not pool.children("jobs")
+        assert pool.pods("fetch").keys() == jobs
 
 
 def test_a_filled_claim_works_offline_and_read_only_and_its_job_holds_no_device(demo, parked):

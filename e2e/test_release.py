@@ -29,7 +29,7 @@ def test_nothing_depends_on_a_running_operator(release, demo, parked, other_name
 
         with step("a pool can be deleted, and its children go"):
             doomed.delete()
-            eventually(lambda: not doomed.children())
+            eventually(lambda: not doomed.leftovers())
 
         with step("so can a namespace with a pool in it"):
             other_namespace("delete", "namespace", other_namespace.namespace, "--timeout=2m")

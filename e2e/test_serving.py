@@ -103,8 +103,6 @@ def test_a_new_tenant_needs_no_restart(demo):
 
     with step("a tenant is added to the pool's Secret"):
         demo.kubectl.patch("secret/demo-api-keys", {"stringData": {"research": "sk-research\n"}})
-        # Touching a pod makes its node update the mounted Secret now, and not within a minute or two.
-        demo.kubectl("annotate", "pods", *gateways, "example.com/keys=new")
 
     def accepted():
         try:

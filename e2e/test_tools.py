@@ -6,6 +6,7 @@ import secrets
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import httpx
 import pytest
@@ -19,6 +20,7 @@ from support import sandbox_probes as probes
 from support.tool_specs import ACCEPTED, REFUSED, secret
 from tercet_workers.sandbox import Limits
 
+EVAL_SERVER = Path(probes.__file__).with_name("eval_server.py")
 TOKEN = secrets.token_hex(16)
 LIMITS = Limits(seconds=10, memory_bytes=128 << 20, output_bytes=4096, processes=16, disk_bytes=4 << 20)
 TOOLS = {
@@ -116,7 +118,7 @@ def test_tools_join_a_pool_serve_with_it_grow_and_leave(pool):
             for headers in ({}, {"Authorization": f"Bearer {TOKEN}"}):
                 reply = httpx.post(mcp_url(client), json=request, headers=headers, trust_env=False)
                 assert reply.status_code == 401
-            assert list_tools(client) == {"python", "wiki__shout"}
+            assert list_tools(client) == {"python", "wiki__shout", "wiki__caller"}
 
         with step("the server with the credential answers, and one that is down fails only its own call"):
             wiki, gone = call_tools(client, ("wiki__shout", {"text": "hi"}), ("gone__shout", {"text": "hi"}))
@@ -173,3 +175,56 @@ def test_tools_join_a_pool_serve_with_it_grow_and_leave(pool):
 
     with step("no other pod was replaced"):
         assert {role: set(pool.pods(role)) for role in ROLES} == others
+
+
+def test_each_tenant_has_its_own_confined_command(pool):
+    kubectl, keys = pool.kubectl, {tenant: secrets.token_hex(16) for tenant in ("red", "green", "blue")}
+    notes = {"name": "notes", "command": ["python", "-c", EVAL_SERVER.read_text()], "maxTenants": 2}
+
+    def run(tenant, *codes):
+        with pool.client(keys[tenant]) as client:
+            return [text for _, text in call_tools(client, *(("notes__run", {"code": it}) for it in codes))]
+
+    def caller(tenant):
+        with pool.client(keys[tenant]) as client:
+            ((failed, identity),) = call_tools(client, ("wiki__caller", {}))
+            assert not failed, identity
+            return identity
+
+    def has_key(tenant):
+        with pool.client(keys[tenant]) as client:
+            url = str(client.base_url.join("models"))
+            return httpx.get(url, headers=client.auth_headers, trust_env=False).is_success
+
+    def patch_keys(**fields):
+        kubectl.patch(f"secret/{pool.name}-api-keys", fields)
+
+    with step("three tenants get keys, and the pool a command and a server with a credential"):
+        patch_keys(stringData=keys)
+        kubectl.apply(core("Secret", "wiki", stringData={"token": TOKEN}))
+        pool.edit(tools={"replicas": 1, "mcpServers": [TOOLS["mcpServers"][0], notes]})
+        eventually(lambda: [it["state"] for it in sources(pool).values()] == ["Up", "Up"], 180)
+        eventually(lambda: has_key("blue"), 120)
+
+    with step("two tenants keep their notes apart, and the third is told of the limit"):
+        for tenant in ("red", "green"):
+            run(tenant, f"notes.append('{tenant}'), Path('notes').write_text('{tenant}')")
+        assert run("red", "notes", "Path('notes').read_text()") == ["['red']", "red"]
+        assert "maxTenants" in run("blue", "notes")[0]
+        identities = {tenant: caller(tenant) for tenant in ("red", "green")}
+        assert identities["red"] != identities["green"]
+
+    with step("the command reaches no credential and no other tenant, but has the network"):
+        folder, pid = run("red", "os.getcwd()", "os.getpid()")
+        paths = ["/etc/tercet/members/current", "/etc/tercet/members-tls/tls.key", "/proc/1/environ"]
+        refused = [*(f"open('{it}')" for it in (*paths, f"{folder}/notes")), f"os.kill({pid}, 0)"]
+        assert run("green", *refused) == ["PermissionError"] * len(refused)
+        allowed = ["socket.create_connection(('wiki', 80)).close()", "os.chmod('notes', 0o400)"]
+        assert run("green", *allowed, f"'{TOKEN}' in str(os.environ)") == ["None", "None", "False"]
+
+    with step("a second worker takes the third tenant, and the others stay with their notes"):
+        pool.edit(tools={"replicas": 2})
+        eventually(lambda: run("blue", "notes") == ["[]"], 180)
+        assert [run(tenant, "notes") for tenant in identities] == [["['red']"], ["['green']"]]
+        assert {tenant: caller(tenant) for tenant in identities} == identities
+        patch_keys(data=dict.fromkeys(keys))

@@ -22,7 +22,17 @@ def ask(http, stream):
     events = [it.removeprefix("data: ") for it in reply.text.split("\\n\\n") if "{" in it]
     return "".join(choice["text"] for it in events for choice in json.loads(it)["choices"])
 
-def client(stream):
+def call_tool(http, _):
+    call = {"name": "python", "arguments": {"code": "print(6 * 7)"}}
+    message = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": call}
+    accept = {"Accept": "application/json, text/event-stream"}
+    reply = http.post(url.replace("/v1/completions", "/mcp"), json=message, headers=accept)
+    if '"42' not in reply.text:
+        raise ValueError(reply.status_code, reply.text[-300:])
+    time.sleep(0.5)
+    return "42"
+
+def client(ask, stream):
     with httpx2.Client(headers=headers, timeout=httpx2.Timeout(120, connect=10), verify=False) as http:
         while not os.path.exists("/tmp/stop"):
             try:
@@ -33,7 +43,9 @@ def client(stream):
             time.sleep(0.1)
 
 for stream in (True, True, False):
-    threading.Thread(target=client, args=[stream]).start()
+    threading.Thread(target=client, args=[ask, stream]).start()
+if os.environ["TOOLS"]:
+    threading.Thread(target=client, args=[call_tool, False]).start()
 """
 
 
@@ -51,13 +63,20 @@ class Load:
         assert [line for line in lines if not line.startswith("answer ")] == []
         return lines
 
+    def goes_on(self, requests=9):
+        count = len(self.lines())
+        eventually(lambda: len(self.lines()) >= count + requests)
+
     def phase(self):
         return self.kubectl.get(f"pod/{self.pod}")["status"]["phase"]
 
 
 @contextmanager
-def under_load(pool, image, request, *, host=None, may_fail=False):
-    """Sends one completion request over and over. Leaving the block checks that none failed."""
+def under_load(pool, image, request, *, host=None, may_fail=False, tools=False):
+    """Sends one completion request over and over, and with `tools` a `python` call too.
+
+    Leaving the block checks that none failed.
+    """
     url = f"http://{host or pool.name}:8000/v1/completions"
     load = Load(pool.kubectl, f"clients-{secrets.token_hex(2)}")
     key = {"secretKeyRef": {"name": f"{pool.name}-api-keys", "key": "default"}}
@@ -66,7 +85,7 @@ def under_load(pool, image, request, *, host=None, may_fail=False):
         "image": image,
         "imagePullPolicy": "IfNotPresent",
         "command": ["python", "-c", _CLIENTS, url, json.dumps(request)],
-        "env": [{"name": "KEY", "valueFrom": key}],
+        "env": [{"name": "KEY", "valueFrom": key}, {"name": "TOOLS", "value": "1" if tools else ""}],
         "securityContext": {
             "allowPrivilegeEscalation": False,
             "capabilities": {"drop": ["ALL"]},

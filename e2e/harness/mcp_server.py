@@ -4,6 +4,7 @@ import os
 
 import uvicorn
 from mcp.server import MCPServer
+from mcp.server.mcpserver import Context
 from starlette.responses import Response
 
 server = MCPServer("wiki", log_level="WARNING")
@@ -13,6 +14,12 @@ server = MCPServer("wiki", log_level="WARNING")
 def shout(text: str) -> str:
     """Say the text back in capitals."""
     return text.upper()
+
+
+@server.tool()
+def caller(context: Context) -> str:
+    """Return the id of the tenant that calls."""
+    return context.request_context.request.headers["x-tercet-tenant-id"]
 
 
 async def guarded(scope, receive, send):

@@ -21,7 +21,7 @@ class Hub:
     url: str
 
     def move_main(self):
-        self.kubectl("create", "--raw", self._path("move"), "-f", "-", stdin="{}")
+        self.kubectl("get", "--raw", self._path("move"))
 
     def weight_downloads(self):
         """The commit of each."""
@@ -55,8 +55,12 @@ def running_hub(kubectl, image):
 
 
 @contextmanager
-def empty_claim(kubectl, name, image):
-    """On a new folder of the node. Only root can open that to the pods' user, so a pod elsewhere does."""
+def empty_claim(kubectl, name, image, *, like_a_disk=False):
+    """On a new folder of the node. Only root can open that to the pods' user, so a pod elsewhere does.
+
+    `like_a_disk` leaves it closed, and makes it a kind of volume that `fsGroup` applies to. Yields a function
+    that runs a shell command there as root.
+    """
     outside, volume = Kubectl("default"), f"{kubectl.namespace}-{name}"
     container = {
         "name": "root",
@@ -68,15 +72,23 @@ def empty_claim(kubectl, name, image):
     scratch = {"name": "scratch", "hostPath": {"path": _SCRATCH, "type": "DirectoryOrCreate"}}
     shared = {"accessModes": ["ReadWriteOnce"], "storageClassName": ""}
     folder = {"capacity": {"storage": "1Gi"}, "hostPath": {"path": f"{_SCRATCH}/{volume}"}}
+    if like_a_disk:
+        linux = {"matchExpressions": [{"key": "kubernetes.io/os", "operator": "In", "values": ["linux"]}]}
+        folder |= {
+            "local": folder.pop("hostPath"),
+            "nodeAffinity": {"required": {"nodeSelectorTerms": [linux]}},
+        }
     claim = {"resources": {"requests": {"storage": "1Gi"}}, "volumeName": volume}
     with _pod(outside, volume, container, scratch):
-        outside("exec", volume, "--", "mkdir", "--mode=777", f"/scratch/{volume}")
+        outside("exec", volume, "--", "mkdir", f"--mode={755 if like_a_disk else 777}", f"/scratch/{volume}")
         try:
             kubectl.apply(
                 core("PersistentVolume", volume, spec=shared | folder),
                 core("PersistentVolumeClaim", name, spec=shared | claim),
             )
-            yield
+            yield lambda command: outside(
+                "exec", volume, "--", "sh", "-c", f"cd /scratch/{volume} && {command}"
+            )
         finally:
             kubectl("delete", f"pvc/{name}", f"pv/{volume}", "--ignore-not-found", "--wait=false")
             outside("exec", volume, "--", "rm", "-r", f"/scratch/{volume}")

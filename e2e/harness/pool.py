@@ -50,24 +50,28 @@ class Pool:
     def wait_ready(self):
         self.kubectl("wait", "--for=condition=Ready", self.target, "--timeout=3m")
 
-    def condition(self):
-        """`Ready`, or an empty dictionary until the operator has judged the current spec."""
+    def condition(self, kind="Ready"):
+        """An empty dictionary until the operator has judged the current spec."""
         pool = self.kubectl.get(self.target)
         for condition in pool.get("status", {}).get("conditions", []):
             if (
-                condition["type"] == "Ready"
+                condition["type"] == kind
                 and condition.get("observedGeneration") == pool["metadata"]["generation"]
             ):
                 return condition
         return {}
 
-    def wait_reason(self, reason):
+    def wait_reason(self, reason, kind="Ready", seconds=60):
         """Returns the message that goes with it."""
-        eventually(lambda: self.condition().get("reason") == reason)
-        return self.condition()["message"]
+        eventually(lambda: self.condition(kind).get("reason") == reason, seconds)
+        return self.condition(kind)["message"]
 
     def children(self, kinds=CHILD_KINDS):
         return self.kubectl.list(kinds, f"tercet.dev/pool={self.name}")
+
+    def leftovers(self):
+        """The names of its children, but for its keys, which outlive it."""
+        return {child["metadata"]["name"] for child in self.children()} - {f"{self.name}-api-keys"}
 
     def deployment(self, role):
         return self.kubectl.get(f"deployment/{self.name}-{role}")
@@ -79,6 +83,13 @@ class Pool:
 
     def key(self):
         return base64.b64decode(self.kubectl.get(f"secret/{self.name}-api-keys")["data"]["default"]).decode()
+
+    def accepts(self, key):
+        with self.client(key) as client:
+            try:
+                return bool(client.models.list().data)
+            except openai.AuthenticationError:
+                return False
 
     @contextmanager
     def client(self, key=None):

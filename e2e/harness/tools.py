@@ -69,4 +69,4 @@ def mcp_server(kubectl, image, token):
     try:
         yield
     finally:
-        kubectl("delete", "pod/wiki", "service/wiki", "service/gone", "--wait=false")
+        kubectl("delete", "pod/wiki", "service/wiki", "service/gone")
