@@ -66,6 +66,19 @@ def test_a_wrong_unit_is_never_taken_in_silence_and_the_option_settles_it(read, 
 
 
 @pytest.mark.parametrize(
+    ("block", "whole", "count", "days"),
+    [
+        *((block, False, *size) for block in (16, 512) for size in [(40, 1), (3000, 8), (3000, 120)]),
+        *((16, whole, 10_000, 10) for whole in (True, False)),
+    ],
+)
+def test_a_long_or_sparse_trace_in_seconds_is_not_sped_up_in_silence(read, block, whole, count, days):
+    times = arrivals(rate := count / days / 86_400, count)
+    trace = read(rows(map(round, times) if whole else times, block))
+    assert trace.rate == pytest.approx(rate, rel=0.01) or trace.doubts[0].endswith(" or s")
+
+
+@pytest.mark.parametrize(
     ("rate", "count", "doubted"), [(0.1, 50, 0), (3, 50, 0), (7, 5000, 0), (100, 200, 1)]
 )
 def test_mooncakes_own_form_is_read_in_milliseconds(read, rate, count, doubted):

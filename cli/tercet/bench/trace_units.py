@@ -17,7 +17,7 @@ UNIT_NAMES = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": 
 _LOW_RATE, _TYPICAL_RATE, _HIGH_RATE = 0.005, 1.5, 50
 """Requests a second. Nearly all recorded traffic lies between the first and the last."""
 _HIGHEST_BRIEF_RATE, _BRIEF_SECONDS = 200, 60
-_WEEK_SECONDS = 7 * 86_400
+_WEEK_SECONDS, _YEAR_SECONDS = 7 * 86_400, 366 * 86_400
 _FEWEST_SPARSE_REQUESTS = 10
 _SAMPLED_REQUESTS = 1000
 _SHARE_THAT_FIT = 0.9
@@ -65,6 +65,10 @@ def infer_time_unit(times: Sequence[float], published: str, *, conforms: bool) -
             unit = likeliest
         credible = (u for u in rates if _LOW_RATE <= rates[u] <= _HIGH_RATE and seconds[u] < _WEEK_SECONDS)
         rivals = [likeliest, *credible, expected]
+        # A trace that departs from the format is usually in seconds, above all if it has fractions.
+        lowest = 0 if any(time % 1 for time in times) else _LOW_RATE
+        if not conforms and seconds["s"] < _YEAR_SECONDS and lowest <= rates["s"] <= _HIGH_RATE:
+            rivals.append("s")
     rivals = [it for it in dict.fromkeys(rivals) if it != unit]
     if not rivals:
         return TimeReading(unit, bool(since_1970))
