@@ -115,9 +115,19 @@ async def test_a_project_runs_from_its_own_environment_and_its_other_files_stay_
     (packages,) = project.glob("env/lib/*/site-packages")
     (packages / "installed.py").write_text(EVAL_SERVER.read_text())
     start = "import runpy; runpy.run_module('installed', run_name='__main__')"
-    hidden = (".env", "token.txt", "secrets.sh", "pool.yaml", "keys.py")
-    texts = {"server.py": "import helper", "helper.py": start} | dict.fromkeys(hidden, "")
+    hidden = [".env", "token.txt", "secrets.sh", "pool.yaml", "keys.py", "env/bin/activate"]
+    hidden += ["app/.env", "app/keys.json", "app/inner/.secrets.py", "app/inner/token.txt"]
+    texts = dict.fromkeys(hidden, "") | {
+        "server.py": "import helper",
+        "helper.py": "import vendored, app.inner.main",
+        "app/__init__.py": "",
+        "app/inner/main.py": start,
+        "vendored/__init__.py": "open(__path__[0] + '/table.csv')",
+        "vendored/table.csv": "",
+        "vendored-1.dist-info/RECORD": "vendored/__init__.py,,",
+    }
     for name, text in texts.items():
+        (project / name).parent.mkdir(parents=True, exist_ok=True)
         (project / name).write_text(text)
     launcher.write_text(f"#!{python}\n{start}")
     launcher.chmod(0o755)
@@ -132,6 +142,23 @@ async def test_a_project_runs_from_its_own_environment_and_its_other_files_stay_
         assert await ask(source, "run", code="os.environ['DATA'] == os.getcwd() + '/data'") == "True"
         for name in hidden:
             assert await ask(source, "run", code=f"open('{project / name}')") == REFUSED
+
+
+async def test_a_script_in_the_home_folder_reads_no_other_code_there(files, monkeypatch):
+    home = files / "home"
+    hidden = [home / "settings.py", home / "project/settings.py", home / "bin/exports.sh"]
+    for path in (*hidden, home / "bin/greet"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("#!/bin/sh\necho hi")
+    (home / "bin/greet").chmod(0o755)
+    (home / "server.py").write_text(EVAL_SERVER.read_text())
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.setenv("PATH", f"{home / 'bin'}:{os.environ['PATH']}")
+    settings = McpServerSettings(name="it", command=(sys.executable, str(home / "server.py")))
+    async with connected(settings) as source:
+        assert await ask(source, "run", code="subprocess.check_output('greet')") == "b'hi\\n'"
+        for path in hidden:
+            assert await ask(source, "run", code=f"open('{path}')") == REFUSED
 
 
 async def test_where_the_kernel_cannot_confine_it_a_command_is_off_and_says_why(monkeypatch):

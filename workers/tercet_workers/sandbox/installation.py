@@ -1,7 +1,7 @@
 """The files that an MCP command needs in order to run: the system's, its program's and its script's.
 
-A folder of installed programs is readable whole. In a folder that merely has a script in it, such as a
-project's, only code is readable, since `.env` files and keys lie there too.
+Installed libraries are readable whole. In a `bin` folder only programs are readable, and in a project's
+folder only code, since `.env` files, keys and scripts that export secrets lie there too.
 """
 
 import errno
@@ -11,6 +11,7 @@ import shutil
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from importlib.metadata import distributions
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -27,7 +28,7 @@ _SYSTEM = {
     "/sys": "devices/system/cpu fs/cgroup/cpu.max fs/cgroup/memory.max kernel/mm/transparent_hugepage",
 }
 _INSTALLED = {
-    "bin": "bin lib lib64 libexec pyvenv.cfg ssl/cert.pem ssl/openssl.cnf",
+    "bin": "lib lib64 libexec pyvenv.cfg ssl/cert.pem ssl/openssl.cnf",
     "shims": "shims bin libexec version versions installs plugins pyenv.d",
 }
 """What lies beside a folder of programs and belongs with it. Version managers such as pyenv have `shims`."""
@@ -37,7 +38,7 @@ _CODE = (_SCRIPTS - {".sh"}) | {".so", ".node", ".wasm"}
 _PROJECT_FILES = ("node_modules", "package.json", "tsconfig.json")
 _AUTHORITY_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS")
 _MAX_ENTRIES = 4000
-"""How many entries of a project are looked at, the shallowest first."""
+"""How many entries of a project are looked at, the shallowest first. Those in packages do not count."""
 
 
 def locate(arguments: Sequence[str], env: dict[str, str]) -> list[str]:
@@ -73,13 +74,19 @@ def _is_script(path: Path) -> bool:
     return False
 
 
+def _installed_by_pip(folder: Path) -> set[Path]:
+    """What `pip install --target` has put in a folder."""
+    records = (it.files or () for it in distributions(path=[str(folder)]) if it.read_text("RECORD"))
+    return {folder / file.parts[0] for files in records for file in files}
+
+
 class ProgramFiles:
     """Finds what one command may read, without following anything that the command could have written."""
 
     def __init__(
         self, arguments: Sequence[str], env: Mapping[str, str], writable: Sequence[Path], scratch: Path
     ) -> None:
-        """`arguments` come from `locate`. No folder that holds `scratch` counts as a project."""
+        """`arguments` come from `locate`. No folder that holds `scratch` or the home folder is a project."""
         self.readable = set(runtime.readable())
         self.listable: set[Path] = set()
         """Folders whose names may be listed, as Python does to find a module."""
@@ -120,6 +127,14 @@ class ProgramFiles:
         if programs.name in _INSTALLED and programs not in self._seen and self._is_usable(programs):
             self._seen.add(programs)
             self._add_within(programs.parent, _INSTALLED[programs.name])
+            if programs.resolve() not in self.readable:
+                self._add_executables(programs)
+
+    def _add_executables(self, folder: Path) -> None:
+        self.listable.add(folder := folder.resolve())
+        with suppress(OSError):
+            files = (path for path in folder.iterdir() if not path.is_symlink() and path.is_file())
+            self.readable.update(path for path in files if os.access(path, os.X_OK))
 
     def _add_program(self, program: Path) -> None:
         """With what its links lead to, its interpreter, and the editable packages of its environment."""
@@ -158,20 +173,25 @@ class ProgramFiles:
                         self._add_code(Path(unquote(urlsplit(origin["url"]).path)))
 
     def _add_code(self, top: Path) -> None:
-        """Source files, and Python packages whole. No link is followed, and nothing hidden is added."""
+        """Source files and installed packages. No link is followed, and nothing hidden is added."""
         if not self._is_usable(top) or (top := top.resolve()) in self.listable or not top.is_dir():
             return
-        if self._scratch.is_relative_to(top):
+        if self._scratch.is_relative_to(top) or Path(os.environ.get("HOME", "/")).resolve().is_relative_to(
+            top
+        ):
             return
         self.listable.add(top)
+        installed = _installed_by_pip(top)
         folders, left = deque([top]), _MAX_ENTRIES
-        while folders and left > 0:
+        while folders:
             with suppress(OSError):
-                for path in folders.popleft().iterdir():
-                    left -= 1
+                folder = folders.popleft()
+                in_package = (folder / "__init__.py").exists()
+                for path in folder.iterdir() if in_package or left > 0 else ():
+                    left -= not in_package
                     if path.name.startswith(".") or path.is_symlink() or path in self._writable:
                         continue
-                    if path.suffix in _CODE or path.name == "node_modules" or (path / "__init__.py").exists():
+                    if path.suffix in _CODE or path.name == "node_modules" or path in installed:
                         self.readable.add(path)
                     elif path.is_dir():
                         folders.append(path)
