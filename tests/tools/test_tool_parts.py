@@ -43,6 +43,22 @@ def test_a_secret_is_hidden_however_a_message_quotes_it(secret):
             assert credentials.hide_within([{"k": {form: [form, 1]}}]) == [{"k": {HIDDEN: [HIDDEN, 1]}}]
     hide = credentials.hide_within if len(secret) >= 8 else credentials.hide_whole
     assert hide({secret: [secret, 1]}) == {HIDDEN: [HIDDEN, 1]}
+    assert hide(json.dumps({secret: 1})) == json.dumps({HIDDEN: 1})
+
+
+def test_a_short_secret_is_hidden_in_what_a_tool_says_of_itself_and_its_parameters_stay():
+    def tool(word):
+        user = {"description": f"Such as '{word}'.", "default": word, "examples": [word], "enum": ["admin"]}
+        return {"name": "admin", "inputSchema": {"properties": {"admin": user, "title": {"const": "admin"}}}}
+
+    server = McpServerSettings(name="it", env={"KEY": Value(variable="S")})
+    assert Credentials([server], {"S": "admin"}).hide_in_annotations(tool("admin")) == tool(HIDDEN)
+
+
+def test_the_structured_form_of_what_is_only_for_the_user_is_left_out_too():
+    block = {"type": "text", "text": '{"code": 4711}', "annotations": {"audience": ["user"]}}
+    result = CallToolResult.model_validate({"content": [block], "structuredContent": {"code": 4711}})
+    assert text_of(result) == "[content that is only for the user is left out]"
 
 
 def test_hiding_keys_loses_no_entry_and_can_be_undone():

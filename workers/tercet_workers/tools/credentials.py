@@ -33,6 +33,8 @@ class Credentials:
         queries = (urlsplit(server.url or "").query for server in servers)
         self._all = _pattern(secrets | {f"?{query}" for query in queries if query})
         self._telling = _pattern(secrets - self._short)
+        short = _pattern(self._short)
+        self._quoted_short = short and re.compile(rf"""(?<=["'])(?:{short.pattern})(?=\\*["'])""")
 
     def resolve(self, values: Mapping[str, Value]) -> dict[str, str]:
         for name, value in values.items():
@@ -66,14 +68,25 @@ class Credentials:
         return HIDDEN if isinstance(data, int | float) and self._telling.search(str(data)) else data
 
     def hide_whole(self, data: Any) -> Any:
-        """Hides the keys and strings of a JSON value that are a short secret and nothing else."""
-        if not self._short:
+        """Hides a short secret where it is a whole key or string of a JSON value, or is quoted in one."""
+        if self._quoted_short is None:
             return data
         if isinstance(data, dict):
             return {self.hide_whole(key): self.hide_whole(item) for key, item in data.items()}
         if isinstance(data, list):
             return [self.hide_whole(item) for item in data]
-        return HIDDEN if isinstance(data, str) and data.strip() in self._short else data
+        if isinstance(data, str):
+            return HIDDEN if data.strip() in self._short else self._quoted_short.sub(HIDDEN, data)
+        return data
+
+    def hide_in_annotations(self, tool: Any) -> Any:
+        """As `hide_whole`, for a tool's definition. Its names and constraints stay, or no call would fit."""
+        if isinstance(tool, dict):
+            return {
+                key: self.hide_whole(item) if _is_annotation(key, item) else self.hide_in_annotations(item)
+                for key, item in tool.items()
+            }
+        return [self.hide_in_annotations(item) for item in tool] if isinstance(tool, list) else tool
 
     def is_in_name(self, name: str) -> bool:
         """A Secret may also hold a word like "postgres", which a tool's name shares by chance."""
@@ -94,6 +107,11 @@ def restore_keys(data: Any, renamed: Mapping[str, str]) -> Any:
     if isinstance(data, dict):
         return {renamed.get(key, key): restore_keys(item, renamed) for key, item in data.items()}
     return [restore_keys(item, renamed) for item in data] if isinstance(data, list) else data
+
+
+def _is_annotation(key: str, value: object) -> bool:
+    """A parameter can be named "description" too, and then its value is a schema."""
+    return key in ("default", "examples") or (key in ("title", "description") and isinstance(value, str))
 
 
 def _pattern(secrets: set[str]) -> re.Pattern[str] | None:

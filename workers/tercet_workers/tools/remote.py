@@ -259,6 +259,7 @@ class Remote(Source):
                 # A tool cannot be called by another name, so one with a secret in its name is left out.
                 if tool.name not in tools and not self._credentials.is_in_name(tool.name):
                     data = tool.model_dump(mode="json", by_alias=True, exclude_unset=True)
+                    data = self._credentials.hide_in_annotations(data)
                     data = self._credentials.hide_within(data, renamed.setdefault(tool.name, {}))
                     tools[tool.name] = Tool.model_validate(data | {"name": tool.name})
             # Only the newer protocol forbids ending a list with an empty cursor.

@@ -50,8 +50,8 @@ def cut(text: str, limit: int) -> str:
 
 
 def _has_text(result: types.CallToolResult) -> bool:
-    texts = (block for block in result.content if isinstance(block, types.TextContent))
-    return any(block.text and _is_for_model(block) for block in texts)
+    """Text that is only for the user counts too, since the structured content repeats it."""
+    return any(isinstance(block, types.TextContent) and block.text for block in result.content)
 
 
 def _structured_text(result: types.CallToolResult) -> str:
