@@ -19,20 +19,24 @@ from tercet_gateway.tools.client import ToolClient
 from tercet_gateway.tools.types import ServerError
 from tercet_workers.tools.tenants import tenant_id
 
-SERVERS = ["notes", "few", "loose", "common", "web", "everyones", "pair", "single", "loop", "relay"]
+SERVERS = ["notes", "few", "loose", "common", "web", "everyones", "pair", "single", "loop", "relay", "plain"]
 
 
 @pytest.fixture(scope="module")
 def two():
     """A test uses tenants of its own, since state outlives it."""
     forged = {"x-tercet-tenant-id": Value(text="forged")}
-    with McpServer("web", variables={"LEGACY": "1", "CALLER": "1"}, headers=forged) as web:
+    with (
+        McpServer("web", variables={"LEGACY": "1", "CALLER": "1"}, headers=forged) as web,
+        McpServer("plain") as plain,
+    ):
         servers = (
             eval_server("notes", max_tenants=64),
             eval_server("few", max_tenants=1),
             eval_server("loose", confinement="none"),
             eval_server("common", shared=True),
             web.wait_ready(),
+            plain.wait_ready().settings.model_copy(update={"max_tenants": 1}),
             web.settings.model_copy(update={"name": "pair", "max_tenants": 2}),
             *(eval_server(name, max_tenants=1) for name in ("single", "loop", "relay")),
             web.settings.model_copy(update={"name": "everyones", "shared": True, "headers": {}}),
@@ -214,6 +218,23 @@ async def test_a_tenant_gets_room_on_another_worker_and_keeps_its_state_on_both(
             "['first']",
             "['second']",
         ]
+
+
+async def test_a_server_without_sessions_is_called_on_the_worker_that_has_a_place_for_the_tenant(
+    two, connect
+):
+    async def echo(tools, tenant):
+        return (await tools.call("plain", "echo", '{"text": "hi"}', tenant)).text
+
+    await echo(connect(two.first), "one")
+    tools = connect(*two.both)
+    await eventually(
+        lambda: sum(not it.admits("plain", "two") for it in tools.connected()) == 1, "a full one"
+    )
+    await eventually(lambda: all("plain" in it.servers_up for it in tools.connected()), "its offers")
+    await eventually(lambda: len(tools.connected()) == 2, "both workers")
+    assert {await echo(tools, tenant) for tenant in ("two", "one") * 12} == {"hi"}
+    assert "maxTenants" in await echo(tools, "three")
 
 
 async def test_the_report_counts_the_tenants_whose_state_would_end_with_the_worker(two, connect):

@@ -78,7 +78,7 @@ class ToolClient:
         while failures < ATTEMPTS:
             try:
                 link = await self.choose(server, tenant)
-                result = await link.call(call, partial(self._has_room, server, link))
+                result = await link.call(call, partial(self._has_room, server, tenant, link))
                 if not self.should_retry(link, server, tenant):
                     return result
             except Unavailable as error:
@@ -128,9 +128,9 @@ class ToolClient:
 
         The call has then not run: a tenant that calls gets a place, and keeps it while the worker lasts.
         """
-        others = (it for it in self._keeping_state(server) if server in it.servers_up)
-        refused = link.is_full(server) and not link.has_state(server, tenant)
-        return refused and any(not it.is_full(server) for it in others)
+        return not link.admits(server, tenant) and any(
+            it.admits(server, tenant) for it in self._serving(server)
+        )
 
     def update(self, addresses: Set[str]) -> None:
         self._links.update(addresses)
@@ -165,6 +165,8 @@ class ToolClient:
                 return max(fit, key=lambda link: (not link.is_full(server), _affinity(tenant, link)))
         if not links and server is not None and (reason := self._down(server)):
             raise Unavailable(reason)
+        if server:
+            links = [link for link in links if link.admits(server, tenant)] or links
         return min(links, key=lambda link: (link.load(server), random.random()), default=None)
 
     def _keeping_state(self, server: str | None) -> list[ToolLink]:
@@ -192,10 +194,12 @@ class ToolClient:
             else f"python is off: {offers[0].reason}"
         )
 
-    def _has_room(self, server: str, beside: ToolLink) -> bool:
+    def _has_room(self, server: str, tenant: str, beside: ToolLink) -> bool:
         if self._keeping_state(server):
             return False
-        others = (link for link in self._serving(server) if link is not beside)
+        others = (
+            link for link in self._serving(server) if link is not beside and link.admits(server, tenant)
+        )
         return any(link.last and link.load(server) < link.last.capacity for link in others)
 
     def _changed(self) -> None:

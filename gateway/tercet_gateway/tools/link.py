@@ -56,6 +56,7 @@ class ToolLink:
         self._residents: dict[str, frozenset[str]] | None = None
         """By server, the tenants whose state it last said that it has. None until it has first been heard."""
         self._full: set[str] = set()
+        self._full_stateless: dict[str, frozenset[str]] = {}
         self._absent_since = time.monotonic()
         self._changed = changed
         self._own: Counter[str | None] = Counter()
@@ -81,6 +82,12 @@ class ToolLink:
     def is_full(self, server: str | None) -> bool:
         """Whether that server, or with None any, has no room here for the state of a further tenant."""
         return any(server in (None, name) for name in self._full)
+
+    def admits(self, server: str, tenant: str) -> bool:
+        """Whether that server has a place here for this tenant, or room for one."""
+        if server in self._full_stateless:
+            return tenant in self._full_stateless[server]
+        return not self.is_full(server) or self.has_state(server, tenant)
 
     def may_return_with(self, server: str | None, tenant: str) -> bool:
         """Whether it is briefly out of reach, and has or may have this tenant's state."""
@@ -194,6 +201,8 @@ class ToolLink:
                     servers = update.residents.servers
                     self._residents = {name: frozenset(it.tenants) for name, it in servers.items()}
                     self._full = {name for name, it in servers.items() if it.full}
+                    stateless = update.residents.full_stateless
+                    self._full_stateless = {name: frozenset(it.tenants) for name, it in stateless.items()}
                 self._others = {name: max(0, n - self._own[name]) for name, n in update.calls.items()}
                 self.last, self.suspect, self._silence.ticks = update, False, 0
                 self._changed()

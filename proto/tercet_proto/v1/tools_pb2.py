@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btercet_proto/v1/tools.proto\x12\ttercet.v1\"\x0e\n\x0cWatchRequest\"\xf1\x01\n\nToolUpdate\x12%\n\x06server\x18\x01 \x01(\x0b\x32\x15.tercet.v1.ToolServer\x12/\n\x05\x63\x61lls\x18\x02 \x03(\x0b\x32 .tercet.v1.ToolUpdate.CallsEntry\x12\x10\n\x08\x63\x61pacity\x18\x03 \x01(\r\x12\x10\n\x08\x64raining\x18\x04 \x01(\x08\x12\x10\n\x08mcp_port\x18\x05 \x01(\r\x12\'\n\tresidents\x18\x06 \x01(\x0b\x32\x14.tercet.v1.Residents\x1a,\n\nCallsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\x8b\x01\n\tResidents\x12\x32\n\x07servers\x18\x01 \x03(\x0b\x32!.tercet.v1.Residents.ServersEntry\x1aJ\n\x0cServersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.tercet.v1.ResidentTenants:\x02\x38\x01\"0\n\x0fResidentTenants\x12\x0f\n\x07tenants\x18\x01 \x03(\t\x12\x0c\n\x04\x66ull\x18\x02 \x01(\x08\"-\n\x0bListRequest\x12\x0e\n\x06server\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\"\xa9\x01\n\nToolServer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x05state\x18\x02 \x01(\x0e\x32\x16.tercet.v1.ServerState\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\"\n\x05tools\x18\x04 \x03(\x0b\x32\x13.tercet.v1.ToolSpec\x12\x12\n\nper_tenant\x18\x05 \x01(\x08\x12\x10\n\x08stateful\x18\x06 \x01(\x08\x12\x0c\n\x04\x66ull\x18\x07 \x01(\x08\"X\n\x08ToolSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x14\n\x0cinput_schema\x18\x03 \x01(\t\x12\x13\n\x0b\x61nnotations\x18\x04 \x01(\t\"Z\n\x0b\x43\x61llCommand\x12#\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x13.tercet.v1.ToolCallH\x00\x12\x1b\n\x02go\x18\x02 \x01(\x0b\x32\r.tercet.v1.GoH\x00\x42\t\n\x07\x63ommand\"t\n\x08ToolCall\x12\x0e\n\x06server\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\x12\x0e\n\x06tenant\x18\x04 \x01(\t\x12\x12\n\nrequest_id\x18\x05 \x01(\t\x12\x13\n\x0btraceparent\x18\x06 \x01(\t\"\x04\n\x02Go\"^\n\tCallEvent\x12\x1f\n\x04turn\x18\x01 \x01(\x0b\x32\x0f.tercet.v1.TurnH\x00\x12\'\n\x06result\x18\x02 \x01(\x0b\x32\x15.tercet.v1.CallResultH\x00\x42\x07\n\x05\x65vent\"\x06\n\x04Turn\"b\n\nCallResult\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x0e\n\x06\x66\x61iled\x18\x02 \x01(\x08\x12\x16\n\x0cjsonrpc_code\x18\x03 \x01(\x12H\x00\x12\x15\n\x0bhttp_status\x18\x04 \x01(\rH\x00\x42\x07\n\x05\x65rror*r\n\x0bServerState\x12\x1c\n\x18SERVER_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15SERVER_STATE_STARTING\x10\x01\x12\x13\n\x0fSERVER_STATE_UP\x10\x02\x12\x15\n\x11SERVER_STATE_DOWN\x10\x03\x32\xb3\x01\n\x05Tools\x12\x39\n\x05Watch\x12\x17.tercet.v1.WatchRequest\x1a\x15.tercet.v1.ToolUpdate0\x01\x12\x38\n\x04\x43\x61ll\x12\x16.tercet.v1.CallCommand\x1a\x14.tercet.v1.CallEvent(\x01\x30\x01\x12\x35\n\x04List\x12\x16.tercet.v1.ListRequest\x1a\x15.tercet.v1.ToolServerb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btercet_proto/v1/tools.proto\x12\ttercet.v1\"\x0e\n\x0cWatchRequest\"\xf1\x01\n\nToolUpdate\x12%\n\x06server\x18\x01 \x01(\x0b\x32\x15.tercet.v1.ToolServer\x12/\n\x05\x63\x61lls\x18\x02 \x03(\x0b\x32 .tercet.v1.ToolUpdate.CallsEntry\x12\x10\n\x08\x63\x61pacity\x18\x03 \x01(\r\x12\x10\n\x08\x64raining\x18\x04 \x01(\x08\x12\x10\n\x08mcp_port\x18\x05 \x01(\r\x12\'\n\tresidents\x18\x06 \x01(\x0b\x32\x14.tercet.v1.Residents\x1a,\n\nCallsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\x9e\x02\n\tResidents\x12\x32\n\x07servers\x18\x01 \x03(\x0b\x32!.tercet.v1.Residents.ServersEntry\x12?\n\x0e\x66ull_stateless\x18\x02 \x03(\x0b\x32\'.tercet.v1.Residents.FullStatelessEntry\x1aJ\n\x0cServersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.tercet.v1.ResidentTenants:\x02\x38\x01\x1aP\n\x12\x46ullStatelessEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.tercet.v1.ResidentTenants:\x02\x38\x01\"0\n\x0fResidentTenants\x12\x0f\n\x07tenants\x18\x01 \x03(\t\x12\x0c\n\x04\x66ull\x18\x02 \x01(\x08\"-\n\x0bListRequest\x12\x0e\n\x06server\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\"\xa9\x01\n\nToolServer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x05state\x18\x02 \x01(\x0e\x32\x16.tercet.v1.ServerState\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\"\n\x05tools\x18\x04 \x03(\x0b\x32\x13.tercet.v1.ToolSpec\x12\x12\n\nper_tenant\x18\x05 \x01(\x08\x12\x10\n\x08stateful\x18\x06 \x01(\x08\x12\x0c\n\x04\x66ull\x18\x07 \x01(\x08\"X\n\x08ToolSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x14\n\x0cinput_schema\x18\x03 \x01(\t\x12\x13\n\x0b\x61nnotations\x18\x04 \x01(\t\"Z\n\x0b\x43\x61llCommand\x12#\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x13.tercet.v1.ToolCallH\x00\x12\x1b\n\x02go\x18\x02 \x01(\x0b\x32\r.tercet.v1.GoH\x00\x42\t\n\x07\x63ommand\"t\n\x08ToolCall\x12\x0e\n\x06server\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\x12\x0e\n\x06tenant\x18\x04 \x01(\t\x12\x12\n\nrequest_id\x18\x05 \x01(\t\x12\x13\n\x0btraceparent\x18\x06 \x01(\t\"\x04\n\x02Go\"^\n\tCallEvent\x12\x1f\n\x04turn\x18\x01 \x01(\x0b\x32\x0f.tercet.v1.TurnH\x00\x12\'\n\x06result\x18\x02 \x01(\x0b\x32\x15.tercet.v1.CallResultH\x00\x42\x07\n\x05\x65vent\"\x06\n\x04Turn\"b\n\nCallResult\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x0e\n\x06\x66\x61iled\x18\x02 \x01(\x08\x12\x16\n\x0cjsonrpc_code\x18\x03 \x01(\x12H\x00\x12\x15\n\x0bhttp_status\x18\x04 \x01(\rH\x00\x42\x07\n\x05\x65rror*r\n\x0bServerState\x12\x1c\n\x18SERVER_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15SERVER_STATE_STARTING\x10\x01\x12\x13\n\x0fSERVER_STATE_UP\x10\x02\x12\x15\n\x11SERVER_STATE_DOWN\x10\x03\x32\xb3\x01\n\x05Tools\x12\x39\n\x05Watch\x12\x17.tercet.v1.WatchRequest\x1a\x15.tercet.v1.ToolUpdate0\x01\x12\x38\n\x04\x43\x61ll\x12\x16.tercet.v1.CallCommand\x1a\x14.tercet.v1.CallEvent(\x01\x30\x01\x12\x35\n\x04List\x12\x16.tercet.v1.ListRequest\x1a\x15.tercet.v1.ToolServerb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,8 +35,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TOOLUPDATE_CALLSENTRY']._serialized_options = b'8\001'
   _globals['_RESIDENTS_SERVERSENTRY']._loaded_options = None
   _globals['_RESIDENTS_SERVERSENTRY']._serialized_options = b'8\001'
-  _globals['_SERVERSTATE']._serialized_start=1223
-  _globals['_SERVERSTATE']._serialized_end=1337
+  _globals['_RESIDENTS_FULLSTATELESSENTRY']._loaded_options = None
+  _globals['_RESIDENTS_FULLSTATELESSENTRY']._serialized_options = b'8\001'
+  _globals['_SERVERSTATE']._serialized_start=1370
+  _globals['_SERVERSTATE']._serialized_end=1484
   _globals['_WATCHREQUEST']._serialized_start=42
   _globals['_WATCHREQUEST']._serialized_end=56
   _globals['_TOOLUPDATE']._serialized_start=59
@@ -44,29 +46,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TOOLUPDATE_CALLSENTRY']._serialized_start=256
   _globals['_TOOLUPDATE_CALLSENTRY']._serialized_end=300
   _globals['_RESIDENTS']._serialized_start=303
-  _globals['_RESIDENTS']._serialized_end=442
-  _globals['_RESIDENTS_SERVERSENTRY']._serialized_start=368
-  _globals['_RESIDENTS_SERVERSENTRY']._serialized_end=442
-  _globals['_RESIDENTTENANTS']._serialized_start=444
-  _globals['_RESIDENTTENANTS']._serialized_end=492
-  _globals['_LISTREQUEST']._serialized_start=494
-  _globals['_LISTREQUEST']._serialized_end=539
-  _globals['_TOOLSERVER']._serialized_start=542
-  _globals['_TOOLSERVER']._serialized_end=711
-  _globals['_TOOLSPEC']._serialized_start=713
-  _globals['_TOOLSPEC']._serialized_end=801
-  _globals['_CALLCOMMAND']._serialized_start=803
-  _globals['_CALLCOMMAND']._serialized_end=893
-  _globals['_TOOLCALL']._serialized_start=895
-  _globals['_TOOLCALL']._serialized_end=1011
-  _globals['_GO']._serialized_start=1013
-  _globals['_GO']._serialized_end=1017
-  _globals['_CALLEVENT']._serialized_start=1019
-  _globals['_CALLEVENT']._serialized_end=1113
-  _globals['_TURN']._serialized_start=1115
-  _globals['_TURN']._serialized_end=1121
-  _globals['_CALLRESULT']._serialized_start=1123
-  _globals['_CALLRESULT']._serialized_end=1221
-  _globals['_TOOLS']._serialized_start=1340
-  _globals['_TOOLS']._serialized_end=1519
+  _globals['_RESIDENTS']._serialized_end=589
+  _globals['_RESIDENTS_SERVERSENTRY']._serialized_start=433
+  _globals['_RESIDENTS_SERVERSENTRY']._serialized_end=507
+  _globals['_RESIDENTS_FULLSTATELESSENTRY']._serialized_start=509
+  _globals['_RESIDENTS_FULLSTATELESSENTRY']._serialized_end=589
+  _globals['_RESIDENTTENANTS']._serialized_start=591
+  _globals['_RESIDENTTENANTS']._serialized_end=639
+  _globals['_LISTREQUEST']._serialized_start=641
+  _globals['_LISTREQUEST']._serialized_end=686
+  _globals['_TOOLSERVER']._serialized_start=689
+  _globals['_TOOLSERVER']._serialized_end=858
+  _globals['_TOOLSPEC']._serialized_start=860
+  _globals['_TOOLSPEC']._serialized_end=948
+  _globals['_CALLCOMMAND']._serialized_start=950
+  _globals['_CALLCOMMAND']._serialized_end=1040
+  _globals['_TOOLCALL']._serialized_start=1042
+  _globals['_TOOLCALL']._serialized_end=1158
+  _globals['_GO']._serialized_start=1160
+  _globals['_GO']._serialized_end=1164
+  _globals['_CALLEVENT']._serialized_start=1166
+  _globals['_CALLEVENT']._serialized_end=1260
+  _globals['_TURN']._serialized_start=1262
+  _globals['_TURN']._serialized_end=1268
+  _globals['_CALLRESULT']._serialized_start=1270
+  _globals['_CALLRESULT']._serialized_end=1368
+  _globals['_TOOLS']._serialized_start=1487
+  _globals['_TOOLS']._serialized_end=1666
 # @@protoc_insertion_point(module_scope)

@@ -148,19 +148,46 @@ class Residents(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class FullStatelessEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___ResidentTenants: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___ResidentTenants | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     SERVERS_FIELD_NUMBER: _builtins.int
+    FULL_STATELESS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def servers(self) -> _containers.MessageMap[_builtins.str, Global___ResidentTenants]:
         """By the name of each `stateful` server."""
+
+    @_builtins.property
+    def full_stateless(self) -> _containers.MessageMap[_builtins.str, Global___ResidentTenants]:
+        """By the name of each other `per_tenant` server that is full. Only these tenants can call it here."""
 
     def __init__(
         self,
         *,
         servers: _abc.Mapping[_builtins.str, Global___ResidentTenants] | None = ...,
+        full_stateless: _abc.Mapping[_builtins.str, Global___ResidentTenants] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["servers", b"servers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["full_stateless", b"full_stateless", "servers", b"servers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

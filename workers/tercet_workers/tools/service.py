@@ -127,9 +127,12 @@ def _result(result: CallToolResult) -> pb.CallResult:
 
 
 def _residents(sources: Iterable[Source]) -> pb.Residents:
-    stateful = (it for it in sources if it.per_tenant and it.offer.stateful)
-    servers = {it.name: pb.ResidentTenants(tenants=sorted(it.tenants), full=it.full) for it in stateful}
-    return pb.Residents(servers=servers)
+    residents = pb.Residents()
+    for it in sources:
+        if it.per_tenant and (it.offer.stateful or it.full):
+            servers = residents.servers if it.offer.stateful else residents.full_stateless
+            servers[it.name].CopyFrom(pb.ResidentTenants(tenants=sorted(it.tenants), full=it.full))
+    return residents
 
 
 def _server(source: Source, offer: Offer) -> pb.ToolServer:
