@@ -213,9 +213,34 @@ async def test_the_sdks_own_retry_after_a_timeout_does_not_run_the_call_again(to
     async with scene(tools) as it:
         url, transport = it.gateway.http.base_url.join("/v1"), LosesFirstReply(trust_env=False)
         async with openai.AsyncOpenAI(base_url=str(url), api_key="x", http_client=transport) as client:
+            with pytest.raises(openai.BadRequestError, match="may have run"):
+                await client.responses.create(**fields)
+    assert runs(wiki, request) == 1
+
+
+@pytest.mark.parametrize("status", [429, 503])
+async def test_an_approval_outlasts_the_sdks_retry_of_a_refused_request(tools, wiki, status):
+    request = request_for("echo", text=f"after {status}")
+    fields = {"model": "smol", "tools": [WIKI], "input": [USER, request, answer(request)]}
+
+    class RefusedOnce(openai.DefaultAsyncHttpxClient):
+        refused = False
+
+        async def send(self, sent, **options):
+            if self.refused:
+                return await super().send(sent, **options)
+            self.refused = True
+            return httpx2.Response(status, headers={"Retry-After-Ms": "1"}, request=sent)
+
+    async with scene(tools) as it:
+        url, transport = it.gateway.http.base_url.join("/v1"), RefusedOnce(trust_env=False)
+        async with openai.AsyncOpenAI(base_url=str(url), api_key="x", http_client=transport) as client:
+            with pytest.raises(openai.BadRequestError) as refusal:
+                await client.responses.create(**fields)
+            assert refusal.value.code == "approval_retried" and not runs(wiki, request)
             asking = asyncio.create_task(client.responses.create(**fields))
-            assert "may have run" in await it.prompt_of_answer()
-            assert (await asking).output[1].status == "failed"
+            assert f"after {status}" in await it.prompt_of_answer()
+            assert (await asking).output[1].status == "completed"
     assert runs(wiki, request) == 1
 
 

@@ -341,6 +341,11 @@ def test_claude_code_loads_adds_and_removes_tools_in_its_history():
         change("tool_addition", definition={"name": "New", "input_schema": QUERY}),
     ]
     assert names(from_claude(claude(*changes))) == ["Find", "Later", "New"]
+    reference = [{"type": "tool_reference", "tool_name": "Open"}]
+    found_again = turn("assistant", use("Find")), turn("user", result("Find", reference))
+    assert names(from_claude(claude(*changes, *found_again))) == ["Find", "Later", "New"]
+    added_again = change("tool_addition", name="Open")
+    assert names(from_claude(claude(*changes, added_again))) == ["Open", "Find", "Later", "New"]
     hosted = [*claude()["tools"], {"type": "tool_search_tool_regex_20251119", "name": "search"}]
     assert names(from_claude(claude(tools=hosted))) == ["Open", "Find", "Later"]
 
@@ -396,6 +401,13 @@ def test_an_attachment_is_refused_in_the_words_that_make_claude_code_go_on(pool)
     for block in (IMAGE, PDF):
         error = post_as_claude(pool, claude(turn("user", "See.", block))).json()["error"]
         assert error["message"] == f"messages.2.content.1.{block['type']}: this model reads only text"
+
+
+@pytest.mark.parametrize("block", [IMAGE, PDF])
+def test_another_clients_attachment_beside_a_result_is_refused(pool, block):
+    history = turn("assistant", use("Find")), turn("user", result("Find", "None."), block, "Sum this up.")
+    reply = post_as_claude(pool, claude(*history, system="Be brief."))
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "messages[3].content[1]")
 
 
 @pytest.mark.parametrize(

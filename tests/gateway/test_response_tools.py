@@ -82,6 +82,7 @@ async def test_updates_add_remove_and_replace_tools(items, names):
     [
         (update(remove=[WIKI | {"server_label": "wikki"}]), "input[1].tools.remove[0]"),
         (update(remove=[WIKI | {"tool": "erase"}]), "input[1].tools.remove[0].tool"),
+        (update(remove=[function("a"), WIKI | {"name": "erasse"}]), "input[1].tools.remove[1]"),
         (update(add=again(function("z"))), "input[1].tools.add[0].reference"),
         (update(add=[{}]), "input[1].tools.add[0]"),
         (update(delete=[WIKI]), "input[1].tools.delete"),
@@ -93,6 +94,22 @@ async def test_an_update_that_cannot_be_applied_is_refused(item, param):
     with pytest.raises(RequestError) as refusal:
         await question_of(item, tools=TOOLS)
     assert refusal.value.param == param
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        function("odd", description=["Odd."]),
+        {"type": "custom", "name": "odd", "format": {"type": "grammar", "syntax": "lark", "definition": "?"}},
+        {"type": "custom", "name": "odd", "format": {"type": "grammar"}},
+    ],
+)
+async def test_a_tool_that_cannot_be_offered_is_left_out_wherever_it_is_defined(odd):
+    assert await names_of(tools=[odd, WIKI]) == "read erase"
+    assert await names_of(tools=[TEAM | {"tools": [odd, function("a")]}]) == "a"
+    assert await names_of(update(add=[{"definition": odd}]), tools=[function("a")]) == "a"
+    removal = update(remove=[{"type": odd["type"], "name": "odd"}])
+    assert await names_of(removal, tools=[odd, function("a")]) == "a"
 
 
 async def test_the_last_update_of_a_setting_holds():

@@ -4,6 +4,7 @@ Its tokenizer here has one token more than `vocab_size`, as some published check
 """
 
 import json
+import re
 
 import pytest
 
@@ -69,11 +70,19 @@ def warning_of(reply):
 
 
 @each_api
-def test_a_nullable_field_can_be_null(gateway, path):
+@pytest.mark.parametrize(
+    "guest",
+    [
+        TEXT | {"nullable": True},
+        {"type": ["string", "null"], "enum": ["Omar", "Ida"]},
+        TEXT | {"enum": ["Omar", "Ida", None]},
+    ],
+)
+def test_a_nullable_field_can_be_null(gateway, path, guest):
     turns = ["Room 5 is booked by Omar.", '{"room": 5, "guest": "Omar"}']
     for room in (11, 26, 7):
         turns += [f"Room {room} is empty.", f'{{"room": {room}, "guest": null}}']
-    properties = {"room": NUMBER, "guest": TEXT | {"nullable": True}}
+    properties = {"room": NUMBER, "guest": guest}
     schema = {"type": "object", "properties": properties, "required": [*properties]}
     reply = post(gateway, path, [*turns, "Room 38 is empty."], schema=schema, strict=True)
     assert answer_of(path, reply) == {"room": 38, "guest": None}
@@ -111,6 +120,26 @@ def test_one_odd_tool_fails_no_request_unless_it_is_strict(gateway, path):
         assert "tools[1]" in warning and words in warning
         refusal = post(gateway, path, ["Hi"], tools=[plain, odd], limit=1, strict=True)
         assert refusal.status_code == 400 and words in refusal.json()["error"]["message"]
+
+
+@each_api
+@pytest.mark.parametrize(
+    "fault", [{"description": ["A.", "B."]}, {"strict": "no"}, {"name": None}, {"name": 7}]
+)
+def test_a_definition_that_cannot_be_read_fails_a_request_only_if_no_tool_remains(gateway, path, fault):
+    def send(*functions):
+        forms = {CHAT: lambda it: {"function": it}, RESPONSES: lambda it: {"type": "function", **it}}
+        words = {"input": "Hi"} if path == RESPONSES else {"messages": [{"role": "user", "content": "Hi"}]}
+        limit = {"max_output_tokens" if path == RESPONSES else "max_tokens": 1}
+        tools = list(map(forms.get(path, dict), functions))
+        return http.post(
+            gateway.url + path, json={"model": "smol", "tools": tools} | words | limit, timeout=120
+        )
+
+    odd, (field,) = {"name": "odd"} | fault, fault
+    assert re.search(rf"tools\[1\].*{field}.*left out", warning_of(send({"name": "plain"}, odd)))
+    refusal = send(odd)
+    assert refusal.status_code == 400 and refusal.json()["error"]["param"].endswith(field)
 
 
 @each_api

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, Field
 
-from tercet_gateway.errors import invalid, quoted
+from tercet_gateway.errors import RequestError, invalid, quoted
 from tercet_gateway.text.calls import MAX_PARALLEL_CALLS, Schema, Tool, ToolChoice
 from tercet_gateway.text.schema_dialects import decoded
 
@@ -28,24 +28,30 @@ ArgumentsSchema = Annotated[
 """A tool's schema, under OpenAI's, Anthropic's or MCP's name. Clients that convert tools mix them up."""
 
 
-def usable(tools: Sequence[Tool], warnings: list[str]) -> Sequence[Tool]:
-    """One odd tool must not fail a request. So the last tool of a name holds, and one whose name the model
-    cannot write is left out, unless it leaves no tool at all."""
+def usable(tools: Sequence[Tool], warnings: list[str], unread: Sequence[RequestError] = ()) -> Sequence[Tool]:
+    """One odd tool must not fail a request, so it is left out, unless that leaves no tool at all.
+
+    `unread` has the error of each definition that could not be read. The last tool of a name holds.
+    """
     if len(tools) > MAX_TOOLS:
         raise invalid(f"there are {len(tools)} tools, and the limit is {MAX_TOOLS}", "tools")
     by_name: dict[str, Tool] = {}
-    faults = []
+    faults = list(unread)
     for tool in tools:
         if not _NAME.fullmatch(tool.name):
-            faults.append(f"the tool name {quoted(tool.name)} {_NAME_RULE}")
+            faults.append(invalid(f"the tool name {quoted(tool.name)} {_NAME_RULE}", "tools"))
             continue
         if tool.name in by_name:
             warnings.append(repeated_name(tool.name))
         by_name[tool.name] = tool
     if faults and not by_name:
-        raise invalid(faults[0], "tools")
-    warnings += [f"{fault}, so the tool is left out" for fault in faults]
+        raise faults[0]
+    warnings += map(left_out, faults)
     return list(by_name.values())
+
+
+def left_out(fault: RequestError) -> str:
+    return f"{fault}, so the tool is left out"
 
 
 def repeated_name(name: str) -> str:

@@ -141,6 +141,9 @@ def _read_enum(schema: Json, original: Mapping[str, Any], doubt: Callable[[str],
             schema["allOf"] = [{"allOf": schema.get("allOf", [])}, {"enum": schema["enum"]}]
         schema["enum"] = [original["const"]]
     values = schema.get("enum")
+    typed_enum = isinstance(values, list) and "type" in schema and "const" not in schema
+    if typed_enum and ("null" in types) != (None in schema["enum"]):
+        schema["nullable"] = True  # Whoever writes null in only one of the two still means to allow it.
     if not isinstance(values, list) or any(type_of(value) in types for value in values):
         return
     # Gemini's enums are strings, whatever the type.

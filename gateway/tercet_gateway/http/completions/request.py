@@ -8,7 +8,7 @@ from tercet_gateway.answering.question import Question
 from tercet_gateway.errors import invalid, unsupported
 from tercet_gateway.http.body import Body, Whole, parse_known
 from tercet_gateway.http.completions.history import CompletionMessage
-from tercet_gateway.http.completions.toolbox import ChatTool, ResponseFormat, read_choice, read_tools
+from tercet_gateway.http.completions.toolbox import ResponseFormat, read_choice, read_tools
 from tercet_gateway.http.parameters import (
     MAX_MESSAGES,
     MAX_STOPS,
@@ -108,7 +108,7 @@ class ChatBody(_Common, Templated):
     messages: list[CompletionMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     logprobs: bool = False
     top_logprobs: Whole = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
-    tools: list[ChatTool] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
+    tools: list[dict[str, Any]] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: object = "auto"
     parallel_tool_calls: bool = True
     response_format: ResponseFormat | None = None

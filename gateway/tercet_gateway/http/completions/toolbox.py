@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from tercet_gateway.errors import invalid
-from tercet_gateway.http.body import Body, Tolerant, parse
+from tercet_gateway.errors import RequestError, invalid
+from tercet_gateway.http.body import Body, Json, Lenient, Tolerant, parse
 from tercet_gateway.http.tool_rules import (
     ANY_OBJECT,
     MAX_TOOLS,
@@ -25,7 +25,13 @@ class _Function(Tolerant):
     strict: bool = False
 
 
-class ChatTool(Tolerant):
+class _FunctionType(Lenient):
+    """As much of a tool as says that it is a function."""
+
+    type: Literal["function"] = "function"
+
+
+class _ChatTool(Tolerant):
     type: Literal["function"] = "function"
     function: _Function
     allowed_callers: list[str] = Field(default=["direct"], fail_fast=True)
@@ -34,7 +40,7 @@ class ChatTool(Tolerant):
 
 class _Allowed(Body):
     mode: Literal["auto", "required"]
-    tools: list[ChatTool] = Field(max_length=MAX_TOOLS, fail_fast=True)
+    tools: list[_ChatTool] = Field(max_length=MAX_TOOLS, fail_fast=True)
 
 
 class _AllowedChoice(Body):
@@ -68,10 +74,17 @@ class ResponseFormat(Body):
         return Schema(self.json_schema.body, "response_format.json_schema.schema", self.json_schema.strict)
 
 
-def read_tools(given: Sequence[ChatTool], warnings: list[str]) -> Sequence[Tool]:
-    tools = []
-    for index, tool in enumerate(given):
-        it, param = tool.function, f"tools[{index}]"
+def read_tools(given: Sequence[Json], warnings: list[str]) -> Sequence[Tool]:
+    tools, unread = [], []
+    for index, fields in enumerate(given):
+        param = f"tools[{index}]"
+        parse(_FunctionType, fields, param)
+        try:
+            tool = parse(_ChatTool, fields, param)
+        except RequestError as error:
+            unread.append(error)
+            continue
+        it = tool.function
         tool.warn_of_unknown(param, warnings)
         it.warn_of_unknown(f"{param}.function", warnings)
         if "direct" in tool.allowed_callers:
@@ -79,7 +92,7 @@ def read_tools(given: Sequence[ChatTool], warnings: list[str]) -> Sequence[Tool]
             tools.append(function(it.name, it.description, it.parameters, where, it.strict))
         else:
             warnings.append(f"{param} is left out, since its allowed_callers lacks direct")
-    return usable(tools, warnings)
+    return usable(tools, warnings, unread)
 
 
 def read_choice(given: object, tools: Sequence[Tool], *, parallel: bool) -> ToolChoice:
@@ -92,4 +105,4 @@ def read_choice(given: object, tools: Sequence[Tool], *, parallel: bool) -> Tool
         return choice_among(
             tools, allowed.mode, (it.function.name for it in allowed.tools), parallel=parallel
         )
-    return choice_among(tools, "forced", [parse(ChatTool, given, "tool_choice").function.name])
+    return choice_among(tools, "forced", [parse(_ChatTool, given, "tool_choice").function.name])

@@ -117,10 +117,13 @@ class History:
         self._toolbox = toolbox
         self._warnings = warnings
         self._messages: list[ChatMessage] = []
+        self._from_claude_code = False
 
     def read(self, system: Sequence[Json], given: Sequence[GivenMessage]) -> list[ChatMessage]:
         parts = self._all_parts(system, "system")
-        self._instruct([it for it in parts if not (isinstance(it, str) and it.startswith(_BILLING))])
+        instructions = [it for it in parts if not (isinstance(it, str) and it.startswith(_BILLING))]
+        self._from_claude_code = instructions != parts
+        self._instruct(instructions)
         last_user = max((index for index, it in enumerate(given) if it.role == "user"), default=-1)
         for index, message in enumerate(given):
             blocks = list(_typed(message.content, f"messages[{index}].content"))
@@ -151,12 +154,12 @@ class History:
             elif tool.definition is not None:
                 self._toolbox.define(tool.definition, f"{param}.tool.definition")
             else:
-                self._toolbox.load(tool.name)
+                self._toolbox.add(tool.name)
 
     def _user(self, blocks: Sequence[tuple[str, Json, str]]) -> None:
         results = [self._result(block, param) for kind, block, param in blocks if kind == "tool_result"]
         parts = [part for it in blocks if it[0] != "tool_result" for part in self._parts(*it)]
-        if results:  # Claude Code puts a PDF that a tool has read beside the result.
+        if results and self._from_claude_code:  # It puts a PDF that a tool has read beside the result.
             parts = [
                 it._replace(earlier=True) if isinstance(it, Attachment) and it.kind == "document" else it
                 for it in parts
@@ -210,8 +213,7 @@ class History:
             return list(filter(None, (document.title, document.context, *body)))
         if kind == "tool_reference" and from_tool:
             name = parse(_Reference, block, param).tool_name
-            self._toolbox.load(name)
-            return [f"The tool {name} can now be called."]
+            return [f"The tool {name} {'can now be called' if self._toolbox.load(name) else 'was removed'}."]
         if kind not in _ATTACHMENTS and not from_tool:
             message = f"{param}: a block of type {quoted(kind)} is not supported here; send text"
             raise unsupported(message, param)

@@ -6,9 +6,9 @@ from typing import Literal
 
 from pydantic import Field
 
-from tercet_gateway.errors import invalid, quoted, unsupported
+from tercet_gateway.errors import RequestError, invalid, quoted, unsupported
 from tercet_gateway.http.body import Body, Json, Lenient, Tolerant, parse
-from tercet_gateway.http.tool_rules import ArgumentsSchema, choice_among, function, usable
+from tercet_gateway.http.tool_rules import ArgumentsSchema, choice_among, function, left_out, usable
 from tercet_gateway.text.calls import Tool, ToolChoice
 
 
@@ -47,17 +47,28 @@ class Toolbox:
         self._removed: set[str] = set()
         self._lacks_search = False
         tools = [self._read(fields, f"tools[{index}]") for index, fields in enumerate(given)]
-        self._tools = {tool.name: tool for tool in usable([it for it in tools if it], warnings)}
+        read = [it for it in tools if isinstance(it, Tool)]
+        unread = [it for it in tools if isinstance(it, RequestError)]
+        self._tools = {tool.name: tool for tool in usable(read, warnings, unread)}
 
     def define(self, fields: Json, param: str) -> None:
         """The definition replaces any earlier one of that name, even if the model may not call it."""
-        if tool := self._read(fields, param):
+        tool = self._read(fields, param)
+        if isinstance(tool, Tool):
             self._tools[tool.name] = tool
-            self.load(tool.name)
-        elif isinstance(name := fields.get("name"), str):
+            self.add(tool.name)
+            return
+        if tool:
+            self._warnings.append(left_out(tool))
+        if isinstance(name := fields.get("name"), str):
             self._tools.pop(name, None)
 
-    def load(self, name: str) -> None:
+    def load(self, name: str) -> bool:
+        """Offers a deferred tool that a search has found. False if it was removed, which no result undoes."""
+        self._deferred.discard(name)
+        return name not in self._removed
+
+    def add(self, name: str) -> None:
         self._deferred.discard(name)
         self._removed.discard(name)
 
@@ -75,7 +86,8 @@ class Toolbox:
             raise invalid("tool_choice.name is required with the type tool", "tool_choice.name")
         return tools, choice_among(tools, "forced", [choice.name])
 
-    def _read(self, fields: Json, param: str) -> Tool | None:
+    def _read(self, fields: Json, param: str) -> Tool | RequestError | None:
+        """Returns the error of a faulty definition, but raises one for a type that the pool lacks."""
         kind = parse(_Typed, fields, param).type
         if kind.startswith("tool_search"):
             self._warnings.append(f"{param}: there is no hosted tool search, so deferred tools are offered")
@@ -84,7 +96,10 @@ class Toolbox:
         if kind != "custom":
             message = f"{param}: this pool has no tool of type {quoted(kind)}"
             raise unsupported(f"{message}; leave it out, or define it with input_schema", param)
-        given = parse(_ClientTool, fields, param)
+        try:
+            given = parse(_ClientTool, fields, param)
+        except RequestError as error:
+            return error
         given.warn_of_unknown(param, self._warnings)
         if "direct" not in given.allowed_callers:
             self._warnings.append(f"{param} is left out, since its allowed_callers lacks direct")

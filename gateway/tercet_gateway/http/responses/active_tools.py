@@ -4,7 +4,7 @@
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 from pydantic import Field
@@ -72,6 +72,7 @@ class ActiveTools:
         self._active: dict[ToolId, bool] = {}
         self._server_tools: dict[str | None, dict[str, bool]] = defaultdict(dict)
         """By a server's label, the tools that were turned on or off by name. That overrides `_active`."""
+        self._removal_params: dict[tuple[str | None, str], str] = {}
         self._deferred: set[ToolId] = set()
         self._left_out: dict[str, str] = {}
         """The hosted searches that the request asks for, by type, each with its place."""
@@ -92,6 +93,13 @@ class ActiveTools:
 
     def has_server_tool(self, server: ToolId, name: str) -> bool:
         return self._server_tools[server.group].get(name, self._active.get(server, False))
+
+    def check_removals(self, server: ToolId, listed: Container[str]) -> None:
+        """Raises RequestError if a tool was removed by a name that the server does not list."""
+        for name, on in self._server_tools[server.group].items():
+            if not on and name not in listed:
+                param = self._removal_params[server.group, name]
+                raise invalid(f"{param} names {quoted(name)}, which its MCP server does not list", param)
 
     def _is_active(self, tool: ToolId) -> bool:
         in_part = tool.kind == "mcp" and any(self._server_tools[tool.group].values())
@@ -158,6 +166,7 @@ class ActiveTools:
             raise invalid(f"{param} names {reference}, which no earlier tool defines", param)
         elif kind == "mcp" and reference.name is not None:
             self._server_tools[label][reference.name] = on
+            self._removal_params[label, reference.name] = param
         else:
             if kind == "mcp":
                 self._server_tools[label].clear()

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from tercet_gateway.agent.turn import Call
 from tercet_gateway.answering.question import Question
+from tercet_gateway.errors import RequestError, quoted
 from tercet_gateway.http.responses.active_tools import ActiveTools
 from tercet_gateway.http.responses.approvals import ApprovalRequest
 from tercet_gateway.http.responses.codex_turns import earlier_messages
@@ -46,7 +47,7 @@ async def prepare(
 ) -> PreparedRequest:
     """`check_access` is called before the pool's tools are touched. Raises RequestError.
 
-    A request that the client has `retried` runs no approved call, since its first attempt may have.
+    A request that the SDK has `retried` is refused if it would run an approved call.
     """
     active = ActiveTools(body.tools, body.input, warnings)
     if not all(isinstance(it.fields, ClientTool) for it in active.definitions()):
@@ -65,11 +66,18 @@ async def prepare(
             reason = f"this response may make only {max_calls} calls"
         refusal = ToolResult(f"the call did not run: {reason}", failed=True) if reason else None
         if retried and not refusal:
-            refusal = ToolResult(
-                "the request was retried, and its first attempt may have run the call", failed=True
-            )
+            raise _retried_approval(request)
         call = Call(toolbox.name_of(request.tool), arguments=request.arguments, complete=True)
         approved.append(ApprovedCall(request, call, refusal))
         messages += call_and_result(call.id, call.name, call.arguments, refusal.text if refusal else "")
     question = body.question(messages, toolbox.tools, choice, warnings)
     return PreparedRequest(question, toolbox, approved, max_calls)
+
+
+def _retried_approval(request: ApprovalRequest) -> RequestError:
+    """An earlier attempt may have run the call, or been refused. An error leaves the approval unspent."""
+    message = (
+        f"the SDK repeated this request, and an earlier attempt may have run the approved call "
+        f"{quoted(request.id)}; send the request again to run the call, or deny it"
+    )
+    return RequestError(400, "approval_retried", message, "input")

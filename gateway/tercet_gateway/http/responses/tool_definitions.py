@@ -3,9 +3,9 @@
 import json
 from typing import Annotated, Literal, NamedTuple
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, InstanceOf
 
-from tercet_gateway.errors import quoted, unsupported
+from tercet_gateway.errors import RequestError, quoted, unsupported
 from tercet_gateway.http.body import Body, Json, Lenient, Tolerant, parse
 from tercet_gateway.http.responses.custom_format import CustomFormat
 from tercet_gateway.http.tool_rules import MAX_TOOLS, ArgumentsSchema, function
@@ -75,6 +75,15 @@ class CustomTool(ClientTool):
 
     def tool(self, param: str) -> Tool:
         return self.format.tool(self.name, self.description, f"{param}.format")
+
+
+class _UnreadableTool(ClientTool):
+    """A client's tool whose definition has a fault. It keeps its name, since later items may refer to it."""
+
+    fault: InstanceOf[RequestError]
+
+    def tool(self, param: str) -> Tool:
+        raise self.fault
 
 
 class _Namespace(Body):
@@ -169,7 +178,7 @@ class _TypedTool(Lenient):
     type: str
 
 
-def read_tool(fields: object, param: str) -> list[DefinedTool]:
+def read_tool(fields: Json, param: str) -> list[DefinedTool]:
     """A namespace gives each of its tools. Raises RequestError."""
     match kind := parse(_TypedTool, fields, param).type:
         case "function" | "custom":
@@ -190,18 +199,22 @@ def read_tool(fields: object, param: str) -> list[DefinedTool]:
     raise unsupported(f"this pool has no tool of type {quoted(kind)}; leave {param} out", f"{param}.type")
 
 
-def _client_tool(fields: object, param: str, space: _Namespace | None) -> DefinedTool:
+def _client_tool(fields: Json, param: str, space: _Namespace | None) -> DefinedTool:
     kind = parse(_TypedTool, fields, param).type
     if kind not in ("function", "custom"):
         raise unsupported(f"a namespace cannot hold a tool of type {quoted(kind)}", f"{param}.type")
-    tool = parse(CustomTool, fields, param) if kind == "custom" else parse(_FunctionTool, fields, param)
+    tool: ClientTool
+    try:
+        tool = parse(CustomTool, fields, param) if kind == "custom" else parse(_FunctionTool, fields, param)
+    except RequestError as error:
+        name = fields.get("name")
+        tool = _UnreadableTool(type=kind, name=name if isinstance(name, str) else param, fault=error)
     tool_id = ToolId("custom" if kind == "custom" else "function", tool.name, space.name if space else None)
     return DefinedTool(tool_id, tool, param, space.description if space else "")
 
 
-def _mcp_server(fields: object, param: str) -> McpServerTool:
+def _mcp_server(fields: Json, param: str) -> McpServerTool:
     """No client decides where a tool worker connects, or with whose credentials."""
-    assert isinstance(fields, dict)
     for name in ("authorization", "headers", "connector_id", "tunnel_id"):
         if fields.get(name):
             message = f"{name} cannot be sent; the manifest has the servers and their credentials"

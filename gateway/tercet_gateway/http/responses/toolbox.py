@@ -67,7 +67,7 @@ class Toolbox:
         """Raises RequestError."""
         defined = self._active.definitions()
         _check_size(defined)
-        offers = [_client_offer(it, it.fields) for it in defined if isinstance(it.fields, ClientTool)]
+        offers, unread = _client_offers(defined)
         hosted = [(it, self._server_of(it)) for it in defined if not isinstance(it.fields, ClientTool)]
         listings = await asyncio.gather(*(self._pool.listing(server, tenant) for _, server in hosted))
         for (tool, server), listing in zip(hosted, listings, strict=True):
@@ -77,7 +77,7 @@ class Toolbox:
                 offers += self._server_offers(tool, tool.fields, server, listing)
             else:
                 offers.append(_python_offer(tool, listing))
-        self.tools = usable(list(self._named(offers)), warnings)
+        self.tools = usable(list(self._named(offers)), warnings, unread)
 
     def name_of(self, tool_id: ToolId) -> str:
         """Also for a tool of an earlier request."""
@@ -116,6 +116,8 @@ class Toolbox:
     def _server_offers(
         self, tool: DefinedTool, fields: McpServerTool, server: str, listing: Listing
     ) -> Iterator[_OfferedTool]:
+        if not listing.error:
+            self._active.check_removals(tool.id, {info.name for info in listing.tools})
         allowed = filter(fields.allowed_tools.matches, listing.tools)
         infos = [info for info in allowed if self._active.has_server_tool(tool.id, info.name)]
         self.listings.append((fields.server_label, Listing(infos, listing.error)))
@@ -161,8 +163,16 @@ def _check_size(defined: Sequence[DefinedTool]) -> None:
         )
 
 
-def _client_offer(tool: DefinedTool, fields: ClientTool) -> _OfferedTool:
-    return _OfferedTool(tool.id, fields.tool(tool.param), tool.about_group)
+def _client_offers(defined: Sequence[DefinedTool]) -> tuple[list[_OfferedTool], list[RequestError]]:
+    """The client's own tools, and the error of each that cannot be offered."""
+    offers, unread = [], []
+    for tool in defined:
+        if isinstance(tool.fields, ClientTool):
+            try:
+                offers.append(_OfferedTool(tool.id, tool.fields.tool(tool.param), tool.about_group))
+            except RequestError as error:
+                unread.append(error)
+    return offers, unread
 
 
 def _python_offer(tool: DefinedTool, listing: Listing) -> _OfferedTool:
