@@ -15,6 +15,7 @@ from harness.tiny import ROLES
 from harness.tools import call_tools
 
 ROOT = Path(__file__).parents[1]
+EVAL_SERVER = ROOT / "tests/support/eval_server.py"
 REQUEST = {"model": "smol", "prompt": "Count from one to ten: one, two,", "max_tokens": 12, "temperature": 0}
 HISTORY = "Lisbon is the capital of Portugal, and lies on the river Tagus. " * 16
 
@@ -41,11 +42,19 @@ def test_an_upgrade_fails_no_request_and_keeps_keys_and_cold_pages(earlier_relea
     def pods():
         return {role: set(pool.pods(role)) for role in ROLES}
 
+    def warning():
+        return kubectl.get(pool.target)["status"]["toolSources"][-1].get("reason", "")
+
+    def notes(key, code):
+        with pool.client(key) as client:
+            return call_tools(client, ("notes__run", {"code": code}))
+
     with empty_claim(kubectl, "kv", image):
         with step("the released chart serves a pool, to which a tenant is added"):
             earlier_release.install("--wait", "--timeout=90s", chart=released / "charts/tercet")
             cold = {"kvCache": {"cold": {"size": "256Mi", "claimName": "kv"}}}
             tools = {"builtin": ["python"], "concurrency": 2, "sandbox": {"memory": "128Mi"}}
+            tools["mcpServers"] = [{"name": "notes", "command": ["python", "-c", EVAL_SERVER.read_text()]}]
             pool.apply(decode={"threads": 1} | cold, tools=tools)
             eventually(lambda: kubectl.get("secret/veteran-api-keys"))
             kubectl.patch("secret/veteran-api-keys", {"stringData": {"research": "sk-research"}})
@@ -56,6 +65,8 @@ def test_an_upgrade_fails_no_request_and_keeps_keys_and_cold_pages(earlier_relea
             with step("the chart is upgraded, no pod restarts, and the status says what is in the clear"):
                 replace(earlier_release, image=image).install("--wait", "--timeout=2m")
                 assert "prompts" in pool.wait_reason("OlderImage", "Encrypted")
+                eventually(lambda: "all tenants share this server" in warning())
+                eventually(lambda: "ToolsNotIsolated" in kubectl("events", "--for", pool.target))
                 load.goes_on()
                 assert (pool.condition()["reason"], pods()) == ("Serving", before)
 
@@ -87,6 +98,11 @@ def test_an_upgrade_fails_no_request_and_keeps_keys_and_cold_pages(earlier_relea
         with step("KV is handed over, and tools run"), pool.client() as client:
             assert ask(client).timings["transferred_tokens"] > 0
             assert call_tools(client, ("python", {"code": "print(6 * 7)"})) == [(False, "42\n")]
+
+        with step("each tenant has its own process of the MCP server"):
+            eventually(lambda: not warning())
+            assert notes("sk-research", "notes.append(1) or notes") == [(False, "[1]")]
+            assert notes(pool.key(), "notes") == [(False, "[]")]
 
         with step("every example of that release is still valid, here and on the cluster"):
             examples = sorted((released / "deploy/examples").glob("*.yaml"))

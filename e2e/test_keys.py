@@ -1,11 +1,14 @@
 """API keys: withdrawn when their owner says so, whatever else is wrong, and never lost."""
 
+import time
+
 import pytest
 
 from harness.kubectl import core
 from harness.pool import Pool
 from harness.story import eventually, step
 from harness.tiny import roles
+from tercet_operator.config import Config
 
 SPEC = roles(1) | {"tools": None}
 SPEC["prefill"] |= {"replicas": 0}
@@ -93,3 +96,29 @@ def test_deleting_ones_own_secret_revokes_its_keys(pool):
         pool.kubectl.apply(secret)
         pool.wait_reason("Serving")
         assert pool.accepts("sk-mine")
+
+
+@pytest.mark.timeout(300)
+def test_a_stuck_rollout_to_another_secret_refuses_keys_only_if_one_was_withdrawn(pool):
+    keys = {"kept": "sk-kept", "leaving": "sk-leaving"}
+    pool.kubectl.apply(*(core("Secret", name, stringData=keys) for name in ("before", "after")))
+    pool.edit(gateway={"auth": {"secretName": "before"}})
+    pool.wait_reason("Serving")
+
+    with step("the keys move to another Secret, and no new gateway can start"):
+        nowhere = {"spec": {"nodeSelector": {"example.com/absent": "true"}}}
+        pool.edit(gateway={"auth": {"secretName": "after"}, "podTemplate": nowhere})
+        deadline = time.monotonic() + Config.stale_keys_seconds + 15
+        while time.monotonic() < deadline:
+            assert pool.accepts("sk-kept")
+            time.sleep(1)
+
+    with step("a key is taken out of the new Secret"):
+        pool.kubectl.patch("secret/after", {"data": {"leaving": None}})
+        eventually(lambda: not pool.accepts("sk-leaving"), Config.stale_keys_seconds + 45)
+
+    with step("the rollout goes on"):
+        pool.edit(gateway={"podTemplate": {"spec": {"nodeSelector": None}}})
+        pool.wait_reason("Serving")
+        eventually(lambda: pool.accepts("sk-kept"))
+        assert not pool.accepts("sk-leaving")

@@ -43,6 +43,10 @@ class Keys:
     def tenants(self) -> set[str]:
         return {tenant for _, tenant in self.digests}
 
+    def includes(self, other: Self) -> bool:
+        """Whether each of its valid keys is valid here too, for the same tenant."""
+        return set(other.digests) <= set(self.digests)
+
     def tenant(self, key: str) -> str | None:
         """Compares with every key, in a time that does not depend on how much of one matches."""
         offered = _digest(key)

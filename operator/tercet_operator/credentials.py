@@ -11,6 +11,7 @@ from tercet_operator.gateway_auth import WantedAuth
 from tercet_operator.gateway_state import may_be_running, mounted_transports
 from tercet_operator.kinds import DEPLOYMENT, POD, SECRET, Ref
 from tercet_operator.pool_secrets import PoolSecrets, made_secrets
+from tercet_operator.render.gateway import KEYS_VOLUME
 from tercet_operator.status import Reason, Verdict
 from tercet_operator.transports import (
     PLAINTEXT,
@@ -40,7 +41,12 @@ class Credentials:
         if wanted.auth.mode == "apiKey" and not wanted.auth.secret_name:
             await self._secrets.ensure_keys()
         found = await self._secrets.keys(wanted.secret) if wanted.secret else None
-        return wanted._replace(keys=found.value, version=found.version) if found else wanted
+        if not found:
+            return wanted
+        mounted = {pod.mounted_secrets.get(KEYS_VOLUME) for pod in self._cache.of_pool(self._pool, POD)}
+        others = {name: await self._secrets.keys(name) for name in mounted if name and name != wanted.secret}
+        subsets = frozenset(name for name, it in others.items() if it and found.value.includes(it.value))
+        return wanted._replace(keys=found.value, version=found.version, subsets=subsets)
 
     async def fault(self, pool: InferencePool, auth: WantedAuth) -> Verdict | None:
         """What would keep new pods from serving. Running pods depend on it too, and do not show it."""

@@ -31,6 +31,8 @@ class WantedAuth(NamedTuple):
     """What that Secret holds, once it has been read and found."""
     version: str = ""
     """The Secret's `resourceVersion`."""
+    subsets: frozenset[str] = frozenset()
+    """The other Secrets that gateways have mounted, in which no key has been withdrawn."""
 
     @property
     def is_missing(self) -> bool:

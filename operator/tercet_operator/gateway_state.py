@@ -67,9 +67,9 @@ def support_for(transport: str, gateways: Sequence[GatewayPod], *, listed: Colle
     return GatewaySupport.CONFIRMED if confirmed else GatewaySupport.PENDING
 
 
-def count_with_other_keys(gateways: Sequence[GatewayPod], secret: str) -> int:
-    """How many of those that are serving have not mounted this Secret as their keys."""
-    return sum(it.serving and it.pod.mounted_secrets.get(KEYS_VOLUME) != secret for it in gateways)
+def count_with_other_keys(gateways: Sequence[GatewayPod], *secrets: str) -> int:
+    """How many of those that are serving have mounted none of these Secrets as their keys."""
+    return sum(it.serving and it.pod.mounted_secrets.get(KEYS_VOLUME) not in secrets for it in gateways)
 
 
 def connection_fault(gateways: Sequence[GatewayPod], roles: Mapping[Role, Pods]) -> ConnectionFault | None:

@@ -139,7 +139,7 @@ class Gateways:
 
     def _with_auth(self, config_map: Object, wanted: WantedAuth) -> Object:
         """A pod may keep the keys of a Secret that was deleted or replaced, so its settings refuse them."""
-        stale = count_with_other_keys(self.pods, wanted.secret) if wanted.secret else 0
+        stale = count_with_other_keys(self.pods, wanted.secret, *wanted.subsets) if wanted.secret else 0
         if stale < self._stale:  # Their replacement is making progress.
             self._since.pop("keys", None)
         self._stale = stale

@@ -37,6 +37,10 @@ DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
 """Of the ready pods, a ReplicaSet that shrinks removes those with the lowest. A pod without it has 0."""
 
 _MAX_REASON = 400
+_NOT_ISOLATED = (
+    "a worker's image is from Tercet 0.1.0, so all tenants share this server, and a command is not confined; "
+    "replace spec.image, and rebuild spec.tools.image if it is set"
+)
 
 
 async def report_tool_sources(api: Api, cache: Cache, synced: asyncio.Event) -> None:
@@ -46,19 +50,25 @@ async def report_tool_sources(api: Api, cache: Cache, synced: asyncio.Event) -> 
         await follow_pools(cache, _concerns_us, partial(_Reporter, api, cache, session), POLL_SECONDS)
 
 
-def tool_sources(tools: ToolsSpec, reports: Sequence[ToolReport]) -> list[ToolSource]:
-    """Those of the spec. During a rollout, workers may know others."""
+def tool_sources(
+    tools: ToolsSpec, reports: Sequence[ToolReport], *, isolated: bool = True
+) -> list[ToolSource]:
+    """Those of the spec. During a rollout, workers may know others.
+
+    Without `isolated`, some worker cannot keep tenants apart, and each MCP server that is up says so.
+    """
     states = {PYTHON: [report.sandbox for report in reports]} if tools.builtin else {}
     states |= {it.name: [report.servers.get(it.name) for report in reports] for it in tools.mcp_servers}
-    return [_source(name, [state for state in each if state]) for name, each in states.items()]
+    warnings = {} if isolated else {it.name: _NOT_ISOLATED for it in tools.mcp_servers}
+    return [_source(name, [*filter(None, each)], warnings.get(name)) for name, each in states.items()]
 
 
-def _source(name: str, states: Sequence[SourceState]) -> ToolSource:
+def _source(name: str, states: Sequence[SourceState], warning: str | None) -> ToolSource:
     if down := sorted(it.reason for it in states if it.state == "down"):
         where = f"on {len(down)} of {len(states)} workers: " if len(down) < len(states) else ""
         return ToolSource(name=name, state="Down", reason=(where + down[0])[:_MAX_REASON])
     if offered := [it.tools for it in states if it.state == "up"]:
-        return ToolSource(name=name, state="Up", tools=max(offered))
+        return ToolSource(name=name, state="Up", tools=max(offered), reason=warning)
     return ToolSource(name=name, state="Starting" if states else "Unknown")
 
 
@@ -82,7 +92,9 @@ class _Reporter(Follower):
             self._heard_at = now
         elif spec.tools and now - self._heard_at < GAP_SECONDS:
             return
-        old, new = status_of(pool).tool_sources or [], tool_sources(spec.tools, reports) if spec.tools else []
+        isolated = all("tenants" in report.model_fields_set for report in reports)
+        old = status_of(pool).tool_sources or []
+        new = tool_sources(spec.tools, reports, isolated=isolated) if spec.tools else []
         if new == old or (_states(new) == _states(old) and now - self._written_at < REWORD_SECONDS):
             return
 
@@ -92,9 +104,10 @@ class _Reporter(Follower):
         await self._api.merge_as(FIELD_MANAGER, self._ref, "status", {"metadata": metadata, "status": status})
         self._written_at, before = now, _states(old)
         for source in new:
-            if source.state == "Down" and before.get(source.name) != "Down":
-                await self._tell(pool, "ToolsDown", f"{source.name}: {source.reason}", warning=True)
-            elif source.state == "Up" and before.get(source.name) == "Down":
+            state, was = _state(source), before.get(source.name)
+            if state in ("Down", "NotIsolated") and state != was:
+                await self._tell(pool, f"Tools{state}", f"{source.name}: {source.reason}", warning=True)
+            elif state == "Up" and was == "Down":
                 await self._tell(pool, "ToolsUp", f"{source.name} can be used again", warning=False)
 
     async def _poll(self, pod: Observed) -> ToolReport | None:
@@ -113,7 +126,11 @@ class _Reporter(Follower):
 
 
 def _states(sources: Sequence[ToolSource]) -> dict[str, str]:
-    return {source.name: source.state for source in sources}
+    return {source.name: _state(source) for source in sources}
+
+
+def _state(source: ToolSource) -> str:
+    return "NotIsolated" if source.reason == _NOT_ISOLATED else source.state
 
 
 def _concerns_us(pool: Observed) -> bool:

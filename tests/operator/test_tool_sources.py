@@ -37,6 +37,13 @@ def test_the_workers_states_become_one_for_each_source_of_the_spec(states, expec
     assert own_part(PoolStatus(tool_sources=sources)) == PoolStatus()
 
 
+def test_a_server_on_a_worker_that_cannot_keep_tenants_apart_says_so():
+    python, wiki = tool_sources(
+        TOOLS, [ToolReport(pool="a", sandbox=UP, servers={"wiki": UP})], isolated=False
+    )
+    assert (python.reason, wiki.state) == (None, "Up") and "spec.tools.image" in wiki.reason
+
+
 @pytest.mark.parametrize(
     ("calls", "replicas", "complete", "expected"),
     [

@@ -66,7 +66,7 @@ class ToolSource(_Report):
     state: Literal["Up", "Down", "Starting", "Unknown"]
     """`Down` if any worker cannot use it, and `Unknown` if no worker reports on it."""
     reason: str | None = None
-    """Why it is down."""
+    """Why it is down, or that it is up on an image that does not keep tenants apart."""
     tools: int | None = None
     """How many tools it offers."""
 

@@ -1390,7 +1390,7 @@ spec:
                       - Unknown
                       type: string
                     reason:
-                      description: Why it is down.
+                      description: Why it is down, or that it is up on an image that does not keep tenants apart.
                       type: string
                     tools:
                       description: How many tools it offers.
