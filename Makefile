@@ -6,8 +6,11 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --quiet
 PINS ?= constraints.txt
 BUILD_INPUTS := pyproject.toml setup.py $(PINS) $(shell find workers -name '*.[ch]')
+# Files run in order. By default those with few tests start last, and a long one would run alone.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+SLOW_TESTS := tests/chaos tests/backend/test_triton.py tests/cli tests/conform tests/manual/test_examples.py
 
-.PHONY: up install test test-sanitizers test-vllm chaos soak bench lint generate pins e2e kind-up kind-down
+.PHONY: up install test test-slow test-sanitizers test-vllm chaos soak bench lint generate pins e2e kind-up kind-down
 
 # Serve the demo pool, or another: make up ARGS="pool.yaml --port 8080"
 up: .venv/.tercet
@@ -16,9 +19,11 @@ up: .venv/.tercet
 install: .venv/.tercet
 	@echo "For the tercet command, run: . $(BIN)/activate"
 
-# Files run in order. By default those with few tests start last, and the long chaos test would run alone.
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) $(addprefix --ignore ,$(SLOW_TESTS)) $(ARGS)
+
+test-slow: .venv/.dev
+	$(PYTEST) $(SLOW_TESTS) $(ARGS)
 
 # The C under ASan and UBSan, or with SANITIZER=thread under TSan.
 test-sanitizers: .venv/.dev

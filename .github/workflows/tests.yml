@@ -45,7 +45,7 @@ jobs:
           python scripts/pins.py --lowest >"$RUNNER_TEMP/lowest.txt"
           echo "PINS=$RUNNER_TEMP/lowest.txt" >>"$GITHUB_ENV"
       - run: .ci/install-prometheus
-      - run: make test
+      - run: make test test-slow
         env:
           TERCET_REQUIRE_PROMETHEUS: "1"
 
@@ -74,4 +74,4 @@ jobs:
         with:
           persist-credentials: false
       - uses: ./.github/actions/install
-      - run: make test ARGS="tests/backend --ignore-glob '*/test_triton.py'"
+      - run: make test ARGS="tests/backend"
