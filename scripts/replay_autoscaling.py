@@ -27,7 +27,7 @@ from tercet_core.resources.duration import to_seconds
 from tercet_core.resources.scaling import Autoscale, ScalableRole, Slo
 from tercet_core.roles import WORKER_ROLES
 from tercet_core.settings import WorkerRole
-from tercet_gateway.load import SAMPLE_SECONDS, Sample, summarise
+from tercet_gateway.scheduling.load_report import SAMPLE_SECONDS, LoadSample, summarise
 from tercet_operator.autoscale.policy import Decision, Memory, Size, decide
 
 TICK = 0.1
@@ -100,7 +100,7 @@ class Simulation:
         self._ttft, self._tpot = to_seconds(slo.ttft), to_seconds(slo.tpot)
         self._stopping: dict[WorkerRole, list[Worker]] = {role: [] for role in WORKER_ROLES}
         self._queue: deque[Request] = deque()
-        self._samples: deque[Sample] = deque(maxlen=round(WINDOW_SECONDS / SAMPLE_SECONDS))
+        self._samples: deque[LoadSample] = deque(maxlen=round(WINDOW_SECONDS / SAMPLE_SECONDS))
         self._counts: defaultdict[str, float] = defaultdict(float)
         self._chance = random.Random(0)  # A sample sees a worker at one instant: busy or not.
         self._memory, self._order, self._now = Memory(), itertools.count(), 0.0
@@ -208,7 +208,7 @@ class Simulation:
             "decode_waiting": sum(len(w.jobs) for w in decodes),
             "decode_fullness": sum(1 if w.jobs else w.held / self._hardware.kv_tokens for w in decodes),
         }
-        self._samples.append(Sample(SAMPLE_SECONDS, levels, dict(self._counts)))
+        self._samples.append(LoadSample(SAMPLE_SECONDS, levels, dict(self._counts)))
         self._counts.clear()
 
     def _autoscale(self) -> None:

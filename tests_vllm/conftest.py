@@ -4,7 +4,7 @@ import pytest
 from tests_vllm.pool import gateway_before
 from tests_vllm.servers import Vllm, relayed, started, wait_ready
 
-from tercet_gateway import catalog
+from tercet_gateway.serving import model_registry
 
 
 def pytest_addoption(parser):
@@ -16,7 +16,7 @@ def pytest_addoption(parser):
 def one_tokenizer():
     """Each test has a gateway of its own, and loading the tokenizer is most of its start."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(catalog, "read_text", cache(catalog.read_text))
+        patch.setattr(model_registry, "read_text", cache(model_registry.read_text))
         yield
 
 

@@ -5,7 +5,7 @@ from tests_vllm.pool import ask, cached, fallbacks, freed, gateway_before, new_p
 from tests_vllm.servers import KEY
 
 from gateway.harness import http
-from tercet_gateway.workers.vllm import messages
+from tercet_gateway.clients.vllm import messages
 from tercet_proto.keys import PAGE_TOKENS
 
 ROLES = ["prefill", "decode"]

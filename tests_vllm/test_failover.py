@@ -9,7 +9,7 @@ from tests_vllm.pool import gateway_before, new_prompt
 from tests_vllm.servers import started, wait_ready
 
 from gateway.harness import http
-from tercet_gateway.workers.vllm import link
+from tercet_gateway.clients.vllm import client
 
 COUNTING = ", ".join(map(str, range(1, 21))) + ","
 NUMBERS = "".join(f" {number}," for number in range(21, 36))
@@ -52,7 +52,7 @@ async def test_a_stream_outlives_a_hung_engine_a_freeze_and_a_death(decode, spar
         for process in spare.engine_processes():
             process.suspend()
 
-    monkeypatch.setattr(link, "STALLED_POLLS", 8)
+    monkeypatch.setattr(client, "STALLED_POLLS", 8)
     async with gateway_before([], [decode, spare], tenant_header="X-Tenant") as gateway:
         for fault in (hang, lambda: spare.signal(signal.SIGSTOP), lambda: spare.signal(signal.SIGKILL)):
             await gateway.connected(decode=2)

@@ -14,12 +14,12 @@ from tercet_core.metrics import count_tasks, serving_metrics
 from tercet_core.metrics.gateway import GatewayMetrics
 from tercet_core.open_files import allow_many_files
 from tercet_core.settings import GatewaySettings
-from tercet_gateway.gateway import Gateway
 from tercet_gateway.http.app import make_app
 from tercet_gateway.http.stragglers import Stragglers
 from tercet_gateway.http.traffic import Traffic
 from tercet_gateway.log_filter import without_quotes
-from tercet_gateway.reload import Reloader, keys_for
+from tercet_gateway.serving.gateway import Gateway
+from tercet_gateway.serving.reload import SettingsReloader, keys_for
 from tercet_proto.transport import join_address
 
 log = logging.getLogger(__name__)
@@ -91,7 +91,7 @@ async def serve(
 
 async def _keep_up(gateway: Gateway, settings_file: Path | None) -> None:
     await gateway.catalog.first_load()
-    await Reloader(gateway, settings_file).run()
+    await SettingsReloader(gateway, settings_file).run()
 
 
 async def _listen(runner: web.AppRunner, settings: GatewaySettings) -> None:

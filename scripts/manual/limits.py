@@ -6,11 +6,11 @@ from generate_crds import crds
 from manual.markdown import table
 from tercet.bench import trace_files, trace_rows
 from tercet_core import documents, settings
-from tercet_gateway.answering.tokenising import MAX_GRAMMAR_CHARACTERS
 from tercet_gateway.http import body, parameters, tool_rules
 from tercet_gateway.http.completions.request import MAX_CHOICES
 from tercet_gateway.http.responses import active_tools, custom_format
 from tercet_gateway.http.responses.request import MAX_METADATA_PAIRS
+from tercet_gateway.serving.preprocessing import MAX_GRAMMAR_CHARACTERS
 from tercet_gateway.text import calls, schema_rules, schemas
 from tercet_operator.render import gateway, pods
 from tercet_proto import frames, transport

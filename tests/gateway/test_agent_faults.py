@@ -12,9 +12,9 @@ from support.tools import McpServer, running_tools, tool_worker, wait_for_server
 from tercet_core.constraint import Constraint, Lexicon
 from tercet_core.model_files import fetch_model
 from tercet_core.settings import McpServerSettings
+from tercet_gateway.clients.tools.pool import ToolPoolClient
 from tercet_gateway.text.chat import Chat
-from tercet_gateway.tools.client import ToolClient
-from tercet_gateway.tools.types import Listing, ToolInfo
+from tercet_gateway.types.tools import ToolInfo, ToolListResult
 
 NOWHERE = McpServerSettings(name="gone", command=("false",))
 
@@ -139,14 +139,14 @@ async def test_a_server_that_is_down_is_listed_as_such_and_the_rest_work(tools):
 @pytest.mark.parametrize(
     ("tool", "listing", "status"),
     [
-        (WIKI, Listing(error="no room", full=True), 429),
-        ({"type": "code_interpreter"}, Listing(error="off"), 503),
+        (WIKI, ToolListResult(error="no room", full=True), 429),
+        ({"type": "code_interpreter"}, ToolListResult(error="off"), 503),
     ],
 )
 async def test_no_answer_is_made_up_for_a_tenant_past_a_servers_cap_or_without_python(
     tools, monkeypatch, tool, listing, status
 ):
-    monkeypatch.setattr(ToolClient, "listing", AsyncMock(return_value=listing))
+    monkeypatch.setattr(ToolPoolClient, "listing", AsyncMock(return_value=listing))
     async with scene(tools) as it:
         reply = await it.ask(tools=[tool])
     assert reply.status_code == status and listing.error in reply.json()["error"]["message"]
@@ -176,9 +176,9 @@ async def test_a_servers_odd_names_and_wrong_schemas_fail_no_response(tools, mon
     wrong = {"type": "object", "properties": {"text": False}, "required": ["text"]}
 
     async def listing(*_):
-        return Listing([ToolInfo(name, "", wrong) for name in names])
+        return ToolListResult([ToolInfo(name, "", wrong) for name in names])
 
-    monkeypatch.setattr(ToolClient, "listing", listing)
+    monkeypatch.setattr(ToolPoolClient, "listing", listing)
     async with scene(tools) as it:
         asking = it.ask(tools=[served("wiki")])
         await it.write(calls(("echo", {"text": "works"}), ("___1", {}), ("a_b", {})))

@@ -15,10 +15,10 @@ from gateway.harness import eventually
 from support.responses import served
 from support.scripted_loops import WIKI, calls, scene, states
 from support.tools import McpServer, running_tools
+from tercet_gateway.clients.tools.pool import ToolPoolClient
 from tercet_gateway.http.responses.preparation import prepare
 from tercet_gateway.http.responses.request import parse_response_body
-from tercet_gateway.tools.client import ToolClient
-from tercet_gateway.tools.types import Listing, ServerError, ToolInfo, ToolResult
+from tercet_gateway.types.tools import ToolInfo, ToolListResult, ToolResult, ToolServerError
 
 USER = {"role": "user", "content": "Go."}
 ASKING = {"type": "mcp", "server_label": "wiki", "allowed_tools": ["echo", "fail", "long"]}
@@ -63,7 +63,7 @@ def update(**tools):
 async def prepared(**fields):
     async def listing(server, tenant):
         hints = {"read": {"readOnlyHint": True}, "write": {"readOnlyHint": False}, "plain": None}
-        return Listing([ToolInfo(name, "", {}, hint) for name, hint in hints.items()])
+        return ToolListResult([ToolInfo(name, "", {}, hint) for name, hint in hints.items()])
 
     pool = SimpleNamespace(servers={"wiki": None}, max_calls=64, listing=listing)
     return await prepare(parse_response_body({"model": "smol", "input": "Go.", **fields}), pool, "", [])
@@ -260,15 +260,15 @@ async def test_an_approved_calls_long_result_is_cut_to_fit_and_a_later_failure_i
     ("error", "expected"),
     [
         (None, {"type": "mcp_tool_execution_error", "content": "no"}),
-        (ServerError("jsonrpc", -32602), {"type": "mcp_protocol_error", "code": -32602, "message": "no"}),
-        (ServerError("http", 403), {"type": "http_error", "code": 403, "message": "no"}),
+        (ToolServerError("jsonrpc", -32602), {"type": "mcp_protocol_error", "code": -32602, "message": "no"}),
+        (ToolServerError("http", 403), {"type": "http_error", "code": 403, "message": "no"}),
     ],
 )
 async def test_a_failed_call_says_where_it_failed(tools, monkeypatch, error, expected):
     async def call(*_):
         return ToolResult("no", failed=True, error=error)
 
-    monkeypatch.setattr(ToolClient, "call", call)
+    monkeypatch.setattr(ToolPoolClient, "call", call)
     request = request_for()
     async with scene(tools) as it:
         response, _ = await it.finish(it.ask(tools=[ASKING], input=[USER, request, answer(request)]))

@@ -10,16 +10,16 @@ import pytest
 from support.tool_models import FAMILIES, write_family
 from tercet_core.constraint import Constraint
 from tercet_gateway.agent.turn import Turn
-from tercet_gateway.answering.answer import Delta
-from tercet_gateway.answering.question import Earlier, Question
-from tercet_gateway.answering.tokenising import tokenise
-from tercet_gateway.catalog import Model
-from tercet_gateway.request import Origin, Sampling
+from tercet_gateway.serving.inference_request import InferenceRequest, PreviousTurn
+from tercet_gateway.serving.model_registry import ResolvedModel
+from tercet_gateway.serving.preprocessing import preprocess
+from tercet_gateway.serving.request_output import CompletionDelta
 from tercet_gateway.text import calls
 from tercet_gateway.text.calls import Schema, Tool, ToolChoice
 from tercet_gateway.text.conversation import ChatMessage, ToolCall
 from tercet_gateway.text.model import read_text
 from tercet_gateway.text.splitter import Layout, Splitter
+from tercet_gateway.types.request import ModelRevision, SamplingParams
 
 END = 2
 TEXT = {"type": "string", "maxLength": 6}
@@ -48,11 +48,11 @@ class Nobody:
 @pytest.fixture(scope="module", params=FAMILIES)
 def model(request, tmp_path_factory):
     text = read_text(write_family(tmp_path_factory.mktemp("family"), request.param), "test")
-    return Model(request.param, Origin("test", None), text, 4096, 4096)
+    return ResolvedModel(request.param, ModelRevision("test", None), text, 4096, 4096)
 
 
 def question(**fields):
-    return Question("test", Sampling(0), **{"messages": ASK, "tools": TOOLS, **fields})
+    return InferenceRequest("test", SamplingParams(0), **{"messages": ASK, "tools": TOOLS, **fields})
 
 
 def spelt(model, tokens):
@@ -92,7 +92,7 @@ def parsed(tokenised, tokens, sizes, finish="stop"):
         piece = tokens[at : (at := at + sizes())]
         text = output.feed(piece, (), finish if at >= len(tokens) else None)
         reasoning, parts = output.aside or ("", [])
-        turn.take(Delta(0, [text], [], output.finish, reasoning, parts))
+        turn.take(CompletionDelta(0, [text], [], output.finish, reasoning, parts))
     return turn
 
 
@@ -120,7 +120,7 @@ def test_the_form_is_found_from_the_template(model):
 )
 async def test_whatever_the_grammar_allows_is_read_alike_in_any_pieces(model, fields):
     asked = question(**fields)
-    tokenised, choice, rng = await tokenise(asked, "t", None, model), asked.tool_choice, random.Random(1)
+    tokenised, choice, rng = await preprocess(asked, "t", None, model), asked.tool_choice, random.Random(1)
     finishes = set()
     for _ in range(25):
         tokens = ramble(model, tokenised.requests[0], rng)
@@ -145,7 +145,7 @@ async def test_whatever_the_grammar_allows_is_read_alike_in_any_pieces(model, fi
 
 
 async def test_a_reply_that_is_cut_short_leaks_no_markup_and_has_no_complete_last_call(model):
-    tokenised = await tokenise(question(tool_choice=ToolChoice(required=True, most=1)), "t", None, model)
+    tokenised = await preprocess(question(tool_choice=ToolChoice(required=True, most=1)), "t", None, model)
     tokens = ramble(model, tokenised.requests[0], random.Random(2))[:-1]
     ((_, full, _),) = outline(parsed(tokenised, [*tokens, END], lambda: 1))[2]
     for count in range(1, len(tokens)):
@@ -162,10 +162,10 @@ async def test_reasoning_is_set_apart_and_stop_strings_leave_it_and_the_calls_al
     opening, lead = next(iter(form.openings.items()))
     thought = {"opens-thought": "a, b\n</think>\n\n"}.get(model.name, "<think>\na, b\n</think>\n\n")
     call = f'{opening}{lead}get{form.middle}{{"key": "x, y"}}{form.closing}'
-    tokenised = await tokenise(question(tools=(), stops=[","]), "t", None, model)
+    tokenised = await preprocess(question(tools=(), stops=[","]), "t", None, model)
     tokens = [*tokens_of(model, thought + "One, two"), END]
     assert outline(parsed(tokenised, tokens, lambda: 1)) == ("a, b", "One", [], "stop")
-    tokenised = await tokenise(question(stops=[","]), "t", None, model)
+    tokenised = await preprocess(question(stops=[","]), "t", None, model)
     tokens = [*tokens_of(model, thought * model.text.thinks + call), END]
     assert outline(parsed(tokenised, tokens, lambda: 1))[1:] == (
         "",
@@ -183,7 +183,7 @@ def history(result):
 
 
 async def test_a_later_turn_shows_the_tools_the_calls_and_the_results(model):
-    (request,) = (await tokenise(question(messages=history("one")), "t", None, model)).requests
+    (request,) = (await preprocess(question(messages=history("one")), "t", None, model)).requests
     text = spelt(model, request.prompt)
     places = [text.index(part) for part in ("about put", '{"key": "é"}', "one", "two")]
     assert places == sorted(places)
@@ -191,23 +191,23 @@ async def test_a_later_turn_shows_the_tools_the_calls_and_the_results(model):
 
 async def test_a_turn_that_ends_with_results_begins_as_the_one_before_did(model):
     system = ChatMessage("system", ("Be brief.",))
-    (first,) = (await tokenise(question(messages=[system, *ASK]), "t", None, model)).requests
-    (later,) = (await tokenise(question(messages=[system, *history("one")]), "t", None, model)).requests
+    (first,) = (await preprocess(question(messages=[system, *ASK]), "t", None, model)).requests
+    (later,) = (await preprocess(question(messages=[system, *history("one")]), "t", None, model)).requests
     begun = spelt(model, first.prompt).partition("Go.")[0]
     assert "Be brief." in begun and spelt(model, later.prompt).startswith(begun)
 
 
 async def test_results_are_appended_to_the_models_own_tokens_as_the_template_would_write_them(model):
     asked, own = question(messages=history("one")), [7, 8, 9]
-    (whole,) = (await tokenise(asked, "t", None, model)).requests
+    (whole,) = (await preprocess(asked, "t", None, model)).requests
     (appended,) = (
-        await tokenise(replace(asked, earlier=Earlier(model.origin, own, 2)), "t", None, model)
+        await preprocess(replace(asked, earlier=PreviousTurn(model.origin, own, 2)), "t", None, model)
     ).requests
     added = appended.prompt[len(own) :]
     assert appended.prompt[: len(own) + 1] == [*own, END]
     assert whole.prompt[-len(added) :] == added and "one" in spelt(model, added)
-    other = replace(asked, earlier=Earlier(Origin("another", None), own, 2))
-    assert (await tokenise(other, "t", None, model)).requests[0].prompt == whole.prompt
+    other = replace(asked, earlier=PreviousTurn(ModelRevision("another", None), own, 2))
+    assert (await preprocess(other, "t", None, model)).requests[0].prompt == whole.prompt
 
 
 @pytest.mark.parametrize("earlier", [False, True])
@@ -218,9 +218,13 @@ async def test_no_text_of_a_tool_becomes_a_control_token_or_a_tag(model, earlier
 
     async def prompt(text):
         tools = [Tool("get", text, Schema({"properties": {text: {"description": text}}}, "")), *TOOLS[1:]]
-        before = Earlier(model.origin, [7], 2) if earlier else None
+        before = PreviousTurn(model.origin, [7], 2) if earlier else None
         return (
-            (await tokenise(question(messages=history(text), tools=tools, earlier=before), "t", None, model))
+            (
+                await preprocess(
+                    question(messages=history(text), tools=tools, earlier=before), "t", None, model
+                )
+            )
             .requests[0]
             .prompt
         )

@@ -9,12 +9,12 @@ from jsonschema import Draft202012Validator
 
 from support.grammars import SchemaGrammar
 from tercet_core.constraint import Constraint, GrammarError
-from tercet_gateway.errors import RequestError
 from tercet_gateway.text.calls import BUILT_IN, Schema
 from tercet_gateway.text.grammar import write_grammar
 from tercet_gateway.text.model import read_text
 from tercet_gateway.text.schemas import enforceable
 from tercet_gateway.text.splitter import Layout
+from tercet_gateway.types.errors import RequestError
 
 NUMBER, TEXT = {"type": "integer"}, {"type": "string"}
 KEYS = ["a", "b", "ab", "type", 'q"\\', "é\n"]

@@ -13,7 +13,6 @@ import pytest
 
 from gateway.harness import http
 from support.processes import SMOL, running_pool
-from tercet_gateway.errors import RequestError
 from tercet_gateway.http.body import MAX_BODY_BYTES, MAX_BRACKETS, MAX_COLONS, MAX_COMMAS, MAX_DEPTH
 from tercet_gateway.http.completions.request import MAX_CHOICES
 from tercet_gateway.http.parameters import MAX_MESSAGES, MAX_STOPS
@@ -23,6 +22,7 @@ from tercet_gateway.text.model import read_text
 from tercet_gateway.text.schemas import MAX_SCHEMA_DEPTH
 from tercet_gateway.text.template import TemplateOptions
 from tercet_gateway.text.threads import in_thread
+from tercet_gateway.types.errors import RequestError
 
 CHAT, RESPONSES, MESSAGES = PATHS = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 HI = {"role": "user", "content": "Hi"}

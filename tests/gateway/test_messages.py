@@ -16,10 +16,10 @@ from gateway.scripted_worker import ScriptedWorker
 from support.anthropic_wire import anthropic_client, named_events, valid_events, valid_message
 from support.processes import SMOL, running_pool
 from tercet_core.settings import StaticWorkers
-from tercet_gateway.catalog import Catalog
-from tercet_gateway.errors import shutting_down
 from tercet_gateway.http import sse
 from tercet_gateway.http.messages.reply import MessageReply
+from tercet_gateway.serving.model_registry import ModelRegistry
+from tercet_gateway.types.errors import shutting_down
 
 CONTEXT = 448
 KEY = "key-of-the-team"
@@ -318,7 +318,7 @@ async def test_an_unavailable_pool_is_overloaded_to_the_client(monkeypatch):
     async def unavailable(*_):
         raise shutting_down()
 
-    monkeypatch.setattr(Catalog, "find", unavailable)
+    monkeypatch.setattr(ModelRegistry, "find", unavailable)
     async with ScriptedWorker() as decode, gateway_inside(StaticWorkers(decode=[decode.address])) as gateway:
         await gateway.ready()
         create = anthropic_client(str(gateway.http.base_url)).messages.create

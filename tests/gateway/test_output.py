@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
-from tercet_gateway.request import Logprobs
 from tercet_gateway.text.output import Output
 from tercet_gateway.text.splitter import Layout
 from tercet_gateway.text.stops import StopFinder
+from tercet_gateway.types.request import Logprobs
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 TEXTS = st.text(

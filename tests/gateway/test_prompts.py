@@ -6,10 +6,10 @@ import shutil
 import pytest
 
 from tercet_core.errors import UnsupportedModelError
-from tercet_gateway.errors import RequestError
 from tercet_gateway.text.conversation import ChatMessage, ToolCall
 from tercet_gateway.text.model import read_text
 from tercet_gateway.text.template import ChatTemplate
+from tercet_gateway.types.errors import RequestError
 
 CONTEXT = 512
 CALLING = ChatMessage("assistant", tool_calls=(ToolCall("1", "look", {"at": "sky"}),))

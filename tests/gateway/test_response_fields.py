@@ -11,10 +11,10 @@ from types import SimpleNamespace
 from openai.types.responses.response_create_params import ResponseCreateParamsStreaming
 
 from support.sdk_fields import sdk_fields
-from tercet_gateway.errors import RequestError
 from tercet_gateway.http.responses.preparation import prepare
 from tercet_gateway.http.responses.request import parse_response_body
-from tercet_gateway.tools.types import Listing, ToolInfo
+from tercet_gateway.types.errors import RequestError
+from tercet_gateway.types.tools import ToolInfo, ToolListResult
 
 NO_EFFECT = [
     # Who asks, and how the service stores, caches or pads what it is sent.
@@ -52,7 +52,9 @@ async def outcome(request):
     """All that a request leads to, or the error."""
 
     async def listing(server, tenant):
-        return Listing([ToolInfo("a", server, {}, {"readOnlyHint": True}), ToolInfo("python", server, {})])
+        return ToolListResult(
+            [ToolInfo("a", server, {}, {"readOnlyHint": True}), ToolInfo("python", server, {})]
+        )
 
     pool = SimpleNamespace(servers={"": None, "a": None, "b": "a"}, max_calls=64, listing=listing)
     warnings = []

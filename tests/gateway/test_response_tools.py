@@ -8,12 +8,12 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 from support.responses import served
-from tercet_gateway.errors import RequestError
 from tercet_gateway.http.responses.custom_format import CustomFormat
 from tercet_gateway.http.responses.preparation import prepare
 from tercet_gateway.http.responses.request import parse_response_body
 from tercet_gateway.text.schemas import enforceable
-from tercet_gateway.tools.types import Listing, ToolInfo
+from tercet_gateway.types.errors import RequestError
+from tercet_gateway.types.tools import ToolInfo, ToolListResult
 
 USER = {"role": "user", "content": "Go."}
 WIKI = {"type": "mcp", "server_label": "wiki"}
@@ -35,7 +35,9 @@ def again(*references):
 
 async def question_of(*items, **fields):
     async def listing(server, tenant):
-        return Listing([ToolInfo(name, "", {}) for name in (("read", "erase") if server else ("python",))])
+        return ToolListResult(
+            [ToolInfo(name, "", {}) for name in (("read", "erase") if server else ("python",))]
+        )
 
     pool = SimpleNamespace(servers={"wiki": None, "": None}, max_calls=64, listing=listing)
     body = parse_response_body({"model": "smol", "input": [USER, *items], **fields})

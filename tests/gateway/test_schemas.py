@@ -10,7 +10,7 @@ import pydantic
 import pytest
 
 from support.grammars import SchemaGrammar
-from tercet_gateway.errors import RequestError
+from tercet_gateway.types.errors import RequestError
 
 NUMBER, TEXT = {"type": "integer"}, {"type": "string"}
 A, BOTH = {"a": 1}, {"a": 1, "b": 2}

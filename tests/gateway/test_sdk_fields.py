@@ -16,9 +16,9 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsStr
 from typing_extensions import TypedDict
 
 from support.sdk_fields import sdk_fields
-from tercet_gateway.errors import RequestError
 from tercet_gateway.http.completions.request import ChatBody, CompletionBody, parse_request
 from tercet_gateway.http.messages.request import parse_count_body, parse_message_body
+from tercet_gateway.types.errors import RequestError
 
 REQUESTS = {
     "chat": (ChatCreateParams, lambda fields: parse_request(ChatBody, fields)),

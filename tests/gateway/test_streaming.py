@@ -15,7 +15,7 @@ from gateway.scripted_worker import ScriptedWorker
 from support.processes import SMOL
 from tercet_core.model_files import fetch_model
 from tercet_core.settings import StaticWorkers
-from tercet_gateway.answering.answer import Answer
+from tercet_gateway.serving.request_output import RequestOutput
 from tercet_gateway.text.vocabulary import Vocabulary
 
 BODY = {"model": "smol", "prompt": "a", "stream": True}
@@ -93,8 +93,8 @@ async def test_a_failure_comes_after_all_the_text_before_it(pool):
 @pytest.mark.parametrize("stream", [True, False])
 async def test_an_answer_is_freed_without_the_collector(pool, monkeypatch, stream):
     gateway, decode = pool
-    alive, start = weakref.WeakSet(), Answer.start
-    monkeypatch.setattr(Answer, "start", lambda answer: (alive.add(answer), start(answer)))
+    alive, start = weakref.WeakSet(), RequestOutput.start
+    monkeypatch.setattr(RequestOutput, "start", lambda answer: (alive.add(answer), start(answer)))
     gc.disable()
     try:
         reply = gateway.complete([1], n=2, stream=stream)

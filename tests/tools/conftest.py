@@ -8,8 +8,8 @@ from support.tools import McpServer, running_tools
 from tercet_core.membership import Membership
 from tercet_core.metrics.gateway import GatewayMetrics
 from tercet_core.settings import SandboxSettings, Value
-from tercet_gateway.tools.client import ToolClient
-from tercet_gateway.workers.transports import WorkerTransports
+from tercet_gateway.clients.tools.pool import ToolPoolClient
+from tercet_gateway.clients.transports import WorkerTransports
 
 TOKEN = "token-of-the-web-server"
 PASSWORD = 'password "of" the\ncommand-server'
@@ -43,7 +43,7 @@ async def connect():
     async with AsyncExitStack() as stack:
 
         def make(*workers):
-            client = ToolClient(GatewayMetrics(), WorkerTransports(Membership()))
+            client = ToolPoolClient(GatewayMetrics(), WorkerTransports(Membership()))
             stack.push_async_callback(client.close)
             client.settings = offered(workers)
             client.update({worker.address for worker in workers})

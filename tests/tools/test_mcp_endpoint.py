@@ -17,8 +17,8 @@ from gateway.harness import eventually, gateway_inside, http
 from support.processes import free_port, offered
 from support.tools import SERVER_TOOLS, McpServer, running_tools, wait_for_servers
 from tercet_core.settings import McpServerSettings, StaticWorkers
-from tercet_gateway.tools import client as tool_client
-from tercet_gateway.tools.link import ToolLink
+from tercet_gateway.clients.tools import pool
+from tercet_gateway.clients.tools.client import ToolWorkerClient
 from tercet_proto.transport import MAX_ARGUMENT_BYTES, TENANT_HEADER
 
 LIST = {"jsonrpc": "2.0", "id": 1, "method": "tools/list"}
@@ -180,7 +180,7 @@ def redirect(monkeypatch):
         def store(link, update):
             link.__dict__["last"] = update
 
-        monkeypatch.setattr(ToolLink, "last", property(read, store), raising=False)
+        monkeypatch.setattr(ToolWorkerClient, "last", property(read, store), raising=False)
 
     return to
 
@@ -231,7 +231,7 @@ async def test_the_gateways_own_errors_reach_the_client_with_their_cause(
     ):
         too_long = {"code": " " * MAX_ARGUMENT_BYTES}
         assert await refusal(client.call_tool("python", too_long)) == (413, "request_too_large")
-        monkeypatch.setattr(tool_client, "WAIT_SECONDS", 0.05)
+        monkeypatch.setattr(pool, "WAIT_SECONDS", 0.05)
         for port, error in [(double.port, (502, "worker_failed")), (free_port(), (503, "no_worker"))]:
             redirect(port)
             assert await refusal(client.call_tool("python", {"code": ""})) == error

@@ -15,8 +15,8 @@ from support.mcp_connections import eval_server
 from support.processes import offered, running
 from support.tools import McpServer, report_of, tool_worker, wait_for_servers
 from tercet_core.settings import StaticWorkers, ToolSettings, Value
-from tercet_gateway.tools.client import ToolClient
-from tercet_gateway.tools.types import ServerError
+from tercet_gateway.clients.tools.pool import ToolPoolClient
+from tercet_gateway.types.tools import ToolServerError
 from tercet_workers.tools.tenants import tenant_id
 
 SERVERS = ["notes", "few", "loose", "common", "web", "everyones", "pair", "single", "loop", "relay", "plain"]
@@ -155,7 +155,7 @@ async def test_one_tenants_hang_or_crash_touches_no_other(two, connect):
 
 async def test_a_json_rpc_error_keeps_its_code(two, connect):
     result = await connect(two.first).call("common", "refuse", "{}", "a")
-    assert result.failed and result.error == ServerError("jsonrpc", -32601)
+    assert result.failed and result.error == ToolServerError("jsonrpc", -32601)
 
 
 async def test_past_the_cap_a_new_tenant_is_refused_and_no_state_is_dropped(two, connect):
@@ -185,7 +185,7 @@ async def test_tenants_that_only_list_take_nobodys_place(two, connect):
 async def test_a_tenant_that_is_beaten_to_the_last_place_goes_to_another_worker(
     two, connect, monkeypatch, way
 ):
-    choose, rivals = ToolClient.choose, ["rival"]
+    choose, rivals = ToolPoolClient.choose, ["rival"]
 
     async def choose_and_be_overtaken(tools, server, tenant):
         link = await choose(tools, server, tenant)
@@ -195,7 +195,7 @@ async def test_a_tenant_that_is_beaten_to_the_last_place_goes_to_another_worker(
             await until_full(tools, way, 1)
         return link
 
-    monkeypatch.setattr(ToolClient, "choose", choose_and_be_overtaken)
+    monkeypatch.setattr(ToolPoolClient, "choose", choose_and_be_overtaken)
     code = "notes.append(1) or notes"
     if way == "loop":
         assert await run(connect(*two.both), "default", code, way) == "[1]"

@@ -12,10 +12,11 @@ from support.processes import offered, running
 from support.tools import McpServer, report_of, tool_worker, wait_for_servers
 from tercet_core.metrics.gateway import GatewayMetrics
 from tercet_core.settings import GatewaySettings, GatewayTools, StaticWorkers
-from tercet_gateway.gateway import Gateway
-from tercet_gateway.tools import client, link
-from tercet_gateway.tools.types import BUILT_IN, PYTHON, Listing, ToolResult
-from tercet_gateway.workers import contact
+from tercet_gateway.clients import heartbeat
+from tercet_gateway.clients.tools import client as link
+from tercet_gateway.clients.tools import pool
+from tercet_gateway.serving.gateway import Gateway
+from tercet_gateway.types.tools import BUILT_IN, PYTHON, ToolListResult, ToolResult
 from tercet_proto.v1 import tools_pb2 as pb
 
 
@@ -80,7 +81,7 @@ async def test_mcp_requests_avoid_an_idle_worker_that_lacks_a_server(two, monkey
     idle = await two.tools.choose(None, "a")
     assert idle.address == two.second.address
     for state in (pb.SERVER_STATE_STARTING, pb.SERVER_STATE_DOWN):
-        idle.offers["web"] = link.Offer(state, "", ())
+        idle.offers["web"] = link.ToolServerStatus(state, "", ())
         assert (await two.tools.choose(None, "a")).address == two.first.address
     two.go.touch()
     await asyncio.gather(*calls)
@@ -114,7 +115,7 @@ async def test_only_a_call_that_had_not_started_is_taken_from_a_lost_worker(two,
     try:
         with monkeypatch.context() as hurry:
             if fault == signal.SIGSTOP:
-                hurry.setattr(contact, "SILENCE_SECONDS", 0.5)
+                hurry.setattr(heartbeat, "SILENCE_SECONDS", 0.5)
             assert await slow == ToolResult(
                 "the tool worker was lost during the call, which may have run", True
             )
@@ -132,9 +133,9 @@ async def test_a_call_waits_for_a_worker_but_not_for_ever(processes, connect, mo
     tools = connect(second := processes[2])
     tools.update(set())
     with monkeypatch.context() as hurry:
-        hurry.setattr(client, "WAIT_SECONDS", 0.1)
+        hurry.setattr(pool, "WAIT_SECONDS", 0.1)
         reason = "a tool worker was not ready within 0.1 s"
-        assert await tools.listing("web", "a") == Listing(error=reason)
+        assert await tools.listing("web", "a") == ToolListResult(error=reason)
         assert await tools.call("web", "echo", "{}", "a") == ToolResult(
             f"the call did not run: {reason}", True
         )
@@ -148,7 +149,7 @@ async def test_without_a_sandbox_python_is_off_and_says_why(processes, connect):
     tools = connect(second := processes[2])
     sandbox = report_of(second).sandbox
     assert sandbox.state == "down" and "Not a directory" in sandbox.reason
-    assert await tools.listing(BUILT_IN, "a") == Listing(error=f"python is off: {sandbox.reason}")
+    assert await tools.listing(BUILT_IN, "a") == ToolListResult(error=f"python is off: {sandbox.reason}")
     result = await tools.call(BUILT_IN, PYTHON, '{"code": ""}', "a")
     assert result.failed and sandbox.reason in result.text and second.is_ready()
 

@@ -9,9 +9,9 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import pytest
 import trustme
 
+from gateway.clients.test_vllm import Double, answer, listening
 from gateway.harness import eventually, gateway_inside, http
 from gateway.scripted_worker import ScriptedWorker
-from gateway.test_vllm import Double, answer, listening
 from support.conformance import served
 from support.members import POOL_NAME, mount, mount_certificate
 from support.processes import free_port, gateway, running, wait_until, worker
@@ -20,9 +20,9 @@ from support.wire import Wire
 from tercet_core.gateway_report import STATUS_PATH, GatewayReport
 from tercet_core.settings import StaticWorkers, Transport, Trust
 from tercet_core.vllm.proxy import VllmProxySettings
-from tercet_gateway import model_check
+from tercet_gateway.clients.vllm import client
+from tercet_gateway.scheduling import model_check
 from tercet_gateway.vllm_proxy import serving_proxy
-from tercet_gateway.workers.vllm import link
 from tercet_proto.v1 import worker_pb2 as pb
 from trust.test_members_only import ACCEPT, CALL
 
@@ -34,7 +34,7 @@ EXPIRED = {"not_after": datetime.datetime(2020, 1, 1)}
 
 @pytest.fixture(autouse=True)
 def quick_polls(monkeypatch):
-    monkeypatch.setattr(link, "POLL_SECONDS", 0.05)
+    monkeypatch.setattr(client, "POLL_SECONDS", 0.05)
 
 
 def trust(folder, secret=SECRET):

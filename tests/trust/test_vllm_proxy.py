@@ -9,7 +9,7 @@ import pytest
 import trustme
 from aiohttp import web
 
-from gateway.test_vllm import listening
+from gateway.clients.test_vllm import listening
 from support.members import POOL_NAME, mount, mount_certificate
 from support.processes import free_port
 from tercet_core import membership

@@ -9,19 +9,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Literal, Protocol
 
-from tercet_gateway.admission import Size
 from tercet_gateway.agent.runner import Runner
 from tercet_gateway.agent.totals import Totals
 from tercet_gateway.agent.turn import Call, Observer, Turn
-from tercet_gateway.answering.answer import Answer
-from tercet_gateway.answering.question import Earlier, Question
-from tercet_gateway.answering.tokenising import tokenise
 from tercet_gateway.answering.visit import Visit
-from tercet_gateway.errors import RequestError, shutting_down
-from tercet_gateway.gateway import Gateway
-from tercet_gateway.generation import Generation
+from tercet_gateway.scheduling.admission import QueueSize
+from tercet_gateway.serving.gateway import Gateway
+from tercet_gateway.serving.generation import Generation
+from tercet_gateway.serving.inference_request import InferenceRequest, PreviousTurn
+from tercet_gateway.serving.preprocessing import preprocess
+from tercet_gateway.serving.request_output import RequestOutput
 from tercet_gateway.text.calls import ToolChoice
 from tercet_gateway.text.conversation import ChatMessage
+from tercet_gateway.types.errors import RequestError, shutting_down
 
 Ending = Literal["stop", "tool_calls", "length", "deadline"]
 
@@ -61,7 +61,7 @@ class Loop:
         self._warnings = [] if warnings is None else warnings
         self._end_pause: Callable[[], None] = lambda: None
 
-    async def run(self, question: Question, approved: Sequence[Call] = ()) -> Ending:
+    async def run(self, question: InferenceRequest, approved: Sequence[Call] = ()) -> Ending:
         """The question's `max_tokens` is for all turns together. Raises RequestError.
 
         The `approved` calls run first. The question has them already, each with a result to be filled in.
@@ -87,7 +87,7 @@ class Loop:
         finally:
             self._end_pause()
 
-    async def _take_turns(self, first: Question, approved: Sequence[Call]) -> Ending:
+    async def _take_turns(self, first: InferenceRequest, approved: Sequence[Call]) -> Ending:
         question, runner, calls = first, self._runner, approved
         if approved:
             question = await self._run_approved(first, approved)
@@ -113,11 +113,11 @@ class Loop:
                 return "length"
             question = _next_question(question, [turn.message(), *results], generation, left)
 
-    async def _run_approved(self, question: Question, calls: Sequence[Call]) -> Question:
+    async def _run_approved(self, question: InferenceRequest, calls: Sequence[Call]) -> InferenceRequest:
         """A request that is going to be refused must run nothing, so it is admitted and tokenised first."""
         visit = self._visit
-        visit.asks(Size(1), flex=question.flex)
-        await tokenise(question, visit.tenant, None, await self._gateway.catalog.find(question.model))
+        visit.asks(QueueSize(1), flex=question.flex)
+        await preprocess(question, visit.tenant, None, await self._gateway.catalog.find(question.model))
         visit.queued(flex=True)  # Like flex work, it is let in without being in line for a worker.
         results = {result.call_id: result for result in await self._run(calls)}
         choice = question.tool_choice
@@ -130,7 +130,7 @@ class Loop:
 
     async def _run(self, calls: Sequence[Call]) -> list[ChatMessage]:
         assert self._runner
-        self._visit.asks(Size(1))  # Or loops would pile up without bound in front of slow tools.
+        self._visit.asks(QueueSize(1))  # Or loops would pile up without bound in front of slow tools.
         self._visit.add(tool_calls=len(calls))
         with self._gateway.metrics.agents.waiting.track_inprogress():
             results = await self._runner.run(calls, self._client.wake if self._client else lambda: None)
@@ -139,7 +139,9 @@ class Loop:
             for call, result in zip(calls, results, strict=True)
         ]
 
-    def _with_shorter_results(self, question: Question, calls: Sequence[Call]) -> Question | None:
+    def _with_shorter_results(
+        self, question: InferenceRequest, calls: Sequence[Call]
+    ) -> InferenceRequest | None:
         """The longest result of these calls loses its middle half. At last, any room will do."""
         messages, ids = list(question.messages), {call.id for call in calls}
         results = (at for at, message in enumerate(messages) if message.call_id in ids)
@@ -155,7 +157,7 @@ class Loop:
     def _warn(self, *warnings: str) -> None:
         self._warnings += [it for it in warnings if it not in self._warnings]
 
-    async def _take_turn(self, question: Question) -> tuple[Turn, Generation]:
+    async def _take_turn(self, question: InferenceRequest) -> tuple[Turn, Generation]:
         turn = Turn(self._observer)
         async with self._gateway.answering(question, self._visit) as answer:
             self._warn(*answer.warnings)
@@ -174,7 +176,7 @@ class Loop:
             self.stop_string = choice.output.stop_string
             return turn, choice.generation
 
-    async def _follow(self, answer: Answer, turn: Turn) -> None:
+    async def _follow(self, answer: RequestOutput, turn: Turn) -> None:
         while not turn.finish:
             for delta in await (answer.news() if self._client else answer.whole()):
                 turn.take(delta)
@@ -184,7 +186,7 @@ class Loop:
                 await self._client.flush()
 
 
-def _within_calls(question: Question, runner: Runner | None) -> Question:
+def _within_calls(question: InferenceRequest, runner: Runner | None) -> InferenceRequest:
     """The grammar keeps the model within `max_tool_calls`, so no call is written that would not be run."""
     if not (runner and runner.targets):
         return question
@@ -196,13 +198,15 @@ def _within_calls(question: Question, runner: Runner | None) -> Question:
 
 
 def _next_question(
-    question: Question, added: Sequence[ChatMessage], ended: Generation, tokens_left: int | None
-) -> Question:
+    question: InferenceRequest, added: Sequence[ChatMessage], ended: Generation, tokens_left: int | None
+) -> InferenceRequest:
     request = ended.request
     return replace(
         question,
         messages=[*question.messages, *added],
-        earlier=Earlier(request.origin, [*request.prompt, *ended.output[:-1]], len(question.messages) + 1),
+        earlier=PreviousTurn(
+            request.origin, [*request.prompt, *ended.output[:-1]], len(question.messages) + 1
+        ),
         tool_choice=_after_calls(question.tool_choice),
         max_tokens=tokens_left,
         least_room=_least_room(tokens_left),

@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from tercet_gateway.agent.turn import Call
-from tercet_gateway.tools.types import ToolResult, Tools
+from tercet_gateway.types.tools import ToolPool, ToolResult
 
 _REMEMBERED_TOOLS = 4096
 
@@ -42,7 +42,7 @@ class Durations:
 class Runner:
     def __init__(
         self,
-        tools: Tools,
+        tools: ToolPool,
         targets: Mapping[str, Target],
         watcher: Watcher,
         durations: Durations,

@@ -1,22 +1,22 @@
 """The usage and timings of a loop's turns, added up."""
 
-from tercet_gateway.answering.answer import Timings, Usage
+from tercet_gateway.serving.request_output import RequestTimings, TokenUsage
 
 
 class Totals:
     def __init__(self) -> None:
-        self.usage = Usage(0, 0, 0)
-        self._turns: list[tuple[Timings, int]] = []
+        self.usage = TokenUsage(0, 0, 0)
+        self._turns: list[tuple[RequestTimings, int]] = []
 
-    def add(self, usage: Usage, timings: Timings) -> None:
-        self.usage = Usage(*map(sum, zip(self.usage, usage, strict=True)))
+    def add(self, usage: TokenUsage, timings: RequestTimings) -> None:
+        self.usage = TokenUsage(*map(sum, zip(self.usage, usage, strict=True)))
         self._turns.append((timings, max(0, usage.output_tokens - 1)))
 
     @property
-    def timings(self) -> Timings:
+    def timings(self) -> RequestTimings:
         turns = [timings for timings, _ in self._turns]
         gaps = sum(count for _, count in self._turns)
-        return Timings(
+        return RequestTimings(
             queue_ms=round(sum(it.queue_ms for it in turns), 3),
             ttft_ms=turns[0].ttft_ms if turns else 0.0,
             tpot_ms=round(sum(it.tpot_ms * count for it, count in self._turns) / max(gaps, 1), 3),

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from tercet_gateway.answering.answer import Delta
-from tercet_gateway.request import Finish
+from tercet_gateway.serving.request_output import CompletionDelta
 from tercet_gateway.text.calls import new_call_id
 from tercet_gateway.text.conversation import ChatMessage, ToolCall
 from tercet_gateway.text.output import ScoredToken
+from tercet_gateway.types.request import FinishReason
 
 
 @dataclass(eq=False, slots=True)
@@ -35,12 +35,12 @@ class Observer(Protocol):
 class Turn:
     def __init__(self, observer: Observer) -> None:
         self.calls: list[Call] = []
-        self.finish: Finish | None = None
+        self.finish: FinishReason | None = None
         self._observer = observer
         self._reasoning: list[str] = []
         self._text: list[str] = []
 
-    def take(self, delta: Delta) -> None:
+    def take(self, delta: CompletionDelta) -> None:
         observer = self._observer
         if delta.reasoning:
             self._reasoning.append(delta.reasoning)

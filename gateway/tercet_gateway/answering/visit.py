@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from tercet_core.metrics.tenants import TenantMetrics
 from tercet_core.tracing import Fields, Trace
-from tercet_gateway.admission import Admission, Size, Ticket
+from tercet_gateway.scheduling.admission import AdmissionController, AdmissionTicket, QueueSize
 
 usage_log = logging.getLogger("tercet_gateway.usage")
 
@@ -18,13 +18,13 @@ _BYTES_PER_TOKEN = 16
 class Visit:
     tenant: str
     trace: Trace
-    admission: Admission
+    admission: AdmissionController
     fields: Fields
     """For the usage record and the request's span. None is a client's own text."""
     arrived: float = field(default_factory=time.monotonic)
     error: str = ""
     """The code of the error that it ended with."""
-    _ticket: Ticket = field(init=False)
+    _ticket: AdmissionTicket = field(init=False)
     _admitted: bool = False
 
     def enter(self) -> None:
@@ -35,9 +35,9 @@ class Visit:
         self.admission.leave(self._ticket)
 
     def received(self, body_bytes: int) -> None:
-        self.asks(Size(1, body_bytes // _BYTES_PER_TOKEN))
+        self.asks(QueueSize(1, body_bytes // _BYTES_PER_TOKEN))
 
-    def asks(self, size: Size, *, flex: bool = False) -> None:
+    def asks(self, size: QueueSize, *, flex: bool = False) -> None:
         if self._admitted:
             self.admission.hold(self._ticket, size)
         else:

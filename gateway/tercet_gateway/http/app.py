@@ -6,8 +6,6 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from tercet_core.loopback import is_loopback
-from tercet_gateway.errors import shutting_down
-from tercet_gateway.gateway import Gateway
 from tercet_gateway.http.body import dumps
 from tercet_gateway.http.completions.api import CompletionsApi
 from tercet_gateway.http.errors import error_response, noted_error
@@ -20,6 +18,8 @@ from tercet_gateway.http.stragglers import Stragglers
 from tercet_gateway.http.traffic import Traffic
 from tercet_gateway.http.visiting import name_reply, visiting
 from tercet_gateway.http.web_pages import require_local
+from tercet_gateway.serving.gateway import Gateway
+from tercet_gateway.types.errors import shutting_down
 
 _PROBES = ("/healthz", "/readyz", "/health")
 

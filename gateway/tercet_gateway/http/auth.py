@@ -3,7 +3,7 @@
 from aiohttp import web
 
 from tercet_core.api_keys import DEFAULT_TENANT, Keys
-from tercet_gateway.errors import RequestError, invalid
+from tercet_gateway.types.errors import RequestError, invalid
 
 _MAX_TENANT_CHARACTERS = 256
 

@@ -13,8 +13,8 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
-from tercet_gateway.errors import RequestError, invalid, quoted, unsupported
 from tercet_gateway.http.visiting import VISIT
+from tercet_gateway.types.errors import RequestError, invalid, quoted, unsupported
 
 MAX_BODY_BYTES = 16 << 20
 MAX_BRACKETS = MAX_COLONS = 250_000

@@ -5,10 +5,10 @@ import re
 
 from aiohttp import web
 
-from tercet_gateway.errors import RequestError, internal, quoted
-from tercet_gateway.gateway import Gateway
 from tercet_gateway.http.body import Json
 from tercet_gateway.http.visiting import VISIT, request_fields
+from tercet_gateway.serving.gateway import Gateway
+from tercet_gateway.types.errors import RequestError, internal, quoted
 
 log = logging.getLogger(__name__)
 

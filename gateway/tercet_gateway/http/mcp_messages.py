@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import pydantic_core
 
-from tercet_gateway.errors import RequestError
 from tercet_gateway.http.body import Json
+from tercet_gateway.types.errors import RequestError
 
 
 class McpMessage(NamedTuple):

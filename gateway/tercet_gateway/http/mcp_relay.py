@@ -13,15 +13,15 @@ from urllib.parse import quote
 import aiohttp
 from aiohttp import web
 
-from tercet_gateway.errors import RequestError, invalid
-from tercet_gateway.gateway import Gateway
+from tercet_gateway.clients.tools.client import ToolWorkerClient
+from tercet_gateway.clients.tools.pool import ATTEMPTS, ToolUnavailableError
 from tercet_gateway.http.auth import authenticate
 from tercet_gateway.http.body import read_body
 from tercet_gateway.http.mcp_messages import read_message, session_name
 from tercet_gateway.http.visiting import VISIT
 from tercet_gateway.http.web_pages import refuse_other_origins, refuse_web_pages
-from tercet_gateway.tools.client import ATTEMPTS, Unavailable
-from tercet_gateway.tools.link import ToolLink
+from tercet_gateway.serving.gateway import Gateway
+from tercet_gateway.types.errors import RequestError, invalid
 from tercet_proto.mcp_headers import CALL_HEADER, CANCEL_HEADER
 from tercet_proto.transport import (
     MAX_ARGUMENT_BYTES,
@@ -91,7 +91,7 @@ class McpRelay:
     async def _cancel(self, name: str) -> None:
         """Each worker is told, since the call may have gone through another gateway."""
 
-        async def tell(link: ToolLink) -> None:
+        async def tell(link: ToolWorkerClient) -> None:
             with suppress(aiohttp.ClientError, TimeoutError):
                 await asyncio.wait_for(self._pass(link, [(CANCEL_HEADER, name)], b""), SILENCE_SECONDS)
 
@@ -106,7 +106,7 @@ class McpRelay:
         for _ in range(ATTEMPTS):
             try:
                 link = await gateway.tools.choose_for_mcp(server, tenant)
-            except Unavailable as error:
+            except ToolUnavailableError as error:
                 reason = str(error)
                 break
             try:
@@ -122,7 +122,9 @@ class McpRelay:
         gateway.metrics.tool_failures.labels("unavailable").inc()
         raise RequestError(503, "no_worker", reason)
 
-    async def _pass(self, link: ToolLink, headers: list[tuple[str, str]], body: bytes) -> web.Response:
+    async def _pass(
+        self, link: ToolWorkerClient, headers: list[tuple[str, str]], body: bytes
+    ) -> web.Response:
         """If the client leaves, the connection to the worker closes, which stops a call that has no name."""
         if link.last is None:
             raise aiohttp.ConnectionTimeoutError

@@ -4,10 +4,10 @@ from datetime import UTC, datetime
 
 from aiohttp import web
 
-from tercet_gateway.gateway import Gateway
 from tercet_gateway.http.auth import authenticate
 from tercet_gateway.http.body import Json
 from tercet_gateway.http.errors import speaks_anthropic
+from tercet_gateway.serving.gateway import Gateway
 
 
 class ModelsApi:

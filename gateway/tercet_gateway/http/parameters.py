@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PlainValidator
 
-from tercet_gateway.errors import quoted
 from tercet_gateway.http.body import Body, Whole
-from tercet_gateway.request import Sampling
 from tercet_gateway.text.template import TemplateOptions
+from tercet_gateway.types.errors import quoted
+from tercet_gateway.types.request import SamplingParams
 
 MAX_MESSAGES = 10_000
 MAX_STOPS = 32
@@ -69,8 +69,8 @@ class Sampled(Body):
     def is_flex(self, *, by_default: bool) -> bool:
         return by_default if self.service_tier == "auto" else self.service_tier == "flex"
 
-    def sampling(self, top_logprobs: int | None) -> Sampling:
-        return Sampling(
+    def sampling(self, top_logprobs: int | None) -> SamplingParams:
+        return SamplingParams(
             seed=secrets.randbits(64) if self.seed is None else self.seed % 2**64,
             seeded=self.seed is not None,
             temperature=self.temperature,

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, Field
 
-from tercet_gateway.errors import RequestError, invalid, quoted
 from tercet_gateway.text.calls import MAX_PARALLEL_CALLS, Schema, Tool, ToolChoice
 from tercet_gateway.text.schema_dialects import decoded
+from tercet_gateway.types.errors import RequestError, invalid, quoted
 
 MAX_TOOLS = 512
 MAX_NAME_CHARACTERS = 128

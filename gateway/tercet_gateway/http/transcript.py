@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from tercet_gateway.errors import invalid, unsupported
 from tercet_gateway.http.body import Tolerant
 from tercet_gateway.text.conversation import Attachment, Part
+from tercet_gateway.types.errors import invalid, unsupported
 
 _ATTACHING = ("audio", "images", "videos", "files", "attachments", "experimental_attachments")
 _REFUSED = ("tool_calls", "function_call", "prefix", "partial", "tools")

@@ -9,9 +9,9 @@ from aiohttp import web
 
 from tercet_core.tracing import Fields, new_request_id, tracing_request
 from tercet_gateway.answering.visit import Visit
-from tercet_gateway.errors import RequestError
-from tercet_gateway.gateway import Gateway
 from tercet_gateway.http.auth import authenticate
+from tercet_gateway.serving.gateway import Gateway
+from tercet_gateway.types.errors import RequestError
 
 VISIT = web.RequestKey("visit", Visit)
 _REQUEST_ID = web.RequestKey("request_id", str)

@@ -3,7 +3,7 @@
 from aiohttp import web
 
 from tercet_core.loopback import is_local_origin, is_local_request
-from tercet_gateway.errors import RequestError, quoted
+from tercet_gateway.types.errors import RequestError, quoted
 
 
 def require_local(request: web.Request) -> None:

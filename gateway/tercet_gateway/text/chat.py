@@ -8,11 +8,11 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tercet_gateway.errors import RequestError
 from tercet_gateway.text.calls import BUILT_IN, END_THINK, CallForm, Schema, Tool, form_in
 from tercet_gateway.text.conversation import INSTRUCTING_ROLES, ChatMessage, ToolCall
 from tercet_gateway.text.template import DEFAULT_OPTIONS, ChatTemplate, TemplateOptions
 from tercet_gateway.text.tool_prompt import with_tools_as_text
+from tercet_gateway.types.errors import RequestError
 
 Tools = Sequence[Mapping[str, Any]]
 

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 from tercet_core.constraint import Lexicon
 from tercet_core.errors import UnsupportedModelError
 from tercet_core.shape import read_json
-from tercet_gateway.errors import RequestError, invalid, too_long
-from tercet_gateway.request import Sampling
 from tercet_gateway.text.calls import END_THINK, THINK, Tool
 from tercet_gateway.text.chat import Chat, Tools
 from tercet_gateway.text.conversation import ChatMessage, ToolCall
 from tercet_gateway.text.sampling_defaults import sampling_defaults
 from tercet_gateway.text.template import DEFAULT_OPTIONS, ChatTemplate, TemplateOptions
 from tercet_gateway.text.vocabulary import Vocabulary
+from tercet_gateway.types.errors import RequestError, invalid, too_long
+from tercet_gateway.types.request import SamplingParams
 
 Prompt = str | Sequence[int]
 
@@ -42,7 +42,7 @@ class ModelText:
     def thinks(self) -> bool:
         return bool(self.chat and self.chat.thinks) or self.vocabulary.token_id(END_THINK) is not None
 
-    def with_defaults(self, sampling: Sampling) -> Sampling:
+    def with_defaults(self, sampling: SamplingParams) -> SamplingParams:
         """The model's own values, for what the client has not chosen."""
         defaults = {name: it for name, it in self.sampling_defaults.items() if name not in sampling.chosen}
         return replace(sampling, **defaults)

@@ -16,8 +16,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from tercet_gateway.errors import RequestError, invalid, quoted, unsupported
 from tercet_gateway.text.conversation import INSTRUCTING_ROLES, Attachment, ChatMessage, Role, ToolCall
+from tercet_gateway.types.errors import RequestError, invalid, quoted, unsupported
 
 _NO_RESULT = "[this call has no result]"
 _MAX_WARNINGS = 8

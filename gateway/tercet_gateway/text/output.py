@@ -10,10 +10,10 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from tercet_gateway.request import Finish, Logprobs
 from tercet_gateway.text.splitter import Aside, Layout, Splitter
 from tercet_gateway.text.stops import StopFinder
 from tercet_gateway.text.vocabulary import Vocabulary
+from tercet_gateway.types.request import FinishReason, Logprobs
 
 
 class ScoredToken(NamedTuple):
@@ -30,7 +30,7 @@ class Output:
         self.tokens = 0
         """Those taken, up to and including the one that ended the output."""
         self.reasoning_tokens = 0
-        self.finish: Finish | None = None
+        self.finish: FinishReason | None = None
         self.aside: Aside | None = None
         """What the last `feed` brought apart from its text."""
         self.scored: deque[ScoredToken] = deque()
@@ -50,7 +50,7 @@ class Output:
     def stop_string(self) -> str | None:
         return self._stops.found or None
 
-    def feed(self, tokens: Sequence[int], logprobs: Sequence[Logprobs], finish: Finish | None) -> str:
+    def feed(self, tokens: Sequence[int], logprobs: Sequence[Logprobs], finish: FinishReason | None) -> str:
         """The text that can be sent now."""
         if self._plain and len(tokens) == 1 and not finish and not logprobs:
             text = self._vocabulary.texts.get(tokens[0])
@@ -120,6 +120,6 @@ class Output:
 class NoOutput(Output):
     """For a client that wants only its prompt read. The first token shows that it has been."""
 
-    def feed(self, tokens: Sequence[int], logprobs: Sequence[Logprobs], finish: Finish | None) -> str:
+    def feed(self, tokens: Sequence[int], logprobs: Sequence[Logprobs], finish: FinishReason | None) -> str:
         self.finish = "length"
         return ""

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
-from tercet_gateway.errors import RequestError, invalid
 from tercet_gateway.text.calls import Schema
 from tercet_gateway.text.lark import grammar_error, json_rule
 from tercet_gateway.text.schema_reader import SchemaNode, SchemaReader
 from tercet_gateway.text.schema_rules import SchemaRuleWriter
+from tercet_gateway.types.errors import RequestError, invalid
 
 MAX_SCHEMA_CHARACTERS = 1 << 20
 MAX_SCHEMA_DEPTH = 100

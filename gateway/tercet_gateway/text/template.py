@@ -14,8 +14,8 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tercet_core.errors import UnsupportedModelError
-from tercet_gateway.errors import invalid, quoted, unsupported
 from tercet_gateway.text.conversation import ChatMessage
+from tercet_gateway.types.errors import invalid, quoted, unsupported
 
 _PROBE = secrets.token_hex(8)
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")

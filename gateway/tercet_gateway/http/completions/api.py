@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from aiohttp import web
 
-from tercet_gateway.gateway import Gateway
 from tercet_gateway.http.body import dumps, read_object
 from tercet_gateway.http.completions.outbox import Outbox
 from tercet_gateway.http.completions.reply import ChatReply, CompletionReply, Reply
@@ -12,6 +11,7 @@ from tercet_gateway.http.completions.request import ChatBody, CompletionBody, pa
 from tercet_gateway.http.completions.stream import stream_answer
 from tercet_gateway.http.tool_rules import warning_headers
 from tercet_gateway.http.visiting import VISIT
+from tercet_gateway.serving.gateway import Gateway
 
 
 class CompletionsApi:

@@ -4,10 +4,10 @@ from typing import Annotated, Literal
 
 from pydantic import FailFast, Field
 
-from tercet_gateway.errors import invalid, quoted
 from tercet_gateway.http.body import Lenient
 from tercet_gateway.http.transcript import RequestMessage, read_parts
 from tercet_gateway.text.conversation import Attachment, ChatMessage, Part, Role, ToolCall
+from tercet_gateway.types.errors import invalid, quoted
 
 _TEXT_FIELDS = {**dict.fromkeys(("text", "input_text", "output_text"), "text"), "refusal": "refusal"}
 _REASONING_PARTS = ("thinking", "redacted_thinking", "reasoning", "reasoning_text")

@@ -8,14 +8,14 @@ from json.encoder import encode_basestring_ascii
 from typing import ClassVar
 
 from tercet_core.tracing import reply_id
-from tercet_gateway.answering.answer import Answer, Delta
-from tercet_gateway.errors import RequestError
 from tercet_gateway.http.body import Json, dumps
 from tercet_gateway.http.errors import openai_error
 from tercet_gateway.http.logprobs import score_columns, scores
+from tercet_gateway.serving.request_output import CompletionDelta, RequestOutput
 from tercet_gateway.text.calls import new_call_id
 from tercet_gateway.text.output import ScoredToken
 from tercet_gateway.text.splitter import CallPart
+from tercet_gateway.types.errors import RequestError
 
 
 class Reply(ABC):
@@ -37,13 +37,13 @@ class Reply(ABC):
         self._frames: dict[int, tuple[str, str]] = {}
         """For each choice that has begun, what comes before and after the text in a chunk."""
 
-    def whole(self, deltas: Sequence[Delta], answer: Answer) -> Json:
+    def whole(self, deltas: Sequence[CompletionDelta], answer: RequestOutput) -> Json:
         if answer.echoes:
             deltas = [replace(it, parts=[answer.echoes[it.choice], *it.parts]) for it in deltas]
         choices = [self._choice(delta, self._whole_text(delta)) for delta in deltas]
         return {**self._head, "object": self._OBJECT, "choices": choices, **_totals(answer)}
 
-    def events(self, deltas: Sequence[Delta], answer: Answer) -> str:
+    def events(self, deltas: Sequence[CompletionDelta], answer: RequestOutput) -> str:
         """The events for these deltas, and the stream's last ones if the answer has ended."""
         complete = answer.ended and not answer.error
         events = []
@@ -60,7 +60,7 @@ class Reply(ABC):
             if delta.finish:
                 last = complete and delta is deltas[-1] and not self._include_usage
                 extra = {"timings": answer.timings()._asdict()} if last else {}
-                events.append(self._chunk(Delta(delta.choice, finish=delta.finish), **extra))
+                events.append(self._chunk(CompletionDelta(delta.choice, finish=delta.finish), **extra))
         if complete:
             if self._include_usage:
                 events.append(_event({**self._head, "choices": [], **_totals(answer)}))
@@ -76,19 +76,19 @@ class Reply(ABC):
         return _event(openai_error(error))
 
     def _begin(self, choice: int) -> str:
-        before, _, after = self._chunk(Delta(choice, ["\0"])).rpartition(dumps("\0"))
+        before, _, after = self._chunk(CompletionDelta(choice, ["\0"])).rpartition(dumps("\0"))
         self._frames[choice] = before, after
         opening = self._opening()
-        return self._wrap(self._choice(Delta(choice), opening)) if opening else ""
+        return self._wrap(self._choice(CompletionDelta(choice), opening)) if opening else ""
 
-    def _chunk(self, delta: Delta, **extra: object) -> str:
+    def _chunk(self, delta: CompletionDelta, **extra: object) -> str:
         return self._wrap(self._choice(delta, self._chunk_text(delta)), **extra)
 
     def _wrap(self, choice: Json, **extra: object) -> str:
         usage = {"usage": None} if self._include_usage else {}
         return _event({**self._head, "choices": [choice], **usage, **extra})
 
-    def _choice(self, delta: Delta, text: Json) -> Json:
+    def _choice(self, delta: CompletionDelta, text: Json) -> Json:
         wanted = delta.scored or (self._logprobs and not self._frames)
         logprobs = self._scores(delta.scored) if wanted else None
         return {"index": delta.choice, **text, "logprobs": logprobs, "finish_reason": delta.finish}
@@ -97,10 +97,10 @@ class Reply(ABC):
         return None
 
     @abstractmethod
-    def _whole_text(self, delta: Delta) -> Json: ...
+    def _whole_text(self, delta: CompletionDelta) -> Json: ...
 
     @abstractmethod
-    def _chunk_text(self, delta: Delta) -> Json: ...
+    def _chunk_text(self, delta: CompletionDelta) -> Json: ...
 
     @abstractmethod
     def _scores(self, tokens: Sequence[ScoredToken]) -> Json: ...
@@ -112,7 +112,7 @@ class ChatReply(Reply):
     def _opening(self) -> Json:
         return {"delta": {"role": "assistant", "content": ""}}
 
-    def _whole_text(self, delta: Delta) -> Json:
+    def _whole_text(self, delta: CompletionDelta) -> Json:
         message: Json = {"role": "assistant", "content": delta.text, "refusal": None} | _aside(delta)
         if delta.calls:
             message["content"] = delta.text or None
@@ -120,7 +120,7 @@ class ChatReply(Reply):
                 del call["index"]
         return {"message": message}
 
-    def _chunk_text(self, delta: Delta) -> Json:
+    def _chunk_text(self, delta: CompletionDelta) -> Json:
         return {"delta": ({"content": delta.text} if delta.text else {}) | _aside(delta)}
 
     def _scores(self, tokens: Sequence[ScoredToken]) -> Json:
@@ -130,17 +130,17 @@ class ChatReply(Reply):
 class CompletionReply(Reply):
     _ID_PREFIX, _OBJECT, _CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
-    def _whole_text(self, delta: Delta) -> Json:
+    def _whole_text(self, delta: CompletionDelta) -> Json:
         return {"text": delta.text}
 
-    def _chunk_text(self, delta: Delta) -> Json:
+    def _chunk_text(self, delta: CompletionDelta) -> Json:
         return {"text": delta.text}
 
     def _scores(self, tokens: Sequence[ScoredToken]) -> Json:
         return score_columns(tokens)
 
 
-def _aside(delta: Delta) -> Json:
+def _aside(delta: CompletionDelta) -> Json:
     fields = {"reasoning_content": delta.reasoning, "tool_calls": _calls(delta.calls)}
     return {name: value for name, value in fields.items() if value}
 
@@ -157,7 +157,7 @@ def _calls(parts: Sequence[CallPart]) -> list[Json]:
     return list(calls.values())
 
 
-def _totals(answer: Answer) -> Json:
+def _totals(answer: RequestOutput) -> Json:
     prompt, cached, output, reasoning = answer.usage()
     usage = {
         "prompt_tokens": prompt,

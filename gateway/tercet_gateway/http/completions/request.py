@@ -4,8 +4,6 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, PlainValidator
 
-from tercet_gateway.answering.question import Question
-from tercet_gateway.errors import invalid, unsupported
 from tercet_gateway.http.body import Body, Whole, parse_known
 from tercet_gateway.http.completions.history import CompletionMessage
 from tercet_gateway.http.completions.toolbox import ResponseFormat, read_choice, read_tools
@@ -21,8 +19,10 @@ from tercet_gateway.http.parameters import (
     Templated,
 )
 from tercet_gateway.http.tool_rules import MAX_TOOLS
+from tercet_gateway.serving.inference_request import InferenceRequest
 from tercet_gateway.text.model import Prompt
 from tercet_gateway.text.normalise import normalise
+from tercet_gateway.types.errors import invalid, unsupported
 
 MAX_CHOICES = 128
 _DEFAULT_COMPLETION_TOKENS = 16
@@ -91,9 +91,9 @@ class _Common(Sampled):
     ignore_eos: bool = False
     prompt_cache_options: PromptCacheOptions = PromptCacheOptions()
 
-    def _question(self, top_logprobs: int | None, **prompt: Any) -> Question:
+    def _question(self, top_logprobs: int | None, **prompt: Any) -> InferenceRequest:
         limit = self.max_completion_tokens or self.max_tokens
-        return Question(
+        return InferenceRequest(
             model=self.model,
             sampling=self.sampling(top_logprobs),
             n=self.n,
@@ -116,7 +116,7 @@ class ChatBody(_Common, Templated):
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
 
-    def question(self, warnings: list[str]) -> Question:
+    def question(self, warnings: list[str]) -> InferenceRequest:
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs needs logprobs to be true", "top_logprobs")
         given = [message.read(f"messages[{at}]", warnings) for at, message in enumerate(self.messages)]
@@ -142,7 +142,7 @@ class CompletionBody(_Common):
     max_tokens: Whole | None = Field(_DEFAULT_COMPLETION_TOKENS, ge=0)
     echo: bool = False
 
-    def question(self, warnings: list[str]) -> Question:
+    def question(self, warnings: list[str]) -> InferenceRequest:
         if self.echo and self.logprobs is not None:
             message = "echo cannot be used with logprobs: workers do not compute a prompt's log probabilities"
             raise unsupported(message, "echo")

@@ -9,14 +9,14 @@ from collections.abc import Callable, Mapping
 
 from aiohttp import hdrs, web
 
-from tercet_gateway.answering.answer import Answer
 from tercet_gateway.http import sse
 from tercet_gateway.http.completions.outbox import Outbox
 from tercet_gateway.http.completions.reply import Reply
+from tercet_gateway.serving.request_output import RequestOutput
 
 
 async def stream_answer(
-    request: web.Request, answer: Answer, reply: Reply, headers: Mapping[str, str], outbox: Outbox
+    request: web.Request, answer: RequestOutput, reply: Reply, headers: Mapping[str, str], outbox: Outbox
 ) -> web.StreamResponse:
     """Raises the answer's error if nothing has been sent yet, and otherwise sends it as the last event."""
     response = sse.event_response(request)
@@ -66,7 +66,7 @@ def _shortcut(
 class _Keepalive:
     """One timer for the whole stream costs less than a timeout around each token."""
 
-    def __init__(self, answer: Answer) -> None:
+    def __init__(self, answer: RequestOutput) -> None:
         self._answer = answer
         self._wait()
 

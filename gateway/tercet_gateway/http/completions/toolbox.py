@@ -5,7 +5,6 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from tercet_gateway.errors import RequestError, invalid
 from tercet_gateway.http.body import Body, Json, Lenient, Tolerant, parse
 from tercet_gateway.http.tool_rules import (
     ANY_OBJECT,
@@ -16,6 +15,7 @@ from tercet_gateway.http.tool_rules import (
     usable,
 )
 from tercet_gateway.text.calls import Schema, Tool, ToolChoice
+from tercet_gateway.types.errors import RequestError, invalid
 
 
 class _Function(Tolerant):

@@ -7,7 +7,6 @@ from functools import partial
 from aiohttp import web
 
 from tercet_gateway.agent.loop import Loop
-from tercet_gateway.gateway import Gateway
 from tercet_gateway.http.body import read_object
 from tercet_gateway.http.errors import anthropic_error, noted_error
 from tercet_gateway.http.messages.reply import MessageReply
@@ -15,6 +14,7 @@ from tercet_gateway.http.messages.request import parse_count_body, parse_message
 from tercet_gateway.http.sse import EventStream
 from tercet_gateway.http.tool_rules import warning_headers
 from tercet_gateway.http.visiting import VISIT
+from tercet_gateway.serving.gateway import Gateway
 
 _PING = 'event: ping\ndata: {"type":"ping"}\n\n'
 

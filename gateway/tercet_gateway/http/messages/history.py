@@ -6,12 +6,12 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, FailFast, Field
 
-from tercet_gateway.errors import quoted, unsupported
 from tercet_gateway.http.body import Body, Json, Lenient, parse
 from tercet_gateway.http.messages.signature import reasoning_in
 from tercet_gateway.http.messages.toolbox import Toolbox
 from tercet_gateway.http.transcript import RequestMessage
 from tercet_gateway.text.conversation import Attachment, ChatMessage, Part, ToolCall
+from tercet_gateway.types.errors import quoted, unsupported
 
 _BILLING = "x-anthropic-billing-header:"
 """Claude Code's first block. It is not for the model, and would keep sessions from sharing cached pages."""

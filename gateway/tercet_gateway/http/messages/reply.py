@@ -8,10 +8,10 @@ from tercet_core.tracing import reply_id
 from tercet_gateway.agent.loop import Ending
 from tercet_gateway.agent.totals import Totals
 from tercet_gateway.agent.turn import Call
-from tercet_gateway.answering.answer import Usage
 from tercet_gateway.http.body import Json, dumps
 from tercet_gateway.http.messages.request import MessageBody
 from tercet_gateway.http.messages.signature import sign
+from tercet_gateway.serving.request_output import TokenUsage
 from tercet_gateway.text.output import ScoredToken
 
 
@@ -40,7 +40,7 @@ class MessageReply:
         """For a stream. Its first event goes before a worker has read the prompt, so it counts no tokens."""
         self._send = send
         empty: Json = self._head | {"content": [], "stop_reason": None, "stop_sequence": None}
-        send({"type": "message_start", "message": empty | {"usage": _usage(Usage(0, 0, 0))}})
+        send({"type": "message_start", "message": empty | {"usage": _usage(TokenUsage(0, 0, 0))}})
 
     def reasoned(self, text: str) -> None:
         self._words("thinking", signature="").parts.append(text)
@@ -108,7 +108,7 @@ def _with_raw(fields: Json, name: str, value: str) -> str:
     return f'{dumps(fields)[:-1]},"{name}":{value}}}'
 
 
-def _usage(usage: Usage) -> Json:
+def _usage(usage: TokenUsage) -> Json:
     """Here the three kinds of input add up to the prompt. Writing to the cache is not counted apart."""
     return {
         "input_tokens": usage.prompt_tokens - usage.cached_tokens,

@@ -4,8 +4,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from tercet_gateway.answering.question import Question
-from tercet_gateway.errors import invalid, quoted, unsupported
 from tercet_gateway.http.body import Body, Lenient, Whole, parse_known
 from tercet_gateway.http.messages.history import (
     Blocks,
@@ -17,10 +15,12 @@ from tercet_gateway.http.messages.history import (
 from tercet_gateway.http.messages.toolbox import Choice, Toolbox
 from tercet_gateway.http.parameters import MAX_MESSAGES, MAX_STOPS, Stop, Templated
 from tercet_gateway.http.tool_rules import MAX_TOOLS
+from tercet_gateway.serving.inference_request import InferenceRequest
 from tercet_gateway.text.calls import Schema
 from tercet_gateway.text.conversation import ChatMessage
 from tercet_gateway.text.normalise import normalise
 from tercet_gateway.text.template import TemplateOptions
+from tercet_gateway.types.errors import invalid, quoted, unsupported
 
 _WITHOUT_EFFECT = frozenset(
     {
@@ -80,7 +80,7 @@ class CountBody(Templated):
     stop_sequences: list[Stop] = Field(default_factory=list, max_length=MAX_STOPS, fail_fast=True)
     max_tokens: Whole | None = Field(None, ge=0)
 
-    def question(self, warnings: list[str]) -> Question:
+    def question(self, warnings: list[str]) -> InferenceRequest:
         hints = {
             "thinking.budget_tokens": self.thinking.budget_tokens,
             "output_config.task_budget": self.output_config.task_budget,
@@ -91,7 +91,7 @@ class CountBody(Templated):
         if not (messages := normalise(self._edited(given), warnings)):
             raise invalid("messages has no content", "messages")
         tools, choice = toolbox.offer(self.tool_choice)
-        question = Question(
+        question = InferenceRequest(
             model=self.model,
             sampling=self.sampling(None),
             messages=messages,
@@ -130,7 +130,7 @@ class CountBody(Templated):
 class MessageBody(CountBody):
     max_tokens: Whole = Field(ge=0)
 
-    def question(self, warnings: list[str]) -> Question:
+    def question(self, warnings: list[str]) -> InferenceRequest:
         if any(block.get("type") == "tool_use" for block in self.messages[-1].content):
             raise unsupported("messages ends with a tool_use; send its tool_result too", "messages")
         return super().question(warnings)

@@ -6,10 +6,10 @@ from typing import Literal
 
 from pydantic import Field
 
-from tercet_gateway.errors import RequestError, invalid, quoted, unsupported
 from tercet_gateway.http.body import Body, Json, Lenient, Tolerant, parse
 from tercet_gateway.http.tool_rules import ArgumentsSchema, choice_among, function, left_out, usable
 from tercet_gateway.text.calls import Tool, ToolChoice
+from tercet_gateway.types.errors import RequestError, invalid, quoted, unsupported
 
 
 class _Typed(Lenient):

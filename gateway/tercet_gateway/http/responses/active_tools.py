@@ -9,10 +9,10 @@ from typing import Any
 
 from pydantic import Field
 
-from tercet_gateway.errors import invalid, quoted, unsupported
 from tercet_gateway.http.body import Body, Json, Lenient, parse
 from tercet_gateway.http.responses.tool_definitions import SEARCH, ClientTool, DefinedTool, ToolId, read_tool
 from tercet_gateway.http.tool_rules import MAX_TOOLS, repeated_name
+from tercet_gateway.types.errors import invalid, quoted, unsupported
 
 MAX_TOOL_CHANGES = 20_000
 """How often a request may define a tool or turn one on or off."""

@@ -8,8 +8,6 @@ from aiohttp import web
 
 from tercet_gateway.agent.loop import Ending, Loop
 from tercet_gateway.agent.runner import Durations, Runner
-from tercet_gateway.errors import RequestError
-from tercet_gateway.gateway import Gateway
 from tercet_gateway.http.body import dumps, read_object
 from tercet_gateway.http.errors import noted_error
 from tercet_gateway.http.responses.preparation import prepare
@@ -19,6 +17,8 @@ from tercet_gateway.http.sse import EventStream
 from tercet_gateway.http.tool_rules import warning_headers
 from tercet_gateway.http.visiting import VISIT
 from tercet_gateway.http.web_pages import refuse_web_pages
+from tercet_gateway.serving.gateway import Gateway
+from tercet_gateway.types.errors import RequestError
 
 _RETRY_COUNT = "X-Stainless-Retry-Count"
 """OpenAI's SDKs repeat a request by themselves after a lost connection, and count the attempts here."""

@@ -6,9 +6,9 @@ Nothing is stored, so the history alone says whether an approved call is still t
 from collections import defaultdict
 from typing import NamedTuple
 
-from tercet_gateway.errors import invalid, quoted
 from tercet_gateway.http.body import Lenient
 from tercet_gateway.http.responses.tool_definitions import ToolId
+from tercet_gateway.types.errors import invalid, quoted
 
 
 class ApprovalRequest(Lenient):

@@ -2,10 +2,10 @@
 
 from typing import Any, Literal
 
-from tercet_gateway.errors import invalid, unsupported
 from tercet_gateway.http.body import Body, Json
 from tercet_gateway.text.calls import Schema, Tool
 from tercet_gateway.text.lark_pattern import pattern_of
+from tercet_gateway.types.errors import invalid, unsupported
 
 MAX_LARK_CHARACTERS = 1 << 16
 """For all the Lark grammars of a request, since they are translated on the event loop."""

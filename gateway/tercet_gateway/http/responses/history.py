@@ -6,12 +6,12 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import Field
 
-from tercet_gateway.errors import invalid, quoted, unsupported
 from tercet_gateway.http.body import Json, Lenient, parse
 from tercet_gateway.http.responses.approvals import ApprovalLog, ApprovalRequest, ApprovalResponse
 from tercet_gateway.http.responses.tool_definitions import CODE, SEARCH, ToolId
 from tercet_gateway.http.transcript import RequestMessage, read_parts
 from tercet_gateway.text.conversation import Attachment, ChatMessage, Part, Role, ToolCall
+from tercet_gateway.types.errors import invalid, quoted, unsupported
 
 _TEXT_FIELDS = {
     **dict.fromkeys(("input_text", "output_text", "text", "reasoning_text", "summary_text"), "text"),

@@ -14,7 +14,7 @@ from tercet_gateway.http.body import Json
 from tercet_gateway.http.logprobs import scores
 from tercet_gateway.http.responses.tool_definitions import ToolId
 from tercet_gateway.text.output import ScoredToken
-from tercet_gateway.tools.types import Listing, ToolResult
+from tercet_gateway.types.tools import ToolListResult, ToolResult
 
 Emit = Callable[[str, Json], None]
 
@@ -72,7 +72,7 @@ class Words(Item):
 
 
 class ToolList(Item):
-    def __init__(self, output: list[Item], emit: Emit, label: str, listing: Listing) -> None:
+    def __init__(self, output: list[Item], emit: Emit, label: str, listing: ToolListResult) -> None:
         super().__init__(output, emit, "mcpl", type="mcp_list_tools", server_label=label, tools=[])
         self._tell("mcp_list_tools.in_progress")
         self.fields |= {"tools": [tool._asdict() for tool in listing.tools], "error": listing.error}

@@ -4,8 +4,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tercet_gateway.agent.turn import Call
-from tercet_gateway.answering.question import Question
-from tercet_gateway.errors import RequestError, quoted
 from tercet_gateway.http.responses.active_tools import ActiveTools
 from tercet_gateway.http.responses.approvals import ApprovalRequest
 from tercet_gateway.http.responses.codex_turns import earlier_messages
@@ -13,7 +11,9 @@ from tercet_gateway.http.responses.history import History, call_and_result
 from tercet_gateway.http.responses.request import ResponseBody
 from tercet_gateway.http.responses.tool_definitions import ClientTool
 from tercet_gateway.http.responses.toolbox import Toolbox
-from tercet_gateway.tools.types import ToolResult, Tools
+from tercet_gateway.serving.inference_request import InferenceRequest
+from tercet_gateway.types.errors import RequestError, quoted
+from tercet_gateway.types.tools import ToolPool, ToolResult
 
 
 class ApprovedCall(NamedTuple):
@@ -28,7 +28,7 @@ class ApprovedCall(NamedTuple):
 class PreparedRequest(NamedTuple):
     """What a response starts from."""
 
-    question: Question
+    question: InferenceRequest
     """Its messages end with the approved calls. Those that are to run have an empty result."""
     toolbox: Toolbox
     approved: list[ApprovedCall]
@@ -38,7 +38,7 @@ class PreparedRequest(NamedTuple):
 
 async def prepare(
     body: ResponseBody,
-    pool: Tools,
+    pool: ToolPool,
     tenant: str,
     warnings: list[str],
     *,

@@ -9,14 +9,14 @@ from tercet_core.tracing import reply_id
 from tercet_gateway.agent.loop import Ending
 from tercet_gateway.agent.totals import Totals
 from tercet_gateway.agent.turn import Call
-from tercet_gateway.errors import RequestError
 from tercet_gateway.http.body import Json
 from tercet_gateway.http.responses import items
 from tercet_gateway.http.responses.preparation import PreparedRequest
 from tercet_gateway.http.responses.request import ResponseBody
-from tercet_gateway.request import Sampling
 from tercet_gateway.text.output import ScoredToken
-from tercet_gateway.tools.types import ToolResult
+from tercet_gateway.types.errors import RequestError
+from tercet_gateway.types.request import SamplingParams
+from tercet_gateway.types.tools import ToolResult
 
 _ECHOED = (
     *("model", "instructions", "tools", "tool_choice", "parallel_tool_calls", "metadata"),
@@ -29,7 +29,7 @@ class ResponseReply:
         self,
         body: ResponseBody,
         prepared: PreparedRequest,
-        sampling: Sampling,
+        sampling: SamplingParams,
         warnings: list[str],
         tier: str,
     ) -> None:

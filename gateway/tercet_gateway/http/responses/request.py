@@ -6,8 +6,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
-from tercet_gateway.answering.question import Question
-from tercet_gateway.errors import invalid, unsupported
 from tercet_gateway.http.body import Body, Json, Whole, parse, parse_known
 from tercet_gateway.http.parameters import (
     MAX_MESSAGES,
@@ -18,9 +16,11 @@ from tercet_gateway.http.parameters import (
     Templated,
 )
 from tercet_gateway.http.tool_rules import ANY_OBJECT, MAX_TOOLS
+from tercet_gateway.serving.inference_request import InferenceRequest
 from tercet_gateway.text.calls import Schema, Tool, ToolChoice
 from tercet_gateway.text.conversation import ChatMessage
 from tercet_gateway.text.normalise import normalise
+from tercet_gateway.types.errors import invalid, unsupported
 
 MAX_METADATA_PAIRS = 16
 MAX_METADATA_KEY = 64
@@ -135,7 +135,7 @@ class ResponseBody(Templated):
 
     def question(
         self, history: Sequence[ChatMessage], tools: Sequence[Tool], choice: ToolChoice, warnings: list[str]
-    ) -> Question:
+    ) -> InferenceRequest:
         if self.text.verbosity != "medium":
             warnings.append("text.verbosity has no effect")
         if self.reasoning.summary or self.reasoning.generate_summary:
@@ -146,7 +146,7 @@ class ResponseBody(Templated):
         if not (messages := normalise([*instructions, *history], warnings)):
             raise invalid("input has no message", "input")
         scored = self.top_logprobs or "message.output_text.logprobs" in self.include
-        return Question(
+        return InferenceRequest(
             model=self.model,
             sampling=self.sampling(self.top_logprobs if scored else None),
             messages=messages,

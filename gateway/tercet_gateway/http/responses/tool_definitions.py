@@ -5,12 +5,12 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, InstanceOf
 
-from tercet_gateway.errors import RequestError, quoted, unsupported
 from tercet_gateway.http.body import Body, Json, Lenient, Tolerant, parse
 from tercet_gateway.http.responses.custom_format import CustomFormat
 from tercet_gateway.http.tool_rules import MAX_TOOLS, ArgumentsSchema, function
 from tercet_gateway.text.calls import Tool
-from tercet_gateway.tools.types import PYTHON, ToolInfo
+from tercet_gateway.types.errors import RequestError, quoted, unsupported
+from tercet_gateway.types.tools import PYTHON, ToolInfo
 
 Kind = Literal["function", "custom", "tool_search", "code_interpreter", "mcp"]
 

@@ -10,7 +10,6 @@ from typing import Literal, NamedTuple
 from pydantic import Field
 
 from tercet_gateway.agent.runner import Target
-from tercet_gateway.errors import RequestError, invalid, quoted, unsupported
 from tercet_gateway.http.body import Body, Lenient, parse
 from tercet_gateway.http.responses.active_tools import ActiveTools, ToolReference, is_web_search
 from tercet_gateway.http.responses.custom_format import MAX_LARK_CHARACTERS
@@ -23,7 +22,8 @@ from tercet_gateway.http.responses.tool_definitions import (
 )
 from tercet_gateway.http.tool_rules import MAX_TOOLS, NO_PARAMETERS, choice_among, usable
 from tercet_gateway.text.calls import Schema, Tool, ToolChoice
-from tercet_gateway.tools.types import BUILT_IN, PYTHON, Listing, ToolInfo, Tools
+from tercet_gateway.types.errors import RequestError, invalid, quoted, unsupported
+from tercet_gateway.types.tools import BUILT_IN, PYTHON, ToolInfo, ToolListResult, ToolPool
 
 _ODD_CHARACTERS = re.compile(r"[^-A-Za-z0-9_.:/]")
 
@@ -49,13 +49,13 @@ class _OfferedTool(NamedTuple):
 
 
 class Toolbox:
-    def __init__(self, active: ActiveTools, pool: Tools) -> None:
+    def __init__(self, active: ActiveTools, pool: ToolPool) -> None:
         """`open` must follow."""
         self.tools: Sequence[Tool] = ()
         self.ids: dict[str, ToolId] = {}
         self.targets: dict[str, Target] = {}
         self.needing_approval: set[str] = set()
-        self.listings: list[tuple[str, Listing]] = []
+        self.listings: list[tuple[str, ToolListResult]] = []
         """By the label of each MCP server."""
         self._active = active
         self._pool = pool
@@ -114,13 +114,13 @@ class Toolbox:
         return BUILT_IN
 
     def _server_offers(
-        self, tool: DefinedTool, fields: McpServerTool, server: str, listing: Listing
+        self, tool: DefinedTool, fields: McpServerTool, server: str, listing: ToolListResult
     ) -> Iterator[_OfferedTool]:
         if not listing.error:
             self._active.check_removals(tool.id, {info.name for info in listing.tools})
         allowed = filter(fields.allowed_tools.matches, listing.tools)
         infos = [info for info in allowed if self._active.has_server_tool(tool.id, info.name)]
-        self.listings.append((fields.server_label, Listing(infos, listing.error)))
+        self.listings.append((fields.server_label, ToolListResult(infos, listing.error)))
         for info in infos:
             tool_id, target = tool.id._replace(name=info.name), Target(server, info.name)
             yield _OfferedTool(tool_id, _as_tool(info), tool.about_group, target, fields.needs_approval(info))
@@ -175,7 +175,7 @@ def _client_offers(defined: Sequence[DefinedTool]) -> tuple[list[_OfferedTool], 
     return offers, unread
 
 
-def _python_offer(tool: DefinedTool, listing: Listing) -> _OfferedTool:
+def _python_offer(tool: DefinedTool, listing: ToolListResult) -> _OfferedTool:
     """Without its tool, a model would make up what the code computes."""
     for info in listing.tools:
         if info.name == PYTHON:

@@ -1,0 +1,164 @@
+"""The one stream to one worker. It is always read, whatever clients do, and reopened when it breaks."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import grpc
+
+from tercet_core.settings import WorkerRole
+from tercet_gateway.clients.dialer import Dialer
+from tercet_gateway.clients.grpc import messages
+from tercet_gateway.clients.grpc.commands import CommandBatcher
+from tercet_gateway.clients.heartbeat import HeartbeatTimeout
+from tercet_gateway.clients.transports import WorkerTransports
+from tercet_gateway.routing.prefix_index import PrefixIndex
+from tercet_gateway.routing.router import Route
+from tercet_gateway.routing.worker_state import WorkerState
+from tercet_gateway.types.errors import internal, too_long
+from tercet_gateway.types.request import EngineRequest, GenerationListener
+from tercet_proto.transport import open_channel, why_ended
+from tercet_proto.v1 import worker_pb2 as pb
+from tercet_proto.v1.worker_pb2_grpc import WorkerStub
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 0.1
+
+
+class GrpcWorkerClient:
+    def __init__(
+        self, role: WorkerRole, address: str, changed: Callable[[], None], transports: WorkerTransports
+    ) -> None:
+        """`changed` is called when the worker connects, begins to drain or is lost."""
+        self.role = role
+        self.address = address
+        self.state: WorkerState | None = None
+        self.listed = True
+        self.dialer = Dialer(f"{role} worker {address}", transports)
+        self._changed = changed
+        self._listeners: dict[int, GenerationListener] = {}
+        self._handed_back: set[int] = set()
+        """Sequences that a draining worker gave up. It stays, for their pages, until they are cancelled."""
+        self._commands = CommandBatcher()
+        self._numbers = itertools.count(1)
+        self._secrets: Sequence[str] = ()
+        """Those that this session has been told of."""
+        self._silence = HeartbeatTimeout()
+
+    def start(
+        self, request: EngineRequest, output: Sequence[int], route: Route, listener: GenerationListener
+    ) -> Callable[[], None]:
+        number = next(self._numbers)
+        start = messages.start_message(number, request, output, route)
+        if not self._commands.add(pb.Command(starts=[start])):
+            error = too_long("the prompt and the grammar are more than one message to a worker can hold")
+            return asyncio.get_running_loop().call_soon(listener.failed, error).cancel
+        self._listeners[number] = listener
+        return partial(self._cancel, number)
+
+    def pause(self, request: EngineRequest, tokens: Sequence[int], seconds: float) -> Callable[[], None]:
+        number, commands = next(self._numbers), self._commands
+        pause = pb.Pause(
+            id=number, model=request.model, tenant=request.tenant, tokens=tokens, seconds=seconds
+        )
+        commands.add(pb.Command(pauses=[pause]))
+
+        def end() -> None:
+            commands.add(pb.Command(cancels=[number]))
+
+        return end
+
+    async def run(self, ended: Callable[[], None]) -> None:
+        """Each session has a new channel: the old one may be cut off unawares, or its certificate expired."""
+        async for transport in self.dialer.attempts(lambda: self.listed):
+            async with open_channel(self.address, transport) as channel:
+                self._disconnected(await self._session(channel))
+            await asyncio.sleep(_RETRY_SECONDS)
+        ended()
+
+    def _cancel(self, number: int) -> None:
+        if self._listeners.pop(number, None) or number in self._handed_back:
+            self._handed_back.discard(number)
+            self._commands.add(pb.Command(cancels=[number]))
+
+    async def _session(self, channel: grpc.aio.Channel) -> str:
+        """Returns why it ended."""
+        call = WorkerStub(channel).Session()
+        writer = asyncio.create_task(self._write(call))
+        try:
+            return await self._silence.guard(self._read(call), self._wanted, self._tell_secrets)
+        finally:
+            writer.cancel()
+            call.cancel()
+
+    async def _read(self, call: "grpc.aio.StreamStreamCall[pb.Command, pb.Update]") -> str:
+        try:
+            async for update in call:
+                self._silence.ticks = 0
+                if self.state is None:
+                    if update.info.role != messages.ROLES[self.role]:
+                        return f"it is not a {self.role} worker"
+                    self._connected(update)
+                self._apply(update)
+        except grpc.aio.AioRpcError as error:
+            return why_ended(error, connected=self.state is not None)
+        return "it ended the session"
+
+    async def _write(self, call: "grpc.aio.StreamStreamCall[pb.Command, pb.Update]") -> None:
+        try:
+            while True:
+                await call.write(await self._commands.take())
+        except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            return  # The reader learns the reason, after any updates that are still on their way.
+
+    def _wanted(self) -> bool:
+        return self.dialer.transport.listed and bool(self.listed or self._listeners or self._handed_back)
+
+    def _tell_secrets(self) -> None:
+        if self._secrets != (secrets := self.dialer.transport.secrets):
+            self._secrets = secrets
+            self._commands.add(pb.Command(secrets=self._secrets))
+
+    def _connected(self, update: pb.Update) -> None:
+        self.dialer.connected()
+        self.state = messages.worker_state(self.role, self.address, update.info)
+        self.state.draining, self.state.transport = update.draining, self.dialer.transport
+        self._changed()
+
+    def _apply(self, update: pb.Update) -> None:
+        state, listeners = self.state, self._listeners
+        assert state is not None
+        messages.record_load(state, update.load)
+        if update.HasField("cache"):
+            state.pages.report(update.cache.added, update.cache.removed)
+        if update.draining != state.draining:
+            state.draining = update.draining
+            self._changed()
+        for event in update.events:
+            if listener := listeners.get(event.id):
+                finish, failed = event.finish, event.HasField("failure")
+                if finish or failed:
+                    del listeners[event.id]
+                if failed and state.draining:
+                    self._handed_back.add(event.id)
+                try:
+                    messages.deliver(event, finish, listener)
+                    if failed:
+                        messages.deliver_failure(event.failure, listener)
+                except Exception:  # The other sequences on this stream must not suffer for it.
+                    log.exception("cannot handle an event from %s", self.address)
+                    listener.failed(internal())
+
+    def _disconnected(self, reason: str) -> None:
+        state, self.state = self.state, None
+        listeners, self._listeners = self._listeners, {}
+        self._commands, self._handed_back, self._secrets = CommandBatcher(), set(), ()
+        if state:
+            state.pages = PrefixIndex()
+        self.dialer.failed(reason, listed=self.listed, draining=bool(state and state.draining))
+        self._changed()
+        for listener in listeners.values():
+            listener.interrupted(reason)

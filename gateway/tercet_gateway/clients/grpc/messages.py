@@ -1,0 +1,106 @@
+"""Between the gateway's types and the protocol's messages."""
+
+from collections.abc import Sequence
+
+from tercet_core.settings import WorkerRole
+from tercet_gateway.routing.router import Route
+from tercet_gateway.routing.worker_state import ServedModel, WorkerState
+from tercet_gateway.types.errors import invalid, too_long
+from tercet_gateway.types.request import (
+    EngineRequest,
+    FinishReason,
+    GenerationListener,
+    Logprobs,
+    ModelRevision,
+    PrefillReport,
+)
+from tercet_proto.v1 import worker_pb2 as pb
+
+ROLES: dict[WorkerRole, int] = {"prefill": pb.ROLE_PREFILL, "decode": pb.ROLE_DECODE}
+_FINISHES: dict[int, FinishReason | None] = {pb.FINISH_UNSPECIFIED: None, pb.FINISH_LENGTH: "length"}
+
+
+def worker_state(role: WorkerRole, address: str, info: pb.WorkerInfo) -> WorkerState:
+    models = {
+        model.name: ServedModel(
+            ModelRevision(model.source, model.revision or None),
+            model.fingerprint,
+            model.max_tokens,
+            max_flex_tokens=model.max_flex_tokens,
+            grammars=model.grammars,
+        )
+        for model in info.models
+    }
+    return WorkerState(role, address, info.instance, models, info.prefill_room_tokens)
+
+
+def record_load(state: WorkerState, load: pb.Load) -> None:
+    state.reported_sequences = load.running + load.waiting
+    state.reported_waiting = load.waiting
+    state.reported_tokens = load.pending_tokens
+    state.used_page_share = load.used_pages / (load.total_pages or 1)
+    state.reported_flex = load.flex_running + load.flex_waiting
+    state.absent_models = load.absent_models[:]
+
+
+def start_message(number: int, request: EngineRequest, output: Sequence[int], route: Route) -> pb.Start:
+    sampling, prefill, source = request.sampling, route.prefill, route.source
+    context = route.decode.models[request.model].limit(flex=request.flex)
+    return pb.Start(
+        id=number,
+        model=request.model,
+        tenant=request.tenant,
+        prompt=request.prompt,
+        output=output,
+        max_tokens=request.max_tokens or context - len(request.prompt),
+        stop_tokens=request.stop_tokens,
+        tpot_seconds=request.tpot_seconds or 0,
+        flex=request.flex,
+        grammar=request.grammar.source if request.grammar else "",
+        trace=pb.Trace(request_id=request.trace.request_id, parent=request.trace.parent),
+        prefill=_peer(prefill) if prefill else None,
+        source=pb.Source(peer=_peer(source.worker), pages=source.pages) if source else None,
+        sampling=pb.Sampling(
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            top_k=sampling.top_k,
+            min_p=sampling.min_p,
+            seed=sampling.seed,
+            choice=request.choice,
+            presence_penalty=sampling.presence_penalty,
+            frequency_penalty=sampling.frequency_penalty,
+            repetition_penalty=sampling.repetition_penalty,
+            logit_bias=sampling.logit_bias,
+            top_logprobs=sampling.top_logprobs,
+        ),
+    )
+
+
+def _peer(worker: WorkerState) -> pb.Peer:
+    return pb.Peer(address=worker.address, instance=worker.instance)
+
+
+def deliver(event: pb.Event, finish: int, listener: GenerationListener) -> None:
+    """All but a failure. `finish` is the event's own, which is slow to read again."""
+    if event.HasField("prompt"):
+        report = event.prompt
+        listener.prompt_read(
+            PrefillReport(report.cached_tokens, report.transferred_tokens, report.queue_seconds)
+        )
+    tokens = event.tokens[:]  # A list is several times quicker to walk.
+    if tokens or finish:
+        logprobs = [_logprobs(entry) for entry in event.logprobs] if event.logprobs else ()
+        listener.advanced(tokens, logprobs, _FINISHES.get(finish, "stop"))
+
+
+def _logprobs(entry: pb.Logprobs) -> Logprobs:
+    return Logprobs(entry.logprob, list(zip(entry.top_tokens, entry.top_logprobs, strict=False)))
+
+
+def deliver_failure(failure: pb.Failure, listener: GenerationListener) -> None:
+    if failure.code == pb.Failure.CODE_INVALID:
+        listener.failed(invalid(failure.message))
+    elif failure.code == pb.Failure.CODE_TOO_LONG:
+        listener.failed(too_long(failure.message))
+    else:
+        listener.interrupted(failure.message)

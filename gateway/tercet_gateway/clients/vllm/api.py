@@ -1,0 +1,139 @@
+"""HTTP calls to one vLLM server. Whatever goes wrong in one is a `VllmCallError`."""
+
+import json
+import os
+import secrets
+import ssl
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from http import HTTPStatus
+
+import aiohttp
+
+from tercet_gateway.clients.lines import read_lines
+from tercet_gateway.clients.transports import WorkerTransport
+from tercet_gateway.clients.vllm.messages import MALFORMED, Json
+from tercet_proto.transport import REQUEST_HEADER, SECRET_HEADER, SECRET_REFUSED
+
+_KEEPALIVE_SECONDS = 2.0
+"""Less than vLLM's 5 s, so that no request is sent on a connection that it is closing."""
+_MESSAGE_CHARACTERS = 300
+
+_Headers = list[tuple[str, str]]
+
+
+class VllmCallError(Exception):
+    def __init__(self, reason: str, status: int | None = None) -> None:
+        """`status` is the server's, in a reply or in a stream's error event. None: the connection failed."""
+        super().__init__(reason)
+        self.status = status
+
+
+class VllmApi:
+    _transport: WorkerTransport
+    """The last on which it answered, so that no prompt goes in plaintext to a server that speaks TLS."""
+
+    def __init__(self, address: str) -> None:
+        self.address = address
+        self.chunks = 0
+        """How many it has streamed. That shows life when it is too busy to answer a poll."""
+        self._key = ""
+        """The secret that it last accepted in plaintext. It has only the one that it started with."""
+        self._client = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_SECONDS),
+            timeout=aiohttp.ClientTimeout(),
+        )
+
+    async def close(self) -> None:
+        await self._client.close()
+
+    async def check_health(self, transport: WorkerTransport) -> None:
+        """If the server answers on that transport, later calls use it. Call this first."""
+        async with self._send(transport, "GET", "/health", None, []):
+            self._transport = transport
+
+    async def get(self, path: str) -> str:
+        async with self._call("GET", path) as reply:
+            return await reply.text()
+
+    async def log_in(self) -> str:
+        """Finds which of the pool's secrets is its key, and returns its list of models."""
+        *others, last = dict.fromkeys(filter(None, (self._key, *self._transport.secrets))) or [""]
+        for self._key in others:
+            try:
+                return await self.get("/v1/models")
+            except VllmCallError as error:
+                if error.status != HTTPStatus.UNAUTHORIZED:
+                    raise
+        self._key = last
+        return await self.get("/v1/models")
+
+    async def complete(self, body: Json, request_id: str = "") -> Json:
+        async with self._call("POST", "/v1/completions", body, request_id) as reply:
+            answer: Json = await reply.json()
+            return answer
+
+    @asynccontextmanager
+    async def stream(self, body: Json, request_id: str = "") -> AsyncIterator[AsyncIterator[Json]]:
+        """Leaving early closes the connection, which makes vLLM abort the request."""
+        async with self._call("POST", "/v1/completions", body, request_id) as reply:
+            yield self._chunks(reply.content)
+
+    def _call(
+        self, method: str, path: str, body: Json | None = None, request_id: str = ""
+    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        headers = [("Authorization", f"Bearer {self._key}")] if self._key and not self._transport.tls else []
+        if request_id:  # vLLM files its state under this, so each call's must differ.
+            headers.append((REQUEST_HEADER, f"{request_id}-{secrets.token_hex(4)}"))
+        return self._send(self._transport, method, path, body, headers)
+
+    @asynccontextmanager
+    async def _send(
+        self, transport: WorkerTransport, method: str, path: str, body: Json | None, headers: _Headers
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        if not transport.listed:
+            raise VllmCallError("its transport is no longer listed")
+        if transport.tls:
+            headers = [*headers, *((SECRET_HEADER, secret) for secret in transport.secrets)]
+        url = f"{transport.scheme}://{self.address}{path}"
+        with as_call_errors():
+            async with self._client.request(
+                method, url, json=body, headers=headers, allow_redirects=False, **transport.http_options()
+            ) as reply:
+                if reply.status != 200:
+                    raise VllmCallError(_complaint(reply.status, await reply.text()), reply.status)
+                yield reply
+
+    async def _chunks(self, content: aiohttp.StreamReader) -> AsyncIterator[Json]:
+        async for line in read_lines(content):
+            if line.startswith(b"data: {"):
+                self.chunks += 1
+                chunk = json.loads(line[len(b"data: ") :])
+                if error := chunk.get("error"):
+                    raise VllmCallError(error["message"][:_MESSAGE_CHARACTERS], error["code"])
+                yield chunk
+
+
+@contextmanager
+def as_call_errors() -> Iterator[None]:
+    try:
+        yield
+    except (aiohttp.ClientError, OSError) as error:
+        raise VllmCallError(f"its connection failed ({_cause(error)})") from None
+    except MALFORMED as error:
+        raise VllmCallError(f"its reply is of no use: {error}", 200) from None
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error.__cause__, ssl.SSLError):
+        return str(error.__cause__)
+    return os.strerror(error.errno) if isinstance(error, OSError) and error.errno else type(error).__name__
+
+
+def _complaint(status: int, text: str) -> str:
+    if status == HTTPStatus.UNAUTHORIZED:
+        return SECRET_REFUSED
+    try:
+        return str(json.loads(text)["error"]["message"])[:_MESSAGE_CHARACTERS]
+    except MALFORMED:
+        return f"it answered with status {status}"

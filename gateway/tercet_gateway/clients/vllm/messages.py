@@ -1,0 +1,188 @@
+"""Between the gateway's types and vLLM's HTTP bodies. A reply of another shape raises one of `MALFORMED`."""
+
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from tercet_core.settings import WorkerRole
+from tercet_core.vllm.identity import Identity
+from tercet_gateway.routing.worker_state import ServedModel, WorkerState
+from tercet_gateway.types.errors import unsupported
+from tercet_gateway.types.request import EngineRequest, Logprobs, ModelRevision, PrefillReport
+from tercet_proto.keys import PAGE_TOKENS
+
+Json = Mapping[str, Any]
+
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
+
+MAX_BIASES = 1024
+"""vLLM's API takes more, and its model runner then raises in the middle of a step."""
+_PREFILL_ROOM_TOKENS = 16_384
+"""Two of vLLM's default batches on a large GPU: the one that runs and the next."""
+_GREEDY_BELOW = 1e-5
+_LEAST_TEMPERATURE = 0.01
+"""vLLM raises a lower one to this without telling the client."""
+_GAUGE = re.compile(r"\nvllm:(num_requests_\w+|kv_cache_usage_perc)(\{.*\})? (\S+)")
+_CACHE_INFO = re.compile(r"\nvllm:cache_config_info\{(.*)\}")
+
+
+class PrefillResult(NamedTuple):
+    params: Json
+    """Opaque, for decode."""
+    report: PrefillReport
+
+
+def worker_state(role: WorkerRole, address: str, models: Json, version: Json) -> WorkerState:
+    """Its `instance` is the identity's name. Requests ask for that model, so no other server answers them."""
+    for card in models["data"]:
+        if identity := Identity.from_name(card["id"]):
+            origin = ModelRevision(identity.source, identity.revision or None)
+            pairing = _digest(identity.pairing, None if identity.any_version else version["version"])
+            served = {
+                identity.name: ServedModel(origin, _digest(*origin), int(card["max_model_len"]), pairing)
+            }
+            return WorkerState(role, address, card["id"], served, _PREFILL_ROOM_TOKENS, engine="vllm")
+    raise ValueError("none of its served model names was made by Tercet")
+
+
+def record_load(state: WorkerState, metrics: str) -> None:
+    gauges: dict[str, list[float]] = {}
+    for name, labels, value in _GAUGE.findall("\n" + metrics):
+        if name != "num_requests_waiting_by_reason" or 'reason="capacity"' in labels:
+            gauges.setdefault(name, []).append(float(value))
+    waiting, usage = gauges.get("num_requests_waiting", []), gauges.get("kv_cache_usage_perc", [0.0])
+    state.reported_sequences = int(sum(gauges.get("num_requests_running", [])) + sum(waiting))
+    # A sequence whose KV is on its way also waits, but shows no lack of room.
+    state.reported_waiting = int(sum(gauges.get("num_requests_waiting_by_reason", waiting)))
+    state.used_page_share = sum(usage) / len(usage)
+    state.takes_logit_bias = "vllm:spec_decode_num_drafts" not in metrics
+    # Each data-parallel engine has a line, with the blocks of all of them.
+    if tokens := max(map(_cache_tokens, _CACHE_INFO.findall("\n" + metrics)), default=0):
+        # Offloading copies blocks as they are computed, so the larger tier has what the smaller has.
+        identity = Identity.from_name(state.instance)
+        state.pages.capacity = max(tokens, identity.warm_tokens if identity else 0) // PAGE_TOKENS
+
+
+def _cache_tokens(labels: str) -> int:
+    numbers = dict(re.findall(r'(\w+)="(\d+)"', labels))
+    return int(numbers.get("num_gpu_blocks", 0)) * int(numbers.get("block_size", 0))
+
+
+def prefill_body(request: EngineRequest, output: Sequence[int], worker: WorkerState) -> Json:
+    unset = dict.fromkeys(("remote_engine_id", "remote_block_ids", "remote_host", "remote_port"))
+    return _prompt(request, output, worker) | {
+        "max_tokens": 1,
+        "temperature": 0,
+        "ignore_eos": True,
+        "kv_transfer_params": {"do_remote_decode": True, "do_remote_prefill": False, **unset},
+    }
+
+
+def read_handoff(reply: Json) -> PrefillResult:
+    """vLLM does not say how much decode pulled, so only what prefill had to compute counts as transferred."""
+    params = reply["kv_transfer_params"]
+    if not params or not params["remote_block_ids"]:
+        raise ValueError("it offered no KV")
+    cached = cached_tokens(reply["usage"])
+    return PrefillResult(params, PrefillReport(cached, reply["usage"]["prompt_tokens"] - cached, 0.0))
+
+
+def release_body(handoff: PrefillResult) -> Json:
+    """vLLM has no call to give up a handoff, but decode frees one that names an unknown model."""
+    return {"model": "tercet:release", "prompt": [0], "kv_transfer_params": handoff.params}
+
+
+def with_earlier_penalties(request: EngineRequest, output: Sequence[int]) -> EngineRequest:
+    """A resumed sequence's output is part of its prompt, which vLLM leaves out of two of its penalties.
+
+    So each of those tokens gets its penalty as a bias, the most frequent first.
+    """
+    sampling = request.sampling
+    if not (output and (sampling.presence_penalty or sampling.frequency_penalty)):
+        return request
+    biases = dict(sampling.logit_bias)
+    for token, count in Counter(output).most_common():
+        if token in biases or len(biases) < MAX_BIASES:
+            penalty = sampling.presence_penalty + count * sampling.frequency_penalty
+            biases[token] = max(-100, min(100, biases.get(token, 0) - penalty))
+    return replace(request, sampling=replace(sampling, logit_bias=biases))
+
+
+def decode_body(request: EngineRequest, output: Sequence[int], worker: WorkerState) -> Json:
+    """Every setting is spelt out, since the model's generation_config.json would fill in the others."""
+    sampling = request.sampling
+    # vLLM refuses a top_p of 0, and with a top_k of 1 it draws among tokens that tie.
+    greedy = sampling.temperature < _GREEDY_BELOW or sampling.top_p == 0 or sampling.top_k == 1
+    if not greedy and sampling.temperature < _LEAST_TEMPERATURE:
+        message = f"on vLLM, temperature must be 0 or at least {_LEAST_TEMPERATURE}"
+        raise unsupported(message, "temperature")
+    grammar = {"structured_outputs": {"grammar": request.grammar.source}} if request.grammar else {}
+    return _prompt(request, output, worker) | {
+        **grammar,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+        "return_token_ids": True,
+        "return_tokens_as_token_ids": True,
+        "max_tokens": output_limit(request, worker) - len(output),
+        "ignore_eos": True,
+        "stop_token_ids": sorted(request.stop_tokens),
+        "seed": _seed(request, len(output)),
+        "temperature": 0 if greedy else sampling.temperature,
+        "top_p": sampling.top_p or 1.0,
+        "top_k": sampling.top_k,
+        "min_p": sampling.min_p,
+        "presence_penalty": sampling.presence_penalty,
+        "frequency_penalty": sampling.frequency_penalty,
+        "repetition_penalty": sampling.repetition_penalty,
+        "logit_bias": {str(token): bias for token, bias in sampling.logit_bias.items()} or None,
+        "logprobs": sampling.top_logprobs,
+    }
+
+
+def output_limit(request: EngineRequest, worker: WorkerState) -> int:
+    return request.max_tokens or worker.models[request.model].max_tokens - len(request.prompt)
+
+
+def read_logprobs(choice: Json, count: int | None) -> list[Logprobs]:
+    """vLLM lists the sampled token among the likeliest even if it is not one of them."""
+    if count is None or not choice["token_ids"]:
+        return []
+    scores = choice["logprobs"]
+    return [
+        Logprobs(logprob, _likeliest(top, count))
+        for _, logprob, top in zip(
+            choice["token_ids"], scores["token_logprobs"], scores["top_logprobs"], strict=True
+        )
+    ]
+
+
+def cached_tokens(usage: Json) -> int:
+    return int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
+
+
+def _likeliest(top: Mapping[str, float], count: int) -> list[tuple[int, float]]:
+    ranked = sorted(top.items(), key=lambda item: -item[1])
+    return [(int(name.removeprefix("token_id:")), logprob) for name, logprob in ranked[:count]]
+
+
+def _prompt(request: EngineRequest, output: Sequence[int], worker: WorkerState) -> dict[str, Any]:
+    salt = _digest(request.tenant).hex()  # vLLM limits a salt's length and characters.
+    priority = {"priority": 1} if request.flex else {}  # The lower goes first, and the default is 0.
+    return {"model": worker.instance, "prompt": [*request.prompt, *output], "cache_salt": salt, **priority}
+
+
+def _seed(request: EngineRequest, generated: int) -> int | None:
+    """Other choices get draws of their own, and a resumed sequence does not repeat its first ones."""
+    seed = request.sampling.seed
+    if not request.sampling.seeded:
+        return None  # vLLM samples a batch faster when no row has a generator of its own.
+    if request.choice or generated or seed >= 2**63:
+        return int.from_bytes(_digest(seed, request.choice, generated)[:8]) >> 1
+    return seed
+
+
+def _digest(*parts: str | int | None) -> bytes:
+    return hashlib.sha256(ascii(parts).encode()).digest()

@@ -1,0 +1,111 @@
+"""The load report that autoscaling reads.
+
+The event loop takes a sample twice a second, which costs requests nothing. The metrics thread sums up the
+last samples when it is asked.
+"""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from tercet_core.load import LOAD_PATH, WINDOW_SECONDS, Load, LoadReport, OwnLoad, WorkerLoad
+from tercet_core.metrics.gateway import GatewayMetrics
+from tercet_gateway.clients.registry import WorkerRegistry
+from tercet_gateway.routing.worker_state import WorkerState
+from tercet_gateway.scheduling.dispatcher import Dispatcher
+
+SAMPLE_SECONDS = 0.5
+_STALE_SECONDS = 5.0
+_WAITING_SAMPLES = 3
+"""A sequence that arrives during a step waits for the next. Only a longer wait shows a lack of room."""
+
+
+class LoadSample(NamedTuple):
+    seconds: float
+    levels: Mapping[str, float]
+    """The figures of a Load that are taken to have held for all of `seconds`."""
+    counts: Mapping[str, float]
+    """For the others, how much was added in that time."""
+
+
+def summarise(samples: Sequence[LoadSample]) -> Load:
+    """Time before the first sample counts as idle: a gateway had no traffic before it started."""
+    covered = sum(sample.seconds for sample in samples)
+    seconds = max(covered, WINDOW_SECONDS)
+    means = dict.fromkeys([*OwnLoad.model_fields, *WorkerLoad.model_fields], 0.0)
+    for sample in samples:
+        for name, level in sample.levels.items():
+            means[name] += level * sample.seconds / seconds
+        for name, count in sample.counts.items():
+            means[name] += count / seconds
+    complete = covered > WINDOW_SECONDS - SAMPLE_SECONDS
+    return Load(own=OwnLoad(**means), workers=WorkerLoad(**means), complete=complete)
+
+
+class LoadMeter:
+    def __init__(
+        self, pool: str, fleet: WorkerRegistry, dispatcher: Dispatcher, metrics: GatewayMetrics
+    ) -> None:
+        self._pool = pool
+        self._fleet = fleet
+        self._dispatcher = dispatcher
+        self._metrics = metrics
+        self._samples: tuple[LoadSample, ...] = ()  # Replaced whole, since another thread reads it.
+        self._sampled_at = time.monotonic()
+        self._totals = self._read_totals()
+        self._waiting: deque[dict[WorkerState, int]] = deque([{}], _WAITING_SAMPLES)
+        self._sampling = asyncio.create_task(self._run())
+        metrics.pages[LOAD_PATH] = self._report
+
+    def close(self) -> None:
+        self._sampling.cancel()
+
+    def _report(self) -> str | None:
+        """Nothing if the event loop is stuck, because old figures would pass for new."""
+        if time.monotonic() - self._sampled_at > _STALE_SECONDS:
+            return None
+        return LoadReport(pool=self._pool, **dict(summarise(self._samples))).model_dump_json()
+
+    async def _run(self) -> None:
+        kept = round(WINDOW_SECONDS / SAMPLE_SECONDS)
+        while True:
+            await asyncio.sleep(SAMPLE_SECONDS)
+            now, totals = time.monotonic(), self._read_totals()
+            counts = {name: max(0, total - self._totals[name]) for name, total in totals.items()}
+            sample = LoadSample(now - self._sampled_at, self._read_levels(), counts)
+            self._samples = (*self._samples, sample)[-kept:]
+            self._sampled_at, self._totals = now, totals
+
+    def _read_totals(self) -> dict[str, float]:
+        gaps, gap_seconds = self._metrics.token_gaps()
+        return {
+            "arrivals": self._dispatcher.arrivals,
+            "arriving_tokens": self._dispatcher.arriving_tokens,
+            "read_tokens": self._dispatcher.read_tokens,
+            "output_tokens": gaps,
+            "streams": gap_seconds,
+        }
+
+    def _read_levels(self) -> dict[str, float]:
+        prefill = [worker for worker in self._fleet.available if worker.role == "prefill"]
+        decode = [worker for worker in self._fleet.available if worker.role == "decode"]
+        self._waiting.append({worker: worker.reported_waiting for worker in decode})
+        waiting = {worker: min(seen.get(worker, 0) for seen in self._waiting) for worker in decode}
+        running = [worker.reported_sequences - worker.reported_waiting for worker in decode]
+        queued = self._dispatcher.waiting_for_prefill()
+        return {
+            "requests": self._dispatcher.waiting
+            + sum(w.own.sequences + w.own_flex.sequences for w in decode),
+            "queued_requests": len(queued),
+            "queued_tokens": sum(queued),
+            "reading_tokens": sum(worker.own.tokens for worker in prefill),
+            "prefill_workers": len(prefill),
+            "prefill_busy": sum(worker.reported_sequences > 0 for worker in prefill),
+            "decode_workers": len(decode),
+            "decode_busy": sum(count > 0 for count in running),
+            "decode_running": sum(running),
+            "decode_waiting": sum(waiting.values()),
+            "decode_fullness": sum(1 if waiting[worker] else worker.used_page_share for worker in decode),
+        }

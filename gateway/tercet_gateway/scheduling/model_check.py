@@ -1,0 +1,84 @@
+"""Tells a model that fails every request from a request that fails on every worker.
+
+After a request has used up its tries, the gateway asks the model's decode workers for one token of its own.
+It repeats that until one of them answers, so a recovery shows even when no client is asking.
+"""
+
+import asyncio
+from collections.abc import Sequence
+
+from tercet_gateway.clients.registry import WorkerRegistry
+from tercet_gateway.routing.router import Route, decode_workers
+from tercet_gateway.routing.worker_state import WorkerState
+from tercet_gateway.types.errors import RequestError
+from tercet_gateway.types.request import EngineRequest, FinishReason, Logprobs, PrefillReport, SamplingParams
+
+CHECK_SECONDS = 5.0
+_ANSWER_SECONDS = 60.0
+
+
+class ModelCheck:
+    """Finds the models for which no decode worker can produce a token."""
+
+    def __init__(self, fleet: WorkerRegistry) -> None:
+        self.failing: dict[str, str] = {}
+        """By model, what a worker last said."""
+        self._fleet = fleet
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+
+    def start(self, model: str) -> None:
+        if model not in self._tasks:
+            self._tasks[model] = asyncio.create_task(self._repeat(model))
+
+    def close(self) -> None:
+        for task in self._tasks.values():
+            task.cancel()
+
+    async def _repeat(self, model: str) -> None:
+        while True:
+            await asyncio.sleep(CHECK_SECONDS)
+            workers = decode_workers(self._fleet.available, model)
+            errors = await asyncio.gather(*(self._ask(worker, model) for worker in workers))
+            if not errors or not all(errors):
+                break
+            self.failing[model] = errors[0]
+        self.failing.pop(model, None)
+        del self._tasks[model]
+
+    async def _ask(self, worker: WorkerState, model: str) -> str:
+        """Why the worker failed, or nothing if it did not. One that is only busy has not failed."""
+        if worker not in self._fleet.available:
+            return ""
+        request = EngineRequest(model, worker.models[model].origin, "", [0], SamplingParams(0), max_tokens=1)
+        listener = _CheckListener()
+        cancel = self._fleet.link(worker).start(request, [], Route(worker), listener)
+        try:
+            await asyncio.wait([listener.error], timeout=_ANSWER_SECONDS)
+        finally:
+            cancel()
+        return listener.error.result() if listener.error.done() else ""
+
+
+class _CheckListener:
+    """Records how the check's one-token sequence ended."""
+
+    def __init__(self) -> None:
+        self.error: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+
+    def prompt_read(self, report: PrefillReport) -> None:
+        pass
+
+    def advanced(
+        self, tokens: Sequence[int], logprobs: Sequence[Logprobs], finish: FinishReason | None
+    ) -> None:
+        self._end("")
+
+    def interrupted(self, reason: str) -> None:
+        self._end(reason or "it gave no reason")
+
+    def failed(self, error: RequestError) -> None:
+        self._end(str(error))
+
+    def _end(self, error: str) -> None:
+        if not self.error.done():
+            self.error.set_result(error)

@@ -1,0 +1,71 @@
+"""What a client asks, in no API's words."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from tercet_core.metrics.gateway import Operation
+from tercet_core.tracing import Trace
+from tercet_gateway.text.calls import Schema, Tool, ToolChoice
+from tercet_gateway.text.conversation import ChatMessage
+from tercet_gateway.text.model import Prompt
+from tercet_gateway.text.template import DEFAULT_OPTIONS, TemplateOptions
+from tercet_gateway.types.errors import unsupported
+from tercet_gateway.types.request import ModelRevision, SamplingParams
+
+
+class PreviousTurn(NamedTuple):
+    """The turn before, in which the model called tools."""
+
+    origin: ModelRevision
+    tokens: Sequence[int]
+    """Its prompt and its output, up to the token that ended it."""
+    messages: int
+    """How many of the question's messages they stand for."""
+
+
+@dataclass(frozen=True, slots=True)
+class InferenceRequest:
+    """It has either `messages` or `prompts`."""
+
+    model: str
+    sampling: SamplingParams
+    messages: Sequence[ChatMessage] = ()
+    """As `normalise` returns them."""
+    prompts: Sequence[Prompt] = ()
+    n: int = 1
+    echo: bool = False
+    """Each choice's text begins with its prompt's."""
+    max_tokens: int | None = None
+    """It is lowered to what the context has left. With 0, the prompt is only read, which leaves it cached."""
+    stops: Sequence[str] = ()
+    ignore_eos: bool = False
+    flex: bool = False
+    tools: Sequence[Tool] = ()
+    tool_choice: ToolChoice = field(default_factory=ToolChoice)
+    schema: Schema | None = None
+    """What an answer must fit."""
+    schema_description: str = ""
+    """What the client says that the schema is for."""
+    template_options: TemplateOptions = DEFAULT_OPTIONS
+    earlier: PreviousTurn | None = None
+    least_room: int = 1
+    """The prompt is too long if it leaves room for fewer tokens."""
+    trace: Trace = Trace()  # noqa: RUF009
+
+    @property
+    def operation(self) -> Operation:
+        return "chat" if self.messages else "text_completion"
+
+    def continuing(self, param: str) -> "InferenceRequest":
+        """The answer goes on from the assistant's last message. `param` is the field that asks for that."""
+        *before, last = self.messages
+        if last.role != "assistant":
+            message = "only a last message of the assistant's, without tool calls, can be continued"
+            raise unsupported(f"{param}: {message}", param)
+        if before and not (last.text or last.reasoning):
+            return replace(self, messages=before)
+        if self.schema or self.tool_choice.required:
+            message = "the assistant's message cannot be continued with a schema or a required tool call"
+            raise unsupported(f"{param}: {message}", param)
+        return replace(self, template_options=self.template_options._replace(continues=True))

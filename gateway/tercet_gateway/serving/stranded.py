@@ -1,0 +1,79 @@
+"""Requests whose workers a rollout has taken away for good.
+
+A sequence never goes on with other weights than it began with. But until its client has seen any of it, it
+can begin again, tokenised anew for the model that now has its name.
+"""
+
+import asyncio
+import logging
+from dataclasses import replace
+
+from tercet_gateway.clients.registry import WorkerRegistry
+from tercet_gateway.routing.router import can_decode, decode_workers
+from tercet_gateway.serving.model_registry import ModelRegistry
+from tercet_gateway.serving.preprocessing import PreprocessedRequest, Preprocessor
+from tercet_gateway.serving.request_output import CompletionOutput, RequestOutput
+from tercet_gateway.types.errors import RequestError, internal
+from tercet_gateway.types.request import EngineRequest
+
+log = logging.getLogger(__name__)
+
+_SWEEP_SECONDS = 0.2
+
+
+async def restart_stranded(
+    answers: dict[RequestOutput, Preprocessor], catalog: ModelRegistry, fleet: WorkerRegistry
+) -> None:
+    """Sweeps, since workers, settings, tokenizers and the sequences themselves all change the verdict."""
+    while answers:
+        await asyncio.sleep(_SWEEP_SECONDS)
+        for answer, tokenise_for in list(answers.items()):
+            try:
+                await _restart_choices(answer, tokenise_for, catalog, fleet)
+            except RequestError as error:
+                answer.fail(error)
+            except Exception:
+                log.exception("cannot move a request to another model")
+                answer.fail(internal())
+
+
+async def _restart_choices(
+    answer: RequestOutput, tokenise_for: Preprocessor, catalog: ModelRegistry, fleet: WorkerRegistry
+) -> None:
+    tokenised: PreprocessedRequest | None = None
+    for choice in answer.choices:
+        if not _is_stranded(choice, fleet):
+            continue
+        request = choice.generation.request
+        if renamed := _under_new_name(request, catalog, fleet):
+            choice.generation.resubmit(renamed)
+            continue
+        catalog.require(request.model)
+        if not decode_workers(fleet.available, request.model):
+            continue
+        if choice.seen:
+            if not catalog.is_wanted(request.model, request.origin):
+                raise _replaced(request.model)
+        elif model := catalog.choose(request.model):
+            tokenised = tokenised or await tokenise_for(model)
+            if _is_stranded(choice, fleet) and not choice.seen:
+                answer.begin_again(choice, tokenised.requests, tokenised.new_output())
+
+
+def _is_stranded(choice: CompletionOutput, fleet: WorkerRegistry) -> bool:
+    generation = choice.generation
+    return generation.queued and not any(can_decode(w, generation.request) for w in fleet.available)
+
+
+def _under_new_name(
+    request: EngineRequest, catalog: ModelRegistry, fleet: WorkerRegistry
+) -> EngineRequest | None:
+    if request.model in catalog.names:
+        return None
+    renamed = (replace(request, model=name) for name in catalog.names)
+    return next((new for new in renamed if any(can_decode(w, new) for w in fleet.available)), None)
+
+
+def _replaced(name: str) -> RequestError:
+    message = f"the model {name} was replaced, and this answer outlasted drainTimeout; send the request again"
+    return RequestError(503, "model_replaced", message)

@@ -1,0 +1,57 @@
+"""What the agent loop needs of the tool pool."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Protocol
+
+BUILT_IN = ""
+"""The server name of the built-in tools."""
+PYTHON = "python"
+
+
+class ToolInfo(NamedTuple):
+    name: str
+    description: str
+    input_schema: Mapping[str, Any]
+    annotations: Mapping[str, Any] | None = None
+
+
+class ToolListResult(NamedTuple):
+    tools: Sequence[ToolInfo] = ()
+    error: str | None = None
+    """Why the server offers nothing just now."""
+    full: bool = False
+    """The server has as many tenants as it may, and this is not one of them."""
+
+
+class ToolServerError(NamedTuple):
+    """An MCP server's refusal of a call: a JSON-RPC error with its code, or an HTTP error with its status."""
+
+    kind: Literal["jsonrpc", "http"]
+    code: int
+
+
+class ToolResult(NamedTuple):
+    text: str
+    """For the model, also if the call failed."""
+    failed: bool = False
+    error: ToolServerError | None = None
+    """None for any other failure: the tool's own, a timeout, or a server that is down."""
+
+
+class ToolPool(Protocol):
+    @property
+    def servers(self) -> Mapping[str, str | None]:
+        """The manifest's servers, each with its URL if it has one. `BUILT_IN` is among them if it is on."""
+
+    @property
+    def max_calls(self) -> int:
+        """For one response."""
+
+    @property
+    def loop_seconds(self) -> float: ...
+
+    async def listing(self, server: str, tenant: str) -> ToolListResult:
+        """What the server offers to this tenant. Waits a bounded time for a tool worker, and never raises."""
+
+    async def call(self, server: str, name: str, arguments: str, tenant: str) -> ToolResult:
+        """Never raises, and repeats no MCP call that may have run. Cancelling it stops the tool."""

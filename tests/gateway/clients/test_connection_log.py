@@ -1,0 +1,27 @@
+"""What a gateway logs about a worker that it cannot reach."""
+
+import logging
+
+from tercet_gateway.clients import heartbeat
+
+
+def logged(caplog, *reasons):
+    """A reason of None is a connection."""
+    caplog.set_level(logging.INFO)
+    it = heartbeat.ConnectionLog("w")
+    for reason in reasons:
+        it.failed(reason, listed=True) if reason else it.connected()
+    return caplog.messages
+
+
+def test_a_worker_that_is_starting_is_no_cause_for_complaint(caplog):
+    assert logged(caplog, "refused", "reset", None) == ["connected to w"]
+
+
+def test_one_that_stays_away_is_named_once_for_each_reason(caplog, monkeypatch):
+    monkeypatch.setattr(heartbeat, "STARTING_SECONDS", 0)
+    assert logged(caplog, "refused", "refused", "reset") == ["waiting for w: refused", "waiting for w: reset"]
+
+
+def test_one_that_was_there_is_missed_at_once(caplog):
+    assert logged(caplog, None, "reset", "refused")[1:] == ["w is gone: reset", "waiting for w: refused"]

@@ -1,0 +1,266 @@
+import random
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from tercet_gateway.routing.prefix_index import PromptKeys
+from tercet_gateway.routing.router import KvSource, RetryHints, Route, UnschedulableReason, route
+from tercet_gateway.routing.worker_state import InflightLoad, ServedModel, WorkerState
+from tercet_gateway.scheduling.fair_queue import FairQueue
+from tercet_gateway.scheduling.reservation import Reservation
+from tercet_gateway.types.request import EngineRequest, ModelRevision, SamplingParams
+from tercet_proto.keys import SHORT_KEY_BYTES, page_keys, root_key
+
+ORIGIN = ModelRevision("owner/model", None)
+
+
+def short_keys(tokens, tenant="default"):
+    return b"".join(key[:SHORT_KEY_BYTES] for key in page_keys(root_key(b"a", tenant), tokens))
+
+
+def worker(role, *, fingerprint=b"a", origin=ORIGIN, max_tokens=8192, flex_tokens=0, holds=0, **state):
+    served = ServedModel(origin, fingerprint, max_tokens, max_flex_tokens=flex_tokens)
+    made = WorkerState(role, "", "", {"m": served}, 64, **state)
+    made.pages.report(short_keys([1] * holds), b"")
+    return made
+
+
+def request(prompt, max_tokens=8, tenant="default", **fields):
+    prompt = [1] * prompt if isinstance(prompt, int) else prompt
+    return EngineRequest("m", ORIGIN, tenant, prompt, SamplingParams(seed=0), max_tokens, **fields)
+
+
+def routed(asked, workers, generated=0, **options):
+    return route(asked, PromptKeys(asked.tenant, [*asked.prompt, *[2] * generated]), workers, **options)
+
+
+def booked(asked, workers):
+    return Reservation(routed(asked, workers), asked, PromptKeys(asked.tenant, asked.prompt), workers)
+
+
+@pytest.mark.parametrize(("length", "handed_off"), [(1, 0), (64, 0), (65, 64), (96, 64), (97, 96)])
+def test_prefill_gets_the_full_pages_before_the_last_position(length, handed_off):
+    prefill, decode = worker("prefill"), worker("decode")
+    found = routed(request(length), [prefill, decode])
+    assert found == Route(decode, prefill, None, handed_off) if handed_off else found.prefill is None
+
+
+def test_only_long_prompts_wait_for_prefill():
+    workers = [worker("prefill", own=InflightLoad(tokens=64)), worker("decode")]
+    assert routed(request(65), workers) is UnschedulableReason.NO_ROOM
+    assert routed(request(64), workers).reader is workers[1]
+
+
+@pytest.mark.parametrize("unfit", [{"fingerprint": b"b"}, {"max_tokens": 64}])
+def test_decode_works_alone_without_a_fit_partner(unfit):
+    decode = worker("decode")
+    assert routed(request(100), [worker("prefill", **unfit), decode]).reader is decode
+
+
+def test_a_pair_with_room_beats_a_better_decoder_whose_partner_is_busy():
+    old = [worker("prefill", own=InflightLoad(tokens=64)), worker("decode")]
+    new = [
+        worker("prefill", fingerprint=b"b"),
+        worker("decode", fingerprint=b"b", own=InflightLoad(sequences=3)),
+    ]
+    assert routed(request(70), old + new) == Route(new[1], new[0], None, 64)
+
+
+def test_tokens_never_go_to_a_model_with_another_tokenizer():
+    assert (
+        routed(request(4), [worker("decode", origin=ModelRevision("owner/model", "v2"))])
+        is UnschedulableReason.NO_WORKER
+    )
+
+
+@pytest.mark.parametrize(
+    "burden",
+    [
+        {"own": InflightLoad(sequences=1)},
+        {"reported_sequences": 1},
+        {"reported_tokens": 100},
+        {"used_page_share": 0.9},
+        {"absent_models": ["m"]},
+        {"last_turn": 1},
+    ],
+)
+def test_the_less_burdened_decoder_wins(burden):
+    workers = [worker("decode", **burden), worker("decode")]
+    assert routed(request(4), workers).decode is workers[1]
+
+
+def test_a_request_goes_where_it_fits():
+    small, large = (
+        worker("decode", max_tokens=64, flex_tokens=99),
+        worker("decode", own=InflightLoad(sequences=9)),
+    )
+    assert routed(request(56), [small, large]).decode is small
+    assert routed(request(57), [small, large]).decode is large
+    assert routed(request(57), [small]) is UnschedulableReason.TOO_LONG
+    assert routed(request(91, flex=True), [small]).decode is small
+    assert routed(request(92, flex=True), [small]) is UnschedulableReason.TOO_LONG
+    assert routed(request(57, None), [small], 7, past=RetryHints(large)) is UnschedulableReason.NO_WORKER
+
+
+def test_the_worker_with_the_pages_is_preferred_and_the_one_that_failed_is_a_last_resort():
+    prefill, idle, busy = worker("prefill"), worker("decode"), worker("decode", own=InflightLoad(sequences=5))
+    assert routed(request(70), [prefill, idle, busy], prefer=busy) == Route(busy)
+    assert routed(request(4), [idle, busy], past=RetryHints(idle)).decode is busy
+    assert routed(request(4), [idle], past=RetryHints(idle)).decode is idle
+
+
+@pytest.mark.parametrize(("least", "gap"), [(0, 2), (4, 2), (40, 10)])
+def test_a_warm_worker_wins_up_to_a_gap_in_load_and_then_lends_its_pages(least, gap):
+    cold, warm = worker("decode", reported_sequences=least), worker("decode", holds=960)
+    warm.reported_sequences = least + gap
+    assert routed(request(1000), [cold, warm]) == Route(warm, tokens=32)
+    warm.reported_sequences += 1
+    assert routed(request(1000), [cold, warm]) == Route(cold, None, KvSource(warm, 30), 32)
+
+
+@pytest.mark.parametrize("prefill_tokens", [0, 10_000])
+def test_a_shared_prefix_spreads_however_busy_prefill_is(prefill_tokens):
+    warm, cold = worker("decode", holds=960), worker("decode")
+    workers = [worker("prefill", own=InflightLoad(tokens=prefill_tokens)), warm, cold]
+    routes = [booked(request([1] * 960 + [number] * 40), workers).route for number in range(2, 42)]
+    assert cold.own.sequences >= 15
+    assert all(it.prefill and it.tokens == 32 for it in routes if it.decode is cold)
+    assert routed(request([1] * 960 + [0] * 400), workers) is UnschedulableReason.NO_ROOM
+
+
+def test_a_worker_with_the_model_wins_up_to_the_same_gap():
+    without, holder = worker("decode", absent_models=["m"]), worker("decode", reported_sequences=2)
+    assert routed(request(4), [without, holder]).decode is holder
+    holder.reported_sequences = 3
+    assert routed(request(4), [without, holder]).decode is without
+
+
+def test_only_this_tenants_leading_pages_count():
+    other, warm = worker("decode"), worker("decode", holds=960, reported_sequences=1)
+    assert routed(request(1000, tenant="another"), [other, warm]) == Route(other, tokens=992)
+    warm.pages.report(b"odd", short_keys([1] * 32))
+    assert routed(request(1000), [other, warm]) == Route(other, tokens=992)
+
+
+def test_prefill_is_told_to_fetch_the_context_of_a_long_turn_and_is_spared_a_short_one():
+    prefill, decode = worker("prefill", holds=320), worker("decode", holds=640)
+    assert routed(request(640 + 256), [prefill, decode]).reader is decode
+    assert routed(request(640 + 257), [prefill, decode]) == Route(decode, prefill, KvSource(decode, 20), 256)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_decode_is_never_left_more_than_512_tokens_that_it_has_not_reported(seed):
+    chance = random.Random(seed)
+    for _ in range(100):
+        held = [chance.randrange(100) * 32 for _ in range(3)]
+        workers = [
+            worker(role, holds=n) for role, n in zip(("decode", "decode", "prefill"), held, strict=True)
+        ]
+        asked = request(chance.randrange(1, 4000), flex=chance.random() < 0.5)
+        for _ in range(3):
+            if isinstance(found := routed(asked, workers), Route):
+                assert found.prefill or len(asked.prompt) - held[workers.index(found.decode)] <= 512
+                booked(asked, workers)
+
+
+def test_a_prompt_that_is_being_read_draws_its_twin_and_leaves_no_trace():
+    prefills = [worker("prefill"), worker("prefill")]
+    for prefill in prefills:
+        prefill.room_tokens = 10_000
+    workers = [*prefills, worker("decode")]
+    first, second = booked(request(1000), workers), booked(request(1000), workers)
+    assert first.route.prefill is second.route.prefill
+    first.end()
+    second.end()
+    assert [(len(it.pages), it.own) for it in workers] == [(0, InflightLoad())] * 3
+
+
+def test_a_shared_system_prompt_makes_no_hot_spot_and_conversations_stay_put():
+    workers, chance, homes = [worker("decode") for _ in range(4)], random.Random(0), {}
+    histories = {number: [1] * 512 for number in range(80)}
+    moves = Counter()
+    for _ in range(4):
+        for number, history in histories.items():
+            history += chance.choices(range(9999), k=256)
+            booking = booked(request(history), workers)
+            booking.route.decode.pages.report(short_keys(history), b"")
+            booking.end()
+            moves[homes.setdefault(number, booking.route.decode) is not booking.route.decode] += 1
+            homes[number] = booking.route.decode
+    assert all(15 <= count <= 25 for count in Counter(homes.values()).values())
+    assert moves[True] <= 0.05 * moves.total()
+
+
+def test_vllm_is_followed_by_what_it_was_sent_until_that_must_have_left_its_cache():
+    workers = [worker("decode", engine="vllm") for _ in range(2)]
+    for it in workers:
+        it.pages.capacity = 40
+    (first := booked(request(1000), workers)).end()
+    home = first.route.decode
+    home.reported_sequences = 1
+    assert routed(request(1100), workers) == Route(home, tokens=96)
+    booked(request([3] * 1400), [home]).end()
+    assert routed(request(1100), workers).decode is not home
+
+
+def test_flex_work_takes_no_room_from_interactive_work_and_waits_for_its_own():
+    workers, flex = [worker("prefill"), worker("decode")], request(500, flex=True)
+    bookings = [booked(replace(flex, prompt=[number] * 500), workers) for number in range(8)]
+    assert routed(flex, workers) is UnschedulableReason.NO_ROOM
+    assert routed(request([9] * 500), workers) == Route(workers[1], workers[0], None, 480)
+    bookings[0].prompt_read()
+    assert routed(flex, workers).prefill is workers[0]
+
+
+@pytest.mark.parametrize("pressure", [{"used_page_share": 0.6}, {"reported_waiting": 1}])
+def test_vllm_gets_more_flex_work_only_while_it_has_room_to_spare(pressure):
+    workers, flex = [worker("decode", engine="vllm", **pressure)], request(4, flex=True)
+    booked(flex, workers).prompt_read()
+    assert routed(flex, workers) is UnschedulableReason.NO_ROOM
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_tenants_that_keep_asking_get_equal_tokens_each_in_its_own_order(seed):
+    chance, queue, served, last = random.Random(seed), FairQueue(), Counter(), {}
+    depths, sizes = {"flood": 200, "large": 2, "small": 2}, {"flood": 500, "large": 4000, "small": 100}
+    waiting = Counter()
+    for step in range(3000):
+        for tenant, depth in depths.items():
+            while waiting[tenant] < depth:
+                waiting[tenant] += 1
+                cost = chance.randint(1, sizes[tenant])
+                queue.add((tenant, (step, waiting[tenant]), cost), tenant, cost)
+        tenant, order, cost = item = next(queue.in_order())
+        queue.remove(item, served=True)
+        assert order > last.get(tenant, (0, 0))
+        last[tenant] = order
+        waiting[tenant] -= 1
+        served[tenant] += cost
+    assert max(served.values()) - min(served.values()) <= 4000
+
+
+@pytest.mark.parametrize("upset", ["its own backlog is cancelled", "the other's last is served early"])
+def test_a_tenant_waits_for_no_tokens_that_were_never_served(upset):
+    queue = FairQueue()
+    for number in range(100):
+        queue.add(("other", number), "other", 10)
+    if "cancelled" in upset:
+        for number in range(100):
+            queue.add(number, "ours", 10)
+        for number in range(100):
+            queue.remove(number)
+    else:
+        queue.remove(("other", 99), served=True)
+    queue.add("again", "ours", 10)
+    assert list(queue.in_order()).index("again") <= 1
+
+
+def test_a_tenant_that_asks_for_one_thing_at_a_time_still_pays_for_it():
+    queue = FairQueue()
+    for number in range(100):
+        queue.add(number, "other", 10)
+    queue.add("large", "ours", 500)
+    queue.remove("large", served=True)
+    queue.add("next", "ours", 500)
+    assert list(queue.in_order()).index("next") == 51
