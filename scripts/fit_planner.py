@@ -22,7 +22,7 @@ from tercet.plan.devices import device_of
 from tercet.plan.efficiency import Efficiency, EngineFactors, for_engine
 from tercet.plan.models import load_model
 from tercet.plan.predict import predict
-from tercet.plan.replica import Replica
+from tercet.plan.replica import PlannedReplica
 from tercet_core.resources import builtin_accelerators
 
 TARGET = 0.10
@@ -50,7 +50,7 @@ _PULL, _ENGINE_PULL = 0.2, 1.0
 
 
 class Row(NamedTuple):
-    replica: Replica
+    replica: PlannedReplica
     engine: str
     load: tuple[int, int, int]
     seconds: tuple[float, float]
@@ -79,7 +79,7 @@ def read_rows(file: Path, *, engines: bool = True) -> list[Row]:
                 it["engine"] if engines else "",
             )
             model, weights = load_model(it["model"]).architecture, it["weights"].replace("unstated", "bf16")
-            replica = Replica.of(model, device, int(it["devices"]), weights, "auto", engine)
+            replica = PlannedReplica.of(model, device, int(it["devices"]), weights, "auto", engine)
             load = int(it["input"]), int(it["output"]), int(it["concurrency"])
             rows.append(
                 Row(replica, engine, load, (float(it["ttft_ms"]) / 1000, float(it["tpot_ms"]) / 1000))

@@ -8,7 +8,6 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from tercet_core.documents import write_documents
 from tercet_core.resources import (
     ACCELERATOR_PLURAL,
     GROUP,
@@ -17,6 +16,7 @@ from tercet_core.resources import (
     AcceleratorClass,
     InferencePool,
 )
+from tercet_core.resources.documents import write_documents
 from tercet_core.resources.scaling import SCALABLE_ROLES
 from tercet_core.resources.status import UNSEEN
 

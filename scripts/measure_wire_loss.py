@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from tercet_proto.encodings import PageFormat
 from tercet_proto.keys import PAGE_TOKENS
-from tercet_proto.pages import PageShape, convert_page, decode_page, encode_page
+from tercet_proto.pages import KvSpec, convert_page, decode_page, encode_page
 
 PROMPT_TOKENS, SCORED_TOKENS = 512, 128
 
@@ -27,7 +27,7 @@ Kv = NDArray[np.float32]
 
 def through(wire: PageFormat, kv: Kv) -> Kv:
     """From one bf16 cache to another."""
-    shape = PageShape(kv.shape[0], kv.shape[2], kv.shape[4])
+    shape = KvSpec(kv.shape[0], kv.shape[2], kv.shape[4])
     pages = []
     for page in np.split(kv, kv.shape[3] // PAGE_TOKENS, axis=3):
         sent = convert_page(encode_page(page, "bf16"), "bf16", wire, shape)

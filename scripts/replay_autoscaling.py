@@ -20,8 +20,8 @@ from typing import NamedTuple
 
 from pydantic import ValidationError
 
-from tercet.arguments import UsageError
-from tercet.bench import trace_files
+from tercet.common.arguments import UsageError
+from tercet.common.traces import reader
 from tercet_core.load import POLL_SECONDS, WINDOW_SECONDS
 from tercet_core.resources.duration import to_seconds
 from tercet_core.resources.scaling import Autoscale, ScalableRole, Slo
@@ -229,7 +229,7 @@ class Simulation:
 
 def read_trace(path: Path) -> list[Request]:
     """In order, from time 0."""
-    trace = trace_files.read_trace(path)
+    trace = reader.read_trace(path)
     if not trace.rate:
         raise UsageError(f"{path} must have requests at two or more times")
     print(*trace.reading, *trace.doubts, sep="\n", file=sys.stderr)

@@ -4,7 +4,7 @@ import pytest
 
 from support.processes import SMOL
 from tercet_core.errors import ModelNotFoundError
-from tercet_core.model_files import fetch_model
+from tercet_core.models.files import fetch_model
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -7,7 +7,7 @@ vllm=$(command -v "$2") || { echo "there is no program $2; name one with VLLM=/p
 shift 2
 PYTHONPATH=tests "$python" -c '
 from support.processes import SMOL
-from tercet_core.model_files import fetch_model
+from tercet_core.models.files import fetch_model
 fetch_model(SMOL, weights=True)'
 HF_HUB_OFFLINE=1 exec unshare --map-root-user --net sh -c 'ip link set lo up && exec "$@"' - \
     "$python" -m pytest tests_vllm -o pythonpath="tests ." --timeout 900 --vllm="$vllm" "$@"

@@ -88,8 +88,8 @@ def up(
     cpu: Annotated[bool, typer.Option("--cpu", help="Run on the CPU, whatever the manifest names.")] = False,
 ) -> None:
     """Serve a pool on this machine, until Ctrl-C."""
+    from tercet.common.signals import exit_on_stop_signals
     from tercet.imports import importing
-    from tercet.local.signals import exit_on_stop_signals
 
     exit_on_stop_signals()
     from tercet.local.spawn import HeadStart
@@ -107,7 +107,7 @@ def up(
 @app.command()
 def validate(file: ManifestFile) -> None:
     """Check a manifest, with no cluster or network."""
-    from tercet.manifests import load_manifest
+    from tercet.common.manifests import load_manifest
     from tercet_core.images import image_notes
 
     manifest = load_manifest(file)
@@ -129,7 +129,7 @@ def render(
     ] = "default",
 ) -> None:
     """Print the Kubernetes objects that the operator would make."""
-    from tercet.manifests import load_manifest, render_manifest
+    from tercet.common.manifests import load_manifest, render_manifest
 
     print(render_manifest(load_manifest(file), image or f"tercet:{_version()}", namespace), end="")
 

@@ -34,8 +34,8 @@ def run_role(role: str, settings_file: Path | None, *, supervised: bool) -> None
 
 
 def run_fetch(report: Path) -> None:
-    from tercet_core.fetch import FetchSettings, fetch_all
-    from tercet_core.model_cache import require_writable_if_empty
+    from tercet_core.models.cache_claim import require_writable_if_empty
+    from tercet_core.models.fetch import FetchSettings, fetch_all
 
     configure_logging("fetch")
     settings = FetchSettings.from_json(_read_settings(None))

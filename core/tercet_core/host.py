@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 
 from tercet_core.errors import NotEnoughMemoryError
-from tercet_core.sizing import MIB
+from tercet_core.models.sizing import MIB
 
 
 def require_memory(needed_bytes: int) -> None:

@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from tercet_core.documents import Document, DocumentError, read_documents
 from tercet_core.errors import ManifestError
 from tercet_core.mistakes import MAX_SHOWN, Mistake, explain
 from tercet_core.resources import (
@@ -22,6 +21,7 @@ from tercet_core.resources import (
     InferencePool,
     builtin_accelerators,
 )
+from tercet_core.resources.documents import DocumentError, YamlDocument, read_documents
 from tercet_core.roles import accelerator_for
 
 Resource = TypeVar("Resource", InferencePool, AcceleratorClass)
@@ -64,7 +64,7 @@ def parse_classes(data: bytes, file_name: str) -> Mapping[str, AcceleratorClass]
     return manifest.accelerators
 
 
-def _read(data: bytes, file_name: str, check: PoolCheck | None) -> tuple[Manifest, list[Document]]:
+def _read(data: bytes, file_name: str, check: PoolCheck | None) -> tuple[Manifest, list[YamlDocument]]:
     try:
         documents = list(_unpack(read_documents(data)))
         ours = [document for document in documents if _is_ours(document)]
@@ -99,7 +99,7 @@ class _Reader:
         self._file_name = file_name
         self._check = check
 
-    def read(self, documents: list[Document]) -> Manifest:
+    def read(self, documents: list[YamlDocument]) -> Manifest:
         for document in documents:
             self._check_type(document)
         classes = self._read_all(AcceleratorClass, ACCELERATOR_KIND, documents)
@@ -111,16 +111,16 @@ class _Reader:
                 self._check_pool(document, pool, accelerators)
         return Manifest([pool for _, pool in pools], accelerators)
 
-    def _check_type(self, document: Document) -> None:
+    def _check_type(self, document: YamlDocument) -> None:
         if document.text("apiVersion") != API_VERSION:
             self._complain(document, Mistake(["apiVersion"], f"must be {API_VERSION}"))
         if document.text("kind") not in (POOL_KIND, ACCELERATOR_KIND):
             self._complain(document, Mistake(["kind"], f"must be {POOL_KIND} or {ACCELERATOR_KIND}"))
 
     def _read_all(
-        self, kind: type[Resource], kind_name: str, documents: list[Document]
-    ) -> list[tuple[Document, Resource]]:
-        found: dict[tuple[str | None, str], tuple[Document, Resource]] = {}
+        self, kind: type[Resource], kind_name: str, documents: list[YamlDocument]
+    ) -> list[tuple[YamlDocument, Resource]]:
+        found: dict[tuple[str | None, str], tuple[YamlDocument, Resource]] = {}
         for document in documents:
             if (document.text("apiVersion"), document.text("kind")) != (API_VERSION, kind_name):
                 continue
@@ -137,7 +137,7 @@ class _Reader:
         return list(found.values())
 
     def _check_pool(
-        self, document: Document, pool: InferencePool, accelerators: Mapping[str, AcceleratorClass]
+        self, document: YamlDocument, pool: InferencePool, accelerators: Mapping[str, AcceleratorClass]
     ) -> None:
         try:
             for role in pool.spec.scalable():
@@ -149,12 +149,12 @@ class _Reader:
             line = document.line([name or int(index) for index, name in steps])
             self.complaints.append(f"{self._file_name}:{line}: {error}")
 
-    def _complain(self, document: Document, *mistakes: Mistake) -> None:
+    def _complain(self, document: YamlDocument, *mistakes: Mistake) -> None:
         placed = sorted((document.line(mistake.path), str(mistake)) for mistake in mistakes)
         self.complaints += [f"{self._file_name}:{line}: {text}" for line, text in placed]
 
 
-def _unpack(documents: Iterable[Document]) -> Iterator[Document]:
+def _unpack(documents: Iterable[YamlDocument]) -> Iterator[YamlDocument]:
     """`kubectl get -o yaml` puts several objects in a `List`."""
     for document in documents:
         kind = document.text("kind")
@@ -164,7 +164,7 @@ def _unpack(documents: Iterable[Document]) -> Iterator[Document]:
             yield document
 
 
-def _is_ours(document: Document) -> bool:
+def _is_ours(document: YamlDocument) -> bool:
     """Also when it is only meant to be: with a slip in its apiVersion, or none."""
     api_version = document.text("apiVersion").lower()
     ungrouped = "/" not in api_version and document.text("kind") in (POOL_KIND, ACCELERATOR_KIND)
@@ -179,7 +179,7 @@ def _as_written(obj: dict[str, Any]) -> dict[str, Any]:
     return obj
 
 
-def _found_instead(documents: list[Document]) -> str:
+def _found_instead(documents: list[YamlDocument]) -> str:
     kinds = dict.fromkeys(
         f"{document.text('apiVersion')} {document.text('kind')}".strip()[:80] for document in documents
     )

@@ -9,7 +9,7 @@ from typing import get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from tercet_core.documents import FieldPath
+from tercet_core.resources.documents import FieldPath
 
 MAX_SHOWN = 20
 

@@ -114,7 +114,7 @@ class WorkerSettings(ServerSettings):
     threads: int | None = None
     """None: as many as the CPU affinity and the cgroup's limit allow."""
     hot_bytes: int | None = None
-    """KV memory, shared equally by the models. None: see `tercet_core.sizing`."""
+    """KV memory, shared equally by the models. None: see `tercet_core.models.sizing`."""
     warm_bytes: int = 0
     cold_bytes: int = 0
     cold_dir: Path | None = None

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from tercet_core.errors import EmptyCacheError, ManifestError, ModelNotFoundError, TercetError
-from tercet_core.fetch import Fetched, FetchReport, FetchSettings
+from tercet_core.models.fetch import FetchedModel, FetchReport, FetchSettings
 from tercet_core.resources import AcceleratorClass, InferencePool, ModelStatus
 from tercet_core.resources.pool import ModelSpec
 from tercet_core.roles import OWN_BACKENDS, WORKER_ROLES, accelerator_for
@@ -188,7 +188,7 @@ def job_for(
         raise ManifestError("spec.decode.podTemplate: a field has a type that a pod cannot have") from None
 
 
-def _record(pool: InferencePool, model: ModelSpec, found: Fetched) -> ModelStatus:
+def _record(pool: InferencePool, model: ModelSpec, found: FetchedModel) -> ModelStatus:
     return ModelStatus(
         name=model.name,
         source=model.source,

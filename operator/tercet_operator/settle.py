@@ -7,13 +7,13 @@ own image or on where a branch points today.
 import math
 from collections.abc import Mapping, Sequence
 
+from tercet_core.models.sizing import MIB, ModelSize, estimate_memory
 from tercet_core.resources import AcceleratorClass, InferencePool, ModelStatus, RoleSpec
 from tercet_core.resources.pod import Resources
 from tercet_core.resources.pool import ModelSpec
 from tercet_core.resources.tools import ToolsSpec
 from tercet_core.roles import OWN_BACKENDS, WORKER_ROLES, accelerator_for, worker_settings
 from tercet_core.settings import WorkerRole
-from tercet_core.sizing import MIB, ModelSize, estimate_memory
 from tercet_core.tool_role import further_processes, sandbox_settings
 from tercet_core.vllm.command import host_memory
 from tercet_operator.names import Role

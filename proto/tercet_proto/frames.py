@@ -21,7 +21,7 @@ class FrameError(ValueError):
     """The sender broke the protocol, or the data was damaged on its way."""
 
 
-class Page(NamedTuple):
+class WirePage(NamedTuple):
     number: int
     format: PageFormat
     data: Data
@@ -33,7 +33,7 @@ def checksum(key: bytes, data: Data) -> int:
     return crc32(data, crc32(key))
 
 
-def serialise_page(page: Page, key: bytes) -> Iterator[bytes]:
+def serialise_page(page: WirePage, key: bytes) -> Iterator[bytes]:
     """Its frames as the bytes of `KvFrame` messages. Protobuf would copy the data three times, not once."""
     crc, whole = checksum(key, page.data), memoryview(page.data)
     for offset in range(0, len(whole), MAX_FRAME_BYTES):
@@ -84,7 +84,7 @@ class PageReader:
     def complete(self) -> bool:
         return self._next_page >= len(self._keys)
 
-    def feed(self, frame: pb.KvFrame, data: Data | None = None) -> Page | None:
+    def feed(self, frame: pb.KvFrame, data: Data | None = None) -> WirePage | None:
         """The page that this frame completes, if any. Give `data` if the frame is from `parse_frame`."""
         data = frame.data if data is None else data
         if not data:
@@ -103,7 +103,7 @@ class PageReader:
             raise FrameError(f"page {frame.page} fails its checksum")
         self._parts, self._received = [], 0
         self._next_page += 1
-        return Page(frame.page, number_format, whole, frame.cached)
+        return WirePage(frame.page, number_format, whole, frame.cached)
 
     def _check_header(self, frame: pb.KvFrame) -> PageFormat:
         if self.complete:

@@ -15,7 +15,7 @@ _INT8_MAX = 127
 _SMALLEST_SCALE = np.finfo(np.float32).smallest_normal
 
 
-class PageShape(NamedTuple):
+class KvSpec(NamedTuple):
     layers: int
     kv_heads: int
     head_size: int
@@ -57,7 +57,7 @@ def encode_page(page: NDArray[np.float32], target: PageFormat) -> bytes:
     return numbers.tobytes() + encode(key_scales, "bf16") + encode(value_scales, "bf16")
 
 
-def decode_page(data: Data, source: PageFormat, shape: PageShape) -> NDArray[np.float32]:
+def decode_page(data: Data, source: PageFormat, shape: KvSpec) -> NDArray[np.float32]:
     if source != "int8":
         return decode(data, source).reshape(shape.dimensions)
     count, heads = math.prod(shape.dimensions), (shape.layers, shape.kv_heads)
@@ -69,7 +69,7 @@ def decode_page(data: Data, source: PageFormat, shape: PageShape) -> NDArray[np.
     return page
 
 
-def convert_page(data: Data, source: PageFormat, target: PageFormat, shape: PageShape) -> Data:
+def convert_page(data: Data, source: PageFormat, target: PageFormat, shape: KvSpec) -> Data:
     if source != "int8" and target != "int8":
         return convert(data, source, target)
     return encode_page(decode_page(data, source, shape), target)

@@ -62,7 +62,7 @@ SERVER_OPTIONS = (
 )
 
 
-class Certificate(Protocol):
+class ChannelCertificate(Protocol):
     @property
     def name(self) -> str: ...
     @property
@@ -73,14 +73,14 @@ class Certificate(Protocol):
     def key(self) -> bytes: ...
 
 
-class Member(Protocol):
+class ChannelCredentials(Protocol):
     @property
     def secrets(self) -> Sequence[str]: ...
     @property
-    def tls(self) -> Certificate | None: ...
+    def tls(self) -> ChannelCertificate | None: ...
 
 
-def open_channel(address: str, member: Member | None = None) -> grpc.aio.Channel:
+def open_channel(address: str, member: ChannelCredentials | None = None) -> grpc.aio.Channel:
     """A channel to one worker process. Each call has the secrets of that moment; the certificate is fixed."""
     if member and (tls := member.tls):
         credentials = grpc.ssl_channel_credentials(tls.authority, tls.key, tls.chain)
@@ -88,13 +88,13 @@ def open_channel(address: str, member: Member | None = None) -> grpc.aio.Channel
         channel = grpc.aio.secure_channel(address, credentials, options)
     else:
         channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
-    return cast(grpc.aio.Channel, _WithSecrets(channel, member)) if member else channel
+    return cast(grpc.aio.Channel, _AuthenticatedChannel(channel, member)) if member else channel
 
 
-class _WithSecrets:
+class _AuthenticatedChannel:
     """gRPC's own interceptors would pass each message of a stream through a further queue and task."""
 
-    def __init__(self, channel: grpc.aio.Channel, member: Member) -> None:
+    def __init__(self, channel: grpc.aio.Channel, member: ChannelCredentials) -> None:
         self._channel = channel
         self._member = member
         self.close = channel.close
@@ -118,7 +118,7 @@ class _WithSecrets:
         return [(SECRET_HEADER, secret) for secret in self._member.secrets]
 
 
-def why_ended(error: grpc.aio.AioRpcError, *, connected: bool) -> str:
+def describe_rpc_error(error: grpc.aio.AioRpcError, *, connected: bool) -> str:
     """For a log. What gRPC says of a connection that was never made may name a fault in a certificate."""
     if error.code() == grpc.StatusCode.UNAUTHENTICATED:
         return SECRET_REFUSED

@@ -14,7 +14,7 @@ from typing import Any
 from compare import MODELS, ONCE, ROWS, machine, results
 from compare.run import PEERS, Missing, Run, Unsound
 from tercet_core.errors import TercetError
-from tercet_core.model_files import fetch_model
+from tercet_core.models.files import fetch_model
 from tercet_core.settings import ModelSettings
 
 

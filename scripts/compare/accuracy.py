@@ -16,7 +16,7 @@ from tokenizers import Tokenizer
 
 from compare.findings import Finding, Target
 from compare.run import Run, Unsound
-from tercet_core.model_files import weight_files
+from tercet_core.models.files import weight_files
 from tercet_core.shape import read_shape
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_workers.backends import fused
@@ -32,7 +32,7 @@ TARGET = Target(1.5, at_most=True)
 _ROOT = Path(__file__).parents[2]
 _TEXTS = (
     "docs/protocol.md",
-    "core/tercet_core/sizing.py",
+    "core/tercet_core/models/sizing.py",
     "docs/guides/vendors.md",
     "core/tercet_core/roles.py",
 )

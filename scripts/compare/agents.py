@@ -22,8 +22,8 @@ from compare.findings import TERCET, Finding, Target, against_best
 from compare.probes import metrics_url, totals
 from compare.rounds import interleave
 from compare.run import Run, Unsound
+from tercet_core.models.sizing import MIB, ModelSize
 from tercet_core.shape import read_shape
-from tercet_core.sizing import MIB, ModelSize
 from tercet_gateway.text.conversation import ChatMessage, ToolCall
 from tercet_gateway.text.tool_prompt import with_tools_as_text
 from tercet_gateway.text.vocabulary import Vocabulary

@@ -13,9 +13,9 @@ from compare.rounds import interleave
 from compare.run import Run
 from compare.servers import TOGETHER
 from compare.serving import OUTPUT_TOKENS, PROMPT_TOKENS
-from tercet.bench.chart import Line, check_chart, draw_chart
-from tercet.bench.request import Record
-from tercet.bench.summary import Summary, summarize, wall_time
+from tercet.bench.chart import ChartLine, check_chart, draw_chart
+from tercet.bench.request import RequestRecord
+from tercet.bench.summary import BenchSummary, summarize, wall_time
 from tercet.bench.workloads import uniform_requests
 
 STREAMS = (1, 2, 4, 8, 16, 32)
@@ -29,7 +29,7 @@ _UNREPEATING = {"temperature": 1}
 
 def measure(run: Run) -> Iterator[Finding]:
     check_chart(path := run.out / f"{run.model}.svg")
-    curves: dict[str, dict[int, Summary]] = defaultdict(dict)
+    curves: dict[str, dict[int, BenchSummary]] = defaultdict(dict)
     with ExitStack() as stack:
         stage = Stage(run, stack)
         stage.add_tercet(name=_THROUGHPUT)
@@ -49,7 +49,7 @@ def measure(run: Run) -> Iterator[Finding]:
             for name, rounds in interleave(sides, run.rounds(2), warm_up=False).items():
                 records = [record for records in rounds for record in records]
                 curves[name][streams] = summarize(records, seconds=sum(map(wall_time, rounds)))
-    lines = [Line(name, [(str(n), it) for n, it in curve.items()]) for name, curve in curves.items()]
+    lines = [ChartLine(name, [(str(n), it) for n, it in curve.items()]) for name, curve in curves.items()]
     title = f"{run.model} on two cores, {PROMPT_TOKENS} tokens in and {OUTPUT_TOKENS} out"
     draw_chart(path, lines, title, "streams")
     points = {name: {n: asdict(it) for n, it in curve.items()} for name, curve in curves.items()}
@@ -61,11 +61,11 @@ def measure(run: Run) -> Iterator[Finding]:
         yield Finding(work, "tokens/s a user", _speed(last))
 
 
-def _batch(stage: Stage, name: str, streams: int, sampled: bool = False) -> list[Record]:
+def _batch(stage: Stage, name: str, streams: int, sampled: bool = False) -> list[RequestRecord]:
     requests = uniform_requests(stage.seed(name), streams, PROMPT_TOKENS, OUTPUT_TOKENS)
     return stage.send(name, (replace(it, sampling=_UNREPEATING if sampled else {}) for it in requests))
 
 
-def _speed(summary: Summary) -> float:
+def _speed(summary: BenchSummary) -> float:
     assert summary.tokens_per_second_per_user
     return summary.tokens_per_second_per_user

@@ -14,9 +14,9 @@ from compare import servers
 from compare.findings import TERCET, Finding, Target, against_best
 from compare.probes import metrics_url, totals
 from compare.run import Run, Unsound
-from tercet.bench.client import Client, Server
-from tercet.bench.drivers import run_concurrent
-from tercet.bench.request import Record
+from tercet.bench.client import BenchClient, BenchTarget
+from tercet.bench.request import RequestRecord
+from tercet.bench.senders import run_concurrent
 from tercet.bench.workloads import uniform_requests
 
 _PROMPT, _OUTPUT = 2048, 150
@@ -40,8 +40,8 @@ def measure(run: Run) -> Iterator[Finding]:
 
 
 async def _disturbed(pool: servers.Server, fault: signal.Signals, prompt_tokens: int) -> tuple[float, float]:
-    records: list[Record] = []
-    async with Client(Server(pool.url, servers.MODEL)) as client:
+    records: list[RequestRecord] = []
+    async with BenchClient(BenchTarget(pool.url, servers.MODEL)) as client:
         requests = uniform_requests("failover", 1, prompt_tokens, _OUTPUT)
         streaming = asyncio.create_task(run_concurrent(client, requests, 1, records))
         while not (streaming.done() or (records and len(records[0].chunks) > 10)):  # noqa: ASYNC110

@@ -12,12 +12,12 @@ from compare import servers
 from compare.findings import TERCET, Finding, Target, against_best
 from compare.probes import metrics_url, totals
 from compare.run import Run, Unsound
-from tercet.bench.client import Client, Server
-from tercet.bench.drivers import run_arrivals, run_concurrent
-from tercet.bench.request import Record
+from tercet.bench.client import BenchClient, BenchTarget
+from tercet.bench.request import RequestRecord
+from tercet.bench.senders import run_arrivals, run_concurrent
 from tercet.bench.workloads import poisson, uniform_requests
+from tercet_core.models.sizing import ModelSize
 from tercet_core.shape import read_shape
-from tercet_core.sizing import ModelSize
 
 _PROMPT, _OUTPUT, _FLEX_OUTPUT = 192, 48, 192
 _CAPACITY = 16
@@ -53,16 +53,18 @@ def measure(run: Run) -> Iterator[Finding]:
         yield Finding(f"Flex backlog, {layout}: flex work on decode", "tokens/s", rate)
 
 
-async def _both(pool: servers.Server, count: int) -> tuple[list[Record], list[Record], float, float]:
-    async def interactive(seed: str) -> list[Record]:
+async def _both(
+    pool: servers.Server, count: int
+) -> tuple[list[RequestRecord], list[RequestRecord], float, float]:
+    async def interactive(seed: str) -> list[RequestRecord]:
         return await run_arrivals(
             client, poisson(0, uniform_requests(seed, count, _PROMPT, _OUTPUT), count, 1)
         )
 
-    url, flex_records = metrics_url(pool, "decode"), list[Record]()
+    url, flex_records = metrics_url(pool, "decode"), list[RequestRecord]()
     jobs = uniform_requests("flex", 100 * _BACKLOG, _PROMPT, _FLEX_OUTPUT)
     flex = (replace(job, sampling={"service_tier": "flex"}) for job in jobs)
-    async with Client(Server(pool.url, servers.MODEL)) as client:
+    async with BenchClient(BenchTarget(pool.url, servers.MODEL)) as client:
         alone = await interactive("alone")
         backlog = asyncio.create_task(run_concurrent(client, flex, _BACKLOG, flex_records))
         await asyncio.sleep(min(count, _SETTLE_SECONDS))
@@ -77,5 +79,5 @@ async def _both(pool: servers.Server, count: int) -> tuple[list[Record], list[Re
     return alone, loaded, busy / seconds, flex_tokens / seconds
 
 
-def _p95(records: list[Record], name: str) -> float:
+def _p95(records: list[RequestRecord], name: str) -> float:
     return float(np.percentile([it for record in records if (it := getattr(record, name))], 95))

@@ -22,11 +22,11 @@ from compare.rounds import interleave
 from compare.run import Run, Unsound
 from compare.servers import MODEL, Server
 from tercet.bench import client
-from tercet.bench.drivers import run_concurrent
 from tercet.bench.prompts import random_tokens
-from tercet.bench.request import Record, Request
+from tercet.bench.request import BenchRequest, RequestRecord
+from tercet.bench.senders import run_concurrent
+from tercet_core.models.sizing import ModelSize
 from tercet_core.shape import read_shape
-from tercet_core.sizing import ModelSize
 
 _POOLS: Mapping[str, Mapping[str, Any]] = {"the default pool": {}, "no prefill": {"prefill": {"replicas": 0}}}
 _KV_TOKENS = 2048
@@ -89,10 +89,10 @@ def _memory_and_idleness(run: Run) -> Iterator[Finding]:
 def _exercise(pool: Server, tokens: int) -> None:
     """Fills the KV, runs a wide batch that evicts it from decode, and hands it off again at full speed."""
 
-    async def streams() -> list[Record]:
+    async def streams() -> list[RequestRecord]:
         sampling = {"temperature": 1, "top_p": 0.9}
-        requests = [Request(random_tokens(i, 2), 8, sampling=sampling) for i in range(_STREAMS)]
-        async with client.Client(client.Server(pool.url, MODEL)) as sender:
+        requests = [BenchRequest(random_tokens(i, 2), 8, sampling=sampling) for i in range(_STREAMS)]
+        async with client.BenchClient(client.BenchTarget(pool.url, MODEL)) as sender:
             return await run_concurrent(sender, requests, _STREAMS)
 
     prompt = random_tokens("footprint", tokens - 1)

@@ -19,8 +19,8 @@ from compare.rounds import interleave
 from compare.run import Run, Unsound
 from compare.servers import MODEL, Server, free_port, serving
 from tercet.bench import client
-from tercet.bench.drivers import run_concurrent
-from tercet.bench.request import Chat, Record, Request
+from tercet.bench.request import BenchChat, BenchRequest, RequestRecord
+from tercet.bench.senders import run_concurrent
 from tercet_core.open_files import allow_many_files
 from tercet_core.settings import SETTINGS_VARIABLE, GatewaySettings, ModelSettings, StaticWorkers
 
@@ -30,7 +30,7 @@ SECONDS_PER_TOKEN = 0.025
 CROWD = 2000
 _CROWD_SECONDS_PER_TOKEN = 0.1
 _FEW_TOKENS = 8
-_QUESTION = Chat(("Tell me about the people who keep lighthouses.",))
+_QUESTION = BenchChat(("Tell me about the people who keep lighthouses.",))
 
 
 def measure(run: Run) -> Iterator[Finding]:
@@ -102,10 +102,12 @@ def _chunks_per_cpu_second(gateway: Server, tokens: int) -> float:
     return sum(len(record.chunks) for record in records) / (gateway.cpu_seconds() - before)
 
 
-def _stream(gateway: Server, streams: int, tokens: int) -> list[Record]:
-    async def load() -> list[Record]:
-        async with client.Client(client.Server(gateway.url, MODEL, chat=True), timeout=60) as sender:
-            return await run_concurrent(sender, [Request(_QUESTION, tokens)] * streams, streams)
+def _stream(gateway: Server, streams: int, tokens: int) -> list[RequestRecord]:
+    async def load() -> list[RequestRecord]:
+        async with client.BenchClient(
+            client.BenchTarget(gateway.url, MODEL, chat=True), timeout=60
+        ) as sender:
+            return await run_concurrent(sender, [BenchRequest(_QUESTION, tokens)] * streams, streams)
 
     records = uvloop.run(load())
     for record in records:

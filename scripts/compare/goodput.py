@@ -17,20 +17,20 @@ from compare.findings import Finding, Target
 from compare.load import Stage, check
 from compare.run import Run
 from compare.servers import CONTEXT, SPLIT, TOGETHER
-from tercet.bench.client import Client
-from tercet.bench.goodput import Search, has_missed, misses_allowed
-from tercet.bench.request import Record, Request
-from tercet.bench.summary import Slo, summarize
-from tercet.bench.trace_files import read_trace
-from tercet.bench.traces import Trace
+from tercet.bench.client import BenchClient
+from tercet.bench.goodput import GoodputSearch, has_missed, misses_allowed
+from tercet.bench.request import BenchRequest, RequestRecord
+from tercet.bench.summary import LatencySlo, summarize
 from tercet.bench.workloads import uniform_requests
-from tercet_core.model_files import weight_files
+from tercet.common.traces.reader import read_trace
+from tercet.common.traces.trace import TrafficTrace
+from tercet_core.models.files import weight_files
 
 REQUESTS = 40
 """Consecutive ones from the middle of the trace, with their recorded spacing."""
 SCALE = 1 / 16
 """Prompts and answers shrink alike, so that a trial takes seconds on two cores."""
-BASE_SLO = Slo(ttft=1.5, tpot=0.060)
+BASE_SLO = LatencySlo(ttft=1.5, tpot=0.060)
 """Three times what an unloaded llama.cpp takes for SmolLM2-135M on two Zen 3 cores: 0.5 s for the scaled
 trace's 90th-percentile prompt (171 tokens at 339 a second), and 20 ms a token."""
 BASE_WEIGHT_BYTES = 269e6
@@ -53,7 +53,7 @@ def measure(run: Run) -> Iterator[Finding]:
         stage.warm_up(4)
         # Where a search starts decides only how long it takes.
         searches = {
-            name: Search((4 if name in LAYOUTS else 2) / slo.ttft, 2 if run.quick else _MAX_TRIALS)
+            name: GoodputSearch((4 if name in LAYOUTS else 2) / slo.ttft, 2 if run.quick else _MAX_TRIALS)
             for name in stage.names
         }
         trials: dict[str, list[dict[str, Any]]] = {name: [] for name in searches}
@@ -69,20 +69,20 @@ def measure(run: Run) -> Iterator[Finding]:
         yield from findings(searches, slo, details | stage.details())
 
 
-def excerpt(trace: Trace, count: int) -> Trace:
+def excerpt(trace: TrafficTrace, count: int) -> TrafficTrace:
     first = max((len(trace.entries) - count) // 2, 0)
     entries = trace.entries[first : first + count]
-    return Trace([replace(it, arrival=it.arrival - entries[0].arrival) for it in entries]).fitted(
+    return TrafficTrace([replace(it, arrival=it.arrival - entries[0].arrival) for it in entries]).fitted(
         CONTEXT, SCALE
     )
 
 
-def slo_for(weight_bytes: int) -> Slo:
+def slo_for(weight_bytes: int) -> LatencySlo:
     size = round(weight_bytes / BASE_WEIGHT_BYTES, 1) or 0.1
-    return Slo(BASE_SLO.ttft * size, BASE_SLO.tpot * size)
+    return LatencySlo(BASE_SLO.ttft * size, BASE_SLO.tpot * size)
 
 
-def next_rates(searches: Mapping[str, Search]) -> dict[str, float]:
+def next_rates(searches: Mapping[str, GoodputSearch]) -> dict[str, float]:
     """A peer that has failed at a rate that another peer passed cannot be the best, and is tried no more."""
     best = max((it.passed or 0 for name, it in searches.items() if name not in LAYOUTS), default=0)
     return {
@@ -92,7 +92,9 @@ def next_rates(searches: Mapping[str, Search]) -> dict[str, float]:
     }
 
 
-def findings(searches: Mapping[str, Search], slo: Slo, details: Mapping[str, Any]) -> Iterator[Finding]:
+def findings(
+    searches: Mapping[str, GoodputSearch], slo: LatencySlo, details: Mapping[str, Any]
+) -> Iterator[Finding]:
     """A line for each of Tercet's layouts. The target is for the better, as it is against the better peer."""
     rates = {name: search.passed or 0.0 for name, search in searches.items()}
     peer = max((name for name in rates if name not in LAYOUTS), key=rates.__getitem__, default=None)
@@ -110,13 +112,15 @@ def findings(searches: Mapping[str, Search], slo: Slo, details: Mapping[str, Any
         yield finding
 
 
-async def _trial(client: Client, requests: Sequence[Request], slo: Slo) -> tuple[bool, list[Record]]:
+async def _trial(
+    client: BenchClient, requests: Sequence[BenchRequest], slo: LatencySlo
+) -> tuple[bool, list[RequestRecord]]:
     """Sends each request at its time, but skips ahead while the server has nothing to do.
 
     That changes no latency, and makes a trial at a low rate no longer than its work.
     """
-    records: list[Record] = []
-    running: set[asyncio.Task[Record]] = set()
+    records: list[RequestRecord] = []
+    running: set[asyncio.Task[RequestRecord]] = set()
     start = time.perf_counter()
     while running or len(records) < len(requests):
         now, wait = time.perf_counter(), _CHECK_SECONDS
@@ -127,7 +131,7 @@ async def _trial(client: Client, requests: Sequence[Request], slo: Slo) -> tuple
             if not running:
                 start = min(start, now - request.arrival)
             if (left := request.arrival - (now - start)) <= 1e-6:
-                records.append(Record(start + request.arrival, request.output_tokens))
+                records.append(RequestRecord(start + request.arrival, request.output_tokens))
                 running.add(asyncio.create_task(client.send(request, records[-1])))
                 continue
             wait = min(wait, left)

@@ -16,8 +16,8 @@ from compare.load import Stage, check
 from compare.rounds import interleave
 from compare.run import Run, Unsound
 from compare.servers import SPLIT
-from tercet.bench.client import Client
-from tercet.bench.request import Record
+from tercet.bench.client import BenchClient
+from tercet.bench.request import RequestRecord
 from tercet.bench.workloads import uniform_requests
 
 STREAMS = 4
@@ -59,7 +59,7 @@ def measure(run: Run) -> Iterator[Finding]:
     yield against_best(f"{work}: TTFT", "s", ttfts, Target(1), lower_is_better=True)
 
 
-def gaps_since(records: Sequence[Record], since: float) -> list[float]:
+def gaps_since(records: Sequence[RequestRecord], since: float) -> list[float]:
     return [after - before for it in records for before, after in pairwise(it.chunks) if after > since]
 
 
@@ -67,9 +67,9 @@ def _percentile(values: Sequence[float], percent: float) -> float:
     return float(np.percentile(values, percent))
 
 
-async def _round(client: Client, name: str, seed: object) -> Round:
+async def _round(client: BenchClient, name: str, seed: object) -> Round:
     """Starts the streams, sends one prompt among them, and lets them run on until the next would come."""
-    records = [Record(time.perf_counter(), _STREAM_TOKENS) for _ in range(STREAMS)]
+    records = [RequestRecord(time.perf_counter(), _STREAM_TOKENS) for _ in range(STREAMS)]
     requests = uniform_requests(seed, STREAMS, 8, _STREAM_TOKENS)
     tasks = [asyncio.create_task(client.send(*pair)) for pair in zip(requests, records, strict=True)]
 

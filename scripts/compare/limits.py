@@ -20,11 +20,11 @@ from compare.findings import TERCET, Finding, against_best
 from compare.grammar import SHORT_PROMPTS
 from compare.rounds import interleave
 from compare.run import Run, Unsound
-from tercet.bench.client import Client, Server
-from tercet.bench.drivers import run_concurrent
-from tercet.bench.request import Record
+from tercet.bench.client import BenchClient, BenchTarget
+from tercet.bench.request import RequestRecord
+from tercet.bench.senders import run_concurrent
 from tercet.bench.workloads import uniform_requests
-from tercet_core.documents import read_documents
+from tercet_core.resources.documents import read_documents
 from tercet_gateway.http.body import MAX_BODY_BYTES, MAX_BRACKETS, MAX_COLONS, MAX_COMMAS
 
 Json = dict[str, Any]
@@ -132,9 +132,9 @@ def _manifest_ms(lines: int) -> float:
 
 async def _refusal(pool: servers.Server, body: bytes) -> tuple[float, float, float]:
     gateway = next(it for it in pool.processes() if "gateway" in it.cmdline())
-    records: list[Record] = []
+    records: list[RequestRecord] = []
     headers = {"Content-Encoding": "gzip"} if body.startswith(b"\x1f\x8b") else {}
-    async with Client(Server(pool.url, servers.MODEL)) as client:
+    async with BenchClient(BenchTarget(pool.url, servers.MODEL)) as client:
         streaming = asyncio.create_task(run_concurrent(client, uniform_requests("by", 1, 8, 300), 1, records))
         while not (streaming.done() or (records and len(records[0].chunks) > 10)):  # noqa: ASYNC110
             await asyncio.sleep(0.02)

@@ -13,9 +13,9 @@ import uvloop
 from compare import contenders, servers
 from compare.findings import TERCET
 from compare.run import Run, Unsound
-from tercet.bench.client import Client, Server
-from tercet.bench.drivers import run_concurrent
-from tercet.bench.request import Record, Request
+from tercet.bench.client import BenchClient, BenchTarget
+from tercet.bench.request import BenchRequest, RequestRecord
+from tercet.bench.senders import run_concurrent
 from tercet.bench.workloads import uniform_requests
 
 T = TypeVar("T")
@@ -69,12 +69,12 @@ class Stage:
         self._seeds[name] += 1
         return self._seeds[name]
 
-    def turn(self, name: str, load: Callable[[Client], Awaitable[T]]) -> T:
+    def turn(self, name: str, load: Callable[[BenchClient], Awaitable[T]]) -> T:
         server = self._servers[name]
         others = [it for it in self._servers.values() if it is not server]
 
         async def loaded() -> T:
-            async with Client(Server(server.url, servers.MODEL)) as client:
+            async with BenchClient(BenchTarget(server.url, servers.MODEL)) as client:
                 return await load(client)
 
         if name in self._frozen:
@@ -89,14 +89,16 @@ class Stage:
                 time.sleep(_SETTLE_SECONDS)  # Frozen amid a call between its processes, it would time out.
                 server.send(signal.SIGSTOP)
 
-    def send(self, name: str, requests: Iterable[Request], *, cached: bool = False) -> list[Record]:
+    def send(
+        self, name: str, requests: Iterable[BenchRequest], *, cached: bool = False
+    ) -> list[RequestRecord]:
         """All at once."""
         batch = list(requests)
         records = self.turn(name, partial(run_concurrent, requests=batch, concurrency=len(batch)))
         check(name, batch, records, cached=cached)
         return records
 
-    def uniform(self, name: str, streams: int, prompt_tokens: int, output_tokens: int) -> list[Record]:
+    def uniform(self, name: str, streams: int, prompt_tokens: int, output_tokens: int) -> list[RequestRecord]:
         return self.send(name, uniform_requests(self.seed(name), streams, prompt_tokens, output_tokens))
 
     def warm_up(self, streams: int = 1, prompt_tokens: int = 40) -> None:
@@ -109,8 +111,8 @@ class Stage:
 
 def check(
     name: str,
-    requests: Sequence[Request],
-    records: Sequence[Record],
+    requests: Sequence[BenchRequest],
+    records: Sequence[RequestRecord],
     *,
     cached: bool = False,
     failures_count: bool = False,

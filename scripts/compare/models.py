@@ -14,15 +14,15 @@ from compare import MODELS, servers
 from compare.findings import TERCET, Finding, Target, against_best
 from compare.probes import complete, drop_page_cache, metrics_url, totals
 from compare.run import Run, Unsound
-from tercet.bench.client import Client, Server
-from tercet.bench.drivers import run_concurrent
+from tercet.bench.client import BenchClient, BenchTarget
 from tercet.bench.prompts import random_tokens
-from tercet.bench.request import Record
+from tercet.bench.request import RequestRecord
+from tercet.bench.senders import run_concurrent
 from tercet.bench.workloads import uniform_requests
-from tercet_core.model_files import fetch_model
+from tercet_core.models.files import fetch_model
+from tercet_core.models.sizing import ModelSize
 from tercet_core.settings import ModelSettings
 from tercet_core.shape import read_shape
-from tercet_core.sizing import ModelSize
 
 _PROMPT, _OUTPUT = 8, 32
 _USERS, _REQUESTS = 4, 24
@@ -84,11 +84,13 @@ def _reading_ms(path: Path) -> float:
     return 1000 * (time.monotonic() - began)
 
 
-async def _interleaved(run: Run, pool: servers.Server) -> tuple[float, list[Record]]:
+async def _interleaved(run: Run, pool: servers.Server) -> tuple[float, list[RequestRecord]]:
     """Output tokens a second, and the records."""
     count = _USERS if run.quick else _REQUESTS
     async with AsyncExitStack() as stack:
-        clients = [await stack.enter_async_context(Client(Server(pool.url, name))) for name in MODELS]
+        clients = [
+            await stack.enter_async_context(BenchClient(BenchTarget(pool.url, name))) for name in MODELS
+        ]
         began = time.monotonic()
         shares = await asyncio.gather(
             *(run_concurrent(it, uniform_requests(0, count, _PROMPT, _OUTPUT), _USERS) for it in clients)

@@ -12,9 +12,9 @@ import uvloop
 from compare import servers
 from compare.findings import TERCET, Finding, Target, against_best
 from compare.run import Run, Unsound
-from tercet.bench.client import Client, Server
-from tercet.bench.drivers import run_arrivals, run_concurrent
-from tercet.bench.request import Record
+from tercet.bench.client import BenchClient, BenchTarget
+from tercet.bench.request import RequestRecord
+from tercet.bench.senders import run_arrivals, run_concurrent
 from tercet.bench.workloads import poisson, uniform_requests
 from tercet_core.open_files import allow_many_files
 
@@ -28,7 +28,7 @@ class _Story:
     peak: list[float] = field(default_factory=list)
     """Requests a second, before the burst and after it."""
     ttft: list[float] = field(default_factory=list)
-    burst: list[Record] = field(default_factory=list)
+    burst: list[RequestRecord] = field(default_factory=list)
     rate: float = 0.0
     megabytes: list[float] = field(default_factory=list)
     backlog_seconds: float = 0.0
@@ -62,7 +62,7 @@ def measure(run: Run) -> Iterator[Finding]:
 
 async def _tell(pool: servers.Server, seconds: int) -> _Story:
     story = _Story()
-    async with Client(Server(pool.url, servers.MODEL), timeout=600) as client:
+    async with BenchClient(BenchTarget(pool.url, servers.MODEL), timeout=600) as client:
 
         async def measure_at_ease(when: str) -> None:
             alone = await run_concurrent(client, uniform_requests(("alone", when), 9, _PROMPT, 2), 1)
@@ -88,5 +88,5 @@ async def _tell(pool: servers.Server, seconds: int) -> _Story:
     return story
 
 
-def _completed(records: Sequence[Record], start: float, end: float) -> float:
+def _completed(records: Sequence[RequestRecord], start: float, end: float) -> float:
     return sum(it.ok and start <= (it.ended or 0) < end for it in records) / (end - start)

@@ -14,9 +14,9 @@ from compare.load import Stage
 from compare.rounds import interleave
 from compare.run import Run, Unsound
 from compare.servers import TOGETHER
-from tercet.bench.client import Client
-from tercet.bench.drivers import run_concurrent
-from tercet.bench.request import Chat, Record, Request
+from tercet.bench.client import BenchClient
+from tercet.bench.request import BenchChat, BenchRequest, RequestRecord
+from tercet.bench.senders import run_concurrent
 from tercet.bench.summary import wall_time
 from tercet.bench.workloads import uniform_requests
 
@@ -110,23 +110,25 @@ def _stage(run: Run, stack: ExitStack, tpot: str) -> Stage:
 def _editing(run: Run, stage: Stage) -> Iterator[Finding]:
     """The model adds remarks to its code, unless it is stopped. Rates leave out each first token."""
     for work, stop in [("the code alone", ["\n```\n"]), ("with the model's remarks", [])]:
-        requests = [Request(Chat((it,)), 256, sampling={"ignore_eos": False, "stop": stop}) for it in EDITS]
+        requests = [
+            BenchRequest(BenchChat((it,)), 256, sampling={"ignore_eos": False, "stop": stop}) for it in EDITS
+        ]
         rounds, drafts = _compare(stage, [requests] * run.rounds(3))
         yield against_best(f"Code editing, {work}", "tokens/s", rounds, Target(2), ours=SPEED, details=drafts)
 
 
 def _elsewhere(run: Run, stage: Stage) -> Iterator[Finding]:
-    def chat(number: int, count: int, tokens: int, sampled: bool) -> list[Request]:
+    def chat(number: int, count: int, tokens: int, sampled: bool) -> list[BenchRequest]:
         return [
-            Request(
-                Chat((QUESTIONS[at % len(QUESTIONS)],)),
+            BenchRequest(
+                BenchChat((QUESTIONS[at % len(QUESTIONS)],)),
                 tokens,
                 sampling=_SAMPLED | {"seed": at} if sampled else {},
             )
             for at in range(number * count, (number + 1) * count)
         ]
 
-    workloads: dict[str, tuple[Callable[[int], list[Request]], int]] = {
+    workloads: dict[str, tuple[Callable[[int], list[BenchRequest]], int]] = {
         "Chat, 1 stream": (partial(chat, count=1, tokens=48, sampled=False), 1),
         "Sampled chat, 1 stream": (partial(chat, count=1, tokens=48, sampled=True), 1),
         "Sampled chat, 16 streams": (partial(chat, count=16, tokens=24, sampled=True), 16),
@@ -138,15 +140,15 @@ def _elsewhere(run: Run, stage: Stage) -> Iterator[Finding]:
         yield against_best(work, "tokens/s", rounds, Target(0.97), ours=SPEED, details=drafts)
 
 
-def _misleading(number: int, depth: int) -> list[Request]:
+def _misleading(number: int, depth: int) -> list[BenchRequest]:
     """Prompt and answer are draws from three tokens, so there is always a match and it says nothing."""
     tokens = (1000, 2000, 3000)
     sampling = {"temperature": 2, "seed": number, "logit_bias": dict.fromkeys(map(str, tokens), 100)}
-    return [Request(random.Random(0).choices(tokens, k=depth + 1), 48, sampling=sampling)]
+    return [BenchRequest(random.Random(0).choices(tokens, k=depth + 1), 48, sampling=sampling)]
 
 
 def _compare(
-    stage: Stage, rounds: Sequence[Sequence[Request]], streams: int = 1
+    stage: Stage, rounds: Sequence[Sequence[BenchRequest]], streams: int = 1
 ) -> tuple[dict[str, list[float]], dict[str, float]]:
     """Each side's rates for the same requests, and what was drafted. The answers must be equal."""
     answers: dict[str, list[tuple[str, int]]] = {name: [] for name in stage.names}
@@ -194,9 +196,9 @@ def _overload(run: Run, stage: Stage, target_ms: int) -> Iterator[Finding]:
         yield Finding(work, "ms", tpots[users * 9 // 10], target, details=details)
 
 
-def _send(stage: Stage, name: str, requests: Sequence[Request], streams: int) -> list[Record]:
-    async def load(client: Client) -> list[Record]:
-        client.server = replace(client.server, chat=isinstance(requests[0].prompt, Chat))
+def _send(stage: Stage, name: str, requests: Sequence[BenchRequest], streams: int) -> list[RequestRecord]:
+    async def load(client: BenchClient) -> list[RequestRecord]:
+        client.server = replace(client.server, chat=isinstance(requests[0].prompt, BenchChat))
         return await run_concurrent(client, requests, streams)
 
     records = stage.turn(name, load)

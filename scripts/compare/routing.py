@@ -14,15 +14,15 @@ from compare import servers
 from compare.findings import TERCET, Finding, Target, against_best
 from compare.probes import complete, metrics_url, totals
 from compare.run import Run, Unsound
-from tercet.bench.client import Client, Server
-from tercet.bench.drivers import run_arrivals
+from tercet.bench.client import BenchClient, BenchTarget
 from tercet.bench.prompts import random_tokens
-from tercet.bench.request import Record, Request
-from tercet.bench.summary import spread
-from tercet.bench.trace_files import read_trace
-from tercet.bench.traces import Trace
+from tercet.bench.request import BenchRequest, RequestRecord
+from tercet.bench.senders import run_arrivals
+from tercet.bench.summary import percentiles
+from tercet.common.traces.reader import read_trace
+from tercet.common.traces.trace import TrafficTrace
+from tercet_core.models.sizing import ModelSize
 from tercet_core.shape import read_shape
-from tercet_core.sizing import ModelSize
 from tercet_proto.keys import PAGE_TOKENS, page_keys
 
 WORKERS, PAGES = 4, 256
@@ -60,7 +60,8 @@ def measure(run: Run) -> Iterator[Finding]:
     yield against_best("Mooncake, 4 workers: hit rate", "% of tokens", hits)
     for figure in ("mean", "p90"):
         ttfts = {
-            name: [1000 * getattr(spread(it.ttft for it in side), figure)] for name, side in sides.items()
+            name: [1000 * getattr(percentiles(it.ttft for it in side), figure)]
+            for name, side in sides.items()
         }
         yield against_best(
             f"Mooncake, 4 workers: {figure} TTFT", "ms", ttfts, Target(1), lower_is_better=True
@@ -69,12 +70,12 @@ def measure(run: Run) -> Iterator[Finding]:
     yield replace(busiest, target=Target(1.25, "value", True), details={"computed_tokens": work})
 
 
-def conversations(trace: Trace, one_in: int) -> Trace:
+def conversations(trace: TrafficTrace, one_in: int) -> TrafficTrace:
     """Whole conversations, so that reuse is kept. All prompts share their first block; the second tells."""
-    return Trace([entry for entry in trace.entries if entry.blocks[:2][-1] % one_in == 0])
+    return TrafficTrace([entry for entry in trace.entries if entry.blocks[:2][-1] % one_in == 0])
 
 
-def one_cache_hits(requests: Sequence[Request], pages: int) -> int:
+def one_cache_hits(requests: Sequence[BenchRequest], pages: int) -> int:
     """The tokens that one LRU cache would find, if requests took no time and answers no room."""
     cache: OrderedDict[bytes, None] = OrderedDict()
     hits = 0
@@ -96,10 +97,13 @@ def _spec(run: Run, replicas: int) -> dict[str, Any]:
     return {"prefill": {"replicas": 0}, "decode": decode, "gateway": {"queue": {"maxWait": "1h"}}}
 
 
-def _replay(pools: Sequence[servers.Server], requests: Sequence[Request]) -> list[Record]:
-    async def replay() -> list[list[Record]]:
+def _replay(pools: Sequence[servers.Server], requests: Sequence[BenchRequest]) -> list[RequestRecord]:
+    async def replay() -> list[list[RequestRecord]]:
         async with AsyncExitStack() as stack:
-            clients = [await stack.enter_async_context(Client(Server(it.url, servers.MODEL))) for it in pools]
+            clients = [
+                await stack.enter_async_context(BenchClient(BenchTarget(it.url, servers.MODEL)))
+                for it in pools
+            ]
             shares = (run_arrivals(it, requests[first :: len(pools)]) for first, it in enumerate(clients))
             return await asyncio.gather(*shares)
 

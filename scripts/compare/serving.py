@@ -10,7 +10,7 @@ from compare.load import Stage
 from compare.rounds import interleave, race
 from compare.run import Run, Unsound
 from tercet.bench.prompts import random_tokens
-from tercet.bench.request import Record, Request
+from tercet.bench.request import BenchRequest, RequestRecord
 from tercet.bench.summary import summarize
 
 PROMPT_TOKENS = 8
@@ -50,12 +50,12 @@ def depth(run: Run) -> Iterator[Finding]:
         stage.add_tercet()
         stage.add_llama(contenders.LLAMA_DEEP)
         for name in stage.names:
-            stage.send(name, [Request(start, 2)])
+            stage.send(name, [BenchRequest(start, 2)])
 
         def rate(name: str) -> float:
-            def once() -> Record:
+            def once() -> RequestRecord:
                 prompt = start + random_tokens(stage.seed(name), _ENDING_TOKENS)
-                return stage.send(name, [Request(prompt, OUTPUT_TOKENS)], cached=True)[0]
+                return stage.send(name, [BenchRequest(prompt, OUTPUT_TOKENS)], cached=True)[0]
 
             return _decode_rate(name, once)
 
@@ -104,7 +104,7 @@ def _total_rate(stage: Stage, count: int, name: str) -> float:
     return summarize(stage.uniform(name, count, PROMPT_TOKENS, OUTPUT_TOKENS)).tokens_per_second
 
 
-def _decode_rate(name: str, answer: Callable[[], Record]) -> float:
+def _decode_rate(name: str, answer: Callable[[], RequestRecord]) -> float:
     """Leaves out the first token. An answer with tokens that have no text could hide when that came."""
     for _ in range(_ATTEMPTS):
         record = answer()

@@ -22,7 +22,7 @@ from compare.findings import TERCET, Finding, Target, against_best
 from compare.rounds import interleave
 from compare.run import Run
 from tercet_core.errors import TercetError
-from tercet_core.model_files import fetch_model
+from tercet_core.models.files import fetch_model
 from tercet_core.settings import ModelSettings
 from tercet_core.shape import ModelShape, read_shape
 from tercet_proto.keys import PAGE_TOKENS

@@ -13,11 +13,11 @@ from compare.findings import TERCET, Finding, Target, against_best
 from compare.probes import complete, drop_page_cache, peak_bytes, role_of
 from compare.run import Run, Unsound
 from tercet.bench import client
-from tercet.bench.drivers import run_arrivals
 from tercet.bench.prompts import random_tokens
-from tercet.bench.request import Record, Request
+from tercet.bench.request import BenchRequest, RequestRecord
+from tercet.bench.senders import run_arrivals
+from tercet_core.models.sizing import ModelSize
 from tercet_core.shape import read_shape
-from tercet_core.sizing import ModelSize
 
 _TOKENS, _QUICK_TOKENS = 4096, 256
 _ANSWER = {"max_tokens": 16, "ignore_eos": True}
@@ -86,9 +86,12 @@ def _pool(run: Run, hot_tokens: int, lower_tokens: dict[str, int]) -> Iterator[t
 
 
 def _longest_gap(pool: servers.Server, stored: list[int]) -> float:
-    async def both() -> list[Record]:
-        requests = [Request(random_tokens("stream", 8), len(stored) // 10), Request(stored, 1, arrival=0.05)]
-        async with client.Client(client.Server(pool.url, servers.MODEL)) as sender:
+    async def both() -> list[RequestRecord]:
+        requests = [
+            BenchRequest(random_tokens("stream", 8), len(stored) // 10),
+            BenchRequest(stored, 1, arrival=0.05),
+        ]
+        async with client.BenchClient(client.BenchTarget(pool.url, servers.MODEL)) as sender:
             return await run_arrivals(sender, requests)
 
     stream, restored = uvloop.run(both())

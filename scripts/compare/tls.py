@@ -16,6 +16,7 @@ from compare.rounds import interleave
 from compare.run import Run, Unsound
 from compare.servers import CONTEXT, MODEL, Server, free_port, serving
 from tercet.bench.prompts import random_tokens
+from tercet_core.models.sizing import ModelSize
 from tercet_core.settings import (
     SETTINGS_VARIABLE,
     WORKER_ROLES,
@@ -27,7 +28,6 @@ from tercet_core.settings import (
     WorkerSettings,
 )
 from tercet_core.shape import read_shape
-from tercet_core.sizing import ModelSize
 from tercet_proto.keys import PAGE_TOKENS
 
 _NAME = "bench.default.svc"

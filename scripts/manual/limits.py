@@ -4,8 +4,10 @@ from typing import Any
 
 from generate_crds import crds
 from manual.markdown import table
-from tercet.bench import trace_files, trace_rows
-from tercet_core import documents, settings
+from tercet.common.traces import reader
+from tercet.common.traces import rows as trace_rows
+from tercet_core import settings
+from tercet_core.resources import documents
 from tercet_gateway.http import body, parameters, tool_rules
 from tercet_gateway.http.completions.request import MAX_CHOICES
 from tercet_gateway.http.responses import active_tools, custom_format
@@ -27,7 +29,7 @@ def tables() -> dict[str, str]:
         "An MCP server": _mcp_server(),
         "A manifest": _manifest(),
         "A trace": [
-            ("Requests", trace_files.MAX_REQUESTS, "Refused"),
+            ("Requests", reader.MAX_REQUESTS, "Refused"),
             ("Characters in a line", trace_rows.MAX_LINE_CHARACTERS, "Refused"),
         ],
         "Between pods": [

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from backend.harness import logprobs_after, open_backend, pages_for, random_tokens, reference
 from support.processes import SMOL
-from tercet_core.model_files import fetch_model
+from tercet_core.models.files import fetch_model
 from tercet_core.shape import read_shape
 from tercet_proto.keys import PAGE_TOKENS
 

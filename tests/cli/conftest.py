@@ -2,7 +2,7 @@ import pytest
 import yaml
 
 from support.processes import SMOL
-from tercet_core.model_files import fetch_model
+from tercet_core.models.files import fetch_model
 
 
 @pytest.fixture(scope="session")

@@ -10,9 +10,9 @@ import pytest
 import yaml
 
 from support.up import Up
+from tercet.common.manifests import load_manifest, render_manifest
 from tercet.local import hardware
 from tercet.local.hardware import on_cpu, require_hardware
-from tercet.manifests import load_manifest, render_manifest
 from tercet_core.errors import MissingBackendError, TercetError
 from tercet_core.resources import builtin_accelerators
 from tercet_operator.render import render_pool

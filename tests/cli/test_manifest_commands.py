@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tercet.arguments import UsageError
+from tercet.common.arguments import UsageError
+from tercet.common.manifests import load_manifest, render_manifest
 from tercet.local.up import DEMO
-from tercet.manifests import load_manifest, render_manifest
 from tercet_core.errors import ManifestError
 
 ROOT = Path(__file__).parents[2]

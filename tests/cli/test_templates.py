@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tercet.manifests import load_manifest
+from tercet.common.manifests import load_manifest
 from tercet_core.errors import ManifestError
 
 POOL = """apiVersion: tercet.dev/v1alpha1

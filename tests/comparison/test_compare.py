@@ -11,10 +11,10 @@ from compare.findings import Finding, Target, against_best
 from compare.load import check
 from compare.rounds import interleave, race
 from compare.run import Missing, Run, Unsound
-from tercet.bench.goodput import Search
-from tercet.bench.request import Record, Request
-from tercet.bench.summary import Slo
-from tercet.bench.traces import Entry, Trace
+from tercet.bench.goodput import GoodputSearch
+from tercet.bench.request import BenchRequest, RequestRecord
+from tercet.bench.summary import LatencySlo
+from tercet.common.traces.trace import TraceEntry, TrafficTrace
 
 SPLIT, TOGETHER = goodput.LAYOUTS
 
@@ -58,23 +58,23 @@ def test_a_race_drops_only_peers_that_are_far_behind_another_peer():
 )
 def test_unequal_work_is_not_reported(flaw):
     good = {"arrival": 0, "asked_tokens": 5, "ended": 1, "prompt_tokens": 3, "output_tokens": 5}
-    check("peer", [Request([1, 2, 3], 5)], [Record(**good)])
+    check("peer", [BenchRequest([1, 2, 3], 5)], [RequestRecord(**good)])
     with pytest.raises(Unsound, match="peer"):
-        check("peer", [Request([1, 2, 3], 5)], [Record(**good | flaw)])
+        check("peer", [BenchRequest([1, 2, 3], 5)], [RequestRecord(**good | flaw)])
 
 
 def test_the_trace_is_cut_from_its_middle_and_keeps_its_spacing():
-    trace = goodput.excerpt(Trace([Entry(i * i, 160 * i, 16 * i) for i in range(7)]), 3)
-    assert trace.entries == [Entry(0, 20, 2), Entry(5, 30, 3), Entry(12, 40, 4)]
+    trace = goodput.excerpt(TrafficTrace([TraceEntry(i * i, 160 * i, 16 * i) for i in range(7)]), 3)
+    assert trace.entries == [TraceEntry(0, 20, 2), TraceEntry(5, 30, 3), TraceEntry(12, 40, 4)]
 
 
 def test_goodput_is_judged_by_the_better_layout_against_the_better_peer():
     limits = {SPLIT: 5, TOGETHER: 9, "good": 2.5, "poor": 0.3}
-    searches = {name: Search(2) for name in limits}
+    searches = {name: GoodputSearch(2) for name in limits}
     while rates := goodput.next_rates(searches):
         for name, rate in rates.items():
             searches[name].add(rate, rate <= limits[name])
-    split, together = goodput.findings(searches, Slo(1.5, 0.06), {})
+    split, together = goodput.findings(searches, LatencySlo(1.5, 0.06), {})
     assert len(searches["poor"].trials) == 1
     assert (split.met, together.met, together.peer) == (None, True, "good")
     assert together.ratio == pytest.approx(9 / 2.5, rel=0.1)
@@ -82,8 +82,8 @@ def test_goodput_is_judged_by_the_better_layout_against_the_better_peer():
 
 @pytest.mark.parametrize("passed", [True, False])
 def test_a_peer_whose_search_never_closed_gives_no_ratio(passed):
-    searches = {name: Search(2, trials=[(2, passed)]) for name in (SPLIT, TOGETHER, "peer")}
-    assert [it.ratio for it in goodput.findings(searches, Slo(1.5, 0.06), {})] == [None, None]
+    searches = {name: GoodputSearch(2, trials=[(2, passed)]) for name in (SPLIT, TOGETHER, "peer")}
+    assert [it.ratio for it in goodput.findings(searches, LatencySlo(1.5, 0.06), {})] == [None, None]
 
 
 def test_parts_of_a_run_make_one_table_and_a_repeated_row_replaces_the_first(tmp_path):

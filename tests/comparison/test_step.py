@@ -9,7 +9,7 @@ from compare import step
 from compare.bandwidth import PATTERNS, PIECE, Pattern, Probe
 from compare.run import Run, Unsound
 from support.processes import SMOL
-from tercet_core.model_files import fetch_model
+from tercet_core.models.files import fetch_model
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the comparison needs Linux")
 

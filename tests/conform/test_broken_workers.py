@@ -5,7 +5,7 @@ import pytest
 
 from support.conformance import judge, served
 from tercet_proto import frames
-from tercet_proto.pages import PageShape, decode_page, encode_page
+from tercet_proto.pages import KvSpec, decode_page, encode_page
 from tercet_workers.handoff import filler
 from tercet_workers.scheduling import pages
 from tercet_workers.service import handlers as service
@@ -22,7 +22,7 @@ class Misread:
     """The real back end, with a mistake between its own pages and the wire's."""
 
     def __init__(self, backend, info, to_wire, from_wire):
-        self._backend, self._shape = backend, PageShape.of(info)
+        self._backend, self._shape = backend, KvSpec.of(info)
         self._to_wire, self._from_wire = to_wire, from_wire
 
     def __getattr__(self, name):

@@ -91,7 +91,7 @@ def reversed_keys(real, *args):
 
 
 def blank_pages(real, page, key):
-    return real(frames.Page(page.number, page.format, bytes(len(page.data)), True), key)
+    return real(frames.WirePage(page.number, page.format, bytes(len(page.data)), True), key)
 
 
 NO_TENANTS = (messages, "root_key", lambda *_: bytes(32))

@@ -6,7 +6,7 @@ import pytest
 
 from tercet_core.errors import NotEnoughMemoryError
 from tercet_core.host import available_cpus, available_memory, require_memory
-from tercet_core.sizing import MIB
+from tercet_core.models.sizing import MIB
 
 
 def machine(root, cgroup, files):

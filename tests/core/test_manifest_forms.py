@@ -7,8 +7,8 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tercet_core.documents import read_documents, write_documents
 from tercet_core.manifest import parse_manifest
+from tercet_core.resources.documents import read_documents, write_documents
 
 CLEAN = """\
 apiVersion: tercet.dev/v1alpha1

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tercet_core.documents import MAX_BYTES
 from tercet_core.errors import ManifestError
 from tercet_core.manifest import parse_manifest
 from tercet_core.mistakes import MAX_SHOWN
+from tercet_core.resources.documents import MAX_BYTES
 
 POOL = """\
 apiVersion: tercet.dev/v1alpha1

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from support.vllm_pools import ADMISSION, REFUSED_AT_ADMISSION, vllm_manifest
 from tercet_core.errors import ManifestError
 from tercet_core.manifest import parse_pool
+from tercet_core.models.sizing import ModelSize
 from tercet_core.resources import builtin_accelerators
-from tercet_core.sizing import ModelSize
 from tercet_core.vllm.arguments import read_arguments
 from tercet_core.vllm.command import vllm_command
 from tercet_core.vllm.identity import Identity

@@ -2,7 +2,7 @@ import pytest
 
 from gateway.harness import write_sentencepiece_model
 from support.processes import SMOL
-from tercet_core.model_files import fetch_model
+from tercet_core.models.files import fetch_model
 from tercet_gateway.text.model import read_text
 
 

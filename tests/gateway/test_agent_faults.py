@@ -9,8 +9,8 @@ from support.processes import SMOL, running
 from support.responses import served
 from support.scripted_loops import END, START, VOCABULARY, WIKI, calls, scene, states
 from support.tools import McpServer, running_tools, tool_worker, wait_for_servers
-from tercet_core.constraint import Constraint, Lexicon
-from tercet_core.model_files import fetch_model
+from tercet_core.models.files import fetch_model
+from tercet_core.models.grammar import GrammarMatcher, GrammarTokenizer
 from tercet_core.settings import McpServerSettings
 from tercet_gateway.clients.tools.pool import ToolPoolClient
 from tercet_gateway.text.chat import Chat
@@ -195,9 +195,9 @@ async def test_calls_stay_one_at_a_time_after_one_that_was_named(tools):
         await it.write(calls(call))
         start, _ = await it.write("Done.")
         await asking
-    lexicon = Lexicon(fetch_model(SMOL, weights=False), 49152)
+    lexicon = GrammarTokenizer(fetch_model(SMOL, weights=False), 49152)
     written = VOCABULARY.encode_chat(calls(call).partition("]")[0])
-    constraint = Constraint(lexicon, start.grammar, [END], written)
+    constraint = GrammarMatcher(lexicon, start.grammar, [END], written)
     assert [constraint.allows(VOCABULARY.token_id(sign)) for sign in "],"] == [True, False]
 
 

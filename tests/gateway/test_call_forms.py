@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 
 from support.tool_models import FAMILIES, write_family
-from tercet_core.constraint import Constraint
+from tercet_core.models.grammar import GrammarMatcher
 from tercet_gateway.agent.turn import Turn
 from tercet_gateway.serving.inference_request import InferenceRequest, PreviousTurn
 from tercet_gateway.serving.model_registry import ResolvedModel
@@ -67,7 +67,7 @@ def tokens_of(model, text):
 def ramble(model, request, rng):
     """Random tokens within the grammar, with a leaning towards markup, spelt out or as tokens."""
     form = model.text.chat.form
-    constraint = Constraint(model.text.lexicon(), request.grammar.source, request.stop_tokens)
+    constraint = GrammarMatcher(model.text.lexicon(), request.grammar.source, request.stop_tokens)
     lures = [*form.openings, *form.openings, "<think>", "</think>", "</think>\n\n", "<tool", " \n", '\\"}']
     output, planned = [], []
     while len(output) < 3000:

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 from gateway.harness import client_of, http
 from support.processes import SMOL, running_pool
-from tercet_core.model_files import fetch_model
+from tercet_core.models.files import fetch_model
 
 CITY = {"type": "string", "maxLength": 20}
 WEATHER = {

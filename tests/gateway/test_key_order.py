@@ -8,7 +8,7 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from support.grammars import SchemaGrammar
-from tercet_core.constraint import Constraint, GrammarError
+from tercet_core.models.grammar import GrammarError, GrammarMatcher
 from tercet_gateway.text.calls import BUILT_IN, Schema
 from tercet_gateway.text.grammar import write_grammar
 from tercet_gateway.text.model import read_text
@@ -217,7 +217,9 @@ def test_each_of_hundreds_of_tools_takes_its_own_arguments_in_any_order(text_fol
         written = json.dumps([{"name": name, "arguments": dict.fromkeys(keys, 1)} for name, *keys in calls])
         tokens = text.vocabulary.encode_chat(f"<tool_call>{written}</tool_call>")
         try:
-            return Constraint(text.lexicon(), source, text.stop_tokens, tokens).allows(min(text.stop_tokens))
+            return GrammarMatcher(text.lexicon(), source, text.stop_tokens, tokens).allows(
+                min(text.stop_tokens)
+            )
         except GrammarError:
             return False
 

@@ -10,7 +10,7 @@ import pytest
 
 from gateway.harness import http
 from support.processes import SMOL, running_pool
-from tercet_core.model_files import fetch_model
+from tercet_core.models.files import fetch_model
 
 CHAT, RESPONSES, MESSAGES = PATHS = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 NUMBER, TEXT = {"type": "integer"}, {"type": "string"}

@@ -16,9 +16,9 @@ from typer.main import get_command
 
 from support.manual import PAGES, ROOT, blocks
 from support.up import Up
+from tercet.common.manifests import load_classes, load_manifest, render_manifest
 from tercet.local.up import DEMO
 from tercet.main import app
-from tercet.manifests import load_classes, load_manifest, render_manifest
 
 ADDRESS = "http://127.0.0.1:8000"
 TOUR = ROOT / "docs/getting-started.md"

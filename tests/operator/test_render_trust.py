@@ -5,8 +5,8 @@ import json
 import pytest
 
 from tercet_core.errors import ManifestError
-from tercet_core.fetch import FetchSettings
 from tercet_core.manifest import parse_pool
+from tercet_core.models.fetch import FetchSettings
 from tercet_core.resources import builtin_accelerators
 from tercet_core.settings import GRPC_PORT, Trust
 from tercet_operator.kinds import SECRET

@@ -6,8 +6,8 @@ import pytest
 
 from support.vllm_pools import vllm_manifest
 from tercet_core.errors import ManifestError
-from tercet_core.fetch import FetchSettings
 from tercet_core.manifest import parse_accelerator, parse_pool
+from tercet_core.models.fetch import FetchSettings
 from tercet_core.resources import builtin_accelerators
 from tercet_core.settings import SETTINGS_VARIABLE
 from tercet_core.vllm.identity import Identity

@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tercet_core.manifest import parse_accelerator, parse_pool
+from tercet_core.models.sizing import MIB, ModelSize, plan_memory
 from tercet_core.resources import builtin_accelerators
 from tercet_core.resources.quantity import to_bytes
 from tercet_core.roles import worker_settings
 from tercet_core.shape import parse_shape
-from tercet_core.sizing import MIB, ModelSize, plan_memory
 from tercet_operator.kinds import CLAIM, CONFIG_MAP, SECRET
 from tercet_operator.models import job_for, records_to_keep, unresolved
 from tercet_operator.needs import named_objects

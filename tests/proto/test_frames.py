@@ -7,7 +7,7 @@ from google.protobuf.message import DecodeError
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from tercet_proto.frames import MAX_FRAME_BYTES, FrameError, Page, PageReader, parse_frame, serialise_page
+from tercet_proto.frames import MAX_FRAME_BYTES, FrameError, PageReader, WirePage, parse_frame, serialise_page
 from tercet_proto.v1 import worker_pb2 as pb
 
 KEYS = [bytes([number]) * 32 for number in range(3)]
@@ -18,7 +18,9 @@ def split_page(page, key):
 
 
 def transfer(size):
-    pages = [Page(number, "bf16", random.Random(number).randbytes(size), number == 1) for number in (1, 2)]
+    pages = [
+        WirePage(number, "bf16", random.Random(number).randbytes(size), number == 1) for number in (1, 2)
+    ]
     return pages, [frame for page in pages for frame in split_page(page, KEYS[page.number])]
 
 
@@ -70,7 +72,7 @@ def test_intact_kv_of_another_key_is_refused():
 
 
 def test_a_format_that_was_not_asked_for_is_refused():
-    (frame,) = split_page(Page(2, "int8", bytes(64)), KEYS[2])
+    (frame,) = split_page(WirePage(2, "int8", bytes(64)), KEYS[2])
     with pytest.raises(FrameError, match="unwanted"):
         PageReader(KEYS, 2, {"bf16": 64}).feed(frame)
 

@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tercet_proto.encodings import WIRE_FORMATS, decode, preferences
-from tercet_proto.pages import PageShape, choose_format, convert_page, decode_page, encode_page
+from tercet_proto.pages import KvSpec, choose_format, convert_page, decode_page, encode_page
 
-SHAPE = PageShape(layers=2, kv_heads=3, head_size=16)
+SHAPE = KvSpec(layers=2, kv_heads=3, head_size=16)
 
 
 def noise(shape=SHAPE, seed=0):
@@ -33,7 +33,7 @@ def test_int8_is_laid_out_as_specified():
 
 
 @settings(derandomize=True, deadline=None, max_examples=50)
-@given(st.builds(PageShape, st.integers(1, 3), st.integers(1, 3), st.integers(1, 70)), st.integers(-30, 30))
+@given(st.builds(KvSpec, st.integers(1, 3), st.integers(1, 3), st.integers(1, 70)), st.integers(-30, 30))
 def test_int8_errs_by_half_a_step_of_its_group_at_most(shape, exponent):
     page = noise(shape) * np.float32(10.0**exponent)
     assert len(encode_page(page, "int8")) == shape.size("int8")

@@ -8,7 +8,7 @@ from gateway.harness import gateway_inside
 from gateway.scripted_worker import ScriptedWorker
 from support.processes import SMOL, offered
 from support.responses import served
-from tercet_core.model_files import fetch_model
+from tercet_core.models.files import fetch_model
 from tercet_core.settings import StaticWorkers
 from tercet_gateway.text.vocabulary import Vocabulary
 

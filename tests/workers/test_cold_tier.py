@@ -17,13 +17,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tercet_core.errors import TercetError
-from tercet_proto.pages import PageShape
+from tercet_proto.pages import KvSpec
 from tercet_workers.tiers import entry
 from tercet_workers.tiers.claims import Claims
 from tercet_workers.tiers.cold import ColdTier
 from tercet_workers.tiers.entry import MissError, Stored
 
-SHAPE = PageShape(layers=3, kv_heads=1, head_size=4)
+SHAPE = KvSpec(layers=3, kv_heads=1, head_size=4)
 ALL = range(SHAPE.layers)
 COST = 4096
 SAMPLE = Path(__file__).parent / "samples" / "cold-v1"
@@ -126,7 +126,7 @@ def test_a_harmed_entry_is_a_miss_with_its_cause(tmp_path, harm, cause):
 
 def test_an_entry_of_another_shape_is_foreign(tmp_path):
     with pytest.raises(MissError, match="foreign"):
-        filled(tmp_path, [0]).read(key(0), PageShape(1, 3, 4), range(1))
+        filled(tmp_path, [0]).read(key(0), KvSpec(1, 3, 4), range(1))
 
 
 def test_only_its_user_can_look(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 
 from support.processes import SMOL
 from tercet_core.errors import ModelNotFoundError
-from tercet_core.model_files import fetch_model, weight_files
+from tercet_core.models.files import fetch_model, weight_files
 from tercet_workers.models import fingerprint
 from tercet_workers.models.fingerprint import fingerprint_files
 

@@ -10,7 +10,7 @@ from support.checkpoints import write_checkpoint
 from support.processes import free_port, running, worker
 from support.sessions import new_tenant, random_prompt, session
 from tercet_core.settings import ModelSettings
-from tercet_proto.frames import Page, serialise_page
+from tercet_proto.frames import WirePage, serialise_page
 from tercet_proto.keys import page_keys, root_key
 from tercet_proto.transport import open_channel
 from tercet_proto.v1 import worker_pb2 as pb
@@ -114,7 +114,7 @@ async def test_decode_really_uses_the_transferred_kv(prefill, decode):
         request.tokens[:] = other
         async with open_channel(prefill.peer.address) as channel:
             async for frame in WorkerStub(channel).Prefill(request):
-                for forged in serialise_page(Page(frame.page, "bf16", frame.data), keys[frame.page]):
+                for forged in serialise_page(WirePage(frame.page, "bf16", frame.data), keys[frame.page]):
                     yield pb.KvFrame.FromString(forged)
 
     async with relay(prefill, substitute) as peer:

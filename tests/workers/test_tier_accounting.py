@@ -20,8 +20,8 @@ from hypothesis.stateful import (
 
 from support.sessions import short_keys_in
 from tercet_core.metrics.worker import WorkerMetrics
+from tercet_core.models.sizing import cold_entry_bytes
 from tercet_core.settings import WorkerSettings
-from tercet_core.sizing import entry_bytes
 from tercet_proto.keys import SHORT_KEY_BYTES
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.backends.base import Row
@@ -34,7 +34,7 @@ from tercet_workers.service.pause import Pause
 from tercet_workers.tiers.store import Store
 
 PAGE, HOT = 8192, 8
-ENTRY = entry_bytes(PAGE, 2)
+ENTRY = cold_entry_bytes(PAGE, 2)
 
 
 def worker_settings(model, **fields):

@@ -10,8 +10,8 @@ import pytest
 
 from support.sessions import Run, random_prompt
 from tercet_core.metrics.worker import WorkerMetrics
+from tercet_core.models.sizing import cold_entry_bytes
 from tercet_core.settings import WorkerSettings
-from tercet_core.sizing import entry_bytes
 from tercet_proto.keys import page_keys, root_key
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.engine import Engine
@@ -23,7 +23,7 @@ from tercet_workers.tiers.cold import ColdTier
 from tercet_workers.tiers.entry import Stored
 
 PAGE = 8192
-ENTRY = entry_bytes(PAGE, 2)
+ENTRY = cold_entry_bytes(PAGE, 2)
 
 
 class Rig:

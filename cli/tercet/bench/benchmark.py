@@ -12,18 +12,18 @@ from typing import Any
 
 import uvloop
 
-from tercet.arguments import UsageError
-from tercet.bench.chart import Line, check_chart, draw_chart
-from tercet.bench.client import Server
-from tercet.bench.plan import Plan, in_common, make_plan
+from tercet.bench.chart import ChartLine, check_chart, draw_chart
+from tercet.bench.client import BenchTarget
+from tercet.bench.plan import BenchPlan, make_plan, with_common_prompt_format
 from tercet.bench.probe import probe
 from tercet.bench.report import as_json, describe_load, report_lines, warnings
-from tercet.bench.results import Curve, level_text
+from tercet.bench.results import TargetResult, level_text
 from tercet.bench.runner import measure
-from tercet.bench.settings import Load, Settings, read_outputs, read_servers, read_settings
-from tercet.bench.trace_files import read_trace
-from tercet.bench.traces import Trace
-from tercet.local.signals import stop_signals
+from tercet.bench.settings import BenchSettings, LoadPattern, read_outputs, read_servers, read_settings
+from tercet.common.arguments import UsageError
+from tercet.common.signals import stop_signals
+from tercet.common.traces.reader import read_trace
+from tercet.common.traces.trace import TrafficTrace
 from tercet_core.errors import TercetError
 from tercet_core.logs import printable
 from tercet_core.open_files import allow_many_files
@@ -47,7 +47,7 @@ def run_benchmark(arguments: Mapping[str, Any]) -> int:
 
     servers = uvloop.run(_probe_all(servers, settings, arguments["api"]))
     plan = make_plan(settings, servers, trace)
-    curves = [Curve(server) for server in servers]
+    curves = [TargetResult(server) for server in servers]
     started = datetime.now(UTC).isoformat(timespec="seconds")
     interrupted = uvloop.run(_measure_until_stopped(plan, curves))
 
@@ -69,7 +69,7 @@ def run_benchmark(arguments: Mapping[str, Any]) -> int:
     return 0 if all(saved) and not any(map(_only_failed, curves)) else 1
 
 
-def _trace(path: Path, settings: Settings, arguments: Mapping[str, Any]) -> Trace:
+def _trace(path: Path, settings: BenchSettings, arguments: Mapping[str, Any]) -> TrafficTrace:
     """Doubts are printed at once, because a trace in the wrong unit can take days to replay."""
     unit, block_tokens = arguments["time_unit"], arguments["block_tokens"]
     trace = read_trace(path, settings.requests or None, time_unit=unit, block_tokens=block_tokens)
@@ -78,8 +78,10 @@ def _trace(path: Path, settings: Settings, arguments: Mapping[str, Any]) -> Trac
     return trace
 
 
-async def _probe_all(servers: Sequence[Server], settings: Settings, api: str | None) -> list[Server]:
-    first = api == "chat" if api else settings.load is Load.AGENTS
+async def _probe_all(
+    servers: Sequence[BenchTarget], settings: BenchSettings, api: str | None
+) -> list[BenchTarget]:
+    first = api == "chat" if api else settings.load is LoadPattern.AGENTS
     apis = (first,) if api else (first, not first)
     try:
         found = [await probe(server, apis, settings.timeout) for server in servers]
@@ -87,10 +89,10 @@ async def _probe_all(servers: Sequence[Server], settings: Settings, api: str | N
             found = [await probe(server, apis[::-1], settings.timeout) for server in servers]
     except TercetError as error:
         raise TercetError(printable(str(error))) from None
-    return in_common(found)
+    return with_common_prompt_format(found)
 
 
-async def _measure_until_stopped(plan: Plan, curves: Sequence[Curve]) -> bool:
+async def _measure_until_stopped(plan: BenchPlan, curves: Sequence[TargetResult]) -> bool:
     task = asyncio.create_task(measure(plan, curves))
     for number in stop_signals():
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)
@@ -99,7 +101,7 @@ async def _measure_until_stopped(plan: Plan, curves: Sequence[Curve]) -> bool:
     return task.cancelled()
 
 
-def _only_failed(curve: Curve) -> bool:
+def _only_failed(curve: TargetResult) -> bool:
     records = curve.records()
     return any(record.error for record in records) and not any(record.ok for record in records)
 
@@ -126,10 +128,12 @@ def _save(path: Path | None, write: Callable[[Path], object]) -> bool:
     return True
 
 
-def _draw(path: Path, plan: Plan, curves: Sequence[Curve]) -> None:
+def _draw(path: Path, plan: BenchPlan, curves: Sequence[TargetResult]) -> None:
     slo = plan.settings.slo
     lines = [
-        Line(curve.label, [(level_text(point.level), summary) for point, summary in curve.summaries(slo)])
+        ChartLine(
+            curve.label, [(level_text(point.level), summary) for point, summary in curve.summaries(slo)]
+        )
         for curve in curves
     ]
     draw_chart(path, lines, describe_load(plan), plan.settings.unit)

@@ -9,8 +9,8 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-from tercet.arguments import UsageError
-from tercet.bench.summary import Summary
+from tercet.bench.summary import BenchSummary
+from tercet.common.arguments import UsageError
 from tercet_core.logs import printable
 
 _SUFFIXES = (".png", ".svg")
@@ -26,9 +26,9 @@ _STYLE: Any = {
 
 
 @dataclass(frozen=True)
-class Line:
+class ChartLine:
     label: str
-    points: Sequence[tuple[str, Summary]]
+    points: Sequence[tuple[str, BenchSummary]]
     """Each with the text to put beside it, from the lightest load to the heaviest."""
 
 
@@ -39,7 +39,7 @@ def check_chart(path: Path) -> None:
         raise UsageError("a chart needs matplotlib, which Tercet's image leaves out; use `tercet` from pip")
 
 
-def draw_chart(path: Path, lines: Sequence[Line], title: str, levels: str) -> None:
+def draw_chart(path: Path, lines: Sequence[ChartLine], title: str, levels: str) -> None:
     """`levels` says what the texts beside the points count."""
     drawn = [[(text, it) for text, it in line.points if it.tokens_per_second_per_user] for line in lines]
     flawed = any(it.failed or it.unfinished for points in drawn for _, it in points)

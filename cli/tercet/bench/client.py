@@ -17,15 +17,15 @@ from typing import Any, Self
 import aiohttp
 from pydantic_core import from_json, to_json
 
-from tercet.bench.prompts import spell
-from tercet.bench.request import Chat, Record, Request
-from tercet.bench.stream import MAX_EVENT_BYTES, Stream, StreamError, error_message
+from tercet.bench.prompts import tokens_to_words
+from tercet.bench.request import BenchChat, BenchRequest, RequestRecord
+from tercet.bench.stream import MAX_EVENT_BYTES, CompletionStreamParser, StreamError, error_message
 
 MAX_CAUSE_CHARACTERS = 300
 
 
 @dataclass(frozen=True)
-class Server:
+class BenchTarget:
     """Where a server is, and how to talk to it. `probe.probe` finds this out from a URL."""
 
     url: str
@@ -53,7 +53,7 @@ class Server:
         return url if "/v1/" in url.partition("//")[2] + "/" else f"{url}/v1"
 
 
-def request_body(server: Server, request: Request) -> dict[str, Any]:
+def request_body(server: BenchTarget, request: BenchRequest) -> dict[str, Any]:
     body: dict[str, Any] = {"model": server.model, "stream": True, "temperature": 0}
     body[server.limit_field] = request.output_tokens
     if server.stream_options:
@@ -61,11 +61,11 @@ def request_body(server: Server, request: Request) -> dict[str, Any]:
     if server.ignore_eos:
         body["ignore_eos"] = True
     prompt = request.prompt
-    if not isinstance(prompt, str | Chat):
+    if not isinstance(prompt, str | BenchChat):
         if server.token_ids and not server.chat:
             return {**body, "prompt": list(prompt), **server.fields, **request.sampling}
-        prompt = spell(prompt[: max(1, len(prompt) - server.added_tokens)], server.tokens_per_word)
-    turns = prompt.turns if isinstance(prompt, Chat) else (prompt,)
+        prompt = tokens_to_words(prompt[: max(1, len(prompt) - server.added_tokens)], server.tokens_per_word)
+    turns = prompt.turns if isinstance(prompt, BenchChat) else (prompt,)
     if server.chat:
         body["messages"] = [{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(turns)]
     else:
@@ -73,10 +73,10 @@ def request_body(server: Server, request: Request) -> dict[str, Any]:
     return {**body, **server.fields, **request.sampling}
 
 
-class Client:
+class BenchClient:
     """An async context manager. `timeout` is for a whole request, in seconds."""
 
-    def __init__(self, server: Server, timeout: float = 600.0) -> None:
+    def __init__(self, server: BenchTarget, timeout: float = 600.0) -> None:
         self.server = server
         self._timeout = timeout
 
@@ -96,10 +96,10 @@ class Client:
     async def __aexit__(self, *_: object) -> None:
         await self._session.close()
 
-    async def send(self, request: Request, record: Record | None = None) -> Record:
+    async def send(self, request: BenchRequest, record: RequestRecord | None = None) -> RequestRecord:
         """Pass a `record` to give the time that the request was due, or to watch it while it runs."""
         body = to_json(request_body(self.server, request))
-        record = record or Record(time.perf_counter(), request.output_tokens)
+        record = record or RequestRecord(time.perf_counter(), request.output_tokens)
         record.sent = time.perf_counter()
         try:
             async with asyncio.timeout(self._timeout):
@@ -121,13 +121,13 @@ class Client:
         except (StreamError, aiohttp.ClientError, OSError) as failure:
             raise StreamError(self._cause(failure)) from None
 
-    async def _stream(self, body: bytes, record: Record) -> None:
+    async def _stream(self, body: bytes, record: RequestRecord) -> None:
         url = self.server.base + ("/chat/completions" if self.server.chat else "/completions")
         async with self._session.post(url, data=body, allow_redirects=False) as response:
             await _check_status(response)
             if response.content_type in ("application/json", "text/html"):
                 raise StreamError(f"the reply is not a stream: {error_message(await _read_body(response))}")
-            stream, read, clock = Stream(record), response.content.readany, time.perf_counter
+            stream, read, clock = CompletionStreamParser(record), response.content.readany, time.perf_counter
             while not stream.done and (data := await read()):
                 stream.feed(data, clock())
             stream.close(clock())

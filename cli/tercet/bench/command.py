@@ -8,7 +8,7 @@ import typer
 from typer import Option
 
 
-class Api(StrEnum):
+class BenchApi(StrEnum):
     COMPLETIONS = "completions"
     CHAT = "chat"
 
@@ -105,7 +105,7 @@ def bench(
         Option(metavar="NAME:VALUE", help="A header for every request to every URL. Repeat it for more."),
     ] = None,
     api: Annotated[
-        Api | None, Option(help="The API to call. Default: completions, or chat for agents.")
+        BenchApi | None, Option(help="The API to call. Default: completions, or chat for agents.")
     ] = None,
     context: Annotated[
         int | None, Option(metavar="N", min=16, help="The model's context. Default: from /v1/models.")

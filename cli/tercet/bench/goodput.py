@@ -1,6 +1,6 @@
 """Goodput: the highest request rate at which 90% of requests meet both SLOs.
 
-`Search` decides which rate to try and does no I/O, so the searches of several servers can take turns:
+`GoodputSearch` decides which rate to try and does no I/O, so the searches of several servers can take turns:
 
     while (rate := search.next_rate()) is not None:
         passed, records = await run_trial(client, requests_at(rate), count, slo)
@@ -13,18 +13,18 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from tercet.bench.client import Client
-from tercet.bench.drivers import run_arrivals
+from tercet.bench.client import BenchClient
 from tercet.bench.prompts import random_tokens
-from tercet.bench.request import Record, Request
-from tercet.bench.summary import Slo
+from tercet.bench.request import BenchRequest, RequestRecord
+from tercet.bench.senders import run_arrivals
+from tercet.bench.summary import LatencySlo
 
 PERCENT_WITHIN = 90
 _CHECK_SECONDS = 0.1
 
 
 @dataclass
-class Search:
+class GoodputSearch:
     """Doubles or halves the rate until one passes and one fails, then bisects."""
 
     start: float
@@ -64,7 +64,7 @@ class Search:
         return f"{low:.3g} requests/s ({high:.3g} failed)"
 
 
-def has_missed(record: Record, slo: Slo, now: float) -> bool:
+def has_missed(record: RequestRecord, slo: LatencySlo, now: float) -> bool:
     """Whether a request, ended or not, can no longer meet the SLOs."""
     if record.ended is not None:
         return not slo.met_by(record)
@@ -81,8 +81,12 @@ def misses_allowed(count: int) -> int:
 
 
 async def run_trial(
-    client: Client, requests: Iterable[Request], count: int, slo: Slo, records: list[Record] | None = None
-) -> tuple[bool, list[Record]]:
+    client: BenchClient,
+    requests: Iterable[BenchRequest],
+    count: int,
+    slo: LatencySlo,
+    records: list[RequestRecord] | None = None,
+) -> tuple[bool, list[RequestRecord]]:
     """Whether enough of `count` timed requests meet the SLOs. It stops as soon as too many have missed."""
     records = [] if records is None else records
     run = asyncio.create_task(run_arrivals(client, requests, records))
@@ -99,12 +103,12 @@ async def run_trial(
         await asyncio.wait([run])
     if run.cancelled():
         # The next trial must not pay for abandoned work. This waits its turn behind whatever is left.
-        await client.send(Request(random_tokens(now, 8), 1))
+        await client.send(BenchRequest(random_tokens(now, 8), 1))
     return False, records
 
 
 async def all_miss_alone(
-    client: Client, requests: Iterable[Request], slo: Slo, records: list[Record]
+    client: BenchClient, requests: Iterable[BenchRequest], slo: LatencySlo, records: list[RequestRecord]
 ) -> bool:
     """Whether each misses the SLOs with the server to itself. It stops at the first that meets them."""
     for request in requests:

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from tercet.arguments import UsageError
-from tercet.bench.client import Client, Server
-from tercet.bench.drivers import run_agents, run_arrivals, run_concurrent
-from tercet.bench.request import Record, Request
-from tercet.bench.settings import Load, Settings, with_lengths
-from tercet.bench.traces import Trace
+from tercet.bench.client import BenchClient, BenchTarget
+from tercet.bench.request import BenchRequest, RequestRecord
+from tercet.bench.senders import run_agents, run_arrivals, run_concurrent
+from tercet.bench.settings import BenchSettings, LoadPattern, with_lengths
 from tercet.bench.workloads import agent_turns, poisson, uniform_requests
+from tercet.common.arguments import UsageError
+from tercet.common.traces.trace import TrafficTrace
 
 ASSUMED_CONTEXT = 4096
 _REQUESTS_A_USER = 4
@@ -17,43 +17,45 @@ _FEWEST_REQUESTS = 8
 
 
 @dataclass(frozen=True)
-class Plan:
+class BenchPlan:
     """`run` names a run. Runs with the same name get the same prompts, and others share no prefix."""
 
-    settings: Settings
-    trace: Trace | None = None
+    settings: BenchSettings
+    trace: TrafficTrace | None = None
 
     def count(self, level: float) -> int:
         if self.trace:
             return len(self.trace.entries)
-        if self.settings.load is Load.AGENTS:
+        if self.settings.load is LoadPattern.AGENTS:
             return int(level) * self.settings.turns
         return self.settings.requests or max(_FEWEST_REQUESTS, _REQUESTS_A_USER * int(level))
 
-    def requests(self, level: float, run: object) -> Iterator[Request]:
+    def requests(self, level: float, run: object) -> Iterator[BenchRequest]:
         it, count = self.settings, self.count(level)
         if self.trace:
             speed = level if it.unit == "speed" else level / (self.trace.rate or 1)
             return self.trace.requests(self._seed(level, run), speed)
         requests = uniform_requests(self._seed(level, run), count, it.prompt_tokens, it.output_tokens)
         # One pattern of arrivals at every rate, so that only the rate tells two trials apart.
-        return poisson(it.seed, requests, count, level) if it.load is Load.POISSON else requests
+        return poisson(it.seed, requests, count, level) if it.load is LoadPattern.POISSON else requests
 
-    def heaviest(self, count: int, level: float) -> Iterator[Request]:
+    def heaviest(self, count: int, level: float) -> Iterator[BenchRequest]:
         """Stand-ins for a run's `count` hardest requests, with new prompts and no arrival times."""
         it, seed = self.settings, self._seed(level, "alone")
         if self.trace:
-            return Trace(self.trace.heaviest(count)).requests(seed)
+            return TrafficTrace(self.trace.heaviest(count)).requests(seed)
         return uniform_requests(seed, count, it.prompt_tokens, it.output_tokens)
 
-    async def drive(self, client: Client, level: float, run: object, records: list[Record]) -> None:
+    async def drive(
+        self, client: BenchClient, level: float, run: object, records: list[RequestRecord]
+    ) -> None:
         it = self.settings
-        if it.load is Load.AGENTS:
+        if it.load is LoadPattern.AGENTS:
             shape = (it.turns, it.prompt_tokens, it.tool_tokens, it.output_tokens, it.pause)
             seeds = [(self._seed(level, run), agent) for agent in range(int(level))]
             agents = [agent_turns(seed, *shape, client.server.tokens_per_word) for seed in seeds]
             await run_agents(client, agents, records)
-        elif it.load is Load.CONCURRENCY:
+        elif it.load is LoadPattern.CONCURRENCY:
             await run_concurrent(client, self.requests(level, run), int(level), records)
         else:
             await run_arrivals(client, self.requests(level, run), records)
@@ -62,7 +64,7 @@ class Plan:
         return (self.settings.seed, self.settings.load.value, level, run)
 
 
-def in_common(servers: Sequence[Server]) -> list[Server]:
+def with_common_prompt_format(servers: Sequence[BenchTarget]) -> list[BenchTarget]:
     """Makes all servers take the same prompts: if one needs text, all get the same text."""
     return [
         replace(
@@ -75,12 +77,14 @@ def in_common(servers: Sequence[Server]) -> list[Server]:
     ]
 
 
-def make_plan(settings: Settings, servers: Sequence[Server], trace: Trace | None) -> Plan:
+def make_plan(
+    settings: BenchSettings, servers: Sequence[BenchTarget], trace: TrafficTrace | None
+) -> BenchPlan:
     """Fits the workload to the smallest context among servers that have been through `in_common`."""
     context = min((server.context for server in servers if server.context), default=None)
     settings = replace(settings, context=context)
     if trace is None:
-        return Plan(with_lengths(settings, context and _room(context, servers[0], settings)))
+        return BenchPlan(with_lengths(settings, context and _room(context, servers[0], settings)))
     # llama-server keeps the last few tokens of its context for itself.
     room = _room(context or ASSUMED_CONTEXT, servers[0], settings) - 4
     trace = trace.fitted(max(room, 2), settings.length_scale)
@@ -90,11 +94,11 @@ def make_plan(settings: Settings, servers: Sequence[Server], trace: Trace | None
             raise UsageError("these requests all arrive at once, so they have no rate; raise --requests")
         if settings.unit == "speed":
             settings = replace(settings, unit="requests/s", levels=(settings.levels[0] * trace.rate,))
-    return Plan(settings, trace)
+    return BenchPlan(settings, trace)
 
 
-def _room(context: int, server: Server, settings: Settings) -> int:
-    agents = settings.load is Load.AGENTS
+def _room(context: int, server: BenchTarget, settings: BenchSettings) -> int:
+    agents = settings.load is LoadPattern.AGENTS
     if not agents and server.token_ids:
         return context
     # Where words are not one token each, the length of a text is only an estimate.

@@ -6,9 +6,9 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
-from tercet.bench.client import Client, Server
-from tercet.bench.prompts import TOKEN_IDS, random_tokens, spell
-from tercet.bench.request import Record, Request
+from tercet.bench.client import BenchClient, BenchTarget
+from tercet.bench.prompts import TOKEN_IDS, random_tokens, tokens_to_words
+from tercet.bench.request import BenchRequest, RequestRecord
 from tercet.bench.stream import StreamError
 from tercet_core.errors import TercetError
 
@@ -26,7 +26,9 @@ _LIST_SECONDS = 30.0
 _FEW_WORDS, _MANY_WORDS = 8, 64
 
 
-async def probe(server: Server, chat: Sequence[bool] = (False, True), timeout: float = 600.0) -> Server:
+async def probe(
+    server: BenchTarget, chat: Sequence[bool] = (False, True), timeout: float = 600.0
+) -> BenchTarget:
     """Completes a server whose `model` may be empty. `chat` gives the APIs to try, in order."""
     server = await _with_model(server, timeout)
     server, few = await _with_dialect(server, chat, timeout)
@@ -39,9 +41,9 @@ async def probe(server: Server, chat: Sequence[bool] = (False, True), timeout: f
     return replace(server, token_ids=not server.chat and (await _ask(server, ids, timeout)).ok)
 
 
-async def _with_model(server: Server, timeout: float) -> Server:
+async def _with_model(server: BenchTarget, timeout: float) -> BenchTarget:
     try:
-        async with Client(server, min(timeout, _LIST_SECONDS)) as client:
+        async with BenchClient(server, min(timeout, _LIST_SECONDS)) as client:
             models = _listed(await client.models())
         cause = "it lists no models"
     except StreamError as error:
@@ -69,7 +71,9 @@ def _context(model: dict[str, Any]) -> int | None:
     return next((n for name in _CONTEXT_FIELDS if type(n := fields.get(name)) is int and n > 1), None)
 
 
-async def _with_dialect(server: Server, apis: Sequence[bool], timeout: float) -> tuple[Server, Record]:
+async def _with_dialect(
+    server: BenchTarget, apis: Sequence[bool], timeout: float
+) -> tuple[BenchTarget, RequestRecord]:
     causes = []
     for chat in apis:
         for dialect in _dialects(replace(server, chat=chat)):
@@ -82,7 +86,7 @@ async def _with_dialect(server: Server, apis: Sequence[bool], timeout: float) ->
     raise _failure(server, min(causes, key=lambda cause: cause.startswith(_NO_ENDPOINT)))
 
 
-def _dialects(server: Server) -> Iterator[Server]:
+def _dialects(server: BenchTarget) -> Iterator[BenchTarget]:
     """From the one that measures best to the plainest."""
     limits = ("max_tokens", "max_completion_tokens") if server.chat else ("max_tokens",)
     for options, ignore_eos, limit in product((True, False), (True, False), limits):
@@ -90,18 +94,18 @@ def _dialects(server: Server) -> Iterator[Server]:
 
 
 def _words(count: int) -> str:
-    return spell(random_tokens(secrets.token_hex(), count))
+    return tokens_to_words(random_tokens(secrets.token_hex(), count))
 
 
-async def _ask(server: Server, prompt: str | list[int], timeout: float) -> Record:
-    async with Client(server, timeout) as client:
-        record = await client.send(Request(prompt, 2))
+async def _ask(server: BenchTarget, prompt: str | list[int], timeout: float) -> RequestRecord:
+    async with BenchClient(server, timeout) as client:
+        record = await client.send(BenchRequest(prompt, 2))
     if record.error and record.error.startswith(_UNREACHABLE):
         raise _failure(server, record.error)
     return record
 
 
-def _failure(server: Server, cause: str) -> TercetError:
+def _failure(server: BenchTarget, cause: str) -> TercetError:
     hint = "; give its key with --api-key" if cause.startswith(_NO_KEY) else ""
     if cause.startswith(_BUSY):
         hint = "; try again when it is ready and idle"

@@ -24,7 +24,7 @@ def random_tokens(seed: object, count: int, ids: range = TOKEN_IDS) -> list[int]
     return random.Random(repr(seed)).choices(ids, k=count)
 
 
-def spell(tokens: Sequence[int], tokens_per_word: float = 1.0) -> str:
+def tokens_to_words(tokens: Sequence[int], tokens_per_word: float = 1.0) -> str:
     """Text of about as many tokens. Prompts that share a prefix still share it, in the same proportion."""
     words = max(1, int(len(tokens) / tokens_per_word))
     return "".join(" " + WORDS[tokens[int(i * tokens_per_word)] % len(WORDS)] for i in range(words))

@@ -7,11 +7,11 @@ from importlib.metadata import version
 from itertools import starmap
 from typing import Any
 
-from tercet.bench.plan import ASSUMED_CONTEXT, Plan
-from tercet.bench.results import Curve, Point, level_text
-from tercet.bench.settings import Load, Settings
-from tercet.bench.summary import Spread, Summary
-from tercet.tables import format_table
+from tercet.bench.plan import ASSUMED_CONTEXT, BenchPlan
+from tercet.bench.results import LevelResult, TargetResult, level_text
+from tercet.bench.settings import BenchSettings, LoadPattern
+from tercet.bench.summary import BenchSummary, Percentiles
+from tercet.common.tables import format_table
 from tercet_core.logs import printable
 
 FORMAT_VERSION = 1
@@ -25,7 +25,7 @@ _HEADINGS = (
 )
 
 
-def describe_load(plan: Plan) -> str:
+def describe_load(plan: BenchPlan) -> str:
     it = plan.settings
     if plan.trace:
         prompts = sum(entry.prompt_tokens for entry in plan.trace.entries) / it.requests
@@ -34,12 +34,12 @@ def describe_load(plan: Plan) -> str:
             f"Trace of {it.requests:,} requests, on average {prompts:,.0f} tokens in and {outputs:,.0f} out"
         )
     lengths = f"{it.prompt_tokens:,} tokens in and {it.output_tokens:,} out"
-    if it.load is Load.AGENTS:
+    if it.load is LoadPattern.AGENTS:
         return f"Agents, {it.turns} turns, {lengths}, {it.tool_tokens:,} from each tool after {it.pause:g} s"
-    return f"{'Poisson arrivals' if it.load is Load.POISSON else 'Fixed concurrency'}, {lengths}"
+    return f"{'Poisson arrivals' if it.load is LoadPattern.POISSON else 'Fixed concurrency'}, {lengths}"
 
 
-def report_lines(plan: Plan, curves: Sequence[Curve]) -> Iterator[str]:
+def report_lines(plan: BenchPlan, curves: Sequence[TargetResult]) -> Iterator[str]:
     it = plan.settings
     yield describe_load(plan)
     yield from (line[0].upper() + line[1:] for line in (plan.trace.reading if plan.trace else ()))
@@ -60,7 +60,7 @@ def report_lines(plan: Plan, curves: Sequence[Curve]) -> Iterator[str]:
             yield f"Goodput: {curve.search.describe()}"
 
 
-def _row(point: Point, it: Summary) -> Iterator[str]:
+def _row(point: LevelResult, it: BenchSummary) -> Iterator[str]:
     yield from (level_text(point.level), str(it.requests - it.failed), str(it.failed))
     yield f"{it.requests_per_second:.2f}"
     yield from map(_figure, (it.tokens_per_second, it.tokens_per_second_per_user))
@@ -78,21 +78,21 @@ def _figure(value: float | None) -> str:
     return "-" if value is None else f"{value:.{0 if value >= 99.95 else 1}f}"
 
 
-def _milliseconds(spread: Spread | None) -> str:
+def _milliseconds(spread: Percentiles | None) -> str:
     return f"{_figure(spread.p50 * 1000)}/{_figure(spread.p99 * 1000)}" if spread else "-"
 
 
-def _cached_share(summaries: Sequence[Summary]) -> float:
+def _cached_share(summaries: Sequence[BenchSummary]) -> float:
     return sum(it.cached_tokens for it in summaries) / max(1, sum(it.prompt_tokens for it in summaries))
 
 
-def _tokens_together(curve: Curve) -> float:
+def _tokens_together(curve: TargetResult) -> float:
     """Chunks that were read at the same moment count as one."""
     good = [record for record in curve.records() if record.ok]
     return sum(it.output_tokens for it in good) / max(1, sum(len(set(it.chunks)) for it in good))
 
 
-def warnings(plan: Plan, curves: Sequence[Curve]) -> Iterator[str]:
+def warnings(plan: BenchPlan, curves: Sequence[TargetResult]) -> Iterator[str]:
     """What a reader must know before trusting the figures."""
     if plan.trace:
         yield from plan.trace.doubts
@@ -108,7 +108,7 @@ def warnings(plan: Plan, curves: Sequence[Curve]) -> Iterator[str]:
             yield f"{printable(curve.server.name)}: {warning}"
 
 
-def _server_warnings(settings: Settings, curve: Curve) -> Iterator[str]:
+def _server_warnings(settings: BenchSettings, curve: TargetResult) -> Iterator[str]:
     pairs = curve.summaries(settings.slo)
     summaries = [summary for _, summary in pairs]
     if short := sum(summary.short for summary in summaries):
@@ -122,11 +122,11 @@ def _server_warnings(settings: Settings, curve: Curve) -> Iterator[str]:
             " these groups, and TPOT may be too low"
         )
     cached = _cached_share(summaries)
-    shares_prefixes = settings.load in (Load.AGENTS, Load.TRACE)
+    shares_prefixes = settings.load in (LoadPattern.AGENTS, LoadPattern.TRACE)
     if not shares_prefixes and not curve.server.chat and cached > _CACHED_SHARE_SHOWN:
         yield f"it had {cached:.0%} of the prompts cached; was the seed used before?"
     if curve.misses_alone:
-        shorter = "--length-scale" if settings.load is Load.TRACE else "--prompt-tokens"
+        shorter = "--length-scale" if settings.load is LoadPattern.TRACE else "--prompt-tokens"
         yield (
             "over 10% of the requests miss the SLOs even with the server to themselves, so no lower rate was"
             f" tried; raise --ttft or --tpot, or lower {shorter}"
@@ -143,7 +143,9 @@ def _server_warnings(settings: Settings, curve: Curve) -> Iterator[str]:
             yield f"{where}, the trial was too short to show that the rate can be kept up; raise --requests"
 
 
-def as_json(plan: Plan, curves: Sequence[Curve], started: str, *, interrupted: bool) -> dict[str, Any]:
+def as_json(
+    plan: BenchPlan, curves: Sequence[TargetResult], started: str, *, interrupted: bool
+) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "tercet_version": version("tercet"),
@@ -156,7 +158,7 @@ def as_json(plan: Plan, curves: Sequence[Curve], started: str, *, interrupted: b
     }
 
 
-def _server_json(settings: Settings, curve: Curve) -> dict[str, Any]:
+def _server_json(settings: BenchSettings, curve: TargetResult) -> dict[str, Any]:
     server, search = curve.server, curve.search
     return {
         "name": server.name,
@@ -164,7 +166,7 @@ def _server_json(settings: Settings, curve: Curve) -> dict[str, Any]:
         "model": server.model,
         "context": server.context,
         "api": "chat" if server.chat else "completions",
-        "token_ids": server.token_ids and settings.load is not Load.AGENTS,
+        "token_ids": server.token_ids and settings.load is not LoadPattern.AGENTS,
         "ignore_eos": server.fields.get("ignore_eos", server.ignore_eos),
         "goodput": search and {"at_least": search.passed, "below": search.failed},
         "levels": [

@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
-class Chat:
+class BenchChat:
     """A conversation: the user's text and the assistant's in turn, from the user to the user."""
 
     turns: tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class Request:
-    prompt: Sequence[int] | str | Chat
+class BenchRequest:
+    prompt: Sequence[int] | str | BenchChat
     output_tokens: int
     arrival: float = 0.0
     """Seconds after the start of a run with timed arrivals."""
@@ -22,7 +22,7 @@ class Request:
 
 
 @dataclass(slots=True)
-class Record:
+class RequestRecord:
     """Filled in while its request runs. Times are those of `time.perf_counter`."""
 
     arrival: float

@@ -2,43 +2,43 @@
 
 from dataclasses import dataclass, field
 
-from tercet.bench.client import Server
-from tercet.bench.goodput import Search
-from tercet.bench.request import Record
-from tercet.bench.summary import Slo, Summary, summarize, wall_time
-from tercet.bench.watch import Effort
+from tercet.bench.client import BenchTarget
+from tercet.bench.goodput import GoodputSearch
+from tercet.bench.monitor import ClientOverhead
+from tercet.bench.request import RequestRecord
+from tercet.bench.summary import BenchSummary, LatencySlo, summarize, wall_time
 from tercet_core.logs import printable
 
 _MAX_NAME_CHARACTERS = 80
 
 
 @dataclass
-class Point:
+class LevelResult:
     """One server at one level of load."""
 
     level: float
-    runs: list[list[Record]] = field(default_factory=list)
-    effort: Effort = field(default_factory=Effort)
+    runs: list[list[RequestRecord]] = field(default_factory=list)
+    effort: ClientOverhead = field(default_factory=ClientOverhead)
     passed: bool | None = None
     """The verdict, if it was a trial for goodput."""
 
-    def summary(self, slo: Slo) -> Summary:
+    def summary(self, slo: LatencySlo) -> BenchSummary:
         return summarize([record for run in self.runs for record in run], slo, sum(map(wall_time, self.runs)))
 
 
 @dataclass
-class Curve:
-    server: Server
-    points: dict[float, Point] = field(default_factory=dict)
-    search: Search | None = None
+class TargetResult:
+    server: BenchTarget
+    points: dict[float, LevelResult] = field(default_factory=dict)
+    search: GoodputSearch | None = None
     misses_alone: bool = False
     """The search ended because too many requests missed the SLOs even with the server to themselves."""
 
-    def summaries(self, slo: Slo) -> list[tuple[Point, Summary]]:
+    def summaries(self, slo: LatencySlo) -> list[tuple[LevelResult, BenchSummary]]:
         """From the lightest load to the heaviest."""
         return [(point, point.summary(slo)) for _, point in sorted(self.points.items())]
 
-    def records(self) -> list[Record]:
+    def records(self) -> list[RequestRecord]:
         return [record for point in self.points.values() for run in point.runs for record in run]
 
     @property

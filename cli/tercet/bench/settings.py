@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from tercet.arguments import UsageError, number_of, seconds_of
-from tercet.bench.client import Server
-from tercet.bench.summary import Slo
+from tercet.bench.client import BenchTarget
+from tercet.bench.summary import LatencySlo
+from tercet.common.arguments import UsageError, parse_number, parse_seconds
 
 MAX_USERS = 10_000
 _DEFAULT_LENGTHS = {"prompt_tokens": 256, "output_tokens": 64, "tool_tokens": 64}
@@ -23,7 +23,7 @@ _OPENAI = "https://api.openai.com"
 _OWN_FIELDS = ("model", "prompt", "messages", "stream", "max_tokens", "max_completion_tokens", "n")
 
 
-class Load(StrEnum):
+class LoadPattern(StrEnum):
     CONCURRENCY = "concurrency"
     POISSON = "poisson"
     AGENTS = "agents"
@@ -31,10 +31,10 @@ class Load(StrEnum):
 
 
 _OPTIONS = {
-    Load.CONCURRENCY: {"concurrency", "requests", "prompt_tokens", "output_tokens"},
-    Load.POISSON: {"rate", "goodput", "requests", "prompt_tokens", "output_tokens"},
-    Load.AGENTS: {"agents", "turns", "pause", "tool_tokens", "prompt_tokens", "output_tokens"},
-    Load.TRACE: {
+    LoadPattern.CONCURRENCY: {"concurrency", "requests", "prompt_tokens", "output_tokens"},
+    LoadPattern.POISSON: {"rate", "goodput", "requests", "prompt_tokens", "output_tokens"},
+    LoadPattern.AGENTS: {"agents", "turns", "pause", "tool_tokens", "prompt_tokens", "output_tokens"},
+    LoadPattern.TRACE: {
         "trace",
         "rate",
         "speed",
@@ -46,23 +46,23 @@ _OPTIONS = {
     },
 }
 _CHOSEN_BY = {
-    "trace": Load.TRACE,
-    "agents": Load.AGENTS,
-    "rate": Load.POISSON,
-    "goodput": Load.POISSON,
-    "concurrency": Load.CONCURRENCY,
+    "trace": LoadPattern.TRACE,
+    "agents": LoadPattern.AGENTS,
+    "rate": LoadPattern.POISSON,
+    "goodput": LoadPattern.POISSON,
+    "concurrency": LoadPattern.CONCURRENCY,
 }
 
 
 @dataclass(frozen=True)
-class Settings:
+class BenchSettings:
     """All of it goes into the JSON, so it holds no key. A 0 or None does not apply, or is not yet known."""
 
-    load: Load
+    load: LoadPattern
     levels: tuple[float, ...]
     unit: str
     """What the levels count: users, agents, requests/s, or a trace's speed."""
-    slo: Slo
+    slo: LatencySlo
     seed: int
     rounds: int
     timeout: float
@@ -79,37 +79,37 @@ class Settings:
     context: int | None = None
 
 
-def read_settings(arguments: Mapping[str, Any]) -> Settings:
+def read_settings(arguments: Mapping[str, Any]) -> BenchSettings:
     given = {name: value for name, value in arguments.items() if value is not None and value is not False}
     load = _load(given)
     levels, unit = _levels(load, given)
-    goodput, agents = "goodput" in given, load is Load.AGENTS
+    goodput, agents = "goodput" in given, load is LoadPattern.AGENTS
     if goodput and len(levels) > 1:
         raise UsageError("with --goodput, give one rate or speed: the one to start from")
-    if load is Load.CONCURRENCY and given.get("requests", math.inf) < max(levels):
+    if load is LoadPattern.CONCURRENCY and given.get("requests", math.inf) < max(levels):
         raise UsageError(f"--requests {given['requests']} cannot keep {max(levels):g} users busy")
     scale = _number("length_scale", given["length_scale"]) if "length_scale" in given else None
-    return Settings(
+    return BenchSettings(
         load=load,
         levels=levels,
         unit=unit,
-        slo=Slo(_seconds("ttft", given["ttft"]), _seconds("tpot", given["tpot"])),
+        slo=LatencySlo(_seconds("ttft", given["ttft"]), _seconds("tpot", given["tpot"])),
         seed=given.get("seed", secrets.randbelow(10**12)),
         rounds=given.get("rounds", 1 if goodput or len(given["urls"]) == 1 else 2),
         timeout=_seconds("timeout", given["timeout"]),
         body=_body(given.get("body", "{}")),
         goodput_trials=given.get("trials", 8) if goodput else 0,
-        requests=given.get("requests", 100 if goodput or load is Load.POISSON else 0),
+        requests=given.get("requests", 100 if goodput or load is LoadPattern.POISSON else 0),
         turns=given.get("turns", 4) if agents else 0,
         pause=_seconds("pause", given.get("pause", "1s")) if agents else 0.0,
-        trace=str(given["trace"]) if load is Load.TRACE else None,
+        trace=str(given["trace"]) if load is LoadPattern.TRACE else None,
         length_scale=scale,
         context=given.get("context"),
         **{name: given.get(name, 0) for name in _DEFAULT_LENGTHS},
     )
 
 
-def with_lengths(settings: Settings, room: int | None) -> Settings:
+def with_lengths(settings: BenchSettings, room: int | None) -> BenchSettings:
     """Fills in the lengths that were not given, halving them until a request fits in `room` tokens."""
     unset = [n for n in _DEFAULT_LENGTHS if n in _OPTIONS[settings.load] and not getattr(settings, n)]
     for divisor in (1, 2, 4, 8, 16):
@@ -123,7 +123,9 @@ def with_lengths(settings: Settings, room: int | None) -> Settings:
     raise UsageError(f"{what} needs {needed:,} tokens, but the context has room for {room:,}; ask for fewer")
 
 
-def read_servers(arguments: Mapping[str, Any], settings: Settings, env: Mapping[str, str]) -> list[Server]:
+def read_servers(
+    arguments: Mapping[str, Any], settings: BenchSettings, env: Mapping[str, str]
+) -> list[BenchTarget]:
     count = len(arguments["urls"])
     models = _for_each("model", arguments["model"] or [""], count)
     addresses = [_address(text) for text in arguments["urls"]]
@@ -134,7 +136,9 @@ def read_servers(arguments: Mapping[str, Any], settings: Settings, env: Mapping[
     servers, headers = [], dict(map(_header, arguments.get("header") or ()))
     for (name, url), model, key in zip(addresses, models, keys, strict=True):
         name = name or url.partition("://")[2].removesuffix("/v1")
-        servers.append(Server(url, model, name, settings.context, key or None, headers, fields=settings.body))
+        servers.append(
+            BenchTarget(url, model, name, settings.context, key or None, headers, fields=settings.body)
+        )
     if len({(server.base, server.model) for server in servers}) < count:
         raise UsageError("a server is named twice, and would answer the second from its cache")
     names = [server.name for server in servers]
@@ -151,7 +155,7 @@ def read_outputs(arguments: Mapping[str, Any]) -> tuple[Path | None, Path | None
     return arguments["json"], arguments["chart"]
 
 
-def _load(given: Mapping[str, Any]) -> Load:
+def _load(given: Mapping[str, Any]) -> LoadPattern:
     chooser = next((name for name in _CHOSEN_BY if name in given), "concurrency")
     load = _CHOSEN_BY[chooser]
     for name in given:
@@ -159,7 +163,7 @@ def _load(given: Mapping[str, Any]) -> Load:
             if chooser in given:
                 raise UsageError(f"{_flag(name)} does not go with {_flag(chooser)}")
             raise UsageError(
-                f"{_flag(name)} needs {'--agents' if name in _OPTIONS[Load.AGENTS] else '--trace'}"
+                f"{_flag(name)} needs {'--agents' if name in _OPTIONS[LoadPattern.AGENTS] else '--trace'}"
             )
     for one, other in (("rate", "speed"), ("rounds", "goodput")):
         if one in given and other in given:
@@ -169,10 +173,10 @@ def _load(given: Mapping[str, Any]) -> Load:
     return load
 
 
-def _levels(load: Load, given: Mapping[str, Any]) -> tuple[tuple[float, ...], str]:
-    if load is Load.CONCURRENCY:
+def _levels(load: LoadPattern, given: Mapping[str, Any]) -> tuple[tuple[float, ...], str]:
+    if load is LoadPattern.CONCURRENCY:
         name, default, unit = "concurrency", "1,4,16", "users"
-    elif load is Load.AGENTS:
+    elif load is LoadPattern.AGENTS:
         name, default, unit = "agents", "", "agents"
     elif "rate" in given or ("goodput" in given and "speed" not in given):
         name, default, unit = "rate", "1", "requests/s"
@@ -185,11 +189,11 @@ def _levels(load: Load, given: Mapping[str, Any]) -> tuple[tuple[float, ...], st
 
 
 def _number(name: str, text: str) -> float:
-    return number_of(_flag(name), text, most=10**6)
+    return parse_number(_flag(name), text, most=10**6)
 
 
 def _seconds(name: str, text: str) -> float:
-    return seconds_of(_flag(name), text, may_be_zero=name == "pause")
+    return parse_seconds(_flag(name), text, may_be_zero=name == "pause")
 
 
 def _body(text: str) -> dict[str, Any]:

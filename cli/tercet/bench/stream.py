@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from tercet.bench.request import Record
+from tercet.bench.request import RequestRecord
 
 MAX_EVENT_BYTES = 4 << 20
 
@@ -23,8 +23,8 @@ def error_message(body: Any) -> str:
     return str(body)
 
 
-class Stream:
-    def __init__(self, record: Record) -> None:
+class CompletionStreamParser:
+    def __init__(self, record: RequestRecord) -> None:
         self.done = False
         self._record = record
         self._rest = b""

@@ -7,20 +7,20 @@ from itertools import pairwise
 
 import numpy as np
 
-from tercet.bench.request import Record
+from tercet.bench.request import RequestRecord
 
 
 @dataclass(frozen=True)
-class Slo:
+class LatencySlo:
     ttft: float
     tpot: float
 
-    def met_by(self, record: Record) -> bool:
+    def met_by(self, record: RequestRecord) -> bool:
         return record.ok and (record.ttft or 0) <= self.ttft and (record.tpot or 0) <= self.tpot
 
 
 @dataclass(frozen=True)
-class Spread:
+class Percentiles:
     mean: float
     p50: float
     p90: float
@@ -29,7 +29,7 @@ class Spread:
 
 
 @dataclass(frozen=True)
-class Summary:
+class BenchSummary:
     """Latencies and tokens are those of the requests that succeeded. The others still took up `seconds`."""
 
     requests: int
@@ -49,36 +49,38 @@ class Summary:
     """Output tokens over wall time."""
     tokens_per_second_per_user: float | None
     """One over the mean TPOT."""
-    ttft: Spread | None
-    tpot: Spread | None
-    gap: Spread | None
+    ttft: Percentiles | None
+    tpot: Percentiles | None
+    gap: Percentiles | None
     """Between chunks with text, over all requests."""
-    latency: Spread | None
+    latency: Percentiles | None
     within_slo: float | None
     """The share of `requests` that succeeded within both SLOs."""
 
 
-def spread(values: Iterable[float | None]) -> Spread | None:
+def percentiles(values: Iterable[float | None]) -> Percentiles | None:
     known = np.fromiter((value for value in values if value is not None), float)
     if not known.size:
         return None
-    return Spread(float(known.mean()), *map(float, np.percentile(known, (50, 90, 99, 100))))
+    return Percentiles(float(known.mean()), *map(float, np.percentile(known, (50, 90, 99, 100))))
 
 
-def wall_time(records: Sequence[Record]) -> float:
+def wall_time(records: Sequence[RequestRecord]) -> float:
     """From the first arrival to the last end."""
     ends = [record.ended for record in records if record.ended is not None]
     return max(ends) - min(record.arrival for record in records) if ends else 0.0
 
 
-def summarize(records: Sequence[Record], slo: Slo | None = None, seconds: float | None = None) -> Summary:
+def summarize(
+    records: Sequence[RequestRecord], slo: LatencySlo | None = None, seconds: float | None = None
+) -> BenchSummary:
     """To pool several runs, pass all their records, and the sum of their wall times as `seconds`."""
     ended = [record for record in records if record.ended is not None]
     good = [record for record in ended if record.ok]
     seconds = wall_time(records) if seconds is None else seconds
     output_tokens = sum(record.output_tokens for record in good)
-    tpot = spread(record.tpot or None for record in good)  # An answer that came in one piece has none.
-    return Summary(
+    tpot = percentiles(record.tpot or None for record in good)  # An answer that came in one piece has none.
+    return BenchSummary(
         requests=len(ended),
         failed=len(ended) - len(good),
         unfinished=len(records) - len(ended),
@@ -92,9 +94,9 @@ def summarize(records: Sequence[Record], slo: Slo | None = None, seconds: float 
         requests_per_second=len(good) / seconds if seconds else 0.0,
         tokens_per_second=output_tokens / seconds if seconds else 0.0,
         tokens_per_second_per_user=1 / tpot.mean if tpot and tpot.mean else None,
-        ttft=spread(record.ttft for record in good),
+        ttft=percentiles(record.ttft for record in good),
         tpot=tpot,
-        gap=spread(after - before for record in good for before, after in pairwise(record.chunks)),
-        latency=spread(record.ended - record.arrival for record in good if record.ended is not None),
+        gap=percentiles(after - before for record in good for before, after in pairwise(record.chunks)),
+        latency=percentiles(record.ended - record.arrival for record in good if record.ended is not None),
         within_slo=sum(map(slo.met_by, ended)) / len(ended) if slo and ended else None,
     )

@@ -7,16 +7,20 @@ import random
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from tercet.bench.drivers import Turn
-from tercet.bench.prompts import random_tokens, spell
-from tercet.bench.request import Request
+from tercet.bench.prompts import random_tokens, tokens_to_words
+from tercet.bench.request import BenchRequest
+from tercet.bench.senders import ScriptedTurn
 
 
-def uniform_requests(seed: object, count: int, prompt_tokens: int, output_tokens: int) -> Iterator[Request]:
-    return (Request(random_tokens((seed, i), prompt_tokens), output_tokens) for i in range(count))
+def uniform_requests(
+    seed: object, count: int, prompt_tokens: int, output_tokens: int
+) -> Iterator[BenchRequest]:
+    return (BenchRequest(random_tokens((seed, i), prompt_tokens), output_tokens) for i in range(count))
 
 
-def poisson(seed: object, requests: Iterable[Request], count: int, rate: float) -> Iterator[Request]:
+def poisson(
+    seed: object, requests: Iterable[BenchRequest], count: int, rate: float
+) -> Iterator[BenchRequest]:
     """Gives `count` requests the arrivals of a Poisson process, the first at once.
 
     The gaps are scaled so that their mean is exactly 1 / rate: a short run would be off by tens of percent.
@@ -34,9 +38,11 @@ def agent_turns(
     output_tokens: int,
     pause: float,
     tokens_per_word: float = 1.0,
-) -> Iterator[Turn]:
+) -> Iterator[ScriptedTurn]:
     """A task, then tools' results. Pauses average `pause`; a shorter first one keeps agents out of step."""
     draw = random.Random(repr(seed))
     for turn in range(turns):
-        text = spell(random_tokens((seed, turn), tool_tokens if turn else prompt_tokens), tokens_per_word)
-        yield Turn(pause * (draw.random() + (0.5 if turn else 0.0)), text, output_tokens)
+        text = tokens_to_words(
+            random_tokens((seed, turn), tool_tokens if turn else prompt_tokens), tokens_per_word
+        )
+        yield ScriptedTurn(pause * (draw.random() + (0.5 if turn else 0.0)), text, output_tokens)

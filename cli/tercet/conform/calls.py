@@ -14,7 +14,7 @@ from tercet.conform.subject import PAGED_TOKENS, PAGES, Subject
 from tercet_proto.encodings import FORMAT_NAMES, WIRE_FORMATS, PageFormat
 from tercet_proto.frames import MAX_FRAME_BYTES, checksum
 from tercet_proto.keys import PAGE_TOKENS, page_keys, root_key
-from tercet_proto.pages import PageShape, decode_page, encode_page
+from tercet_proto.pages import KvSpec, decode_page, encode_page
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_proto.v1.worker_pb2_grpc import WorkerStub
 
@@ -78,10 +78,10 @@ def assembled(subject: Subject, sent: Iterable[pb.KvFrame], expected: range) -> 
     pages = [list(group) for _, group in groupby(parts, lambda frame: frame.page)]
     numbers, wanted = [page[0].page for page in pages], list(expected)
     require(numbers == wanted, f"the pages {numbers} came, not {wanted}")
-    return [_assemble(page, PageShape.of(subject.model)) for page in pages]
+    return [_assemble(page, KvSpec.of(subject.model)) for page in pages]
 
 
-def _assemble(parts: list[pb.KvFrame], shape: PageShape) -> Received:
+def _assemble(parts: list[pb.KvFrame], shape: KvSpec) -> Received:
     first, data = parts[0], bytearray()
     require(first.format in FORMAT_NAMES, f"a page's format is {enum_name(pb.KvFormat, first.format)}")
     for frame in parts:
@@ -95,7 +95,7 @@ def _assemble(parts: list[pb.KvFrame], shape: PageShape) -> Received:
 
 
 def kv_of(subject: Subject, pages: list[Received]) -> Floats:
-    shape = PageShape.of(subject.model)
+    shape = KvSpec.of(subject.model)
     return np.concatenate([decode_page(page.data, page.format, shape) for page in pages], axis=3)
 
 

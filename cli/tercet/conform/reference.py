@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tercet_core.model_files import weight_files
+from tercet_core.models.files import weight_files
 from tercet_core.shape import read_shape
 from tercet_workers.backends.checkpoint import Tensor, read_checkpoint
 

@@ -15,7 +15,7 @@ from tercet.conform.rule import NotTestedError, Rules, require
 from tercet.conform.session import Session
 from tercet.conform.subject import LONGEST_GAP_SECONDS, Subject
 from tercet_core.membership import Membership
-from tercet_core.model_files import weight_files
+from tercet_core.models.files import weight_files
 from tercet_core.settings import LIVENESS_SERVICE
 from tercet_proto.transport import (
     CHANNEL_OPTIONS,

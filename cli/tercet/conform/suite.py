@@ -19,7 +19,7 @@ from tercet.conform.subject import NEEDED_CONTEXT, Subject
 from tercet_core.errors import ManifestError, ModelNotFoundError, TercetError
 from tercet_core.logs import printable
 from tercet_core.membership import Membership
-from tercet_core.model_files import fetch_model
+from tercet_core.models.files import fetch_model
 from tercet_core.settings import ModelSettings, Trust
 from tercet_proto.transport import SILENCE_SECONDS, join_address, open_channel
 from tercet_proto.v1 import worker_pb2 as pb

@@ -4,7 +4,7 @@ import ipaddress
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from tercet.arguments import UsageError
+from tercet.common.arguments import UsageError
 from tercet.local.layout import Front, cold_dir, commands_dir
 from tercet_core.errors import ManifestError, TercetError
 from tercet_core.loopback import is_loopback

@@ -12,12 +12,12 @@ from tercet.local.layout import LOOPBACK, replicas
 from tercet.local.vllm import NVIDIA, VllmServers
 from tercet_core.errors import TercetError, UnsupportedModelError
 from tercet_core.host import require_memory
-from tercet_core.model_files import fetch_model, weight_files
+from tercet_core.models.files import fetch_model, weight_files
+from tercet_core.models.sizing import RUNTIME_BYTES, ModelSize, plan_memory
 from tercet_core.resources import AcceleratorClass, InferencePool
 from tercet_core.roles import WORKER_ROLES, accelerator_for, worker_settings
 from tercet_core.settings import ModelSettings
 from tercet_core.shape import read_shape
-from tercet_core.sizing import RUNTIME_BYTES, ModelSize, plan_memory
 from tercet_core.vllm.command import PROGRAM, host_memory
 
 

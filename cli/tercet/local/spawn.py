@@ -14,8 +14,8 @@ from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
 from contextlib import suppress
 from typing import Self
 
+from tercet.common.signals import exit_on_stop_signals, stop_signals
 from tercet.local.environment import inherited_by
-from tercet.local.signals import exit_on_stop_signals, stop_signals
 from tercet_core.logs import FORMAT_VARIABLE
 
 _MAX_LINE_BYTES = 2**20

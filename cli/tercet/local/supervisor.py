@@ -12,9 +12,9 @@ from asyncio.subprocess import Process
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+from tercet.common.signals import stop_signals
 from tercet.local.child import Child
 from tercet.local.layout import LOOPBACK, Layout, reachable
-from tercet.local.signals import stop_signals
 from tercet_core.errors import TercetError
 from tercet_core.settings import FLUSH_SECONDS, WorkerSettings
 

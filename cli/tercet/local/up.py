@@ -8,19 +8,19 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from tercet.common.manifests import file_name, load_manifest
+from tercet.common.signals import exit_on_stop_signals, stop_signals
 from tercet.local.child import Child
 from tercet.local.credentials import protected_paths, require_keys, require_safe_grants, require_secrets
 from tercet.local.hardware import on_cpu, require_hardware
 from tercet.local.layout import Front, lay_out, pool_environment
 from tercet.local.models import discard_partial_downloads, fetch_models, vllm_servers
 from tercet.local.ports import free_ports, holding_port
-from tercet.local.signals import exit_on_stop_signals, stop_signals
 from tercet.local.spawn import HeadStart
 from tercet.local.state import prepare_state_dir
 from tercet.local.supervisor import Supervisor
 from tercet.local.targets import bind_discovery, keeping_file, list_targets, serving_discovery
 from tercet.local.welcome import welcome
-from tercet.manifests import file_name, load_manifest
 from tercet_core.errors import ManifestError
 from tercet_core.host import available_cpus
 from tercet_core.manifest import Manifest

@@ -6,10 +6,10 @@ from itertools import count, islice
 from pathlib import Path
 
 from tercet.local.environment import inherited_by
+from tercet_core.models.sizing import ModelSize
 from tercet_core.resources import AcceleratorClass, InferencePool
 from tercet_core.roles import accelerator_for
 from tercet_core.settings import WorkerSettings
-from tercet_core.sizing import ModelSize
 from tercet_core.vllm.command import (
     ADDRESS_VARIABLES,
     KEY_VARIABLE,

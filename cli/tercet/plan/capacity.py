@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tercet.plan.layout import MAX_BATCH, Role, Storage
-from tercet.plan.replica import Replica
+from tercet.plan.layout import MAX_BATCH, KvStorage, RoleLayout
+from tercet.plan.replica import PlannedReplica
 
 TIERS = ("hot", "hot+warm", "hot+warm+cold")
 
 
-class Agent(NamedTuple):
+class AgentProfile(NamedTuple):
     """In each turn it reads `prompt` new tokens, writes `output` and waits for a tool."""
 
     context: int
@@ -22,8 +22,8 @@ class Agent(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Capacity:
-    role: Role
+class AgentCapacity:
+    role: RoleLayout
     tiers: str
     agents: int
     tpot: float
@@ -34,10 +34,13 @@ class Capacity:
 
 
 def capacities(
-    sizes: Sequence[Replica], devices: int, agent: Agent, storage: Callable[[Replica], Storage]
-) -> Iterator[Capacity]:
+    sizes: Sequence[PlannedReplica],
+    devices: int,
+    agent: AgentProfile,
+    storage: Callable[[PlannedReplica], KvStorage],
+) -> Iterator[AgentCapacity]:
     """For each set of tiers that adds agents, with the size of replica that then writes most."""
-    roles = [Role(it, devices // it.count) for it in sizes if it.count <= devices]
+    roles = [RoleLayout(it, devices // it.count) for it in sizes if it.count <= devices]
     if not roles:
         return
     within = [it for it in roles if not it.replica.device.spans_nodes(it.replica.count)] or roles
@@ -47,7 +50,9 @@ def capacities(
             yield found
 
 
-def _full(role: Role, depth: int, agent: Agent, storage: Callable[[Replica], Storage]) -> Capacity:
+def _full(
+    role: RoleLayout, depth: int, agent: AgentProfile, storage: Callable[[PlannedReplica], KvStorage]
+) -> AgentCapacity:
     """Agents take turns. One that is in a lower tier is brought back first, while others decode."""
     replica, tiers = role.replica, storage(role.replica).tiers(role.replica)[:depth]
     held = [int(tokens // agent.context) for tokens, _ in tiers]
@@ -66,7 +71,7 @@ def _full(role: Role, depth: int, agent: Agent, storage: Callable[[Replica], Sto
     limit = (
         "restoring KV" if rate < peopled else "a full batch" if rate >= rates[-1] else "too few agents fit"
     )
-    return Capacity(
+    return AgentCapacity(
         role=role,
         tiers=TIERS[depth - 1],
         agents=agents * role.replicas,

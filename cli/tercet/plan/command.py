@@ -16,14 +16,14 @@ plan = typer.Typer(
 )
 
 
-class Weights(StrEnum):
+class WeightsOption(StrEnum):
     AUTO = "auto"
     BF16 = "bf16"
     FP8 = "fp8"
     INT8 = "int8"
 
 
-class Kv(StrEnum):
+class KvOption(StrEnum):
     AUTO = "auto"
     BF16 = "bf16"
     FP8 = "fp8"
@@ -41,8 +41,8 @@ _Model = Annotated[
         help="A hub id, a folder, llama-3.1-8b, llama-3.1-70b, llama-3.1-405b or deepseek-r1.",
     ),
 ]
-_Weights = Annotated[Weights, Option(case_sensitive=False, help="auto: the checkpoint's format.")]
-_Kv = Annotated[Kv, Option(case_sensitive=False, help="auto: what the engine is usually run with.")]
+_Weights = Annotated[WeightsOption, Option(case_sensitive=False, help="auto: the checkpoint's format.")]
+_Kv = Annotated[KvOption, Option(case_sensitive=False, help="auto: what the engine is usually run with.")]
 _Engine = Annotated[
     str, Option(metavar="NAME", help="vllm, trtllm or sglang. Any other gets the default constants.")
 ]
@@ -66,8 +66,8 @@ def predict(
     model: _Model,
     accelerator: Annotated[str, Option(metavar="CLASS", help="An AcceleratorClass, such as nvidia-h100.")],
     devices: Annotated[int, _count("The devices that share one copy of the model.", most=65_536)] = 1,
-    weights: _Weights = Weights.AUTO,
-    kv: _Kv = Kv.AUTO,
+    weights: _Weights = WeightsOption.AUTO,
+    kv: _Kv = KvOption.AUTO,
     input: Annotated[int, _count("Each prompt's tokens.")] = 1024,
     output: Annotated[int, _count("Each answer's tokens.")] = 1024,
     concurrency: Annotated[int, _count("Users that each send a request at a time.")] = 16,
@@ -112,8 +112,8 @@ def search(
     cold: Annotated[str | None, Option(metavar="SIZE", help="Disk for KV, for each replica.")] = None,
     disk: _Disk = None,
     max_devices: Annotated[int, _count("In one layout.", most=65_536)] = 1024,
-    weights: _Weights = Weights.AUTO,
-    kv: _Kv = Kv.AUTO,
+    weights: _Weights = WeightsOption.AUTO,
+    kv: _Kv = KvOption.AUTO,
     engine: _Engine = "vllm",
     classes: _Classes = None,
     json: _Json = False,
@@ -145,8 +145,8 @@ def capacity(
         str | None, Option(metavar="SIZE", help="For each device. Default: 1Ti, an example.")
     ] = None,
     disk: _Disk = None,
-    weights: _Weights = Weights.AUTO,
-    kv: _Kv = Kv.AUTO,
+    weights: _Weights = WeightsOption.AUTO,
+    kv: _Kv = KvOption.AUTO,
     engine: _Engine = "vllm",
     classes: _Classes = None,
     json: _Json = False,

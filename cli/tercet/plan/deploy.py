@@ -5,32 +5,32 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tercet.bench.summary import Slo
-from tercet.manifests import check_for_cluster
-from tercet.plan.layout import Layout, Role, Storage
-from tercet.plan.models import Model
-from tercet.plan.show import Json
-from tercet_core.documents import write_documents
+from tercet.bench.summary import LatencySlo
+from tercet.common.manifests import check_for_cluster
+from tercet.plan.layout import CandidateLayout, KvStorage, RoleLayout
+from tercet.plan.models import PlannedModel
+from tercet.plan.output import Json
 from tercet_core.errors import ManifestError
 from tercet_core.manifest import parse_pool
 from tercet_core.resources import API_VERSION, POOL_KIND, AcceleratorClass, builtin_accelerators
+from tercet_core.resources.documents import write_documents
 
 
-class Deployment(NamedTuple):
+class PlannedManifest(NamedTuple):
     manifest: str = ""
     obstacle: str = ""
     engine: str = ""
 
 
 @dataclass(frozen=True)
-class Deployer:
-    model: Model
+class ManifestBuilder:
+    model: PlannedModel
     classes: Mapping[str, AcceleratorClass]
-    slo: Slo
-    storage: Storage
+    slo: LatencySlo
+    storage: KvStorage
     context: int
 
-    def deploy(self, layout: Layout) -> Deployment:
+    def deploy(self, layout: CandidateLayout) -> PlannedManifest:
         """On vLLM, whose speed the constants know. Only Tercet's own engine has a cold tier and int8."""
         replicas = [role.replica for role in layout.roles.values()]
         engine = "tercet" if self.storage.cold or replicas[0].weights == "int8" else "vllm"
@@ -38,14 +38,16 @@ class Deployer:
         for accelerator in used:
             scheduling = accelerator.spec.scheduling
             if scheduling.needs_vendor_image and not getattr(scheduling.images, engine):
-                return Deployment(obstacle=f"{accelerator.metadata.name} needs an engine from its vendor")
+                return PlannedManifest(
+                    obstacle=f"{accelerator.metadata.name} needs an engine from its vendor"
+                )
         if any(it.device.spans_nodes(it.count) for it in replicas):
-            return Deployment(obstacle="a replica would span nodes")
+            return PlannedManifest(obstacle="a replica would span nodes")
         if self.model.stored_as not in ("bf16", replicas[0].weights):
-            return Deployment(obstacle=f"it needs a checkpoint in {replicas[0].weights}")
+            return PlannedManifest(obstacle=f"it needs a checkpoint in {replicas[0].weights}")
         simple = all(it.count == 1 and "fp8" not in (it.weights, it.kv) for it in replicas)
         if engine == "tercet" and not (simple and self.model.runs_on_tercet):
-            return Deployment(
+            return PlannedManifest(
                 obstacle="a cold tier or int8 needs Tercet's own engine: a dense model on one device, no fp8"
             )
         pool = self._pool(layout, engine)
@@ -53,14 +55,14 @@ class Deployer:
             check_for_cluster(parse_pool(pool), self.classes)
         except ManifestError as error:
             if "--attention-backend" in str(error):
-                return Deployment(
+                return PlannedManifest(
                     obstacle="vLLM hands no KV between devices with different attention back ends"
                 )
-            return Deployment(obstacle=re.sub(r"^spec\S*: |;.*", "", str(error).splitlines()[0]))
+            return PlannedManifest(obstacle=re.sub(r"^spec\S*: |;.*", "", str(error).splitlines()[0]))
         own = [it.to_dict() for it in used if it != builtin_accelerators().get(it.metadata.name)]
-        return Deployment(write_documents([*own, pool]), engine=engine)
+        return PlannedManifest(write_documents([*own, pool]), engine=engine)
 
-    def _pool(self, layout: Layout, engine: str) -> Json:
+    def _pool(self, layout: CandidateLayout, engine: str) -> Json:
         name = re.sub("[^a-z0-9]+", "-", self.model.name.lower())[:30].strip("-")
         name = name if name[:1].isalpha() else f"pool-{name}".strip("-")
         weights = layout.decode.replica.weights
@@ -87,7 +89,7 @@ class Deployer:
             spec["profile"] = layout.profile
         return {"apiVersion": API_VERSION, "kind": POOL_KIND, "metadata": {"name": name}, "spec": spec}
 
-    def _role(self, role: Role, reads_prompts: bool) -> Json:
+    def _role(self, role: RoleLayout, reads_prompts: bool) -> Json:
         section: Json = {
             "accelerator": role.replica.device.name,
             "devices": role.replica.count,

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from tercet.arguments import UsageError
+from tercet.common.arguments import UsageError
 from tercet_core.resources import AcceleratorClass
 from tercet_core.resources.quantity import to_bytes
 
@@ -13,7 +13,7 @@ EXAMPLE_PRICES = {"nvidia-h100": 3.0, "nvidia-h200": 4.0, "nvidia-b200": 6.0}
 
 
 @dataclass(frozen=True)
-class Device:
+class DeviceSpecs:
     name: str
     memory: int
     bandwidth: float
@@ -54,7 +54,7 @@ class Device:
             yield f"{self.name} has no figure for the link between devices, so its speed is no limit"
 
 
-def device_of(accelerator: AcceleratorClass, price: float | None = None) -> Device:
+def device_of(accelerator: AcceleratorClass, price: float | None = None) -> DeviceSpecs:
     """Weights and hot KV are in the tier `hbm`, or else in the first with a size and a bandwidth."""
     name, can = accelerator.metadata.name, accelerator.spec.capabilities
     scheduling = accelerator.spec.scheduling
@@ -66,7 +66,7 @@ def device_of(accelerator: AcceleratorClass, price: float | None = None) -> Devi
         raise UsageError(f"the class {name} lacks {lacking}; give its capabilities in a file, with --classes")
     warm = next((tier for tier in can.memory[can.memory.index(main) + 1 :] if tier.size), None)
     price = price or can.dollars_per_hour
-    return Device(
+    return DeviceSpecs(
         name=name,
         memory=to_bytes(main.size),
         bandwidth=main.gigabytes_per_second * 1e9,

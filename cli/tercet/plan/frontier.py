@@ -6,14 +6,14 @@ from pathlib import Path
 import numpy as np
 
 from tercet.bench.chart import speed_chart, styles
-from tercet.bench.summary import Slo
-from tercet.plan.layout import Storage
-from tercet.plan.reuse import Floats
-from tercet.plan.search import Found
-from tercet.plan.traffic import Traffic
+from tercet.bench.summary import LatencySlo
+from tercet.plan.layout import KvStorage
+from tercet.plan.prefix_reuse import Floats
+from tercet.plan.search import LayoutResult
+from tercet.plan.traffic import SimulatedTraffic
 
 
-def frontier(found: Found, traffic: Traffic, storage: Storage) -> tuple[Floats, Floats]:
+def frontier(found: LayoutResult, traffic: SimulatedTraffic, storage: KvStorage) -> tuple[Floats, Floats]:
     """In a steady state, with requests of the mean lengths and the simulation's cache hits."""
     decode, prefill = found.layout.decode, found.layout.prefill
     prompt, output, replica = traffic.prompts.mean(), traffic.outputs.mean(), decode.replica
@@ -30,10 +30,10 @@ def frontier(found: Found, traffic: Traffic, storage: Storage) -> tuple[Floats, 
 
 def draw_frontiers(
     path: Path,
-    labelled: Sequence[tuple[str, Found]],
-    traffic: Traffic,
-    slo: Slo,
-    storage: Storage,
+    labelled: Sequence[tuple[str, LayoutResult]],
+    traffic: SimulatedTraffic,
+    slo: LatencySlo,
+    storage: KvStorage,
     title: str,
 ) -> None:
     with speed_chart(path, title, len(labelled) + 1) as (axes, legend):

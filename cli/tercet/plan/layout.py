@@ -4,12 +4,12 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
-from tercet.plan.replica import Replica
+from tercet.plan.replica import PlannedReplica
 
 MAX_BATCH = 1024
 
 
-class Storage(NamedTuple):
+class KvStorage(NamedTuple):
     """Where else KV goes. Sizes are for each replica, and speeds in bytes a second."""
 
     link: float
@@ -19,7 +19,7 @@ class Storage(NamedTuple):
     """None: only the slower memory that the device has itself."""
     cold: int = 0
 
-    def tiers(self, replica: Replica) -> list[tuple[float, float]]:
+    def tiers(self, replica: PlannedReplica) -> list[tuple[float, float]]:
         """For hot, warm and cold: the tokens that each holds, and the seconds to bring one back."""
         device, size = replica.device, replica.held_token_bytes
         if not device.has_lower_tiers:
@@ -34,8 +34,8 @@ class Storage(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Role:
-    replica: Replica
+class RoleLayout:
+    replica: PlannedReplica
     replicas: int
     batch: int = MAX_BATCH
     """A smaller one is the profile `speed`."""
@@ -52,12 +52,12 @@ class Role:
 
 
 @dataclass(frozen=True)
-class Layout:
-    decode: Role
-    prefill: Role | None = None
+class CandidateLayout:
+    decode: RoleLayout
+    prefill: RoleLayout | None = None
 
     @property
-    def roles(self) -> dict[str, Role]:
+    def roles(self) -> dict[str, RoleLayout]:
         return {"prefill": self.prefill, "decode": self.decode} if self.prefill else {"decode": self.decode}
 
     @property

@@ -6,7 +6,7 @@ from typing import Any
 
 from tercet.plan.architecture import Architecture, parse_architecture
 from tercet_core.errors import ModelNotFoundError, UnsupportedModelError
-from tercet_core.model_files import fetch_model
+from tercet_core.models.files import fetch_model
 from tercet_core.settings import ModelSettings
 from tercet_core.shape import parse_shape, read_json
 
@@ -53,7 +53,7 @@ PRESETS = {
 
 
 @dataclass(frozen=True)
-class Model:
+class PlannedModel:
     name: str
     source: str
     """For a manifest."""
@@ -63,7 +63,7 @@ class Model:
     runs_on_tercet: bool
 
 
-def load_model(given: str) -> Model:
+def load_model(given: str) -> PlannedModel:
     for name, (source, config) in PRESETS.items():
         if given.lower() in (name, source.lower()):
             return _model(name, source, config)
@@ -79,10 +79,10 @@ def load_model(given: str) -> Model:
         raise UnsupportedModelError(f"{given}: {error}") from None
 
 
-def _model(name: str, source: str, config: dict[str, Any]) -> Model:
+def _model(name: str, source: str, config: dict[str, Any]) -> PlannedModel:
     quantised = config.get("quantization_config")
     stored_as = str(quantised.get("quant_method")) if isinstance(quantised, dict) else "bf16"
-    return Model(name, source, parse_architecture(config), stored_as, _runs_on_tercet(config))
+    return PlannedModel(name, source, parse_architecture(config), stored_as, _runs_on_tercet(config))
 
 
 def _runs_on_tercet(config: dict[str, Any]) -> bool:

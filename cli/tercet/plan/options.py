@@ -8,12 +8,12 @@ from typing import Any, Self
 
 from pydantic import TypeAdapter, ValidationError
 
-from tercet.arguments import UsageError, number_of
-from tercet.manifests import load_classes
-from tercet.plan.devices import Device, device_of
+from tercet.common.arguments import UsageError, parse_number
+from tercet.common.manifests import load_classes
+from tercet.plan.devices import DeviceSpecs, device_of
 from tercet.plan.efficiency import ENGINES, engine_name
-from tercet.plan.models import Model, load_model
-from tercet.plan.replica import VALUE_BYTES, Replica
+from tercet.plan.models import PlannedModel, load_model
+from tercet.plan.replica import VALUE_BYTES, PlannedReplica
 from tercet_core.resources import AcceleratorClass, builtin_accelerators
 from tercet_core.resources.quantity import Size, to_bytes
 
@@ -25,10 +25,10 @@ _PREFIXES = {"M": 1e6, "G": 1e9, "T": 1e12}
 
 
 @dataclass(frozen=True)
-class Subject:
+class PlanInputs:
     """The model, and how it is run."""
 
-    model: Model
+    model: PlannedModel
     classes: Mapping[str, AcceleratorClass]
     weights: str
     kv: str
@@ -43,13 +43,13 @@ class Subject:
             raise UsageError(f"{model.name} is quantised with {weights}; say with --weights what to plan for")
         return cls(model, classes, weights, str(arguments["kv"]), arguments["engine"])
 
-    def replica(self, device: Device, count: int = 1) -> Replica:
-        return Replica.of(self.model.architecture, device, count, self.weights, self.kv, self.engine)
+    def replica(self, device: DeviceSpecs, count: int = 1) -> PlannedReplica:
+        return PlannedReplica.of(self.model.architecture, device, count, self.weights, self.kv, self.engine)
 
-    def device(self, name: str, price: float | None = None) -> Device:
+    def device(self, name: str, price: float | None = None) -> DeviceSpecs:
         return device_of(self._class("--accelerator", name), price)
 
-    def devices(self, names: Sequence[str] | None, prices: Sequence[str] | None) -> list[Device]:
+    def devices(self, names: Sequence[str] | None, prices: Sequence[str] | None) -> list[DeviceSpecs]:
         dollars = {}
         for given in prices or ():
             name, equals, amount = given.partition("=")
@@ -69,10 +69,10 @@ class Subject:
         if tokens > (context := self.model.architecture.context):
             raise UsageError(f"{tokens:,} tokens are more than the context of {self.model.name}, {context:,}")
 
-    def notes(self, replicas: Sequence[Replica]) -> list[str]:
+    def notes(self, replicas: Sequence[PlannedReplica]) -> list[str]:
         return list(dict.fromkeys(self._notes(replicas)))
 
-    def _notes(self, replicas: Sequence[Replica]) -> Iterator[str]:
+    def _notes(self, replicas: Sequence[PlannedReplica]) -> Iterator[str]:
         if self.engine and engine_name(self.engine) not in ENGINES:
             yield f"the engine {self.engine!r} has no constants of its own, so the default ones are used"
         if window := self.model.architecture.window:
@@ -92,20 +92,20 @@ class Subject:
         return self.classes[name]
 
 
-def price_notes(devices: Sequence[Device]) -> Iterator[str]:
+def price_notes(devices: Sequence[DeviceSpecs]) -> Iterator[str]:
     if examples := [f"{it.name}={it.price:g}" for it in devices if it.price_is_example]:
         yield f"example prices, in dollars an hour: {', '.join(examples)}; give yours with --price"
     if unpriced := [it.name for it in devices if not it.price]:
         yield f"with no price, and so ranked last, by devices and power: {', '.join(unpriced)}"
 
 
-def tier_notes(devices: Sequence[Device]) -> list[str]:
+def tier_notes(devices: Sequence[DeviceSpecs]) -> list[str]:
     lacking = (it.name for it in devices if not it.has_lower_tiers)
     return [f"{name} has no figure for a link to lower tiers, so it gets none" for name in lacking]
 
 
 def number(flag: str, text: str) -> float:
-    return number_of(flag, text.removeprefix("$"), most=10**9)
+    return parse_number(flag, text.removeprefix("$"), most=10**9)
 
 
 def speed(flag: str, text: str) -> float:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from tercet.plan.replica import CHUNK_TOKENS, MAX_DEVICES, Replica, Step
+from tercet.plan.replica import CHUNK_TOKENS, MAX_DEVICES, PlannedReplica, StepTime
 from tercet_core.errors import NotEnoughMemoryError
 
 _CAUSES = {
@@ -23,13 +23,13 @@ class Prediction:
     tokens_per_second: float
     """Output, of all users."""
     kv_bytes: float
-    step: Step
+    step: StepTime
     prompts: float
     """The part of `tpot` that goes to other users' prompts."""
     limits: dict[str, str]
 
 
-def predict(replica: Replica, prompt: int, output: int, users: int) -> Prediction:
+def predict(replica: PlannedReplica, prompt: int, output: int, users: int) -> Prediction:
     """Requests are at all stages, so on average each holds half its output. Those that do not fit wait."""
     require_room(replica, prompt + output)
     context = prompt + output / 2
@@ -73,7 +73,7 @@ def predict(replica: Replica, prompt: int, output: int, users: int) -> Predictio
     )
 
 
-def require_room(replica: Replica, tokens: int) -> None:
+def require_room(replica: PlannedReplica, tokens: int) -> None:
     if replica.kv_tokens >= tokens:
         return
     advice = f"even {MAX_DEVICES:,} devices would not hold that"
@@ -89,7 +89,7 @@ def require_room(replica: Replica, tokens: int) -> None:
     )
 
 
-def _by_cause(step: Step, times: float = 1) -> dict[str, float]:
+def _by_cause(step: StepTime, times: float = 1) -> dict[str, float]:
     return {_CAUSES[name]: times * seconds for name, seconds in step._asdict().items()}
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from tercet.plan import efficiency
 from tercet.plan.architecture import Architecture
-from tercet.plan.devices import Device
+from tercet.plan.devices import DeviceSpecs
 from tercet.plan.efficiency import Efficiency, EngineFactors
 
 Amount = Any
@@ -26,7 +26,7 @@ MAX_DEVICES = 65_536
 _WIDE = VALUE_BYTES["bf16"]
 
 
-class Step(NamedTuple):
+class StepTime(NamedTuple):
     """Seconds, by what they go to."""
 
     weights: Amount
@@ -42,16 +42,18 @@ class Step(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Replica:
+class PlannedReplica:
     model: Architecture
-    device: Device
+    device: DeviceSpecs
     count: int
     weights: str
     kv: str
     constants: Efficiency
 
     @classmethod
-    def of(cls, model: Architecture, device: Device, count: int, weights: str, kv: str, engine: str) -> Self:
+    def of(
+        cls, model: Architecture, device: DeviceSpecs, count: int, weights: str, kv: str, engine: str
+    ) -> Self:
         """`kv` may be `auto`."""
         engine = efficiency.engine_name(engine)
         constants = efficiency.for_engine(efficiency.DEFAULT, efficiency.ENGINES.get(engine, EngineFactors()))
@@ -108,7 +110,7 @@ class Replica:
         operations = self.model.layers * self.model.attention.decode_operations
         return max(self.held_token_bytes / self._bandwidth, operations / self._operations(self.kv))
 
-    def step(self, rows: Amount, context: Amount, tokens: Amount = 0, pairs: Amount = 0) -> Step:
+    def step(self, rows: Amount, context: Amount, tokens: Amount = 0, pairs: Amount = 0) -> StepTime:
         """`rows` decode over `context` tokens in all, while prompt `tokens` attend in `pairs`."""
         model, constants, width = self.model, self.constants, VALUE_BYTES[self.weights]
         experts, batch = model.experts, rows + tokens
@@ -120,7 +122,7 @@ class Replica:
         matrices = 2 * (model.common_parameters + routed) / self._operations(self.weights)
         output = 2 * model.output_parameters / self._operations("bf16")
         attention = model.layers * model.attention.prefill_operations / self._operations(self.kv)
-        return Step(
+        return StepTime(
             weights=read / self._bandwidth,
             compute=matrices * batch + output * rows + attention * pairs,
             kv=self.seconds_per_context_token * context,
@@ -130,7 +132,7 @@ class Replica:
             + rows * constants.sequence_seconds,
         )
 
-    def prompt_step(self, new: Amount, cached: Amount = 0, rows: float = 0) -> tuple[Amount, Step]:
+    def prompt_step(self, new: Amount, cached: Amount = 0, rows: float = 0) -> tuple[Amount, StepTime]:
         """How many steps a prompt takes beside `rows` others, and the mean one."""
         chunks = np.ceil(new / CHUNK_TOKENS)
         return chunks, self.step(rows, 0, new / chunks, new * (cached + new / 2) / chunks)
@@ -168,7 +170,7 @@ class Replica:
         return self.constants.reduce_seconds * math.log2(self.count) + sent / speed * batch
 
 
-def _usual_kv(device: Device, weights: str, engine: str) -> str:
+def _usual_kv(device: DeviceSpecs, weights: str, engine: str) -> str:
     """As the measured servers were set up, to judge by the load at which their memory ran out."""
     narrow = engine in ("trtllm", "sglang") or "fp4" in device.operations
     return "fp8" if weights == "fp8" and narrow and "fp8" in device.operations else "bf16"

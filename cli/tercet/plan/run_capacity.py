@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 
-from tercet.arguments import UsageError, seconds_of
+from tercet.common.arguments import UsageError, parse_seconds
 from tercet.plan import options
-from tercet.plan.capacity import Agent, Capacity, capacities
-from tercet.plan.devices import Device
-from tercet.plan.layout import Layout, Storage
-from tercet.plan.options import EXAMPLE_DISK, Arguments, Subject, price_notes
-from tercet.plan.replica import MAX_DEVICES, Replica
-from tercet.plan.search import sizes_of
-from tercet.plan.show import VENDOR_MARK, Json, as_json, dollars_per_million, print_notes, print_table
+from tercet.plan.capacity import AgentCapacity, AgentProfile, capacities
+from tercet.plan.devices import DeviceSpecs
+from tercet.plan.layout import CandidateLayout, KvStorage
+from tercet.plan.options import EXAMPLE_DISK, Arguments, PlanInputs, price_notes
+from tercet.plan.output import VENDOR_MARK, Json, as_json, dollars_per_million, print_notes, print_table
+from tercet.plan.replica import MAX_DEVICES, PlannedReplica
+from tercet.plan.search import replica_sizes
 from tercet_core.errors import NotEnoughMemoryError
 
 _EXAMPLE_WARM, _EXAMPLE_COLD = "128Gi", "1Ti"
@@ -30,16 +30,16 @@ _COLUMNS = {
 
 
 def run_capacity(arguments: Arguments) -> None:
-    subject, agent, storage = Subject.of(arguments), _agent(arguments), _storage(arguments)
+    subject, agent, storage = PlanInputs.of(arguments), _agent(arguments), _storage(arguments)
     subject.require_context(agent.context)
     if arguments["budget"] is None and not arguments["devices"]:
         raise UsageError("give --budget in dollars an hour, or --devices")
     budget = None if arguments["budget"] is None else options.number("--budget", arguments["budget"])
     devices = subject.devices(arguments["accelerator"], arguments["price"])
-    found: list[Capacity] = []
+    found: list[AgentCapacity] = []
     lacks = []
     for device in devices:
-        sizes = sizes_of(replica := subject.replica(device), agent.context, MAX_DEVICES)
+        sizes = replica_sizes(replica := subject.replica(device), agent.context, MAX_DEVICES)
         count = (
             min(int(budget / device.price), MAX_DEVICES) if budget and device.price else arguments["devices"]
         )
@@ -72,33 +72,33 @@ def run_capacity(arguments: Arguments) -> None:
     print_notes(notes)
 
 
-def _unpriced_rank(it: Capacity) -> tuple[float, ...]:
-    return () if it.role.replica.device.price else Layout(it.role).rank
+def _unpriced_rank(it: AgentCapacity) -> tuple[float, ...]:
+    return () if it.role.replica.device.price else CandidateLayout(it.role).rank
 
 
-def _agent(arguments: Arguments) -> Agent:
-    pause = seconds_of("--tool-time", arguments["tool_time"], may_be_zero=True)
-    agent = Agent(arguments["context"], arguments["input"], arguments["output"], pause)
+def _agent(arguments: Arguments) -> AgentProfile:
+    pause = parse_seconds("--tool-time", arguments["tool_time"], may_be_zero=True)
+    agent = AgentProfile(arguments["context"], arguments["input"], arguments["output"], pause)
     if agent.prompt + agent.output > agent.context:
         raise UsageError("--context must be at least --input and --output together")
     return agent
 
 
-def _storage(arguments: Arguments) -> Callable[[Replica], Storage]:
+def _storage(arguments: Arguments) -> Callable[[PlannedReplica], KvStorage]:
     warm = options.size("--warm", arguments["warm"] or _EXAMPLE_WARM)
     cold = options.size("--cold", arguments["cold"] or _EXAMPLE_COLD)
     disk = options.speed("--disk", arguments["disk"] or EXAMPLE_DISK)
 
-    def of(replica: Replica) -> Storage:
+    def of(replica: PlannedReplica) -> KvStorage:
         device, count = replica.device, replica.count
-        return Storage(
+        return KvStorage(
             0, disk, None if device.own_warm_memory and not arguments["warm"] else warm * count, cold * count
         )
 
     return of
 
 
-def _input_notes(arguments: Arguments, devices: list[Device]) -> list[str]:
+def _input_notes(arguments: Arguments, devices: list[DeviceSpecs]) -> list[str]:
     examples = {"warm": _EXAMPLE_WARM, "cold": _EXAMPLE_COLD, "disk": EXAMPLE_DISK}
     assumed = " ".join(f"--{name} {value}" for name, value in examples.items() if not arguments[name])
     notes = [f"example values: {assumed}"] if assumed else []
@@ -106,8 +106,8 @@ def _input_notes(arguments: Arguments, devices: list[Device]) -> list[str]:
     return [*notes, "prices are for the devices alone, and a cold tier needs Tercet's own engine"]
 
 
-def _row(it: Capacity) -> Json:
-    dollars, device = Layout(it.role).dollars_per_hour, it.role.replica.device
+def _row(it: AgentCapacity) -> Json:
+    dollars, device = CandidateLayout(it.role).dollars_per_hour, it.role.replica.device
     return {
         "layout": str(it.role),
         "accelerator": device.name,

@@ -1,12 +1,12 @@
 """`tercet plan predict`."""
 
-from tercet.plan.options import Arguments, Subject
+from tercet.plan.options import Arguments, PlanInputs
+from tercet.plan.output import Json, as_json, figure, print_notes
 from tercet.plan.predict import predict
-from tercet.plan.show import Json, as_json, figure, print_notes
 
 
 def run_predict(arguments: Arguments) -> None:
-    subject = Subject.of(arguments)
+    subject = PlanInputs.of(arguments)
     load = {name: arguments[name] for name in ("input", "output", "concurrency")}
     subject.require_context(load["input"] + load["output"])
     replica = subject.replica(subject.device(arguments["accelerator"]), arguments["devices"])

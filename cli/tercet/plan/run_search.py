@@ -11,29 +11,29 @@ import numpy as np
 from rich.console import Console
 from rich.progress import Progress
 
-from tercet.arguments import UsageError, seconds_of
 from tercet.bench.chart import check_chart
-from tercet.bench.summary import Slo
-from tercet.plan import findings, options
-from tercet.plan.deploy import Deployer
+from tercet.bench.summary import LatencySlo
+from tercet.common.arguments import UsageError, parse_seconds
+from tercet.plan import options, search_results
+from tercet.plan.deploy import ManifestBuilder
 from tercet.plan.frontier import draw_frontiers
-from tercet.plan.layout import Storage
-from tercet.plan.options import EXAMPLE_DISK, EXAMPLE_LINK, Arguments, Subject, price_notes
-from tercet.plan.replica import Replica
-from tercet.plan.search import SHARE, Search, sizes_of
-from tercet.plan.show import Json, as_json
-from tercet.plan.show_search import label, print_search
-from tercet.plan.traffic import Traffic
-from tercet.plan.workload import read_traffic
+from tercet.plan.layout import KvStorage
+from tercet.plan.options import EXAMPLE_DISK, EXAMPLE_LINK, Arguments, PlanInputs, price_notes
+from tercet.plan.output import Json, as_json
+from tercet.plan.replica import PlannedReplica
+from tercet.plan.search import SLO_SHARE, LayoutSearch, replica_sizes
+from tercet.plan.search_output import label, print_search
+from tercet.plan.traffic import SimulatedTraffic
+from tercet.plan.traffic_options import read_traffic
 
 
 def run_search(arguments: Arguments) -> int:
     """The exit code is 1 if nothing meets the SLO."""
-    subject, out, notes = Subject.of(arguments), arguments["out"], list[str]()
-    slo = Slo(seconds_of("--ttft", arguments["ttft"]), seconds_of("--tpot", arguments["tpot"]))
+    subject, out, notes = PlanInputs.of(arguments), arguments["out"], list[str]()
+    slo = LatencySlo(parse_seconds("--ttft", arguments["ttft"]), parse_seconds("--tpot", arguments["tpot"]))
     traffic = read_traffic(arguments, slo.tpot, notes)
     storage = _storage(arguments, traffic, notes)
-    search = Search(traffic, slo, storage, arguments["max_devices"])
+    search = LayoutSearch(traffic, slo, storage, arguments["max_devices"])
     classes = _classes(subject, arguments, traffic, notes)
     with _writing(out):
         if out:
@@ -41,24 +41,24 @@ def run_search(arguments: Arguments) -> int:
             out.mkdir(parents=True, exist_ok=True)
     with _progress(2 * len(classes)) as begin:
         found = search.run(classes, begin)
-    deployer = Deployer(subject.model, subject.classes, slo, storage, _context(subject, traffic))
+    deployer = ManifestBuilder(subject.model, subject.classes, slo, storage, _context(subject, traffic))
     deployments = [deployer.deploy(it.layout) for it in found]
     if found and not any(it.manifest for it in deployments):
         found = search.with_single_devices(found, classes)
         deployments = [deployer.deploy(it.layout) for it in found]
-    rows = [findings.describe(*pair, traffic, slo) for pair in zip(found, deployments, strict=True)]
+    rows = [search_results.describe(*pair, traffic, slo) for pair in zip(found, deployments, strict=True)]
     notes += subject.notes([role.replica for it in found for role in it.layout.roles.values()])
     chosen = next((index for index, it in enumerate(deployments) if it.manifest), None)
     if chosen is not None:
-        notes += findings.cautions(found[chosen].layout, deployments[chosen], subject, traffic)
+        notes += search_results.cautions(found[chosen].layout, deployments[chosen], subject, traffic)
     if found:
-        verdict = [findings.verdict([it.layout for it in found])]
+        verdict = [search_results.verdict([it.layout for it in found])]
     else:
         verdict = [f"Nothing fits: no layout of up to {search.max_devices:,} devices meets the SLO."]
-        verdict += findings.shortfalls(classes, traffic)
+        verdict += search_results.shortfalls(classes, traffic)
     result: Json = {"model": subject.model.name, "weights": subject.weights, "traffic": _summary(traffic)}
     result |= {"verdict": verdict, "layouts": rows, "best_deployable": chosen, "notes": notes}
-    shown = findings.worth_showing(rows)
+    shown = search_results.worth_showing(rows)
     if arguments["json"]:
         print(as_json(result))
     else:
@@ -73,7 +73,7 @@ def run_search(arguments: Arguments) -> int:
     return 0 if found else 1
 
 
-def _storage(arguments: Arguments, traffic: Traffic, notes: list[str]) -> Storage:
+def _storage(arguments: Arguments, traffic: SimulatedTraffic, notes: list[str]) -> KvStorage:
     cold = options.size("--cold", arguments["cold"] or "0")
     if cold and not len(traffic.reuse.tokens):
         cold = 0
@@ -82,7 +82,7 @@ def _storage(arguments: Arguments, traffic: Traffic, notes: list[str]) -> Storag
         notes.append(f"the link from prefill to decode is an example, {EXAMPLE_LINK}; give yours with --link")
     if cold and not arguments["disk"]:
         notes.append(f"the disk's speed is an example, {EXAMPLE_DISK}; give yours with --disk")
-    return Storage(
+    return KvStorage(
         link=options.speed("--link", arguments["link"] or EXAMPLE_LINK),
         disk=options.speed("--disk", arguments["disk"] or EXAMPLE_DISK),
         warm=options.size("--warm", arguments["warm"]) if arguments["warm"] else None,
@@ -91,11 +91,11 @@ def _storage(arguments: Arguments, traffic: Traffic, notes: list[str]) -> Storag
 
 
 def _classes(
-    subject: Subject, arguments: Arguments, traffic: Traffic, notes: list[str]
-) -> list[list[Replica]]:
+    subject: PlanInputs, arguments: Arguments, traffic: SimulatedTraffic, notes: list[str]
+) -> list[list[PlannedReplica]]:
     """For each class that can hold most requests, the sizes of replica to try."""
     lengths, context = traffic.prompts + traffic.outputs, subject.model.architecture.context
-    usual = int(np.quantile(lengths, SHARE, method="inverted_cdf"))
+    usual = int(np.quantile(lengths, SLO_SHARE, method="inverted_cdf"))
     subject.require_context(usual)
     if overlong := int(np.sum(lengths > context)):
         notes.append(f"{overlong:,} requests are longer than the model's context, and count as misses")
@@ -104,7 +104,7 @@ def _classes(
     if arguments["warm"] or arguments["cold"]:
         notes += options.tier_notes(devices)
     for replica in map(subject.replica, devices):
-        if sizes := sizes_of(replica, usual, arguments["max_devices"]):
+        if sizes := replica_sizes(replica, usual, arguments["max_devices"]):
             classes.append(sizes)
         else:
             needed = replica.devices_needed(usual) or "too many"
@@ -114,7 +114,7 @@ def _classes(
     return classes
 
 
-def _context(subject: Subject, traffic: Traffic) -> int:
+def _context(subject: PlanInputs, traffic: SimulatedTraffic) -> int:
     """Room for the longest request."""
     return min(
         -(-int(max(traffic.prompts + traffic.outputs)) // 1024) * 1024, subject.model.architecture.context
@@ -133,7 +133,7 @@ def _progress(steps: int) -> Iterator[Callable[[str], None]]:
         yield lambda what: bar.update(task, description=what, completed=next(done))
 
 
-def _summary(traffic: Traffic) -> Json:
+def _summary(traffic: SimulatedTraffic) -> Json:
     return {
         "requests": len(traffic.arrivals),
         "rate": traffic.rate,

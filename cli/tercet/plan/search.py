@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tercet.bench.summary import Slo
-from tercet.plan.layout import MAX_BATCH, Layout, Role, Storage
-from tercet.plan.replica import Replica
-from tercet.plan.simulate import Outcome, decode_alone, prefill_alone, simulate, unloaded
-from tercet.plan.traffic import Traffic
+from tercet.bench.summary import LatencySlo
+from tercet.plan.layout import MAX_BATCH, CandidateLayout, KvStorage, RoleLayout
+from tercet.plan.replica import PlannedReplica
+from tercet.plan.simulate import SimulatedLatencies, decode_alone, prefill_alone, simulate, unloaded
+from tercet.plan.traffic import SimulatedTraffic
 
-SHARE = 0.9
+SLO_SHARE = 0.9
 """Of the requests, how many must meet both parts of the SLO."""
 _MANY = 32
 """Among so many dataflow devices, the next power of two would waste much."""
@@ -24,16 +24,16 @@ _SIZES_KEPT = 2
 _MOST_GROWTH = 12
 
 
-class Found(NamedTuple):
-    layout: Layout
-    outcome: Outcome
+class LayoutResult(NamedTuple):
+    layout: CandidateLayout
+    outcome: SimulatedLatencies
 
 
-def share_met(outcome: Outcome, slo: Slo) -> float:
+def share_met(outcome: SimulatedLatencies, slo: LatencySlo) -> float:
     return float(np.mean((outcome.ttft <= slo.ttft) & (outcome.tpot <= slo.tpot)))
 
 
-def sizes_of(replica: Replica, tokens: int, most: int) -> list[Replica]:
+def replica_sizes(replica: PlannedReplica, tokens: int, most: int) -> list[PlannedReplica]:
     """Mostly powers of two, from the least that holds such a request to a little past one node."""
     needed = replica.devices_needed(tokens) or most + 1
     highest = min(max(2 * (replica.device.per_node or 8), 4 * needed), most)
@@ -45,19 +45,21 @@ def sizes_of(replica: Replica, tokens: int, most: int) -> list[Replica]:
 
 
 @dataclass(frozen=True)
-class Search:
-    traffic: Traffic
-    slo: Slo
-    storage: Storage
+class LayoutSearch:
+    traffic: SimulatedTraffic
+    slo: LatencySlo
+    storage: KvStorage
     max_devices: int
 
-    def run(self, classes: Sequence[Sequence[Replica]], begin: Callable[[str], None]) -> list[Found]:
+    def run(
+        self, classes: Sequence[Sequence[PlannedReplica]], begin: Callable[[str], None]
+    ) -> list[LayoutResult]:
         """`classes` has each class's sizes of replica. `begin` is called twice for each, as work goes on."""
         found, readers, writers = [], [], []
         for sizes in classes:
             begin(f"sizing {sizes[0].device.name}")
             for role in self._smallest(sizes, self._whole, reads=True, decodes=True)[:1]:
-                found.append(Found(Layout(role), self._whole(role)))
+                found.append(LayoutResult(CandidateLayout(role), self._whole(role)))
             readers.append(self._smallest(sizes, self._prefill, reads=True, decodes=False))
             writers.append(self._smallest(sizes, self._decode, reads=False, decodes=True))
         for sizes, decodes in zip(classes, writers, strict=True):
@@ -65,26 +67,30 @@ class Search:
             found += filter(None, (self._best_pair(prefills, decodes) for prefills in readers))
         return _ranked(found)
 
-    def with_single_devices(self, found: list[Found], classes: Sequence[Sequence[Replica]]) -> list[Found]:
+    def with_single_devices(
+        self, found: list[LayoutResult], classes: Sequence[Sequence[PlannedReplica]]
+    ) -> list[LayoutResult]:
         """Dearer layouts too, which an engine with no tensor parallelism can run."""
         more = self.run([sizes[:1] for sizes in classes if sizes[0].count == 1], lambda _: None)
         return _ranked([*found, *(it for it in more if all(it.layout != old.layout for old in found))])
 
-    def _whole(self, role: Role) -> Outcome:
-        return simulate(Layout(role), self.traffic, self.storage)
+    def _whole(self, role: RoleLayout) -> SimulatedLatencies:
+        return simulate(CandidateLayout(role), self.traffic, self.storage)
 
-    def _prefill(self, role: Role) -> Outcome:
+    def _prefill(self, role: RoleLayout) -> SimulatedLatencies:
         return prefill_alone(role, self.traffic, self.storage)
 
-    def _decode(self, role: Role) -> Outcome:
+    def _decode(self, role: RoleLayout) -> SimulatedLatencies:
         return decode_alone(role, self.traffic)
 
-    def _meets(self, outcome: Outcome) -> bool:
-        return share_met(outcome, self.slo) >= SHARE
+    def _meets(self, outcome: SimulatedLatencies) -> bool:
+        return share_met(outcome, self.slo) >= SLO_SHARE
 
-    def _smallest(self, sizes: Sequence[Replica], run: Callable[[Role], Outcome], **work: bool) -> list[Role]:
+    def _smallest(
+        self, sizes: Sequence[PlannedReplica], run: Callable[[RoleLayout], SimulatedLatencies], **work: bool
+    ) -> list[RoleLayout]:
         """The best few. Replicas that span nodes are tried only if no others will do."""
-        best: list[Role] = []
+        best: list[RoleLayout] = []
         for replica in sizes:
             if best and replica.device.spans_nodes(replica.count):
                 break
@@ -93,11 +99,11 @@ class Search:
             most = (best[-1].devices if len(best) == _SIZES_KEPT else self.max_devices) // replica.count
             own = None
             for batch in self._batches(replica) if work["decodes"] else [MAX_BATCH]:
-                own = self._fewest(Role(replica, own.replicas - 1 if own else most, batch), run) or own
+                own = self._fewest(RoleLayout(replica, own.replicas - 1 if own else most, batch), run) or own
             best = sorted(filter(None, [*best, own]), key=lambda it: it.devices)[:_SIZES_KEPT]
         return best
 
-    def _batches(self, replica: Replica) -> Iterator[int]:
+    def _batches(self, replica: PlannedReplica) -> Iterator[int]:
         """The profiles: a full batch, and the largest whose steps keep to the SLO at the mean context."""
         yield MAX_BATCH
         prompts, outputs = self.traffic.prompts, self.traffic.outputs
@@ -106,7 +112,9 @@ class Search:
         if 0 < quick < min(MAX_BATCH, replica.kv_tokens / context):
             yield quick
 
-    def _fewest(self, largest: Role, run: Callable[[Role], Outcome]) -> Role | None:
+    def _fewest(
+        self, largest: RoleLayout, run: Callable[[RoleLayout], SimulatedLatencies]
+    ) -> RoleLayout | None:
         if not largest.replicas or not self._meets(run(largest)):
             return None
         failing, meeting = 0, largest.replicas
@@ -117,37 +125,42 @@ class Search:
             )
         return largest.times(meeting)
 
-    def _best_pair(self, prefills: Sequence[Role], decodes: Sequence[Role]) -> Found | None:
+    def _best_pair(
+        self, prefills: Sequence[RoleLayout], decodes: Sequence[RoleLayout]
+    ) -> LayoutResult | None:
         best = None
-        starts = (Layout(decode, _feeding(prefill, decode)) for prefill, decode in product(prefills, decodes))
+        starts = (
+            CandidateLayout(decode, _feeding(prefill, decode))
+            for prefill, decode in product(prefills, decodes)
+        )
         for layout in sorted(starts, key=lambda it: it.rank):
             for _ in range(_MOST_GROWTH):
                 if layout.devices > self.max_devices or (best and layout.rank >= best.layout.rank):
                     break
                 if self._meets(outcome := simulate(layout, self.traffic, self.storage)):
-                    best = Found(layout, outcome)
+                    best = LayoutResult(layout, outcome)
                 else:
                     layout = self._grown(layout, outcome)
         return best
 
-    def _grown(self, layout: Layout, outcome: Outcome) -> Layout:
+    def _grown(self, layout: CandidateLayout, outcome: SimulatedLatencies) -> CandidateLayout:
         """Of the two roles, the one whose growth brings more requests within the SLO for each device."""
         options = [
             replace(layout, **{name: role.times(role.replicas + 1 + role.replicas // 25)})
             for name, role in layout.roles.items()
         ]
 
-        def gain(option: Layout) -> float:
+        def gain(option: CandidateLayout) -> float:
             met = share_met(simulate(option, self.traffic, self.storage), self.slo)
-            return (min(met, SHARE) - share_met(outcome, self.slo)) / (option.devices - layout.devices)
+            return (min(met, SLO_SHARE) - share_met(outcome, self.slo)) / (option.devices - layout.devices)
 
         return max(options, key=gain)
 
 
-def _ranked(found: list[Found]) -> list[Found]:
+def _ranked(found: list[LayoutResult]) -> list[LayoutResult]:
     return sorted(found, key=lambda it: (it.layout.rank, bool(it.layout.prefill)))
 
 
-def _feeding(prefill: Role, decode: Role) -> Role:
+def _feeding(prefill: RoleLayout, decode: RoleLayout) -> RoleLayout:
     """Both roles hold KV in one format."""
     return replace(prefill, replica=replace(prefill.replica, kv=decode.replica.kv))

@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tercet.plan.layout import Layout, Role, Storage
-from tercet.plan.replica import CHUNK_TOKENS, Replica
-from tercet.plan.reuse import Floats
-from tercet.plan.traffic import Traffic
+from tercet.plan.layout import CandidateLayout, KvStorage, RoleLayout
+from tercet.plan.prefix_reuse import Floats
+from tercet.plan.replica import CHUNK_TOKENS, PlannedReplica
+from tercet.plan.traffic import SimulatedTraffic
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SimulatedLatencies:
     """A request that is too long for the layout takes for ever."""
 
     ttft: Floats
@@ -24,14 +24,14 @@ class Outcome:
     """The share of prompt tokens from each tier."""
 
 
-class _Reading(NamedTuple):
+class _PromptCacheHits(NamedTuple):
     new: Floats
     cached: Floats
     restoring: Floats
     hits: tuple[float, ...]
 
 
-class _Costs(NamedTuple):
+class _StepTimeTable(NamedTuple):
     """The seconds that a role's steps take, as plain numbers for the loop that runs them."""
 
     step_seconds: list[float]
@@ -48,7 +48,7 @@ class _Costs(NamedTuple):
     """For any step with a prompt."""
 
 
-def simulate(layout: Layout, traffic: Traffic, storage: Storage) -> Outcome:
+def simulate(layout: CandidateLayout, traffic: SimulatedTraffic, storage: KvStorage) -> SimulatedLatencies:
     if layout.prefill:
         read = prefill_alone(layout.prefill, traffic, storage)
         ready, delays, hits = traffic.arrivals + read.ttft, np.zeros_like(traffic.prompts), read.hits
@@ -57,10 +57,10 @@ def simulate(layout: Layout, traffic: Traffic, storage: Storage) -> Outcome:
         ready, hits = traffic.arrivals + it.restoring, it.hits
         delays = layout.decode.replica.prompt_work(it.new, it.cached)
     ttft, tpot = _decode(layout.decode, traffic, ready, delays)
-    return Outcome(ttft, tpot, hits)
+    return SimulatedLatencies(ttft, tpot, hits)
 
 
-def prefill_alone(role: Role, traffic: Traffic, storage: Storage) -> Outcome:
+def prefill_alone(role: RoleLayout, traffic: SimulatedTraffic, storage: KvStorage) -> SimulatedLatencies:
     """Until the KV is at decode. Prompts wait in one queue, and a transfer runs beside the next prompt."""
     it, fitting = _reading(role, traffic, storage), _fitting(role.replica, traffic.prompts)
     computing = role.replica.prompt_seconds(it.new, it.cached) + it.restoring
@@ -70,31 +70,33 @@ def prefill_alone(role: Role, traffic: Traffic, storage: Storage) -> Outcome:
     sending = traffic.prompts * role.replica.token_bytes / storage.link
     _, starts = _deal(traffic.arrivals, np.maximum(share, sending) * fitting, role.replicas)
     waits = np.where(fitting, starts - traffic.arrivals + computing + sending, math.inf)
-    return Outcome(waits, np.zeros_like(waits), it.hits)
+    return SimulatedLatencies(waits, np.zeros_like(waits), it.hits)
 
 
-def decode_alone(role: Role, traffic: Traffic) -> Outcome:
+def decode_alone(role: RoleLayout, traffic: SimulatedTraffic) -> SimulatedLatencies:
     """As if prefill took no time."""
-    return Outcome(*_decode(role, traffic, traffic.arrivals, np.zeros_like(traffic.prompts)))
+    return SimulatedLatencies(*_decode(role, traffic, traffic.arrivals, np.zeros_like(traffic.prompts)))
 
 
-def unloaded(replica: Replica, traffic: Traffic, *, reads: bool, decodes: bool) -> Outcome:
+def unloaded(
+    replica: PlannedReplica, traffic: SimulatedTraffic, *, reads: bool, decodes: bool
+) -> SimulatedLatencies:
     """Each request with a replica to itself, and every cache hit. No number of replicas does better."""
     cached = np.minimum(traffic.reuse.within(math.inf), traffic.prompts - 1)
     ttft = replica.constants.request_seconds + reads * replica.prompt_seconds(
         traffic.prompts - cached, cached
     )
     tpot = decodes * replica.step(1, traffic.prompts + traffic.outputs / 2).seconds * (traffic.outputs > 1)
-    return Outcome(
+    return SimulatedLatencies(
         np.where(_fitting(replica, traffic.prompts + decodes * traffic.outputs), ttft, math.inf), tpot
     )
 
 
-def _fitting(replica: Replica, tokens: Floats) -> NDArray[np.bool_]:
+def _fitting(replica: PlannedReplica, tokens: Floats) -> NDArray[np.bool_]:
     return tokens <= min(replica.kv_tokens, replica.model.context)
 
 
-def _reading(role: Role, traffic: Traffic, storage: Storage) -> _Reading:
+def _reading(role: RoleLayout, traffic: SimulatedTraffic, storage: KvStorage) -> _PromptCacheHits:
     """Routing by cache makes the replicas' tiers act as one of their total size."""
     replica, prompts = role.replica, traffic.prompts
     recomputing = replica.prompt_seconds(CHUNK_TOKENS, prompts.mean() / 2) / CHUNK_TOKENS
@@ -104,7 +106,7 @@ def _reading(role: Role, traffic: Traffic, storage: Storage) -> _Reading:
         found = np.minimum(traffic.reuse.within(capacity), prompts - 1) - cached
         cached, restoring = cached + found, restoring + found * seconds
         hits.append(float(found.sum() / prompts.sum()))
-    return _Reading(prompts - cached, cached, restoring, tuple(hits))
+    return _PromptCacheHits(prompts - cached, cached, restoring, tuple(hits))
 
 
 def _deal(arrivals: Floats, work: Floats, replicas: int) -> tuple[NDArray[np.int64], Floats]:
@@ -120,7 +122,9 @@ def _deal(arrivals: Floats, work: Floats, replicas: int) -> tuple[NDArray[np.int
     return np.array(chosen, np.int64), np.array(starts)
 
 
-def _decode(role: Role, traffic: Traffic, ready: Floats, delays: Floats) -> tuple[Floats, Floats]:
+def _decode(
+    role: RoleLayout, traffic: SimulatedTraffic, ready: Floats, delays: Floats
+) -> tuple[Floats, Floats]:
     replica, prompts, outputs = role.replica, traffic.prompts, traffic.outputs
     served = np.flatnonzero(_fitting(replica, prompts + outputs) & np.isfinite(ready))
     served = served[np.argsort(ready[served], kind="stable")]
@@ -137,10 +141,10 @@ def _decode(role: Role, traffic: Traffic, ready: Floats, delays: Floats) -> tupl
     return ttft, tpot
 
 
-def _costs(role: Role) -> _Costs:
+def _costs(role: RoleLayout) -> _StepTimeTable:
     replica = role.replica
     steps = replica.step(np.arange(role.batch + 1), 0)
-    return _Costs(
+    return _StepTimeTable(
         step_seconds=steps.seconds.tolist(),
         weights=steps.weights.tolist(),
         all_weights=replica.step(CHUNK_TOKENS, 0).weights,
@@ -151,7 +155,7 @@ def _costs(role: Role) -> _Costs:
 
 
 def _run_batches(
-    costs: _Costs,
+    costs: _StepTimeTable,
     room: float,
     ready: list[float],
     delays: list[float],

@@ -7,28 +7,28 @@ from itertools import accumulate
 
 import numpy as np
 
-from tercet.bench.traces import Entry, Trace
-from tercet.plan.reuse import Floats, Piece, Reuse, find_reuse
+from tercet.common.traces.trace import TraceEntry, TrafficTrace
+from tercet.plan.prefix_reuse import Floats, PrefixReuse, PromptSegment, find_reuse
 
 
 @dataclass(frozen=True)
-class Turns:
+class AgentJob:
     count: int = 1
     tool_seconds: float = 0.0
     tool_tokens: int = 0
 
 
 @dataclass(frozen=True)
-class Traffic:
+class SimulatedTraffic:
     """In order of arrival, from 0."""
 
     arrivals: Floats
     prompts: Floats
     outputs: Floats
-    reuse: Reuse
+    reuse: PrefixReuse
     seconds: float
     """How long jobs arrive for."""
-    turns: Turns
+    turns: AgentJob
 
     @property
     def rate(self) -> float:
@@ -44,13 +44,13 @@ class Traffic:
         return self.rate * (1 - 1 / self.turns.count) * self.turns.tool_seconds
 
 
-def poisson_trace(rate: float, prompt: int, output: int, count: int) -> Trace:
+def poisson_trace(rate: float, prompt: int, output: int, count: int) -> TrafficTrace:
     chance = random.Random(0)
     arrivals = accumulate((chance.expovariate(rate) for _ in range(count - 1)), initial=0.0)
-    return Trace([Entry(arrival, prompt, output) for arrival in arrivals])
+    return TrafficTrace([TraceEntry(arrival, prompt, output) for arrival in arrivals])
 
 
-def traffic_of(trace: Trace, rate: float, turns: Turns, tpot: float) -> Traffic:
+def traffic_of(trace: TrafficTrace, rate: float, turns: AgentJob, tpot: float) -> SimulatedTraffic:
     """Jobs come at the mean `rate`. A later turn follows an answer at the pace `tpot`, and a tool call."""
     stretch, block_tokens = (trace.rate or rate) / rate, round(trace.block_tokens)
     requests = [
@@ -61,17 +61,17 @@ def traffic_of(trace: Trace, rate: float, turns: Turns, tpot: float) -> Traffic:
     requests.sort(key=lambda it: it[0])
     arrivals, prompts, outputs = np.array([it[:3] for it in requests], np.float64).T
     reuse = find_reuse([it[3] for it in requests])
-    return Traffic(arrivals, prompts, outputs, reuse, len(trace.entries) / rate, turns)
+    return SimulatedTraffic(arrivals, prompts, outputs, reuse, len(trace.entries) / rate, turns)
 
 
 def _turns(
-    job: int, entry: Entry, block_tokens: int, stretch: float, turns: Turns, tpot: float
-) -> Iterator[tuple[float, int, int, Sequence[Piece]]]:
+    job: int, entry: TraceEntry, block_tokens: int, stretch: float, turns: AgentJob, tpot: float
+) -> Iterator[tuple[float, int, int, Sequence[PromptSegment]]]:
     """An answer counts as new in the next prompt, since its KV is not where prompts are read."""
     prompt, output = entry.prompt_tokens, entry.output_tokens
     starts = range(0, prompt, block_tokens)
     blocks = {name: min(block_tokens, prompt - at) for name, at in zip(entry.blocks, starts, strict=False)}
-    pieces: list[Piece] = [*blocks.items()]
+    pieces: list[PromptSegment] = [*blocks.items()]
     for turn in range(turns.count):
         pieces = [*pieces, ((job, turn), prompt - sum(tokens for _, tokens in pieces))]
         yield entry.arrival * stretch + turn * (output * tpot + turns.tool_seconds), prompt, output, pieces

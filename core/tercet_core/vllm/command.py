@@ -8,13 +8,13 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from tercet_core.models.sizing import DEFAULT_CONTEXTS, MIB, ModelSize
 from tercet_core.resources import AcceleratorClass, InferencePool
 from tercet_core.resources.duration import to_seconds
 from tercet_core.resources.engine_rules import version_of
 from tercet_core.resources.quantity import to_bytes
 from tercet_core.roles import accelerator_for
 from tercet_core.settings import HTTP_PORT, WorkerRole
-from tercet_core.sizing import DEFAULT_CONTEXTS, MIB, ModelSize
 from tercet_core.vllm.identity import Identity
 from tercet_core.vllm.pair import pairing
 from tercet_core.vllm.role import VllmRole, vllm_role

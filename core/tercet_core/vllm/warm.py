@@ -7,10 +7,10 @@ import math
 from typing import Any
 
 from tercet_core.errors import ManifestError
+from tercet_core.models.sizing import MIB, ModelSize
 from tercet_core.resources import InferencePool
 from tercet_core.resources.quantity import to_bytes
 from tercet_core.settings import WorkerRole
-from tercet_core.sizing import MIB, ModelSize
 from tercet_core.vllm.role import EXTRA, VllmRole
 
 _OFFLOADING_VENDORS = ("nvidia.com", "amd.com", "gpu.intel.com")

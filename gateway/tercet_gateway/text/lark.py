@@ -7,7 +7,7 @@ from typing import Any
 
 from llguidance import LLMatcher, regex_to_lark
 
-from tercet_core.constraint import LIMITS
+from tercet_core.models.grammar import GRAMMAR_LIMITS
 
 COMMA = '", "'
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -46,6 +46,6 @@ def safe_pattern(pattern: str) -> str:
 def grammar_error(start: str, rules: Iterable[str] = ()) -> str:
     """Why llguidance refuses the grammar, or nothing. It compiles without the GIL."""
     grammar = "\n".join((f"start: {start}", *rules))
-    message = LLMatcher.validate_grammar(grammar, limits=LIMITS).partition("\n")[0]
+    message = LLMatcher.validate_grammar(grammar, limits=GRAMMAR_LIMITS).partition("\n")[0]
     message = message.split(": ", 1)[-1] if message.startswith("at ") else message
     return message.removeprefix("failed to compile JSON schema: ")[:300]

@@ -7,8 +7,8 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tercet_core.constraint import Lexicon
 from tercet_core.errors import UnsupportedModelError
+from tercet_core.models.grammar import GrammarTokenizer
 from tercet_core.shape import read_json
 from tercet_gateway.text.calls import END_THINK, THINK, Tool
 from tercet_gateway.text.chat import Chat, Tools
@@ -35,7 +35,7 @@ class ModelText:
     stop_tokens: frozenset[int]
     vocabulary_size: int
     max_context: int
-    lexicon: Callable[[], Lexicon]
+    lexicon: Callable[[], GrammarTokenizer]
     sampling_defaults: Mapping[str, Any]
 
     @property
@@ -176,7 +176,7 @@ def read_text(folder: Path, owner: str, chat_template: str | None = None) -> Mod
         stop_tokens=frozenset(token for token in ends if isinstance(token, int) and 0 <= token < size),
         vocabulary_size=size,
         max_context=_count(config, "max_position_embeddings", owner),
-        lexicon=cache(partial(Lexicon, folder, size)),
+        lexicon=cache(partial(GrammarTokenizer, folder, size)),
         sampling_defaults=sampling_defaults(generation, owner),
     )
 

@@ -13,7 +13,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from tercet_core.errors import UnsupportedModelError
-from tercet_core.tokenizer_file import read_tokenizer
+from tercet_core.models.tokenizer import read_tokenizer
 
 _SEAM = secrets.token_hex(16)
 """Marks a place that no token may span. Clients cannot guess it, and it never reaches a model."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
-from tercet_core.constraint import Lexicon
+from tercet_core.models.grammar import GrammarTokenizer
 from tercet_core.tracing import Trace
 from tercet_gateway.types.errors import RequestError
 
@@ -40,7 +40,7 @@ class SamplingParams:
 
 class Grammar(NamedTuple):
     source: str
-    lexicon: Callable[[], Lexicon]
+    lexicon: Callable[[], GrammarTokenizer]
     """For an engine that leaves the grammar to the gateway. The first call is slow."""
 
 

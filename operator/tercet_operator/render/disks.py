@@ -8,10 +8,10 @@ import math
 from pathlib import Path
 
 from tercet_core.errors import ManifestError
+from tercet_core.models.sizing import MIB
 from tercet_core.resources import InferencePool
 from tercet_core.resources.quantity import to_bytes
 from tercet_core.settings import WorkerRole
-from tercet_core.sizing import MIB
 from tercet_operator import names
 from tercet_operator.render.isolation import MODELS_VOLUME
 from tercet_operator.render.objects import Object

@@ -10,7 +10,7 @@ import json
 from collections.abc import Collection, Mapping
 
 from tercet_core.errors import ManifestError
-from tercet_core.fetch import FetchSettings
+from tercet_core.models.fetch import FetchSettings
 from tercet_core.resources import InferencePool
 from tercet_core.settings import SETTINGS_VARIABLE
 from tercet_core.vllm.command import KEY_VARIABLE

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from tercet_core.errors import ManifestError
+from tercet_core.models.sizing import MIB
 from tercet_core.resources import AcceleratorClass, InferencePool
 from tercet_core.resources.tools import ToolsSpec
 from tercet_core.roles import accelerator_for
 from tercet_core.settings import GRPC_PORT, MCP_PORT
-from tercet_core.sizing import MIB
 from tercet_core.tool_role import sandbox_settings, secret_variables, tool_settings
 from tercet_operator.pod_version import pod_version
 from tercet_operator.render import disks, pods, trust

@@ -7,8 +7,8 @@ from tokenizers import Tokenizer
 
 from gateway.harness import eventually
 from support.processes import SMOL
-from tercet_core.constraint import Lexicon
-from tercet_core.model_files import fetch_model
+from tercet_core.models.files import fetch_model
+from tercet_core.models.grammar import GrammarTokenizer
 from tercet_gateway.clients.vllm.grammar_resumer import GrammarResumer
 from tercet_gateway.types.request import EngineRequest, Grammar, ModelRevision, SamplingParams
 
@@ -17,7 +17,7 @@ from tercet_gateway.types.request import EngineRequest, Grammar, ModelRevision, 
 def text():
     folder = fetch_model(SMOL, weights=False)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    return tokenizer, Lexicon(folder, tokenizer.get_vocab_size())
+    return tokenizer, GrammarTokenizer(folder, tokenizer.get_vocab_size())
 
 
 @pytest.mark.parametrize("biases", [0, 1020, 1024])

@@ -12,7 +12,7 @@ from contextlib import aclosing
 from dataclasses import dataclass
 
 from tercet_core.tracing import Trace, current_trace
-from tercet_proto.frames import Page
+from tercet_proto.frames import WirePage
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_proto.pages import convert_page
 from tercet_proto.v1 import worker_pb2 as pb
@@ -102,7 +102,7 @@ class PageFiller:
                 if page is None:
                     break
                 number = sequence.computed // PAGE_TOKENS
-                await self._take(Page(number, page.format, page.data, cached=True))
+                await self._take(WirePage(number, page.format, page.data, cached=True))
                 cache.store.moved_up(keys[number])
         if sequence.computed > first * PAGE_TOKENS:
             cache.store.metrics.restore_seconds.observe(time.monotonic() - began)
@@ -119,18 +119,18 @@ class PageFiller:
             self._engine.page_arrived(sequence)
             self._count(PAGE_TOKENS)
 
-    async def _take_handoff(self, page: Page) -> None:
+    async def _take_handoff(self, page: WirePage) -> None:
         await self._write(page)
         self.transferred.add(page.number)
         # After a preemption, prefill has cached what it computed for this very sequence.
         if page.cached and self.admissions == 1:
             self.cached_tokens += PAGE_TOKENS
 
-    async def _take(self, page: Page) -> None:
+    async def _take(self, page: WirePage) -> None:
         await self._write(page)
         self._count(PAGE_TOKENS)
 
-    async def _write(self, page: Page) -> None:
+    async def _write(self, page: WirePage) -> None:
         sequence, backend, cache = self._sequence, self._engine.model.backend, self._engine.cache
         data = convert_page(page.data, page.format, backend.kv_format, cache.shape)
         if sequence.folded:

@@ -13,7 +13,7 @@ from tercet_core.metrics.cache import FetchOutcome
 from tercet_core.metrics.worker import HandoffFailure
 from tercet_core.tracing import current_trace
 from tercet_proto.encodings import FORMAT_NAMES, Data
-from tercet_proto.frames import FrameError, Page, PageReader, parse_frame
+from tercet_proto.frames import FrameError, PageReader, WirePage, parse_frame
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_proto.transport import SERVICE, SILENCE_SECONDS
 from tercet_proto.v1 import worker_pb2 as pb
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 _FETCH_GRACE_SECONDS = 0.5
 """A fetch is given up when it has taken this much longer than computing would."""
 
-Take = Callable[[Page], Awaitable[None]]
+Take = Callable[[WirePage], Awaitable[None]]
 
 
 class Order(NamedTuple):
@@ -65,7 +65,7 @@ async def pull_pages(order: Order, prefill: pb.Peer, source: pb.Source | None, t
     request = order.request(prefill, order.sequence.reusable_pages)
     request.MergeFrom(pb.PrefillRequest(flex=order.sequence.yields, source=source))
 
-    async def count_and_take(page: Page) -> None:
+    async def count_and_take(page: WirePage) -> None:
         await take(page)
         metrics.handoff_bytes.inc(len(page.data))
 

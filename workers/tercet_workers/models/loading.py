@@ -10,14 +10,14 @@ from functools import partial
 from pathlib import Path
 from typing import cast
 
-from tercet_core.constraint import Lexicon
 from tercet_core.errors import ManifestError, TercetError, UnsupportedModelError
 from tercet_core.host import available_cpus, require_memory
 from tercet_core.metrics.weights import Fault
-from tercet_core.model_files import commit_of, fetch_model, folder_revision, weight_files
+from tercet_core.models.files import commit_of, fetch_model, folder_revision, weight_files
+from tercet_core.models.grammar import GrammarTokenizer
+from tercet_core.models.sizing import ModelMemory, plan_memory
 from tercet_core.settings import ModelSettings, WorkerSettings
 from tercet_core.shape import ModelShape, read_shape
-from tercet_core.sizing import ModelMemory, plan_memory
 from tercet_proto.encodings import preferences
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_proto.v1 import worker_pb2 as pb
@@ -40,7 +40,7 @@ class Model:
     weight_bytes: int
     resident: bool
     """Whether its weights are in memory at start-up."""
-    lexicon: Lexicon | None = None
+    lexicon: GrammarTokenizer | None = None
 
 
 def load_models(settings: WorkerSettings, report: Callable[[Fault], None] = lambda _: None) -> list[Model]:
@@ -65,14 +65,14 @@ def load_models(settings: WorkerSettings, report: Callable[[Fault], None] = lamb
     return _load_first(models, plan.weight_bytes) if swapping else models
 
 
-def _lexicons(folders: list[Path], shapes: list[ModelShape]) -> list[Lexicon | None]:
+def _lexicons(folders: list[Path], shapes: list[ModelShape]) -> list[GrammarTokenizer | None]:
     """Made now, since later it would stall every stream. Models with one tokenizer share one."""
-    made: dict[tuple[bytes, int], Lexicon] = {}
+    made: dict[tuple[bytes, int], GrammarTokenizer] = {}
 
-    def lexicon(folder: Path, shape: ModelShape) -> Lexicon | None:
+    def lexicon(folder: Path, shape: ModelShape) -> GrammarTokenizer | None:
         try:
             key = hashlib.sha256((folder / "tokenizer.json").read_bytes()).digest(), shape.vocabulary_size
-            made[key] = made.get(key) or Lexicon(folder, shape.vocabulary_size)
+            made[key] = made.get(key) or GrammarTokenizer(folder, shape.vocabulary_size)
         except (OSError, UnsupportedModelError) as error:
             log.warning("requests with tools or a schema will be refused: %s", error)
             return None
@@ -99,7 +99,7 @@ def _load(
     memory: ModelMemory,
     loader: Loader,
     swapping: Callable[[bytes], Swapping] | None,
-    lexicon: Lexicon | None,
+    lexicon: GrammarTokenizer | None,
 ) -> Model:
     """With `swapping`, its weights are unloaded again."""
     folder = fetch_model(model, weights=True)

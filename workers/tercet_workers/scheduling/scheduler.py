@@ -8,7 +8,7 @@ How much a step should hold is for the pacer to say. No choice of its can change
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tercet_core.constraint import GrammarError
+from tercet_core.models.grammar import GrammarError
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_workers.backends.base import Row, Sampled
 from tercet_workers.scheduling.admission import Admission, Moves

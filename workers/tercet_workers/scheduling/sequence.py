@@ -4,7 +4,7 @@ from array import array
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from tercet_core.constraint import Constraint
+from tercet_core.models.grammar import GrammarMatcher
 from tercet_proto.keys import PAGE_TOKENS, page_keys
 from tercet_workers.backends.base import Sampling
 from tercet_workers.scheduling.lookup import Lookup
@@ -42,7 +42,7 @@ class Sequence:
     """How many of its first pages a peer is thought to have."""
     tpot_seconds: float = DEFAULT_TPOT_SECONDS
     flex: bool = False
-    constraint: Constraint | None = None
+    constraint: GrammarMatcher | None = None
     """It has followed all of `tokens`."""
 
     stage: Stage = Stage.WAITING

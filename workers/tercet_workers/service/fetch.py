@@ -2,7 +2,7 @@
 
 from contextlib import aclosing, nullcontext
 
-from tercet_proto.frames import Page, serialise_page
+from tercet_proto.frames import WirePage, serialise_page
 from tercet_proto.pages import convert_page
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.engine import Engine
@@ -26,6 +26,8 @@ async def answer_fetch(
             if page is None:
                 return
             data = convert_page(page.data, page.format, page_format, cache.shape)
-            for frame in serialise_page(Page(request.first_page + sent, page_format, data, True), keys[sent]):
+            for frame in serialise_page(
+                WirePage(request.first_page + sent, page_format, data, True), keys[sent]
+            ):
                 await chosen(frame)
             sent += 1

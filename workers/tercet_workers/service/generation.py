@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable
 
-from tercet_core.constraint import Constraint, GrammarError, Lexicon
+from tercet_core.models.grammar import GrammarError, GrammarMatcher, GrammarTokenizer
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.backends.base import Sampled
@@ -89,11 +89,11 @@ class Generation:
         failure = pb.Failure(code=pb.Failure.CODE_INTERNAL, message=message)
         self._emit(pb.Event(id=self._start.id, failure=failure))
 
-    async def _compile(self, lexicon: Lexicon) -> None:
+    async def _compile(self, lexicon: GrammarTokenizer) -> None:
         start, sequence = self._start, self._sequence
         try:
             sequence.constraint = await asyncio.to_thread(
-                Constraint, lexicon, start.grammar, sequence.stop_tokens, start.output[:]
+                GrammarMatcher, lexicon, start.grammar, sequence.stop_tokens, start.output[:]
             )
         except GrammarError as error:
             self._refuse(str(error))

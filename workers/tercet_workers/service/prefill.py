@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext
 
-from tercet_proto.frames import Page, serialise_page
+from tercet_proto.frames import WirePage, serialise_page
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_proto.pages import convert_page
 from tercet_proto.transport import HEARTBEAT_SECONDS
@@ -102,8 +102,8 @@ class Prefill:
                 await write(_HEARTBEAT)
                 beat = asyncio.get_running_loop().time() + HEARTBEAT_SECONDS
 
-    def _export(self, number: int) -> Page:
+    def _export(self, number: int) -> WirePage:
         model = self._engine.model
         held = model.backend.export_page(self._sequence.pages[number])
         data = convert_page(held, model.backend.kv_format, self._format, self._engine.cache.shape)
-        return Page(number, self._format, data, cached=number * PAGE_TOKENS < self._filler.cached_tokens)
+        return WirePage(number, self._format, data, cached=number * PAGE_TOKENS < self._filler.cached_tokens)

@@ -8,7 +8,7 @@ import threading
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from itertools import takewhile
 
-from tercet_proto.pages import PageShape
+from tercet_proto.pages import KvSpec
 from tercet_workers.models.loading import Model
 from tercet_workers.scheduling.admission import Admission
 from tercet_workers.tiers.ahead import read_ahead
@@ -20,7 +20,7 @@ class Cache:
     def __init__(self, model: Model, admission: Admission, lock: threading.Lock, store: Store) -> None:
         """`lock` is held by whoever changes `admission`."""
         self.store = store
-        self.shape = PageShape.of(model.info)
+        self.shape = KvSpec.of(model.info)
         self._backend = model.backend
         self._admission = admission
         self._pool = admission.pool

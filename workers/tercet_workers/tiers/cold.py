@@ -15,8 +15,8 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from tercet_core.sizing import disk_bytes
-from tercet_proto.pages import PageShape
+from tercet_core.models.sizing import disk_bytes
+from tercet_proto.pages import KvSpec
 from tercet_workers.private_files import SAFELY
 from tercet_workers.tiers import entry
 from tercet_workers.tiers.claims import Claims
@@ -59,7 +59,7 @@ class ColdTier:
     def keys(self) -> list[bytes]:
         return list(dict.keys(self._sizes))  # In one call, so that the writing thread cannot come between.
 
-    def read(self, key: bytes, shape: PageShape, layers: range) -> Stored:
+    def read(self, key: bytes, shape: KvSpec, layers: range) -> Stored:
         """Or MissError."""
         try:
             descriptor = os.open(self._prefix + key.hex(), os.O_RDONLY | SAFELY)

@@ -11,7 +11,7 @@ from zlib_ng.zlib_ng import crc32
 
 from tercet_core.metrics.cache import Miss
 from tercet_proto.encodings import VALUE_BYTES, WIRE_FORMATS, Data, NumberFormat
-from tercet_proto.pages import PageShape
+from tercet_proto.pages import KvSpec
 
 _MAGIC = b"TERCETKV"
 _VERSION = 1
@@ -45,7 +45,7 @@ def header(key: bytes, page: Stored) -> bytes:
     return head + _sums(head, page)
 
 
-def parse(read: Callable[[int, int], bytes], key: bytes, shape: PageShape, layers: range) -> Stored:
+def parse(read: Callable[[int, int], bytes], key: bytes, shape: KvSpec, layers: range) -> Stored:
     """`read(size, offset)` gives the entry's bytes. No size is taken from the entry itself."""
     start = read(header_bytes := _HEAD.size + shape.layers * _SUM.size, 0)
     if len(start) < _HEAD.size:

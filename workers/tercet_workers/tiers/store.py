@@ -15,9 +15,9 @@ from itertools import chain
 from typing import TypeVar
 
 from tercet_core.metrics.cache import CacheMetrics
+from tercet_core.models.sizing import cold_entry_bytes
 from tercet_core.settings import WorkerSettings
-from tercet_core.sizing import entry_bytes
-from tercet_proto.pages import PageShape
+from tercet_proto.pages import KvSpec
 from tercet_workers.tiers.ahead import DEPTH
 from tercet_workers.tiers.claims import Claims
 from tercet_workers.tiers.cold import ColdTier
@@ -100,14 +100,14 @@ class Store:
     def in_memory(self, key: bytes) -> Stored | None:
         return self._warm.get(key) or self._leaving.get(key)
 
-    async def get(self, key: bytes, shape: PageShape) -> Stored | None:
+    async def get(self, key: bytes, shape: KvSpec) -> Stored | None:
         if page := self.in_memory(key):
             self.metrics.read["warm"].inc()
         elif page := (await self._read_cold([key], shape, range(shape.layers))).get(key):
             self.metrics.read["cold"].inc()
         return page
 
-    async def get_layer(self, keys: Sequence[bytes], shape: PageShape, layer: int) -> list[Stored | None]:
+    async def get_layer(self, keys: Sequence[bytes], shape: KvSpec, layer: int) -> list[Stored | None]:
         parts = {key: page.layer(layer) for key in keys if (page := self.in_memory(key))}
         parts |= await self._read_cold([it for it in keys if it not in parts], shape, range(layer, layer + 1))
         return [parts.get(key) for key in keys]
@@ -142,7 +142,7 @@ class Store:
         for key, page in chain(hot, reversed([*self._warm.items()])):
             if key in done:
                 continue
-            room -= entry_bytes(len(page.data), page.layers)
+            room -= cold_entry_bytes(len(page.data), page.layers)
             await self.wait_for_disk(deadline - time.monotonic())
             if room < 0 or time.monotonic() > deadline:
                 break
@@ -154,7 +154,7 @@ class Store:
         for lane in (self._reads, self._writes):
             lane.thread.shutdown(wait=False, cancel_futures=True)
 
-    async def _read_cold(self, keys: list[bytes], shape: PageShape, layers: range) -> dict[bytes, Stored]:
+    async def _read_cold(self, keys: list[bytes], shape: KvSpec, layers: range) -> dict[bytes, Stored]:
         """Those that are sound. The others are counted and removed."""
         cold, parts, misses = self._cold, dict[bytes, Stored](), dict[bytes, MissError]()
         if cold is None or not (keys := [key for key in keys if key in cold]):

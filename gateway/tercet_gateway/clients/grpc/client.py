@@ -19,7 +19,7 @@ from tercet_gateway.routing.router import Route
 from tercet_gateway.routing.worker_state import WorkerState
 from tercet_gateway.types.errors import internal, too_long
 from tercet_gateway.types.request import EngineRequest, GenerationListener
-from tercet_proto.transport import open_channel, why_ended
+from tercet_proto.transport import describe_rpc_error, open_channel
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_proto.v1.worker_pb2_grpc import WorkerStub
 
@@ -104,7 +104,7 @@ class GrpcWorkerClient:
                     self._connected(update)
                 self._apply(update)
         except grpc.aio.AioRpcError as error:
-            return why_ended(error, connected=self.state is not None)
+            return describe_rpc_error(error, connected=self.state is not None)
         return "it ended the session"
 
     async def _write(self, call: "grpc.aio.StreamStreamCall[pb.Command, pb.Update]") -> None:

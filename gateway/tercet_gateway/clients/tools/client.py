@@ -14,7 +14,7 @@ from tercet_gateway.clients.dialer import Dialer
 from tercet_gateway.clients.heartbeat import HeartbeatTimeout
 from tercet_gateway.clients.transports import WorkerTransports
 from tercet_gateway.types.tools import ToolInfo, ToolListResult, ToolResult, ToolServerError
-from tercet_proto.transport import open_channel, why_ended
+from tercet_proto.transport import describe_rpc_error, open_channel
 from tercet_proto.v1 import tools_pb2 as pb
 from tercet_proto.v1.tools_pb2_grpc import ToolsStub
 
@@ -207,7 +207,7 @@ class ToolWorkerClient:
                 self.last, self.suspect, self._silence.ticks = update, False, 0
                 self._changed()
         except grpc.aio.AioRpcError as error:
-            return why_ended(error, connected=self.last is not None)
+            return describe_rpc_error(error, connected=self.last is not None)
         except ValueError:
             return "it sent a schema that is not JSON"
         return "it ended the watch"

@@ -11,8 +11,8 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from tercet_core.constraint import Constraint, GrammarError
 from tercet_core.errors import TercetError
+from tercet_core.models.grammar import GrammarError, GrammarMatcher
 from tercet_gateway.clients.vllm.messages import MAX_BIASES
 from tercet_gateway.types.errors import RequestError, invalid
 from tercet_gateway.types.request import (
@@ -84,7 +84,9 @@ class GrammarResumer:
     async def _compile(self, grammar: Grammar) -> None:
         try:
             self._constraint = await asyncio.to_thread(
-                lambda: Constraint(grammar.lexicon(), grammar.source, self._request.stop_tokens, self._output)
+                lambda: GrammarMatcher(
+                    grammar.lexicon(), grammar.source, self._request.stop_tokens, self._output
+                )
             )
         except (GrammarError, TercetError) as error:
             self._give_up(error)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from tercet_core.errors import NotEnoughMemoryError, TercetError, UnsupportedModelError
-from tercet_core.sizing import ModelSize
+from tercet_core.models.sizing import ModelSize
 from tercet_proto.keys import PAGE_TOKENS, digest
 from tercet_workers.backends.base import Backend, BackendConfig
 from tercet_workers.backends.checkpoint import Weight, read_checkpoint

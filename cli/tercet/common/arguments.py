@@ -1,0 +1,33 @@
+"""What several commands' arguments share: their error, numbers and times."""
+
+import math
+
+from pydantic import TypeAdapter, ValidationError
+
+from tercet_core.errors import TercetError
+from tercet_core.resources.duration import Duration, to_seconds
+
+
+class UsageError(TercetError):
+    """The arguments, or a file that they name, cannot be used."""
+
+    exit_code = 2
+
+
+def parse_number(flag: str, text: str, *, most: int) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not 1e-6 <= number <= most:
+        raise UsageError(f"{flag}: {text!r} is not a number from 0.000001 to {most}")
+    return number
+
+
+def parse_seconds(flag: str, text: str, *, may_be_zero: bool = False) -> float:
+    if may_be_zero and text in ("0", "0s", "0ms"):
+        return 0.0
+    try:
+        return to_seconds(TypeAdapter(Duration).validate_python(text))
+    except ValidationError:
+        raise UsageError(f"{flag}: {text!r} is not a time above 0, like 20ms, 2s or 1m30s") from None

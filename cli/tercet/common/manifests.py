@@ -1,0 +1,104 @@
+"""Manifests as files: what `validate`, `render` and `up` share. Nothing here needs a cluster or a network."""
+
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from tercet.common.arguments import UsageError
+from tercet_core.errors import ManifestError
+from tercet_core.images import require_vendor_images
+from tercet_core.manifest import Manifest, parse_classes, parse_manifest
+from tercet_core.resources import AcceleratorClass, InferencePool
+from tercet_core.resources.base import Image, Namespace
+from tercet_core.resources.documents import MAX_BYTES, write_documents
+from tercet_gateway.text.template import compile_template
+from tercet_operator.render import render_pool
+from tercet_operator.render.vllm import NoVllmImageError
+from tercet_operator.settle import settle
+
+_STANDARD_INPUT = Path("-")
+
+
+def load_manifest(file: Path, *, local: bool = False) -> Manifest:
+    """A pool that is to run on this machine needs no images."""
+    return parse_manifest(
+        _read(file), file_name(file), check=_check_for_machine if local else check_for_cluster
+    )
+
+
+def load_classes(file: Path) -> Mapping[str, AcceleratorClass]:
+    return parse_classes(_read(file), file_name(file))
+
+
+def file_name(file: Path) -> str:
+    return "standard input" if file == _STANDARD_INPUT else str(file)
+
+
+def render_manifest(manifest: Manifest, image: str, namespace: str) -> str:
+    """Keys are sorted, so that the order in which a manifest lists them does not show."""
+    _check_option("--image", Image, image)
+    _check_option("--namespace", Namespace, namespace)
+    pools = [settle(_in_namespace(pool, namespace), manifest.accelerators) for pool in manifest.pools]
+    objects = [obj for pool in pools for obj in render_pool(pool, manifest.accelerators, image)]
+    return write_documents(objects, sort_keys=True)
+
+
+def _read(file: Path) -> bytes:
+    """One byte past the limit is enough to refuse a file."""
+    try:
+        with sys.stdin.buffer if file == _STANDARD_INPUT else file.open("rb") as stream:
+            return stream.read(MAX_BYTES + 1)
+    except OSError as error:
+        message = f"cannot read {file_name(file)}: {error.strerror}"
+        if isinstance(error, FileNotFoundError) and _looks_like_a_hub_id(file):
+            message += f". If that is a model, give a manifest that has `source: {file}`"
+        raise ManifestError(message) from None
+
+
+def _looks_like_a_hub_id(file: Path) -> bool:
+    return len(file.parts) == 2 and not file.parent.exists() and file.suffix not in (".yaml", ".yml", ".json")
+
+
+def check_for_cluster(pool: InferencePool, accelerators: Mapping[str, AcceleratorClass]) -> None:
+    require_vendor_images(pool, accelerators)
+    _check_pool(pool, accelerators)
+
+
+def _check_for_machine(pool: InferencePool, accelerators: Mapping[str, AcceleratorClass]) -> None:
+    with suppress(NoVllmImageError):
+        _check_pool(pool, accelerators)
+
+
+def _check_pool(pool: InferencePool, accelerators: Mapping[str, AcceleratorClass]) -> None:
+    """What no schema shows: whether templates compile, `podTemplate`s merge, and vLLM's roles pair."""
+    for index, model in enumerate(pool.spec.models):
+        if model.chat_template:
+            _check_template(f"spec.models[{index}].chatTemplate", model.chat_template)
+    render_pool(pool, accelerators, "tercet")
+
+
+def _check_template(field: str, source: str) -> None:
+    try:
+        compile_template(source)
+    except ValueError as error:
+        raise ManifestError(f"{field}: the template {error}") from None
+    if "messages" not in source:
+        raise ManifestError(
+            f"{field}: never reads `messages`; give the Jinja source itself, not a name or a path"
+        )
+
+
+def _check_option(option: str, form: Any, value: str) -> None:
+    try:
+        TypeAdapter(form).validate_python(value)
+    except ValidationError as error:
+        raise UsageError(f"{option}: {error.errors()[0]['msg'].removeprefix('Value error, ')}") from None
+
+
+def _in_namespace(pool: InferencePool, default: str) -> InferencePool:
+    metadata = pool.metadata.model_copy(update={"namespace": pool.metadata.namespace or default})
+    return pool.model_copy(update={"metadata": metadata})

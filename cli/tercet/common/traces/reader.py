@@ -1,0 +1,124 @@
+"""Reads a trace file into requests, and says how it was read."""
+
+import codecs
+import csv
+import io
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+from tercet.common.arguments import UsageError
+from tercet.common.traces.rows import BURSTGPT, EXPECTED, TraceFormat, TraceLines, TraceRow, parse_rows
+from tercet.common.traces.timestamps import TimestampError, is_number, read_dates, read_numbers
+from tercet.common.traces.trace import BLOCK_TOKENS, TraceEntry, TrafficTrace, describe_span
+from tercet.common.traces.units import (
+    UNIT_NAMES,
+    UNITS_A_SECOND,
+    InferredBlockSize,
+    InferredTimeUnit,
+    infer_block_tokens,
+    infer_time_unit,
+    unit_since_1970,
+)
+
+MAX_REQUESTS = 1_000_000
+
+
+def read_trace(
+    path: Path, limit: int | None = None, *, time_unit: str | None = None, block_tokens: int | None = None
+) -> TrafficTrace:
+    """The `limit` earliest requests. The contents tell the format, and the units that are not given."""
+    layout, delimiter, rows, damage = _read_rows(path, limit)
+    if not limit and len(rows) > MAX_REQUESTS:
+        raise UsageError(f"{path} has more than {MAX_REQUESTS:,} requests; take fewer with --requests")
+    if not rows:
+        raise UsageError(f"{path} has no requests; {EXPECTED}")
+    try:
+        blocks = InferredBlockSize(block_tokens) if block_tokens else infer_block_tokens(rows)
+        conforms = blocks.tokens == BLOCK_TOKENS
+        arrivals, times = _arrivals(rows, layout, delimiter, time_unit, conforms=conforms)
+    except TimestampError as error:
+        raise UsageError(f"{path}:{error.line}: {layout.fields[0]} {error}") from None
+    except ValueError as error:
+        raise UsageError(f"{path}: {error}") from None
+
+    timed = sorted(zip(arrivals, rows, strict=True), key=lambda it: it[0])
+    served = [it for it in timed if it[1].output_tokens] if layout is BURSTGPT else timed
+    if not served:
+        raise UsageError(f"{path} has only failed requests, with 0 response tokens")
+    trace = TrafficTrace(list(_entries(served[:limit])), blocks.tokens)
+    reading = [_describe(trace, layout, times)]
+    if len(served) > len(trace.entries):
+        total = f"over {MAX_REQUESTS:,}" if len(rows) > MAX_REQUESTS else f"{len(served):,}"
+        reading += [f"only the first {limit:,} of its {total} requests are used; change that with --requests"]
+    if failed := len(timed) - len(served):
+        reading += [f"its failed requests, {failed:,} with 0 response tokens, are left out"]
+    doubts = [times and times.doubt, blocks.doubt, damage and f"the trace is read only as far as {damage}"]
+    return replace(trace, reading=tuple(reading), doubts=tuple(filter(None, doubts)))
+
+
+def _read_rows(path: Path, limit: int | None) -> tuple[TraceFormat, str, list[TraceRow], str]:
+    """Reads past `limit`, since rows may be in any order. A bad line there is returned, not raised."""
+    rows: list[TraceRow] = []
+    damage = ""
+    try:
+        with path.open("rb") as raw:
+            wide = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+            lines = TraceLines(io.TextIOWrapper(raw, "utf-16" if wide else "utf-8", errors="replace"))
+            try:
+                layout, delimiter, parsed = parse_rows(lines)
+                rows.extend(islice(parsed, MAX_REQUESTS + 1))
+            except (ValueError, csv.Error) as error:
+                damage = f"{path}:{max(lines.number, 1)}: {error}"
+                if not limit or len(rows) < limit:
+                    raise UsageError(damage) from None
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    return layout, delimiter, rows, damage
+
+
+def _arrivals(
+    rows: Sequence[TraceRow], layout: TraceFormat, delimiter: str, unit: str | None, *, conforms: bool
+) -> tuple[list[float], InferredTimeUnit | None]:
+    """Each row's time in seconds, and the unit of the timestamps unless they are dates."""
+    if not is_number(rows[0].time) and (":" in rows[0].time or not layout.time_unit):
+        return read_dates(rows), None
+    numbers = read_numbers(rows, prefers_point=delimiter == ",")
+    if unit:
+        times = InferredTimeUnit(unit)
+    elif published := layout.time_unit or unit_since_1970(numbers):
+        conforms = conforms and all(number.is_integer() for number in numbers)
+        times = infer_time_unit(numbers, published, conforms=conforms)
+    else:  # A spreadsheet saves a date as a number of days.
+        problem = "which is not a date with a time; if it counts seconds or less, give --time-unit"
+        raise TimestampError(rows[0], problem)
+    return [number / UNITS_A_SECOND[times.unit] for number in numbers], times
+
+
+def _entries(timed: Sequence[tuple[float, TraceRow]]) -> Iterator[TraceEntry]:
+    """Renames blocks so that each name stands for a whole prefix.
+
+    Some traces hash each block alone, so an id can come again after other blocks, where no cache has it.
+    """
+    parents: dict[int, int | None] = {}
+    for arrival, row in timed:
+        names: list[int] = []
+        for block in row.blocks:
+            parent = names[-1] if names else None
+            is_first_use = parents.setdefault(block, parent) == parent
+            names.append(block if is_first_use else hash((len(names), parent or 0, block)))
+        yield TraceEntry(
+            arrival - timed[0][0], max(1, row.prompt_tokens), max(1, row.output_tokens), tuple(names)
+        )
+
+
+def _describe(trace: TrafficTrace, layout: TraceFormat, times: InferredTimeUnit | None) -> str:
+    unit = f"timestamps in {UNIT_NAMES[times.unit]}{' since 1970' * times.since_1970}" if times else "dates"
+    span = describe_span(len(trace.entries), trace.entries[-1].arrival)
+    if not any(entry.blocks for entry in trace.entries):
+        return f"the trace was read as {layout.name}, with {unit}: {span}; it names no shared prefixes"
+    return (
+        f"the trace was read as {layout.name}, with {unit} and blocks of {trace.block_tokens:,} tokens: "
+        f"{span}; {trace.shared_share:.0%} of prompt tokens repeat an earlier prefix"
+    )

@@ -1,0 +1,113 @@
+"""Recorded traffic as requests: fitted to a context, at any speed, with its shared prefixes."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import takewhile
+
+from tercet.bench.prompts import random_tokens
+from tercet.bench.request import BenchRequest
+
+BLOCK_TOKENS = 512
+"""In Mooncake's own traces."""
+_PERCENT_THAT_FIT = 99
+_DURATIONS = ((86_400, "days"), (3600, "hours"), (60, "min"))
+
+
+@dataclass(frozen=True, slots=True)
+class TraceEntry:
+    arrival: float
+    prompt_tokens: int
+    output_tokens: int
+    blocks: tuple[int, ...] = ()
+    """Names for the prompt's blocks. Prompts that start with the same names share that prefix."""
+
+
+@dataclass(frozen=True)
+class TrafficTrace:
+    """Entries are in order of arrival, from 0."""
+
+    entries: Sequence[TraceEntry]
+    block_tokens: float = BLOCK_TOKENS
+    scale: float = 1.0
+    """What the recorded lengths have been multiplied by."""
+    clipped: int = 0
+    """How many entries were then cut to fit the context."""
+    reading: tuple[str, ...] = ()
+    """Sentences that say how its file was read."""
+    doubts: tuple[str, ...] = ()
+    """Warnings that the file could be read in another way."""
+
+    @property
+    def rate(self) -> float | None:
+        """Mean requests a second, or None if they all arrive at once."""
+        span = self.entries[-1].arrival
+        return (len(self.entries) - 1) / span if span else None
+
+    @property
+    def shared_share(self) -> float:
+        """The share of prompt tokens that a cache without limit would hold."""
+        return sum(self._shared_tokens()) / sum(entry.prompt_tokens for entry in self.entries)
+
+    def fitted(self, context: int, scale: float | None = None) -> "TrafficTrace":
+        """Multiplies all lengths by `scale`, and cuts the ends off those that still exceed `context`.
+
+        By default it is the largest, up to 1, at which 99% fit, so that a few giants do not shrink the rest.
+        """
+        if scale is None:
+            totals = sorted(entry.prompt_tokens + entry.output_tokens for entry in self.entries)
+            scale = min(1.0, context / totals[math.ceil(len(totals) * _PERCENT_THAT_FIT / 100) - 1])
+        entries, clipped = [], 0
+        for entry in self.entries:
+            prompt = max(1, int(entry.prompt_tokens * scale))
+            output = max(1, int(entry.output_tokens * scale))
+            if prompt + output > context:
+                clipped += 1
+                output = min(output, max(context // 2, context - prompt))
+                prompt = context - output
+            entries.append(replace(entry, prompt_tokens=prompt, output_tokens=output))
+        return replace(
+            self,
+            entries=entries,
+            block_tokens=self.block_tokens * scale,
+            scale=self.scale * scale,
+            clipped=clipped,
+        )
+
+    def heaviest(self, count: int) -> list[TraceEntry]:
+        """Those with the most to compute, the lightest first, less the prefixes that a cache could hold."""
+        pairs = zip(self.entries, self._shared_tokens(), strict=True)
+        entries = [
+            TraceEntry(0.0, max(1, it.prompt_tokens - shared), it.output_tokens) for it, shared in pairs
+        ]
+        return sorted(entries, key=lambda entry: entry.prompt_tokens)[-count:]
+
+    def requests(self, seed: object, speed: float = 1.0) -> Iterator[BenchRequest]:
+        """For a given mean rate, `speed` is that rate over `self.rate`."""
+        for index, entry in enumerate(self.entries):
+            prompt: list[int] = []
+            for place, block in enumerate(entry.blocks, 1):
+                end = min(int(place * self.block_tokens), entry.prompt_tokens)
+                if end > len(prompt):
+                    prompt += random_tokens((seed, "block", block), end - len(prompt))
+            prompt += random_tokens((seed, index), entry.prompt_tokens - len(prompt))
+            yield BenchRequest(prompt, entry.output_tokens, entry.arrival / speed)
+
+    def _shared_tokens(self) -> Iterator[int]:
+        """For each entry, the length of the prefix that an earlier one had too."""
+        seen: set[int] = set()
+        for entry in self.entries:
+            shared = sum(1 for _ in takewhile(seen.__contains__, entry.blocks))
+            seen.update(entry.blocks)
+            yield min(entry.prompt_tokens, int(shared * self.block_tokens))
+
+
+def describe_span(requests: int, seconds: float) -> str:
+    """Such as "40 requests in 18.5 s, 2.11 a second"."""
+    if not seconds:
+        return f"{requests:,} requests at one moment" if requests > 1 else "1 request"
+    size, unit = next((it for it in _DURATIONS if seconds >= 2 * it[0]), (1, "s"))
+    length, rate = (
+        f"{it:,.0f}" if it >= 100 else f"{it:.3g}" for it in (seconds / size, (requests - 1) / seconds)
+    )
+    return f"{requests:,} requests in {length} {unit}, {rate} a second"

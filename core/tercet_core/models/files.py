@@ -1,0 +1,141 @@
+"""Finding a model's files, in a folder or through the Hugging Face cache.
+
+A complete copy in the cache is used without asking the hub. So processes start offline, and a branch that
+moves does not give a restarted worker other weights than its peers have.
+"""
+
+import glob
+import hashlib
+from contextlib import suppress
+from pathlib import Path
+
+from tercet_core.errors import ModelNotFoundError, UnsupportedModelError
+from tercet_core.models import hub
+from tercet_core.settings import ModelSettings
+from tercet_core.shape import read_json
+
+_TEXT_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
+)
+_LEAST_TEXT_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
+"""What a cache must hold if nothing says which files the model has."""
+_SINGLE_FILE = "model.safetensors"
+_INDEX_FILE = "model.safetensors.index.json"
+# vLLM also reads how a checkpoint is quantised, and how a model with images prepares its input.
+_ABOUT_WEIGHTS = (_INDEX_FILE, "*quant*_config.json", "*processor_config.json")
+
+
+def fetch_model(model: ModelSettings, *, weights: bool, progress: bool = False) -> Path:
+    """The folder with the model's config and tokenizer, and its weights if asked for. This may download."""
+    folder = _as_path(model.source)
+    if not _is_folder(folder, model.source):
+        folder = _from_hub(model, weights, progress)
+    if not (folder / "config.json").is_file():
+        raise ModelNotFoundError(f"{model.source} has no config.json, so it is not a Hugging Face model")
+    return folder
+
+
+def commit_of(model: ModelSettings, folder: Path) -> str | None:
+    """The hub's commit that `fetch_model` found in `folder`. None if the source is itself a folder."""
+    return None if folder == _as_path(model.source) else folder.name
+
+
+def folder_revision(folder: Path) -> str | None:
+    """What stands for a commit if the source is a folder, whose files may be replaced. None: no tokenizer.
+
+    It is `files:`, a digest of the tokenizer, `:` and a digest of all the files that a gateway reads.
+    """
+    try:
+        present = (folder / name for name in _TEXT_FILES if (folder / name).is_file())
+        digests = {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in present}
+    except OSError as error:
+        raise ModelNotFoundError(f"cannot read {error.filename}: {error.strerror}") from None
+    if "tokenizer.json" not in digests:
+        return None
+    return f"files:{digests['tokenizer.json'][:16]}:{hashlib.sha256(repr(digests).encode()).hexdigest()[:16]}"
+
+
+def tokenizer_digest(revision: str | None) -> str | None:
+    """From a `folder_revision`. None for any other revision, since git allows no colon in a name."""
+    return revision.split(":")[1] if revision and revision.startswith("files:") else None
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The checkpoint's safetensors files, sorted by name."""
+    if (folder / _SINGLE_FILE).is_file():
+        return [folder / _SINGLE_FILE]
+    if not (folder / _INDEX_FILE).is_file():
+        raise UnsupportedModelError(f"{folder} has no {_SINGLE_FILE}; only safetensors weights are supported")
+    names = _shards(folder)
+    for name in names:
+        if Path(name).name != name or not (folder / name).is_file():
+            raise UnsupportedModelError(f"{_INDEX_FILE} names {name!r}, which is not a file in {folder}")
+    return [folder / name for name in names]
+
+
+def _shards(folder: Path) -> list[str]:
+    shards = read_json(folder / _INDEX_FILE).get("weight_map")
+    if not isinstance(shards, dict) or not shards:
+        raise UnsupportedModelError(f"{folder / _INDEX_FILE} has no weight_map")
+    return sorted(set(map(str, shards.values())))
+
+
+def _as_path(source: str) -> Path:
+    with suppress(RuntimeError):  # With no such user or home, it is a folder that does not exist.
+        return Path(source).expanduser()
+    return Path(source)
+
+
+def _is_folder(path: Path, source: str) -> bool:
+    """False for a hub id. A source that can only be a path must be a readable folder."""
+    try:
+        if path.is_dir():
+            next(path.iterdir(), None)
+            return True
+    except OSError as error:
+        raise ModelNotFoundError(f"cannot read the model folder {source}: {error.strerror}") from None
+    if "://" in source:
+        raise ModelNotFoundError(f"{source} is a URL; give a hub id such as owner/name, or a folder")
+    if source.startswith(("/", ".", "~")) or source.count("/") > 1:
+        raise ModelNotFoundError(f"the model folder {source} does not exist, or is not a folder")
+    return False
+
+
+def _from_hub(model: ModelSettings, weights: bool, progress: bool) -> Path:
+    snapshot = hub.cached(model)
+    if snapshot is None or not _has_text(snapshot):
+        snapshot = hub.download(model, _TEXT_FILES)
+    if weights and not _has_weights(snapshot):
+        _download_weights(model.model_copy(update={"revision": snapshot.folder.name}), progress)
+    return snapshot.folder
+
+
+def _has_text(snapshot: hub.HubSnapshot) -> bool:
+    if snapshot.listing is None:
+        # The hub's client notes there each file that it asked for in vain.
+        absent = snapshot.folder.parents[1] / ".no_exist" / snapshot.folder.name
+        return all((snapshot.folder / it).is_file() or (absent / it).is_file() for it in _LEAST_TEXT_FILES)
+    return not snapshot.lacks(_TEXT_FILES)
+
+
+def _has_weights(snapshot: hub.HubSnapshot) -> bool:
+    try:
+        weight_files(snapshot.folder)
+    except UnsupportedModelError:
+        return False
+    return not snapshot.lacks(_ABOUT_WEIGHTS)
+
+
+def _download_weights(model: ModelSettings, progress: bool) -> None:
+    """Only those that `weight_files` will name. A repository may hold the same again in other forms."""
+    folder, listing = hub.download(model, [*_TEXT_FILES, *_ABOUT_WEIGHTS])
+    if (folder / _INDEX_FILE).is_file() and _SINGLE_FILE not in (listing or ()):
+        hub.download(model, [glob.escape(name) for name in _shards(folder)], progress=progress)
+    elif listing is None or _SINGLE_FILE in listing:
+        hub.download(model, [_SINGLE_FILE], progress=progress)

@@ -1,0 +1,165 @@
+"""How much memory and disk a worker needs, from its settings and its models. Pure."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from tercet_core.errors import ManifestError, UnsupportedModelError
+from tercet_core.settings import WorkerSettings
+from tercet_core.shape import ModelShape
+from tercet_proto.keys import PAGE_TOKENS
+
+MIB = 1 << 20
+RUNTIME_BYTES = 150 * MIB
+"""What a process needs beside weights and KV: the interpreter, gRPC and a step's activations."""
+DEFAULT_CONTEXTS = 2
+DEFAULT_MIN_PAGES = 256
+_VALUE_BYTES = 2
+_BLOCK_BYTES = 4096
+_ENTRY_HEAD_BYTES, _ENTRY_LAYER_BYTES = 56, 4
+_INT8_BYTES = 1 + 2 / 64  # Every 64 weights have a 16-bit scale.
+
+
+class _BackendFootprint(NamedTuple):
+    """What a back end takes of the host's memory. Shares are multiples of a `ModelMemory`'s figures."""
+
+    runtime_bytes: int = RUNTIME_BYTES
+    weight_share: int = 1
+    kv_share: int = 1
+
+    def total(self, weight_bytes: int, kv_bytes: int) -> int:
+        return self.runtime_bytes + self.weight_share * weight_bytes + self.kv_share * kv_bytes
+
+
+_FOOTPRINTS = {
+    "torch": _BackendFootprint(768 * MIB, weight_share=2),  # Its matrices are f32.
+    "torch-cuda": _BackendFootprint(4096 * MIB, weight_share=0, kv_share=0),
+}
+
+
+class ModelSize(NamedTuple):
+    """All that memory depends on, for those who cannot read the model's files."""
+
+    weight_bytes: int
+    """At 16 bits."""
+    kv_bytes_per_token: int
+    max_context: int
+
+    @classmethod
+    def of(cls, shape: ModelShape) -> Self:
+        return cls(
+            shape.parameters * _VALUE_BYTES, shape.kv_values_per_token * _VALUE_BYTES, shape.max_context
+        )
+
+    def held_as(self, weights: str) -> int:
+        """The bytes of the weights in a format of Tercet's own engine."""
+        if weights == "int8":
+            return math.ceil(self.weight_bytes / _VALUE_BYTES * _INT8_BYTES)
+        return self.weight_bytes
+
+
+@dataclass(frozen=True, slots=True)
+class ModelMemory:
+    context: int
+    pages: int
+    kv_bytes: int
+    weight_bytes: int
+    lower_pages: int = 0
+    """How many the warm and cold tiers can hold, if no other model uses them."""
+
+
+@dataclass(frozen=True, slots=True)
+class MemoryPlan:
+    models: tuple[ModelMemory, ...]
+    weight_bytes: int
+    """The most that are in memory at one time."""
+    total_bytes: int
+    """Of the host's memory. A back end for a GPU checks the device's as it loads."""
+
+
+def plan_memory(settings: WorkerSettings, shapes: Sequence[ModelShape]) -> MemoryPlan:
+    """One worker's memory. `shapes` are those of `settings.models`, in order."""
+    plans = []
+    check_sizes(settings, [ModelSize.of(shape) for shape in shapes], [shape.layers for shape in shapes])
+    for model, shape in zip(settings.models, shapes, strict=True):
+        try:
+            context = shape.context(model.max_context)
+        except UnsupportedModelError as error:
+            raise UnsupportedModelError(f"model {model.name}: {error}") from None
+        page_bytes = _page_bytes(settings, ModelSize.of(shape))
+        if settings.hot_bytes is None:
+            pages = _default_pages(context)
+        else:
+            pages = settings.hot_bytes // len(shapes) // page_bytes
+        weight_bytes = ModelSize.of(shape).held_as(model.weights)
+        lower = settings.warm_bytes // page_bytes + settings.cold_bytes // cold_entry_bytes(
+            page_bytes, shape.layers
+        )
+        plans.append(ModelMemory(context, pages, pages * page_bytes, weight_bytes, lower))
+    weights = _resident(settings, sum(plan.weight_bytes for plan in plans))
+    kv = sum(plan.kv_bytes for plan in plans)
+    return MemoryPlan(tuple(plans), weights, _footprint(settings).total(weights, kv) + settings.warm_bytes)
+
+
+def estimate_memory(settings: WorkerSettings, sizes: Sequence[ModelSize | None]) -> int:
+    """No less than the total of `plan_memory`. A model of unknown size adds nothing."""
+    weights, kv = 0, settings.hot_bytes or 0
+    for model, size in zip(settings.models, sizes, strict=True):
+        if size:
+            weights += size.held_as(model.weights)
+        if size and settings.hot_bytes is None:
+            context = min(model.max_context or size.max_context, size.max_context)
+            kv += _default_pages(context) * _page_bytes(settings, size)
+    return _footprint(settings).total(_resident(settings, weights), kv) + settings.warm_bytes
+
+
+def check_sizes(
+    settings: WorkerSettings, sizes: Sequence[ModelSize | None], layers: Sequence[int] = ()
+) -> None:
+    """Refuses a size that cannot work. A model's `layers` only add a few bytes to a page on disk."""
+    known = [
+        (model, size, count)
+        for model, size, count in zip(settings.models, sizes, layers or [0] * len(sizes), strict=True)
+        if size
+    ]
+    pages = [_page_bytes(settings, size) for _, size, _ in known]
+    entries = [cold_entry_bytes(_page_bytes(settings, size), count) for _, size, count in known]
+    weights = [size.held_as(model.weights) for model, size, _ in known]
+    for fault, given, needs in (
+        ("kvCache.hot.size cannot hold a page", settings.hot_bytes, [len(sizes) * page for page in pages]),
+        ("kvCache.warm.size cannot hold a page", settings.warm_bytes or None, pages),
+        ("kvCache.cold.size cannot hold a page", settings.cold_bytes or None, entries),
+        ("weightMemory cannot hold the weights", settings.weight_bytes, weights),
+    ):
+        if given is not None and given < (least := max(needs, default=0)):
+            raise ManifestError(
+                f"spec.{settings.role}.{fault} of {known[needs.index(least)][0].name}; "
+                f"set it to {math.ceil(least / 1024)}Ki or more"
+            )
+
+
+def disk_bytes(file_bytes: int) -> int:
+    """What a file is taken to cost against the cold tier's cap."""
+    return max(1, math.ceil(file_bytes / _BLOCK_BYTES)) * _BLOCK_BYTES
+
+
+def cold_entry_bytes(page_bytes: int, layers: int) -> int:
+    """What a page costs in the cold tier."""
+    return disk_bytes(_ENTRY_HEAD_BYTES + layers * _ENTRY_LAYER_BYTES + page_bytes)
+
+
+def _resident(settings: WorkerSettings, weight_bytes: int) -> int:
+    return min(weight_bytes, settings.weight_bytes or weight_bytes)
+
+
+def _footprint(settings: WorkerSettings) -> _BackendFootprint:
+    return _FOOTPRINTS.get(settings.backend, _BackendFootprint())
+
+
+def _default_pages(context: int) -> int:
+    return max(DEFAULT_CONTEXTS * math.ceil(context / PAGE_TOKENS), DEFAULT_MIN_PAGES)
+
+
+def _page_bytes(settings: WorkerSettings, size: ModelSize) -> int:
+    return size.kv_bytes_per_token * PAGE_TOKENS * (2 if settings.kv_format == "f32" else 1)

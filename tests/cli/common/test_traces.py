@@ -1,0 +1,187 @@
+"""Trace files as people save them, and traces fitted to a context."""
+
+import re
+from datetime import datetime, timedelta
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tercet.common.arguments import UsageError
+from tercet.common.traces.reader import read_trace
+from tercet.common.traces.trace import TraceEntry, TrafficTrace
+
+HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
+FIRST, SECOND = "2024-05-10 23:59:59.2500000,1200,7\n", "2024-05-11 00:00:01.7500000,30,400\n"
+AZURE = HEADER + FIRST + SECOND
+MOONCAKE = (
+    '{"timestamp": 500, "input_length": 1200, "output_length": 7, "hash_ids": [4, 5, 6]}\n'
+    '{"timestamp": 3000, "input_length": 30, "output_length": 400, "hash_ids": [7]}\n'
+)
+
+
+def read(tmp_path, text, encoding="utf-8", limit=None):
+    (tmp_path / "trace").write_bytes(text.encode(encoding))
+    return read_trace(tmp_path / "trace", limit)
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\r"), ("utf-8-sig", "\r\n"), ("utf-16", "\n")])
+@pytest.mark.parametrize(
+    "text",
+    [
+        AZURE,
+        AZURE.replace(",", ";").replace(".", ",").replace("1200", "1.200"),
+        AZURE.replace(",", "\t").replace("1200", "1200.0").rstrip(),
+        AZURE.replace(",", ", ").lower().replace("1200", '"1,200"'),
+        AZURE.replace("0,", "0+00:00,", 1).replace("-05-11 ", "/05/11 "),
+        f"Friday's traffic,,\n\n{HEADER}{SECOND},,\n# joined\n{HEADER}{FIRST}",
+        "".join(f"x,{line}\n" for line in AZURE.splitlines()),
+        AZURE.replace("1200", "1.2E+03"),
+        MOONCAKE,
+        MOONCAKE.replace("4, 5", '4.0, "5"'),
+        "\n" + MOONCAKE.replace("\n", " \n\n").replace("1200", "1200.0"),
+    ],
+)
+def test_files_read_as_the_clean_one_does(tmp_path, text, encoding, newline):
+    entries = read(tmp_path, text.replace("\n", newline), encoding).entries
+    assert [(it.arrival, it.prompt_tokens, it.output_tokens) for it in entries] == [
+        (0, 1200, 7),
+        (2.5, 30, 400),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (HEADER, "has no requests"),
+        (AZURE.replace("Generated", "Output"), "trace:1: the header lacks the column GeneratedTokens"),
+        ("a,b,c\n1,2,3\n", "expected a CSV header with TIMESTAMP"),
+        (
+            AZURE + "\n01/02/2024 10:00,1,1\n",
+            "trace:5: TIMESTAMP is '01/02/2024 10:00', where either the day",
+        ),
+        (
+            HEADER + "13/02/24 1:00,1,1\n02/13/24 1:00,1,1\n",
+            "trace:3: TIMESTAMP is '02/13/24 1:00', but line 2",
+        ),
+        *(
+            (AZURE + f"{when},1,1\n", f"trace:4: TIMESTAMP is '{when}', which is not a date")
+            for when in (
+                "15:46.7",
+                "#DIV/0!",
+                "#N/A",
+                "#NAME?",
+                "########",
+                "2024-05-11",
+                "45422.5",
+                "2024/13/05 10:00",
+                "May 2024 10:00",
+                "31/31/24 1:00",
+            )
+        ),
+        (AZURE.replace("1200", "1,200"), "trace:2: the row has 4 cells, but the header has 3"),
+        (AZURE.replace(",400", ",-4"), "trace:3: GeneratedTokens is '-4'"),
+        (AZURE.replace(",30,", ",,"), "trace:3: ContextTokens is ''"),
+        (MOONCAKE[:-9], "trace:2: not a JSON object"),
+        (MOONCAKE.replace("input_", "in_"), "trace:1: input_length is missing"),
+        (MOONCAKE.replace("3000", "NaN"), "trace:2: timestamp is 'nan'"),
+        (MOONCAKE.replace("1200", "1.234"), "trace:1: input_length is '1.234'"),
+        (MOONCAKE.replace("[7]", "[[7]]"), "trace:2: hash_ids must be"),
+        pytest.param("a" * (2 << 20), "trace:1: the line is longer", id="long"),
+    ],
+)
+def test_mistakes_name_their_line(tmp_path, text, message):
+    with pytest.raises(UsageError, match=re.escape(message)):
+        read(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "%d/%m/%Y %H:%M:%S.%f",
+        "%m/%d/%y %I:%M:%S.%f %p",
+        "%d.%m.%Y %H:%M:%S,%f",
+        "%d-%b-%Y %H:%M:%S.%f UTC",
+        "%B %d, %Y %H:%M:%S.%f",
+        "%Y.%m.%dT%H:%M:%S.%fZ",
+        "%s.%f",
+    ],
+)
+@pytest.mark.parametrize("start", ["2024-05-13 23:59:59.25+00:00", "2024-05-10 11:59:59.25+00:00"])
+def test_dates_in_any_spelling_give_the_same_gaps(tmp_path, form, start):
+    moments = [datetime.fromisoformat(start) + timedelta(seconds=gap) for gap in (0, 2.5)]
+    rows = "".join(f'"{moment:{form}}",1,1\n' for moment in moments)
+    assert [it.arrival for it in read(tmp_path, HEADER + rows).entries] == [0, 2.5]
+
+
+def test_damage_beyond_a_limit_is_only_a_warning(tmp_path):
+    trace = read(tmp_path, MOONCAKE + "damaged", limit=2)
+    assert trace.rate == 1 / 2.5 and [it.arrival for it in trace.requests(0, speed=5)] == [0, 0.5]
+    assert "trace:3: not a JSON object" in trace.doubts[0]
+
+
+def in_common(one, other):
+    pairs = zip(one.prompt, other.prompt, strict=True)
+    return next((i for i, (a, b) in enumerate(pairs) if a != b), len(one.prompt))
+
+
+@settings(max_examples=50, derandomize=True, deadline=None, database=None)
+@given(st.integers(0, 5), st.integers(1, 1500), st.integers(1, 1500), st.integers(2, 5000))
+def test_fitting_keeps_shared_prefixes_in_proportion(shared, tail, output, context):
+    entries = [TraceEntry(i, 512 * shared + tail, output, (*range(shared), 100 + i)) for i in range(2)]
+    trace = TrafficTrace(entries).fitted(context)
+    one, other = trace.requests("seed")
+    assert one.output_tokens >= 1 and 1 <= len(one.prompt) <= context - one.output_tokens
+    assert in_common(one, other) == pytest.approx(512 * shared * trace.scale, abs=2)
+    assert in_common(one, next(trace.requests("another"))) <= 1
+
+
+def test_the_heaviest_requests_are_those_with_the_most_that_no_cache_holds():
+    entries = [
+        TraceEntry(0, 1024, 1, (1, 2)),
+        TraceEntry(1, 1100, 2, (1, 2, 3)),
+        TraceEntry(2, 600, 3, (4, 2)),
+    ]
+    assert TrafficTrace(entries).heaviest(2) == [TraceEntry(0, 600, 3), TraceEntry(0, 1024, 1)]
+
+
+def test_one_giant_is_cut_and_does_not_shrink_the_rest():
+    trace = TrafficTrace([TraceEntry(0, 100, 10)] * 199 + [TraceEntry(1, 9000, 9000)]).fitted(200)
+    assert (trace.scale, trace.clipped, trace.entries[-1]) == (1, 1, TraceEntry(1, 100, 100))
+
+
+PIECES = [
+    b"",
+    b"\n",
+    b",",
+    b'"',
+    b"\0",
+    b"\xff\xfe",
+    b"-",
+    b"1e999",
+    b"nan",
+    b"9" * 400,
+    b"[" * 2000,
+    b"null",
+]
+PIECES += [b"0001-01-01T00:00+23:00", b"\xd9\xa3", b"\xc2\xb2", b"{}", b"true", b"."]
+
+
+@settings(derandomize=True, deadline=None, max_examples=600, database=None)
+@given(
+    st.sampled_from([AZURE, MOONCAKE]),
+    st.lists(
+        st.tuples(st.integers(0, len(MOONCAKE)), st.integers(0, 30), st.sampled_from(PIECES)), max_size=3
+    ),
+)
+def test_a_damaged_trace_is_read_or_refused_by_name(tmp_path_factory, text, edits):
+    data, file = bytearray(text.encode()), tmp_path_factory.getbasetemp() / "damaged-trace"
+    for at, length, piece in edits:
+        data[at : at + length] = piece
+    file.write_bytes(data)
+    try:
+        entries = read_trace(file).entries
+    except UsageError as error:
+        assert str(file) in str(error)
+    else:
+        assert all(0 <= it.arrival < 1e14 and min(it.prompt_tokens, it.output_tokens) >= 1 for it in entries)

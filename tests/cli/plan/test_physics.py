@@ -1,0 +1,135 @@
+"""The planner's arithmetic, against published sizes, real checkpoints and laws that it must obey."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tercet.plan.architecture import parse_architecture
+from tercet.plan.devices import device_of
+from tercet.plan.models import PRESETS, load_model
+from tercet.plan.predict import predict
+from tercet.plan.replica import PlannedReplica
+from tercet_core.errors import NotEnoughMemoryError, UnsupportedModelError
+from tercet_core.resources import builtin_accelerators
+
+CLASSES = ["nvidia-h100", "nvidia-h200", "nvidia-b200", "sambanova-sn40l", "sambanova-sn50"]
+seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
+
+
+def replica(model="llama-3.1-70b", device="nvidia-h100", count=8, weights="fp8", kv="bf16", engine=""):
+    architecture = load_model(model).architecture
+    return PlannedReplica.of(
+        architecture, device_of(builtin_accelerators()[device]), count, weights, kv, engine
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "billions", "kv_bytes"),
+    [
+        ("llama-3.1-8b", 8.03, 131_072),
+        ("llama-3.1-70b", 70.55, 327_680),
+        ("llama-3.1-405b", 405.85, 516_096),
+        ("deepseek-r1", 671, 70_272),
+    ],
+)
+def test_presets_have_their_published_sizes(name, billions, kv_bytes):
+    it = replica(name)
+    assert (it.model.parameters / 1e9, it.token_bytes) == (pytest.approx(billions, rel=0.001), kv_bytes)
+
+
+@pytest.mark.parametrize(
+    "family", ["llama", "qwen3", "mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v3", "phi"]
+)
+def test_parameters_are_those_that_transformers_makes(family):
+    config = transformers.AutoConfig.for_model(family, num_hidden_layers=5)
+    with torch.device("meta"):
+        real = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+    assert parse_architecture(config.to_dict()).parameters == pytest.approx(real, rel=0.001)
+
+
+@pytest.mark.parametrize("preset", ["llama-3.1-8b", "deepseek-r1"])
+def test_any_value_in_any_field_gives_a_model_or_a_refusal(preset):
+    config, refusals = PRESETS[preset][1], 0
+    for key, value in itertools.product(
+        [*config, "layer_types", "text_config"], [None, 0, -1, 1.5, "a", [1], {}]
+    ):
+        try:
+            assert parse_architecture(config | {key: value}).parameters > 0
+        except UnsupportedModelError:
+            refusals += 1
+    assert refusals
+
+
+def test_kv_is_copied_once_there_are_more_devices_than_kv_heads():
+    assert replica(count=8).held_token_bytes == 327_680
+    assert replica(count=16).held_token_bytes == 2 * 327_680
+    assert replica("deepseek-r1", count=16).held_token_bytes == 16 * 70_272
+    assert replica("deepseek-r1", "sambanova-sn40l", 16).held_token_bytes == 70_272
+
+
+def test_a_small_batch_reads_only_the_experts_that_it_chooses():
+    it = replica("deepseek-r1", "nvidia-b200")
+    one, all_of_them = (it.step(rows, 0).weights for rows in (1, 10_000))
+    assert one / all_of_them == pytest.approx(37 / 671, rel=0.05)
+
+
+@seeded
+@given(
+    st.builds(
+        replica,
+        st.sampled_from(sorted(PRESETS)),
+        st.sampled_from(CLASSES),
+        st.sampled_from([1, 2, 3, 8, 16, 64]),
+        st.sampled_from(["bf16", "fp8", "int8"]),
+        st.sampled_from(["auto", "bf16", "fp8"]),
+        st.sampled_from(["", "vllm", "sglang"]),
+    ),
+    st.integers(1, 100_000),
+    st.integers(1, 4) | st.integers(1, 20_000),
+    st.integers(1, 5000),
+)
+def test_predictions_obey_the_hardware(it, prompt, output, users):
+    try:
+        found = predict(it, prompt, output, users)
+    except NotEnoughMemoryError as error:
+        needed = it.devices_needed(prompt + output)
+        assert needed > it.count and f"needs {needed} devices" in str(error)
+        assert predict(replace(it, count=needed), prompt, output, 1).batch == 1
+        assert replace(it, count=needed - 1).kv_tokens < prompt + output
+        return
+    assert found.batch == min(users, found.max_batch) >= 1
+    assert it.weight_bytes + found.kv_bytes <= it.count * it.device.memory
+    assert found.tpot > (it.model.common_parameters + found.kv_bytes) / (it.count * it.device.bandwidth)
+    peak = it.count * max(it.device.operations.values())
+    assert found.ttft > 2 * it.model.common_parameters * prompt / peak
+    assert found.tokens_per_second / output * prompt * 2 * it.model.common_parameters < peak
+    assert found.tokens_per_second * (output - 1) / output <= found.batch / found.tpot
+    assert predict(it, prompt, output, users + 1).tpot >= found.tpot
+    faster = replace(it, device=replace(it.device, bandwidth=2 * it.device.bandwidth))
+    assert predict(faster, prompt, output, 1).tpot < predict(it, prompt, output, 1).tpot
+
+
+@pytest.mark.parametrize(
+    ("count", "load", "figure", "limit"),
+    [
+        (2, (100, 100, 1), "tpot", "memory bandwidth, for weights"),
+        (2, (30_000, 100, 1), "ttft", "compute"),
+        (8, (30_000, 30_000, 32), "tpot", "memory bandwidth, for KV"),
+        (8, (8000, 50, 64), "tpot", "other users' prompts"),
+        (2, (8000, 1000, 500), "throughput", "memory capacity"),
+        (2, (8000, 1000, 500), "ttft", "memory capacity"),
+        (32, (1000, 1000, 64), "tpot", "the link between devices"),
+    ],
+)
+def test_what_limits_a_figure_is_named(count, load, figure, limit):
+    assert predict(replica(count=count), *load).limits[figure] == limit
+
+
+def test_an_unknown_engine_gets_the_default_constants():
+    assert replica(engine="my-own").constants == replica().constants != replica(engine="vLLM").constants
+    assert replica(engine="TensorRT-LLM").constants == replica(engine="trtllm").constants
