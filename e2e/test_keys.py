@@ -8,7 +8,7 @@ from harness.kubectl import core
 from harness.pool import Pool
 from harness.story import eventually, step
 from harness.tiny import roles
-from tercet_operator.config import Config
+from tercet_operator.controller.config import OperatorConfig
 
 SPEC = roles(1) | {"tools": None}
 SPEC["prefill"] |= {"replicas": 0}
@@ -108,14 +108,14 @@ def test_a_stuck_rollout_to_another_secret_refuses_keys_only_if_one_was_withdraw
     with step("the keys move to another Secret, and no new gateway can start"):
         nowhere = {"spec": {"nodeSelector": {"example.com/absent": "true"}}}
         pool.edit(gateway={"auth": {"secretName": "after"}, "podTemplate": nowhere})
-        deadline = time.monotonic() + Config.stale_keys_seconds + 15
+        deadline = time.monotonic() + OperatorConfig.stale_keys_seconds + 15
         while time.monotonic() < deadline:
             assert pool.accepts("sk-kept")
             time.sleep(1)
 
     with step("a key is taken out of the new Secret"):
         pool.kubectl.patch("secret/after", {"data": {"leaving": None}})
-        eventually(lambda: not pool.accepts("sk-leaving"), Config.stale_keys_seconds + 45)
+        eventually(lambda: not pool.accepts("sk-leaving"), OperatorConfig.stale_keys_seconds + 45)
 
     with step("the rollout goes on"):
         pool.edit(gateway={"podTemplate": {"spec": {"nodeSelector": None}}})

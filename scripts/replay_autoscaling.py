@@ -28,7 +28,7 @@ from tercet_core.resources.scaling import Autoscale, ScalableRole, Slo
 from tercet_core.roles import WORKER_ROLES
 from tercet_core.settings import WorkerRole
 from tercet_gateway.scheduling.load_report import SAMPLE_SECONDS, LoadSample, summarise
-from tercet_operator.autoscale.policy import Decision, Memory, Size, decide
+from tercet_operator.autoscale.policy import ScaleTarget, ScalingDecision, ScalingState, decide
 
 TICK = 0.1
 WARM_UP_SECONDS = 600
@@ -90,7 +90,7 @@ class Simulation:
     def __init__(self, sizes: Mapping[WorkerRole, int | Autoscale], slo: Slo, hardware: Hardware) -> None:
         self.met: list[Request] = []
         self.seconds = dict.fromkeys(WORKER_ROLES, 0.0)
-        self.changes: list[tuple[float, WorkerRole, Decision]] = []
+        self.changes: list[tuple[float, WorkerRole, ScalingDecision]] = []
         self.pods = {
             role: [Worker(-float("inf")) for _ in range(size if isinstance(size, int) else size.min)]
             for role, size in sizes.items()
@@ -103,7 +103,7 @@ class Simulation:
         self._samples: deque[LoadSample] = deque(maxlen=round(WINDOW_SECONDS / SAMPLE_SECONDS))
         self._counts: defaultdict[str, float] = defaultdict(float)
         self._chance = random.Random(0)  # A sample sees a worker at one instant: busy or not.
-        self._memory, self._order, self._now = Memory(), itertools.count(), 0.0
+        self._memory, self._order, self._now = ScalingState(), itertools.count(), 0.0
 
     def run(self, requests: Sequence[Request], linger: float = 120) -> "Simulation":
         """What has not finished `linger` seconds after the last arrival has missed the SLO."""
@@ -212,8 +212,8 @@ class Simulation:
         self._counts.clear()
 
     def _autoscale(self) -> None:
-        sizes: dict[ScalableRole, Size] = {
-            role: Size(bounds, len(self.pods[role])) for role, bounds in self._bounds.items()
+        sizes: dict[ScalableRole, ScaleTarget] = {
+            role: ScaleTarget(bounds, len(self.pods[role])) for role, bounds in self._bounds.items()
         }
         decisions, self._memory = decide(sizes, self._slo, summarise(self._samples), self._memory, self._now)
         for role in self._bounds:

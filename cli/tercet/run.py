@@ -9,9 +9,9 @@ from tercet.imports import importing
 from tercet.local.lifeline import attach_to_supervisor
 from tercet.pid1 import continue_in_child
 from tercet_core.errors import ManifestError
-from tercet_core.logs import configure_logging
+from tercet_core.runtime.logs import configure_logging
+from tercet_core.runtime.tracing import configure_tracing
 from tercet_core.settings import SETTINGS_VARIABLE, GatewaySettings, ToolSettings, WorkerSettings
-from tercet_core.tracing import configure_tracing
 
 
 def run_role(role: str, settings_file: Path | None, *, supervised: bool) -> None:

@@ -2,25 +2,25 @@
 
 from pathlib import Path
 
-from tercet_core.api_keys import DEFAULT_TENANT, Keys, names_tenant
 from tercet_core.errors import TercetError
+from tercet_core.runtime.api_keys import DEFAULT_TENANT, ApiKeys, is_tenant_entry
 
 
 class UnreadableKeysError(TercetError):
     """Some files of keys cannot be read. `rest` has the keys of the others."""
 
-    def __init__(self, error: OSError, rest: Keys) -> None:
+    def __init__(self, error: OSError, rest: ApiKeys) -> None:
         super().__init__(f"cannot read the API keys in {error.filename}: {error.strerror}")
         self.rest = rest
 
 
-def read_keys(path: Path) -> Keys:
+def read_keys(path: Path) -> ApiKeys:
     """A file alone has the default tenant's."""
     entries, failure = {}, None
     try:
         files = {DEFAULT_TENANT: path}
         if path.is_dir():
-            files = {it.name: it for it in path.iterdir() if names_tenant(it.name) and it.is_file()}
+            files = {it.name: it for it in path.iterdir() if is_tenant_entry(it.name) and it.is_file()}
     except OSError as error:
         files, failure = {}, error
     for tenant, file in files.items():
@@ -29,5 +29,5 @@ def read_keys(path: Path) -> Keys:
         except OSError as error:
             failure = error
     if failure:
-        raise UnreadableKeysError(failure, Keys.parse(entries))
-    return Keys.parse(entries)
+        raise UnreadableKeysError(failure, ApiKeys.parse(entries))
+    return ApiKeys.parse(entries)

@@ -10,9 +10,9 @@ import uvloop
 from aiohttp import web
 
 from tercet_core.errors import TercetError
-from tercet_core.metrics import count_tasks, serving_metrics
-from tercet_core.metrics.gateway import GatewayMetrics
-from tercet_core.open_files import allow_many_files
+from tercet_core.runtime.metrics import count_tasks, serving_metrics
+from tercet_core.runtime.metrics.gateway import GatewayMetrics
+from tercet_core.runtime.open_files import raise_open_file_limit
 from tercet_core.settings import GatewaySettings
 from tercet_gateway.http.app import make_app
 from tercet_gateway.http.stragglers import Stragglers
@@ -31,7 +31,7 @@ _IDLE_SECONDS = 630.0
 
 
 def run(settings: GatewaySettings, settings_file: Path | None) -> None:
-    allow_many_files()
+    raise_open_file_limit()
     logging.getLogger("aiohttp.server").addFilter(without_quotes)
     metrics = GatewayMetrics()
     with serving_metrics(

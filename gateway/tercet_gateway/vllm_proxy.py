@@ -18,8 +18,8 @@ import uvloop
 from aiohttp import web
 
 from tercet_core.errors import ManifestError, TercetError
-from tercet_core.membership import Membership
-from tercet_core.open_files import allow_many_files
+from tercet_core.runtime.credentials import PoolCredentials
+from tercet_core.runtime.open_files import raise_open_file_limit
 from tercet_core.vllm.command import KEY_VARIABLE
 from tercet_core.vllm.proxy import ALIVE_PATH, VLLM_HOST, VllmProxySettings
 from tercet_gateway.log_filter import without_quotes
@@ -39,7 +39,7 @@ _Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 class VllmProxy:
     """Decides which requests may reach the vLLM server, and passes them on."""
 
-    def __init__(self, vllm: aiohttp.ClientSession, membership: Membership) -> None:
+    def __init__(self, vllm: aiohttp.ClientSession, membership: PoolCredentials) -> None:
         self._vllm = vllm
         self._membership = membership
 
@@ -81,7 +81,7 @@ class VllmProxy:
 
 
 def run(settings: VllmProxySettings) -> None:
-    allow_many_files()
+    raise_open_file_limit()
     logging.getLogger("aiohttp.server").addFilter(without_quotes)
     uvloop.run(_serve_until_signalled(settings))
 
@@ -97,7 +97,7 @@ async def _serve_until_signalled(settings: VllmProxySettings) -> None:
 
 @asynccontextmanager
 async def serving_proxy(settings: VllmProxySettings, vllm_key: str) -> AsyncIterator[None]:
-    membership = Membership.for_server(settings.trust, settings.host)
+    membership = PoolCredentials.for_server(settings.trust, settings.host)
     if (context := membership.server_context()) is None:
         raise ManifestError("the proxy is for mutual TLS; set trust.tls_dir")
     async with aiohttp.ClientSession(

@@ -13,30 +13,30 @@ from typing import Any, cast
 import kopf
 import uvloop
 
-from tercet_core.metrics import serving_metrics
-from tercet_core.metrics.operator import OperatorMetrics
-from tercet_operator.api import Api, connect
+from tercet_core.runtime.metrics import serving_metrics
+from tercet_core.runtime.metrics.operator import OperatorMetrics
 from tercet_operator.autoscale.loop import autoscale
-from tercet_operator.config import Config
-from tercet_operator.controller import Controller
-from tercet_operator.kinds import WATCHED
+from tercet_operator.controller.config import OperatorConfig
+from tercet_operator.controller.pool_controller import PoolController
+from tercet_operator.kube.client import KubeClient, connect
+from tercet_operator.kube.kinds import WATCHED
 from tercet_operator.render import Object
-from tercet_operator.tool_sources import report_tool_sources
+from tercet_operator.status.tool_sources import report_tool_sources
 
 log = logging.getLogger(__name__)
 
 
 def run() -> None:
     gc.freeze()  # Otherwise each full collection walks the imported modules.
-    uvloop.run(serve(Config.from_environment(os.environ)))
+    uvloop.run(serve(OperatorConfig.from_environment(os.environ)))
 
 
-async def serve(config: Config) -> None:
+async def serve(config: OperatorConfig) -> None:
     """Until SIGTERM, or until a watch fails for good, which raises so that the pod is restarted."""
     metrics = OperatorMetrics()
     with serving_metrics(metrics.registry, config.host, config.metrics_port, role="operator"):
         async with connect(metrics, config.request_seconds) as api, asyncio.TaskGroup() as tasks:
-            controller = Controller(api, config, metrics)
+            controller = PoolController(api, config, metrics)
             controlling = tasks.create_task(_control(api, controller))
             await kopf.operator(
                 registry=_handlers(controller, controlling),
@@ -50,14 +50,14 @@ async def serve(config: Config) -> None:
             controlling.cancel()
 
 
-async def _control(api: Api, controller: Controller) -> None:
+async def _control(api: KubeClient, controller: PoolController) -> None:
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(controller.run())
         tasks.create_task(autoscale(api, controller.cache, controller.synced))
         tasks.create_task(report_tool_sources(api, controller.cache, controller.synced))
 
 
-def _handlers(controller: Controller, controlling: asyncio.Task[None]) -> kopf.OperatorRegistry:
+def _handlers(controller: PoolController, controlling: asyncio.Task[None]) -> kopf.OperatorRegistry:
     registry = kopf.OperatorRegistry()
     kopf.on.login(registry=registry)(kopf.login_via_client)
 
@@ -97,7 +97,7 @@ class _NoHistory(kopf.DiffBaseStorage):
         return None
 
 
-def _settings(config: Config) -> kopf.OperatorSettings:
+def _settings(config: OperatorConfig) -> kopf.OperatorSettings:
     settings = kopf.OperatorSettings()
     settings.scanning.disabled = True  # It would need the right to watch all CRDs and namespaces.
     settings.posting.enabled = False

@@ -21,7 +21,7 @@ from compare.servers import MODEL, Server, free_port, serving
 from tercet.bench import client
 from tercet.bench.request import BenchChat, BenchRequest, RequestRecord
 from tercet.bench.senders import run_concurrent
-from tercet_core.open_files import allow_many_files
+from tercet_core.runtime.open_files import raise_open_file_limit
 from tercet_core.settings import SETTINGS_VARIABLE, GatewaySettings, ModelSettings, StaticWorkers
 
 STREAMS = 256
@@ -52,7 +52,7 @@ def measure(run: Run) -> Iterator[Finding]:
 def crowd(run: Run) -> Iterator[Finding]:
     """Each stream lasts long enough for all to be open at once."""
     grpc_port, streams, tokens = free_port(), *((100, _FEW_TOKENS) if run.quick else (CROWD, TOKENS))
-    allow_many_files()
+    raise_open_file_limit()
     with _paced(run, grpc_port, _CROWD_SECONDS_PER_TOKEN), _gateway(run, grpc_port) as gateway:
         before, records = gateway.cpu_seconds(), _stream(gateway, streams, tokens)
         if max(it.chunks[0] for it in records) > min(it.chunks[-1] for it in records):

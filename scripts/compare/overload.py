@@ -16,7 +16,7 @@ from tercet.bench.client import BenchClient, BenchTarget
 from tercet.bench.request import RequestRecord
 from tercet.bench.senders import run_arrivals, run_concurrent
 from tercet.bench.workloads import poisson, uniform_requests
-from tercet_core.open_files import allow_many_files
+from tercet_core.runtime.open_files import raise_open_file_limit
 
 _PROMPT, _OUTPUT = 192, 48
 _USERS = 64
@@ -35,7 +35,7 @@ class _Story:
 
 
 def measure(run: Run) -> Iterator[Finding]:
-    allow_many_files()
+    raise_open_file_limit()
     for name, queue in _QUEUES.items():
         with servers.tercet(run, {**servers.SPLIT, "gateway": {"queue": queue}}) as pool:
             story = uvloop.run(_tell(pool, seconds=6 if run.quick else 60))

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry
 
 from manual.markdown import code, table
-from tercet_core.metrics.gateway import GatewayMetrics
-from tercet_core.metrics.operator import OperatorMetrics, PoolGauges
-from tercet_core.metrics.tools import ToolMetrics
-from tercet_core.metrics.worker import WorkerMetrics
+from tercet_core.runtime.metrics.gateway import GatewayMetrics
+from tercet_core.runtime.metrics.operator import OperatorMetrics, PoolGauges
+from tercet_core.runtime.metrics.tools import ToolMetrics
+from tercet_core.runtime.metrics.worker import WorkerMetrics
 
 
 def tables() -> dict[str, str]:

@@ -8,12 +8,12 @@ from itertools import pairwise
 
 from manual.markdown import code, table
 from tercet_core.resources.scaling import ScalingReason
-from tercet_operator.status import Reason, Verdict
+from tercet_operator.status.ready import ReadyCondition, Reason
 
 
 def tables() -> dict[str, str]:
     meaning, advice = ("Reason", "Meaning"), ("Reason", "Cause", "What to do")
-    ready = {code(reason) for reason in Reason if Verdict(reason, "").ready}
+    ready = {code(reason) for reason in Reason if ReadyCondition(reason, "").ready}
     reasons = list(_documented(Reason))
     return {
         "ready": table(meaning, (row[:2] for row in reasons if row[0] in ready)),

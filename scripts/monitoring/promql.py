@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tercet_core.metrics.gateway import SERVER_ERRORS
+from tercet_core.runtime.metrics.gateway import SERVER_ERRORS
 
 TTFT = "gen_ai_server_time_to_first_token_seconds"
 TPOT = "gen_ai_server_time_per_output_token_seconds"

@@ -10,7 +10,7 @@ import openai
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from support.processes import SMOL, free_port, wait_until
-from tercet_core.metrics.gateway import GatewayMetrics
+from tercet_core.runtime.metrics.gateway import GatewayMetrics
 from tercet_core.settings import GatewaySettings
 from tercet_gateway.server import serve
 

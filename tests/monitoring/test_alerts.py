@@ -7,7 +7,7 @@ from pathlib import Path
 import yaml
 
 from support.prometheus import require
-from tercet_core.metrics.gateway import SERVER_ERRORS
+from tercet_core.runtime.metrics.gateway import SERVER_ERRORS
 
 ROOT = Path(__file__).parents[2]
 CASES = Path(__file__).with_name("alerts.test.yaml")

@@ -9,11 +9,11 @@ from prometheus_client import CollectorRegistry, Histogram
 from support.processes import free_port
 from tercet.local import targets
 from tercet_core.errors import TercetError
-from tercet_core.metrics import TOKEN_BUCKETS, serving_metrics
-from tercet_core.metrics.gateway import GatewayMetrics
-from tercet_core.metrics.operator import OperatorMetrics, PoolState
 from tercet_core.resources.status import Condition, PoolStatus, RoleStatus
-from tercet_operator.status import Reason
+from tercet_core.runtime.metrics import TOKEN_BUCKETS, serving_metrics
+from tercet_core.runtime.metrics.gateway import GatewayMetrics
+from tercet_core.runtime.metrics.operator import OperatorMetrics, PoolState
+from tercet_operator.status.ready import Reason
 
 
 def test_a_changed_slo_applies_to_the_next_request():

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from support.processes import worker
 from tercet.conform.suite import Options, conform
-from tercet_core.metrics.worker import WorkerMetrics
+from tercet_core.runtime.metrics.worker import WorkerMetrics
 from tercet_workers.models.loading import load_models
 from tercet_workers.server import serve
 

@@ -15,13 +15,13 @@ import aiohttp
 from aiohttp import web
 
 from support.processes import free_port
-from tercet_operator.kinds import WATCHED, Kind
+from tercet_operator.kube.kinds import WATCHED, Kind
 
 TOKEN = "operator-token"
 _SERVED = (*WATCHED, Kind("v1", "Namespace", "namespaces", namespaced=False))
 _OPERATOR = """
 import asyncio, json, sys
-from tercet_operator.config import Config
+from tercet_operator.controller.config import Config
 from tercet_operator.server import serve
 asyncio.run(serve(Config(**json.loads(sys.argv[1]))))
 """

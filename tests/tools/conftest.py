@@ -5,8 +5,8 @@ import pytest
 
 from support.processes import offered
 from support.tools import McpServer, running_tools
-from tercet_core.membership import Membership
-from tercet_core.metrics.gateway import GatewayMetrics
+from tercet_core.runtime.credentials import PoolCredentials
+from tercet_core.runtime.metrics.gateway import GatewayMetrics
 from tercet_core.settings import SandboxSettings, Value
 from tercet_gateway.clients.tools.pool import ToolPoolClient
 from tercet_gateway.clients.transports import WorkerTransports
@@ -43,7 +43,7 @@ async def connect():
     async with AsyncExitStack() as stack:
 
         def make(*workers):
-            client = ToolPoolClient(GatewayMetrics(), WorkerTransports(Membership()))
+            client = ToolPoolClient(GatewayMetrics(), WorkerTransports(PoolCredentials()))
             stack.push_async_callback(client.close)
             client.settings = offered(workers)
             client.update({worker.address for worker in workers})

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from mcp.types import CallToolResult
 
-from tercet_core.metrics.tools import ToolMetrics
+from tercet_core.runtime.metrics.tools import ToolMetrics
 from tercet_core.settings import McpServerSettings, Value
 from tercet_workers.sandbox import Limits, Outcome
 from tercet_workers.tools import desk

@@ -10,7 +10,7 @@ import pytest
 from gateway.harness import eventually, gateway_inside
 from support.processes import offered, running
 from support.tools import McpServer, report_of, tool_worker, wait_for_servers
-from tercet_core.metrics.gateway import GatewayMetrics
+from tercet_core.runtime.metrics.gateway import GatewayMetrics
 from tercet_core.settings import GatewaySettings, GatewayTools, StaticWorkers
 from tercet_gateway.clients import heartbeat
 from tercet_gateway.clients.tools import client as link

@@ -15,7 +15,7 @@ from support.members import POOL_NAME, mount, mount_certificate
 from support.processes import free_port, gateway, running, worker
 from support.tools import tool_worker
 from support.wire import Wire
-from tercet_core.membership import Membership
+from tercet_core.runtime.credentials import PoolCredentials
 from tercet_core.settings import Trust
 from tercet_proto.transport import SECRET_HEADER, open_channel
 from tercet_proto.v1 import worker_pb2 as pb
@@ -30,7 +30,7 @@ METHODS = {
 CALL = {"jsonrpc": "2.0", "id": 1, "method": "tools/call"}
 CALL |= {"params": {"name": "python", "arguments": {"code": "print(6 * 7)"}}}
 ACCEPT = {"Accept": "application/json, text/event-stream"}
-SHORT_GRACE = "import tercet_core.membership as it; it.GRACE_SECONDS = 4\n"
+SHORT_GRACE = "import tercet_core.runtime.credentials as it; it.GRACE_SECONDS = 4\n"
 
 
 @pytest.fixture(scope="module", params=["plain", "tls"])
@@ -85,12 +85,12 @@ def test_members_are_served_and_tls_hides_what_they_say(pool):
 
 async def test_every_call_needs_the_secret(pool):
     for secret in (None, NEW):
-        stranger = Membership(Trust(secret=secret, tls_dir=pool.tls, tls_name=POOL_NAME))
+        stranger = PoolCredentials(Trust(secret=secret, tls_dir=pool.tls, tls_name=POOL_NAME))
         for role, process in pool.workers.items():
             codes = {await status(process.address, stranger, method) for method in METHODS[role]}
             assert codes == {grpc.StatusCode.UNAUTHENTICATED}
         assert (await relay(pool, stranger)).status_code == 401
-    assert (await relay(pool, Membership(pool.front.settings.trust))).status_code == 200
+    assert (await relay(pool, PoolCredentials(pool.front.settings.trust))).status_code == 200
     assert all(process.is_ready() for process in pool.workers.values())
 
 
@@ -107,9 +107,9 @@ async def test_with_tls_the_secret_alone_is_not_enough(pool, tmp_path):
     if not pool.tls:
         pytest.skip("this pool has no TLS")
     foreign = mount_certificate(tmp_path, trustme.CA(), trusted=[pool.authority])
-    forged = Membership(Trust(secret=OLD, tls_dir=foreign, tls_name=POOL_NAME))
-    misled = Membership(Trust(secret=OLD, tls_dir=pool.tls, tls_name="other.default.svc"))
-    for stranger in (Membership(Trust(secret=OLD)), forged, misled):
+    forged = PoolCredentials(Trust(secret=OLD, tls_dir=foreign, tls_name=POOL_NAME))
+    misled = PoolCredentials(Trust(secret=OLD, tls_dir=pool.tls, tls_name="other.default.svc"))
+    for stranger in (PoolCredentials(Trust(secret=OLD)), forged, misled):
         for role, process in pool.workers.items():
             assert await status(process.address, stranger, METHODS[role][0]) == grpc.StatusCode.UNAVAILABLE
     for context in (None, ssl.create_default_context(cafile=pool.tls / "ca.crt")):
@@ -119,7 +119,7 @@ async def test_with_tls_the_secret_alone_is_not_enough(pool, tmp_path):
 
 async def test_a_rotation_drops_no_stream_and_shuts_the_old_credentials_out(pool, monkeypatch):
     """The secret is replaced outright, pod by pod, and the certificate with its authority."""
-    processes, old = [*pool.workers.values(), pool.front], Membership(pool.front.settings.trust)
+    processes, old = [*pool.workers.values(), pool.front], PoolCredentials(pool.front.settings.trust)
     asked = {
         "model": "smol",
         "prompt": "The dog",

@@ -7,7 +7,7 @@ import trustme
 
 from support.members import mount, mount_certificate
 from tercet_core.errors import TercetError
-from tercet_core.membership import GRACE_SECONDS, Membership
+from tercet_core.runtime.credentials import GRACE_SECONDS, PoolCredentials
 from tercet_core.settings import Trust
 
 OLD, NEW = "the-old-secret-of-the-pool", "the-new-secret-of-the-pool"
@@ -15,13 +15,13 @@ OLD, NEW = "the-old-secret-of-the-pool", "the-new-secret-of-the-pool"
 
 @pytest.mark.parametrize("saved", [OLD, f"{OLD}\n", f"{OLD}\r\n", codecs.BOM_UTF8 + OLD.encode()])
 def test_only_the_whole_secret_admits(tmp_path, saved):
-    membership = Membership(Trust(secrets_dir=mount(tmp_path, current=saved, previous="")))
+    membership = PoolCredentials(Trust(secrets_dir=mount(tmp_path, current=saved, previous="")))
     assert membership.admits([OLD]) and membership.admits([NEW, OLD])
     assert not any(map(membership.admits, ([], [""], [OLD[:-1]], [OLD + "x"], ["é\udc80"])))
 
 
 def test_a_replaced_secret_lasts_for_the_grace_and_no_longer(tmp_path):
-    membership = Membership(Trust(secrets_dir=mount(tmp_path, current=OLD)))
+    membership = PoolCredentials(Trust(secrets_dir=mount(tmp_path, current=OLD)))
     mount(tmp_path, current=NEW)
     for now, secrets in ((0, (NEW, OLD)), (GRACE_SECONDS - 1, (NEW, OLD)), (GRACE_SECONDS, (NEW,))):
         membership.reload(now)
@@ -32,9 +32,13 @@ def test_a_replaced_secret_lasts_for_the_grace_and_no_longer(tmp_path):
     "entries", [{}, {"current": ""}, {"current": "hunter2"}, {"current": f"{OLD} {NEW}"}]
 )
 def test_a_useless_secret_is_an_error_that_never_opens_the_pool(tmp_path, entries):
-    membership = Membership(trust := Trust(secrets_dir=mount(tmp_path, current=OLD)))
+    membership = PoolCredentials(trust := Trust(secrets_dir=mount(tmp_path, current=OLD)))
     mount(tmp_path, **entries)
-    for attempt in (lambda: Membership(trust), lambda: membership.reload(0), lambda: membership.reload(1e6)):
+    for attempt in (
+        lambda: PoolCredentials(trust),
+        lambda: membership.reload(0),
+        lambda: membership.reload(1e6),
+    ):
         with pytest.raises(TercetError, match="secret") as error:
             attempt()
         assert "hunter2" not in str(error.value) and OLD not in str(error.value)
@@ -42,15 +46,15 @@ def test_a_useless_secret_is_an_error_that_never_opens_the_pool(tmp_path, entrie
 
 
 def test_a_worker_that_others_can_reach_needs_a_secret():
-    assert Membership.for_server(Trust(), "::1").admits([])
+    assert PoolCredentials.for_server(Trust(), "::1").admits([])
     with pytest.raises(TercetError, match="needs the pool's secret"):
-        Membership.for_server(Trust(), "0.0.0.0")
+        PoolCredentials.for_server(Trust(), "0.0.0.0")
 
 
 @pytest.mark.parametrize("name", ["ca.crt", "tls.crt", "tls.key"])
 @pytest.mark.parametrize("fault", ["missing", "garbage"])
 def test_a_bad_certificate_is_named_and_the_last_good_one_stays(tmp_path, name, fault):
-    membership = Membership(Trust(tls_dir=mount_certificate(tmp_path, trustme.CA())))
+    membership = PoolCredentials(Trust(tls_dir=mount_certificate(tmp_path, trustme.CA())))
     good = membership.tls
     (tmp_path / name).unlink() if fault == "missing" else (tmp_path / name).write_text("nothing")
     with pytest.raises(TercetError, match=name):

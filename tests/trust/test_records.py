@@ -22,9 +22,9 @@ from gateway.harness import http
 from support.members import mount
 from support.processes import gateway, running, wait_until, worker
 from support.tools import McpServer, tool_worker, wait_for_servers
-from tercet_core.logs import JsonFormatter, TextFormatter
-from tercet_core.metrics.gateway import GatewayMetrics
-from tercet_core.metrics.tenants import MAX_TENANTS, OTHERS
+from tercet_core.runtime.logs import JsonFormatter, TextFormatter
+from tercet_core.runtime.metrics.gateway import GatewayMetrics
+from tercet_core.runtime.metrics.tenants import MAX_TENANTS, OTHERS
 
 KEY, PRIVATE = "sk-a-key-that-no-log-may-hold", "marmalade"
 HEADERS = {"Authorization": f"Bearer {KEY}"}
@@ -240,7 +240,7 @@ def test_a_tenant_from_a_header_counts_as_its_keys_owner(owner, tenant, was_show
 
 def test_no_log_level_drops_the_usage_records():
     program = (
-        "import logging, tercet_core.logs as logs; logs.configure_logging('gateway')\n"
+        "import logging, tercet_core.runtime.logs as logs; logs.configure_logging('gateway')\n"
         "for name in ('usage', 'server'): logging.getLogger('tercet_gateway.' + name).info(name)"
     )
     env = os.environ | {"TERCET_LOG_LEVEL": "error", "TERCET_LOG_FORMAT": "json"}

@@ -12,9 +12,9 @@ from aiohttp import web
 from gateway.clients.test_vllm import listening
 from support.members import POOL_NAME, mount, mount_certificate
 from support.processes import free_port
-from tercet_core import membership
+from tercet_core.runtime import credentials
+from tercet_core.runtime.tls import read_certificate
 from tercet_core.settings import Trust
-from tercet_core.tls import read_tls
 from tercet_core.vllm.proxy import VllmProxySettings
 from tercet_gateway.vllm_proxy import serving_proxy
 from tercet_proto.transport import SECRET_HEADER
@@ -24,7 +24,7 @@ SECRET = "the-secret-of-this-pool"
 
 @pytest.fixture
 async def proxy(tmp_path, monkeypatch):
-    monkeypatch.setattr(membership, "_POLL_SECONDS", 0.02)
+    monkeypatch.setattr(credentials, "_POLL_SECONDS", 0.02)
     seen, ended, authority = [], asyncio.Event(), trustme.CA()
 
     async def handle(request):
@@ -52,7 +52,11 @@ async def proxy(tmp_path, monkeypatch):
     )
     async with listening(vllm), serving_proxy(settings, "its-key"):
         yield SimpleNamespace(
-            settings=settings, seen=seen, ended=ended, authority=authority, tls=read_tls(folder, POOL_NAME)
+            settings=settings,
+            seen=seen,
+            ended=ended,
+            authority=authority,
+            tls=read_certificate(folder, POOL_NAME),
         )
 
 
@@ -79,7 +83,7 @@ async def is_served(proxy, context=None, secret=SECRET):
 
 
 async def test_a_route_needs_both_the_certificate_and_the_secret(proxy, tmp_path):
-    foreign = read_tls(
+    foreign = read_certificate(
         mount_certificate(tmp_path / "other", trustme.CA(), trusted=[proxy.authority]), POOL_NAME
     )
     assert not await is_served(proxy, foreign.client)
@@ -114,7 +118,7 @@ async def test_a_new_authority_and_secret_need_no_restart(proxy, tmp_path):
     old, new, trust = proxy.authority, trustme.CA(), proxy.settings.trust
     behind = proxy.tls
     for step, (issuer, trusted) in enumerate([(old, [old, new]), (new, [old, new]), (new, [new])]):
-        ahead = read_tls(mount_certificate(tmp_path / str(step), issuer, trusted=trusted), POOL_NAME)
+        ahead = read_certificate(mount_certificate(tmp_path / str(step), issuer, trusted=trusted), POOL_NAME)
         assert await is_served(proxy, ahead.client)
         mount_certificate(trust.tls_dir, issuer, trusted=trusted)
         mount(trust.secrets_dir, current=f"{SECRET}-{step}")
@@ -124,5 +128,5 @@ async def test_a_new_authority_and_secret_need_no_restart(proxy, tmp_path):
         await asyncio.sleep(0.2)
         assert await is_served(proxy, behind.client)
         behind = ahead
-    retired = read_tls(mount_certificate(tmp_path / "retired", old, trusted=[old, new]), POOL_NAME)
+    retired = read_certificate(mount_certificate(tmp_path / "retired", old, trusted=[old, new]), POOL_NAME)
     assert not await is_served(proxy, retired.client)

@@ -12,7 +12,7 @@ import pytest
 from support.processes import running, wait_until, worker
 from support.sessions import random_prompt, session
 from tercet_core.errors import ModelNotFoundError, NotEnoughMemoryError
-from tercet_core.metrics.worker import WorkerMetrics
+from tercet_core.runtime.metrics.worker import WorkerMetrics
 from tercet_core.settings import LIVENESS_SERVICE, ModelSettings
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers import engine

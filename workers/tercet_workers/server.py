@@ -11,16 +11,16 @@ from itertools import chain
 
 import uvloop
 
-from tercet_core.membership import Membership
-from tercet_core.metrics import count_tasks, serving_metrics
-from tercet_core.metrics.worker import WorkerMetrics
+from tercet_core.runtime.credentials import PoolCredentials
+from tercet_core.runtime.grpc_server import GrpcServer
+from tercet_core.runtime.metrics import count_tasks, serving_metrics
+from tercet_core.runtime.metrics.worker import WorkerMetrics
 from tercet_core.settings import FLUSH_SECONDS, HANDOVER_SECONDS, WorkerSettings
 from tercet_workers.engine import Engine
 from tercet_workers.handoff.bulk import Listener
 from tercet_workers.handoff.heap import keep_freed_buffers
 from tercet_workers.models.loading import Model, load_models
 from tercet_workers.models.switcher import ModelSwitcher
-from tercet_workers.ports import Ports
 from tercet_workers.service.cache_feed import CacheFeed
 from tercet_workers.service.handlers import HealthService, WorkerService, serving_status
 from tercet_workers.service.worker import Worker
@@ -36,7 +36,10 @@ def run(settings: WorkerSettings) -> None:
     for number in _STOP_SIGNALS:
         # Nothing needs saving yet, and an orderly exit would wait for the threads of a download.
         signal.signal(number, lambda *_: os._exit(0))
-    metrics, membership = WorkerMetrics(settings.role), Membership.for_server(settings.trust, settings.host)
+    metrics, membership = (
+        WorkerMetrics(settings.role),
+        PoolCredentials.for_server(settings.trust, settings.host),
+    )
     with serving_metrics(
         metrics.registry, settings.host, settings.metrics_port, pool=settings.pool, role=settings.role
     ):
@@ -46,7 +49,7 @@ def run(settings: WorkerSettings) -> None:
 
 
 async def _serve_until_signalled(
-    settings: WorkerSettings, models: Sequence[Model], metrics: WorkerMetrics, membership: Membership
+    settings: WorkerSettings, models: Sequence[Model], metrics: WorkerMetrics, membership: PoolCredentials
 ) -> None:
     stop = asyncio.Event()
     for number in _STOP_SIGNALS:
@@ -59,10 +62,10 @@ async def serve(
     models: Sequence[Model],
     metrics: WorkerMetrics,
     stop: asyncio.Event,
-    membership: Membership | None = None,
+    membership: PoolCredentials | None = None,
 ) -> None:
     """Serve until `stop` is set, then drain. An error in an engine's loop ends the process."""
-    membership = membership or Membership(settings.trust)
+    membership = membership or PoolCredentials(settings.trust)
     count_tasks(metrics.tasks)
     compute = ThreadPoolExecutor(1, thread_name_prefix="compute")
     cache_feed = CacheFeed()
@@ -77,7 +80,9 @@ async def serve(
     worker = Worker(settings.role, engines, switcher, cache_feed, metrics, membership)
     listener = Listener(settings.host, encrypts=membership.tls is not None)
     service, health = WorkerService(worker, listener), HealthService(worker)
-    ports = Ports(settings, membership, lambda it: it.add_generic_rpc_handlers([service.handler()]), health)
+    ports = GrpcServer(
+        settings, membership, lambda it: it.add_generic_rpc_handlers([service.handler()]), health
+    )
     async with asyncio.TaskGroup() as group:
         chores = (
             worker.peers.close_idle(),

@@ -25,8 +25,8 @@ from tercet.common.signals import stop_signals
 from tercet.common.traces.reader import read_trace
 from tercet.common.traces.trace import TrafficTrace
 from tercet_core.errors import TercetError
-from tercet_core.logs import printable
-from tercet_core.open_files import allow_many_files
+from tercet_core.runtime.logs import printable
+from tercet_core.runtime.open_files import raise_open_file_limit
 
 INTERRUPTED = 130
 _STANDARD_OUTPUT = Path("-")
@@ -43,7 +43,7 @@ def run_benchmark(arguments: Mapping[str, Any]) -> int:
         check_chart(chart_path)
         _check_writable(chart_path)
     trace = _trace(Path(settings.trace), settings, arguments) if settings.trace else None
-    allow_many_files()
+    raise_open_file_limit()
 
     servers = uvloop.run(_probe_all(servers, settings, arguments["api"]))
     plan = make_plan(settings, servers, trace)

@@ -11,7 +11,7 @@ from typing import Any
 
 from tercet.bench.summary import BenchSummary
 from tercet.common.arguments import UsageError
-from tercet_core.logs import printable
+from tercet_core.runtime.logs import printable
 
 _SUFFIXES = (".png", ".svg")
 # Okabe and Ito's colours, which colour-blind readers can tell apart.

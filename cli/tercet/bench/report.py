@@ -12,7 +12,7 @@ from tercet.bench.results import LevelResult, TargetResult, level_text
 from tercet.bench.settings import BenchSettings, LoadPattern
 from tercet.bench.summary import BenchSummary, Percentiles
 from tercet.common.tables import format_table
-from tercet_core.logs import printable
+from tercet_core.runtime.logs import printable
 
 FORMAT_VERSION = 1
 _CAUSES_SHOWN = 5

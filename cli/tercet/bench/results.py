@@ -7,7 +7,7 @@ from tercet.bench.goodput import GoodputSearch
 from tercet.bench.monitor import ClientOverhead
 from tercet.bench.request import RequestRecord
 from tercet.bench.summary import BenchSummary, LatencySlo, summarize, wall_time
-from tercet_core.logs import printable
+from tercet_core.runtime.logs import printable
 
 _MAX_NAME_CHARACTERS = 80
 

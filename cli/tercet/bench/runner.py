@@ -12,7 +12,7 @@ from tercet.bench.request import RequestRecord
 from tercet.bench.results import LevelResult, TargetResult, level_text
 from tercet.bench.senders import run_concurrent
 from tercet.bench.workloads import uniform_requests
-from tercet_core.logs import printable
+from tercet_core.runtime.logs import printable
 
 _WARM_UP_USERS = 4
 _WARM_UP_PROMPT_TOKENS = 128

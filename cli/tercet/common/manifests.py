@@ -17,8 +17,8 @@ from tercet_core.resources.base import Image, Namespace
 from tercet_core.resources.documents import MAX_BYTES, write_documents
 from tercet_gateway.text.template import compile_template
 from tercet_operator.render import render_pool
-from tercet_operator.render.vllm import NoVllmImageError
-from tercet_operator.settle import settle
+from tercet_operator.render.defaults import apply_defaults
+from tercet_operator.render.engine_server import NoVllmImageError
 
 _STANDARD_INPUT = Path("-")
 
@@ -42,7 +42,7 @@ def render_manifest(manifest: Manifest, image: str, namespace: str) -> str:
     """Keys are sorted, so that the order in which a manifest lists them does not show."""
     _check_option("--image", Image, image)
     _check_option("--namespace", Namespace, namespace)
-    pools = [settle(_in_namespace(pool, namespace), manifest.accelerators) for pool in manifest.pools]
+    pools = [apply_defaults(_in_namespace(pool, namespace), manifest.accelerators) for pool in manifest.pools]
     objects = [obj for pool in pools for obj in render_pool(pool, manifest.accelerators, image)]
     return write_documents(objects, sort_keys=True)
 

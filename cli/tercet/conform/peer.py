@@ -11,7 +11,7 @@ from typing import Any
 import grpc
 
 from tercet_core.errors import TercetError
-from tercet_core.tls import Tls
+from tercet_core.runtime.tls import PoolCertificate
 from tercet_proto.transport import HEARTBEAT_SECONDS, SERVER_OPTIONS, join_address
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_proto.v1.worker_pb2_grpc import add_WorkerServicer_to_server
@@ -65,7 +65,9 @@ class Peer:
 
 
 @asynccontextmanager
-async def serving_peer(host: str, port: int, listen: str | None, tls: Tls | None) -> AsyncIterator[Peer]:
+async def serving_peer(
+    host: str, port: int, listen: str | None, tls: PoolCertificate | None
+) -> AsyncIterator[Peer]:
     """The worker is told to dial `host`. Port 0 picks a free one."""
     server = grpc.aio.server(options=SERVER_OPTIONS)
     try:

@@ -14,8 +14,8 @@ from tercet.conform.peer import Script
 from tercet.conform.rule import NotTestedError, Rules, require
 from tercet.conform.session import Session
 from tercet.conform.subject import LONGEST_GAP_SECONDS, Subject
-from tercet_core.membership import Membership
 from tercet_core.models.files import weight_files
+from tercet_core.runtime.credentials import PoolCredentials
 from tercet_core.settings import LIVENESS_SERVICE
 from tercet_proto.transport import (
     CHANNEL_OPTIONS,
@@ -52,7 +52,7 @@ async def members_only(subject: Subject) -> None:
     if subject.trust.secrets_dir is None:
         raise NotTestedError("start the worker with a secret, and give that with --secrets")
     for secret in (None, secrets.token_hex(16)):
-        stranger = Membership(subject.trust.model_copy(update={"secrets_dir": None, "secret": secret}))
+        stranger = PoolCredentials(subject.trust.model_copy(update={"secrets_dir": None, "secret": secret}))
         async with open_channel(join_address(subject.host, subject.port), stranger) as channel:
             stub, pages = WorkerStub(channel), pb.PrefillRequest()
             calls: dict[str, grpc.aio.Call] = {
@@ -72,7 +72,7 @@ async def members_only(subject: Subject) -> None:
 @FIRST.add()
 async def mutual_tls(subject: Subject) -> None:
     """With mutual TLS, a caller that shows no certificate cannot connect, whatever secret it has."""
-    member = Membership(subject.trust)
+    member = PoolCredentials(subject.trust)
     if (tls := member.tls) is None:
         raise NotTestedError("start the worker with a certificate, and give that with --tls")
     address, metadata = (

@@ -17,9 +17,9 @@ from tercet.conform.reference import Reference
 from tercet.conform.rule import NotTestedError, Rule, ViolationError
 from tercet.conform.subject import NEEDED_CONTEXT, Subject
 from tercet_core.errors import ManifestError, ModelNotFoundError, TercetError
-from tercet_core.logs import printable
-from tercet_core.membership import Membership
 from tercet_core.models.files import fetch_model
+from tercet_core.runtime.credentials import PoolCredentials
+from tercet_core.runtime.logs import printable
 from tercet_core.settings import ModelSettings, Trust
 from tercet_proto.transport import SILENCE_SECONDS, join_address, open_channel
 from tercet_proto.v1 import worker_pb2 as pb
@@ -61,7 +61,7 @@ async def conform(address: str, options: Options, write: Callable[[str], None]) 
     if bool(options.tls) != bool(options.tls_name):
         raise ManifestError("give both --tls and --tls-name, or neither")
     trust = Trust(secrets_dir=options.secrets, tls_dir=options.tls, tls_name=options.tls_name or "")
-    dial, member = _split(options.dial), Membership(trust)
+    dial, member = _split(options.dial), PoolCredentials(trust)
     async with AsyncExitStack() as stack:
         channel = await stack.enter_async_context(open_channel(join_address(host, port), member))
         info = await _describe(channel, address)

@@ -7,8 +7,8 @@ from pathlib import Path
 from tercet.common.arguments import UsageError
 from tercet.local.layout import Front, cold_dir, commands_dir
 from tercet_core.errors import ManifestError, TercetError
-from tercet_core.loopback import is_loopback
 from tercet_core.resources import InferencePool
+from tercet_core.runtime.loopback import is_loopback
 from tercet_core.settings import WORKER_ROLES
 from tercet_core.tool_role import secret_variables
 from tercet_gateway.keys import read_keys

@@ -11,11 +11,11 @@ from tercet.local.hardware import nvidia_gpus
 from tercet.local.layout import LOOPBACK, replicas
 from tercet.local.vllm import NVIDIA, VllmServers
 from tercet_core.errors import TercetError, UnsupportedModelError
-from tercet_core.host import require_memory
 from tercet_core.models.files import fetch_model, weight_files
 from tercet_core.models.sizing import RUNTIME_BYTES, ModelSize, plan_memory
 from tercet_core.resources import AcceleratorClass, InferencePool
 from tercet_core.roles import WORKER_ROLES, accelerator_for, worker_settings
+from tercet_core.runtime.host import require_memory
 from tercet_core.settings import ModelSettings
 from tercet_core.shape import read_shape
 from tercet_core.vllm.command import PROGRAM, host_memory

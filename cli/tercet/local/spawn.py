@@ -16,7 +16,7 @@ from typing import Self
 
 from tercet.common.signals import exit_on_stop_signals, stop_signals
 from tercet.local.environment import inherited_by
-from tercet_core.logs import FORMAT_VARIABLE
+from tercet_core.runtime.logs import FORMAT_VARIABLE
 
 _MAX_LINE_BYTES = 2**20
 

@@ -15,7 +15,7 @@ from socketserver import ThreadingTCPServer
 from tercet.local.layout import LOOPBACK, Layout
 from tercet.local.ports import port_error
 from tercet_core.errors import TercetError
-from tercet_core.loopback import is_local_request
+from tercet_core.runtime.loopback import is_local_request
 
 USUAL_PORT = 9190
 PATH = "/targets"

@@ -22,9 +22,9 @@ from tercet.local.supervisor import Supervisor
 from tercet.local.targets import bind_discovery, keeping_file, list_targets, serving_discovery
 from tercet.local.welcome import welcome
 from tercet_core.errors import ManifestError
-from tercet_core.host import available_cpus
 from tercet_core.manifest import Manifest
 from tercet_core.resources import InferencePool
+from tercet_core.runtime.host import available_cpus
 
 DEMO = Path(__file__).with_name("demo.yaml")
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tercet_core.errors import ModelNotFoundError, TercetError
-from tercet_core.logs import printable
+from tercet_core.runtime.logs import printable
 from tercet_core.settings import ModelSettings
 from tercet_core.shape import read_json
 

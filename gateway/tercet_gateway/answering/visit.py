@@ -4,8 +4,8 @@ import logging
 import time
 from dataclasses import dataclass, field
 
-from tercet_core.metrics.tenants import TenantMetrics
-from tercet_core.tracing import Fields, Trace
+from tercet_core.runtime.metrics.tenants import TenantMetrics
+from tercet_core.runtime.tracing import Fields, RequestTrace
 from tercet_gateway.scheduling.admission import AdmissionController, AdmissionTicket, QueueSize
 
 usage_log = logging.getLogger("tercet_gateway.usage")
@@ -17,7 +17,7 @@ _BYTES_PER_TOKEN = 16
 @dataclass(slots=True)
 class Visit:
     tenant: str
-    trace: Trace
+    trace: RequestTrace
     admission: AdmissionController
     fields: Fields
     """For the usage record and the request's span. None is a client's own text."""

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 
-from tercet_core.tls import certificate_fault
+from tercet_core.runtime.tls import certificate_fault
 from tercet_gateway.clients.heartbeat import ConnectionLog
 from tercet_gateway.clients.transports import WorkerTransport, WorkerTransports
 from tercet_proto.transport import SECRET_REFUSED

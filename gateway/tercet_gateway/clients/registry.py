@@ -3,7 +3,7 @@
 from collections.abc import Callable, Set
 from typing import NamedTuple
 
-from tercet_core.metrics.gateway import GatewayMetrics
+from tercet_core.runtime.metrics.gateway import GatewayMetrics
 from tercet_core.settings import Engine, WorkerRole
 from tercet_gateway.clients.base import WorkerClient
 from tercet_gateway.clients.client_set import ClientSet

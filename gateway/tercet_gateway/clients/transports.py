@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from tercet_core.errors import TercetError
-from tercet_core.membership import Membership
+from tercet_core.runtime.credentials import PoolCredentials
+from tercet_core.runtime.tls import PoolCertificate, read_certificate
 from tercet_core.settings import GatewaySettings, Transport
-from tercet_core.tls import Tls, read_tls
 
 log = logging.getLogger(__name__)
 
@@ -21,11 +21,11 @@ _POLL_SECONDS = 1.0
 class WorkerTransport:
     """One of the settings' transports, with its current credentials. `open_channel` takes it."""
 
-    def __init__(self, settings: Transport, membership: Membership) -> None:
+    def __init__(self, settings: Transport, membership: PoolCredentials) -> None:
         self.settings = settings
         self.listed = True
         """False once the settings have dropped it. Connections that use it must then end."""
-        self.tls: Tls | None = None
+        self.tls: PoolCertificate | None = None
         """The last certificate that could be read."""
         self.error = ""
         """Why the certificate's files could not be read the last time."""
@@ -52,7 +52,7 @@ class WorkerTransport:
         if (folder := self.settings.tls_dir) is None:
             return
         try:
-            tls = read_tls(folder, self.settings.tls_name, self.tls)
+            tls = read_certificate(folder, self.settings.tls_name, self.tls)
         except TercetError as error:
             if self.error != str(error):
                 result = "keeping the previous certificate of" if self.tls else "leaving out"
@@ -67,7 +67,7 @@ class WorkerTransport:
 class WorkerTransports:
     """All of a gateway's transports, in the order in which it tries them."""
 
-    def __init__(self, membership: Membership) -> None:
+    def __init__(self, membership: PoolCredentials) -> None:
         """Only the secrets of `membership` are used. Until `configure` is called, plaintext is listed."""
         self._membership = membership
         self.listed = [WorkerTransport(Transport(name="plaintext"), membership)]

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from tercet_core.loopback import is_loopback
+from tercet_core.runtime.loopback import is_loopback
 from tercet_gateway.http.body import dumps
 from tercet_gateway.http.completions.api import CompletionsApi
 from tercet_gateway.http.errors import error_response, noted_error

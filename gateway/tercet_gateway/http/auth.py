@@ -2,20 +2,20 @@
 
 from aiohttp import web
 
-from tercet_core.api_keys import DEFAULT_TENANT, Keys
+from tercet_core.runtime.api_keys import DEFAULT_TENANT, ApiKeys
 from tercet_gateway.types.errors import RequestError, invalid
 
 _MAX_TENANT_CHARACTERS = 256
 
 
-def authenticate(request: web.Request, keys: Keys | None, tenant_header: str | None) -> str:
+def authenticate(request: web.Request, keys: ApiKeys | None, tenant_header: str | None) -> str:
     """The caller's tenant. With a key and a header, the header names a part of the key's tenant."""
     owner = _key_owner(request, keys) if keys is not None else None
     named = _named_tenant(request, tenant_header) if tenant_header else None
     return "/".join(filter(None, (owner, named))) or DEFAULT_TENANT
 
 
-def _key_owner(request: web.Request, keys: Keys) -> str:
+def _key_owner(request: web.Request, keys: ApiKeys) -> str:
     """Anthropic's clients send both headers when their environment has a key for each."""
     scheme, _, token = request.headers.get("Authorization", "").partition(" ")
     headers = (token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))

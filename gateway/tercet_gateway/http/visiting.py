@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from aiohttp import web
 
-from tercet_core.tracing import Fields, new_request_id, tracing_request
+from tercet_core.runtime.tracing import Fields, new_request_id, tracing_request
 from tercet_gateway.answering.visit import Visit
 from tercet_gateway.http.auth import authenticate
 from tercet_gateway.serving.gateway import Gateway

@@ -2,7 +2,7 @@
 
 from aiohttp import web
 
-from tercet_core.loopback import is_local_origin, is_local_request
+from tercet_core.runtime.loopback import is_local_origin, is_local_request
 from tercet_gateway.types.errors import RequestError, quoted
 
 

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tercet_core.load import LOAD_PATH, WINDOW_SECONDS, Load, LoadReport, OwnLoad, WorkerLoad
-from tercet_core.metrics.gateway import GatewayMetrics
+from tercet_core.runtime.metrics.gateway import GatewayMetrics
 from tercet_gateway.clients.registry import WorkerRegistry
 from tercet_gateway.routing.worker_state import WorkerState
 from tercet_gateway.scheduling.dispatcher import Dispatcher

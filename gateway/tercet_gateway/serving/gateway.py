@@ -8,10 +8,10 @@ from contextvars import Context
 from dataclasses import replace
 from functools import partial
 
-from tercet_core.api_keys import DEFAULT_TENANT, Keys
 from tercet_core.gateway_report import STATUS_PATH, GatewayReport
-from tercet_core.membership import Membership
-from tercet_core.metrics.gateway import GatewayMetrics
+from tercet_core.runtime.api_keys import DEFAULT_TENANT, ApiKeys
+from tercet_core.runtime.credentials import PoolCredentials
+from tercet_core.runtime.metrics.gateway import GatewayMetrics
 from tercet_core.settings import WORKER_ROLES, Engine, GatewaySettings, ServiceWorkers, StaticWorkers
 from tercet_gateway.answering.visit import Visit
 from tercet_gateway.clients.dialer import Dialer
@@ -33,13 +33,13 @@ from tercet_gateway.types.errors import RequestError, shutting_down
 
 
 class Gateway:
-    def __init__(self, settings: GatewaySettings, keys: Keys | None, metrics: GatewayMetrics) -> None:
+    def __init__(self, settings: GatewaySettings, keys: ApiKeys | None, metrics: GatewayMetrics) -> None:
         self.settings = settings
         self.metrics = metrics
         self.started = int(time.time())
         self.draining = False
         self.catalog = ModelRegistry(metrics.reload_failures.labels("text").inc)
-        self.membership = Membership(settings.trust.model_copy(update={"tls_dir": None}))
+        self.membership = PoolCredentials(settings.trust.model_copy(update={"tls_dir": None}))
         self.transports = WorkerTransports(self.membership)
         self.admission = AdmissionController()
         metrics.backlog.labels("requests").set_function(lambda: self.admission.waiting.requests)
@@ -57,7 +57,7 @@ class Gateway:
         self._rescuing = self._start_rescuing()
         metrics.pages[STATUS_PATH] = status_page(self.report)
 
-    def configure(self, settings: GatewaySettings, keys: Keys | None) -> None:
+    def configure(self, settings: GatewaySettings, keys: ApiKeys | None) -> None:
         """Requests that have begun go on as they were."""
         self.transports.configure(settings)
         if settings.workers != self._workers or settings.engine != self.settings.engine:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from tercet_core.metrics.gateway import Operation
-from tercet_core.tracing import Trace
+from tercet_core.runtime.metrics.gateway import Operation
+from tercet_core.runtime.tracing import RequestTrace
 from tercet_gateway.text.calls import Schema, Tool, ToolChoice
 from tercet_gateway.text.conversation import ChatMessage
 from tercet_gateway.text.model import Prompt
@@ -51,7 +51,7 @@ class InferenceRequest:
     earlier: PreviousTurn | None = None
     least_room: int = 1
     """The prompt is too long if it leaves room for fewer tokens."""
-    trace: Trace = Trace()  # noqa: RUF009
+    trace: RequestTrace = RequestTrace()  # noqa: RUF009
 
     @property
     def operation(self) -> Operation:

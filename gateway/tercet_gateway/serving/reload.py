@@ -10,8 +10,8 @@ import asyncio
 import logging
 from pathlib import Path
 
-from tercet_core.api_keys import Keys, shared_key_mistakes, unknown_tenant_mistakes
 from tercet_core.errors import ManifestError, TercetError
+from tercet_core.runtime.api_keys import ApiKeys, shared_key_errors, unknown_tenant_errors
 from tercet_core.settings import GatewaySettings
 from tercet_gateway.keys import UnreadableKeysError, read_keys
 from tercet_gateway.serving.gateway import Gateway
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 1.0
 
 
-def keys_for(settings: GatewaySettings) -> Keys | None:
+def keys_for(settings: GatewaySettings) -> ApiKeys | None:
     return read_keys(settings.keys_dir) if settings.keys_dir else None
 
 
@@ -30,7 +30,7 @@ class SettingsReloader:
         self._gateway = gateway
         self._file = settings_file
         self._complaints: dict[str, str] = {}
-        self._checked: tuple[GatewaySettings, Keys | None] | None = None
+        self._checked: tuple[GatewaySettings, ApiKeys | None] | None = None
 
     async def run(self) -> None:
         while True:
@@ -71,8 +71,8 @@ class SettingsReloader:
             return
         self._checked = current
         listed = dict.fromkeys([*settings.flex_tenants, *settings.tenant_caps])
-        unknown = unknown_tenant_mistakes(listed, keys, has_header=bool(settings.tenant_header))
-        for mistake in (*shared_key_mistakes(keys or Keys()), *unknown):
+        unknown = unknown_tenant_errors(listed, keys, has_header=bool(settings.tenant_header))
+        for mistake in (*shared_key_errors(keys or ApiKeys()), *unknown):
             log.warning("%s", mistake)
 
     def _complain(self, what: str, message: str) -> None:
@@ -83,7 +83,7 @@ class SettingsReloader:
             log.error("%s: %s", outcome, message)
 
 
-async def _readable_keys(settings: GatewaySettings) -> tuple[Keys | None, UnreadableKeysError | None]:
+async def _readable_keys(settings: GatewaySettings) -> tuple[ApiKeys | None, UnreadableKeysError | None]:
     try:
         return await asyncio.to_thread(keys_for, settings) if settings.keys_dir else None, None
     except UnreadableKeysError as error:

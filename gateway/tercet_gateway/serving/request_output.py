@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from tercet_core.metrics.gateway import RequestMetrics
+from tercet_core.runtime.metrics.gateway import RequestMetrics
 from tercet_gateway.scheduling.dispatcher import Dispatcher
 from tercet_gateway.serving.generation import Generation
 from tercet_gateway.serving.preprocessing import PreprocessedRequest

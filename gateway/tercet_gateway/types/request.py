@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
 from tercet_core.models.grammar import GrammarTokenizer
-from tercet_core.tracing import Trace
+from tercet_core.runtime.tracing import RequestTrace
 from tercet_gateway.types.errors import RequestError
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -64,7 +64,7 @@ class EngineRequest:
     choice: int = 0
     fingerprint: bytes | None = None
     """Of the weights that wrote its first token. No others may go on from there."""
-    trace: Trace = Trace()  # noqa: RUF009
+    trace: RequestTrace = RequestTrace()  # noqa: RUF009
 
 
 class Logprobs(NamedTuple):

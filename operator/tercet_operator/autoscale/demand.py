@@ -85,7 +85,7 @@ def tools_demand(reports: Sequence[ToolReport]) -> Demand:
     )
 
 
-class Pace(NamedTuple):
+class DecodeSample(NamedTuple):
     """How fast decode was at one moment."""
 
     at: float
@@ -94,7 +94,7 @@ class Pace(NamedTuple):
     tpot: float
 
 
-def with_pace(paces: tuple[Pace, ...], load: Load, now: float) -> tuple[Pace, ...]:
+def add_sample(paces: tuple[DecodeSample, ...], load: Load, now: float) -> tuple[DecodeSample, ...]:
     """One for each window of the last ten minutes."""
     paces = tuple(pace for pace in paces if now - pace.at < _PACES_KEPT * WINDOW_SECONDS)
     pace = _pace(load, now)
@@ -102,7 +102,7 @@ def with_pace(paces: tuple[Pace, ...], load: Load, now: float) -> tuple[Pace, ..
     return (*paces, pace) if pace and due and load.complete else paces
 
 
-def decode_demand(load: Load, tpot: float, paces: Sequence[Pace]) -> Demand:
+def decode_demand(load: Load, tpot: float, paces: Sequence[DecodeSample]) -> Demand:
     """Enough workers for the sequences' KV, and for batches small enough to meet the TPOT target."""
     demand = _kv_demand(load)
     pace = _pace(load)
@@ -165,14 +165,14 @@ def _decode_holds_the_queue(load: Load) -> bool:
     return workers.decode_waiting > 0 and idle and fuller and workers.decode_fullness >= _HELD_SHARE
 
 
-def _pace(load: Load, now: float = 0.0) -> Pace | None:
+def _pace(load: Load, now: float = 0.0) -> DecodeSample | None:
     own, busy = load.own, load.workers.decode_busy
     if own.output_tokens * WINDOW_SECONDS < _MIN_TOKENS or not (own.streams and busy):
         return None
-    return Pace(now, max(1, own.streams / busy), own.streams / own.output_tokens)
+    return DecodeSample(now, max(1, own.streams / busy), own.streams / own.output_tokens)
 
 
-def _fixed_seconds(pace: Pace, paces: Sequence[Pace], target: float) -> float:
+def _fixed_seconds(pace: DecodeSample, paces: Sequence[DecodeSample], target: float) -> float:
     """The part of a step that no smaller batch saves: fitted if batches have varied, or else guessed."""
     _, batches, tpots = zip(pace, *paces, strict=True)
     if max(batches) < 1.5 * min(batches):

@@ -14,15 +14,15 @@ from tercet_core.load import POLL_SECONDS, WINDOW_SECONDS
 from tercet_core.resources.pool import PoolSpec
 from tercet_core.resources.scaling import SCALABLE_ROLES, Autoscale, ScalableRole
 from tercet_core.resources.scaling import ScalingReason as Reason
-from tercet_operator import names
-from tercet_operator.api import Api, ApiError
-from tercet_operator.autoscale.policy import Decision, Memory, Size, decide
-from tercet_operator.autoscale.poll import gateway_urls, new_session, poll, poll_tools, tool_urls
-from tercet_operator.cache import Cache, Observed
-from tercet_operator.events import post_event
-from tercet_operator.follow import Follower, follow_pools
-from tercet_operator.kinds import DEPLOYMENT, POD, Ref
+from tercet_operator.autoscale.policy import ScaleTarget, ScalingDecision, ScalingState, decide
+from tercet_operator.kube import names
+from tercet_operator.kube.cache import CachedObject, InformerCache
+from tercet_operator.kube.client import KubeApiError, KubeClient
+from tercet_operator.kube.kinds import DEPLOYMENT, POD, ObjectRef
 from tercet_operator.render import Object
+from tercet_operator.status.events import post_event
+from tercet_operator.status.pod_reports import gateway_urls, new_session, poll_load, poll_tools, tool_urls
+from tercet_operator.status.poller import PoolPoller, run_pollers
 
 log = logging.getLogger(__name__)
 
@@ -34,28 +34,30 @@ _MAX_MESSAGE = 1000
 _WARNINGS = (Reason.AT_MAXIMUM, Reason.TPOT_UNREACHABLE, Reason.SIGNALS_MISSING, Reason.SCALE_REFUSED)
 
 
-async def autoscale(api: Api, cache: Cache, synced: asyncio.Event) -> None:
+async def autoscale(api: KubeClient, cache: InformerCache, synced: asyncio.Event) -> None:
     """Until cancelled."""
     await synced.wait()
     async with new_session() as session:
-        await follow_pools(cache, _concerns_us, partial(PoolScaler, api, cache, session), POLL_SECONDS)
+        await run_pollers(cache, _concerns_us, partial(PoolAutoscaler, api, cache, session), POLL_SECONDS)
 
 
-class PoolScaler(Follower):
+class PoolAutoscaler(PoolPoller):
     purpose = "autoscale"
 
-    def __init__(self, api: Api, cache: Cache, session: aiohttp.ClientSession, pool: Observed) -> None:
+    def __init__(
+        self, api: KubeClient, cache: InformerCache, session: aiohttp.ClientSession, pool: CachedObject
+    ) -> None:
         super().__init__(cache, pool)
         self._api = api
         self._session = session
-        self._memory = Memory()
+        self._memory = ScalingState()
         self._since: dict[ScalableRole, tuple[Reason, float]] = {}
-        self._unreported: dict[ScalableRole, Decision] = {}
+        self._unreported: dict[ScalableRole, ScalingDecision] = {}
 
     async def turn(self) -> None:
         scaled = self._sizes(current[1]).keys() if (current := self._current()) else set()
         load, tools = await asyncio.gather(
-            poll(self._session, self._ref.name, self._gateways() if scaled - {"tools"} else []),
+            poll_load(self._session, self._ref.name, self._gateways() if scaled - {"tools"} else []),
             poll_tools(self._session, self._ref.name, self._tool_workers() if "tools" in scaled else []),
         )
         if not (current := self._current()):  # Again, since the poll took time.
@@ -83,25 +85,25 @@ class PoolScaler(Follower):
     def _tool_workers(self) -> list[str]:
         return tool_urls(self._ref.name, self._cache.of_pool(self._ref, POD))
 
-    def _deployments(self) -> dict[ScalableRole, Observed]:
+    def _deployments(self) -> dict[ScalableRole, CachedObject]:
         return {
             role: seen
             for role in SCALABLE_ROLES
-            if (seen := self._cache.get(Ref(DEPLOYMENT, self._ref.namespace, self._child(role))))
+            if (seen := self._cache.get(ObjectRef(DEPLOYMENT, self._ref.namespace, self._child(role))))
             and seen.controller.get("uid") == self._uid
         }
 
     def _child(self, role: ScalableRole) -> str:
         return names.child_name(self._ref.name, role)
 
-    def _sizes(self, spec: PoolSpec) -> dict[ScalableRole, Size]:
+    def _sizes(self, spec: PoolSpec) -> dict[ScalableRole, ScaleTarget]:
         return {
-            role: Size(bounds, seen.body["spec"]["replicas"])
+            role: ScaleTarget(bounds, seen.body["spec"]["replicas"])
             for role, seen in self._deployments().items()
             if (bounds := _bounds(spec).get(role))
         }
 
-    def _is_news(self, pool: Observed, role: ScalableRole, decision: Decision, now: float) -> bool:
+    def _is_news(self, pool: CachedObject, role: ScalableRole, decision: ScalingDecision, now: float) -> bool:
         """`Steady` ends a warning, but does not replace the reason for the last change of size."""
         if role not in self._since or self._since[role][0] != decision.reason:
             self._since[role] = decision.reason, now
@@ -110,24 +112,24 @@ class PoolScaler(Follower):
             return False
         return decision.reason != Reason.STEADY or reported in (None, *_WARNINGS)
 
-    async def _carry_out(self, deployment: Observed, decision: Decision) -> Decision:
+    async def _carry_out(self, deployment: CachedObject, decision: ScalingDecision) -> ScalingDecision:
         """The decision, or the refusal that takes its place. That must not hold up the other role."""
         try:
             await self._scale(deployment, decision.replicas)
-        except ApiError as error:
+        except KubeApiError as error:
             if not error.refused:
                 raise
             message = f"cannot scale to {decision.replicas}: {error}"[:_MAX_MESSAGE]
-            return Decision(deployment.body["spec"]["replicas"], Reason.SCALE_REFUSED, message)
+            return ScalingDecision(deployment.body["spec"]["replicas"], Reason.SCALE_REFUSED, message)
         return decision
 
-    async def _scale(self, deployment: Observed, replicas: int) -> None:
+    async def _scale(self, deployment: CachedObject, replicas: int) -> None:
         """Fails with a conflict if the decision rests on an old count."""
         metadata = {"resourceVersion": deployment.metadata["resourceVersion"]}
         patch = {"metadata": metadata, "spec": {"replicas": replicas}}
         await self._api.merge_as(FIELD_MANAGER, deployment.ref, "scale", patch)
 
-    async def _let_go(self, role: ScalableRole, spec: PoolSpec, deployment: Observed | None) -> None:
+    async def _let_go(self, role: ScalableRole, spec: PoolSpec, deployment: CachedObject | None) -> None:
         """A role that is no longer autoscaled keeps its size, unless nothing would ever wake it."""
         given = spec.scalable().get(role)
         if deployment and given and given.replicas is None and deployment.body["spec"]["replicas"] == 0:
@@ -135,7 +137,7 @@ class PoolScaler(Follower):
         self._unreported.pop(role, None)
         await self._set_status({role: None} if _bounds(spec) else None)
 
-    async def _report(self, pool: Observed, role: ScalableRole, decision: Decision) -> None:
+    async def _report(self, pool: CachedObject, role: ScalableRole, decision: ScalingDecision) -> None:
         await self._set_status({role: {"reason": decision.reason, "message": decision.message}})
         del self._unreported[role]
         self._since.pop(role, None)  # The cache may take a moment to show the new reason.
@@ -156,11 +158,11 @@ def _bounds(spec: PoolSpec) -> dict[ScalableRole, Autoscale]:
     return {role: it.autoscale for role, it in spec.scalable().items() if it.autoscale}
 
 
-def _reported(pool: Observed) -> Object:
+def _reported(pool: CachedObject) -> Object:
     reported: Object = pool.body.get("status", {}).get("autoscaling", {})
     return reported
 
 
-def _concerns_us(pool: Observed) -> bool:
+def _concerns_us(pool: CachedObject) -> bool:
     autoscaled = any(pool.body.get("spec", {}).get(role, {}).get("autoscale") for role in SCALABLE_ROLES)
     return bool(autoscaled or _reported(pool))

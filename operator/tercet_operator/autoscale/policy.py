@@ -12,63 +12,63 @@ from tercet_core.resources.duration import to_seconds
 from tercet_core.resources.scaling import Autoscale, ScalableRole, Slo
 from tercet_core.resources.scaling import ScalingReason as Reason
 from tercet_operator.autoscale.demand import (
+    DecodeSample,
     Demand,
-    Pace,
     ToolReports,
+    add_sample,
     decode_demand,
     prefill_demand,
     tools_demand,
-    with_pace,
 )
 
 _NOTE_SECONDS = 60.0
 """How long a warning outlasts its cause, so that a load that comes and goes does not repeat it."""
 
 
-class Decision(NamedTuple):
+class ScalingDecision(NamedTuple):
     replicas: int
     reason: Reason
     message: str
 
 
-class History(NamedTuple):
+class RoleHistory(NamedTuple):
     peaks: tuple[tuple[float, int], ...] = ()
     """When, and how many pods were needed, for each need that no later one has matched. Highest first."""
-    warning: tuple[float, Decision] | None = None
+    warning: tuple[float, ScalingDecision] | None = None
     unserved_since: float | None = None
     """Since when the role has had pods, but none that serves."""
 
 
-class Memory(NamedTuple):
-    roles: Mapping[ScalableRole, History] = {}
-    paces: tuple[Pace, ...] = ()
+class ScalingState(NamedTuple):
+    roles: Mapping[ScalableRole, RoleHistory] = {}
+    paces: tuple[DecodeSample, ...] = ()
 
 
-class Size(NamedTuple):
+class ScaleTarget(NamedTuple):
     bounds: Autoscale
     replicas: int
     """As asked for, so with the pods that are still starting."""
 
 
 def decide(
-    sizes: Mapping[ScalableRole, Size],
+    sizes: Mapping[ScalableRole, ScaleTarget],
     slo: Slo,
     load: Load | None,
-    memory: Memory,
+    memory: ScalingState,
     now: float,
     tools: ToolReports | None = None,
-) -> tuple[dict[ScalableRole, Decision], Memory]:
+) -> tuple[dict[ScalableRole, ScalingDecision], ScalingState]:
     """For the autoscaled roles of one pool. `load` is None if no gateway answered."""
     paces, demands = memory.paces, {}
     if load:
         demands["prefill"] = prefill_demand(load, to_seconds(slo.ttft))
         demands["decode"] = decode_demand(load, to_seconds(slo.tpot), paces)
-        paces = with_pace(paces, load, now)
+        paces = add_sample(paces, load, now)
     if tools and tools.reports:
         demands["tools"] = tools_demand(tools.reports)
     decisions, histories = {}, {}
     for role, size in sizes.items():
-        demand, history = demands.get(role), memory.roles.get(role, History())
+        demand, history = demands.get(role), memory.roles.get(role, RoleHistory())
         since = _unserved_since(size, demand, history, now)
         if demand and since is not None and (demand.active or now - since < WAKE_WAIT_SECONDS):
             # Load is measured on workers, so with none a low figure says nothing.
@@ -77,18 +77,20 @@ def decide(
         complete = signal is not None and signal.complete
         decisions[role], history = _decide_role(size, demand, reporter, complete, history, now)
         histories[role] = history._replace(unserved_since=since)
-    return decisions, Memory(histories, paces)
+    return decisions, ScalingState(histories, paces)
 
 
-def _unserved_since(size: Size, demand: Demand | None, history: History, now: float) -> float | None:
+def _unserved_since(
+    size: ScaleTarget, demand: Demand | None, history: RoleHistory, now: float
+) -> float | None:
     if not size.replicas or (demand and demand.serving > 0.5):
         return None
     return now if history.unserved_since is None else history.unserved_since
 
 
 def _decide_role(
-    size: Size, demand: Demand | None, reporter: str, complete: bool, history: History, now: float
-) -> tuple[Decision, History]:
+    size: ScaleTarget, demand: Demand | None, reporter: str, complete: bool, history: RoleHistory, now: float
+) -> tuple[ScalingDecision, RoleHistory]:
     bounds, replicas = size
     window = to_seconds(bounds.scale_down_after)
     grow = _grow(demand) if demand else 0
@@ -102,20 +104,20 @@ def _decide_role(
     warning = history.warning if history.warning and now - history.warning[0] < _NOTE_SECONDS else None
     if count != replicas:
         reason, message = _why_changed(size, count, demand, grow)
-        return Decision(count, reason, f"from {replicas} to {count}: {message}"), History(peaks)
+        return ScalingDecision(count, reason, f"from {replicas} to {count}: {message}"), RoleHistory(peaks)
     if demand is None:
         message = f"no {reporter} reports its load, so the size is held"
-        return Decision(count, Reason.SIGNALS_MISSING, message), History(peaks)
+        return ScalingDecision(count, Reason.SIGNALS_MISSING, message), RoleHistory(peaks)
     if demand.futile:
-        warning = now, Decision(count, Reason.TPOT_UNREACHABLE, demand.futile)
+        warning = now, ScalingDecision(count, Reason.TPOT_UNREACHABLE, demand.futile)
     if grow > bounds.max:
-        warning = now, Decision(count, Reason.AT_MAXIMUM, f"max is {bounds.max}, but {demand.message}")
+        warning = now, ScalingDecision(count, Reason.AT_MAXIMUM, f"max is {bounds.max}, but {demand.message}")
     if warning:
-        return warning[1]._replace(replicas=count), History(peaks, warning)
+        return warning[1]._replace(replicas=count), RoleHistory(peaks, warning)
     if not complete:
         message = f"not every {reporter} reports its load, so no pod is removed"
-        return Decision(count, Reason.SIGNALS_MISSING, message), History(peaks)
-    return Decision(count, Reason.STEADY, "the load calls for no change"), History(peaks)
+        return ScalingDecision(count, Reason.SIGNALS_MISSING, message), RoleHistory(peaks)
+    return ScalingDecision(count, Reason.STEADY, "the load calls for no change"), RoleHistory(peaks)
 
 
 def _grow(demand: Demand) -> int:
@@ -124,7 +126,7 @@ def _grow(demand: Demand) -> int:
     return max(int(demand.active), min(math.ceil(demand.grow), max(2 * serving, serving + 2)))
 
 
-def _why_changed(size: Size, count: int, demand: Demand | None, grow: int) -> tuple[Reason, str]:
+def _why_changed(size: ScaleTarget, count: int, demand: Demand | None, grow: int) -> tuple[Reason, str]:
     bounds, replicas = size
     if demand and count > replicas and grow >= count:
         if replicas == 0:

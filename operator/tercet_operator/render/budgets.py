@@ -8,11 +8,11 @@ from collections.abc import Iterable
 from datetime import datetime, timedelta
 
 from tercet_core.resources import InferencePool
-from tercet_operator import names
+from tercet_operator.kube import names
 from tercet_operator.render.objects import Object, child, condition_of
 
 KIND = "PodDisruptionBudget"
-PATIENCE = timedelta(minutes=15)
+STALL_TIMEOUT = timedelta(minutes=15)
 """Time enough for a new node to join and a large model to load."""
 
 
@@ -30,7 +30,7 @@ def relax_budgets(
 ) -> list[Object]:
     """The objects, with no limit on evictions for each role that has waited too long for a pod."""
     waits = [(pod, _unready_since(pod)) for pod in pods] + [(it, _refused_since(it)) for it in deployments]
-    stalled = {_role(obj) for obj, since in waits if since and now - since > PATIENCE}
+    stalled = {_role(obj) for obj, since in waits if since and now - since > STALL_TIMEOUT}
     return [
         obj | {"spec": obj["spec"] | {"maxUnavailable": "100%"}}
         if obj["kind"] == KIND and _role(obj) in stalled

@@ -12,10 +12,10 @@ from tercet_core.models.sizing import MIB
 from tercet_core.resources import InferencePool
 from tercet_core.resources.quantity import to_bytes
 from tercet_core.settings import WorkerRole
-from tercet_operator import names
+from tercet_operator.kube import names
+from tercet_operator.render.defaults import model_sizes
 from tercet_operator.render.isolation import MODELS_VOLUME
 from tercet_operator.render.objects import Object
-from tercet_operator.settle import model_sizes
 
 COLD_VOLUME = "cold-kv"
 PACKED_VOLUME = "packed-weights"

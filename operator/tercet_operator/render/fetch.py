@@ -14,13 +14,13 @@ from tercet_core.models.fetch import FetchSettings
 from tercet_core.resources import InferencePool
 from tercet_core.settings import SETTINGS_VARIABLE
 from tercet_core.vllm.command import KEY_VARIABLE
-from tercet_operator import names
-from tercet_operator.names import Role
-from tercet_operator.pod_version import pod_version
-from tercet_operator.render import isolation, trust, vllm_proxy
+from tercet_operator.kube import names
+from tercet_operator.kube.names import Role
+from tercet_operator.render import credentials, isolation, tls_proxy
 from tercet_operator.render.disks import COLD_VOLUME
 from tercet_operator.render.isolation import MODELS_VOLUME
 from tercet_operator.render.objects import Object, child, pod_patch
+from tercet_operator.render.pod_version import pod_version
 from tercet_operator.render.pods import MODEL_CACHE, USER_ID, settings_variable
 
 CONTAINER = "decode"
@@ -46,7 +46,7 @@ _CONTAINER_FIELDS = (
     "volumeMounts",
     "workingDir",
 )
-_LEFT_EMPTY = (COLD_VOLUME, *trust.VOLUMES)
+_LEFT_EMPTY = (COLD_VOLUME, *credentials.VOLUMES)
 """The cold tier's claim may be on another node. An init container may still mount any of these."""
 _WHOLE_CACHE = {"name": MODELS_VOLUME, "mountPath": MODEL_CACHE}
 _REPORT = "/dev/termination-log"
@@ -85,7 +85,7 @@ def fetch_job(
     if secrets:  # The init containers' images are decode's.
         pod["imagePullSecrets"] = list(secrets.values())
     # They may be what puts a model in its folder.
-    if given_init := [it for it in decode.get("initContainers", ()) if it["name"] != vllm_proxy.CONTAINER]:
+    if given_init := [it for it in decode.get("initContainers", ()) if it["name"] != tls_proxy.CONTAINER]:
         pod["initContainers"] = [_without_devices(container) for container in given_init]
     given_mounts = pool.spec.decode.container_patch(CONTAINER).get("volumeMounts") or ()
     read_only = any(it.get("readOnly") and it["mountPath"] == MODEL_CACHE for it in given_mounts)

@@ -6,11 +6,11 @@ from tercet_core.resources import InferencePool
 from tercet_core.resources.pool import Auth
 from tercet_core.roles import gateway_settings
 from tercet_core.settings import HTTP_PORT, GatewaySettings, ServiceWorkers
-from tercet_operator import names
-from tercet_operator.pod_version import pod_version
-from tercet_operator.render import pods, trust
+from tercet_operator.kube import names
+from tercet_operator.render import credentials, pods
 from tercet_operator.render.budgets import budget
 from tercet_operator.render.objects import Object, child, deployment, pod_template, service
+from tercet_operator.render.pod_version import pod_version
 
 SETTINGS_FILE = Path("/etc/tercet/settings/settings.json")
 KEYS_DIR = Path("/etc/tercet/keys")
@@ -31,8 +31,8 @@ def gateway_objects(pool: InferencePool, image: str, pulling: pods.Pulling, *, g
         tools_service=names.child_name(name, "tools") if pool.spec.tools else None,
     )
     settings = gateway_settings(pool, host=pods.ALL_ADDRESSES, workers=workers, keys_dir=KEYS_DIR)
-    update = {"wakes": settings.wakes or gaps, "transports": trust.gateway_transports(pool)}
-    settings = trust.trusting(pool, settings.model_copy(update=update))
+    update = {"wakes": settings.wakes or gaps, "transports": credentials.gateway_transports(pool)}
+    settings = credentials.with_credentials(pool, settings.model_copy(update=update))
     text = settings.to_json()
     pods.require_room(text, MAX_CONFIG_MAP_BYTES, "spec.models", "the gateway's ConfigMap")
     template = pod_template(pool, "gateway", pool.spec.gateway, _pod(pool, settings, image, pulling))
@@ -94,7 +94,7 @@ def _pod(pool: InferencePool, settings: GatewaySettings, image: str, pulling: po
     pod = pods.pod(pool, container, pulling, stop_seconds=_LEAVE_SECONDS + settings.stop_seconds)
     pod["serviceAccountName"] = name
     pods.mount(pod, "settings", SETTINGS_FILE.parent, {"configMap": {"name": name}})
-    trust.mount_gateway_credentials(pool, pod)
+    credentials.mount_gateway_credentials(pool, pod)
     if secret := keys_secret(pool.metadata.name, pool.spec.gateway.auth):
         # A kubelet empties an optional volume when its Secret is deleted. It leaves any other as it was.
         mount_keys(pod, secret, optional=pod_version(pool) > 1)

@@ -4,11 +4,11 @@ from typing import Any
 
 from tercet_core.errors import ManifestError
 from tercet_core.resources import InferencePool, RoleSpec
-from tercet_operator import names
-from tercet_operator.names import Role
-from tercet_operator.pod_version import pod_version
+from tercet_operator.kube import names
+from tercet_operator.kube.names import Role
 from tercet_operator.render import isolation
 from tercet_operator.render.patch import patch_template
+from tercet_operator.render.pod_version import pod_version
 
 Object = dict[str, Any]
 

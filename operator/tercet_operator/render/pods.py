@@ -10,10 +10,10 @@ from tercet_core.resources import InferencePool, RoleSpec
 from tercet_core.resources.accelerator import Scheduling
 from tercet_core.resources.quantity import to_bytes
 from tercet_core.settings import METRICS_PORT, SETTINGS_VARIABLE, Settings
-from tercet_operator.names import Role
-from tercet_operator.pod_version import pod_version
+from tercet_operator.kube.names import Role
 from tercet_operator.render.isolation import MODELS_VOLUME
 from tercet_operator.render.objects import Object
+from tercet_operator.render.pod_version import pod_version
 
 ALL_ADDRESSES = "0.0.0.0"
 USER_ID = 65532

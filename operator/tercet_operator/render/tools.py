@@ -11,12 +11,12 @@ from tercet_core.resources.tools import ToolsSpec
 from tercet_core.roles import accelerator_for
 from tercet_core.settings import GRPC_PORT, MCP_PORT
 from tercet_core.tool_role import sandbox_settings, secret_variables, tool_settings
-from tercet_operator.pod_version import pod_version
-from tercet_operator.render import disks, pods, trust
+from tercet_operator.render import credentials, disks, pods
 from tercet_operator.render.budgets import budget
+from tercet_operator.render.defaults import tool_memory
 from tercet_operator.render.network import network_policies
 from tercet_operator.render.objects import Object, deployment, pod_template, service
-from tercet_operator.settle import tool_memory
+from tercet_operator.render.pod_version import pod_version
 
 _SCRATCH_VOLUME = "scratch"
 _SCRATCH_DIR = Path("/var/run/tercet/scratch")
@@ -57,7 +57,9 @@ def _check(tools: ToolsSpec, accelerator: AcceleratorClass) -> None:
 
 
 def _pod(pool: InferencePool, tools: ToolsSpec, image: str, pulling: pods.Pulling) -> Object:
-    settings = trust.trusting(pool, tool_settings(pool, host=pods.ALL_ADDRESSES, scratch_dir=_SCRATCH_DIR))
+    settings = credentials.with_credentials(
+        pool, tool_settings(pool, host=pods.ALL_ADDRESSES, scratch_dir=_SCRATCH_DIR)
+    )
     if pod_version(pool) > 1 and tools.mcp_servers:
         settings = settings.model_copy(update={"namespace": pool.metadata.namespace or "default"})
     secrets = [
@@ -73,11 +75,11 @@ def _pod(pool: InferencePool, tools: ToolsSpec, image: str, pulling: pods.Pullin
         port=("grpc", GRPC_PORT),
     )
     container["ports"].append({"name": "mcp", "containerPort": MCP_PORT})
-    container |= trust.grpc_probes(pool)
+    container |= credentials.grpc_probes(pool)
 
     pod = pods.pod(pool, container, pulling, stop_seconds=settings.stop_seconds)
     pod["automountServiceAccountToken"] = False
-    trust.mount_credentials(pool, pod)
+    credentials.mount_credentials(pool, pod)
     if tools.runtime_class_name:
         pod["runtimeClassName"] = tools.runtime_class_name
     if tools.builtin:

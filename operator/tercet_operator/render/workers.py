@@ -10,12 +10,12 @@ from tercet_core.resources.pool import WorkerSpec
 from tercet_core.roles import OWN_BACKENDS, accelerator_for, worker_settings
 from tercet_core.settings import GRPC_PORT, HTTP_PORT, WorkerRole, WorkerSettings
 from tercet_core.vllm.warm import warm_bytes
-from tercet_operator.render import disks, pods, trust
+from tercet_operator.render import credentials, disks, pods
 from tercet_operator.render.budgets import budget
+from tercet_operator.render.defaults import model_sizes
+from tercet_operator.render.engine_server import vllm_pod
 from tercet_operator.render.network import network_policies
 from tercet_operator.render.objects import Object, deployment, pod_template, service
-from tercet_operator.render.vllm import vllm_pod
-from tercet_operator.settle import model_sizes
 
 Accelerators = Mapping[str, AcceleratorClass]
 
@@ -120,12 +120,12 @@ def _own_pod(
         pool.spec.workers(role),
         accelerator.spec.scheduling.images.tercet or image,
         # In the pod itself, so that a change rolls the workers.
-        env=[pods.settings_variable(trust.trusting(pool, settings), "spec.models")],
+        env=[pods.settings_variable(credentials.with_credentials(pool, settings), "spec.models")],
         port=("grpc", GRPC_PORT),
     )
-    container |= trust.grpc_probes(pool)
+    container |= credentials.grpc_probes(pool)
     pod = pods.pod(pool, container, pulling, stop_seconds=settings.stop_seconds)
-    trust.mount_credentials(pool, pod)
+    credentials.mount_credentials(pool, pod)
     disks.add_disks(pod, pool, role)
     return pod
 

@@ -10,8 +10,8 @@ from aiohttp import web
 
 from gateway.harness import eventually, gateway_inside, tokens
 from support.processes import SMOL, free_port
-from tercet_core.membership import Membership
-from tercet_core.metrics.gateway import GatewayMetrics
+from tercet_core.runtime.credentials import PoolCredentials
+from tercet_core.runtime.metrics.gateway import GatewayMetrics
 from tercet_core.settings import StaticWorkers
 from tercet_core.vllm.identity import Identity
 from tercet_gateway.clients.registry import WorkerEndpoint, WorkerRegistry
@@ -169,7 +169,7 @@ async def test_two_versions_pair_only_if_the_manifest_opts_out(any_version):
 async def test_a_server_that_is_listed_again_before_its_streams_end_takes_requests():
     async with listening(decode := Double(hang)):
         fleet, endpoints = (
-            WorkerRegistry(lambda: None, GatewayMetrics(), WorkerTransports(Membership())),
+            WorkerRegistry(lambda: None, GatewayMetrics(), WorkerTransports(PoolCredentials())),
             {WorkerEndpoint("decode", decode.address, "vllm")},
         )
         fleet.update(endpoints)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import dataclass
 
-from tercet_core.tracing import Trace, current_trace
+from tercet_core.runtime.tracing import RequestTrace, current_trace
 from tercet_proto.frames import WirePage
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_proto.pages import convert_page
@@ -30,7 +30,7 @@ class PageSources:
     tenant: str
     source: pb.Source | None
     prefill: pb.Peer | None = None
-    trace: Trace = Trace()  # noqa: RUF009
+    trace: RequestTrace = RequestTrace()  # noqa: RUF009
 
 
 class PageFiller:

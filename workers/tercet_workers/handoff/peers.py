@@ -12,7 +12,7 @@ from contextlib import contextmanager
 
 import grpc
 
-from tercet_core.membership import Membership
+from tercet_core.runtime.credentials import PoolCredentials
 from tercet_proto.transport import open_channel
 from tercet_proto.v1 import worker_pb2 as pb
 
@@ -23,8 +23,8 @@ _CALL_SECONDS = 0.02
 
 
 class Peers:
-    def __init__(self, membership: Membership | None = None) -> None:
-        self._membership = membership = membership or Membership()
+    def __init__(self, membership: PoolCredentials | None = None) -> None:
+        self._membership = membership = membership or PoolCredentials()
         self._tls = membership.tls
         self._outdated: list[tuple[tuple[str, str], grpc.aio.Channel]] = []
         """Opened with a certificate that has since been renewed."""

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import grpc
 
-from tercet_core.metrics.cache import FetchOutcome
-from tercet_core.metrics.worker import HandoffFailure
-from tercet_core.tracing import current_trace
+from tercet_core.runtime.metrics.cache import FetchOutcome
+from tercet_core.runtime.metrics.worker import HandoffFailure
+from tercet_core.runtime.tracing import current_trace
 from tercet_proto.encodings import FORMAT_NAMES, Data
 from tercet_proto.frames import FrameError, PageReader, WirePage, parse_frame
 from tercet_proto.keys import PAGE_TOKENS

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import cast
 
 from tercet_core.errors import ManifestError, TercetError, UnsupportedModelError
-from tercet_core.host import available_cpus, require_memory
-from tercet_core.metrics.weights import Fault
 from tercet_core.models.files import commit_of, fetch_model, folder_revision, weight_files
 from tercet_core.models.grammar import GrammarTokenizer
 from tercet_core.models.sizing import ModelMemory, plan_memory
+from tercet_core.runtime.host import available_cpus, require_memory
+from tercet_core.runtime.metrics.weights import Fault
 from tercet_core.settings import ModelSettings, WorkerSettings
 from tercet_core.shape import ModelShape, read_shape
 from tercet_proto.encodings import preferences

@@ -7,12 +7,12 @@ from typing import Any, NoReturn
 import grpc
 from grpc_health.v1 import health, health_pb2
 
+from tercet_core.runtime.grpc_server import NOT_A_MEMBER, offered_secrets
 from tercet_core.settings import LIVENESS_SERVICE
 from tercet_proto.transport import SERVICE
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.engine import Engine
 from tercet_workers.handoff.bulk import Listener
-from tercet_workers.ports import STRANGER, offered_secrets
 from tercet_workers.service.fetch import answer_fetch
 from tercet_workers.service.messages import RefusalError
 from tercet_workers.service.prefill import Prefill
@@ -61,7 +61,7 @@ class WorkerService:
         except RefusalError as refusal:
             await self._refuse(context, _STATUS[refusal.code], str(refusal))
         except PermissionError:
-            await self._refuse(context, grpc.StatusCode.UNAUTHENTICATED, STRANGER)
+            await self._refuse(context, grpc.StatusCode.UNAUTHENTICATED, NOT_A_MEMBER)
         finally:
             self.sessions.discard(session)
 

@@ -4,7 +4,7 @@ import math
 from array import array
 from collections.abc import Iterable
 
-from tercet_core.tracing import Trace
+from tercet_core.runtime.tracing import RequestTrace
 from tercet_proto.encodings import PageFormat
 from tercet_proto.keys import PAGE_TOKENS, page_keys, root_key
 from tercet_proto.pages import choose_format
@@ -66,8 +66,8 @@ def agreed_format(request: pb.PrefillRequest, model: pb.ModelInfo) -> PageFormat
     return chosen
 
 
-def trace_of(message: pb.Trace) -> Trace:
-    return Trace(message.request_id, message.parent)
+def trace_of(message: pb.Trace) -> RequestTrace:
+    return RequestTrace(message.request_id, message.parent)
 
 
 def logprobs_messages(samples: Iterable[Sampled]) -> list[pb.Logprobs]:

@@ -4,8 +4,8 @@ import secrets
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from tercet_core.membership import Membership
-from tercet_core.metrics.worker import WorkerMetrics
+from tercet_core.runtime.credentials import PoolCredentials
+from tercet_core.runtime.metrics.worker import WorkerMetrics
 from tercet_core.settings import WorkerRole
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.engine import Engine
@@ -27,7 +27,7 @@ class Worker:
         switcher: ModelSwitcher,
         cache_feed: CacheFeed,
         metrics: WorkerMetrics,
-        membership: Membership,
+        membership: PoolCredentials,
     ) -> None:
         self.role = role
         self.engines = engines

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
-from tercet_core.metrics.cache import Miss
+from tercet_core.runtime.metrics.cache import Miss
 from tercet_proto.encodings import VALUE_BYTES, WIRE_FORMATS, Data, NumberFormat
 from tercet_proto.pages import KvSpec
 

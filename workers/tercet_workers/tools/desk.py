@@ -9,8 +9,8 @@ from typing import Any
 
 from mcp.types import CallToolResult
 
-from tercet_core.metrics.tools import Outcome, ToolMetrics
-from tercet_core.tracing import current_trace
+from tercet_core.runtime.metrics.tools import Outcome, ToolMetrics
+from tercet_core.runtime.tracing import current_trace
 from tercet_workers.tools.queue import Queue
 from tercet_workers.tools.results import failure
 from tercet_workers.tools.source import Offer, Source

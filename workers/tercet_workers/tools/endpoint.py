@@ -16,8 +16,8 @@ from mcp.server.transport_security import TransportSecuritySettings
 from mcp.shared.inbound import X_MCP_HEADER_KEY
 from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS
 
-from tercet_core.membership import Membership
-from tercet_core.tracing import Trace, current_trace
+from tercet_core.runtime.credentials import PoolCredentials
+from tercet_core.runtime.tracing import RequestTrace, current_trace
 from tercet_proto.transport import MAX_ARGUMENT_BYTES, REQUEST_HEADER, TENANT_HEADER
 from tercet_workers.tools.desk import Desk
 from tercet_workers.tools.mcp_requests import McpRequests
@@ -46,7 +46,7 @@ class _Handlers:
         if not await self._may_have(server, tool, _tenant(context)):
             raise MCPError(types.INVALID_PARAMS, f"there is no tool {params.name[:80]!r}")
         headers = context.request.headers if context.request else {}
-        current_trace.set(Trace(headers.get(REQUEST_HEADER, ""), headers.get("traceparent", "")))
+        current_trace.set(RequestTrace(headers.get(REQUEST_HEADER, ""), headers.get("traceparent", "")))
         call = asyncio.create_task(self._desk.call(server, tool, params.arguments or {}, _tenant(context)))
         try:
             result = await asyncio.shield(call)
@@ -98,7 +98,9 @@ class _Uvicorn(uvicorn.Server):
 
 
 @asynccontextmanager
-async def serving_mcp(desk: Desk, listener: socket.socket, membership: Membership) -> AsyncIterator[None]:
+async def serving_mcp(
+    desk: Desk, listener: socket.socket, membership: PoolCredentials
+) -> AsyncIterator[None]:
     handlers = _Handlers(desk)
     app = Server(
         "tercet",

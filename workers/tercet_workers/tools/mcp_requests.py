@@ -8,10 +8,10 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tercet_core.membership import Membership
+from tercet_core.runtime.credentials import PoolCredentials
+from tercet_core.runtime.grpc_server import NOT_A_MEMBER
 from tercet_proto.mcp_headers import CALL_HEADER, CANCEL_HEADER
 from tercet_proto.transport import SECRET_HEADER
-from tercet_workers.ports import STRANGER
 
 _REMEMBERED_CANCELS = 1024
 
@@ -22,7 +22,7 @@ class McpRequests:
     The SDK's server without sessions does neither for clients of the revisions with a handshake.
     """
 
-    def __init__(self, app: ASGIApp, membership: Membership) -> None:
+    def __init__(self, app: ASGIApp, membership: PoolCredentials) -> None:
         self._membership = membership
         self._app = app
         self._unanswered: dict[anyio.CancelScope, str | None] = {}
@@ -39,7 +39,7 @@ class McpRequests:
             return
         headers = Headers(scope=scope)
         if not self._membership.admits(headers.getlist(SECRET_HEADER)):
-            await Response(STRANGER, status_code=401)(scope, receive, send)
+            await Response(NOT_A_MEMBER, status_code=401)(scope, receive, send)
         elif name := headers.get(CANCEL_HEADER):
             self._cancel(name)
             await Response(status_code=202)(scope, receive, send)

@@ -12,14 +12,14 @@ from grpc_health.v1 import health
 from grpc_health.v1.health_pb2 import HealthCheckResponse
 
 from tercet_core.errors import TercetError
-from tercet_core.membership import Membership
-from tercet_core.metrics import count_tasks, serving_metrics
-from tercet_core.metrics.tools import ToolMetrics
+from tercet_core.runtime.credentials import PoolCredentials
+from tercet_core.runtime.grpc_server import GrpcServer
+from tercet_core.runtime.metrics import count_tasks, serving_metrics
+from tercet_core.runtime.metrics.tools import ToolMetrics
 from tercet_core.settings import LIVENESS_SERVICE, ToolSettings
 from tercet_core.tool_report import TOOLS_PATH
 from tercet_proto.transport import join_address
 from tercet_proto.v1.tools_pb2_grpc import add_ToolsServicer_to_server
-from tercet_workers.ports import Ports
 from tercet_workers.sandbox import Limits, Sandbox
 from tercet_workers.tools.commands import CommandStarter
 from tercet_workers.tools.credentials import Credentials
@@ -39,7 +39,7 @@ _DRAIN_POLL_SECONDS = 0.1
 def run(settings: ToolSettings) -> None:
     for number in _STOP_SIGNALS:
         signal.signal(number, lambda *_: os._exit(0))
-    metrics, membership = ToolMetrics(), Membership.for_server(settings.trust, settings.host)
+    metrics, membership = ToolMetrics(), PoolCredentials.for_server(settings.trust, settings.host)
     metrics.pages[TOOLS_PATH] = lambda: None
     credentials = Credentials(settings.servers, os.environ)
     for handler in logging.getLogger().handlers:
@@ -65,7 +65,7 @@ def run(settings: ToolSettings) -> None:
 
 
 async def _serve_until_signalled(
-    settings: ToolSettings, sources: list[Source], metrics: ToolMetrics, membership: Membership
+    settings: ToolSettings, sources: list[Source], metrics: ToolMetrics, membership: PoolCredentials
 ) -> None:
     stop = asyncio.Event()
     for number in _STOP_SIGNALS:
@@ -78,7 +78,7 @@ async def serve(
     sources: list[Source],
     metrics: ToolMetrics,
     stop: asyncio.Event,
-    membership: Membership,
+    membership: PoolCredentials,
 ) -> None:
     """Serve until `stop` is set, then drain. It is ready whatever state its sources are in."""
     count_tasks(metrics.tasks)
@@ -88,7 +88,7 @@ async def serve(
     service, probes = ToolsService(desk, settings.mcp_port), health.aio.HealthServicer()
     await probes.set(LIVENESS_SERVICE, HealthCheckResponse.SERVING)
     with _listen(settings.host, settings.mcp_port) as listener:
-        ports = Ports(settings, membership, partial(add_ToolsServicer_to_server, service), probes)
+        ports = GrpcServer(settings, membership, partial(add_ToolsServicer_to_server, service), probes)
         async with asyncio.TaskGroup() as group:
             loops = [group.create_task(it.keep_connected()) for it in sources]
             loops += [group.create_task(it) for it in (reporter.run(), membership.follow())]

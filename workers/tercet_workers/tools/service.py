@@ -10,7 +10,7 @@ import grpc
 import pydantic_core
 from mcp.types import CallToolResult, Tool
 
-from tercet_core.tracing import Trace, current_trace
+from tercet_core.runtime.tracing import RequestTrace, current_trace
 from tercet_proto.transport import HEARTBEAT_SECONDS, SILENCE_SECONDS
 from tercet_proto.v1 import tools_pb2 as pb
 from tercet_proto.v1.tools_pb2_grpc import ToolsServicer
@@ -72,7 +72,7 @@ class ToolsService(ToolsServicer):
 
     async def Call(self, request_iterator: object, context: Context) -> None:  # type: ignore[override]
         call = (await _next(context, "call")).call
-        current_trace.set(Trace(call.request_id, call.traceparent))
+        current_trace.set(RequestTrace(call.request_id, call.traceparent))
         try:
             result = await self._run(call, context)
         except TimeoutError:

@@ -12,9 +12,9 @@ from collections.abc import Mapping, Set
 from contextlib import suppress
 from functools import partial
 
-from tercet_core.metrics.gateway import GatewayMetrics
+from tercet_core.runtime.metrics.gateway import GatewayMetrics
+from tercet_core.runtime.tracing import current_trace
 from tercet_core.settings import GatewayTools
-from tercet_core.tracing import current_trace
 from tercet_gateway.clients.client_set import ClientSet
 from tercet_gateway.clients.dialer import Dialer
 from tercet_gateway.clients.tools.client import (

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from tercet_core.metrics.gateway import Fallback, GatewayMetrics
+from tercet_core.runtime.metrics.gateway import Fallback, GatewayMetrics
 from tercet_gateway.clients.vllm import messages
 from tercet_gateway.clients.vllm.api import VllmApi, VllmCallError, as_call_errors
 from tercet_gateway.clients.vllm.messages import Json, PrefillResult

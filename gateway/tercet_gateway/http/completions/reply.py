@@ -7,7 +7,7 @@ from dataclasses import replace
 from json.encoder import encode_basestring_ascii
 from typing import ClassVar
 
-from tercet_core.tracing import reply_id
+from tercet_core.runtime.tracing import reply_id
 from tercet_gateway.http.body import Json, dumps
 from tercet_gateway.http.errors import openai_error
 from tercet_gateway.http.logprobs import score_columns, scores

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from tercet_core.tracing import reply_id
+from tercet_core.runtime.tracing import reply_id
 from tercet_gateway.agent.loop import Ending
 from tercet_gateway.agent.totals import Totals
 from tercet_gateway.agent.turn import Call

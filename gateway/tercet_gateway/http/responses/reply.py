@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tercet_core.tracing import reply_id
+from tercet_core.runtime.tracing import reply_id
 from tercet_gateway.agent.loop import Ending
 from tercet_gateway.agent.totals import Totals
 from tercet_gateway.agent.turn import Call

@@ -1,0 +1,115 @@
+"""What shows that a process belongs to its pool: the pool's secrets and, with mutual TLS, a certificate.
+
+A caller offers every secret that it has, and is admitted if the callee has one of them. The files are read
+again every second. Pods see a change at different times, so a secret that has left them lasts a while longer.
+"""
+
+import asyncio
+import hmac
+import logging
+import re
+import ssl
+import time
+from collections.abc import Iterable
+from typing import Self
+
+from tercet_core.errors import ManifestError, TercetError
+from tercet_core.runtime.loopback import is_loopback
+from tercet_core.runtime.tls import PoolCertificate, read_certificate
+from tercet_core.settings import Trust
+
+log = logging.getLogger(__name__)
+
+GRACE_SECONDS = 300.0
+"""Longer than a kubelet takes to update a mounted Secret."""
+MAX_SECRETS = 8
+_SECRET = re.compile(r"[!-~]{16,256}")
+_POLL_SECONDS = 1.0
+
+
+class PoolCredentials:
+    def __init__(self, trust: Trust | None = None) -> None:
+        """With no secret configured, it admits everyone. Raises TercetError."""
+        self._trust = trust = trust or Trust()
+        self._retired: dict[str, float] = {}
+        self._current = self.secrets = _read_secrets(trust)
+        """Those of the files first."""
+        self.tls = _read_tls(trust, None)
+
+    @classmethod
+    def for_server(cls, trust: Trust, host: str) -> Self:
+        membership = cls(trust)
+        if not membership.secrets and not is_loopback(host):
+            raise ManifestError(f"a worker on {host} needs the pool's secret; set trust.secrets_dir")
+        return membership
+
+    def admits(self, offered: Iterable[str]) -> bool:
+        """In a time that does not depend on how much of a secret matches."""
+        given = [text.encode(errors="replace") for text in offered][: 2 * MAX_SECRETS]
+        matches = [hmac.compare_digest(own.encode(), other) for own in self.secrets for other in given]
+        return any(matches) or not self.secrets
+
+    def server_context(self) -> ssl.SSLContext | None:
+        """For a listener. Each connection gets the certificate and the authorities of its moment."""
+
+        def choose(connection: ssl.SSLSocket | ssl.SSLObject, *_: object) -> None:
+            if self.tls:
+                connection.context = self.tls.server
+
+        if self.tls is None:
+            return None
+        self.tls.server.sni_callback = choose
+        return self.tls.server
+
+    async def follow(self) -> None:
+        """Until cancelled. What cannot be read changes nothing, and is logged once."""
+        complaint = ""
+        while self._trust.secrets_dir or self._trust.tls_dir:
+            await asyncio.sleep(_POLL_SECONDS)
+            try:
+                await asyncio.to_thread(self.reload, time.monotonic())
+                complaint = ""
+            except TercetError as error:
+                if complaint != (complaint := str(error)):
+                    log.error("keeping the pool's previous credentials: %s", complaint)
+
+    def reload(self, now: float) -> None:
+        try:
+            self._reload_secrets(now)
+        finally:
+            if (tls := _read_tls(self._trust, self.tls)) != self.tls:
+                self.tls = tls
+                log.info("reloaded the pool's certificate")
+
+    def _reload_secrets(self, now: float) -> None:
+        previous = self._current
+        try:
+            self._current = _read_secrets(self._trust)
+        finally:
+            retired = self._retired | dict.fromkeys(previous, now + GRACE_SECONDS)
+            self._retired = {it: end for it, end in retired.items() if end > now and it not in self._current}
+            self.secrets = (*self._current, *list(self._retired)[-MAX_SECRETS:])
+        if self._current != previous:
+            log.info("reloaded the pool's secrets")
+
+
+def _read_secrets(trust: Trust) -> tuple[str, ...]:
+    if trust.secrets_dir is None:
+        return (trust.secret,) if trust.secret else ()
+    try:
+        # Kubernetes keeps its own entries under dotted names.
+        files = [it for it in sorted(trust.secrets_dir.iterdir()) if it.is_file() and it.name[0] != "."]
+        found = {it.name: it.read_bytes().decode("utf-8-sig", "replace").strip() for it in files}
+    except OSError as error:
+        raise TercetError(f"cannot read the pool's secret in {error.filename}: {error.strerror}") from None
+    for name, secret in found.items():
+        if secret and not _SECRET.fullmatch(secret):
+            raise TercetError(f"the pool's secret {name!r} must be 16 to 256 visible ASCII characters")
+    secrets = tuple(dict.fromkeys(filter(None, found.values())))
+    if not 0 < len(secrets) <= MAX_SECRETS:
+        raise TercetError(f"{trust.secrets_dir} must hold 1 to {MAX_SECRETS} secrets, and has {len(secrets)}")
+    return secrets
+
+
+def _read_tls(trust: Trust, known: PoolCertificate | None) -> PoolCertificate | None:
+    return read_certificate(trust.tls_dir, trust.tls_name, known) if trust.tls_dir else None

@@ -1,0 +1,111 @@
+"""A worker's gRPC port, which only the pool's members get past. Anyone may ask for its health."""
+
+import logging
+import math
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health
+from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
+
+from tercet_core.errors import TercetError
+from tercet_core.runtime.credentials import PoolCredentials
+from tercet_core.runtime.tls import PoolCertificate
+from tercet_core.settings import ToolSettings, WorkerSettings
+from tercet_proto.transport import SECRET_HEADER, SERVER_OPTIONS, join_address
+
+log = logging.getLogger(__name__)
+
+NOT_A_MEMBER = "the call has none of this pool's secrets"
+_CLOSING_SECONDS = 1.0
+_COMPLAINT_SECONDS = 60.0
+_HEALTH = "/grpc.health.v1.Health/"
+
+
+def offered_secrets(metadata: Iterable[tuple[str, str | bytes]] | None) -> list[str]:
+    return [str(value) for name, value in metadata or () if name == SECRET_HEADER]
+
+
+class _SecretInterceptor(grpc.aio.ServerInterceptor):
+    """A stranger's messages are never parsed."""
+
+    def __init__(self, membership: PoolCredentials) -> None:
+        self._membership = membership
+        self._complained = -math.inf
+
+    async def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
+        details: grpc.HandlerCallDetails,
+    ) -> Any:
+        if details.method.startswith(_HEALTH) or self._membership.admits(
+            offered_secrets(details.invocation_metadata)
+        ):
+            return await continuation(details)
+        return grpc.stream_stream_rpc_method_handler(self._refuse)
+
+    async def _refuse(self, _: object, context: grpc.aio.ServicerContext[Any, Any]) -> None:
+        if (now := time.monotonic()) > self._complained + _COMPLAINT_SECONDS:
+            self._complained = now
+            log.warning("refused %s: %s", context.peer(), NOT_A_MEMBER)
+        await context.abort(grpc.StatusCode.UNAUTHENTICATED, NOT_A_MEMBER)
+
+
+class GrpcServer:
+    """Binds at once, or raises TercetError. As a context manager, it serves."""
+
+    def __init__(
+        self,
+        settings: WorkerSettings | ToolSettings,
+        membership: PoolCredentials,
+        add_service: Callable[[grpc.aio.Server], None],
+        probes: health.aio.HealthServicer,
+    ) -> None:
+        self._port = settings.port
+        main = grpc.aio.server(options=SERVER_OPTIONS, interceptors=[_SecretInterceptor(membership)])
+        add_service(main)
+        _bind(main, join_address(settings.host, settings.port), _credentials(membership))
+        self._servers = [main]
+        if membership.tls:
+            self._servers.append(plain := grpc.aio.server(options=SERVER_OPTIONS))
+            _bind(plain, join_address(settings.host, settings.trust.health_port), None)
+        for server in self._servers:
+            add_HealthServicer_to_server(probes, server)
+
+    async def __aenter__(self) -> None:
+        for server in self._servers:
+            await server.start()
+        log.info("serving on port %d", self._port)
+
+    async def __aexit__(self, *_: object) -> None:
+        for server in self._servers:
+            await server.stop(_CLOSING_SECONDS)
+
+
+def _bind(server: grpc.aio.Server, address: str, credentials: grpc.ServerCredentials | None) -> None:
+    try:
+        server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
+    except RuntimeError:
+        raise TercetError(f"cannot listen on {address}; is the port in use?") from None
+
+
+def _credentials(membership: PoolCredentials) -> grpc.ServerCredentials | None:
+    """gRPC asks before each handshake whether the certificate has been renewed."""
+    if (shown := membership.tls) is None:
+        return None
+
+    def configuration(tls: PoolCertificate) -> grpc.ServerCertificateConfiguration:
+        return grpc.ssl_server_certificate_configuration([(tls.key, tls.chain)], tls.authority)
+
+    def renewed() -> Any:
+        nonlocal shown
+        if (tls := membership.tls) is None or tls is shown:
+            return None
+        shown = tls
+        return configuration(tls)
+
+    return grpc.dynamic_ssl_server_credentials(
+        configuration(shown), renewed, require_client_authentication=True
+    )

@@ -1,0 +1,101 @@
+"""The operator's metrics."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+from prometheus_client import Counter, Gauge, Histogram, Metric
+from prometheus_client.registry import Collector
+
+from tercet_core.resources.status import PoolStatus, RoleStatus
+from tercet_core.runtime.metrics import WAIT_BUCKETS, new_registry
+
+
+@dataclass(frozen=True)
+class PoolState:
+    namespace: str
+    name: str
+    ready: bool
+    status: PoolStatus
+
+
+class PoolGauges(Collector):
+    """Read from `source` at each scrape, so that a pool's series go when the pool does."""
+
+    def __init__(self) -> None:
+        self.source: Callable[[], Iterable[PoolState]] = tuple
+
+    def collect(self) -> Iterator[Metric]:
+        ready, reason, replicas = self.gauges()
+        for pool in self.source():
+            ready.labels(pool.namespace, pool.name).set(pool.ready)
+            for condition in pool.status.conditions:
+                if condition.type == "Ready":
+                    reason.labels(pool.namespace, pool.name, condition.reason).set(1)
+            for role, pods in pool.status:
+                if isinstance(pods, RoleStatus):
+                    replicas.labels(pool.namespace, pool.name, role, "ready").set(pods.ready)
+                    replicas.labels(pool.namespace, pool.name, role, "wanted").set(pods.wanted)
+        yield from ready.collect()
+        yield from reason.collect()
+        yield from replicas.collect()
+
+    @staticmethod
+    def gauges() -> tuple[Gauge, Gauge, Gauge]:
+        return (
+            Gauge(
+                "tercet_operator_pool_ready",
+                "1 if the pool's Ready condition is true for its current spec, otherwise 0.",
+                ["namespace", "pool"],
+                registry=None,
+            ),
+            Gauge(
+                "tercet_operator_pool_reason",
+                "1, with the reason of the pool's Ready condition.",
+                ["namespace", "pool", "reason"],
+                registry=None,
+            ),
+            Gauge(
+                "tercet_operator_replicas",
+                "A role's pods that are `ready` or `wanted`.",
+                ["namespace", "pool", "role", "state"],
+                registry=None,
+            ),
+        )
+
+
+class OperatorMetrics:
+    def __init__(self) -> None:
+        self.registry = new_registry()
+        self.pools = Gauge(
+            "tercet_operator_pools",
+            "Pools, by whether their Ready condition is true.",
+            ["ready"],
+            registry=self.registry,
+        )
+        self.each_pool = PoolGauges()
+        self.registry.register(self.each_pool)
+        self.reconciles = Counter(
+            "tercet_operator_reconciles",
+            "Reconciles, by result: ok, error, or outdated if an object changed meanwhile.",
+            ["result"],
+            registry=self.registry,
+        )
+        for result in ("ok", "error", "outdated"):
+            self.reconciles.labels(result)
+        self.reconcile_duration = Histogram(
+            "tercet_operator_reconcile_duration_seconds",
+            "Time taken by one reconcile of one pool.",
+            buckets=WAIT_BUCKETS,
+            registry=self.registry,
+        )
+        self.queued_pools = Gauge(
+            "tercet_operator_queued_pools",
+            "Pools that wait for their turn to be reconciled.",
+            registry=self.registry,
+        )
+        self.api_requests = Counter(
+            "tercet_operator_api_requests",
+            "Requests to the API server other than watches, by method and status code (0: no answer).",
+            ["method", "code"],
+            registry=self.registry,
+        )

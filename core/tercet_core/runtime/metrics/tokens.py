@@ -1,0 +1,78 @@
+"""The gateway's series that change with every token, kept as plain numbers.
+
+The library's own take a lock for each change. These have one writer, the event loop, and scrapes only read.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from tercet_core.runtime.metrics import TOKEN_BUCKETS
+
+_KINDS = ("prompt", "cached", "transferred", "output")
+_BOUNDS = tuple(map(float, TOKEN_BUCKETS))
+_BOUND_LABELS = (*map(floatToGoString, _BOUNDS), "+Inf")
+
+
+@dataclass(slots=True)
+class TokenCounts:
+    """Those of one model."""
+
+    prompt: int = 0
+    cached: int = 0
+    transferred: int = 0
+    output: int = 0
+    first: int = 0
+    """The output tokens that began a sequence."""
+    gap_seconds: float = 0.0
+    gaps: list[int] = field(default_factory=lambda: [0] * len(_BOUND_LABELS))
+
+    def begin(self, tokens: int) -> None:
+        self.output += tokens
+        self.first += min(tokens, 1)
+
+    def follow(self, tokens: int, gap_seconds: float) -> None:
+        """More tokens of a sequence have arrived together."""
+        self.output += tokens
+        self.gap_seconds += gap_seconds
+        self.gaps[bisect_left(_BOUNDS, gap_seconds)] += 1
+
+
+class _PerModelCollector(Collector):
+    def __init__(self, models: dict[str, TokenCounts], *labels: str) -> None:
+        self._models = models
+        self._labelnames = ("model", *labels)
+
+    def describe(self) -> Iterator[Metric]:
+        return iter(self.collect())
+
+
+class TokenGaps(_PerModelCollector):
+    def collect(self) -> Iterator[Metric]:
+        text = "Time between one arrival of an interactive sequence's tokens and the next."
+        family = HistogramMetricFamily("tercet_gateway_token_gap_seconds", text, labels=self._labelnames)
+        for model, counts in self._models.copy().items():
+            buckets = list(zip(_BOUND_LABELS, accumulate(counts.gaps), strict=True))
+            family.add_metric([model], buckets, counts.gap_seconds)
+        yield family
+
+
+class TokenTotals(_PerModelCollector):
+    def __init__(self, models: dict[str, TokenCounts], flex: dict[str, TokenCounts]) -> None:
+        super().__init__(models, "kind")
+        self._flex = flex
+
+    def collect(self) -> Iterator[Metric]:
+        text = "`prompt` and `output` tokens, and the prompt tokens whose KV was `cached` or `transferred`."
+        family = CounterMetricFamily("tercet_gateway_tokens", text, labels=self._labelnames)
+        for model, counts in self._models.copy().items():
+            flex = self._flex.get(model) or TokenCounts()
+            for kind in _KINDS:
+                family.add_metric([model, kind], getattr(counts, kind) + getattr(flex, kind))
+        yield family

@@ -1,0 +1,67 @@
+"""The kinds of object that the operator deals with, and how one object is referred to.
+
+Each kind is named with its group, because the Gateway API has an InferencePool too.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from tercet_core import resources
+from tercet_operator.kube.names import POOL_LABEL
+from tercet_operator.render import Object
+
+
+@dataclass(frozen=True)
+class Kind:
+    api_version: str
+    name: str
+    plural: str
+    label_selector: str | None = POOL_LABEL
+    """The API server sends only the objects that match."""
+    namespaced: bool = True
+
+
+POOL = Kind(resources.API_VERSION, resources.POOL_KIND, resources.POOL_PLURAL, label_selector=None)
+ACCELERATOR = Kind(
+    resources.API_VERSION,
+    resources.ACCELERATOR_KIND,
+    resources.ACCELERATOR_PLURAL,
+    label_selector=None,
+    namespaced=False,
+)
+DEPLOYMENT = Kind("apps/v1", "Deployment", "deployments")
+SERVICE = Kind("v1", "Service", "services")
+CONFIG_MAP = Kind("v1", "ConfigMap", "configmaps")
+SECRET = Kind("v1", "Secret", "secrets")
+POD = Kind("v1", "Pod", "pods")
+ENDPOINT_SLICE = Kind("discovery.k8s.io/v1", "EndpointSlice", "endpointslices")
+JOB = Kind("batch/v1", "Job", "jobs")
+CLAIM = Kind("v1", "PersistentVolumeClaim", "persistentvolumeclaims")
+EVENT = Kind("v1", "Event", "events", label_selector=None)
+
+RENDERED = (
+    DEPLOYMENT,
+    SERVICE,
+    CONFIG_MAP,
+    Kind("v1", "ServiceAccount", "serviceaccounts"),
+    Kind("rbac.authorization.k8s.io/v1", "Role", "roles"),
+    Kind("rbac.authorization.k8s.io/v1", "RoleBinding", "rolebindings"),
+    Kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets"),
+    Kind("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies"),
+)
+WATCHED = (POOL, ACCELERATOR, *RENDERED, JOB, SECRET, POD, ENDPOINT_SLICE)
+
+_BY_NAME = {kind.name: kind for kind in WATCHED}
+
+
+class ObjectRef(NamedTuple):
+    kind: Kind
+    namespace: str | None
+    name: str
+
+    @classmethod
+    def of(cls, obj: Object) -> Self:
+        return cls(_BY_NAME[obj["kind"]], obj["metadata"].get("namespace"), obj["metadata"]["name"])
+
+    def __str__(self) -> str:
+        return f"{self.kind.name} {self.namespace}/{self.name}"

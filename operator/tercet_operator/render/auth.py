@@ -1,0 +1,81 @@
+"""Who may send requests, applied to a gateway's objects apart from the rest of the spec. Pure.
+
+A pool that is held or invalid keeps its pods and settings as they are. But a key that was withdrawn must stop
+working all the same, so `gateway.auth` is put into the objects that the pool has.
+"""
+
+import copy
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from tercet_core.errors import ManifestError
+from tercet_core.resources.pool import Auth
+from tercet_core.runtime.api_keys import ApiKeys
+from tercet_core.settings import GatewaySettings
+from tercet_operator.render import Object
+from tercet_operator.render.gateway import KEYS_DIR, KEYS_VOLUME, SETTINGS_FILE, keys_secret, mount_keys
+
+_NO_KEYS = Path("/dev/null")
+"""A file of keys that every pod has, and that is empty."""
+_OWN_METADATA = ("name", "namespace", "labels", "ownerReferences")
+
+
+class DesiredAuth(NamedTuple):
+    """A pool's `gateway.auth`, which can be read even if the rest of its spec cannot."""
+
+    auth: Auth
+    secret: str | None
+    """The Secret with the keys. None if there are no keys, or if `podTemplate` mounts them from elsewhere."""
+    keys: ApiKeys | None = None
+    """What that Secret holds, once it has been read and found."""
+    version: str = ""
+    """The Secret's `resourceVersion`."""
+    subsets: frozenset[str] = frozenset()
+    """The other Secrets that gateways have mounted, in which no key has been withdrawn."""
+
+    @property
+    def is_missing(self) -> bool:
+        return self.secret is not None and self.keys is None
+
+    @classmethod
+    def of(cls, pool: Object) -> Self:
+        gateway = pool.get("spec", {}).get("gateway") or {}
+        auth = Auth.model_validate(gateway.get("auth") or {})
+        match gateway:
+            case {"podTemplate": {"spec": {"volumes": list(volumes)}}}:
+                if any(isinstance(it, dict) and it.get("name") == KEYS_VOLUME for it in volumes):
+                    return cls(auth, None)
+        return cls(auth, keys_secret(pool["metadata"]["name"], auth))
+
+
+def settings_with_auth(config_map: Object, auth: Auth, *, refuse_all: bool) -> Object:
+    """The ConfigMap, to be applied. With `refuse_all`, no key is valid, whatever a pod has mounted."""
+    data = dict(config_map.get("data") or {})
+    keys_dir = None if auth.mode == "none" else _NO_KEYS if refuse_all else KEYS_DIR
+    with suppress(KeyError, ManifestError):  # Someone has damaged it, and gateways do not read it either.
+        settings = GatewaySettings.from_json(data[SETTINGS_FILE.name])
+        update = {
+            "keys_dir": keys_dir,
+            "tenant_header": auth.tenant_header,
+            "header_in_metrics": auth.header_in_metrics,
+        }
+        data[SETTINGS_FILE.name] = settings.model_copy(update=update).to_json()
+    return _to_apply(config_map, data=data)
+
+
+def deployment_with_keys(
+    deployment: Object, secret: str | None, replicas: int | None, *, optional: bool
+) -> Object:
+    """A live Deployment of gateways, to be applied, with those keys and that count. None changes nothing."""
+    spec = {field: value for field, value in copy.deepcopy(deployment["spec"]).items() if field != "replicas"}
+    if replicas is not None:
+        spec["replicas"] = replicas
+    if secret:
+        mount_keys(spec["template"]["spec"], secret, optional=optional)
+    return _to_apply(deployment, spec=spec)
+
+
+def _to_apply(obj: Object, **content: object) -> Object:
+    metadata = {field: value for field, value in obj["metadata"].items() if field in _OWN_METADATA}
+    return {"apiVersion": obj["apiVersion"], "kind": obj["kind"], "metadata": metadata, **content}

@@ -1,0 +1,108 @@
+"""What makes a pod a member of its pool: the pool's secrets and, with mutual TLS, its certificate."""
+
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from tercet_core.resources import InferencePool
+from tercet_core.settings import (
+    GRPC_PORT,
+    HEALTH_PORT,
+    LIVENESS_SERVICE,
+    ServerSettings,
+    ToolSettings,
+    Transport,
+    Trust,
+)
+from tercet_core.vllm.command import KEY_VARIABLE
+from tercet_operator.kube import names
+from tercet_operator.render import pods
+from tercet_operator.render.objects import Object
+from tercet_operator.render.transports import PLAINTEXT, issued_transport, secret_of, transports_of
+
+
+class _CertificateMount(NamedTuple):
+    """Where a pod has a certificate. A gateway can have both kinds, so each has its own place."""
+
+    volume: str
+    folder: Path
+
+
+SECRET_ENTRY = "current"
+TLS_ENTRIES = ("ca.crt", "tls.crt", "tls.key")
+_MEMBERS, _SECRETS_DIR = "members", Path("/etc/tercet/members")
+_OWN = _CertificateMount("mutual-tls", Path("/etc/tercet/tls"))
+_ISSUED = _CertificateMount("members-tls", Path("/etc/tercet/members-tls"))
+TLS_VOLUMES = (_OWN.volume, _ISSUED.volume)
+VOLUMES = (_MEMBERS, *TLS_VOLUMES)
+
+_Settings = TypeVar("_Settings", bound=ServerSettings | ToolSettings)
+
+
+def tls_dir(pool: InferencePool) -> Path | None:
+    """Where workers have their certificate. None: they accept plaintext."""
+    return _transport(pool, transports_of(pool).workers).tls_dir
+
+
+def tls_name(pool: InferencePool) -> str:
+    return names.host(pool.metadata.name, pool.metadata.namespace or "default")
+
+
+def with_credentials(pool: InferencePool, settings: _Settings) -> _Settings:
+    workers = _transport(pool, transports_of(pool).workers)
+    trust = Trust(secrets_dir=_SECRETS_DIR, tls_dir=workers.tls_dir, tls_name=workers.tls_name)
+    return settings.model_copy(update={"trust": trust})  # type: ignore[return-value]
+
+
+def gateway_transports(pool: InferencePool) -> tuple[Transport, ...]:
+    """Empty if there is only the workers' own, which `trusting` gives."""
+    transports = transports_of(pool).gateways
+    return tuple(_transport(pool, it) for it in transports) if len(transports) > 1 else ()
+
+
+def mount_credentials(pool: InferencePool, pod: Object) -> None:
+    """For a worker."""
+    _mount_secrets(pool, pod)
+    _mount_certificate(pool, pod, transports_of(pool).workers)
+
+
+def mount_gateway_credentials(pool: InferencePool, pod: Object) -> None:
+    _mount_secrets(pool, pod)
+    for transport in transports_of(pool).gateways:
+        _mount_certificate(pool, pod, transport)
+
+
+def vllm_key(pool: InferencePool) -> Object:
+    entry = {"name": names.members_secret_name(pool.metadata.name), "key": SECRET_ENTRY}
+    return {"name": KEY_VARIABLE, "valueFrom": {"secretKeyRef": entry}}
+
+
+def grpc_probes(pool: InferencePool) -> Object:
+    port = HEALTH_PORT if tls_dir(pool) else GRPC_PORT
+    return pods.probes(
+        alive={"grpc": {"port": port, "service": LIVENESS_SERVICE}}, ready={"grpc": {"port": port}}
+    )
+
+
+def _transport(pool: InferencePool, name: str) -> Transport:
+    if name == PLAINTEXT:
+        return Transport(name=name)
+    return Transport(name=name, tls_dir=_mount_for(pool, name).folder, tls_name=tls_name(pool))
+
+
+def _mount_for(pool: InferencePool, transport: str) -> _CertificateMount:
+    return _ISSUED if transport == issued_transport(pool) else _OWN
+
+
+def _mount_secrets(pool: InferencePool, pod: Object) -> None:
+    members = names.members_secret_name(pool.metadata.name)
+    pods.mount(pod, _MEMBERS, _SECRETS_DIR, {"secret": {"secretName": members}})
+
+
+def _mount_certificate(pool: InferencePool, pod: Object, transport: str) -> None:
+    if secret := secret_of(transport):
+        source: Object = {"secretName": secret}
+        if transport == issued_transport(
+            pool
+        ):  # That Secret also holds the next key, which no pod needs yet.
+            source["items"] = [{"key": entry, "path": entry} for entry in TLS_ENTRIES]
+        pods.mount(pod, *_mount_for(pool, transport), {"secret": source})

@@ -1,0 +1,107 @@
+"""The steps by which a pool changes between plaintext and mutual TLS, or between certificates. Pure.
+
+A worker accepts one transport, and a gateway can use several. So the gateways get the new one first. Workers
+change once every gateway can reach both kinds, and the gateways lose the old one with the last such worker.
+"""
+
+from collections.abc import Collection
+from enum import Enum, auto
+
+from tercet_core.resources import InferencePool
+from tercet_core.resources.status import TransportStatus
+from tercet_operator.kube import names
+from tercet_operator.render.pod_version import pod_version
+
+PLAINTEXT = "plaintext"
+_SECRET = "secret/"
+
+
+class GatewaySupport(Enum):
+    """Whether a pool's gateways could reach workers that had the wanted transport."""
+
+    CONFIRMED = auto()
+    """Each one says so."""
+    PENDING = auto()
+    """Some have yet to be replaced, or to read their settings."""
+    ABSENT = auto()
+    """None is serving."""
+    UNKNOWN = auto()
+    """They do not report: their image is older, or the operator cannot reach them."""
+
+
+def over_tls(secret: str) -> str:
+    return _SECRET + secret
+
+
+def secret_of(transport: str) -> str | None:
+    return None if transport == PLAINTEXT else transport.removeprefix(_SECRET)
+
+
+def issued_transport(pool: InferencePool) -> str:
+    """Mutual TLS with the operator's certificate."""
+    return over_tls(names.certificate_secret_name(pool.metadata.name))
+
+
+def wanted_transport(pool: InferencePool) -> str:
+    tls = pool.spec.mutual_tls
+    if not tls.enabled or (pod_version(pool) == 1 and (pool.spec.engine == "vllm" or not tls.secret_name)):
+        return PLAINTEXT
+    return over_tls(tls.secret_name) if tls.secret_name else issued_transport(pool)
+
+
+def transports_of(pool: InferencePool) -> TransportStatus:
+    """Those to render: the step that the status records, or else the end of all steps."""
+    return pool.status.transports or _only(wanted_transport(pool))
+
+
+def next_transports(
+    pool: InferencePool,
+    current: str | None,
+    running: Collection[str],
+    support: GatewaySupport,
+    *,
+    staged: bool,
+) -> TransportStatus:
+    """`current` is that of the workers' template, if there is one, and `running` has those of their pods.
+
+    Without `staged`, the gateways can use only one transport, so all pods change at once.
+    """
+    workers = wanted = wanted_transport(pool)
+    if not staged:
+        return _only(wanted)
+    if current is not None and not _same_mount(pool, current, wanted):
+        # Only a gateway's report shows that the pool's image can begin to use TLS.
+        unproven = current == PLAINTEXT and support is not GatewaySupport.CONFIRMED
+        workers = current if support is GatewaySupport.PENDING or unproven else wanted
+    gateways: list[str] = []
+    for transport in (wanted, workers, *sorted(running)):
+        if not any(_same_mount(pool, transport, other) for other in gateways):
+            gateways.append(transport)
+    # Plaintext is tried last, so that the pool's secret is not sent in the clear to a worker with TLS.
+    return TransportStatus(workers=workers, gateways=sorted(gateways, key=lambda it: (it == PLAINTEXT, it)))
+
+
+def workers_wait(pool: InferencePool, support: GatewaySupport) -> bool:
+    """Whether workers are about to get another transport."""
+    return support is not GatewaySupport.UNKNOWN and transports_of(pool).workers != wanted_transport(pool)
+
+
+def gateways_wait(pool: InferencePool) -> bool:
+    """Whether the pool is going back to an image whose gateways could not reach all of its workers."""
+    return pod_version(pool) == 1 and len(transports_of(pool).gateways) > 1
+
+
+def is_changing(pool: InferencePool, support: GatewaySupport) -> bool:
+    """False also if the change can go no further, because the gateways do not report."""
+    transports = transports_of(pool)
+    stalled = support is GatewaySupport.UNKNOWN and transports.workers != wanted_transport(pool)
+    return len(transports.gateways) > 1 and not stalled
+
+
+def _same_mount(pool: InferencePool, one: str, other: str) -> bool:
+    """Two Secrets of the user's are mounted in one place, so they must trust each other's authority."""
+    return one == other or {one, other}.isdisjoint((PLAINTEXT, issued_transport(pool)))
+
+
+def _only(transport: str) -> TransportStatus:
+    return TransportStatus(workers=transport, gateways=[transport])

@@ -1,0 +1,58 @@
+"""The conditions beside `Ready`: what is encrypted, and whether the tenants are as intended. Pure."""
+
+from tercet_core.resources import InferencePool
+from tercet_core.runtime.api_keys import shared_key_errors, unknown_tenant_errors
+from tercet_operator.render.auth import DesiredAuth
+from tercet_operator.render.pod_version import pod_version
+from tercet_operator.render.transports import PLAINTEXT, transports_of
+from tercet_operator.status.ready import ENCRYPTED, TENANTS_VALID, ConditionUpdate
+
+GATEWAYS_SILENT = "GatewaysSilent"
+_BETWEEN_PODS = "prompts, KV and the pool's secret between its pods"
+
+
+def encrypted_condition(
+    pool: InferencePool, *, changing: bool, plaintext_pods: bool = False
+) -> ConditionUpdate:
+    """The message lists all that is not encrypted, also when the condition is true."""
+    spec, reason, advice = pool.spec, "MutualTls", ""
+    plain = []
+    listed = PLAINTEXT in transports_of(pool).gateways
+    if listed or plaintext_pods:
+        plain.append(_BETWEEN_PODS)
+        if changing or not listed:
+            reason = "Changing"
+        elif not spec.mutual_tls.enabled:
+            reason = "Disabled"
+        elif pod_version(pool) == 1:
+            reason, advice = "OlderImage", ". Mutual TLS begins when the pool's image is replaced"
+        else:
+            reason = GATEWAYS_SILENT
+            advice = (
+                ". Mutual TLS waits for gateways that have a current image, and that the operator can reach"
+            )
+    elif spec.engine == "vllm" and spec.prefill.replicas != 0:
+        reason = "PlaintextKvTransfer"
+        plain.append("KV from prefill to decode, and NIXL's side channel, which sets that up")
+    plain += ["clients' connections to the gateway, with their API keys", "metrics"]
+    servers = spec.tools.mcp_servers if spec.tools else []
+    plain += [f"calls to the MCP server {it.name}" for it in servers if (it.url or "").startswith("http:")]
+    return ConditionUpdate(
+        ENCRYPTED, reason == "MutualTls", reason, f"not encrypted: {'; '.join(plain)}{advice}"
+    )
+
+
+def tenants_valid_condition(pool: InferencePool, auth: DesiredAuth) -> ConditionUpdate | None:
+    """None if the pool has keys that the operator cannot read."""
+    gateway, keys = pool.spec.gateway, auth.keys
+    if keys is None and auth.auth.mode != "none":
+        return None
+    shared = shared_key_errors(keys) if keys else []
+    listed = (tenant.name for tenant in gateway.tenants)
+    unknown = unknown_tenant_errors(listed, keys, has_header=bool(gateway.auth.tenant_header))
+    if not shared and not unknown:
+        return ConditionUpdate(
+            TENANTS_VALID, True, "Valid", "each key has one tenant, and each listed tenant exists"
+        )
+    reason = "SharedKey" if shared else "UnknownTenant"
+    return ConditionUpdate(TENANTS_VALID, False, reason, "; ".join(shared + unknown), warns=True)

@@ -1,0 +1,187 @@
+"""Why pods are not ready, from what Kubernetes says of them. Pure.
+
+A verdict stays the same while a pod goes round its restarts and back-offs, so a broken pool causes no more
+writes than a healthy one.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from tercet_core.errors import (
+    EmptyCacheError,
+    ManifestError,
+    MissingBackendError,
+    ModelNotFoundError,
+    NotEnoughMemoryError,
+    UnsupportedModelError,
+)
+from tercet_core.images import image_advice
+from tercet_core.resources import AcceleratorClass
+from tercet_core.resources.quantity import to_bytes
+from tercet_operator.kube.names import ALL_ROLES
+from tercet_operator.render import Object
+from tercet_operator.render.objects import condition_of
+from tercet_operator.status.ready import ReadyCondition, Reason
+
+_EXIT_CODES = {
+    ManifestError.exit_code: Reason.INVALID_SPEC,
+    ModelNotFoundError.exit_code: Reason.MODEL_NOT_FOUND,
+    EmptyCacheError.exit_code: Reason.MODEL_NOT_FOUND,
+    UnsupportedModelError.exit_code: Reason.UNSUPPORTED_MODEL,
+    NotEnoughMemoryError.exit_code: Reason.OUT_OF_MEMORY,
+    MissingBackendError.exit_code: Reason.MISSING_BACKEND,
+}
+_NO_IMAGE = (
+    "ErrImagePull",
+    "ImagePullBackOff",
+    "ErrImageNeverPull",
+    "InvalidImageName",
+    "ImageInspectError",
+    "RegistryUnavailable",
+)
+_NOT_CREATED = ("CreateContainerConfigError", "CreateContainerError")
+_BACK_OFF = re.compile(r'^Back-off pulling image "[^"]*"(: \w+: )?')
+_REPLICA_SET = re.compile(r'replica ?set "[^"]*-(\w+)"', re.IGNORECASE)
+_ONE_TRY = re.compile(r'^(\(combined from similar events\): )?(Error creating: )?((pods|Pod) "[^"]*" is )?')
+"""What differs between two refusals for the same cause, such as the pod's name."""
+_ERROR_LINE = "error: "
+_MODEL_SIZES = "kvCache.hot.size, kvCache.warm.size, weightMemory or maxContext"
+_TOOL_SIZES = "concurrency or sandbox.memory"
+
+Cause = tuple[Reason, str]
+
+
+def diagnose(
+    subject: str,
+    pods: Iterable[Object],
+    accelerator: AcceleratorClass | None = None,
+    template: str | None = None,
+) -> ReadyCondition | None:
+    """What is wrong with the pods of `template`, or failing any, those of the newest pod's template.
+
+    None if they are well, or only slow.
+    """
+    live = [pod for pod in pods if pod.get("status", {}).get("phase") not in ("Failed", "Succeeded")]
+    staying = [pod for pod in live if "deletionTimestamp" not in pod["metadata"]]
+    staying.sort(key=lambda pod: (pod["metadata"].get("creationTimestamp", ""), pod["metadata"]["name"]))
+    templates = [_template(pod) for pod in staying]
+    for pod in staying:
+        if _template(pod) == (template if template in templates else templates[-1]):
+            # A pod that is stopping may be about to make the room that this one waits for.
+            placing = _placing(pod, accelerator) if len(staying) == len(live) else ()
+            for reason, message in (*placing, *_containers(pod)):
+                if reason == Reason.MISSING_BACKEND and accelerator:
+                    return ReadyCondition(
+                        reason, f"{subject}: {message}; {image_advice(subject, accelerator)}"
+                    )
+                return ReadyCondition(reason, f"{subject}: {message}")
+    return None
+
+
+def current_template(deployment: Object) -> str | None:
+    """The hash of the template that is being rolled out, which only a condition's message gives.
+
+    The newest pod need not have it: a stuck rollout still scales and replaces the pods of the old one.
+    """
+    named = _REPLICA_SET.search(condition_of(deployment, "Progressing").get("message", ""))
+    return named[1] if named else None
+
+
+def refusal(subject: str, deployment: Object) -> ReadyCondition | None:
+    """Why a Deployment's pods cannot even be created: a quota, say, or a Pod Security Standard."""
+    failure = condition_of(deployment, "ReplicaFailure")
+    if failure.get("status") != "True":
+        return None
+    return _refused(subject, failure.get("message", ""))
+
+
+def job_refusal(subject: str, events: Iterable[Object]) -> ReadyCondition | None:
+    """The same for a Job, which has no condition for it. `events` are its `FailedCreate` Events."""
+    last = max(events, key=lambda event: event.get("lastTimestamp") or "", default=None)
+    return _refused(subject, last.get("message", "")) if last else None
+
+
+def _refused(subject: str, said: str) -> ReadyCondition:
+    return ReadyCondition(Reason.PODS_REFUSED, f"{subject}: {_ONE_TRY.sub('', said)}")
+
+
+def _template(pod: Object) -> object:
+    return pod["metadata"].get("labels", {}).get("pod-template-hash")
+
+
+def _placing(pod: Object, accelerator: AcceleratorClass | None) -> Iterator[Cause]:
+    for condition in pod.get("status", {}).get("conditions", []):
+        if condition["type"] == "PodScheduled" and condition.get("reason") == "Unschedulable":
+            said = re.split(r" (?:no new claims|preemption:)", condition.get("message", ""))[0]
+            if re.search(r'persistentvolumeclaim "[^"]*" not found', said):
+                yield Reason.MISSING_CLAIM, said
+            elif accelerator and (lacking := _lacking(pod, accelerator, said)):
+                name = accelerator.metadata.name
+                yield Reason.NO_ACCELERATOR, f"no node has {lacking} for the accelerator {name} ({said})"
+            else:
+                yield Reason.UNSCHEDULABLE, said
+
+
+def _lacking(pod: Object, accelerator: AcceleratorClass, said: str) -> str | None:
+    scheduling = accelerator.spec.scheduling
+    if scheduling.resource_name and f"Insufficient {scheduling.resource_name}" in said:
+        asked = _devices(pod, scheduling.resource_name)
+        return f"{asked if asked > 1 else 'a'} free {scheduling.resource_name}"
+    # The scheduler counts resources only on nodes that match.
+    if scheduling.node_selector and "node affinity/selector" in said and "Insufficient" not in said:
+        labels = ", ".join(f"{key}={value}" for key, value in scheduling.node_selector.items())
+        return f"the labels {labels}" + (
+            f" and {scheduling.resource_name}" if scheduling.resource_name else ""
+        )
+    return None
+
+
+def _devices(pod: Object, resource: str) -> int:
+    containers = pod.get("spec", {}).get("containers", [])
+    limits = [str(it.get("resources", {}).get("limits", {}).get(resource, 0)) for it in containers]
+    return sum(map(to_bytes, limits))  # The API server writes 1000 as 1k.
+
+
+def _containers(pod: Object) -> Iterator[Cause]:
+    status = pod.get("status", {})
+    for container in (*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])):
+        if container.get("ready") and not _is_retrying_job(pod, container):
+            continue
+        state = container.get("state", {})
+        waiting = state.get("waiting", {})
+        said = waiting.get("message", "")
+        ended = state.get("terminated") or container.get("lastState", {}).get("terminated", {})
+        if waiting.get("reason") in _NO_IMAGE:
+            detail = _BACK_OFF.sub("", said)
+            yield Reason.IMAGE_NOT_PULLED, f"cannot pull {container['image']}: {detail}".removesuffix(": ")
+        elif waiting.get("reason") in _NOT_CREATED:
+            yield _not_created(said), said
+        elif ended.get("exitCode"):
+            yield _failure(container["name"], ended)
+
+
+def _is_retrying_job(pod: Object, container: Object) -> bool:
+    """A Job's container has no probe, so it counts as ready during each further try."""
+    return _template(pod) is None and bool(container.get("restartCount"))
+
+
+def _not_created(said: str) -> Reason:
+    if re.search(r'^secret "|in Secret ', said):
+        return Reason.MISSING_SECRET
+    return Reason.MISSING_CONFIG_MAP if re.search(r'^configmap "|in ConfigMap ', said) else Reason.CRASHING
+
+
+def _failure(container: str, ended: Object) -> Cause:
+    if ended.get("reason") == "OOMKilled":
+        sizes = _TOOL_SIZES if container == "tools" else _MODEL_SIZES
+        return Reason.OUT_OF_MEMORY, (
+            f"the container {container} was killed for lack of memory; "
+            f"raise its memory limit, or lower {sizes}"
+        )
+    code, lines = ended["exitCode"], ended.get("message", "").strip().splitlines()
+    errors = [line.removeprefix(_ERROR_LINE) for line in lines if line.startswith(_ERROR_LINE)]
+    if errors and container in ALL_ROLES:  # A sidecar's codes mean something else.
+        return _EXIT_CODES.get(code, Reason.CRASHING), "; ".join(errors)
+    # A line of our log has the time in it, and says nothing of the end.
+    last = f": {lines[-1]}" if lines and not lines[-1].startswith("{") else ""
+    return Reason.CRASHING, f"the container {container} exited with code {code}{last}"

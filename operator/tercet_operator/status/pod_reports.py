@@ -1,0 +1,96 @@
+"""Asking a pool's gateways and tool workers for their reports. Each answer is bounded in time and size."""
+
+import asyncio
+import ipaddress
+import logging
+from collections.abc import Iterable, Sequence
+from http import HTTPStatus
+from typing import TypeVar
+
+import aiohttp
+
+from tercet_core.gateway_report import STATUS_PATH, GatewayReport
+from tercet_core.load import LOAD_PATH, Load, LoadReport
+from tercet_core.settings import METRICS_PORT
+from tercet_core.tool_report import TOOLS_PATH, ToolReport
+from tercet_operator.autoscale.demand import ToolReports
+from tercet_operator.kube import names
+from tercet_operator.kube.cache import CachedObject
+from tercet_operator.render.objects import condition_of
+
+log = logging.getLogger(__name__)
+
+ANSWER_SECONDS = 1.5
+MAX_ANSWER_BYTES = 65_536
+
+_Report = TypeVar("_Report", LoadReport, ToolReport, GatewayReport)
+
+
+def new_session() -> aiohttp.ClientSession:
+    """It has no limit on connections, where one pool's would wait for another's, and uses no proxy."""
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar(), auto_decompress=False
+    )
+
+
+def gateway_urls(pool: str, pods: Iterable[CachedObject]) -> list[str]:
+    return _urls(pool, "gateway", pods, LOAD_PATH)
+
+
+def tool_urls(pool: str, pods: Iterable[CachedObject]) -> list[str]:
+    """A pod that is stopping takes no new calls, and its silence would be taken for a gap."""
+    return _urls(pool, "tools", (pod for pod in pods if "deletionTimestamp" not in pod.metadata), TOOLS_PATH)
+
+
+async def poll_load(session: aiohttp.ClientSession, pool: str, urls: Sequence[str]) -> Load | None:
+    """None if no gateway answered."""
+    reports = await _ask_all(session, LoadReport, pool, urls)
+    return Load.combined(reports, complete=len(reports) == len(urls)) if reports else None
+
+
+async def poll_tools(session: aiohttp.ClientSession, pool: str, urls: Sequence[str]) -> ToolReports:
+    reports = await _ask_all(session, ToolReport, pool, urls)
+    return ToolReports(reports, complete=bool(reports) and len(reports) == len(urls))
+
+
+async def poll_gateway(session: aiohttp.ClientSession, pool: str, pod: CachedObject) -> GatewayReport | None:
+    """None if the pod is not ready, or gives no report."""
+    reports = await _ask_all(session, GatewayReport, pool, _urls(pool, "gateway", [pod], STATUS_PATH))
+    return reports[0] if reports else None
+
+
+def _urls(pool: str, role: names.Role, pods: Iterable[CachedObject], path: str) -> list[str]:
+    """Of the ready pods that belong to the role's Deployment. A label alone is not enough."""
+    urls = []
+    for pod in pods:
+        status, owner = pod.body.get("status", {}), pod.controller
+        ours = pod.deployment_name == names.child_name(pool, role)
+        ready = condition_of(pod.body, "Ready").get("status") == "True"
+        if ours and owner.get("kind") == "ReplicaSet" and ready and status.get("podIP"):
+            address = ipaddress.ip_address(status["podIP"])
+            host = f"[{address}]" if address.version == 6 else address
+            urls.append(f"http://{host}:{METRICS_PORT}{path}")
+    return urls
+
+
+async def _ask_all(
+    session: aiohttp.ClientSession, kind: type[_Report], pool: str, urls: Sequence[str]
+) -> list[_Report]:
+    answers = await asyncio.gather(*(_ask(session, kind, url) for url in urls))
+    return [report for report in answers if report and report.pool == pool]
+
+
+async def _ask(session: aiohttp.ClientSession, kind: type[_Report], url: str) -> _Report | None:
+    try:
+        async with asyncio.timeout(ANSWER_SECONDS), session.get(url, allow_redirects=False) as response:
+            if response.status != HTTPStatus.OK:
+                raise ValueError(f"HTTP {response.status}")
+            body = b""
+            async for part in response.content.iter_chunked(MAX_ANSWER_BYTES):
+                body += part
+                if len(body) > MAX_ANSWER_BYTES:
+                    raise ValueError("the answer is too long")
+            return kind.model_validate_json(body)
+    except (aiohttp.ClientError, OSError, ValueError) as error:
+        log.debug("no report from %s: %r", url, error)
+        return None

@@ -1,0 +1,139 @@
+"""Whether each pool's sandbox and MCP servers can be used: from the workers' reports to `status.toolSources`.
+
+Only a worker can tell, so no watch shows it. It never affects `Ready`: other tools and the model still serve.
+
+Each worker's pod is also marked with how many tenants have state on it, which decides the one to remove.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+from functools import partial
+
+import aiohttp
+
+from tercet_core.load import POLL_SECONDS
+from tercet_core.resources.status import ToolSource
+from tercet_core.resources.tools import PYTHON, ToolsSpec
+from tercet_core.tool_report import SourceState, ToolReport
+from tercet_operator.kube.cache import CachedObject, InformerCache
+from tercet_operator.kube.client import KubeClient
+from tercet_operator.kube.kinds import POD
+from tercet_operator.status.events import post_event
+from tercet_operator.status.pod_reports import new_session, poll_tools, tool_urls
+from tercet_operator.status.poller import PoolPoller, run_pollers
+from tercet_operator.status.writer import status_of
+
+log = logging.getLogger(__name__)
+
+FIELD_MANAGER = "tercet-tool-sources"
+GAP_SECONDS = 15.0
+"""For how long the last word stands while a worker is silent."""
+REWORD_SECONDS = 60.0
+"""The least time between two writes that change no state, since a fault may be worded anew at each try."""
+
+DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
+"""Of the ready pods, a ReplicaSet that shrinks removes those with the lowest. A pod without it has 0."""
+
+_MAX_REASON = 400
+_NOT_ISOLATED = (
+    "a worker's image is from Tercet 0.1.0, so all tenants share this server, and a command is not confined; "
+    "replace spec.image, and rebuild spec.tools.image if it is set"
+)
+
+
+async def report_tool_sources(api: KubeClient, cache: InformerCache, synced: asyncio.Event) -> None:
+    """Until cancelled."""
+    await synced.wait()
+    async with new_session() as session:
+        await run_pollers(cache, _concerns_us, partial(_ToolSourcePoller, api, cache, session), POLL_SECONDS)
+
+
+def tool_sources(
+    tools: ToolsSpec, reports: Sequence[ToolReport], *, isolated: bool = True
+) -> list[ToolSource]:
+    """Those of the spec. During a rollout, workers may know others.
+
+    Without `isolated`, some worker cannot keep tenants apart, and each MCP server that is up says so.
+    """
+    states = {PYTHON: [report.sandbox for report in reports]} if tools.builtin else {}
+    states |= {it.name: [report.servers.get(it.name) for report in reports] for it in tools.mcp_servers}
+    warnings = {} if isolated else {it.name: _NOT_ISOLATED for it in tools.mcp_servers}
+    return [_source(name, [*filter(None, each)], warnings.get(name)) for name, each in states.items()]
+
+
+def _source(name: str, states: Sequence[SourceState], warning: str | None) -> ToolSource:
+    if down := sorted(it.reason for it in states if it.state == "down"):
+        where = f"on {len(down)} of {len(states)} workers: " if len(down) < len(states) else ""
+        return ToolSource(name=name, state="Down", reason=(where + down[0])[:_MAX_REASON])
+    if offered := [it.tools for it in states if it.state == "up"]:
+        return ToolSource(name=name, state="Up", tools=max(offered), reason=warning)
+    return ToolSource(name=name, state="Starting" if states else "Unknown")
+
+
+class _ToolSourcePoller(PoolPoller):
+    purpose = "report on the tools of"
+
+    def __init__(
+        self, api: KubeClient, cache: InformerCache, session: aiohttp.ClientSession, pool: CachedObject
+    ) -> None:
+        super().__init__(cache, pool)
+        self._api = api
+        self._session = session
+        self._heard_at = self._written_at = time.monotonic()
+
+    async def turn(self) -> None:
+        pods = [it for it in self._cache.of_pool(self._ref, POD) if tool_urls(self._ref.name, [it])]
+        reports = [report for report in await asyncio.gather(*map(self._poll, pods)) if report]
+        complete = bool(pods) and len(reports) == len(pods)
+        if not (current := self._current()):
+            return
+        (pool, spec), now = current, time.monotonic()
+        if complete:
+            self._heard_at = now
+        elif spec.tools and now - self._heard_at < GAP_SECONDS:
+            return
+        isolated = all("tenants" in report.model_fields_set for report in reports)
+        old = status_of(pool).tool_sources or []
+        new = tool_sources(spec.tools, reports, isolated=isolated) if spec.tools else []
+        if new == old or (_states(new) == _states(old) and now - self._written_at < REWORD_SECONDS):
+            return
+
+        # With the version, a cache that lags causes a conflict and not a second Event.
+        metadata = {"resourceVersion": pool.metadata["resourceVersion"]}
+        status = {"toolSources": [source.to_dict() for source in new] or None}
+        await self._api.merge_as(FIELD_MANAGER, self._ref, "status", {"metadata": metadata, "status": status})
+        self._written_at, before = now, _states(old)
+        for source in new:
+            state, was = _state(source), before.get(source.name)
+            if state in ("Down", "NotIsolated") and state != was:
+                await self._tell(pool, f"Tools{state}", f"{source.name}: {source.reason}", warning=True)
+            elif state == "Up" and was == "Down":
+                await self._tell(pool, "ToolsUp", f"{source.name} can be used again", warning=False)
+
+    async def _poll(self, pod: CachedObject) -> ToolReport | None:
+        """The worker's report, with which its pod's deletion cost is brought up to date."""
+        reports, _ = await poll_tools(self._session, self._ref.name, tool_urls(self._ref.name, [pod]))
+        if not reports:
+            return None
+        if (cost := str(reports[0].tenants)) != pod.metadata.get("annotations", {}).get(DELETION_COST, "0"):
+            await self._api.merge(pod.ref, {"metadata": {"annotations": {DELETION_COST: cost}}})
+        return reports[0]
+
+    async def _tell(self, pool: CachedObject, reason: str, message: str, *, warning: bool) -> None:
+        log.info("%s: %s: %s", self._ref, reason, message)
+
+        await post_event(self._api, pool, reason, message, warning=warning, source=FIELD_MANAGER)
+
+
+def _states(sources: Sequence[ToolSource]) -> dict[str, str]:
+    return {source.name: _state(source) for source in sources}
+
+
+def _state(source: ToolSource) -> str:
+    return "NotIsolated" if source.reason == _NOT_ISOLATED else source.state
+
+
+def _concerns_us(pool: CachedObject) -> bool:
+    return "tools" in pool.body.get("spec", {}) or "toolSources" in pool.body.get("status", {})
