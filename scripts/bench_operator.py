@@ -45,7 +45,7 @@ def seconds_until(condition: Callable[[], object], *, every: float = 2.0) -> flo
     return time.monotonic() - began
 
 
-class Operator:
+class OperatorProcess:
     def __init__(self, kubeconfig: Path, namespace: str) -> None:
         self._environment = os.environ | {
             "KUBECONFIG": str(kubeconfig),
@@ -82,7 +82,7 @@ class Operator:
         return int(kibibytes) * 1024 / 1e6
 
 
-class Pools:
+class BenchPools:
     def __init__(self, count: int) -> None:
         self.count = count
         self.namespace = f"bench-{count}"
@@ -138,7 +138,7 @@ def install_chart(folder: Path) -> Path:
     return folder / "kubeconfig"
 
 
-def measure(pools: Pools, operator: Operator) -> None:
+def measure(pools: BenchPools, operator: OperatorProcess) -> None:
     began = time.monotonic()
     pools.apply("mark-first")
     seconds_until(pools.reported)
@@ -159,7 +159,7 @@ def measure(pools: Pools, operator: Operator) -> None:
     print(f"  a deleted child was back in {back:.2f} s, and an edited one put right in {right:.2f} s")
 
 
-def kill_operator(pools: Pools, operator: Operator) -> None:
+def kill_operator(pools: BenchPools, operator: OperatorProcess) -> None:
     operator.kill()
     pools.apply("mark-killed")
     operator.start()
@@ -173,7 +173,7 @@ def kill_operator(pools: Pools, operator: Operator) -> None:
     print(f"  killed with {left} Deployments still to edit: all right {seconds:.1f} s after its restart")
 
 
-def stop_api_server(pools: Pools, operator: Operator, stop: str, start: str) -> None:
+def stop_api_server(pools: BenchPools, operator: OperatorProcess, stop: str, start: str) -> None:
     pools.apply("mark-outage")
     subprocess.run(stop, shell=True, check=True)
     time.sleep(OUTAGE_SECONDS)
@@ -197,8 +197,8 @@ def main() -> None:
         kubeconfig = install_chart(Path(folder))
         for count in options.pools:
             print(f"{count} pools")
-            pools = Pools(count)
-            operator = Operator(kubeconfig, pools.namespace)
+            pools = BenchPools(count)
+            operator = OperatorProcess(kubeconfig, pools.namespace)
             try:
                 measure(pools, operator)
                 if count == options.pools[-1]:

@@ -49,7 +49,7 @@ _PULL, _ENGINE_PULL = 0.2, 1.0
 """How hard a constant is held to its guess, and an engine's factor to 1, where one row has the weight 1."""
 
 
-class Row(NamedTuple):
+class MeasuredPoint(NamedTuple):
     replica: PlannedReplica
     engine: str
     load: tuple[int, int, int]
@@ -57,11 +57,11 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Fit:
+class EfficiencyFit:
     constants: Efficiency
     engines: Mapping[str, EngineFactors]
 
-    def ratios(self, rows: Sequence[Row]) -> NDArray[np.float64]:
+    def ratios(self, rows: Sequence[MeasuredPoint]) -> NDArray[np.float64]:
         """Predicted over measured, for each row's TTFT and TPOT."""
         own = {
             it.engine: for_engine(self.constants, self.engines.get(it.engine, EngineFactors())) for it in rows
@@ -70,7 +70,7 @@ class Fit:
         return np.asarray(np.divide([(it.ttft, it.tpot) for it in found], [it.seconds for it in rows]))
 
 
-def read_rows(file: Path, *, engines: bool = True) -> list[Row]:
+def read_rows(file: Path, *, engines: bool = True) -> list[MeasuredPoint]:
     rows = []
     with file.open(newline="", encoding="utf-8-sig") as lines:
         for it in csv.DictReader(lines):
@@ -82,21 +82,27 @@ def read_rows(file: Path, *, engines: bool = True) -> list[Row]:
             replica = PlannedReplica.of(model, device, int(it["devices"]), weights, "auto", engine)
             load = int(it["input"]), int(it["output"]), int(it["concurrency"])
             rows.append(
-                Row(replica, engine, load, (float(it["ttft_ms"]) / 1000, float(it["tpot_ms"]) / 1000))
+                MeasuredPoint(
+                    replica, engine, load, (float(it["ttft_ms"]) / 1000, float(it["tpot_ms"]) / 1000)
+                )
             )
     return rows
 
 
 def refined(
-    start: Fit, rows: Sequence[Row], column: int, names: Sequence[str], engines: Sequence[str] = ()
-) -> Fit:
+    start: EfficiencyFit,
+    rows: Sequence[MeasuredPoint],
+    column: int,
+    names: Sequence[str],
+    engines: Sequence[str] = (),
+) -> EfficiencyFit:
     """Least squares on logarithms, with a loss that lets outliers count little."""
 
-    def moved(logs: NDArray[np.float64]) -> Fit:
+    def moved(logs: NDArray[np.float64]) -> EfficiencyFit:
         factors = np.exp(logs).tolist()
         constants = {name: _GUESSES[name] * factors.pop(0) for name in names}
         own = {name: EngineFactors(factors.pop(0), factors.pop(0)) for name in engines}
-        return Fit(replace(start.constants, **constants), {**start.engines, **own})
+        return EfficiencyFit(replace(start.constants, **constants), {**start.engines, **own})
 
     pull = np.array([_PULL] * len(names) + [_ENGINE_PULL] * 2 * len(engines))
     highest = [np.log(_HIGHEST_SHARE / _GUESSES[name]) if name in _SHARES else np.inf for name in names]
@@ -110,20 +116,20 @@ def refined(
     return moved(solved.x)
 
 
-def fit_dense(rows: Sequence[Row]) -> Fit:
+def fit_dense(rows: Sequence[MeasuredPoint]) -> EfficiencyFit:
     """The defaults come first, so that they suit an engine that is not known."""
-    fit = refined(Fit(Efficiency(**_GUESSES), {}), rows, _TPOT, _FOR_TPOT)
+    fit = refined(EfficiencyFit(Efficiency(**_GUESSES), {}), rows, _TPOT, _FOR_TPOT)
     fit = refined(fit, rows, _TPOT, (), sorted({it.engine for it in rows}))
     return refined(fit, rows, _TTFT, _FOR_TTFT)
 
 
-def report(label: str, fit: Fit, rows: Sequence[Row]) -> float:
+def report(label: str, fit: EfficiencyFit, rows: Sequence[MeasuredPoint]) -> float:
     (ttft, tpot), (ttft_90, tpot_90) = np.percentile(abs(fit.ratios(rows) - 1), [50, 90], axis=0)
     print(f"| {label} | {len(rows)} | {tpot:.1%} | {tpot_90:.1%} | {ttft:.0%} | {ttft_90:.0%} |")
     return float(tpot)
 
 
-def split(rows: Sequence[Row]) -> tuple[list[Row], list[Row]]:
+def split(rows: Sequence[MeasuredPoint]) -> tuple[list[MeasuredPoint], list[MeasuredPoint]]:
     """Those of dense models, and those of models with experts."""
     dense = [it for it in rows if not it.replica.model.experts.layers]
     return dense, [it for it in rows if it.replica.model.experts.layers]
@@ -131,7 +137,7 @@ def split(rows: Sequence[Row]) -> tuple[list[Row], list[Row]]:
 
 def main(file: Path, check: bool) -> int:
     dense, sparse = split(read_rows(file))
-    built_in = Fit(efficiency.DEFAULT, efficiency.ENGINES)
+    built_in = EfficiencyFit(efficiency.DEFAULT, efficiency.ENGINES)
     print("| Rows | Count | TPOT, median | TPOT, p90 | TTFT, median | TTFT, p90 |\n|---|---|---|---|---|---|")
     error = report("Dense", built_in, dense)
     report("Dense, with no engine named", built_in, split(read_rows(file, engines=False))[0])

@@ -46,7 +46,7 @@ TINY: Config = dict(zip(_SIZES.split(), (320, 64, 96, 1, 2, 1), strict=True), in
 DIVERGENCE = 0.003
 
 
-class Setup(NamedTuple):
+class GpuSetup(NamedTuple):
     device: str
     load: Callable[[BackendConfig], Backend]
     large: Config
@@ -70,8 +70,8 @@ def load_interpreted(config: BackendConfig) -> Backend:
     return loading.assemble(config, target)
 
 
-GPU = Setup("cuda", load_cuda, LLAMA_8B, SMALL, 4096, 300, 128, (1, 32, 256), 8192, 5)
-INTERPRETED = Setup("cpu", load_interpreted, TINY, TINY, 8, 34, 1, (1,), 64, 1)
+GPU = GpuSetup("cuda", load_cuda, LLAMA_8B, SMALL, 4096, 300, 128, (1, 32, 256), 8192, 5)
+INTERPRETED = GpuSetup("cpu", load_interpreted, TINY, TINY, 8, 34, 1, (1,), 64, 1)
 
 
 def write_model(folder: Path, sizes: Config, device: str) -> Any:
@@ -83,7 +83,7 @@ def write_model(folder: Path, sizes: Config, device: str) -> Any:
     return model.eval()
 
 
-def configure(folder: Path, setup: Setup, kv_format: str) -> BackendConfig:
+def configure(folder: Path, setup: GpuSetup, kv_format: str) -> BackendConfig:
     context = max(setup.prompt, setup.context + setup.steps)
     pages = max(len(pages_of(context)), max(setup.batches) * len(pages_of(setup.context + setup.steps)))
     files = sorted(folder.glob("*.safetensors"))
@@ -123,7 +123,7 @@ def verdict(what: str, found: float, limit: float) -> bool:
     return found < limit
 
 
-def check_handoff(folder: Path, setup: Setup) -> bool:
+def check_handoff(folder: Path, setup: GpuSetup) -> bool:
     model = write_model(folder, setup.small, "cpu").float()
     end, passed = setup.context, []
     sent = (end - 1) // PAGE_TOKENS * PAGE_TOKENS
@@ -146,7 +146,7 @@ def check_handoff(folder: Path, setup: Setup) -> bool:
     return all(passed)
 
 
-def check_and_time(folder: Path, setup: Setup) -> bool:
+def check_and_time(folder: Path, setup: GpuSetup) -> bool:
     model = write_model(folder, setup.large, setup.device)
     config = configure(folder, setup, "bf16" if setup.device == "cuda" else "f32")
     tokens, ends = random_tokens(config), [17, setup.context - 1, setup.context, setup.context + 1]
@@ -162,7 +162,7 @@ def check_and_time(folder: Path, setup: Setup) -> bool:
     return verdict("prefill and decode against transformers in f32", divergence(ours, exact), limit)
 
 
-def seconds(work: Callable[[], object], setup: Setup, calls: int = 1) -> float:
+def seconds(work: Callable[[], object], setup: GpuSetup, calls: int = 1) -> float:
     """The median time of a call, after a round that is not counted."""
     times = []
     for _ in range(1 + setup.repeats):
@@ -179,7 +179,7 @@ def target(what: str, found: float, wanted: float) -> None:
     print(f"{'met   ' if found >= wanted else 'missed'}  {what}: {found:.2f}, target {wanted:.2f}")
 
 
-def time_prefill(backend: Backend, config: BackendConfig, tokens: Sequence[int], setup: Setup) -> None:
+def time_prefill(backend: Backend, config: BackendConfig, tokens: Sequence[int], setup: GpuSetup) -> None:
     shape, count, side = config.shape, setup.prompt, setup.matrix_side
     matrix = torch.randn((side, side), dtype=torch.bfloat16, device=setup.device)
     peak = 2 * side**3 / seconds(lambda: matrix @ matrix.T, setup, calls=50)
@@ -191,7 +191,7 @@ def time_prefill(backend: Backend, config: BackendConfig, tokens: Sequence[int],
 
 
 def time_decode(
-    backend: Backend, config: BackendConfig, tokens: Sequence[int], setup: Setup, model: Any
+    backend: Backend, config: BackendConfig, tokens: Sequence[int], setup: GpuSetup, model: Any
 ) -> None:
     shape, end = config.shape, setup.context + setup.steps
     source = torch.ones(16 * setup.matrix_side**2, device=setup.device)

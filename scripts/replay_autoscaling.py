@@ -37,14 +37,14 @@ TOLERANCE = 0.005
 """A fixed size counts as equally good if its share within the SLO is at most this much lower."""
 
 
-class Request(NamedTuple):
+class TraceArrival(NamedTuple):
     at: float
     prompt: int
     output: int
 
 
 @dataclass(frozen=True)
-class Hardware:
+class ModelledHardware:
     """The defaults are round figures for a model of 8 billion parameters in bf16 on an H100."""
 
     prefill_tokens_per_second: float = 25_000
@@ -57,10 +57,10 @@ class Hardware:
 
 
 @dataclass(eq=False, slots=True)
-class Job:
-    request: Request
+class ModelledRequest:
+    request: TraceArrival
     unread: float
-    decode: "Worker"
+    decode: "ModelledWorker"
     admitted: bool = False
     first_at: float = 0.0
 
@@ -70,9 +70,9 @@ class Job:
 
 
 @dataclass(eq=False, slots=True)
-class Worker:
+class ModelledWorker:
     ready_at: float
-    jobs: deque[Job] = field(default_factory=deque)
+    jobs: deque[ModelledRequest] = field(default_factory=deque)
     """Prefill: those that hold its room. Decode: those that wait for its pages."""
     held: int = 0
     """Prefill: prompt tokens. Decode: KV tokens."""
@@ -80,32 +80,34 @@ class Worker:
     """Prefill: of the last tick."""
     running: int = 0
     steps: float = 0.0
-    streams: list[tuple[float, int, Job]] = field(default_factory=list)
+    streams: list[tuple[float, int, ModelledRequest]] = field(default_factory=list)
     """A heap, by the step that ends each."""
 
 
-class Simulation:
+class AutoscalingReplay:
     """Each role has a fixed size or bounds. Requests before time 0 are a warm-up, and are not counted."""
 
-    def __init__(self, sizes: Mapping[WorkerRole, int | Autoscale], slo: Slo, hardware: Hardware) -> None:
-        self.met: list[Request] = []
+    def __init__(
+        self, sizes: Mapping[WorkerRole, int | Autoscale], slo: Slo, hardware: ModelledHardware
+    ) -> None:
+        self.met: list[TraceArrival] = []
         self.seconds = dict.fromkeys(WORKER_ROLES, 0.0)
         self.changes: list[tuple[float, WorkerRole, ScalingDecision]] = []
         self.pods = {
-            role: [Worker(-float("inf")) for _ in range(size if isinstance(size, int) else size.min)]
+            role: [ModelledWorker(-float("inf")) for _ in range(size if isinstance(size, int) else size.min)]
             for role, size in sizes.items()
         }
         self._bounds = {role: size for role, size in sizes.items() if isinstance(size, Autoscale)}
         self._slo, self._hardware = slo, hardware
         self._ttft, self._tpot = to_seconds(slo.ttft), to_seconds(slo.tpot)
-        self._stopping: dict[WorkerRole, list[Worker]] = {role: [] for role in WORKER_ROLES}
-        self._queue: deque[Request] = deque()
+        self._stopping: dict[WorkerRole, list[ModelledWorker]] = {role: [] for role in WORKER_ROLES}
+        self._queue: deque[TraceArrival] = deque()
         self._samples: deque[LoadSample] = deque(maxlen=round(WINDOW_SECONDS / SAMPLE_SECONDS))
         self._counts: defaultdict[str, float] = defaultdict(float)
         self._chance = random.Random(0)  # A sample sees a worker at one instant: busy or not.
         self._memory, self._order, self._now = ScalingState(), itertools.count(), 0.0
 
-    def run(self, requests: Sequence[Request], linger: float = 120) -> "Simulation":
+    def run(self, requests: Sequence[TraceArrival], linger: float = 120) -> "AutoscalingReplay":
         """What has not finished `linger` seconds after the last arrival has missed the SLO."""
         pending, end = deque(requests), requests[-1].at
         for tick in range(round(min(0, requests[0].at) / TICK), round((end + linger) / TICK)):
@@ -127,7 +129,7 @@ class Simulation:
                 self._autoscale()
         return self
 
-    def _ready(self, role: WorkerRole) -> list[Worker]:
+    def _ready(self, role: WorkerRole) -> list[ModelledWorker]:
         return [worker for worker in self.pods[role] if worker.ready_at <= self._now]
 
     def _dispatch(self) -> None:
@@ -140,17 +142,17 @@ class Simulation:
             if prefill.held >= self._hardware.prefill_room_tokens:
                 return
             request, decode = self._queue.popleft(), max(decodes, key=self._score)
-            job = Job(request, request.prompt, decode)
+            job = ModelledRequest(request, request.prompt, decode)
             prefill.held += request.prompt
             prefill.jobs.append(job)
             decode.jobs.append(job)
             self._admit(decode)
 
-    def _score(self, decode: Worker) -> float:
+    def _score(self, decode: ModelledWorker) -> float:
         spare = min(1, 4 * (1 - decode.held / self._hardware.kv_tokens))
         return spare + 1 / (1 + decode.running + len(decode.jobs))
 
-    def _admit(self, decode: Worker) -> None:
+    def _admit(self, decode: ModelledWorker) -> None:
         while decode.jobs and (
             decode.held + decode.jobs[0].kv <= self._hardware.kv_tokens or not decode.held
         ):
@@ -159,7 +161,7 @@ class Simulation:
             decode.held += job.kv
             decode.running += 1
 
-    def _read(self, prefill: Worker) -> None:
+    def _read(self, prefill: ModelledWorker) -> None:
         budget = capacity = self._hardware.prefill_tokens_per_second * TICK
         for job in [job for job in prefill.jobs if job.admitted]:
             job.unread, budget = job.unread - budget, budget - job.unread
@@ -172,7 +174,7 @@ class Simulation:
             heapq.heappush(decode.streams, (decode.steps + job.request.output - 1, next(self._order), job))
         prefill.busy_share = 1 - max(0, budget) / capacity
 
-    def _write(self, decode: Worker) -> None:
+    def _write(self, decode: ModelledWorker) -> None:
         if not (batch := len(decode.streams)):
             return
         model = self._hardware
@@ -221,22 +223,23 @@ class Simulation:
             if decision.replicas != len(pods):
                 self.changes.append((self._now, role, decision))
             pods += [
-                Worker(self._now + self._hardware.start_seconds) for _ in range(len(pods), decision.replicas)
+                ModelledWorker(self._now + self._hardware.start_seconds)
+                for _ in range(len(pods), decision.replicas)
             ]
             while len(pods) > decision.replicas:
                 self._stopping[role].append(pods.pop())
 
 
-def read_trace(path: Path) -> list[Request]:
+def read_trace(path: Path) -> list[TraceArrival]:
     """In order, from time 0."""
     trace = reader.read_trace(path)
     if not trace.rate:
         raise UsageError(f"{path} must have requests at two or more times")
     print(*trace.reading, *trace.doubts, sep="\n", file=sys.stderr)
-    return sorted(Request(it.arrival, it.prompt_tokens, it.output_tokens) for it in trace.entries)
+    return sorted(TraceArrival(it.arrival, it.prompt_tokens, it.output_tokens) for it in trace.entries)
 
 
-def prepared(trace: Sequence[Request], copies: int) -> list[Request]:
+def prepared(trace: Sequence[TraceArrival], copies: int) -> list[TraceArrival]:
     """Each further copy of a request comes up to 10 s later. The start is played twice, once to warm up."""
     chance = random.Random(0)
     requests = [r._replace(at=r.at + 10 * chance.random() * bool(n)) for n in range(copies) for r in trace]
@@ -244,31 +247,33 @@ def prepared(trace: Sequence[Request], copies: int) -> list[Request]:
     return sorted(warm_up + requests)
 
 
-def compare(requests: Sequence[Request], bounds: Autoscale, slo: Slo, hardware: Hardware) -> None:
+def compare(
+    requests: Sequence[TraceArrival], bounds: Autoscale, slo: Slo, hardware: ModelledHardware
+) -> None:
     counted = [request for request in requests if request.at >= 0]
     tokens: Counter[float] = Counter()
     for request in counted:
         tokens[request.at // PEAK_SECONDS] += request.prompt + request.output
     peak = max(tokens, key=tokens.__getitem__)
 
-    def shares(run: Simulation) -> tuple[float, float]:
+    def shares(run: AutoscalingReplay) -> tuple[float, float]:
         met, sent = (sum(r.at // PEAK_SECONDS == peak for r in these) for these in (run.met, counted))
         return len(run.met) / len(counted), met / sent
 
     @functools.cache
-    def fixed(prefill: int, decode: int) -> Simulation:
-        return Simulation({"prefill": prefill, "decode": decode}, slo, hardware).run(requests)
+    def fixed(prefill: int, decode: int) -> AutoscalingReplay:
+        return AutoscalingReplay({"prefill": prefill, "decode": decode}, slo, hardware).run(requests)
 
     def as_good(prefill: int, decode: int) -> bool:
         pairs = zip(shares(fixed(prefill, decode)), shares(scaled), strict=True)
         return all(share >= wanted - TOLERANCE for share, wanted in pairs)
 
-    def show(name: str, run: Simulation) -> None:
+    def show(name: str, run: AutoscalingReplay) -> None:
         hours = " + ".join(f"{run.seconds[role] / 3600:.2f}" for role in WORKER_ROLES)
         overall, at_peak = shares(run)
         print(f"{name}: {overall:.1%} within the SLO, {at_peak:.1%} at the peak, {hours} replica-hours")
 
-    scaled = Simulation(dict.fromkeys(WORKER_ROLES, bounds), slo, hardware).run(requests)
+    scaled = AutoscalingReplay(dict.fromkeys(WORKER_ROLES, bounds), slo, hardware).run(requests)
     mean = sum(tokens.values()) * PEAK_SECONDS / max(PEAK_SECONDS, counted[-1].at)
     print(f"{len(counted)} requests; the peak has {tokens[peak] / mean:.2f} times the mean tokens")
     show(f"autoscaled, {sum(at >= 0 for at, _, _ in scaled.changes)} changes", scaled)
@@ -302,7 +307,7 @@ def main() -> None:
     parser.add_argument("--tpot", default="20ms")
     parser.add_argument("--max", type=int, default=32)
     parser.add_argument("--scale-down-after", default="5m")
-    for item in fields(Hardware):
+    for item in fields(ModelledHardware):
         parser.add_argument(f"--{item.name.replace('_', '-')}", type=positive, default=item.default)
     options = parser.parse_args()
     try:
@@ -314,7 +319,9 @@ def main() -> None:
         trace = read_trace(options.trace)
     except UsageError as error:
         sys.exit(str(error))
-    hardware = Hardware(**{item.name: getattr(options, item.name) for item in fields(Hardware)})
+    hardware = ModelledHardware(
+        **{item.name: getattr(options, item.name) for item in fields(ModelledHardware)}
+    )
     compare(prepared(trace, max(1, round(options.copies))), bounds, slo, hardware)
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from compare import MODELS, ONCE, ROWS, machine, results
-from compare.run import PEERS, Missing, Run, Unsound
+from compare.run import PEERS, BenchRun, MeasurementError, MissingPeerError
 from tercet_core.errors import TercetError
 from tercet_core.models.files import fetch_model
 from tercet_core.settings import ModelSettings
@@ -37,7 +37,9 @@ def main() -> int:
     try:
         for source in dict.fromkeys(sources):
             out = options.out.absolute()
-            run = Run(source, folders[source], out, peers, options.rounds, options.quick, options.vllm_args)
+            run = BenchRun(
+                source, folders[source], out, peers, options.rounds, options.quick, options.vllm_args
+            )
             with run.stack:
                 for row in rows:
                     sound &= _measure(run, row, conditions)
@@ -48,11 +50,11 @@ def main() -> int:
     return 0 if sound else 1
 
 
-def _measure(run: Run, row: str, conditions: dict[str, Any]) -> bool:
+def _measure(run: BenchRun, row: str, conditions: dict[str, Any]) -> bool:
     """One row. Its failure is recorded, and does not stop the others."""
     print(f"{run.model}: {row}", file=sys.stderr)
     began, started = datetime.now(UTC).isoformat(timespec="seconds"), time.monotonic()
-    record = results.Record(run.model, row, conditions | {"began": began}, error="it was interrupted")
+    record = results.RowResult(run.model, row, conditions | {"began": began}, error="it was interrupted")
     run.skipped = record.skipped
     module, _, function = ROWS[row].partition(":")
     try:
@@ -61,10 +63,10 @@ def _measure(run: Run, row: str, conditions: dict[str, Any]) -> bool:
             results.save(record, run.out)
             print("  " + "  ".join(filter(None, results.cells("", finding))), file=sys.stderr)
         record.error = None
-    except Missing as missing:
+    except MissingPeerError as missing:
         record.skipped.append(str(missing))
         record.error = None
-    except Unsound as error:
+    except MeasurementError as error:
         record.error = str(error)
     except Exception as error:
         traceback.print_exc()

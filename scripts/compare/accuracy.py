@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from compare.findings import Finding, Target
-from compare.run import Run, Unsound
+from compare.measurement import BenchTarget, Measurement
+from compare.run import BenchRun, MeasurementError
 from tercet_core.models.files import weight_files
 from tercet_core.shape import read_shape
 from tercet_proto.keys import PAGE_TOKENS
@@ -27,7 +27,7 @@ SCORED = range(CHUNK // 2, CHUNK - 1)
 """The positions of each chunk that `llama-perplexity` scores."""
 LIKELIEST = 1000
 """Tokens that are compared one by one. The others count as one."""
-TARGET = Target(1.5, at_most=True)
+TARGET = BenchTarget(1.5, at_most=True)
 
 _ROOT = Path(__file__).parents[2]
 _TEXTS = (
@@ -43,14 +43,14 @@ Logprobs = dict[int, float]
 Chunks = Sequence[Sequence[int]]
 
 
-def measure(run: Run) -> Iterator[Finding]:
+def measure(run: BenchRun) -> Iterator[Measurement]:
     text = "\n\n".join((_ROOT / name).read_text()[:_CHARACTERS_OF_EACH] for name in _TEXTS)
     count = run.rounds(6)  # Of chunks, as far as the text goes.
     theirs = None
     if run.has_llama("llama-perplexity") and run.has(lambda: run.gguf("q8_0")):
         (chunks, exact), (again, rounded) = (_llama(run, it, text, count) for it in ("bf16", "q8_0"))
         if chunks != again:
-            raise Unsound("the two GGUF files have different tokenizers")
+            raise MeasurementError("the two GGUF files have different tokenizers")
         theirs = _divergences(exact, rounded)
     else:
         tokens = Tokenizer.from_file(str(run.folder / "tokenizer.json")).encode(text).ids
@@ -59,7 +59,7 @@ def measure(run: Run) -> Iterator[Finding]:
 
     value, peer_value = float(ours.mean()), None if theirs is None else float(theirs.mean())
     sides = {"Tercet": ours} | ({} if theirs is None else {"llama.cpp": theirs})
-    yield Finding(
+    yield Measurement(
         "weights: int8, mean KL divergence from bf16 (a lower ratio is better)",
         "nats",
         value,
@@ -82,7 +82,7 @@ def _divergences(exact: Sequence[Logprobs], rounded: Sequence[Logprobs]) -> NDAr
     return np.array([divergence(*pair) for pair in zip(exact, rounded, strict=True)])
 
 
-def _tercet(run: Run, weights: str, chunks: Chunks) -> list[Logprobs]:
+def _tercet(run: BenchRun, weights: str, chunks: Chunks) -> list[Logprobs]:
     pages, sampling = range(CHUNK // PAGE_TOKENS), Sampling(top_logprobs=LIKELIEST)
     files, shape = weight_files(run.folder), read_shape(run.folder)
     config = BackendConfig(files, shape, CHUNK, len(pages), len(run.cores), weight_format=weights)
@@ -91,7 +91,7 @@ def _tercet(run: Run, weights: str, chunks: Chunks) -> list[Logprobs]:
         return [dict(sample.top) for row in rows for sample in backend.run([row])[0]]
 
 
-def _llama(run: Run, weights: str, text: str, count: int) -> tuple[Chunks, list[Logprobs]]:
+def _llama(run: BenchRun, weights: str, text: str, count: int) -> tuple[Chunks, list[Logprobs]]:
     log = run.out / "logs" / f"{run.model}-perplexity-{weights}.log"
     log.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory() as folder, log.open("w") as output:
@@ -103,7 +103,7 @@ def _llama(run: Run, weights: str, text: str, count: int) -> tuple[Chunks, list[
         ]
         failed = subprocess.run(list(map(str, command)), stdout=output, stderr=output, check=False).returncode
         if failed or not saved.is_file():
-            raise Unsound(f"llama-perplexity failed; see {log}")
+            raise MeasurementError(f"llama-perplexity failed; see {log}")
         return _read_logits(saved.read_bytes())
 
 
@@ -114,7 +114,7 @@ def _read_logits(data: bytes) -> tuple[Chunks, list[Logprobs]]:
     first_token = len(_MAGIC) + 3 * 4
     first_row = first_token + 4 * count * length
     if not data.startswith(_MAGIC) or len(data) != first_row + count * len(SCORED) * row.itemsize:
-        raise Unsound("this llama-perplexity saves its logits in a format that is not known")
+        raise MeasurementError("this llama-perplexity saves its logits in a format that is not known")
     positions = []
     for scale, floor, steps in np.frombuffer(data, row, offset=first_row):
         top = np.argsort(steps, kind="stable")[-LIKELIEST:]

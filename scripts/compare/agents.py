@@ -18,10 +18,10 @@ import mcp
 import uvloop
 
 from compare import servers
-from compare.findings import TERCET, Finding, Target, against_best
+from compare.measurement import TERCET, BenchTarget, Measurement, against_best
 from compare.probes import metrics_url, totals
 from compare.rounds import interleave
-from compare.run import Run, Unsound
+from compare.run import BenchRun, MeasurementError
 from tercet_core.models.sizing import MIB, ModelSize
 from tercet_core.shape import read_shape
 from tercet_gateway.text.conversation import ChatMessage, ToolCall
@@ -46,7 +46,7 @@ def words(chance: random.Random, count: int) -> str:
 
 
 @dataclass
-class _Job:
+class _AgentJob:
     http: httpx.AsyncClient
     pages: mcp.Client
     tools: list[Json]
@@ -54,7 +54,7 @@ class _Job:
     async def post(self, path: str, **body: object) -> Any:
         reply = await self.http.post(path, json={"model": servers.MODEL, "temperature": 0, **body})
         if reply.status_code != 200:
-            raise Unsound(f"{self.http.base_url} answered {reply.status_code}: {reply.text[:300]}")
+            raise MeasurementError(f"{self.http.base_url} answered {reply.status_code}: {reply.text[:300]}")
         return reply.json()
 
     async def step(self, messages: list[ChatMessage], arguments: str) -> None:
@@ -64,10 +64,10 @@ class _Job:
         messages.append(ChatMessage("tool", (result.content[0].model_dump()["text"],), call_id=call.id))
 
 
-Agent = Callable[[_Job, str], Awaitable[None]]
+Agent = Callable[[_AgentJob, str], Awaitable[None]]
 
 
-def measure(run: Run) -> Iterator[Finding]:
+def measure(run: BenchRun) -> Iterator[Measurement]:
     token_bytes = ModelSize.of(read_shape(run.folder)).kv_bytes_per_token
     hot, warm = _HOT_TOKENS * token_bytes, _WARM_TOKENS * token_bytes
     with ExitStack() as stack:
@@ -95,15 +95,21 @@ def measure(run: Run) -> Iterator[Finding]:
         seconds = interleave(sides, run.rounds(2), warm_up=False)
         counts = [totals(metrics_url(pool, "gateway"), kind=kind) for kind in ("reused", "recomputed")]
     reused, recomputed = (count["tercet_agent_earlier_tokens_total"] for count in counts)
-    share = Finding("Agents: earlier tokens not computed again", "%", 100 * reused / (reused + recomputed))
-    yield replace(share, target=Target(95, "value"), details={"reused": reused, "recomputed": recomputed})
+    share = Measurement(
+        "Agents: earlier tokens not computed again", "%", 100 * reused / (reused + recomputed)
+    )
+    yield replace(
+        share, target=BenchTarget(95, "value"), details={"reused": reused, "recomputed": recomputed}
+    )
     for name in [*seconds][1:]:
         pair = {TERCET: seconds[TERCET], f"llama.cpp {name}" if name == _ROOMY else name: seconds[name]}
-        target = None if name in (_CLIENT, _ROOMY) else Target(2)
+        target = None if name in (_CLIENT, _ROOMY) else BenchTarget(2)
         yield against_best("Agents: job time", "s", pair, target, lower_is_better=True)
 
 
-def _seconds(pages_url: str, agents: int, jobs: Iterator[int], server: servers.Server, agent: Agent) -> float:
+def _seconds(
+    pages_url: str, agents: int, jobs: Iterator[int], server: servers.ServerProcess, agent: Agent
+) -> float:
     async def work() -> float:
         chance = random.Random(next(jobs))  # No job finds another's tasks in a cache.
         async with (
@@ -112,7 +118,7 @@ def _seconds(pages_url: str, agents: int, jobs: Iterator[int], server: servers.S
         ):
             (tool,) = (await pages.list_tools()).tools
             function = {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
-            job = _Job(http, pages, [{"type": "function", "function": function}])
+            job = _AgentJob(http, pages, [{"type": "function", "function": function}])
             began = time.monotonic()
             await asyncio.gather(*(agent(job, words(chance, TASK_WORDS)) for _ in range(agents)))
             return time.monotonic() - began
@@ -120,7 +126,7 @@ def _seconds(pages_url: str, agents: int, jobs: Iterator[int], server: servers.S
     return uvloop.run(work())
 
 
-async def _in_the_pool(opener: int | None, job: _Job, task: str) -> None:
+async def _in_the_pool(opener: int | None, job: _AgentJob, task: str) -> None:
     """The bias makes the model choose a call over an answer, and can apply nowhere else."""
     response = await job.post(
         "/v1/responses",
@@ -133,10 +139,10 @@ async def _in_the_pool(opener: int | None, job: _Job, task: str) -> None:
     )
     steps = [item["status"] for item in response["output"] if item["type"] == "mcp_call"]
     if response["status"] != "completed" or steps != ["completed"] * STEPS:
-        raise Unsound(f"an agent ended {response['status']}, with the steps {steps}")
+        raise MeasurementError(f"an agent ended {response['status']}, with the steps {steps}")
 
 
-async def _from_a_client(job: _Job, task: str) -> None:
+async def _from_a_client(job: _AgentJob, task: str) -> None:
     messages = [ChatMessage("user", (task,))]
 
     async def ask(**fields: object) -> Any:
@@ -150,7 +156,7 @@ async def _from_a_client(job: _Job, task: str) -> None:
     await ask(tool_choice="none", response_format={"type": "json_schema", "json_schema": {"schema": _ANSWER}})
 
 
-async def _on_llama(job: _Job, task: str) -> None:
+async def _on_llama(job: _AgentJob, task: str) -> None:
     """It gets the text that Tercet's gateway would write, and a grammar for the same calls."""
     messages = [ChatMessage("user", (task,))]
 

@@ -14,13 +14,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from compare.run import Missing, Unsound
+from compare.run import MeasurementError, MissingPeerError
 
 PIECE = 3 << 20
 """As in bandwidth.c, which reads whole pieces."""
 
 
-class Pattern(NamedTuple):
+class ReadPattern(NamedTuple):
     streams: int
     ahead: int
     """How many bytes ahead each stream is prefetched."""
@@ -30,10 +30,10 @@ class Pattern(NamedTuple):
         return f"{self.streams} read streams a thread, {prefetch}"
 
 
-PATTERNS = [Pattern(*it) for it in product((1, 2, 3, 4, 6, 8), (0, 512, 2048))]
+PATTERNS = [ReadPattern(*it) for it in product((1, 2, 3, 4, 6, 8), (0, 512, 2048))]
 
 
-class Probe:
+class BandwidthProbe:
     """Reads with vector loads from huge pages, a thread on each of `cpus`."""
 
     def __init__(self, cpus: Sequence[int], size: int) -> None:
@@ -49,7 +49,7 @@ class Probe:
             piece[:] = np.arange(number * len(piece), (number + 1) * len(piece), dtype=np.uint64)
         self._sum = len(self._words) * (len(self._words) - 1) // 2 % 2**64
 
-    def rate(self, pattern: Pattern) -> float:
+    def rate(self, pattern: ReadPattern) -> float:
         """Bytes per second over one pass."""
         data, size = ctypes.c_void_p(self._words.ctypes.data), ctypes.c_size_t(self._words.nbytes)
         ahead = ctypes.c_size_t(pattern.ahead)
@@ -57,10 +57,10 @@ class Probe:
         total = self._read_all(data, size, pattern.streams, ahead, self._cpus, len(self._cpus))
         seconds = time.perf_counter() - began
         if total != self._sum:
-            raise Unsound(f"the bandwidth probe did not read its whole buffer with {pattern}")
+            raise MeasurementError(f"the bandwidth probe did not read its whole buffer with {pattern}")
         return self._words.nbytes / seconds
 
-    def best_patterns(self, count: int, passes: int) -> list[Pattern]:
+    def best_patterns(self, count: int, passes: int) -> list[ReadPattern]:
         rates = np.array([[self.rate(pattern) for pattern in PATTERNS] for _ in range(passes)])
         return [PATTERNS[index] for index in np.argsort(-rates.max(axis=0))[:count]]
 
@@ -73,5 +73,7 @@ def _compile() -> ctypes.CDLL:
         try:
             subprocess.run([*compiler, *flags, source, "-o", library], check=True)
         except FileNotFoundError:
-            raise Missing(f"there is no {compiler[0]}; install a C compiler, or name one with CC=") from None
+            raise MissingPeerError(
+                f"there is no {compiler[0]}; install a C compiler, or name one with CC="
+            ) from None
         return ctypes.CDLL(str(library))

@@ -6,11 +6,11 @@ from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import partial
 
-from compare import contenders
-from compare.findings import Finding
-from compare.load import Stage
+from compare import peer_settings
+from compare.load import LoadStage
+from compare.measurement import Measurement
 from compare.rounds import interleave
-from compare.run import Run
+from compare.run import BenchRun
 from compare.servers import TOGETHER
 from compare.serving import OUTPUT_TOKENS, PROMPT_TOKENS
 from tercet.bench.chart import ChartLine, check_chart, draw_chart
@@ -27,11 +27,11 @@ _UNREPEATING = {"temperature": 1}
 """A greedy answer to a random prompt repeats itself, which would flatter speculation."""
 
 
-def measure(run: Run) -> Iterator[Finding]:
+def measure(run: BenchRun) -> Iterator[Measurement]:
     check_chart(path := run.out / f"{run.model}.svg")
     curves: dict[str, dict[int, BenchSummary]] = defaultdict(dict)
     with ExitStack() as stack:
-        stage = Stage(run, stack)
+        stage = LoadStage(run, stack)
         stage.add_tercet(name=_THROUGHPUT)
         stage.warm_up()
         milliseconds = round(1000 / _speed(summarize(_batch(stage, _THROUGHPUT, SLO_STREAMS))))
@@ -43,7 +43,7 @@ def measure(run: Run) -> Iterator[Finding]:
             others = [name for name in stage.names if not name.startswith(_LLAMA)]
             sides = {name: partial(_batch, stage, name, streams, name == speed) for name in others}
             # llama-server is fastest with just as many slots as streams.
-            for name in stage.add_llama(contenders.llama_streams(streams)[:1]):
+            for name in stage.add_llama(peer_settings.llama_streams(streams)[:1]):
                 stage.uniform(name, streams, 2, 3)
                 sides[f"{_LLAMA}, a slot for each stream"] = partial(_batch, stage, name, streams)
             for name, rounds in interleave(sides, run.rounds(2), warm_up=False).items():
@@ -57,11 +57,11 @@ def measure(run: Run) -> Iterator[Finding]:
         streams, last = list(curves[name].items())[-1]
         work = f"{streams} streams, {name.removeprefix('Tercet, ')}"
         details = {"chart": path.name, "points": points, **stage.details()} if name == _THROUGHPUT else {}
-        yield Finding(work, "tokens/s", last.tokens_per_second, details=details)
-        yield Finding(work, "tokens/s a user", _speed(last))
+        yield Measurement(work, "tokens/s", last.tokens_per_second, details=details)
+        yield Measurement(work, "tokens/s a user", _speed(last))
 
 
-def _batch(stage: Stage, name: str, streams: int, sampled: bool = False) -> list[RequestRecord]:
+def _batch(stage: LoadStage, name: str, streams: int, sampled: bool = False) -> list[RequestRecord]:
     requests = uniform_requests(stage.seed(name), streams, PROMPT_TOKENS, OUTPUT_TOKENS)
     return stage.send(name, (replace(it, sampling=_UNREPEATING if sampled else {}) for it in requests))
 

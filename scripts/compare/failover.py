@@ -11,9 +11,10 @@ import psutil
 import uvloop
 
 from compare import servers
-from compare.findings import TERCET, Finding, Target, against_best
+from compare.measurement import TERCET, Measurement, against_best
+from compare.measurement import BenchTarget as Target
 from compare.probes import metrics_url, totals
-from compare.run import Run, Unsound
+from compare.run import BenchRun, MeasurementError
 from tercet.bench.client import BenchClient, BenchTarget
 from tercet.bench.request import RequestRecord
 from tercet.bench.senders import run_concurrent
@@ -25,7 +26,7 @@ _SPEC = {"prefill": {"replicas": 0}, "decode": {"replicas": 2, "threads": 1}, "d
 _POLL_SECONDS = 0.02
 
 
-def measure(run: Run) -> Iterator[Finding]:
+def measure(run: BenchRun) -> Iterator[Measurement]:
     """With no prefill worker, whose cache would shorten the way back."""
     for name, (fault, limit) in _FAULTS.items():
         rounds = []
@@ -39,7 +40,9 @@ def measure(run: Run) -> Iterator[Finding]:
         yield against_best(f"A decode worker {name}: the stream's gap", "s", {TERCET: gaps})
 
 
-async def _disturbed(pool: servers.Server, fault: signal.Signals, prompt_tokens: int) -> tuple[float, float]:
+async def _disturbed(
+    pool: servers.ServerProcess, fault: signal.Signals, prompt_tokens: int
+) -> tuple[float, float]:
     records: list[RequestRecord] = []
     async with BenchClient(BenchTarget(pool.url, servers.MODEL)) as client:
         requests = uniform_requests("failover", 1, prompt_tokens, _OUTPUT)
@@ -58,12 +61,12 @@ async def _disturbed(pool: servers.Server, fault: signal.Signals, prompt_tokens:
         or record.output_tokens != _OUTPUT
         or not totals(gateway)["tercet_gateway_migrations_total"]
     ):
-        raise Unsound(f"the stream was not resumed: {record.error}")
+        raise MeasurementError(f"the stream was not resumed: {record.error}")
     return noticed, max(later - earlier for earlier, later in pairwise(record.chunks))
 
 
-def _busy_worker(pool: servers.Server) -> psutil.Process:
+def _busy_worker(pool: servers.ServerProcess) -> psutil.Process:
     for name in ("decode-0", "decode-1"):
         if totals(metrics_url(pool, name))["tercet_worker_sequences"]:
             return psutil.Process(int(re.findall(rf"{name} +pid (\d+)", pool.log.read_text())[0]))
-    raise Unsound("the stream ended before its worker could be disturbed")
+    raise MeasurementError("the stream ended before its worker could be disturbed")

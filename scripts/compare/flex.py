@@ -9,9 +9,10 @@ import numpy as np
 import uvloop
 
 from compare import servers
-from compare.findings import TERCET, Finding, Target, against_best
+from compare.measurement import TERCET, Measurement, against_best
+from compare.measurement import BenchTarget as Target
 from compare.probes import metrics_url, totals
-from compare.run import Run, Unsound
+from compare.run import BenchRun, MeasurementError
 from tercet.bench.client import BenchClient, BenchTarget
 from tercet.bench.request import RequestRecord
 from tercet.bench.senders import run_arrivals, run_concurrent
@@ -26,7 +27,7 @@ _SLO = {"ttft": 0.5, "tpot": 0.03}
 _SETTLE_SECONDS = 5
 
 
-def measure(run: Run) -> Iterator[Finding]:
+def measure(run: BenchRun) -> Iterator[Measurement]:
     size = _CAPACITY * (_PROMPT + _FLEX_OUTPUT) * ModelSize.of(read_shape(run.folder)).kv_bytes_per_token
     cache = {"hot": {"size": str(size)}, "warm": {"size": str(size)}}
     slo = {name: f"{seconds * 1000:.0f}ms" for name, seconds in _SLO.items()}
@@ -47,14 +48,14 @@ def measure(run: Run) -> Iterator[Finding]:
             yield replace(
                 finding, target=Target(round(1.25 * max(1000 * seconds, unloaded), 1), "value", True)
             )
-        yield Finding(
+        yield Measurement(
             f"Flex backlog, {layout}: decode is busy", "% of the time", 100 * busy, Target(90, "value")
         )
-        yield Finding(f"Flex backlog, {layout}: flex work on decode", "tokens/s", rate)
+        yield Measurement(f"Flex backlog, {layout}: flex work on decode", "tokens/s", rate)
 
 
 async def _both(
-    pool: servers.Server, count: int
+    pool: servers.ServerProcess, count: int
 ) -> tuple[list[RequestRecord], list[RequestRecord], float, float]:
     async def interactive(seed: str) -> list[RequestRecord]:
         return await run_arrivals(
@@ -74,7 +75,7 @@ async def _both(
         backlog.cancel()
         await asyncio.wait([backlog])
     if errors := [record.error for record in (*alone, *loaded, *flex_records) if record.error]:
-        raise Unsound(f"a request failed: {errors[0]}")
+        raise MeasurementError(f"a request failed: {errors[0]}")
     busy, flex_tokens = grown["tercet_worker_step_seconds_sum"], grown["tercet_worker_flex_tokens_total"]
     return alone, loaded, busy / seconds, flex_tokens / seconds
 

@@ -16,11 +16,11 @@ import psutil
 import uvloop
 
 from compare import servers
-from compare.findings import TERCET, Finding, Target, against_best
+from compare.measurement import TERCET, BenchTarget, Measurement, against_best
 from compare.probes import complete, peak_bytes, role_of
 from compare.rounds import interleave
-from compare.run import Run, Unsound
-from compare.servers import MODEL, Server
+from compare.run import BenchRun, MeasurementError
+from compare.servers import MODEL, ServerProcess
 from tercet.bench import client
 from tercet.bench.prompts import random_tokens
 from tercet.bench.request import BenchRequest, RequestRecord
@@ -35,12 +35,12 @@ _STREAMS = 32
 _IDLE_SECONDS = 10
 
 
-def measure(run: Run) -> Iterator[Finding]:
+def measure(run: BenchRun) -> Iterator[Measurement]:
     yield from _start(run)
     yield from _memory_and_idleness(run)
 
 
-def _start(run: Run) -> Iterator[Finding]:
+def _start(run: BenchRun) -> Iterator[Measurement]:
     _compile_sources()
     sides = {name: partial(_seconds_to_ready, run, spec) for name, spec in _POOLS.items()}
     rounds = interleave(sides, run.rounds(5), warm_up=False)
@@ -49,7 +49,7 @@ def _start(run: Run) -> Iterator[Finding]:
         with servers.vllm(run, "--enforce-eager") as vllm:
             peer[vllm.name] = [vllm.ready_seconds]
     for name, seconds in rounds.items():
-        target = Target(3, "value", at_most=True)
+        target = BenchTarget(3, "value", at_most=True)
         sides_once = {TERCET: [median(seconds)], **peer}
         finding = against_best(f"Start, {name}", "s", sides_once, target, lower_is_better=True)
         yield replace(finding, rounds={TERCET: seconds, **peer})
@@ -62,7 +62,7 @@ def _compile_sources() -> None:
             compileall.compile_dir(Path(spec.origin).parent, quiet=2)
 
 
-def _seconds_to_ready(run: Run, spec: Mapping[str, Any]) -> float:
+def _seconds_to_ready(run: BenchRun, spec: Mapping[str, Any]) -> float:
     """With a hub that takes connections and never answers."""
     with socket.create_server(("127.0.0.1", 0)) as hub:
         variables = {"HF_HUB_OFFLINE": "0", "HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}"}
@@ -70,7 +70,7 @@ def _seconds_to_ready(run: Run, spec: Mapping[str, Any]) -> float:
             return pool.ready_seconds
 
 
-def _memory_and_idleness(run: Run) -> Iterator[Finding]:
+def _memory_and_idleness(run: BenchRun) -> Iterator[Measurement]:
     size, tokens = ModelSize.of(read_shape(run.folder)), _QUICK_KV_TOKENS if run.quick else _KV_TOKENS
     kv_bytes = tokens * size.kv_bytes_per_token
     worker = {"threads": 1, "kvCache": {"hot": {"size": str(kv_bytes)}}}
@@ -80,13 +80,13 @@ def _memory_and_idleness(run: Run) -> Iterator[Finding]:
         for role in ("prefill", "decode"):
             extra = (peak_bytes(processes[role]) - size.weight_bytes - kv_bytes) / 1e6
             work = f"Peak memory of {role}, less weights and KV"
-            yield Finding(work, "MB", extra, Target(150, "value", at_most=True))
+            yield Measurement(work, "MB", extra, BenchTarget(150, "value", at_most=True))
         idle = _cpu_percent(processes, 1 if run.quick else _IDLE_SECONDS)
-    target = Target(1, "value", at_most=True)
-    yield Finding("Idle, the busiest process", "% of a core", max(idle.values()), target, details=idle)
+    target = BenchTarget(1, "value", at_most=True)
+    yield Measurement("Idle, the busiest process", "% of a core", max(idle.values()), target, details=idle)
 
 
-def _exercise(pool: Server, tokens: int) -> None:
+def _exercise(pool: ServerProcess, tokens: int) -> None:
     """Fills the KV, runs a wide batch that evicts it from decode, and hands it off again at full speed."""
 
     async def streams() -> list[RequestRecord]:
@@ -98,7 +98,7 @@ def _exercise(pool: Server, tokens: int) -> None:
     prompt = random_tokens("footprint", tokens - 1)
     complete(pool, prompt)
     if errors := [record.error for record in uvloop.run(streams()) if record.error]:
-        raise Unsound(f"a stream failed: {errors[0]}")
+        raise MeasurementError(f"a stream failed: {errors[0]}")
     complete(pool, prompt)
 
 

@@ -13,11 +13,11 @@ from pathlib import Path
 
 import uvloop
 
-from compare.findings import TERCET, Finding, Target, against_best
+from compare.measurement import TERCET, BenchTarget, Measurement, against_best
 from compare.probes import peak_bytes
 from compare.rounds import interleave
-from compare.run import Run, Unsound
-from compare.servers import MODEL, Server, free_port, serving
+from compare.run import BenchRun, MeasurementError
+from compare.servers import MODEL, ServerProcess, free_port, serving
 from tercet.bench import client
 from tercet.bench.request import BenchChat, BenchRequest, RequestRecord
 from tercet.bench.senders import run_concurrent
@@ -33,7 +33,7 @@ _FEW_TOKENS = 8
 _QUESTION = BenchChat(("Tell me about the people who keep lighthouses.",))
 
 
-def measure(run: Run) -> Iterator[Finding]:
+def measure(run: BenchRun) -> Iterator[Measurement]:
     grpc_port = free_port()
     with ExitStack() as stack:
         worker = stack.enter_context(_paced(run, grpc_port, SECONDS_PER_TOKEN))
@@ -46,33 +46,33 @@ def measure(run: Run) -> Iterator[Finding]:
         tokens = _FEW_TOKENS if run.quick else TOKENS
         sides = {gateway.name: partial(_chunks_per_cpu_second, gateway, tokens) for gateway in gateways}
         rounds = interleave(sides, run.rounds(5), warm_up=False)
-    yield against_best(f"Gateway, {STREAMS} streams", "chunks/CPU-s", rounds, Target(1))
+    yield against_best(f"Gateway, {STREAMS} streams", "chunks/CPU-s", rounds, BenchTarget(1))
 
 
-def crowd(run: Run) -> Iterator[Finding]:
+def crowd(run: BenchRun) -> Iterator[Measurement]:
     """Each stream lasts long enough for all to be open at once."""
     grpc_port, streams, tokens = free_port(), *((100, _FEW_TOKENS) if run.quick else (CROWD, TOKENS))
     raise_open_file_limit()
     with _paced(run, grpc_port, _CROWD_SECONDS_PER_TOKEN), _gateway(run, grpc_port) as gateway:
         before, records = gateway.cpu_seconds(), _stream(gateway, streams, tokens)
         if max(it.chunks[0] for it in records) > min(it.chunks[-1] for it in records):
-            raise Unsound("the streams were never all open at once")
+            raise MeasurementError("the streams were never all open at once")
         work, seconds = f"Gateway, {streams:,} streams", tokens * _CROWD_SECONDS_PER_TOKEN
         gaps = sorted(1000 * (later - at) for it in records for at, later in pairwise(it.chunks))
-        yield Finding(f"{work}: p99 gap, at a token each 100 ms", "ms", gaps[len(gaps) * 99 // 100])
-        yield Finding(f"{work}: CPU", "% of a core", 100 * (gateway.cpu_seconds() - before) / seconds)
-        yield Finding(f"{work}: peak memory", "MB", peak_bytes(gateway.processes()[0]) / 1e6)
+        yield Measurement(f"{work}: p99 gap, at a token each 100 ms", "ms", gaps[len(gaps) * 99 // 100])
+        yield Measurement(f"{work}: CPU", "% of a core", 100 * (gateway.cpu_seconds() - before) / seconds)
+        yield Measurement(f"{work}: peak memory", "MB", peak_bytes(gateway.processes()[0]) / 1e6)
 
 
-def _paced(run: Run, grpc_port: int, seconds_per_token: float) -> AbstractContextManager[Server]:
+def _paced(run: BenchRun, grpc_port: int, seconds_per_token: float) -> AbstractContextManager[ServerProcess]:
     script, port = Path(__file__).with_name("paced.py"), free_port()
     command = [sys.executable, "-P", script, run.folder, grpc_port, port, seconds_per_token]
     return serving(run, "paced worker", command, port)
 
 
 def _gateway(
-    run: Run, worker_port: int, name: str = TERCET, env: Mapping[str, str] | None = None
-) -> AbstractContextManager[Server]:
+    run: BenchRun, worker_port: int, name: str = TERCET, env: Mapping[str, str] | None = None
+) -> AbstractContextManager[ServerProcess]:
     settings = GatewaySettings(
         pool="bench",
         models=(ModelSettings(name=MODEL, source=str(run.folder)),),
@@ -85,7 +85,7 @@ def _gateway(
     return serving(run, name, command, settings.port, ready="/readyz", env=env)
 
 
-def _router(run: Run, worker: Server, threads: int) -> AbstractContextManager[Server]:
+def _router(run: BenchRun, worker: ServerProcess, threads: int) -> AbstractContextManager[ServerProcess]:
     """With its cheapest policy, and no log line for each request."""
     program, port = run.peer("router"), free_port()
     command = [
@@ -97,12 +97,12 @@ def _router(run: Run, worker: Server, threads: int) -> AbstractContextManager[Se
     return serving(run, name, command, port, ready="/readiness", env=env)
 
 
-def _chunks_per_cpu_second(gateway: Server, tokens: int) -> float:
+def _chunks_per_cpu_second(gateway: ServerProcess, tokens: int) -> float:
     before, records = gateway.cpu_seconds(), _stream(gateway, STREAMS, tokens)
     return sum(len(record.chunks) for record in records) / (gateway.cpu_seconds() - before)
 
 
-def _stream(gateway: Server, streams: int, tokens: int) -> list[RequestRecord]:
+def _stream(gateway: ServerProcess, streams: int, tokens: int) -> list[RequestRecord]:
     async def load() -> list[RequestRecord]:
         async with client.BenchClient(
             client.BenchTarget(gateway.url, MODEL, chat=True), timeout=60
@@ -112,5 +112,7 @@ def _stream(gateway: Server, streams: int, tokens: int) -> list[RequestRecord]:
     records = uvloop.run(load())
     for record in records:
         if record.error or record.output_tokens != tokens:
-            raise Unsound(f"{gateway.name}: {record.error or f'{record.output_tokens} of {tokens} tokens'}")
+            raise MeasurementError(
+                f"{gateway.name}: {record.error or f'{record.output_tokens} of {tokens} tokens'}"
+            )
     return records

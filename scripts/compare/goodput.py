@@ -12,10 +12,10 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
-from compare import contenders
-from compare.findings import Finding, Target
-from compare.load import Stage, check
-from compare.run import Run
+from compare import peer_settings
+from compare.load import LoadStage, check
+from compare.measurement import BenchTarget, Measurement
+from compare.run import BenchRun
 from compare.servers import CONTEXT, SPLIT, TOGETHER
 from tercet.bench.client import BenchClient
 from tercet.bench.goodput import GoodputSearch, has_missed, misses_allowed
@@ -41,14 +41,14 @@ _MAX_TRIALS = 12
 _CHECK_SECONDS = 0.1
 
 
-def measure(run: Run) -> Iterator[Finding]:
+def measure(run: BenchRun) -> Iterator[Measurement]:
     trace = excerpt(read_trace(run.peer("trace")), 10 if run.quick else REQUESTS)
     slo = slo_for(sum(file.stat().st_size for file in weight_files(run.folder)))
     with ExitStack() as stack:
-        stage = Stage(run, stack)
+        stage = LoadStage(run, stack)
         for name, spec in LAYOUTS.items():
             stage.add_tercet(spec, name=name)
-        stage.add_llama(contenders.LLAMA_TRACE)
+        stage.add_llama(peer_settings.LLAMA_TRACE)
         stage.add_vllm()
         stage.warm_up(4)
         # Where a search starts decides only how long it takes.
@@ -94,15 +94,15 @@ def next_rates(searches: Mapping[str, GoodputSearch]) -> dict[str, float]:
 
 def findings(
     searches: Mapping[str, GoodputSearch], slo: LatencySlo, details: Mapping[str, Any]
-) -> Iterator[Finding]:
+) -> Iterator[Measurement]:
     """A line for each of Tercet's layouts. The target is for the better, as it is against the better peer."""
     rates = {name: search.passed or 0.0 for name, search in searches.items()}
     peer = max((name for name in rates if name not in LAYOUTS), key=rates.__getitem__, default=None)
     details = {"goodput": {name: search.describe() for name, search in searches.items()}, **details}
     for name in LAYOUTS:
         work = f"Goodput at {slo.ttft:.3g} s and {slo.tpot * 1000:.0f} ms{name.removeprefix('Tercet')}"
-        target = Target(3) if name == max(LAYOUTS, key=rates.__getitem__) else None
-        finding = Finding(work, "requests/s", rates[name], target, details=details)
+        target = BenchTarget(3) if name == max(LAYOUTS, key=rates.__getitem__) else None
+        finding = Measurement(work, "requests/s", rates[name], target, details=details)
         if peer:
             # A peer whose search did not close has no known goodput to divide by.
             known = searches[peer].passed and searches[peer].failed

@@ -13,9 +13,9 @@ import httpx
 import uvloop
 
 from compare import servers
-from compare.findings import TERCET, Finding, Target, against_best
+from compare.measurement import TERCET, BenchTarget, Measurement, against_best
 from compare.rounds import interleave
-from compare.run import Run, Unsound
+from compare.run import BenchRun, MeasurementError
 
 SHORT_PROMPTS = (
     "{% for it in messages %}<|im_start|>{{ it.role }}\n{{ it.content[:80] }}<|im_end|>\n{% endfor %}"
@@ -45,7 +45,7 @@ _ASK = {
 _FREE = {"ignore_eos": True}
 
 
-def measure(run: Run) -> Iterator[Finding]:
+def measure(run: BenchRun) -> Iterator[Measurement]:
     with servers.tercet(run, chatTemplate=SHORT_PROMPTS) as pool:
         for streams in (1, 16):
             sides = {
@@ -54,22 +54,22 @@ def measure(run: Run) -> Iterator[Finding]:
             }
             times = interleave(sides, run.rounds(15))
             work = f"With a schema, {streams} at once: TPOT"
-            yield against_best(work, "ms", times, Target(round(1 / 1.1, 2)), lower_is_better=True)
+            yield against_best(work, "ms", times, BenchTarget(round(1 / 1.1, 2)), lower_is_better=True)
         trials = [uvloop.run(_compile_beside_a_stream(pool)) for _ in range(run.rounds(3))]
     took, gaps = zip(*trials, strict=True)
-    yield Finding("A schema of 5,000 fields: TTFT", "ms", median(took))
-    yield Finding("A schema of 5,000 fields: another stream's longest gap", "ms", median(gaps))
+    yield Measurement("A schema of 5,000 fields: TTFT", "ms", median(took))
+    yield Measurement("A schema of 5,000 fields: another stream's longest gap", "ms", median(gaps))
 
 
 def _format(schema: object) -> dict[str, Any]:
     return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
 
 
-def _client(pool: servers.Server) -> httpx.AsyncClient:
+def _client(pool: servers.ServerProcess) -> httpx.AsyncClient:
     return httpx.AsyncClient(base_url=f"{pool.url}/v1/chat", trust_env=False, verify=False, timeout=300)
 
 
-def _tpot(pool: servers.Server, streams: int, fields: dict[str, Any]) -> float:
+def _tpot(pool: servers.ServerProcess, streams: int, fields: dict[str, Any]) -> float:
     async def ask() -> list[Any]:
         async with _client(pool) as http:
             posts = (http.post("/completions", json=_ASK | fields) for _ in range(streams))
@@ -77,11 +77,11 @@ def _tpot(pool: servers.Server, streams: int, fields: dict[str, Any]) -> float:
 
     replies = uvloop.run(ask())
     if any(reply.get("usage", {}).get("completion_tokens") != _TOKENS for reply in replies):
-        raise Unsound(f"a reply is not {_TOKENS} tokens long: {json.dumps(replies)[:300]}")
+        raise MeasurementError(f"a reply is not {_TOKENS} tokens long: {json.dumps(replies)[:300]}")
     return float(mean(reply["timings"]["tpot_ms"] for reply in replies))
 
 
-async def _compile_beside_a_stream(pool: servers.Server) -> tuple[float, float]:
+async def _compile_beside_a_stream(pool: servers.ServerProcess) -> tuple[float, float]:
     large, arrivals = json.dumps(_ASK | _format(_LARGE) | {"max_tokens": 1}), list[float]()
     endless = _ASK | _FREE | {"max_tokens": 3000, "stream": True}
     async with _client(pool) as http, http.stream("POST", "/completions", json=endless) as stream:

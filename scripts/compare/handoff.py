@@ -15,11 +15,11 @@ from functools import partial
 from itertools import cycle
 
 from compare import servers
-from compare.findings import TERCET, Finding, Target, against_best
+from compare.measurement import TERCET, BenchTarget, Measurement, against_best
 from compare.probes import complete, metrics_url, totals
 from compare.rounds import interleave
-from compare.run import Run, Unsound
-from compare.servers import Server
+from compare.run import BenchRun, MeasurementError
+from compare.servers import ServerProcess
 from tercet.bench.prompts import random_tokens
 from tercet_core.models.sizing import ModelSize
 from tercet_core.shape import read_shape
@@ -30,10 +30,10 @@ _QUICK_TOKENS = 256
 _VLLM = "vLLM, NIXL over TCP"
 _METRICS_POLLS = 100
 
-Pair = tuple[Server, Server]
+Pair = tuple[ServerProcess, ServerProcess]
 
 
-def measure(run: Run) -> Iterator[Finding]:
+def measure(run: BenchRun) -> Iterator[Measurement]:
     tokens = _QUICK_TOKENS if run.quick else TOKENS
     token_bytes = ModelSize.of(read_shape(run.folder)).kv_bytes_per_token
     # Decode computes the last token itself, and has room for one prompt, so each evicts the one before.
@@ -43,42 +43,44 @@ def measure(run: Run) -> Iterator[Finding]:
         shares = [_exposed_percent(pool, prompt, tokens) for prompt in prompts]
         work = f"Handoff of {tokens:,} tokens"
         yield against_best(
-            f"{work}, not hidden behind compute", "% of TTFT", {TERCET: shares}, Target(5, "value", True)
+            f"{work}, not hidden behind compute", "% of TTFT", {TERCET: shares}, BenchTarget(5, "value", True)
         )
         cached = cycle(prompts[-2:])
         sides: dict[str, Callable[[], float]] = {TERCET: lambda: _our_rate(pool, next(cached), tokens)}
         if run.has("vllm"):
             pair = run.keep("vllm pair", partial(_vllm_pair, run))
             sides[_VLLM] = partial(_vllm_rate, pair, prompts[0], tokens * token_bytes)
-        yield against_best(work, "GB/s", interleave(sides, run.rounds(7)), Target(2))
+        yield against_best(work, "GB/s", interleave(sides, run.rounds(7)), BenchTarget(2))
 
 
-def _hand_off(pool: Server, prompt: list[int], tokens: int) -> tuple[float, Counter[str], Counter[str]]:
+def _hand_off(
+    pool: ServerProcess, prompt: list[int], tokens: int
+) -> tuple[float, Counter[str], Counter[str]]:
     """The time to the first token, and what it added to prefill's and decode's metrics."""
     urls = [metrics_url(pool, role) for role in ("prefill", "decode")]
     before = [totals(url) for url in urls]
     timings = complete(pool, prompt)["timings"]
     if timings["transferred_tokens"] != tokens:
-        raise Unsound(f"{timings['transferred_tokens']} tokens were handed off, not {tokens}")
+        raise MeasurementError(f"{timings['transferred_tokens']} tokens were handed off, not {tokens}")
     prefill, decode = (totals(url) - old for url, old in zip(urls, before, strict=True))
     return timings["ttft_ms"] / 1000, prefill, decode
 
 
-def _exposed_percent(pool: Server, prompt: list[int], tokens: int) -> float:
+def _exposed_percent(pool: ServerProcess, prompt: list[int], tokens: int) -> float:
     """All the time of a cold handoff in which prefill ran no step."""
     ttft, prefill, decode = _hand_off(pool, prompt, tokens)
     return 100 * (decode["tercet_handoff_seconds_sum"] - prefill["tercet_worker_step_seconds_sum"]) / ttft
 
 
-def _our_rate(pool: Server, prompt: list[int], tokens: int) -> float:
+def _our_rate(pool: ServerProcess, prompt: list[int], tokens: int) -> float:
     _, prefill, decode = _hand_off(pool, prompt, tokens)
     if prefill["tercet_worker_step_seconds_count"]:
-        raise Unsound("prefill computed pages that it should have had cached")
+        raise MeasurementError("prefill computed pages that it should have had cached")
     return decode["tercet_handoff_bytes_total"] / decode["tercet_handoff_seconds_sum"] / 1e9
 
 
 @contextmanager
-def _vllm_pair(run: Run) -> Iterator[Pair]:
+def _vllm_pair(run: BenchRun) -> Iterator[Pair]:
     """Stopped between its turns, since its threads poll."""
     with _vllm(run, "kv_producer") as producer, _vllm(run, "kv_consumer") as consumer:
         for server in (producer, consumer):
@@ -86,7 +88,7 @@ def _vllm_pair(run: Run) -> Iterator[Pair]:
         yield producer, consumer
 
 
-def _vllm(run: Run, role: str) -> AbstractContextManager[Server]:
+def _vllm(run: BenchRun, role: str) -> AbstractContextManager[ServerProcess]:
     transfer = {"kv_connector": "NixlConnector", "kv_role": role, "kv_buffer_device": "cpu"}
     caching = "--enable-prefix-caching" if role == "kv_producer" else "--no-enable-prefix-caching"
     env = {
@@ -111,7 +113,7 @@ def _vllm_rate(pair: Pair, prompt: list[int], least_bytes: int) -> float:
             if (moved := grown["vllm:nixl_bytes_transferred_sum"]) >= least_bytes:
                 return moved / grown["vllm:nixl_xfer_time_seconds_sum"] / 1e9
             time.sleep(0.05)
-    raise Unsound(f"vLLM moved {moved:,.0f} bytes, not {least_bytes:,}; see {consumer.log}")
+    raise MeasurementError(f"vLLM moved {moved:,.0f} bytes, not {least_bytes:,}; see {consumer.log}")
 
 
 @contextmanager

@@ -10,11 +10,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from compare import contenders
-from compare.findings import Finding, Target, against_best
-from compare.load import Stage, check
+from compare import peer_settings
+from compare.load import LoadStage, check
+from compare.measurement import BenchTarget, Measurement, against_best
 from compare.rounds import interleave
-from compare.run import Run, Unsound
+from compare.run import BenchRun, MeasurementError
 from compare.servers import SPLIT
 from tercet.bench.client import BenchClient
 from tercet.bench.request import RequestRecord
@@ -29,19 +29,19 @@ _POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
-class Round:
+class InterferenceRound:
     ttft: float
     gaps: list[float]
 
 
-def measure(run: Run) -> Iterator[Finding]:
+def measure(run: BenchRun) -> Iterator[Measurement]:
     with ExitStack() as stack:
-        stage = Stage(run, stack)
+        stage = LoadStage(run, stack)
         stage.add_tercet(SPLIT)
-        stage.add_llama(contenders.LLAMA_INTERFERENCE)
+        stage.add_llama(peer_settings.LLAMA_INTERFERENCE)
         stage.warm_up()
 
-        def turn(name: str) -> Round:
+        def turn(name: str) -> InterferenceRound:
             return stage.turn(name, partial(_round, name=name, seed=stage.seed(name)))
 
         rounds = interleave({name: partial(turn, name) for name in stage.names}, run.rounds(3), warm_up=False)
@@ -55,8 +55,8 @@ def measure(run: Run) -> Iterator[Finding]:
     gaps = {name: [_percentile(it.gaps, 99) * 1000 for it in each] for name, each in rounds.items()}
     ttfts = {name: [it.ttft for it in each] for name, each in rounds.items()}
     work = f"{STREAMS} streams and {PROMPT_TOKENS:,}-token prompts"
-    yield against_best(f"{work}: p99 gap", "ms", gaps, Target(8), lower_is_better=True, details=details)
-    yield against_best(f"{work}: TTFT", "s", ttfts, Target(1), lower_is_better=True)
+    yield against_best(f"{work}: p99 gap", "ms", gaps, BenchTarget(8), lower_is_better=True, details=details)
+    yield against_best(f"{work}: TTFT", "s", ttfts, BenchTarget(1), lower_is_better=True)
 
 
 def gaps_since(records: Sequence[RequestRecord], since: float) -> list[float]:
@@ -67,7 +67,7 @@ def _percentile(values: Sequence[float], percent: float) -> float:
     return float(np.percentile(values, percent))
 
 
-async def _round(client: BenchClient, name: str, seed: object) -> Round:
+async def _round(client: BenchClient, name: str, seed: object) -> InterferenceRound:
     """Starts the streams, sends one prompt among them, and lets them run on until the next would come."""
     records = [RequestRecord(time.perf_counter(), _STREAM_TOKENS) for _ in range(STREAMS)]
     requests = uniform_requests(seed, STREAMS, 8, _STREAM_TOKENS)
@@ -77,7 +77,9 @@ async def _round(client: BenchClient, name: str, seed: object) -> Round:
         goals = [len(record.chunks) + tokens for record in records]
         while any(len(record.chunks) < goal for record, goal in zip(records, goals, strict=True)):
             if ended := [record for record in records if record.ended]:
-                raise Unsound(f"a stream from {name} ended early: {ended[0].error or 'it ran out of tokens'}")
+                raise MeasurementError(
+                    f"a stream from {name} ended early: {ended[0].error or 'it ran out of tokens'}"
+                )
             await asyncio.sleep(_POLL_SECONDS)
 
     try:
@@ -91,4 +93,4 @@ async def _round(client: BenchClient, name: str, seed: object) -> Round:
             task.cancel()
         await asyncio.wait(tasks)
     await client.send(next(uniform_requests((seed, "last"), 1, 2, 8)))  # By its end, the streams are gone.
-    return Round(long.chunks[0] - long.sent, gaps_since(records, long.sent))
+    return InterferenceRound(long.chunks[0] - long.sent, gaps_since(records, long.sent))

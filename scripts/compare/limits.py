@@ -16,10 +16,10 @@ import psutil
 import uvloop
 
 from compare import servers
-from compare.findings import TERCET, Finding, against_best
 from compare.grammar import SHORT_PROMPTS
+from compare.measurement import TERCET, Measurement, against_best
 from compare.rounds import interleave
-from compare.run import Run, Unsound
+from compare.run import BenchRun, MeasurementError
 from tercet.bench.client import BenchClient, BenchTarget
 from tercet.bench.request import RequestRecord
 from tercet.bench.senders import run_concurrent
@@ -80,7 +80,7 @@ _PAST: dict[str, Callable[[], bytes]] = {
 }
 
 
-def measure(run: Run) -> Iterator[Finding]:
+def measure(run: BenchRun) -> Iterator[Measurement]:
     """With the model's context declared as long as a large model's."""
     with run.state_folder() as folder:
         model = _with_long_context(run.folder, folder / "model")
@@ -91,9 +91,9 @@ def measure(run: Run) -> Iterator[Finding]:
                     yield _growth(run, name, usual, partial(_answer_ms, http, path, fields))
             for name, make in _PAST.items():
                 waited, gap, grown = uvloop.run(_refusal(pool, make()))
-                yield Finding(f"Refusing {name}", "ms", waited)
-                yield Finding(f"Refusing {name}: a stream's longest gap", "ms", gap)
-                yield Finding(f"Refusing {name}: the gateway's peak grows by", "MB", grown)
+                yield Measurement(f"Refusing {name}", "ms", waited)
+                yield Measurement(f"Refusing {name}: a stream's longest gap", "ms", gap)
+                yield Measurement(f"Refusing {name}: the gateway's peak grows by", "MB", grown)
         with (
             servers.tercet(
                 run, spec, source=str(model), maxContext=_CONTEXT, chatTemplate=SHORT_PROMPTS
@@ -111,7 +111,7 @@ def _with_long_context(source: Path, target: Path) -> Path:
     return target
 
 
-def _growth(run: Run, name: str, usual: int, cost: Callable[[int], float]) -> Finding:
+def _growth(run: BenchRun, name: str, usual: int, cost: Callable[[int], float]) -> Measurement:
     sides = {TERCET: partial(cost, 10 * usual), f"{usual:,} {name}": partial(cost, usual)}
     return against_best(f"{10 * usual:,} {name}", "ms", interleave(sides, run.rounds(7)))
 
@@ -120,7 +120,7 @@ def _answer_ms(http: httpx.Client, path: str, fields: Callable[[int], Json], siz
     body = _body(**fields(size), **({"max_tokens": 1} if path == _CHAT else {}))
     reply = http.post(path, content=body)
     if not reply.is_success:
-        raise Unsound(reply.text)
+        raise MeasurementError(reply.text)
     return 1000 * reply.elapsed.total_seconds()
 
 
@@ -130,7 +130,7 @@ def _manifest_ms(lines: int) -> float:
     return 1000 * (time.perf_counter() - began)
 
 
-async def _refusal(pool: servers.Server, body: bytes) -> tuple[float, float, float]:
+async def _refusal(pool: servers.ServerProcess, body: bytes) -> tuple[float, float, float]:
     gateway = next(it for it in pool.processes() if "gateway" in it.cmdline())
     records: list[RequestRecord] = []
     headers = {"Content-Encoding": "gzip"} if body.startswith(b"\x1f\x8b") else {}
@@ -145,7 +145,7 @@ async def _refusal(pool: servers.Server, body: bytes) -> tuple[float, float, flo
         reply = await asyncio.to_thread(post)
         (record,) = await streaming
     if not reply.is_client_error or not record.ok:
-        raise Unsound(f"{reply.status_code} {reply.text[:200]} {record.error}")
+        raise MeasurementError(f"{reply.status_code} {reply.text[:200]} {record.error}")
     gap = max(later - earlier for earlier, later in pairwise(record.chunks))
     return 1000 * reply.elapsed.total_seconds(), 1000 * gap, _peak(gateway) - before
 

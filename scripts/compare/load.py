@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 import uvloop
 
-from compare import contenders, servers
-from compare.findings import TERCET
-from compare.run import Run, Unsound
+from compare import peer_settings, servers
+from compare.measurement import TERCET
+from compare.run import BenchRun, MeasurementError
 from tercet.bench.client import BenchClient, BenchTarget
 from tercet.bench.request import BenchRequest, RequestRecord
 from tercet.bench.senders import run_concurrent
@@ -23,12 +23,12 @@ T = TypeVar("T")
 _SETTLE_SECONDS = 0.2
 
 
-class Stage:
+class LoadStage:
     """Its servers stop when `stack` closes, except vLLM, which is slow to start and serves the next row."""
 
-    def __init__(self, run: Run, stack: ExitStack) -> None:
+    def __init__(self, run: BenchRun, stack: ExitStack) -> None:
         self._run, self._stack = run, stack
-        self._servers: dict[str, servers.Server] = {}
+        self._servers: dict[str, servers.ServerProcess] = {}
         self._frozen: set[str] = set()
         self._seeds: Counter[str] = Counter()
         self._timed_seconds = self._idle_cpu_seconds = 0.0
@@ -37,7 +37,7 @@ class Stage:
     def names(self) -> list[str]:
         return list(self._servers)
 
-    def server(self, name: str) -> servers.Server:
+    def server(self, name: str) -> servers.ServerProcess:
         return self._servers[name]
 
     def add_tercet(
@@ -59,7 +59,7 @@ class Stage:
     def add_vllm(self) -> None:
         """It spins for a second after each request, so it is frozen between its turns."""
         if self._run.has("vllm"):
-            server = self._run.keep("vllm", partial(contenders.best_vllm, self._run))
+            server = self._run.keep("vllm", partial(peer_settings.best_vllm, self._run))
             self._servers[server.name] = server
             self._frozen.add(server.name)
             server.send(signal.SIGSTOP)
@@ -122,13 +122,13 @@ def check(
         if not record.ok:
             if failures_count:
                 continue
-            raise Unsound(f"a request to {name} failed: {record.error}")
+            raise MeasurementError(f"a request to {name} failed: {record.error}")
         assert isinstance(request.prompt, Sequence)
         asked, done = (
             (len(request.prompt), request.output_tokens),
             (record.prompt_tokens, record.output_tokens),
         )
         if asked != done:
-            raise Unsound(f"{name} counted {done} prompt and output tokens, not {asked}")
+            raise MeasurementError(f"{name} counted {done} prompt and output tokens, not {asked}")
         if record.cached_tokens and not cached:
-            raise Unsound(f"{name} took {record.cached_tokens} tokens of a prompt from its cache")
+            raise MeasurementError(f"{name} took {record.cached_tokens} tokens of a prompt from its cache")

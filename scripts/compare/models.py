@@ -11,9 +11,10 @@ from statistics import median
 import uvloop
 
 from compare import MODELS, servers
-from compare.findings import TERCET, Finding, Target, against_best
+from compare.measurement import TERCET, Measurement, against_best
+from compare.measurement import BenchTarget as Target
 from compare.probes import complete, drop_page_cache, metrics_url, totals
-from compare.run import Run, Unsound
+from compare.run import BenchRun, MeasurementError
 from tercet.bench.client import BenchClient, BenchTarget
 from tercet.bench.prompts import random_tokens
 from tercet.bench.request import RequestRecord
@@ -30,7 +31,7 @@ _USERS, _REQUESTS = 4, 24
 _READ_BYTES = 1 << 24
 
 
-def measure(run: Run) -> Iterator[Finding]:
+def measure(run: BenchRun) -> Iterator[Measurement]:
     folders = [fetch_model(ModelSettings(name=it, source=MODELS[it]), weights=False) for it in MODELS]
     room = max(ModelSize.of(read_shape(folder)).weight_bytes for folder in folders)
     with _pool(run, {"weightMemory": str(room)}) as (pool, state):
@@ -47,10 +48,12 @@ def measure(run: Run) -> Iterator[Finding]:
     yield against_best(
         f"{work}: output", "tokens/s", {TERCET: [tight], "room for both": [roomy]}, details=details
     )
-    yield Finding(f"{work}: the longest TTFT", "ms", 1000 * max(it.ttft or 0 for it in records))
+    yield Measurement(f"{work}: the longest TTFT", "ms", 1000 * max(it.ttft or 0 for it in records))
 
 
-def _switching(run: Run, pool: servers.Server, name: str, other: str, file: Path) -> Iterator[Finding]:
+def _switching(
+    run: BenchRun, pool: servers.ServerProcess, name: str, other: str, file: Path
+) -> Iterator[Measurement]:
     def ttft(model: str) -> float:
         return float(complete(pool, random_tokens(model, _PROMPT), model=model)["timings"]["ttft_ms"])
 
@@ -69,7 +72,7 @@ def _switching(run: Run, pool: servers.Server, name: str, other: str, file: Path
     ttft(name)
     mapped = [added(from_disk=False) for _ in range(run.rounds(15))]
     work, target = f"Switching to {name}", Target(50, "value", True)
-    yield Finding(
+    yield Measurement(
         f"{work} from host memory: added TTFT", "ms", median(mapped), target, rounds={TERCET: mapped}
     )
     yield against_best(f"{work} from disk: added TTFT", "ms", rounds, Target(0.67), lower_is_better=True)
@@ -84,7 +87,7 @@ def _reading_ms(path: Path) -> float:
     return 1000 * (time.monotonic() - began)
 
 
-async def _interleaved(run: Run, pool: servers.Server) -> tuple[float, list[RequestRecord]]:
+async def _interleaved(run: BenchRun, pool: servers.ServerProcess) -> tuple[float, list[RequestRecord]]:
     """Output tokens a second, and the records."""
     count = _USERS if run.quick else _REQUESTS
     async with AsyncExitStack() as stack:
@@ -98,12 +101,12 @@ async def _interleaved(run: Run, pool: servers.Server) -> tuple[float, list[Requ
         seconds = time.monotonic() - began
     records = [record for share in shares for record in share]
     if errors := [record.error for record in records if not record.ok]:
-        raise Unsound(f"a request failed: {errors[0]}")
+        raise MeasurementError(f"a request failed: {errors[0]}")
     return len(records) * _OUTPUT / seconds, records
 
 
 @contextmanager
-def _pool(run: Run, decode: dict[str, str]) -> Iterator[tuple[servers.Server, Path]]:
+def _pool(run: BenchRun, decode: dict[str, str]) -> Iterator[tuple[servers.ServerProcess, Path]]:
     models = [{"name": name, "source": source, "maxContext": 1024} for name, source in MODELS.items()]
     spec = {**servers.TOGETHER, "models": models, "decode": {"threads": 2, **decode}}
     with run.state_folder() as folder, servers.tercet(run, spec, state_dir=folder) as pool:

@@ -10,8 +10,9 @@ from statistics import median
 import uvloop
 
 from compare import servers
-from compare.findings import TERCET, Finding, Target, against_best
-from compare.run import Run, Unsound
+from compare.measurement import TERCET, Measurement, against_best
+from compare.measurement import BenchTarget as Target
+from compare.run import BenchRun, MeasurementError
 from tercet.bench.client import BenchClient, BenchTarget
 from tercet.bench.request import RequestRecord
 from tercet.bench.senders import run_arrivals, run_concurrent
@@ -24,7 +25,7 @@ _QUEUES = {"the default queue": {}, "queue.requests: 64": {"requests": 64}}
 
 
 @dataclass
-class _Story:
+class _OverloadRun:
     peak: list[float] = field(default_factory=list)
     """Requests a second, before the burst and after it."""
     ttft: list[float] = field(default_factory=list)
@@ -34,14 +35,14 @@ class _Story:
     backlog_seconds: float = 0.0
 
 
-def measure(run: Run) -> Iterator[Finding]:
+def measure(run: BenchRun) -> Iterator[Measurement]:
     raise_open_file_limit()
     for name, queue in _QUEUES.items():
         with servers.tercet(run, {**servers.SPLIT, "gateway": {"queue": queue}}) as pool:
             story = uvloop.run(_tell(pool, seconds=6 if run.quick else 60))
         work, refused = f"Ten times capacity, {name}", [it for it in story.burst if not it.ok]
         if others := [it.error for it in refused if "429" not in (it.error or "")]:
-            raise Unsound(f"a request failed: {others[0]}")
+            raise MeasurementError(f"a request failed: {others[0]}")
         rates = {TERCET: [story.rate], "its peak": [sum(story.peak) / 2]}
         yield against_best(
             f"{work}: completed", "requests/s", rates, Target(0.9), details={"peak": story.peak}
@@ -49,19 +50,19 @@ def measure(run: Run) -> Iterator[Finding]:
         if refused:
             waits = [1000 * (it.ended - it.sent) for it in refused if it.ended]
             details = {"refused": len(refused), "sent": len(story.burst)}
-            yield Finding(f"{work}: median time to a 429", "ms", median(waits), details=details)
+            yield Measurement(f"{work}: median time to a 429", "ms", median(waits), details=details)
         middle, last = story.megabytes[len(story.megabytes) // 2], story.megabytes[-1]
         sizes = {TERCET: [last], "halfway": [middle]}
         yield against_best(f"{work}: memory at the end", "MB", sizes, lower_is_better=True)
-        yield Finding(f"{work}: until the backlog has gone", "s", story.backlog_seconds)
+        yield Measurement(f"{work}: until the backlog has gone", "s", story.backlog_seconds)
         before, after = ([1000 * it] for it in story.ttft)
         yield against_best(
             f"{work}: TTFT then", "ms", {TERCET: after, "before": before}, lower_is_better=True
         )
 
 
-async def _tell(pool: servers.Server, seconds: int) -> _Story:
-    story = _Story()
+async def _tell(pool: servers.ServerProcess, seconds: int) -> _OverloadRun:
+    story = _OverloadRun()
     async with BenchClient(BenchTarget(pool.url, servers.MODEL), timeout=600) as client:
 
         async def measure_at_ease(when: str) -> None:

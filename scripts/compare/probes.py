@@ -12,15 +12,15 @@ from urllib.request import ProxyHandler, Request, build_opener
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from compare.run import Unsound
-from compare.servers import MODEL, Server
+from compare.run import MeasurementError
+from compare.servers import MODEL, ServerProcess
 
 _ANSWER_SECONDS = 900
 _WELCOME_POLLS = 100
 _open = build_opener(ProxyHandler({})).open
 
 
-def complete(server: Server, prompt: list[int], **fields: object) -> Any:
+def complete(server: ServerProcess, prompt: list[int], **fields: object) -> Any:
     """The reply to a completion of one token."""
     body = {"model": MODEL, "prompt": prompt, "max_tokens": 1, "temperature": 0, **fields}
     headers = {"Content-Type": "application/json"}
@@ -41,13 +41,13 @@ def totals(url: str, **labels: str) -> Counter[str]:
     return sums
 
 
-def metrics_url(pool: Server, role: str) -> str:
+def metrics_url(pool: ServerProcess, role: str) -> str:
     """As `tercet up` prints it, a moment after the pool is ready."""
     for _ in range(_WELCOME_POLLS):
         if found := re.search(rf"^ +{role} +pid .* metrics (\S+)", pool.log.read_text(), re.MULTILINE):
             return found[1]
         time.sleep(0.05)
-    raise Unsound(f"{pool.log} does not say where the metrics of {role} are")
+    raise MeasurementError(f"{pool.log} does not say where the metrics of {role} are")
 
 
 def role_of(process: psutil.Process) -> str:

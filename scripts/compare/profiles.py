@@ -9,10 +9,10 @@ from functools import partial
 from statistics import median
 
 from compare import probes
-from compare.findings import Finding, Target, against_best
-from compare.load import Stage
+from compare.load import LoadStage
+from compare.measurement import BenchTarget, Measurement, against_best
 from compare.rounds import interleave
-from compare.run import Run, Unsound
+from compare.run import BenchRun, MeasurementError
 from compare.servers import TOGETHER
 from tercet.bench.client import BenchClient
 from tercet.bench.request import BenchChat, BenchRequest, RequestRecord
@@ -88,7 +88,7 @@ _SAMPLED = {"temperature": 0.8, "top_p": 0.95}
 _USERS = 48
 
 
-def measure(run: Run) -> Iterator[Finding]:
+def measure(run: BenchRun) -> Iterator[Measurement]:
     with ExitStack() as stack:
         stage = _stage(run, stack, "1m")
         yield from _editing(run, stage)
@@ -99,25 +99,27 @@ def measure(run: Run) -> Iterator[Finding]:
         yield from _overload(run, _stage(run, stack, f"{milliseconds}ms"), milliseconds)
 
 
-def _stage(run: Run, stack: ExitStack, tpot: str) -> Stage:
-    stage = Stage(run, stack)
+def _stage(run: BenchRun, stack: ExitStack, tpot: str) -> LoadStage:
+    stage = LoadStage(run, stack)
     for name in (SPEED, THROUGHPUT):
         stage.add_tercet({**TOGETHER, "profile": name.split()[-1], "slo": {"tpot": tpot}}, name=name)
     stage.warm_up()
     return stage
 
 
-def _editing(run: Run, stage: Stage) -> Iterator[Finding]:
+def _editing(run: BenchRun, stage: LoadStage) -> Iterator[Measurement]:
     """The model adds remarks to its code, unless it is stopped. Rates leave out each first token."""
     for work, stop in [("the code alone", ["\n```\n"]), ("with the model's remarks", [])]:
         requests = [
             BenchRequest(BenchChat((it,)), 256, sampling={"ignore_eos": False, "stop": stop}) for it in EDITS
         ]
         rounds, drafts = _compare(stage, [requests] * run.rounds(3))
-        yield against_best(f"Code editing, {work}", "tokens/s", rounds, Target(2), ours=SPEED, details=drafts)
+        yield against_best(
+            f"Code editing, {work}", "tokens/s", rounds, BenchTarget(2), ours=SPEED, details=drafts
+        )
 
 
-def _elsewhere(run: Run, stage: Stage) -> Iterator[Finding]:
+def _elsewhere(run: BenchRun, stage: LoadStage) -> Iterator[Measurement]:
     def chat(number: int, count: int, tokens: int, sampled: bool) -> list[BenchRequest]:
         return [
             BenchRequest(
@@ -137,7 +139,7 @@ def _elsewhere(run: Run, stage: Stage) -> Iterator[Finding]:
     }
     for work, (requests, streams) in workloads.items():
         rounds, drafts = _compare(stage, [*map(requests, range(run.rounds(12)))], streams)
-        yield against_best(work, "tokens/s", rounds, Target(0.97), ours=SPEED, details=drafts)
+        yield against_best(work, "tokens/s", rounds, BenchTarget(0.97), ours=SPEED, details=drafts)
 
 
 def _misleading(number: int, depth: int) -> list[BenchRequest]:
@@ -148,7 +150,7 @@ def _misleading(number: int, depth: int) -> list[BenchRequest]:
 
 
 def _compare(
-    stage: Stage, rounds: Sequence[Sequence[BenchRequest]], streams: int = 1
+    stage: LoadStage, rounds: Sequence[Sequence[BenchRequest]], streams: int = 1
 ) -> tuple[dict[str, list[float]], dict[str, float]]:
     """Each side's rates for the same requests, and what was drafted. The answers must be equal."""
     answers: dict[str, list[tuple[str, int]]] = {name: [] for name in stage.names}
@@ -168,7 +170,7 @@ def _compare(
     before = _drafts(metrics)
     rates = interleave({name: partial(turn, name) for name in stage.names}, len(rounds), warm_up=False)
     if answers[SPEED] != answers[THROUGHPUT]:
-        raise Unsound("the two profiles gave different answers")
+        raise MeasurementError("the two profiles gave different answers")
     drafts = {kind: count - before[kind] for kind, count in _drafts(metrics).items()}
     return rates, {"tokens": sum(count for _, count in answers[SPEED]), **drafts}
 
@@ -178,7 +180,7 @@ def _drafts(url: str) -> dict[str, float]:
     return {kind: probes.totals(url, kind=kind)[name] for kind in ("drafted", "accepted")}
 
 
-def _overload(run: Run, stage: Stage, target_ms: int) -> Iterator[Finding]:
+def _overload(run: BenchRun, stage: LoadStage, target_ms: int) -> Iterator[Measurement]:
     """The target is three times a lone stream's TPOT. Sampling keeps answers from repeating."""
     users = 12 if run.quick else _USERS
     for name in stage.names:
@@ -192,16 +194,16 @@ def _overload(run: Run, stage: Stage, target_ms: int) -> Iterator[Finding]:
             "longest_ttft_seconds": max(record.ttft or 0 for record in records),
         }
         work = f"{users} requests at once, slo.tpot {target_ms} ms{name.removeprefix('Tercet')}: p90 TPOT"
-        target = Target(target_ms, of="value", at_most=True) if name == SPEED else None
-        yield Finding(work, "ms", tpots[users * 9 // 10], target, details=details)
+        target = BenchTarget(target_ms, of="value", at_most=True) if name == SPEED else None
+        yield Measurement(work, "ms", tpots[users * 9 // 10], target, details=details)
 
 
-def _send(stage: Stage, name: str, requests: Sequence[BenchRequest], streams: int) -> list[RequestRecord]:
+def _send(stage: LoadStage, name: str, requests: Sequence[BenchRequest], streams: int) -> list[RequestRecord]:
     async def load(client: BenchClient) -> list[RequestRecord]:
         client.server = replace(client.server, chat=isinstance(requests[0].prompt, BenchChat))
         return await run_concurrent(client, requests, streams)
 
     records = stage.turn(name, load)
     if failed := [record for record in records if not record.ok]:
-        raise Unsound(f"a request to {name} failed: {failed[0].error}")
+        raise MeasurementError(f"a request to {name} failed: {failed[0].error}")
     return records

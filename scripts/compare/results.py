@@ -8,20 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from compare import ROWS
-from compare.findings import Finding, Target
+from compare.measurement import BenchTarget, Measurement
 
 _VERDICTS = {True: "met", False: "MISSED", None: ""}
 _COLUMNS = ("Model", "Work", "Unit", "Tercet", "Peer", "Ratio", "Target", "Verdict", "Peer and its settings")
 
 
 @dataclass
-class Record:
+class RowResult:
     model: str
     row: str
     conditions: Mapping[str, Any]
     """When, on what machine and with which versions."""
     seconds: float = 0.0
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[Measurement] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     error: str | None = None
 
@@ -29,12 +29,12 @@ class Record:
         return asdict(self) | {"findings": [asdict(it) | {"met": it.met} for it in self.findings]}
 
 
-def save(record: Record, out: Path) -> None:
+def save(record: RowResult, out: Path) -> None:
     """Replaces an earlier record of the same row and model."""
     _write(out / "rows" / f"{record.model}.{record.row}.json", json.dumps(record.to_json(), indent=1))
 
 
-def load(out: Path) -> list[Record]:
+def load(out: Path) -> list[RowResult]:
     records = [_record(json.loads(path.read_text())) for path in out.glob("rows/*.json")]
     order = {row: place for place, row in enumerate(ROWS)}
     return sorted(records, key=lambda it: (it.model, order.get(it.row, len(order))))
@@ -48,7 +48,7 @@ def merge(out: Path) -> str:
     return text
 
 
-def table(records: list[Record]) -> str:
+def table(records: list[RowResult]) -> str:
     """Markdown that also reads well in a terminal."""
     rows = [_COLUMNS, *(cells(record.model, it) for record in records for it in record.findings)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -65,7 +65,7 @@ def table(records: list[Record]) -> str:
     return "\n".join([*lines, *([""] if notes else []), *notes])
 
 
-def cells(model: str, it: Finding) -> tuple[str, ...]:
+def cells(model: str, it: Measurement) -> tuple[str, ...]:
     figures = (_figure(it.value), _figure(it.peer_value), "" if it.ratio is None else f"{it.ratio:.2f}")
     return (model, it.work, it.unit, *figures, str(it.target or ""), _VERDICTS[it.met], it.peer or "")
 
@@ -76,12 +76,12 @@ def _figure(value: float | None) -> str:
     return f"{value:,.0f}" if math.isfinite(value) and abs(value) >= 100 else f"{value:.3g}"
 
 
-def _record(data: dict[str, Any]) -> Record:
+def _record(data: dict[str, Any]) -> RowResult:
     for finding in data["findings"]:
         del finding["met"]
-        finding["target"] = finding["target"] and Target(**finding["target"])
-    data["findings"] = [Finding(**finding) for finding in data["findings"]]
-    return Record(**data)
+        finding["target"] = finding["target"] and BenchTarget(**finding["target"])
+    data["findings"] = [Measurement(**finding) for finding in data["findings"]]
+    return RowResult(**data)
 
 
 def _write(path: Path, text: str) -> None:

@@ -37,12 +37,12 @@ def race(
             results[name].append(sides[name]())
         if number + 1 < rounds:
             peers = {name: results[name] for name in names if name != ours}
-            names = [name for name in names if name not in outrun(peers)]
+            names = [name for name in names if name not in far_behind(peers)]
     stayed = {name: results.pop(name) for name in names}
     return stayed, results
 
 
-def outrun(peers: Mapping[str, list[float]]) -> set[str]:
+def far_behind(peers: Mapping[str, list[float]]) -> set[str]:
     """Those whose best round is well short of the leader's usual one. One round alone proves less."""
     if not peers:
         return set()

@@ -11,9 +11,10 @@ from typing import Any
 import uvloop
 
 from compare import servers
-from compare.findings import TERCET, Finding, Target, against_best
+from compare.measurement import TERCET, Measurement, against_best
+from compare.measurement import BenchTarget as Target
 from compare.probes import complete, metrics_url, totals
-from compare.run import Run, Unsound
+from compare.run import BenchRun, MeasurementError
 from tercet.bench.client import BenchClient, BenchTarget
 from tercet.bench.prompts import random_tokens
 from tercet.bench.request import BenchRequest, RequestRecord
@@ -34,7 +35,7 @@ _LOAD = 0.6
 _IN_TURN = "round robin"
 
 
-def measure(run: Run) -> Iterator[Finding]:
+def measure(run: BenchRun) -> Iterator[Measurement]:
     trace = conversations(read_trace(run.peer("mooncake")), _QUICK_ONE_IN if run.quick else _ONE_IN)
     trace = trace.fitted(servers.CONTEXT, _SCALE)
     tokens = sum(entry.prompt_tokens for entry in trace.entries)
@@ -66,7 +67,7 @@ def measure(run: Run) -> Iterator[Finding]:
         yield against_best(
             f"Mooncake, 4 workers: {figure} TTFT", "ms", ttfts, Target(1), lower_is_better=True
         )
-    busiest = Finding("Mooncake, 4 workers: the busiest's work", "× the mean", max(work) / mean(work))
+    busiest = Measurement("Mooncake, 4 workers: the busiest's work", "× the mean", max(work) / mean(work))
     yield replace(busiest, target=Target(1.25, "value", True), details={"computed_tokens": work})
 
 
@@ -91,13 +92,13 @@ def one_cache_hits(requests: Sequence[BenchRequest], pages: int) -> int:
     return hits * PAGE_TOKENS
 
 
-def _spec(run: Run, replicas: int) -> dict[str, Any]:
+def _spec(run: BenchRun, replicas: int) -> dict[str, Any]:
     size = PAGES * PAGE_TOKENS * ModelSize.of(read_shape(run.folder)).kv_bytes_per_token
     decode = {"replicas": replicas, "threads": 1, "kvCache": {"hot": {"size": str(size)}}}
     return {"prefill": {"replicas": 0}, "decode": decode, "gateway": {"queue": {"maxWait": "1h"}}}
 
 
-def _replay(pools: Sequence[servers.Server], requests: Sequence[BenchRequest]) -> list[RequestRecord]:
+def _replay(pools: Sequence[servers.ServerProcess], requests: Sequence[BenchRequest]) -> list[RequestRecord]:
     async def replay() -> list[list[RequestRecord]]:
         async with AsyncExitStack() as stack:
             clients = [
@@ -109,5 +110,5 @@ def _replay(pools: Sequence[servers.Server], requests: Sequence[BenchRequest]) -
 
     records = [record for share in uvloop.run(replay()) for record in share]
     if errors := [record.error for record in records if not record.ok]:
-        raise Unsound(f"a request failed: {errors[0]}")
+        raise MeasurementError(f"a request failed: {errors[0]}")
     return records

@@ -21,16 +21,16 @@ PEERS = {
 """Each is a flag, and in capitals a variable of `make bench`."""
 
 
-class Missing(Exception):
+class MissingPeerError(Exception):
     """Something that a row needs was not supplied. The message says how to supply it."""
 
 
-class Unsound(Exception):
+class MeasurementError(Exception):
     """A measurement that must not be reported: a server failed, or the sides did different work."""
 
 
 @dataclass
-class Run:
+class BenchRun:
     source: str
     """The model's hub id or folder."""
     folder: Path
@@ -67,27 +67,27 @@ class Run:
             yield Path(folder)
 
     def peer(self, name: str) -> Path:
-        """One of `PEERS`. Raises `Missing`."""
+        """One of `PEERS`. Raises `MissingPeerError`."""
         if name not in self.peers:
-            raise Missing(f"give {name.upper()}= or --{name}: {PEERS[name]}")
+            raise MissingPeerError(f"give {name.upper()}= or --{name}: {PEERS[name]}")
         return self.peers[name]
 
     def llama(self, program: str) -> Path:
-        """Such as `llama-bench`. Raises `Missing`."""
+        """Such as `llama-bench`. Raises `MissingPeerError`."""
         return _present(self.peer("llama") / program, f"build llama.cpp's target {program}")
 
     def gguf(self, weights: str = "bf16") -> Path:
-        """The model as `bf16` or `q8_0`. Raises `Missing`."""
+        """The model as `bf16` or `q8_0`. Raises `MissingPeerError`."""
         advice = f"make it with llama.cpp's convert_hf_to_gguf.py --outtype {weights}"
         return _present(self.peer("gguf") / f"{self.model}-{weights}.gguf", advice)
 
     def has(self, *needs: Callable[[], object] | str) -> bool:
-        """For a row that can go on without a peer. Takes names of `PEERS`, or calls that raise `Missing`."""
+        """For a row that can go on without a peer. Takes names of `PEERS`, or calls that raise `MissingPeerError`."""
         before = len(self.skipped)
         for need in needs:
             try:
                 self.peer(need) if isinstance(need, str) else need()
-            except Missing as missing:
+            except MissingPeerError as missing:
                 self.skipped.append(str(missing))
         return len(self.skipped) == before
 
@@ -99,14 +99,14 @@ class Run:
         if key not in self._kept:
             try:
                 self._kept[key] = self.stack.enter_context(start())
-            except Unsound as failure:
+            except MeasurementError as failure:
                 self._kept[key] = failure
-        if isinstance(self._kept[key], Unsound):
+        if isinstance(self._kept[key], MeasurementError):
             raise self._kept[key]
         return cast(T, self._kept[key])
 
 
 def _present(path: Path, advice: str) -> Path:
     if not path.is_file():
-        raise Missing(f"there is no {path}; {advice}")
+        raise MissingPeerError(f"there is no {path}; {advice}")
     return path

@@ -7,25 +7,25 @@ import time
 from collections.abc import Iterator
 from contextlib import closing
 
-from compare.findings import TERCET, Finding, Target, against_best
+from compare.measurement import TERCET, BenchTarget, Measurement, against_best
 from compare.rounds import interleave
-from compare.run import Missing, Run, Unsound
+from compare.run import BenchRun, MeasurementError, MissingPeerError
 from tercet_workers.sandbox import Limits, Sandbox
 
 _CODE, _PRINTED = "print(6 * 7)", "42\n"
 
 
-def measure(run: Run) -> Iterator[Finding]:
+def measure(run: BenchRun) -> Iterator[Measurement]:
     with (
         run.state_folder() as scratch,
         closing(Sandbox(Limits(), scratch)) as sandbox,
         asyncio.Runner() as loop,
     ):
         if sandbox.unavailable:
-            raise Missing(sandbox.unavailable)
+            raise MissingPeerError(sandbox.unavailable)
         sides = {TERCET: lambda: loop.run(_confined(sandbox)), "python -I -S": _bare}
         times = interleave(sides, run.rounds(101))
-    yield against_best("A trivial call in the sandbox", "ms", times, Target(0.5), lower_is_better=True)
+    yield against_best("A trivial call in the sandbox", "ms", times, BenchTarget(0.5), lower_is_better=True)
 
 
 async def _confined(sandbox: Sandbox) -> float:
@@ -43,5 +43,5 @@ def _bare() -> float:
 def _checked(printed: str, start: float) -> float:
     took = 1000 * (time.perf_counter() - start)
     if printed != _PRINTED:
-        raise Unsound(f"{_CODE} printed {printed!r}")
+        raise MeasurementError(f"{_CODE} printed {printed!r}")
     return took

@@ -20,8 +20,8 @@ from urllib.request import ProxyHandler, build_opener
 
 import psutil
 
-from compare.findings import TERCET
-from compare.run import Run, Unsound
+from compare.measurement import TERCET
+from compare.run import BenchRun, MeasurementError
 from tercet_core.vllm.command import loopback_environment
 
 MODEL = "model"
@@ -38,7 +38,7 @@ _ports_given: set[int] = set()
 
 
 @dataclass
-class Server:
+class ServerProcess:
     name: str
     """With the settings that tell it from others of its kind."""
     url: str
@@ -79,14 +79,14 @@ def free_port() -> int:
 
 @contextmanager
 def serving(
-    run: Run,
+    run: BenchRun,
     name: str,
     command: Sequence[object],
     port: int,
     *,
     ready: str = "/health",
     env: Mapping[str, str] | None = None,
-) -> Iterator[Server]:
+) -> Iterator[ServerProcess]:
     """Any program that listens on `port`, once its path `ready` answers with 200."""
     words = [str(word) for word in command]
     stem = re.sub(r"[^\w.]+", "-", f"{run.model} {name}")[:150]
@@ -104,12 +104,12 @@ def serving(
             stderr=file,
             start_new_session=True,
         )
-    server = Server(name, f"http://127.0.0.1:{port}", popen.pid, log)
+    server = ServerProcess(name, f"http://127.0.0.1:{port}", popen.pid, log)
     with popen:
         try:
             while not _answers(server.url + ready):
                 if popen.poll() is not None or time.monotonic() - started > _START_SECONDS:
-                    raise Unsound(f"{name} did not start; see {log}")
+                    raise MeasurementError(f"{name} did not start; see {log}")
                 time.sleep(0.02)
             server.ready_seconds = time.monotonic() - started
             yield server
@@ -119,14 +119,14 @@ def serving(
 
 @contextmanager
 def tercet(
-    run: Run,
+    run: BenchRun,
     spec: Mapping[str, Any] = TOGETHER,
     *,
     name: str = TERCET,
     env: Mapping[str, str] | None = None,
     state_dir: Path | None = None,
     **model: Any,
-) -> Iterator[Server]:
+) -> Iterator[ServerProcess]:
     """`tercet up` with a pool's `spec`. `model` has more fields for its one model, such as `weights`."""
     models = [{"name": MODEL, "source": run.source, "maxContext": CONTEXT, **model}]
     pool = {"apiVersion": "tercet.dev/v1alpha1", "kind": "InferencePool", "metadata": {"name": "bench"}}
@@ -140,7 +140,9 @@ def tercet(
             yield server
 
 
-def llama_server(run: Run, settings: str, *, weights: str = "bf16") -> AbstractContextManager[Server]:
+def llama_server(
+    run: BenchRun, settings: str, *, weights: str = "bf16"
+) -> AbstractContextManager[ServerProcess]:
     """On two threads. `settings` are more of its arguments, such as `-np 8 -c 16384 -fa on`."""
     port = free_port()
     command = [
@@ -151,7 +153,9 @@ def llama_server(run: Run, settings: str, *, weights: str = "bf16") -> AbstractC
     return serving(run, f"llama.cpp {weights.upper()} {settings}", command, port)
 
 
-def vllm(run: Run, settings: str, *, env: Mapping[str, str] | None = None) -> AbstractContextManager[Server]:
+def vllm(
+    run: BenchRun, settings: str, *, env: Mapping[str, str] | None = None
+) -> AbstractContextManager[ServerProcess]:
     """Bound to the run's cores, unless `env` says otherwise. `settings` are more of its arguments."""
     port = free_port()
     command = [
@@ -175,7 +179,7 @@ def _answers(url: str) -> bool:
         return False
 
 
-def _stop(server: Server, popen: "subprocess.Popen[bytes]") -> None:
+def _stop(server: ServerProcess, popen: "subprocess.Popen[bytes]") -> None:
     processes = server.processes() if popen.poll() is None else []
     try:
         for process in processes:

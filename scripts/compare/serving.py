@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 
-from compare import contenders
-from compare.findings import TERCET, Finding, Target, against_best
-from compare.load import Stage
+from compare import peer_settings
+from compare.load import LoadStage
+from compare.measurement import TERCET, BenchTarget, Measurement, against_best
 from compare.rounds import interleave, race
-from compare.run import Run, Unsound
+from compare.run import BenchRun, MeasurementError
 from tercet.bench.prompts import random_tokens
 from tercet.bench.request import BenchRequest, RequestRecord
 from tercet.bench.summary import summarize
@@ -21,19 +21,19 @@ _ENDING_TOKENS = 4
 _ATTEMPTS = 4
 
 
-def decode(run: Run) -> Iterator[Finding]:
-    yield _one_stream(run, "Decode, 1 stream, bf16", Target(1.15), "bf16", "bf16")
+def decode(run: BenchRun) -> Iterator[Measurement]:
+    yield _one_stream(run, "Decode, 1 stream, bf16", BenchTarget(1.15), "bf16", "bf16")
 
 
-def int8(run: Run) -> Iterator[Finding]:
-    yield _one_stream(run, "Decode, 1 stream, int8", Target(1.5), "int8", "q8_0")
+def int8(run: BenchRun) -> Iterator[Measurement]:
+    yield _one_stream(run, "Decode, 1 stream, int8", BenchTarget(1.5), "int8", "q8_0")
 
 
-def _one_stream(run: Run, work: str, target: Target, weights: str, gguf: str) -> Finding:
+def _one_stream(run: BenchRun, work: str, target: BenchTarget, weights: str, gguf: str) -> Measurement:
     with ExitStack() as stack:
-        stage = Stage(run, stack)
+        stage = LoadStage(run, stack)
         stage.add_tercet(weights=weights)
-        stage.add_llama(contenders.LLAMA_ONE, gguf)
+        stage.add_llama(peer_settings.LLAMA_ONE, gguf)
         stage.warm_up()
 
         def rate(name: str) -> float:
@@ -42,13 +42,13 @@ def _one_stream(run: Run, work: str, target: Target, weights: str, gguf: str) ->
         return _raced(stage, work, target, rate, run.rounds(7))
 
 
-def depth(run: Run) -> Iterator[Finding]:
+def depth(run: BenchRun) -> Iterator[Measurement]:
     """Each server reads the prompt once, and keeps it: only the tokens after the first are timed."""
     start = random_tokens("depth", DEPTH - _ENDING_TOKENS)
     with ExitStack() as stack:
-        stage = Stage(run, stack)
+        stage = LoadStage(run, stack)
         stage.add_tercet()
-        stage.add_llama(contenders.LLAMA_DEEP)
+        stage.add_llama(peer_settings.LLAMA_DEEP)
         for name in stage.names:
             stage.send(name, [BenchRequest(start, 2)])
 
@@ -59,27 +59,27 @@ def depth(run: Run) -> Iterator[Finding]:
 
             return _decode_rate(name, once)
 
-        yield _raced(stage, f"Decode, 1 stream, at depth {DEPTH:,}", Target(1.4), rate, run.rounds(5))
+        yield _raced(stage, f"Decode, 1 stream, at depth {DEPTH:,}", BenchTarget(1.4), rate, run.rounds(5))
 
 
-def streams(run: Run) -> Iterator[Finding]:
-    for count, target in ((8, Target(1.7)), (32, Target(2))):
+def streams(run: BenchRun) -> Iterator[Measurement]:
+    for count, target in ((8, BenchTarget(1.7)), (32, BenchTarget(2))):
         with ExitStack() as stack:
-            stage = Stage(run, stack)
+            stage = LoadStage(run, stack)
             stage.add_tercet()
-            stage.add_llama(contenders.llama_streams(count))
+            stage.add_llama(peer_settings.llama_streams(count))
             stage.add_vllm()
             stage.warm_up(count, 2)
             rate = partial(_total_rate, stage, count)
             yield _raced(stage, f"Decode, {count} streams", target, rate, run.rounds(3))
 
 
-def prefill(run: Run) -> Iterator[Finding]:
+def prefill(run: BenchRun) -> Iterator[Measurement]:
     """The prompt's tokens over the time to the first token. Each peer has a target of its own."""
     with ExitStack() as stack:
-        stage = Stage(run, stack)
+        stage = LoadStage(run, stack)
         stage.add_tercet()
-        stage.add_llama(contenders.LLAMA_ONE)
+        stage.add_llama(peer_settings.LLAMA_ONE)
         llamas = stage.names
         stage.add_vllm()
         stage.warm_up()
@@ -90,17 +90,23 @@ def prefill(run: Run) -> Iterator[Finding]:
 
         rounds = interleave({name: partial(rate, name) for name in stage.names}, run.rounds(5), warm_up=False)
         work, details = f"Prefill, {PREFILL_TOKENS} tokens", stage.details()
-        yield against_best(work, "tokens/s", {it: rounds[it] for it in llamas}, Target(1.5), details=details)
+        yield against_best(
+            work, "tokens/s", {it: rounds[it] for it in llamas}, BenchTarget(1.5), details=details
+        )
         if vllm := {name: figures for name, figures in rounds.items() if name not in llamas}:
-            yield against_best(work, "tokens/s", {TERCET: rounds[TERCET], **vllm}, Target(1), details=details)
+            yield against_best(
+                work, "tokens/s", {TERCET: rounds[TERCET], **vllm}, BenchTarget(1), details=details
+            )
 
 
-def _raced(stage: Stage, work: str, target: Target, rate: Callable[[str], float], rounds: int) -> Finding:
+def _raced(
+    stage: LoadStage, work: str, target: BenchTarget, rate: Callable[[str], float], rounds: int
+) -> Measurement:
     stayed, dropped = race({name: partial(rate, name) for name in stage.names}, rounds, TERCET)
     return against_best(work, "tokens/s", stayed, target, details={"dropped": dropped, **stage.details()})
 
 
-def _total_rate(stage: Stage, count: int, name: str) -> float:
+def _total_rate(stage: LoadStage, count: int, name: str) -> float:
     return summarize(stage.uniform(name, count, PROMPT_TOKENS, OUTPUT_TOKENS)).tokens_per_second
 
 
@@ -110,4 +116,4 @@ def _decode_rate(name: str, answer: Callable[[], RequestRecord]) -> float:
         record = answer()
         if record.tpot and len(record.chunks) >= record.output_tokens - 1:
             return 1 / record.tpot
-    raise Unsound(f"{name} sent {len(record.chunks)} chunks for {record.output_tokens} tokens")
+    raise MeasurementError(f"{name} sent {len(record.chunks)} chunks for {record.output_tokens} tokens")

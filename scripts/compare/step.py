@@ -17,10 +17,10 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from compare.bandwidth import Probe
-from compare.findings import TERCET, Finding, Target, against_best
+from compare.bandwidth import BandwidthProbe
+from compare.measurement import TERCET, BenchTarget, Measurement, against_best
 from compare.rounds import interleave
-from compare.run import Run
+from compare.run import BenchRun
 from tercet_core.errors import TercetError
 from tercet_core.models.files import fetch_model
 from tercet_core.settings import ModelSettings
@@ -32,7 +32,7 @@ from tercet_workers.backends.fused import load
 GIGA = 1e9
 
 
-class Case(NamedTuple):
+class StepCase(NamedTuple):
     rows: int
     depth: int
     """Tokens already in each row."""
@@ -48,10 +48,10 @@ class Case(NamedTuple):
         return -(-self.length // PAGE_TOKENS)
 
 
-class Stepper:
+class StepTimer:
     """Every row has pages of its own, which start as copies of a real one."""
 
-    def __init__(self, folder: Path, cases: Sequence[Case], threads: int, weights: str = "bf16") -> None:
+    def __init__(self, folder: Path, cases: Sequence[StepCase], threads: int, weights: str = "bf16") -> None:
         self.shape = shape = read_shape(folder)
         pages = max(case.rows * case.pages_per_row for case in cases)
         files = sorted(folder.glob("*.safetensors"))
@@ -63,7 +63,7 @@ class Stepper:
         for page in range(1, pages):
             self.backend.import_page(page, filler)
 
-    def seconds(self, case: Case, samples: int = 1) -> float:
+    def seconds(self, case: StepCase, samples: int = 1) -> float:
         """For all the steps of the case."""
         size, count = case.pages_per_row, case.tokens_per_step
         tables = [array("i", range(row * size, (row + 1) * size)) for row in range(case.rows)]
@@ -73,25 +73,25 @@ class Stepper:
         return time.perf_counter() - began
 
 
-def bytes_read(shape: ModelShape, case: Case) -> int:
+def bytes_read(shape: ModelShape, case: StepCase) -> int:
     """By steps of one token a row, in bf16. An embedding that is not the output matrix is only looked up."""
     looked_up = 0 if shape.tied_embeddings else shape.vocabulary_size * shape.hidden_size
     positions = case.rows * sum(range(case.depth + 1, case.length + 1))
     return 2 * (case.steps * (shape.parameters - looked_up) + positions * shape.kv_values_per_token)
 
 
-def measure(run: Run) -> Iterator[Finding]:
+def measure(run: BenchRun) -> Iterator[Measurement]:
     """Turns are short and many, since neighbours change the bandwidth from one second to the next."""
     steps = 1 if run.quick else 8
     deep = min(2048, read_shape(run.folder).max_context - steps)
     cases = {
-        "Decode, 1 stream: the step's memory bandwidth": (Case(1, 64, steps), Target(0.85)),
-        f"The same at depth {deep:,}": (Case(1, deep, steps), None),
+        "Decode, 1 stream: the step's memory bandwidth": (StepCase(1, 64, steps), BenchTarget(0.85)),
+        f"The same at depth {deep:,}": (StepCase(1, deep, steps), None),
     }
-    probe = Probe(run.cores[:2], 32 << 20 if run.quick else 1 << 30)
-    stepper = Stepper(run.folder, [case for case, _ in cases.values()], threads=2)
+    probe = BandwidthProbe(run.cores[:2], 32 << 20 if run.quick else 1 << 30)
+    stepper = StepTimer(run.folder, [case for case, _ in cases.values()], threads=2)
 
-    def step_rate(case: Case) -> float:
+    def step_rate(case: StepCase) -> float:
         return bytes_read(stepper.shape, case) / stepper.seconds(case)
 
     with closing(stepper.backend):
@@ -109,17 +109,20 @@ def measure(run: Run) -> Iterator[Finding]:
 def main() -> None:
     options = _parser().parse_args()
     cases = {
-        f"decode x{rows}": (Case(rows, options.depth, options.steps, options.positions), options.positions)
+        f"decode x{rows}": (
+            StepCase(rows, options.depth, options.steps, options.positions),
+            options.positions,
+        )
         for rows in options.rows
     }
     if options.prefill:
         chunks = -(-options.prefill // options.chunk)
-        case = Case(1, 0, chunks, options.prefill // chunks)
+        case = StepCase(1, 0, chunks, options.prefill // chunks)
         cases[f"prefill {case.length}"] = case, 1
     if not cases:
         raise ValueError("there is nothing to time")
     folder = fetch_model(ModelSettings(name="model", source=options.model), weights=True)
-    stepper = Stepper(folder, [case for case, _ in cases.values()], options.threads, options.weights)
+    stepper = StepTimer(folder, [case for case, _ in cases.values()], options.threads, options.weights)
     print(f"{stepper.backend.description}; median of {options.rounds}; decode at depth {options.depth}")
     for name, (case, samples) in cases.items():
         seconds = median(stepper.seconds(case, samples) for _ in range(options.rounds))

@@ -9,9 +9,9 @@ from typing import Any
 import uvloop
 
 from compare import servers
-from compare.findings import TERCET, Finding, Target, against_best
+from compare.measurement import TERCET, BenchTarget, Measurement, against_best
 from compare.probes import complete, drop_page_cache, peak_bytes, role_of
-from compare.run import Run, Unsound
+from compare.run import BenchRun, MeasurementError
 from tercet.bench import client
 from tercet.bench.prompts import random_tokens
 from tercet.bench.request import BenchRequest, RequestRecord
@@ -25,7 +25,7 @@ _SPARE_TOKENS = 512
 _TARGETS = {"warm": 20, "cold": 10}
 
 
-def restore(run: Run) -> Iterator[Finding]:
+def restore(run: BenchRun) -> Iterator[Measurement]:
     """Each prompt is pushed down by the next, so a restore must also move a full hot tier out of its way."""
     tokens = _QUICK_TOKENS if run.quick else _TOKENS
     for tier, target in _TARGETS.items():
@@ -39,16 +39,18 @@ def restore(run: Run) -> Iterator[Finding]:
                 again = complete(pool, prompt, **_ANSWER)
                 cached = again["usage"]["prompt_tokens_details"]["cached_tokens"]
                 if cached != tokens or again["choices"] != first["choices"]:
-                    raise Unsound(f"{cached} tokens came from the {tier} tier, or they gave another answer")
+                    raise MeasurementError(
+                        f"{cached} tokens came from the {tier} tier, or they gave another answer"
+                    )
                 rounds[TERCET].append(again["timings"]["ttft_ms"])
                 rounds["recomputing"].append(first["timings"]["ttft_ms"])
             work = f"Restoring {tokens:,} tokens from {tier}"
-            yield against_best(f"{work}: TTFT", "ms", rounds, Target(target), lower_is_better=True)
+            yield against_best(f"{work}: TTFT", "ms", rounds, BenchTarget(target), lower_is_better=True)
             drop_page_cache(folder)
-            yield Finding(f"{work}: another stream's longest gap", "ms", _longest_gap(pool, other))
+            yield Measurement(f"{work}: another stream's longest gap", "ms", _longest_gap(pool, other))
 
 
-def overflow(run: Run) -> Iterator[Finding]:
+def overflow(run: BenchRun) -> Iterator[Measurement]:
     tokens = _QUICK_TOKENS * 2 if run.quick else _TOKENS
     prompt, size = random_tokens("overflow", tokens - 32), ModelSize.of(read_shape(run.folder))
     ask = {"max_tokens": 32, "ignore_eos": True, "service_tier": "flex"}
@@ -59,7 +61,7 @@ def overflow(run: Run) -> Iterator[Finding]:
             reply = complete(pool, prompt, **ask)
             (peak,) = (peak_bytes(it) for it in pool.processes() if role_of(it) == "decode")
         if reply["choices"] != roomy["choices"]:
-            raise Unsound(f"a context in the {tier} tier gave another answer")
+            raise MeasurementError(f"a context in the {tier} tier gave another answer")
         work = f"{tokens:,} tokens, 4 times the hot tier, in {tier}"
         for part, count, timing in (("decode", 1, "tpot_ms"), ("prefill", len(prompt), "ttft_ms")):
             rates = [[1000 * count / it["timings"][timing]] for it in (reply, roomy)]
@@ -68,11 +70,15 @@ def overflow(run: Run) -> Iterator[Finding]:
             )
         held = (tokens // 4 + (tokens if tier == "warm" else 0)) * size.kv_bytes_per_token
         extra = (peak - size.weight_bytes - held) / 1e6
-        yield Finding(f"{work}: peak memory less weights and KV", "MB", extra, Target(150, "value", True))
+        yield Measurement(
+            f"{work}: peak memory less weights and KV", "MB", extra, BenchTarget(150, "value", True)
+        )
 
 
 @contextmanager
-def _pool(run: Run, hot_tokens: int, lower_tokens: dict[str, int]) -> Iterator[tuple[servers.Server, Path]]:
+def _pool(
+    run: BenchRun, hot_tokens: int, lower_tokens: dict[str, int]
+) -> Iterator[tuple[servers.ServerProcess, Path]]:
     token_bytes = ModelSize.of(read_shape(run.folder)).kv_bytes_per_token
     sizes = {"hot": hot_tokens, **lower_tokens}
     cache = {tier: {"size": str(tokens * token_bytes)} for tier, tokens in sizes.items()}
@@ -85,7 +91,7 @@ def _pool(run: Run, hot_tokens: int, lower_tokens: dict[str, int]) -> Iterator[t
         yield pool, folder
 
 
-def _longest_gap(pool: servers.Server, stored: list[int]) -> float:
+def _longest_gap(pool: servers.ServerProcess, stored: list[int]) -> float:
     async def both() -> list[RequestRecord]:
         requests = [
             BenchRequest(random_tokens("stream", 8), len(stored) // 10),
@@ -96,5 +102,5 @@ def _longest_gap(pool: servers.Server, stored: list[int]) -> float:
 
     stream, restored = uvloop.run(both())
     if not (stream.ok and restored.cached_tokens == len(stored) - 1):
-        raise Unsound(f"a restore beside a stream failed: {stream.error or restored.error}")
+        raise MeasurementError(f"a restore beside a stream failed: {stream.error or restored.error}")
     return 1000 * max(later - earlier for earlier, later in pairwise(stream.chunks))

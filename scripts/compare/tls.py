@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import trustme
 
-from compare.findings import Finding, Target, against_best
+from compare.measurement import BenchTarget, Measurement, against_best
 from compare.probes import complete, totals
 from compare.rounds import interleave
-from compare.run import Run, Unsound
-from compare.servers import CONTEXT, MODEL, Server, free_port, serving
+from compare.run import BenchRun, MeasurementError
+from compare.servers import CONTEXT, MODEL, ServerProcess, free_port, serving
 from tercet.bench.prompts import random_tokens
 from tercet_core.models.sizing import ModelSize
 from tercet_core.settings import (
@@ -34,12 +34,12 @@ _NAME = "bench.default.svc"
 _WITH, _WITHOUT = "mutual TLS", "no TLS"
 
 
-class _Pool(NamedTuple):
-    gateway: Server
+class _TlsBenchPool(NamedTuple):
+    gateway: ServerProcess
     decode_metrics: str
 
 
-def measure(run: Run) -> Iterator[Finding]:
+def measure(run: BenchRun) -> Iterator[Measurement]:
     tokens = 256 if run.quick else 2048
     prompts = (random_tokens(("tls", number), tokens + 1) for number in count())
     with ExitStack() as stack:
@@ -51,7 +51,7 @@ def measure(run: Run) -> Iterator[Finding]:
                 complete(pool.gateway, prompt)
         rates = {name: partial(_handoff_rate, pool, cycle(cached)) for name, pool in pools.items()}
         work = f"Mutual TLS: handoff of {tokens:,} tokens"
-        yield against_best(work, "GB/s", interleave(rates, run.rounds(21)), Target(0.7), ours=_WITH)
+        yield against_best(work, "GB/s", interleave(rates, run.rounds(21)), BenchTarget(0.7), ours=_WITH)
         for name, length in (("ttft_ms", 1), ("tpot_ms", 128)):
             work = f"Mutual TLS: {name[:4].upper()}"
             sides = {side: partial(_timing, pool, prompts, name, length) for side, pool in pools.items()}
@@ -59,16 +59,16 @@ def measure(run: Run) -> Iterator[Finding]:
             yield against_best(work, "ms", rounds, ours=_WITH, lower_is_better=True)
 
 
-def _handoff_rate(pool: _Pool, cached: Iterator[list[int]]) -> float:
+def _handoff_rate(pool: _TlsBenchPool, cached: Iterator[list[int]]) -> float:
     """Decode has room for one prompt, so each evicts the other."""
     before = totals(pool.decode_metrics)
     if not complete(pool.gateway, next(cached))["timings"]["transferred_tokens"]:
-        raise Unsound("nothing was handed off")
+        raise MeasurementError("nothing was handed off")
     grown = totals(pool.decode_metrics) - before
     return grown["tercet_handoff_bytes_total"] / grown["tercet_handoff_seconds_sum"] / 1e9
 
 
-def _timing(pool: _Pool, prompts: Iterator[list[int]], name: str, length: int) -> float:
+def _timing(pool: _TlsBenchPool, prompts: Iterator[list[int]], name: str, length: int) -> float:
     prompt = next(prompts) if length == 1 else next(prompts)[:PAGE_TOKENS]
     return float(complete(pool.gateway, prompt, max_tokens=length, ignore_eos=True)["timings"][name])
 
@@ -86,7 +86,7 @@ def _write_certificate(folder: Path) -> Path:
     return folder
 
 
-def _start(run: Run, stack: ExitStack, certificate: Path | None, tokens: int) -> _Pool:
+def _start(run: BenchRun, stack: ExitStack, certificate: Path | None, tokens: int) -> _TlsBenchPool:
     def shared() -> dict[str, object]:
         trust = Trust(
             secret="a-secret-for-the-benchmark", tls_dir=certificate, tls_name=_NAME, health_port=free_port()
@@ -100,7 +100,7 @@ def _start(run: Run, stack: ExitStack, certificate: Path | None, tokens: int) ->
             "metrics_port": free_port(),
         }
 
-    def start(role: str, settings: ServerSettings, port: int, ready: str) -> Server:
+    def start(role: str, settings: ServerSettings, port: int, ready: str) -> ServerProcess:
         command, env = (
             [sys.executable, "-P", "-m", "tercet", "run", role],
             {SETTINGS_VARIABLE: settings.to_json()},
@@ -116,4 +116,4 @@ def _start(run: Run, stack: ExitStack, certificate: Path | None, tokens: int) ->
         addresses[role] = (f"127.0.0.1:{worker.port}",)
         urls[role] = start(role, worker, worker.metrics_port, "/metrics").url
     gateway = GatewaySettings.model_validate(shared() | {"workers": StaticWorkers.model_validate(addresses)})
-    return _Pool(start("gateway", gateway, gateway.port, "/readyz"), f"{urls['decode']}/metrics")
+    return _TlsBenchPool(start("gateway", gateway, gateway.port, "/readyz"), f"{urls['decode']}/metrics")

@@ -1,12 +1,12 @@
-"""The alerts. Each needs cases in tests/monitoring/alerts.test.yaml."""
+"""The alerts. Each needs cases in tests/scripts/monitoring/alerts.test.yaml."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from monitoring.promql import REQUESTS, Scope
+from monitoring.promql import REQUESTS, QueryScope
 
-POOLS = Scope("5m", by=("namespace", "pool"))
-OPERATOR = Scope("5m")
+POOLS = QueryScope("5m", by=("namespace", "pool"))
+OPERATOR = QueryScope("5m")
 _POOL = "{{ $labels.namespace }}/{{ $labels.pool }}"
 _SHARE = "{{ $value | humanizePercentage }}"
 

@@ -25,7 +25,7 @@ class Panel:
 
 
 @dataclass(frozen=True)
-class Row:
+class PanelRow:
     title: str
     panels: Sequence[Panel]
     columns: int = 3
@@ -37,7 +37,7 @@ class Dashboard:
     title: str
     variables: Mapping[str, str]
     """By label, the series whose values for it are offered."""
-    rows: Sequence[Row]
+    rows: Sequence[PanelRow]
 
 
 def to_json(dashboard: Dashboard) -> Json:
@@ -69,7 +69,7 @@ def _variable(label: str, series: str) -> Json:
     }
 
 
-def _lay_out(rows: Sequence[Row]) -> Iterator[Json]:
+def _lay_out(rows: Sequence[PanelRow]) -> Iterator[Json]:
     top = 0
     for row in rows:
         place = {"x": 0, "y": top, "w": _GRID_WIDTH, "h": 1}

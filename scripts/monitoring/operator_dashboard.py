@@ -1,9 +1,9 @@
 """The operator, and all pools as it sees them."""
 
-from monitoring.grafana import Dashboard, Panel, Row
-from monitoring.promql import Scope
+from monitoring.grafana import Dashboard, Panel, PanelRow
+from monitoring.promql import QueryScope
 
-ALL = Scope("$__rate_interval")
+ALL = QueryScope("$__rate_interval")
 
 _WANTED, _READY = (
     ALL.highest("tercet_operator_replicas", f'state="{state}"', by="namespace, pool, role")
@@ -75,5 +75,5 @@ DASHBOARD = Dashboard(
     uid="tercet-operator",
     title="Tercet operator",
     variables={},
-    rows=[Row("Pools", POOLS), Row("Work", WORK)],
+    rows=[PanelRow("Pools", POOLS), PanelRow("Work", WORK)],
 )

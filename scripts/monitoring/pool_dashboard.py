@@ -2,7 +2,7 @@
 
 from monitoring.agent_panels import AGENTS
 from monitoring.cache_panels import FLEX, ROUTING, TIERS, WEIGHTS
-from monitoring.grafana import Dashboard, Panel, Row
+from monitoring.grafana import Dashboard, Panel, PanelRow
 from monitoring.promql import POOL, TPOT, TTFT
 from monitoring.tool_panels import TOOLS
 
@@ -247,19 +247,19 @@ DASHBOARD = Dashboard(
         "pool": 'tercet_gateway_slo_seconds{namespace="$namespace"}',
     },
     rows=[
-        Row("Now", SUMMARY, columns=4),
-        Row("Throughput", THROUGHPUT),
-        Row("Latency of interactive requests", LATENCY),
-        Row("Load and replicas", ROLES),
-        Row("Profile", PROFILE, columns=2),
-        Row("Handoff", HANDOFF),
-        Row("KV cache", KV),
-        Row("Warm and cold tiers", TIERS),
-        Row("Routing", ROUTING),
-        Row("Flex work", FLEX),
-        Row("Weights", WEIGHTS, columns=2),
-        Row("Agent loops", AGENTS),
-        Row("Tools", [*TOOLS, _replicas("tools")]),
-        Row("Errors", ERRORS),
+        PanelRow("Now", SUMMARY, columns=4),
+        PanelRow("Throughput", THROUGHPUT),
+        PanelRow("Latency of interactive requests", LATENCY),
+        PanelRow("Load and replicas", ROLES),
+        PanelRow("Profile", PROFILE, columns=2),
+        PanelRow("Handoff", HANDOFF),
+        PanelRow("KV cache", KV),
+        PanelRow("Warm and cold tiers", TIERS),
+        PanelRow("Routing", ROUTING),
+        PanelRow("Flex work", FLEX),
+        PanelRow("Weights", WEIGHTS, columns=2),
+        PanelRow("Agent loops", AGENTS),
+        PanelRow("Tools", [*TOOLS, _replicas("tools")]),
+        PanelRow("Errors", ERRORS),
     ],
 )

@@ -10,7 +10,7 @@ REQUESTS = "gen_ai_server_request_duration_seconds_count"
 
 
 @dataclass(frozen=True)
-class Scope:
+class QueryScope:
     """What some queries share: the series that they keep to, the window of rates, the labels they keep."""
 
     window: str
@@ -59,5 +59,5 @@ class Scope:
         return f"{operator} by ({labels}) ({inner})" if labels else f"{operator}({inner})"
 
 
-POOL = Scope("$__rate_interval", ('namespace="$namespace"', 'pool="$pool"'))
+POOL = QueryScope("$__rate_interval", ('namespace="$namespace"', 'pool="$pool"'))
 """The one that a dashboard's variables choose."""

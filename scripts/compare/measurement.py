@@ -9,7 +9,7 @@ TERCET = "Tercet"
 
 
 @dataclass(frozen=True)
-class Target:
+class BenchTarget:
     bound: float
     of: Literal["ratio", "value"] = "ratio"
     at_most: bool = False
@@ -22,12 +22,12 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Finding:
+class Measurement:
     work: str
     unit: str
     value: float
     """Tercet's."""
-    target: Target | None = None
+    target: BenchTarget | None = None
     peer: str | None = None
     """Its name and the settings that did best."""
     peer_value: float | None = None
@@ -48,12 +48,12 @@ def against_best(
     work: str,
     unit: str,
     rounds: Mapping[str, Sequence[float]],
-    target: Target | None = None,
+    target: BenchTarget | None = None,
     *,
     ours: str = TERCET,
     lower_is_better: bool = False,
     details: Mapping[str, Any] | None = None,
-) -> Finding:
+) -> Measurement:
     """Compares `ours` with whichever other side of `rounds` comes out best against it.
 
     The ratio is the median of the rounds' ratios, and is above 1 where Tercet is the better.
@@ -64,7 +64,7 @@ def against_best(
         return median(_divide(b, a) if lower_is_better else _divide(a, b) for a, b in pairs)
 
     peer = min((side for side in rounds if side != ours), key=ratio, default=None)
-    alone = Finding(work, unit, median(rounds[ours]), target, rounds=rounds, details=details or {})
+    alone = Measurement(work, unit, median(rounds[ours]), target, rounds=rounds, details=details or {})
     return replace(alone, peer=peer, peer_value=median(rounds[peer]), ratio=ratio(peer)) if peer else alone
 
 

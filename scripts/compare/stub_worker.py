@@ -26,7 +26,7 @@ MODEL = "model"
 _CONTEXT = 4096
 
 
-class Paced(WorkerServicer):
+class StubWorker(WorkerServicer):
     def __init__(self, folder: Path) -> None:
         model = pb.ModelInfo(name=MODEL, source=str(folder), fingerprint=bytes(32), max_tokens=_CONTEXT)
         self._info = pb.WorkerInfo(instance="paced", role=pb.ROLE_DECODE, models=[model])
@@ -100,7 +100,7 @@ async def _describe(_: web.Request) -> web.Response:
 
 
 async def serve(folder: Path, grpc_port: int, http_port: int, seconds: float) -> None:
-    paced = Paced(folder)
+    paced = StubWorker(folder)
     server = grpc.aio.server(options=SERVER_OPTIONS)
     add_WorkerServicer_to_server(paced, server)
     server.add_insecure_port(f"127.0.0.1:{grpc_port}")

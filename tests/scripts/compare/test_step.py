@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from compare import step
-from compare.bandwidth import PATTERNS, PIECE, Pattern, Probe
-from compare.run import Run, Unsound
+from compare.bandwidth import PATTERNS, PIECE, BandwidthProbe, ReadPattern
+from compare.run import BenchRun, MeasurementError
 from support.processes import SMOL
 from tercet_core.models.files import fetch_model
 
@@ -15,15 +15,15 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the comparison 
 
 
 def test_the_probe_reads_every_byte_or_gives_no_rate():
-    probe = Probe(sorted(os.sched_getaffinity(0))[:2], size=3 * PIECE + 5)
+    probe = BandwidthProbe(sorted(os.sched_getaffinity(0))[:2], size=3 * PIECE + 5)
     assert all(probe.rate(pattern) > 0 for pattern in PATTERNS)
-    with pytest.raises(Unsound, match="did not read its whole buffer"):
-        probe.rate(Pattern(streams=5, ahead=0))
+    with pytest.raises(MeasurementError, match="did not read its whole buffer"):
+        probe.rate(ReadPattern(streams=5, ahead=0))
 
 
 def test_a_step_reads_the_checkpoint_and_its_kv(tmp_path):
     folder = fetch_model(SMOL, weights=True)
-    shallow, deep = step.measure(Run(SMOL.source, folder, tmp_path, quick=True))
+    shallow, deep = step.measure(BenchRun(SMOL.source, folder, tmp_path, quick=True))
     checkpoint = (folder / "model.safetensors").stat().st_size
     kv_per_token = 30 * 2 * 3 * 64 * 2
     for finding in shallow, deep:

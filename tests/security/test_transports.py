@@ -12,6 +12,7 @@ import trustme
 from gateway.clients.test_vllm import Double, answer, listening
 from gateway.harness import eventually, gateway_inside, http
 from gateway.scripted_worker import ScriptedWorker
+from security.test_worker_authentication import ACCEPT, CALL
 from support.conformance import served
 from support.members import POOL_NAME, mount, mount_certificate
 from support.processes import free_port, gateway, running, wait_until, worker
@@ -24,7 +25,6 @@ from tercet_gateway.clients.vllm import client
 from tercet_gateway.scheduling import model_check
 from tercet_gateway.vllm_proxy import serving_proxy
 from tercet_proto.v1 import worker_pb2 as pb
-from trust.test_members_only import ACCEPT, CALL
 
 SECRET = "the-secret-of-this-pool"
 PLAINTEXT = Transport(name="plaintext")
