@@ -15,9 +15,9 @@ from tercet_core.runtime.metrics.gateway import GatewayMetrics
 from tercet_core.runtime.open_files import raise_open_file_limit
 from tercet_core.settings import GatewaySettings
 from tercet_gateway.http.app import make_app
-from tercet_gateway.http.stragglers import Stragglers
-from tercet_gateway.http.traffic import Traffic
-from tercet_gateway.log_filter import without_quotes
+from tercet_gateway.http.client_timeouts import ClientTimeouts
+from tercet_gateway.http.drain import ConnectionDrainer
+from tercet_gateway.http.log_filter import redact_malformed_request
 from tercet_gateway.serving.gateway import Gateway
 from tercet_gateway.serving.reload import SettingsReloader, keys_for
 from tercet_proto.transport import join_address
@@ -32,7 +32,7 @@ _IDLE_SECONDS = 630.0
 
 def run(settings: GatewaySettings, settings_file: Path | None) -> None:
     raise_open_file_limit()
-    logging.getLogger("aiohttp.server").addFilter(without_quotes)
+    logging.getLogger("aiohttp.server").addFilter(redact_malformed_request)
     metrics = GatewayMetrics()
     with serving_metrics(
         metrics.registry,
@@ -58,8 +58,8 @@ async def serve(
     settings: GatewaySettings, settings_file: Path | None, metrics: GatewayMetrics, stop: asyncio.Event
 ) -> None:
     """Serve until `stop` is set, then drain. A model that cannot be loaded at the start is an error."""
-    gateway, traffic = Gateway(settings, keys_for(settings), metrics), Traffic()
-    stragglers = Stragglers(metrics.dropped_clients.inc)
+    gateway, traffic = Gateway(settings, keys_for(settings), metrics), ConnectionDrainer()
+    stragglers = ClientTimeouts(metrics.dropped_clients.inc)
     count_tasks(metrics.tasks)
     # Cancelling a handler when its client leaves is what stops the work on it, at any stage.
     runner = web.AppRunner(
@@ -105,7 +105,7 @@ async def _listen(runner: web.AppRunner, settings: GatewaySettings) -> None:
     log.info("serving on port %d", settings.port)
 
 
-async def _drain(gateway: Gateway, traffic: Traffic, runner: web.AppRunner) -> None:
+async def _drain(gateway: Gateway, traffic: ConnectionDrainer, runner: web.AppRunner) -> None:
     """Let answers finish. Each has `drain_seconds`, and then ends with an error."""
     gateway.draining = True
     settings = gateway.settings

@@ -22,7 +22,7 @@ from tercet_core.runtime.credentials import PoolCredentials
 from tercet_core.runtime.open_files import raise_open_file_limit
 from tercet_core.vllm.command import KEY_VARIABLE
 from tercet_core.vllm.proxy import ALIVE_PATH, VLLM_HOST, VllmProxySettings
-from tercet_gateway.log_filter import without_quotes
+from tercet_gateway.http.log_filter import redact_malformed_request
 from tercet_proto.transport import REQUEST_HEADER, SECRET_HEADER, join_address
 
 log = logging.getLogger(__name__)
@@ -82,7 +82,7 @@ class VllmProxy:
 
 def run(settings: VllmProxySettings) -> None:
     raise_open_file_limit()
-    logging.getLogger("aiohttp.server").addFilter(without_quotes)
+    logging.getLogger("aiohttp.server").addFilter(redact_malformed_request)
     uvloop.run(_serve_until_signalled(settings))
 
 

@@ -25,7 +25,7 @@ from tercet.bench.request import RequestRecord
 from tercet.bench.senders import run_concurrent
 from tercet.bench.workloads import uniform_requests
 from tercet_core.resources.documents import read_documents
-from tercet_gateway.http.body import MAX_BODY_BYTES, MAX_BRACKETS, MAX_COLONS, MAX_COMMAS
+from tercet_gateway.http.common.body import MAX_BODY_BYTES, MAX_BRACKETS, MAX_COLONS, MAX_COMMAS
 
 Json = dict[str, Any]
 

@@ -8,7 +8,7 @@ from tercet.common.traces import reader
 from tercet.common.traces import rows as trace_rows
 from tercet_core import settings
 from tercet_core.resources import documents
-from tercet_gateway.http import body, parameters, tool_rules
+from tercet_gateway.http.common import body, parameters, tools
 from tercet_gateway.http.completions.request import MAX_CHOICES
 from tercet_gateway.http.responses import active_tools, custom_format
 from tercet_gateway.http.responses.request import MAX_METADATA_PAIRS
@@ -61,11 +61,11 @@ def _request() -> list[Limit]:
         ("`top_logprobs`", parameters.MAX_TOP_LOGPROBS, "400"),
         ("`chat_template_kwargs` entries", parameters.MAX_TEMPLATE_VARIABLES, "400"),
         ("`metadata` pairs, on Responses", MAX_METADATA_PAIRS, "400"),
-        ("Tools", tool_rules.MAX_TOOLS, "400"),
+        ("Tools", tools.MAX_TOOLS, "400"),
         ("Definitions, additions and removals of tools", active_tools.MAX_TOOL_CHANGES, "400"),
         (
             "Characters in a tool's name",
-            tool_rules.MAX_NAME_CHARACTERS,
+            tools.MAX_NAME_CHARACTERS,
             "It is left out; 400 if no tool remains",
         ),
         ("One schema", _size(schemas.MAX_SCHEMA_CHARACTERS), "400"),

@@ -9,7 +9,7 @@ import pytest
 
 from support.tool_models import FAMILIES, write_family
 from tercet_core.models.grammar import GrammarMatcher
-from tercet_gateway.agent.turn import Turn
+from tercet_gateway.agent.turn import ModelTurn
 from tercet_gateway.serving.inference_request import InferenceRequest, PreviousTurn
 from tercet_gateway.serving.model_registry import ResolvedModel
 from tercet_gateway.serving.preprocessing import preprocess
@@ -87,7 +87,7 @@ def ramble(model, request, rng):
 
 
 def parsed(tokenised, tokens, sizes, finish="stop"):
-    output, turn, at = tokenised.new_output(), Turn(Nobody()), 0
+    output, turn, at = tokenised.new_output(), ModelTurn(Nobody()), 0
     while not output.finish:
         piece = tokens[at : (at := at + sizes())]
         text = output.feed(piece, (), finish if at >= len(tokens) else None)

@@ -11,7 +11,7 @@ from tercet_core.resources import InferencePool
 from tercet_core.runtime.loopback import is_loopback
 from tercet_core.settings import WORKER_ROLES
 from tercet_core.tool_role import secret_variables
-from tercet_gateway.keys import read_keys
+from tercet_gateway.tenants.keys import read_keys
 
 
 def require_keys(front: Front) -> None:

@@ -9,28 +9,28 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Literal, Protocol
 
-from tercet_gateway.agent.runner import Runner
-from tercet_gateway.agent.totals import Totals
-from tercet_gateway.agent.turn import Call, Observer, Turn
-from tercet_gateway.answering.visit import Visit
+from tercet_gateway.agent.executor import ToolExecutor
+from tercet_gateway.agent.totals import LoopTotals
+from tercet_gateway.agent.turn import GeneratedCall, ModelTurn, TurnObserver
 from tercet_gateway.scheduling.admission import QueueSize
 from tercet_gateway.serving.gateway import Gateway
 from tercet_gateway.serving.generation import Generation
 from tercet_gateway.serving.inference_request import InferenceRequest, PreviousTurn
 from tercet_gateway.serving.preprocessing import preprocess
 from tercet_gateway.serving.request_output import RequestOutput
+from tercet_gateway.tenants.context import RequestContext
 from tercet_gateway.text.calls import ToolChoice
 from tercet_gateway.text.conversation import ChatMessage
 from tercet_gateway.types.errors import RequestError, shutting_down
 
-Ending = Literal["stop", "tool_calls", "length", "deadline"]
+LoopEnding = Literal["stop", "tool_calls", "length", "deadline"]
 
-_ROOM_TOKENS = 256
+_MIN_OUTPUT_TOKENS = 256
 """Results are shortened until the context has room for so many more."""
-_SHORTEST_RESULT = 200
+_MIN_RESULT_CHARACTERS = 200
 
 
-class Client(Protocol):
+class StreamingClient(Protocol):
     """One that wants a stream."""
 
     def wake(self) -> None:
@@ -39,19 +39,19 @@ class Client(Protocol):
     async def flush(self) -> None: ...
 
 
-class Loop:
+class AgentLoop:
     def __init__(
         self,
         gateway: Gateway,
-        visit: Visit,
-        observer: Observer,
+        visit: RequestContext,
+        observer: TurnObserver,
         *,
-        client: Client | None = None,
-        runner: Runner | None = None,
+        client: StreamingClient | None = None,
+        runner: ToolExecutor | None = None,
         warnings: list[str] | None = None,
     ) -> None:
         """Without a `runner`, there is one turn. `warnings` is added to before the client gets anything."""
-        self.totals = Totals()
+        self.totals = LoopTotals()
         self.stop_string: str | None = None
         self._gateway = gateway
         self._visit = visit
@@ -61,7 +61,7 @@ class Loop:
         self._warnings = [] if warnings is None else warnings
         self._end_pause: Callable[[], None] = lambda: None
 
-    async def run(self, question: InferenceRequest, approved: Sequence[Call] = ()) -> Ending:
+    async def run(self, question: InferenceRequest, approved: Sequence[GeneratedCall] = ()) -> LoopEnding:
         """The question's `max_tokens` is for all turns together. Raises RequestError.
 
         The `approved` calls run first. The question has them already, each with a result to be filled in.
@@ -87,13 +87,13 @@ class Loop:
         finally:
             self._end_pause()
 
-    async def _take_turns(self, first: InferenceRequest, approved: Sequence[Call]) -> Ending:
+    async def _take_turns(self, first: InferenceRequest, approved: Sequence[GeneratedCall]) -> LoopEnding:
         question, runner, calls = first, self._runner, approved
         if approved:
             question = await self._run_approved(first, approved)
         while True:
             try:
-                turn, generation = await self._take_turn(_within_calls(question, runner))
+                turn, generation = await self._take_turn(_limit_tool_calls(question, runner))
             except RequestError as error:
                 if error.code != "context_length_exceeded" or question is first:
                     raise
@@ -111,9 +111,11 @@ class Loop:
             left = first.max_tokens and first.max_tokens - self.totals.usage.output_tokens
             if left == 0:
                 return "length"
-            question = _next_question(question, [turn.message(), *results], generation, left)
+            question = _next_turn_request(question, [turn.message(), *results], generation, left)
 
-    async def _run_approved(self, question: InferenceRequest, calls: Sequence[Call]) -> InferenceRequest:
+    async def _run_approved(
+        self, question: InferenceRequest, calls: Sequence[GeneratedCall]
+    ) -> InferenceRequest:
         """A request that is going to be refused must run nothing, so it is admitted and tokenised first."""
         visit = self._visit
         visit.asks(QueueSize(1), flex=question.flex)
@@ -124,11 +126,13 @@ class Loop:
         return replace(
             question,
             messages=[results.get(message.call_id, message) for message in question.messages],
-            tool_choice=_after_calls(choice) if any(choice.allows(it.name) for it in calls) else choice,
+            tool_choice=_choice_after_calls(choice)
+            if any(choice.allows(it.name) for it in calls)
+            else choice,
             least_room=_least_room(question.max_tokens),
         )
 
-    async def _run(self, calls: Sequence[Call]) -> list[ChatMessage]:
+    async def _run(self, calls: Sequence[GeneratedCall]) -> list[ChatMessage]:
         assert self._runner
         self._visit.asks(QueueSize(1))  # Or loops would pile up without bound in front of slow tools.
         self._visit.add(tool_calls=len(calls))
@@ -140,14 +144,14 @@ class Loop:
         ]
 
     def _with_shorter_results(
-        self, question: InferenceRequest, calls: Sequence[Call]
+        self, question: InferenceRequest, calls: Sequence[GeneratedCall]
     ) -> InferenceRequest | None:
         """The longest result of these calls loses its middle half. At last, any room will do."""
         messages, ids = list(question.messages), {call.id for call in calls}
         results = (at for at, message in enumerate(messages) if message.call_id in ids)
         at = max(results, key=lambda it: len(messages[it].text))
         text = messages[at].text
-        if len(text) <= _SHORTEST_RESULT:
+        if len(text) <= _MIN_RESULT_CHARACTERS:
             return replace(question, least_room=1) if question.least_room > 1 else None
         kept = len(text) // 4
         messages[at] = messages[at].with_text(f"{text[:kept]}\n[cut to fit the context]\n{text[-kept:]}")
@@ -157,8 +161,8 @@ class Loop:
     def _warn(self, *warnings: str) -> None:
         self._warnings += [it for it in warnings if it not in self._warnings]
 
-    async def _take_turn(self, question: InferenceRequest) -> tuple[Turn, Generation]:
-        turn = Turn(self._observer)
+    async def _take_turn(self, question: InferenceRequest) -> tuple[ModelTurn, Generation]:
+        turn = ModelTurn(self._observer)
         async with self._gateway.answering(question, self._visit) as answer:
             self._warn(*answer.warnings)
             try:
@@ -176,7 +180,7 @@ class Loop:
             self.stop_string = choice.output.stop_string
             return turn, choice.generation
 
-    async def _follow(self, answer: RequestOutput, turn: Turn) -> None:
+    async def _follow(self, answer: RequestOutput, turn: ModelTurn) -> None:
         while not turn.finish:
             for delta in await (answer.news() if self._client else answer.whole()):
                 turn.take(delta)
@@ -186,7 +190,7 @@ class Loop:
                 await self._client.flush()
 
 
-def _within_calls(question: InferenceRequest, runner: Runner | None) -> InferenceRequest:
+def _limit_tool_calls(question: InferenceRequest, runner: ToolExecutor | None) -> InferenceRequest:
     """The grammar keeps the model within `max_tool_calls`, so no call is written that would not be run."""
     if not (runner and runner.targets):
         return question
@@ -197,7 +201,7 @@ def _within_calls(question: InferenceRequest, runner: Runner | None) -> Inferenc
     return replace(question, tool_choice=choice._replace(names=frozenset(names)))
 
 
-def _next_question(
+def _next_turn_request(
     question: InferenceRequest, added: Sequence[ChatMessage], ended: Generation, tokens_left: int | None
 ) -> InferenceRequest:
     request = ended.request
@@ -207,16 +211,16 @@ def _next_question(
         earlier=PreviousTurn(
             request.origin, [*request.prompt, *ended.output[:-1]], len(question.messages) + 1
         ),
-        tool_choice=_after_calls(question.tool_choice),
+        tool_choice=_choice_after_calls(question.tool_choice),
         max_tokens=tokens_left,
         least_room=_least_room(tokens_left),
     )
 
 
-def _after_calls(choice: ToolChoice) -> ToolChoice:
+def _choice_after_calls(choice: ToolChoice) -> ToolChoice:
     """A call that was required has been made, and from here the model chooses."""
     return ToolChoice(None if choice.forced else choice.names, most=choice.most)
 
 
 def _least_room(tokens_left: int | None) -> int:
-    return min(_ROOM_TOKENS, tokens_left or _ROOM_TOKENS)
+    return min(_MIN_OUTPUT_TOKENS, tokens_left or _MIN_OUTPUT_TOKENS)

@@ -3,7 +3,7 @@
 from tercet_gateway.serving.request_output import RequestTimings, TokenUsage
 
 
-class Totals:
+class LoopTotals:
     def __init__(self) -> None:
         self.usage = TokenUsage(0, 0, 0)
         self._turns: list[tuple[RequestTimings, int]] = []

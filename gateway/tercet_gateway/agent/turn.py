@@ -12,29 +12,29 @@ from tercet_gateway.types.request import FinishReason
 
 
 @dataclass(eq=False, slots=True)
-class Call:
+class GeneratedCall:
     name: str
     id: str = field(default_factory=new_call_id)
     arguments: str = ""
     complete: bool = False
 
 
-class Observer(Protocol):
+class TurnObserver(Protocol):
     """A turn has its reasoning first, then its text, then its calls one after another."""
 
     def reasoned(self, text: str) -> None: ...
 
     def said(self, text: str, scored: Sequence[ScoredToken]) -> None: ...
 
-    def call_began(self, call: Call) -> None: ...
+    def call_began(self, call: GeneratedCall) -> None: ...
 
-    def call_grew(self, call: Call, text: str) -> None:
+    def call_grew(self, call: GeneratedCall, text: str) -> None:
         """`call` has the text already, and says whether that completes it."""
 
 
-class Turn:
-    def __init__(self, observer: Observer) -> None:
-        self.calls: list[Call] = []
+class ModelTurn:
+    def __init__(self, observer: TurnObserver) -> None:
+        self.calls: list[GeneratedCall] = []
         self.finish: FinishReason | None = None
         self._observer = observer
         self._reasoning: list[str] = []
@@ -50,7 +50,7 @@ class Turn:
             observer.said(text, delta.scored)
         for part in delta.calls:
             if part.name:
-                self.calls.append(Call(part.name))
+                self.calls.append(GeneratedCall(part.name))
                 observer.call_began(self.calls[-1])
             else:
                 call = self.calls[part.number]

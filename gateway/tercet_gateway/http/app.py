@@ -6,25 +6,25 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from tercet_core.runtime.loopback import is_loopback
-from tercet_gateway.http.body import dumps
+from tercet_gateway.http.client_timeouts import ClientTimeouts
+from tercet_gateway.http.common.body import dumps
+from tercet_gateway.http.common.errors import error_response, record_error
+from tercet_gateway.http.common.origins import require_local
 from tercet_gateway.http.completions.api import CompletionsApi
-from tercet_gateway.http.errors import error_response, noted_error
-from tercet_gateway.http.mcp_messages import jsonrpc_error
-from tercet_gateway.http.mcp_relay import MCP_PATH, McpRelay
+from tercet_gateway.http.drain import ConnectionDrainer
+from tercet_gateway.http.mcp.api import MCP_PATH, McpRelay
+from tercet_gateway.http.mcp.jsonrpc import jsonrpc_error
 from tercet_gateway.http.messages.api import MessagesApi
+from tercet_gateway.http.middleware import add_request_id, visiting
 from tercet_gateway.http.models import ModelsApi
 from tercet_gateway.http.responses.api import ResponsesApi
-from tercet_gateway.http.stragglers import Stragglers
-from tercet_gateway.http.traffic import Traffic
-from tercet_gateway.http.visiting import name_reply, visiting
-from tercet_gateway.http.web_pages import require_local
 from tercet_gateway.serving.gateway import Gateway
 from tercet_gateway.types.errors import shutting_down
 
 _PROBES = ("/healthz", "/readyz", "/health")
 
 
-def make_app(gateway: Gateway, traffic: Traffic, stragglers: Stragglers) -> web.Application:
+def make_app(gateway: Gateway, traffic: ConnectionDrainer, stragglers: ClientTimeouts) -> web.Application:
     local = is_loopback(gateway.settings.host)
 
     @web.middleware
@@ -41,7 +41,7 @@ def make_app(gateway: Gateway, traffic: Traffic, stragglers: Stragglers) -> web.
         except ConnectionError:
             return web.Response(status=499)  # The client has left, and nothing is sent.
         except Exception as failure:
-            error = noted_error(request, failure, gateway)
+            error = record_error(request, failure, gateway)
             if request.writer.output_size:
                 raise  # A reply has begun. Only a broken connection can still mark it as unfinished.
             response = error_response(request, error, failure)
@@ -62,5 +62,5 @@ def make_app(gateway: Gateway, traffic: Traffic, stragglers: Stragglers) -> web.
         app.add_routes(api(gateway).routes())
     McpRelay(gateway).add_to(app)
     app.router.add_get("/health", ready)  # Where load generators that were written for vLLM look.
-    app.on_response_prepare.extend([traffic.mark_last, name_reply])
+    app.on_response_prepare.extend([traffic.mark_last, add_request_id])
     return app

@@ -4,9 +4,9 @@ from datetime import UTC, datetime
 
 from aiohttp import web
 
-from tercet_gateway.http.auth import authenticate
-from tercet_gateway.http.body import Json
-from tercet_gateway.http.errors import speaks_anthropic
+from tercet_gateway.http.common.auth import authenticate
+from tercet_gateway.http.common.body import Json
+from tercet_gateway.http.common.errors import is_anthropic_client
 from tercet_gateway.serving.gateway import Gateway
 
 
@@ -21,7 +21,7 @@ class ModelsApi:
         self._authenticate(request)
         names = self._gateway.catalog.names
         page: Json = {"object": "list", "data": [self._describe(request, name) for name in names]}
-        if speaks_anthropic(request):
+        if is_anthropic_client(request):
             first, last = (names[0], names[-1]) if names else (None, None)
             page |= {"has_more": False, "first_id": first, "last_id": last}
         return web.json_response(page)
@@ -42,7 +42,7 @@ class ModelsApi:
             "owned_by": "tercet",
             "max_model_len": context,
         }
-        if not speaks_anthropic(request):
+        if not is_anthropic_client(request):
             return fields
         return fields | {
             "type": "model",

@@ -13,7 +13,6 @@ from tercet_core.runtime.api_keys import DEFAULT_TENANT, ApiKeys
 from tercet_core.runtime.credentials import PoolCredentials
 from tercet_core.runtime.metrics.gateway import GatewayMetrics
 from tercet_core.settings import WORKER_ROLES, Engine, GatewaySettings, ServiceWorkers, StaticWorkers
-from tercet_gateway.answering.visit import Visit
 from tercet_gateway.clients.dialer import Dialer
 from tercet_gateway.clients.discovery import ApiServer, follow_services
 from tercet_gateway.clients.registry import WorkerEndpoint, WorkerRegistry
@@ -29,6 +28,7 @@ from tercet_gateway.serving.preprocessing import Preprocessor, count_tokens, pre
 from tercet_gateway.serving.request_output import RequestOutput
 from tercet_gateway.serving.status import role_connections, status_page, unserved_models
 from tercet_gateway.serving.stranded import restart_stranded
+from tercet_gateway.tenants.context import RequestContext
 from tercet_gateway.types.errors import RequestError, shutting_down
 
 
@@ -102,7 +102,9 @@ class Gateway:
         )
 
     @asynccontextmanager
-    async def answering(self, question: InferenceRequest, visit: Visit) -> AsyncIterator[RequestOutput]:
+    async def answering(
+        self, question: InferenceRequest, visit: RequestContext
+    ) -> AsyncIterator[RequestOutput]:
         """However the block is left, nothing of the answer stays in the queue or on a worker."""
         self.catalog.require(question.model)
         visit.fields.update(model=question.model, service_tier="flex" if question.flex else "default")
@@ -175,7 +177,7 @@ class Gateway:
         await self.tools.close()
 
     async def _prepare(
-        self, question: InferenceRequest, tokenise_for: Preprocessor, visit: Visit, arrived: float
+        self, question: InferenceRequest, tokenise_for: Preprocessor, visit: RequestContext, arrived: float
     ) -> RequestOutput:
         flex, choices = question.flex, question.n * (len(question.prompts) or 1)
         visit.asks(QueueSize(choices), flex=flex)  # Before the work of tokenising it.

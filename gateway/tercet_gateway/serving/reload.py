@@ -13,8 +13,8 @@ from pathlib import Path
 from tercet_core.errors import ManifestError, TercetError
 from tercet_core.runtime.api_keys import ApiKeys, shared_key_errors, unknown_tenant_errors
 from tercet_core.settings import GatewaySettings
-from tercet_gateway.keys import UnreadableKeysError, read_keys
 from tercet_gateway.serving.gateway import Gateway
+from tercet_gateway.tenants.keys import UnreadableKeysError, read_keys
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from gateway.harness import events, eventually, gateway_inside, tokens
 from gateway.scripted_worker import ScriptedWorker
 from support.processes import free_port
 from tercet_core.settings import StaticWorkers
-from tercet_gateway.http import sse
+from tercet_gateway.http.common import sse
 from tercet_gateway.scheduling import dispatcher
 from tercet_gateway.serving import generation
 

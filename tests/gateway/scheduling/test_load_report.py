@@ -9,7 +9,7 @@ from gateway.scripted_worker import ScriptedWorker
 from support.processes import free_port, running_pool, wait_until
 from tercet_core.load import LOAD_PATH, WINDOW_SECONDS, LoadReport
 from tercet_core.settings import StaticWorkers
-from tercet_gateway.http import sse
+from tercet_gateway.http.common import sse
 from tercet_gateway.scheduling import dispatcher, load_report
 from tercet_gateway.scheduling.load_report import LoadSample, summarise
 from tercet_proto.v1 import worker_pb2 as pb

@@ -9,7 +9,7 @@ import pytest
 from gateway.harness import QUESTION, client_of, http, tokens
 from support.processes import SMOL, Process, gateway, running, wait_until, worker
 from tercet_core.errors import ModelNotFoundError, UnsupportedModelError
-from tercet_gateway.keys import read_keys
+from tercet_gateway.tenants.keys import read_keys
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 

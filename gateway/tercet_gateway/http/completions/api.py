@@ -4,13 +4,13 @@ from dataclasses import replace
 
 from aiohttp import web
 
-from tercet_gateway.http.body import dumps, read_object
+from tercet_gateway.http.common.body import dumps, read_object
+from tercet_gateway.http.common.tools import warning_headers
 from tercet_gateway.http.completions.outbox import Outbox
-from tercet_gateway.http.completions.reply import ChatReply, CompletionReply, Reply
+from tercet_gateway.http.completions.reply import ChatReply, CompletionReply, CompletionReplyBase
 from tercet_gateway.http.completions.request import ChatBody, CompletionBody, parse_request
 from tercet_gateway.http.completions.stream import stream_answer
-from tercet_gateway.http.tool_rules import warning_headers
-from tercet_gateway.http.visiting import VISIT
+from tercet_gateway.http.middleware import CONTEXT
 from tercet_gateway.serving.gateway import Gateway
 
 
@@ -32,9 +32,12 @@ class CompletionsApi:
         return await self._generate(request, CompletionBody, CompletionReply)
 
     async def _generate(
-        self, request: web.Request, body_kind: type[ChatBody | CompletionBody], reply_kind: type[Reply]
+        self,
+        request: web.Request,
+        body_kind: type[ChatBody | CompletionBody],
+        reply_kind: type[CompletionReplyBase],
     ) -> web.StreamResponse:
-        gateway, visit, warnings = self._gateway, request[VISIT], list[str]()
+        gateway, visit, warnings = self._gateway, request[CONTEXT], list[str]()
         body = parse_request(body_kind, await read_object(request))
         question = body.question(warnings)
         if body.is_flex(by_default=visit.tenant in gateway.settings.flex_tenants):

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import FailFast, Field
 
-from tercet_gateway.http.body import Lenient
-from tercet_gateway.http.transcript import RequestMessage, read_parts
+from tercet_gateway.http.common.body import LenientModel
+from tercet_gateway.http.common.history import RequestMessage, read_parts
 from tercet_gateway.text.conversation import Attachment, ChatMessage, Part, Role, ToolCall
 from tercet_gateway.types.errors import invalid, quoted
 
@@ -14,14 +14,14 @@ _REASONING_PARTS = ("thinking", "redacted_thinking", "reasoning", "reasoning_tex
 _REASONING_TEXT_FIELDS = ("text", "thinking", "reasoning", "content", "summary")
 
 
-class _CalledFunction(Lenient):
+class _CalledFunction(LenientModel):
     """The function in an earlier call."""
 
     name: str
     arguments: str = "{}"
 
 
-class _EarlierCall(Lenient):
+class _EarlierCall(LenientModel):
     """An entry of a message's `tool_calls`."""
 
     id: str

@@ -8,9 +8,9 @@ from json.encoder import encode_basestring_ascii
 from typing import ClassVar
 
 from tercet_core.runtime.tracing import reply_id
-from tercet_gateway.http.body import Json, dumps
-from tercet_gateway.http.errors import openai_error
-from tercet_gateway.http.logprobs import score_columns, scores
+from tercet_gateway.http.common.body import Json, dumps
+from tercet_gateway.http.common.errors import openai_error
+from tercet_gateway.http.common.logprobs import chat_logprobs, completion_logprobs
 from tercet_gateway.serving.request_output import CompletionDelta, RequestOutput
 from tercet_gateway.text.calls import new_call_id
 from tercet_gateway.text.output import ScoredToken
@@ -18,7 +18,7 @@ from tercet_gateway.text.splitter import CallPart
 from tercet_gateway.types.errors import RequestError
 
 
-class Reply(ABC):
+class CompletionReplyBase(ABC):
     _ID_PREFIX: ClassVar[str]
     _OBJECT: ClassVar[str]
     _CHUNK_OBJECT: ClassVar[str]
@@ -106,14 +106,16 @@ class Reply(ABC):
     def _scores(self, tokens: Sequence[ScoredToken]) -> Json: ...
 
 
-class ChatReply(Reply):
+class ChatReply(CompletionReplyBase):
     _ID_PREFIX, _OBJECT, _CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def _opening(self) -> Json:
         return {"delta": {"role": "assistant", "content": ""}}
 
     def _whole_text(self, delta: CompletionDelta) -> Json:
-        message: Json = {"role": "assistant", "content": delta.text, "refusal": None} | _aside(delta)
+        message: Json = {"role": "assistant", "content": delta.text, "refusal": None} | _reasoning_and_calls(
+            delta
+        )
         if delta.calls:
             message["content"] = delta.text or None
             for call in message["tool_calls"]:
@@ -121,13 +123,13 @@ class ChatReply(Reply):
         return {"message": message}
 
     def _chunk_text(self, delta: CompletionDelta) -> Json:
-        return {"delta": ({"content": delta.text} if delta.text else {}) | _aside(delta)}
+        return {"delta": ({"content": delta.text} if delta.text else {}) | _reasoning_and_calls(delta)}
 
     def _scores(self, tokens: Sequence[ScoredToken]) -> Json:
-        return {"content": scores(tokens), "refusal": None}
+        return {"content": chat_logprobs(tokens), "refusal": None}
 
 
-class CompletionReply(Reply):
+class CompletionReply(CompletionReplyBase):
     _ID_PREFIX, _OBJECT, _CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
     def _whole_text(self, delta: CompletionDelta) -> Json:
@@ -137,10 +139,10 @@ class CompletionReply(Reply):
         return {"text": delta.text}
 
     def _scores(self, tokens: Sequence[ScoredToken]) -> Json:
-        return score_columns(tokens)
+        return completion_logprobs(tokens)
 
 
-def _aside(delta: CompletionDelta) -> Json:
+def _reasoning_and_calls(delta: CompletionDelta) -> Json:
     fields = {"reasoning_content": delta.reasoning, "tool_calls": _calls(delta.calls)}
     return {name: value for name, value in fields.items() if value}
 

@@ -4,21 +4,21 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, PlainValidator
 
-from tercet_gateway.http.body import Body, Whole, parse_known
-from tercet_gateway.http.completions.history import CompletionMessage
-from tercet_gateway.http.completions.toolbox import ResponseFormat, read_choice, read_tools
-from tercet_gateway.http.parameters import (
+from tercet_gateway.http.common.body import Integer, StrictModel, parse_body
+from tercet_gateway.http.common.parameters import (
     MAX_MESSAGES,
     MAX_STOPS,
     MAX_TOP_LOGPROBS,
-    OPENAI_WITHOUT_EFFECT,
+    OPENAI_IGNORED_FIELDS,
     Effort,
+    GenerationBody,
     PromptCacheOptions,
-    Sampled,
     Stop,
-    Templated,
+    TemplatedBody,
 )
-from tercet_gateway.http.tool_rules import MAX_TOOLS
+from tercet_gateway.http.common.tools import MAX_TOOLS
+from tercet_gateway.http.completions.history import CompletionMessage
+from tercet_gateway.http.completions.tools import ResponseFormat, read_choice, read_tools
 from tercet_gateway.serving.inference_request import InferenceRequest
 from tercet_gateway.text.model import Prompt
 from tercet_gateway.text.normalise import normalise
@@ -73,18 +73,18 @@ def _is_prompt(value: object) -> bool:
     return isinstance(value, str) or (isinstance(value, list) and set(map(type, value)) <= {int})
 
 
-class _StreamOptions(Body):
+class _StreamOptions(StrictModel):
     include_usage: bool = False
     # These only add to each chunk: padding, and vLLM's running counts.
     include_obfuscation: bool = False
     continuous_usage_stats: bool = False
 
 
-class _Common(Sampled):
+class _CompletionBodyBase(GenerationBody):
     stream_options: _StreamOptions = _StreamOptions()
-    n: Whole = Field(1, ge=1, le=MAX_CHOICES)
-    max_tokens: Whole | None = Field(None, ge=1)
-    max_completion_tokens: Whole | None = Field(None, ge=1)
+    n: Integer = Field(1, ge=1, le=MAX_CHOICES)
+    max_tokens: Integer | None = Field(None, ge=1)
+    max_completion_tokens: Integer | None = Field(None, ge=1)
     stop: Annotated[list[Stop], Field(max_length=MAX_STOPS, fail_fast=True), BeforeValidator(_as_list)] = (
         Field(default_factory=list)
     )
@@ -104,10 +104,10 @@ class _Common(Sampled):
         )
 
 
-class ChatBody(_Common, Templated):
+class ChatBody(_CompletionBodyBase, TemplatedBody):
     messages: list[CompletionMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     logprobs: bool = False
-    top_logprobs: Whole = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    top_logprobs: Integer = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     tools: list[dict[str, Any]] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: object = "auto"
     parallel_tool_calls: bool = True
@@ -136,10 +136,10 @@ class ChatBody(_Common, Templated):
         return question.continuing("continue_final_message") if self.continue_final_message else question
 
 
-class CompletionBody(_Common):
+class CompletionBody(_CompletionBodyBase):
     prompt: Annotated[list[Prompt], PlainValidator(_prompts)]
-    logprobs: Whole | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
-    max_tokens: Whole | None = Field(_DEFAULT_COMPLETION_TOKENS, ge=0)
+    logprobs: Integer | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    max_tokens: Integer | None = Field(_DEFAULT_COMPLETION_TOKENS, ge=0)
     echo: bool = False
 
     def question(self, warnings: list[str]) -> InferenceRequest:
@@ -155,5 +155,5 @@ def parse_request(kind: type[ChatBody | CompletionBody], fields: dict[str, Any])
     # The best n of n are all of them.
     neutral = _UNSUPPORTED | {"best_of": (1, fields.get("n"))}
     if kind is ChatBody:
-        return parse_known(ChatBody, fields, OPENAI_WITHOUT_EFFECT, neutral | {"echo": (False,)})
-    return parse_known(CompletionBody, fields, OPENAI_WITHOUT_EFFECT, neutral | _ONLY_FOR_CHAT)
+        return parse_body(ChatBody, fields, OPENAI_IGNORED_FIELDS, neutral | {"echo": (False,)})
+    return parse_body(CompletionBody, fields, OPENAI_IGNORED_FIELDS, neutral | _ONLY_FOR_CHAT)

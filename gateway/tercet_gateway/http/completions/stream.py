@@ -9,14 +9,18 @@ from collections.abc import Callable, Mapping
 
 from aiohttp import hdrs, web
 
-from tercet_gateway.http import sse
+from tercet_gateway.http.common import sse
 from tercet_gateway.http.completions.outbox import Outbox
-from tercet_gateway.http.completions.reply import Reply
+from tercet_gateway.http.completions.reply import CompletionReplyBase
 from tercet_gateway.serving.request_output import RequestOutput
 
 
 async def stream_answer(
-    request: web.Request, answer: RequestOutput, reply: Reply, headers: Mapping[str, str], outbox: Outbox
+    request: web.Request,
+    answer: RequestOutput,
+    reply: CompletionReplyBase,
+    headers: Mapping[str, str],
+    outbox: Outbox,
 ) -> web.StreamResponse:
     """Raises the answer's error if nothing has been sent yet, and otherwise sends it as the last event."""
     response = sse.event_response(request)
@@ -43,7 +47,7 @@ async def stream_answer(
 
 
 def _shortcut(
-    request: web.Request, response: web.StreamResponse, reply: Reply, outbox: Outbox
+    request: web.Request, response: web.StreamResponse, reply: CompletionReplyBase, outbox: Outbox
 ) -> Callable[[int, str], bool] | None:
     """Writes a chunk to the connection itself, since waking the handler costs more than a token's own work.
 

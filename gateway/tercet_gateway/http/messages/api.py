@@ -6,14 +6,14 @@ from functools import partial
 
 from aiohttp import web
 
-from tercet_gateway.agent.loop import Loop
-from tercet_gateway.http.body import read_object
-from tercet_gateway.http.errors import anthropic_error, noted_error
+from tercet_gateway.agent.loop import AgentLoop
+from tercet_gateway.http.common.body import read_object
+from tercet_gateway.http.common.errors import anthropic_error, record_error
+from tercet_gateway.http.common.sse import SseWriter
+from tercet_gateway.http.common.tools import warning_headers
 from tercet_gateway.http.messages.reply import MessageReply
 from tercet_gateway.http.messages.request import parse_count_body, parse_message_body
-from tercet_gateway.http.sse import EventStream
-from tercet_gateway.http.tool_rules import warning_headers
-from tercet_gateway.http.visiting import VISIT
+from tercet_gateway.http.middleware import CONTEXT
 from tercet_gateway.serving.gateway import Gateway
 
 _PING = 'event: ping\ndata: {"type":"ping"}\n\n'
@@ -27,23 +27,23 @@ class MessagesApi:
         return [web.post("/v1/messages", self._create), web.post("/v1/messages/count_tokens", self._count)]
 
     async def _create(self, request: web.Request) -> web.StreamResponse:
-        gateway, visit, warnings = self._gateway, request[VISIT], list[str]()
+        gateway, visit, warnings = self._gateway, request[CONTEXT], list[str]()
         body = parse_message_body(await read_object(request))
         flex = body.is_flex(by_default=visit.tenant in gateway.settings.flex_tenants)
         question, reply = replace(body.question(warnings), flex=flex), MessageReply(body)
 
         headers = partial(warning_headers, warnings)
 
-        async with EventStream(request, headers, _PING) if body.stream else nullcontext() as stream:
+        async with SseWriter(request, headers, _PING) if body.stream else nullcontext() as stream:
             if stream:
                 reply.begin(stream.add)
-            loop = Loop(gateway, visit, reply, client=stream, warnings=warnings)
+            loop = AgentLoop(gateway, visit, reply, client=stream, warnings=warnings)
             try:
                 ending = await loop.run(question)
             except Exception as failure:
                 if isinstance(failure, ConnectionError) or not (stream and stream.begun):
                     raise
-                stream.add(anthropic_error(noted_error(request, failure, gateway), request))
+                stream.add(anthropic_error(record_error(request, failure, gateway), request))
             else:
                 reply.end(ending, loop.stop_string, loop.totals)
             if stream:

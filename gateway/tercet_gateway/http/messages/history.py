@@ -6,10 +6,10 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, FailFast, Field
 
-from tercet_gateway.http.body import Body, Json, Lenient, parse
+from tercet_gateway.http.common.body import Json, LenientModel, StrictModel, parse
+from tercet_gateway.http.common.history import RequestMessage
 from tercet_gateway.http.messages.signature import reasoning_in
-from tercet_gateway.http.messages.toolbox import Toolbox
-from tercet_gateway.http.transcript import RequestMessage
+from tercet_gateway.http.messages.tools import AnthropicToolSet
 from tercet_gateway.text.conversation import Attachment, ChatMessage, Part, ToolCall
 from tercet_gateway.types.errors import quoted, unsupported
 
@@ -29,104 +29,104 @@ def _as_blocks(content: object) -> object:
 Blocks = Annotated[list[Json], FailFast(), BeforeValidator(_as_blocks)]
 
 
-class TurnConfig(Body):
+class TurnConfig(StrictModel):
     """The part of `output_config` that a system message can change."""
 
     effort: AnthropicEffort | None = None
 
 
-class GivenMessage(RequestMessage):
+class AnthropicMessage(RequestMessage):
     role: Literal["user", "assistant", "system"]
     content: Blocks = Field(default_factory=list)
     clear_at: Literal["next_user_message", "never"] = "never"
     output_config: TurnConfig = TurnConfig()
 
 
-class _Block(Lenient):
+class _BlockHeader(LenientModel):
     type: str
 
 
-class _Text(Lenient):
+class _TextBlock(LenientModel):
     text: str
 
 
-class _Source(Lenient):
+class _DocumentSource(LenientModel):
     type: str
     data: str = ""
     content: Blocks = Field(default_factory=list)
 
 
-class _Citations(Lenient):
+class _CitationsConfig(LenientModel):
     """Whether the answer is to cite a source."""
 
     enabled: bool = False
 
 
-class _Citable(Lenient):
+class _CitableBlock(LenientModel):
     """A block that can ask to be cited."""
 
-    citations: _Citations = _Citations()
+    citations: _CitationsConfig = _CitationsConfig()
 
 
-class _Document(Lenient):
-    source: _Source
+class _DocumentBlock(LenientModel):
+    source: _DocumentSource
     title: str = ""
     context: str = ""
 
 
-class _SearchResult(Lenient):
+class _SearchResultBlock(LenientModel):
     source: str
     title: str
-    content: list[_Text] = Field(fail_fast=True)
+    content: list[_TextBlock] = Field(fail_fast=True)
 
 
-class _Thinking(Lenient):
+class _ThinkingBlock(LenientModel):
     thinking: str = ""
     signature: str = ""
 
 
-class _ToolUse(Lenient):
+class _ToolUseBlock(LenientModel):
     id: str
     name: str
     input: Json
 
 
-class _ToolResult(Lenient):
+class _ToolResultBlock(LenientModel):
     tool_use_id: str
     content: Blocks = Field(default_factory=list)
     is_error: bool = False
     status: Literal["completed", "failed"] = "completed"
 
 
-class _Reference(Lenient):
+class _ToolReferenceBlock(LenientModel):
     tool_name: str
 
 
-class _ChangedTool(Lenient):
+class _ChangedTool(LenientModel):
     type: Literal["tool_reference", "tool_definition"] = "tool_reference"
     name: str = ""
     definition: Json | None = None
 
 
-class _ToolChange(Lenient):
+class _ToolChangeBlock(LenientModel):
     tool: _ChangedTool
 
 
-class History:
-    def __init__(self, toolbox: Toolbox, warnings: list[str]) -> None:
+class AnthropicHistory:
+    def __init__(self, toolbox: AnthropicToolSet, warnings: list[str]) -> None:
         self._toolbox = toolbox
         self._warnings = warnings
         self._messages: list[ChatMessage] = []
         self._from_claude_code = False
 
-    def read(self, system: Sequence[Json], given: Sequence[GivenMessage]) -> list[ChatMessage]:
+    def read(self, system: Sequence[Json], given: Sequence[AnthropicMessage]) -> list[ChatMessage]:
         parts = self._all_parts(system, "system")
         instructions = [it for it in parts if not (isinstance(it, str) and it.startswith(_BILLING))]
         self._from_claude_code = instructions != parts
         self._instruct(instructions)
         last_user = max((index for index, it in enumerate(given) if it.role == "user"), default=-1)
         for index, message in enumerate(given):
-            blocks = list(_typed(message.content, f"messages[{index}].content"))
+            blocks = list(_typed_blocks(message.content, f"messages[{index}].content"))
             if attachments := message.read_added_fields(f"messages[{index}]", self._warnings):
                 self._messages.append(ChatMessage(message.role, tuple(attachments)))
             if message.role == "user":
@@ -148,7 +148,7 @@ class History:
             if kind not in ("tool_addition", "tool_removal"):
                 yield from self._parts(kind, block, param)
                 continue
-            tool = parse(_ToolChange, block, param).tool
+            tool = parse(_ToolChangeBlock, block, param).tool
             if kind == "tool_removal":
                 self._toolbox.remove(tool.name)
             elif tool.definition is not None:
@@ -169,7 +169,7 @@ class History:
             self._messages.append(ChatMessage("user", tuple(parts)))
 
     def _result(self, block: Json, param: str) -> ChatMessage:
-        result = parse(_ToolResult, block, param)
+        result = parse(_ToolResultBlock, block, param)
         parts = self._all_parts(result.content, f"{param}.content", from_tool=True)
         if result.is_error or result.status == "failed":
             text = parts.pop(0) if parts and isinstance(parts[0], str) else ""
@@ -180,10 +180,10 @@ class History:
         parts, thoughts, calls = list[Part](), [], []
         for kind, block, param in blocks:
             if kind == "tool_use":
-                use = parse(_ToolUse, block, param)
+                use = parse(_ToolUseBlock, block, param)
                 calls.append(ToolCall(use.id, use.name, use.input))
             elif kind in ("thinking", "redacted_thinking"):
-                thought = parse(_Thinking, block, param)
+                thought = parse(_ThinkingBlock, block, param)
                 thoughts.append(thought.thinking or reasoning_in(thought.signature))
             elif kind.endswith(("_tool_use", "_tool_result")):
                 if (warning := "the history's calls of hosted tools are left out") not in self._warnings:
@@ -194,25 +194,27 @@ class History:
         self._messages.append(ChatMessage("assistant", tuple(parts), reasoning, tuple(calls)))
 
     def _all_parts(self, blocks: Sequence[Json], within: str, *, from_tool: bool = False) -> list[Part]:
-        return [part for it in _typed(blocks, within) for part in self._parts(*it, from_tool=from_tool)]
+        return [
+            part for it in _typed_blocks(blocks, within) for part in self._parts(*it, from_tool=from_tool)
+        ]
 
     def _parts(self, kind: str, block: Json, param: str, *, from_tool: bool = False) -> list[Part]:
         if kind == "text":
-            return [parse(_Text, block, param).text]
-        if kind in ("document", "search_result") and parse(_Citable, block, param).citations.enabled:
+            return [parse(_TextBlock, block, param).text]
+        if kind in ("document", "search_result") and parse(_CitableBlock, block, param).citations.enabled:
             message = f"{param}.citations: the model cannot cite its sources; leave citations out"
             raise unsupported(message, f"{param}.citations")
         if kind == "search_result":
-            found = parse(_SearchResult, block, param)
+            found = parse(_SearchResultBlock, block, param)
             return [found.title, found.source, *(it.text for it in found.content)]
         if kind == "document":
-            document, body = parse(_Document, block, param), [_attachment(kind, param)]
+            document, body = parse(_DocumentBlock, block, param), [_attachment(kind, param)]
             if (source := document.source).type in _READABLE:
                 inner = self._all_parts(source.content, f"{param}.source.content", from_tool=from_tool)
                 body = [source.data, *inner]
             return list(filter(None, (document.title, document.context, *body)))
         if kind == "tool_reference" and from_tool:
-            name = parse(_Reference, block, param).tool_name
+            name = parse(_ToolReferenceBlock, block, param).tool_name
             return [f"The tool {name} {'can now be called' if self._toolbox.load(name) else 'was removed'}."]
         if kind not in _ATTACHMENTS and not from_tool:
             message = f"{param}: a block of type {quoted(kind)} is not supported here; send text"
@@ -238,8 +240,8 @@ def with_recent_reasoning(messages: Sequence[ChatMessage], turns: int) -> list[C
     return kept[::-1]
 
 
-def _typed(blocks: Sequence[Json], within: str) -> Iterator[tuple[str, Json, str]]:
+def _typed_blocks(blocks: Sequence[Json], within: str) -> Iterator[tuple[str, Json, str]]:
     """Each block, between its type and its place in the request."""
     for index, block in enumerate(blocks):
         param = f"{within}[{index}]"
-        yield parse(_Block, block, param).type, block, param
+        yield parse(_BlockHeader, block, param).type, block, param

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from tercet_core.runtime.tracing import reply_id
-from tercet_gateway.agent.loop import Ending
-from tercet_gateway.agent.totals import Totals
-from tercet_gateway.agent.turn import Call
-from tercet_gateway.http.body import Json, dumps
+from tercet_gateway.agent.loop import LoopEnding
+from tercet_gateway.agent.totals import LoopTotals
+from tercet_gateway.agent.turn import GeneratedCall
+from tercet_gateway.http.common.body import Json, dumps
 from tercet_gateway.http.messages.request import MessageBody
 from tercet_gateway.http.messages.signature import sign
 from tercet_gateway.serving.request_output import TokenUsage
@@ -16,10 +16,10 @@ from tercet_gateway.text.output import ScoredToken
 
 
 @dataclass(slots=True)
-class _Block:
+class _OutputBlock:
     fields: Json
     parts: list[str] = field(default_factory=list)
-    call: Call | None = None
+    call: GeneratedCall | None = None
 
     def as_json(self) -> str:
         """A call's arguments stay as the model wrote them. Python cannot write back a number like 1e999."""
@@ -32,7 +32,7 @@ class MessageReply:
         self._head = {"id": self.id, "type": "message", "role": "assistant", "model": body.model}
         self._max_tokens = body.max_tokens
         self._shows_thinking = body.thinking.display != "omitted"
-        self._blocks: list[_Block] = []
+        self._blocks: list[_OutputBlock] = []
         self._ending: Json = {}
         self._send: Callable[[Json], None] = lambda _: None
 
@@ -51,14 +51,14 @@ class MessageReply:
         self._words("text").parts.append(text)
         self._delta("text_delta", text=text)
 
-    def call_began(self, call: Call) -> None:
+    def call_began(self, call: GeneratedCall) -> None:
         fields = {"type": "tool_use", "id": f"toolu_{secrets.token_hex(12)}", "name": call.name}
-        self._open(_Block(fields, call=call), input={})
+        self._open(_OutputBlock(fields, call=call), input={})
 
-    def call_grew(self, call: Call, text: str) -> None:
+    def call_grew(self, call: GeneratedCall, text: str) -> None:
         self._delta("input_json_delta", partial_json=text)
 
-    def end(self, ending: Ending, stop_string: str | None, totals: Totals) -> None:
+    def end(self, ending: LoopEnding, stop_string: str | None, totals: LoopTotals) -> None:
         self._close()
         reason = "tool_use" if ending == "tool_calls" else "stop_sequence" if stop_string else "end_turn"
         if ending == "length":
@@ -75,12 +75,12 @@ class MessageReply:
         blocks = (block.as_json() for block in self._blocks if not block.call or block.call.complete)
         return _with_raw(self._head | self._ending, "content", f"[{','.join(blocks)}]")
 
-    def _words(self, kind: str, **more: str) -> _Block:
+    def _words(self, kind: str, **more: str) -> _OutputBlock:
         if not self._blocks or self._blocks[-1].fields["type"] != kind:
-            self._open(_Block({"type": kind, kind: "", **more}))
+            self._open(_OutputBlock({"type": kind, kind: "", **more}))
         return self._blocks[-1]
 
-    def _open(self, block: _Block, **more: object) -> None:
+    def _open(self, block: _OutputBlock, **more: object) -> None:
         self._close()
         self._blocks.append(block)
         self._tell("content_block_start", content_block=block.fields | more)

@@ -4,17 +4,17 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from tercet_gateway.http.body import Body, Lenient, Whole, parse_known
+from tercet_gateway.http.common.body import Integer, LenientModel, StrictModel, parse_body
+from tercet_gateway.http.common.parameters import MAX_MESSAGES, MAX_STOPS, Stop, TemplatedBody
+from tercet_gateway.http.common.tools import MAX_TOOLS
 from tercet_gateway.http.messages.history import (
+    AnthropicHistory,
+    AnthropicMessage,
     Blocks,
-    GivenMessage,
-    History,
     TurnConfig,
     with_recent_reasoning,
 )
-from tercet_gateway.http.messages.toolbox import Choice, Toolbox
-from tercet_gateway.http.parameters import MAX_MESSAGES, MAX_STOPS, Stop, Templated
-from tercet_gateway.http.tool_rules import MAX_TOOLS
+from tercet_gateway.http.messages.tools import AnthropicToolChoice, AnthropicToolSet
 from tercet_gateway.serving.inference_request import InferenceRequest
 from tercet_gateway.text.calls import Schema
 from tercet_gateway.text.conversation import ChatMessage
@@ -22,7 +22,7 @@ from tercet_gateway.text.normalise import normalise
 from tercet_gateway.text.template import TemplateOptions
 from tercet_gateway.types.errors import invalid, quoted, unsupported
 
-_WITHOUT_EFFECT = frozenset(
+_IGNORED_FIELDS = frozenset(
     {
         *("metadata", "cache_control", "diagnostics", "speed", "inference_geo"),
         *("billing_policy", "fallbacks", "fallback_credit_token", "server_timeout_minutes"),
@@ -36,49 +36,49 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
 """When `safeguards` is refused, Claude Code asks again without it, and has its user approve the calls."""
 
 
-class _Format(Body):
+class _AnthropicFormat(StrictModel):
     type: Literal["json_schema"]
     body: dict[str, Any] = Field(alias="schema")
 
 
 class _OutputConfig(TurnConfig):
-    format: _Format | None = None
+    format: _AnthropicFormat | None = None
     task_budget: object = None
 
 
-class _Thinking(Body):
+class _ThinkingConfig(StrictModel):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     display: Literal["summarized", "omitted", "updates", "titles"] = "summarized"
-    budget_tokens: Whole | None = None
+    budget_tokens: Integer | None = None
     block_binding: object = None
 
 
-class _KeptTurns(Lenient):
+class _KeptTurns(LenientModel):
     """How many turns keep their reasoning. Without a value, all do."""
 
-    value: Whole | None = Field(None, ge=0)
+    value: Integer | None = Field(None, ge=0)
 
 
-class _Edit(Lenient):
+class _ContextEdit(LenientModel):
     type: str
     keep: Annotated[_KeptTurns, BeforeValidator(lambda it: {} if it == "all" else it)] = _KeptTurns(value=1)
 
 
-class _ContextManagement(Body):
-    edits: list[_Edit] = Field(default_factory=list, max_length=16, fail_fast=True)
+class _ContextManagement(StrictModel):
+    edits: list[_ContextEdit] = Field(default_factory=list, max_length=16, fail_fast=True)
 
 
-class CountBody(Templated):
-    messages: list[GivenMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+class CountTokensBody(TemplatedBody):
+    messages: list[AnthropicMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     system: Blocks = Field(default_factory=list)
     tools: list[dict[str, Any]] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
-    tool_choice: Choice = Choice(type="auto")
-    thinking: _Thinking = _Thinking(type="disabled")
+    tool_choice: AnthropicToolChoice = AnthropicToolChoice(type="auto")
+    thinking: _ThinkingConfig = _ThinkingConfig(type="disabled")
     output_config: _OutputConfig = _OutputConfig()
-    output_format: _Format | None = None
+    output_format: _AnthropicFormat | None = None
     context_management: _ContextManagement = _ContextManagement()
     stop_sequences: list[Stop] = Field(default_factory=list, max_length=MAX_STOPS, fail_fast=True)
-    max_tokens: Whole | None = Field(None, ge=0)
+    max_tokens: Integer | None = Field(None, ge=0)
 
     def question(self, warnings: list[str]) -> InferenceRequest:
         hints = {
@@ -86,8 +86,8 @@ class CountBody(Templated):
             "output_config.task_budget": self.output_config.task_budget,
         }
         warnings += [f"{name} is ignored; only max_tokens limits the output" for name in hints if hints[name]]
-        toolbox = Toolbox(self.tools, warnings)
-        given = History(toolbox, warnings).read(self.system, self.messages)
+        toolbox = AnthropicToolSet(self.tools, warnings)
+        given = AnthropicHistory(toolbox, warnings).read(self.system, self.messages)
         if not (messages := normalise(self._edited(given), warnings)):
             raise invalid("messages has no content", "messages")
         tools, choice = toolbox.offer(self.tool_choice)
@@ -127,8 +127,8 @@ class CountBody(Templated):
         return None
 
 
-class MessageBody(CountBody):
-    max_tokens: Whole = Field(ge=0)
+class MessageBody(CountTokensBody):
+    max_tokens: Integer = Field(ge=0)
 
     def question(self, warnings: list[str]) -> InferenceRequest:
         if any(block.get("type") == "tool_use" for block in self.messages[-1].content):
@@ -136,11 +136,11 @@ class MessageBody(CountBody):
         return super().question(warnings)
 
 
-def parse_count_body(fields: dict[str, Any]) -> CountBody:
-    return parse_known(CountBody, fields, _WITHOUT_EFFECT, _UNSUPPORTED)
+def parse_count_body(fields: dict[str, Any]) -> CountTokensBody:
+    return parse_body(CountTokensBody, fields, _IGNORED_FIELDS, _UNSUPPORTED)
 
 
 def parse_message_body(fields: dict[str, Any]) -> MessageBody:
     if fields.get("service_tier") == "standard_only":
         fields = fields | {"service_tier": "default"}
-    return parse_known(MessageBody, fields, _WITHOUT_EFFECT, _UNSUPPORTED)
+    return parse_body(MessageBody, fields, _IGNORED_FIELDS, _UNSUPPORTED)

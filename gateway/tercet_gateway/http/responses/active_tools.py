@@ -9,16 +9,16 @@ from typing import Any
 
 from pydantic import Field
 
-from tercet_gateway.http.body import Body, Json, Lenient, parse
+from tercet_gateway.http.common.body import Json, LenientModel, StrictModel, parse
+from tercet_gateway.http.common.tools import MAX_TOOLS, duplicate_tool_warning
 from tercet_gateway.http.responses.tool_definitions import SEARCH, ClientTool, DefinedTool, ToolId, read_tool
-from tercet_gateway.http.tool_rules import MAX_TOOLS, repeated_name
 from tercet_gateway.types.errors import invalid, quoted, unsupported
 
 MAX_TOOL_CHANGES = 20_000
 """How often a request may define a tool or turn one on or off."""
 
 
-class ToolReference(Body):
+class ToolReference(StrictModel):
     """Names a tool, a namespace, an MCP server or one of its tools."""
 
     type: str
@@ -36,14 +36,14 @@ class ToolReference(Body):
         return quoted(self.name or self.server_label or self.type)
 
 
-class _ToolEntry(Body):
+class _ToolEntry(StrictModel):
     """A tool to turn on: a new definition, or a reference to an earlier one."""
 
     definition: Json | None = None
     reference: ToolReference | None = None
 
 
-class _ToolUpdate(Body):
+class _ToolUpdate(StrictModel):
     """The `tools` of a `configuration_update` item."""
 
     add: list[_ToolEntry] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
@@ -51,7 +51,7 @@ class _ToolUpdate(Body):
     replace: list[_ToolEntry] | None = Field(None, max_length=MAX_TOOLS, fail_fast=True)
 
 
-class _MoreTools(Lenient):
+class _ToolsItem(LenientModel):
     """An item that brings definitions."""
 
     tools: list[Json] = Field(max_length=MAX_TOOLS, fail_fast=True)
@@ -108,7 +108,7 @@ class ActiveTools:
     def _follow(self, item: Json, param: str) -> None:
         match kind := item.get("type"):
             case "additional_tools" | "tool_search_output":
-                for number, fields in enumerate(parse(_MoreTools, item, param).tools):
+                for number, fields in enumerate(parse(_ToolsItem, item, param).tools):
                     self._define(fields, f"{param}.tools[{number}]", found=kind == "tool_search_output")
             case "configuration_update" if item.get("tools") is not None:
                 self._update(parse(_ToolUpdate, item["tools"], f"{param}.tools"), f"{param}.tools")
@@ -144,7 +144,7 @@ class ActiveTools:
             if isinstance(tool.fields, ClientTool):
                 tool.fields.warn_of_unknown(tool.param, self._warnings)
                 if repeated:
-                    self._warnings.append(repeated_name(tool.id.name))
+                    self._warnings.append(duplicate_tool_warning(tool.id.name))
             elif repeated:  # The two could disagree on what may run without approval.
                 raise invalid(f"two tools are named {quoted(tool.id.name or str(tool.id.group))}", "tools")
             self._defined[tool.id] = tool

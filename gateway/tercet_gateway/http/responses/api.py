@@ -6,17 +6,17 @@ from functools import partial
 
 from aiohttp import web
 
-from tercet_gateway.agent.loop import Ending, Loop
-from tercet_gateway.agent.runner import Durations, Runner
-from tercet_gateway.http.body import dumps, read_object
-from tercet_gateway.http.errors import noted_error
+from tercet_gateway.agent.executor import ToolDurations, ToolExecutor
+from tercet_gateway.agent.loop import AgentLoop, LoopEnding
+from tercet_gateway.http.common.body import dumps, read_object
+from tercet_gateway.http.common.errors import record_error
+from tercet_gateway.http.common.origins import refuse_web_pages
+from tercet_gateway.http.common.sse import SseWriter
+from tercet_gateway.http.common.tools import warning_headers
+from tercet_gateway.http.middleware import CONTEXT
 from tercet_gateway.http.responses.preparation import prepare
 from tercet_gateway.http.responses.reply import ResponseReply
 from tercet_gateway.http.responses.request import parse_response_body
-from tercet_gateway.http.sse import EventStream
-from tercet_gateway.http.tool_rules import warning_headers
-from tercet_gateway.http.visiting import VISIT
-from tercet_gateway.http.web_pages import refuse_web_pages
 from tercet_gateway.serving.gateway import Gateway
 from tercet_gateway.types.errors import RequestError
 
@@ -27,13 +27,13 @@ _RETRY_COUNT = "X-Stainless-Retry-Count"
 class ResponsesApi:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
-        self._durations = Durations()
+        self._durations = ToolDurations()
 
     def routes(self) -> list[web.RouteDef]:
         return [web.post("/v1/responses", self._respond)]
 
     async def _respond(self, request: web.Request) -> web.StreamResponse:
-        gateway, visit, warnings = self._gateway, request[VISIT], list[str]()
+        gateway, visit, warnings = self._gateway, request[CONTEXT], list[str]()
         body = parse_response_body(await read_object(request))
         gateway.catalog.require(body.model)
         prepared = await prepare(
@@ -51,7 +51,7 @@ class ResponsesApi:
         headers = partial(warning_headers, warnings)
 
         reply = ResponseReply(body, prepared, sampling, warnings, "flex" if flex else "default")
-        runner = Runner(
+        runner = ToolExecutor(
             gateway.tools,
             prepared.toolbox.targets,
             reply,
@@ -60,10 +60,10 @@ class ResponsesApi:
             max_calls=prepared.max_calls,
             needing_approval=prepared.toolbox.needing_approval,
         )
-        async with EventStream(request, headers) if body.stream else nullcontext() as stream:
+        async with SseWriter(request, headers) if body.stream else nullcontext() as stream:
             reply.begin(stream.add if stream else None)
-            loop = Loop(gateway, visit, reply, client=stream, runner=runner, warnings=warnings)
-            ending: Ending | RequestError
+            loop = AgentLoop(gateway, visit, reply, client=stream, runner=runner, warnings=warnings)
+            ending: LoopEnding | RequestError
             try:
                 ending = await loop.run(question, [it.call for it in prepared.approved if not it.refusal])
             except Exception as error:
@@ -72,7 +72,7 @@ class ResponsesApi:
                 # Clients retry after an HTTP error, and that would run the tools again.
                 if isinstance(error, ConnectionError) or not (runner.has_run or (stream and stream.begun)):
                     raise
-                ending = noted_error(request, error, gateway)
+                ending = record_error(request, error, gateway)
             if runner.targets:
                 label = "failed" if isinstance(ending, RequestError) else ending
                 gateway.metrics.agents.loops.labels(label).inc()

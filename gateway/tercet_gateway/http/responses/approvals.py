@@ -6,12 +6,12 @@ Nothing is stored, so the history alone says whether an approved call is still t
 from collections import defaultdict
 from typing import NamedTuple
 
-from tercet_gateway.http.body import Lenient
+from tercet_gateway.http.common.body import LenientModel
 from tercet_gateway.http.responses.tool_definitions import ToolId
 from tercet_gateway.types.errors import invalid, quoted
 
 
-class ApprovalRequest(Lenient):
+class ApprovalRequest(LenientModel):
     """An `mcp_approval_request` item: a call that the model wrote, and that waits for the client's answer."""
 
     id: str
@@ -24,7 +24,7 @@ class ApprovalRequest(Lenient):
         return ToolId("mcp", self.name, self.server_label)
 
 
-class ApprovalResponse(Lenient):
+class ApprovalResponse(LenientModel):
     """An `mcp_approval_response` item: the client's answer."""
 
     approval_request_id: str

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from tercet_gateway.http.body import Body, Json
+from tercet_gateway.http.common.body import Json, StrictModel
 from tercet_gateway.text.calls import Schema, Tool
 from tercet_gateway.text.lark_pattern import pattern_of
 from tercet_gateway.types.errors import invalid, unsupported
@@ -22,7 +22,7 @@ class _GrammarTool(Tool):
         return Tool(self.name, self.description, Schema(_one_string(), "")).for_template()
 
 
-class CustomFormat(Body):
+class CustomFormat(StrictModel):
     """The `format` of a custom tool."""
 
     type: Literal["text", "grammar"] = "text"

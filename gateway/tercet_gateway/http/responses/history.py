@@ -6,10 +6,10 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import Field
 
-from tercet_gateway.http.body import Json, Lenient, parse
+from tercet_gateway.http.common.body import Json, LenientModel, parse
+from tercet_gateway.http.common.history import RequestMessage, read_parts
 from tercet_gateway.http.responses.approvals import ApprovalLog, ApprovalRequest, ApprovalResponse
 from tercet_gateway.http.responses.tool_definitions import CODE, SEARCH, ToolId
-from tercet_gateway.http.transcript import RequestMessage, read_parts
 from tercet_gateway.text.conversation import Attachment, ChatMessage, Part, Role, ToolCall
 from tercet_gateway.types.errors import invalid, quoted, unsupported
 
@@ -19,35 +19,35 @@ _TEXT_FIELDS = {
 }
 
 
-class _Item(Lenient):
+class _ItemHeader(LenientModel):
     type: str | None = None
 
 
-class _Message(RequestMessage):
+class _MessageInput(RequestMessage):
     role: Literal["system", "developer", "user", "assistant"]
     content: object
     phase: object = None
 
 
-class _AgentMessage(Lenient):
+class _AgentMessageInput(LenientModel):
     """What one of Codex's agents tells another."""
 
     content: object
 
 
-class _TimeReminder(Lenient):
+class _TimeReminderInput(LenientModel):
     """Tells the model what time it is."""
 
     current_time: str
 
 
-class _Reasoning(Lenient):
+class _ReasoningInput(LenientModel):
     content: object = ""
     summary: object = ""
     encrypted_content: str = ""
 
 
-class _ClientCall(Lenient):
+class _ClientCallInput(LenientModel):
     call_id: str
     name: str
     namespace: str | None = None
@@ -55,7 +55,7 @@ class _ClientCall(Lenient):
     input: str = ""
 
 
-class _ClientResult(Lenient):
+class _ClientResultInput(LenientModel):
     """Without `call_id`, it is news from a tool that was not called."""
 
     call_id: str | None = None
@@ -64,34 +64,34 @@ class _ClientResult(Lenient):
     output: object
 
 
-class _Search(Lenient):
+class _SearchCallInput(LenientModel):
     call_id: str
     arguments: object = Field(default_factory=dict)
 
 
-class _Found(Lenient):
+class _FoundTool(LenientModel):
     name: str = ""
     server_label: str = ""
-    tools: list["_Found"] = Field(default_factory=list, fail_fast=True)
+    tools: list["_FoundTool"] = Field(default_factory=list, fail_fast=True)
 
 
-class _SearchResult(Lenient):
+class _SearchResultInput(LenientModel):
     call_id: str
-    tools: list[_Found] = Field(fail_fast=True)
+    tools: list[_FoundTool] = Field(fail_fast=True)
 
     def text(self) -> str:
         names = ", ".join(it.name or it.server_label for found in self.tools for it in found.tools or [found])
         return f"These tools can now be called: {names}" if names else "No tool was found."
 
 
-class _CodeCall(Lenient):
+class _CodeCallInput(LenientModel):
     id: str
     code: str = ""
     outputs: object = None
     logs: str = "[the output was not kept]"
 
 
-class _McpCall(Lenient):
+class _McpCallInput(LenientModel):
     id: str
     server_label: str
     name: str
@@ -122,7 +122,7 @@ def call_and_result(call_id: str, name: str, arguments: str, *result: Part) -> l
     return [ChatMessage("assistant", tool_calls=(call,)), ChatMessage("tool", result, call_id=call_id)]
 
 
-class History:
+class ResponseHistory:
     def __init__(self, name_of: Callable[[ToolId], str], warnings: list[str]) -> None:
         self._name_of = name_of
         self._warnings = warnings
@@ -143,45 +143,47 @@ class History:
     def _messages(self, item: Any, index: int, *, earlier: bool) -> list[ChatMessage]:
         param = f"input[{index}]"
         untyped = "item_reference" if isinstance(item, dict) and [*item] == ["id"] else "message"
-        match kind := parse(_Item, item, param).type or untyped:
+        match kind := parse(_ItemHeader, item, param).type or untyped:
             case "message":
-                message = parse(_Message, item, param)
+                message = parse(_MessageInput, item, param)
                 if message.role == "assistant":
                     self._approvals.add_reply(index)
                 parts = read_parts(message.content, _TEXT_FIELDS, f"{param}.content")
                 parts += tuple(message.read_added_fields(param, self._warnings))
-                return [_said(message.role, parts, earlier=earlier)]
+                return [_chat_message(message.role, parts, earlier=earlier)]
             case "agent_message":
-                content = parse(_AgentMessage, item, param).content
-                return [_said("user", read_parts(content, _TEXT_FIELDS, f"{param}.content"), earlier=True)]
+                content = parse(_AgentMessageInput, item, param).content
+                return [
+                    _chat_message("user", read_parts(content, _TEXT_FIELDS, f"{param}.content"), earlier=True)
+                ]
             case "current_time_reminder":
-                time = parse(_TimeReminder, item, param).current_time
+                time = parse(_TimeReminderInput, item, param).current_time
                 return [ChatMessage("developer", (f"The time is {time}.",))]
             case "reasoning":
                 self._approvals.add_reply(index)
-                return self._reasoning(parse(_Reasoning, item, param), param)
+                return self._reasoning(parse(_ReasoningInput, item, param), param)
             case "function_call" | "custom_tool_call":
-                call, custom = parse(_ClientCall, item, param), kind == "custom_tool_call"
+                call, custom = parse(_ClientCallInput, item, param), kind == "custom_tool_call"
                 tool_id = ToolId("custom" if custom else "function", call.name, call.namespace)
                 arguments = json.dumps({"input": call.input}) if custom else call.arguments
                 return [self._call(call.call_id, tool_id, arguments)]
             case "function_call_output" | "custom_tool_call_output":
-                result = parse(_ClientResult, item, param)
+                result = parse(_ClientResultInput, item, param)
                 name = self._name_of(ToolId("function", result.name, result.namespace))
                 parts = read_parts(result.output, _TEXT_FIELDS, f"{param}.output")
                 return [ChatMessage("tool", parts, call_id=result.call_id, name=name)]
             case "tool_search_call" if item.get("execution") == "client":
-                search = parse(_Search, item, param)
+                search = parse(_SearchCallInput, item, param)
                 return [self._call(search.call_id, SEARCH, json.dumps(search.arguments))]
             case "tool_search_output" if item.get("execution") == "client":
-                found = parse(_SearchResult, item, param)
+                found = parse(_SearchResultInput, item, param)
                 return [ChatMessage("tool", (found.text(),), call_id=found.call_id)]
             case "code_interpreter_call":
-                code = parse(_CodeCall, item, param)
+                code = parse(_CodeCallInput, item, param)
                 parts = read_parts(code.outputs or code.logs, _TEXT_FIELDS, f"{param}.outputs")
                 return call_and_result(code.id, self._name_of(CODE), json.dumps({"code": code.code}), *parts)
             case "mcp_call":
-                served = parse(_McpCall, item, param)
+                served = parse(_McpCallInput, item, param)
                 tool_id = ToolId("mcp", served.name, served.server_label)
                 self._approvals.add_call(index, tool_id, served.arguments, served.approval_request_id)
                 return call_and_result(served.id, self._name_of(tool_id), served.arguments, served.result())
@@ -211,7 +213,7 @@ class History:
             case _:
                 raise unsupported(f"input items of type {quoted(kind)} are not supported", f"{param}.type")
 
-    def _reasoning(self, item: _Reasoning, param: str) -> list[ChatMessage]:
+    def _reasoning(self, item: _ReasoningInput, param: str) -> list[ChatMessage]:
         for field, content in (("content", item.content), ("summary", item.summary)):
             parts = read_parts(content, _TEXT_FIELDS, f"{param}.{field}")
             if any(isinstance(part, Attachment) for part in parts):
@@ -231,7 +233,7 @@ class History:
             self._warnings.append(warning)
 
 
-def _said(role: Role, parts: Sequence[Part], *, earlier: bool) -> ChatMessage:
+def _chat_message(role: Role, parts: Sequence[Part], *, earlier: bool) -> ChatMessage:
     return ChatMessage(
         role, tuple(it if isinstance(it, str) else it._replace(earlier=earlier) for it in parts)
     )

@@ -9,9 +9,9 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tercet_gateway.agent.turn import Call
-from tercet_gateway.http.body import Json
-from tercet_gateway.http.logprobs import scores
+from tercet_gateway.agent.turn import GeneratedCall
+from tercet_gateway.http.common.body import Json
+from tercet_gateway.http.common.logprobs import chat_logprobs
 from tercet_gateway.http.responses.tool_definitions import ToolId
 from tercet_gateway.text.output import ScoredToken
 from tercet_gateway.types.tools import ToolListResult, ToolResult
@@ -19,8 +19,8 @@ from tercet_gateway.types.tools import ToolListResult, ToolResult
 Emit = Callable[[str, Json], None]
 
 
-class Item:
-    def __init__(self, output: list["Item"], emit: Emit, prefix: str, /, **fields: Any) -> None:
+class OutputItem:
+    def __init__(self, output: list["OutputItem"], emit: Emit, prefix: str, /, **fields: Any) -> None:
         self.fields: Json = {"id": f"{prefix}_{secrets.token_hex(12)}", **fields}
         self.open = True
         self._emit = emit
@@ -39,10 +39,10 @@ class Item:
         self._emit(kind, {"item_id": self.fields["id"], "output_index": self._index, **fields})
 
 
-class Words(Item):
+class TextItem(OutputItem):
     """A message, or reasoning."""
 
-    def __init__(self, output: list[Item], emit: Emit, *, reasoning: bool) -> None:
+    def __init__(self, output: list[OutputItem], emit: Emit, *, reasoning: bool) -> None:
         self.reasoning = reasoning
         self._texts: list[str] = []
         head: Json = (
@@ -56,7 +56,7 @@ class Words(Item):
 
     def add(self, text: str, scored: Sequence[ScoredToken] = ()) -> None:
         self._texts.append(text)
-        extra = {} if self.reasoning else {"logprobs": scores(scored)}
+        extra = {} if self.reasoning else {"logprobs": chat_logprobs(scored)}
         if scored:
             self._part["logprobs"] += extra["logprobs"]
         self._tell(f"{self._part['type']}.delta", content_index=0, delta=text, **extra)
@@ -71,8 +71,8 @@ class Words(Item):
         super().close(status)
 
 
-class ToolList(Item):
-    def __init__(self, output: list[Item], emit: Emit, label: str, listing: ToolListResult) -> None:
+class McpToolListItem(OutputItem):
+    def __init__(self, output: list[OutputItem], emit: Emit, label: str, listing: ToolListResult) -> None:
         super().__init__(output, emit, "mcpl", type="mcp_list_tools", server_label=label, tools=[])
         self._tell("mcp_list_tools.in_progress")
         self.fields |= {"tools": [tool._asdict() for tool in listing.tools], "error": listing.error}
@@ -80,8 +80,8 @@ class ToolList(Item):
         self.close("")
 
 
-class CallItem(Item):
-    def grew(self, call: Call, text: str) -> None:
+class CallItem(OutputItem):
+    def grew(self, call: GeneratedCall, text: str) -> None:
         raise NotImplementedError
 
     def runs(self) -> None:
@@ -90,64 +90,64 @@ class CallItem(Item):
     def ran(self, result: ToolResult) -> None:
         pass
 
-    def _stream_arguments(self, kind: str, call: Call, text: str) -> None:
+    def _stream_arguments(self, kind: str, call: GeneratedCall, text: str) -> None:
         self.fields["arguments"] = call.arguments
         self._tell(f"{kind}.delta", delta=text)
         if call.complete:
             self._tell(f"{kind}.done", arguments=call.arguments)
 
-    def _send_string(self, kind: str, field: str, call: Call) -> None:
+    def _send_string(self, kind: str, field: str, call: GeneratedCall) -> None:
         """The one argument, as the text that it holds."""
         self.fields[field] = text = json.loads(call.arguments)[field]
         self._tell(f"{kind}.delta", delta=text)
         self._tell(f"{kind}.done", **{field: text})
 
 
-class FunctionCall(CallItem):
-    def __init__(self, output: list[Item], emit: Emit, call: Call, tool_id: ToolId) -> None:
-        fields = _addressed(call, tool_id)
+class FunctionCallItem(CallItem):
+    def __init__(self, output: list[OutputItem], emit: Emit, call: GeneratedCall, tool_id: ToolId) -> None:
+        fields = _call_fields(call, tool_id)
         super().__init__(
             output, emit, "fc", type="function_call", **fields, arguments="", status="in_progress"
         )
 
-    def grew(self, call: Call, text: str) -> None:
+    def grew(self, call: GeneratedCall, text: str) -> None:
         self._stream_arguments("function_call_arguments", call, text)
         if call.complete:
             self.close("completed")
 
 
-class CustomCall(CallItem):
-    def __init__(self, output: list[Item], emit: Emit, call: Call, tool_id: ToolId) -> None:
-        fields = _addressed(call, tool_id)
+class CustomCallItem(CallItem):
+    def __init__(self, output: list[OutputItem], emit: Emit, call: GeneratedCall, tool_id: ToolId) -> None:
+        fields = _call_fields(call, tool_id)
         super().__init__(
             output, emit, "ctc", type="custom_tool_call", **fields, input="", status="in_progress"
         )
 
-    def grew(self, call: Call, text: str) -> None:
+    def grew(self, call: GeneratedCall, text: str) -> None:
         if call.complete:
             self._send_string("custom_tool_call_input", "input", call)
             self.close("completed")
 
 
-class SearchCall(CallItem):
-    def __init__(self, output: list[Item], emit: Emit, call: Call) -> None:
+class SearchCallItem(CallItem):
+    def __init__(self, output: list[OutputItem], emit: Emit, call: GeneratedCall) -> None:
         fields = {"call_id": call.id, "execution": "client", "arguments": {}}
         super().__init__(output, emit, "tsc", type="tool_search_call", **fields, status="in_progress")
 
-    def grew(self, call: Call, text: str) -> None:
+    def grew(self, call: GeneratedCall, text: str) -> None:
         if call.complete:
             self.fields["arguments"] = json.loads(call.arguments, parse_float=_finite)
             self.close("completed")
 
 
-class CodeCall(CallItem):
-    def __init__(self, output: list[Item], emit: Emit, *, with_outputs: bool) -> None:
+class CodeCallItem(CallItem):
+    def __init__(self, output: list[OutputItem], emit: Emit, *, with_outputs: bool) -> None:
         self._with_outputs = with_outputs
         fields = {"container_id": f"cntr_{secrets.token_hex(12)}", "code": "", "outputs": None}
         super().__init__(output, emit, "ci", type="code_interpreter_call", **fields, status="in_progress")
         self._tell("code_interpreter_call.in_progress")
 
-    def grew(self, call: Call, text: str) -> None:
+    def grew(self, call: GeneratedCall, text: str) -> None:
         if call.complete:
             self._send_string("code_interpreter_call_code", "code", call)
 
@@ -163,9 +163,9 @@ class CodeCall(CallItem):
         self.close("failed" if result.failed else "completed")
 
 
-class McpCall(CallItem):
+class McpCallItem(CallItem):
     def __init__(
-        self, output: list[Item], emit: Emit, tool_id: ToolId, approval_id: str | None = None
+        self, output: list[OutputItem], emit: Emit, tool_id: ToolId, approval_id: str | None = None
     ) -> None:
         fields = {
             "approval_request_id": approval_id,
@@ -178,7 +178,7 @@ class McpCall(CallItem):
         super().__init__(output, emit, "mcp", type="mcp_call", **fields, status="in_progress")
         self._tell("mcp_call.in_progress")
 
-    def grew(self, call: Call, text: str) -> None:
+    def grew(self, call: GeneratedCall, text: str) -> None:
         self._stream_arguments("mcp_call_arguments", call, text)
 
     def ran(self, result: ToolResult) -> None:
@@ -194,10 +194,10 @@ class McpCall(CallItem):
         self.close(status)
 
 
-class McpApprovalRequest(Item):
+class McpApprovalItem(OutputItem):
     """A call that waits for the client's approval. No event tells of its parts, so it comes whole."""
 
-    def __init__(self, output: list[Item], emit: Emit, call: Call, tool_id: ToolId) -> None:
+    def __init__(self, output: list[OutputItem], emit: Emit, call: GeneratedCall, tool_id: ToolId) -> None:
         fields = {"server_label": tool_id.group, "name": tool_id.name, "arguments": call.arguments}
         super().__init__(output, emit, "mcpr", type="mcp_approval_request", **fields)
         self.close("")
@@ -208,7 +208,7 @@ def _finite(number: str) -> float:
     return max(-sys.float_info.max, min(float(number), sys.float_info.max))
 
 
-def _addressed(call: Call, tool_id: ToolId) -> Json:
+def _call_fields(call: GeneratedCall, tool_id: ToolId) -> Json:
     return {"call_id": call.id, "name": tool_id.name} | (
         {"namespace": tool_id.group} if tool_id.group else {}
     )

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tercet_gateway.agent.turn import Call
+from tercet_gateway.agent.turn import GeneratedCall
 from tercet_gateway.http.responses.active_tools import ActiveTools
 from tercet_gateway.http.responses.approvals import ApprovalRequest
 from tercet_gateway.http.responses.codex_turns import earlier_messages
-from tercet_gateway.http.responses.history import History, call_and_result
+from tercet_gateway.http.responses.history import ResponseHistory, call_and_result
 from tercet_gateway.http.responses.request import ResponseBody
 from tercet_gateway.http.responses.tool_definitions import ClientTool
-from tercet_gateway.http.responses.toolbox import Toolbox
+from tercet_gateway.http.responses.tool_set import ToolSet
 from tercet_gateway.serving.inference_request import InferenceRequest
 from tercet_gateway.types.errors import RequestError, quoted
 from tercet_gateway.types.tools import ToolPool, ToolResult
@@ -20,7 +20,7 @@ class ApprovedCall(NamedTuple):
     """A call that the client has approved in this request."""
 
     request: ApprovalRequest
-    call: Call
+    call: GeneratedCall
     refusal: ToolResult | None
     """Its result, if it may not run after all."""
 
@@ -30,7 +30,7 @@ class PreparedRequest(NamedTuple):
 
     question: InferenceRequest
     """Its messages end with the approved calls. Those that are to run have an empty result."""
-    toolbox: Toolbox
+    toolbox: ToolSet
     approved: list[ApprovedCall]
     max_calls: int
     """How many calls the pool may run for it."""
@@ -52,12 +52,12 @@ async def prepare(
     active = ActiveTools(body.tools, body.input, warnings)
     if not all(isinstance(it.fields, ClientTool) for it in active.definitions()):
         check_access()
-    toolbox = Toolbox(active, pool)
+    toolbox = ToolSet(active, pool)
     await toolbox.open(tenant, warnings)
     warnings += [f"{label} offers no tools: {it.error}" for label, it in toolbox.listings if it.error]
     max_calls = pool.max_calls if body.max_tool_calls is None else min(body.max_tool_calls, pool.max_calls)
     earlier = earlier_messages(body.input, body.client_metadata.get("turn_id"))
-    messages, requests = History(toolbox.name_of, warnings).read(body.input, earlier)
+    messages, requests = ResponseHistory(toolbox.name_of, warnings).read(body.input, earlier)
     choice = toolbox.choice(body.tool_choice, parallel=body.parallel_tool_calls)
     approved, left = [], max_calls
     for request in () if body.prompt_cache_options.prewarm else requests:
@@ -67,7 +67,7 @@ async def prepare(
         refusal = ToolResult(f"the call did not run: {reason}", failed=True) if reason else None
         if retried and not refusal:
             raise _retried_approval(request)
-        call = Call(toolbox.name_of(request.tool), arguments=request.arguments, complete=True)
+        call = GeneratedCall(toolbox.name_of(request.tool), arguments=request.arguments, complete=True)
         approved.append(ApprovedCall(request, call, refusal))
         messages += call_and_result(call.id, call.name, call.arguments, refusal.text if refusal else "")
     question = body.question(messages, toolbox.tools, choice, warnings)

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tercet_core.runtime.tracing import reply_id
-from tercet_gateway.agent.loop import Ending
-from tercet_gateway.agent.totals import Totals
-from tercet_gateway.agent.turn import Call
-from tercet_gateway.http.body import Json
+from tercet_gateway.agent.loop import LoopEnding
+from tercet_gateway.agent.totals import LoopTotals
+from tercet_gateway.agent.turn import GeneratedCall
+from tercet_gateway.http.common.body import Json
 from tercet_gateway.http.responses import items
 from tercet_gateway.http.responses.preparation import PreparedRequest
 from tercet_gateway.http.responses.request import ResponseBody
@@ -53,9 +53,9 @@ class ResponseReply:
             "truncation": "disabled",
             **dict.fromkeys(("previous_response_id", "error", "incomplete_details", "usage")),
         }
-        self._output: list[items.Item] = []
-        self._calls: dict[Call, items.CallItem] = {}
-        self._words: items.Words | None = None
+        self._output: list[items.OutputItem] = []
+        self._calls: dict[GeneratedCall, items.CallItem] = {}
+        self._words: items.TextItem | None = None
         self._send: Callable[[Json], None] | None = None
         self._numbers = itertools.count()
 
@@ -64,9 +64,9 @@ class ResponseReply:
         for kind in ("created", "in_progress"):
             self._emit(kind, {"response": self._response("in_progress")})
         for label, listing in () if self._prewarm else self._toolbox.listings:
-            items.ToolList(self._output, self._emit, label, listing)
+            items.McpToolListItem(self._output, self._emit, label, listing)
         for request, call, refusal in self._approved:
-            self._calls[call] = items.McpCall(self._output, self._emit, request.tool, request.id)
+            self._calls[call] = items.McpCallItem(self._output, self._emit, request.tool, request.id)
             self.call_grew(call, call.arguments)
             if refusal:
                 self.call_ran(call, refusal)
@@ -77,35 +77,35 @@ class ResponseReply:
     def said(self, text: str, scored: Sequence[ScoredToken]) -> None:
         self._open_words(reasoning=False).add(text, scored)
 
-    def call_began(self, call: Call) -> None:
+    def call_began(self, call: GeneratedCall) -> None:
         self._close_words()
         tool_id, output, emit = self._toolbox.ids[call.name], self._output, self._emit
         match tool_id.kind:
             case "function":
-                self._calls[call] = items.FunctionCall(output, emit, call, tool_id)
+                self._calls[call] = items.FunctionCallItem(output, emit, call, tool_id)
             case "custom":
-                self._calls[call] = items.CustomCall(output, emit, call, tool_id)
+                self._calls[call] = items.CustomCallItem(output, emit, call, tool_id)
             case "tool_search":
-                self._calls[call] = items.SearchCall(output, emit, call)
+                self._calls[call] = items.SearchCallItem(output, emit, call)
             case "code_interpreter":
-                self._calls[call] = items.CodeCall(output, emit, with_outputs=self._with_outputs)
+                self._calls[call] = items.CodeCallItem(output, emit, with_outputs=self._with_outputs)
             case "mcp" if call.name not in self._toolbox.needing_approval:
-                self._calls[call] = items.McpCall(output, emit, tool_id)
+                self._calls[call] = items.McpCallItem(output, emit, tool_id)
 
-    def call_grew(self, call: Call, text: str) -> None:
+    def call_grew(self, call: GeneratedCall, text: str) -> None:
         if item := self._calls.get(call):
             item.grew(call, text)
 
-    def call_needs_approval(self, call: Call) -> None:
-        items.McpApprovalRequest(self._output, self._emit, call, self._toolbox.ids[call.name])
+    def call_needs_approval(self, call: GeneratedCall) -> None:
+        items.McpApprovalItem(self._output, self._emit, call, self._toolbox.ids[call.name])
 
-    def call_runs(self, call: Call) -> None:
+    def call_runs(self, call: GeneratedCall) -> None:
         self._calls[call].runs()
 
-    def call_ran(self, call: Call, result: ToolResult) -> None:
+    def call_ran(self, call: GeneratedCall, result: ToolResult) -> None:
         self._calls.pop(call).ran(result)
 
-    def end(self, ending: Ending | RequestError, totals: Totals) -> Json:
+    def end(self, ending: LoopEnding | RequestError, totals: LoopTotals) -> Json:
         status, details = "completed", dict[str, Any]()
         if isinstance(ending, RequestError):
             error = {
@@ -133,10 +133,10 @@ class ResponseReply:
         output = [item.fields for item in self._output]
         return self._head | {"status": status, "output": output, "warnings": self._warnings}
 
-    def _open_words(self, *, reasoning: bool) -> items.Words:
+    def _open_words(self, *, reasoning: bool) -> items.TextItem:
         if not self._words or self._words.reasoning != reasoning:
             self._close_words()
-            self._words = items.Words(self._output, self._emit, reasoning=reasoning)
+            self._words = items.TextItem(self._output, self._emit, reasoning=reasoning)
         return self._words
 
     def _close_words(self) -> None:
@@ -149,7 +149,7 @@ class ResponseReply:
             self._send({"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields})
 
 
-def _totals(totals: Totals) -> Json:
+def _totals(totals: LoopTotals) -> Json:
     prompt, cached, output, reasoning = totals.usage
     usage = {
         "input_tokens": prompt,

@@ -6,16 +6,16 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
-from tercet_gateway.http.body import Body, Json, Whole, parse, parse_known
-from tercet_gateway.http.parameters import (
+from tercet_gateway.http.common.body import Integer, Json, StrictModel, parse, parse_body
+from tercet_gateway.http.common.parameters import (
     MAX_MESSAGES,
     MAX_TOP_LOGPROBS,
-    OPENAI_WITHOUT_EFFECT,
+    OPENAI_IGNORED_FIELDS,
     Effort,
     PromptCacheOptions,
-    Templated,
+    TemplatedBody,
 )
-from tercet_gateway.http.tool_rules import ANY_OBJECT, MAX_TOOLS
+from tercet_gateway.http.common.tools import ANY_OBJECT, MAX_TOOLS
 from tercet_gateway.serving.inference_request import InferenceRequest
 from tercet_gateway.text.calls import Schema, Tool, ToolChoice
 from tercet_gateway.text.conversation import ChatMessage
@@ -26,7 +26,7 @@ MAX_METADATA_PAIRS = 16
 MAX_METADATA_KEY = 64
 MAX_METADATA_VALUE = 512
 
-_WITHOUT_EFFECT = OPENAI_WITHOUT_EFFECT - {"metadata"} | {
+_IGNORED_FIELDS = OPENAI_IGNORED_FIELDS - {"metadata"} | {
     "stream_options",
     "storage_routing",
     "access_programs",
@@ -58,7 +58,7 @@ _Metadata = dict[
 ]
 
 
-class _Format(Body):
+class _TextFormat(StrictModel):
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str | None = None
     description: str = ""
@@ -73,12 +73,12 @@ class _Format(Body):
         return Schema(ANY_OBJECT, param) if self.type == "json_object" else None
 
 
-class _Text(Body):
-    format: _Format = _Format()
+class _TextConfig(StrictModel):
+    format: _TextFormat = _TextFormat()
     verbosity: Literal["low", "medium", "high"] = "medium"
 
 
-class _Reasoning(Body):
+class _ReasoningConfig(StrictModel):
     effort: Effort | None = None
     context: Literal["auto", "current_turn", "all_turns"] = "auto"
     mode: Literal["standard"] = "standard"
@@ -86,37 +86,37 @@ class _Reasoning(Body):
     generate_summary: _Summary | None = None
 
 
-class _ConfigurationUpdate(Body):
+class _ConfigurationUpdate(StrictModel):
     """An input item that changes settings from there on. `ActiveTools` reads its `tools`."""
 
     type: str
     id: str | None = None
-    reasoning: _Reasoning = _Reasoning()
-    text: _Text = _Text()
+    reasoning: _ReasoningConfig = _ReasoningConfig()
+    text: _TextConfig = _TextConfig()
     tools: object = None
 
 
-class _CacheOptions(PromptCacheOptions):
+class _ResponseCacheOptions(PromptCacheOptions):
     """Here they may also ask for diagnostics of the cache, which change no answer."""
 
     comparison_response_id: object = None
 
 
-class ResponseBody(Templated):
+class ResponseBody(TemplatedBody):
     input: list[Any] = Field(min_length=1, max_length=MAX_MESSAGES)
     instructions: str | None = None
     tools: list[dict[str, Any]] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: object = "auto"
     parallel_tool_calls: bool = True
-    max_output_tokens: Whole | None = Field(None, ge=1)
-    max_tool_calls: Whole | None = Field(None, ge=0)
-    text: _Text = _Text()
-    reasoning: _Reasoning = _Reasoning()
+    max_output_tokens: Integer | None = Field(None, ge=1)
+    max_tool_calls: Integer | None = Field(None, ge=0)
+    text: _TextConfig = _TextConfig()
+    reasoning: _ReasoningConfig = _ReasoningConfig()
     include: list[_Includable] = Field(default_factory=list, max_length=64, fail_fast=True)
-    top_logprobs: Whole = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    top_logprobs: Integer = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     metadata: _Metadata = Field(default_factory=dict, max_length=MAX_METADATA_PAIRS)
     client_metadata: Json = Field(default_factory=dict)
-    prompt_cache_options: _CacheOptions = _CacheOptions()
+    prompt_cache_options: _ResponseCacheOptions = _ResponseCacheOptions()
     _format_param: str = "text.format"
 
     def updated(self) -> Self:
@@ -125,8 +125,8 @@ class ResponseBody(Templated):
         for index, item in enumerate(self.input):
             if isinstance(item, dict) and item.get("type") == "configuration_update":
                 update = parse(_ConfigurationUpdate, item, f"input[{index}]")
-                text = text.model_copy(update=_given(update.text))
-                reasoning = reasoning.model_copy(update=_given(update.reasoning))
+                text = text.model_copy(update=_set_fields(update.text))
+                reasoning = reasoning.model_copy(update=_set_fields(update.reasoning))
                 if "format" in update.text.model_fields_set:
                     format_param = f"input[{index}].text.format"
         body = self.model_copy(update={"text": text, "reasoning": reasoning})
@@ -171,7 +171,7 @@ class ResponseBody(Templated):
         }
 
 
-def _given(settings: Body) -> Json:
+def _set_fields(settings: StrictModel) -> Json:
     return {name: getattr(settings, name) for name in settings.model_fields_set}
 
 
@@ -189,4 +189,4 @@ def parse_response_body(fields: dict[str, Any]) -> ResponseBody:
             )
     if isinstance(text := fields.get("input"), str):
         fields = fields | {"input": [{"role": "user", "content": text}]}
-    return parse_known(ResponseBody, fields, _WITHOUT_EFFECT, _UNSUPPORTED).updated()
+    return parse_body(ResponseBody, fields, _IGNORED_FIELDS, _UNSUPPORTED).updated()

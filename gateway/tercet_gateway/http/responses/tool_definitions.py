@@ -5,20 +5,20 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, InstanceOf
 
-from tercet_gateway.http.body import Body, Json, Lenient, Tolerant, parse
+from tercet_gateway.http.common.body import Json, LenientModel, StrictModel, WarningModel, parse
+from tercet_gateway.http.common.tools import MAX_TOOLS, ArgumentsSchema, function_tool
 from tercet_gateway.http.responses.custom_format import CustomFormat
-from tercet_gateway.http.tool_rules import MAX_TOOLS, ArgumentsSchema, function
 from tercet_gateway.text.calls import Tool
 from tercet_gateway.types.errors import RequestError, quoted, unsupported
 from tercet_gateway.types.tools import PYTHON, ToolInfo
 
-Kind = Literal["function", "custom", "tool_search", "code_interpreter", "mcp"]
+ToolKind = Literal["function", "custom", "tool_search", "code_interpreter", "mcp"]
 
 
 class ToolId(NamedTuple):
     """A tool as the client knows it. An MCP server as a whole has an empty `name`."""
 
-    kind: Kind
+    kind: ToolKind
     name: str
     group: str | None = None
     """Its namespace, or its server's label."""
@@ -29,7 +29,7 @@ SEARCH = ToolId("tool_search", "tool_search")
 CODE = ToolId("code_interpreter", PYTHON)
 
 
-class _AnyTool(Body):
+class _ToolBase(StrictModel):
     """The fields that several types of tool have."""
 
     type: str
@@ -37,7 +37,7 @@ class _AnyTool(Body):
     defer_loading: bool = False
 
 
-class ClientTool(_AnyTool, Tolerant):
+class ClientTool(_ToolBase, WarningModel):
     """A tool whose calls go back to the client."""
 
     name: str
@@ -58,7 +58,7 @@ class _FunctionTool(ClientTool):
     def tool(self, param: str) -> Tool:
         returns = f"\nIts result is JSON of this schema: {json.dumps(self.output_schema)}"
         description = self.description + (returns if self.output_schema else "")
-        return function(self.name, description, self.parameters, f"{param}.parameters", self.strict)
+        return function_tool(self.name, description, self.parameters, f"{param}.parameters", self.strict)
 
 
 class _SearchTool(_FunctionTool):
@@ -86,7 +86,7 @@ class _UnreadableTool(ClientTool):
         raise self.fault
 
 
-class _Namespace(Body):
+class _ToolNamespace(StrictModel):
     """A named group of the client's tools."""
 
     type: str
@@ -95,7 +95,7 @@ class _Namespace(Body):
     tools: list[Json] = Field(max_length=MAX_TOOLS, fail_fast=True)
 
 
-class McpToolFilter(Body):
+class McpToolFilter(StrictModel):
     """Selects the tools of an MCP server that meet all its conditions."""
 
     tool_names: Annotated[frozenset[str], Field(strict=False, fail_fast=True)] | None = None
@@ -107,7 +107,7 @@ class McpToolFilter(Body):
         return named and self.read_only in (None, read_only)
 
 
-class _ApprovalFilters(Body):
+class _ApprovalFilters(StrictModel):
     """The tools that always need approval, and those that never do."""
 
     always: McpToolFilter = McpToolFilter()
@@ -129,7 +129,7 @@ def _word_as_filters(value: object) -> object:
     return {"always": {}} if value == "always" else None if value == "never" else value
 
 
-class McpServerTool(_AnyTool):
+class McpServerTool(_ToolBase):
     """An MCP server of the manifest, and what the request lets its tools do."""
 
     server_label: str
@@ -147,7 +147,7 @@ class McpServerTool(_AnyTool):
         return self.require_approval is not None and not self.require_approval.waives(tool)
 
 
-class _Container(Body):
+class _CodeContainer(StrictModel):
     """Where a request wants its code to run."""
 
     type: Literal["auto"] = "auto"
@@ -156,7 +156,7 @@ class _Container(Body):
     network_policy: Json = Field(default_factory=lambda: {"type": "disabled"})
 
 
-class CodeTool(_AnyTool):
+class CodeTool(_ToolBase):
     """The pool's Python."""
 
     container: object = Field(default_factory=dict)
@@ -172,7 +172,7 @@ class DefinedTool(NamedTuple):
     """The description of its namespace or server."""
 
 
-class _TypedTool(Lenient):
+class _ResponseToolHeader(LenientModel):
     """As much of a tool as says which model reads it."""
 
     type: str
@@ -180,11 +180,11 @@ class _TypedTool(Lenient):
 
 def read_tool(fields: Json, param: str) -> list[DefinedTool]:
     """A namespace gives each of its tools. Raises RequestError."""
-    match kind := parse(_TypedTool, fields, param).type:
+    match kind := parse(_ResponseToolHeader, fields, param).type:
         case "function" | "custom":
             return [_client_tool(fields, param, None)]
         case "namespace":
-            space = parse(_Namespace, fields, param)
+            space = parse(_ToolNamespace, fields, param)
             return [_client_tool(it, f"{param}.tools[{at}]", space) for at, it in enumerate(space.tools)]
         case "tool_search":
             return [DefinedTool(SEARCH, parse(_SearchTool, fields, param), param)]
@@ -199,8 +199,8 @@ def read_tool(fields: Json, param: str) -> list[DefinedTool]:
     raise unsupported(f"this pool has no tool of type {quoted(kind)}; leave {param} out", f"{param}.type")
 
 
-def _client_tool(fields: Json, param: str, space: _Namespace | None) -> DefinedTool:
-    kind = parse(_TypedTool, fields, param).type
+def _client_tool(fields: Json, param: str, space: _ToolNamespace | None) -> DefinedTool:
+    kind = parse(_ResponseToolHeader, fields, param).type
     if kind not in ("function", "custom"):
         raise unsupported(f"a namespace cannot hold a tool of type {quoted(kind)}", f"{param}.type")
     tool: ClientTool
@@ -223,7 +223,7 @@ def _mcp_server(fields: Json, param: str) -> McpServerTool:
 
 
 def _check_container(given: object, param: str) -> None:
-    if isinstance(given, str) or (container := parse(_Container, given, param)).file_ids:
+    if isinstance(given, str) or (container := parse(_CodeContainer, given, param)).file_ids:
         raise unsupported('containers and files are not stored; send "container": {"type": "auto"}', param)
     if container.memory_limit:
         message = "memory_limit cannot be sent; the manifest's tools.sandbox.memory sets it"

@@ -13,10 +13,10 @@ import pytest
 
 from gateway.harness import http
 from support.processes import SMOL, running_pool
-from tercet_gateway.http.body import MAX_BODY_BYTES, MAX_BRACKETS, MAX_COLONS, MAX_COMMAS, MAX_DEPTH
+from tercet_gateway.http.common.body import MAX_BODY_BYTES, MAX_BRACKETS, MAX_COLONS, MAX_COMMAS, MAX_DEPTH
+from tercet_gateway.http.common.parameters import MAX_MESSAGES, MAX_STOPS
+from tercet_gateway.http.common.tools import MAX_TOOLS
 from tercet_gateway.http.completions.request import MAX_CHOICES
-from tercet_gateway.http.parameters import MAX_MESSAGES, MAX_STOPS
-from tercet_gateway.http.tool_rules import MAX_TOOLS
 from tercet_gateway.text.conversation import ChatMessage
 from tercet_gateway.text.model import read_text
 from tercet_gateway.text.schemas import MAX_SCHEMA_DEPTH

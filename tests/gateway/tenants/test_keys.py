@@ -1,6 +1,6 @@
 import pytest
 
-from tercet_gateway.keys import read_keys
+from tercet_gateway.tenants.keys import read_keys
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -6,17 +6,23 @@ from typing import Literal
 
 from pydantic import Field
 
-from tercet_gateway.http.body import Body, Json, Lenient, Tolerant, parse
-from tercet_gateway.http.tool_rules import ArgumentsSchema, choice_among, function, left_out, usable
+from tercet_gateway.http.common.body import Json, LenientModel, StrictModel, WarningModel, parse
+from tercet_gateway.http.common.tools import (
+    ArgumentsSchema,
+    function_tool,
+    make_tool_choice,
+    skipped_tool_warning,
+    usable_tools,
+)
 from tercet_gateway.text.calls import Tool, ToolChoice
 from tercet_gateway.types.errors import RequestError, invalid, quoted, unsupported
 
 
-class _Typed(Lenient):
+class _AnthropicToolHeader(LenientModel):
     type: str = "custom"
 
 
-class _ClientTool(Tolerant):
+class _AnthropicTool(WarningModel):
     type: str = "custom"
     name: str
     description: str = ""
@@ -31,16 +37,16 @@ class _ClientTool(Tolerant):
     def tool(self, param: str) -> Tool:
         examples = (f"\nExample: {json.dumps(it, ensure_ascii=False)}" for it in self.input_examples)
         description = self.description + "".join(examples)
-        return function(self.name, description, self.input_schema, f"{param}.input_schema", self.strict)
+        return function_tool(self.name, description, self.input_schema, f"{param}.input_schema", self.strict)
 
 
-class Choice(Body):
+class AnthropicToolChoice(StrictModel):
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
     disable_parallel_tool_use: bool = False
 
 
-class Toolbox:
+class AnthropicToolSet:
     def __init__(self, given: Sequence[Json], warnings: list[str]) -> None:
         self._warnings = warnings
         self._deferred: set[str] = set()
@@ -49,7 +55,7 @@ class Toolbox:
         tools = [self._read(fields, f"tools[{index}]") for index, fields in enumerate(given)]
         read = [it for it in tools if isinstance(it, Tool)]
         unread = [it for it in tools if isinstance(it, RequestError)]
-        self._tools = {tool.name: tool for tool in usable(read, warnings, unread)}
+        self._tools = {tool.name: tool for tool in usable_tools(read, warnings, unread)}
 
     def define(self, fields: Json, param: str) -> None:
         """The definition replaces any earlier one of that name, even if the model may not call it."""
@@ -59,7 +65,7 @@ class Toolbox:
             self.add(tool.name)
             return
         if tool:
-            self._warnings.append(left_out(tool))
+            self._warnings.append(skipped_tool_warning(tool))
         if isinstance(name := fields.get("name"), str):
             self._tools.pop(name, None)
 
@@ -75,20 +81,22 @@ class Toolbox:
     def remove(self, name: str) -> None:
         self._removed.add(name)
 
-    def offer(self, choice: Choice) -> tuple[Sequence[Tool], ToolChoice]:
+    def offer(self, choice: AnthropicToolChoice) -> tuple[Sequence[Tool], ToolChoice]:
         """Tools that only a hosted search could find are offered from the start."""
         hidden = self._removed | (set() if self._lacks_search else self._deferred - {choice.name})
-        tools = usable([tool for name, tool in self._tools.items() if name not in hidden], self._warnings)
+        tools = usable_tools(
+            [tool for name, tool in self._tools.items() if name not in hidden], self._warnings
+        )
         if choice.type != "tool":
             mode = "required" if choice.type == "any" else choice.type
-            return tools, choice_among(tools, mode, parallel=not choice.disable_parallel_tool_use)
+            return tools, make_tool_choice(tools, mode, parallel=not choice.disable_parallel_tool_use)
         if choice.name is None:
             raise invalid("tool_choice.name is required with the type tool", "tool_choice.name")
-        return tools, choice_among(tools, "forced", [choice.name])
+        return tools, make_tool_choice(tools, "forced", [choice.name])
 
     def _read(self, fields: Json, param: str) -> Tool | RequestError | None:
         """Returns the error of a faulty definition, but raises one for a type that the pool lacks."""
-        kind = parse(_Typed, fields, param).type
+        kind = parse(_AnthropicToolHeader, fields, param).type
         if kind.startswith("tool_search"):
             self._warnings.append(f"{param}: there is no hosted tool search, so deferred tools are offered")
             self._lacks_search = True
@@ -97,7 +105,7 @@ class Toolbox:
             message = f"{param}: this pool has no tool of type {quoted(kind)}"
             raise unsupported(f"{message}; leave it out, or define it with input_schema", param)
         try:
-            given = parse(_ClientTool, fields, param)
+            given = parse(_AnthropicTool, fields, param)
         except RequestError as error:
             return error
         given.warn_of_unknown(param, self._warnings)

@@ -16,7 +16,7 @@ from tercet_core.settings import LINGER_SECONDS
 _POLL_SECONDS = 0.05
 
 
-class Traffic:
+class ConnectionDrainer:
     def __init__(self) -> None:
         self._busy: set[object] = set()
         self._kept: set[object] | None = None

@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 
-from tercet_gateway.http.body import Tolerant
+from tercet_gateway.http.common.body import WarningModel
 from tercet_gateway.text.conversation import Attachment, Part
 from tercet_gateway.types.errors import invalid, unsupported
 
-_ATTACHING = ("audio", "images", "videos", "files", "attachments", "experimental_attachments")
-_REFUSED = ("tool_calls", "function_call", "prefix", "partial", "tools")
+_ATTACHMENT_FIELDS = ("audio", "images", "videos", "files", "attachments", "experimental_attachments")
+_REFUSED_FIELDS = ("tool_calls", "function_call", "prefix", "partial", "tools")
 """These would change the answer. An API that honours one declares it as a field of its message."""
-_NOT_FOR_THE_MODEL = (
+_IGNORED_FIELDS = (
     "id",
     "type",
     "status",
@@ -19,10 +19,10 @@ _NOT_FOR_THE_MODEL = (
     "provider_specific_fields",
 )
 """What SDKs and proxies add to a reply that is sent back."""
-_KNOWN = frozenset((*_ATTACHING, *_REFUSED, *_NOT_FOR_THE_MODEL))
+_KNOWN = frozenset((*_ATTACHMENT_FIELDS, *_REFUSED_FIELDS, *_IGNORED_FIELDS))
 
 
-class RequestMessage(Tolerant):
+class RequestMessage(WarningModel):
     """A message of any API, with whatever the clients of other APIs and servers add to one."""
 
     def read_added_fields(self, param: str, warnings: list[str]) -> list[Attachment]:
@@ -30,14 +30,14 @@ class RequestMessage(Tolerant):
         if not (added := self.model_extra):
             return []
         self.warn_of_unknown(param, warnings, _KNOWN)
-        for name in _REFUSED:
+        for name in _REFUSED_FIELDS:
             if added.get(name):
                 raise unsupported(f"{name} in a message is not supported", f"{param}.{name}")
         return [
             Attachment(
                 name, f"{param}.{name}", f"{param}.{name} is not supported; this model reads only text"
             )
-            for name in _ATTACHING
+            for name in _ATTACHMENT_FIELDS
             if added.get(name)
         ]
 

@@ -5,8 +5,8 @@ import re
 
 from aiohttp import web
 
-from tercet_gateway.http.body import Json
-from tercet_gateway.http.visiting import VISIT, request_fields
+from tercet_gateway.http.common.body import Json
+from tercet_gateway.http.middleware import CONTEXT, request_fields
 from tercet_gateway.serving.gateway import Gateway
 from tercet_gateway.types.errors import RequestError, internal, quoted
 
@@ -24,11 +24,11 @@ _ANTHROPIC_OVERLOADED = 529
 _LENGTHS = re.compile(r"context length is (\d+) tokens, but the prompt has (\d+) and")
 
 
-def speaks_anthropic(request: web.Request) -> bool:
+def is_anthropic_client(request: web.Request) -> bool:
     return request.path.startswith("/v1/messages") or "anthropic-version" in request.headers
 
 
-def noted_error(request: web.Request, failure: Exception, gateway: Gateway) -> RequestError:
+def record_error(request: web.Request, failure: Exception, gateway: Gateway) -> RequestError:
     """What to tell the client. Call it once for a failure, since it counts it, and logs one that is a bug."""
     match failure:
         case RequestError():
@@ -42,13 +42,13 @@ def noted_error(request: web.Request, failure: Exception, gateway: Gateway) -> R
             log.error("a request failed", exc_info=failure, extra={"fields": request_fields(request)})
             error = internal()
     gateway.metrics.errors.labels(error.code).inc()
-    if VISIT in request:
-        request[VISIT].error = error.code
+    if CONTEXT in request:
+        request[CONTEXT].error = error.code
     return error
 
 
 def error_response(request: web.Request, error: RequestError, failure: Exception) -> web.Response:
-    if speaks_anthropic(request):
+    if is_anthropic_client(request):
         status = _ANTHROPIC_OVERLOADED if error.status == 503 else error.status
         response = web.json_response(anthropic_error(error, request), status=status)
     else:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import pydantic_core
 
-from tercet_gateway.http.body import Json
+from tercet_gateway.http.common.body import Json
 from tercet_gateway.types.errors import RequestError
 
 
@@ -22,14 +22,14 @@ class McpMessage(NamedTuple):
     """The name of the call that it cancels."""
 
 
-def session_name(tenant: str, session: str) -> str:
+def session_prefix(tenant: str, session: str) -> str:
     """The start of the names of a session's calls. No tenant can name another's."""
     return _digest([tenant, session])
 
 
 def read_message(body: bytes, tenant: str, session: str | None) -> McpMessage:
     def call_name(request_id: str | int) -> str | None:
-        return session_name(tenant, session) + _digest(request_id) if session else None
+        return session_prefix(tenant, session) + _digest(request_id) if session else None
 
     try:
         message = pydantic_core.from_json(body)

@@ -5,47 +5,47 @@ import time
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from tercet_gateway.agent.turn import Call
+from tercet_gateway.agent.turn import GeneratedCall
 from tercet_gateway.types.tools import ToolPool, ToolResult
 
 _REMEMBERED_TOOLS = 4096
 
 
-class Target(NamedTuple):
+class HostedTool(NamedTuple):
     server: str
     name: str
 
 
-class Watcher(Protocol):
-    def call_needs_approval(self, call: Call) -> None: ...
+class ExecutionObserver(Protocol):
+    def call_needs_approval(self, call: GeneratedCall) -> None: ...
 
-    def call_runs(self, call: Call) -> None: ...
+    def call_runs(self, call: GeneratedCall) -> None: ...
 
-    def call_ran(self, call: Call, result: ToolResult) -> None: ...
+    def call_ran(self, call: GeneratedCall, result: ToolResult) -> None: ...
 
 
-class Durations:
+class ToolDurations:
     """How long each tool has lately taken, over all requests."""
 
     def __init__(self) -> None:
-        self._seconds: dict[Target, float] = {}
+        self._seconds: dict[HostedTool, float] = {}
 
-    def expected(self, target: Target) -> float:
+    def expected(self, target: HostedTool) -> float:
         return self._seconds.get(target, 0.0)
 
-    def record(self, target: Target, seconds: float) -> None:
+    def record(self, target: HostedTool, seconds: float) -> None:
         self._seconds[target] = (self._seconds.pop(target, seconds) + seconds) / 2
         if len(self._seconds) > _REMEMBERED_TOOLS:
             del self._seconds[next(iter(self._seconds))]
 
 
-class Runner:
+class ToolExecutor:
     def __init__(
         self,
         tools: ToolPool,
-        targets: Mapping[str, Target],
-        watcher: Watcher,
-        durations: Durations,
+        targets: Mapping[str, HostedTool],
+        watcher: ExecutionObserver,
+        durations: ToolDurations,
         *,
         tenant: str,
         max_calls: int,
@@ -62,17 +62,17 @@ class Runner:
         self._tenant = tenant
         self._needing_approval = needing_approval
 
-    def ask_approvals(self, calls: Sequence[Call]) -> list[Call]:
+    def ask_approvals(self, calls: Sequence[GeneratedCall]) -> list[GeneratedCall]:
         """Reports the calls that need approval, and returns those that the pool runs without."""
         for call in calls:
             if call.name in self._needing_approval:
                 self._watcher.call_needs_approval(call)
         return [it for it in calls if it.name in self.targets and it.name not in self._needing_approval]
 
-    def expected_seconds(self, calls: Sequence[Call]) -> float:
+    def expected_seconds(self, calls: Sequence[GeneratedCall]) -> float:
         return max(self._durations.expected(self.targets[call.name]) for call in calls)
 
-    async def run(self, calls: Sequence[Call], changed: Callable[[], None]) -> list[ToolResult]:
+    async def run(self, calls: Sequence[GeneratedCall], changed: Callable[[], None]) -> list[ToolResult]:
         """All at once. `changed` is called whenever the watcher has been told something."""
         self.calls_left -= len(calls)
         self.has_run = True
@@ -80,7 +80,7 @@ class Runner:
             tasks = [group.create_task(self._run(call, changed)) for call in calls]
         return [task.result() for task in tasks]
 
-    async def _run(self, call: Call, changed: Callable[[], None]) -> ToolResult:
+    async def _run(self, call: GeneratedCall, changed: Callable[[], None]) -> ToolResult:
         target, began = self.targets[call.name], time.monotonic()
         self._watcher.call_runs(call)
         changed()

@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 from aiohttp import web
 
-PATIENCE_SECONDS = 60.0
+TIMEOUT_SECONDS = 60.0
 _SWEEPS = 30
 """In that time. Counting sweeps keeps a pause of this process from being blamed on a client."""
 
 
-class Stragglers:
+class ClientTimeouts:
     def __init__(self, dropped: Callable[[], None]) -> None:
         self._dropped = dropped
         self._spoken: set[object] = set()
@@ -23,7 +23,7 @@ class Stragglers:
         """Until cancelled. A client is behind while we hold bytes that the kernel has no room for."""
         strikes: Counter[object] = Counter()
         while True:
-            await asyncio.sleep(PATIENCE_SECONDS / _SWEEPS)
+            await asyncio.sleep(TIMEOUT_SECONDS / _SWEEPS)
             self._spoken.intersection_update(server.connections)
             before, strikes = strikes, Counter()
             for connection in server.connections:

@@ -11,7 +11,7 @@ from typing import Self
 
 from aiohttp import HttpVersion11, web
 
-from tercet_gateway.http.body import dumps
+from tercet_gateway.http.common.body import dumps
 
 KEEPALIVE_SECONDS = 5.0
 
@@ -25,7 +25,7 @@ def event_response(request: web.Request) -> web.StreamResponse:
     return response
 
 
-class EventStream:
+class SseWriter:
     """Named events, which a writer queues and this sends."""
 
     def __init__(

@@ -15,11 +15,11 @@ from aiohttp import web
 
 from tercet_gateway.clients.tools.client import ToolWorkerClient
 from tercet_gateway.clients.tools.pool import ATTEMPTS, ToolUnavailableError
-from tercet_gateway.http.auth import authenticate
-from tercet_gateway.http.body import read_body
-from tercet_gateway.http.mcp_messages import read_message, session_name
-from tercet_gateway.http.visiting import VISIT
-from tercet_gateway.http.web_pages import refuse_other_origins, refuse_web_pages
+from tercet_gateway.http.common.auth import authenticate
+from tercet_gateway.http.common.body import read_body
+from tercet_gateway.http.common.origins import refuse_other_origins, refuse_web_pages
+from tercet_gateway.http.mcp.jsonrpc import read_message, session_prefix
+from tercet_gateway.http.middleware import CONTEXT
 from tercet_gateway.serving.gateway import Gateway
 from tercet_gateway.types.errors import RequestError, invalid
 from tercet_proto.mcp_headers import CALL_HEADER, CANCEL_HEADER
@@ -54,7 +54,7 @@ class McpRelay:
             yield
 
     async def _relay(self, request: web.Request) -> web.StreamResponse:
-        gateway, visit = self._gateway, request[VISIT]
+        gateway, visit = self._gateway, request[CONTEXT]
         self._check_origin(request)
         if not gateway.tools.servers:
             raise RequestError(404, "unknown_url", "this pool has no tools; add spec.tools to its manifest")
@@ -79,7 +79,7 @@ class McpRelay:
         self._check_origin(request)
         if not (session := request.headers.get(_SESSION_HEADER)):
             raise invalid(f"DELETE ends a session, and needs the header {_SESSION_HEADER}")
-        await self._cancel(session_name(tenant, session))
+        await self._cancel(session_prefix(tenant, session))
         return web.Response(status=204)
 
     def _check_origin(self, request: web.Request) -> None:

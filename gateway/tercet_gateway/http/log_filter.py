@@ -6,7 +6,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 
-def without_quotes(record: logging.LogRecord) -> bool:
+def redact_malformed_request(record: logging.LogRecord) -> bool:
     """aiohttp quotes the line of a request that it cannot parse, which may hold a key or a prompt."""
     error = record.exc_info[1] if record.exc_info else None
     if isinstance(error, HttpProcessingError | web.RequestPayloadError):

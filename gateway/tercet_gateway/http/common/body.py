@@ -13,7 +13,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
-from tercet_gateway.http.visiting import VISIT
+from tercet_gateway.http.middleware import CONTEXT
 from tercet_gateway.types.errors import RequestError, invalid, quoted, unsupported
 
 MAX_BODY_BYTES = 16 << 20
@@ -23,9 +23,9 @@ MAX_COMMAS = 1_250_000
 MAX_DEPTH = 200
 """The parser's own limit."""
 UPLOAD_SECONDS = 120.0
-_ENOUGH_WARNINGS = 16
+_MAX_WARNINGS = 16
 _SMALL_BYTES = 16 << 10
-_EITHER_HEADER = 32 + zlib.MAX_WBITS
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 B = TypeVar("B", bound="Body")
 Json = dict[str, Any]
@@ -33,7 +33,7 @@ Json = dict[str, Any]
 dumps = json.JSONEncoder(separators=(",", ":")).encode
 
 
-class Body(BaseModel):
+class StrictModel(BaseModel):
     """A JSON object in which null means absent, and an unknown field is an error."""
 
     model_config = ConfigDict(strict=True, extra="forbid", frozen=True, allow_inf_nan=False)
@@ -46,45 +46,45 @@ class Body(BaseModel):
         return {key: item for key, item in value.items() if item is not None}
 
 
-class Lenient(Body):
+class LenientModel(StrictModel):
     """Clients send replies back as history, with whatever fields their SDK added."""
 
     model_config = ConfigDict(extra="ignore")
 
 
-class Tolerant(Body):
+class WarningModel(StrictModel):
     """A JSON object in which an unknown field is only a warning, since clients add fields of their own."""
 
     model_config = ConfigDict(extra="allow")
 
     def warn_of_unknown(self, param: str, warnings: list[str], known: Container[str] = ()) -> None:
         """Warns once for a name, since a client that adds a field adds it to every message or tool."""
-        for name in islice((it for it in self.model_extra or () if it not in known), _ENOUGH_WARNINGS):
-            if len(warnings) >= _ENOUGH_WARNINGS:
+        for name in islice((it for it in self.model_extra or () if it not in known), _MAX_WARNINGS):
+            if len(warnings) >= _MAX_WARNINGS:
                 return
             warning = f"the field {quoted(name)} is not known, and is ignored"
             if not any(it.endswith(warning) for it in warnings):
                 warnings.append(f"{param}: {warning}")
 
 
-def _whole(value: object) -> object:
+def _as_integer(value: object) -> object:
     """Some clients' languages write every number with a fraction."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-Whole = Annotated[int, BeforeValidator(_whole)]
+Integer = Annotated[int, BeforeValidator(_as_integer)]
 
 
 async def read_body(request: web.Request, limit: int = MAX_BODY_BYTES) -> bytearray:
     """Decompressed. What has come counts against the queue."""
-    body, sent, visit, inflater = bytearray(), 0, request[VISIT], _inflater(request)
+    body, sent, visit, inflater = bytearray(), 0, request[CONTEXT], _inflater(request)
     try:
         async with asyncio.timeout(UPLOAD_SECONDS):
             while max(request.content_length or sent, len(body)) <= limit:
                 if not (chunk := await request.content.readany()):
                     if inflater and (inflater.unused_data or not inflater.eof):
                         raise zlib.error
-                    return _uncrowded(body)
+                    return _check_complexity(body)
                 sent += len(chunk)
                 body += inflater.decompress(chunk, limit + 1 - len(body)) if inflater else chunk
                 if _SMALL_BYTES < len(body) <= limit:
@@ -102,10 +102,10 @@ def _inflater(request: web.Request) -> "zlib._Decompress | None":
     encoding = request.headers.get("Content-Encoding", "").lower()
     if encoding in ("br", "zstd", "compress"):
         raise RequestError(400, "invalid_json", f"a body in {encoding} cannot be read; use gzip or deflate")
-    return zlib.decompressobj(_EITHER_HEADER) if encoding in ("gzip", "x-gzip", "deflate") else None
+    return zlib.decompressobj(_GZIP_OR_ZLIB) if encoding in ("gzip", "x-gzip", "deflate") else None
 
 
-def _uncrowded(body: bytearray) -> bytearray:
+def _check_complexity(body: bytearray) -> bytearray:
     for signs, limit in ((b"[{", MAX_BRACKETS), (b":", MAX_COLONS), (b",", MAX_COMMAS)):
         if len(body) > limit and sum(map(body.count, signs)) > limit:
             what = " and ".join(signs.decode())
@@ -126,7 +126,7 @@ async def read_object(request: web.Request) -> dict[str, Any]:
     return value
 
 
-def parse_known(
+def parse_body(
     model: type[B],
     fields: dict[str, Any],
     without_effect: Container[str],

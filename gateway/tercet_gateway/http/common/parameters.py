@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PlainValidator
 
-from tercet_gateway.http.body import Body, Whole
+from tercet_gateway.http.common.body import Integer, StrictModel
 from tercet_gateway.text.template import TemplateOptions
 from tercet_gateway.types.errors import quoted
 from tercet_gateway.types.request import SamplingParams
@@ -19,7 +19,7 @@ MAX_TEMPLATE_VARIABLES = 64
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
-OPENAI_WITHOUT_EFFECT = frozenset(
+OPENAI_IGNORED_FIELDS = frozenset(
     {
         *("user", "safety_identifier", "metadata", "store", "prediction"),
         *("prompt_cache_key", "prompt_cache_retention"),
@@ -42,7 +42,7 @@ def _biases(value: object) -> dict[int, float]:
 Stop = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
 
 
-class PromptCacheOptions(Body):
+class PromptCacheOptions(StrictModel):
     """OpenAI's `prompt_cache_options`. Every prompt is cached, so only `prewarm` has an effect."""
 
     prewarm: bool = False
@@ -50,16 +50,16 @@ class PromptCacheOptions(Body):
     ttl: object = None
 
 
-class Sampled(Body):
+class GenerationBody(StrictModel):
     """What every request for tokens has."""
 
     model: str
     stream: bool = False
     service_tier: Literal["auto", "default", "flex", "priority", "scale", "fast", "ultrafast"] = "auto"
-    seed: Whole | None = Field(None, ge=-(2**63), lt=2**64)
+    seed: Integer | None = Field(None, ge=-(2**63), lt=2**64)
     temperature: float = Field(1.0, ge=0, le=2)
     top_p: float = Field(1.0, ge=0, le=1)
-    top_k: Whole = Field(0, ge=-1, lt=2**31)
+    top_k: Integer = Field(0, ge=-1, lt=2**31)
     min_p: float = Field(0.0, ge=0, le=1)
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
@@ -86,7 +86,7 @@ class Sampled(Body):
         )
 
 
-class Templated(Sampled):
+class TemplatedBody(GenerationBody):
     """What every request has whose prompt comes from a chat template."""
 
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict, max_length=MAX_TEMPLATE_VARIABLES)

@@ -28,7 +28,9 @@ ArgumentsSchema = Annotated[
 """A tool's schema, under OpenAI's, Anthropic's or MCP's name. Clients that convert tools mix them up."""
 
 
-def usable(tools: Sequence[Tool], warnings: list[str], unread: Sequence[RequestError] = ()) -> Sequence[Tool]:
+def usable_tools(
+    tools: Sequence[Tool], warnings: list[str], unread: Sequence[RequestError] = ()
+) -> Sequence[Tool]:
     """One odd tool must not fail a request, so it is left out, unless that leaves no tool at all.
 
     `unread` has the error of each definition that could not be read. The last tool of a name holds.
@@ -42,23 +44,23 @@ def usable(tools: Sequence[Tool], warnings: list[str], unread: Sequence[RequestE
             faults.append(invalid(f"the tool name {quoted(tool.name)} {_NAME_RULE}", "tools"))
             continue
         if tool.name in by_name:
-            warnings.append(repeated_name(tool.name))
+            warnings.append(duplicate_tool_warning(tool.name))
         by_name[tool.name] = tool
     if faults and not by_name:
         raise faults[0]
-    warnings += map(left_out, faults)
+    warnings += map(skipped_tool_warning, faults)
     return list(by_name.values())
 
 
-def left_out(fault: RequestError) -> str:
+def skipped_tool_warning(fault: RequestError) -> str:
     return f"{fault}, so the tool is left out"
 
 
-def repeated_name(name: str) -> str:
+def duplicate_tool_warning(name: str) -> str:
     return f"two tools are named {quoted(name)}, and only the later one is offered"
 
 
-def function(name: str, description: str, parameters: object, param: str, strict: bool) -> Tool:
+def function_tool(name: str, description: str, parameters: object, param: str, strict: bool) -> Tool:
     """`parameters` may be any JSON. Some clients send a schema as a string, and PHP an empty one as `[]`."""
     body = decoded(parameters) or NO_PARAMETERS
     # Within `allOf`, what is no schema gets the same warning or error as any wrong part of one.
@@ -66,7 +68,7 @@ def function(name: str, description: str, parameters: object, param: str, strict
     return Tool(name, description, Schema(body, param, strict))
 
 
-def choice_among(
+def make_tool_choice(
     tools: Sequence[Tool], mode: str, names: Iterable[str] | None = None, *, parallel: bool = True
 ) -> ToolChoice:
     """`mode` is none, auto, required, or `forced` for exactly one call of what the client has named."""

@@ -9,8 +9,9 @@ from typing import Literal, NamedTuple
 
 from pydantic import Field
 
-from tercet_gateway.agent.runner import Target
-from tercet_gateway.http.body import Body, Lenient, parse
+from tercet_gateway.agent.executor import HostedTool
+from tercet_gateway.http.common.body import LenientModel, StrictModel, parse
+from tercet_gateway.http.common.tools import MAX_TOOLS, NO_PARAMETERS, make_tool_choice, usable_tools
 from tercet_gateway.http.responses.active_tools import ActiveTools, ToolReference, is_web_search
 from tercet_gateway.http.responses.custom_format import MAX_LARK_CHARACTERS
 from tercet_gateway.http.responses.tool_definitions import (
@@ -20,7 +21,6 @@ from tercet_gateway.http.responses.tool_definitions import (
     McpServerTool,
     ToolId,
 )
-from tercet_gateway.http.tool_rules import MAX_TOOLS, NO_PARAMETERS, choice_among, usable
 from tercet_gateway.text.calls import Schema, Tool, ToolChoice
 from tercet_gateway.types.errors import RequestError, invalid, quoted, unsupported
 from tercet_gateway.types.tools import BUILT_IN, PYTHON, ToolInfo, ToolListResult, ToolPool
@@ -28,11 +28,11 @@ from tercet_gateway.types.tools import BUILT_IN, PYTHON, ToolInfo, ToolListResul
 _ODD_CHARACTERS = re.compile(r"[^-A-Za-z0-9_.:/]")
 
 
-class _ChosenTool(ToolReference, Lenient):
+class _ChosenTool(ToolReference, LenientModel):
     """A tool that `tool_choice` names. Clients also send its whole definition there."""
 
 
-class _Allowed(Body):
+class _ResponseAllowedTools(StrictModel):
     type: str
     mode: Literal["auto", "required"]
     tools: list[_ChosenTool] = Field(max_length=MAX_TOOLS, fail_fast=True)
@@ -44,16 +44,16 @@ class _OfferedTool(NamedTuple):
     id: ToolId
     tool: Tool
     about_group: str
-    target: Target | None = None
+    target: HostedTool | None = None
     needs_approval: bool = False
 
 
-class Toolbox:
+class ToolSet:
     def __init__(self, active: ActiveTools, pool: ToolPool) -> None:
         """`open` must follow."""
         self.tools: Sequence[Tool] = ()
         self.ids: dict[str, ToolId] = {}
-        self.targets: dict[str, Target] = {}
+        self.targets: dict[str, HostedTool] = {}
         self.needing_approval: set[str] = set()
         self.listings: list[tuple[str, ToolListResult]] = []
         """By the label of each MCP server."""
@@ -77,7 +77,7 @@ class Toolbox:
                 offers += self._server_offers(tool, tool.fields, server, listing)
             else:
                 offers.append(_python_offer(tool, listing))
-        self.tools = usable(list(self._named(offers)), warnings, unread)
+        self.tools = usable_tools(list(self._named(offers)), warnings, unread)
 
     def name_of(self, tool_id: ToolId) -> str:
         """Also for a tool of an earlier request."""
@@ -94,16 +94,16 @@ class Toolbox:
 
     def choice(self, given: object, *, parallel: bool) -> ToolChoice:
         if isinstance(given, str) and given in ("none", "auto", "required"):
-            return choice_among(self.tools, given, parallel=parallel)
+            return make_tool_choice(self.tools, given, parallel=parallel)
         if not isinstance(given, dict):
             raise invalid("tool_choice must be none, auto, required or an object", "tool_choice")
         if given.get("type") == "allowed_tools":
-            allowed = parse(_Allowed, given, "tool_choice")
+            allowed = parse(_ResponseAllowedTools, given, "tool_choice")
             named = (it for it in allowed.tools if not is_web_search(it.type))
             self._allowed = frozenset(name for it in named for name in self._matching(it))
-            return choice_among(self.tools, allowed.mode, self._allowed, parallel=parallel)
+            return make_tool_choice(self.tools, allowed.mode, self._allowed, parallel=parallel)
         names = self._matching(parse(_ChosenTool, given, "tool_choice"))
-        return choice_among(self.tools, "forced", names, parallel=parallel)
+        return make_tool_choice(self.tools, "forced", names, parallel=parallel)
 
     def _server_of(self, tool: DefinedTool) -> str:
         if isinstance(tool.fields, McpServerTool):
@@ -122,7 +122,7 @@ class Toolbox:
         infos = [info for info in allowed if self._active.has_server_tool(tool.id, info.name)]
         self.listings.append((fields.server_label, ToolListResult(infos, listing.error)))
         for info in infos:
-            tool_id, target = tool.id._replace(name=info.name), Target(server, info.name)
+            tool_id, target = tool.id._replace(name=info.name), HostedTool(server, info.name)
             yield _OfferedTool(tool_id, _as_tool(info), tool.about_group, target, fields.needs_approval(info))
 
     def _named(self, offers: Sequence[_OfferedTool]) -> Iterator[Tool]:
@@ -179,7 +179,7 @@ def _python_offer(tool: DefinedTool, listing: ToolListResult) -> _OfferedTool:
     """Without its tool, a model would make up what the code computes."""
     for info in listing.tools:
         if info.name == PYTHON:
-            return _OfferedTool(tool.id, _as_tool(info), "", Target(BUILT_IN, PYTHON))
+            return _OfferedTool(tool.id, _as_tool(info), "", HostedTool(BUILT_IN, PYTHON))
     message = f"code_interpreter cannot run: {listing.error or 'python is off'}"
     raise RequestError(503, "no_worker", message, tool.param)
 

@@ -5,59 +5,59 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from tercet_gateway.http.body import Body, Json, Lenient, Tolerant, parse
-from tercet_gateway.http.tool_rules import (
+from tercet_gateway.http.common.body import Json, LenientModel, StrictModel, WarningModel, parse
+from tercet_gateway.http.common.tools import (
     ANY_OBJECT,
     MAX_TOOLS,
     ArgumentsSchema,
-    choice_among,
-    function,
-    usable,
+    function_tool,
+    make_tool_choice,
+    usable_tools,
 )
 from tercet_gateway.text.calls import Schema, Tool, ToolChoice
 from tercet_gateway.types.errors import RequestError, invalid
 
 
-class _Function(Tolerant):
+class _ChatFunction(WarningModel):
     name: str
     description: str = ""
     parameters: ArgumentsSchema = None
     strict: bool = False
 
 
-class _FunctionType(Lenient):
+class _ChatToolHeader(LenientModel):
     """As much of a tool as says that it is a function."""
 
     type: Literal["function"] = "function"
 
 
-class _ChatTool(Tolerant):
+class _ChatTool(WarningModel):
     type: Literal["function"] = "function"
-    function: _Function
+    function: _ChatFunction
     allowed_callers: list[str] = Field(default=["direct"], fail_fast=True)
     cache_control: object = None
 
 
-class _Allowed(Body):
+class _ChatAllowedTools(StrictModel):
     mode: Literal["auto", "required"]
     tools: list[_ChatTool] = Field(max_length=MAX_TOOLS, fail_fast=True)
 
 
-class _AllowedChoice(Body):
+class _ChatAllowedChoice(StrictModel):
     type: str
-    allowed_tools: _Allowed
+    allowed_tools: _ChatAllowedTools
 
 
-class _JsonSchema(Body):
+class _ChatJsonSchema(StrictModel):
     body: dict[str, Any] = Field(default_factory=ANY_OBJECT.copy, alias="schema")
     name: str = ""
     description: str = ""
     strict: bool = False
 
 
-class ResponseFormat(Body):
+class ResponseFormat(StrictModel):
     type: Literal["text", "json_object", "json_schema"]
-    json_schema: _JsonSchema | None = None
+    json_schema: _ChatJsonSchema | None = None
 
     @property
     def description(self) -> str:
@@ -78,7 +78,7 @@ def read_tools(given: Sequence[Json], warnings: list[str]) -> Sequence[Tool]:
     tools, unread = [], []
     for index, fields in enumerate(given):
         param = f"tools[{index}]"
-        parse(_FunctionType, fields, param)
+        parse(_ChatToolHeader, fields, param)
         try:
             tool = parse(_ChatTool, fields, param)
         except RequestError as error:
@@ -89,20 +89,20 @@ def read_tools(given: Sequence[Json], warnings: list[str]) -> Sequence[Tool]:
         it.warn_of_unknown(f"{param}.function", warnings)
         if "direct" in tool.allowed_callers:
             where = f"{param}.function.parameters"
-            tools.append(function(it.name, it.description, it.parameters, where, it.strict))
+            tools.append(function_tool(it.name, it.description, it.parameters, where, it.strict))
         else:
             warnings.append(f"{param} is left out, since its allowed_callers lacks direct")
-    return usable(tools, warnings, unread)
+    return usable_tools(tools, warnings, unread)
 
 
 def read_choice(given: object, tools: Sequence[Tool], *, parallel: bool) -> ToolChoice:
     if isinstance(given, str) and given in ("none", "auto", "required"):
-        return choice_among(tools, given, parallel=parallel)
+        return make_tool_choice(tools, given, parallel=parallel)
     if not isinstance(given, dict):
         raise invalid("tool_choice must be none, auto, required or an object", "tool_choice")
     if given.get("type") == "allowed_tools":
-        allowed = parse(_AllowedChoice, given, "tool_choice").allowed_tools
-        return choice_among(
+        allowed = parse(_ChatAllowedChoice, given, "tool_choice").allowed_tools
+        return make_tool_choice(
             tools, allowed.mode, (it.function.name for it in allowed.tools), parallel=parallel
         )
-    return choice_among(tools, "forced", [parse(_ChatTool, given, "tool_choice").function.name])
+    return make_tool_choice(tools, "forced", [parse(_ChatTool, given, "tool_choice").function.name])

@@ -16,7 +16,7 @@ from gateway.scripted_worker import ScriptedWorker
 from support.anthropic_wire import anthropic_client, named_events, valid_events, valid_message
 from support.processes import SMOL, running_pool
 from tercet_core.settings import StaticWorkers
-from tercet_gateway.http import sse
+from tercet_gateway.http.common import sse
 from tercet_gateway.http.messages.reply import MessageReply
 from tercet_gateway.serving.model_registry import ModelRegistry
 from tercet_gateway.types.errors import shutting_down

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from gateway.harness import QUESTION, client_of, http, tokens
 from support.processes import SMOL, running_pool
-from tercet_gateway.http.body import MAX_BODY_BYTES
+from tercet_gateway.http.common.body import MAX_BODY_BYTES
 from tercet_gateway.http.completions.request import ChatBody, CompletionBody
 
 CONTEXT = 64

@@ -15,7 +15,7 @@ _BYTES_PER_TOKEN = 16
 
 
 @dataclass(slots=True)
-class Visit:
+class RequestContext:
     tenant: str
     trace: RequestTrace
     admission: AdmissionController

@@ -15,9 +15,9 @@ from support.checkpoints import END_OF_TURN, write_checkpoint
 from support.processes import running_pool
 from support.tool_models import FAMILIES, write_family
 from tercet_core.settings import ModelSettings
-from tercet_gateway.agent.turn import Call
+from tercet_gateway.agent.turn import GeneratedCall
 from tercet_gateway.http.messages.request import parse_message_body
-from tercet_gateway.http.responses.items import SearchCall
+from tercet_gateway.http.responses.items import SearchCallItem
 from tercet_gateway.http.responses.preparation import prepare
 from tercet_gateway.http.responses.request import parse_response_body
 from tercet_gateway.text.model import read_text
@@ -166,8 +166,8 @@ async def test_codex_brings_tools_in_its_history_and_may_bring_one_again():
 
 
 def test_a_search_with_an_endless_number_is_still_json():
-    call = Call("tool_search", arguments='{"limit": 1e999}', complete=True)
-    search = SearchCall([], lambda *_: None, call)
+    call = GeneratedCall("tool_search", arguments='{"limit": 1e999}', complete=True)
+    search = SearchCallItem([], lambda *_: None, call)
     search.grew(call, call.arguments)
     assert json.loads(json.dumps(search.fields, allow_nan=False))["arguments"]["limit"] > 1e300
 

@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from aiohttp import web
 
 from tercet_core.runtime.tracing import Fields, new_request_id, tracing_request
-from tercet_gateway.answering.visit import Visit
-from tercet_gateway.http.auth import authenticate
+from tercet_gateway.http.common.auth import authenticate
 from tercet_gateway.serving.gateway import Gateway
+from tercet_gateway.tenants.context import RequestContext
 from tercet_gateway.types.errors import RequestError
 
-VISIT = web.RequestKey("visit", Visit)
+CONTEXT = web.RequestKey("visit", RequestContext)
 _REQUEST_ID = web.RequestKey("request_id", str)
 _CLIENT_ID = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
 
@@ -29,7 +29,7 @@ def visiting(request: web.Request, gateway: Gateway) -> Iterator[None]:
     with tracing_request(
         f"POST {request.path}", request_id, request.headers.get("traceparent", ""), fields
     ) as trace:
-        visit = request[VISIT] = Visit(tenant, trace, gateway.admission, fields)
+        visit = request[CONTEXT] = RequestContext(tenant, trace, gateway.admission, fields)
         try:
             visit.enter()
             try:
@@ -53,7 +53,7 @@ def request_fields(request: web.Request) -> Fields:
     return {"request_id": request[_REQUEST_ID]} if _REQUEST_ID in request else {}
 
 
-async def name_reply(request: web.Request, response: web.StreamResponse) -> None:
+async def add_request_id(request: web.Request, response: web.StreamResponse) -> None:
     """OpenAI's clients read the one header, and Anthropic's the other."""
     if request_id := request.get(_REQUEST_ID):
         response.headers["X-Request-Id"] = response.headers["Request-Id"] = request_id
