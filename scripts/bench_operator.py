@@ -22,7 +22,7 @@ import httpx
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from tercet_core.settings import METRICS_PORT
+from tercet_core.settings.process import METRICS_PORT
 
 ROOT = Path(__file__).resolve().parent.parent
 QUIET_SECONDS = 20

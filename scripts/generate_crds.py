@@ -18,7 +18,7 @@ from tercet_core.resources import (
 )
 from tercet_core.resources.documents import write_documents
 from tercet_core.resources.scaling import SCALABLE_ROLES
-from tercet_core.resources.status import UNSEEN
+from tercet_core.resources.status import DEFAULT_STATUS
 
 Schema = dict[str, Any]
 
@@ -85,7 +85,9 @@ def root_schema(model: type[BaseModel]) -> Schema:
         "metadata": {"type": "object"},
     }
     if model is InferencePool:
-        schema["properties"]["status"]["default"] = UNSEEN.model_dump(by_alias=True, exclude_defaults=True)
+        schema["properties"]["status"]["default"] = DEFAULT_STATUS.model_dump(
+            by_alias=True, exclude_defaults=True
+        )
         limit, pattern = name["maxLength"], name["pattern"]
         schema["x-kubernetes-validations"] = [
             {

@@ -22,11 +22,11 @@ from pydantic import ValidationError
 
 from tercet.common.arguments import UsageError
 from tercet.common.traces import reader
-from tercet_core.load import POLL_SECONDS, WINDOW_SECONDS
 from tercet_core.resources.duration import to_seconds
-from tercet_core.resources.scaling import Autoscale, ScalableRole, Slo
-from tercet_core.roles import WORKER_ROLES
-from tercet_core.settings import WorkerRole
+from tercet_core.resources.scaling import AutoscaleSpec, ScalableRole, SloSpec
+from tercet_core.roles.gateway import WORKER_ROLES
+from tercet_core.settings.load_report import POLL_SECONDS, WINDOW_SECONDS
+from tercet_core.settings.process import WorkerRole
 from tercet_gateway.scheduling.load_report import SAMPLE_SECONDS, LoadSample, summarise
 from tercet_operator.autoscale.policy import ScaleTarget, ScalingDecision, ScalingState, decide
 
@@ -88,7 +88,7 @@ class AutoscalingReplay:
     """Each role has a fixed size or bounds. Requests before time 0 are a warm-up, and are not counted."""
 
     def __init__(
-        self, sizes: Mapping[WorkerRole, int | Autoscale], slo: Slo, hardware: ModelledHardware
+        self, sizes: Mapping[WorkerRole, int | AutoscaleSpec], slo: SloSpec, hardware: ModelledHardware
     ) -> None:
         self.met: list[TraceArrival] = []
         self.seconds = dict.fromkeys(WORKER_ROLES, 0.0)
@@ -97,7 +97,7 @@ class AutoscalingReplay:
             role: [ModelledWorker(-float("inf")) for _ in range(size if isinstance(size, int) else size.min)]
             for role, size in sizes.items()
         }
-        self._bounds = {role: size for role, size in sizes.items() if isinstance(size, Autoscale)}
+        self._bounds = {role: size for role, size in sizes.items() if isinstance(size, AutoscaleSpec)}
         self._slo, self._hardware = slo, hardware
         self._ttft, self._tpot = to_seconds(slo.ttft), to_seconds(slo.tpot)
         self._stopping: dict[WorkerRole, list[ModelledWorker]] = {role: [] for role in WORKER_ROLES}
@@ -248,7 +248,7 @@ def prepared(trace: Sequence[TraceArrival], copies: int) -> list[TraceArrival]:
 
 
 def compare(
-    requests: Sequence[TraceArrival], bounds: Autoscale, slo: Slo, hardware: ModelledHardware
+    requests: Sequence[TraceArrival], bounds: AutoscaleSpec, slo: SloSpec, hardware: ModelledHardware
 ) -> None:
     counted = [request for request in requests if request.at >= 0]
     tokens: Counter[float] = Counter()
@@ -311,8 +311,8 @@ def main() -> None:
         parser.add_argument(f"--{item.name.replace('_', '-')}", type=positive, default=item.default)
     options = parser.parse_args()
     try:
-        slo = Slo(ttft=options.ttft, tpot=options.tpot)
-        bounds = Autoscale(min=1, max=options.max, scale_down_after=options.scale_down_after)
+        slo = SloSpec(ttft=options.ttft, tpot=options.tpot)
+        bounds = AutoscaleSpec(min=1, max=options.max, scale_down_after=options.scale_down_after)
     except ValidationError as error:
         parser.error("; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()))
     try:

@@ -10,7 +10,7 @@ from tests_vllm.servers import KEY
 
 from gateway.harness import gateway_inside
 from support.members import mount
-from tercet_core.settings import StaticWorkers, Trust
+from tercet_core.settings.process import CredentialSettings, StaticWorkers
 
 FREED_SECONDS = 15
 """Half of vLLM's lease, so that blocks which only expire do not pass for freed."""
@@ -26,7 +26,9 @@ async def gateway_before(prefill, decode, **settings):
     workers = StaticWorkers(prefill=[s.address for s in prefill], decode=[s.address for s in decode])
     with TemporaryDirectory() as folder:
         # As in the middle of a rotation.
-        trust = Trust(secrets_dir=mount(Path(folder), current="a-newer-secret-of-the-pool", previous=KEY))
+        trust = CredentialSettings(
+            secrets_dir=mount(Path(folder), current="a-newer-secret-of-the-pool", previous=KEY)
+        )
         async with gateway_inside(workers, engine="vllm", trust=trust, **settings) as gateway:
             gateway.http.timeout = 120
             await gateway.ready()

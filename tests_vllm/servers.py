@@ -17,11 +17,11 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from gateway.harness import http
 from support.processes import SMOL, free_port, wait_until
+from tercet_core.engines.vllm.command import KEY_VARIABLE, loopback_environment, vllm_command
 from tercet_core.models.files import fetch_model
 from tercet_core.models.sizing import ModelSize
 from tercet_core.resources import InferencePool, builtin_accelerators
 from tercet_core.shape import read_shape
-from tercet_core.vllm.command import KEY_VARIABLE, loopback_environment, vllm_command
 
 CONTEXT = 1024
 BATCH = 2
@@ -83,7 +83,7 @@ class Vllm:
 def started(program, role, logs, *, warm=False):
     port, folder = free_port(), fetch_model(SMOL, weights=True)
     spec = POOL["spec"] | ({role: WARM_WORKER} if warm else {})
-    with mock.patch("tercet_core.vllm.warm._offloads", return_value=True):
+    with mock.patch("tercet_core.engines.vllm.offloading._offloads", return_value=True):
         command = vllm_command(
             InferencePool.model_validate(POOL | {"spec": spec}),
             role,

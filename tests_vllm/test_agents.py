@@ -11,7 +11,7 @@ from gateway.harness import gateway_inside
 from support.processes import offered
 from support.responses import KEEPS_CALLING, served
 from support.tools import McpServer, running_tools
-from tercet_core.settings import StaticWorkers, Trust
+from tercet_core.settings.process import CredentialSettings, StaticWorkers
 
 WEATHER = {
     "type": "object",
@@ -68,7 +68,7 @@ async def test_the_pool_runs_the_loop_on_cached_turns(prefill, decode):
     with McpServer("wiki") as wiki, running_tools(wiki) as tools:
         workers = StaticWorkers(prefill=[prefill.address], decode=[decode.address], tools=[tools.address])
         async with gateway_inside(
-            workers, engine="vllm", tools=offered([tools]), trust=Trust(secret=KEY)
+            workers, engine="vllm", tools=offered([tools]), trust=CredentialSettings(secret=KEY)
         ) as gateway:
             await gateway.ready()
             response = (await gateway.http.post("/v1/responses", json=body, timeout=300)).json()

@@ -11,9 +11,9 @@ from tests_vllm.servers import KEY, Vllm
 from gateway.harness import gateway_inside, http
 from support.members import POOL_NAME, mount, mount_certificate
 from support.processes import Process, free_port, running
-from tercet_core.settings import StaticWorkers, Transport, Trust
-from tercet_core.vllm.command import KEY_VARIABLE
-from tercet_core.vllm.proxy import VllmProxySettings
+from tercet_core.engines.vllm.command import KEY_VARIABLE
+from tercet_core.engines.vllm.proxy import VllmProxySettings
+from tercet_core.settings.process import CredentialSettings, StaticWorkers, TransportSettings
 
 SECRET = "a-secret-that-vllm-never-had"
 
@@ -35,7 +35,9 @@ def pods(prefill, decode, tmp_path):
 
     def member(name):
         secrets, folder = mount(tmp_path / name, current=SECRET), tmp_path / f"{name}-tls"
-        return Trust(secrets_dir=secrets, tls_dir=mount_certificate(folder, authority), tls_name=POOL_NAME)
+        return CredentialSettings(
+            secrets_dir=secrets, tls_dir=mount_certificate(folder, authority), tls_name=POOL_NAME
+        )
 
     with running(Proxy(prefill, member("prefill")), Proxy(decode, member("decode"))) as (first, second):
         yield SimpleNamespace(prefill=first, decode=second, trust=member("gateway"), authority=authority)
@@ -70,8 +72,8 @@ async def test_a_client_that_leaves_frees_the_server(pods, prefill, decode):
 async def test_decode_with_tls_takes_no_handoff_from_prefill_without(pods, prefill):
     mount(pods.trust.secrets_dir, current=SECRET, previous=KEY)
     transports = (
-        Transport(name="tls", tls_dir=pods.trust.tls_dir, tls_name=POOL_NAME),
-        Transport(name="plaintext"),
+        TransportSettings(name="tls", tls_dir=pods.trust.tls_dir, tls_name=POOL_NAME),
+        TransportSettings(name="plaintext"),
     )
     async with gateway_of(pods, prefill, transports=transports) as mixed:
         await mixed.ready()

@@ -8,7 +8,7 @@ from tests_vllm.pool import ask, fallbacks, freed, gateway_before, new_prompt, t
 
 from gateway.harness import eventually
 from support.processes import free_port
-from tercet_core.vllm.identity import Identity
+from tercet_core.engines.vllm.identity import VllmIdentity
 
 LONG = {"max_tokens": 500, "ignore_eos": True}
 COUNTING = ", ".join(map(str, range(1, 21))) + ","
@@ -73,7 +73,7 @@ async def test_servers_that_differ_are_never_paired(to_prefill, decode, other):
     def disguise(path, reply):
         if path == "/v1/models" and "data" in reply and other != "version":
             card = reply["data"][-1]
-            card["id"] = Identity.from_name(card["id"]).model_copy(update={other: "other"}).to_name()
+            card["id"] = VllmIdentity.from_name(card["id"]).model_copy(update={other: "other"}).to_name()
         return {"version": "0.1"} if path == "/version" and other == "version" else reply
 
     to_prefill.on_reply = disguise

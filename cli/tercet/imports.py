@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def importing() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """What exists at the end is left out of later collections too, which would pause every stream."""
     gc.disable()
     try:

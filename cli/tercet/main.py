@@ -20,7 +20,7 @@ app = typer.Typer(
 )
 
 
-class Role(StrEnum):
+class RoleName(StrEnum):
     GATEWAY = "gateway"
     PREFILL = "prefill"
     DECODE = "decode"
@@ -89,18 +89,23 @@ def up(
 ) -> None:
     """Serve a pool on this machine, until Ctrl-C."""
     from tercet.common.signals import exit_on_stop_signals
-    from tercet.imports import importing
+    from tercet.imports import gc_paused
 
     exit_on_stop_signals()
-    from tercet.local.spawn import HeadStart
+    from tercet.local.spawn import PrestartedGateway
 
-    with HeadStart() as head_start:
-        with importing():
-            from tercet.local.layout import Front
+    with PrestartedGateway() as head_start:
+        with gc_paused():
+            from tercet.local.processes import ApiOptions
             from tercet.local.up import serve_locally
 
         serve_locally(
-            head_start, file, Front(host, port, keys and keys.absolute()), discovery_port, state_dir, cpu=cpu
+            head_start,
+            file,
+            ApiOptions(host, port, keys and keys.absolute()),
+            discovery_port,
+            state_dir,
+            cpu=cpu,
         )
 
 
@@ -108,7 +113,7 @@ def up(
 def validate(file: ManifestFile) -> None:
     """Check a manifest, with no cluster or network."""
     from tercet.common.manifests import load_manifest
-    from tercet_core.images import image_notes
+    from tercet_core.engines.images import image_notes
 
     manifest = load_manifest(file)
     for pool in manifest.pools:
@@ -137,7 +142,8 @@ def render(
 @app.command()
 def run(
     role: Annotated[
-        Role, typer.Argument(metavar="ROLE", help="gateway, prefill, decode, tools, operator or vllm-proxy.")
+        RoleName,
+        typer.Argument(metavar="ROLE", help="gateway, prefill, decode, tools, operator or vllm-proxy."),
     ],
     settings: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Settings as JSON. Default: $TERCET_SETTINGS.")

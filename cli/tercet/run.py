@@ -5,13 +5,13 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from tercet.imports import importing
-from tercet.local.lifeline import attach_to_supervisor
+from tercet.imports import gc_paused
+from tercet.local.supervisor_pipe import attach_to_supervisor
 from tercet.pid1 import continue_in_child
 from tercet_core.errors import ManifestError
 from tercet_core.runtime.logs import configure_logging
 from tercet_core.runtime.tracing import configure_tracing
-from tercet_core.settings import SETTINGS_VARIABLE, GatewaySettings, ToolSettings, WorkerSettings
+from tercet_core.settings.process import SETTINGS_VARIABLE, GatewaySettings, ToolSettings, WorkerSettings
 
 
 def run_role(role: str, settings_file: Path | None, *, supervised: bool) -> None:
@@ -54,22 +54,22 @@ def _run_operator(settings_file: Path | None) -> None:
 
 def _run_gateway(read: Callable[[], str | bytes], settings_file: Path | None) -> None:
     """The imports come first, since `tercet up` starts this process before it has the settings."""
-    with importing():
+    with gc_paused():
         from tercet_gateway.server import run
 
     run(GatewaySettings.from_json(read()), settings_file)
 
 
 def _run_tools(read: Callable[[], str | bytes]) -> None:
-    with importing():
+    with gc_paused():
         from tercet_workers.tools.server import run
 
     run(ToolSettings.from_json(read()))
 
 
 def _run_vllm_proxy(read: Callable[[], str | bytes]) -> None:
-    with importing():
-        from tercet_core.vllm.proxy import VllmProxySettings
+    with gc_paused():
+        from tercet_core.engines.vllm.proxy import VllmProxySettings
         from tercet_gateway.vllm_proxy import run
 
     run(VllmProxySettings.from_json(read()))
@@ -80,7 +80,7 @@ def _run_worker(role: str, settings: WorkerSettings) -> None:
         raise ManifestError(f"these settings are for {settings.role}, not {role}")
     if settings.backend == "fused":  # It multiplies nothing with NumPy, whose threads spin as they start.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    with importing():
+    with gc_paused():
         from tercet_workers.server import run
 
     run(settings)

@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from tercet_core.errors import ManifestError
-from tercet_core.mistakes import MAX_SHOWN, Mistake, explain
 from tercet_core.resources import (
     ACCELERATOR_KIND,
     API_VERSION,
@@ -22,7 +21,8 @@ from tercet_core.resources import (
     builtin_accelerators,
 )
 from tercet_core.resources.documents import DocumentError, YamlDocument, read_documents
-from tercet_core.roles import accelerator_for
+from tercet_core.resources.field_errors import MAX_SHOWN, Mistake, field_errors
+from tercet_core.roles.gateway import accelerator_for
 
 Resource = TypeVar("Resource", InferencePool, AcceleratorClass)
 PoolCheck = Callable[[InferencePool, Mapping[str, AcceleratorClass]], object]
@@ -68,7 +68,7 @@ def _read(data: bytes, file_name: str, check: PoolCheck | None) -> tuple[Manifes
     try:
         documents = list(_unpack(read_documents(data)))
         ours = [document for document in documents if _is_ours(document)]
-        reader = _Reader(file_name, check)
+        reader = _ManifestReader(file_name, check)
         manifest = reader.read(ours)
     except DocumentError as error:
         place = f"{file_name}:{error.line}" if error.line else file_name
@@ -88,10 +88,10 @@ def _parse(kind: type[Resource], obj: Mapping[str, Any]) -> Resource:
     try:
         return kind.model_validate(dict(obj), by_name=False)
     except ValidationError as error:
-        raise _InvalidResourceError(explain(kind, error)) from None
+        raise _InvalidResourceError(field_errors(kind, error)) from None
 
 
-class _Reader:
+class _ManifestReader:
     """Reads on past a mistake, so that one run shows them all."""
 
     def __init__(self, file_name: str, check: PoolCheck | None) -> None:

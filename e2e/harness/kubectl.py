@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from tercet_core.settings import METRICS_PORT
+from tercet_core.settings.process import METRICS_PORT
 
 
 class CommandError(AssertionError):

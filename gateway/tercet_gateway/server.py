@@ -13,7 +13,7 @@ from tercet_core.errors import TercetError
 from tercet_core.runtime.metrics import count_tasks, serving_metrics
 from tercet_core.runtime.metrics.gateway import GatewayMetrics
 from tercet_core.runtime.open_files import raise_open_file_limit
-from tercet_core.settings import GatewaySettings
+from tercet_core.settings.process import GatewaySettings
 from tercet_gateway.http.app import make_app
 from tercet_gateway.http.client_timeouts import ClientTimeouts
 from tercet_gateway.http.drain import ConnectionDrainer

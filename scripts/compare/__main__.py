@@ -15,7 +15,7 @@ from compare import MODELS, ONCE, ROWS, machine, results
 from compare.run import PEERS, BenchRun, MeasurementError, MissingPeerError
 from tercet_core.errors import TercetError
 from tercet_core.models.files import fetch_model
-from tercet_core.settings import ModelSettings
+from tercet_core.settings.process import ModelSettings
 
 
 def main() -> int:

@@ -22,7 +22,7 @@ from tercet.bench import client
 from tercet.bench.request import BenchChat, BenchRequest, RequestRecord
 from tercet.bench.senders import run_concurrent
 from tercet_core.runtime.open_files import raise_open_file_limit
-from tercet_core.settings import SETTINGS_VARIABLE, GatewaySettings, ModelSettings, StaticWorkers
+from tercet_core.settings.process import SETTINGS_VARIABLE, GatewaySettings, ModelSettings, StaticWorkers
 
 STREAMS = 256
 TOKENS = 200

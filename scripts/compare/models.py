@@ -22,7 +22,7 @@ from tercet.bench.senders import run_concurrent
 from tercet.bench.workloads import uniform_requests
 from tercet_core.models.files import fetch_model
 from tercet_core.models.sizing import ModelSize
-from tercet_core.settings import ModelSettings
+from tercet_core.settings.process import ModelSettings
 from tercet_core.shape import read_shape
 
 _PROMPT, _OUTPUT = 8, 32

@@ -22,7 +22,7 @@ import psutil
 
 from compare.measurement import TERCET
 from compare.run import BenchRun, MeasurementError
-from tercet_core.vllm.command import loopback_environment
+from tercet_core.engines.vllm.command import loopback_environment
 
 MODEL = "model"
 """What every server calls the model."""
@@ -30,7 +30,7 @@ CONTEXT = 4096
 TOGETHER: Mapping[str, Any] = {"prefill": {"replicas": 0}, "decode": {"threads": 2}}
 SPLIT: Mapping[str, Any] = {"prefill": {"threads": 1}, "decode": {"threads": 1}}
 
-_GUARD = "tercet.local.guard"
+_GUARD = "tercet.local.watchdog"
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1", "VLLM_NO_USAGE_STATS": "1"}
 _START_SECONDS = 900
 _STOP_SECONDS = 8

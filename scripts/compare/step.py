@@ -23,7 +23,7 @@ from compare.rounds import interleave
 from compare.run import BenchRun
 from tercet_core.errors import TercetError
 from tercet_core.models.files import fetch_model
-from tercet_core.settings import ModelSettings
+from tercet_core.settings.process import ModelSettings
 from tercet_core.shape import ModelShape, read_shape
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_workers.backends.base import BackendConfig, Row

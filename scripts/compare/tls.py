@@ -17,14 +17,14 @@ from compare.run import BenchRun, MeasurementError
 from compare.servers import CONTEXT, MODEL, ServerProcess, free_port, serving
 from tercet.bench.prompts import random_tokens
 from tercet_core.models.sizing import ModelSize
-from tercet_core.settings import (
+from tercet_core.settings.process import (
     SETTINGS_VARIABLE,
     WORKER_ROLES,
+    CredentialSettings,
     GatewaySettings,
     ModelSettings,
     ServerSettings,
     StaticWorkers,
-    Trust,
     WorkerSettings,
 )
 from tercet_core.shape import read_shape
@@ -88,7 +88,7 @@ def _write_certificate(folder: Path) -> Path:
 
 def _start(run: BenchRun, stack: ExitStack, certificate: Path | None, tokens: int) -> _TlsBenchPool:
     def shared() -> dict[str, object]:
-        trust = Trust(
+        trust = CredentialSettings(
             secret="a-secret-for-the-benchmark", tls_dir=certificate, tls_name=_NAME, health_port=free_port()
         )
         models = (ModelSettings(name=MODEL, source=str(run.folder), max_context=CONTEXT),)

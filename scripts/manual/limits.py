@@ -6,8 +6,8 @@ from generate_crds import crds
 from manual.markdown import table
 from tercet.common.traces import reader
 from tercet.common.traces import rows as trace_rows
-from tercet_core import settings
 from tercet_core.resources import documents
+from tercet_core.settings import process
 from tercet_gateway.http.common import body, parameters, tools
 from tercet_gateway.http.completions.request import MAX_CHOICES
 from tercet_gateway.http.responses import active_tools, custom_format
@@ -97,7 +97,7 @@ def _tool_call() -> list[Limit]:
 
 def _mcp_server() -> list[Limit]:
     down = "The server is down"
-    tenants = f"{settings.DEFAULT_MAX_PROCESSES} for a `command`, {settings.DEFAULT_MAX_SESSIONS} for a `url`"
+    tenants = f"{process.DEFAULT_MAX_PROCESSES} for a `command`, {process.DEFAULT_MAX_SESSIONS} for a `url`"
     return [
         ("One message from a `url`", _size(transports.MAX_MESSAGE_BYTES), "The call fails"),
         ("Its list of tools", f"{_size(remote.MAX_LIST_BYTES)}, in {remote.MAX_PAGES} pages", down),

@@ -13,7 +13,7 @@ import psutil
 from support.processes import gateway, running, wait_until, worker
 from support.tools import tool_worker
 from support.wire import Wire
-from tercet_core.settings import QueueSettings, Trust
+from tercet_core.settings.process import CredentialSettings, QueueSettings
 from tercet_proto.transport import SILENCE_SECONDS
 
 FAULTS = [
@@ -172,7 +172,7 @@ def _small_disk(folder, size):
 @contextmanager
 def running_rig(model, page_bytes, folder):
     """The tiers are small, so that pages keep moving and sequences are parked."""
-    trust, scratch = Trust(secret="a-secret-for-chaos"), folder / "scratch"
+    trust, scratch = CredentialSettings(secret="a-secret-for-chaos"), folder / "scratch"
     scratch.mkdir()
     with ExitStack() as stack:
         disk = stack.enter_context(_small_disk(folder / "disk", 1024 * page_bytes))

@@ -21,7 +21,7 @@ from support.checkpoints import write_checkpoint
 from support.processes import SMOL, wait_until
 from tercet_core.models.files import fetch_model
 from tercet_core.models.sizing import ModelSize
-from tercet_core.settings import ModelSettings
+from tercet_core.settings.process import ModelSettings
 from tercet_core.shape import read_shape
 from tercet_proto.keys import PAGE_TOKENS
 

@@ -13,7 +13,7 @@ from support.conformance import judge, served, verdicts
 from support.members import mount
 from support.processes import running, worker
 from tercet_core.errors import TercetError
-from tercet_core.settings import Trust
+from tercet_core.settings.process import CredentialSettings
 
 COMMAND = [sys.executable, "-m", "tercet", "conform"]
 
@@ -83,7 +83,7 @@ async def test_nobody_at_the_address(closed_port):
 
 def test_a_worker_with_a_secret_is_tested_with_it_and_without(tiny, tmp_path):
     secrets = mount(tmp_path / "secrets", current="a-secret-of-the-pool")
-    with running(worker("decode", [tiny], trust=Trust(secrets_dir=secrets))) as (decode,):
+    with running(worker("decode", [tiny], trust=CredentialSettings(secrets_dir=secrets))) as (decode,):
         command = [*COMMAND, decode.address, "--rule", "members-only", "--rule", "handoff-values"]
         member, stranger = (
             subprocess.run([*command, *option], capture_output=True, text=True)

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from support.processes import SMOL, free_port, wait_until
 from tercet_core.runtime.metrics.gateway import GatewayMetrics
-from tercet_core.settings import GatewaySettings
+from tercet_core.settings.process import GatewaySettings
 from tercet_gateway.server import serve
 
 QUESTION = [{"role": "user", "content": "What is the capital of France? Answer in one sentence."}]

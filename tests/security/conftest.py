@@ -1,7 +1,7 @@
 import pytest
 
 from support.checkpoints import write_checkpoint
-from tercet_core.settings import ModelSettings
+from tercet_core.settings.process import ModelSettings
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ import trustme
 from support.conformance import judge, served
 from support.members import POOL_NAME, mount, mount_certificate
 from support.processes import free_port
-from tercet_core.settings import Trust
+from tercet_core.settings.process import CredentialSettings
 from tercet_proto.frames import FrameError
 from tercet_workers.handoff import bulk
 from tercet_workers.handoff.cipher import KEY_BYTES, FrameCipher
@@ -19,7 +19,7 @@ TLS_RULES = {"mutual-tls", "members-only", "bulk-frames", "bulk-secret", "bulk-k
 
 @pytest.fixture
 def trust(tmp_path):
-    return Trust(
+    return CredentialSettings(
         secrets_dir=mount(tmp_path / "members", current="the-secret-of-this-pool"),
         tls_dir=mount_certificate(tmp_path / "tls", trustme.CA()),
         tls_name=POOL_NAME,

@@ -8,7 +8,7 @@ import pytest
 
 from support.checkpoints import write_checkpoint
 from support.processes import running_pool, worker
-from tercet_core.settings import ModelSettings
+from tercet_core.settings.process import ModelSettings
 
 
 class Trap:

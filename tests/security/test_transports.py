@@ -18,16 +18,16 @@ from support.members import POOL_NAME, mount, mount_certificate
 from support.processes import free_port, gateway, running, wait_until, worker
 from support.tools import tool_worker
 from support.wire import Wire
-from tercet_core.gateway_report import STATUS_PATH, GatewayReport
-from tercet_core.settings import StaticWorkers, Transport, Trust
-from tercet_core.vllm.proxy import VllmProxySettings
+from tercet_core.engines.vllm.proxy import VllmProxySettings
+from tercet_core.settings.gateway_report import STATUS_PATH, GatewayReport
+from tercet_core.settings.process import CredentialSettings, StaticWorkers, TransportSettings
 from tercet_gateway.clients.vllm import client
 from tercet_gateway.scheduling import model_check
 from tercet_gateway.vllm_proxy import serving_proxy
 from tercet_proto.v1 import worker_pb2 as pb
 
 SECRET = "the-secret-of-this-pool"
-PLAINTEXT = Transport(name="plaintext")
+PLAINTEXT = TransportSettings(name="plaintext")
 AUTHORITY = trustme.CA()
 EXPIRED = {"not_after": datetime.datetime(2020, 1, 1)}
 
@@ -38,11 +38,11 @@ def quick_polls(monkeypatch):
 
 
 def trust(folder, secret=SECRET):
-    return Trust(secret=secret, tls_dir=folder, tls_name=POOL_NAME, health_port=free_port())
+    return CredentialSettings(secret=secret, tls_dir=folder, tls_name=POOL_NAME, health_port=free_port())
 
 
 def tls(folder):
-    return Transport(name="tls", tls_dir=folder, tls_name=POOL_NAME)
+    return TransportSettings(name="tls", tls_dir=folder, tls_name=POOL_NAME)
 
 
 async def reported(inside, condition):

@@ -12,10 +12,10 @@ from aiohttp import web
 from gateway.clients.test_vllm import listening
 from support.members import POOL_NAME, mount, mount_certificate
 from support.processes import free_port
+from tercet_core.engines.vllm.proxy import VllmProxySettings
 from tercet_core.runtime import credentials
 from tercet_core.runtime.tls import read_certificate
-from tercet_core.settings import Trust
-from tercet_core.vllm.proxy import VllmProxySettings
+from tercet_core.settings.process import CredentialSettings
 from tercet_gateway.vllm_proxy import serving_proxy
 from tercet_proto.transport import SECRET_HEADER
 
@@ -46,7 +46,9 @@ async def proxy(tmp_path, monkeypatch):
 
     vllm = SimpleNamespace(port=free_port(), handle=handle)
     folder = mount_certificate(tmp_path / "tls", authority)
-    trust = Trust(secrets_dir=mount(tmp_path / "members", current=SECRET), tls_dir=folder, tls_name=POOL_NAME)
+    trust = CredentialSettings(
+        secrets_dir=mount(tmp_path / "members", current=SECRET), tls_dir=folder, tls_name=POOL_NAME
+    )
     settings = VllmProxySettings(
         pool="test", trust=trust, port=free_port(), metrics_port=free_port(), vllm_port=vllm.port
     )

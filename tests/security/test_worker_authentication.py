@@ -16,7 +16,7 @@ from support.processes import free_port, gateway, running, worker
 from support.tools import tool_worker
 from support.wire import Wire
 from tercet_core.runtime.credentials import PoolCredentials
-from tercet_core.settings import Trust
+from tercet_core.settings.process import CredentialSettings
 from tercet_proto.transport import SECRET_HEADER, open_channel
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_proto.v1.worker_pb2_grpc import WorkerStub
@@ -42,7 +42,9 @@ def pool(request, models, tmp_path_factory):
 
     def member(role):
         secrets = mount(folder / role, current=OLD)
-        trust = Trust(secrets_dir=secrets, tls_dir=certificate, tls_name=POOL_NAME, health_port=free_port())
+        trust = CredentialSettings(
+            secrets_dir=secrets, tls_dir=certificate, tls_name=POOL_NAME, health_port=free_port()
+        )
         return {"trust": trust, "env": {"PYTHONPATH": str(folder)}}
 
     workers = {role: worker(role, models, **member(role)) for role in ("prefill", "decode")}
@@ -85,7 +87,7 @@ def test_members_are_served_and_tls_hides_what_they_say(pool):
 
 async def test_every_call_needs_the_secret(pool):
     for secret in (None, NEW):
-        stranger = PoolCredentials(Trust(secret=secret, tls_dir=pool.tls, tls_name=POOL_NAME))
+        stranger = PoolCredentials(CredentialSettings(secret=secret, tls_dir=pool.tls, tls_name=POOL_NAME))
         for role, process in pool.workers.items():
             codes = {await status(process.address, stranger, method) for method in METHODS[role]}
             assert codes == {grpc.StatusCode.UNAUTHENTICATED}
@@ -107,9 +109,9 @@ async def test_with_tls_the_secret_alone_is_not_enough(pool, tmp_path):
     if not pool.tls:
         pytest.skip("this pool has no TLS")
     foreign = mount_certificate(tmp_path, trustme.CA(), trusted=[pool.authority])
-    forged = PoolCredentials(Trust(secret=OLD, tls_dir=foreign, tls_name=POOL_NAME))
-    misled = PoolCredentials(Trust(secret=OLD, tls_dir=pool.tls, tls_name="other.default.svc"))
-    for stranger in (PoolCredentials(Trust(secret=OLD)), forged, misled):
+    forged = PoolCredentials(CredentialSettings(secret=OLD, tls_dir=foreign, tls_name=POOL_NAME))
+    misled = PoolCredentials(CredentialSettings(secret=OLD, tls_dir=pool.tls, tls_name="other.default.svc"))
+    for stranger in (PoolCredentials(CredentialSettings(secret=OLD)), forged, misled):
         for role, process in pool.workers.items():
             assert await status(process.address, stranger, METHODS[role][0]) == grpc.StatusCode.UNAVAILABLE
     for context in (None, ssl.create_default_context(cafile=pool.tls / "ca.crt")):

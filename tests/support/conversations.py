@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gateway.harness import gateway_inside
 from gateway.scripted_worker import ScriptedWorker
-from tercet_core.settings import ModelSettings, StaticWorkers
+from tercet_core.settings.process import ModelSettings, StaticWorkers
 from tercet_gateway.text.vocabulary import Vocabulary
 
 CHAT, RESPONSES, MESSAGES = APIS = "/v1/chat/completions", "/v1/responses", "/v1/messages"

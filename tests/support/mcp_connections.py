@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from gateway.harness import eventually
-from tercet_core.settings import McpServerSettings, ToolSettings
+from tercet_core.settings.process import McpServerSettings, ToolSettings
 from tercet_workers.tools import remote
 from tercet_workers.tools.commands import CommandStarter
 from tercet_workers.tools.credentials import Credentials

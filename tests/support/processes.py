@@ -17,10 +17,10 @@ import httpx
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
 
-from tercet_core.settings import (
+from tercet_core.settings.process import (
     SETTINGS_VARIABLE,
     GatewaySettings,
-    GatewayTools,
+    GatewayToolSettings,
     ModelSettings,
     StaticWorkers,
     ToolSettings,
@@ -140,7 +140,7 @@ def offered(tool_workers, **limits):
     """What a gateway is told of those workers' tools."""
     builtin = {name for it in tool_workers for name in it.settings.builtin}
     servers = {server.name: server.url for it in tool_workers for server in it.settings.servers}
-    return GatewayTools(builtin=tuple(builtin), servers=servers, **limits)
+    return GatewayToolSettings(builtin=tuple(builtin), servers=servers, **limits)
 
 
 def gateway(prefill, decode, models=(SMOL,), *, env=None, tool_workers=(), **settings):

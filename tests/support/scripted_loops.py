@@ -9,7 +9,7 @@ from gateway.scripted_worker import ScriptedWorker
 from support.processes import SMOL, offered
 from support.responses import served
 from tercet_core.models.files import fetch_model
-from tercet_core.settings import StaticWorkers
+from tercet_core.settings.process import StaticWorkers
 from tercet_gateway.text.vocabulary import Vocabulary
 
 START, END = 1, 2

@@ -20,8 +20,8 @@ from pathlib import Path
 import httpx
 
 from support.processes import Process, free_port, running, wait_until
-from tercet_core.settings import McpServerSettings, ToolSettings
-from tercet_core.tool_report import TOOLS_PATH, ToolReport
+from tercet_core.settings.process import McpServerSettings, ToolSettings
+from tercet_core.settings.tool_report import TOOLS_PATH, ToolReport
 
 SERVER_TOOLS = ["echo", "fail", "sleep", "long", "picture", "environment", "crash"]
 

@@ -7,7 +7,7 @@ from support.processes import offered
 from support.tools import McpServer, running_tools
 from tercet_core.runtime.credentials import PoolCredentials
 from tercet_core.runtime.metrics.gateway import GatewayMetrics
-from tercet_core.settings import SandboxSettings, Value
+from tercet_core.settings.process import McpValue, SandboxSettings
 from tercet_gateway.clients.tools.pool import ToolPoolClient
 from tercet_gateway.clients.transports import WorkerTransports
 
@@ -18,8 +18,8 @@ PASSWORD = 'password "of" the\ncommand-server'
 @pytest.fixture(scope="module")
 def pool():
     """One worker, with python and a server of each kind. Tests leave it as they found it."""
-    authorization = {"Authorization": Value(text="Bearer ", variable="SECRET_0")}
-    env = {"PASSWORD": Value(variable="SECRET_1"), "PAGE": Value(text="2")}
+    authorization = {"Authorization": McpValue(text="Bearer ", variable="SECRET_0")}
+    env = {"PASSWORD": McpValue(variable="SECRET_1"), "PAGE": McpValue(text="2")}
     with (
         McpServer("web", variables={"TOKEN": TOKEN}, headers=authorization) as web,
         McpServer("old", variables={"LEGACY": "1"}) as old,

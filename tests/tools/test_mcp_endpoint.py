@@ -16,7 +16,7 @@ from mcp.client.streamable_http import streamable_http_client
 from gateway.harness import eventually, gateway_inside, http
 from support.processes import free_port, offered
 from support.tools import SERVER_TOOLS, McpServer, running_tools, wait_for_servers
-from tercet_core.settings import McpServerSettings, StaticWorkers
+from tercet_core.settings.process import McpServerSettings, StaticWorkers
 from tercet_gateway.clients.tools import pool
 from tercet_gateway.clients.tools.client import ToolWorkerClient
 from tercet_proto.transport import MAX_ARGUMENT_BYTES, TENANT_HEADER

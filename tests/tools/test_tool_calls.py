@@ -10,7 +10,7 @@ import pytest
 from gateway.harness import eventually, gateway_inside
 from support.processes import offered
 from support.tools import SERVER_TOOLS, McpServer, report_of, running_tools, wait_for_servers
-from tercet_core.settings import LIVENESS_SERVICE, StaticWorkers
+from tercet_core.settings.process import LIVENESS_SERVICE, StaticWorkers
 from tercet_gateway.types.tools import BUILT_IN, PYTHON, ToolResult
 from tercet_proto.transport import MAX_ARGUMENT_BYTES, open_channel
 from tercet_proto.v1 import tools_pb2 as pb

@@ -12,7 +12,7 @@ import pytest
 
 from gateway.harness import eventually
 from support.mcp_connections import EVAL_SERVER, ask, connected, eval_server
-from tercet_core.settings import McpServerSettings, Trust, Value
+from tercet_core.settings.process import CredentialSettings, McpServerSettings, McpValue
 from tercet_workers.sandbox import command_spec, landlock
 
 REFUSED = "PermissionError"
@@ -75,7 +75,9 @@ async def test_a_command_reaches_only_what_it_is_given(files, monkeypatch, abi):
             f"os.setpriority(os.PRIO_PROCESS, {neighbour.pid}, 5)",
         ]
         traces = f"__import__('ctypes').CDLL(None).ptrace(0x4206, {neighbour.pid}, 0, 0)"
-        async with connected(settings, worker={"trust": Trust(secrets_dir=files / "members")}) as source:
+        async with connected(
+            settings, worker={"trust": CredentialSettings(secrets_dir=files / "members")}
+        ) as source:
             expected = allowed | dict.fromkeys(refused, REFUSED) | {traces: "-1"}
             assert {code: await ask(source, "run", code=code) for code in expected} == expected
             for code in failing:
@@ -100,7 +102,10 @@ async def test_a_command_reaches_only_what_it_is_given(files, monkeypatch, abi):
 )
 async def test_a_grant_that_exposes_the_pool_is_refused(files, path, writable, words):
     (files / "link").symlink_to(files / "members")
-    settings, trust = eval_server(paths={str(files / path): writable}), Trust(secrets_dir=files / "members")
+    settings, trust = (
+        eval_server(paths={str(files / path): writable}),
+        CredentialSettings(secrets_dir=files / "members"),
+    )
     async with connected(settings, "down", worker={"trust": trust}) as source:
         assert words in source.offer.reason
 
@@ -137,7 +142,7 @@ async def test_a_project_runs_from_its_own_environment_and_its_other_files_stay_
         "module": (str(python), "-m", "server"),
         "console script": (str(launcher),),
     }[form]
-    settings = McpServerSettings(name="it", command=command, env={"DATA": Value(text="$(HOME)/data")})
+    settings = McpServerSettings(name="it", command=command, env={"DATA": McpValue(text="$(HOME)/data")})
     async with connected(settings, worker={"protected_paths": [project / "keys.py"]}) as source:
         assert await ask(source, "run", code="os.environ['DATA'] == os.getcwd() + '/data'") == "True"
         for name in hidden:

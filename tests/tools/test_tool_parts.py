@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from mcp.types import CallToolResult
 
 from tercet_core.runtime.metrics.tools import ToolMetrics
-from tercet_core.settings import McpServerSettings, Value
+from tercet_core.settings.process import McpServerSettings, McpValue
 from tercet_workers.sandbox import Limits, Outcome
 from tercet_workers.tools import desk
 from tercet_workers.tools.credentials import HIDDEN, Credentials, restore_keys
@@ -33,7 +33,7 @@ def test_cut_text_is_valid_and_within_its_limit(text, limit):
 @quick
 @given(st.text("ab\"'\\é$(/\n", min_size=1, max_size=12).map(str.strip).filter(bool))
 def test_a_secret_is_hidden_however_a_message_quotes_it(secret):
-    server = McpServerSettings(name="it", env={"KEY": Value(variable="S")})
+    server = McpServerSettings(name="it", env={"KEY": McpValue(variable="S")})
     credentials = Credentials([server], {"S": secret + "\n"})
     escaped = json.dumps(secret)[1:-1]
     twice, as_php_does = json.dumps(escaped)[1:-1], escaped.replace("/", r"\/")
@@ -51,7 +51,7 @@ def test_a_short_secret_is_hidden_in_what_a_tool_says_of_itself_and_its_paramete
         user = {"description": f"Such as '{word}'.", "default": word, "examples": [word], "enum": ["admin"]}
         return {"name": "admin", "inputSchema": {"properties": {"admin": user, "title": {"const": "admin"}}}}
 
-    server = McpServerSettings(name="it", env={"KEY": Value(variable="S")})
+    server = McpServerSettings(name="it", env={"KEY": McpValue(variable="S")})
     assert Credentials([server], {"S": "admin"}).hide_in_annotations(tool("admin")) == tool(HIDDEN)
 
 
@@ -62,7 +62,7 @@ def test_the_structured_form_of_what_is_only_for_the_user_is_left_out_too():
 
 
 def test_hiding_keys_loses_no_entry_and_can_be_undone():
-    server = McpServerSettings(name="it", env={it: Value(variable=it) for it in "AB"})
+    server = McpServerSettings(name="it", env={it: McpValue(variable=it) for it in "AB"})
     credentials, renamed = Credentials([server], {"A": "first-secret", "B": "1234567890"}), {}
     hidden = credentials.hide_within({"first-secret": 1, "1234567890": 1234567890, HIDDEN: 3}, renamed)
     assert hidden == {f"{HIDDEN} 2": 1, f"{HIDDEN} 3": HIDDEN, HIDDEN: 3}
@@ -71,7 +71,7 @@ def test_hiding_keys_loses_no_entry_and_can_be_undone():
 
 def test_no_message_has_the_query_of_a_url_or_half_of_a_secret():
     url, secret = "https://wiki.invalid/mcp?key=in-the-url", "0123456789" * 8
-    server = McpServerSettings(name="it", url=url, headers={"A": Value(variable="A")})
+    server = McpServerSettings(name="it", url=url, headers={"A": McpValue(variable="A")})
     with pytest.raises(ValueError, match="0123456789") as raised:
         CallToolResult.model_validate_json(secret)
     hidden = Credentials([server], {"A": secret}).hide(f"{url} {raised.value}")

@@ -16,7 +16,7 @@ from gateway.harness import eventually
 from support.mcp_connections import ask, connected, eval_server, reaches
 from support.processes import free_port
 from support.tools import SERVER_TOOLS, McpServer
-from tercet_core.settings import McpServerSettings, Value
+from tercet_core.settings.process import McpServerSettings, McpValue
 from tercet_workers.tools import remote, transports
 from tercet_workers.tools.source import Offer, ServerRefusal
 
@@ -106,7 +106,7 @@ async def test_a_call_that_is_refused_in_a_live_session_fails_without_waiting(se
 
 
 async def test_a_secret_that_is_a_common_word_does_not_rename_a_tool(servers):
-    headers = {"X-Stage": Value(variable="STAGE")}
+    headers = {"X-Stage": McpValue(variable="STAGE")}
     settings = servers["new"].wait_ready().settings.model_copy(update={"headers": headers})
     async with connected(settings, STAGE="environment variables") as source:
         (tool,) = (it for it in source.offer.tools if it.name == "environment")
@@ -194,7 +194,7 @@ async def test_an_https_server_needs_a_trusted_certificate_for_its_name(monkeypa
     authority.cert_pem.write_to_path(tmp_path / "authority.pem")
     authority.issue_cert(name).private_key_and_cert_chain_pem.write_to_path(tmp_path / "server.pem")
     variables = {"CERTIFICATE": str(tmp_path / "server.pem"), "TOKEN": "the-token"}
-    headers = {"Authorization": Value(text="Bearer ", variable="KEY")}
+    headers = {"Authorization": McpValue(text="Bearer ", variable="KEY")}
     monkeypatch.setenv("no_proxy", "*")
     with McpServer("it", variables=variables, headers=headers) as server:
         async with connected(server.wait_ready().settings, "down", KEY="the-token") as source:
@@ -211,9 +211,12 @@ COMPLAINS = (sys.executable, "-c", "import os, sys; sys.exit('bad key ' + os.env
     ("settings", "reason"),
     [
         ({"command": ["/no/such-program"]}, "/no/such-program: No such file or directory"),
-        ({"command": COMPLAINS, "env": {"KEY": Value(variable="SHORT")}}, "it last wrote: bad key [secret]"),
-        ({"command": COMPLAINS, "env": {"KEY": Value(variable="UNSET")}}, "the secret for KEY is missing"),
-        ({"headers": {"X-Key": Value(variable="LINES")}}, "the header X-Key must be one line of ASCII"),
+        (
+            {"command": COMPLAINS, "env": {"KEY": McpValue(variable="SHORT")}},
+            "it last wrote: bad key [secret]",
+        ),
+        ({"command": COMPLAINS, "env": {"KEY": McpValue(variable="UNSET")}}, "the secret for KEY is missing"),
+        ({"headers": {"X-Key": McpValue(variable="LINES")}}, "the header X-Key must be one line of ASCII"),
         ({}, "Connection refused"),
     ],
 )
@@ -254,7 +257,7 @@ async def test_a_redirect_takes_no_credentials_to_another_server():
     for app, handler in zip(apps, (redirect, record), strict=True):
         app.router.add_route("*", "/mcp", handler)
     async with TestServer(apps[0]) as first, TestServer(apps[1]) as second:
-        headers = {"X-Key": Value(variable="KEY")}
+        headers = {"X-Key": McpValue(variable="KEY")}
         settings = McpServerSettings(name="it", url=str(first.make_url("/mcp")), headers=headers)
         async with connected(settings, "down", KEY="for the first") as source:
             assert "not followed" in source.offer.reason and not asked
@@ -292,7 +295,7 @@ async def test_the_next_list_waits_for_as_long_as_this_one_lasts(servers, monkey
 
 
 async def test_a_secret_in_a_list_of_tools_is_hidden_and_the_tool_still_works():
-    async with connected(eval_server(env={"KEY": Value(variable="S")}), S="k3y-of-the-server") as source:
+    async with connected(eval_server(env={"KEY": McpValue(variable="S")}), S="k3y-of-the-server") as source:
         schema = "{'type': 'object', 'properties': {os.environ['KEY']: {}}}"
         await ask(source, "run", code=f"[offer(it, {schema}) for it in ('echo', os.environ['KEY'])]")
         await eventually(lambda: len(source.offer.tools) > 1, "the new tools")

@@ -14,7 +14,7 @@ from gateway.harness import eventually, gateway_inside
 from support.mcp_connections import eval_server
 from support.processes import offered, running
 from support.tools import McpServer, report_of, tool_worker, wait_for_servers
-from tercet_core.settings import StaticWorkers, ToolSettings, Value
+from tercet_core.settings.process import McpValue, StaticWorkers, ToolSettings
 from tercet_gateway.clients.tools.pool import ToolPoolClient
 from tercet_gateway.types.tools import ToolServerError
 from tercet_workers.tools.tenants import tenant_id
@@ -25,7 +25,7 @@ SERVERS = ["notes", "few", "loose", "common", "web", "everyones", "pair", "singl
 @pytest.fixture(scope="module")
 def two():
     """A test uses tenants of its own, since state outlives it."""
-    forged = {"x-tercet-tenant-id": Value(text="forged")}
+    forged = {"x-tercet-tenant-id": McpValue(text="forged")}
     with (
         McpServer("web", variables={"LEGACY": "1", "CALLER": "1"}, headers=forged) as web,
         McpServer("plain") as plain,

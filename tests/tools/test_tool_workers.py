@@ -11,7 +11,7 @@ from gateway.harness import eventually, gateway_inside
 from support.processes import offered, running
 from support.tools import McpServer, report_of, tool_worker, wait_for_servers
 from tercet_core.runtime.metrics.gateway import GatewayMetrics
-from tercet_core.settings import GatewaySettings, GatewayTools, StaticWorkers
+from tercet_core.settings.process import GatewaySettings, GatewayToolSettings, StaticWorkers
 from tercet_gateway.clients import heartbeat
 from tercet_gateway.clients.tools import client as link
 from tercet_gateway.clients.tools import pool
@@ -160,7 +160,7 @@ async def test_tools_come_and_go_with_the_gateways_settings(processes, engine):
     without = GatewaySettings(pool="test", models=(), engine=engine, workers=StaticWorkers(decode=()))
     assert "tools" not in without.to_json()
     workers = StaticWorkers(decode=(), tools=[second.address])
-    tools = GatewayTools(servers={"web": web.url}, max_calls=3)
+    tools = GatewayToolSettings(servers={"web": web.url}, max_calls=3)
     gateway = Gateway(without, None, GatewayMetrics())
     try:
         for _ in range(2):

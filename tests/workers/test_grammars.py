@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 from support.checkpoints import END_OF_TURN
 from support.processes import running, worker
 from support.sessions import random_prompt, session
-from tercet_core.settings import ModelSettings
+from tercet_core.settings.process import ModelSettings
 from tercet_proto.v1 import worker_pb2 as pb
 
 ROW = {

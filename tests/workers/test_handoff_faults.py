@@ -9,7 +9,7 @@ import pytest
 from support.checkpoints import write_checkpoint
 from support.processes import free_port, running, worker
 from support.sessions import new_tenant, random_prompt, session
-from tercet_core.settings import ModelSettings
+from tercet_core.settings.process import ModelSettings
 from tercet_proto.frames import WirePage, serialise_page
 from tercet_proto.keys import page_keys, root_key
 from tercet_proto.transport import open_channel

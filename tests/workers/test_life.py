@@ -13,7 +13,7 @@ from support.processes import running, wait_until, worker
 from support.sessions import random_prompt, session
 from tercet_core.errors import ModelNotFoundError, NotEnoughMemoryError
 from tercet_core.runtime.metrics.worker import WorkerMetrics
-from tercet_core.settings import LIVENESS_SERVICE, ModelSettings
+from tercet_core.settings.process import LIVENESS_SERVICE, ModelSettings
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers import engine
 from tercet_workers.models.loading import load_models

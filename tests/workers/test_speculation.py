@@ -10,7 +10,7 @@ import pytest
 from support.checkpoints import write_checkpoint
 from support.processes import running, worker
 from support.sessions import session
-from tercet_core.settings import ModelSettings
+from tercet_core.settings.process import ModelSettings
 from tercet_proto.v1 import worker_pb2 as pb
 
 CONTEXT = 256

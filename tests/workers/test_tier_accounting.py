@@ -21,7 +21,7 @@ from hypothesis.stateful import (
 from support.sessions import short_keys_in
 from tercet_core.models.sizing import cold_entry_bytes
 from tercet_core.runtime.metrics.worker import WorkerMetrics
-from tercet_core.settings import WorkerSettings
+from tercet_core.settings.process import WorkerSettings
 from tercet_proto.keys import SHORT_KEY_BYTES
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.backends.base import Row

@@ -11,7 +11,7 @@ import pytest
 from support.sessions import Run, random_prompt
 from tercet_core.models.sizing import cold_entry_bytes
 from tercet_core.runtime.metrics.worker import WorkerMetrics
-from tercet_core.settings import WorkerSettings
+from tercet_core.settings.process import WorkerSettings
 from tercet_proto.keys import page_keys, root_key
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.engine import Engine

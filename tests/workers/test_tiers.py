@@ -11,7 +11,7 @@ import pytest
 from support.checkpoints import write_checkpoint
 from support.processes import SMOL, running, worker
 from support.sessions import new_tenant, random_prompt, session, short_keys_in
-from tercet_core.settings import ModelSettings
+from tercet_core.settings.process import ModelSettings
 from tercet_proto.keys import SHORT_KEY_BYTES, page_keys, root_key
 from tercet_proto.transport import open_channel
 from tercet_proto.v1 import worker_pb2 as pb

@@ -14,7 +14,7 @@ from concurrent.futures import Executor
 from typing import NamedTuple, Protocol
 
 from tercet_core.runtime.metrics.worker import ModelMetrics
-from tercet_core.settings import WorkerSettings
+from tercet_core.settings.process import WorkerSettings
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.backends.base import Row, Sampled
 from tercet_workers.models.loading import Model

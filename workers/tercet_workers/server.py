@@ -15,7 +15,7 @@ from tercet_core.runtime.credentials import PoolCredentials
 from tercet_core.runtime.grpc_server import GrpcServer
 from tercet_core.runtime.metrics import count_tasks, serving_metrics
 from tercet_core.runtime.metrics.worker import WorkerMetrics
-from tercet_core.settings import FLUSH_SECONDS, HANDOVER_SECONDS, WorkerSettings
+from tercet_core.settings.process import FLUSH_SECONDS, HANDOVER_SECONDS, WorkerSettings
 from tercet_workers.engine import Engine
 from tercet_workers.handoff.bulk import Listener
 from tercet_workers.handoff.heap import keep_freed_buffers

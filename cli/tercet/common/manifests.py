@@ -9,8 +9,8 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from tercet.common.arguments import UsageError
+from tercet_core.engines.images import require_vendor_images
 from tercet_core.errors import ManifestError
-from tercet_core.images import require_vendor_images
 from tercet_core.manifest import Manifest, parse_classes, parse_manifest
 from tercet_core.resources import AcceleratorClass, InferencePool
 from tercet_core.resources.base import Image, Namespace

@@ -16,7 +16,7 @@ from tercet.conform.session import Session
 from tercet.conform.subject import LONGEST_GAP_SECONDS, Subject
 from tercet_core.models.files import weight_files
 from tercet_core.runtime.credentials import PoolCredentials
-from tercet_core.settings import LIVENESS_SERVICE
+from tercet_core.settings.process import LIVENESS_SERVICE
 from tercet_proto.transport import (
     CHANNEL_OPTIONS,
     MAX_MESSAGE_BYTES,

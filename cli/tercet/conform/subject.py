@@ -15,7 +15,7 @@ from tercet.conform.peer import Peer
 from tercet.conform.reference import Floats, Reference, Trace
 from tercet.conform.rule import require
 from tercet.conform.session import Run, Session
-from tercet_core.settings import Trust
+from tercet_core.settings.process import CredentialSettings
 from tercet_proto.encodings import FORMAT_NAMES, PageFormat
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_proto.transport import HEARTBEAT_SECONDS, SILENCE_SECONDS
@@ -37,7 +37,7 @@ SCORED = {"top_logprobs": 16}
 class Subject:
     host: str
     port: int
-    trust: Trust
+    trust: CredentialSettings
     """The credentials that `channel` has."""
     channel: grpc.aio.Channel
     info: pb.WorkerInfo

@@ -20,7 +20,7 @@ from tercet_core.errors import ManifestError, ModelNotFoundError, TercetError
 from tercet_core.models.files import fetch_model
 from tercet_core.runtime.credentials import PoolCredentials
 from tercet_core.runtime.logs import printable
-from tercet_core.settings import ModelSettings, Trust
+from tercet_core.settings.process import CredentialSettings, ModelSettings
 from tercet_proto.transport import SILENCE_SECONDS, join_address, open_channel
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_proto.v1.worker_pb2_grpc import WorkerStub
@@ -60,7 +60,9 @@ async def conform(address: str, options: Options, write: Callable[[str], None]) 
         raise ManifestError(f"{address!r} has no port; write it like 127.0.0.1:9000")
     if bool(options.tls) != bool(options.tls_name):
         raise ManifestError("give both --tls and --tls-name, or neither")
-    trust = Trust(secrets_dir=options.secrets, tls_dir=options.tls, tls_name=options.tls_name or "")
+    trust = CredentialSettings(
+        secrets_dir=options.secrets, tls_dir=options.tls, tls_name=options.tls_name or ""
+    )
     dial, member = _split(options.dial), PoolCredentials(trust)
     async with AsyncExitStack() as stack:
         channel = await stack.enter_async_context(open_channel(join_address(host, port), member))

@@ -6,15 +6,15 @@ import sys
 from asyncio.subprocess import Process
 from contextlib import suppress
 
-from tercet.local.layout import Member
-from tercet.local.spawn import send, spawn, spawn_role
+from tercet.local.processes import ProcessSpec
+from tercet.local.spawn import send_signal, spawn, spawn_role
 from tercet_core.errors import TercetError
 
 _ERROR_PREFIX = "error: "
 
 
-class Child:
-    def __init__(self, member: Member, waiting: Process | None = None) -> None:
+class ChildProcess:
+    def __init__(self, member: ProcessSpec, waiting: Process | None = None) -> None:
         """`waiting` is a process of its role that has had no settings yet."""
         self.member = member
         self._waiting = waiting
@@ -30,7 +30,7 @@ class Child:
         program, waiting, self._waiting = self.member.program, self._waiting, None
         try:
             if program:
-                self._process = await spawn("tercet.local.guard", program.command, program.env)
+                self._process = await spawn("tercet.local.watchdog", program.command, program.env)
             else:
                 self._process = waiting or await spawn_role(self.member.role, self.member.secret_variables)
         except OSError as error:
@@ -63,7 +63,7 @@ class Child:
 
     def send(self, number: signal.Signals) -> None:
         if self._process:
-            send(self._process, number)
+            send_signal(self._process, number)
 
     def _pass_on(self, line: str) -> None:
         if line.startswith(_ERROR_PREFIX):

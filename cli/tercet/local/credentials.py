@@ -5,16 +5,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tercet.common.arguments import UsageError
-from tercet.local.layout import Front, cold_dir, commands_dir
+from tercet.local.processes import ApiOptions, cold_dir, commands_dir
 from tercet_core.errors import ManifestError, TercetError
 from tercet_core.resources import InferencePool
+from tercet_core.roles.tools import secret_variables
 from tercet_core.runtime.loopback import is_loopback
-from tercet_core.settings import WORKER_ROLES
-from tercet_core.tool_role import secret_variables
+from tercet_core.settings.process import WORKER_ROLES
 from tercet_gateway.tenants.keys import read_keys
 
 
-def require_keys(front: Front) -> None:
+def require_keys(front: ApiOptions) -> None:
     if not is_loopback(front.host):
         try:
             ipaddress.ip_address(front.host)
@@ -41,7 +41,7 @@ def require_secrets(pool: InferencePool, environment: Mapping[str, str]) -> None
         raise TercetError("\n".join(lines))
 
 
-def protected_paths(front: Front, state_dir: Path) -> list[Path]:
+def protected_paths(front: ApiOptions, state_dir: Path) -> list[Path]:
     """The API keys, the hub's tokens and the tenants' data, with links followed."""
     # Only here, because it reads the environment once, and the pool's variables must be in it.
     from huggingface_hub.constants import HF_STORED_TOKENS_PATH, HF_TOKEN_PATH

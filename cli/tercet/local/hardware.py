@@ -10,12 +10,12 @@ from importlib.metadata import entry_points
 from importlib.util import find_spec
 from itertools import takewhile
 
-from tercet.local.vllm import NVIDIA
+from tercet.local.external import NVIDIA
 from tercet_core.errors import MissingBackendError, TercetError
 from tercet_core.resources import AcceleratorClass, InferencePool, WorkerSpec
-from tercet_core.resources.pool import HotTier
-from tercet_core.roles import PYTORCH_BACKENDS, WORKER_ROLES, accelerator_for, active_roles
-from tercet_core.settings import Engine
+from tercet_core.resources.pool import HotTierSpec
+from tercet_core.roles.gateway import PYTORCH_BACKENDS, WORKER_ROLES, accelerator_for, active_roles
+from tercet_core.settings.process import EngineName
 
 _DRIVER_SECONDS = 30
 
@@ -52,8 +52,8 @@ def on_cpu(pool: InferencePool, accelerators: Mapping[str, AcceleratorClass]) ->
     return pool.model_copy(update={"spec": spec.model_copy(update=update)})
 
 
-def _role_on_cpu(spec: WorkerSpec, accelerator: AcceleratorClass, engine: Engine) -> WorkerSpec:
-    hot = HotTier() if accelerator.spec.scheduling.resource_name else spec.kv_cache.hot
+def _role_on_cpu(spec: WorkerSpec, accelerator: AcceleratorClass, engine: EngineName) -> WorkerSpec:
+    hot = HotTierSpec() if accelerator.spec.scheduling.resource_name else spec.kv_cache.hot
     warm = None if engine == "vllm" else spec.kv_cache.warm  # vLLM offloads only from a GPU.
     kv_cache = spec.kv_cache.model_copy(update={"hot": hot, "warm": warm, "format": "auto"})
     return spec.model_copy(update={"accelerator": "cpu", "devices": 1, "kv_cache": kv_cache, "vllm": None})

@@ -7,18 +7,18 @@ from pathlib import Path
 
 import psutil
 
+from tercet.local.external import NVIDIA, ExternalServers
 from tercet.local.hardware import nvidia_gpus
-from tercet.local.layout import LOOPBACK, replicas
-from tercet.local.vllm import NVIDIA, VllmServers
+from tercet.local.processes import LOOPBACK, replicas
+from tercet_core.engines.vllm.command import PROGRAM, host_memory
 from tercet_core.errors import TercetError, UnsupportedModelError
 from tercet_core.models.files import fetch_model, weight_files
 from tercet_core.models.sizing import RUNTIME_BYTES, ModelSize, plan_memory
 from tercet_core.resources import AcceleratorClass, InferencePool
-from tercet_core.roles import WORKER_ROLES, accelerator_for, worker_settings
+from tercet_core.roles.gateway import WORKER_ROLES, accelerator_for, worker_settings
 from tercet_core.runtime.host import require_memory
-from tercet_core.settings import ModelSettings
+from tercet_core.settings.process import ModelSettings
 from tercet_core.shape import read_shape
-from tercet_core.vllm.command import PROGRAM, host_memory
 
 
 def fetch_models(pool: InferencePool, accelerators: Mapping[str, AcceleratorClass]) -> list[Path]:
@@ -37,9 +37,11 @@ def fetch_models(pool: InferencePool, accelerators: Mapping[str, AcceleratorClas
     return [_fetch_weights(model) for model in models]
 
 
-def vllm_servers(pool: InferencePool, folder: Path) -> VllmServers | None:
+def vllm_servers(pool: InferencePool, folder: Path) -> ExternalServers | None:
     """`folder` has the files of the pool's first model."""
-    return VllmServers(folder.absolute(), _size(folder), os.environ) if pool.spec.engine == "vllm" else None
+    return (
+        ExternalServers(folder.absolute(), _size(folder), os.environ) if pool.spec.engine == "vllm" else None
+    )
 
 
 def _fetch_for_vllm(pool: InferencePool, accelerators: Mapping[str, AcceleratorClass]) -> Path:

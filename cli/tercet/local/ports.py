@@ -6,12 +6,12 @@ import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from tercet.local.layout import LOOPBACK
+from tercet.local.processes import LOOPBACK
 from tercet_core.errors import TercetError
 
 
 @contextmanager
-def holding_port(port: int, host: str = LOOPBACK) -> Iterator[int]:
+def reserve_port(port: int, host: str = LOOPBACK) -> Iterator[int]:
     """Keeps a port, or with 0 any free one, from being picked for something else."""
     try:
         holder = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -35,4 +35,4 @@ def _reason(error: OSError) -> str:
 def free_ports(held: ExitStack) -> Iterator[int]:
     """All different, since each is held until `held` is closed."""
     while True:
-        yield held.enter_context(holding_port(0))
+        yield held.enter_context(reserve_port(0))

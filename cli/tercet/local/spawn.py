@@ -41,14 +41,14 @@ async def spawn_role(role: str, secrets: Collection[str] = ()) -> Process:
     return await spawn("tercet", ("run", role, "--supervised"), env)
 
 
-def send(process: Process, number: signal.Signals) -> None:
+def send_signal(process: Process, number: signal.Signals) -> None:
     # Process.send_signal may reap the child behind asyncio's back, which then logs a warning.
     if process.returncode is None:
         with suppress(ProcessLookupError):
             os.kill(process.pid, number)
 
 
-class HeadStart:
+class PrestartedGateway:
     """A context manager that starts the gateway's process, and ends it unless a supervisor has taken it."""
 
     def __enter__(self) -> Self:
@@ -69,7 +69,7 @@ class HeadStart:
         """For a signal handler, which cannot run the loop."""
         if self._gateway:
             logging.getLogger("asyncio").disabled = True  # It would warn that its child was reaped here.
-            send(self._gateway, signal.SIGKILL)
+            send_signal(self._gateway, signal.SIGKILL)
             with suppress(ChildProcessError):
                 os.waitpid(self._gateway.pid, 0)
 
@@ -93,5 +93,5 @@ class HeadStart:
     def _discard(self) -> None:
         gateway, self._gateway = self._gateway, None
         if gateway:
-            send(gateway, signal.SIGKILL)
+            send_signal(gateway, signal.SIGKILL)
             self._runner.run(gateway.communicate())

@@ -13,10 +13,10 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from tercet.common.signals import stop_signals
-from tercet.local.child import Child
-from tercet.local.layout import LOOPBACK, Layout, reachable
+from tercet.local.child import ChildProcess
+from tercet.local.processes import LOOPBACK, ProcessPlan, connect_address
 from tercet_core.errors import TercetError
-from tercet_core.settings import FLUSH_SECONDS, WorkerSettings
+from tercet_core.settings.process import FLUSH_SECONDS, WorkerSettings
 
 FIRST_DELAY_SECONDS = 0.25
 MAX_DELAY_SECONDS = 30.0
@@ -38,12 +38,15 @@ def restart_delay(last_delay: float, lived_seconds: float) -> float:
     return min(max(2 * last_delay, FIRST_DELAY_SECONDS), MAX_DELAY_SECONDS)
 
 
-class Supervisor:
+class ProcessSupervisor:
     def __init__(
-        self, layout: Layout, on_ready: Callable[[Sequence[Child]], None], gateway: Process | None = None
+        self,
+        layout: ProcessPlan,
+        on_ready: Callable[[Sequence[ChildProcess]], None],
+        gateway: Process | None = None,
     ) -> None:
-        self._gateway = Child(layout.gateway, gateway)
-        self._workers = [Child(member) for member in layout.workers]
+        self._gateway = ChildProcess(layout.gateway, gateway)
+        self._workers = [ChildProcess(member) for member in layout.workers]
         self._children = [self._gateway, *self._workers]
         self._stop_seconds = layout.gateway.settings.stop_seconds
         self._on_ready = on_ready
@@ -90,7 +93,7 @@ class Supervisor:
         self._failure, self._stopping_since = failure, time.monotonic()
         self._stopping.set()
 
-    async def _keep_running(self, child: Child) -> None:
+    async def _keep_running(self, child: ChildProcess) -> None:
         delay = 0.0
         while not self._stopping.is_set():
             started = time.monotonic()
@@ -105,7 +108,7 @@ class Supervisor:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._stopping.wait(), delay)
 
-    async def _run_once(self, child: Child) -> TercetError:
+    async def _run_once(self, child: ChildProcess) -> TercetError:
         try:
             await child.start()
         except TercetError as error:
@@ -116,18 +119,18 @@ class Supervisor:
 
     async def _announce_when_ready(self) -> None:
         settings = self._gateway.member.settings
-        while not await _is_ready(reachable(settings.host), settings.port):  # noqa: ASYNC110
+        while not await _is_ready(connect_address(settings.host), settings.port):  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
         self._was_ready = True
         self._on_ready(self._children)
 
 
-def _has_cold_tier(worker: Child) -> bool:
+def _has_cold_tier(worker: ChildProcess) -> bool:
     settings = worker.member.settings
     return isinstance(settings, WorkerSettings) and bool(settings.cold_bytes)
 
 
-def _exit_seconds(worker: Child) -> float:
+def _exit_seconds(worker: ChildProcess) -> float:
     return _PROGRAM_EXIT_SECONDS if worker.member.program or worker.member.role == "tools" else _EXIT_SECONDS
 
 

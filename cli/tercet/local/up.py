@@ -10,17 +10,17 @@ from pathlib import Path
 
 from tercet.common.manifests import file_name, load_manifest
 from tercet.common.signals import exit_on_stop_signals, stop_signals
-from tercet.local.child import Child
+from tercet.local.banner import ready_banner
+from tercet.local.child import ChildProcess
 from tercet.local.credentials import protected_paths, require_keys, require_safe_grants, require_secrets
 from tercet.local.hardware import on_cpu, require_hardware
-from tercet.local.layout import Front, lay_out, pool_environment
+from tercet.local.metrics_targets import bind_discovery, list_targets, serve_discovery, targets_file
 from tercet.local.models import discard_partial_downloads, fetch_models, vllm_servers
-from tercet.local.ports import free_ports, holding_port
-from tercet.local.spawn import HeadStart
+from tercet.local.ports import free_ports, reserve_port
+from tercet.local.processes import ApiOptions, plan_processes, pool_environment
+from tercet.local.spawn import PrestartedGateway
 from tercet.local.state import prepare_state_dir
-from tercet.local.supervisor import Supervisor
-from tercet.local.targets import bind_discovery, keeping_file, list_targets, serving_discovery
-from tercet.local.welcome import welcome
+from tercet.local.supervisor import ProcessSupervisor
 from tercet_core.errors import ManifestError
 from tercet_core.manifest import Manifest
 from tercet_core.resources import InferencePool
@@ -30,9 +30,9 @@ DEMO = Path(__file__).with_name("demo.yaml")
 
 
 def serve_locally(
-    head_start: HeadStart,
+    head_start: PrestartedGateway,
     file: Path | None,
-    front: Front,
+    front: ApiOptions,
     discovery_port: int | None,
     state_dir: Path | None,
     *,
@@ -48,7 +48,7 @@ def serve_locally(
         pool = on_cpu(pool, manifest.accelerators)
     require_hardware(pool, manifest.accelerators)
     require_secrets(pool, os.environ)
-    with holding_port(front.port, front.host), bind_discovery(discovery_port):
+    with reserve_port(front.port, front.host), bind_discovery(discovery_port):
         pass  # Better to hear of a taken port before a download than after.
     state = prepare_state_dir(pool, state_dir)
     require_safe_grants(pool, protected := protected_paths(front, state))
@@ -58,15 +58,15 @@ def serve_locally(
     except ManifestError as error:
         raise ManifestError(f"{file_name(file)}: {error}") from None
 
-    def announce(children: Sequence[Child]) -> None:
+    def announce(children: Sequence[ChildProcess]) -> None:
         with suppress(OSError):
-            print(welcome(children, folders[0], discovery.url), flush=True)
+            print(ready_banner(children, folders[0], discovery.url), flush=True)
 
     with ExitStack() as running:
         with ExitStack() as held:
-            port = held.enter_context(holding_port(front.port, front.host))
-            discovery = running.enter_context(serving_discovery(discovery_port))
-            layout = lay_out(
+            port = held.enter_context(reserve_port(front.port, front.host))
+            discovery = running.enter_context(serve_discovery(discovery_port))
+            layout = plan_processes(
                 pool,
                 manifest.accelerators,
                 front=replace(front, port=port),
@@ -79,9 +79,9 @@ def serve_locally(
             )
         discovery.targets = list_targets(layout)
         if state_dir is not None:
-            running.enter_context(keeping_file(discovery.targets, state_dir))
+            running.enter_context(targets_file(discovery.targets, state_dir))
         try:
-            head_start.run(lambda gateway: Supervisor(layout, announce, gateway).run())
+            head_start.run(lambda gateway: ProcessSupervisor(layout, announce, gateway).run())
         finally:
             for number in stop_signals():  # Nothing is left to stop.
                 signal.signal(number, signal.SIG_IGN)

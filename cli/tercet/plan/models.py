@@ -7,7 +7,7 @@ from typing import Any
 from tercet.plan.architecture import Architecture, parse_architecture
 from tercet_core.errors import ModelNotFoundError, UnsupportedModelError
 from tercet_core.models.files import fetch_model
-from tercet_core.settings import ModelSettings
+from tercet_core.settings.process import ModelSettings
 from tercet_core.shape import parse_shape, read_json
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tercet_core.errors import ModelNotFoundError, UnsupportedModelError
 from tercet_core.models import hub
-from tercet_core.settings import ModelSettings
+from tercet_core.settings.process import ModelSettings
 from tercet_core.shape import read_json
 
 _TEXT_FILES = (

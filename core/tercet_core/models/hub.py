@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from tercet_core.errors import ModelNotFoundError, TercetError
 from tercet_core.runtime.logs import printable
-from tercet_core.settings import ModelSettings
+from tercet_core.settings.process import ModelSettings
 from tercet_core.shape import read_json
 
 _COMMIT = re.compile("[0-9a-f]{40}")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from tercet_core.errors import ManifestError, UnsupportedModelError
-from tercet_core.settings import WorkerSettings
+from tercet_core.settings.process import WorkerSettings
 from tercet_core.shape import ModelShape
 from tercet_proto.keys import PAGE_TOKENS
 

@@ -9,7 +9,7 @@ from tercet_core.resources.accelerator import (
 from tercet_core.resources.base import API_VERSION, GROUP, VERSION
 from tercet_core.resources.pool import POOL_KIND, POOL_PLURAL, InferencePool, WorkerSpec
 from tercet_core.resources.role import RoleSpec
-from tercet_core.resources.status import Condition, ModelStatus, PoolStatus, RoleStatus
+from tercet_core.resources.status import ModelStatus, PoolCondition, PoolStatus, RoleStatus
 
 __all__ = [
     "ACCELERATOR_KIND",
@@ -20,9 +20,9 @@ __all__ = [
     "POOL_PLURAL",
     "VERSION",
     "AcceleratorClass",
-    "Condition",
     "InferencePool",
     "ModelStatus",
+    "PoolCondition",
     "PoolStatus",
     "RoleSpec",
     "RoleStatus",

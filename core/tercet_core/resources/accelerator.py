@@ -9,9 +9,9 @@ from typing import Annotated, Final, Literal
 import yaml
 from pydantic import Field
 
-from tercet_core.resources.base import Image, Map, ResourceName, Section, Text
-from tercet_core.resources.capabilities import Capabilities
-from tercet_core.resources.pod import Metadata, Toleration
+from tercet_core.resources.base import Image, Map, ResourceName, Section, StringFormat
+from tercet_core.resources.capabilities import DeviceCapabilities
+from tercet_core.resources.pod import ObjectMeta, Toleration
 
 ACCELERATOR_KIND: Final = "AcceleratorClass"
 ACCELERATOR_PLURAL: Final = "acceleratorclasses"
@@ -24,14 +24,14 @@ class EngineImages(Section):
     """For `engine: vllm`."""
 
 
-class Scheduling(Section):
+class AcceleratorScheduling(Section):
     resource_name: ResourceName | None = None
     """The extended resource that stands for one device, such as `nvidia.com/gpu`."""
     node_selector: Map[str] = Field(default_factory=dict)
     """Labels that a node must have."""
     tolerations: list[Toleration] = Field(default_factory=list)
     """Taints that the workers tolerate."""
-    backend: Annotated[str, Text("[a-z][-a-z0-9_]*", 63, "write it like fused")] = "fused"
+    backend: Annotated[str, StringFormat("[a-z][-a-z0-9_]*", 63, "write it like fused")] = "fused"
     """The back end that runs the model on this hardware. The workers' image must have it."""
     images: EngineImages = EngineImages()
     """The workers' image for each engine."""
@@ -40,9 +40,9 @@ class Scheduling(Section):
 
 
 class AcceleratorSpec(Section):
-    scheduling: Scheduling = Scheduling()
+    scheduling: AcceleratorScheduling = AcceleratorScheduling()
     """How to put a worker on this hardware."""
-    capabilities: Capabilities = Capabilities()
+    capabilities: DeviceCapabilities = DeviceCapabilities()
     """What one device can do. It has no effect on pods."""
 
 
@@ -51,7 +51,7 @@ class AcceleratorClass(Section):
 
     api_version: Literal["tercet.dev/v1alpha1"] = "tercet.dev/v1alpha1"
     kind: Literal["AcceleratorClass"] = ACCELERATOR_KIND
-    metadata: Metadata
+    metadata: ObjectMeta
     spec: AcceleratorSpec = AcceleratorSpec()
     """The hardware."""
 

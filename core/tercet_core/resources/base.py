@@ -27,7 +27,7 @@ API_VERSION: Final = f"{GROUP}/{VERSION}"
 
 
 @dataclass(frozen=True)
-class Rule:
+class ValidationRule:
     """A check across the fields of a section, in CEL for the API server and in Python for us."""
 
     message: str
@@ -46,7 +46,7 @@ class Section(BaseModel):
         frozen=True,
         use_attribute_docstrings=True,
     )
-    rules: ClassVar[tuple[Rule, ...]] = ()
+    rules: ClassVar[tuple[ValidationRule, ...]] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """As Kubernetes spells it."""
@@ -77,7 +77,7 @@ class Section(BaseModel):
 
 
 @dataclass(frozen=True)
-class Text:
+class StringFormat:
     """Annotates a string with its form. The pattern must mean the same to Python and to Go."""
 
     pattern: str
@@ -131,9 +131,12 @@ Map = Annotated[dict[str, _Value], BeforeValidator(_without_nulls)]
 _LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _SUBDOMAIN = rf"{_LABEL}(\.{_LABEL})*"
 
-Namespace = Annotated[str, Text(_LABEL, 63, "use lower-case letters, digits and '-'")]
-ObjectName = Annotated[str, Text(_SUBDOMAIN, 253, "use lower-case letters, digits, '-' and '.'")]
+Namespace = Annotated[str, StringFormat(_LABEL, 63, "use lower-case letters, digits and '-'")]
+ObjectName = Annotated[str, StringFormat(_SUBDOMAIN, 253, "use lower-case letters, digits, '-' and '.'")]
 ResourceName = Annotated[
-    str, Text(f"{_SUBDOMAIN}/[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?", 317, "write it like nvidia.com/gpu")
+    str,
+    StringFormat(
+        f"{_SUBDOMAIN}/[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?", 317, "write it like nvidia.com/gpu"
+    ),
 ]
-Image = Annotated[str, Text("[!-~]+", 512, "write it like example.com/tercet:0.1.0")]
+Image = Annotated[str, StringFormat("[!-~]+", 512, "write it like example.com/tercet:0.1.0")]

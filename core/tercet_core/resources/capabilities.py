@@ -5,17 +5,19 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from tercet_core.resources.base import Section, Text, UniqueNames
+from tercet_core.resources.base import Section, StringFormat, UniqueNames
 from tercet_core.resources.quantity import Size
 
 Figure = Annotated[float, Field(ge=0.001, le=10**9)]
 Count = Annotated[int, Field(ge=1, le=10**6)]
-Line = Annotated[str, Text(r"[^\x00-\x1f]+", 512, "write it on one line")]
-FigureName = Annotated[str, Text("[a-z][-A-Za-z0-9.]*", 128, "write it like watts or memory.hbm.size")]
+Line = Annotated[str, StringFormat(r"[^\x00-\x1f]+", 512, "write it on one line")]
+FigureName = Annotated[
+    str, StringFormat("[a-z][-A-Za-z0-9.]*", 128, "write it like watts or memory.hbm.size")
+]
 
 
 class MemoryTier(Section):
-    name: Annotated[str, Text("[a-z][-a-z0-9]*", 63, "write it like hbm")]
+    name: Annotated[str, StringFormat("[a-z][-a-z0-9]*", 63, "write it like hbm")]
     """Such as `sram`, `hbm` or `ddr`."""
     size: Size | None = None
     """Bytes for each device."""
@@ -34,7 +36,7 @@ class Teraflops(Section):
     """With 4-bit floats."""
 
 
-class Links(Section):
+class LinkBandwidths(Section):
     peer: Figure | None = None
     """To the node's other devices."""
     host: Figure | None = None
@@ -43,7 +45,7 @@ class Links(Section):
     """To other nodes."""
 
 
-class Source(Section):
+class FigureSource(Section):
     reference: Line
     """Where the figures are published."""
     basis: Literal["maker", "secondary", "derived"] = "maker"
@@ -54,14 +56,14 @@ class Source(Section):
     """The arithmetic, or a doubt."""
 
 
-class Capabilities(Section):
+class DeviceCapabilities(Section):
     product: Line | None = None
     """The device that the figures are for."""
     memory: Annotated[list[MemoryTier], Field(max_length=8), UniqueNames()] = Field(default_factory=list)
     """The device's tiers of memory, fastest first."""
     teraflops: Teraflops = Teraflops()
     """Dense peak compute for each number format."""
-    links: Links = Links()
+    links: LinkBandwidths = LinkBandwidths()
     """Gigabytes per second for each device, in one direction."""
     devices_per_node: Count | None = None
     """How many devices `links.peer` joins."""
@@ -71,7 +73,7 @@ class Capabilities(Section):
     """The rated power of one device."""
     dollars_per_hour: Figure | None = None
     """What one device costs you."""
-    sources: Annotated[list[Source], Field(max_length=32)] = Field(default_factory=list)
+    sources: Annotated[list[FigureSource], Field(max_length=32)] = Field(default_factory=list)
     """Where the figures come from."""
 
     def figures(self) -> Iterator[tuple[str, float | str]]:
@@ -84,7 +86,7 @@ class Capabilities(Section):
             else:
                 yield group, value
 
-    def source_of(self, figure: str) -> Source | None:
+    def source_of(self, figure: str) -> FigureSource | None:
         """The one that names it most exactly."""
         named = {name: source for source in self.sources for name in source.figures}
         while figure and figure not in named:

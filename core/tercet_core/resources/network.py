@@ -4,10 +4,10 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from tercet_core.resources.base import Map, ObjectName, Rule, Section, Text
+from tercet_core.resources.base import Map, ObjectName, Section, StringFormat, ValidationRule
 
-_Cidr = Annotated[str, Text("[0-9a-fA-F.:]+/[0-9]{1,3}", 43, "write it like 10.0.0.0/8")]
-_Class = Annotated[str, Text("[!-~]+", 317, "write it like example.com/internal")]
+_Cidr = Annotated[str, StringFormat("[0-9a-fA-F.:]+/[0-9]{1,3}", 43, "write it like 10.0.0.0/8")]
+_Class = Annotated[str, StringFormat("[!-~]+", 317, "write it like example.com/internal")]
 
 
 class ServiceSpec(Section):
@@ -27,12 +27,12 @@ class ServiceSpec(Section):
     """The networks that may use the load balancer. Unset: all."""
 
     rules = (
-        Rule(
+        ValidationRule(
             "nodePort and externalTrafficPolicy need the type NodePort or LoadBalancer",
             "self.type != 'ClusterIP' || !(has(self.nodePort) || has(self.externalTrafficPolicy))",
             lambda it: it.type != "ClusterIP" or (it.node_port, it.external_traffic_policy) == (None, None),
         ),
-        Rule(
+        ValidationRule(
             "loadBalancerClass and loadBalancerSourceRanges need the type LoadBalancer",
             "self.type == 'LoadBalancer' || "
             "!(has(self.loadBalancerClass) || has(self.loadBalancerSourceRanges))",
@@ -49,14 +49,14 @@ class NetworkPolicySpec(Section):
     """Whether to make NetworkPolicies that let only the pool's own pods reach its workers."""
 
 
-class MutualTls(Section):
+class MutualTlsSpec(Section):
     enabled: bool = True
     """Whether pods encrypt their traffic and demand a certificate. A plaintext vendor worker needs false."""
     secret_name: ObjectName | None = None
     """Your Secret with `ca.crt`, `tls.crt` and `tls.key`. Unset: the operator issues and renews them."""
 
     rules = (
-        Rule(
+        ValidationRule(
             "secretName has no use with enabled false; remove one of them",
             "!has(self.secretName) || self.enabled",
             lambda it: it.secret_name is None or it.enabled,

@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from tercet_core.resources.base import Map, Namespace, ObjectName, Rule, Section, Text
+from tercet_core.resources.base import Map, Namespace, ObjectName, Section, StringFormat, ValidationRule
 from tercet_core.resources.quantity import Quantity
-from tercet_core.settings import SETTINGS_VARIABLE
+from tercet_core.settings.process import SETTINGS_VARIABLE
 
 RESERVED_VARIABLES = (SETTINGS_VARIABLE, "HF_HOME")
 _UNUSED_METADATA = (
@@ -22,11 +22,11 @@ _UNUSED_METADATA = (
 )
 _SOURCES = ("secretKeyRef", "configMapKeyRef", "fieldRef", "resourceFieldRef")
 
-EntryName = Annotated[str, Text("[-._a-zA-Z0-9]+", 253, "use letters, digits, '-', '_' and '.'")]
-VariableName = Annotated[str, Text("[-._a-zA-Z][-._a-zA-Z0-9]*", 253, "write it like HF_HUB_OFFLINE")]
+EntryName = Annotated[str, StringFormat("[-._a-zA-Z0-9]+", 253, "use letters, digits, '-', '_' and '.'")]
+VariableName = Annotated[str, StringFormat("[-._a-zA-Z][-._a-zA-Z0-9]*", 253, "write it like HF_HUB_OFFLINE")]
 
 
-class Metadata(Section):
+class ObjectMeta(Section):
     name: ObjectName
     namespace: Namespace | None = None
     labels: Map[str] = Field(default_factory=dict)
@@ -67,7 +67,7 @@ class ResourceFieldRef(Section):
     """The unit to give the value in."""
 
 
-class EnvSource(Section):
+class EnvVarSource(Section):
     secret_key_ref: KeyRef | None = None
     """An entry of a Secret."""
     config_map_key_ref: KeyRef | None = None
@@ -78,7 +78,7 @@ class EnvSource(Section):
     """A request or limit of the container."""
 
     rules = (
-        Rule(
+        ValidationRule(
             f"set exactly one of {', '.join(_SOURCES)}",
             " + ".join(f"(has(self.{source}) ? 1 : 0)" for source in _SOURCES) + " == 1",
             lambda source: len(source.to_dict()) == 1,
@@ -89,18 +89,18 @@ class EnvSource(Section):
 class EnvVar(Section):
     name: VariableName
     """The variable's name. `TERCET_SETTINGS` and `HF_HOME` are Tercet's to set."""
-    value: Annotated[str, Text(r"[^\x00]*", 32_768, "remove the NUL character")] | None = None
+    value: Annotated[str, StringFormat(r"[^\x00]*", 32_768, "remove the NUL character")] | None = None
     """Its value. `$(NAME)` stands for an earlier variable, and `$$` for `$`."""
-    value_from: EnvSource | None = None
+    value_from: EnvVarSource | None = None
     """Where the value comes from. `tercet up` takes such a variable from your own environment."""
 
     rules = (
-        Rule(
+        ValidationRule(
             "set value or valueFrom, not both",
             "!has(self.value) || !has(self.valueFrom)",
             lambda variable: variable.value is None or variable.value_from is None,
         ),
-        Rule(
+        ValidationRule(
             f"Tercet sets {' and '.join(RESERVED_VARIABLES)} itself; remove this variable",
             f"!(self.name in {list(RESERVED_VARIABLES)})",
             lambda variable: variable.name not in RESERVED_VARIABLES,
@@ -108,7 +108,7 @@ class EnvVar(Section):
     )
 
 
-class Resources(Section):
+class ResourceRequirements(Section):
     requests: Map[Quantity] = Field(default_factory=dict)
     """What the scheduler sets aside, by resource name."""
     limits: Map[Quantity] = Field(default_factory=dict)

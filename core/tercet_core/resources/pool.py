@@ -4,19 +4,19 @@ from typing import Annotated, Final, Literal
 
 from pydantic import Field
 
-from tercet_core.resources.base import Image, ObjectName, Rule, Section, Text, UniqueNames
+from tercet_core.engines.vllm.rules import ENGINE_RULES
+from tercet_core.resources.base import Image, ObjectName, Section, StringFormat, UniqueNames, ValidationRule
 from tercet_core.resources.duration import Duration
-from tercet_core.resources.engine_rules import ENGINE_RULES
-from tercet_core.resources.network import MutualTls, NetworkPolicySpec, ServiceSpec
-from tercet_core.resources.pod import EnvVar, Metadata
+from tercet_core.resources.network import MutualTlsSpec, NetworkPolicySpec, ServiceSpec
+from tercet_core.resources.pod import EnvVar, ObjectMeta
 from tercet_core.resources.quantity import Size
 from tercet_core.resources.role import REPLICAS_OR_AUTOSCALE, RoleSpec
-from tercet_core.resources.scaling import MAX_REPLICAS, Autoscale, ScalableRole, Slo
+from tercet_core.resources.scaling import MAX_REPLICAS, AutoscaleSpec, ScalableRole, SloSpec
 from tercet_core.resources.status import PoolStatus
 from tercet_core.resources.tools import ToolsSpec
 from tercet_core.resources.vllm import VllmOptions, VllmSpec
-from tercet_core.settings import (
-    Engine,
+from tercet_core.settings.process import (
+    EngineName,
     KvFormat,
     Profile,
     QueueSettings,
@@ -28,7 +28,7 @@ from tercet_core.settings import (
 POOL_KIND: Final = "InferencePool"
 POOL_PLURAL: Final = "inferencepools"
 # A Service's name has at most 63 characters, and a pool's children add suffixes to the pool's.
-POOL_NAME = Text(
+POOL_NAME = StringFormat(
     "[a-z]([-a-z0-9]*[a-z0-9])?",
     50,
     "use lower-case letters, digits and '-', starting with a letter and not ending with '-'",
@@ -36,11 +36,13 @@ POOL_NAME = Text(
 
 
 class ModelSpec(Section):
-    name: Annotated[str, Text("[A-Za-z0-9][-A-Za-z0-9._:/@+]*", 253, "use letters, digits and -._:/@+")]
+    name: Annotated[
+        str, StringFormat("[A-Za-z0-9][-A-Za-z0-9._:/@+]*", 253, "use letters, digits and -._:/@+")
+    ]
     """What clients send as `model`."""
-    source: Annotated[str, Text(r"[^\x00-\x1f]+", 1024, "give a hub id or a folder, on one line")]
+    source: Annotated[str, StringFormat(r"[^\x00-\x1f]+", 1024, "give a hub id or a folder, on one line")]
     """A Hugging Face hub id, or a folder of model files."""
-    revision: Annotated[str, Text("[!-~]+", 253, "give a branch, a tag or a commit")] | None = None
+    revision: Annotated[str, StringFormat("[!-~]+", 253, "give a branch, a tag or a commit")] | None = None
     """The branch, tag or commit on the hub. Unset: `main`."""
     weights: WeightFormat = "auto"
     """The number format that weights are held in. `auto` is 16 bits. `int8` needs `fused`, `fp8` vLLM."""
@@ -50,7 +52,7 @@ class ModelSpec(Section):
     """Jinja source that replaces the model's own chat template."""
 
     rules = (
-        Rule(
+        ValidationRule(
             "a folder has no revisions; remove revision, or give a hub id as source",
             "!has(self.revision) || !self.source.matches('^[/.~]')",
             lambda model: model.revision is None or not model.source.startswith(("/", ".", "~")),
@@ -58,40 +60,40 @@ class ModelSpec(Section):
     )
 
 
-class ModelCache(Section):
+class ModelCacheSpec(Section):
     claim_name: ObjectName
     """A PersistentVolumeClaim in the pool's namespace, mounted as `HF_HOME`."""
 
 
-class HotTier(Section):
+class HotTierSpec(Section):
     size: Size | None = None
     """Bytes for each worker, shared equally by the models. Unset: room for at least two full contexts."""
 
 
-class WarmTier(Section):
+class WarmTierSpec(Section):
     size: Size
     """Bytes of host memory for each worker."""
 
 
-class ColdTier(Section):
+class ColdTierSpec(Section):
     size: Size
     """The most bytes on disk. Workers that share a folder, as on a claim, share this too."""
     claim_name: ObjectName | None = None
     """A PersistentVolumeClaim, so that pages outlive the pod. Unset: an emptyDir. `tercet up` ignores it."""
 
 
-class KvCache(Section):
-    hot: HotTier = HotTier()
+class KvCacheSpec(Section):
+    hot: HotTierSpec = HotTierSpec()
     """The back end's memory, which running requests and cached prefixes use."""
-    warm: WarmTier | None = None
+    warm: WarmTierSpec | None = None
     """Host memory for pages that the hot tier has no room for. With vLLM, only on GPUs. Unset: none."""
-    cold: ColdTier | None = None
+    cold: ColdTierSpec | None = None
     """Disk for pages that memory has no room for. They survive a restart. Not with vLLM. Unset: none."""
     format: KvFormat = "auto"
     """The number format that keys and values are held in. `auto` is 16 bits. `fused` has only `bf16`."""
 
 
-class KvTransfer(Section):
+class KvTransferSpec(Section):
     format: WireFormat = "auto"
     """How KV travels. `auto` is the sender's own format; `int8` halves the bytes and loses some accuracy."""
 
@@ -103,11 +105,11 @@ class WorkerSpec(RoleSpec):
     """How many of the class's `resourceName` a pod gets; vLLM's tensor-parallel size. 1 on `torch-cuda`."""
     threads: int | None = Field(None, ge=1, le=1024)
     """Compute threads for each worker. Unset: the CPUs that it may use."""
-    kv_cache: KvCache = KvCache()
+    kv_cache: KvCacheSpec = KvCacheSpec()
     """Where each worker keeps attention keys and values."""
     weight_memory: Size | None = None
     """Bytes of weights that each worker keeps in memory. Other models wait on disk. Unset: all stay."""
-    autoscale: Autoscale | None = None
+    autoscale: AutoscaleSpec | None = None
     """Let the operator choose the number of pods, to meet `slo`."""
     surge: bool | None = None
     """Whether a new pod starts before an old one stops. Unset: if pods need no device or cold-tier claim."""
@@ -122,18 +124,18 @@ class PrefillSpec(WorkerSpec):
     """How many pods to run. With 0, decode reads prompts itself. Unset: as for decode."""
 
 
-class Auth(Section):
+class AuthSpec(Section):
     mode: Literal["apiKey", "none"] = "apiKey"
     """Whether requests need an API key. `tercet up` asks for one only with `--keys`."""
     secret_name: ObjectName | None = None
     """Your Secret, with an entry per tenant and a key a line. Unset: the operator makes `<pool>-api-keys`."""
-    tenant_header: Annotated[str, Text("[-A-Za-z0-9_]+", 128, "write it like X-Tenant")] | None = None
+    tenant_header: Annotated[str, StringFormat("[-A-Za-z0-9_]+", 128, "write it like X-Tenant")] | None = None
     """A header in which a trusted proxy names the tenant. A request without it is its key's owner's."""
     header_in_metrics: bool = False
     """Whether metrics, which need no key, show that header's names. Otherwise they show the key's owner."""
 
     rules = (
-        Rule(
+        ValidationRule(
             "secretName has no use with mode none; remove one of them",
             "!has(self.secretName) || self.mode == 'apiKey'",
             lambda auth: auth.secret_name is None or auth.mode == "apiKey",
@@ -141,8 +143,10 @@ class Auth(Section):
     )
 
 
-class Tenant(Section):
-    name: Annotated[str, Text("[!-~]+", 253, "give the name of the tenant's entry in the keys' Secret")]
+class TenantSpec(Section):
+    name: Annotated[
+        str, StringFormat("[!-~]+", 253, "give the name of the tenant's entry in the keys' Secret")
+    ]
     """As in the keys' Secret, or in `auth.tenantHeader`."""
     service_tier: Literal["default", "flex"] = "default"
     """The class of its requests that name none. `flex` work uses what other requests leave."""
@@ -150,7 +154,7 @@ class Tenant(Section):
     """The most requests that it may have open on each gateway. More get 429. Unset: no cap."""
 
 
-class Queue(Section):
+class QueueSpec(Section):
     requests: int = Field(QueueSettings().requests, ge=1, le=1_000_000)
     """The most requests that wait for their first token, on each gateway."""
     tokens: int = Field(QueueSettings().tokens, ge=1, le=2**31 - 1)
@@ -160,38 +164,38 @@ class Queue(Section):
 
 
 class GatewaySpec(RoleSpec):
-    auth: Auth = Auth()
+    auth: AuthSpec = AuthSpec()
     """Who may send requests."""
     service: ServiceSpec = ServiceSpec()
     """The Service that clients use."""
-    queue: Queue = Queue()
+    queue: QueueSpec = QueueSpec()
     """How much work may wait. Requests beyond that get 429."""
-    tenants: Annotated[list[Tenant], Field(max_length=1024), UniqueNames()] = Field(default_factory=list)
+    tenants: Annotated[list[TenantSpec], Field(max_length=1024), UniqueNames()] = Field(default_factory=list)
     """Settings for single tenants. One that is not listed has the defaults."""
 
 
 class PoolSpec(Section):
     models: Annotated[list[ModelSpec], Field(min_length=1, max_length=32), UniqueNames()]
     """The models to serve. Every worker can run all of them. With `engine: vllm`, exactly one."""
-    engine: Engine = "tercet"
+    engine: EngineName = "tercet"
     """What runs the models."""
     vllm: VllmSpec | None = None
     """With `engine: vllm`, settings for the servers of both roles."""
-    kv_transfer: KvTransfer = KvTransfer()
+    kv_transfer: KvTransferSpec = KvTransferSpec()
     """The handoff from prefill to decode."""
     image: Image | None = None
     """The image for roles that name no other. Unset: the one in `status.image`, at first the operator's."""
     profile: Profile = "throughput"
     """`throughput` fills the batch. `speed` caps it to keep `slo.tpot`, and speculates by prompt lookup."""
-    slo: Slo = Slo()
+    slo: SloSpec = SloSpec()
     """The latency that requests should get. Autoscaling aims for it, and dashboards and alerts show it."""
     drain_timeout: Duration = "2m"
     """How long a stopping pod may go on with its requests. A worker then hands the rest to another."""
     network_policy: NetworkPolicySpec = NetworkPolicySpec()
     """Who may connect to the pool's pods."""
-    mutual_tls: MutualTls = MutualTls()
+    mutual_tls: MutualTlsSpec = MutualTlsSpec()
     """Encryption between the pool's pods. `tercet up` ignores it, since its workers listen on loopback."""
-    model_cache: ModelCache | None = None
+    model_cache: ModelCacheSpec | None = None
     """Where pods keep model files. Unset: each pod downloads its own. `tercet up` uses your own cache."""
     env: Annotated[list[EnvVar], Field(max_length=256), UniqueNames()] = Field(default_factory=list)
     """Environment variables for every role."""
@@ -217,7 +221,7 @@ class PoolSpec(Section):
         return roles
 
 
-class PoolMetadata(Metadata):
+class PoolMetadata(ObjectMeta):
     name: Annotated[str, POOL_NAME]
 
 

@@ -10,7 +10,7 @@ from pydantic import GetCoreSchemaHandler, GetJsonSchemaHandler
 from pydantic.json_schema import JsonSchemaValue
 from pydantic_core import CoreSchema, core_schema
 
-from tercet_core.resources.base import Text
+from tercet_core.resources.base import StringFormat
 
 _UNITS: dict[str, int] = {
     "": 1,
@@ -22,7 +22,7 @@ _BYTE_UNIT = "[kMGTPE]|[KMGTPE]i"
 
 @dataclass(frozen=True)
 class _IntOrString:
-    text: Text
+    text: StringFormat
     minimum: int
 
     def check(self, value: object) -> object:
@@ -45,12 +45,12 @@ class _IntOrString:
         return schema | {"x-kubernetes-int-or-string": True, "minimum": self.minimum}
 
 
-_QUANTITY = Text(
+_QUANTITY = StringFormat(
     rf"([0-9]+(\.[0-9]*)?|\.[0-9]+)(m|{_BYTE_UNIT}|[eE][-+]?[0-9]{{1,2}})?",
     32,
     "write it like 2, 500m or 4Gi",
 )
-_SIZE = Text(
+_SIZE = StringFormat(
     rf"([1-9][0-9]*(\.[0-9]+)?|0\.0*[1-9][0-9]*)({_BYTE_UNIT})?",
     32,
     "write a size above 0, like 512Mi or 2Gi",

@@ -4,11 +4,11 @@ from typing import Any
 
 from pydantic import Field
 
-from tercet_core.resources.base import Image, Rule, Section
-from tercet_core.resources.pod import PodTemplate, Resources
+from tercet_core.resources.base import Image, Section, ValidationRule
+from tercet_core.resources.pod import PodTemplate, ResourceRequirements
 from tercet_core.resources.scaling import MAX_REPLICAS
 
-REPLICAS_OR_AUTOSCALE = Rule(
+REPLICAS_OR_AUTOSCALE = ValidationRule(
     "give replicas or autoscale, not both",
     "!has(self.replicas) || !has(self.autoscale)",
     lambda role: role.replicas is None or role.autoscale is None,
@@ -20,7 +20,7 @@ class RoleSpec(Section):
     """How many pods to run. Unset: 1 at first, and then whatever the Deployment is scaled to."""
     image: Image | None = None
     """The container image. Unset: for prefill and decode, their class's if it names one; else the pool's."""
-    resources: Resources | None = None
+    resources: ResourceRequirements | None = None
     """The container's requests and limits. With no memory here, the operator works out a request."""
     pod_template: PodTemplate | None = None
     """Any part of a pod template (`metadata`, `spec`), merged over the one that the operator makes."""

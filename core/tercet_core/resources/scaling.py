@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import ConfigDict, Field
 
-from tercet_core.resources.base import Rule, Section
+from tercet_core.resources.base import Section, ValidationRule
 from tercet_core.resources.duration import Duration
 
 MAX_REPLICAS = 10_000
@@ -14,14 +14,14 @@ ScalableRole = Literal["prefill", "decode", "tools"]
 SCALABLE_ROLES: tuple[ScalableRole, ...] = ("prefill", "decode", "tools")
 
 
-class Slo(Section):
+class SloSpec(Section):
     ttft: Duration = "2s"
     """Time to first token."""
     tpot: Duration = "100ms"
     """Time per output token after the first."""
 
 
-class Autoscale(Section):
+class AutoscaleSpec(Section):
     min: int = Field(1, ge=0, le=MAX_REPLICAS)
     """The fewest pods. With 0, idle prefill or decode stops, and a request wakes it. Tools need 1."""
     max: int = Field(ge=1, le=MAX_REPLICAS)
@@ -29,7 +29,9 @@ class Autoscale(Section):
     scale_down_after: Duration = "5m"
     """For how long fewer pods must have been enough before any is removed."""
 
-    rules = (Rule("min must not be more than max", "self.min <= self.max", lambda it: it.min <= it.max),)
+    rules = (
+        ValidationRule("min must not be more than max", "self.min <= self.max", lambda it: it.min <= it.max),
+    )
 
 
 class ScalingReason(StrEnum):
@@ -76,7 +78,7 @@ class ScalingReason(StrEnum):
     """
 
 
-class Scaling(Section):
+class ScalingStatus(Section):
     model_config = ConfigDict(extra="ignore")
 
     reason: str
@@ -89,9 +91,9 @@ class AutoscalingStatus(Section):
     # A newer operator may have written more than this version knows.
     model_config = ConfigDict(extra="ignore")
 
-    prefill: Scaling | None = None
+    prefill: ScalingStatus | None = None
     """The last decision for prefill."""
-    decode: Scaling | None = None
+    decode: ScalingStatus | None = None
     """The last decision for decode."""
-    tools: Scaling | None = None
+    tools: ScalingStatus | None = None
     """The last decision for the tool workers."""

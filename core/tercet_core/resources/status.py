@@ -8,12 +8,12 @@ from tercet_core.resources.base import Section
 from tercet_core.resources.scaling import AutoscalingStatus
 
 
-class _Report(Section):
+class _StatusSection(Section):
     # A newer operator may have written more than this version knows.
     model_config = ConfigDict(extra="ignore")
 
 
-class Condition(_Report):
+class PoolCondition(_StatusSection):
     type: str
     """What is reported: `Ready`, which means that the pool can serve, `Encrypted` or `TenantsValid`."""
     status: Literal["True", "False", "Unknown"]
@@ -28,7 +28,7 @@ class Condition(_Report):
     """The `metadata.generation` that this describes."""
 
 
-class RoleStatus(_Report):
+class RoleStatus(_StatusSection):
     ready: int
     """Pods that are ready."""
     wanted: int
@@ -41,7 +41,7 @@ class RoleStatus(_Report):
         return cls(ready=ready, wanted=wanted, summary=f"{ready}/{wanted}")
 
 
-class ModelStatus(_Report):
+class ModelStatus(_StatusSection):
     name: str
     """The model's name in the spec."""
     source: str
@@ -60,7 +60,7 @@ class ModelStatus(_Report):
     """The model's own limit, in tokens."""
 
 
-class ToolSource(_Report):
+class ToolSourceStatus(_StatusSection):
     name: str
     """`python`, or an MCP server's name."""
     state: Literal["Up", "Down", "Starting", "Unknown"]
@@ -71,7 +71,7 @@ class ToolSource(_Report):
     """How many tools it offers."""
 
 
-class TransportStatus(_Report):
+class TransportStatus(_StatusSection):
     """Each is `plaintext`, or for mutual TLS, `secret/` and the name of the Secret with the certificate."""
 
     workers: str
@@ -80,11 +80,11 @@ class TransportStatus(_Report):
     """How gateways may connect to workers. There are several only while `mutualTls` is being changed."""
 
 
-class PoolStatus(_Report):
+class PoolStatus(_StatusSection):
     observed_generation: int | None = None
     """The `metadata.generation` that the operator last acted on."""
     conditions: Annotated[
-        list[Condition],
+        list[PoolCondition],
         Field(json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}),
     ] = Field(default_factory=list)
     """The pool's state, with causes."""
@@ -104,7 +104,7 @@ class PoolStatus(_Report):
     """Decode's pods."""
     tools: RoleStatus | None = None
     """The tool workers' pods."""
-    tool_sources: list[ToolSource] | None = None
+    tool_sources: list[ToolSourceStatus] | None = None
     """Whether the sandbox and each MCP server can be used. One that is down leaves the pool ready."""
     gateway: RoleStatus | None = None
     """The gateway's pods."""
@@ -112,9 +112,9 @@ class PoolStatus(_Report):
     """Why the autoscaled roles have the size they have."""
 
 
-UNSEEN = PoolStatus(
+DEFAULT_STATUS = PoolStatus(
     conditions=[
-        Condition(
+        PoolCondition(
             type="Ready",
             status="Unknown",
             reason="WaitingForOperator",

@@ -5,26 +5,26 @@ from typing import Annotated, ClassVar, Final
 
 from pydantic import Field
 
-from tercet_core.resources.base import Image, ObjectName, Rule, Section, Text, UniqueNames
+from tercet_core.resources.base import Image, ObjectName, Section, StringFormat, UniqueNames, ValidationRule
 from tercet_core.resources.duration import Duration
-from tercet_core.resources.pod import EntryName, Resources, VariableName
+from tercet_core.resources.pod import EntryName, ResourceRequirements, VariableName
 from tercet_core.resources.quantity import Size, to_bytes
 from tercet_core.resources.role import REPLICAS_OR_AUTOSCALE, RoleSpec
-from tercet_core.resources.scaling import Autoscale
-from tercet_core.settings import BuiltInTool, ConfinementMode
+from tercet_core.resources.scaling import AutoscaleSpec
+from tercet_core.settings.process import BuiltInTool, ConfinementMode
 
 PYTHON: Final = "python"
 
-_Argument = Annotated[str, Text(r"[^\x00]*", 32_768, "remove the NUL character")]
-_HeaderText = Annotated[str, Text("[ -~]*", 8192, "use printable ASCII, on one line")]
+_Argument = Annotated[str, StringFormat(r"[^\x00]*", 32_768, "remove the NUL character")]
+_HeaderText = Annotated[str, StringFormat("[ -~]*", 8192, "use printable ASCII, on one line")]
 _HOST = r"([A-Za-z0-9_][-A-Za-z0-9_.]*|\[[0-9A-Fa-f:.]+\])"
-_URL = Text(
+_URL = StringFormat(
     f"https?://{_HOST}(:[0-9]{{1,5}})?([/?][!-~]*)?",
     2048,
     "write it like http://wiki.docs.svc/mcp, and give credentials in headers",
 )
 
-_PATH = Text(r"/([^/\x00]+(/[^/\x00]+)*/?)?", 1024, "write an absolute path, like /data")
+_PATH = StringFormat(r"/([^/\x00]+(/[^/\x00]+)*/?)?", 1024, "write an absolute path, like /data")
 _HOLDS_CREDENTIALS = "^(|/etc|/var|(/var)?/run|(/proc|/etc/tercet|(/var)?/run/(secrets|tercet))(/.*)?)/?$"
 """The folders of a pod in which they lie, and those above. A worker checks again, with links followed."""
 
@@ -41,7 +41,7 @@ class SecretSource(Section):
     """An entry of a Secret."""
 
 
-class ServerVariable(Section):
+class McpVariable(Section):
     name: VariableName
     """The variable's name."""
     value: _Argument | None = None
@@ -49,8 +49,8 @@ class ServerVariable(Section):
     value_from: SecretSource | None = None
     """`secretKeyRef`, with a `name` and a `key`. `tercet up` reads `TERCET_SECRET_<NAME>_<KEY>` instead."""
 
-    rules: ClassVar[tuple[Rule, ...]] = (
-        Rule(
+    rules: ClassVar[tuple[ValidationRule, ...]] = (
+        ValidationRule(
             "set exactly one of value and valueFrom",
             "has(self.value) != has(self.valueFrom)",
             lambda it: (it.value is None) != (it.value_from is None),
@@ -58,8 +58,8 @@ class ServerVariable(Section):
     )
 
 
-class Header(ServerVariable):
-    name: Annotated[str, Text("[-A-Za-z0-9_]+", 128, "write it like Authorization")]
+class McpHeader(McpVariable):
+    name: Annotated[str, StringFormat("[-A-Za-z0-9_]+", 128, "write it like Authorization")]
     """The header's name."""
     value: _HeaderText | None = None
     """Its value, as it is written."""
@@ -67,8 +67,8 @@ class Header(ServerVariable):
     """Text to put before the value from a Secret, such as `Bearer` and a space."""
 
     rules = (
-        *ServerVariable.rules,
-        Rule(
+        *McpVariable.rules,
+        ValidationRule(
             "prefix goes with valueFrom; write it into value",
             "!has(self.prefix) || has(self.valueFrom)",
             lambda it: it.prefix is None or it.value_from is not None,
@@ -85,7 +85,7 @@ class PathGrant(Section):
     """Whether the command may change it too. All tenants then see the changes."""
 
     rules = (
-        Rule(
+        ValidationRule(
             "this path would expose the pool's credentials; grant a narrower one",
             f"!self.path.matches('{_HOLDS_CREDENTIALS}')",
             lambda it: not re.match(_HOLDS_CREDENTIALS, it.path),
@@ -93,16 +93,16 @@ class PathGrant(Section):
     )
 
 
-class McpServer(Section):
-    name: Annotated[str, Text("[A-Za-z0-9][-A-Za-z0-9_]*", 32, "use letters, digits, '-' and '_'")]
+class McpServerSpec(Section):
+    name: Annotated[str, StringFormat("[A-Za-z0-9][-A-Za-z0-9_]*", 32, "use letters, digits, '-' and '_'")]
     """What clients send as `server_label`."""
     url: Annotated[str, _URL] | None = None
     """Where it serves Streamable HTTP."""
-    headers: Annotated[list[Header], Field(max_length=32), UniqueNames()] | None = None
+    headers: Annotated[list[McpHeader], Field(max_length=32), UniqueNames()] | None = None
     """Headers for each request to `url`."""
     command: Annotated[list[_Argument], Field(min_length=1, max_length=256)] | None = None
     """A program in the image and its arguments. It runs confined, with no shell. `$(HOME)` is its folder."""
-    env: Annotated[list[ServerVariable], Field(max_length=64), UniqueNames()] | None = None
+    env: Annotated[list[McpVariable], Field(max_length=64), UniqueNames()] | None = None
     """Environment variables for `command`."""
     timeout: Duration = "1m"
     """How long one call may take."""
@@ -116,37 +116,37 @@ class McpServer(Section):
     """Unset: `required`. `command` runs unconfined with `none`, and with `preferred` where it must."""
 
     rules = (
-        Rule(
+        ValidationRule(
             "set exactly one of url and command",
             "has(self.url) != has(self.command)",
             lambda it: (it.url is None) != (it.command is None),
         ),
-        Rule(
+        ValidationRule(
             "headers go with url; a command takes env",
             "!has(self.headers) || has(self.url)",
             lambda it: it.headers is None or it.url is not None,
         ),
-        Rule(
+        ValidationRule(
             "env goes with command; a url takes headers",
             "!has(self.env) || has(self.command)",
             lambda it: it.env is None or it.command is not None,
         ),
-        Rule(
+        ValidationRule(
             "paths and confinement go with command; remove them",
             "has(self.command) || !(has(self.paths) || has(self.confinement))",
             lambda it: it.command is not None or (it.paths is None and it.confinement is None),
         ),
-        Rule(
+        ValidationRule(
             "maxTenants has no use with shared: true; remove one of them",
             "!has(self.maxTenants) || !self.shared",
             lambda it: it.max_tenants is None or not it.shared,
         ),
-        Rule(
+        ValidationRule(
             "the first item of command must name a program",
             "!has(self.command) || size(self.command) == 0 || self.command[0] != ''",
             lambda it: not it.command or it.command[0] != "",
         ),
-        Rule(
+        ValidationRule(
             f"{PYTHON} is the name of the built-in tool; rename this server",
             f"self.name != '{PYTHON}'",
             lambda it: it.name != PYTHON,
@@ -154,9 +154,9 @@ class McpServer(Section):
     )
 
 
-def _between(field: str, least: str, most: str) -> Rule:
+def _between(field: str, least: str, most: str) -> ValidationRule:
     amount = f"quantity(string(self.{field}))"
-    return Rule(
+    return ValidationRule(
         f"{field} must be from {least} to {most}",
         f"!{amount}.isLessThan(quantity('{least}')) && !{amount}.isGreaterThan(quantity('{most}'))",
         lambda it: to_bytes(least) <= to_bytes(getattr(it, field)) <= to_bytes(most),
@@ -185,11 +185,13 @@ class SandboxSpec(Section):
 class ToolsSpec(RoleSpec):
     image: Image | None = None
     """The container image: Tercet's, with any packages and MCP commands added. Unset: the pool's."""
-    resources: Resources | None = None
+    resources: ResourceRequirements | None = None
     """The container's requests and limits. With no memory here, the request follows from the tools."""
     builtin: Annotated[list[BuiltInTool], Field(max_length=1)] = Field(default_factory=list)
     """Tercet's own tools to offer. There is one, `python`."""
-    mcp_servers: Annotated[list[McpServer], Field(max_length=32), UniqueNames()] = Field(default_factory=list)
+    mcp_servers: Annotated[list[McpServerSpec], Field(max_length=32), UniqueNames()] = Field(
+        default_factory=list
+    )
     """The MCP servers whose tools to offer."""
     sandbox: SandboxSpec | None = None
     """The limits of one `python` call."""
@@ -201,25 +203,25 @@ class ToolsSpec(RoleSpec):
     """How long a response that uses the pool's tools may take. OpenAI's clients ask again after 10m."""
     accelerator: ObjectName = "cpu"
     """The AcceleratorClass whose nodes to run on. It must be a class of CPUs."""
-    autoscale: Autoscale | None = None
+    autoscale: AutoscaleSpec | None = None
     """Let the operator choose the number of pods, from the calls that run and queue."""
     runtime_class_name: ObjectName | None = None
     """A RuntimeClass for the pods, such as Kata's. gVisor cannot confine tools. `tercet up` ignores it."""
 
     rules = (
-        Rule(
+        ValidationRule(
             "offers no tool; add builtin: [python] or mcpServers, or remove the section",
             "(has(self.builtin) && size(self.builtin) > 0) || "
             "(has(self.mcpServers) && size(self.mcpServers) > 0)",
             lambda it: bool(it.builtin or it.mcp_servers),
         ),
-        Rule(
+        ValidationRule(
             "sandbox has no use without builtin: [python]; add that, or remove it",
             "!has(self.sandbox) || (has(self.builtin) && size(self.builtin) > 0)",
             lambda it: it.sandbox is None or bool(it.builtin),
         ),
         REPLICAS_OR_AUTOSCALE,
-        Rule(
+        ValidationRule(
             "calls queue in the workers, so one must run; set autoscale.min to 1 or more",
             "!has(self.autoscale) || self.autoscale.min > 0",
             lambda it: it.autoscale is None or it.autoscale.min > 0,

@@ -4,9 +4,9 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from tercet_core.resources.base import Image, Namespace, Section, Text
+from tercet_core.resources.base import Image, Namespace, Section, StringFormat
 
-_Argument = Annotated[str, Text(r"[^\x00]*", 16_384, "remove the NUL character")]
+_Argument = Annotated[str, StringFormat(r"[^\x00]*", 16_384, "remove the NUL character")]
 _AnyKeys = Annotated[dict[str, Any], Field(json_schema_extra={"x-kubernetes-preserve-unknown-fields": True})]
 
 

@@ -16,7 +16,7 @@ from typing import Self
 from tercet_core.errors import ManifestError, TercetError
 from tercet_core.runtime.loopback import is_loopback
 from tercet_core.runtime.tls import PoolCertificate, read_certificate
-from tercet_core.settings import Trust
+from tercet_core.settings.process import CredentialSettings
 
 log = logging.getLogger(__name__)
 
@@ -28,16 +28,16 @@ _POLL_SECONDS = 1.0
 
 
 class PoolCredentials:
-    def __init__(self, trust: Trust | None = None) -> None:
+    def __init__(self, trust: CredentialSettings | None = None) -> None:
         """With no secret configured, it admits everyone. Raises TercetError."""
-        self._trust = trust = trust or Trust()
+        self._trust = trust = trust or CredentialSettings()
         self._retired: dict[str, float] = {}
         self._current = self.secrets = _read_secrets(trust)
         """Those of the files first."""
         self.tls = _read_tls(trust, None)
 
     @classmethod
-    def for_server(cls, trust: Trust, host: str) -> Self:
+    def for_server(cls, trust: CredentialSettings, host: str) -> Self:
         membership = cls(trust)
         if not membership.secrets and not is_loopback(host):
             raise ManifestError(f"a worker on {host} needs the pool's secret; set trust.secrets_dir")
@@ -93,7 +93,7 @@ class PoolCredentials:
             log.info("reloaded the pool's secrets")
 
 
-def _read_secrets(trust: Trust) -> tuple[str, ...]:
+def _read_secrets(trust: CredentialSettings) -> tuple[str, ...]:
     if trust.secrets_dir is None:
         return (trust.secret,) if trust.secret else ()
     try:
@@ -111,5 +111,5 @@ def _read_secrets(trust: Trust) -> tuple[str, ...]:
     return secrets
 
 
-def _read_tls(trust: Trust, known: PoolCertificate | None) -> PoolCertificate | None:
+def _read_tls(trust: CredentialSettings, known: PoolCertificate | None) -> PoolCertificate | None:
     return read_certificate(trust.tls_dir, trust.tls_name, known) if trust.tls_dir else None

@@ -13,7 +13,7 @@ from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
 from tercet_core.errors import TercetError
 from tercet_core.runtime.credentials import PoolCredentials
 from tercet_core.runtime.tls import PoolCertificate
-from tercet_core.settings import ToolSettings, WorkerSettings
+from tercet_core.settings.process import ToolSettings, WorkerSettings
 from tercet_proto.transport import SECRET_HEADER, SERVER_OPTIONS, join_address
 
 log = logging.getLogger(__name__)

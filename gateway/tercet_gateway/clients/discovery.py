@@ -17,7 +17,7 @@ from typing import Any, Self
 import aiohttp
 
 from tercet_core.errors import TercetError
-from tercet_core.settings import Engine, ServiceWorkers, WorkerRole
+from tercet_core.settings.process import EngineName, ServiceWorkers, WorkerRole
 from tercet_gateway.clients.lines import read_lines
 from tercet_gateway.clients.registry import WorkerEndpoint
 from tercet_proto.transport import join_address
@@ -28,7 +28,7 @@ Slice = Mapping[str, Any]
 
 _ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _SERVICE_LABEL = "kubernetes.io/service-name"
-_ENGINES: dict[str, Engine] = {"grpc": "tercet", "http": "vllm"}
+_ENGINES: dict[str, EngineName] = {"grpc": "tercet", "http": "vllm"}
 """By the name of the port, since a pool whose engine is being changed has pods of both."""
 _WATCH_SECONDS = 30
 _ANSWER_SECONDS = 10

@@ -4,7 +4,7 @@ from collections.abc import Callable, Set
 from typing import NamedTuple
 
 from tercet_core.runtime.metrics.gateway import GatewayMetrics
-from tercet_core.settings import Engine, WorkerRole
+from tercet_core.settings.process import EngineName, WorkerRole
 from tercet_gateway.clients.base import WorkerClient
 from tercet_gateway.clients.client_set import ClientSet
 from tercet_gateway.clients.dialer import Dialer
@@ -17,7 +17,7 @@ from tercet_gateway.routing.worker_state import WorkerState
 class WorkerEndpoint(NamedTuple):
     role: WorkerRole
     address: str
-    engine: Engine
+    engine: EngineName
 
 
 class WorkerRegistry:

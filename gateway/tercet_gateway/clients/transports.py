@@ -11,7 +11,7 @@ from typing import Any
 from tercet_core.errors import TercetError
 from tercet_core.runtime.credentials import PoolCredentials
 from tercet_core.runtime.tls import PoolCertificate, read_certificate
-from tercet_core.settings import GatewaySettings, Transport
+from tercet_core.settings.process import GatewaySettings, TransportSettings
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ _POLL_SECONDS = 1.0
 class WorkerTransport:
     """One of the settings' transports, with its current credentials. `open_channel` takes it."""
 
-    def __init__(self, settings: Transport, membership: PoolCredentials) -> None:
+    def __init__(self, settings: TransportSettings, membership: PoolCredentials) -> None:
         self.settings = settings
         self.listed = True
         """False once the settings have dropped it. Connections that use it must then end."""
@@ -70,7 +70,7 @@ class WorkerTransports:
     def __init__(self, membership: PoolCredentials) -> None:
         """Only the secrets of `membership` are used. Until `configure` is called, plaintext is listed."""
         self._membership = membership
-        self.listed = [WorkerTransport(Transport(name="plaintext"), membership)]
+        self.listed = [WorkerTransport(TransportSettings(name="plaintext"), membership)]
 
     @property
     def usable(self) -> list[WorkerTransport]:
@@ -80,7 +80,9 @@ class WorkerTransports:
         """A transport that stays, under any name and in any place, keeps its connections."""
         trust = settings.trust
         name = "tls" if trust.tls_dir else "plaintext"
-        wanted = settings.transports or [Transport(name=name, tls_dir=trust.tls_dir, tls_name=trust.tls_name)]
+        wanted = settings.transports or [
+            TransportSettings(name=name, tls_dir=trust.tls_dir, tls_name=trust.tls_name)
+        ]
         before = {_identity(transport.settings): transport for transport in self.listed}
         self.listed = []
         for entry in wanted:
@@ -104,5 +106,5 @@ class WorkerTransports:
                     await asyncio.to_thread(transport.reload)
 
 
-def _identity(settings: Transport) -> object:
+def _identity(settings: TransportSettings) -> object:
     return settings.tls_dir and (settings.tls_dir, settings.tls_name)

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 from aiohttp import web
 
-from tercet_core.settings import LINGER_SECONDS
+from tercet_core.settings.process import LINGER_SECONDS
 
 _POLL_SECONDS = 0.05
 

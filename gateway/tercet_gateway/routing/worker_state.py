@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tercet_core.settings import Engine, WorkerRole
+from tercet_core.settings.process import EngineName, WorkerRole
 from tercet_gateway.routing.prefix_index import PrefixIndex
 from tercet_gateway.types.request import ModelRevision
 
@@ -52,7 +52,7 @@ class WorkerState:
     models: Mapping[str, ServedModel] = field(default_factory=dict)
     room_tokens: int = 0
     draining: bool = False
-    engine: Engine = "tercet"
+    engine: EngineName = "tercet"
     transport: object = None
     """What the gateway reaches it by. Two workers can exchange KV only if theirs is the same."""
     # As the worker last reported them, over all gateways. The first four count flex work only on vLLM.

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tercet_core.settings import QueueSettings
+from tercet_core.settings.process import QueueSettings
 from tercet_gateway.types.errors import RequestError, quoted, too_many
 
 _OPEN_SHARE = 0.75

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from tercet_core.load import WAKE_WAIT_SECONDS
 from tercet_core.runtime.metrics.gateway import GatewayMetrics
+from tercet_core.settings.load_report import WAKE_WAIT_SECONDS
 from tercet_gateway.clients.base import WorkerClient
 from tercet_gateway.clients.registry import WorkerRegistry
 from tercet_gateway.routing.prefix_index import PromptKeys

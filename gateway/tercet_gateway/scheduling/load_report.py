@@ -10,8 +10,15 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from tercet_core.load import LOAD_PATH, WINDOW_SECONDS, Load, LoadReport, OwnLoad, WorkerLoad
 from tercet_core.runtime.metrics.gateway import GatewayMetrics
+from tercet_core.settings.load_report import (
+    LOAD_PATH,
+    WINDOW_SECONDS,
+    GatewayLoad,
+    LoadReport,
+    PoolLoad,
+    WorkerLoad,
+)
 from tercet_gateway.clients.registry import WorkerRegistry
 from tercet_gateway.routing.worker_state import WorkerState
 from tercet_gateway.scheduling.dispatcher import Dispatcher
@@ -30,18 +37,18 @@ class LoadSample(NamedTuple):
     """For the others, how much was added in that time."""
 
 
-def summarise(samples: Sequence[LoadSample]) -> Load:
+def summarise(samples: Sequence[LoadSample]) -> PoolLoad:
     """Time before the first sample counts as idle: a gateway had no traffic before it started."""
     covered = sum(sample.seconds for sample in samples)
     seconds = max(covered, WINDOW_SECONDS)
-    means = dict.fromkeys([*OwnLoad.model_fields, *WorkerLoad.model_fields], 0.0)
+    means = dict.fromkeys([*GatewayLoad.model_fields, *WorkerLoad.model_fields], 0.0)
     for sample in samples:
         for name, level in sample.levels.items():
             means[name] += level * sample.seconds / seconds
         for name, count in sample.counts.items():
             means[name] += count / seconds
     complete = covered > WINDOW_SECONDS - SAMPLE_SECONDS
-    return Load(own=OwnLoad(**means), workers=WorkerLoad(**means), complete=complete)
+    return PoolLoad(own=GatewayLoad(**means), workers=WorkerLoad(**means), complete=complete)
 
 
 class LoadMeter:

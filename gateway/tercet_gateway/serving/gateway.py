@@ -8,11 +8,17 @@ from contextvars import Context
 from dataclasses import replace
 from functools import partial
 
-from tercet_core.gateway_report import STATUS_PATH, GatewayReport
 from tercet_core.runtime.api_keys import DEFAULT_TENANT, ApiKeys
 from tercet_core.runtime.credentials import PoolCredentials
 from tercet_core.runtime.metrics.gateway import GatewayMetrics
-from tercet_core.settings import WORKER_ROLES, Engine, GatewaySettings, ServiceWorkers, StaticWorkers
+from tercet_core.settings.gateway_report import STATUS_PATH, GatewayReport
+from tercet_core.settings.process import (
+    WORKER_ROLES,
+    EngineName,
+    GatewaySettings,
+    ServiceWorkers,
+    StaticWorkers,
+)
 from tercet_gateway.clients.dialer import Dialer
 from tercet_gateway.clients.discovery import ApiServer, follow_services
 from tercet_gateway.clients.registry import WorkerEndpoint, WorkerRegistry
@@ -193,7 +199,7 @@ class Gateway:
         rescuing = restart_stranded(self._answers, self.catalog, self._fleet)
         return asyncio.create_task(rescuing, context=Context())  # It is not one request's.
 
-    def _discover(self, workers: StaticWorkers | ServiceWorkers, engine: Engine) -> None:
+    def _discover(self, workers: StaticWorkers | ServiceWorkers, engine: EngineName) -> None:
         previous, self._discovery = self._discovery, None
         if isinstance(workers, StaticWorkers):
             self._fleet.update(

@@ -16,7 +16,7 @@ from typing import TypeVar
 
 from tercet_core.errors import TercetError, UnsupportedModelError
 from tercet_core.models.files import commit_of, fetch_model, folder_revision, tokenizer_digest
-from tercet_core.settings import ModelSettings
+from tercet_core.settings.process import ModelSettings
 from tercet_gateway.routing.router import decode_workers
 from tercet_gateway.routing.scorers import best_decode_worker
 from tercet_gateway.routing.worker_state import WorkerState

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tercet_core.errors import ManifestError, TercetError
 from tercet_core.runtime.api_keys import ApiKeys, shared_key_errors, unknown_tenant_errors
-from tercet_core.settings import GatewaySettings
+from tercet_core.settings.process import GatewaySettings
 from tercet_gateway.serving.gateway import Gateway
 from tercet_gateway.tenants.keys import UnreadableKeysError, read_keys
 

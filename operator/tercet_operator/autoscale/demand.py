@@ -8,9 +8,9 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tercet_core.load import WINDOW_SECONDS, Load
 from tercet_core.resources.scaling import ScalingReason
-from tercet_core.tool_report import ToolReport
+from tercet_core.settings.load_report import WINDOW_SECONDS, PoolLoad
+from tercet_core.settings.tool_report import ToolReport
 
 _BUSY_SHARE = 0.8
 """How full a worker should be: of work for prefill and tools, of KV pages for decode."""
@@ -41,7 +41,7 @@ class Demand(NamedTuple):
     """If not empty, why more workers would not meet the target."""
 
 
-def prefill_demand(load: Load, ttft: float) -> Demand:
+def prefill_demand(load: PoolLoad, ttft: float) -> Demand:
     """Enough workers to read the queue in part of the TTFT target."""
     own, workers = load.own, load.workers
     # Until a first prompt is done, all that is known is that the prompts in hand take longer than this.
@@ -94,7 +94,7 @@ class DecodeSample(NamedTuple):
     tpot: float
 
 
-def add_sample(paces: tuple[DecodeSample, ...], load: Load, now: float) -> tuple[DecodeSample, ...]:
+def add_sample(paces: tuple[DecodeSample, ...], load: PoolLoad, now: float) -> tuple[DecodeSample, ...]:
     """One for each window of the last ten minutes."""
     paces = tuple(pace for pace in paces if now - pace.at < _PACES_KEPT * WINDOW_SECONDS)
     pace = _pace(load, now)
@@ -102,7 +102,7 @@ def add_sample(paces: tuple[DecodeSample, ...], load: Load, now: float) -> tuple
     return (*paces, pace) if pace and due and load.complete else paces
 
 
-def decode_demand(load: Load, tpot: float, paces: Sequence[DecodeSample]) -> Demand:
+def decode_demand(load: PoolLoad, tpot: float, paces: Sequence[DecodeSample]) -> Demand:
     """Enough workers for the sequences' KV, and for batches small enough to meet the TPOT target."""
     demand = _kv_demand(load)
     pace = _pace(load)
@@ -133,7 +133,7 @@ def decode_demand(load: Load, tpot: float, paces: Sequence[DecodeSample]) -> Dem
     return demand._replace(grow=needed, reason=ScalingReason.SLOW_TOKENS, message=message)
 
 
-def _kv_demand(load: Load) -> Demand:
+def _kv_demand(load: PoolLoad) -> Demand:
     own, workers = load.own, load.workers
     waiting = workers.decode_waiting + (own.queued_requests if _decode_holds_the_queue(load) else 0)
     filled = workers.decode_fullness * (1 + waiting / max(1, workers.decode_running))
@@ -152,7 +152,7 @@ def _kv_demand(load: Load) -> Demand:
     )
 
 
-def _decode_holds_the_queue(load: Load) -> bool:
+def _decode_holds_the_queue(load: PoolLoad) -> bool:
     """A sequence that waits for a decode worker's pages keeps its prefill room, and prefill stands idle.
 
     As a burst begins, prefill's mean is low too, from the quiet before. So decode must have been the fuller.
@@ -165,7 +165,7 @@ def _decode_holds_the_queue(load: Load) -> bool:
     return workers.decode_waiting > 0 and idle and fuller and workers.decode_fullness >= _HELD_SHARE
 
 
-def _pace(load: Load, now: float = 0.0) -> DecodeSample | None:
+def _pace(load: PoolLoad, now: float = 0.0) -> DecodeSample | None:
     own, busy = load.own, load.workers.decode_busy
     if own.output_tokens * WINDOW_SECONDS < _MIN_TOKENS or not (own.streams and busy):
         return None

@@ -10,10 +10,10 @@ from functools import partial
 
 import aiohttp
 
-from tercet_core.load import POLL_SECONDS, WINDOW_SECONDS
 from tercet_core.resources.pool import PoolSpec
-from tercet_core.resources.scaling import SCALABLE_ROLES, Autoscale, ScalableRole
+from tercet_core.resources.scaling import SCALABLE_ROLES, AutoscaleSpec, ScalableRole
 from tercet_core.resources.scaling import ScalingReason as Reason
+from tercet_core.settings.load_report import POLL_SECONDS, WINDOW_SECONDS
 from tercet_operator.autoscale.policy import ScaleTarget, ScalingDecision, ScalingState, decide
 from tercet_operator.kube import names
 from tercet_operator.kube.cache import CachedObject, InformerCache
@@ -154,7 +154,7 @@ class PoolAutoscaler(PoolPoller):
         await self._api.merge_as(FIELD_MANAGER, self._ref, "status", patch)
 
 
-def _bounds(spec: PoolSpec) -> dict[ScalableRole, Autoscale]:
+def _bounds(spec: PoolSpec) -> dict[ScalableRole, AutoscaleSpec]:
     return {role: it.autoscale for role, it in spec.scalable().items() if it.autoscale}
 
 

@@ -7,10 +7,10 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from tercet_core.load import WAKE_WAIT_SECONDS, Load
 from tercet_core.resources.duration import to_seconds
-from tercet_core.resources.scaling import Autoscale, ScalableRole, Slo
+from tercet_core.resources.scaling import AutoscaleSpec, ScalableRole, SloSpec
 from tercet_core.resources.scaling import ScalingReason as Reason
+from tercet_core.settings.load_report import WAKE_WAIT_SECONDS, PoolLoad
 from tercet_operator.autoscale.demand import (
     DecodeSample,
     Demand,
@@ -45,15 +45,15 @@ class ScalingState(NamedTuple):
 
 
 class ScaleTarget(NamedTuple):
-    bounds: Autoscale
+    bounds: AutoscaleSpec
     replicas: int
     """As asked for, so with the pods that are still starting."""
 
 
 def decide(
     sizes: Mapping[ScalableRole, ScaleTarget],
-    slo: Slo,
-    load: Load | None,
+    slo: SloSpec,
+    load: PoolLoad | None,
     memory: ScalingState,
     now: float,
     tools: ToolReports | None = None,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from tercet_core.errors import TercetError
-from tercet_core.settings import METRICS_PORT
+from tercet_core.settings.process import METRICS_PORT
 from tercet_operator.render import Pulling
 
 

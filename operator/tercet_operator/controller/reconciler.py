@@ -16,11 +16,11 @@ from http import HTTPStatus
 
 import aiohttp
 
+from tercet_core.engines.images import require_vendor_images
 from tercet_core.errors import ManifestError
-from tercet_core.images import require_vendor_images
 from tercet_core.manifest import parse_accelerator, parse_pool
 from tercet_core.resources import AcceleratorClass, InferencePool, builtin_accelerators
-from tercet_core.roles import WORKER_ROLES, accelerator_for
+from tercet_core.roles.gateway import WORKER_ROLES, accelerator_for
 from tercet_operator.controller.config import OperatorConfig
 from tercet_operator.controller.gateway_monitor import GatewayMonitor
 from tercet_operator.controller.models import ModelResolution, ModelResolver, records_to_keep

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from tercet_core.errors import ManifestError
-from tercet_core.resources.pool import Auth
+from tercet_core.resources.pool import AuthSpec
 from tercet_core.runtime.api_keys import ApiKeys
-from tercet_core.settings import GatewaySettings
+from tercet_core.settings.process import GatewaySettings
 from tercet_operator.render import Object
 from tercet_operator.render.gateway import KEYS_DIR, KEYS_VOLUME, SETTINGS_FILE, keys_secret, mount_keys
 
@@ -24,7 +24,7 @@ _OWN_METADATA = ("name", "namespace", "labels", "ownerReferences")
 class DesiredAuth(NamedTuple):
     """A pool's `gateway.auth`, which can be read even if the rest of its spec cannot."""
 
-    auth: Auth
+    auth: AuthSpec
     secret: str | None
     """The Secret with the keys. None if there are no keys, or if `podTemplate` mounts them from elsewhere."""
     keys: ApiKeys | None = None
@@ -41,7 +41,7 @@ class DesiredAuth(NamedTuple):
     @classmethod
     def of(cls, pool: Object) -> Self:
         gateway = pool.get("spec", {}).get("gateway") or {}
-        auth = Auth.model_validate(gateway.get("auth") or {})
+        auth = AuthSpec.model_validate(gateway.get("auth") or {})
         match gateway:
             case {"podTemplate": {"spec": {"volumes": list(volumes)}}}:
                 if any(isinstance(it, dict) and it.get("name") == KEYS_VOLUME for it in volumes):
@@ -49,7 +49,7 @@ class DesiredAuth(NamedTuple):
         return cls(auth, keys_secret(pool["metadata"]["name"], auth))
 
 
-def settings_with_auth(config_map: Object, auth: Auth, *, refuse_all: bool) -> Object:
+def settings_with_auth(config_map: Object, auth: AuthSpec, *, refuse_all: bool) -> Object:
     """The ConfigMap, to be applied. With `refuse_all`, no key is valid, whatever a pod has mounted."""
     data = dict(config_map.get("data") or {})
     keys_dir = None if auth.mode == "none" else _NO_KEYS if refuse_all else KEYS_DIR

@@ -3,17 +3,17 @@
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from tercet_core.engines.vllm.command import KEY_VARIABLE
 from tercet_core.resources import InferencePool
-from tercet_core.settings import (
+from tercet_core.settings.process import (
     GRPC_PORT,
     HEALTH_PORT,
     LIVENESS_SERVICE,
+    CredentialSettings,
     ServerSettings,
     ToolSettings,
-    Transport,
-    Trust,
+    TransportSettings,
 )
-from tercet_core.vllm.command import KEY_VARIABLE
 from tercet_operator.kube import names
 from tercet_operator.render import pods
 from tercet_operator.render.objects import Object
@@ -49,11 +49,11 @@ def tls_name(pool: InferencePool) -> str:
 
 def with_credentials(pool: InferencePool, settings: _Settings) -> _Settings:
     workers = _transport(pool, transports_of(pool).workers)
-    trust = Trust(secrets_dir=_SECRETS_DIR, tls_dir=workers.tls_dir, tls_name=workers.tls_name)
+    trust = CredentialSettings(secrets_dir=_SECRETS_DIR, tls_dir=workers.tls_dir, tls_name=workers.tls_name)
     return settings.model_copy(update={"trust": trust})  # type: ignore[return-value]
 
 
-def gateway_transports(pool: InferencePool) -> tuple[Transport, ...]:
+def gateway_transports(pool: InferencePool) -> tuple[TransportSettings, ...]:
     """Empty if there is only the workers' own, which `trusting` gives."""
     transports = transports_of(pool).gateways
     return tuple(_transport(pool, it) for it in transports) if len(transports) > 1 else ()
@@ -83,10 +83,10 @@ def grpc_probes(pool: InferencePool) -> Object:
     )
 
 
-def _transport(pool: InferencePool, name: str) -> Transport:
+def _transport(pool: InferencePool, name: str) -> TransportSettings:
     if name == PLAINTEXT:
-        return Transport(name=name)
-    return Transport(name=name, tls_dir=_mount_for(pool, name).folder, tls_name=tls_name(pool))
+        return TransportSettings(name=name)
+    return TransportSettings(name=name, tls_dir=_mount_for(pool, name).folder, tls_name=tls_name(pool))
 
 
 def _mount_for(pool: InferencePool, transport: str) -> _CertificateMount:

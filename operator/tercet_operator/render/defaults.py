@@ -7,15 +7,15 @@ own image or on where a branch points today.
 import math
 from collections.abc import Mapping, Sequence
 
+from tercet_core.engines.vllm.command import host_memory
 from tercet_core.models.sizing import MIB, ModelSize, estimate_memory
 from tercet_core.resources import AcceleratorClass, InferencePool, ModelStatus, RoleSpec
-from tercet_core.resources.pod import Resources
+from tercet_core.resources.pod import ResourceRequirements
 from tercet_core.resources.pool import ModelSpec
 from tercet_core.resources.tools import ToolsSpec
-from tercet_core.roles import OWN_BACKENDS, WORKER_ROLES, accelerator_for, worker_settings
-from tercet_core.settings import WorkerRole
-from tercet_core.tool_role import further_processes, sandbox_settings
-from tercet_core.vllm.command import host_memory
+from tercet_core.roles.gateway import OWN_BACKENDS, WORKER_ROLES, accelerator_for, worker_settings
+from tercet_core.roles.tools import extra_tenant_processes, sandbox_settings
+from tercet_core.settings.process import WorkerRole
 from tercet_operator.kube.names import Role
 from tercet_operator.render.pod_version import pod_version
 
@@ -40,7 +40,7 @@ def apply_defaults(pool: InferencePool, accelerators: Mapping[str, AcceleratorCl
         if needed := _memory(pool, role, accelerator_for(pool, role, accelerators)):
             update[role] = _with_memory(role, pool.spec.workers(role), needed)
     if tools := pool.spec.tools:
-        tenants = further_processes(tools) * _FURTHER_PROCESS_BYTES if pod_version(pool) > 1 else 0
+        tenants = extra_tenant_processes(tools) * _FURTHER_PROCESS_BYTES if pod_version(pool) > 1 else 0
         update["tools"] = _with_memory("tools", tools, tool_memory(tools, tools.concurrency) + tenants)
     return pool.model_copy(update={"spec": pool.spec.model_copy(update=update)})
 
@@ -90,7 +90,7 @@ def _size(record: ModelStatus | None) -> ModelSize | None:
 
 def _with_memory(role: Role, spec: RoleSpec, needed: int) -> RoleSpec:
     """With a limit, Kubernetes requests that much. Our default could be more than the limit."""
-    given = spec.resources or Resources()
+    given = spec.resources or ResourceRequirements()
     if "memory" in given.requests | given.limits or _template_limits_memory(role, spec):
         return spec
     memory = f"{math.ceil(needed / _REQUEST_STEP) * _REQUEST_STEP // MIB}Mi"

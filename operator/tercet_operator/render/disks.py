@@ -11,7 +11,7 @@ from tercet_core.errors import ManifestError
 from tercet_core.models.sizing import MIB
 from tercet_core.resources import InferencePool
 from tercet_core.resources.quantity import to_bytes
-from tercet_core.settings import WorkerRole
+from tercet_core.settings.process import WorkerRole
 from tercet_operator.kube import names
 from tercet_operator.render.defaults import model_sizes
 from tercet_operator.render.isolation import MODELS_VOLUME

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Mapping
 
+from tercet_core.engines.vllm.command import ADDRESS_VARIABLES, KEY_VARIABLE, PROGRAM, vllm_command
+from tercet_core.engines.vllm.config import vllm_config
+from tercet_core.engines.vllm.proxy import VLLM_HOST, VLLM_PORT
 from tercet_core.errors import ManifestError
 from tercet_core.resources import AcceleratorClass, InferencePool
 from tercet_core.resources.duration import to_seconds
-from tercet_core.roles import accelerator_for
-from tercet_core.settings import HTTP_PORT, METRICS_PORT, WorkerRole
-from tercet_core.vllm.command import ADDRESS_VARIABLES, KEY_VARIABLE, PROGRAM, vllm_command
-from tercet_core.vllm.proxy import VLLM_HOST, VLLM_PORT
-from tercet_core.vllm.role import vllm_role
+from tercet_core.roles.gateway import accelerator_for
+from tercet_core.settings.process import HTTP_PORT, METRICS_PORT, WorkerRole
 from tercet_operator.render import credentials, pods
 from tercet_operator.render.defaults import model_sizes
 from tercet_operator.render.objects import Object
@@ -75,7 +75,7 @@ def vllm_pod(
 
 def _image(pool: InferencePool, role: WorkerRole, accelerators: Mapping[str, AcceleratorClass]) -> str:
     accelerator = accelerator_for(pool, role, accelerators)
-    if image := vllm_role(pool, role, accelerator).image:
+    if image := vllm_config(pool, role, accelerator).image:
         return image
     if pool.spec.workers(role).replicas == 0:  # It has no pods, but its Deployment must name an image.
         return _image(pool, "decode", accelerators)

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from tercet_core.resources import InferencePool
-from tercet_core.resources.pool import Auth
-from tercet_core.roles import gateway_settings
-from tercet_core.settings import HTTP_PORT, GatewaySettings, ServiceWorkers
+from tercet_core.resources.pool import AuthSpec
+from tercet_core.roles.gateway import gateway_settings
+from tercet_core.settings.process import HTTP_PORT, GatewaySettings, ServiceWorkers
 from tercet_operator.kube import names
 from tercet_operator.render import credentials, pods
 from tercet_operator.render.budgets import budget
@@ -101,7 +101,7 @@ def _pod(pool: InferencePool, settings: GatewaySettings, image: str, pulling: po
     return pod
 
 
-def keys_secret(pool: str, auth: Auth) -> str | None:
+def keys_secret(pool: str, auth: AuthSpec) -> str | None:
     """The Secret with the API keys, if the pool asks for any."""
     return (auth.secret_name or names.keys_secret_name(pool)) if auth.mode == "apiKey" else None
 

@@ -6,7 +6,7 @@ narrowed by the pool's owner.
 
 from tercet_core.resources import InferencePool
 from tercet_core.resources.scaling import ScalableRole
-from tercet_core.settings import GRPC_PORT, HTTP_PORT, MCP_PORT, METRICS_PORT, WorkerRole
+from tercet_core.settings.process import GRPC_PORT, HTTP_PORT, MCP_PORT, METRICS_PORT, WorkerRole
 from tercet_operator.kube import names
 from tercet_operator.render.objects import Object, child
 

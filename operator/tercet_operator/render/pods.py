@@ -7,9 +7,9 @@ from pathlib import Path
 
 from tercet_core.errors import ManifestError
 from tercet_core.resources import InferencePool, RoleSpec
-from tercet_core.resources.accelerator import Scheduling
+from tercet_core.resources.accelerator import AcceleratorScheduling
 from tercet_core.resources.quantity import to_bytes
-from tercet_core.settings import METRICS_PORT, SETTINGS_VARIABLE, Settings
+from tercet_core.settings.process import METRICS_PORT, SETTINGS_VARIABLE, Settings
 from tercet_operator.kube.names import Role
 from tercet_operator.render.isolation import MODELS_VOLUME
 from tercet_operator.render.objects import Object
@@ -142,7 +142,7 @@ def mount(pod: Object, name: str, folder: Path, source: Object) -> None:
     pod["containers"][0]["volumeMounts"].append({"name": name, "mountPath": str(folder), "readOnly": True})
 
 
-def place(pod: Object, scheduling: Scheduling) -> None:
+def place(pod: Object, scheduling: AcceleratorScheduling) -> None:
     """On the nodes of an AcceleratorClass."""
     if scheduling.node_selector:
         pod["nodeSelector"] = scheduling.node_selector

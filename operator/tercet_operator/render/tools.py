@@ -8,9 +8,9 @@ from tercet_core.errors import ManifestError
 from tercet_core.models.sizing import MIB
 from tercet_core.resources import AcceleratorClass, InferencePool
 from tercet_core.resources.tools import ToolsSpec
-from tercet_core.roles import accelerator_for
-from tercet_core.settings import GRPC_PORT, MCP_PORT
-from tercet_core.tool_role import sandbox_settings, secret_variables, tool_settings
+from tercet_core.roles.gateway import accelerator_for
+from tercet_core.roles.tools import sandbox_settings, secret_variables, tool_settings
+from tercet_core.settings.process import GRPC_PORT, MCP_PORT
 from tercet_operator.render import credentials, disks, pods
 from tercet_operator.render.budgets import budget
 from tercet_operator.render.defaults import tool_memory

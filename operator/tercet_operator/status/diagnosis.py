@@ -7,6 +7,7 @@ writes than a healthy one.
 import re
 from collections.abc import Iterable, Iterator
 
+from tercet_core.engines.images import image_advice
 from tercet_core.errors import (
     EmptyCacheError,
     ManifestError,
@@ -15,7 +16,6 @@ from tercet_core.errors import (
     NotEnoughMemoryError,
     UnsupportedModelError,
 )
-from tercet_core.images import image_advice
 from tercet_core.resources import AcceleratorClass
 from tercet_core.resources.quantity import to_bytes
 from tercet_operator.kube.names import ALL_ROLES

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from tercet_core.gateway_report import GatewayReport
+from tercet_core.settings.gateway_report import GatewayReport
 from tercet_operator.kube.cache import CachedObject
 from tercet_operator.kube.names import Role
 from tercet_operator.render.credentials import TLS_VOLUMES

@@ -9,10 +9,10 @@ from typing import TypeVar
 
 import aiohttp
 
-from tercet_core.gateway_report import STATUS_PATH, GatewayReport
-from tercet_core.load import LOAD_PATH, Load, LoadReport
-from tercet_core.settings import METRICS_PORT
-from tercet_core.tool_report import TOOLS_PATH, ToolReport
+from tercet_core.settings.gateway_report import STATUS_PATH, GatewayReport
+from tercet_core.settings.load_report import LOAD_PATH, LoadReport, PoolLoad
+from tercet_core.settings.process import METRICS_PORT
+from tercet_core.settings.tool_report import TOOLS_PATH, ToolReport
 from tercet_operator.autoscale.demand import ToolReports
 from tercet_operator.kube import names
 from tercet_operator.kube.cache import CachedObject
@@ -42,10 +42,10 @@ def tool_urls(pool: str, pods: Iterable[CachedObject]) -> list[str]:
     return _urls(pool, "tools", (pod for pod in pods if "deletionTimestamp" not in pod.metadata), TOOLS_PATH)
 
 
-async def poll_load(session: aiohttp.ClientSession, pool: str, urls: Sequence[str]) -> Load | None:
+async def poll_load(session: aiohttp.ClientSession, pool: str, urls: Sequence[str]) -> PoolLoad | None:
     """None if no gateway answered."""
     reports = await _ask_all(session, LoadReport, pool, urls)
-    return Load.combined(reports, complete=len(reports) == len(urls)) if reports else None
+    return PoolLoad.combined(reports, complete=len(reports) == len(urls)) if reports else None
 
 
 async def poll_tools(session: aiohttp.ClientSession, pool: str, urls: Sequence[str]) -> ToolReports:

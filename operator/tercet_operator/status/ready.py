@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal, NamedTuple, Self
 
-from tercet_core.resources import Condition, PoolStatus, RoleStatus
+from tercet_core.resources import PoolCondition, PoolStatus, RoleStatus
 from tercet_operator.kube.names import Role
 from tercet_operator.render import Object
 
@@ -255,7 +255,7 @@ def _was_asleep(status: PoolStatus, role: Role) -> bool:
     return (counts is not None and not counts.wanted) or (ready is not None and ready.reason == Reason.WAKING)
 
 
-def recorded_ready(status: PoolStatus) -> Condition | None:
+def recorded_ready(status: PoolStatus) -> PoolCondition | None:
     return next((condition for condition in status.conditions if condition.type == READY), None)
 
 
@@ -285,7 +285,7 @@ def next_status(
     for finding in (ConditionUpdate(READY, verdict.ready, verdict.reason.value, verdict.message), *findings):
         old = conditions.get(finding.type)
         state: Literal["True", "False"] = "True" if finding.holds else "False"
-        conditions[finding.type] = Condition(
+        conditions[finding.type] = PoolCondition(
             type=finding.type,
             status=state,
             reason=finding.reason,

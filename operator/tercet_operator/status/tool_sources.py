@@ -13,10 +13,10 @@ from functools import partial
 
 import aiohttp
 
-from tercet_core.load import POLL_SECONDS
-from tercet_core.resources.status import ToolSource
+from tercet_core.resources.status import ToolSourceStatus
 from tercet_core.resources.tools import PYTHON, ToolsSpec
-from tercet_core.tool_report import SourceState, ToolReport
+from tercet_core.settings.load_report import POLL_SECONDS
+from tercet_core.settings.tool_report import ToolProviderState, ToolReport
 from tercet_operator.kube.cache import CachedObject, InformerCache
 from tercet_operator.kube.client import KubeClient
 from tercet_operator.kube.kinds import POD
@@ -52,7 +52,7 @@ async def report_tool_sources(api: KubeClient, cache: InformerCache, synced: asy
 
 def tool_sources(
     tools: ToolsSpec, reports: Sequence[ToolReport], *, isolated: bool = True
-) -> list[ToolSource]:
+) -> list[ToolSourceStatus]:
     """Those of the spec. During a rollout, workers may know others.
 
     Without `isolated`, some worker cannot keep tenants apart, and each MCP server that is up says so.
@@ -63,13 +63,13 @@ def tool_sources(
     return [_source(name, [*filter(None, each)], warnings.get(name)) for name, each in states.items()]
 
 
-def _source(name: str, states: Sequence[SourceState], warning: str | None) -> ToolSource:
+def _source(name: str, states: Sequence[ToolProviderState], warning: str | None) -> ToolSourceStatus:
     if down := sorted(it.reason for it in states if it.state == "down"):
         where = f"on {len(down)} of {len(states)} workers: " if len(down) < len(states) else ""
-        return ToolSource(name=name, state="Down", reason=(where + down[0])[:_MAX_REASON])
+        return ToolSourceStatus(name=name, state="Down", reason=(where + down[0])[:_MAX_REASON])
     if offered := [it.tools for it in states if it.state == "up"]:
-        return ToolSource(name=name, state="Up", tools=max(offered), reason=warning)
-    return ToolSource(name=name, state="Starting" if states else "Unknown")
+        return ToolSourceStatus(name=name, state="Up", tools=max(offered), reason=warning)
+    return ToolSourceStatus(name=name, state="Starting" if states else "Unknown")
 
 
 class _ToolSourcePoller(PoolPoller):
@@ -127,11 +127,11 @@ class _ToolSourcePoller(PoolPoller):
         await post_event(self._api, pool, reason, message, warning=warning, source=FIELD_MANAGER)
 
 
-def _states(sources: Sequence[ToolSource]) -> dict[str, str]:
+def _states(sources: Sequence[ToolSourceStatus]) -> dict[str, str]:
     return {source.name: _state(source) for source in sources}
 
 
-def _state(source: ToolSource) -> str:
+def _state(source: ToolSourceStatus) -> str:
     return "NotIsolated" if source.reason == _NOT_ISOLATED else source.state
 
 

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 
-from tercet_core.resources import Condition, PoolStatus
+from tercet_core.resources import PoolCondition, PoolStatus
 from tercet_operator.kube import names
 from tercet_operator.kube.cache import CachedObject
 from tercet_operator.kube.client import FIELD_MANAGER, KubeClient
@@ -61,7 +61,7 @@ async def write_status(
         await post_event(api, pool, reason, after.message, warning=warning, source=FIELD_MANAGER)
 
 
-def _is_news(before: Condition | None, after: Condition, verdict: ReadyCondition) -> bool:
+def _is_news(before: PoolCondition | None, after: PoolCondition, verdict: ReadyCondition) -> bool:
     """Other words for the same fault are not, unless the spec has changed."""
     if before is None or before.reason != after.reason:
         return True

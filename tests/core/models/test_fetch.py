@@ -13,7 +13,7 @@ from support.processes import SMOL
 from tercet_core.models.fetch import FetchedModel, FetchReport, FetchSettings
 from tercet_core.models.files import fetch_model
 from tercet_core.models.sizing import ModelSize
-from tercet_core.settings import ModelSettings
+from tercet_core.settings.process import ModelSettings
 
 CONFIG = {
     "model_type": "llama",

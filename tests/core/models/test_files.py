@@ -9,13 +9,13 @@ import pytest
 from support.processes import SMOL, free_port
 from tercet_core.errors import ModelNotFoundError, UnsupportedModelError
 from tercet_core.models.files import fetch_model, weight_files
-from tercet_core.settings import ModelSettings
+from tercet_core.settings.process import ModelSettings
 
 FETCH = """
 import sys
 from tercet_core.errors import TercetError
 from tercet_core.models.files import fetch_model
-from tercet_core.settings import ModelSettings
+from tercet_core.settings.process import ModelSettings
 try:
     print(fetch_model(ModelSettings(name="m", source=sys.argv[1]), weights=True))
 except TercetError as error:

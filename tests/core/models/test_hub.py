@@ -13,7 +13,7 @@ from huggingface_hub import close_session, constants, hf_hub_download
 from support.hub import FIRST, REPOSITORY, SECOND, TOKEN, Hub
 from tercet_core.errors import ModelNotFoundError, UnsupportedModelError
 from tercet_core.models.files import fetch_model, weight_files
-from tercet_core.settings import ModelSettings
+from tercet_core.settings.process import ModelSettings
 
 MODEL = ModelSettings(name="m", source=REPOSITORY)
 TEXT = {"config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}

@@ -7,7 +7,7 @@ from support.processes import SMOL
 from tercet_core.errors import ManifestError, UnsupportedModelError
 from tercet_core.models.files import fetch_model
 from tercet_core.models.sizing import MIB, ModelSize, estimate_memory, plan_memory
-from tercet_core.settings import WorkerSettings
+from tercet_core.settings.process import WorkerSettings
 from tercet_core.shape import read_shape
 
 PAGE_BYTES = 30 * 2 * 3 * 32 * 64 * 2

@@ -8,20 +8,20 @@ import trustme
 from support.members import mount, mount_certificate
 from tercet_core.errors import TercetError
 from tercet_core.runtime.credentials import GRACE_SECONDS, PoolCredentials
-from tercet_core.settings import Trust
+from tercet_core.settings.process import CredentialSettings
 
 OLD, NEW = "the-old-secret-of-the-pool", "the-new-secret-of-the-pool"
 
 
 @pytest.mark.parametrize("saved", [OLD, f"{OLD}\n", f"{OLD}\r\n", codecs.BOM_UTF8 + OLD.encode()])
 def test_only_the_whole_secret_admits(tmp_path, saved):
-    membership = PoolCredentials(Trust(secrets_dir=mount(tmp_path, current=saved, previous="")))
+    membership = PoolCredentials(CredentialSettings(secrets_dir=mount(tmp_path, current=saved, previous="")))
     assert membership.admits([OLD]) and membership.admits([NEW, OLD])
     assert not any(map(membership.admits, ([], [""], [OLD[:-1]], [OLD + "x"], ["é\udc80"])))
 
 
 def test_a_replaced_secret_lasts_for_the_grace_and_no_longer(tmp_path):
-    membership = PoolCredentials(Trust(secrets_dir=mount(tmp_path, current=OLD)))
+    membership = PoolCredentials(CredentialSettings(secrets_dir=mount(tmp_path, current=OLD)))
     mount(tmp_path, current=NEW)
     for now, secrets in ((0, (NEW, OLD)), (GRACE_SECONDS - 1, (NEW, OLD)), (GRACE_SECONDS, (NEW,))):
         membership.reload(now)
@@ -32,7 +32,7 @@ def test_a_replaced_secret_lasts_for_the_grace_and_no_longer(tmp_path):
     "entries", [{}, {"current": ""}, {"current": "hunter2"}, {"current": f"{OLD} {NEW}"}]
 )
 def test_a_useless_secret_is_an_error_that_never_opens_the_pool(tmp_path, entries):
-    membership = PoolCredentials(trust := Trust(secrets_dir=mount(tmp_path, current=OLD)))
+    membership = PoolCredentials(trust := CredentialSettings(secrets_dir=mount(tmp_path, current=OLD)))
     mount(tmp_path, **entries)
     for attempt in (
         lambda: PoolCredentials(trust),
@@ -46,15 +46,15 @@ def test_a_useless_secret_is_an_error_that_never_opens_the_pool(tmp_path, entrie
 
 
 def test_a_worker_that_others_can_reach_needs_a_secret():
-    assert PoolCredentials.for_server(Trust(), "::1").admits([])
+    assert PoolCredentials.for_server(CredentialSettings(), "::1").admits([])
     with pytest.raises(TercetError, match="needs the pool's secret"):
-        PoolCredentials.for_server(Trust(), "0.0.0.0")
+        PoolCredentials.for_server(CredentialSettings(), "0.0.0.0")
 
 
 @pytest.mark.parametrize("name", ["ca.crt", "tls.crt", "tls.key"])
 @pytest.mark.parametrize("fault", ["missing", "garbage"])
 def test_a_bad_certificate_is_named_and_the_last_good_one_stays(tmp_path, name, fault):
-    membership = PoolCredentials(Trust(tls_dir=mount_certificate(tmp_path, trustme.CA())))
+    membership = PoolCredentials(CredentialSettings(tls_dir=mount_certificate(tmp_path, trustme.CA())))
     good = membership.tls
     (tmp_path / name).unlink() if fault == "missing" else (tmp_path / name).write_text("nothing")
     with pytest.raises(TercetError, match=name):

@@ -11,7 +11,7 @@ from support.scripted_loops import END, START, VOCABULARY, WIKI, calls, scene, s
 from support.tools import McpServer, running_tools, tool_worker, wait_for_servers
 from tercet_core.models.files import fetch_model
 from tercet_core.models.grammar import GrammarMatcher, GrammarTokenizer
-from tercet_core.settings import McpServerSettings
+from tercet_core.settings.process import McpServerSettings
 from tercet_gateway.clients.tools.pool import ToolPoolClient
 from tercet_gateway.text.chat import Chat
 from tercet_gateway.types.tools import ToolInfo, ToolListResult

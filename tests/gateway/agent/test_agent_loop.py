@@ -13,7 +13,7 @@ from gateway.harness import http, wait_idle
 from support.processes import gateway, running, wait_until, worker
 from support.responses import KEEPS_CALLING, kinds, outline, served, streamed, whole
 from support.tools import McpServer, tool_worker, wait_for_servers
-from tercet_core.settings import Value
+from tercet_core.settings.process import McpValue
 
 PYTHON = {"type": "code_interpreter", "container": {"type": "auto"}}
 PICTURE = served("wiki", "picture")
@@ -23,7 +23,7 @@ PICTURE = served("wiki", "picture")
 def pool():
     with (
         McpServer("wiki") as wiki,
-        McpServer("files", stdio=True, env={"FILL": Value(text="word " * 600)}) as files,
+        McpServer("files", stdio=True, env={"FILL": McpValue(text="word " * 600)}) as files,
     ):
         prefill, decode, tools = (
             worker("prefill"),

@@ -10,7 +10,7 @@ from aiohttp.test_utils import TestServer
 from gateway.harness import eventually, gateway_inside
 from gateway.scripted_worker import ScriptedWorker
 from support.tools import running_tools
-from tercet_core.settings import ServiceWorkers
+from tercet_core.settings.process import ServiceWorkers
 from tercet_gateway.clients import discovery
 from tercet_gateway.clients.discovery import ApiServer, ready_endpoints, ready_tools
 

@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from gateway.harness import gateway_inside, tokens
 from gateway.scripted_worker import ScriptedWorker
-from tercet_core.settings import StaticWorkers
+from tercet_core.settings.process import StaticWorkers
 from tercet_gateway.clients.grpc.commands import BATCH_BYTES, CommandBatcher
 from tercet_proto.v1 import worker_pb2 as pb
 

@@ -10,10 +10,10 @@ from aiohttp import web
 
 from gateway.harness import eventually, gateway_inside, tokens
 from support.processes import SMOL, free_port
+from tercet_core.engines.vllm.identity import VllmIdentity
 from tercet_core.runtime.credentials import PoolCredentials
 from tercet_core.runtime.metrics.gateway import GatewayMetrics
-from tercet_core.settings import StaticWorkers
-from tercet_core.vllm.identity import Identity
+from tercet_core.settings.process import StaticWorkers
 from tercet_gateway.clients.registry import WorkerEndpoint, WorkerRegistry
 from tercet_gateway.clients.transports import WorkerTransports
 from tercet_gateway.clients.vllm import client, messages, sequence
@@ -21,7 +21,7 @@ from tercet_gateway.routing.router import Route
 from tercet_gateway.routing.worker_state import WorkerState
 from tercet_gateway.types.request import EngineRequest, ModelRevision, SamplingParams
 
-IDENTITY = Identity(name=SMOL.name, source=SMOL.source)
+IDENTITY = VllmIdentity(name=SMOL.name, source=SMOL.source)
 OFFER = {"kv_transfer_params": {"remote_block_ids": [[1]]}, "usage": {"prompt_tokens": 70}}
 
 
@@ -198,7 +198,7 @@ def test_load_is_summed_over_engines_and_a_transfer_is_no_lack_of_room():
 
 @pytest.mark.parametrize(("warm_tokens", "pages"), [(0, 100), (320, 100), (32_000, 1000)])
 def test_a_server_is_taken_to_hold_what_its_larger_tier_does(warm_tokens, pages):
-    state = WorkerState("decode", "", Identity(name="m", source="s", warm_tokens=warm_tokens).to_name())
+    state = WorkerState("decode", "", VllmIdentity(name="m", source="s", warm_tokens=warm_tokens).to_name())
     messages.record_load(state, 'vllm:cache_config_info{block_size="16",num_gpu_blocks="200"} 1.0\n')
     assert state.pages.capacity == pages
 

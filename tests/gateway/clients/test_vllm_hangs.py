@@ -7,7 +7,7 @@ from aiohttp import web
 
 from gateway.clients.test_vllm import Double, answer, listening
 from gateway.harness import eventually, gateway_inside
-from tercet_core.settings import StaticWorkers
+from tercet_core.settings.process import StaticWorkers
 from tercet_gateway.clients.vllm import client
 
 

@@ -14,7 +14,7 @@ from support.anthropic_wire import anthropic_client, valid_events
 from support.checkpoints import END_OF_TURN, write_checkpoint
 from support.processes import running_pool
 from support.tool_models import FAMILIES, write_family
-from tercet_core.settings import ModelSettings
+from tercet_core.settings.process import ModelSettings
 from tercet_gateway.agent.turn import GeneratedCall
 from tercet_gateway.http.messages.request import parse_message_body
 from tercet_gateway.http.responses.items import SearchCallItem

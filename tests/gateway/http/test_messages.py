@@ -15,7 +15,7 @@ from gateway.harness import QUESTION, client_of, gateway_inside, http, wait_idle
 from gateway.scripted_worker import ScriptedWorker
 from support.anthropic_wire import anthropic_client, named_events, valid_events, valid_message
 from support.processes import SMOL, running_pool
-from tercet_core.settings import StaticWorkers
+from tercet_core.settings.process import StaticWorkers
 from tercet_gateway.http.common import sse
 from tercet_gateway.http.messages.reply import MessageReply
 from tercet_gateway.serving.model_registry import ModelRegistry

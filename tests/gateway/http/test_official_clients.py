@@ -16,7 +16,7 @@ from openai.types.responses import response_create_params
 
 from gateway.harness import QUESTION, gateway_inside
 from gateway.scripted_worker import ScriptedWorker
-from tercet_core.settings import StaticWorkers
+from tercet_core.settings.process import StaticWorkers
 from tercet_gateway.http.completions.request import ChatBody, CompletionBody, parse_request
 from tercet_gateway.http.messages.request import parse_count_body, parse_message_body
 from tercet_gateway.http.responses.request import parse_response_body

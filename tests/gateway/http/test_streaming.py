@@ -14,7 +14,7 @@ from gateway.harness import events, eventually, gateway_inside
 from gateway.scripted_worker import ScriptedWorker
 from support.processes import SMOL
 from tercet_core.models.files import fetch_model
-from tercet_core.settings import StaticWorkers
+from tercet_core.settings.process import StaticWorkers
 from tercet_gateway.serving.request_output import RequestOutput
 from tercet_gateway.text.vocabulary import Vocabulary
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tercet_core.settings import QueueSettings
+from tercet_core.settings.process import QueueSettings
 from tercet_gateway.scheduling.admission import AdmissionController, QueueSize
 from tercet_gateway.types.errors import RequestError
 

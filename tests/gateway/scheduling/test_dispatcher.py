@@ -9,7 +9,7 @@ import pytest
 from gateway.harness import events, eventually, gateway_inside, tokens
 from gateway.scripted_worker import ScriptedWorker
 from support.processes import free_port
-from tercet_core.settings import StaticWorkers
+from tercet_core.settings.process import StaticWorkers
 from tercet_gateway.http.common import sse
 from tercet_gateway.scheduling import dispatcher
 from tercet_gateway.serving import generation

@@ -14,7 +14,7 @@ from gateway.harness import events, eventually, gateway_inside, tokens
 from gateway.scripted_worker import ScriptedWorker
 from support.checkpoints import write_checkpoint
 from support.processes import gateway, running, wait_until, worker
-from tercet_core.settings import ModelSettings, QueueSettings, StaticWorkers
+from tercet_core.settings.process import ModelSettings, QueueSettings, StaticWorkers
 from tercet_gateway.http import client_timeouts
 from tercet_gateway.http.common import body
 

@@ -5,7 +5,7 @@ import pytest
 from gateway.harness import client_of
 from support.checkpoints import write_checkpoint
 from support.processes import SMOL, Process, gateway, running, wait_until, worker
-from tercet_core.settings import ModelSettings, StaticWorkers
+from tercet_core.settings.process import ModelSettings, StaticWorkers
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 REQUEST = {

@@ -9,7 +9,7 @@ from gateway.harness import eventually, gateway_inside
 from gateway.scripted_worker import ScriptedWorker
 from support.processes import SMOL
 from tercet_core.models.files import fetch_model, folder_revision
-from tercet_core.settings import ModelSettings, StaticWorkers, WorkerSettings
+from tercet_core.settings.process import ModelSettings, StaticWorkers, WorkerSettings
 from tercet_gateway import server
 from tercet_gateway.serving import model_registry
 from tercet_gateway.serving.gateway import Gateway

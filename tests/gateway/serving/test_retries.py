@@ -7,7 +7,7 @@ import pytest
 
 from gateway.harness import events, eventually, gateway_inside
 from gateway.scripted_worker import ScriptedWorker
-from tercet_core.settings import StaticWorkers
+from tercet_core.settings.process import StaticWorkers
 from tercet_proto.v1 import worker_pb2 as pb
 
 POISON = 666

@@ -8,7 +8,7 @@ import pytest
 from gateway.harness import events, eventually, gateway_inside
 from gateway.scripted_worker import ScriptedWorker
 from support.processes import SMOL
-from tercet_core.settings import StaticWorkers
+from tercet_core.settings.process import StaticWorkers
 from tercet_gateway import server
 from tercet_gateway.serving import generation
 from tercet_gateway.serving.gateway import Gateway

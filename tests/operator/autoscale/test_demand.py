@@ -2,13 +2,15 @@
 
 import pytest
 
-from tercet_core.load import Load, OwnLoad, WorkerLoad
+from tercet_core.settings.load_report import GatewayLoad, PoolLoad, WorkerLoad
 from tercet_operator.autoscale.demand import decode_demand, prefill_demand
 
 
 def burst(share, *, busy, fullness, waiting):
     """It has lasted for that share of the window."""
-    own = OwnLoad(queued_requests=88 * share, queued_tokens=17_600 * share, read_tokens=400 * share * busy)
+    own = GatewayLoad(
+        queued_requests=88 * share, queued_tokens=17_600 * share, read_tokens=400 * share * busy
+    )
     workers = WorkerLoad(
         prefill_workers=1,
         decode_workers=1,
@@ -17,7 +19,7 @@ def burst(share, *, busy, fullness, waiting):
         decode_waiting=waiting,
         decode_fullness=fullness,
     )
-    return Load(own=own, workers=workers, complete=True)
+    return PoolLoad(own=own, workers=workers, complete=True)
 
 
 @pytest.mark.parametrize("share", [0.1, 0.2, 0.3, 0.5, 0.7, 1])

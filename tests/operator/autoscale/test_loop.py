@@ -8,8 +8,8 @@ from aiohttp import web
 
 from support.processes import free_port
 from support.tool_specs import WIKI
-from tercet_core.load import LoadReport, OwnLoad, WorkerLoad
-from tercet_core.tool_report import SourceState, ToolReport
+from tercet_core.settings.load_report import GatewayLoad, LoadReport, WorkerLoad
+from tercet_core.settings.tool_report import ToolProviderState, ToolReport
 from tercet_operator.autoscale import loop
 from tercet_operator.kube import names
 from tercet_operator.kube.cache import CachedObject, InformerCache
@@ -20,12 +20,12 @@ AUTOSCALE = {"autoscale": {"min": 0, "max": 4, "scaleDownAfter": "200ms"}}
 
 
 def figures(pool, **amounts):
-    own, workers = OwnLoad(**amounts), WorkerLoad(**{"prefill_workers": 1, "decode_workers": 1} | amounts)
+    own, workers = GatewayLoad(**amounts), WorkerLoad(**{"prefill_workers": 1, "decode_workers": 1} | amounts)
     return LoadReport(pool=pool, own=own, workers=workers, complete=True).model_dump_json()
 
 
 def calls(pool, wiki="up", reason="", **amounts):
-    servers = {"wiki": SourceState(state=wiki, reason=reason, tools=2)}
+    servers = {"wiki": ToolProviderState(state=wiki, reason=reason, tools=2)}
     return ToolReport(pool=pool, capacity=4, servers=servers, **amounts).model_dump_json()
 
 

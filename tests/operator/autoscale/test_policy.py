@@ -4,16 +4,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tercet_core.load import Load, OwnLoad, WorkerLoad
-from tercet_core.resources.scaling import Autoscale, Slo
+from tercet_core.resources.scaling import AutoscaleSpec, SloSpec
+from tercet_core.settings.load_report import GatewayLoad, PoolLoad, WorkerLoad
 from tercet_operator.autoscale.policy import ScaleTarget, ScalingState, decide
 
-SLO = Slo(ttft="2s", tpot="20ms")
+SLO = SloSpec(ttft="2s", tpot="20ms")
 
 
 def load(complete=True, **figures):
     figures = {"prefill_workers": 1, "decode_workers": 1} | figures
-    return Load(own=OwnLoad(**figures), workers=WorkerLoad(**figures), complete=complete)
+    return PoolLoad(own=GatewayLoad(**figures), workers=WorkerLoad(**figures), complete=complete)
 
 
 def backlog(seconds, workers=1, **figures):
@@ -33,7 +33,7 @@ def streams(count, workers, fixed, each):
 class Pool:
     def __init__(self, prefill=1, decode=1, **bounds):
         self.sizes = {"prefill": prefill, "decode": decode}
-        self.bounds = Autoscale(**{"max": 20} | bounds)
+        self.bounds = AutoscaleSpec(**{"max": 20} | bounds)
         self.memory, self.now = ScalingState(), 0
 
     def see(self, load, seconds=2):
@@ -157,7 +157,7 @@ def test_max_is_reported_while_it_holds_a_role_back():
 
 
 AMOUNTS = st.sampled_from([0, 0, 1e-9, 0.3, 1, 2, 7.5, 100, 1e4, 1e12])
-FIGURES = st.fixed_dictionaries(dict.fromkeys([*OwnLoad.model_fields, *WorkerLoad.model_fields], AMOUNTS))
+FIGURES = st.fixed_dictionaries(dict.fromkeys([*GatewayLoad.model_fields, *WorkerLoad.model_fields], AMOUNTS))
 LOADS = st.none() | st.builds(lambda complete, figures: load(complete, **figures), st.booleans(), FIGURES)
 
 

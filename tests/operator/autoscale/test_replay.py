@@ -8,14 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from tercet_core.resources.scaling import Autoscale, Slo
+from tercet_core.resources.scaling import AutoscaleSpec, SloSpec
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "replay_autoscaling.py"
 spec = importlib.util.spec_from_file_location("replay_autoscaling", SCRIPT)
 replay = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(replay)
 
-SLO = Slo(ttft="2s", tpot="20ms")
+SLO = SloSpec(ttft="2s", tpot="20ms")
 
 
 def traffic(seed, *phases, prompt=2000, output=200):
@@ -32,7 +32,7 @@ def traffic(seed, *phases, prompt=2000, output=200):
 
 
 def run(requests, least=1, slo=SLO, linger=120, **hardware):
-    sizes = dict.fromkeys(("prefill", "decode"), Autoscale(min=least, max=32))
+    sizes = dict.fromkeys(("prefill", "decode"), AutoscaleSpec(min=least, max=32))
     return replay.Simulation(sizes, slo, replay.Hardware(**hardware)).run(requests, linger)
 
 
@@ -63,14 +63,14 @@ def test_a_steady_load_does_not_flap(seed):
 
 
 def test_a_tpot_out_of_reach_adds_few_workers():
-    result = run(traffic(0, (900, 5)), slo=Slo(tpot="5ms"))
+    result = run(traffic(0, (900, 5)), slo=SloSpec(tpot="5ms"))
     assert max([1, *(decision.replicas for _, _, decision in result.changes)]) <= 3
 
 
 def test_no_request_is_lost_wherever_it_falls_around_a_stop():
     for gap in range(304, 324, 2):
         requests = [replay.Request(at, 500, 50) for at in (0, 100, 100 + gap)]
-        result = run(requests, least=0, slo=Slo(ttft="70s"), linger=400)
+        result = run(requests, least=0, slo=SloSpec(ttft="70s"), linger=400)
         assert result.met == requests
         assert not any(result.pods.values())
 

@@ -8,7 +8,7 @@ from tercet_core.errors import ManifestError
 from tercet_core.manifest import parse_pool
 from tercet_core.models.fetch import FetchSettings
 from tercet_core.resources import builtin_accelerators
-from tercet_core.settings import GRPC_PORT, Trust
+from tercet_core.settings.process import GRPC_PORT, CredentialSettings
 from tercet_operator.controller.pool_secrets import managed_secrets
 from tercet_operator.controller.references import referenced_objects
 from tercet_operator.kube.kinds import SECRET
@@ -35,7 +35,7 @@ def test_each_role_finds_the_credentials_where_its_settings_say(role, spec, cert
     (main,) = pod["containers"]
     given = [it["value"] for it in main["env"] if it["name"] == "TERCET_SETTINGS"]
     given += [it["data"]["settings.json"] for it in objects if it["kind"] == "ConfigMap"]
-    trust = Trust(**json.loads(given[0])["trust"])
+    trust = CredentialSettings(**json.loads(given[0])["trust"])
     secrets = {it["name"]: it["secret"]["secretName"] for it in pod["volumes"] if "secret" in it}
     mounted = {it["mountPath"]: secrets.get(it["name"]) for it in main["volumeMounts"]}
     assert mounted[str(trust.secrets_dir)] == "demo-members" in managed_secrets(pool)

@@ -12,16 +12,16 @@ from typing import Literal, get_args, get_origin
 import pytest
 
 from tercet.plan.devices import device_of
-from tercet_core import settings
+from tercet_core.engines.images import require_vendor_images
 from tercet_core.errors import ManifestError
-from tercet_core.images import require_vendor_images
-from tercet_core.load import Load, OwnLoad, WorkerLoad
 from tercet_core.manifest import parse_accelerator, parse_pool
 from tercet_core.resources import builtin_accelerators
 from tercet_core.resources.accelerator import AcceleratorSpec
 from tercet_core.resources.base import Section
 from tercet_core.resources.pool import PoolSpec
-from tercet_core.tool_report import ToolReport
+from tercet_core.settings import process
+from tercet_core.settings.load_report import GatewayLoad, PoolLoad, WorkerLoad
+from tercet_core.settings.tool_report import ToolReport
 from tercet_operator.autoscale.demand import ToolReports
 from tercet_operator.autoscale.policy import ScaleTarget, ScalingState, decide
 from tercet_operator.render import render_pool
@@ -135,7 +135,7 @@ def changed(spec, place, value):
 
 def sizes_chosen(spec):
     """By the autoscaler, for roles of five pods, as an idle minute passes."""
-    idle = Load(own=OwnLoad(), workers=WorkerLoad(prefill_workers=5, decode_workers=5), complete=True)
+    idle = PoolLoad(own=GatewayLoad(), workers=WorkerLoad(prefill_workers=5, decode_workers=5), complete=True)
     tools = ToolReports([ToolReport(pool="p")], complete=True)
     sizes = {role: ScaleTarget(it.autoscale, 5) for role, it in spec.scalable().items() if it.autoscale}
     first, memory = decide(sizes, spec.slo, idle, ScalingState(), 0, tools)
@@ -214,8 +214,8 @@ def test_each_setting_that_is_rendered_is_read_by_a_process():
     source = "".join(it.read_text() for it in files if it.name not in makers and "resources" not in it.parts)
     unread = {
         name
-        for kind in vars(settings).values()
-        if isinstance(kind, type) and issubclass(kind, settings.Settings)
+        for kind in vars(process).values()
+        if isinstance(kind, type) and issubclass(kind, process.Settings)
         for name in kind.model_fields
         if not re.search(rf"\.{name}\b", source)
     }

@@ -11,7 +11,7 @@ from tercet_core.errors import ManifestError
 from tercet_core.manifest import parse_accelerator, parse_pool
 from tercet_core.resources import builtin_accelerators
 from tercet_core.resources.pool import POOL_NAME
-from tercet_core.settings import LIVENESS_SERVICE, SETTINGS_VARIABLE, GatewaySettings, WorkerSettings
+from tercet_core.settings.process import LIVENESS_SERVICE, SETTINGS_VARIABLE, GatewaySettings, WorkerSettings
 from tercet_operator.kube.kinds import RENDERED
 from tercet_operator.kube.names import ROLES
 from tercet_operator.render import Pulling, render_pool

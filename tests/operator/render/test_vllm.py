@@ -5,13 +5,13 @@ import re
 import pytest
 
 from support.vllm_pools import vllm_manifest
+from tercet_core.engines.vllm.identity import VllmIdentity
+from tercet_core.engines.vllm.proxy import VllmProxySettings
 from tercet_core.errors import ManifestError
 from tercet_core.manifest import parse_accelerator, parse_pool
 from tercet_core.models.fetch import FetchSettings
 from tercet_core.resources import builtin_accelerators
-from tercet_core.settings import SETTINGS_VARIABLE
-from tercet_core.vllm.identity import Identity
-from tercet_core.vllm.proxy import VllmProxySettings
+from tercet_core.settings.process import SETTINGS_VARIABLE
 from tercet_operator.controller.models import fetch_job_for
 from tercet_operator.render import pod_specs, render_pool
 from tercet_operator.render.defaults import apply_defaults
@@ -170,7 +170,7 @@ def test_servers_load_the_recorded_commit_of_any_architecture(sized):
     size = {"weightBytes": 2**30, "kvBytesPerToken": 2**16, "maxContext": 8192} if sized else {}
     main = container(records=[{"name": "m", "source": "owner/model", "revision": "c0ffee", **size}])
     assert "--revision=c0ffee" in main["args"]
-    assert Identity.from_name(main["args"][4]).revision == "c0ffee"
+    assert VllmIdentity.from_name(main["args"][4]).revision == "c0ffee"
     assert f"--kv-cache-memory-bytes={2**30 if sized else 2**32}" in main["args"]
     assert main["resources"]["requests"]["memory"] == ("4096Mi" if sized else "6144Mi")
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tercet_core.resources import Condition, PoolStatus
-from tercet_core.resources.status import UNSEEN
+from tercet_core.resources import PoolCondition, PoolStatus
+from tercet_core.resources.status import DEFAULT_STATUS
 from tercet_operator.kube.names import ROLES
 from tercet_operator.status.ready import (
     ReadyCondition,
@@ -70,11 +70,11 @@ def test_the_status_changes_only_with_the_facts():
 
 @pytest.mark.parametrize("verdict", [SERVING, CRASH])
 def test_nothing_is_kept_of_the_status_that_a_new_pool_is_shown_with(verdict):
-    assert after(UNSEEN, verdict, "monday") == after(PoolStatus(), verdict, "monday")
+    assert after(DEFAULT_STATUS, verdict, "monday") == after(PoolStatus(), verdict, "monday")
 
 
 def test_what_others_write_is_not_applied():
-    theirs = Condition(type="Billed", status="True", reason="Paid", last_transition_time="sunday")
+    theirs = PoolCondition(type="Billed", status="True", reason="Paid", last_transition_time="sunday")
     shared = READY.to_dict() | {"autoscaling": {"decode": {"reason": "Steady"}}}
     shared["conditions"].append(theirs.to_dict())
     status = PoolStatus.model_validate(shared)

@@ -4,17 +4,17 @@ import pytest
 
 from support.tool_specs import PYTHON, WIKI
 from tercet_core.resources import PoolStatus
-from tercet_core.resources.scaling import Autoscale, Slo
+from tercet_core.resources.scaling import AutoscaleSpec, SloSpec
 from tercet_core.resources.tools import ToolsSpec
-from tercet_core.tool_report import SourceState, ToolReport
+from tercet_core.settings.tool_report import ToolProviderState, ToolReport
 from tercet_operator.autoscale.demand import ToolReports
 from tercet_operator.autoscale.policy import ScaleTarget, ScalingState, decide
 from tercet_operator.status.ready import owned_status
 from tercet_operator.status.tool_sources import tool_sources
 
 TOOLS = ToolsSpec.model_validate(PYTHON | {"mcpServers": [WIKI]})
-UP, STARTING = SourceState(state="up", tools=3), SourceState(state="starting")
-DOWN = SourceState(state="down", reason="no Landlock")
+UP, STARTING = ToolProviderState(state="up", tools=3), ToolProviderState(state="starting")
+DOWN = ToolProviderState(state="down", reason="no Landlock")
 
 
 @pytest.mark.parametrize(
@@ -60,16 +60,16 @@ def test_a_server_on_a_worker_that_cannot_keep_tenants_apart_says_so():
 )
 def test_the_size_after_a_lasting_load(calls, replicas, complete, expected):
     reports = [ToolReport(pool="a", running=running, queued=queued, capacity=4) for running, queued in calls]
-    sizes, memory = {"tools": ScaleTarget(Autoscale(max=5), replicas)}, ScalingState()
+    sizes, memory = {"tools": ScaleTarget(AutoscaleSpec(max=5), replicas)}, ScalingState()
     for now in (0, 1, 301):
-        decisions, memory = decide(sizes, Slo(), None, memory, now, ToolReports(reports, complete))
+        decisions, memory = decide(sizes, SloSpec(), None, memory, now, ToolReports(reports, complete))
     assert decisions["tools"][:2] == expected
 
 
 @pytest.mark.parametrize(("tenants", "expected"), [([0, 0, 0], 1), ([9, 0, 1], 2), ([1, 1, 1], 3)])
 def test_idle_workers_that_have_tenants_state_are_kept(tenants, expected):
     reports = [ToolReport(pool="a", tenants=it) for it in tenants]
-    sizes, memory = {"tools": ScaleTarget(Autoscale(max=5), 3)}, ScalingState()
+    sizes, memory = {"tools": ScaleTarget(AutoscaleSpec(max=5), 3)}, ScalingState()
     for now in (0, 1, 301):
-        decisions, memory = decide(sizes, Slo(), None, memory, now, ToolReports(reports, True))
+        decisions, memory = decide(sizes, SloSpec(), None, memory, now, ToolReports(reports, True))
     assert decisions["tools"].replicas == expected

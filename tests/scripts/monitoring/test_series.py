@@ -7,9 +7,9 @@ import pytest
 from prometheus_client import CollectorRegistry, Histogram
 
 from support.processes import free_port
-from tercet.local import targets
+from tercet.local import metrics_targets
 from tercet_core.errors import TercetError
-from tercet_core.resources.status import Condition, PoolStatus, RoleStatus
+from tercet_core.resources.status import PoolCondition, PoolStatus, RoleStatus
 from tercet_core.runtime.metrics import TOKEN_BUCKETS, serving_metrics
 from tercet_core.runtime.metrics.gateway import GatewayMetrics
 from tercet_core.runtime.metrics.operator import OperatorMetrics, PoolState
@@ -58,9 +58,9 @@ def test_a_pools_series_keep_their_own_role_and_go_with_the_pool():
 
 
 def test_discovery_keeps_its_url_across_runs_and_makes_way_for_a_second_pool(monkeypatch):
-    monkeypatch.setattr(targets, "USUAL_PORT", port := free_port())
+    monkeypatch.setattr(metrics_targets, "USUAL_PORT", port := free_port())
     for _ in range(2):
-        with targets.serving_discovery(None) as first, targets.serving_discovery(None) as second:
+        with metrics_targets.serve_discovery(None) as first, metrics_targets.serve_discovery(None) as second:
             assert first.url == f"http://127.0.0.1:{port}/targets" != second.url
             assert httpx.get(first.url, trust_env=False).json() == []
             assert httpx.get(f"{second.url}/other", trust_env=False).status_code == 404
@@ -70,7 +70,7 @@ def test_a_discovery_port_that_was_asked_for_must_be_free():
     with (
         socket.create_server(("127.0.0.1", 0)) as taken,
         pytest.raises(TercetError, match="is in use; choose another with --discovery-port"),
-        targets.serving_discovery(taken.getsockname()[1]),
+        metrics_targets.serve_discovery(taken.getsockname()[1]),
     ):
         pass
 
@@ -78,7 +78,7 @@ def test_a_discovery_port_that_was_asked_for_must_be_free():
 def test_the_alerts_see_a_rollout_under_the_reason_that_the_operator_gives_it():
     metrics, labels = OperatorMetrics(), {"namespace": "team", "pool": "chat", "reason": "RollingOut"}
     for reason, value in ((Reason.ROLLING_OUT, 1), (Reason.CRASHING, None)):
-        ready = Condition(type="Ready", status="False", reason=reason.value, last_transition_time="")
+        ready = PoolCondition(type="Ready", status="False", reason=reason.value, last_transition_time="")
         pools = [PoolState("team", "chat", False, PoolStatus(conditions=[ready]))]
         metrics.each_pool.source = pools.copy
         assert metrics.registry.get_sample_value("tercet_operator_pool_reason", labels) == value

@@ -16,7 +16,7 @@ from tercet_core.models.grammar import GrammarTokenizer
 from tercet_core.models.sizing import ModelMemory, plan_memory
 from tercet_core.runtime.host import available_cpus, require_memory
 from tercet_core.runtime.metrics.weights import Fault
-from tercet_core.settings import ModelSettings, WorkerSettings
+from tercet_core.settings.process import ModelSettings, WorkerSettings
 from tercet_core.shape import ModelShape, read_shape
 from tercet_proto.encodings import preferences
 from tercet_proto.keys import PAGE_TOKENS

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import islice, repeat
 
-from tercet_core.settings import Profile
+from tercet_core.settings.process import Profile
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_workers.scheduling.cost import StepCost, Work
 from tercet_workers.scheduling.lookup import Lookup, Odds

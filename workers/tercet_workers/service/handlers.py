@@ -8,7 +8,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2
 
 from tercet_core.runtime.grpc_server import NOT_A_MEMBER, offered_secrets
-from tercet_core.settings import LIVENESS_SERVICE
+from tercet_core.settings.process import LIVENESS_SERVICE
 from tercet_proto.transport import SERVICE
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.engine import Engine

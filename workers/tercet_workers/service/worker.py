@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 from tercet_core.runtime.credentials import PoolCredentials
 from tercet_core.runtime.metrics.worker import WorkerMetrics
-from tercet_core.settings import WorkerRole
+from tercet_core.settings.process import WorkerRole
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.engine import Engine
 from tercet_workers.handoff.peers import Peers

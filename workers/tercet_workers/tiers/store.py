@@ -16,7 +16,7 @@ from typing import TypeVar
 
 from tercet_core.models.sizing import cold_entry_bytes
 from tercet_core.runtime.metrics.cache import CacheMetrics
-from tercet_core.settings import WorkerSettings
+from tercet_core.settings.process import WorkerSettings
 from tercet_proto.pages import KvSpec
 from tercet_workers.tiers.ahead import DEPTH
 from tercet_workers.tiers.claims import Claims

@@ -9,7 +9,7 @@ from mcp import StdioServerParameters
 from mcp.client.stdio import get_default_environment
 
 from tercet_core.errors import TercetError
-from tercet_core.settings import McpServerSettings, ToolSettings, Value
+from tercet_core.settings.process import McpServerSettings, McpValue, ToolSettings
 from tercet_workers.sandbox.command_spec import ENV_PREFIX, CommandSpec
 from tercet_workers.tools.credentials import Credentials
 
@@ -60,7 +60,7 @@ class CommandStarter:
         return folder
 
 
-def _at_home(values: Mapping[str, Value], folder: str) -> dict[str, Value]:
+def _at_home(values: Mapping[str, McpValue], folder: str) -> dict[str, McpValue]:
     return {
         name: value.model_copy(update={"text": value.text.replace(HOME_MARK, folder)})
         for name, value in values.items()

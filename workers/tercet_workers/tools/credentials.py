@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 
 from tercet_core.errors import TercetError
-from tercet_core.settings import McpServerSettings, Value
+from tercet_core.settings.process import McpServerSettings, McpValue
 
 HIDDEN = "[secret]"
 _TELLING = 8
@@ -36,7 +36,7 @@ class Credentials:
         short = _pattern(self._short)
         self._quoted_short = short and re.compile(rf"""(?<=["'])(?:{short.pattern})(?=\\*["'])""")
 
-    def resolve(self, values: Mapping[str, Value]) -> dict[str, str]:
+    def resolve(self, values: Mapping[str, McpValue]) -> dict[str, str]:
         for name, value in values.items():
             if value.variable and value.variable not in self._values:
                 raise TercetError(f"the secret for {name} is missing: {value.variable} is not set")

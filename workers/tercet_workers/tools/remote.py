@@ -19,7 +19,7 @@ from mcp.types import CallToolResult, TextContent, Tool, ToolListChangedNotifica
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from tercet_core.errors import TercetError
-from tercet_core.settings import McpServerSettings
+from tercet_core.settings.process import McpServerSettings
 from tercet_workers.tools.commands import CommandStarter
 from tercet_workers.tools.credentials import Credentials, restore_keys
 from tercet_workers.tools.results import bounded, failure

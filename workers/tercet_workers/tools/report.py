@@ -5,8 +5,8 @@ import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 
-from tercet_core.load import WINDOW_SECONDS
-from tercet_core.tool_report import SourceState, ToolReport
+from tercet_core.settings.load_report import WINDOW_SECONDS
+from tercet_core.settings.tool_report import ToolProviderState, ToolReport
 from tercet_workers.tools.desk import Desk
 from tercet_workers.tools.source import BUILT_IN
 
@@ -42,7 +42,7 @@ class Reporter:
             return None
         offers = {name: source.offer for name, source in self._desk.sources.items()}
         states = {
-            name: SourceState(state=it.state, reason=it.reason, tools=len(it.tools))
+            name: ToolProviderState(state=it.state, reason=it.reason, tools=len(it.tools))
             for name, it in offers.items()
         }
         running, queued = busiest(samples)

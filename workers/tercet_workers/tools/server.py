@@ -16,8 +16,8 @@ from tercet_core.runtime.credentials import PoolCredentials
 from tercet_core.runtime.grpc_server import GrpcServer
 from tercet_core.runtime.metrics import count_tasks, serving_metrics
 from tercet_core.runtime.metrics.tools import ToolMetrics
-from tercet_core.settings import LIVENESS_SERVICE, ToolSettings
-from tercet_core.tool_report import TOOLS_PATH
+from tercet_core.settings.process import LIVENESS_SERVICE, ToolSettings
+from tercet_core.settings.tool_report import TOOLS_PATH
 from tercet_proto.transport import join_address
 from tercet_proto.v1.tools_pb2_grpc import add_ToolsServicer_to_server
 from tercet_workers.sandbox import Limits, Sandbox

@@ -17,7 +17,7 @@ from typing import Any
 
 from mcp.types import CallToolResult
 
-from tercet_core.settings import McpServerSettings, ToolSettings
+from tercet_core.settings.process import McpServerSettings, ToolSettings
 from tercet_workers.tools.commands import CommandStarter
 from tercet_workers.tools.credentials import Credentials
 from tercet_workers.tools.remote import Remote

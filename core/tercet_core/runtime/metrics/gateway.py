@@ -11,7 +11,7 @@ from tercet_core.runtime.metrics import TOKEN_BUCKETS, WAIT_BUCKETS, Pages, new_
 from tercet_core.runtime.metrics.agents import AgentMetrics
 from tercet_core.runtime.metrics.tenants import TenantMetrics
 from tercet_core.runtime.metrics.tokens import TokenCounts, TokenGaps, TokenTotals
-from tercet_core.settings import WORKER_ROLES
+from tercet_core.settings.process import WORKER_ROLES
 
 Operation = Literal["chat", "text_completion"]
 Objective = Literal["ttft", "tpot"]

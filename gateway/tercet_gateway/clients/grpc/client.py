@@ -8,7 +8,7 @@ from functools import partial
 
 import grpc
 
-from tercet_core.settings import WorkerRole
+from tercet_core.settings.process import WorkerRole
 from tercet_gateway.clients.dialer import Dialer
 from tercet_gateway.clients.grpc import messages
 from tercet_gateway.clients.grpc.commands import CommandBatcher

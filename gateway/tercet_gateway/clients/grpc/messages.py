@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tercet_core.settings import WorkerRole
+from tercet_core.settings.process import WorkerRole
 from tercet_gateway.routing.router import Route
 from tercet_gateway.routing.worker_state import ServedModel, WorkerState
 from tercet_gateway.types.errors import invalid, too_long

@@ -14,7 +14,7 @@ from functools import partial
 
 from tercet_core.runtime.metrics.gateway import GatewayMetrics
 from tercet_core.runtime.tracing import current_trace
-from tercet_core.settings import GatewayTools
+from tercet_core.settings.process import GatewayToolSettings
 from tercet_gateway.clients.client_set import ClientSet
 from tercet_gateway.clients.dialer import Dialer
 from tercet_gateway.clients.tools.client import (
@@ -40,7 +40,7 @@ class ToolUnavailableError(Exception):
 
 class ToolPoolClient:
     def __init__(self, metrics: GatewayMetrics, transports: WorkerTransports) -> None:
-        self.settings = GatewayTools()
+        self.settings = GatewayToolSettings()
         self._metrics = metrics
         self._links = ClientSet[str, ToolWorkerClient](
             lambda address: ToolWorkerClient(address, self._changed, transports)

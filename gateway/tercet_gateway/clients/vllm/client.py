@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from tercet_core.runtime.metrics.gateway import Fallback, GatewayMetrics
-from tercet_core.settings import WorkerRole
+from tercet_core.settings.process import WorkerRole
 from tercet_gateway.clients.dialer import Dialer
 from tercet_gateway.clients.transports import WorkerTransports
 from tercet_gateway.clients.vllm import messages

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from tercet_core.settings import WorkerRole
-from tercet_core.vllm.identity import Identity
+from tercet_core.engines.vllm.identity import VllmIdentity
+from tercet_core.settings.process import WorkerRole
 from tercet_gateway.routing.worker_state import ServedModel, WorkerState
 from tercet_gateway.types.errors import unsupported
 from tercet_gateway.types.request import EngineRequest, Logprobs, ModelRevision, PrefillReport
@@ -38,7 +38,7 @@ class PrefillResult(NamedTuple):
 def worker_state(role: WorkerRole, address: str, models: Json, version: Json) -> WorkerState:
     """Its `instance` is the identity's name. Requests ask for that model, so no other server answers them."""
     for card in models["data"]:
-        if identity := Identity.from_name(card["id"]):
+        if identity := VllmIdentity.from_name(card["id"]):
             origin = ModelRevision(identity.source, identity.revision or None)
             pairing = _digest(identity.pairing, None if identity.any_version else version["version"])
             served = {
@@ -62,7 +62,7 @@ def record_load(state: WorkerState, metrics: str) -> None:
     # Each data-parallel engine has a line, with the blocks of all of them.
     if tokens := max(map(_cache_tokens, _CACHE_INFO.findall("\n" + metrics)), default=0):
         # Offloading copies blocks as they are computed, so the larger tier has what the smaller has.
-        identity = Identity.from_name(state.instance)
+        identity = VllmIdentity.from_name(state.instance)
         state.pages.capacity = max(tokens, identity.warm_tokens if identity else 0) // PAGE_TOKENS
 
 

@@ -28,7 +28,7 @@ HANDOVER_SECONDS = 10.0
 
 WorkerRole = Literal["prefill", "decode"]
 WORKER_ROLES: tuple[WorkerRole, ...] = ("prefill", "decode")
-Engine = Literal["tercet", "vllm"]
+EngineName = Literal["tercet", "vllm"]
 KvFormat = Literal["auto", "bf16", "f16", "f32"]
 WireFormat = Literal["auto", "int8"]
 WeightFormat = Literal["auto", "bf16", "int8", "fp8"]
@@ -67,7 +67,7 @@ class ModelSettings(Settings):
     """Jinja source that replaces the model's own. Only gateways are given it."""
 
 
-class Trust(Settings):
+class CredentialSettings(Settings):
     """How a pool's processes know each other. With no secret, a worker listens only on loopback."""
 
     secrets_dir: Path | None = None
@@ -82,20 +82,20 @@ class Trust(Settings):
     """With TLS, where the health service is served without it. A kubelet's probes cannot use TLS."""
 
 
-class Transport(Settings):
+class TransportSettings(Settings):
     """One way for a gateway to connect to workers: mutual TLS with one certificate, or plaintext."""
 
     name: str
     """What the gateway's report calls it."""
     tls_dir: Path | None = None
-    """As in `Trust`. None: plaintext."""
+    """As in `CredentialSettings`. None: plaintext."""
     tls_name: str = ""
 
 
 class ServerSettings(Settings):
     pool: str
     models: tuple[ModelSettings, ...]
-    trust: Trust = Trust()
+    trust: CredentialSettings = CredentialSettings()
     host: str = "127.0.0.1"
     metrics_port: int = METRICS_PORT
     drain_seconds: float = 20.0
@@ -143,7 +143,7 @@ class SandboxSettings(Settings):
     disk_bytes: int = 256 << 20
 
 
-class Value(Settings):
+class McpValue(Settings):
     """`text`, followed by the secret in the worker's environment variable `variable` if one is named."""
 
     text: str = ""
@@ -155,9 +155,9 @@ class McpServerSettings(Settings):
 
     name: str
     url: str | None = None
-    headers: dict[str, Value] = {}
+    headers: dict[str, McpValue] = {}
     command: tuple[str, ...] = ()
-    env: dict[str, Value] = {}
+    env: dict[str, McpValue] = {}
     timeout_seconds: float = 60.0
     """For one call."""
     shared: bool = False
@@ -182,7 +182,7 @@ class ToolSettings(Settings):
     pool: str
     namespace: str = ""
     """It keeps the tenants' ids apart from those of a pool with the same name."""
-    trust: Trust = Trust()
+    trust: CredentialSettings = CredentialSettings()
     host: str = "127.0.0.1"
     port: int = GRPC_PORT
     mcp_port: int = MCP_PORT
@@ -206,7 +206,7 @@ class ToolSettings(Settings):
         return self.drain_seconds
 
 
-class GatewayTools(Settings):
+class GatewayToolSettings(Settings):
     """What a gateway knows of the pool's tools. It gets no credentials."""
 
     builtin: tuple[BuiltInTool, ...] = ()
@@ -246,9 +246,9 @@ class GatewaySettings(ServerSettings):
     port: int = HTTP_PORT
     metrics_host: str | None = None
     """None: `host`."""
-    engine: Engine = "tercet"
+    engine: EngineName = "tercet"
     workers: StaticWorkers | ServiceWorkers
-    transports: tuple[Transport, ...] = ()
+    transports: tuple[TransportSettings, ...] = ()
     """Tried in order on each worker. There are several only while the pool changes from one to another.
 
     One whose folder this pod lacks is left out. Empty: the one that `trust` describes.
@@ -270,7 +270,7 @@ class GatewaySettings(ServerSettings):
     """Prefill always has a pod, so it is a fault if none is listed."""
     wakes: bool = False
     """Decode may be at zero or between pods, so a request waits for as long as a pod may take to start."""
-    tools: GatewayTools = GatewayTools()
+    tools: GatewayToolSettings = GatewayToolSettings()
 
     @property
     def stop_seconds(self) -> float:

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from tercet_core.errors import ManifestError
 from tercet_core.manifest import parse_manifest
-from tercet_core.mistakes import MAX_SHOWN
 from tercet_core.resources.documents import MAX_BYTES
+from tercet_core.resources.field_errors import MAX_SHOWN
 
 POOL = """\
 apiVersion: tercet.dev/v1alpha1

@@ -7,9 +7,15 @@ import pytest
 from support.tool_specs import ACCEPTED, PYTHON, REFUSED, WIKI, secret
 from tercet_core.errors import ManifestError
 from tercet_core.manifest import parse_pool
-from tercet_core.roles import gateway_settings
-from tercet_core.settings import GatewayTools, SandboxSettings, StaticWorkers, ToolSettings, Value
-from tercet_core.tool_role import secret_variables, tool_settings
+from tercet_core.roles.gateway import gateway_settings
+from tercet_core.roles.tools import secret_variables, tool_settings
+from tercet_core.settings.process import (
+    GatewayToolSettings,
+    McpValue,
+    SandboxSettings,
+    StaticWorkers,
+    ToolSettings,
+)
 
 
 def pool(tools):
@@ -35,8 +41,8 @@ def test_a_section_at_the_edge_of_a_rule_is_accepted_and_survives_being_written_
 def test_the_manifests_defaults_are_the_processes_own():
     settings = tool_settings(pool(PYTHON), host="127.0.0.1")
     assert settings == ToolSettings(pool="x", builtin=("python",), drain_seconds=120)
-    assert gateway(PYTHON).tools == GatewayTools(builtin=("python",))
-    assert gateway(None).tools == GatewayTools()
+    assert gateway(PYTHON).tools == GatewayToolSettings(builtin=("python",))
+    assert gateway(None).tools == GatewayToolSettings()
 
 
 def test_every_field_reaches_a_process_and_gateways_get_no_credentials():
@@ -57,11 +63,11 @@ def test_every_field_reaches_a_process_and_gateways_get_no_credentials():
     wiki, files = settings.servers
     assert (wiki.url, wiki.timeout_seconds, files.command) == (WIKI["url"], 5, ("serve", "a b"))
     assert wiki.headers == {
-        "Authorization": Value(text="Bearer ", variable="TERCET_SECRET_WIKI_TOKEN"),
-        "X-Team": Value(text="docs"),
+        "Authorization": McpValue(text="Bearer ", variable="TERCET_SECRET_WIKI_TOKEN"),
+        "X-Team": McpValue(text="docs"),
     }
-    assert files.env == {"KEY": Value(variable="TERCET_SECRET_FILES_TOKEN")}
-    assert gateway(tools).tools == GatewayTools(
+    assert files.env == {"KEY": McpValue(variable="TERCET_SECRET_FILES_TOKEN")}
+    assert gateway(tools).tools == GatewayToolSettings(
         builtin=("python",), servers={"wiki": WIKI["url"], "files": None}, max_calls=5, loop_seconds=90
     )
 

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from tercet_core.engines.vllm.arguments import PARALLEL_SIZES, check_arguments, merged, read_arguments
+from tercet_core.engines.vllm.rules import block_size
 from tercet_core.errors import ManifestError
 from tercet_core.resources import AcceleratorClass, InferencePool
-from tercet_core.resources.engine_rules import block_size
 from tercet_core.resources.vllm import VllmOptions
-from tercet_core.settings import WorkerRole
-from tercet_core.vllm.arguments import PARALLEL_SIZES, check_arguments, merged, read_arguments
+from tercet_core.settings.process import WorkerRole
 
 _DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32"}
 _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
@@ -20,7 +20,7 @@ EXTRA = "kv_connector_extra_config"
 
 
 @dataclass(frozen=True)
-class VllmRole:
+class VllmConfig:
     image: str | None
     accelerator: AcceleratorClass
     args: tuple[str, ...]
@@ -36,7 +36,7 @@ class VllmRole:
         return self.accelerator.spec.scheduling.resource_name is None
 
 
-def vllm_role(pool: InferencePool, role: WorkerRole, accelerator: AcceleratorClass) -> VllmRole:
+def vllm_config(pool: InferencePool, role: WorkerRole, accelerator: AcceleratorClass) -> VllmConfig:
     spec, weights = pool.spec.workers(role), pool.spec.models[0].weights
     if "args" in spec.container_patch(role):
         raise ManifestError(
@@ -63,7 +63,7 @@ def vllm_role(pool: InferencePool, role: WorkerRole, accelerator: AcceleratorCla
     # Another vendor's device may hold several ranks.
     if accelerator.spec.scheduling.resource_name == "nvidia.com/gpu" and spec.replicas != 0:
         _check_ranks(role, read_arguments(args), spec.devices)
-    return VllmRole(_image(pool, role, accelerator), accelerator, tuple(args), transfer)
+    return VllmConfig(_image(pool, role, accelerator), accelerator, tuple(args), transfer)
 
 
 def _layers(pool: InferencePool, role: WorkerRole) -> Iterator[tuple[str, VllmOptions]]:

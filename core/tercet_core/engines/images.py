@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 
 from tercet_core.errors import ManifestError
 from tercet_core.resources import AcceleratorClass, InferencePool
-from tercet_core.roles import PYTORCH_BACKENDS, active_roles
-from tercet_core.settings import WorkerRole
+from tercet_core.roles.gateway import PYTORCH_BACKENDS, active_roles
+from tercet_core.settings.process import WorkerRole
 
 
 def require_vendor_images(pool: InferencePool, accelerators: Mapping[str, AcceleratorClass]) -> None:

@@ -40,7 +40,7 @@ class Mistake:
         return f"{_spell(self.path)}: {self.message}" if self.path else self.message
 
 
-def explain(kind: type[BaseModel], error: ValidationError) -> list[Mistake]:
+def field_errors(kind: type[BaseModel], error: ValidationError) -> list[Mistake]:
     """The first `MAX_SHOWN` mistakes. A field that is missing because it is misspelt counts once."""
     details = error.errors()[:MAX_SHOWN]
     misspelt = {

@@ -10,17 +10,24 @@ from pathlib import Path
 from tercet_core.resources import InferencePool
 from tercet_core.resources.duration import to_seconds
 from tercet_core.resources.quantity import to_bytes
-from tercet_core.resources.tools import Header, McpServer, SandboxSpec, SecretEntry, ServerVariable, ToolsSpec
-from tercet_core.settings import (
+from tercet_core.resources.tools import (
+    McpHeader,
+    McpServerSpec,
+    McpVariable,
+    SandboxSpec,
+    SecretEntry,
+    ToolsSpec,
+)
+from tercet_core.settings.process import (
     DEFAULT_MAX_PROCESSES,
     GRPC_PORT,
     MCP_PORT,
     METRICS_PORT,
-    GatewayTools,
+    GatewayToolSettings,
     McpServerSettings,
+    McpValue,
     SandboxSettings,
     ToolSettings,
-    Value,
 )
 
 
@@ -62,10 +69,10 @@ def sandbox_settings(tools: ToolsSpec) -> SandboxSettings:
     )
 
 
-def gateway_tools(tools: ToolsSpec | None) -> GatewayTools:
+def gateway_tools(tools: ToolsSpec | None) -> GatewayToolSettings:
     if tools is None:
-        return GatewayTools()
-    return GatewayTools(
+        return GatewayToolSettings()
+    return GatewayToolSettings(
         builtin=tuple(tools.builtin),
         servers={server.name: server.url for server in tools.mcp_servers},
         max_calls=tools.max_calls,
@@ -73,7 +80,7 @@ def gateway_tools(tools: ToolsSpec | None) -> GatewayTools:
     )
 
 
-def further_processes(tools: ToolsSpec) -> int:
+def extra_tenant_processes(tools: ToolsSpec) -> int:
     """How many processes a worker may run for further tenants, beyond one for each command."""
     apart = (it for it in tools.mcp_servers if it.command and not it.shared)
     return sum((it.max_tenants or DEFAULT_MAX_PROCESSES) - 1 for it in apart)
@@ -93,7 +100,7 @@ def secret_variables(tools: ToolsSpec) -> dict[SecretEntry, str]:
     return variables
 
 
-def _server(server: McpServer, variables: Mapping[SecretEntry, str]) -> McpServerSettings:
+def _server(server: McpServerSpec, variables: Mapping[SecretEntry, str]) -> McpServerSettings:
     return McpServerSettings(
         name=server.name,
         url=server.url,
@@ -108,10 +115,10 @@ def _server(server: McpServer, variables: Mapping[SecretEntry, str]) -> McpServe
     )
 
 
-def _values(items: Iterable[ServerVariable], variables: Mapping[SecretEntry, str]) -> dict[str, Value]:
+def _values(items: Iterable[McpVariable], variables: Mapping[SecretEntry, str]) -> dict[str, McpValue]:
     return {
-        item.name: Value(
-            text=item.value or (item.prefix if isinstance(item, Header) else None) or "",
+        item.name: McpValue(
+            text=item.value or (item.prefix if isinstance(item, McpHeader) else None) or "",
             variable=variables[item.value_from.secret_key_ref] if item.value_from else None,
         )
         for item in items

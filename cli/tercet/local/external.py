@@ -6,17 +6,17 @@ from itertools import count, islice
 from pathlib import Path
 
 from tercet.local.environment import inherited_by
-from tercet_core.models.sizing import ModelSize
-from tercet_core.resources import AcceleratorClass, InferencePool
-from tercet_core.roles import accelerator_for
-from tercet_core.settings import WorkerSettings
-from tercet_core.vllm.command import (
+from tercet_core.engines.vllm.command import (
     ADDRESS_VARIABLES,
     KEY_VARIABLE,
     PROGRAM,
     loopback_environment,
     vllm_command,
 )
+from tercet_core.models.sizing import ModelSize
+from tercet_core.resources import AcceleratorClass, InferencePool
+from tercet_core.roles.gateway import accelerator_for
+from tercet_core.settings.process import WorkerSettings
 
 NVIDIA = "nvidia.com/gpu"
 _FIXED = (*ADDRESS_VARIABLES, "VLLM_NIXL_SIDE_CHANNEL_PORT", "UCX_NET_DEVICES", "UCX_TLS", KEY_VARIABLE)
@@ -24,13 +24,13 @@ _FIXED = (*ADDRESS_VARIABLES, "VLLM_NIXL_SIDE_CHANNEL_PORT", "UCX_NET_DEVICES", 
 
 
 @dataclass(frozen=True)
-class Program:
+class ExternalProgram:
     command: tuple[str, ...]
     env: Mapping[str, str]
     """All of it."""
 
 
-class VllmServers:
+class ExternalServers:
     """Each server that it is asked for gets GPUs of its own."""
 
     def __init__(self, folder: Path, size: ModelSize | None, inherited: Mapping[str, str]) -> None:
@@ -48,7 +48,7 @@ class VllmServers:
         accelerators: Mapping[str, AcceleratorClass],
         settings: WorkerSettings,
         side_channel_port: int,
-    ) -> Program:
+    ) -> ExternalProgram:
         role = settings.role
         resource = accelerator_for(pool, role, accelerators).spec.scheduling.resource_name
         spec = pool.spec.workers(role)
@@ -71,4 +71,4 @@ class VllmServers:
         env[KEY_VARIABLE] = settings.trust.secret or ""
         if resource == NVIDIA:
             env["CUDA_VISIBLE_DEVICES"] = ",".join(islice(self._gpus, spec.devices))
-        return Program((PROGRAM, *command.args), env)
+        return ExternalProgram((PROGRAM, *command.args), env)

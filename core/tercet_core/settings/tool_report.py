@@ -8,7 +8,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from tercet_core.load import Amount
+from tercet_core.settings.load_report import Amount
 
 TOOLS_PATH = "/tools"
 
@@ -19,7 +19,7 @@ class _Part(BaseModel):
     model_config = ConfigDict(frozen=True, extra="ignore", allow_inf_nan=False)
 
 
-class SourceState(_Part):
+class ToolProviderState(_Part):
     """Of an MCP server or the sandbox."""
 
     state: State
@@ -31,7 +31,7 @@ class SourceState(_Part):
 class ToolReport(_Part):
     """The sandbox and each server have a queue of their own. The figures are of the busiest one.
 
-    They are means over `tercet_core.load.WINDOW_SECONDS`. A server that is down adds nothing to them.
+    They are means over `tercet_core.settings.load_report.WINDOW_SECONDS`. A server that is down adds nothing to them.
     """
 
     pool: str
@@ -42,6 +42,6 @@ class ToolReport(_Part):
     """How many calls can run at once."""
     tenants: int = 0
     """How many tenants have a process or session here, whose state would end with this worker."""
-    sandbox: SourceState | None = None
+    sandbox: ToolProviderState | None = None
     """None: `python` is not asked for."""
-    servers: dict[str, SourceState] = {}
+    servers: dict[str, ToolProviderState] = {}

@@ -1,13 +1,13 @@
 """Which fields go with which engine, and the mismatched vLLM pairs that the API server can see.
 
-`tercet_core.vllm.pair` finds the others, which need the AcceleratorClasses or a reading of the arguments.
+`tercet_core.engines.vllm.handoff` finds the others, which need the AcceleratorClasses or a reading of the arguments.
 """
 
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tercet_core.resources.base import Rule
+from tercet_core.resources.base import ValidationRule
 
 _VERSION = ":v?[0-9]+[.][0-9]+[.][0-9]+"
 OPT_OUT = "or set vllm.checkPair to false"
@@ -28,16 +28,18 @@ def block_size(spec: Any, role: Any) -> int | None:
     return next((it.block_size for it in (role.vllm, spec.vllm) if it and it.block_size), None)
 
 
-def _under(engine: str, message: str, cel: str, holds: Callable[[Any], bool]) -> Rule:
-    return Rule(message, f"self.engine != '{engine}' || ({cel})", lambda it: it.engine != engine or holds(it))
+def _under(engine: str, message: str, cel: str, holds: Callable[[Any], bool]) -> ValidationRule:
+    return ValidationRule(
+        message, f"self.engine != '{engine}' || ({cel})", lambda it: it.engine != engine or holds(it)
+    )
 
 
-def _of_pair(message: str, cel: str, holds: Callable[[Any], bool]) -> Rule:
+def _of_pair(message: str, cel: str, holds: Callable[[Any], bool]) -> ValidationRule:
     unchecked = (
         "self.engine != 'vllm' || self.?prefill.?replicas.orValue(1) == 0 || "
         "!self.?vllm.?checkPair.orValue(true)"
     )
-    return Rule(
+    return ValidationRule(
         f"{message}, {OPT_OUT}", f"{unchecked} || ({cel})", lambda it: not is_checked(it) or holds(it)
     )
 
@@ -46,10 +48,10 @@ def _each(cel: str) -> tuple[str, str]:
     return cel.replace("ROLE", "prefill"), cel.replace("ROLE", "decode")
 
 
-def _not_for_vllm(field: str, value: Callable[[Any], object]) -> Iterator[Rule]:
+def _not_for_vllm(field: str, value: Callable[[Any], object]) -> Iterator[ValidationRule]:
     """A field of either worker role. `value` gets it from a role."""
 
-    def rule(role: str) -> Rule:
+    def rule(role: str) -> ValidationRule:
         return _under(
             "vllm",
             f"{role}.{field} needs engine: tercet; set that, or remove it",

@@ -18,11 +18,11 @@ WAKE_WAIT_SECONDS = 600.0
 Amount = Annotated[float, Field(ge=0, le=1e12)]
 
 
-class _Figures(BaseModel):
+class ReportModel(BaseModel):
     model_config = ConfigDict(frozen=True, extra="ignore", allow_inf_nan=False)
 
 
-class OwnLoad(_Figures):
+class GatewayLoad(ReportModel):
     """One gateway's share of the traffic. The pool's is the sum over its gateways."""
 
     requests: Amount = 0
@@ -45,7 +45,7 @@ class OwnLoad(_Figures):
     """Tokens a second, without each sequence's first."""
 
 
-class WorkerLoad(_Figures):
+class WorkerLoad(ReportModel):
     """Sums over the workers, as they report themselves. Every gateway hears the same."""
 
     prefill_workers: Amount = 0
@@ -61,26 +61,26 @@ class WorkerLoad(_Figures):
     """Each worker's share of KV pages in use, or 1 if it keeps sequences waiting."""
 
 
-class Load(_Figures):
+class PoolLoad(ReportModel):
     """Means over `WINDOW_SECONDS`."""
 
-    own: OwnLoad
+    own: GatewayLoad
     workers: WorkerLoad
     complete: bool
     """If not, a gateway has only just started or did not answer, and the true load may be higher."""
 
     @classmethod
-    def combined(cls, loads: Sequence["Load"], *, complete: bool) -> Self:
+    def combined(cls, loads: Sequence["PoolLoad"], *, complete: bool) -> Self:
         """Of one or more gateways."""
-        own = {name: sum(getattr(it.own, name) for it in loads) for name in OwnLoad.model_fields}
+        own = {name: sum(getattr(it.own, name) for it in loads) for name in GatewayLoad.model_fields}
         workers = {name: max(getattr(it.workers, name) for it in loads) for name in WorkerLoad.model_fields}
         return cls(
-            own=OwnLoad.model_construct(None, **own),
+            own=GatewayLoad.model_construct(None, **own),
             workers=WorkerLoad(**workers),
             complete=complete and all(it.complete for it in loads),
         )
 
 
-class LoadReport(Load):
+class LoadReport(PoolLoad):
     pool: str
     """An address can pass to another pool's gateway before the operator hears of it."""

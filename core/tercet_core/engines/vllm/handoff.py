@@ -9,11 +9,11 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from tercet_core.engines.vllm.config import EXTRA, VllmConfig, vllm_config
+from tercet_core.engines.vllm.rules import OPT_OUT, is_checked, version_of
 from tercet_core.errors import ManifestError
 from tercet_core.resources import AcceleratorClass, InferencePool
-from tercet_core.resources.engine_rules import OPT_OUT, is_checked, version_of
-from tercet_core.roles import WORKER_ROLES, accelerator_for
-from tercet_core.vllm.role import EXTRA, VllmRole, vllm_role
+from tercet_core.roles.gateway import WORKER_ROLES, accelerator_for
 
 _SAME_DTYPE = {"half": "float16", "float": "float32"}
 _VERSION = "vLLM version"
@@ -37,11 +37,11 @@ def pairing(pool: InferencePool, accelerators: Mapping[str, AcceleratorClass]) -
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _roles(pool: InferencePool, accelerators: Mapping[str, AcceleratorClass]) -> list[VllmRole]:
-    return [vllm_role(pool, role, accelerator_for(pool, role, accelerators)) for role in WORKER_ROLES]
+def _roles(pool: InferencePool, accelerators: Mapping[str, AcceleratorClass]) -> list[VllmConfig]:
+    return [vllm_config(pool, role, accelerator_for(pool, role, accelerators)) for role in WORKER_ROLES]
 
 
-def _faults(prefill: VllmRole, decode: VllmRole) -> Iterator[str]:
+def _faults(prefill: VllmConfig, decode: VllmConfig) -> Iterator[str]:
     ours, theirs = _must_match(prefill), _must_match(decode)
     for name, value in ours.items():
         if value != theirs[name] and not (name == _VERSION and None in (value, theirs[name])):
@@ -58,7 +58,7 @@ def _faults(prefill: VllmRole, decode: VllmRole) -> Iterator[str]:
         yield f"tensor-parallel size {more} is not a multiple of {fewer}"
 
 
-def _must_match(role: VllmRole) -> dict[str, Any]:
+def _must_match(role: VllmConfig) -> dict[str, Any]:
     """What vLLM's handshake compares, and what changes the values in KV. Both roles have one model."""
     options, extra = role.options, role.transfer.get(EXTRA, {})
     dtype = str(options.get("--dtype", "auto"))
@@ -85,7 +85,7 @@ def _version(image: str | None) -> str | None:
     return name.rpartition("/")[2].partition(":")[2] or (None if by_digest else "latest")
 
 
-def _attention(role: VllmRole) -> str:
+def _attention(role: VllmConfig) -> str:
     options = role.options
     if named := options.get("--attention-backend") or _section(options, "--attention-config").get("backend"):
         return str(named).upper()

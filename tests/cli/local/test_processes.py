@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tercet.local.layout import Front, lay_out, pool_environment, share_cpus
+from tercet.local.processes import ApiOptions, plan_processes, pool_environment, share_cpus
 from tercet.local.supervisor import restart_delay
 from tercet_core.manifest import parse_pool
 from tercet_core.resources import builtin_accelerators
@@ -16,10 +16,10 @@ def pool(**spec):
 
 
 def layout(**spec):
-    return lay_out(
+    return plan_processes(
         pool(**spec),
         builtin_accelerators(),
-        front=Front(port=80),
+        front=ApiOptions(port=80),
         secret="s",
         free_ports=count(1),
         cpus=8,

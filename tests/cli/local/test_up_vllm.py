@@ -13,26 +13,26 @@ import pytest
 
 from support.processes import wait_until
 from support.vllm_pools import vllm_manifest
-from tercet.local.child import Child
-from tercet.local.layout import Front, Member, lay_out
+from tercet.local.child import ChildProcess
+from tercet.local.external import ExternalProgram, ExternalServers
+from tercet.local.metrics_targets import list_targets
 from tercet.local.models import fetch_models
-from tercet.local.targets import list_targets
-from tercet.local.vllm import Program, VllmServers
+from tercet.local.processes import ApiOptions, ProcessSpec, plan_processes
+from tercet_core.engines.vllm.arguments import read_arguments
 from tercet_core.errors import TercetError
 from tercet_core.manifest import parse_pool
 from tercet_core.resources import builtin_accelerators
-from tercet_core.vllm.arguments import read_arguments
 
 H100 = {"accelerator": "nvidia-h100", "devices": 2}
 STUBBORN = "trap '' TERM; sleep 60 & echo $!; wait"
 
 
 def layout(inherited=None, **spec):
-    pool, servers = parse_pool(vllm_manifest(**spec)), VllmServers(Path("/model"), None, inherited or {})
-    return lay_out(
+    pool, servers = parse_pool(vllm_manifest(**spec)), ExternalServers(Path("/model"), None, inherited or {})
+    return plan_processes(
         pool,
         builtin_accelerators(),
-        front=Front(port=80),
+        front=ApiOptions(port=80),
         secret="the-pools-secret",
         free_ports=count(1),
         cpus=6,
@@ -93,7 +93,11 @@ def test_a_missing_vllm_is_named_before_any_download(monkeypatch, tmp_path):
 
 
 def child(*command):
-    return Child(Member("decode", "decode", layout().workers[0].settings, Program(command, dict(os.environ))))
+    return ChildProcess(
+        ProcessSpec(
+            "decode", "decode", layout().workers[0].settings, ExternalProgram(command, dict(os.environ))
+        )
+    )
 
 
 @pytest.mark.asyncio
@@ -115,7 +119,7 @@ async def test_a_server_that_cannot_be_run_says_why(tmp_path):
 
 @pytest.mark.parametrize("ending", ["server", "supervisor"])
 def test_no_process_outlives_a_killed_server_or_supervisor(ending):
-    command = [sys.executable, "-m", "tercet.local.guard", "sh", "-c", STUBBORN]
+    command = [sys.executable, "-m", "tercet.local.watchdog", "sh", "-c", STUBBORN]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, **pipes, start_new_session=True) as server:
         pid = int(server.stdout.readline())

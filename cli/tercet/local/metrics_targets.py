@@ -12,19 +12,19 @@ from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from socketserver import ThreadingTCPServer
 
-from tercet.local.layout import LOOPBACK, Layout
 from tercet.local.ports import port_error
+from tercet.local.processes import LOOPBACK, ProcessPlan
 from tercet_core.errors import TercetError
 from tercet_core.runtime.loopback import is_local_request
 
-USUAL_PORT = 9190
+DEFAULT_PORT = 9190
 PATH = "/targets"
 FILE = "metrics-targets.json"
 NAMESPACE = "local"
 """Dashboards and alerts tell pools apart by namespace and name."""
 
 
-def list_targets(layout: Layout) -> str:
+def list_targets(layout: ProcessPlan) -> str:
     """Our own processes label their series with pool and role. `instance` stays the same from run to run."""
     groups = [
         {
@@ -37,7 +37,7 @@ def list_targets(layout: Layout) -> str:
     return json.dumps(groups, indent=2) + "\n"
 
 
-class Discovery(ThreadingTCPServer):
+class TargetServer(ThreadingTCPServer):
     allow_reuse_address = True
     daemon_threads = True
     targets = "[]\n"
@@ -47,8 +47,8 @@ class Discovery(ThreadingTCPServer):
         return f"http://{LOOPBACK}:{self.server_address[1]}{PATH}"
 
 
-class _Handler(BaseHTTPRequestHandler):
-    server: Discovery
+class _TargetsHandler(BaseHTTPRequestHandler):
+    server: TargetServer
     timeout = 10
 
     def handle(self) -> None:
@@ -72,7 +72,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def serving_discovery(port: int | None) -> Iterator[Discovery]:
+def serve_discovery(port: int | None) -> Iterator[TargetServer]:
     """With no port: the usual one, or any if that is taken, so that a second pool still starts."""
     with bind_discovery(port) as server:
         threading.Thread(target=server.serve_forever, args=(0.1,), daemon=True).start()
@@ -82,9 +82,9 @@ def serving_discovery(port: int | None) -> Iterator[Discovery]:
             server.shutdown()
 
 
-def bind_discovery(port: int | None) -> Discovery:
+def bind_discovery(port: int | None) -> TargetServer:
     try:
-        return Discovery((LOOPBACK, USUAL_PORT if port is None else port), _Handler)
+        return TargetServer((LOOPBACK, DEFAULT_PORT if port is None else port), _TargetsHandler)
     except OSError as error:
         if port is None:
             return bind_discovery(0)
@@ -92,7 +92,7 @@ def bind_discovery(port: int | None) -> Discovery:
 
 
 @contextmanager
-def keeping_file(targets: str, folder: Path) -> Iterator[None]:
+def targets_file(targets: str, folder: Path) -> Iterator[None]:
     path = folder / FILE
     try:
         folder.mkdir(parents=True, exist_ok=True)

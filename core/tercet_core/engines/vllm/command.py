@@ -8,17 +8,17 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from tercet_core.engines.vllm.config import VllmConfig, vllm_config
+from tercet_core.engines.vllm.handoff import pairing
+from tercet_core.engines.vllm.identity import VllmIdentity
+from tercet_core.engines.vllm.offloading import check_warm, warm_bytes, warm_tokens, with_offloading
+from tercet_core.engines.vllm.rules import version_of
 from tercet_core.models.sizing import DEFAULT_CONTEXTS, MIB, ModelSize
 from tercet_core.resources import AcceleratorClass, InferencePool
 from tercet_core.resources.duration import to_seconds
-from tercet_core.resources.engine_rules import version_of
 from tercet_core.resources.quantity import to_bytes
-from tercet_core.roles import accelerator_for
-from tercet_core.settings import HTTP_PORT, WorkerRole
-from tercet_core.vllm.identity import Identity
-from tercet_core.vllm.pair import pairing
-from tercet_core.vllm.role import VllmRole, vllm_role
-from tercet_core.vllm.warm import check_warm, warm_bytes, warm_tokens, with_offloading
+from tercet_core.roles.gateway import accelerator_for
+from tercet_core.settings.process import HTTP_PORT, WorkerRole
 
 KEY_VARIABLE = "VLLM_API_KEY"
 PROGRAM = "vllm"
@@ -53,10 +53,10 @@ def vllm_command(
 ) -> VllmCommand:
     """`folder` has the model's files, if they are already found. `size` is the model's, if it is known."""
     spec, (model,) = pool.spec.workers(role), pool.spec.models
-    wanted = vllm_role(pool, role, accelerator_for(pool, role, accelerators))
+    wanted = vllm_config(pool, role, accelerator_for(pool, role, accelerators))
     check_warm(pool, role, wanted, size, _RUNTIME_BYTES * spec.devices)
     warm = warm_bytes(pool, role)
-    identity = Identity(
+    identity = VllmIdentity(
         name=model.name,
         source=model.source,
         revision=model.revision,
@@ -114,13 +114,15 @@ def host_memory(
     pool: InferencePool, role: WorkerRole, accelerator: AcceleratorClass, size: ModelSize | None
 ) -> int:
     """About what one server needs of the machine's own memory."""
-    wanted = vllm_role(pool, role, accelerator)
+    wanted = vllm_config(pool, role, accelerator)
     held = (size.weight_bytes if size else 0) + (_kv_bytes(pool, role, wanted, size) or 0)
     runtime = _RUNTIME_BYTES * pool.spec.workers(role).devices
     return runtime + (held if wanted.on_cpu else warm_bytes(pool, role))
 
 
-def _kv_bytes(pool: InferencePool, role: WorkerRole, wanted: VllmRole, size: ModelSize | None) -> int | None:
+def _kv_bytes(
+    pool: InferencePool, role: WorkerRole, wanted: VllmConfig, size: ModelSize | None
+) -> int | None:
     """None leaves it to vLLM, which fills the device. On a CPU, that would be the whole machine."""
     cache = pool.spec.workers(role).kv_cache
     if cache.hot.size is not None:

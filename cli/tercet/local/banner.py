@@ -7,9 +7,9 @@ import sysconfig
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from tercet.local.child import Child
-from tercet.local.layout import LOOPBACK, reachable
-from tercet_core.settings import GatewaySettings, ModelSettings, ToolSettings, WorkerSettings
+from tercet.local.child import ChildProcess
+from tercet.local.processes import LOOPBACK, connect_address
+from tercet_core.settings.process import GatewaySettings, ModelSettings, ToolSettings, WorkerSettings
 from tercet_core.shape import read_json
 
 # Decode reads a prompt of one page or less itself, and the reply would show no handoff.
@@ -21,11 +21,11 @@ PROMPT = (
 )
 
 
-def welcome(children: Sequence[Child], model_folder: Path, discovery_url: str) -> str:
+def ready_banner(children: Sequence[ChildProcess], model_folder: Path, discovery_url: str) -> str:
     """`model_folder` has the files of the pool's first model."""
     (gateway,) = (each.member.settings for each in children if each.member.role == "gateway")
     assert isinstance(gateway, GatewaySettings)
-    host = f"[{host}]" if ":" in (host := reachable(gateway.host)) else host
+    host = f"[{host}]" if ":" in (host := connect_address(gateway.host)) else host
     url = f"http://{host}:{gateway.port}/v1"
     keys = f"a key from {gateway.keys_dir}" if gateway.keys_dir else "no API key"
     header = ' -H "Authorization: Bearer $KEY"' if gateway.keys_dir else ""
@@ -52,7 +52,7 @@ def _path_advice() -> Iterator[str]:
         yield f'For `tercet bench` and the other commands: export PATH={shlex.quote(folder)}:"$PATH"'
 
 
-def _describe(child: Child) -> str:
+def _describe(child: ChildProcess) -> str:
     settings = child.member.settings
     text = f"pid {child.pid:<7}  metrics http://{LOOPBACK}:{settings.metrics_port}/metrics"
     if isinstance(settings, ToolSettings):

@@ -6,12 +6,12 @@ vLLM's own `--kv-offloading-size` would replace NIXL's connector, so both go in 
 import math
 from typing import Any
 
+from tercet_core.engines.vllm.config import EXTRA, VllmConfig
 from tercet_core.errors import ManifestError
 from tercet_core.models.sizing import MIB, ModelSize
 from tercet_core.resources import InferencePool
 from tercet_core.resources.quantity import to_bytes
-from tercet_core.settings import WorkerRole
-from tercet_core.vllm.role import EXTRA, VllmRole
+from tercet_core.settings.process import WorkerRole
 
 _OFFLOADING_VENDORS = ("nvidia.com", "amd.com", "gpu.intel.com")
 """On any other platform, vLLM's offloading raises an error when the server starts."""
@@ -28,7 +28,7 @@ def warm_bytes(pool: InferencePool, role: WorkerRole) -> int:
 
 
 def check_warm(
-    pool: InferencePool, role: WorkerRole, wanted: VllmRole, size: ModelSize | None, other_bytes: int
+    pool: InferencePool, role: WorkerRole, wanted: VllmConfig, size: ModelSize | None, other_bytes: int
 ) -> None:
     """`other_bytes` is the memory that the server needs beside the tier."""
     spec, field = pool.spec.workers(role), f"spec.{role}.kvCache.warm"
@@ -52,12 +52,12 @@ def check_warm(
         )
 
 
-def warm_tokens(total: int, wanted: VllmRole, size: ModelSize | None) -> int:
+def warm_tokens(total: int, wanted: VllmConfig, size: ModelSize | None) -> int:
     """About how many `total` bytes hold. vLLM does not report it."""
     return total // (_token_bytes(wanted, size) if size else _UNKNOWN_TOKEN_BYTES)
 
 
-def with_offloading(transfer: dict[str, Any], total: int, wanted: VllmRole) -> dict[str, Any]:
+def with_offloading(transfer: dict[str, Any], total: int, wanted: VllmConfig) -> dict[str, Any]:
     """The first connector that has tokens supplies them all, so the handoff's must be asked first."""
     offloading = {
         "kv_connector": "OffloadingConnector",
@@ -73,16 +73,16 @@ def with_offloading(transfer: dict[str, Any], total: int, wanted: VllmRole) -> d
     }
 
 
-def _offloads(wanted: VllmRole) -> bool:
+def _offloads(wanted: VllmConfig) -> bool:
     return (wanted.accelerator.spec.scheduling.resource_name or "").partition("/")[0] in _OFFLOADING_VENDORS
 
 
-def _engines(wanted: VllmRole) -> int:
+def _engines(wanted: VllmConfig) -> int:
     """Each data-parallel engine has a tier of its own. An engine's ranks share one."""
     return int(wanted.options.get("--data-parallel-size", 1))
 
 
-def _token_bytes(wanted: VllmRole, size: ModelSize) -> int:
+def _token_bytes(wanted: VllmConfig, size: ModelSize) -> int:
     options = wanted.options
     if str(options.get("--kv-cache-dtype")).startswith("fp8"):
         return max(size.kv_bytes_per_token // 2, 1)

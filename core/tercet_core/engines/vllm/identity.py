@@ -8,12 +8,12 @@ from base64 import urlsafe_b64decode, urlsafe_b64encode
 from typing import Self
 
 from tercet_core.errors import ManifestError
-from tercet_core.settings import Settings
+from tercet_core.settings.process import Settings
 
 _PREFIX = "tercet:"
 
 
-class Identity(Settings):
+class VllmIdentity(Settings):
     name: str
     """The model's name for clients."""
     source: str

@@ -8,14 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.vllm_pools import ADMISSION, REFUSED_AT_ADMISSION, vllm_manifest
+from tercet_core.engines.vllm.arguments import read_arguments
+from tercet_core.engines.vllm.command import vllm_command
+from tercet_core.engines.vllm.handoff import check_pair
+from tercet_core.engines.vllm.identity import VllmIdentity
 from tercet_core.errors import ManifestError
 from tercet_core.manifest import parse_pool
 from tercet_core.models.sizing import ModelSize
 from tercet_core.resources import builtin_accelerators
-from tercet_core.vllm.arguments import read_arguments
-from tercet_core.vllm.command import vllm_command
-from tercet_core.vllm.identity import Identity
-from tercet_core.vllm.pair import check_pair
 
 H100 = {"accelerator": "nvidia-h100"}
 B200 = {"accelerator": "nvidia-b200"}
@@ -33,7 +33,7 @@ def options(role="decode", **spec):
 
 
 def identity(role="decode", **spec):
-    return Identity.from_name(command(role, **spec).args[4])
+    return VllmIdentity.from_name(command(role, **spec).args[4])
 
 
 def check(**spec):

@@ -1,6 +1,6 @@
 """The settings of the proxy that gives a vLLM server mutual TLS."""
 
-from tercet_core.settings import HTTP_PORT, ModelSettings, ServerSettings
+from tercet_core.settings.process import HTTP_PORT, ModelSettings, ServerSettings
 
 VLLM_HOST = "127.0.0.1"
 VLLM_PORT = 8001

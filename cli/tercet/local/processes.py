@@ -5,20 +5,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tercet.local.vllm import Program, VllmServers
+from tercet.local.external import ExternalProgram, ExternalServers
 from tercet_core.resources import AcceleratorClass, InferencePool
 from tercet_core.resources.pod import EnvVar
 from tercet_core.resources.scaling import ScalableRole
-from tercet_core.roles import WORKER_ROLES, accelerator_for, gateway_settings, worker_settings
-from tercet_core.settings import (
+from tercet_core.roles.gateway import WORKER_ROLES, accelerator_for, gateway_settings, worker_settings
+from tercet_core.roles.tools import tool_settings
+from tercet_core.settings.process import (
+    CredentialSettings,
     GatewaySettings,
     StaticWorkers,
     ToolSettings,
-    Trust,
     WorkerRole,
     WorkerSettings,
 )
-from tercet_core.tool_role import tool_settings
 
 LOOPBACK = "127.0.0.1"
 DRAIN_SECONDS = 5.0
@@ -26,7 +26,7 @@ DRAIN_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
-class Front:
+class ApiOptions:
     """Where the API is served, and to whom. All else stays on loopback."""
 
     host: str = LOOPBACK
@@ -34,17 +34,17 @@ class Front:
     keys: Path | None = None
 
 
-def reachable(host: str) -> str:
+def connect_address(host: str) -> str:
     """An address at which this machine reaches a server that listens on `host`."""
     return {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
 
 
 @dataclass(frozen=True)
-class Member:
+class ProcessSpec:
     name: str
     role: str
     settings: GatewaySettings | WorkerSettings | ToolSettings
-    program: Program | None = None
+    program: ExternalProgram | None = None
     """What to run instead of Tercet's own role. `settings` then only describes it."""
 
     @property
@@ -54,12 +54,12 @@ class Member:
 
 
 @dataclass(frozen=True)
-class Layout:
-    gateway: Member
-    workers: list[Member]
+class ProcessPlan:
+    gateway: ProcessSpec
+    workers: list[ProcessSpec]
 
     @property
-    def members(self) -> list[Member]:
+    def members(self) -> list[ProcessSpec]:
         return [self.gateway, *self.workers]
 
 
@@ -81,18 +81,18 @@ def commands_dir(state_dir: Path) -> Path:
     return state_dir / "mcp"
 
 
-def lay_out(
+def plan_processes(
     pool: InferencePool,
     accelerators: Mapping[str, AcceleratorClass],
     *,
-    front: Front,
+    front: ApiOptions,
     secret: str,
     free_ports: Iterator[int],
     cpus: int,
     state_dir: Path,
-    vllm: VllmServers | None = None,
+    vllm: ExternalServers | None = None,
     protected: Sequence[Path] = (),
-) -> Layout:
+) -> ProcessPlan:
     """There is one gateway whatever its `replicas`, since there is one port. A role has one cold tier.
 
     `protected` are the paths that no MCP command may reach.
@@ -100,7 +100,7 @@ def lay_out(
     slots = [(role, index) for role in WORKER_ROLES for index in range(replicas(pool, role))]
     shares = share_cpus([pool.spec.workers(role).threads for role, _ in slots], cpus)
     drain = {} if "drain_timeout" in pool.spec.model_fields_set else {"drain_seconds": DRAIN_SECONDS}
-    shared = {"trust": Trust(secret=secret), **drain}
+    shared = {"trust": CredentialSettings(secret=secret), **drain}
     workers = []
     for (role, index), threads in zip(slots, shares, strict=True):
         port, second_port, program = next(free_ports), next(free_ports), None
@@ -121,7 +121,7 @@ def lay_out(
                 cold_dir=cold_dir(state_dir, role),
                 packed_dir=packed_dir(state_dir),
             ).model_copy(update=own)
-        workers.append(Member(_name(pool, role, index), role, settings, program))
+        workers.append(ProcessSpec(_name(pool, role, index), role, settings, program))
     for index in range(replicas(pool, "tools")):
         tools = tool_settings(
             pool,
@@ -133,7 +133,7 @@ def lay_out(
         tools = tools.model_copy(
             update={"commands_dir": commands_dir(state_dir), "protected_paths": tuple(protected)}
         )
-        workers.append(Member(_name(pool, "tools", index), "tools", tools.model_copy(update=shared)))
+        workers.append(ProcessSpec(_name(pool, "tools", index), "tools", tools.model_copy(update=shared)))
     addresses = StaticWorkers(**{role: _addresses(workers, role) for role in pool.spec.scalable()})
     gateway = gateway_settings(
         pool,
@@ -143,14 +143,14 @@ def lay_out(
         port=front.port,
         metrics_port=next(free_ports),
     ).model_copy(update={"keys_dir": front.keys, "metrics_host": LOOPBACK, **shared})
-    return Layout(Member("gateway", "gateway", gateway), workers)
+    return ProcessPlan(ProcessSpec("gateway", "gateway", gateway), workers)
 
 
 def _name(pool: InferencePool, role: ScalableRole, index: int) -> str:
     return role if replicas(pool, role) == 1 else f"{role}-{index}"
 
 
-def _addresses(workers: Sequence[Member], role: ScalableRole) -> tuple[str, ...]:
+def _addresses(workers: Sequence[ProcessSpec], role: ScalableRole) -> tuple[str, ...]:
     return tuple(f"{LOOPBACK}:{worker.settings.port}" for worker in workers if worker.role == role)
 
 

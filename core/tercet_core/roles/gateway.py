@@ -12,7 +12,8 @@ from tercet_core.resources import AcceleratorClass, InferencePool
 from tercet_core.resources.duration import to_seconds
 from tercet_core.resources.quantity import to_bytes
 from tercet_core.resources.scaling import ScalableRole
-from tercet_core.settings import (
+from tercet_core.roles.tools import gateway_tools
+from tercet_core.settings.process import (
     GRPC_PORT,
     HTTP_PORT,
     METRICS_PORT,
@@ -24,8 +25,7 @@ from tercet_core.settings import (
     WorkerRole,
     WorkerSettings,
 )
-from tercet_core.settings import WORKER_ROLES as WORKER_ROLES
-from tercet_core.tool_role import gateway_tools
+from tercet_core.settings.process import WORKER_ROLES as WORKER_ROLES
 
 PYTORCH_BACKENDS = ("torch", "torch-cuda")
 OWN_BACKENDS = ("fused", *PYTORCH_BACKENDS)
