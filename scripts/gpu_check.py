@@ -63,10 +63,12 @@ class GpuSetup(NamedTuple):
 
 def load_interpreted(config: BackendConfig) -> Backend:
     """The GPU's kernels and static buffers on a CPU, with each graph's step run afresh."""
-    from tercet_workers.backends.torch.gpu import TritonOperators
+    from tercet_workers.backends.torch.triton_operators import TritonOperators
 
     cpu = torch.device("cpu")
-    target = loading.Target("torch (interpreted)", cpu, torch.float32, TritonOperators, 64, lambda step: step)
+    target = loading.TorchTarget(
+        "torch (interpreted)", cpu, torch.float32, TritonOperators, 64, lambda step: step
+    )
     return loading.assemble(config, target)
 
 

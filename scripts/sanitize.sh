@@ -17,12 +17,12 @@ address)
     # These checks make the kernels several times slower, and ASan sees most of what they would.
     flags+=" -fno-sanitize-address-use-after-scope -fno-sanitize=pointer-overflow,null,object-size"
     runtime=libasan.so
-    tests=(tests/backend --ignore-glob "*/test_torch.py" --ignore-glob "*/test_triton.py")
+    tests=(tests/workers/backends --ignore-glob "*/test_torch.py" --ignore-glob "*/test_triton.py")
     ;;
 thread)
     flags=-fsanitize=thread
     runtime=libtsan.so
-    tests=(tests/backend/test_same_bits.py)
+    tests=(tests/workers/backends/test_same_bits.py)
     left_out+=' or ragged or largest or every_shape' # Sizes do not change how threads meet.
     launch=(setarch --addr-no-randomize) # TSan cannot place its memory under every kernel's randomisation.
     ;;

@@ -74,4 +74,4 @@ jobs:
         with:
           persist-credentials: false
       - uses: ./.github/actions/install
-      - run: make test ARGS="tests/backend"
+      - run: make test ARGS="tests/workers/backends"

@@ -6,10 +6,9 @@ import pytest
 from support.conformance import judge, served
 from tercet_proto import frames
 from tercet_proto.pages import KvSpec, decode_page, encode_page
-from tercet_workers.handoff import filler
-from tercet_workers.scheduling import pages
-from tercet_workers.service import handlers as service
-from tercet_workers.service import messages
+from tercet_workers.kv_transfer import loader
+from tercet_workers.scheduling import page_pool
+from tercet_workers.service import grpc_services, messages
 from tercet_workers.service import session as worker_session
 
 PAGE_RULES = {
@@ -93,16 +92,20 @@ def nothing(*_):
 @pytest.mark.parametrize(
     ("role", "fault", "rule", "words"),
     [
-        ("prefill", (pages.PagePool, "release", nothing), "leaks", "leaks pages: 3 more"),
-        ("decode", (pages.PagePool, "release", nothing), "leaks", "leaks pages: 4 more"),
-        ("decode", (filler.PageFiller, "stop", nothing), "handoff-cancellation", "still open"),
+        ("prefill", (page_pool.PagePool, "release", nothing), "leaks", "leaks pages: 3 more"),
+        ("decode", (page_pool.PagePool, "release", nothing), "leaks", "leaks pages: 4 more"),
+        ("decode", (loader.KvLoader, "stop", nothing), "handoff-cancellation", "still open"),
         ("prefill", (messages, "root_key", lambda *_: bytes(32)), "checksums", "wrong checksum"),
         ("decode", (messages, "root_key", lambda *_: bytes(32)), "tenants", "96 cached tokens"),
         ("decode", (frames, "checksum", lambda *_: Anything()), "handoff-checksums", "after a flipped bit"),
         ("decode", (messages, "MAX_TOP_LOGPROBS", 65), "start-errors", "top_logprobs 65 gave tokens"),
         (
             "prefill",
-            (service, "_STATUS", dict.fromkeys(service._STATUS, service.grpc.StatusCode.INVALID_ARGUMENT)),
+            (
+                grpc_services,
+                "_STATUS",
+                dict.fromkeys(grpc_services._STATUS, grpc_services.grpc.StatusCode.INVALID_ARGUMENT),
+            ),
             "prefill-errors",
             "more than max_tokens gave INVALID_ARGUMENT, not OUT_OF_RANGE",
         ),

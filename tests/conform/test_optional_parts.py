@@ -6,12 +6,11 @@ import pytest
 from support.conformance import SMALL_HOT_TIER, judge, served
 from tercet_proto import frames
 from tercet_proto.v1 import worker_pb2 as pb
-from tercet_workers.handoff import bulk, filler
-from tercet_workers.service import cache_feed, fetch, generation, messages, prefill
-from tercet_workers.service import handlers as service
+from tercet_workers.kv_transfer import bulk, loader
+from tercet_workers.service import cache_feed, decode, fetch, grpc_services, messages, prefill
 
 FETCH_RULES = {"fetch-pages", "fetch-end", "fetch-tenants", "fetch-errors"}
-Service = service.WorkerService
+Service = grpc_services.WorkerService
 
 
 def changed(owner, name, change):
@@ -97,9 +96,7 @@ def blank_pages(real, page, key):
 NO_TENANTS = (messages, "root_key", lambda *_: bytes(32))
 NO_CHECKSUMS = changed(frames, "checksum", lambda real, *args: Anything(real(*args)))
 ONLY_NEWS = changed(cache_feed.CacheFeed, "watch", lambda real, self, wake, _: real(self, wake, list))
-NO_FLEX = changed(
-    generation, "decode_sequence", lambda real, it, model: real(with_fields(it, flex=False), model)
-)
+NO_FLEX = changed(decode, "decode_sequence", lambda real, it, model: real(with_fields(it, flex=False), model))
 
 
 @pytest.fixture(autouse=True)
@@ -120,11 +117,11 @@ def short_waits(monkeypatch):
         ("decode", ONLY_NEWS, "cache-reports", "a new session was told of 0"),
         ("prefill", NO_CHECKSUMS, "sources", "sends another tenant's, its pages are off"),
         ("decode", NO_CHECKSUMS, "sources", "sends another tenant's, logprobs are off"),
-        ("decode", changed(generation, "decode_sequence", other_draws), "flex", "as flex it sent"),
+        ("decode", changed(decode, "decode_sequence", other_draws), "flex", "as flex it sent"),
         ("prefill", changed(prefill, "prefill_sequence", other_tokens), "flex", "its pages differ"),
         ("decode", NO_FLEX, "flex-limits", "ended with CODE_TOO_LONG"),
         ("prefill", changed(bulk, "_send", big_endian), "bulk-frames", "a frame's length"),
-        ("prefill", changed(bulk.Listener, "__init__", taking_any_secret), "bulk-secret", "was not sent"),
+        ("prefill", changed(bulk.BulkListener, "__init__", taking_any_secret), "bulk-secret", "was not sent"),
     ],
 )
 async def test_a_fault_fails_its_rule(tiny, monkeypatch, role, fault, rule, words):
@@ -140,8 +137,8 @@ async def test_a_fault_fails_its_rule(tiny, monkeypatch, role, fault, rule, word
 async def test_a_worker_that_offers_none_of_it_fails_nothing(tiny, monkeypatch, role, own):
     monkeypatch.setattr(*fetch_is(unimplemented))
     monkeypatch.setattr(cache_feed.CacheFeed, "tell", lambda *_: None)
-    monkeypatch.setattr(filler, "fetch_pages", nothing)
-    monkeypatch.setattr(bulk.Listener, "_open", nothing)
+    monkeypatch.setattr(loader, "fetch_pages", nothing)
+    monkeypatch.setattr(bulk.BulkListener, "_open", nothing)
     monkeypatch.setattr(*NO_FLEX)
     optional = {*FETCH_RULES, "cache-reports", "sources", *own}
     async with served(role, tiny) as address:

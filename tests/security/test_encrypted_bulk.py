@@ -11,8 +11,8 @@ from support.members import POOL_NAME, mount, mount_certificate
 from support.processes import free_port
 from tercet_core.settings.process import CredentialSettings
 from tercet_proto.frames import FrameError
-from tercet_workers.handoff import bulk
-from tercet_workers.handoff.cipher import KEY_BYTES, FrameCipher
+from tercet_workers.kv_transfer import bulk
+from tercet_workers.kv_transfer.cipher import KEY_BYTES, FrameCipher
 
 TLS_RULES = {"mutual-tls", "members-only", "bulk-frames", "bulk-secret", "bulk-keys"}
 
@@ -42,7 +42,7 @@ async def test_our_workers_keep_the_rules_under_tls(models, trust):
     ("fault", "rule", "words"),
     [
         ((FrameCipher, "encrypt", lambda _, frame: frame), "bulk-frames", "does not decrypt"),
-        ((bulk.Listener, "is_wanted", lambda *_: True), "bulk-keys", "offers a plain"),
+        ((bulk.BulkListener, "is_wanted", lambda *_: True), "bulk-keys", "offers a plain"),
         ((secrets, "token_bytes", lambda count: b"k" * count), "bulk-keys", "the same key"),
     ],
 )

@@ -16,15 +16,15 @@ from tercet_core.runtime.grpc_server import GrpcServer
 from tercet_core.runtime.metrics import count_tasks, serving_metrics
 from tercet_core.runtime.metrics.worker import WorkerMetrics
 from tercet_core.settings.process import FLUSH_SECONDS, HANDOVER_SECONDS, WorkerSettings
-from tercet_workers.engine import Engine
-from tercet_workers.handoff.bulk import Listener
-from tercet_workers.handoff.heap import keep_freed_buffers
-from tercet_workers.models.loading import Model, load_models
+from tercet_workers.engine.engine import Engine
+from tercet_workers.kv_cache.offload_store import OffloadStore
+from tercet_workers.kv_transfer.bulk import BulkListener
+from tercet_workers.kv_transfer.malloc import keep_freed_buffers
+from tercet_workers.models.loading import LoadedModel, load_models
 from tercet_workers.models.switcher import ModelSwitcher
 from tercet_workers.service.cache_feed import CacheFeed
-from tercet_workers.service.handlers import HealthService, WorkerService, serving_status
-from tercet_workers.service.worker import Worker
-from tercet_workers.tiers.store import Store
+from tercet_workers.service.grpc_services import WorkerHealthService, WorkerService, serving_status
+from tercet_workers.service.worker import ModelWorker
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,10 @@ def run(settings: WorkerSettings) -> None:
 
 
 async def _serve_until_signalled(
-    settings: WorkerSettings, models: Sequence[Model], metrics: WorkerMetrics, membership: PoolCredentials
+    settings: WorkerSettings,
+    models: Sequence[LoadedModel],
+    metrics: WorkerMetrics,
+    membership: PoolCredentials,
 ) -> None:
     stop = asyncio.Event()
     for number in _STOP_SIGNALS:
@@ -59,7 +62,7 @@ async def _serve_until_signalled(
 
 async def serve(
     settings: WorkerSettings,
-    models: Sequence[Model],
+    models: Sequence[LoadedModel],
     metrics: WorkerMetrics,
     stop: asyncio.Event,
     membership: PoolCredentials | None = None,
@@ -69,7 +72,7 @@ async def serve(
     count_tasks(metrics.tasks)
     compute = ThreadPoolExecutor(1, thread_name_prefix="compute")
     cache_feed = CacheFeed()
-    store = Store(settings, metrics.cache, cache_feed.changed)
+    store = OffloadStore(settings, metrics.cache, cache_feed.changed)
     await store.refresh()
     switcher = ModelSwitcher(models, settings.weight_bytes, metrics.weights)
     shares = switcher.shares if len(models) > 1 else [None]
@@ -77,9 +80,9 @@ async def serve(
         Engine(model, compute, store, metrics.model(model.info.name), settings, share)
         for model, share in zip(models, shares, strict=True)
     ]
-    worker = Worker(settings.role, engines, switcher, cache_feed, metrics, membership)
-    listener = Listener(settings.host, encrypts=membership.tls is not None)
-    service, health = WorkerService(worker, listener), HealthService(worker)
+    worker = ModelWorker(settings.role, engines, switcher, cache_feed, metrics, membership)
+    listener = BulkListener(settings.host, encrypts=membership.tls is not None)
+    service, health = WorkerService(worker, listener), WorkerHealthService(worker)
     ports = GrpcServer(
         settings, membership, lambda it: it.add_generic_rpc_handlers([service.handler()]), health
     )
@@ -103,7 +106,7 @@ async def serve(
     store.close()
 
 
-async def _drain(worker: Worker, service: WorkerService, seconds: float) -> None:
+async def _drain(worker: ModelWorker, service: WorkerService, seconds: float) -> None:
     """Take nothing new and let sequences finish. Those that do not go to other workers, with their pages."""
     worker.draining = True
     for session in service.sessions:

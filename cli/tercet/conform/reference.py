@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tercet_core.models.files import weight_files
 from tercet_core.shape import read_shape
-from tercet_workers.backends.checkpoint import Tensor, read_checkpoint
+from tercet_workers.backends.checkpoint import CheckpointTensor, read_checkpoint
 
 Floats = NDArray[np.float32]
 
@@ -29,7 +29,7 @@ class Reference:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.shape = read_shape(folder)
-        self._tensors: dict[int | None, dict[str, Tensor]] = {}
+        self._tensors: dict[int | None, dict[str, CheckpointTensor]] = {}
         for weight in read_checkpoint(weight_files(folder), self.shape):
             name = weight.module + (".bias" if weight.tensor.name.endswith(".bias") else "")
             self._tensors.setdefault(weight.layer, {})[name] = weight.tensor

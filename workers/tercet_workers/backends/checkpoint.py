@@ -26,7 +26,7 @@ _RECOMPUTED = ".rotary_emb.inv_freq"  # Older checkpoints hold it; transformers 
 
 
 @dataclass(frozen=True, slots=True)
-class Tensor:
+class CheckpointTensor:
     name: str
     path: Path
     offset: int
@@ -60,14 +60,14 @@ class Tensor:
         return values
 
 
-class Weight(NamedTuple):
+class CheckpointWeight(NamedTuple):
     module: str
     """The last part of the name before `.weight` or `.bias`, such as `q_proj`."""
     layer: int | None
-    tensor: Tensor
+    tensor: CheckpointTensor
 
 
-def read_checkpoint(files: Sequence[Path], shape: ModelShape) -> list[Weight]:
+def read_checkpoint(files: Sequence[Path], shape: ModelShape) -> list[CheckpointWeight]:
     """Check the files against the shape and list the weights. Tied embeddings appear once."""
     tensors = _index(files)
     spare_output = tensors.pop(_OUTPUT, None) if shape.tied_embeddings else None
@@ -77,7 +77,7 @@ def read_checkpoint(files: Sequence[Path], shape: ModelShape) -> list[Weight]:
     for name, layer, dimensions in _expected(shape):
         if name not in tensors:
             raise UnsupportedModelError(f"the checkpoint lacks the tensor {name}, which config.json implies")
-        weights.append(Weight(name.split(".")[-2], layer, _checked(tensors.pop(name), dimensions)))
+        weights.append(CheckpointWeight(name.split(".")[-2], layer, _checked(tensors.pop(name), dimensions)))
     if extra := [tensor for name, tensor in tensors.items() if not name.endswith(_RECOMPUTED)]:
         raise UnsupportedModelError(
             f"{extra[0].path} has the tensor {extra[0].name}, which a {shape.family} model "
@@ -88,8 +88,8 @@ def read_checkpoint(files: Sequence[Path], shape: ModelShape) -> list[Weight]:
     return weights
 
 
-def _index(files: Sequence[Path]) -> dict[str, Tensor]:
-    tensors: dict[str, Tensor] = {}
+def _index(files: Sequence[Path]) -> dict[str, CheckpointTensor]:
+    tensors: dict[str, CheckpointTensor] = {}
     for path in files:
         for tensor in _list_tensors(path):
             if (other := tensors.setdefault(tensor.name, tensor)) is not tensor:
@@ -97,7 +97,7 @@ def _index(files: Sequence[Path]) -> dict[str, Tensor]:
     return tensors
 
 
-def _list_tensors(path: Path) -> list[Tensor]:
+def _list_tensors(path: Path) -> list[CheckpointTensor]:
     """The library checks the header against the file, but gives no offsets, and no bf16 without PyTorch."""
     try:
         with path.open("rb") as file, safe_open(path, framework="numpy"):
@@ -109,7 +109,9 @@ def _list_tensors(path: Path) -> list[Tensor]:
         raise UnsupportedModelError(f"{path} is damaged or truncated; fetch it again ({error})") from None
     header.pop("__metadata__", None)
     return [
-        Tensor(name, path, 8 + length + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
+        CheckpointTensor(
+            name, path, 8 + length + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"])
+        )
         for name, entry in header.items()
     ]
 
@@ -144,7 +146,7 @@ def _expected_in_layer(shape: ModelShape) -> dict[str, tuple[int, ...]]:
     return tensors
 
 
-def _checked(tensor: Tensor, dimensions: tuple[int, ...]) -> Tensor:
+def _checked(tensor: CheckpointTensor, dimensions: tuple[int, ...]) -> CheckpointTensor:
     where = f"the tensor {tensor.name} in {tensor.path}"
     if tensor.dtype not in _STORED_AS:
         raise UnsupportedModelError(f"{where} has dtype {tensor.dtype}; use {', '.join(_STORED_AS)}")
@@ -155,7 +157,7 @@ def _checked(tensor: Tensor, dimensions: tuple[int, ...]) -> Tensor:
     return tensor
 
 
-def _check_tied(embedding: Tensor, output: Tensor) -> None:
+def _check_tied(embedding: CheckpointTensor, output: CheckpointTensor) -> None:
     pieces = zip(embedding.bf16_rows(), _checked(output, embedding.shape).bf16_rows(), strict=True)
     if not all(np.array_equal(ours, theirs) for (_, ours), (_, theirs) in pieces):
         raise UnsupportedModelError(

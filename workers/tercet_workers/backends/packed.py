@@ -25,7 +25,7 @@ import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from tercet_core.runtime.metrics.weights import Fault
-from tercet_workers.private_files import SAFELY, make_private
+from tercet_workers.private_files import SAFE_OPEN_FLAGS, make_private
 
 log = logging.getLogger(__name__)
 
@@ -168,7 +168,7 @@ def _held(path: Path, mode: str) -> FileIO:
 
 
 def _open_privately(path: str, flags: int) -> int:
-    return os.open(path, flags | SAFELY, 0o600)
+    return os.open(path, flags | SAFE_OPEN_FLAGS, 0o600)
 
 
 def _stamp_of(file: FileIO) -> tuple[int, int]:

@@ -25,13 +25,13 @@ from tercet_workers.backends.base import Backend, BackendConfig, Row, Swapping, 
 from tercet_workers.backends.discovery import Loader, find_backend
 from tercet_workers.backends.packed import sweep
 from tercet_workers.models.fingerprint import fingerprint_files
-from tercet_workers.scheduling.folding import Folding
+from tercet_workers.scheduling.overflow import OverflowLayout
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
-class Model:
+class LoadedModel:
     info: pb.ModelInfo
     backend: Backend
     pages: int
@@ -43,7 +43,9 @@ class Model:
     lexicon: GrammarTokenizer | None = None
 
 
-def load_models(settings: WorkerSettings, report: Callable[[Fault], None] = lambda _: None) -> list[Model]:
+def load_models(
+    settings: WorkerSettings, report: Callable[[Fault], None] = lambda _: None
+) -> list[LoadedModel]:
     """Everything that can be refused is checked before any weights are downloaded."""
     loader = find_backend(settings.backend)
     folders = [fetch_model(model, weights=False) for model in settings.models]
@@ -81,7 +83,7 @@ def _lexicons(folders: list[Path], shapes: list[ModelShape]) -> list[GrammarToke
     return list(map(lexicon, folders, shapes))
 
 
-def _load_first(models: list[Model], room: int) -> list[Model]:
+def _load_first(models: list[LoadedModel], room: int) -> list[LoadedModel]:
     """In the manifest's order, each that still fits."""
     loaded = []
     for model in models:
@@ -100,7 +102,7 @@ def _load(
     loader: Loader,
     swapping: Callable[[bytes], Swapping] | None,
     lexicon: GrammarTokenizer | None,
-) -> Model:
+) -> LoadedModel:
     """With `swapping`, its weights are unloaded again."""
     folder = fetch_model(model, weights=True)
     files = weight_files(folder)
@@ -128,7 +130,7 @@ def _load(
     token_seconds = time.monotonic() - start
     if swapping:
         cast(Swaps, backend).unload_weights()
-    below = min(memory.lower_pages * PAGE_TOKENS, Folding(memory.pages, shape.layers).max_tokens)
+    below = min(memory.lower_pages * PAGE_TOKENS, OverflowLayout(memory.pages, shape.layers).max_tokens)
     info = pb.ModelInfo(
         name=model.name,
         source=model.source,
@@ -144,4 +146,4 @@ def _load(
         grammars=lexicon is not None,
     )
     log.info("loaded %s on %s with %d KV pages", model.name, backend.description, memory.pages)
-    return Model(info, backend, memory.pages, token_seconds, memory.weight_bytes, not swapping, lexicon)
+    return LoadedModel(info, backend, memory.pages, token_seconds, memory.weight_bytes, not swapping, lexicon)

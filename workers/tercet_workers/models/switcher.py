@@ -13,8 +13,13 @@ from typing import cast
 
 from tercet_core.runtime.metrics.weights import WeightMetrics
 from tercet_workers.backends.base import Rests, Swaps
-from tercet_workers.models.loading import Model
-from tercet_workers.scheduling.model_scheduler import ModelScheduler, Need, Seat, Switch
+from tercet_workers.models.loading import LoadedModel
+from tercet_workers.scheduling.model_scheduler import (
+    ModelPriority,
+    ModelResidency,
+    ModelScheduler,
+    WeightSwap,
+)
 
 log = logging.getLogger(__name__)
 
@@ -22,12 +27,12 @@ _POLL_SECONDS = 0.05
 _REST_SECONDS = 5.0
 
 
-class Share:
+class ComputeLease:
     """One engine's side. Its turn lasts from when `ask` says yes until its next `ask`, or until `stall`."""
 
-    def __init__(self, switcher: "ModelSwitcher", model: Model) -> None:
+    def __init__(self, switcher: "ModelSwitcher", model: LoadedModel) -> None:
         self.model = model
-        self.seat = Seat(model.weight_bytes, model.resident)
+        self.seat = ModelResidency(model.weight_bytes, model.resident)
         self.wake: Callable[[], None] = lambda: None
         """Called when it is worth asking again."""
         self.fail: Callable[[str], None] = lambda _: None
@@ -43,13 +48,13 @@ class Share:
         """No other model has work, so a turn may have many steps. For any thread."""
         return not any(it.need for it in self._switcher.scheduler.seats if it is not self.seat)
 
-    def ask(self, need: Need) -> bool:
+    def ask(self, need: ModelPriority) -> bool:
         switcher, now = self._switcher, time.monotonic()
         self._end_turn(now)
         if need != self.seat.need:
             self._plan_rest(need)
         switcher.scheduler.need(self.seat, need, now)
-        if switcher.holder is self and need < Need.FLEX:
+        if switcher.holder is self and need < ModelPriority.FLEX:
             switcher.holder = None
         switcher.decide(asking=self)
         self._has_turn = switcher.holder is self
@@ -67,7 +72,7 @@ class Share:
                 self._switcher.scheduler.stepped(self.seat, self.step_seconds, now)
             self._has_turn, self._switcher.holder, self.step_seconds = False, None, 0.0
 
-    def _plan_rest(self, need: Need) -> None:
+    def _plan_rest(self, need: ModelPriority) -> None:
         if self._resting:
             self._resting.cancel()
         if not need and isinstance(backend := self.model.backend, Rests):
@@ -75,16 +80,16 @@ class Share:
 
 
 class ModelSwitcher:
-    def __init__(self, models: Sequence[Model], budget: int | None, metrics: WeightMetrics) -> None:
-        self.shares = [Share(self, model) for model in models]
+    def __init__(self, models: Sequence[LoadedModel], budget: int | None, metrics: WeightMetrics) -> None:
+        self.shares = [ComputeLease(self, model) for model in models]
         self._by_seat = {share.seat: share for share in self.shares}
         self.scheduler = ModelScheduler(
             [*self._by_seat], budget or sum(model.weight_bytes for model in models)
         )
-        self.holder: Share | None = None
+        self.holder: ComputeLease | None = None
         self._metrics = metrics
-        self._coming: Seat | None = None
-        self._switches: asyncio.Queue[Switch] = asyncio.Queue()
+        self._coming: ModelResidency | None = None
+        self._switches: asyncio.Queue[WeightSwap] = asyncio.Queue()
         self._poll: asyncio.TimerHandle | None = None
         metrics.limit_bytes.set(self.scheduler.budget)
         self._publish()
@@ -94,7 +99,7 @@ class ModelSwitcher:
         away = (it for it in self.shares if not it.seat.resident and it.seat is not self._coming)
         return [it.model.info.name for it in away]
 
-    def decide(self, asking: Share | None = None) -> None:
+    def decide(self, asking: ComputeLease | None = None) -> None:
         scheduler, now = self.scheduler, time.monotonic()
         if not self._coming and (switch := scheduler.next_switch(now)):
             if self.holder and self.holder.seat in switch.leaving:
@@ -123,7 +128,7 @@ class ModelSwitcher:
         finally:
             loader.shutdown(wait=False)
 
-    async def _switch(self, switch: Switch, loader: ThreadPoolExecutor) -> None:
+    async def _switch(self, switch: WeightSwap, loader: ThreadPoolExecutor) -> None:
         share, began = self._by_seat[switch.coming], time.monotonic()
         name, since = share.model.info.name, share.seat.since
         self._publish()
@@ -137,7 +142,7 @@ class ModelSwitcher:
             await asyncio.get_running_loop().run_in_executor(loader, swap)
         except Exception as error:
             log.exception("cannot load the weights of %s", name)
-            self.scheduler.need(share.seat, Need.NONE, time.monotonic())
+            self.scheduler.need(share.seat, ModelPriority.NONE, time.monotonic())
             share.fail(f"cannot load the weights of {name}: {error}")
             return
         now = time.monotonic()

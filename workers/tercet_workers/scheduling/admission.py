@@ -7,27 +7,27 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 
 from tercet_proto.keys import PAGE_TOKENS
-from tercet_workers.scheduling.folding import Folding
-from tercet_workers.scheduling.model_scheduler import Need
-from tercet_workers.scheduling.pages import PagePool
-from tercet_workers.scheduling.sequence import Sequence, Stage
+from tercet_workers.scheduling.model_scheduler import ModelPriority
+from tercet_workers.scheduling.overflow import OverflowLayout
+from tercet_workers.scheduling.page_pool import PagePool
+from tercet_workers.scheduling.sequence import Sequence, SequenceStatus
 from tercet_workers.scheduling.starvation import StarvationGuard
-from tercet_workers.scheduling.tenant_queue import TenantQueue, first_to_give_way
+from tercet_workers.scheduling.tenant_queue import TenantQueue, preemption_victim
 
 _RESERVE_PAGES = 16
 
 
 @dataclass(slots=True)
-class Moves:
+class AdmissionChanges:
     """No sequence is admitted and then preempted in one step."""
 
     admitted: list[Sequence] = field(default_factory=list)
     preempted: list[Sequence] = field(default_factory=list)
 
 
-class Admission:
+class SequenceAdmission:
     def __init__(
-        self, pool: PagePool, seats: int, stored: Container[bytes] = (), folding: Folding | None = None
+        self, pool: PagePool, seats: int, stored: Container[bytes] = (), folding: OverflowLayout | None = None
     ) -> None:
         """At most `seats` sequences hold pages. `stored` has the keys in the tiers below."""
         self.pool = pool
@@ -56,14 +56,14 @@ class Admission:
         return not (self.waiting or self.flex_waiting or self.folded) and self.pool.ready >= len(self.active)
 
     @property
-    def need(self) -> Need:
+    def need(self) -> ModelPriority:
         """The most urgent thing that the model's weights are wanted for."""
-        yields = {it.yields for it in self.active if it.stage is Stage.RUNNING and it.pending}
+        yields = {it.yields for it in self.active if it.stage is SequenceStatus.RUNNING and it.pending}
         if self.waiting or False in yields:
-            return Need.INTERACTIVE
+            return ModelPriority.INTERACTIVE
         if self.flex_waiting or yields:
-            return Need.FLEX
-        return Need.SOON if any(it.receiving for it in self.active) else Need.NONE
+            return ModelPriority.FLEX
+        return ModelPriority.SOON if any(it.receiving for it in self.active) else ModelPriority.NONE
 
     @property
     def wanted_ready(self) -> int:
@@ -84,11 +84,11 @@ class Admission:
         self._flex += sequence.flex
         self._queue(sequence).add(sequence)
 
-    def remove(self, sequence: Sequence, stage: Stage = Stage.REMOVED) -> None:
+    def remove(self, sequence: Sequence, stage: SequenceStatus = SequenceStatus.REMOVED) -> None:
         """Safe in any stage, and more than once."""
-        if sequence.stage is Stage.WAITING:
+        if sequence.stage is SequenceStatus.WAITING:
             self._queue(sequence).remove(sequence)
-        elif sequence.stage in (Stage.RECEIVING, Stage.RUNNING):
+        elif sequence.stage in (SequenceStatus.RECEIVING, SequenceStatus.RUNNING):
             self._deactivate(sequence)
         else:
             return
@@ -96,15 +96,15 @@ class Admission:
         self._flex -= sequence.flex
         self._starvation.forget(sequence)
 
-    def begin(self, moves: Moves, now: float) -> None:
+    def begin(self, moves: AdmissionChanges, now: float) -> None:
         """Give a page to each stream that has filled its last. If none is ready yet, it sits out a step."""
         self._demand = 0
         if self._flex:
             self._promote(now)
         for sequence in sorted((it for it in self.active if it.missing_pages), key=lambda it: it.yields):
-            while sequence.stage is Stage.RUNNING and not self.pool.available:
-                self.park(moves, first_to_give_way(self.active))
-            if sequence.stage is Stage.RUNNING and self.pool.ready:
+            while sequence.stage is SequenceStatus.RUNNING and not self.pool.available:
+                self.park(moves, preemption_victim(self.active))
+            if sequence.stage is SequenceStatus.RUNNING and self.pool.ready:
                 sequence.pages.append(self.pool.allocate())
 
     def next(self, *, yields: bool) -> Sequence | None:
@@ -114,7 +114,7 @@ class Admission:
         peers = (it for it in self.active if it.yields is yields)
         return line.next(peers, lambda it: not (self.folded and self._overflows(it)))
 
-    def admit(self, moves: Moves, sequence: Sequence, *, can_run: bool) -> bool:
+    def admit(self, moves: AdmissionChanges, sequence: Sequence, *, can_run: bool) -> bool:
         """Reserve its pages, if that leaves every stream room for one more. Flex work makes way for others.
 
         Without `can_run`, a prompt with nothing to receive stays out: another may be computing its prefix.
@@ -130,7 +130,7 @@ class Admission:
         fresh = folding.pages_for(sequence) if folding else sequence.missing_pages - len(found)
         needed = fresh + sum(it.generates for it in (self.active if sequence.yields else self.interactive))
         while len(self.active) >= self._seats or needed + pool.cost(found) > pool.available:
-            if sequence.yields or not (victim := first_to_give_way(self.active)).yields:
+            if sequence.yields or not (victim := preemption_victim(self.active)).yields:
                 return False
             self.park(moves, victim)
         if (demand := needed + pool.ready_cost(found)) > pool.ready:
@@ -141,16 +141,16 @@ class Admission:
         sequence.pages = found + [pool.allocate() for _ in range(fresh)]
         sequence.computed = len(found) * PAGE_TOKENS
         sequence.wants_handoff &= lacks
-        sequence.stage = Stage.RECEIVING if receives else Stage.RUNNING
+        sequence.stage = SequenceStatus.RECEIVING if receives else SequenceStatus.RUNNING
         if folding:
             self.folded, sequence.folded = sequence, True
         self.active.append(sequence)
         moves.admitted.append(sequence)
         return True
 
-    def park(self, moves: Moves, sequence: Sequence) -> None:
+    def park(self, moves: AdmissionChanges, sequence: Sequence) -> None:
         self._deactivate(sequence)
-        sequence.stage = Stage.WAITING
+        sequence.stage = SequenceStatus.WAITING
         self._queue(sequence).add(sequence, first=True)
         moves.preempted.append(sequence)
 
@@ -160,7 +160,7 @@ class Admission:
 
     def received(self, sequence: Sequence) -> None:
         """Whatever has not arrived is computed here."""
-        sequence.stage = Stage.RUNNING
+        sequence.stage = SequenceStatus.RUNNING
         sequence.wants_handoff, sequence.source_pages = False, 0
         sequence.tail = sequence.pending
 
@@ -185,10 +185,12 @@ class Admission:
         return len(sequence.tokens) > self.pool.size * PAGE_TOKENS
 
     def _promote(self, now: float) -> None:
-        running = [it for it in self.active if it.yields and it.stage is Stage.RUNNING and it.pending]
+        running = [
+            it for it in self.active if it.yields and it.stage is SequenceStatus.RUNNING and it.pending
+        ]
         holding = any(it.yields for it in self.active)
         sequence = self._starvation.starving(running, None if holding else self.next(yields=True), now)
-        if sequence and sequence.stage is Stage.WAITING:
+        if sequence and sequence.stage is SequenceStatus.WAITING:
             self.flex_waiting.remove(sequence, served=True)
             self.waiting.add(sequence)
         if sequence:

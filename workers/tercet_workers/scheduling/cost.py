@@ -15,11 +15,11 @@ from tercet_workers.backends.base import Row
 
 _BANDS = ((1, 1), (2, 2), (4, 4), (8, 8), (16, 48), (64, math.inf))
 """After how many tokens each price begins, and to how many it applies."""
-_GUESS = (1.0, 0.05, 0.02, 5e-5, 2e-5, *[0.1] * len(_BANDS))
+_INITIAL_PRICES = (1.0, 0.05, 0.02, 5e-5, 2e-5, *[0.1] * len(_BANDS))
 """The prices before anything is measured, in steps of one token and in the order of `_amounts`."""
-_DOUBT = [
-    [(row == column) * 0.7 + (min(row, column) >= 2) * 0.7 for column in range(len(_GUESS))]
-    for row in range(len(_GUESS))
+_INITIAL_COVARIANCE = [
+    [(row == column) * 0.7 + (min(row, column) >= 2) * 0.7 for column in range(len(_INITIAL_PRICES))]
+    for row in range(len(_INITIAL_PRICES))
 ]
 """The covariance of the guess's error. The speed of arithmetic is common to all but the first two."""
 _NOISE = 0.15**2
@@ -31,7 +31,7 @@ _UNCHECKED_STEPS = 4000
 of following the others would add up without bound, and work that looks dear is never tried again."""
 
 
-class Work(NamedTuple):
+class StepWork(NamedTuple):
     """What a step's time depends on."""
 
     tokens: int = 0
@@ -44,7 +44,7 @@ class Work(NamedTuple):
     """Some row is more than a stream's next token, so a back end may take a slower path."""
 
     @classmethod
-    def of(cls, rows: Collection[Row]) -> "Work":
+    def of(cls, rows: Collection[Row]) -> "StepWork":
         tokens = samples = read = attended = 0
         for row in rows:
             count = row.end - row.start
@@ -55,22 +55,22 @@ class Work(NamedTuple):
         return cls(tokens, samples, read, attended, not tokens == samples == len(rows))
 
     @classmethod
-    def streams(cls, count: int, positions: int) -> "Work":
+    def streams(cls, count: int, positions: int) -> "StepWork":
         """The next token of sequences with that many positions in all."""
         return cls(count, count, positions, positions)
 
-    def with_prompt(self, start: int, count: int) -> "Work":
+    def with_prompt(self, start: int, count: int) -> "StepWork":
         end = start + count
         attended = self.attended + count * (end - count // 2)
-        return Work(self.tokens + count, self.samples, self.read + end, attended, True)
+        return StepWork(self.tokens + count, self.samples, self.read + end, attended, True)
 
-    def with_stream(self, length: int) -> "Work":
-        return Work(
+    def with_stream(self, length: int) -> "StepWork":
+        return StepWork(
             self.tokens + 1, self.samples + 1, self.read + length, self.attended + length, self.ragged
         )
 
-    def with_draft_token(self, position: int) -> "Work":
-        return Work(self.tokens + 1, self.samples + 1, self.read, self.attended + position, True)
+    def with_draft_token(self, position: int) -> "StepWork":
+        return StepWork(self.tokens + 1, self.samples + 1, self.read, self.attended + position, True)
 
 
 class StepCost:
@@ -78,15 +78,15 @@ class StepCost:
 
     def __init__(self, token_seconds: float) -> None:
         """`token_seconds` is a rough time for a step of one token."""
-        self._prices = [share * token_seconds for share in _GUESS]
-        self._doubt = [[entry + 1 for entry in row] for row in _DOUBT]
-        self._unchecked = [0] * len(_GUESS)
+        self._prices = [share * token_seconds for share in _INITIAL_PRICES]
+        self._doubt = [[entry + 1 for entry in row] for row in _INITIAL_COVARIANCE]
+        self._unchecked = [0] * len(_INITIAL_PRICES)
 
-    def seconds(self, work: Work) -> float:
+    def seconds(self, work: StepWork) -> float:
         total: float = sum(map(mul, self._prices, _amounts(work)))
         return total
 
-    def learn(self, work: Work, seconds: float) -> None:
+    def learn(self, work: StepWork, seconds: float) -> None:
         terms = list(map(mul, self._prices, _amounts(work)))
         expected = sum(terms)
         shares = [term / expected for term in terms]
@@ -108,11 +108,11 @@ class StepCost:
                 kept * (entry - gain * part) + _FORGETTING * first + _DRIFT
                 for entry, part, first in zip(row, blame, firsts, strict=True)
             ]
-            for row, gain, firsts in zip(self._doubt, gains, _DOUBT, strict=True)
+            for row, gain, firsts in zip(self._doubt, gains, _INITIAL_COVARIANCE, strict=True)
         ]
 
 
-def _amounts(work: Work) -> list[float]:
+def _amounts(work: StepWork) -> list[float]:
     tokens, samples, read, attended, ragged = work
     bands = [min(tokens - after, width) if tokens > after else 0 for after, width in _BANDS]
     return [1, ragged, samples, read, attended, *bands]

@@ -11,35 +11,35 @@ from typing import NamedTuple
 from tercet_core.models.grammar import GrammarError
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_workers.backends.base import Row, Sampled
-from tercet_workers.scheduling.admission import Admission, Moves
-from tercet_workers.scheduling.cost import Work
-from tercet_workers.scheduling.pacing import TPOT_AIM, Pacer
-from tercet_workers.scheduling.sequence import Sequence, Stage
+from tercet_workers.scheduling.admission import AdmissionChanges, SequenceAdmission
+from tercet_workers.scheduling.budget import TPOT_AIM, StepBudget
+from tercet_workers.scheduling.cost import StepWork
+from tercet_workers.scheduling.sequence import Sequence, SequenceStatus
 
 
-class Limits(NamedTuple):
+class SchedulerLimits(NamedTuple):
     sequences: int
     """How many may hold pages at once, and how many samples a step may have. At most `step_tokens`."""
     step_tokens: int
 
 
 @dataclass(slots=True)
-class Step(Moves):
+class SchedulerOutput(AdmissionChanges):
     rows: dict[Sequence, Row] = field(default_factory=dict)
     folded: bool = False
     """Its one row is a folded sequence's."""
 
 
 class Scheduler:
-    def __init__(self, admission: Admission, limits: Limits, pacer: Pacer) -> None:
+    def __init__(self, admission: SequenceAdmission, limits: SchedulerLimits, pacer: StepBudget) -> None:
         self.admission = admission
         self._limits = limits
         self._pacer = pacer
         self._fold_began = self._fold_seconds = 0.0
 
-    def schedule(self, now: float) -> Step:
+    def schedule(self, now: float) -> SchedulerOutput:
         """Streams get their next token. Prompts share what is left, or else drafts and then flex work do."""
-        step, admission = Step(), self.admission
+        step, admission = SchedulerOutput(), self.admission
         admission.begin(step, now)
         running = admission.runnable(yields=False)
         streams = [sequence for sequence in running if sequence.decoding]
@@ -56,13 +56,13 @@ class Scheduler:
                 self._add_drafts(step, streams, now)
             if admission.has_flex:
                 self._add_flex(step, streams, now)
-        if not step.rows and (folded := admission.folded) and folded.stage is Stage.RUNNING:
+        if not step.rows and (folded := admission.folded) and folded.stage is SequenceStatus.RUNNING:
             return self._fold(step, folded, now)
         return step
 
-    def admit_ahead(self, now: float) -> Moves:
+    def admit_ahead(self, now: float) -> AdmissionChanges:
         """While the weights are away, admit those whose KV can be on its way meanwhile."""
-        moves, admission = Moves(), self.admission
+        moves, admission = AdmissionChanges(), self.admission
         while (head := admission.next(yields=False)) and self._pacer.admits(admission.interactive, head, now):
             if not admission.admit(moves, head, can_run=False):
                 break
@@ -73,26 +73,26 @@ class Scheduler:
 
     def record(self, sequence: Sequence, row: Row, samples: list[Sampled], now: float) -> list[Sampled]:
         """Take in the result of a running sequence's row. Returns the samples that became its tokens."""
-        tokens, stage, kept = sequence.tokens, Stage.RUNNING, 0
+        tokens, stage, kept = sequence.tokens, SequenceStatus.RUNNING, 0
         for sample in samples:
             tokens.append(sample.token)
             kept += 1
             if sample.token in sequence.stop_tokens:
-                stage = Stage.STOPPED
+                stage = SequenceStatus.STOPPED
             elif not sequence.tokens_left:
-                stage = Stage.EXHAUSTED
+                stage = SequenceStatus.EXHAUSTED
             elif kept < len(samples) and sample.token == row.tokens[len(tokens) - 1]:
                 continue  # The draft was right, so the next sample follows the true tokens too.
             break
-        if kept and sequence.constraint and stage is Stage.RUNNING:
+        if kept and sequence.constraint and stage is SequenceStatus.RUNNING:
             try:
                 sequence.constraint.follow(tokens[-kept:])
             except GrammarError as error:
-                stage, sequence.complaint = Stage.CORNERED, str(error)
+                stage, sequence.complaint = SequenceStatus.CORNERED, str(error)
         if sequence.folded:
             self._fold_seconds = now - self._fold_began
         self.admission.computed(sequence, row.end - len(samples) + kept, now)
-        if stage is not Stage.RUNNING:
+        if stage is not SequenceStatus.RUNNING:
             self.admission.remove(sequence, stage)
         elif kept:
             if not sequence.yields:
@@ -101,7 +101,9 @@ class Scheduler:
                 self.admission.trim(sequence)
         return samples[:kept]
 
-    def _add_prompts(self, step: Step, streams: list[Sequence], prompts: list[Sequence], now: float) -> None:
+    def _add_prompts(
+        self, step: SchedulerOutput, streams: list[Sequence], prompts: list[Sequence], now: float
+    ) -> None:
         share = self._pacer.prompt_share(streams, self._limits.step_tokens - len(streams), now)
         for sequence in prompts:
             self._add_row(step, sequence, share.take(sequence))
@@ -112,8 +114,8 @@ class Scheduler:
             if head.runnable:
                 self._add_row(step, head, share.take(head))
 
-    def _add_flex(self, step: Step, streams: list[Sequence], now: float) -> None:
-        work, admission = Work.of(step.rows.values()), self.admission
+    def _add_flex(self, step: SchedulerOutput, streams: list[Sequence], now: float) -> None:
+        work, admission = StepWork.of(step.rows.values()), self.admission
         room, samples = self._limits.step_tokens - work.tokens, self._limits.sequences - work.samples
         share = self._pacer.flex_share(streams, work, room, samples, now)
         running = admission.runnable(yields=True)
@@ -125,7 +127,7 @@ class Scheduler:
             if head.runnable:
                 self._add_row(step, head, share.take(head))
 
-    def _add_drafts(self, step: Step, streams: list[Sequence], now: float) -> None:
+    def _add_drafts(self, step: SchedulerOutput, streams: list[Sequence], now: float) -> None:
         """A draft takes only pages that are spare, and `record` gives back those that it did not fill."""
         pool = self.admission.pool
         for sequence, draft in self._pacer.drafts(streams, self._limits.sequences - len(streams), now):
@@ -142,15 +144,15 @@ class Scheduler:
 
     def _is_turn_of(self, folded: Sequence, streams: list[Sequence], only_streams: bool, now: float) -> bool:
         """A folded sequence needs steps of its own. It gets half of the time, if the streams can spare it."""
-        if folded.stage is not Stage.RUNNING or now < self._fold_began + 2 * self._fold_seconds:
+        if folded.stage is not SequenceStatus.RUNNING or now < self._fold_began + 2 * self._fold_seconds:
             return False
         return not folded.yields or (only_streams and self._pacer.can_wait(streams, self._fold_seconds, now))
 
-    def _fold(self, step: Step, sequence: Sequence, now: float) -> Step:
+    def _fold(self, step: SchedulerOutput, sequence: Sequence, now: float) -> SchedulerOutput:
         folding = self.admission.folding
         assert folding
         room = min(folding.room(sequence), self._limits.step_tokens)
-        count = self._pacer.flex_share([], Work(), room, 1, now).take(sequence)
+        count = self._pacer.flex_share([], StepWork(), room, 1, now).take(sequence)
         step.rows.clear()
         self._add_row(step, sequence, max(count, min(room, sequence.pending, PAGE_TOKENS)))
         row = step.rows[sequence]
@@ -158,7 +160,7 @@ class Scheduler:
         step.folded, self._fold_began = True, now
         return step
 
-    def _add_row(self, step: Step, sequence: Sequence, count: int) -> None:
+    def _add_row(self, step: SchedulerOutput, sequence: Sequence, count: int) -> None:
         if count:
             samples = sequence.generates and count == sequence.pending
             step.rows[sequence] = Row(

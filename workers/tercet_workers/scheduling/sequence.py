@@ -7,12 +7,12 @@ from enum import Enum, auto
 from tercet_core.models.grammar import GrammarMatcher
 from tercet_proto.keys import PAGE_TOKENS, page_keys
 from tercet_workers.backends.base import Sampling
-from tercet_workers.scheduling.lookup import Lookup
+from tercet_workers.scheduling.ngram import NgramProposer
 
 DEFAULT_TPOT_SECONDS = 0.1
 
 
-class Stage(Enum):
+class SequenceStatus(Enum):
     WAITING = auto()
     """It holds no pages: it is new, or parked."""
     RECEIVING = auto()
@@ -45,7 +45,7 @@ class Sequence:
     constraint: GrammarMatcher | None = None
     """It has followed all of `tokens`."""
 
-    stage: Stage = Stage.WAITING
+    stage: SequenceStatus = SequenceStatus.WAITING
     pages: list[int] = field(default_factory=list)
     computed: int = 0
     """The positions before this one have their KV in `pages`."""
@@ -63,7 +63,7 @@ class Sequence:
     lost_page: int = -1
     setbacks: int = 0
     """The furthest page that the tiers lost while it was folded, and how often they lost no later one."""
-    lookup: Lookup | None = None
+    lookup: NgramProposer | None = None
     complaint: str = ""
     _keys: list[bytes] = field(default_factory=list)
 
@@ -82,13 +82,13 @@ class Sequence:
 
     @property
     def receiving(self) -> bool:
-        return self.stage is Stage.RECEIVING
+        return self.stage is SequenceStatus.RECEIVING
 
     @property
     def runnable(self) -> bool:
         """It has work for an ordinary step, and the pages for it."""
         fits = self.computed < len(self.tokens) <= len(self.pages) * PAGE_TOKENS
-        return fits and self.stage is Stage.RUNNING and not self.folded
+        return fits and self.stage is SequenceStatus.RUNNING and not self.folded
 
     @property
     def tokens_left(self) -> int:

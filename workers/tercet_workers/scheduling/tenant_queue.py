@@ -40,7 +40,7 @@ class TenantQueue:
         return min(heads, key=lambda sequence: counts[sequence.root_key], default=None)
 
 
-def first_to_give_way(active: list[Sequence]) -> Sequence:
+def preemption_victim(active: list[Sequence]) -> Sequence:
     """Flex work, then reservations, then the newest of the tenant with the most. The oldest is first here."""
     counts: Counter[tuple[bool, bytes]] = Counter()
     ranks = []

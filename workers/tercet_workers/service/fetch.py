@@ -5,13 +5,13 @@ from contextlib import aclosing, nullcontext
 from tercet_proto.frames import WirePage, serialise_page
 from tercet_proto.pages import convert_page
 from tercet_proto.v1 import worker_pb2 as pb
-from tercet_workers.engine import Engine
-from tercet_workers.handoff.bulk import Listener, Write
+from tercet_workers.engine.engine import Engine
+from tercet_workers.kv_transfer.bulk import BulkListener, WriteFrame
 from tercet_workers.service.messages import agreed_format, requested_keys
 
 
 async def answer_fetch(
-    request: pb.PrefillRequest, engines: list[Engine], write: Write, listener: Listener
+    request: pb.PrefillRequest, engines: list[Engine], write: WriteFrame, listener: BulkListener
 ) -> None:
     """The engines have one fingerprint."""
     keys = requested_keys(request, engines[0].model.info)[request.first_page :]

@@ -15,7 +15,7 @@ from tercet_workers.scheduling.sequence import DEFAULT_TPOT_SECONDS, Sequence
 MAX_TOP_LOGPROBS = 64
 
 
-class RefusalError(Exception):
+class RefusedRequestError(Exception):
     def __init__(self, code: pb.Failure.Code.ValueType, message: str) -> None:
         super().__init__(message)
         self.code = code
@@ -62,7 +62,7 @@ def requested_keys(request: pb.PrefillRequest, model: pb.ModelInfo) -> list[byte
 
 def agreed_format(request: pb.PrefillRequest, model: pb.ModelInfo) -> PageFormat:
     if (chosen := choose_format(model.kv_formats, request.formats)) is None:
-        raise RefusalError(pb.Failure.CODE_INVALID, "none of the KV formats asked for is offered here")
+        raise RefusedRequestError(pb.Failure.CODE_INVALID, "none of the KV formats asked for is offered here")
     return chosen
 
 
@@ -124,9 +124,9 @@ def _require_pages(request: pb.PrefillRequest) -> None:
 def _require_room(tokens: int, limit: int) -> None:
     if tokens > limit:
         message = f"{tokens} tokens are more than the {limit} that this worker can hold"
-        raise RefusalError(pb.Failure.CODE_TOO_LONG, message)
+        raise RefusedRequestError(pb.Failure.CODE_TOO_LONG, message)
 
 
 def _require(condition: bool, message: str) -> None:
     if not condition:
-        raise RefusalError(pb.Failure.CODE_INVALID, message)
+        raise RefusedRequestError(pb.Failure.CODE_INVALID, message)

@@ -10,18 +10,18 @@ from contextlib import suppress
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.backends.base import Sampled
-from tercet_workers.engine import Engine
-from tercet_workers.handoff.filler import PageFiller, PageSources
-from tercet_workers.handoff.peers import Peers
-from tercet_workers.scheduling.sequence import Sequence, Stage
+from tercet_workers.engine.engine import Engine
+from tercet_workers.kv_transfer.loader import KvLoader, KvSources
+from tercet_workers.kv_transfer.peers import PeerChannels
+from tercet_workers.scheduling.sequence import Sequence, SequenceStatus
 from tercet_workers.service.messages import paused_sequence
 
 SHORT_SECONDS = 2.0
 _LEAD_SECONDS = 0.5
 
 
-class Pause:
-    def __init__(self, pause: pb.Pause, engine: Engine, peers: Peers) -> None:
+class PauseHandler:
+    def __init__(self, pause: pb.Pause, engine: Engine, peers: PeerChannels) -> None:
         """Raises RefusalError."""
         self._sequence = paused_sequence(pause, engine.model.info)
         self._keys = self._sequence.keys(self._sequence.reusable_pages)
@@ -55,18 +55,18 @@ class Pause:
         pages = next((number for number, key in enumerate(self._keys) if key not in cache), len(self._keys))
         if tokens := paused.tokens[: pages * PAGE_TOKENS]:
             sequence = Sequence(tokens, len(tokens), paused.root_key, flex=True)
-            await _Recall(sequence, self._engine, self._peers).run()
+            await _PagePrefetch(sequence, self._engine, self._peers).run()
 
 
-class _Recall:
+class _PagePrefetch:
     """Flex work that wants only its pages, so it takes no room that anything else has a use for."""
 
-    def __init__(self, sequence: Sequence, engine: Engine, peers: Peers) -> None:
+    def __init__(self, sequence: Sequence, engine: Engine, peers: PeerChannels) -> None:
         self._sequence = sequence
         self._engine = engine
         self._over = asyncio.Event()
-        self._filler = PageFiller(
-            sequence, engine, peers, PageSources("", None), arrived=self._check, counted=False
+        self._filler = KvLoader(
+            sequence, engine, peers, KvSources("", None), arrived=self._check, counted=False
         )
 
     async def run(self) -> None:
@@ -85,7 +85,7 @@ class _Recall:
         self._filler.stop()
         self._over.set()
 
-    def advanced(self, samples: list[Sampled], stage: Stage) -> None:
+    def advanced(self, samples: list[Sampled], stage: SequenceStatus) -> None:
         self._check()
 
     def failed(self, message: str) -> None:

@@ -15,21 +15,21 @@ from tercet_proto.pages import convert_page
 from tercet_proto.transport import HEARTBEAT_SECONDS
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.backends.base import Sampled
-from tercet_workers.engine import Engine
-from tercet_workers.handoff.bulk import Listener, Write
-from tercet_workers.handoff.filler import PageFiller, PageSources
-from tercet_workers.handoff.peers import Peers
-from tercet_workers.scheduling.sequence import Stage
-from tercet_workers.service.messages import RefusalError, agreed_format, prefill_sequence, trace_of
+from tercet_workers.engine.engine import Engine
+from tercet_workers.kv_transfer.bulk import BulkListener, WriteFrame
+from tercet_workers.kv_transfer.loader import KvLoader, KvSources
+from tercet_workers.kv_transfer.peers import PeerChannels
+from tercet_workers.scheduling.sequence import SequenceStatus
+from tercet_workers.service.messages import RefusedRequestError, agreed_format, prefill_sequence, trace_of
 
 log = logging.getLogger(__name__)
 
 _HEARTBEAT = pb.KvFrame().SerializeToString()
 
 
-class Prefill:
+class PrefillHandler:
     def __init__(
-        self, request: pb.PrefillRequest, engine: Engine, peers: Peers, is_stuck: Callable[[], bool]
+        self, request: pb.PrefillRequest, engine: Engine, peers: PeerChannels, is_stuck: Callable[[], bool]
     ) -> None:
         self._is_stuck = is_stuck
         self._trace = trace_of(request.trace)
@@ -38,13 +38,13 @@ class Prefill:
         self._request = request
         self._engine = engine
         self._progress = asyncio.Event()
-        sources = PageSources(
+        sources = KvSources(
             request.tenant, request.source if request.HasField("source") else None, trace=self._trace
         )
-        self._filler = PageFiller(self._sequence, engine, peers, sources, arrived=self._progress.set)
+        self._filler = KvLoader(self._sequence, engine, peers, sources, arrived=self._progress.set)
         self._failure: str | None = None
 
-    async def stream(self, write: Write, listener: Listener) -> None:
+    async def stream(self, write: WriteFrame, listener: BulkListener) -> None:
         began = time.monotonic()
         self._engine.add(self._sequence, self)
         bulk = listener.is_wanted(self._request)
@@ -58,7 +58,7 @@ class Prefill:
             self._engine.remove(self._sequence)
             self._trace.record(log, "prefill", began, **facts, outcome=outcome)
 
-    async def _send_pages(self, write: Write, began: float) -> None:
+    async def _send_pages(self, write: WriteFrame, began: float) -> None:
         sequence, metrics = self._sequence, self._engine.metrics
         for number, key in enumerate(sequence.keys(sequence.reusable_pages)):
             if number < self._request.first_page:
@@ -79,21 +79,21 @@ class Prefill:
     def preempted(self) -> None:
         self._filler.stop()
 
-    def advanced(self, samples: list[Sampled], stage: Stage) -> None:
+    def advanced(self, samples: list[Sampled], stage: SequenceStatus) -> None:
         self._progress.set()
 
     def failed(self, message: str) -> None:
         self._failure = message
         self._progress.set()
 
-    async def _wait_for(self, page: int, write: Write) -> None:
+    async def _wait_for(self, page: int, write: WriteFrame) -> None:
         """Steps that bring no page to send do not put the heartbeat off."""
         beat = asyncio.get_running_loop().time() + HEARTBEAT_SECONDS
         while self._sequence.computed < (page + 1) * PAGE_TOKENS:
             if self._is_stuck():  # Heartbeats would keep decode waiting for ever.
                 self._failure = "the engine hangs"
             if self._failure:
-                raise RefusalError(pb.Failure.CODE_INTERNAL, self._failure)
+                raise RefusedRequestError(pb.Failure.CODE_INTERNAL, self._failure)
             self._progress.clear()
             try:
                 async with asyncio.timeout_at(beat):

@@ -10,23 +10,23 @@ from contextlib import suppress
 
 from tercet_proto.transport import HEARTBEAT_SECONDS
 from tercet_proto.v1 import worker_pb2 as pb
-from tercet_workers.service.generation import Generation
-from tercet_workers.service.messages import RefusalError
-from tercet_workers.service.pause import Pause
-from tercet_workers.service.worker import Worker
+from tercet_workers.service.decode import DecodeHandler
+from tercet_workers.service.messages import RefusedRequestError
+from tercet_workers.service.pause import PauseHandler
+from tercet_workers.service.worker import ModelWorker
 
 _EVENTS_PER_UPDATE = 512
 """So many fit in one message, even with the longest drafts and the most log probabilities."""
 
 
-class Session:
-    def __init__(self, worker: Worker, secrets: Sequence[str]) -> None:
+class GatewaySession:
+    def __init__(self, worker: ModelWorker, secrets: Sequence[str]) -> None:
         self.handed_back: set[int] = set()
         """Sequences that were handed back, and whose pages another worker may be about to fetch."""
         self._worker = worker
         self._secrets = secrets
-        self._generations: dict[int, Generation] = {}
-        self._pauses: dict[int, Pause] = {}
+        self._generations: dict[int, DecodeHandler] = {}
+        self._pauses: dict[int, PauseHandler] = {}
         self._events: list[pb.Event] = []
         self._news = asyncio.Event()
         self._ending = False
@@ -107,16 +107,18 @@ class Session:
 
     def _pause(self, pause: pb.Pause) -> None:
         if pause.id not in self._pauses:
-            with suppress(RefusalError):
-                self._pauses[pause.id] = Pause(pause, self._worker.decoder(pause.model), self._worker.peers)
+            with suppress(RefusedRequestError):
+                self._pauses[pause.id] = PauseHandler(
+                    pause, self._worker.decoder(pause.model), self._worker.peers
+                )
 
     def _start(self, start: pb.Start) -> None:
         if start.id in self._generations:
-            raise RefusalError(pb.Failure.CODE_INVALID, f"the id {start.id} is in use")
+            raise RefusedRequestError(pb.Failure.CODE_INVALID, f"the id {start.id} is in use")
         try:
             engine = self._worker.decoder(start.model)
-            self._generations[start.id] = Generation(start, engine, self._worker.peers, self._emit)
-        except RefusalError as refusal:
+            self._generations[start.id] = DecodeHandler(start, engine, self._worker.peers, self._emit)
+        except RefusedRequestError as refusal:
             self._worker.metrics.refusals.inc()
             self._emit(pb.Event(id=start.id, failure=pb.Failure(code=refusal.code, message=str(refusal))))
 

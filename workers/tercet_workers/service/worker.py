@@ -8,18 +8,18 @@ from tercet_core.runtime.credentials import PoolCredentials
 from tercet_core.runtime.metrics.worker import WorkerMetrics
 from tercet_core.settings.process import WorkerRole
 from tercet_proto.v1 import worker_pb2 as pb
-from tercet_workers.engine import Engine
-from tercet_workers.handoff.peers import Peers
+from tercet_workers.engine.engine import Engine
+from tercet_workers.kv_transfer.peers import PeerChannels
 from tercet_workers.models.switcher import ModelSwitcher
 from tercet_workers.service.cache_feed import CacheFeed
-from tercet_workers.service.messages import RefusalError
+from tercet_workers.service.messages import RefusedRequestError
 
 _ROLES = {"prefill": pb.ROLE_PREFILL, "decode": pb.ROLE_DECODE}
 _ROOM_STEPS = 2
 """A step that runs and one that is ready keep prefill busy. The rest waits where any worker can take it."""
 
 
-class Worker:
+class ModelWorker:
     def __init__(
         self,
         role: WorkerRole,
@@ -35,7 +35,7 @@ class Worker:
         self.cache_feed = cache_feed
         self.metrics = metrics
         self.membership = membership
-        self.peers = Peers(membership)
+        self.peers = PeerChannels(membership)
         self.draining = False
         backend = engines[0].model.backend
         self.info = pb.WorkerInfo(
@@ -67,13 +67,13 @@ class Worker:
     def decoder(self, model: str) -> Engine:
         """The engine for a Start, or RefusalError."""
         if self.role != "decode":
-            raise RefusalError(pb.Failure.CODE_UNAVAILABLE, "this is not a decode worker")
+            raise RefusedRequestError(pb.Failure.CODE_UNAVAILABLE, "this is not a decode worker")
         if self.draining:
-            raise RefusalError(pb.Failure.CODE_UNAVAILABLE, "this worker is draining")
+            raise RefusedRequestError(pb.Failure.CODE_UNAVAILABLE, "this worker is draining")
         for engine in self.engines:
             if engine.model.info.name == model:
                 return engine
-        raise RefusalError(pb.Failure.CODE_UNAVAILABLE, f"this worker does not serve {model!r}")
+        raise RefusedRequestError(pb.Failure.CODE_UNAVAILABLE, f"this worker does not serve {model!r}")
 
     def engines_for(self, fingerprint: bytes) -> list[Engine]:
         """The engines for a fingerprint, longest context first. Two names can stand for the same weights."""

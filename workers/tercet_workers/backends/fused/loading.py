@@ -10,7 +10,7 @@ from tercet_core.errors import NotEnoughMemoryError, TercetError, UnsupportedMod
 from tercet_core.models.sizing import ModelSize
 from tercet_proto.keys import PAGE_TOKENS, digest
 from tercet_workers.backends.base import Backend, BackendConfig
-from tercet_workers.backends.checkpoint import Weight, read_checkpoint
+from tercet_workers.backends.checkpoint import CheckpointWeight, read_checkpoint
 from tercet_workers.backends.fused import _native
 from tercet_workers.backends.fused.backend import FusedBackend
 from tercet_workers.backends.fused.swapping import SwappingBackend
@@ -86,12 +86,12 @@ def _allocate(config: BackendConfig, isa: str) -> _native.Model:
         ) from None
 
 
-def _store(model: _native.Model, weights: list[Weight], threads: int) -> None:
+def _store(model: _native.Model, weights: list[CheckpointWeight], threads: int) -> None:
     with ThreadPoolExecutor(min(threads, _LOADING_THREADS)) as pool:
         list(pool.map(partial(_store_one, model), weights))
 
 
-def _store_one(model: _native.Model, weight: Weight) -> None:
+def _store_one(model: _native.Model, weight: CheckpointWeight) -> None:
     layer = weight.layer or 0
     if len(weight.tensor.shape) == 1:
         _native.store_vector(model, weight.module, layer, weight.tensor.floats())

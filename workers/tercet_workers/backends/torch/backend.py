@@ -9,9 +9,9 @@ from torch import Tensor
 
 from tercet_workers.backends.base import NumberFormat, Row, Sampled
 from tercet_workers.backends.torch.batch import pack
-from tercet_workers.backends.torch.checks import Limits, check_step
-from tercet_workers.backends.torch.model import Hidden, Model
-from tercet_workers.backends.torch.replay import Replays
+from tercet_workers.backends.torch.checks import StepLimits, check_step
+from tercet_workers.backends.torch.cuda_graphs import DecodeGraphs
+from tercet_workers.backends.torch.model import Hidden, TorchDecoder
 from tercet_workers.backends.torch.sampling import sample
 
 
@@ -24,14 +24,16 @@ class _Unfinished(NamedTuple):
 
 
 class TorchBackend:
-    def __init__(self, model: Model, replays: Replays | None, limits: Limits, description: str) -> None:
+    def __init__(
+        self, model: TorchDecoder, replays: DecodeGraphs | None, limits: StepLimits, description: str
+    ) -> None:
         self.description = description
         self.weight_format = "bf16"
         self.folds = False
         self.kv_format: NumberFormat = model.cache.format
         self.max_step_tokens = limits.step_tokens
         self.max_step_samples = limits.step_samples
-        self._model: Model | None = model
+        self._model: TorchDecoder | None = model
         self._replays = replays
         self._limits = limits
         self._unfinished: _Unfinished | None = None
@@ -61,7 +63,7 @@ class TorchBackend:
         self._model = self._replays = self._unfinished = None
         torch.cuda.empty_cache()
 
-    def _compute(self, model: Model, rows: Sequence[Row], layers: range) -> Tensor | None:
+    def _compute(self, model: TorchDecoder, rows: Sequence[Row], layers: range) -> Tensor | None:
         """The logits, unless there is nothing to sample yet."""
         extents, before = [(row.start, row.end) for row in rows], self._unfinished if layers.start else None
         if layers.start and not (before and (before.next_layer, before.extents) == (layers.start, extents)):
@@ -76,7 +78,7 @@ class TorchBackend:
             return None
         return model.logits(batch, hidden) if len(batch.sampled) else None
 
-    def _open(self) -> Model:
+    def _open(self) -> TorchDecoder:
         if (model := self._model) is None:
             raise RuntimeError("the back end is closed")
         return model

@@ -17,7 +17,7 @@ TILE_FIELDS = 4
 _ALIGNMENT = 4  # Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
 
 
-class Batch(NamedTuple):
+class DeviceBatch(NamedTuple):
     """Attention works on tiles: runs of one row's tokens. A tile is four numbers: the index of its first
     token in the step, how many it has, the first one's position, and where the row's part of `blocks` begins.
     """
@@ -35,21 +35,21 @@ class Batch(NamedTuple):
     """Every row's block table. It comes last, so that nothing else moves as contexts grow."""
 
 
-class Packed(NamedTuple):
+class PackedBatch(NamedTuple):
     values: NDArray[np.int32]
     sizes: list[int]
 
-    def views(self, copy: Tensor) -> Batch:
+    def views(self, copy: Tensor) -> DeviceBatch:
         """The batch within a copy of `values`. Its `blocks` take all that is left."""
         *starts, last = _starts(self.sizes)
         parts = [copy[start : start + size] for start, size in zip(starts, self.sizes[:-1], strict=True)]
-        return Batch(*parts, copy[last:])  # type: ignore[call-arg]
+        return DeviceBatch(*parts, copy[last:])  # type: ignore[call-arg]
 
-    def to(self, device: torch.device) -> Batch:
+    def to(self, device: torch.device) -> DeviceBatch:
         return self.views(upload(self.values, device))
 
 
-def pack(rows: Sequence[Row], tile_tokens: int) -> Packed:
+def pack(rows: Sequence[Row], tile_tokens: int) -> PackedBatch:
     tokens: list[int] = []
     positions: list[int] = []
     tables: list[int] = []
@@ -77,7 +77,7 @@ def pack(rows: Sequence[Row], tile_tokens: int) -> Packed:
     values = np.zeros(starts[-1] + sizes[-1], np.int32)
     for start, part in zip(starts, parts, strict=True):
         values[start : start + len(part)] = part
-    return Packed(values, sizes)
+    return PackedBatch(values, sizes)
 
 
 def upload(values: NDArray[np.generic], device: torch.device) -> Tensor:

@@ -21,7 +21,7 @@ PAGE_BLOCKS = PAGE_TOKENS // BLOCK_TOKENS
 DTYPES: dict[NumberFormat, torch.dtype] = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 
 
-class Cache:
+class TorchKvCache:
     def __init__(self, shape: ModelShape, pages: int, format: NumberFormat, device: torch.device) -> None:
         self.format = format
         self.pages = pages

@@ -9,7 +9,7 @@ from tercet_proto.keys import PAGE_TOKENS
 from tercet_workers.backends.base import Row, Sampling
 
 
-class Limits(NamedTuple):
+class StepLimits(NamedTuple):
     context: int
     vocabulary: int
     pages: int
@@ -17,7 +17,7 @@ class Limits(NamedTuple):
     step_samples: int
 
 
-def check_step(rows: Sequence[Row], limits: Limits) -> None:
+def check_step(rows: Sequence[Row], limits: StepLimits) -> None:
     try:
         for row in rows:
             _check_row(row, limits)
@@ -33,7 +33,7 @@ def is_penalised(sampling: Sampling) -> bool:
     return bool(sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1)
 
 
-def _check_row(row: Row, limits: Limits) -> None:
+def _check_row(row: Row, limits: StepLimits) -> None:
     start, end, samples, _ = array("i", (row.start, row.end, row.samples, row.prompt_length))
     if not 0 <= start < end:
         raise ValueError(f"a row runs from position {start} to {end}")

@@ -11,18 +11,18 @@ from tercet_proto.keys import PAGE_TOKENS
 from tercet_workers.backends.base import Backend, BackendConfig, NumberFormat, Row, Sampling
 from tercet_workers.backends.checkpoint import read_checkpoint
 from tercet_workers.backends.torch.backend import TorchBackend
-from tercet_workers.backends.torch.cache import DTYPES, Cache
-from tercet_workers.backends.torch.checks import Limits
-from tercet_workers.backends.torch.model import Model, Operators
-from tercet_workers.backends.torch.plain import PlainOperators
-from tercet_workers.backends.torch.replay import BATCH_SIZES, Recorder, Replays, cuda_recorder
+from tercet_workers.backends.torch.cache import DTYPES, TorchKvCache
+from tercet_workers.backends.torch.checks import StepLimits
+from tercet_workers.backends.torch.cuda_graphs import BATCH_SIZES, DecodeGraphs, Recorder, cuda_recorder
+from tercet_workers.backends.torch.model import Operators, TorchDecoder
+from tercet_workers.backends.torch.plain_operators import PlainOperators
 from tercet_workers.backends.torch.weights import load_weights
 
 _LEAST_CAPABILITY = (8, 0)  # The first with bf16 tensor cores.
 
 
 @dataclass(frozen=True, slots=True)
-class Target:
+class TorchTarget:
     description: str
     device: torch.device
     dtype: torch.dtype
@@ -35,16 +35,16 @@ class Target:
 def load(config: BackendConfig) -> Backend:
     """In f32, since most CPUs multiply bf16 slowly."""
     threads = "1 thread" if config.threads == 1 else f"{config.threads} threads"
-    target = Target(f"torch (cpu, {threads})", torch.device("cpu"), torch.float32, PlainOperators, 1024)
+    target = TorchTarget(f"torch (cpu, {threads})", torch.device("cpu"), torch.float32, PlainOperators, 1024)
     return assemble(config, target)
 
 
 def load_cuda(config: BackendConfig) -> Backend:
     name = _require_gpu()
-    from tercet_workers.backends.torch.gpu import TritonOperators
+    from tercet_workers.backends.torch.triton_operators import TritonOperators
 
     device = torch.device("cuda")
-    target = Target(f"torch ({name})", device, torch.bfloat16, TritonOperators, 4096, cuda_recorder())
+    target = TorchTarget(f"torch ({name})", device, torch.bfloat16, TritonOperators, 4096, cuda_recorder())
     try:
         backend = assemble(config, target)
         warm_up(backend, config)
@@ -53,7 +53,7 @@ def load_cuda(config: BackendConfig) -> Backend:
     return backend
 
 
-def assemble(config: BackendConfig, target: Target) -> Backend:
+def assemble(config: BackendConfig, target: TorchTarget) -> Backend:
     if config.weight_format != "bf16":
         raise TercetError(
             f"weights is {config.weight_format}, but the torch back end holds only bf16; "
@@ -63,15 +63,15 @@ def assemble(config: BackendConfig, target: Target) -> Backend:
     stored = read_checkpoint(config.weight_files, shape)
     torch.set_num_threads(config.threads)
     try:
-        cache = Cache(shape, config.pages, kv_format, target.device)
+        cache = TorchKvCache(shape, config.pages, kv_format, target.device)
     except RuntimeError as error:
         if "allocate" not in str(error):  # PyTorch has no class for this error on a CPU.
             raise
         raise _no_room(config, target) from None
     weights = load_weights(stored, shape, target.dtype, target.device)
-    model = Model(shape, weights, cache, target.operators(shape))
-    replays = Replays(model, config.max_context, target.record) if target.record else None
-    limits = Limits(
+    model = TorchDecoder(shape, weights, cache, target.operators(shape))
+    replays = DecodeGraphs(model, config.max_context, target.record) if target.record else None
+    limits = StepLimits(
         config.max_context, shape.vocabulary_size, config.pages, target.step_tokens, BATCH_SIZES[-1]
     )
     return TorchBackend(model, replays, limits, target.description)
@@ -114,7 +114,7 @@ def _kv_format(config: BackendConfig) -> NumberFormat:
     )
 
 
-def _no_room(config: BackendConfig, target: Target) -> NotEnoughMemoryError:
+def _no_room(config: BackendConfig, target: TorchTarget) -> NotEnoughMemoryError:
     weights = config.shape.parameters * target.dtype.itemsize
     kv = config.pages * PAGE_TOKENS * config.shape.kv_values_per_token * DTYPES[_kv_format(config)].itemsize
     return NotEnoughMemoryError(

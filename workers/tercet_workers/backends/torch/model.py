@@ -11,9 +11,9 @@ from torch.nn.functional import linear
 
 from tercet_core.shape import ModelShape
 from tercet_workers.backends.rope import inverse_frequencies
-from tercet_workers.backends.torch.batch import Batch
-from tercet_workers.backends.torch.cache import Cache
-from tercet_workers.backends.torch.weights import Weights
+from tercet_workers.backends.torch.batch import DeviceBatch
+from tercet_workers.backends.torch.cache import TorchKvCache
+from tercet_workers.backends.torch.weights import DecoderWeights
 
 
 class Operators(Protocol):
@@ -31,7 +31,7 @@ class Operators(Protocol):
     ) -> None:
         """Apply the norm and RoPE. Queries change in place; keys and values go to the cache."""
 
-    def attend(self, qkv: Tensor, kv: Tensor, batch: Batch) -> Tensor: ...
+    def attend(self, qkv: Tensor, kv: Tensor, batch: DeviceBatch) -> Tensor: ...
 
     def activate(self, gate_up: Tensor) -> Tensor:
         """SiLU of the first half, times the second."""
@@ -44,8 +44,10 @@ class Hidden(NamedTuple):
     update: Tensor
 
 
-class Model:
-    def __init__(self, shape: ModelShape, weights: Weights, cache: Cache, operators: Operators) -> None:
+class TorchDecoder:
+    def __init__(
+        self, shape: ModelShape, weights: DecoderWeights, cache: TorchKvCache, operators: Operators
+    ) -> None:
         self.cache = cache
         self.operators = operators
         self.device = weights.embedding.device
@@ -53,14 +55,14 @@ class Model:
         self._weights = weights
         self._frequencies = torch.from_numpy(inverse_frequencies(shape)).to(self.device)
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: DeviceBatch) -> Tensor:
         return self.logits(batch, self.run_layers(batch, self.embed(batch), self.layers))
 
-    def embed(self, batch: Batch) -> Hidden:
+    def embed(self, batch: DeviceBatch) -> Hidden:
         embedded = self._weights.embedding.index_select(0, batch.tokens)
         return Hidden(torch.zeros_like(embedded, dtype=torch.float32), embedded)
 
-    def run_layers(self, batch: Batch, hidden: Hidden, layers: range) -> Hidden:
+    def run_layers(self, batch: DeviceBatch, hidden: Hidden, layers: range) -> Hidden:
         operators, (residual, update) = self.operators, hidden
         angles = batch.positions[:, None] * self._frequencies
         rotation = torch.cat((angles.cos(), angles.sin()), dim=1)
@@ -74,7 +76,7 @@ class Model:
             update = linear(operators.activate(linear(normed, layer.gate_up)), layer.down)
         return Hidden(residual, update)
 
-    def logits(self, batch: Batch, hidden: Hidden) -> Tensor:
+    def logits(self, batch: DeviceBatch, hidden: Hidden) -> Tensor:
         """[sample][token], in f32: bf16 would round a logit of 20 to the nearest eighth."""
         residual, update = (part.index_select(0, batch.sampled) for part in hidden)
         normed = self.operators.add_and_norm(residual, update, self._weights.norm)

@@ -19,7 +19,7 @@ from tercet_workers.backends.torch.checks import is_penalised
 _F32 = torch.finfo(torch.float32)
 
 
-class _Sample(NamedTuple):
+class _SampleRequest(NamedTuple):
     row: Row
     sampling: Sampling
     position: int
@@ -30,7 +30,9 @@ class _Sample(NamedTuple):
 def sample(logits: Tensor, rows: Sequence[Row]) -> list[Sampled]:
     """`logits` has a line for each of the rows' samples, in order."""
     samples = [
-        _Sample(row, row.sampling, row.end - row.samples + 1 + index, row.masks[index] if row.masks else None)
+        _SampleRequest(
+            row, row.sampling, row.end - row.samples + 1 + index, row.masks[index] if row.masks else None
+        )
         for row in rows
         for index in range(row.samples)
     ]
@@ -46,7 +48,7 @@ def sample(logits: Tensor, rows: Sequence[Row]) -> list[Sampled]:
     return _report(logits, tokens, [each.sampling.top_logprobs for each in samples])
 
 
-def _add_bias(scores: Tensor, samples: Sequence[_Sample]) -> None:
+def _add_bias(scores: Tensor, samples: Sequence[_SampleRequest]) -> None:
     entries = [
         (line, *bias) for line, each in enumerate(samples) for bias in each.sampling.logit_bias.items()
     ]
@@ -55,7 +57,7 @@ def _add_bias(scores: Tensor, samples: Sequence[_Sample]) -> None:
         scores[lines.long(), tokens.long()] += biases.float()
 
 
-def _penalise(scores: Tensor, samples: Sequence[_Sample]) -> None:
+def _penalise(scores: Tensor, samples: Sequence[_SampleRequest]) -> None:
     entries = []
     for line, (row, sampling, position, _) in enumerate(samples):
         if is_penalised(sampling):
@@ -70,7 +72,7 @@ def _penalise(scores: Tensor, samples: Sequence[_Sample]) -> None:
         scores[at] = (torch.where(old > 0, old / factors, old * factors) - costs).float()
 
 
-def _mask(scores: Tensor, samples: Sequence[_Sample]) -> None:
+def _mask(scores: Tensor, samples: Sequence[_SampleRequest]) -> None:
     if all(each.mask is None for each in samples):
         return
     vocabulary = scores.shape[1]
@@ -83,7 +85,7 @@ def _mask(scores: Tensor, samples: Sequence[_Sample]) -> None:
     scores.masked_fill_(allowed == 0, -math.inf)
 
 
-def _draw(scores: Tensor, best: Tensor, samples: Sequence[_Sample]) -> Tensor:
+def _draw(scores: Tensor, best: Tensor, samples: Sequence[_SampleRequest]) -> Tensor:
     vocabulary, best = scores.shape[1], best[:, None]
     settings = [
         (

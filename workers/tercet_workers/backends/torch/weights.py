@@ -12,7 +12,7 @@ from tercet_workers.backends import checkpoint
 
 
 @dataclass(frozen=True, slots=True)
-class Layer:
+class LayerWeights:
     attention_norm: Tensor
     qkv: Tensor
     qkv_bias: Tensor | None
@@ -25,16 +25,19 @@ class Layer:
 
 
 @dataclass(frozen=True, slots=True)
-class Weights:
+class DecoderWeights:
     embedding: Tensor
-    layers: list[Layer]
+    layers: list[LayerWeights]
     norm: Tensor
     output: Tensor
 
 
 def load_weights(
-    weights: Sequence[checkpoint.Weight], shape: ModelShape, dtype: torch.dtype, device: torch.device
-) -> Weights:
+    weights: Sequence[checkpoint.CheckpointWeight],
+    shape: ModelShape,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> DecoderWeights:
     """Matrices are rounded to bf16 whatever `dtype` is, as the model's fingerprint says that they are."""
     stored = {(weight.layer, weight.module, len(weight.tensor.shape)): weight.tensor for weight in weights}
 
@@ -53,7 +56,7 @@ def load_weights(
 
     qkv = ("q_proj", "k_proj", "v_proj")
     layers = [
-        Layer(
+        LayerWeights(
             attention_norm=vector(layer, "input_layernorm"),
             qkv=matrix(layer, *qkv),
             qkv_bias=vector(layer, *qkv).to(dtype) if shape.qkv_bias else None,
@@ -67,4 +70,4 @@ def load_weights(
     ]
     embedding = matrix(None, "embed_tokens")
     output = embedding if shape.tied_embeddings else matrix(None, "lm_head")
-    return Weights(embedding, layers, vector(None, "norm"), output)
+    return DecoderWeights(embedding, layers, vector(None, "norm"), output)

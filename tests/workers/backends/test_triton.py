@@ -1,0 +1,88 @@
+"""As much of the CUDA path as a CPU can test: the kernels, interpreted and compiled, and the GPU script."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tercet_core.shape import parse_shape
+from tercet_workers.backends.base import Row
+from tercet_workers.backends.torch.batch import pack
+from tercet_workers.backends.torch.cache import TorchKvCache
+
+triton = pytest.importorskip("triton", reason="Triton is not installed; it exists only for Linux")
+
+ROOT = Path(__file__).parents[2]
+LLAMA_8B_LAYER = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+}
+
+
+def python(*arguments, **variables):
+    env = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), "OMP_NUM_THREADS": "1", **variables}
+    done = subprocess.run([sys.executable, *arguments], env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_the_interpreted_kernels_agree_with_plain_pytorch(checkpoint):
+    """The interpreter cannot multiply bf16."""
+    cases = checkpoint("ragged"), "f32", checkpoint("qwen2-sharded"), "f16"
+    python("-m", "backend.schedules", *cases, TRITON_INTERPRET="1")
+
+
+def test_the_gpu_script_runs_in_its_tiny_mode():
+    lines = python(ROOT / "scripts/gpu_check.py", "--tiny", HF_HUB_OFFLINE="1").splitlines()
+    assert sum(line.startswith("pass") for line in lines) == 3
+    assert sum(", target " in line for line in lines) == 3
+
+
+@pytest.fixture
+def compiled(monkeypatch, tmp_path):
+    """Launching a kernel compiles it for an H100 instead, which needs no GPU, and adds it to this list."""
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime.jit import JITFunction, mangle_type
+
+    def build(kernel, *arguments, grid, warmup, num_warps=4, **constants):
+        given = dict(zip(kernel.arg_names, arguments, strict=False))
+        constants |= {name: None for name, value in given.items() if value is None}
+        types = {
+            name: "constexpr" if name in constants else mangle_type(given[name]) for name in kernel.arg_names
+        }
+        aligned = {
+            (at,): [["tt.divisibility", 16]] for at, value in enumerate(arguments) if value is not None
+        }
+        source = triton.compiler.ASTSource(kernel, types, constants, aligned)
+        kernels.append(triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": num_warps}))
+
+    kernels = []
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(JITFunction, "run", build)
+    return kernels
+
+
+@pytest.mark.parametrize("kv_format", os.environ.get("TERCET_TEST_KV_FORMATS", "bf16").split())
+def test_the_kernels_compile_for_an_h100(compiled, kv_format):
+    from tercet_workers.backends.torch.triton_operators import TritonOperators
+
+    shape, cpu = parse_shape(LLAMA_8B_LAYER), torch.device("cpu")
+    operators, kv = TritonOperators(shape), TorchKvCache(shape, 2, kv_format, cpu).layers[0]
+    batch = pack([Row([0, 0], 0, 2, [0]), Row([0], 0, 1, [1])], operators.tile_tokens).to(cpu)
+    exact, rounded = torch.zeros(3, 4096), torch.zeros(3, 4096, dtype=torch.bfloat16)
+    operators.add_and_norm(exact, rounded, exact[0])
+    operators.rotate_and_store(rounded, exact[0], exact, batch.slots, kv)
+    operators.attend(rounded, kv, batch)
+    operators.activate(rounded)
+    assert len(compiled) == 6
+    assert all(kernel.asm["cubin"] for kernel in compiled)
+    assert all("mma" in kernel.asm["ptx"] for kernel in compiled if kernel.name == "attend")

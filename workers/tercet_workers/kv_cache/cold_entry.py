@@ -1,0 +1,73 @@
+"""The bytes of one cold entry. docs/guides/kv-cache.md describes them, and later releases must read them.
+
+Each layer has a checksum of its own, because a context that overflows the hot tier is read a layer at a time.
+"""
+
+import struct
+from collections.abc import Callable
+from typing import NamedTuple
+
+from zlib_ng.zlib_ng import crc32
+
+from tercet_core.runtime.metrics.cache import Miss
+from tercet_proto.encodings import VALUE_BYTES, WIRE_FORMATS, Data, NumberFormat
+from tercet_proto.pages import KvSpec
+
+_MAGIC = b"TERCETKV"
+_VERSION = 1
+_HEAD = struct.Struct("<8sHHIQ32s")
+"""The magic, the version, the number format, the layers, the bytes of each, and the page's key."""
+_SUM = struct.Struct("<I")
+_FORMATS: dict[int, NumberFormat] = {WIRE_FORMATS[name]: name for name in VALUE_BYTES}
+
+
+class StoredPage(NamedTuple):
+    """A page in the wire layout, or some of its layers."""
+
+    format: NumberFormat
+    layers: int
+    data: Data
+
+    def layer(self, number: int) -> "StoredPage":
+        size = len(self.data) // self.layers
+        return StoredPage(self.format, 1, memoryview(self.data)[number * size : (number + 1) * size])
+
+
+class ColdMissError(Exception):
+    def __init__(self, cause: Miss) -> None:
+        super().__init__(cause)
+        self.cause = cause
+
+
+def header(key: bytes, page: StoredPage) -> bytes:
+    """An entry is this, and then the page's data."""
+    head = _head(key, page.format, page.layers, len(page.data) // page.layers)
+    return head + _sums(head, page)
+
+
+def parse(read: Callable[[int, int], bytes], key: bytes, shape: KvSpec, layers: range) -> StoredPage:
+    """`read(size, offset)` gives the entry's bytes. No size is taken from the entry itself."""
+    start = read(header_bytes := _HEAD.size + shape.layers * _SUM.size, 0)
+    if len(start) < _HEAD.size:
+        raise ColdMissError("damaged")
+    head, number_format = start[: _HEAD.size], _FORMATS.get(_HEAD.unpack_from(start)[2])
+    if number_format is None:
+        raise ColdMissError("foreign")
+    layer_bytes = shape.size(number_format) // shape.layers
+    if head != _head(key, number_format, shape.layers, layer_bytes):
+        raise ColdMissError("foreign")
+    size = len(layers) * layer_bytes
+    part = StoredPage(number_format, len(layers), read(size, header_bytes + layers.start * layer_bytes))
+    sums = start[_HEAD.size :][layers.start * _SUM.size : layers.stop * _SUM.size]
+    if len(part.data) != size or _sums(head, part) != sums:
+        raise ColdMissError("damaged")
+    return part
+
+
+def _head(key: bytes, number_format: NumberFormat, layers: int, layer_bytes: int) -> bytes:
+    return _HEAD.pack(_MAGIC, _VERSION, WIRE_FORMATS[number_format], layers, layer_bytes, key)
+
+
+def _sums(head: bytes, part: StoredPage) -> bytes:
+    data, seed, size = memoryview(part.data), crc32(head), len(part.data) // part.layers
+    return b"".join(_SUM.pack(crc32(data[at : at + size], seed)) for at in range(0, len(data), size))

@@ -1,0 +1,207 @@
+"""Pages on disk: a file each, named by its key, with the least recently written given up first.
+
+Every call blocks. One thread makes all changes, under the folder's lock; any thread may read or look a key
+up. An entry is written under another name and then renamed, so a reader sees all of it or none. It is not
+synced: after a power cut, its checksums tell.
+"""
+
+import errno
+import os
+import re
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from tercet_core.models.sizing import disk_bytes
+from tercet_proto.pages import KvSpec
+from tercet_workers.kv_cache import cold_entry
+from tercet_workers.kv_cache.cold_entry import ColdMissError, StoredPage
+from tercet_workers.kv_cache.cold_ledger import LEDGER, ColdLedger, locked, prepare
+from tercet_workers.kv_cache.eviction_hints import EvictionHints
+from tercet_workers.private_files import SAFE_OPEN_FLAGS
+
+_INCOMING = "incoming"
+_ENTRY_NAME = re.compile("[0-9a-f]{64}")
+_SCAN_SHARE = 0.05
+"""Of the time, at most, goes to finding what other workers have written."""
+
+
+class ColdStore:
+    def __init__(
+        self,
+        folder: Path,
+        limit: int,
+        claims: EvictionHints,
+        changed: Callable[[bytes], None],
+        evicted: Callable[[], None],
+    ) -> None:
+        """Nothing is found until the first `refresh` or `write`. `changed` hears of keys that come or go."""
+        self.limit = limit
+        self.used = 0
+        """By the whole folder, when last seen."""
+        self._evicted = evicted
+        self._folder = folder / "pages"
+        self._prefix = f"{self._folder}{os.sep}"
+        self._claims = claims
+        self._changed = changed
+        self._sizes: OrderedDict[bytes, int] = OrderedDict()  # Oldest first.
+        self._stamp: int | None = None
+        self._stale = False
+        self._next_scan = 0.0
+        prepare(self._folder)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._sizes
+
+    def keys(self) -> list[bytes]:
+        return list(dict.keys(self._sizes))  # In one call, so that the writing thread cannot come between.
+
+    def read(self, key: bytes, shape: KvSpec, layers: range) -> StoredPage:
+        """Or MissError."""
+        try:
+            descriptor = os.open(self._prefix + key.hex(), os.O_RDONLY | SAFE_OPEN_FLAGS)
+            try:
+                return cold_entry.parse(partial(os.pread, descriptor), key, shape, layers)
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            raise ColdMissError("missing" if error.errno == errno.ENOENT else "damaged") from None
+
+    def write(self, key: bytes, page: StoredPage, time_ns: int | None = None) -> bool:
+        """Whether the entry is new, or OSError. `time_ns` is its age among the others after a restart."""
+        path, times = self._folder / key.hex(), (time_ns or time.time_ns(),) * 2
+        with locked(self._folder) as ledger:
+            self._catch_up(ledger)
+            try:
+                return self._add(ledger, key, page, path, times)
+            finally:
+                self._remember(ledger)
+
+    def discard(self, key: bytes) -> None:
+        with locked(self._folder) as ledger:
+            self._catch_up(ledger)
+            if key in self._sizes:
+                self._remove(ledger, key)
+            self._remember(ledger)
+
+    def refresh(self) -> None:
+        """Find what others have written, and keep the cap over that too."""
+        with locked(self._folder) as ledger:
+            self._catch_up(ledger)
+            if self._stale and time.monotonic() >= self._next_scan:
+                self._scan(ledger)
+            self._make_room(ledger, 0)
+            self._remember(ledger)
+
+    def _add(
+        self, ledger: ColdLedger, key: bytes, page: StoredPage, path: Path, times: tuple[int, int]
+    ) -> bool:
+        with suppress(FileNotFoundError):
+            os.utime(path, ns=times, follow_symlinks=False)
+            self._note(key, self._sizes.get(key) or disk_bytes(path.lstat().st_size))
+            return False
+        header = cold_entry.header(key, page)
+        size = disk_bytes(len(header) + len(page.data))
+        if ledger.used + size > self.limit and self._gives_way(key):
+            self._evicted()
+            return False
+        if size > self.limit or not self._make_room(ledger, size):
+            raise OSError(errno.EDQUOT, "the cap leaves no room for a page")
+        try:
+            self._create(ledger, path, header, page, times)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not self._sizes or self._gives_way(key):
+                raise
+            self._evict(ledger)  # The disk is smaller than the cap, and new pages still replace old ones.
+            self._create(ledger, path, header, page, times)
+        self._note(key, size)
+        return True
+
+    def _create(
+        self, ledger: ColdLedger, path: Path, header: bytes, page: StoredPage, times: tuple[int, int]
+    ) -> None:
+        incoming, size = self._folder / _INCOMING, disk_bytes(len(header) + len(page.data))
+        incoming.unlink(missing_ok=True)
+        ledger.set(ledger.used + size)
+        try:
+            with os.fdopen(os.open(incoming, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+                file.writelines((header, page.data))
+            os.utime(incoming, ns=times)
+            incoming.rename(path)
+        except OSError:
+            incoming.unlink(missing_ok=True)
+            ledger.set(ledger.used - size)
+            raise
+
+    def _gives_way(self, key: bytes) -> bool:
+        """Whether room for this page would cost one that a sequence cannot run without."""
+        claims = self._claims
+        return bool(self._sizes) and not claims.needs(key) and all(map(claims.needs, self._sizes))
+
+    def _make_room(self, ledger: ColdLedger, size: int) -> bool:
+        while ledger.used + size > self.limit:
+            if self._sizes:
+                self._evict(ledger)
+            elif self._stale:
+                self._scan(ledger)
+            else:
+                return False
+        return True
+
+    def _evict(self, ledger: ColdLedger) -> None:
+        if self._remove(ledger, self._claims.victim(self._sizes)):
+            self._evicted()
+
+    def _remove(self, ledger: ColdLedger, key: bytes) -> bool:
+        size = self._sizes.pop(key)
+        self._changed(key)
+        try:
+            (self._folder / key.hex()).unlink()
+        except (FileNotFoundError, IsADirectoryError):
+            if self._stale:  # Another worker has removed it, and has lowered the ledger.
+                return False
+        ledger.set(ledger.used - size)
+        return True
+
+    def _note(self, key: bytes, size: int) -> None:
+        self._sizes[key] = size
+        self._sizes.move_to_end(key)
+        self._changed(key)
+
+    def _catch_up(self, ledger: ColdLedger) -> None:
+        if self._stamp is None or not ledger.sound:
+            self._scan(ledger)
+        elif ledger.stamp != self._stamp:
+            self._stale = True
+
+    def _remember(self, ledger: ColdLedger) -> None:
+        self._stamp, self.used = ledger.stamp, ledger.used
+
+    def _scan(self, ledger: ColdLedger) -> None:
+        """Files that are not entries count against the cap, and are left alone."""
+        began = time.monotonic()
+        (self._folder / _INCOMING).unlink(missing_ok=True)
+        known, new, others = set(), [], 0
+        with os.scandir(self._folder) as files:
+            for file in files:
+                key = bytes.fromhex(file.name) if _ENTRY_NAME.fullmatch(file.name) else b""
+                if key in self._sizes:
+                    known.add(key)
+                    continue
+                with suppress(FileNotFoundError):
+                    status = file.stat(follow_symlinks=False)
+                    if key and not file.is_dir(follow_symlinks=False):
+                        new.append((status.st_mtime_ns, key, disk_bytes(status.st_size)))
+                    elif file.name != LEDGER:
+                        others += disk_bytes(status.st_size)
+        for key in self._sizes.keys() - known:
+            del self._sizes[key]
+            self._changed(key)
+        for _, key, size in sorted(new):
+            self._note(key, size)
+        self._stale = False
+        self._next_scan = began + (time.monotonic() - began) / _SCAN_SHARE
+        ledger.set(others + sum(self._sizes.values()), quietly=ledger.sound)

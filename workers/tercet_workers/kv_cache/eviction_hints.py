@@ -1,0 +1,36 @@
+"""Which pages sequences are waiting for, so that a full tier gives up others first."""
+
+from collections import Counter
+from collections.abc import Collection, Hashable, Sequence
+
+
+class EvictionHints:
+    """Changed on the event loop. Any thread may choose a victim."""
+
+    def __init__(self) -> None:
+        self._owners: dict[Hashable, tuple[Sequence[bytes], Counter[bytes]]] = {}
+        self._wanted: Counter[bytes] = Counter()
+        self._needed: Counter[bytes] = Counter()
+
+    def claim(self, owner: Hashable, keys: Sequence[bytes], *, needed: bool = False) -> None:
+        """Replaces the owner's last claim. It can compute a page again, but not run without one `needed`."""
+        counts = self._needed if needed else self._wanted
+        counts.update(keys)
+        self.release(owner)
+        self._owners[owner] = keys, counts
+
+    def release(self, owner: Hashable) -> None:
+        keys, counts = self._owners.pop(owner, ((), self._wanted))
+        for key in keys:
+            counts[key] -= 1
+            if not counts[key]:
+                del counts[key]
+
+    def needs(self, key: bytes) -> bool:
+        return key in self._needed
+
+    def victim(self, oldest_first: Collection[bytes]) -> bytes:
+        for key in oldest_first:
+            if key not in self._wanted and key not in self._needed:
+                return key
+        return min(oldest_first, key=self._needed.__contains__)

@@ -1,0 +1,207 @@
+"""The warm and cold tiers as one place to put pages. What the warm tier has no room for goes on to the cold.
+
+It runs on the event loop, and waits for the disk in threads. A disk that fails, fills or hangs costs pages,
+which are counted, and never a request that fits in the hot tier.
+"""
+
+import asyncio
+import logging
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import chain
+from typing import TypeVar
+
+from tercet_core.models.sizing import cold_entry_bytes
+from tercet_core.runtime.metrics.cache import CacheMetrics
+from tercet_core.settings.process import WorkerSettings
+from tercet_proto.pages import KvSpec
+from tercet_workers.kv_cache.cold_entry import ColdMissError, StoredPage
+from tercet_workers.kv_cache.cold_store import ColdStore
+from tercet_workers.kv_cache.eviction_hints import EvictionHints
+from tercet_workers.kv_cache.read_ahead import DEPTH
+
+log = logging.getLogger(__name__)
+
+DISK_SECONDS = 2.0
+"""After so long a call to the disk is given up, and no other is made until it has returned."""
+_PAUSE_SECONDS = 60.0
+"""How long those who cannot do without the disk wait for it."""
+_REFRESH_SECONDS = 1.0
+_WARNING_INTERVAL_SECONDS = 60.0
+
+_Result = TypeVar("_Result")
+
+
+class _DiskExecutor:
+    """Threads for the disk."""
+
+    def __init__(self, name: str, threads: int) -> None:
+        self.thread = ThreadPoolExecutor(threads, thread_name_prefix=name)
+        self.late: asyncio.Future[object] | None = None
+
+    async def run(self, call: Callable[[], _Result]) -> _Result:
+        if self.late is None or self.late.done():
+            future = asyncio.get_running_loop().run_in_executor(self.thread, call)
+            future.add_done_callback(lambda done: done.cancelled() or done.exception())
+            await asyncio.wait([future], timeout=DISK_SECONDS)
+            if future.done():
+                return future.result()
+            self.late = future  # type: ignore[assignment]
+        raise TimeoutError(f"the disk has not answered for {DISK_SECONDS:g} s")
+
+
+class OffloadStore:
+    def __init__(
+        self, settings: WorkerSettings, metrics: CacheMetrics, changed: Callable[[bytes], None]
+    ) -> None:
+        """`changed` hears, on any thread, of keys that may have come or gone."""
+        self.claims = EvictionHints()
+        self.metrics = metrics
+        self.changed = changed
+        self._warm: OrderedDict[bytes, StoredPage] = OrderedDict()  # Oldest first.
+        self._warm_limit = settings.warm_bytes
+        self._warm_used = 0
+        self._leaving: dict[bytes, StoredPage] = {}  # On their way to the disk.
+        self._cold = None
+        self._reads, self._writes = _DiskExecutor("cold-reads", DEPTH), _DiskExecutor("cold-writes", 1)
+        self._next_complaint = 0.0
+        metrics.watch("warm", self._warm_limit, lambda: self._warm_used)
+        if settings.cold_bytes and settings.cold_dir:
+            cold = self._cold = ColdStore(
+                settings.cold_dir, settings.cold_bytes, self.claims, changed, metrics.dropped["full"].inc
+            )
+            metrics.watch("cold", cold.limit, lambda: cold.used)
+
+    @property
+    def exists(self) -> bool:
+        return bool(self._warm_limit or self._cold)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._warm or key in self._leaving or (self._cold is not None and key in self._cold)
+
+    def keys(self) -> list[bytes]:
+        return [*self._warm, *self._leaving, *(self._cold.keys() if self._cold else ())]
+
+    async def put(self, key: bytes, page: StoredPage) -> None:
+        """Returns when the tiers are within their sizes again."""
+        if key not in self._warm:
+            self._warm[key] = page
+            self._warm_used += len(page.data)
+            self.changed(key)
+            if self._warm_limit:
+                self.metrics.written["warm"].inc()
+        self._warm.move_to_end(key)
+        while self._warm_used > self._warm_limit:
+            await self._spill(self.claims.victim(self._warm))
+
+    def in_memory(self, key: bytes) -> StoredPage | None:
+        return self._warm.get(key) or self._leaving.get(key)
+
+    async def get(self, key: bytes, shape: KvSpec) -> StoredPage | None:
+        if page := self.in_memory(key):
+            self.metrics.read["warm"].inc()
+        elif page := (await self._read_cold([key], shape, range(shape.layers))).get(key):
+            self.metrics.read["cold"].inc()
+        return page
+
+    async def get_layer(self, keys: Sequence[bytes], shape: KvSpec, layer: int) -> list[StoredPage | None]:
+        parts = {key: page.layer(layer) for key in keys if (page := self.in_memory(key))}
+        parts |= await self._read_cold([it for it in keys if it not in parts], shape, range(layer, layer + 1))
+        return [parts.get(key) for key in keys]
+
+    def moved_up(self, key: bytes) -> None:
+        """The hot tier has the page now, so the warm one can use the room. A cold copy saves a write."""
+        if not self.claims.needs(key) and (page := self._warm.pop(key, None)):
+            self._warm_used -= len(page.data)
+            self.changed(key)
+
+    async def refresh(self) -> None:
+        if self._cold:
+            await self._change(self._cold.refresh)
+
+    async def wait_for_disk(self, seconds: float = _PAUSE_SECONDS) -> None:
+        """Until the calls that were given up have returned, or for `seconds`."""
+        if late := [lane.late for lane in (self._reads, self._writes) if lane.late and not lane.late.done()]:
+            await asyncio.wait(late, timeout=seconds)
+
+    async def keep_fresh(self) -> None:
+        """Runs until cancelled."""
+        while self._cold:
+            await asyncio.sleep(_REFRESH_SECONDS)
+            await self.refresh()
+
+    async def flush(self, hot: Iterable[tuple[bytes, StoredPage]], seconds: float) -> None:
+        """Write the `hot` pages and then the warm ones, newest first, as far as time and the cap allow."""
+        if not (cold := self._cold):
+            return
+        room, stamp, deadline = cold.limit, time.time_ns(), time.monotonic() + seconds
+        done: set[bytes] = set()
+        for key, page in chain(hot, reversed([*self._warm.items()])):
+            if key in done:
+                continue
+            room -= cold_entry_bytes(len(page.data), page.layers)
+            await self.wait_for_disk(deadline - time.monotonic())
+            if room < 0 or time.monotonic() > deadline:
+                break
+            done.add(key)
+            await self._write(cold, key, page, stamp - 1000 * len(done))
+        log.info("flushed %d pages to the cold tier", sum(key in cold for key in done))
+
+    def close(self) -> None:
+        for lane in (self._reads, self._writes):
+            lane.thread.shutdown(wait=False, cancel_futures=True)
+
+    async def _read_cold(self, keys: list[bytes], shape: KvSpec, layers: range) -> dict[bytes, StoredPage]:
+        """Those that are sound. The others are counted and removed."""
+        cold, parts, misses = self._cold, dict[bytes, StoredPage](), dict[bytes, ColdMissError]()
+        if cold is None or not (keys := [key for key in keys if key in cold]):
+            return {}
+
+        def read() -> None:
+            for key in keys:
+                try:
+                    parts[key] = cold.read(key, shape, layers)
+                except ColdMissError as miss:
+                    misses[key] = miss
+
+        try:
+            await self._reads.run(read)
+        except TimeoutError:
+            self.metrics.misses["slow"].inc()
+            return {}
+        for key, miss in misses.items():
+            self.metrics.misses[miss.cause].inc()
+            await self._change(partial(cold.discard, key))
+        return parts
+
+    async def _spill(self, key: bytes) -> None:
+        page = self._leaving[key] = self._warm[key]
+        del self._warm[key]
+        self._warm_used -= len(page.data)
+        try:
+            if self._cold:
+                await self._write(self._cold, key, page)
+            else:
+                self.metrics.dropped["full"].inc()
+        finally:
+            self._leaving.pop(key, None)
+            self.changed(key)
+
+    async def _write(self, cold: ColdStore, key: bytes, page: StoredPage, time_ns: int | None = None) -> None:
+        new = await self._change(partial(cold.write, key, page, time_ns))
+        if new is None:
+            self.metrics.dropped["disk"].inc()
+        elif new:
+            self.metrics.written["cold"].inc()
+
+    async def _change(self, call: Callable[[], _Result]) -> _Result | None:
+        try:
+            return await self._writes.run(call)
+        except OSError as error:
+            if time.monotonic() >= self._next_complaint:
+                self._next_complaint = time.monotonic() + _WARNING_INTERVAL_SECONDS
+                log.warning("cannot write to the cold tier, so pages are dropped: %s", error)
+            return None

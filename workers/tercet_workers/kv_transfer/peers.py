@@ -1,0 +1,87 @@
+"""A worker's channels: one per process that it gets pages from, closed when unused for a while.
+
+They are found by the process's identity as well as its address, so a replacement behind the same address
+starts with a fresh connection.
+"""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import grpc
+
+from tercet_core.runtime.credentials import PoolCredentials
+from tercet_proto.transport import open_channel
+from tercet_proto.v1 import worker_pb2 as pb
+
+IDLE_SECONDS = 30.0
+BULK_RETRY_SECONDS = 300.0
+_CALL_SECONDS = 0.02
+"""What a fetch may take on a busy peer, however little it brings. That says nothing of the network."""
+
+
+class PeerChannels:
+    def __init__(self, membership: PoolCredentials | None = None) -> None:
+        self._membership = membership = membership or PoolCredentials()
+        self._tls = membership.tls
+        self._outdated: list[tuple[tuple[str, str], grpc.aio.Channel]] = []
+        """Opened with a certificate that has since been renewed."""
+        self._channels: dict[tuple[str, str], grpc.aio.Channel] = {}
+        self._calls: Counter[tuple[str, str]] = Counter()
+        self._recent: set[tuple[str, str]] = set()
+        self._no_bulk_until: dict[tuple[str, str], float] = {}
+        self._seconds_per_byte: dict[tuple[str, str], float] = {}
+        self._measured: set[tuple[str, str]] = set()
+
+    @contextmanager
+    def channel(self, peer: pb.Peer) -> Iterator[grpc.aio.Channel]:
+        name = (peer.address, peer.instance)
+        if self._tls is not (tls := self._membership.tls):
+            self._outdated += self._channels.items()
+            self._tls, self._channels = tls, {}
+        if name not in self._channels:
+            self._channels[name] = open_channel(peer.address, self._membership)
+        self._calls[name] += 1
+        try:
+            yield self._channels[name]
+        finally:
+            self._calls -= Counter([name])
+            self._recent.add(name)
+
+    @property
+    def encrypts(self) -> bool:
+        return self._tls is not None
+
+    def bulk_may_work(self, peer: pb.Peer) -> bool:
+        return time.monotonic() >= self._no_bulk_until.get((peer.address, peer.instance), 0)
+
+    def bulk_failed(self, peer: pb.Peer) -> None:
+        """Each try at a blocked port holds a handoff's pages back, so the next is put off."""
+        self._no_bulk_until[peer.address, peer.instance] = time.monotonic() + BULK_RETRY_SECONDS
+
+    def fetch_seconds(self, peer: pb.Peer, size: int) -> float:
+        """A peer is taken to be quick until a fetch shows otherwise, and again after a while with none."""
+        return size * self._seconds_per_byte.get((peer.address, peer.instance), 0)
+
+    def fetched(self, peer: pb.Peer, size: int, seconds: float) -> None:
+        name = (peer.address, peer.instance)
+        latest = max(0, seconds - _CALL_SECONDS) / max(size, 1)
+        self._seconds_per_byte[name] = (latest + self._seconds_per_byte.get(name, 0)) / 2
+        self._measured.add(name)
+
+    async def close_idle(self) -> None:
+        """Runs until cancelled."""
+        while True:
+            await asyncio.sleep(IDLE_SECONDS)
+            idle = self._channels.keys() - self._calls.keys() - self._recent
+            self._recent.clear()
+            now = time.monotonic()
+            self._no_bulk_until = {name: end for name, end in self._no_bulk_until.items() if end > now}
+            self._seconds_per_byte = {name: self._seconds_per_byte[name] for name in self._measured}
+            self._measured.clear()
+            unused = [channel for name, channel in self._outdated if name not in self._calls]
+            self._outdated = [it for it in self._outdated if it[0] in self._calls]
+            for channel in unused + [self._channels.pop(name) for name in idle]:
+                await channel.close()

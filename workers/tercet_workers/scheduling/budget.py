@@ -1,0 +1,261 @@
+"""How much a step should hold, by what steps have cost here: which streams, prompt tokens and drafts.
+
+There is no I/O here and no clock. Times are relative to a TPOT target or to a step of the streams alone, so
+none is fitted to one machine.
+"""
+
+import heapq
+import math
+from array import array
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice, repeat
+
+from tercet_core.settings.process import Profile
+from tercet_proto.keys import PAGE_TOKENS
+from tercet_workers.scheduling.cost import StepCost, StepWork
+from tercet_workers.scheduling.ngram import AcceptanceRate, NgramProposer
+from tercet_workers.scheduling.sequence import Sequence
+
+TPOT_AIM = 0.95
+"""Of the target. The rest is for the way to the gateway."""
+_BATCH_SHARE = 0.8
+"""Of the target, for the streams alone. The rest is for prompts and noise."""
+_FUTILE_FACTOR = 1.5
+"""If one stream alone misses the target, a batch may take this much longer than one stream."""
+_GROWTH_TOKENS = 128
+"""A sequence is admitted for how long it will soon be."""
+
+_LEAST_PAUSE = 0.15
+_GENTLE_PAUSE = 0.5
+_FUTILE_PAUSE = 3
+"""Each is what prompts add to a step of the streams alone, as a share of it."""
+_LONGEST_GAP = 2
+"""In TPOT targets, however far ahead the streams are."""
+_LENDING_TOKENS = 32
+"""Under `throughput` a stream lends prompts half of what it will gain over its next tokens."""
+_TAIL_STEPS = 4
+"""Over how many steps the rest of a prompt may be spread after a handoff, to keep them gentle."""
+_LONE_STEP_SECONDS = 0.5
+_LONE_STEP_FACTOR = 16
+"""With no stream, pages and first tokens still wait for a step's end. Yet its fixed cost must stay small."""
+
+_FLEX_PAUSE = 0.1
+"""What flex work may add to a step of streams that have no time to spare."""
+_FLEX_STEP_SECONDS = 0.1
+_FLEX_STEP_FACTOR = 4
+"""A step of flex work alone is short, because an interactive request may be arriving."""
+
+_LEARNING_STRIDE = 4
+"""Under `throughput`, steps of streams alone decide little, so most are not worth learning from."""
+
+_LONGEST_DRAFT = 32
+_LEAST_GAIN = 1.03
+_DRAFTING_STEPS = 24
+"""After that many in a row one step has no drafts, so that what they must beat stays measured."""
+_SEQUENCE_MEMORY = 50
+_WORKER_MEMORY = 200
+
+
+Draft = tuple[Sequence, "array[int]"]
+
+
+class PromptBudget:
+    """The prompt tokens of one step. The first prompt always gets some, and one cut short is the last."""
+
+    def __init__(self, cost: StepCost, work: StepWork, room: int, gentle: float, longest: float) -> None:
+        """The step may take `longest` seconds, but only `gentle` for a handoff's short tail."""
+        self._cost = cost
+        self._work = work
+        self._room = room
+        self._gentle = gentle
+        self._longest = longest
+        self._least = 1
+
+    @property
+    def open(self) -> bool:
+        return self._room > 0
+
+    def take(self, prompt: Sequence) -> int:
+        start, most = prompt.computed, min(prompt.pending, self._room)
+        if not most:
+            return 0
+
+        def fitting(seconds: float, most: int) -> int:
+            counts = range(1, most + 1)
+            return bisect_right(
+                counts, seconds, key=lambda n: self._cost.seconds(self._work.with_prompt(start, n))
+            )
+
+        part = min(most, math.ceil(prompt.tail / _TAIL_STEPS)) if prompt.tail else most
+        count = max(self._least, fitting(self._gentle, most), fitting(self._longest, part))
+        if 2 * PAGE_TOKENS <= count < prompt.pending:
+            count -= (start + count) % PAGE_TOKENS  # Only full pages can be sent or shared.
+        self._work = self._work.with_prompt(start, count)
+        self._room = self._room - count if count == prompt.pending else 0
+        self._least = 0
+        return count
+
+
+class FlexBudget:
+    """What flex work may add to one step. It ends with the first sequence that does not fit whole."""
+
+    def __init__(self, cost: StepCost, work: StepWork, room: int, samples: int, longest: float) -> None:
+        self._cost = cost
+        self._work = work
+        self._room = room
+        self._samples = samples
+        self._longest = longest
+
+    @property
+    def open(self) -> bool:
+        return self._room > 0 and self._samples > 0
+
+    def take(self, sequence: Sequence) -> int:
+        if not self.open:
+            return 0
+
+        def work(count: int) -> StepWork:
+            if sequence.decoding:
+                return self._work.with_stream(len(sequence.tokens))
+            return self._work.with_prompt(sequence.computed, count)
+
+        counts = range(1, min(sequence.pending, self._room) + 1)
+        count = bisect_right(counts, self._longest, key=lambda n: self._cost.seconds(work(n)))
+        count = max(count, not self._work.tokens)
+        self._work = work(count)
+        self._room = self._room - count if count == sequence.pending else 0
+        self._samples -= 1
+        return count
+
+
+class StepBudget:
+    def __init__(self, profile: Profile, token_seconds: float) -> None:
+        self._for_speed = profile == "speed"
+        self._cost = StepCost(token_seconds)
+        self._odds = AcceptanceRate(_WORKER_MEMORY)
+        self._widest = 0
+        self._steps = 0
+        self._drafting = 0
+
+    def learn(self, work: StepWork, streams: int, seconds: float) -> None:
+        """`streams` of the step's rows gave tokens."""
+        self._steps += 1
+        if self._for_speed or work.ragged or self._steps % _LEARNING_STRIDE == 0:
+            self._cost.learn(work, seconds)
+        self._widest = max(self._widest, streams)
+
+    def admits(self, active: list[Sequence], newcomer: Sequence, now: float) -> bool:
+        count = len(active) + 1
+        return self.batch_limit([*active, newcomer], count, now) == count
+
+    def batch_limit(self, sequences: list[Sequence], most: int, now: float) -> int:
+        """How many sequences like these may run together: from 1 to `most`."""
+        if not self._for_speed:
+            return most
+        if not sequences:
+            return 1
+        target = min(sequence.tpot_seconds for sequence in sequences)
+        length = sum(len(it.tokens) + min(it.tokens_left, _GROWTH_TOKENS) for it in sequences) // len(
+            sequences
+        )
+
+        def seconds(count: int) -> float:
+            return self._cost.seconds(StepWork.streams(count, count * length))
+
+        alone = seconds(1)
+        longest = _BATCH_SHARE * target if alone <= target else _FUTILE_FACTOR * alone
+        most = min(most, self._widest * 3 // 2 + 1)  # Beyond that, the cost is only a guess.
+        streams = [it for it in sequences if it.due]
+        if streams and alone <= target and _slack(streams, now) < seconds(len(streams)):
+            most = min(most, len(streams))  # Whatever was predicted, some are behind.
+        return max(1, bisect_right(range(1, most + 1), longest, key=seconds))
+
+    def prompt_share(self, streams: list[Sequence], room: int, now: float) -> PromptBudget:
+        """The step has `room` for that many prompt tokens."""
+        work, alone = _work_of(streams), self._cost.seconds(StepWork.streams(1, 1))
+        if not streams:
+            lone = max(_LONE_STEP_SECONDS, _LONE_STEP_FACTOR * alone)
+            return PromptBudget(self._cost, work, room, lone, lone)
+        plain, shared = self._cost.seconds(work), self._cost.seconds(work._replace(ragged=True))
+        gentle = shared * (1 + _GENTLE_PAUSE)
+        if (alone if self._for_speed else plain) > max(it.tpot_seconds for it in streams):
+            longest = shared * (1 + _FUTILE_PAUSE)
+        elif self._for_speed:
+            longest = max(_slack(streams, now), shared * (1 + _LEAST_PAUSE))
+        else:
+            longest = max(_slack(streams, now, later_steps=plain), gentle)
+        return PromptBudget(self._cost, work, room, min(gentle, longest), longest)
+
+    def flex_share(
+        self, streams: list[Sequence], work: StepWork, room: int, samples: int, now: float
+    ) -> FlexBudget:
+        """The step has the `work` of the streams so far, and `room` for that many more tokens."""
+        if streams:
+            spare = min(_BATCH_SHARE * min(it.tpot_seconds for it in streams), _slack(streams, now))
+            longest = max(spare, self._cost.seconds(work) * (1 + _FLEX_PAUSE))
+        else:
+            longest = max(_FLEX_STEP_SECONDS, _FLEX_STEP_FACTOR * self._cost.seconds(StepWork.streams(1, 1)))
+        return FlexBudget(self._cost, work, room, samples, longest)
+
+    def can_wait(self, streams: list[Sequence], seconds: float, now: float) -> bool:
+        """Whether the streams keep their targets if their next step begins that much later."""
+        return not streams or seconds + self._cost.seconds(_work_of(streams)) <= _slack(streams, now)
+
+    def prompt_seconds(self, start: int, count: int) -> float:
+        return self._cost.seconds(StepWork().with_prompt(start, count))
+
+    def drafts(self, streams: list[Sequence], room: int, now: float) -> list[Draft]:
+        """Those that promise the most tokens a second, with at most `room` tokens in all."""
+        chosen = self._best_drafts(streams, room, now) if self._for_speed else []
+        self._drafting = (self._drafting + 1) % _DRAFTING_STEPS if chosen else 0
+        return chosen if self._drafting else []
+
+    def _best_drafts(self, streams: list[Sequence], room: int, now: float) -> list[Draft]:
+        if not (offers := [*filter(None, map(self._offer, streams))]):
+            return []
+        work, expected = _work_of(streams), float(len(streams))
+        plain = self._cost.seconds(work)
+        # One stream's draft delays the others.
+        longest = max(_slack(streams, now), plain * (1 + _LEAST_PAUSE)) if len(streams) > 1 else math.inf
+        taken: list[Sequence] = []
+        best, best_count = 0.0, 0
+        for chance, stream in islice(heapq.merge(*offers, key=lambda offer: offer[0], reverse=True), room):
+            work = work.with_draft_token(len(stream.tokens))
+            expected += chance
+            seconds = self._cost.seconds(work)
+            if seconds > longest or expected / seconds * _LEAST_GAIN < best:
+                break
+            taken.append(stream)
+            if expected / seconds > best:
+                best, best_count = expected / seconds, len(taken)
+        if best < _LEAST_GAIN * len(streams) / plain:
+            return []
+        return [
+            (it, it.lookup.draft(length)) for it, length in Counter(taken[:best_count]).items() if it.lookup
+        ]
+
+    def _offer(self, stream: Sequence) -> Iterator[tuple[float, Sequence]] | None:
+        """For each token that the stream could draft, the chance that it is accepted."""
+        if stream.lookup is None:
+            stream.lookup = NgramProposer(stream.tokens, AcceptanceRate(_SEQUENCE_MEMORY, self._odds))
+        if not stream.lookup.follow():
+            return None
+        longest = min(_LONGEST_DRAFT, stream.tokens_left - 1)
+        return zip(stream.lookup.chances(), repeat(stream, longest), strict=False)
+
+
+def _work_of(streams: list[Sequence]) -> StepWork:
+    return StepWork.streams(len(streams), sum(len(stream.tokens) for stream in streams))
+
+
+def _slack(streams: list[Sequence], now: float, later_steps: float = math.inf) -> float:
+    """The longest step that keeps every stream's target. Quick `later_steps` can make up for it."""
+
+    def of(stream: Sequence) -> float:
+        target = stream.tpot_seconds
+        lent = max(0, TPOT_AIM * target - later_steps) * min(stream.tokens_left - 1, _LENDING_TOKENS) / 2
+        return min((stream.due - now if stream.due else target) + lent, _LONGEST_GAP * target)
+
+    return min(map(of, streams))

@@ -1,0 +1,119 @@
+"""One sequence on a decode worker, from its Start to its last event."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+
+from tercet_core.models.grammar import GrammarError, GrammarMatcher, GrammarTokenizer
+from tercet_proto.keys import PAGE_TOKENS
+from tercet_proto.v1 import worker_pb2 as pb
+from tercet_workers.backends.base import Sampled
+from tercet_workers.engine.engine import Engine
+from tercet_workers.kv_transfer.loader import KvLoader, KvSources
+from tercet_workers.kv_transfer.peers import PeerChannels
+from tercet_workers.scheduling.sequence import SequenceStatus
+from tercet_workers.service.messages import decode_sequence, logprobs_messages, trace_of
+
+log = logging.getLogger(__name__)
+
+_FINISHES = {SequenceStatus.STOPPED: pb.FINISH_STOP, SequenceStatus.EXHAUSTED: pb.FINISH_LENGTH}
+
+
+class DecodeHandler:
+    def __init__(
+        self, start: pb.Start, engine: Engine, peers: PeerChannels, emit: Callable[[pb.Event], None]
+    ) -> None:
+        """Queues the sequence, or raises RefusalError."""
+        self._sequence = decode_sequence(start, engine.model.info)
+        self._start = start
+        self._engine = engine
+        self._emit = emit
+        self._created = time.monotonic()
+        self._queue_seconds = 0.0
+        self._reported = False
+        self._trace = trace_of(start.trace)
+        self._tokens = 0
+        sources = KvSources(
+            start.tenant,
+            start.source if start.HasField("source") else None,
+            start.prefill if start.HasField("prefill") else None,
+            self._trace,
+        )
+        self._filler = KvLoader(self._sequence, engine, peers, sources, handed_over=self._handed_over)
+        self._compiling: asyncio.Task[None] | None = None
+        if start.grammar and engine.model.lexicon:
+            self._compiling = asyncio.create_task(self._compile(engine.model.lexicon))
+        else:
+            engine.add(self._sequence, self)
+
+    def log_end(self, outcome: str) -> None:
+        """The gateway makes the span, since a worker that dies could not."""
+        if self._trace.request_id:
+            queue_ms = round(1000 * self._queue_seconds, 1)
+            self._trace.log(
+                log, "decode", self._created, queue_ms=queue_ms, tokens=self._tokens, outcome=outcome
+            )
+
+    def cancel(self) -> None:
+        if self._compiling:
+            self._compiling.cancel()
+            return
+        self._filler.stop()
+        self._engine.remove(self._sequence)
+
+    def admitted(self) -> None:
+        if not self._filler.admissions:
+            self._queue_seconds = time.monotonic() - self._created
+            self._trace.span("queue", self._created)
+        self._filler.start()
+
+    def preempted(self) -> None:
+        self._filler.stop()
+
+    def advanced(self, samples: list[Sampled], stage: SequenceStatus) -> None:
+        if samples:
+            self._tokens += len(samples)
+            event = pb.Event(
+                id=self._start.id,
+                tokens=[sample.token for sample in samples],
+                logprobs=logprobs_messages(samples),
+                prompt=None if self._reported else self._report(),
+                finish=_FINISHES.get(stage, pb.FINISH_UNSPECIFIED),
+            )
+            self._emit(event)
+        if stage is SequenceStatus.CORNERED:
+            self._refuse(self._sequence.complaint)
+
+    def failed(self, message: str) -> None:
+        failure = pb.Failure(code=pb.Failure.CODE_INTERNAL, message=message)
+        self._emit(pb.Event(id=self._start.id, failure=failure))
+
+    async def _compile(self, lexicon: GrammarTokenizer) -> None:
+        start, sequence = self._start, self._sequence
+        try:
+            sequence.constraint = await asyncio.to_thread(
+                GrammarMatcher, lexicon, start.grammar, sequence.stop_tokens, start.output[:]
+            )
+        except GrammarError as error:
+            self._refuse(str(error))
+        else:
+            self._compiling = None
+            self._engine.add(sequence, self)
+
+    def _refuse(self, reason: str) -> None:
+        failure = pb.Failure(code=pb.Failure.CODE_INVALID, message=f"the grammar cannot be applied: {reason}")
+        self._emit(pb.Event(id=self._start.id, failure=failure))
+
+    def _handed_over(self) -> None:
+        if not self._reported:
+            self._emit(pb.Event(id=self._start.id, prompt=self._report()))
+
+    def _report(self) -> pb.PromptReport:
+        self._reported = True
+        prompt = self._sequence.prompt_length  # A resumed sequence's pages hold output too.
+        return pb.PromptReport(
+            cached_tokens=min(self._filler.cached_tokens, prompt),
+            transferred_tokens=min(len(self._filler.transferred) * PAGE_TOKENS, prompt),
+            queue_seconds=self._queue_seconds,
+        )
