@@ -18,11 +18,13 @@ from harness.story import eventually, step
 from harness.tools import call_tools, list_tools, mcp_server, mcp_url
 from support import sandbox_probes as probes
 from support.tool_specs import ACCEPTED, REFUSED, secret
-from tercet_workers.sandbox import Limits
+from tercet_tools.sandbox import SandboxLimits
 
 EVAL_SERVER = Path(probes.__file__).with_name("eval_server.py")
 TOKEN = secrets.token_hex(16)
-LIMITS = Limits(seconds=10, memory_bytes=128 << 20, output_bytes=4096, processes=16, disk_bytes=4 << 20)
+LIMITS = SandboxLimits(
+    seconds=10, memory_bytes=128 << 20, output_bytes=4096, processes=16, disk_bytes=4 << 20
+)
 TOOLS = {
     "builtin": ["python"],
     "concurrency": 2,

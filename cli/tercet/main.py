@@ -193,7 +193,7 @@ def conform(
 
     from tercet.conform import suite
 
-    options = suite.Options(
+    options = suite.ConformOptions(
         model, model_files, dial, listen, rule or (), timeout, drain, secrets, tls, tls_name
     )
     if not asyncio.run(suite.conform(address, options, typer.echo)):

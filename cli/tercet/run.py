@@ -62,7 +62,7 @@ def _run_gateway(read: Callable[[], str | bytes], settings_file: Path | None) ->
 
 def _run_tools(read: Callable[[], str | bytes]) -> None:
     with gc_paused():
-        from tercet_workers.tools.server import run
+        from tercet_tools.server import run
 
     run(ToolSettings.from_json(read()))
 

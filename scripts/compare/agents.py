@@ -25,8 +25,8 @@ from compare.run import BenchRun, MeasurementError
 from tercet_core.models.sizing import MIB, ModelSize
 from tercet_core.shape import read_shape
 from tercet_gateway.text.conversation import ChatMessage, ToolCall
-from tercet_gateway.text.tool_prompt import with_tools_as_text
-from tercet_gateway.text.vocabulary import Vocabulary
+from tercet_gateway.text.prompt.instructions import with_tools_as_text
+from tercet_gateway.text.tokenizer import ModelTokenizer
 
 AGENTS, STEPS = 16, 8
 TASK_WORDS, PAGE_WORDS, TOOL_SECONDS = 400, 110, 0.25
@@ -81,7 +81,7 @@ def measure(run: BenchRun) -> Iterator[Measurement]:
             servers.tercet(run, {**servers.TOGETHER, "decode": decode, "tools": tools})
         )
         job = partial(_seconds, url, 2 if run.quick else AGENTS, itertools.count())
-        opener = Vocabulary(run.folder / "tokenizer.json").token_id("<")
+        opener = ModelTokenizer(run.folder / "tokenizer.json").token_id("<")
         sides = {
             TERCET: partial(job, pool, partial(_in_the_pool, opener)),
             _CLIENT: partial(job, pool, _from_a_client),

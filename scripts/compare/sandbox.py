@@ -10,7 +10,7 @@ from contextlib import closing
 from compare.measurement import TERCET, BenchTarget, Measurement, against_best
 from compare.rounds import interleave
 from compare.run import BenchRun, MeasurementError, MissingPeerError
-from tercet_workers.sandbox import Limits, Sandbox
+from tercet_tools.sandbox import Sandbox, SandboxLimits
 
 _CODE, _PRINTED = "print(6 * 7)", "42\n"
 
@@ -18,7 +18,7 @@ _CODE, _PRINTED = "print(6 * 7)", "42\n"
 def measure(run: BenchRun) -> Iterator[Measurement]:
     with (
         run.state_folder() as scratch,
-        closing(Sandbox(Limits(), scratch)) as sandbox,
+        closing(Sandbox(SandboxLimits(), scratch)) as sandbox,
         asyncio.Runner() as loop,
     ):
         if sandbox.unavailable:

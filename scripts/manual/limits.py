@@ -13,10 +13,13 @@ from tercet_gateway.http.completions.request import MAX_CHOICES
 from tercet_gateway.http.responses import active_tools, custom_format
 from tercet_gateway.http.responses.request import MAX_METADATA_PAIRS
 from tercet_gateway.serving.preprocessing import MAX_GRAMMAR_CHARACTERS
-from tercet_gateway.text import calls, schema_rules, schemas
+from tercet_gateway.text import tools as calls
+from tercet_gateway.text.grammar import schema_rules, schemas
 from tercet_operator.render import gateway, pods
 from tercet_proto import frames, transport
-from tercet_workers.tools import desk, remote, results, transports
+from tercet_tools import dispatcher
+from tercet_tools.providers import results
+from tercet_tools.providers.mcp import connection, transports
 
 Limit = tuple[str, int | str, str]
 """What is limited, the most, and what happens past it."""
@@ -91,7 +94,7 @@ def _tool_call() -> list[Limit]:
         ("Arguments, or a body at `/mcp`", _size(transport.MAX_ARGUMENT_BYTES), "It does not run"),
         ("A result's text for a model", _size(results.MAX_TEXT_BYTES), "Its middle is left out"),
         ("A result at `/mcp`", _size(results.MAX_RESULT_BYTES), "It becomes that text"),
-        ("One tenant's queued calls for a server, on one worker", desk.MAX_QUEUED, "It does not run"),
+        ("One tenant's queued calls for a server, on one worker", dispatcher.MAX_QUEUED, "It does not run"),
     ]
 
 
@@ -100,9 +103,9 @@ def _mcp_server() -> list[Limit]:
     tenants = f"{process.DEFAULT_MAX_PROCESSES} for a `command`, {process.DEFAULT_MAX_SESSIONS} for a `url`"
     return [
         ("One message from a `url`", _size(transports.MAX_MESSAGE_BYTES), "The call fails"),
-        ("Its list of tools", f"{_size(remote.MAX_LIST_BYTES)}, in {remote.MAX_PAGES} pages", down),
-        ("Time to connect to a `url`", f"{remote.ANSWER_SECONDS:g} s", down),
-        ("Time to start a `command`", f"{remote.COMMAND_START_SECONDS:g} s", down),
+        ("Its list of tools", f"{_size(connection.MAX_LIST_BYTES)}, in {connection.MAX_PAGES} pages", down),
+        ("Time to connect to a `url`", f"{connection.ANSWER_SECONDS:g} s", down),
+        ("Time to start a `command`", f"{connection.COMMAND_START_SECONDS:g} s", down),
         ("Tenants on one worker, unless `maxTenants` is set", tenants, "A new tenant is refused"),
     ]
 

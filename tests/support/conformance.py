@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from itertools import pairwise
 
 from support.processes import worker
-from tercet.conform.suite import Options, conform
+from tercet.conform.suite import ConformOptions, conform
 from tercet_core.runtime.metrics.worker import WorkerMetrics
 from tercet_workers.models.loading import load_models
 from tercet_workers.server import serve
@@ -45,7 +45,7 @@ def verdicts(lines):
 
 async def judge(address, *rules, **options):
     lines = []
-    passed = await conform(address, Options(rules=rules, **options), lines.append)
+    passed = await conform(address, ConformOptions(rules=rules, **options), lines.append)
     print(*lines, sep="\n")
     assert all(line.isprintable() for line in lines)
     found = verdicts(lines)

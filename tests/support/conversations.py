@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gateway.harness import gateway_inside
 from gateway.scripted_worker import ScriptedWorker
 from tercet_core.settings.process import ModelSettings, StaticWorkers
-from tercet_gateway.text.vocabulary import Vocabulary
+from tercet_gateway.text.tokenizer import ModelTokenizer
 
 CHAT, RESPONSES, MESSAGES = APIS = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 PICTURE = object()
@@ -123,7 +123,7 @@ class Observed(NamedTuple):
 async def observing(folder, template=None, context=4096):
     """Gives `post(api, body)`, for a gateway with the text files in `folder`."""
     model = ModelSettings(name="smol", source=str(folder), chat_template=template)
-    vocabulary = Vocabulary(folder / "tokenizer.json")
+    vocabulary = ModelTokenizer(folder / "tokenizer.json")
     async with ScriptedWorker(source=model.source, max_tokens=context) as decode:
         decode.info.models[0].grammars = True
         async with gateway_inside(StaticWorkers(decode=[decode.address]), [model]) as gateway:

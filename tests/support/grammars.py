@@ -5,8 +5,8 @@ from functools import cache
 
 from llguidance import LLMatcher, LLTokenizer
 
-from tercet_gateway.text.calls import Schema
-from tercet_gateway.text.schemas import enforceable
+from tercet_gateway.text.grammar.schemas import compile_schema
+from tercet_gateway.text.tools import JsonSchema
 
 _CLOSERS = b'"}]'
 
@@ -20,7 +20,7 @@ class SchemaGrammar:
     """A schema as the gateway enforces it."""
 
     def __init__(self, schema, *, strict=False, arguments=False):
-        self.text, self.warning = enforceable(Schema(schema, "it", strict), arguments=arguments)
+        self.text, self.warning = compile_schema(JsonSchema(schema, "it", strict), arguments=arguments)
         self._matcher = LLMatcher(_bytes(), f"start: {self.text}", log_level=0)
         assert not self._matcher.is_error(), self._matcher.get_error()
 

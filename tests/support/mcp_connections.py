@@ -8,10 +8,10 @@ from pathlib import Path
 
 from gateway.harness import eventually
 from tercet_core.settings.process import McpServerSettings, ToolSettings
-from tercet_workers.tools import remote
-from tercet_workers.tools.commands import CommandStarter
-from tercet_workers.tools.credentials import Credentials
-from tercet_workers.tools.results import text_of
+from tercet_tools.providers.mcp import connection
+from tercet_tools.providers.mcp.commands import CommandStarter
+from tercet_tools.providers.mcp.credentials import McpCredentials
+from tercet_tools.providers.results import text_of
 
 EVAL_SERVER = Path(__file__).with_name("eval_server.py")
 
@@ -26,7 +26,7 @@ async def connected(settings, state="up", worker=None, **environment):
     """`worker` has further fields of the ToolSettings."""
     folder = tempfile.TemporaryDirectory()
     starter = CommandStarter(ToolSettings(pool="test", commands_dir=folder.name, **worker or {}))
-    source = remote.Remote(settings, Credentials([settings], environment), starter)
+    source = connection.McpConnection(settings, McpCredentials([settings], environment), starter)
     task = asyncio.create_task(source.keep_connected())
     try:
         await reaches(source, state)

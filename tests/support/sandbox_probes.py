@@ -9,7 +9,7 @@
 from textwrap import dedent, indent
 from typing import NamedTuple
 
-from tercet_workers.sandbox import Limits
+from tercet_tools.sandbox import SandboxLimits
 
 STAGE = """
 import ctypes, json, os, select, shutil, signal, socket, sys, tempfile
@@ -145,7 +145,7 @@ def guards(targets: Targets) -> list[Probe]:
     return [attempt(name, code) for name, code in attempts.items()]
 
 
-def limits(given: Limits) -> list[Probe]:
+def limits(given: SandboxLimits) -> list[Probe]:
     """Each asks for a few times its limit at most, and ends by itself. Give the sandbox small limits."""
     memory, disk, tasks, wait = given.memory_bytes, given.disk_bytes, given.processes, given.seconds + 5
     part = f"b'x' * {disk // 2}"

@@ -10,10 +10,10 @@ from support.processes import SMOL, offered
 from support.responses import served
 from tercet_core.models.files import fetch_model
 from tercet_core.settings.process import StaticWorkers
-from tercet_gateway.text.vocabulary import Vocabulary
+from tercet_gateway.text.tokenizer import ModelTokenizer
 
 START, END = 1, 2
-VOCABULARY = Vocabulary(fetch_model(SMOL, weights=False) / "tokenizer.json")
+VOCABULARY = ModelTokenizer(fetch_model(SMOL, weights=False) / "tokenizer.json")
 WIKI = served("wiki", "echo", "fail", "sleep", "long")
 
 

@@ -15,7 +15,7 @@ from tercet_core.manifest import Manifest, parse_classes, parse_manifest
 from tercet_core.resources import AcceleratorClass, InferencePool
 from tercet_core.resources.base import Image, Namespace
 from tercet_core.resources.documents import MAX_BYTES, write_documents
-from tercet_gateway.text.template import compile_template
+from tercet_gateway.text.prompt.template import compile_template
 from tercet_operator.render import render_pool
 from tercet_operator.render.defaults import apply_defaults
 from tercet_operator.render.engine_server import NoVllmImageError

@@ -20,7 +20,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 
 @dataclass(slots=True)
-class Script:
+class PeerScript:
     frames: Iterable[pb.KvFrame] = ()
     status: grpc.StatusCode = grpc.StatusCode.OK
     hold: bool = False
@@ -30,12 +30,12 @@ class Script:
     ended: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class Peer:
+class ScriptedPeer:
     def __init__(self, address: str) -> None:
         self.address = address
-        self._scripts: dict[str, Script] = {}
+        self._scripts: dict[str, PeerScript] = {}
 
-    def offer(self, script: Script) -> pb.Peer:
+    def offer(self, script: PeerScript) -> pb.Peer:
         instance = secrets.token_hex(16)
         self._scripts[instance] = script
         return pb.Peer(address=self.address, instance=instance)
@@ -67,7 +67,7 @@ class Peer:
 @asynccontextmanager
 async def serving_peer(
     host: str, port: int, listen: str | None, tls: PoolCertificate | None
-) -> AsyncIterator[Peer]:
+) -> AsyncIterator[ScriptedPeer]:
     """The worker is told to dial `host`. Port 0 picks a free one."""
     server = grpc.aio.server(options=SERVER_OPTIONS)
     try:
@@ -84,7 +84,7 @@ async def serving_peer(
             f"cannot listen on {join_address(listen or host, port)}; "
             "give --dial a free port, and --listen an address of this machine"
         ) from None
-    peer = Peer(join_address(host, port))
+    peer = ScriptedPeer(join_address(host, port))
     add_WorkerServicer_to_server(peer, server)  # type: ignore[arg-type]
     await server.start()
     try:

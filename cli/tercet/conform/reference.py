@@ -18,14 +18,14 @@ from tercet_workers.backends.checkpoint import CheckpointTensor, read_checkpoint
 Floats = NDArray[np.float32]
 
 
-class Trace(NamedTuple):
+class ReferenceOutput(NamedTuple):
     kv: Floats
     """[layer][key, value][KV head][token][dimension]"""
     logprobs: Floats
     """[position][token], for the last positions."""
 
 
-class Reference:
+class ReferenceModel:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.shape = read_shape(folder)
@@ -34,7 +34,7 @@ class Reference:
             name = weight.module + (".bias" if weight.tensor.name.endswith(".bias") else "")
             self._tensors.setdefault(weight.layer, {})[name] = weight.tensor
 
-    def run(self, tokens: Sequence[int], last: int) -> Trace:
+    def run(self, tokens: Sequence[int], last: int) -> ReferenceOutput:
         outer = self._tensors[None]
         hidden = outer["embed_tokens"].floats()[list(tokens)]  # [token][hidden]
         kv = []
@@ -45,7 +45,7 @@ class Reference:
             hidden = hidden + _attend(queries, keys, values) @ weights["o_proj"].T
             hidden = hidden + _mlp(self._norm(hidden, weights["post_attention_layernorm"]), weights)
         output = outer.get("lm_head", outer["embed_tokens"]).floats()
-        return Trace(
+        return ReferenceOutput(
             np.array(kv), _log_softmax(self._norm(hidden[-last:], outer["norm"].floats()) @ output.T)
         )
 

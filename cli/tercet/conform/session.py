@@ -9,7 +9,7 @@ from typing import Any
 
 import grpc
 
-from tercet.conform.rule import ViolationError, require
+from tercet.conform.rules.base import ViolationError, require
 from tercet_proto.transport import SILENCE_SECONDS
 from tercet_proto.v1 import worker_pb2 as pb
 
@@ -22,7 +22,7 @@ def new_tenant() -> str:
 
 
 @dataclass(slots=True)
-class Run:
+class SequenceRecord:
     """What has been heard of one sequence."""
 
     start: pb.Start
@@ -52,16 +52,16 @@ class Run:
         )
 
 
-class Session:
+class SessionClient:
     """Whoever waits reads the call, so one task at a time may use a session."""
 
     def __init__(self, call: SessionCall, model: str) -> None:
         self.call = call
         self._model = model
-        self._runs: dict[int, Run] = {}
+        self._runs: dict[int, SequenceRecord] = {}
         self._ids = itertools.count(1)
 
-    def prepare(self, **fields: Any) -> Run:
+    def prepare(self, **fields: Any) -> SequenceRecord:
         """A sequence whose Start has not been sent."""
         defaults: dict[str, Any] = {
             "model": self._model,
@@ -69,19 +69,19 @@ class Session:
             "prompt": [1],
             "max_tokens": 1,
         }
-        run = Run(pb.Start(id=next(self._ids), **(defaults | fields)))
+        run = SequenceRecord(pb.Start(id=next(self._ids), **(defaults | fields)))
         self._runs[run.start.id] = run
         return run
 
-    async def start(self, **fields: Any) -> Run:
+    async def start(self, **fields: Any) -> SequenceRecord:
         run = self.prepare(**fields)
         await self.call.write(pb.Command(starts=[run.start]))
         return run
 
-    async def generate(self, **fields: Any) -> Run:
+    async def generate(self, **fields: Any) -> SequenceRecord:
         return await self.finished(await self.start(**fields))
 
-    async def finished(self, run: Run) -> Run:
+    async def finished(self, run: SequenceRecord) -> SequenceRecord:
         """Wait for its end, which must not be a failure."""
         await self.until(lambda: run.ending)
         last = run.events[-1]

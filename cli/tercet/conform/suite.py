@@ -11,11 +11,11 @@ from typing import Literal
 
 import grpc
 
-from tercet.conform import rules_bulk, rules_cache, rules_common, rules_decode, rules_handoff, rules_prefill
 from tercet.conform.peer import serving_peer
-from tercet.conform.reference import Reference
-from tercet.conform.rule import NotTestedError, Rule, ViolationError
-from tercet.conform.subject import NEEDED_CONTEXT, Subject
+from tercet.conform.reference import ReferenceModel
+from tercet.conform.rules import bulk, cache, common, decode, handoff, prefill
+from tercet.conform.rules.base import ConformanceRule, NotTestedError, ViolationError
+from tercet.conform.worker import NEEDED_CONTEXT, WorkerUnderTest
 from tercet_core.errors import ManifestError, ModelNotFoundError, TercetError
 from tercet_core.models.files import fetch_model
 from tercet_core.runtime.credentials import PoolCredentials
@@ -27,16 +27,16 @@ from tercet_proto.v1.worker_pb2_grpc import WorkerStub
 
 Verdict = Literal["pass", "FAIL", "skip"]
 
-_LAST = [*rules_cache.RULES, *rules_common.LAST]
+_LAST = [*cache.RULES, *common.LAST]
 _RULES = {
-    pb.ROLE_PREFILL: [*rules_common.FIRST, *rules_prefill.RULES, *rules_bulk.RULES, *_LAST],
-    pb.ROLE_DECODE: [*rules_common.FIRST, *rules_decode.RULES, *rules_handoff.RULES, *_LAST],
+    pb.ROLE_PREFILL: [*common.FIRST, *prefill.RULES, *bulk.RULES, *_LAST],
+    pb.ROLE_DECODE: [*common.FIRST, *decode.RULES, *handoff.RULES, *_LAST],
 }
 _ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+))(?::([0-9]{1,5}))?")
 
 
 @dataclass(frozen=True, slots=True)
-class Options:
+class ConformOptions:
     model: str | None = None
     model_files: Path | None = None
     dial: str = "127.0.0.1"
@@ -49,7 +49,7 @@ class Options:
     tls_name: str | None = None
 
 
-async def conform(address: str, options: Options, write: Callable[[str], None]) -> bool:
+async def conform(address: str, options: ConformOptions, write: Callable[[str], None]) -> bool:
     """Whether no rule failed."""
 
     def say(line: str) -> None:
@@ -72,16 +72,18 @@ async def conform(address: str, options: Options, write: Callable[[str], None]) 
         role = "decode" if info.role == pb.ROLE_DECODE else "prefill"
         peer = await stack.enter_async_context(serving_peer(*dial, options.listen, member.tls))
         say(f"{address} is a {role} worker ({info.implementation}); testing it with {model.name}")
-        subject = Subject(host, port, trust, channel, info, model, reference, peer, options.drain)
+        subject = WorkerUnderTest(host, port, trust, channel, info, model, reference, peer, options.drain)
         return await _run(rules, subject, options.rule_seconds, say)
 
 
-async def _run(rules: Sequence[Rule], subject: Subject, seconds: float, say: Callable[[str], None]) -> bool:
+async def _run(
+    rules: Sequence[ConformanceRule], subject: WorkerUnderTest, seconds: float, say: Callable[[str], None]
+) -> bool:
     failed: set[str] = set()
     counts: Counter[Verdict] = Counter()
     width = max(len(rule.name) for rule in rules)
     for rule in rules:
-        verdict, why = await _judge(rule, subject, failed, seconds)
+        verdict, why = await _run_rule(rule, subject, failed, seconds)
         counts[verdict] += 1
         if verdict == "FAIL":
             failed.add(rule.name)
@@ -92,8 +94,8 @@ async def _run(rules: Sequence[Rule], subject: Subject, seconds: float, say: Cal
     return not failed
 
 
-async def _judge(
-    rule: Rule, subject: Subject, failed: Collection[str], seconds: float
+async def _run_rule(
+    rule: ConformanceRule, subject: WorkerUnderTest, failed: Collection[str], seconds: float
 ) -> tuple[Verdict, str]:
     if causes := [name for name in rule.needs if name in failed]:
         return "skip", f"it depends on {causes[0]}, which failed"
@@ -128,7 +130,7 @@ async def _describe(channel: grpc.aio.Channel, address: str) -> pb.WorkerInfo:
     return info
 
 
-def _choose_rules(rules: list[Rule], names: Sequence[str]) -> list[Rule]:
+def _choose_rules(rules: list[ConformanceRule], names: Sequence[str]) -> list[ConformanceRule]:
     known = [rule.name for rule in rules]
     if unknown := [name for name in names if name not in known]:
         raise ManifestError(f"this worker's role has no rule {unknown[0]!r}; it has {', '.join(known)}")
@@ -144,13 +146,13 @@ def _choose_model(info: pb.WorkerInfo, name: str | None) -> pb.ModelInfo:
     return model
 
 
-def _reference(model: pb.ModelInfo, files: Path | None) -> Reference:
+def _reference(model: pb.ModelInfo, files: Path | None) -> ReferenceModel:
     source = str(files.absolute()) if files else model.source
     settings = ModelSettings(name=model.name, source=source, revision=model.revision or None)
     try:
         if not source:
             raise ModelNotFoundError("the worker names no source for its model")
-        return Reference(fetch_model(settings, weights=True, progress=True))
+        return ReferenceModel(fetch_model(settings, weights=True, progress=True))
     except ModelNotFoundError as error:
         advice = "" if files else "; say where a copy of the worker's model is with --model-files"
         raise ModelNotFoundError(printable(f"{error}{advice}")) from None

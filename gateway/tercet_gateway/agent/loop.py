@@ -19,8 +19,8 @@ from tercet_gateway.serving.inference_request import InferenceRequest, PreviousT
 from tercet_gateway.serving.preprocessing import preprocess
 from tercet_gateway.serving.request_output import RequestOutput
 from tercet_gateway.tenants.context import RequestContext
-from tercet_gateway.text.calls import ToolChoice
 from tercet_gateway.text.conversation import ChatMessage
+from tercet_gateway.text.tools import ToolChoice
 from tercet_gateway.types.errors import RequestError, shutting_down
 
 LoopEnding = Literal["stop", "tool_calls", "length", "deadline"]

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from tercet_gateway.serving.request_output import CompletionDelta
-from tercet_gateway.text.calls import new_call_id
 from tercet_gateway.text.conversation import ChatMessage, ToolCall
-from tercet_gateway.text.output import ScoredToken
+from tercet_gateway.text.output.processor import ScoredToken
+from tercet_gateway.text.tools import new_call_id
 from tercet_gateway.types.request import FinishReason
 
 

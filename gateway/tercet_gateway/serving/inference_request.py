@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from tercet_core.runtime.metrics.gateway import Operation
 from tercet_core.runtime.tracing import RequestTrace
-from tercet_gateway.text.calls import Schema, Tool, ToolChoice
 from tercet_gateway.text.conversation import ChatMessage
 from tercet_gateway.text.model import Prompt
-from tercet_gateway.text.template import DEFAULT_OPTIONS, TemplateOptions
+from tercet_gateway.text.prompt.template import DEFAULT_OPTIONS, TemplateOptions
+from tercet_gateway.text.tools import JsonSchema, ToolChoice, ToolDefinition
 from tercet_gateway.types.errors import unsupported
 from tercet_gateway.types.request import ModelRevision, SamplingParams
 
@@ -41,9 +41,9 @@ class InferenceRequest:
     stops: Sequence[str] = ()
     ignore_eos: bool = False
     flex: bool = False
-    tools: Sequence[Tool] = ()
+    tools: Sequence[ToolDefinition] = ()
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
-    schema: Schema | None = None
+    schema: JsonSchema | None = None
     """What an answer must fit."""
     schema_description: str = ""
     """What the client says that the schema is for."""

@@ -20,7 +20,7 @@ from tercet_core.settings.process import ModelSettings
 from tercet_gateway.routing.router import decode_workers
 from tercet_gateway.routing.scorers import best_decode_worker
 from tercet_gateway.routing.worker_state import WorkerState
-from tercet_gateway.text.model import ModelText, read_text
+from tercet_gateway.text.model import ModelText, load_model_text
 from tercet_gateway.types.errors import RequestError, quoted
 from tercet_gateway.types.request import ModelRevision
 
@@ -206,7 +206,7 @@ def _read(name: str, origin: ModelRevision, template: str | None) -> tuple[Model
         raise UnsupportedModelError(
             f"the tokenizer in {origin.source} is not the one that the workers started with; restart them"
         )
-    return read_text(folder, name, template), files
+    return load_model_text(folder, name, template), files
 
 
 async def _in_daemon_thread(work: Callable[[], T]) -> T:

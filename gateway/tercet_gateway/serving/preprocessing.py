@@ -10,13 +10,13 @@ from typing import NamedTuple
 from tercet_gateway.serving.inference_request import InferenceRequest
 from tercet_gateway.serving.model_registry import ResolvedModel
 from tercet_gateway.text.conversation import ChatMessage
-from tercet_gateway.text.grammar import write_grammar
-from tercet_gateway.text.model import ChatPrompt, ModelText, characters
-from tercet_gateway.text.output import NoOutput, Output
-from tercet_gateway.text.schemas import Enforced, enforceable
-from tercet_gateway.text.splitter import Layout
-from tercet_gateway.text.threads import in_thread
-from tercet_gateway.text.tool_prompt import schema_instructions, with_instructions
+from tercet_gateway.text.grammar.reply import write_grammar
+from tercet_gateway.text.grammar.schemas import CompiledSchema, compile_schema
+from tercet_gateway.text.model import ChatPrompt, ModelText, count_characters
+from tercet_gateway.text.output.parser import OutputFormat
+from tercet_gateway.text.output.processor import OutputProcessor, PromptOnlyProcessor
+from tercet_gateway.text.prompt.instructions import schema_instructions, with_instructions
+from tercet_gateway.text.threads import run_in_thread
 from tercet_gateway.types.errors import invalid, quoted, too_long, unsupported
 from tercet_gateway.types.request import EngineRequest, Grammar
 
@@ -29,7 +29,7 @@ _MESSAGE_CHARACTERS = 100
 
 class PreprocessedRequest(NamedTuple):
     requests: Sequence[EngineRequest]
-    new_output: Callable[[], Output]
+    new_output: Callable[[], OutputProcessor]
     warnings: Sequence[str] = ()
     echoes: Sequence[str] = ()
     """The text of each request's prompt, if the question wants it back."""
@@ -44,14 +44,14 @@ async def preprocess(
 ) -> PreprocessedRequest:
     model.text.require_known(list(question.sampling.logit_bias), "logit_bias")
     if question.tools or question.schema or _size(question) > _INLINE_CHARACTERS:
-        return await in_thread(partial(_preprocess, question, tenant, tpot, model))
+        return await run_in_thread(partial(_preprocess, question, tenant, tpot, model))
     return _preprocess(question, tenant, tpot, model)
 
 
 async def count_tokens(question: InferenceRequest, model: ResolvedModel) -> int:
     """Of a chat's prompt, however far it exceeds the context."""
     count, rest = model.text.count_chat, (model.flex_context, question.tools, question.template_options)
-    return await in_thread(lambda: count(_shown_messages(question), *rest))
+    return await run_in_thread(lambda: count(_shown_messages(question), *rest))
 
 
 def _shown_messages(question: InferenceRequest) -> Sequence[ChatMessage]:
@@ -64,7 +64,7 @@ def _shown_messages(question: InferenceRequest) -> Sequence[ChatMessage]:
 def _size(question: InferenceRequest) -> int:
     size = _MESSAGE_CHARACTERS * len(question.messages) + sum(map(len, question.prompts))
     given = [question.messages, question.template_options.variables]
-    return size if size > _INLINE_CHARACTERS else size + characters(given)
+    return size if size > _INLINE_CHARACTERS else size + count_characters(given)
 
 
 def _preprocess(
@@ -72,7 +72,7 @@ def _preprocess(
 ) -> PreprocessedRequest:
     text, context, warnings = model.text, model.flex_context, list[str]()
     layout = grammar = None
-    answer = question.schema and enforceable(question.schema)  # First, since the prompt shows it.
+    answer = question.schema and compile_schema(question.schema)  # First, since the prompt shows it.
     if question.messages:
         chat = _chat_prompt(question, model)
         layout = _layout(question, text, begun=chat.thinking)
@@ -100,7 +100,7 @@ def _preprocess(
         )
         for prompt, limit in limited
     ]
-    output = NoOutput if question.max_tokens == 0 else Output
+    output = PromptOnlyProcessor if question.max_tokens == 0 else OutputProcessor
     echoed = question.prompts if question.echo else ()
     echoes = [it if isinstance(it, str) else text.vocabulary.decode(it) for it in echoed]
     return PreprocessedRequest(
@@ -118,12 +118,14 @@ def _chat_prompt(question: InferenceRequest, model: ResolvedModel) -> ChatPrompt
     return text.encode_chat(_shown_messages(question), context, question.tools, question.template_options)
 
 
-def _layout(question: InferenceRequest, text: ModelText, *, begun: bool) -> Layout:
+def _layout(question: InferenceRequest, text: ModelText, *, begun: bool) -> OutputFormat:
     assert text.chat
     prescribed = bool(question.tools or question.schema) and not text.thinks
     continues = question.template_options.continues
     unthinking = prescribed or continues
-    layout = partial(Layout, "begun" if begun else "never" if unthinking else "maybe", continues=continues)
+    layout = partial(
+        OutputFormat, "begun" if begun else "never" if unthinking else "maybe", continues=continues
+    )
     form, choice = text.chat.form, question.tool_choice
     if not question.tools:
         return layout()
@@ -137,7 +139,11 @@ def _layout(question: InferenceRequest, text: ModelText, *, begun: bool) -> Layo
 
 
 def _grammar(
-    question: InferenceRequest, text: ModelText, layout: Layout, answer: Enforced | None, warnings: list[str]
+    question: InferenceRequest,
+    text: ModelText,
+    layout: OutputFormat,
+    answer: CompiledSchema | None,
+    warnings: list[str],
 ) -> Grammar:
     if question.ignore_eos:
         raise unsupported("ignore_eos cannot be used with tools or a schema", "ignore_eos")
@@ -145,7 +151,9 @@ def _grammar(
         raise unsupported("this model has no end token, which tools and schemas need", "model")
     choice = question.tool_choice
     tools = {
-        it.name: enforceable(it.parameters, arguments=True) for it in question.tools if choice.allows(it.name)
+        it.name: compile_schema(it.parameters, arguments=True)
+        for it in question.tools
+        if choice.allows(it.name)
     }
     warnings += [it.warning for it in (*tools.values(), answer) if it and it.warning]
     source = write_grammar(

@@ -15,8 +15,8 @@ from tercet_core.runtime.metrics.gateway import RequestMetrics
 from tercet_gateway.scheduling.dispatcher import Dispatcher
 from tercet_gateway.serving.generation import Generation
 from tercet_gateway.serving.preprocessing import PreprocessedRequest
-from tercet_gateway.text.output import Output, ScoredToken
-from tercet_gateway.text.splitter import Aside, CallPart
+from tercet_gateway.text.output.parser import ParsedDelta, ToolCallDelta
+from tercet_gateway.text.output.processor import OutputProcessor, ScoredToken
 from tercet_gateway.types.errors import RequestError
 from tercet_gateway.types.request import EngineRequest, FinishReason, Logprobs
 
@@ -31,7 +31,7 @@ class CompletionDelta:
     finish: FinishReason | None = None
     reasoning: str = ""
     """It comes before the text, and `calls` after."""
-    calls: list[CallPart] = field(default_factory=list)
+    calls: list[ToolCallDelta] = field(default_factory=list)
 
     @property
     def text(self) -> str:
@@ -114,7 +114,7 @@ class RequestOutput:
             self._news.set()
 
     def begin_again(
-        self, choice: "CompletionOutput", requests: Sequence[EngineRequest], output: Output
+        self, choice: "CompletionOutput", requests: Sequence[EngineRequest], output: OutputProcessor
     ) -> None:
         """Replace a queued choice that the client has seen nothing of. `requests` has one for each prompt."""
         prompt, number = divmod(choice.index, len(self.choices) // len(requests))
@@ -191,7 +191,7 @@ class RequestOutput:
             if not self._unfinished:
                 self._ended.set()
 
-    def add_aside(self, choice: "CompletionOutput", aside: Aside) -> None:
+    def add_aside(self, choice: "CompletionOutput", aside: ParsedDelta) -> None:
         self.active = True
         delta = self._deltas.setdefault(choice.index, CompletionDelta(choice.index))
         delta.reasoning += aside.reasoning
@@ -230,7 +230,7 @@ class CompletionOutput:
         answer: RequestOutput,
         index: int,
         request: EngineRequest,
-        output: Output,
+        output: OutputProcessor,
         dispatcher: Dispatcher,
     ) -> None:
         self.index = index

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 from tercet_core.errors import UnsupportedModelError
 from tercet_core.models.grammar import GrammarTokenizer
 from tercet_core.shape import read_json
-from tercet_gateway.text.calls import END_THINK, THINK, Tool
-from tercet_gateway.text.chat import Chat, Tools
 from tercet_gateway.text.conversation import ChatMessage, ToolCall
+from tercet_gateway.text.prompt.renderer import ChatRenderer, Tools
+from tercet_gateway.text.prompt.template import DEFAULT_OPTIONS, ChatTemplate, TemplateOptions
 from tercet_gateway.text.sampling_defaults import sampling_defaults
-from tercet_gateway.text.template import DEFAULT_OPTIONS, ChatTemplate, TemplateOptions
-from tercet_gateway.text.vocabulary import Vocabulary
+from tercet_gateway.text.tokenizer import ModelTokenizer
+from tercet_gateway.text.tools import END_THINK, THINK, ToolDefinition
 from tercet_gateway.types.errors import RequestError, invalid, too_long
 from tercet_gateway.types.request import SamplingParams
 
@@ -30,8 +30,8 @@ class ChatPrompt(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class ModelText:
-    vocabulary: Vocabulary
-    chat: Chat | None
+    vocabulary: ModelTokenizer
+    chat: ChatRenderer | None
     stop_tokens: frozenset[int]
     vocabulary_size: int
     max_context: int
@@ -51,7 +51,7 @@ class ModelText:
         self,
         messages: Sequence[ChatMessage],
         context: int,
-        tools: Sequence[Tool] = (),
+        tools: Sequence[ToolDefinition] = (),
         options: TemplateOptions = DEFAULT_OPTIONS,
     ) -> ChatPrompt:
         prompt = self._encode(self._chat().render(*self._inputs(messages, tools, options, context)), context)
@@ -60,7 +60,11 @@ class ModelText:
         return prompt
 
     def count_chat(
-        self, messages: Sequence[ChatMessage], context: int, tools: Sequence[Tool], options: TemplateOptions
+        self,
+        messages: Sequence[ChatMessage],
+        context: int,
+        tools: Sequence[ToolDefinition],
+        options: TemplateOptions,
     ) -> int:
         """Exact for what fits the context. Far past it, each cut of the text may add a few tokens."""
         text = self._chat().render(*self._inputs(messages, tools, options, sys.maxsize))
@@ -69,7 +73,11 @@ class ModelText:
         return len(self.vocabulary.encode_chat(text))
 
     def encode_after_calls(
-        self, turn: Sequence[ChatMessage], context: int, tools: Sequence[Tool], options: TemplateOptions
+        self,
+        turn: Sequence[ChatMessage],
+        context: int,
+        tools: Sequence[ToolDefinition],
+        options: TemplateOptions,
     ) -> ChatPrompt | None:
         """What follows the model's own tokens for `turn[0]`, from the end token on. None: that is unclear."""
         ends = [
@@ -92,7 +100,7 @@ class ModelText:
             if not 0 <= token < self.vocabulary_size:
                 raise invalid(f"{param}: token ids must be from 0 to {self.vocabulary_size - 1}", param)
 
-    def _chat(self) -> Chat:
+    def _chat(self) -> ChatRenderer:
         if self.chat is None:
             raise invalid(
                 "this model has no chat template; use /v1/completions, or set chatTemplate", "model"
@@ -100,11 +108,17 @@ class ModelText:
         return self.chat
 
     def _inputs(
-        self, messages: Sequence[ChatMessage], tools: Sequence[Tool], options: TemplateOptions, context: int
+        self,
+        messages: Sequence[ChatMessage],
+        tools: Sequence[ToolDefinition],
+        options: TemplateOptions,
+        context: int,
     ) -> tuple[list[ChatMessage], Tools, TemplateOptions]:
         """What the template gets, marked so that none of the client's text can become a control token."""
         described, variables = [tool.for_template() for tool in tools], dict(options.variables)
-        if (size := characters([messages, described, variables])) > context * self.vocabulary.longest_token:
+        if (
+            size := count_characters([messages, described, variables])
+        ) > context * self.vocabulary.longest_token:
             raise _overlong(size, context, "messages")
         return (
             list(map(self._protected_message, messages)),
@@ -141,29 +155,29 @@ def _overlong(size: int, context: int, param: str) -> RequestError:
     return too_long(f"{message}, but the prompt has {size} characters", param)
 
 
-def characters(value: Any) -> int:
+def count_characters(value: Any) -> int:
     """The size of messages, whatever fields hold their text."""
     if isinstance(value, str):
         return len(value)
     if isinstance(value, ChatMessage):
-        return characters([value.parts, value.reasoning, value.tool_calls, value.call_id, value.name])
+        return count_characters([value.parts, value.reasoning, value.tool_calls, value.call_id, value.name])
     if isinstance(value, dict):
-        return sum(len(key) + characters(item) for key, item in value.items())
-    return sum(map(characters, value)) if isinstance(value, list | tuple) else 1
+        return sum(len(key) + count_characters(item) for key, item in value.items())
+    return sum(map(count_characters, value)) if isinstance(value, list | tuple) else 1
 
 
-def read_text(folder: Path, owner: str, chat_template: str | None = None) -> ModelText:
+def load_model_text(folder: Path, owner: str, chat_template: str | None = None) -> ModelText:
     """`owner` names the model in errors. `chat_template` replaces the model's own."""
     config = read_json(folder / "config.json")
     settings = _optional(folder / "tokenizer_config.json")
     special_tokens = dict(_special_tokens(_optional(folder / "special_tokens_map.json")))
     special_tokens.update(_special_tokens(settings))
     sources = [chat_template] if chat_template else _own_templates(folder, settings)
-    chat = Chat(*(ChatTemplate(it, special_tokens, owner) for it in sources)) if sources else None
+    chat = ChatRenderer(*(ChatTemplate(it, special_tokens, owner) for it in sources)) if sources else None
     if not (folder / "tokenizer.json").is_file():
         raise UnsupportedModelError(f"{owner} has no tokenizer.json")
     size = _count(config, "vocab_size", owner)
-    vocabulary = Vocabulary(folder / "tokenizer.json", size)
+    vocabulary = ModelTokenizer(folder / "tokenizer.json", size)
 
     ends = [vocabulary.token_id(special_tokens.get("eos_token", ""))]
     generation = _optional(folder / "generation_config.json")

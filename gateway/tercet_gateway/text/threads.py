@@ -10,7 +10,7 @@ T = TypeVar("T")
 _THREADS = ThreadPoolExecutor(4, "text")
 
 
-async def in_thread(work: Callable[[], T]) -> T:
+async def run_in_thread(work: Callable[[], T]) -> T:
     """Work that has begun cannot be stopped, so a request that is cancelled keeps its place until it ends."""
     submitted = _THREADS.submit(work)
     result = asyncio.wrap_future(submitted)

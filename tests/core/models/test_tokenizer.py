@@ -7,7 +7,7 @@ from tokenizers import Tokenizer
 
 from support.checkpoints import END_OF_TURN, write_tokenizer
 from tercet_core.models.grammar import GrammarMatcher, GrammarTokenizer
-from tercet_gateway.text.vocabulary import Vocabulary
+from tercet_gateway.text.tokenizer import ModelTokenizer
 
 TEXT = "the user thinks <tag> overword <|pad|>"
 
@@ -21,7 +21,7 @@ def test_only_ids_of_the_model_and_of_the_tokenizer_are_used(tmp_path, size):
     tokenizer.save(str(file))
     assert tokenizer.get_vocab_size() == 303
     (tmp_path / "config.json").write_text(json.dumps({"eos_token_id": [END_OF_TURN, 302]}))
-    vocabulary, lexicon = Vocabulary(file, size), GrammarTokenizer(tmp_path, size)
+    vocabulary, lexicon = ModelTokenizer(file, size), GrammarTokenizer(tmp_path, size)
 
     prompt = vocabulary.encode_prompt(TEXT)
     assert max(prompt) < size and vocabulary.decode(prompt) == TEXT

@@ -13,7 +13,7 @@ from tercet_core.models.files import fetch_model
 from tercet_core.models.grammar import GrammarMatcher, GrammarTokenizer
 from tercet_core.settings.process import McpServerSettings
 from tercet_gateway.clients.tools.pool import ToolPoolClient
-from tercet_gateway.text.chat import Chat
+from tercet_gateway.text.prompt.renderer import ChatRenderer
 from tercet_gateway.types.tools import ToolInfo, ToolListResult
 
 NOWHERE = McpServerSettings(name="gone", command=("false",))
@@ -163,7 +163,7 @@ async def test_a_failure_after_a_tool_has_run_is_no_http_error_that_a_client_wou
 
 
 async def test_nor_is_a_fault_of_the_gateways_own(tools, monkeypatch):
-    monkeypatch.setattr(Chat, "render_after_calls", None)
+    monkeypatch.setattr(ChatRenderer, "render_after_calls", None)
     async with scene(tools) as it:
         asking = it.ask()
         await it.write(calls(("echo", {"text": "once"})))

@@ -18,10 +18,10 @@ from tercet_gateway.http.common.parameters import MAX_MESSAGES, MAX_STOPS
 from tercet_gateway.http.common.tools import MAX_TOOLS
 from tercet_gateway.http.completions.request import MAX_CHOICES
 from tercet_gateway.text.conversation import ChatMessage
-from tercet_gateway.text.model import read_text
-from tercet_gateway.text.schemas import MAX_SCHEMA_DEPTH
-from tercet_gateway.text.template import TemplateOptions
-from tercet_gateway.text.threads import in_thread
+from tercet_gateway.text.grammar.schemas import MAX_SCHEMA_DEPTH
+from tercet_gateway.text.model import load_model_text
+from tercet_gateway.text.prompt.template import TemplateOptions
+from tercet_gateway.text.threads import run_in_thread
 from tercet_gateway.types.errors import RequestError
 
 CHAT, RESPONSES, MESSAGES = PATHS = "/v1/chat/completions", "/v1/responses", "/v1/messages"
@@ -157,7 +157,7 @@ def test_a_huge_prompt_is_refused_before_most_of_it_is_tokenised(model_text, mon
 
 @pytest.mark.parametrize(("share", "most"), [(0.7, 1), (1, 1.5)])
 def test_little_of_a_long_prompt_that_fits_is_tokenised_twice(text_folders, monkeypatch, share, most):
-    model = read_text(text_folders["byte-level"], "test")
+    model = load_model_text(text_folders["byte-level"], "test")
     context, given, encode = 100_000, [], model.vocabulary._encode
     text = " the" * int(share * context)
 
@@ -172,7 +172,7 @@ def test_little_of_a_long_prompt_that_fits_is_tokenised_twice(text_folders, monk
 
 async def test_a_request_that_is_cancelled_ends_only_with_its_thread():
     begun, gate = threading.Event(), threading.Event()
-    task = asyncio.create_task(in_thread(lambda: begun.set() or gate.wait(20)))
+    task = asyncio.create_task(run_in_thread(lambda: begun.set() or gate.wait(20)))
     await asyncio.to_thread(begun.wait)
     task.cancel()
     await asyncio.wait([task], timeout=0.1)

@@ -16,14 +16,14 @@ from support.processes import SMOL
 from tercet_core.models.files import fetch_model
 from tercet_core.settings.process import StaticWorkers
 from tercet_gateway.serving.request_output import RequestOutput
-from tercet_gateway.text.vocabulary import Vocabulary
+from tercet_gateway.text.tokenizer import ModelTokenizer
 
 BODY = {"model": "smol", "prompt": "a", "stream": True}
 
 
 @pytest.fixture(scope="module")
 def vocabulary():
-    return Vocabulary(fetch_model(SMOL, weights=False) / "tokenizer.json")
+    return ModelTokenizer(fetch_model(SMOL, weights=False) / "tokenizer.json")
 
 
 @pytest.fixture

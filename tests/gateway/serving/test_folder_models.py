@@ -43,7 +43,7 @@ class FolderPool:
 
 @pytest.fixture
 def pool(text_folders, tmp_path, monkeypatch):
-    pool, read_text = FolderPool(tmp_path / "model"), model_registry.read_text
+    pool, read_text = FolderPool(tmp_path / "model"), model_registry.load_model_text
     shutil.copytree(text_folders["sentencepiece"], pool.folder)
 
     def make_gateway(*given):

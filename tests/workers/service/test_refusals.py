@@ -1,4 +1,4 @@
-"""A refusal says what is wrong. Its code is tested by the rules of `tercet conform`, in tests/conform."""
+"""A refusal says what is wrong. Its code is tested by the rules of `tercet conform`, in tests/cli/conform."""
 
 import math
 

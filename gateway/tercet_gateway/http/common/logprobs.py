@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tercet_gateway.http.common.body import Json
-from tercet_gateway.text.output import ScoredToken
+from tercet_gateway.text.output.processor import ScoredToken
 
 _LOWEST = -9999.0
 """OpenAI's stand-in for minus infinity, which JSON lacks."""

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PlainValidator
 
 from tercet_gateway.http.common.body import Integer, StrictModel
-from tercet_gateway.text.template import TemplateOptions
+from tercet_gateway.text.prompt.template import TemplateOptions
 from tercet_gateway.types.errors import quoted
 from tercet_gateway.types.request import SamplingParams
 

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, Field
 
-from tercet_gateway.text.calls import MAX_PARALLEL_CALLS, Schema, Tool, ToolChoice
-from tercet_gateway.text.schema_dialects import decoded
+from tercet_gateway.text.grammar.schema_dialects import parse_quoted
+from tercet_gateway.text.tools import MAX_PARALLEL_CALLS, JsonSchema, ToolChoice, ToolDefinition
 from tercet_gateway.types.errors import RequestError, invalid, quoted
 
 MAX_TOOLS = 512
@@ -29,15 +29,15 @@ ArgumentsSchema = Annotated[
 
 
 def usable_tools(
-    tools: Sequence[Tool], warnings: list[str], unread: Sequence[RequestError] = ()
-) -> Sequence[Tool]:
+    tools: Sequence[ToolDefinition], warnings: list[str], unread: Sequence[RequestError] = ()
+) -> Sequence[ToolDefinition]:
     """One odd tool must not fail a request, so it is left out, unless that leaves no tool at all.
 
     `unread` has the error of each definition that could not be read. The last tool of a name holds.
     """
     if len(tools) > MAX_TOOLS:
         raise invalid(f"there are {len(tools)} tools, and the limit is {MAX_TOOLS}", "tools")
-    by_name: dict[str, Tool] = {}
+    by_name: dict[str, ToolDefinition] = {}
     faults = list(unread)
     for tool in tools:
         if not _NAME.fullmatch(tool.name):
@@ -60,16 +60,18 @@ def duplicate_tool_warning(name: str) -> str:
     return f"two tools are named {quoted(name)}, and only the later one is offered"
 
 
-def function_tool(name: str, description: str, parameters: object, param: str, strict: bool) -> Tool:
+def function_tool(
+    name: str, description: str, parameters: object, param: str, strict: bool
+) -> ToolDefinition:
     """`parameters` may be any JSON. Some clients send a schema as a string, and PHP an empty one as `[]`."""
-    body = decoded(parameters) or NO_PARAMETERS
+    body = parse_quoted(parameters) or NO_PARAMETERS
     # Within `allOf`, what is no schema gets the same warning or error as any wrong part of one.
     body = body if isinstance(body, dict) else NO_PARAMETERS | {"additionalProperties": True, "allOf": [body]}
-    return Tool(name, description, Schema(body, param, strict))
+    return ToolDefinition(name, description, JsonSchema(body, param, strict))
 
 
 def make_tool_choice(
-    tools: Sequence[Tool], mode: str, names: Iterable[str] | None = None, *, parallel: bool = True
+    tools: Sequence[ToolDefinition], mode: str, names: Iterable[str] | None = None, *, parallel: bool = True
 ) -> ToolChoice:
     """`mode` is none, auto, required, or `forced` for exactly one call of what the client has named."""
     allowed = frozenset() if mode == "none" else None if names is None else frozenset(names)

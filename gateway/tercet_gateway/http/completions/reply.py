@@ -12,9 +12,9 @@ from tercet_gateway.http.common.body import Json, dumps
 from tercet_gateway.http.common.errors import openai_error
 from tercet_gateway.http.common.logprobs import chat_logprobs, completion_logprobs
 from tercet_gateway.serving.request_output import CompletionDelta, RequestOutput
-from tercet_gateway.text.calls import new_call_id
-from tercet_gateway.text.output import ScoredToken
-from tercet_gateway.text.splitter import CallPart
+from tercet_gateway.text.output.parser import ToolCallDelta
+from tercet_gateway.text.output.processor import ScoredToken
+from tercet_gateway.text.tools import new_call_id
 from tercet_gateway.types.errors import RequestError
 
 
@@ -147,7 +147,7 @@ def _reasoning_and_calls(delta: CompletionDelta) -> Json:
     return {name: value for name, value in fields.items() if value}
 
 
-def _calls(parts: Sequence[CallPart]) -> list[Json]:
+def _calls(parts: Sequence[ToolCallDelta]) -> list[Json]:
     """One entry for each call, which has an id and a name if it begins here."""
     calls: dict[int, Json] = {}
     for part in parts:

@@ -14,7 +14,7 @@ from tercet_gateway.http.common.tools import (
     make_tool_choice,
     usable_tools,
 )
-from tercet_gateway.text.calls import Schema, Tool, ToolChoice
+from tercet_gateway.text.tools import JsonSchema, ToolChoice, ToolDefinition
 from tercet_gateway.types.errors import RequestError, invalid
 
 
@@ -63,18 +63,20 @@ class ResponseFormat(StrictModel):
     def description(self) -> str:
         return self.json_schema.description if self.json_schema else ""
 
-    def wanted(self) -> Schema | None:
+    def wanted(self) -> JsonSchema | None:
         if self.json_schema and self.type != "json_schema":
             message = "response_format.json_schema needs the type json_schema"
             raise invalid(message, "response_format.json_schema")
         if self.type != "json_schema":
-            return Schema(ANY_OBJECT, "response_format") if self.type == "json_object" else None
+            return JsonSchema(ANY_OBJECT, "response_format") if self.type == "json_object" else None
         if self.json_schema is None:
             raise invalid("response_format needs json_schema", "response_format.json_schema")
-        return Schema(self.json_schema.body, "response_format.json_schema.schema", self.json_schema.strict)
+        return JsonSchema(
+            self.json_schema.body, "response_format.json_schema.schema", self.json_schema.strict
+        )
 
 
-def read_tools(given: Sequence[Json], warnings: list[str]) -> Sequence[Tool]:
+def read_tools(given: Sequence[Json], warnings: list[str]) -> Sequence[ToolDefinition]:
     tools, unread = [], []
     for index, fields in enumerate(given):
         param = f"tools[{index}]"
@@ -95,7 +97,7 @@ def read_tools(given: Sequence[Json], warnings: list[str]) -> Sequence[Tool]:
     return usable_tools(tools, warnings, unread)
 
 
-def read_choice(given: object, tools: Sequence[Tool], *, parallel: bool) -> ToolChoice:
+def read_choice(given: object, tools: Sequence[ToolDefinition], *, parallel: bool) -> ToolChoice:
     if isinstance(given, str) and given in ("none", "auto", "required"):
         return make_tool_choice(tools, given, parallel=parallel)
     if not isinstance(given, dict):

@@ -12,7 +12,7 @@ from tercet_gateway.http.common.body import Json, dumps
 from tercet_gateway.http.messages.request import MessageBody
 from tercet_gateway.http.messages.signature import sign
 from tercet_gateway.serving.request_output import TokenUsage
-from tercet_gateway.text.output import ScoredToken
+from tercet_gateway.text.output.processor import ScoredToken
 
 
 @dataclass(slots=True)

@@ -16,10 +16,10 @@ from tercet_gateway.http.messages.history import (
 )
 from tercet_gateway.http.messages.tools import AnthropicToolChoice, AnthropicToolSet
 from tercet_gateway.serving.inference_request import InferenceRequest
-from tercet_gateway.text.calls import Schema
 from tercet_gateway.text.conversation import ChatMessage
 from tercet_gateway.text.normalise import normalise
-from tercet_gateway.text.template import TemplateOptions
+from tercet_gateway.text.prompt.template import TemplateOptions
+from tercet_gateway.text.tools import JsonSchema
 from tercet_gateway.types.errors import invalid, quoted, unsupported
 
 _IGNORED_FIELDS = frozenset(
@@ -119,11 +119,11 @@ class CountTokensBody(TemplatedBody):
         effort = next((it.effort for it in reversed(configs) if it.effort), None)
         return self.template_options(effort, thinking=self.thinking.type != "disabled")
 
-    def _schema(self) -> Schema | None:
+    def _schema(self) -> JsonSchema | None:
         if self.output_config.format:
-            return Schema(self.output_config.format.body, "output_config.format.schema", strict=True)
+            return JsonSchema(self.output_config.format.body, "output_config.format.schema", strict=True)
         if self.output_format:
-            return Schema(self.output_format.body, "output_format.schema", strict=True)
+            return JsonSchema(self.output_format.body, "output_format.schema", strict=True)
         return None
 
 

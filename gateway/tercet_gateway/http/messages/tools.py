@@ -14,7 +14,7 @@ from tercet_gateway.http.common.tools import (
     skipped_tool_warning,
     usable_tools,
 )
-from tercet_gateway.text.calls import Tool, ToolChoice
+from tercet_gateway.text.tools import ToolChoice, ToolDefinition
 from tercet_gateway.types.errors import RequestError, invalid, quoted, unsupported
 
 
@@ -34,7 +34,7 @@ class _AnthropicTool(WarningModel):
     cache_control: object = None
     eager_input_streaming: bool = True
 
-    def tool(self, param: str) -> Tool:
+    def tool(self, param: str) -> ToolDefinition:
         examples = (f"\nExample: {json.dumps(it, ensure_ascii=False)}" for it in self.input_examples)
         description = self.description + "".join(examples)
         return function_tool(self.name, description, self.input_schema, f"{param}.input_schema", self.strict)
@@ -53,14 +53,14 @@ class AnthropicToolSet:
         self._removed: set[str] = set()
         self._lacks_search = False
         tools = [self._read(fields, f"tools[{index}]") for index, fields in enumerate(given)]
-        read = [it for it in tools if isinstance(it, Tool)]
+        read = [it for it in tools if isinstance(it, ToolDefinition)]
         unread = [it for it in tools if isinstance(it, RequestError)]
         self._tools = {tool.name: tool for tool in usable_tools(read, warnings, unread)}
 
     def define(self, fields: Json, param: str) -> None:
         """The definition replaces any earlier one of that name, even if the model may not call it."""
         tool = self._read(fields, param)
-        if isinstance(tool, Tool):
+        if isinstance(tool, ToolDefinition):
             self._tools[tool.name] = tool
             self.add(tool.name)
             return
@@ -81,7 +81,7 @@ class AnthropicToolSet:
     def remove(self, name: str) -> None:
         self._removed.add(name)
 
-    def offer(self, choice: AnthropicToolChoice) -> tuple[Sequence[Tool], ToolChoice]:
+    def offer(self, choice: AnthropicToolChoice) -> tuple[Sequence[ToolDefinition], ToolChoice]:
         """Tools that only a hosted search could find are offered from the start."""
         hidden = self._removed | (set() if self._lacks_search else self._deferred - {choice.name})
         tools = usable_tools(
@@ -94,7 +94,7 @@ class AnthropicToolSet:
             raise invalid("tool_choice.name is required with the type tool", "tool_choice.name")
         return tools, make_tool_choice(tools, "forced", [choice.name])
 
-    def _read(self, fields: Json, param: str) -> Tool | RequestError | None:
+    def _read(self, fields: Json, param: str) -> ToolDefinition | RequestError | None:
         """Returns the error of a faulty definition, but raises one for a type that the pool lacks."""
         kind = parse(_AnthropicToolHeader, fields, param).type
         if kind.startswith("tool_search"):

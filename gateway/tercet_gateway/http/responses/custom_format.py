@@ -3,8 +3,8 @@
 from typing import Any, Literal
 
 from tercet_gateway.http.common.body import Json, StrictModel
-from tercet_gateway.text.calls import Schema, Tool
-from tercet_gateway.text.lark_pattern import pattern_of
+from tercet_gateway.text.grammar.lark_pattern import lark_to_regex
+from tercet_gateway.text.tools import JsonSchema, ToolDefinition
 from tercet_gateway.types.errors import invalid, unsupported
 
 MAX_LARK_CHARACTERS = 1 << 16
@@ -15,11 +15,11 @@ def _one_string(**keywords: str) -> Json:
     return {"type": "object", "properties": {"input": {"type": "string", **keywords}}, "required": ["input"]}
 
 
-class _GrammarTool(Tool):
+class _GrammarTool(ToolDefinition):
     """A tool whose description has its grammar, so the model is not shown the pattern as well."""
 
     def for_template(self) -> dict[str, Any]:
-        return Tool(self.name, self.description, Schema(_one_string(), "")).for_template()
+        return ToolDefinition(self.name, self.description, JsonSchema(_one_string(), "")).for_template()
 
 
 class CustomFormat(StrictModel):
@@ -33,16 +33,16 @@ class CustomFormat(StrictModel):
     def lark_characters(self) -> int:
         return len(self.definition or "") if self.syntax == "lark" else 0
 
-    def tool(self, name: str, description: str, param: str) -> Tool:
+    def tool(self, name: str, description: str, param: str) -> ToolDefinition:
         if self.type == "text" and self.definition is None:
-            return Tool(name, description, Schema(_one_string(), param, strict=True))
+            return ToolDefinition(name, description, JsonSchema(_one_string(), param, strict=True))
         if self.type == "text" or self.syntax is None or self.definition is None:
             raise invalid(f'{param} needs "type": "grammar", a syntax and a definition', param)
         try:
-            pattern = pattern_of(self.definition) if self.syntax == "lark" else self.definition
+            pattern = lark_to_regex(self.definition) if self.syntax == "lark" else self.definition
         except ValueError as error:
             raise unsupported(f"{param} cannot be enforced: {error}", f"{param}.definition") from None
-        schema = Schema(_one_string(pattern=f"^(?:{pattern})$"), param, strict=True)
+        schema = JsonSchema(_one_string(pattern=f"^(?:{pattern})$"), param, strict=True)
         return _GrammarTool(
             name, f"{description}\nThe input must fit this grammar:\n{self.definition}", schema
         )

@@ -13,7 +13,7 @@ from tercet_gateway.agent.turn import GeneratedCall
 from tercet_gateway.http.common.body import Json
 from tercet_gateway.http.common.logprobs import chat_logprobs
 from tercet_gateway.http.responses.tool_definitions import ToolId
-from tercet_gateway.text.output import ScoredToken
+from tercet_gateway.text.output.processor import ScoredToken
 from tercet_gateway.types.tools import ToolListResult, ToolResult
 
 Emit = Callable[[str, Json], None]

@@ -13,7 +13,7 @@ from tercet_gateway.http.common.body import Json
 from tercet_gateway.http.responses import items
 from tercet_gateway.http.responses.preparation import PreparedRequest
 from tercet_gateway.http.responses.request import ResponseBody
-from tercet_gateway.text.output import ScoredToken
+from tercet_gateway.text.output.processor import ScoredToken
 from tercet_gateway.types.errors import RequestError
 from tercet_gateway.types.request import SamplingParams
 from tercet_gateway.types.tools import ToolResult

@@ -17,9 +17,9 @@ from tercet_gateway.http.common.parameters import (
 )
 from tercet_gateway.http.common.tools import ANY_OBJECT, MAX_TOOLS
 from tercet_gateway.serving.inference_request import InferenceRequest
-from tercet_gateway.text.calls import Schema, Tool, ToolChoice
 from tercet_gateway.text.conversation import ChatMessage
 from tercet_gateway.text.normalise import normalise
+from tercet_gateway.text.tools import JsonSchema, ToolChoice, ToolDefinition
 from tercet_gateway.types.errors import invalid, unsupported
 
 MAX_METADATA_PAIRS = 16
@@ -65,12 +65,12 @@ class _TextFormat(StrictModel):
     body: dict[str, Any] | None = Field(None, alias="schema")
     strict: bool = False
 
-    def wanted(self, param: str) -> Schema | None:
+    def wanted(self, param: str) -> JsonSchema | None:
         if (self.type == "json_schema") != (self.body is not None):
             raise invalid(f'{param} needs both "type": "json_schema" and a schema', f"{param}.schema")
         if self.body is not None:
-            return Schema(self.body, f"{param}.schema", self.strict)
-        return Schema(ANY_OBJECT, param) if self.type == "json_object" else None
+            return JsonSchema(self.body, f"{param}.schema", self.strict)
+        return JsonSchema(ANY_OBJECT, param) if self.type == "json_object" else None
 
 
 class _TextConfig(StrictModel):
@@ -134,7 +134,11 @@ class ResponseBody(TemplatedBody):
         return body
 
     def question(
-        self, history: Sequence[ChatMessage], tools: Sequence[Tool], choice: ToolChoice, warnings: list[str]
+        self,
+        history: Sequence[ChatMessage],
+        tools: Sequence[ToolDefinition],
+        choice: ToolChoice,
+        warnings: list[str],
     ) -> InferenceRequest:
         if self.text.verbosity != "medium":
             warnings.append("text.verbosity has no effect")

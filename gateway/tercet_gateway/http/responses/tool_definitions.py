@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, InstanceOf
 from tercet_gateway.http.common.body import Json, LenientModel, StrictModel, WarningModel, parse
 from tercet_gateway.http.common.tools import MAX_TOOLS, ArgumentsSchema, function_tool
 from tercet_gateway.http.responses.custom_format import CustomFormat
-from tercet_gateway.text.calls import Tool
+from tercet_gateway.text.tools import ToolDefinition
 from tercet_gateway.types.errors import RequestError, quoted, unsupported
 from tercet_gateway.types.tools import PYTHON, ToolInfo
 
@@ -44,7 +44,7 @@ class ClientTool(_ToolBase, WarningModel):
     description: str = ""
     is_async: bool = Field(False, alias="async")
 
-    def tool(self, param: str) -> Tool:
+    def tool(self, param: str) -> ToolDefinition:
         raise NotImplementedError
 
 
@@ -55,7 +55,7 @@ class _FunctionTool(ClientTool):
     strict: bool = False
     output_schema: Json | None = None
 
-    def tool(self, param: str) -> Tool:
+    def tool(self, param: str) -> ToolDefinition:
         returns = f"\nIts result is JSON of this schema: {json.dumps(self.output_schema)}"
         description = self.description + (returns if self.output_schema else "")
         return function_tool(self.name, description, self.parameters, f"{param}.parameters", self.strict)
@@ -73,7 +73,7 @@ class CustomTool(ClientTool):
 
     format: CustomFormat = CustomFormat()
 
-    def tool(self, param: str) -> Tool:
+    def tool(self, param: str) -> ToolDefinition:
         return self.format.tool(self.name, self.description, f"{param}.format")
 
 
@@ -82,7 +82,7 @@ class _UnreadableTool(ClientTool):
 
     fault: InstanceOf[RequestError]
 
-    def tool(self, param: str) -> Tool:
+    def tool(self, param: str) -> ToolDefinition:
         raise self.fault
 
 

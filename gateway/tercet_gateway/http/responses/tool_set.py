@@ -21,7 +21,7 @@ from tercet_gateway.http.responses.tool_definitions import (
     McpServerTool,
     ToolId,
 )
-from tercet_gateway.text.calls import Schema, Tool, ToolChoice
+from tercet_gateway.text.tools import JsonSchema, ToolChoice, ToolDefinition
 from tercet_gateway.types.errors import RequestError, invalid, quoted, unsupported
 from tercet_gateway.types.tools import BUILT_IN, PYTHON, ToolInfo, ToolListResult, ToolPool
 
@@ -42,7 +42,7 @@ class _OfferedTool(NamedTuple):
     """A tool for the model, before it has its final name."""
 
     id: ToolId
-    tool: Tool
+    tool: ToolDefinition
     about_group: str
     target: HostedTool | None = None
     needs_approval: bool = False
@@ -51,7 +51,7 @@ class _OfferedTool(NamedTuple):
 class ToolSet:
     def __init__(self, active: ActiveTools, pool: ToolPool) -> None:
         """`open` must follow."""
-        self.tools: Sequence[Tool] = ()
+        self.tools: Sequence[ToolDefinition] = ()
         self.ids: dict[str, ToolId] = {}
         self.targets: dict[str, HostedTool] = {}
         self.needing_approval: set[str] = set()
@@ -125,7 +125,7 @@ class ToolSet:
             tool_id, target = tool.id._replace(name=info.name), HostedTool(server, info.name)
             yield _OfferedTool(tool_id, _as_tool(info), tool.about_group, target, fields.needs_approval(info))
 
-    def _named(self, offers: Sequence[_OfferedTool]) -> Iterator[Tool]:
+    def _named(self, offers: Sequence[_OfferedTool]) -> Iterator[ToolDefinition]:
         """Templates know no groups, so the first tool of each carries the group's description."""
         uses, introduced = Counter(it.id.name for it in offers), set[tuple[str | None, str]]()
         for tool_id, tool, about, target, needs_approval in offers:
@@ -184,9 +184,11 @@ def _python_offer(tool: DefinedTool, listing: ToolListResult) -> _OfferedTool:
     raise RequestError(503, "no_worker", message, tool.param)
 
 
-def _as_tool(info: ToolInfo) -> Tool:
-    schema = Schema(info.input_schema or NO_PARAMETERS, f"the schema of the tool {info.name}", foreign=True)
-    return Tool(info.name, info.description, schema)
+def _as_tool(info: ToolInfo) -> ToolDefinition:
+    schema = JsonSchema(
+        info.input_schema or NO_PARAMETERS, f"the schema of the tool {info.name}", foreign=True
+    )
+    return ToolDefinition(info.name, info.description, schema)
 
 
 def _server_name(server: McpServerTool, known: Mapping[str, str | None], param: str) -> str:

@@ -11,7 +11,7 @@ from support.responses import served
 from tercet_gateway.http.responses.custom_format import CustomFormat
 from tercet_gateway.http.responses.preparation import prepare
 from tercet_gateway.http.responses.request import parse_response_body
-from tercet_gateway.text.schemas import enforceable
+from tercet_gateway.text.grammar.schemas import compile_schema
 from tercet_gateway.types.errors import RequestError
 from tercet_gateway.types.tools import ToolInfo, ToolListResult
 
@@ -167,7 +167,7 @@ def accepts(matcher, text):
 def held_to(definition):
     tool = CustomFormat(type="grammar", syntax="lark", definition=definition).tool("t", "", "format")
     assert "pattern" not in json.dumps(tool.for_template())
-    matcher = LLMatcher(BYTES, f"start: {enforceable(tool.parameters, arguments=True).text}")
+    matcher = LLMatcher(BYTES, f"start: {compile_schema(tool.parameters, arguments=True).text}")
     return lambda text: accepts(matcher, json.dumps({"input": text}, ensure_ascii=False))
 
 

@@ -1,0 +1,43 @@
+"""What a rule is. It passes by returning, perhaps with a measurement to show."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tercet.conform.worker import WorkerUnderTest
+
+Check = Callable[["Subject"], Awaitable[str | None]]
+
+
+class ViolationError(Exception):
+    """The worker broke the rule. The message says how."""
+
+
+class NotTestedError(Exception):
+    """The rule cannot be tested on this worker. The message says why."""
+
+
+@dataclass(frozen=True, slots=True)
+class ConformanceRule:
+    name: str
+    statement: str
+    check: Check
+    needs: tuple[str, ...]
+    """If one of these fails, this rule would only repeat that, and is skipped."""
+
+
+class RuleList(list[ConformanceRule]):
+    def add(self, *needs: str) -> Callable[[Check], Check]:
+        """A decorator. The function's name and docstring are the rule's name and statement."""
+
+        def register(check: Check) -> Check:
+            self.append(ConformanceRule(check.__name__.replace("_", "-"), check.__doc__ or "", check, needs))
+            return check
+
+        return register
+
+
+def require(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise ViolationError(otherwise)

@@ -1,0 +1,183 @@
+"""Rules for sharing a cache, in either role. A worker may offer each part or not."""
+
+import asyncio
+from contextlib import suppress
+from typing import Any
+
+import grpc
+
+from tercet.conform.pages import (
+    KV_TOLERANCE,
+    assemble_pages,
+    decode_pages,
+    encode_frames,
+    prefill_call,
+    prefill_status,
+    relative_errors,
+    request_pages,
+    require_statuses,
+)
+from tercet.conform.peer import PeerScript
+from tercet.conform.rules.base import NotTestedError, RuleList, ViolationError, require
+from tercet.conform.session import SessionClient, new_tenant
+from tercet.conform.worker import LOGPROB_TOLERANCE, PAGES, SCORED, WorkerUnderTest
+from tercet_proto.frames import checksum
+from tercet_proto.keys import PAGE_TOKENS, SHORT_KEY_BYTES, page_keys, root_key
+from tercet_proto.transport import SILENCE_SECONDS
+from tercet_proto.v1 import worker_pb2 as pb
+
+RULES = RuleList()
+
+_COMPUTES = ("describe", "events", "answers", "frames", "page-layout", "page-rope", "page-values")
+"""Each role has some of these."""
+
+
+@RULES.add(*_COMPUTES)
+async def fetch_pages(subject: WorkerUnderTest) -> None:
+    """Fetch gives the pages that the worker has computed, from first_page on, with their checksums."""
+    tenant, truth = await _cached(subject, PAGES), await subject.true_kv()
+    keys = _keys(subject, tenant)
+    for first in (0, PAGES - 1):
+        sent = await _fetch(subject, tenant=tenant, first_page=first)
+        if not (sent or first):
+            raise NotTestedError("it keeps no pages after their use")
+        pages = assemble_pages(subject, sent, range(first, PAGES))
+        for number, page in enumerate(pages, first):
+            right = {frame.checksum for frame in page.frames} == {checksum(keys[number], page.data)}
+            require(right, f"page {number} has the wrong checksum; its key is {keys[number].hex()}")
+        error = relative_errors(decode_pages(subject, pages), truth[:, :, :, first * PAGE_TOKENS :]).max()
+        require(
+            error <= KV_TOLERANCE, f"its pages are off by {error:.0%}, where {KV_TOLERANCE:.0%} is allowed"
+        )
+
+
+@RULES.add(*_COMPUTES, "fetch-pages")
+async def fetch_end(subject: WorkerUnderTest) -> None:
+    """Fetch ends with OK at the first page that the worker lacks, and computes nothing."""
+    tenant = await _cached(subject, 1)
+    for _ in range(2):  # The second would find what the first had set off.
+        numbers = sorted({frame.page for frame in await _fetch(subject, tenant=tenant)})
+        require(numbers in ([], [0]), f"the pages {numbers} came, but it had been given only the first")
+
+
+@RULES.add(*_COMPUTES, "fetch-pages", "fetch-end")
+async def fetch_tenants(subject: WorkerUnderTest) -> None:
+    """Fetch gives no tenant another's pages."""
+    await _cached(subject, PAGES)
+    require(not await _fetch(subject, tenant=new_tenant()), "a new tenant was sent pages")
+
+
+@RULES.add()
+async def fetch_errors(subject: WorkerUnderTest) -> None:
+    """Each bad Fetch call gets the status in the protocol's table."""
+    await _require_fetch(subject)
+    cases: list[tuple[str, dict[str, Any], str]] = [
+        ("another instance", {"instance": "other"}, "FAILED_PRECONDITION"),
+        ("another fingerprint", {"fingerprint": bytes(32)}, "FAILED_PRECONDITION"),
+        ("part of a page", {"tokens": [1] * (PAGE_TOKENS + 1)}, "INVALID_ARGUMENT"),
+        ("first_page past the end", {"first_page": PAGES}, "INVALID_ARGUMENT"),
+        ("no format", {"formats": []}, "INVALID_ARGUMENT"),
+    ]
+    await require_statuses(subject, cases, fetch=True)
+
+
+@RULES.add(*_COMPUTES)
+async def cache_reports(subject: WorkerUnderTest) -> None:
+    """Open sessions and new ones are told the first 8 bytes of the key of each page that it has kept."""
+    tenant = new_tenant()
+    keys = {key[:SHORT_KEY_BYTES] for key in _keys(subject, tenant)}
+    async with subject.session() as session:
+        held = _apply(set(), (await session.update()).cache)
+        await _compute(subject, tenant, PAGES)
+        await _listen(session, held, keys)
+    if not held:
+        raise NotTestedError("it reports no pages")
+    require(keys <= held, f"an open session was told of {len(keys & held)} of a prompt's {PAGES} pages")
+    async with subject.session() as session:
+        await _listen(session, held := set(), keys)
+    require(keys <= held, f"a new session was told of {len(keys & held)} of a prompt's {PAGES} pages")
+
+
+@RULES.add(*_COMPUTES)
+async def sources(subject: WorkerUnderTest) -> None:
+    """A source changes no result, whether it has the pages, lacks them, fails, stalls or sends wrong ones."""
+    kv, own, asked = await subject.true_kv(), subject.formats[0], False
+    endings: dict[str, dict[str, Any]] = {
+        "has the pages": {},
+        "has only the first": {},
+        "sends another tenant's": {},
+        "fails": {"status": grpc.StatusCode.UNAVAILABLE},
+        "stalls": {"hold": True, "heartbeats": False},
+    }
+    for case, ending in endings.items():
+        tenant = new_tenant()
+        if case == "sends another tenant's":
+            pages = encode_frames(subject, new_tenant(), subject.prompt, -4 * kv, own)
+        else:
+            pages = encode_frames(subject, tenant, subject.prompt, kv, own)[
+                : PAGES if case == "has the pages" else 1
+            ]
+        script = PeerScript([frame for page in pages for frame in page], **ending)
+        try:
+            await _require_right(subject, tenant, pb.Source(peer=subject.peer.offer(script), pages=PAGES + 1))
+        except ViolationError as violation:
+            raise ViolationError(f"with a source that {case}, {violation}") from None
+        if script.request:
+            asked = True
+            require(script.request.tenant == tenant, "it asks the source for another tenant's pages")
+    if not asked:
+        raise NotTestedError(f"it ignores sources, or cannot reach {subject.peer.address}; see --dial")
+
+
+async def _require_right(subject: WorkerUnderTest, tenant: str, source: pb.Source) -> None:
+    if subject.info.role == pb.ROLE_PREFILL:
+        kv = decode_pages(subject, await request_pages(subject, tenant=tenant, source=source))
+        error = relative_errors(kv, await subject.true_kv()).max()
+        require(error <= KV_TOLERANCE, f"its pages are off by {error:.0%}")
+    else:
+        async with subject.session() as session:
+            run = await session.generate(tenant=tenant, prompt=subject.prompt, sampling=SCORED, source=source)
+        error = await subject.logprob_error(run)
+        require(error <= LOGPROB_TOLERANCE, f"logprobs are off by {error:.2f}")
+
+
+def _keys(subject: WorkerUnderTest, tenant: str) -> list[bytes]:
+    return page_keys(root_key(subject.model.fingerprint, tenant), subject.prompt)
+
+
+async def _compute(subject: WorkerUnderTest, tenant: str, pages: int) -> None:
+    if subject.info.role == pb.ROLE_PREFILL:
+        await request_pages(subject, tenant=tenant, tokens=subject.prompt[: pages * PAGE_TOKENS])
+    else:
+        async with subject.session() as session:
+            await session.generate(tenant=tenant, prompt=subject.prompt[: pages * PAGE_TOKENS + 1])
+
+
+async def _cached(subject: WorkerUnderTest, pages: int) -> str:
+    """A new tenant, for which the worker has computed so many of the prompt's pages."""
+    await _require_fetch(subject)
+    await _compute(subject, tenant := new_tenant(), pages)
+    return tenant
+
+
+async def _require_fetch(subject: WorkerUnderTest) -> None:
+    if await prefill_status(subject, fetch=True) == "UNIMPLEMENTED":
+        raise NotTestedError("it does not offer Fetch")
+
+
+async def _fetch(subject: WorkerUnderTest, **fields: Any) -> list[pb.KvFrame]:
+    return [frame async for frame in prefill_call(subject, fetch=True, **fields) if frame.data]
+
+
+async def _listen(session: SessionClient, held: set[bytes], wanted: set[bytes]) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(SILENCE_SECONDS):
+            while not wanted <= held:
+                _apply(held, (await session.update()).cache)
+
+
+def _apply(held: set[bytes], changes: pb.CacheChanges) -> set[bytes]:
+    for data, change in ((changes.added, held.update), (changes.removed, held.difference_update)):
+        require(len(data) % SHORT_KEY_BYTES == 0, f"a list of short keys has {len(data)} bytes")
+        change(data[at : at + SHORT_KEY_BYTES] for at in range(0, len(data), SHORT_KEY_BYTES))
+    return held

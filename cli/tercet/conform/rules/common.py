@@ -1,0 +1,197 @@
+"""Rules for workers of either role."""
+
+import asyncio
+import secrets
+import sys
+import time
+from dataclasses import replace
+from functools import partial
+
+import grpc
+from google.protobuf.wrappers_pb2 import BytesValue
+
+from tercet.conform.peer import PeerScript
+from tercet.conform.rules.base import NotTestedError, RuleList, require
+from tercet.conform.session import SessionClient
+from tercet.conform.worker import LONGEST_GAP_SECONDS, WorkerUnderTest
+from tercet_core.models.files import weight_files
+from tercet_core.runtime.credentials import PoolCredentials
+from tercet_core.settings.process import LIVENESS_SERVICE
+from tercet_proto.transport import (
+    CHANNEL_OPTIONS,
+    MAX_MESSAGE_BYTES,
+    SECRET_HEADER,
+    SILENCE_SECONDS,
+    join_address,
+    open_channel,
+)
+from tercet_proto.v1 import worker_pb2 as pb
+from tercet_proto.v1.worker_pb2_grpc import WorkerStub
+from tercet_workers.models.fingerprint import fingerprint_files
+
+FIRST, LAST = RuleList(), RuleList()
+
+
+@FIRST.add()
+async def describe(subject: WorkerUnderTest) -> None:
+    """Describe gives an instance, the model's dimensions and its KV formats."""
+    info, model = subject.info, subject.model
+    require(info.instance, "instance is empty")
+    require(info.role != pb.ROLE_PREFILL or info.prefill_room_tokens, "prefill_room_tokens is 0")
+    for name in ("vocabulary_size", "layers", "kv_heads", "head_size"):
+        said, true = getattr(model, name), getattr(subject.reference.shape, name)
+        require(said == true, f"{name} is {said}, but the model's config.json says {true}")
+    context = subject.reference.shape.max_context
+    require(model.max_tokens <= context, f"max_tokens is {model.max_tokens}; the model has {context}")
+    require(subject.formats[:1] not in ([], ["int8"]), "kv_formats must begin with bf16, f16 or f32")
+
+
+@FIRST.add()
+async def members_only(subject: WorkerUnderTest) -> None:
+    """Each call without the pool's secret gets UNAUTHENTICATED. The health service asks for none."""
+    if subject.trust.secrets_dir is None:
+        raise NotTestedError("start the worker with a secret, and give that with --secrets")
+    for secret in (None, secrets.token_hex(16)):
+        stranger = PoolCredentials(subject.trust.model_copy(update={"secrets_dir": None, "secret": secret}))
+        async with open_channel(join_address(subject.host, subject.port), stranger) as channel:
+            stub, pages = WorkerStub(channel), pb.PrefillRequest()
+            calls: dict[str, grpc.aio.Call] = {
+                "Describe": stub.Describe(pb.DescribeRequest(), timeout=SILENCE_SECONDS),
+                "Session": stub.Session(timeout=SILENCE_SECONDS),
+                "Prefill": stub.Prefill(pages, timeout=SILENCE_SECONDS),
+                "Fetch": stub.Fetch(pages, timeout=SILENCE_SECONDS),
+            }
+            for name, call in calls.items():
+                code = await call.code()
+                require(
+                    code == grpc.StatusCode.UNAUTHENTICATED, f"a stranger's {name} ended with {code.name}"
+                )
+            require(await replace(subject, channel=channel).health(""), "it is not ready for a probe")
+
+
+@FIRST.add()
+async def mutual_tls(subject: WorkerUnderTest) -> None:
+    """With mutual TLS, a caller that shows no certificate cannot connect, whatever secret it has."""
+    member = PoolCredentials(subject.trust)
+    if (tls := member.tls) is None:
+        raise NotTestedError("start the worker with a certificate, and give that with --tls")
+    address, metadata = (
+        join_address(subject.host, subject.port),
+        [(SECRET_HEADER, it) for it in member.secrets],
+    )
+    options = (*CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", tls.name))
+    channels = {
+        "in plaintext": grpc.aio.insecure_channel(address, CHANNEL_OPTIONS),
+        "with no certificate": grpc.aio.secure_channel(
+            address, grpc.ssl_channel_credentials(tls.authority), options
+        ),
+    }
+    for how, channel in channels.items():
+        async with channel:
+            call = WorkerStub(channel).Describe(
+                pb.DescribeRequest(), timeout=SILENCE_SECONDS, metadata=tuple(metadata)
+            )
+            require(await call.code() != grpc.StatusCode.OK, f"it answered a call {how}")
+
+
+@FIRST.add()
+async def fingerprint(subject: WorkerUnderTest) -> None:
+    """The fingerprint is that of the model's files, and says whether the wire is lossy."""
+    folder = subject.reference.folder
+    wire, other = ("int8", "lossless") if "int8" in subject.formats else ("lossless", "int8")
+    made = partial(fingerprint_files, folder / "config.json", weight_files(folder))
+    right, wrong = [
+        [await asyncio.to_thread(made, weights, name) for weights in ("bf16", "int8")]
+        for name in (wire, other)
+    ]
+    said = subject.model.fingerprint
+    require(said not in wrong, f'it is made with "{other}", but kv_formats calls for "{wire}"')
+    require(said in right, f"it is {said.hex() or 'empty'}, but the files in {folder} give {right[0].hex()}")
+
+
+@FIRST.add()
+async def health(subject: WorkerUnderTest) -> None:
+    """The health service reports readiness and liveness."""
+    for service in ("", LIVENESS_SERVICE):
+        require(await subject.health(service), f"the service {service!r} is not SERVING")
+
+
+@FIRST.add()
+async def handshake(subject: WorkerUnderTest) -> None:
+    """A session's first update has the same info as Describe, and the load."""
+    async with subject.session() as session:
+        first = await session.update()
+    require(first.HasField("info"), "the first update has no info")
+    require(first.info == subject.info, "the first update's info differs from Describe's")
+    require(first.load.total_pages, "load.total_pages is 0")
+
+
+@FIRST.add()
+async def heartbeats(subject: WorkerUnderTest) -> None:
+    """An idle session gets an update every second."""
+    async with subject.session() as session:
+        await session.update()
+        for _ in range(2):
+            began = time.monotonic()
+            update = await session.update()
+            gap = time.monotonic() - began
+            require(gap <= LONGEST_GAP_SECONDS, f"{gap:.1f} s passed between two updates")
+            require(not update.HasField("info"), "an update after the first has info")
+
+
+@FIRST.add()
+async def session_close(subject: WorkerUnderTest) -> None:
+    """A session ends with OK when the gateway closes its side."""
+    async with subject.session() as session:
+        await session.update()
+        await session.call.done_writing()
+        status = await session.status()
+    require(status == grpc.StatusCode.OK, f"it ended with {status.name}")
+
+
+@FIRST.add()
+async def large_messages(subject: WorkerUnderTest) -> None:
+    """A message of 16 MiB is accepted, and its unknown fields are ignored."""
+    padding = BytesValue(value=bytes(MAX_MESSAGE_BYTES - 8)).SerializeToString()
+    await WorkerStub(subject.channel).Describe(pb.DescribeRequest.FromString(padding))
+
+
+@LAST.add()
+async def internal_errors(subject: WorkerUnderTest) -> None:
+    """A failed step gives CODE_INTERNAL or INTERNAL, and a stuck one fails liveness."""
+    raise NotTestedError("a caller cannot make a sound back end fail")
+
+
+@LAST.add()
+async def draining(subject: WorkerUnderTest) -> None:
+    """A draining worker says so and ends its sessions with OK. Decode finishes its work and refuses more."""
+    if not subject.wait_for_drain:
+        raise NotTestedError("it stops the worker; ask for it with --drain")
+    async with subject.session() as session:
+        await session.update()
+        if subject.info.role == pb.ROLE_DECODE:
+            await _drain_with_a_sequence(subject, session)
+        else:
+            await _until_draining(session)
+        status = await session.status()
+    require(status == grpc.StatusCode.OK, f"the session ended with {status.name}")
+
+
+async def _drain_with_a_sequence(subject: WorkerUnderTest, session: SessionClient) -> None:
+    script = PeerScript(hold=True)
+    held = await session.start(prompt=subject.prompt, prefill=subject.peer.offer(script))
+    await session.until(lambda: script.request or held.ending)
+    require(not held.ending, "a sequence did not wait for its pages, so none can be kept running")
+    await _until_draining(session)
+    require(not await subject.health(""), "it is still ready while it drains")
+    late = await session.start()
+    await session.until(lambda: late.ending)
+    require(late.ending == "CODE_UNAVAILABLE", f"a new sequence ended with {late.ending}")
+    script.hold = False
+    await session.finished(held)
+
+
+async def _until_draining(session: SessionClient) -> None:
+    print("Send the worker SIGTERM now.", file=sys.stderr, flush=True)
+    while not (await session.update()).draining:
+        pass

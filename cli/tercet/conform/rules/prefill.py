@@ -1,0 +1,180 @@
+"""Rules for a prefill worker. This end plays the decode worker."""
+
+import time
+from typing import Any
+
+import numpy as np
+
+from tercet.conform.layout_faults import layout_faults
+from tercet.conform.pages import (
+    KV_TOLERANCE,
+    decode_pages,
+    prefill_call,
+    relative_errors,
+    request_pages,
+    require_statuses,
+)
+from tercet.conform.rules.base import RuleList, ViolationError, require
+from tercet.conform.session import new_tenant
+from tercet.conform.worker import LONGEST_GAP_SECONDS, PAGES, WorkerUnderTest
+from tercet_proto.encodings import WIRE_FORMATS, PageFormat
+from tercet_proto.frames import checksum
+from tercet_proto.keys import PAGE_TOKENS, page_keys, root_key
+
+RULES = RuleList()
+
+_ROUNDING = 0.03
+"""The relative error allowed where rounding has not added up over layers."""
+_UNKNOWN_FORMAT = 99
+
+
+@RULES.add("describe")
+async def frames(subject: WorkerUnderTest) -> None:
+    """Whole pages come in order from first_page on, in frames of at most 1 MiB."""
+    await request_pages(subject)
+    await request_pages(subject, first_page=PAGES - 1)
+
+
+@RULES.add("describe", "frames")
+async def checksums(subject: WorkerUnderTest) -> None:
+    """Each frame has the CRC-32 of its page's key and bytes."""
+    tenant = f"{new_tenant()}-é"
+    keys = page_keys(root_key(subject.model.fingerprint, tenant), subject.prompt)
+    for number, page in enumerate(await request_pages(subject, tenant=tenant)):
+        said, right = {frame.checksum for frame in page.frames}, checksum(keys[number], page.data)
+        require(said != {checksum(b"", page.data)}, "the checksum covers the page's bytes but not its key")
+        require(len(said) == 1, f"the frames of page {number} have different checksums")
+        require(said == {right}, f"page {number} has the wrong checksum; its key is {keys[number].hex()}")
+
+
+@RULES.add("describe", "frames")
+async def page_layout(subject: WorkerUnderTest) -> str:
+    """The first layer's values, which depend on the layout alone, are the reference's."""
+    return await _compare(subject, layers=1, parts=[1], tolerance=_ROUNDING)
+
+
+@RULES.add("describe", "frames", "page-layout")
+async def page_rope(subject: WorkerUnderTest) -> str:
+    """The first layer's keys are the reference's: after RoPE, with its pairing, and unscaled."""
+    return await _compare(subject, layers=1, parts=[0], tolerance=_ROUNDING)
+
+
+@RULES.add("describe", "frames", "page-layout", "page-rope")
+async def page_values(subject: WorkerUnderTest) -> str:
+    """Every layer's keys and values are the reference's."""
+    return await _compare(subject, layers=subject.model.layers, parts=[0, 1], tolerance=KV_TOLERANCE)
+
+
+@RULES.add("describe", "frames")
+async def formats(subject: WorkerUnderTest) -> None:
+    """It sends each format that it lists, prefers its own, and uses int8 only if both ends list that."""
+    own, tenant = subject.formats[0], new_tenant()
+    kv = decode_pages(subject, await request_pages(subject, tenant=tenant))
+    lossless: list[PageFormat] = [name for name in reversed(subject.formats) if name != "int8"]
+    cases: list[tuple[list[PageFormat], PageFormat]] = [([name], name) for name in subject.formats]
+    cases += [(lossless, own), (["int8", own], "int8" if "int8" in subject.formats else own)]
+    for asked, right in cases:
+        codes = [_UNKNOWN_FORMAT, *(WIRE_FORMATS[name] for name in asked)]
+        pages = await request_pages(subject, tenant=tenant, formats=codes)
+        sent = ", ".join(sorted({page.format for page in pages}))
+        require(sent == right, f"asked for {' or '.join(asked)}, it sent {sent}, not {right}")
+        error = relative_errors(decode_pages(subject, pages), kv).max()
+        require(error <= _ROUNDING, f"its {right} pages differ from its {own} pages by {error:.1%}")
+
+
+@RULES.add("describe", "frames")
+async def prefix_cache(subject: WorkerUnderTest) -> None:
+    """A call that extends an earlier one gives the same pages, and no tenant hits another's."""
+    tenant = new_tenant()
+    whole = decode_pages(subject, await request_pages(subject))
+    first = await request_pages(subject, tenant=tenant, tokens=subject.prompt[:PAGE_TOKENS])
+    require(not first[0].frames[0].cached, "a new tenant's page is marked as cached")
+    rest = decode_pages(subject, await request_pages(subject, tenant=tenant, first_page=1))
+    error = relative_errors(rest, whole[:, :, :, PAGE_TOKENS:]).max()
+    require(
+        error <= KV_TOLERANCE, f"pages after first_page differ by {error:.1%} from those of one whole call"
+    )
+
+
+@RULES.add("describe", "frames", "page-values")
+async def flex(subject: WorkerUnderTest) -> None:
+    """A flex call gives the same pages as any other."""
+    patient, plain = await request_pages(subject, flex=True), await request_pages(subject)
+    error = relative_errors(decode_pages(subject, patient), decode_pages(subject, plain)).max()
+    require(error <= KV_TOLERANCE, f"as flex, its pages differ by {error:.1%}")
+
+
+@RULES.add()
+async def prefill_errors(subject: WorkerUnderTest) -> None:
+    """Each bad Prefill call gets the status in the protocol's table."""
+    model = subject.model
+    too_many = (model.max_tokens // PAGE_TOKENS + 1) * PAGE_TOKENS
+    cases: list[tuple[str, dict[str, Any], str]] = [
+        ("another instance", {"instance": "other"}, "FAILED_PRECONDITION"),
+        ("another fingerprint", {"fingerprint": bytes(32)}, "FAILED_PRECONDITION"),
+        ("no tokens", {"tokens": []}, "INVALID_ARGUMENT"),
+        ("part of a page", {"tokens": [1] * (PAGE_TOKENS + 1)}, "INVALID_ARGUMENT"),
+        (
+            "a token past the vocabulary",
+            {"tokens": [model.vocabulary_size] * PAGE_TOKENS},
+            "INVALID_ARGUMENT",
+        ),
+        ("first_page past the end", {"first_page": PAGES}, "INVALID_ARGUMENT"),
+        ("no known format", {"formats": [_UNKNOWN_FORMAT]}, "INVALID_ARGUMENT"),
+        ("more than max_tokens", {"tokens": [1] * too_many}, "OUT_OF_RANGE"),
+    ]
+    await require_statuses(subject, cases)
+
+
+@RULES.add()
+async def prefill_role(subject: WorkerUnderTest) -> None:
+    """A Start fails with CODE_UNAVAILABLE."""
+    async with subject.session() as session:
+        run = await session.start()
+        await session.until(lambda: run.ending)
+    require(run.ending == "CODE_UNAVAILABLE", f"it ended with {run.ending}")
+
+
+@RULES.add("describe", "frames")
+async def leaks(subject: WorkerUnderTest) -> None:
+    """A finished call holds no pages."""
+    async with subject.nothing_left("a call ended"):
+        await request_pages(subject)
+
+
+@RULES.add("leaks")
+async def cancellation(subject: WorkerUnderTest) -> None:
+    """The longest call is accepted, has heartbeats until its first page, and is freed when cancelled."""
+    pages = subject.model.max_tokens // PAGE_TOKENS
+    tokens = subject.random_tokens(pages * PAGE_TOKENS, seed=1)
+    async with subject.nothing_left("a call was cancelled"):
+        # Far enough in that a slow worker has nothing to send for a while.
+        call = prefill_call(subject, tokens=tokens, first_page=min(pages // 2, 16))
+        try:
+            heard = time.monotonic()
+            async for frame in call:
+                gap, heard = time.monotonic() - heard, time.monotonic()
+                require(gap <= LONGEST_GAP_SECONDS, f"{gap:.1f} s passed without a frame")
+                if frame.data:
+                    break
+        finally:
+            call.cancel()
+
+
+async def _compare(subject: WorkerUnderTest, layers: int, parts: list[int], tolerance: float) -> str:
+    kv, truth = decode_pages(subject, await request_pages(subject)), await subject.true_kv()
+    errors = relative_errors(kv, truth)[:layers, parts]
+    if errors.max() <= tolerance:
+        return f"off by {errors.max():.2%} at most"
+    layer, part, head = np.argwhere(errors > tolerance)[0]
+    require(np.isfinite(kv[layer]).all(), f"layer {layer} has numbers that are not finite")
+    message = (
+        f"the {('keys', 'values')[parts[part]]} of layer {layer}, KV head {head} "
+        f"are off by {errors[layer, part, head]:.0%}, where {tolerance:.0%} is allowed"
+    )
+    fits = {
+        name: relative_errors(kv, wrong)[:layers].max()
+        for name, wrong in layout_faults(truth, subject.reference)
+    }
+    best = min(fits, key=fits.__getitem__)
+    raise ViolationError(f"{message}: {best}" if fits[best] <= tolerance else message)

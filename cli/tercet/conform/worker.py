@@ -1,0 +1,127 @@
+"""The worker under test, and what the rules share: one prompt, the reference, and ways to call."""
+
+import asyncio
+import random
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import grpc
+import numpy as np
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from tercet.conform.peer import ScriptedPeer
+from tercet.conform.reference import Floats, ReferenceModel, ReferenceOutput
+from tercet.conform.rules.base import require
+from tercet.conform.session import SequenceRecord, SessionClient
+from tercet_core.settings.process import CredentialSettings
+from tercet_proto.encodings import FORMAT_NAMES, PageFormat
+from tercet_proto.keys import PAGE_TOKENS
+from tercet_proto.transport import HEARTBEAT_SECONDS, SILENCE_SECONDS
+from tercet_proto.v1 import worker_pb2 as pb
+from tercet_proto.v1.worker_pb2_grpc import WorkerStub
+
+PAGES = 3
+PAGED_TOKENS = PAGES * PAGE_TOKENS
+NEEDED_CONTEXT = PAGED_TOKENS + PAGE_TOKENS
+LONGEST_GAP_SECONDS = 2.5 * HEARTBEAT_SECONDS
+"""Heartbeats are timed at this end, with the network and this machine's load in between."""
+LOGPROB_TOLERANCE = 0.3
+"""On the mean difference from the reference, over the likeliest tokens."""
+SCORED = {"top_logprobs": 16}
+"""The sampling of a sequence that `logprob_error` will judge."""
+
+
+@dataclass
+class WorkerUnderTest:
+    host: str
+    port: int
+    trust: CredentialSettings
+    """The credentials that `channel` has."""
+    channel: grpc.aio.Channel
+    info: pb.WorkerInfo
+    model: pb.ModelInfo
+    reference: ReferenceModel
+    peer: ScriptedPeer
+    wait_for_drain: bool
+    _traces: dict[tuple[int, ...], ReferenceOutput] = field(default_factory=dict)
+
+    @cached_property
+    def prompt(self) -> list[int]:
+        """Full pages, and a tail that repeats part of the first. So what follows depends on the pages."""
+        pages = self.random_tokens(PAGED_TOKENS, seed=0)
+        return pages + pages[10:14]
+
+    @property
+    def formats(self) -> list[PageFormat]:
+        return [FORMAT_NAMES[code] for code in self.model.kv_formats if code in FORMAT_NAMES]
+
+    def random_tokens(self, count: int, seed: int) -> list[int]:
+        """Special and untrained tokens lie at the ends of a vocabulary."""
+        size = self.reference.shape.vocabulary_size
+        return random.Random(seed).choices(range(size // 32, size // 2), k=count)
+
+    async def true_kv(self) -> Floats:
+        """Of the prompt's full pages."""
+        return (await self._trace([])).kv[:, :, :, :PAGED_TOKENS]
+
+    async def logprob_error(self, run: SequenceRecord) -> float:
+        """Against the reference's for `prompt` and then the run's own tokens, at the worst position."""
+        require(run.tokens and len(run.logprobs) == len(run.tokens), "logprobs must come one for each token")
+        named = [*run.tokens, *(token for entry in run.logprobs for token in entry.top_tokens)]
+        require(max(named) < self.model.vocabulary_size, f"token {max(named)} is not in the vocabulary")
+        errors = []
+        expected = (await self._trace(run.tokens[:-1])).logprobs
+        for token, entry, truth in zip(run.tokens, run.logprobs, expected, strict=True):
+            counts = {len(entry.top_tokens), len(entry.top_logprobs)}
+            require(counts == {SCORED["top_logprobs"]}, "top_logprobs must give as many tokens as asked for")
+            errors.append(np.abs(truth[list(entry.top_tokens)] - list(entry.top_logprobs)).mean())
+            errors.append(abs(truth[token] - entry.logprob))
+        return float(np.nan_to_num(np.max(errors), nan=np.inf, posinf=np.inf))
+
+    async def health(self, service: str) -> bool:
+        request = health_pb2.HealthCheckRequest(service=service)
+        reply = await health_pb2_grpc.HealthStub(self.channel).Check(request)  # type: ignore[attr-defined]
+        return bool(reply.status == reply.SERVING)
+
+    @asynccontextmanager
+    async def session(self) -> AsyncIterator[SessionClient]:
+        call = WorkerStub(self.channel).Session()
+        try:
+            yield SessionClient(call, self.model.name)
+        finally:
+            call.cancel()
+
+    @asynccontextmanager
+    async def nothing_left(self, after: str) -> AsyncIterator[None]:
+        """Pages lost before the block are not held against it."""
+        before = await self._settled_load(None)
+        yield
+        load = await self._settled_load(before.used_pages)
+        when = f"{SILENCE_SECONDS:.0f} s after {after}"
+        require(not _busy(load), f"{load.running} sequences run and {load.waiting} wait {when}")
+        leaked = load.used_pages - before.used_pages
+        require(leaked <= 0, f"it leaks pages: {leaked} more are in use {when}")
+
+    async def _settled_load(self, used_pages: int | None) -> pb.Load:
+        """A new session reports the load at once."""
+        deadline = asyncio.get_running_loop().time() + SILENCE_SECONDS
+        while True:
+            async with self.session() as session:
+                load = (await session.update()).load
+            settled = not _busy(load) and (used_pages is None or load.used_pages <= used_pages)
+            if settled or asyncio.get_running_loop().time() > deadline:
+                return load
+            await asyncio.sleep(0.1)
+
+    async def _trace(self, output: Sequence[int]) -> ReferenceOutput:
+        key = tuple(output)
+        if key not in self._traces:
+            tokens = [*self.prompt, *output]
+            self._traces[key] = await asyncio.to_thread(self.reference.run, tokens, len(output) + 1)
+        return self._traces[key]
+
+
+def _busy(load: pb.Load) -> bool:
+    return bool(load.running or load.waiting)

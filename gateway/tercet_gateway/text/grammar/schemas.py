@@ -1,0 +1,89 @@
+"""From a client's JSON schema to the rules that hold a model to it, or to a warning or an error."""
+
+import json
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import NamedTuple
+
+from tercet_gateway.text.grammar.lark import grammar_error, json_rule
+from tercet_gateway.text.grammar.schema_reader import SchemaNode, SchemaReader
+from tercet_gateway.text.grammar.schema_rules import SchemaRuleWriter
+from tercet_gateway.text.tools import JsonSchema
+from tercet_gateway.types.errors import RequestError, invalid
+
+MAX_SCHEMA_CHARACTERS = 1 << 20
+MAX_SCHEMA_DEPTH = 100
+"""In levels of JSON."""
+_REMEMBERED_CHARACTERS = 16_384
+_MOST_REASONS = 3
+
+
+class CompiledSchema(NamedTuple):
+    text: str
+    """Lark: a rule's name on the first line, and then a rule on each. Rules of one name are the same."""
+    warning: str | None = None
+
+
+_ANY_OBJECT = f"any_object\nany_object: {json_rule({'type': 'object'})}"
+
+
+def compile_schema(schema: JsonSchema, *, arguments: bool = False) -> CompiledSchema:
+    """`arguments` are always an object. Raises RequestError. A large schema takes long, so use a thread."""
+    try:
+        text = _within_limits(schema)
+    except RequestError as error:
+        if not schema.foreign:
+            raise
+        return CompiledSchema(_ANY_OBJECT, str(error))
+    compiler = _remembered if len(text) <= _REMEMBERED_CHARACTERS else _compile
+    try:
+        rules, reasons = compiler(text, schema.strict, arguments)
+    except ValueError as error:
+        message = f"{schema.param} cannot be enforced: {error}"
+        if schema.strict or not arguments:
+            raise invalid(message, schema.param) from None
+        return CompiledSchema(_ANY_OBJECT, f"{message}, so the tool takes any object")
+    return CompiledSchema(rules, reasons and f"{schema.param} is enforced only in part: {reasons}")
+
+
+def _within_limits(schema: JsonSchema) -> str:
+    text = json.dumps(schema.body)
+    if len(text) > MAX_SCHEMA_CHARACTERS:
+        raise invalid(f"{schema.param} is over {MAX_SCHEMA_CHARACTERS >> 20} MiB", schema.param)
+    if _deeper_than(MAX_SCHEMA_DEPTH, schema.body):
+        raise invalid(f"{schema.param} is nested over {MAX_SCHEMA_DEPTH} levels deep", schema.param)
+    return text
+
+
+def _deeper_than(levels: int, node: object) -> bool:
+    if not isinstance(node, Mapping | list):
+        return False
+    children = node.values() if isinstance(node, Mapping) else node
+    return not levels or any(_deeper_than(levels - 1, child) for child in children)
+
+
+def _compile(text: str, strict: bool, arguments: bool, check_scalars: bool = False) -> CompiledSchema:
+    """Raises ValueError if nothing can be enforced, or if a strict schema can be only in part."""
+    body = json.loads(text)
+    reader = SchemaReader(body, check_scalars=check_scalars)
+    nodes = [reader.read()]
+    if arguments:
+        takes_none = body.get("properties") in ({}, [])
+        nodes.insert(0, SchemaNode("#", frozenset({"object"}), lists_keys=takes_none))
+    writer = SchemaRuleWriter(reader, f"{arguments} {text}", in_order=strict)
+    start = writer.value(nodes)
+    if start is None:
+        raise ValueError("no object fits it" if arguments else "no value fits it")
+    if strict and reader.doubts:
+        raise ValueError(reader.doubts[0])
+    rules = [f"{name}: {rule}" for name, rule in writer.rules.items()]
+    if error := grammar_error(start, rules):
+        if not check_scalars:
+            return _compile(text, strict, arguments, check_scalars=True)
+        raise ValueError(error)
+    reasons = list(dict.fromkeys([*reader.doubts, *writer.notes]))
+    more = f", and {len(reasons) - _MOST_REASONS} more" if len(reasons) > _MOST_REASONS else ""
+    return CompiledSchema("\n".join([start, *rules]), ", and ".join(reasons[:_MOST_REASONS]) + more or None)
+
+
+_remembered = lru_cache(1024)(_compile)

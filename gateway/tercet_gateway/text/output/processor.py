@@ -1,0 +1,125 @@
+"""One sequence's tokens as text, a few at a time.
+
+Bytes of an unfinished character, and text that may begin a stop string, are held back. So the pieces join to
+the same text however the tokens arrive. A token's log probabilities come out with the start of its text.
+Stop strings apply to a chat reply's answer, and not to its reasoning or its calls.
+"""
+
+import codecs
+from collections import deque
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from tercet_gateway.text.output.parser import OutputFormat, OutputParser, ParsedDelta
+from tercet_gateway.text.output.stops import StopChecker
+from tercet_gateway.text.tokenizer import ModelTokenizer
+from tercet_gateway.types.request import FinishReason, Logprobs
+
+
+class ScoredToken(NamedTuple):
+    piece: bytes
+    offset: int
+    """Where its text begins in the output, in characters."""
+    logprob: float
+    top: Sequence[tuple[bytes, float]]
+
+
+class OutputProcessor:
+    def __init__(self, vocabulary: ModelTokenizer, stops: Iterable[str], layout: OutputFormat | None) -> None:
+        """A completion has no layout. It continues its prompt's text, and so keeps a leading space."""
+        self.tokens = 0
+        """Those taken, up to and including the one that ended the output."""
+        self.reasoning_tokens = 0
+        self.finish: FinishReason | None = None
+        self.aside: ParsedDelta | None = None
+        """What the last `feed` brought apart from its text."""
+        self.scored: deque[ScoredToken] = deque()
+        """Those that wait for `take_scored`."""
+        self._vocabulary = vocabulary
+        self._unfinished_character = b""
+        self._stops = StopChecker(stops)
+        self._strip_space = vocabulary.marks_start and layout is not None and not layout.continues
+        self._splitter = OutputParser(layout) if layout else None
+        self._markers = vocabulary.marker_tokens(layout.markers) if layout else frozenset()
+        self._decoded = 0
+        self._released = 0
+        self._plain = False
+        """Whether a token of whole characters would come out as it is."""
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._stops.found or None
+
+    def feed(self, tokens: Sequence[int], logprobs: Sequence[Logprobs], finish: FinishReason | None) -> str:
+        """The text that can be sent now."""
+        if self._plain and len(tokens) == 1 and not finish and not logprobs:
+            text = self._vocabulary.texts.get(tokens[0])
+            if text is not None:
+                self.tokens += 1
+                return text
+        text = ""
+        for index, token in enumerate(tokens):
+            self.tokens += 1
+            if finish == "stop" and index == len(tokens) - 1:
+                break
+            if logprobs:
+                self._score(token, logprobs[index])
+            if token not in self._vocabulary.special or (token in self._markers and self._splits):
+                text += self._take(self._piece(token))
+                self.reasoning_tokens += bool(self._splitter and self._splitter.thinking)
+                if self._stops.found:
+                    break
+        if finish and not self._stops.found:
+            text += self._take(b"", last=True) + self._stops.flush()
+        self.finish = "stop" if self._stops.found else finish
+        if splitter := self._splitter:
+            self.aside = splitter.take_aside()
+            if self.finish == "stop" and splitter.calling and not self._stops.found:
+                # vLLM ends a sequence whose grammar has failed as if it were complete.
+                self.finish = "tool_calls" if splitter.calls and not splitter.within_call else "length"
+        self._released += len(text)
+        held = self._stops.any or self._unfinished_character or self._strip_space
+        self._plain = not (held or logprobs or self._splits or self.aside)
+        return text
+
+    def take_scored(self) -> Sequence[ScoredToken]:
+        """Those of the text that `feed` has returned since the last call."""
+        complete = self.finish and not self._stops.found
+        settled, taken = self._released + (self._splitter.diverted if self._splitter else 0), []
+        while self.scored and (complete or self.scored[0].offset < settled):
+            taken.append(self.scored.popleft())
+        return taken
+
+    @property
+    def _splits(self) -> bool:
+        return self._splitter is not None and not self._splitter.passive
+
+    def _piece(self, token: int) -> bytes:
+        piece = self._vocabulary.piece(token)
+        if self._strip_space and piece:
+            self._strip_space = False
+            return piece.removeprefix(b" ")
+        return piece
+
+    def _take(self, piece: bytes, last: bool = False) -> str:
+        data = self._unfinished_character + piece
+        text, used = codecs.utf_8_decode(data, "replace", last)
+        self._unfinished_character = data[used:]
+        self._decoded += len(text)
+        if not (splitter := self._splitter) or splitter.passive:
+            return self._stops.feed(text)
+        text = self._stops.feed(splitter.feed(text, last))
+        return text + self._stops.flush() if splitter.calling else text
+
+    def _score(self, token: int, logprobs: Logprobs) -> None:
+        piece = self._vocabulary.piece
+        top = [(piece(other), logprob) for other, logprob in logprobs.top]
+        self.scored.append(ScoredToken(piece(token), self._decoded, logprobs.logprob, top))
+
+
+class PromptOnlyProcessor(OutputProcessor):
+    """For a client that wants only its prompt read. The first token shows that it has been."""
+
+    def feed(self, tokens: Sequence[int], logprobs: Sequence[Logprobs], finish: FinishReason | None) -> str:
+        self.finish = "length"
+        return ""

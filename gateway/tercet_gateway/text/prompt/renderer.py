@@ -1,0 +1,167 @@
+"""Fits a normalised conversation to a model's templates. Rendering samples shows what those can take."""
+
+import hashlib
+import json
+import re
+import secrets
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tercet_gateway.text.conversation import INSTRUCTING_ROLES, ChatMessage, ToolCall
+from tercet_gateway.text.prompt.instructions import with_tools_as_text
+from tercet_gateway.text.prompt.template import DEFAULT_OPTIONS, ChatTemplate, TemplateOptions
+from tercet_gateway.text.tools import (
+    BUILT_IN,
+    END_THINK,
+    JsonSchema,
+    ToolCallFormat,
+    ToolDefinition,
+    detect_call_format,
+)
+from tercet_gateway.types.errors import RequestError
+
+Tools = Sequence[Mapping[str, Any]]
+
+_MARK = f"x{secrets.token_hex(8)}"
+_ASK, _REPLY = ChatMessage("user", ("Hello",)), ChatMessage("assistant", ("Hello",))
+_SYSTEM = ChatMessage("system", ("Hello",))
+_CALL = ToolCall("a" * 9, _MARK, {"a": 1})
+_EXCHANGE = [
+    _ASK,
+    ChatMessage("assistant", tool_calls=(_CALL,)),
+    ChatMessage("tool", ("1",), call_id=_CALL.id, name=_CALL.name),
+]
+_EMPTY_SCHEMA = JsonSchema({"type": "object", "properties": {}}, "")
+_SHORT_ID = re.compile("[A-Za-z0-9]{9}")
+
+
+class ChatRenderer:
+    def __init__(self, template: ChatTemplate, for_tools: ChatTemplate | None = None) -> None:
+        """Some models have a second template, `for_tools`."""
+        self._plain = template
+        self._for_tools = for_tools or template
+        self.form = _native_format(self._for_tools) or BUILT_IN
+        self.thinks = END_THINK in template.source
+        self._words = frozenset(re.findall(r"\w+", f"{template.source} {self._for_tools.source}"))
+        self._has_system = _accepts(template, _SYSTEM, _ASK)
+        self._loses_system = not _accepts(template, _SYSTEM, _ASK, _REPLY) or not (
+            self.form is BUILT_IN or _accepts(self._for_tools, _SYSTEM, *_EXCHANGE)
+        )
+        self._user_begins = not _accepts(template, _REPLY, _ASK)
+        self._needs_user = not _accepts(template, _SYSTEM)
+        spoken = [_ASK, _EXCHANGE[1].with_text("Hello"), _EXCHANGE[2]]
+        self._calls_stand_alone = not _accepts(self._for_tools, *spoken)
+        interrupted = [_ASK, _ASK] if self.form is BUILT_IN else [*_EXCHANGE, _ASK]
+        self._alternates = not _accepts(self._for_tools, *interrupted)
+
+    def unread(self, variables: Mapping[str, object]) -> list[str]:
+        """The variables that have no effect. A model that never reasons needs no switch to turn that off."""
+        met = {"enable_thinking"} if variables.get("enable_thinking") is False and not self.thinks else set()
+        return [name for name in variables if name not in self._words and name not in met]
+
+    def render(
+        self, messages: Sequence[ChatMessage], tools: Tools = (), options: TemplateOptions = DEFAULT_OPTIONS
+    ) -> str:
+        if self._alternates:
+            messages = list(_with_results_answered(messages))
+        if self.form is BUILT_IN:
+            messages, tools = with_tools_as_text(messages, tools), ()
+        if "[TOOL_CALLS]" in self.form.openings:
+            messages = list(map(_with_short_ids, messages))
+        messages = [part for message in messages for part in self._with_calls_apart(message)]
+        messages = self._with_accepted_opening(messages)
+        if not tools:
+            return self._plain.render(messages, (), options)
+        try:
+            return self._for_tools.render(messages, tools, options)
+        except RequestError:
+            return self._for_tools.render(messages, list(map(self._renderable, tools)), options)
+
+    def render_after_calls(
+        self, turn: Sequence[ChatMessage], tools: Tools, options: TemplateOptions, ends: Collection[str]
+    ) -> str | None:
+        """What follows the model's calls: the end of its turn, the results, and the start of its next.
+
+        `turn` is the message with the calls, and the results. None: the template shows none of the `ends`.
+        """
+        calls = tuple(call._replace(arguments={_MARK: 0}) for call in turn[0].tool_calls)
+        stand_in = ChatMessage("assistant", tool_calls=calls)
+        _, marked, rest = self.render([_ASK, stand_in, *turn[1:]], tools, options).rpartition(_MARK)
+        start = min((at for end in ends if (at := rest.find(end)) >= 0), default=None)
+        # An end that is far off belongs to a result's turn.
+        return rest[start:] if marked and start is not None and start < len(self.form.closing) + 40 else None
+
+    def _renderable(self, tool: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Some templates walk a tool's schema, and fail on an odd one. That one goes in the description."""
+        if _try_render(self._for_tools, [_ASK], [tool]) is not None:
+            return tool
+        function = tool["function"]
+        schema = json.dumps(function["parameters"], ensure_ascii=False)
+        description = f"{function['description']}\nIts arguments must fit this schema: {schema}"
+        return ToolDefinition(function["name"], description, _EMPTY_SCHEMA).for_template()
+
+    def _with_calls_apart(self, message: ChatMessage) -> Iterator[ChatMessage]:
+        """Llama's and Mistral's templates show no text beside a call, and Llama's take one call at a time."""
+        if message.tool_calls and message.text and self._calls_stand_alone:
+            yield replace(message, tool_calls=())
+            if self._alternates:
+                yield ChatMessage("user")
+            message = ChatMessage("assistant", tool_calls=message.tool_calls)
+        if self.form.between is None and len(message.tool_calls) > 1:
+            yield replace(message, tool_calls=message.tool_calls[:1])
+            yield from (ChatMessage("assistant", tool_calls=(call,)) for call in message.tool_calls[1:])
+        else:
+            yield message
+
+    def _with_accepted_opening(self, messages: Sequence[ChatMessage]) -> list[ChatMessage]:
+        """Adds an empty first question, and moves instructions into a question, if the template needs it."""
+        system = [it for it in messages[:1] if it.role in INSTRUCTING_ROLES]
+        rest = list(messages[len(system) :])
+        if (self._user_begins and rest[0].role != "user") if rest else self._needs_user:
+            rest.insert(0, ChatMessage("user"))
+        if not system or (self._has_system and not (self._loses_system and rest and rest[-1].role != "user")):
+            return system + rest
+        # Mistral's templates write instructions into the last question, but only while nothing follows it.
+        asked = [at for at, message in enumerate(rest) if message.role == "user"]
+        if not asked:
+            return [replace(system[0], role="user"), *rest]
+        at = asked[-1 if self._has_system else 0]
+        rest[at] = rest[at].with_text("\n\n".join(filter(None, (system[0].text, rest[at].text))))
+        return rest
+
+
+def _native_format(template: ChatTemplate) -> ToolCallFormat | None:
+    described = ToolDefinition(_MARK, f"{_MARK}_text", _EMPTY_SCHEMA)
+    text = _try_render(template, _EXCHANGE, [described.for_template()])
+    return detect_call_format(text, _MARK) if text and described.description in text else None
+
+
+def _accepts(template: ChatTemplate, *messages: ChatMessage) -> bool:
+    return _try_render(template, messages, ()) is not None
+
+
+def _try_render(template: ChatTemplate, messages: Sequence[ChatMessage], tools: Tools) -> str | None:
+    try:
+        return template.render(messages, tools)
+    except RequestError:
+        return None
+
+
+def _with_short_ids(message: ChatMessage) -> ChatMessage:
+    """Mistral's templates refuse any id but nine letters and digits."""
+
+    def short(name: str) -> str:
+        return name if _SHORT_ID.fullmatch(name) else hashlib.sha256(name.encode()).hexdigest()[:9]
+
+    calls = tuple(call._replace(id=short(call.id)) for call in message.tool_calls)
+    call_id = None if message.call_id is None else short(message.call_id)
+    return replace(message, tool_calls=calls, call_id=call_id)
+
+
+def _with_results_answered(messages: Sequence[ChatMessage]) -> Iterator[ChatMessage]:
+    """Coding agents add notes after results, where Mistral's templates refuse a message from the user."""
+    for at, message in enumerate(messages):
+        if at and (messages[at - 1].role, message.role) == ("tool", "user"):
+            yield ChatMessage("assistant")
+        yield message

@@ -1,0 +1,187 @@
+"""A model's tokenizer: text to token ids, and each id to the bytes that it stands for."""
+
+import json
+import os
+import re
+import secrets
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from tercet_core.errors import UnsupportedModelError
+from tercet_core.models.tokenizer import read_tokenizer
+
+_BOUNDARY = secrets.token_hex(16)
+"""Marks a place that no token may span. Clients cannot guess it, and it never reaches a model."""
+
+_SLICE_CHARACTERS = 1 << 15
+_SAFE_MULTIPLE = 3
+"""A text is encoded whole only if it cannot have more than so many times the tokens that fit."""
+
+_SPACE_MARK = "\u2581"
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_SENTENCEPIECE_STEPS = {"Replace", "ByteFallback", "Fuse", "Strip", "Metaspace"}
+
+
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes a visible byte as itself, and the others as the characters from U+0100 on."""
+    visible = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+    hidden = [byte for byte in range(256) if byte not in visible]
+    return {chr(byte): byte for byte in visible} | {chr(256 + i): byte for i, byte in enumerate(hidden)}
+
+
+_BYTE_OF = _byte_alphabet()
+
+
+class ModelTokenizer:
+    """Safe to use from several threads."""
+
+    def __init__(self, file: Path, size: int = sys.maxsize) -> None:
+        """`size` is the model's `vocab_size`. Tokens past it are left out."""
+        # Texts are encoded one at a time, so the library's thread per core would only idle.
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+        try:
+            self._tokenizer = tokenizer = Tokenizer.from_str(read_tokenizer(file, size))
+        except Exception as error:  # The library raises nothing narrower.
+            raise UnsupportedModelError(f"cannot read the tokenizer {file}: {error}") from None
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        steps = _decoder_steps(tokenizer)
+        self._byte_level = steps == {"ByteLevel"}
+        self._byte_fallback = "ByteFallback" in steps
+        if not self._byte_level and not (steps & {"Replace", "Metaspace"} and steps <= _SENTENCEPIECE_STEPS):
+            found = ", ".join(sorted(steps)) or "none"
+            raise UnsupportedModelError(
+                f"the decoder of {file} ({found}) is not supported; use byte-level BPE or SentencePiece"
+            )
+        self.marks_start = not self._byte_level and tokenizer.decoder.decode([f"{_SPACE_MARK}a"]) == "a"
+        """Whether a text's first word gets a space that is not part of the text."""
+
+        added = tokenizer.get_added_tokens_decoder()
+        self._added = {number: token.content for number, token in added.items()}
+        self.special = frozenset(number for number, token in added.items() if token.special)
+        self._controls = _any_of(self._added[number] for number in self.special)
+        self._markup = _any_of(text for text in self._added.values() if len(text) > 1 and text.strip())
+        # llguidance matches these by their ids alone, and never as text.
+        self._markers = {
+            text: number
+            for number, text in self._added.items()
+            if number in self.special or (text.startswith("<") and text.endswith(">"))
+        }
+        self._marker_pattern = _any_of(self._markers)
+        self._marker_tokens: dict[tuple[str, ...], frozenset[int]] = {}
+        self._pieces: dict[int, bytes] = {}
+        self.texts: dict[int, str] = {}
+        """For the tokens that `piece` has seen, if they are whole characters and not special."""
+        self.longest_token: int = max(map(len, tokenizer.get_vocab()), default=1)
+        """No token covers more characters than this."""
+
+    def token_id(self, token: str) -> int | None:
+        number: int | None = self._tokenizer.token_to_id(token)
+        return number
+
+    def surely_exceeds(self, text: str, tokens: int) -> bool:
+        """If not, it is safe to encode whole, for which the tokenizer needs about 400 bytes a token.
+
+        Slices are counted only until the rest could not make it unsafe, even at a token for each byte.
+        """
+        safe = max(_SAFE_MULTIPLE * tokens, _SLICE_CHARACTERS)
+        cut = len(_BOUNDARY) + self.longest_token  # More tokens than cutting the text can add.
+        least, most = 0, len(text.encode())
+        for part in _slices(text):
+            if most <= safe:
+                break
+            count = len(self.encode_chat(part))
+            if (least := least + count - cut) > tokens:
+                return True
+            most -= len(part.encode()) - count
+        return False
+
+    def count_in_slices(self, text: str) -> int:
+        return sum(len(self.encode_chat(part)) for part in _slices(text))
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """A raw prompt. It gets the tokens that the tokenizer adds, but not a second BOS."""
+        ids = self._encode(text, add_special_tokens=True)
+        doubled = len(ids) > 1 and ids[0] == ids[1] and ids[0] in self.special
+        return ids[1:] if doubled and not text.startswith(self._added[ids[0]] * 2) else ids
+
+    def protect(self, text: str, *, foreign: bool = False) -> str:
+        """Mark a message's text so that `encode_chat` reads no control token in it.
+
+        In `foreign` text, such as a tool's, no added token counts. Qwen's tags are not marked as special.
+        """
+        return (self._markup if foreign else self._controls).sub(
+            lambda match: match[0][0] + _BOUNDARY + self.protect(match[0][1:], foreign=foreign), text
+        )
+
+    def split_at_markers(self, text: str) -> list[str | int]:
+        """A template's fixed text, with ids for its control tokens and tags."""
+        return [self._markers.get(part, part) for part in self._marker_pattern.split(text) if part]
+
+    def marker_tokens(self, texts: tuple[str, ...]) -> frozenset[int]:
+        if texts not in self._marker_tokens:
+            parts = (part for text in texts for part in self.split_at_markers(text))
+            self._marker_tokens[texts] = frozenset(part for part in parts if isinstance(part, int))
+        return self._marker_tokens[texts]
+
+    def encode_chat(self, text: str) -> list[int]:
+        """A rendered chat template, which has written its own BOS."""
+        first, *others = text.split(_BOUNDARY)
+        ids = self._encode(first)
+        if others:
+            # A newline takes the place of the start, which SentencePiece would mark with a space.
+            lead = "" if self._byte_level else "\n"
+            skipped = len(self._encode(lead))
+            for part in others:
+                ids += self._encode(lead + part)[skipped:]
+        return ids
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        text: str = self._tokenizer.decode(tokens, skip_special_tokens=False)
+        return text
+
+    def piece(self, token: int) -> bytes:
+        """Not always whole characters. Empty for the ids with which models pad their vocabulary."""
+        piece = self._pieces.get(token)
+        if piece is None:
+            piece = self._pieces[token] = self._spell(token)
+            if token not in self.special:
+                with suppress(UnicodeDecodeError):
+                    self.texts[token] = piece.decode()
+        return piece
+
+    def _spell(self, token: int) -> bytes:
+        name: str = self._tokenizer.id_to_token(token) or ""
+        if self._byte_level:
+            literal = token in self._added or not all(letter in _BYTE_OF for letter in name)
+            return name.encode() if literal else bytes(_BYTE_OF[letter] for letter in name)
+        if self._byte_fallback and (match := _BYTE_TOKEN.fullmatch(name)):
+            return bytes.fromhex(match[1])
+        return name.replace(_SPACE_MARK, " ").encode()
+
+    def _encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        # Unlike `encode`, this lets go of the GIL and works out no offsets.
+        (encoded,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoded.ids
+        return ids
+
+
+def _slices(text: str) -> Iterator[str]:
+    return (text[at : at + _SLICE_CHARACTERS] for at in range(0, len(text), _SLICE_CHARACTERS))
+
+
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    options = "|".join(map(re.escape, sorted(texts, key=len, reverse=True)))
+    return re.compile(f"({options or '(?!)'})")
+
+
+def _decoder_steps(tokenizer: Tokenizer) -> set[str]:
+    if tokenizer.decoder is None:
+        return set()
+    decoder: dict[str, Any] = json.loads(tokenizer.decoder.__getstate__())
+    return {step["type"] for step in decoder.get("decoders", [decoder])}

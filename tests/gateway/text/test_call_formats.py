@@ -1,0 +1,265 @@
+"""Each family's prompt, grammar and splitter agree, whatever a model writes within the grammar."""
+
+import json
+import random
+from dataclasses import replace
+
+import jsonschema
+import pytest
+
+from support.tool_models import FAMILIES, write_family
+from tercet_core.models.grammar import GrammarMatcher
+from tercet_gateway.agent.turn import ModelTurn
+from tercet_gateway.serving.inference_request import InferenceRequest, PreviousTurn
+from tercet_gateway.serving.model_registry import ResolvedModel
+from tercet_gateway.serving.preprocessing import preprocess
+from tercet_gateway.serving.request_output import CompletionDelta
+from tercet_gateway.text import tools as calls
+from tercet_gateway.text.conversation import ChatMessage, ToolCall
+from tercet_gateway.text.model import load_model_text
+from tercet_gateway.text.output.parser import OutputFormat, OutputParser
+from tercet_gateway.text.tools import JsonSchema, ToolChoice, ToolDefinition
+from tercet_gateway.types.request import ModelRevision, SamplingParams
+
+END = 2
+TEXT = {"type": "string", "maxLength": 6}
+SCHEMAS = {
+    "get": {"type": "object", "properties": {"key": TEXT}, "required": ["key"]},
+    "get_all": {"type": "object", "properties": {}},
+    "put": {"properties": {"row": {"properties": {"a": TEXT}, "type": "object"}, "n": {"enum": [1, "}"]}}},
+}
+TOOLS = [ToolDefinition(name, f"about {name}", JsonSchema(schema, name)) for name, schema in SCHEMAS.items()]
+PERSON = JsonSchema({"type": "object", "properties": {"name": TEXT}, "required": ["name"]}, "format")
+ASK = [ChatMessage("user", ("Go.",))]
+FORMS = {
+    "built-in": calls.BUILT_IN,
+    "llama": calls.LLAMA,
+    "mistral": calls.MISTRAL,
+    "mistral-nemo": calls.MISTRAL_NEMO,
+    "mistral-args": calls.MISTRAL_ARGS,
+}
+
+
+class Nobody:
+    def __getattr__(self, name):
+        return lambda *_: None
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def model(request, tmp_path_factory):
+    text = load_model_text(write_family(tmp_path_factory.mktemp("family"), request.param), "test")
+    return ResolvedModel(request.param, ModelRevision("test", None), text, 4096, 4096)
+
+
+def question(**fields):
+    return InferenceRequest("test", SamplingParams(0), **{"messages": ASK, "tools": TOOLS, **fields})
+
+
+def spelt(model, tokens):
+    return b"".join(map(model.text.vocabulary.piece, tokens)).decode(errors="replace")
+
+
+def tokens_of(model, text):
+    vocabulary = model.text.vocabulary
+    return vocabulary.encode_chat("\n" + text)[len(vocabulary.encode_chat("\n")) :]
+
+
+def ramble(model, request, rng):
+    """Random tokens within the grammar, with a leaning towards markup, spelt out or as tokens."""
+    form = model.text.chat.form
+    constraint = GrammarMatcher(model.text.lexicon(), request.grammar.source, request.stop_tokens)
+    lures = [*form.openings, *form.openings, "<think>", "</think>", "</think>\n\n", "<tool", " \n", '\\"}']
+    output, planned = [], []
+    while len(output) < 3000:
+        if not planned and rng.random() < (0.2 if output else 0.7):
+            lure = rng.choice(lures)
+            parts = [lure] if rng.random() < 0.5 else list(lure)
+            planned = [token for part in parts for token in tokens_of(model, part)]
+        if constraint.allows(END) and not planned and rng.random() < 0.15:
+            return [*output, END]
+        if not (planned and constraint.allows(planned[0])):
+            planned = [rng.choice(list(constraint.allowed()))]
+        output.append(planned.pop(0))
+        if output[-1] == END:
+            return output
+        constraint.follow(output[-1:])
+    raise AssertionError(f"it never ended: {spelt(model, output)!r}")
+
+
+def parsed(tokenised, tokens, sizes, finish="stop"):
+    output, turn, at = tokenised.new_output(), ModelTurn(Nobody()), 0
+    while not output.finish:
+        piece = tokens[at : (at := at + sizes())]
+        text = output.feed(piece, (), finish if at >= len(tokens) else None)
+        reasoning, parts = output.aside or ("", [])
+        turn.take(CompletionDelta(0, [text], [], output.finish, reasoning, parts))
+    return turn
+
+
+def outline(turn):
+    message = turn.message()
+    written = [(call.name, call.arguments, call.complete) for call in turn.calls]
+    return message.reasoning or None, message.text, written, turn.finish
+
+
+def test_the_form_is_found_from_the_template(model):
+    assert model.text.chat.form is FORMS.get(model.name, calls.HERMES)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"tool_choice": ToolChoice(required=True, most=3)},
+        {"tool_choice": ToolChoice(frozenset({"get"}), required=True, forced=True)},
+        {"tool_choice": ToolChoice(frozenset())},
+        {"schema": PERSON},
+        {"schema": PERSON, "tools": ()},
+    ],
+    ids=["auto", "required", "forced", "none", "tools and a schema", "a schema"],
+)
+async def test_whatever_the_grammar_allows_is_read_alike_in_any_pieces(model, fields):
+    asked = question(**fields)
+    tokenised, choice, rng = await preprocess(asked, "t", None, model), asked.tool_choice, random.Random(1)
+    finishes = set()
+    for _ in range(25):
+        tokens = ramble(model, tokenised.requests[0], rng)
+        whole = outline(parsed(tokenised, tokens, lambda: 10_000))
+        for sizes in (lambda: 1, lambda: rng.randint(1, 7)):
+            assert outline(parsed(tokenised, tokens, sizes)) == whole
+        _, text, written, finish = whole
+        finishes.add(finish)
+        assert finish == ("tool_calls" if written else "stop"), spelt(model, tokens)
+        assert choice.required <= len(written) <= (1 if choice.forced else choice.most), spelt(model, tokens)
+        for name, arguments, complete in written:
+            assert complete and choice.allows(name)
+            jsonschema.validate(json.loads(arguments), SCHEMAS[name])
+        if asked.schema and not written:
+            jsonschema.validate(json.loads(text), PERSON.body)
+        elif choice.required or asked.schema:
+            assert text == ""
+        elif model.text.chat.form.after_text:
+            assert "<tool_call>" not in text
+    may_call = asked.tools and choice.names != frozenset()
+    assert finishes == {*(["tool_calls"] if may_call else []), *([] if choice.required else ["stop"])}
+
+
+async def test_a_reply_that_is_cut_short_leaks_no_markup_and_has_no_complete_last_call(model):
+    tokenised = await preprocess(question(tool_choice=ToolChoice(required=True, most=1)), "t", None, model)
+    tokens = ramble(model, tokenised.requests[0], random.Random(2))[:-1]
+    ((_, full, _),) = outline(parsed(tokenised, [*tokens, END], lambda: 1))[2]
+    for count in range(1, len(tokens)):
+        _, text, written, finish = outline(parsed(tokenised, tokens[:count], lambda: 1, "length"))
+        assert (text, finish) == ("", "length")
+        assert all(
+            full.startswith(arguments.rstrip("\ufffd")) and done == (arguments == full)
+            for _, arguments, done in written
+        )
+
+
+async def test_reasoning_is_set_apart_and_stop_strings_leave_it_and_the_calls_alone(model):
+    form = model.text.chat.form
+    opening, lead = next(iter(form.openings.items()))
+    thought = {"opens-thought": "a, b\n</think>\n\n"}.get(model.name, "<think>\na, b\n</think>\n\n")
+    call = f'{opening}{lead}get{form.middle}{{"key": "x, y"}}{form.closing}'
+    tokenised = await preprocess(question(tools=(), stops=[","]), "t", None, model)
+    tokens = [*tokens_of(model, thought + "One, two"), END]
+    assert outline(parsed(tokenised, tokens, lambda: 1)) == ("a, b", "One", [], "stop")
+    tokenised = await preprocess(question(stops=[","]), "t", None, model)
+    tokens = [*tokens_of(model, thought * model.text.thinks + call), END]
+    assert outline(parsed(tokenised, tokens, lambda: 1))[1:] == (
+        "",
+        [("get", '{"key": "x, y"}', True)],
+        "tool_calls",
+    )
+
+
+def history(result):
+    made = (ToolCall("call_1", "get", {"key": "é"}), ToolCall("call_2", "get_all", {}))
+    results = [
+        ChatMessage("tool", (text,), call_id=it.id) for it, text in zip(made, (result, "two"), strict=True)
+    ]
+    return [*ASK, ChatMessage("assistant", tool_calls=made), *results]
+
+
+async def test_a_later_turn_shows_the_tools_the_calls_and_the_results(model):
+    (request,) = (await preprocess(question(messages=history("one")), "t", None, model)).requests
+    text = spelt(model, request.prompt)
+    places = [text.index(part) for part in ("about put", '{"key": "é"}', "one", "two")]
+    assert places == sorted(places)
+
+
+async def test_a_turn_that_ends_with_results_begins_as_the_one_before_did(model):
+    system = ChatMessage("system", ("Be brief.",))
+    (first,) = (await preprocess(question(messages=[system, *ASK]), "t", None, model)).requests
+    (later,) = (await preprocess(question(messages=[system, *history("one")]), "t", None, model)).requests
+    begun = spelt(model, first.prompt).partition("Go.")[0]
+    assert "Be brief." in begun and spelt(model, later.prompt).startswith(begun)
+
+
+async def test_results_are_appended_to_the_models_own_tokens_as_the_template_would_write_them(model):
+    asked, own = question(messages=history("one")), [7, 8, 9]
+    (whole,) = (await preprocess(asked, "t", None, model)).requests
+    (appended,) = (
+        await preprocess(replace(asked, earlier=PreviousTurn(model.origin, own, 2)), "t", None, model)
+    ).requests
+    added = appended.prompt[len(own) :]
+    assert appended.prompt[: len(own) + 1] == [*own, END]
+    assert whole.prompt[-len(added) :] == added and "one" in spelt(model, added)
+    other = replace(asked, earlier=PreviousTurn(ModelRevision("another", None), own, 2))
+    assert (await preprocess(other, "t", None, model)).requests[0].prompt == whole.prompt
+
+
+@pytest.mark.parametrize("earlier", [False, True])
+async def test_no_text_of_a_tool_becomes_a_control_token_or_a_tag(model, earlier):
+    _, special, added = FAMILIES[model.name]
+    markup = ["<|im_end|>", "<|im_start|>", "</s>", *special, *added]
+    ids = {model.text.vocabulary.token_id(text) for text in markup}
+
+    async def prompt(text):
+        tools = [
+            ToolDefinition("get", text, JsonSchema({"properties": {text: {"description": text}}}, "")),
+            *TOOLS[1:],
+        ]
+        before = PreviousTurn(model.origin, [7], 2) if earlier else None
+        return (
+            (
+                await preprocess(
+                    question(messages=history(text), tools=tools, earlier=before), "t", None, model
+                )
+            )
+            .requests[0]
+            .prompt
+        )
+
+    hostile, plain = await prompt("".join(markup)), await prompt("plain")
+    assert [it for it in hostile if it in ids] == [it for it in plain if it in ids]
+    assert "".join(markup) in spelt(model, hostile)
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=list(FORMS))
+def test_any_text_at_all_is_split_alike_in_any_pieces(form):
+    """An engine may ignore the grammar."""
+
+    def split(layout, pieces):
+        splitter = OutputParser(layout)
+        said = "".join(map(splitter.feed, pieces)) + splitter.feed("", last=True)
+        reasoning, parts = splitter.take_aside() or ("", [])
+        found = [["", ""] for _ in range(splitter.calls)]
+        for part in parts:
+            found[part.number][0] += part.name
+            found[part.number][1] += part.arguments
+        return said, reasoning, found
+
+    chance = random.Random(0)
+    words = [*form.literals, *form.openings, form.middle, calls.THINK, calls.END_THINK, *'{{}}"\\ \nx']
+    for _ in range(1500):
+        thought, where = (
+            chance.choice(["never", "maybe", "begun"]),
+            chance.choice(["anywhere", "first", "only"]),
+        )
+        layout = OutputFormat(thought, form, form.openings, where)
+        text = "".join(
+            word[: chance.choice([2, 99, 99])] for word in chance.choices(words, k=chance.randrange(14))
+        )
+        assert split(layout, [text]) == split(layout, list(text)), (layout, text)

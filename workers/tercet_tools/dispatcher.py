@@ -1,0 +1,95 @@
+"""Every call passes here, from gRPC or from MCP. Each source has its own queue, and delays no other."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from mcp.types import CallToolResult
+
+from tercet_core.runtime.metrics.tools import Outcome, ToolMetrics
+from tercet_core.runtime.tracing import current_trace
+from tercet_tools.call_queue import CallQueue
+from tercet_tools.providers.base import ToolListing, ToolProvider
+from tercet_tools.providers.results import failure
+
+log = logging.getLogger(__name__)
+
+MAX_QUEUED = 1024
+"""Of one tenant, for one source."""
+_STARTING_SECONDS = 10.0
+
+
+class ToolDispatcher:
+    def __init__(self, sources: Sequence[ToolProvider], capacity: int, metrics: ToolMetrics) -> None:
+        self.sources = {source.name: source for source in sources}
+        self.queues = {name: CallQueue(capacity, one_each=it.per_tenant) for name, it in self.sources.items()}
+        self.capacity = capacity
+        self.next_change = asyncio.Event()
+        """Is set, and replaced, when an offer changes."""
+        self._metrics = {name: metrics.server(name) for name in self.sources}
+        for source in sources:
+            source.changed = self.announce
+            self._measure(source)
+
+    @property
+    def idle(self) -> bool:
+        return not any(queue.running for queue in self.queues.values())
+
+    def announce(self) -> None:
+        self.next_change.set()
+        self.next_change = asyncio.Event()
+
+    async def offers(self, tenant: str) -> dict[str, ToolListing]:
+        """What each source offers to this tenant.
+
+        Many clients list only once, so this waits a while for servers that are starting.
+        """
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_STARTING_SECONDS):
+                while any(source.offer.state == "starting" for source in self.sources.values()):
+                    await self.next_change.wait()
+        offers = await asyncio.gather(*(source.offer_to(tenant) for source in self.sources.values()))
+        return dict(zip(self.sources, offers, strict=True))
+
+    async def call(
+        self,
+        server: str,
+        tool: str,
+        arguments: dict[str, Any],
+        tenant: str,
+        confirm: Callable[[], Awaitable[None]] | None = None,
+    ) -> CallToolResult:
+        """`confirm` is awaited when the call's turn has come. If it raises, nothing runs."""
+        if (source := self.sources.get(server)) is None:
+            return failure(f"there is no server {server[:80]!r}" if server else "python is not on")
+        queue, metrics, arrived = self.queues[server], self._metrics[server], time.monotonic()
+        refusal = source.refusal(tool, arguments, tenant)
+        if not refusal and queue.queued_by(tenant) >= MAX_QUEUED:
+            refusal = f"the call did not run, because {MAX_QUEUED} of yours are waiting"
+        if refusal:
+            metrics.calls["refused"].inc()
+            return failure(refusal)
+        source.admit(tenant)
+        async with queue.turn(tenant):
+            if confirm:
+                await confirm()
+            metrics.queue_seconds.observe(waited := time.monotonic() - arrived)
+            outcome: Outcome = "cancelled"
+            try:
+                with metrics.call_seconds.time():
+                    result = await source.call(tool, arguments, tenant)
+                outcome = "failed" if result.is_error else "ok"
+                return result
+            finally:
+                metrics.calls[outcome].inc()
+                facts = {"server": server, "tool": tool, "outcome": outcome}
+                current_trace.get().record(log, "tool", arrived, **facts, queue_ms=round(1000 * waited, 1))
+
+    def _measure(self, source: ToolProvider) -> None:
+        metrics, queue = self._metrics[source.name], self.queues[source.name]
+        metrics.up.set_function(lambda: source.offer.state == "up")
+        metrics.running.set_function(lambda: queue.running)
+        metrics.queued.set_function(lambda: queue.queued)

@@ -1,0 +1,67 @@
+"""How a worker starts an MCP command: in which folder, with which variables, and under what confinement."""
+
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from mcp import StdioServerParameters
+from mcp.client.stdio import get_default_environment
+
+from tercet_core.errors import TercetError
+from tercet_core.settings.process import McpServerSettings, McpValue, ToolSettings
+from tercet_tools.providers.mcp.credentials import McpCredentials
+from tercet_tools.sandbox.command.spec import ENV_PREFIX, CommandSpec
+
+HOME_PLACEHOLDER = "$(HOME)"
+"""In a command's arguments and variables, this stands for its folder."""
+_POD_CREDENTIALS = ("/etc/tercet", "/var/run/secrets")
+
+
+class CommandStarter:
+    """Turns a server's settings into the process that the SDK is to start, which is a supervisor."""
+
+    def __init__(self, settings: ToolSettings) -> None:
+        temporary, trust = Path(tempfile.gettempdir()), settings.trust
+        self._root = (settings.commands_dir or temporary / "tercet-mcp").absolute()
+        self._scratch = settings.scratch_dir or temporary
+        own = (self._root, trust.secrets_dir, trust.tls_dir)
+        self._protected = [str(it) for it in (*own, *settings.protected_paths, *_POD_CREDENTIALS) if it]
+
+    def folder(self, server: str, tenant_id: str | None) -> Path:
+        return self._root / server / (tenant_id or "shared")
+
+    def parameters(
+        self, server: McpServerSettings, tenant_id: str | None, credentials: McpCredentials
+    ) -> StdioServerParameters:
+        """Makes the folder. Raises OSError or TercetError."""
+        folder = str(self._make(self.folder(server.name, tenant_id)))
+        env = get_default_environment() | {"HOME": folder, "TMPDIR": f"{folder}/.tmp"}
+        env |= credentials.resolve(_expand_home(server.env, folder))
+        program, *arguments = CommandSpec(
+            arguments=[it.replace(HOME_PLACEHOLDER, folder) for it in server.command],
+            folder=folder,
+            grants=server.paths,
+            protected=self._protected,
+            scratch=str(self._scratch),
+            confinement=server.confinement,
+            worker_pid=os.getpid(),
+        ).supervisor_command()
+        prefixed = {ENV_PREFIX + name: value for name, value in env.items()}
+        return StdioServerParameters(command=program, args=arguments, env=prefixed)
+
+    def _make(self, folder: Path) -> Path:
+        self._root.mkdir(0o700, parents=True, exist_ok=True)
+        # Root owns a volume that is mounted there. Anyone could have made it in a shared /tmp.
+        if self._root.lstat().st_uid not in (0, os.geteuid()):
+            raise TercetError(f"{self._root} belongs to another user")
+        for each in (folder.parent, folder):
+            each.mkdir(0o700, exist_ok=True)
+        return folder
+
+
+def _expand_home(values: Mapping[str, McpValue], folder: str) -> dict[str, McpValue]:
+    return {
+        name: value.model_copy(update={"text": value.text.replace(HOME_PLACEHOLDER, folder)})
+        for name, value in values.items()
+    }

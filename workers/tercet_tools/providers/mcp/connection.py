@@ -1,0 +1,333 @@
+"""One connection to an MCP server. Its own task connects, lists the tools repeatedly, and reconnects.
+
+Listing doubles as the health check: every version of the protocol has it, and it finds new tools too.
+"""
+
+import asyncio
+import logging
+import os
+import random
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import httpx2
+from mcp import Client, MCPError
+from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
+from mcp.types import CallToolResult, TextContent, Tool, ToolListChangedNotification
+from mcp.types.version import MODERN_PROTOCOL_VERSIONS
+
+from tercet_core.errors import TercetError
+from tercet_core.settings.process import McpServerSettings
+from tercet_tools.providers.base import McpErrorResult, ToolListing, ToolProvider
+from tercet_tools.providers.mcp.commands import CommandStarter
+from tercet_tools.providers.mcp.credentials import McpCredentials, restore_keys
+from tercet_tools.providers.mcp.transports import (
+    ConnectionDiagnostics,
+    http_errors,
+    http_transport,
+    stdio_transport,
+)
+from tercet_tools.providers.results import bounded, failure
+
+log = logging.getLogger(__name__)
+
+TENANT_ID_HEADER = "X-Tercet-Tenant-Id"
+CHECK_SECONDS = 10.0
+"""Between two lists, unless the server says that its list lasts longer. Lists keep a session alive too."""
+MAX_CHECK_SECONDS = 300.0
+ANSWER_SECONDS = 15.0
+COMMAND_START_SECONDS = 120.0
+"""A command such as `uvx` first downloads the server."""
+KEEP_SESSION_SECONDS = 120.0
+"""For how long a session that may hold state is tried again, while its server is out of reach."""
+MAX_LIST_BYTES = 4 << 20
+MAX_PAGES = 100
+_RETRY_SECONDS = (0.0, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0)
+_STEADY_SECONDS = 10.0
+_CLOSING_SECONDS = {"url": 1.0, "command": 10.0}
+"""The SDK gives a command a few seconds to end before it kills it."""
+_REASON_CHARACTERS = 300
+_JITTER = 0.2
+_RELIST_SECONDS = 0.25
+
+
+class McpConnection(ToolProvider):
+    def __init__(
+        self,
+        settings: McpServerSettings,
+        credentials: McpCredentials,
+        starter: CommandStarter,
+        tenant_id: str | None = None,
+    ) -> None:
+        """With no `tenant_id`, it is the one connection of a shared server."""
+        super().__init__(settings.name, ToolListing("starting"))
+        self._settings = settings
+        self._credentials = credentials
+        self._starter = starter
+        self._tenant_id = tenant_id
+        self._list_seconds = 0.0
+        self._renamed: dict[str, dict[str, str]] = {}
+        self._client: Client | None = None
+        self._running = 0
+        self._failures = 0
+        self._ask_version = True
+        self._check_now = asyncio.Event()
+        self._checked = asyncio.Event()
+        self._clues = ConnectionDiagnostics(self._check_now.set)
+
+    async def started(self) -> None:
+        """Waits until it is up or down."""
+        while self.offer.state == "starting":
+            await self._checked.wait()
+
+    async def offer_to(self, tenant: str) -> ToolListing:
+        if self.offer.state == "starting":
+            return ToolListing("starting", f"the server {self.name} is still starting")
+        return ToolListing("down", self._is_down()) if self.offer.state == "down" else self.offer
+
+    def refusal(self, tool: str, arguments: Mapping[str, Any], tenant: str) -> str | None:
+        return self._is_down() if self.offer.state == "down" else None
+
+    async def call(self, tool: str, arguments: dict[str, Any], tenant: str) -> CallToolResult:
+        seconds = self._settings.timeout_seconds
+        statuses: list[int] = []
+        http_errors.set(statuses)
+        try:
+            async with asyncio.timeout(seconds):
+                result = await self._call(tool, arguments)
+            return bounded(self._without_secrets(result))
+        except TimeoutError:
+            self._check_now.set()
+            return failure(f"the server {self.name} did not answer in {seconds:g} s; the call may have run")
+        except Exception as error:  # Whatever a server does, it fails only its own call.
+            if isinstance(error, MCPError) and not isinstance(error, ConnectionClosedError):
+                text = f"the server {self.name} answered with an error: {self._explain(error)}"
+                return McpErrorResult(
+                    content=[TextContent(text=text)],
+                    is_error=True,
+                    jsonrpc_code=error.code,
+                    http_status=statuses[-1] if statuses else None,
+                )
+            self._check_now.set()
+            unsent = isinstance(error.__cause__, httpx2.ConnectError)
+            what = "cannot be reached" if unsent else "failed, and the call may have run"
+            return failure(f"the server {self.name} {what}: {self._explain(error)}")
+
+    async def keep_connected(self) -> None:
+        """Until cancelled."""
+        while True:
+            # In a task of its own, because the SDK cancels its caller when one of its tasks fails.
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self._connection())
+            await asyncio.sleep(_retry_pause(self._failures))
+            self._failures += 1
+
+    async def _call(self, tool: str, arguments: dict[str, Any]) -> CallToolResult:
+        repeated = False
+        while True:
+            await self.started()
+            if (client := self._client) is None:
+                return failure(self._is_down())
+            self._running += 1
+            self._clues.called = True
+            http_errors.get().clear()
+            try:
+                renamed = self._renamed.get(tool)
+                return await client.call_tool(
+                    tool, restore_keys(arguments, renamed) if renamed else arguments
+                )
+            except SessionNotFoundError:
+                # If it refuses a list too, the server has restarted, and refused the call unread.
+                if self._client is client:
+                    self._check_now.set()
+                    await self._checked.wait()
+                if repeated or self._client is client:
+                    raise
+                repeated = True
+            finally:
+                self._running -= 1
+
+    def _without_secrets(self, result: CallToolResult) -> CallToolResult:
+        data = result.model_dump(mode="json", by_alias=True, exclude_none=True, exclude={"meta"})
+        # A short secret may be a word of the protocol, such as "text", so only the payload is searched.
+        texts = [(block, "text") for block in data["content"] if "text" in block]
+        for part, key in (*texts, (data, "structuredContent")):
+            part[key] = self._credentials.hide_whole(part.get(key))
+        return CallToolResult.model_validate(self._credentials.hide_within(data))
+
+    async def _connection(self) -> None:
+        """Returns when it has failed, with the offer saying why."""
+        self._clues = ConnectionDiagnostics(self._check_now.set)
+        seconds = ANSWER_SECONDS if self._settings.url else COMMAND_START_SECONDS
+        closing = _CLOSING_SECONDS["url" if self._settings.url else "command"]
+        mode = "auto" if self._ask_version else "legacy"
+        explained = False
+        try:
+            async with (
+                asyncio.timeout(seconds) as limit,
+                Client(
+                    self._transport(),
+                    mode=mode,
+                    cache=None,
+                    validate_tool_results=False,
+                    message_handler=self._hear,
+                ) as client,
+            ):
+                limit.reschedule(None)
+                try:
+                    await self._keep_checking(client)
+                except Exception as error:
+                    self._lost(error)  # Now, since closing takes a while.
+                    explained = True
+                finally:
+                    limit.reschedule(asyncio.get_running_loop().time() + closing)
+        except Exception as error:
+            if not explained:
+                self._lost(error)
+                # A command made with an early SDK dies of any request that comes before the handshake.
+                self._ask_version = bool(self._settings.url) or not self._ask_version
+
+    async def _hear(self, message: object) -> None:
+        if isinstance(message, ToolListChangedNotification):
+            # After a pause, since a server may announce a change whenever it is asked.
+            asyncio.get_running_loop().call_later(_RELIST_SECONDS, self._check_now.set)
+
+    def _transport(self) -> Any:
+        settings = self._settings
+        if settings.url is None:
+            parameters = self._starter.parameters(settings, self._tenant_id, self._credentials)
+            return stdio_transport(self.name, parameters, self._clues)
+        headers = self._credentials.resolve(settings.headers)
+        if self._tenant_id:
+            headers = {name: it for name, it in headers.items() if name.lower() != TENANT_ID_HEADER.lower()}
+            headers[TENANT_ID_HEADER] = self._tenant_id
+        return http_transport(settings.url, headers, self._clues)
+
+    async def _keep_checking(self, client: Client) -> None:
+        began = time.monotonic()
+        while True:
+            self._check_now.clear()
+            await self._check_keeping_session(client)
+            pause = _jittered(max(CHECK_SECONDS, self._list_seconds))
+            try:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(pause):
+                        await self._check_now.wait()
+            finally:
+                if time.monotonic() - began >= _STEADY_SECONDS:
+                    self._failures = 0
+
+    async def _check_keeping_session(self, client: Client) -> None:
+        """A session outlasts a fault of the network or of a proxy, which a new one would not cure."""
+        deadline, failures = time.monotonic() + KEEP_SESSION_SECONDS, 0
+        statuses: list[int] = []
+        http_errors.set(statuses)
+        while True:
+            statuses.clear()
+            try:
+                return await self._check(client)
+            except (MCPError, TimeoutError) as error:
+                has_state = self._clues.session and self._clues.called
+                if not (has_state and _is_transient(error, statuses) and time.monotonic() < deadline):
+                    raise
+                self._lost(error)
+            await asyncio.sleep(_retry_pause(failures))
+            failures += 1
+
+    async def _check(self, client: Client) -> None:
+        # A server that does one thing at a time answers only after its call.
+        patience = ANSWER_SECONDS + (self._settings.timeout_seconds if self._running else 0)
+        try:
+            async with asyncio.timeout(patience):
+                tools = await self._list(client)
+        except MCPError as error:
+            # One that is draining or shedding load may yet finish the calls that it has.
+            if self._running and self._client is client and not isinstance(error, SessionNotFoundError):
+                return
+            raise
+        if self._client is not client:
+            log.info("the MCP server %s is up, with %d tools", self.name, len(tools))
+        self._set(
+            client, ToolListing("up", tools=tools, stateful=self._clues.session or not self._settings.url)
+        )
+
+    async def _list(self, client: Client) -> list[Tool]:
+        tools: dict[str, Tool] = {}
+        renamed: dict[str, dict[str, str]] = {}
+        cursor, size, milliseconds = None, 0, 1000 * MAX_CHECK_SECONDS
+        for _ in range(MAX_PAGES):
+            page = await client.list_tools(cursor=cursor)
+            if (size := size + len(page.model_dump_json().encode())) > MAX_LIST_BYTES:
+                raise TercetError(f"its list of tools is over {MAX_LIST_BYTES >> 20} MiB")
+            milliseconds = min(milliseconds, page.ttl_ms)
+            for tool in page.tools:
+                # A tool cannot be called by another name, so one with a secret in its name is left out.
+                if tool.name not in tools and not self._credentials.is_in_name(tool.name):
+                    data = tool.model_dump(mode="json", by_alias=True, exclude_unset=True)
+                    data = self._credentials.hide_in_annotations(data)
+                    data = self._credentials.hide_within(data, renamed.setdefault(tool.name, {}))
+                    tools[tool.name] = Tool.model_validate(data | {"name": tool.name})
+            # Only the newer protocol forbids ending a list with an empty cursor.
+            cursor = page.next_cursor
+            if cursor is None or (not cursor and client.protocol_version not in MODERN_PROTOCOL_VERSIONS):
+                self._renamed, self._list_seconds = renamed, milliseconds / 1000
+                return list(tools.values())
+        raise TercetError(f"its list of tools has over {MAX_PAGES} pages")
+
+    def _lost(self, error: Exception) -> None:
+        """After a restart of the server, calls wait for the first new attempt instead of failing."""
+        reason = self._explain(error, clue=True)
+        again = self.offer.state == "up" and not self._failures and not isinstance(error, TimeoutError)
+        if reason != self.offer.reason:
+            log.warning("the MCP server %s %s: %s", self.name, "is gone" if again else "is down", reason)
+        self._set(None, ToolListing("starting") if again else ToolListing("down", reason))
+
+    def _set(self, client: Client | None, offer: ToolListing) -> None:
+        if client is not self._client or offer != self.offer:
+            self._client, self.offer = client, offer
+            self.changed()
+        self._checked.set()
+        self._checked = asyncio.Event()
+
+    def _is_down(self) -> str:
+        return f"the server {self.name} is down: {self.offer.reason}"
+
+    def _explain(self, error: BaseException, *, clue: bool = False) -> str:
+        """What a command writes may be about another tenant's call, so a result has no such clue."""
+        last = self._clues.last if self._settings.url or (clue and self.offer.state != "up") else ""
+        text = self._clues.refusal or "; ".join(filter(None, (_cause(error), last)))
+        return " ".join(self._credentials.hide(text).split())[:_REASON_CHARACTERS]
+
+
+def _is_transient(error: Exception, statuses: Sequence[int]) -> bool:
+    """`statuses` are those with which the request was refused at the level of HTTP."""
+    unreachable = isinstance(error, TimeoutError) or isinstance(error.__cause__, httpx2.RequestError)
+    return unreachable or any(it in (408, 429) or it >= 500 for it in statuses)
+
+
+def _retry_pause(failures: int) -> float:
+    return _jittered(_RETRY_SECONDS[min(failures, len(_RETRY_SECONDS) - 1)])
+
+
+def _jittered(seconds: float) -> float:
+    """So that workers and tenants do not all ask at once. It is never longer."""
+    return seconds * random.uniform(1 - _JITTER, 1)
+
+
+def _cause(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, TimeoutError):
+        return "it does not answer"
+    chain = [error]
+    while (inner := chain[-1].__cause__ or chain[-1].__context__) and inner not in chain:
+        chain.append(inner.exceptions[0] if isinstance(inner, BaseExceptionGroup) else inner)
+    for link in reversed(chain):
+        if isinstance(link, OSError) and link.errno:
+            # asyncio puts the address in place of the system's words.
+            plain = isinstance(link, ConnectionError) or link.filename
+            words = os.strerror(link.errno) if plain else link.strerror
+            return f"{link.filename}: {words}" if link.filename else str(words)
+    return str(error.__cause__ or "") or str(error) or type(error).__name__

@@ -1,0 +1,149 @@
+"""An MCP server of which each tenant has its own process or session.
+
+A tenant's connection is made on demand. From its first call it lasts as long as the worker, since it may hold
+the tenant's state. One that has only listed tools holds none, and gives way to a tenant that calls.
+
+A further connection belongs to no tenant: it checks the server for the status, and runs no tool.
+"""
+
+import asyncio
+import hashlib
+import json
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from contextvars import Context
+from functools import partial
+from typing import Any
+
+from mcp.types import CallToolResult
+
+from tercet_core.settings.process import McpServerSettings, ToolSettings
+from tercet_tools.providers.base import ToolListing, ToolProvider
+from tercet_tools.providers.mcp.commands import CommandStarter
+from tercet_tools.providers.mcp.connection import McpConnection
+from tercet_tools.providers.mcp.credentials import McpCredentials
+
+CHECK_ID = "0" * 32
+"""The id of the connection that belongs to no tenant."""
+_LISTING_SECONDS = 20.0
+_RECHECK_SECONDS = 10.0
+
+
+def tenant_id(worker: ToolSettings, tenant: str) -> str:
+    """Servers file their data under it, so this must never change. It depends on no secret, which could."""
+    return hashlib.sha256(json.dumps([worker.namespace, worker.pool, tenant]).encode()).hexdigest()[:32]
+
+
+class PerTenantServer(ToolProvider):
+    """Passes each call to the connection of its tenant."""
+
+    per_tenant = True
+
+    def __init__(
+        self,
+        settings: McpServerSettings,
+        worker: ToolSettings,
+        credentials: McpCredentials,
+        starter: CommandStarter,
+    ) -> None:
+        super().__init__(settings.name, ToolListing("starting", stateful=not settings.url))
+        self._settings = settings
+        self._id_of = partial(tenant_id, worker)
+        self._starter = starter
+        self._new_connection = partial(McpConnection, settings, credentials, starter)
+        self._connections: dict[str, McpConnection] = {}
+        self._callers: set[str] = set()
+        self._tasks: dict[McpConnection, asyncio.Task[None]] = {}
+        self._in_doubt = asyncio.Event()
+
+    @property
+    def tenants(self) -> Collection[str]:
+        return self._callers
+
+    @property
+    def full(self) -> bool:
+        return len(self._callers) >= self._settings.tenant_cap
+
+    async def offer_to(self, tenant: str) -> ToolListing:
+        """If the tenant is refused, the tools are still named, so that a call of one can say why."""
+        if tenant not in self._connections:
+            if refusal := self.refusal("", {}, tenant):
+                return ToolListing("down", refusal, self.offer.tools, full=self.offer.state != "down")
+            # A command that starts in an empty folder is the same for everyone.
+            fresh = not (self._settings.url or self._starter.folder(self.name, self._id_of(tenant)).exists())
+            if fresh or len(self._connections) >= self._settings.tenant_cap:
+                return self.offer
+        connection = self._connect(tenant)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(connection.started(), _LISTING_SECONDS)
+        return await connection.offer_to(tenant)
+
+    def refusal(self, tool: str, arguments: Mapping[str, Any], tenant: str) -> str | None:
+        if connection := self._connections.get(tenant):
+            return connection.refusal(tool, arguments, tenant)
+        if self.offer.state == "down":
+            return f"the server {self.name} is down: {self.offer.reason}"
+        if self.full:
+            return (
+                f"the server {self.name} has no room for a further tenant: it is at its limit of "
+                f"{self._settings.tenant_cap}; raise its maxTenants in spec.tools.mcpServers"
+            )
+        return None
+
+    def admit(self, tenant: str) -> None:
+        if tenant in self._callers:
+            return
+        if tenant not in self._connections and len(self._connections) >= self._settings.tenant_cap:
+            listers = (it for it in self._connections if it not in self._callers)
+            # If possible, not one whose tenant is still waiting for its list.
+            lister = min(listers, key=lambda it: self._connections[it].offer.state == "starting")
+            self._tasks[self._connections.pop(lister)].cancel()
+        self._connect(tenant)
+        self._callers.add(tenant)
+        self.changed()
+
+    async def call(self, tool: str, arguments: dict[str, Any], tenant: str) -> CallToolResult:
+        connection = self._connections[tenant]
+        await connection.started()  # Outside the call's timeout: a command such as npx first downloads.
+        return await connection.call(tool, arguments, tenant)
+
+    async def keep_connected(self) -> None:
+        try:
+            while True:
+                await self._check()
+                await asyncio.sleep(_RECHECK_SECONDS)
+                await self._in_doubt.wait()
+                self._in_doubt.clear()
+        finally:
+            for task in self._tasks.values():
+                if not task.cancelling():  # A second cancellation would cut short the ending of its process.
+                    task.cancel()
+            await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+
+    async def _check(self) -> None:
+        """A URL is checked until the worker stops. A command's process ends once it has listed its tools."""
+        check = self._new_connection(CHECK_ID)
+
+        def report() -> None:
+            if check.offer.state == "up" and not self._settings.url:
+                task.cancel()
+            self.offer = check.offer._replace(stateful=self.offer.stateful or check.offer.stateful)
+            self.changed()
+
+        check.changed = report
+        async with asyncio.TaskGroup() as group:
+            task = group.create_task(check.keep_connected())
+
+    def _connect(self, tenant: str) -> McpConnection:
+        if (connection := self._connections.get(tenant)) is None:
+            self._connections[tenant] = connection = self._new_connection(self._id_of(tenant))
+            connection.changed = partial(self._notice, connection)
+            # In an empty context, or its log records would carry the id of the request that started it.
+            self._tasks[connection] = asyncio.create_task(connection.keep_connected(), context=Context())
+            self._tasks[connection].add_done_callback(lambda _: self._tasks.pop(connection))
+        return connection
+
+    def _notice(self, connection: McpConnection) -> None:
+        """One tenant's failure is not reported as the server's, but is a reason to check the server."""
+        if connection.offer.state == "down":
+            self._in_doubt.set()

@@ -1,0 +1,155 @@
+"""The two ways to an MCP server. Each notes what the SDK's errors leave out about a failure."""
+
+import asyncio
+import logging
+import os
+import re
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import httpx2
+from mcp import StdioServerParameters, stdio_client
+from mcp.client.streamable_http import streamable_http_client
+
+from tercet_core.errors import TercetError
+from tercet_tools.sandbox.command.spec import NOT_STARTED
+
+log = logging.getLogger(__name__)
+
+MAX_MESSAGE_BYTES = 16 << 20
+_MAX_LINE_BYTES = 64 << 10
+_HEADER_VALUE = re.compile(r"[\t -~]*")
+_FINAL_STDERR_SECONDS = 0.5
+
+http_errors: ContextVar[list[int]] = ContextVar("http_errors")
+"""A caller's list, which gains the status of each of its requests that is refused at the level of HTTP."""
+
+
+@dataclass
+class ConnectionDiagnostics:
+    suspect: Callable[[], None]
+    """To call when the server may be gone."""
+    last: str = ""
+    refusal: str = ""
+    """Why the supervisor gave up on the command."""
+    session: bool = False
+    """The server has given the connection a session's id."""
+    called: bool = False
+    """A tool has been called, so what the command writes may hold a tenant's data."""
+
+
+@asynccontextmanager
+async def http_transport(
+    url: str, headers: Mapping[str, str], clues: ConnectionDiagnostics
+) -> AsyncIterator[Any]:
+    """The SDK follows no redirect to another origin, so the headers go nowhere else."""
+    stripped = {name: value.strip() for name, value in headers.items()}
+    for name, value in stripped.items():
+        if not _HEADER_VALUE.fullmatch(value):
+            raise TercetError(f"the header {name} must be one line of ASCII")
+
+    async def observe(response: httpx2.Response) -> None:
+        if response.request.method == "POST":
+            clues.last = f"HTTP {response.status_code}" if response.is_error else ""
+            clues.session |= "mcp-session-id" in response.headers
+            # The protocol sends its own errors with these two statuses.
+            is_json = response.headers.get("content-type", "").lower().startswith("application/json")
+            if response.is_error and not (is_json and response.status_code in (400, 404)):
+                http_errors.get([]).append(response.status_code)
+            # Many servers refuse a session that they have lost with 400, and the SDK knows only 404.
+            if response.status_code == 400 and "mcp-session-id" in response.request.headers:
+                response.status_code = 404
+        if not response.headers.get("content-type", "").lower().startswith("text/event-stream"):
+            assert isinstance(response.stream, httpx2.AsyncByteStream)
+            response.stream = _SizeLimitedStream(response.stream)
+
+    async with (
+        httpx2.AsyncClient(
+            headers={"Accept-Encoding": "identity", **stripped},
+            timeout=None,
+            limits=httpx2.Limits(max_connections=None, keepalive_expiry=1),
+            event_hooks={"response": [observe]},
+            # A proxy that the pool names for its downloads could not reach a Service.
+            mounts={"http://": httpx2.AsyncHTTPTransport()} if url.startswith("http://") else None,
+        ) as client,
+        streamable_http_client(
+            url, http_client=client, max_sse_event_size=MAX_MESSAGE_BYTES, keep_open_on_network_error=True
+        ) as streams,
+    ):
+        yield streams
+
+
+class _SizeLimitedStream(httpx2.AsyncByteStream):
+    def __init__(self, stream: httpx2.AsyncByteStream) -> None:
+        self._stream = stream
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        size = 0
+        async for piece in self._stream:
+            if (size := size + len(piece)) > MAX_MESSAGE_BYTES:
+                raise httpx2.ReadError(f"its answer is over {MAX_MESSAGE_BYTES >> 20} MiB")
+            yield piece
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
+
+
+@asynccontextmanager
+async def stdio_transport(
+    name: str, parameters: StdioServerParameters, clues: ConnectionDiagnostics
+) -> AsyncIterator[Any]:
+    ours, theirs = os.pipe()
+    with os.fdopen(ours, "rb", 0) as source, os.fdopen(theirs, "w") as sink:
+        loop = asyncio.get_running_loop()
+        pipe, stderr = await loop.connect_read_pipe(lambda: _StderrLogger(name, clues), source)
+        try:
+            async with stdio_client(parameters, sink) as streams:
+                sink.close()
+                yield streams
+        except Exception:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(stderr.ended.wait(), _FINAL_STDERR_SECONDS)
+            raise
+        finally:
+            pipe.close()
+
+
+class _StderrLogger(asyncio.Protocol):
+    """Goes through the worker's log, which hides secrets. Its end is the first sign of the command's.
+
+    Many servers print each call's arguments, so from the first call on it is logged only for debugging.
+    """
+
+    def __init__(self, name: str, clues: ConnectionDiagnostics) -> None:
+        self.ended = asyncio.Event()
+        self._name = name
+        self._clues = clues
+        self._rest = b""
+
+    def data_received(self, data: bytes) -> None:
+        *lines, rest = (self._rest + data).split(b"\n")
+        self._rest = rest[: _MAX_LINE_BYTES + 1]
+        for line in lines:
+            # A line is never cut, since half of a secret would not be recognised.
+            too_long = len(line) > _MAX_LINE_BYTES
+            if text := "[a long line is left out]" if too_long else line.decode(errors="replace").strip():
+                self._note(text)
+
+    def eof_received(self) -> None:
+        self.data_received(b"\n")
+        self.ended.set()
+        self._clues.suspect()
+
+    def _note(self, text: str) -> None:
+        log.log(logging.DEBUG if self._clues.called else logging.INFO, "%s: %s", self._name, text)
+        if self._clues.called:
+            self._clues.last = ""
+        elif text.startswith(NOT_STARTED):
+            self._clues.refusal = text.removeprefix(NOT_STARTED)
+        elif "error" in text.lower() or "error" not in self._clues.last.lower():
+            # Node ends a trace with its version, which explains nothing.
+            denied = "permission denied" in text.lower()
+            self._clues.last = f"{'it may need a grant in paths; ' if denied else ''}it last wrote: {text}"

@@ -1,0 +1,91 @@
+"""The built-in `python` tool."""
+
+import logging
+import signal
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from mcp.types import CallToolResult, Tool, ToolAnnotations
+from prometheus_client import Counter
+
+from tercet_tools.providers.base import BUILT_IN, ToolListing, ToolProvider
+from tercet_tools.providers.results import failure, text_result
+from tercet_tools.sandbox import Sandbox, SandboxError, SandboxLimits, SandboxResult
+
+log = logging.getLogger(__name__)
+
+TOOL = Tool(
+    name="python",
+    description="Run a Python program and return what it prints. Each call starts afresh, with no network.",
+    input_schema={
+        "type": "object",
+        "properties": {"code": {"type": "string", "description": "The program."}},
+        "required": ["code"],
+    },
+    annotations=ToolAnnotations(read_only_hint=True, open_world_hint=False),
+)
+
+
+class PythonProvider(ToolProvider):
+    def __init__(self, sandbox: Sandbox, limits: SandboxLimits, limits_hit: Counter) -> None:
+        reason = sandbox.unavailable
+        super().__init__(BUILT_IN, ToolListing("down", reason) if reason else ToolListing("up", tools=[TOOL]))
+        if reason:
+            log.warning("python is off: %s", reason)
+        self._sandbox = sandbox
+        self._limits = limits
+        self._limits_hit = limits_hit
+
+    def refusal(self, tool: str, arguments: Mapping[str, Any], tenant: str) -> str | None:
+        if tool != TOOL.name:
+            return f"there is no built-in tool {tool[:80]!r}"
+        if self.offer.state == "down":
+            return f"python is off: {self.offer.reason}"
+        if not isinstance(arguments.get("code"), str):
+            return "python needs the argument code, a string"
+        return None
+
+    async def call(self, tool: str, arguments: dict[str, Any], tenant: str) -> CallToolResult:
+        try:
+            outcome = await self._sandbox.run(arguments["code"])
+        except SandboxError as error:
+            log.error("a call failed in the sandbox: %s", error)
+            return failure(f"the sandbox failed, and the code may have run: {error}")
+        if outcome.limit:
+            self._limits_hit.labels(outcome.limit).inc()
+        return text_result(describe(outcome, self._limits), failed=bool(outcome.exit_status or outcome.limit))
+
+
+def describe(outcome: SandboxResult, limits: SandboxLimits) -> str:
+    """A clean run is only its output, which is what a small model repeats best."""
+    parts = [outcome.stdout] if outcome.stdout else []
+    if outcome.stderr:
+        parts.append(f"[stderr]\n{outcome.stderr}")
+    if outcome.limit:
+        amount = {
+            "time": f"{limits.seconds:g} s",
+            "memory": _size(limits.memory_bytes),
+            "output": _size(limits.output_bytes),
+            "processes": str(limits.processes),
+            "disk": _size(limits.disk_bytes),
+        }[outcome.limit]
+        parts.append(f"[stopped at the limit on {outcome.limit}: {amount}]")
+    if outcome.exit_status or outcome.limit:
+        parts.append(f"[exit status {_status(outcome.exit_status)}]")
+    if not parts:
+        return "[exit status 0, and nothing was printed]"
+    return "".join(part.removesuffix("\n") + "\n" for part in parts[:-1]) + parts[-1]
+
+
+def _status(number: int) -> str:
+    with suppress(ValueError):
+        return f"{number}: {signal.Signals(-number).name}"
+    return str(number)
+
+
+def _size(count: int) -> str:
+    for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if count >= 1 << shift:
+            return f"{count / (1 << shift):.4g} {unit}"
+    return f"{count} bytes"

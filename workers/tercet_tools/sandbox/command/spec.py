@@ -1,0 +1,41 @@
+"""What the worker tells the supervisor of an MCP command."""
+
+import json
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+ENV_PREFIX = "TERCET_COMMAND_"
+"""Comes before each of the command's variables, so that none of them affects the supervisor."""
+NOT_STARTED = "tercet: "
+"""Begins the line of standard error in which the supervisor says why it gave up."""
+
+_BOOT = """\
+import sys
+sys.path.insert(0, sys.argv[1])
+from tercet_tools.sandbox.command.supervisor import main
+main(sys.argv[2])
+"""
+
+
+class CommandSpec(NamedTuple):
+    """One command and what it may reach. It holds no secret, since it travels as an argument."""
+
+    arguments: Sequence[str]
+    folder: str
+    """The command's own, and its working directory."""
+    grants: Mapping[str, bool]
+    """The paths that the manifest grants, and whether each is writable."""
+    protected: Sequence[str]
+    """Files and folders of the pool that the command must not reach."""
+    scratch: str
+    """The parent of the `python` calls' folders, which may hold other things too."""
+    confinement: str
+    """`required`, `preferred` or `none`."""
+    worker_pid: int
+
+    def supervisor_command(self) -> list[str]:
+        """It must be started as the leader of a new session."""
+        tercet = str(Path(__file__).parents[2])  # An isolated Python may not find it.
+        return [sys.executable, "-I", "-c", _BOOT, tercet, json.dumps(self._asdict())]

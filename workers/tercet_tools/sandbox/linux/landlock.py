@@ -1,0 +1,47 @@
+"""Landlock's three system calls, as in <linux/landlock.h>. Their numbers are the same on every machine."""
+
+import os
+import struct
+from collections.abc import Mapping
+
+from tercet_tools.sandbox.linux import libc
+
+EXECUTE, WRITE_FILE, READ_FILE, READ_DIR, REMOVE_DIR, REMOVE_FILE = (1 << bit for bit in range(6))
+MAKE_DIR, MAKE_REG, MAKE_FIFO, MAKE_SYM, REFER, TRUNCATE = (1 << bit for bit in (7, 8, 10, 12, 13, 14))
+MAKE_SOCK, RESOLVE_UNIX = 1 << 9, 1 << 16
+
+SCOPES_FROM = 6
+"""The version that keeps signals and abstract sockets within a call."""
+TRUNCATE_FROM = 3
+UNIX_SOCKETS_FROM = 9
+"""The version that judges connections to a Unix socket by its path."""
+
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
+_ASK_VERSION = _PATH_BENEATH = 1
+_FILE_RIGHTS = {1: 13, 2: 14, TRUNCATE_FROM: 15, 5: 16, UNIX_SOCKETS_FROM: 17}
+"""How many there are, from each version that added one."""
+_TCP_FROM = 4
+_BOTH = 0b11
+
+
+def version() -> int:
+    return libc.syscall(_CREATE_RULESET, None, 0, _ASK_VERSION)
+
+
+def restrict(paths: Mapping[str, int], abi: int, *, network: bool = False) -> None:
+    """Takes away all that this version can, but for the rights given to each path and what is below it."""
+    known = (1 << max(count for version, count in _FILE_RIGHTS.items() if version <= abi)) - 1
+    tcp = _BOTH if abi >= _TCP_FROM and not network else 0
+    # An older kernel accepts the later fields if they are zero.
+    handled = struct.pack("=QQQ", known, tcp, _BOTH if abi >= SCOPES_FROM else 0)
+    rules = libc.syscall(_CREATE_RULESET, handled, len(handled), 0)
+    try:
+        for path, rights in paths.items():
+            handle = os.open(path, os.O_PATH)
+            try:
+                libc.syscall(_ADD_RULE, rules, _PATH_BENEATH, struct.pack("=Qi", rights & known, handle), 0)
+            finally:
+                os.close(handle)
+        libc.syscall(_RESTRICT_SELF, rules, 0)
+    finally:
+        os.close(rules)

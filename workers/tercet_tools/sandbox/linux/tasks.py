@@ -1,0 +1,138 @@
+"""Every process and thread of a call, known exactly because the warden traces them.
+
+A new task does not run until it has been counted, and the kernel kills them all if the warden dies. They
+stop only to fork, exec or take a signal, not for other system calls.
+"""
+
+import errno
+import os
+import signal
+from contextlib import suppress
+
+from tercet_tools.sandbox.linux import libc
+from tercet_tools.sandbox.types import LimitName, SandboxError
+
+_CONT, _SEIZE, _INTERRUPT, _LISTEN = 7, 0x4206, 0x4207, 0x4208
+_SIGNAL, _FORK, _VFORK, _CLONE, _EXEC, _VFORK_DONE, _STOP = 0, 1, 2, 3, 4, 5, 128
+_EXITKILL = 1 << 20
+_OPTIONS = _EXITKILL | sum(1 << event for event in (_FORK, _VFORK, _CLONE, _EXEC, _VFORK_DONE))
+_THREADS_TOO = 0x40000000
+_EVENTS_AT_ONCE = 256
+
+
+class TaskTracer:
+    def __init__(self, first: int, most: int) -> None:
+        self._first, self._most = first, most
+        self._living = {first}
+        self._dead: set[int] = set()
+        """Each holds an id until its parent waits for it."""
+        self._lent: dict[int, int] = {}
+        """A task that is in vfork, and the child that runs in its memory."""
+        self.exit_status: int | None = None
+        """The first process's."""
+        self.limit: LimitName | None = None
+
+    def trace(self) -> None:
+        try:
+            libc.ptrace(_SEIZE, self._first, _OPTIONS)
+        except OSError as error:
+            raise SandboxError(
+                f"a process may not trace its child here ({error.strerror}): kernel.yama.ptrace_scope "
+                "must be below 2, and the seccomp profile must allow ptrace"
+            ) from error
+
+    @property
+    def living(self) -> frozenset[int]:
+        return frozenset(self._living)
+
+    @property
+    def borrowers(self) -> frozenset[int]:
+        """Those whose memory is another's."""
+        return frozenset(self._lent.values())
+
+    def attend(self) -> bool:
+        """Counts and resumes the tasks that have stopped. Returns whether more may be waiting."""
+        for _ in range(_EVENTS_AT_ONCE):
+            if self.exit_status is not None or self.limit:
+                return False
+            task, status = os.waitpid(-1, os.WNOHANG | _THREADS_TOO)
+            if not task:
+                return False
+            self._lent.pop(task, None)
+            if os.WIFSTOPPED(status):
+                with suppress(ProcessLookupError):
+                    self._stopped(task, status >> 16, os.WSTOPSIG(status))
+            else:
+                self._ended(task, status)
+        return True
+
+    def freeze(self) -> None:
+        """Until the next `attend`."""
+        for task in self._living:
+            with suppress(ProcessLookupError):
+                libc.ptrace(_INTERRUPT, task)
+
+    def kill(self) -> None:
+        """Returns when none is left. One that was being born stops for the tracer, and is killed then."""
+        for task in self._living:
+            _kill(task)
+        with suppress(ChildProcessError):
+            while True:
+                task, status = os.waitpid(-1, _THREADS_TOO)
+                if os.WIFSTOPPED(status):
+                    _kill(task)
+                else:
+                    self._ended(task, status)
+        self._living.clear()
+
+    def _stopped(self, task: int, event: int, number: int) -> None:
+        self._count(task)
+        if event in (_FORK, _VFORK, _CLONE):
+            if is_traced(child := libc.event_message(task)):
+                self._count(child)
+                if event == _VFORK:
+                    self._lent[task] = child
+        elif event == _EXEC and (former := libc.event_message(task)) != task:
+            self._living.discard(former)
+        elif event == _SIGNAL and number == signal.SIGXFSZ:
+            self.limit = "disk"
+
+        if self.limit:
+            return
+        if event == _STOP and number != signal.SIGTRAP:
+            libc.ptrace(_LISTEN, task)  # A signal stopped it, and SIGCONT resumes it.
+        else:
+            libc.ptrace(_CONT, task, number if event == _SIGNAL else 0)
+
+    def _count(self, task: int) -> None:
+        if task not in self._living:
+            self._living.add(task)
+            self._dead = {dead for dead in self._dead if os.access(f"/proc/{dead}", os.F_OK)}
+            if len(self._living | self._dead) > self._most:
+                self.limit = "processes"
+
+    def _ended(self, task: int, status: int) -> None:
+        self._living.discard(task)
+        self._dead.add(task)
+        if task == self._first and self.exit_status is None:
+            self.exit_status = os.waitstatus_to_exitcode(status)
+
+
+def is_traced(task: int) -> bool:
+    """Whether this process traces the task, whose id cannot then be given to another."""
+    try:
+        os.waitid(os.P_PID, task, os.WEXITED | os.WNOHANG | os.WNOWAIT | _THREADS_TOO)
+    except (OSError, OverflowError):
+        return False
+    return True
+
+
+def signal_error(target: int) -> int:
+    """The call has its own session, so a group that one of its tasks leads or is in holds no stranger."""
+    return 0 if target == 0 or is_traced(abs(target)) else errno.EPERM
+
+
+def _kill(task: int) -> None:
+    if is_traced(task):
+        with suppress(ProcessLookupError):
+            os.kill(task, signal.SIGKILL)

@@ -1,0 +1,93 @@
+"""What the kernel enforces on the code. The launcher prepares it, and the code's process enters it."""
+
+import errno
+import os
+import resource
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+from tercet_tools.sandbox import runtime
+from tercet_tools.sandbox.linux import landlock, libc, syscalls
+from tercet_tools.sandbox.types import SandboxError, SandboxLimits
+
+_CORES = 4
+"""Bounds how fast a call can outgrow a limit, and how many threads NumPy starts."""
+
+_READ_FILE = landlock.READ_FILE | landlock.EXECUTE
+_WRITE_FILE = landlock.READ_FILE | landlock.WRITE_FILE | landlock.TRUNCATE
+_SCRATCH = (_WRITE_FILE | landlock.READ_DIR | landlock.REMOVE_DIR | landlock.REMOVE_FILE | landlock.REFER) | (
+    landlock.MAKE_DIR | landlock.MAKE_REG | landlock.MAKE_SYM | landlock.MAKE_FIFO
+)
+_NO_LANDLOCK = {
+    errno.ENOSYS: "the kernel has no Landlock: it is older than 5.13, or lacks it as gVisor may",
+    errno.EOPNOTSUPP: "Landlock is turned off: add it to the kernel's lsm= boot parameter",
+    errno.EPERM: "the container's seccomp profile refuses Landlock",
+}
+
+
+def landlock_abi() -> int:
+    """The kernel's version of Landlock. Raises `SandboxError` if this machine cannot confine a process."""
+    if (machine := os.uname().machine) not in ("x86_64", "aarch64"):
+        raise SandboxError(f"the sandbox runs on x86_64 and aarch64, and this is {machine}")
+    try:
+        abi = landlock.version()
+    except OSError as error:
+        raise SandboxError(_NO_LANDLOCK.get(error.errno or 0, f"Landlock fails: {error}")) from error
+    if Path("/proc/self").resolve().name != str(os.getpid()):
+        raise SandboxError("/proc does not show this process, so what it starts cannot be measured")
+    return abi
+
+
+class PythonConfinement:
+    def __init__(self, limits: SandboxLimits, scratch: Path, newest_abi: int) -> None:
+        """Raises `SandboxError` with what is missing."""
+        self.limits = limits
+        self._abi = min(landlock_abi(), newest_abi)
+        readable = runtime.readable()
+        if shared := next((path for path in readable if scratch.is_relative_to(path)), None):
+            raise SandboxError(f"the scratch folder {scratch} is within {shared}, which every call can read")
+
+        self._paths = {
+            str(path): _READ_FILE | landlock.READ_DIR if path.is_dir() else _READ_FILE for path in readable
+        } | {os.devnull: _WRITE_FILE, ".": _SCRATCH}
+        self._filters = syscalls.exceptions_filter(), syscalls.main_filter()
+        self._signal_filter = syscalls.signal_filter() if self._abi < landlock.SCOPES_FROM else None
+
+    def enter(self, warden: socket.socket) -> None:
+        """For good, with the working directory as scratch. May send `warden` a seccomp listener."""
+        os.setsid()
+        self._give_way()
+        self._set_limits()
+        libc.drop_privileges()
+        landlock.restrict(self._paths, self._abi)
+        if self._signal_filter:
+            listener = self._signal_filter.load_with_listener()
+            socket.send_fds(warden, [b"listener"], [listener])
+            os.close(listener)
+        for it in self._filters:
+            it.load()
+
+    def _give_way(self) -> None:
+        """The worker and the warden come first, for the CPU and when memory runs out."""
+        os.nice(10)
+        cores = sorted(os.sched_getaffinity(0))
+        if len(cores) > _CORES:
+            first = int.from_bytes(os.urandom(2))
+            os.sched_setaffinity(0, [cores[(first + step) % len(cores)] for step in range(_CORES)])
+        with suppress(OSError), open("/proc/self/oom_score_adj", "wb", buffering=0) as score:  # noqa: PTH123
+            score.write(b"1000")
+
+    def _set_limits(self) -> None:
+        """These stop one process at once. The warden's sums, over all of them, come a moment later."""
+        for which, most in (
+            (resource.RLIMIT_DATA, self.limits.memory_bytes),
+            (resource.RLIMIT_FSIZE, self.limits.disk_bytes),
+            (resource.RLIMIT_STACK, 8 << 20),
+            (resource.RLIMIT_NOFILE, 256),
+            (resource.RLIMIT_SIGPENDING, 1024),
+            (resource.RLIMIT_CORE, 1),  # Unlike 0, this also keeps a dump from the host's crash handler.
+        ):
+            hard = resource.getrlimit(which)[1]
+            allowed = most if hard == resource.RLIM_INFINITY else min(most, hard)
+            resource.setrlimit(which, (allowed, allowed))

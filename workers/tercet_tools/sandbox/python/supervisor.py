@@ -1,0 +1,174 @@
+"""One process for each call, outside the confinement. It starts the code, watches it, and clears it away.
+
+It needs neither the launcher nor the worker to finish. If the worker dies, the call is cancelled.
+"""
+
+import os
+import select
+import signal
+import socket
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from tercet_tools.sandbox import wire
+from tercet_tools.sandbox.linux import libc, seccomp
+from tercet_tools.sandbox.linux.tasks import TaskTracer, signal_error
+from tercet_tools.sandbox.python import program, scratch
+from tercet_tools.sandbox.python.confinement import PythonConfinement
+from tercet_tools.sandbox.python.output import STDERR, STDOUT, OutputBuffer
+from tercet_tools.sandbox.python.usage import UsageMeter
+from tercet_tools.sandbox.types import LimitName, SandboxError, SandboxLimits, SandboxResult
+
+_LOOK_EVERY, _LOOK_AT_LEAST_EVERY = 0.02, 0.1
+"""Seconds between measurements: the first, or four times what one takes, up to the second."""
+_FREEZE_EVERY = 5
+"""Measurements. Running code could keep moving a folder or a descriptor out of the others' way."""
+_PIPE_BYTES = 1 << 16
+
+
+def serve(worker: socket.socket, confinement: PythonConfinement, parent: Path) -> None:
+    name, code = wire.receive(worker)
+    worker.sendall(wire.pack(os.getpid()))
+    report: tuple[object, ...] | str
+    try:
+        with scratch.fresh(parent / name) as folder:
+            meter = UsageMeter(confinement.limits, parent / name, folder)
+            report = tuple(_run(code, folder, confinement, meter, worker))
+    except (OSError, SandboxError) as error:
+        report = str(error)
+    worker.sendall(wire.pack(report))
+    worker.close()
+
+
+def _run(
+    code: str, folder: int, confinement: PythonConfinement, meter: UsageMeter, worker: socket.socket
+) -> SandboxResult:
+    libc.adopt_orphans()
+    (stdout, its_stdout), (stderr, its_stderr) = os.pipe(), os.pipe()
+    gate, its_gate = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    if (first := os.fork()) == 0:
+        gate.close()
+        _become_program(code, folder, confinement, its_gate, its_stdout, its_stderr)
+    tasks = TaskTracer(first, confinement.limits.processes)
+    try:
+        its_gate.close()
+        os.close(its_stdout)
+        os.close(its_stderr)
+        listener = _wait_until_confined(gate)
+        tasks.trace()
+        watch = _CallMonitor(confinement.limits, tasks, meter, {stdout: STDOUT, stderr: STDERR})
+        gate.send(wire.READY)
+        limit = watch.until_the_end(worker, listener)
+    finally:
+        tasks.kill()
+    return watch.outcome(limit)
+
+
+def _become_program(
+    code: str, folder: int, confinement: PythonConfinement, warden: socket.socket, stdout: int, stderr: int
+) -> NoReturn:
+    """The code runs only once this process is confined, is traced, and holds three descriptors."""
+    try:
+        try:
+            os.fchdir(folder)
+            confinement.enter(warden)
+            os.dup2(stdout, 1)
+            os.dup2(stderr, 2)
+        except BaseException as error:
+            warden.send(f"the code cannot be confined: {error!r}".encode())
+            raise
+        warden.send(wire.READY)
+        if warden.recv(16) == wire.READY:
+            libc.close_from(3)
+            program.run(code)
+    finally:
+        os._exit(1)
+
+
+def _wait_until_confined(gate: socket.socket) -> int | None:
+    """Returns the listener for its signals, if it has one."""
+    word, listeners, *_ = socket.recv_fds(gate, 4096, 1)
+    if listeners:
+        word = gate.recv(4096)
+    if word != wire.READY:
+        raise SandboxError(word.decode() or "the code's process died before it was confined")
+    return listeners[0] if listeners else None
+
+
+class _CallMonitor:
+    def __init__(
+        self, limits: SandboxLimits, tasks: TaskTracer, meter: UsageMeter, pipes: dict[int, int]
+    ) -> None:
+        self._limits, self._tasks, self._meter, self._pipes = limits, tasks, meter, pipes
+        self._output = OutputBuffer(limits.output_bytes)
+        self._looks = 0
+        self._poll = select.poll()
+        self._woken, wake = os.pipe2(os.O_NONBLOCK)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGALRM, lambda *_: tasks.freeze())
+
+    def until_the_end(self, worker: socket.socket, listener: int | None) -> LimitName | None:
+        for source in (worker.fileno(), listener, self._woken, *self._pipes):
+            if source is not None:
+                self._poll.register(source, select.POLLIN)
+        deadline = time.monotonic() + self._limits.seconds
+        next_look = time.monotonic() + _LOOK_EVERY
+        while True:
+            busy = self._tasks.attend()
+            if self._tasks.exit_status is not None or self._tasks.limit or self._output.overflowed:
+                return self._tasks.limit
+            if (now := time.monotonic()) >= deadline:
+                return "time"
+            if now >= next_look:
+                if limit := self._look():
+                    return limit
+                took = time.monotonic() - now
+                next_look = now + took + min(max(_LOOK_EVERY, 4 * took), _LOOK_AT_LEAST_EVERY)
+                busy = True
+            for source, events in self._poll.poll(0 if busy else 1000 * (min(next_look, deadline) - now)):
+                if source == worker.fileno():
+                    raise SandboxError("the call was stopped")
+                if source == self._woken:
+                    os.read(source, _PIPE_BYTES)
+                elif not events & select.POLLIN:
+                    self._poll.unregister(source)
+                elif source in self._pipes:
+                    self._read(source)
+                else:
+                    with suppress(OSError):  # The sender was interrupted or killed.
+                        question = seccomp.receive(source)
+                        seccomp.reply(source, question, signal_error(question.int_argument(0)))
+
+    def outcome(self, limit: LimitName | None) -> SandboxResult:
+        """Once every task has ended."""
+        for pipe in self._pipes:
+            while self._read(pipe):
+                pass
+        status = self._tasks.exit_status
+        assert status is not None
+        if not limit:
+            if self._output.overflowed:
+                limit = "output"
+            elif status == 1 and self._output.ends_in_memory_error():
+                limit = "memory"
+            elif self._meter.disk_is_full():
+                limit = "disk"
+        return SandboxResult(self._output.text(STDOUT), self._output.text(STDERR), status, limit)
+
+    def _look(self) -> LimitName | None:
+        """The code is also frozen if this is slow, so it gains nothing by making it so."""
+        self._looks += 1
+        if self._looks % _FREEZE_EVERY == 0 or self._meter.in_doubt:
+            self._tasks.freeze()
+        signal.setitimer(signal.ITIMER_REAL, _LOOK_EVERY)
+        try:
+            return self._meter.exceeded(self._tasks.living, self._tasks.borrowers)
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+
+    def _read(self, pipe: int) -> bool:
+        self._output.add(self._pipes[pipe], data := os.read(pipe, _PIPE_BYTES))
+        return bool(data)

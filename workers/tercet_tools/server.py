@@ -1,0 +1,122 @@
+"""A tool worker's life: listen, connect to the MCP servers, serve, drain on SIGTERM, exit."""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+
+from grpc_health.v1 import health
+from grpc_health.v1.health_pb2 import HealthCheckResponse
+
+from tercet_core.errors import TercetError
+from tercet_core.runtime.credentials import PoolCredentials
+from tercet_core.runtime.grpc_server import GrpcServer
+from tercet_core.runtime.metrics import count_tasks, serving_metrics
+from tercet_core.runtime.metrics.tools import ToolMetrics
+from tercet_core.settings.process import LIVENESS_SERVICE, ToolSettings
+from tercet_core.settings.tool_report import TOOLS_PATH
+from tercet_proto.transport import join_address
+from tercet_proto.v1.tools_pb2_grpc import add_ToolsServicer_to_server
+from tercet_tools.dispatcher import ToolDispatcher
+from tercet_tools.providers.base import ToolProvider
+from tercet_tools.providers.mcp.commands import CommandStarter
+from tercet_tools.providers.mcp.connection import McpConnection
+from tercet_tools.providers.mcp.credentials import McpCredentials
+from tercet_tools.providers.mcp.per_tenant import PerTenantServer
+from tercet_tools.providers.python import PythonProvider
+from tercet_tools.sandbox import Sandbox, SandboxLimits
+from tercet_tools.service.grpc_service import ToolsService
+from tercet_tools.service.mcp_endpoint import serving_mcp
+from tercet_tools.service.report import ToolLoadReporter
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_DRAIN_POLL_SECONDS = 0.1
+
+
+def run(settings: ToolSettings) -> None:
+    for number in _STOP_SIGNALS:
+        signal.signal(number, lambda *_: os._exit(0))
+    metrics, membership = ToolMetrics(), PoolCredentials.for_server(settings.trust, settings.host)
+    metrics.pages[TOOLS_PATH] = lambda: None
+    credentials = McpCredentials(settings.servers, os.environ)
+    for handler in logging.getLogger().handlers:
+        handler.addFilter(credentials.hide_from_log)
+    with ExitStack() as stack:
+        sources: list[ToolProvider] = []
+        if "python" in settings.builtin:
+            limits = SandboxLimits(**dict(settings.sandbox))
+            sandbox = stack.enter_context(closing(Sandbox(limits, settings.scratch_dir)))
+            sources.append(PythonProvider(sandbox, limits, metrics.limits))
+        starter = CommandStarter(settings)
+        for server in settings.servers:
+            if server.shared:
+                sources.append(McpConnection(server, credentials, starter))
+            else:
+                sources.append(PerTenantServer(server, settings, credentials, starter))
+        address = (settings.host, settings.metrics_port)
+        stack.enter_context(
+            serving_metrics(metrics.registry, *address, metrics.pages, pool=settings.pool, role="tools")
+        )
+        # Not uvloop: it starts commands with fork, which can hang beside gRPC's threads. asyncio uses vfork.
+        asyncio.run(_serve_until_signalled(settings, sources, metrics, membership))
+
+
+async def _serve_until_signalled(
+    settings: ToolSettings, sources: list[ToolProvider], metrics: ToolMetrics, membership: PoolCredentials
+) -> None:
+    stop = asyncio.Event()
+    for number in _STOP_SIGNALS:
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    await serve(settings, sources, metrics, stop, membership)
+
+
+async def serve(
+    settings: ToolSettings,
+    sources: list[ToolProvider],
+    metrics: ToolMetrics,
+    stop: asyncio.Event,
+    membership: PoolCredentials,
+) -> None:
+    """Serve until `stop` is set, then drain. It is ready whatever state its sources are in."""
+    count_tasks(metrics.tasks)
+    desk = ToolDispatcher(sources, settings.concurrency, metrics)
+    reporter = ToolLoadReporter(settings.pool, desk)
+    metrics.pages[TOOLS_PATH] = reporter.page
+    service, probes = ToolsService(desk, settings.mcp_port), health.aio.HealthServicer()
+    await probes.set(LIVENESS_SERVICE, HealthCheckResponse.SERVING)
+    with _listen(settings.host, settings.mcp_port) as listener:
+        ports = GrpcServer(settings, membership, partial(add_ToolsServicer_to_server, service), probes)
+        async with asyncio.TaskGroup() as group:
+            loops = [group.create_task(it.keep_connected()) for it in sources]
+            loops += [group.create_task(it) for it in (reporter.run(), membership.follow())]
+            async with serving_mcp(desk, listener, membership), ports:
+                await stop.wait()
+                await probes.set("", HealthCheckResponse.NOT_SERVING)
+                await _drain(service, desk, settings.drain_seconds)
+                service.end_watches()
+            for loop in loops:
+                loop.cancel()
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    both = host == "::" and socket.has_dualstack_ipv6()
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=2048, dualstack_ipv6=both)
+    except OSError:
+        raise TercetError(f"cannot listen on {join_address(host, port)}; is the port in use?") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+async def _drain(service: ToolsService, desk: ToolDispatcher, seconds: float) -> None:
+    """The first pause lets in a request for `/mcp` that is on its way, and could go to no other worker."""
+    service.drain()
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
+            while not desk.idle:  # noqa: ASYNC110
+                await asyncio.sleep(_DRAIN_POLL_SECONDS)

@@ -1,0 +1,137 @@
+"""All of a worker's tools as one MCP server, to which gateways relay `/mcp`. It keeps no sessions."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from importlib.metadata import version
+from typing import Any
+from urllib.parse import unquote
+
+import anyio
+import uvicorn
+from mcp import MCPError, types
+from mcp.server import Server, ServerRequestContext
+from mcp.server.transport_security import TransportSecuritySettings
+from mcp.shared.inbound import X_MCP_HEADER_KEY
+from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS
+
+from tercet_core.runtime.credentials import PoolCredentials
+from tercet_core.runtime.tracing import RequestTrace, current_trace
+from tercet_proto.transport import MAX_ARGUMENT_BYTES, REQUEST_HEADER, TENANT_HEADER
+from tercet_tools.dispatcher import ToolDispatcher
+from tercet_tools.providers.base import BUILT_IN
+from tercet_tools.providers.results import for_handshake_revisions
+from tercet_tools.service.mcp_middleware import McpRequestMiddleware
+
+SEPARATOR = "__"
+_CLOSING_SECONDS = 1
+
+
+class _McpHandlers:
+    def __init__(self, desk: ToolDispatcher) -> None:
+        self._desk = desk
+
+    async def list_tools(self, context: ServerRequestContext[Any], _: object) -> types.ListToolsResult:
+        offers = await self._desk.offers(_tenant(context))
+        tools = [_as_listed(name, tool) for name, offer in offers.items() for tool in offer.tools]
+        return types.ListToolsResult(tools=tools)
+
+    async def call_tool(
+        self, context: ServerRequestContext[Any], params: types.CallToolRequestParams
+    ) -> types.CallToolResult:
+        fitting = (name for name in self._desk.sources if params.name.startswith(_prefix(name)))
+        server = max(fitting, key=len, default=BUILT_IN)
+        tool = params.name.removeprefix(_prefix(server))
+        if not await self._may_have(server, tool, _tenant(context)):
+            raise MCPError(types.INVALID_PARAMS, f"there is no tool {params.name[:80]!r}")
+        headers = context.request.headers if context.request else {}
+        current_trace.set(RequestTrace(headers.get(REQUEST_HEADER, ""), headers.get("traceparent", "")))
+        call = asyncio.create_task(self._desk.call(server, tool, params.arguments or {}, _tenant(context)))
+        try:
+            result = await asyncio.shield(call)
+        finally:
+            # Once. The SDK cancels at every await, which would cut short the sandbox's clearing up.
+            if call.cancel():
+                with anyio.CancelScope(shield=True):
+                    await asyncio.wait([call])
+        old = context.protocol_version in HANDSHAKE_PROTOCOL_VERSIONS
+        return for_handshake_revisions(result) if old else result
+
+    async def _may_have(self, server: str, tool: str, tenant: str) -> bool:
+        """A server that is not up may have any tool. The call then waits for it, or says why it is down."""
+        if server not in self._desk.sources or (server == BUILT_IN and tool != "python"):
+            return False
+        offer = await self._desk.sources[server].offer_to(tenant)
+        return offer.state != "up" or any(it.name == tool for it in offer.tools)
+
+
+def _as_listed(server: str, tool: types.Tool) -> types.Tool:
+    """It has no output schema, with which a client would refuse a result that had to be cut."""
+    name, schema = _prefix(server) + tool.name, _without_header_annotations(tool.input_schema)
+    return tool.model_copy(update={"name": name, "input_schema": schema, "output_schema": None})
+
+
+def _without_header_annotations(schema: Any) -> Any:
+    """A mark asks clients to repeat an argument in a header. The worker does that for the server itself."""
+    if not isinstance(schema, dict):
+        return schema
+    result = {keyword: value for keyword, value in schema.items() if keyword != X_MCP_HEADER_KEY}
+    if isinstance(properties := result.get("properties"), dict):  # MCP allows marks nowhere else.
+        result["properties"] = {name: _without_header_annotations(it) for name, it in properties.items()}
+    return result
+
+
+def _tenant(context: ServerRequestContext[Any]) -> str:
+    return unquote(context.request.headers.get(TENANT_HEADER, "")) if context.request else ""
+
+
+def _prefix(server: str) -> str:
+    return server and server + SEPARATOR
+
+
+class _EmbeddedUvicorn(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """They are the worker's."""
+        yield
+
+
+@asynccontextmanager
+async def serving_mcp(
+    desk: ToolDispatcher, listener: socket.socket, membership: PoolCredentials
+) -> AsyncIterator[None]:
+    handlers = _McpHandlers(desk)
+    app = Server(
+        "tercet",
+        version=version("tercet"),
+        on_list_tools=handlers.list_tools,
+        on_call_tool=handlers.call_tool,
+        # No listed tool asks for headers, so there are none to check.
+        get_tool_input_schema=lambda _: None,
+    ).streamable_http_app(
+        stateless_http=True,
+        # Not events, of which the official client refuses any over 1 MiB.
+        json_response=True,
+        max_request_body_size=MAX_ARGUMENT_BYTES,
+        # A browser sends an origin and a gateway does not, so no web page gets in.
+        transport_security=TransportSecuritySettings(validate_host=False),
+    )
+    requests = McpRequestMiddleware(app, membership)
+    config = uvicorn.Config(
+        requests,
+        log_config=None,
+        access_log=False,
+        ws="none",
+        timeout_graceful_shutdown=_CLOSING_SECONDS,
+    )
+    config.load()
+    config.ssl = membership.server_context()
+    server = _EmbeddedUvicorn(config)
+    async with asyncio.TaskGroup() as group:
+        group.create_task(server.serve([listener]))
+        try:
+            yield
+        finally:
+            requests.end()
+            server.should_exit = True

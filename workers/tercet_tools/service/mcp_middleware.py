@@ -1,0 +1,84 @@
+"""Admits the HTTP requests of a worker's MCP server, and ends those that are cancelled."""
+
+import asyncio
+from collections import deque
+
+import anyio
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tercet_core.runtime.credentials import PoolCredentials
+from tercet_core.runtime.grpc_server import NOT_A_MEMBER
+from tercet_proto.mcp_headers import CALL_HEADER, CANCEL_HEADER
+from tercet_proto.transport import SECRET_HEADER
+
+_REMEMBERED_CANCELS = 1024
+
+
+class McpRequestMiddleware:
+    """ASGI middleware. It ends a named request when that is cancelled, and others when their client leaves.
+
+    The SDK's server without sessions does neither for clients of the revisions with a handshake.
+    """
+
+    def __init__(self, app: ASGIApp, membership: PoolCredentials) -> None:
+        self._membership = membership
+        self._app = app
+        self._unanswered: dict[anyio.CancelScope, str | None] = {}
+        self._cancelled = deque[str](maxlen=_REMEMBERED_CANCELS)
+        """A cancellation can overtake its call, since it may come through another gateway."""
+
+    def end(self) -> None:
+        for scope in self._unanswered:
+            scope.cancel()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        headers = Headers(scope=scope)
+        if not self._membership.admits(headers.getlist(SECRET_HEADER)):
+            await Response(NOT_A_MEMBER, status_code=401)(scope, receive, send)
+        elif name := headers.get(CANCEL_HEADER):
+            self._cancel(name)
+            await Response(status_code=202)(scope, receive, send)
+        elif (name := headers.get(CALL_HEADER)) in self._cancelled or not await self._serve(
+            name, scope, receive, send
+        ):
+            # A cancelled request gets no JSON-RPC response. Any other was ended by the worker's drain.
+            await Response(status_code=202 if name in self._cancelled else 503)(scope, receive, send)
+
+    def _cancel(self, start: str) -> None:
+        self._cancelled.append(start)
+        for scope, running in self._unanswered.items():
+            if running and running.startswith(start):
+                self._cancelled.append(running)
+                scope.cancel()
+
+    async def _serve(self, name: str | None, scope: Scope, receive: Receive, send: Send) -> bool:
+        """Whether the request got its answer."""
+        messages: asyncio.Queue[Message] = asyncio.Queue(1)
+        group = anyio.create_task_group()
+
+        async def watch() -> None:
+            whole = False
+            while (message := await receive())["type"] != "http.disconnect":
+                whole = not message.get("more_body")
+                await messages.put(message)
+            if group.cancel_scope in self._unanswered and not (name and whole):
+                group.cancel_scope.cancel()
+
+        async def answer(message: Message) -> None:
+            self._unanswered.pop(group.cancel_scope, None)
+            await send(message)
+
+        self._unanswered[group.cancel_scope] = name
+        try:
+            async with group:
+                group.start_soon(watch)
+                await self._app(scope, messages.get, answer)
+                group.cancel_scope.cancel()
+            return group.cancel_scope not in self._unanswered
+        finally:
+            self._unanswered.pop(group.cancel_scope, None)

@@ -1,0 +1,70 @@
+"""The page that the operator reads. The event loop takes samples, and the metrics thread sums them up."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+
+from tercet_core.settings.load_report import WINDOW_SECONDS
+from tercet_core.settings.tool_report import ToolProviderState, ToolReport
+from tercet_tools.dispatcher import ToolDispatcher
+from tercet_tools.providers.base import BUILT_IN
+
+_SAMPLE_SECONDS = 0.25
+_SAMPLES = round(WINDOW_SECONDS / _SAMPLE_SECONDS)
+_STALE_SECONDS = 5.0
+
+Sample = Mapping[str, tuple[int, int]]
+"""Running and queued calls, by source."""
+
+
+def busiest(samples: Sequence[Sample]) -> tuple[float, float]:
+    """Its means. Time before the first sample counts as idle, and a source not in the last is left out."""
+    means = [
+        (sum(running) / _SAMPLES, sum(queued) / _SAMPLES)
+        for name in samples[-1]
+        for running, queued in [zip(*(it[name] for it in samples if name in it), strict=True)]
+    ]
+    return max(means, key=sum, default=(0.0, 0.0))
+
+
+class ToolLoadReporter:
+    def __init__(self, pool: str, desk: ToolDispatcher) -> None:
+        self._pool = pool
+        self._desk = desk
+        self._samples: deque[Sample] = deque(maxlen=_SAMPLES)
+        self._sample()
+
+    def page(self) -> str | None:
+        """Nothing if the event loop is stuck, because old figures would pass for new."""
+        made, samples, tenants = self._latest
+        if time.monotonic() - made > _STALE_SECONDS:
+            return None
+        offers = {name: source.offer for name, source in self._desk.sources.items()}
+        states = {
+            name: ToolProviderState(state=it.state, reason=it.reason, tools=len(it.tools))
+            for name, it in offers.items()
+        }
+        running, queued = busiest(samples)
+        sandbox = states.pop(BUILT_IN, None)
+        return ToolReport(
+            pool=self._pool,
+            running=running,
+            queued=queued,
+            capacity=self._desk.capacity,
+            tenants=tenants,
+            sandbox=sandbox,
+            servers=states,
+        ).model_dump_json()
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(_SAMPLE_SECONDS)
+            self._sample()
+
+    def _sample(self) -> None:
+        desk = self._desk
+        working = {name: it for name, it in desk.queues.items() if desk.sources[name].offer.state == "up"}
+        self._samples.append({name: (queue.running, queue.queued) for name, queue in working.items()})
+        tenants = {tenant for it in desk.sources.values() if it.offer.stateful for tenant in it.tenants}
+        self._latest = time.monotonic(), tuple(self._samples), len(tenants)
