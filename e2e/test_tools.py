@@ -18,7 +18,7 @@ from harness.story import eventually, step
 from harness.tools import call_tools, list_tools, mcp_server, mcp_url
 from support import sandbox_probes as probes
 from support.tool_specs import ACCEPTED, REFUSED, secret
-from tercet_tools.sandbox import SandboxLimits
+from tercet_tools.sandbox.types import SandboxLimits
 
 EVAL_SERVER = Path(probes.__file__).with_name("eval_server.py")
 TOKEN = secrets.token_hex(16)

@@ -10,7 +10,8 @@ from contextlib import closing
 from compare.measurement import TERCET, BenchTarget, Measurement, against_best
 from compare.rounds import interleave
 from compare.run import BenchRun, MeasurementError, MissingPeerError
-from tercet_tools.sandbox import Sandbox, SandboxLimits
+from tercet_tools.sandbox.python.client import Sandbox
+from tercet_tools.sandbox.types import SandboxLimits
 
 _CODE, _PRINTED = "print(6 * 7)", "42\n"
 

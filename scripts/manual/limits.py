@@ -13,8 +13,8 @@ from tercet_gateway.http.completions.request import MAX_CHOICES
 from tercet_gateway.http.responses import active_tools, custom_format
 from tercet_gateway.http.responses.request import MAX_METADATA_PAIRS
 from tercet_gateway.serving.preprocessing import MAX_GRAMMAR_CHARACTERS
-from tercet_gateway.text import tools as calls
 from tercet_gateway.text.grammar import schema_rules, schemas
+from tercet_gateway.text.tools import MAX_PARALLEL_CALLS
 from tercet_operator.render import gateway, pods
 from tercet_proto import frames, transport
 from tercet_tools import dispatcher
@@ -90,7 +90,7 @@ def _request() -> list[Limit]:
 
 def _tool_call() -> list[Limit]:
     return [
-        ("Calls in one turn", calls.MAX_PARALLEL_CALLS, "The turn ends"),
+        ("Calls in one turn", MAX_PARALLEL_CALLS, "The turn ends"),
         ("Arguments, or a body at `/mcp`", _size(transport.MAX_ARGUMENT_BYTES), "It does not run"),
         ("A result's text for a model", _size(results.MAX_TEXT_BYTES), "Its middle is left out"),
         ("A result at `/mcp`", _size(results.MAX_RESULT_BYTES), "It becomes that text"),

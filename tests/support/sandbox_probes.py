@@ -9,7 +9,7 @@
 from textwrap import dedent, indent
 from typing import NamedTuple
 
-from tercet_tools.sandbox import SandboxLimits
+from tercet_tools.sandbox.types import SandboxLimits
 
 STAGE = """
 import ctypes, json, os, select, shutil, signal, socket, sys, tempfile

@@ -17,7 +17,7 @@ from tercet_tools.providers.mcp.connection import McpConnection
 from tercet_tools.providers.mcp.credentials import HIDDEN, McpCredentials, restore_keys
 from tercet_tools.providers.python import describe
 from tercet_tools.providers.results import text_of, truncate
-from tercet_tools.sandbox import SandboxLimits, SandboxResult
+from tercet_tools.sandbox.types import SandboxLimits, SandboxResult
 from tercet_tools.service.report import busiest
 
 quick = settings(max_examples=60, deadline=None, derandomize=True)

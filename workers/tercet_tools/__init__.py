@@ -1,4 +1,10 @@
-"""A tool worker. See docs/agents.md.
+"""The tool worker, which runs agents' tool calls. See docs/agents.md.
 
-gRPC (service.py), MCP (endpoint.py) -> a queue for each source (desk.py) -> python.py, tenants.py, remote.py
+A call goes down these layers:
+
+    server.py        starts, drains and stops the process
+    service/         gRPC for gateways, MCP for `/mcp`, and the load report
+    dispatcher.py    queues each call for its provider, fairly between tenants (`call_queue.py`)
+    providers/       the built-in `python` tool, and connections to MCP servers
+    sandbox/         confines Python code and MCP commands
 """

@@ -27,7 +27,8 @@ from tercet_tools.providers.mcp.connection import McpConnection
 from tercet_tools.providers.mcp.credentials import McpCredentials
 from tercet_tools.providers.mcp.per_tenant import PerTenantServer
 from tercet_tools.providers.python import PythonProvider
-from tercet_tools.sandbox import Sandbox, SandboxLimits
+from tercet_tools.sandbox.python.client import Sandbox
+from tercet_tools.sandbox.types import SandboxLimits
 from tercet_tools.service.grpc_service import ToolsService
 from tercet_tools.service.mcp_endpoint import serving_mcp
 from tercet_tools.service.report import ToolLoadReporter

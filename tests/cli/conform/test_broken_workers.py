@@ -114,7 +114,7 @@ def nothing(*_):
 )
 async def test_wrong_behaviour(tiny, monkeypatch, role, fault, rule, words):
     monkeypatch.setattr(*fault)
-    for module in ("subject", "rules_handoff", *(["session"] if rule == "heartbeats" else [])):
+    for module in ("worker", "rules.handoff", *(["session"] if rule == "heartbeats" else [])):
         monkeypatch.setattr(f"tercet.conform.{module}.SILENCE_SECONDS", 1.0)
     async with served(role, tiny) as address:
         found = await judge(address, rule)

@@ -6,8 +6,9 @@ from contextlib import ExitStack
 import pytest
 
 from support.sandbox_probes import STAGE, Targets
-from tercet_tools.sandbox import Sandbox, SandboxLimits
 from tercet_tools.sandbox.python import client
+from tercet_tools.sandbox.python.client import Sandbox
+from tercet_tools.sandbox.types import SandboxLimits
 
 
 @pytest.fixture(scope="module")

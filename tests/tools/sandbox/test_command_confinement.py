@@ -17,7 +17,9 @@ from tercet_tools.sandbox.command import spec
 from tercet_tools.sandbox.linux import landlock
 
 REFUSED = "PermissionError"
-NO_LANDLOCK = "from tercet_tools.sandbox import landlock, libc\nlandlock.version = lambda: libc.syscall(9999)"
+NO_LANDLOCK = (
+    "from tercet_tools.sandbox.linux import landlock, libc\nlandlock.version = lambda: libc.syscall(9999)"
+)
 
 
 def before_supervisor(monkeypatch, code):

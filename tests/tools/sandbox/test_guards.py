@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 import pytest
 
-import tercet_workers
+import tercet_tools
 from support.sandbox_probes import ALLOWED, ORDINARY, REFUSED, STAGE, Targets, attempt, guards
 
 
@@ -91,8 +91,9 @@ async def test_a_system_call_of_another_instruction_set_kills(sandbox):
 _WORKER = """
 import asyncio, json, pathlib, sys
 sys.path.insert(0, sys.argv[1])
-from tercet_tools.sandbox import Limits, Sandbox
-sandbox = Sandbox(Limits(), pathlib.Path(sys.argv[1], "scratch"))
+from tercet_tools.sandbox.python.client import Sandbox
+from tercet_tools.sandbox.types import SandboxLimits
+sandbox = Sandbox(SandboxLimits(), pathlib.Path(sys.argv[1], "scratch"))
 print(json.dumps([asyncio.run(sandbox.run(code)).stdout for code in json.load(sys.stdin)]))
 sandbox.close()
 """
@@ -105,7 +106,7 @@ def test_a_user_without_privileges_is_confined_too():
     if not shutil.which(python) or subprocess.call([python, "-c", "import tomllib"]):
         pytest.skip(f"needs Python 3.11 as {python}")
     with TemporaryDirectory(dir="/tmp") as home:
-        shutil.copytree(Path(tercet_workers.__file__).with_name("sandbox"), f"{home}/tercet_workers/sandbox")
+        shutil.copytree(Path(tercet_tools.__file__).with_name("sandbox"), f"{home}/tercet_tools/sandbox")
         os.chown(home, 65532, 65532)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         with subprocess.Popen([python, "-I", "-c", STAGE, home], **pipes, **user) as stage:

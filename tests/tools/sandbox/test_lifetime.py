@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from support.sandbox_probes import REFUSED, attempt
-from tercet_tools.sandbox import SandboxError
+from tercet_tools.sandbox.types import SandboxError
 
 # It leaves a daemon in a session of its own, tells the test who is running, and waits for the test's word.
 LINGERING = """
@@ -30,8 +30,9 @@ while not os.path.exists("go"):
 
 WORKER = """
 import asyncio, pathlib, sys
-from tercet_tools.sandbox import Limits, Sandbox
-asyncio.run(Sandbox(Limits(), pathlib.Path(sys.argv[1])).run(sys.argv[2]))
+from tercet_tools.sandbox.python.client import Sandbox
+from tercet_tools.sandbox.types import SandboxLimits
+asyncio.run(Sandbox(SandboxLimits(), pathlib.Path(sys.argv[1])).run(sys.argv[2]))
 """
 
 

@@ -8,18 +8,22 @@ from pathlib import Path
 
 import pytest
 
-import tercet_workers
-from tercet_tools.sandbox import Sandbox, SandboxError, SandboxLimits
+import tercet_tools
+from tercet_tools.sandbox.python.client import Sandbox
+from tercet_tools.sandbox.types import SandboxError, SandboxLimits
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="the sandbox needs Linux")
 
 # A filter around the worker stands in for an old kernel or a strict container.
 WORKER = """
 import pathlib, sys
-from tercet_tools.sandbox import Limits, Sandbox, libc, seccomp
+from tercet_tools.sandbox.python.client import Sandbox
+from tercet_tools.sandbox.types import SandboxLimits
+from tercet_tools.sandbox.linux import libc, seccomp
 libc.drop_privileges()
-seccomp.Filter(seccomp.ALLOW, [seccomp.Rule(seccomp.fail(int(sys.argv[2])), sys.argv[1])]).load()
-print(Sandbox(Limits(), pathlib.Path(sys.argv[3])).unavailable)
+rule = seccomp.SeccompRule(seccomp.fail(int(sys.argv[2])), sys.argv[1])
+seccomp.SeccompFilter(seccomp.ALLOW, [rule]).load()
+print(Sandbox(SandboxLimits(), pathlib.Path(sys.argv[3])).unavailable)
 """
 
 
@@ -52,10 +56,10 @@ async def test_another_system_is_unavailable(monkeypatch):
 
 
 def test_the_worker_imports_nothing_that_only_linux_has():
-    code = "import sys; from tercet_tools.sandbox import Sandbox; print(*sys.modules)"
+    code = "import sys; from tercet_tools.sandbox.python.client import Sandbox; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     ours = {name.rpartition(".")[2] for name in modules if name.startswith("tercet_tools.sandbox.")}
-    assert ours == {"client", "scratch", "terms", "wire"}
+    assert ours == {"python", "client", "scratch", "types", "wire"}
 
 
 @linux
@@ -75,5 +79,5 @@ def test_a_scratch_folder_that_calls_could_read_is_refused(tmp_path, monkeypatch
 def test_it_needs_nothing_that_a_python_for_an_old_c_library_lacks():
     """conda's is built for glibc 2.17. There `closerange` exists, but takes minutes."""
     recent = r"\bos\.(memfd_create|closerange|copy_file_range|getrandom|preadv|pwritev|pidfd_\w+)\b\("
-    sources = Path(tercet_workers.__file__).parent.glob("sandbox/*.py")
+    sources = Path(tercet_tools.__file__).parent.glob("sandbox/**/*.py")
     assert [call for path in sources for call in re.findall(recent, path.read_text())] == []

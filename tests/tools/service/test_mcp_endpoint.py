@@ -29,7 +29,7 @@ each_mode = pytest.mark.parametrize("mode", ["auto", "legacy"])
 @pytest.fixture(scope="module")
 def running():
     gone = McpServerSettings(name="gone", url=f"http://127.0.0.1:{free_port()}/mcp")
-    source = (Path(__file__).parents[1] / "support/mcp_shapes_server.py").read_text()
+    source = (Path(__file__).parents[2] / "support/mcp_shapes_server.py").read_text()
     shapes = McpServerSettings(name="shapes", command=(sys.executable, "-c", source))
     with McpServer("wiki", stdio=True) as wiki, running_tools(wiki, gone, shapes) as worker:
         wait_for_servers(worker, ["shapes"])

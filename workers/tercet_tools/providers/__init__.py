@@ -1,0 +1,1 @@
+"""Where tools come from. `base.py` has the interface that each kind of provider implements."""

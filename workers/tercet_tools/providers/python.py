@@ -11,7 +11,8 @@ from prometheus_client import Counter
 
 from tercet_tools.providers.base import BUILT_IN, ToolListing, ToolProvider
 from tercet_tools.providers.results import failure, text_result
-from tercet_tools.sandbox import Sandbox, SandboxError, SandboxLimits, SandboxResult
+from tercet_tools.sandbox.python.client import Sandbox
+from tercet_tools.sandbox.types import SandboxError, SandboxLimits, SandboxResult
 
 log = logging.getLogger(__name__)
 

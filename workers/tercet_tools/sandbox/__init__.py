@@ -1,33 +1,11 @@
-"""Runs untrusted Python with no privileges of its own: no root, namespaces or cgroups.
+"""Runs untrusted programs confined, with no need for root, namespaces or cgroups.
 
-    worker (client.py) -> launcher (launcher.py) -> a warden per call (warden.py) -> the code (program.py)
+    python/     one call of the built-in `python` tool
+    command/    an MCP server that is started as a command
+    linux/      the kernel's mechanisms that both use: Landlock, seccomp and ptrace
 
-The kernel enforces what the code may do (confinement.py). The warden enforces how much (tasks.py, usage.py).
-
-An MCP command is confined by the same means, with other rules (command_confinement.py):
-
-    worker -> a supervisor per command (command.py) -> the command
-
-Filters are compiled by libseccomp, which container runtimes also use. It and Landlock's three system calls
-are reached with `ctypes`, because their Python bindings are too young, partial or unkept to be a security
-boundary.
+The sandbox's own processes import this package in an isolated interpreter, so it uses only the standard
+library. Filters are compiled by libseccomp, which container runtimes also use. It and Landlock's three system
+calls are reached with `ctypes`, because their Python bindings are too young, incomplete or unmaintained to be
+a security boundary.
 """
-
-from typing import TYPE_CHECKING
-
-from tercet_tools.sandbox.types import SandboxError, SandboxLimits, SandboxResult
-
-if TYPE_CHECKING:
-    from tercet_tools.sandbox.python.client import Sandbox
-else:
-
-    def __getattr__(name: str) -> object:
-        """The launcher imports this package too, and asyncio would make each of its forks slower."""
-        if name != "Sandbox":
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from tercet_tools.sandbox.python.client import Sandbox
-
-        return Sandbox
-
-
-__all__ = ["Sandbox", "SandboxError", "SandboxLimits", "SandboxResult"]

@@ -1,0 +1,1 @@
+"""What a tool worker serves: gRPC for gateways, MCP for `/mcp`, and a report for the operator."""

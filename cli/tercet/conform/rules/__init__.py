@@ -1,0 +1,1 @@
+"""The conformance rules, by subject. `base.py` says how to write one."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from tercet.conform.worker import WorkerUnderTest
 
-Check = Callable[["Subject"], Awaitable[str | None]]
+Check = Callable[["WorkerUnderTest"], Awaitable[str | None]]
 
 
 class ViolationError(Exception):

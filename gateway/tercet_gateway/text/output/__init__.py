@@ -1,0 +1,1 @@
+"""Turns generated tokens into a reply's text, reasoning and tool calls, as they arrive."""

@@ -1,0 +1,1 @@
+"""Renders a conversation and its tools as the text of a prompt."""

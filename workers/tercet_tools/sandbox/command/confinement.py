@@ -31,7 +31,7 @@ class CommandConfinement:
     """The rules for one command. The supervisor prepares them, and the command's process enters them."""
 
     def __init__(self, spec: CommandSpec, arguments: Sequence[str], env: Mapping[str, str]) -> None:
-        """Raises `ConfinementUnavailableError` with what the machine lacks, or `SandboxError` if a grant is refused."""
+        """Raises `ConfinementUnavailableError`, or `SandboxError` if a grant is refused."""
         try:
             self._abi = min(landlock_abi(), NEWEST_ABI)
             self._filters = syscalls.command_filters(self._abi)
@@ -92,7 +92,7 @@ def _check_grant(name: str, path: Path, protected: Sequence[Path], scratch: Path
             f"the path {name} is refused: through {exposed[0]} it would expose the pool's credentials "
             "or other tenants' data; grant a narrower one"
         )
-    own_code = (*runtime.readable(), Path(__file__).resolve().parents[1])
+    own_code = (*runtime.readable(), Path(__file__).resolve().parents[2])
     if writable and (code := next((it for it in own_code if _overlap(path, it)), None)):
         raise SandboxError(f"the path {name} cannot be writable: the worker runs code from {code}")
 

@@ -37,5 +37,5 @@ class CommandSpec(NamedTuple):
 
     def supervisor_command(self) -> list[str]:
         """It must be started as the leader of a new session."""
-        tercet = str(Path(__file__).parents[2])  # An isolated Python may not find it.
+        tercet = str(Path(__file__).parents[3])  # An isolated Python may not find it.
         return [sys.executable, "-I", "-c", _BOOT, tercet, json.dumps(self._asdict())]

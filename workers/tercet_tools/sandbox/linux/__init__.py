@@ -1,0 +1,1 @@
+"""Bindings for Landlock, seccomp and ptrace, and the lists of allowed system calls."""

@@ -123,7 +123,7 @@ class _LauncherProcess:
     """Safe to start beside gRPC: `Popen` uses vfork here, which runs none of gRPC's fork handlers."""
 
     def __init__(self, limits: SandboxLimits, scratch: Path) -> None:
-        tercet = str(Path(__file__).parents[2])  # An isolated Python may not find it.
+        tercet = str(Path(__file__).parents[3])  # An isolated Python may not find it.
         settings = ascii((tercet, astuple(limits), str(scratch), NEWEST_ABI))
         self._control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with theirs:
