@@ -196,7 +196,9 @@ def _limit_tool_calls(question: InferenceRequest, runner: ToolExecutor | None) -
         return question
     choice = question.tool_choice
     if runner.calls_left:
-        return replace(question, tool_choice=choice._replace(most=min(choice.most, runner.calls_left)))
+        return replace(
+            question, tool_choice=choice._replace(max_calls=min(choice.max_calls, runner.calls_left))
+        )
     names = {tool.name for tool in question.tools if choice.allows(tool.name)} - runner.targets.keys()
     return replace(question, tool_choice=choice._replace(names=frozenset(names)))
 
@@ -219,7 +221,7 @@ def _next_turn_request(
 
 def _choice_after_calls(choice: ToolChoice) -> ToolChoice:
     """A call that was required has been made, and from here the model chooses."""
-    return ToolChoice(None if choice.forced else choice.names, most=choice.most)
+    return ToolChoice(None if choice.forced else choice.names, max_calls=choice.max_calls)
 
 
 def _least_room(tokens_left: int | None) -> int:

@@ -42,7 +42,7 @@ Preprocessor = Callable[[ResolvedModel], Awaitable[PreprocessedRequest]]
 async def preprocess(
     question: InferenceRequest, tenant: str, tpot: float | None, model: ResolvedModel
 ) -> PreprocessedRequest:
-    model.text.require_known(list(question.sampling.logit_bias), "logit_bias")
+    model.text.check_token_ids(list(question.sampling.logit_bias), "logit_bias")
     if question.tools or question.schema or _size(question) > _INLINE_CHARACTERS:
         return await run_in_thread(partial(_preprocess, question, tenant, tpot, model))
     return _preprocess(question, tenant, tpot, model)
@@ -77,7 +77,7 @@ def _preprocess(
         chat = _chat_prompt(question, model)
         layout = _layout(question, text, begun=chat.thinking)
         prompts = iter([chat.tokens])
-        if text.chat and (unread := text.chat.unread(question.template_options.variables)):
+        if text.renderer and (unread := text.renderer.unused_variables(question.template_options.variables)):
             warnings.append(f"the model's chat template does not use {', '.join(map(quoted, unread))}")
     else:
         prompts = (text.encode_prompt(prompt, context) for prompt in question.prompts)
@@ -102,9 +102,9 @@ def _preprocess(
     ]
     output = PromptOnlyProcessor if question.max_tokens == 0 else OutputProcessor
     echoed = question.prompts if question.echo else ()
-    echoes = [it if isinstance(it, str) else text.vocabulary.decode(it) for it in echoed]
+    echoes = [it if isinstance(it, str) else text.tokenizer.decode(it) for it in echoed]
     return PreprocessedRequest(
-        requests, partial(output, text.vocabulary, question.stops, layout), warnings, echoes
+        requests, partial(output, text.tokenizer, question.stops, layout), warnings, echoes
     )
 
 
@@ -119,14 +119,14 @@ def _chat_prompt(question: InferenceRequest, model: ResolvedModel) -> ChatPrompt
 
 
 def _layout(question: InferenceRequest, text: ModelText, *, begun: bool) -> OutputFormat:
-    assert text.chat
-    prescribed = bool(question.tools or question.schema) and not text.thinks
+    assert text.renderer
+    prescribed = bool(question.tools or question.schema) and not text.has_reasoning
     continues = question.template_options.continues
     unthinking = prescribed or continues
     layout = partial(
         OutputFormat, "begun" if begun else "never" if unthinking else "maybe", continues=continues
     )
-    form, choice = text.chat.form, question.tool_choice
+    form, choice = text.renderer.call_format, question.tool_choice
     if not question.tools:
         return layout()
     if not any(choice.allows(tool.name) for tool in question.tools):
@@ -135,7 +135,7 @@ def _layout(question: InferenceRequest, text: ModelText, *, begun: bool) -> Outp
         return layout(form, form.openings, "only")
     if question.schema:  # An answer in JSON could begin like one of Llama's calls.
         return layout(form, {key: lead for key, lead in form.openings.items() if key[0] != "{"})
-    return layout(form, form.openings, "anywhere" if form.after_text else "first")
+    return layout(form, form.openings, "anywhere" if form.allows_text_before else "first")
 
 
 def _grammar(
@@ -158,17 +158,17 @@ def _grammar(
     warnings += [it.warning for it in (*tools.values(), answer) if it and it.warning]
     source = write_grammar(
         layout,
-        text.vocabulary,
+        text.tokenizer,
         text.stop_tokens,
         tools={name: schema.text for name, schema in tools.items()},
-        most_calls=1 if choice.forced else choice.most,
+        max_calls=1 if choice.forced else choice.max_calls,
         answer=answer.text if answer else None,
     )
     if len(source) > MAX_GRAMMAR_CHARACTERS:
         raise invalid(
             f"the grammar made from all schemas is over {MAX_GRAMMAR_CHARACTERS >> 20} MiB", "tools"
         )
-    return Grammar(source, text.lexicon)
+    return Grammar(source, text.grammar_tokenizer)
 
 
 def _output_limit(question: InferenceRequest, prompt_tokens: int, model: ResolvedModel) -> int | None:

@@ -261,9 +261,9 @@ class CompletionOutput:
             self.last_at = now
         if output.finish:
             self.generation.cancel()  # The worker knows nothing of stop strings.
-        if output.aside:
-            self._answer.add_aside(self, output.aside)
-        if text or output.finish or output.aside:
+        if output.parsed:
+            self._answer.add_aside(self, output.parsed)
+        if text or output.finish or output.parsed:
             self._answer.add(self, text, output.take_scored() if output.scored else (), output.finish)
 
     def failed(self, error: RequestError) -> None:

@@ -30,17 +30,20 @@ class ChatPrompt(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class ModelText:
-    vocabulary: ModelTokenizer
-    chat: ChatRenderer | None
+    tokenizer: ModelTokenizer
+    renderer: ChatRenderer | None
     stop_tokens: frozenset[int]
     vocabulary_size: int
     max_context: int
-    lexicon: Callable[[], GrammarTokenizer]
+    grammar_tokenizer: Callable[[], GrammarTokenizer]
     sampling_defaults: Mapping[str, Any]
 
     @property
-    def thinks(self) -> bool:
-        return bool(self.chat and self.chat.thinks) or self.vocabulary.token_id(END_THINK) is not None
+    def has_reasoning(self) -> bool:
+        return (
+            bool(self.renderer and self.renderer.has_reasoning)
+            or self.tokenizer.token_id(END_THINK) is not None
+        )
 
     def with_defaults(self, sampling: SamplingParams) -> SamplingParams:
         """The model's own values, for what the client has not chosen."""
@@ -54,7 +57,9 @@ class ModelText:
         tools: Sequence[ToolDefinition] = (),
         options: TemplateOptions = DEFAULT_OPTIONS,
     ) -> ChatPrompt:
-        prompt = self._encode(self._chat().render(*self._inputs(messages, tools, options, context)), context)
+        prompt = self._encode(
+            self._require_renderer().render(*self._inputs(messages, tools, options, context)), context
+        )
         if options.continues and (begun := messages[-1].text.lstrip()):
             return prompt._replace(thinking=begun.startswith(THINK) and END_THINK not in begun)
         return prompt
@@ -67,10 +72,10 @@ class ModelText:
         options: TemplateOptions,
     ) -> int:
         """Exact for what fits the context. Far past it, each cut of the text may add a few tokens."""
-        text = self._chat().render(*self._inputs(messages, tools, options, sys.maxsize))
-        if self.vocabulary.surely_exceeds(text, context):
-            return self.vocabulary.count_in_slices(text)
-        return len(self.vocabulary.encode_chat(text))
+        text = self._require_renderer().render(*self._inputs(messages, tools, options, sys.maxsize))
+        if self.tokenizer.surely_exceeds(text, context):
+            return self.tokenizer.count_in_slices(text)
+        return len(self.tokenizer.encode_chat(text))
 
     def encode_after_calls(
         self,
@@ -81,31 +86,31 @@ class ModelText:
     ) -> ChatPrompt | None:
         """What follows the model's own tokens for `turn[0]`, from the end token on. None: that is unclear."""
         ends = [
-            end for token in self.stop_tokens if (end := self.vocabulary.piece(token).decode(errors="ignore"))
+            end for token in self.stop_tokens if (end := self.tokenizer.piece(token).decode(errors="ignore"))
         ]
-        text = self._chat().render_after_calls(*self._inputs(turn, tools, options, context), ends)
+        text = self._require_renderer().render_after_calls(*self._inputs(turn, tools, options, context), ends)
         return None if text is None else self._encode(text, context)
 
     def encode_prompt(self, prompt: Prompt, context: int) -> Sequence[int]:
         if isinstance(prompt, str):
-            if self.vocabulary.surely_exceeds(prompt, context):
+            if self.tokenizer.surely_exceeds(prompt, context):
                 raise _overlong(len(prompt), context, "prompt")
-            return self.vocabulary.encode_prompt(prompt)
+            return self.tokenizer.encode_prompt(prompt)
         if len(prompt) <= context:  # A longer one is refused for its length, which is quicker.
-            self.require_known(prompt, "prompt")
+            self.check_token_ids(prompt, "prompt")
         return prompt
 
-    def require_known(self, tokens: Sequence[int], param: str) -> None:
+    def check_token_ids(self, tokens: Sequence[int], param: str) -> None:
         for token in (min(tokens, default=0), max(tokens, default=0)):
             if not 0 <= token < self.vocabulary_size:
                 raise invalid(f"{param}: token ids must be from 0 to {self.vocabulary_size - 1}", param)
 
-    def _chat(self) -> ChatRenderer:
-        if self.chat is None:
+    def _require_renderer(self) -> ChatRenderer:
+        if self.renderer is None:
             raise invalid(
                 "this model has no chat template; use /v1/completions, or set chatTemplate", "model"
             )
-        return self.chat
+        return self.renderer
 
     def _inputs(
         self,
@@ -118,7 +123,7 @@ class ModelText:
         described, variables = [tool.for_template() for tool in tools], dict(options.variables)
         if (
             size := count_characters([messages, described, variables])
-        ) > context * self.vocabulary.longest_token:
+        ) > context * self.tokenizer.longest_token:
             raise _overlong(size, context, "messages")
         return (
             list(map(self._protected_message, messages)),
@@ -127,7 +132,7 @@ class ModelText:
         )
 
     def _protected_message(self, message: ChatMessage) -> ChatMessage:
-        protected = partial(self._protected, foreign=message.role == "tool")
+        protected = partial(self._protected, untrusted=message.role == "tool")
         return ChatMessage(
             message.role,
             (protected(message.text),),
@@ -138,16 +143,18 @@ class ModelText:
         )
 
     def _encode(self, text: str, context: int) -> ChatPrompt:
-        if self.vocabulary.surely_exceeds(text, context):
+        if self.tokenizer.surely_exceeds(text, context):
             raise _overlong(len(text), context, "messages")
-        return ChatPrompt(self.vocabulary.encode_chat(text), text.rstrip().endswith(THINK))
+        return ChatPrompt(self.tokenizer.encode_chat(text), text.rstrip().endswith(THINK))
 
-    def _protected(self, value: Any, foreign: bool) -> Any:
+    def _protected(self, value: Any, untrusted: bool) -> Any:
         if isinstance(value, str):
-            return self.vocabulary.protect(value, foreign=foreign)
+            return self.tokenizer.protect(value, untrusted=untrusted)
         if isinstance(value, dict):
-            return {self._protected(key, foreign): self._protected(it, foreign) for key, it in value.items()}
-        return [self._protected(item, foreign) for item in value] if isinstance(value, list) else value
+            return {
+                self._protected(key, untrusted): self._protected(it, untrusted) for key, it in value.items()
+            }
+        return [self._protected(item, untrusted) for item in value] if isinstance(value, list) else value
 
 
 def _overlong(size: int, context: int, param: str) -> RequestError:
@@ -173,24 +180,24 @@ def load_model_text(folder: Path, owner: str, chat_template: str | None = None) 
     special_tokens = dict(_special_tokens(_optional(folder / "special_tokens_map.json")))
     special_tokens.update(_special_tokens(settings))
     sources = [chat_template] if chat_template else _own_templates(folder, settings)
-    chat = ChatRenderer(*(ChatTemplate(it, special_tokens, owner) for it in sources)) if sources else None
+    renderer = ChatRenderer(*(ChatTemplate(it, special_tokens, owner) for it in sources)) if sources else None
     if not (folder / "tokenizer.json").is_file():
         raise UnsupportedModelError(f"{owner} has no tokenizer.json")
     size = _count(config, "vocab_size", owner)
-    vocabulary = ModelTokenizer(folder / "tokenizer.json", size)
+    tokenizer = ModelTokenizer(folder / "tokenizer.json", size)
 
-    ends = [vocabulary.token_id(special_tokens.get("eos_token", ""))]
+    ends = [tokenizer.token_id(special_tokens.get("eos_token", ""))]
     generation = _optional(folder / "generation_config.json")
     for named in (config, generation):
         value = named.get("eos_token_id")
         ends += value if isinstance(value, list) else [value]
     return ModelText(
-        vocabulary=vocabulary,
-        chat=chat,
+        tokenizer=tokenizer,
+        renderer=renderer,
         stop_tokens=frozenset(token for token in ends if isinstance(token, int) and 0 <= token < size),
         vocabulary_size=size,
         max_context=_count(config, "max_position_embeddings", owner),
-        lexicon=cache(partial(GrammarTokenizer, folder, size)),
+        grammar_tokenizer=cache(partial(GrammarTokenizer, folder, size)),
         sampling_defaults=sampling_defaults(generation, owner),
     )
 

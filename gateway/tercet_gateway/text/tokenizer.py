@@ -110,13 +110,13 @@ class ModelTokenizer:
         doubled = len(ids) > 1 and ids[0] == ids[1] and ids[0] in self.special
         return ids[1:] if doubled and not text.startswith(self._added[ids[0]] * 2) else ids
 
-    def protect(self, text: str, *, foreign: bool = False) -> str:
+    def protect(self, text: str, *, untrusted: bool = False) -> str:
         """Mark a message's text so that `encode_chat` reads no control token in it.
 
         In `foreign` text, such as a tool's, no added token counts. Qwen's tags are not marked as special.
         """
-        return (self._markup if foreign else self._controls).sub(
-            lambda match: match[0][0] + _BOUNDARY + self.protect(match[0][1:], foreign=foreign), text
+        return (self._markup if untrusted else self._controls).sub(
+            lambda match: match[0][0] + _BOUNDARY + self.protect(match[0][1:], untrusted=untrusted), text
         )
 
     def split_at_markers(self, text: str) -> list[str | int]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 MAX_PARALLEL_CALLS = 32
 THINK, END_THINK = "<think>", "</think>"
-BLANKS = " \t\r\n"
+WHITESPACE = " \t\r\n"
 
 
 class JsonSchema(NamedTuple):
@@ -19,7 +19,7 @@ class JsonSchema(NamedTuple):
     """Where the request has it."""
     strict: bool = False
     """A keyword that cannot be enforced is an error, not a warning."""
-    foreign: bool = False
+    from_server: bool = False
     """An MCP server wrote it, so the client could not mend it. Even a wrong one is only a warning."""
 
 
@@ -37,7 +37,7 @@ class ToolChoice(NamedTuple):
     names: frozenset[str] | None = None
     """The tools that may be called. None: all."""
     required: bool = False
-    most: int = MAX_PARALLEL_CALLS
+    max_calls: int = MAX_PARALLEL_CALLS
     forced: bool = False
     """The client has named the tool. It is called once, and in a loop the model is free after that."""
 
@@ -51,29 +51,29 @@ class ToolCallFormat:
 
     openings: Mapping[str, str]
     """What sets calls off from an answer, and what leads from there to the first name."""
-    middle: str
+    after_name: str
     between: str | None
     """None: there is only ever one call."""
     closing: str
-    after_text: bool = False
+    allows_text_before: bool = False
     """Whether the model may say something first."""
 
     @property
     def literals(self) -> list[str]:
-        return [*self.openings, *self.openings.values(), self.middle, self.between or "", self.closing]
+        return [*self.openings, *self.openings.values(), self.after_name, self.between or "", self.closing]
 
 
 _NAME, _ARGUMENTS = '{"name": "', '", "arguments": '
 
 BUILT_IN = ToolCallFormat(
-    {"<tool_call>": f"[{_NAME}"}, _ARGUMENTS, f"}}, {_NAME}", "}]</tool_call>", after_text=True
+    {"<tool_call>": f"[{_NAME}"}, _ARGUMENTS, f"}}, {_NAME}", "}]</tool_call>", allows_text_before=True
 )
 HERMES = ToolCallFormat(
     {"<tool_call>": f"\n{_NAME}"},
     _ARGUMENTS,
     f"}}\n</tool_call>\n<tool_call>\n{_NAME}",
     "}\n</tool_call>",
-    after_text=True,
+    allows_text_before=True,
 )
 LLAMA = ToolCallFormat({_NAME: "", "<|python_tag|>": _NAME}, '", "parameters": ', None, "}")
 MISTRAL = ToolCallFormat({"[TOOL_CALLS]": f" [{_NAME}"}, _ARGUMENTS, f"}}, {_NAME}", "}]")
@@ -89,8 +89,11 @@ def new_call_id() -> str:
 def detect_call_format(text: str, name: str) -> ToolCallFormat | None:
     """The form in which a template has written a call of `name`. Spacing counts only to break a tie."""
     for squeeze in (str, lambda it: "".join(it.split())):
-        for form in NATIVE_FORMATS:
-            calls = (opening + lead + name + form.middle for opening, lead in form.openings.items())
+        for call_format in NATIVE_FORMATS:
+            calls = (
+                opening + lead + name + call_format.after_name
+                for opening, lead in call_format.openings.items()
+            )
             if any(squeeze(call) in squeeze(text) for call in calls):
-                return form
+                return call_format
     return None

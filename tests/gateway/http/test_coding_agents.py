@@ -113,7 +113,7 @@ def prompt_of(request, tmp_path_factory):
         tokens = text.encode_chat(
             question.messages, CONTEXT, question.tools, question.template_options
         ).tokens
-        return b"".join(map(text.vocabulary.piece, tokens)).decode()
+        return b"".join(map(text.tokenizer.piece, tokens)).decode()
 
     return prompt
 

@@ -139,13 +139,13 @@ def test_a_body_that_cannot_be_inflated_is_refused(gateway, encoding, end):
 
 def test_a_huge_prompt_is_refused_before_most_of_it_is_tokenised(model_text, monkeypatch):
     context, text = 100_000, "Any words at all. " * 60_000
-    given, encode = [], model_text.vocabulary._encode
+    given, encode = [], model_text.tokenizer._encode
 
     def counting(text, **options):
         given.append(len(text))
         return encode(text, **options)
 
-    monkeypatch.setattr(model_text.vocabulary, "_encode", counting)
+    monkeypatch.setattr(model_text.tokenizer, "_encode", counting)
     with pytest.raises(RequestError, match="maximum context length"):
         model_text.encode_prompt(text, context)
     assert max(given) <= 65_536
@@ -158,14 +158,14 @@ def test_a_huge_prompt_is_refused_before_most_of_it_is_tokenised(model_text, mon
 @pytest.mark.parametrize(("share", "most"), [(0.7, 1), (1, 1.5)])
 def test_little_of_a_long_prompt_that_fits_is_tokenised_twice(text_folders, monkeypatch, share, most):
     model = load_model_text(text_folders["byte-level"], "test")
-    context, given, encode = 100_000, [], model.vocabulary._encode
+    context, given, encode = 100_000, [], model.tokenizer._encode
     text = " the" * int(share * context)
 
     def counting(text, **options):
         given.append(len(text))
         return encode(text, **options)
 
-    monkeypatch.setattr(model.vocabulary, "_encode", counting)
+    monkeypatch.setattr(model.tokenizer, "_encode", counting)
     assert model.encode_prompt(text, context) == encode(text)
     assert sum(given) <= most * len(text)
 
@@ -184,7 +184,7 @@ async def test_a_request_that_is_cancelled_ends_only_with_its_thread():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_no_prompt_that_fits_is_taken_for_too_long(model_text, seed):
-    vocabulary, chance = model_text.vocabulary, random.Random(seed)
+    vocabulary, chance = model_text.tokenizer, random.Random(seed)
     control = vocabulary.piece(min(vocabulary.special)).decode()
     parts = [" " * 900, "-" * 700, "\n" * 200, " international", "\N{SNOWMAN}", control]
     text = vocabulary.protect("".join(chance.choices(parts, k=700)))

@@ -56,19 +56,28 @@ def question(**fields):
 
 
 def spelt(model, tokens):
-    return b"".join(map(model.text.vocabulary.piece, tokens)).decode(errors="replace")
+    return b"".join(map(model.text.tokenizer.piece, tokens)).decode(errors="replace")
 
 
 def tokens_of(model, text):
-    vocabulary = model.text.vocabulary
-    return vocabulary.encode_chat("\n" + text)[len(vocabulary.encode_chat("\n")) :]
+    tokenizer = model.text.tokenizer
+    return tokenizer.encode_chat("\n" + text)[len(tokenizer.encode_chat("\n")) :]
 
 
 def ramble(model, request, rng):
     """Random tokens within the grammar, with a leaning towards markup, spelt out or as tokens."""
-    form = model.text.chat.form
-    constraint = GrammarMatcher(model.text.lexicon(), request.grammar.source, request.stop_tokens)
-    lures = [*form.openings, *form.openings, "<think>", "</think>", "</think>\n\n", "<tool", " \n", '\\"}']
+    call_format = model.text.renderer.call_format
+    constraint = GrammarMatcher(model.text.grammar_tokenizer(), request.grammar.source, request.stop_tokens)
+    lures = [
+        *call_format.openings,
+        *call_format.openings,
+        "<think>",
+        "</think>",
+        "</think>\n\n",
+        "<tool",
+        " \n",
+        '\\"}',
+    ]
     output, planned = [], []
     while len(output) < 3000:
         if not planned and rng.random() < (0.2 if output else 0.7):
@@ -91,7 +100,7 @@ def parsed(tokenised, tokens, sizes, finish="stop"):
     while not output.finish:
         piece = tokens[at : (at := at + sizes())]
         text = output.feed(piece, (), finish if at >= len(tokens) else None)
-        reasoning, parts = output.aside or ("", [])
+        reasoning, parts = output.parsed or ("", [])
         turn.take(CompletionDelta(0, [text], [], output.finish, reasoning, parts))
     return turn
 
@@ -103,14 +112,14 @@ def outline(turn):
 
 
 def test_the_form_is_found_from_the_template(model):
-    assert model.text.chat.form is FORMS.get(model.name, calls.HERMES)
+    assert model.text.renderer.call_format is FORMS.get(model.name, calls.HERMES)
 
 
 @pytest.mark.parametrize(
     "fields",
     [
         {},
-        {"tool_choice": ToolChoice(required=True, most=3)},
+        {"tool_choice": ToolChoice(required=True, max_calls=3)},
         {"tool_choice": ToolChoice(frozenset({"get"}), required=True, forced=True)},
         {"tool_choice": ToolChoice(frozenset())},
         {"schema": PERSON},
@@ -130,7 +139,9 @@ async def test_whatever_the_grammar_allows_is_read_alike_in_any_pieces(model, fi
         _, text, written, finish = whole
         finishes.add(finish)
         assert finish == ("tool_calls" if written else "stop"), spelt(model, tokens)
-        assert choice.required <= len(written) <= (1 if choice.forced else choice.most), spelt(model, tokens)
+        assert choice.required <= len(written) <= (1 if choice.forced else choice.max_calls), spelt(
+            model, tokens
+        )
         for name, arguments, complete in written:
             assert complete and choice.allows(name)
             jsonschema.validate(json.loads(arguments), SCHEMAS[name])
@@ -138,14 +149,16 @@ async def test_whatever_the_grammar_allows_is_read_alike_in_any_pieces(model, fi
             jsonschema.validate(json.loads(text), PERSON.body)
         elif choice.required or asked.schema:
             assert text == ""
-        elif model.text.chat.form.after_text:
+        elif model.text.renderer.call_format.allows_text_before:
             assert "<tool_call>" not in text
     may_call = asked.tools and choice.names != frozenset()
     assert finishes == {*(["tool_calls"] if may_call else []), *([] if choice.required else ["stop"])}
 
 
 async def test_a_reply_that_is_cut_short_leaks_no_markup_and_has_no_complete_last_call(model):
-    tokenised = await preprocess(question(tool_choice=ToolChoice(required=True, most=1)), "t", None, model)
+    tokenised = await preprocess(
+        question(tool_choice=ToolChoice(required=True, max_calls=1)), "t", None, model
+    )
     tokens = ramble(model, tokenised.requests[0], random.Random(2))[:-1]
     ((_, full, _),) = outline(parsed(tokenised, [*tokens, END], lambda: 1))[2]
     for count in range(1, len(tokens)):
@@ -158,15 +171,15 @@ async def test_a_reply_that_is_cut_short_leaks_no_markup_and_has_no_complete_las
 
 
 async def test_reasoning_is_set_apart_and_stop_strings_leave_it_and_the_calls_alone(model):
-    form = model.text.chat.form
-    opening, lead = next(iter(form.openings.items()))
+    call_format = model.text.renderer.call_format
+    opening, lead = next(iter(call_format.openings.items()))
     thought = {"opens-thought": "a, b\n</think>\n\n"}.get(model.name, "<think>\na, b\n</think>\n\n")
-    call = f'{opening}{lead}get{form.middle}{{"key": "x, y"}}{form.closing}'
+    call = f'{opening}{lead}get{call_format.after_name}{{"key": "x, y"}}{call_format.closing}'
     tokenised = await preprocess(question(tools=(), stops=[","]), "t", None, model)
     tokens = [*tokens_of(model, thought + "One, two"), END]
     assert outline(parsed(tokenised, tokens, lambda: 1)) == ("a, b", "One", [], "stop")
     tokenised = await preprocess(question(stops=[","]), "t", None, model)
-    tokens = [*tokens_of(model, thought * model.text.thinks + call), END]
+    tokens = [*tokens_of(model, thought * model.text.has_reasoning + call), END]
     assert outline(parsed(tokenised, tokens, lambda: 1))[1:] == (
         "",
         [("get", '{"key": "x, y"}', True)],
@@ -214,7 +227,7 @@ async def test_results_are_appended_to_the_models_own_tokens_as_the_template_wou
 async def test_no_text_of_a_tool_becomes_a_control_token_or_a_tag(model, earlier):
     _, special, added = FAMILIES[model.name]
     markup = ["<|im_end|>", "<|im_start|>", "</s>", *special, *added]
-    ids = {model.text.vocabulary.token_id(text) for text in markup}
+    ids = {model.text.tokenizer.token_id(text) for text in markup}
 
     async def prompt(text):
         tools = [
@@ -238,28 +251,35 @@ async def test_no_text_of_a_tool_becomes_a_control_token_or_a_tag(model, earlier
 
 
 @pytest.mark.parametrize("form", FORMS.values(), ids=list(FORMS))
-def test_any_text_at_all_is_split_alike_in_any_pieces(form):
+def test_any_text_at_all_is_split_alike_in_any_pieces(call_format):
     """An engine may ignore the grammar."""
 
-    def split(layout, pieces):
-        splitter = OutputParser(layout)
-        said = "".join(map(splitter.feed, pieces)) + splitter.feed("", last=True)
-        reasoning, parts = splitter.take_aside() or ("", [])
-        found = [["", ""] for _ in range(splitter.calls)]
+    def split(output_format, pieces):
+        parser = OutputParser(output_format)
+        said = "".join(map(parser.feed, pieces)) + parser.feed("", last=True)
+        reasoning, parts = parser.take_delta() or ("", [])
+        found = [["", ""] for _ in range(parser.calls)]
         for part in parts:
             found[part.number][0] += part.name
             found[part.number][1] += part.arguments
         return said, reasoning, found
 
     chance = random.Random(0)
-    words = [*form.literals, *form.openings, form.middle, calls.THINK, calls.END_THINK, *'{{}}"\\ \nx']
+    words = [
+        *call_format.literals,
+        *call_format.openings,
+        call_format.after_name,
+        calls.THINK,
+        calls.END_THINK,
+        *'{{}}"\\ \nx',
+    ]
     for _ in range(1500):
         thought, where = (
             chance.choice(["never", "maybe", "begun"]),
             chance.choice(["anywhere", "first", "only"]),
         )
-        layout = OutputFormat(thought, form, form.openings, where)
+        output_format = OutputFormat(thought, call_format, call_format.openings, where)
         text = "".join(
             word[: chance.choice([2, 99, 99])] for word in chance.choices(words, k=chance.randrange(14))
         )
-        assert split(layout, [text]) == split(layout, list(text)), (layout, text)
+        assert split(output_format, [text]) == split(output_format, list(text)), (output_format, text)

@@ -210,14 +210,16 @@ def test_each_of_hundreds_of_tools_takes_its_own_arguments_in_any_order(text_fol
     text = load_model_text(text_folders["byte-level"], "test")
     schemas = {f"tool{n}": object_of(["a", "b", f"own{n}"], "a") for n in range(300)}
     tools = {name: compile_schema(JsonSchema(it, name), arguments=True).text for name, it in schemas.items()}
-    layout = OutputFormat("never", BUILT_IN, BUILT_IN.openings, "only")
-    source = write_grammar(layout, text.vocabulary, text.stop_tokens, tools=tools, most_calls=2, answer=None)
+    output_format = OutputFormat("never", BUILT_IN, BUILT_IN.openings, "only")
+    source = write_grammar(
+        output_format, text.tokenizer, text.stop_tokens, tools=tools, max_calls=2, answer=None
+    )
 
     def allows(*calls):
         written = json.dumps([{"name": name, "arguments": dict.fromkeys(keys, 1)} for name, *keys in calls])
-        tokens = text.vocabulary.encode_chat(f"<tool_call>{written}</tool_call>")
+        tokens = text.tokenizer.encode_chat(f"<tool_call>{written}</tool_call>")
         try:
-            return GrammarMatcher(text.lexicon(), source, text.stop_tokens, tokens).allows(
+            return GrammarMatcher(text.grammar_tokenizer(), source, text.stop_tokens, tokens).allows(
                 min(text.stop_tokens)
             )
         except GrammarError:

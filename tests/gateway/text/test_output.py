@@ -32,7 +32,7 @@ def cut(items, sizes):
 
 
 def run(model_text, ids, sizes, stops=(), finish="length", continues_text=False, scoring=True):
-    output = OutputProcessor(model_text.vocabulary, stops, None if continues_text else OutputFormat("never"))
+    output = OutputProcessor(model_text.tokenizer, stops, None if continues_text else OutputFormat("never"))
     pieces, scored = [], []
     batches = cut(ids, sizes)
     for number, batch in enumerate(batches, 1):

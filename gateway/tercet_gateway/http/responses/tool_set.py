@@ -186,7 +186,7 @@ def _python_offer(tool: DefinedTool, listing: ToolListResult) -> _OfferedTool:
 
 def _as_tool(info: ToolInfo) -> ToolDefinition:
     schema = JsonSchema(
-        info.input_schema or NO_PARAMETERS, f"the schema of the tool {info.name}", foreign=True
+        info.input_schema or NO_PARAMETERS, f"the schema of the tool {info.name}", from_server=True
     )
     return ToolDefinition(info.name, info.description, schema)
 

@@ -15,46 +15,46 @@ _LEXEMES = {"TEXT": "/(?s:.*)/", "BLANK": r"/[ \t\r\n]*/", "GAP": r"/\n{0,2}/"}
 
 
 def write_grammar(
-    layout: OutputFormat,
-    vocabulary: ModelTokenizer,
+    output_format: OutputFormat,
+    tokenizer: ModelTokenizer,
     stop_tokens: Collection[int],
     *,
     tools: Mapping[str, str],
-    most_calls: int,
+    max_calls: int,
     answer: str | None,
 ) -> str:
     """`tools` has the rules of each that may be called. `answer` has those of an answer, if it has one."""
-    writer, free = _GrammarWriter(vocabulary), answer is None and layout.calls != "only"
-    anywhere = bool(layout.form and layout.form.after_text)
+    writer, free = _GrammarWriter(tokenizer), answer is None and output_format.calls != "only"
+    anywhere = bool(output_format.call_format and output_format.call_format.allows_text_before)
     before = ("TEXT" if anywhere else "BLANK") if free else ""
     options = []
-    if layout.form and tools:
-        calls = writer.calls(layout.form, tools, most_calls)
-        for opening, lead in layout.openings.items():
+    if output_format.call_format and tools:
+        calls = writer.calls(output_format.call_format, tools, max_calls)
+        for opening, lead in output_format.openings.items():
             options.append(f"{writer.after(before, opening)} {writer.literal(lead)} {calls}")
-    if answer is not None and layout.calls != "only":
+    if answer is not None and output_format.calls != "only":
         options.append(writer.schema(answer))
-    elif layout.form and not tools:
-        bans = (f"~({before} {string(opening)} TEXT)" for opening in layout.form.openings)
+    elif output_format.call_format and not tools:
+        bans = (f"~({before} {string(opening)} TEXT)" for opening in output_format.call_format.openings)
         writer.rules["NO_CALL"] = " & ".join(("TEXT", *bans))
         options.append("NO_CALL")
     elif free:
         options.append("TEXT")
-    thought = ""
-    if layout.thought != "never":
-        thought = f"{writer.after('TEXT', END_THINK)} {'' if free else 'GAP'}"
-    if layout.thought == "maybe":
-        thought = f"({writer.after('BLANK' if free else '', THINK)} {thought})?"
+    reasoning = ""
+    if output_format.reasoning != "never":
+        reasoning = f"{writer.after('TEXT', END_THINK)} {'' if free else 'GAP'}"
+    if output_format.reasoning == "maybe":
+        reasoning = f"({writer.after('BLANK' if free else '', THINK)} {reasoning})?"
     # vLLM by itself allows only the tokenizer's end token, which is not always the one that ends a turn.
     end = f"<[{','.join(map(str, sorted(stop_tokens)))}]>?"
-    rules = {"start": f"{thought} ({' | '.join(options)}) {end}", **writer.rules, **_LEXEMES}
+    rules = {"start": f"{reasoning} ({' | '.join(options)}) {end}", **writer.rules, **_LEXEMES}
     return "".join(f"{name}: {body}\n" for name, body in rules.items())
 
 
 class _GrammarWriter:
-    def __init__(self, vocabulary: ModelTokenizer) -> None:
+    def __init__(self, tokenizer: ModelTokenizer) -> None:
         self.rules: dict[str, str] = {}
-        self._vocabulary = vocabulary
+        self._tokenizer = tokenizer
 
     def rule(self, body: str, options: str = "") -> str:
         name = f"rule_{len(self.rules)}"
@@ -69,7 +69,7 @@ class _GrammarWriter:
         return start
 
     def literal(self, text: str) -> str:
-        parts = self._vocabulary.split_at_markers(text)
+        parts = self._tokenizer.split_at_markers(text)
         return " ".join(f"<[{part}]>" if isinstance(part, int) else string(part) for part in parts)
 
     def after(self, lexeme: str, marker: str) -> str:
@@ -80,8 +80,15 @@ class _GrammarWriter:
         literal = self.literal(marker)
         return spelt if literal == string(marker) else f"({spelt} | {lexeme} {literal})"
 
-    def calls(self, form: ToolCallFormat, tools: Mapping[str, str], most: int) -> str:
-        each = [f"{self.literal(name + form.middle)} {self.schema(schema)}" for name, schema in tools.items()]
+    def calls(self, call_format: ToolCallFormat, tools: Mapping[str, str], most: int) -> str:
+        each = [
+            f"{self.literal(name + call_format.after_name)} {self.schema(schema)}"
+            for name, schema in tools.items()
+        ]
         call = self.rule(" | ".join(each))
-        more = f"({self.literal(form.between)} {call}){{0,{most - 1}}}" if form.between and most > 1 else ""
-        return self.rule(f"{call} {more} {self.literal(form.closing)}")
+        more = (
+            f"({self.literal(call_format.between)} {call}){{0,{most - 1}}}"
+            if call_format.between and most > 1
+            else ""
+        )
+        return self.rule(f"{call} {more} {self.literal(call_format.closing)}")

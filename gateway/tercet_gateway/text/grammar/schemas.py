@@ -32,7 +32,7 @@ def compile_schema(schema: JsonSchema, *, arguments: bool = False) -> CompiledSc
     try:
         text = _within_limits(schema)
     except RequestError as error:
-        if not schema.foreign:
+        if not schema.from_server:
             raise
         return CompiledSchema(_ANY_OBJECT, str(error))
     compiler = _remembered if len(text) <= _REMEMBERED_CHARACTERS else _compile

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from tercet_gateway.text.tools import BLANKS, END_THINK, THINK, ToolCallFormat
+from tercet_gateway.text.tools import END_THINK, THINK, WHITESPACE, ToolCallFormat
 
 _JSON_SIGNS = re.compile(r'\\.?|["{}]', re.DOTALL)
 
@@ -18,9 +18,9 @@ _JSON_SIGNS = re.compile(r'\\.?|["{}]', re.DOTALL)
 class OutputFormat:
     """What one reply can hold. Its grammar and its splitter both follow from this."""
 
-    thought: Literal["never", "maybe", "begun"] = "maybe"
+    reasoning: Literal["never", "maybe", "begun"] = "maybe"
     """It has `begun` if the prompt ends with the opening tag."""
-    form: ToolCallFormat | None = None
+    call_format: ToolCallFormat | None = None
     openings: Mapping[str, str] = field(default_factory=dict)
     """Those of the form's that count here. With none, there are no calls."""
     calls: Literal["anywhere", "first", "only"] = "first"
@@ -30,7 +30,7 @@ class OutputFormat:
 
     @property
     def markers(self) -> tuple[str, ...]:
-        return THINK, END_THINK, *(self.form.literals if self.form and self.openings else ())
+        return THINK, END_THINK, *(self.call_format.literals if self.call_format and self.openings else ())
 
 
 class ToolCallDelta(NamedTuple):
@@ -47,19 +47,19 @@ class ParsedDelta(NamedTuple):
 
 
 class OutputParser:
-    def __init__(self, layout: OutputFormat) -> None:
+    def __init__(self, output_format: OutputFormat) -> None:
         self.passive = False
         """From here on, all is answer."""
-        self.thinking = layout.thought == "begun"
+        self.thinking = output_format.reasoning == "begun"
         self.calling = False
         self.calls = 0
         self.within_call = False
         self.diverted = 0
         """How many characters have turned out not to be answer."""
-        self._layout = layout
-        self._openings = layout.openings
+        self._format = output_format
+        self._openings = output_format.openings
         states = {"never": self._answer, "maybe": self._start, "begun": self._thought}
-        self._state: Callable[[bool], bool] = states[layout.thought]
+        self._state: Callable[[bool], bool] = states[output_format.reasoning]
         self._trim = self.thinking
         self._held = self._said = self._reasoning = self._lead = ""
         self._parts: list[ToolCallDelta] = []
@@ -76,15 +76,15 @@ class OutputParser:
         self.diverted += before - len(self._held) - len(said)
         return said
 
-    def take_aside(self) -> ParsedDelta | None:
+    def take_delta(self) -> ParsedDelta | None:
         if not (self._reasoning or self._parts):
             return None
-        aside = ParsedDelta(self._reasoning, self._parts)
+        parsed = ParsedDelta(self._reasoning, self._parts)
         self._reasoning, self._parts = "", []
-        return aside
+        return parsed
 
     def _start(self, last: bool) -> bool:
-        text = self._held.lstrip(BLANKS)
+        text = self._held.lstrip(WHITESPACE)
         if text.startswith(THINK):
             self._held, self._state = text[len(THINK) :], self._thought
             self.thinking = self._trim = True
@@ -97,7 +97,7 @@ class OutputParser:
     def _thought(self, last: bool) -> bool:
         self._trim_start()
         text, marker = self._take_until([END_THINK], last)
-        self._reasoning += text.rstrip(BLANKS) if last else text
+        self._reasoning += text.rstrip(WHITESPACE) if last else text
         if marker:
             self.thinking, self._trim, self._state = False, True, self._answer
         return bool(marker)
@@ -107,14 +107,14 @@ class OutputParser:
         marker = None
         if not self._openings:
             self._said, self._held, self.passive = self._said + self._held, "", not self._trim
-        elif self._layout.calls == "anywhere":
+        elif self._format.calls == "anywhere":
             text, marker = self._take_until(self._openings, last)
             self._said += text
         else:
-            text = self._held.lstrip(BLANKS)
+            text = self._held.lstrip(WHITESPACE)
             if marker := next((it for it in self._openings if text.startswith(it)), None):
                 self._held = text[len(marker) :]
-            elif self._layout.calls == "first" and (last or not _may_begin(text, self._openings)):
+            elif self._format.calls == "first" and (last or not _may_begin(text, self._openings)):
                 self._openings = {}
                 return True
         if marker:
@@ -123,12 +123,15 @@ class OutputParser:
 
     def _name(self, last: bool) -> bool:
         """After the last call it never finds one, and so swallows the closing."""
-        form, start = self._layout.form, len(self._lead)
-        assert form
-        if not self._held.startswith(self._lead) or (end := self._held.find(form.middle, start)) < 0:
+        call_format, start = self._format.call_format, len(self._lead)
+        assert call_format
+        if (
+            not self._held.startswith(self._lead)
+            or (end := self._held.find(call_format.after_name, start)) < 0
+        ):
             return False
         self._parts.append(ToolCallDelta(self.calls, self._held[start:end]))
-        self._held, self._lead = self._held[end + len(form.middle) :], form.between or ""
+        self._held, self._lead = self._held[end + len(call_format.after_name) :], call_format.between or ""
         self.calls += 1
         self.within_call, self._state = True, self._arguments
         return True
@@ -152,7 +155,7 @@ class OutputParser:
 
     def _trim_start(self) -> None:
         if self._trim:
-            self._held = self._held.lstrip(BLANKS)
+            self._held = self._held.lstrip(WHITESPACE)
             self._trim = not self._held
 
     def _take_until(self, markers: Iterable[str], last: bool) -> tuple[str, str | None]:
@@ -161,12 +164,12 @@ class OutputParser:
         if found := [(at, marker) for marker in markers if (at := held.find(marker)) >= 0]:
             at, marker = min(found)
             self._held = held[at + len(marker) :]
-            return held[:at].rstrip(BLANKS), marker
+            return held[:at].rstrip(WHITESPACE), marker
         tails = range(max(0, len(held) - max(map(len, markers))), len(held) + 1)
         text = (
             held
             if last
-            else held[: next(at for at in tails if _may_begin(held[at:], markers))].rstrip(BLANKS)
+            else held[: next(at for at in tails if _may_begin(held[at:], markers))].rstrip(WHITESPACE)
         )
         self._held = held[len(text) :]
         return text, None

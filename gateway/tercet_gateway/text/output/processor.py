@@ -25,22 +25,26 @@ class ScoredToken(NamedTuple):
 
 
 class OutputProcessor:
-    def __init__(self, vocabulary: ModelTokenizer, stops: Iterable[str], layout: OutputFormat | None) -> None:
+    def __init__(
+        self, tokenizer: ModelTokenizer, stops: Iterable[str], output_format: OutputFormat | None
+    ) -> None:
         """A completion has no layout. It continues its prompt's text, and so keeps a leading space."""
         self.tokens = 0
         """Those taken, up to and including the one that ended the output."""
         self.reasoning_tokens = 0
         self.finish: FinishReason | None = None
-        self.aside: ParsedDelta | None = None
+        self.parsed: ParsedDelta | None = None
         """What the last `feed` brought apart from its text."""
         self.scored: deque[ScoredToken] = deque()
         """Those that wait for `take_scored`."""
-        self._vocabulary = vocabulary
+        self._tokenizer = tokenizer
         self._unfinished_character = b""
         self._stops = StopChecker(stops)
-        self._strip_space = vocabulary.marks_start and layout is not None and not layout.continues
-        self._splitter = OutputParser(layout) if layout else None
-        self._markers = vocabulary.marker_tokens(layout.markers) if layout else frozenset()
+        self._strip_space = (
+            tokenizer.marks_start and output_format is not None and not output_format.continues
+        )
+        self._parser = OutputParser(output_format) if output_format else None
+        self._markers = tokenizer.marker_tokens(output_format.markers) if output_format else frozenset()
         self._decoded = 0
         self._released = 0
         self._plain = False
@@ -53,7 +57,7 @@ class OutputProcessor:
     def feed(self, tokens: Sequence[int], logprobs: Sequence[Logprobs], finish: FinishReason | None) -> str:
         """The text that can be sent now."""
         if self._plain and len(tokens) == 1 and not finish and not logprobs:
-            text = self._vocabulary.texts.get(tokens[0])
+            text = self._tokenizer.texts.get(tokens[0])
             if text is not None:
                 self.tokens += 1
                 return text
@@ -64,38 +68,38 @@ class OutputProcessor:
                 break
             if logprobs:
                 self._score(token, logprobs[index])
-            if token not in self._vocabulary.special or (token in self._markers and self._splits):
+            if token not in self._tokenizer.special or (token in self._markers and self._parses):
                 text += self._take(self._piece(token))
-                self.reasoning_tokens += bool(self._splitter and self._splitter.thinking)
+                self.reasoning_tokens += bool(self._parser and self._parser.thinking)
                 if self._stops.found:
                     break
         if finish and not self._stops.found:
             text += self._take(b"", last=True) + self._stops.flush()
         self.finish = "stop" if self._stops.found else finish
-        if splitter := self._splitter:
-            self.aside = splitter.take_aside()
-            if self.finish == "stop" and splitter.calling and not self._stops.found:
+        if parser := self._parser:
+            self.parsed = parser.take_delta()
+            if self.finish == "stop" and parser.calling and not self._stops.found:
                 # vLLM ends a sequence whose grammar has failed as if it were complete.
-                self.finish = "tool_calls" if splitter.calls and not splitter.within_call else "length"
+                self.finish = "tool_calls" if parser.calls and not parser.within_call else "length"
         self._released += len(text)
         held = self._stops.any or self._unfinished_character or self._strip_space
-        self._plain = not (held or logprobs or self._splits or self.aside)
+        self._plain = not (held or logprobs or self._parses or self.parsed)
         return text
 
     def take_scored(self) -> Sequence[ScoredToken]:
         """Those of the text that `feed` has returned since the last call."""
         complete = self.finish and not self._stops.found
-        settled, taken = self._released + (self._splitter.diverted if self._splitter else 0), []
+        settled, taken = self._released + (self._parser.diverted if self._parser else 0), []
         while self.scored and (complete or self.scored[0].offset < settled):
             taken.append(self.scored.popleft())
         return taken
 
     @property
-    def _splits(self) -> bool:
-        return self._splitter is not None and not self._splitter.passive
+    def _parses(self) -> bool:
+        return self._parser is not None and not self._parser.passive
 
     def _piece(self, token: int) -> bytes:
-        piece = self._vocabulary.piece(token)
+        piece = self._tokenizer.piece(token)
         if self._strip_space and piece:
             self._strip_space = False
             return piece.removeprefix(b" ")
@@ -106,13 +110,13 @@ class OutputProcessor:
         text, used = codecs.utf_8_decode(data, "replace", last)
         self._unfinished_character = data[used:]
         self._decoded += len(text)
-        if not (splitter := self._splitter) or splitter.passive:
+        if not (parser := self._parser) or parser.passive:
             return self._stops.feed(text)
-        text = self._stops.feed(splitter.feed(text, last))
-        return text + self._stops.flush() if splitter.calling else text
+        text = self._stops.feed(parser.feed(text, last))
+        return text + self._stops.flush() if parser.calling else text
 
     def _score(self, token: int, logprobs: Logprobs) -> None:
-        piece = self._vocabulary.piece
+        piece = self._tokenizer.piece
         top = [(piece(other), logprob) for other, logprob in logprobs.top]
         self.scored.append(ScoredToken(piece(token), self._decoded, logprobs.logprob, top))
 

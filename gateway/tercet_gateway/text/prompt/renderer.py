@@ -41,23 +41,27 @@ class ChatRenderer:
         """Some models have a second template, `for_tools`."""
         self._plain = template
         self._for_tools = for_tools or template
-        self.form = _native_format(self._for_tools) or BUILT_IN
-        self.thinks = END_THINK in template.source
+        self.call_format = _native_format(self._for_tools) or BUILT_IN
+        self.has_reasoning = END_THINK in template.source
         self._words = frozenset(re.findall(r"\w+", f"{template.source} {self._for_tools.source}"))
         self._has_system = _accepts(template, _SYSTEM, _ASK)
         self._loses_system = not _accepts(template, _SYSTEM, _ASK, _REPLY) or not (
-            self.form is BUILT_IN or _accepts(self._for_tools, _SYSTEM, *_EXCHANGE)
+            self.call_format is BUILT_IN or _accepts(self._for_tools, _SYSTEM, *_EXCHANGE)
         )
         self._user_begins = not _accepts(template, _REPLY, _ASK)
         self._needs_user = not _accepts(template, _SYSTEM)
         spoken = [_ASK, _EXCHANGE[1].with_text("Hello"), _EXCHANGE[2]]
         self._calls_stand_alone = not _accepts(self._for_tools, *spoken)
-        interrupted = [_ASK, _ASK] if self.form is BUILT_IN else [*_EXCHANGE, _ASK]
+        interrupted = [_ASK, _ASK] if self.call_format is BUILT_IN else [*_EXCHANGE, _ASK]
         self._alternates = not _accepts(self._for_tools, *interrupted)
 
-    def unread(self, variables: Mapping[str, object]) -> list[str]:
+    def unused_variables(self, variables: Mapping[str, object]) -> list[str]:
         """The variables that have no effect. A model that never reasons needs no switch to turn that off."""
-        met = {"enable_thinking"} if variables.get("enable_thinking") is False and not self.thinks else set()
+        met = (
+            {"enable_thinking"}
+            if variables.get("enable_thinking") is False and not self.has_reasoning
+            else set()
+        )
         return [name for name in variables if name not in self._words and name not in met]
 
     def render(
@@ -65,9 +69,9 @@ class ChatRenderer:
     ) -> str:
         if self._alternates:
             messages = list(_with_results_answered(messages))
-        if self.form is BUILT_IN:
+        if self.call_format is BUILT_IN:
             messages, tools = with_tools_as_text(messages, tools), ()
-        if "[TOOL_CALLS]" in self.form.openings:
+        if "[TOOL_CALLS]" in self.call_format.openings:
             messages = list(map(_with_short_ids, messages))
         messages = [part for message in messages for part in self._with_calls_apart(message)]
         messages = self._with_accepted_opening(messages)
@@ -90,7 +94,11 @@ class ChatRenderer:
         _, marked, rest = self.render([_ASK, stand_in, *turn[1:]], tools, options).rpartition(_MARK)
         start = min((at for end in ends if (at := rest.find(end)) >= 0), default=None)
         # An end that is far off belongs to a result's turn.
-        return rest[start:] if marked and start is not None and start < len(self.form.closing) + 40 else None
+        return (
+            rest[start:]
+            if marked and start is not None and start < len(self.call_format.closing) + 40
+            else None
+        )
 
     def _renderable(self, tool: Mapping[str, Any]) -> Mapping[str, Any]:
         """Some templates walk a tool's schema, and fail on an odd one. That one goes in the description."""
@@ -108,7 +116,7 @@ class ChatRenderer:
             if self._alternates:
                 yield ChatMessage("user")
             message = ChatMessage("assistant", tool_calls=message.tool_calls)
-        if self.form.between is None and len(message.tool_calls) > 1:
+        if self.call_format.between is None and len(message.tool_calls) > 1:
             yield replace(message, tool_calls=message.tool_calls[:1])
             yield from (ChatMessage("assistant", tool_calls=(call,)) for call in message.tool_calls[1:])
         else:
