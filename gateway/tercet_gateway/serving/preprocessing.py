@@ -10,10 +10,10 @@ from typing import NamedTuple
 from tercet_gateway.serving.inference_request import InferenceRequest
 from tercet_gateway.serving.model_registry import ResolvedModel
 from tercet_gateway.text.conversation import ChatMessage
+from tercet_gateway.text.formats import OutputFormat
 from tercet_gateway.text.grammar.reply import write_grammar
 from tercet_gateway.text.grammar.schemas import CompiledSchema, compile_schema
 from tercet_gateway.text.model import ChatPrompt, ModelText, count_characters
-from tercet_gateway.text.output.parser import OutputFormat
 from tercet_gateway.text.output.processor import OutputProcessor, PromptOnlyProcessor
 from tercet_gateway.text.prompt.instructions import schema_instructions, with_instructions
 from tercet_gateway.text.threads import run_in_thread
@@ -75,7 +75,13 @@ def _preprocess(
     answer = question.schema and compile_schema(question.schema)  # First, since the prompt shows it.
     if question.messages:
         chat = _chat_prompt(question, model)
-        layout = _layout(question, text, begun=chat.thinking)
+        layout = text.format.output_format(
+            question.tools,
+            question.tool_choice,
+            has_schema=bool(question.schema),
+            in_reasoning=chat.in_reasoning,
+            continues=question.template_options.continues,
+        )
         prompts = iter([chat.tokens])
         if text.renderer and (unread := text.renderer.unused_variables(question.template_options.variables)):
             warnings.append(f"the model's chat template does not use {', '.join(map(quoted, unread))}")
@@ -116,26 +122,6 @@ def _chat_prompt(question: InferenceRequest, model: ResolvedModel) -> ChatPrompt
         if added := text.encode_after_calls(turn, context, question.tools, question.template_options):
             return added._replace(tokens=[*earlier.tokens, *added.tokens])
     return text.encode_chat(_shown_messages(question), context, question.tools, question.template_options)
-
-
-def _layout(question: InferenceRequest, text: ModelText, *, begun: bool) -> OutputFormat:
-    assert text.renderer
-    prescribed = bool(question.tools or question.schema) and not text.has_reasoning
-    continues = question.template_options.continues
-    unthinking = prescribed or continues
-    layout = partial(
-        OutputFormat, "begun" if begun else "never" if unthinking else "maybe", continues=continues
-    )
-    form, choice = text.renderer.call_format, question.tool_choice
-    if not question.tools:
-        return layout()
-    if not any(choice.allows(tool.name) for tool in question.tools):
-        return layout(form)
-    if choice.required:
-        return layout(form, form.openings, "only")
-    if question.schema:  # An answer in JSON could begin like one of Llama's calls.
-        return layout(form, {key: lead for key, lead in form.openings.items() if key[0] != "{"})
-    return layout(form, form.openings, "anywhere" if form.allows_text_before else "first")
 
 
 def _grammar(

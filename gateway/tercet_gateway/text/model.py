@@ -11,11 +11,12 @@ from tercet_core.errors import UnsupportedModelError
 from tercet_core.models.grammar import GrammarTokenizer
 from tercet_core.shape import read_json
 from tercet_gateway.text.conversation import ChatMessage, ToolCall
+from tercet_gateway.text.formats import BUILT_IN, END_THINK, THINK, ModelFormat
 from tercet_gateway.text.prompt.renderer import ChatRenderer, Tools
 from tercet_gateway.text.prompt.template import DEFAULT_OPTIONS, ChatTemplate, TemplateOptions
 from tercet_gateway.text.sampling_defaults import sampling_defaults
 from tercet_gateway.text.tokenizer import ModelTokenizer
-from tercet_gateway.text.tools import END_THINK, THINK, ToolDefinition
+from tercet_gateway.text.tools import ToolDefinition
 from tercet_gateway.types.errors import RequestError, invalid, too_long
 from tercet_gateway.types.request import SamplingParams
 
@@ -24,7 +25,7 @@ Prompt = str | Sequence[int]
 
 class ChatPrompt(NamedTuple):
     tokens: Sequence[int]
-    thinking: bool
+    in_reasoning: bool
     """The prompt ends within the model's reasoning."""
 
 
@@ -32,18 +33,12 @@ class ChatPrompt(NamedTuple):
 class ModelText:
     tokenizer: ModelTokenizer
     renderer: ChatRenderer | None
+    format: ModelFormat
     stop_tokens: frozenset[int]
     vocabulary_size: int
     max_context: int
     grammar_tokenizer: Callable[[], GrammarTokenizer]
     sampling_defaults: Mapping[str, Any]
-
-    @property
-    def has_reasoning(self) -> bool:
-        return (
-            bool(self.renderer and self.renderer.has_reasoning)
-            or self.tokenizer.token_id(END_THINK) is not None
-        )
 
     def with_defaults(self, sampling: SamplingParams) -> SamplingParams:
         """The model's own values, for what the client has not chosen."""
@@ -61,7 +56,7 @@ class ModelText:
             self._require_renderer().render(*self._inputs(messages, tools, options, context)), context
         )
         if options.continues and (begun := messages[-1].text.lstrip()):
-            return prompt._replace(thinking=begun.startswith(THINK) and END_THINK not in begun)
+            return prompt._replace(in_reasoning=begun.startswith(THINK) and END_THINK not in begun)
         return prompt
 
     def count_chat(
@@ -191,9 +186,11 @@ def load_model_text(folder: Path, owner: str, chat_template: str | None = None) 
     for named in (config, generation):
         value = named.get("eos_token_id")
         ends += value if isinstance(value, list) else [value]
+    has_reasoning = bool(renderer and renderer.has_reasoning) or tokenizer.token_id(END_THINK) is not None
     return ModelText(
         tokenizer=tokenizer,
         renderer=renderer,
+        format=ModelFormat(renderer.call_format if renderer else BUILT_IN, has_reasoning),
         stop_tokens=frozenset(token for token in ends if isinstance(token, int) and 0 <= token < size),
         vocabulary_size=size,
         max_context=_count(config, "max_position_embeddings", owner),

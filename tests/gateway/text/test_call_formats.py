@@ -14,10 +14,11 @@ from tercet_gateway.serving.inference_request import InferenceRequest, PreviousT
 from tercet_gateway.serving.model_registry import ResolvedModel
 from tercet_gateway.serving.preprocessing import preprocess
 from tercet_gateway.serving.request_output import CompletionDelta
-from tercet_gateway.text import tools as calls
+from tercet_gateway.text import formats
 from tercet_gateway.text.conversation import ChatMessage, ToolCall
+from tercet_gateway.text.formats import OutputFormat
 from tercet_gateway.text.model import load_model_text
-from tercet_gateway.text.output.parser import OutputFormat, OutputParser
+from tercet_gateway.text.output.parser import OutputParser
 from tercet_gateway.text.tools import JsonSchema, ToolChoice, ToolDefinition
 from tercet_gateway.types.request import ModelRevision, SamplingParams
 
@@ -32,11 +33,11 @@ TOOLS = [ToolDefinition(name, f"about {name}", JsonSchema(schema, name)) for nam
 PERSON = JsonSchema({"type": "object", "properties": {"name": TEXT}, "required": ["name"]}, "format")
 ASK = [ChatMessage("user", ("Go.",))]
 FORMS = {
-    "built-in": calls.BUILT_IN,
-    "llama": calls.LLAMA,
-    "mistral": calls.MISTRAL,
-    "mistral-nemo": calls.MISTRAL_NEMO,
-    "mistral-args": calls.MISTRAL_ARGS,
+    "built-in": formats.BUILT_IN,
+    "llama": formats.LLAMA,
+    "mistral": formats.MISTRAL,
+    "mistral-nemo": formats.MISTRAL_NEMO,
+    "mistral-args": formats.MISTRAL_ARGS,
 }
 
 
@@ -66,7 +67,7 @@ def tokens_of(model, text):
 
 def ramble(model, request, rng):
     """Random tokens within the grammar, with a leaning towards markup, spelt out or as tokens."""
-    call_format = model.text.renderer.call_format
+    call_format = model.text.format.tool_calls
     constraint = GrammarMatcher(model.text.grammar_tokenizer(), request.grammar.source, request.stop_tokens)
     lures = [
         *call_format.openings,
@@ -112,7 +113,7 @@ def outline(turn):
 
 
 def test_the_form_is_found_from_the_template(model):
-    assert model.text.renderer.call_format is FORMS.get(model.name, calls.HERMES)
+    assert model.text.format.tool_calls is FORMS.get(model.name, formats.HERMES)
 
 
 @pytest.mark.parametrize(
@@ -149,7 +150,7 @@ async def test_whatever_the_grammar_allows_is_read_alike_in_any_pieces(model, fi
             jsonschema.validate(json.loads(text), PERSON.body)
         elif choice.required or asked.schema:
             assert text == ""
-        elif model.text.renderer.call_format.allows_text_before:
+        elif model.text.format.tool_calls.allows_text_before:
             assert "<tool_call>" not in text
     may_call = asked.tools and choice.names != frozenset()
     assert finishes == {*(["tool_calls"] if may_call else []), *([] if choice.required else ["stop"])}
@@ -171,7 +172,7 @@ async def test_a_reply_that_is_cut_short_leaks_no_markup_and_has_no_complete_las
 
 
 async def test_reasoning_is_set_apart_and_stop_strings_leave_it_and_the_calls_alone(model):
-    call_format = model.text.renderer.call_format
+    call_format = model.text.format.tool_calls
     opening, lead = next(iter(call_format.openings.items()))
     thought = {"opens-thought": "a, b\n</think>\n\n"}.get(model.name, "<think>\na, b\n</think>\n\n")
     call = f'{opening}{lead}get{call_format.after_name}{{"key": "x, y"}}{call_format.closing}'
@@ -179,7 +180,7 @@ async def test_reasoning_is_set_apart_and_stop_strings_leave_it_and_the_calls_al
     tokens = [*tokens_of(model, thought + "One, two"), END]
     assert outline(parsed(tokenised, tokens, lambda: 1)) == ("a, b", "One", [], "stop")
     tokenised = await preprocess(question(stops=[","]), "t", None, model)
-    tokens = [*tokens_of(model, thought * model.text.has_reasoning + call), END]
+    tokens = [*tokens_of(model, thought * model.text.format.has_reasoning + call), END]
     assert outline(parsed(tokenised, tokens, lambda: 1))[1:] == (
         "",
         [("get", '{"key": "x, y"}', True)],
@@ -250,7 +251,7 @@ async def test_no_text_of_a_tool_becomes_a_control_token_or_a_tag(model, earlier
     assert "".join(markup) in spelt(model, hostile)
 
 
-@pytest.mark.parametrize("form", FORMS.values(), ids=list(FORMS))
+@pytest.mark.parametrize("call_format", FORMS.values(), ids=list(FORMS))
 def test_any_text_at_all_is_split_alike_in_any_pieces(call_format):
     """An engine may ignore the grammar."""
 
@@ -269,8 +270,8 @@ def test_any_text_at_all_is_split_alike_in_any_pieces(call_format):
         *call_format.literals,
         *call_format.openings,
         call_format.after_name,
-        calls.THINK,
-        calls.END_THINK,
+        formats.THINK,
+        formats.END_THINK,
         *'{{}}"\\ \nx',
     ]
     for _ in range(1500):

@@ -9,11 +9,11 @@ from jsonschema import Draft202012Validator
 
 from support.grammars import SchemaGrammar
 from tercet_core.models.grammar import GrammarError, GrammarMatcher
+from tercet_gateway.text.formats import BUILT_IN, OutputFormat
 from tercet_gateway.text.grammar.reply import write_grammar
 from tercet_gateway.text.grammar.schemas import compile_schema
 from tercet_gateway.text.model import load_model_text
-from tercet_gateway.text.output.parser import OutputFormat
-from tercet_gateway.text.tools import BUILT_IN, JsonSchema
+from tercet_gateway.text.tools import JsonSchema
 from tercet_gateway.types.errors import RequestError
 
 NUMBER, TEXT = {"type": "integer"}, {"type": "string"}

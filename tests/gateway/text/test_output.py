@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
-from tercet_gateway.text.output.parser import OutputFormat
+from tercet_gateway.text.formats import OutputFormat
 from tercet_gateway.text.output.processor import OutputProcessor
 from tercet_gateway.text.output.stops import StopChecker
 from tercet_gateway.types.request import Logprobs

@@ -6,10 +6,9 @@ Of two lexemes that match, a lazy one wins, and that is what ends the text.
 
 from collections.abc import Collection, Mapping
 
+from tercet_gateway.text.formats import END_THINK, THINK, OutputFormat, ToolCallFormat
 from tercet_gateway.text.grammar.lark import string
-from tercet_gateway.text.output.parser import OutputFormat
 from tercet_gateway.text.tokenizer import ModelTokenizer
-from tercet_gateway.text.tools import END_THINK, THINK, ToolCallFormat
 
 _LEXEMES = {"TEXT": "/(?s:.*)/", "BLANK": r"/[ \t\r\n]*/", "GAP": r"/\n{0,2}/"}
 

@@ -5,32 +5,13 @@ result does not depend on the pieces, and no markup gets out.
 """
 
 import re
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
-from tercet_gateway.text.tools import END_THINK, THINK, WHITESPACE, ToolCallFormat
+from tercet_gateway.text.formats import END_THINK, THINK, OutputFormat
 
+_WHITESPACE = " \t\r\n"
 _JSON_SIGNS = re.compile(r'\\.?|["{}]', re.DOTALL)
-
-
-@dataclass(frozen=True, slots=True)
-class OutputFormat:
-    """What one reply can hold. Its grammar and its splitter both follow from this."""
-
-    reasoning: Literal["never", "maybe", "begun"] = "maybe"
-    """It has `begun` if the prompt ends with the opening tag."""
-    call_format: ToolCallFormat | None = None
-    openings: Mapping[str, str] = field(default_factory=dict)
-    """Those of the form's that count here. With none, there are no calls."""
-    calls: Literal["anywhere", "first", "only"] = "first"
-    """Whether they may follow text, stand instead of it, or are all that may come."""
-    continues: bool = False
-    """The reply goes on from text that the client gave, and so keeps a leading space."""
-
-    @property
-    def markers(self) -> tuple[str, ...]:
-        return THINK, END_THINK, *(self.call_format.literals if self.call_format and self.openings else ())
 
 
 class ToolCallDelta(NamedTuple):
@@ -84,7 +65,7 @@ class OutputParser:
         return parsed
 
     def _start(self, last: bool) -> bool:
-        text = self._held.lstrip(WHITESPACE)
+        text = self._held.lstrip(_WHITESPACE)
         if text.startswith(THINK):
             self._held, self._state = text[len(THINK) :], self._thought
             self.thinking = self._trim = True
@@ -97,7 +78,7 @@ class OutputParser:
     def _thought(self, last: bool) -> bool:
         self._trim_start()
         text, marker = self._take_until([END_THINK], last)
-        self._reasoning += text.rstrip(WHITESPACE) if last else text
+        self._reasoning += text.rstrip(_WHITESPACE) if last else text
         if marker:
             self.thinking, self._trim, self._state = False, True, self._answer
         return bool(marker)
@@ -111,7 +92,7 @@ class OutputParser:
             text, marker = self._take_until(self._openings, last)
             self._said += text
         else:
-            text = self._held.lstrip(WHITESPACE)
+            text = self._held.lstrip(_WHITESPACE)
             if marker := next((it for it in self._openings if text.startswith(it)), None):
                 self._held = text[len(marker) :]
             elif self._format.calls == "first" and (last or not _may_begin(text, self._openings)):
@@ -155,7 +136,7 @@ class OutputParser:
 
     def _trim_start(self) -> None:
         if self._trim:
-            self._held = self._held.lstrip(WHITESPACE)
+            self._held = self._held.lstrip(_WHITESPACE)
             self._trim = not self._held
 
     def _take_until(self, markers: Iterable[str], last: bool) -> tuple[str, str | None]:
@@ -164,12 +145,12 @@ class OutputParser:
         if found := [(at, marker) for marker in markers if (at := held.find(marker)) >= 0]:
             at, marker = min(found)
             self._held = held[at + len(marker) :]
-            return held[:at].rstrip(WHITESPACE), marker
+            return held[:at].rstrip(_WHITESPACE), marker
         tails = range(max(0, len(held) - max(map(len, markers))), len(held) + 1)
         text = (
             held
             if last
-            else held[: next(at for at in tails if _may_begin(held[at:], markers))].rstrip(WHITESPACE)
+            else held[: next(at for at in tails if _may_begin(held[at:], markers))].rstrip(_WHITESPACE)
         )
         self._held = held[len(text) :]
         return text, None

@@ -10,7 +10,8 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from tercet_gateway.text.output.parser import OutputFormat, OutputParser, ParsedDelta
+from tercet_gateway.text.formats import OutputFormat
+from tercet_gateway.text.output.parser import OutputParser, ParsedDelta
 from tercet_gateway.text.output.stops import StopChecker
 from tercet_gateway.text.tokenizer import ModelTokenizer
 from tercet_gateway.types.request import FinishReason, Logprobs

@@ -9,16 +9,10 @@ from dataclasses import replace
 from typing import Any
 
 from tercet_gateway.text.conversation import INSTRUCTING_ROLES, ChatMessage, ToolCall
+from tercet_gateway.text.formats import BUILT_IN, END_THINK, ToolCallFormat, detect_call_format
 from tercet_gateway.text.prompt.instructions import with_tools_as_text
 from tercet_gateway.text.prompt.template import DEFAULT_OPTIONS, ChatTemplate, TemplateOptions
-from tercet_gateway.text.tools import (
-    BUILT_IN,
-    END_THINK,
-    JsonSchema,
-    ToolCallFormat,
-    ToolDefinition,
-    detect_call_format,
-)
+from tercet_gateway.text.tools import JsonSchema, ToolDefinition
 from tercet_gateway.types.errors import RequestError
 
 Tools = Sequence[Mapping[str, Any]]
@@ -71,7 +65,7 @@ class ChatRenderer:
             messages = list(_with_results_answered(messages))
         if self.call_format is BUILT_IN:
             messages, tools = with_tools_as_text(messages, tools), ()
-        if "[TOOL_CALLS]" in self.call_format.openings:
+        if self.call_format.short_ids:
             messages = list(map(_with_short_ids, messages))
         messages = [part for message in messages for part in self._with_calls_apart(message)]
         messages = self._with_accepted_opening(messages)
