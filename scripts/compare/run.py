@@ -82,7 +82,7 @@ class BenchRun:
         return _present(self.peer("gguf") / f"{self.model}-{weights}.gguf", advice)
 
     def has(self, *needs: Callable[[], object] | str) -> bool:
-        """For a row that can go on without a peer. Takes names of `PEERS`, or calls that raise `MissingPeerError`."""
+        """Whether these peers were supplied. Takes names of `PEERS`, or calls such as `self.gguf`."""
         before = len(self.skipped)
         for need in needs:
             try:

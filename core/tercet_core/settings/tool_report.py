@@ -31,7 +31,7 @@ class ToolProviderState(_Part):
 class ToolReport(_Part):
     """The sandbox and each server have a queue of their own. The figures are of the busiest one.
 
-    They are means over `tercet_core.settings.load_report.WINDOW_SECONDS`. A server that is down adds nothing to them.
+    They are means over `WINDOW_SECONDS`. A server that is down adds nothing to them.
     """
 
     pool: str

@@ -2,8 +2,7 @@
 
 If this fails, the change would roll every such pool. Make it depend on a new field of the spec, or on a new
 pod version.
-If the restart is meant, rewrite the record with `python tests/operator/render/test_pod_templates.py`, and say so in
-docs/operations.md.
+If the restart is meant, rewrite the record by running this file, and say so in the changelog.
 """
 
 from pathlib import Path

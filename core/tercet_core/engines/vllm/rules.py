@@ -1,6 +1,6 @@
 """Which fields go with which engine, and the mismatched vLLM pairs that the API server can see.
 
-`tercet_core.engines.vllm.handoff` finds the others, which need the AcceleratorClasses or a reading of the arguments.
+`handoff.py` finds the others, which need the AcceleratorClasses or a reading of the arguments.
 """
 
 import re

@@ -27,7 +27,7 @@ _MAX_WARNINGS = 16
 _SMALL_BYTES = 16 << 10
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
-B = TypeVar("B", bound="Body")
+B = TypeVar("B", bound="StrictModel")
 Json = dict[str, Any]
 
 dumps = json.JSONEncoder(separators=(",", ":")).encode
