@@ -78,7 +78,7 @@ def read_rows(file: Path, *, engines: bool = True) -> list[MeasuredPoint]:
                 device_of(builtin_accelerators()[it["accelerator"]]),
                 it["engine"] if engines else "",
             )
-            model, weights = load_model(it["model"]).architecture, it["weights"].replace("unstated", "bf16")
+            model, weights = load_model(it["model"]).config, it["weights"].replace("unstated", "bf16")
             replica = PlannedReplica.of(model, device, int(it["devices"]), weights, "auto", engine)
             load = int(it["input"]), int(it["output"]), int(it["concurrency"])
             rows.append(

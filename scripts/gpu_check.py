@@ -22,7 +22,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from tercet_core.shape import read_shape
+from tercet_core.models.engine_shape import read_shape
 from tercet_proto.encodings import convert
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_workers.backends import fused

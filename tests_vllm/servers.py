@@ -18,10 +18,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from gateway.harness import http
 from support.processes import SMOL, free_port, wait_until
 from tercet_core.engines.vllm.command import KEY_VARIABLE, loopback_environment, vllm_command
+from tercet_core.models.engine_shape import read_shape
 from tercet_core.models.files import fetch_model
 from tercet_core.models.sizing import ModelSize
 from tercet_core.resources import InferencePool, builtin_accelerators
-from tercet_core.shape import read_shape
 
 CONTEXT = 1024
 BATCH = 2

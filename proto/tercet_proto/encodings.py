@@ -1,16 +1,11 @@
 """The number formats of KV pages, and conversion between them."""
 
-from typing import Literal
-
 import numpy as np
 from numpy.typing import NDArray
 
+from tercet_proto.kv_spec import NumberFormat, PageFormat
 from tercet_proto.v1 import worker_pb2 as pb
 
-NumberFormat = Literal["bf16", "f16", "f32"]
-"""What a back end can hold."""
-PageFormat = Literal[NumberFormat, "int8"]
-"""What can travel. `int8` has scales, so it exists only for whole pages: see `pages`."""
 Data = bytes | bytearray | memoryview
 
 WIRE_FORMATS: dict[PageFormat, pb.KvFormat.ValueType] = {
@@ -20,7 +15,6 @@ WIRE_FORMATS: dict[PageFormat, pb.KvFormat.ValueType] = {
     "int8": pb.KV_FORMAT_INT8,
 }
 FORMAT_NAMES = {code: name for name, code in WIRE_FORMATS.items()}
-VALUE_BYTES: dict[NumberFormat, int] = {"bf16": 2, "f16": 2, "f32": 4}
 
 _F16_MAX = float(np.finfo(np.float16).max)
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from google.protobuf.message import DecodeError
 from zlib_ng.zlib_ng import crc32
 
-from tercet_proto.encodings import FORMAT_NAMES, WIRE_FORMATS, Data, PageFormat
+from tercet_proto.encodings import FORMAT_NAMES, WIRE_FORMATS, Data
+from tercet_proto.kv_spec import PageFormat
 from tercet_proto.v1 import worker_pb2 as pb
 
 MAX_FRAME_BYTES = 1 << 20

@@ -2,38 +2,17 @@
 
 import math
 from collections.abc import Collection, Sequence
-from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tercet_proto.encodings import FORMAT_NAMES, VALUE_BYTES, Data, PageFormat, convert, decode, encode
+from tercet_proto.encodings import FORMAT_NAMES, Data, convert, decode, encode
 from tercet_proto.keys import PAGE_TOKENS
+from tercet_proto.kv_spec import KvSpec, PageFormat
 from tercet_proto.v1 import worker_pb2 as pb
 
 _INT8_MAX = 127
 _SMALLEST_SCALE = np.finfo(np.float32).smallest_normal
-
-
-class KvSpec(NamedTuple):
-    layers: int
-    kv_heads: int
-    head_size: int
-
-    @classmethod
-    def of(cls, model: pb.ModelInfo) -> Self:
-        return cls(model.layers, model.kv_heads, model.head_size)
-
-    @property
-    def dimensions(self) -> tuple[int, ...]:
-        return (self.layers, 2, self.kv_heads, PAGE_TOKENS, self.head_size)
-
-    def size(self, page_format: PageFormat) -> int:
-        """In bytes."""
-        values = math.prod(self.dimensions)
-        if page_format != "int8":
-            return values * VALUE_BYTES[page_format]
-        return values + self.layers * self.kv_heads * (self.head_size + PAGE_TOKENS) * VALUE_BYTES["bf16"]
 
 
 def choose_format(offered: Sequence[int], accepted: Collection[int]) -> PageFormat | None:
@@ -57,22 +36,22 @@ def encode_page(page: NDArray[np.float32], target: PageFormat) -> bytes:
     return numbers.tobytes() + encode(key_scales, "bf16") + encode(value_scales, "bf16")
 
 
-def decode_page(data: Data, source: PageFormat, shape: KvSpec) -> NDArray[np.float32]:
+def decode_page(data: Data, source: PageFormat, spec: KvSpec) -> NDArray[np.float32]:
     if source != "int8":
-        return decode(data, source).reshape(shape.dimensions)
-    count, heads = math.prod(shape.dimensions), (shape.layers, shape.kv_heads)
-    page = np.frombuffer(data, np.int8, count).reshape(shape.dimensions).astype(np.float32)
-    key_scales, value_scales = np.split(decode(data[count:], "bf16"), [math.prod(shape)])
+        return decode(data, source).reshape(spec.dimensions)
+    count, heads = math.prod(spec.dimensions), (spec.layers, spec.kv_heads)
+    page = np.frombuffer(data, np.int8, count).reshape(spec.dimensions).astype(np.float32)
+    key_scales, value_scales = np.split(decode(data[count:], "bf16"), [math.prod(heads) * spec.head_size])
     with np.errstate(invalid="ignore", over="ignore"):
-        page[:, 0] *= key_scales.reshape(*heads, 1, shape.head_size)
+        page[:, 0] *= key_scales.reshape(*heads, 1, spec.head_size)
         page[:, 1] *= value_scales.reshape(*heads, PAGE_TOKENS, 1)
     return page
 
 
-def convert_page(data: Data, source: PageFormat, target: PageFormat, shape: KvSpec) -> Data:
+def convert_page(data: Data, source: PageFormat, target: PageFormat, spec: KvSpec) -> Data:
     if source != "int8" and target != "int8":
         return convert(data, source, target)
-    return encode_page(decode_page(data, source, shape), target)
+    return encode_page(decode_page(data, source, spec), target)
 
 
 def _quantise(values: NDArray[np.float32], axis: int) -> tuple[NDArray[np.int8], NDArray[np.float32]]:

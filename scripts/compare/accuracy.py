@@ -16,8 +16,8 @@ from tokenizers import Tokenizer
 
 from compare.measurement import BenchTarget, Measurement
 from compare.run import BenchRun, MeasurementError
+from tercet_core.models.engine_shape import read_shape
 from tercet_core.models.files import weight_files
-from tercet_core.shape import read_shape
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_workers.backends import fused
 from tercet_workers.backends.base import BackendConfig, Row, Sampling

@@ -22,8 +22,8 @@ from compare.measurement import TERCET, BenchTarget, Measurement, against_best
 from compare.probes import metrics_url, totals
 from compare.rounds import interleave
 from compare.run import BenchRun, MeasurementError
+from tercet_core.models.engine_shape import read_shape
 from tercet_core.models.sizing import MIB, ModelSize
-from tercet_core.shape import read_shape
 from tercet_gateway.text.conversation import ChatMessage, ToolCall
 from tercet_gateway.text.prompt.instructions import with_tools_as_text
 from tercet_gateway.text.tokenizer import ModelTokenizer

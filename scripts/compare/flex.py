@@ -17,8 +17,8 @@ from tercet.bench.client import BenchClient, BenchTarget
 from tercet.bench.request import RequestRecord
 from tercet.bench.senders import run_arrivals, run_concurrent
 from tercet.bench.workloads import poisson, uniform_requests
+from tercet_core.models.engine_shape import read_shape
 from tercet_core.models.sizing import ModelSize
-from tercet_core.shape import read_shape
 
 _PROMPT, _OUTPUT, _FLEX_OUTPUT = 192, 48, 192
 _CAPACITY = 16

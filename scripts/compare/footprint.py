@@ -25,8 +25,8 @@ from tercet.bench import client
 from tercet.bench.prompts import random_tokens
 from tercet.bench.request import BenchRequest, RequestRecord
 from tercet.bench.senders import run_concurrent
+from tercet_core.models.engine_shape import read_shape
 from tercet_core.models.sizing import ModelSize
-from tercet_core.shape import read_shape
 
 _POOLS: Mapping[str, Mapping[str, Any]] = {"the default pool": {}, "no prefill": {"prefill": {"replicas": 0}}}
 _KV_TOKENS = 2048

@@ -21,8 +21,8 @@ from compare.rounds import interleave
 from compare.run import BenchRun, MeasurementError
 from compare.servers import ServerProcess
 from tercet.bench.prompts import random_tokens
+from tercet_core.models.engine_shape import read_shape
 from tercet_core.models.sizing import ModelSize
-from tercet_core.shape import read_shape
 from tercet_proto.keys import PAGE_TOKENS
 
 TOKENS = 2048

@@ -20,10 +20,10 @@ from tercet.bench.prompts import random_tokens
 from tercet.bench.request import RequestRecord
 from tercet.bench.senders import run_concurrent
 from tercet.bench.workloads import uniform_requests
+from tercet_core.models.engine_shape import read_shape
 from tercet_core.models.files import fetch_model
 from tercet_core.models.sizing import ModelSize
 from tercet_core.settings.process import ModelSettings
-from tercet_core.shape import read_shape
 
 _PROMPT, _OUTPUT = 8, 32
 _USERS, _REQUESTS = 4, 24

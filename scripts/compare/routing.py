@@ -22,8 +22,8 @@ from tercet.bench.senders import run_arrivals
 from tercet.bench.summary import percentiles
 from tercet.common.traces.reader import read_trace
 from tercet.common.traces.trace import TrafficTrace
+from tercet_core.models.engine_shape import read_shape
 from tercet_core.models.sizing import ModelSize
-from tercet_core.shape import read_shape
 from tercet_proto.keys import PAGE_TOKENS, page_keys
 
 WORKERS, PAGES = 4, 256

@@ -22,9 +22,10 @@ from compare.measurement import TERCET, BenchTarget, Measurement, against_best
 from compare.rounds import interleave
 from compare.run import BenchRun
 from tercet_core.errors import TercetError
+from tercet_core.models.engine_shape import read_shape
 from tercet_core.models.files import fetch_model
 from tercet_core.settings.process import ModelSettings
-from tercet_core.shape import ModelShape, read_shape
+from tercet_core.shape import ModelShape
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_workers.backends.base import BackendConfig, Row
 from tercet_workers.backends.fused import load

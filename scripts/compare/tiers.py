@@ -16,8 +16,8 @@ from tercet.bench import client
 from tercet.bench.prompts import random_tokens
 from tercet.bench.request import BenchRequest, RequestRecord
 from tercet.bench.senders import run_arrivals
+from tercet_core.models.engine_shape import read_shape
 from tercet_core.models.sizing import ModelSize
-from tercet_core.shape import read_shape
 
 _TOKENS, _QUICK_TOKENS = 4096, 256
 _ANSWER = {"max_tokens": 16, "ignore_eos": True}

@@ -16,6 +16,7 @@ from compare.rounds import interleave
 from compare.run import BenchRun, MeasurementError
 from compare.servers import CONTEXT, MODEL, ServerProcess, free_port, serving
 from tercet.bench.prompts import random_tokens
+from tercet_core.models.engine_shape import read_shape
 from tercet_core.models.sizing import ModelSize
 from tercet_core.settings.process import (
     SETTINGS_VARIABLE,
@@ -27,7 +28,6 @@ from tercet_core.settings.process import (
     StaticWorkers,
     WorkerSettings,
 )
-from tercet_core.shape import read_shape
 from tercet_proto.keys import PAGE_TOKENS
 
 _NAME = "bench.default.svc"

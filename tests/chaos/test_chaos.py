@@ -19,10 +19,10 @@ from chaos.rig import FAULTS, running_rig
 from chaos.work import Crowd, ask, make_cases
 from support.checkpoints import write_checkpoint
 from support.processes import SMOL, wait_until
+from tercet_core.models.engine_shape import read_shape
 from tercet_core.models.files import fetch_model
 from tercet_core.models.sizing import ModelSize
 from tercet_core.settings.process import ModelSettings
-from tercet_core.shape import read_shape
 from tercet_proto.keys import PAGE_TOKENS
 
 SEED = int(os.environ.get("CHAOS_SEED") or 0)

@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tercet_proto.encodings import WIRE_FORMATS, decode, preferences
-from tercet_proto.pages import KvSpec, choose_format, convert_page, decode_page, encode_page
+from tercet_proto.kv_spec import KvSpec
+from tercet_proto.pages import choose_format, convert_page, decode_page, encode_page
 
 SHAPE = KvSpec(layers=2, kv_heads=3, head_size=16)
 
@@ -33,10 +34,13 @@ def test_int8_is_laid_out_as_specified():
 
 
 @settings(derandomize=True, deadline=None, max_examples=50)
-@given(st.builds(KvSpec, st.integers(1, 3), st.integers(1, 3), st.integers(1, 70)), st.integers(-30, 30))
+@given(
+    st.builds(KvSpec, st.integers(1, 3), st.integers(1, 3), st.integers(1, 70), st.just("full")),
+    st.integers(-30, 30),
+)
 def test_int8_errs_by_half_a_step_of_its_group_at_most(shape, exponent):
     page = noise(shape) * np.float32(10.0**exponent)
-    assert len(encode_page(page, "int8")) == shape.size("int8")
+    assert len(encode_page(page, "int8")) == shape.page_bytes("int8")
     error = np.abs(through_int8(page, shape) - page)
     assert (error[:, 0] <= np.abs(page[:, 0]).max(-2, keepdims=True) / 251).all()
     assert (error[:, 1] <= np.abs(page[:, 1]).max(-1, keepdims=True) / 251).all()
@@ -61,7 +65,7 @@ def test_zeros_stay_zeros_and_what_is_not_finite_does_not_become_so(bad):
 @pytest.mark.parametrize(("source", "target"), list(itertools.product(WIRE_FORMATS, repeat=2)))
 def test_every_format_converts_to_every_other(source, target):
     data = convert_page(encode_page(noise(), source), source, target, SHAPE)
-    assert len(data) == SHAPE.size(target)
+    assert len(data) == SHAPE.page_bytes(target)
     assert np.abs(decode_page(data, target, SHAPE) - noise()).max() < 0.04
 
 

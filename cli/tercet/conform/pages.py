@@ -11,10 +11,11 @@ from tercet.conform.reference import Floats
 from tercet.conform.rules.base import require
 from tercet.conform.session import enum_name, new_tenant
 from tercet.conform.worker import PAGED_TOKENS, PAGES, WorkerUnderTest
-from tercet_proto.encodings import FORMAT_NAMES, WIRE_FORMATS, PageFormat
+from tercet_proto.encodings import FORMAT_NAMES, WIRE_FORMATS
 from tercet_proto.frames import MAX_FRAME_BYTES, checksum
 from tercet_proto.keys import PAGE_TOKENS, page_keys, root_key
-from tercet_proto.pages import KvSpec, decode_page, encode_page
+from tercet_proto.kv_spec import KvSpec, PageFormat
+from tercet_proto.pages import decode_page, encode_page
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_proto.v1.worker_pb2_grpc import WorkerStub
 
@@ -92,7 +93,10 @@ def _assemble(parts: list[pb.KvFrame], shape: KvSpec) -> ReceivedPage:
         require(len(frame.data) <= MAX_FRAME_BYTES, f"a frame has {len(frame.data)} bytes")
         data += frame.data
     name = FORMAT_NAMES[first.format]
-    require(len(data) == shape.size(name), f"a page in {name} has {len(data)} bytes, not {shape.size(name)}")
+    require(
+        len(data) == shape.page_bytes(name),
+        f"a page in {name} has {len(data)} bytes, not {shape.page_bytes(name)}",
+    )
     return ReceivedPage(name, bytes(data), parts)
 
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tercet_core.models.engine_shape import read_shape
 from tercet_core.models.files import weight_files
-from tercet_core.shape import read_shape
 from tercet_workers.backends.checkpoint import CheckpointTensor, read_checkpoint
 
 Floats = NDArray[np.float32]

@@ -16,8 +16,9 @@ from tercet.conform.reference import Floats, ReferenceModel, ReferenceOutput
 from tercet.conform.rules.base import require
 from tercet.conform.session import SequenceRecord, SessionClient
 from tercet_core.settings.process import CredentialSettings
-from tercet_proto.encodings import FORMAT_NAMES, PageFormat
+from tercet_proto.encodings import FORMAT_NAMES
 from tercet_proto.keys import PAGE_TOKENS
+from tercet_proto.kv_spec import PageFormat
 from tercet_proto.transport import HEARTBEAT_SECONDS, SILENCE_SECONDS
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_proto.v1.worker_pb2_grpc import WorkerStub

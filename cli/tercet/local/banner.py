@@ -9,8 +9,8 @@ from pathlib import Path
 
 from tercet.local.child import ChildProcess
 from tercet.local.processes import LOOPBACK, connect_address
+from tercet_core.models.config import read_json
 from tercet_core.settings.process import GatewaySettings, ModelSettings, ToolSettings, WorkerSettings
-from tercet_core.shape import read_json
 
 # Decode reads a prompt of one page or less itself, and the reply would show no handoff.
 PROMPT = (

@@ -4,11 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tercet.plan.architecture import Architecture, parse_architecture
 from tercet_core.errors import ModelNotFoundError, UnsupportedModelError
+from tercet_core.models.config import ModelConfig
+from tercet_core.models.engine_shape import derive_shape
 from tercet_core.models.files import fetch_model
 from tercet_core.settings.process import ModelSettings
-from tercet_core.shape import parse_shape, read_json
+
+DEFAULT_CONTEXT = 131_072
+"""Assumed for a model whose config states no context."""
 
 
 def _llama(layers: int, hidden: int, mlp: int) -> dict[str, Any]:
@@ -54,40 +57,43 @@ PRESETS = {
 
 @dataclass(frozen=True)
 class PlannedModel:
+    """The model that `--model` names."""
+
     name: str
     source: str
-    """For a manifest."""
-    architecture: Architecture
-    stored_as: str
-    """`bf16` for any checkpoint that is not quantised, and otherwise the method."""
-    runs_on_tercet: bool
+    """The value for `source` in a manifest."""
+    config: ModelConfig
+
+    @property
+    def stored_as(self) -> str:
+        """The checkpoint's quantisation method, or `bf16` if it has none."""
+        return self.config.quantization or "bf16"
+
+    @property
+    def context(self) -> int:
+        return self.config.max_context(DEFAULT_CONTEXT)
+
+    @property
+    def runs_on_tercet(self) -> bool:
+        try:
+            derive_shape(self.config)
+        except UnsupportedModelError:
+            return False
+        return True
 
 
 def load_model(given: str) -> PlannedModel:
-    for name, (source, config) in PRESETS.items():
+    for name, (source, fields) in PRESETS.items():
         if given.lower() in (name, source.lower()):
-            return _model(name, source, config)
+            return PlannedModel(name, source, ModelConfig(fields))
     try:
         folder = fetch_model(ModelSettings(name=given, source=given), weights=False)
     except ModelNotFoundError as error:
         raise ModelNotFoundError(f"{error}. The presets are {', '.join(PRESETS)}") from None
     source = str(folder.absolute()) if folder == Path(given).expanduser() else given
-    config = read_json(folder / "config.json")
+    model = PlannedModel(Path(source).name, source, ModelConfig.read(folder))
     try:
-        return _model(Path(source).name, source, config)
+        _ = model.config.parameters, model.context  # Reading these checks every key that the planner needs.
     except UnsupportedModelError as error:
         raise UnsupportedModelError(f"{given}: {error}") from None
-
-
-def _model(name: str, source: str, config: dict[str, Any]) -> PlannedModel:
-    quantised = config.get("quantization_config")
-    stored_as = str(quantised.get("quant_method")) if isinstance(quantised, dict) else "bf16"
-    return PlannedModel(name, source, parse_architecture(config), stored_as, _runs_on_tercet(config))
-
-
-def _runs_on_tercet(config: dict[str, Any]) -> bool:
-    try:
-        parse_shape(config)
-    except UnsupportedModelError:
-        return False
-    return True
+    return model

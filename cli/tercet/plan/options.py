@@ -44,7 +44,7 @@ class PlanInputs:
         return cls(model, classes, weights, str(arguments["kv"]), arguments["engine"])
 
     def replica(self, device: DeviceSpecs, count: int = 1) -> PlannedReplica:
-        return PlannedReplica.of(self.model.architecture, device, count, self.weights, self.kv, self.engine)
+        return PlannedReplica.of(self.model.config, device, count, self.weights, self.kv, self.engine)
 
     def device(self, name: str, price: float | None = None) -> DeviceSpecs:
         return device_of(self._class("--accelerator", name), price)
@@ -66,7 +66,7 @@ class PlanInputs:
         return found
 
     def require_context(self, tokens: int) -> None:
-        if tokens > (context := self.model.architecture.context):
+        if tokens > (context := self.model.context):
             raise UsageError(f"{tokens:,} tokens are more than the context of {self.model.name}, {context:,}")
 
     def notes(self, replicas: Sequence[PlannedReplica]) -> list[str]:
@@ -75,7 +75,7 @@ class PlanInputs:
     def _notes(self, replicas: Sequence[PlannedReplica]) -> Iterator[str]:
         if self.engine and engine_name(self.engine) not in ENGINES:
             yield f"the engine {self.engine!r} has no constants of its own, so the default ones are used"
-        if window := self.model.architecture.window:
+        if (window := self.model.config.attention_window) and window < self.model.context:
             yield (
                 f"some layers of {self.model.name} attend to only {window:,} tokens, but are costed as if "
                 "they attended to all, so longer requests need less memory and time than is shown"

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from tercet.plan import efficiency
-from tercet.plan.architecture import Architecture
 from tercet.plan.devices import DeviceSpecs
 from tercet.plan.efficiency import Efficiency, EngineFactors
+from tercet_core.models.config import ModelConfig
 
 Amount = Any
 """A number, or an array of them."""
@@ -43,7 +43,7 @@ class StepTime(NamedTuple):
 
 @dataclass(frozen=True)
 class PlannedReplica:
-    model: Architecture
+    model: ModelConfig
     device: DeviceSpecs
     count: int
     weights: str
@@ -52,7 +52,7 @@ class PlannedReplica:
 
     @classmethod
     def of(
-        cls, model: Architecture, device: DeviceSpecs, count: int, weights: str, kv: str, engine: str
+        cls, model: ModelConfig, device: DeviceSpecs, count: int, weights: str, kv: str, engine: str
     ) -> Self:
         """`kv` may be `auto`."""
         engine = efficiency.engine_name(engine)
@@ -72,18 +72,18 @@ class PlannedReplica:
     def weight_bytes(self) -> int:
         """Embeddings keep 16 bits."""
         it = self.model
-        layers = (it.common_parameters + it.experts.parameters) * VALUE_BYTES[self.weights]
-        return layers + (it.output_parameters + it.embedding_parameters) * _WIDE
+        layers = (it.common_parameters + it.experts.routed_parameters) * VALUE_BYTES[self.weights]
+        return layers + it.embedding_parameters * _WIDE
 
     @cached_property
     def token_bytes(self) -> int:
         """One copy of one token's KV."""
-        return self.model.layers * self.model.attention.kv_values * VALUE_BYTES[self.kv]
+        return self.model.kv_spec.values_per_token * VALUE_BYTES[self.kv]
 
     @cached_property
     def held_token_bytes(self) -> float:
         """With more devices than KV heads, several hold the same. Dataflow splits by position instead."""
-        copies = 1 if self.device.dataflow else max(self.count / self.model.attention.kv_heads, 1)
+        copies = 1 if self.device.dataflow else max(self.count / self.model.kv_spec.kv_heads, 1)
         return self.token_bytes * copies
 
     @cached_property
@@ -116,9 +116,11 @@ class PlannedReplica:
         experts, batch = model.experts, rows + tokens
         touched = 1 - (1 - experts.chosen_share) ** batch
         read = (
-            model.common_parameters + experts.parameters * touched
+            model.common_parameters + experts.routed_parameters * touched
         ) * width + model.output_parameters * _WIDE
-        routed = experts.parameters * experts.chosen_share * constants.compute / constants.expert_compute
+        routed = (
+            experts.routed_parameters * experts.chosen_share * constants.compute / constants.expert_compute
+        )
         matrices = 2 * (model.common_parameters + routed) / self._operations(self.weights)
         output = 2 * model.output_parameters / self._operations("bf16")
         attention = model.layers * model.attention.prefill_operations / self._operations(self.kv)

@@ -94,7 +94,7 @@ def _classes(
     subject: PlanInputs, arguments: Arguments, traffic: SimulatedTraffic, notes: list[str]
 ) -> list[list[PlannedReplica]]:
     """For each class that can hold most requests, the sizes of replica to try."""
-    lengths, context = traffic.prompts + traffic.outputs, subject.model.architecture.context
+    lengths, context = traffic.prompts + traffic.outputs, subject.model.context
     usual = int(np.quantile(lengths, SLO_SHARE, method="inverted_cdf"))
     subject.require_context(usual)
     if overlong := int(np.sum(lengths > context)):
@@ -116,9 +116,7 @@ def _classes(
 
 def _context(subject: PlanInputs, traffic: SimulatedTraffic) -> int:
     """Room for the longest request."""
-    return min(
-        -(-int(max(traffic.prompts + traffic.outputs)) // 1024) * 1024, subject.model.architecture.context
-    )
+    return min(-(-int(max(traffic.prompts + traffic.outputs)) // 1024) * 1024, subject.model.context)
 
 
 @contextmanager

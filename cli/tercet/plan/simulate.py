@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tercet.plan.layout import CandidateLayout, KvStorage, RoleLayout
+from tercet.plan.models import DEFAULT_CONTEXT
 from tercet.plan.prefix_reuse import Floats
 from tercet.plan.replica import CHUNK_TOKENS, PlannedReplica
 from tercet.plan.traffic import SimulatedTraffic
@@ -93,7 +94,7 @@ def unloaded(
 
 
 def _fitting(replica: PlannedReplica, tokens: Floats) -> NDArray[np.bool_]:
-    return tokens <= min(replica.kv_tokens, replica.model.context)
+    return tokens <= min(replica.kv_tokens, replica.model.max_context(DEFAULT_CONTEXT))
 
 
 def _reading(role: RoleLayout, traffic: SimulatedTraffic, storage: KvStorage) -> _PromptCacheHits:

@@ -9,10 +9,10 @@ import logging
 from pydantic import Field
 
 from tercet_core.errors import UnsupportedModelError
+from tercet_core.models.engine_shape import read_shape
 from tercet_core.models.files import commit_of, fetch_model, weight_files
 from tercet_core.models.sizing import ModelSize
 from tercet_core.settings.process import ModelSettings, Settings
-from tercet_core.shape import read_shape
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from tercet_core.errors import ModelNotFoundError, UnsupportedModelError
 from tercet_core.models import hub
+from tercet_core.models.config import read_json
 from tercet_core.settings.process import ModelSettings
-from tercet_core.shape import read_json
 
 _TEXT_FILES = (
     "config.json",

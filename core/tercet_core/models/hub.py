@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tercet_core.errors import ModelNotFoundError, TercetError
+from tercet_core.models.config import read_json
 from tercet_core.runtime.logs import printable
 from tercet_core.settings.process import ModelSettings
-from tercet_core.shape import read_json
 
 _COMMIT = re.compile("[0-9a-f]{40}")
 _BYTES_WRITTEN_BAR = "huggingface_hub.snapshot_download"

@@ -9,13 +9,14 @@ from tercet_core.errors import ManifestError, UnsupportedModelError
 from tercet_core.settings.process import WorkerSettings
 from tercet_core.shape import ModelShape
 from tercet_proto.keys import PAGE_TOKENS
+from tercet_proto.kv_spec import VALUE_BYTES
 
 MIB = 1 << 20
 RUNTIME_BYTES = 150 * MIB
 """What a process needs beside weights and KV: the interpreter, gRPC and a step's activations."""
 DEFAULT_CONTEXTS = 2
 DEFAULT_MIN_PAGES = 256
-_VALUE_BYTES = 2
+_BF16_BYTES = VALUE_BYTES["bf16"]
 _BLOCK_BYTES = 4096
 _ENTRY_HEAD_BYTES, _ENTRY_LAYER_BYTES = 56, 4
 _INT8_BYTES = 1 + 2 / 64  # Every 64 weights have a 16-bit scale.
@@ -48,14 +49,17 @@ class ModelSize(NamedTuple):
 
     @classmethod
     def of(cls, shape: ModelShape) -> Self:
-        return cls(
-            shape.parameters * _VALUE_BYTES, shape.kv_values_per_token * _VALUE_BYTES, shape.max_context
-        )
+        token_bytes = shape.kv_spec.page_bytes("bf16") // PAGE_TOKENS
+        return cls(shape.parameters * _BF16_BYTES, token_bytes, shape.max_context)
 
-    def held_as(self, weights: str) -> int:
+    def token_bytes(self, kv_format: str) -> int:
+        """The bytes of one token's KV. Every format other than `f32` is taken to have 16 bits."""
+        return self.kv_bytes_per_token * VALUE_BYTES["f32" if kv_format == "f32" else "bf16"] // _BF16_BYTES
+
+    def weight_bytes_in(self, weights: str) -> int:
         """The bytes of the weights in a format of Tercet's own engine."""
         if weights == "int8":
-            return math.ceil(self.weight_bytes / _VALUE_BYTES * _INT8_BYTES)
+            return math.ceil(self.weight_bytes / _BF16_BYTES * _INT8_BYTES)
         return self.weight_bytes
 
 
@@ -92,7 +96,7 @@ def plan_memory(settings: WorkerSettings, shapes: Sequence[ModelShape]) -> Memor
             pages = _default_pages(context)
         else:
             pages = settings.hot_bytes // len(shapes) // page_bytes
-        weight_bytes = ModelSize.of(shape).held_as(model.weights)
+        weight_bytes = ModelSize.of(shape).weight_bytes_in(model.weights)
         lower = settings.warm_bytes // page_bytes + settings.cold_bytes // cold_entry_bytes(
             page_bytes, shape.layers
         )
@@ -107,7 +111,7 @@ def estimate_memory(settings: WorkerSettings, sizes: Sequence[ModelSize | None])
     weights, kv = 0, settings.hot_bytes or 0
     for model, size in zip(settings.models, sizes, strict=True):
         if size:
-            weights += size.held_as(model.weights)
+            weights += size.weight_bytes_in(model.weights)
         if size and settings.hot_bytes is None:
             context = min(model.max_context or size.max_context, size.max_context)
             kv += _default_pages(context) * _page_bytes(settings, size)
@@ -125,7 +129,7 @@ def check_sizes(
     ]
     pages = [_page_bytes(settings, size) for _, size, _ in known]
     entries = [cold_entry_bytes(_page_bytes(settings, size), count) for _, size, count in known]
-    weights = [size.held_as(model.weights) for model, size, _ in known]
+    weights = [size.weight_bytes_in(model.weights) for model, size, _ in known]
     for fault, given, needs in (
         ("kvCache.hot.size cannot hold a page", settings.hot_bytes, [len(sizes) * page for page in pages]),
         ("kvCache.warm.size cannot hold a page", settings.warm_bytes or None, pages),
@@ -162,4 +166,4 @@ def _default_pages(context: int) -> int:
 
 
 def _page_bytes(settings: WorkerSettings, size: ModelSize) -> int:
-    return size.kv_bytes_per_token * PAGE_TOKENS * (2 if settings.kv_format == "f32" else 1)
+    return size.token_bytes(settings.kv_format) * PAGE_TOKENS

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tercet_core.errors import UnsupportedModelError
+from tercet_core.models.config import ModelConfig, eos_tokens, read_json
 from tercet_core.models.grammar import GrammarTokenizer
-from tercet_core.shape import read_json
 from tercet_gateway.text.conversation import ChatMessage, ToolCall
 from tercet_gateway.text.formats import BUILT_IN, END_THINK, THINK, ModelFormat
 from tercet_gateway.text.prompt.renderer import ChatRenderer, Tools
@@ -170,7 +170,7 @@ def count_characters(value: Any) -> int:
 
 def load_model_text(folder: Path, owner: str, chat_template: str | None = None) -> ModelText:
     """`owner` names the model in errors. `chat_template` replaces the model's own."""
-    config = read_json(folder / "config.json")
+    config = ModelConfig.read(folder, f"the config.json of {owner}")
     settings = _optional(folder / "tokenizer_config.json")
     special_tokens = dict(_special_tokens(_optional(folder / "special_tokens_map.json")))
     special_tokens.update(_special_tokens(settings))
@@ -178,14 +178,12 @@ def load_model_text(folder: Path, owner: str, chat_template: str | None = None) 
     renderer = ChatRenderer(*(ChatTemplate(it, special_tokens, owner) for it in sources)) if sources else None
     if not (folder / "tokenizer.json").is_file():
         raise UnsupportedModelError(f"{owner} has no tokenizer.json")
-    size = _count(config, "vocab_size", owner)
+    size = config.vocabulary_size
     tokenizer = ModelTokenizer(folder / "tokenizer.json", size)
 
     ends = [tokenizer.token_id(special_tokens.get("eos_token", ""))]
     generation = _optional(folder / "generation_config.json")
-    for named in (config, generation):
-        value = named.get("eos_token_id")
-        ends += value if isinstance(value, list) else [value]
+    ends += config.eos_tokens + eos_tokens(generation)
     has_reasoning = bool(renderer and renderer.has_reasoning) or tokenizer.token_id(END_THINK) is not None
     return ModelText(
         tokenizer=tokenizer,
@@ -193,7 +191,7 @@ def load_model_text(folder: Path, owner: str, chat_template: str | None = None) 
         format=ModelFormat(renderer.call_format if renderer else BUILT_IN, has_reasoning),
         stop_tokens=frozenset(token for token in ends if isinstance(token, int) and 0 <= token < size),
         vocabulary_size=size,
-        max_context=_count(config, "max_position_embeddings", owner),
+        max_context=config.max_context(),
         grammar_tokenizer=cache(partial(GrammarTokenizer, folder, size)),
         sampling_defaults=sampling_defaults(generation, owner),
     )
@@ -224,10 +222,3 @@ def _special_tokens(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         content = value.get("content") if isinstance(value, dict) else value
         if name.endswith("_token") and isinstance(content, str):
             yield name, content
-
-
-def _count(config: Mapping[str, Any], key: str, owner: str) -> int:
-    value = config.get(key)
-    if not isinstance(value, int | float) or not 1 <= value < 2**31:
-        raise UnsupportedModelError(f"{key} in the config.json of {owner} must be a positive number")
-    return int(value)

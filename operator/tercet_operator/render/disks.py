@@ -90,7 +90,7 @@ def _node_bytes(pod: Object, pool: InferencePool, role: WorkerRole) -> int:
     if spec.kv_cache.cold and COLD_VOLUME in on_node:
         needs.append(to_bytes(spec.kv_cache.cold.size))
     if spec.weight_memory is not None and PACKED_VOLUME in on_node:
-        needs.append(sum(size.held_as(model.weights) for model, size in sizes))
+        needs.append(sum(size.weight_bytes_in(model.weights) for model, size in sizes))
     if needs and MODELS_VOLUME in on_node:
         needs.append(sum(size.weight_bytes for _, size in sizes))
     return sum(map(_with_slack, needs))

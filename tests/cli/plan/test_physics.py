@@ -9,12 +9,12 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tercet.plan.architecture import parse_architecture
 from tercet.plan.devices import device_of
 from tercet.plan.models import PRESETS, load_model
 from tercet.plan.predict import predict
 from tercet.plan.replica import PlannedReplica
 from tercet_core.errors import NotEnoughMemoryError, UnsupportedModelError
+from tercet_core.models.config import ModelConfig
 from tercet_core.resources import builtin_accelerators
 
 CLASSES = ["nvidia-h100", "nvidia-h200", "nvidia-b200", "sambanova-sn40l", "sambanova-sn50"]
@@ -22,7 +22,7 @@ seeded = settings(derandomize=True, deadline=None, max_examples=200, database=No
 
 
 def replica(model="llama-3.1-70b", device="nvidia-h100", count=8, weights="fp8", kv="bf16", engine=""):
-    architecture = load_model(model).architecture
+    architecture = load_model(model).config
     return PlannedReplica.of(
         architecture, device_of(builtin_accelerators()[device]), count, weights, kv, engine
     )
@@ -49,7 +49,7 @@ def test_parameters_are_those_that_transformers_makes(family):
     config = transformers.AutoConfig.for_model(family, num_hidden_layers=5)
     with torch.device("meta"):
         real = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
-    assert parse_architecture(config.to_dict()).parameters == pytest.approx(real, rel=0.001)
+    assert ModelConfig(config.to_dict()).parameters == pytest.approx(real, rel=0.001)
 
 
 @pytest.mark.parametrize("preset", ["llama-3.1-8b", "deepseek-r1"])
@@ -59,7 +59,7 @@ def test_any_value_in_any_field_gives_a_model_or_a_refusal(preset):
         [*config, "layer_types", "text_config"], [None, 0, -1, 1.5, "a", [1], {}]
     ):
         try:
-            assert parse_architecture(config | {key: value}).parameters > 0
+            assert ModelConfig(config | {key: value}).parameters > 0
         except UnsupportedModelError:
             refusals += 1
     assert refusals

@@ -13,7 +13,7 @@ from support.processes import SMOL
 from tercet.main import main
 from tercet.plan.models import PRESETS
 
-SRAM = Path(__file__).parents[2] / "deploy/classes/sram-only.yaml"
+SRAM = Path(__file__).parents[3] / "deploy/classes/sram-only.yaml"
 LARGE = "--model llama-3.1-70b --weights fp8"
 SEARCH = f"search {LARGE} --rate 4 --input 2000 --output 200 --requests 300"
 MARK = "modelled from vendor figures"
@@ -223,7 +223,7 @@ def test_mistakes_are_named(tercet, line, code, words):
 
 
 def test_the_manuals_predictions_are_the_planners(tercet):
-    page = Path(__file__).parents[2] / "docs/planning.md"
+    page = Path(__file__).parents[3] / "docs/planning.md"
     claims = re.findall(r"\| ([\d,]+)[^|]*\| `(--model.*)` \|", page.read_text())
     assert len(claims) == 4
     for figure, options in claims:

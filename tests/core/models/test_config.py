@@ -5,7 +5,9 @@ from dataclasses import replace
 import pytest
 
 from tercet_core.errors import UnsupportedModelError
-from tercet_core.shape import Llama3Scaling, parse_shape, read_shape
+from tercet_core.models.config import ModelConfig
+from tercet_core.models.engine_shape import derive_shape, read_shape
+from tercet_core.shape import Llama3Scaling
 
 CONFIG = {
     "model_type": "llama",
@@ -29,11 +31,11 @@ LLAMA3 = {
 
 
 def shape_of(family="llama", **changes):
-    return parse_shape(CONFIG | {"model_type": family, "architectures": None} | changes)
+    return derive_shape(ModelConfig(CONFIG | {"model_type": family, "architectures": None} | changes))
 
 
 def test_sizes_follow_from_the_config():
-    shape = parse_shape(CONFIG)
+    shape = derive_shape(ModelConfig(CONFIG))
     assert (shape.head_size, shape.kv_values_per_token) == (64, 11_520)
     assert shape.parameters == 134_515_008 - 61 * 576  # SmolLM2-135M, less its norms.
     assert shape_of(num_key_value_heads=None).kv_heads == 9
@@ -77,7 +79,7 @@ def test_rope_reads_the_same_from_transformers_4_and_5():
 )
 def test_what_is_not_implemented_is_refused_by_name(changes, named):
     with pytest.raises(UnsupportedModelError, match=named):
-        parse_shape(CONFIG | changes)
+        derive_shape(ModelConfig(CONFIG | changes))
 
 
 @pytest.mark.parametrize(
@@ -119,7 +121,7 @@ def test_any_value_in_any_field_gives_a_shape_or_a_refusal():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_config_reads_however_it_was_saved(tmp_path, encoding):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG, indent=2), encoding, newline="\r\n")
-    assert read_shape(tmp_path) == parse_shape(CONFIG)
+    assert read_shape(tmp_path) == derive_shape(ModelConfig(CONFIG))
 
 
 @pytest.mark.parametrize("content", [None, b"", b"[]", b"\xff\x00\xfe", b"[" * 100_000], ids=range(5))
@@ -128,3 +130,32 @@ def test_an_unreadable_config_is_named(tmp_path, content):
         (tmp_path / "config.json").write_bytes(content)
     with pytest.raises(UnsupportedModelError, match=r"config\.json"):
         read_shape(tmp_path)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+def test_the_config_and_its_shape_agree_on_sizes(family):
+    config = ModelConfig(CONFIG | {"model_type": family, "architectures": None})
+    shape = derive_shape(config)
+    assert (config.kv_spec, config.parameters) == (shape.kv_spec, shape.parameters)
+
+
+def test_latent_attention_stores_one_vector_a_token_and_is_refused_by_the_engine():
+    latent = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
+    config = ModelConfig(CONFIG | latent)
+    assert config.kv_spec.page_bytes("bf16") == 30 * (512 + 64) * 32 * 2
+    with pytest.raises(UnsupportedModelError, match="kv_lora_rank"):
+        derive_shape(config)
+
+
+def test_a_multimodal_config_gives_its_language_model_but_no_shape():
+    config = ModelConfig({"model_type": "llava", "eos_token_id": [2, "x", -1], "text_config": CONFIG})
+    assert (config.vocabulary_size, config.max_context(), config.eos_tokens) == (49152, 8192, [2])
+    with pytest.raises(UnsupportedModelError, match="model_type 'llava'"):
+        derive_shape(config)
+
+
+def test_a_key_is_checked_only_when_it_is_needed():
+    config = ModelConfig({"vocab_size": 320, "layer_types": ["mamba"]}, "the config.json of m")
+    assert config.vocabulary_size == 320
+    with pytest.raises(UnsupportedModelError, match=r"max_position_embeddings in the config\.json of m"):
+        config.max_context()

@@ -5,10 +5,10 @@ import pytest
 
 from support.processes import SMOL
 from tercet_core.errors import ManifestError, UnsupportedModelError
+from tercet_core.models.engine_shape import read_shape
 from tercet_core.models.files import fetch_model
 from tercet_core.models.sizing import MIB, ModelSize, estimate_memory, plan_memory
 from tercet_core.settings.process import WorkerSettings
-from tercet_core.shape import read_shape
 
 PAGE_BYTES = 30 * 2 * 3 * 32 * 64 * 2
 

@@ -30,5 +30,5 @@ def test_only_ids_of_the_model_and_of_the_tokenizer_are_used(tmp_path, size):
     fixed, written = GrammarMatcher(lexicon, 'start: "the user overword"', [END_OF_TURN]), []
     while (token := max(fixed.allowed())) != END_OF_TURN:
         written.append(token)
-        fixed.follow([token])
+        fixed.accept_tokens([token])
     assert max(written) < size and vocabulary.decode(written) == "the user overword"

@@ -92,7 +92,7 @@ def ramble(model, request, rng):
         output.append(planned.pop(0))
         if output[-1] == END:
             return output
-        constraint.follow(output[-1:])
+        constraint.accept_tokens(output[-1:])
     raise AssertionError(f"it never ended: {spelt(model, output)!r}")
 
 

@@ -7,11 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tercet_core.manifest import parse_accelerator, parse_pool
+from tercet_core.models.config import ModelConfig
+from tercet_core.models.engine_shape import derive_shape
 from tercet_core.models.sizing import MIB, ModelSize, plan_memory
 from tercet_core.resources import builtin_accelerators
 from tercet_core.resources.quantity import to_bytes
 from tercet_core.roles.gateway import worker_settings
-from tercet_core.shape import parse_shape
 from tercet_operator.controller.models import fetch_job_for, records_to_keep, unresolved_models
 from tercet_operator.controller.references import referenced_objects
 from tercet_operator.kube.kinds import CLAIM, CONFIG_MAP, SECRET
@@ -115,8 +116,11 @@ def test_spec_image_is_used_at_once_and_recorded_when_it_serves():
 )
 def test_the_request_covers_what_a_worker_will_plan_and_little_more(layers, context, hot):
     config = {"model_type": "llama", "vocab_size": 50_000, "hidden_size": 1024, "intermediate_size": 4096}
-    shape = parse_shape(
-        config | {"num_hidden_layers": layers, "num_attention_heads": 8, "max_position_embeddings": 32_768}
+    shape = derive_shape(
+        ModelConfig(
+            config
+            | {"num_hidden_layers": layers, "num_attention_heads": 8, "max_position_embeddings": 32_768}
+        )
     )
     size = dict(zip(("weightBytes", "kvBytesPerToken", "maxContext"), ModelSize.of(shape), strict=True))
     spec = {

@@ -7,7 +7,7 @@ from unittest import mock
 
 import numpy as np
 
-from tercet_core.shape import read_shape
+from tercet_core.models.engine_shape import read_shape
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_workers.backends import fused
 from tercet_workers.backends.base import BackendConfig, Row, Sampling

@@ -10,8 +10,8 @@ import pytest
 from tokenizers import Tokenizer
 
 from support.processes import SMOL
+from tercet_core.models.engine_shape import read_shape
 from tercet_core.models.files import fetch_model
-from tercet_core.shape import read_shape
 from tercet_proto.keys import PAGE_TOKENS
 from workers.backends.harness import logprobs_after, open_backend, pages_for, random_tokens, reference
 

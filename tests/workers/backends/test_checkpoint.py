@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from tercet_core.errors import UnsupportedModelError
-from tercet_core.shape import read_shape
+from tercet_core.models.engine_shape import read_shape
 from tercet_workers.backends.checkpoint import read_checkpoint
 from workers.backends.harness import logprobs_after, open_backend
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from tercet_core.shape import read_shape
+from tercet_core.models.engine_shape import read_shape
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_workers.backends.base import Row, Sampling
 from workers.backends.harness import open_backend, pages_for, random_tokens

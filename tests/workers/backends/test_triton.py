@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from tercet_core.shape import parse_shape
+from tercet_core.models.config import ModelConfig
+from tercet_core.models.engine_shape import derive_shape
 from tercet_workers.backends.base import Row
 from tercet_workers.backends.torch.batch import pack
 from tercet_workers.backends.torch.cache import TorchKvCache
@@ -75,7 +76,7 @@ def compiled(monkeypatch, tmp_path):
 def test_the_kernels_compile_for_an_h100(compiled, kv_format):
     from tercet_workers.backends.torch.triton_operators import TritonOperators
 
-    shape, cpu = parse_shape(LLAMA_8B_LAYER), torch.device("cpu")
+    shape, cpu = derive_shape(ModelConfig(LLAMA_8B_LAYER)), torch.device("cpu")
     operators, kv = TritonOperators(shape), TorchKvCache(shape, 2, kv_format, cpu).layers[0]
     batch = pack([Row([0, 0], 0, 2, [0]), Row([0], 0, 1, [1])], operators.tile_tokens).to(cpu)
     exact, rounded = torch.zeros(3, 4096), torch.zeros(3, 4096, dtype=torch.bfloat16)

@@ -17,7 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tercet_core.errors import TercetError
-from tercet_proto.pages import KvSpec
+from tercet_proto.kv_spec import KvSpec
 from tercet_workers.kv_cache import cold_entry
 from tercet_workers.kv_cache.cold_entry import ColdMissError, StoredPage
 from tercet_workers.kv_cache.cold_store import ColdStore
@@ -36,7 +36,7 @@ def key(number):
 
 def page(number, number_format="bf16"):
     return StoredPage(
-        number_format, SHAPE.layers, hashlib.shake_128(key(number)).digest(SHAPE.size(number_format))
+        number_format, SHAPE.layers, hashlib.shake_128(key(number)).digest(SHAPE.page_bytes(number_format))
     )
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from support.processes import running, worker
 from support.sessions import random_prompt, session
-from tercet_proto.pages import KvSpec
+from tercet_proto.kv_spec import KvSpec
 
 PROMPT = random_prompt(100)
 
@@ -21,7 +21,7 @@ async def test_workers_that_both_opted_in_send_fewer_bytes_and_answer_nearly_the
         handed = await decode.generate(PROMPT, 1, prefill=prefill.peer)
     assert handed.report.transferred_tokens == 96
     assert 0 < abs(handed.logprobs[0].logprob - local.logprobs[0].logprob) < 0.1
-    assert lossy[1].metric("tercet_handoff_bytes_total") == 3 * KvSpec.of(decode.model).size("int8")
+    assert lossy[1].metric("tercet_handoff_bytes_total") == 3 * KvSpec.of(decode.model).page_bytes("int8")
 
 
 async def test_workers_of_which_one_opted_in_exchange_nothing(lossy, prefill, decode):

@@ -13,10 +13,10 @@ from support.checkpoints import write_checkpoint
 from support.processes import running, worker
 from support.sessions import random_prompt, session
 from tercet_core.errors import ManifestError
+from tercet_core.models.engine_shape import read_shape
 from tercet_core.models.sizing import ModelSize
 from tercet_core.runtime.metrics.worker import WorkerMetrics
 from tercet_core.settings.process import LIVENESS_SERVICE, ModelSettings
-from tercet_core.shape import read_shape
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.engine import engine
 from tercet_workers.models import loading, switcher

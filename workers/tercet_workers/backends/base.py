@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 from tercet_core.runtime.metrics.weights import Fault
 from tercet_core.shape import ModelShape
-from tercet_proto.encodings import NumberFormat as NumberFormat
+from tercet_proto.kv_spec import NumberFormat as NumberFormat
 
 
 @dataclass(frozen=True, slots=True)

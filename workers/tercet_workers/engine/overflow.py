@@ -25,7 +25,7 @@ async def run_folded(
 ) -> list[Sampled]:
     """No page may be given out until this returns. The pages that the row has filled are then stored."""
     store, shape, keys = cache.store, cache.shape, sequence.keys(row.end // PAGE_TOKENS)
-    layers, size = shape.layers, shape.size(backend.kv_format)
+    layers, size = shape.layers, shape.page_bytes(backend.kv_format)
 
     async def window_page(place: tuple[int, int]) -> bytes | LostPageError:
         layer, first = place

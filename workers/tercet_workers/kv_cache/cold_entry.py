@@ -10,8 +10,8 @@ from typing import NamedTuple
 from zlib_ng.zlib_ng import crc32
 
 from tercet_core.runtime.metrics.cache import Miss
-from tercet_proto.encodings import VALUE_BYTES, WIRE_FORMATS, Data, NumberFormat
-from tercet_proto.pages import KvSpec
+from tercet_proto.encodings import WIRE_FORMATS, Data
+from tercet_proto.kv_spec import VALUE_BYTES, KvSpec, NumberFormat
 
 _MAGIC = b"TERCETKV"
 _VERSION = 1
@@ -53,7 +53,7 @@ def parse(read: Callable[[int, int], bytes], key: bytes, shape: KvSpec, layers: 
     head, number_format = start[: _HEAD.size], _FORMATS.get(_HEAD.unpack_from(start)[2])
     if number_format is None:
         raise ColdMissError("foreign")
-    layer_bytes = shape.size(number_format) // shape.layers
+    layer_bytes = shape.page_bytes(number_format) // shape.layers
     if head != _head(key, number_format, shape.layers, layer_bytes):
         raise ColdMissError("foreign")
     size = len(layers) * layer_bytes

@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 
 from tercet_core.models.sizing import disk_bytes
-from tercet_proto.pages import KvSpec
+from tercet_proto.kv_spec import KvSpec
 from tercet_workers.kv_cache import cold_entry
 from tercet_workers.kv_cache.cold_entry import ColdMissError, StoredPage
 from tercet_workers.kv_cache.cold_ledger import LEDGER, ColdLedger, locked, prepare

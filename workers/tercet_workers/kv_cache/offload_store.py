@@ -17,7 +17,7 @@ from typing import TypeVar
 from tercet_core.models.sizing import cold_entry_bytes
 from tercet_core.runtime.metrics.cache import CacheMetrics
 from tercet_core.settings.process import WorkerSettings
-from tercet_proto.pages import KvSpec
+from tercet_proto.kv_spec import KvSpec
 from tercet_workers.kv_cache.cold_entry import ColdMissError, StoredPage
 from tercet_workers.kv_cache.cold_store import ColdStore
 from tercet_workers.kv_cache.eviction_hints import EvictionHints

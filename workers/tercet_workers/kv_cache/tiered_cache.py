@@ -8,7 +8,7 @@ import threading
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from itertools import takewhile
 
-from tercet_proto.pages import KvSpec
+from tercet_proto.kv_spec import KvSpec
 from tercet_workers.kv_cache.cold_entry import StoredPage
 from tercet_workers.kv_cache.offload_store import OffloadStore
 from tercet_workers.kv_cache.read_ahead import read_ahead

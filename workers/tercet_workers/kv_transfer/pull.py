@@ -97,7 +97,10 @@ async def fetch_pages(order: KvPullRequest, peer: pb.Peer, take: OnPage) -> None
     engine, peers, sequence, _ = order
     metrics, start, began = engine.cache.store.metrics, sequence.computed, time.monotonic()
     pages = min(sequence.source_pages, sequence.reusable_pages)
-    count, page_bytes = pages - start // PAGE_TOKENS, engine.cache.shape.size(engine.model.backend.kv_format)
+    count, page_bytes = (
+        pages - start // PAGE_TOKENS,
+        engine.cache.shape.page_bytes(engine.model.backend.kv_format),
+    )
     computing = engine.pacer.prompt_seconds(start, count * PAGE_TOKENS)
     if peers.fetch_seconds(peer, count * page_bytes) > computing:
         metrics.fetches["too_slow"].inc()
@@ -124,7 +127,7 @@ async def _receive(
     order: KvPullRequest, peer: pb.Peer, method: str, request: pb.PrefillRequest, take: OnPage
 ) -> None:
     shape, peers = order.engine.cache.shape, order.peers
-    sizes = {FORMAT_NAMES[code]: shape.size(FORMAT_NAMES[code]) for code in request.formats}
+    sizes = {FORMAT_NAMES[code]: shape.page_bytes(FORMAT_NAMES[code]) for code in request.formats}
     reader = PageReader(order.sequence.keys(len(request.tokens) // PAGE_TOKENS), request.first_page, sizes)
     with peers.channel(peer) as channel:
         call = _FrameStream(channel, method, request)

@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import cast
 
 from tercet_core.errors import ManifestError, TercetError, UnsupportedModelError
+from tercet_core.models.engine_shape import read_shape
 from tercet_core.models.files import commit_of, fetch_model, folder_revision, weight_files
 from tercet_core.models.grammar import GrammarTokenizer
 from tercet_core.models.sizing import ModelMemory, plan_memory
 from tercet_core.runtime.host import available_cpus, require_memory
 from tercet_core.runtime.metrics.weights import Fault
 from tercet_core.settings.process import ModelSettings, WorkerSettings
-from tercet_core.shape import ModelShape, read_shape
+from tercet_core.shape import ModelShape
 from tercet_proto.encodings import preferences
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_proto.v1 import worker_pb2 as pb

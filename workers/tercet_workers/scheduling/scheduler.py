@@ -86,7 +86,7 @@ class Scheduler:
             break
         if kept and sequence.constraint and stage is SequenceStatus.RUNNING:
             try:
-                sequence.constraint.follow(tokens[-kept:])
+                sequence.constraint.accept_tokens(tokens[-kept:])
             except GrammarError as error:
                 stage, sequence.complaint = SequenceStatus.CORNERED, str(error)
         if sequence.folded:
@@ -134,7 +134,7 @@ class Scheduler:
             row, spare = step.rows[sequence], max(0, pool.ready - len(self.admission.active) + 1)
             draft = draft[: (len(sequence.pages) + spare) * PAGE_TOKENS - row.end]
             if sequence.constraint:
-                masks = sequence.constraint.ahead(draft)
+                masks = sequence.constraint.draft_masks(draft)
                 draft, row.masks = draft[: len(masks)], [*row.masks, *masks]
             row.tokens = sequence.tokens + draft
             row.end += len(draft)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tercet.conform.worker import WorkerUnderTest
+    pass
 
 Check = Callable[["WorkerUnderTest"], Awaitable[str | None]]
 

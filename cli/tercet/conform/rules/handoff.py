@@ -18,8 +18,8 @@ from tercet.conform.reference import Floats
 from tercet.conform.rules.base import RuleList, ViolationError, require
 from tercet.conform.session import SequenceRecord, SessionClient, new_tenant
 from tercet.conform.worker import LOGPROB_TOLERANCE, PAGED_TOKENS, PAGES, SCORED, WorkerUnderTest
-from tercet_proto.encodings import PageFormat
 from tercet_proto.keys import PAGE_TOKENS
+from tercet_proto.kv_spec import PageFormat
 from tercet_proto.transport import SILENCE_SECONDS
 from tercet_proto.v1 import worker_pb2 as pb
 

@@ -17,9 +17,10 @@ from tercet.conform.pages import (
 from tercet.conform.rules.base import RuleList, ViolationError, require
 from tercet.conform.session import new_tenant
 from tercet.conform.worker import LONGEST_GAP_SECONDS, PAGES, WorkerUnderTest
-from tercet_proto.encodings import WIRE_FORMATS, PageFormat
+from tercet_proto.encodings import WIRE_FORMATS
 from tercet_proto.frames import checksum
 from tercet_proto.keys import PAGE_TOKENS, page_keys, root_key
+from tercet_proto.kv_spec import PageFormat
 
 RULES = RuleList()
 

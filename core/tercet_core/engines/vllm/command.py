@@ -132,7 +132,7 @@ def _kv_bytes(
     if size is None:
         return _UNKNOWN_KV_BYTES
     context = pool.spec.models[0].max_context or size.max_context
-    token_bytes = size.kv_bytes_per_token * (2 if cache.format == "f32" else 1)
+    token_bytes = size.token_bytes(cache.format)
     return max(DEFAULT_CONTEXTS * context * token_bytes, _LEAST_KV_BYTES)
 
 

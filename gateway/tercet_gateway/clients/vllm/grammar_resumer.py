@@ -105,7 +105,7 @@ class GrammarResumer:
                 return number + 1, "stop"
             if len(self._output) >= self._limit:
                 return number + 1, "length"
-            self._constraint.follow([token])
+            self._constraint.accept_tokens([token])
         return len(tokens), None
 
     def _go_on(self) -> None:

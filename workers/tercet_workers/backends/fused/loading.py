@@ -78,7 +78,7 @@ def _allocate(config: BackendConfig, isa: str) -> _native.Model:
     except ValueError as error:
         raise UnsupportedModelError(f"the fused back end cannot run this: {error}") from None
     except (MemoryError, OverflowError):
-        weights = ModelSize.of(shape).held_as(config.weight_format)
+        weights = ModelSize.of(shape).weight_bytes_in(config.weight_format)
         kv = 2 * config.pages * PAGE_TOKENS * shape.kv_values_per_token
         raise NotEnoughMemoryError(
             f"cannot allocate {weights >> 20:,} MiB of weights, {kv >> 20:,} MiB of KV cache and "
