@@ -22,6 +22,12 @@ TENANT_HEADER = "x-tercet-tenant"
 
 REQUEST_HEADER = "x-request-id"
 
+CALL_HEADER = "x-tercet-mcp-call"
+"""Names a call to a tool worker's `/mcp`. A named call keeps running if its connection closes."""
+
+CANCEL_HEADER = "x-tercet-mcp-cancel"
+"""Cancels the `/mcp` calls whose names have this prefix. The worker answers 202 and ignores the body."""
+
 SECRET_HEADER = "x-tercet-secret"
 """Once for each of the caller's secrets, in gRPC's metadata and to a tool worker's MCP server."""
 

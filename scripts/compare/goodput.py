@@ -20,8 +20,9 @@ from compare.servers import CONTEXT, SPLIT, TOGETHER
 from tercet.bench.client import BenchClient
 from tercet.bench.goodput import GoodputSearch, has_missed, misses_allowed
 from tercet.bench.request import BenchRequest, RequestRecord
-from tercet.bench.summary import LatencySlo, summarize
-from tercet.bench.workloads import uniform_requests
+from tercet.bench.summary import summarize
+from tercet.bench.workloads import trace_requests, uniform_requests
+from tercet.common.slo import LatencySlo
 from tercet.common.traces.reader import read_trace
 from tercet.common.traces.trace import TrafficTrace
 from tercet_core.models.files import weight_files
@@ -59,7 +60,7 @@ def measure(run: BenchRun) -> Iterator[Measurement]:
         trials: dict[str, list[dict[str, Any]]] = {name: [] for name in searches}
         while rates := next_rates(searches):
             for name, rate in rates.items():
-                requests = list(trace.requests(stage.seed(name), rate / (trace.rate or rate)))
+                requests = list(trace_requests(trace, stage.seed(name), rate / (trace.rate or rate)))
                 passed, records = stage.turn(name, partial(_trial, requests=requests, slo=slo))
                 check(name, requests, records, failures_count=True)
                 searches[name].add(rate, passed)
@@ -141,4 +142,6 @@ async def _trial(
             task.cancel()
         await asyncio.wait(running)
         await client.send(next(uniform_requests(now, 1, 8, 1)))  # Waits behind the abandoned work.
-    return sum(map(slo.met_by, records)) >= len(requests) - misses_allowed(len(requests)), records
+    return sum(record.meets(slo) for record in records) >= len(requests) - misses_allowed(
+        len(requests)
+    ), records

@@ -20,6 +20,7 @@ from tercet.bench.prompts import random_tokens
 from tercet.bench.request import BenchRequest, RequestRecord
 from tercet.bench.senders import run_arrivals
 from tercet.bench.summary import percentiles
+from tercet.bench.workloads import trace_requests
 from tercet.common.traces.reader import read_trace
 from tercet.common.traces.trace import TrafficTrace
 from tercet_core.models.engine_shape import read_shape
@@ -44,7 +45,7 @@ def measure(run: BenchRun) -> Iterator[Measurement]:
             min(complete(pool, random_tokens(it, 1024))["timings"]["ttft_ms"] for it in range(WORKERS))
             / 1024e3
         )
-        requests = list(trace.requests(0, trace.entries[-1].arrival / (tokens * pace / 2 / _LOAD)))
+        requests = list(trace_requests(trace, 0, trace.entries[-1].arrival / (tokens * pace / 2 / _LOAD)))
         urls = [metrics_url(pool, f"decode-{number}") for number in range(WORKERS)]
         before = [totals(url, kind="computed") for url in urls]
         sides = {TERCET: _replay([pool], requests)}

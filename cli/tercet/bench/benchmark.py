@@ -12,7 +12,7 @@ from typing import Any
 
 import uvloop
 
-from tercet.bench.chart import ChartLine, check_chart, draw_chart
+from tercet.bench.chart import ChartLine, draw_chart
 from tercet.bench.client import BenchTarget
 from tercet.bench.plan import BenchPlan, make_plan, with_common_prompt_format
 from tercet.bench.probe import probe
@@ -21,6 +21,7 @@ from tercet.bench.results import TargetResult, level_text
 from tercet.bench.runner import measure
 from tercet.bench.settings import BenchSettings, LoadPattern, read_outputs, read_servers, read_settings
 from tercet.common.arguments import UsageError
+from tercet.common.charts import check_chart
 from tercet.common.signals import stop_signals
 from tercet.common.traces.reader import read_trace
 from tercet.common.traces.trace import TrafficTrace

@@ -7,33 +7,12 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from tercet.common.traces.options import BlockTokensOption, TimeUnitOption, TraceOption
+
 
 class BenchApi(StrEnum):
     COMPLETIONS = "completions"
     CHAT = "chat"
-
-
-class TimeUnit(StrEnum):
-    """The unit of a trace's timestamps."""
-
-    S = "s"
-    MS = "ms"
-    US = "us"
-    NS = "ns"
-
-
-TraceOption = Annotated[
-    Path | None, Option(metavar="FILE", help="Azure's or BurstGPT's CSV, or Mooncake's JSON Lines.")
-]
-TimeUnitOption = Annotated[
-    TimeUnit | None, Option(help="The unit of a trace's timestamps. Default: from the trace.")
-]
-BlockTokensOption = Annotated[
-    int | None,
-    Option(
-        metavar="N", min=1, max=10_000_000, help="The tokens for each of hash_ids. Default: from the trace."
-    ),
-]
 
 
 def bench(

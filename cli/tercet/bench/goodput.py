@@ -17,7 +17,7 @@ from tercet.bench.client import BenchClient
 from tercet.bench.prompts import random_tokens
 from tercet.bench.request import BenchRequest, RequestRecord
 from tercet.bench.senders import run_arrivals
-from tercet.bench.summary import LatencySlo
+from tercet.common.slo import LatencySlo
 
 PERCENT_WITHIN = 90
 _CHECK_SECONDS = 0.1
@@ -67,7 +67,7 @@ class GoodputSearch:
 def has_missed(record: RequestRecord, slo: LatencySlo, now: float) -> bool:
     """Whether a request, ended or not, can no longer meet the SLOs."""
     if record.ended is not None:
-        return not slo.met_by(record)
+        return not record.meets(slo)
     if not record.chunks:
         return now - record.arrival > slo.ttft
     # Its last token is still to come, and fewer tokens than were asked for would only make its TPOT worse.

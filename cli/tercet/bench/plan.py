@@ -7,7 +7,7 @@ from tercet.bench.client import BenchClient, BenchTarget
 from tercet.bench.request import BenchRequest, RequestRecord
 from tercet.bench.senders import run_agents, run_arrivals, run_concurrent
 from tercet.bench.settings import BenchSettings, LoadPattern, with_lengths
-from tercet.bench.workloads import agent_turns, poisson, uniform_requests
+from tercet.bench.workloads import agent_turns, poisson, trace_requests, uniform_requests
 from tercet.common.arguments import UsageError
 from tercet.common.traces.trace import TrafficTrace
 
@@ -34,7 +34,7 @@ class BenchPlan:
         it, count = self.settings, self.count(level)
         if self.trace:
             speed = level if it.unit == "speed" else level / (self.trace.rate or 1)
-            return self.trace.requests(self._seed(level, run), speed)
+            return trace_requests(self.trace, self._seed(level, run), speed)
         requests = uniform_requests(self._seed(level, run), count, it.prompt_tokens, it.output_tokens)
         # One pattern of arrivals at every rate, so that only the rate tells two trials apart.
         return poisson(it.seed, requests, count, level) if it.load is LoadPattern.POISSON else requests
@@ -43,7 +43,7 @@ class BenchPlan:
         """Stand-ins for a run's `count` hardest requests, with new prompts and no arrival times."""
         it, seed = self.settings, self._seed(level, "alone")
         if self.trace:
-            return TrafficTrace(self.trace.heaviest(count)).requests(seed)
+            return trace_requests(TrafficTrace(self.trace.heaviest(count)), seed)
         return uniform_requests(seed, count, it.prompt_tokens, it.output_tokens)
 
     async def drive(

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from tercet.common.slo import LatencySlo
+
 
 @dataclass(frozen=True)
 class BenchChat:
@@ -56,3 +58,6 @@ class RequestRecord:
         if self.last_token is None or not self.chunks or self.output_tokens < 2:
             return None
         return (self.last_token - self.chunks[0]) / (self.output_tokens - 1)
+
+    def meets(self, slo: LatencySlo) -> bool:
+        return self.ok and (self.ttft or 0) <= slo.ttft and (self.tpot or 0) <= slo.tpot

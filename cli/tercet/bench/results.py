@@ -6,7 +6,8 @@ from tercet.bench.client import BenchTarget
 from tercet.bench.goodput import GoodputSearch
 from tercet.bench.monitor import ClientOverhead
 from tercet.bench.request import RequestRecord
-from tercet.bench.summary import BenchSummary, LatencySlo, summarize, wall_time
+from tercet.bench.summary import BenchSummary, summarize, wall_time
+from tercet.common.slo import LatencySlo
 from tercet_core.runtime.logs import printable
 
 _MAX_NAME_CHARACTERS = 80

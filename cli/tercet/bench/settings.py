@@ -13,8 +13,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from tercet.bench.client import BenchTarget
-from tercet.bench.summary import LatencySlo
 from tercet.common.arguments import UsageError, parse_number, parse_seconds
+from tercet.common.slo import LatencySlo
 
 MAX_USERS = 10_000
 _DEFAULT_LENGTHS = {"prompt_tokens": 256, "output_tokens": 64, "tool_tokens": 64}

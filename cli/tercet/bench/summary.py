@@ -8,15 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from tercet.bench.request import RequestRecord
-
-
-@dataclass(frozen=True)
-class LatencySlo:
-    ttft: float
-    tpot: float
-
-    def met_by(self, record: RequestRecord) -> bool:
-        return record.ok and (record.ttft or 0) <= self.ttft and (record.tpot or 0) <= self.tpot
+from tercet.common.slo import LatencySlo
 
 
 @dataclass(frozen=True)
@@ -98,5 +90,5 @@ def summarize(
         tpot=tpot,
         gap=percentiles(after - before for record in good for before, after in pairwise(record.chunks)),
         latency=percentiles(record.ended - record.arrival for record in good if record.ended is not None),
-        within_slo=sum(map(slo.met_by, ended)) / len(ended) if slo and ended else None,
+        within_slo=sum(record.meets(slo) for record in ended) / len(ended) if slo and ended else None,
     )

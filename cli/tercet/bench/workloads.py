@@ -10,12 +10,25 @@ from dataclasses import replace
 from tercet.bench.prompts import random_tokens, tokens_to_words
 from tercet.bench.request import BenchRequest
 from tercet.bench.senders import ScriptedTurn
+from tercet.common.traces.trace import TrafficTrace
 
 
 def uniform_requests(
     seed: object, count: int, prompt_tokens: int, output_tokens: int
 ) -> Iterator[BenchRequest]:
     return (BenchRequest(random_tokens((seed, i), prompt_tokens), output_tokens) for i in range(count))
+
+
+def trace_requests(trace: TrafficTrace, seed: object, speed: float = 1.0) -> Iterator[BenchRequest]:
+    """The trace's requests, with its shared prefixes. For a given mean rate, pass `rate / trace.rate`."""
+    for index, entry in enumerate(trace.entries):
+        prompt: list[int] = []
+        for place, block in enumerate(entry.blocks, 1):
+            end = min(int(place * trace.block_tokens), entry.prompt_tokens)
+            if end > len(prompt):
+                prompt += random_tokens((seed, "block", block), end - len(prompt))
+        prompt += random_tokens((seed, index), entry.prompt_tokens - len(prompt))
+        yield BenchRequest(prompt, entry.output_tokens, entry.arrival / speed)
 
 
 def poisson(

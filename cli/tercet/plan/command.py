@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from tercet.bench.command import BlockTokensOption, TimeUnitOption, TraceOption
+from tercet.common.traces.options import BlockTokensOption, TimeUnitOption, TraceOption
 
 plan = typer.Typer(
     no_args_is_help=True,

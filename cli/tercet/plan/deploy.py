@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tercet.bench.summary import LatencySlo
 from tercet.common.manifests import check_for_cluster
+from tercet.common.slo import LatencySlo
 from tercet.plan.layout import CandidateLayout, KvStorage, RoleLayout
 from tercet.plan.models import PlannedModel
 from tercet.plan.output import Json

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tercet.bench.chart import speed_chart, styles
-from tercet.bench.summary import LatencySlo
+from tercet.common.charts import speed_chart, styles
+from tercet.common.slo import LatencySlo
 from tercet.plan.layout import KvStorage
 from tercet.plan.prefix_reuse import Floats
 from tercet.plan.search import LayoutResult

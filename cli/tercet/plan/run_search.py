@@ -11,9 +11,9 @@ import numpy as np
 from rich.console import Console
 from rich.progress import Progress
 
-from tercet.bench.chart import check_chart
-from tercet.bench.summary import LatencySlo
 from tercet.common.arguments import UsageError, parse_seconds
+from tercet.common.charts import check_chart
+from tercet.common.slo import LatencySlo
 from tercet.plan import options, search_results
 from tercet.plan.deploy import ManifestBuilder
 from tercet.plan.frontier import draw_frontiers

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tercet.bench.summary import LatencySlo
+from tercet.common.slo import LatencySlo
 from tercet.plan.layout import MAX_BATCH, CandidateLayout, KvStorage, RoleLayout
 from tercet.plan.replica import PlannedReplica
 from tercet.plan.simulate import SimulatedLatencies, decode_alone, prefill_alone, simulate, unloaded

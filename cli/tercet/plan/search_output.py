@@ -1,6 +1,6 @@
 """A search's results as text."""
 
-from tercet.bench.summary import LatencySlo
+from tercet.common.slo import LatencySlo
 from tercet.plan.output import VENDOR_MARK, Json, figure, print_notes, print_table
 from tercet.plan.search import SLO_SHARE
 

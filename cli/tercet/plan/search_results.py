@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tercet.bench.summary import LatencySlo
+from tercet.common.slo import LatencySlo
 from tercet.plan.deploy import PlannedManifest
 from tercet.plan.efficiency import engine_name
 from tercet.plan.layout import CandidateLayout

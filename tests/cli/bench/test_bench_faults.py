@@ -17,8 +17,8 @@ from tercet.bench.monitor import ClientOverhead, monitor_run
 from tercet.bench.request import BenchRequest
 from tercet.bench.senders import ScriptedTurn, run_agents, run_arrivals, run_concurrent
 from tercet.bench.settings import read_servers, read_settings
-from tercet.bench.summary import LatencySlo
 from tercet.common.arguments import UsageError
+from tercet.common.slo import LatencySlo
 from tercet_core.errors import TercetError
 
 TOKENS = 20
@@ -71,7 +71,7 @@ async def test_every_failure_has_its_cause(fault, cause):
     with faulty_server(fault) as (url, _):
         async with BenchClient(BenchTarget(url, "m"), 0.05 if fault is hang else 60) as client:
             record = await client.send(BenchRequest("a", 2))
-    assert record.error == cause and not LatencySlo(60, 60).met_by(record)
+    assert record.error == cause and not record.meets(LatencySlo(60, 60))
 
 
 def test_failures_count_and_what_a_server_sends_stays_text(tmp_path):

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from tercet.bench.goodput import GoodputSearch, has_missed, misses_allowed
 from tercet.bench.request import RequestRecord
 from tercet.bench.stream import CompletionStreamParser, StreamError
-from tercet.bench.summary import LatencySlo, summarize
+from tercet.bench.summary import summarize
 from tercet.bench.workloads import poisson, uniform_requests
+from tercet.common.slo import LatencySlo
 
 quick = settings(max_examples=50, derandomize=True, deadline=None, database=None)
 
@@ -90,8 +91,8 @@ def test_the_figures_of_a_known_run():
 def test_a_running_request_is_given_up_only_if_it_will_miss(chunks, now):
     slo, whole = LatencySlo(5, 2), finished(0, chunks)
     running = RequestRecord(0, len(chunks), chunks=[time for time in chunks if time <= now])
-    assert not (has_missed(running, slo, now) and slo.met_by(whole))
-    assert has_missed(whole, slo, now) != slo.met_by(whole)
+    assert not (has_missed(running, slo, now) and whole.meets(slo))
+    assert has_missed(whole, slo, now) != whole.meets(slo)
 
 
 def test_a_trial_needs_nine_in_ten():

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tercet.bench.workloads import trace_requests
 from tercet.common.arguments import UsageError
 from tercet.common.traces.reader import read_trace
 from tercet.common.traces.trace import TraceEntry, TrafficTrace
@@ -116,7 +117,7 @@ def test_dates_in_any_spelling_give_the_same_gaps(tmp_path, form, start):
 
 def test_damage_beyond_a_limit_is_only_a_warning(tmp_path):
     trace = read(tmp_path, MOONCAKE + "damaged", limit=2)
-    assert trace.rate == 1 / 2.5 and [it.arrival for it in trace.requests(0, speed=5)] == [0, 0.5]
+    assert trace.rate == 1 / 2.5 and [it.arrival for it in trace_requests(trace, 0, speed=5)] == [0, 0.5]
     assert "trace:3: not a JSON object" in trace.doubts[0]
 
 
@@ -130,10 +131,10 @@ def in_common(one, other):
 def test_fitting_keeps_shared_prefixes_in_proportion(shared, tail, output, context):
     entries = [TraceEntry(i, 512 * shared + tail, output, (*range(shared), 100 + i)) for i in range(2)]
     trace = TrafficTrace(entries).fitted(context)
-    one, other = trace.requests("seed")
+    one, other = trace_requests(trace, "seed")
     assert one.output_tokens >= 1 and 1 <= len(one.prompt) <= context - one.output_tokens
     assert in_common(one, other) == pytest.approx(512 * shared * trace.scale, abs=2)
-    assert in_common(one, next(trace.requests("another"))) <= 1
+    assert in_common(one, next(trace_requests(trace, "another"))) <= 1
 
 
 def test_the_heaviest_requests_are_those_with_the_most_that_no_cache_holds():

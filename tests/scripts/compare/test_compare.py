@@ -13,7 +13,7 @@ from compare.rounds import interleave, race
 from compare.run import BenchRun, MeasurementError, MissingPeerError
 from tercet.bench.goodput import GoodputSearch
 from tercet.bench.request import BenchRequest, RequestRecord
-from tercet.bench.summary import LatencySlo
+from tercet.common.slo import LatencySlo
 from tercet.common.traces.trace import TraceEntry, TrafficTrace
 
 SPLIT, TOGETHER = goodput.LAYOUTS

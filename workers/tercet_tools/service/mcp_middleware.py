@@ -10,8 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tercet_core.runtime.credentials import PoolCredentials
 from tercet_core.runtime.grpc_server import NOT_A_MEMBER
-from tercet_proto.mcp_headers import CALL_HEADER, CANCEL_HEADER
-from tercet_proto.transport import SECRET_HEADER
+from tercet_proto.transport import CALL_HEADER, CANCEL_HEADER, SECRET_HEADER
 
 _REMEMBERED_CANCELS = 1024
 

@@ -5,9 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
-from tercet.bench.prompts import random_tokens
-from tercet.bench.request import BenchRequest
-
 BLOCK_TOKENS = 512
 """In Mooncake's own traces."""
 _PERCENT_THAT_FIT = 99
@@ -81,17 +78,6 @@ class TrafficTrace:
             TraceEntry(0.0, max(1, it.prompt_tokens - shared), it.output_tokens) for it, shared in pairs
         ]
         return sorted(entries, key=lambda entry: entry.prompt_tokens)[-count:]
-
-    def requests(self, seed: object, speed: float = 1.0) -> Iterator[BenchRequest]:
-        """For a given mean rate, `speed` is that rate over `self.rate`."""
-        for index, entry in enumerate(self.entries):
-            prompt: list[int] = []
-            for place, block in enumerate(entry.blocks, 1):
-                end = min(int(place * self.block_tokens), entry.prompt_tokens)
-                if end > len(prompt):
-                    prompt += random_tokens((seed, "block", block), end - len(prompt))
-            prompt += random_tokens((seed, index), entry.prompt_tokens - len(prompt))
-            yield BenchRequest(prompt, entry.output_tokens, entry.arrival / speed)
 
     def _shared_tokens(self) -> Iterator[int]:
         """For each entry, the length of the prefix that an earlier one had too."""

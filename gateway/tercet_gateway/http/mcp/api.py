@@ -22,8 +22,9 @@ from tercet_gateway.http.mcp.jsonrpc import read_message, session_prefix
 from tercet_gateway.http.middleware import CONTEXT
 from tercet_gateway.serving.gateway import Gateway
 from tercet_gateway.types.errors import RequestError, invalid
-from tercet_proto.mcp_headers import CALL_HEADER, CANCEL_HEADER
 from tercet_proto.transport import (
+    CALL_HEADER,
+    CANCEL_HEADER,
     MAX_ARGUMENT_BYTES,
     REQUEST_HEADER,
     SECRET_HEADER,
