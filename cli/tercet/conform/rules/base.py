@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    pass
+    from tercet.conform.worker import WorkerUnderTest
 
 Check = Callable[["WorkerUnderTest"], Awaitable[str | None]]
 
