@@ -12,12 +12,12 @@ from typing import Literal, Protocol
 from tercet_gateway.agent.executor import ToolExecutor
 from tercet_gateway.agent.totals import LoopTotals
 from tercet_gateway.agent.turn import GeneratedCall, ModelTurn, TurnObserver
-from tercet_gateway.scheduling.admission import QueueSize
 from tercet_gateway.serving.gateway import Gateway
 from tercet_gateway.serving.generation import Generation
 from tercet_gateway.serving.inference_request import InferenceRequest, PreviousTurn
 from tercet_gateway.serving.preprocessing import preprocess
 from tercet_gateway.serving.request_output import RequestOutput
+from tercet_gateway.tenants.admission import QueueSize
 from tercet_gateway.tenants.context import RequestContext
 from tercet_gateway.text.conversation import ChatMessage
 from tercet_gateway.text.tools import ToolChoice

@@ -24,7 +24,6 @@ from tercet_gateway.clients.discovery import ApiServer, follow_services
 from tercet_gateway.clients.registry import WorkerEndpoint, WorkerRegistry
 from tercet_gateway.clients.tools.pool import ToolPoolClient
 from tercet_gateway.clients.transports import WorkerTransports
-from tercet_gateway.scheduling.admission import AdmissionController, QueueSize
 from tercet_gateway.scheduling.dispatcher import Dispatcher
 from tercet_gateway.scheduling.load_report import LoadMeter
 from tercet_gateway.serving.generation import Generation
@@ -34,6 +33,7 @@ from tercet_gateway.serving.preprocessing import Preprocessor, count_tokens, pre
 from tercet_gateway.serving.request_output import RequestOutput
 from tercet_gateway.serving.status import role_connections, status_page, unserved_models
 from tercet_gateway.serving.stranded import restart_stranded
+from tercet_gateway.tenants.admission import AdmissionController, QueueSize
 from tercet_gateway.tenants.context import RequestContext
 from tercet_gateway.types.errors import RequestError, shutting_down
 

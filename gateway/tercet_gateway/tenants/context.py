@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from tercet_core.runtime.metrics.tenants import TenantMetrics
 from tercet_core.runtime.tracing import Fields, RequestTrace
-from tercet_gateway.scheduling.admission import AdmissionController, AdmissionTicket, QueueSize
+from tercet_gateway.tenants.admission import AdmissionController, AdmissionTicket, QueueSize
 
 usage_log = logging.getLogger("tercet_gateway.usage")
 

@@ -1,0 +1,1 @@
+"""Types that all of the gateway shares: engine requests, tool results and errors."""

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tercet_core.settings.process import QueueSettings
-from tercet_gateway.scheduling.admission import AdmissionController, QueueSize
+from tercet_gateway.tenants.admission import AdmissionController, QueueSize
 from tercet_gateway.types.errors import RequestError
 
 
