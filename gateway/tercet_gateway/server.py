@@ -90,7 +90,7 @@ async def serve(
 
 
 async def _keep_up(gateway: Gateway, settings_file: Path | None) -> None:
-    await gateway.catalog.first_load()
+    await gateway.models.first_load()
     await SettingsReloader(gateway, settings_file).run()
 
 
@@ -112,8 +112,8 @@ async def _drain(gateway: Gateway, traffic: ConnectionDrainer, runner: web.AppRu
 
     def abort_overdue(passed: float) -> None:
         if passed >= settings.drain_seconds:
-            gateway.abort_answers(older_than=settings.drain_seconds)
+            gateway.abort_requests(older_than=settings.drain_seconds)
 
     assert runner.server is not None
     await traffic.drain(runner.server, settings.stop_seconds, abort_overdue)
-    gateway.abort_answers(older_than=0)
+    gateway.abort_requests(older_than=0)

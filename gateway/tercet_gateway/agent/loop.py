@@ -76,7 +76,7 @@ class AgentLoop:
 
         try:
             async with asyncio.timeout(self._runner.seconds if self._runner else None) as deadline:
-                with self._gateway.looping(self._visit.arrived, abort):
+                with self._gateway.track_loop(self._visit.arrived, abort):
                     return await self._take_turns(question, approved)
         except TimeoutError:
             if not deadline.expired():
@@ -119,7 +119,7 @@ class AgentLoop:
         """A request that is going to be refused must run nothing, so it is admitted and tokenised first."""
         visit = self._visit
         visit.asks(QueueSize(1), flex=question.flex)
-        await preprocess(question, visit.tenant, None, await self._gateway.catalog.find(question.model))
+        await preprocess(question, visit.tenant, None, await self._gateway.models.find(question.model))
         visit.queued(flex=True)  # Like flex work, it is let in without being in line for a worker.
         results = {result.call_id: result for result in await self._run(calls)}
         choice = question.tool_choice
@@ -129,7 +129,7 @@ class AgentLoop:
             tool_choice=_choice_after_calls(choice)
             if any(choice.allows(it.name) for it in calls)
             else choice,
-            least_room=_least_room(question.max_tokens),
+            min_output_tokens=_least_room(question.max_tokens),
         )
 
     async def _run(self, calls: Sequence[GeneratedCall]) -> list[ChatMessage]:
@@ -152,7 +152,7 @@ class AgentLoop:
         at = max(results, key=lambda it: len(messages[it].text))
         text = messages[at].text
         if len(text) <= _MIN_RESULT_CHARACTERS:
-            return replace(question, least_room=1) if question.least_room > 1 else None
+            return replace(question, min_output_tokens=1) if question.min_output_tokens > 1 else None
         kept = len(text) // 4
         messages[at] = messages[at].with_text(f"{text[:kept]}\n[cut to fit the context]\n{text[-kept:]}")
         self._warn(f"the model got a result of {messages[at].name} without its middle, to fit the context")
@@ -163,16 +163,16 @@ class AgentLoop:
 
     async def _take_turn(self, question: InferenceRequest) -> tuple[ModelTurn, Generation]:
         turn = ModelTurn(self._observer)
-        async with self._gateway.answering(question, self._visit) as answer:
+        async with self._gateway.generate(question, self._visit) as answer:
             self._warn(*answer.warnings)
             try:
                 await self._follow(answer, turn)
             finally:
-                for delta in answer.take():  # What a turn that is cut off has written.
+                for delta in answer.take_deltas():  # What a turn that is cut off has written.
                     turn.take(delta)
                 self.totals.add(answer.usage(), answer.timings())
-            if question.earlier:
-                earlier = len(question.earlier.tokens)
+            if question.previous_turn:
+                earlier = len(question.previous_turn.tokens)
                 self._gateway.metrics.agents.count_earlier(
                     earlier, min(earlier, answer.usage().cached_tokens)
                 )
@@ -182,7 +182,7 @@ class AgentLoop:
 
     async def _follow(self, answer: RequestOutput, turn: ModelTurn) -> None:
         while not turn.finish:
-            for delta in await (answer.news() if self._client else answer.whole()):
+            for delta in await (answer.next_deltas() if self._client else answer.all_deltas()):
                 turn.take(delta)
             if answer.error:
                 raise answer.error
@@ -210,12 +210,12 @@ def _next_turn_request(
     return replace(
         question,
         messages=[*question.messages, *added],
-        earlier=PreviousTurn(
-            request.origin, [*request.prompt, *ended.output[:-1]], len(question.messages) + 1
+        previous_turn=PreviousTurn(
+            request.model_revision, [*request.prompt, *ended.output[:-1]], len(question.messages) + 1
         ),
         tool_choice=_choice_after_calls(question.tool_choice),
         max_tokens=tokens_left,
-        least_room=_least_room(tokens_left),
+        min_output_tokens=_least_room(tokens_left),
     )
 
 

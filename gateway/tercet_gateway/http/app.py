@@ -53,7 +53,7 @@ def make_app(gateway: Gateway, traffic: ConnectionDrainer, stragglers: ClientTim
         return web.Response(text="ok\n")
 
     async def ready(_: web.Request) -> web.Response:
-        reason = gateway.unready()
+        reason = gateway.unready_reason()
         return web.Response(status=503 if reason else 200, text=f"{reason or 'ok'}\n")
 
     app = web.Application(middlewares=[guard])

@@ -19,7 +19,7 @@ class ModelsApi:
 
     async def _list(self, request: web.Request) -> web.Response:
         self._authenticate(request)
-        names = self._gateway.catalog.names
+        names = self._gateway.models.names
         page: Json = {"object": "list", "data": [self._describe(request, name) for name in names]}
         if is_anthropic_client(request):
             first, last = (names[0], names[-1]) if names else (None, None)
@@ -29,11 +29,11 @@ class ModelsApi:
     async def _retrieve(self, request: web.Request) -> web.Response:
         self._authenticate(request)
         name = request.match_info["name"]
-        self._gateway.catalog.require(name)
+        self._gateway.models.require(name)
         return web.json_response(self._describe(request, name))
 
     def _describe(self, request: web.Request, name: str) -> Json:
-        model, created = self._gateway.catalog.choose(name), self._gateway.started
+        model, created = self._gateway.models.choose(name), self._gateway.started
         context = model.context if model else None
         fields = {
             "id": name,

@@ -103,7 +103,7 @@ def can_decode(worker: WorkerState, request: EngineRequest) -> bool:
     if served is None:
         return False
     if request.fingerprint is None:
-        return served.origin == request.origin
+        return served.model_revision == request.model_revision
     return served.fingerprint == request.fingerprint
 
 

@@ -16,7 +16,7 @@ _VLLM_FLEX_PAGE_SHARE = 0.5
 
 
 class ServedModel(NamedTuple):
-    origin: ModelRevision
+    model_revision: ModelRevision
     fingerprint: bytes
     max_tokens: int
     pairing: bytes = b""

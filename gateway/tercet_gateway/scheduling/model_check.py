@@ -49,7 +49,9 @@ class ModelCheck:
         """Why the worker failed, or nothing if it did not. One that is only busy has not failed."""
         if worker not in self._fleet.available:
             return ""
-        request = EngineRequest(model, worker.models[model].origin, "", [0], SamplingParams(0), max_tokens=1)
+        request = EngineRequest(
+            model, worker.models[model].model_revision, "", [0], SamplingParams(0), max_tokens=1
+        )
         listener = _CheckListener()
         cancel = self._fleet.link(worker).start(request, [], Route(worker), listener)
         try:

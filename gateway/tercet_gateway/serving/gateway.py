@@ -44,7 +44,7 @@ class Gateway:
         self.metrics = metrics
         self.started = int(time.time())
         self.draining = False
-        self.catalog = ModelRegistry(metrics.reload_failures.labels("text").inc)
+        self.models = ModelRegistry(metrics.reload_failures.labels("text").inc)
         self.membership = PoolCredentials(settings.trust.model_copy(update={"tls_dir": None}))
         self.transports = WorkerTransports(self.membership)
         self.admission = AdmissionController()
@@ -73,7 +73,7 @@ class Gateway:
         self.tools.settings = settings.tools
         self._fleet.expects_prefill = settings.expects_prefill
         self._dispatcher.wakes = settings.wakes
-        self.catalog.configure(settings.models)
+        self.models.configure(settings.models)
         self.metrics.aim_for(ttft=settings.ttft_slo_seconds, tpot=settings.tpot_slo_seconds)
         self.metrics.tenants.show_header(settings.header_in_metrics)
         for model in settings.models:
@@ -81,11 +81,11 @@ class Gateway:
             for tenant in keys.tenants if keys else [DEFAULT_TENANT]:
                 self.metrics.tenants.declare(tenant, model.name)
 
-    def unready(self) -> str | None:
+    def unready_reason(self) -> str | None:
         """Why this gateway should get no requests, if so."""
         if self.draining:
             return "shutting down"
-        if not self.catalog.loaded:
+        if not self.models.loaded:
             return "loading the tokenizers"
         if not self._fleet.discovered:
             return "waiting for the list of workers"
@@ -103,18 +103,18 @@ class Gateway:
             transports=[transport.settings.name for transport in self.transports.usable],
             workers={role: role_connections(some, self.transports) for role, some in dialers.items()},
             unserved=unserved_models(
-                self.catalog, self._fleet.available, self._dispatcher.model_check.failing
+                self.models, self._fleet.available, self._dispatcher.model_check.failing
             ),
         )
 
     @asynccontextmanager
-    async def answering(
+    async def generate(
         self, question: InferenceRequest, visit: RequestContext
     ) -> AsyncIterator[RequestOutput]:
         """However the block is left, nothing of the answer stays in the queue or on a worker."""
-        self.catalog.require(question.model)
+        self.models.require(question.model)
         visit.fields.update(model=question.model, service_tier="flex" if question.flex else "default")
-        outcome, arrived = "internal_error", time.monotonic() if question.earlier else visit.arrived
+        outcome, arrived = "internal_error", time.monotonic() if question.previous_turn else visit.arrived
         try:
             question = replace(question, trace=visit.trace)
             tokenise_for = partial(preprocess, question, visit.tenant, self.settings.tpot_slo_seconds)
@@ -144,7 +144,7 @@ class Gateway:
             )
 
     async def count_tokens(self, question: InferenceRequest) -> int:
-        return await count_tokens(question, await self.catalog.find(question.model))
+        return await count_tokens(question, await self.models.find(question.model))
 
     def pause(self, ended: Generation, seconds: float) -> Callable[[], None]:
         """Tell its worker that it will go on in about so long. Call the result when the wait is over."""
@@ -154,15 +154,15 @@ class Gateway:
         return self._fleet.link(worker).pause(request, [*request.prompt, *ended.output[:-1]], seconds)
 
     @contextmanager
-    def looping(self, arrived: float, abort: Callable[[], None]) -> Iterator[None]:
-        """For a request that is not always within an answer. `abort_answers` reaches it all the same."""
+    def track_loop(self, arrived: float, abort: Callable[[], None]) -> Iterator[None]:
+        """For a request that is not always within an answer. `abort_requests` reaches it all the same."""
         self._loops[abort] = arrived
         try:
             yield
         finally:
             del self._loops[abort]
 
-    def abort_answers(self, older_than: float) -> None:
+    def abort_requests(self, older_than: float) -> None:
         now = time.monotonic()
         for answer in self._answers:
             if now - answer.arrived >= older_than:
@@ -173,7 +173,7 @@ class Gateway:
 
     async def close(self) -> None:
         self._rescuing.cancel()
-        self.catalog.close()
+        self.models.close()
         self._meter.close()
         self._dispatcher.model_check.close()
         if self._discovery:
@@ -187,7 +187,7 @@ class Gateway:
     ) -> RequestOutput:
         flex, choices = question.flex, question.n * (len(question.prompts) or 1)
         visit.asks(QueueSize(choices), flex=flex)  # Before the work of tokenising it.
-        tokenised = await tokenise_for(await self.catalog.find(question.model))
+        tokenised = await tokenise_for(await self.models.find(question.model))
         visit.asks(QueueSize(choices, sum(len(request.prompt) for request in tokenised.requests)), flex=flex)
         visit.queued(flex=flex)
         metrics = self.metrics.request(question.model, question.operation, flex=flex)
@@ -196,7 +196,7 @@ class Gateway:
         return answer
 
     def _start_rescuing(self) -> "asyncio.Task[None]":
-        rescuing = restart_stranded(self._answers, self.catalog, self._fleet)
+        rescuing = restart_stranded(self._answers, self.models, self._fleet)
         return asyncio.create_task(rescuing, context=Context())  # It is not one request's.
 
     def _discover(self, workers: StaticWorkers | ServiceWorkers, engine: EngineName) -> None:
@@ -218,7 +218,7 @@ class Gateway:
 
     def _workers_changed(self) -> None:
         workers = self._fleet.available
-        self.catalog.observe(workers)
+        self.models.observe(workers)
         self._dispatcher.workers_changed()
         self.admission.paced = any(worker.role == "decode" for worker in workers)
         for role in WORKER_ROLES:

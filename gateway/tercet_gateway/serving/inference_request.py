@@ -17,7 +17,7 @@ from tercet_gateway.types.request import ModelRevision, SamplingParams
 class PreviousTurn(NamedTuple):
     """The turn before, in which the model called tools."""
 
-    origin: ModelRevision
+    model_revision: ModelRevision
     tokens: Sequence[int]
     """Its prompt and its output, up to the token that ended it."""
     messages: int
@@ -48,8 +48,8 @@ class InferenceRequest:
     schema_description: str = ""
     """What the client says that the schema is for."""
     template_options: TemplateOptions = DEFAULT_OPTIONS
-    earlier: PreviousTurn | None = None
-    least_room: int = 1
+    previous_turn: PreviousTurn | None = None
+    min_output_tokens: int = 1
     """The prompt is too long if it leaves room for fewer tokens."""
     trace: RequestTrace = RequestTrace()  # noqa: RUF009
 

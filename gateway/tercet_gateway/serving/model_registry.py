@@ -35,7 +35,7 @@ _RETRY_SECONDS = 5.0
 @dataclass(frozen=True, slots=True)
 class ResolvedModel:
     name: str
-    origin: ModelRevision
+    model_revision: ModelRevision
     text: ModelText
     context: int
     flex_context: int
@@ -116,12 +116,14 @@ class ModelRegistry:
                 return None
             context = settings.max_context or text.max_context
             return ResolvedModel(name, _origin(settings), text, context, context)
-        texts = {w: text for w in serving if (text := self._entries[name, w.models[name].origin].text)}
+        texts = {
+            w: text for w in serving if (text := self._entries[name, w.models[name].model_revision].text)
+        }
         if not texts:
             return None
         best = best_decode_worker(texts, name)
-        origin = best.models[name].origin
-        served = [w.models[name] for w in texts if w.models[name].origin == origin]
+        origin = best.models[name].model_revision
+        served = [w.models[name] for w in texts if w.models[name].model_revision == origin]
         contexts = (max(model.limit(flex=flex) for model in served) for flex in (False, True))
         return ResolvedModel(name, origin, texts[best], *contexts)
 
@@ -136,7 +138,7 @@ class ModelRegistry:
                 del self._models[name]
         wanted = {(name, _origin(model)) for name, model in self._models.items()}
         wanted |= {
-            (name, w.models[name].origin)
+            (name, w.models[name].model_revision)
             for name in self._models
             for w in decode_workers(self._workers, name)
         }

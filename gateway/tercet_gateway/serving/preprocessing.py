@@ -93,7 +93,7 @@ def _preprocess(
     requests = [
         EngineRequest(
             model=model.name,
-            origin=model.origin,
+            model_revision=model.model_revision,
             tenant=tenant,
             prompt=prompt,
             sampling=text.with_defaults(question.sampling),
@@ -116,8 +116,8 @@ def _preprocess(
 
 def _chat_prompt(question: InferenceRequest, model: ResolvedModel) -> ChatPrompt:
     """After a tool call, the model's own tokens stay as they were, and the results' are added."""
-    text, earlier, context = model.text, question.earlier, model.flex_context
-    if earlier and earlier.origin == model.origin:
+    text, earlier, context = model.text, question.previous_turn, model.flex_context
+    if earlier and earlier.model_revision == model.model_revision:
         turn = question.messages[earlier.messages - 1 :]
         if added := text.encode_after_calls(turn, context, question.tools, question.template_options):
             return added._replace(tokens=[*earlier.tokens, *added.tokens])
@@ -162,7 +162,7 @@ def _output_limit(question: InferenceRequest, prompt_tokens: int, model: Resolve
     if not prompt_tokens:
         raise invalid("the prompt is empty", param)
     context = model.flex_context if question.flex else model.context
-    room, needed = context - prompt_tokens, question.least_room
+    room, needed = context - prompt_tokens, question.min_output_tokens
     if room < needed:
         advice = (
             '; it would fit with service_tier "flex"' if prompt_tokens + needed <= model.flex_context else ""

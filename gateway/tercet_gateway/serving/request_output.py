@@ -70,7 +70,7 @@ class RequestOutput:
         self.error: RequestError | None = None
         self.active = False
         """Set whenever there is something new to send."""
-        self.shortcut: Callable[[int, str], bool] | None = None
+        self.try_send_now: Callable[[int, str], bool] | None = None
         """Is offered a choice's text when nothing waits to go before it, and says whether it has sent it."""
         self.served: Callable[[], None] = lambda: None
         """Is called when every choice has had a token."""
@@ -124,20 +124,20 @@ class RequestOutput:
         choice.generation.resubmit(replace(requests[prompt], choice=number), afresh=True)
 
     def wake(self) -> None:
-        """Make `news` return, perhaps with nothing."""
+        """Make `next_deltas` return, perhaps with nothing."""
         self._news.set()
 
-    async def news(self) -> list[CompletionDelta]:
+    async def next_deltas(self) -> list[CompletionDelta]:
         await self._news.wait()
-        return self.take()
+        return self.take_deltas()
 
-    async def whole(self) -> list[CompletionDelta]:
+    async def all_deltas(self) -> list[CompletionDelta]:
         await self._ended.wait()
         if self.error:
             raise self.error
-        return sorted(self.take(), key=lambda delta: delta.choice)
+        return sorted(self.take_deltas(), key=lambda delta: delta.choice)
 
-    def take(self) -> list[CompletionDelta]:
+    def take_deltas(self) -> list[CompletionDelta]:
         self._news.clear()
         deltas, self._deltas = self._deltas, {}
         for index in deltas:
@@ -176,7 +176,7 @@ class RequestOutput:
         finish: FinishReason | None,
     ) -> None:
         self.active = True
-        index, shortcut = choice.index, self.shortcut
+        index, shortcut = choice.index, self.try_send_now
         if index not in self._deltas:
             if shortcut and choice.seen and not finish and not scored and shortcut(index, text):
                 return

@@ -52,7 +52,7 @@ async def _restart_choices(
         if not decode_workers(fleet.available, request.model):
             continue
         if choice.seen:
-            if not catalog.is_wanted(request.model, request.origin):
+            if not catalog.is_wanted(request.model, request.model_revision):
                 raise _replaced(request.model)
         elif model := catalog.choose(request.model):
             tokenised = tokenised or await tokenise_for(model)

@@ -49,7 +49,7 @@ class EngineRequest:
     """One sequence to generate. With the tokens generated so far, it is all that a worker needs to go on."""
 
     model: str
-    origin: ModelRevision
+    model_revision: ModelRevision
     tenant: str
     prompt: Sequence[int]
     sampling: SamplingParams

@@ -38,7 +38,7 @@ class FolderPool:
             update={"workers": StaticWorkers(decode=[worker.address])}
         )
         self.gateway.configure(settings, None)
-        await eventually(lambda: self.gateway.unready() is None, "the gateway to connect")
+        await eventually(lambda: self.gateway.unready_reason() is None, "the gateway to connect")
 
 
 @pytest.fixture

@@ -215,12 +215,14 @@ async def test_results_are_appended_to_the_models_own_tokens_as_the_template_wou
     asked, own = question(messages=history("one")), [7, 8, 9]
     (whole,) = (await preprocess(asked, "t", None, model)).requests
     (appended,) = (
-        await preprocess(replace(asked, earlier=PreviousTurn(model.origin, own, 2)), "t", None, model)
+        await preprocess(
+            replace(asked, previous_turn=PreviousTurn(model.model_revision, own, 2)), "t", None, model
+        )
     ).requests
     added = appended.prompt[len(own) :]
     assert appended.prompt[: len(own) + 1] == [*own, END]
     assert whole.prompt[-len(added) :] == added and "one" in spelt(model, added)
-    other = replace(asked, earlier=PreviousTurn(ModelRevision("another", None), own, 2))
+    other = replace(asked, previous_turn=PreviousTurn(ModelRevision("another", None), own, 2))
     assert (await preprocess(other, "t", None, model)).requests[0].prompt == whole.prompt
 
 
@@ -235,11 +237,11 @@ async def test_no_text_of_a_tool_becomes_a_control_token_or_a_tag(model, earlier
             ToolDefinition("get", text, JsonSchema({"properties": {text: {"description": text}}}, "")),
             *TOOLS[1:],
         ]
-        before = PreviousTurn(model.origin, [7], 2) if earlier else None
+        before = PreviousTurn(model.model_revision, [7], 2) if earlier else None
         return (
             (
                 await preprocess(
-                    question(messages=history(text), tools=tools, earlier=before), "t", None, model
+                    question(messages=history(text), tools=tools, previous_turn=before), "t", None, model
                 )
             )
             .requests[0]

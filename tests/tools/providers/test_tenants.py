@@ -259,7 +259,7 @@ async def test_a_call_that_ran_on_a_full_worker_is_not_repeated_when_that_stops(
         home = await tools.choose("notes", "a")
         await eventually(lambda: all(it.servers_up for it in tools.connected()), "both servers")
         next(it for it in workers if it.address == home.address).signal(signal.SIGTERM)
-        await eventually(lambda: home.last is None, "the watch to end")
+        await eventually(lambda: home.last_update is None, "the watch to end")
         assert not tools.should_retry(home, "notes", "a")
 
 

@@ -173,14 +173,14 @@ def redirect(monkeypatch):
 
     def to(port):
         def read(link):
-            if (update := link.__dict__["last"]) is not None:
+            if (update := link.__dict__["last_update"]) is not None:
                 update.mcp_port = port
             return update
 
         def store(link, update):
-            link.__dict__["last"] = update
+            link.__dict__["last_update"] = update
 
-        monkeypatch.setattr(ToolWorkerClient, "last", property(read, store), raising=False)
+        monkeypatch.setattr(ToolWorkerClient, "last_update", property(read, store), raising=False)
 
     return to
 

@@ -49,9 +49,9 @@ class ToolWorkerClient:
         self.address = address
         self.listed = True
         self.offers: dict[str, ToolServerStatus] = {}
-        self.last: pb.ToolUpdate | None = None
+        self.last_update: pb.ToolUpdate | None = None
         """None while it is not connected."""
-        self.suspect = False
+        self.failed_call = False
         """It has failed a call since its last update."""
         self._residents: dict[str, frozenset[str]] | None = None
         """By server, the tenants whose state it last said that it has. None until it has first been heard."""
@@ -67,7 +67,7 @@ class ToolWorkerClient:
 
     @property
     def available(self) -> bool:
-        serving = self.last is not None and not self.last.draining and not self.suspect
+        serving = self.last_update is not None and not self.last_update.draining and not self.failed_call
         return self.listed and serving and self.dialer.transport.listed
 
     @property
@@ -93,8 +93,8 @@ class ToolWorkerClient:
         """Whether it is briefly out of reach, and has or may have this tenant's state."""
         if not self.listed or (self._residents is not None and not self.has_state(server, tenant)):
             return False
-        if self.last is not None:
-            return not self.available and not self.last.draining
+        if self.last_update is not None:
+            return not self.available and not self.last_update.draining
         return time.monotonic() - self._absent_since < _RETURN_SECONDS
 
     def load(self, server: str | None) -> int:
@@ -104,7 +104,7 @@ class ToolWorkerClient:
         return self._own[server] + self._others.get(server, 0)
 
     @asynccontextmanager
-    async def using(self, server: str | None) -> AsyncIterator[None]:
+    async def track_call(self, server: str | None) -> AsyncIterator[None]:
         """Counts as load. Raises TimeoutError if the worker falls silent."""
         async with asyncio.timeout(None) as guard:
             self._own[server] += 1
@@ -119,7 +119,7 @@ class ToolWorkerClient:
         """Raises NotStarted or Lost."""
         rpc, started = self._stub.Call(), False
         try:
-            async with self.using(call.server):
+            async with self.track_call(call.server):
                 await rpc.write(pb.CallCommand(call=call))
                 event = await _queued(asyncio.ensure_future(rpc.read()), room_elsewhere)
                 if isinstance(event, pb.CallEvent) and event.HasField("turn"):
@@ -132,17 +132,17 @@ class ToolWorkerClient:
             pass
         finally:
             rpc.cancel()
-        self.suspect = True
+        self.failed_call = True
         raise CallLostError if started else CallNotStartedError
 
     async def listing(self, server: str, tenant: str) -> ToolListResult:
         """Raises NotStarted."""
         try:
-            async with self.using(server):
+            async with self.track_call(server):
                 reply = await self._stub.List(pb.ListRequest(server=server, tenant=tenant))
             offer = _offer(reply)
         except (grpc.aio.AioRpcError, TimeoutError, ValueError):
-            self.suspect = True
+            self.failed_call = True
             raise CallNotStartedError from None
         return (
             ToolListResult(offer.tools)
@@ -172,12 +172,14 @@ class ToolWorkerClient:
             await asyncio.sleep(0.01)
 
     def _disconnected(self, reason: str) -> None:
-        self.dialer.failed(reason, listed=self.listed, draining=bool(self.last and self.last.draining))
-        if self.last is not None:
+        self.dialer.failed(
+            reason, listed=self.listed, draining=bool(self.last_update and self.last_update.draining)
+        )
+        if self.last_update is not None:
             self._absent_since = time.monotonic()
-            if self.last.draining:
+            if self.last_update.draining:
                 self._residents, self._full = {}, set()
-        self.last, self.offers = None, {}
+        self.last_update, self.offers = None, {}
         self._changed()
 
     async def _session(self) -> str:
@@ -193,21 +195,21 @@ class ToolWorkerClient:
     async def _read(self, watch: "grpc.aio.UnaryStreamCall[pb.WatchRequest, pb.ToolUpdate]") -> str:
         try:
             async for update in watch:
-                if self.last is None:
+                if self.last_update is None:
                     self.dialer.connected()
                 if update.HasField("server"):
                     self.offers[update.server.name] = _offer(update.server)
-                if update.HasField("residents") or self.last is None:
+                if update.HasField("residents") or self.last_update is None:
                     servers = update.residents.servers
                     self._residents = {name: frozenset(it.tenants) for name, it in servers.items()}
                     self._full = {name for name, it in servers.items() if it.full}
                     stateless = update.residents.full_stateless
                     self._full_stateless = {name: frozenset(it.tenants) for name, it in stateless.items()}
                 self._others = {name: max(0, n - self._own[name]) for name, n in update.calls.items()}
-                self.last, self.suspect, self._silence.ticks = update, False, 0
+                self.last_update, self.failed_call, self._silence.ticks = update, False, 0
                 self._changed()
         except grpc.aio.AioRpcError as error:
-            return describe_rpc_error(error, connected=self.last is not None)
+            return describe_rpc_error(error, connected=self.last_update is not None)
         except ValueError:
             return "it sent a schema that is not JSON"
         return "it ended the watch"

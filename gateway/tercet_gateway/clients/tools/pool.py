@@ -146,14 +146,18 @@ class ToolPoolClient:
         self._changed()
 
     def connected(self) -> list[ToolWorkerClient]:
-        return [link for link in self._links.all.values() if link.last is not None]
+        return [link for link in self._links.all.values() if link.last_update is not None]
 
     def dialers(self) -> list[Dialer]:
         """Those of the listed workers, but for any that has said that it is stopping."""
-        return [link.dialer for link in self._links.listed() if not (link.last and link.last.draining)]
+        return [
+            link.dialer
+            for link in self._links.listed()
+            if not (link.last_update and link.last_update.draining)
+        ]
 
     def unconnected(self) -> list[str]:
-        return [link.address for link in self._links.listed() if link.last is None]
+        return [link.address for link in self._links.listed() if link.last_update is None]
 
     async def close(self) -> None:
         await self._links.close()
@@ -209,7 +213,7 @@ class ToolPoolClient:
         others = (
             link for link in self._serving(server) if link is not beside and link.admits(server, tenant)
         )
-        return any(link.last and link.load(server) < link.last.capacity for link in others)
+        return any(link.last_update and link.load(server) < link.last_update.capacity for link in others)
 
     def _changed(self) -> None:
         self._next_change.set()

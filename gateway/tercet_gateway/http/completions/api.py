@@ -47,8 +47,10 @@ class CompletionsApi:
         reply = reply_kind(
             body.model, tier, logprobs=logprobs, include_usage=body.stream_options.include_usage
         )
-        async with gateway.answering(question, visit) as answer:
+        async with gateway.generate(question, visit) as answer:
             headers = warning_headers([*warnings, *answer.warnings])
             if body.stream:
                 return await stream_answer(request, answer, reply, headers, self._outbox)
-            return web.json_response(reply.whole(await answer.whole(), answer), headers=headers, dumps=dumps)
+            return web.json_response(
+                reply.whole(await answer.all_deltas(), answer), headers=headers, dumps=dumps
+            )

@@ -28,7 +28,7 @@ async def stream_answer(
     keepalive = _Keepalive(answer)
     try:
         while True:
-            deltas = await answer.news()
+            deltas = await answer.next_deltas()
             outbox.flush()
             ended, error = answer.ended, answer.error
             if error and not response.prepared:
@@ -40,9 +40,9 @@ async def stream_answer(
                 await response.write_eof(events.encode())
                 return response
             await response.write(events.encode() or b": waiting\n\n")
-            answer.shortcut = answer.shortcut or _shortcut(request, response, reply, outbox)
+            answer.try_send_now = answer.try_send_now or _shortcut(request, response, reply, outbox)
     finally:
-        answer.shortcut = None
+        answer.try_send_now = None
         keepalive.timer.cancel()
 
 

@@ -115,7 +115,7 @@ class McpRelay:
                 if not (server and gateway.tools.should_retry(link, server, tenant)):
                     return response
             except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
-                link.suspect = True
+                link.failed_call = True
             except (aiohttp.ClientError, TimeoutError):
                 gateway.metrics.tool_failures.labels("lost").inc()
                 message = "the tool worker was lost during the request, and a call may have run"
@@ -127,13 +127,13 @@ class McpRelay:
         self, link: ToolWorkerClient, headers: list[tuple[str, str]], body: bytes
     ) -> web.Response:
         """If the client leaves, the connection to the worker closes, which stops a call that has no name."""
-        if link.last is None:
+        if link.last_update is None:
             raise aiohttp.ConnectionTimeoutError
         transport, host = link.dialer.transport, link.address.rpartition(":")[0]
-        url, secure = f"{transport.scheme}://{host}:{link.last.mcp_port}/mcp", transport.http_options()
+        url, secure = f"{transport.scheme}://{host}:{link.last_update.mcp_port}/mcp", transport.http_options()
         headers = [*headers, *((SECRET_HEADER, secret) for secret in transport.secrets)]
         async with (
-            link.using(None),
+            link.track_call(None),
             self._session.post(url, data=body, headers=headers, allow_redirects=False, **secure) as reply,
         ):
             # The worker is stopping, or has other secrets. Its 401 is not about the client's key.

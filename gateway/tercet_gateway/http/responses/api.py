@@ -35,7 +35,7 @@ class ResponsesApi:
     async def _respond(self, request: web.Request) -> web.StreamResponse:
         gateway, visit, warnings = self._gateway, request[CONTEXT], list[str]()
         body = parse_response_body(await read_object(request))
-        gateway.catalog.require(body.model)
+        gateway.models.require(body.model)
         prepared = await prepare(
             body,
             gateway.tools,
@@ -46,7 +46,7 @@ class ResponsesApi:
         )
         flex = body.is_flex(by_default=visit.tenant in gateway.settings.flex_tenants)
         question = replace(prepared.question, flex=flex)
-        sampling = (await gateway.catalog.find(body.model)).text.with_defaults(question.sampling)
+        sampling = (await gateway.models.find(body.model)).text.with_defaults(question.sampling)
 
         headers = partial(warning_headers, warnings)
 
