@@ -87,4 +87,4 @@ def test_the_gateway_learns_how_much_each_server_holds(decode, warm_servers):
         pages = [http.get(url, headers={"Authorization": f"Bearer {KEY}"}) for url in urls]
         state = messages.worker_state("decode", server.address, pages[0].json(), pages[1].json())
         messages.record_load(state, pages[2].text)
-        assert state.pages.capacity == tokens // PAGE_TOKENS
+        assert state.prefix_index.capacity == tokens // PAGE_TOKENS

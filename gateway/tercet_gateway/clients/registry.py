@@ -38,7 +38,7 @@ class WorkerRegistry:
         self._links.update(sorted(endpoints))
         self._refresh()
 
-    def link(self, worker: WorkerState) -> WorkerClient:
+    def client(self, worker: WorkerState) -> WorkerClient:
         return self._links.all[WorkerEndpoint(worker.role, worker.address, worker.engine)]
 
     def unconnected(self) -> list[WorkerEndpoint]:

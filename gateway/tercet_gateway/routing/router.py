@@ -33,7 +33,7 @@ class Route(NamedTuple):
     """How many the reader is expected to compute."""
 
     @property
-    def reader(self) -> WorkerState:
+    def prompt_worker(self) -> WorkerState:
         return self.prefill or self.decode
 
 
@@ -42,7 +42,7 @@ class RetryHints(NamedTuple):
 
     avoid: WorkerState | None = None
     """It has just failed the sequence, and is a last resort."""
-    lender: WorkerState | None = None
+    kv_source: WorkerState | None = None
     """It is draining, and still has the sequence's pages."""
     suspect: bool = False
     """The sequence may be killing workers. It is tried apart from other suspects, to clear them."""
@@ -80,12 +80,12 @@ def route(
     if prefer and prefer in fitting:
         return Route(prefer)
 
-    lender = past.lender if past.lender and can_decode(past.lender, request) else None
-    lent = lender and not needs_prefill(lender, model, keys)
-    workers = [*workers, lender] if lender else workers
+    kv_source = past.kv_source if past.kv_source and can_decode(past.kv_source, request) else None
+    lent = kv_source and not needs_prefill(kv_source, model, keys)
+    workers = [*workers, kv_source] if kv_source else workers
     fitting = [w for w in fitting if w is not avoid] or fitting
     for decode in _best_first((w for w in fitting if w.has_flex_room or not flex), request, keys):
-        borrows = lender and lent and lender.transport == decode.transport
+        borrows = kv_source and lent and kv_source.transport == decode.transport
         alone = borrows or not needs_prefill(decode, model, keys)
         partners = [] if alone else _partners(workers, model, decode, keys)
         if not partners:
@@ -117,7 +117,7 @@ def keys_on(worker: WorkerState, model: str, keys: PromptKeys) -> Sequence[int]:
 
 def needs_prefill(decode: WorkerState, model: str, keys: PromptKeys) -> bool:
     """Only pages that it has reported count, so no guess leaves it a long prompt to read."""
-    held = decode.pages.held(keys_on(decode, model, keys)) * PAGE_TOKENS
+    held = decode.prefix_index.held(keys_on(decode, model, keys)) * PAGE_TOKENS
     return keys.length - held > max(SHORT_TOKENS, min(held, SHORT_TURN_TOKENS))
 
 
@@ -128,7 +128,7 @@ def prefill_demand(request: EngineRequest, keys: PromptKeys, workers: Sequence[W
         needs_prefill(w, model, keys) for w in decode_workers(workers, model)
     ):
         return 0
-    pages = (w.pages.likely(keys_on(w, model, keys)) for w in workers if model in w.models)
+    pages = (w.prefix_index.likely(keys_on(w, model, keys)) for w in workers if model in w.models)
     return _to_compute(keys, max(pages, default=0))
 
 
@@ -137,8 +137,8 @@ def _best_first(
 ) -> list[WorkerState]:
     def match(worker: WorkerState) -> PrefixMatch:
         wanted = keys_on(worker, request.model, keys)
-        likely = worker.pages.likely(wanted)
-        return PrefixMatch(likely * PAGE_TOKENS, (likely - worker.pages.held(wanted)) * PAGE_TOKENS)
+        likely = worker.prefix_index.likely(wanted)
+        return PrefixMatch(likely * PAGE_TOKENS, (likely - worker.prefix_index.held(wanted)) * PAGE_TOKENS)
 
     return ranked(
         {worker: match(worker) for worker in workers}, request.model, keys.length, flex=request.flex
@@ -160,14 +160,14 @@ def _relieves_holders(
 
 
 def _complete(pair: Route, model: str, keys: PromptKeys, workers: Iterable[WorkerState]) -> Route:
-    reader = pair.reader
+    reader = pair.prompt_worker
     wanted, weights = keys_on(reader, model, keys), reader.models[model].fingerprint
     reachable = (w for w in workers if w.transport == reader.transport)
     peers = (w for w in reachable if model in w.models and w.models[model].fingerprint == weights)
-    best = max((KvSource(w, w.pages.held(wanted)) for w in peers), key=lambda it: it.pages)
-    source = best if best.pages > reader.pages.held(wanted) else None
+    best = max((KvSource(w, w.prefix_index.held(wanted)) for w in peers), key=lambda it: it.pages)
+    source = best if best.pages > reader.prefix_index.held(wanted) else None
     return pair._replace(
-        source=source, tokens=_to_compute(keys, max(best.pages, reader.pages.likely(wanted)))
+        source=source, tokens=_to_compute(keys, max(best.pages, reader.prefix_index.likely(wanted)))
     )
 
 

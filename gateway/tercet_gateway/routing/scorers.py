@@ -28,19 +28,22 @@ def ranked(
     if len(matches) < 2:
         return list(matches)
     least_busy = min(worker.sequences(flex=flex) for worker in matches)
-    least_cached, least_worn = min(matches.values()).cached, min(worker.wear for worker in matches)
+    least_cached, least_worn = (
+        min(matches.values()).cached,
+        min(worker.recent_cache_writes for worker in matches),
+    )
 
     def rank(worker: WorkerState) -> tuple[bool, float, float, int]:
         cached, arriving = matches[worker]
         sequences, pending = worker.sequences(flex=flex), max(0, worker.pending_tokens(flex=flex) - arriving)
-        saved = max(0, cached - least_cached - _WEAR_WEIGHT * (worker.wear - least_worn))
+        saved = max(0, cached - least_cached - _WEAR_WEIGHT * (worker.recent_cache_writes - least_worn))
         score = (
             _CACHE_WEIGHT * (saved / length - pending / (pending + length))
             + 1 / (1 + sequences)
             + _spare_pages(worker)
             + (model not in worker.absent_models)
         )
-        return is_far_busier(sequences, least_busy), -score, worker.wear, worker.last_turn
+        return is_far_busier(sequences, least_busy), -score, worker.recent_cache_writes, worker.last_picked
 
     return sorted(matches, key=rank)
 

@@ -64,32 +64,32 @@ class WorkerState:
     reported_flex: int = 0
     takes_logit_bias: bool = True
     """False for a vLLM server that speculates."""
-    pages: PrefixIndex = field(default_factory=PrefixIndex)
+    prefix_index: PrefixIndex = field(default_factory=PrefixIndex)
 
-    own: InflightLoad = field(default_factory=InflightLoad)
-    own_flex: InflightLoad = field(default_factory=InflightLoad)
-    wear: float = 0.0
+    inflight: InflightLoad = field(default_factory=InflightLoad)
+    inflight_flex: InflightLoad = field(default_factory=InflightLoad)
+    recent_cache_writes: float = 0.0
     """Tokens that this gateway has lately added to its cache."""
-    last_turn: int = 0
+    last_picked: int = 0
     suspects: set[bool] = field(default_factory=set)
     """For each sequence that is on its last try here, whether it is flex. Those may wait long."""
 
     def sequences(self, *, flex: bool) -> int:
         """Those that a new sequence of that class would compete with."""
-        interactive = max(self.own.sequences, self.reported_sequences)
-        return interactive + (max(self.own_flex.sequences, self.reported_flex) if flex else 0)
+        interactive = max(self.inflight.sequences, self.reported_sequences)
+        return interactive + (max(self.inflight_flex.sequences, self.reported_flex) if flex else 0)
 
     def pending_tokens(self, *, flex: bool) -> int:
-        return max(self.own.tokens, self.reported_tokens) + (self.own_flex.tokens if flex else 0)
+        return max(self.inflight.tokens, self.reported_tokens) + (self.inflight_flex.tokens if flex else 0)
 
     @property
     def has_room(self) -> bool:
         """For another interactive prompt, however long."""
-        return self.role == "prefill" and self.own.tokens < max(self.room_tokens, 1)
+        return self.role == "prefill" and self.inflight.tokens < max(self.room_tokens, 1)
 
     @property
     def has_flex_room(self) -> bool:
-        own = self.own_flex
+        own = self.inflight_flex
         if self.role != "decode" or own.unread >= _FLEX_AHEAD:
             return False
         if self.engine == "vllm" and own.sequences:

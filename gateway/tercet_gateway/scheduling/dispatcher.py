@@ -38,7 +38,7 @@ class Schedulable(Protocol):
     request: EngineRequest
     prefer: WorkerState | None
     avoid: WorkerState | None
-    lender: WorkerState | None
+    kv_source: WorkerState | None
 
     @property
     def suspect(self) -> bool: ...
@@ -48,7 +48,7 @@ class Schedulable(Protocol):
 
     def placed(self, booking: Reservation, link: WorkerClient) -> None: ...
 
-    def failed(self, error: RequestError) -> None: ...
+    def on_error(self, error: RequestError) -> None: ...
 
 
 @dataclass(slots=True)
@@ -61,14 +61,14 @@ class _QueueEntry:
 
 
 class Dispatcher:
-    def __init__(self, fleet: WorkerRegistry, metrics: GatewayMetrics) -> None:
+    def __init__(self, registry: WorkerRegistry, metrics: GatewayMetrics) -> None:
         self.wakes = False
         self.arrivals = 0
         self.arriving_tokens = 0
         """Those that a prefill worker would be asked to read, if there were one. Flex work is left out."""
         self.read_tokens = 0
-        self.model_check = ModelCheck(fleet)
-        self._fleet = fleet
+        self.model_check = ModelCheck(registry)
+        self._registry = registry
         self._metrics = metrics
         self._places: dict[Schedulable, _QueueEntry] = {}
         # By class, and by whether they are new. One that lost its worker has a client in mid-answer.
@@ -91,7 +91,9 @@ class Dispatcher:
     def submit(self, waiter: Schedulable) -> None:
         request = waiter.request
         keys = PromptKeys(request.tenant, [*request.prompt, *waiter.output])
-        demand = 0 if request.flex or waiter.prefer else prefill_demand(request, keys, self._fleet.available)
+        demand = (
+            0 if request.flex or waiter.prefer else prefill_demand(request, keys, self._registry.available)
+        )
         place = self._places[waiter] = _QueueEntry(keys, demand)
         self._count(waiter, place, +1)
         self.arrivals += 1
@@ -110,27 +112,27 @@ class Dispatcher:
             if place.deadline:
                 place.deadline.cancel()
 
-    def prompt_read(self, booking: Reservation) -> None:
+    def on_prefill_done(self, booking: Reservation) -> None:
         if booking.reading:
-            booking.prompt_read()
+            booking.on_prefill_done()
             if booking.route.prefill and not booking.flex:
                 self.read_tokens += booking.route.tokens
             self._schedule()
 
     def began(self, booking: Reservation) -> None:
         """It has had a token."""
-        self.prompt_read(booking)
+        self.on_prefill_done(booking)
         if booking.on_trial:
             booking.on_trial = False
             booking.route.decode.suspects.discard(booking.flex)
             self.workers_changed()
 
     def can_serve(self, request: EngineRequest) -> bool:
-        return any(can_decode(worker, request) for worker in self._fleet.available)
+        return any(can_decode(worker, request) for worker in self._registry.available)
 
     def is_up(self, worker: WorkerState) -> bool:
         """Whether that very process serves. A vLLM server does not say which process it is."""
-        same = (it for it in self._fleet.available if it.instance == worker.instance)
+        same = (it for it in self._registry.available if it.instance == worker.instance)
         return worker.engine == "tercet" and any(it.address == worker.address for it in same)
 
     def release(self, booking: Reservation) -> None:
@@ -160,7 +162,7 @@ class Dispatcher:
             self._arrive(waiter)
 
     def _has_room(self, *, flex: bool) -> bool:
-        return any(worker.has_flex_room if flex else worker.has_room for worker in self._fleet.available)
+        return any(worker.has_flex_room if flex else worker.has_room for worker in self._registry.available)
 
     def _arrive(self, waiter: Schedulable) -> None:
         """Only one that has to wait counts against its tenant's share."""
@@ -172,14 +174,14 @@ class Dispatcher:
                 place.queue.add(waiter, request.tenant, place.demand or place.keys.length)
 
     def _try(self, waiter: Schedulable, place: _QueueEntry) -> None:
-        request, workers = waiter.request, self._fleet.available
-        past = RetryHints(waiter.avoid, waiter.lender, waiter.suspect)
+        request, workers = waiter.request, self._registry.available
+        past = RetryHints(waiter.avoid, waiter.kv_source, waiter.suspect)
         match route(request, place.keys, workers, prefer=waiter.prefer, past=past):
             case Route() as found:
                 self.withdraw(waiter, served=True)
                 self._count_route(found, request, place.keys)
                 booking = Reservation(found, request, place.keys, workers, on_trial=past.suspect)
-                waiter.placed(booking, self._fleet.link(found.decode))
+                waiter.placed(booking, self._registry.client(found.decode))
             case UnschedulableReason.TOO_LONG:
                 self._refuse(waiter, too_long("the prompt and the output are more than any worker can hold"))
             case UnschedulableReason.NO_GRAMMARS:
@@ -199,7 +201,7 @@ class Dispatcher:
 
     def _refuse(self, waiter: Schedulable, error: RequestError) -> None:
         self.withdraw(waiter)
-        waiter.failed(error)
+        waiter.on_error(error)
 
     def _count(self, waiter: Schedulable, place: _QueueEntry, sign: int) -> None:
         metrics, model = self._metrics, waiter.request.model
@@ -210,8 +212,8 @@ class Dispatcher:
             metrics.queued_tokens.labels(model).inc(sign * place.keys.length)
 
     def _count_route(self, found: Route, request: EngineRequest, keys: PromptKeys) -> None:
-        reader = found.reader
-        local = reader.pages.likely(keys_on(reader, request.model, keys))
+        reader = found.prompt_worker
+        local = reader.prefix_index.likely(keys_on(reader, request.model, keys))
         self._metrics.routes.labels(
             reader.role, "peer" if found.source else "local" if local else "none"
         ).inc()

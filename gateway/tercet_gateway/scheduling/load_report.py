@@ -53,10 +53,10 @@ def summarise(samples: Sequence[LoadSample]) -> PoolLoad:
 
 class LoadMeter:
     def __init__(
-        self, pool: str, fleet: WorkerRegistry, dispatcher: Dispatcher, metrics: GatewayMetrics
+        self, pool: str, registry: WorkerRegistry, dispatcher: Dispatcher, metrics: GatewayMetrics
     ) -> None:
         self._pool = pool
-        self._fleet = fleet
+        self._registry = registry
         self._dispatcher = dispatcher
         self._metrics = metrics
         self._samples: tuple[LoadSample, ...] = ()  # Replaced whole, since another thread reads it.
@@ -96,18 +96,18 @@ class LoadMeter:
         }
 
     def _read_levels(self) -> dict[str, float]:
-        prefill = [worker for worker in self._fleet.available if worker.role == "prefill"]
-        decode = [worker for worker in self._fleet.available if worker.role == "decode"]
+        prefill = [worker for worker in self._registry.available if worker.role == "prefill"]
+        decode = [worker for worker in self._registry.available if worker.role == "decode"]
         self._waiting.append({worker: worker.reported_waiting for worker in decode})
         waiting = {worker: min(seen.get(worker, 0) for seen in self._waiting) for worker in decode}
         running = [worker.reported_sequences - worker.reported_waiting for worker in decode]
         queued = self._dispatcher.waiting_for_prefill()
         return {
             "requests": self._dispatcher.waiting
-            + sum(w.own.sequences + w.own_flex.sequences for w in decode),
+            + sum(w.inflight.sequences + w.inflight_flex.sequences for w in decode),
             "queued_requests": len(queued),
             "queued_tokens": sum(queued),
-            "reading_tokens": sum(worker.own.tokens for worker in prefill),
+            "reading_tokens": sum(worker.inflight.tokens for worker in prefill),
             "prefill_workers": len(prefill),
             "prefill_busy": sum(worker.reported_sequences > 0 for worker in prefill),
             "decode_workers": len(decode),

@@ -20,10 +20,10 @@ _ANSWER_SECONDS = 60.0
 class ModelCheck:
     """Finds the models for which no decode worker can produce a token."""
 
-    def __init__(self, fleet: WorkerRegistry) -> None:
+    def __init__(self, registry: WorkerRegistry) -> None:
         self.failing: dict[str, str] = {}
         """By model, what a worker last said."""
-        self._fleet = fleet
+        self._registry = registry
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
     def start(self, model: str) -> None:
@@ -37,7 +37,7 @@ class ModelCheck:
     async def _repeat(self, model: str) -> None:
         while True:
             await asyncio.sleep(CHECK_SECONDS)
-            workers = decode_workers(self._fleet.available, model)
+            workers = decode_workers(self._registry.available, model)
             errors = await asyncio.gather(*(self._ask(worker, model) for worker in workers))
             if not errors or not all(errors):
                 break
@@ -47,13 +47,13 @@ class ModelCheck:
 
     async def _ask(self, worker: WorkerState, model: str) -> str:
         """Why the worker failed, or nothing if it did not. One that is only busy has not failed."""
-        if worker not in self._fleet.available:
+        if worker not in self._registry.available:
             return ""
         request = EngineRequest(
             model, worker.models[model].model_revision, "", [0], SamplingParams(0), max_tokens=1
         )
         listener = _CheckListener()
-        cancel = self._fleet.link(worker).start(request, [], Route(worker), listener)
+        cancel = self._registry.client(worker).start(request, [], Route(worker), listener)
         try:
             await asyncio.wait([listener.error], timeout=_ANSWER_SECONDS)
         finally:
@@ -67,18 +67,18 @@ class _CheckListener:
     def __init__(self) -> None:
         self.error: asyncio.Future[str] = asyncio.get_running_loop().create_future()
 
-    def prompt_read(self, report: PrefillReport) -> None:
+    def on_prefill_done(self, report: PrefillReport) -> None:
         pass
 
-    def advanced(
+    def on_tokens(
         self, tokens: Sequence[int], logprobs: Sequence[Logprobs], finish: FinishReason | None
     ) -> None:
         self._end("")
 
-    def interrupted(self, reason: str) -> None:
+    def on_worker_lost(self, reason: str) -> None:
         self._end(reason or "it gave no reason")
 
-    def failed(self, error: RequestError) -> None:
+    def on_error(self, error: RequestError) -> None:
         self._end(str(error))
 
     def _end(self, error: str) -> None:

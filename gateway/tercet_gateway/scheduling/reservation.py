@@ -33,33 +33,33 @@ class Reservation:
         for worker, wanted in self._keys.items():
             peers = [w for w in workers if w.role == worker.role]
             for peer in peers:
-                peer.wear *= 1 - 1 / (_WEAR_TURNS * len(peers))
-            worker.wear += (len(wanted) - worker.pages.likely(wanted)) * PAGE_TOKENS
-            worker.pages.expect(wanted)
-            worker.last_turn = next(_turns)
+                peer.recent_cache_writes *= 1 - 1 / (_WEAR_TURNS * len(peers))
+            worker.recent_cache_writes += (len(wanted) - worker.prefix_index.likely(wanted)) * PAGE_TOKENS
+            worker.prefix_index.expect(wanted)
+            worker.last_picked = next(_turns)
         self._share(route.decode).sequences += 1
         self._count_prompt(+1)
 
-    def prompt_read(self) -> None:
+    def on_prefill_done(self) -> None:
         if self.reading:
             self.reading = False
             self._count_prompt(-1)
             for worker, keys in self._keys.items():
                 if worker.engine == "tercet":
-                    worker.pages.settle(keys)
+                    worker.prefix_index.settle(keys)
             self._keys = {}
 
     def end(self) -> None:
         """Call it once."""
-        self.prompt_read()
+        self.on_prefill_done()
         self._share(self.route.decode).sequences -= 1
 
     def _count_prompt(self, sign: int) -> None:
         route = self.route
         self._share(route.decode).unread += sign
-        self._share(route.reader).tokens += sign * route.tokens
+        self._share(route.prompt_worker).tokens += sign * route.tokens
         if route.prefill:
             self._share(route.prefill).sequences += sign
 
     def _share(self, worker: WorkerState) -> InflightLoad:
-        return worker.own_flex if self.flex else worker.own
+        return worker.inflight_flex if self.flex else worker.inflight

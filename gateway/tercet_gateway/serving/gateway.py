@@ -51,10 +51,12 @@ class Gateway:
         metrics.backlog.labels("requests").set_function(lambda: self.admission.waiting.requests)
         metrics.backlog.labels("tokens").set_function(lambda: self.admission.waiting.tokens)
         self.tools = ToolPoolClient(metrics, self.transports)
-        self._fleet = WorkerRegistry(self._workers_changed, metrics, self.transports)
-        self._dispatcher = Dispatcher(self._fleet, metrics)
-        self._meter = LoadMeter(settings.pool, self._fleet, self._dispatcher, metrics)
-        metrics.known_pages.set_function(lambda: sum(len(worker.pages) for worker in self._fleet.available))
+        self._registry = WorkerRegistry(self._workers_changed, metrics, self.transports)
+        self._dispatcher = Dispatcher(self._registry, metrics)
+        self._meter = LoadMeter(settings.pool, self._registry, self._dispatcher, metrics)
+        metrics.known_pages.set_function(
+            lambda: sum(len(worker.prefix_index) for worker in self._registry.available)
+        )
         self._answers: dict[RequestOutput, Preprocessor] = {}
         self._loops: dict[Callable[[], None], float] = {}
         self._discovery: asyncio.Task[None] | None = None
@@ -71,7 +73,7 @@ class Gateway:
         self.settings, self.keys = settings, keys
         self.admission.bounds, self.admission.caps = settings.queue, settings.tenant_caps
         self.tools.settings = settings.tools
-        self._fleet.expects_prefill = settings.expects_prefill
+        self._registry.expects_prefill = settings.expects_prefill
         self._dispatcher.wakes = settings.wakes
         self.models.configure(settings.models)
         self.metrics.aim_for(ttft=settings.ttft_slo_seconds, tpot=settings.tpot_slo_seconds)
@@ -87,23 +89,23 @@ class Gateway:
             return "shutting down"
         if not self.models.loaded:
             return "loading the tokenizers"
-        if not self._fleet.discovered:
+        if not self._registry.discovered:
             return "waiting for the list of workers"
-        if isinstance(self._workers, StaticWorkers) and (missing := self._fleet.unconnected()):
+        if isinstance(self._workers, StaticWorkers) and (missing := self._registry.unconnected()):
             return "waiting for " + ", ".join(f"{role} worker {address}" for role, address, _ in missing)
         if isinstance(self._workers, StaticWorkers) and (addresses := self.tools.unconnected()):
             return "waiting for " + ", ".join(f"tool worker {address}" for address in addresses)
         return None
 
     def report(self) -> GatewayReport:
-        dialers: dict[str, list[Dialer]] = {role: self._fleet.dialers(role) for role in WORKER_ROLES}
+        dialers: dict[str, list[Dialer]] = {role: self._registry.dialers(role) for role in WORKER_ROLES}
         dialers["tools"] = self.tools.dialers()
         return GatewayReport(
             pool=self.settings.pool,
             transports=[transport.settings.name for transport in self.transports.usable],
             workers={role: role_connections(some, self.transports) for role, some in dialers.items()},
             unserved=unserved_models(
-                self.models, self._fleet.available, self._dispatcher.model_check.failing
+                self.models, self._registry.available, self._dispatcher.model_check.failing
             ),
         )
 
@@ -149,9 +151,9 @@ class Gateway:
     def pause(self, ended: Generation, seconds: float) -> Callable[[], None]:
         """Tell its worker that it will go on in about so long. Call the result when the wait is over."""
         worker, request = ended.worker, ended.request
-        if worker is None or worker not in self._fleet.available:
+        if worker is None or worker not in self._registry.available:
             return lambda: None
-        return self._fleet.link(worker).pause(request, [*request.prompt, *ended.output[:-1]], seconds)
+        return self._registry.client(worker).pause(request, [*request.prompt, *ended.output[:-1]], seconds)
 
     @contextmanager
     def track_loop(self, arrived: float, abort: Callable[[], None]) -> Iterator[None]:
@@ -179,7 +181,7 @@ class Gateway:
         if self._discovery:
             self._discovery.cancel()
             await asyncio.wait([self._discovery])
-        await self._fleet.close()
+        await self._registry.close()
         await self.tools.close()
 
     async def _prepare(
@@ -196,20 +198,20 @@ class Gateway:
         return answer
 
     def _start_rescuing(self) -> "asyncio.Task[None]":
-        rescuing = restart_stranded(self._answers, self.models, self._fleet)
+        rescuing = restart_stranded(self._answers, self.models, self._registry)
         return asyncio.create_task(rescuing, context=Context())  # It is not one request's.
 
     def _discover(self, workers: StaticWorkers | ServiceWorkers, engine: EngineName) -> None:
         previous, self._discovery = self._discovery, None
         if isinstance(workers, StaticWorkers):
-            self._fleet.update(
+            self._registry.update(
                 {WorkerEndpoint(role, a, engine) for role in WORKER_ROLES for a in getattr(workers, role)}
             )
             self.tools.update(set(workers.tools))
         else:
             failed = self.metrics.reload_failures.labels("endpoints").inc
             following = follow_services(
-                ApiServer.in_cluster(), workers, self._fleet.update, self.tools.update, failed
+                ApiServer.in_cluster(), workers, self._registry.update, self.tools.update, failed
             )
             self._discovery = asyncio.create_task(following)
         if previous:
@@ -217,7 +219,7 @@ class Gateway:
         self._workers = workers
 
     def _workers_changed(self) -> None:
-        workers = self._fleet.available
+        workers = self._registry.available
         self.models.observe(workers)
         self._dispatcher.workers_changed()
         self.admission.paced = any(worker.role == "decode" for worker in workers)

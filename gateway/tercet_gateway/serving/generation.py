@@ -28,11 +28,11 @@ _SETTLE_SECONDS = 2.0
 
 
 class TokenConsumer(Protocol):
-    def advanced(
+    def on_tokens(
         self, tokens: Sequence[int], logprobs: Sequence[Logprobs], finish: FinishReason | None
     ) -> None: ...
 
-    def failed(self, error: RequestError) -> None: ...
+    def on_error(self, error: RequestError) -> None: ...
 
 
 class Generation:
@@ -46,7 +46,7 @@ class Generation:
         """The decode worker that has it, or had it last."""
         self.prefer: WorkerState | None = None
         self.avoid: WorkerState | None = None
-        self.lender: WorkerState | None = None
+        self.kv_source: WorkerState | None = None
         """A draining worker that gave it up, and stays until its pages have been fetched."""
         self._release_lender: Callable[[], None] = lambda: None
         self._dispatcher = dispatcher
@@ -102,14 +102,14 @@ class Generation:
         self.worker, self._booking = booking.route.decode, booking
         self._cancel_on_worker = link.start(self.request, self.output, booking.route, self)
 
-    def prompt_read(self, report: PrefillReport) -> None:
+    def on_prefill_done(self, report: PrefillReport) -> None:
         if self.report is None:
             # A handoff that was cut short has left pages of this very prompt in prefill's cache.
             self.report = report._replace(cached_tokens=0) if self.migrations else report
         if self._booking:
-            self._dispatcher.prompt_read(self._booking)
+            self._dispatcher.on_prefill_done(self._booking)
 
-    def advanced(
+    def on_tokens(
         self, tokens: Sequence[int], logprobs: Sequence[Logprobs], finish: FinishReason | None
     ) -> None:
         if not self.output and self.worker:
@@ -121,16 +121,16 @@ class Generation:
             self._dispatcher.began(self._booking)
             self._let_lender_go()
         if self._consumer:
-            self._consumer.advanced(tokens, logprobs, finish)
+            self._consumer.on_tokens(tokens, logprobs, finish)
         if finish:
             self.cancel()
 
-    def interrupted(self, reason: str) -> None:
+    def on_worker_lost(self, reason: str) -> None:
         if not self._consumer:
             return
         drains = bool(self.worker and self.worker.draining)
         if drains and self._first_at and self._cancel_on_worker and self._dispatcher.can_serve(self.request):
-            self.lender, self._release_lender = self.worker, self._cancel_on_worker
+            self.kv_source, self._release_lender = self.worker, self._cancel_on_worker
             self._cancel_on_worker = None
         self._leave_workers("drained" if drains else "lost")
         if not drains:
@@ -138,7 +138,7 @@ class Generation:
         if len(self._fruitless) >= MAX_FAILURES_SINCE_TOKEN or self._failures > MAX_MIGRATIONS:
             message = f"{self.migrations + 1} tries on decode workers failed, the last because {reason}"
             self._dispatcher.model_check.start(self.request.model)
-            self.failed(RequestError(502, "worker_failed", message))
+            self.on_error(RequestError(502, "worker_failed", message))
             return
         self.request.trace.log(log, "resuming", self._placed_at, after_tokens=len(self.output), reason=reason)
         self.migrations += 1
@@ -148,10 +148,10 @@ class Generation:
         else:
             self.start()
 
-    def failed(self, error: RequestError) -> None:
+    def on_error(self, error: RequestError) -> None:
         if consumer := self._consumer:
             self.cancel()
-            consumer.failed(error)
+            consumer.on_error(error)
 
     def _count_failure(self) -> None:
         """A process that has come back was only frozen or cut off, so this request did not kill it."""
@@ -173,6 +173,6 @@ class Generation:
         self._first_at = 0.0
 
     def _let_lender_go(self) -> None:
-        if self.lender:
-            self.lender = None
+        if self.kv_source:
+            self.kv_source = None
             self._release_lender()

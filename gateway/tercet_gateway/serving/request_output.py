@@ -113,7 +113,7 @@ class RequestOutput:
             self._ended.set()
             self._news.set()
 
-    def begin_again(
+    def restart(
         self, choice: "CompletionOutput", requests: Sequence[EngineRequest], output: OutputProcessor
     ) -> None:
         """Replace a queued choice that the client has seen nothing of. `requests` has one for each prompt."""
@@ -243,7 +243,7 @@ class CompletionOutput:
         self._answer = answer
         self._counts = answer.metrics.tokens
 
-    def advanced(
+    def on_tokens(
         self, tokens: Sequence[int], logprobs: Sequence[Logprobs], finish: FinishReason | None
     ) -> None:
         output, now = self.output, time.monotonic()
@@ -266,7 +266,7 @@ class CompletionOutput:
         if text or output.finish or output.parsed:
             self._answer.add(self, text, output.take_scored() if output.scored else (), output.finish)
 
-    def failed(self, error: RequestError) -> None:
+    def on_error(self, error: RequestError) -> None:
         self._answer.fail(error)
 
 

@@ -38,16 +38,16 @@ def role_connections(dialers: Sequence[Dialer], transports: WorkerTransports) ->
 
 
 def unserved_models(
-    catalog: ModelRegistry, workers: Sequence[WorkerState], failing: Mapping[str, str]
+    models: ModelRegistry, workers: Sequence[WorkerState], failing: Mapping[str, str]
 ) -> dict[str, str]:
     """`failing` has the models whose workers fail every request, and why."""
     if not any(worker.role == "decode" for worker in workers):
         return {}
     reasons = {}
-    for name in catalog.names:
+    for name in models.names:
         if not decode_workers(workers, name):
             reasons[name] = "no decode worker has this model"
-        elif catalog.choose(name) is None and (error := catalog.load_error(name)):
+        elif models.choose(name) is None and (error := models.load_error(name)):
             reasons[name] = _line(f"its tokenizer or template cannot be loaded: {error}")
         elif name in failing:
             reasons[name] = _line(f"every decode worker fails it: {failing[name]}")

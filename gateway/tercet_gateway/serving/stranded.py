@@ -22,14 +22,14 @@ _SWEEP_SECONDS = 0.2
 
 
 async def restart_stranded(
-    answers: dict[RequestOutput, Preprocessor], catalog: ModelRegistry, fleet: WorkerRegistry
+    answers: dict[RequestOutput, Preprocessor], models: ModelRegistry, registry: WorkerRegistry
 ) -> None:
     """Sweeps, since workers, settings, tokenizers and the sequences themselves all change the verdict."""
     while answers:
         await asyncio.sleep(_SWEEP_SECONDS)
         for answer, tokenise_for in list(answers.items()):
             try:
-                await _restart_choices(answer, tokenise_for, catalog, fleet)
+                await _restart_choices(answer, tokenise_for, models, registry)
             except RequestError as error:
                 answer.fail(error)
             except Exception:
@@ -38,40 +38,40 @@ async def restart_stranded(
 
 
 async def _restart_choices(
-    answer: RequestOutput, tokenise_for: Preprocessor, catalog: ModelRegistry, fleet: WorkerRegistry
+    answer: RequestOutput, tokenise_for: Preprocessor, models: ModelRegistry, registry: WorkerRegistry
 ) -> None:
     tokenised: PreprocessedRequest | None = None
     for choice in answer.choices:
-        if not _is_stranded(choice, fleet):
+        if not _is_stranded(choice, registry):
             continue
         request = choice.generation.request
-        if renamed := _under_new_name(request, catalog, fleet):
+        if renamed := _under_new_name(request, models, registry):
             choice.generation.resubmit(renamed)
             continue
-        catalog.require(request.model)
-        if not decode_workers(fleet.available, request.model):
+        models.require(request.model)
+        if not decode_workers(registry.available, request.model):
             continue
         if choice.seen:
-            if not catalog.is_wanted(request.model, request.model_revision):
+            if not models.is_wanted(request.model, request.model_revision):
                 raise _replaced(request.model)
-        elif model := catalog.choose(request.model):
+        elif model := models.choose(request.model):
             tokenised = tokenised or await tokenise_for(model)
-            if _is_stranded(choice, fleet) and not choice.seen:
-                answer.begin_again(choice, tokenised.requests, tokenised.new_output())
+            if _is_stranded(choice, registry) and not choice.seen:
+                answer.restart(choice, tokenised.requests, tokenised.new_output())
 
 
-def _is_stranded(choice: CompletionOutput, fleet: WorkerRegistry) -> bool:
+def _is_stranded(choice: CompletionOutput, registry: WorkerRegistry) -> bool:
     generation = choice.generation
-    return generation.queued and not any(can_decode(w, generation.request) for w in fleet.available)
+    return generation.queued and not any(can_decode(w, generation.request) for w in registry.available)
 
 
 def _under_new_name(
-    request: EngineRequest, catalog: ModelRegistry, fleet: WorkerRegistry
+    request: EngineRequest, models: ModelRegistry, registry: WorkerRegistry
 ) -> EngineRequest | None:
-    if request.model in catalog.names:
+    if request.model in models.names:
         return None
-    renamed = (replace(request, model=name) for name in catalog.names)
-    return next((new for new in renamed if any(can_decode(w, new) for w in fleet.available)), None)
+    renamed = (replace(request, model=name) for name in models.names)
+    return next((new for new in renamed if any(can_decode(w, new) for w in registry.available)), None)
 
 
 def _replaced(name: str) -> RequestError:

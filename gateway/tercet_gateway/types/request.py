@@ -81,14 +81,14 @@ class PrefillReport(NamedTuple):
 class GenerationListener(Protocol):
     """Hears what becomes of a sequence on one worker. Calls come from the event loop and must not block."""
 
-    def prompt_read(self, report: PrefillReport) -> None: ...
+    def on_prefill_done(self, report: PrefillReport) -> None: ...
 
-    def advanced(
+    def on_tokens(
         self, tokens: Sequence[int], logprobs: Sequence[Logprobs], finish: FinishReason | None
     ) -> None: ...
 
-    def interrupted(self, reason: str) -> None:
+    def on_worker_lost(self, reason: str) -> None:
         """This worker will not go on, but another might."""
 
-    def failed(self, error: RequestError) -> None:
+    def on_error(self, error: RequestError) -> None:
         """No worker would."""

@@ -168,19 +168,19 @@ async def test_two_versions_pair_only_if_the_manifest_opts_out(any_version):
 
 async def test_a_server_that_is_listed_again_before_its_streams_end_takes_requests():
     async with listening(decode := Double(hang)):
-        fleet, endpoints = (
+        registry, endpoints = (
             WorkerRegistry(lambda: None, GatewayMetrics(), WorkerTransports(PoolCredentials())),
             {WorkerEndpoint("decode", decode.address, "vllm")},
         )
-        fleet.update(endpoints)
-        (state,) = await eventually(lambda: fleet.available, "the server")
+        registry.update(endpoints)
+        (state,) = await eventually(lambda: registry.available, "the server")
         request = EngineRequest(SMOL.name, ModelRevision(SMOL.source, None), "", [1], SamplingParams(0))
-        fleet.link(state).start(request, [], Route(state), Mock())
-        fleet.update(set())
+        registry.client(state).start(request, [], Route(state), Mock())
+        registry.update(set())
         await eventually(lambda: state.draining, "it to drain")
-        fleet.update(endpoints)
-        await eventually(lambda: fleet.available == [state], "it to be back", 5)
-        await fleet.close()
+        registry.update(endpoints)
+        await eventually(lambda: registry.available == [state], "it to be back", 5)
+        await registry.close()
 
 
 def test_load_is_summed_over_engines_and_a_transfer_is_no_lack_of_room():
@@ -200,7 +200,7 @@ def test_load_is_summed_over_engines_and_a_transfer_is_no_lack_of_room():
 def test_a_server_is_taken_to_hold_what_its_larger_tier_does(warm_tokens, pages):
     state = WorkerState("decode", "", VllmIdentity(name="m", source="s", warm_tokens=warm_tokens).to_name())
     messages.record_load(state, 'vllm:cache_config_info{block_size="16",num_gpu_blocks="200"} 1.0\n')
-    assert state.pages.capacity == pages
+    assert state.prefix_index.capacity == pages
 
 
 @pytest.mark.parametrize("engines", [1, 4])
@@ -209,7 +209,7 @@ def test_the_blocks_of_data_parallel_engines_are_counted_once(engines):
     state, labels = WorkerState("decode", "", ""), f'block_size="16",num_gpu_blocks="{200 * engines}"'
     lines = (f'vllm:cache_config_info{{{labels},engine="{number}"}} 1.0\n' for number in range(engines))
     messages.record_load(state, "".join(lines))
-    assert state.pages.capacity == 100 * engines
+    assert state.prefix_index.capacity == 100 * engines
 
 
 @pytest.mark.parametrize("every_chunk", [False, True])

@@ -36,7 +36,7 @@ async def test_its_streams_move_and_it_gets_no_more(monkeypatch, begins, health)
     for name, value in {
         "POLL_SECONDS": 0.05,
         "STALLED_POLLS": 5,
-        "UNBEGUN_POLLS": 10,
+        "FIRST_TOKEN_POLLS": 10,
         "SILENT_POLLS": 20,
     }.items():
         monkeypatch.setattr(client, name, value)

@@ -30,7 +30,7 @@ async def test_refused_tokens_are_ruled_out_within_what_vllms_sampler_holds(text
     checked = GrammarResumer(request, grammar, [tokenizer.token_to_id("a")], Mock(), begin, 100)
     await eventually(lambda: begin.called, "the grammar to compile")
     for digit in map(tokenizer.token_to_id, "0123456789"):
-        checked.advanced([digit], (), None)
+        checked.on_tokens([digit], (), None)
         fields = begin.call_args.args[3]
         bias, allowed = fields.get("logit_bias", sampling.logit_bias), fields.get("allowed_token_ids", [])
         assert len(bias) <= 1024 and len(allowed) <= 1024

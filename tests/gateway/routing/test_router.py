@@ -22,7 +22,7 @@ def short_keys(tokens, tenant="default"):
 def worker(role, *, fingerprint=b"a", origin=ORIGIN, max_tokens=8192, flex_tokens=0, holds=0, **state):
     served = ServedModel(origin, fingerprint, max_tokens, max_flex_tokens=flex_tokens)
     made = WorkerState(role, "", "", {"m": served}, 64, **state)
-    made.pages.report(short_keys([1] * holds), b"")
+    made.prefix_index.report(short_keys([1] * holds), b"")
     return made
 
 
@@ -47,22 +47,22 @@ def test_prefill_gets_the_full_pages_before_the_last_position(length, handed_off
 
 
 def test_only_long_prompts_wait_for_prefill():
-    workers = [worker("prefill", own=InflightLoad(tokens=64)), worker("decode")]
+    workers = [worker("prefill", inflight=InflightLoad(tokens=64)), worker("decode")]
     assert routed(request(65), workers) is UnschedulableReason.NO_ROOM
-    assert routed(request(64), workers).reader is workers[1]
+    assert routed(request(64), workers).prompt_worker is workers[1]
 
 
 @pytest.mark.parametrize("unfit", [{"fingerprint": b"b"}, {"max_tokens": 64}])
 def test_decode_works_alone_without_a_fit_partner(unfit):
     decode = worker("decode")
-    assert routed(request(100), [worker("prefill", **unfit), decode]).reader is decode
+    assert routed(request(100), [worker("prefill", **unfit), decode]).prompt_worker is decode
 
 
 def test_a_pair_with_room_beats_a_better_decoder_whose_partner_is_busy():
-    old = [worker("prefill", own=InflightLoad(tokens=64)), worker("decode")]
+    old = [worker("prefill", inflight=InflightLoad(tokens=64)), worker("decode")]
     new = [
         worker("prefill", fingerprint=b"b"),
-        worker("decode", fingerprint=b"b", own=InflightLoad(sequences=3)),
+        worker("decode", fingerprint=b"b", inflight=InflightLoad(sequences=3)),
     ]
     assert routed(request(70), old + new) == Route(new[1], new[0], None, 64)
 
@@ -77,12 +77,12 @@ def test_tokens_never_go_to_a_model_with_another_tokenizer():
 @pytest.mark.parametrize(
     "burden",
     [
-        {"own": InflightLoad(sequences=1)},
+        {"inflight": InflightLoad(sequences=1)},
         {"reported_sequences": 1},
         {"reported_tokens": 100},
         {"used_page_share": 0.9},
         {"absent_models": ["m"]},
-        {"last_turn": 1},
+        {"last_picked": 1},
     ],
 )
 def test_the_less_burdened_decoder_wins(burden):
@@ -93,7 +93,7 @@ def test_the_less_burdened_decoder_wins(burden):
 def test_a_request_goes_where_it_fits():
     small, large = (
         worker("decode", max_tokens=64, flex_tokens=99),
-        worker("decode", own=InflightLoad(sequences=9)),
+        worker("decode", inflight=InflightLoad(sequences=9)),
     )
     assert routed(request(56), [small, large]).decode is small
     assert routed(request(57), [small, large]).decode is large
@@ -104,7 +104,11 @@ def test_a_request_goes_where_it_fits():
 
 
 def test_the_worker_with_the_pages_is_preferred_and_the_one_that_failed_is_a_last_resort():
-    prefill, idle, busy = worker("prefill"), worker("decode"), worker("decode", own=InflightLoad(sequences=5))
+    prefill, idle, busy = (
+        worker("prefill"),
+        worker("decode"),
+        worker("decode", inflight=InflightLoad(sequences=5)),
+    )
     assert routed(request(70), [prefill, idle, busy], prefer=busy) == Route(busy)
     assert routed(request(4), [idle, busy], past=RetryHints(idle)).decode is busy
     assert routed(request(4), [idle], past=RetryHints(idle)).decode is idle
@@ -122,9 +126,9 @@ def test_a_warm_worker_wins_up_to_a_gap_in_load_and_then_lends_its_pages(least, 
 @pytest.mark.parametrize("prefill_tokens", [0, 10_000])
 def test_a_shared_prefix_spreads_however_busy_prefill_is(prefill_tokens):
     warm, cold = worker("decode", holds=960), worker("decode")
-    workers = [worker("prefill", own=InflightLoad(tokens=prefill_tokens)), warm, cold]
+    workers = [worker("prefill", inflight=InflightLoad(tokens=prefill_tokens)), warm, cold]
     routes = [booked(request([1] * 960 + [number] * 40), workers).route for number in range(2, 42)]
-    assert cold.own.sequences >= 15
+    assert cold.inflight.sequences >= 15
     assert all(it.prefill and it.tokens == 32 for it in routes if it.decode is cold)
     assert routed(request([1] * 960 + [0] * 400), workers) is UnschedulableReason.NO_ROOM
 
@@ -139,13 +143,13 @@ def test_a_worker_with_the_model_wins_up_to_the_same_gap():
 def test_only_this_tenants_leading_pages_count():
     other, warm = worker("decode"), worker("decode", holds=960, reported_sequences=1)
     assert routed(request(1000, tenant="another"), [other, warm]) == Route(other, tokens=992)
-    warm.pages.report(b"odd", short_keys([1] * 32))
+    warm.prefix_index.report(b"odd", short_keys([1] * 32))
     assert routed(request(1000), [other, warm]) == Route(other, tokens=992)
 
 
 def test_prefill_is_told_to_fetch_the_context_of_a_long_turn_and_is_spared_a_short_one():
     prefill, decode = worker("prefill", holds=320), worker("decode", holds=640)
-    assert routed(request(640 + 256), [prefill, decode]).reader is decode
+    assert routed(request(640 + 256), [prefill, decode]).prompt_worker is decode
     assert routed(request(640 + 257), [prefill, decode]) == Route(decode, prefill, KvSource(decode, 20), 256)
 
 
@@ -173,7 +177,7 @@ def test_a_prompt_that_is_being_read_draws_its_twin_and_leaves_no_trace():
     assert first.route.prefill is second.route.prefill
     first.end()
     second.end()
-    assert [(len(it.pages), it.own) for it in workers] == [(0, InflightLoad())] * 3
+    assert [(len(it.prefix_index), it.inflight) for it in workers] == [(0, InflightLoad())] * 3
 
 
 def test_a_shared_system_prompt_makes_no_hot_spot_and_conversations_stay_put():
@@ -184,7 +188,7 @@ def test_a_shared_system_prompt_makes_no_hot_spot_and_conversations_stay_put():
         for number, history in histories.items():
             history += chance.choices(range(9999), k=256)
             booking = booked(request(history), workers)
-            booking.route.decode.pages.report(short_keys(history), b"")
+            booking.route.decode.prefix_index.report(short_keys(history), b"")
             booking.end()
             moves[homes.setdefault(number, booking.route.decode) is not booking.route.decode] += 1
             homes[number] = booking.route.decode
@@ -195,7 +199,7 @@ def test_a_shared_system_prompt_makes_no_hot_spot_and_conversations_stay_put():
 def test_vllm_is_followed_by_what_it_was_sent_until_that_must_have_left_its_cache():
     workers = [worker("decode", engine="vllm") for _ in range(2)]
     for it in workers:
-        it.pages.capacity = 40
+        it.prefix_index.capacity = 40
     (first := booked(request(1000), workers)).end()
     home = first.route.decode
     home.reported_sequences = 1
@@ -209,14 +213,14 @@ def test_flex_work_takes_no_room_from_interactive_work_and_waits_for_its_own():
     bookings = [booked(replace(flex, prompt=[number] * 500), workers) for number in range(8)]
     assert routed(flex, workers) is UnschedulableReason.NO_ROOM
     assert routed(request([9] * 500), workers) == Route(workers[1], workers[0], None, 480)
-    bookings[0].prompt_read()
+    bookings[0].on_prefill_done()
     assert routed(flex, workers).prefill is workers[0]
 
 
 @pytest.mark.parametrize("pressure", [{"used_page_share": 0.6}, {"reported_waiting": 1}])
 def test_vllm_gets_more_flex_work_only_while_it_has_room_to_spare(pressure):
     workers, flex = [worker("decode", engine="vllm", **pressure)], request(4, flex=True)
-    booked(flex, workers).prompt_read()
+    booked(flex, workers).on_prefill_done()
     assert routed(flex, workers) is UnschedulableReason.NO_ROOM
 
 

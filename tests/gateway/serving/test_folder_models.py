@@ -43,7 +43,7 @@ class FolderPool:
 
 @pytest.fixture
 def pool(text_folders, tmp_path, monkeypatch):
-    pool, read_text = FolderPool(tmp_path / "model"), model_registry.load_model_text
+    pool, load = FolderPool(tmp_path / "model"), model_registry.load_model_text
     shutil.copytree(text_folders["sentencepiece"], pool.folder)
 
     def make_gateway(*given):
@@ -52,10 +52,10 @@ def pool(text_folders, tmp_path, monkeypatch):
 
     def counted(*given):
         pool.reads += 1
-        return read_text(*given)
+        return load(*given)
 
     monkeypatch.setattr(server, "Gateway", make_gateway)
-    monkeypatch.setattr(model_registry, "read_text", counted)
+    monkeypatch.setattr(model_registry, "load_model_text", counted)
     return pool
 
 

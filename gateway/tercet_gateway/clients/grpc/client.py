@@ -55,7 +55,7 @@ class GrpcWorkerClient:
         start = messages.start_message(number, request, output, route)
         if not self._commands.add(pb.Command(starts=[start])):
             error = too_long("the prompt and the grammar are more than one message to a worker can hold")
-            return asyncio.get_running_loop().call_soon(listener.failed, error).cancel
+            return asyncio.get_running_loop().call_soon(listener.on_error, error).cancel
         self._listeners[number] = listener
         return partial(self._cancel, number)
 
@@ -133,7 +133,7 @@ class GrpcWorkerClient:
         assert state is not None
         messages.record_load(state, update.load)
         if update.HasField("cache"):
-            state.pages.report(update.cache.added, update.cache.removed)
+            state.prefix_index.report(update.cache.added, update.cache.removed)
         if update.draining != state.draining:
             state.draining = update.draining
             self._changed()
@@ -150,15 +150,15 @@ class GrpcWorkerClient:
                         messages.deliver_failure(event.failure, listener)
                 except Exception:  # The other sequences on this stream must not suffer for it.
                     log.exception("cannot handle an event from %s", self.address)
-                    listener.failed(internal())
+                    listener.on_error(internal())
 
     def _disconnected(self, reason: str) -> None:
         state, self.state = self.state, None
         listeners, self._listeners = self._listeners, {}
         self._commands, self._handed_back, self._secrets = CommandBatcher(), set(), ()
         if state:
-            state.pages = PrefixIndex()
+            state.prefix_index = PrefixIndex()
         self.dialer.failed(reason, listed=self.listed, draining=bool(state and state.draining))
         self._changed()
         for listener in listeners.values():
-            listener.interrupted(reason)
+            listener.on_worker_lost(reason)

@@ -84,13 +84,13 @@ def deliver(event: pb.Event, finish: int, listener: GenerationListener) -> None:
     """All but a failure. `finish` is the event's own, which is slow to read again."""
     if event.HasField("prompt"):
         report = event.prompt
-        listener.prompt_read(
+        listener.on_prefill_done(
             PrefillReport(report.cached_tokens, report.transferred_tokens, report.queue_seconds)
         )
     tokens = event.tokens[:]  # A list is several times quicker to walk.
     if tokens or finish:
         logprobs = [_logprobs(entry) for entry in event.logprobs] if event.logprobs else ()
-        listener.advanced(tokens, logprobs, _FINISHES.get(finish, "stop"))
+        listener.on_tokens(tokens, logprobs, _FINISHES.get(finish, "stop"))
 
 
 def _logprobs(entry: pb.Logprobs) -> Logprobs:
@@ -99,8 +99,8 @@ def _logprobs(entry: pb.Logprobs) -> Logprobs:
 
 def deliver_failure(failure: pb.Failure, listener: GenerationListener) -> None:
     if failure.code == pb.Failure.CODE_INVALID:
-        listener.failed(invalid(failure.message))
+        listener.on_error(invalid(failure.message))
     elif failure.code == pb.Failure.CODE_TOO_LONG:
-        listener.failed(too_long(failure.message))
+        listener.on_error(too_long(failure.message))
     else:
-        listener.interrupted(failure.message)
+        listener.on_worker_lost(failure.message)

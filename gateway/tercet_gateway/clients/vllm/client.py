@@ -121,7 +121,7 @@ class VllmWorkerClient:
     ) -> Callable[[], None]:
         if self.state is decode and self.listed:
             return self._begin(VllmSequence(request, output, listener, self._metrics, fields), decode, None)
-        return asyncio.get_running_loop().call_soon(listener.interrupted, "its server has gone").cancel
+        return asyncio.get_running_loop().call_soon(listener.on_worker_lost, "its server has gone").cancel
 
     def _why_alone(self, request: EngineRequest, decode: WorkerState) -> Fallback | None:
         """None if no handoff was due: the prompt is short, its pages are here, or the pool has no prefill."""

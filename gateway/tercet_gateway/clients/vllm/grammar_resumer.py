@@ -56,10 +56,10 @@ class GrammarResumer:
         self._cancelled = True
         self._stop()
 
-    def prompt_read(self, report: PrefillReport) -> None:
-        self._listener.prompt_read(report)
+    def on_prefill_done(self, report: PrefillReport) -> None:
+        self._listener.on_prefill_done(report)
 
-    def advanced(
+    def on_tokens(
         self, tokens: Sequence[int], logprobs: Sequence[Logprobs], finish: FinishReason | None
     ) -> None:
         try:
@@ -68,18 +68,18 @@ class GrammarResumer:
             self._give_up(error)
             return
         if kept:
-            self._listener.advanced(tokens[:kept], logprobs[:kept], ending)
+            self._listener.on_tokens(tokens[:kept], logprobs[:kept], ending)
         if ending:
             self.cancel()
         elif (finish or kept < len(tokens)) and not self._cancelled:
             self._stop()
             self._go_on()
 
-    def interrupted(self, reason: str) -> None:
-        self._listener.interrupted(reason)
+    def on_worker_lost(self, reason: str) -> None:
+        self._listener.on_worker_lost(reason)
 
-    def failed(self, error: RequestError) -> None:
-        self._listener.failed(error)
+    def on_error(self, error: RequestError) -> None:
+        self._listener.on_error(error)
 
     async def _compile(self, grammar: Grammar) -> None:
         try:
@@ -120,4 +120,4 @@ class GrammarResumer:
 
     def _give_up(self, error: Exception) -> None:
         self._stop()
-        self._listener.failed(invalid(f"the grammar cannot be applied: {error}"))
+        self._listener.on_error(invalid(f"the grammar cannot be applied: {error}"))

@@ -63,7 +63,7 @@ def record_load(state: WorkerState, metrics: str) -> None:
     if tokens := max(map(_cache_tokens, _CACHE_INFO.findall("\n" + metrics)), default=0):
         # Offloading copies blocks as they are computed, so the larger tier has what the smaller has.
         identity = VllmIdentity.from_name(state.instance)
-        state.pages.capacity = max(tokens, identity.warm_tokens if identity else 0) // PAGE_TOKENS
+        state.prefix_index.capacity = max(tokens, identity.warm_tokens if identity else 0) // PAGE_TOKENS
 
 
 def _cache_tokens(labels: str) -> int:

@@ -86,7 +86,7 @@ class VllmSequence:
         listener = self._listener
         self.abort()
         if listener:
-            listener.interrupted(reason)
+            listener.on_worker_lost(reason)
 
     def prefill_lost(self, cause: Fallback) -> None:
         """Decode could wait for that server's KV for ever."""
@@ -170,7 +170,7 @@ class VllmSequence:
                     if self._listener is None:
                         return
                     if last and not handoff and not chunk["choices"] and chunk.get("usage"):
-                        self._listener.prompt_read(
+                        self._listener.on_prefill_done(
                             PrefillReport(messages.cached_tokens(chunk["usage"]), 0, 0.0)
                         )
             except VllmCallError as error:
@@ -191,13 +191,13 @@ class VllmSequence:
             if handoff and self._listener:
                 self._metrics.handoffs.inc()
                 self._request.trace.span("handoff", self._handoff_began, worker=self._decode.address)
-                self._listener.prompt_read(handoff.report)
+                self._listener.on_prefill_done(handoff.report)
 
     def _deliver(self, choice: Json) -> None:
         tokens, finish = choice["token_ids"], choice.get("finish_reason")
         logprobs = messages.read_logprobs(choice, self._request.sampling.top_logprobs)
         if (tokens or finish) and (listener := self._take_listener() if finish else self._listener):
-            listener.advanced(tokens, logprobs, finish)
+            listener.on_tokens(tokens, logprobs, finish)
 
     def _taken_in(self) -> None:
         waited, self._in_transit = self._in_transit, False
@@ -215,7 +215,7 @@ class VllmSequence:
 
     def _fail(self, error: RequestError) -> None:
         if listener := self._take_listener():
-            listener.failed(error)
+            listener.on_error(error)
 
     def _take_listener(self) -> GenerationListener | None:
         listener, self._listener = self._listener, None
