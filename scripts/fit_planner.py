@@ -1,4 +1,4 @@
-"""Fits the planner's constants to measurements, and reports its errors. See docs/planning.md.
+"""Fits the planner's constants to measurements, and reports its errors. See docs/deploy/planning.md.
 
 Usage: fit_planner.py FILE [--check]
 

@@ -1,6 +1,6 @@
 """Checks and times the torch back end on a GPU, with random weights and no network.
 
-Exits with 1 if an answer is wrong. A missed speed target is only reported. See docs/guides/hardware.md.
+Exits with 1 if an answer is wrong. A missed speed target is only reported. See docs/deploy/hardware.md.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
     python scripts/replay_autoscaling.py TRACE [--copies N]
 
-TRACE is any trace that `tercet bench` reads. docs/performance.md has the method and the results.
+TRACE is any trace that `tercet bench` reads. docs/reference/performance.md has the method and the results.
 """
 
 import argparse

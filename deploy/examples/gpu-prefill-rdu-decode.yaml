@@ -1,5 +1,5 @@
 # GPUs read prompts, RDUs write tokens, and Xeons run the tools and the gateway. Not run on this hardware.
-# docs/guides/hardware.md says where the two images come from, and how to correct the RDU's resource name.
+# docs/deploy/hardware.md says where the two images come from, and how to correct the RDU's resource name.
 # With none of it at hand: tercet up --cpu deploy/examples/gpu-prefill-rdu-decode.yaml
 apiVersion: tercet.dev/v1alpha1
 kind: InferencePool

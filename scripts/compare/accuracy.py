@@ -33,7 +33,7 @@ _ROOT = Path(__file__).parents[2]
 _TEXTS = (
     "docs/protocol.md",
     "core/tercet_core/models/sizing.py",
-    "docs/guides/vendors.md",
+    "docs/deploy/vendors.md",
     "core/tercet_core/roles/gateway.py",
 )
 _CHARACTERS_OF_EACH = 3000

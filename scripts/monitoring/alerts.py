@@ -21,7 +21,7 @@ class Alert:
     condition: str
     """The query in words, for the manual."""
     symptom: str
-    """Its heading in docs/troubleshooting.md."""
+    """Its heading in docs/operate/troubleshooting.md."""
 
     def to_rule(self) -> dict[str, Any]:
         return {

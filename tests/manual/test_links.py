@@ -53,6 +53,6 @@ def test_the_source_names_only_pages_that_exist():
 def test_every_error_code_is_in_the_table():
     source = "".join(path.read_text() for path in ROOT.glob("gateway/**/*.py"))
     codes = set(re.findall(r'(?:RequestError\(\s*\d+,|too_many\()\s*"(\w+)"', source))
-    table = (ROOT / "docs/http-api.md").read_text().partition("## Errors")[2]
+    table = (ROOT / "docs/reference/http-api.md").read_text().partition("## Errors")[2]
     assert len(codes) > 10
     assert {code for code in codes if f"`{code}`" not in table} == set()

@@ -1,4 +1,4 @@
-"""The tool worker, which runs agents' tool calls. See docs/agents.md.
+"""The tool worker, which runs agents' tool calls. See docs/agents/tools.md.
 
 A call goes down these layers:
 

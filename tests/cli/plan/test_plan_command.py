@@ -223,7 +223,7 @@ def test_mistakes_are_named(tercet, line, code, words):
 
 
 def test_the_manuals_predictions_are_the_planners(tercet):
-    page = Path(__file__).parents[3] / "docs/planning.md"
+    page = Path(__file__).parents[3] / "docs/deploy/planning.md"
     claims = re.findall(r"\| ([\d,]+)[^|]*\| `(--model.*)` \|", page.read_text())
     assert len(claims) == 4
     for figure, options in claims:

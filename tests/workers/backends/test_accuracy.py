@@ -1,4 +1,4 @@
-"""The back ends against transformers in 32 bits. docs/guides/models.md states these tolerances."""
+"""The back ends against transformers in 32 bits. docs/deploy/models.md states these tolerances."""
 
 import functools
 import os

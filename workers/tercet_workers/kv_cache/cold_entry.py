@@ -1,4 +1,4 @@
-"""The bytes of one cold entry. docs/guides/kv-cache.md describes them, and later releases must read them.
+"""The bytes of one cold entry. docs/operate/kv-cache.md describes them, and later releases must read them.
 
 Each layer has a checksum of its own, because a context that overflows the hot tier is read a layer at a time.
 """
