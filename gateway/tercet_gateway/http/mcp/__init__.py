@@ -1,0 +1,1 @@
+"""`/mcp`: the pool's tools as one MCP server."""
