@@ -43,7 +43,7 @@ class AgentLoop:
     def __init__(
         self,
         gateway: Gateway,
-        visit: RequestContext,
+        context: RequestContext,
         observer: TurnObserver,
         *,
         client: StreamingClient | None = None,
@@ -54,7 +54,7 @@ class AgentLoop:
         self.totals = LoopTotals()
         self.stop_string: str | None = None
         self._gateway = gateway
-        self._visit = visit
+        self._context = context
         self._observer = observer
         self._client = client
         self._runner = runner
@@ -76,7 +76,7 @@ class AgentLoop:
 
         try:
             async with asyncio.timeout(self._runner.seconds if self._runner else None) as deadline:
-                with self._gateway.track_loop(self._visit.arrived, abort):
+                with self._gateway.track_loop(self._context.arrived, abort):
                     return await self._take_turns(question, approved)
         except TimeoutError:
             if not deadline.expired():
@@ -117,10 +117,10 @@ class AgentLoop:
         self, question: InferenceRequest, calls: Sequence[GeneratedCall]
     ) -> InferenceRequest:
         """A request that is going to be refused must run nothing, so it is admitted and tokenised first."""
-        visit = self._visit
-        visit.asks(QueueSize(1), flex=question.flex)
-        await preprocess(question, visit.tenant, None, await self._gateway.models.find(question.model))
-        visit.queued(flex=True)  # Like flex work, it is let in without being in line for a worker.
+        context = self._context
+        context.reserve(QueueSize(1), flex=question.flex)
+        await preprocess(question, context.tenant, None, await self._gateway.models.find(question.model))
+        context.admit(flex=True)  # Like flex work, it is let in without being in line for a worker.
         results = {result.call_id: result for result in await self._run(calls)}
         choice = question.tool_choice
         return replace(
@@ -134,8 +134,8 @@ class AgentLoop:
 
     async def _run(self, calls: Sequence[GeneratedCall]) -> list[ChatMessage]:
         assert self._runner
-        self._visit.asks(QueueSize(1))  # Or loops would pile up without bound in front of slow tools.
-        self._visit.add(tool_calls=len(calls))
+        self._context.reserve(QueueSize(1))  # Or loops would pile up without bound in front of slow tools.
+        self._context.usage.add(tool_calls=len(calls))
         with self._gateway.metrics.agents.waiting.track_inprogress():
             results = await self._runner.run(calls, self._client.wake if self._client else lambda: None)
         return [
@@ -163,7 +163,7 @@ class AgentLoop:
 
     async def _take_turn(self, question: InferenceRequest) -> tuple[ModelTurn, Generation]:
         turn = ModelTurn(self._observer)
-        async with self._gateway.generate(question, self._visit) as answer:
+        async with self._gateway.generate(question, self._context) as answer:
             self._warn(*answer.warnings)
             try:
                 await self._follow(answer, turn)

@@ -1,6 +1,5 @@
 """What every request for work passes: it is named, authenticated and admitted, and at its end recorded."""
 
-import asyncio
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,10 +9,9 @@ from aiohttp import web
 from tercet_core.runtime.tracing import Fields, new_request_id, tracing_request
 from tercet_gateway.http.common.auth import authenticate
 from tercet_gateway.serving.gateway import Gateway
-from tercet_gateway.tenants.context import RequestContext
-from tercet_gateway.types.errors import RequestError
+from tercet_gateway.tenants.context import RequestContext, open_context
 
-CONTEXT = web.RequestKey("visit", RequestContext)
+CONTEXT = web.RequestKey("context", RequestContext)
 _REQUEST_ID = web.RequestKey("request_id", str)
 _CLIENT_ID = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
 
@@ -26,27 +24,14 @@ def visiting(request: web.Request, gateway: Gateway) -> Iterator[None]:
     fields: Fields = {"tenant": tenant, "path": request.path}
     if _CLIENT_ID.fullmatch(given := request.headers.get("X-Request-Id", "")):
         fields["client_request_id"] = given
-    with tracing_request(
-        f"POST {request.path}", request_id, request.headers.get("traceparent", ""), fields
-    ) as trace:
-        visit = request[CONTEXT] = RequestContext(tenant, trace, gateway.admission, fields)
-        try:
-            visit.enter()
-            try:
-                yield
-            finally:
-                visit.leave()
-        except RequestError as error:
-            visit.error = error.code
-            raise
-        except (asyncio.CancelledError, ConnectionError):
-            visit.error = "cancelled"
-            raise
-        except Exception:
-            visit.error = "internal_error"
-            raise
-        finally:
-            visit.record(gateway.metrics.tenants)
+    with (
+        tracing_request(
+            f"POST {request.path}", request_id, request.headers.get("traceparent", ""), fields
+        ) as trace,
+        open_context(tenant, trace, fields, gateway.admission, gateway.metrics.tenants) as context,
+    ):
+        request[CONTEXT] = context
+        yield
 
 
 def request_fields(request: web.Request) -> Fields:

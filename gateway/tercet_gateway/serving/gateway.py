@@ -111,16 +111,16 @@ class Gateway:
 
     @asynccontextmanager
     async def generate(
-        self, question: InferenceRequest, visit: RequestContext
+        self, question: InferenceRequest, context: RequestContext
     ) -> AsyncIterator[RequestOutput]:
         """However the block is left, nothing of the answer stays in the queue or on a worker."""
         self.models.require(question.model)
-        visit.fields.update(model=question.model, service_tier="flex" if question.flex else "default")
-        outcome, arrived = "internal_error", time.monotonic() if question.previous_turn else visit.arrived
+        context.usage.fields.update(model=question.model, service_tier="flex" if question.flex else "default")
+        outcome, arrived = "internal_error", time.monotonic() if question.previous_turn else context.arrived
         try:
-            question = replace(question, trace=visit.trace)
-            tokenise_for = partial(preprocess, question, visit.tenant, self.settings.tpot_slo_seconds)
-            answer = await self._prepare(question, tokenise_for, visit, arrived)
+            question = replace(question, trace=context.trace)
+            tokenise_for = partial(preprocess, question, context.tenant, self.settings.tpot_slo_seconds)
+            answer = await self._prepare(question, tokenise_for, context, arrived)
             self._answers[answer] = tokenise_for
             if self._rescuing.done():
                 self._rescuing = self._start_rescuing()
@@ -129,9 +129,9 @@ class Gateway:
                 yield answer
             finally:
                 del self._answers[answer]
-                visit.add(**answer.usage()._asdict(), migrations=answer.timings().migrations)
+                context.usage.add(**answer.usage()._asdict(), migrations=answer.timings().migrations)
                 answer.close()
-            outcome = visit.error = answer.error.code if answer.error else ""
+            outcome = context.usage.error = answer.error.code if answer.error else ""
             if outcome:  # It went out in a stream, where the handler of HTTP errors does not see it.
                 self.metrics.errors.labels(outcome).inc()
         except RequestError as error:
@@ -185,16 +185,18 @@ class Gateway:
         await self.tools.close()
 
     async def _prepare(
-        self, question: InferenceRequest, tokenise_for: Preprocessor, visit: RequestContext, arrived: float
+        self, question: InferenceRequest, tokenise_for: Preprocessor, context: RequestContext, arrived: float
     ) -> RequestOutput:
         flex, choices = question.flex, question.n * (len(question.prompts) or 1)
-        visit.asks(QueueSize(choices), flex=flex)  # Before the work of tokenising it.
+        context.reserve(QueueSize(choices), flex=flex)  # Before the work of tokenising it.
         tokenised = await tokenise_for(await self.models.find(question.model))
-        visit.asks(QueueSize(choices, sum(len(request.prompt) for request in tokenised.requests)), flex=flex)
-        visit.queued(flex=flex)
+        context.reserve(
+            QueueSize(choices, sum(len(request.prompt) for request in tokenised.requests)), flex=flex
+        )
+        context.admit(flex=flex)
         metrics = self.metrics.request(question.model, question.operation, flex=flex)
         answer = RequestOutput(tokenised, question.n, self._dispatcher, metrics, arrived)
-        answer.served = visit.served
+        answer.served = context.release
         return answer
 
     def _start_rescuing(self) -> "asyncio.Task[None]":

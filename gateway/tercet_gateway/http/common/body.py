@@ -14,6 +14,7 @@ from aiohttp.http import HttpProcessingError
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
 from tercet_gateway.http.middleware import CONTEXT
+from tercet_gateway.tenants.admission import QueueSize
 from tercet_gateway.types.errors import RequestError, invalid, quoted, unsupported
 
 MAX_BODY_BYTES = 16 << 20
@@ -25,6 +26,8 @@ MAX_DEPTH = 200
 UPLOAD_SECONDS = 120.0
 _MAX_WARNINGS = 16
 _SMALL_BYTES = 16 << 10
+_BYTES_PER_TOKEN = 16
+"""A body takes memory even if little of it is prompt. Real prompts have fewer bytes to a token."""
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 B = TypeVar("B", bound="StrictModel")
@@ -77,7 +80,7 @@ Integer = Annotated[int, BeforeValidator(_as_integer)]
 
 async def read_body(request: web.Request, limit: int = MAX_BODY_BYTES) -> bytearray:
     """Decompressed. What has come counts against the queue."""
-    body, sent, visit, inflater = bytearray(), 0, request[CONTEXT], _inflater(request)
+    body, sent, context, inflater = bytearray(), 0, request[CONTEXT], _inflater(request)
     try:
         async with asyncio.timeout(UPLOAD_SECONDS):
             while max(request.content_length or sent, len(body)) <= limit:
@@ -88,7 +91,7 @@ async def read_body(request: web.Request, limit: int = MAX_BODY_BYTES) -> bytear
                 sent += len(chunk)
                 body += inflater.decompress(chunk, limit + 1 - len(body)) if inflater else chunk
                 if _SMALL_BYTES < len(body) <= limit:
-                    visit.received(len(body))
+                    context.reserve(QueueSize(1, len(body) // _BYTES_PER_TOKEN))
     except TimeoutError:
         raise RequestError(408, "request_timeout", f"the body took over {UPLOAD_SECONDS:g} s") from None
     except (web.RequestPayloadError, HttpProcessingError, zlib.error):

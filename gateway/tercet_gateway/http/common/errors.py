@@ -43,7 +43,7 @@ def record_error(request: web.Request, failure: Exception, gateway: Gateway) -> 
             error = internal()
     gateway.metrics.errors.labels(error.code).inc()
     if CONTEXT in request:
-        request[CONTEXT].error = error.code
+        request[CONTEXT].usage.error = error.code
     return error
 
 

@@ -37,17 +37,17 @@ class CompletionsApi:
         body_kind: type[ChatBody | CompletionBody],
         reply_kind: type[CompletionReplyBase],
     ) -> web.StreamResponse:
-        gateway, visit, warnings = self._gateway, request[CONTEXT], list[str]()
+        gateway, context, warnings = self._gateway, request[CONTEXT], list[str]()
         body = parse_request(body_kind, await read_object(request))
         question = body.question(warnings)
-        if body.is_flex(by_default=visit.tenant in gateway.settings.flex_tenants):
+        if body.is_flex(by_default=context.tenant in gateway.settings.flex_tenants):
             question = replace(question, flex=True)
         tier = "flex" if question.flex else None if body.service_tier == "auto" else "default"
         logprobs = question.sampling.top_logprobs is not None
         reply = reply_kind(
             body.model, tier, logprobs=logprobs, include_usage=body.stream_options.include_usage
         )
-        async with gateway.generate(question, visit) as answer:
+        async with gateway.generate(question, context) as answer:
             headers = warning_headers([*warnings, *answer.warnings])
             if body.stream:
                 return await stream_answer(request, answer, reply, headers, self._outbox)

@@ -55,21 +55,21 @@ class McpRelay:
             yield
 
     async def _relay(self, request: web.Request) -> web.StreamResponse:
-        gateway, visit = self._gateway, request[CONTEXT]
+        gateway, context = self._gateway, request[CONTEXT]
         self._check_origin(request)
         if not gateway.tools.servers:
             raise RequestError(404, "unknown_url", "this pool has no tools; add spec.tools to its manifest")
         body = bytes(await read_body(request, MAX_ARGUMENT_BYTES))
-        message = read_message(body, visit.tenant, request.headers.get(_SESSION_HEADER))
+        message = read_message(body, context.tenant, request.headers.get(_SESSION_HEADER))
         if message.cancels:
             await self._cancel(message.cancels)
             return web.Response(status=202)
         headers = [(name, it) for name in _PASSED for it in request.headers.getall(name, ()) if it.isascii()]
-        headers.append((TENANT_HEADER, quote(visit.tenant, errors="replace")))
-        headers += [(REQUEST_HEADER, visit.trace.request_id), ("traceparent", visit.trace.parent)]
+        headers.append((TENANT_HEADER, quote(context.tenant, errors="replace")))
+        headers += [(REQUEST_HEADER, context.trace.request_id), ("traceparent", context.trace.parent)]
         if message.call:
             headers.append((CALL_HEADER, message.call))
-        response = await self._ask(message.tool, visit.tenant, headers, body)
+        response = await self._ask(message.tool, context.tenant, headers, body)
         if message.initializes and response.status == 200:
             response.headers[_SESSION_HEADER] = secrets.token_hex(16)
         return response

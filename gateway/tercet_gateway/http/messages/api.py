@@ -27,9 +27,9 @@ class MessagesApi:
         return [web.post("/v1/messages", self._create), web.post("/v1/messages/count_tokens", self._count)]
 
     async def _create(self, request: web.Request) -> web.StreamResponse:
-        gateway, visit, warnings = self._gateway, request[CONTEXT], list[str]()
+        gateway, context, warnings = self._gateway, request[CONTEXT], list[str]()
         body = parse_message_body(await read_object(request))
-        flex = body.is_flex(by_default=visit.tenant in gateway.settings.flex_tenants)
+        flex = body.is_flex(by_default=context.tenant in gateway.settings.flex_tenants)
         question, reply = replace(body.question(warnings), flex=flex), MessageReply(body)
 
         headers = partial(warning_headers, warnings)
@@ -37,7 +37,7 @@ class MessagesApi:
         async with SseWriter(request, headers, _PING) if body.stream else nullcontext() as stream:
             if stream:
                 reply.begin(stream.add)
-            loop = AgentLoop(gateway, visit, reply, client=stream, warnings=warnings)
+            loop = AgentLoop(gateway, context, reply, client=stream, warnings=warnings)
             try:
                 ending = await loop.run(question)
             except Exception as failure:

@@ -33,18 +33,18 @@ class ResponsesApi:
         return [web.post("/v1/responses", self._respond)]
 
     async def _respond(self, request: web.Request) -> web.StreamResponse:
-        gateway, visit, warnings = self._gateway, request[CONTEXT], list[str]()
+        gateway, context, warnings = self._gateway, request[CONTEXT], list[str]()
         body = parse_response_body(await read_object(request))
         gateway.models.require(body.model)
         prepared = await prepare(
             body,
             gateway.tools,
-            visit.tenant,
+            context.tenant,
             warnings,
             check_access=lambda: refuse_web_pages(request) if gateway.keys is None else None,
             retried=request.headers.get(_RETRY_COUNT, "0") != "0",
         )
-        flex = body.is_flex(by_default=visit.tenant in gateway.settings.flex_tenants)
+        flex = body.is_flex(by_default=context.tenant in gateway.settings.flex_tenants)
         question = replace(prepared.question, flex=flex)
         sampling = (await gateway.models.find(body.model)).text.with_defaults(question.sampling)
 
@@ -56,13 +56,13 @@ class ResponsesApi:
             prepared.toolbox.targets,
             reply,
             self._durations,
-            tenant=visit.tenant,
+            tenant=context.tenant,
             max_calls=prepared.max_calls,
             needing_approval=prepared.toolbox.needing_approval,
         )
         async with SseWriter(request, headers) if body.stream else nullcontext() as stream:
             reply.begin(stream.add if stream else None)
-            loop = AgentLoop(gateway, visit, reply, client=stream, runner=runner, warnings=warnings)
+            loop = AgentLoop(gateway, context, reply, client=stream, runner=runner, warnings=warnings)
             ending: LoopEnding | RequestError
             try:
                 ending = await loop.run(question, [it.call for it in prepared.approved if not it.refusal])
