@@ -17,7 +17,7 @@ from tercet_gateway.text.model import ChatPrompt, ModelText, count_characters
 from tercet_gateway.text.output.processor import OutputProcessor, PromptOnlyProcessor
 from tercet_gateway.text.prompt.instructions import schema_instructions, with_instructions
 from tercet_gateway.text.threads import run_in_thread
-from tercet_gateway.types.errors import invalid, quoted, too_long, unsupported
+from tercet_gateway.types.errors import ContextLengthError, invalid, quoted, unsupported
 from tercet_gateway.types.request import EngineRequest, Grammar
 
 MAX_GRAMMAR_CHARACTERS = 2 << 20
@@ -167,11 +167,7 @@ def _output_limit(question: InferenceRequest, prompt_tokens: int, model: Resolve
         advice = (
             '; it would fit with service_tier "flex"' if prompt_tokens + needed <= model.flex_context else ""
         )
-        raise too_long(
-            f"this model's maximum context length is {context} tokens, but the prompt has {prompt_tokens} "
-            f"and the output needs at least {needed}{advice}",
-            param,
-        )
+        raise ContextLengthError(context, prompt_tokens, f"the output needs at least {needed}{advice}", param)
     if question.max_tokens is None:
         return None
     return min(max(question.max_tokens, 1), room)  # Workers write at least one.

@@ -13,6 +13,16 @@ class RequestError(Exception):
         self.param = param
 
 
+class ContextLengthError(RequestError):
+    """A prompt leaves too little of the model's context for the output. Both numbers are in tokens."""
+
+    def __init__(self, limit: int, prompt_tokens: int, detail: str, param: str) -> None:
+        message = f"this model's maximum context length is {limit} tokens, but the prompt has {prompt_tokens}"
+        super().__init__(400, "context_length_exceeded", f"{message} and {detail}", param)
+        self.limit = limit
+        self.prompt_tokens = prompt_tokens
+
+
 def invalid(message: str, param: str | None = None) -> RequestError:
     return RequestError(400, "invalid_value", message, param)
 

@@ -1,14 +1,13 @@
 """A failure as a client gets it: in OpenAI's error object, or in Anthropic's."""
 
 import logging
-import re
 
 from aiohttp import web
 
 from tercet_gateway.http.common.body import Json
 from tercet_gateway.http.middleware import CONTEXT, request_fields
 from tercet_gateway.serving.gateway import Gateway
-from tercet_gateway.types.errors import RequestError, internal, quoted
+from tercet_gateway.types.errors import ContextLengthError, RequestError, internal, quoted
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +20,6 @@ _ANTHROPIC_KINDS = {
 }
 _ANTHROPIC_OVERLOADED = 529
 """Anthropic's SDKs choose an error's class by its status, and this is the one of `overloaded_error`."""
-_LENGTHS = re.compile(r"context length is (\d+) tokens, but the prompt has (\d+) and")
 
 
 def is_anthropic_client(request: web.Request) -> bool:
@@ -75,7 +73,7 @@ def openai_error(error: RequestError) -> Json:
 
 def anthropic_error(error: RequestError, request: web.Request) -> Json:
     kind = _ANTHROPIC_KINDS.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
-    message = _too_long(str(error)) if error.code == "context_length_exceeded" else str(error)
+    message = _too_long(error) if error.code == "context_length_exceeded" else str(error)
     fields = {"type": kind, "message": message, "param": error.param, "code": error.code}
     return {
         "type": "error",
@@ -84,8 +82,8 @@ def anthropic_error(error: RequestError, request: web.Request) -> Json:
     }
 
 
-def _too_long(message: str) -> str:
+def _too_long(error: RequestError) -> str:
     """Claude Code compacts its history on these words, and reads from the numbers how much must go."""
-    if lengths := _LENGTHS.search(message):
-        return f"prompt is too long: {lengths[2]} tokens > {int(lengths[1]) - 1} maximum"
-    return f"prompt is too long: {message}"
+    if isinstance(error, ContextLengthError):
+        return f"prompt is too long: {error.prompt_tokens} tokens > {error.limit - 1} maximum"
+    return f"prompt is too long: {error}"
