@@ -10,7 +10,7 @@ import pytest
 
 from tercet_core.resources.scaling import AutoscaleSpec, SloSpec
 
-SCRIPT = Path(__file__).parents[2] / "scripts" / "replay_autoscaling.py"
+SCRIPT = Path(__file__).parents[3] / "scripts" / "replay_autoscaling.py"
 spec = importlib.util.spec_from_file_location("replay_autoscaling", SCRIPT)
 replay = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(replay)

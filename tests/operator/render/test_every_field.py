@@ -27,7 +27,7 @@ from tercet_operator.autoscale.policy import ScaleTarget, ScalingState, decide
 from tercet_operator.render import render_pool
 from tercet_operator.render.defaults import apply_defaults
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 VALUES = (
     *(2, 7000, True, False, 2.5),
     *(

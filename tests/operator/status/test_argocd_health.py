@@ -9,7 +9,7 @@ from lupa.lua51 import LuaRuntime
 from tercet_core.resources import GROUP, POOL_KIND, PoolStatus
 from tercet_operator.status.ready import ReadyCondition, Reason, next_status
 
-SETTINGS = yaml.safe_load((Path(__file__).parents[2] / "deploy/argocd/health.yaml").read_bytes())
+SETTINGS = yaml.safe_load((Path(__file__).parents[3] / "deploy/argocd/health.yaml").read_bytes())
 SCRIPT = SETTINGS["data"][f"resource.customizations.health.{GROUP}_{POOL_KIND}"]
 PASSING = {"FetchingModels", "PodsNotReady", "RollingOut", "Degraded"}
 
