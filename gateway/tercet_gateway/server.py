@@ -10,8 +10,9 @@ import uvloop
 from aiohttp import web
 
 from tercet_core.errors import TercetError
-from tercet_core.runtime.metrics import count_tasks, serving_metrics
 from tercet_core.runtime.metrics.gateway import GatewayMetrics
+from tercet_core.runtime.metrics.registry import count_tasks
+from tercet_core.runtime.metrics.server import serving_metrics
 from tercet_core.runtime.open_files import raise_open_file_limit
 from tercet_core.settings.process import GatewaySettings
 from tercet_gateway.http.app import make_app

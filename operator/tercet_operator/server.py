@@ -13,13 +13,13 @@ from typing import Any, cast
 import kopf
 import uvloop
 
-from tercet_core.runtime.metrics import serving_metrics
-from tercet_core.runtime.metrics.operator import OperatorMetrics
+from tercet_core.runtime.metrics.server import serving_metrics
 from tercet_operator.autoscale.loop import autoscale
 from tercet_operator.controller.config import OperatorConfig
 from tercet_operator.controller.pool_controller import PoolController
 from tercet_operator.kube.client import KubeClient, connect
 from tercet_operator.kube.kinds import WATCHED
+from tercet_operator.metrics import OperatorMetrics
 from tercet_operator.render import Object
 from tercet_operator.status.tool_sources import report_tool_sources
 

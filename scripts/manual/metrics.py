@@ -6,9 +6,9 @@ from prometheus_client import CollectorRegistry
 
 from manual.markdown import code, table
 from tercet_core.runtime.metrics.gateway import GatewayMetrics
-from tercet_core.runtime.metrics.operator import OperatorMetrics, PoolGauges
 from tercet_core.runtime.metrics.tools import ToolMetrics
 from tercet_core.runtime.metrics.worker import WorkerMetrics
+from tercet_operator.metrics import OperatorMetrics, PoolGauges
 
 
 def tables() -> dict[str, str]:

@@ -14,7 +14,8 @@ from grpc_health.v1.health_pb2 import HealthCheckResponse
 from tercet_core.errors import TercetError
 from tercet_core.runtime.credentials import PoolCredentials
 from tercet_core.runtime.grpc_server import GrpcServer
-from tercet_core.runtime.metrics import count_tasks, serving_metrics
+from tercet_core.runtime.metrics.registry import count_tasks
+from tercet_core.runtime.metrics.server import serving_metrics
 from tercet_core.runtime.metrics.tools import ToolMetrics
 from tercet_core.settings.process import LIVENESS_SERVICE, ToolSettings
 from tercet_core.settings.tool_report import TOOLS_PATH

@@ -13,7 +13,8 @@ import uvloop
 
 from tercet_core.runtime.credentials import PoolCredentials
 from tercet_core.runtime.grpc_server import GrpcServer
-from tercet_core.runtime.metrics import count_tasks, serving_metrics
+from tercet_core.runtime.metrics.registry import count_tasks
+from tercet_core.runtime.metrics.server import serving_metrics
 from tercet_core.runtime.metrics.worker import WorkerMetrics
 from tercet_core.settings.process import FLUSH_SECONDS, HANDOVER_SECONDS, WorkerSettings
 from tercet_workers.engine.engine import Engine

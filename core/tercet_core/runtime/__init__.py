@@ -1,0 +1,1 @@
+"""What every Tercet process needs at run time: logs, tracing, metrics, credentials and host limits."""

@@ -1,6 +1,6 @@
-"""API keys as a Secret or a folder holds them: an entry for each tenant, with a key a line. Pure.
+"""Parses API keys from a Secret or a folder, which has an entry for each tenant and one key on each line.
 
-Gateways check requests against them, and the operator reports their mistakes.
+Gateways check requests against the keys, and the operator reports errors in them.
 """
 
 import codecs
@@ -44,18 +44,18 @@ class ApiKeys:
         return {tenant for _, tenant in self.digests}
 
     def includes(self, other: Self) -> bool:
-        """Whether each of its valid keys is valid here too, for the same tenant."""
+        """Whether every valid key of `other` is valid here too, for the same tenant."""
         return set(other.digests) <= set(self.digests)
 
     def tenant(self, key: str) -> str | None:
-        """Compares with every key, in a time that does not depend on how much of one matches."""
+        """The tenant that owns the key. It compares in constant time, so timing reveals nothing of a key."""
         offered = _digest(key)
         matches = [tenant for digest, tenant in self.digests if hmac.compare_digest(digest, offered)]
         return matches[0] if matches else None
 
 
 def is_tenant_entry(entry: str) -> bool:
-    """Kubernetes keeps its own files under dotted names, and an editor's backup may hold a revoked key."""
+    """False for Kubernetes' own dotted files, and for an editor's backup, which may hold a revoked key."""
     return not entry.startswith(".") and not entry.endswith("~")
 
 
@@ -67,27 +67,25 @@ def shared_key_errors(keys: ApiKeys) -> list[str]:
 
 
 def unknown_tenant_errors(listed: Iterable[str], keys: ApiKeys | None, *, has_header: bool) -> list[str]:
-    """For each name in `gateway.tenants` that no request can have. With a header, one can be OWNER/NAME."""
+    """An error for each name in `gateway.tenants` that no request can have. A header allows OWNER/NAME."""
     if keys is None and has_header:
         return []
     known = [DEFAULT_TENANT] if keys is None else sorted(keys.entries)
-    mistakes: list[str] = []
+    errors: list[str] = []
+    why = "has no entry among the API keys" if keys else "no request can have without keys or a header"
     for name in listed:
         if (owner := name.partition("/")[0] if has_header else name) not in known:
             # Finding a near name compares with every tenant, and nobody reads more than a few hints.
-            near = get_close_matches(owner, known, n=1) if len(mistakes) < 4 else []
-            why = (
-                "has no entry among the API keys" if keys else "no request can have without keys or a header"
-            )
+            near = get_close_matches(owner, known, n=1) if len(errors) < 4 else []
             hint = f"; did you mean {near[0]}?" if near else ""
-            mistakes.append(f"gateway.tenants names {name}, which {why}{hint}")
-    return mistakes
+            errors.append(f"gateway.tenants names {name}, which {why}{hint}")
+    return errors
 
 
 def _lines(data: bytes) -> list[str]:
     encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     lines = map(str.strip, data.decode(encoding, "replace").splitlines())
-    # Otherwise the holder of a key that was commented out could send it with the mark, and get in.
+    # Comments are dropped. Otherwise the holder of a commented-out key could get in by sending the `#` too.
     return [line for line in lines if line and not line.startswith("#")]
 
 

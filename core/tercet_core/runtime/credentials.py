@@ -1,7 +1,7 @@
-"""What shows that a process belongs to its pool: the pool's secrets and, with mutual TLS, a certificate.
+"""The credentials that prove a process belongs to its pool: shared secrets, and a certificate for mutual TLS.
 
-A caller offers every secret that it has, and is admitted if the callee has one of them. The files are read
-again every second. Pods see a change at different times, so a secret that has left them lasts a while longer.
+A caller sends all its secrets, and is admitted if the server has one of them. The files are read again every
+second. Pods see a rotation at different times, so a removed secret stays valid for `GRACE_SECONDS`.
 """
 
 import asyncio
@@ -28,29 +28,31 @@ _POLL_SECONDS = 1.0
 
 
 class PoolCredentials:
-    def __init__(self, trust: CredentialSettings | None = None) -> None:
-        """With no secret configured, it admits everyone. Raises TercetError."""
-        self._trust = trust = trust or CredentialSettings()
+    """One process's copy of the pool's secrets and certificate. With no secret, it admits everyone."""
+
+    def __init__(self, settings: CredentialSettings | None = None) -> None:
+        """Raises TercetError if the files cannot be used."""
+        self._settings = settings = settings or CredentialSettings()
         self._retired: dict[str, float] = {}
-        self._current = self.secrets = _read_secrets(trust)
-        """Those of the files first."""
-        self.tls = _read_tls(trust, None)
+        self._current = self.secrets = _read_secrets(settings)
+        """The current secrets, followed by removed ones that are still valid."""
+        self.tls = _read_tls(settings, None)
 
     @classmethod
-    def for_server(cls, trust: CredentialSettings, host: str) -> Self:
-        membership = cls(trust)
-        if not membership.secrets and not is_loopback(host):
+    def for_server(cls, settings: CredentialSettings, host: str) -> Self:
+        credentials = cls(settings)
+        if not credentials.secrets and not is_loopback(host):
             raise ManifestError(f"a worker on {host} needs the pool's secret; set trust.secrets_dir")
-        return membership
+        return credentials
 
     def admits(self, offered: Iterable[str]) -> bool:
-        """In a time that does not depend on how much of a secret matches."""
+        """Whether one of the offered secrets is the pool's. It compares in constant time."""
         given = [text.encode(errors="replace") for text in offered][: 2 * MAX_SECRETS]
         matches = [hmac.compare_digest(own.encode(), other) for own in self.secrets for other in given]
         return any(matches) or not self.secrets
 
     def server_context(self) -> ssl.SSLContext | None:
-        """For a listener. Each connection gets the certificate and the authorities of its moment."""
+        """A listener's TLS context. Each new connection gets the latest certificate and authorities."""
 
         def choose(connection: ssl.SSLSocket | ssl.SSLObject, *_: object) -> None:
             if self.tls:
@@ -62,29 +64,29 @@ class PoolCredentials:
         return self.tls.server
 
     async def follow(self) -> None:
-        """Until cancelled. What cannot be read changes nothing, and is logged once."""
-        complaint = ""
-        while self._trust.secrets_dir or self._trust.tls_dir:
+        """Reloads the files until cancelled. A read that fails keeps the old values, and is logged once."""
+        last_error = ""
+        while self._settings.secrets_dir or self._settings.tls_dir:
             await asyncio.sleep(_POLL_SECONDS)
             try:
                 await asyncio.to_thread(self.reload, time.monotonic())
-                complaint = ""
+                last_error = ""
             except TercetError as error:
-                if complaint != (complaint := str(error)):
-                    log.error("keeping the pool's previous credentials: %s", complaint)
+                if last_error != (last_error := str(error)):
+                    log.error("keeping the pool's previous credentials: %s", last_error)
 
     def reload(self, now: float) -> None:
         try:
             self._reload_secrets(now)
         finally:
-            if (tls := _read_tls(self._trust, self.tls)) != self.tls:
+            if (tls := _read_tls(self._settings, self.tls)) != self.tls:
                 self.tls = tls
                 log.info("reloaded the pool's certificate")
 
     def _reload_secrets(self, now: float) -> None:
         previous = self._current
         try:
-            self._current = _read_secrets(self._trust)
+            self._current = _read_secrets(self._settings)
         finally:
             retired = self._retired | dict.fromkeys(previous, now + GRACE_SECONDS)
             self._retired = {it: end for it, end in retired.items() if end > now and it not in self._current}
@@ -93,12 +95,12 @@ class PoolCredentials:
             log.info("reloaded the pool's secrets")
 
 
-def _read_secrets(trust: CredentialSettings) -> tuple[str, ...]:
-    if trust.secrets_dir is None:
-        return (trust.secret,) if trust.secret else ()
+def _read_secrets(settings: CredentialSettings) -> tuple[str, ...]:
+    if settings.secrets_dir is None:
+        return (settings.secret,) if settings.secret else ()
     try:
         # Kubernetes keeps its own entries under dotted names.
-        files = [it for it in sorted(trust.secrets_dir.iterdir()) if it.is_file() and it.name[0] != "."]
+        files = [it for it in sorted(settings.secrets_dir.iterdir()) if it.is_file() and it.name[0] != "."]
         found = {it.name: it.read_bytes().decode("utf-8-sig", "replace").strip() for it in files}
     except OSError as error:
         raise TercetError(f"cannot read the pool's secret in {error.filename}: {error.strerror}") from None
@@ -107,9 +109,11 @@ def _read_secrets(trust: CredentialSettings) -> tuple[str, ...]:
             raise TercetError(f"the pool's secret {name!r} must be 16 to 256 visible ASCII characters")
     secrets = tuple(dict.fromkeys(filter(None, found.values())))
     if not 0 < len(secrets) <= MAX_SECRETS:
-        raise TercetError(f"{trust.secrets_dir} must hold 1 to {MAX_SECRETS} secrets, and has {len(secrets)}")
+        raise TercetError(
+            f"{settings.secrets_dir} must hold 1 to {MAX_SECRETS} secrets, and has {len(secrets)}"
+        )
     return secrets
 
 
-def _read_tls(trust: CredentialSettings, known: PoolCertificate | None) -> PoolCertificate | None:
-    return read_certificate(trust.tls_dir, trust.tls_name, known) if trust.tls_dir else None
+def _read_tls(settings: CredentialSettings, known: PoolCertificate | None) -> PoolCertificate | None:
+    return read_certificate(settings.tls_dir, settings.tls_name, known) if settings.tls_dir else None

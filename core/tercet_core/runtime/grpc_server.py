@@ -1,4 +1,7 @@
-"""A worker's gRPC port, which only the pool's members get past. Anyone may ask for its health."""
+"""A worker's gRPC server. Calls need the pool's secret, except for health checks.
+
+This is the only module in core that imports gRPC.
+"""
 
 import logging
 import math
@@ -20,7 +23,7 @@ log = logging.getLogger(__name__)
 
 NOT_A_MEMBER = "the call has none of this pool's secrets"
 _CLOSING_SECONDS = 1.0
-_COMPLAINT_SECONDS = 60.0
+_LOG_INTERVAL_SECONDS = 60.0
 _HEALTH = "/grpc.health.v1.Health/"
 
 
@@ -29,46 +32,49 @@ def offered_secrets(metadata: Iterable[tuple[str, str | bytes]] | None) -> list[
 
 
 class _SecretInterceptor(grpc.aio.ServerInterceptor):
-    """A stranger's messages are never parsed."""
+    """Refuses a call that lacks the pool's secret, before any of its messages is parsed."""
 
-    def __init__(self, membership: PoolCredentials) -> None:
-        self._membership = membership
-        self._complained = -math.inf
+    def __init__(self, credentials: PoolCredentials) -> None:
+        self._credentials = credentials
+        self._logged_at = -math.inf
 
     async def intercept_service(
         self,
         continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
         details: grpc.HandlerCallDetails,
     ) -> Any:
-        if details.method.startswith(_HEALTH) or self._membership.admits(
+        if details.method.startswith(_HEALTH) or self._credentials.admits(
             offered_secrets(details.invocation_metadata)
         ):
             return await continuation(details)
         return grpc.stream_stream_rpc_method_handler(self._refuse)
 
     async def _refuse(self, _: object, context: grpc.aio.ServicerContext[Any, Any]) -> None:
-        if (now := time.monotonic()) > self._complained + _COMPLAINT_SECONDS:
-            self._complained = now
+        if (now := time.monotonic()) > self._logged_at + _LOG_INTERVAL_SECONDS:
+            self._logged_at = now
             log.warning("refused %s: %s", context.peer(), NOT_A_MEMBER)
         await context.abort(grpc.StatusCode.UNAUTHENTICATED, NOT_A_MEMBER)
 
 
 class GrpcServer:
-    """Binds at once, or raises TercetError. As a context manager, it serves."""
+    """A worker's gRPC port and, with TLS, a plaintext port for the kubelet's probes.
+
+    The constructor binds them or raises TercetError. They serve while the context manager is open.
+    """
 
     def __init__(
         self,
         settings: WorkerSettings | ToolSettings,
-        membership: PoolCredentials,
+        credentials: PoolCredentials,
         add_service: Callable[[grpc.aio.Server], None],
         probes: health.aio.HealthServicer,
     ) -> None:
         self._port = settings.port
-        main = grpc.aio.server(options=SERVER_OPTIONS, interceptors=[_SecretInterceptor(membership)])
+        main = grpc.aio.server(options=SERVER_OPTIONS, interceptors=[_SecretInterceptor(credentials)])
         add_service(main)
-        _bind(main, join_address(settings.host, settings.port), _credentials(membership))
+        _bind(main, join_address(settings.host, settings.port), _server_credentials(credentials))
         self._servers = [main]
-        if membership.tls:
+        if credentials.tls:
             self._servers.append(plain := grpc.aio.server(options=SERVER_OPTIONS))
             _bind(plain, join_address(settings.host, settings.trust.health_port), None)
         for server in self._servers:
@@ -91,9 +97,9 @@ def _bind(server: grpc.aio.Server, address: str, credentials: grpc.ServerCredent
         raise TercetError(f"cannot listen on {address}; is the port in use?") from None
 
 
-def _credentials(membership: PoolCredentials) -> grpc.ServerCredentials | None:
+def _server_credentials(credentials: PoolCredentials) -> grpc.ServerCredentials | None:
     """gRPC asks before each handshake whether the certificate has been renewed."""
-    if (shown := membership.tls) is None:
+    if (shown := credentials.tls) is None:
         return None
 
     def configuration(tls: PoolCertificate) -> grpc.ServerCertificateConfiguration:
@@ -101,7 +107,7 @@ def _credentials(membership: PoolCredentials) -> grpc.ServerCredentials | None:
 
     def renewed() -> Any:
         nonlocal shown
-        if (tls := membership.tls) is None or tls is shown:
+        if (tls := credentials.tls) is None or tls is shown:
             return None
         shown = tls
         return configuration(tls)

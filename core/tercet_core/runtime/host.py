@@ -7,15 +7,14 @@ from pathlib import Path
 import psutil
 
 from tercet_core.errors import NotEnoughMemoryError
-from tercet_core.models.sizing import MIB
 
 
 def require_memory(needed_bytes: int) -> None:
     available = available_memory()
     if needed_bytes > available:
         raise NotEnoughMemoryError(
-            f"not enough memory: weights and KV cache need {needed_bytes / MIB:,.0f} MiB and "
-            f"{available / MIB:,.0f} MiB is available; lower kvCache.hot.size, kvCache.warm.size or "
+            f"not enough memory: weights and KV cache need {needed_bytes / 2**20:,.0f} MiB and "
+            f"{available / 2**20:,.0f} MiB is available; lower kvCache.hot.size, kvCache.warm.size or "
             "maxContext, set a lower weightMemory for several models, or add memory"
         )
 
@@ -43,7 +42,7 @@ def available_cpus(root: Path = Path("/")) -> int:
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's cgroup folders and their parents, in version 1 or 2. None outside Linux."""
+    """This process's cgroup folders and their parents, in version 1 or 2. Empty outside Linux."""
     for line in _text(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

@@ -1,4 +1,4 @@
-"""Logging for every role: one line per record on standard error, as JSON unless a person is reading."""
+"""Logging for every role: one line per record on standard error, as JSON unless that is a terminal."""
 
 import json
 import logging
@@ -12,9 +12,12 @@ from tercet_core.runtime.tracing import Fields, current_trace
 
 LEVEL_VARIABLE = "TERCET_LOG_LEVEL"
 FORMAT_VARIABLE = "TERCET_LOG_FORMAT"
+_PACKAGES = ("tercet", "tercet_core", "tercet_gateway", "tercet_operator", "tercet_tools", "tercet_workers")
 
 
 class JsonFormatter(logging.Formatter):
+    """Formats a log record as one JSON object."""
+
     def __init__(self, role: str) -> None:
         super().__init__()
         self._role = role
@@ -34,7 +37,7 @@ class JsonFormatter(logging.Formatter):
 
 
 class TextFormatter(logging.Formatter):
-    """A record may quote a client or a peer, which must not be able to forge a line or move the cursor."""
+    """Formats a log record for a terminal. It escapes control characters, so a client cannot forge a line."""
 
     def __init__(self, role: str) -> None:
         super().__init__(f"%(asctime)s {role} %(levelname)s %(message)s", "%H:%M:%S")
@@ -48,7 +51,7 @@ class TextFormatter(logging.Formatter):
 
 
 def printable(text: str) -> str:
-    """Spells out control characters, which a terminal would obey."""
+    """Escapes control characters, which a terminal would obey."""
     if text.isprintable():
         return text
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
@@ -65,9 +68,9 @@ def _fields(record: logging.LogRecord) -> Fields:
 
 
 def configure_logging(role: str) -> None:
-    """Tercet's loggers follow `TERCET_LOG_LEVEL`, except that of the usage records, which bills rest on.
+    """Sets Tercet's loggers to `TERCET_LOG_LEVEL`. Usage records are always logged, since billing needs them.
 
-    Libraries report only warnings, since their details hold headers, Secrets and tools' arguments.
+    Libraries log only warnings, because their debug output holds headers, Secrets and tools' arguments.
     """
     name = os.environ.get(LEVEL_VARIABLE) or "info"
     level = logging.getLevelNamesMapping().get(name.upper())
@@ -79,6 +82,6 @@ def configure_logging(role: str) -> None:
     else:
         handler.setFormatter(JsonFormatter(role))
     logging.basicConfig(level=max(level, logging.WARNING), handlers=[handler], force=True)
-    for package in ("tercet", "tercet_core", "tercet_gateway", "tercet_operator", "tercet_workers"):
+    for package in _PACKAGES:
         logging.getLogger(package).setLevel(level)
     logging.getLogger("tercet_gateway.usage").setLevel(logging.INFO)

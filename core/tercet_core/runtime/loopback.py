@@ -1,4 +1,4 @@
-"""Telling a local client from a web page.
+"""Tells a local client from a web page.
 
 A page can have its visitor's browser call a port on loopback, and through DNS rebinding read the reply. The
 browser then names the page in `Origin`, or the page's domain in `Host`.
@@ -23,5 +23,5 @@ def is_local_origin(origin: str) -> bool:
 
 
 def is_local_request(host: str | None, origin: str | None) -> bool:
-    """Given those two headers, if it has them."""
+    """Whether the request's `Host` and `Origin` headers are each absent or name this machine."""
     return (host is None or is_local_origin(f"//{host}")) and (origin is None or is_local_origin(origin))

@@ -1,4 +1,4 @@
-"""The limit on open files."""
+"""Raises the process's limit on open files."""
 
 import resource
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""A pool's certificate for mutual TLS: reading it from its folder, and naming what is wrong with it."""
+"""Reads a pool's certificate for mutual TLS from its folder, and explains why a peer would refuse it."""
 
 import ssl
 from contextlib import suppress
@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tercet_core.errors import TercetError
 
+TLS_FILES = ("ca.crt", "tls.crt", "tls.key")
 _FAULTS = {
     "certificate has expired": "has expired",
     "certificate is not yet valid": "is not valid yet",
@@ -17,12 +18,12 @@ _FAULTS = {
     "signature failure": "is from an unknown authority",
     "certificate purpose": "does not allow both server and client use",
 }
-"""By a part of the message of OpenSSL, or of gRPC's BoringSSL."""
+"""Plain descriptions, keyed by a part of the error message of OpenSSL or of gRPC's BoringSSL."""
 
 
 @dataclass(frozen=True, slots=True)
 class PoolCertificate:
-    """Every member has the same certificate, and shows it both as a server and as a client."""
+    """The certificate that every pod of a pool presents, both as a server and as a client."""
 
     name: str
     authority: bytes
@@ -36,13 +37,8 @@ class PoolCertificate:
 
         A server that refuses a client's certificate only closes the connection, so the client checks its own.
         """
-        to_server, to_client = ssl.MemoryBIO(), ssl.MemoryBIO()
-        client = self.client.wrap_bio(to_client, to_server, server_hostname=self.name or None)
-        server = self.server.wrap_bio(to_server, to_client, server_side=True)
         try:
-            for side in (client, server, client, server):
-                with suppress(ssl.SSLWantReadError):
-                    side.do_handshake()
+            handshake_in_memory(self.client, self.server, self.name)
         except ssl.SSLError as error:
             return certificate_fault(str(error)) or f"is refused ({error.reason})"
         return None
@@ -55,15 +51,13 @@ def certificate_fault(message: str) -> str | None:
 
 def read_certificate(folder: Path, name: str, known: PoolCertificate | None = None) -> PoolCertificate:
     """Returns `known` itself if the files have not changed. Raises TercetError."""
-    files = [folder / entry for entry in ("ca.crt", "tls.crt", "tls.key")]
+    files = [folder / entry for entry in TLS_FILES]
     try:
         while True:
             authority, chain, key = contents = [file.read_bytes() for file in files]
             if known and [known.authority, known.chain, known.key] == contents:
                 return known
-            client, server = (
-                _context(it, *files) for it in (ssl.PROTOCOL_TLS_CLIENT, ssl.PROTOCOL_TLS_SERVER)
-            )
+            client, server = tls_contexts(folder)
             # A renewal between two of the reads would pair one certificate with another's key.
             if contents == [file.read_bytes() for file in files]:
                 return PoolCertificate(name, authority, chain, key, client, server)
@@ -76,9 +70,24 @@ def read_certificate(folder: Path, name: str, known: PoolCertificate | None = No
         raise TercetError(f"cannot read {error.filename} for mutual TLS: {error.strerror}") from None
 
 
-def _context(side: "ssl._SSLMethod", authority: Path, chain: Path, key: Path) -> ssl.SSLContext:
-    context = ssl.SSLContext(side)
-    context.verify_mode = ssl.CERT_REQUIRED
-    context.load_verify_locations(authority)
-    context.load_cert_chain(chain, key, password="")
-    return context
+def tls_contexts(folder: Path) -> tuple[ssl.SSLContext, ssl.SSLContext]:
+    """A client's and a server's context, which both require the peer's certificate."""
+    authority, chain, key = (folder / entry for entry in TLS_FILES)
+    contexts = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    for context in contexts:
+        context.verify_mode = ssl.CERT_REQUIRED
+        context.load_verify_locations(authority)
+        context.load_cert_chain(chain, key, password="")
+    return contexts
+
+
+def handshake_in_memory(client: ssl.SSLContext, server: ssl.SSLContext, name: str) -> None:
+    """Raises SSLError if either side refuses the other's certificate."""
+    to_server, to_client = ssl.MemoryBIO(), ssl.MemoryBIO()
+    sides = (
+        client.wrap_bio(to_client, to_server, server_hostname=name or None),
+        server.wrap_bio(to_server, to_client, server_side=True),
+    )
+    for side in sides * 3:
+        with suppress(ssl.SSLWantReadError):
+            side.do_handshake()

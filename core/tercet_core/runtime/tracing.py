@@ -1,7 +1,7 @@
-"""Following one request through the roles: its id for the logs, and its spans for OpenTelemetry.
+"""Traces one request across processes: its id for the logs, and its spans for OpenTelemetry.
 
-Spans are sent only if the environment names a collector, and only then is the SDK imported. They are recorded
-when they are over, from times that the roles take anyway. Neither they nor the logs hold a client's text.
+Spans are sent, and the SDK imported, only if the environment names a collector. A span is recorded after it
+has ended, from timestamps that the caller takes anyway. Neither spans nor logs hold a client's text.
 """
 
 import logging
@@ -26,19 +26,21 @@ _ID_CHARACTERS = 64
 
 
 class RequestTrace(NamedTuple):
+    """The id and the parent span under which a request's work is logged and traced."""
+
     request_id: str = ""
     parent: str = ""
     """The request's own span, as a W3C `traceparent`. Empty: it is not being traced."""
 
     def span(self, name: str, began: float, **fields: str | int | float) -> None:
-        """One that ends now. `began` is by `time.monotonic`."""
+        """Records a span that ends now. `began` is from `time.monotonic`."""
         if _tracer and self.parent:
             start = time.time_ns() - round((time.monotonic() - began) * 1e9)
             span = _tracer.start_span(name, _context(self.parent), start_time=start)
             _end(span, {"request_id": self.request_id, **fields})
 
     def record(self, log: logging.Logger, name: str, began: float, **fields: str | int | float) -> None:
-        """A span, and a line in the log. Work that no request asked for gets neither."""
+        """Records a span and logs a line, unless the work belongs to no request."""
         if self.request_id:
             self.span(name, began, **fields)
             self.log(log, name, began, **fields)
@@ -50,7 +52,7 @@ class RequestTrace(NamedTuple):
 
 
 current_trace: ContextVar[RequestTrace] = ContextVar("trace", default=RequestTrace())  # noqa: B039
-"""Of the request that a task works for. Its id is added to whatever the task logs."""
+"""The trace of the request that the current task serves. Its id is added to whatever the task logs."""
 
 
 def new_request_id() -> str:
@@ -58,13 +60,13 @@ def new_request_id() -> str:
 
 
 def reply_id(prefix: str) -> str:
-    """So that a reply which was stored can be found in the logs."""
+    """A reply's id. It contains the request id, so that a stored reply can be found in the logs."""
     return prefix + (current_trace.get().request_id or new_request_id())
 
 
 @contextmanager
 def tracing_request(name: str, request_id: str, parent: str, fields: Fields) -> Iterator[RequestTrace]:
-    """`parent` is the client's `traceparent`, if any. `fields` are read at the end."""
+    """Opens a request's root span under the client's `traceparent`, if any. `fields` are read at the end."""
     span = None
     if _tracer:
         from opentelemetry.trace import SpanKind
@@ -81,7 +83,7 @@ def tracing_request(name: str, request_id: str, parent: str, fields: Fields) -> 
 
 
 def configure_tracing(role: str) -> None:
-    """From OpenTelemetry's own variables. The provider is not the global one, so libraries add no spans."""
+    """Reads OpenTelemetry's variables. The provider is not the global one, so libraries add no spans."""
     global _tracer
     if not _setting("ENDPOINT"):
         return

@@ -5,13 +5,13 @@ import logging
 from collections.abc import AsyncIterator, Iterator
 from http import HTTPStatus
 
-from tercet_core.runtime.metrics.operator import OperatorMetrics, PoolState
 from tercet_operator.controller.config import OperatorConfig
 from tercet_operator.controller.reconciler import PoolReconciler
 from tercet_operator.controller.workqueue import WorkQueue
 from tercet_operator.kube.cache import CachedObject, InformerCache
 from tercet_operator.kube.client import KubeApiError, KubeClient
 from tercet_operator.kube.kinds import ACCELERATOR, POOL, WATCHED, Kind, ObjectRef
+from tercet_operator.metrics import OperatorMetrics, PoolState
 from tercet_operator.render import Object
 from tercet_operator.status.pod_reports import new_session
 from tercet_operator.status.ready import is_ready

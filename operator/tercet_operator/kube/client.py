@@ -18,8 +18,8 @@ import aiohttp
 from kubernetes.aio import client, config
 
 from tercet_core.errors import TercetError
-from tercet_core.runtime.metrics.operator import OperatorMetrics
 from tercet_operator.kube.kinds import Kind, ObjectRef
+from tercet_operator.metrics import OperatorMetrics
 from tercet_operator.render import Object
 
 FIELD_MANAGER = "tercet-operator"

@@ -10,9 +10,10 @@ from support.processes import free_port
 from tercet.local import metrics_targets
 from tercet_core.errors import TercetError
 from tercet_core.resources.status import PoolCondition, PoolStatus, RoleStatus
-from tercet_core.runtime.metrics import TOKEN_BUCKETS, serving_metrics
 from tercet_core.runtime.metrics.gateway import GatewayMetrics
-from tercet_core.runtime.metrics.operator import OperatorMetrics, PoolState
+from tercet_core.runtime.metrics.registry import TOKEN_BUCKETS
+from tercet_core.runtime.metrics.server import serving_metrics
+from tercet_operator.metrics import OperatorMetrics, PoolState
 from tercet_operator.status.ready import Reason
 
 

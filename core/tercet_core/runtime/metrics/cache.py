@@ -1,11 +1,11 @@
-"""What a worker measures of the KV tiers below the hot one, and of pages from its peers."""
+"""A worker's metrics for the warm and cold KV tiers, and for pages fetched from peers."""
 
 from collections.abc import Callable
 from typing import Literal, get_args
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client import Counter
 
-from tercet_core.runtime.metrics import WAIT_BUCKETS
+from tercet_core.runtime.metrics.registry import MetricsRegistry
 
 Tier = Literal["warm", "cold"]
 Origin = Literal[Tier, "peer"]
@@ -15,31 +15,34 @@ FetchOutcome = Literal["complete", "partial", "failed", "too_slow"]
 
 
 class CacheMetrics:
-    def __init__(self, registry: CollectorRegistry, role: str) -> None:
-        def counters(name: str, meaning: str, label: str, values: object) -> dict[str, Counter]:
-            counter = Counter(name, meaning, ("role", label), registry=registry)
+    """The series of a worker's warm and cold tiers and its peer fetches."""
+
+    def __init__(self, registry: MetricsRegistry, role: str) -> None:
+        def counters(name: str, text: str, label: str, values: object) -> dict[str, Counter]:
+            counter = registry.counter(name, text, "role", label)
             return {value: counter.labels(role, value) for value in get_args(values)}
 
         self._role = role
-        self._bytes = Gauge(
+        self._bytes = registry.gauge(
             "tercet_kv_tier_bytes",
             "Bytes `used` in the `warm` and `cold` tiers, and their `limit`. Cold counts its whole folder.",
-            ("role", "tier", "state"),
-            registry=registry,
+            "role",
+            "tier",
+            "state",
         )
-        self.written = counters("tercet_kv_written_pages", "Pages that moved down to a tier.", "tier", Tier)
+        self.written = counters("tercet_kv_written_pages", "Pages offloaded to a tier.", "tier", Tier)
         self.read = counters(
             "tercet_kv_read_pages", "Whole pages read from `warm`, `cold` or a `peer`.", "tier", Origin
         )
         self.dropped = counters(
             "tercet_kv_dropped_pages",
-            "Pages that left the lowest tier because it was `full`, or that a failing `disk` did not take.",
+            "Pages lost because the lowest tier was `full`, or because a write to `disk` failed.",
             "cause",
             Drop,
         )
         self.misses = counters(
             "tercet_kv_misses",
-            "Stored pages that were of no use: `missing`, `damaged`, `foreign`, or too `slow` to read.",
+            "Unusable stored pages: `missing`, `damaged`, `foreign`, or too `slow` to read.",
             "cause",
             Miss,
         )
@@ -49,12 +52,10 @@ class CacheMetrics:
             "outcome",
             FetchOutcome,
         )
-        self.restore_seconds = Histogram(
+        self.restore_seconds = registry.histogram(
             "tercet_kv_restore_seconds",
-            "Time to bring one sequence's pages up from the warm and cold tiers.",
-            ["role"],
-            buckets=WAIT_BUCKETS,
-            registry=registry,
+            "Time to load one sequence's pages from the warm and cold tiers.",
+            "role",
         ).labels(role)
 
     def watch(self, tier: Tier, limit: int, used: Callable[[], int]) -> None:

@@ -1,4 +1,4 @@
-"""What a gateway measures. The `gen_ai_server_*` names and their labels are OpenTelemetry's."""
+"""The metrics of a gateway. The `gen_ai_server_*` names and their labels are OpenTelemetry's."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,8 +7,9 @@ from typing import Literal, get_args
 
 from prometheus_client import Counter, Gauge, Histogram
 
-from tercet_core.runtime.metrics import TOKEN_BUCKETS, WAIT_BUCKETS, Pages, new_registry, task_gauge
 from tercet_core.runtime.metrics.agents import AgentMetrics
+from tercet_core.runtime.metrics.registry import TOKEN_BUCKETS, MetricsRegistry
+from tercet_core.runtime.metrics.server import Pages
 from tercet_core.runtime.metrics.tenants import TenantMetrics
 from tercet_core.runtime.metrics.tokens import TokenCounts, TokenGaps, TokenTotals
 from tercet_core.settings.process import WORKER_ROLES
@@ -35,7 +36,7 @@ _DURATION_BUCKETS = tuple(0.01 * 2**power for power in range(17))
 
 @dataclass(frozen=True, slots=True)
 class SloHistogram:
-    """A histogram and an exact count of misses, since an SLO seldom lies on a bucket's bound."""
+    """A latency histogram with a count of SLO misses, since a target seldom lies on a bucket's bound."""
 
     histogram: Histogram
     misses: Counter
@@ -63,113 +64,108 @@ class RequestMetrics:
 
 
 class GatewayMetrics:
+    """All the metrics of a gateway."""
+
     def __init__(self) -> None:
-        self.registry = new_registry()
+        self.registry = registry = MetricsRegistry()
+        counter, gauge, histogram = registry.counter, registry.gauge, registry.histogram
         self.pages: Pages = {}
-        self.agents = AgentMetrics(self.registry)
-        self.tenants = TenantMetrics(self.registry)
-        self.tasks = task_gauge(self.registry)
-        self.tool_failures = Counter(
+        self.agents = AgentMetrics(registry)
+        self.tenants = TenantMetrics(registry)
+        self.tasks = registry.task_gauge()
+        self.tool_failures = counter(
             "tercet_gateway_tool_failures",
-            "Calls with no result from a tool worker: it or the server was `unavailable`, or it was `lost`.",
-            ("cause",),
-            registry=self.registry,
+            "Tool calls with no result: the worker or server was `unavailable`, or the worker was `lost`.",
+            "cause",
         )
-        for cause in ("unavailable", "lost"):
-            self.tool_failures.labels(cause)
         self._requests: dict[tuple[str, Operation, bool], RequestMetrics] = {}
         gen_ai = ("gen_ai_operation_name", "gen_ai_provider_name", "gen_ai_request_model")
-        self._duration = self._histogram(
+        self._duration = histogram(
             "gen_ai_server_request_duration_seconds",
             "Time from a request's arrival to its end. `error_type` is empty for a success.",
-            (*gen_ai, "error_type"),
-            _DURATION_BUCKETS,
+            *gen_ai,
+            "error_type",
+            buckets=_DURATION_BUCKETS,
         )
-        self._first_token = self._histogram(
+        self._first_token = histogram(
             "gen_ai_server_time_to_first_token_seconds",
             "Time from a successful interactive request's arrival to its first token.",
-            gen_ai,
-            WAIT_BUCKETS,
+            *gen_ai,
         )
-        self._output_token = self._histogram(
+        self._output_token = histogram(
             "gen_ai_server_time_per_output_token_seconds",
             "A successful interactive request's mean time per token after the first.",
-            gen_ai,
-            TOKEN_BUCKETS,
+            *gen_ai,
+            buckets=TOKEN_BUCKETS,
         )
         self._targets: dict[Objective, float] = {}
-        self._slo = self._gauge(
-            "tercet_gateway_slo_seconds", "The pool's `ttft` and `tpot` targets.", ("slo",)
-        )
-        self._slo_misses = self._counter(
+        self._slo = gauge("tercet_gateway_slo_seconds", "The pool's `ttft` and `tpot` targets.", "slo")
+        self._slo_misses = counter(
             "tercet_gateway_slo_misses",
-            "Successful interactive requests that were slower than a target.",
-            ("model", "slo"),
+            "Successful interactive requests that missed a target.",
+            "model",
+            "slo",
         )
         self._tokens: dict[str, TokenCounts] = {}
-        self.registry.register(TokenGaps(self._tokens))
-        self._queue = self._histogram(
+        registry.register(TokenGaps(self._tokens))
+        self._queue = histogram(
             "tercet_gateway_queue_seconds",
-            "Time that a successful interactive request waited, here and on decode, before work on it began.",
-            ("model",),
-            WAIT_BUCKETS,
+            "Time that a successful interactive request was queued, in the gateway and on decode.",
+            "model",
         )
         self._flex_tokens: dict[str, TokenCounts] = {}
-        self.registry.register(TokenTotals(self._tokens, self._flex_tokens))
-        self._migrations = self._counter(
-            "tercet_gateway_migrations", "Sequences that were resumed after their worker failed.", ("model",)
+        registry.register(TokenTotals(self._tokens, self._flex_tokens))
+        self._migrations = counter(
+            "tercet_gateway_migrations", "Sequences that were resumed after their worker failed.", "model"
         )
-        self.handoffs = self._counter(
-            "tercet_gateway_handoffs", "Handoffs between vLLM servers that led to a first token.", ()
+        self.handoffs = counter(
+            "tercet_gateway_handoffs", "Handoffs between vLLM servers that led to a first token."
         )
-        self.fallbacks = self._counter(
-            "tercet_gateway_fallbacks",
-            "Prompts that a vLLM decode server read itself for want of a handoff, by `cause`.",
-            ("cause",),
+        self.fallbacks = counter(
+            "tercet_gateway_fallbacks", "Prompts that a vLLM decode server computed with no handoff.", "cause"
         )
-        self.errors = self._counter(
-            "tercet_gateway_errors", "Error objects sent, in a reply or a stream, by their `code`.", ("code",)
-        )
-        self.reload_failures = self._counter(
+        self.errors = counter("tercet_gateway_errors", "Error objects sent, in a reply or a stream.", "code")
+        self.reload_failures = counter(
             "tercet_gateway_reload_failures",
             "Failures to read `settings`, `keys`, a model's `text` or the workers' `endpoints`.",
-            ("what",),
+            "what",
         )
-        self._active = self._gauge(
-            "tercet_gateway_active_requests", "Requests that are queued or being answered.", ("model",)
+        self._active = gauge(
+            "tercet_gateway_active_requests", "Requests that are queued or running.", "model"
         )
-        self.queued_requests = self._gauge(
+        self.queued_requests = gauge(
             "tercet_gateway_queued_requests",
             "Interactive prompts that wait for room on a prefill worker, or for a decode worker to exist.",
-            ("model",),
+            "model",
         )
-        self.queued_tokens = self._gauge(
-            "tercet_gateway_queued_tokens", "Tokens in those prompts.", ("model",)
+        self.queued_tokens = gauge("tercet_gateway_queued_tokens", "Tokens in those prompts.", "model")
+        self.queued_flex_requests = gauge(
+            "tercet_gateway_queued_flex_requests", "Flex prompts that wait for a decode worker.", "model"
         )
-        self.queued_flex_requests = self._gauge(
-            "tercet_gateway_queued_flex_requests", "Flex prompts that wait for a decode worker.", ("model",)
-        )
-        self.backlog = self._gauge(
+        self.backlog = gauge(
             "tercet_gateway_backlog",
             "The `requests` and `tokens` that count against `gateway.queue`, wherever they wait.",
-            ("unit",),
+            "unit",
         )
-        self.dropped_clients = self._counter(
-            "tercet_gateway_dropped_clients", "Connections closed because the client did not read.", ()
+        self.dropped_clients = counter(
+            "tercet_gateway_dropped_clients", "Connections closed because the client did not read."
         )
-        self.routes = self._counter(
+        self.routes = counter(
             "tercet_gateway_routes",
-            "Sequences by the role that reads their prompt, and where the most of it was thought to be "
+            "Sequences by the role that computes their prompt, and where most of it was expected to be "
             "cached: `local`, on a `peer`, or `none`.",
-            ("reader", "cache"),
+            "reader",
+            "cache",
         )
-        self.known_pages = self._gauge(
-            "tercet_gateway_known_pages", "KV pages that workers are thought to hold, in any tier.", ()
+        self.known_pages = gauge(
+            "tercet_gateway_known_pages", "KV pages that workers are thought to hold, in any tier."
         )
-        self.workers = self._gauge(
-            "tercet_gateway_workers", "Workers that are connected and take new requests.", ("role",)
+        self.workers = gauge(
+            "tercet_gateway_workers", "Workers that are connected and take new requests.", "role"
         )
-        # `rate` cannot see the event that creates a series.
+        # These start at zero, since `rate` misses the event that creates a series.
+        for cause in ("unavailable", "lost"):
+            self.tool_failures.labels(cause)
         for code in (*SERVER_ERRORS, "overloaded"):
             self.errors.labels(code)
         for cause in get_args(Fallback):
@@ -206,7 +202,7 @@ class GatewayMetrics:
         return self._duration.labels(operation, _PROVIDER, model, error)
 
     def declare(self, model: str) -> None:
-        """Give a model its series before its first request, so that a scrape sees zeros and not gaps."""
+        """Creates a model's series before its first request, so that a scrape sees zeros and not gaps."""
         self.queued_requests.labels(model)
         self.queued_tokens.labels(model)
         self.queued_flex_requests.labels(model)
@@ -221,17 +217,6 @@ class GatewayMetrics:
         return SloHistogram(times.labels(operation, _PROVIDER, model), misses, objective, self._targets)
 
     def token_gaps(self) -> tuple[float, float]:
-        """Their number and their sum in seconds, over all models. Each token but a first has one, if of 0."""
+        """The count and the total seconds of all gaps between tokens. Tokens sent together have gaps of 0."""
         models = self._tokens.values()
         return sum(it.output - it.first for it in models), sum(it.gap_seconds for it in models)
-
-    def _histogram(
-        self, name: str, text: str, labels: tuple[str, ...], buckets: tuple[float, ...]
-    ) -> Histogram:
-        return Histogram(name, text, labels, buckets=buckets, registry=self.registry)
-
-    def _counter(self, name: str, text: str, labels: tuple[str, ...]) -> Counter:
-        return Counter(name, text, labels, registry=self.registry)
-
-    def _gauge(self, name: str, text: str, labels: tuple[str, ...]) -> Gauge:
-        return Gauge(name, text, labels, registry=self.registry)

@@ -1,10 +1,10 @@
-"""What each tenant has used.
+"""The gateway's metrics of each tenant's usage.
 
-Metrics need no key, and a header's tenant may be an end user. So by default it counts as its key's owner.
-Otherwise only so many get series of their own, since a header can name any tenant.
+Anyone can read metrics, and a tenant named by a header may be an end user. So by default its usage is counted
+under the API key's owner. With `headerInMetrics` it gets its own series, up to `MAX_TENANTS` of them.
 """
 
-from prometheus_client import CollectorRegistry, Counter
+from tercet_core.runtime.metrics.registry import MetricsRegistry
 
 MAX_TENANTS = 1024
 OTHERS = "(others)"
@@ -12,24 +12,27 @@ _KEYLESS_OWNER = "default"
 
 
 class TenantMetrics:
-    def __init__(self, registry: CollectorRegistry) -> None:
-        self._tokens = Counter(
+    """Token and request counts by tenant."""
+
+    def __init__(self, registry: MetricsRegistry) -> None:
+        self._tokens = registry.counter(
             "tercet_tenant_tokens",
-            "Tokens of ended requests: `prompt`, those of them that were `cached`, and `output`.",
-            ("tenant", "model", "kind"),
-            registry=registry,
+            "Tokens of ended requests: `prompt`, `cached` (a part of `prompt`), and `output`.",
+            "tenant",
+            "model",
+            "kind",
         )
-        self._requests = Counter(
+        self._requests = registry.counter(
             "tercet_tenant_requests",
             "Ended requests: `ok`, `cancelled`, `refused` with 429, or `failed`.",
-            ("tenant", "outcome"),
-            registry=registry,
+            "tenant",
+            "outcome",
         )
         self._known: set[str] = set()
         self._shows_header = False
 
     def show_header(self, shown: bool) -> None:
-        """Whether tenants from a header are named. A change removes every series, so declare after it."""
+        """Sets whether tenants from a header get series. A change removes all series, declared or not."""
         if shown != self._shows_header:
             self._shows_header = shown
             self._known.clear()
@@ -37,7 +40,7 @@ class TenantMetrics:
             self._requests.clear()
 
     def declare(self, tenant: str, model: str) -> None:
-        """For a tenant of the settings or the keys. `increase` cannot see the event that creates a series."""
+        """Starts a known tenant's series at zero, since `increase` misses the event that creates a series."""
         self._known.add(tenant)
         self.count_tokens(tenant, model, 0, 0, 0)
 

@@ -1,6 +1,6 @@
 """The gateway's series that change with every token, kept as plain numbers.
 
-The library's own take a lock for each change. These have one writer, the event loop, and scrapes only read.
+prometheus_client takes a lock for each change. These need none: only the event loop writes, and scrapes read.
 """
 
 from bisect import bisect_left
@@ -13,7 +13,7 @@ from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from tercet_core.runtime.metrics import TOKEN_BUCKETS
+from tercet_core.runtime.metrics.registry import TOKEN_BUCKETS
 
 _KINDS = ("prompt", "cached", "transferred", "output")
 _BOUNDS = tuple(map(float, TOKEN_BUCKETS))
@@ -22,7 +22,7 @@ _BOUND_LABELS = (*map(floatToGoString, _BOUNDS), "+Inf")
 
 @dataclass(slots=True)
 class TokenCounts:
-    """Those of one model."""
+    """One model's token counts, and its histogram of the gaps between tokens."""
 
     prompt: int = 0
     cached: int = 0
@@ -45,6 +45,8 @@ class TokenCounts:
 
 
 class _PerModelCollector(Collector):
+    """A collector that exports `TokenCounts` with the label `model`."""
+
     def __init__(self, models: dict[str, TokenCounts], *labels: str) -> None:
         self._models = models
         self._labelnames = ("model", *labels)
@@ -54,6 +56,8 @@ class _PerModelCollector(Collector):
 
 
 class TokenGaps(_PerModelCollector):
+    """The collector of the histogram of gaps between tokens."""
+
     def collect(self) -> Iterator[Metric]:
         text = "Time between one arrival of an interactive sequence's tokens and the next."
         family = HistogramMetricFamily("tercet_gateway_token_gap_seconds", text, labels=self._labelnames)
@@ -64,6 +68,8 @@ class TokenGaps(_PerModelCollector):
 
 
 class TokenTotals(_PerModelCollector):
+    """The collector of token counts, which sums interactive and flex requests."""
+
     def __init__(self, models: dict[str, TokenCounts], flex: dict[str, TokenCounts]) -> None:
         super().__init__(models, "kind")
         self._flex = flex

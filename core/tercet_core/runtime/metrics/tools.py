@@ -1,11 +1,12 @@
-"""What a tool worker measures."""
+"""The metrics of a tool worker."""
 
 from dataclasses import dataclass
 from typing import Literal, get_args
 
 from prometheus_client import Counter, Gauge, Histogram
 
-from tercet_core.runtime.metrics import WAIT_BUCKETS, Pages, new_registry, task_gauge
+from tercet_core.runtime.metrics.registry import WAIT_BUCKETS, MetricsRegistry
+from tercet_core.runtime.metrics.server import Pages
 
 Outcome = Literal["ok", "failed", "refused", "cancelled"]
 
@@ -16,6 +17,8 @@ _LIMITS = ("time", "memory", "output", "processes", "disk")
 
 @dataclass(frozen=True, slots=True)
 class ToolServerMetrics:
+    """The series of one MCP server, or of the sandbox."""
+
     calls: dict[Outcome, Counter]
     call_seconds: Histogram
     queue_seconds: Histogram
@@ -25,44 +28,32 @@ class ToolServerMetrics:
 
 
 class ToolMetrics:
+    """All the metrics of a tool worker."""
+
     def __init__(self) -> None:
-        self.registry = registry = new_registry()
-        self.tasks = task_gauge(registry)
+        self.registry = registry = MetricsRegistry()
+        self.tasks = registry.task_gauge()
         self.pages: Pages = {}
-        self._calls = Counter(
+        self._calls = registry.counter(
             "tercet_tool_calls",
             f"Calls that ended. `python` has the server `{SANDBOX_LABEL}`. A `refused` call did not run.",
-            ("server", "outcome"),
-            registry=registry,
+            "server",
+            "outcome",
         )
-        self._call_seconds = Histogram(
-            "tercet_tool_call_seconds",
-            "How long a call ran.",
-            ("server",),
-            buckets=(*WAIT_BUCKETS, 120, 300),
-            registry=registry,
+        self._call_seconds = registry.histogram(
+            "tercet_tool_call_seconds", "How long a call ran.", "server", buckets=(*WAIT_BUCKETS, 120, 300)
         )
-        self._queue_seconds = Histogram(
-            "tercet_tool_queue_seconds",
-            "How long a call waited for its turn.",
-            ("server",),
-            buckets=WAIT_BUCKETS,
-            registry=registry,
+        self._queue_seconds = registry.histogram(
+            "tercet_tool_queue_seconds", "How long a call was queued.", "server"
         )
-        self._active = Gauge(
-            "tercet_tool_active_calls",
-            "Calls that are `running` or `queued`.",
-            ("server", "state"),
-            registry=registry,
+        self._active = registry.gauge(
+            "tercet_tool_active_calls", "Calls that are `running` or `queued`.", "server", "state"
         )
-        self._up = Gauge(
-            "tercet_tool_server_up",
-            "1 if the server or the sandbox takes calls.",
-            ("server",),
-            registry=registry,
+        self._up = registry.gauge(
+            "tercet_tool_server_up", "1 if the server or the sandbox takes calls.", "server"
         )
-        self.limits = Counter(
-            "tercet_tool_limits_hit", "`python` calls that a limit ended.", ("limit",), registry=registry
+        self.limits = registry.counter(
+            "tercet_tool_limits_hit", "`python` calls that a limit ended.", "limit"
         )
         for limit in _LIMITS:
             self.limits.labels(limit)

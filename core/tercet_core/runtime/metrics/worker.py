@@ -1,12 +1,12 @@
-"""What prefill and decode workers measure."""
+"""The metrics of prefill and decode workers."""
 
 from dataclasses import dataclass
 from typing import Literal, get_args
 
 from prometheus_client import Counter, Gauge, Histogram
 
-from tercet_core.runtime.metrics import TOKEN_BUCKETS, WAIT_BUCKETS, new_registry, task_gauge
 from tercet_core.runtime.metrics.cache import CacheMetrics
+from tercet_core.runtime.metrics.registry import TOKEN_BUCKETS, MetricsRegistry
 from tercet_core.runtime.metrics.weights import WeightMetrics
 
 HandoffFailure = Literal["unavailable", "refused", "silent", "corrupt", "internal"]
@@ -40,88 +40,77 @@ class ModelMetrics:
 
 
 class WorkerMetrics:
+    """All the metrics of a prefill or decode worker."""
+
     def __init__(self, role: str) -> None:
-        self.registry = registry = new_registry()
-        self.tasks = task_gauge(registry)
+        self.registry = registry = MetricsRegistry()
+        self.tasks = registry.task_gauge()
         self._role = role
-        labels = ("role", "model")
-        self._step_seconds = Histogram(
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return registry.counter(name, text, "role", "model", *labels)
+
+        def gauge(name: str, text: str, *labels: str) -> Gauge:
+            return registry.gauge(name, text, "role", "model", *labels)
+
+        self._step_seconds = registry.histogram(
             "tercet_worker_step_seconds",
             "Time of one step of the model, over all its sequences.",
-            labels,
+            "role",
+            "model",
             buckets=TOKEN_BUCKETS,
-            registry=registry,
         )
-        self._step_errors = Counter(
-            "tercet_worker_step_errors", "Steps that the back end failed.", labels, registry=registry
-        )
-        self._tokens = Counter(
+        self._step_errors = counter("tercet_worker_step_errors", "Steps that failed in the back end.")
+        self._tokens = counter(
             "tercet_worker_tokens",
             "Tokens whose KV was `computed` here or found `cached` here, and tokens `sampled`.",
-            (*labels, "kind"),
-            registry=registry,
+            "kind",
         )
-        self._drafts = Counter(
+        self._drafts = counter(
             "tercet_worker_draft_tokens",
-            "Tokens that prompt lookup `drafted`, and those of them that the model `accepted`.",
-            (*labels, "kind"),
-            registry=registry,
+            "Tokens that prompt lookup `drafted` and the model `accepted`.",
+            "kind",
         )
-        self._batch_limit = Gauge(
+        self._batch_limit = gauge(
             "tercet_worker_batch_limit",
-            "How many sequences like the present ones may run at once, if there are pages for them.",
-            labels,
-            registry=registry,
+            "The largest batch allowed for the current sequences, if pages suffice.",
         )
-        self._preemptions = Counter(
-            "tercet_worker_preemptions",
-            "Times that a sequence was parked: it gave up its hot pages because they ran out.",
-            labels,
-            registry=registry,
+        self._preemptions = counter(
+            "tercet_worker_preemptions", "Times that a sequence was preempted because hot pages ran out."
         )
-        self._sequences = Gauge(
+        self._sequences = gauge(
             "tercet_worker_sequences",
-            "Interactive sequences that hold pages (`running`), or wait for pages or a place (`waiting`).",
-            (*labels, "state"),
-            registry=registry,
+            "Interactive sequences that hold pages (`running`), or wait for pages or a slot (`waiting`).",
+            "state",
         )
-        self._flex = Gauge(
+        self._flex = gauge(
             "tercet_worker_flex_sequences",
-            "Flex sequences that hold pages (`running`), or are new or parked (`waiting`).",
-            (*labels, "state"),
-            registry=registry,
+            "Flex sequences that hold pages (`running`), or are new or preempted (`waiting`).",
+            "state",
         )
-        self._flex_tokens = Counter(
+        self._flex_tokens = counter(
             "tercet_worker_flex_tokens",
             "Tokens computed for flex sequences whose KV is all `hot`, or too large for that (`overflow`).",
-            (*labels, "kv"),
-            registry=registry,
+            "kv",
         )
-        self._pages = Gauge(
+        self._pages = gauge(
             "tercet_kv_pages",
             "KV pages of 32 tokens: `used` by a sequence, `cached` for reuse, or `free`.",
-            (*labels, "state"),
-            registry=registry,
+            "state",
         )
-        self._handoff_bytes = Counter(
-            "tercet_handoff_bytes", "KV sent by prefill, or received by decode.", labels, registry=registry
+        self._handoff_bytes = counter("tercet_handoff_bytes", "KV sent by prefill, or received by decode.")
+        self._handoff_seconds = registry.histogram(
+            "tercet_handoff_seconds", "Time of a complete handoff, including the prefill.", "role", "model"
         )
-        self._handoff_seconds = Histogram(
-            "tercet_handoff_seconds",
-            "Time of a complete handoff, with the prompt's computation that it overlaps.",
-            labels,
-            buckets=WAIT_BUCKETS,
-            registry=registry,
-        )
-        self._handoff_failures = Counter(
+        self._handoff_failures = counter(
             "tercet_handoff_failures",
             f"Handoffs that decode had to finish itself, by cause: {', '.join(get_args(HandoffFailure))}.",
-            (*labels, "cause"),
-            registry=registry,
+            "cause",
         )
-        self.refusals = Counter(
-            "tercet_worker_refusals", "Sequences and calls that were refused.", ["role"], registry=registry
-        ).labels(role)
+        refusals = registry.counter(
+            "tercet_worker_refusals", "Sequences and calls that were refused.", "role"
+        )
+        self.refusals = refusals.labels(role)
         self.cache = CacheMetrics(registry, role)
         self.weights = WeightMetrics(registry, role)
 

@@ -1,17 +1,19 @@
-"""The operator's metrics."""
+"""The operator's Prometheus metrics."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from prometheus_client import Counter, Gauge, Histogram, Metric
+from prometheus_client import Gauge, Metric
 from prometheus_client.registry import Collector
 
 from tercet_core.resources.status import PoolStatus, RoleStatus
-from tercet_core.runtime.metrics import WAIT_BUCKETS, new_registry
+from tercet_core.runtime.metrics.registry import MetricsRegistry
 
 
 @dataclass(frozen=True)
 class PoolState:
+    """What the metrics show of one pool."""
+
     namespace: str
     name: str
     ready: bool
@@ -19,7 +21,7 @@ class PoolState:
 
 
 class PoolGauges(Collector):
-    """Read from `source` at each scrape, so that a pool's series go when the pool does."""
+    """The collector of per-pool gauges. It reads `source` at each scrape, so a deleted pool's series go."""
 
     def __init__(self) -> None:
         self.source: Callable[[], Iterable[PoolState]] = tuple
@@ -64,38 +66,31 @@ class PoolGauges(Collector):
 
 
 class OperatorMetrics:
+    """All the metrics of the operator."""
+
     def __init__(self) -> None:
-        self.registry = new_registry()
-        self.pools = Gauge(
-            "tercet_operator_pools",
-            "Pools, by whether their Ready condition is true.",
-            ["ready"],
-            registry=self.registry,
+        self.registry = registry = MetricsRegistry()
+        self.pools = registry.gauge(
+            "tercet_operator_pools", "Pools, by whether their Ready condition is true.", "ready"
         )
         self.each_pool = PoolGauges()
-        self.registry.register(self.each_pool)
-        self.reconciles = Counter(
+        registry.register(self.each_pool)
+        self.reconciles = registry.counter(
             "tercet_operator_reconciles",
             "Reconciles, by result: ok, error, or outdated if an object changed meanwhile.",
-            ["result"],
-            registry=self.registry,
+            "result",
         )
         for result in ("ok", "error", "outdated"):
             self.reconciles.labels(result)
-        self.reconcile_duration = Histogram(
-            "tercet_operator_reconcile_duration_seconds",
-            "Time taken by one reconcile of one pool.",
-            buckets=WAIT_BUCKETS,
-            registry=self.registry,
+        self.reconcile_duration = registry.histogram(
+            "tercet_operator_reconcile_duration_seconds", "Time taken by one reconcile of one pool."
         )
-        self.queued_pools = Gauge(
-            "tercet_operator_queued_pools",
-            "Pools that wait for their turn to be reconciled.",
-            registry=self.registry,
+        self.queued_pools = registry.gauge(
+            "tercet_operator_queued_pools", "Pools that wait to be reconciled."
         )
-        self.api_requests = Counter(
+        self.api_requests = registry.counter(
             "tercet_operator_api_requests",
             "Requests to the API server other than watches, by method and status code (0: no answer).",
-            ["method", "code"],
-            registry=self.registry,
+            "method",
+            "code",
         )
