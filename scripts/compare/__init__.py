@@ -3,7 +3,7 @@
 A row is a function from a `Run` (run.py) to `Finding`s (findings.py), named in `ROWS` below. It starts what
 it needs (servers.py) and times the sides in turns (rounds.py). Where it asks the `Run` for a peer that was
 not supplied, `Missing` skips the rest of it, so a row yields Tercet's own figures first. Findings are saved
-as they are yielded (results.py). docs/reference/benchmark-method.md describes the method.
+as they are yielded (results.py). docs/reference/performance.md describes the method.
 """
 
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}

@@ -7,6 +7,8 @@ from generate_crds import crds
 from manual.markdown import code, table
 
 Schema = dict[str, Any]
+Field = tuple[str, bool, Schema]
+"""A field's name, whether it is required, and its schema."""
 
 # Kubernetes' own types, which its manual describes.
 _NOT_EXPANDED = ("valueFrom", "tolerations", "resources")
@@ -24,15 +26,31 @@ def _parts(crd: Schema) -> Iterator[str]:
     for section in ("spec", "status"):
         if section in schema["properties"]:
             yield f"### {section}"
-            yield table(("Field", "Type", "Default", "Meaning"), _rows(schema["properties"][section], ""))
+            rows = _rows(_fields(schema["properties"][section]), "", printed=[])
+            yield table(("Field", "Type", "Default", "Meaning"), rows)
 
 
-def _rows(section: Schema, prefix: str) -> Iterator[list[str]]:
-    for name, field in section.get("properties", {}).items():
-        default = "required" if name in section.get("required", []) else code(field.get("default"))
-        yield [code(prefix + name), _type(field), default, field["description"]]
-        if name not in _NOT_EXPANDED:
-            yield from _rows(field.get("items", field), f"{prefix}{name}{'[]' if 'items' in field else ''}.")
+def _fields(parent: Schema) -> list[Field]:
+    parent = parent.get("items", parent)
+    required = parent.get("required", [])
+    return [(name, name in required, it) for name, it in parent.get("properties", {}).items()]
+
+
+def _rows(fields: list[Field], prefix: str, printed: list[tuple[str, Field]]) -> Iterator[list[str]]:
+    """Describes each field once. `printed` collects the fields so far, each with its parent's path."""
+    for field in fields:
+        name, required, schema = field
+        printed.append((prefix.removesuffix("."), field))
+        new = [] if name in _NOT_EXPANDED else _fields(schema)
+        repeated: dict[str, list[str]] = {}
+        for parent, earlier in printed:
+            if earlier in new:
+                new.remove(earlier)
+                repeated.setdefault(parent, []).append(code(earlier[0]))
+        also = (f"Fields as in {code(it)}: {', '.join(names)}." for it, names in repeated.items())
+        default = "required" if required else code(schema.get("default"))
+        yield [code(prefix + name), _type(schema), default, " ".join([schema["description"], *also])]
+        yield from _rows(new, f"{prefix}{name}{'[]' if 'items' in schema else ''}.", printed)
 
 
 def _type(field: Schema) -> str:
