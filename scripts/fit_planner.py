@@ -23,7 +23,7 @@ from tercet.plan.efficiency import Efficiency, EngineFactors, for_engine
 from tercet.plan.models import load_model
 from tercet.plan.predict import predict
 from tercet.plan.replica import PlannedReplica
-from tercet_core.resources import builtin_accelerators
+from tercet_core.resources.accelerator import builtin_accelerators
 
 TARGET = 0.10
 _GUESSES = {

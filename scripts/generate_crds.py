@@ -8,15 +8,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from tercet_core.resources import (
-    ACCELERATOR_PLURAL,
-    GROUP,
-    POOL_PLURAL,
-    VERSION,
-    AcceleratorClass,
-    InferencePool,
-)
+from tercet_core.resources.accelerator import ACCELERATOR_PLURAL, AcceleratorClass
+from tercet_core.resources.base import GROUP, VERSION
 from tercet_core.resources.documents import write_documents
+from tercet_core.resources.pool import POOL_PLURAL, InferencePool
 from tercet_core.resources.scaling import SCALABLE_ROLES
 from tercet_core.resources.status import DEFAULT_STATUS
 

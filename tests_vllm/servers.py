@@ -21,7 +21,8 @@ from tercet_core.engines.vllm.command import KEY_VARIABLE, loopback_environment,
 from tercet_core.models.engine_shape import read_shape
 from tercet_core.models.files import fetch_model
 from tercet_core.models.sizing import ModelSize
-from tercet_core.resources import InferencePool, builtin_accelerators
+from tercet_core.resources.accelerator import builtin_accelerators
+from tercet_core.resources.pool import InferencePool
 
 CONTEXT = 1024
 BATCH = 2

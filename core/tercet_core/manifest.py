@@ -12,16 +12,11 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from tercet_core.errors import ManifestError
-from tercet_core.resources import (
-    ACCELERATOR_KIND,
-    API_VERSION,
-    POOL_KIND,
-    AcceleratorClass,
-    InferencePool,
-    builtin_accelerators,
-)
+from tercet_core.resources.accelerator import ACCELERATOR_KIND, AcceleratorClass, builtin_accelerators
+from tercet_core.resources.base import API_VERSION
 from tercet_core.resources.documents import DocumentError, YamlDocument, read_documents
 from tercet_core.resources.field_errors import MAX_SHOWN, Mistake, field_errors
+from tercet_core.resources.pool import POOL_KIND, InferencePool
 from tercet_core.roles.gateway import accelerator_for
 
 Resource = TypeVar("Resource", InferencePool, AcceleratorClass)

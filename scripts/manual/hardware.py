@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from manual.markdown import code, table
-from tercet_core.resources import builtin_accelerators
+from tercet_core.resources.accelerator import builtin_accelerators
 
 
 def tables() -> dict[str, str]:

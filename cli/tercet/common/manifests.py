@@ -12,9 +12,10 @@ from tercet.common.arguments import UsageError
 from tercet_core.engines.images import require_vendor_images
 from tercet_core.errors import ManifestError
 from tercet_core.manifest import Manifest, parse_classes, parse_manifest
-from tercet_core.resources import AcceleratorClass, InferencePool
+from tercet_core.resources.accelerator import AcceleratorClass
 from tercet_core.resources.base import Image, Namespace
 from tercet_core.resources.documents import MAX_BYTES, write_documents
+from tercet_core.resources.pool import InferencePool
 from tercet_gateway.text.prompt.template import compile_template
 from tercet_operator.render import render_pool
 from tercet_operator.render.defaults import apply_defaults

@@ -7,7 +7,7 @@ from pathlib import Path
 from tercet.common.arguments import UsageError
 from tercet.local.processes import ApiOptions, cold_dir, commands_dir
 from tercet_core.errors import ManifestError, TercetError
-from tercet_core.resources import InferencePool
+from tercet_core.resources.pool import InferencePool
 from tercet_core.roles.tools import secret_variables
 from tercet_core.runtime.loopback import is_loopback
 from tercet_core.settings.process import WORKER_ROLES

@@ -14,7 +14,8 @@ from tercet_core.engines.vllm.command import (
     vllm_command,
 )
 from tercet_core.models.sizing import ModelSize
-from tercet_core.resources import AcceleratorClass, InferencePool
+from tercet_core.resources.accelerator import AcceleratorClass
+from tercet_core.resources.pool import InferencePool
 from tercet_core.roles.gateway import accelerator_for
 from tercet_core.settings.process import WorkerSettings
 

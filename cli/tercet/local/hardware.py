@@ -12,10 +12,10 @@ from itertools import takewhile
 
 from tercet.local.external import NVIDIA
 from tercet_core.errors import MissingBackendError, TercetError
-from tercet_core.resources import AcceleratorClass, InferencePool, WorkerSpec
-from tercet_core.resources.pool import HotTierSpec
-from tercet_core.roles.gateway import PYTORCH_BACKENDS, WORKER_ROLES, accelerator_for, active_roles
-from tercet_core.settings.process import EngineName
+from tercet_core.resources.accelerator import AcceleratorClass
+from tercet_core.resources.pool import HotTierSpec, InferencePool, WorkerSpec
+from tercet_core.roles.gateway import PYTORCH_BACKENDS, accelerator_for, active_roles
+from tercet_core.settings.process import WORKER_ROLES, EngineName
 
 _DRIVER_SECONDS = 30
 

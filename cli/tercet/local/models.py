@@ -15,10 +15,11 @@ from tercet_core.errors import TercetError, UnsupportedModelError
 from tercet_core.models.engine_shape import read_shape
 from tercet_core.models.files import fetch_model, weight_files
 from tercet_core.models.sizing import RUNTIME_BYTES, ModelSize, plan_memory
-from tercet_core.resources import AcceleratorClass, InferencePool
-from tercet_core.roles.gateway import WORKER_ROLES, accelerator_for, worker_settings
+from tercet_core.resources.accelerator import AcceleratorClass
+from tercet_core.resources.pool import InferencePool
+from tercet_core.roles.gateway import accelerator_for, worker_settings
 from tercet_core.runtime.host import require_memory
-from tercet_core.settings.process import ModelSettings
+from tercet_core.settings.process import WORKER_ROLES, ModelSettings
 
 
 def fetch_models(pool: InferencePool, accelerators: Mapping[str, AcceleratorClass]) -> list[Path]:

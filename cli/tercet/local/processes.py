@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tercet.local.external import ExternalProgram, ExternalServers
-from tercet_core.resources import AcceleratorClass, InferencePool
+from tercet_core.resources.accelerator import AcceleratorClass
 from tercet_core.resources.pod import EnvVar
+from tercet_core.resources.pool import InferencePool
 from tercet_core.resources.scaling import ScalableRole
-from tercet_core.roles.gateway import WORKER_ROLES, accelerator_for, gateway_settings, worker_settings
+from tercet_core.roles.gateway import accelerator_for, gateway_settings, worker_settings
 from tercet_core.roles.tools import tool_settings
 from tercet_core.settings.process import (
+    WORKER_ROLES,
     CredentialSettings,
     GatewaySettings,
     StaticWorkers,

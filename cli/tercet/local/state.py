@@ -7,8 +7,8 @@ from pathlib import Path
 
 from tercet.local.processes import cold_dir, commands_dir, packed_dir, replicas
 from tercet_core.errors import TercetError
-from tercet_core.resources import InferencePool
-from tercet_core.roles.gateway import WORKER_ROLES
+from tercet_core.resources.pool import InferencePool
+from tercet_core.settings.process import WORKER_ROLES
 
 
 def prepare_state_dir(pool: InferencePool, given: Path | None) -> Path:

@@ -23,7 +23,7 @@ from tercet.local.state import prepare_state_dir
 from tercet.local.supervisor import ProcessSupervisor
 from tercet_core.errors import ManifestError
 from tercet_core.manifest import Manifest
-from tercet_core.resources import InferencePool
+from tercet_core.resources.pool import InferencePool
 from tercet_core.runtime.host import available_cpus
 
 DEMO = Path(__file__).with_name("demo.yaml")

@@ -12,8 +12,10 @@ from tercet.plan.models import PlannedModel
 from tercet.plan.output import Json
 from tercet_core.errors import ManifestError
 from tercet_core.manifest import parse_pool
-from tercet_core.resources import API_VERSION, POOL_KIND, AcceleratorClass, builtin_accelerators
+from tercet_core.resources.accelerator import AcceleratorClass, builtin_accelerators
+from tercet_core.resources.base import API_VERSION
 from tercet_core.resources.documents import write_documents
+from tercet_core.resources.pool import POOL_KIND
 
 
 class PlannedManifest(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from tercet.common.arguments import UsageError
-from tercet_core.resources import AcceleratorClass
+from tercet_core.resources.accelerator import AcceleratorClass
 from tercet_core.resources.quantity import to_bytes
 
 EXAMPLE_PRICES = {"nvidia-h100": 3.0, "nvidia-h200": 4.0, "nvidia-b200": 6.0}

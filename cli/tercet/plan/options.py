@@ -14,7 +14,7 @@ from tercet.plan.devices import DeviceSpecs, device_of
 from tercet.plan.efficiency import ENGINES, engine_name
 from tercet.plan.models import PlannedModel, load_model
 from tercet.plan.replica import VALUE_BYTES, PlannedReplica
-from tercet_core.resources import AcceleratorClass, builtin_accelerators
+from tercet_core.resources.accelerator import AcceleratorClass, builtin_accelerators
 from tercet_core.resources.quantity import Size, to_bytes
 
 Arguments = Mapping[str, Any]

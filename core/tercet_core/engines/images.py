@@ -7,7 +7,8 @@ refused without one, but a class that needs PyTorch only gets advice.
 from collections.abc import Iterator, Mapping
 
 from tercet_core.errors import ManifestError
-from tercet_core.resources import AcceleratorClass, InferencePool
+from tercet_core.resources.accelerator import AcceleratorClass
+from tercet_core.resources.pool import InferencePool
 from tercet_core.roles.gateway import PYTORCH_BACKENDS, active_roles
 from tercet_core.settings.process import WorkerRole
 

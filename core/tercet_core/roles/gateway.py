@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from tercet_core.errors import ManifestError
-from tercet_core.resources import AcceleratorClass, InferencePool
+from tercet_core.resources.accelerator import AcceleratorClass
 from tercet_core.resources.duration import to_seconds
+from tercet_core.resources.pool import InferencePool
 from tercet_core.resources.quantity import to_bytes
 from tercet_core.resources.scaling import ScalableRole
 from tercet_core.roles.tools import gateway_tools
@@ -17,6 +18,7 @@ from tercet_core.settings.process import (
     GRPC_PORT,
     HTTP_PORT,
     METRICS_PORT,
+    WORKER_ROLES,
     GatewaySettings,
     ModelSettings,
     QueueSettings,
@@ -25,7 +27,6 @@ from tercet_core.settings.process import (
     WorkerRole,
     WorkerSettings,
 )
-from tercet_core.settings.process import WORKER_ROLES as WORKER_ROLES
 
 PYTORCH_BACKENDS = ("torch", "torch-cuda")
 OWN_BACKENDS = ("fused", *PYTORCH_BACKENDS)

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from tercet_core.resources import InferencePool
 from tercet_core.resources.duration import to_seconds
+from tercet_core.resources.pool import InferencePool
 from tercet_core.resources.quantity import to_bytes
 from tercet_core.resources.tools import (
     McpHeader,

@@ -8,7 +8,8 @@ from datetime import UTC, datetime
 
 import aiohttp
 
-from tercet_core.resources import GROUP, InferencePool
+from tercet_core.resources.base import GROUP
+from tercet_core.resources.pool import InferencePool
 from tercet_operator.controller.config import OperatorConfig
 from tercet_operator.controller.owned import OwnedObjects
 from tercet_operator.kube import names

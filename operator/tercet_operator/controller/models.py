@@ -11,10 +11,11 @@ from datetime import UTC, datetime
 
 from tercet_core.errors import EmptyCacheError, ManifestError, ModelNotFoundError, TercetError
 from tercet_core.models.fetch import FetchedModel, FetchReport, FetchSettings
-from tercet_core.resources import AcceleratorClass, InferencePool, ModelStatus
-from tercet_core.resources.pool import ModelSpec
-from tercet_core.roles.gateway import OWN_BACKENDS, WORKER_ROLES, accelerator_for
-from tercet_core.settings.process import ModelSettings
+from tercet_core.resources.accelerator import AcceleratorClass
+from tercet_core.resources.pool import InferencePool, ModelSpec
+from tercet_core.resources.status import ModelStatus
+from tercet_core.roles.gateway import OWN_BACKENDS, accelerator_for
+from tercet_core.settings.process import WORKER_ROLES, ModelSettings
 from tercet_operator.controller.owned import OwnedObjects
 from tercet_operator.kube.cache import CachedObject, InformerCache
 from tercet_operator.kube.client import KubeClient

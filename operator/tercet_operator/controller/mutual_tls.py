@@ -2,7 +2,8 @@
 
 from datetime import UTC, datetime
 
-from tercet_core.resources import GROUP, InferencePool
+from tercet_core.resources.base import GROUP
+from tercet_core.resources.pool import InferencePool
 from tercet_core.resources.status import TransportStatus
 from tercet_operator.controller.owned import OwnedObjects
 from tercet_operator.controller.pool_secrets import PoolSecrets, managed_secrets

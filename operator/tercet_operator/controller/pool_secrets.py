@@ -13,7 +13,8 @@ from datetime import UTC, datetime
 from http import HTTPStatus
 from typing import Generic, NamedTuple, TypeVar
 
-from tercet_core.resources import GROUP, InferencePool
+from tercet_core.resources.base import GROUP
+from tercet_core.resources.pool import InferencePool
 from tercet_core.runtime.api_keys import DEFAULT_TENANT, ApiKeys
 from tercet_operator.controller import certificates
 from tercet_operator.controller.owned import NameConflictError

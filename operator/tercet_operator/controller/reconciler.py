@@ -19,8 +19,10 @@ import aiohttp
 from tercet_core.engines.images import require_vendor_images
 from tercet_core.errors import ManifestError
 from tercet_core.manifest import parse_accelerator, parse_pool
-from tercet_core.resources import AcceleratorClass, InferencePool, builtin_accelerators
-from tercet_core.roles.gateway import WORKER_ROLES, accelerator_for
+from tercet_core.resources.accelerator import AcceleratorClass, builtin_accelerators
+from tercet_core.resources.pool import InferencePool
+from tercet_core.roles.gateway import accelerator_for
+from tercet_core.settings.process import WORKER_ROLES
 from tercet_operator.controller.config import OperatorConfig
 from tercet_operator.controller.gateway_monitor import GatewayMonitor
 from tercet_operator.controller.models import ModelResolution, ModelResolver, records_to_keep

@@ -2,7 +2,7 @@
 
 from enum import Flag, auto
 
-from tercet_core.resources import InferencePool
+from tercet_core.resources.pool import InferencePool
 from tercet_operator.controller.gateway_monitor import GatewayMonitor
 from tercet_operator.controller.owned import OwnedObjects
 from tercet_operator.kube import names

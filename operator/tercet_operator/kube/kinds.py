@@ -6,7 +6,9 @@ Each kind is named with its group, because the Gateway API has an InferencePool 
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from tercet_core import resources
+from tercet_core.resources.accelerator import ACCELERATOR_KIND, ACCELERATOR_PLURAL
+from tercet_core.resources.base import API_VERSION
+from tercet_core.resources.pool import POOL_KIND, POOL_PLURAL
 from tercet_operator.kube.names import POOL_LABEL
 from tercet_operator.render import Object
 
@@ -21,11 +23,11 @@ class Kind:
     namespaced: bool = True
 
 
-POOL = Kind(resources.API_VERSION, resources.POOL_KIND, resources.POOL_PLURAL, label_selector=None)
+POOL = Kind(API_VERSION, POOL_KIND, POOL_PLURAL, label_selector=None)
 ACCELERATOR = Kind(
-    resources.API_VERSION,
-    resources.ACCELERATOR_KIND,
-    resources.ACCELERATOR_PLURAL,
+    API_VERSION,
+    ACCELERATOR_KIND,
+    ACCELERATOR_PLURAL,
     label_selector=None,
     namespaced=False,
 )

@@ -5,7 +5,7 @@ Nothing is shortened: a pool's name is limited, at admission, so that each of th
 
 from typing import Literal
 
-from tercet_core.resources import GROUP
+from tercet_core.resources.base import GROUP
 from tercet_core.settings.process import HTTP_PORT
 
 Role = Literal["prefill", "decode", "tools", "gateway"]

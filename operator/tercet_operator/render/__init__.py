@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 
 from tercet_core.engines.vllm.handoff import check_pair
-from tercet_core.resources import AcceleratorClass, InferencePool
+from tercet_core.resources.accelerator import AcceleratorClass
+from tercet_core.resources.pool import InferencePool
 from tercet_operator.kube.names import ROLE_LABEL, Role
 from tercet_operator.render.gateway import gateway_objects
 from tercet_operator.render.objects import Object, surges

@@ -7,7 +7,7 @@ next eviction waits for the replacement. If that does not come, the budget gives
 from collections.abc import Iterable
 from datetime import datetime, timedelta
 
-from tercet_core.resources import InferencePool
+from tercet_core.resources.pool import InferencePool
 from tercet_operator.kube import names
 from tercet_operator.render.objects import Object, child, condition_of
 

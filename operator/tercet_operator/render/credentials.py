@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from tercet_core.engines.vllm.command import KEY_VARIABLE
-from tercet_core.resources import InferencePool
+from tercet_core.resources.pool import InferencePool
 from tercet_core.settings.process import (
     GRPC_PORT,
     HEALTH_PORT,

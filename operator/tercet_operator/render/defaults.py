@@ -9,13 +9,15 @@ from collections.abc import Mapping, Sequence
 
 from tercet_core.engines.vllm.command import host_memory
 from tercet_core.models.sizing import MIB, ModelSize, estimate_memory
-from tercet_core.resources import AcceleratorClass, InferencePool, ModelStatus, RoleSpec
+from tercet_core.resources.accelerator import AcceleratorClass
 from tercet_core.resources.pod import ResourceRequirements
-from tercet_core.resources.pool import ModelSpec
+from tercet_core.resources.pool import InferencePool, ModelSpec
+from tercet_core.resources.role import RoleSpec
+from tercet_core.resources.status import ModelStatus
 from tercet_core.resources.tools import ToolsSpec
-from tercet_core.roles.gateway import OWN_BACKENDS, WORKER_ROLES, accelerator_for, worker_settings
+from tercet_core.roles.gateway import OWN_BACKENDS, accelerator_for, worker_settings
 from tercet_core.roles.tools import extra_tenant_processes, sandbox_settings
-from tercet_core.settings.process import WorkerRole
+from tercet_core.settings.process import WORKER_ROLES, WorkerRole
 from tercet_operator.kube.names import Role
 from tercet_operator.render.pod_version import pod_version
 

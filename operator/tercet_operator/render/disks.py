@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tercet_core.errors import ManifestError
 from tercet_core.models.sizing import MIB
-from tercet_core.resources import InferencePool
+from tercet_core.resources.pool import InferencePool
 from tercet_core.resources.quantity import to_bytes
 from tercet_core.settings.process import WorkerRole
 from tercet_operator.kube import names

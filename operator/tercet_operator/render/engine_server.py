@@ -7,8 +7,9 @@ from tercet_core.engines.vllm.command import ADDRESS_VARIABLES, KEY_VARIABLE, PR
 from tercet_core.engines.vllm.config import vllm_config
 from tercet_core.engines.vllm.proxy import VLLM_HOST, VLLM_PORT
 from tercet_core.errors import ManifestError
-from tercet_core.resources import AcceleratorClass, InferencePool
+from tercet_core.resources.accelerator import AcceleratorClass
 from tercet_core.resources.duration import to_seconds
+from tercet_core.resources.pool import InferencePool
 from tercet_core.roles.gateway import accelerator_for
 from tercet_core.settings.process import HTTP_PORT, METRICS_PORT, WorkerRole
 from tercet_operator.render import credentials, pods

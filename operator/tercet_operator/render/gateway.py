@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from tercet_core.resources import InferencePool
-from tercet_core.resources.pool import AuthSpec
+from tercet_core.resources.pool import AuthSpec, InferencePool
 from tercet_core.roles.gateway import gateway_settings
 from tercet_core.settings.process import HTTP_PORT, GatewaySettings, ServiceWorkers
 from tercet_operator.kube import names

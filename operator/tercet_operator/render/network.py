@@ -4,7 +4,7 @@ Gateways get no policy. Policies only add to each other, so one that admitted ev
 narrowed by the pool's owner.
 """
 
-from tercet_core.resources import InferencePool
+from tercet_core.resources.pool import InferencePool
 from tercet_core.resources.scaling import ScalableRole
 from tercet_core.settings.process import GRPC_PORT, HTTP_PORT, MCP_PORT, METRICS_PORT, WorkerRole
 from tercet_operator.kube import names

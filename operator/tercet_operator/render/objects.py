@@ -3,7 +3,8 @@
 from typing import Any
 
 from tercet_core.errors import ManifestError
-from tercet_core.resources import InferencePool, RoleSpec
+from tercet_core.resources.pool import InferencePool
+from tercet_core.resources.role import RoleSpec
 from tercet_operator.kube import names
 from tercet_operator.kube.names import Role
 from tercet_operator.render import isolation

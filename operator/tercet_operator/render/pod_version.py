@@ -7,7 +7,7 @@ image is replaced, which restarts its pods anyway, and brings the code that the 
 2. Containers are kept apart, model files are read-only, and mutual TLS is the default.
 """
 
-from tercet_core.resources import InferencePool
+from tercet_core.resources.pool import InferencePool
 
 LATEST = 2
 

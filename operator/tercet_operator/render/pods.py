@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tercet_core.errors import ManifestError
-from tercet_core.resources import InferencePool, RoleSpec
 from tercet_core.resources.accelerator import AcceleratorScheduling
+from tercet_core.resources.pool import InferencePool
 from tercet_core.resources.quantity import to_bytes
+from tercet_core.resources.role import RoleSpec
 from tercet_core.settings.process import METRICS_PORT, SETTINGS_VARIABLE, Settings
 from tercet_operator.kube.names import Role
 from tercet_operator.render.isolation import MODELS_VOLUME

@@ -2,7 +2,7 @@
 
 from tercet_core.engines.vllm.command import KEY_VARIABLE
 from tercet_core.engines.vllm.proxy import ALIVE_PATH, VllmProxySettings
-from tercet_core.resources import InferencePool
+from tercet_core.resources.pool import InferencePool
 from tercet_core.settings.process import HTTP_PORT, METRICS_PORT
 from tercet_operator.render import credentials, pods
 from tercet_operator.render.objects import Object

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from tercet_core.errors import ManifestError
 from tercet_core.models.sizing import MIB
-from tercet_core.resources import AcceleratorClass, InferencePool
+from tercet_core.resources.accelerator import AcceleratorClass
+from tercet_core.resources.pool import InferencePool
 from tercet_core.resources.tools import ToolsSpec
 from tercet_core.roles.gateway import accelerator_for
 from tercet_core.roles.tools import sandbox_settings, secret_variables, tool_settings

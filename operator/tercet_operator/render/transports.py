@@ -7,7 +7,7 @@ change once every gateway can reach both kinds, and the gateways lose the old on
 from collections.abc import Collection
 from enum import Enum, auto
 
-from tercet_core.resources import InferencePool
+from tercet_core.resources.pool import InferencePool
 from tercet_core.resources.status import TransportStatus
 from tercet_operator.kube import names
 from tercet_operator.render.pod_version import pod_version

@@ -1,6 +1,6 @@
 """The conditions beside `Ready`: what is encrypted, and whether the tenants are as intended. Pure."""
 
-from tercet_core.resources import InferencePool
+from tercet_core.resources.pool import InferencePool
 from tercet_core.runtime.api_keys import shared_key_errors, unknown_tenant_errors
 from tercet_operator.render.auth import DesiredAuth
 from tercet_operator.render.pod_version import pod_version

@@ -16,7 +16,7 @@ from tercet_core.errors import (
     NotEnoughMemoryError,
     UnsupportedModelError,
 )
-from tercet_core.resources import AcceleratorClass
+from tercet_core.resources.accelerator import AcceleratorClass
 from tercet_core.resources.quantity import to_bytes
 from tercet_operator.kube.names import ALL_ROLES
 from tercet_operator.render import Object

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal, NamedTuple, Self
 
-from tercet_core.resources import PoolCondition, PoolStatus, RoleStatus
+from tercet_core.resources.status import PoolCondition, PoolStatus, RoleStatus
 from tercet_operator.kube.names import Role
 from tercet_operator.render import Object
 

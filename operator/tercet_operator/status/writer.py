@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 
-from tercet_core.resources import PoolCondition, PoolStatus
+from tercet_core.resources.status import PoolCondition, PoolStatus
 from tercet_operator.kube import names
 from tercet_operator.kube.cache import CachedObject
 from tercet_operator.kube.client import FIELD_MANAGER, KubeClient

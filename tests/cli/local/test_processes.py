@@ -8,7 +8,7 @@ import pytest
 from tercet.local.processes import ApiOptions, plan_processes, pool_environment, share_cpus
 from tercet.local.supervisor import restart_delay
 from tercet_core.manifest import parse_pool
-from tercet_core.resources import builtin_accelerators
+from tercet_core.resources.accelerator import builtin_accelerators
 
 
 def pool(**spec):

@@ -21,7 +21,7 @@ from tercet.local.processes import ApiOptions, ProcessSpec, plan_processes
 from tercet_core.engines.vllm.arguments import read_arguments
 from tercet_core.errors import TercetError
 from tercet_core.manifest import parse_pool
-from tercet_core.resources import builtin_accelerators
+from tercet_core.resources.accelerator import builtin_accelerators
 
 H100 = {"accelerator": "nvidia-h100", "devices": 2}
 STUBBORN = "trap '' TERM; sleep 60 & echo $!; wait"

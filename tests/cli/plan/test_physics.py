@@ -15,7 +15,7 @@ from tercet.plan.predict import predict
 from tercet.plan.replica import PlannedReplica
 from tercet_core.errors import NotEnoughMemoryError, UnsupportedModelError
 from tercet_core.models.config import ModelConfig
-from tercet_core.resources import builtin_accelerators
+from tercet_core.resources.accelerator import builtin_accelerators
 
 CLASSES = ["nvidia-h100", "nvidia-h200", "nvidia-b200", "sambanova-sn40l", "sambanova-sn50"]
 seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)

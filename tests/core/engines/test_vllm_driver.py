@@ -15,7 +15,7 @@ from tercet_core.engines.vllm.identity import VllmIdentity
 from tercet_core.errors import ManifestError
 from tercet_core.manifest import parse_pool
 from tercet_core.models.sizing import ModelSize
-from tercet_core.resources import builtin_accelerators
+from tercet_core.resources.accelerator import builtin_accelerators
 
 H100 = {"accelerator": "nvidia-h100"}
 B200 = {"accelerator": "nvidia-b200"}

@@ -5,7 +5,7 @@ import pytest
 from tercet_core.engines.images import image_notes, require_vendor_images
 from tercet_core.errors import ManifestError
 from tercet_core.manifest import parse_accelerator, parse_pool
-from tercet_core.resources import builtin_accelerators
+from tercet_core.resources.accelerator import builtin_accelerators
 from tercet_core.resources.quantity import to_bytes
 
 CLASSES = builtin_accelerators()

@@ -10,7 +10,7 @@ import yaml
 from tercet_core.errors import ManifestError
 from tercet_core.manifest import parse_pool
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 CRDS = {
     crd["spec"]["names"]["kind"]: crd
     for crd in (yaml.safe_load(path.read_bytes()) for path in sorted(ROOT.glob("crds/*.yaml")))

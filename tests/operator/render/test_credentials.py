@@ -7,7 +7,7 @@ import pytest
 from tercet_core.errors import ManifestError
 from tercet_core.manifest import parse_pool
 from tercet_core.models.fetch import FetchSettings
-from tercet_core.resources import builtin_accelerators
+from tercet_core.resources.accelerator import builtin_accelerators
 from tercet_core.settings.process import GRPC_PORT, CredentialSettings
 from tercet_operator.controller.pool_secrets import managed_secrets
 from tercet_operator.controller.references import referenced_objects

@@ -6,7 +6,7 @@ import pytest
 
 from tercet_core.errors import ManifestError
 from tercet_core.manifest import parse_pool
-from tercet_core.resources import builtin_accelerators
+from tercet_core.resources.accelerator import builtin_accelerators
 from tercet_core.resources.quantity import to_bytes
 from tercet_core.settings.process import (
     FLUSH_SECONDS,

@@ -15,8 +15,7 @@ from tercet.plan.devices import device_of
 from tercet_core.engines.images import require_vendor_images
 from tercet_core.errors import ManifestError
 from tercet_core.manifest import parse_accelerator, parse_pool
-from tercet_core.resources import builtin_accelerators
-from tercet_core.resources.accelerator import AcceleratorSpec
+from tercet_core.resources.accelerator import AcceleratorSpec, builtin_accelerators
 from tercet_core.resources.base import Section
 from tercet_core.resources.pool import PoolSpec
 from tercet_core.settings import process

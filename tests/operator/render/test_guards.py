@@ -8,7 +8,7 @@ import pytest
 
 from tercet_core.errors import ManifestError
 from tercet_core.manifest import parse_accelerator, parse_pool
-from tercet_core.resources import builtin_accelerators
+from tercet_core.resources.accelerator import builtin_accelerators
 from tercet_core.settings.process import GRPC_PORT, MCP_PORT, METRICS_PORT, GatewaySettings
 from tercet_operator.kube.names import ALL_ROLES, ROLES, labels
 from tercet_operator.render import render_pool

@@ -10,7 +10,7 @@ from pathlib import Path
 import yaml
 
 from tercet_core.manifest import parse_accelerator, parse_pool
-from tercet_core.resources import builtin_accelerators
+from tercet_core.resources.accelerator import builtin_accelerators
 from tercet_operator.render import render_pool
 from tercet_operator.render.defaults import apply_defaults
 

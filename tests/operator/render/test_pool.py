@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tercet_core.errors import ManifestError
 from tercet_core.manifest import parse_accelerator, parse_pool
-from tercet_core.resources import builtin_accelerators
+from tercet_core.resources.accelerator import builtin_accelerators
 from tercet_core.resources.pool import POOL_NAME
 from tercet_core.settings.process import LIVENESS_SERVICE, SETTINGS_VARIABLE, GatewaySettings, WorkerSettings
 from tercet_operator.kube.kinds import RENDERED

@@ -5,7 +5,7 @@ import pytest
 from support.tool_specs import FILES, PYTHON, WIKI, secret
 from tercet_core.errors import ManifestError
 from tercet_core.manifest import parse_accelerator, parse_pool
-from tercet_core.resources import builtin_accelerators
+from tercet_core.resources.accelerator import builtin_accelerators
 from tercet_core.settings.process import GatewaySettings, ToolSettings
 from tercet_operator.controller.references import referenced_objects
 from tercet_operator.kube.kinds import SECRET

@@ -3,7 +3,7 @@
 import pytest
 
 from tercet_core.manifest import parse_accelerator
-from tercet_core.resources import builtin_accelerators
+from tercet_core.resources.accelerator import builtin_accelerators
 from tercet_operator.kube.cache import CachedObject
 from tercet_operator.status.diagnosis import current_template, diagnose, job_refusal, refusal
 from tercet_operator.status.ready import Reason

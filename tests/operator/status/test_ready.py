@@ -2,8 +2,7 @@
 
 import pytest
 
-from tercet_core.resources import PoolCondition, PoolStatus
-from tercet_core.resources.status import DEFAULT_STATUS
+from tercet_core.resources.status import DEFAULT_STATUS, PoolCondition, PoolStatus
 from tercet_operator.kube.names import ROLES
 from tercet_operator.status.ready import (
     ReadyCondition,

@@ -3,8 +3,8 @@
 import pytest
 
 from support.tool_specs import PYTHON, WIKI
-from tercet_core.resources import PoolStatus
 from tercet_core.resources.scaling import AutoscaleSpec, SloSpec
+from tercet_core.resources.status import PoolStatus
 from tercet_core.resources.tools import ToolsSpec
 from tercet_core.settings.tool_report import ToolProviderState, ToolReport
 from tercet_operator.autoscale.demand import ToolReports

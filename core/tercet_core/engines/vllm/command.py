@@ -14,8 +14,9 @@ from tercet_core.engines.vllm.identity import VllmIdentity
 from tercet_core.engines.vllm.offloading import check_warm, warm_bytes, warm_tokens, with_offloading
 from tercet_core.engines.vllm.rules import version_of
 from tercet_core.models.sizing import DEFAULT_CONTEXTS, MIB, ModelSize
-from tercet_core.resources import AcceleratorClass, InferencePool
+from tercet_core.resources.accelerator import AcceleratorClass
 from tercet_core.resources.duration import to_seconds
+from tercet_core.resources.pool import InferencePool
 from tercet_core.resources.quantity import to_bytes
 from tercet_core.roles.gateway import accelerator_for
 from tercet_core.settings.process import HTTP_PORT, WorkerRole

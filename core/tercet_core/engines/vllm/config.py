@@ -9,7 +9,8 @@ from typing import Any
 from tercet_core.engines.vllm.arguments import PARALLEL_SIZES, check_arguments, merged, read_arguments
 from tercet_core.engines.vllm.rules import block_size
 from tercet_core.errors import ManifestError
-from tercet_core.resources import AcceleratorClass, InferencePool
+from tercet_core.resources.accelerator import AcceleratorClass
+from tercet_core.resources.pool import InferencePool
 from tercet_core.resources.vllm import VllmOptions
 from tercet_core.settings.process import WorkerRole
 

@@ -12,8 +12,10 @@ from typing import Any
 from tercet_core.engines.vllm.config import EXTRA, VllmConfig, vllm_config
 from tercet_core.engines.vllm.rules import OPT_OUT, is_checked, version_of
 from tercet_core.errors import ManifestError
-from tercet_core.resources import AcceleratorClass, InferencePool
-from tercet_core.roles.gateway import WORKER_ROLES, accelerator_for
+from tercet_core.resources.accelerator import AcceleratorClass
+from tercet_core.resources.pool import InferencePool
+from tercet_core.roles.gateway import accelerator_for
+from tercet_core.settings.process import WORKER_ROLES
 
 _SAME_DTYPE = {"half": "float16", "float": "float32"}
 _VERSION = "vLLM version"

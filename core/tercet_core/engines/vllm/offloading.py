@@ -9,7 +9,7 @@ from typing import Any
 from tercet_core.engines.vllm.config import EXTRA, VllmConfig
 from tercet_core.errors import ManifestError
 from tercet_core.models.sizing import MIB, ModelSize
-from tercet_core.resources import InferencePool
+from tercet_core.resources.pool import InferencePool
 from tercet_core.resources.quantity import to_bytes
 from tercet_core.settings.process import WorkerRole
 
