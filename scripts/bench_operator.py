@@ -46,6 +46,8 @@ def seconds_until(condition: Callable[[], object], *, every: float = 2.0) -> flo
 
 
 class OperatorProcess:
+    """The operator, run as a child process so that it can be measured and killed."""
+
     def __init__(self, kubeconfig: Path, namespace: str) -> None:
         self._environment = os.environ | {
             "KUBECONFIG": str(kubeconfig),
@@ -83,6 +85,8 @@ class OperatorProcess:
 
 
 class BenchPools:
+    """A namespace with `count` copies of the demo pool."""
+
     def __init__(self, count: int) -> None:
         self.count = count
         self.namespace = f"bench-{count}"

@@ -50,6 +50,8 @@ _PULL, _ENGINE_PULL = 0.2, 1.0
 
 
 class MeasuredPoint(NamedTuple):
+    """One line of the CSV: a replica, its load, and the measured TTFT and TPOT."""
+
     replica: PlannedReplica
     engine: str
     load: tuple[int, int, int]
@@ -58,6 +60,8 @@ class MeasuredPoint(NamedTuple):
 
 @dataclass(frozen=True)
 class EfficiencyFit:
+    """The planner's constants, and each engine's factors on them."""
+
     constants: Efficiency
     engines: Mapping[str, EngineFactors]
 
@@ -130,7 +134,7 @@ def report(label: str, fit: EfficiencyFit, rows: Sequence[MeasuredPoint]) -> flo
 
 
 def split(rows: Sequence[MeasuredPoint]) -> tuple[list[MeasuredPoint], list[MeasuredPoint]]:
-    """Those of dense models, and those of models with experts."""
+    """The rows of dense models, and the rows of mixture-of-experts models."""
     dense = [it for it in rows if not it.replica.model.experts.layers]
     return dense, [it for it in rows if it.replica.model.experts.layers]
 

@@ -47,6 +47,8 @@ DIVERGENCE = 0.003
 
 
 class GpuSetup(NamedTuple):
+    """The device, models and sizes for one run of the check."""
+
     device: str
     load: Callable[[BackendConfig], Backend]
     large: Config

@@ -6,7 +6,6 @@ installation has.
 """
 
 import argparse
-from collections.abc import Callable
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -20,31 +19,20 @@ from tercet_proto.kv_spec import KvSpec, PageFormat
 from tercet_proto.pages import convert_page, decode_page, encode_page
 
 PROMPT_TOKENS, SCORED_TOKENS = 512, 128
+WIRES: tuple[PageFormat, ...] = ("bf16", "int8")
 
 Kv = NDArray[np.float32]
 """[layer][key, value][KV head][token][dimension]"""
 
 
 def through(wire: PageFormat, kv: Kv) -> Kv:
-    """From one bf16 cache to another."""
+    """The KV after it has gone from one bf16 cache to another in the format `wire`."""
     shape = KvSpec(kv.shape[0], kv.shape[2], kv.shape[4])
     pages = []
     for page in np.split(kv, kv.shape[3] // PAGE_TOKENS, axis=3):
         sent = convert_page(encode_page(page, "bf16"), "bf16", wire, shape)
         pages.append(decode_page(convert_page(sent, wire, "bf16", shape), "bf16", shape))
     return np.concatenate(pages, axis=3)
-
-
-def keys_scaled_by_token(kv: Kv) -> Kv:
-    """The usual grouping, for comparison: keys are sent in the place of values."""
-    return np.stack([through("int8", kv[:, ::-1])[:, 1], through("int8", kv)[:, 1]], axis=1)
-
-
-WIRES: dict[str, Callable[[Kv], Kv]] = {
-    "bf16": lambda kv: through("bf16", kv),
-    "int8": lambda kv: through("int8", kv),
-    "int8, keys scaled by token": keys_scaled_by_token,
-}
 
 
 def logprobs(model: Any, kv: Kv, tokens: list[int]) -> torch.Tensor:
@@ -72,8 +60,8 @@ def main() -> None:
         cache = model(torch.tensor([tokens[:PROMPT_TOKENS]]), logits_to_keep=1).cache
         kv = np.array([[layer.keys[0].numpy(), layer.values[0].numpy()] for layer in cache.layers])
         exact = logprobs(model, kv, tokens[PROMPT_TOKENS:])
-        for name, wire in WIRES.items():
-            changed = logprobs(model, wire(kv), tokens[PROMPT_TOKENS:])
+        for name in WIRES:
+            changed = logprobs(model, through(name, kv), tokens[PROMPT_TOKENS:])
             divergences[name] += (exact.exp() * (exact - changed)).sum(-1).tolist()
             agreements[name] += (exact.argmax(-1) == changed.argmax(-1)).tolist()
     print(f"{arguments.model}, {len(passages) * SCORED_TOKENS} positions")

@@ -37,6 +37,8 @@ TOLERANCE = 0.005
 
 
 class TraceArrival(NamedTuple):
+    """One request of a trace: its arrival in seconds, and its token counts."""
+
     at: float
     prompt: int
     output: int
@@ -44,7 +46,7 @@ class TraceArrival(NamedTuple):
 
 @dataclass(frozen=True)
 class ModelledHardware:
-    """The defaults are round figures for a model of 8 billion parameters in bf16 on an H100."""
+    """The speeds of the modelled workers. The defaults are round figures for an 8B model on an H100."""
 
     prefill_tokens_per_second: float = 25_000
     prefill_room_tokens: float = 4096
@@ -57,6 +59,8 @@ class ModelledHardware:
 
 @dataclass(eq=False, slots=True)
 class ModelledRequest:
+    """A request that has been dispatched to modelled workers."""
+
     request: TraceArrival
     unread: float
     decode: "ModelledWorker"
@@ -70,6 +74,8 @@ class ModelledRequest:
 
 @dataclass(eq=False, slots=True)
 class ModelledWorker:
+    """A modelled prefill or decode pod."""
+
     ready_at: float
     jobs: deque[ModelledRequest] = field(default_factory=deque)
     """Prefill: those that hold its room. Decode: those that wait for its pages."""
@@ -84,7 +90,10 @@ class ModelledWorker:
 
 
 class AutoscalingReplay:
-    """Each role has a fixed size or bounds. Requests before time 0 are a warm-up, and are not counted."""
+    """Runs requests through modelled workers, and resizes them with the operator's policy.
+
+    Each role has a fixed size or bounds. Requests before time 0 are a warm-up, and are not counted.
+    """
 
     def __init__(
         self, sizes: Mapping[WorkerRole, int | AutoscaleSpec], slo: SloSpec, hardware: ModelledHardware

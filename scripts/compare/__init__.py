@@ -1,9 +1,9 @@
-"""`make bench`: Tercet beside its peers, on the same cores and the same weights.
+"""`make bench`: measures Tercet beside its peers, on the same cores and the same weights.
 
-A row is a function from a `Run` (run.py) to `Finding`s (findings.py), named in `ROWS` below. It starts what
-it needs (servers.py) and times the sides in turns (rounds.py). Where it asks the `Run` for a peer that was
-not supplied, `Missing` skips the rest of it, so a row yields Tercet's own figures first. Findings are saved
-as they are yielded (results.py). docs/reference/performance.md describes the method.
+A row is a function in `ROWS` that takes a `BenchRun` (run.py) and yields `Measurement`s (measurement.py). It
+starts the servers that it needs (servers.py) and times them in turns (rounds.py). Asking for a peer that was
+not supplied raises `MissingPeerError` and ends the row, so a row yields Tercet's own figures first. Each
+measurement is saved as it is yielded (results.py). docs/reference/performance.md describes the method.
 """
 
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}

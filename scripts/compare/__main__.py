@@ -58,10 +58,10 @@ def _measure(run: BenchRun, row: str, conditions: dict[str, Any]) -> bool:
     run.skipped = record.skipped
     module, _, function = ROWS[row].partition(":")
     try:
-        for finding in getattr(import_module(f"compare.{module}"), function)(run):
-            record.findings.append(finding)
+        for measurement in getattr(import_module(f"compare.{module}"), function)(run):
+            record.findings.append(measurement)
             results.save(record, run.out)
-            print("  " + "  ".join(filter(None, results.cells("", finding))), file=sys.stderr)
+            print("  " + "  ".join(filter(None, results.cells("", measurement))), file=sys.stderr)
         record.error = None
     except MissingPeerError as missing:
         record.skipped.append(str(missing))

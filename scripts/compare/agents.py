@@ -18,12 +18,11 @@ import mcp
 import uvloop
 
 from compare import servers
-from compare.measurement import TERCET, BenchTarget, Measurement, against_best
+from compare.measurement import TERCET, Measurement, Threshold, against_best
 from compare.probes import metrics_url, totals
 from compare.rounds import interleave
 from compare.run import BenchRun, MeasurementError
-from tercet_core.models.engine_shape import read_shape
-from tercet_core.models.sizing import MIB, ModelSize
+from tercet_core.models.sizing import MIB
 from tercet_gateway.text.conversation import ChatMessage, ToolCall
 from tercet_gateway.text.prompt.instructions import with_tools_as_text
 from tercet_gateway.text.tokenizer import ModelTokenizer
@@ -47,6 +46,8 @@ def words(chance: random.Random, count: int) -> str:
 
 @dataclass
 class _AgentJob:
+    """The connections that the agents of one job share."""
+
     http: httpx.AsyncClient
     pages: mcp.Client
     tools: list[Json]
@@ -68,7 +69,7 @@ Agent = Callable[[_AgentJob, str], Awaitable[None]]
 
 
 def measure(run: BenchRun) -> Iterator[Measurement]:
-    token_bytes = ModelSize.of(read_shape(run.folder)).kv_bytes_per_token
+    token_bytes = run.size.kv_bytes_per_token
     hot, warm = _HOT_TOKENS * token_bytes, _WARM_TOKENS * token_bytes
     with ExitStack() as stack:
         port = servers.free_port()
@@ -98,12 +99,10 @@ def measure(run: BenchRun) -> Iterator[Measurement]:
     share = Measurement(
         "Agents: earlier tokens not computed again", "%", 100 * reused / (reused + recomputed)
     )
-    yield replace(
-        share, target=BenchTarget(95, "value"), details={"reused": reused, "recomputed": recomputed}
-    )
+    yield replace(share, target=Threshold(95, "value"), details={"reused": reused, "recomputed": recomputed})
     for name in [*seconds][1:]:
         pair = {TERCET: seconds[TERCET], f"llama.cpp {name}" if name == _ROOMY else name: seconds[name]}
-        target = None if name in (_CLIENT, _ROOMY) else BenchTarget(2)
+        target = None if name in (_CLIENT, _ROOMY) else Threshold(2)
         yield against_best("Agents: job time", "s", pair, target, lower_is_better=True)
 
 

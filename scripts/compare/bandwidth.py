@@ -21,6 +21,8 @@ PIECE = 3 << 20
 
 
 class ReadPattern(NamedTuple):
+    """A way to read memory: the number of parallel streams, and the prefetch distance."""
+
     streams: int
     ahead: int
     """How many bytes ahead each stream is prefetched."""
@@ -34,7 +36,7 @@ PATTERNS = [ReadPattern(*it) for it in product((1, 2, 3, 4, 6, 8), (0, 512, 2048
 
 
 class BandwidthProbe:
-    """Reads with vector loads from huge pages, a thread on each of `cpus`."""
+    """Measures memory bandwidth with vector loads from huge pages, on one thread for each of `cpus`."""
 
     def __init__(self, cpus: Sequence[int], size: int) -> None:
         self._read_all = _compile().read_all

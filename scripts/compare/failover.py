@@ -5,17 +5,14 @@ import re
 import signal
 import time
 from collections.abc import Iterator
-from itertools import pairwise
 
 import psutil
 import uvloop
 
 from compare import servers
-from compare.measurement import TERCET, Measurement, against_best
-from compare.measurement import BenchTarget as Target
-from compare.probes import metrics_url, totals
+from compare.measurement import TERCET, Measurement, against_best, at_most
+from compare.probes import longest_gap, metrics_url, totals
 from compare.run import BenchRun, MeasurementError
-from tercet.bench.client import BenchClient, BenchTarget
 from tercet.bench.request import RequestRecord
 from tercet.bench.senders import run_concurrent
 from tercet.bench.workloads import uniform_requests
@@ -27,7 +24,7 @@ _POLL_SECONDS = 0.02
 
 
 def measure(run: BenchRun) -> Iterator[Measurement]:
-    """With no prefill worker, whose cache would shorten the way back."""
+    """The pool has no prefill worker, because its cache would shorten the recovery."""
     for name, (fault, limit) in _FAULTS.items():
         rounds = []
         for _ in range(run.rounds(3)):
@@ -35,7 +32,7 @@ def measure(run: BenchRun) -> Iterator[Measurement]:
                 rounds.append(uvloop.run(_disturbed(pool, fault, 256 if run.quick else _PROMPT)))
         noticed, gaps = ([*figures] for figures in zip(*rounds, strict=True))
         if limit:
-            target = Target(limit, "value", at_most=True)
+            target = at_most(limit)
             yield against_best(f"A decode worker {name}: noticed after", "s", {TERCET: noticed}, target)
         yield against_best(f"A decode worker {name}: the stream's gap", "s", {TERCET: gaps})
 
@@ -44,7 +41,7 @@ async def _disturbed(
     pool: servers.ServerProcess, fault: signal.Signals, prompt_tokens: int
 ) -> tuple[float, float]:
     records: list[RequestRecord] = []
-    async with BenchClient(BenchTarget(pool.url, servers.MODEL)) as client:
+    async with pool.client() as client:
         requests = uniform_requests("failover", 1, prompt_tokens, _OUTPUT)
         streaming = asyncio.create_task(run_concurrent(client, requests, 1, records))
         while not (streaming.done() or (records and len(records[0].chunks) > 10)):  # noqa: ASYNC110
@@ -62,7 +59,7 @@ async def _disturbed(
         or not totals(gateway)["tercet_gateway_migrations_total"]
     ):
         raise MeasurementError(f"the stream was not resumed: {record.error}")
-    return noticed, max(later - earlier for earlier, later in pairwise(record.chunks))
+    return noticed, longest_gap(record.chunks)
 
 
 def _busy_worker(pool: servers.ServerProcess) -> psutil.Process:

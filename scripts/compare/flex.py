@@ -9,16 +9,12 @@ import numpy as np
 import uvloop
 
 from compare import servers
-from compare.measurement import TERCET, Measurement, against_best
-from compare.measurement import BenchTarget as Target
+from compare.measurement import TERCET, Measurement, Threshold, against_best
 from compare.probes import metrics_url, totals
 from compare.run import BenchRun, MeasurementError
-from tercet.bench.client import BenchClient, BenchTarget
 from tercet.bench.request import RequestRecord
 from tercet.bench.senders import run_arrivals, run_concurrent
 from tercet.bench.workloads import poisson, uniform_requests
-from tercet_core.models.engine_shape import read_shape
-from tercet_core.models.sizing import ModelSize
 
 _PROMPT, _OUTPUT, _FLEX_OUTPUT = 192, 48, 192
 _CAPACITY = 16
@@ -28,7 +24,7 @@ _SETTLE_SECONDS = 5
 
 
 def measure(run: BenchRun) -> Iterator[Measurement]:
-    size = _CAPACITY * (_PROMPT + _FLEX_OUTPUT) * ModelSize.of(read_shape(run.folder)).kv_bytes_per_token
+    size = _CAPACITY * (_PROMPT + _FLEX_OUTPUT) * run.size.kv_bytes_per_token
     cache = {"hot": {"size": str(size)}, "warm": {"size": str(size)}}
     slo = {name: f"{seconds * 1000:.0f}ms" for name, seconds in _SLO.items()}
     count = 4 if run.quick else 60
@@ -39,17 +35,17 @@ def measure(run: BenchRun) -> Iterator[Measurement]:
             alone, loaded, busy, rate = uvloop.run(_both(pool, count))
         for name, seconds in _SLO.items():
             ours, unloaded = (1000 * _p95(records, name) for records in (loaded, alone))
-            finding = against_best(
+            measurement = against_best(
                 f"Flex backlog, {layout}: interactive p95 {name.upper()}",
                 "ms",
                 {TERCET: [ours], "no backlog": [unloaded]},
                 lower_is_better=True,
             )
             yield replace(
-                finding, target=Target(round(1.25 * max(1000 * seconds, unloaded), 1), "value", True)
+                measurement, target=Threshold(round(1.25 * max(1000 * seconds, unloaded), 1), "value", True)
             )
         yield Measurement(
-            f"Flex backlog, {layout}: decode is busy", "% of the time", 100 * busy, Target(90, "value")
+            f"Flex backlog, {layout}: decode is busy", "% of the time", 100 * busy, Threshold(90, "value")
         )
         yield Measurement(f"Flex backlog, {layout}: flex work on decode", "tokens/s", rate)
 
@@ -65,7 +61,7 @@ async def _both(
     url, flex_records = metrics_url(pool, "decode"), list[RequestRecord]()
     jobs = uniform_requests("flex", 100 * _BACKLOG, _PROMPT, _FLEX_OUTPUT)
     flex = (replace(job, sampling={"service_tier": "flex"}) for job in jobs)
-    async with BenchClient(BenchTarget(pool.url, servers.MODEL)) as client:
+    async with pool.client() as client:
         alone = await interactive("alone")
         backlog = asyncio.create_task(run_concurrent(client, flex, _BACKLOG, flex_records))
         await asyncio.sleep(min(count, _SETTLE_SECONDS))

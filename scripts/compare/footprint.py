@@ -16,17 +16,14 @@ import psutil
 import uvloop
 
 from compare import servers
-from compare.measurement import TERCET, BenchTarget, Measurement, against_best
-from compare.probes import complete, peak_bytes, role_of
+from compare.measurement import TERCET, Measurement, against_best, at_most
+from compare.probes import complete, peak_bytes, require_success, role_of
 from compare.rounds import interleave
-from compare.run import BenchRun, MeasurementError
-from compare.servers import MODEL, ServerProcess
-from tercet.bench import client
+from compare.run import BenchRun
+from compare.servers import ServerProcess
 from tercet.bench.prompts import random_tokens
 from tercet.bench.request import BenchRequest, RequestRecord
 from tercet.bench.senders import run_concurrent
-from tercet_core.models.engine_shape import read_shape
-from tercet_core.models.sizing import ModelSize
 
 _POOLS: Mapping[str, Mapping[str, Any]] = {"the default pool": {}, "no prefill": {"prefill": {"replicas": 0}}}
 _KV_TOKENS = 2048
@@ -49,21 +46,21 @@ def _start(run: BenchRun) -> Iterator[Measurement]:
         with servers.vllm(run, "--enforce-eager") as vllm:
             peer[vllm.name] = [vllm.ready_seconds]
     for name, seconds in rounds.items():
-        target = BenchTarget(3, "value", at_most=True)
+        target = at_most(3)
         sides_once = {TERCET: [median(seconds)], **peer}
-        finding = against_best(f"Start, {name}", "s", sides_once, target, lower_is_better=True)
-        yield replace(finding, rounds={TERCET: seconds, **peer})
+        measurement = against_best(f"Start, {name}", "s", sides_once, target, lower_is_better=True)
+        yield replace(measurement, rounds={TERCET: seconds, **peer})
 
 
 def _compile_sources() -> None:
-    """As installing does. A checkout may have no bytecode, and be forbidden to write any."""
+    """Writes bytecode as an install does. A checkout may have none, which would slow the start."""
     for package in (distribution("tercet").read_text("top_level.txt") or "").split():
         if (spec := find_spec(package)) and spec.origin:
             compileall.compile_dir(Path(spec.origin).parent, quiet=2)
 
 
 def _seconds_to_ready(run: BenchRun, spec: Mapping[str, Any]) -> float:
-    """With a hub that takes connections and never answers."""
+    """The hub accepts connections and never answers, so a start that waits for it shows."""
     with socket.create_server(("127.0.0.1", 0)) as hub:
         variables = {"HF_HUB_OFFLINE": "0", "HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}"}
         with servers.tercet(run, spec, env=variables) as pool:
@@ -71,7 +68,7 @@ def _seconds_to_ready(run: BenchRun, spec: Mapping[str, Any]) -> float:
 
 
 def _memory_and_idleness(run: BenchRun) -> Iterator[Measurement]:
-    size, tokens = ModelSize.of(read_shape(run.folder)), _QUICK_KV_TOKENS if run.quick else _KV_TOKENS
+    size, tokens = run.size, _QUICK_KV_TOKENS if run.quick else _KV_TOKENS
     kv_bytes = tokens * size.kv_bytes_per_token
     worker = {"threads": 1, "kvCache": {"hot": {"size": str(kv_bytes)}}}
     with servers.tercet(run, {"prefill": worker, "decode": worker}) as pool:
@@ -80,9 +77,9 @@ def _memory_and_idleness(run: BenchRun) -> Iterator[Measurement]:
         for role in ("prefill", "decode"):
             extra = (peak_bytes(processes[role]) - size.weight_bytes - kv_bytes) / 1e6
             work = f"Peak memory of {role}, less weights and KV"
-            yield Measurement(work, "MB", extra, BenchTarget(150, "value", at_most=True))
+            yield Measurement(work, "MB", extra, at_most(150))
         idle = _cpu_percent(processes, 1 if run.quick else _IDLE_SECONDS)
-    target = BenchTarget(1, "value", at_most=True)
+    target = at_most(1)
     yield Measurement("Idle, the busiest process", "% of a core", max(idle.values()), target, details=idle)
 
 
@@ -92,13 +89,12 @@ def _exercise(pool: ServerProcess, tokens: int) -> None:
     async def streams() -> list[RequestRecord]:
         sampling = {"temperature": 1, "top_p": 0.9}
         requests = [BenchRequest(random_tokens(i, 2), 8, sampling=sampling) for i in range(_STREAMS)]
-        async with client.BenchClient(client.BenchTarget(pool.url, MODEL)) as sender:
+        async with pool.client() as sender:
             return await run_concurrent(sender, requests, _STREAMS)
 
     prompt = random_tokens("footprint", tokens - 1)
     complete(pool, prompt)
-    if errors := [record.error for record in uvloop.run(streams()) if record.error]:
-        raise MeasurementError(f"a stream failed: {errors[0]}")
+    require_success(uvloop.run(streams()))
     complete(pool, prompt)
 
 

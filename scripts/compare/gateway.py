@@ -1,4 +1,4 @@
-"""What a gateway spends on a streamed chunk, with 256 streams from a paced stand-in worker (paced.py).
+"""What a gateway spends on a streamed chunk, with 256 streams from a stub worker (stub_worker.py).
 
 The client counts the chunks. The CPU time is the gateway's alone, in user space and the kernel, and includes
 accepting each request.
@@ -13,7 +13,7 @@ from pathlib import Path
 
 import uvloop
 
-from compare.measurement import TERCET, BenchTarget, Measurement, against_best
+from compare.measurement import TERCET, Measurement, Threshold, against_best
 from compare.probes import peak_bytes
 from compare.rounds import interleave
 from compare.run import BenchRun, MeasurementError
@@ -36,7 +36,7 @@ _QUESTION = BenchChat(("Tell me about the people who keep lighthouses.",))
 def measure(run: BenchRun) -> Iterator[Measurement]:
     grpc_port = free_port()
     with ExitStack() as stack:
-        worker = stack.enter_context(_paced(run, grpc_port, SECONDS_PER_TOKEN))
+        worker = stack.enter_context(_stub_worker(run, grpc_port, SECONDS_PER_TOKEN))
         starts = [_gateway(run, grpc_port)]
         if run.has("router"):
             starts += [_router(run, worker, threads) for threads in (1, 2)]
@@ -46,14 +46,14 @@ def measure(run: BenchRun) -> Iterator[Measurement]:
         tokens = _FEW_TOKENS if run.quick else TOKENS
         sides = {gateway.name: partial(_chunks_per_cpu_second, gateway, tokens) for gateway in gateways}
         rounds = interleave(sides, run.rounds(5), warm_up=False)
-    yield against_best(f"Gateway, {STREAMS} streams", "chunks/CPU-s", rounds, BenchTarget(1))
+    yield against_best(f"Gateway, {STREAMS} streams", "chunks/CPU-s", rounds, Threshold(1))
 
 
 def crowd(run: BenchRun) -> Iterator[Measurement]:
     """Each stream lasts long enough for all to be open at once."""
     grpc_port, streams, tokens = free_port(), *((100, _FEW_TOKENS) if run.quick else (CROWD, TOKENS))
     raise_open_file_limit()
-    with _paced(run, grpc_port, _CROWD_SECONDS_PER_TOKEN), _gateway(run, grpc_port) as gateway:
+    with _stub_worker(run, grpc_port, _CROWD_SECONDS_PER_TOKEN), _gateway(run, grpc_port) as gateway:
         before, records = gateway.cpu_seconds(), _stream(gateway, streams, tokens)
         if max(it.chunks[0] for it in records) > min(it.chunks[-1] for it in records):
             raise MeasurementError("the streams were never all open at once")
@@ -64,10 +64,12 @@ def crowd(run: BenchRun) -> Iterator[Measurement]:
         yield Measurement(f"{work}: peak memory", "MB", peak_bytes(gateway.processes()[0]) / 1e6)
 
 
-def _paced(run: BenchRun, grpc_port: int, seconds_per_token: float) -> AbstractContextManager[ServerProcess]:
-    script, port = Path(__file__).with_name("paced.py"), free_port()
+def _stub_worker(
+    run: BenchRun, grpc_port: int, seconds_per_token: float
+) -> AbstractContextManager[ServerProcess]:
+    script, port = Path(__file__).with_name("stub_worker.py"), free_port()
     command = [sys.executable, "-P", script, run.folder, grpc_port, port, seconds_per_token]
-    return serving(run, "paced worker", command, port)
+    return serving(run, "stub worker", command, port)
 
 
 def _gateway(

@@ -13,8 +13,8 @@ from functools import partial
 from typing import Any
 
 from compare import peer_settings
-from compare.load import LoadStage, check
-from compare.measurement import BenchTarget, Measurement
+from compare.load import ServerSet, check
+from compare.measurement import Measurement, Threshold
 from compare.run import BenchRun
 from compare.servers import CONTEXT, SPLIT, TOGETHER
 from tercet.bench.client import BenchClient
@@ -46,28 +46,28 @@ def measure(run: BenchRun) -> Iterator[Measurement]:
     trace = excerpt(read_trace(run.peer("trace")), 10 if run.quick else REQUESTS)
     slo = slo_for(sum(file.stat().st_size for file in weight_files(run.folder)))
     with ExitStack() as stack:
-        stage = LoadStage(run, stack)
+        server_set = ServerSet(run, stack)
         for name, spec in LAYOUTS.items():
-            stage.add_tercet(spec, name=name)
-        stage.add_llama(peer_settings.LLAMA_TRACE)
-        stage.add_vllm()
-        stage.warm_up(4)
+            server_set.add_tercet(spec, name=name)
+        server_set.add_llama(peer_settings.LLAMA_TRACE)
+        server_set.add_vllm()
+        server_set.warm_up(4)
         # Where a search starts decides only how long it takes.
         searches = {
             name: GoodputSearch((4 if name in LAYOUTS else 2) / slo.ttft, 2 if run.quick else _MAX_TRIALS)
-            for name in stage.names
+            for name in server_set.names
         }
         trials: dict[str, list[dict[str, Any]]] = {name: [] for name in searches}
         while rates := next_rates(searches):
             for name, rate in rates.items():
-                requests = list(trace_requests(trace, stage.seed(name), rate / (trace.rate or rate)))
-                passed, records = stage.turn(name, partial(_trial, requests=requests, slo=slo))
+                requests = list(trace_requests(trace, server_set.seed(name), rate / (trace.rate or rate)))
+                passed, records = server_set.turn(name, partial(_trial, requests=requests, slo=slo))
                 check(name, requests, records, failures_count=True)
                 searches[name].add(rate, passed)
                 print(f"  {rate:.2f}/s {'passed' if passed else 'failed'}: {name}", file=sys.stderr)
                 trials[name].append({"rate": rate, "passed": passed, **asdict(summarize(records, slo))})
         details = {"slo": asdict(slo), "requests": len(trace.entries), "scale": SCALE, "trials": trials}
-        yield from findings(searches, slo, details | stage.details())
+        yield from findings(searches, slo, details | server_set.details())
 
 
 def excerpt(trace: TrafficTrace, count: int) -> TrafficTrace:
@@ -102,15 +102,15 @@ def findings(
     details = {"goodput": {name: search.describe() for name, search in searches.items()}, **details}
     for name in LAYOUTS:
         work = f"Goodput at {slo.ttft:.3g} s and {slo.tpot * 1000:.0f} ms{name.removeprefix('Tercet')}"
-        target = BenchTarget(3) if name == max(LAYOUTS, key=rates.__getitem__) else None
-        finding = Measurement(work, "requests/s", rates[name], target, details=details)
+        target = Threshold(3) if name == max(LAYOUTS, key=rates.__getitem__) else None
+        measurement = Measurement(work, "requests/s", rates[name], target, details=details)
         if peer:
             # A peer whose search did not close has no known goodput to divide by.
             known = searches[peer].passed and searches[peer].failed
             ratio = rates[name] / rates[peer] if known else None
             label = peer if known else f"{peer}: {searches[peer].describe()}"
-            finding = replace(finding, peer=label, peer_value=searches[peer].passed, ratio=ratio)
-        yield finding
+            measurement = replace(measurement, peer=label, peer_value=searches[peer].passed, ratio=ratio)
+        yield measurement
 
 
 async def _trial(

@@ -5,7 +5,6 @@ import json
 import time
 from collections.abc import Iterator
 from functools import partial
-from itertools import pairwise
 from statistics import mean, median
 from typing import Any
 
@@ -13,7 +12,8 @@ import httpx
 import uvloop
 
 from compare import servers
-from compare.measurement import TERCET, BenchTarget, Measurement, against_best
+from compare.measurement import TERCET, Measurement, Threshold, against_best
+from compare.probes import longest_gap
 from compare.rounds import interleave
 from compare.run import BenchRun, MeasurementError
 
@@ -54,7 +54,7 @@ def measure(run: BenchRun) -> Iterator[Measurement]:
             }
             times = interleave(sides, run.rounds(15))
             work = f"With a schema, {streams} at once: TPOT"
-            yield against_best(work, "ms", times, BenchTarget(round(1 / 1.1, 2)), lower_is_better=True)
+            yield against_best(work, "ms", times, Threshold(round(1 / 1.1, 2)), lower_is_better=True)
         trials = [uvloop.run(_compile_beside_a_stream(pool)) for _ in range(run.rounds(3))]
     took, gaps = zip(*trials, strict=True)
     yield Measurement("A schema of 5,000 fields: TTFT", "ms", median(took))
@@ -91,4 +91,4 @@ async def _compile_beside_a_stream(pool: servers.ServerProcess) -> tuple[float, 
             if asking.done():
                 break
         reply = (await asking).raise_for_status().json()
-    return reply["timings"]["ttft_ms"], 1000 * max(later - earlier for earlier, later in pairwise(arrivals))
+    return reply["timings"]["ttft_ms"], 1000 * longest_gap(arrivals)

@@ -15,14 +15,12 @@ from functools import partial
 from itertools import cycle
 
 from compare import servers
-from compare.measurement import TERCET, BenchTarget, Measurement, against_best
-from compare.probes import complete, metrics_url, totals
+from compare.measurement import TERCET, Measurement, Threshold, against_best, at_most
+from compare.probes import complete, handoff_rate, metrics_url, totals
 from compare.rounds import interleave
 from compare.run import BenchRun, MeasurementError
 from compare.servers import ServerProcess
 from tercet.bench.prompts import random_tokens
-from tercet_core.models.engine_shape import read_shape
-from tercet_core.models.sizing import ModelSize
 from tercet_proto.keys import PAGE_TOKENS
 
 TOKENS = 2048
@@ -35,22 +33,20 @@ Pair = tuple[ServerProcess, ServerProcess]
 
 def measure(run: BenchRun) -> Iterator[Measurement]:
     tokens = _QUICK_TOKENS if run.quick else TOKENS
-    token_bytes = ModelSize.of(read_shape(run.folder)).kv_bytes_per_token
+    token_bytes = run.size.kv_bytes_per_token
     # Decode computes the last token itself, and has room for one prompt, so each evicts the one before.
     prompts = [random_tokens(("handoff", i), tokens + 1) for i in range(max(2, run.rounds(3)))]
     decode = {"threads": 1, "kvCache": {"hot": {"size": str((tokens + PAGE_TOKENS) * token_bytes)}}}
     with servers.tercet(run, {**servers.SPLIT, "decode": decode}) as pool:
         shares = [_exposed_percent(pool, prompt, tokens) for prompt in prompts]
         work = f"Handoff of {tokens:,} tokens"
-        yield against_best(
-            f"{work}, not hidden behind compute", "% of TTFT", {TERCET: shares}, BenchTarget(5, "value", True)
-        )
+        yield against_best(f"{work}, not hidden behind compute", "% of TTFT", {TERCET: shares}, at_most(5))
         cached = cycle(prompts[-2:])
         sides: dict[str, Callable[[], float]] = {TERCET: lambda: _our_rate(pool, next(cached), tokens)}
         if run.has("vllm"):
             pair = run.keep("vllm pair", partial(_vllm_pair, run))
             sides[_VLLM] = partial(_vllm_rate, pair, prompts[0], tokens * token_bytes)
-        yield against_best(work, "GB/s", interleave(sides, run.rounds(7)), BenchTarget(2))
+        yield against_best(work, "GB/s", interleave(sides, run.rounds(7)), Threshold(2))
 
 
 def _hand_off(
@@ -76,7 +72,7 @@ def _our_rate(pool: ServerProcess, prompt: list[int], tokens: int) -> float:
     _, prefill, decode = _hand_off(pool, prompt, tokens)
     if prefill["tercet_worker_step_seconds_count"]:
         raise MeasurementError("prefill computed pages that it should have had cached")
-    return decode["tercet_handoff_bytes_total"] / decode["tercet_handoff_seconds_sum"] / 1e9
+    return handoff_rate(decode)
 
 
 @contextmanager

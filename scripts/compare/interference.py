@@ -11,8 +11,8 @@ from itertools import pairwise
 import numpy as np
 
 from compare import peer_settings
-from compare.load import LoadStage, check
-from compare.measurement import BenchTarget, Measurement, against_best
+from compare.load import ServerSet, check
+from compare.measurement import Measurement, Threshold, against_best
 from compare.rounds import interleave
 from compare.run import BenchRun, MeasurementError
 from compare.servers import SPLIT
@@ -30,23 +30,27 @@ _POLL_SECONDS = 0.05
 
 @dataclass(frozen=True)
 class InterferenceRound:
+    """One long prompt's TTFT, and the gaps between tokens that the streams saw meanwhile."""
+
     ttft: float
     gaps: list[float]
 
 
 def measure(run: BenchRun) -> Iterator[Measurement]:
     with ExitStack() as stack:
-        stage = LoadStage(run, stack)
-        stage.add_tercet(SPLIT)
-        stage.add_llama(peer_settings.LLAMA_INTERFERENCE)
-        stage.warm_up()
+        server_set = ServerSet(run, stack)
+        server_set.add_tercet(SPLIT)
+        server_set.add_llama(peer_settings.LLAMA_INTERFERENCE)
+        server_set.warm_up()
 
         def turn(name: str) -> InterferenceRound:
-            return stage.turn(name, partial(_round, name=name, seed=stage.seed(name)))
+            return server_set.turn(name, partial(_round, name=name, seed=server_set.seed(name)))
 
-        rounds = interleave({name: partial(turn, name) for name in stage.names}, run.rounds(3), warm_up=False)
+        rounds = interleave(
+            {name: partial(turn, name) for name in server_set.names}, run.rounds(3), warm_up=False
+        )
     pooled = {name: [gap * 1000 for it in each for gap in it.gaps] for name, each in rounds.items()}
-    details = stage.details() | {
+    details = server_set.details() | {
         "all_gaps_ms": {
             name: {"count": len(it), "p50": _percentile(it, 50), "p99": _percentile(it, 99), "max": max(it)}
             for name, it in pooled.items()
@@ -55,8 +59,8 @@ def measure(run: BenchRun) -> Iterator[Measurement]:
     gaps = {name: [_percentile(it.gaps, 99) * 1000 for it in each] for name, each in rounds.items()}
     ttfts = {name: [it.ttft for it in each] for name, each in rounds.items()}
     work = f"{STREAMS} streams and {PROMPT_TOKENS:,}-token prompts"
-    yield against_best(f"{work}: p99 gap", "ms", gaps, BenchTarget(8), lower_is_better=True, details=details)
-    yield against_best(f"{work}: TTFT", "s", ttfts, BenchTarget(1), lower_is_better=True)
+    yield against_best(f"{work}: p99 gap", "ms", gaps, Threshold(8), lower_is_better=True, details=details)
+    yield against_best(f"{work}: TTFT", "s", ttfts, Threshold(1), lower_is_better=True)
 
 
 def gaps_since(records: Sequence[RequestRecord], since: float) -> list[float]:

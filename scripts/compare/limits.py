@@ -7,7 +7,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import count, pairwise
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +18,9 @@ import uvloop
 from compare import servers
 from compare.grammar import SHORT_PROMPTS
 from compare.measurement import TERCET, Measurement, against_best
+from compare.probes import longest_gap, peak_bytes
 from compare.rounds import interleave
 from compare.run import BenchRun, MeasurementError
-from tercet.bench.client import BenchClient, BenchTarget
 from tercet.bench.request import RequestRecord
 from tercet.bench.senders import run_concurrent
 from tercet.bench.workloads import uniform_requests
@@ -134,11 +134,12 @@ async def _refusal(pool: servers.ServerProcess, body: bytes) -> tuple[float, flo
     gateway = next(it for it in pool.processes() if "gateway" in it.cmdline())
     records: list[RequestRecord] = []
     headers = {"Content-Encoding": "gzip"} if body.startswith(b"\x1f\x8b") else {}
-    async with BenchClient(BenchTarget(pool.url, servers.MODEL)) as client:
+    async with pool.client() as client:
         streaming = asyncio.create_task(run_concurrent(client, uniform_requests("by", 1, 8, 300), 1, records))
         while not (streaming.done() or (records and len(records[0].chunks) > 10)):  # noqa: ASYNC110
             await asyncio.sleep(0.02)
-        before = _reset_peak(gateway)
+        _reset_peak(gateway)
+        before = peak_bytes(gateway)
         post = partial(
             httpx.post, pool.url + _CHAT, content=body, headers=headers, trust_env=False, timeout=300
         )
@@ -146,14 +147,9 @@ async def _refusal(pool: servers.ServerProcess, body: bytes) -> tuple[float, flo
         (record,) = await streaming
     if not reply.is_client_error or not record.ok:
         raise MeasurementError(f"{reply.status_code} {reply.text[:200]} {record.error}")
-    gap = max(later - earlier for earlier, later in pairwise(record.chunks))
-    return 1000 * reply.elapsed.total_seconds(), 1000 * gap, _peak(gateway) - before
+    gap = longest_gap(record.chunks)
+    return 1000 * reply.elapsed.total_seconds(), 1000 * gap, (peak_bytes(gateway) - before) / 1e6
 
 
-def _reset_peak(process: psutil.Process) -> float:
+def _reset_peak(process: psutil.Process) -> None:
     Path(f"/proc/{process.pid}/clear_refs").write_text("5")
-    return _peak(process)
-
-
-def _peak(process: psutil.Process) -> float:
-    return int(Path(f"/proc/{process.pid}/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6

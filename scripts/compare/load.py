@@ -1,4 +1,4 @@
-"""The servers of one row, loaded one at a time with `tercet bench`'s client, and checked for equal work."""
+"""Sends load to a row's servers with `tercet bench`'s client, and checks that each did equal work."""
 
 import signal
 import time
@@ -13,7 +13,7 @@ import uvloop
 from compare import peer_settings, servers
 from compare.measurement import TERCET
 from compare.run import BenchRun, MeasurementError
-from tercet.bench.client import BenchClient, BenchTarget
+from tercet.bench.client import BenchClient
 from tercet.bench.request import BenchRequest, RequestRecord
 from tercet.bench.senders import run_concurrent
 from tercet.bench.workloads import uniform_requests
@@ -23,8 +23,11 @@ T = TypeVar("T")
 _SETTLE_SECONDS = 0.2
 
 
-class LoadStage:
-    """Its servers stop when `stack` closes, except vLLM, which is slow to start and serves the next row."""
+class ServerSet:
+    """The servers that one row compares. They take load one at a time.
+
+    They stop when `stack` closes, except vLLM, which is slow to start and so also serves later rows.
+    """
 
     def __init__(self, run: BenchRun, stack: ExitStack) -> None:
         self._run, self._stack = run, stack
@@ -57,7 +60,7 @@ class LoadStage:
         return self.names[before:]
 
     def add_vllm(self) -> None:
-        """It spins for a second after each request, so it is frozen between its turns."""
+        """vLLM spins for a second after each request, so it is stopped between its turns."""
         if self._run.has("vllm"):
             server = self._run.keep("vllm", partial(peer_settings.best_vllm, self._run))
             self._servers[server.name] = server
@@ -65,7 +68,7 @@ class LoadStage:
             server.send(signal.SIGSTOP)
 
     def seed(self, name: str) -> object:
-        """One that this server has not had, so nothing is cached. The sides get the same ones in turn."""
+        """A seed that is new to this server, so nothing is cached. All servers get the same sequence."""
         self._seeds[name] += 1
         return self._seeds[name]
 
@@ -74,7 +77,7 @@ class LoadStage:
         others = [it for it in self._servers.values() if it is not server]
 
         async def loaded() -> T:
-            async with BenchClient(BenchTarget(server.url, servers.MODEL)) as client:
+            async with server.client() as client:
                 return await load(client)
 
         if name in self._frozen:
@@ -92,7 +95,7 @@ class LoadStage:
     def send(
         self, name: str, requests: Iterable[BenchRequest], *, cached: bool = False
     ) -> list[RequestRecord]:
-        """All at once."""
+        """Sends all the requests at once."""
         batch = list(requests)
         records = self.turn(name, partial(run_concurrent, requests=batch, concurrency=len(batch)))
         check(name, batch, records, cached=cached)
@@ -117,7 +120,7 @@ def check(
     cached: bool = False,
     failures_count: bool = False,
 ) -> None:
-    """By the server's own count, it read and wrote exactly what was asked, and took nothing from a cache."""
+    """Fails unless the server's own usage shows the token counts that were asked for, and no cache hit."""
     for request, record in zip(requests, records, strict=False):
         if not record.ok:
             if failures_count:

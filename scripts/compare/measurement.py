@@ -1,4 +1,4 @@
-"""One line of the table: a figure, its peer's, and whether their ratio meets the target. No I/O."""
+"""Compares Tercet's figure with its best peer's, and checks the result against a target. No I/O."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,7 +9,9 @@ TERCET = "Tercet"
 
 
 @dataclass(frozen=True)
-class BenchTarget:
+class Threshold:
+    """The target that a measurement's value, or its ratio to the peer, should meet."""
+
     bound: float
     of: Literal["ratio", "value"] = "ratio"
     at_most: bool = False
@@ -21,13 +23,20 @@ class BenchTarget:
         return f"{'≤' if self.at_most else '≥'} {self.bound:g}{'×' if self.of == 'ratio' else ''}"
 
 
+def at_most(bound: float) -> Threshold:
+    """An upper limit on Tercet's own figure."""
+    return Threshold(bound, "value", at_most=True)
+
+
 @dataclass(frozen=True)
 class Measurement:
+    """One line of the table: Tercet's figure, the best peer's, and their ratio."""
+
     work: str
     unit: str
     value: float
     """Tercet's."""
-    target: BenchTarget | None = None
+    target: Threshold | None = None
     peer: str | None = None
     """Its name and the settings that did best."""
     peer_value: float | None = None
@@ -48,7 +57,7 @@ def against_best(
     work: str,
     unit: str,
     rounds: Mapping[str, Sequence[float]],
-    target: BenchTarget | None = None,
+    target: Threshold | None = None,
     *,
     ours: str = TERCET,
     lower_is_better: bool = False,

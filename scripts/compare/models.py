@@ -11,11 +11,9 @@ from statistics import median
 import uvloop
 
 from compare import MODELS, servers
-from compare.measurement import TERCET, Measurement, against_best
-from compare.measurement import BenchTarget as Target
-from compare.probes import complete, drop_page_cache, metrics_url, totals
-from compare.run import BenchRun, MeasurementError
-from tercet.bench.client import BenchClient, BenchTarget
+from compare.measurement import TERCET, Measurement, Threshold, against_best, at_most
+from compare.probes import complete, drop_page_cache, metrics_url, require_success, totals
+from compare.run import BenchRun
 from tercet.bench.prompts import random_tokens
 from tercet.bench.request import RequestRecord
 from tercet.bench.senders import run_concurrent
@@ -71,11 +69,11 @@ def _switching(
         rounds["reading the file"].append(_reading_ms(file))
     ttft(name)
     mapped = [added(from_disk=False) for _ in range(run.rounds(15))]
-    work, target = f"Switching to {name}", Target(50, "value", True)
+    work, target = f"Switching to {name}", at_most(50)
     yield Measurement(
         f"{work} from host memory: added TTFT", "ms", median(mapped), target, rounds={TERCET: mapped}
     )
-    yield against_best(f"{work} from disk: added TTFT", "ms", rounds, Target(0.67), lower_is_better=True)
+    yield against_best(f"{work} from disk: added TTFT", "ms", rounds, Threshold(0.67), lower_is_better=True)
 
 
 def _reading_ms(path: Path) -> float:
@@ -91,17 +89,14 @@ async def _interleaved(run: BenchRun, pool: servers.ServerProcess) -> tuple[floa
     """Output tokens a second, and the records."""
     count = _USERS if run.quick else _REQUESTS
     async with AsyncExitStack() as stack:
-        clients = [
-            await stack.enter_async_context(BenchClient(BenchTarget(pool.url, name))) for name in MODELS
-        ]
+        clients = [await stack.enter_async_context(pool.client(name)) for name in MODELS]
         began = time.monotonic()
         shares = await asyncio.gather(
             *(run_concurrent(it, uniform_requests(0, count, _PROMPT, _OUTPUT), _USERS) for it in clients)
         )
         seconds = time.monotonic() - began
     records = [record for share in shares for record in share]
-    if errors := [record.error for record in records if not record.ok]:
-        raise MeasurementError(f"a request failed: {errors[0]}")
+    require_success(records)
     return len(records) * _OUTPUT / seconds, records
 
 

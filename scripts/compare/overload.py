@@ -10,8 +10,7 @@ from statistics import median
 import uvloop
 
 from compare import servers
-from compare.measurement import TERCET, Measurement, against_best
-from compare.measurement import BenchTarget as Target
+from compare.measurement import TERCET, Measurement, Threshold, against_best
 from compare.run import BenchRun, MeasurementError
 from tercet.bench.client import BenchClient, BenchTarget
 from tercet.bench.request import RequestRecord
@@ -26,6 +25,8 @@ _QUEUES = {"the default queue": {}, "queue.requests: 64": {"requests": 64}}
 
 @dataclass
 class _OverloadRun:
+    """What was measured before, during and after one burst."""
+
     peak: list[float] = field(default_factory=list)
     """Requests a second, before the burst and after it."""
     ttft: list[float] = field(default_factory=list)
@@ -39,54 +40,54 @@ def measure(run: BenchRun) -> Iterator[Measurement]:
     raise_open_file_limit()
     for name, queue in _QUEUES.items():
         with servers.tercet(run, {**servers.SPLIT, "gateway": {"queue": queue}}) as pool:
-            story = uvloop.run(_tell(pool, seconds=6 if run.quick else 60))
-        work, refused = f"Ten times capacity, {name}", [it for it in story.burst if not it.ok]
+            result = uvloop.run(_overload(pool, seconds=6 if run.quick else 60))
+        work, refused = f"Ten times capacity, {name}", [it for it in result.burst if not it.ok]
         if others := [it.error for it in refused if "429" not in (it.error or "")]:
             raise MeasurementError(f"a request failed: {others[0]}")
-        rates = {TERCET: [story.rate], "its peak": [sum(story.peak) / 2]}
+        rates = {TERCET: [result.rate], "its peak": [sum(result.peak) / 2]}
         yield against_best(
-            f"{work}: completed", "requests/s", rates, Target(0.9), details={"peak": story.peak}
+            f"{work}: completed", "requests/s", rates, Threshold(0.9), details={"peak": result.peak}
         )
         if refused:
             waits = [1000 * (it.ended - it.sent) for it in refused if it.ended]
-            details = {"refused": len(refused), "sent": len(story.burst)}
+            details = {"refused": len(refused), "sent": len(result.burst)}
             yield Measurement(f"{work}: median time to a 429", "ms", median(waits), details=details)
-        middle, last = story.megabytes[len(story.megabytes) // 2], story.megabytes[-1]
+        middle, last = result.megabytes[len(result.megabytes) // 2], result.megabytes[-1]
         sizes = {TERCET: [last], "halfway": [middle]}
         yield against_best(f"{work}: memory at the end", "MB", sizes, lower_is_better=True)
-        yield Measurement(f"{work}: until the backlog has gone", "s", story.backlog_seconds)
-        before, after = ([1000 * it] for it in story.ttft)
+        yield Measurement(f"{work}: until the backlog has gone", "s", result.backlog_seconds)
+        before, after = ([1000 * it] for it in result.ttft)
         yield against_best(
             f"{work}: TTFT then", "ms", {TERCET: after, "before": before}, lower_is_better=True
         )
 
 
-async def _tell(pool: servers.ServerProcess, seconds: int) -> _OverloadRun:
-    story = _OverloadRun()
+async def _overload(pool: servers.ServerProcess, seconds: int) -> _OverloadRun:
+    result = _OverloadRun()
     async with BenchClient(BenchTarget(pool.url, servers.MODEL), timeout=600) as client:
 
-        async def measure_at_ease(when: str) -> None:
+        async def measure_without_overload(when: str) -> None:
             alone = await run_concurrent(client, uniform_requests(("alone", when), 9, _PROMPT, 2), 1)
-            story.ttft.append(median(it.ttft or 0 for it in alone))
+            result.ttft.append(median(it.ttft or 0 for it in alone))
             began = time.perf_counter()
             requests = uniform_requests(("peak", when), 100_000, _PROMPT, _OUTPUT)
             in_time = takewhile(lambda _: time.perf_counter() < began + seconds / 3, requests)
             records = await run_concurrent(client, in_time, _USERS // 2)
-            story.peak.append(_completed(records, began + seconds / 12, began + seconds / 3))
+            result.peak.append(_completed(records, began + seconds / 12, began + seconds / 3))
 
-        await measure_at_ease("before")
-        rate, began = 10 * story.peak[0], time.perf_counter()
+        await measure_without_overload("before")
+        rate, began = 10 * result.peak[0], time.perf_counter()
         count = round(rate * seconds)
         requests = poisson(0, uniform_requests("burst", count, _PROMPT, _OUTPUT), count, rate)
-        burst = asyncio.create_task(run_arrivals(client, requests, story.burst))
+        burst = asyncio.create_task(run_arrivals(client, requests, result.burst))
         while time.perf_counter() < began + seconds:
             await asyncio.sleep(1)
-            story.megabytes.append(sum(it.memory_info().rss for it in pool.processes()) / 1e6)
+            result.megabytes.append(sum(it.memory_info().rss for it in pool.processes()) / 1e6)
         await burst
-        story.backlog_seconds = time.perf_counter() - began - seconds
-        story.rate = _completed(story.burst, began + seconds / 12, began + seconds)
-        await measure_at_ease("after")
-    return story
+        result.backlog_seconds = time.perf_counter() - began - seconds
+        result.rate = _completed(result.burst, began + seconds / 12, began + seconds)
+        await measure_without_overload("after")
+    return result
 
 
 def _completed(records: Sequence[RequestRecord], start: float, end: float) -> float:

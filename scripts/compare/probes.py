@@ -1,10 +1,12 @@
-"""Asking a running server things, for the rows that read its own counters."""
+"""Reads figures from a running server: its replies, its metrics and its memory."""
 
 import json
 import os
 import re
 import time
 from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 from urllib.request import ProxyHandler, Request, build_opener
@@ -14,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from compare.run import MeasurementError
 from compare.servers import MODEL, ServerProcess
+from tercet.bench.request import RequestRecord
 
 _ANSWER_SECONDS = 900
 _WELCOME_POLLS = 100
@@ -42,7 +45,7 @@ def totals(url: str, **labels: str) -> Counter[str]:
 
 
 def metrics_url(pool: ServerProcess, role: str) -> str:
-    """As `tercet up` prints it, a moment after the pool is ready."""
+    """Reads a role's metrics URL from the log. `tercet up` prints it soon after the pool is ready."""
     for _ in range(_WELCOME_POLLS):
         if found := re.search(rf"^ +{role} +pid .* metrics (\S+)", pool.log.read_text(), re.MULTILINE):
             return found[1]
@@ -61,8 +64,22 @@ def peak_bytes(process: psutil.Process) -> int:
     return 1024 * int(kibibytes)
 
 
+def require_success(records: Iterable[RequestRecord]) -> None:
+    if errors := [record.error for record in records if not record.ok]:
+        raise MeasurementError(f"a request failed: {errors[0]}")
+
+
+def longest_gap(times: Sequence[float]) -> float:
+    return max(later - earlier for earlier, later in pairwise(times))
+
+
+def handoff_rate(decode: Counter[str]) -> float:
+    """GB/s, from the growth of a decode worker's metrics."""
+    return decode["tercet_handoff_bytes_total"] / decode["tercet_handoff_seconds_sum"] / 1e9
+
+
 def drop_page_cache(folder: Path) -> None:
-    """Of the KV pages and packed weights below it. What a worker has mapped stays."""
+    """Drops the KV pages and packed weights in `folder` from the OS's cache, unless they are mapped."""
     os.sync()
     for path in folder.rglob("?" * 64):
         with path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""A file for each row of each model, so that a run in parts, or one cut short, still makes one table."""
+"""Saves each row in a file of its own, so that partial or interrupted runs still make one table."""
 
 import json
 import math
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from compare import ROWS
-from compare.measurement import BenchTarget, Measurement
+from compare.measurement import Measurement, Threshold
 
 _VERDICTS = {True: "met", False: "MISSED", None: ""}
 _COLUMNS = ("Model", "Work", "Unit", "Tercet", "Peer", "Ratio", "Target", "Verdict", "Peer and its settings")
@@ -16,6 +16,8 @@ _COLUMNS = ("Model", "Work", "Unit", "Tercet", "Peer", "Ratio", "Target", "Verdi
 
 @dataclass
 class RowResult:
+    """The measurements of one row for one model, as they are saved."""
+
     model: str
     row: str
     conditions: Mapping[str, Any]
@@ -77,10 +79,10 @@ def _figure(value: float | None) -> str:
 
 
 def _record(data: dict[str, Any]) -> RowResult:
-    for finding in data["findings"]:
-        del finding["met"]
-        finding["target"] = finding["target"] and BenchTarget(**finding["target"])
-    data["findings"] = [Measurement(**finding) for finding in data["findings"]]
+    for measurement in data["findings"]:
+        del measurement["met"]
+        measurement["target"] = measurement["target"] and Threshold(**measurement["target"])
+    data["findings"] = [Measurement(**measurement) for measurement in data["findings"]]
     return RowResult(**data)
 
 

@@ -43,7 +43,7 @@ def race(
 
 
 def far_behind(peers: Mapping[str, list[float]]) -> set[str]:
-    """Those whose best round is well short of the leader's usual one. One round alone proves less."""
+    """The peers whose best round is well below the leader's median. After one round the margin is wider."""
     if not peers:
         return set()
     leader = max(map(median, peers.values()))

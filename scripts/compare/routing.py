@@ -11,11 +11,9 @@ from typing import Any
 import uvloop
 
 from compare import servers
-from compare.measurement import TERCET, Measurement, against_best
-from compare.measurement import BenchTarget as Target
-from compare.probes import complete, metrics_url, totals
-from compare.run import BenchRun, MeasurementError
-from tercet.bench.client import BenchClient, BenchTarget
+from compare.measurement import TERCET, Measurement, Threshold, against_best, at_most
+from compare.probes import complete, metrics_url, require_success, totals
+from compare.run import BenchRun
 from tercet.bench.prompts import random_tokens
 from tercet.bench.request import BenchRequest, RequestRecord
 from tercet.bench.senders import run_arrivals
@@ -23,8 +21,6 @@ from tercet.bench.summary import percentiles
 from tercet.bench.workloads import trace_requests
 from tercet.common.traces.reader import read_trace
 from tercet.common.traces.trace import TrafficTrace
-from tercet_core.models.engine_shape import read_shape
-from tercet_core.models.sizing import ModelSize
 from tercet_proto.keys import PAGE_TOKENS, page_keys
 
 WORKERS, PAGES = 4, 256
@@ -58,7 +54,7 @@ def measure(run: BenchRun) -> Iterator[Measurement]:
     hits = {name: [100 * sum(it.cached_tokens for it in records) / tokens] for name, records in sides.items()}
     one = {TERCET: hits[TERCET], "one cache": [100 * one_cache_hits(requests, WORKERS * PAGES) / tokens]}
     details = {"requests": len(requests), "prompt_tokens": tokens, "seconds": requests[-1].arrival}
-    yield against_best("Mooncake, 4 workers: hit rate", "% of tokens", one, Target(0.9), details=details)
+    yield against_best("Mooncake, 4 workers: hit rate", "% of tokens", one, Threshold(0.9), details=details)
     yield against_best("Mooncake, 4 workers: hit rate", "% of tokens", hits)
     for figure in ("mean", "p90"):
         ttfts = {
@@ -66,14 +62,14 @@ def measure(run: BenchRun) -> Iterator[Measurement]:
             for name, side in sides.items()
         }
         yield against_best(
-            f"Mooncake, 4 workers: {figure} TTFT", "ms", ttfts, Target(1), lower_is_better=True
+            f"Mooncake, 4 workers: {figure} TTFT", "ms", ttfts, Threshold(1), lower_is_better=True
         )
     busiest = Measurement("Mooncake, 4 workers: the busiest's work", "× the mean", max(work) / mean(work))
-    yield replace(busiest, target=Target(1.25, "value", True), details={"computed_tokens": work})
+    yield replace(busiest, target=at_most(1.25), details={"computed_tokens": work})
 
 
 def conversations(trace: TrafficTrace, one_in: int) -> TrafficTrace:
-    """Whole conversations, so that reuse is kept. All prompts share their first block; the second tells."""
+    """Whole conversations, so that reuse is kept. The second block identifies a conversation."""
     return TrafficTrace([entry for entry in trace.entries if entry.blocks[:2][-1] % one_in == 0])
 
 
@@ -94,7 +90,7 @@ def one_cache_hits(requests: Sequence[BenchRequest], pages: int) -> int:
 
 
 def _spec(run: BenchRun, replicas: int) -> dict[str, Any]:
-    size = PAGES * PAGE_TOKENS * ModelSize.of(read_shape(run.folder)).kv_bytes_per_token
+    size = PAGES * PAGE_TOKENS * run.size.kv_bytes_per_token
     decode = {"replicas": replicas, "threads": 1, "kvCache": {"hot": {"size": str(size)}}}
     return {"prefill": {"replicas": 0}, "decode": decode, "gateway": {"queue": {"maxWait": "1h"}}}
 
@@ -102,14 +98,10 @@ def _spec(run: BenchRun, replicas: int) -> dict[str, Any]:
 def _replay(pools: Sequence[servers.ServerProcess], requests: Sequence[BenchRequest]) -> list[RequestRecord]:
     async def replay() -> list[list[RequestRecord]]:
         async with AsyncExitStack() as stack:
-            clients = [
-                await stack.enter_async_context(BenchClient(BenchTarget(it.url, servers.MODEL)))
-                for it in pools
-            ]
+            clients = [await stack.enter_async_context(it.client()) for it in pools]
             shares = (run_arrivals(it, requests[first :: len(pools)]) for first, it in enumerate(clients))
             return await asyncio.gather(*shares)
 
     records = [record for share in uvloop.run(replay()) for record in share]
-    if errors := [record.error for record in records if not record.ok]:
-        raise MeasurementError(f"a request failed: {errors[0]}")
+    require_success(records)
     return records

@@ -4,9 +4,13 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar, cast
+
+from tercet_core.models.engine_shape import read_shape
+from tercet_core.models.sizing import ModelSize
 
 T = TypeVar("T")
 
@@ -31,6 +35,8 @@ class MeasurementError(Exception):
 
 @dataclass
 class BenchRun:
+    """The model, the peers and the options that every row is given."""
+
     source: str
     """The model's hub id or folder."""
     folder: Path
@@ -50,6 +56,10 @@ class BenchRun:
     @property
     def model(self) -> str:
         return Path(self.source).name
+
+    @cached_property
+    def size(self) -> ModelSize:
+        return ModelSize.of(read_shape(self.folder))
 
     @property
     def cores(self) -> list[int]:

@@ -22,6 +22,7 @@ import psutil
 
 from compare.measurement import TERCET
 from compare.run import BenchRun, MeasurementError
+from tercet.bench.client import BenchClient, BenchTarget
 from tercet_core.engines.vllm.command import loopback_environment
 
 MODEL = "model"
@@ -39,13 +40,18 @@ _ports_given: set[int] = set()
 
 @dataclass
 class ServerProcess:
+    """A running server, with its child processes."""
+
     name: str
-    """With the settings that tell it from others of its kind."""
+    """Includes the settings that differ between servers of one kind."""
     url: str
     pid: int
     log: Path
     ready_seconds: float = 0.0
-    """From its start until it said that it was ready."""
+    """The time from its start until it was ready."""
+
+    def client(self, model: str = MODEL) -> BenchClient:
+        return BenchClient(BenchTarget(self.url, model))
 
     def processes(self) -> list[psutil.Process]:
         """It and its descendants, less the watcher that ends them if the run is killed."""
@@ -95,7 +101,7 @@ def serving(
     started = time.monotonic()
     with log.open("w") as file:
         print(shlex.join([*(f"{k}={v}" for k, v in (env or {}).items()), *words]), file=file, flush=True)
-        # The guard becomes the program, and ends it when the pipe closes.
+        # The wrapper executes the program, and stops it when the pipe closes.
         popen = subprocess.Popen(
             [sys.executable, "-P", "-m", _GUARD, *words],
             env={**os.environ, **_OFFLINE, **(env or {})},

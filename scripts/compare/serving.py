@@ -5,8 +5,8 @@ from contextlib import ExitStack
 from functools import partial
 
 from compare import peer_settings
-from compare.load import LoadStage
-from compare.measurement import TERCET, BenchTarget, Measurement, against_best
+from compare.load import ServerSet
+from compare.measurement import TERCET, Measurement, Threshold, against_best
 from compare.rounds import interleave, race
 from compare.run import BenchRun, MeasurementError
 from tercet.bench.prompts import random_tokens
@@ -22,92 +22,96 @@ _ATTEMPTS = 4
 
 
 def decode(run: BenchRun) -> Iterator[Measurement]:
-    yield _one_stream(run, "Decode, 1 stream, bf16", BenchTarget(1.15), "bf16", "bf16")
+    yield _one_stream(run, "Decode, 1 stream, bf16", Threshold(1.15), "bf16", "bf16")
 
 
 def int8(run: BenchRun) -> Iterator[Measurement]:
-    yield _one_stream(run, "Decode, 1 stream, int8", BenchTarget(1.5), "int8", "q8_0")
+    yield _one_stream(run, "Decode, 1 stream, int8", Threshold(1.5), "int8", "q8_0")
 
 
-def _one_stream(run: BenchRun, work: str, target: BenchTarget, weights: str, gguf: str) -> Measurement:
+def _one_stream(run: BenchRun, work: str, target: Threshold, weights: str, gguf: str) -> Measurement:
     with ExitStack() as stack:
-        stage = LoadStage(run, stack)
-        stage.add_tercet(weights=weights)
-        stage.add_llama(peer_settings.LLAMA_ONE, gguf)
-        stage.warm_up()
+        server_set = ServerSet(run, stack)
+        server_set.add_tercet(weights=weights)
+        server_set.add_llama(peer_settings.LLAMA_ONE, gguf)
+        server_set.warm_up()
 
         def rate(name: str) -> float:
-            return _decode_rate(name, lambda: stage.uniform(name, 1, PROMPT_TOKENS, OUTPUT_TOKENS)[0])
+            return _decode_rate(name, lambda: server_set.uniform(name, 1, PROMPT_TOKENS, OUTPUT_TOKENS)[0])
 
-        return _raced(stage, work, target, rate, run.rounds(7))
+        return _raced(server_set, work, target, rate, run.rounds(7))
 
 
 def depth(run: BenchRun) -> Iterator[Measurement]:
     """Each server reads the prompt once, and keeps it: only the tokens after the first are timed."""
     start = random_tokens("depth", DEPTH - _ENDING_TOKENS)
     with ExitStack() as stack:
-        stage = LoadStage(run, stack)
-        stage.add_tercet()
-        stage.add_llama(peer_settings.LLAMA_DEEP)
-        for name in stage.names:
-            stage.send(name, [BenchRequest(start, 2)])
+        server_set = ServerSet(run, stack)
+        server_set.add_tercet()
+        server_set.add_llama(peer_settings.LLAMA_DEEP)
+        for name in server_set.names:
+            server_set.send(name, [BenchRequest(start, 2)])
 
         def rate(name: str) -> float:
             def once() -> RequestRecord:
-                prompt = start + random_tokens(stage.seed(name), _ENDING_TOKENS)
-                return stage.send(name, [BenchRequest(prompt, OUTPUT_TOKENS)], cached=True)[0]
+                prompt = start + random_tokens(server_set.seed(name), _ENDING_TOKENS)
+                return server_set.send(name, [BenchRequest(prompt, OUTPUT_TOKENS)], cached=True)[0]
 
             return _decode_rate(name, once)
 
-        yield _raced(stage, f"Decode, 1 stream, at depth {DEPTH:,}", BenchTarget(1.4), rate, run.rounds(5))
+        yield _raced(server_set, f"Decode, 1 stream, at depth {DEPTH:,}", Threshold(1.4), rate, run.rounds(5))
 
 
 def streams(run: BenchRun) -> Iterator[Measurement]:
-    for count, target in ((8, BenchTarget(1.7)), (32, BenchTarget(2))):
+    for count, target in ((8, Threshold(1.7)), (32, Threshold(2))):
         with ExitStack() as stack:
-            stage = LoadStage(run, stack)
-            stage.add_tercet()
-            stage.add_llama(peer_settings.llama_streams(count))
-            stage.add_vllm()
-            stage.warm_up(count, 2)
-            rate = partial(_total_rate, stage, count)
-            yield _raced(stage, f"Decode, {count} streams", target, rate, run.rounds(3))
+            server_set = ServerSet(run, stack)
+            server_set.add_tercet()
+            server_set.add_llama(peer_settings.llama_streams(count))
+            server_set.add_vllm()
+            server_set.warm_up(count, 2)
+            rate = partial(_total_rate, server_set, count)
+            yield _raced(server_set, f"Decode, {count} streams", target, rate, run.rounds(3))
 
 
 def prefill(run: BenchRun) -> Iterator[Measurement]:
     """The prompt's tokens over the time to the first token. Each peer has a target of its own."""
     with ExitStack() as stack:
-        stage = LoadStage(run, stack)
-        stage.add_tercet()
-        stage.add_llama(peer_settings.LLAMA_ONE)
-        llamas = stage.names
-        stage.add_vllm()
-        stage.warm_up()
+        server_set = ServerSet(run, stack)
+        server_set.add_tercet()
+        server_set.add_llama(peer_settings.LLAMA_ONE)
+        llamas = server_set.names
+        server_set.add_vllm()
+        server_set.warm_up()
 
         def rate(name: str) -> float:
-            (record,) = stage.uniform(name, 1, PREFILL_TOKENS, 1)
+            (record,) = server_set.uniform(name, 1, PREFILL_TOKENS, 1)
             return PREFILL_TOKENS / (record.chunks[0] - record.sent)
 
-        rounds = interleave({name: partial(rate, name) for name in stage.names}, run.rounds(5), warm_up=False)
-        work, details = f"Prefill, {PREFILL_TOKENS} tokens", stage.details()
+        rounds = interleave(
+            {name: partial(rate, name) for name in server_set.names}, run.rounds(5), warm_up=False
+        )
+        work, details = f"Prefill, {PREFILL_TOKENS} tokens", server_set.details()
         yield against_best(
-            work, "tokens/s", {it: rounds[it] for it in llamas}, BenchTarget(1.5), details=details
+            work, "tokens/s", {it: rounds[it] for it in llamas}, Threshold(1.5), details=details
         )
         if vllm := {name: figures for name, figures in rounds.items() if name not in llamas}:
             yield against_best(
-                work, "tokens/s", {TERCET: rounds[TERCET], **vllm}, BenchTarget(1), details=details
+                work, "tokens/s", {TERCET: rounds[TERCET], **vllm}, Threshold(1), details=details
             )
 
 
 def _raced(
-    stage: LoadStage, work: str, target: BenchTarget, rate: Callable[[str], float], rounds: int
+    server_set: ServerSet, work: str, target: Threshold, rate: Callable[[str], float], rounds: int
 ) -> Measurement:
-    stayed, dropped = race({name: partial(rate, name) for name in stage.names}, rounds, TERCET)
-    return against_best(work, "tokens/s", stayed, target, details={"dropped": dropped, **stage.details()})
+    stayed, dropped = race({name: partial(rate, name) for name in server_set.names}, rounds, TERCET)
+    return against_best(
+        work, "tokens/s", stayed, target, details={"dropped": dropped, **server_set.details()}
+    )
 
 
-def _total_rate(stage: LoadStage, count: int, name: str) -> float:
-    return summarize(stage.uniform(name, count, PROMPT_TOKENS, OUTPUT_TOKENS)).tokens_per_second
+def _total_rate(server_set: ServerSet, count: int, name: str) -> float:
+    return summarize(server_set.uniform(name, count, PROMPT_TOKENS, OUTPUT_TOKENS)).tokens_per_second
 
 
 def _decode_rate(name: str, answer: Callable[[], RequestRecord]) -> float:

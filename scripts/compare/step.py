@@ -18,7 +18,7 @@ from statistics import median
 from typing import NamedTuple
 
 from compare.bandwidth import BandwidthProbe
-from compare.measurement import TERCET, BenchTarget, Measurement, against_best
+from compare.measurement import TERCET, Measurement, Threshold, against_best
 from compare.rounds import interleave
 from compare.run import BenchRun
 from tercet_core.errors import TercetError
@@ -34,6 +34,8 @@ GIGA = 1e9
 
 
 class StepCase(NamedTuple):
+    """The size of a batch, and how many steps to run on it."""
+
     rows: int
     depth: int
     """Tokens already in each row."""
@@ -50,7 +52,7 @@ class StepCase(NamedTuple):
 
 
 class StepTimer:
-    """Every row has pages of its own, which start as copies of a real one."""
+    """Times steps of the fused back end. Each row has its own pages, copied from a computed page."""
 
     def __init__(self, folder: Path, cases: Sequence[StepCase], threads: int, weights: str = "bf16") -> None:
         self.shape = shape = read_shape(folder)
@@ -86,7 +88,7 @@ def measure(run: BenchRun) -> Iterator[Measurement]:
     steps = 1 if run.quick else 8
     deep = min(2048, read_shape(run.folder).max_context - steps)
     cases = {
-        "Decode, 1 stream: the step's memory bandwidth": (StepCase(1, 64, steps), BenchTarget(0.85)),
+        "Decode, 1 stream: the step's memory bandwidth": (StepCase(1, 64, steps), Threshold(0.85)),
         f"The same at depth {deep:,}": (StepCase(1, deep, steps), None),
     }
     probe = BandwidthProbe(run.cores[:2], 32 << 20 if run.quick else 1 << 30)

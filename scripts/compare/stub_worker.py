@@ -1,7 +1,7 @@
 """A stand-in for a decode worker, because no real model on two cores is fast enough to load a gateway.
 
 On every tick it gives each open sequence one token: as ids over Tercet's protocol, and as an OpenAI server's
-events over HTTP. It computes nothing. Run it as `paced.py FOLDER GRPC_PORT HTTP_PORT SECONDS_PER_TOKEN`.
+events over HTTP. It computes nothing. Its arguments are `FOLDER GRPC_PORT HTTP_PORT SECONDS_PER_TOKEN`.
 """
 
 import asyncio
@@ -27,15 +27,17 @@ _CONTEXT = 4096
 
 
 class StubWorker(WorkerServicer):
+    """A decode worker that sends one token to each sequence on every tick."""
+
     def __init__(self, folder: Path) -> None:
         model = pb.ModelInfo(name=MODEL, source=str(folder), fingerprint=bytes(32), max_tokens=_CONTEXT)
-        self._info = pb.WorkerInfo(instance="paced", role=pb.ROLE_DECODE, models=[model])
+        self._info = pb.WorkerInfo(instance="stub", role=pb.ROLE_DECODE, models=[model])
         tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         self._tokens = [tokenizer.encode(f" {word}", add_special_tokens=False).ids[-1] for word in WORDS]
         self._events = [_event(tokenizer.decode([token]), None) for token in self._tokens]
         self._tick = asyncio.Event()
 
-    async def keep_time(self, seconds: float) -> None:
+    async def tick_every(self, seconds: float) -> None:
         while True:
             await asyncio.sleep(seconds - time.monotonic() % seconds + 0.001)
             self._tick.set()
@@ -100,17 +102,17 @@ async def _describe(_: web.Request) -> web.Response:
 
 
 async def serve(folder: Path, grpc_port: int, http_port: int, seconds: float) -> None:
-    paced = StubWorker(folder)
+    stub = StubWorker(folder)
     server = grpc.aio.server(options=SERVER_OPTIONS)
-    add_WorkerServicer_to_server(paced, server)
+    add_WorkerServicer_to_server(stub, server)
     server.add_insecure_port(f"127.0.0.1:{grpc_port}")
     await server.start()
     app = web.Application()
-    app.add_routes([web.post("/v1/chat/completions", paced.complete), web.get("/{any}", _describe)])
+    app.add_routes([web.post("/v1/chat/completions", stub.complete), web.get("/{any}", _describe)])
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", http_port, backlog=1024).start()
-    await paced.keep_time(seconds)
+    await stub.tick_every(seconds)
 
 
 if __name__ == "__main__":

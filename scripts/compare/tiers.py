@@ -2,22 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import uvloop
 
 from compare import servers
-from compare.measurement import TERCET, BenchTarget, Measurement, against_best
-from compare.probes import complete, drop_page_cache, peak_bytes, role_of
+from compare.measurement import TERCET, Measurement, Threshold, against_best, at_most
+from compare.probes import complete, drop_page_cache, longest_gap, peak_bytes, role_of
 from compare.run import BenchRun, MeasurementError
-from tercet.bench import client
 from tercet.bench.prompts import random_tokens
 from tercet.bench.request import BenchRequest, RequestRecord
 from tercet.bench.senders import run_arrivals
-from tercet_core.models.engine_shape import read_shape
-from tercet_core.models.sizing import ModelSize
 
 _TOKENS, _QUICK_TOKENS = 4096, 256
 _ANSWER = {"max_tokens": 16, "ignore_eos": True}
@@ -26,7 +22,7 @@ _TARGETS = {"warm": 20, "cold": 10}
 
 
 def restore(run: BenchRun) -> Iterator[Measurement]:
-    """Each prompt is pushed down by the next, so a restore must also move a full hot tier out of its way."""
+    """Each prompt evicts the one before, so a restore must also offload a full hot tier."""
     tokens = _QUICK_TOKENS if run.quick else _TOKENS
     for tier, target in _TARGETS.items():
         with _pool(run, tokens + tokens // 8, {tier: 8 * tokens}) as (pool, folder):
@@ -45,14 +41,14 @@ def restore(run: BenchRun) -> Iterator[Measurement]:
                 rounds[TERCET].append(again["timings"]["ttft_ms"])
                 rounds["recomputing"].append(first["timings"]["ttft_ms"])
             work = f"Restoring {tokens:,} tokens from {tier}"
-            yield against_best(f"{work}: TTFT", "ms", rounds, BenchTarget(target), lower_is_better=True)
+            yield against_best(f"{work}: TTFT", "ms", rounds, Threshold(target), lower_is_better=True)
             drop_page_cache(folder)
             yield Measurement(f"{work}: another stream's longest gap", "ms", _longest_gap(pool, other))
 
 
 def overflow(run: BenchRun) -> Iterator[Measurement]:
     tokens = _QUICK_TOKENS * 2 if run.quick else _TOKENS
-    prompt, size = random_tokens("overflow", tokens - 32), ModelSize.of(read_shape(run.folder))
+    prompt, size = random_tokens("overflow", tokens - 32), run.size
     ask = {"max_tokens": 32, "ignore_eos": True, "service_tier": "flex"}
     with _pool(run, tokens, {}) as (pool, _):
         roomy = complete(pool, prompt, **ask)
@@ -70,16 +66,14 @@ def overflow(run: BenchRun) -> Iterator[Measurement]:
             )
         held = (tokens // 4 + (tokens if tier == "warm" else 0)) * size.kv_bytes_per_token
         extra = (peak - size.weight_bytes - held) / 1e6
-        yield Measurement(
-            f"{work}: peak memory less weights and KV", "MB", extra, BenchTarget(150, "value", True)
-        )
+        yield Measurement(f"{work}: peak memory less weights and KV", "MB", extra, at_most(150))
 
 
 @contextmanager
 def _pool(
     run: BenchRun, hot_tokens: int, lower_tokens: dict[str, int]
 ) -> Iterator[tuple[servers.ServerProcess, Path]]:
-    token_bytes = ModelSize.of(read_shape(run.folder)).kv_bytes_per_token
+    token_bytes = run.size.kv_bytes_per_token
     sizes = {"hot": hot_tokens, **lower_tokens}
     cache = {tier: {"size": str(tokens * token_bytes)} for tier, tokens in sizes.items()}
     spec: dict[str, Any] = {**servers.TOGETHER, "decode": {"threads": 2, "kvCache": cache}}
@@ -97,10 +91,10 @@ def _longest_gap(pool: servers.ServerProcess, stored: list[int]) -> float:
             BenchRequest(random_tokens("stream", 8), len(stored) // 10),
             BenchRequest(stored, 1, arrival=0.05),
         ]
-        async with client.BenchClient(client.BenchTarget(pool.url, servers.MODEL)) as sender:
+        async with pool.client() as sender:
             return await run_arrivals(sender, requests)
 
     stream, restored = uvloop.run(both())
     if not (stream.ok and restored.cached_tokens == len(stored) - 1):
         raise MeasurementError(f"a restore beside a stream failed: {stream.error or restored.error}")
-    return 1000 * max(later - earlier for earlier, later in pairwise(stream.chunks))
+    return 1000 * longest_gap(stream.chunks)

@@ -10,14 +10,12 @@ from typing import NamedTuple
 
 import trustme
 
-from compare.measurement import BenchTarget, Measurement, against_best
-from compare.probes import complete, totals
+from compare.measurement import Measurement, Threshold, against_best
+from compare.probes import complete, handoff_rate, totals
 from compare.rounds import interleave
 from compare.run import BenchRun, MeasurementError
 from compare.servers import CONTEXT, MODEL, ServerProcess, free_port, serving
 from tercet.bench.prompts import random_tokens
-from tercet_core.models.engine_shape import read_shape
-from tercet_core.models.sizing import ModelSize
 from tercet_core.settings.process import (
     SETTINGS_VARIABLE,
     WORKER_ROLES,
@@ -35,6 +33,8 @@ _WITH, _WITHOUT = "mutual TLS", "no TLS"
 
 
 class _TlsBenchPool(NamedTuple):
+    """A running pool: its gateway, and the URL of its decode worker's metrics."""
+
     gateway: ServerProcess
     decode_metrics: str
 
@@ -51,7 +51,7 @@ def measure(run: BenchRun) -> Iterator[Measurement]:
                 complete(pool.gateway, prompt)
         rates = {name: partial(_handoff_rate, pool, cycle(cached)) for name, pool in pools.items()}
         work = f"Mutual TLS: handoff of {tokens:,} tokens"
-        yield against_best(work, "GB/s", interleave(rates, run.rounds(21)), BenchTarget(0.7), ours=_WITH)
+        yield against_best(work, "GB/s", interleave(rates, run.rounds(21)), Threshold(0.7), ours=_WITH)
         for name, length in (("ttft_ms", 1), ("tpot_ms", 128)):
             work = f"Mutual TLS: {name[:4].upper()}"
             sides = {side: partial(_timing, pool, prompts, name, length) for side, pool in pools.items()}
@@ -65,7 +65,7 @@ def _handoff_rate(pool: _TlsBenchPool, cached: Iterator[list[int]]) -> float:
     if not complete(pool.gateway, next(cached))["timings"]["transferred_tokens"]:
         raise MeasurementError("nothing was handed off")
     grown = totals(pool.decode_metrics) - before
-    return grown["tercet_handoff_bytes_total"] / grown["tercet_handoff_seconds_sum"] / 1e9
+    return handoff_rate(grown)
 
 
 def _timing(pool: _TlsBenchPool, prompts: Iterator[list[int]], name: str, length: int) -> float:
@@ -107,7 +107,7 @@ def _start(run: BenchRun, stack: ExitStack, certificate: Path | None, tokens: in
         )
         return stack.enter_context(serving(run, role, command, port, ready=ready, env=env))
 
-    room = {"decode": (tokens + PAGE_TOKENS) * ModelSize.of(read_shape(run.folder)).kv_bytes_per_token}
+    room = {"decode": (tokens + PAGE_TOKENS) * run.size.kv_bytes_per_token}
     addresses, urls = {}, {}
     for role in WORKER_ROLES:
         worker = WorkerSettings.model_validate(

@@ -13,6 +13,8 @@ _SHARE = "{{ $value | humanizePercentage }}"
 
 @dataclass(frozen=True)
 class Alert:
+    """A Prometheus alerting rule, with its entry in the manual."""
+
     name: str
     severity: Literal["critical", "warning"]
     query: str

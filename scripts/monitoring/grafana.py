@@ -1,4 +1,4 @@
-"""A few words for describing a dashboard, and their translation to Grafana's JSON model."""
+"""Types that describe a dashboard, and their translation to Grafana's JSON model."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,6 +15,8 @@ _LEGEND = {"showLegend": True, "displayMode": "list", "placement": "bottom", "ca
 
 @dataclass(frozen=True)
 class Panel:
+    """One chart or number on a dashboard."""
+
     title: str
     description: str
     unit: str
@@ -26,6 +28,8 @@ class Panel:
 
 @dataclass(frozen=True)
 class PanelRow:
+    """A titled group of panels."""
+
     title: str
     panels: Sequence[Panel]
     columns: int = 3
@@ -33,6 +37,8 @@ class PanelRow:
 
 @dataclass(frozen=True)
 class Dashboard:
+    """A Grafana dashboard."""
+
     uid: str
     title: str
     variables: Mapping[str, str]

@@ -1,4 +1,4 @@
-"""The few shapes that nearly all our queries have."""
+"""Builders for the PromQL queries of the dashboards and alerts."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ REQUESTS = "gen_ai_server_request_duration_seconds_count"
 
 @dataclass(frozen=True)
 class QueryScope:
-    """What some queries share: the series that they keep to, the window of rates, the labels they keep."""
+    """Builds PromQL queries that share label matchers, a rate window and grouping labels."""
 
     window: str
     matchers: tuple[str, ...] = ()
@@ -22,16 +22,16 @@ class QueryScope:
         return f"{metric}{{{chosen}}}" if chosen else metric
 
     def total(self, metric: str, *matchers: str, by: str = "") -> str:
-        return self._fold("sum", self.series(metric, *matchers), by)
+        return self._aggregate("sum", self.series(metric, *matchers), by)
 
     def highest(self, metric: str, *matchers: str, by: str = "") -> str:
-        return self._fold("max", self.series(metric, *matchers), by)
+        return self._aggregate("max", self.series(metric, *matchers), by)
 
     def rate(self, metric: str, *matchers: str, by: str = "") -> str:
-        return self._fold("sum", f"rate({self.series(metric, *matchers)}[{self.window}])", by)
+        return self._aggregate("sum", f"rate({self.series(metric, *matchers)}[{self.window}])", by)
 
     def over_time(self, how: str, metric: str, *matchers: str, by: str = "") -> str:
-        return self._fold("sum", f"{how}_over_time({self.series(metric, *matchers)}[{self.window}])", by)
+        return self._aggregate("sum", f"{how}_over_time({self.series(metric, *matchers)}[{self.window}])", by)
 
     def quantile(self, share: float, histogram: str, *matchers: str) -> str:
         return f"histogram_quantile({share}, {self.rate(f'{histogram}_bucket', *matchers, by='le')})"
@@ -54,10 +54,10 @@ class QueryScope:
         names = ("tercet_worker_preemptions_total", "vllm:num_preemptions_total")
         return f"({' or '.join(self.rate(name, by='role') for name in names)})"
 
-    def _fold(self, operator: str, inner: str, by: str) -> str:
+    def _aggregate(self, operator: str, inner: str, by: str) -> str:
         labels = ", ".join(filter(None, (*self.by, by)))
         return f"{operator} by ({labels}) ({inner})" if labels else f"{operator}({inner})"
 
 
 POOL = QueryScope("$__rate_interval", ('namespace="$namespace"', 'pool="$pool"'))
-"""The one that a dashboard's variables choose."""
+"""The pool that a dashboard's variables select."""

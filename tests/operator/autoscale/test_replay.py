@@ -24,7 +24,7 @@ def traffic(seed, *phases, prompt=2000, output=200):
     for seconds, rate in phases:
         times = sorted(start + seconds * chance.random() for _ in range(round(seconds * rate)))
         requests += [
-            replay.Request(at, *(round(size * chance.uniform(0.5, 1.5)) for size in (prompt, output)))
+            replay.TraceArrival(at, *(round(size * chance.uniform(0.5, 1.5)) for size in (prompt, output)))
             for at in times
         ]
         start += seconds
@@ -33,7 +33,7 @@ def traffic(seed, *phases, prompt=2000, output=200):
 
 def run(requests, least=1, slo=SLO, linger=120, **hardware):
     sizes = dict.fromkeys(("prefill", "decode"), AutoscaleSpec(min=least, max=32))
-    return replay.Simulation(sizes, slo, replay.Hardware(**hardware)).run(requests, linger)
+    return replay.AutoscalingReplay(sizes, slo, replay.ModelledHardware(**hardware)).run(requests, linger)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -69,7 +69,7 @@ def test_a_tpot_out_of_reach_adds_few_workers():
 
 def test_no_request_is_lost_wherever_it_falls_around_a_stop():
     for gap in range(304, 324, 2):
-        requests = [replay.Request(at, 500, 50) for at in (0, 100, 100 + gap)]
+        requests = [replay.TraceArrival(at, 500, 50) for at in (0, 100, 100 + gap)]
         result = run(requests, least=0, slo=SloSpec(ttft="70s"), linger=400)
         assert result.met == requests
         assert not any(result.pods.values())

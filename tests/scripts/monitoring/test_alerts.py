@@ -9,7 +9,7 @@ import yaml
 from support.prometheus import require
 from tercet_core.runtime.metrics.gateway import SERVER_ERRORS
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 CASES = Path(__file__).with_name("alerts.test.yaml")
 RULES = yaml.safe_load((ROOT / "deploy/prometheus/alerts.yaml").read_text())
 NAMES = [rule["alert"] for group in RULES["groups"] for rule in group["rules"]]

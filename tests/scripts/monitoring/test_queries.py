@@ -22,7 +22,7 @@ from support.prometheus import require, running_prometheus
 from support.tools import McpServer
 from support.up import Up
 
-DEPLOY = Path(__file__).parents[2] / "deploy"
+DEPLOY = Path(__file__).parents[3] / "deploy"
 DASHBOARDS = [json.loads(path.read_text()) for path in sorted(DEPLOY.glob("grafana/*.json"))]
 ALERTS = yaml.safe_load((DEPLOY / "prometheus/alerts.yaml").read_text())["groups"][0]["rules"]
 VARIABLES = {"$namespace": "local", "$pool": "watched", "$__rate_interval": "5m"}
