@@ -1,4 +1,4 @@
-"""The pool dashboard's row for the loops that gateways run."""
+"""The pool dashboard's row for agent loops."""
 
 from monitoring.grafana import Panel
 from monitoring.promql import POOL
@@ -12,7 +12,7 @@ AGENTS = [
     ),
     Panel(
         "Waiting for a tool",
-        "They hold no place in a batch.",
+        "Responses that wait for a tool call. They take no place in a batch.",
         "short",
         {"responses": POOL.total("tercet_agent_waiting")},
     ),

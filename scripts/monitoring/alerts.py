@@ -158,7 +158,7 @@ ALERTS = [
         _hot_tier_full(),
         "15m",
         f"In {_POOL}, {{{{ $labels.role }}}} keeps running out of KV pages.",
-        condition="A role keeps parking sequences for want of hot pages",
+        condition="A role keeps preempting sequences because it lacks hot pages",
         symptom="The KV cache is full",
     ),
     Alert(

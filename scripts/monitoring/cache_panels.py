@@ -1,4 +1,4 @@
-"""The pool dashboard's rows for what saves memory and work: tiers, routing, flex and waiting weights."""
+"""The pool dashboard's rows for KV tiers, routing, flex work and weights."""
 
 from monitoring.grafana import Panel
 from monitoring.promql import POOL
@@ -16,7 +16,7 @@ def _by_role(counter: str, label: str) -> dict[str, str]:
 TIERS = [
     Panel(
         "Tier bytes",
-        "Of each role's fullest worker. Workers that share a cold folder each report all of it.",
+        "Each role's fullest worker. Workers that share a cold folder each report all of it.",
         "bytes",
         {
             "{{role}} {{tier}} {{state}}": POOL.highest("tercet_kv_tier_bytes", by="role, tier, state")
@@ -25,7 +25,7 @@ TIERS = [
     ),
     Panel(
         "Pages moved",
-        "Down from the hot tier or the warm one, and back up.",
+        "Pages offloaded to a lower tier, and pages restored from one.",
         "ops",
         {
             "to {{tier}}": POOL.rate("tercet_kv_written_pages_total", by="tier"),
@@ -34,19 +34,19 @@ TIERS = [
     ),
     Panel(
         "Restore time",
-        "To bring one sequence's pages back up.",
+        "The time to restore one sequence's pages to the hot tier.",
         "s",
         POOL.percentiles("tercet_kv_restore_seconds"),
     ),
     Panel(
         "Misses",
-        "Stored pages that were of no use, and were computed again.",
+        "Stored pages that could not be used, and were computed again.",
         "ops",
         _by_role("tercet_kv_misses_total", "cause"),
     ),
     Panel(
         "Dropped pages",
-        "`full` is the lowest tier making room. `disk` is a fault.",
+        "`full` counts evictions from the lowest tier. `disk` counts disk faults.",
         "ops",
         _by_role("tercet_kv_dropped_pages_total", "cause"),
     ),
@@ -58,7 +58,7 @@ ROUTING = [
     ),
     Panel(
         "Routes",
-        "By the role that reads the prompt, and where the most of it was thought to be cached.",
+        "Requests by the role that reads the prompt, and by where the gateway expected it to be cached.",
         "ops",
         {"{{reader}}, cache {{cache}}": POOL.rate("tercet_gateway_routes_total", by="reader, cache")},
     ),
@@ -76,7 +76,7 @@ ROUTING = [
 FLEX = [
     Panel(
         "Flex backlog",
-        "Waiting sequences are on a worker, new or parked.",
+        "Waiting sequences are on a worker, and are new or preempted.",
         "short",
         {
             "queued at gateways": POOL.total("tercet_gateway_queued_flex_requests"),
@@ -91,7 +91,7 @@ FLEX = [
     ),
     Panel(
         "Overflow tokens/s",
-        "The part of those whose context is larger than the hot tier. Each step reads all of it from below.",
+        "Flex tokens whose context exceeds the hot tier. Each step reads their KV from lower tiers.",
         "short",
         {"{{model}}": POOL.rate("tercet_worker_flex_tokens_total", 'kv="overflow"', by="model")},
     ),
@@ -100,7 +100,7 @@ FLEX = [
 WEIGHTS = [
     Panel(
         "Weights in memory",
-        "Of each role's fullest worker, against `weightMemory`.",
+        "Each role's fullest worker, against `weightMemory`.",
         "bytes",
         {"{{role}} {{state}}": POOL.highest("tercet_weights_bytes", by="role, state")},
     ),

@@ -1,4 +1,4 @@
-"""One pool: what its users get, then each part that could be the reason."""
+"""The dashboard of one pool: throughput and latency first, then each component."""
 
 from monitoring.agent_panels import AGENTS
 from monitoring.cache_panels import FLEX, ROUTING, TIERS, WEIGHTS
@@ -156,7 +156,7 @@ PROFILE = [
     ),
     Panel(
         "Draft tokens/s",
-        "Guesses by prompt lookup, under `profile: speed`. Each accepted one saves a step.",
+        "Tokens drafted by n-gram lookup, under `profile: speed`. Each accepted one saves a step.",
         "short",
         {"{{kind}}": POOL.rate("tercet_worker_draft_tokens_total", DECODE, by="kind")},
     ),
@@ -213,7 +213,7 @@ KV = [
     ),
     Panel(
         "Preemptions",
-        "Sequences that were parked, flex ones too. What no tier keeps of their pages is computed again.",
+        "Preempted sequences, including flex ones. Pages that no tier keeps are computed again.",
         "ops",
         {"{{role}}": POOL.preemptions()},
     ),

@@ -22,7 +22,7 @@ TOOLS = [
         },
     ),
     Panel(
-        "Tool call time", "Without the wait for a turn.", "s", POOL.percentiles("tercet_tool_call_seconds")
+        "Tool call time", "Excludes the time in the queue.", "s", POOL.percentiles("tercet_tool_call_seconds")
     ),
     Panel(
         "Running and queued calls",
@@ -30,7 +30,12 @@ TOOLS = [
         "short",
         {"{{server}} {{state}}": POOL.total("tercet_tool_active_calls", by="server, state")},
     ),
-    Panel("Wait for a turn", "In a tool worker's queue.", "s", POOL.percentiles("tercet_tool_queue_seconds")),
+    Panel(
+        "Wait for a turn",
+        "The time that a call spends in a tool worker's queue.",
+        "s",
+        POOL.percentiles("tercet_tool_queue_seconds"),
+    ),
     Panel(
         "Servers up",
         "The share of tool workers on which each takes calls.",

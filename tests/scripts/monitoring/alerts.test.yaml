@@ -174,7 +174,7 @@ tests:
           - exp_labels: {severity: warning, namespace: "n", pool: bad, role: decode}
             exp_annotations: {summary: "In n/bad, decode keeps running out of KV pages."}
 
-  - name: parked flex work is no alert, unless interactive sequences wait too
+  - name: preempted flex work is no alert, unless interactive sequences wait too
     interval: 1m
     input_series:
       - {series: 'tercet_worker_preemptions_total{namespace="n", pool="bad", role="decode"}', values: 0+2x30}
