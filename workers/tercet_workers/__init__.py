@@ -1,6 +1,6 @@
-"""The three kinds of worker. Tool workers are in `tools` and `sandbox`.
+"""Prefill and decode workers. They run models, and own nothing but caches.
 
-Prefill and decode workers run models and own nothing but caches. Each layer uses only those after it:
+Each layer imports only those after it:
 
-    server.py -> service -> handoff -> engine.py -> tiers -> models -> scheduling -> backends
+    server.py -> service -> kv_transfer -> engine -> kv_cache -> models -> scheduling -> backends
 """

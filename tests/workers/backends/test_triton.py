@@ -16,7 +16,7 @@ from tercet_workers.backends.torch.cache import TorchKvCache
 
 triton = pytest.importorskip("triton", reason="Triton is not installed; it exists only for Linux")
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 LLAMA_8B_LAYER = {
     "model_type": "llama",
     "vocab_size": 128256,
@@ -39,7 +39,7 @@ def python(*arguments, **variables):
 def test_the_interpreted_kernels_agree_with_plain_pytorch(checkpoint):
     """The interpreter cannot multiply bf16."""
     cases = checkpoint("ragged"), "f32", checkpoint("qwen2-sharded"), "f16"
-    python("-m", "backend.schedules", *cases, TRITON_INTERPRET="1")
+    python("-m", "workers.backends.schedules", *cases, TRITON_INTERPRET="1")
 
 
 def test_the_gpu_script_runs_in_its_tiny_mode():
