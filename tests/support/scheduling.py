@@ -5,5 +5,5 @@ from tercet_workers.scheduling.page_pool import PagePool
 from tercet_workers.scheduling.scheduler import Scheduler
 
 
-def scheduler_of(pages, limits, pacer):
-    return Scheduler(SequenceAdmission(PagePool(pages), limits.sequences), limits, pacer)
+def scheduler_of(pages, limits, budget):
+    return Scheduler(SequenceAdmission(PagePool(pages), limits.sequences), limits, budget)

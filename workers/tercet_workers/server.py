@@ -37,7 +37,7 @@ def run(settings: WorkerSettings) -> None:
     for number in _STOP_SIGNALS:
         # Nothing needs saving yet, and an orderly exit would wait for the threads of a download.
         signal.signal(number, lambda *_: os._exit(0))
-    metrics, membership = (
+    metrics, credentials = (
         WorkerMetrics(settings.role),
         PoolCredentials.for_server(settings.trust, settings.host),
     )
@@ -46,19 +46,19 @@ def run(settings: WorkerSettings) -> None:
     ):
         models = load_models(settings, lambda fault: metrics.weights.faults[fault].inc())
         keep_freed_buffers()
-        uvloop.run(_serve_until_signalled(settings, models, metrics, membership))
+        uvloop.run(_serve_until_signalled(settings, models, metrics, credentials))
 
 
 async def _serve_until_signalled(
     settings: WorkerSettings,
     models: Sequence[LoadedModel],
     metrics: WorkerMetrics,
-    membership: PoolCredentials,
+    credentials: PoolCredentials,
 ) -> None:
     stop = asyncio.Event()
     for number in _STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    await serve(settings, models, metrics, stop, membership)
+    await serve(settings, models, metrics, stop, credentials)
 
 
 async def serve(
@@ -66,33 +66,33 @@ async def serve(
     models: Sequence[LoadedModel],
     metrics: WorkerMetrics,
     stop: asyncio.Event,
-    membership: PoolCredentials | None = None,
+    credentials: PoolCredentials | None = None,
 ) -> None:
     """Serve until `stop` is set, then drain. An error in an engine's loop ends the process."""
-    membership = membership or PoolCredentials(settings.trust)
+    credentials = credentials or PoolCredentials(settings.trust)
     count_tasks(metrics.tasks)
     compute = ThreadPoolExecutor(1, thread_name_prefix="compute")
     cache_feed = CacheFeed()
     store = OffloadStore(settings, metrics.cache, cache_feed.changed)
     await store.refresh()
     switcher = ModelSwitcher(models, settings.weight_bytes, metrics.weights)
-    shares = switcher.shares if len(models) > 1 else [None]
+    leases = switcher.leases if len(models) > 1 else [None]
     engines = [
-        Engine(model, compute, store, metrics.model(model.info.name), settings, share)
-        for model, share in zip(models, shares, strict=True)
+        Engine(model, compute, store, metrics.model(model.info.name), settings, lease)
+        for model, lease in zip(models, leases, strict=True)
     ]
-    worker = ModelWorker(settings.role, engines, switcher, cache_feed, metrics, membership)
-    listener = BulkListener(settings.host, encrypts=membership.tls is not None)
+    worker = ModelWorker(settings.role, engines, switcher, cache_feed, metrics, credentials)
+    listener = BulkListener(settings.host, encrypts=credentials.tls is not None)
     service, health = WorkerService(worker, listener), WorkerHealthService(worker)
     ports = GrpcServer(
-        settings, membership, lambda it: it.add_generic_rpc_handlers([service.handler()]), health
+        settings, credentials, lambda it: it.add_generic_rpc_handlers([service.handler()]), health
     )
     async with asyncio.TaskGroup() as group:
         chores = (
             worker.peers.close_idle(),
-            switcher.switch_weights(),
+            switcher.run_swaps(),
             store.keep_fresh(),
-            membership.follow(),
+            credentials.follow(),
         )
         loops = [group.create_task(it) for it in (*(engine.run() for engine in engines), *chores)]
         async with ports:

@@ -93,8 +93,8 @@ def nothing(*_):
 @pytest.mark.parametrize(
     ("role", "fault", "rule", "words"),
     [
-        ("prefill", (page_pool.PagePool, "release", nothing), "leaks", "leaks pages: 3 more"),
-        ("decode", (page_pool.PagePool, "release", nothing), "leaks", "leaks pages: 4 more"),
+        ("prefill", (page_pool.PagePool, "free", nothing), "leaks", "leaks pages: 3 more"),
+        ("decode", (page_pool.PagePool, "free", nothing), "leaks", "leaks pages: 4 more"),
         ("decode", (loader.KvLoader, "stop", nothing), "handoff-cancellation", "still open"),
         ("prefill", (messages, "root_key", lambda *_: bytes(32)), "checksums", "wrong checksum"),
         ("decode", (messages, "root_key", lambda *_: bytes(32)), "tenants", "96 cached tokens"),

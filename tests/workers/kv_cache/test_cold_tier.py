@@ -40,14 +40,14 @@ def page(number, number_format="bf16"):
     )
 
 
-def opened(folder, pages=100, claims=None):
-    tier = ColdStore(folder, pages * COST, claims or EvictionHints(), lambda key: None, lambda: None)
+def opened(folder, pages=100, hints=None):
+    tier = ColdStore(folder, pages * COST, hints or EvictionHints(), lambda key: None, lambda: None)
     tier.refresh()
     return tier
 
 
-def filled(folder, numbers, pages=100, claims=None):
-    tier = opened(folder, pages, claims)
+def filled(folder, numbers, pages=100, hints=None):
+    tier = opened(folder, pages, hints)
     for number in numbers:
         tier.write(key(number), page(number))
     return tier
@@ -161,11 +161,11 @@ def test_other_files_count_and_are_left_alone(tmp_path):
 
 
 def test_pages_that_a_sequence_waits_for_go_last(tmp_path):
-    claims = EvictionHints()
-    claims.claim("parked", [key(1)])
-    claims.claim("folded", [key(0)], needed=True)
-    assert filled(tmp_path, range(6), pages=3, claims=claims).keys() == [key(0), key(1), key(5)]
-    assert opened(tmp_path, 1, claims).keys() == [key(0)]
+    hints = EvictionHints()
+    hints.protect("parked", [key(1)])
+    hints.protect("folded", [key(0)], needed=True)
+    assert filled(tmp_path, range(6), pages=3, hints=hints).keys() == [key(0), key(1), key(5)]
+    assert opened(tmp_path, 1, hints).keys() == [key(0)]
 
 
 @pytest.mark.parametrize("harm", [shutil.rmtree, lambda pages: (pages / "ledger").write_bytes(b"?")])

@@ -173,14 +173,14 @@ class Machine(RuleBasedStateMachine):
         while self.pauses:
             self.end_a_pause()
         async with asyncio.timeout(120):
-            while not self.engine.idle or self.store._leaving or self.engine.cache._short.is_set():
+            while not self.engine.idle or self.store._writing or self.engine.cache._short.is_set():
                 assert not self.task.done(), self.task.result()
                 await asyncio.sleep(0.002)
         await self.store.refresh()
         pool, keys = self.engine.admission.pool, self.store.keys()
         assert self.engine.idle
         assert pool.available == HOT
-        assert not self.store.claims._owners
+        assert not self.store.hints._owners
         assert self.used("warm") == PAGE * len({key for key in keys if self.store.in_memory(key)})
         assert self.used("cold") == ENTRY * len([*self.pages.glob("?" * 64)])
         self.wake()

@@ -30,8 +30,8 @@ class World:
     def __init__(self, machine, profile):
         self.machine = machine
         self.alone = machine(StepWork.streams(1, 100))
-        self.pacer = StepBudget(profile, 3 * self.alone)  # The first step is a slow one.
-        self.scheduler = scheduler_of(4000, SchedulerLimits(256, 1024), self.pacer)
+        self.budget = StepBudget(profile, 3 * self.alone)  # The first step is a slow one.
+        self.scheduler = scheduler_of(4000, SchedulerLimits(256, 1024), self.budget)
         self.random = random.Random(0)
         self.now = 1.0
         self.slowness = 1
@@ -52,7 +52,7 @@ class World:
         work = StepWork.of(rows.values())
         seconds = self.machine(work) * self.slowness * self.random.lognormvariate(0, 0.1)
         self.now += seconds
-        self.pacer.learn(work, sum(row.samples > 0 for row in rows.values()), seconds)
+        self.budget.learn(work, sum(row.samples > 0 for row in rows.values()), seconds)
         for one, row in rows.items():
             samples = [*map(Sampled, self.scripts[one][row.end + 1 - row.samples : row.end + 1])]
             self.times[one] += [self.now] * len(self.scheduler.record(one, row, samples, self.now))
@@ -177,8 +177,8 @@ def test_the_tail_of_a_handoff_is_spread_over_a_few_steps():
     one = world.add(world.words(1500), [1], wants_handoff=True)
     world.step()
     for _ in range(one.reusable_pages):
-        world.scheduler.admission.page_arrived(one)
-    world.scheduler.admission.received(one)
+        world.scheduler.admission.on_page_loaded(one)
+    world.scheduler.admission.on_load_done(one)
     pauses = [world.step() for _ in range(4)]
     assert world.times[one]
     assert max(pauses) < 0.5 * world.machine(StepWork.streams(4, 600).with_prompt(1472, 28))
@@ -211,7 +211,7 @@ def test_the_cost_of_work_that_has_stopped_coming_does_not_wander():
 def test_no_history_or_target_stops_progress(steps, tpot):
     world = World(MACHINES["narrow"], "speed")
     for tokens, seconds in steps:
-        world.pacer.learn(StepWork().with_prompt(0, tokens), 0, seconds)
+        world.budget.learn(StepWork().with_prompt(0, tokens), 0, seconds)
     crowd = [world.add([1, 2] * 5, [1, 2] * 5, tpot) for _ in range(3)]
     world.batches(60)
     assert [one.tokens_left for one in crowd] == [0, 0, 0]
@@ -221,7 +221,7 @@ def test_no_history_or_target_stops_progress(steps, tpot):
 @given(st.lists(st.lists(st.sampled_from([0, 256, 0xD800, 2**20]), min_size=1, max_size=3), max_size=8))
 def test_a_guess_continues_an_earlier_copy_of_the_last_tokens(arrivals):
     tokens = array("i")
-    lookup = NgramProposer(tokens, AcceptanceRate(10))
+    proposer = NgramProposer(tokens, AcceptanceRate(10))
     for new in arrivals:
         tokens.extend(new)
         lengths = {  # Of the copy that ends before each position.
@@ -234,6 +234,6 @@ def test_a_guess_continues_an_earlier_copy_of_the_last_tokens(arrivals):
             for at in range(len(tokens))
         }
         longest = max(lengths.values())
-        assert lookup.follow() == (longest > 0)
+        assert proposer.follow() == (longest > 0)
         if longest:
-            assert lookup.draft(1)[0] in {tokens[at] for at in lengths if lengths[at] == longest}
+            assert proposer.draft(1)[0] in {tokens[at] for at in lengths if lengths[at] == longest}

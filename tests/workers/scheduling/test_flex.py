@@ -18,8 +18,8 @@ class Bench:
     """A step takes 10 ms, and 1 ms for each token."""
 
     def __init__(self, pages=400, seats=32):
-        self.pacer = StepBudget("throughput", 0.011)
-        self.scheduler = scheduler_of(pages, SchedulerLimits(seats, 256), self.pacer)
+        self.budget = StepBudget("throughput", 0.011)
+        self.scheduler = scheduler_of(pages, SchedulerLimits(seats, 256), self.budget)
         self.now = 1.0
         self.times = {}
 
@@ -39,7 +39,7 @@ class Bench:
         for one, row in step.rows.items():
             if self.scheduler.record(one, row, [Sampled(7)] * row.samples, self.now):
                 self.times[one].append(self.now)
-        self.pacer.learn(work, work.samples, seconds)
+        self.budget.learn(work, work.samples, seconds)
         self.scheduler.admission.check()
         return step
 
@@ -51,19 +51,19 @@ class Bench:
 
 
 def ended(*sequences):
-    return lambda: all(one.stage is SequenceStatus.EXHAUSTED for one in sequences)
+    return lambda: all(one.status is SequenceStatus.FINISHED_LENGTH for one in sequences)
 
 
 def test_flex_work_fills_what_a_stream_leaves_of_its_target():
     bench = Bench()
     flex = [bench.add(100, 100, flex=True) for _ in range(300)]
     bench.run(lambda: bench.now > 20)
-    before, stream = sum(one.reached for one in flex), bench.add(10, 200)
+    before, stream = sum(one.furthest for one in flex), bench.add(10, 200)
     bench.run(ended(stream))
     added, first, *_, last = bench.times[stream]
     assert first - added < 0.03
     assert (last - first) / 199 <= TPOT
-    assert sum(one.reached for one in flex) - before > 200 * 8
+    assert sum(one.furthest for one in flex) - before > 200 * 8
 
 
 def test_flex_work_is_parked_at_once_for_pages_or_a_seat_and_then_finishes():
@@ -82,7 +82,7 @@ def test_flex_work_never_displaces_an_interactive_sequence():
     stream = bench.add(100, 80)
     bench.step()
     flex = bench.add(40, 80, flex=True)
-    while stream.stage is SequenceStatus.RUNNING:
+    while stream.status is SequenceStatus.RUNNING:
         assert stream not in bench.step().preempted
     bench.run(ended(flex))
 
@@ -90,7 +90,7 @@ def test_flex_work_never_displaces_an_interactive_sequence():
 def test_flex_work_finishes_under_endless_interactive_overload():
     bench = Bench(pages=10, seats=2)
     flex = bench.add(100, 60, flex=True)
-    while flex.stage is not SequenceStatus.EXHAUSTED:
+    while flex.status is not SequenceStatus.FINISHED_LENGTH:
         assert bench.now < 8 * PATIENCE_SECONDS
         while len(bench.scheduler.admission.waiting) < 4:
             bench.add(100, 30)
@@ -105,5 +105,5 @@ def test_tenants_share_a_class_evenly_however_much_each_asks():
             bench.add(8, 20, tenant, flex=flex) for tenant, n in ((b"a", 90), (b"b", 30)) for _ in range(n)
         ]
         bench.run(ended(*asked[90:]))
-        served = Counter(one.root_key for one in asked if one.stage is SequenceStatus.EXHAUSTED)
+        served = Counter(one.root_key for one in asked if one.status is SequenceStatus.FINISHED_LENGTH)
         assert 27 <= served[b"a"] <= 33

@@ -22,7 +22,7 @@ from tercet_workers.scheduling.sequence import Sequence, SequenceStatus
 PAGES = 8
 LIMITS = SchedulerLimits(sequences=4, step_tokens=48)
 SHARED_TOKENS = 20
-LIVE = (SequenceStatus.WAITING, SequenceStatus.RECEIVING, SequenceStatus.RUNNING)
+LIVE = (SequenceStatus.WAITING, SequenceStatus.WAITING_FOR_KV, SequenceStatus.RUNNING)
 
 
 class Plain:
@@ -31,7 +31,7 @@ class Plain:
     def admits(self, active, newcomer, now):
         return True
 
-    def prompt_share(self, streams, room, now):
+    def prompt_budget(self, streams, room, now):
         return PromptBudget(StepCost(1), StepWork(), SHARED_TOKENS if streams else room, 1e9, 1e9)
 
     def drafts(self, streams, room, now):
@@ -47,7 +47,7 @@ class Whimsical:
     def admits(self, active, newcomer, now):
         return not active or self.random.random() < 0.7
 
-    def prompt_share(self, streams, room, now):
+    def prompt_budget(self, streams, room, now):
         return PromptBudget(
             StepCost(1), StepWork(), room, *self.random.choices([0, 3, 1e9] if streams else [1e9], k=2)
         )
@@ -71,8 +71,8 @@ def answer(one):
     for _ in range(one.max_tokens):
         tokens.append(next_token(tokens))
         if tokens[-1] in one.stop_tokens:
-            return tokens, SequenceStatus.STOPPED
-    return tokens, SequenceStatus.EXHAUSTED
+            return tokens, SequenceStatus.FINISHED_STOP
+    return tokens, SequenceStatus.FINISHED_LENGTH
 
 
 def samples(row):
@@ -107,8 +107,8 @@ class Machine(RuleBasedStateMachine):
         self.sequences = []
         self.in_flight = None
 
-    def staged(self, *stages):
-        return [one for one in self.sequences if one.stage in stages]
+    def with_status(self, *statuses):
+        return [one for one in self.sequences if one.status in statuses]
 
     @rule(
         runs=st.lists(st.tuples(st.integers(0, 1), st.sampled_from([1, 31, 32, 33])), min_size=1, max_size=4),
@@ -130,15 +130,15 @@ class Machine(RuleBasedStateMachine):
     def cancel(self, data):
         self.scheduler.admission.remove(data.draw(st.sampled_from(self.sequences)))
 
-    @precondition(lambda self: self.staged(SequenceStatus.RECEIVING))
+    @precondition(lambda self: self.with_status(SequenceStatus.WAITING_FOR_KV))
     @rule(data=st.data(), breaks=st.booleans())
     def receive(self, data, breaks):
-        one = data.draw(st.sampled_from(self.staged(SequenceStatus.RECEIVING)))
+        one = data.draw(st.sampled_from(self.with_status(SequenceStatus.WAITING_FOR_KV)))
         if not breaks:
             self.write(one, one, range(one.computed, one.computed + PAGE_TOKENS))
-            self.scheduler.admission.page_arrived(one)
+            self.scheduler.admission.on_page_loaded(one)
         if breaks or one.computed == one.reusable_pages * PAGE_TOKENS:
-            self.scheduler.admission.received(one)
+            self.scheduler.admission.on_load_done(one)
 
     @rule(count=st.sampled_from([1, 2, 40]))
     def run_steps(self, count):
@@ -151,21 +151,21 @@ class Machine(RuleBasedStateMachine):
             assert not (steady and (self.in_flight.admitted or self.in_flight.preempted))
             assert sum(row.end - row.start for row in rows.values()) <= self.limits.step_tokens
             assert sum(row.samples for row in rows.values()) <= self.limits.sequences
-            assert all(one in rows for one in self.staged(SequenceStatus.RUNNING) if one.due)
+            assert all(one in rows for one in self.with_status(SequenceStatus.RUNNING) if one.token_deadline)
 
     def finish_step(self):
         rows = self.in_flight.rows if self.in_flight else {}
         for one, row in rows.items():
             self.write(one, row, range(row.start, row.end))
         for one, row in rows.items():
-            if one.stage is SequenceStatus.RUNNING:
+            if one.status is SequenceStatus.RUNNING:
                 assert all(
                     self.memory[slot(row.pages, p)] == content(one, row.tokens, p) for p in range(row.end)
                 )
                 before = len(one.tokens)
                 kept = self.scheduler.record(one, row, samples(row), 1)
                 assert [sample.token for sample in kept] == list(one.tokens[before:])
-                assert one.stage is not SequenceStatus.RUNNING or one.missing_pages >= 0
+                assert one.status is not SequenceStatus.RUNNING or one.missing_pages >= 0
 
     def write(self, one, row, positions):
         self.memory.update((slot(row.pages, p), content(one, row.tokens, p)) for p in positions)
@@ -186,18 +186,18 @@ class Machine(RuleBasedStateMachine):
 
     def teardown(self):
         """Whatever was not cancelled finishes, and then every page is free or cached."""
-        for _ in range(sum(one.max_tokens + 100 for one in self.staged(*LIVE))):
-            if not self.staged(*LIVE):
+        for _ in range(sum(one.max_tokens + 100 for one in self.with_status(*LIVE))):
+            if not self.with_status(*LIVE):
                 break
             self.run_steps(1)
-            for one in self.staged(SequenceStatus.RECEIVING):
-                self.scheduler.admission.received(one)
-            for one in self.staged(SequenceStatus.RUNNING):
+            for one in self.with_status(SequenceStatus.WAITING_FOR_KV):
+                self.scheduler.admission.on_load_done(one)
+            for one in self.with_status(SequenceStatus.RUNNING):
                 if not one.pending:
                     self.scheduler.admission.remove(one)
-        assert not self.staged(*LIVE)
-        for one in self.staged(SequenceStatus.STOPPED, SequenceStatus.EXHAUSTED):
-            assert (one.tokens, one.stage) == answer(one)
+        assert not self.with_status(*LIVE)
+        for one in self.with_status(SequenceStatus.FINISHED_STOP, SequenceStatus.FINISHED_LENGTH):
+            assert (one.tokens, one.status) == answer(one)
         assert self.scheduler.admission.pool.available == PAGES
         self.scheduler.admission.check()
 
@@ -214,7 +214,7 @@ def test_a_long_prompt_is_cut_so_that_streams_keep_moving():
     scheduler.admission.add(prompt, 1)
     sizes = [[row.end - row.start for row in step(scheduler).rows.values()] for _ in range(5)]
     assert sizes == [[1, SHARED_TOKENS]] * 5
-    assert prompt.stage is SequenceStatus.EXHAUSTED
+    assert prompt.status is SequenceStatus.FINISHED_LENGTH
 
 
 def test_prompts_that_arrive_together_compute_their_common_prefix_once():
@@ -233,7 +233,7 @@ def test_a_reservation_gives_way_to_a_running_sequence():
     scheduler.admission.add(stream, 1)
     preempted = [one for _ in range(60) for one in step(scheduler).preempted]
     assert preempted == [receiving]
-    assert stream.stage is SequenceStatus.EXHAUSTED
+    assert stream.status is SequenceStatus.FINISHED_LENGTH
 
 
 def test_the_least_recently_used_pages_are_evicted_first():
@@ -241,7 +241,7 @@ def test_the_least_recently_used_pages_are_evicted_first():
     old, recent = sequence([1] * 33), sequence([2] * 33)
     for one in (old, recent, sequence([3] * 70)):
         scheduler.admission.add(one, 1)
-        while one.stage in LIVE:
+        while one.status in LIVE:
             step(scheduler)
     assert not scheduler.admission.pool.find(old.keys(1))
     assert scheduler.admission.pool.find(recent.keys(1))

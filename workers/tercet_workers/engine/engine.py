@@ -40,14 +40,14 @@ _MOST_SETBACKS = 3
 class SequenceListener(Protocol):
     """Whoever added a sequence. Calls come on the event loop, must not block, and end with its removal."""
 
-    def admitted(self) -> None: ...
+    def on_admitted(self) -> None: ...
 
-    def preempted(self) -> None: ...
+    def on_preempted(self) -> None: ...
 
-    def advanced(self, samples: list[Sampled], stage: SequenceStatus) -> None:
+    def on_step(self, samples: list[Sampled], status: SequenceStatus) -> None:
         """`stage` is the one that these samples led to. The sequence itself may be further on."""
 
-    def failed(self, message: str) -> None: ...
+    def on_failed(self, message: str) -> None: ...
 
 
 _SequenceUpdates = list[tuple[Sequence, list[Sampled], SequenceStatus]]
@@ -70,35 +70,35 @@ class Engine:
         store: OffloadStore,
         metrics: ModelMetrics,
         settings: WorkerSettings,
-        share: ComputeLease | None = None,
+        lease: ComputeLease | None = None,
     ) -> None:
         """Without a `share`, it is the worker's only model."""
         self.model = model
         self.metrics = metrics
         step_tokens = model.backend.max_step_tokens
         self._limits = SchedulerLimits(min(model.backend.max_step_samples, step_tokens), step_tokens)
-        self.pacer = StepBudget(settings.profile, model.token_seconds)
+        self.budget = StepBudget(settings.profile, model.token_seconds)
         pool = PagePool(model.pages, saves=store.exists, changed=store.changed)
         self.admission = SequenceAdmission(
             pool, self._limits.sequences, store, OverflowLayout(model.pages, model.info.layers)
         )
-        self._scheduler = Scheduler(self.admission, self._limits, self.pacer)
+        self._scheduler = Scheduler(self.admission, self._limits, self.budget)
         self._lock = threading.Lock()  # For whatever changes `admission` while steps run.
         self.cache = TieredCache(model, self.admission, self._lock, store)
         self._compute = compute
-        self._share = share
-        self._owners: dict[Sequence, SequenceListener] = {}
+        self._lease = lease
+        self._listeners: dict[Sequence, SequenceListener] = {}
         self._outcomes: asyncio.Queue[_StepResult | None] = asyncio.Queue()
         self._reported: SchedulerOutput | None = None
-        self._work = asyncio.Event()
+        self._wakeup = asyncio.Event()
         self._step_deadline = math.inf
-        if share:
-            share.wake, share.fail = self._work.set, self._fail_all
+        if lease:
+            lease.wake, lease.fail = self._wakeup.set, self._fail_all
         self._publish_gauges()
 
     @property
     def idle(self) -> bool:
-        return not self._owners
+        return not self._listeners
 
     @property
     def stuck(self) -> bool:
@@ -116,51 +116,51 @@ class Engine:
             load.used_pages += admission.pool.used - (admission.flex_pages() if flex else 0)
             load.total_pages += admission.pool.size
 
-    def add(self, sequence: Sequence, owner: SequenceListener) -> None:
-        self._owners[sequence] = owner
+    def add(self, sequence: Sequence, listener: SequenceListener) -> None:
+        self._listeners[sequence] = listener
         with self._lock:
             self.admission.add(sequence, time.monotonic())
-        self._work.set()
+        self._wakeup.set()
 
     def remove(self, sequence: Sequence) -> None:
         """Safe at any moment, and more than once."""
-        self._owners.pop(sequence, None)
-        self.cache.store.claims.release(sequence)
+        self._listeners.pop(sequence, None)
+        self.cache.store.hints.release(sequence)
         with self._lock:
             self.admission.remove(sequence)
-        self._work.set()
+        self._wakeup.set()
 
-    def page_arrived(self, sequence: Sequence) -> None:
+    def on_page_loaded(self, sequence: Sequence) -> None:
         with self._lock:
-            self.admission.page_arrived(sequence)
+            self.admission.on_page_loaded(sequence)
 
-    def received(self, sequence: Sequence) -> None:
+    def on_load_done(self, sequence: Sequence) -> None:
         with self._lock:
-            self.admission.received(sequence)
-        self._work.set()
+            self.admission.on_load_done(sequence)
+        self._wakeup.set()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
-            group.create_task(self.cache.move_down(self._work.set))
+            group.create_task(self.cache.run_offloading(self._wakeup.set))
             while True:
                 await self._take_steps()
 
     async def _take_steps(self) -> None:
         loop = asyncio.get_running_loop()
-        self._work.clear()
-        if self._share and not self._has_turn(self._share):
-            await self._work.wait()
+        self._wakeup.clear()
+        if self._lease and not self._has_turn(self._lease):
+            await self._wakeup.wait()
             return
         now = time.monotonic()
         step = self._scheduler.schedule(now)
         self._announce(step)
-        self.cache.make_ready()
+        self.cache.request_offload()
         if not step.rows:
             if step.preempted:  # A step that parks admits no flex work, so the next may have some to run.
-                self._work.set()
-            if self._share:
-                self._share.stall()
-            await self._work.wait()
+                self._wakeup.set()
+            if self._lease:
+                self._lease.stall()
+            await self._wakeup.wait()
         elif step.folded:
             await self._take_folded_step(step, now)
         else:
@@ -169,22 +169,22 @@ class Engine:
             running.add_done_callback(lambda _: self._outcomes.put_nowait(None))
             while outcome := await self._outcomes.get():
                 self._report(outcome)
-                self.cache.make_ready()
+                self.cache.request_offload()
             await running
 
-    def _has_turn(self, share: ComputeLease) -> bool:
-        if not share.seat.resident:
+    def _has_turn(self, lease: ComputeLease) -> bool:
+        if not lease.residency.resident:
             self._announce(self._scheduler.admit_ahead(time.monotonic()))
-            self.cache.make_ready()
-        return share.ask(self.admission.need)
+            self.cache.request_offload()
+        return lease.acquire(self.admission.priority)
 
-    def _announce(self, moves: AdmissionChanges) -> None:
-        for sequence in moves.preempted:
+    def _announce(self, changes: AdmissionChanges) -> None:
+        for sequence in changes.preempted:
             self.metrics.preemptions.inc()
-            self.cache.store.claims.claim(sequence, sequence.keys(sequence.reusable_pages))
-            self._owners[sequence].preempted()
-        for sequence in moves.admitted:
-            self._owners[sequence].admitted()
+            self.cache.store.hints.protect(sequence, sequence.keys(sequence.reusable_pages))
+            self._listeners[sequence].on_preempted()
+        for sequence in changes.admitted:
+            self._listeners[sequence].on_admitted()
 
     async def _take_folded_step(self, step: SchedulerOutput, began: float) -> None:
         [(sequence, row)] = step.rows.items()
@@ -200,23 +200,23 @@ class Engine:
         except Exception as error:
             self._fail(step, error)
         else:
-            if row.end > sequence.reached:
-                sequence.setbacks = 0
+            if row.end > sequence.furthest:
+                sequence.overflow_retries = 0
             now = time.monotonic()
             self._report(_StepResult(step, now - began, now - began, self._record(step, [samples], now)))
 
     def _go_back(self, sequence: Sequence, lost_page: int) -> None:
         """It computes again from the lost page on, unless the tiers keep it from getting any further."""
-        if not (owner := self._owners.get(sequence)):
+        if not (listener := self._listeners.get(sequence)):
             return
-        sequence.setbacks += lost_page <= sequence.lost_page
+        sequence.overflow_retries += lost_page <= sequence.lost_page
         sequence.lost_page = max(sequence.lost_page, lost_page)
-        if sequence.setbacks < _MOST_SETBACKS:
-            self.admission.park(moves := AdmissionChanges(), sequence)
-            self._announce(moves)
+        if sequence.overflow_retries < _MOST_SETBACKS:
+            self.admission.preempt(changes := AdmissionChanges(), sequence)
+            self._announce(changes)
         else:
             self.remove(sequence)
-            owner.failed("the context is larger than the hot tier, and the tiers below cannot keep it")
+            listener.on_failed("the context is larger than the hot tier, and the tiers below cannot keep it")
 
     def _run_steps(self, step: SchedulerOutput, began: float, loop: asyncio.AbstractEventLoop) -> None:
         """On the compute thread, until the event loop has something to decide or falls a step behind."""
@@ -231,7 +231,7 @@ class Engine:
             now = time.monotonic()
             with self._lock:
                 news = self._record(step, results, now)
-                alone = self._share is None or self._share.alone
+                alone = self._lease is None or self._lease.alone
                 goes_on = alone and self.admission.steady and self._reported is previous
                 following = self._scheduler.schedule(now) if goes_on else SchedulerOutput()
             loop.call_soon_threadsafe(
@@ -241,9 +241,9 @@ class Engine:
 
     def _record(self, step: SchedulerOutput, results: list[list[Sampled]], now: float) -> _SequenceUpdates:
         return [
-            (sequence, self._scheduler.record(sequence, row, samples, now), sequence.stage)
+            (sequence, self._scheduler.record(sequence, row, samples, now), sequence.status)
             for (sequence, row), samples in zip(step.rows.items(), results, strict=True)
-            if sequence.stage is SequenceStatus.RUNNING
+            if sequence.status is SequenceStatus.RUNNING
         ]
 
     def _run(self, rows: list[Row], layers: range | None = None) -> list[list[Sampled]]:
@@ -258,15 +258,15 @@ class Engine:
 
     def _report(self, outcome: _StepResult) -> None:
         self._reported = outcome.step
-        if self._share:
-            self._share.step_seconds = outcome.seconds
+        if self._lease:
+            self._lease.step_seconds = outcome.seconds
         if outcome.error:
             self._fail(outcome.step, outcome.error)
             return
-        for sequence, samples, stage in outcome.news:
-            if owner := self._owners.get(sequence):
-                owner.advanced(samples, stage)
-                if stage is not SequenceStatus.RUNNING:
+        for sequence, samples, status in outcome.news:
+            if listener := self._listeners.get(sequence):
+                listener.on_step(samples, status)
+                if status is not SequenceStatus.RUNNING:
                     self.remove(sequence)
         self._measure(outcome)
 
@@ -277,7 +277,7 @@ class Engine:
         if outcome.step.folded:
             metrics.overflow_tokens.inc(work.tokens)
         else:
-            self.pacer.learn(work, streams, outcome.seconds)
+            self.budget.learn(work, streams, outcome.seconds)
             if flex := sum(row.end - row.start for it, row in outcome.step.rows.items() if it.flex):
                 metrics.flex_tokens.inc(flex)
         kept = [len(samples) for _, samples, _ in outcome.news if samples]
@@ -292,25 +292,25 @@ class Engine:
         log.error("a step of %s failed", self.model.info.name, exc_info=error)
         self.metrics.step_errors.inc()
         for sequence in step.rows:
-            if owner := self._owners.get(sequence):
+            if listener := self._listeners.get(sequence):
                 self.remove(sequence)
-                owner.failed(f"the back end failed: {error}")
+                listener.on_failed(f"the back end failed: {error}")
 
     def _fail_all(self, message: str) -> None:
-        for sequence, owner in list(self._owners.items()):
+        for sequence, listener in list(self._listeners.items()):
             self.remove(sequence)
-            owner.failed(message)
+            listener.on_failed(message)
 
     def _publish_gauges(self) -> None:
         """They are read when scraped, so steps do not pay for them."""
         metrics, admission, pool = self.metrics, self.admission, self.admission.pool
         metrics.running.set_function(lambda: len(admission.interactive))
         metrics.waiting.set_function(lambda: len(admission.waiting))
-        metrics.flex_running.set_function(lambda: sum(it.yields for it in admission.active))
+        metrics.flex_running.set_function(lambda: sum(it.preemptible for it in admission.active))
         metrics.flex_waiting.set_function(lambda: len(admission.flex_waiting))
         metrics.used_pages.set_function(lambda: pool.used)
         metrics.cached_pages.set_function(lambda: pool.cached)
         metrics.free_pages.set_function(lambda: pool.available - pool.cached)
         metrics.batch_limit.set_function(
-            lambda: self.pacer.batch_limit(admission.interactive, self._limits.sequences, time.monotonic())
+            lambda: self.budget.batch_limit(admission.interactive, self._limits.sequences, time.monotonic())
         )

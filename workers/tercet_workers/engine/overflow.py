@@ -45,7 +45,7 @@ async def run_folded(
                 backend.import_page(row.pages[first], data)
             samples = await run(range(layer, layer + 1))
     if row.folded < len(keys) and sequence.folded:
-        store.claims.claim(sequence, keys, needed=True)
+        store.hints.protect(sequence, keys, needed=True)
         for number in range(row.folded, len(keys)):
             await store.put(keys[number], cache.export(row.pages[number]))
     return samples

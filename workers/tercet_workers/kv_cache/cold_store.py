@@ -34,7 +34,7 @@ class ColdStore:
         self,
         folder: Path,
         limit: int,
-        claims: EvictionHints,
+        hints: EvictionHints,
         changed: Callable[[bytes], None],
         evicted: Callable[[], None],
     ) -> None:
@@ -45,7 +45,7 @@ class ColdStore:
         self._evicted = evicted
         self._folder = folder / "pages"
         self._prefix = f"{self._folder}{os.sep}"
-        self._claims = claims
+        self._hints = hints
         self._changed = changed
         self._sizes: OrderedDict[bytes, int] = OrderedDict()  # Oldest first.
         self._stamp: int | None = None
@@ -105,7 +105,7 @@ class ColdStore:
             return False
         header = cold_entry.header(key, page)
         size = disk_bytes(len(header) + len(page.data))
-        if ledger.used + size > self.limit and self._gives_way(key):
+        if ledger.used + size > self.limit and self._would_evict_needed(key):
             self._evicted()
             return False
         if size > self.limit or not self._make_room(ledger, size):
@@ -113,7 +113,11 @@ class ColdStore:
         try:
             self._create(ledger, path, header, page, times)
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not self._sizes or self._gives_way(key):
+            if (
+                error.errno not in (errno.ENOSPC, errno.EDQUOT)
+                or not self._sizes
+                or self._would_evict_needed(key)
+            ):
                 raise
             self._evict(ledger)  # The disk is smaller than the cap, and new pages still replace old ones.
             self._create(ledger, path, header, page, times)
@@ -136,10 +140,10 @@ class ColdStore:
             ledger.set(ledger.used - size)
             raise
 
-    def _gives_way(self, key: bytes) -> bool:
+    def _would_evict_needed(self, key: bytes) -> bool:
         """Whether room for this page would cost one that a sequence cannot run without."""
-        claims = self._claims
-        return bool(self._sizes) and not claims.needs(key) and all(map(claims.needs, self._sizes))
+        hints = self._hints
+        return bool(self._sizes) and not hints.needs(key) and all(map(hints.needs, self._sizes))
 
     def _make_room(self, ledger: ColdLedger, size: int) -> bool:
         while ledger.used + size > self.limit:
@@ -152,7 +156,7 @@ class ColdStore:
         return True
 
     def _evict(self, ledger: ColdLedger) -> None:
-        if self._remove(ledger, self._claims.victim(self._sizes)):
+        if self._remove(ledger, self._hints.victim(self._sizes)):
             self._evicted()
 
     def _remove(self, ledger: ColdLedger, key: bytes) -> bool:

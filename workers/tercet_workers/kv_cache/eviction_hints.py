@@ -12,7 +12,7 @@ class EvictionHints:
         self._wanted: Counter[bytes] = Counter()
         self._needed: Counter[bytes] = Counter()
 
-    def claim(self, owner: Hashable, keys: Sequence[bytes], *, needed: bool = False) -> None:
+    def protect(self, owner: Hashable, keys: Sequence[bytes], *, needed: bool = False) -> None:
         """Replaces the owner's last claim. It can compute a page again, but not run without one `needed`."""
         counts = self._needed if needed else self._wanted
         counts.update(keys)

@@ -58,20 +58,20 @@ class OffloadStore:
         self, settings: WorkerSettings, metrics: CacheMetrics, changed: Callable[[bytes], None]
     ) -> None:
         """`changed` hears, on any thread, of keys that may have come or gone."""
-        self.claims = EvictionHints()
+        self.hints = EvictionHints()
         self.metrics = metrics
         self.changed = changed
         self._warm: OrderedDict[bytes, StoredPage] = OrderedDict()  # Oldest first.
         self._warm_limit = settings.warm_bytes
         self._warm_used = 0
-        self._leaving: dict[bytes, StoredPage] = {}  # On their way to the disk.
+        self._writing: dict[bytes, StoredPage] = {}  # On their way to the disk.
         self._cold = None
         self._reads, self._writes = _DiskExecutor("cold-reads", DEPTH), _DiskExecutor("cold-writes", 1)
-        self._next_complaint = 0.0
+        self._next_warning = 0.0
         metrics.watch("warm", self._warm_limit, lambda: self._warm_used)
         if settings.cold_bytes and settings.cold_dir:
             cold = self._cold = ColdStore(
-                settings.cold_dir, settings.cold_bytes, self.claims, changed, metrics.dropped["full"].inc
+                settings.cold_dir, settings.cold_bytes, self.hints, changed, metrics.dropped["full"].inc
             )
             metrics.watch("cold", cold.limit, lambda: cold.used)
 
@@ -80,10 +80,10 @@ class OffloadStore:
         return bool(self._warm_limit or self._cold)
 
     def __contains__(self, key: object) -> bool:
-        return key in self._warm or key in self._leaving or (self._cold is not None and key in self._cold)
+        return key in self._warm or key in self._writing or (self._cold is not None and key in self._cold)
 
     def keys(self) -> list[bytes]:
-        return [*self._warm, *self._leaving, *(self._cold.keys() if self._cold else ())]
+        return [*self._warm, *self._writing, *(self._cold.keys() if self._cold else ())]
 
     async def put(self, key: bytes, page: StoredPage) -> None:
         """Returns when the tiers are within their sizes again."""
@@ -95,10 +95,10 @@ class OffloadStore:
                 self.metrics.written["warm"].inc()
         self._warm.move_to_end(key)
         while self._warm_used > self._warm_limit:
-            await self._spill(self.claims.victim(self._warm))
+            await self._spill(self.hints.victim(self._warm))
 
     def in_memory(self, key: bytes) -> StoredPage | None:
-        return self._warm.get(key) or self._leaving.get(key)
+        return self._warm.get(key) or self._writing.get(key)
 
     async def get(self, key: bytes, shape: KvSpec) -> StoredPage | None:
         if page := self.in_memory(key):
@@ -112,9 +112,9 @@ class OffloadStore:
         parts |= await self._read_cold([it for it in keys if it not in parts], shape, range(layer, layer + 1))
         return [parts.get(key) for key in keys]
 
-    def moved_up(self, key: bytes) -> None:
+    def on_restored(self, key: bytes) -> None:
         """The hot tier has the page now, so the warm one can use the room. A cold copy saves a write."""
-        if not self.claims.needs(key) and (page := self._warm.pop(key, None)):
+        if not self.hints.needs(key) and (page := self._warm.pop(key, None)):
             self._warm_used -= len(page.data)
             self.changed(key)
 
@@ -178,7 +178,7 @@ class OffloadStore:
         return parts
 
     async def _spill(self, key: bytes) -> None:
-        page = self._leaving[key] = self._warm[key]
+        page = self._writing[key] = self._warm[key]
         del self._warm[key]
         self._warm_used -= len(page.data)
         try:
@@ -187,7 +187,7 @@ class OffloadStore:
             else:
                 self.metrics.dropped["full"].inc()
         finally:
-            self._leaving.pop(key, None)
+            self._writing.pop(key, None)
             self.changed(key)
 
     async def _write(self, cold: ColdStore, key: bytes, page: StoredPage, time_ns: int | None = None) -> None:
@@ -201,7 +201,7 @@ class OffloadStore:
         try:
             return await self._writes.run(call)
         except OSError as error:
-            if time.monotonic() >= self._next_complaint:
-                self._next_complaint = time.monotonic() + _WARNING_INTERVAL_SECONDS
+            if time.monotonic() >= self._next_warning:
+                self._next_warning = time.monotonic() + _WARNING_INTERVAL_SECONDS
                 log.warning("cannot write to the cold tier, so pages are dropped: %s", error)
             return None

@@ -47,27 +47,27 @@ class TieredCache:
     def export(self, page: int) -> StoredPage:
         return StoredPage(self._backend.kv_format, self.shape.layers, self._backend.export_page(page))
 
-    async def keep_below(self, key: bytes) -> bool:
+    async def ensure_offloaded(self, key: bytes) -> bool:
         """Whether a lower tier has the page, now."""
         if key not in self.store and (page := self._read_hot(key)):
             await self.store.put(key, page)
             await asyncio.sleep(0)
         return key in self.store
 
-    def keep_hot(self, keys: Sequence[bytes]) -> None:
+    def retain(self, keys: Sequence[bytes]) -> None:
         with self._lock:
-            self._pool.keep(keys)
+            self._pool.retain(keys)
 
-    def let_go(self, keys: Sequence[bytes], *, first: bool) -> None:
+    def end_retention(self, keys: Sequence[bytes], *, first: bool) -> None:
         with self._lock:
-            self._pool.let_go(keys, first=first)
+            self._pool.end_retention(keys, first=first)
 
-    def make_ready(self) -> None:
+    def request_offload(self) -> None:
         """Start moving pages down, if too few are ready to be given out."""
         if self._pool.ready < min(self._pool.available, self._admission.wanted_ready):
             self._short.set()
 
-    async def move_down(self, moved: Callable[[], None]) -> None:
+    async def run_offloading(self, moved: Callable[[], None]) -> None:
         """Runs until cancelled. Only the event loop admits, so nothing takes a page during its copy."""
         while True:
             await self._short.wait()

@@ -67,7 +67,7 @@ class KvLoader:
         """At each admission."""
         self.admissions += 1
         self._count(self._sequence.computed)
-        if self._sequence.receiving:
+        if self._sequence.waiting_for_kv:
             self._task = asyncio.create_task(self._fill())
 
     def stop(self) -> None:
@@ -89,7 +89,7 @@ class KvLoader:
             elif sources.source and sequence.computed < sequence.source_pages * PAGE_TOKENS:
                 await fetch_pages(order, sources.source.peer, self._take)
         handed_over = complete and sequence.wants_handoff
-        self._engine.received(sequence)
+        self._engine.on_load_done(sequence)
         if handed_over and sources.prefill:
             self._handed_over()
 
@@ -103,20 +103,20 @@ class KvLoader:
                     break
                 number = sequence.computed // PAGE_TOKENS
                 await self._take(WirePage(number, page.format, page.data, cached=True))
-                cache.store.moved_up(keys[number])
+                cache.store.on_restored(keys[number])
         if sequence.computed > first * PAGE_TOKENS:
             cache.store.metrics.restore_seconds.observe(time.monotonic() - began)
 
     async def _gather_below(self) -> None:
         sequence, cache = self._sequence, self._engine.cache
         keys = sequence.keys(sequence.reusable_pages)
-        cache.store.claims.claim(sequence, keys, needed=True)
+        cache.store.hints.protect(sequence, keys, needed=True)
         if sequence.lost_page >= 0:
             await cache.store.wait_for_disk()
         for key in keys:
-            if not await cache.keep_below(key):
+            if not await cache.ensure_offloaded(key):
                 break
-            self._engine.page_arrived(sequence)
+            self._engine.on_page_loaded(sequence)
             self._count(PAGE_TOKENS)
 
     async def _take_handoff(self, page: WirePage) -> None:
@@ -138,7 +138,7 @@ class KvLoader:
             await cache.store.put(key, StoredPage(backend.kv_format, cache.shape.layers, bytes(data)))
         else:
             backend.import_page(sequence.pages[page.number], data)
-        self._engine.page_arrived(sequence)
+        self._engine.on_page_loaded(sequence)
         self._arrived()
 
     def _count(self, tokens: int) -> None:

@@ -23,9 +23,9 @@ _CALL_SECONDS = 0.02
 
 
 class PeerChannels:
-    def __init__(self, membership: PoolCredentials | None = None) -> None:
-        self._membership = membership = membership or PoolCredentials()
-        self._tls = membership.tls
+    def __init__(self, credentials: PoolCredentials | None = None) -> None:
+        self._credentials = credentials = credentials or PoolCredentials()
+        self._tls = credentials.tls
         self._outdated: list[tuple[tuple[str, str], grpc.aio.Channel]] = []
         """Opened with a certificate that has since been renewed."""
         self._channels: dict[tuple[str, str], grpc.aio.Channel] = {}
@@ -38,11 +38,11 @@ class PeerChannels:
     @contextmanager
     def channel(self, peer: pb.Peer) -> Iterator[grpc.aio.Channel]:
         name = (peer.address, peer.instance)
-        if self._tls is not (tls := self._membership.tls):
+        if self._tls is not (tls := self._credentials.tls):
             self._outdated += self._channels.items()
             self._tls, self._channels = tls, {}
         if name not in self._channels:
-            self._channels[name] = open_channel(peer.address, self._membership)
+            self._channels[name] = open_channel(peer.address, self._credentials)
         self._calls[name] += 1
         try:
             yield self._channels[name]

@@ -63,7 +63,7 @@ async def pull_pages(order: KvPullRequest, prefill: pb.Peer, source: pb.Source |
     """Whether every page came. Those that did are kept either way, and failures are counted here."""
     began, metrics = time.monotonic(), order.engine.metrics
     request = order.request(prefill, order.sequence.reusable_pages)
-    request.MergeFrom(pb.PrefillRequest(flex=order.sequence.yields, source=source))
+    request.MergeFrom(pb.PrefillRequest(flex=order.sequence.preemptible, source=source))
 
     async def count_and_take(page: WirePage) -> None:
         await take(page)
@@ -101,7 +101,7 @@ async def fetch_pages(order: KvPullRequest, peer: pb.Peer, take: OnPage) -> None
         pages - start // PAGE_TOKENS,
         engine.cache.shape.page_bytes(engine.model.backend.kv_format),
     )
-    computing = engine.pacer.prompt_seconds(start, count * PAGE_TOKENS)
+    computing = engine.budget.prompt_seconds(start, count * PAGE_TOKENS)
     if peers.fetch_seconds(peer, count * page_bytes) > computing:
         metrics.fetches["too_slow"].inc()
         return

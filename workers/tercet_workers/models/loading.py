@@ -41,7 +41,7 @@ class LoadedModel:
     weight_bytes: int
     resident: bool
     """Whether its weights are in memory at start-up."""
-    lexicon: GrammarTokenizer | None = None
+    grammar_tokenizer: GrammarTokenizer | None = None
 
 
 def load_models(
@@ -58,21 +58,23 @@ def load_models(
         if folder is None:
             raise ManifestError("invalid settings: weight_bytes needs packed_dir")
         swapping = partial(Swapping, folder, report=report)
-    lexicons = _lexicons(folders, shapes) if settings.role == "decode" else [None] * len(folders)
+    tokenizers = _grammar_tokenizers(folders, shapes) if settings.role == "decode" else [None] * len(folders)
     models = [
-        _load(settings, model, shape, memory, loader, swapping, lexicon)
-        for model, shape, memory, lexicon in zip(settings.models, shapes, plan.models, lexicons, strict=True)
+        _load(settings, model, shape, memory, loader, swapping, grammar_tokenizer)
+        for model, shape, memory, grammar_tokenizer in zip(
+            settings.models, shapes, plan.models, tokenizers, strict=True
+        )
     ]
     if folder:
         sweep(folder)
     return _load_first(models, plan.weight_bytes) if swapping else models
 
 
-def _lexicons(folders: list[Path], shapes: list[ModelShape]) -> list[GrammarTokenizer | None]:
+def _grammar_tokenizers(folders: list[Path], shapes: list[ModelShape]) -> list[GrammarTokenizer | None]:
     """Made now, since later it would stall every stream. Models with one tokenizer share one."""
     made: dict[tuple[bytes, int], GrammarTokenizer] = {}
 
-    def lexicon(folder: Path, shape: ModelShape) -> GrammarTokenizer | None:
+    def grammar_tokenizer(folder: Path, shape: ModelShape) -> GrammarTokenizer | None:
         try:
             key = hashlib.sha256((folder / "tokenizer.json").read_bytes()).digest(), shape.vocabulary_size
             made[key] = made.get(key) or GrammarTokenizer(folder, shape.vocabulary_size)
@@ -81,7 +83,7 @@ def _lexicons(folders: list[Path], shapes: list[ModelShape]) -> list[GrammarToke
             return None
         return made[key]
 
-    return list(map(lexicon, folders, shapes))
+    return list(map(grammar_tokenizer, folders, shapes))
 
 
 def _load_first(models: list[LoadedModel], room: int) -> list[LoadedModel]:
@@ -102,7 +104,7 @@ def _load(
     memory: ModelMemory,
     loader: Loader,
     swapping: Callable[[bytes], Swapping] | None,
-    lexicon: GrammarTokenizer | None,
+    grammar_tokenizer: GrammarTokenizer | None,
 ) -> LoadedModel:
     """With `swapping`, its weights are unloaded again."""
     folder = fetch_model(model, weights=True)
@@ -144,7 +146,9 @@ def _load(
         kv_heads=shape.kv_heads,
         head_size=shape.head_size,
         kv_formats=preferences(backend.kv_format, int8=int8),
-        grammars=lexicon is not None,
+        grammars=grammar_tokenizer is not None,
     )
     log.info("loaded %s on %s with %d KV pages", model.name, backend.description, memory.pages)
-    return LoadedModel(info, backend, memory.pages, token_seconds, memory.weight_bytes, not swapping, lexicon)
+    return LoadedModel(
+        info, backend, memory.pages, token_seconds, memory.weight_bytes, not swapping, grammar_tokenizer
+    )

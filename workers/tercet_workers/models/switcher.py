@@ -32,7 +32,7 @@ class ComputeLease:
 
     def __init__(self, switcher: "ModelSwitcher", model: LoadedModel) -> None:
         self.model = model
-        self.seat = ModelResidency(model.weight_bytes, model.resident)
+        self.residency = ModelResidency(model.weight_bytes, model.resident)
         self.wake: Callable[[], None] = lambda: None
         """Called when it is worth asking again."""
         self.fail: Callable[[str], None] = lambda _: None
@@ -46,15 +46,15 @@ class ComputeLease:
     @property
     def alone(self) -> bool:
         """No other model has work, so a turn may have many steps. For any thread."""
-        return not any(it.need for it in self._switcher.scheduler.seats if it is not self.seat)
+        return not any(it.priority for it in self._switcher.scheduler.residencies if it is not self.residency)
 
-    def ask(self, need: ModelPriority) -> bool:
+    def acquire(self, priority: ModelPriority) -> bool:
         switcher, now = self._switcher, time.monotonic()
         self._end_turn(now)
-        if need != self.seat.need:
-            self._plan_rest(need)
-        switcher.scheduler.need(self.seat, need, now)
-        if switcher.holder is self and need < ModelPriority.FLEX:
+        if priority != self.residency.priority:
+            self._plan_rest(priority)
+        switcher.scheduler.set_priority(self.residency, priority, now)
+        if switcher.holder is self and priority < ModelPriority.FLEX:
             switcher.holder = None
         switcher.decide(asking=self)
         self._has_turn = switcher.holder is self
@@ -63,93 +63,93 @@ class ComputeLease:
     def stall(self) -> None:
         """The turn was of no use."""
         self._end_turn(time.monotonic())
-        self.seat.stalled = True
+        self.residency.stalled = True
         self._switcher.decide()
 
     def _end_turn(self, now: float) -> None:
         if self._has_turn:
             if self.step_seconds:
-                self._switcher.scheduler.stepped(self.seat, self.step_seconds, now)
+                self._switcher.scheduler.on_step_done(self.residency, self.step_seconds, now)
             self._has_turn, self._switcher.holder, self.step_seconds = False, None, 0.0
 
-    def _plan_rest(self, need: ModelPriority) -> None:
+    def _plan_rest(self, priority: ModelPriority) -> None:
         if self._resting:
             self._resting.cancel()
-        if not need and isinstance(backend := self.model.backend, Rests):
+        if not priority and isinstance(backend := self.model.backend, Rests):
             self._resting = asyncio.get_running_loop().call_later(_REST_SECONDS, backend.rest)
 
 
 class ModelSwitcher:
     def __init__(self, models: Sequence[LoadedModel], budget: int | None, metrics: WeightMetrics) -> None:
-        self.shares = [ComputeLease(self, model) for model in models]
-        self._by_seat = {share.seat: share for share in self.shares}
+        self.leases = [ComputeLease(self, model) for model in models]
+        self._leases_by_residency = {lease.residency: lease for lease in self.leases}
         self.scheduler = ModelScheduler(
-            [*self._by_seat], budget or sum(model.weight_bytes for model in models)
+            [*self._leases_by_residency], budget or sum(model.weight_bytes for model in models)
         )
         self.holder: ComputeLease | None = None
         self._metrics = metrics
-        self._coming: ModelResidency | None = None
-        self._switches: asyncio.Queue[WeightSwap] = asyncio.Queue()
+        self._incoming: ModelResidency | None = None
+        self._swaps: asyncio.Queue[WeightSwap] = asyncio.Queue()
         self._poll: asyncio.TimerHandle | None = None
         metrics.limit_bytes.set(self.scheduler.budget)
         self._publish()
 
     def absent(self) -> list[str]:
         """One that is being loaded is as good as here."""
-        away = (it for it in self.shares if not it.seat.resident and it.seat is not self._coming)
+        away = (it for it in self.leases if not it.residency.resident and it.residency is not self._incoming)
         return [it.model.info.name for it in away]
 
     def decide(self, asking: ComputeLease | None = None) -> None:
         scheduler, now = self.scheduler, time.monotonic()
-        if not self._coming and (switch := scheduler.next_switch(now)):
-            if self.holder and self.holder.seat in switch.leaving:
+        if not self._incoming and (swap := scheduler.next_swap(now)):
+            if self.holder and self.holder.residency in swap.outgoing:
                 return  # It is decided again when that step ends.
-            for seat in switch.leaving:
-                scheduler.left(seat, now)
-            self._coming = switch.coming
-            self._switches.put_nowait(switch)
+            for residency in swap.outgoing:
+                scheduler.on_unloaded(residency, now)
+            self._incoming = swap.incoming
+            self._swaps.put_nowait(swap)
         if not self.holder and (chosen := scheduler.next_step(now)):
-            scheduler.began(chosen, now)
-            self.holder = self._by_seat[chosen]
+            scheduler.on_turn_start(chosen, now)
+            self.holder = self._leases_by_residency[chosen]
             if self.holder is not asking:
                 self.holder.wake()
-        if not self._poll and any(it.need and not it.resident for it in scheduler.seats):
+        if not self._poll and any(it.priority and not it.resident for it in scheduler.residencies):
             self._poll = asyncio.get_running_loop().call_later(_POLL_SECONDS, self._polled)
 
-    async def switch_weights(self) -> None:
+    async def run_swaps(self) -> None:
         """Runs until cancelled."""
         loader = ThreadPoolExecutor(1, thread_name_prefix="weights")
         try:
             while True:
-                await self._switch(await self._switches.get(), loader)
-                self._coming = None
+                await self._swap(await self._swaps.get(), loader)
+                self._incoming = None
                 self._publish()
                 self.decide()
         finally:
             loader.shutdown(wait=False)
 
-    async def _switch(self, switch: WeightSwap, loader: ThreadPoolExecutor) -> None:
-        share, began = self._by_seat[switch.coming], time.monotonic()
-        name, since = share.model.info.name, share.seat.since
+    async def _swap(self, swap: WeightSwap, loader: ThreadPoolExecutor) -> None:
+        lease, began = self._leases_by_residency[swap.incoming], time.monotonic()
+        name, waiting_since = lease.model.info.name, lease.residency.waiting_since
         self._publish()
 
-        def swap() -> None:
-            for seat in switch.leaving:
-                cast(Swaps, self._by_seat[seat].model.backend).unload_weights()
-            cast(Swaps, share.model.backend).load_weights()
+        def load() -> None:
+            for residency in swap.outgoing:
+                cast(Swaps, self._leases_by_residency[residency].model.backend).unload_weights()
+            cast(Swaps, lease.model.backend).load_weights()
 
         try:
-            await asyncio.get_running_loop().run_in_executor(loader, swap)
+            await asyncio.get_running_loop().run_in_executor(loader, load)
         except Exception as error:
             log.exception("cannot load the weights of %s", name)
-            self.scheduler.need(share.seat, ModelPriority.NONE, time.monotonic())
-            share.fail(f"cannot load the weights of {name}: {error}")
+            self.scheduler.set_priority(lease.residency, ModelPriority.NONE, time.monotonic())
+            lease.fail(f"cannot load the weights of {name}: {error}")
             return
         now = time.monotonic()
-        self.scheduler.loaded(share.seat, now - began, now)
+        self.scheduler.on_loaded(lease.residency, now - began, now)
         self._metrics.loads(name).inc()
         self._metrics.load_seconds.observe(now - began)
-        self._metrics.wait_seconds.observe(now - since)
+        self._metrics.wait_seconds.observe(now - waiting_since)
 
     def _polled(self) -> None:
         """A quantum can end while nothing runs."""
@@ -157,6 +157,6 @@ class ModelSwitcher:
         self.decide()
 
     def _publish(self) -> None:
-        self._metrics.resident_bytes.set(sum(it.size for it in self.scheduler.seats if it.resident))
-        for share in self.shares:
-            self._metrics.resident(share.model.info.name).set(share.seat.resident)
+        self._metrics.resident_bytes.set(sum(it.size for it in self.scheduler.residencies if it.resident))
+        for lease in self.leases:
+            self._metrics.resident(lease.model.info.name).set(lease.residency.resident)

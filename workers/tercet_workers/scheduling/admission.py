@@ -27,7 +27,11 @@ class AdmissionChanges:
 
 class SequenceAdmission:
     def __init__(
-        self, pool: PagePool, seats: int, stored: Container[bytes] = (), folding: OverflowLayout | None = None
+        self,
+        pool: PagePool,
+        max_sequences: int,
+        stored: Container[bytes] = (),
+        folding: OverflowLayout | None = None,
     ) -> None:
         """At most `seats` sequences hold pages. `stored` has the keys in the tiers below."""
         self.pool = pool
@@ -36,7 +40,7 @@ class SequenceAdmission:
         self.flex_waiting = TenantQueue()
         self.active: list[Sequence] = []  # Oldest first.
         self.folded: Sequence | None = None
-        self._seats = seats
+        self._max_sequences = max_sequences
         self._stored = stored
         self._starvation = StarvationGuard()
         self._flex = 0
@@ -48,7 +52,7 @@ class SequenceAdmission:
 
     @property
     def interactive(self) -> list[Sequence]:
-        return [it for it in self.active if not it.yields]
+        return [it for it in self.active if not it.preemptible]
 
     @property
     def steady(self) -> bool:
@@ -56,14 +60,16 @@ class SequenceAdmission:
         return not (self.waiting or self.flex_waiting or self.folded) and self.pool.ready >= len(self.active)
 
     @property
-    def need(self) -> ModelPriority:
+    def priority(self) -> ModelPriority:
         """The most urgent thing that the model's weights are wanted for."""
-        yields = {it.yields for it in self.active if it.stage is SequenceStatus.RUNNING and it.pending}
-        if self.waiting or False in yields:
+        preemptible = {
+            it.preemptible for it in self.active if it.status is SequenceStatus.RUNNING and it.pending
+        }
+        if self.waiting or False in preemptible:
             return ModelPriority.INTERACTIVE
-        if self.flex_waiting or yields:
+        if self.flex_waiting or preemptible:
             return ModelPriority.FLEX
-        return ModelPriority.SOON if any(it.receiving for it in self.active) else ModelPriority.NONE
+        return ModelPriority.SOON if any(it.waiting_for_kv for it in self.active) else ModelPriority.NONE
 
     @property
     def wanted_ready(self) -> int:
@@ -72,49 +78,49 @@ class SequenceAdmission:
 
     def flex_pages(self) -> int:
         """How many pages parking all flex work would make available."""
-        held = set[int]().union(*(it.pages for it in self.active if it.yields))
+        held = set[int]().union(*(it.pages for it in self.active if it.preemptible))
         return len(held.difference(*(it.pages for it in self.interactive)))
 
-    def runnable(self, *, yields: bool) -> list[Sequence]:
-        return [it for it in self.active if it.yields is yields and it.runnable]
+    def runnable(self, *, preemptible: bool) -> list[Sequence]:
+        return [it for it in self.active if it.preemptible is preemptible and it.runnable]
 
     def add(self, sequence: Sequence, now: float) -> None:
         """At its longest, the sequence must fit in the pool alone: folded, if it is flex."""
-        sequence.yields, sequence.progressed = sequence.flex, now
+        sequence.preemptible, sequence.progress_time = sequence.flex, now
         self._flex += sequence.flex
         self._queue(sequence).add(sequence)
 
-    def remove(self, sequence: Sequence, stage: SequenceStatus = SequenceStatus.REMOVED) -> None:
+    def remove(self, sequence: Sequence, status: SequenceStatus = SequenceStatus.FINISHED_ABORTED) -> None:
         """Safe in any stage, and more than once."""
-        if sequence.stage is SequenceStatus.WAITING:
+        if sequence.status is SequenceStatus.WAITING:
             self._queue(sequence).remove(sequence)
-        elif sequence.stage in (SequenceStatus.RECEIVING, SequenceStatus.RUNNING):
+        elif sequence.status in (SequenceStatus.WAITING_FOR_KV, SequenceStatus.RUNNING):
             self._deactivate(sequence)
         else:
             return
-        sequence.stage = stage
+        sequence.status = status
         self._flex -= sequence.flex
         self._starvation.forget(sequence)
 
-    def begin(self, moves: AdmissionChanges, now: float) -> None:
+    def begin(self, changes: AdmissionChanges, now: float) -> None:
         """Give a page to each stream that has filled its last. If none is ready yet, it sits out a step."""
         self._demand = 0
         if self._flex:
             self._promote(now)
-        for sequence in sorted((it for it in self.active if it.missing_pages), key=lambda it: it.yields):
-            while sequence.stage is SequenceStatus.RUNNING and not self.pool.available:
-                self.park(moves, preemption_victim(self.active))
-            if sequence.stage is SequenceStatus.RUNNING and self.pool.ready:
+        for sequence in sorted((it for it in self.active if it.missing_pages), key=lambda it: it.preemptible):
+            while sequence.status is SequenceStatus.RUNNING and not self.pool.available:
+                self.preempt(changes, preemption_victim(self.active))
+            if sequence.status is SequenceStatus.RUNNING and self.pool.ready:
                 sequence.pages.append(self.pool.allocate())
 
-    def next(self, *, yields: bool) -> Sequence | None:
+    def next(self, *, preemptible: bool) -> Sequence | None:
         """Whose turn it is in a class. Only one sequence is folded at a time."""
-        if not (line := self.flex_waiting if yields else self.waiting):
+        if not (line := self.flex_waiting if preemptible else self.waiting):
             return None
-        peers = (it for it in self.active if it.yields is yields)
+        peers = (it for it in self.active if it.preemptible is preemptible)
         return line.next(peers, lambda it: not (self.folded and self._overflows(it)))
 
-    def admit(self, moves: AdmissionChanges, sequence: Sequence, *, can_run: bool) -> bool:
+    def admit(self, changes: AdmissionChanges, sequence: Sequence, *, can_run: bool) -> bool:
         """Reserve its pages, if that leaves every stream room for one more. Flex work makes way for others.
 
         Without `can_run`, a prompt with nothing to receive stays out: another may be computing its prefix.
@@ -128,11 +134,13 @@ class SequenceAdmission:
         if not (can_run or receives):
             return False
         fresh = folding.pages_for(sequence) if folding else sequence.missing_pages - len(found)
-        needed = fresh + sum(it.generates for it in (self.active if sequence.yields else self.interactive))
-        while len(self.active) >= self._seats or needed + pool.cost(found) > pool.available:
-            if sequence.yields or not (victim := preemption_victim(self.active)).yields:
+        needed = fresh + sum(
+            it.generates for it in (self.active if sequence.preemptible else self.interactive)
+        )
+        while len(self.active) >= self._max_sequences or needed + pool.cost(found) > pool.available:
+            if sequence.preemptible or not (victim := preemption_victim(self.active)).preemptible:
                 return False
-            self.park(moves, victim)
+            self.preempt(changes, victim)
         if (demand := needed + pool.ready_cost(found)) > pool.ready:
             self._demand = demand
             return False
@@ -141,28 +149,28 @@ class SequenceAdmission:
         sequence.pages = found + [pool.allocate() for _ in range(fresh)]
         sequence.computed = len(found) * PAGE_TOKENS
         sequence.wants_handoff &= lacks
-        sequence.stage = SequenceStatus.RECEIVING if receives else SequenceStatus.RUNNING
+        sequence.status = SequenceStatus.WAITING_FOR_KV if receives else SequenceStatus.RUNNING
         if folding:
             self.folded, sequence.folded = sequence, True
         self.active.append(sequence)
-        moves.admitted.append(sequence)
+        changes.admitted.append(sequence)
         return True
 
-    def park(self, moves: AdmissionChanges, sequence: Sequence) -> None:
+    def preempt(self, changes: AdmissionChanges, sequence: Sequence) -> None:
         self._deactivate(sequence)
-        sequence.stage = SequenceStatus.WAITING
+        sequence.status = SequenceStatus.WAITING
         self._queue(sequence).add(sequence, first=True)
-        moves.preempted.append(sequence)
+        changes.preempted.append(sequence)
 
-    def page_arrived(self, sequence: Sequence) -> None:
+    def on_page_loaded(self, sequence: Sequence) -> None:
         """The next page of a receiving sequence has been verified and written."""
         self._advance(sequence, sequence.computed + PAGE_TOKENS)
 
-    def received(self, sequence: Sequence) -> None:
+    def on_load_done(self, sequence: Sequence) -> None:
         """Whatever has not arrived is computed here."""
-        sequence.stage = SequenceStatus.RUNNING
+        sequence.status = SequenceStatus.RUNNING
         sequence.wants_handoff, sequence.source_pages = False, 0
-        sequence.tail = sequence.pending
+        sequence.handoff_tail = sequence.pending
 
     def computed(self, sequence: Sequence, end: int, now: float) -> None:
         if sequence.flex:
@@ -172,25 +180,25 @@ class SequenceAdmission:
     def trim(self, sequence: Sequence) -> None:
         """Give back the pages that a rejected draft took."""
         if (unused := sequence.missing_pages) < 0:
-            self.pool.release(sequence.pages[unused:])
+            self.pool.free(sequence.pages[unused:])
             sequence.pages = sequence.pages[:unused]
 
     def check(self) -> None:
         self.pool.check(page for sequence in self.active for page in sequence.pages)
 
     def _queue(self, sequence: Sequence) -> TenantQueue:
-        return self.flex_waiting if sequence.yields else self.waiting
+        return self.flex_waiting if sequence.preemptible else self.waiting
 
     def _overflows(self, sequence: Sequence) -> bool:
         return len(sequence.tokens) > self.pool.size * PAGE_TOKENS
 
     def _promote(self, now: float) -> None:
         running = [
-            it for it in self.active if it.yields and it.stage is SequenceStatus.RUNNING and it.pending
+            it for it in self.active if it.preemptible and it.status is SequenceStatus.RUNNING and it.pending
         ]
-        holding = any(it.yields for it in self.active)
-        sequence = self._starvation.starving(running, None if holding else self.next(yields=True), now)
-        if sequence and sequence.stage is SequenceStatus.WAITING:
+        holding = any(it.preemptible for it in self.active)
+        sequence = self._starvation.starving(running, None if holding else self.next(preemptible=True), now)
+        if sequence and sequence.status is SequenceStatus.WAITING:
             self.flex_waiting.remove(sequence, served=True)
             self.waiting.add(sequence)
         if sequence:
@@ -201,13 +209,13 @@ class SequenceAdmission:
         sequence.computed = computed
         if start < stop and not sequence.folded:
             for page, key in zip(sequence.pages[start:stop], sequence.keys(stop, start), strict=True):
-                self.pool.name(page, key)
+                self.pool.set_key(page, key)
 
     def _deactivate(self, sequence: Sequence) -> None:
         self.active.remove(sequence)
-        self.pool.release(sequence.pages)
+        self.pool.free(sequence.pages)
         sequence.pages = []  # A new list: a step may still be reading the old one.
-        sequence.computed = sequence.tail = 0
-        sequence.due = 0.0
+        sequence.computed = sequence.handoff_tail = 0
+        sequence.token_deadline = 0.0
         if sequence.folded:
             self.folded, sequence.folded = None, False

@@ -88,7 +88,7 @@ class PromptBudget:
                 counts, seconds, key=lambda n: self._cost.seconds(self._work.with_prompt(start, n))
             )
 
-        part = min(most, math.ceil(prompt.tail / _TAIL_STEPS)) if prompt.tail else most
+        part = min(most, math.ceil(prompt.handoff_tail / _TAIL_STEPS)) if prompt.handoff_tail else most
         count = max(self._least, fitting(self._gentle, most), fitting(self._longest, part))
         if 2 * PAGE_TOKENS <= count < prompt.pending:
             count -= (start + count) % PAGE_TOKENS  # Only full pages can be sent or shared.
@@ -134,7 +134,7 @@ class StepBudget:
     def __init__(self, profile: Profile, token_seconds: float) -> None:
         self._for_speed = profile == "speed"
         self._cost = StepCost(token_seconds)
-        self._odds = AcceptanceRate(_WORKER_MEMORY)
+        self._acceptance = AcceptanceRate(_WORKER_MEMORY)
         self._widest = 0
         self._steps = 0
         self._drafting = 0
@@ -167,12 +167,12 @@ class StepBudget:
         alone = seconds(1)
         longest = _BATCH_SHARE * target if alone <= target else _FUTILE_FACTOR * alone
         most = min(most, self._widest * 3 // 2 + 1)  # Beyond that, the cost is only a guess.
-        streams = [it for it in sequences if it.due]
+        streams = [it for it in sequences if it.token_deadline]
         if streams and alone <= target and _slack(streams, now) < seconds(len(streams)):
             most = min(most, len(streams))  # Whatever was predicted, some are behind.
         return max(1, bisect_right(range(1, most + 1), longest, key=seconds))
 
-    def prompt_share(self, streams: list[Sequence], room: int, now: float) -> PromptBudget:
+    def prompt_budget(self, streams: list[Sequence], room: int, now: float) -> PromptBudget:
         """The step has `room` for that many prompt tokens."""
         work, alone = _work_of(streams), self._cost.seconds(StepWork.streams(1, 1))
         if not streams:
@@ -188,7 +188,7 @@ class StepBudget:
             longest = max(_slack(streams, now, later_steps=plain), gentle)
         return PromptBudget(self._cost, work, room, min(gentle, longest), longest)
 
-    def flex_share(
+    def flex_budget(
         self, streams: list[Sequence], work: StepWork, room: int, samples: int, now: float
     ) -> FlexBudget:
         """The step has the `work` of the streams so far, and `room` for that many more tokens."""
@@ -233,17 +233,19 @@ class StepBudget:
         if best < _LEAST_GAIN * len(streams) / plain:
             return []
         return [
-            (it, it.lookup.draft(length)) for it, length in Counter(taken[:best_count]).items() if it.lookup
+            (it, it.proposer.draft(length))
+            for it, length in Counter(taken[:best_count]).items()
+            if it.proposer
         ]
 
     def _offer(self, stream: Sequence) -> Iterator[tuple[float, Sequence]] | None:
         """For each token that the stream could draft, the chance that it is accepted."""
-        if stream.lookup is None:
-            stream.lookup = NgramProposer(stream.tokens, AcceptanceRate(_SEQUENCE_MEMORY, self._odds))
-        if not stream.lookup.follow():
+        if stream.proposer is None:
+            stream.proposer = NgramProposer(stream.tokens, AcceptanceRate(_SEQUENCE_MEMORY, self._acceptance))
+        if not stream.proposer.follow():
             return None
         longest = min(_LONGEST_DRAFT, stream.tokens_left - 1)
-        return zip(stream.lookup.chances(), repeat(stream, longest), strict=False)
+        return zip(stream.proposer.chances(), repeat(stream, longest), strict=False)
 
 
 def _work_of(streams: list[Sequence]) -> StepWork:
@@ -256,6 +258,8 @@ def _slack(streams: list[Sequence], now: float, later_steps: float = math.inf) -
     def of(stream: Sequence) -> float:
         target = stream.tpot_seconds
         lent = max(0, TPOT_AIM * target - later_steps) * min(stream.tokens_left - 1, _LENDING_TOKENS) / 2
-        return min((stream.due - now if stream.due else target) + lent, _LONGEST_GAP * target)
+        return min(
+            (stream.token_deadline - now if stream.token_deadline else target) + lent, _LONGEST_GAP * target
+        )
 
     return min(map(of, streams))

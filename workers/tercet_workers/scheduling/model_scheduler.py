@@ -34,15 +34,15 @@ class ModelResidency:
     size: int
     resident: bool = True
     load_seconds: float = 0.0
-    need: ModelPriority = ModelPriority.NONE
+    priority: ModelPriority = ModelPriority.NONE
     stalled: bool = False
     """It has work, but no step to run for now."""
-    since: float = 0.0
+    waiting_since: float = 0.0
     """When it began to wait for a turn."""
-    used: float = 0.0
+    last_used: float = 0.0
     served: float = 0.0
     """Seconds of steps, on a scale that the models with interactive work share."""
-    until: float = math.inf
+    quantum_end: float = math.inf
     """The end of its quantum, which begins with its first turn."""
     promoted: bool = False
     """It was loaded for flex work that had waited too long. That counts as interactive for the quantum."""
@@ -51,87 +51,97 @@ class ModelResidency:
     def quantum(self) -> float:
         return max(LEAST_QUANTUM_SECONDS, _QUANTUM_LOADS * self.load_seconds)
 
-    def rank(self, now: float) -> ModelPriority:
-        overdue = now - self.since > max(PATIENCE_SECONDS, _QUANTUM_LOADS * self.quantum)
-        urgent = self.promoted and now < self.until if self.resident else overdue
-        return ModelPriority.INTERACTIVE if urgent and self.need is ModelPriority.FLEX else self.need
+    def effective_priority(self, now: float) -> ModelPriority:
+        overdue = now - self.waiting_since > max(PATIENCE_SECONDS, _QUANTUM_LOADS * self.quantum)
+        urgent = self.promoted and now < self.quantum_end if self.resident else overdue
+        return ModelPriority.INTERACTIVE if urgent and self.priority is ModelPriority.FLEX else self.priority
 
 
 class WeightSwap(NamedTuple):
-    coming: ModelResidency
-    leaving: list[ModelResidency]
+    incoming: ModelResidency
+    outgoing: list[ModelResidency]
 
 
 class ModelScheduler:
     """`next_step` and `next_switch` change nothing. The other methods record what has happened."""
 
-    def __init__(self, seats: Sequence[ModelResidency], budget: int) -> None:
+    def __init__(self, residencies: Sequence[ModelResidency], budget: int) -> None:
         """Each seat fits in `budget` alone."""
-        self.seats = seats
+        self.residencies = residencies
         self.budget = budget
         self._floor = 0.0
         self._flex_due = 0.0
 
-    def need(self, seat: ModelResidency, need: ModelPriority, now: float) -> None:
-        if seat.need < ModelPriority.FLEX and seat.need != need:
-            seat.since = now
-        if need > seat.need and not any(
-            it.need >= ModelPriority.FLEX for it in self.seats if not it.resident
+    def set_priority(self, residency: ModelResidency, priority: ModelPriority, now: float) -> None:
+        if residency.priority < ModelPriority.FLEX and residency.priority != priority:
+            residency.waiting_since = now
+        if priority > residency.priority and not any(
+            it.priority >= ModelPriority.FLEX for it in self.residencies if not it.resident
         ):
-            seat.until, seat.promoted = math.inf, False
-        seat.need, seat.stalled = need, False
+            residency.quantum_end, residency.promoted = math.inf, False
+        residency.priority, residency.stalled = priority, False
 
     def next_step(self, now: float) -> ModelResidency | None:
         """Models with interactive work share the time evenly, however long their steps are."""
-        ready = [it for it in self.seats if it.resident and it.need >= ModelPriority.FLEX and not it.stalled]
-        urgent = [it for it in ready if it.rank(now) is ModelPriority.INTERACTIVE]
+        ready = [
+            it
+            for it in self.residencies
+            if it.resident and it.priority >= ModelPriority.FLEX and not it.stalled
+        ]
+        urgent = [it for it in ready if it.effective_priority(now) is ModelPriority.INTERACTIVE]
         flex = [it for it in ready if it not in urgent]
         if flex and (not urgent or now >= self._flex_due):
-            return min(flex, key=lambda it: it.used)
-        return min(urgent, key=lambda it: (max(it.served, self._floor), it.used), default=None)
+            return min(flex, key=lambda it: it.last_used)
+        return min(urgent, key=lambda it: (max(it.served, self._floor), it.last_used), default=None)
 
-    def began(self, seat: ModelResidency, now: float) -> None:
-        seat.since, seat.until = now, min(seat.until, now + seat.quantum)
+    def on_turn_start(self, residency: ModelResidency, now: float) -> None:
+        residency.waiting_since, residency.quantum_end = (
+            now,
+            min(residency.quantum_end, now + residency.quantum),
+        )
 
-    def stepped(self, seat: ModelResidency, seconds: float, now: float) -> None:
-        seat.used = now
-        if seat.rank(now - seconds) is ModelPriority.INTERACTIVE:
-            self._floor = max(seat.served, self._floor)
-            seat.served = self._floor + seconds
+    def on_step_done(self, residency: ModelResidency, seconds: float, now: float) -> None:
+        residency.last_used = now
+        if residency.effective_priority(now - seconds) is ModelPriority.INTERACTIVE:
+            self._floor = max(residency.served, self._floor)
+            residency.served = self._floor + seconds
         else:
             self._flex_due = now + seconds * (1 / _FLEX_SHARE - 1)
 
-    def next_switch(self, now: float) -> WeightSwap | None:
+    def next_swap(self, now: float) -> WeightSwap | None:
         """Ask only while no load is under way. Idle models leave first, the least recently used of them."""
-        if not (line := [it for it in self.seats if it.need and not it.resident]):
+        if not (line := [it for it in self.residencies if it.priority and not it.resident]):
             return None
-        coming = min(line, key=lambda it: (-it.rank(now), it.since))
-        rank = coming.rank(now)
+        incoming = min(line, key=lambda it: (-it.effective_priority(now), it.waiting_since))
+        effective_priority = incoming.effective_priority(now)
 
-        def gives_way(seat: ModelResidency) -> bool:
-            return seat.rank(now) < rank or (
-                seat.rank(now) == rank >= ModelPriority.FLEX and now >= seat.until
+        def can_be_swapped_out(residency: ModelResidency) -> bool:
+            return residency.effective_priority(now) < effective_priority or (
+                residency.effective_priority(now) == effective_priority >= ModelPriority.FLEX
+                and now >= residency.quantum_end
             )
 
-        resident = [it for it in self.seats if it.resident]
-        leaving = [it for it in resident if gives_way(it)]
-        leaving.sort(key=lambda it: (it.rank(now), it.until if it.need else it.used))
-        spare = self.budget - coming.size - sum(it.size for it in resident if it not in leaving)
+        resident = [it for it in self.residencies if it.resident]
+        outgoing = [it for it in resident if can_be_swapped_out(it)]
+        outgoing.sort(
+            key=lambda it: (it.effective_priority(now), it.quantum_end if it.priority else it.last_used)
+        )
+        spare = self.budget - incoming.size - sum(it.size for it in resident if it not in outgoing)
         if spare < 0:
             return None
-        for seat in leaving[::-1]:
-            if seat.size <= spare:
-                spare -= seat.size
-                leaving.remove(seat)
-        return WeightSwap(coming, leaving)
+        for residency in outgoing[::-1]:
+            if residency.size <= spare:
+                spare -= residency.size
+                outgoing.remove(residency)
+        return WeightSwap(incoming, outgoing)
 
-    def left(self, seat: ModelResidency, now: float) -> None:
-        seat.resident = seat.promoted = False
+    def on_unloaded(self, residency: ModelResidency, now: float) -> None:
+        residency.resident = residency.promoted = False
         if (
-            seat.need is ModelPriority.INTERACTIVE
+            residency.priority is ModelPriority.INTERACTIVE
         ):  # Flex work may have had no turn, and keeps its place in line.
-            seat.since = now
+            residency.waiting_since = now
 
-    def loaded(self, seat: ModelResidency, seconds: float, now: float) -> None:
-        seat.promoted = seat.rank(now) > seat.need
-        seat.resident, seat.load_seconds, seat.until = True, seconds, math.inf
+    def on_loaded(self, residency: ModelResidency, seconds: float, now: float) -> None:
+        residency.promoted = residency.effective_priority(now) > residency.priority
+        residency.resident, residency.load_seconds, residency.quantum_end = True, seconds, math.inf

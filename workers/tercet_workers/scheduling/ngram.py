@@ -39,10 +39,10 @@ class AcceptanceRate:
 
 
 class NgramProposer:
-    def __init__(self, tokens: "array[int]", odds: AcceptanceRate) -> None:
+    def __init__(self, tokens: "array[int]", acceptance: AcceptanceRate) -> None:
         """`tokens` is the sequence's own array, which grows."""
         self._tokens = tokens
-        self._odds = odds
+        self._acceptance = acceptance
         self._text = ""  # A character for each token seen, because `str.rfind` needs no index to be fast.
         self._source = 0
         self._length = 0
@@ -55,7 +55,7 @@ class NgramProposer:
             if not self._length:
                 break
             hit = token == self._tokens[self._source]
-            self._odds.count(self._length, hit)
+            self._acceptance.count(self._length, hit)
             self._source += 1
             self._length = self._length + 1 if hit else 0
         self._text += "".join([chr(token % sys.maxunicode) for token in new])
@@ -67,7 +67,7 @@ class NgramProposer:
         """That a draft of one token is right throughout, then one of two, and so on."""
         chance = 1.0
         for length in count(self._length):
-            chance *= self._odds.chance(length)
+            chance *= self._acceptance.chance(length)
             yield chance
 
     def draft(self, length: int) -> "array[int]":

@@ -20,11 +20,11 @@ class PagePool:
         self._free = list(reversed(range(size)))  # A stack, so that memory already touched is used first.
         self._holders: Counter[int] = Counter()
         # Both have the least recently used first.
-        self._spare: OrderedDict[int, None] = OrderedDict()
+        self._evictable: OrderedDict[int, None] = OrderedDict()
         self._unsaved: OrderedDict[int, None] = OrderedDict()
-        self._released = self._unsaved if saves else self._spare
+        self._released = self._unsaved if saves else self._evictable
         # The newest goes first, since its sequence is likely to be the last back.
-        self._kept: OrderedDict[int, None] = OrderedDict()
+        self._retained: OrderedDict[int, None] = OrderedDict()
         self._saves = saves
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
@@ -38,7 +38,7 @@ class PagePool:
 
     @property
     def cached(self) -> int:
-        return len(self._spare) + len(self._unsaved) + len(self._kept)
+        return len(self._evictable) + len(self._unsaved) + len(self._retained)
 
     @property
     def available(self) -> int:
@@ -48,12 +48,12 @@ class PagePool:
     @property
     def ready(self) -> int:
         """Those of the available pages that can be allocated now."""
-        return len(self._free) + len(self._spare) + (0 if self._saves else len(self._kept))
+        return len(self._free) + len(self._evictable) + (0 if self._saves else len(self._retained))
 
     def keys(self) -> list[bytes]:
         """Most recently used first."""
         held = [page for page in self._holders if page in self._key_of]
-        cached = (*self._kept, *reversed(self._unsaved), *reversed(self._spare))
+        cached = (*self._retained, *reversed(self._unsaved), *reversed(self._evictable))
         return [self._key_of[page] for page in (*held, *cached)]
 
     def find(self, keys: Iterable[bytes]) -> list[int]:
@@ -70,7 +70,7 @@ class PagePool:
         return sum(page not in self._holders for page in pages)
 
     def ready_cost(self, pages: Iterable[int]) -> int:
-        return sum(page in self._spare if self._saves else page not in self._holders for page in pages)
+        return sum(page in self._evictable if self._saves else page not in self._holders for page in pages)
 
     def hold(self, pages: Iterable[int]) -> None:
         for page in pages:
@@ -82,20 +82,20 @@ class PagePool:
         if self._free:
             page = self._free.pop()
         else:
-            page, _ = self._spare.popitem(last=False) if self._spare else self._kept.popitem()
+            page, _ = self._evictable.popitem(last=False) if self._evictable else self._retained.popitem()
             del self._page_of[key := self._key_of.pop(page)]
             self._changed(key)
         self._holders[page] = 1
         return page
 
-    def name(self, page: int, key: bytes) -> None:
+    def set_key(self, page: int, key: bytes) -> None:
         """Make a held, full page findable. If another has that key already, this one stays private."""
         if key not in self._page_of:
             self._page_of[key] = page
             self._key_of[page] = key
             self._changed(key)
 
-    def release(self, pages: Sequence[int]) -> None:
+    def free(self, pages: Sequence[int]) -> None:
         """A sequence's later pages are evicted first, since they are of no use without the earlier ones."""
         for page in reversed(pages):
             self._holders[page] -= 1
@@ -106,32 +106,34 @@ class PagePool:
                 else:
                     self._free.append(page)
 
-    def keep(self, keys: Iterable[bytes]) -> None:
+    def retain(self, keys: Iterable[bytes]) -> None:
         """Lasts until the page is held, saved or let go."""
         for page in self._cached_pages(keys):
             self._unlist(page)
-            self._kept[page] = None
+            self._retained[page] = None
 
-    def let_go(self, keys: Iterable[bytes], *, first: bool) -> None:
+    def end_retention(self, keys: Iterable[bytes], *, first: bool) -> None:
         """They become the next to be saved, if `first`, or else as if just released."""
         pages = self._cached_pages(keys)
         for page in pages if first else reversed(pages):
-            if page in self._kept:
-                self._released[page] = self._kept.pop(page)
+            if page in self._retained:
+                self._released[page] = self._retained.pop(page)
             if first and page in self._unsaved:
                 self._unsaved.move_to_end(page, last=False)
 
     def oldest_unsaved(self) -> tuple[int, bytes] | None:
-        page = next(iter(self._unsaved) if self._unsaved or not self._saves else reversed(self._kept), None)
+        page = next(
+            iter(self._unsaved) if self._unsaved or not self._saves else reversed(self._retained), None
+        )
         return None if page is None else (page, self._key_of[page])
 
     def saved(self, page: int) -> None:
         self._unlist(page)
-        self._spare[page] = None
+        self._evictable[page] = None
 
     def check(self, held: Iterable[int]) -> None:
         """Raise unless every page is accounted for, given every sequence's pages."""
-        cached = [*self._spare, *self._unsaved, *self._kept]
+        cached = [*self._evictable, *self._unsaved, *self._retained]
         if self._holders != Counter(held):
             raise AssertionError("the pages held are not those of the sequences")
         if sorted([*self._free, *cached, *self._holders]) != list(range(self.size)):
@@ -146,5 +148,5 @@ class PagePool:
         return [page for page in pages if page is not None and page not in self._holders]
 
     def _unlist(self, page: int) -> None:
-        for pages in (self._spare, self._unsaved, self._kept):
+        for pages in (self._evictable, self._unsaved, self._retained):
             pages.pop(page, None)

@@ -31,17 +31,17 @@ class SchedulerOutput(AdmissionChanges):
 
 
 class Scheduler:
-    def __init__(self, admission: SequenceAdmission, limits: SchedulerLimits, pacer: StepBudget) -> None:
+    def __init__(self, admission: SequenceAdmission, limits: SchedulerLimits, budget: StepBudget) -> None:
         self.admission = admission
         self._limits = limits
-        self._pacer = pacer
+        self._budget = budget
         self._fold_began = self._fold_seconds = 0.0
 
     def schedule(self, now: float) -> SchedulerOutput:
         """Streams get their next token. Prompts share what is left, or else drafts and then flex work do."""
         step, admission = SchedulerOutput(), self.admission
         admission.begin(step, now)
-        running = admission.runnable(yields=False)
+        running = admission.runnable(preemptible=False)
         streams = [sequence for sequence in running if sequence.decoding]
         for sequence in streams:
             self._add_row(step, sequence, 1)
@@ -56,47 +56,51 @@ class Scheduler:
                 self._add_drafts(step, streams, now)
             if admission.has_flex:
                 self._add_flex(step, streams, now)
-        if not step.rows and (folded := admission.folded) and folded.stage is SequenceStatus.RUNNING:
+        if not step.rows and (folded := admission.folded) and folded.status is SequenceStatus.RUNNING:
             return self._fold(step, folded, now)
         return step
 
     def admit_ahead(self, now: float) -> AdmissionChanges:
         """While the weights are away, admit those whose KV can be on its way meanwhile."""
-        moves, admission = AdmissionChanges(), self.admission
-        while (head := admission.next(yields=False)) and self._pacer.admits(admission.interactive, head, now):
-            if not admission.admit(moves, head, can_run=False):
+        changes, admission = AdmissionChanges(), self.admission
+        while (head := admission.next(preemptible=False)) and self._budget.admits(
+            admission.interactive, head, now
+        ):
+            if not admission.admit(changes, head, can_run=False):
                 break
-        while not admission.waiting and not moves.preempted and (head := admission.next(yields=True)):
-            if not admission.admit(moves, head, can_run=False):
+        while not admission.waiting and not changes.preempted and (head := admission.next(preemptible=True)):
+            if not admission.admit(changes, head, can_run=False):
                 break
-        return moves
+        return changes
 
     def record(self, sequence: Sequence, row: Row, samples: list[Sampled], now: float) -> list[Sampled]:
         """Take in the result of a running sequence's row. Returns the samples that became its tokens."""
-        tokens, stage, kept = sequence.tokens, SequenceStatus.RUNNING, 0
+        tokens, status, kept = sequence.tokens, SequenceStatus.RUNNING, 0
         for sample in samples:
             tokens.append(sample.token)
             kept += 1
             if sample.token in sequence.stop_tokens:
-                stage = SequenceStatus.STOPPED
+                status = SequenceStatus.FINISHED_STOP
             elif not sequence.tokens_left:
-                stage = SequenceStatus.EXHAUSTED
+                status = SequenceStatus.FINISHED_LENGTH
             elif kept < len(samples) and sample.token == row.tokens[len(tokens) - 1]:
                 continue  # The draft was right, so the next sample follows the true tokens too.
             break
-        if kept and sequence.constraint and stage is SequenceStatus.RUNNING:
+        if kept and sequence.grammar and status is SequenceStatus.RUNNING:
             try:
-                sequence.constraint.accept_tokens(tokens[-kept:])
+                sequence.grammar.accept_tokens(tokens[-kept:])
             except GrammarError as error:
-                stage, sequence.complaint = SequenceStatus.CORNERED, str(error)
+                status, sequence.grammar_error = SequenceStatus.FINISHED_GRAMMAR_ERROR, str(error)
         if sequence.folded:
             self._fold_seconds = now - self._fold_began
         self.admission.computed(sequence, row.end - len(samples) + kept, now)
-        if stage is not SequenceStatus.RUNNING:
-            self.admission.remove(sequence, stage)
+        if status is not SequenceStatus.RUNNING:
+            self.admission.remove(sequence, status)
         elif kept:
-            if not sequence.yields:
-                sequence.due = (sequence.due or now) + kept * TPOT_AIM * sequence.tpot_seconds
+            if not sequence.preemptible:
+                sequence.token_deadline = (
+                    sequence.token_deadline or now
+                ) + kept * TPOT_AIM * sequence.tpot_seconds
             if kept < len(samples):
                 self.admission.trim(sequence)
         return samples[:kept]
@@ -104,11 +108,13 @@ class Scheduler:
     def _add_prompts(
         self, step: SchedulerOutput, streams: list[Sequence], prompts: list[Sequence], now: float
     ) -> None:
-        share = self._pacer.prompt_share(streams, self._limits.step_tokens - len(streams), now)
+        share = self._budget.prompt_budget(streams, self._limits.step_tokens - len(streams), now)
         for sequence in prompts:
             self._add_row(step, sequence, share.take(sequence))
         admission = self.admission
-        while (head := admission.next(yields=False)) and self._pacer.admits(admission.interactive, head, now):
+        while (head := admission.next(preemptible=False)) and self._budget.admits(
+            admission.interactive, head, now
+        ):
             if not admission.admit(step, head, can_run=share.open):
                 break
             if head.runnable:
@@ -117,11 +123,11 @@ class Scheduler:
     def _add_flex(self, step: SchedulerOutput, streams: list[Sequence], now: float) -> None:
         work, admission = StepWork.of(step.rows.values()), self.admission
         room, samples = self._limits.step_tokens - work.tokens, self._limits.sequences - work.samples
-        share = self._pacer.flex_share(streams, work, room, samples, now)
-        running = admission.runnable(yields=True)
-        for sequence in sorted(running, key=lambda it: (it.progressed, not it.decoding)):
+        share = self._budget.flex_budget(streams, work, room, samples, now)
+        running = admission.runnable(preemptible=True)
+        for sequence in sorted(running, key=lambda it: (it.progress_time, not it.decoding)):
             self._add_row(step, sequence, share.take(sequence))
-        while not admission.waiting and not step.preempted and (head := admission.next(yields=True)):
+        while not admission.waiting and not step.preempted and (head := admission.next(preemptible=True)):
             if not admission.admit(step, head, can_run=share.open):
                 break
             if head.runnable:
@@ -130,11 +136,11 @@ class Scheduler:
     def _add_drafts(self, step: SchedulerOutput, streams: list[Sequence], now: float) -> None:
         """A draft takes only pages that are spare, and `record` gives back those that it did not fill."""
         pool = self.admission.pool
-        for sequence, draft in self._pacer.drafts(streams, self._limits.sequences - len(streams), now):
+        for sequence, draft in self._budget.drafts(streams, self._limits.sequences - len(streams), now):
             row, spare = step.rows[sequence], max(0, pool.ready - len(self.admission.active) + 1)
             draft = draft[: (len(sequence.pages) + spare) * PAGE_TOKENS - row.end]
-            if sequence.constraint:
-                masks = sequence.constraint.draft_masks(draft)
+            if sequence.grammar:
+                masks = sequence.grammar.draft_masks(draft)
                 draft, row.masks = draft[: len(masks)], [*row.masks, *masks]
             row.tokens = sequence.tokens + draft
             row.end += len(draft)
@@ -144,15 +150,17 @@ class Scheduler:
 
     def _is_turn_of(self, folded: Sequence, streams: list[Sequence], only_streams: bool, now: float) -> bool:
         """A folded sequence needs steps of its own. It gets half of the time, if the streams can spare it."""
-        if folded.stage is not SequenceStatus.RUNNING or now < self._fold_began + 2 * self._fold_seconds:
+        if folded.status is not SequenceStatus.RUNNING or now < self._fold_began + 2 * self._fold_seconds:
             return False
-        return not folded.yields or (only_streams and self._pacer.can_wait(streams, self._fold_seconds, now))
+        return not folded.preemptible or (
+            only_streams and self._budget.can_wait(streams, self._fold_seconds, now)
+        )
 
     def _fold(self, step: SchedulerOutput, sequence: Sequence, now: float) -> SchedulerOutput:
         folding = self.admission.folding
         assert folding
         room = min(folding.room(sequence), self._limits.step_tokens)
-        count = self._pacer.flex_share([], StepWork(), room, 1, now).take(sequence)
+        count = self._budget.flex_budget([], StepWork(), room, 1, now).take(sequence)
         step.rows.clear()
         self._add_row(step, sequence, max(count, min(room, sequence.pending, PAGE_TOKENS)))
         row = step.rows[sequence]
@@ -171,5 +179,5 @@ class Scheduler:
                 samples=int(samples),
                 sampling=sequence.sampling,
                 prompt_length=sequence.prompt_length,
-                masks=[sequence.constraint.mask] if samples and sequence.constraint else (),
+                masks=[sequence.grammar.mask] if samples and sequence.grammar else (),
             )

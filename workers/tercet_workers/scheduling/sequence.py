@@ -15,16 +15,16 @@ DEFAULT_TPOT_SECONDS = 0.1
 class SequenceStatus(Enum):
     WAITING = auto()
     """It holds no pages: it is new, or parked."""
-    RECEIVING = auto()
+    WAITING_FOR_KV = auto()
     """It has reserved pages, which are being filled from a lower tier or a peer."""
     RUNNING = auto()
-    STOPPED = auto()
+    FINISHED_STOP = auto()
     """It ended with a stop token."""
-    EXHAUSTED = auto()
+    FINISHED_LENGTH = auto()
     """It ended at its token limit."""
-    CORNERED = auto()
+    FINISHED_GRAMMAR_ERROR = auto()
     """Its grammar cannot go on, for the reason in `complaint`."""
-    REMOVED = auto()
+    FINISHED_ABORTED = auto()
 
 
 @dataclass(eq=False, slots=True)
@@ -42,29 +42,29 @@ class Sequence:
     """How many of its first pages a peer is thought to have."""
     tpot_seconds: float = DEFAULT_TPOT_SECONDS
     flex: bool = False
-    constraint: GrammarMatcher | None = None
+    grammar: GrammarMatcher | None = None
     """It has followed all of `tokens`."""
 
-    stage: SequenceStatus = SequenceStatus.WAITING
+    status: SequenceStatus = SequenceStatus.WAITING
     pages: list[int] = field(default_factory=list)
     computed: int = 0
     """The positions before this one have their KV in `pages`."""
-    tail: int = 0
+    handoff_tail: int = 0
     """How many tokens its handoff left to compute. 0: it has had none."""
-    due: float = 0.0
+    token_deadline: float = 0.0
     """When its next token must come, to keep its mean within `tpot_seconds`. 0: it has had none yet."""
-    yields: bool = False
+    preemptible: bool = False
     """It gives way to interactive work: it is flex, and not promoted for now."""
-    reached: int = 0
-    progressed: float = 0.0
+    furthest: int = 0
+    progress_time: float = 0.0
     """The furthest that a flex sequence has computed, and when it got there or was added."""
     folded: bool = False
     """It is longer than the hot tier, and `pages` are as `Folding` lays them out."""
     lost_page: int = -1
-    setbacks: int = 0
+    overflow_retries: int = 0
     """The furthest page that the tiers lost while it was folded, and how often they lost no later one."""
-    lookup: NgramProposer | None = None
-    complaint: str = ""
+    proposer: NgramProposer | None = None
+    grammar_error: str = ""
     _keys: list[bytes] = field(default_factory=list)
 
     @property
@@ -81,14 +81,14 @@ class Sequence:
         return self.generates and self.pending == 1
 
     @property
-    def receiving(self) -> bool:
-        return self.stage is SequenceStatus.RECEIVING
+    def waiting_for_kv(self) -> bool:
+        return self.status is SequenceStatus.WAITING_FOR_KV
 
     @property
     def runnable(self) -> bool:
         """It has work for an ordinary step, and the pages for it."""
         fits = self.computed < len(self.tokens) <= len(self.pages) * PAGE_TOKENS
-        return fits and self.stage is SequenceStatus.RUNNING and not self.folded
+        return fits and self.status is SequenceStatus.RUNNING and not self.folded
 
     @property
     def tokens_left(self) -> int:

@@ -18,28 +18,28 @@ class StarvationGuard:
         if self._promoted or now < self._rested:
             return None
         if running:
-            sequence = min(running, key=lambda it: it.progressed)
-            return sequence if now - sequence.progressed > PATIENCE_SECONDS else None
-        if waiting and now - max(waiting.progressed, self._progressed) > PATIENCE_SECONDS:
+            sequence = min(running, key=lambda it: it.progress_time)
+            return sequence if now - sequence.progress_time > PATIENCE_SECONDS else None
+        if waiting and now - max(waiting.progress_time, self._progressed) > PATIENCE_SECONDS:
             return waiting
         return None
 
     def promote(self, sequence: Sequence) -> None:
         self._promoted, self._owed = sequence, _LEASE_TOKENS
-        sequence.yields = False
+        sequence.preemptible = False
 
     def ran(self, sequence: Sequence, start: int, end: int, now: float) -> None:
         """A flex sequence has computed these positions. Any that it had to redo lengthen its promotion."""
-        new = max(0, end - max(start, sequence.reached))
+        new = max(0, end - max(start, sequence.furthest))
         if new:
-            sequence.reached = end
-            sequence.progressed = self._progressed = now
+            sequence.furthest = end
+            sequence.progress_time = self._progressed = now
         if sequence is self._promoted:
             self._owed += (end - start - new) - new
             if self._owed <= 0 or (new and sequence.folded):  # Every folded step holds all others up.
                 self._promoted, self._rested = None, now + PATIENCE_SECONDS
-                sequence.yields, sequence.due = True, 0.0
+                sequence.preemptible, sequence.token_deadline = True, 0.0
 
     def forget(self, sequence: Sequence) -> None:
         if sequence is self._promoted:
-            self._promoted, self._rested = None, sequence.progressed + PATIENCE_SECONDS
+            self._promoted, self._rested = None, sequence.progress_time + PATIENCE_SECONDS

@@ -45,6 +45,6 @@ def preemption_victim(active: list[Sequence]) -> Sequence:
     counts: Counter[tuple[bool, bytes]] = Counter()
     ranks = []
     for age, sequence in enumerate(active):
-        counts[group := (sequence.yields, sequence.root_key)] += 1
-        ranks.append((sequence.yields, sequence.receiving, counts[group], age))
+        counts[group := (sequence.preemptible, sequence.root_key)] += 1
+        ranks.append((sequence.preemptible, sequence.waiting_for_kv, counts[group], age))
     return active[max(ranks)[-1]]

@@ -23,12 +23,12 @@ class CacheFeed:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._changed: deque[bytes] = deque()
-        self._untold: dict[Wake, set[bytes]] = {}
+        self._unsent: dict[Wake, set[bytes]] = {}
         self._waking = False
 
     def changed(self, key: bytes) -> None:
         """On any thread."""
-        if self._untold:
+        if self._unsent:
             self._changed.append(key)
             if not self._waking:
                 self._waking = True
@@ -37,34 +37,34 @@ class CacheFeed:
     @contextmanager
     def watch(self, wake: Wake, keys: Callable[[], Iterable[bytes]]) -> Iterator[None]:
         """`wake` is called when there is something to `tell` it, which at first is all the `keys`."""
-        untold = self._untold[wake] = set()
+        unsent = self._unsent[wake] = set()
         try:
-            untold.update(keys())
+            unsent.update(keys())
             yield
         finally:
-            del self._untold[wake]
+            del self._unsent[wake]
 
     def tell(self, wake: Wake, holds: Callable[[bytes], bool]) -> pb.CacheChanges | None:
         self._gather()
-        if not (untold := self._untold[wake]):
+        if not (unsent := self._unsent[wake]):
             return None
         added, removed = bytearray(), bytearray()
-        for _ in range(min(len(untold), _KEYS_PER_UPDATE)):
-            key = untold.pop()
+        for _ in range(min(len(unsent), _KEYS_PER_UPDATE)):
+            key = unsent.pop()
             (added if holds(key) else removed).extend(key[:SHORT_KEY_BYTES])
-        if untold:
+        if unsent:
             wake()
         return pb.CacheChanges(added=bytes(added), removed=bytes(removed))
 
     def _gather(self) -> None:
         while self._changed:
             key = self._changed.popleft()
-            for untold in self._untold.values():
-                untold.add(key)
+            for unsent in self._unsent.values():
+                unsent.add(key)
 
     def _wake(self) -> None:
         self._waking = False
         self._gather()
-        for wake, untold in self._untold.items():
-            if untold:
+        for wake, unsent in self._unsent.items():
+            if unsent:
                 wake()

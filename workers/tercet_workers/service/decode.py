@@ -17,7 +17,7 @@ from tercet_workers.service.messages import decode_sequence, logprobs_messages, 
 
 log = logging.getLogger(__name__)
 
-_FINISHES = {SequenceStatus.STOPPED: pb.FINISH_STOP, SequenceStatus.EXHAUSTED: pb.FINISH_LENGTH}
+_FINISHES = {SequenceStatus.FINISHED_STOP: pb.FINISH_STOP, SequenceStatus.FINISHED_LENGTH: pb.FINISH_LENGTH}
 
 
 class DecodeHandler:
@@ -40,10 +40,10 @@ class DecodeHandler:
             start.prefill if start.HasField("prefill") else None,
             self._trace,
         )
-        self._filler = KvLoader(self._sequence, engine, peers, sources, handed_over=self._handed_over)
+        self._loader = KvLoader(self._sequence, engine, peers, sources, handed_over=self._handed_over)
         self._compiling: asyncio.Task[None] | None = None
-        if start.grammar and engine.model.lexicon:
-            self._compiling = asyncio.create_task(self._compile(engine.model.lexicon))
+        if start.grammar and engine.model.grammar_tokenizer:
+            self._compiling = asyncio.create_task(self._compile(engine.model.grammar_tokenizer))
         else:
             engine.add(self._sequence, self)
 
@@ -59,19 +59,19 @@ class DecodeHandler:
         if self._compiling:
             self._compiling.cancel()
             return
-        self._filler.stop()
+        self._loader.stop()
         self._engine.remove(self._sequence)
 
-    def admitted(self) -> None:
-        if not self._filler.admissions:
+    def on_admitted(self) -> None:
+        if not self._loader.admissions:
             self._queue_seconds = time.monotonic() - self._created
             self._trace.span("queue", self._created)
-        self._filler.start()
+        self._loader.start()
 
-    def preempted(self) -> None:
-        self._filler.stop()
+    def on_preempted(self) -> None:
+        self._loader.stop()
 
-    def advanced(self, samples: list[Sampled], stage: SequenceStatus) -> None:
+    def on_step(self, samples: list[Sampled], status: SequenceStatus) -> None:
         if samples:
             self._tokens += len(samples)
             event = pb.Event(
@@ -79,21 +79,21 @@ class DecodeHandler:
                 tokens=[sample.token for sample in samples],
                 logprobs=logprobs_messages(samples),
                 prompt=None if self._reported else self._report(),
-                finish=_FINISHES.get(stage, pb.FINISH_UNSPECIFIED),
+                finish=_FINISHES.get(status, pb.FINISH_UNSPECIFIED),
             )
             self._emit(event)
-        if stage is SequenceStatus.CORNERED:
-            self._refuse(self._sequence.complaint)
+        if status is SequenceStatus.FINISHED_GRAMMAR_ERROR:
+            self._refuse(self._sequence.grammar_error)
 
-    def failed(self, message: str) -> None:
+    def on_failed(self, message: str) -> None:
         failure = pb.Failure(code=pb.Failure.CODE_INTERNAL, message=message)
         self._emit(pb.Event(id=self._start.id, failure=failure))
 
-    async def _compile(self, lexicon: GrammarTokenizer) -> None:
+    async def _compile(self, grammar_tokenizer: GrammarTokenizer) -> None:
         start, sequence = self._start, self._sequence
         try:
-            sequence.constraint = await asyncio.to_thread(
-                GrammarMatcher, lexicon, start.grammar, sequence.stop_tokens, start.output[:]
+            sequence.grammar = await asyncio.to_thread(
+                GrammarMatcher, grammar_tokenizer, start.grammar, sequence.stop_tokens, start.output[:]
             )
         except GrammarError as error:
             self._refuse(str(error))
@@ -113,7 +113,7 @@ class DecodeHandler:
         self._reported = True
         prompt = self._sequence.prompt_length  # A resumed sequence's pages hold output too.
         return pb.PromptReport(
-            cached_tokens=min(self._filler.cached_tokens, prompt),
-            transferred_tokens=min(len(self._filler.transferred) * PAGE_TOKENS, prompt),
+            cached_tokens=min(self._loader.cached_tokens, prompt),
+            transferred_tokens=min(len(self._loader.transferred) * PAGE_TOKENS, prompt),
             queue_seconds=self._queue_seconds,
         )

@@ -27,28 +27,28 @@ class PauseHandler:
         self._keys = self._sequence.keys(self._sequence.reusable_pages)
         self._engine = engine
         self._peers = peers
-        engine.cache.store.claims.claim(self, self._keys)
-        engine.cache.keep_hot(self._keys)
+        engine.cache.store.hints.protect(self, self._keys)
+        engine.cache.retain(self._keys)
         self._task = asyncio.create_task(self._wait(pause.seconds))
 
     def cancel(self) -> None:
         self._task.cancel()
-        self._engine.cache.store.claims.release(self)
-        self._engine.cache.let_go(self._keys, first=False)
+        self._engine.cache.store.hints.release(self)
+        self._engine.cache.end_retention(self._keys, first=False)
 
     async def _wait(self, seconds: float) -> None:
         cache = self._engine.cache
         if not cache.store.exists:
             return  # To leave the hot tier would be to be lost.
         if seconds > SHORT_SECONDS:
-            cache.let_go(self._keys, first=True)
+            cache.end_retention(self._keys, first=True)
             await asyncio.sleep(seconds - _LEAD_SECONDS)
             with suppress(TimeoutError):
                 async with asyncio.timeout(SHORT_SECONDS):
                     await self._bring_back()
-            cache.keep_hot(self._keys)
+            cache.retain(self._keys)
         await asyncio.sleep(SHORT_SECONDS)
-        cache.let_go(self._keys, first=True)
+        cache.end_retention(self._keys, first=True)
 
     async def _bring_back(self) -> None:
         cache, paused = self._engine.cache, self._sequence
@@ -65,7 +65,7 @@ class _PagePrefetch:
         self._sequence = sequence
         self._engine = engine
         self._over = asyncio.Event()
-        self._filler = KvLoader(
+        self._loader = KvLoader(
             sequence, engine, peers, KvSources("", None), arrived=self._check, counted=False
         )
 
@@ -74,21 +74,21 @@ class _PagePrefetch:
         try:
             await self._over.wait()
         finally:
-            self._filler.stop()
+            self._loader.stop()
             self._engine.remove(self._sequence)
 
-    def admitted(self) -> None:
-        self._filler.start()
+    def on_admitted(self) -> None:
+        self._loader.start()
         self._check()
 
-    def preempted(self) -> None:
-        self._filler.stop()
+    def on_preempted(self) -> None:
+        self._loader.stop()
         self._over.set()
 
-    def advanced(self, samples: list[Sampled], stage: SequenceStatus) -> None:
+    def on_step(self, samples: list[Sampled], status: SequenceStatus) -> None:
         self._check()
 
-    def failed(self, message: str) -> None:
+    def on_failed(self, message: str) -> None:
         self._over.set()
 
     def _check(self) -> None:

@@ -41,7 +41,7 @@ class PrefillHandler:
         sources = KvSources(
             request.tenant, request.source if request.HasField("source") else None, trace=self._trace
         )
-        self._filler = KvLoader(self._sequence, engine, peers, sources, arrived=self._progress.set)
+        self._loader = KvLoader(self._sequence, engine, peers, sources, arrived=self._progress.set)
         self._failure: str | None = None
 
     async def stream(self, write: WriteFrame, listener: BulkListener) -> None:
@@ -52,8 +52,8 @@ class PrefillHandler:
             async with listener.offer(write) if bulk else nullcontext(write) as chosen:
                 await self._send_pages(chosen, began)
         finally:
-            self._filler.stop()
-            facts = {"tokens": self._sequence.computed, "cached_tokens": self._filler.cached_tokens}
+            self._loader.stop()
+            facts = {"tokens": self._sequence.computed, "cached_tokens": self._loader.cached_tokens}
             outcome = "failed" if self._failure else "cancelled" if self._sequence.pending else "ok"
             self._engine.remove(self._sequence)
             self._trace.record(log, "prefill", began, **facts, outcome=outcome)
@@ -72,17 +72,17 @@ class PrefillHandler:
             for frame in serialise_page(page, key):
                 await write(frame)
 
-    def admitted(self) -> None:
-        self._filler.start()
+    def on_admitted(self) -> None:
+        self._loader.start()
         self._progress.set()
 
-    def preempted(self) -> None:
-        self._filler.stop()
+    def on_preempted(self) -> None:
+        self._loader.stop()
 
-    def advanced(self, samples: list[Sampled], stage: SequenceStatus) -> None:
+    def on_step(self, samples: list[Sampled], status: SequenceStatus) -> None:
         self._progress.set()
 
-    def failed(self, message: str) -> None:
+    def on_failed(self, message: str) -> None:
         self._failure = message
         self._progress.set()
 
@@ -106,4 +106,4 @@ class PrefillHandler:
         model = self._engine.model
         held = model.backend.export_page(self._sequence.pages[number])
         data = convert_page(held, model.backend.kv_format, self._format, self._engine.cache.shape)
-        return WirePage(number, self._format, data, cached=number * PAGE_TOKENS < self._filler.cached_tokens)
+        return WirePage(number, self._format, data, cached=number * PAGE_TOKENS < self._loader.cached_tokens)

@@ -78,7 +78,7 @@ class GatewaySession:
 
     async def _beat(self) -> None:
         """Also between other updates, which costs less than a timer for each of those."""
-        while self._worker.membership.admits(self._secrets):
+        while self._worker.credentials.admits(self._secrets):
             await asyncio.sleep(HEARTBEAT_SECONDS)
             self._news.set()
         raise PermissionError

@@ -27,15 +27,15 @@ class ModelWorker:
         switcher: ModelSwitcher,
         cache_feed: CacheFeed,
         metrics: WorkerMetrics,
-        membership: PoolCredentials,
+        credentials: PoolCredentials,
     ) -> None:
         self.role = role
         self.engines = engines
         self.switcher = switcher
         self.cache_feed = cache_feed
         self.metrics = metrics
-        self.membership = membership
-        self.peers = PeerChannels(membership)
+        self.credentials = credentials
+        self.peers = PeerChannels(credentials)
         self.draining = False
         backend = engines[0].model.backend
         self.info = pb.WorkerInfo(
