@@ -188,6 +188,25 @@ async def test_weights_that_are_nowhere_fail_only_their_own_requests_and_only_un
             assert (await decode.generate([5], model=name)).finish
 
 
+async def test_weights_that_cannot_be_loaded_end_the_handoffs_of_their_requests(make):
+    entered, gate = threading.Event(), threading.Event()
+
+    def fail(_):
+        entered.wait(60)
+        raise OSError("provoked")
+
+    async with (
+        inside(make("prefill", 3), run=lambda _: (entered.set(), gate.wait(60))) as prefill,
+        inside(make("decode", 1), load_weights=fail) as decode,
+    ):
+        try:
+            run = await decode.generate(random_prompt(100), model="b", prefill=prefill.peer)
+            assert "cannot load the weights of b" in run.failure.message
+            await prefill.until(lambda update: not update.load.used_pages, seconds=10)
+        finally:
+            gate.set()
+
+
 def test_the_files_of_models_that_are_no_longer_served_go_at_the_next_start(make, tmp_path):
     settings = make("decode", 1).settings
     for count in (3, 2):

@@ -86,6 +86,7 @@ class DecodeHandler:
             self._refuse(self._sequence.grammar_error)
 
     def on_failed(self, message: str) -> None:
+        self._loader.stop()
         failure = pb.Failure(code=pb.Failure.CODE_INTERNAL, message=message)
         self._emit(pb.Event(id=self._start.id, failure=failure))
 

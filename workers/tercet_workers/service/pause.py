@@ -89,6 +89,7 @@ class _PagePrefetch:
         self._check()
 
     def on_failed(self, message: str) -> None:
+        self._loader.stop()
         self._over.set()
 
     def _check(self) -> None:

@@ -83,6 +83,7 @@ class PrefillHandler:
         self._progress.set()
 
     def on_failed(self, message: str) -> None:
+        self._loader.stop()
         self._failure = message
         self._progress.set()
 
