@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from tercet_core.engines.registry import ENGINE_RULES
 from tercet_core.resources.accelerator import ACCELERATOR_PLURAL, AcceleratorClass
 from tercet_core.resources.base import GROUP, VERSION
 from tercet_core.resources.documents import write_documents
@@ -83,6 +84,8 @@ def root_schema(model: type[BaseModel]) -> Schema:
         schema["properties"]["status"]["default"] = DEFAULT_STATUS.model_dump(
             by_alias=True, exclude_defaults=True
         )
+        spec = schema["properties"]["spec"]
+        spec.setdefault("x-kubernetes-validations", []).extend(rule.to_schema() for rule in ENGINE_RULES)
         limit, pattern = name["maxLength"], name["pattern"]
         schema["x-kubernetes-validations"] = [
             {

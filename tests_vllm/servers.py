@@ -7,7 +7,6 @@ import signal
 import subprocess
 from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
-from unittest import mock
 
 import aiohttp
 import httpx
@@ -17,12 +16,14 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from gateway.harness import http
 from support.processes import SMOL, free_port, wait_until
-from tercet_core.engines.vllm.command import KEY_VARIABLE, loopback_environment, vllm_command
-from tercet_core.models.engine_shape import read_shape
+from tercet_core.engines.driver import WorkerPlacement, read_size
+from tercet_core.engines.group import worker_group
+from tercet_core.engines.registry import driver_for
+from tercet_core.engines.vllm.driver import loopback_environment
+from tercet_core.manifest import parse_pool
 from tercet_core.models.files import fetch_model
-from tercet_core.models.sizing import ModelSize
 from tercet_core.resources.accelerator import builtin_accelerators
-from tercet_core.resources.pool import InferencePool
+from tercet_core.settings.proxy import KEY_VARIABLE
 
 CONTEXT = 1024
 BATCH = 2
@@ -84,17 +85,11 @@ class Vllm:
 def started(program, role, logs, *, warm=False):
     port, folder = free_port(), fetch_model(SMOL, weights=True)
     spec = POOL["spec"] | ({role: WARM_WORKER} if warm else {})
-    with mock.patch("tercet_core.engines.vllm.offloading._offloads", return_value=True):
-        command = vllm_command(
-            InferencePool.model_validate(POOL | {"spec": spec}),
-            role,
-            builtin_accelerators(),
-            host="127.0.0.1",
-            port=port,
-            side_channel_port=free_port(),
-            folder=str(folder),
-            size=ModelSize.of(read_shape(folder)),
-        )
+    pool, sizes = parse_pool(POOL | {"spec": spec}), [read_size(folder)]
+    placement = WorkerPlacement("127.0.0.1", port, extra_port=free_port(), model_dirs=[folder])
+    command = driver_for(pool, worker_group(pool.spec, role), builtin_accelerators()).command(
+        placement, sizes
+    )
     args = [arg.replace('"cpu_bytes_to_use"', _HOST_COPIES + '"cpu_bytes_to_use"') for arg in command.args]
     env = os.environ | dict(command.env) | loopback_environment() | {KEY_VARIABLE: KEY}
     env["TORCH_COMPILE_DISABLE"] = "1"  # Even when eager, the sampler would stall a request to compile C++.

@@ -11,9 +11,8 @@ from tests_vllm.servers import KEY, Vllm
 from gateway.harness import gateway_inside, http
 from support.members import POOL_NAME, mount, mount_certificate
 from support.processes import Process, free_port, running
-from tercet_core.engines.vllm.command import KEY_VARIABLE
-from tercet_core.engines.vllm.proxy import VllmProxySettings
 from tercet_core.settings.process import CredentialSettings, StaticWorkers, TransportSettings
+from tercet_core.settings.proxy import KEY_VARIABLE, VllmProxySettings
 
 SECRET = "a-secret-that-vllm-never-had"
 

@@ -69,7 +69,7 @@ def _run_tools(read: Callable[[], str | bytes]) -> None:
 
 def _run_vllm_proxy(read: Callable[[], str | bytes]) -> None:
     with gc_paused():
-        from tercet_core.engines.vllm.proxy import VllmProxySettings
+        from tercet_core.settings.proxy import VllmProxySettings
         from tercet_gateway.vllm_proxy import run
 
     run(VllmProxySettings.from_json(read()))

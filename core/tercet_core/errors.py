@@ -4,6 +4,12 @@ The command prints such an error's message with no traceback and exits with its 
 that code from a failed container to name the cause, so the codes must not change.
 """
 
+import re
+from collections.abc import Sequence
+
+FieldPath = Sequence[str | int]
+"""The keys and list indexes that lead to a field of a manifest."""
+
 
 class TercetError(Exception):
     """Something to put right outside the program. The message names the cause and the fix."""
@@ -15,6 +21,16 @@ class ManifestError(TercetError):
     """A manifest or settings file cannot be read, or is invalid."""
 
     exit_code = 2
+
+
+class FieldError(ManifestError):
+    """One field of a manifest is invalid. It prints as `spec.models[0].name: message; fix`."""
+
+    def __init__(self, path: FieldPath, message: str, fix: str = "") -> None:
+        text = f"{message}; {fix}" if fix else message
+        super().__init__(f"{format_path(path)}: {text}" if path else text)
+        self.path = path
+        self.message = message
 
 
 class ModelNotFoundError(TercetError):
@@ -45,3 +61,12 @@ class EmptyCacheError(ModelNotFoundError):
     """The claim for model files holds nothing, and the fetch Job may not write to it."""
 
     exit_code = 7
+
+
+def format_path(path: FieldPath) -> str:
+    """As in `spec.models[0].name`. An unusual key is quoted, so that an error stays on one line."""
+    steps = [
+        f".{step}" if isinstance(step, str) and re.fullmatch(r"[\w$-]{1,80}", step) else f"[{step!r:.80}]"
+        for step in path
+    ]
+    return "".join(steps).removeprefix(".")

@@ -1,7 +1,7 @@
-"""From a file, or an object of the API server, to our resources, or to a list of what is wrong.
+"""Reads and validates manifests: YAML files, and objects from the API server.
 
-`documents` reads the YAML and `mistakes` finds the words. Objects that are not ours are passed over, so a
-pool can share a file with its Namespace, its Secrets or the Gateway API's InferencePool.
+The fields are in `resources/`, and each engine's rules in `engines/`. Objects of other kinds are skipped, so
+a pool can share a file with its Namespace, its Secrets or the Gateway API's InferencePool.
 """
 
 import re
@@ -11,21 +11,36 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from tercet_core.errors import ManifestError
-from tercet_core.resources.accelerator import ACCELERATOR_KIND, AcceleratorClass, builtin_accelerators
+from tercet_core.engines.registry import ENGINE_RULES
+from tercet_core.errors import FieldError, ManifestError
+from tercet_core.resources.accelerator import (
+    ACCELERATOR_KIND,
+    AcceleratorClass,
+    builtin_accelerators,
+    find_accelerator,
+)
 from tercet_core.resources.base import API_VERSION
 from tercet_core.resources.documents import DocumentError, YamlDocument, read_documents
-from tercet_core.resources.field_errors import MAX_SHOWN, Mistake, field_errors
+from tercet_core.resources.field_errors import MAX_SHOWN, field_errors
 from tercet_core.resources.pool import POOL_KIND, InferencePool
-from tercet_core.roles.gateway import accelerator_for
 
 Resource = TypeVar("Resource", InferencePool, AcceleratorClass)
 PoolCheck = Callable[[InferencePool, Mapping[str, AcceleratorClass]], object]
-"""A further check of a pool. It raises a ManifestError whose message starts with a field and a colon."""
+"""A further check of a pool. It raises a ManifestError, which gets a line number if it is a FieldError."""
+
+
+class InvalidResourceError(ManifestError):
+    """A resource breaks its schema or its rules, in one field or several."""
+
+    def __init__(self, errors: list[FieldError]) -> None:
+        super().__init__("\n".join(map(str, errors)))
+        self.errors = errors
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """The valid contents of a manifest file."""
+
     pools: list[InferencePool]
     """At least one."""
     accelerators: Mapping[str, AcceleratorClass]
@@ -33,7 +48,12 @@ class Manifest:
 
 
 def parse_pool(obj: Mapping[str, Any]) -> InferencePool:
-    return _parse(InferencePool, obj)
+    """Accepts what the API server accepts. Raises an InvalidResourceError otherwise."""
+    pool = _parse(InferencePool, obj)
+    for rule in ENGINE_RULES:
+        if not rule.holds(pool.spec):
+            raise InvalidResourceError([FieldError(["spec"], rule.message, rule.fix)])
+    return pool
 
 
 def parse_accelerator(obj: Mapping[str, Any]) -> AcceleratorClass:
@@ -41,7 +61,7 @@ def parse_accelerator(obj: Mapping[str, Any]) -> AcceleratorClass:
 
 
 def parse_manifest(data: bytes, file_name: str, check: PoolCheck | None = None) -> Manifest:
-    """Raises a ManifestError with a line for each mistake, as `file:line: field: fault; fix`."""
+    """Raises a ManifestError with a line for each error, as `file:line: field: message; fix`."""
     manifest, documents = _read(data, file_name, check)
     if not manifest.pools:
         raise ManifestError(
@@ -68,39 +88,33 @@ def _read(data: bytes, file_name: str, check: PoolCheck | None) -> tuple[Manifes
     except DocumentError as error:
         place = f"{file_name}:{error.line}" if error.line else file_name
         raise ManifestError(f"{place}: {error}") from None
-    if reader.complaints:
-        raise ManifestError("\n".join(reader.complaints[:MAX_SHOWN]))
+    if reader.errors:
+        raise ManifestError("\n".join(reader.errors[:MAX_SHOWN]))
     return manifest, documents
-
-
-class _InvalidResourceError(ManifestError):
-    def __init__(self, mistakes: list[Mistake]) -> None:
-        super().__init__("\n".join(map(str, mistakes)))
-        self.mistakes = mistakes
 
 
 def _parse(kind: type[Resource], obj: Mapping[str, Any]) -> Resource:
     try:
         return kind.model_validate(dict(obj), by_name=False)
     except ValidationError as error:
-        raise _InvalidResourceError(field_errors(kind, error)) from None
+        raise InvalidResourceError(field_errors(kind, error)) from None
 
 
 class _ManifestReader:
-    """Reads on past a mistake, so that one run shows them all."""
+    """Parses a file's resources and collects their errors, so that one run shows them all."""
 
     def __init__(self, file_name: str, check: PoolCheck | None) -> None:
-        self.complaints: list[str] = []
+        self.errors: list[str] = []
         self._file_name = file_name
         self._check = check
 
     def read(self, documents: list[YamlDocument]) -> Manifest:
         for document in documents:
             self._check_type(document)
-        classes = self._read_all(AcceleratorClass, ACCELERATOR_KIND, documents)
+        classes = self._read_all(parse_accelerator, ACCELERATOR_KIND, documents)
         accelerators = {**builtin_accelerators(), **{item.metadata.name: item for _, item in classes}}
-        classes_are_known = not self.complaints
-        pools = self._read_all(InferencePool, POOL_KIND, documents)
+        classes_are_known = not self.errors
+        pools = self._read_all(parse_pool, POOL_KIND, documents)
         if classes_are_known:
             for document, pool in pools:
                 self._check_pool(document, pool, accelerators)
@@ -108,26 +122,26 @@ class _ManifestReader:
 
     def _check_type(self, document: YamlDocument) -> None:
         if document.text("apiVersion") != API_VERSION:
-            self._complain(document, Mistake(["apiVersion"], f"must be {API_VERSION}"))
+            self._report(document, FieldError(["apiVersion"], f"must be {API_VERSION}"))
         if document.text("kind") not in (POOL_KIND, ACCELERATOR_KIND):
-            self._complain(document, Mistake(["kind"], f"must be {POOL_KIND} or {ACCELERATOR_KIND}"))
+            self._report(document, FieldError(["kind"], f"must be {POOL_KIND} or {ACCELERATOR_KIND}"))
 
     def _read_all(
-        self, kind: type[Resource], kind_name: str, documents: list[YamlDocument]
+        self, parse: Callable[[Mapping[str, Any]], Resource], kind_name: str, documents: list[YamlDocument]
     ) -> list[tuple[YamlDocument, Resource]]:
         found: dict[tuple[str | None, str], tuple[YamlDocument, Resource]] = {}
         for document in documents:
             if (document.text("apiVersion"), document.text("kind")) != (API_VERSION, kind_name):
                 continue
             try:
-                resource = _parse(kind, _as_written(document.value()))
-            except _InvalidResourceError as error:
-                self._complain(document, *error.mistakes)
+                resource = parse(_without_cluster_state(document.value()))
+            except InvalidResourceError as error:
+                self._report(document, *error.errors)
                 continue
             key = (resource.metadata.namespace, resource.metadata.name)
             if key in found:
                 message = f"the {kind_name} on line {found[key][0].line()} has this name too; rename one"
-                self._complain(document, Mistake(["metadata", "name"], message))
+                self._report(document, FieldError(["metadata", "name"], message))
             found[key] = (document, resource)
         return list(found.values())
 
@@ -135,18 +149,20 @@ class _ManifestReader:
         self, document: YamlDocument, pool: InferencePool, accelerators: Mapping[str, AcceleratorClass]
     ) -> None:
         try:
-            for role in pool.spec.scalable():
-                accelerator_for(pool, role, accelerators)
+            for role, spec in pool.spec.scalable().items():
+                find_accelerator(accelerators, spec.accelerator, ("spec", role))
             if self._check:
                 self._check(pool, accelerators)
+        except FieldError as error:
+            self._report(document, error)
         except ManifestError as error:
             steps = re.findall(r"\[([0-9]{1,9})\]|([^.\[]+)", str(error).partition(":")[0])
             line = document.line([name or int(index) for index, name in steps])
-            self.complaints.append(f"{self._file_name}:{line}: {error}")
+            self.errors.append(f"{self._file_name}:{line}: {error}")
 
-    def _complain(self, document: YamlDocument, *mistakes: Mistake) -> None:
-        placed = sorted((document.line(mistake.path), str(mistake)) for mistake in mistakes)
-        self.complaints += [f"{self._file_name}:{line}: {text}" for line, text in placed]
+    def _report(self, document: YamlDocument, *errors: FieldError) -> None:
+        placed = sorted((document.line(error.path), str(error)) for error in errors)
+        self.errors += [f"{self._file_name}:{line}: {text}" for line, text in placed]
 
 
 def _unpack(documents: Iterable[YamlDocument]) -> Iterator[YamlDocument]:
@@ -160,14 +176,14 @@ def _unpack(documents: Iterable[YamlDocument]) -> Iterator[YamlDocument]:
 
 
 def _is_ours(document: YamlDocument) -> bool:
-    """Also when it is only meant to be: with a slip in its apiVersion, or none."""
+    """Whether the object is meant for Tercet, even if its apiVersion is misspelt or missing."""
     api_version = document.text("apiVersion").lower()
     ungrouped = "/" not in api_version and document.text("kind") in (POOL_KIND, ACCELERATOR_KIND)
     return api_version.startswith("tercet") or ungrouped
 
 
-def _as_written(obj: dict[str, Any]) -> dict[str, Any]:
-    """Without what ties an exported object to the cluster that it came from."""
+def _without_cluster_state(obj: dict[str, Any]) -> dict[str, Any]:
+    """Removes what ties an exported object to the cluster that it came from."""
     obj.pop("status", None)
     if isinstance(obj.get("metadata"), dict):
         obj["metadata"] |= {"uid": None, "generation": None}

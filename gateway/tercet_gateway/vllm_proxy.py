@@ -17,11 +17,10 @@ import aiohttp
 import uvloop
 from aiohttp import web
 
-from tercet_core.engines.vllm.command import KEY_VARIABLE
-from tercet_core.engines.vllm.proxy import ALIVE_PATH, VLLM_HOST, VllmProxySettings
 from tercet_core.errors import ManifestError, TercetError
 from tercet_core.runtime.credentials import PoolCredentials
 from tercet_core.runtime.open_files import raise_open_file_limit
+from tercet_core.settings.proxy import ALIVE_PATH, KEY_VARIABLE, VLLM_HOST, VllmProxySettings
 from tercet_gateway.http.log_filter import redact_malformed_request
 from tercet_proto.transport import REQUEST_HEADER, SECRET_HEADER, join_address
 

@@ -12,10 +12,10 @@ from aiohttp import web
 from gateway.clients.test_vllm import listening
 from support.members import POOL_NAME, mount, mount_certificate
 from support.processes import free_port
-from tercet_core.engines.vllm.proxy import VllmProxySettings
 from tercet_core.runtime import credentials
 from tercet_core.runtime.tls import read_certificate
 from tercet_core.settings.process import CredentialSettings
+from tercet_core.settings.proxy import VllmProxySettings
 from tercet_gateway.vllm_proxy import serving_proxy
 from tercet_proto.transport import SECRET_HEADER
 

@@ -9,8 +9,9 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from tercet.common.arguments import UsageError
+from tercet_core.engines.driver import MissingImageError
 from tercet_core.engines.images import require_vendor_images
-from tercet_core.errors import ManifestError
+from tercet_core.errors import FieldError, FieldPath, ManifestError
 from tercet_core.manifest import Manifest, parse_classes, parse_manifest
 from tercet_core.resources.accelerator import AcceleratorClass
 from tercet_core.resources.base import Image, Namespace
@@ -19,7 +20,6 @@ from tercet_core.resources.pool import InferencePool
 from tercet_gateway.text.prompt.template import compile_template
 from tercet_operator.render import render_pool
 from tercet_operator.render.defaults import apply_defaults
-from tercet_operator.render.engine_server import NoVllmImageError
 
 _STANDARD_INPUT = Path("-")
 
@@ -70,7 +70,7 @@ def check_for_cluster(pool: InferencePool, accelerators: Mapping[str, Accelerato
 
 
 def _check_for_machine(pool: InferencePool, accelerators: Mapping[str, AcceleratorClass]) -> None:
-    with suppress(NoVllmImageError):
+    with suppress(MissingImageError):
         _check_pool(pool, accelerators)
 
 
@@ -78,19 +78,17 @@ def _check_pool(pool: InferencePool, accelerators: Mapping[str, AcceleratorClass
     """What no schema shows: whether templates compile, `podTemplate`s merge, and vLLM's roles pair."""
     for index, model in enumerate(pool.spec.models):
         if model.chat_template:
-            _check_template(f"spec.models[{index}].chatTemplate", model.chat_template)
+            _check_template(("spec", "models", index, "chatTemplate"), model.chat_template)
     render_pool(pool, accelerators, "tercet")
 
 
-def _check_template(field: str, source: str) -> None:
+def _check_template(path: FieldPath, source: str) -> None:
     try:
         compile_template(source)
     except ValueError as error:
-        raise ManifestError(f"{field}: the template {error}") from None
+        raise FieldError(path, f"the template {error}") from None
     if "messages" not in source:
-        raise ManifestError(
-            f"{field}: never reads `messages`; give the Jinja source itself, not a name or a path"
-        )
+        raise FieldError(path, "never reads `messages`", "give the Jinja source itself, not a name or a path")
 
 
 def _check_option(option: str, form: Any, value: str) -> None:

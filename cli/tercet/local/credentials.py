@@ -6,26 +6,26 @@ from pathlib import Path
 
 from tercet.common.arguments import UsageError
 from tercet.local.processes import ApiOptions, cold_dir, commands_dir
+from tercet_core.engines.group import worker_groups
 from tercet_core.errors import ManifestError, TercetError
 from tercet_core.resources.pool import InferencePool
 from tercet_core.roles.tools import secret_variables
 from tercet_core.runtime.loopback import is_loopback
-from tercet_core.settings.process import WORKER_ROLES
 from tercet_gateway.tenants.keys import read_keys
 
 
-def require_keys(front: ApiOptions) -> None:
-    if not is_loopback(front.host):
+def require_keys(api: ApiOptions) -> None:
+    if not is_loopback(api.host):
         try:
-            ipaddress.ip_address(front.host)
+            ipaddress.ip_address(api.host)
         except ValueError:
-            raise UsageError(f"--host {front.host!r} is not an IP address; write it like 0.0.0.0") from None
-        if front.keys is None:
+            raise UsageError(f"--host {api.host!r} is not an IP address; write it like 0.0.0.0") from None
+        if api.keys is None:
             raise UsageError(
-                f"others can reach {front.host}, so it needs API keys; name a file of them with --keys"
+                f"others can reach {api.host}, so it needs API keys; name a file of them with --keys"
             )
-    if front.keys and not read_keys(front.keys).digests:
-        raise UsageError(f"{front.keys} has no API keys; write one a line")
+    if api.keys and not read_keys(api.keys).digests:
+        raise UsageError(f"{api.keys} has no API keys; write one a line")
 
 
 def require_secrets(pool: InferencePool, environment: Mapping[str, str]) -> None:
@@ -41,15 +41,15 @@ def require_secrets(pool: InferencePool, environment: Mapping[str, str]) -> None
         raise TercetError("\n".join(lines))
 
 
-def protected_paths(front: ApiOptions, state_dir: Path) -> list[Path]:
+def protected_paths(pool: InferencePool, api: ApiOptions, state_dir: Path) -> list[Path]:
     """The API keys, the hub's tokens and the tenants' data, with links followed."""
     # Only here, because it reads the environment once, and the pool's variables must be in it.
     from huggingface_hub.constants import HF_STORED_TOKENS_PATH, HF_TOKEN_PATH
 
     paths = [Path(HF_TOKEN_PATH), Path(HF_STORED_TOKENS_PATH), commands_dir(state_dir)]
-    paths += [cold_dir(state_dir, role) for role in WORKER_ROLES]
-    if front.keys:
-        paths += [front.keys, *(it for it in front.keys.glob("*") if it.is_symlink())]
+    paths += [cold_dir(state_dir, group.name) for group in worker_groups(pool.spec)]
+    if api.keys:
+        paths += [api.keys, *(it for it in api.keys.glob("*") if it.is_symlink())]
     return [path.resolve() for path in paths]
 
 

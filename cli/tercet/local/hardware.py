@@ -1,4 +1,4 @@
-"""Whether this machine has a pool's hardware, and the same pool for a machine that has only CPUs.
+"""Checks that this machine has a pool's hardware, and moves a pool to the CPU for `--cpu`.
 
 Node labels mean nothing here: any NVIDIA GPU serves any NVIDIA class, and any CPU serves a class of CPUs.
 """
@@ -10,69 +10,63 @@ from importlib.metadata import entry_points
 from importlib.util import find_spec
 from itertools import takewhile
 
-from tercet.local.external import NVIDIA
+from tercet_core.engines.driver import EngineDriver
+from tercet_core.engines.group import with_group_specs, worker_groups
+from tercet_core.engines.registry import DRIVERS, drivers_for, enabled_drivers
 from tercet_core.errors import MissingBackendError, TercetError
-from tercet_core.resources.accelerator import AcceleratorClass
+from tercet_core.resources.accelerator import NVIDIA_GPU, AcceleratorClass
 from tercet_core.resources.pool import HotTierSpec, InferencePool, WorkerSpec
-from tercet_core.roles.gateway import PYTORCH_BACKENDS, accelerator_for, active_roles
-from tercet_core.settings.process import WORKER_ROLES, EngineName
 
-_DRIVER_SECONDS = 30
+_NVIDIA_SMI_SECONDS = 30
 
 
 def require_hardware(pool: InferencePool, accelerators: Mapping[str, AcceleratorClass]) -> None:
-    roles = active_roles(pool, accelerators)
+    drivers = enabled_drivers(pool, accelerators)
     lacking = [
-        f"{accelerator.metadata.name} for {role} ({why})"
-        for role, accelerator in roles
-        if (why := _lack(accelerator, pool.spec.workers(role).devices if pool.spec.engine == "vllm" else 1))
+        f"{it.group.spec.accelerator} for {it.group.name} ({why})" for it in drivers if (why := _missing(it))
     ]
     if lacking:
         raise TercetError(f"this machine lacks {' and '.join(lacking)}; add --cpu to run on the CPU anyway")
-    for role, accelerator in roles if pool.spec.engine == "tercet" else ():
-        if accelerator.spec.scheduling.backend in PYTORCH_BACKENDS and find_spec("torch") is None:
+    for driver in drivers:
+        if driver.needs_pytorch and find_spec("torch") is None:
             raise MissingBackendError(
-                f"{role} on {accelerator.metadata.name} needs PyTorch; install tercet[torch], or add --cpu"
+                f"{driver.group.name} on {driver.group.spec.accelerator} needs PyTorch; "
+                "install tercet[torch], or add --cpu"
             )
 
 
 def on_cpu(pool: InferencePool, accelerators: Mapping[str, AcceleratorClass]) -> InferencePool:
-    """Every role on the class `cpu`, without the settings that were chosen for other hardware."""
-    spec = pool.spec
-    update: dict[str, object] = {
-        role: _role_on_cpu(spec.workers(role), accelerator_for(pool, role, accelerators), spec.engine)
-        for role in WORKER_ROLES
-    }
-    update["tools"] = spec.tools and spec.tools.model_copy(update={"accelerator": "cpu"})
-    update["models"] = [
-        model.model_copy(update={"weights": "auto"}) if model.weights == "fp8" else model
-        for model in spec.models
-    ]
-    update["vllm"] = spec.vllm and spec.vllm.model_copy(update={"block_size": None, "transfer": None})
-    return pool.model_copy(update={"spec": spec.model_copy(update=update)})
+    """The pool with every role on the class `cpu`, without the settings that suit only other hardware."""
+    pool = with_group_specs(
+        pool, {it.group.name: _group_on_cpu(it) for it in drivers_for(pool, accelerators)}
+    )
+    for engine in {group.engine for group in worker_groups(pool.spec)}:
+        pool = DRIVERS[engine].adapt_to_cpu(pool)
+    tools = pool.spec.tools and pool.spec.tools.model_copy(update={"accelerator": "cpu"})
+    return pool.model_copy(update={"spec": pool.spec.model_copy(update={"tools": tools})})
 
 
-def _role_on_cpu(spec: WorkerSpec, accelerator: AcceleratorClass, engine: EngineName) -> WorkerSpec:
-    hot = HotTierSpec() if accelerator.spec.scheduling.resource_name else spec.kv_cache.hot
-    warm = None if engine == "vllm" else spec.kv_cache.warm  # vLLM offloads only from a GPU.
-    kv_cache = spec.kv_cache.model_copy(update={"hot": hot, "warm": warm, "format": "auto"})
-    return spec.model_copy(update={"accelerator": "cpu", "devices": 1, "kv_cache": kv_cache, "vllm": None})
+def _group_on_cpu(driver: EngineDriver) -> WorkerSpec:
+    spec = driver.group.spec
+    hot = HotTierSpec() if driver.accelerator.spec.scheduling.resource_name else spec.kv_cache.hot
+    kv_cache = spec.kv_cache.model_copy(update={"hot": hot, "format": "auto"})
+    return spec.model_copy(update={"accelerator": "cpu", "devices": 1, "kv_cache": kv_cache})
 
 
-def _lack(accelerator: AcceleratorClass, devices: int) -> str | None:
-    """Another vendor's device cannot be looked for, so its back end stands for it."""
-    scheduling = accelerator.spec.scheduling
-    if scheduling.resource_name == NVIDIA or scheduling.backend == "torch-cuda":
-        found = nvidia_gpus()
-        if found < devices:
-            return f"{devices} NVIDIA GPUs wanted, {found} found" if found else "no NVIDIA GPU found"
+def _missing(driver: EngineDriver) -> str | None:
+    """Why the group cannot run here, if so. A vendor's device counts as present if its back end is."""
+    scheduling = driver.accelerator.spec.scheduling
+    if scheduling.resource_name == NVIDIA_GPU or scheduling.backend == "torch-cuda":
+        wanted, found = driver.group.spec.devices if driver.exclusive_devices else 1, nvidia_gpus()
+        if found < wanted:
+            return f"{wanted} NVIDIA GPUs wanted, {found} found" if found else "no NVIDIA GPU found"
     elif scheduling.needs_vendor_image and not _is_installed(scheduling.backend):
         return f"its vendor's back end {scheduling.backend} is not installed"
     return None
 
 
 def _is_installed(backend: str) -> bool:
-    from tercet_workers.backends.discovery import GROUP  # It brings NumPy, which would slow every start.
+    from tercet_workers.backends.discovery import GROUP  # It imports NumPy, which is slow.
 
     return backend in entry_points(group=GROUP).names
 
@@ -80,7 +74,7 @@ def _is_installed(backend: str) -> bool:
 def nvidia_gpus() -> int:
     try:
         listing = subprocess.run(
-            ["nvidia-smi", "-L"], capture_output=True, timeout=_DRIVER_SECONDS, check=True
+            ["nvidia-smi", "-L"], capture_output=True, timeout=_NVIDIA_SMI_SECONDS, check=True
         ).stdout
     except (OSError, subprocess.SubprocessError):
         return 0

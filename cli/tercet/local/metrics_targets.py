@@ -32,7 +32,7 @@ def list_targets(layout: ProcessPlan) -> str:
             "labels": {"namespace": NAMESPACE, "instance": f"{member.settings.pool}-{member.name}"}
             | ({"pool": member.settings.pool, "role": member.role} if member.program else {}),
         }
-        for member in layout.members
+        for member in layout.processes
     ]
     return json.dumps(groups, indent=2) + "\n"
 

@@ -1,93 +1,60 @@
-"""A pool's models on this machine: whether they will fit, and then their files."""
+"""Checks that a pool's workers can start and will fit on this machine, and then downloads its models."""
 
-import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import psutil
 
-from tercet.local.external import NVIDIA, ExternalServers
+from tercet.local.external import exclusive_gpus
 from tercet.local.hardware import nvidia_gpus
-from tercet.local.processes import LOOPBACK, replicas
-from tercet_core.engines.vllm.command import PROGRAM, host_memory
-from tercet_core.errors import TercetError, UnsupportedModelError
-from tercet_core.models.engine_shape import read_shape
+from tercet.local.processes import LocalModel
+from tercet_core.engines.driver import EngineDriver, read_size
+from tercet_core.engines.registry import enabled_drivers
+from tercet_core.errors import TercetError
 from tercet_core.models.files import fetch_model, weight_files
-from tercet_core.models.sizing import RUNTIME_BYTES, ModelSize, plan_memory
+from tercet_core.models.sizing import RUNTIME_BYTES
 from tercet_core.resources.accelerator import AcceleratorClass
 from tercet_core.resources.pool import InferencePool
-from tercet_core.roles.gateway import accelerator_for, worker_settings
 from tercet_core.runtime.host import require_memory
-from tercet_core.settings.process import WORKER_ROLES, ModelSettings
+from tercet_core.settings.process import ModelSettings
 
 
-def fetch_models(pool: InferencePool, accelerators: Mapping[str, AcceleratorClass]) -> list[Path]:
-    """The models' folders. Weights are downloaded once for all processes, and only if they will fit."""
-    if pool.spec.engine == "vllm":
-        return [_fetch_for_vllm(pool, accelerators)]
-    roles = [
-        worker_settings(pool, role, accelerator_for(pool, role, accelerators), host=LOOPBACK)
-        for role in WORKER_ROLES
-        if replicas(pool, role)
-    ]
-    models = roles[0].models
-    shapes = [read_shape(fetch_model(model, weights=False)) for model in models]
-    workers = sum(replicas(pool, each.role) * plan_memory(each, shapes).total_bytes for each in roles)
+def fetch_models(pool: InferencePool, accelerators: Mapping[str, AcceleratorClass]) -> list[LocalModel]:
+    """Downloads the weights once for all processes, and only if they will fit."""
+    drivers = enabled_drivers(pool, accelerators)
+    _require_programs(drivers)
+    _require_gpus(drivers)
+    models = [model.to_settings() for model in pool.spec.models]
+    configs = [fetch_model(model, weights=False) for model in models]
+    workers = sum(it.group.spec.initial_replicas * it.local_memory(configs) for it in drivers)
     require_memory(workers + RUNTIME_BYTES)
     return [_fetch_weights(model) for model in models]
 
 
-def vllm_servers(pool: InferencePool, folder: Path) -> ExternalServers | None:
-    """`folder` has the files of the pool's first model."""
-    return (
-        ExternalServers(folder.absolute(), _size(folder), os.environ) if pool.spec.engine == "vllm" else None
-    )
+def _require_programs(drivers: Sequence[EngineDriver]) -> None:
+    for driver in drivers:
+        if (server := driver.http_server) and shutil.which(server.program) is None:
+            raise TercetError(
+                f"the pool has engine: {driver.group.engine}, but there is no `{server.program}` on the "
+                f"PATH; install {server.packages}, in an environment of their own if you like, and add its "
+                "bin folder to the PATH"
+            )
 
 
-def _fetch_for_vllm(pool: InferencePool, accelerators: Mapping[str, AcceleratorClass]) -> Path:
-    if shutil.which(PROGRAM) is None:
-        raise TercetError(
-            f"the pool has engine: vllm, but there is no `{PROGRAM}` on the PATH; install vllm and nixl, "
-            "in an environment of their own if you like, and add its bin folder to the PATH"
-        )
-    _require_gpus(pool, accelerators)
-    (spec,) = pool.spec.models
-    model = ModelSettings(name=spec.name, source=spec.source, revision=spec.revision)
-    size = _size(fetch_model(model, weights=False))
-    servers = sum(
-        replicas(pool, role) * host_memory(pool, role, accelerator_for(pool, role, accelerators), size)
-        for role in WORKER_ROLES
-    )
-    require_memory(servers + RUNTIME_BYTES)
-    return _fetch_weights(model)
-
-
-def _require_gpus(pool: InferencePool, accelerators: Mapping[str, AcceleratorClass]) -> None:
-    wanted = sum(
-        replicas(pool, role) * pool.spec.workers(role).devices
-        for role in WORKER_ROLES
-        if accelerator_for(pool, role, accelerators).spec.scheduling.resource_name == NVIDIA
-    )
+def _require_gpus(drivers: Sequence[EngineDriver]) -> None:
+    wanted = sum(it.group.spec.initial_replicas * exclusive_gpus(it) for it in drivers)
     if wanted and wanted > (found := nvidia_gpus()):
         raise TercetError(
-            f"each vLLM server needs GPUs of its own, {wanted} in all, and this machine has {found}; "
+            f"each server needs GPUs of its own, {wanted} in all, and this machine has {found}; "
             "lower devices or replicas, or set prefill.replicas to 0"
         )
 
 
-def _size(folder: Path) -> ModelSize | None:
-    """None for an architecture that only vLLM knows."""
-    try:
-        return ModelSize.of(read_shape(folder))
-    except UnsupportedModelError:
-        return None
-
-
-def _fetch_weights(model: ModelSettings) -> Path:
+def _fetch_weights(model: ModelSettings) -> LocalModel:
     folder = fetch_model(model, weights=True, progress=True)
     weight_files(folder)
-    return folder
+    return LocalModel(folder.absolute(), read_size(folder))
 
 
 def discard_partial_downloads() -> None:

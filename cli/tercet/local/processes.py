@@ -1,4 +1,4 @@
-"""Which processes a pool has on one machine, and what each is told. No I/O."""
+"""Plans a pool's processes on one machine: their names, ports, threads and settings. No I/O."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,48 +6,53 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tercet.local.external import ExternalProgram, ExternalServers
+from tercet_core.engines.driver import WorkerPlacement
+from tercet_core.engines.registry import enabled_drivers
+from tercet_core.models.sizing import ModelSize
 from tercet_core.resources.accelerator import AcceleratorClass
 from tercet_core.resources.pod import EnvVar
 from tercet_core.resources.pool import InferencePool
-from tercet_core.resources.scaling import ScalableRole
-from tercet_core.roles.gateway import accelerator_for, gateway_settings, worker_settings
+from tercet_core.roles.gateway import gateway_settings
 from tercet_core.roles.tools import tool_settings
 from tercet_core.settings.process import (
-    WORKER_ROLES,
     CredentialSettings,
     GatewaySettings,
     StaticWorkers,
     ToolSettings,
-    WorkerRole,
     WorkerSettings,
 )
 
 LOOPBACK = "127.0.0.1"
 DRAIN_SECONDS = 5.0
-"""Unless the manifest sets `drainTimeout`. Less than a pod gets, since someone waits at the terminal."""
+"""The drain time unless the manifest sets one. It is shorter than a pod's, because a user is waiting."""
 
 
 @dataclass(frozen=True)
 class ApiOptions:
-    """Where the API is served, and to whom. All else stays on loopback."""
+    """The address and API keys of the gateway. Every other port stays on loopback."""
 
     host: str = LOOPBACK
     port: int = 0
     keys: Path | None = None
 
 
-def connect_address(host: str) -> str:
-    """An address at which this machine reaches a server that listens on `host`."""
-    return {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
+@dataclass(frozen=True)
+class LocalModel:
+    """A downloaded model."""
+
+    folder: Path
+    size: ModelSize | None
 
 
 @dataclass(frozen=True)
 class ProcessSpec:
+    """One process of the pool, and its settings."""
+
     name: str
     role: str
     settings: GatewaySettings | WorkerSettings | ToolSettings
     program: ExternalProgram | None = None
-    """What to run instead of Tercet's own role. `settings` then only describes it."""
+    """What to run instead of `tercet run ROLE`. `settings` then only records its ports and threads."""
 
     @property
     def secret_variables(self) -> list[str]:
@@ -57,22 +62,24 @@ class ProcessSpec:
 
 @dataclass(frozen=True)
 class ProcessPlan:
+    """All the processes of a pool."""
+
     gateway: ProcessSpec
     workers: list[ProcessSpec]
 
     @property
-    def members(self) -> list[ProcessSpec]:
+    def processes(self) -> list[ProcessSpec]:
         return [self.gateway, *self.workers]
 
 
-def replicas(pool: InferencePool, role: ScalableRole) -> int:
-    if (spec := pool.spec.scalable().get(role)) is None:
-        return 0
-    return 1 if spec.replicas is None else spec.replicas
+def connect_address(host: str) -> str:
+    """An address at which this machine reaches a server that listens on `host`."""
+    return {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
 
 
-def cold_dir(state_dir: Path, role: WorkerRole) -> Path:
-    return state_dir / "kv" / role
+def cold_dir(state_dir: Path, group: str) -> Path:
+    """The cold tier, which the workers of one group share."""
+    return state_dir / "kv" / group
 
 
 def packed_dir(state_dir: Path) -> Path:
@@ -87,44 +94,49 @@ def plan_processes(
     pool: InferencePool,
     accelerators: Mapping[str, AcceleratorClass],
     *,
-    front: ApiOptions,
+    api: ApiOptions,
     secret: str,
     free_ports: Iterator[int],
     cpus: int,
     state_dir: Path,
-    vllm: ExternalServers | None = None,
+    models: Sequence[LocalModel] = (),
+    environment: Mapping[str, str] | None = None,
     protected: Sequence[Path] = (),
 ) -> ProcessPlan:
-    """There is one gateway whatever its `replicas`, since there is one port. A role has one cold tier.
+    """There is one gateway whatever its `replicas`, since there is one port.
 
-    `protected` are the paths that no MCP command may reach.
+    `environment` is what third-party servers inherit. `protected` are paths that no MCP command may reach.
     """
-    slots = [(role, index) for role in WORKER_ROLES for index in range(replicas(pool, role))]
-    shares = share_cpus([pool.spec.workers(role).threads for role, _ in slots], cpus)
     drain = {} if "drain_timeout" in pool.spec.model_fields_set else {"drain_seconds": DRAIN_SECONDS}
-    shared = {"trust": CredentialSettings(secret=secret), **drain}
+    common = {"trust": CredentialSettings(secret=secret), **drain}
+    servers = ExternalServers(environment or {})
+    slots = [
+        (driver, name)
+        for driver in enabled_drivers(pool, accelerators)
+        for name in _names(driver.group.name, driver.group.spec.initial_replicas)
+    ]
+    shares = share_cpus([driver.group.spec.threads for driver, _ in slots], cpus)
     workers = []
-    for (role, index), threads in zip(slots, shares, strict=True):
-        port, second_port, program = next(free_ports), next(free_ports), None
-        own = {"threads": threads, **shared}
-        if vllm:  # It serves its metrics beside its API, which leaves a port for NIXL's side channel.
-            settings = WorkerSettings(
-                pool=pool.metadata.name, models=(), role=role, host=LOOPBACK, port=port, metrics_port=port
-            ).model_copy(update=own)
-            program = vllm.program(pool, accelerators, settings, side_channel_port=second_port)
-        else:
-            settings = worker_settings(
-                pool,
-                role,
-                accelerator_for(pool, role, accelerators),
-                host=LOOPBACK,
-                port=port,
-                metrics_port=second_port,
-                cold_dir=cold_dir(state_dir, role),
-                packed_dir=packed_dir(state_dir),
-            ).model_copy(update=own)
-        workers.append(ProcessSpec(_name(pool, role, index), role, settings, program))
-    for index in range(replicas(pool, "tools")):
+    for (driver, name), threads in zip(slots, shares, strict=True):
+        role, port = driver.group.role, next(free_ports)
+        placement = WorkerPlacement(
+            LOOPBACK,
+            port,
+            extra_port=next(free_ports),
+            threads=threads,
+            cold_dir=cold_dir(state_dir, driver.group.name),
+            packed_dir=packed_dir(state_dir),
+            model_dirs=[model.folder for model in models],
+        )
+        command = driver.command(placement, [model.size for model in models])
+        # A third-party server has its metrics on the port of its API.
+        settings = command.settings or WorkerSettings(
+            pool=pool.metadata.name, models=(), role=role, port=port, metrics_port=port, threads=threads
+        )
+        program = servers.program(driver, command, secret)
+        workers.append(ProcessSpec(name, role, settings.model_copy(update=common), program))
+    folders = {"commands_dir": commands_dir(state_dir), "protected_paths": tuple(protected)}
+    for name in _names("tools", pool.spec.tools.initial_replicas if pool.spec.tools else 0):
         tools = tool_settings(
             pool,
             host=LOOPBACK,
@@ -132,32 +144,24 @@ def plan_processes(
             mcp_port=next(free_ports),
             metrics_port=next(free_ports),
         )
-        tools = tools.model_copy(
-            update={"commands_dir": commands_dir(state_dir), "protected_paths": tuple(protected)}
-        )
-        workers.append(ProcessSpec(_name(pool, "tools", index), "tools", tools.model_copy(update=shared)))
+        workers.append(ProcessSpec(name, "tools", tools.model_copy(update={**folders, **common})))
     addresses = StaticWorkers(**{role: _addresses(workers, role) for role in pool.spec.scalable()})
     gateway = gateway_settings(
-        pool,
-        host=front.host,
-        workers=addresses,
-        keys_dir=None,
-        port=front.port,
-        metrics_port=next(free_ports),
-    ).model_copy(update={"keys_dir": front.keys, "metrics_host": LOOPBACK, **shared})
+        pool, host=api.host, workers=addresses, keys_dir=None, port=api.port, metrics_port=next(free_ports)
+    ).model_copy(update={"keys_dir": api.keys, "metrics_host": LOOPBACK, **common})
     return ProcessPlan(ProcessSpec("gateway", "gateway", gateway), workers)
 
 
-def _name(pool: InferencePool, role: ScalableRole, index: int) -> str:
-    return role if replicas(pool, role) == 1 else f"{role}-{index}"
+def _names(group: str, replicas: int) -> list[str]:
+    return [group] if replicas == 1 else [f"{group}-{index}" for index in range(replicas)]
 
 
-def _addresses(workers: Sequence[ProcessSpec], role: ScalableRole) -> tuple[str, ...]:
+def _addresses(workers: Sequence[ProcessSpec], role: str) -> tuple[str, ...]:
     return tuple(f"{LOOPBACK}:{worker.settings.port}" for worker in workers if worker.role == role)
 
 
 def share_cpus(asked: Sequence[int | None], cpus: int) -> list[int]:
-    """Those that name no thread count split what the others leave, and the last get any odd CPUs."""
+    """Each worker's threads. Workers that ask for none split the remaining CPUs as evenly as they can."""
     left, sharers = cpus - sum(filter(None, asked)), asked.count(None)
     shares = (max((left + index) // sharers, 1) for index in range(sharers))
     return [threads or next(shares) for threads in asked]

@@ -5,10 +5,10 @@ import os
 import tempfile
 from pathlib import Path
 
-from tercet.local.processes import cold_dir, commands_dir, packed_dir, replicas
+from tercet.local.processes import cold_dir, commands_dir, packed_dir
+from tercet_core.engines.group import worker_groups
 from tercet_core.errors import TercetError
 from tercet_core.resources.pool import InferencePool
-from tercet_core.settings.process import WORKER_ROLES
 
 
 def prepare_state_dir(pool: InferencePool, given: Path | None) -> Path:
@@ -18,11 +18,10 @@ def prepare_state_dir(pool: InferencePool, given: Path | None) -> Path:
     """
     state_dir = given.absolute() if given else _usual(pool)
     folders = [state_dir] if given else []
-    for role in WORKER_ROLES:
-        spec = pool.spec.workers(role)
-        if replicas(pool, role) and spec.kv_cache.cold:
-            folders.append(cold_dir(state_dir, role))
-        if replicas(pool, role) and spec.weight_memory is not None:
+    for group in worker_groups(pool.spec):
+        if group.enabled and group.spec.kv_cache.cold:
+            folders.append(cold_dir(state_dir, group.name))
+        if group.enabled and group.spec.weight_memory is not None:
             folders.append(packed_dir(state_dir))
     if pool.spec.tools and any(server.command for server in pool.spec.tools.mcp_servers):
         folders.append(commands_dir(state_dir))

@@ -15,7 +15,7 @@ from tercet.local.child import ChildProcess
 from tercet.local.credentials import protected_paths, require_keys, require_safe_grants, require_secrets
 from tercet.local.hardware import on_cpu, require_hardware
 from tercet.local.metrics_targets import bind_discovery, list_targets, serve_discovery, targets_file
-from tercet.local.models import discard_partial_downloads, fetch_models, vllm_servers
+from tercet.local.models import discard_partial_downloads, fetch_models
 from tercet.local.ports import free_ports, reserve_port
 from tercet.local.processes import ApiOptions, plan_processes, pool_environment
 from tercet.local.spawn import PrestartedGateway
@@ -32,13 +32,13 @@ DEMO = Path(__file__).with_name("demo.yaml")
 def serve_locally(
     head_start: PrestartedGateway,
     file: Path | None,
-    front: ApiOptions,
+    api: ApiOptions,
     discovery_port: int | None,
     state_dir: Path | None,
     *,
     cpu: bool,
 ) -> None:
-    require_keys(front)
+    require_keys(api)
     file = file or DEMO
     manifest = load_manifest(file, local=True)
     pool = _only_pool(manifest, file)
@@ -48,33 +48,34 @@ def serve_locally(
         pool = on_cpu(pool, manifest.accelerators)
     require_hardware(pool, manifest.accelerators)
     require_secrets(pool, os.environ)
-    with reserve_port(front.port, front.host), bind_discovery(discovery_port):
+    with reserve_port(api.port, api.host), bind_discovery(discovery_port):
         pass  # Better to hear of a taken port before a download than after.
     state = prepare_state_dir(pool, state_dir)
-    require_safe_grants(pool, protected := protected_paths(front, state))
+    require_safe_grants(pool, protected := protected_paths(pool, api, state))
     exit_on_stop_signals(head_start.kill_gateway, discard_partial_downloads)
     try:
-        folders = fetch_models(pool, manifest.accelerators)
+        models = fetch_models(pool, manifest.accelerators)
     except ManifestError as error:
         raise ManifestError(f"{file_name(file)}: {error}") from None
 
     def announce(children: Sequence[ChildProcess]) -> None:
         with suppress(OSError):
-            print(ready_banner(children, folders[0], discovery.url), flush=True)
+            print(ready_banner(children, models[0].folder, discovery.url), flush=True)
 
     with ExitStack() as running:
         with ExitStack() as held:
-            port = held.enter_context(reserve_port(front.port, front.host))
+            port = held.enter_context(reserve_port(api.port, api.host))
             discovery = running.enter_context(serve_discovery(discovery_port))
             layout = plan_processes(
                 pool,
                 manifest.accelerators,
-                front=replace(front, port=port),
+                api=replace(api, port=port),
                 secret=secrets.token_urlsafe(32),
                 free_ports=free_ports(held),
                 cpus=available_cpus(),
                 state_dir=state,
-                vllm=vllm_servers(pool, folders[0]),
+                models=models,
+                environment=os.environ,
                 protected=protected,
             )
         discovery.targets = list_targets(layout)

@@ -10,8 +10,9 @@ from tercet.common.slo import LatencySlo
 from tercet.plan.layout import CandidateLayout, KvStorage, RoleLayout
 from tercet.plan.models import PlannedModel
 from tercet.plan.output import Json
-from tercet_core.errors import ManifestError
-from tercet_core.manifest import parse_pool
+from tercet_core.engines.driver import IncompatibleGroupsError
+from tercet_core.errors import FieldError
+from tercet_core.manifest import InvalidResourceError, parse_pool
 from tercet_core.resources.accelerator import AcceleratorClass, builtin_accelerators
 from tercet_core.resources.base import API_VERSION
 from tercet_core.resources.documents import write_documents
@@ -55,12 +56,14 @@ class ManifestBuilder:
         pool = self._pool(layout, engine)
         try:
             check_for_cluster(parse_pool(pool), self.classes)
-        except ManifestError as error:
-            if "--attention-backend" in str(error):
+        except InvalidResourceError as error:
+            return PlannedManifest(obstacle=error.errors[0].message)
+        except FieldError as error:
+            if isinstance(error, IncompatibleGroupsError) and "--attention-backend" in error.settings:
                 return PlannedManifest(
                     obstacle="vLLM hands no KV between devices with different attention back ends"
                 )
-            return PlannedManifest(obstacle=re.sub(r"^spec\S*: |;.*", "", str(error).splitlines()[0]))
+            return PlannedManifest(obstacle=error.message)
         own = [it.to_dict() for it in used if it != builtin_accelerators().get(it.metadata.name)]
         return PlannedManifest(write_documents([*own, pool]), engine=engine)
 

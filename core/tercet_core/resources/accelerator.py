@@ -9,12 +9,14 @@ from typing import Annotated, Final, Literal
 import yaml
 from pydantic import Field
 
+from tercet_core.errors import FieldError, FieldPath
 from tercet_core.resources.base import Image, Map, ResourceName, Section, StringFormat
 from tercet_core.resources.capabilities import DeviceCapabilities
 from tercet_core.resources.pod import ObjectMeta, Toleration
 
 ACCELERATOR_KIND: Final = "AcceleratorClass"
 ACCELERATOR_PLURAL: Final = "acceleratorclasses"
+NVIDIA_GPU: Final = "nvidia.com/gpu"
 
 
 class EngineImages(Section):
@@ -61,3 +63,16 @@ def builtin_accelerators() -> Mapping[str, AcceleratorClass]:
     paths = sorted(files(__package__).joinpath("accelerators").iterdir(), key=str)
     classes = [AcceleratorClass.model_validate(yaml.safe_load(path.read_bytes())) for path in paths]
     return MappingProxyType({accelerator.metadata.name: accelerator for accelerator in classes})
+
+
+def find_accelerator(
+    accelerators: Mapping[str, AcceleratorClass], name: str, path: FieldPath
+) -> AcceleratorClass:
+    """The class that a role names. `path` is the role's section of the manifest, for the error."""
+    if name not in accelerators:
+        raise FieldError(
+            (*path, "accelerator"),
+            f"there is no AcceleratorClass {name!r}",
+            f"define it, or use {', '.join(sorted(accelerators))}",
+        )
+    return accelerators[name]

@@ -33,6 +33,14 @@ class ValidationRule:
     message: str
     cel: str
     holds: Callable[[Any], bool]
+    fix: str = ""
+
+    def to_schema(self) -> dict[str, str]:
+        """An entry of `x-kubernetes-validations`."""
+        return {"message": str(self), "rule": self.cel}
+
+    def __str__(self) -> str:
+        return f"{self.message}; {self.fix}" if self.fix else self.message
 
 
 class Section(BaseModel):
@@ -64,15 +72,16 @@ class Section(BaseModel):
     def _check_rules(self) -> Self:
         for rule in self.rules:
             if not rule.holds(self):
-                raise ValueError(rule.message)
+                raise ValueError(str(rule))
         return self
 
     @classmethod
     def __get_pydantic_json_schema__(cls, core: CoreSchema, handler: GetJsonSchemaHandler) -> JsonSchemaValue:
         schema = handler(core)
         if cls.rules:
-            validations = [{"rule": rule.cel, "message": rule.message} for rule in cls.rules]
-            handler.resolve_ref_schema(schema)["x-kubernetes-validations"] = validations
+            handler.resolve_ref_schema(schema)["x-kubernetes-validations"] = [
+                it.to_schema() for it in cls.rules
+            ]
         return schema
 
 

@@ -6,7 +6,7 @@ kubectl, `2024-08-01` and `1:30` a date and a number only to PyYAML. kubectl's r
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,11 +15,11 @@ from yaml.composer import Composer
 from yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from yaml.reader import ReaderError
 
+from tercet_core.errors import FieldPath
+
 MAX_BYTES = 2 * 2**20
 """Of a file, and of its text once every alias is replaced by what it stands for."""
 MAX_DEPTH = 64
-
-FieldPath = Sequence[str | int]
 
 _TAG = "tag:yaml.org,2002:"
 _TRUE = ("y", "Y", "yes", "Yes", "YES", "true", "True", "TRUE", "on", "On", "ON")

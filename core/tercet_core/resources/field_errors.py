@@ -1,15 +1,14 @@
-"""Words for what pydantic finds wrong with a resource: the field, the fault and the fix."""
+"""Turns pydantic's validation errors into `FieldError`s that say what is wrong and how to fix it."""
 
 import difflib
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import get_args
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from tercet_core.resources.documents import FieldPath
+from tercet_core.errors import FieldError, FieldPath, format_path
 
 MAX_SHOWN = 20
 
@@ -22,26 +21,17 @@ _WANTED = {
     "model_type": "a section of `key: value` lines",
 }
 _BOUNDS = {
-    "greater_than_equal": "is too small; use {ge} or more",
-    "less_than_equal": "is too large; use {le} or less",
-    "too_short": "is empty; add at least one item",
-    "too_long": "has {actual_length} items; use at most {max_length}",
-    "string_too_short": "is empty; fill it in or remove it",
-    "string_too_long": "is too long; use at most {max_length} characters",
+    "greater_than_equal": ("is too small", "use {ge} or more"),
+    "less_than_equal": ("is too large", "use {le} or less"),
+    "too_short": ("is empty", "add at least one item"),
+    "too_long": ("has {actual_length} items", "use at most {max_length}"),
+    "string_too_short": ("is empty", "fill it in or remove it"),
+    "string_too_long": ("is too long", "use at most {max_length} characters"),
 }
 
 
-@dataclass(frozen=True)
-class Mistake:
-    path: FieldPath
-    message: str
-
-    def __str__(self) -> str:
-        return f"{_spell(self.path)}: {self.message}" if self.path else self.message
-
-
-def field_errors(kind: type[BaseModel], error: ValidationError) -> list[Mistake]:
-    """The first `MAX_SHOWN` mistakes. A field that is missing because it is misspelt counts once."""
+def field_errors(kind: type[BaseModel], error: ValidationError) -> list[FieldError]:
+    """The first `MAX_SHOWN` errors. A field that is missing because it is misspelt counts once."""
     details = error.errors()[:MAX_SHOWN]
     misspelt = {
         (*detail["loc"][:-1], closest(str(detail["loc"][-1]), _fields(kind, detail["loc"][:-1])))
@@ -49,7 +39,7 @@ def field_errors(kind: type[BaseModel], error: ValidationError) -> list[Mistake]
         if detail["type"] == "extra_forbidden"
     }
     return [
-        Mistake(detail["loc"], _message(kind, detail))
+        FieldError(detail["loc"], *_describe_error(kind, detail))
         for detail in details
         if detail["type"] != "missing" or detail["loc"] not in misspelt
     ]
@@ -61,33 +51,35 @@ def closest(word: str, choices: Iterable[str]) -> str | None:
     return by_lower_case[matches[0]] if matches else None
 
 
-def _message(kind: type[BaseModel], detail: ErrorDetails) -> str:
-    fault, path, value, context = detail["type"], detail["loc"], detail["input"], detail.get("ctx", {})
-    if fault == "extra_forbidden":
-        return f"unknown field; {_instead_of(kind, path)}"
-    if fault == "missing":
-        return "is required; add it"
-    if fault == "value_error":
-        return str(context["error"])
-    if fault == "literal_error":
-        return f"{_describe(value)} is not supported; use {context['expected']}"
-    if fault in _WANTED:
-        return f"must be {_WANTED[fault]}, not {_describe(value)}{_quoting_advice(fault, value)}"
-    return _BOUNDS[fault].format_map(context) if fault in _BOUNDS else detail["msg"]
+def _describe_error(kind: type[BaseModel], detail: ErrorDetails) -> tuple[str, str]:
+    """The message and the fix."""
+    code, path, value, context = detail["type"], detail["loc"], detail["input"], detail.get("ctx", {})
+    if code == "extra_forbidden":
+        return "unknown field", _unknown_field_advice(kind, path)
+    if code == "missing":
+        return "is required", "add it"
+    if code == "literal_error":
+        return f"{_describe_value(value)} is not supported", f"use {context['expected']}"
+    if code in _WANTED:
+        return f"must be {_WANTED[code]}, not {_describe_value(value)}", _quoting_advice(code, value)
+    if code in _BOUNDS:
+        message, fix = _BOUNDS[code]
+        return message.format_map(context), fix.format_map(context)
+    return str(context["error"]) if code == "value_error" else detail["msg"], ""
 
 
-def _instead_of(kind: type[BaseModel], path: FieldPath) -> str:
+def _unknown_field_advice(kind: type[BaseModel], path: FieldPath) -> str:
     name, fields = str(path[-1]), _fields(kind, path[:-1])
-    homes = [_spell(home) for home in _homes(kind, name)]
+    sections = [format_path(it) for it in _sections_with(kind, name)]
     match = closest(name, fields)
     if match:
         return f"did you mean {match}?"
-    if homes:
-        return f"it belongs under {' or '.join(homes[:3])}, so check its indentation"
+    if sections:
+        return f"it belongs under {' or '.join(sections[:3])}, so check its indentation"
     return f"the fields here are {', '.join(fields)}"
 
 
-def _describe(value: object) -> str:
+def _describe_value(value: object) -> str:
     if value is None:
         return "an empty value"
     if isinstance(value, bool):
@@ -99,21 +91,16 @@ def _describe(value: object) -> str:
     return "a list" if isinstance(value, list) else "a section"
 
 
-def _quoting_advice(fault: str, value: object) -> str:
-    if fault == "string_type" and isinstance(value, int | float):
-        return "; put it in quotes"
-    if fault in ("int_type", "bool_type") and re.fullmatch("[0-9]+|true|false", str(value)):
-        return "; remove the quotes" if isinstance(value, str) else ""
+def _quoting_advice(code: str, value: object) -> str:
+    if code == "string_type" and isinstance(value, int | float):
+        return "put it in quotes"
+    if (
+        code in ("int_type", "bool_type")
+        and isinstance(value, str)
+        and re.fullmatch("[0-9]+|true|false", value)
+    ):
+        return "remove the quotes"
     return ""
-
-
-def _spell(path: FieldPath) -> str:
-    """As in `spec.models[0].name`. An odd key is quoted, so that a mistake stays on one line."""
-    steps = [
-        f".{step}" if isinstance(step, str) and re.fullmatch(r"[\w-]{1,80}", step) else f"[{step!r:.80}]"
-        for step in path
-    ]
-    return "".join(steps).removeprefix(".")
 
 
 def _fields(kind: type[BaseModel] | None, path: FieldPath = ()) -> dict[str, type[BaseModel] | None]:
@@ -131,10 +118,10 @@ def _section_in(annotation: object) -> type[BaseModel] | None:
     return next(filter(None, map(_section_in, get_args(annotation))), None)
 
 
-def _homes(kind: type[BaseModel], name: str) -> Iterator[FieldPath]:
+def _sections_with(kind: type[BaseModel], name: str) -> Iterator[FieldPath]:
     """The sections that have a field of this name."""
     for field, section in _fields(kind).items():
         if section is not None and field != "status":
             if name in _fields(section):
                 yield (field,)
-            yield from ((field, *home) for home in _homes(section, name))
+            yield from ((field, *inner) for inner in _sections_with(section, name))

@@ -4,7 +4,6 @@ from typing import Annotated, Final, Literal
 
 from pydantic import Field
 
-from tercet_core.engines.vllm.rules import ENGINE_RULES
 from tercet_core.resources.base import Image, ObjectName, Section, StringFormat, UniqueNames, ValidationRule
 from tercet_core.resources.duration import Duration
 from tercet_core.resources.network import MutualTlsSpec, NetworkPolicySpec, ServiceSpec
@@ -18,6 +17,7 @@ from tercet_core.resources.vllm import VllmOptions, VllmSpec
 from tercet_core.settings.process import (
     EngineName,
     KvFormat,
+    ModelSettings,
     Profile,
     QueueSettings,
     WeightFormat,
@@ -58,6 +58,16 @@ class ModelSpec(Section):
             lambda model: model.revision is None or not model.source.startswith(("/", ".", "~")),
         ),
     )
+
+    def to_settings(self, *, with_template: bool = False) -> ModelSettings:
+        return ModelSettings(
+            name=self.name,
+            source=self.source,
+            revision=self.revision,
+            weights=self.weights,
+            max_context=self.max_context,
+            chat_template=self.chat_template if with_template else None,
+        )
 
 
 class ModelCacheSpec(Section):
@@ -207,8 +217,6 @@ class PoolSpec(Section):
     """The workers that run what the model asks for. Unset: there are none."""
     gateway: GatewaySpec = GatewaySpec()
     """The HTTP servers that clients talk to."""
-
-    rules = ENGINE_RULES
 
     def workers(self, role: WorkerRole) -> WorkerSpec:
         return self.prefill if role == "prefill" else self.decode

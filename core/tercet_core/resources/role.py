@@ -6,6 +6,7 @@ from pydantic import Field
 
 from tercet_core.resources.base import Image, Section, ValidationRule
 from tercet_core.resources.pod import PodTemplate, ResourceRequirements
+from tercet_core.resources.quantity import to_bytes
 from tercet_core.resources.scaling import MAX_REPLICAS
 
 REPLICAS_OR_AUTOSCALE = ValidationRule(
@@ -24,6 +25,16 @@ class RoleSpec(Section):
     """The container's requests and limits. With no memory here, the operator works out a request."""
     pod_template: PodTemplate | None = None
     """Any part of a pod template (`metadata`, `spec`), merged over the one that the operator makes."""
+
+    @property
+    def initial_replicas(self) -> int:
+        return 1 if self.replicas is None else self.replicas
+
+    @property
+    def memory_limit(self) -> int | None:
+        """`resources.limits.memory` in bytes. None if it is unset, or in thousandths of a byte."""
+        limit = str(self.resources.limits.get("memory", "")) if self.resources else ""
+        return to_bytes(limit) if limit and not limit.endswith("m") else None
 
     def container_patch(self, role: str) -> dict[str, Any]:
         """What `podTemplate` says of the role's own container. Mistakes are reported when it is merged."""

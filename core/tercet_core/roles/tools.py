@@ -23,7 +23,6 @@ from tercet_core.settings.process import (
     GRPC_PORT,
     MCP_PORT,
     METRICS_PORT,
-    GatewayToolSettings,
     McpServerSettings,
     McpValue,
     SandboxSettings,
@@ -66,17 +65,6 @@ def sandbox_settings(tools: ToolsSpec) -> SandboxSettings:
         output_bytes=to_bytes(limits.output),
         processes=limits.processes,
         disk_bytes=to_bytes(limits.disk),
-    )
-
-
-def gateway_tools(tools: ToolsSpec | None) -> GatewayToolSettings:
-    if tools is None:
-        return GatewayToolSettings()
-    return GatewayToolSettings(
-        builtin=tuple(tools.builtin),
-        servers={server.name: server.url for server in tools.mcp_servers},
-        max_calls=tools.max_calls,
-        loop_seconds=to_seconds(tools.loop_timeout),
     )
 
 

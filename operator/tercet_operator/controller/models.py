@@ -9,12 +9,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+from tercet_core.engines.legacy import OWN_BACKENDS, accelerator_for
 from tercet_core.errors import EmptyCacheError, ManifestError, ModelNotFoundError, TercetError
 from tercet_core.models.fetch import FetchedModel, FetchReport, FetchSettings
 from tercet_core.resources.accelerator import AcceleratorClass
 from tercet_core.resources.pool import InferencePool, ModelSpec
 from tercet_core.resources.status import ModelStatus
-from tercet_core.roles.gateway import OWN_BACKENDS, accelerator_for
 from tercet_core.settings.process import WORKER_ROLES, ModelSettings
 from tercet_operator.controller.owned import OwnedObjects
 from tercet_operator.kube.cache import CachedObject, InformerCache

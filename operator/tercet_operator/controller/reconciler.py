@@ -17,11 +17,11 @@ from http import HTTPStatus
 import aiohttp
 
 from tercet_core.engines.images import require_vendor_images
+from tercet_core.engines.legacy import accelerator_for
 from tercet_core.errors import ManifestError
 from tercet_core.manifest import parse_accelerator, parse_pool
 from tercet_core.resources.accelerator import AcceleratorClass, builtin_accelerators
 from tercet_core.resources.pool import InferencePool
-from tercet_core.roles.gateway import accelerator_for
 from tercet_core.settings.process import WORKER_ROLES
 from tercet_operator.controller.config import OperatorConfig
 from tercet_operator.controller.gateway_monitor import GatewayMonitor

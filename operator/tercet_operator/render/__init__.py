@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from tercet_core.engines.vllm.handoff import check_pair
+from tercet_core.engines.legacy import check_pair
 from tercet_core.resources.accelerator import AcceleratorClass
 from tercet_core.resources.pool import InferencePool
 from tercet_operator.kube.names import ROLE_LABEL, Role

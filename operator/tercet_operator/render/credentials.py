@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from tercet_core.engines.vllm.command import KEY_VARIABLE
 from tercet_core.resources.pool import InferencePool
 from tercet_core.settings.process import (
     GRPC_PORT,
@@ -14,6 +13,7 @@ from tercet_core.settings.process import (
     ToolSettings,
     TransportSettings,
 )
+from tercet_core.settings.proxy import KEY_VARIABLE
 from tercet_operator.kube import names
 from tercet_operator.render import pods
 from tercet_operator.render.objects import Object

@@ -7,7 +7,7 @@ own image or on where a branch points today.
 import math
 from collections.abc import Mapping, Sequence
 
-from tercet_core.engines.vllm.command import host_memory
+from tercet_core.engines.legacy import OWN_BACKENDS, accelerator_for, host_memory, worker_settings
 from tercet_core.models.sizing import MIB, ModelSize, estimate_memory
 from tercet_core.resources.accelerator import AcceleratorClass
 from tercet_core.resources.pod import ResourceRequirements
@@ -15,7 +15,6 @@ from tercet_core.resources.pool import InferencePool, ModelSpec
 from tercet_core.resources.role import RoleSpec
 from tercet_core.resources.status import ModelStatus
 from tercet_core.resources.tools import ToolsSpec
-from tercet_core.roles.gateway import OWN_BACKENDS, accelerator_for, worker_settings
 from tercet_core.roles.tools import extra_tenant_processes, sandbox_settings
 from tercet_core.settings.process import WORKER_ROLES, WorkerRole
 from tercet_operator.kube.names import Role

@@ -3,15 +3,14 @@
 import math
 from collections.abc import Mapping
 
-from tercet_core.engines.vllm.command import ADDRESS_VARIABLES, KEY_VARIABLE, PROGRAM, vllm_command
-from tercet_core.engines.vllm.config import vllm_config
-from tercet_core.engines.vllm.proxy import VLLM_HOST, VLLM_PORT
+from tercet_core.engines.driver import MissingImageError
+from tercet_core.engines.legacy import ADDRESS_VARIABLES, PROGRAM, accelerator_for, vllm_command, vllm_config
 from tercet_core.errors import ManifestError
 from tercet_core.resources.accelerator import AcceleratorClass
 from tercet_core.resources.duration import to_seconds
 from tercet_core.resources.pool import InferencePool
-from tercet_core.roles.gateway import accelerator_for
 from tercet_core.settings.process import HTTP_PORT, METRICS_PORT, WorkerRole
+from tercet_core.settings.proxy import KEY_VARIABLE, VLLM_HOST, VLLM_PORT
 from tercet_operator.render import credentials, pods
 from tercet_operator.render.defaults import model_sizes
 from tercet_operator.render.objects import Object
@@ -24,10 +23,6 @@ _LEAVE_SECONDS = 5
 _TEARDOWN_SECONDS = 15
 # vLLM and its compilers keep caches in the home folder, and PyTorch asks for the user's name.
 _HOME = {"HOME": "/tmp", "XDG_CACHE_HOME": "/tmp/.cache", "USER": "vllm"}
-
-
-class NoVllmImageError(ManifestError):
-    pass
 
 
 def vllm_pod(
@@ -80,7 +75,8 @@ def _image(pool: InferencePool, role: WorkerRole, accelerators: Mapping[str, Acc
         return image
     if pool.spec.workers(role).replicas == 0:  # It has no pods, but its Deployment must name an image.
         return _image(pool, "decode", accelerators)
-    raise NoVllmImageError(
-        f"spec.{role}.accelerator: no vLLM image is known for {accelerator.metadata.name}; "
-        f"set spec.{role}.image, or scheduling.images.vllm in the AcceleratorClass"
+    raise MissingImageError(
+        ("spec", role, "accelerator"),
+        f"no vLLM image is known for {accelerator.metadata.name}",
+        f"set spec.{role}.image, or scheduling.images.vllm in the AcceleratorClass",
     )

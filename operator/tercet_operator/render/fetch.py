@@ -9,11 +9,11 @@ import hashlib
 import json
 from collections.abc import Collection, Mapping
 
-from tercet_core.engines.vllm.command import KEY_VARIABLE
 from tercet_core.errors import ManifestError
 from tercet_core.models.fetch import FetchSettings
 from tercet_core.resources.pool import InferencePool
 from tercet_core.settings.process import SETTINGS_VARIABLE
+from tercet_core.settings.proxy import KEY_VARIABLE
 from tercet_operator.kube import names
 from tercet_operator.kube.names import Role
 from tercet_operator.render import credentials, isolation, tls_proxy

@@ -1,9 +1,8 @@
 """The sidecar that gives a vLLM pod mutual TLS. It holds the pool's credentials, and vLLM gets none."""
 
-from tercet_core.engines.vllm.command import KEY_VARIABLE
-from tercet_core.engines.vllm.proxy import ALIVE_PATH, VllmProxySettings
 from tercet_core.resources.pool import InferencePool
 from tercet_core.settings.process import HTTP_PORT, METRICS_PORT
+from tercet_core.settings.proxy import ALIVE_PATH, KEY_VARIABLE, VllmProxySettings
 from tercet_operator.render import credentials, pods
 from tercet_operator.render.objects import Object
 

@@ -4,12 +4,12 @@ import math
 from collections.abc import Mapping
 from pathlib import Path
 
+from tercet_core.engines.legacy import accelerator_for
 from tercet_core.errors import ManifestError
 from tercet_core.models.sizing import MIB
 from tercet_core.resources.accelerator import AcceleratorClass
 from tercet_core.resources.pool import InferencePool
 from tercet_core.resources.tools import ToolsSpec
-from tercet_core.roles.gateway import accelerator_for
 from tercet_core.roles.tools import sandbox_settings, secret_variables, tool_settings
 from tercet_core.settings.process import GRPC_PORT, MCP_PORT
 from tercet_operator.render import credentials, disks, pods

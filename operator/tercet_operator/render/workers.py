@@ -3,12 +3,11 @@
 import math
 from collections.abc import Mapping
 
-from tercet_core.engines.vllm.offloading import warm_bytes
+from tercet_core.engines.legacy import OWN_BACKENDS, accelerator_for, warm_bytes, worker_settings
 from tercet_core.errors import ManifestError
 from tercet_core.models.sizing import MIB, check_sizes, estimate_memory
 from tercet_core.resources.accelerator import AcceleratorClass
 from tercet_core.resources.pool import InferencePool, WorkerSpec
-from tercet_core.roles.gateway import OWN_BACKENDS, accelerator_for, worker_settings
 from tercet_core.settings.process import GRPC_PORT, HTTP_PORT, WorkerRole, WorkerSettings
 from tercet_operator.render import credentials, disks, pods
 from tercet_operator.render.budgets import budget

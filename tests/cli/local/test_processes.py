@@ -19,7 +19,7 @@ def layout(**spec):
     return plan_processes(
         pool(**spec),
         builtin_accelerators(),
-        front=ApiOptions(port=80),
+        api=ApiOptions(port=80),
         secret="s",
         free_ports=count(1),
         cpus=8,
@@ -29,20 +29,20 @@ def layout(**spec):
 
 def test_the_gateway_knows_every_worker_and_asks_for_no_key():
     plan = layout(decode={"replicas": 2}, gateway={"replicas": 3})
-    assert [member.name for member in plan.members] == ["gateway", "prefill", "decode-0", "decode-1"]
+    assert [member.name for member in plan.processes] == ["gateway", "prefill", "decode-0", "decode-1"]
     gateway = plan.gateway.settings
     addresses = tuple(f"127.0.0.1:{worker.settings.port}" for worker in plan.workers)
     assert (gateway.workers.prefill, gateway.workers.decode) == (addresses[:1], addresses[1:])
     assert (gateway.port, gateway.keys_dir) == (80, None)
-    assert {member.settings.host for member in plan.members} == {"127.0.0.1"}
-    assert len({port for m in plan.members for port in (m.settings.port, m.settings.metrics_port)}) == 8
+    assert {member.settings.host for member in plan.processes} == {"127.0.0.1"}
+    assert len({port for m in plan.processes for port in (m.settings.port, m.settings.metrics_port)}) == 8
 
 
 @pytest.mark.parametrize(
     ("spec", "seconds"), [({}, 5), ({"drainTimeout": "20s"}, 20), ({"drainTimeout": "2m"}, 120)]
 )
 def test_the_drain_is_short_unless_the_manifest_sets_it(spec, seconds):
-    assert {member.settings.drain_seconds for member in layout(**spec).members} == {seconds}
+    assert {member.settings.drain_seconds for member in layout(**spec).processes} == {seconds}
 
 
 def test_tool_workers_get_ports_of_their_own_and_none_of_the_threads():
@@ -50,7 +50,7 @@ def test_tool_workers_get_ports_of_their_own_and_none_of_the_threads():
     prefill, decode, *tools = plan.workers
     assert [(member.name, member.role) for member in tools] == [("tools-0", "tools"), ("tools-1", "tools")]
     assert plan.gateway.settings.workers.tools == tuple(f"127.0.0.1:{it.settings.port}" for it in tools)
-    ports = [port for m in plan.members for name, port in m.settings if name.endswith("port")]
+    ports = [port for m in plan.processes for name, port in m.settings if name.endswith("port")]
     assert len(set(ports)) == len(ports) == 12
     assert (prefill.settings.threads, decode.settings.threads) == (4, 4)
     assert {(it.settings.host, it.settings.drain_seconds) for it in tools} == {("127.0.0.1", 5)}

@@ -42,8 +42,8 @@ async def test_a_tool_worker_runs_beside_the_model_and_stops_with_it(manifest, s
             assert TOKEN not in up.stdout + up.stderr
 
 
-def test_vllm_inherits_no_secret_of_the_tools(tmp_path):
-    assert ExternalServers(tmp_path, None, CREDENTIALS | {"LANG": "C"})._inherited == {"LANG": "C"}
+def test_vllm_inherits_no_secret_of_the_tools():
+    assert ExternalServers(CREDENTIALS | {"LANG": "C"})._inherited == {"LANG": "C"}
 
 
 @pytest.mark.parametrize("granted", ["keys", "link", "state/mcp/other"])

@@ -14,10 +14,10 @@ import pytest
 from support.processes import wait_until
 from support.vllm_pools import vllm_manifest
 from tercet.local.child import ChildProcess
-from tercet.local.external import ExternalProgram, ExternalServers
+from tercet.local.external import ExternalProgram
 from tercet.local.metrics_targets import list_targets
 from tercet.local.models import fetch_models
-from tercet.local.processes import ApiOptions, ProcessSpec, plan_processes
+from tercet.local.processes import ApiOptions, LocalModel, ProcessSpec, plan_processes
 from tercet_core.engines.vllm.arguments import read_arguments
 from tercet_core.errors import TercetError
 from tercet_core.manifest import parse_pool
@@ -28,16 +28,16 @@ STUBBORN = "trap '' TERM; sleep 60 & echo $!; wait"
 
 
 def layout(inherited=None, **spec):
-    pool, servers = parse_pool(vllm_manifest(**spec)), ExternalServers(Path("/model"), None, inherited or {})
     return plan_processes(
-        pool,
+        parse_pool(vllm_manifest(**spec)),
         builtin_accelerators(),
-        front=ApiOptions(port=80),
+        api=ApiOptions(port=80),
         secret="the-pools-secret",
         free_ports=count(1),
         cpus=6,
         state_dir=Path("/state"),
-        vllm=servers,
+        models=[LocalModel(Path("/model"), None)],
+        environment=inherited,
     )
 
 

@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.vllm_pools import ADMISSION, REFUSED_AT_ADMISSION, vllm_manifest
+from tercet_core.engines.driver import WorkerPlacement
+from tercet_core.engines.group import worker_group
+from tercet_core.engines.registry import driver_for
 from tercet_core.engines.vllm.arguments import read_arguments
-from tercet_core.engines.vllm.command import vllm_command
-from tercet_core.engines.vllm.handoff import check_pair
 from tercet_core.engines.vllm.identity import VllmIdentity
 from tercet_core.errors import ManifestError
 from tercet_core.manifest import parse_pool
@@ -23,9 +24,15 @@ SIZE = ModelSize(weight_bytes=1, kv_bytes_per_token=2**17, max_context=2**17)
 seeded = settings(derandomize=True, max_examples=100, deadline=None, database=None)
 
 
-def command(role="decode", size=None, folder=None, **spec):
+def driver(role, **spec):
     pool = parse_pool(vllm_manifest(**spec))
-    return vllm_command(pool, role, builtin_accelerators(), host="0.0.0.0", size=size, folder=folder)
+    return driver_for(pool, worker_group(pool.spec, role), builtin_accelerators())
+
+
+def command(role="decode", size=None, folder=None, **spec):
+    vllm = driver(role, **spec)
+    vllm.validate([size])
+    return vllm.command(WorkerPlacement("0.0.0.0", 8000, model_dirs=[folder] if folder else []), [size])
 
 
 def options(role="decode", **spec):
@@ -37,7 +44,7 @@ def identity(role="decode", **spec):
 
 
 def check(**spec):
-    check_pair(parse_pool(vllm_manifest(**spec)), builtin_accelerators())
+    driver("decode", **spec).validate_handoff()
 
 
 def args(*items):

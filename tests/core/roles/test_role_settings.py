@@ -1,13 +1,17 @@
 """What a pool's processes are told."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from tercet_core.engines.driver import WorkerPlacement
+from tercet_core.engines.group import worker_group
+from tercet_core.engines.registry import driver_for
 from tercet_core.errors import ManifestError
 from tercet_core.manifest import parse_pool
 from tercet_core.resources.accelerator import builtin_accelerators
-from tercet_core.roles.gateway import gateway_settings, worker_settings
+from tercet_core.roles.gateway import gateway_settings
 from tercet_core.settings.process import StaticWorkers, WorkerSettings
 
 MODEL = {"name": "a", "source": "owner/model", "revision": "v2", "maxContext": 99, "chatTemplate": "{{ x }}"}
@@ -15,6 +19,14 @@ MODEL = {"name": "a", "source": "owner/model", "revision": "v2", "maxContext": 9
 
 def pool(**spec):
     return parse_pool({"metadata": {"name": "demo"}, "spec": {"models": [MODEL], **spec}})
+
+
+def worker_settings(pool, role, accelerator, host):
+    group = worker_group(pool.spec, role)
+    group = replace(group, spec=group.spec.model_copy(update={"accelerator": accelerator.metadata.name}))
+    driver = driver_for(pool, group, builtin_accelerators())
+    driver.validate([None])
+    return driver.command(WorkerPlacement(host, 9000), [None]).settings
 
 
 def worker(role, **spec):

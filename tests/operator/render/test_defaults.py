@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tercet_core.engines.legacy import worker_settings
 from tercet_core.manifest import parse_accelerator, parse_pool
 from tercet_core.models.config import ModelConfig
 from tercet_core.models.engine_shape import derive_shape
 from tercet_core.models.sizing import MIB, ModelSize, plan_memory
 from tercet_core.resources.accelerator import builtin_accelerators
 from tercet_core.resources.quantity import to_bytes
-from tercet_core.roles.gateway import worker_settings
 from tercet_operator.controller.models import fetch_job_for, records_to_keep, unresolved_models
 from tercet_operator.controller.references import referenced_objects
 from tercet_operator.kube.kinds import CLAIM, CONFIG_MAP, SECRET

@@ -6,12 +6,12 @@ import pytest
 
 from support.vllm_pools import vllm_manifest
 from tercet_core.engines.vllm.identity import VllmIdentity
-from tercet_core.engines.vllm.proxy import VllmProxySettings
 from tercet_core.errors import ManifestError
 from tercet_core.manifest import parse_accelerator, parse_pool
 from tercet_core.models.fetch import FetchSettings
 from tercet_core.resources.accelerator import builtin_accelerators
 from tercet_core.settings.process import SETTINGS_VARIABLE
+from tercet_core.settings.proxy import VllmProxySettings
 from tercet_operator.controller.models import fetch_job_for
 from tercet_operator.render import pod_specs, render_pool
 from tercet_operator.render.defaults import apply_defaults

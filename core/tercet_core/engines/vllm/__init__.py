@@ -1,1 +1,1 @@
-"""A role on vLLM: from the manifest (role.py), checked (pair.py), to a command (command.py)."""
+"""The driver for `engine: vllm`. Start at `driver.py`."""

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from tercet_core.errors import ManifestError
+from tercet_core.errors import FieldError, FieldPath
 
 _REACH = "gateways could not reach the server"
 _QUEUE = "its refusals would count as failures of the server; use gateway.queue"
-_OWNED = {
+_RESERVED = {
     "--host": _REACH,
     "--port": _REACH,
     "--uds": _REACH,
@@ -72,26 +72,25 @@ _SHORT = {
 _COUNTS = ("--block-size", *PARALLEL_SIZES)
 
 
-def check_arguments(field: str, args: Sequence[str]) -> None:
+def check_arguments(path: FieldPath, args: Sequence[str]) -> None:
+    """Refuses arguments that are malformed, or that Tercet must set itself."""
     if args and not _is_option(args[0]):
-        raise ManifestError(
-            f"{field}[0]: {args[0][:80]!r} follows no option; start with one, as --name=value"
-        )
-    for index, option, path, value in _options(args):
+        raise FieldError((*path, 0), f"{args[0][:80]!r} follows no option", "start with one, as --name=value")
+    for index, option, keys, value in _options(args):
         if option == "--" or re.search(r"\s", option):
-            advice = "write --name=value, or give the name and the value as two items"
-            raise ManifestError(f"{field}[{index}]: {args[index][:80]!r} is not an option; {advice}")
-        if option in _OWNED:
-            raise ManifestError(f"{field}[{index}]: {option} cannot be given here; {_OWNED[option]}")
-        is_count = not path and re.fullmatch("[1-9][0-9]{0,5}", value or "")
+            fix = "write --name=value, or give the name and the value as two items"
+            raise FieldError((*path, index), f"{args[index][:80]!r} is not an option", fix)
+        if option in _RESERVED:
+            raise FieldError((*path, index), f"{option} cannot be given here", _RESERVED[option])
+        is_count = not keys and re.fullmatch("[1-9][0-9]{0,5}", value or "")
         if option.replace("--no-", "--", 1) in _COUNTS and not is_count:
-            raise ManifestError(f"{field}[{index}]: {option} needs a whole number above 0")
+            raise FieldError((*path, index), f"{option} needs a whole number above 0")
 
 
 def read_arguments(args: Sequence[str]) -> dict[str, Any]:
     """Each option's last value, by its full name. JSON is parsed, and a switch is True or False."""
     values: dict[str, Any] = {}
-    dotted: dict[str, Any] = {}  # These replace a value that is given whole, wherever they stand.
+    dotted: dict[str, Any] = {}  # `--name.key` replaces a value of `--name`, whichever comes first.
     for _, option, path, text in _options(args):
         if path:
             nested = _parse(text or "")
@@ -106,7 +105,7 @@ def read_arguments(args: Sequence[str]) -> dict[str, Any]:
 
 
 def merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
-    """As in Kubernetes, null means absent."""
+    """Merges `over` into `base`, recursively. As in Kubernetes, a null value counts as absent."""
     result = dict(base)
     for key, value in over.items():
         if isinstance(value, dict):
@@ -117,7 +116,7 @@ def merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
 
 
 def _options(args: Sequence[str]) -> Iterator[tuple[int, str, list[str], str | None]]:
-    """Position, full name, the keys after it as in `--name.key`, and value."""
+    """Each option's index, its full name, the keys after the name as in `--name.key`, and its value."""
     for index, argument in enumerate(args):
         if _is_option(argument):
             head, equals, value = argument.partition("=")
@@ -131,9 +130,9 @@ def _is_option(argument: str) -> bool:
 
 
 def _full_name(name: str) -> str:
-    """vLLM takes `_` for `-`, and any beginning of a name that fits only one option."""
+    """vLLM accepts `_` for `-`, and any prefix that matches only one option."""
     name = _SHORT.get(name, name.replace("_", "-"))
-    matches = [known for known in (*_OWNED, *_READ) if known.startswith(name)]
+    matches = [known for known in (*_RESERVED, *_READ) if known.startswith(name)]
     return matches[0] if len(matches) == 1 else name
 
 

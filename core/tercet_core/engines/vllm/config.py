@@ -1,112 +1,103 @@
-"""What a manifest asks of one role's vLLM servers, wherever they run. Pure."""
+"""Merges a group's fields, the pool's `vllm` section and the group's own into one checked configuration."""
 
 import json
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from tercet_core.engines.group import WorkerGroup
 from tercet_core.engines.vllm.arguments import PARALLEL_SIZES, check_arguments, merged, read_arguments
 from tercet_core.engines.vllm.rules import block_size
-from tercet_core.errors import ManifestError
-from tercet_core.resources.accelerator import AcceleratorClass
-from tercet_core.resources.pool import InferencePool
-from tercet_core.resources.vllm import VllmOptions
-from tercet_core.settings.process import WorkerRole
+from tercet_core.errors import FieldError, FieldPath, format_path
+from tercet_core.resources.accelerator import NVIDIA_GPU, AcceleratorClass
+from tercet_core.resources.pool import PoolSpec
 
+EXTRA = "kv_connector_extra_config"
 _DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32"}
 _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
-_OWN_TRANSFER_KEYS = {"kv_role": "it follows from the role", "engine_id": "each server needs its own"}
-EXTRA = "kv_connector_extra_config"
+_RESERVED_TRANSFER_KEYS = {"kv_role": "it follows from the role", "engine_id": "each server needs its own"}
 
 
 @dataclass(frozen=True)
 class VllmConfig:
-    image: str | None
+    """What the manifest asks of one group's vLLM servers, wherever they run."""
+
+    group: WorkerGroup
     accelerator: AcceleratorClass
+    image: str | None
     args: tuple[str, ...]
-    """What the manifest's fields say of formats and parallelism, and then its own arguments."""
+    """Arguments for the manifest's formats and parallelism, followed by the user's own."""
+    options: dict[str, Any]
+    """`args`, parsed as vLLM will parse them."""
     transfer: dict[str, Any]
+    """The value of `--kv-transfer-config`."""
 
     @property
-    def options(self) -> dict[str, Any]:
-        return read_arguments(self.args)
+    def vendor(self) -> str:
+        """The domain of the device's resource name, such as `nvidia.com`, or `CPU`."""
+        return (self.accelerator.spec.scheduling.resource_name or "CPU").partition("/")[0]
 
     @property
     def on_cpu(self) -> bool:
-        return self.accelerator.spec.scheduling.resource_name is None
+        return self.vendor == "CPU"
 
 
-def vllm_config(pool: InferencePool, role: WorkerRole, accelerator: AcceleratorClass) -> VllmConfig:
-    spec, weights = pool.spec.workers(role), pool.spec.models[0].weights
-    if "args" in spec.container_patch(role):
-        raise ManifestError(
-            f"spec.{role}.podTemplate: `args` would replace vLLM's arguments; use spec.{role}.vllm.args"
-        )
+def vllm_config(
+    pool: PoolSpec, group: WorkerGroup, accelerator: AcceleratorClass, image: str | None
+) -> VllmConfig:
+    """Raises a FieldError for an argument or a transfer setting that cannot work."""
+    spec, weights = group.spec, pool.models[0].weights
+    if "args" in spec.container_patch(group.role):
+        fix = f"use {format_path(group.path)}.vllm.args"
+        raise FieldError((*group.path, "podTemplate"), "`args` would replace vLLM's arguments", fix)
     args = [f"--tensor-parallel-size={spec.devices}"]
-    # KV is held in the model's format. Not every attention back end takes that by name as --kv-cache-dtype.
+    # KV follows the model's dtype. Not every attention back end accepts that dtype as --kv-cache-dtype.
     if dtype := _DTYPES.get(spec.kv_cache.format) or _DTYPES.get(weights):
         args.append(f"--dtype={dtype}")
     if weights == "fp8":
         args.append("--quantization=fp8")
-    if tokens := block_size(pool.spec, spec):
+    if tokens := block_size(pool, spec):
         args.append(f"--block-size={tokens}")
     transfer: dict[str, Any] = {
         "kv_connector": "NixlConnector",
-        "kv_role": _KV_ROLES[role],
-        "kv_load_failure_policy": "fail",  # The gateway asks again, and counts. `recompute` would hide it.
+        "kv_role": _KV_ROLES[group.role],
+        "kv_load_failure_policy": "fail",  # The gateway retries and counts failures. `recompute` hides them.
     }
-    for field, options in _layers(pool, role):
-        check_arguments(f"{field}.args", options.args)
-        _check_transfer(f"{field}.transfer", options.transfer or {})
-        args += options.args
-        transfer = merged(transfer, options.transfer or {})
-    # Another vendor's device may hold several ranks.
-    if accelerator.spec.scheduling.resource_name == "nvidia.com/gpu" and spec.replicas != 0:
-        _check_ranks(role, read_arguments(args), spec.devices)
-    return VllmConfig(_image(pool, role, accelerator), accelerator, tuple(args), transfer)
+    for path, section in ((("spec", "vllm"), pool.vllm), ((*group.path, "vllm"), spec.vllm)):
+        if section:
+            check_arguments((*path, "args"), section.args)
+            _check_transfer((*path, "transfer"), section.transfer or {})
+            args += section.args
+            transfer = merged(transfer, section.transfer or {})
+    options = read_arguments(args)
+    # Another vendor's device may run several ranks.
+    if accelerator.spec.scheduling.resource_name == NVIDIA_GPU and group.enabled:
+        _check_ranks(group, options)
+    return VllmConfig(group, accelerator, image, tuple(args), options, transfer)
 
 
-def _layers(pool: InferencePool, role: WorkerRole) -> Iterator[tuple[str, VllmOptions]]:
-    if pool.spec.vllm:
-        yield "spec.vllm", pool.spec.vllm
-    if own := pool.spec.workers(role).vllm:
-        yield f"spec.{role}.vllm", own
-
-
-def _check_ranks(role: WorkerRole, options: dict[str, Any], devices: int) -> None:
+def _check_ranks(group: WorkerGroup, options: dict[str, Any]) -> None:
     sizes = {name: options[name] for name in PARALLEL_SIZES if name in options}
-    if (ranks := math.prod(sizes.values())) > devices:
+    if (ranks := math.prod(sizes.values())) > group.spec.devices:
         given = " with ".join(f"{name}={size}" for name, size in sizes.items())
-        raise ManifestError(
-            f"spec.{role}.devices: is {devices}, but {given} takes {ranks} GPUs; "
-            "give smaller sizes in vllm.args, where --tensor-parallel-size is devices unless it is given"
+        raise FieldError(
+            (*group.path, "devices"),
+            f"is {group.spec.devices}, but {given} takes {ranks} GPUs",
+            "give smaller sizes in vllm.args, where --tensor-parallel-size is devices unless it is given",
         )
 
 
-def _check_transfer(field: str, transfer: dict[str, Any]) -> None:
+def _check_transfer(path: FieldPath, transfer: dict[str, Any]) -> None:
     for key, value in transfer.items():
-        if key in _OWN_TRANSFER_KEYS:
-            raise ManifestError(f"{field}.{key}: cannot be given, since {_OWN_TRANSFER_KEYS[key]}; remove it")
+        if key in _RESERVED_TRANSFER_KEYS:
+            raise FieldError(
+                (*path, key), f"cannot be given, since {_RESERVED_TRANSFER_KEYS[key]}", "remove it"
+            )
         if not key.islower():
-            raise ManifestError(f"{field}: vLLM has no key {key[:80]!r}; write it like kv_buffer_device")
+            raise FieldError(path, f"vLLM has no key {key[:80]!r}", "write it like kv_buffer_device")
         if key == EXTRA and not isinstance(value, dict | None):
-            raise ManifestError(f"{field}.{key}: must be a section of `key: value` lines")
+            raise FieldError((*path, key), "must be a section of `key: value` lines")
     try:
         json.dumps(transfer, allow_nan=False, sort_keys=True)
     except (TypeError, ValueError):
-        raise ManifestError(f"{field}: has a value that JSON cannot hold; put it in quotes") from None
-
-
-def _image(pool: InferencePool, role: WorkerRole, accelerator: AcceleratorClass) -> str | None:
-    """Never the pool's `image`, which is Tercet's."""
-    spec = pool.spec.workers(role)
-    if isinstance(image := spec.container_patch(role).get("image"), str):
-        return image
-    scheduling = accelerator.spec.scheduling
-    mixed = pool.spec.prefill.replicas != 0 and pool.spec.prefill.accelerator != pool.spec.decode.accelerator
-    # Where the roles' hardware differs, the shared image was not built by this one's vendor.
-    shared = (
-        pool.spec.vllm.image if pool.spec.vllm and not (mixed and scheduling.needs_vendor_image) else None
-    )
-    return spec.image or shared or scheduling.images.vllm
+        raise FieldError(path, "has a value that JSON cannot hold", "put it in quotes") from None

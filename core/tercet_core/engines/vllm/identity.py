@@ -14,16 +14,18 @@ _PREFIX = "tercet:"
 
 
 class VllmIdentity(Settings):
+    """The facts about a vLLM server that a gateway needs, encoded in one of its model names."""
+
     name: str
     """The model's name for clients."""
     source: str
     revision: str | None = None
     pairing: str = ""
-    """A digest of the settings that a handoff needs equal. Only servers with equal ones are paired."""
+    """A digest of the settings that a handoff needs equal. Only servers with equal digests pair."""
     any_version: bool = False
     """The manifest has opted out of the pair's checks, so vLLM's own version need not be equal."""
     warm_tokens: int = 0
-    """About how many its KV offloading holds."""
+    """An estimate of how many tokens its warm tier holds."""
 
     def to_name(self) -> str:
         return _PREFIX + urlsafe_b64encode(self.to_json().encode()).decode()

@@ -1,70 +1,76 @@
-"""`kvCache.warm` as vLLM's KV offloading. Pure.
+"""Implements `kvCache.warm` with vLLM's KV offloading.
 
-vLLM's own `--kv-offloading-size` would replace NIXL's connector, so both go in a MultiConnector.
+vLLM's own `--kv-offloading-size` would replace the NIXL connector, so both connectors go in a MultiConnector.
 """
 
 import math
 from typing import Any
 
+from tercet_core.engines.group import WorkerGroup
 from tercet_core.engines.vllm.config import EXTRA, VllmConfig
-from tercet_core.errors import ManifestError
+from tercet_core.errors import FieldError
 from tercet_core.models.sizing import MIB, ModelSize
-from tercet_core.resources.pool import InferencePool
 from tercet_core.resources.quantity import to_bytes
-from tercet_core.settings.process import WorkerRole
 
 _OFFLOADING_VENDORS = ("nvidia.com", "amd.com", "gpu.intel.com")
 """On any other platform, vLLM's offloading raises an error when the server starts."""
-_OWN_CONNECTORS = ("MultiConnector", "OffloadingConnector")
+_OFFLOADING_CONNECTORS = ("MultiConnector", "OffloadingConnector")
 _GPU_BLOCK_TOKENS = 16
 _UNKNOWN_TOKEN_BYTES = 320 * 1024
-"""Llama 3.1 70B's, which few models exceed."""
+"""The KV bytes per token of Llama 3.1 70B, which few models exceed."""
 
 
-def warm_bytes(pool: InferencePool, role: WorkerRole) -> int:
-    """For one server. They are taken when it starts, in /dev/shm on NVIDIA's and Intel's GPUs."""
-    spec = pool.spec.workers(role)
-    return to_bytes(spec.kv_cache.warm.size) if spec.kv_cache.warm and spec.replicas != 0 else 0
+def warm_bytes(group: WorkerGroup) -> int:
+    """One server's warm tier. It is allocated at start, in /dev/shm on NVIDIA's and Intel's GPUs."""
+    warm = group.spec.kv_cache.warm
+    return to_bytes(warm.size) if warm and group.enabled else 0
 
 
-def check_warm(
-    pool: InferencePool, role: WorkerRole, wanted: VllmConfig, size: ModelSize | None, other_bytes: int
-) -> None:
+def check_warm(config: VllmConfig, size: ModelSize | None, other_bytes: int) -> None:
     """`other_bytes` is the memory that the server needs beside the tier."""
-    spec, field = pool.spec.workers(role), f"spec.{role}.kvCache.warm"
-    if not (total := warm_bytes(pool, role)):
+    group = config.group
+    path = (*group.path, "kvCache", "warm")
+    if not (total := warm_bytes(group)):
         return
-    if not _offloads(wanted):
-        raise ManifestError(
-            f"{field}: vLLM offloads KV only from NVIDIA, AMD and Intel GPUs, not on {spec.accelerator}; "
-            "remove it, and raise kvCache.hot.size instead"
+    if config.vendor not in _OFFLOADING_VENDORS:
+        raise FieldError(
+            path,
+            f"vLLM offloads KV only from NVIDIA, AMD and Intel GPUs, not on {group.spec.accelerator}",
+            "remove it, and raise kvCache.hot.size instead",
         )
-    if (connector := wanted.transfer["kv_connector"]) in _OWN_CONNECTORS:
-        raise ManifestError(f"{field}: cannot be added to vllm.transfer's {connector}; remove one of them")
-    block = wanted.options.get("--block-size", _GPU_BLOCK_TOKENS)
-    if size and total < (least := block * _token_bytes(wanted, size) * _engines(wanted)):
-        raise ManifestError(f"{field}.size: holds no KV block; set it to {math.ceil(least / 1024)}Ki or more")
-    limit = str(spec.resources.limits.get("memory", "")) if spec.resources else ""
-    if limit and not limit.endswith("m") and to_bytes(limit) < total + other_bytes:
-        raise ManifestError(
-            f"spec.{role}.resources.limits.memory: leaves no room for kvCache.warm.size; "
-            f"set it to {math.ceil((total + other_bytes) / MIB)}Mi or more"
+    if (connector := config.transfer["kv_connector"]) in _OFFLOADING_CONNECTORS:
+        raise FieldError(path, f"cannot be added to vllm.transfer's {connector}", "remove one of them")
+    block = config.options.get("--block-size", _GPU_BLOCK_TOKENS)
+    if size and total < (least := block * _token_bytes(config, size) * _engines(config)):
+        raise FieldError(
+            (*path, "size"), "holds no KV block", f"set it to {math.ceil(least / 1024)}Ki or more"
+        )
+    if (limit := group.spec.memory_limit) is not None and limit < total + other_bytes:
+        raise FieldError(
+            (*group.path, "resources", "limits", "memory"),
+            "leaves no room for kvCache.warm.size",
+            f"set it to {math.ceil((total + other_bytes) / MIB)}Mi or more",
         )
 
 
-def warm_tokens(total: int, wanted: VllmConfig, size: ModelSize | None) -> int:
-    """About how many `total` bytes hold. vLLM does not report it."""
-    return total // (_token_bytes(wanted, size) if size else _UNKNOWN_TOKEN_BYTES)
+def warm_tokens(config: VllmConfig, size: ModelSize | None) -> int:
+    """An estimate of how many tokens the tier holds. vLLM does not report it."""
+    return warm_bytes(config.group) // (_token_bytes(config, size) if size else _UNKNOWN_TOKEN_BYTES)
 
 
-def with_offloading(transfer: dict[str, Any], total: int, wanted: VllmConfig) -> dict[str, Any]:
-    """The first connector that has tokens supplies them all, so the handoff's must be asked first."""
+def with_offloading(transfer: dict[str, Any], config: VllmConfig) -> dict[str, Any]:
+    """Adds the warm tier, if there is one, to a `--kv-transfer-config`.
+
+    The handoff's connector comes first, because the first connector that has any tokens supplies them all.
+    """
+    if not (total := warm_bytes(config.group)):
+        return transfer
     offloading = {
         "kv_connector": "OffloadingConnector",
         "kv_role": "kv_both",
-        EXTRA: {"cpu_bytes_to_use": total // _engines(wanted), "offload_prompt_only": False},
+        EXTRA: {"cpu_bytes_to_use": total // _engines(config), "offload_prompt_only": False},
     }
-    # The scheduler reads these from the outer connector. It guards loads only in a role that consumes KV.
+    # vLLM's scheduler reads these from the outer connector, and guards loads only in a role that consumes KV.
     outer = {key: value for key, value in transfer.items() if key != "kv_connector_module_path"}
     return outer | {
         "kv_connector": "MultiConnector",
@@ -73,17 +79,13 @@ def with_offloading(transfer: dict[str, Any], total: int, wanted: VllmConfig) ->
     }
 
 
-def _offloads(wanted: VllmConfig) -> bool:
-    return (wanted.accelerator.spec.scheduling.resource_name or "").partition("/")[0] in _OFFLOADING_VENDORS
+def _engines(config: VllmConfig) -> int:
+    """Each data-parallel engine has a tier of its own, which its ranks share."""
+    return int(config.options.get("--data-parallel-size", 1))
 
 
-def _engines(wanted: VllmConfig) -> int:
-    """Each data-parallel engine has a tier of its own. An engine's ranks share one."""
-    return int(wanted.options.get("--data-parallel-size", 1))
-
-
-def _token_bytes(wanted: VllmConfig, size: ModelSize) -> int:
-    options = wanted.options
+def _token_bytes(config: VllmConfig, size: ModelSize) -> int:
+    options = config.options
     if str(options.get("--kv-cache-dtype")).startswith("fp8"):
         return max(size.kv_bytes_per_token // 2, 1)
     return max(size.kv_bytes_per_token * (2 if options.get("--dtype") in ("float", "float32") else 1), 1)

@@ -1,16 +1,23 @@
-"""Which fields go with which engine, and the mismatched vLLM pairs that the API server can see.
+"""The checks of a vLLM pool that the API server makes too: unsupported fields, and mismatched roles.
 
-`handoff.py` finds the others, which need the AcceleratorClasses or a reading of the arguments.
+`handoff.py` finds the mismatches that need the AcceleratorClasses or a reading of the arguments.
 """
 
 import re
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from functools import partial
 
+from tercet_core.engines.driver import engine_rule
 from tercet_core.resources.base import ValidationRule
+from tercet_core.resources.pool import PoolSpec, WorkerSpec
+from tercet_core.settings.process import WORKER_ROLES
 
-_VERSION = ":v?[0-9]+[.][0-9]+[.][0-9]+"
 OPT_OUT = "or set vllm.checkPair to false"
+_VERSION = ":v?[0-9]+[.][0-9]+[.][0-9]+"
+_UNCHECKED = (
+    "self.engine != 'vllm' || self.?prefill.?replicas.orValue(1) == 0 || !self.?vllm.?checkPair.orValue(true)"
+)
+_rule = partial(engine_rule, "vllm")
 
 
 def version_of(image: str | None) -> tuple[int, ...] | None:
@@ -19,100 +26,79 @@ def version_of(image: str | None) -> tuple[int, ...] | None:
     return tuple(map(int, match[0].lstrip(":v").split("."))) if match else None
 
 
-def is_checked(spec: Any) -> bool:
-    """Whether the roles must be able to hand KV over."""
+def pair_is_checked(spec: PoolSpec) -> bool:
+    """Whether prefill must be able to hand KV to decode. `_UNCHECKED` is its negation in CEL."""
     return spec.engine == "vllm" and spec.prefill.replicas != 0 and (not spec.vllm or spec.vllm.check_pair)
 
 
-def block_size(spec: Any, role: Any) -> int | None:
-    return next((it.block_size for it in (role.vllm, spec.vllm) if it and it.block_size), None)
+def block_size(spec: PoolSpec, workers: WorkerSpec) -> int | None:
+    return next((it.block_size for it in (workers.vllm, spec.vllm) if it and it.block_size), None)
 
 
-def _under(engine: str, message: str, cel: str, holds: Callable[[Any], bool]) -> ValidationRule:
+def _pair_rule(message: str, fix: str, cel: str, holds: Callable[[PoolSpec], bool]) -> ValidationRule:
     return ValidationRule(
-        message, f"self.engine != '{engine}' || ({cel})", lambda it: it.engine != engine or holds(it)
+        message,
+        f"{_UNCHECKED} || ({cel})",
+        lambda it: not pair_is_checked(it) or holds(it),
+        f"{fix}, {OPT_OUT}",
     )
 
 
-def _of_pair(message: str, cel: str, holds: Callable[[Any], bool]) -> ValidationRule:
-    unchecked = (
-        "self.engine != 'vllm' || self.?prefill.?replicas.orValue(1) == 0 || "
-        "!self.?vllm.?checkPair.orValue(true)"
+def _unsupported(role: str, field: str, read: Callable[[WorkerSpec], object]) -> ValidationRule:
+    """Refuses a field of a worker role. `read` gets the field's value."""
+    return _rule(
+        f"{role}.{field} needs engine: tercet",
+        "set that, or remove it",
+        f"!self.?{role}.?{field.replace('.', '.?')}.hasValue()",
+        lambda it: read(getattr(it, role)) is None,
     )
-    return ValidationRule(
-        f"{message}, {OPT_OUT}", f"{unchecked} || ({cel})", lambda it: not is_checked(it) or holds(it)
-    )
 
 
-def _each(cel: str) -> tuple[str, str]:
-    return cel.replace("ROLE", "prefill"), cel.replace("ROLE", "decode")
-
-
-def _not_for_vllm(field: str, value: Callable[[Any], object]) -> Iterator[ValidationRule]:
-    """A field of either worker role. `value` gets it from a role."""
-
-    def rule(role: str) -> ValidationRule:
-        return _under(
-            "vllm",
-            f"{role}.{field} needs engine: tercet; set that, or remove it",
-            f"!self.?{role}.?{field.replace('.', '.?')}.hasValue()",
-            lambda it: value(it.workers(role)) is None,
-        )
-
-    return map(rule, ("prefill", "decode"))
-
-
-def _blocks_divide(spec: Any) -> bool:
+def _blocks_divide(spec: PoolSpec) -> bool:
     prefill, decode = block_size(spec, spec.prefill), block_size(spec, spec.decode)
     return not prefill or not decode or decode % prefill == 0
 
 
-_FORMATS = _each("self.?ROLE.?kvCache.?format.orValue('auto')")
-_DEVICES = _each("self.?ROLE.?devices.orValue(1)")
-_BLOCKS = _each("self.?ROLE.?vllm.?blockSize.orValue(self.?vllm.?blockSize.orValue(0))")
-_HAS_VERSION = _each(f"has(self.ROLE) && has(self.ROLE.image) && self.ROLE.image.matches('{_VERSION}')")
-_VERSIONS = _each(f"self.ROLE.image.find('{_VERSION}').find('[0-9.]+')")
+def _for_each_role(cel: str) -> list[str]:
+    return [cel.replace("ROLE", role) for role in WORKER_ROLES]
 
-ENGINE_RULES = (
-    _under(
-        "tercet",
-        "vllm, prefill.vllm and decode.vllm need engine: vllm; set that, or remove them",
-        "!has(self.vllm) && !self.?prefill.?vllm.hasValue() && !self.?decode.?vllm.hasValue()",
-        lambda it: (it.vllm, it.prefill.vllm, it.decode.vllm) == (None, None, None),
-    ),
-    _under(
-        "tercet",
-        "weights: fp8 needs engine: vllm; set that, or use auto or bf16",
-        "self.models.all(model, model.weights != 'fp8')",
-        lambda it: all(model.weights != "fp8" for model in it.models),
-    ),
-    _under(
-        "vllm",
-        "weights: int8 needs engine: tercet; set that, or use auto, bf16 or fp8",
+
+_FORMATS = _for_each_role("self.?ROLE.?kvCache.?format.orValue('auto')")
+_DEVICES = _for_each_role("self.?ROLE.?devices.orValue(1)")
+_BLOCKS = _for_each_role("self.?ROLE.?vllm.?blockSize.orValue(self.?vllm.?blockSize.orValue(0))")
+_HAS_VERSION = _for_each_role(
+    f"has(self.ROLE) && has(self.ROLE.image) && self.ROLE.image.matches('{_VERSION}')"
+)
+_VERSIONS = _for_each_role(f"self.ROLE.image.find('{_VERSION}').find('[0-9.]+')")
+
+VLLM_RULES = (
+    _rule(
+        "weights: int8 needs engine: tercet",
+        "set that, or use auto, bf16 or fp8",
         "self.models.all(model, model.weights != 'int8')",
         lambda it: all(model.weights != "int8" for model in it.models),
     ),
-    _under(
-        "vllm",
-        "profile: speed needs engine: tercet; set that, or use throughput",
+    _rule(
+        "profile: speed needs engine: tercet",
+        "set that, or use throughput",
         "self.profile != 'speed'",
         lambda it: it.profile != "speed",
     ),
-    _under(
-        "vllm",
-        "a vLLM server holds one model; give each of models its own pool",
+    _rule(
+        "a vLLM server holds one model",
+        "give each of models its own pool",
         "size(self.models) == 1",
         lambda it: len(it.models) == 1,
     ),
-    _under(
-        "vllm",
-        "vLLM sends KV as it holds it; remove kvTransfer.format",
+    _rule(
+        "vLLM sends KV as it holds it",
+        "remove kvTransfer.format",
         "self.?kvTransfer.?format.orValue('auto') == 'auto'",
         lambda it: it.kv_transfer.format == "auto",
     ),
-    _under(
-        "vllm",
-        "vLLM holds KV in the weights' format; with weights: bf16, kvCache.format must be auto or bf16",
+    _rule(
+        "vLLM holds KV in the weights' format",
+        "with weights: bf16, kvCache.format must be auto or bf16",
         "self.models.all(model, model.weights != 'bf16') || "
         + " && ".join(f"{it} in ['auto', 'bf16']" for it in _FORMATS),
         lambda it: (
@@ -120,31 +106,35 @@ ENGINE_RULES = (
             or {it.prefill.kv_cache.format, it.decode.kv_cache.format} <= {"auto", "bf16"}
         ),
     ),
-    _under(
-        "vllm",
-        "vllm.metricsNamespaces has no use with networkPolicy.enabled false; remove one of them",
+    _rule(
+        "vllm.metricsNamespaces has no use with networkPolicy.enabled false",
+        "remove one of them",
         "!self.?vllm.?metricsNamespaces.hasValue() || self.?networkPolicy.?enabled.orValue(true)",
         lambda it: not it.vllm or it.vllm.metrics_namespaces is None or it.network_policy.enabled,
     ),
-    *_not_for_vllm("kvCache.cold", lambda role: role.kv_cache.cold),
-    *_not_for_vllm("weightMemory", lambda role: role.weight_memory),
-    _of_pair(
-        "vLLM cannot convert KV; give prefill and decode the same kvCache.format",
-        "{} in [{}]".format(*_FORMATS),  # The API server takes `==` between these to be too costly.
+    *(_unsupported(role, "kvCache.cold", lambda it: it.kv_cache.cold) for role in WORKER_ROLES),
+    *(_unsupported(role, "weightMemory", lambda it: it.weight_memory) for role in WORKER_ROLES),
+    _pair_rule(
+        "vLLM cannot convert KV",
+        "give prefill and decode the same kvCache.format",
+        "{} in [{}]".format(*_FORMATS),  # The API server's cost estimate refuses `==` between these.
         lambda it: it.prefill.kv_cache.format == it.decode.kv_cache.format,
     ),
-    _of_pair(
-        "vLLM splits KV evenly between devices; make one role's devices a multiple of the other's",
+    _pair_rule(
+        "vLLM splits KV evenly between devices",
+        "make one role's devices a multiple of the other's",
         "{0} % {1} == 0 || {1} % {0} == 0".format(*_DEVICES),
         lambda it: it.prefill.devices % it.decode.devices == 0 or it.decode.devices % it.prefill.devices == 0,
     ),
-    _of_pair(
-        "vLLM can only join KV blocks; make decode's vllm.blockSize a multiple of prefill's",
+    _pair_rule(
+        "vLLM can only join KV blocks",
+        "make decode's vllm.blockSize a multiple of prefill's",
         "{0} == 0 || {1} % {0} == 0".format(*_BLOCKS),
         _blocks_divide,
     ),
-    _of_pair(
-        "two versions of vLLM cannot pair; give prefill.image and decode.image the same one",
+    _pair_rule(
+        "two versions of vLLM cannot pair",
+        "give prefill.image and decode.image the same one",
         f"!({' && '.join(_HAS_VERSION)}) || {' == '.join(_VERSIONS)}",
         lambda it: len({version_of(it.prefill.image), version_of(it.decode.image)} - {None}) < 2,
     ),

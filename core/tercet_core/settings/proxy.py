@@ -2,6 +2,7 @@
 
 from tercet_core.settings.process import HTTP_PORT, ModelSettings, ServerSettings
 
+KEY_VARIABLE = "VLLM_API_KEY"
 VLLM_HOST = "127.0.0.1"
 VLLM_PORT = 8001
 """Where a vLLM server listens when the proxy has its usual port."""

@@ -1,0 +1,195 @@
+"""`EngineDriver`, the interface between an engine and the code that deploys it.
+
+Drivers return plain data. The operator turns it into pods, and `tercet up` into processes.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar
+
+from tercet_core.engines.group import WorkerGroup
+from tercet_core.errors import FieldError, FieldPath, UnsupportedModelError
+from tercet_core.models.engine_shape import read_shape
+from tercet_core.models.sizing import MIB, ModelSize
+from tercet_core.resources.accelerator import AcceleratorClass, find_accelerator
+from tercet_core.resources.base import ValidationRule
+from tercet_core.resources.pool import InferencePool, PoolSpec
+from tercet_core.settings.process import EngineName, WorkerSettings
+
+ModelSizes = Sequence[ModelSize | None]
+"""The size of each of the pool's models, in order. None for a model whose size is unknown."""
+
+
+class MissingImageError(FieldError):
+    """No image is known for a group. Only a cluster needs one."""
+
+
+class IncompatibleGroupsError(FieldError):
+    """A decode group cannot receive KV from the prefill group."""
+
+    def __init__(self, path: FieldPath, message: str, fix: str, settings: Collection[str]) -> None:
+        super().__init__(path, message, fix)
+        self.settings = settings
+        """The names of the engine's settings that must be equal and are not."""
+
+
+@dataclass(frozen=True)
+class HttpServer:
+    """A third-party program that serves a model over HTTP, in place of a Tercet worker.
+
+    It reads neither Tercet's settings nor the pool's credentials. An API key protects it, and a proxy
+    sidecar adds mutual TLS.
+    """
+
+    program: str
+    packages: str
+    """What a user must install to get `program`."""
+    health_path: str
+    key_variable: str
+    """The environment variable that holds its API key."""
+    address_variables: tuple[str, ...]
+    """Variables that must hold the address at which its peers reach it."""
+    network_variables: tuple[str, ...]
+    """Other variables that describe a cluster's network. `tercet up` does not pass them on."""
+    pod_env: Mapping[str, str]
+    """Variables that it needs only in a pod."""
+
+
+@dataclass(frozen=True)
+class WorkerPlacement:
+    """What the operator or `tercet up` decides for one worker: its addresses, folders and CPUs."""
+
+    host: str
+    port: int
+    extra_port: int | None = None
+    """A second port, for metrics or KV transfers. None: the engine's default."""
+    threads: int | None = None
+    """The worker's share of the machine's CPUs. The manifest's `threads` overrides it."""
+    cold_dir: Path | None = None
+    packed_dir: Path | None = None
+    model_dirs: Sequence[Path] = ()
+    """The models' folders, if they are already downloaded."""
+
+
+@dataclass(frozen=True)
+class WorkerCommand:
+    """How to start one worker."""
+
+    args: tuple[str, ...]
+    """The arguments of `tercet`, or of `HttpServer.program`. No shell reads them."""
+    settings: WorkerSettings | None = None
+    """The settings of a Tercet worker. An `HttpServer` has none."""
+    env: Mapping[str, str] = field(default_factory=dict)
+    """Defaults, which the pool's `env` overrides."""
+    loopback_env: Mapping[str, str] = field(default_factory=dict)
+    """Variables that keep all of the worker's traffic on 127.0.0.1, for `tercet up`."""
+    drains: bool = True
+    """Whether the worker finishes its requests after SIGTERM."""
+
+
+class EngineDriver(ABC):
+    """Validates one worker group, and says how to run its workers on one engine."""
+
+    rules: ClassVar[tuple[ValidationRule, ...]]
+    """Checks of a `PoolSpec` that the API server makes too. Build them with `engine_rule`."""
+    port_name: ClassVar[str]
+    """The name of the port in the group's Service. Gateways choose their client by it."""
+    port: ClassVar[int]
+    http_server: ClassVar[HttpServer | None] = None
+    """None if the workers are Tercet processes, which speak the worker protocol."""
+    exclusive_devices: ClassVar[bool] = False
+    """Whether each worker needs `devices` GPUs to itself, also on one machine."""
+    writes_model_cache: ClassVar[bool] = False
+    plaintext_kv: ClassVar[str | None] = None
+    """What a handoff sends unencrypted even with mutual TLS, in words for the `Encrypted` condition."""
+
+    def __init__(
+        self, pool: InferencePool, group: WorkerGroup, accelerators: Mapping[str, AcceleratorClass]
+    ) -> None:
+        self.pool = pool
+        self.group = group
+        self.accelerator = find_accelerator(accelerators, group.spec.accelerator, group.path)
+        self._accelerators = accelerators
+
+    @abstractmethod
+    def validate(self, sizes: ModelSizes) -> None:
+        """Raises a ManifestError if the group cannot work on its hardware with these models."""
+
+    def validate_handoff(self) -> None:  # noqa: B027 - optional
+        """Raises an IncompatibleGroupsError if this decode group cannot receive KV from prefill."""
+
+    @abstractmethod
+    def command(self, placement: WorkerPlacement, sizes: ModelSizes) -> WorkerCommand: ...
+
+    @abstractmethod
+    def image(self, default: str) -> str:
+        """The workers' image. `default` is Tercet's own. Raises MissingImageError if none is known."""
+
+    @property
+    def named_image(self) -> str | None:
+        """The image that the manifest or the AcceleratorClass names for this group, if any."""
+        patched = self.group.spec.container_patch(self.group.role).get("image")
+        of_class: str | None = getattr(self.accelerator.spec.scheduling.images, self.group.engine)
+        if isinstance(patched, str):
+            return patched
+        return self.group.spec.image or self._pool_image() or of_class
+
+    @abstractmethod
+    def host_memory(self, sizes: ModelSizes) -> int | None:
+        """An estimate of the bytes of host memory that one worker needs. None if there is no estimate."""
+
+    @abstractmethod
+    def local_memory(self, model_dirs: Sequence[Path]) -> int:
+        """Like `host_memory`, but reads the models' configs. Raises a TercetError if a model cannot run."""
+
+    @abstractmethod
+    def shared_memory(self) -> int:
+        """The size of a pod's /dev/shm, in bytes."""
+
+    def metrics_namespaces(self) -> Sequence[str] | None:
+        """The namespaces whose pods may scrape the workers' metrics. None: all."""
+        return None
+
+    @property
+    def runs_any_architecture(self) -> bool:
+        """Whether the workers may support architectures that Tercet's own back ends lack."""
+        return True
+
+    @property
+    def needs_pytorch(self) -> bool:
+        """Whether PyTorch must be installed beside Tercet."""
+        return False
+
+    @classmethod
+    def adapt_to_cpu(cls, pool: InferencePool) -> InferencePool:
+        """The pool without those of the engine's settings that need an accelerator, for `tercet up --cpu`."""
+        return pool
+
+    def _pool_image(self) -> str | None:
+        """An image that the pool names for all the groups of this engine."""
+        return None
+
+    def _within_memory_limit(self, shared_bytes: int) -> int:
+        """Caps /dev/shm at a quarter of the memory limit, because its files count towards that limit."""
+        if (limit := self.group.spec.memory_limit) is not None:
+            shared_bytes = min(shared_bytes, limit // 4)
+        return max(shared_bytes // MIB, 1) * MIB
+
+
+def engine_rule(
+    engine: EngineName, message: str, fix: str, cel: str, holds: Callable[[PoolSpec], bool]
+) -> ValidationRule:
+    """A rule that applies only to the pools of one engine."""
+    return ValidationRule(
+        message, f"self.engine != '{engine}' || ({cel})", lambda it: it.engine != engine or holds(it), fix
+    )
+
+
+def read_size(model_dir: Path) -> ModelSize | None:
+    """A model's size from its config. None for an architecture that Tercet's own engine lacks."""
+    try:
+        return ModelSize.of(read_shape(model_dir))
+    except UnsupportedModelError:
+        return None

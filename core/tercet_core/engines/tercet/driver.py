@@ -1,0 +1,149 @@
+"""Validates a group of Tercet's own workers, and turns it into their `WorkerSettings`."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+from tercet_core.engines.driver import EngineDriver, ModelSizes, WorkerCommand, WorkerPlacement, engine_rule
+from tercet_core.errors import FieldError
+from tercet_core.models.engine_shape import read_shape
+from tercet_core.models.sizing import MIB, check_sizes, estimate_memory, plan_memory
+from tercet_core.resources.duration import to_seconds
+from tercet_core.resources.quantity import to_bytes
+from tercet_core.settings.process import GRPC_PORT, METRICS_PORT, WorkerSettings
+
+PYTORCH_BACKENDS = ("torch", "torch-cuda")
+BUILTIN_BACKENDS = ("fused", *PYTORCH_BACKENDS)
+"""Any other back end is a vendor's. Tercet knows neither its memory needs nor the models that it runs."""
+_UNPLACED = WorkerPlacement(host="", port=GRPC_PORT)
+
+
+class TercetDriver(EngineDriver):
+    """Runs a group as `tercet run prefill` or `tercet run decode`."""
+
+    rules = (
+        engine_rule(
+            "tercet",
+            "vllm, prefill.vllm and decode.vllm need engine: vllm",
+            "set that, or remove them",
+            "!has(self.vllm) && !self.?prefill.?vllm.hasValue() && !self.?decode.?vllm.hasValue()",
+            lambda it: (it.vllm, it.prefill.vllm, it.decode.vllm) == (None, None, None),
+        ),
+        engine_rule(
+            "tercet",
+            "weights: fp8 needs engine: vllm",
+            "set that, or use auto or bf16",
+            "self.models.all(model, model.weights != 'fp8')",
+            lambda it: all(model.weights != "fp8" for model in it.models),
+        ),
+    )
+    port_name, port = "grpc", GRPC_PORT
+
+    def validate(self, sizes: ModelSizes) -> None:
+        """A worker would refuse bad sizes too, but a rollout without surge has stopped a good pod by then."""
+        if not self.group.enabled:
+            return
+        self._validate_backend()
+        if (needed := self.host_memory(sizes)) is None:
+            return
+        check_sizes(self._settings(), sizes)
+        limit = self.group.spec.memory_limit
+        if self.group.spec.kv_cache.warm and limit is not None and limit < needed:
+            unknown = "" if all(sizes) else ", plus what the models take"
+            raise FieldError(
+                (*self.group.path, "resources", "limits", "memory"),
+                "leaves no room for kvCache.warm.size",
+                f"set it to {math.ceil(needed / MIB)}Mi or more{unknown}",
+            )
+
+    def command(self, placement: WorkerPlacement, sizes: ModelSizes) -> WorkerCommand:
+        return WorkerCommand(("run", self.group.role), self._settings(placement))
+
+    def image(self, default: str) -> str:
+        return self.named_image or default
+
+    def host_memory(self, sizes: ModelSizes) -> int | None:
+        return estimate_memory(self._settings(), sizes) if self._backend in BUILTIN_BACKENDS else None
+
+    def local_memory(self, model_dirs: Sequence[Path]) -> int:
+        self._validate_backend()
+        return plan_memory(self._settings(), [read_shape(folder) for folder in model_dirs]).total_bytes
+
+    def shared_memory(self) -> int:
+        has_devices = self.accelerator.spec.scheduling.resource_name
+        return self._within_memory_limit(1024 * MIB * self.group.spec.devices if has_devices else 128 * MIB)
+
+    @property
+    def runs_any_architecture(self) -> bool:
+        return self._backend not in BUILTIN_BACKENDS
+
+    @property
+    def needs_pytorch(self) -> bool:
+        return self._backend in PYTORCH_BACKENDS
+
+    @property
+    def _backend(self) -> str:
+        return self.accelerator.spec.scheduling.backend
+
+    def _settings(self, placement: WorkerPlacement = _UNPLACED) -> WorkerSettings:
+        pool, spec, cache = self.pool.spec, self.group.spec, self.group.spec.kv_cache
+        return WorkerSettings(
+            pool=self.pool.metadata.name,
+            # Workers get no chat templates, so that editing one restarts no worker.
+            models=tuple(model.to_settings() for model in pool.models),
+            host=placement.host,
+            port=placement.port,
+            metrics_port=placement.extra_port or METRICS_PORT,
+            drain_seconds=to_seconds(pool.drain_timeout),
+            role=self.group.role,
+            backend=self._backend,
+            threads=spec.threads or placement.threads,
+            hot_bytes=None if cache.hot.size is None else to_bytes(cache.hot.size),
+            warm_bytes=to_bytes(cache.warm.size) if cache.warm else 0,
+            cold_bytes=to_bytes(cache.cold.size) if cache.cold else 0,
+            cold_dir=placement.cold_dir if cache.cold else None,
+            weight_bytes=None if spec.weight_memory is None else to_bytes(spec.weight_memory),
+            packed_dir=None if spec.weight_memory is None else placement.packed_dir,
+            kv_format=cache.format,
+            wire_format=pool.kv_transfer.format,
+            profile=pool.profile if self.group.role == "decode" else "throughput",
+        )
+
+    def _validate_backend(self) -> None:
+        """Refuses fields that a built-in back end would ignore or fail on. A vendor's checks its own."""
+        spec, path = self.group.spec, self.group.path
+        runs_on = f"{self.group.name} runs on {spec.accelerator}"
+        backend = f"{runs_on}, whose back end {self._backend}"
+        if spec.devices > 1 and self._backend == "torch-cuda":
+            raise FieldError(
+                (*path, "devices"),
+                f"{backend} uses one GPU",
+                "remove it and add replicas, or set engine: vllm",
+            )
+        if spec.devices > 1 and not self.accelerator.spec.scheduling.resource_name:
+            raise FieldError(
+                (*path, "devices"),
+                f"{runs_on}, which has no resourceName to count",
+                "remove it, and use threads or replicas",
+            )
+        if self._backend == "fused" and spec.kv_cache.format not in ("auto", "bf16"):
+            raise FieldError(
+                (*path, "kvCache", "format"),
+                f"{backend} holds only bf16",
+                "use auto, or the accelerator cpu-torch",
+            )
+        if not self.needs_pytorch:
+            return
+        if spec.weight_memory is not None:
+            raise FieldError(
+                (*path, "weightMemory"),
+                f"{backend} keeps every model's weights in memory",
+                "remove it, or use the accelerator cpu",
+            )
+        for index, model in enumerate(self.pool.spec.models):
+            if model.weights == "int8":
+                raise FieldError(
+                    ("spec", "models", index, "weights"),
+                    f"{backend} lacks int8",
+                    "use auto, or the accelerator cpu",
+                )

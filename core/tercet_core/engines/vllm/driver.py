@@ -1,0 +1,220 @@
+"""Validates a group of vLLM servers, and builds their `vllm serve` command and environment."""
+
+import json
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+from tercet_core.engines.driver import (
+    EngineDriver,
+    HttpServer,
+    MissingImageError,
+    ModelSizes,
+    WorkerCommand,
+    WorkerPlacement,
+    read_size,
+)
+from tercet_core.engines.group import with_group_specs, worker_groups
+from tercet_core.engines.vllm.config import VllmConfig, vllm_config
+from tercet_core.engines.vllm.handoff import check_pair, pairing_digest
+from tercet_core.engines.vllm.identity import VllmIdentity
+from tercet_core.engines.vllm.offloading import check_warm, warm_bytes, warm_tokens, with_offloading
+from tercet_core.engines.vllm.rules import VLLM_RULES, pair_is_checked, version_of
+from tercet_core.errors import FieldError, format_path
+from tercet_core.models.sizing import DEFAULT_CONTEXTS, MIB, ModelSize
+from tercet_core.resources.duration import to_seconds
+from tercet_core.resources.pool import InferencePool
+from tercet_core.resources.quantity import to_bytes
+from tercet_core.settings.process import HTTP_PORT
+from tercet_core.settings.proxy import KEY_VARIABLE
+
+_ADDRESS_VARIABLES = ("VLLM_HOST_IP", "VLLM_NIXL_SIDE_CHANNEL_HOST")
+_SIDE_CHANNEL_PORT = 5600
+_RUNTIME_BYTES_PER_DEVICE = 2048 * MIB
+_SHARED_BYTES_PER_DEVICE = 2048 * MIB
+"""A server's processes pass each step's input and output through /dev/shm."""
+_MIN_KV_BYTES = 256 * MIB
+_UNKNOWN_KV_BYTES = 4096 * MIB
+_DRAINS_SINCE = (0, 18)
+
+
+class VllmDriver(EngineDriver):
+    """Runs a group as stock vLLM servers, which hand KV over through NIXL."""
+
+    rules = VLLM_RULES
+    port_name, port = "http", HTTP_PORT
+    http_server = HttpServer(
+        program="vllm",
+        packages="vllm and nixl",
+        health_path="/health",
+        key_variable=KEY_VARIABLE,
+        address_variables=_ADDRESS_VARIABLES,
+        network_variables=("VLLM_NIXL_SIDE_CHANNEL_PORT", "UCX_NET_DEVICES", "UCX_TLS"),
+        # vLLM and its compilers keep caches in the home folder, and PyTorch asks for the user's name.
+        pod_env={"HOME": "/tmp", "XDG_CACHE_HOME": "/tmp/.cache", "USER": "vllm"},
+    )
+    exclusive_devices = True
+    writes_model_cache = (
+        True  # It looks for files that the fetch Job does not download, and keeps them there.
+    )
+    plaintext_kv = "KV from prefill to decode, and NIXL's side channel, which sets that up"
+
+    def validate(self, sizes: ModelSizes) -> None:
+        check_warm(self._config, sizes[0], self._runtime_bytes)
+        if any(variable.name == KEY_VARIABLE for variable in self.pool.spec.env):
+            raise FieldError(("spec", "env"), f"remove {KEY_VARIABLE}, since Tercet sets the servers' key")
+
+    def validate_handoff(self) -> None:
+        prefill, decode = (driver._config for driver in self._pair)
+        if pair_is_checked(self.pool.spec):
+            check_pair(prefill, decode)
+
+    def command(self, placement: WorkerPlacement, sizes: ModelSizes) -> WorkerCommand:
+        drains = (version_of(self.named_image) or _DRAINS_SINCE) >= _DRAINS_SINCE
+        return WorkerCommand(
+            self._args(placement, sizes[0], drains=drains),
+            env=self._env(placement),
+            loopback_env=loopback_environment(on_cpu=self._config.on_cpu),
+            drains=drains,
+        )
+
+    def image(self, default: str) -> str:
+        if image := self.named_image:
+            return image
+        if not self.group.enabled:  # It has no pods, but its Deployment must name an image.
+            return self._pair[1].image(default)
+        raise MissingImageError(
+            (*self.group.path, "accelerator"),
+            f"no vLLM image is known for {self.group.spec.accelerator}",
+            f"set {format_path(self.group.path)}.image, or scheduling.images.vllm in the AcceleratorClass",
+        )
+
+    def host_memory(self, sizes: ModelSizes) -> int:
+        if not self._config.on_cpu:
+            return self._runtime_bytes + warm_bytes(self.group)
+        (size,) = sizes
+        return self._runtime_bytes + (size.weight_bytes if size else 0) + (self._kv_bytes(size) or 0)
+
+    def local_memory(self, model_dirs: Sequence[Path]) -> int:
+        sizes = [read_size(folder) for folder in model_dirs]
+        self.validate(sizes)
+        return self.host_memory(sizes)
+
+    def shared_memory(self) -> int:
+        steps = self._within_memory_limit(_SHARED_BYTES_PER_DEVICE * self.group.spec.devices)
+        return steps + warm_bytes(self.group)
+
+    def metrics_namespaces(self) -> Sequence[str]:
+        """Not all by default, because without mutual TLS the port with the metrics also takes requests."""
+        given = self.pool.spec.vllm.metrics_namespaces if self.pool.spec.vllm else None
+        return ["monitoring"] if given is None else given
+
+    @classmethod
+    def adapt_to_cpu(cls, pool: InferencePool) -> InferencePool:
+        """Drops fp8, block sizes, transfer settings, the groups' own arguments and KV offloading."""
+        specs = {}
+        for group in worker_groups(pool.spec):
+            kv_cache = group.spec.kv_cache.model_copy(update={"warm": None})
+            specs[group.name] = group.spec.model_copy(update={"kv_cache": kv_cache, "vllm": None})
+        spec = with_group_specs(pool, specs).spec
+        models = [
+            it.model_copy(update={"weights": "auto"}) if it.weights == "fp8" else it for it in spec.models
+        ]
+        shared = spec.vllm and spec.vllm.model_copy(update={"block_size": None, "transfer": None})
+        return pool.model_copy(update={"spec": spec.model_copy(update={"models": models, "vllm": shared})})
+
+    def _pool_image(self) -> str | None:
+        """`spec.vllm.image`. In a pool of mixed hardware it cannot be the image of a class's own vendor."""
+        hardware = {group.spec.accelerator for group in worker_groups(self.pool.spec) if group.enabled}
+        if len(hardware) > 1 and self.accelerator.spec.scheduling.needs_vendor_image:
+            return None
+        return self.pool.spec.vllm.image if self.pool.spec.vllm else None
+
+    @cached_property
+    def _config(self) -> VllmConfig:
+        return vllm_config(self.pool.spec, self.group, self.accelerator, self.named_image)
+
+    @cached_property
+    def _pair(self) -> list["VllmDriver"]:
+        """The drivers of the prefill group and the decode group."""
+        return [VllmDriver(self.pool, group, self._accelerators) for group in worker_groups(self.pool.spec)]
+
+    @property
+    def _runtime_bytes(self) -> int:
+        return _RUNTIME_BYTES_PER_DEVICE * self.group.spec.devices
+
+    def _args(self, placement: WorkerPlacement, size: ModelSize | None, *, drains: bool) -> tuple[str, ...]:
+        config, (model,) = self._config, self.pool.spec.models
+        source = str(placement.model_dirs[0]) if placement.model_dirs else model.source
+        transfer = with_offloading(
+            ({"kv_buffer_device": "cpu"} if config.on_cpu else {}) | config.transfer, config
+        )
+        kv_bytes = self._kv_bytes(size)
+        options = {
+            "host": placement.host,
+            "port": placement.port,
+            "revision": None if placement.model_dirs else model.revision,
+            "max-model-len": model.max_context,
+            "kv-cache-memory-bytes": kv_bytes and max(kv_bytes // self.group.spec.devices, 1),
+            "kv-transfer-config": json.dumps(transfer, sort_keys=True, separators=(",", ":")),
+            "shutdown-timeout": math.ceil(to_seconds(self.pool.spec.drain_timeout)) if drains else None,
+            "generation-config": "vllm",  # The gateway has already applied the model's sampling defaults.
+            "scheduling-policy": "priority",  # Flex requests come with a lower priority.
+            "structured-outputs-config": '{"backend":"guidance"}',  # The gateway writes llguidance grammars.
+        }
+        return (
+            "serve",
+            f"./{source}" if source.startswith("-") else source,
+            *("--served-model-name", model.name, self._identity(size).to_name()),
+            *(f"--{name}={value}" for name, value in options.items() if value is not None),
+            "--enable-prompt-tokens-details",
+            "--disable-uvicorn-access-log",
+            *config.args,
+        )
+
+    def _identity(self, size: ModelSize | None) -> VllmIdentity:
+        shared, (model,) = self.pool.spec.vllm, self.pool.spec.models
+        return VllmIdentity(
+            name=model.name,
+            source=model.source,
+            revision=model.revision,
+            pairing=pairing_digest([driver._config for driver in self._pair]),
+            any_version=shared is not None and not shared.check_pair,
+            warm_tokens=warm_tokens(self._config, size),
+        )
+
+    def _env(self, placement: WorkerPlacement) -> dict[str, str]:
+        env = {
+            "VLLM_NO_USAGE_STATS": "1",
+            "DO_NOT_TRACK": "1",
+            "VLLM_NIXL_SIDE_CHANNEL_PORT": str(placement.extra_port or _SIDE_CHANNEL_PORT),
+        }
+        per_rank = placement.threads and max(placement.threads // self.group.spec.devices, 1)
+        if threads := self.group.spec.threads or per_rank:
+            # If vLLM bound its threads, every server on a machine would choose the same cores.
+            env |= {"OMP_NUM_THREADS": str(threads), "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+        # An eager CPU server skips its warm-up, and would then compile its sampler during the first request.
+        if self._config.on_cpu and self._config.options.get("--enforce-eager") is True:
+            env["TORCH_COMPILE_DISABLE"] = "1"
+        return env
+
+    def _kv_bytes(self, size: ModelSize | None) -> int | None:
+        """None lets vLLM fill the device. A CPU always gets a size, or vLLM would fill the whole machine."""
+        cache = self.group.spec.kv_cache
+        if cache.hot.size is not None:
+            return to_bytes(cache.hot.size)
+        if not self._config.on_cpu:
+            return None
+        if size is None:
+            return _UNKNOWN_KV_BYTES
+        context = self.pool.spec.models[0].max_context or size.max_context
+        token_bytes = size.token_bytes(cache.format)
+        return max(DEFAULT_CONTEXTS * context * token_bytes, _MIN_KV_BYTES)
+
+
+def loopback_environment(*, on_cpu: bool = True) -> dict[str, str]:
+    """The variables that keep a server, its ranks and its KV transfers on 127.0.0.1."""
+    interfaces = dict.fromkeys(("UCX_NET_DEVICES", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo")
+    transports = {"UCX_TLS": "tcp,self"} if on_cpu else {}
+    return dict.fromkeys(_ADDRESS_VARIABLES, "127.0.0.1") | interfaces | transports
