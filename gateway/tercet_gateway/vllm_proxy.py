@@ -42,14 +42,14 @@ class VllmProxy:
         self._vllm = vllm
         self._membership = membership
 
-    async def serve_member(self, request: web.BaseRequest) -> web.StreamResponse:
+    async def serve_authenticated(self, request: web.BaseRequest) -> web.StreamResponse:
         if not self._membership.admits(request.headers.getall(SECRET_HEADER, ())):
             return web.Response(status=401, text="the call has none of this pool's secrets")
         return await self._forward(
             request, request.raw_path, request.content if request.body_exists else None
         )
 
-    async def serve_anyone(self, request: web.BaseRequest) -> web.StreamResponse:
+    async def serve_public(self, request: web.BaseRequest) -> web.StreamResponse:
         if request.path == ALIVE_PATH:
             return web.Response()
         if request.method != "GET" or request.path not in _OPEN_PATHS or request.body_exists:
@@ -108,8 +108,8 @@ async def serving_proxy(settings: VllmProxySettings, vllm_key: str) -> AsyncIter
     ) as vllm:
         proxy = VllmProxy(vllm, membership)
         async with (
-            _listening(proxy.serve_member, settings.host, settings.port, context),
-            _listening(proxy.serve_anyone, settings.host, settings.metrics_port, None),
+            _listening(proxy.serve_authenticated, settings.host, settings.port, context),
+            _listening(proxy.serve_public, settings.host, settings.metrics_port, None),
         ):
             log.info("serving on port %d", settings.port)
             following = asyncio.create_task(membership.follow())

@@ -17,11 +17,11 @@ class HostedTool(NamedTuple):
 
 
 class ExecutionObserver(Protocol):
-    def call_needs_approval(self, call: GeneratedCall) -> None: ...
+    def on_approval_needed(self, call: GeneratedCall) -> None: ...
 
-    def call_runs(self, call: GeneratedCall) -> None: ...
+    def on_call_running(self, call: GeneratedCall) -> None: ...
 
-    def call_ran(self, call: GeneratedCall, result: ToolResult) -> None: ...
+    def on_call_result(self, call: GeneratedCall, result: ToolResult) -> None: ...
 
 
 class ToolDurations:
@@ -44,7 +44,7 @@ class ToolExecutor:
         self,
         tools: ToolPool,
         targets: Mapping[str, HostedTool],
-        watcher: ExecutionObserver,
+        observer: ExecutionObserver,
         durations: ToolDurations,
         *,
         tenant: str,
@@ -54,19 +54,19 @@ class ToolExecutor:
         """`targets` are the tools that the pool runs, by the names that the model knows."""
         self.targets = targets
         self.calls_left = max_calls
-        self.seconds = tools.loop_seconds if targets else None
+        self.timeout_seconds = tools.loop_seconds if targets else None
         self.has_run = False
         self._tools = tools
-        self._watcher = watcher
+        self._observer = observer
         self._durations = durations
         self._tenant = tenant
         self._needing_approval = needing_approval
 
-    def ask_approvals(self, calls: Sequence[GeneratedCall]) -> list[GeneratedCall]:
+    def request_approvals(self, calls: Sequence[GeneratedCall]) -> list[GeneratedCall]:
         """Reports the calls that need approval, and returns those that the pool runs without."""
         for call in calls:
             if call.name in self._needing_approval:
-                self._watcher.call_needs_approval(call)
+                self._observer.on_approval_needed(call)
         return [it for it in calls if it.name in self.targets and it.name not in self._needing_approval]
 
     def expected_seconds(self, calls: Sequence[GeneratedCall]) -> float:
@@ -82,10 +82,10 @@ class ToolExecutor:
 
     async def _run(self, call: GeneratedCall, changed: Callable[[], None]) -> ToolResult:
         target, began = self.targets[call.name], time.monotonic()
-        self._watcher.call_runs(call)
+        self._observer.on_call_running(call)
         changed()
         result = await self._tools.call(*target, call.arguments, self._tenant)
         self._durations.record(target, time.monotonic() - began)
-        self._watcher.call_ran(call, result)
+        self._observer.on_call_result(call, result)
         changed()
         return result

@@ -22,13 +22,13 @@ class GeneratedCall:
 class TurnObserver(Protocol):
     """A turn has its reasoning first, then its text, then its calls one after another."""
 
-    def reasoned(self, text: str) -> None: ...
+    def on_reasoning(self, text: str) -> None: ...
 
-    def said(self, text: str, scored: Sequence[ScoredToken]) -> None: ...
+    def on_text(self, text: str, scored: Sequence[ScoredToken]) -> None: ...
 
-    def call_began(self, call: GeneratedCall) -> None: ...
+    def on_call_start(self, call: GeneratedCall) -> None: ...
 
-    def call_grew(self, call: GeneratedCall, text: str) -> None:
+    def on_call_delta(self, call: GeneratedCall, text: str) -> None:
         """`call` has the text already, and says whether that completes it."""
 
 
@@ -40,23 +40,23 @@ class ModelTurn:
         self._reasoning: list[str] = []
         self._text: list[str] = []
 
-    def take(self, delta: CompletionDelta) -> None:
+    def add(self, delta: CompletionDelta) -> None:
         observer = self._observer
         if delta.reasoning:
             self._reasoning.append(delta.reasoning)
-            observer.reasoned(delta.reasoning)
+            observer.on_reasoning(delta.reasoning)
         if text := delta.text:
             self._text.append(text)
-            observer.said(text, delta.scored)
+            observer.on_text(text, delta.scored)
         for part in delta.calls:
             if part.name:
                 self.calls.append(GeneratedCall(part.name))
-                observer.call_began(self.calls[-1])
+                observer.on_call_start(self.calls[-1])
             else:
                 call = self.calls[part.number]
                 call.arguments += part.arguments
                 call.complete = part.complete
-                observer.call_grew(call, part.arguments)
+                observer.on_call_delta(call, part.arguments)
         self.finish = delta.finish
 
     def message(self) -> ChatMessage:

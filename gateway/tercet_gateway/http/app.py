@@ -24,19 +24,19 @@ from tercet_gateway.types.errors import shutting_down
 _PROBES = ("/healthz", "/readyz", "/health")
 
 
-def make_app(gateway: Gateway, traffic: ConnectionDrainer, stragglers: ClientTimeouts) -> web.Application:
+def make_app(gateway: Gateway, drainer: ConnectionDrainer, timeouts: ClientTimeouts) -> web.Application:
     local = is_loopback(gateway.settings.host)
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-        stragglers.heard(request)
+        timeouts.on_request(request)
         try:
             if local and gateway.keys is None:
                 require_local(request)
-            if not traffic.admits(request) and request.path not in _PROBES:
+            if not drainer.admits(request) and request.path not in _PROBES:
                 raise shutting_down()
             is_work = request.method == "POST" and not request.match_info.http_exception
-            with traffic.serving(request), visiting(request, gateway) if is_work else nullcontext():
+            with drainer.serving(request), visiting(request, gateway) if is_work else nullcontext():
                 return await handler(request)
         except ConnectionError:
             return web.Response(status=499)  # The client has left, and nothing is sent.
@@ -62,5 +62,5 @@ def make_app(gateway: Gateway, traffic: ConnectionDrainer, stragglers: ClientTim
         app.add_routes(api(gateway).routes())
     McpRelay(gateway).add_to(app)
     app.router.add_get("/health", ready)  # Where load generators that were written for vLLM look.
-    app.on_response_prepare.extend([traffic.mark_last, add_request_id])
+    app.on_response_prepare.extend([drainer.close_if_draining, add_request_id])
     return app

@@ -12,25 +12,25 @@ _SWEEPS = 30
 
 
 class ClientTimeouts:
-    def __init__(self, dropped: Callable[[], None]) -> None:
-        self._dropped = dropped
-        self._spoken: set[object] = set()
+    def __init__(self, on_drop: Callable[[], None]) -> None:
+        self._on_drop = on_drop
+        self._requested: set[object] = set()
 
-    def heard(self, request: web.Request) -> None:
-        self._spoken.add(request.protocol)
+    def on_request(self, request: web.Request) -> None:
+        self._requested.add(request.protocol)
 
     async def watch(self, server: web.Server) -> None:
         """Until cancelled. A client is behind while we hold bytes that the kernel has no room for."""
-        strikes: Counter[object] = Counter()
+        stalled_sweeps: Counter[object] = Counter()
         while True:
             await asyncio.sleep(TIMEOUT_SECONDS / _SWEEPS)
-            self._spoken.intersection_update(server.connections)
-            before, strikes = strikes, Counter()
+            self._requested.intersection_update(server.connections)
+            before, stalled_sweeps = stalled_sweeps, Counter()
             for connection in server.connections:
-                transport, spoken = connection.transport, connection in self._spoken
-                if transport and (transport.get_write_buffer_size() or not spoken):
-                    strikes[connection, spoken] = before[connection, spoken] + 1
-                    if strikes[connection, spoken] > _SWEEPS:
+                transport, requested = connection.transport, connection in self._requested
+                if transport and (transport.get_write_buffer_size() or not requested):
+                    stalled_sweeps[connection, requested] = before[connection, requested] + 1
+                    if stalled_sweeps[connection, requested] > _SWEEPS:
                         transport.abort()
-                        if spoken:
-                            self._dropped()
+                        if requested:
+                            self._on_drop()

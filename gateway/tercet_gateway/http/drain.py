@@ -32,7 +32,7 @@ class ConnectionDrainer:
     def admits(self, request: web.Request) -> bool:
         return self._kept is None or request.protocol in self._kept
 
-    async def mark_last(self, _: web.Request, response: web.StreamResponse) -> None:
+    async def close_if_draining(self, _: web.Request, response: web.StreamResponse) -> None:
         if self._kept is not None:
             response.force_close()
             response.headers["Connection"] = "close"

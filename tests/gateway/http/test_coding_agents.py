@@ -91,7 +91,7 @@ def codex(*history, **changes):
 
 async def from_codex(request):
     pool = SimpleNamespace(servers={}, max_calls=0)
-    return (await prepare(parse_response_body(request), pool, "", [])).question
+    return (await prepare(parse_response_body(request), pool, "", [])).inference
 
 
 def names(question):
@@ -168,7 +168,7 @@ async def test_codex_brings_tools_in_its_history_and_may_bring_one_again():
 def test_a_search_with_an_endless_number_is_still_json():
     call = GeneratedCall("tool_search", arguments='{"limit": 1e999}', complete=True)
     search = SearchCallItem([], lambda *_: None, call)
-    search.grew(call, call.arguments)
+    search.on_delta(call, call.arguments)
     assert json.loads(json.dumps(search.fields, allow_nan=False))["arguments"]["limit"] > 1e300
 
 
@@ -314,7 +314,7 @@ def claude(*history, billing="a1", **changes):
 
 
 def from_claude(request):
-    return parse_message_body(request).question([])
+    return parse_message_body(request).to_request([])
 
 
 def test_every_family_shows_a_session_of_claude_code(prompt_of):

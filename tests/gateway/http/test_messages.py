@@ -343,7 +343,7 @@ async def test_a_silent_stream_gets_pings_and_a_failure_ends_it_with_an_error(mo
 
 async def test_a_fault_of_the_gateways_own_ends_a_stream_with_an_error_too(monkeypatch):
     monkeypatch.setattr(sse, "KEEPALIVE_SECONDS", 0.05)
-    monkeypatch.setattr(MessageReply, "said", None)
+    monkeypatch.setattr(MessageReply, "on_text", None)
     body = {"model": "smol", "messages": QUESTION, "max_tokens": 9, "stream": True}
     async with ScriptedWorker() as decode, gateway_inside(StaticWorkers(decode=[decode.address])) as gateway:
         await gateway.ready()

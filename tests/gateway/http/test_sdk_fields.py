@@ -77,7 +77,7 @@ def outcome(name, fields):
         fields.setdefault("tools", tools)
     try:
         body = REQUESTS[name][1](fields)
-        question = body.question(warnings)
+        question = body.to_request(warnings)
     except RequestError:
         return None
     if not question.sampling.seeded:

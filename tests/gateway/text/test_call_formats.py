@@ -102,7 +102,7 @@ def parsed(tokenised, tokens, sizes, finish="stop"):
         piece = tokens[at : (at := at + sizes())]
         text = output.feed(piece, (), finish if at >= len(tokens) else None)
         reasoning, parts = output.parsed or ("", [])
-        turn.take(CompletionDelta(0, [text], [], output.finish, reasoning, parts))
+        turn.add(CompletionDelta(0, [text], [], output.finish, reasoning, parts))
     return turn
 
 

@@ -29,7 +29,7 @@ ArgumentsSchema = Annotated[
 
 
 def usable_tools(
-    tools: Sequence[ToolDefinition], warnings: list[str], unread: Sequence[RequestError] = ()
+    tools: Sequence[ToolDefinition], warnings: list[str], errors: Sequence[RequestError] = ()
 ) -> Sequence[ToolDefinition]:
     """One odd tool must not fail a request, so it is left out, unless that leaves no tool at all.
 
@@ -38,22 +38,22 @@ def usable_tools(
     if len(tools) > MAX_TOOLS:
         raise invalid(f"there are {len(tools)} tools, and the limit is {MAX_TOOLS}", "tools")
     by_name: dict[str, ToolDefinition] = {}
-    faults = list(unread)
+    errors = list(errors)
     for tool in tools:
         if not _NAME.fullmatch(tool.name):
-            faults.append(invalid(f"the tool name {quoted(tool.name)} {_NAME_RULE}", "tools"))
+            errors.append(invalid(f"the tool name {quoted(tool.name)} {_NAME_RULE}", "tools"))
             continue
         if tool.name in by_name:
             warnings.append(duplicate_tool_warning(tool.name))
         by_name[tool.name] = tool
-    if faults and not by_name:
-        raise faults[0]
-    warnings += map(skipped_tool_warning, faults)
+    if errors and not by_name:
+        raise errors[0]
+    warnings += map(skipped_tool_warning, errors)
     return list(by_name.values())
 
 
-def skipped_tool_warning(fault: RequestError) -> str:
-    return f"{fault}, so the tool is left out"
+def skipped_tool_warning(error: RequestError) -> str:
+    return f"{error}, so the tool is left out"
 
 
 def duplicate_tool_warning(name: str) -> str:

@@ -39,18 +39,18 @@ class CompletionsApi:
     ) -> web.StreamResponse:
         gateway, context, warnings = self._gateway, request[CONTEXT], list[str]()
         body = parse_request(body_kind, await read_object(request))
-        question = body.question(warnings)
+        inference = body.to_request(warnings)
         if body.is_flex(by_default=context.tenant in gateway.settings.flex_tenants):
-            question = replace(question, flex=True)
-        tier = "flex" if question.flex else None if body.service_tier == "auto" else "default"
-        logprobs = question.sampling.top_logprobs is not None
+            inference = replace(inference, flex=True)
+        tier = "flex" if inference.flex else None if body.service_tier == "auto" else "default"
+        logprobs = inference.sampling.top_logprobs is not None
         reply = reply_kind(
             body.model, tier, logprobs=logprobs, include_usage=body.stream_options.include_usage
         )
-        async with gateway.generate(question, context) as answer:
-            headers = warning_headers([*warnings, *answer.warnings])
+        async with gateway.generate(inference, context) as output:
+            headers = warning_headers([*warnings, *output.warnings])
             if body.stream:
-                return await stream_answer(request, answer, reply, headers, self._outbox)
+                return await stream_answer(request, output, reply, headers, self._outbox)
             return web.json_response(
-                reply.whole(await answer.all_deltas(), answer), headers=headers, dumps=dumps
+                reply.to_json(await output.all_deltas(), output), headers=headers, dumps=dumps
             )

@@ -52,12 +52,12 @@ class CompletionMessage(RequestMessage):
                 raise invalid(f"a {self.role} message needs content", f"{param}.content")
             if self.tool_calls:
                 raise invalid("only the assistant's messages can have tool_calls", f"{param}.tool_calls")
-        content, thoughts = self.content, []
+        content, reasoning_parts = self.content, []
         if self.role == "assistant" and isinstance(content, list):
-            thoughts = list(filter(_is_reasoning, content))
+            reasoning_parts = list(filter(_is_reasoning, content))
             content = [part for part in content if not _is_reasoning(part)]
         # Clients that send several spellings repeat the same text in each.
-        spellings = self.reasoning_content, self.reasoning, self.thinking, thoughts
+        spellings = self.reasoning_content, self.reasoning, self.thinking, reasoning_parts
         texts = map(_reasoning_text, (*spellings, self.thinking_blocks, self.reasoning_details))
         return ChatMessage(
             self.role,

@@ -34,41 +34,41 @@ class CompletionReplyBase(ABC):
             "model": model,
             **({"service_tier": service_tier} if service_tier else {}),
         }
-        self._frames: dict[int, tuple[str, str]] = {}
+        self._chunk_affixes: dict[int, tuple[str, str]] = {}
         """For each choice that has begun, what comes before and after the text in a chunk."""
 
-    def whole(self, deltas: Sequence[CompletionDelta], answer: RequestOutput) -> Json:
-        if answer.echoes:
-            deltas = [replace(it, parts=[answer.echoes[it.choice], *it.parts]) for it in deltas]
-        choices = [self._choice(delta, self._whole_text(delta)) for delta in deltas]
-        return {**self._head, "object": self._OBJECT, "choices": choices, **_totals(answer)}
+    def to_json(self, deltas: Sequence[CompletionDelta], output: RequestOutput) -> Json:
+        if output.echoes:
+            deltas = [replace(it, parts=[output.echoes[it.choice], *it.parts]) for it in deltas]
+        choices = [self._choice(delta, self._final_text(delta)) for delta in deltas]
+        return {**self._head, "object": self._OBJECT, "choices": choices, **_totals(output)}
 
-    def events(self, deltas: Sequence[CompletionDelta], answer: RequestOutput) -> str:
+    def events(self, deltas: Sequence[CompletionDelta], output: RequestOutput) -> str:
         """The events for these deltas, and the stream's last ones if the answer has ended."""
-        complete = answer.ended and not answer.error
+        complete = output.ended and not output.error
         events = []
         for delta in deltas:
             # Choices begin in order, since the official client lists them as it meets them.
-            for choice in range(len(self._frames), delta.choice + 1):
+            for choice in range(len(self._chunk_affixes), delta.choice + 1):
                 events.append(self._begin(choice))
-                if answer.echoes:
-                    events.append(self.text_event(choice, answer.echoes[choice]))
+                if output.echoes:
+                    events.append(self.text_event(choice, output.echoes[choice]))
             if delta.scored or delta.reasoning or delta.calls:
                 events.append(self._chunk(replace(delta, finish=None)))
             elif text := delta.text:
                 events.append(self.text_event(delta.choice, text))
             if delta.finish:
                 last = complete and delta is deltas[-1] and not self._include_usage
-                extra = {"timings": answer.timings()._asdict()} if last else {}
+                extra = {"timings": output.timings()._asdict()} if last else {}
                 events.append(self._chunk(CompletionDelta(delta.choice, finish=delta.finish), **extra))
         if complete:
             if self._include_usage:
-                events.append(_event({**self._head, "choices": [], **_totals(answer)}))
+                events.append(_event({**self._head, "choices": [], **_totals(output)}))
             events.append("data: [DONE]\n\n")
         return "".join(events)
 
     def text_event(self, choice: int, text: str) -> str:
-        before, after = self._frames[choice]
+        before, after = self._chunk_affixes[choice]
         return f"{before}{encode_basestring_ascii(text)}{after}"
 
     def error_event(self, error: RequestError) -> str:
@@ -77,7 +77,7 @@ class CompletionReplyBase(ABC):
 
     def _begin(self, choice: int) -> str:
         before, _, after = self._chunk(CompletionDelta(choice, ["\0"])).rpartition(dumps("\0"))
-        self._frames[choice] = before, after
+        self._chunk_affixes[choice] = before, after
         opening = self._opening()
         return self._wrap(self._choice(CompletionDelta(choice), opening)) if opening else ""
 
@@ -89,21 +89,21 @@ class CompletionReplyBase(ABC):
         return _event({**self._head, "choices": [choice], **usage, **extra})
 
     def _choice(self, delta: CompletionDelta, text: Json) -> Json:
-        wanted = delta.scored or (self._logprobs and not self._frames)
-        logprobs = self._scores(delta.scored) if wanted else None
+        wanted = delta.scored or (self._logprobs and not self._chunk_affixes)
+        logprobs = self._logprobs_json(delta.scored) if wanted else None
         return {"index": delta.choice, **text, "logprobs": logprobs, "finish_reason": delta.finish}
 
     def _opening(self) -> Json | None:
         return None
 
     @abstractmethod
-    def _whole_text(self, delta: CompletionDelta) -> Json: ...
+    def _final_text(self, delta: CompletionDelta) -> Json: ...
 
     @abstractmethod
     def _chunk_text(self, delta: CompletionDelta) -> Json: ...
 
     @abstractmethod
-    def _scores(self, tokens: Sequence[ScoredToken]) -> Json: ...
+    def _logprobs_json(self, tokens: Sequence[ScoredToken]) -> Json: ...
 
 
 class ChatReply(CompletionReplyBase):
@@ -112,7 +112,7 @@ class ChatReply(CompletionReplyBase):
     def _opening(self) -> Json:
         return {"delta": {"role": "assistant", "content": ""}}
 
-    def _whole_text(self, delta: CompletionDelta) -> Json:
+    def _final_text(self, delta: CompletionDelta) -> Json:
         message: Json = {"role": "assistant", "content": delta.text, "refusal": None} | _reasoning_and_calls(
             delta
         )
@@ -125,20 +125,20 @@ class ChatReply(CompletionReplyBase):
     def _chunk_text(self, delta: CompletionDelta) -> Json:
         return {"delta": ({"content": delta.text} if delta.text else {}) | _reasoning_and_calls(delta)}
 
-    def _scores(self, tokens: Sequence[ScoredToken]) -> Json:
+    def _logprobs_json(self, tokens: Sequence[ScoredToken]) -> Json:
         return {"content": chat_logprobs(tokens), "refusal": None}
 
 
 class CompletionReply(CompletionReplyBase):
     _ID_PREFIX, _OBJECT, _CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
-    def _whole_text(self, delta: CompletionDelta) -> Json:
+    def _final_text(self, delta: CompletionDelta) -> Json:
         return {"text": delta.text}
 
     def _chunk_text(self, delta: CompletionDelta) -> Json:
         return {"text": delta.text}
 
-    def _scores(self, tokens: Sequence[ScoredToken]) -> Json:
+    def _logprobs_json(self, tokens: Sequence[ScoredToken]) -> Json:
         return completion_logprobs(tokens)
 
 
@@ -159,16 +159,16 @@ def _calls(parts: Sequence[ToolCallDelta]) -> list[Json]:
     return list(calls.values())
 
 
-def _totals(answer: RequestOutput) -> Json:
-    prompt, cached, output, reasoning = answer.usage()
+def _totals(output: RequestOutput) -> Json:
+    prompt, cached, completion, reasoning = output.usage()
     usage = {
         "prompt_tokens": prompt,
-        "completion_tokens": output,
-        "total_tokens": prompt + output,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
         "prompt_tokens_details": {"cached_tokens": cached},
         **({"completion_tokens_details": {"reasoning_tokens": reasoning}} if reasoning else {}),
     }
-    return {"usage": usage, "timings": answer.timings()._asdict()}
+    return {"usage": usage, "timings": output.timings()._asdict()}
 
 
 def _event(value: Json) -> str:

@@ -91,7 +91,7 @@ class _CompletionBodyBase(GenerationBody):
     ignore_eos: bool = False
     prompt_cache_options: PromptCacheOptions = PromptCacheOptions()
 
-    def _question(self, top_logprobs: int | None, **prompt: Any) -> InferenceRequest:
+    def _to_request(self, top_logprobs: int | None, **prompt: Any) -> InferenceRequest:
         limit = self.max_completion_tokens or self.max_tokens
         return InferenceRequest(
             model=self.model,
@@ -116,24 +116,24 @@ class ChatBody(_CompletionBodyBase, TemplatedBody):
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
 
-    def question(self, warnings: list[str]) -> InferenceRequest:
+    def to_request(self, warnings: list[str]) -> InferenceRequest:
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs needs logprobs to be true", "top_logprobs")
         given = [message.read(f"messages[{at}]", warnings) for at, message in enumerate(self.messages)]
-        tools, wanted = read_tools(self.tools, warnings), self.response_format
-        question = self._question(
+        tools, wanted_format = read_tools(self.tools, warnings), self.response_format
+        inference = self._to_request(
             self.top_logprobs if self.logprobs else None,
             messages=normalise(given, warnings),
             tools=tools,
             tool_choice=read_choice(self.tool_choice, tools, parallel=self.parallel_tool_calls),
-            schema=wanted and wanted.wanted(),
-            schema_description=wanted.description if wanted else "",
+            schema=wanted_format and wanted_format.to_schema(),
+            schema_description=wanted_format.description if wanted_format else "",
             template_options=self.template_options(self.reasoning_effort),
         )
         if self.add_generation_prompt == self.continue_final_message:
             message = "add_generation_prompt must be false with continue_final_message, and true without"
             raise unsupported(message, "add_generation_prompt")
-        return question.continuing("continue_final_message") if self.continue_final_message else question
+        return inference.continuing("continue_final_message") if self.continue_final_message else inference
 
 
 class CompletionBody(_CompletionBodyBase):
@@ -142,13 +142,13 @@ class CompletionBody(_CompletionBodyBase):
     max_tokens: Integer | None = Field(_DEFAULT_COMPLETION_TOKENS, ge=0)
     echo: bool = False
 
-    def question(self, warnings: list[str]) -> InferenceRequest:
+    def to_request(self, warnings: list[str]) -> InferenceRequest:
         if self.echo and self.logprobs is not None:
             message = "echo cannot be used with logprobs: workers do not compute a prompt's log probabilities"
             raise unsupported(message, "echo")
         if len(self.prompt) * self.n > MAX_CHOICES:
             raise invalid(f"n times the number of prompts must be at most {MAX_CHOICES}", "n")
-        return self._question(self.logprobs, prompts=self.prompt, echo=self.echo)
+        return self._to_request(self.logprobs, prompts=self.prompt, echo=self.echo)
 
 
 def parse_request(kind: type[ChatBody | CompletionBody], fields: dict[str, Any]) -> ChatBody | CompletionBody:

@@ -17,7 +17,7 @@ from tercet_gateway.serving.request_output import RequestOutput
 
 async def stream_answer(
     request: web.Request,
-    answer: RequestOutput,
+    output: RequestOutput,
     reply: CompletionReplyBase,
     headers: Mapping[str, str],
     outbox: Outbox,
@@ -25,24 +25,24 @@ async def stream_answer(
     """Raises the answer's error if nothing has been sent yet, and otherwise sends it as the last event."""
     response = sse.event_response(request)
     response.headers.update(headers)
-    keepalive = _Keepalive(answer)
+    keepalive = _Keepalive(output)
     try:
         while True:
-            deltas = await answer.next_deltas()
+            deltas = await output.next_deltas()
             outbox.flush()
-            ended, error = answer.ended, answer.error
+            ended, error = output.ended, output.error
             if error and not response.prepared:
                 raise error
-            events = reply.events(deltas, answer) + (reply.error_event(error) if error else "")
+            events = reply.events(deltas, output) + (reply.error_event(error) if error else "")
             if not response.prepared:
                 await response.prepare(request)
             if ended:
                 await response.write_eof(events.encode())
                 return response
             await response.write(events.encode() or b": waiting\n\n")
-            answer.try_send_now = answer.try_send_now or _shortcut(request, response, reply, outbox)
+            output.try_send_now = output.try_send_now or _shortcut(request, response, reply, outbox)
     finally:
-        answer.try_send_now = None
+        output.try_send_now = None
         keepalive.timer.cancel()
 
 
@@ -70,8 +70,8 @@ def _shortcut(
 class _Keepalive:
     """One timer for the whole stream costs less than a timeout around each token."""
 
-    def __init__(self, answer: RequestOutput) -> None:
-        self._answer = answer
+    def __init__(self, output: RequestOutput) -> None:
+        self._answer = output
         self._wait()
 
     def _wait(self) -> None:

@@ -63,7 +63,7 @@ class ResponseFormat(StrictModel):
     def description(self) -> str:
         return self.json_schema.description if self.json_schema else ""
 
-    def wanted(self) -> JsonSchema | None:
+    def to_schema(self) -> JsonSchema | None:
         if self.json_schema and self.type != "json_schema":
             message = "response_format.json_schema needs the type json_schema"
             raise invalid(message, "response_format.json_schema")
@@ -77,14 +77,14 @@ class ResponseFormat(StrictModel):
 
 
 def read_tools(given: Sequence[Json], warnings: list[str]) -> Sequence[ToolDefinition]:
-    tools, unread = [], []
+    tools, errors = [], []
     for index, fields in enumerate(given):
         param = f"tools[{index}]"
         parse(_ChatToolHeader, fields, param)
         try:
             tool = parse(_ChatTool, fields, param)
         except RequestError as error:
-            unread.append(error)
+            errors.append(error)
             continue
         it = tool.function
         tool.warn_of_unknown(param, warnings)
@@ -94,7 +94,7 @@ def read_tools(given: Sequence[Json], warnings: list[str]) -> Sequence[ToolDefin
             tools.append(function_tool(it.name, it.description, it.parameters, where, it.strict))
         else:
             warnings.append(f"{param} is left out, since its allowed_callers lacks direct")
-    return usable_tools(tools, warnings, unread)
+    return usable_tools(tools, warnings, errors)
 
 
 def read_choice(given: object, tools: Sequence[ToolDefinition], *, parallel: bool) -> ToolChoice:

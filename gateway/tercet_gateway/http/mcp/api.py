@@ -34,7 +34,7 @@ from tercet_proto.transport import (
 
 MCP_PATH = "/mcp"
 _SESSION_HEADER = "Mcp-Session-Id"
-_PASSED = ("accept", "content-type", "mcp-protocol-version", "mcp-method", "mcp-name")
+_FORWARDED_HEADERS = ("accept", "content-type", "mcp-protocol-version", "mcp-method", "mcp-name")
 """No other header reaches a worker, and so no key does."""
 
 
@@ -64,12 +64,17 @@ class McpRelay:
         if message.cancels:
             await self._cancel(message.cancels)
             return web.Response(status=202)
-        headers = [(name, it) for name in _PASSED for it in request.headers.getall(name, ()) if it.isascii()]
+        headers = [
+            (name, it)
+            for name in _FORWARDED_HEADERS
+            for it in request.headers.getall(name, ())
+            if it.isascii()
+        ]
         headers.append((TENANT_HEADER, quote(context.tenant, errors="replace")))
         headers += [(REQUEST_HEADER, context.trace.request_id), ("traceparent", context.trace.parent)]
         if message.call:
             headers.append((CALL_HEADER, message.call))
-        response = await self._ask(message.tool, context.tenant, headers, body)
+        response = await self._forward_with_retry(message.tool, context.tenant, headers, body)
         if message.initializes and response.status == 200:
             response.headers[_SESSION_HEADER] = secrets.token_hex(16)
         return response
@@ -92,13 +97,13 @@ class McpRelay:
     async def _cancel(self, name: str) -> None:
         """Each worker is told, since the call may have gone through another gateway."""
 
-        async def tell(link: ToolWorkerClient) -> None:
+        async def notify(worker: ToolWorkerClient) -> None:
             with suppress(aiohttp.ClientError, TimeoutError):
-                await asyncio.wait_for(self._pass(link, [(CANCEL_HEADER, name)], b""), SILENCE_SECONDS)
+                await asyncio.wait_for(self._forward(worker, [(CANCEL_HEADER, name)], b""), SILENCE_SECONDS)
 
-        await asyncio.gather(*map(tell, self._gateway.tools.connected()))
+        await asyncio.gather(*map(notify, self._gateway.tools.connected()))
 
-    async def _ask(
+    async def _forward_with_retry(
         self, tool: str | None, tenant: str, headers: list[tuple[str, str]], body: bytes
     ) -> web.Response:
         gateway = self._gateway
@@ -106,16 +111,16 @@ class McpRelay:
         reason = f"{ATTEMPTS} tool workers could not be reached"
         for _ in range(ATTEMPTS):
             try:
-                link = await gateway.tools.choose_for_mcp(server, tenant)
+                worker = await gateway.tools.choose_for_mcp(server, tenant)
             except ToolUnavailableError as error:
                 reason = str(error)
                 break
             try:
-                response = await self._pass(link, headers, body)
-                if not (server and gateway.tools.should_retry(link, server, tenant)):
+                response = await self._forward(worker, headers, body)
+                if not (server and gateway.tools.should_retry(worker, server, tenant)):
                     return response
             except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
-                link.failed_call = True
+                worker.failed_call = True
             except (aiohttp.ClientError, TimeoutError):
                 gateway.metrics.tool_failures.labels("lost").inc()
                 message = "the tool worker was lost during the request, and a call may have run"
@@ -123,17 +128,20 @@ class McpRelay:
         gateway.metrics.tool_failures.labels("unavailable").inc()
         raise RequestError(503, "no_worker", reason)
 
-    async def _pass(
-        self, link: ToolWorkerClient, headers: list[tuple[str, str]], body: bytes
+    async def _forward(
+        self, worker: ToolWorkerClient, headers: list[tuple[str, str]], body: bytes
     ) -> web.Response:
         """If the client leaves, the connection to the worker closes, which stops a call that has no name."""
-        if link.last_update is None:
+        if worker.last_update is None:
             raise aiohttp.ConnectionTimeoutError
-        transport, host = link.dialer.transport, link.address.rpartition(":")[0]
-        url, secure = f"{transport.scheme}://{host}:{link.last_update.mcp_port}/mcp", transport.http_options()
+        transport, host = worker.dialer.transport, worker.address.rpartition(":")[0]
+        url, secure = (
+            f"{transport.scheme}://{host}:{worker.last_update.mcp_port}/mcp",
+            transport.http_options(),
+        )
         headers = [*headers, *((SECRET_HEADER, secret) for secret in transport.secrets)]
         async with (
-            link.track_call(None),
+            worker.track_call(None),
             self._session.post(url, data=body, headers=headers, allow_redirects=False, **secure) as reply,
         ):
             # The worker is stopping, or has other secrets. Its 401 is not about the client's key.

@@ -30,7 +30,7 @@ class MessagesApi:
         gateway, context, warnings = self._gateway, request[CONTEXT], list[str]()
         body = parse_message_body(await read_object(request))
         flex = body.is_flex(by_default=context.tenant in gateway.settings.flex_tenants)
-        question, reply = replace(body.question(warnings), flex=flex), MessageReply(body)
+        inference, reply = replace(body.to_request(warnings), flex=flex), MessageReply(body)
 
         headers = partial(warning_headers, warnings)
 
@@ -39,7 +39,7 @@ class MessagesApi:
                 reply.begin(stream.add)
             loop = AgentLoop(gateway, context, reply, client=stream, warnings=warnings)
             try:
-                ending = await loop.run(question)
+                ending = await loop.run(inference)
             except Exception as failure:
                 if isinstance(failure, ConnectionError) or not (stream and stream.begun):
                     raise
@@ -48,10 +48,10 @@ class MessagesApi:
                 reply.end(ending, loop.stop_string, loop.totals)
             if stream:
                 return await stream.finish()
-        return web.json_response(text=reply.as_json(), headers=headers())
+        return web.json_response(text=reply.to_json(), headers=headers())
 
     async def _count(self, request: web.Request) -> web.Response:
         gateway, warnings = self._gateway, list[str]()
-        question = parse_count_body(await read_object(request)).question(warnings)
-        count = await gateway.count_tokens(question)
+        inference = parse_count_body(await read_object(request)).to_request(warnings)
+        count = await gateway.count_tokens(inference)
         return web.json_response({"input_tokens": count}, headers=warning_headers(warnings))

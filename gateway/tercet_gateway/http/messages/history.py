@@ -113,33 +113,33 @@ class _ToolChangeBlock(LenientModel):
 
 
 class AnthropicHistory:
-    def __init__(self, toolbox: AnthropicToolSet, warnings: list[str]) -> None:
-        self._toolbox = toolbox
+    def __init__(self, tool_set: AnthropicToolSet, warnings: list[str]) -> None:
+        self._tool_set = tool_set
         self._warnings = warnings
         self._messages: list[ChatMessage] = []
         self._from_claude_code = False
 
-    def read(self, system: Sequence[Json], given: Sequence[AnthropicMessage]) -> list[ChatMessage]:
+    def read(self, system: Sequence[Json], messages: Sequence[AnthropicMessage]) -> list[ChatMessage]:
         parts = self._all_parts(system, "system")
         instructions = [it for it in parts if not (isinstance(it, str) and it.startswith(_BILLING))]
         self._from_claude_code = instructions != parts
-        self._instruct(instructions)
-        last_user = max((index for index, it in enumerate(given) if it.role == "user"), default=-1)
-        for index, message in enumerate(given):
+        self._add_system(instructions)
+        last_user = max((index for index, it in enumerate(messages) if it.role == "user"), default=-1)
+        for index, message in enumerate(messages):
             blocks = list(_typed_blocks(message.content, f"messages[{index}].content"))
             if attachments := message.read_added_fields(f"messages[{index}]", self._warnings):
                 self._messages.append(ChatMessage(message.role, tuple(attachments)))
             if message.role == "user":
-                self._user(blocks)
+                self._add_user(blocks)
             elif message.role == "assistant":
-                self._assistant(blocks)
+                self._add_assistant(blocks)
             else:
                 parts = list(self._system_parts(blocks))
                 if message.clear_at == "never" or index > last_user:
-                    self._instruct(parts)
+                    self._add_system(parts)
         return self._messages
 
-    def _instruct(self, parts: Sequence[Part]) -> None:
+    def _add_system(self, parts: Sequence[Part]) -> None:
         if any(parts):
             self._messages.append(ChatMessage("system", tuple(parts)))
 
@@ -150,14 +150,14 @@ class AnthropicHistory:
                 continue
             tool = parse(_ToolChangeBlock, block, param).tool
             if kind == "tool_removal":
-                self._toolbox.remove(tool.name)
+                self._tool_set.remove(tool.name)
             elif tool.definition is not None:
-                self._toolbox.define(tool.definition, f"{param}.tool.definition")
+                self._tool_set.define(tool.definition, f"{param}.tool.definition")
             else:
-                self._toolbox.add(tool.name)
+                self._tool_set.add(tool.name)
 
-    def _user(self, blocks: Sequence[tuple[str, Json, str]]) -> None:
-        results = [self._result(block, param) for kind, block, param in blocks if kind == "tool_result"]
+    def _add_user(self, blocks: Sequence[tuple[str, Json, str]]) -> None:
+        results = [self._tool_result(block, param) for kind, block, param in blocks if kind == "tool_result"]
         parts = [part for it in blocks if it[0] != "tool_result" for part in self._parts(*it)]
         if results and self._from_claude_code:  # It puts a PDF that a tool has read beside the result.
             parts = [
@@ -168,7 +168,7 @@ class AnthropicHistory:
         if parts or not results:
             self._messages.append(ChatMessage("user", tuple(parts)))
 
-    def _result(self, block: Json, param: str) -> ChatMessage:
+    def _tool_result(self, block: Json, param: str) -> ChatMessage:
         result = parse(_ToolResultBlock, block, param)
         parts = self._all_parts(result.content, f"{param}.content", from_tool=True)
         if result.is_error or result.status == "failed":
@@ -176,21 +176,21 @@ class AnthropicHistory:
             parts.insert(0, f"Error: {text}")
         return ChatMessage("tool", tuple(parts), call_id=result.tool_use_id)
 
-    def _assistant(self, blocks: Sequence[tuple[str, Json, str]]) -> None:
-        parts, thoughts, calls = list[Part](), [], []
+    def _add_assistant(self, blocks: Sequence[tuple[str, Json, str]]) -> None:
+        parts, reasoning_texts, calls = list[Part](), [], []
         for kind, block, param in blocks:
             if kind == "tool_use":
                 use = parse(_ToolUseBlock, block, param)
                 calls.append(ToolCall(use.id, use.name, use.input))
             elif kind in ("thinking", "redacted_thinking"):
-                thought = parse(_ThinkingBlock, block, param)
-                thoughts.append(thought.thinking or reasoning_in(thought.signature))
+                thinking = parse(_ThinkingBlock, block, param)
+                reasoning_texts.append(thinking.thinking or reasoning_in(thinking.signature))
             elif kind.endswith(("_tool_use", "_tool_result")):
                 if (warning := "the history's calls of hosted tools are left out") not in self._warnings:
                     self._warnings.append(warning)
             else:
                 parts += self._parts(kind, block, param)
-        reasoning = "\n".join(filter(None, thoughts))
+        reasoning = "\n".join(filter(None, reasoning_texts))
         self._messages.append(ChatMessage("assistant", tuple(parts), reasoning, tuple(calls)))
 
     def _all_parts(self, blocks: Sequence[Json], within: str, *, from_tool: bool = False) -> list[Part]:
@@ -215,7 +215,7 @@ class AnthropicHistory:
             return list(filter(None, (document.title, document.context, *body)))
         if kind == "tool_reference" and from_tool:
             name = parse(_ToolReferenceBlock, block, param).tool_name
-            return [f"The tool {name} {'can now be called' if self._toolbox.load(name) else 'was removed'}."]
+            return [f"The tool {name} {'can now be called' if self._tool_set.load(name) else 'was removed'}."]
         if kind not in _ATTACHMENTS and not from_tool:
             message = f"{param}: a block of type {quoted(kind)} is not supported here; send text"
             raise unsupported(message, param)

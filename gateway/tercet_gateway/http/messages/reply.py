@@ -21,7 +21,7 @@ class _OutputBlock:
     parts: list[str] = field(default_factory=list)
     call: GeneratedCall | None = None
 
-    def as_json(self) -> str:
+    def to_json(self) -> str:
         """A call's arguments stay as the model wrote them. Python cannot write back a number like 1e999."""
         return _with_raw(self.fields, "input", self.call.arguments) if self.call else dumps(self.fields)
 
@@ -42,20 +42,20 @@ class MessageReply:
         empty: Json = self._head | {"content": [], "stop_reason": None, "stop_sequence": None}
         send({"type": "message_start", "message": empty | {"usage": _usage(TokenUsage(0, 0, 0))}})
 
-    def reasoned(self, text: str) -> None:
-        self._words("thinking", signature="").parts.append(text)
+    def on_reasoning(self, text: str) -> None:
+        self._text_block("thinking", signature="").parts.append(text)
         if self._shows_thinking:
             self._delta("thinking_delta", thinking=text)
 
-    def said(self, text: str, scored: Sequence[ScoredToken]) -> None:
-        self._words("text").parts.append(text)
+    def on_text(self, text: str, scored: Sequence[ScoredToken]) -> None:
+        self._text_block("text").parts.append(text)
         self._delta("text_delta", text=text)
 
-    def call_began(self, call: GeneratedCall) -> None:
+    def on_call_start(self, call: GeneratedCall) -> None:
         fields = {"type": "tool_use", "id": f"toolu_{secrets.token_hex(12)}", "name": call.name}
         self._open(_OutputBlock(fields, call=call), input={})
 
-    def call_grew(self, call: GeneratedCall, text: str) -> None:
+    def on_call_delta(self, call: GeneratedCall, text: str) -> None:
         self._delta("input_json_delta", partial_json=text)
 
     def end(self, ending: LoopEnding, stop_string: str | None, totals: LoopTotals) -> None:
@@ -70,12 +70,12 @@ class MessageReply:
         self._send({"type": "message_delta", "delta": stop, **counts})
         self._send({"type": "message_stop"})
 
-    def as_json(self) -> str:
+    def to_json(self) -> str:
         """A call that was cut short is left out, so that no client runs it."""
-        blocks = (block.as_json() for block in self._blocks if not block.call or block.call.complete)
+        blocks = (block.to_json() for block in self._blocks if not block.call or block.call.complete)
         return _with_raw(self._head | self._ending, "content", f"[{','.join(blocks)}]")
 
-    def _words(self, kind: str, **more: str) -> _OutputBlock:
+    def _text_block(self, kind: str, **more: str) -> _OutputBlock:
         if not self._blocks or self._blocks[-1].fields["type"] != kind:
             self._open(_OutputBlock({"type": kind, kind: "", **more}))
         return self._blocks[-1]
@@ -83,7 +83,7 @@ class MessageReply:
     def _open(self, block: _OutputBlock, **more: object) -> None:
         self._close()
         self._blocks.append(block)
-        self._tell("content_block_start", content_block=block.fields | more)
+        self._emit("content_block_start", content_block=block.fields | more)
 
     def _close(self) -> None:
         if not self._blocks:
@@ -95,12 +95,12 @@ class MessageReply:
             shown, hidden = (text, "") if self._shows_thinking else ("", text)
             fields |= {"thinking": shown, "signature": sign(hidden)}
             self._delta("signature_delta", signature=fields["signature"])
-        self._tell("content_block_stop")
+        self._emit("content_block_stop")
 
     def _delta(self, kind: str, **fields: str) -> None:
-        self._tell("content_block_delta", delta={"type": kind, **fields})
+        self._emit("content_block_delta", delta={"type": kind, **fields})
 
-    def _tell(self, kind: str, **fields: object) -> None:
+    def _emit(self, kind: str, **fields: object) -> None:
         self._send({"type": kind, "index": len(self._blocks) - 1, **fields})
 
 

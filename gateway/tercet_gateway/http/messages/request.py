@@ -80,18 +80,18 @@ class CountTokensBody(TemplatedBody):
     stop_sequences: list[Stop] = Field(default_factory=list, max_length=MAX_STOPS, fail_fast=True)
     max_tokens: Integer | None = Field(None, ge=0)
 
-    def question(self, warnings: list[str]) -> InferenceRequest:
+    def to_request(self, warnings: list[str]) -> InferenceRequest:
         hints = {
             "thinking.budget_tokens": self.thinking.budget_tokens,
             "output_config.task_budget": self.output_config.task_budget,
         }
         warnings += [f"{name} is ignored; only max_tokens limits the output" for name in hints if hints[name]]
-        toolbox = AnthropicToolSet(self.tools, warnings)
-        given = AnthropicHistory(toolbox, warnings).read(self.system, self.messages)
+        tool_set = AnthropicToolSet(self.tools, warnings)
+        given = AnthropicHistory(tool_set, warnings).read(self.system, self.messages)
         if not (messages := normalise(self._edited(given), warnings)):
             raise invalid("messages has no content", "messages")
-        tools, choice = toolbox.offer(self.tool_choice)
-        question = InferenceRequest(
+        tools, choice = tool_set.offer(self.tool_choice)
+        inference = InferenceRequest(
             model=self.model,
             sampling=self.sampling(None),
             messages=messages,
@@ -102,7 +102,7 @@ class CountTokensBody(TemplatedBody):
             schema=self._schema(),
             template_options=self._template_options(),
         )
-        return question.continuing("messages") if messages[-1].role == "assistant" else question
+        return inference.continuing("messages") if messages[-1].role == "assistant" else inference
 
     def _edited(self, messages: list[ChatMessage]) -> list[ChatMessage]:
         for edit in self.context_management.edits:
@@ -130,10 +130,10 @@ class CountTokensBody(TemplatedBody):
 class MessageBody(CountTokensBody):
     max_tokens: Integer = Field(ge=0)
 
-    def question(self, warnings: list[str]) -> InferenceRequest:
+    def to_request(self, warnings: list[str]) -> InferenceRequest:
         if any(block.get("type") == "tool_use" for block in self.messages[-1].content):
             raise unsupported("messages ends with a tool_use; send its tool_result too", "messages")
-        return super().question(warnings)
+        return super().to_request(warnings)
 
 
 def parse_count_body(fields: dict[str, Any]) -> CountTokensBody:

@@ -54,8 +54,8 @@ class AnthropicToolSet:
         self._lacks_search = False
         tools = [self._read(fields, f"tools[{index}]") for index, fields in enumerate(given)]
         read = [it for it in tools if isinstance(it, ToolDefinition)]
-        unread = [it for it in tools if isinstance(it, RequestError)]
-        self._tools = {tool.name: tool for tool in usable_tools(read, warnings, unread)}
+        errors = [it for it in tools if isinstance(it, RequestError)]
+        self._tools = {tool.name: tool for tool in usable_tools(read, warnings, errors)}
 
     def define(self, fields: Json, param: str) -> None:
         """The definition replaces any earlier one of that name, even if the model may not call it."""

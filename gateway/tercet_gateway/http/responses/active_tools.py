@@ -74,15 +74,15 @@ class ActiveTools:
         """By a server's label, the tools that were turned on or off by name. That overrides `_active`."""
         self._removal_params: dict[tuple[str | None, str], str] = {}
         self._deferred: set[ToolId] = set()
-        self._left_out: dict[str, str] = {}
+        self._hosted_searches: dict[str, str] = {}
         """The hosted searches that the request asks for, by type, each with its place."""
         self._changes = 0
         for index, fields in enumerate(tools):
-            self._define(fields, f"tools[{index}]", again=False)
+            self._define(fields, f"tools[{index}]", may_redefine=False)
         for index, item in enumerate(items):
             if isinstance(item, dict):
-                self._follow(item, f"input[{index}]")
-        self._do_without_hosted_searches()
+                self._apply_item(item, f"input[{index}]")
+        self._drop_hosted_searches()
         if any(isinstance(it.fields, ClientTool) and it.fields.is_async for it in self.definitions()):
             warnings.append("async has no effect: a response ends with the calls of the client's tools")
 
@@ -105,11 +105,11 @@ class ActiveTools:
         in_part = tool.kind == "mcp" and any(self._server_tools[tool.group].values())
         return in_part or self._active.get(tool, False)
 
-    def _follow(self, item: Json, param: str) -> None:
+    def _apply_item(self, item: Json, param: str) -> None:
         match kind := item.get("type"):
             case "additional_tools" | "tool_search_output":
                 for number, fields in enumerate(parse(_ToolsItem, item, param).tools):
-                    self._define(fields, f"{param}.tools[{number}]", found=kind == "tool_search_output")
+                    self._define(fields, f"{param}.tools[{number}]", from_search=kind == "tool_search_output")
             case "configuration_update" if item.get("tools") is not None:
                 self._update(parse(_ToolUpdate, item["tools"], f"{param}.tools"), f"{param}.tools")
 
@@ -118,29 +118,31 @@ class ActiveTools:
         if update.replace is not None:
             if update.add or update.remove:
                 raise invalid(f"{param}.replace cannot be used with add or remove", f"{param}.replace")
-            for state in (self._active, self._server_tools, self._deferred, self._left_out):
+            for state in (self._active, self._server_tools, self._deferred, self._hosted_searches):
                 state.clear()
         field = "add" if update.replace is None else "replace"
         for number, entry in enumerate(update.replace or update.add):
             place = f"{param}.{field}[{number}]"
             if entry.reference and entry.definition is None:
-                self._switch(entry.reference, f"{place}.reference", on=True)
+                self._set_active(entry.reference, f"{place}.reference", on=True)
             elif entry.definition is not None and not entry.reference:
                 self._define(entry.definition, f"{place}.definition")
             else:
                 raise invalid(f"{place} must have either a definition or a reference", place)
         for number, reference in enumerate(update.remove):
-            self._switch(reference, f"{param}.remove[{number}]", on=False)
+            self._set_active(reference, f"{param}.remove[{number}]", on=False)
 
-    def _define(self, fields: Json, param: str, *, again: bool = True, found: bool = False) -> None:
+    def _define(
+        self, fields: Json, param: str, *, may_redefine: bool = True, from_search: bool = False
+    ) -> None:
         """The newer of two definitions holds. Without `again`, a tool is not expected to have two."""
         kind = fields.get("type")
         if is_web_search(kind) or (kind == "tool_search" and fields.get("execution") != "client"):
-            self._left_out[str(kind)] = param
+            self._hosted_searches[str(kind)] = param
             return
         for tool in read_tool(fields, param):
             self._count_change(param)
-            repeated = tool.id in self._defined and not again
+            repeated = tool.id in self._defined and not may_redefine
             if isinstance(tool.fields, ClientTool):
                 tool.fields.warn_of_unknown(tool.param, self._warnings)
                 if repeated:
@@ -150,18 +152,18 @@ class ActiveTools:
             self._defined[tool.id] = tool
             for key in _reference_keys(tool.id):
                 self._by_reference[key][tool.id] = None
-            if tool.fields.defer_loading and not found and not self._active.get(tool.id):
+            if tool.fields.defer_loading and not from_search and not self._active.get(tool.id):
                 self._deferred.add(tool.id)
             else:
                 self._deferred.discard(tool.id)
                 self._active[tool.id] = True
 
-    def _switch(self, reference: ToolReference, param: str, *, on: bool) -> None:
+    def _set_active(self, reference: ToolReference, param: str, *, on: bool) -> None:
         kind, label = reference.type, reference.server_label
         tools = self._referred_to(reference, param)
         if not tools and (is_web_search(kind) or kind == "tool_search"):
-            self._left_out.pop(kind, None)
-            self._left_out |= {kind: param} if on else {}
+            self._hosted_searches.pop(kind, None)
+            self._hosted_searches |= {kind: param} if on else {}
         elif not tools:  # A misspelt name must not leave the tool that was meant in use.
             raise invalid(f"{param} names {reference}, which no earlier tool defines", param)
         elif kind == "mcp" and reference.name is not None:
@@ -187,20 +189,20 @@ class ActiveTools:
         if self._changes > MAX_TOOL_CHANGES:
             raise invalid(f"tools are defined, added or removed over {MAX_TOOL_CHANGES:,} times", param)
 
-    def _do_without_hosted_searches(self) -> None:
+    def _drop_hosted_searches(self) -> None:
         """Codex offers `web_search` beside its own tools unasked, so there it counts as a hint."""
-        if "tool_search" in self._left_out:
+        if "tool_search" in self._hosted_searches:
             self._active |= dict.fromkeys(self._deferred, True)
         elif self._deferred and not self._active.get(SEARCH):
             self._warnings.append("tools with defer_loading are left out, and no tool_search can load them")
-        for kind, param in self._left_out.items():
-            lack = f"this pool has no tool of type {quoted(kind)}"
+        for kind, param in self._hosted_searches.items():
+            reason = f"this pool has no tool of type {quoted(kind)}"
             if kind == "tool_search":
-                self._warnings.append(f"{param} is left out, and deferred tools are loaded at once: {lack}")
+                self._warnings.append(f"{param} is left out, and deferred tools are loaded at once: {reason}")
             elif self.definitions():
-                self._warnings.append(f"{param} is left out: {lack}")
+                self._warnings.append(f"{param} is left out: {reason}")
             else:
-                raise unsupported(f"{lack}; leave {param} out", f"{param}.type")
+                raise unsupported(f"{reason}; leave {param} out", f"{param}.type")
 
 
 def _reference_keys(tool: ToolId) -> Iterable[tuple[str, str | None]]:

@@ -45,35 +45,35 @@ class ResponsesApi:
             retried=request.headers.get(_RETRY_COUNT, "0") != "0",
         )
         flex = body.is_flex(by_default=context.tenant in gateway.settings.flex_tenants)
-        question = replace(prepared.question, flex=flex)
-        sampling = (await gateway.models.find(body.model)).text.with_defaults(question.sampling)
+        inference = replace(prepared.inference, flex=flex)
+        sampling = (await gateway.models.find(body.model)).text.with_defaults(inference.sampling)
 
         headers = partial(warning_headers, warnings)
 
         reply = ResponseReply(body, prepared, sampling, warnings, "flex" if flex else "default")
-        runner = ToolExecutor(
+        executor = ToolExecutor(
             gateway.tools,
-            prepared.toolbox.targets,
+            prepared.tool_set.targets,
             reply,
             self._durations,
             tenant=context.tenant,
             max_calls=prepared.max_calls,
-            needing_approval=prepared.toolbox.needing_approval,
+            needing_approval=prepared.tool_set.needing_approval,
         )
         async with SseWriter(request, headers) if body.stream else nullcontext() as stream:
             reply.begin(stream.add if stream else None)
-            loop = AgentLoop(gateway, context, reply, client=stream, runner=runner, warnings=warnings)
+            loop = AgentLoop(gateway, context, reply, client=stream, executor=executor, warnings=warnings)
             ending: LoopEnding | RequestError
             try:
-                ending = await loop.run(question, [it.call for it in prepared.approved if not it.refusal])
+                ending = await loop.run(inference, [it.call for it in prepared.approved if not it.refusal])
             except Exception as error:
                 if isinstance(error, RequestError) and (error.param or "").startswith("messages"):
                     error.param = "input"
                 # Clients retry after an HTTP error, and that would run the tools again.
-                if isinstance(error, ConnectionError) or not (runner.has_run or (stream and stream.begun)):
+                if isinstance(error, ConnectionError) or not (executor.has_run or (stream and stream.begun)):
                     raise
                 ending = record_error(request, error, gateway)
-            if runner.targets:
+            if executor.targets:
                 label = "failed" if isinstance(ending, RequestError) else ending
                 gateway.metrics.agents.loops.labels(label).inc()
             response = reply.end(ending, loop.totals)

@@ -183,15 +183,17 @@ class ResponseHistory:
                 parts = read_parts(code.outputs or code.logs, _TEXT_FIELDS, f"{param}.outputs")
                 return call_and_result(code.id, self._name_of(CODE), json.dumps({"code": code.code}), *parts)
             case "mcp_call":
-                served = parse(_McpCallInput, item, param)
-                tool_id = ToolId("mcp", served.name, served.server_label)
-                self._approvals.add_call(index, tool_id, served.arguments, served.approval_request_id)
-                return call_and_result(served.id, self._name_of(tool_id), served.arguments, served.result())
+                mcp_call = parse(_McpCallInput, item, param)
+                tool_id = ToolId("mcp", mcp_call.name, mcp_call.server_label)
+                self._approvals.add_call(index, tool_id, mcp_call.arguments, mcp_call.approval_request_id)
+                return call_and_result(
+                    mcp_call.id, self._name_of(tool_id), mcp_call.arguments, mcp_call.result()
+                )
             case _:
-                self._note(kind, item, index)
+                self._read_other_item(kind, item, index)
                 return []
 
-    def _note(self, kind: str, item: Json, index: int) -> None:
+    def _read_other_item(self, kind: str, item: Json, index: int) -> None:
         """For an item that is no message."""
         param = f"input[{index}]"
         match kind:

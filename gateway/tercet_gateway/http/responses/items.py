@@ -35,7 +35,7 @@ class OutputItem:
                 self.fields["status"] = status
             self._emit("output_item.done", {"output_index": self._index, "item": self.fields})
 
-    def _tell(self, kind: str, **fields: Any) -> None:
+    def _emit_part(self, kind: str, **fields: Any) -> None:
         self._emit(kind, {"item_id": self.fields["id"], "output_index": self._index, **fields})
 
 
@@ -52,55 +52,55 @@ class TextItem(OutputItem):
         self._part: Json = {"type": "reasoning_text", "text": ""}
         if not reasoning:
             self._part |= {"type": "output_text", "annotations": [], "logprobs": []}
-        self._tell("content_part.added", content_index=0, part=self._part)
+        self._emit_part("content_part.added", content_index=0, part=self._part)
 
     def add(self, text: str, scored: Sequence[ScoredToken] = ()) -> None:
         self._texts.append(text)
         extra = {} if self.reasoning else {"logprobs": chat_logprobs(scored)}
         if scored:
             self._part["logprobs"] += extra["logprobs"]
-        self._tell(f"{self._part['type']}.delta", content_index=0, delta=text, **extra)
+        self._emit_part(f"{self._part['type']}.delta", content_index=0, delta=text, **extra)
 
     def close(self, status: str) -> None:
         if self.open:
             part = self._part | {"text": "".join(self._texts)}
             self.fields["content"] = [part]
             whole = {key: part[key] for key in ("text", "logprobs") if key in part}
-            self._tell(f"{part['type']}.done", content_index=0, **whole)
-            self._tell("content_part.done", content_index=0, part=part)
+            self._emit_part(f"{part['type']}.done", content_index=0, **whole)
+            self._emit_part("content_part.done", content_index=0, part=part)
         super().close(status)
 
 
 class McpToolListItem(OutputItem):
     def __init__(self, output: list[OutputItem], emit: Emit, label: str, listing: ToolListResult) -> None:
         super().__init__(output, emit, "mcpl", type="mcp_list_tools", server_label=label, tools=[])
-        self._tell("mcp_list_tools.in_progress")
+        self._emit_part("mcp_list_tools.in_progress")
         self.fields |= {"tools": [tool._asdict() for tool in listing.tools], "error": listing.error}
-        self._tell("mcp_list_tools.failed" if listing.error else "mcp_list_tools.completed")
+        self._emit_part("mcp_list_tools.failed" if listing.error else "mcp_list_tools.completed")
         self.close("")
 
 
 class CallItem(OutputItem):
-    def grew(self, call: GeneratedCall, text: str) -> None:
+    def on_delta(self, call: GeneratedCall, text: str) -> None:
         raise NotImplementedError
 
-    def runs(self) -> None:
+    def on_running(self) -> None:
         pass
 
-    def ran(self, result: ToolResult) -> None:
+    def on_result(self, result: ToolResult) -> None:
         pass
 
     def _stream_arguments(self, kind: str, call: GeneratedCall, text: str) -> None:
         self.fields["arguments"] = call.arguments
-        self._tell(f"{kind}.delta", delta=text)
+        self._emit_part(f"{kind}.delta", delta=text)
         if call.complete:
-            self._tell(f"{kind}.done", arguments=call.arguments)
+            self._emit_part(f"{kind}.done", arguments=call.arguments)
 
     def _send_string(self, kind: str, field: str, call: GeneratedCall) -> None:
         """The one argument, as the text that it holds."""
         self.fields[field] = text = json.loads(call.arguments)[field]
-        self._tell(f"{kind}.delta", delta=text)
-        self._tell(f"{kind}.done", **{field: text})
+        self._emit_part(f"{kind}.delta", delta=text)
+        self._emit_part(f"{kind}.done", **{field: text})
 
 
 class FunctionCallItem(CallItem):
@@ -110,7 +110,7 @@ class FunctionCallItem(CallItem):
             output, emit, "fc", type="function_call", **fields, arguments="", status="in_progress"
         )
 
-    def grew(self, call: GeneratedCall, text: str) -> None:
+    def on_delta(self, call: GeneratedCall, text: str) -> None:
         self._stream_arguments("function_call_arguments", call, text)
         if call.complete:
             self.close("completed")
@@ -123,7 +123,7 @@ class CustomCallItem(CallItem):
             output, emit, "ctc", type="custom_tool_call", **fields, input="", status="in_progress"
         )
 
-    def grew(self, call: GeneratedCall, text: str) -> None:
+    def on_delta(self, call: GeneratedCall, text: str) -> None:
         if call.complete:
             self._send_string("custom_tool_call_input", "input", call)
             self.close("completed")
@@ -134,7 +134,7 @@ class SearchCallItem(CallItem):
         fields = {"call_id": call.id, "execution": "client", "arguments": {}}
         super().__init__(output, emit, "tsc", type="tool_search_call", **fields, status="in_progress")
 
-    def grew(self, call: GeneratedCall, text: str) -> None:
+    def on_delta(self, call: GeneratedCall, text: str) -> None:
         if call.complete:
             self.fields["arguments"] = json.loads(call.arguments, parse_float=_finite)
             self.close("completed")
@@ -145,21 +145,21 @@ class CodeCallItem(CallItem):
         self._with_outputs = with_outputs
         fields = {"container_id": f"cntr_{secrets.token_hex(12)}", "code": "", "outputs": None}
         super().__init__(output, emit, "ci", type="code_interpreter_call", **fields, status="in_progress")
-        self._tell("code_interpreter_call.in_progress")
+        self._emit_part("code_interpreter_call.in_progress")
 
-    def grew(self, call: GeneratedCall, text: str) -> None:
+    def on_delta(self, call: GeneratedCall, text: str) -> None:
         if call.complete:
             self._send_string("code_interpreter_call_code", "code", call)
 
-    def runs(self) -> None:
-        self._tell("code_interpreter_call.interpreting")
+    def on_running(self) -> None:
+        self._emit_part("code_interpreter_call.interpreting")
 
-    def ran(self, result: ToolResult) -> None:
+    def on_result(self, result: ToolResult) -> None:
         if self._with_outputs:
             self.fields["outputs"] = [{"type": "logs", "logs": result.text}]
         else:  # Nothing is stored, so the item must carry the output for the client's next request.
             self.fields["logs"] = result.text
-        self._tell("code_interpreter_call.completed")
+        self._emit_part("code_interpreter_call.completed")
         self.close("failed" if result.failed else "completed")
 
 
@@ -176,12 +176,12 @@ class McpCallItem(CallItem):
             "error": None,
         }
         super().__init__(output, emit, "mcp", type="mcp_call", **fields, status="in_progress")
-        self._tell("mcp_call.in_progress")
+        self._emit_part("mcp_call.in_progress")
 
-    def grew(self, call: GeneratedCall, text: str) -> None:
+    def on_delta(self, call: GeneratedCall, text: str) -> None:
         self._stream_arguments("mcp_call_arguments", call, text)
 
-    def ran(self, result: ToolResult) -> None:
+    def on_result(self, result: ToolResult) -> None:
         status = "failed" if result.failed else "completed"
         if error := result.error:
             kind = "http_error" if error.kind == "http" else "mcp_protocol_error"
@@ -190,7 +190,7 @@ class McpCallItem(CallItem):
             self.fields["error"] = {"type": "mcp_tool_execution_error", "content": result.text}
         else:
             self.fields["output"] = result.text
-        self._tell(f"mcp_call.{status}")
+        self._emit_part(f"mcp_call.{status}")
         self.close(status)
 
 

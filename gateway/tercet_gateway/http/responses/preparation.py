@@ -28,9 +28,9 @@ class ApprovedCall(NamedTuple):
 class PreparedRequest(NamedTuple):
     """What a response starts from."""
 
-    question: InferenceRequest
+    inference: InferenceRequest
     """Its messages end with the approved calls. Those that are to run have an empty result."""
-    toolbox: ToolSet
+    tool_set: ToolSet
     approved: list[ApprovedCall]
     max_calls: int
     """How many calls the pool may run for it."""
@@ -52,26 +52,26 @@ async def prepare(
     active = ActiveTools(body.tools, body.input, warnings)
     if not all(isinstance(it.fields, ClientTool) for it in active.definitions()):
         check_access()
-    toolbox = ToolSet(active, pool)
-    await toolbox.open(tenant, warnings)
-    warnings += [f"{label} offers no tools: {it.error}" for label, it in toolbox.listings if it.error]
+    tool_set = ToolSet(active, pool)
+    await tool_set.open(tenant, warnings)
+    warnings += [f"{label} offers no tools: {it.error}" for label, it in tool_set.listings if it.error]
     max_calls = pool.max_calls if body.max_tool_calls is None else min(body.max_tool_calls, pool.max_calls)
     earlier = earlier_messages(body.input, body.client_metadata.get("turn_id"))
-    messages, requests = ResponseHistory(toolbox.name_of, warnings).read(body.input, earlier)
-    choice = toolbox.choice(body.tool_choice, parallel=body.parallel_tool_calls)
+    messages, requests = ResponseHistory(tool_set.name_of, warnings).read(body.input, earlier)
+    choice = tool_set.choice(body.tool_choice, parallel=body.parallel_tool_calls)
     approved, left = [], max_calls
     for request in () if body.prompt_cache_options.prewarm else requests:
-        reason = toolbox.why_not_runnable(request.tool)
+        reason = tool_set.why_not_runnable(request.tool)
         if not reason and (left := left - 1) < 0:
             reason = f"this response may make only {max_calls} calls"
         refusal = ToolResult(f"the call did not run: {reason}", failed=True) if reason else None
         if retried and not refusal:
             raise _retried_approval(request)
-        call = GeneratedCall(toolbox.name_of(request.tool), arguments=request.arguments, complete=True)
+        call = GeneratedCall(tool_set.name_of(request.tool), arguments=request.arguments, complete=True)
         approved.append(ApprovedCall(request, call, refusal))
         messages += call_and_result(call.id, call.name, call.arguments, refusal.text if refusal else "")
-    question = body.question(messages, toolbox.tools, choice, warnings)
-    return PreparedRequest(question, toolbox, approved, max_calls)
+    inference = body.to_request(messages, tool_set.tools, choice, warnings)
+    return PreparedRequest(inference, tool_set, approved, max_calls)
 
 
 def _retried_approval(request: ApprovalRequest) -> RequestError:

@@ -35,7 +35,7 @@ class ResponseReply:
     ) -> None:
         """`sampling` has the model's defaults filled in."""
         self.id = reply_id("resp_")
-        self._toolbox = prepared.toolbox
+        self._tool_set = prepared.tool_set
         self._approved = prepared.approved
         self._prewarm = body.prompt_cache_options.prewarm
         self._warnings = warnings
@@ -55,7 +55,7 @@ class ResponseReply:
         }
         self._output: list[items.OutputItem] = []
         self._calls: dict[GeneratedCall, items.CallItem] = {}
-        self._words: items.TextItem | None = None
+        self._text_item: items.TextItem | None = None
         self._send: Callable[[Json], None] | None = None
         self._numbers = itertools.count()
 
@@ -63,23 +63,23 @@ class ResponseReply:
         self._send = send
         for kind in ("created", "in_progress"):
             self._emit(kind, {"response": self._response("in_progress")})
-        for label, listing in () if self._prewarm else self._toolbox.listings:
+        for label, listing in () if self._prewarm else self._tool_set.listings:
             items.McpToolListItem(self._output, self._emit, label, listing)
         for request, call, refusal in self._approved:
             self._calls[call] = items.McpCallItem(self._output, self._emit, request.tool, request.id)
-            self.call_grew(call, call.arguments)
+            self.on_call_delta(call, call.arguments)
             if refusal:
-                self.call_ran(call, refusal)
+                self.on_call_result(call, refusal)
 
-    def reasoned(self, text: str) -> None:
-        self._open_words(reasoning=True).add(text)
+    def on_reasoning(self, text: str) -> None:
+        self._open_text(reasoning=True).add(text)
 
-    def said(self, text: str, scored: Sequence[ScoredToken]) -> None:
-        self._open_words(reasoning=False).add(text, scored)
+    def on_text(self, text: str, scored: Sequence[ScoredToken]) -> None:
+        self._open_text(reasoning=False).add(text, scored)
 
-    def call_began(self, call: GeneratedCall) -> None:
-        self._close_words()
-        tool_id, output, emit = self._toolbox.ids[call.name], self._output, self._emit
+    def on_call_start(self, call: GeneratedCall) -> None:
+        self._close_text()
+        tool_id, output, emit = self._tool_set.ids[call.name], self._output, self._emit
         match tool_id.kind:
             case "function":
                 self._calls[call] = items.FunctionCallItem(output, emit, call, tool_id)
@@ -89,21 +89,21 @@ class ResponseReply:
                 self._calls[call] = items.SearchCallItem(output, emit, call)
             case "code_interpreter":
                 self._calls[call] = items.CodeCallItem(output, emit, with_outputs=self._with_outputs)
-            case "mcp" if call.name not in self._toolbox.needing_approval:
+            case "mcp" if call.name not in self._tool_set.needing_approval:
                 self._calls[call] = items.McpCallItem(output, emit, tool_id)
 
-    def call_grew(self, call: GeneratedCall, text: str) -> None:
+    def on_call_delta(self, call: GeneratedCall, text: str) -> None:
         if item := self._calls.get(call):
-            item.grew(call, text)
+            item.on_delta(call, text)
 
-    def call_needs_approval(self, call: GeneratedCall) -> None:
-        items.McpApprovalItem(self._output, self._emit, call, self._toolbox.ids[call.name])
+    def on_approval_needed(self, call: GeneratedCall) -> None:
+        items.McpApprovalItem(self._output, self._emit, call, self._tool_set.ids[call.name])
 
-    def call_runs(self, call: GeneratedCall) -> None:
-        self._calls[call].runs()
+    def on_call_running(self, call: GeneratedCall) -> None:
+        self._calls[call].on_running()
 
-    def call_ran(self, call: GeneratedCall, result: ToolResult) -> None:
-        self._calls.pop(call).ran(result)
+    def on_call_result(self, call: GeneratedCall, result: ToolResult) -> None:
+        self._calls.pop(call).on_result(result)
 
     def end(self, ending: LoopEnding | RequestError, totals: LoopTotals) -> Json:
         status, details = "completed", dict[str, Any]()
@@ -120,9 +120,9 @@ class ResponseReply:
             status, details = "incomplete", {"incomplete_details": {"reason": "reasoning_deadline_exceeded"}}
         else:
             details = {"completed_at": int(time.time())}
-            spoke = self._words and not self._words.reasoning
-            if ending == "stop" and not (spoke or self._prewarm):
-                self._open_words(reasoning=False)  # Clients take a last message as the sign that it is done.
+            has_message = self._text_item and not self._text_item.reasoning
+            if ending == "stop" and not (has_message or self._prewarm):
+                self._open_text(reasoning=False)  # Clients take a last message as the sign that it is done.
         for item in self._output:
             item.close("completed" if status == "completed" else "incomplete")
         response = self._response(status) | details | _totals(totals)
@@ -133,16 +133,16 @@ class ResponseReply:
         output = [item.fields for item in self._output]
         return self._head | {"status": status, "output": output, "warnings": self._warnings}
 
-    def _open_words(self, *, reasoning: bool) -> items.TextItem:
-        if not self._words or self._words.reasoning != reasoning:
-            self._close_words()
-            self._words = items.TextItem(self._output, self._emit, reasoning=reasoning)
-        return self._words
+    def _open_text(self, *, reasoning: bool) -> items.TextItem:
+        if not self._text_item or self._text_item.reasoning != reasoning:
+            self._close_text()
+            self._text_item = items.TextItem(self._output, self._emit, reasoning=reasoning)
+        return self._text_item
 
-    def _close_words(self) -> None:
-        if self._words:
-            self._words.close("completed")
-        self._words = None
+    def _close_text(self) -> None:
+        if self._text_item:
+            self._text_item.close("completed")
+        self._text_item = None
 
     def _emit(self, kind: str, fields: Json) -> None:
         if self._send:

@@ -65,7 +65,7 @@ class _TextFormat(StrictModel):
     body: dict[str, Any] | None = Field(None, alias="schema")
     strict: bool = False
 
-    def wanted(self, param: str) -> JsonSchema | None:
+    def to_schema(self, param: str) -> JsonSchema | None:
         if (self.type == "json_schema") != (self.body is not None):
             raise invalid(f'{param} needs both "type": "json_schema" and a schema', f"{param}.schema")
         if self.body is not None:
@@ -133,7 +133,7 @@ class ResponseBody(TemplatedBody):
         body._format_param = format_param
         return body
 
-    def question(
+    def to_request(
         self,
         history: Sequence[ChatMessage],
         tools: Sequence[ToolDefinition],
@@ -157,7 +157,7 @@ class ResponseBody(TemplatedBody):
             max_tokens=0 if self.prompt_cache_options.prewarm else self.max_output_tokens,
             tools=tools,
             tool_choice=choice,
-            schema=self.text.format.wanted(self._format_param),
+            schema=self.text.format.to_schema(self._format_param),
             schema_description=self.text.format.description,
             template_options=self.template_options(self.reasoning.effort),
         )

@@ -80,10 +80,10 @@ class CustomTool(ClientTool):
 class _UnreadableTool(ClientTool):
     """A client's tool whose definition has a fault. It keeps its name, since later items may refer to it."""
 
-    fault: InstanceOf[RequestError]
+    error: InstanceOf[RequestError]
 
     def tool(self, param: str) -> ToolDefinition:
-        raise self.fault
+        raise self.error
 
 
 class _ToolNamespace(StrictModel):
@@ -168,7 +168,7 @@ class DefinedTool(NamedTuple):
     id: ToolId
     fields: ClientTool | McpServerTool | CodeTool
     param: str
-    about_group: str = ""
+    group_description: str = ""
     """The description of its namespace or server."""
 
 
@@ -208,7 +208,7 @@ def _client_tool(fields: Json, param: str, space: _ToolNamespace | None) -> Defi
         tool = parse(CustomTool, fields, param) if kind == "custom" else parse(_FunctionTool, fields, param)
     except RequestError as error:
         name = fields.get("name")
-        tool = _UnreadableTool(type=kind, name=name if isinstance(name, str) else param, fault=error)
+        tool = _UnreadableTool(type=kind, name=name if isinstance(name, str) else param, error=error)
     tool_id = ToolId("custom" if kind == "custom" else "function", tool.name, space.name if space else None)
     return DefinedTool(tool_id, tool, param, space.description if space else "")
 

@@ -43,7 +43,7 @@ class _OfferedTool(NamedTuple):
 
     id: ToolId
     tool: ToolDefinition
-    about_group: str
+    group_description: str
     target: HostedTool | None = None
     needs_approval: bool = False
 
@@ -67,7 +67,7 @@ class ToolSet:
         """Raises RequestError."""
         defined = self._active.definitions()
         _check_size(defined)
-        offers, unread = _client_offers(defined)
+        offers, errors = _client_offers(defined)
         hosted = [(it, self._server_of(it)) for it in defined if not isinstance(it.fields, ClientTool)]
         listings = await asyncio.gather(*(self._pool.listing(server, tenant) for _, server in hosted))
         for (tool, server), listing in zip(hosted, listings, strict=True):
@@ -77,7 +77,7 @@ class ToolSet:
                 offers += self._server_offers(tool, tool.fields, server, listing)
             else:
                 offers.append(_python_offer(tool, listing))
-        self.tools = usable_tools(list(self._named(offers)), warnings, unread)
+        self.tools = usable_tools(list(self._named(offers)), warnings, errors)
 
     def name_of(self, tool_id: ToolId) -> str:
         """Also for a tool of an earlier request."""
@@ -123,7 +123,9 @@ class ToolSet:
         self.listings.append((fields.server_label, ToolListResult(infos, listing.error)))
         for info in infos:
             tool_id, target = tool.id._replace(name=info.name), HostedTool(server, info.name)
-            yield _OfferedTool(tool_id, _as_tool(info), tool.about_group, target, fields.needs_approval(info))
+            yield _OfferedTool(
+                tool_id, _as_tool(info), tool.group_description, target, fields.needs_approval(info)
+            )
 
     def _named(self, offers: Sequence[_OfferedTool]) -> Iterator[ToolDefinition]:
         """Templates know no groups, so the first tool of each carries the group's description."""
@@ -165,14 +167,14 @@ def _check_size(defined: Sequence[DefinedTool]) -> None:
 
 def _client_offers(defined: Sequence[DefinedTool]) -> tuple[list[_OfferedTool], list[RequestError]]:
     """The client's own tools, and the error of each that cannot be offered."""
-    offers, unread = [], []
+    offers, errors = [], []
     for tool in defined:
         if isinstance(tool.fields, ClientTool):
             try:
-                offers.append(_OfferedTool(tool.id, tool.fields.tool(tool.param), tool.about_group))
+                offers.append(_OfferedTool(tool.id, tool.fields.tool(tool.param), tool.group_description))
             except RequestError as error:
-                unread.append(error)
-    return offers, unread
+                errors.append(error)
+    return offers, errors
 
 
 def _python_offer(tool: DefinedTool, listing: ToolListResult) -> _OfferedTool:

@@ -88,8 +88,8 @@ async def prepared(**fields):
     ],
 )
 async def test_only_what_the_request_exempts_runs_without_approval(policy, asking):
-    toolbox = (await prepared(tools=[served("wiki", require_approval=policy)])).toolbox
-    assert toolbox.needing_approval == set(asking.split())
+    tool_set = (await prepared(tools=[served("wiki", require_approval=policy)])).tool_set
+    assert tool_set.needing_approval == set(asking.split())
 
 
 async def test_a_call_waits_runs_once_when_approved_and_not_when_its_history_comes_again(tools, wiki):

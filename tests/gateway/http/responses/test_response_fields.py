@@ -66,7 +66,9 @@ async def outcome(request):
     except RequestError as error:
         return error
     warnings = [it for it in warnings if "is not known" not in it]  # Nobody has decided on such a field.
-    return SimpleNamespace(question=ready.question, asking=ready.toolbox.needing_approval, warnings=warnings)
+    return SimpleNamespace(
+        question=ready.inference, asking=ready.tool_set.needing_approval, warnings=warnings
+    )
 
 
 def by_client(value):

@@ -41,7 +41,7 @@ async def question_of(*items, **fields):
 
     pool = SimpleNamespace(servers={"wiki": None, "": None}, max_calls=64, listing=listing)
     body = parse_response_body({"model": "smol", "input": [USER, *items], **fields})
-    return (await prepare(body, pool, "", [])).question
+    return (await prepare(body, pool, "", [])).inference
 
 
 async def names_of(*items, tools):
