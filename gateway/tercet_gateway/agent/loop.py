@@ -33,7 +33,7 @@ _MIN_RESULT_CHARACTERS = 200
 class StreamingClient(Protocol):
     """One that wants a stream."""
 
-    def wake(self) -> None:
+    def flush_soon(self) -> None:
         """The observer has something for it."""
 
     async def flush(self) -> None: ...
@@ -45,10 +45,9 @@ class AgentLoop:
         gateway: Gateway,
         context: RequestContext,
         observer: TurnObserver,
-        *,
-        client: StreamingClient | None = None,
+        warnings: list[str],
+        client: StreamingClient | None,
         executor: ToolExecutor | None = None,
-        warnings: list[str] | None = None,
     ) -> None:
         """Without a `runner`, there is one turn. `warnings` is added to before the client gets anything."""
         self.totals = LoopTotals()
@@ -58,7 +57,7 @@ class AgentLoop:
         self._observer = observer
         self._client = client
         self._executor = executor
-        self._warnings = [] if warnings is None else warnings
+        self._warnings = warnings
         self._end_pause: Callable[[], None] = lambda: None
 
     async def run(self, inference: InferenceRequest, approved: Sequence[GeneratedCall] = ()) -> LoopEnding:
@@ -141,7 +140,9 @@ class AgentLoop:
         self._context.reserve(QueueSize(1))  # Or loops would pile up without bound in front of slow tools.
         self._context.usage.add(tool_calls=len(calls))
         with self._gateway.metrics.agents.waiting.track_inprogress():
-            results = await self._executor.run(calls, self._client.wake if self._client else lambda: None)
+            results = await self._executor.run(
+                calls, self._client.flush_soon if self._client else lambda: None
+            )
         return [
             ChatMessage("tool", (result.text,), call_id=call.id, name=call.name)
             for call, result in zip(calls, results, strict=True)

@@ -1,7 +1,6 @@
-"""The HTTP APIs. Each translates its requests to a `Question`, and an `Answer` to its replies.
+"""The HTTP APIs. Each parses a body into an `InferenceRequest`, generates, and writes the reply.
 
-    app.py -> visiting.py -> body.py -> completions/, responses/ or messages/
-
-In each of the three, api.py has the handlers, request.py makes the question, and reply.py writes the answer.
-The other files here hold what the APIs share.
+`routes.py` lists every route, and a new one goes there. A request passes `middleware.py` and then its handler
+in an API's `api.py`. Beside that, `request.py` parses the body, `history.py` reads the conversation,
+and `reply.py` writes the output.
 """

@@ -13,7 +13,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
-from tercet_gateway.http.middleware import CONTEXT
+from tercet_gateway.http.common.state import CONTEXT
 from tercet_gateway.tenants.admission import QueueSize
 from tercet_gateway.types.errors import RequestError, invalid, quoted, unsupported
 

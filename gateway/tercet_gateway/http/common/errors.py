@@ -5,8 +5,7 @@ import logging
 from aiohttp import web
 
 from tercet_gateway.http.common.body import Json
-from tercet_gateway.http.middleware import CONTEXT, request_fields
-from tercet_gateway.serving.gateway import Gateway
+from tercet_gateway.http.common.state import CONTEXT, GATEWAY, REQUEST_ID
 from tercet_gateway.types.errors import ContextLengthError, RequestError, internal, quoted
 
 log = logging.getLogger(__name__)
@@ -26,7 +25,7 @@ def is_anthropic_client(request: web.Request) -> bool:
     return request.path.startswith("/v1/messages") or "anthropic-version" in request.headers
 
 
-def record_error(request: web.Request, failure: Exception, gateway: Gateway) -> RequestError:
+def record_error(request: web.Request, failure: Exception) -> RequestError:
     """What to tell the client. Call it once for a failure, since it counts it, and logs one that is a bug."""
     match failure:
         case RequestError():
@@ -37,9 +36,10 @@ def record_error(request: web.Request, failure: Exception, gateway: Gateway) -> 
             allowed = " or ".join(sorted(failure.allowed_methods))
             error = RequestError(405, "method_not_allowed", f"{quoted(request.path)} takes {allowed}")
         case _:
-            log.error("a request failed", exc_info=failure, extra={"fields": request_fields(request)})
+            fields = {"request_id": request[REQUEST_ID]} if REQUEST_ID in request else {}
+            log.error("a request failed", exc_info=failure, extra={"fields": fields})
             error = internal()
-    gateway.metrics.errors.labels(error.code).inc()
+    request.app[GATEWAY].metrics.errors.labels(error.code).inc()
     if CONTEXT in request:
         request[CONTEXT].usage.error = error.code
     return error
@@ -78,7 +78,7 @@ def anthropic_error(error: RequestError, request: web.Request) -> Json:
     return {
         "type": "error",
         "error": fields | {"details": {"error_code": error.code}},
-        "request_id": request_fields(request).get("request_id"),
+        "request_id": request.get(REQUEST_ID),
     }
 
 

@@ -1,11 +1,15 @@
 """The parameters and limits that the APIs have in common."""
 
 import secrets
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
+from aiohttp import web
 from pydantic import Field, PlainValidator
 
 from tercet_gateway.http.common.body import Integer, StrictModel
+from tercet_gateway.http.common.state import GATEWAY, TENANT
+from tercet_gateway.serving.inference_request import InferenceRequest
 from tercet_gateway.text.prompt.template import TemplateOptions
 from tercet_gateway.types.errors import quoted
 from tercet_gateway.types.request import SamplingParams
@@ -66,9 +70,6 @@ class GenerationBody(StrictModel):
     repetition_penalty: float = Field(1.0, ge=0.01, le=100)
     logit_bias: Annotated[dict[int, float], PlainValidator(_biases)] = Field(default_factory=dict)
 
-    def is_flex(self, *, by_default: bool) -> bool:
-        return by_default if self.service_tier == "auto" else self.service_tier == "flex"
-
     def sampling(self, top_logprobs: int | None) -> SamplingParams:
         return SamplingParams(
             seed=secrets.randbits(64) if self.seed is None else self.seed % 2**64,
@@ -98,3 +99,13 @@ class TemplatedBody(GenerationBody):
         implied = {"enable_thinking": thinking, "reasoning_effort": None if effort == "none" else effort}
         variables = {name: value for name, value in implied.items() if value is not None}
         return TemplateOptions(variables | self.chat_template_kwargs)
+
+
+def with_service_tier(
+    inference: InferenceRequest, body: GenerationBody, request: web.Request
+) -> InferenceRequest:
+    """Marks a request as flex if its body says so, or says `auto` and its tenant's default is flex."""
+    flex = body.service_tier == "flex"
+    if body.service_tier == "auto":
+        flex = request[TENANT] in request.app[GATEWAY].settings.flex_tenants
+    return replace(inference, flex=True) if flex else inference

@@ -14,7 +14,6 @@ MAX_TOOLS = 512
 MAX_NAME_CHARACTERS = 128
 NO_PARAMETERS = {"type": "object", "properties": {}}
 ANY_OBJECT = {"type": "object"}
-_MAX_WARNING_CHARACTERS = 2000
 _NAME = re.compile(rf'[^"\\<>\[\]\x00-\x1f]{{1,{MAX_NAME_CHARACTERS}}}')
 """A name needs no escape in JSON, and cannot spell a control token or a part of a call form."""
 _NAME_RULE = (
@@ -81,8 +80,3 @@ def make_tool_choice(
     if required and not (tools if allowed is None else allowed):
         raise invalid("tool_choice requires a call, but there is no tool to call", "tool_choice")
     return ToolChoice(allowed, required, MAX_PARALLEL_CALLS if parallel else 1, forced=mode == "forced")
-
-
-def warning_headers(warnings: Sequence[str]) -> dict[str, str]:
-    text = "; ".join(warnings).encode("unicode_escape").decode()
-    return {"X-Tercet-Warning": text[:_MAX_WARNING_CHARACTERS]} if text else {}

@@ -1,56 +1,53 @@
 """The handlers of `/v1/chat/completions` and `/v1/completions`."""
 
-from dataclasses import replace
-
 from aiohttp import web
 
 from tercet_gateway.http.common.body import dumps, read_object
-from tercet_gateway.http.common.tools import warning_headers
-from tercet_gateway.http.completions.outbox import Outbox
+from tercet_gateway.http.common.parameters import with_service_tier
+from tercet_gateway.http.common.sse import SseWriter
+from tercet_gateway.http.common.state import CONTEXT, GATEWAY
+from tercet_gateway.http.common.warnings import warning_headers
 from tercet_gateway.http.completions.reply import ChatReply, CompletionReply, CompletionReplyBase
 from tercet_gateway.http.completions.request import ChatBody, CompletionBody, parse_request
-from tercet_gateway.http.completions.stream import stream_answer
-from tercet_gateway.http.middleware import CONTEXT
-from tercet_gateway.serving.gateway import Gateway
+from tercet_gateway.serving.request_output import RequestOutput
 
 
-class CompletionsApi:
-    def __init__(self, gateway: Gateway) -> None:
-        self._gateway = gateway
-        self._outbox = Outbox()
+async def create_chat_completion(request: web.Request) -> web.StreamResponse:
+    return await _complete(request, ChatBody, ChatReply)
 
-    def routes(self) -> list[web.RouteDef]:
-        return [
-            web.post("/v1/chat/completions", self._chat),
-            web.post("/v1/completions", self._completions),
-        ]
 
-    async def _chat(self, request: web.Request) -> web.StreamResponse:
-        return await self._generate(request, ChatBody, ChatReply)
+async def create_completion(request: web.Request) -> web.StreamResponse:
+    return await _complete(request, CompletionBody, CompletionReply)
 
-    async def _completions(self, request: web.Request) -> web.StreamResponse:
-        return await self._generate(request, CompletionBody, CompletionReply)
 
-    async def _generate(
-        self,
-        request: web.Request,
-        body_kind: type[ChatBody | CompletionBody],
-        reply_kind: type[CompletionReplyBase],
-    ) -> web.StreamResponse:
-        gateway, context, warnings = self._gateway, request[CONTEXT], list[str]()
-        body = parse_request(body_kind, await read_object(request))
-        inference = body.to_request(warnings)
-        if body.is_flex(by_default=context.tenant in gateway.settings.flex_tenants):
-            inference = replace(inference, flex=True)
-        tier = "flex" if inference.flex else None if body.service_tier == "auto" else "default"
-        logprobs = inference.sampling.top_logprobs is not None
-        reply = reply_kind(
-            body.model, tier, logprobs=logprobs, include_usage=body.stream_options.include_usage
-        )
-        async with gateway.generate(inference, context) as output:
-            headers = warning_headers([*warnings, *output.warnings])
-            if body.stream:
-                return await stream_answer(request, output, reply, headers, self._outbox)
-            return web.json_response(
-                reply.to_json(await output.all_deltas(), output), headers=headers, dumps=dumps
-            )
+async def _complete(
+    request: web.Request, body_type: type[ChatBody | CompletionBody], reply_type: type[CompletionReplyBase]
+) -> web.StreamResponse:
+    warnings: list[str] = []
+    body = parse_request(body_type, await read_object(request))
+    inference = with_service_tier(body.to_request(warnings), body, request)
+    reply = reply_type(body, inference)
+    async with request.app[GATEWAY].generate(inference, request[CONTEXT]) as output:
+        warnings += output.warnings
+        if body.stream:
+            with SseWriter(request, warnings) as stream:
+                return await _stream(output, reply, stream)
+        completion = reply.to_json(await output.all_deltas(), output)
+        return web.json_response(completion, headers=warning_headers(warnings), dumps=dumps)
+
+
+async def _stream(output: RequestOutput, reply: CompletionReplyBase, stream: SseWriter) -> web.StreamResponse:
+    """Raises the output's error if nothing has been sent yet, and otherwise sends it as the last event."""
+    # Plain text bypasses the loop below for as long as the client keeps up.
+    output.try_send_now = lambda choice, text: stream.try_send_now(reply.text_event(choice, text))
+    try:
+        while True:
+            deltas = await output.next_deltas()
+            if output.error and not stream.started:
+                raise output.error
+            stream.send(reply.events(deltas, output))
+            if output.ended:
+                return await stream.close()
+            await stream.flush()
+    finally:
+        output.try_send_now = None

@@ -11,11 +11,12 @@ from tercet_core.runtime.tracing import reply_id
 from tercet_gateway.http.common.body import Json, dumps
 from tercet_gateway.http.common.errors import openai_error
 from tercet_gateway.http.common.logprobs import chat_logprobs, completion_logprobs
+from tercet_gateway.http.completions.request import ChatBody, CompletionBody
+from tercet_gateway.serving.inference_request import InferenceRequest
 from tercet_gateway.serving.request_output import CompletionDelta, RequestOutput
 from tercet_gateway.text.output.parser import ToolCallDelta
 from tercet_gateway.text.output.processor import ScoredToken
 from tercet_gateway.text.tools import new_call_id
-from tercet_gateway.types.errors import RequestError
 
 
 class CompletionReplyBase(ABC):
@@ -23,15 +24,16 @@ class CompletionReplyBase(ABC):
     _OBJECT: ClassVar[str]
     _CHUNK_OBJECT: ClassVar[str]
 
-    def __init__(self, model: str, service_tier: str | None, *, logprobs: bool, include_usage: bool) -> None:
+    def __init__(self, body: ChatBody | CompletionBody, inference: InferenceRequest) -> None:
+        service_tier = "flex" if inference.flex else None if body.service_tier == "auto" else "default"
         self.id = reply_id(f"{self._ID_PREFIX}-")
-        self._logprobs = logprobs
-        self._include_usage = include_usage
+        self._logprobs = inference.sampling.top_logprobs is not None
+        self._include_usage = body.stream_options.include_usage
         self._head = {
             "id": self.id,
             "object": self._CHUNK_OBJECT,
             "created": int(time.time()),
-            "model": model,
+            "model": body.model,
             **({"service_tier": service_tier} if service_tier else {}),
         }
         self._chunk_affixes: dict[int, tuple[str, str]] = {}
@@ -65,15 +67,15 @@ class CompletionReplyBase(ABC):
             if self._include_usage:
                 events.append(_event({**self._head, "choices": [], **_totals(output)}))
             events.append("data: [DONE]\n\n")
+        elif (
+            output.error
+        ):  # No [DONE] follows, so a client that ignores this still sees an unfinished stream.
+            events.append(_event(openai_error(output.error)))
         return "".join(events)
 
     def text_event(self, choice: int, text: str) -> str:
         before, after = self._chunk_affixes[choice]
         return f"{before}{encode_basestring_ascii(text)}{after}"
-
-    def error_event(self, error: RequestError) -> str:
-        """No `[DONE]` follows it, so that a client which ignores it still sees an unfinished stream."""
-        return _event(openai_error(error))
 
     def _begin(self, choice: int) -> str:
         before, _, after = self._chunk(CompletionDelta(choice, ["\0"])).rpartition(dumps("\0"))

@@ -15,12 +15,10 @@ from aiohttp import web
 
 from tercet_gateway.clients.tools.client import ToolWorkerClient
 from tercet_gateway.clients.tools.pool import ATTEMPTS, ToolUnavailableError
-from tercet_gateway.http.common.auth import authenticate
 from tercet_gateway.http.common.body import read_body
 from tercet_gateway.http.common.origins import refuse_other_origins, refuse_web_pages
+from tercet_gateway.http.common.state import CONTEXT, GATEWAY, TENANT
 from tercet_gateway.http.mcp.jsonrpc import read_message, session_prefix
-from tercet_gateway.http.middleware import CONTEXT
-from tercet_gateway.serving.gateway import Gateway
 from tercet_gateway.types.errors import RequestError, invalid
 from tercet_proto.transport import (
     CALL_HEADER,
@@ -36,117 +34,112 @@ MCP_PATH = "/mcp"
 _SESSION_HEADER = "Mcp-Session-Id"
 _FORWARDED_HEADERS = ("accept", "content-type", "mcp-protocol-version", "mcp-method", "mcp-name")
 """No other header reaches a worker, and so no key does."""
+_WORKER_SESSION = web.AppKey("mcp_worker_session", aiohttp.ClientSession)
 
 
-class McpRelay:
-    def __init__(self, gateway: Gateway) -> None:
-        self._gateway = gateway
+async def worker_session(app: web.Application) -> AsyncIterator[None]:
+    """A connection for each request: if a reused one broke, nobody could say whether the call had run."""
+    connector = aiohttp.TCPConnector(limit=0, force_close=True)
+    timeout = aiohttp.ClientTimeout(connect=SILENCE_SECONDS)
+    async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
+        app[_WORKER_SESSION] = session
+        yield
 
-    def add_to(self, app: web.Application) -> None:
-        app.router.add_post(MCP_PATH, self._relay)
-        app.router.add_delete(MCP_PATH, self._end_session)
-        app.cleanup_ctx.append(self._connecting)
 
-    async def _connecting(self, _: web.Application) -> AsyncIterator[None]:
-        """A connection for each request: if a reused one broke, nobody could say whether the call had run."""
-        connector = aiohttp.TCPConnector(limit=0, force_close=True)
-        timeout = aiohttp.ClientTimeout(connect=SILENCE_SECONDS)
-        async with aiohttp.ClientSession(connector=connector, timeout=timeout) as self._session:
-            yield
+async def relay(request: web.Request) -> web.StreamResponse:
+    gateway, context = request.app[GATEWAY], request[CONTEXT]
+    _check_origin(request)
+    if not gateway.tools.servers:
+        raise RequestError(404, "unknown_url", "this pool has no tools; add spec.tools to its manifest")
+    body = bytes(await read_body(request, MAX_ARGUMENT_BYTES))
+    message = read_message(body, context.tenant, request.headers.get(_SESSION_HEADER))
+    if message.cancels:
+        await _cancel(request.app, message.cancels)
+        return web.Response(status=202)
+    headers = [
+        (name, it) for name in _FORWARDED_HEADERS for it in request.headers.getall(name, ()) if it.isascii()
+    ]
+    headers.append((TENANT_HEADER, quote(context.tenant, errors="replace")))
+    headers += [(REQUEST_HEADER, context.trace.request_id), ("traceparent", context.trace.parent)]
+    if message.call:
+        headers.append((CALL_HEADER, message.call))
+    response = await _forward_with_retry(request.app, message.tool, context.tenant, headers, body)
+    if message.initializes and response.status == 200:
+        response.headers[_SESSION_HEADER] = secrets.token_hex(16)
+    return response
 
-    async def _relay(self, request: web.Request) -> web.StreamResponse:
-        gateway, context = self._gateway, request[CONTEXT]
-        self._check_origin(request)
-        if not gateway.tools.servers:
-            raise RequestError(404, "unknown_url", "this pool has no tools; add spec.tools to its manifest")
-        body = bytes(await read_body(request, MAX_ARGUMENT_BYTES))
-        message = read_message(body, context.tenant, request.headers.get(_SESSION_HEADER))
-        if message.cancels:
-            await self._cancel(message.cancels)
-            return web.Response(status=202)
-        headers = [
-            (name, it)
-            for name in _FORWARDED_HEADERS
-            for it in request.headers.getall(name, ())
-            if it.isascii()
-        ]
-        headers.append((TENANT_HEADER, quote(context.tenant, errors="replace")))
-        headers += [(REQUEST_HEADER, context.trace.request_id), ("traceparent", context.trace.parent)]
-        if message.call:
-            headers.append((CALL_HEADER, message.call))
-        response = await self._forward_with_retry(message.tool, context.tenant, headers, body)
-        if message.initializes and response.status == 200:
-            response.headers[_SESSION_HEADER] = secrets.token_hex(16)
-        return response
 
-    async def _end_session(self, request: web.Request) -> web.Response:
-        """Stops the calls that a client leaves behind."""
-        tenant = authenticate(request, self._gateway.keys, self._gateway.settings.tenant_header)
-        self._check_origin(request)
-        if not (session := request.headers.get(_SESSION_HEADER)):
-            raise invalid(f"DELETE ends a session, and needs the header {_SESSION_HEADER}")
-        await self._cancel(session_prefix(tenant, session))
-        return web.Response(status=204)
+async def end_session(request: web.Request) -> web.Response:
+    """Stops the calls that a client leaves behind."""
+    _check_origin(request)
+    if not (session := request.headers.get(_SESSION_HEADER)):
+        raise invalid(f"DELETE ends a session, and needs the header {_SESSION_HEADER}")
+    await _cancel(request.app, session_prefix(request[TENANT], session))
+    return web.Response(status=204)
 
-    def _check_origin(self, request: web.Request) -> None:
-        if self._gateway.keys is None:
-            refuse_web_pages(request)
-        else:
-            refuse_other_origins(request)
 
-    async def _cancel(self, name: str) -> None:
-        """Each worker is told, since the call may have gone through another gateway."""
+def _check_origin(request: web.Request) -> None:
+    if request.app[GATEWAY].keys is None:
+        refuse_web_pages(request)
+    else:
+        refuse_other_origins(request)
 
-        async def notify(worker: ToolWorkerClient) -> None:
-            with suppress(aiohttp.ClientError, TimeoutError):
-                await asyncio.wait_for(self._forward(worker, [(CANCEL_HEADER, name)], b""), SILENCE_SECONDS)
 
-        await asyncio.gather(*map(notify, self._gateway.tools.connected()))
+async def _cancel(app: web.Application, name: str) -> None:
+    """Each worker is told, since the call may have gone through another gateway."""
 
-    async def _forward_with_retry(
-        self, tool: str | None, tenant: str, headers: list[tuple[str, str]], body: bytes
-    ) -> web.Response:
-        gateway = self._gateway
-        server = None if tool is None else gateway.tools.server_of(tool)
-        reason = f"{ATTEMPTS} tool workers could not be reached"
-        for _ in range(ATTEMPTS):
-            try:
-                worker = await gateway.tools.choose_for_mcp(server, tenant)
-            except ToolUnavailableError as error:
-                reason = str(error)
-                break
-            try:
-                response = await self._forward(worker, headers, body)
-                if not (server and gateway.tools.should_retry(worker, server, tenant)):
-                    return response
-            except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
-                worker.failed_call = True
-            except (aiohttp.ClientError, TimeoutError):
-                gateway.metrics.tool_failures.labels("lost").inc()
-                message = "the tool worker was lost during the request, and a call may have run"
-                raise RequestError(502, "worker_failed", message) from None
-        gateway.metrics.tool_failures.labels("unavailable").inc()
-        raise RequestError(503, "no_worker", reason)
+    async def notify(worker: ToolWorkerClient) -> None:
+        with suppress(aiohttp.ClientError, TimeoutError):
+            await asyncio.wait_for(_forward(app, worker, [(CANCEL_HEADER, name)], b""), SILENCE_SECONDS)
 
-    async def _forward(
-        self, worker: ToolWorkerClient, headers: list[tuple[str, str]], body: bytes
-    ) -> web.Response:
-        """If the client leaves, the connection to the worker closes, which stops a call that has no name."""
-        if worker.last_update is None:
-            raise aiohttp.ConnectionTimeoutError
-        transport, host = worker.dialer.transport, worker.address.rpartition(":")[0]
-        url, secure = (
-            f"{transport.scheme}://{host}:{worker.last_update.mcp_port}/mcp",
-            transport.http_options(),
-        )
-        headers = [*headers, *((SECRET_HEADER, secret) for secret in transport.secrets)]
-        async with (
-            worker.track_call(None),
-            self._session.post(url, data=body, headers=headers, allow_redirects=False, **secure) as reply,
-        ):
-            # The worker is stopping, or has other secrets. Its 401 is not about the client's key.
-            if reply.status == 401 or (reply.status >= 500 and reply.content_type != "application/json"):
-                reply.raise_for_status()
-            # Whole, so that a worker that is lost halfway still gives the client an error.
-            returned = {name: reply.headers[name] for name in ["content-type"] if name in reply.headers}
-            return web.Response(status=reply.status, headers=returned, body=await reply.read())
+    await asyncio.gather(*map(notify, app[GATEWAY].tools.connected()))
+
+
+async def _forward_with_retry(
+    app: web.Application, tool: str | None, tenant: str, headers: list[tuple[str, str]], body: bytes
+) -> web.Response:
+    gateway = app[GATEWAY]
+    server = None if tool is None else gateway.tools.server_of(tool)
+    reason = f"{ATTEMPTS} tool workers could not be reached"
+    for _ in range(ATTEMPTS):
+        try:
+            worker = await gateway.tools.choose_for_mcp(server, tenant)
+        except ToolUnavailableError as error:
+            reason = str(error)
+            break
+        try:
+            response = await _forward(app, worker, headers, body)
+            if not (server and gateway.tools.should_retry(worker, server, tenant)):
+                return response
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
+            worker.failed_call = True
+        except (aiohttp.ClientError, TimeoutError):
+            gateway.metrics.tool_failures.labels("lost").inc()
+            message = "the tool worker was lost during the request, and a call may have run"
+            raise RequestError(502, "worker_failed", message) from None
+    gateway.metrics.tool_failures.labels("unavailable").inc()
+    raise RequestError(503, "no_worker", reason)
+
+
+async def _forward(
+    app: web.Application, worker: ToolWorkerClient, headers: list[tuple[str, str]], body: bytes
+) -> web.Response:
+    """If the client leaves, the connection to the worker closes, which stops a call that has no name."""
+    if worker.last_update is None:
+        raise aiohttp.ConnectionTimeoutError
+    transport, host = worker.dialer.transport, worker.address.rpartition(":")[0]
+    url, secure = (
+        f"{transport.scheme}://{host}:{worker.last_update.mcp_port}/mcp",
+        transport.http_options(),
+    )
+    headers = [*headers, *((SECRET_HEADER, secret) for secret in transport.secrets)]
+    async with (
+        worker.track_call(None),
+        app[_WORKER_SESSION].post(url, data=body, headers=headers, allow_redirects=False, **secure) as reply,
+    ):
+        # The worker is stopping, or has other secrets. Its 401 is not about the client's key.
+        if reply.status == 401 or (reply.status >= 500 and reply.content_type != "application/json"):
+            reply.raise_for_status()
+        # Whole, so that a worker that is lost halfway still gives the client an error.
+        returned = {name: reply.headers[name] for name in ["content-type"] if name in reply.headers}
+        return web.Response(status=reply.status, headers=returned, body=await reply.read())

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, FailFast, Field
 
 from tercet_gateway.http.common.body import Json, LenientModel, StrictModel, parse
 from tercet_gateway.http.common.history import RequestMessage
+from tercet_gateway.http.common.warnings import warn_once
 from tercet_gateway.http.messages.signature import reasoning_in
 from tercet_gateway.http.messages.tools import AnthropicToolSet
 from tercet_gateway.text.conversation import Attachment, ChatMessage, Part, ToolCall
@@ -186,8 +187,7 @@ class AnthropicHistory:
                 thinking = parse(_ThinkingBlock, block, param)
                 reasoning_texts.append(thinking.thinking or reasoning_in(thinking.signature))
             elif kind.endswith(("_tool_use", "_tool_result")):
-                if (warning := "the history's calls of hosted tools are left out") not in self._warnings:
-                    self._warnings.append(warning)
+                warn_once(self._warnings, "the history's calls of hosted tools are left out")
             else:
                 parts += self._parts(kind, block, param)
         reasoning = "\n".join(filter(None, reasoning_texts))

@@ -8,6 +8,7 @@ from pydantic import Field
 
 from tercet_gateway.http.common.body import Json, LenientModel, parse
 from tercet_gateway.http.common.history import RequestMessage, read_parts
+from tercet_gateway.http.common.warnings import warn_once
 from tercet_gateway.http.responses.approvals import ApprovalLog, ApprovalRequest, ApprovalResponse
 from tercet_gateway.http.responses.tool_definitions import CODE, SEARCH, ToolId
 from tercet_gateway.text.conversation import Attachment, ChatMessage, Part, Role, ToolCall
@@ -206,7 +207,9 @@ class ResponseHistory:
             case "additional_tools" | "configuration_update" | "tool_search_output":
                 pass  # They change the tools or the settings, and are read for that elsewhere.
             case "web_search_call" | "tool_search_call":
-                self._warn(f"input items of type {quoted(kind)} hold no result, and are left out")
+                warn_once(
+                    self._warnings, f"input items of type {quoted(kind)} hold no result, and are left out"
+                )
             case "item_reference":
                 raise unsupported("item_reference: nothing is stored, so send the item itself", param)
             case "compaction" | "compaction_trigger":
@@ -223,16 +226,14 @@ class ResponseHistory:
             if text := ChatMessage("assistant", parts).text:
                 return [ChatMessage("assistant", reasoning=text)]
         if item.encrypted_content:
-            self._warn("reasoning that has only encrypted_content cannot be read, and is left out")
+            warn_once(
+                self._warnings, "reasoning that has only encrypted_content cannot be read, and is left out"
+            )
         return []
 
     def _call(self, call_id: str, tool_id: ToolId, arguments: str) -> ChatMessage:
         call = ToolCall.from_json(call_id, self._name_of(tool_id), arguments)
         return ChatMessage("assistant", tool_calls=(call,))
-
-    def _warn(self, warning: str) -> None:
-        if warning not in self._warnings:
-            self._warnings.append(warning)
 
 
 def _chat_message(role: Role, parts: Sequence[Part], *, earlier: bool) -> ChatMessage:

@@ -26,12 +26,7 @@ _ECHOED = (
 
 class ResponseReply:
     def __init__(
-        self,
-        body: ResponseBody,
-        prepared: PreparedRequest,
-        sampling: SamplingParams,
-        warnings: list[str],
-        tier: str,
+        self, body: ResponseBody, prepared: PreparedRequest, sampling: SamplingParams, warnings: list[str]
     ) -> None:
         """`sampling` has the model's defaults filled in."""
         self.id = reply_id("resp_")
@@ -48,7 +43,7 @@ class ResponseReply:
             **body.settings_in_use(),
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
-            "service_tier": tier,
+            "service_tier": "flex" if prepared.inference.flex else "default",
             "store": False,
             "truncation": "disabled",
             **dict.fromkeys(("previous_response_id", "error", "incomplete_details", "usage")),

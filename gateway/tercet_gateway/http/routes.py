@@ -1,0 +1,29 @@
+"""Every route of the gateway. To add one, write its handler in the API's folder and list it here."""
+
+from aiohttp import web
+
+from tercet_gateway.http import models, probes
+from tercet_gateway.http.completions import api as completions
+from tercet_gateway.http.mcp import api as mcp
+from tercet_gateway.http.messages import api as messages
+from tercet_gateway.http.responses import api as responses
+
+API_ROUTES = [
+    web.get("/v1/models", models.list_models),
+    web.get("/v1/models/{name:.+}", models.retrieve_model),
+    web.post("/v1/chat/completions", completions.create_chat_completion),
+    web.post("/v1/completions", completions.create_completion),
+    web.post("/v1/responses", responses.create_response),
+    web.post("/v1/messages", messages.create_message),
+    web.post("/v1/messages/count_tokens", messages.count_tokens),
+    web.post(mcp.MCP_PATH, mcp.relay),
+    web.delete(mcp.MCP_PATH, mcp.end_session),
+]
+"""The middleware authenticates all of these. A POST also passes admission and gets a usage record."""
+
+PROBE_ROUTES = [
+    web.get("/healthz", probes.liveness),
+    web.get("/readyz", probes.readiness),
+    web.get("/health", probes.readiness),  # Load generators that were written for vLLM ask here.
+]
+"""These need no API key, and answer while the gateway drains."""
