@@ -12,7 +12,7 @@ from gateway.harness import gateway_inside, http
 from support.members import POOL_NAME, mount, mount_certificate
 from support.processes import Process, free_port, running
 from tercet_core.settings.process import CredentialSettings, StaticWorkers, TransportSettings
-from tercet_core.settings.proxy import KEY_VARIABLE, VllmProxySettings
+from tercet_core.settings.proxy import KEY_VARIABLE, ProxySettings
 
 SECRET = "a-secret-that-vllm-never-had"
 
@@ -20,7 +20,7 @@ SECRET = "a-secret-that-vllm-never-had"
 class Proxy(Process):
     def __init__(self, server, trust):
         ports = {"port": free_port(), "metrics_port": free_port(), "vllm_port": server.address.split(":")[1]}
-        super().__init__(VllmProxySettings(pool="test", trust=trust, **ports), env={KEY_VARIABLE: KEY})
+        super().__init__(ProxySettings(pool="test", trust=trust, **ports), env={KEY_VARIABLE: KEY})
         self.role = self._command[-1] = "vllm-proxy"
         self.plain = Vllm(f"127.0.0.1:{ports['metrics_port']}")
 

@@ -69,10 +69,10 @@ def _run_tools(read: Callable[[], str | bytes]) -> None:
 
 def _run_vllm_proxy(read: Callable[[], str | bytes]) -> None:
     with gc_paused():
-        from tercet_core.settings.proxy import VllmProxySettings
+        from tercet_core.settings.proxy import ProxySettings
         from tercet_gateway.vllm_proxy import run
 
-    run(VllmProxySettings.from_json(read()))
+    run(ProxySettings.from_json(read()))
 
 
 def _run_worker(role: str, settings: WorkerSettings) -> None:

@@ -20,7 +20,7 @@ from aiohttp import web
 from tercet_core.errors import ManifestError, TercetError
 from tercet_core.runtime.credentials import PoolCredentials
 from tercet_core.runtime.open_files import raise_open_file_limit
-from tercet_core.settings.proxy import ALIVE_PATH, KEY_VARIABLE, VLLM_HOST, VllmProxySettings
+from tercet_core.settings.proxy import ALIVE_PATH, KEY_VARIABLE, UPSTREAM_HOST, ProxySettings
 from tercet_gateway.http.log_filter import redact_malformed_request
 from tercet_proto.transport import REQUEST_HEADER, SECRET_HEADER, join_address
 
@@ -79,13 +79,13 @@ class VllmProxy:
         return response
 
 
-def run(settings: VllmProxySettings) -> None:
+def run(settings: ProxySettings) -> None:
     raise_open_file_limit()
     logging.getLogger("aiohttp.server").addFilter(redact_malformed_request)
     uvloop.run(_serve_until_signalled(settings))
 
 
-async def _serve_until_signalled(settings: VllmProxySettings) -> None:
+async def _serve_until_signalled(settings: ProxySettings) -> None:
     """It needs no time to drain: Kubernetes stops a sidecar only after the main container has ended."""
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -95,12 +95,12 @@ async def _serve_until_signalled(settings: VllmProxySettings) -> None:
 
 
 @asynccontextmanager
-async def serving_proxy(settings: VllmProxySettings, vllm_key: str) -> AsyncIterator[None]:
+async def serving_proxy(settings: ProxySettings, vllm_key: str) -> AsyncIterator[None]:
     membership = PoolCredentials.for_server(settings.trust, settings.host)
     if (context := membership.server_context()) is None:
         raise ManifestError("the proxy is for mutual TLS; set trust.tls_dir")
     async with aiohttp.ClientSession(
-        f"http://{VLLM_HOST}:{settings.vllm_port}",
+        f"http://{UPSTREAM_HOST}:{settings.vllm_port}",
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_SECONDS),
         timeout=aiohttp.ClientTimeout(),
         headers={"Authorization": f"Bearer {vllm_key}"} if vllm_key else {},

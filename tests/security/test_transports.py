@@ -20,7 +20,7 @@ from support.tools import tool_worker
 from support.wire import Wire
 from tercet_core.settings.gateway_report import STATUS_PATH, GatewayReport
 from tercet_core.settings.process import CredentialSettings, StaticWorkers, TransportSettings
-from tercet_core.settings.proxy import VllmProxySettings
+from tercet_core.settings.proxy import ProxySettings
 from tercet_gateway.clients.vllm import client
 from tercet_gateway.scheduling import model_check
 from tercet_gateway.vllm_proxy import serving_proxy
@@ -122,7 +122,7 @@ async def decode_server(engine, models, credentials):
     async with AsyncExitStack() as stack:
         await stack.enter_async_context(listening(double))
         if credentials.tls_dir:
-            settings = VllmProxySettings(pool="test", trust=credentials, **ports)
+            settings = ProxySettings(pool="test", trust=credentials, **ports)
             await stack.enter_async_context(serving_proxy(settings, ""))
         yield f"127.0.0.1:{ports['port']}" if credentials.tls_dir else double.address
 

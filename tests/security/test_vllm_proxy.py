@@ -15,7 +15,7 @@ from support.processes import free_port
 from tercet_core.runtime import credentials
 from tercet_core.runtime.tls import read_certificate
 from tercet_core.settings.process import CredentialSettings
-from tercet_core.settings.proxy import VllmProxySettings
+from tercet_core.settings.proxy import ProxySettings
 from tercet_gateway.vllm_proxy import serving_proxy
 from tercet_proto.transport import SECRET_HEADER
 
@@ -49,7 +49,7 @@ async def proxy(tmp_path, monkeypatch):
     trust = CredentialSettings(
         secrets_dir=mount(tmp_path / "members", current=SECRET), tls_dir=folder, tls_name=POOL_NAME
     )
-    settings = VllmProxySettings(
+    settings = ProxySettings(
         pool="test", trust=trust, port=free_port(), metrics_port=free_port(), vllm_port=vllm.port
     )
     async with listening(vllm), serving_proxy(settings, "its-key"):

@@ -2,17 +2,19 @@
 
 from tercet_core.settings.process import HTTP_PORT, ModelSettings, ServerSettings
 
+PROXY_ROLE = "vllm-proxy"
+"""The argument of `tercet run` that starts the proxy, and the name of its container."""
 KEY_VARIABLE = "VLLM_API_KEY"
-VLLM_HOST = "127.0.0.1"
-VLLM_PORT = 8001
+UPSTREAM_HOST = "127.0.0.1"
+UPSTREAM_PORT = 8001
 """Where a vLLM server listens when the proxy has its usual port."""
 ALIVE_PATH = "/healthz"
 """On the metrics port, the proxy's own health. vLLM's is at `/health`."""
 
 
-class VllmProxySettings(ServerSettings):
+class ProxySettings(ServerSettings):
     """The proxy's ports and credentials. It reads vLLM's API key from the same variable as vLLM."""
 
     models: tuple[ModelSettings, ...] = ()
     port: int = HTTP_PORT
-    vllm_port: int = VLLM_PORT
+    vllm_port: int = UPSTREAM_PORT

@@ -10,7 +10,7 @@ from tercet_core.resources.accelerator import AcceleratorClass
 from tercet_core.resources.duration import to_seconds
 from tercet_core.resources.pool import InferencePool
 from tercet_core.settings.process import HTTP_PORT, METRICS_PORT, WorkerRole
-from tercet_core.settings.proxy import KEY_VARIABLE, VLLM_HOST, VLLM_PORT
+from tercet_core.settings.proxy import KEY_VARIABLE, UPSTREAM_HOST, UPSTREAM_PORT
 from tercet_operator.render import credentials, pods
 from tercet_operator.render.defaults import model_sizes
 from tercet_operator.render.objects import Object
@@ -34,7 +34,7 @@ def vllm_pod(
 ) -> Object:
     """`image` is Tercet's, for the proxy that a pod with mutual TLS has."""
     spec, proxied = pool.spec.workers(role), credentials.tls_dir(pool) is not None
-    host, port = (VLLM_HOST, VLLM_PORT) if proxied else (pods.ALL_ADDRESSES, HTTP_PORT)
+    host, port = (UPSTREAM_HOST, UPSTREAM_PORT) if proxied else (pods.ALL_ADDRESSES, HTTP_PORT)
     command = vllm_command(pool, role, accelerators, host=host, port=port, size=model_sizes(pool)[0])
     pod_ip = {"fieldRef": {"fieldPath": "status.podIP"}}
     env: list[Object] = [{"name": name, "valueFrom": pod_ip} for name in ADDRESS_VARIABLES]

@@ -2,7 +2,7 @@
 
 from tercet_core.resources.pool import InferencePool
 from tercet_core.settings.process import HTTP_PORT, METRICS_PORT
-from tercet_core.settings.proxy import ALIVE_PATH, KEY_VARIABLE, VllmProxySettings
+from tercet_core.settings.proxy import ALIVE_PATH, KEY_VARIABLE, ProxySettings
 from tercet_operator.render import credentials, pods
 from tercet_operator.render.objects import Object
 
@@ -19,7 +19,7 @@ def add_proxy(pool: InferencePool, pod: Object, image: str) -> None:
     """As a native sidecar, it is stopped only after vLLM has drained."""
     (main,) = pod["containers"]
     settings = credentials.with_credentials(
-        pool, VllmProxySettings(pool=pool.metadata.name, host=pods.ALL_ADDRESSES)
+        pool, ProxySettings(pool=pool.metadata.name, host=pods.ALL_ADDRESSES)
     )
     alive = {"httpGet": {"path": ALIVE_PATH, "port": METRICS_PORT}}
     probes = pods.probes(alive=alive, ready=alive)

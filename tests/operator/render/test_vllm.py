@@ -11,7 +11,7 @@ from tercet_core.manifest import parse_accelerator, parse_pool
 from tercet_core.models.fetch import FetchSettings
 from tercet_core.resources.accelerator import builtin_accelerators
 from tercet_core.settings.process import SETTINGS_VARIABLE
-from tercet_core.settings.proxy import VllmProxySettings
+from tercet_core.settings.proxy import ProxySettings
 from tercet_operator.controller.models import fetch_job_for
 from tercet_operator.render import pod_specs, render_pool
 from tercet_operator.render.defaults import apply_defaults
@@ -73,7 +73,7 @@ def test_with_tls_only_the_proxy_is_reachable_and_only_it_has_the_credentials():
     objects = render(image="tercet:2")
     template = objects["Deployment", "demo-decode"]["template"]
     (main,), (proxy,) = (template["spec"][field] for field in ("containers", "initContainers"))
-    settings = VllmProxySettings.from_json(variables(proxy)[SETTINGS_VARIABLE])
+    settings = ProxySettings.from_json(variables(proxy)[SETTINGS_VARIABLE])
     assert {"--host=127.0.0.1", f"--port={settings.vllm_port}"} <= set(main["args"]) and "ports" not in main
     assert (proxy["image"], proxy["restartPolicy"]) == ("tercet:2", "Always")
     assert proxy["securityContext"] == main["securityContext"]
