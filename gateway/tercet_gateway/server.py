@@ -16,9 +16,7 @@ from tercet_core.runtime.metrics.server import serving_metrics
 from tercet_core.runtime.open_files import raise_open_file_limit
 from tercet_core.settings.process import GatewaySettings
 from tercet_gateway.http.app import make_app
-from tercet_gateway.http.client_timeouts import ClientTimeouts
-from tercet_gateway.http.drain import ConnectionDrainer
-from tercet_gateway.http.log_filter import redact_malformed_request
+from tercet_gateway.http.connections import ClientTimeouts, ConnectionDrainer, redact_malformed_request
 from tercet_gateway.serving.gateway import Gateway
 from tercet_gateway.serving.reload import SettingsReloader, keys_for
 from tercet_proto.transport import join_address

@@ -21,7 +21,7 @@ from tercet_core.errors import ManifestError, TercetError
 from tercet_core.runtime.credentials import PoolCredentials
 from tercet_core.runtime.open_files import raise_open_file_limit
 from tercet_core.settings.proxy import ALIVE_PATH, KEY_VARIABLE, UPSTREAM_HOST, ProxySettings
-from tercet_gateway.http.log_filter import redact_malformed_request
+from tercet_gateway.http.connections import redact_malformed_request
 from tercet_proto.transport import REQUEST_HEADER, SECRET_HEADER, join_address
 
 log = logging.getLogger(__name__)

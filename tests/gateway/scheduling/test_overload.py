@@ -15,7 +15,7 @@ from gateway.scripted_worker import ScriptedWorker
 from support.checkpoints import write_checkpoint
 from support.processes import gateway, running, wait_until, worker
 from tercet_core.settings.process import ModelSettings, QueueSettings, StaticWorkers
-from tercet_gateway.http import client_timeouts
+from tercet_gateway.http import connections
 from tercet_gateway.http.common import body
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -94,7 +94,7 @@ async def test_the_official_clients_see_a_cap_as_a_rate_limit(decode):
 
 
 async def test_clients_that_never_read_write_or_finish_are_dropped_and_delay_nobody(decode, monkeypatch):
-    monkeypatch.setattr(client_timeouts, "PATIENCE_SECONDS", 1.0)
+    monkeypatch.setattr(connections, "TIMEOUT_SECONDS", 1.0)
     monkeypatch.setattr(body, "UPLOAD_SECONDS", 0.5)
     async with before(decode) as front:
         await front.ready()
