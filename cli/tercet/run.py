@@ -34,8 +34,7 @@ def run_role(role: str, settings_file: Path | None, *, supervised: bool) -> None
 
 
 def run_fetch(report: Path) -> None:
-    from tercet_core.models.cache_claim import require_writable_if_empty
-    from tercet_core.models.fetch import FetchSettings, fetch_all
+    from tercet_core.models.fetch import FetchSettings, fetch_all, require_writable_if_empty
 
     configure_logging("fetch")
     settings = FetchSettings.from_json(_read_settings(None))

@@ -5,10 +5,12 @@ termination message. Images outlive operators, so both the question and the answ
 """
 
 import logging
+import os
+from pathlib import Path
 
 from pydantic import Field
 
-from tercet_core.errors import UnsupportedModelError
+from tercet_core.errors import EmptyCacheError, UnsupportedModelError
 from tercet_core.models.engine_shape import read_shape
 from tercet_core.models.files import commit_of, fetch_model, weight_files
 from tercet_core.models.sizing import ModelSize
@@ -45,6 +47,13 @@ def fetch_all(settings: FetchSettings) -> FetchReport:
             log.info("fetching the weights of %s", model.source)
             weight_files(fetch_model(model.model_copy(update={"revision": found.commit}), weights=True))
     return report
+
+
+def require_writable_if_empty(cache: Path) -> None:
+    """A new claim often belongs to root. Told so, the operator runs the Job again with `fsGroup`."""
+    closed = os.access(cache, os.R_OK) and not os.access(cache, os.W_OK)
+    if closed and all(entry.name == "lost+found" for entry in cache.iterdir()):
+        raise EmptyCacheError(f"the cache {cache} is empty, and user {os.getuid()} may not write to it")
 
 
 def _resolve(model: ModelSettings, any_family: bool) -> FetchedModel:

@@ -118,9 +118,7 @@ def _from_hub(model: ModelSettings, weights: bool, progress: bool) -> Path:
 
 def _has_text(snapshot: hub.HubSnapshot) -> bool:
     if snapshot.listing is None:
-        # The hub's client notes there each file that it asked for in vain.
-        absent = snapshot.folder.parents[1] / ".no_exist" / snapshot.folder.name
-        return all((snapshot.folder / it).is_file() or (absent / it).is_file() for it in _LEAST_TEXT_FILES)
+        return all(map(snapshot.has_looked_up, _LEAST_TEXT_FILES))
     return not snapshot.lacks(_TEXT_FILES)
 
 

@@ -6,8 +6,8 @@ The cache is read without the hub's client, which takes a third of a second to i
 import re
 import shutil
 import sys
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,8 +18,6 @@ from tercet_core.runtime.logs import printable
 from tercet_core.settings.process import ModelSettings
 
 _COMMIT = re.compile("[0-9a-f]{40}")
-_BYTES_WRITTEN_BAR = "huggingface_hub.snapshot_download"
-_BAR_FORMAT = "{percentage:3.0f}%|{bar}| {n_fmt}B of {total_fmt}B, {remaining} left"
 _BAD_TOKEN = "Invalid credentials in Authorization header"
 
 
@@ -34,6 +32,11 @@ class HubSnapshot(NamedTuple):
         """Whether a file that is known to match is not here."""
         wanted = (name for name in self.listing or () if any(fnmatchcase(name, it) for it in patterns))
         return not all((self.folder / name).is_file() for name in wanted)
+
+    def has_looked_up(self, name: str) -> bool:
+        """Whether the cache has the file, or has recorded that the model has no such file."""
+        missing = self.folder.parents[1] / ".no_exist" / self.folder.name
+        return (self.folder / name).is_file() or (missing / name).is_file()
 
 
 def cached(model: ModelSettings) -> HubSnapshot | None:
@@ -51,22 +54,28 @@ def cached(model: ModelSettings) -> HubSnapshot | None:
 
 
 def download(model: ModelSettings, patterns: Sequence[str], *, progress: bool = False) -> HubSnapshot:
-    """Those of the files that the cache lacks. `progress` is shown on standard error."""
+    """Downloads the matching files that the cache lacks. `progress` is shown on standard error."""
     from huggingface_hub import get_session, snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
 
-    options: dict[str, Any] = {"revision": model.revision, "allow_patterns": list(patterns)}
+    def bar(*arguments: Any, **options: Any) -> Any:
+        """The client's own progress bar. The client leaves it open, where it would garble later output."""
+        return bars.enter_context(tqdm(*arguments, **options, leave=False, disable=not shown))  # type: ignore[no-untyped-call]
+
+    options: dict[str, Any] = {"revision": model.revision, "allow_patterns": [*patterns], "tqdm_class": bar}
+    shown = False
     try:
-        if _limit_silence not in (hooks := get_session().event_hooks["request"]):
-            hooks.append(_limit_silence)
-        # If the hub fails, a real run may return what the cache has as if it were all. A dry run says why.
-        with _bar(shown=False) as bar:
-            files = snapshot_download(model.source, dry_run=True, tqdm_class=bar, **options)
-        size = sum(file.file_size or 0 for file in files if file.will_download)
-        _require_room(model, size)
-        if progress and size:
-            print(f"Downloading {model.source} ({_megabytes(size)}) into {_cache()}", file=sys.stderr)
-        with _bar(shown=progress) as bar:
-            return _snapshot(Path(snapshot_download(model.source, tqdm_class=bar, **options)))
+        if _add_timeouts not in (hooks := get_session().event_hooks["request"]):
+            hooks.append(_add_timeouts)
+        with ExitStack() as bars:
+            # If the hub fails, a real run may silently return an incomplete cache. A dry run raises.
+            files = snapshot_download(model.source, dry_run=True, **options)
+            size = sum(file.file_size or 0 for file in files if file.will_download)
+            _require_room(model, size)
+            if progress and size:
+                print(f"Downloading {model.source} ({_megabytes(size)}) into {_cache()}", file=sys.stderr)
+                shown = sys.stderr.isatty()
+            return _snapshot(Path(snapshot_download(model.source, **options)))
     except TercetError:
         raise
     except Exception as error:  # The hub's client also lets its HTTP library's errors through.
@@ -87,7 +96,7 @@ def _snapshot(folder: Path) -> HubSnapshot:
     return HubSnapshot(folder, None)
 
 
-def _limit_silence(request: Any) -> None:
+def _add_timeouts(request: Any) -> None:
     """The client limits how long a file may stall, but would wait for ever for a commit or a listing."""
     from huggingface_hub import constants
 
@@ -110,22 +119,6 @@ def _require_room(model: ModelSettings, size: int) -> None:
 
 def _megabytes(size: int) -> str:
     return f"{size / 1e6:,.0f} MB"
-
-
-@contextmanager
-def _bar(*, shown: bool) -> Iterator[Any]:
-    """A class for the client's three progress bars that shows at most one, on a terminal, and closes it."""
-    from huggingface_hub.utils.tqdm import tqdm
-
-    class Bar(tqdm):
-        def __init__(self, *arguments: Any, **options: Any) -> None:
-            hidden = not (shown and options.get("name") == _BYTES_WRITTEN_BAR and sys.stderr.isatty())
-            options |= {"disable": hidden, "leave": False, "bar_format": _BAR_FORMAT}
-            super().__init__(*arguments, **options)  # type: ignore[no-untyped-call]
-            bars.callback(self.close)
-
-    with ExitStack() as bars:
-        yield Bar
 
 
 def _explain(model: ModelSettings, error: BaseException) -> str:

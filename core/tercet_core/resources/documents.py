@@ -12,6 +12,7 @@ from typing import Any
 
 import yaml
 from yaml.composer import Composer
+from yaml.constructor import SafeConstructor
 from yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from yaml.reader import ReaderError
 
@@ -22,11 +23,9 @@ MAX_BYTES = 2 * 2**20
 MAX_DEPTH = 64
 
 _TAG = "tag:yaml.org,2002:"
-_TRUE = ("y", "Y", "yes", "Yes", "YES", "true", "True", "TRUE", "on", "On", "ON")
-_FALSE = ("n", "N", "no", "No", "NO", "false", "False", "FALSE", "off", "Off", "OFF")
 _UNQUOTED = {
     "null": "~|null|Null|NULL|",
-    "bool": "|".join(_TRUE + _FALSE),
+    "bool": "[yYnN]|yes|Yes|YES|no|No|NO|true|True|TRUE|false|False|FALSE|on|On|ON|off|Off|OFF",
     "int": "[-+]?(0b[01]+|0o?[0-7]+|0x[0-9a-fA-F]+|0|[1-9][0-9_]*)",
     "float": r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?",
     "merge": "<<",
@@ -129,6 +128,12 @@ class _KubectlLoader(Composer, yaml.CSafeLoader):
             raise DocumentError(f"its aliases expand to more than {MAX_BYTES >> 20} MiB; use fewer", line)
 
 
+class _KubectlScalars(SafeConstructor):
+    """Builds numbers, booleans and nulls. kubectl also reads `y` and `n` as booleans."""
+
+    bool_values = SafeConstructor.bool_values | {"y": True, "n": False}
+
+
 class _KubectlDumper(yaml.SafeDumper):
     """Quotes whatever either PyYAML or kubectl would not read as text."""
 
@@ -223,10 +228,5 @@ def _scalar(node: Node) -> object:
         return text
     if not re.fullmatch(_UNQUOTED.get(kind, "(?!)"), text) or kind == "merge" or len(text) > 100:
         raise DocumentError(f"cannot read {text[:80]!r} as {kind!r}; put it in quotes", _line(node))
-    if kind == "int":
-        digits = text.replace("_", "")
-        return int(digits, 8 if re.fullmatch("[-+]?0[0-7]+", digits) else 0)
-    if kind == "float":
-        number = float(text)
-        return int(number) if number.is_integer() else number
-    return text in _TRUE if kind == "bool" else None
+    value = _KubectlScalars().construct_object(node)
+    return int(value) if isinstance(value, float) and value.is_integer() else value

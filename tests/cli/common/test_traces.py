@@ -38,6 +38,7 @@ def read(tmp_path, text, encoding="utf-8", limit=None):
         f"Friday's traffic,,\n\n{HEADER}{SECOND},,\n# joined\n{HEADER}{FIRST}",
         "".join(f"x,{line}\n" for line in AZURE.splitlines()),
         AZURE.replace("1200", "1.2E+03"),
+        HEADER.replace("\n", ",Note\n") + FIRST.replace("\n", ',"two\nlines"\n') + SECOND,
         MOONCAKE,
         MOONCAKE.replace("4, 5", '4.0, "5"'),
         "\n" + MOONCAKE.replace("\n", " \n\n").replace("1200", "1200.0"),
@@ -81,6 +82,11 @@ def test_files_read_as_the_clean_one_does(tmp_path, text, encoding, newline):
             )
         ),
         (AZURE.replace("1200", "1,200"), "trace:2: the row has 4 cells, but the header has 3"),
+        (
+            HEADER.replace("\n", ",Note\n") + FIRST.replace("\n", ',"open\n') + SECOND,
+            "trace:3: unexpected end",
+        ),
+        (HEADER + "Sun 03/03/2024 23:59,1,1\nMon 04/03/2024 00:01,1,1\n", "where either the day"),
         (AZURE.replace(",400", ",-4"), "trace:3: GeneratedTokens is '-4'"),
         (AZURE.replace(",30,", ",,"), "trace:3: ContextTokens is ''"),
         (MOONCAKE[:-9], "trace:2: not a JSON object"),

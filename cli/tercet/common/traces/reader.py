@@ -1,8 +1,8 @@
 """Reads a trace file into requests, and says how it was read."""
 
-import codecs
 import csv
 import io
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -64,8 +64,8 @@ def _read_rows(path: Path, limit: int | None) -> tuple[TraceFormat, str, list[Tr
     damage = ""
     try:
         with path.open("rb") as raw:
-            wide = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            lines = TraceLines(io.TextIOWrapper(raw, "utf-16" if wide else "utf-8", errors="replace"))
+            encoding = json.detect_encoding(raw.peek(4)[:4])
+            lines = TraceLines(io.TextIOWrapper(raw, encoding, errors="replace"))
             try:
                 layout, delimiter, parsed = parse_rows(lines)
                 rows.extend(islice(parsed, MAX_REQUESTS + 1))

@@ -67,7 +67,7 @@ def parse_rows(source: TraceLines) -> tuple[TraceFormat, str, Iterator[TraceRow]
         if line.startswith("{"):
             return MOONCAKE, ",", (_json_row(text, source.number) for text in chain([line], lines))
         for delimiter in ",;\t|":
-            names = list(map(_letters, _cells(line, delimiter)))
+            names = list(map(_letters, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))))
             lacking = {it: [f for f in it.fields if _letters(f) not in names] for it in (AZURE, BURSTGPT)}
             nearest = min(lacking, key=lambda it: len(lacking[it]))
             if len(lacking[nearest]) == 1:
@@ -81,16 +81,13 @@ def _letters(name: str) -> str:
     return re.sub("[^a-z]", "", name.lower())
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-
-
 def _csv_rows(
     lines: TraceLines, delimiter: str, names: list[str], fields: tuple[str, str, str]
 ) -> Iterator[TraceRow]:
     places = [names.index(_letters(field)) for field in fields]
-    for line in lines:
-        cells = [cell.strip() for cell in _cells(line, delimiter)]
+    # Without `strict`, a quote that is never closed would hide all the rows after it.
+    for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True):
+        cells = [cell.strip() for cell in row]
         if len(cells) <= max(places) or any(cells[len(names) :]):
             raise ValueError(f"the row has {len(cells)} cells, but the header has {len(names)}")
         time, prompt, output = (cells[place] for place in places)

@@ -4,14 +4,15 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import NamedTuple
+from typing import Any
 
 from dateutil import parser
 
 from tercet.common.traces.rows import TraceRow
 
-_YEAR_LAST = re.compile(r"(\d\d?)([-./])(\d\d?)\2(\d{4}|\d\d)\b(.*\d:\d\d.*)")
-_WITH_YEAR = re.compile(r"(?=.*\d:\d\d)(\d{4}[-./]|.*[A-Za-z]{3}[-., ])")
+_CLOCK = re.compile(r"\d:\d\d")
+_NUMERIC_DATE = re.compile(r"(\d+)[-./](\d+)[-./]\d")
+_NOT_DIGIT = re.compile(r"\D")
 _EXPONENT = r"[eE](?:-\d\d?|\+?0?[0-8])|(?<=\d{12})[eE]\+?[01]?\d"
 """A large one needs many decimals. A spreadsheet saves a time since 1970 as 1.7E+12, without the gaps."""
 _NUMBERS = {
@@ -22,14 +23,6 @@ _NUMBERS = {
 }
 """By decimal mark."""
 _YEAR_FIRST = "write the year first, like 2024-05-10 09:30:00.25"
-
-
-class Moment(NamedTuple):
-    """Seconds under each order of day and month. None: that order gives no date."""
-
-    day_first: float | None
-    month_first: float | None
-    row: TraceRow
 
 
 class TimestampError(ValueError):
@@ -54,7 +47,7 @@ def read_numbers(rows: Sequence[TraceRow], *, prefers_point: bool) -> list[float
                 misfits.append(row)
                 break
             whole, fraction, exponent = match.groups("")
-            numbers.append(float(f"{whole if whole.isdecimal() else _digits(whole)}.{fraction}{exponent}"))
+            numbers.append(float(f"{_NOT_DIGIT.sub('', whole)}.{fraction}{exponent}"))
         else:
             if prefers_point:
                 return numbers
@@ -73,61 +66,51 @@ def read_numbers(rows: Sequence[TraceRow], *, prefers_point: bool) -> list[float
 
 
 def read_dates(rows: Sequence[TraceRow]) -> list[float]:
-    """Seconds, by the one order of day and month that suits them all. If both do, their gaps must agree."""
-    moments = list(map(_moment, rows))
-    orders = [it.day_first for it in moments], [it.month_first for it in moments]
-    readings = [[it for it in order if it is not None] for order in orders if None not in order]
+    """Reads a column of dates as seconds, in the order of day and month that fits every row.
+
+    If both orders fit, they must give the same gaps between the rows.
+    """
+    pairs = [_read_both_orders(row) for row in rows]
+    columns = list(zip(*pairs, strict=True))
+    readings = [[it for it in column if it is not None] for column in columns if None not in column]
     if not readings:
-        earlier, later = sorted(next(it.row for it in moments if it[order] is None) for order in (0, 1))
+        earlier, later = sorted(rows[column.index(None)] for column in columns)
         problem = f"but line {earlier.line} has day and month the other way round"
         raise TimestampError(later, f"{problem}; {_YEAR_FIRST}")
     one, other = readings[0], readings[-1]
-    for moment, this, that in zip(moments, one, other, strict=True):
+    for row, this, that in zip(rows, one, other, strict=True):
         if abs((this - that) - (one[0] - other[0])) > 1:
-            unclear = moment if moment.day_first != moment.month_first else moments[0]
-            raise TimestampError(
-                unclear.row, f"where either the day or the month could come first; {_YEAR_FIRST}"
-            )
+            problem = f"where either the day or the month could come first; {_YEAR_FIRST}"
+            raise TimestampError(row if this != that else rows[0], problem)
     return one
 
 
-def _digits(text: str) -> str:
-    return "".join(filter(str.isdecimal, text))
-
-
-def _moment(row: TraceRow) -> Moment:
-    if match := _YEAR_LAST.fullmatch(row.time):
-        first, _, second, year, clock = match.groups()
-        year = year if len(year) == 4 else f"20{year}"
-        orders = ((second, first), (first, second))
-        day_first, month_first = (_seconds(f"{year}-{m:0>2}-{d:0>2}{clock}") for m, d in orders)
-    else:
-        day_first = month_first = _seconds(row.time)
-    if day_first is None and month_first is None:
+def _read_both_orders(row: TraceRow) -> tuple[float | None, float | None]:
+    """The row's time in seconds with the day first and with the month first. None where that is no date."""
+    dates = _parse_both_orders(row.time) if _CLOCK.search(row.time) else (None, None)
+    if dates == (None, None):
         raise TimestampError(row, f"which is not a date with a time; {_YEAR_FIRST}")
-    return Moment(day_first, month_first, row)
+    return dates
 
 
-def _seconds(text: str) -> float | None:
+def _parse_both_orders(text: str) -> tuple[float | None, float | None]:
+    with suppress(ValueError):  # Azure's traces have millions of ISO dates, and dateutil is far slower.
+        return (_seconds(datetime.fromisoformat(text)),) * 2
+    if not (numeric := _NUMERIC_DATE.search(text)):
+        one, other = (_parse(text, dayfirst=n == 1, default=datetime(2000, n, n)) for n in (1, 2))
+        return (one, one) if one == other else (None, None)  # If they differ, dateutil had to guess.
+    if len(numeric[1]) == 4:
+        return (_parse(text, month=int(numeric[2])),) * 2
+    return _parse(text, month=int(numeric[2]), dayfirst=True), _parse(text, month=int(numeric[1]))
+
+
+def _parse(text: str, month: int | None = None, **options: Any) -> float | None:
+    """None unless the date is in `month`, since dateutil swaps day and month to make a date valid."""
     with suppress(ValueError, OverflowError):
-        try:
-            moment = datetime.fromisoformat(text if ":" in text else "")
-        except ValueError:
-            if not _WITH_YEAR.match(text):
-                return None
-            moment = _parsed(text)
-        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+        date = parser.parse(text, tzinfos=lambda _, offset: offset or 0, **options)
+        return _seconds(date) if month in (None, date.month) else None
     return None
 
 
-def _parsed(text: str) -> datetime:
-    """The library would take a day that is missing or swapped. A zone that is only named counts as UTC."""
-    if match := re.match(r"(\d{4})[-./](\d\d?)[-./](\d\d?)", text):
-        datetime(*map(int, match.groups()))  # type: ignore[arg-type]
-    one, other = (
-        parser.parse(text, default=datetime(2000, n, n), tzinfos=lambda _, offset: offset or 0)
-        for n in (1, 2)
-    )
-    if one != other:
-        raise ValueError(text)
-    return one
+def _seconds(date: datetime) -> float:
+    return date.replace(tzinfo=date.tzinfo or UTC).timestamp()
