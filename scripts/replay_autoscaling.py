@@ -243,7 +243,7 @@ def read_trace(path: Path) -> list[TraceArrival]:
     trace = reader.read_trace(path)
     if not trace.rate:
         raise UsageError(f"{path} must have requests at two or more times")
-    print(*trace.reading, *trace.doubts, sep="\n", file=sys.stderr)
+    print(*trace.notes, *trace.warnings, sep="\n", file=sys.stderr)
     return sorted(TraceArrival(it.arrival, it.prompt_tokens, it.output_tokens) for it in trace.entries)
 
 

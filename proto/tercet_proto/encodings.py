@@ -1,4 +1,4 @@
-"""The number formats of KV pages, and conversion between them."""
+"""Converts KV values between number formats."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +20,7 @@ _F16_MAX = float(np.finfo(np.float16).max)
 
 
 def preferences(own: NumberFormat, *, int8: bool = False) -> list[pb.KvFormat.ValueType]:
-    """The formats of a worker that holds `own`: that one first, then the one that loses nothing."""
+    """The formats to offer for a worker that holds `own`: that one first, then the lossless f32."""
     names: list[PageFormat] = [own, "f32", "bf16", "f16"]
     if int8:
         names.append("int8")
@@ -34,7 +34,7 @@ def decode(data: Data, source: NumberFormat) -> NDArray[np.float32]:
 
 
 def encode(values: NDArray[np.float32], target: NumberFormat) -> bytes:
-    """Rounds to the nearest value, ties to even. What f16 cannot hold becomes its largest value."""
+    """Rounds to the nearest value, ties to even. In f16, values out of range are clamped."""
     if target == "f32":
         return values.astype("<f4").tobytes()
     if target == "f16":

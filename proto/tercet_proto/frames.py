@@ -1,4 +1,4 @@
-"""Cutting pages into frames, and putting them together again. Only a whole, verified page comes out."""
+"""Splits KV pages into frames and reassembles them. The reader returns only whole, verified pages."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,10 +19,12 @@ _DATA_FIRST = re.compile(re.escape(_DATA_TAG) + rb"([\x80-\xff]{0,3}[\x00-\x7f])
 
 
 class FrameError(ValueError):
-    """The sender broke the protocol, or the data was damaged on its way."""
+    """The sender broke the protocol, or the data was damaged in transit."""
 
 
 class WirePage(NamedTuple):
+    """One KV page in a wire format, with its position in the sequence."""
+
     number: int
     format: PageFormat
     data: Data
@@ -30,12 +32,12 @@ class WirePage(NamedTuple):
 
 
 def checksum(key: bytes, data: Data) -> int:
-    """It covers the key, so that intact KV of other tokens, another tenant or another model fails too."""
+    """The CRC covers the key too, so that intact KV of other tokens, tenants or models fails."""
     return crc32(data, crc32(key))
 
 
 def serialise_page(page: WirePage, key: bytes) -> Iterator[bytes]:
-    """Its frames as the bytes of `KvFrame` messages. Protobuf would copy the data three times, not once."""
+    """The page as serialised `KvFrame` messages. This copies the data once; protobuf would do so thrice."""
     crc, whole = checksum(key, page.data), memoryview(page.data)
     for offset in range(0, len(whole), MAX_FRAME_BYTES):
         data = whole[offset : offset + MAX_FRAME_BYTES]
@@ -50,13 +52,13 @@ def serialise_page(page: WirePage, key: bytes) -> Iterator[bytes]:
 
 
 def parse_frame(message: Data) -> tuple[pb.KvFrame, Data]:
-    """A frame, and its data. Fields may come in any order, but only data that comes first is not copied."""
+    """Returns a frame and its data. The data is not copied if it is the message's first field."""
     try:
         if lead := _DATA_FIRST.match(message):
             end = lead.end() + sum((byte & 0x7F) << 7 * place for place, byte in enumerate(lead[1]))
             rest = bytes(message[end:])
             header = pb.KvFrame.FromString(rest)
-            # A later `data` replaces the first. An empty one shows only by being left out when serialised.
+            # A second `data` field would replace the first. An empty one is found by serialising again.
             if end <= len(message) and not header.data and header.SerializeToString() == rest:
                 return header, memoryview(message)[lead.end() : end]
         frame = pb.KvFrame.FromString(bytes(message))
@@ -70,10 +72,10 @@ def _varint(number: int) -> bytes:
 
 
 class PageReader:
-    """Reads the pages of one Prefill call: from `first_page` to the one named by the last of `keys`."""
+    """Reassembles the pages of one call, from `first_page` to the page of the last key."""
 
     def __init__(self, keys: Sequence[bytes], first_page: int, sizes: Mapping[PageFormat, int]) -> None:
-        """`sizes` has a page's bytes in each format that was asked for."""
+        """`sizes` has the bytes of a page in each requested format."""
         self._keys = keys
         self._sizes = sizes
         self._next_page = first_page

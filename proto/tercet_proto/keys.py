@@ -1,4 +1,4 @@
-"""Page keys: a page is named by the model, the tenant and every token up to its end."""
+"""Page keys: a chained hash of the model, the tenant and every token up to the page's end."""
 
 import hashlib
 import struct
@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 PAGE_TOKENS = 32
 SHORT_KEY_BYTES = 8
-"""How much of a key a worker reports to gateways. A collision costs only a poor choice of worker."""
+"""The prefix of a key that a worker reports to gateways. A collision only makes routing worse."""
 
 _PAGE = struct.Struct(f"<{PAGE_TOKENS}I")
 
 
 def digest(*fields: bytes) -> bytes:
-    """SHA-256 over fields that cannot run together, since each follows its length."""
+    """SHA-256 over the fields, each prefixed by its length so that their boundaries count."""
     state = hashlib.sha256()
     for field in fields:
         state.update(struct.pack("<Q", len(field)))
@@ -23,14 +23,14 @@ def digest(*fields: bytes) -> bytes:
 def model_fingerprint(
     config_sha256: bytes, weight_sha256s: Sequence[bytes], weights: str, wire: str = "lossless"
 ) -> bytes:
-    """Equal for workers whose pages are interchangeable. The weight files are in the order of their names."""
+    """A hash that is equal for workers whose pages are interchangeable. Weight files are sorted by name."""
     return digest(
         b"tercet.v1.model", config_sha256, b"".join(weight_sha256s), weights.encode(), wire.encode()
     )
 
 
 def root_key(fingerprint: bytes, tenant: str) -> bytes:
-    """What the first page's key is chained to."""
+    """The parent of the first page's key."""
     return digest(b"tercet.v1.root", fingerprint, tenant.encode())
 
 

@@ -1,4 +1,4 @@
-"""Whole pages in each wire format, the 8-bit one with its scales included, and the choice between them."""
+"""Encodes whole KV pages in each wire format, including int8 with its scales, and chooses a format."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -16,17 +16,17 @@ _SMALLEST_SCALE = np.finfo(np.float32).smallest_normal
 
 
 def choose_format(offered: Sequence[int], accepted: Collection[int]) -> PageFormat | None:
-    """What a sender with the `kv_formats` in `offered` uses for a caller's `formats`."""
+    """The format for a sender that offers `offered` to a caller that accepts `accepted`."""
     own = offered[0]
     shared = [code for code in (pb.KV_FORMAT_INT8, own, *accepted) if code in offered and code in accepted]
     return FORMAT_NAMES[pb.KvFormat.ValueType(shared[0])] if shared else None
 
 
 def encode_page(page: NDArray[np.float32], target: PageFormat) -> bytes:
-    """`page` is [layer][key, value][KV head][token][dimension].
+    """Encodes a page of [layer][key, value][KV head][token][dimension].
 
-    A few dimensions of a key are far larger than the rest, for every token. So keys have a scale for each
-    dimension, where those cannot drown the others. Values differ more by token, and have a scale for each.
+    In int8, keys have a scale for each dimension, because a few dimensions are far larger than the rest in
+    every token. Values vary more by token, so they have a scale for each token.
     """
     if target != "int8":
         return encode(page, target)

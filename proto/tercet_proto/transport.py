@@ -1,4 +1,4 @@
-"""gRPC settings and timings that both ends of a call must agree on."""
+"""The gRPC options, headers and timings that both ends of a call must agree on, and opening a channel."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol, cast
@@ -9,16 +9,16 @@ HEARTBEAT_SECONDS = 1.0
 """The longest that a worker stays silent on a Session or Prefill call."""
 
 SILENCE_SECONDS = 4.0
-"""After this long without a message, a caller takes the worker for dead."""
+"""After this long without a message, a caller treats the worker as dead."""
 
 MAX_MESSAGE_BYTES = 16 << 20
-"""Room for a prompt of millions of tokens. KV frames are far smaller."""
+"""Enough for a prompt of millions of tokens. KV frames are far smaller."""
 
 MAX_ARGUMENT_BYTES = 4 << 20
-"""Of a tool call, and of a whole request for `/mcp`."""
+"""The limit on a tool call's arguments, and on a whole request to `/mcp`."""
 
 TENANT_HEADER = "x-tercet-tenant"
-"""In which a gateway names the tenant to a tool worker's MCP server, percent-encoded."""
+"""Carries the tenant's name, percent-encoded, from a gateway to a tool worker's MCP server."""
 
 REQUEST_HEADER = "x-request-id"
 
@@ -29,10 +29,10 @@ CANCEL_HEADER = "x-tercet-mcp-cancel"
 """Cancels the `/mcp` calls whose names have this prefix. The worker answers 202 and ignores the body."""
 
 SECRET_HEADER = "x-tercet-secret"
-"""Once for each of the caller's secrets, in gRPC's metadata and to a tool worker's MCP server."""
+"""Carries one of the caller's secrets, in gRPC metadata or to an MCP server. It may be repeated."""
 
 SECRET_REFUSED = "it refuses the pool's secret"
-"""Why a caller cannot use a worker that has none of its secrets."""
+"""The reason to report when a worker accepts none of the caller's secrets."""
 
 SERVICE = "tercet.v1.Worker"
 
@@ -60,15 +60,17 @@ SERVER_OPTIONS = (
     ("grpc.http2.min_ping_interval_without_data_ms", _PING_MS // 2),
     # Otherwise a second worker could bind a taken port and get half of its calls.
     ("grpc.so_reuseport", 0),
-    # The event loop takes calls in one by one. By default, some are cancelled once 1,000 wait for that.
+    # The event loop accepts calls one by one. By default, gRPC cancels some once 1,000 are waiting.
     ("grpc.server.max_pending_requests", _PENDING_CALLS),
     ("grpc.server.max_pending_requests_hard_limit", _PENDING_CALLS),
     # No "grpc.max_concurrent_streams": all calls to a worker share one connection, and by default it has no
-    # limit. A call held back by one would get no heartbeats, and its caller would take the worker for dead.
+    # limit. A call held back by one would get no heartbeats, and its caller would treat the worker as dead.
 )
 
 
 class ChannelCertificate(Protocol):
+    """The certificate, key and authority that a channel needs for mutual TLS."""
+
     @property
     def name(self) -> str: ...
     @property
@@ -80,29 +82,34 @@ class ChannelCertificate(Protocol):
 
 
 class ChannelCredentials(Protocol):
+    """A caller's secrets and certificate. Core implements it, and this package cannot import core."""
+
     @property
     def secrets(self) -> Sequence[str]: ...
     @property
     def tls(self) -> ChannelCertificate | None: ...
 
 
-def open_channel(address: str, member: ChannelCredentials | None = None) -> grpc.aio.Channel:
-    """A channel to one worker process. Each call has the secrets of that moment; the certificate is fixed."""
-    if member and (tls := member.tls):
-        credentials = grpc.ssl_channel_credentials(tls.authority, tls.key, tls.chain)
+def open_channel(address: str, credentials: ChannelCredentials | None = None) -> grpc.aio.Channel:
+    """Opens a channel to one worker. Each call sends the current secrets; the certificate is fixed."""
+    if credentials and (tls := credentials.tls):
+        ssl = grpc.ssl_channel_credentials(tls.authority, tls.key, tls.chain)
         options = (*CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", tls.name))
-        channel = grpc.aio.secure_channel(address, credentials, options)
+        channel = grpc.aio.secure_channel(address, ssl, options)
     else:
         channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
-    return cast(grpc.aio.Channel, _AuthenticatedChannel(channel, member)) if member else channel
+    return cast(grpc.aio.Channel, _AuthenticatedChannel(channel, credentials)) if credentials else channel
 
 
 class _AuthenticatedChannel:
-    """gRPC's own interceptors would pass each message of a stream through a further queue and task."""
+    """A channel that adds the pool's secrets to each call.
 
-    def __init__(self, channel: grpc.aio.Channel, member: ChannelCredentials) -> None:
+    gRPC's own interceptors would pass each message of a stream through an extra queue and task.
+    """
+
+    def __init__(self, channel: grpc.aio.Channel, credentials: ChannelCredentials) -> None:
         self._channel = channel
-        self._member = member
+        self._credentials = credentials
         self.close = channel.close
 
     async def __aenter__(self) -> object:
@@ -112,7 +119,7 @@ class _AuthenticatedChannel:
         await self.close()
 
     def __getattr__(self, kind: str) -> Any:
-        """`unary_unary` and its like."""
+        """Wraps `unary_unary` and the other factories of calls."""
 
         def method(*names: Any, **codecs: Any) -> Any:
             call = getattr(self._channel, kind)(*names, **codecs)
@@ -121,11 +128,11 @@ class _AuthenticatedChannel:
         return method
 
     def _metadata(self) -> list[tuple[str, str]]:
-        return [(SECRET_HEADER, secret) for secret in self._member.secrets]
+        return [(SECRET_HEADER, secret) for secret in self._credentials.secrets]
 
 
 def describe_rpc_error(error: grpc.aio.AioRpcError, *, connected: bool) -> str:
-    """For a log. What gRPC says of a connection that was never made may name a fault in a certificate."""
+    """Why a call ended, for a log. A failed connection keeps gRPC's details, which may name a TLS error."""
     if error.code() == grpc.StatusCode.UNAUTHENTICATED:
         return SECRET_REFUSED
     if connected:

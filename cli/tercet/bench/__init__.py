@@ -1,1 +1,1 @@
-"""`tercet bench`: load for any OpenAI-compatible server, and what it achieved."""
+"""`tercet bench`: a load generator for any OpenAI-compatible server. Start at `benchmark.py`."""

@@ -1,4 +1,4 @@
-"""`tercet bench` from start to end: check everything, probe, measure, and report even if stopped."""
+"""Runs `tercet bench`: checks the arguments, probes the servers, measures, and reports even if stopped."""
 
 import asyncio
 import json
@@ -48,34 +48,34 @@ def run_benchmark(arguments: Mapping[str, Any]) -> int:
 
     servers = uvloop.run(_probe_all(servers, settings, arguments["api"]))
     plan = make_plan(settings, servers, trace)
-    curves = [TargetResult(server) for server in servers]
+    results = [TargetResult(server) for server in servers]
     started = datetime.now(UTC).isoformat(timespec="seconds")
-    interrupted = uvloop.run(_measure_until_stopped(plan, curves))
+    interrupted = uvloop.run(_measure_until_stopped(plan, results))
 
-    document = json.dumps(as_json(plan, curves, started, interrupted=interrupted), indent=2) + "\n"
-    # The files come first, since a pipe or a terminal may have gone by now.
+    document = json.dumps(as_json(plan, results, started, interrupted=interrupted), indent=2) + "\n"
+    # Write the files first, because the pipe or terminal may have closed.
     saved = [
         _save(json_path, lambda path: path.write_text(document)),
-        _save(chart_path, lambda path: _draw(path, plan, curves)),
+        _save(chart_path, lambda path: _draw(path, plan, results)),
     ]
     if json_path == _STANDARD_OUTPUT:
         print(document, end="")
     stream = sys.stderr if json_path == _STANDARD_OUTPUT else sys.stdout
-    print(*report_lines(plan, curves), sep="\n", file=stream, flush=True)
-    for warning in warnings(plan, curves):
+    print(*report_lines(plan, results), sep="\n", file=stream, flush=True)
+    for warning in warnings(plan, results):
         print(f"warning: {warning}", file=sys.stderr)
     if interrupted:
         print("warning: stopped early; requests that were still running are left out", file=sys.stderr)
         return INTERRUPTED
-    return 0 if all(saved) and not any(map(_only_failed, curves)) else 1
+    return 0 if all(saved) and not any(map(_only_failed, results)) else 1
 
 
 def _trace(path: Path, settings: BenchSettings, arguments: Mapping[str, Any]) -> TrafficTrace:
-    """Doubts are printed at once, because a trace in the wrong unit can take days to replay."""
+    """Reads the trace, and prints its warnings at once: in the wrong unit it can take days to replay."""
     unit, block_tokens = arguments["time_unit"], arguments["block_tokens"]
     trace = read_trace(path, settings.requests or None, time_unit=unit, block_tokens=block_tokens)
-    for doubt in trace.doubts:
-        print(f"warning: {doubt}", file=sys.stderr)
+    for warning in trace.warnings:
+        print(f"warning: {warning}", file=sys.stderr)
     return trace
 
 
@@ -86,15 +86,15 @@ async def _probe_all(
     apis = (first,) if api else (first, not first)
     try:
         found = [await probe(server, apis, settings.timeout) for server in servers]
-        if len({server.chat for server in found}) > 1:  # All get the same API, if there is one in common.
+        if len({server.chat for server in found}) > 1:  # Try for one API that all servers have.
             found = [await probe(server, apis[::-1], settings.timeout) for server in servers]
     except TercetError as error:
         raise TercetError(printable(str(error))) from None
     return with_common_prompt_format(found)
 
 
-async def _measure_until_stopped(plan: BenchPlan, curves: Sequence[TargetResult]) -> bool:
-    task = asyncio.create_task(measure(plan, curves))
+async def _measure_until_stopped(plan: BenchPlan, results: Sequence[TargetResult]) -> bool:
+    task = asyncio.create_task(measure(plan, results))
     for number in stop_signals():
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     with suppress(asyncio.CancelledError):
@@ -102,13 +102,13 @@ async def _measure_until_stopped(plan: BenchPlan, curves: Sequence[TargetResult]
     return task.cancelled()
 
 
-def _only_failed(curve: TargetResult) -> bool:
-    records = curve.records()
+def _only_failed(result: TargetResult) -> bool:
+    records = result.records()
     return any(record.error for record in records) and not any(record.ok for record in records)
 
 
 def _check_writable(path: Path) -> None:
-    """Leaves earlier results as they are, until there are new ones."""
+    """Checks the path without overwriting earlier results."""
     try:
         if not path.exists():
             path.touch()
@@ -129,12 +129,12 @@ def _save(path: Path | None, write: Callable[[Path], object]) -> bool:
     return True
 
 
-def _draw(path: Path, plan: BenchPlan, curves: Sequence[TargetResult]) -> None:
+def _draw(path: Path, plan: BenchPlan, results: Sequence[TargetResult]) -> None:
     slo = plan.settings.slo
     lines = [
         ChartLine(
-            curve.label, [(level_text(point.level), summary) for point, summary in curve.summaries(slo)]
+            result.label, [(level_text(point.level), summary) for point, summary in result.summaries(slo)]
         )
-        for curve in curves
+        for result in results
     ]
     draw_chart(path, lines, describe_load(plan), plan.settings.unit)

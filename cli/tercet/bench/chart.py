@@ -1,4 +1,4 @@
-"""Throughput against each user's speed, with a curve per server. matplotlib is imported late."""
+"""Draws the results of `tercet bench`, with one curve for each server."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,16 +11,18 @@ from tercet_core.runtime.logs import printable
 
 @dataclass(frozen=True)
 class ChartLine:
+    """One server's curve on the chart."""
+
     label: str
     points: Sequence[tuple[str, BenchSummary]]
-    """Each with the text to put beside it, from the lightest load to the heaviest."""
+    """Each point's label and figures, from the lightest load to the heaviest."""
 
 
 def draw_chart(path: Path, lines: Sequence[ChartLine], title: str, levels: str) -> None:
-    """`levels` says what the texts beside the points count."""
+    """`levels` is the unit of the points' labels, such as users."""
     drawn = [[(text, it) for text, it in line.points if it.tokens_per_second_per_user] for line in lines]
-    flawed = any(it.failed or it.unfinished for points in drawn for _, it in points)
-    note = f"Beside each point: {levels}." + " Hollow: requests failed or were stopped." * flawed
+    incomplete = any(it.failed or it.unfinished for points in drawn for _, it in points)
+    note = f"Beside each point: {levels}." + " Hollow: requests failed or were stopped." * incomplete
     with speed_chart(path, f"{printable(title)}\n{note}", len(lines)) as (axes, legend):
         for line, points, (colour, marker) in zip(lines, drawn, styles(), strict=False):
             places = [(it.tokens_per_second_per_user, it.tokens_per_second) for _, it in points]

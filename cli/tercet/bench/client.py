@@ -1,7 +1,7 @@
-"""Sends one streamed request and times it. Whatever goes wrong ends up in the record, not in an exception.
+"""Sends one streamed request and times it. A failure is stored in the request's record, not raised.
 
-Every request has a connection of its own, with no limit on their number and no retry, so nothing waits or
-fails unseen.
+Each request opens its own connection, with no connection limit and no retry, so that no wait or failure is
+hidden from the measurement.
 """
 
 import asyncio
@@ -26,7 +26,7 @@ MAX_CAUSE_CHARACTERS = 300
 
 @dataclass(frozen=True)
 class BenchTarget:
-    """Where a server is, and how to talk to it. `probe.probe` finds this out from a URL."""
+    """A server under test: its address, and the request format that `probe.probe` found it to accept."""
 
     url: str
     """With or without /v1."""
@@ -43,7 +43,7 @@ class BenchTarget:
     limit_field: str = "max_tokens"
     tokens_per_word: float = 1.0
     added_tokens: int = 0
-    """What the server adds to a text prompt: a chat template, or a start token."""
+    """The tokens that the server adds to a text prompt, for a chat template or a start token."""
     fields: Mapping[str, object] = field(default_factory=dict)
     """Added to every request's body."""
 
@@ -74,7 +74,7 @@ def request_body(server: BenchTarget, request: BenchRequest) -> dict[str, Any]:
 
 
 class BenchClient:
-    """An async context manager. `timeout` is for a whole request, in seconds."""
+    """An HTTP client for one server, used as an async context manager. `timeout` limits each request."""
 
     def __init__(self, server: BenchTarget, timeout: float = 600.0) -> None:
         self.server = server
@@ -110,7 +110,7 @@ class BenchClient:
         return record
 
     async def models(self) -> Any:
-        """The reply of /v1/models. Raises StreamError with the cause if there is none."""
+        """The reply of /v1/models. Raises StreamError if the request fails."""
         try:
             async with (
                 asyncio.timeout(self._timeout),
@@ -148,12 +148,12 @@ class BenchClient:
         if self.server.api_key:  # Some servers repeat a key that they refuse.
             cause = cause.replace(self.server.api_key, "[key]")
         if isinstance(failure, StreamError):
-            cause = _without_values(cause, self.server.headers)
+            cause = _redact_headers(cause, self.server.headers)
         return " ".join(cause.split())[:MAX_CAUSE_CHARACTERS]
 
 
-def _without_values(cause: str, headers: Mapping[str, str]) -> str:
-    """Only whole words are hidden, and not the status, so that a value such as 1 leaves the rest readable."""
+def _redact_headers(cause: str, headers: Mapping[str, str]) -> str:
+    """Redacts header values. It spares the status and parts of words, since a value may be as short as 1."""
     for name, value in headers.items():
         secret = f"{re.escape(value)}|{re.escape(value.split()[-1])}"  # A token may come without its scheme.
         cause = re.sub(rf"(?<!\w)(?<!^HTTP )(?:{secret})(?!\w)", f"[{name}]", cause)
@@ -168,7 +168,7 @@ async def _check_status(response: aiohttp.ClientResponse) -> None:
 
 
 async def _read_body(response: aiohttp.ClientResponse) -> Any:
-    """As JSON if it is that, or else as text."""
+    """The body as JSON, or as text if it is not JSON."""
     body = b""
     while len(body) < MAX_EVENT_BYTES and (data := await response.content.readany()):
         body += data

@@ -1,4 +1,4 @@
-"""The arguments of `tercet bench`. Every start of `tercet` imports this, so the rest is imported late."""
+"""The arguments of `tercet bench`. Every start of `tercet` imports this, so it imports the rest lazily."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -11,19 +11,22 @@ from tercet.common.traces.options import BlockTokensOption, TimeUnitOption, Trac
 
 
 class BenchApi(StrEnum):
+    """The OpenAI endpoint that the benchmark calls."""
+
     COMPLETIONS = "completions"
     CHAT = "chat"
 
 
 def bench(
     urls: Annotated[
-        list[str], typer.Argument(metavar="URL...", help="With or without /v1. NAME=URL gives a label.")
+        list[str],
+        typer.Argument(metavar="URL...", help="Servers, with or without /v1. NAME=URL adds a label."),
     ],
     concurrency: Annotated[
-        str | None, Option(metavar="N,...", help="Users that each send a request at a time. Default: 1,4,16.")
+        str | None, Option(metavar="N,...", help="Users, each with one request in flight. Default: 1,4,16.")
     ] = None,
     rate: Annotated[
-        str | None, Option(metavar="R,...", help="Requests a second: Poisson arrivals, or a trace's mean.")
+        str | None, Option(metavar="R,...", help="Requests per second: Poisson, or a trace's mean rate.")
     ] = None,
     agents: Annotated[
         str | None, Option(metavar="N,...", help="Agents that hold conversations and pause for tools.")
@@ -32,26 +35,27 @@ def bench(
     time_unit: TimeUnitOption = None,
     block_tokens: BlockTokensOption = None,
     goodput: Annotated[
-        bool, Option("--goodput", help="Search for the highest rate at which 90% meet both SLOs.")
+        bool, Option("--goodput", help="Find the highest rate at which 90% meet both SLOs.")
     ] = False,
-    ttft: Annotated[str, Option(metavar="TIME", help="The SLO for the first token.")] = "2s",
-    tpot: Annotated[str, Option(metavar="TIME", help="The SLO for each later token.")] = "100ms",
+    ttft: Annotated[str, Option(metavar="TIME", help="SLO for time to first token.")] = "2s",
+    tpot: Annotated[str, Option(metavar="TIME", help="SLO for time per output token.")] = "100ms",
     requests: Annotated[
-        int | None, Option(metavar="N", min=1, max=1_000_000, help="Requests in each run, or from a trace.")
+        int | None,
+        Option(metavar="N", min=1, max=1_000_000, help="Requests per run, or to take from a trace."),
     ] = None,
     prompt_tokens: Annotated[
-        int | None, Option(metavar="N", min=1, max=10_000_000, help="Each prompt's length. Default: 256.")
+        int | None, Option(metavar="N", min=1, max=10_000_000, help="Tokens per prompt. Default: 256.")
     ] = None,
     output_tokens: Annotated[
-        int | None, Option(metavar="N", min=1, max=10_000_000, help="Each answer's length. Default: 64.")
+        int | None, Option(metavar="N", min=1, max=10_000_000, help="Tokens per answer. Default: 64.")
     ] = None,
     turns: Annotated[
-        int | None, Option(metavar="N", min=1, max=10_000, help="Each agent's requests. Default: 4.")
+        int | None, Option(metavar="N", min=1, max=10_000, help="Requests per agent. Default: 4.")
     ] = None,
     tool_tokens: Annotated[
-        int | None, Option(metavar="N", min=1, max=10_000_000, help="Each tool's result. Default: 64.")
+        int | None, Option(metavar="N", min=1, max=10_000_000, help="Tokens per tool result. Default: 64.")
     ] = None,
-    pause: Annotated[str | None, Option(metavar="TIME", help="A tool's mean time. Default: 1s.")] = None,
+    pause: Annotated[str | None, Option(metavar="TIME", help="Mean tool call time. Default: 1s.")] = None,
     speed: Annotated[
         str | None, Option(metavar="X,...", help="Replay a trace this many times as fast. Default: 1.")
     ] = None,
@@ -59,7 +63,7 @@ def bench(
         str | None, Option(metavar="X", help="Multiply a trace's lengths. Default: so that 99% fit.")
     ] = None,
     trials: Annotated[
-        int | None, Option(metavar="N", min=1, max=30, help="The most rates for --goodput. Default: 8.")
+        int | None, Option(metavar="N", min=1, max=30, help="Most rates that --goodput tries. Default: 8.")
     ] = None,
     rounds: Annotated[
         int | None,
@@ -70,18 +74,18 @@ def bench(
     ] = None,
     model: Annotated[
         list[str] | None,
-        Option(metavar="NAME", help="Once, or once for each URL. Default: the first listed."),
+        Option(metavar="NAME", help="Model name, once or per URL. Default: the first listed."),
     ] = None,
     api_key: Annotated[
         list[str] | None,
         Option(
             metavar="KEY",
-            help="Once, or once for each URL. Default: $OPENAI_API_KEY, for $OPENAI_BASE_URL alone.",
+            help="API key, once or per URL. Default: $OPENAI_API_KEY, only for $OPENAI_BASE_URL.",
         ),
     ] = None,
     header: Annotated[
         list[str] | None,
-        Option(metavar="NAME:VALUE", help="A header for every request to every URL. Repeat it for more."),
+        Option(metavar="NAME:VALUE", help="Add a header to every request. May be repeated."),
     ] = None,
     api: Annotated[
         BenchApi | None, Option(help="The API to call. Default: completions, or chat for agents.")
@@ -90,9 +94,9 @@ def bench(
         int | None, Option(metavar="N", min=16, help="The model's context. Default: from /v1/models.")
     ] = None,
     body: Annotated[
-        str | None, Option(metavar="JSON", help='More fields for each request, like {"temperature": 0.7}.')
+        str | None, Option(metavar="JSON", help='Extra fields in each request, like {"temperature": 0.7}.')
     ] = None,
-    timeout: Annotated[str, Option(metavar="TIME", help="The limit for each request.")] = "10m",
+    timeout: Annotated[str, Option(metavar="TIME", help="Time limit per request.")] = "10m",
     json: Annotated[
         Path | None, Option(metavar="FILE", help="Write the results as JSON; - for standard output.")
     ] = None,

@@ -1,6 +1,6 @@
 """Goodput: the highest request rate at which 90% of requests meet both SLOs.
 
-`GoodputSearch` decides which rate to try and does no I/O, so the searches of several servers can take turns:
+`GoodputSearch` decides which rate to try and does no I/O, so several searches can alternate:
 
     while (rate := search.next_rate()) is not None:
         passed, records = await run_trial(client, requests_at(rate), count, slo)
@@ -25,7 +25,7 @@ _CHECK_SECONDS = 0.1
 
 @dataclass
 class GoodputSearch:
-    """Doubles or halves the rate until one passes and one fails, then bisects."""
+    """A search that doubles or halves the rate until one trial passes and one fails, then bisects."""
 
     start: float
     max_trials: int = 8
@@ -70,7 +70,7 @@ def has_missed(record: RequestRecord, slo: LatencySlo, now: float) -> bool:
         return not record.meets(slo)
     if not record.chunks:
         return now - record.arrival > slo.ttft
-    # Its last token is still to come, and fewer tokens than were asked for would only make its TPOT worse.
+    # Assume that all the requested tokens come. With fewer, the TPOT would only be worse.
     latest = record.chunks[-1] if len(record.chunks) >= record.asked_tokens else now
     too_slow = record.asked_tokens > 1 and latest - record.chunks[0] > slo.tpot * (record.asked_tokens - 1)
     return too_slow or record.chunks[0] - record.arrival > slo.ttft
@@ -102,7 +102,7 @@ async def run_trial(
         run.cancel()
         await asyncio.wait([run])
     if run.cancelled():
-        # The next trial must not pay for abandoned work. This waits its turn behind whatever is left.
+        # Send one short request, which queues behind the abandoned ones, so the next trial starts idle.
         await client.send(BenchRequest(random_tokens(now, 8), 1))
     return False, records
 
@@ -110,7 +110,7 @@ async def run_trial(
 async def all_miss_alone(
     client: BenchClient, requests: Iterable[BenchRequest], slo: LatencySlo, records: list[RequestRecord]
 ) -> bool:
-    """Whether each misses the SLOs with the server to itself. It stops at the first that meets them."""
+    """Whether every request misses the SLOs on an idle server. It stops at the first that meets them."""
     for request in requests:
         passed, sent = await run_trial(client, [request], 1, slo)
         records += sent

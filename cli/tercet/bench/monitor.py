@@ -1,4 +1,4 @@
-"""Runs beside the load: draws the progress bar, and measures whether this process is keeping up."""
+"""Draws the progress bar during a run, and measures whether this process keeps up with the load."""
 
 import asyncio
 import sys
@@ -15,18 +15,18 @@ from tercet.bench.summary import percentiles
 
 _TICK_SECONDS = 0.05
 _DRAW_SECONDS = 0.5
-_MOST_CPU = 0.7
-_MOST_LAG_SECONDS = 0.01
+_MAX_CPU = 0.7
+_MAX_LAG_SECONDS = 0.01
 
 
 @dataclass
 class ClientOverhead:
-    """This process's own work during the runs of one level."""
+    """This process's own CPU use and timer lag during the runs of one level."""
 
     seconds: float = 0.0
     cpu_seconds: float = 0.0
     lags: list[float] = field(default_factory=list)
-    """How late each timer fired. Chunks are stamped, and requests sent, about as late."""
+    """How late each timer fired. Timestamps and requests are late by about as much."""
 
     @property
     def cpu_share(self) -> float:
@@ -39,12 +39,12 @@ class ClientOverhead:
 
     @property
     def is_bottleneck(self) -> bool:
-        return self.cpu_share > _MOST_CPU or self.lag_p90 > _MOST_LAG_SECONDS
+        return self.cpu_share > _MAX_CPU or self.lag_p90 > _MAX_LAG_SECONDS
 
 
 @asynccontextmanager
 async def monitor_run(
-    label: str, records: Sequence[RequestRecord], total: int, effort: ClientOverhead
+    label: str, records: Sequence[RequestRecord], total: int, overhead: ClientOverhead
 ) -> AsyncIterator[None]:
     bar = Progress(
         TextColumn("{task.description}", markup=False),
@@ -64,7 +64,7 @@ async def monitor_run(
         while True:
             due = time.perf_counter() + _TICK_SECONDS
             await asyncio.sleep(_TICK_SECONDS)
-            effort.lags.append(max(0.0, time.perf_counter() - due))
+            overhead.lags.append(max(0.0, time.perf_counter() - due))
             if shown and due - drawn > _DRAW_SECONDS:
                 drawn = due
                 ended = sum(record.ended is not None for record in records)
@@ -78,8 +78,8 @@ async def monitor_run(
     try:
         yield
     finally:
-        effort.seconds += time.perf_counter() - start
-        effort.cpu_seconds += time.thread_time() - cpu_start
+        overhead.seconds += time.perf_counter() - start
+        overhead.cpu_seconds += time.thread_time() - cpu_start
         ticker.cancel()
         if shown:
             bar.stop()

@@ -1,4 +1,4 @@
-"""Turns the settings into runs: which requests go out at a level, and how."""
+"""Turns the settings into runs: which requests are sent at each level of load, and how."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,13 +12,13 @@ from tercet.common.arguments import UsageError
 from tercet.common.traces.trace import TrafficTrace
 
 ASSUMED_CONTEXT = 4096
-_REQUESTS_A_USER = 4
-_FEWEST_REQUESTS = 8
+_REQUESTS_PER_USER = 4
+_MIN_REQUESTS = 8
 
 
 @dataclass(frozen=True)
 class BenchPlan:
-    """`run` names a run. Runs with the same name get the same prompts, and others share no prefix."""
+    """The requests of every run. Runs with one `run` key get the same prompts; others share no prefix."""
 
     settings: BenchSettings
     trace: TrafficTrace | None = None
@@ -28,34 +28,46 @@ class BenchPlan:
             return len(self.trace.entries)
         if self.settings.load is LoadPattern.AGENTS:
             return int(level) * self.settings.turns
-        return self.settings.requests or max(_FEWEST_REQUESTS, _REQUESTS_A_USER * int(level))
+        return self.settings.requests or max(_MIN_REQUESTS, _REQUESTS_PER_USER * int(level))
 
     def requests(self, level: float, run: object) -> Iterator[BenchRequest]:
-        it, count = self.settings, self.count(level)
+        settings, count = self.settings, self.count(level)
         if self.trace:
-            speed = level if it.unit == "speed" else level / (self.trace.rate or 1)
+            speed = level if settings.unit == "speed" else level / (self.trace.rate or 1)
             return trace_requests(self.trace, self._seed(level, run), speed)
-        requests = uniform_requests(self._seed(level, run), count, it.prompt_tokens, it.output_tokens)
-        # One pattern of arrivals at every rate, so that only the rate tells two trials apart.
-        return poisson(it.seed, requests, count, level) if it.load is LoadPattern.POISSON else requests
+        requests = uniform_requests(
+            self._seed(level, run), count, settings.prompt_tokens, settings.output_tokens
+        )
+        # Use the same pattern of arrivals at every rate, so that trials differ only in rate.
+        return (
+            poisson(settings.seed, requests, count, level)
+            if settings.load is LoadPattern.POISSON
+            else requests
+        )
 
     def heaviest(self, count: int, level: float) -> Iterator[BenchRequest]:
-        """Stand-ins for a run's `count` hardest requests, with new prompts and no arrival times."""
-        it, seed = self.settings, self._seed(level, "alone")
+        """Requests as long as a run's `count` longest, with new prompts and no arrival times."""
+        settings, seed = self.settings, self._seed(level, "alone")
         if self.trace:
             return trace_requests(TrafficTrace(self.trace.heaviest(count)), seed)
-        return uniform_requests(seed, count, it.prompt_tokens, it.output_tokens)
+        return uniform_requests(seed, count, settings.prompt_tokens, settings.output_tokens)
 
     async def drive(
         self, client: BenchClient, level: float, run: object, records: list[RequestRecord]
     ) -> None:
-        it = self.settings
-        if it.load is LoadPattern.AGENTS:
-            shape = (it.turns, it.prompt_tokens, it.tool_tokens, it.output_tokens, it.pause)
+        settings = self.settings
+        if settings.load is LoadPattern.AGENTS:
+            shape = (
+                settings.turns,
+                settings.prompt_tokens,
+                settings.tool_tokens,
+                settings.output_tokens,
+                settings.pause,
+            )
             seeds = [(self._seed(level, run), agent) for agent in range(int(level))]
             agents = [agent_turns(seed, *shape, client.server.tokens_per_word) for seed in seeds]
             await run_agents(client, agents, records)
-        elif it.load is LoadPattern.CONCURRENCY:
+        elif settings.load is LoadPattern.CONCURRENCY:
             await run_concurrent(client, self.requests(level, run), int(level), records)
         else:
             await run_arrivals(client, self.requests(level, run), records)
@@ -80,13 +92,13 @@ def with_common_prompt_format(servers: Sequence[BenchTarget]) -> list[BenchTarge
 def make_plan(
     settings: BenchSettings, servers: Sequence[BenchTarget], trace: TrafficTrace | None
 ) -> BenchPlan:
-    """Fits the workload to the smallest context among servers that have been through `in_common`."""
+    """Fits the workload to the smallest context. The servers must already have a common prompt format."""
     context = min((server.context for server in servers if server.context), default=None)
     settings = replace(settings, context=context)
     if trace is None:
-        return BenchPlan(with_lengths(settings, context and _room(context, servers[0], settings)))
+        return BenchPlan(with_lengths(settings, context and _usable_context(context, servers[0], settings)))
     # llama-server keeps the last few tokens of its context for itself.
-    room = _room(context or ASSUMED_CONTEXT, servers[0], settings) - 4
+    room = _usable_context(context or ASSUMED_CONTEXT, servers[0], settings) - 4
     trace = trace.fitted(max(room, 2), settings.length_scale)
     settings = replace(settings, requests=len(trace.entries), length_scale=trace.scale)
     if settings.unit != "speed" or settings.goodput_trials:
@@ -97,7 +109,7 @@ def make_plan(
     return BenchPlan(settings, trace)
 
 
-def _room(context: int, server: BenchTarget, settings: BenchSettings) -> int:
+def _usable_context(context: int, server: BenchTarget, settings: BenchSettings) -> int:
     agents = settings.load is LoadPattern.AGENTS
     if not agents and server.token_ids:
         return context

@@ -1,4 +1,4 @@
-"""Finds out from a URL what a server serves and which requests it accepts, with a few very short ones."""
+"""Finds a server's model, context and accepted request format, by sending a few very short requests."""
 
 import secrets
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ from tercet.bench.request import BenchRequest, RequestRecord
 from tercet.bench.stream import StreamError
 from tercet_core.errors import TercetError
 
-# Each server has its own name for it. The length that the model was trained for is the last resort.
+# Servers name the context length differently. The training length is the last resort.
 _CONTEXT_FIELDS = (
     *("max_model_len", "context_length", "context_window", "max_context_length", "n_ctx"),
     "n_ctx_train",
@@ -20,7 +20,7 @@ _CONTEXT_FIELDS = (
 _NO_KEY = ("HTTP 401", "HTTP 403")
 _NO_ENDPOINT = ("HTTP 404", "HTTP 405", "HTTP 501")
 _BUSY = ("HTTP 429", "HTTP 502", "HTTP 503", "HTTP 504")
-# These say nothing about the form of a request, so a plainer one must not be tried in its place.
+# These errors are not about the request's format, so they must not lead to trying a simpler one.
 _UNREACHABLE = ("cannot connect", "timed out", "HTTP 3", *_NO_KEY, *_BUSY)
 _LIST_SECONDS = 30.0
 _FEW_WORDS, _MANY_WORDS = 8, 64
@@ -29,16 +29,16 @@ _FEW_WORDS, _MANY_WORDS = 8, 64
 async def probe(
     server: BenchTarget, chat: Sequence[bool] = (False, True), timeout: float = 600.0
 ) -> BenchTarget:
-    """Completes a server whose `model` may be empty. `chat` gives the APIs to try, in order."""
+    """Fills in a target's details. Its `model` may be empty. `chat` lists the APIs to try, in order."""
     server = await _with_model(server, timeout)
     server, few = await _with_dialect(server, chat, timeout)
-    many = await _ask(server, _words(_MANY_WORDS), timeout)
+    many = await _send(server, _words(_MANY_WORDS), timeout)
     if many.ok and many.prompt_tokens > few.prompt_tokens > 0:
         per_word = (many.prompt_tokens - few.prompt_tokens) / (_MANY_WORDS - _FEW_WORDS)
         added = max(0, round(few.prompt_tokens - per_word * _FEW_WORDS))
         server = replace(server, tokens_per_word=per_word, added_tokens=added)
     ids = [*random_tokens(secrets.token_hex(), _FEW_WORDS), TOKEN_IDS[-1]]
-    return replace(server, token_ids=not server.chat and (await _ask(server, ids, timeout)).ok)
+    return replace(server, token_ids=not server.chat and (await _send(server, ids, timeout)).ok)
 
 
 async def _with_model(server: BenchTarget, timeout: float) -> BenchTarget:
@@ -77,7 +77,7 @@ async def _with_dialect(
     causes = []
     for chat in apis:
         for dialect in _dialects(replace(server, chat=chat)):
-            record = await _ask(dialect, _words(_FEW_WORDS), timeout)
+            record = await _send(dialect, _words(_FEW_WORDS), timeout)
             if record.error is None:
                 return dialect, record
             if record.error.startswith(_NO_ENDPOINT):
@@ -87,7 +87,7 @@ async def _with_dialect(
 
 
 def _dialects(server: BenchTarget) -> Iterator[BenchTarget]:
-    """From the one that measures best to the plainest."""
+    """The request formats to try, from the one that measures best to the most widely accepted."""
     limits = ("max_tokens", "max_completion_tokens") if server.chat else ("max_tokens",)
     for options, ignore_eos, limit in product((True, False), (True, False), limits):
         yield replace(server, stream_options=options, ignore_eos=ignore_eos, limit_field=limit)
@@ -97,7 +97,7 @@ def _words(count: int) -> str:
     return tokens_to_words(random_tokens(secrets.token_hex(), count))
 
 
-async def _ask(server: BenchTarget, prompt: str | list[int], timeout: float) -> RequestRecord:
+async def _send(server: BenchTarget, prompt: str | list[int], timeout: float) -> RequestRecord:
     async with BenchClient(server, timeout) as client:
         record = await client.send(BenchRequest(prompt, 2))
     if record.error and record.error.startswith(_UNREACHABLE):

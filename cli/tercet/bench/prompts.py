@@ -20,7 +20,7 @@ WORDS = tuple(_WORDS.split())
 
 
 def random_tokens(seed: object, count: int, ids: range = TOKEN_IDS) -> list[int]:
-    """A longer prompt from the same seed starts with the shorter one. Seeds are told apart by their repr."""
+    """A longer prompt from the same seed starts with the shorter one. A seed is identified by its repr."""
     return random.Random(repr(seed)).choices(ids, k=count)
 
 

@@ -1,4 +1,4 @@
-"""What is to be sent, and what came of it. Workloads make the first, and summaries read the second."""
+"""A request to send, and the record of what happened to it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,13 +8,15 @@ from tercet.common.slo import LatencySlo
 
 @dataclass(frozen=True)
 class BenchChat:
-    """A conversation: the user's text and the assistant's in turn, from the user to the user."""
+    """A conversation whose turns alternate between user and assistant, starting and ending with the user."""
 
     turns: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class BenchRequest:
+    """One request of a workload."""
+
     prompt: Sequence[int] | str | BenchChat
     output_tokens: int
     arrival: float = 0.0
@@ -25,22 +27,22 @@ class BenchRequest:
 
 @dataclass(slots=True)
 class RequestRecord:
-    """Filled in while its request runs. Times are those of `time.perf_counter`."""
+    """The measurements of one request, filled in while it runs. Times are from `time.perf_counter`."""
 
     arrival: float
-    """When it was due. Latency counts from here, so a late start cannot hide a slow server."""
+    """When the request was due. Latency counts from here, so a late start cannot hide a slow server."""
     asked_tokens: int
     sent: float = 0.0
     chunks: list[float] = field(default_factory=list)
-    """When each chunk with text came. One may hold several tokens."""
+    """When each chunk with text arrived. A chunk may hold several tokens."""
     last_token: float | None = None
     ended: float | None = None
-    """None while it runs, and for good if the run was stopped first."""
+    """None while the request runs, or if the run was stopped first."""
     prompt_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
     has_usage: bool = False
-    """Whether the server counted the tokens. If not, each chunk is taken for one."""
+    """Whether the server reported token counts. If not, each chunk counts as one token."""
     text: str = ""
     error: str | None = None
 

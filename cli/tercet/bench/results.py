@@ -1,4 +1,4 @@
-"""What has been measured so far. It is whole at every moment, so a run that is stopped can be reported."""
+"""The results so far. They are consistent at every moment, so a stopped run can be reported."""
 
 from dataclasses import dataclass, field
 
@@ -15,13 +15,13 @@ _MAX_NAME_CHARACTERS = 80
 
 @dataclass
 class LevelResult:
-    """One server at one level of load."""
+    """One server's runs at one level of load."""
 
     level: float
     runs: list[list[RequestRecord]] = field(default_factory=list)
-    effort: ClientOverhead = field(default_factory=ClientOverhead)
+    overhead: ClientOverhead = field(default_factory=ClientOverhead)
     passed: bool | None = None
-    """The verdict, if it was a trial for goodput."""
+    """Whether the trial passed, in a search for goodput."""
 
     def summary(self, slo: LatencySlo) -> BenchSummary:
         return summarize([record for run in self.runs for record in run], slo, sum(map(wall_time, self.runs)))
@@ -29,11 +29,13 @@ class LevelResult:
 
 @dataclass
 class TargetResult:
+    """One server's results at all levels of load."""
+
     server: BenchTarget
     points: dict[float, LevelResult] = field(default_factory=dict)
     search: GoodputSearch | None = None
     misses_alone: bool = False
-    """The search ended because too many requests missed the SLOs even with the server to themselves."""
+    """Whether the search ended because too many requests miss the SLOs even on an idle server."""
 
     def summaries(self, slo: LatencySlo) -> list[tuple[LevelResult, BenchSummary]]:
         """From the lightest load to the heaviest."""

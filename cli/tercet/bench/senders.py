@@ -1,7 +1,7 @@
-"""When requests are sent: by a fixed number of users, at planned times, or by agents that pause for tools.
+"""The three ways to send load: fixed concurrency, timed arrivals, and agents that pause for tools.
 
-Each driver returns a record for each request, in the order sent. It adds a record to `records` as its request
-starts, so a caller that passes a list can watch the run, and keeps what was measured if it cancels it.
+Each function returns a record for each request, in the order sent. It appends to `records` as a request
+starts, so a caller that passes a list can watch the run, and keeps the results if it cancels the run.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ from tercet.bench.request import BenchChat, BenchRequest, RequestRecord
 
 @dataclass(frozen=True)
 class ScriptedTurn:
-    """After `pause` seconds, `text` joins the history: the task at first, and later a tool's result."""
+    """One turn of a simulated agent: after `pause` seconds it sends `text`, a task or a tool's result."""
 
     pause: float
     text: str
@@ -35,7 +35,7 @@ async def run_concurrent(
 
     async def user() -> None:
         for request in waiting:
-            await client.send(request, _begin(records, request, time.perf_counter()))
+            await client.send(request, _add_record(records, request, time.perf_counter()))
 
     async with asyncio.TaskGroup() as group:
         for _ in range(concurrency):
@@ -46,22 +46,22 @@ async def run_concurrent(
 async def run_arrivals(
     client: BenchClient, requests: Iterable[BenchRequest], records: list[RequestRecord] | None = None
 ) -> list[RequestRecord]:
-    """Each is sent at its time, however many are still running. They must be in order of arrival."""
+    """Sends each request at its arrival time, however many are running. They must be sorted by that time."""
     records = [] if records is None else records
     start = None
     async with asyncio.TaskGroup() as group:
         for request in requests:
             start = start or time.perf_counter()
             await _sleep_until(start + request.arrival)
-            group.create_task(client.send(request, _begin(records, request, start + request.arrival)))
-            await asyncio.sleep(0)  # Let it leave before the next prompt is made.
+            group.create_task(client.send(request, _add_record(records, request, start + request.arrival)))
+            await asyncio.sleep(0)  # Let the request start before the next prompt is built.
     return records
 
 
 async def run_agents(
     client: BenchClient, agents: Iterable[Iterable[ScriptedTurn]], records: list[RequestRecord] | None = None
 ) -> list[RequestRecord]:
-    """All agents run at once. Each history holds the server's own answers, and outlives a failed turn."""
+    """Runs all agents at once. Histories hold the server's real answers, and continue after a failed turn."""
     records = [] if records is None else records
 
     async def agent(turns: Iterable[ScriptedTurn]) -> None:
@@ -72,7 +72,7 @@ async def run_agents(
             request = BenchRequest(
                 BenchChat((*history, turn.text)), turn.output_tokens, sampling=turn.sampling
             )
-            record = await client.send(request, _begin(records, request, due))
+            record = await client.send(request, _add_record(records, request, due))
             history = (*history, turn.text, record.text or " ")
 
     async with asyncio.TaskGroup() as group:
@@ -81,7 +81,7 @@ async def run_agents(
     return records
 
 
-def _begin(records: list[RequestRecord], request: BenchRequest, due: float) -> RequestRecord:
+def _add_record(records: list[RequestRecord], request: BenchRequest, due: float) -> RequestRecord:
     records.append(RequestRecord(due, request.output_tokens))
     return records[-1]
 

@@ -18,12 +18,14 @@ from tercet.common.slo import LatencySlo
 
 MAX_USERS = 10_000
 _DEFAULT_LENGTHS = {"prompt_tokens": 256, "output_tokens": 64, "tool_tokens": 64}
-_TEMPLATE_TOKENS_A_TURN = 12
+_TEMPLATE_TOKENS_PER_TURN = 12
 _OPENAI = "https://api.openai.com"
 _OWN_FIELDS = ("model", "prompt", "messages", "stream", "max_tokens", "max_completion_tokens", "n")
 
 
 class LoadPattern(StrEnum):
+    """How requests are timed."""
+
     CONCURRENCY = "concurrency"
     POISSON = "poisson"
     AGENTS = "agents"
@@ -56,7 +58,10 @@ _CHOSEN_BY = {
 
 @dataclass(frozen=True)
 class BenchSettings:
-    """All of it goes into the JSON, so it holds no key. A 0 or None does not apply, or is not yet known."""
+    """The checked arguments. They are saved in the JSON, so they must hold no API key.
+
+    A 0 or None means that a field does not apply, or is not yet known.
+    """
 
     load: LoadPattern
     levels: tuple[float, ...]
@@ -115,7 +120,7 @@ def with_lengths(settings: BenchSettings, room: int | None) -> BenchSettings:
     for divisor in (1, 2, 4, 8, 16):
         lengths: dict[str, Any] = {name: _DEFAULT_LENGTHS[name] // divisor for name in unset}
         filled = replace(settings, **lengths)
-        each_turn = filled.tool_tokens + filled.output_tokens + _TEMPLATE_TOKENS_A_TURN
+        each_turn = filled.tool_tokens + filled.output_tokens + _TEMPLATE_TOKENS_PER_TURN
         needed = filled.prompt_tokens + filled.output_tokens + max(filled.turns - 1, 0) * each_turn
         if room is None or needed <= room:
             return filled
@@ -210,7 +215,7 @@ def _body(text: str) -> dict[str, Any]:
 
 
 def _header(text: str) -> tuple[str, str]:
-    """An error does not repeat the text, since it may hold a secret."""
+    """Parses `--header`. The error does not repeat the text, since it may hold a secret."""
     found = re.fullmatch(r"([-\w]+):\s*([!-~][ -~]*)", text.strip(), re.ASCII)
     if not found:
         raise UsageError(
@@ -226,7 +231,7 @@ def _for_each(name: str, values: list[str], count: int) -> list[str]:
 
 
 def _address(text: str) -> tuple[str, str]:
-    """The label, which may be empty, and the URL, without the endpoint that people paste with it."""
+    """Splits `NAME=URL`, where the name is optional, and removes an endpoint path from the URL."""
     labelled = re.fullmatch(r"(.+?)=(https?://.*)", text) or re.fullmatch(r"([^=/?@]+)=(.*)", text)
     name, url = labelled.groups() if labelled and "://" not in labelled[1] else ("", text)
     if re.search("[@?#]", url):  # Not repeated, since it may hold a secret.

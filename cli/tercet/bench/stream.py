@@ -1,4 +1,4 @@
-"""Reads a streamed answer into its record. No I/O: the client hands over bytes and the time they came."""
+"""Parses a streamed answer into its record. No I/O: the client passes in bytes and their arrival time."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ MAX_EVENT_BYTES = 4 << 20
 
 
 class StreamError(Exception):
-    """The answer counts as failed. The message is the cause."""
+    """A request failed. The message is the cause."""
 
 
 def error_message(body: Any) -> str:
@@ -24,6 +24,8 @@ def error_message(body: Any) -> str:
 
 
 class CompletionStreamParser:
+    """An incremental parser of one answer's server-sent events."""
+
     def __init__(self, record: RequestRecord) -> None:
         self.done = False
         self._record = record
@@ -54,7 +56,7 @@ class CompletionStreamParser:
             raise StreamError(f"an event is longer than {MAX_EVENT_BYTES >> 20} MiB")
 
     def close(self, now: float) -> None:
-        """The body has ended. Completes the record, or raises if the answer is not whole."""
+        """Completes the record at the end of the body. Raises StreamError if the answer is incomplete."""
         record = self._record
         if self._rest.split() == [b"data:", b"[DONE]"]:
             self.done = True

@@ -1,4 +1,4 @@
-"""Records in, figures out. Times are in seconds."""
+"""Computes throughput and latency figures from request records. Times are in seconds."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -13,6 +13,8 @@ from tercet.common.slo import LatencySlo
 
 @dataclass(frozen=True)
 class Percentiles:
+    """The mean and percentiles of one kind of latency."""
+
     mean: float
     p50: float
     p90: float
@@ -22,14 +24,14 @@ class Percentiles:
 
 @dataclass(frozen=True)
 class BenchSummary:
-    """Latencies and tokens are those of the requests that succeeded. The others still took up `seconds`."""
+    """The figures of one or more runs. Latencies and token counts cover only requests that succeeded."""
 
     requests: int
     failed: int
     unfinished: int
-    """Still running when the run was stopped. They are not among `requests`."""
+    """Requests still running when the run was stopped. They are not counted in `requests`."""
     short: int
-    """Answers that ended before the tokens that were asked for."""
+    """Answers with fewer tokens than were asked for."""
     without_usage: int
     errors: dict[str, int]
     seconds: float

@@ -1,0 +1,1 @@
+"""What the commands share: arguments, manifests, signals, tables, charts, SLOs and traces."""

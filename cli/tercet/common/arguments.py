@@ -1,4 +1,4 @@
-"""What several commands' arguments share: their error, numbers and times."""
+"""Parses the numbers and durations in commands' arguments."""
 
 import math
 

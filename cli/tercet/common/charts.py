@@ -31,7 +31,7 @@ def check_chart(path: Path) -> None:
 
 @contextmanager
 def speed_chart(path: Path, title: str, entries: int) -> Iterator[tuple[Any, list[tuple[Any, str]]]]:
-    """The axes to draw on, and the legend to add that many entries to."""
+    """Yields the axes and an empty legend with room for `entries`, then saves the chart."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 

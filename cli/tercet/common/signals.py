@@ -1,4 +1,4 @@
-"""The signals that stop `tercet up`. This module imports little, so that they are handled from the start."""
+"""The signals that stop a command. This module imports little, so that they are handled from the start."""
 
 import os
 import signal
@@ -6,20 +6,20 @@ from collections.abc import Callable
 
 
 def stop_signals() -> list[signal.Signals]:
-    """A closed terminal counts too, except under `nohup`."""
+    """SIGINT, SIGTERM and SIGHUP. SIGHUP is left out under `nohup`."""
     hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
     return [signal.SIGINT, signal.SIGTERM, *hangup]
 
 
-def exit_on_stop_signals(*clean_ups: Callable[[], None]) -> None:
-    """For until the supervisor runs. An orderly exit would wait for the threads of a download."""
+def exit_on_stop_signals(*cleanups: Callable[[], None]) -> None:
+    """Exits at once on a stop signal, since a normal exit would wait for a download's threads."""
 
-    def leave(*_: object) -> None:
+    def exit_now(*_: object) -> None:
         try:
-            for clean_up in clean_ups:
-                clean_up()
+            for cleanup in cleanups:
+                cleanup()
         finally:
             os._exit(0)
 
     for number in stop_signals():
-        signal.signal(number, leave)
+        signal.signal(number, exit_now)

@@ -1,4 +1,4 @@
-"""The one look of the tables that commands print."""
+"""Formats the tables that commands print."""
 
 from collections.abc import Collection, Iterable, Sequence
 
@@ -8,7 +8,7 @@ from rich.table import Table
 
 
 def format_table(headings: Sequence[str], rows: Iterable[Iterable[str]], left: Collection[str] = ()) -> str:
-    """Plain text. Columns are set to the right, except those whose headings are in `left`."""
+    """Returns plain text. Columns are right-aligned, except those whose headings are in `left`."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1), pad_edge=False)
     for heading in headings:
         table.add_column(heading, justify="left" if heading in left else "right")

@@ -1,1 +1,1 @@
-"""`tercet plan`: what hardware would do with a model and its traffic, worked out from published figures."""
+"""`tercet plan`: predicts a model's speed and cost on hardware, from the hardware's published figures."""

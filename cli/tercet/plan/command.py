@@ -1,4 +1,4 @@
-"""The arguments of `tercet plan`. Every start of `tercet` imports this, so the rest is imported late."""
+"""The arguments of `tercet plan`. Every start of `tercet` imports this, so it imports the rest lazily."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -12,11 +12,13 @@ from tercet.common.traces.options import BlockTokensOption, TimeUnitOption, Trac
 plan = typer.Typer(
     no_args_is_help=True,
     rich_markup_mode=None,
-    help="Work out which hardware a model needs, with none at hand.",
+    help="Estimate which hardware a model needs, without running it.",
 )
 
 
 class WeightsOption(StrEnum):
+    """The values of `--weights`."""
+
     AUTO = "auto"
     BF16 = "bf16"
     FP8 = "fp8"
@@ -24,6 +26,8 @@ class WeightsOption(StrEnum):
 
 
 class KvOption(StrEnum):
+    """The values of `--kv`."""
+
     AUTO = "auto"
     BF16 = "bf16"
     FP8 = "fp8"
@@ -41,22 +45,24 @@ _Model = Annotated[
         help="A hub id, a folder, llama-3.1-8b, llama-3.1-70b, llama-3.1-405b or deepseek-r1.",
     ),
 ]
-_Weights = Annotated[WeightsOption, Option(case_sensitive=False, help="auto: the checkpoint's format.")]
-_Kv = Annotated[KvOption, Option(case_sensitive=False, help="auto: what the engine is usually run with.")]
+_Weights = Annotated[
+    WeightsOption, Option(case_sensitive=False, help="Weight format. auto: the checkpoint's.")
+]
+_Kv = Annotated[KvOption, Option(case_sensitive=False, help="KV format. auto: the engine's usual one.")]
 _Engine = Annotated[
-    str, Option(metavar="NAME", help="vllm, trtllm or sglang. Any other gets the default constants.")
+    str, Option(metavar="NAME", help="vllm, trtllm or sglang. Others use the default constants.")
 ]
 _Classes = Annotated[Path | None, Option(metavar="FILE", help="A manifest with more AcceleratorClasses.")]
 _Accelerators = Annotated[
     list[str] | None,
-    Option(metavar="CLASS,...", help="The classes to compare. Default: all that have figures."),
+    Option(metavar="CLASS,...", help="Classes to compare. Default: all with figures."),
 ]
 _Prices = Annotated[
     list[str] | None,
-    Option(metavar="CLASS=DOLLARS", help="For one device and hour. Default: the class's, or an example."),
+    Option(metavar="CLASS=DOLLARS", help="Price per device-hour. Default: the class's, or an example."),
 ]
 _Disk = Annotated[
-    str | None, Option(metavar="SPEED", help="Of a replica's cold tier. Default: 5GB/s, an example.")
+    str | None, Option(metavar="SPEED", help="Cold tier speed per replica. Default: 5GB/s, an example.")
 ]
 _Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
@@ -65,17 +71,17 @@ _Json = Annotated[bool, Option("--json", help="Print JSON.")]
 def predict(
     model: _Model,
     accelerator: Annotated[str, Option(metavar="CLASS", help="An AcceleratorClass, such as nvidia-h100.")],
-    devices: Annotated[int, _count("The devices that share one copy of the model.", most=65_536)] = 1,
+    devices: Annotated[int, _count("Devices that share one copy of the model.", most=65_536)] = 1,
     weights: _Weights = WeightsOption.AUTO,
     kv: _Kv = KvOption.AUTO,
-    input: Annotated[int, _count("Each prompt's tokens.")] = 1024,
-    output: Annotated[int, _count("Each answer's tokens.")] = 1024,
-    concurrency: Annotated[int, _count("Users that each send a request at a time.")] = 16,
+    input: Annotated[int, _count("Tokens per prompt.")] = 1024,
+    output: Annotated[int, _count("Tokens per answer.")] = 1024,
+    concurrency: Annotated[int, _count("Users, each with one request in flight.")] = 16,
     engine: _Engine = "",
     classes: _Classes = None,
     json: _Json = False,
 ) -> None:
-    """Latency, throughput and memory of one replica."""
+    """Predict one replica's latency, throughput and memory."""
     arguments = dict(locals())
     from tercet.plan.run_predict import run_predict
 
@@ -89,36 +95,38 @@ def search(
     time_unit: TimeUnitOption = None,
     block_tokens: BlockTokensOption = None,
     rate: Annotated[
-        str | None, Option(metavar="R", help="Requests a second: Poisson arrivals, or a trace's mean.")
+        str | None, Option(metavar="R", help="Requests per second: Poisson, or a trace's mean rate.")
     ] = None,
-    input: Annotated[int | None, _count("Each prompt's tokens, with no trace. Default: 1024.")] = None,
-    output: Annotated[int | None, _count("Each answer's tokens, with no trace. Default: 1024.")] = None,
-    requests: Annotated[int | None, _count("How many to simulate. Default: enough.", 1, 1_000_000)] = None,
-    turns: Annotated[int, _count("Makes each request an agent's job with this many.", most=200)] = 1,
-    tool_time: Annotated[str, Option(metavar="TIME", help="Between two turns.")] = "1s",
-    tool_tokens: Annotated[int, _count("Each tool's result.", 0)] = 256,
-    ttft: Annotated[str, Option(metavar="TIME", help="The SLO for the first token.")] = "2s",
-    tpot: Annotated[str, Option(metavar="TIME", help="The SLO for each later token.")] = "20ms",
+    input: Annotated[int | None, _count("Tokens per prompt, with no trace. Default: 1024.")] = None,
+    output: Annotated[int | None, _count("Tokens per answer, with no trace. Default: 1024.")] = None,
+    requests: Annotated[int | None, _count("Requests to simulate. Default: enough.", 1, 1_000_000)] = None,
+    turns: Annotated[int, _count("Make each request an agent job of this many turns.", most=200)] = 1,
+    tool_time: Annotated[str, Option(metavar="TIME", help="Time between turns.")] = "1s",
+    tool_tokens: Annotated[int, _count("Tokens per tool result.", 0)] = 256,
+    ttft: Annotated[str, Option(metavar="TIME", help="SLO for time to first token.")] = "2s",
+    tpot: Annotated[str, Option(metavar="TIME", help="SLO for time per output token.")] = "20ms",
     out: Annotated[
-        Path | None, Option(metavar="DIR", help="For pool.yaml, frontier.png and plan.json.")
+        Path | None, Option(metavar="DIR", help="Write pool.yaml, frontier.png and plan.json here.")
     ] = None,
     accelerator: _Accelerators = None,
     price: _Prices = None,
     link: Annotated[
         str | None,
-        Option(metavar="SPEED", help="From a prefill replica to decode. Default: 400Gbit/s, an example."),
+        Option(
+            metavar="SPEED", help="Speed from a prefill replica to decode. Default: 400Gbit/s, an example."
+        ),
     ] = None,
-    warm: Annotated[str | None, Option(metavar="SIZE", help="Host memory for KV, for each replica.")] = None,
-    cold: Annotated[str | None, Option(metavar="SIZE", help="Disk for KV, for each replica.")] = None,
+    warm: Annotated[str | None, Option(metavar="SIZE", help="Host memory for KV, per replica.")] = None,
+    cold: Annotated[str | None, Option(metavar="SIZE", help="Disk for KV, per replica.")] = None,
     disk: _Disk = None,
-    max_devices: Annotated[int, _count("In one layout.", most=65_536)] = 1024,
+    max_devices: Annotated[int, _count("Most devices in a layout.", most=65_536)] = 1024,
     weights: _Weights = WeightsOption.AUTO,
     kv: _Kv = KvOption.AUTO,
     engine: _Engine = "vllm",
     classes: _Classes = None,
     json: _Json = False,
 ) -> None:
-    """The cheapest layouts that meet an SLO under your traffic."""
+    """Find the cheapest layouts that meet an SLO for your traffic."""
     arguments = dict(locals())
     from tercet.plan.run_search import run_search
 
@@ -128,21 +136,21 @@ def search(
 @plan.command()
 def capacity(
     model: _Model,
-    context: Annotated[int, _count("Each agent's tokens.", 2)],
-    budget: Annotated[str | None, Option(metavar="DOLLARS", help="For an hour.")] = None,
+    context: Annotated[int, _count("Tokens per agent.", 2)],
+    budget: Annotated[str | None, Option(metavar="DOLLARS", help="Budget per hour.")] = None,
     devices: Annotated[
-        int | None, _count("Instead of a budget, or for classes with no price.", most=65_536)
+        int | None, _count("Device count, if there is no budget or price.", most=65_536)
     ] = None,
-    input: Annotated[int, _count("New prompt tokens in each turn.")] = 512,
-    output: Annotated[int, _count("Tokens written in each turn.")] = 256,
-    tool_time: Annotated[str, Option(metavar="TIME", help="Between two turns.")] = "10s",
+    input: Annotated[int, _count("New prompt tokens per turn.")] = 512,
+    output: Annotated[int, _count("Output tokens per turn.")] = 256,
+    tool_time: Annotated[str, Option(metavar="TIME", help="Time between turns.")] = "10s",
     accelerator: _Accelerators = None,
     price: _Prices = None,
     warm: Annotated[
-        str | None, Option(metavar="SIZE", help="For each device. Default: its own, or 128Gi, an example.")
+        str | None, Option(metavar="SIZE", help="Warm KV per device. Default: its own, or 128Gi, an example.")
     ] = None,
     cold: Annotated[
-        str | None, Option(metavar="SIZE", help="For each device. Default: 1Ti, an example.")
+        str | None, Option(metavar="SIZE", help="Cold KV per device. Default: 1Ti, an example.")
     ] = None,
     disk: _Disk = None,
     weights: _Weights = WeightsOption.AUTO,
@@ -151,7 +159,7 @@ def capacity(
     classes: _Classes = None,
     json: _Json = False,
 ) -> None:
-    """How many unattended agents a budget holds, and their speed."""
+    """Estimate how many agents a budget holds, and their speed."""
     arguments = dict(locals())
     from tercet.plan.run_capacity import run_capacity
 

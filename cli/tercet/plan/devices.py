@@ -1,4 +1,4 @@
-"""An AcceleratorClass's figures, in bytes, operations and seconds. One that is not known is never guessed."""
+"""Converts an AcceleratorClass's figures to bytes, operations and seconds. Missing ones are not guessed."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -9,11 +9,13 @@ from tercet_core.resources.accelerator import AcceleratorClass
 from tercet_core.resources.quantity import to_bytes
 
 EXAMPLE_PRICES = {"nvidia-h100": 3.0, "nvidia-h200": 4.0, "nvidia-b200": 6.0}
-"""Dollars an hour. They are round numbers, and nobody's quote."""
+"""Dollars per hour. These are round example figures, not quotes."""
 
 
 @dataclass(frozen=True)
 class DeviceSpecs:
+    """One device's memory, compute, links, power and price."""
+
     name: str
     memory: int
     bandwidth: float
@@ -24,16 +26,16 @@ class DeviceSpecs:
     """Each link is infinite if it is not known."""
     per_node: int | None
     own_warm_memory: int
-    """A slower tier on the device itself."""
+    """The bytes in a slower tier of memory on the device itself."""
     dataflow: bool
     from_vendor_figures: bool
-    """It is unlike any that the constants were fitted on."""
+    """Whether the device is unlike those that the efficiency constants were fitted on."""
     watts: float | None
     price: float | None
     price_is_example: bool
 
     def operations_in(self, number_format: str) -> float:
-        """Weights in a format that it cannot compute in are widened."""
+        """Operations per second. A format that the device lacks runs at its slowest rate."""
         return self.operations.get(number_format) or min(self.operations.values())
 
     def link_among(self, count: int) -> float:
@@ -41,7 +43,7 @@ class DeviceSpecs:
 
     @property
     def has_lower_tiers(self) -> bool:
-        """Without the speed of the way there, nothing can be said of them."""
+        """Warm and cold tiers can be modelled only if the speed of the link to them is known."""
         return self.host_link < math.inf
 
     def spans_nodes(self, count: int) -> bool:
@@ -56,35 +58,37 @@ class DeviceSpecs:
 
 def device_of(accelerator: AcceleratorClass, price: float | None = None) -> DeviceSpecs:
     """Weights and hot KV are in the tier `hbm`, or else in the first with a size and a bandwidth."""
-    name, can = accelerator.metadata.name, accelerator.spec.capabilities
+    name, capabilities = accelerator.metadata.name, accelerator.spec.capabilities
     scheduling = accelerator.spec.scheduling
-    whole = [tier for tier in can.memory if tier.size and tier.gigabytes_per_second]
+    whole = [tier for tier in capabilities.memory if tier.size and tier.gigabytes_per_second]
     main = min(whole, key=lambda tier: tier.name != "hbm", default=None)
-    operations = {key: value * 1e12 for key, value in can.teraflops if value}
+    operations = {key: value * 1e12 for key, value in capabilities.teraflops if value}
     if not (main and main.size and main.gigabytes_per_second and operations):
         lacking = "teraflops" if main else "a tier of memory with its size and gigabytesPerSecond"
         raise UsageError(f"the class {name} lacks {lacking}; give its capabilities in a file, with --classes")
-    warm = next((tier for tier in can.memory[can.memory.index(main) + 1 :] if tier.size), None)
-    price = price or can.dollars_per_hour
+    warm = next(
+        (tier for tier in capabilities.memory[capabilities.memory.index(main) + 1 :] if tier.size), None
+    )
+    price = price or capabilities.dollars_per_hour
     return DeviceSpecs(
         name=name,
         memory=to_bytes(main.size),
         bandwidth=main.gigabytes_per_second * 1e9,
         operations=operations,
-        peer_link=_bytes_a_second(can.links.peer),
-        network_link=_bytes_a_second(can.links.network),
-        host_link=_bytes_a_second((warm and warm.gigabytes_per_second) or can.links.host),
-        per_node=can.devices_per_node,
+        peer_link=_bytes_per_second(capabilities.links.peer),
+        network_link=_bytes_per_second(capabilities.links.network),
+        host_link=_bytes_per_second((warm and warm.gigabytes_per_second) or capabilities.links.host),
+        per_node=capabilities.devices_per_node,
         own_warm_memory=to_bytes(warm.size) if warm and warm.size else 0,
-        dataflow=bool(can.dataflow),
-        from_vendor_figures=bool(can.dataflow)
+        dataflow=bool(capabilities.dataflow),
+        from_vendor_figures=bool(capabilities.dataflow)
         or scheduling.needs_vendor_image
         or scheduling.backend == "rdu",
-        watts=can.watts,
+        watts=capabilities.watts,
         price=price or EXAMPLE_PRICES.get(name),
         price_is_example=not price and name in EXAMPLE_PRICES,
     )
 
 
-def _bytes_a_second(gigabytes: float | None) -> float:
+def _bytes_per_second(gigabytes: float | None) -> float:
     return gigabytes * 1e9 if gigabytes else math.inf

@@ -12,6 +12,8 @@ DATAFLOW_MEMORY = 0.85
 
 @dataclass(frozen=True)
 class Efficiency:
+    """The fitted constants of the performance model."""
+
     memory: float = 0.773
     """The share of peak bandwidth that a step reaches."""
     compute: float = 0.719
@@ -21,15 +23,15 @@ class Efficiency:
     layer_seconds: float = 39.1e-6
     """For a layer's small kernels."""
     reduce_seconds: float = 3.53e-6
-    """The wait in one sum across devices, for each doubling of their number."""
+    """The latency of one all-reduce, for each doubling of the number of devices."""
     sequence_seconds: float = 8.0e-6
     """For scheduling and sampling one sequence in one step."""
     prompt_layer_seconds: float = 575e-6
-    """The least for a layer of a step with a prompt, whose kernels are launched one by one."""
+    """The minimum time per layer in a step with a prompt, whose kernels are launched one by one."""
     bunching: float = 0.085
     """The share of the other users whose prompts are ahead of a new one. It counts only in TTFT."""
     request_seconds: float = 0.089
-    """For HTTP and tokenising. Likewise."""
+    """For HTTP and tokenising. It counts only in TTFT."""
     expert_layer_seconds: float = 7.8e-6
     """For routing, in a layer with experts."""
     expert_compute: float = 0.057
@@ -37,7 +39,7 @@ class Efficiency:
 
 
 class EngineFactors(NamedTuple):
-    """An engine's times over the default's."""
+    """One engine's kernel times and overheads, as multiples of the default's."""
 
     kernels: float = 1.0
     overheads: float = 1.0
@@ -56,22 +58,22 @@ def engine_name(given: str) -> str:
     return "trtllm" if name == "tensorrtllm" else name
 
 
-def for_engine(it: Efficiency, factors: EngineFactors) -> Efficiency:
+def for_engine(base: Efficiency, factors: EngineFactors) -> Efficiency:
     return replace(
-        it,
-        memory=it.memory / factors.kernels,
-        compute=it.compute / factors.kernels,
-        expert_compute=it.expert_compute / factors.kernels,
-        layer_seconds=it.layer_seconds * factors.overheads,
-        reduce_seconds=it.reduce_seconds * factors.overheads,
-        expert_layer_seconds=it.expert_layer_seconds * factors.overheads,
+        base,
+        memory=base.memory / factors.kernels,
+        compute=base.compute / factors.kernels,
+        expert_compute=base.expert_compute / factors.kernels,
+        layer_seconds=base.layer_seconds * factors.overheads,
+        reduce_seconds=base.reduce_seconds * factors.overheads,
+        expert_layer_seconds=base.expert_layer_seconds * factors.overheads,
     )
 
 
-def for_dataflow(it: Efficiency) -> Efficiency:
-    """No kernel is launched. A sum across devices is taken to wait as long as on GPUs."""
+def for_dataflow(base: Efficiency) -> Efficiency:
+    """A dataflow device launches no kernels. Its all-reduce is assumed to wait as long as a GPU's."""
     return replace(
-        it,
+        base,
         memory=DATAFLOW_MEMORY,
         layer_seconds=0,
         prompt_layer_seconds=0,

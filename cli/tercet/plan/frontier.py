@@ -1,4 +1,4 @@
-"""The chart: for each layout, its throughput against each user's speed as the batch grows."""
+"""Draws each layout's throughput against per-user speed as the batch grows."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +14,7 @@ from tercet.plan.traffic import SimulatedTraffic
 
 
 def frontier(found: LayoutResult, traffic: SimulatedTraffic, storage: KvStorage) -> tuple[Floats, Floats]:
-    """In a steady state, with requests of the mean lengths and the simulation's cache hits."""
+    """The steady-state curve, for requests of the mean lengths and with the simulation's cache hits."""
     decode, prefill = found.layout.decode, found.layout.prefill
     prompt, output, replica = traffic.prompts.mean(), traffic.outputs.mean(), decode.replica
     cached, context = prompt * sum(found.outcome.hits), prompt + output / 2

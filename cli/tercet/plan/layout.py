@@ -1,4 +1,4 @@
-"""A way to lay a pool out, and what it costs."""
+"""Candidate layouts of a pool: its roles' replicas, its KV storage and its cost."""
 
 import math
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ MAX_BATCH = 1024
 
 
 class KvStorage(NamedTuple):
-    """Where else KV goes. Sizes are for each replica, and speeds in bytes a second."""
+    """The KV link and lower tiers. Sizes are bytes per replica, and speeds bytes per second."""
 
     link: float
     """From one prefill replica to decode."""
@@ -20,7 +20,7 @@ class KvStorage(NamedTuple):
     cold: int = 0
 
     def tiers(self, replica: PlannedReplica) -> list[tuple[float, float]]:
-        """For hot, warm and cold: the tokens that each holds, and the seconds to bring one back."""
+        """For hot, warm and cold: the tokens that the tier holds, and the seconds to restore one token."""
         device, size = replica.device, replica.held_token_bytes
         if not device.has_lower_tiers:
             return [(replica.kv_tokens, 0), (0, 0), (0, 0)]
@@ -35,10 +35,12 @@ class KvStorage(NamedTuple):
 
 @dataclass(frozen=True)
 class RoleLayout:
+    """The replicas of one role."""
+
     replica: PlannedReplica
     replicas: int
     batch: int = MAX_BATCH
-    """A smaller one is the profile `speed`."""
+    """The batch limit. Less than `MAX_BATCH` means the profile `speed`."""
 
     @property
     def devices(self) -> int:
@@ -53,6 +55,8 @@ class RoleLayout:
 
 @dataclass(frozen=True)
 class CandidateLayout:
+    """One way to lay out a pool. Without `prefill`, the decode replicas read their own prompts."""
+
     decode: RoleLayout
     prefill: RoleLayout | None = None
 
@@ -92,7 +96,7 @@ class CandidateLayout:
 
     @property
     def rank(self) -> tuple[float, int, float]:
-        """By price, then devices, then power. What is not known comes last."""
+        """The sort key: price, then devices, then power. Unknown values sort last."""
         return self.dollars_per_hour or math.inf, self.devices, self.watts or math.inf
 
     def _total(self, figure: str) -> float | None:

@@ -1,4 +1,4 @@
-"""From `--model` to a model's dimensions. Presets need no network."""
+"""Resolves `--model` to a model's config. Presets need no network."""
 
 from dataclasses import dataclass
 from pathlib import Path

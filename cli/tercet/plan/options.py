@@ -1,4 +1,4 @@
-"""Checks the arguments that the planner's commands share, and turns them into its own terms."""
+"""Checks and parses the arguments that the planner's commands share."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,7 +26,7 @@ _PREFIXES = {"M": 1e6, "G": 1e9, "T": 1e12}
 
 @dataclass(frozen=True)
 class PlanInputs:
-    """The model, and how it is run."""
+    """The model, the accelerator classes, and the formats and engine to plan for."""
 
     model: PlannedModel
     classes: Mapping[str, AcceleratorClass]
@@ -109,7 +109,7 @@ def number(flag: str, text: str) -> float:
 
 
 def speed(flag: str, text: str) -> float:
-    """In bytes a second."""
+    """Parses a speed to bytes per second."""
     if not (match := _SPEED.fullmatch(text)) or not 0 < float(match[1]) < 1e9:
         raise UsageError(f"{flag}: {text!r} is not a speed above 0, like 400Gbit/s or 50GB/s")
     return float(match[1]) * _PREFIXES[match[2]] / (1 if match[3] == "B/s" else 8)

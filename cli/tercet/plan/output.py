@@ -1,4 +1,4 @@
-"""How the planner's commands print."""
+"""Prints the planner's tables, notes and JSON."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,14 +16,14 @@ def as_json(result: Json) -> str:
 
 
 def figure(value: object) -> str:
-    """A fraction gets three digits or so, and what is not known a dash."""
+    """Formats a table cell: about three digits for a float, and a dash for None."""
     if isinstance(value, float):
         return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
     return "-" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
 
 
 def print_table(columns: Mapping[str, str], rows: Sequence[Json]) -> None:
-    """`columns` has each heading's key in the rows."""
+    """`columns` maps each heading to its key in the rows."""
     texts = [heading for heading, key in columns.items() if isinstance(rows[0][key], str)]
     cells = [[figure(row[key]) for key in columns.values()] for row in rows]
     print("", format_table(list(columns), cells, left=texts), "", sep="\n")

@@ -1,4 +1,4 @@
-"""A fixed number of users on one replica, each sending its next request when the last has ended."""
+"""Predicts one replica's speed under a fixed number of users, each with one request in flight."""
 
 from dataclasses import dataclass, replace
 
@@ -16,12 +16,14 @@ _CAUSES = {
 
 @dataclass(frozen=True)
 class Prediction:
+    """One replica's predicted latency, throughput and memory, and what limits each."""
+
     batch: int
     max_batch: int
     ttft: float
     tpot: float
     tokens_per_second: float
-    """Output, of all users."""
+    """Output tokens, over all users."""
     kv_bytes: float
     step: StepTime
     prompts: float
@@ -30,7 +32,7 @@ class Prediction:
 
 
 def predict(replica: PlannedReplica, prompt: int, output: int, users: int) -> Prediction:
-    """Requests are at all stages, so on average each holds half its output. Those that do not fit wait."""
+    """Assumes that a request holds half its output on average. Requests that do not fit in memory wait."""
     require_room(replica, prompt + output)
     context = prompt + output / 2
     most = int(replica.kv_tokens / context)

@@ -1,4 +1,4 @@
-"""Which parts of each prompt were seen before, and how large a cache must be to still hold them."""
+"""Finds which parts of each prompt were seen before, and how large a cache must be to still hold them."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -9,27 +9,27 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 PromptSegment = tuple[Hashable, int]
-"""A name for a stretch of a prompt, and its tokens."""
+"""The name of a segment of a prompt, and its length in tokens."""
 
 
 @dataclass(frozen=True)
 class PrefixReuse:
-    """An entry for each stretch that a request shares with an earlier one."""
+    """The LRU reuse distances of the segments that requests share with earlier ones, as parallel arrays."""
 
     requests: NDArray[np.int64]
     tokens: Floats
     distances: Floats
-    """The distinct tokens that have been used since, its own included."""
+    """The distinct tokens used since the segment's last use, including its own."""
     count: int
 
     def within(self, capacity: float) -> Floats:
-        """Each request's tokens that a cache of this size holds, if it drops the least recently used."""
+        """Each request's cached tokens, in an LRU cache of `capacity` tokens."""
         hits = np.bincount(self.requests, self.tokens * (self.distances <= capacity), self.count)
         return hits.astype(np.float64)
 
 
 class _FenwickTree:
-    """A Fenwick tree over the requests: how many tokens each was the last to use."""
+    """Prefix sums over the requests, of the tokens that each was the last to use."""
 
     def __init__(self, count: int) -> None:
         self._tree = [0] * (count + 1)

@@ -1,4 +1,4 @@
-"""The physics of one copy of a model on some devices: what fits, and how long a step takes.
+"""The performance model of one copy of a model on some devices: what fits, and how long a step takes.
 
 Every matrix is split evenly among the devices. Counts may be arrays, so that a whole trace is costed at once.
 """
@@ -23,11 +23,11 @@ VALUE_BYTES = {"bf16": 2, "fp8": 1, "int8": 1}
 CHUNK_TOKENS = 8192
 """The most prompt tokens in one step."""
 MAX_DEVICES = 65_536
-_WIDE = VALUE_BYTES["bf16"]
+_BF16_BYTES = VALUE_BYTES["bf16"]
 
 
 class StepTime(NamedTuple):
-    """Seconds, by what they go to."""
+    """The seconds of one step, by cause."""
 
     weights: Amount
     compute: Amount
@@ -37,12 +37,14 @@ class StepTime(NamedTuple):
 
     @property
     def seconds(self) -> Amount:
-        """Arithmetic hides behind the reading of weights, though not wholly where the two are close."""
+        """Arithmetic overlaps the reading of weights, though only partly where the two times are close."""
         return np.hypot(self.weights, self.compute) + self.kv + self.links + self.overhead
 
 
 @dataclass(frozen=True)
 class PlannedReplica:
+    """One copy of a model on `count` devices, with given formats for weights and KV."""
+
     model: ModelConfig
     device: DeviceSpecs
     count: int
@@ -71,18 +73,18 @@ class PlannedReplica:
     @cached_property
     def weight_bytes(self) -> int:
         """Embeddings keep 16 bits."""
-        it = self.model
-        layers = (it.common_parameters + it.experts.routed_parameters) * VALUE_BYTES[self.weights]
-        return layers + it.embedding_parameters * _WIDE
+        model = self.model
+        layers = (model.common_parameters + model.experts.routed_parameters) * VALUE_BYTES[self.weights]
+        return layers + model.embedding_parameters * _BF16_BYTES
 
     @cached_property
     def token_bytes(self) -> int:
-        """One copy of one token's KV."""
+        """The bytes of one copy of one token's KV."""
         return self.model.kv_spec.values_per_token * VALUE_BYTES[self.kv]
 
     @cached_property
     def held_token_bytes(self) -> float:
-        """With more devices than KV heads, several hold the same. Dataflow splits by position instead."""
+        """Includes the copies made when devices outnumber KV heads. Dataflow devices split by position."""
         copies = 1 if self.device.dataflow else max(self.count / self.model.kv_spec.kv_heads, 1)
         return self.token_bytes * copies
 
@@ -99,7 +101,7 @@ class PlannedReplica:
         return self.device.dataflow or self.model.heads % self.count == 0
 
     def devices_needed(self, tokens: int) -> int | None:
-        """The fewest that hold the weights and the KV of one such request."""
+        """The fewest devices that hold the weights and the KV of `tokens` tokens."""
         counts = range(1, MAX_DEVICES + 1)
         at = bisect_left(counts, tokens, key=lambda count: replace(self, count=count).kv_tokens)
         return counts[at] if at < len(counts) else None
@@ -111,13 +113,13 @@ class PlannedReplica:
         return max(self.held_token_bytes / self._bandwidth, operations / self._operations(self.kv))
 
     def step(self, rows: Amount, context: Amount, tokens: Amount = 0, pairs: Amount = 0) -> StepTime:
-        """`rows` decode over `context` tokens in all, while prompt `tokens` attend in `pairs`."""
+        """A step that decodes `rows` over `context` tokens and reads `tokens` with `pairs` to attend."""
         model, constants, width = self.model, self.constants, VALUE_BYTES[self.weights]
         experts, batch = model.experts, rows + tokens
         touched = 1 - (1 - experts.chosen_share) ** batch
         read = (
             model.common_parameters + experts.routed_parameters * touched
-        ) * width + model.output_parameters * _WIDE
+        ) * width + model.output_parameters * _BF16_BYTES
         routed = (
             experts.routed_parameters * experts.chosen_share * constants.compute / constants.expert_compute
         )
@@ -135,22 +137,22 @@ class PlannedReplica:
         )
 
     def prompt_step(self, new: Amount, cached: Amount = 0, rows: float = 0) -> tuple[Amount, StepTime]:
-        """How many steps a prompt takes beside `rows` others, and the mean one."""
+        """The number of steps that a prompt takes beside `rows` decoding sequences, and their mean time."""
         chunks = np.ceil(new / CHUNK_TOKENS)
         return chunks, self.step(rows, 0, new / chunks, new * (cached + new / 2) / chunks)
 
     def prompt_seconds(self, new: Amount, cached: Amount = 0) -> Amount:
-        """With the devices to itself."""
+        """The time to read a prompt on an idle replica."""
         chunks, step = self.prompt_step(new, cached)
         return chunks * np.maximum(step.seconds, self.least_prompt_seconds)
 
     def prompt_work(self, new: Amount, cached: Amount = 0) -> Amount:
-        """The part of that which batching with other prompts cannot save."""
+        """The part of `prompt_seconds` that batching with other prompts cannot save."""
         chunks, step = self.prompt_step(new, cached)
         return chunks * (step.compute + step.links - self.step(0, 0).links)
 
     def prompt_delay(self, new: Amount, cached: Amount = 0, rows: float = 1) -> Amount:
-        """What it adds to the steps of `rows` sequences that are decoding."""
+        """The time that a prompt adds to the steps of `rows` decoding sequences."""
         chunks, step = self.prompt_step(new, cached, rows)
         return chunks * (np.maximum(step.seconds, self.least_prompt_seconds) - self.step(rows, 0).seconds)
 
@@ -166,8 +168,8 @@ class PlannedReplica:
         return self.count * self.device.operations_in(number_format) * self.constants.compute
 
     def _reduce_seconds(self, batch: Amount) -> Amount:
-        """A ring passes each activation twice."""
-        sent = self.model.hidden_size * _WIDE * 2 * (self.count - 1) / self.count
+        """One ring all-reduce, which sends each activation twice."""
+        sent = self.model.hidden_size * _BF16_BYTES * 2 * (self.count - 1) / self.count
         speed = self.device.link_among(self.count) * self.constants.link
         return self.constants.reduce_seconds * math.log2(self.count) + sent / speed * batch
 

@@ -1,4 +1,4 @@
-"""`tercet plan capacity`."""
+"""Runs `tercet plan capacity` and prints its result."""
 
 from collections.abc import Callable
 
@@ -30,16 +30,16 @@ _COLUMNS = {
 
 
 def run_capacity(arguments: Arguments) -> None:
-    subject, agent, storage = PlanInputs.of(arguments), _agent(arguments), _storage(arguments)
-    subject.require_context(agent.context)
+    inputs, agent, storage = PlanInputs.of(arguments), _agent(arguments), _storage(arguments)
+    inputs.require_context(agent.context)
     if arguments["budget"] is None and not arguments["devices"]:
         raise UsageError("give --budget in dollars an hour, or --devices")
     budget = None if arguments["budget"] is None else options.number("--budget", arguments["budget"])
-    devices = subject.devices(arguments["accelerator"], arguments["price"])
+    devices = inputs.devices(arguments["accelerator"], arguments["price"])
     found: list[AgentCapacity] = []
     lacks = []
     for device in devices:
-        sizes = replica_sizes(replica := subject.replica(device), agent.context, MAX_DEVICES)
+        sizes = replica_sizes(replica := inputs.replica(device), agent.context, MAX_DEVICES)
         count = (
             min(int(budget / device.price), MAX_DEVICES) if budget and device.price else arguments["devices"]
         )
@@ -55,16 +55,16 @@ def run_capacity(arguments: Arguments) -> None:
         key=lambda it: (not it.role.replica.device.price, _unpriced_rank(it), it.role.replica.device.name)
     )
     notes = [*lacks, *price_notes(devices), *_input_notes(arguments, devices)]
-    notes += subject.notes([it.role.replica for it in found])
+    notes += inputs.notes([it.role.replica for it in found])
     rows = list(map(_row, found))
     if arguments["json"]:
         print(
             as_json(
-                {"model": subject.model.name, "agent": agent._asdict(), "capacities": rows, "notes": notes}
+                {"model": inputs.model.name, "agent": agent._asdict(), "capacities": rows, "notes": notes}
             )
         )
         return
-    print(f"{subject.model.name} in {subject.weights}, for agents with {agent.context:,} tokens of context")
+    print(f"{inputs.model.name} in {inputs.weights}, for agents with {agent.context:,} tokens of context")
     print(
         f"In a turn, one reads {agent.prompt:,}, writes {agent.output:,} and waits {agent.tool_seconds:g} s"
     )
@@ -106,22 +106,22 @@ def _input_notes(arguments: Arguments, devices: list[DeviceSpecs]) -> list[str]:
     return [*notes, "prices are for the devices alone, and a cold tier needs Tercet's own engine"]
 
 
-def _row(it: AgentCapacity) -> Json:
-    dollars, device = CandidateLayout(it.role).dollars_per_hour, it.role.replica.device
+def _row(capacity: AgentCapacity) -> Json:
+    dollars, device = CandidateLayout(capacity.role).dollars_per_hour, capacity.role.replica.device
     return {
-        "layout": str(it.role),
+        "layout": str(capacity.role),
         "accelerator": device.name,
-        "devices": it.role.devices,
-        "tiers": it.tiers,
-        "agents": it.agents,
-        "tokens_per_second_while_writing": 1 / it.tpot,
-        "tokens_per_second_per_agent": it.tokens_per_second / it.agents,
-        "tokens_per_second": it.tokens_per_second,
-        "turn_seconds": it.turn_seconds,
+        "devices": capacity.role.devices,
+        "tiers": capacity.tiers,
+        "agents": capacity.agents,
+        "tokens_per_second_while_writing": 1 / capacity.tpot,
+        "tokens_per_second_per_agent": capacity.tokens_per_second / capacity.agents,
+        "tokens_per_second": capacity.tokens_per_second,
+        "turn_seconds": capacity.turn_seconds,
         "dollars_per_hour": dollars,
-        "dollars_per_agent_hour": dollars and dollars / it.agents,
-        "dollars_per_million_tokens": dollars_per_million(dollars, it.tokens_per_second),
-        "limit": it.limit,
+        "dollars_per_agent_hour": dollars and dollars / capacity.agents,
+        "dollars_per_million_tokens": dollars_per_million(dollars, capacity.tokens_per_second),
+        "limit": capacity.limit,
         "modelled_from_vendor_figures": device.from_vendor_figures,
         "remark": VENDOR_MARK if device.from_vendor_figures else "",
     }

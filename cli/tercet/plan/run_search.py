@@ -1,4 +1,4 @@
-"""`tercet plan search`."""
+"""Runs `tercet plan search`, prints its result and writes its files."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -29,34 +29,34 @@ from tercet.plan.traffic_options import read_traffic
 
 def run_search(arguments: Arguments) -> int:
     """The exit code is 1 if nothing meets the SLO."""
-    subject, out, notes = PlanInputs.of(arguments), arguments["out"], list[str]()
+    inputs, out, notes = PlanInputs.of(arguments), arguments["out"], list[str]()
     slo = LatencySlo(parse_seconds("--ttft", arguments["ttft"]), parse_seconds("--tpot", arguments["tpot"]))
     traffic = read_traffic(arguments, slo.tpot, notes)
     storage = _storage(arguments, traffic, notes)
     search = LayoutSearch(traffic, slo, storage, arguments["max_devices"])
-    classes = _classes(subject, arguments, traffic, notes)
+    classes = _classes(inputs, arguments, traffic, notes)
     with _writing(out):
         if out:
             check_chart(out / "frontier.png")
             out.mkdir(parents=True, exist_ok=True)
     with _progress(2 * len(classes)) as begin:
         found = search.run(classes, begin)
-    deployer = ManifestBuilder(subject.model, subject.classes, slo, storage, _context(subject, traffic))
+    deployer = ManifestBuilder(inputs.model, inputs.classes, slo, storage, _context(inputs, traffic))
     deployments = [deployer.deploy(it.layout) for it in found]
     if found and not any(it.manifest for it in deployments):
         found = search.with_single_devices(found, classes)
         deployments = [deployer.deploy(it.layout) for it in found]
     rows = [search_results.describe(*pair, traffic, slo) for pair in zip(found, deployments, strict=True)]
-    notes += subject.notes([role.replica for it in found for role in it.layout.roles.values()])
+    notes += inputs.notes([role.replica for it in found for role in it.layout.roles.values()])
     chosen = next((index for index, it in enumerate(deployments) if it.manifest), None)
     if chosen is not None:
-        notes += search_results.cautions(found[chosen].layout, deployments[chosen], subject, traffic)
+        notes += search_results.cautions(found[chosen].layout, deployments[chosen], inputs, traffic)
     if found:
         verdict = [search_results.verdict([it.layout for it in found])]
     else:
         verdict = [f"Nothing fits: no layout of up to {search.max_devices:,} devices meets the SLO."]
         verdict += search_results.shortfalls(classes, traffic)
-    result: Json = {"model": subject.model.name, "weights": subject.weights, "traffic": _summary(traffic)}
+    result: Json = {"model": inputs.model.name, "weights": inputs.weights, "traffic": _summary(traffic)}
     result |= {"verdict": verdict, "layouts": rows, "best_deployable": chosen, "notes": notes}
     shown = search_results.worth_showing(rows)
     if arguments["json"]:
@@ -68,7 +68,7 @@ def run_search(arguments: Arguments) -> int:
         with _writing(out):
             _write(out, result, "" if chosen is None else deployments[chosen].manifest)
             draw_frontiers(
-                out / "frontier.png", labelled, traffic, slo, storage, f"{subject.model.name}, predicted"
+                out / "frontier.png", labelled, traffic, slo, storage, f"{inputs.model.name}, predicted"
             )
     return 0 if found else 1
 
@@ -91,19 +91,19 @@ def _storage(arguments: Arguments, traffic: SimulatedTraffic, notes: list[str]) 
 
 
 def _classes(
-    subject: PlanInputs, arguments: Arguments, traffic: SimulatedTraffic, notes: list[str]
+    inputs: PlanInputs, arguments: Arguments, traffic: SimulatedTraffic, notes: list[str]
 ) -> list[list[PlannedReplica]]:
     """For each class that can hold most requests, the sizes of replica to try."""
-    lengths, context = traffic.prompts + traffic.outputs, subject.model.context
+    lengths, context = traffic.prompts + traffic.outputs, inputs.model.context
     usual = int(np.quantile(lengths, SLO_SHARE, method="inverted_cdf"))
-    subject.require_context(usual)
+    inputs.require_context(usual)
     if overlong := int(np.sum(lengths > context)):
         notes.append(f"{overlong:,} requests are longer than the model's context, and count as misses")
-    devices, classes = subject.devices(arguments["accelerator"], arguments["price"]), []
+    devices, classes = inputs.devices(arguments["accelerator"], arguments["price"]), []
     notes += price_notes(devices)
     if arguments["warm"] or arguments["cold"]:
         notes += options.tier_notes(devices)
-    for replica in map(subject.replica, devices):
+    for replica in map(inputs.replica, devices):
         if sizes := replica_sizes(replica, usual, arguments["max_devices"]):
             classes.append(sizes)
         else:
@@ -114,9 +114,9 @@ def _classes(
     return classes
 
 
-def _context(subject: PlanInputs, traffic: SimulatedTraffic) -> int:
-    """Room for the longest request."""
-    return min(-(-int(max(traffic.prompts + traffic.outputs)) // 1024) * 1024, subject.model.context)
+def _context(inputs: PlanInputs, traffic: SimulatedTraffic) -> int:
+    """The longest request rounded up to 1,024 tokens, within the model's context."""
+    return min(-(-int(max(traffic.prompts + traffic.outputs)) // 1024) * 1024, inputs.model.context)
 
 
 @contextmanager
@@ -152,7 +152,7 @@ def _write(out: Path, result: Json, manifest: str) -> None:
 
 
 def _stamp(manifest: str) -> str:
-    """The first line of pool.yaml, by which a later search knows that nobody has edited it."""
+    """The first line of pool.yaml. Its checksum lets a later search detect edits."""
     return f"# Written by tercet plan search, with the checksum {crc32(manifest.encode()):08x}."
 
 

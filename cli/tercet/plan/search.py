@@ -1,6 +1,7 @@
-"""The fewest devices with which each arrangement of hardware meets the SLO.
+"""Finds the fewest devices with which each arrangement of hardware meets the SLO.
 
-Each role is first sized alone, for each class. Pairs then start from those sizes, and grow to meet it.
+Each role is first sized alone, for each class. Pairs of roles start from those sizes, and grow until they
+meet the SLO together.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -17,14 +18,16 @@ from tercet.plan.simulate import SimulatedLatencies, decode_alone, prefill_alone
 from tercet.plan.traffic import SimulatedTraffic
 
 SLO_SHARE = 0.9
-"""Of the requests, how many must meet both parts of the SLO."""
-_MANY = 32
-"""Among so many dataflow devices, the next power of two would waste much."""
+"""The share of requests that must meet both parts of the SLO."""
+_MANY_DEVICES = 32
+"""Above this many dataflow devices, rounding up to a power of two would waste too many."""
 _SIZES_KEPT = 2
-_MOST_GROWTH = 12
+_MAX_GROWTH_STEPS = 12
 
 
 class LayoutResult(NamedTuple):
+    """A layout that meets the SLO, with its simulated latencies."""
+
     layout: CandidateLayout
     outcome: SimulatedLatencies
 
@@ -34,11 +37,11 @@ def share_met(outcome: SimulatedLatencies, slo: LatencySlo) -> float:
 
 
 def replica_sizes(replica: PlannedReplica, tokens: int, most: int) -> list[PlannedReplica]:
-    """Mostly powers of two, from the least that holds such a request to a little past one node."""
+    """The replica sizes to try: mostly powers of two, from the least that holds `tokens` to over a node."""
     needed = replica.devices_needed(tokens) or most + 1
     highest = min(max(2 * (replica.device.per_node or 8), 4 * needed), most)
     counts = {2**power for power in range(highest.bit_length())}
-    if replica.device.dataflow and needed > _MANY:
+    if replica.device.dataflow and needed > _MANY_DEVICES:
         counts |= {needed * eighths // 8 for eighths in (8, 9, 10, 12, 14)}
     sizes = (replace(replica, count=count) for count in sorted(counts) if needed <= count <= highest)
     return [it for it in sizes if it.splits_evenly]
@@ -46,6 +49,8 @@ def replica_sizes(replica: PlannedReplica, tokens: int, most: int) -> list[Plann
 
 @dataclass(frozen=True)
 class LayoutSearch:
+    """A search for the cheapest layouts under one traffic and SLO."""
+
     traffic: SimulatedTraffic
     slo: LatencySlo
     storage: KvStorage
@@ -55,26 +60,26 @@ class LayoutSearch:
         self, classes: Sequence[Sequence[PlannedReplica]], begin: Callable[[str], None]
     ) -> list[LayoutResult]:
         """`classes` has each class's sizes of replica. `begin` is called twice for each, as work goes on."""
-        found, readers, writers = [], [], []
+        found, prefill_options, decode_options = [], [], []
         for sizes in classes:
             begin(f"sizing {sizes[0].device.name}")
-            for role in self._smallest(sizes, self._whole, reads=True, decodes=True)[:1]:
-                found.append(LayoutResult(CandidateLayout(role), self._whole(role)))
-            readers.append(self._smallest(sizes, self._prefill, reads=True, decodes=False))
-            writers.append(self._smallest(sizes, self._decode, reads=False, decodes=True))
-        for sizes, decodes in zip(classes, writers, strict=True):
+            for role in self._smallest(sizes, self._combined, reads=True, decodes=True)[:1]:
+                found.append(LayoutResult(CandidateLayout(role), self._combined(role)))
+            prefill_options.append(self._smallest(sizes, self._prefill, reads=True, decodes=False))
+            decode_options.append(self._smallest(sizes, self._decode, reads=False, decodes=True))
+        for sizes, decodes in zip(classes, decode_options, strict=True):
             begin(f"splits that decode on {sizes[0].device.name}")
-            found += filter(None, (self._best_pair(prefills, decodes) for prefills in readers))
+            found += filter(None, (self._best_pair(prefills, decodes) for prefills in prefill_options))
         return _ranked(found)
 
     def with_single_devices(
         self, found: list[LayoutResult], classes: Sequence[Sequence[PlannedReplica]]
     ) -> list[LayoutResult]:
-        """Dearer layouts too, which an engine with no tensor parallelism can run."""
+        """Adds costlier layouts of one device per replica, for an engine without tensor parallelism."""
         more = self.run([sizes[:1] for sizes in classes if sizes[0].count == 1], lambda _: None)
         return _ranked([*found, *(it for it in more if all(it.layout != old.layout for old in found))])
 
-    def _whole(self, role: RoleLayout) -> SimulatedLatencies:
+    def _combined(self, role: RoleLayout) -> SimulatedLatencies:
         return simulate(CandidateLayout(role), self.traffic, self.storage)
 
     def _prefill(self, role: RoleLayout) -> SimulatedLatencies:
@@ -89,7 +94,7 @@ class LayoutSearch:
     def _smallest(
         self, sizes: Sequence[PlannedReplica], run: Callable[[RoleLayout], SimulatedLatencies], **work: bool
     ) -> list[RoleLayout]:
-        """The best few. Replicas that span nodes are tried only if no others will do."""
+        """The few smallest layouts of one role. Replicas that span nodes are a last resort."""
         best: list[RoleLayout] = []
         for replica in sizes:
             if best and replica.device.spans_nodes(replica.count):
@@ -99,12 +104,15 @@ class LayoutSearch:
             most = (best[-1].devices if len(best) == _SIZES_KEPT else self.max_devices) // replica.count
             own = None
             for batch in self._batches(replica) if work["decodes"] else [MAX_BATCH]:
-                own = self._fewest(RoleLayout(replica, own.replicas - 1 if own else most, batch), run) or own
+                own = (
+                    self._fewest_replicas(RoleLayout(replica, own.replicas - 1 if own else most, batch), run)
+                    or own
+                )
             best = sorted(filter(None, [*best, own]), key=lambda it: it.devices)[:_SIZES_KEPT]
         return best
 
     def _batches(self, replica: PlannedReplica) -> Iterator[int]:
-        """The profiles: a full batch, and the largest whose steps keep to the SLO at the mean context."""
+        """The batch limits to try: the full one, and the largest that meets the TPOT at the mean context."""
         yield MAX_BATCH
         prompts, outputs = self.traffic.prompts, self.traffic.outputs
         context, rows = np.average(prompts + outputs / 2, weights=outputs), np.arange(1, MAX_BATCH + 1)
@@ -112,7 +120,7 @@ class LayoutSearch:
         if 0 < quick < min(MAX_BATCH, replica.kv_tokens / context):
             yield quick
 
-    def _fewest(
+    def _fewest_replicas(
         self, largest: RoleLayout, run: Callable[[RoleLayout], SimulatedLatencies]
     ) -> RoleLayout | None:
         if not largest.replicas or not self._meets(run(largest)):
@@ -130,11 +138,11 @@ class LayoutSearch:
     ) -> LayoutResult | None:
         best = None
         starts = (
-            CandidateLayout(decode, _feeding(prefill, decode))
+            CandidateLayout(decode, _with_decode_kv(prefill, decode))
             for prefill, decode in product(prefills, decodes)
         )
         for layout in sorted(starts, key=lambda it: it.rank):
-            for _ in range(_MOST_GROWTH):
+            for _ in range(_MAX_GROWTH_STEPS):
                 if layout.devices > self.max_devices or (best and layout.rank >= best.layout.rank):
                     break
                 if self._meets(outcome := simulate(layout, self.traffic, self.storage)):
@@ -144,7 +152,7 @@ class LayoutSearch:
         return best
 
     def _grown(self, layout: CandidateLayout, outcome: SimulatedLatencies) -> CandidateLayout:
-        """Of the two roles, the one whose growth brings more requests within the SLO for each device."""
+        """Grows the role that brings more requests within the SLO for each added device."""
         options = [
             replace(layout, **{name: role.times(role.replicas + 1 + role.replicas // 25)})
             for name, role in layout.roles.items()
@@ -161,6 +169,6 @@ def _ranked(found: list[LayoutResult]) -> list[LayoutResult]:
     return sorted(found, key=lambda it: (it.layout.rank, bool(it.layout.prefill)))
 
 
-def _feeding(prefill: RoleLayout, decode: RoleLayout) -> RoleLayout:
-    """Both roles hold KV in one format."""
+def _with_decode_kv(prefill: RoleLayout, decode: RoleLayout) -> RoleLayout:
+    """Gives prefill the KV format of decode, since both must hold the same."""
     return replace(prefill, replica=replace(prefill.replica, kv=decode.replica.kv))

@@ -1,4 +1,4 @@
-"""A search's results as text."""
+"""Prints a search's results as text."""
 
 from tercet.common.slo import LatencySlo
 from tercet.plan.output import VENDOR_MARK, Json, figure, print_notes, print_table
@@ -18,7 +18,7 @@ _COLUMNS = {
 
 
 def label(row: Json) -> str:
-    """For the chart."""
+    """A layout's entry in the chart's legend."""
     marks = [VENDOR_MARK] * row["modelled_from_vendor_figures"] + ["not deployable"] * (not row["deployable"])
     return f"{row['layout']} ({', '.join([row['kind'], *marks])})"
 

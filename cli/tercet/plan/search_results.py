@@ -1,4 +1,4 @@
-"""A search's results in figures and in words. No I/O."""
+"""Turns a search's results into JSON rows, a verdict and notes. No I/O."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -56,7 +56,7 @@ def describe(
 
 
 def worth_showing(rows: Sequence[Json]) -> list[int]:
-    """Of ranked rows: the cheapest, and the first of each kind, of each class and that can be deployed."""
+    """The ranked rows to print: the cheapest few, and the first of each kind, class and deployability."""
     firsts: dict[object, int] = {}
     for index, it in enumerate(rows):
         for trait in (it["kind"], it["deployable"], (it["roles"]["decode"]["accelerator"], len(it["roles"]))):
@@ -65,7 +65,7 @@ def worth_showing(rows: Sequence[Json]) -> list[int]:
 
 
 def verdict(layouts: Sequence[CandidateLayout]) -> str:
-    """They are ranked, with one pool ahead of a split that costs the same."""
+    """Says whether splitting prefill from decode wins. `layouts` are ranked, single pools first in a tie."""
     best = layouts[0]
     other = next((it for it in layouts if bool(it.prefill) != bool(best.prefill)), None)
     winner, loser = ("Splitting wins", "single pool") if best.prefill else ("Not splitting wins", "split")
@@ -80,14 +80,14 @@ def verdict(layouts: Sequence[CandidateLayout]) -> str:
 
 
 def cautions(
-    layout: CandidateLayout, deployment: PlannedManifest, subject: PlanInputs, traffic: SimulatedTraffic
+    layout: CandidateLayout, deployment: PlannedManifest, inputs: PlanInputs, traffic: SimulatedTraffic
 ) -> Iterator[str]:
-    """What to know before its manifest is applied."""
+    """Notes to read before applying the layout's manifest."""
     if deployment.engine == "tercet":
         yield "the manifest uses Tercet's own engine, which batches 256 and is unmeasured on GPUs"
-    elif engine_name(subject.engine) != deployment.engine:
+    elif engine_name(inputs.engine) != deployment.engine:
         yield "the manifest uses vLLM, but the figures are another engine's; search again without --engine"
-    if Path(subject.model.source).is_absolute():
+    if Path(inputs.model.source).is_absolute():
         yield "the manifest names a folder of this machine; mount it with a podTemplate, or give a hub id"
     if overlong := int(np.sum(traffic.prompts + traffic.outputs > layout.longest_request)):
         yield f"{layout} has no room for {overlong:,} of the requests, which count as misses"

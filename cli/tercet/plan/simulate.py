@@ -1,4 +1,4 @@
-"""Traffic through a layout: each request's TTFT and TPOT, with queues, batches, cache hits and handoffs."""
+"""Simulates traffic on a layout, with queues, batches, cache hits and handoffs."""
 
 import heapq
 import math
@@ -17,7 +17,7 @@ from tercet.plan.traffic import SimulatedTraffic
 
 @dataclass(frozen=True)
 class SimulatedLatencies:
-    """A request that is too long for the layout takes for ever."""
+    """Each request's TTFT and TPOT. They are infinite for a request that is too long for the layout."""
 
     ttft: Floats
     tpot: Floats
@@ -26,6 +26,8 @@ class SimulatedLatencies:
 
 
 class _PromptCacheHits(NamedTuple):
+    """Each prompt's new and cached tokens and its time to restore KV, and each tier's share of hits."""
+
     new: Floats
     cached: Floats
     restoring: Floats
@@ -38,15 +40,15 @@ class _StepTimeTable(NamedTuple):
     step_seconds: list[float]
     """For each number of rows, with no context."""
     weights: list[float]
-    """The part of each that goes to reading weights."""
+    """The part of each of `step_seconds` that is spent reading weights."""
     all_weights: float
     """The same for a step with a prompt, which reads every expert."""
     per_token: float
     """For each token of context."""
-    most_delay: float
-    """The work of the most prompt tokens that a step takes."""
+    max_prompt_work: float
+    """The work of a full chunk of prompt tokens."""
     least: float
-    """For any step with a prompt."""
+    """The minimum time of a step with a prompt."""
 
 
 def simulate(layout: CandidateLayout, traffic: SimulatedTraffic, storage: KvStorage) -> SimulatedLatencies:
@@ -54,35 +56,35 @@ def simulate(layout: CandidateLayout, traffic: SimulatedTraffic, storage: KvStor
         read = prefill_alone(layout.prefill, traffic, storage)
         ready, delays, hits = traffic.arrivals + read.ttft, np.zeros_like(traffic.prompts), read.hits
     else:
-        it = _reading(layout.decode, traffic, storage)
-        ready, hits = traffic.arrivals + it.restoring, it.hits
-        delays = layout.decode.replica.prompt_work(it.new, it.cached)
+        cache = _cache_hits(layout.decode, traffic, storage)
+        ready, hits = traffic.arrivals + cache.restoring, cache.hits
+        delays = layout.decode.replica.prompt_work(cache.new, cache.cached)
     ttft, tpot = _decode(layout.decode, traffic, ready, delays)
     return SimulatedLatencies(ttft, tpot, hits)
 
 
 def prefill_alone(role: RoleLayout, traffic: SimulatedTraffic, storage: KvStorage) -> SimulatedLatencies:
-    """Until the KV is at decode. Prompts wait in one queue, and a transfer runs beside the next prompt."""
-    it, fitting = _reading(role, traffic, storage), _fitting(role.replica, traffic.prompts)
-    computing = role.replica.prompt_seconds(it.new, it.cached) + it.restoring
+    """The time until the KV is at decode. Prompts share one queue, and a transfer overlaps the next one."""
+    cache, fitting = _cache_hits(role, traffic, storage), _fitting(role.replica, traffic.prompts)
+    computing = role.replica.prompt_seconds(cache.new, cache.cached) + cache.restoring
     full = role.replica.prompt_seconds(CHUNK_TOKENS) / role.replica.prompt_work(CHUNK_TOKENS)
     # Once prompts queue, each takes its share of a full step.
-    share = full * role.replica.prompt_work(it.new, it.cached) + it.restoring
+    share = full * role.replica.prompt_work(cache.new, cache.cached) + cache.restoring
     sending = traffic.prompts * role.replica.token_bytes / storage.link
-    _, starts = _deal(traffic.arrivals, np.maximum(share, sending) * fitting, role.replicas)
+    _, starts = _assign(traffic.arrivals, np.maximum(share, sending) * fitting, role.replicas)
     waits = np.where(fitting, starts - traffic.arrivals + computing + sending, math.inf)
-    return SimulatedLatencies(waits, np.zeros_like(waits), it.hits)
+    return SimulatedLatencies(waits, np.zeros_like(waits), cache.hits)
 
 
 def decode_alone(role: RoleLayout, traffic: SimulatedTraffic) -> SimulatedLatencies:
-    """As if prefill took no time."""
+    """The latencies if prefill took no time."""
     return SimulatedLatencies(*_decode(role, traffic, traffic.arrivals, np.zeros_like(traffic.prompts)))
 
 
 def unloaded(
     replica: PlannedReplica, traffic: SimulatedTraffic, *, reads: bool, decodes: bool
 ) -> SimulatedLatencies:
-    """Each request with a replica to itself, and every cache hit. No number of replicas does better."""
+    """The latencies on an idle replica with every possible cache hit, which no layout can beat."""
     cached = np.minimum(traffic.reuse.within(math.inf), traffic.prompts - 1)
     ttft = replica.constants.request_seconds + reads * replica.prompt_seconds(
         traffic.prompts - cached, cached
@@ -97,7 +99,7 @@ def _fitting(replica: PlannedReplica, tokens: Floats) -> NDArray[np.bool_]:
     return tokens <= min(replica.kv_tokens, replica.model.max_context(DEFAULT_CONTEXT))
 
 
-def _reading(role: RoleLayout, traffic: SimulatedTraffic, storage: KvStorage) -> _PromptCacheHits:
+def _cache_hits(role: RoleLayout, traffic: SimulatedTraffic, storage: KvStorage) -> _PromptCacheHits:
     """Routing by cache makes the replicas' tiers act as one of their total size."""
     replica, prompts = role.replica, traffic.prompts
     recomputing = replica.prompt_seconds(CHUNK_TOKENS, prompts.mean() / 2) / CHUNK_TOKENS
@@ -110,8 +112,8 @@ def _reading(role: RoleLayout, traffic: SimulatedTraffic, storage: KvStorage) ->
     return _PromptCacheHits(prompts - cached, cached, restoring, tuple(hits))
 
 
-def _deal(arrivals: Floats, work: Floats, replicas: int) -> tuple[NDArray[np.int64], Floats]:
-    """Each goes to the replica that is free first. Returns which, and when it starts."""
+def _assign(arrivals: Floats, work: Floats, replicas: int) -> tuple[NDArray[np.int64], Floats]:
+    """Gives each request to the replica that is free first. Returns the replicas and the start times."""
     free = [(0.0, number) for number in range(replicas)]
     chosen, starts = [], []
     for arrival, seconds in zip(arrivals.tolist(), work.tolist(), strict=True):
@@ -131,7 +133,7 @@ def _decode(
     served = served[np.argsort(ready[served], kind="stable")]
     costs = _costs(role)
     each = (costs.step_seconds[-1] / role.batch + costs.per_token * (prompts + outputs / 2)) * outputs
-    chosen, _ = _deal(ready[served], (delays + each)[served], role.replicas)
+    chosen, _ = _assign(ready[served], (delays + each)[served], role.replicas)
     ttft, tpot = np.full(len(prompts), math.inf), np.full(len(prompts), math.inf)
     for number in range(role.replicas):
         own = served[chosen == number]
@@ -150,7 +152,7 @@ def _costs(role: RoleLayout) -> _StepTimeTable:
         weights=steps.weights.tolist(),
         all_weights=replica.step(CHUNK_TOKENS, 0).weights,
         per_token=replica.seconds_per_context_token,
-        most_delay=float(replica.prompt_work(CHUNK_TOKENS)),
+        max_prompt_work=float(replica.prompt_work(CHUNK_TOKENS)),
         least=replica.least_prompt_seconds,
     )
 
@@ -164,7 +166,7 @@ def _run_batches(
     outputs: list[float],
 ) -> tuple[list[float], list[float]]:
     """When each request gets its first token and its last. Steps between two events are taken at once."""
-    step_seconds, weights, all_weights, per_token, most_delay, least = costs
+    step_seconds, weights, all_weights, per_token, max_prompt_work, least = costs
     count, batch = len(ready), len(step_seconds) - 1
     needs = [prompt + output // 2 for prompt, output in zip(prompts, outputs, strict=True)]
     first, last = [0.0] * count, [0.0] * count
@@ -181,7 +183,7 @@ def _run_batches(
             room -= needs[head]
             context += prompts[head]
             head += 1
-            if delay >= most_delay:
+            if delay >= max_prompt_work:
                 break
         rows = len(running)
         seconds, ahead = step_seconds[rows] + per_token * context, running[0][0] - steps

@@ -1,4 +1,4 @@
-"""What a search simulates: a trace or Poisson arrivals, where each request may be an agent's job."""
+"""The traffic that a search simulates: a trace or Poisson arrivals, optionally as multi-turn agent jobs."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -13,6 +13,8 @@ from tercet.plan.prefix_reuse import Floats, PrefixReuse, PromptSegment, find_re
 
 @dataclass(frozen=True)
 class AgentJob:
+    """The turns of an agent's job, and the tool call between two turns."""
+
     count: int = 1
     tool_seconds: float = 0.0
     tool_tokens: int = 0
@@ -20,7 +22,7 @@ class AgentJob:
 
 @dataclass(frozen=True)
 class SimulatedTraffic:
-    """In order of arrival, from 0."""
+    """All requests as parallel arrays, in order of arrival from time 0."""
 
     arrivals: Floats
     prompts: Floats
@@ -51,7 +53,7 @@ def poisson_trace(rate: float, prompt: int, output: int, count: int) -> TrafficT
 
 
 def traffic_of(trace: TrafficTrace, rate: float, turns: AgentJob, tpot: float) -> SimulatedTraffic:
-    """Jobs come at the mean `rate`. A later turn follows an answer at the pace `tpot`, and a tool call."""
+    """Jobs arrive at the mean `rate`. A later turn starts after an answer at `tpot` and a tool call."""
     stretch, block_tokens = (trace.rate or rate) / rate, round(trace.block_tokens)
     requests = [
         turn
@@ -67,7 +69,7 @@ def traffic_of(trace: TrafficTrace, rate: float, turns: AgentJob, tpot: float) -
 def _turns(
     job: int, entry: TraceEntry, block_tokens: int, stretch: float, turns: AgentJob, tpot: float
 ) -> Iterator[tuple[float, int, int, Sequence[PromptSegment]]]:
-    """An answer counts as new in the next prompt, since its KV is not where prompts are read."""
+    """An answer counts as new tokens in the next prompt, since its KV is on decode and not on prefill."""
     prompt, output = entry.prompt_tokens, entry.output_tokens
     starts = range(0, prompt, block_tokens)
     blocks = {name: min(block_tokens, prompt - at) for name, at in zip(entry.blocks, starts, strict=False)}

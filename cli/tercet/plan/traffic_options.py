@@ -1,4 +1,4 @@
-"""From a search's arguments to its traffic, which must last long enough for the load to build up."""
+"""Builds a search's traffic from its arguments, long enough for the load to reach a steady state."""
 
 import math
 import sys
@@ -12,9 +12,9 @@ from tercet.plan.options import Arguments
 from tercet.plan.traffic import AgentJob, SimulatedTraffic, poisson_trace, traffic_of
 
 _TRACE_REQUESTS = 20_000
-_LEAST_POISSON_REQUESTS, _MOST_POISSON_REQUESTS = 5000, 100_000
+_MIN_POISSON_REQUESTS, _MAX_POISSON_REQUESTS = 5000, 100_000
 _LIFETIMES = 5
-"""For how many times a job's length jobs must go on arriving."""
+"""Jobs must keep arriving for this many times the length of one job."""
 _SLOWEST_TPOT = 0.05
 
 
@@ -50,9 +50,9 @@ def _recorded(arguments: Arguments, turns: AgentJob, notes: list[str]) -> Traffi
         raise UsageError("--input and --output cannot go with --trace, which has its own lengths")
     file, jobs = arguments["trace"], max((arguments["requests"] or _TRACE_REQUESTS) // turns.count, 2)
     trace = read_trace(file, jobs, time_unit=arguments["time_unit"], block_tokens=arguments["block_tokens"])
-    notes += [*trace.reading, *trace.doubts]
-    for doubt in trace.doubts:
-        print(f"warning: {doubt}", file=sys.stderr)
+    notes += [*trace.notes, *trace.warnings]
+    for warning in trace.warnings:
+        print(f"warning: {warning}", file=sys.stderr)
     if not trace.rate:
         raise UsageError(f"{file}: its requests all arrive at one moment, so it has no rate to plan for")
     return trace
@@ -61,11 +61,11 @@ def _recorded(arguments: Arguments, turns: AgentJob, notes: list[str]) -> Traffi
 def _poisson(arguments: Arguments, rate: float, turns: AgentJob, tpot: float) -> TrafficTrace:
     prompt, output = arguments["input"] or 1024, arguments["output"] or 1024
     needed = math.ceil(rate * _settling_seconds(output, turns, tpot)) * turns.count
-    if not arguments["requests"] and needed > _MOST_POISSON_REQUESTS:
-        parts = math.ceil(needed / _MOST_POISSON_REQUESTS)
+    if not arguments["requests"] and needed > _MAX_POISSON_REQUESTS:
+        parts = math.ceil(needed / _MAX_POISSON_REQUESTS)
         raise UsageError(
             f"this load takes {needed:,} requests to judge; plan for --rate {rate / parts:.3g} "
             f"and deploy {parts} times that, or give --requests"
         )
-    requests = arguments["requests"] or max(needed, _LEAST_POISSON_REQUESTS)
+    requests = arguments["requests"] or max(needed, _MIN_POISSON_REQUESTS)
     return poisson_trace(rate, prompt, output, max(requests // turns.count, 1))

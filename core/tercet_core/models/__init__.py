@@ -1,0 +1,1 @@
+"""Models: their architectures, `config.json`, files, memory needs and token masks."""

@@ -1,7 +1,8 @@
-"""What a pool's fetch Job does: find each model's commit and size, and fill the model cache.
+"""The work of a pool's fetch Job: find each model's commit and size, and fill the model cache.
 
-The operator cannot see a pool's claim, folders or token, so it asks a pod. The answer comes back as its
-termination message. Images outlive operators, so both the question and the answer may only gain fields.
+The operator cannot see a pool's claim, folders or token, so it runs this in a pod, which reports through its
+termination message. The pod's image may be older than the operator, so `FetchSettings` and `FetchReport` may
+only gain fields.
 """
 
 import logging
@@ -20,27 +21,33 @@ log = logging.getLogger(__name__)
 
 
 class FetchSettings(Settings):
+    """The operator's request to a fetch Job."""
+
     models: tuple[ModelSettings, ...]
     weights: bool = False
-    """Whether the cache outlives this process, so that weights are worth downloading."""
+    """Whether to download weights, which is useful only if the cache outlives the Job."""
     any_family: bool = False
-    """The workers have a back end that is not ours, and may run models that ours cannot."""
+    """Whether the workers' engine or back end may run architectures that Tercet's own cannot."""
 
 
 class FetchedModel(Settings):
+    """What a fetch Job found out about one model."""
+
     commit: str | None = None
     """None for a folder."""
     size: ModelSize | None = None
-    """It travels as a list of three numbers, because the answer for 32 models must fit in 4 KiB."""
+    """Serialised as a list of three numbers, because the report on 32 models must fit in 4 KiB."""
 
 
 class FetchReport(Settings):
+    """A fetch Job's answer to the operator."""
+
     models: tuple[FetchedModel, ...] = Field(min_length=1)
     """In the order of the settings."""
 
 
 def fetch_all(settings: FetchSettings) -> FetchReport:
-    """Everything that can be refused is checked before any weights are downloaded."""
+    """Checks every model before it downloads any weights."""
     report = FetchReport(models=tuple(_resolve(model, settings.any_family) for model in settings.models))
     if settings.weights:
         for model, found in zip(settings.models, report.models, strict=True):
@@ -50,9 +57,9 @@ def fetch_all(settings: FetchSettings) -> FetchReport:
 
 
 def require_writable_if_empty(cache: Path) -> None:
-    """A new claim often belongs to root. Told so, the operator runs the Job again with `fsGroup`."""
-    closed = os.access(cache, os.R_OK) and not os.access(cache, os.W_OK)
-    if closed and all(entry.name == "lost+found" for entry in cache.iterdir()):
+    """A new claim often belongs to root. On this error the operator reruns the Job with `fsGroup`."""
+    read_only = os.access(cache, os.R_OK) and not os.access(cache, os.W_OK)
+    if read_only and all(entry.name == "lost+found" for entry in cache.iterdir()):
         raise EmptyCacheError(f"the cache {cache} is empty, and user {os.getuid()} may not write to it")
 
 

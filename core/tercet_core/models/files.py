@@ -1,7 +1,7 @@
-"""Finding a model's files, in a folder or through the Hugging Face cache.
+"""Finds a model's files, in a folder or through the Hugging Face cache.
 
-A complete copy in the cache is used without asking the hub. So processes start offline, and a branch that
-moves does not give a restarted worker other weights than its peers have.
+A complete copy in the cache is used without asking the hub. That lets processes start offline, and gives a
+restarted worker the same weights as its peers even if the branch has moved.
 """
 
 import glob
@@ -23,12 +23,12 @@ _TEXT_FILES = (
     "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
 )
-_LEAST_TEXT_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
-"""What a cache must hold if nothing says which files the model has."""
+_REQUIRED_TEXT_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
+"""The files that a cache must hold if it has no listing of the model's files."""
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
 # vLLM also reads how a checkpoint is quantised, and how a model with images prepares its input.
-_ABOUT_WEIGHTS = (_INDEX_FILE, "*quant*_config.json", "*processor_config.json")
+_WEIGHT_METADATA_FILES = (_INDEX_FILE, "*quant*_config.json", "*processor_config.json")
 
 
 def fetch_model(model: ModelSettings, *, weights: bool, progress: bool = False) -> Path:
@@ -47,7 +47,7 @@ def commit_of(model: ModelSettings, folder: Path) -> str | None:
 
 
 def folder_revision(folder: Path) -> str | None:
-    """What stands for a commit if the source is a folder, whose files may be replaced. None: no tokenizer.
+    """A revision for a model folder, which changes when its files do. None if it has no tokenizer.
 
     It is `files:`, a digest of the tokenizer, `:` and a digest of all the files that a gateway reads.
     """
@@ -62,7 +62,7 @@ def folder_revision(folder: Path) -> str | None:
 
 
 def tokenizer_digest(revision: str | None) -> str | None:
-    """From a `folder_revision`. None for any other revision, since git allows no colon in a name."""
+    """The tokenizer's digest in a `folder_revision`. None for a git revision, which has no colon."""
     return revision.split(":")[1] if revision and revision.startswith("files:") else None
 
 
@@ -87,7 +87,7 @@ def _shards(folder: Path) -> list[str]:
 
 
 def _as_path(source: str) -> Path:
-    with suppress(RuntimeError):  # With no such user or home, it is a folder that does not exist.
+    with suppress(RuntimeError):  # An unknown ~user is later reported as a missing folder.
         return Path(source).expanduser()
     return Path(source)
 
@@ -118,7 +118,7 @@ def _from_hub(model: ModelSettings, weights: bool, progress: bool) -> Path:
 
 def _has_text(snapshot: hub.HubSnapshot) -> bool:
     if snapshot.listing is None:
-        return all(map(snapshot.has_looked_up, _LEAST_TEXT_FILES))
+        return all(map(snapshot.has_looked_up, _REQUIRED_TEXT_FILES))
     return not snapshot.lacks(_TEXT_FILES)
 
 
@@ -127,12 +127,12 @@ def _has_weights(snapshot: hub.HubSnapshot) -> bool:
         weight_files(snapshot.folder)
     except UnsupportedModelError:
         return False
-    return not snapshot.lacks(_ABOUT_WEIGHTS)
+    return not snapshot.lacks(_WEIGHT_METADATA_FILES)
 
 
 def _download_weights(model: ModelSettings, progress: bool) -> None:
-    """Only those that `weight_files` will name. A repository may hold the same again in other forms."""
-    folder, listing = hub.download(model, [*_TEXT_FILES, *_ABOUT_WEIGHTS])
+    """Downloads only what `weight_files` will return, since a repository may hold other copies too."""
+    folder, listing = hub.download(model, [*_TEXT_FILES, *_WEIGHT_METADATA_FILES])
     if (folder / _INDEX_FILE).is_file() and _SINGLE_FILE not in (listing or ()):
         hub.download(model, [glob.escape(name) for name in _shards(folder)], progress=progress)
     elif listing is None or _SINGLE_FILE in listing:

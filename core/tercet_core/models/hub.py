@@ -1,6 +1,7 @@
-"""The Hugging Face hub: what its cache holds, and downloads into it. `model_files` decides which files.
+"""Finds models in the Hugging Face cache, and downloads into it. `files.py` decides which files.
 
-The cache is read without the hub's client, which takes a third of a second to import.
+The look-up reads the cache directly, because importing the hub's client would add a quarter of a second to
+the start of every process.
 """
 
 import re
@@ -22,14 +23,14 @@ _BAD_TOKEN = "Invalid credentials in Authorization header"
 
 
 class HubSnapshot(NamedTuple):
-    """A commit in the cache."""
+    """One commit of a model in the cache."""
 
     folder: Path
     listing: Collection[str] | None
-    """All the files that the hub has for it. None if the cache was filled a file at a time."""
+    """The names of all the commit's files on the hub. None if the cache was filled one file at a time."""
 
     def lacks(self, patterns: Sequence[str]) -> bool:
-        """Whether a file that is known to match is not here."""
+        """Whether a listed file that matches one of `patterns` is missing from the cache."""
         wanted = (name for name in self.listing or () if any(fnmatchcase(name, it) for it in patterns))
         return not all((self.folder / name).is_file() for name in wanted)
 
@@ -40,8 +41,8 @@ class HubSnapshot(NamedTuple):
 
 
 def cached(model: ModelSettings) -> HubSnapshot | None:
-    """The commit that the revision named when it was last downloaded, however few of its files came."""
-    if "--" in model.source:  # No hub id has it, and it would name another's folder.
+    """The commit that the revision named at the last download. It may lack some files."""
+    if "--" in model.source:  # Not a valid hub id, and it could match another model's folder.
         return None
     repository = _cache() / f"models--{model.source.replace('/', '--')}"
     commit = model.revision or "main"
@@ -97,7 +98,7 @@ def _snapshot(folder: Path) -> HubSnapshot:
 
 
 def _add_timeouts(request: Any) -> None:
-    """The client limits how long a file may stall, but would wait for ever for a commit or a listing."""
+    """Limits every request. By default the client waits without limit for a commit or a listing."""
     from huggingface_hub import constants
 
     limits = request.extensions.get("timeout", {})
@@ -107,10 +108,10 @@ def _add_timeouts(request: Any) -> None:
 
 
 def _require_room(model: ModelSettings, size: int) -> None:
-    """The client would only warn, a file at a time, and go on to fill the disk."""
+    """Refuses a download that does not fit. The client would only warn, and then fill the disk."""
     cache = _cache().absolute()
     disk = shutil.disk_usage(next(path for path in (cache, *cache.parents) if path.exists()))
-    if disk.total and size > disk.free:  # A file system that does not count reports no size.
+    if disk.total and size > disk.free:  # Some file systems report a size of 0.
         raise ModelNotFoundError(
             f"cannot store {model.source} in the cache {cache}: it needs {_megabytes(size)} more, and "
             f"{_megabytes(disk.free)} are free"
@@ -125,7 +126,7 @@ def _explain(model: ModelSettings, error: BaseException) -> str:
     from huggingface_hub import constants, errors
 
     source = model.source
-    # When it cannot make do with the cache, the client wraps the hub's refusal.
+    # The client wraps the hub's error in one about the cache.
     while isinstance(error, errors.LocalEntryNotFoundError | errors.DryRunError) and error.__cause__:
         error = error.__cause__
     match error:
@@ -136,8 +137,8 @@ def _explain(model: ModelSettings, error: BaseException) -> str:
         case errors.HFValidationError():
             return f"{source!r} is neither a folder nor a hub id such as owner/name"
         case errors.HfHubHTTPError():
-            said = error.response.headers.get("X-Error-Message", "")[:300]
-            return _explain_status(model, error.response.status_code, said)
+            message = error.response.headers.get("X-Error-Message", "")[:300]
+            return _explain_status(model, error.response.status_code, message)
         case errors.OfflineModeIsEnabled():
             return f"{source} is not in the cache {_cache()}, and HF_HUB_OFFLINE is set"
         case OSError(strerror=str(reason)):
@@ -146,14 +147,13 @@ def _explain(model: ModelSettings, error: BaseException) -> str:
     return f"cannot download {source} from {constants.ENDPOINT} ({reason}); check the network"
 
 
-def _explain_status(model: ModelSettings, status: int, said: str) -> str:
-    """The hub does not tell a private model from a missing one, and a mirror may not tell a revision."""
-    if said == _BAD_TOKEN:
+def _explain_status(model: ModelSettings, status: int, message: str) -> str:
+    """The hub answers alike for private and missing models, and a mirror may do so for revisions too."""
+    if message == _BAD_TOKEN:
         return f"cannot download {model.source}: the hub refuses the token; set HF_TOKEN to a valid one"
-    if status in (401, 404) or (status == 403 and not said):
+    if status in (401, 404) or (status == 403 and not message):
         what = f"{model.source} at revision {model.revision!r}" if model.revision else model.source
         return f"{what} is not a folder or a model on the hub; check the name, or set HF_TOKEN for access"
     advice = "check what HF_TOKEN may read" if status == 403 else "try again later"
-    return (
-        f"cannot download {model.source}: the hub answered {status}{f' ({said})' if said else ''}; {advice}"
-    )
+    answer = f"{status} ({message})" if message else status
+    return f"cannot download {model.source}: the hub answered {answer}; {advice}"

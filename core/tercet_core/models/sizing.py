@@ -1,4 +1,4 @@
-"""How much memory and disk a worker needs, from its settings and its models. Pure."""
+"""Computes the memory and disk that a worker needs, from its settings and its models. No I/O."""
 
 import math
 from collections.abc import Sequence
@@ -23,27 +23,27 @@ _INT8_BYTES = 1 + 2 / 64  # Every 64 weights have a 16-bit scale.
 
 
 class _BackendFootprint(NamedTuple):
-    """What a back end takes of the host's memory. Shares are multiples of a `ModelMemory`'s figures."""
+    """A back end's use of host memory: a fixed amount, plus multiples of the weights and the KV."""
 
     runtime_bytes: int = RUNTIME_BYTES
-    weight_share: int = 1
-    kv_share: int = 1
+    weight_factor: int = 1
+    kv_factor: int = 1
 
     def total(self, weight_bytes: int, kv_bytes: int) -> int:
-        return self.runtime_bytes + self.weight_share * weight_bytes + self.kv_share * kv_bytes
+        return self.runtime_bytes + self.weight_factor * weight_bytes + self.kv_factor * kv_bytes
 
 
 _FOOTPRINTS = {
-    "torch": _BackendFootprint(768 * MIB, weight_share=2),  # Its matrices are f32.
-    "torch-cuda": _BackendFootprint(4096 * MIB, weight_share=0, kv_share=0),
+    "torch": _BackendFootprint(768 * MIB, weight_factor=2),  # Its matrices are f32.
+    "torch-cuda": _BackendFootprint(4096 * MIB, weight_factor=0, kv_factor=0),
 }
 
 
 class ModelSize(NamedTuple):
-    """All that memory depends on, for those who cannot read the model's files."""
+    """The three figures that memory depends on. The operator has only these, not the model's files."""
 
     weight_bytes: int
-    """At 16 bits."""
+    """At 16 bits, like `kv_bytes_per_token`."""
     kv_bytes_per_token: int
     max_context: int
 
@@ -65,25 +65,29 @@ class ModelSize(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class ModelMemory:
+    """One model's context, hot KV pages and weights on one worker."""
+
     context: int
     pages: int
     kv_bytes: int
     weight_bytes: int
     lower_pages: int = 0
-    """How many the warm and cold tiers can hold, if no other model uses them."""
+    """The pages that the warm and cold tiers can hold, if no other model uses them."""
 
 
 @dataclass(frozen=True, slots=True)
 class MemoryPlan:
+    """How a worker divides its memory among its models."""
+
     models: tuple[ModelMemory, ...]
     weight_bytes: int
-    """The most that are in memory at one time."""
+    """The most weights that are in memory at one time."""
     total_bytes: int
-    """Of the host's memory. A back end for a GPU checks the device's as it loads."""
+    """Host memory only. A GPU back end checks the device's memory as it loads."""
 
 
 def plan_memory(settings: WorkerSettings, shapes: Sequence[ModelShape]) -> MemoryPlan:
-    """One worker's memory. `shapes` are those of `settings.models`, in order."""
+    """Plans one worker's memory. `shapes` are those of `settings.models`, in order."""
     plans = []
     check_sizes(settings, [ModelSize.of(shape) for shape in shapes], [shape.layers for shape in shapes])
     for model, shape in zip(settings.models, shapes, strict=True):
@@ -101,13 +105,13 @@ def plan_memory(settings: WorkerSettings, shapes: Sequence[ModelShape]) -> Memor
             page_bytes, shape.layers
         )
         plans.append(ModelMemory(context, pages, pages * page_bytes, weight_bytes, lower))
-    weights = _resident(settings, sum(plan.weight_bytes for plan in plans))
+    weights = _resident_weight_bytes(settings, sum(plan.weight_bytes for plan in plans))
     kv = sum(plan.kv_bytes for plan in plans)
     return MemoryPlan(tuple(plans), weights, _footprint(settings).total(weights, kv) + settings.warm_bytes)
 
 
 def estimate_memory(settings: WorkerSettings, sizes: Sequence[ModelSize | None]) -> int:
-    """No less than the total of `plan_memory`. A model of unknown size adds nothing."""
+    """An upper bound on the total of `plan_memory`. A model of unknown size adds nothing."""
     weights, kv = 0, settings.hot_bytes or 0
     for model, size in zip(settings.models, sizes, strict=True):
         if size:
@@ -115,13 +119,13 @@ def estimate_memory(settings: WorkerSettings, sizes: Sequence[ModelSize | None])
         if size and settings.hot_bytes is None:
             context = min(model.max_context or size.max_context, size.max_context)
             kv += _default_pages(context) * _page_bytes(settings, size)
-    return _footprint(settings).total(_resident(settings, weights), kv) + settings.warm_bytes
+    return _footprint(settings).total(_resident_weight_bytes(settings, weights), kv) + settings.warm_bytes
 
 
 def check_sizes(
     settings: WorkerSettings, sizes: Sequence[ModelSize | None], layers: Sequence[int] = ()
 ) -> None:
-    """Refuses a size that cannot work. A model's `layers` only add a few bytes to a page on disk."""
+    """Refuses a cache size or `weightMemory` that is too small. `layers` refines a cold page's size."""
     known = [
         (model, size, count)
         for model, size, count in zip(settings.models, sizes, layers or [0] * len(sizes), strict=True)
@@ -144,16 +148,16 @@ def check_sizes(
 
 
 def disk_bytes(file_bytes: int) -> int:
-    """What a file is taken to cost against the cold tier's cap."""
+    """The bytes that a file counts against the cold tier's size: whole blocks."""
     return max(1, math.ceil(file_bytes / _BLOCK_BYTES)) * _BLOCK_BYTES
 
 
 def cold_entry_bytes(page_bytes: int, layers: int) -> int:
-    """What a page costs in the cold tier."""
+    """The bytes that one page counts against the cold tier's size."""
     return disk_bytes(_ENTRY_HEAD_BYTES + layers * _ENTRY_LAYER_BYTES + page_bytes)
 
 
-def _resident(settings: WorkerSettings, weight_bytes: int) -> int:
+def _resident_weight_bytes(settings: WorkerSettings, weight_bytes: int) -> int:
     return min(weight_bytes, settings.weight_bytes or weight_bytes)
 
 

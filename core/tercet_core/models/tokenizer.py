@@ -10,17 +10,17 @@ from typing import Any
 
 
 def read_tokenizer(file: Path, vocabulary_size: int) -> str:
-    """The tokenizer's JSON. Raises OSError or ValueError."""
+    """The tokenizer's JSON text. Raises OSError or ValueError."""
     text = file.read_text("utf-8-sig")
     try:
         tokenizer = json.loads(text)
-        return json.dumps(tokenizer) if _remove_from(tokenizer, vocabulary_size) else text
+        return json.dumps(tokenizer) if _truncate(tokenizer, vocabulary_size) else text
     except (AttributeError, LookupError, TypeError):
         raise ValueError("it does not have the fields of a tokenizer") from None
 
 
-def _remove_from(tokenizer: dict[str, Any], size: int) -> bool:
-    """Whether there were ids from `size` on."""
+def _truncate(tokenizer: dict[str, Any], size: int) -> bool:
+    """Removes the tokens whose ids are `size` or more. Returns whether there were any."""
     added, model = tokenizer.get("added_tokens", []), tokenizer["model"]
     vocabulary = model["vocab"]
     tokenizer["added_tokens"] = [token for token in added if token["id"] < size]

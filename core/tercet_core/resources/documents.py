@@ -1,7 +1,7 @@
-"""YAML and JSON, read and written as kubectl does, with line numbers and within limits.
+"""Reads and writes YAML and JSON as kubectl does, with line numbers and limits on size and depth.
 
-PyYAML and kubectl differ on what an unquoted word is: `y` and `1e5` are a boolean and a number only to
-kubectl, `2024-08-01` and `1:30` a date and a number only to PyYAML. kubectl's reading holds here.
+PyYAML and kubectl read some unquoted words differently: `y` and `1e5` are a boolean and a number only to
+kubectl, and `2024-08-01` and `1:30` are a date and a number only to PyYAML. This module follows kubectl.
 """
 
 import json
@@ -19,7 +19,7 @@ from yaml.reader import ReaderError
 from tercet_core.errors import FieldPath
 
 MAX_BYTES = 2 * 2**20
-"""Of a file, and of its text once every alias is replaced by what it stands for."""
+"""The limit on a file, both as it is and with its aliases expanded."""
 MAX_DEPTH = 64
 
 _TAG = "tag:yaml.org,2002:"
@@ -35,6 +35,8 @@ _JSON_ESCAPE = re.compile(r"\\\\|(\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f
 
 
 class DocumentError(Exception):
+    """A file is not valid YAML, or exceeds a limit. `line` is where, if that is known."""
+
     def __init__(self, message: str, line: int | None = None) -> None:
         super().__init__(message)
         self.line = line
@@ -42,7 +44,7 @@ class DocumentError(Exception):
 
 @dataclass(frozen=True)
 class YamlDocument:
-    """Its value is built only when asked for, so the faults of other tools' objects do not matter."""
+    """One parsed document. Only `value` checks its contents, so errors in unused objects are ignored."""
 
     node: Node
 
@@ -92,7 +94,7 @@ def write_documents(values: Iterable[object], *, sort_keys: bool = False) -> str
 
 
 class _KubectlLoader(Composer, yaml.CSafeLoader):
-    """libyaml parses, as it does for kubectl. Python puts the nodes together, so that it can count them."""
+    """A loader that parses with libyaml, as kubectl does, and composes nodes in Python to enforce limits."""
 
     yaml_implicit_resolvers = {None: _RESOLVERS}  # noqa: RUF012
 
@@ -135,7 +137,7 @@ class _KubectlScalars(SafeConstructor):
 
 
 class _KubectlDumper(yaml.SafeDumper):
-    """Quotes whatever either PyYAML or kubectl would not read as text."""
+    """A dumper that quotes any string that PyYAML or kubectl would read as another type."""
 
     yaml_implicit_resolvers = yaml.SafeDumper.yaml_implicit_resolvers | {None: _RESOLVERS}
 
@@ -179,7 +181,7 @@ def _line(node: Node) -> int:
 
 
 def _child(node: Node, step: str | int) -> tuple[Node, Node] | None:
-    """Where an entry starts, and its value."""
+    """The node at which a key or an index starts, and the node of its value."""
     if isinstance(node, MappingNode):
         return next(((key, value) for key, value in reversed(_entries(node)) if key.value == step), None)
     if isinstance(node, SequenceNode) and isinstance(step, int) and step < len(node.value):
@@ -188,7 +190,7 @@ def _child(node: Node, step: str | int) -> tuple[Node, Node] | None:
 
 
 def _entries(node: MappingNode) -> list[tuple[Node, Node]]:
-    """With those that `<<` brings in. Of two with the same key, the later one holds."""
+    """A mapping's entries, including those merged with `<<`. A later entry overrides an earlier one."""
     merged: list[tuple[Node, Node]] = []
     own = []
     for key, value in node.value:

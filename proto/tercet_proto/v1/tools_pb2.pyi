@@ -88,12 +88,12 @@ class ToolUpdate(_message.Message):
     capacity: _builtins.int
     """How many calls run at once on each server."""
     draining: _builtins.bool
-    """It takes no new calls."""
+    """The worker accepts no new calls."""
     mcp_port: _builtins.int
     """Where the same host serves MCP's Streamable HTTP, at /mcp."""
     @_builtins.property
     def server(self) -> Global___ToolServer:
-        """One that is new or has changed. It replaces the one of that name."""
+        """A new or changed server. It replaces the earlier one of that name."""
 
     @_builtins.property
     def calls(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
@@ -123,7 +123,7 @@ Global___ToolUpdate: _TypeAlias = ToolUpdate  # noqa: Y015
 
 @_typing.final
 class Residents(_message.Message):
-    """Whose state this worker has."""
+    """The tenants that have a process or a session on this worker."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -263,7 +263,7 @@ class ToolServer(_message.Message):
     stateful: _builtins.bool
     """That connection is a process or a session, so all of a tenant's calls must reach one worker."""
     full: _builtins.bool
-    """Only from `List`: it is down for this tenant, because it has as many others as it may."""
+    """Only from `List`: the server is down for this tenant, because it has reached its limit of tenants."""
     @_builtins.property
     def tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolSpec]: ...
     def __init__(

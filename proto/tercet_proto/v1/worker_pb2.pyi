@@ -206,15 +206,15 @@ class Command(_message.Message):
 
     @_builtins.property
     def cancels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Sequences to drop, and pauses to end. No further event is owed for them. Unknown ids are ignored.
-        For a sequence that a draining worker gave up: its pages are no longer wanted.
+        """Sequences to drop, and pauses to end. They need no further event. Unknown ids are ignored.
+        Cancelling a sequence that a draining worker handed back releases its pages.
         """
 
     @_builtins.property
     def pauses(self) -> _containers.RepeatedCompositeFieldContainer[Global___Pause]: ...
     @_builtins.property
     def secrets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Sent when they change, and then in place of the call's. A session with no valid one is ended."""
+        """New secrets, which replace those in the call's metadata. A session with no valid secret is ended."""
 
     def __init__(
         self,
@@ -234,7 +234,7 @@ Global___Command: _TypeAlias = Command  # noqa: Y015
 
 @_typing.final
 class Trace(_message.Message):
-    """The client's request that some work is for."""
+    """Identifies the client's request, for logs and spans."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -260,8 +260,8 @@ Global___Trace: _TypeAlias = Trace  # noqa: Y015
 
 @_typing.final
 class Pause(_message.Message):
-    """A sequence has ended to call a tool, and another will begin with its tokens. A hint, which gets no event.
-    It lasts until it is cancelled or the session ends.
+    """A hint to keep pages: a sequence ended with a tool call, and the next will begin with its tokens.
+    It gets no event, and lasts until it is cancelled or the session ends.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -272,7 +272,7 @@ class Pause(_message.Message):
     TOKENS_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
-    """From the same series as those of starts."""
+    """Starts and pauses share one series of ids."""
     model: _builtins.str
     tenant: _builtins.str
     seconds: _builtins.float
@@ -325,7 +325,7 @@ class Start(_message.Message):
     tpot_seconds: _builtins.float
     """The mean time per output token to aim for. A hint for scheduling, which changes no token. 0: none."""
     flex: _builtins.bool
-    """It gets only the time and pages that other sequences leave."""
+    """A flex sequence gets only spare time and pages, and is preempted for other sequences."""
     grammar: _builtins.str
     """What the output must fit, from its first token, in llguidance's Lark syntax. Empty: anything.
     A stop token is allowed exactly where the grammar is satisfied.
@@ -380,14 +380,14 @@ Global___Start: _TypeAlias = Start  # noqa: Y015
 
 @_typing.final
 class Source(_message.Message):
-    """A worker that is thought to have some of a sequence's pages. A hint, which changes no token."""
+    """A worker that probably has some of a sequence's pages. It is a hint, and changes no token."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     PEER_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
     pages: _builtins.int
-    """How many, from the first."""
+    """How many pages, counted from the first."""
     @_builtins.property
     def peer(self) -> Global___Peer: ...
     def __init__(
@@ -527,7 +527,7 @@ class Update(_message.Message):
     DRAINING_FIELD_NUMBER: _builtins.int
     CACHE_FIELD_NUMBER: _builtins.int
     draining: _builtins.bool
-    """The worker is finishing what it has and takes nothing new."""
+    """The worker is finishing its sequences and accepts no new ones."""
     @_builtins.property
     def info(self) -> Global___WorkerInfo:
         """In the first update of a session only."""
@@ -557,8 +557,8 @@ Global___Update: _TypeAlias = Update  # noqa: Y015
 
 @_typing.final
 class CacheChanges(_message.Message):
-    """Pages that the worker has come to hold, in any tier, or holds no more. A session begins with none, and its
-    first updates list what was there before. Each field is the first 8 bytes of each key, end to end.
+    """Pages added to or removed from the worker's cache, in any tier. A session starts from an empty set, and its
+    first updates list the pages already cached. Each field joins the first 8 bytes of each key.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -583,7 +583,7 @@ Global___CacheChanges: _TypeAlias = CacheChanges  # noqa: Y015
 
 @_typing.final
 class Load(_message.Message):
-    """The whole worker's, over all sessions and models. The first four leave out flex sequences, which give way."""
+    """The worker's load, over all sessions and models. The first four fields leave out flex sequences."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -604,7 +604,7 @@ class Load(_message.Message):
     total_pages: _builtins.int
     flex_running: _builtins.int
     flex_waiting: _builtins.int
-    """New or parked."""
+    """New or preempted."""
     @_builtins.property
     def absent_models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names of the models whose weights would have to be read from disk first."""
@@ -631,7 +631,7 @@ Global___Load: _TypeAlias = Load  # noqa: Y015
 
 @_typing.final
 class Event(_message.Message):
-    """News of one sequence. An event with `finish` or `failure` is its last."""
+    """One sequence's progress. An event with `finish` or `failure` is its last."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -645,7 +645,7 @@ class Event(_message.Message):
     finish: Global___Finish.ValueType
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Any number, as when a step verifies a draft."""
+        """There may be several, as when a step verifies a draft."""
 
     @_builtins.property
     def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Logprobs]:
@@ -746,7 +746,7 @@ class Failure(_message.Message):
         DESCRIPTOR: _descriptor.EnumDescriptor
         CODE_UNSPECIFIED: Failure._Code.ValueType  # 0
         CODE_INVALID: Failure._Code.ValueType  # 1
-        """The request is wrong, and would be anywhere."""
+        """The request is invalid, and no other worker would accept it."""
         CODE_TOO_LONG: Failure._Code.ValueType  # 2
         """It is longer than this worker can hold."""
         CODE_UNAVAILABLE: Failure._Code.ValueType  # 3
@@ -757,7 +757,7 @@ class Failure(_message.Message):
     class Code(_Code, metaclass=_CodeEnumTypeWrapper): ...
     CODE_UNSPECIFIED: Failure.Code.ValueType  # 0
     CODE_INVALID: Failure.Code.ValueType  # 1
-    """The request is wrong, and would be anywhere."""
+    """The request is invalid, and no other worker would accept it."""
     CODE_TOO_LONG: Failure.Code.ValueType  # 2
     """It is longer than this worker can hold."""
     CODE_UNAVAILABLE: Failure.Code.ValueType  # 3
@@ -799,7 +799,7 @@ class PrefillRequest(_message.Message):
     TRACE_FIELD_NUMBER: _builtins.int
     ENCRYPTED_BULK_FIELD_NUMBER: _builtins.int
     instance: _builtins.str
-    """The callee's, as the gateway named it."""
+    """The instance of the worker that is called, as the gateway gave it."""
     fingerprint: _builtins.bytes
     tenant: _builtins.str
     first_page: _builtins.int
@@ -907,7 +907,7 @@ class BulkOffer(_message.Message):
     port: _builtins.int
     """On the host that the call went to."""
     secret: _builtins.bytes
-    """16 random bytes, good for one connection."""
+    """16 random bytes, valid for one connection."""
     key: _builtins.bytes
     """Only in answer to `encrypted_bulk`: 16 random bytes, the AES-128-GCM key of this one connection."""
     def __init__(

@@ -60,7 +60,7 @@ class WorkerServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Describe(self, request, context):
-        """Who this process is and what it serves.
+        """The worker's identity, role and models.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -82,7 +82,7 @@ class WorkerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Fetch(self, request, context):
-        """Any worker asks any other for full pages that it has. The call ends, with OK, at the first that it lacks.
+        """Any worker asks any other for full pages that it has. The call ends with OK at the first missing page.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -36,7 +36,7 @@ class WorkerStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> WorkerAsyncStub: ...
     Describe: _grpc.UnaryUnaryMultiCallable[_worker_pb2.DescribeRequest, _worker_pb2.WorkerInfo]
-    """Who this process is and what it serves."""
+    """The worker's identity, role and models."""
     Session: _grpc.StreamStreamMultiCallable[_worker_pb2.Command, _worker_pb2.Update]
     """A gateway keeps one session with each worker and always reads it. A prefill worker sends only its state.
     Ending the call cancels every sequence that it started.
@@ -44,13 +44,13 @@ class WorkerStub:
     Prefill: _grpc.UnaryStreamMultiCallable[_worker_pb2.PrefillRequest, _worker_pb2.KvFrame]
     """A decode worker asks a prefill worker for full pages. Ending the call frees all that it holds."""
     Fetch: _grpc.UnaryStreamMultiCallable[_worker_pb2.PrefillRequest, _worker_pb2.KvFrame]
-    """Any worker asks any other for full pages that it has. The call ends, with OK, at the first that it lacks."""
+    """Any worker asks any other for full pages that it has. The call ends with OK at the first missing page."""
 
 @_typing.type_check_only
 class WorkerAsyncStub(WorkerStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Describe: _aio.UnaryUnaryMultiCallable[_worker_pb2.DescribeRequest, _worker_pb2.WorkerInfo]  # type: ignore[assignment]
-    """Who this process is and what it serves."""
+    """The worker's identity, role and models."""
     Session: _aio.StreamStreamMultiCallable[_worker_pb2.Command, _worker_pb2.Update]  # type: ignore[assignment]
     """A gateway keeps one session with each worker and always reads it. A prefill worker sends only its state.
     Ending the call cancels every sequence that it started.
@@ -58,7 +58,7 @@ class WorkerAsyncStub(WorkerStub):
     Prefill: _aio.UnaryStreamMultiCallable[_worker_pb2.PrefillRequest, _worker_pb2.KvFrame]  # type: ignore[assignment]
     """A decode worker asks a prefill worker for full pages. Ending the call frees all that it holds."""
     Fetch: _aio.UnaryStreamMultiCallable[_worker_pb2.PrefillRequest, _worker_pb2.KvFrame]  # type: ignore[assignment]
-    """Any worker asks any other for full pages that it has. The call ends, with OK, at the first that it lacks."""
+    """Any worker asks any other for full pages that it has. The call ends with OK at the first missing page."""
 
 class WorkerServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -67,7 +67,7 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_pb2.DescribeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.WorkerInfo, _abc.Awaitable[_worker_pb2.WorkerInfo]]:
-        """Who this process is and what it serves."""
+        """The worker's identity, role and models."""
 
     @_abc_1.abstractmethod
     def Session(
@@ -93,6 +93,6 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_pb2.PrefillRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.KvFrame], _abc.AsyncIterator[_worker_pb2.KvFrame]]:
-        """Any worker asks any other for full pages that it has. The call ends, with OK, at the first that it lacks."""
+        """Any worker asks any other for full pages that it has. The call ends with OK at the first missing page."""
 
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

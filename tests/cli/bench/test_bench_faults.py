@@ -229,11 +229,11 @@ async def test_a_stalled_client_counts_from_the_planned_arrival_and_says_so():
             yield BenchRequest("a", 1)
             time.sleep(0.1)
 
-    effort = ClientOverhead()
+    overhead = ClientOverhead()
     with faulty_server() as (url, _):
-        async with BenchClient(BenchTarget(url, "m")) as client, monitor_run("", [], 3, effort):
+        async with BenchClient(BenchTarget(url, "m")) as client, monitor_run("", [], 3, overhead):
             records = await run_arrivals(client, requests())
-    assert records[2].ttft >= 0.2 and effort.is_bottleneck
+    assert records[2].ttft >= 0.2 and overhead.is_bottleneck
 
 
 async def test_a_trial_stops_once_it_cannot_pass():

@@ -48,10 +48,10 @@ def test_any_unit_of_time_gives_the_same_rate(read, rate, start, unit, whole):
     times = [(start + it) * UNITS[unit] for it in arrivals(rate, 101)]
     trace = read(rows(map(round, times) if whole else times))
     if (unit, start, rate) == ("us", 0, 25):  # In milliseconds, that is an ordinary rate too.
-        assert "--time-unit ms or us" in trace.doubts[0]
+        assert "--time-unit ms or us" in trace.warnings[0]
     else:
         assert trace.rate == pytest.approx(rate, rel=0.01)
-    assert ("since 1970" in trace.reading[0]) == bool(start)
+    assert ("since 1970" in trace.notes[0]) == bool(start)
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -61,8 +61,8 @@ def test_a_wrong_unit_is_never_taken_in_silence_and_the_option_settles_it(read, 
     times = [it * UNITS[unit] for it in arrivals(rate, chance.choice([20, 300]))]
     lines = list(rows(times if chance.random() < 0.5 else map(round, times), chance.choice([16, 512])))
     guessed, told = read(lines), read(lines, time_unit=unit)
-    assert told.rate == pytest.approx(rate, rel=0.5) and not told.doubts
-    assert guessed.rate == told.rate or unit in guessed.doubts[0].partition("--time-unit")[2].split()
+    assert told.rate == pytest.approx(rate, rel=0.5) and not told.warnings
+    assert guessed.rate == told.rate or unit in guessed.warnings[0].partition("--time-unit")[2].split()
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_a_wrong_unit_is_never_taken_in_silence_and_the_option_settles_it(read, 
 def test_a_long_or_sparse_trace_in_seconds_is_not_sped_up_in_silence(read, block, whole, count, days):
     times = arrivals(rate := count / days / 86_400, count)
     trace = read(rows(map(round, times) if whole else times, block))
-    assert trace.rate == pytest.approx(rate, rel=0.01) or trace.doubts[0].endswith(" or s")
+    assert trace.rate == pytest.approx(rate, rel=0.01) or trace.warnings[0].endswith(" or s")
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_a_long_or_sparse_trace_in_seconds_is_not_sped_up_in_silence(read, block
 )
 def test_mooncakes_own_form_is_read_in_milliseconds(read, rate, count, doubted):
     trace = read(rows(round(1000 * it) for it in arrivals(rate, count)))
-    assert trace.rate == pytest.approx(rate, rel=0.001) and len(trace.doubts) == doubted
+    assert trace.rate == pytest.approx(rate, rel=0.001) and len(trace.warnings) == doubted
 
 
 @pytest.mark.parametrize("partial", [True, False])
@@ -92,19 +92,19 @@ def test_the_block_size_follows_from_the_counts_of_ids(read, block, partial):
     lines = list(rows(range(0, 30_000, 500), block, partial=partial))
     share = 2 * block * (len(lines) - 1) / sum(it["input_length"] for it in lines)
     trace = read(lines)
-    assert (trace.block_tokens, trace.shared_share, trace.doubts) == (block, pytest.approx(share), ())
-    assert f"blocks of {block:,} tokens" in trace.reading[0] and f"{share:.0%} of prompt" in trace.reading[0]
+    assert (trace.block_tokens, trace.shared_share, trace.warnings) == (block, pytest.approx(share), ())
+    assert f"blocks of {block:,} tokens" in trace.notes[0] and f"{share:.0%} of prompt" in trace.notes[0]
 
 
 def test_ids_that_fit_no_size_are_doubted_or_refused_until_it_is_given(read):
     lines = list(rows(range(0, 30_000, 500), 16))
     only_prefixes = [it | {"input_length": it["input_length"] * 32, "hash_ids": [0, 1]} for it in lines]
-    assert "--block-tokens" in read(only_prefixes).doubts[0]
+    assert "--block-tokens" in read(only_prefixes).warnings[0]
     too_many = [it | {"hash_ids": list(range(3))} for it in lines]
     with pytest.raises(UsageError, match=r"no block size explains.*--block-tokens"):
         read(too_many)
     trace = read(too_many, block_tokens=16)
-    assert (trace.block_tokens, trace.doubts) == (16, ())
+    assert (trace.block_tokens, trace.warnings) == (16, ())
 
 
 def test_an_id_that_comes_again_after_other_blocks_is_no_shared_prefix(read):
@@ -139,9 +139,9 @@ def burst(columns, times, delimiter=","):
 def test_burstgpt_is_read_in_seconds_without_its_failed_requests(read, columns, times, delimiter):
     trace = read(burst(columns, times, delimiter))
     read_back = [(it.arrival, it.prompt_tokens, it.output_tokens) for it in trace.entries]
-    assert read_back == [(0, 300, 20), (40, 302, 22), (113, 303, 23)] and not trace.doubts
-    assert "BurstGPT's CSV, with timestamps in seconds" in trace.reading[0]
-    assert "1 with 0 response tokens" in trace.reading[1]
+    assert read_back == [(0, 300, 20), (40, 302, 22), (113, 303, 23)] and not trace.warnings
+    assert "BurstGPT's CSV, with timestamps in seconds" in trace.notes[0]
+    assert "1 with 0 response tokens" in trace.notes[1]
 
 
 def test_burstgpt_that_is_unclear_or_empty_says_so(read):
@@ -155,7 +155,7 @@ def test_burstgpt_that_is_unclear_or_empty_says_so(read):
         read([OLD_COLUMNS, "3,GPT-4,5,0,5,API log"])
     with pytest.raises(UsageError, match="lacks the column Response tokens"):
         read([OLD_COLUMNS.replace("Response", "Reply")])
-    assert "--time-unit s or ms" in read(burst(OLD_COLUMNS, range(0, 9000, 500))).doubts[0]
+    assert "--time-unit s or ms" in read(burst(OLD_COLUMNS, range(0, 9000, 500))).warnings[0]
 
 
 def test_azures_columns_take_numbers_from_0_only_with_a_unit(read):
@@ -168,4 +168,4 @@ def test_azures_columns_take_numbers_from_0_only_with_a_unit(read):
 def test_a_limit_takes_the_earliest_requests_whatever_the_order_of_rows(read):
     lines = list(rows(arrivals(2), 16))
     trace = read(random.Random(0).sample(lines, len(lines)), 3)
-    assert trace.entries == read(lines).entries[:3] and "first 3 of its 60 requests" in trace.reading[1]
+    assert trace.entries == read(lines).entries[:3] and "first 3 of its 60 requests" in trace.notes[1]

@@ -124,7 +124,7 @@ def test_dates_in_any_spelling_give_the_same_gaps(tmp_path, form, start):
 def test_damage_beyond_a_limit_is_only_a_warning(tmp_path):
     trace = read(tmp_path, MOONCAKE + "damaged", limit=2)
     assert trace.rate == 1 / 2.5 and [it.arrival for it in trace_requests(trace, 0, speed=5)] == [0, 0.5]
-    assert "trace:3: not a JSON object" in trace.doubts[0]
+    assert "trace:3: not a JSON object" in trace.warnings[0]
 
 
 def in_common(one, other):

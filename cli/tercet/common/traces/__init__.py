@@ -1,0 +1,1 @@
+"""Recorded traffic, which `tercet bench` replays and `tercet plan` simulates. Start at `reader.py`."""

@@ -17,14 +17,10 @@ class TimeUnit(StrEnum):
 
 
 TraceOption = Annotated[
-    Path | None, Option(metavar="FILE", help="Azure's or BurstGPT's CSV, or Mooncake's JSON Lines.")
+    Path | None, Option(metavar="FILE", help="A trace: Azure or BurstGPT CSV, or Mooncake JSON Lines.")
 ]
-TimeUnitOption = Annotated[
-    TimeUnit | None, Option(help="The unit of a trace's timestamps. Default: from the trace.")
-]
+TimeUnitOption = Annotated[TimeUnit | None, Option(help="Unit of the trace's timestamps. Default: inferred.")]
 BlockTokensOption = Annotated[
     int | None,
-    Option(
-        metavar="N", min=1, max=10_000_000, help="The tokens for each of hash_ids. Default: from the trace."
-    ),
+    Option(metavar="N", min=1, max=10_000_000, help="Tokens per entry of hash_ids. Default: inferred."),
 ]

@@ -1,4 +1,4 @@
-"""Reads a trace file into requests, and says how it was read."""
+"""Reads a trace file into a `TrafficTrace`, with notes on how it was read."""
 
 import csv
 import io
@@ -28,8 +28,8 @@ MAX_REQUESTS = 1_000_000
 def read_trace(
     path: Path, limit: int | None = None, *, time_unit: str | None = None, block_tokens: int | None = None
 ) -> TrafficTrace:
-    """The `limit` earliest requests. The contents tell the format, and the units that are not given."""
-    layout, delimiter, rows, damage = _read_rows(path, limit)
+    """Reads the `limit` earliest requests. The format, and any unit not given, are inferred from the file."""
+    schema, delimiter, rows, late_error = _read_rows(path, limit)
     if not limit and len(rows) > MAX_REQUESTS:
         raise UsageError(f"{path} has more than {MAX_REQUESTS:,} requests; take fewer with --requests")
     if not rows:
@@ -37,57 +37,61 @@ def read_trace(
     try:
         blocks = InferredBlockSize(block_tokens) if block_tokens else infer_block_tokens(rows)
         conforms = blocks.tokens == BLOCK_TOKENS
-        arrivals, times = _arrivals(rows, layout, delimiter, time_unit, conforms=conforms)
+        arrivals, times = _arrivals(rows, schema, delimiter, time_unit, conforms=conforms)
     except TimestampError as error:
-        raise UsageError(f"{path}:{error.line}: {layout.fields[0]} {error}") from None
+        raise UsageError(f"{path}:{error.line}: {schema.fields[0]} {error}") from None
     except ValueError as error:
         raise UsageError(f"{path}: {error}") from None
 
     timed = sorted(zip(arrivals, rows, strict=True), key=lambda it: it[0])
-    served = [it for it in timed if it[1].output_tokens] if layout is BURSTGPT else timed
+    served = [it for it in timed if it[1].output_tokens] if schema is BURSTGPT else timed
     if not served:
         raise UsageError(f"{path} has only failed requests, with 0 response tokens")
     trace = TrafficTrace(list(_entries(served[:limit])), blocks.tokens)
-    reading = [_describe(trace, layout, times)]
+    notes = [_describe(trace, schema, times)]
     if len(served) > len(trace.entries):
         total = f"over {MAX_REQUESTS:,}" if len(rows) > MAX_REQUESTS else f"{len(served):,}"
-        reading += [f"only the first {limit:,} of its {total} requests are used; change that with --requests"]
+        notes += [f"only the first {limit:,} of its {total} requests are used; change that with --requests"]
     if failed := len(timed) - len(served):
-        reading += [f"its failed requests, {failed:,} with 0 response tokens, are left out"]
-    doubts = [times and times.doubt, blocks.doubt, damage and f"the trace is read only as far as {damage}"]
-    return replace(trace, reading=tuple(reading), doubts=tuple(filter(None, doubts)))
+        notes += [f"its failed requests, {failed:,} with 0 response tokens, are left out"]
+    warnings = [
+        times and times.warning,
+        blocks.warning,
+        late_error and f"the trace is read only as far as {late_error}",
+    ]
+    return replace(trace, notes=tuple(notes), warnings=tuple(filter(None, warnings)))
 
 
 def _read_rows(path: Path, limit: int | None) -> tuple[TraceFormat, str, list[TraceRow], str]:
-    """Reads past `limit`, since rows may be in any order. A bad line there is returned, not raised."""
+    """Reads all rows, since they may be in any order. An error after `limit` rows is returned as text."""
     rows: list[TraceRow] = []
-    damage = ""
+    late_error = ""
     try:
         with path.open("rb") as raw:
             encoding = json.detect_encoding(raw.peek(4)[:4])
             lines = TraceLines(io.TextIOWrapper(raw, encoding, errors="replace"))
             try:
-                layout, delimiter, parsed = parse_rows(lines)
+                schema, delimiter, parsed = parse_rows(lines)
                 rows.extend(islice(parsed, MAX_REQUESTS + 1))
             except (ValueError, csv.Error) as error:
-                damage = f"{path}:{max(lines.number, 1)}: {error}"
+                late_error = f"{path}:{max(lines.number, 1)}: {error}"
                 if not limit or len(rows) < limit:
-                    raise UsageError(damage) from None
+                    raise UsageError(late_error) from None
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    return layout, delimiter, rows, damage
+    return schema, delimiter, rows, late_error
 
 
 def _arrivals(
-    rows: Sequence[TraceRow], layout: TraceFormat, delimiter: str, unit: str | None, *, conforms: bool
+    rows: Sequence[TraceRow], schema: TraceFormat, delimiter: str, unit: str | None, *, conforms: bool
 ) -> tuple[list[float], InferredTimeUnit | None]:
     """Each row's time in seconds, and the unit of the timestamps unless they are dates."""
-    if not is_number(rows[0].time) and (":" in rows[0].time or not layout.time_unit):
+    if not is_number(rows[0].time) and (":" in rows[0].time or not schema.time_unit):
         return read_dates(rows), None
     numbers = read_numbers(rows, prefers_point=delimiter == ",")
     if unit:
         times = InferredTimeUnit(unit)
-    elif published := layout.time_unit or unit_since_1970(numbers):
+    elif published := schema.time_unit or unit_since_1970(numbers):
         conforms = conforms and all(number.is_integer() for number in numbers)
         times = infer_time_unit(numbers, published, conforms=conforms)
     else:  # A spreadsheet saves a date as a number of days.
@@ -97,9 +101,9 @@ def _arrivals(
 
 
 def _entries(timed: Sequence[tuple[float, TraceRow]]) -> Iterator[TraceEntry]:
-    """Renames blocks so that each name stands for a whole prefix.
+    """Makes the entries, renaming blocks so that each name identifies a whole prefix.
 
-    Some traces hash each block alone, so an id can come again after other blocks, where no cache has it.
+    Some traces hash each block alone, so an id can recur after different blocks, where it is no cache hit.
     """
     parents: dict[int, int | None] = {}
     for arrival, row in timed:
@@ -113,12 +117,12 @@ def _entries(timed: Sequence[tuple[float, TraceRow]]) -> Iterator[TraceEntry]:
         )
 
 
-def _describe(trace: TrafficTrace, layout: TraceFormat, times: InferredTimeUnit | None) -> str:
+def _describe(trace: TrafficTrace, schema: TraceFormat, times: InferredTimeUnit | None) -> str:
     unit = f"timestamps in {UNIT_NAMES[times.unit]}{' since 1970' * times.since_1970}" if times else "dates"
     span = describe_span(len(trace.entries), trace.entries[-1].arrival)
     if not any(entry.blocks for entry in trace.entries):
-        return f"the trace was read as {layout.name}, with {unit}: {span}; it names no shared prefixes"
+        return f"the trace was read as {schema.name}, with {unit}: {span}; it names no shared prefixes"
     return (
-        f"the trace was read as {layout.name}, with {unit} and blocks of {trace.block_tokens:,} tokens: "
+        f"the trace was read as {schema.name}, with {unit} and blocks of {trace.block_tokens:,} tokens: "
         f"{span}; {trace.shared_share:.0%} of prompt tokens repeat an earlier prefix"
     )

@@ -1,4 +1,4 @@
-"""A trace's timestamps, however they are spelt. Only the time between them matters."""
+"""Parses a trace's column of timestamps, as numbers or as dates. Only the gaps between them matter."""
 
 import re
 from collections.abc import Sequence
@@ -14,14 +14,14 @@ _CLOCK = re.compile(r"\d:\d\d")
 _NUMERIC_DATE = re.compile(r"(\d+)[-./](\d+)[-./]\d")
 _NOT_DIGIT = re.compile(r"\D")
 _EXPONENT = r"[eE](?:-\d\d?|\+?0?[0-8])|(?<=\d{12})[eE]\+?[01]?\d"
-"""A large one needs many decimals. A spreadsheet saves a time since 1970 as 1.7E+12, without the gaps."""
+"""A large exponent is accepted only with all its digits: a spreadsheet's 1.7E+12 has lost the gaps."""
 _NUMBERS = {
     mark: re.compile(
         rf"(\d{{1,19}}|[1-9]\d{{0,2}}(?:[{other}'’\s]\d{{3}}){{1,6}})(?:[{mark}](\d{{0,20}}))?({_EXPONENT})?"
     )
     for mark, other in (".,", ",.")
 }
-"""By decimal mark."""
+"""The pattern of a number, for each decimal mark."""
 _YEAR_FIRST = "write the year first, like 2024-05-10 09:30:00.25"
 
 
@@ -38,7 +38,10 @@ def is_number(text: str) -> bool:
 
 
 def read_numbers(rows: Sequence[TraceRow], *, prefers_point: bool) -> list[float]:
-    """By the one decimal mark that suits them all. If both do, they must agree unless `prefers_point`."""
+    """Reads a column with the decimal mark that fits every row. If both fit and disagree, that is an error.
+
+    With `prefers_point`, the point wins instead.
+    """
     readings, misfits = [], []
     for pattern in _NUMBERS.values():
         numbers = []

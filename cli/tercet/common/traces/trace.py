@@ -1,4 +1,4 @@
-"""Recorded traffic as requests: fitted to a context, at any speed, with its shared prefixes."""
+"""A trace in memory: its requests' times, lengths and shared prefixes, and fitting them to a context."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,13 +6,15 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 
 BLOCK_TOKENS = 512
-"""In Mooncake's own traces."""
+"""The block size of Mooncake's own traces."""
 _PERCENT_THAT_FIT = 99
 _DURATIONS = ((86_400, "days"), (3600, "hours"), (60, "min"))
 
 
 @dataclass(frozen=True, slots=True)
 class TraceEntry:
+    """One recorded request. `arrival` is in seconds from the start of the trace."""
+
     arrival: float
     prompt_tokens: int
     output_tokens: int
@@ -22,17 +24,17 @@ class TraceEntry:
 
 @dataclass(frozen=True)
 class TrafficTrace:
-    """Entries are in order of arrival, from 0."""
+    """Recorded requests in order of arrival, the first at time 0."""
 
     entries: Sequence[TraceEntry]
     block_tokens: float = BLOCK_TOKENS
     scale: float = 1.0
-    """What the recorded lengths have been multiplied by."""
+    """The factor by which the recorded lengths were multiplied."""
     clipped: int = 0
     """How many entries were then cut to fit the context."""
-    reading: tuple[str, ...] = ()
-    """Sentences that say how its file was read."""
-    doubts: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    """Sentences that say how the file was read."""
+    warnings: tuple[str, ...] = ()
     """Warnings that the file could be read in another way."""
 
     @property
@@ -47,9 +49,10 @@ class TrafficTrace:
         return sum(self._shared_tokens()) / sum(entry.prompt_tokens for entry in self.entries)
 
     def fitted(self, context: int, scale: float | None = None) -> "TrafficTrace":
-        """Multiplies all lengths by `scale`, and cuts the ends off those that still exceed `context`.
+        """Multiplies all lengths by `scale`, and truncates the requests that still exceed `context`.
 
-        By default it is the largest, up to 1, at which 99% fit, so that a few giants do not shrink the rest.
+        The default scale is the largest, up to 1, at which 99% fit, so that a few outliers do not shrink the
+        rest.
         """
         if scale is None:
             totals = sorted(entry.prompt_tokens + entry.output_tokens for entry in self.entries)
@@ -72,7 +75,7 @@ class TrafficTrace:
         )
 
     def heaviest(self, count: int) -> list[TraceEntry]:
-        """Those with the most to compute, the lightest first, less the prefixes that a cache could hold."""
+        """The `count` requests with the most uncached tokens, shortest first, less their shared prefixes."""
         pairs = zip(self.entries, self._shared_tokens(), strict=True)
         entries = [
             TraceEntry(0.0, max(1, it.prompt_tokens - shared), it.output_tokens) for it, shared in pairs

@@ -1,7 +1,7 @@
-"""Works out what a trace does not state: the unit of its timestamps, and the size of its blocks.
+"""Infers what a trace does not state: the unit of its timestamps, and the size of its blocks.
 
-Units are 1,000 times apart and real traffic varies less than that, so the rate usually tells them apart.
-Wherever another reading is credible, the result has a doubt that names it and the option that settles it.
+Units are 1,000 times apart and real request rates vary less than that, so the rate usually identifies the
+unit. If another reading is plausible, the result has a warning that names it and the option to choose it.
 """
 
 from collections.abc import Sequence
@@ -25,18 +25,18 @@ _SIZES_TRIED = 256
 
 
 class InferredTimeUnit(NamedTuple):
-    """The unit that a trace's timestamps are read in, and any doubt about it."""
+    """The unit in which a trace's timestamps are read, with a warning if another is plausible."""
 
     unit: str
     since_1970: bool = False
-    doubt: str = ""
+    warning: str = ""
 
 
 class InferredBlockSize(NamedTuple):
-    """The tokens that each of a trace's `hash_ids` stands for, and any doubt about that."""
+    """The tokens that each of a trace's `hash_ids` stands for, with a warning if that is uncertain."""
 
     tokens: int
-    doubt: str = ""
+    warning: str = ""
 
 
 def unit_since_1970(times: Sequence[float]) -> str | None:
@@ -46,7 +46,7 @@ def unit_since_1970(times: Sequence[float]) -> str | None:
 
 
 def infer_time_unit(times: Sequence[float], published: str, *, conforms: bool) -> InferredTimeUnit:
-    """`published` is the format's own unit. `conforms` says that nothing else differs from that format."""
+    """`published` is the format's own unit. `conforms` says that the file follows the format otherwise."""
     since_1970, span = unit_since_1970(times), max(times) - min(times)
     expected = since_1970 or published
     if not span:
@@ -56,28 +56,30 @@ def infer_time_unit(times: Sequence[float], published: str, *, conforms: bool) -
     likeliest = min(rates, key=lambda unit: abs(log(rates[unit]) - log(_TYPICAL_RATE)))
     rate, unit = rates[expected], expected
     if since_1970 or published == "s":  # Only Mooncake's keys are known to be reused with other units.
-        rivals = [likeliest] * (rate < _LOW_RATE)
+        alternatives = [likeliest] * (rate < _LOW_RATE)
     else:
         too_dense = rate > _HIGH_RATE and (
             not conforms or (rate > _HIGHEST_BRIEF_RATE and seconds[expected] < _BRIEF_SECONDS)
         )
         if too_dense or (rate < _LOW_RATE and len(times) >= _FEWEST_SPARSE_REQUESTS):
             unit = likeliest
-        credible = (u for u in rates if _LOW_RATE <= rates[u] <= _HIGH_RATE and seconds[u] < _WEEK_SECONDS)
-        rivals = [likeliest, *credible, expected]
+        plausible = (u for u in rates if _LOW_RATE <= rates[u] <= _HIGH_RATE and seconds[u] < _WEEK_SECONDS)
+        alternatives = [likeliest, *plausible, expected]
         # A trace that departs from the format is usually in seconds, above all if it has fractions.
         lowest = 0 if any(time % 1 for time in times) else _LOW_RATE
         if not conforms and seconds["s"] < _YEAR_SECONDS and lowest <= rates["s"] <= _HIGH_RATE:
-            rivals.append("s")
-    rivals = [it for it in dict.fromkeys(rivals) if it != unit]
-    if not rivals:
+            alternatives.append("s")
+    alternatives = [it for it in dict.fromkeys(alternatives) if it != unit]
+    if not alternatives:
         return InferredTimeUnit(unit, bool(since_1970))
-    this, *others = (f"{UNIT_NAMES[it]} ({describe_span(len(times), seconds[it])})" for it in [unit, *rivals])
-    doubt = (
-        f"the timestamps are read as {this}, but could be {' or '.join(others)}; "
-        f"say which with --time-unit {' or '.join([unit, *rivals])}"
+    this, *others = (
+        f"{UNIT_NAMES[it]} ({describe_span(len(times), seconds[it])})" for it in [unit, *alternatives]
     )
-    return InferredTimeUnit(unit, bool(since_1970), doubt)
+    warning = (
+        f"the timestamps are read as {this}, but could be {' or '.join(others)}; "
+        f"say which with --time-unit {' or '.join([unit, *alternatives])}"
+    )
+    return InferredTimeUnit(unit, bool(since_1970), warning)
 
 
 def infer_block_tokens(rows: Sequence[TraceRow]) -> InferredBlockSize:
@@ -102,6 +104,6 @@ def infer_block_tokens(rows: Sequence[TraceRow]) -> InferredBlockSize:
         return InferredBlockSize(best)
     problem = "no block size explains how many hash_ids the prompts have"
     if all((count - 1) * BLOCK_TOKENS < length for length, count in sample):  # They may name only prefixes.
-        doubt = f"{problem}, so each is read as {BLOCK_TOKENS} tokens; give the size with --block-tokens"
-        return InferredBlockSize(BLOCK_TOKENS, doubt)
+        warning = f"{problem}, so each is read as {BLOCK_TOKENS} tokens; give the size with --block-tokens"
+        return InferredBlockSize(BLOCK_TOKENS, warning)
     raise ValueError(f"{problem}; give the tokens that each stands for with --block-tokens")
