@@ -39,10 +39,10 @@ spec:
             description: The hardware.
             properties:
               scheduling:
-                description: How to put a worker on this hardware.
+                description: How to schedule workers onto this hardware.
                 properties:
                   resourceName:
-                    description: The extended resource that stands for one device, such as `nvidia.com/gpu`.
+                    description: The extended resource for one device, such as `nvidia.com/gpu`.
                     maxLength: 317
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$
                     type: string
@@ -54,6 +54,7 @@ spec:
                   tolerations:
                     description: Taints that the workers tolerate.
                     items:
+                      description: A toleration of a node's taint.
                       properties:
                         key:
                           description: 'The taint''s key. Unset, with `Exists`: every taint.'
@@ -101,7 +102,7 @@ spec:
                     type: object
                   needsVendorImage:
                     default: false
-                    description: Whether only the vendor's image runs on it. If `images` has none, each role must name its own.
+                    description: Whether it needs the vendor's image. If `images` has none, each role must name its own.
                     type: boolean
                 type: object
               capabilities:
@@ -115,6 +116,7 @@ spec:
                   memory:
                     description: The device's tiers of memory, fastest first.
                     items:
+                      description: One kind of memory on a device.
                       properties:
                         name:
                           description: Such as `sram`, `hbm` or `ddr`.
@@ -122,13 +124,13 @@ spec:
                           pattern: ^[a-z][-a-z0-9]*$
                           type: string
                         size:
-                          description: Bytes for each device.
+                          description: Bytes per device.
                           maxLength: 32
                           minimum: 1
                           pattern: ^([1-9][0-9]*(\.[0-9]+)?|0\.0*[1-9][0-9]*)([kMGTPE]|[KMGTPE]i)?$
                           x-kubernetes-int-or-string: true
                         gigabytesPerSecond:
-                          description: Peak bandwidth for each device.
+                          description: Peak bandwidth per device.
                           maximum: 1000000000
                           minimum: 0.001
                           type: number
@@ -165,7 +167,7 @@ spec:
                         type: number
                     type: object
                   links:
-                    description: Gigabytes per second for each device, in one direction.
+                    description: Gigabytes per second per device, in one direction.
                     properties:
                       peer:
                         description: To the node's other devices.
@@ -184,7 +186,7 @@ spec:
                         type: number
                     type: object
                   devicesPerNode:
-                    description: How many devices `links.peer` joins.
+                    description: How many devices `links.peer` connects.
                     maximum: 1000000
                     minimum: 1
                     type: integer
@@ -204,6 +206,7 @@ spec:
                   sources:
                     description: Where the figures come from.
                     items:
+                      description: A publication that some of a device's figures come from.
                       properties:
                         reference:
                           description: Where the figures are published.
@@ -212,7 +215,7 @@ spec:
                           type: string
                         basis:
                           default: maker
-                          description: Whether the maker states them, someone else does, or they are worked out from what is stated.
+                          description: Whether the figures are the maker's, a third party's, or derived from published ones.
                           enum:
                           - maker
                           - secondary
@@ -228,7 +231,7 @@ spec:
                           minItems: 1
                           type: array
                         note:
-                          description: The arithmetic, or a doubt.
+                          description: The derivation, or a caveat.
                           maxLength: 512
                           pattern: ^[^\x00-\x1f]+$
                           type: string

@@ -1,4 +1,4 @@
-"""Most of a process's start is imports, and the collector would walk what they make again and again."""
+"""Speeds up a process's start, which is mostly imports, by pausing the garbage collector."""
 
 import gc
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
-    """What exists at the end is left out of later collections too, which would pause every stream."""
+    """Afterwards freezes all objects, so that later collections skip them and do not pause streams."""
     gc.disable()
     try:
         yield

@@ -1,4 +1,4 @@
-"""The `tercet` command: arguments in, errors out. Commands import what they need late, to start quickly."""
+"""The `tercet` command's arguments and dispatch. Commands import what they need late, to start quickly."""
 
 import sys
 from enum import StrEnum
@@ -21,6 +21,8 @@ app = typer.Typer(
 
 
 class RoleName(StrEnum):
+    """The roles that `tercet run` can start."""
+
     GATEWAY = "gateway"
     PREFILL = "prefill"
     DECODE = "decode"
@@ -62,30 +64,35 @@ def up(
         int, typer.Option("--port", metavar="PORT", min=0, max=65535, help="The API's port; 0 picks one.")
     ] = 8000,
     host: Annotated[
-        str, typer.Option(metavar="ADDRESS", help="The API's address. Any but loopback needs --keys.")
+        str, typer.Option(metavar="ADDRESS", help="The API's address. Other than loopback, it needs --keys.")
     ] = "127.0.0.1",
     keys: Annotated[
         Path | None,
         typer.Option(
-            metavar="PATH", help="A file with an API key a line, or a folder with one for each tenant."
+            metavar="PATH", help="A file with one API key per line, or a folder with a file per tenant."
         ),
     ] = None,
     discovery_port: Annotated[
         int | None,
         typer.Option(
-            metavar="PORT", min=0, max=65535, help="For Prometheus's discovery. Default: 9190 if free."
+            metavar="PORT",
+            min=0,
+            max=65535,
+            help="The port for Prometheus's service discovery. Default: 9190 if free.",
         ),
     ] = None,
     state_dir: Annotated[
         Path | None,
         typer.Option(
             metavar="DIR",
-            help="For cold KV, packed weights and files of MCP commands. "
+            help="The folder for cold KV, packed weights and MCP commands' files. "
             "Default: ~/.local/state/tercet/POOL. "
             "If given, the metrics addresses are listed there too.",
         ),
     ] = None,
-    cpu: Annotated[bool, typer.Option("--cpu", help="Run on the CPU, whatever the manifest names.")] = False,
+    cpu: Annotated[
+        bool, typer.Option("--cpu", help="Run on the CPU, whatever hardware the manifest names.")
+    ] = False,
 ) -> None:
     """Serve a pool on this machine, until Ctrl-C."""
     from tercet.common.signals import exit_on_stop_signals
@@ -94,13 +101,13 @@ def up(
     exit_on_stop_signals()
     from tercet.local.spawn import PrestartedGateway
 
-    with PrestartedGateway() as head_start:
+    with PrestartedGateway() as prestarted:
         with gc_paused():
             from tercet.local.processes import ApiOptions
             from tercet.local.up import serve_locally
 
         serve_locally(
-            head_start,
+            prestarted,
             file,
             ApiOptions(host, port, keys and keys.absolute()),
             discovery_port,
@@ -130,7 +137,7 @@ def render(
         typer.Option("--image", metavar="IMAGE", help="The operator's image. Default: tercet:VERSION."),
     ] = None,
     namespace: Annotated[
-        str, typer.Option("--namespace", "-n", metavar="NAME", help="For pools that name no namespace.")
+        str, typer.Option("--namespace", "-n", metavar="NAME", help="The namespace of pools that name none.")
     ] = "default",
 ) -> None:
     """Print the Kubernetes objects that the operator would make."""
@@ -160,16 +167,17 @@ def run(
 def conform(
     address: Annotated[str, typer.Argument(metavar="ADDRESS", help="An idle worker's HOST:PORT.")],
     model: Annotated[
-        str | None, typer.Option("--model", metavar="NAME", help="Which of its models. Default: the first.")
+        str | None, typer.Option("--model", metavar="NAME", help="The model to test. Default: the first.")
     ] = None,
     model_files: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="A copy of the model. Default: the source it names.")
+        Path | None, typer.Option(metavar="DIR", help="A copy of the model. Default: the worker's source.")
     ] = None,
     dial: Annotated[
         str, typer.Option(metavar="HOST[:PORT]", help="Where a decode worker can reach this command.")
     ] = "127.0.0.1",
     listen: Annotated[
-        str | None, typer.Option(metavar="HOST", help="Where to listen for it. Default: the host of --dial.")
+        str | None,
+        typer.Option(metavar="HOST", help="Where to listen for that worker. Default: the host of --dial."),
     ] = None,
     rule: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Run only this rule. May be repeated.")
@@ -183,7 +191,7 @@ def conform(
     tls_name: Annotated[
         str | None, typer.Option(metavar="NAME", help="With --tls, the worker's `trust.tls_name`.")
     ] = None,
-    timeout: Annotated[int, typer.Option(metavar="SECONDS", min=1, help="The limit for each rule.")] = 300,
+    timeout: Annotated[int, typer.Option(metavar="SECONDS", min=1, help="The time limit per rule.")] = 300,
     drain: Annotated[
         bool, typer.Option("--drain", help="At the end, wait for you to stop the worker.")
     ] = False,

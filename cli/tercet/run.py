@@ -1,4 +1,4 @@
-"""`tercet run`: be one role. Each imports only its own package, which keeps its start quick and small."""
+"""`tercet run`: runs one role. Each imports only its own package, which keeps it quick to start and small."""
 
 import os
 from collections.abc import Callable

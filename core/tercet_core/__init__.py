@@ -1,1 +1,1 @@
-"""What the roles share: resources, settings, model shapes, metric definitions and logging."""
+"""What the operator, the gateway and the workers share: manifests, engines, models, settings, runtime."""

@@ -12,7 +12,7 @@ FieldPath = Sequence[str | int]
 
 
 class TercetError(Exception):
-    """Something to put right outside the program. The message names the cause and the fix."""
+    """A problem that the user must fix. The message names the cause and the fix."""
 
     exit_code = 1
 
@@ -34,7 +34,7 @@ class FieldError(ManifestError):
 
 
 class ModelNotFoundError(TercetError):
-    """A model's files cannot be had: no such model, no access to it, or no network."""
+    """A model's files are unavailable: no such model, no access to it, or no network."""
 
     exit_code = 3
 

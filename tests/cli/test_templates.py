@@ -1,4 +1,4 @@
-"""A chat template that could answer no request is a mistake in the manifest."""
+"""A chat template that could answer no request is an error in the manifest."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""A mistake names the file, the line, the field and the fix, and nothing in a file causes a traceback."""
+"""An error names the file, the line, the field and the fix, and nothing in a file causes a traceback."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -23,7 +23,7 @@ spec:
 EXAMPLE = (Path(__file__).parents[2] / "deploy/examples/own-hardware.yaml").read_bytes()
 
 
-def complaints(text):
+def errors(text):
     with pytest.raises(ManifestError) as caught:
         parse_manifest(text if isinstance(text, bytes) else text.encode(), "pool.yaml")
     return str(caught.value).splitlines()
@@ -51,10 +51,10 @@ def complaints(text):
         ("gateway: {auth: {mode: none, secretName: keys}}", "gateway.auth", "remove one of them"),
     ],
 )
-def test_a_mistake_is_one_line_with_its_place_and_fix(line, field, fix):
-    (complaint,) = complaints(f"{POOL}  {line}\n")
-    assert complaint.startswith(f"pool.yaml:7: spec.{field}: ")
-    assert fix in complaint
+def test_an_error_is_one_line_with_its_place_and_fix(line, field, fix):
+    (error,) = errors(f"{POOL}  {line}\n")
+    assert error.startswith(f"pool.yaml:7: spec.{field}: ")
+    assert fix in error
 
 
 @pytest.mark.parametrize(
@@ -71,9 +71,9 @@ def test_a_mistake_is_one_line_with_its_place_and_fix(line, field, fix):
     ],
 )
 def test_a_file_with_no_pool_of_ours_names_the_api_version(text):
-    (complaint,) = complaints(text)
-    assert complaint.startswith("pool.yaml")
-    assert "tercet.dev/v1alpha1" in complaint
+    (error,) = errors(text)
+    assert error.startswith("pool.yaml")
+    assert "tercet.dev/v1alpha1" in error
 
 
 @pytest.mark.parametrize(
@@ -93,23 +93,23 @@ def test_a_file_with_no_pool_of_ours_names_the_api_version(text):
     ids=range(10),
 )
 def test_a_file_that_cannot_be_read_says_why(text, words):
-    (complaint,) = complaints(text)
-    assert words in complaint
+    (error,) = errors(text)
+    assert words in error
 
 
-def test_one_run_shows_every_mistake_up_to_a_limit():
-    assert [line.split(":")[1] for line in complaints(POOL + "  zzz: 1\n  decode: {threads: 0}\n")] == [
+def test_one_run_shows_every_error_up_to_a_limit():
+    assert [line.split(":")[1] for line in errors(POOL + "  zzz: 1\n  decode: {threads: 0}\n")] == [
         "7",
         "8",
     ]
-    assert len(complaints(POOL + "".join(f"  field{n}: 1\n" for n in range(500)))) == MAX_SHOWN
+    assert len(errors(POOL + "".join(f"  field{n}: 1\n" for n in range(500)))) == MAX_SHOWN
 
 
 def test_files_past_the_limits_are_refused():
     doubling = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 40))
-    assert "aliases expand" in complaints(doubling)[0]
-    assert "levels deep" in complaints("[" * 100_000)[0]
-    assert "larger than 2 MiB" in complaints(POOL + "#" * MAX_BYTES)[0]
+    assert "aliases expand" in errors(doubling)[0]
+    assert "levels deep" in errors("[" * 100_000)[0]
+    assert "larger than 2 MiB" in errors(POOL + "#" * MAX_BYTES)[0]
 
 
 PIECES = [

@@ -1,1 +1,1 @@
-"""`tercet up`: a pool as processes on this machine. `up` tells the story."""
+"""`tercet up`: a pool as processes on this machine. Start at `up.py`."""

@@ -23,17 +23,17 @@ PROMPT = (
 
 def ready_banner(children: Sequence[ChildProcess], model_folder: Path, discovery_url: str) -> str:
     """`model_folder` has the files of the pool's first model."""
-    (gateway,) = (each.member.settings for each in children if each.member.role == "gateway")
+    (gateway,) = (each.spec.settings for each in children if each.spec.role == "gateway")
     assert isinstance(gateway, GatewaySettings)
     host = f"[{host}]" if ":" in (host := connect_address(gateway.host)) else host
     url = f"http://{host}:{gateway.port}/v1"
     keys = f"a key from {gateway.keys_dir}" if gateway.keys_dir else "no API key"
     header = ' -H "Authorization: Bearer $KEY"' if gateway.keys_dir else ""
-    width = max(len(child.member.name) for child in children)
+    width = max(len(child.spec.name) for child in children)
     return "\n".join(
         [
             "",
-            *(f"  {child.member.name:{width}}  {_describe(child)}" for child in children),
+            *(f"  {child.spec.name:{width}}  {_describe(child)}" for child in children),
             "",
             f"Prometheus can discover them at {discovery_url} (http_sd_configs).",
             *_path_advice(),
@@ -53,7 +53,7 @@ def _path_advice() -> Iterator[str]:
 
 
 def _describe(child: ChildProcess) -> str:
-    settings = child.member.settings
+    settings = child.spec.settings
     text = f"pid {child.pid:<7}  metrics http://{LOOPBACK}:{settings.metrics_port}/metrics"
     if isinstance(settings, ToolSettings):
         return f"{text}  for {', '.join([*settings.builtin, *(it.name for it in settings.servers)])}"

@@ -1,4 +1,4 @@
-"""One role as a child process: start it, pass on what it prints, stop it, and say how it ended."""
+"""Runs one process of the pool: starts it, relays its output, stops it, and reports how it ended."""
 
 import asyncio
 import signal
@@ -14,10 +14,12 @@ _ERROR_PREFIX = "error: "
 
 
 class ChildProcess:
-    def __init__(self, member: ProcessSpec, waiting: Process | None = None) -> None:
-        """`waiting` is a process of its role that has had no settings yet."""
-        self.member = member
-        self._waiting = waiting
+    """A child of `tercet up`, which can be started again after it ends."""
+
+    def __init__(self, spec: ProcessSpec, prestarted: Process | None = None) -> None:
+        """`prestarted` is a running process of the same role that still waits for its settings."""
+        self.spec = spec
+        self._prestarted = prestarted
         self._process: Process | None = None
         self._errors: list[str] = []
 
@@ -27,32 +29,32 @@ class ChildProcess:
 
     async def start(self) -> None:
         self._errors = []
-        program, waiting, self._waiting = self.member.program, self._waiting, None
+        program, prestarted, self._prestarted = self.spec.program, self._prestarted, None
         try:
             if program:
                 self._process = await spawn("tercet.local.watchdog", program.command, program.env)
             else:
-                self._process = waiting or await spawn_role(self.member.role, self.member.secret_variables)
+                self._process = prestarted or await spawn_role(self.spec.role, self.spec.secret_variables)
         except OSError as error:
-            raise TercetError(f"cannot start {self.member.name}: {error.strerror}") from None
+            raise TercetError(f"cannot start {self.spec.name}: {error.strerror}") from None
         assert self._process.stdin
         if not program:
-            self._process.stdin.write(self.member.settings.to_json().encode() + b"\n")
+            self._process.stdin.write(self.spec.settings.to_json().encode() + b"\n")
 
     async def run(self) -> TercetError:
-        """Passes on its output until it ends. Its last words are returned instead, to be said only once."""
+        """Relays the output until the process ends. Its `error:` lines are returned instead of printed."""
         assert self._process and self._process.stdin and self._process.stdout
         while not self._process.stdout.at_eof():
             with suppress(ValueError):  # A line past the limit is dropped.
-                self._pass_on((await self._process.stdout.readline()).decode(errors="replace"))
+                self._relay((await self._process.stdout.readline()).decode(errors="replace"))
         code = await self._process.wait()
         self._process.stdin.close()
-        error = TercetError(f"{self.member.name} {self._describe_end(code)}")
+        error = TercetError(f"{self.spec.name} {self._describe_end(code)}")
         error.exit_code = max(code, 1)
         return error
 
     async def stop(self, seconds: float) -> None:
-        """SIGTERM, and SIGKILL if it is still there after `seconds`."""
+        """Sends SIGTERM, and SIGKILL if the process still runs after `seconds`."""
         if self._process is None:
             return
         self.send(signal.SIGTERM)
@@ -65,12 +67,12 @@ class ChildProcess:
         if self._process:
             send_signal(self._process, number)
 
-    def _pass_on(self, line: str) -> None:
+    def _relay(self, line: str) -> None:
         if line.startswith(_ERROR_PREFIX):
             self._errors.append(line.removeprefix(_ERROR_PREFIX).strip())
         elif line:
-            names_itself = self.member.name == self.member.role and not self.member.program
-            label = "" if names_itself else f"[{self.member.name}] "
+            names_itself = self.spec.name == self.spec.role and not self.spec.program
+            label = "" if names_itself else f"[{self.spec.name}] "
             with suppress(OSError):
                 print(label + line.rstrip(), file=sys.stderr, flush=True)
 

@@ -1,4 +1,4 @@
-"""The API keys and the tools' secrets that a pool needs on one machine. Checked before it starts."""
+"""Checks the API keys, the tools' secrets and the MCP commands' paths before a local pool starts."""
 
 import ipaddress
 from collections.abc import Mapping, Sequence
@@ -29,7 +29,7 @@ def require_keys(api: ApiOptions) -> None:
 
 
 def require_secrets(pool: InferencePool, environment: Mapping[str, str]) -> None:
-    """There are no Secrets here, so the variables that a tool worker's pod would get must be the user's."""
+    """One machine has no Secrets, so the user must set the variables that a tool worker's pod would get."""
     variables = secret_variables(pool.spec.tools) if pool.spec.tools else {}
     lines = [
         f"spec.tools needs the entry {entry.key} of the Secret {entry.name}; "
@@ -42,8 +42,8 @@ def require_secrets(pool: InferencePool, environment: Mapping[str, str]) -> None
 
 
 def protected_paths(pool: InferencePool, api: ApiOptions, state_dir: Path) -> list[Path]:
-    """The API keys, the hub's tokens and the tenants' data, with links followed."""
-    # Only here, because it reads the environment once, and the pool's variables must be in it.
+    """What no MCP command may reach: the API keys, the hub's tokens and the tenants' data."""
+    # Imported late: the hub reads the environment at import, and the pool's variables must be set by then.
     from huggingface_hub.constants import HF_STORED_TOKENS_PATH, HF_TOKEN_PATH
 
     paths = [Path(HF_TOKEN_PATH), Path(HF_STORED_TOKENS_PATH), commands_dir(state_dir)]
@@ -54,7 +54,7 @@ def protected_paths(pool: InferencePool, api: ApiOptions, state_dir: Path) -> li
 
 
 def require_safe_grants(pool: InferencePool, protected: Sequence[Path]) -> None:
-    """A tool worker would refuse these too, but only in its log."""
+    """Refuses grants that overlap a protected path. A tool worker would report that only in its log."""
     for server in pool.spec.tools.mcp_servers if pool.spec.tools else ():
         for grant in server.paths or ():
             path = Path(grant.path).resolve()

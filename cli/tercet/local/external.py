@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import count, islice
 
-from tercet.local.environment import inherited_by
+from tercet.local.spawn import inherited_by
 from tercet_core.engines.driver import EngineDriver, WorkerCommand
 from tercet_core.resources.accelerator import NVIDIA_GPU
 

@@ -24,20 +24,22 @@ NAMESPACE = "local"
 """Dashboards and alerts tell pools apart by namespace and name."""
 
 
-def list_targets(layout: ProcessPlan) -> str:
-    """Our own processes label their series with pool and role. `instance` stays the same from run to run."""
+def list_targets(plan: ProcessPlan) -> str:
+    """The list as JSON. Tercet's processes label their own series with pool and role; others get labels."""
     groups = [
         {
-            "targets": [f"{LOOPBACK}:{member.settings.metrics_port}"],
-            "labels": {"namespace": NAMESPACE, "instance": f"{member.settings.pool}-{member.name}"}
-            | ({"pool": member.settings.pool, "role": member.role} if member.program else {}),
+            "targets": [f"{LOOPBACK}:{process.settings.metrics_port}"],
+            "labels": {"namespace": NAMESPACE, "instance": f"{process.settings.pool}-{process.name}"}
+            | ({"pool": process.settings.pool, "role": process.role} if process.program else {}),
         }
-        for member in layout.processes
+        for process in plan.processes
     ]
     return json.dumps(groups, indent=2) + "\n"
 
 
 class TargetServer(ThreadingTCPServer):
+    """Serves the list of targets to Prometheus's HTTP service discovery."""
+
     allow_reuse_address = True
     daemon_threads = True
     targets = "[]\n"
@@ -48,6 +50,8 @@ class TargetServer(ThreadingTCPServer):
 
 
 class _TargetsHandler(BaseHTTPRequestHandler):
+    """Answers one request to a `TargetServer`."""
+
     server: TargetServer
     timeout = 10
 
@@ -68,12 +72,12 @@ class _TargetsHandler(BaseHTTPRequestHandler):
         self.wfile.write(self.server.targets.encode())
 
     def log_message(self, *_: object) -> None:
-        """Prometheus asks every few seconds."""
+        """Logs nothing, because Prometheus asks every few seconds."""
 
 
 @contextmanager
 def serve_discovery(port: int | None) -> Iterator[TargetServer]:
-    """With no port: the usual one, or any if that is taken, so that a second pool still starts."""
+    """With no port given, uses the default, or any port if that is taken, so that a second pool starts."""
     with bind_discovery(port) as server:
         threading.Thread(target=server.serve_forever, args=(0.1,), daemon=True).start()
         try:

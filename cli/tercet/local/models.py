@@ -58,7 +58,7 @@ def _fetch_weights(model: ModelSettings) -> LocalModel:
 
 
 def discard_partial_downloads() -> None:
-    """The hub's client never resumes another process's file, so ours would take up the disk for good."""
+    """Deletes this process's unfinished downloads. The hub's client would never resume or remove them."""
     for file in psutil.Process().open_files():
         if file.path.endswith(".incomplete"):
             Path(file.path).unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""Finding ports for a pool's processes, and saying why one cannot be had."""
+"""Reserves ports for a pool's processes, and explains why a port is unavailable."""
 
 import errno
 import os
@@ -12,7 +12,7 @@ from tercet_core.errors import TercetError
 
 @contextmanager
 def reserve_port(port: int, host: str = LOOPBACK) -> Iterator[int]:
-    """Keeps a port, or with 0 any free one, from being picked for something else."""
+    """Binds a port, or with 0 any free one, so that nothing else takes it meanwhile."""
     try:
         holder = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
@@ -33,6 +33,6 @@ def _reason(error: OSError) -> str:
 
 
 def free_ports(held: ExitStack) -> Iterator[int]:
-    """All different, since each is held until `held` is closed."""
+    """Yields distinct free ports. Each stays reserved until `held` is closed."""
     while True:
         yield held.enter_context(reserve_port(0))

@@ -1,7 +1,7 @@
-"""Starting a child's process, and the gateway's ahead of time.
+"""Starts child processes, each with only the credentials that it needs, and the gateway's ahead of time.
 
-Every pool has one gateway, and it needs no settings to import its modules. So it does that on another core
-while `tercet up` imports its own and reads the manifest. This module must stay quick to import.
+Every pool has one gateway, which needs no settings to import its modules. It does that on another core while
+`tercet up` imports its own and reads the manifest. So this module must stay quick to import.
 """
 
 import asyncio
@@ -15,14 +15,27 @@ from contextlib import suppress
 from typing import Self
 
 from tercet.common.signals import exit_on_stop_signals, stop_signals
-from tercet.local.environment import inherited_by
 from tercet_core.runtime.logs import FORMAT_VARIABLE
 
 _MAX_LINE_BYTES = 2**20
+_SECRET_PREFIX = "TERCET_SECRET_"
+_CLIENT_KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "VLLM_API_KEY")
+"""A shell that talks to the pool has a tenant's key in one of these."""
+_HUB_TOKENS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
+
+
+def inherited_by(role: str, environment: Mapping[str, str], secrets: Collection[str] = ()) -> dict[str, str]:
+    """The environment without credentials that the role does not use. `secrets` names those that it does."""
+    unused = (*_CLIENT_KEYS, *(_HUB_TOKENS if role == "tools" else ()))
+    return {
+        name: value
+        for name, value in environment.items()
+        if name in secrets or not (name in unused or name.startswith(_SECRET_PREFIX))
+    }
 
 
 async def spawn(module: str, arguments: Sequence[str], env: Mapping[str, str]) -> Process:
-    """In a session of its own, so that Ctrl-C reaches only the supervisor, which stops roles in order."""
+    """Starts a module in a new session, so that Ctrl-C reaches only the supervisor."""
     return await asyncio.create_subprocess_exec(
         # -P: a file in the current folder must not stand in for a module.
         *(sys.executable, "-P", "-m", module, *arguments),
@@ -36,7 +49,7 @@ async def spawn(module: str, arguments: Sequence[str], env: Mapping[str, str]) -
 
 
 async def spawn_role(role: str, secrets: Collection[str] = ()) -> Process:
-    """It waits for its settings on standard input. `secrets` name the variables of its Secrets."""
+    """Starts `tercet run ROLE`, which waits for its settings on standard input."""
     env = {FORMAT_VARIABLE: "text", **inherited_by(role, os.environ, secrets)}
     return await spawn("tercet", ("run", role, "--supervised"), env)
 
@@ -49,13 +62,13 @@ def send_signal(process: Process, number: signal.Signals) -> None:
 
 
 class PrestartedGateway:
-    """A context manager that starts the gateway's process, and ends it unless a supervisor has taken it."""
+    """Starts the gateway's process early, and kills it on exit unless a supervisor has taken it over."""
 
     def __enter__(self) -> Self:
         self._runner = asyncio.Runner()
         self._environment = dict(os.environ)
         self._gateway: Process | None = None
-        deferred: list[int] = []  # Until there is a process for their handler to end.
+        deferred: list[int] = []  # Signals wait until there is a process for their handler to kill.
         for number in stop_signals():
             signal.signal(number, lambda received, _: deferred.append(received))
         with suppress(OSError):  # The supervisor tries again, and explains.
@@ -66,7 +79,7 @@ class PrestartedGateway:
         return self
 
     def kill_gateway(self) -> None:
-        """For a signal handler, which cannot run the loop."""
+        """Kills and reaps the gateway without the event loop, which a signal handler cannot run."""
         if self._gateway:
             logging.getLogger("asyncio").disabled = True  # It would warn that its child was reaped here.
             send_signal(self._gateway, signal.SIGKILL)
@@ -80,7 +93,7 @@ class PrestartedGateway:
     def run(self, supervise: Callable[[Process | None], Coroutine[None, None, None]]) -> None:
         """Like `asyncio.run`, on the loop that has the gateway's pipes.
 
-        `supervise` gets no process if the pool has changed the environment, which only a new one can have.
+        `supervise` gets no process if the pool's `env` has changed the environment since the gateway started.
         """
         if os.environ != self._environment:
             self._discard()

@@ -16,7 +16,7 @@ def prepare_state_dir(pool: InferencePool, given: Path | None) -> Path:
 
     Unless one is given, nothing is made for a pool that keeps nothing on disk.
     """
-    state_dir = given.absolute() if given else _usual(pool)
+    state_dir = given.absolute() if given else _default_dir(pool)
     folders = [state_dir] if given else []
     for group in worker_groups(pool.spec):
         if group.enabled and group.spec.kv_cache.cold:
@@ -32,8 +32,8 @@ def prepare_state_dir(pool: InferencePool, given: Path | None) -> Path:
     return state_dir
 
 
-def _usual(pool: InferencePool) -> Path:
-    """Relative if the user has no home. A relative XDG_STATE_HOME is ignored, as its specification says."""
+def _default_dir(pool: InferencePool) -> Path:
+    """A relative path if the user has no home. The XDG specification ignores a relative XDG_STATE_HOME."""
     root = Path(os.environ.get("XDG_STATE_HOME", ""))
     if not root.is_absolute():
         root = Path(os.path.expanduser("~/.local/state"))  # noqa: PTH111 - never raises
@@ -45,7 +45,7 @@ def _make_writable(folder: Path) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):  # It costs only pages, and may have room later.
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):  # A full disk only loses cached pages, for now.
             return
         cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
         raise TercetError(f"cannot write to {folder}: {cause}; choose another --state-dir") from None

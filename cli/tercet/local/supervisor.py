@@ -1,7 +1,7 @@
-"""Keeps a pool's processes running until it is told to stop.
+"""Keeps a pool's processes running until a signal stops them.
 
-Until the pool has been ready once, a child that ends ends the pool: the cause is nearly always in the
-manifest or the machine, and would come back. After that, a child is restarted at the same address.
+If a child ends before the pool has first been ready, the pool stops: the cause is nearly always in the
+manifest or the machine, and would recur. After that, a child is restarted at the same address.
 """
 
 import asyncio
@@ -22,33 +22,35 @@ FIRST_DELAY_SECONDS = 0.25
 MAX_DELAY_SECONDS = 30.0
 STABLE_SECONDS = 60.0
 _EXIT_SECONDS = 2.0
-_PROGRAM_EXIT_SECONDS = 15.0
-"""vLLM and tool workers have processes of their own to stop, and files to remove."""
+_SLOW_EXIT_SECONDS = 15.0
+"""Third-party servers and tool workers have processes of their own to stop, and files to remove."""
 _SAVE_SECONDS = FLUSH_SECONDS + 2 * _EXIT_SECONDS
 """A worker closes its server before the flush, whose last write may start just before the time is up."""
 _POLL_SECONDS = 0.05
-_ECHO_SECONDS = 1.0
-"""make passes on a signal that its process group also got. A second signal this soon is only an echo."""
+_DUPLICATE_SIGNAL_SECONDS = 1.0
+"""make forwards a signal that its process group also got. A second signal this soon is that duplicate."""
 
 
 def restart_delay(last_delay: float, lived_seconds: float) -> float:
-    """Doubles while a child keeps dying young."""
+    """The delay doubles while a child keeps ending within `STABLE_SECONDS`."""
     if lived_seconds >= STABLE_SECONDS:
         return FIRST_DELAY_SECONDS
     return min(max(2 * last_delay, FIRST_DELAY_SECONDS), MAX_DELAY_SECONDS)
 
 
 class ProcessSupervisor:
+    """Starts, restarts and stops the processes of a `ProcessPlan`."""
+
     def __init__(
         self,
-        layout: ProcessPlan,
+        plan: ProcessPlan,
         on_ready: Callable[[Sequence[ChildProcess]], None],
         gateway: Process | None = None,
     ) -> None:
-        self._gateway = ChildProcess(layout.gateway, gateway)
-        self._workers = [ChildProcess(member) for member in layout.workers]
+        self._gateway = ChildProcess(plan.gateway, gateway)
+        self._workers = [ChildProcess(spec) for spec in plan.workers]
         self._children = [self._gateway, *self._workers]
-        self._stop_seconds = layout.gateway.settings.stop_seconds
+        self._stop_seconds = plan.gateway.settings.stop_seconds
         self._on_ready = on_ready
         self._was_ready = False
         self._stopping = asyncio.Event()
@@ -57,7 +59,7 @@ class ProcessSupervisor:
         self._failure: TercetError | None = None
 
     async def run(self) -> None:
-        """Returns, or raises why the pool could not start, once every child is gone."""
+        """Returns once every child has ended. Raises the cause if the pool could not start."""
         for number in stop_signals():
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
         async with asyncio.TaskGroup() as group:
@@ -75,16 +77,16 @@ class ProcessSupervisor:
     async def _stop_workers(self) -> None:
         saving = [worker for worker in self._workers if self._was_ready and _has_cold_tier(worker)]
         if saving and not self._killed:
-            _say(f"saving KV pages to disk, for up to {FLUSH_SECONDS:g} s; Ctrl-C again skips that")
+            _notify(f"saving KV pages to disk, for up to {FLUSH_SECONDS:g} s; Ctrl-C again skips that")
         await asyncio.gather(
             *(it.stop(_SAVE_SECONDS if it in saving else _exit_seconds(it)) for it in self._workers)
         )
 
     def _on_signal(self) -> None:
         if not self._stopping.is_set():
-            _say("stopping")
+            _notify("stopping")
             self._stop()
-        elif time.monotonic() - self._stopping_since > _ECHO_SECONDS:
+        elif time.monotonic() - self._stopping_since > _DUPLICATE_SIGNAL_SECONDS:
             self._killed = True
             for child in self._children:
                 child.send(signal.SIGKILL)
@@ -104,7 +106,7 @@ class ProcessSupervisor:
                 self._stop(end)
                 return
             delay = restart_delay(delay, time.monotonic() - started)
-            _say(f"{end}; starting it again in {delay:g} s")
+            _notify(f"{end}; starting it again in {delay:g} s")
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._stopping.wait(), delay)
 
@@ -118,7 +120,7 @@ class ProcessSupervisor:
         return await child.run()
 
     async def _announce_when_ready(self) -> None:
-        settings = self._gateway.member.settings
+        settings = self._gateway.spec.settings
         while not await _is_ready(connect_address(settings.host), settings.port):  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
         self._was_ready = True
@@ -126,12 +128,12 @@ class ProcessSupervisor:
 
 
 def _has_cold_tier(worker: ChildProcess) -> bool:
-    settings = worker.member.settings
+    settings = worker.spec.settings
     return isinstance(settings, WorkerSettings) and bool(settings.cold_bytes)
 
 
 def _exit_seconds(worker: ChildProcess) -> float:
-    return _PROGRAM_EXIT_SECONDS if worker.member.program or worker.member.role == "tools" else _EXIT_SECONDS
+    return _SLOW_EXIT_SECONDS if worker.spec.program or worker.spec.role == "tools" else _EXIT_SECONDS
 
 
 async def _is_ready(host: str, port: int) -> bool:
@@ -148,6 +150,6 @@ async def _is_ready(host: str, port: int) -> bool:
         return False
 
 
-def _say(message: str) -> None:
+def _notify(message: str) -> None:
     with suppress(OSError):
         print(f"tercet: {message}", file=sys.stderr, flush=True)

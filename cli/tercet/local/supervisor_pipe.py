@@ -1,6 +1,6 @@
-"""A child's end of its tie to `tercet up`.
+"""Reads a child's settings from `tercet up`, and exits the child when `tercet up` exits.
 
-The supervisor writes the child's settings to its standard input as one line, and keeps the pipe open. However
+The supervisor writes the settings to the child's standard input as one line, and keeps the pipe open. However
 the supervisor ends, even by SIGKILL, the system closes the pipe. That works on any Unix.
 """
 
@@ -12,7 +12,7 @@ import threading
 def attach_to_supervisor() -> bytes:
     """Returns the settings. From then on, this process ends as soon as its supervisor does."""
     settings = sys.stdin.buffer.readline()
-    threading.Thread(target=_exit_when_closed, name="lifeline", daemon=True).start()
+    threading.Thread(target=_exit_when_closed, name="supervisor-pipe", daemon=True).start()
     return settings
 
 

@@ -30,7 +30,7 @@ DEMO = Path(__file__).with_name("demo.yaml")
 
 
 def serve_locally(
-    head_start: PrestartedGateway,
+    prestarted: PrestartedGateway,
     file: Path | None,
     api: ApiOptions,
     discovery_port: int | None,
@@ -42,17 +42,17 @@ def serve_locally(
     file = file or DEMO
     manifest = load_manifest(file, local=True)
     pool = _only_pool(manifest, file)
-    # Here too, not only in the children: these variables may say how to reach the hub.
+    # This process needs the pool's variables too, because they may say how to reach the hub.
     os.environ.update(pool_environment(pool.spec.env, os.environ))
     if cpu:
         pool = on_cpu(pool, manifest.accelerators)
     require_hardware(pool, manifest.accelerators)
     require_secrets(pool, os.environ)
     with reserve_port(api.port, api.host), bind_discovery(discovery_port):
-        pass  # Better to hear of a taken port before a download than after.
+        pass  # Report a port that is in use before the download, and not after it.
     state = prepare_state_dir(pool, state_dir)
     require_safe_grants(pool, protected := protected_paths(pool, api, state))
-    exit_on_stop_signals(head_start.kill_gateway, discard_partial_downloads)
+    exit_on_stop_signals(prestarted.kill_gateway, discard_partial_downloads)
     try:
         models = fetch_models(pool, manifest.accelerators)
     except ManifestError as error:
@@ -66,7 +66,7 @@ def serve_locally(
         with ExitStack() as held:
             port = held.enter_context(reserve_port(api.port, api.host))
             discovery = running.enter_context(serve_discovery(discovery_port))
-            layout = plan_processes(
+            plan = plan_processes(
                 pool,
                 manifest.accelerators,
                 api=replace(api, port=port),
@@ -78,11 +78,11 @@ def serve_locally(
                 environment=os.environ,
                 protected=protected,
             )
-        discovery.targets = list_targets(layout)
+        discovery.targets = list_targets(plan)
         if state_dir is not None:
             running.enter_context(targets_file(discovery.targets, state_dir))
         try:
-            head_start.run(lambda gateway: ProcessSupervisor(layout, announce, gateway).run())
+            prestarted.run(lambda gateway: ProcessSupervisor(plan, announce, gateway).run())
         finally:
             for number in stop_signals():  # Nothing is left to stop.
                 signal.signal(number, signal.SIG_IGN)

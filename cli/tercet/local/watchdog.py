@@ -1,7 +1,7 @@
-"""Becomes a program that is not ours, and sees to it that none of its processes outlives it or `tercet up`.
+"""Runs a third-party program so that none of its processes outlives it or `tercet up`.
 
-The supervisor starts this as the leader of a session, and keeps its standard input open. A watcher stays
-behind, and ends the leader's process group once the leader has ended or the pipe has closed.
+The supervisor starts this module as a session leader, and keeps its standard input open. The module forks a
+watcher and execs the program. The watcher kills the process group when the program ends or the pipe closes.
 """
 
 import os
@@ -34,7 +34,7 @@ def _watch(leader: int) -> None:
     while os.getppid() == leader and not select.select([sys.stdin], [], [], _POLL_SECONDS)[0]:
         pass
     with suppress(ProcessLookupError, PermissionError):
-        # Python's resource tracker ignores this one, and removes shared memory once the others have ended.
+        # Python's resource tracker ignores SIGTERM, and removes shared memory once the others have ended.
         os.killpg(leader, signal.SIGTERM)
         for _ in range(_GRACE_POLLS):
             time.sleep(_POLL_SECONDS)

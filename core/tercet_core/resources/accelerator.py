@@ -20,6 +20,8 @@ NVIDIA_GPU: Final = "nvidia.com/gpu"
 
 
 class EngineImages(Section):
+    """An AcceleratorClass's worker image for each engine."""
+
     tercet: Image | None = None
     """For `engine: tercet`. Unset: the operator's image."""
     vllm: Image | None = None
@@ -27,8 +29,10 @@ class EngineImages(Section):
 
 
 class AcceleratorScheduling(Section):
+    """How to schedule workers onto a kind of hardware, and what runs there."""
+
     resource_name: ResourceName | None = None
-    """The extended resource that stands for one device, such as `nvidia.com/gpu`."""
+    """The extended resource for one device, such as `nvidia.com/gpu`."""
     node_selector: Map[str] = Field(default_factory=dict)
     """Labels that a node must have."""
     tolerations: list[Toleration] = Field(default_factory=list)
@@ -38,12 +42,14 @@ class AcceleratorScheduling(Section):
     images: EngineImages = EngineImages()
     """The workers' image for each engine."""
     needs_vendor_image: bool = False
-    """Whether only the vendor's image runs on it. If `images` has none, each role must name its own."""
+    """Whether it needs the vendor's image. If `images` has none, each role must name its own."""
 
 
 class AcceleratorSpec(Section):
+    """The `spec` of an AcceleratorClass."""
+
     scheduling: AcceleratorScheduling = AcceleratorScheduling()
-    """How to put a worker on this hardware."""
+    """How to schedule workers onto this hardware."""
     capabilities: DeviceCapabilities = DeviceCapabilities()
     """What one device can do. It has no effect on pods."""
 

@@ -1,7 +1,7 @@
-"""What every part of a resource shares.
+"""The base class and the validators of every part of a resource.
 
-`tercet validate` and the API server must accept the same manifests. So each kind of check here is declared
-once and yields both a pydantic validator and the schema keyword or CEL rule that says the same.
+`tercet validate` and the API server must accept the same manifests. So each kind of check is declared once,
+and gives both a pydantic validator and the equivalent schema keyword or CEL rule.
 """
 
 import re
@@ -28,7 +28,7 @@ API_VERSION: Final = f"{GROUP}/{VERSION}"
 
 @dataclass(frozen=True)
 class ValidationRule:
-    """A check across the fields of a section, in CEL for the API server and in Python for us."""
+    """A check across the fields of a section, in CEL for the API server and in Python for Tercet."""
 
     message: str
     cel: str
@@ -44,7 +44,7 @@ class ValidationRule:
 
 
 class Section(BaseModel):
-    """Fields are camelCase in manifests and snake_case in Python. As in Kubernetes, null means absent."""
+    """An object in a manifest. Its fields are camelCase there, and null means absent, as in Kubernetes."""
 
     model_config = ConfigDict(
         alias_generator=to_camel,
@@ -57,7 +57,7 @@ class Section(BaseModel):
     rules: ClassVar[tuple[ValidationRule, ...]] = ()
 
     def to_dict(self) -> dict[str, Any]:
-        """As Kubernetes spells it."""
+        """The section as a manifest spells it."""
         return self.model_dump(mode="json", by_alias=True, exclude_none=True)
 
     @model_validator(mode="before")
@@ -87,7 +87,7 @@ class Section(BaseModel):
 
 @dataclass(frozen=True)
 class StringFormat:
-    """Annotates a string with its form. The pattern must mean the same to Python and to Go."""
+    """Annotates a string with its pattern, which must mean the same in Python and in Go."""
 
     pattern: str
     max_length: int
@@ -108,7 +108,7 @@ class StringFormat:
 
 
 class UniqueNames:
-    """Annotates a list of sections that are told apart by `name`."""
+    """Annotates a list of sections in which each has a different `name`."""
 
     @staticmethod
     def check(items: list[Any]) -> list[Any]:
@@ -135,7 +135,7 @@ def _without_nulls(value: object) -> object:
 
 _Value = TypeVar("_Value")
 Map = Annotated[dict[str, _Value], BeforeValidator(_without_nulls)]
-"""Keys of the user's choice. Here too, null means absent."""
+"""A mapping whose keys the user chooses. A null value means absent."""
 
 _LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _SUBDOMAIN = rf"{_LABEL}(\.{_LABEL})*"

@@ -1,4 +1,4 @@
-"""What a device can do, and who says so. A figure that is not known is left out, never guessed."""
+"""A device's published figures and their sources. An unknown figure is left out, never guessed."""
 
 from collections.abc import Iterator
 from typing import Annotated, Literal
@@ -17,15 +17,19 @@ FigureName = Annotated[
 
 
 class MemoryTier(Section):
+    """One kind of memory on a device."""
+
     name: Annotated[str, StringFormat("[a-z][-a-z0-9]*", 63, "write it like hbm")]
     """Such as `sram`, `hbm` or `ddr`."""
     size: Size | None = None
-    """Bytes for each device."""
+    """Bytes per device."""
     gigabytes_per_second: Figure | None = None
-    """Peak bandwidth for each device."""
+    """Peak bandwidth per device."""
 
 
 class Teraflops(Section):
+    """A device's dense peak compute for each number format."""
+
     bf16: Figure | None = None
     """With 16-bit floats."""
     fp8: Figure | None = None
@@ -37,6 +41,8 @@ class Teraflops(Section):
 
 
 class LinkBandwidths(Section):
+    """A device's links, in gigabytes per second in one direction."""
+
     peer: Figure | None = None
     """To the node's other devices."""
     host: Figure | None = None
@@ -46,17 +52,21 @@ class LinkBandwidths(Section):
 
 
 class FigureSource(Section):
+    """A publication that some of a device's figures come from."""
+
     reference: Line
     """Where the figures are published."""
     basis: Literal["maker", "secondary", "derived"] = "maker"
-    """Whether the maker states them, someone else does, or they are worked out from what is stated."""
+    """Whether the figures are the maker's, a third party's, or derived from published ones."""
     figures: Annotated[list[FigureName], Field(min_length=1, max_length=64)]
     """The fields that it gives, such as `watts`, `teraflops` or `memory.hbm.size`."""
     note: Line | None = None
-    """The arithmetic, or a doubt."""
+    """The derivation, or a caveat."""
 
 
 class DeviceCapabilities(Section):
+    """What one device can do. The planner reads it."""
+
     product: Line | None = None
     """The device that the figures are for."""
     memory: Annotated[list[MemoryTier], Field(max_length=8), UniqueNames()] = Field(default_factory=list)
@@ -64,9 +74,9 @@ class DeviceCapabilities(Section):
     teraflops: Teraflops = Teraflops()
     """Dense peak compute for each number format."""
     links: LinkBandwidths = LinkBandwidths()
-    """Gigabytes per second for each device, in one direction."""
+    """Gigabytes per second per device, in one direction."""
     devices_per_node: Count | None = None
-    """How many devices `links.peer` joins."""
+    """How many devices `links.peer` connects."""
     dataflow: bool | None = None
     """Whether a step runs as one fused program, with no kernels to launch."""
     watts: Figure | None = None
@@ -87,7 +97,7 @@ class DeviceCapabilities(Section):
                 yield group, value
 
     def source_of(self, figure: str) -> FigureSource | None:
-        """The one that names it most exactly."""
+        """The source that names the figure, or else the closest section above it."""
         named = {name: source for source in self.sources for name in source.figures}
         while figure and figure not in named:
             figure = figure.rpartition(".")[0]

@@ -1,4 +1,4 @@
-"""How a pool is reached, and by whom."""
+"""The sections that say how a pool is reached: its Service, its NetworkPolicies and mutual TLS."""
 
 from typing import Annotated, Literal
 
@@ -11,18 +11,20 @@ _Class = Annotated[str, StringFormat("[!-~]+", 317, "write it like example.com/i
 
 
 class ServiceSpec(Section):
+    """The Service in front of a pool's gateways."""
+
     type: Literal["ClusterIP", "NodePort", "LoadBalancer"] = "ClusterIP"
     """The Service's type."""
     annotations: Map[str] = Field(default_factory=dict)
     """The Service's annotations, such as a cloud's load balancer settings."""
     labels: Map[str] = Field(default_factory=dict)
-    """Labels for the Service, beside the operator's."""
+    """Extra labels for the Service."""
     node_port: int | None = Field(None, ge=1, le=65_535)
     """The port on each node. Unset: Kubernetes picks one."""
     external_traffic_policy: Literal["Cluster", "Local"] | None = None
     """`Local` keeps clients' addresses, and uses only nodes that run a gateway."""
     load_balancer_class: _Class | None = None
-    """Which implementation makes the load balancer. Kubernetes lets it change only with `type`."""
+    """The load balancer's implementation. Kubernetes lets it change only with `type`."""
     load_balancer_source_ranges: Annotated[list[_Cidr], Field(max_length=256)] | None = None
     """The networks that may use the load balancer. Unset: all."""
 
@@ -45,13 +47,17 @@ class ServiceSpec(Section):
 
 
 class NetworkPolicySpec(Section):
+    """The NetworkPolicies that protect a pool's workers."""
+
     enabled: bool = True
-    """Whether to make NetworkPolicies that let only the pool's own pods reach its workers."""
+    """Whether to create NetworkPolicies that let only the pool's own pods reach its workers."""
 
 
 class MutualTlsSpec(Section):
+    """Encryption and authentication between a pool's pods."""
+
     enabled: bool = True
-    """Whether pods encrypt their traffic and demand a certificate. A plaintext vendor worker needs false."""
+    """Whether pods encrypt traffic and require certificates. A vendor's worker without TLS needs false."""
     secret_name: ObjectName | None = None
     """Your Secret with `ca.crt`, `tls.crt` and `tls.key`. Unset: the operator issues and renews them."""
 

@@ -1,4 +1,4 @@
-"""The few Kubernetes types that appear in our resources. Declaring them lets a slip be caught early."""
+"""The Kubernetes types that Tercet's resources embed. They are declared so that typos are caught early."""
 
 from typing import Annotated, Any, Literal
 
@@ -27,6 +27,8 @@ VariableName = Annotated[str, StringFormat("[-._a-zA-Z][-._a-zA-Z0-9]*", 253, "w
 
 
 class ObjectMeta(Section):
+    """The part of an object's `metadata` that Tercet reads."""
+
     name: ObjectName
     namespace: Namespace | None = None
     labels: Map[str] = Field(default_factory=dict)
@@ -43,6 +45,8 @@ class ObjectMeta(Section):
 
 
 class KeyRef(Section):
+    """Selects an entry of a Secret or a ConfigMap."""
+
     name: ObjectName
     """The object's name, in the pool's namespace."""
     key: EntryName
@@ -52,6 +56,8 @@ class KeyRef(Section):
 
 
 class FieldRef(Section):
+    """Selects a field of the pod."""
+
     field_path: str
     """The field, such as `status.podIP`."""
     api_version: str | None = None
@@ -59,6 +65,8 @@ class FieldRef(Section):
 
 
 class ResourceFieldRef(Section):
+    """Selects a request or a limit of a container."""
+
     resource: str
     """The request or limit, such as `limits.cpu`."""
     container_name: str | None = None
@@ -68,6 +76,8 @@ class ResourceFieldRef(Section):
 
 
 class EnvVarSource(Section):
+    """The source of an environment variable's value."""
+
     secret_key_ref: KeyRef | None = None
     """An entry of a Secret."""
     config_map_key_ref: KeyRef | None = None
@@ -87,8 +97,10 @@ class EnvVarSource(Section):
 
 
 class EnvVar(Section):
+    """An environment variable."""
+
     name: VariableName
-    """The variable's name. `TERCET_SETTINGS` and `HF_HOME` are Tercet's to set."""
+    """The variable's name. `TERCET_SETTINGS` and `HF_HOME` are reserved."""
     value: Annotated[str, StringFormat(r"[^\x00]*", 32_768, "remove the NUL character")] | None = None
     """Its value. `$(NAME)` stands for an earlier variable, and `$$` for `$`."""
     value_from: EnvVarSource | None = None
@@ -109,13 +121,17 @@ class EnvVar(Section):
 
 
 class ResourceRequirements(Section):
+    """A container's requests and limits."""
+
     requests: Map[Quantity] = Field(default_factory=dict)
-    """What the scheduler sets aside, by resource name."""
+    """What the scheduler reserves, by resource name."""
     limits: Map[Quantity] = Field(default_factory=dict)
     """The most that the container may use, by resource name."""
 
 
 class Toleration(Section):
+    """A toleration of a node's taint."""
+
     key: str | None = None
     """The taint's key. Unset, with `Exists`: every taint."""
     operator: Literal["Equal", "Exists"] | None = None

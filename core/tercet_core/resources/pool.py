@@ -1,4 +1,4 @@
-"""InferencePool: the one manifest that says what to serve and on what."""
+"""InferencePool: the manifest that says which models to serve, and on what. `PoolSpec` is its `spec`."""
 
 from typing import Annotated, Final, Literal
 
@@ -36,6 +36,8 @@ POOL_NAME = StringFormat(
 
 
 class ModelSpec(Section):
+    """A model to serve."""
+
     name: Annotated[
         str, StringFormat("[A-Za-z0-9][-A-Za-z0-9._:/@+]*", 253, "use letters, digits and -._:/@+")
     ]
@@ -45,7 +47,7 @@ class ModelSpec(Section):
     revision: Annotated[str, StringFormat("[!-~]+", 253, "give a branch, a tag or a commit")] | None = None
     """The branch, tag or commit on the hub. Unset: `main`."""
     weights: WeightFormat = "auto"
-    """The number format that weights are held in. `auto` is 16 bits. `int8` needs `fused`, `fp8` vLLM."""
+    """The weights' number format. `auto` is 16 bits. `int8` needs `fused`, `fp8` vLLM."""
     max_context: int | None = Field(None, ge=2, le=2**31 - 1)
     """The most tokens in a prompt and its answer together. Unset: the model's own limit."""
     chat_template: str | None = Field(None, min_length=1, max_length=65_536)
@@ -71,50 +73,64 @@ class ModelSpec(Section):
 
 
 class ModelCacheSpec(Section):
+    """The volume in which a pool's pods share model files."""
+
     claim_name: ObjectName
     """A PersistentVolumeClaim in the pool's namespace, mounted as `HF_HOME`."""
 
 
 class HotTierSpec(Section):
+    """The KV cache in the back end's memory."""
+
     size: Size | None = None
-    """Bytes for each worker, shared equally by the models. Unset: room for at least two full contexts."""
+    """Bytes per worker, shared equally by the models. Unset: room for at least two full contexts."""
 
 
 class WarmTierSpec(Section):
+    """The KV cache in host memory."""
+
     size: Size
-    """Bytes of host memory for each worker."""
+    """Bytes of host memory per worker."""
 
 
 class ColdTierSpec(Section):
+    """The KV cache on disk."""
+
     size: Size
-    """The most bytes on disk. Workers that share a folder, as on a claim, share this too."""
+    """The most bytes on disk. Workers that share a folder or a claim share this limit."""
     claim_name: ObjectName | None = None
     """A PersistentVolumeClaim, so that pages outlive the pod. Unset: an emptyDir. `tercet up` ignores it."""
 
 
 class KvCacheSpec(Section):
+    """A worker's KV cache: its tiers and its number format."""
+
     hot: HotTierSpec = HotTierSpec()
     """The back end's memory, which running requests and cached prefixes use."""
     warm: WarmTierSpec | None = None
-    """Host memory for pages that the hot tier has no room for. With vLLM, only on GPUs. Unset: none."""
+    """Host memory for pages evicted from the hot tier. With vLLM, only on GPUs. Unset: none."""
     cold: ColdTierSpec | None = None
-    """Disk for pages that memory has no room for. They survive a restart. Not with vLLM. Unset: none."""
+    """Disk for pages evicted from memory. They survive a restart. Not with vLLM. Unset: none."""
     format: KvFormat = "auto"
-    """The number format that keys and values are held in. `auto` is 16 bits. `fused` has only `bf16`."""
+    """The number format of keys and values. `auto` is 16 bits. `fused` has only `bf16`."""
 
 
 class KvTransferSpec(Section):
+    """How KV travels from prefill to decode."""
+
     format: WireFormat = "auto"
-    """How KV travels. `auto` is the sender's own format; `int8` halves the bytes and loses some accuracy."""
+    """KV's format in transit. `auto` is the sender's; `int8` halves the bytes and loses some accuracy."""
 
 
 class WorkerSpec(RoleSpec):
+    """The model workers of one role."""
+
     accelerator: ObjectName = "cpu"
     """The AcceleratorClass to run on."""
     devices: int = Field(1, ge=1, le=1024)
-    """How many of the class's `resourceName` a pod gets; vLLM's tensor-parallel size. 1 on `torch-cuda`."""
+    """Devices (the class's `resourceName`) per pod, and vLLM's tensor-parallel size. 1 on `torch-cuda`."""
     threads: int | None = Field(None, ge=1, le=1024)
-    """Compute threads for each worker. Unset: the CPUs that it may use."""
+    """Compute threads per worker. Unset: the CPUs that it may use."""
     kv_cache: KvCacheSpec = KvCacheSpec()
     """Where each worker keeps attention keys and values."""
     weight_memory: Size | None = None
@@ -124,25 +140,29 @@ class WorkerSpec(RoleSpec):
     surge: bool | None = None
     """Whether a new pod starts before an old one stops. Unset: if pods need no device or cold-tier claim."""
     vllm: VllmOptions | None = None
-    """With `engine: vllm`, what this role sets beside or instead of the pool's `vllm`."""
+    """With `engine: vllm`, settings that add to or override the pool's `vllm`."""
 
     rules = (REPLICAS_OR_AUTOSCALE,)
 
 
 class PrefillSpec(WorkerSpec):
+    """The prefill workers, which a pool can do without."""
+
     replicas: int | None = Field(None, ge=0, le=MAX_REPLICAS)
     """How many pods to run. With 0, decode reads prompts itself. Unset: as for decode."""
 
 
 class AuthSpec(Section):
+    """How gateways authenticate requests and tell tenants apart."""
+
     mode: Literal["apiKey", "none"] = "apiKey"
     """Whether requests need an API key. `tercet up` asks for one only with `--keys`."""
     secret_name: ObjectName | None = None
-    """Your Secret, with an entry per tenant and a key a line. Unset: the operator makes `<pool>-api-keys`."""
+    """Your Secret: one entry per tenant, one key per line. Unset: the operator makes `<pool>-api-keys`."""
     tenant_header: Annotated[str, StringFormat("[-A-Za-z0-9_]+", 128, "write it like X-Tenant")] | None = None
-    """A header in which a trusted proxy names the tenant. A request without it is its key's owner's."""
+    """A header in which a trusted proxy names the tenant. Without it, the key's owner is the tenant."""
     header_in_metrics: bool = False
-    """Whether metrics, which need no key, show that header's names. Otherwise they show the key's owner."""
+    """Whether metrics, which need no key, show that header's tenants instead of the key's owner."""
 
     rules = (
         ValidationRule(
@@ -154,26 +174,32 @@ class AuthSpec(Section):
 
 
 class TenantSpec(Section):
+    """Settings for one tenant."""
+
     name: Annotated[
         str, StringFormat("[!-~]+", 253, "give the name of the tenant's entry in the keys' Secret")
     ]
-    """As in the keys' Secret, or in `auth.tenantHeader`."""
+    """The name in the keys' Secret, or in `auth.tenantHeader`."""
     service_tier: Literal["default", "flex"] = "default"
-    """The class of its requests that name none. `flex` work uses what other requests leave."""
+    """The tier of its requests that name none. `flex` requests use only spare capacity."""
     max_concurrency: int | None = Field(None, ge=1, le=1_000_000)
     """The most requests that it may have open on each gateway. More get 429. Unset: no cap."""
 
 
 class QueueSpec(Section):
+    """The limits of a gateway's queue."""
+
     requests: int = Field(QueueSettings().requests, ge=1, le=1_000_000)
     """The most requests that wait for their first token, on each gateway."""
     tokens: int = Field(QueueSettings().tokens, ge=1, le=2**31 - 1)
-    """The most tokens in their prompts."""
+    """The most prompt tokens in waiting requests."""
     max_wait: Duration = "1m"
-    """A tenant's requests are refused while a new one would be likely to wait longer than this."""
+    """A tenant's new requests are refused while their expected wait is longer than this."""
 
 
 class GatewaySpec(RoleSpec):
+    """A pool's gateways."""
+
     auth: AuthSpec = AuthSpec()
     """Who may send requests."""
     service: ServiceSpec = ServiceSpec()
@@ -181,26 +207,28 @@ class GatewaySpec(RoleSpec):
     queue: QueueSpec = QueueSpec()
     """How much work may wait. Requests beyond that get 429."""
     tenants: Annotated[list[TenantSpec], Field(max_length=1024), UniqueNames()] = Field(default_factory=list)
-    """Settings for single tenants. One that is not listed has the defaults."""
+    """Settings per tenant. Unlisted tenants get the defaults."""
 
 
 class PoolSpec(Section):
+    """The `spec` of an InferencePool. Checks that depend on the engine are in its driver's `rules`."""
+
     models: Annotated[list[ModelSpec], Field(min_length=1, max_length=32), UniqueNames()]
     """The models to serve. Every worker can run all of them. With `engine: vllm`, exactly one."""
     engine: EngineName = "tercet"
-    """What runs the models."""
+    """The engine that runs the models."""
     vllm: VllmSpec | None = None
     """With `engine: vllm`, settings for the servers of both roles."""
     kv_transfer: KvTransferSpec = KvTransferSpec()
     """The handoff from prefill to decode."""
     image: Image | None = None
-    """The image for roles that name no other. Unset: the one in `status.image`, at first the operator's."""
+    """The image for roles that name no other. Unset: `status.image`, at first the operator's."""
     profile: Profile = "throughput"
     """`throughput` fills the batch. `speed` caps it to keep `slo.tpot`, and speculates by prompt lookup."""
     slo: SloSpec = SloSpec()
     """The latency that requests should get. Autoscaling aims for it, and dashboards and alerts show it."""
     drain_timeout: Duration = "2m"
-    """How long a stopping pod may go on with its requests. A worker then hands the rest to another."""
+    """How long a stopping pod may finish its requests. A worker then hands the rest to another."""
     network_policy: NetworkPolicySpec = NetworkPolicySpec()
     """Who may connect to the pool's pods."""
     mutual_tls: MutualTlsSpec = MutualTlsSpec()
@@ -214,7 +242,7 @@ class PoolSpec(Section):
     decode: WorkerSpec = WorkerSpec()
     """The workers that write tokens."""
     tools: ToolsSpec | None = None
-    """The workers that run what the model asks for. Unset: there are none."""
+    """The workers that run the model's tool calls. Unset: none."""
     gateway: GatewaySpec = GatewaySpec()
     """The HTTP servers that clients talk to."""
 
@@ -230,6 +258,8 @@ class PoolSpec(Section):
 
 
 class PoolMetadata(ObjectMeta):
+    """A pool's `metadata`, whose name must be short enough for its Services' names."""
+
     name: Annotated[str, POOL_NAME]
 
 

@@ -1,4 +1,4 @@
-"""Kubernetes quantities such as `100m` and `512Mi`. They keep their spelling, which pods must repeat."""
+"""Kubernetes quantities such as `100m` and `512Mi`. They stay strings, so that pods repeat them as given."""
 
 import math
 import string
@@ -22,6 +22,8 @@ _BYTE_UNIT = "[kMGTPE]|[KMGTPE]i"
 
 @dataclass(frozen=True)
 class _IntOrString:
+    """Annotates a field that takes an integer of at least `minimum`, or a string of a given format."""
+
     text: StringFormat
     minimum: int
 
@@ -58,7 +60,7 @@ _SIZE = StringFormat(
 
 Quantity = Annotated[int | str, _IntOrString(_QUANTITY, minimum=0)]
 Size = Annotated[int | str, _IntOrString(_SIZE, minimum=1)]
-"""A number of bytes. It lacks the unit `m`: `512m` is half a byte, and always a slip for `512Mi`."""
+"""A number of bytes. It lacks the unit `m`: `512m` is half a byte, and always a typo for `512Mi`."""
 
 
 def to_bytes(size: int | str) -> int:

@@ -17,14 +17,16 @@ REPLICAS_OR_AUTOSCALE = ValidationRule(
 
 
 class RoleSpec(Section):
+    """The pods of one role: their number, image, resources and template."""
+
     replicas: int | None = Field(None, ge=1, le=MAX_REPLICAS)
-    """How many pods to run. Unset: 1 at first, and then whatever the Deployment is scaled to."""
+    """How many pods to run. Unset: 1 at first, and you may scale the Deployment."""
     image: Image | None = None
     """The container image. Unset: for prefill and decode, their class's if it names one; else the pool's."""
     resources: ResourceRequirements | None = None
-    """The container's requests and limits. With no memory here, the operator works out a request."""
+    """The container's requests and limits. Without memory, the operator computes a request."""
     pod_template: PodTemplate | None = None
-    """Any part of a pod template (`metadata`, `spec`), merged over the one that the operator makes."""
+    """Any part of a pod template (`metadata`, `spec`), merged over the operator's."""
 
     @property
     def initial_replicas(self) -> int:
@@ -37,7 +39,7 @@ class RoleSpec(Section):
         return to_bytes(limit) if limit and not limit.endswith("m") else None
 
     def container_patch(self, role: str) -> dict[str, Any]:
-        """What `podTemplate` says of the role's own container. Mistakes are reported when it is merged."""
+        """What `podTemplate` sets on the role's own container. It is validated later, when it is merged."""
         match self.pod_template:
             case {"spec": {"containers": list(containers)}}:
                 return next((it for it in containers if isinstance(it, dict) and it.get("name") == role), {})

@@ -1,9 +1,9 @@
-"""What autoscaling aims for, the bounds that it keeps to, and what it reports."""
+"""The autoscaler's targets, its bounds, and the reasons that it reports."""
 
 from enum import StrEnum
 from typing import Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import Field
 
 from tercet_core.resources.base import Section, ValidationRule
 from tercet_core.resources.duration import Duration
@@ -15,6 +15,8 @@ SCALABLE_ROLES: tuple[ScalableRole, ...] = ("prefill", "decode", "tools")
 
 
 class SloSpec(Section):
+    """The latency that a pool's requests should get."""
+
     ttft: Duration = "2s"
     """Time to first token."""
     tpot: Duration = "100ms"
@@ -22,12 +24,14 @@ class SloSpec(Section):
 
 
 class AutoscaleSpec(Section):
+    """The bounds of a role's autoscaling."""
+
     min: int = Field(1, ge=0, le=MAX_REPLICAS)
     """The fewest pods. With 0, idle prefill or decode stops, and a request wakes it. Tools need 1."""
     max: int = Field(ge=1, le=MAX_REPLICAS)
     """The most pods."""
     scale_down_after: Duration = "5m"
-    """For how long fewer pods must have been enough before any is removed."""
+    """How long the load must fit fewer pods before any is removed."""
 
     rules = (
         ValidationRule("min must not be more than max", "self.min <= self.max", lambda it: it.min <= it.max),
@@ -52,12 +56,12 @@ class ScalingReason(StrEnum):
     IDLE = "Idle"
     """The role stopped."""
     OUT_OF_BOUNDS = "OutOfBounds"
-    """It was brought within `min` and `max`."""
+    """The role was scaled to within `min` and `max`."""
 
     STEADY = "Steady"
-    """Nothing has called for a change, or a warning has ended."""
+    """No change was needed, or a warning has ended."""
     AT_MAXIMUM = "AtMaximum"
-    """The load calls for more than `max`.
+    """The load needs more than `max`.
 
     Raise it.
     """
@@ -69,31 +73,10 @@ class ScalingReason(StrEnum):
     SCALE_REFUSED = "ScaleRefused"
     """The API server, or an admission policy, refuses the new count.
 
-    Follow its answer, in the message.
+    The message has its answer.
     """
     SIGNALS_MISSING = "SignalsMissing"
     """No gateway (for tools, no tool worker) is ready, or the operator cannot reach one.
 
     Let the operator reach their port 9090.
     """
-
-
-class ScalingStatus(Section):
-    model_config = ConfigDict(extra="ignore")
-
-    reason: str
-    """Why the role has the size it has, as one word for programs."""
-    message: str = ""
-    """The same, for people."""
-
-
-class AutoscalingStatus(Section):
-    # A newer operator may have written more than this version knows.
-    model_config = ConfigDict(extra="ignore")
-
-    prefill: ScalingStatus | None = None
-    """The last decision for prefill."""
-    decode: ScalingStatus | None = None
-    """The last decision for decode."""
-    tools: ScalingStatus | None = None
-    """The last decision for the tool workers."""

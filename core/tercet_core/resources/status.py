@@ -5,17 +5,19 @@ from typing import Annotated, Literal, Self
 from pydantic import ConfigDict, Field
 
 from tercet_core.resources.base import Section
-from tercet_core.resources.scaling import AutoscalingStatus
 
 
 class _StatusSection(Section):
-    # A newer operator may have written more than this version knows.
+    """A part of the status. Unknown fields are ignored, because a newer operator may have written them."""
+
     model_config = ConfigDict(extra="ignore")
 
 
 class PoolCondition(_StatusSection):
+    """One condition of a pool."""
+
     type: str
-    """What is reported: `Ready`, which means that the pool can serve, `Encrypted` or `TenantsValid`."""
+    """`Ready` (the pool can serve), `Encrypted` or `TenantsValid`."""
     status: Literal["True", "False", "Unknown"]
     """Whether it holds."""
     reason: str
@@ -29,10 +31,12 @@ class PoolCondition(_StatusSection):
 
 
 class RoleStatus(_StatusSection):
+    """A role's pod counts."""
+
     ready: int
     """Pods that are ready."""
     wanted: int
-    """Pods that are asked for."""
+    """Pods that are desired."""
     summary: str
     """Both, as `kubectl get` shows them: `1/2`."""
 
@@ -42,6 +46,8 @@ class RoleStatus(_StatusSection):
 
 
 class ModelStatus(_StatusSection):
+    """What a model was resolved to."""
+
     name: str
     """The model's name in the spec."""
     source: str
@@ -51,7 +57,7 @@ class ModelStatus(_StatusSection):
     revision: str | None = None
     """The commit that every pod loads. A folder has none."""
     claim_name: str | None = None
-    """The `modelCache` that has its files."""
+    """The `modelCache` claim that has its files."""
     weight_bytes: int | None = None
     """The memory that its weights take."""
     kv_bytes_per_token: int | None = None
@@ -61,18 +67,23 @@ class ModelStatus(_StatusSection):
 
 
 class ToolSourceStatus(_StatusSection):
+    """The state of the sandbox or of an MCP server."""
+
     name: str
     """`python`, or an MCP server's name."""
     state: Literal["Up", "Down", "Starting", "Unknown"]
     """`Down` if any worker cannot use it, and `Unknown` if no worker reports on it."""
     reason: str | None = None
-    """Why it is down, or that it is up on an image that does not keep tenants apart."""
+    """Why it is down, or a warning that its image does not isolate tenants."""
     tools: int | None = None
     """How many tools it offers."""
 
 
 class TransportStatus(_StatusSection):
-    """Each is `plaintext`, or for mutual TLS, `secret/` and the name of the Secret with the certificate."""
+    """How a pool's pods connect.
+
+    A transport is `plaintext`, or for mutual TLS, `secret/` and the name of the certificate's Secret.
+    """
 
     workers: str
     """How new worker pods accept connections."""
@@ -80,24 +91,46 @@ class TransportStatus(_StatusSection):
     """How gateways may connect to workers. There are several only while `mutualTls` is being changed."""
 
 
+class ScalingStatus(_StatusSection):
+    """The autoscaler's last decision for one role."""
+
+    reason: str
+    """Why the role has its size, as one word for programs."""
+    message: str = ""
+    """The same, for people."""
+
+
+class AutoscalingStatus(_StatusSection):
+    """The autoscaler's last decisions."""
+
+    prefill: ScalingStatus | None = None
+    """The last decision for prefill."""
+    decode: ScalingStatus | None = None
+    """The last decision for decode."""
+    tools: ScalingStatus | None = None
+    """The last decision for the tool workers."""
+
+
 class PoolStatus(_StatusSection):
+    """The `status` of an InferencePool."""
+
     observed_generation: int | None = None
     """The `metadata.generation` that the operator last acted on."""
     conditions: Annotated[
         list[PoolCondition],
         Field(json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}),
     ] = Field(default_factory=list)
-    """The pool's state, with causes."""
+    """The pool's conditions."""
     endpoint: str | None = None
     """The pool's URL inside the cluster."""
     image: str | None = None
-    """The image that the pool keeps while `spec.image` is unset, whatever the operator's is."""
+    """The pool's image while `spec.image` is unset. Upgrading the operator keeps it."""
     pod_version: int | None = None
-    """Which revision of the operator's pod templates it gets. It rises when the pool's image is replaced."""
+    """The version of the operator's pod templates. It advances when the pool's image is replaced."""
     transports: TransportStatus | None = None
-    """How the pool's pods connect. The condition `Encrypted` says what that leaves unencrypted."""
+    """How the pool's pods connect. The condition `Encrypted` lists what stays unencrypted."""
     models: list[ModelStatus] = Field(default_factory=list)
-    """What each model was resolved to. Those of an earlier spec follow, until the pool is ready."""
+    """Each model's commit and sizes. An earlier spec's models stay listed until the pool is ready."""
     prefill: RoleStatus | None = None
     """Prefill's pods."""
     decode: RoleStatus | None = None
@@ -109,7 +142,7 @@ class PoolStatus(_StatusSection):
     gateway: RoleStatus | None = None
     """The gateway's pods."""
     autoscaling: AutoscalingStatus | None = None
-    """Why the autoscaled roles have the size they have."""
+    """Why each autoscaled role has its size."""
 
 
 DEFAULT_STATUS = PoolStatus(

@@ -1,4 +1,4 @@
-"""The third pool: workers that run what the model asks for, in a sandbox or on MCP servers."""
+"""`spec.tools`: the workers that run the model's tool calls, in a sandbox or on MCP servers."""
 
 import re
 from typing import Annotated, ClassVar, Final
@@ -26,10 +26,12 @@ _URL = StringFormat(
 
 _PATH = StringFormat(r"/([^/\x00]+(/[^/\x00]+)*/?)?", 1024, "write an absolute path, like /data")
 _HOLDS_CREDENTIALS = "^(|/etc|/var|(/var)?/run|(/proc|/etc/tercet|(/var)?/run/(secrets|tercet))(/.*)?)/?$"
-"""The folders of a pod in which they lie, and those above. A worker checks again, with links followed."""
+"""A pod's folders with credentials, and their parents. A worker checks again, following links."""
 
 
 class SecretEntry(Section):
+    """Selects an entry of a Secret."""
+
     name: ObjectName
     """The Secret's name, in the pool's namespace."""
     key: EntryName
@@ -37,15 +39,19 @@ class SecretEntry(Section):
 
 
 class SecretSource(Section):
+    """A value that comes from a Secret."""
+
     secret_key_ref: SecretEntry
     """An entry of a Secret."""
 
 
 class McpVariable(Section):
+    """An environment variable of an MCP command."""
+
     name: VariableName
     """The variable's name."""
     value: _Argument | None = None
-    """Its value, as it is written."""
+    """Its literal value."""
     value_from: SecretSource | None = None
     """`secretKeyRef`, with a `name` and a `key`. `tercet up` reads `TERCET_SECRET_<NAME>_<KEY>` instead."""
 
@@ -59,10 +65,12 @@ class McpVariable(Section):
 
 
 class McpHeader(McpVariable):
+    """An HTTP header for an MCP server."""
+
     name: Annotated[str, StringFormat("[-A-Za-z0-9_]+", 128, "write it like Authorization")]
     """The header's name."""
     value: _HeaderText | None = None
-    """Its value, as it is written."""
+    """Its literal value."""
     prefix: _HeaderText | None = None
     """Text to put before the value from a Secret, such as `Bearer` and a space."""
 
@@ -94,6 +102,8 @@ class PathGrant(Section):
 
 
 class McpServerSpec(Section):
+    """An MCP server: a URL, or a command."""
+
     name: Annotated[str, StringFormat("[A-Za-z0-9][-A-Za-z0-9_]*", 32, "use letters, digits, '-' and '_'")]
     """What clients send as `server_label`."""
     url: Annotated[str, _URL] | None = None
@@ -111,9 +121,9 @@ class McpServerSpec(Section):
     max_tenants: Annotated[int, Field(ge=1, le=4096)] | None = None
     """How many tenants get a process or session on one worker. Unset: 16 for a command, 256 for a url."""
     paths: Annotated[list[PathGrant], Field(max_length=16)] | None = None
-    """What `command` may reach beside its program and its own folder."""
+    """Paths that `command` may use besides its program and its own folder."""
     confinement: ConfinementMode | None = None
-    """Unset: `required`. `command` runs unconfined with `none`, and with `preferred` where it must."""
+    """Whether `command` is confined. `preferred`: only where that is possible. Unset: `required`."""
 
     rules = (
         ValidationRule(
@@ -164,16 +174,18 @@ def _between(field: str, least: str, most: str) -> ValidationRule:
 
 
 class SandboxSpec(Section):
+    """The limits of one `python` call."""
+
     timeout: Duration = "30s"
-    """How long it may run."""
+    """How long a call may run."""
     memory: Size = "1Gi"
-    """Memory for all its processes, from 32Mi to 1Ti."""
+    """Memory for all a call's processes, from 32Mi to 1Ti."""
     output: Size = "64Ki"
     """Standard output and standard error together, from 1Ki to 1Mi."""
     processes: int = Field(64, ge=1, le=4096)
     """Processes and threads at one time."""
     disk: Size = "256Mi"
-    """What its scratch folder may hold, from 1Mi to 1Ti."""
+    """The size of its scratch folder, from 1Mi to 1Ti."""
 
     rules = (
         _between("memory", "32Mi", "1Ti"),
@@ -183,12 +195,14 @@ class SandboxSpec(Section):
 
 
 class ToolsSpec(RoleSpec):
+    """A pool's tool workers, and the tools that they offer."""
+
     image: Image | None = None
     """The container image: Tercet's, with any packages and MCP commands added. Unset: the pool's."""
     resources: ResourceRequirements | None = None
-    """The container's requests and limits. With no memory here, the request follows from the tools."""
+    """The container's requests and limits. Without memory, the request depends on the tools."""
     builtin: Annotated[list[BuiltInTool], Field(max_length=1)] = Field(default_factory=list)
-    """Tercet's own tools to offer. There is one, `python`."""
+    """Built-in tools to offer. The only one is `python`."""
     mcp_servers: Annotated[list[McpServerSpec], Field(max_length=32), UniqueNames()] = Field(
         default_factory=list
     )
@@ -200,11 +214,11 @@ class ToolsSpec(RoleSpec):
     max_calls: int = Field(64, ge=1, le=10_000)
     """The most calls that the pool runs for one response."""
     loop_timeout: Duration = "9m"
-    """How long a response that uses the pool's tools may take. OpenAI's clients ask again after 10m."""
+    """How long a response that uses the pool's tools may take. OpenAI's clients retry after 10m."""
     accelerator: ObjectName = "cpu"
-    """The AcceleratorClass whose nodes to run on. It must be a class of CPUs."""
+    """The AcceleratorClass to run on. It must be a class of CPUs."""
     autoscale: AutoscaleSpec | None = None
-    """Let the operator choose the number of pods, from the calls that run and queue."""
+    """Let the operator choose the number of pods, from running and queued calls."""
     runtime_class_name: ObjectName | None = None
     """A RuntimeClass for the pods, such as Kata's. gVisor cannot confine tools. `tercet up` ignores it."""
 

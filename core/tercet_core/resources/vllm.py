@@ -1,4 +1,4 @@
-"""What a pool tells vLLM beyond the fields that both engines share."""
+"""The manifest's `vllm` sections. `engines/vllm` reads them."""
 
 from typing import Annotated, Any
 
@@ -11,18 +11,22 @@ _AnyKeys = Annotated[dict[str, Any], Field(json_schema_extra={"x-kubernetes-pres
 
 
 class VllmOptions(Section):
+    """The vLLM settings that a pool or one of its roles can give."""
+
     args: Annotated[list[_Argument], Field(max_length=256)] = Field(default_factory=list)
-    """More arguments for `vllm serve`, one an item. A role's come after the pool's, and so win."""
+    """Extra arguments for `vllm serve`, one per item. A role's follow the pool's and override them."""
     block_size: int | None = Field(None, ge=1, le=65_536)
     """Tokens in a KV block. Decode's must be a multiple of prefill's. Unset: the pool's, or else vLLM's."""
     transfer: _AnyKeys | None = None
-    """Keys of vLLM's `--kv-transfer-config`. A role's are merged over the pool's, and those over Tercet's."""
+    """Keys of vLLM's `--kv-transfer-config`. A role's override the pool's, which override Tercet's."""
 
 
 class VllmSpec(VllmOptions):
+    """The vLLM settings of a whole pool."""
+
     image: Image | None = None
     """vLLM's image, for worker roles that name no other. Unset: the AcceleratorClass's."""
     check_pair: bool = True
-    """Whether to refuse a prefill and a decode role that vLLM could not hand KV between."""
+    """Whether to refuse prefill and decode settings between which vLLM cannot transfer KV."""
     metrics_namespaces: Annotated[list[Namespace], Field(max_length=32)] | None = None
-    """Namespaces whose pods may reach the port with vLLM's metrics. Unset: `monitoring`."""
+    """Namespaces whose pods may reach vLLM's metrics port. Unset: `monitoring`."""

@@ -1,4 +1,4 @@
-"""From `spec.tools` to what tool workers and gateways are told, on a cluster and on one machine.
+"""Builds a tool worker's settings from `spec.tools`.
 
 Settings never hold a Secret's value. They name the variable that has it, which only tool workers are given.
 """
@@ -69,13 +69,13 @@ def sandbox_settings(tools: ToolsSpec) -> SandboxSettings:
 
 
 def extra_tenant_processes(tools: ToolsSpec) -> int:
-    """How many processes a worker may run for further tenants, beyond one for each command."""
-    apart = (it for it in tools.mcp_servers if it.command and not it.shared)
-    return sum((it.max_tenants or DEFAULT_MAX_PROCESSES) - 1 for it in apart)
+    """The most MCP processes that a worker runs for tenants, beyond one for each command."""
+    per_tenant = (it for it in tools.mcp_servers if it.command and not it.shared)
+    return sum((it.max_tenants or DEFAULT_MAX_PROCESSES) - 1 for it in per_tenant)
 
 
 def secret_variables(tools: ToolsSpec) -> dict[SecretEntry, str]:
-    """A variable for each entry. Entries that would be spelt alike are numbered, so none gets another's."""
+    """A variable for each Secret entry. Names that would collide are numbered."""
     variables: dict[SecretEntry, str] = {}
     for server in tools.mcp_servers:
         for item in server.headers or server.env or ():

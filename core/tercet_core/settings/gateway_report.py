@@ -1,19 +1,13 @@
-"""What a gateway tells the operator about its connections to workers, at `/status` on its metrics port.
+"""What a gateway reports about its connections to workers, at `/status` on its metrics port."""
 
-A report stands alone. Unknown fields are ignored, so that an operator and an image of different versions
-understand each other.
-"""
+from pydantic import Field
 
-from pydantic import BaseModel, ConfigDict
+from tercet_core.settings.report import ReportModel
 
 STATUS_PATH = "/status"
 
 
-class _Part(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="ignore")
-
-
-class RoleConnections(_Part):
+class RoleConnections(ReportModel):
     """A gateway's connections to the workers of one role."""
 
     listed: int = 0
@@ -24,14 +18,14 @@ class RoleConnections(_Part):
     """Why one of the others cannot: one short line, without secrets."""
 
 
-class GatewayReport(_Part):
+class GatewayReport(ReportModel):
     """Whether one gateway can serve a request, and how it can reach workers."""
 
     pool: str
-    """An address can pass to another pool's gateway before the operator hears of it."""
-    transports: list[str] = []
+    """The operator checks it, because a pod's address may have passed to another pool."""
+    transports: list[str] = Field(default_factory=list)
     """The names of the settings' transports that it can use now."""
-    workers: dict[str, RoleConnections] = {}
+    workers: dict[str, RoleConnections] = Field(default_factory=dict)
     """By role: prefill, decode and tools."""
-    unserved: dict[str, str] = {}
+    unserved: dict[str, str] = Field(default_factory=dict)
     """The models for which every request would fail although decode workers are connected, and why."""

@@ -1,25 +1,15 @@
-"""What a gateway tells the operator about a pool's load, at `/load` on its metrics port.
-
-A report covers the last few seconds and stands alone, so either side may restart between two of them.
-Unknown fields are ignored, so that an operator and an image of different versions understand each other.
-"""
+"""The load that a gateway reports to the autoscaler, at `/load` on its metrics port."""
 
 from collections.abc import Sequence
-from typing import Annotated, Self
+from typing import Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from tercet_core.settings.report import Amount, ReportModel
 
 LOAD_PATH = "/load"
 WINDOW_SECONDS = 10.0
 POLL_SECONDS = 2.0
 WAKE_WAIT_SECONDS = 600.0
 """How long gateways and the autoscaler wait for a role's first pod: for a node, an image and the weights."""
-
-Amount = Annotated[float, Field(ge=0, le=1e12)]
-
-
-class ReportModel(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="ignore", allow_inf_nan=False)
 
 
 class GatewayLoad(ReportModel):
@@ -28,25 +18,25 @@ class GatewayLoad(ReportModel):
     requests: Amount = 0
     """Sequences that are queued or on a worker."""
     arrivals: Amount = 0
-    """New sequences a second."""
+    """New sequences per second."""
     arriving_tokens: Amount = 0
-    """Their tokens that a prefill worker would be asked to read."""
+    """Tokens per second of those that a prefill worker would have to compute."""
     queued_requests: Amount = 0
     """Sequences that wait for room on a prefill worker."""
     queued_tokens: Amount = 0
-    """Their tokens that it would be asked to read."""
+    """The tokens of those that it would have to compute."""
     reading_tokens: Amount = 0
-    """Tokens that hold room on a prefill worker."""
+    """Tokens that are reserved on a prefill worker."""
     read_tokens: Amount = 0
-    """Tokens a second that give that room back."""
+    """Tokens per second whose reservation ends."""
     streams: Amount = 0
-    """Sequences between one token and the next."""
+    """Sequences that have had their first token and wait for the next."""
     output_tokens: Amount = 0
-    """Tokens a second, without each sequence's first."""
+    """Tokens per second, without each sequence's first."""
 
 
 class WorkerLoad(ReportModel):
-    """Sums over the workers, as they report themselves. Every gateway hears the same."""
+    """The workers' own figures, summed over the workers. Every gateway reports the same sums."""
 
     prefill_workers: Amount = 0
     prefill_busy: Amount = 0
@@ -62,16 +52,16 @@ class WorkerLoad(ReportModel):
 
 
 class PoolLoad(ReportModel):
-    """Means over `WINDOW_SECONDS`."""
+    """A pool's load, as means over `WINDOW_SECONDS`."""
 
     own: GatewayLoad
     workers: WorkerLoad
     complete: bool
-    """If not, a gateway has only just started or did not answer, and the true load may be higher."""
+    """False if a gateway has just started or did not answer. The true load may then be higher."""
 
     @classmethod
     def combined(cls, loads: Sequence["PoolLoad"], *, complete: bool) -> Self:
-        """Of one or more gateways."""
+        """The load that one or more gateways report together."""
         own = {name: sum(getattr(it.own, name) for it in loads) for name in GatewayLoad.model_fields}
         workers = {name: max(getattr(it.workers, name) for it in loads) for name in WorkerLoad.model_fields}
         return cls(
@@ -82,5 +72,7 @@ class PoolLoad(ReportModel):
 
 
 class LoadReport(PoolLoad):
+    """One gateway's answer at `/load`."""
+
     pool: str
-    """An address can pass to another pool's gateway before the operator hears of it."""
+    """The operator checks it, because a pod's address may have passed to another pool."""

@@ -1,4 +1,4 @@
-"""What one process is told. The operator and the local runner make these from a pool in the same way.
+"""The settings of gateways and workers, which `roles/` and `engines/` build from a pool's manifest.
 
 They travel as JSON: in the variable `TERCET_SETTINGS`, or in a file. Unknown fields are ignored and
 defaults are left out, so that an operator and an image of different versions understand each other.
@@ -24,7 +24,7 @@ LINGER_SECONDS = 2.0
 FLUSH_SECONDS = 20.0
 """How long a stopping worker may take to write its pages to the cold tier."""
 HANDOVER_SECONDS = 10.0
-"""How long a stopping decode worker may wait for others to fetch the KV of the sequences that it gives up."""
+"""How long a stopping decode worker may wait for others to fetch the KV of its unfinished sequences."""
 
 WorkerRole = Literal["prefill", "decode"]
 WORKER_ROLES: tuple[WorkerRole, ...] = ("prefill", "decode")
@@ -40,6 +40,8 @@ DEFAULT_MAX_PROCESSES, DEFAULT_MAX_SESSIONS = 16, 256
 
 
 class Settings(BaseModel):
+    """A process's settings, or a part of them, with their JSON form."""
+
     model_config = ConfigDict(frozen=True, extra="ignore")
 
     def to_json(self) -> str:
@@ -56,6 +58,8 @@ class Settings(BaseModel):
 
 
 class ModelSettings(Settings):
+    """A model that a process serves."""
+
     name: str
     """What clients send as `model`."""
     source: str
@@ -68,12 +72,12 @@ class ModelSettings(Settings):
 
 
 class CredentialSettings(Settings):
-    """How a pool's processes know each other. With no secret, a worker listens only on loopback."""
+    """How a pool's processes authenticate each other. Without a secret, a worker stays on loopback."""
 
     secrets_dir: Path | None = None
     """A file for each of the pool's secrets."""
     secret: str | None = Field(None, repr=False)
-    """Instead of that, for settings that come through a pipe."""
+    """The secret itself, for settings that come through a pipe."""
     tls_dir: Path | None = None
     """`ca.crt`, `tls.crt` and `tls.key`, for mutual TLS."""
     tls_name: str = ""
@@ -93,6 +97,8 @@ class TransportSettings(Settings):
 
 
 class ServerSettings(Settings):
+    """What the settings of gateways and model workers have in common."""
+
     pool: str
     models: tuple[ModelSettings, ...]
     trust: CredentialSettings = CredentialSettings()
@@ -108,6 +114,8 @@ class ServerSettings(Settings):
 
 
 class WorkerSettings(ServerSettings):
+    """The settings of a prefill or decode worker."""
+
     role: WorkerRole
     port: int = GRPC_PORT
     backend: str = "fused"
@@ -122,7 +130,7 @@ class WorkerSettings(ServerSettings):
     weight_bytes: int | None = None
     """The most bytes of weights in memory at one time. None: all the models'."""
     packed_dir: Path | None = None
-    """Where the weights of the other models wait."""
+    """Where the weights that exceed `weight_bytes` are kept."""
     kv_format: KvFormat = "auto"
     wire_format: WireFormat = "auto"
     profile: Profile = "throughput"
@@ -144,14 +152,14 @@ class SandboxSettings(Settings):
 
 
 class McpValue(Settings):
-    """`text`, followed by the secret in the worker's environment variable `variable` if one is named."""
+    """A header's or a variable's value: `text`, then the secret in the worker's `variable`, if any."""
 
     text: str = ""
     variable: str | None = None
 
 
 class McpServerSettings(Settings):
-    """It has either `url` (Streamable HTTP) and `headers`, or `command` and `env`."""
+    """An MCP server: either `url` (Streamable HTTP) and `headers`, or `command` and `env`."""
 
     name: str
     url: str | None = None
@@ -159,7 +167,7 @@ class McpServerSettings(Settings):
     command: tuple[str, ...] = ()
     env: dict[str, McpValue] = {}
     timeout_seconds: float = 60.0
-    """For one call."""
+    """The time limit of one call."""
     shared: bool = False
     """All tenants use one process or session."""
     max_tenants: int | None = None
@@ -177,11 +185,11 @@ class McpServerSettings(Settings):
 
 
 class ToolSettings(Settings):
-    """A tool worker's. It is ready when its gRPC health service says so under the empty name."""
+    """The settings of a tool worker."""
 
     pool: str
     namespace: str = ""
-    """It keeps the tenants' ids apart from those of a pool with the same name."""
+    """Part of the tenants' ids, so that they differ from those of another pool with the same name."""
     trust: CredentialSettings = CredentialSettings()
     host: str = "127.0.0.1"
     port: int = GRPC_PORT
@@ -213,7 +221,7 @@ class GatewayToolSettings(Settings):
     servers: dict[str, str | None] = {}
     """The MCP servers by name, each with its URL if it has one."""
     max_calls: int = 64
-    """For one response."""
+    """The most tool calls in one response."""
     loop_seconds: float = 540.0
 
 
@@ -243,6 +251,8 @@ class QueueSettings(Settings):
 
 
 class GatewaySettings(ServerSettings):
+    """The settings of a gateway."""
+
     port: int = HTTP_PORT
     metrics_host: str | None = None
     """None: `host`."""
@@ -251,14 +261,14 @@ class GatewaySettings(ServerSettings):
     transports: tuple[TransportSettings, ...] = ()
     """Tried in order on each worker. There are several only while the pool changes from one to another.
 
-    One whose folder this pod lacks is left out. Empty: the one that `trust` describes.
+    One whose folder this pod lacks is skipped. Empty: the one that `trust` describes.
     """
     keys_dir: Path | None = None
-    """A file per tenant, named after it, with one API key a line; or one such file. None: no keys."""
+    """A file per tenant, named after it, with one API key per line; or one such file. None: no keys."""
     tenant_header: str | None = None
     """A header that names the tenant, set by a trusted proxy."""
     flex_tenants: tuple[str, ...] = ()
-    """Their requests are flex unless they say otherwise."""
+    """The tenants whose requests are flex by default."""
     header_in_metrics: bool = False
     """Metrics name the tenants that `tenant_header` gives. Otherwise each counts as its key's owner."""
     tenant_caps: dict[str, int] = {}
@@ -267,12 +277,12 @@ class GatewaySettings(ServerSettings):
     ttft_slo_seconds: float | None = None
     tpot_slo_seconds: float | None = None
     expects_prefill: bool = False
-    """Prefill always has a pod, so it is a fault if none is listed."""
+    """Whether prefill should always have a pod, so that it is a fault if none is listed."""
     wakes: bool = False
-    """Decode may be at zero or between pods, so a request waits for as long as a pod may take to start."""
+    """Whether decode may have no pod. If so, a request waits for as long as a pod may take to start."""
     tools: GatewayToolSettings = GatewayToolSettings()
 
     @property
     def stop_seconds(self) -> float:
-        """A connection that outlives one request may bring a last one, which also gets `drain_seconds`."""
+        """Twice the drain, because an open connection may bring one last request, which gets its own."""
         return 2 * self.drain_seconds + LINGER_SECONDS

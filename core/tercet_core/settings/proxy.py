@@ -7,9 +7,9 @@ PROXY_ROLE = "vllm-proxy"
 KEY_VARIABLE = "VLLM_API_KEY"
 UPSTREAM_HOST = "127.0.0.1"
 UPSTREAM_PORT = 8001
-"""Where a vLLM server listens when the proxy has its usual port."""
+"""Where a vLLM server listens behind the proxy."""
 ALIVE_PATH = "/healthz"
-"""On the metrics port, the proxy's own health. vLLM's is at `/health`."""
+"""The proxy's own health check, on the metrics port. vLLM's is at `/health`."""
 
 
 class ProxySettings(ServerSettings):

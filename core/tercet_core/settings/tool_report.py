@@ -1,26 +1,18 @@
-"""What a tool worker tells the operator, at `/tools` on its metrics port.
-
-A report stands alone. Unknown fields are ignored, so that an operator and an image of different versions
-understand each other.
-"""
+"""What a tool worker reports about its tools and its load, at `/tools` on its metrics port."""
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import Field
 
-from tercet_core.settings.load_report import Amount
+from tercet_core.settings.report import Amount, ReportModel
 
 TOOLS_PATH = "/tools"
 
 State = Literal["starting", "up", "down"]
 
 
-class _Part(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="ignore", allow_inf_nan=False)
-
-
-class ToolProviderState(_Part):
-    """Of an MCP server or the sandbox."""
+class ToolProviderState(ReportModel):
+    """The state of an MCP server or of the sandbox."""
 
     state: State
     reason: str = ""
@@ -28,14 +20,15 @@ class ToolProviderState(_Part):
     tools: int = 0
 
 
-class ToolReport(_Part):
-    """The sandbox and each server have a queue of their own. The figures are of the busiest one.
+class ToolReport(ReportModel):
+    """One tool worker's answer at `/tools`.
 
-    They are means over `WINDOW_SECONDS`. A server that is down adds nothing to them.
+    The sandbox and each server have their own queue, and the figures describe the busiest. They are means
+    over `load_report.WINDOW_SECONDS`. A server that is down adds nothing to them.
     """
 
     pool: str
-    """An address can pass to another pool's worker before the operator hears of it."""
+    """The operator checks it, because a pod's address may have passed to another pool."""
     running: Amount = 0
     queued: Amount = 0
     capacity: int = 1
@@ -43,5 +36,5 @@ class ToolReport(_Part):
     tenants: int = 0
     """How many tenants have a process or session here, whose state would end with this worker."""
     sandbox: ToolProviderState | None = None
-    """None: `python` is not asked for."""
-    servers: dict[str, ToolProviderState] = {}
+    """None if the pool does not offer `python`."""
+    servers: dict[str, ToolProviderState] = Field(default_factory=dict)

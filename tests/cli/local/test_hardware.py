@@ -121,7 +121,7 @@ def test_a_xeon_is_any_cpu_and_a_role_with_no_workers_needs_nothing(manifest):
 
 
 @pytest.mark.parametrize(
-    ("driver", "visible", "complaint"),
+    ("driver", "visible", "error"),
     [
         (TWO_GPUS, None, None),
         (TWO_GPUS, "1,0", None),
@@ -131,7 +131,7 @@ def test_a_xeon_is_any_cpu_and_a_role_with_no_workers_needs_nothing(manifest):
         ("echo cannot reach the driver; exit 9", None, "no NVIDIA GPU found"),
     ],
 )
-def test_gpus_are_counted_as_cuda_would(manifest, tmp_path, monkeypatch, driver, visible, complaint):
+def test_gpus_are_counted_as_cuda_would(manifest, tmp_path, monkeypatch, driver, visible, error):
     (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{driver}\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
@@ -140,8 +140,8 @@ def test_gpus_are_counted_as_cuda_would(manifest, tmp_path, monkeypatch, driver,
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     role = {"accelerator": "nvidia-h200", "devices": 2}
     pool, classes = read(manifest(engine="vllm", prefill=role, decode=role))
-    if complaint:
-        with pytest.raises(TercetError, match=complaint):
+    if error:
+        with pytest.raises(TercetError, match=error):
             require_hardware(pool, classes)
     else:
         assert require_hardware(pool, classes) is None

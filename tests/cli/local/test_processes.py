@@ -15,7 +15,7 @@ def pool(**spec):
     return parse_pool({"metadata": {"name": "x"}, "spec": {"models": [{"name": "a", "source": "b"}], **spec}})
 
 
-def layout(**spec):
+def planned(**spec):
     return plan_processes(
         pool(**spec),
         builtin_accelerators(),
@@ -28,13 +28,13 @@ def layout(**spec):
 
 
 def test_the_gateway_knows_every_worker_and_asks_for_no_key():
-    plan = layout(decode={"replicas": 2}, gateway={"replicas": 3})
-    assert [member.name for member in plan.processes] == ["gateway", "prefill", "decode-0", "decode-1"]
+    plan = planned(decode={"replicas": 2}, gateway={"replicas": 3})
+    assert [process.name for process in plan.processes] == ["gateway", "prefill", "decode-0", "decode-1"]
     gateway = plan.gateway.settings
     addresses = tuple(f"127.0.0.1:{worker.settings.port}" for worker in plan.workers)
     assert (gateway.workers.prefill, gateway.workers.decode) == (addresses[:1], addresses[1:])
     assert (gateway.port, gateway.keys_dir) == (80, None)
-    assert {member.settings.host for member in plan.processes} == {"127.0.0.1"}
+    assert {process.settings.host for process in plan.processes} == {"127.0.0.1"}
     assert len({port for m in plan.processes for port in (m.settings.port, m.settings.metrics_port)}) == 8
 
 
@@ -42,13 +42,13 @@ def test_the_gateway_knows_every_worker_and_asks_for_no_key():
     ("spec", "seconds"), [({}, 5), ({"drainTimeout": "20s"}, 20), ({"drainTimeout": "2m"}, 120)]
 )
 def test_the_drain_is_short_unless_the_manifest_sets_it(spec, seconds):
-    assert {member.settings.drain_seconds for member in layout(**spec).processes} == {seconds}
+    assert {process.settings.drain_seconds for process in planned(**spec).processes} == {seconds}
 
 
 def test_tool_workers_get_ports_of_their_own_and_none_of_the_threads():
-    plan = layout(tools={"builtin": ["python"], "replicas": 2})
+    plan = planned(tools={"builtin": ["python"], "replicas": 2})
     prefill, decode, *tools = plan.workers
-    assert [(member.name, member.role) for member in tools] == [("tools-0", "tools"), ("tools-1", "tools")]
+    assert [(process.name, process.role) for process in tools] == [("tools-0", "tools"), ("tools-1", "tools")]
     assert plan.gateway.settings.workers.tools == tuple(f"127.0.0.1:{it.settings.port}" for it in tools)
     ports = [port for m in plan.processes for name, port in m.settings if name.endswith("port")]
     assert len(set(ports)) == len(ports) == 12
@@ -57,7 +57,7 @@ def test_tool_workers_get_ports_of_their_own_and_none_of_the_threads():
 
 
 def test_with_no_prefill_decode_has_every_cpu():
-    (decode,) = layout(prefill={"replicas": 0}).workers
+    (decode,) = planned(prefill={"replicas": 0}).workers
     assert (decode.name, decode.settings.threads) == ("decode", 8)
 
 

@@ -27,7 +27,7 @@ H100 = {"accelerator": "nvidia-h100", "devices": 2}
 STUBBORN = "trap '' TERM; sleep 60 & echo $!; wait"
 
 
-def layout(inherited=None, **spec):
+def planned(inherited=None, **spec):
     return plan_processes(
         parse_pool(vllm_manifest(**spec)),
         builtin_accelerators(),
@@ -51,7 +51,7 @@ def is_gone(pid):
 def test_servers_stay_on_loopback_and_share_no_port():
     cluster = {"UCX_TLS": "rc", "VLLM_NIXL_SIDE_CHANNEL_HOST": "10.0.0.1", "VLLM_NIXL_SIDE_CHANNEL_PORT": "9"}
     env = [{"name": name, "value": value} for name, value in cluster.items()]
-    plan = layout(cluster | {"HF_TOKEN": "t"}, env=env, decode={"replicas": 2})
+    plan = planned(cluster | {"HF_TOKEN": "t"}, env=env, decode={"replicas": 2})
     programs = [worker.program for worker in plan.workers]
     options = [read_arguments(program.command) for program in programs]
     workers = plan.gateway.settings.workers
@@ -67,13 +67,13 @@ def test_servers_stay_on_loopback_and_share_no_port():
 
 
 def test_a_key_for_another_server_does_not_shut_the_gateway_out():
-    plan = layout({"VLLM_API_KEY": "k"})
+    plan = planned({"VLLM_API_KEY": "k"})
     assert {it.program.env["VLLM_API_KEY"] for it in plan.workers} == {plan.gateway.settings.trust.secret}
 
 
 @pytest.mark.parametrize(("visible", "shares"), [(None, ["0,1", "2,3"]), ("7,5,3,1,0", ["7,5", "3,1"])])
 def test_each_server_gets_its_own_gpus(visible, shares):
-    plan = layout({"CUDA_VISIBLE_DEVICES": visible} if visible else {}, prefill=H100, decode=H100)
+    plan = planned({"CUDA_VISIBLE_DEVICES": visible} if visible else {}, prefill=H100, decode=H100)
     assert [worker.program.env["CUDA_VISIBLE_DEVICES"] for worker in plan.workers] == shares
 
 
@@ -95,7 +95,7 @@ def test_a_missing_vllm_is_named_before_any_download(monkeypatch, tmp_path):
 def child(*command):
     return ChildProcess(
         ProcessSpec(
-            "decode", "decode", layout().workers[0].settings, ExternalProgram(command, dict(os.environ))
+            "decode", "decode", planned().workers[0].settings, ExternalProgram(command, dict(os.environ))
         )
     )
 

@@ -62,6 +62,7 @@ spec:
               models:
                 description: 'The models to serve. Every worker can run all of them. With `engine: vllm`, exactly one.'
                 items:
+                  description: A model to serve.
                   properties:
                     name:
                       description: What clients send as `model`.
@@ -80,7 +81,7 @@ spec:
                       type: string
                     weights:
                       default: auto
-                      description: The number format that weights are held in. `auto` is 16 bits. `int8` needs `fused`, `fp8` vLLM.
+                      description: The weights' number format. `auto` is 16 bits. `int8` needs `fused`, `fp8` vLLM.
                       enum:
                       - auto
                       - bf16
@@ -112,7 +113,7 @@ spec:
                 x-kubernetes-list-type: map
               engine:
                 default: tercet
-                description: What runs the models.
+                description: The engine that runs the models.
                 enum:
                 - tercet
                 - vllm
@@ -121,7 +122,7 @@ spec:
                 description: 'With `engine: vllm`, settings for the servers of both roles.'
                 properties:
                   args:
-                    description: More arguments for `vllm serve`, one an item. A role's come after the pool's, and so win.
+                    description: Extra arguments for `vllm serve`, one per item. A role's follow the pool's and override them.
                     items:
                       maxLength: 16384
                       pattern: ^[^\x00]*$
@@ -134,7 +135,7 @@ spec:
                     minimum: 1
                     type: integer
                   transfer:
-                    description: Keys of vLLM's `--kv-transfer-config`. A role's are merged over the pool's, and those over Tercet's.
+                    description: Keys of vLLM's `--kv-transfer-config`. A role's override the pool's, which override Tercet's.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   image:
@@ -144,10 +145,10 @@ spec:
                     type: string
                   checkPair:
                     default: true
-                    description: Whether to refuse a prefill and a decode role that vLLM could not hand KV between.
+                    description: Whether to refuse prefill and decode settings between which vLLM cannot transfer KV.
                     type: boolean
                   metricsNamespaces:
-                    description: 'Namespaces whose pods may reach the port with vLLM''s metrics. Unset: `monitoring`.'
+                    description: 'Namespaces whose pods may reach vLLM''s metrics port. Unset: `monitoring`.'
                     items:
                       maxLength: 63
                       pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
@@ -160,14 +161,14 @@ spec:
                 properties:
                   format:
                     default: auto
-                    description: How KV travels. `auto` is the sender's own format; `int8` halves the bytes and loses some accuracy.
+                    description: KV's format in transit. `auto` is the sender's; `int8` halves the bytes and loses some accuracy.
                     enum:
                     - auto
                     - int8
                     type: string
                 type: object
               image:
-                description: 'The image for roles that name no other. Unset: the one in `status.image`, at first the operator''s.'
+                description: 'The image for roles that name no other. Unset: `status.image`, at first the operator''s.'
                 maxLength: 512
                 pattern: ^[!-~]+$
                 type: string
@@ -196,7 +197,7 @@ spec:
                 type: object
               drainTimeout:
                 default: 2m
-                description: How long a stopping pod may go on with its requests. A worker then hands the rest to another.
+                description: How long a stopping pod may finish its requests. A worker then hands the rest to another.
                 maxLength: 32
                 pattern: ^([1-9][0-9]{0,5}(\.[0-9]+)?|0\.0*[1-9][0-9]*)(ms|s|m|h)([0-9]{1,6}(ms|s|m|h))*$
                 type: string
@@ -205,7 +206,7 @@ spec:
                 properties:
                   enabled:
                     default: true
-                    description: Whether to make NetworkPolicies that let only the pool's own pods reach its workers.
+                    description: Whether to create NetworkPolicies that let only the pool's own pods reach its workers.
                     type: boolean
                 type: object
               mutualTls:
@@ -213,7 +214,7 @@ spec:
                 properties:
                   enabled:
                     default: true
-                    description: Whether pods encrypt their traffic and demand a certificate. A plaintext vendor worker needs false.
+                    description: Whether pods encrypt traffic and require certificates. A vendor's worker without TLS needs false.
                     type: boolean
                   secretName:
                     description: 'Your Secret with `ca.crt`, `tls.crt` and `tls.key`. Unset: the operator issues and renews them.'
@@ -238,9 +239,10 @@ spec:
               env:
                 description: Environment variables for every role.
                 items:
+                  description: An environment variable.
                   properties:
                     name:
-                      description: The variable's name. `TERCET_SETTINGS` and `HF_HOME` are Tercet's to set.
+                      description: The variable's name. `TERCET_SETTINGS` and `HF_HOME` are reserved.
                       maxLength: 253
                       pattern: ^[-._a-zA-Z][-._a-zA-Z0-9]*$
                       type: string
@@ -353,7 +355,7 @@ spec:
                     pattern: ^[!-~]+$
                     type: string
                   resources:
-                    description: The container's requests and limits. With no memory here, the operator works out a request.
+                    description: The container's requests and limits. Without memory, the operator computes a request.
                     properties:
                       requests:
                         additionalProperties:
@@ -361,7 +363,7 @@ spec:
                           minimum: 0
                           pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)(m|[kMGTPE]|[KMGTPE]i|[eE][-+]?[0-9]{1,2})?$
                           x-kubernetes-int-or-string: true
-                        description: What the scheduler sets aside, by resource name.
+                        description: What the scheduler reserves, by resource name.
                         type: object
                       limits:
                         additionalProperties:
@@ -373,7 +375,7 @@ spec:
                         type: object
                     type: object
                   podTemplate:
-                    description: Any part of a pod template (`metadata`, `spec`), merged over the one that the operator makes.
+                    description: Any part of a pod template (`metadata`, `spec`), merged over the operator's.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   accelerator:
@@ -384,12 +386,12 @@ spec:
                     type: string
                   devices:
                     default: 1
-                    description: How many of the class's `resourceName` a pod gets; vLLM's tensor-parallel size. 1 on `torch-cuda`.
+                    description: Devices (the class's `resourceName`) per pod, and vLLM's tensor-parallel size. 1 on `torch-cuda`.
                     maximum: 1024
                     minimum: 1
                     type: integer
                   threads:
-                    description: 'Compute threads for each worker. Unset: the CPUs that it may use.'
+                    description: 'Compute threads per worker. Unset: the CPUs that it may use.'
                     maximum: 1024
                     minimum: 1
                     type: integer
@@ -400,17 +402,17 @@ spec:
                         description: The back end's memory, which running requests and cached prefixes use.
                         properties:
                           size:
-                            description: 'Bytes for each worker, shared equally by the models. Unset: room for at least two full contexts.'
+                            description: 'Bytes per worker, shared equally by the models. Unset: room for at least two full contexts.'
                             maxLength: 32
                             minimum: 1
                             pattern: ^([1-9][0-9]*(\.[0-9]+)?|0\.0*[1-9][0-9]*)([kMGTPE]|[KMGTPE]i)?$
                             x-kubernetes-int-or-string: true
                         type: object
                       warm:
-                        description: 'Host memory for pages that the hot tier has no room for. With vLLM, only on GPUs. Unset: none.'
+                        description: 'Host memory for pages evicted from the hot tier. With vLLM, only on GPUs. Unset: none.'
                         properties:
                           size:
-                            description: Bytes of host memory for each worker.
+                            description: Bytes of host memory per worker.
                             maxLength: 32
                             minimum: 1
                             pattern: ^([1-9][0-9]*(\.[0-9]+)?|0\.0*[1-9][0-9]*)([kMGTPE]|[KMGTPE]i)?$
@@ -419,10 +421,10 @@ spec:
                         - size
                         type: object
                       cold:
-                        description: 'Disk for pages that memory has no room for. They survive a restart. Not with vLLM. Unset: none.'
+                        description: 'Disk for pages evicted from memory. They survive a restart. Not with vLLM. Unset: none.'
                         properties:
                           size:
-                            description: The most bytes on disk. Workers that share a folder, as on a claim, share this too.
+                            description: The most bytes on disk. Workers that share a folder or a claim share this limit.
                             maxLength: 32
                             minimum: 1
                             pattern: ^([1-9][0-9]*(\.[0-9]+)?|0\.0*[1-9][0-9]*)([kMGTPE]|[KMGTPE]i)?$
@@ -437,7 +439,7 @@ spec:
                         type: object
                       format:
                         default: auto
-                        description: The number format that keys and values are held in. `auto` is 16 bits. `fused` has only `bf16`.
+                        description: The number format of keys and values. `auto` is 16 bits. `fused` has only `bf16`.
                         enum:
                         - auto
                         - bf16
@@ -467,7 +469,7 @@ spec:
                         type: integer
                       scaleDownAfter:
                         default: 5m
-                        description: For how long fewer pods must have been enough before any is removed.
+                        description: How long the load must fit fewer pods before any is removed.
                         maxLength: 32
                         pattern: ^([1-9][0-9]{0,5}(\.[0-9]+)?|0\.0*[1-9][0-9]*)(ms|s|m|h)([0-9]{1,6}(ms|s|m|h))*$
                         type: string
@@ -481,10 +483,10 @@ spec:
                     description: 'Whether a new pod starts before an old one stops. Unset: if pods need no device or cold-tier claim.'
                     type: boolean
                   vllm:
-                    description: 'With `engine: vllm`, what this role sets beside or instead of the pool''s `vllm`.'
+                    description: 'With `engine: vllm`, settings that add to or override the pool''s `vllm`.'
                     properties:
                       args:
-                        description: More arguments for `vllm serve`, one an item. A role's come after the pool's, and so win.
+                        description: Extra arguments for `vllm serve`, one per item. A role's follow the pool's and override them.
                         items:
                           maxLength: 16384
                           pattern: ^[^\x00]*$
@@ -497,7 +499,7 @@ spec:
                         minimum: 1
                         type: integer
                       transfer:
-                        description: Keys of vLLM's `--kv-transfer-config`. A role's are merged over the pool's, and those over Tercet's.
+                        description: Keys of vLLM's `--kv-transfer-config`. A role's override the pool's, which override Tercet's.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                     type: object
@@ -509,7 +511,7 @@ spec:
                 description: The workers that write tokens.
                 properties:
                   replicas:
-                    description: 'How many pods to run. Unset: 1 at first, and then whatever the Deployment is scaled to.'
+                    description: 'How many pods to run. Unset: 1 at first, and you may scale the Deployment.'
                     maximum: 10000
                     minimum: 1
                     type: integer
@@ -519,7 +521,7 @@ spec:
                     pattern: ^[!-~]+$
                     type: string
                   resources:
-                    description: The container's requests and limits. With no memory here, the operator works out a request.
+                    description: The container's requests and limits. Without memory, the operator computes a request.
                     properties:
                       requests:
                         additionalProperties:
@@ -527,7 +529,7 @@ spec:
                           minimum: 0
                           pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)(m|[kMGTPE]|[KMGTPE]i|[eE][-+]?[0-9]{1,2})?$
                           x-kubernetes-int-or-string: true
-                        description: What the scheduler sets aside, by resource name.
+                        description: What the scheduler reserves, by resource name.
                         type: object
                       limits:
                         additionalProperties:
@@ -539,7 +541,7 @@ spec:
                         type: object
                     type: object
                   podTemplate:
-                    description: Any part of a pod template (`metadata`, `spec`), merged over the one that the operator makes.
+                    description: Any part of a pod template (`metadata`, `spec`), merged over the operator's.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   accelerator:
@@ -550,12 +552,12 @@ spec:
                     type: string
                   devices:
                     default: 1
-                    description: How many of the class's `resourceName` a pod gets; vLLM's tensor-parallel size. 1 on `torch-cuda`.
+                    description: Devices (the class's `resourceName`) per pod, and vLLM's tensor-parallel size. 1 on `torch-cuda`.
                     maximum: 1024
                     minimum: 1
                     type: integer
                   threads:
-                    description: 'Compute threads for each worker. Unset: the CPUs that it may use.'
+                    description: 'Compute threads per worker. Unset: the CPUs that it may use.'
                     maximum: 1024
                     minimum: 1
                     type: integer
@@ -566,17 +568,17 @@ spec:
                         description: The back end's memory, which running requests and cached prefixes use.
                         properties:
                           size:
-                            description: 'Bytes for each worker, shared equally by the models. Unset: room for at least two full contexts.'
+                            description: 'Bytes per worker, shared equally by the models. Unset: room for at least two full contexts.'
                             maxLength: 32
                             minimum: 1
                             pattern: ^([1-9][0-9]*(\.[0-9]+)?|0\.0*[1-9][0-9]*)([kMGTPE]|[KMGTPE]i)?$
                             x-kubernetes-int-or-string: true
                         type: object
                       warm:
-                        description: 'Host memory for pages that the hot tier has no room for. With vLLM, only on GPUs. Unset: none.'
+                        description: 'Host memory for pages evicted from the hot tier. With vLLM, only on GPUs. Unset: none.'
                         properties:
                           size:
-                            description: Bytes of host memory for each worker.
+                            description: Bytes of host memory per worker.
                             maxLength: 32
                             minimum: 1
                             pattern: ^([1-9][0-9]*(\.[0-9]+)?|0\.0*[1-9][0-9]*)([kMGTPE]|[KMGTPE]i)?$
@@ -585,10 +587,10 @@ spec:
                         - size
                         type: object
                       cold:
-                        description: 'Disk for pages that memory has no room for. They survive a restart. Not with vLLM. Unset: none.'
+                        description: 'Disk for pages evicted from memory. They survive a restart. Not with vLLM. Unset: none.'
                         properties:
                           size:
-                            description: The most bytes on disk. Workers that share a folder, as on a claim, share this too.
+                            description: The most bytes on disk. Workers that share a folder or a claim share this limit.
                             maxLength: 32
                             minimum: 1
                             pattern: ^([1-9][0-9]*(\.[0-9]+)?|0\.0*[1-9][0-9]*)([kMGTPE]|[KMGTPE]i)?$
@@ -603,7 +605,7 @@ spec:
                         type: object
                       format:
                         default: auto
-                        description: The number format that keys and values are held in. `auto` is 16 bits. `fused` has only `bf16`.
+                        description: The number format of keys and values. `auto` is 16 bits. `fused` has only `bf16`.
                         enum:
                         - auto
                         - bf16
@@ -633,7 +635,7 @@ spec:
                         type: integer
                       scaleDownAfter:
                         default: 5m
-                        description: For how long fewer pods must have been enough before any is removed.
+                        description: How long the load must fit fewer pods before any is removed.
                         maxLength: 32
                         pattern: ^([1-9][0-9]{0,5}(\.[0-9]+)?|0\.0*[1-9][0-9]*)(ms|s|m|h)([0-9]{1,6}(ms|s|m|h))*$
                         type: string
@@ -647,10 +649,10 @@ spec:
                     description: 'Whether a new pod starts before an old one stops. Unset: if pods need no device or cold-tier claim.'
                     type: boolean
                   vllm:
-                    description: 'With `engine: vllm`, what this role sets beside or instead of the pool''s `vllm`.'
+                    description: 'With `engine: vllm`, settings that add to or override the pool''s `vllm`.'
                     properties:
                       args:
-                        description: More arguments for `vllm serve`, one an item. A role's come after the pool's, and so win.
+                        description: Extra arguments for `vllm serve`, one per item. A role's follow the pool's and override them.
                         items:
                           maxLength: 16384
                           pattern: ^[^\x00]*$
@@ -663,7 +665,7 @@ spec:
                         minimum: 1
                         type: integer
                       transfer:
-                        description: Keys of vLLM's `--kv-transfer-config`. A role's are merged over the pool's, and those over Tercet's.
+                        description: Keys of vLLM's `--kv-transfer-config`. A role's override the pool's, which override Tercet's.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                     type: object
@@ -672,10 +674,10 @@ spec:
                 - message: give replicas or autoscale, not both
                   rule: '!has(self.replicas) || !has(self.autoscale)'
               tools:
-                description: 'The workers that run what the model asks for. Unset: there are none.'
+                description: 'The workers that run the model''s tool calls. Unset: none.'
                 properties:
                   replicas:
-                    description: 'How many pods to run. Unset: 1 at first, and then whatever the Deployment is scaled to.'
+                    description: 'How many pods to run. Unset: 1 at first, and you may scale the Deployment.'
                     maximum: 10000
                     minimum: 1
                     type: integer
@@ -685,7 +687,7 @@ spec:
                     pattern: ^[!-~]+$
                     type: string
                   resources:
-                    description: The container's requests and limits. With no memory here, the request follows from the tools.
+                    description: The container's requests and limits. Without memory, the request depends on the tools.
                     properties:
                       requests:
                         additionalProperties:
@@ -693,7 +695,7 @@ spec:
                           minimum: 0
                           pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)(m|[kMGTPE]|[KMGTPE]i|[eE][-+]?[0-9]{1,2})?$
                           x-kubernetes-int-or-string: true
-                        description: What the scheduler sets aside, by resource name.
+                        description: What the scheduler reserves, by resource name.
                         type: object
                       limits:
                         additionalProperties:
@@ -705,11 +707,11 @@ spec:
                         type: object
                     type: object
                   podTemplate:
-                    description: Any part of a pod template (`metadata`, `spec`), merged over the one that the operator makes.
+                    description: Any part of a pod template (`metadata`, `spec`), merged over the operator's.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   builtin:
-                    description: Tercet's own tools to offer. There is one, `python`.
+                    description: Built-in tools to offer. The only one is `python`.
                     items:
                       enum:
                       - python
@@ -719,6 +721,7 @@ spec:
                   mcpServers:
                     description: The MCP servers whose tools to offer.
                     items:
+                      description: 'An MCP server: a URL, or a command.'
                       properties:
                         name:
                           description: What clients send as `server_label`.
@@ -733,6 +736,7 @@ spec:
                         headers:
                           description: Headers for each request to `url`.
                           items:
+                            description: An HTTP header for an MCP server.
                             properties:
                               name:
                                 description: The header's name.
@@ -740,7 +744,7 @@ spec:
                                 pattern: ^[-A-Za-z0-9_]+$
                                 type: string
                               value:
-                                description: Its value, as it is written.
+                                description: Its literal value.
                                 maxLength: 8192
                                 pattern: ^[ -~]*$
                                 type: string
@@ -797,6 +801,7 @@ spec:
                         env:
                           description: Environment variables for `command`.
                           items:
+                            description: An environment variable of an MCP command.
                             properties:
                               name:
                                 description: The variable's name.
@@ -804,7 +809,7 @@ spec:
                                 pattern: ^[-._a-zA-Z][-._a-zA-Z0-9]*$
                                 type: string
                               value:
-                                description: Its value, as it is written.
+                                description: Its literal value.
                                 maxLength: 32768
                                 pattern: ^[^\x00]*$
                                 type: string
@@ -858,7 +863,7 @@ spec:
                           minimum: 1
                           type: integer
                         paths:
-                          description: What `command` may reach beside its program and its own folder.
+                          description: Paths that `command` may use besides its program and its own folder.
                           items:
                             description: A file or folder that an MCP command may reach.
                             properties:
@@ -880,7 +885,7 @@ spec:
                           maxItems: 16
                           type: array
                         confinement:
-                          description: 'Unset: `required`. `command` runs unconfined with `none`, and with `preferred` where it must.'
+                          description: 'Whether `command` is confined. `preferred`: only where that is possible. Unset: `required`.'
                           enum:
                           - required
                           - preferred
@@ -914,13 +919,13 @@ spec:
                     properties:
                       timeout:
                         default: 30s
-                        description: How long it may run.
+                        description: How long a call may run.
                         maxLength: 32
                         pattern: ^([1-9][0-9]{0,5}(\.[0-9]+)?|0\.0*[1-9][0-9]*)(ms|s|m|h)([0-9]{1,6}(ms|s|m|h))*$
                         type: string
                       memory:
                         default: 1Gi
-                        description: Memory for all its processes, from 32Mi to 1Ti.
+                        description: Memory for all a call's processes, from 32Mi to 1Ti.
                         maxLength: 32
                         minimum: 1
                         pattern: ^([1-9][0-9]*(\.[0-9]+)?|0\.0*[1-9][0-9]*)([kMGTPE]|[KMGTPE]i)?$
@@ -940,7 +945,7 @@ spec:
                         type: integer
                       disk:
                         default: 256Mi
-                        description: What its scratch folder may hold, from 1Mi to 1Ti.
+                        description: The size of its scratch folder, from 1Mi to 1Ti.
                         maxLength: 32
                         minimum: 1
                         pattern: ^([1-9][0-9]*(\.[0-9]+)?|0\.0*[1-9][0-9]*)([kMGTPE]|[KMGTPE]i)?$
@@ -967,18 +972,18 @@ spec:
                     type: integer
                   loopTimeout:
                     default: 9m
-                    description: How long a response that uses the pool's tools may take. OpenAI's clients ask again after 10m.
+                    description: How long a response that uses the pool's tools may take. OpenAI's clients retry after 10m.
                     maxLength: 32
                     pattern: ^([1-9][0-9]{0,5}(\.[0-9]+)?|0\.0*[1-9][0-9]*)(ms|s|m|h)([0-9]{1,6}(ms|s|m|h))*$
                     type: string
                   accelerator:
                     default: cpu
-                    description: The AcceleratorClass whose nodes to run on. It must be a class of CPUs.
+                    description: The AcceleratorClass to run on. It must be a class of CPUs.
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     type: string
                   autoscale:
-                    description: Let the operator choose the number of pods, from the calls that run and queue.
+                    description: Let the operator choose the number of pods, from running and queued calls.
                     properties:
                       min:
                         default: 1
@@ -993,7 +998,7 @@ spec:
                         type: integer
                       scaleDownAfter:
                         default: 5m
-                        description: For how long fewer pods must have been enough before any is removed.
+                        description: How long the load must fit fewer pods before any is removed.
                         maxLength: 32
                         pattern: ^([1-9][0-9]{0,5}(\.[0-9]+)?|0\.0*[1-9][0-9]*)(ms|s|m|h)([0-9]{1,6}(ms|s|m|h))*$
                         type: string
@@ -1022,7 +1027,7 @@ spec:
                 description: The HTTP servers that clients talk to.
                 properties:
                   replicas:
-                    description: 'How many pods to run. Unset: 1 at first, and then whatever the Deployment is scaled to.'
+                    description: 'How many pods to run. Unset: 1 at first, and you may scale the Deployment.'
                     maximum: 10000
                     minimum: 1
                     type: integer
@@ -1032,7 +1037,7 @@ spec:
                     pattern: ^[!-~]+$
                     type: string
                   resources:
-                    description: The container's requests and limits. With no memory here, the operator works out a request.
+                    description: The container's requests and limits. Without memory, the operator computes a request.
                     properties:
                       requests:
                         additionalProperties:
@@ -1040,7 +1045,7 @@ spec:
                           minimum: 0
                           pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)(m|[kMGTPE]|[KMGTPE]i|[eE][-+]?[0-9]{1,2})?$
                           x-kubernetes-int-or-string: true
-                        description: What the scheduler sets aside, by resource name.
+                        description: What the scheduler reserves, by resource name.
                         type: object
                       limits:
                         additionalProperties:
@@ -1052,7 +1057,7 @@ spec:
                         type: object
                     type: object
                   podTemplate:
-                    description: Any part of a pod template (`metadata`, `spec`), merged over the one that the operator makes.
+                    description: Any part of a pod template (`metadata`, `spec`), merged over the operator's.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   auth:
@@ -1066,18 +1071,18 @@ spec:
                         - none
                         type: string
                       secretName:
-                        description: 'Your Secret, with an entry per tenant and a key a line. Unset: the operator makes `<pool>-api-keys`.'
+                        description: 'Your Secret: one entry per tenant, one key per line. Unset: the operator makes `<pool>-api-keys`.'
                         maxLength: 253
                         pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                         type: string
                       tenantHeader:
-                        description: A header in which a trusted proxy names the tenant. A request without it is its key's owner's.
+                        description: A header in which a trusted proxy names the tenant. Without it, the key's owner is the tenant.
                         maxLength: 128
                         pattern: ^[-A-Za-z0-9_]+$
                         type: string
                       headerInMetrics:
                         default: false
-                        description: Whether metrics, which need no key, show that header's names. Otherwise they show the key's owner.
+                        description: Whether metrics, which need no key, show that header's tenants instead of the key's owner.
                         type: boolean
                     type: object
                     x-kubernetes-validations:
@@ -1102,7 +1107,7 @@ spec:
                       labels:
                         additionalProperties:
                           type: string
-                        description: Labels for the Service, beside the operator's.
+                        description: Extra labels for the Service.
                         type: object
                       nodePort:
                         description: 'The port on each node. Unset: Kubernetes picks one.'
@@ -1116,7 +1121,7 @@ spec:
                         - Local
                         type: string
                       loadBalancerClass:
-                        description: Which implementation makes the load balancer. Kubernetes lets it change only with `type`.
+                        description: The load balancer's implementation. Kubernetes lets it change only with `type`.
                         maxLength: 317
                         pattern: ^[!-~]+$
                         type: string
@@ -1145,29 +1150,30 @@ spec:
                         type: integer
                       tokens:
                         default: 4000000
-                        description: The most tokens in their prompts.
+                        description: The most prompt tokens in waiting requests.
                         maximum: 2147483647
                         minimum: 1
                         type: integer
                       maxWait:
                         default: 1m
-                        description: A tenant's requests are refused while a new one would be likely to wait longer than this.
+                        description: A tenant's new requests are refused while their expected wait is longer than this.
                         maxLength: 32
                         pattern: ^([1-9][0-9]{0,5}(\.[0-9]+)?|0\.0*[1-9][0-9]*)(ms|s|m|h)([0-9]{1,6}(ms|s|m|h))*$
                         type: string
                     type: object
                   tenants:
-                    description: Settings for single tenants. One that is not listed has the defaults.
+                    description: Settings per tenant. Unlisted tenants get the defaults.
                     items:
+                      description: Settings for one tenant.
                       properties:
                         name:
-                          description: As in the keys' Secret, or in `auth.tenantHeader`.
+                          description: The name in the keys' Secret, or in `auth.tenantHeader`.
                           maxLength: 253
                           pattern: ^[!-~]+$
                           type: string
                         serviceTier:
                           default: default
-                          description: The class of its requests that name none. `flex` work uses what other requests leave.
+                          description: The tier of its requests that name none. `flex` requests use only spare capacity.
                           enum:
                           - default
                           - flex
@@ -1229,11 +1235,12 @@ spec:
                 description: The `metadata.generation` that the operator last acted on.
                 type: integer
               conditions:
-                description: The pool's state, with causes.
+                description: The pool's conditions.
                 items:
+                  description: One condition of a pool.
                   properties:
                     type:
-                      description: 'What is reported: `Ready`, which means that the pool can serve, `Encrypted` or `TenantsValid`.'
+                      description: '`Ready` (the pool can serve), `Encrypted` or `TenantsValid`.'
                       type: string
                     status:
                       description: Whether it holds.
@@ -1270,13 +1277,13 @@ spec:
                 description: The pool's URL inside the cluster.
                 type: string
               image:
-                description: The image that the pool keeps while `spec.image` is unset, whatever the operator's is.
+                description: The pool's image while `spec.image` is unset. Upgrading the operator keeps it.
                 type: string
               podVersion:
-                description: Which revision of the operator's pod templates it gets. It rises when the pool's image is replaced.
+                description: The version of the operator's pod templates. It advances when the pool's image is replaced.
                 type: integer
               transports:
-                description: How the pool's pods connect. The condition `Encrypted` says what that leaves unencrypted.
+                description: How the pool's pods connect. The condition `Encrypted` lists what stays unencrypted.
                 properties:
                   workers:
                     description: How new worker pods accept connections.
@@ -1291,8 +1298,9 @@ spec:
                 - gateways
                 type: object
               models:
-                description: What each model was resolved to. Those of an earlier spec follow, until the pool is ready.
+                description: Each model's commit and sizes. An earlier spec's models stay listed until the pool is ready.
                 items:
+                  description: What a model was resolved to.
                   properties:
                     name:
                       description: The model's name in the spec.
@@ -1307,7 +1315,7 @@ spec:
                       description: The commit that every pod loads. A folder has none.
                       type: string
                     claimName:
-                      description: The `modelCache` that has its files.
+                      description: The `modelCache` claim that has its files.
                       type: string
                     weightBytes:
                       description: The memory that its weights take.
@@ -1330,7 +1338,7 @@ spec:
                     description: Pods that are ready.
                     type: integer
                   wanted:
-                    description: Pods that are asked for.
+                    description: Pods that are desired.
                     type: integer
                   summary:
                     description: 'Both, as `kubectl get` shows them: `1/2`.'
@@ -1347,7 +1355,7 @@ spec:
                     description: Pods that are ready.
                     type: integer
                   wanted:
-                    description: Pods that are asked for.
+                    description: Pods that are desired.
                     type: integer
                   summary:
                     description: 'Both, as `kubectl get` shows them: `1/2`.'
@@ -1364,7 +1372,7 @@ spec:
                     description: Pods that are ready.
                     type: integer
                   wanted:
-                    description: Pods that are asked for.
+                    description: Pods that are desired.
                     type: integer
                   summary:
                     description: 'Both, as `kubectl get` shows them: `1/2`.'
@@ -1377,6 +1385,7 @@ spec:
               toolSources:
                 description: Whether the sandbox and each MCP server can be used. One that is down leaves the pool ready.
                 items:
+                  description: The state of the sandbox or of an MCP server.
                   properties:
                     name:
                       description: '`python`, or an MCP server''s name.'
@@ -1390,7 +1399,7 @@ spec:
                       - Unknown
                       type: string
                     reason:
-                      description: Why it is down, or that it is up on an image that does not keep tenants apart.
+                      description: Why it is down, or a warning that its image does not isolate tenants.
                       type: string
                     tools:
                       description: How many tools it offers.
@@ -1407,7 +1416,7 @@ spec:
                     description: Pods that are ready.
                     type: integer
                   wanted:
-                    description: Pods that are asked for.
+                    description: Pods that are desired.
                     type: integer
                   summary:
                     description: 'Both, as `kubectl get` shows them: `1/2`.'
@@ -1418,13 +1427,13 @@ spec:
                 - summary
                 type: object
               autoscaling:
-                description: Why the autoscaled roles have the size they have.
+                description: Why each autoscaled role has its size.
                 properties:
                   prefill:
                     description: The last decision for prefill.
                     properties:
                       reason:
-                        description: Why the role has the size it has, as one word for programs.
+                        description: Why the role has its size, as one word for programs.
                         type: string
                       message:
                         default: ''
@@ -1437,7 +1446,7 @@ spec:
                     description: The last decision for decode.
                     properties:
                       reason:
-                        description: Why the role has the size it has, as one word for programs.
+                        description: Why the role has its size, as one word for programs.
                         type: string
                       message:
                         default: ''
@@ -1450,7 +1459,7 @@ spec:
                     description: The last decision for the tool workers.
                     properties:
                       reason:
-                        description: Why the role has the size it has, as one word for programs.
+                        description: Why the role has its size, as one word for programs.
                         type: string
                       message:
                         default: ''
