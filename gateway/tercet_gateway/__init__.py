@@ -1,1 +1,1 @@
-"""The gateway: speaks HTTP and text to clients, token ids to workers, and owns every request."""
+"""The gateway: speaks HTTP and text to clients and token ids to workers, and owns every request."""

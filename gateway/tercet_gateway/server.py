@@ -1,4 +1,4 @@
-"""A gateway process's life: listen, load the models' text, serve, drain on SIGTERM, exit."""
+"""Runs a gateway process: listen, load the tokenizers, serve, drain on SIGTERM and exit."""
 
 import asyncio
 import logging
@@ -57,12 +57,12 @@ async def serve(
     settings: GatewaySettings, settings_file: Path | None, metrics: GatewayMetrics, stop: asyncio.Event
 ) -> None:
     """Serve until `stop` is set, then drain. A model that cannot be loaded at the start is an error."""
-    gateway, traffic = Gateway(settings, keys_for(settings), metrics), ConnectionDrainer()
-    stragglers = ClientTimeouts(metrics.dropped_clients.inc)
+    gateway, drainer = Gateway(settings, keys_for(settings), metrics), ConnectionDrainer()
+    timeouts = ClientTimeouts(metrics.dropped_clients.inc)
     count_tasks(metrics.tasks)
     # Cancelling a handler when its client leaves is what stops the work on it, at any stage.
     runner = web.AppRunner(
-        make_app(gateway, traffic, stragglers),
+        make_app(gateway, drainer, timeouts),
         keepalive_timeout=_IDLE_SECONDS,
         handler_cancellation=True,
         access_log=None,
@@ -70,25 +70,25 @@ async def serve(
         shutdown_timeout=_FLUSH_SECONDS,
     )
     await runner.setup()
-    upkeep = asyncio.create_task(_keep_up(gateway, settings_file))
-    upkeep.add_done_callback(lambda _: stop.set())
+    reloading = asyncio.create_task(_load_and_reload(gateway, settings_file))
+    reloading.add_done_callback(lambda _: stop.set())
     assert runner.server is not None
-    loops = (stragglers.watch(runner.server), gateway.membership.follow(), gateway.transports.follow())
-    chores = [asyncio.create_task(it) for it in loops]
+    loops = (timeouts.watch(runner.server), gateway.credentials.follow(), gateway.transports.follow())
+    background = [asyncio.create_task(it) for it in loops]
     try:
         await _listen(runner, settings)
         await stop.wait()
-        if upkeep.done():
-            upkeep.result()
-        await _drain(gateway, traffic, runner)
+        if reloading.done():
+            reloading.result()
+        await _drain(gateway, drainer, runner)
     finally:
-        for task in (upkeep, *chores):
+        for task in (reloading, *background):
             task.cancel()
         await runner.cleanup()
         await gateway.close()
 
 
-async def _keep_up(gateway: Gateway, settings_file: Path | None) -> None:
+async def _load_and_reload(gateway: Gateway, settings_file: Path | None) -> None:
     await gateway.models.first_load()
     await SettingsReloader(gateway, settings_file).run()
 
@@ -104,8 +104,8 @@ async def _listen(runner: web.AppRunner, settings: GatewaySettings) -> None:
     log.info("serving on port %d", settings.port)
 
 
-async def _drain(gateway: Gateway, traffic: ConnectionDrainer, runner: web.AppRunner) -> None:
-    """Let answers finish. Each has `drain_seconds`, and then ends with an error."""
+async def _drain(gateway: Gateway, drainer: ConnectionDrainer, runner: web.AppRunner) -> None:
+    """Lets running requests finish. Each has `drain_seconds`, and then ends with an error."""
     gateway.draining = True
     settings = gateway.settings
 
@@ -114,5 +114,5 @@ async def _drain(gateway: Gateway, traffic: ConnectionDrainer, runner: web.AppRu
             gateway.abort_requests(older_than=settings.drain_seconds)
 
     assert runner.server is not None
-    await traffic.drain(runner.server, settings.stop_seconds, abort_overdue)
+    await drainer.drain(runner.server, settings.stop_seconds, abort_overdue)
     gateway.abort_requests(older_than=0)

@@ -1,1 +1,4 @@
-"""Finding workers and talking to them. Only this package knows the engines' messages."""
+"""Finds workers and talks to them. Only this package knows the engines' names and messages.
+
+A new engine gets a sub-package with a `WorkerClient`, and a row in engines.py.
+"""

@@ -1,22 +1,27 @@
-"""Which transport a link tries next on its worker, and why the worker cannot be reached."""
+"""Chooses the transport for each attempt to connect to a worker, and records why attempts fail."""
 
 import asyncio
+import logging
+import time
 from collections.abc import AsyncIterator, Callable
 
 from tercet_core.runtime.tls import certificate_fault
-from tercet_gateway.clients.heartbeat import ConnectionLog
 from tercet_gateway.clients.transports import WorkerTransport, WorkerTransports
 from tercet_proto.transport import SECRET_REFUSED
 
+log = logging.getLogger(__name__)
+
+STARTING_SECONDS = 20.0
+"""A worker that has just been listed may still be loading, so its failures are not logged for this long."""
 _WAIT_SECONDS = 0.25
 _NOT_LISTENING = "it refuses connections"
 
 
 class Dialer:
-    """Tries the gateway's transports in order on one worker. Its link reports how each attempt went."""
+    """Tries the gateway's transports in order on one worker. The client reports how each attempt went."""
 
     transport: WorkerTransport
-    """That of the latest attempt."""
+    """The transport of the latest attempt."""
 
     def __init__(self, name: str, transports: WorkerTransports) -> None:
         self.name = name
@@ -24,11 +29,11 @@ class Dialer:
         """Why the worker is not connected. Empty while it is."""
         self._transports = transports
         self._failures: dict[WorkerTransport, str] = {}
-        """Of the transports that have been tried in this round."""
+        """Why each transport that was tried in this round failed."""
         self._log = ConnectionLog(name)
 
     async def attempts(self, wanted: Callable[[], object]) -> AsyncIterator[WorkerTransport]:
-        """The transport for each attempt, while `wanted`. Call `failed` before taking the next."""
+        """Yields a transport for each attempt, while `wanted`. Call `on_failed` before taking the next."""
         while wanted():
             if usable := self._transports.usable:
                 self.transport = next((it for it in usable if it not in self._failures), usable[0])
@@ -37,11 +42,11 @@ class Dialer:
                 self._end_round("; ".join(it.error for it in self._transports.listed), listed=True)
                 await asyncio.sleep(_WAIT_SECONDS)
 
-    def connected(self) -> None:
-        self._log.connected()
+    def on_connected(self) -> None:
+        self._log.on_connected()
         self.error = ""
 
-    def failed(self, reason: str, *, listed: bool, draining: bool = False) -> None:
+    def on_failed(self, reason: str, *, listed: bool, draining: bool = False) -> None:
         """An attempt has failed, or its connection has ended."""
         if not self.error:
             self._end_round(reason, listed=listed, draining=draining)
@@ -60,7 +65,32 @@ class Dialer:
 
     def _end_round(self, reason: str, *, listed: bool, draining: bool = False) -> None:
         self.error, self._failures = reason, {}
-        self._log.failed(reason, listed=listed, draining=draining)
+        self._log.on_failed(reason, listed=listed, draining=draining)
+
+
+class ConnectionLog:
+    """Logs when a worker connects or is lost, and each new reason why it cannot be reached."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._connected = False
+        self._last_reason = ""
+        self._quiet_until = time.monotonic() + STARTING_SECONDS
+
+    def on_connected(self) -> None:
+        log.info("connected to %s", self._name)
+        self._connected, self._quiet_until = True, 0.0
+
+    def on_failed(self, reason: str, *, listed: bool, draining: bool = False) -> None:
+        if self._connected:
+            level = logging.WARNING if listed and not draining else logging.INFO
+            log.log(level, "%s is gone: %s", self._name, reason)
+        elif time.monotonic() < self._quiet_until:
+            log.debug("waiting for %s: %s", self._name, reason)
+            return
+        elif listed and reason != self._last_reason:
+            log.info("waiting for %s: %s", self._name, reason)
+        self._connected, self._last_reason = False, reason
 
 
 def _in_plain_words(reason: str) -> str:

@@ -1,4 +1,4 @@
-"""Lines of an HTTP body, which may be longer than aiohttp's own reader allows."""
+"""Splits an HTTP body into lines, which may be longer than aiohttp's own reader allows."""
 
 from collections.abc import AsyncIterator
 

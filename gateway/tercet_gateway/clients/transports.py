@@ -21,7 +21,7 @@ _POLL_SECONDS = 1.0
 class WorkerTransport:
     """One of the settings' transports, with its current credentials. `open_channel` takes it."""
 
-    def __init__(self, settings: TransportSettings, membership: PoolCredentials) -> None:
+    def __init__(self, settings: TransportSettings, credentials: PoolCredentials) -> None:
         self.settings = settings
         self.listed = True
         """False once the settings have dropped it. Connections that use it must then end."""
@@ -29,7 +29,7 @@ class WorkerTransport:
         """The last certificate that could be read."""
         self.error = ""
         """Why the certificate's files could not be read the last time."""
-        self._membership = membership
+        self._credentials = credentials
         self.reload()
 
     @property
@@ -38,7 +38,7 @@ class WorkerTransport:
 
     @property
     def secrets(self) -> Sequence[str]:
-        return self._membership.secrets if self.usable else ()
+        return self._credentials.secrets if self.usable else ()
 
     @property
     def scheme(self) -> str:
@@ -67,10 +67,10 @@ class WorkerTransport:
 class WorkerTransports:
     """All of a gateway's transports, in the order in which it tries them."""
 
-    def __init__(self, membership: PoolCredentials) -> None:
-        """Only the secrets of `membership` are used. Until `configure` is called, plaintext is listed."""
-        self._membership = membership
-        self.listed = [WorkerTransport(TransportSettings(name="plaintext"), membership)]
+    def __init__(self, credentials: PoolCredentials) -> None:
+        """Only the secrets of `credentials` are used. Until `configure` is called, plaintext is listed."""
+        self._credentials = credentials
+        self.listed = [WorkerTransport(TransportSettings(name="plaintext"), credentials)]
 
     @property
     def usable(self) -> list[WorkerTransport]:
@@ -86,7 +86,7 @@ class WorkerTransports:
         before = {_identity(transport.settings): transport for transport in self.listed}
         self.listed = []
         for entry in wanted:
-            transport = before.pop(_identity(entry), None) or WorkerTransport(entry, self._membership)
+            transport = before.pop(_identity(entry), None) or WorkerTransport(entry, self._credentials)
             transport.settings = entry
             self.listed.append(transport)
         for transport in before.values():

@@ -1,72 +1,61 @@
-"""Which KV pages a worker is thought to hold. A mistake costs time, and never changes an answer."""
+"""The gateway's view of a worker's KV cache. A wrong entry costs time, but never changes an output."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Container, Sequence
 from itertools import takewhile
 
-from tercet_proto.keys import SHORT_KEY_BYTES, page_keys, root_key
+from tercet_proto.keys import SHORT_KEY_BYTES
 
-_EXPECTED_PAGES = 65_536
-
-
-class PromptKeys:
-    """The short keys of the pages that a sequence could find in a cache, hashed when first wanted."""
-
-    def __init__(self, tenant: str, tokens: Sequence[int]) -> None:
-        self.length = len(tokens)
-        self._tenant = tenant
-        self._tokens = tokens[:-1]  # Decode computes the last position itself.
-        self._keys: dict[bytes, Sequence[int]] = {}
-
-    def of(self, fingerprint: bytes) -> Sequence[int]:
-        if fingerprint not in self._keys:
-            keys = page_keys(root_key(fingerprint, self._tenant), self._tokens)
-            self._keys[fingerprint] = _numbers(b"".join(key[:SHORT_KEY_BYTES] for key in keys))
-        return self._keys[fingerprint]
+_DEFAULT_CAPACITY = 65_536
 
 
 class PrefixIndex:
-    """Pages are held if the worker has said so, and expected if this gateway has sent their prompt there.
+    """The keys of the KV pages that one worker is thought to cache.
 
-    vLLM says nothing, so its pages stay expected until more recent ones have filled its `capacity`.
+    A page is reported if the worker has said that it has it, and predicted if this gateway has sent its
+    prompt there. If a worker reports nothing, predictions stay until newer ones have filled `capacity`.
     """
 
     def __init__(self) -> None:
-        self.capacity = _EXPECTED_PAGES
-        self._held: set[int] = set()
-        self._expected: OrderedDict[int, None] = OrderedDict()
+        self.capacity = _DEFAULT_CAPACITY
+        self._reported: set[int] = set()
+        self._predicted: OrderedDict[int, None] = OrderedDict()
 
     def __len__(self) -> int:
-        return len(self._held) + len(self._expected)
+        return len(self._reported) + len(self._predicted)
 
-    def held(self, keys: Sequence[int]) -> int:
-        """How many of the leading keys."""
-        return _leading(self._held.__contains__, keys)
+    def reported(self, keys: Sequence[int]) -> int:
+        """How many leading keys the worker has reported."""
+        return _count_leading(keys, self._reported)
+
+    def predicted(self, keys: Sequence[int]) -> int:
+        """How many keys after the reported ones are predicted."""
+        return _count_leading(keys[self.reported(keys) :], self._predicted)
 
     def likely(self, keys: Sequence[int]) -> int:
-        held = self.held(keys)
-        return held + _leading(self._expected.__contains__, keys[held:])
+        """How many leading keys are reported or predicted."""
+        reported = self.reported(keys)
+        return reported + _count_leading(keys[reported:], self._predicted)
 
     def report(self, added: bytes, removed: bytes) -> None:
-        self._held.update(_numbers(added))
-        self._held.difference_update(_numbers(removed))
+        self._reported.update(unpack_keys(added))
+        self._reported.difference_update(unpack_keys(removed))
 
-    def expect(self, keys: Sequence[int]) -> None:
-        for key in reversed(keys):  # A prompt's end is forgotten first, as caches do it.
-            self._expected[key] = None
-            self._expected.move_to_end(key)
-        while len(self._expected) > self.capacity:
-            self._expected.popitem(last=False)
+    def predict(self, keys: Sequence[int]) -> None:
+        for key in reversed(keys):  # Caches evict a prompt's end first.
+            self._predicted[key] = None
+            self._predicted.move_to_end(key)
+        while len(self._predicted) > self.capacity:
+            self._predicted.popitem(last=False)
 
-    def settle(self, keys: Sequence[int]) -> None:
-        """From now on, only the worker's word counts for these."""
+    def drop_predictions(self, keys: Sequence[int]) -> None:
         for key in keys:
-            self._expected.pop(key, None)
+            self._predicted.pop(key, None)
 
 
-def _leading(known: Callable[[int], bool], keys: Sequence[int]) -> int:
-    return len([*takewhile(known, keys)])
-
-
-def _numbers(short_keys: bytes) -> list[int]:
+def unpack_keys(short_keys: bytes) -> list[int]:
     return memoryview(short_keys)[: len(short_keys) - len(short_keys) % SHORT_KEY_BYTES].cast("Q").tolist()
+
+
+def _count_leading(keys: Sequence[int], known: Container[int]) -> int:
+    return len([*takewhile(known.__contains__, keys)])

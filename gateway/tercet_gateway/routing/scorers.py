@@ -1,62 +1,72 @@
-"""Ranks the workers that could do a job: those far busier than the rest go last, and scores decide."""
+"""The rules that rank the workers of one role. To add one, write a function and weigh it in `SCORERS`.
 
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+A scorer rates each of the workers from 0 to 1, and higher is better.
+"""
 
+from collections.abc import Sequence
+
+from tercet_gateway.routing.query import RoutingQuery
 from tercet_gateway.routing.worker_state import WorkerState
+from tercet_proto.keys import PAGE_TOKENS
 
-_LEAST_GAP = 2
-_GAP_SHARE = 0.25
-"""No cache or model draws a request to a worker with so many more sequences than the least busy one."""
-_CACHE_WEIGHT = 2
-_WEAR_WEIGHT = 1 / 4
-"""A prefix that many share stops counting once its worker has taken four times as much that is new."""
-
-
-class PrefixMatch(NamedTuple):
-    """A prompt's tokens on one worker."""
-
-    cached: int = 0
-    arriving: int = 0
-    """Those of them that it is still reading for another request. Waiting for them is no loss."""
+_MIN_LOAD_GAP = 2
+_LOAD_GAP_SHARE = 0.25
+_CACHE_WRITE_PENALTY = 1 / 4
+"""A shared prefix stops attracting requests once its worker has cached four times as many new tokens."""
 
 
-def ranked(
-    matches: Mapping[WorkerState, PrefixMatch], model: str, length: int, *, flex: bool = False
-) -> list[WorkerState]:
-    """Best first. Equals take turns."""
-    if len(matches) < 2:
-        return list(matches)
-    least_busy = min(worker.sequences(flex=flex) for worker in matches)
-    least_cached, least_worn = (
-        min(matches.values()).cached,
-        min(worker.recent_cache_writes for worker in matches),
+def cached_prefix(query: RoutingQuery, workers: Sequence[WorkerState]) -> list[float]:
+    """The share of the prompt that a worker caches beyond what all of them do."""
+    gains = _above_least([query.likely_pages(w) * PAGE_TOKENS for w in workers])
+    penalties = _above_least([w.recent_cache_writes * _CACHE_WRITE_PENALTY for w in workers])
+    return [max(0, gain - penalty) / query.length for gain, penalty in zip(gains, penalties, strict=True)]
+
+
+def short_prompt_queue(query: RoutingQuery, workers: Sequence[WorkerState]) -> list[float]:
+    """Pending tokens that are a prefix of this prompt do not count, since waiting for them saves work."""
+    pending = (
+        w.pending_tokens(flex=query.flex) - w.prefix_index.predicted(query.keys_on(w)) * PAGE_TOKENS
+        for w in workers
     )
+    return [query.length / (query.length + max(0, tokens)) for tokens in pending]
 
-    def rank(worker: WorkerState) -> tuple[bool, float, float, int]:
-        cached, arriving = matches[worker]
-        sequences, pending = worker.sequences(flex=flex), max(0, worker.pending_tokens(flex=flex) - arriving)
-        saved = max(0, cached - least_cached - _WEAR_WEIGHT * (worker.recent_cache_writes - least_worn))
-        score = (
-            _CACHE_WEIGHT * (saved / length - pending / (pending + length))
-            + 1 / (1 + sequences)
-            + _spare_pages(worker)
-            + (model not in worker.absent_models)
-        )
-        return is_far_busier(sequences, least_busy), -score, worker.recent_cache_writes, worker.last_picked
 
-    return sorted(matches, key=rank)
+def few_sequences(query: RoutingQuery, workers: Sequence[WorkerState]) -> list[float]:
+    return [1 / (1 + w.sequences(flex=query.flex)) for w in workers]
+
+
+def free_pages(query: RoutingQuery, workers: Sequence[WorkerState]) -> list[float]:
+    """Only a nearly full cache counts: reports lag, and a burst must not all follow one small difference."""
+    return [min(1.0, 4 * (1 - w.used_page_share)) for w in workers]
+
+
+def model_loaded(query: RoutingQuery, workers: Sequence[WorkerState]) -> list[float]:
+    return [query.model not in w.absent_models for w in workers]
+
+
+SCORERS = {cached_prefix: 2, short_prompt_queue: 2, few_sequences: 1, free_pages: 1, model_loaded: 1}
+
+
+def rank(query: RoutingQuery, workers: Sequence[WorkerState]) -> Sequence[WorkerState]:
+    """Best first. Workers that are far busier than the idlest go last whatever their score. Ties rotate."""
+    if len(workers) < 2:
+        return workers
+    scores = dict.fromkeys(workers, 0.0)
+    for scorer, weight in SCORERS.items():
+        for worker, score in zip(workers, scorer(query, workers), strict=True):
+            scores[worker] += weight * score
+    load = {w: w.sequences(flex=query.flex) for w in workers}
+    least = min(load.values())
+    return sorted(
+        workers,
+        key=lambda w: (is_far_busier(load[w], least), -scores[w], w.recent_cache_writes, w.last_picked),
+    )
 
 
 def is_far_busier(sequences: int, others: int) -> bool:
-    return sequences - others > max(_LEAST_GAP, _GAP_SHARE * others)
+    return sequences - others > max(_MIN_LOAD_GAP, _LOAD_GAP_SHARE * others)
 
 
-def best_decode_worker(workers: Iterable[WorkerState], model: str) -> WorkerState:
-    """For a prompt that is not known yet."""
-    return ranked(dict.fromkeys(workers, PrefixMatch()), model, 1)[0]
-
-
-def _spare_pages(worker: WorkerState) -> float:
-    """Only a nearly full cache counts: reports lag, and a burst must not all follow one small difference."""
-    return min(1.0, 4 * (1 - worker.used_page_share))
+def _above_least(values: Sequence[float]) -> list[float]:
+    least = min(values)
+    return [value - least for value in values]

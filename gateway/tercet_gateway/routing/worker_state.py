@@ -1,81 +1,94 @@
-"""What a gateway knows of each worker."""
+"""What a gateway knows about each prefill or decode worker."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from tercet_core.settings.process import EngineName, WorkerRole
+from tercet_core.settings.process import WorkerRole
 from tercet_gateway.routing.prefix_index import PrefixIndex
-from tercet_gateway.types.request import ModelRevision
+from tercet_gateway.types.request import EngineRequest, ModelRevision
 
-_FLEX_AHEAD = 8
-"""So many flex sequences may wait on a decode worker. The rest wait where any worker can take them."""
-_VLLM_FLEX_SEQUENCES = 32
-_VLLM_FLEX_PAGE_SHARE = 0.5
-"""vLLM does not stop a running sequence to admit a more urgent one, so room is kept for those."""
+_MAX_PREFILLING_FLEX = 8
+"""Per decode worker. Further flex sequences wait in the gateway, where any worker can take them."""
+# A worker that cannot preempt flex sequences keeps room for interactive ones with these limits.
+_MAX_FLEX_SEQUENCES = 32
+_MAX_FLEX_PAGE_SHARE = 0.5
+
+
+class WorkerCapabilities(NamedTuple):
+    """What a worker's engine can do. The defaults describe a worker that speaks Tercet's protocol."""
+
+    reports_cache: bool = True
+    """It tells the gateway which KV pages it has."""
+    has_instance_id: bool = True
+    """Its `instance` differs for each process, so the gateway can tell a restart from a pause."""
+    preempts_flex: bool = True
+    """It stops running flex sequences to admit interactive ones."""
+    kv_transports: frozenset[Literal["pages", "nixl"]] = frozenset({"pages"})
+    """The ways in which it can send or receive KV."""
 
 
 class ServedModel(NamedTuple):
+    """A model as one worker has loaded it."""
+
     model_revision: ModelRevision
     fingerprint: bytes
     max_tokens: int
     pairing: bytes = b""
-    """What else a handoff needs equal. Our own workers negotiate everything but the weights."""
+    """A digest of the settings that both sides of a handoff must share. Empty if they negotiate them."""
     max_flex_tokens: int = 0
     grammars: bool = True
 
-    def limit(self, *, flex: bool) -> int:
+    def context(self, *, flex: bool) -> int:
         return max(self.max_tokens, self.max_flex_tokens) if flex else self.max_tokens
-
-    def pairs_with(self, other: "ServedModel") -> bool:
-        return self.fingerprint == other.fingerprint and self.pairing == other.pairing
 
 
 @dataclass(slots=True)
 class InflightLoad:
-    """This gateway's own part of one class of a worker's work, which is never out of date."""
+    """The interactive or flex work that this gateway has on a worker. Unlike a report, it never lags."""
 
     sequences: int = 0
-    unread: int = 0
-    """Those of the sequences whose prompts are still being read."""
+    prefilling: int = 0
+    """How many of the sequences are still in prefill."""
     tokens: int = 0
-    """Prompt tokens that it has yet to compute."""
+    """Prompt tokens that the worker has yet to compute."""
 
 
 @dataclass(slots=True, eq=False)
 class WorkerState:
-    """One worker process. A process that replaces it gets a new state."""
+    """One worker process: its models, load and cache. A process that replaces it gets a new state."""
 
     role: WorkerRole
     address: str
     instance: str
     models: Mapping[str, ServedModel] = field(default_factory=dict)
     room_tokens: int = 0
+    capabilities: WorkerCapabilities = field(default_factory=WorkerCapabilities)
     draining: bool = False
-    engine: EngineName = "tercet"
     transport: object = None
-    """What the gateway reaches it by. Two workers can exchange KV only if theirs is the same."""
-    # As the worker last reported them, over all gateways. The first four count flex work only on vLLM.
+    """The `WorkerTransport` (plaintext or a certificate) on which the gateway reaches it."""
+
+    # The worker's last report, over all gateways. The first four count flex work unless `preempts_flex`.
     reported_sequences: int = 0
     reported_waiting: int = 0
     reported_tokens: int = 0
     used_page_share: float = 0.0
-    absent_models: Collection[str] = ()
     reported_flex: int = 0
+    absent_models: Collection[str] = ()
     takes_logit_bias: bool = True
-    """False for a vLLM server that speculates."""
     prefix_index: PrefixIndex = field(default_factory=PrefixIndex)
 
+    # Kept by this gateway's reservations.
     inflight: InflightLoad = field(default_factory=InflightLoad)
     inflight_flex: InflightLoad = field(default_factory=InflightLoad)
     recent_cache_writes: float = 0.0
-    """Tokens that this gateway has lately added to its cache."""
+    """A decaying sum of the tokens that were added to its cache."""
     last_picked: int = 0
-    suspects: set[bool] = field(default_factory=set)
-    """For each sequence that is on its last try here, whether it is flex. Those may wait long."""
+    last_retries: set[bool] = field(default_factory=set)
+    """The `flex` value of each sequence that is on its last retry here."""
 
     def sequences(self, *, flex: bool) -> int:
-        """Those that a new sequence of that class would compete with."""
+        """How many sequences a new one of that service tier would compete with."""
         interactive = max(self.inflight.sequences, self.reported_sequences)
         return interactive + (max(self.inflight_flex.sequences, self.reported_flex) if flex else 0)
 
@@ -83,16 +96,39 @@ class WorkerState:
         return max(self.inflight.tokens, self.reported_tokens) + (self.inflight_flex.tokens if flex else 0)
 
     @property
-    def has_room(self) -> bool:
-        """For another interactive prompt, however long."""
+    def has_prefill_room(self) -> bool:
+        """Whether it takes another interactive prompt, of any length."""
         return self.role == "prefill" and self.inflight.tokens < max(self.room_tokens, 1)
 
     @property
     def has_flex_room(self) -> bool:
-        own = self.inflight_flex
-        if self.role != "decode" or own.unread >= _FLEX_AHEAD:
+        flex = self.inflight_flex
+        if self.role != "decode" or flex.prefilling >= _MAX_PREFILLING_FLEX:
             return False
-        if self.engine == "vllm" and own.sequences:
-            spare = self.used_page_share < _VLLM_FLEX_PAGE_SHARE and not self.reported_waiting
-            return spare and own.sequences < _VLLM_FLEX_SEQUENCES
-        return True
+        if self.capabilities.preempts_flex or not flex.sequences:
+            return True
+        spare = self.used_page_share < _MAX_FLEX_PAGE_SHARE and not self.reported_waiting
+        return spare and flex.sequences < _MAX_FLEX_SEQUENCES
+
+    def can_decode(self, request: EngineRequest) -> bool:
+        """A new request needs the revision that it was tokenised for, and a resumed one the same weights."""
+        served = self.models.get(request.model) if self.role == "decode" else None
+        if served is None:
+            return False
+        if request.fingerprint is None:
+            return served.model_revision == request.model_revision
+        return served.fingerprint == request.fingerprint
+
+    def can_send_kv(self, receiver: "WorkerState", model: str) -> bool:
+        """Whether `receiver`, which has the model, can use KV from this worker."""
+        ours, theirs = self.models.get(model), receiver.models[model]
+        return (
+            ours is not None
+            and (ours.fingerprint, ours.pairing) == (theirs.fingerprint, theirs.pairing)
+            and self.transport == receiver.transport
+            and bool(self.capabilities.kv_transports & receiver.capabilities.kv_transports)
+        )
+
+
+def decode_workers(workers: Iterable[WorkerState], model: str) -> list[WorkerState]:
+    return [w for w in workers if w.role == "decode" and model in w.models]

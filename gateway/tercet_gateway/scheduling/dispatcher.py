@@ -1,219 +1,173 @@
 """The queues in front of the workers.
 
-Interactive sequences leave as prefill workers get room, and flex ones as decode workers do. One that needs no
-room does not wait for those that do. Everything runs on the event loop, and nothing here awaits.
+Interactive sequences leave when a prefill worker has room, and flex ones when a decode worker has. A sequence
+that needs no room does not wait behind those that do. All of this runs on the event loop and never awaits.
 """
 
 import asyncio
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from tercet_core.runtime.metrics.gateway import GatewayMetrics
 from tercet_core.settings.load_report import WAKE_WAIT_SECONDS
-from tercet_gateway.clients.base import WorkerClient
 from tercet_gateway.clients.registry import WorkerRegistry
-from tercet_gateway.routing.prefix_index import PromptKeys
-from tercet_gateway.routing.router import (
-    RetryHints,
-    Route,
-    UnschedulableReason,
-    can_decode,
-    keys_on,
-    prefill_demand,
-    route,
-)
-from tercet_gateway.routing.worker_state import WorkerState
+from tercet_gateway.routing.query import Route, RoutingQuery, UnschedulableReason
+from tercet_gateway.routing.router import prefill_demand, route
 from tercet_gateway.scheduling.fair_queue import FairQueue
 from tercet_gateway.scheduling.model_check import ModelCheck
 from tercet_gateway.scheduling.reservation import Reservation
 from tercet_gateway.types.errors import RequestError, too_long, unsupported
-from tercet_gateway.types.request import EngineRequest
 
 WORKER_WAIT_SECONDS = 30.0
-"""How long a sequence waits while there is no decode worker that could serve it, unless the pool wakes."""
+"""How long a sequence waits while no decode worker could serve it, unless the pool scales from zero."""
 
 
 class Schedulable(Protocol):
-    request: EngineRequest
-    prefer: WorkerState | None
-    avoid: WorkerState | None
-    kv_source: WorkerState | None
+    """A sequence in the dispatcher's queue, which gets one of these calls as it leaves."""
 
-    @property
-    def suspect(self) -> bool: ...
-
-    @property
-    def output(self) -> Sequence[int]: ...
-
-    def placed(self, booking: Reservation, link: WorkerClient) -> None: ...
+    def on_scheduled(self, reservation: Reservation) -> None: ...
 
     def on_error(self, error: RequestError) -> None: ...
 
 
 @dataclass(slots=True)
 class _QueueEntry:
-    keys: PromptKeys
-    demand: int
-    """The tokens that it would ask of a prefill worker."""
+    """What the dispatcher keeps for a waiting sequence."""
+
+    query: RoutingQuery
+    prefill_tokens: int
     queue: FairQueue[Schedulable] | None = None
     deadline: asyncio.TimerHandle | None = None
+    """Runs while no decode worker could serve the sequence."""
 
 
 class Dispatcher:
+    """Holds each sequence until the router finds workers for it, and then reserves those."""
+
     def __init__(self, registry: WorkerRegistry, metrics: GatewayMetrics) -> None:
-        self.wakes = False
-        self.arrivals = 0
-        self.arriving_tokens = 0
-        """Those that a prefill worker would be asked to read, if there were one. Flex work is left out."""
-        self.read_tokens = 0
+        self.registry = registry
         self.model_check = ModelCheck(registry)
-        self._registry = registry
+        self.scales_from_zero = False
+        # Totals for the load report. The tokens are interactive ones, as demanded of prefill and as done.
+        self.arrivals = self.arriving_tokens = self.prefilled_tokens = 0
         self._metrics = metrics
-        self._places: dict[Schedulable, _QueueEntry] = {}
-        # By class, and by whether they are new. One that lost its worker has a client in mid-answer.
+        self._entries: dict[Schedulable, _QueueEntry] = {}
+        # Resumed sequences go before new ones, since their clients are in the middle of a stream.
         self._queues = {
             (flex, new): FairQueue[Schedulable]() for flex in (False, True) for new in (False, True)
         }
-        self._scheduled = False
+        self._dispatch_pending = False
         self._workers_changed = False
         self._arrived: list[Schedulable] = []
 
     @property
     def waiting(self) -> int:
-        return len(self._places)
+        return len(self._entries)
 
     def waiting_for_prefill(self) -> list[int]:
-        """The tokens of each interactive sequence that has a decode worker to go to, and so no deadline."""
-        places = (place for waiter, place in self._places.items() if not waiter.request.flex)
-        return [place.demand for place in places if place.deadline is None]
+        """The prefill tokens of each interactive sequence that has a decode worker to go to."""
+        return [it.prefill_tokens for it in self._entries.values() if not (it.query.flex or it.deadline)]
 
-    def submit(self, waiter: Schedulable) -> None:
-        request = waiter.request
-        keys = PromptKeys(request.tenant, [*request.prompt, *waiter.output])
-        demand = (
-            0 if request.flex or waiter.prefer else prefill_demand(request, keys, self._registry.available)
-        )
-        place = self._places[waiter] = _QueueEntry(keys, demand)
-        self._count(waiter, place, +1)
+    def submit(self, sequence: Schedulable, query: RoutingQuery) -> None:
+        entry = self._entries[sequence] = _QueueEntry(query, prefill_demand(query, self.registry.available))
+        self._count_queued(query, +1)
         self.arrivals += 1
-        self.arriving_tokens += demand
-        # Room that was freed a moment ago belongs to those who came first.
-        if self._scheduled:
-            self._arrived.append(waiter)
+        self.arriving_tokens += entry.prefill_tokens
+        if self._dispatch_pending:  # Room that was freed a moment ago goes to those that came first.
+            self._arrived.append(sequence)
         else:
-            self._arrive(waiter)
+            self._schedule_or_enqueue(sequence)
 
-    def withdraw(self, waiter: Schedulable, *, served: bool = False) -> None:
-        if place := self._places.pop(waiter, None):
-            self._count(waiter, place, -1)
-            if place.queue:
-                place.queue.remove(waiter, served=served)
-            if place.deadline:
-                place.deadline.cancel()
+    def withdraw(self, sequence: Schedulable, *, served: bool = False) -> None:
+        if entry := self._entries.pop(sequence, None):
+            self._count_queued(entry.query, -1)
+            if entry.queue:
+                entry.queue.remove(sequence, served=served)
+            if entry.deadline:
+                entry.deadline.cancel()
 
-    def on_prefill_done(self, booking: Reservation) -> None:
-        if booking.reading:
-            booking.on_prefill_done()
-            if booking.route.prefill and not booking.flex:
-                self.read_tokens += booking.route.tokens
-            self._schedule()
+    def on_prefill_done(self, reservation: Reservation) -> None:
+        if reservation.prefilling:
+            reservation.on_prefill_done()
+            if reservation.route.prefill and not reservation.flex:
+                self.prefilled_tokens += reservation.route.tokens
+            self._dispatch_soon()
 
-    def began(self, booking: Reservation) -> None:
-        """It has had a token."""
-        self.on_prefill_done(booking)
-        if booking.on_trial:
-            booking.on_trial = False
-            booking.route.decode.suspects.discard(booking.flex)
-            self.workers_changed()
+    def on_first_token(self, reservation: Reservation) -> None:
+        self.on_prefill_done(reservation)
+        if reservation.on_last_retry:
+            reservation.on_last_retry = False
+            reservation.route.decode.last_retries.discard(reservation.flex)
+            self.on_workers_changed()
 
-    def can_serve(self, request: EngineRequest) -> bool:
-        return any(can_decode(worker, request) for worker in self._registry.available)
+    def release(self, reservation: Reservation) -> None:
+        self.on_first_token(reservation)
+        reservation.release()
+        self._dispatch_soon()
 
-    def is_up(self, worker: WorkerState) -> bool:
-        """Whether that very process serves. A vLLM server does not say which process it is."""
-        same = (it for it in self._registry.available if it.instance == worker.instance)
-        return worker.engine == "tercet" and any(it.address == worker.address for it in same)
-
-    def release(self, booking: Reservation) -> None:
-        self.began(booking)
-        booking.end()
-        self._schedule()
-
-    def workers_changed(self) -> None:
+    def on_workers_changed(self) -> None:
         self._workers_changed = True
-        self._schedule()
+        self._dispatch_soon()
 
-    def _schedule(self) -> None:
-        if not self._scheduled and self._places:
-            self._scheduled = True
+    def _dispatch_soon(self) -> None:
+        if not self._dispatch_pending and self._entries:
+            self._dispatch_pending = True
             asyncio.get_running_loop().call_soon(self._dispatch)
 
     def _dispatch(self) -> None:
-        everyone, self._workers_changed, self._scheduled = self._workers_changed, False, False
+        try_all, self._workers_changed, self._dispatch_pending = self._workers_changed, False, False
         arrived, self._arrived = self._arrived, []
         for (flex, _), queue in self._queues.items():
-            for waiter in queue.in_order() if everyone or self._has_room(flex=flex) else ():
-                if not (everyone or self._has_room(flex=flex)):
+            for sequence in queue.in_order() if try_all or self._has_room(flex=flex) else ():
+                if not (try_all or self._has_room(flex=flex)):
                     break
-                if place := self._places.get(waiter):
-                    self._try(waiter, place)
-        for waiter in arrived:
-            self._arrive(waiter)
+                if entry := self._entries.get(sequence):
+                    self._try_schedule(sequence, entry)
+        for sequence in arrived:
+            self._schedule_or_enqueue(sequence)
 
     def _has_room(self, *, flex: bool) -> bool:
-        return any(worker.has_flex_room if flex else worker.has_room for worker in self._registry.available)
+        return any(w.has_flex_room if flex else w.has_prefill_room for w in self.registry.available)
 
-    def _arrive(self, waiter: Schedulable) -> None:
-        """Only one that has to wait counts against its tenant's share."""
-        if (place := self._places.get(waiter)) and place.queue is None:
-            self._try(waiter, place)
-            if self._places.get(waiter) is place:
-                request = waiter.request
-                place.queue = self._queues[request.flex, waiter.avoid is None]
-                place.queue.add(waiter, request.tenant, place.demand or place.keys.length)
+    def _schedule_or_enqueue(self, sequence: Schedulable) -> None:
+        """Only a sequence that has to wait counts against its tenant's fair share."""
+        if (entry := self._entries.get(sequence)) and entry.queue is None:
+            self._try_schedule(sequence, entry)
+            if self._entries.get(sequence) is entry:
+                query = entry.query
+                entry.queue = self._queues[query.flex, query.retry.avoid is None]
+                entry.queue.add(sequence, query.request.tenant, entry.prefill_tokens or query.length)
 
-    def _try(self, waiter: Schedulable, place: _QueueEntry) -> None:
-        request, workers = waiter.request, self._registry.available
-        past = RetryHints(waiter.avoid, waiter.kv_source, waiter.suspect)
-        match route(request, place.keys, workers, prefer=waiter.prefer, past=past):
+    def _try_schedule(self, sequence: Schedulable, entry: _QueueEntry) -> None:
+        query, workers = entry.query, self.registry.available
+        match route(query, workers):
             case Route() as found:
-                self.withdraw(waiter, served=True)
-                self._count_route(found, request, place.keys)
-                booking = Reservation(found, request, place.keys, workers, on_trial=past.suspect)
-                waiter.placed(booking, self._registry.client(found.decode))
+                self.withdraw(sequence, served=True)
+                worker = found.prompt_worker
+                cache = "peer" if found.source else "local" if query.likely_pages(worker) else "none"
+                self._metrics.routes.labels(worker.role, cache).inc()
+                sequence.on_scheduled(Reservation(found, query, workers))
             case UnschedulableReason.TOO_LONG:
-                self._refuse(waiter, too_long("the prompt and the output are more than any worker can hold"))
+                self._fail(sequence, too_long("the prompt and the output are more than any worker can hold"))
             case UnschedulableReason.NO_GRAMMARS:
                 message = "no decode worker of this model can apply a grammar, which tools and schemas need"
-                self._refuse(waiter, unsupported(message, "model"))
-            case UnschedulableReason.NO_WORKER if place.deadline is None:
-                seconds = WAKE_WAIT_SECONDS if self.wakes else WORKER_WAIT_SECONDS
-                loop = asyncio.get_running_loop()
-                place.deadline = loop.call_later(seconds, self._give_up, waiter, seconds)
-            case UnschedulableReason.NO_ROOM if place.deadline:
-                place.deadline.cancel()
-                place.deadline = None
+                self._fail(sequence, unsupported(message, "model"))
+            case UnschedulableReason.NO_WORKER if entry.deadline is None:
+                seconds = WAKE_WAIT_SECONDS if self.scales_from_zero else WORKER_WAIT_SECONDS
+                message = f"no decode worker for {query.model} was ready within {seconds:g} s"
+                error = RequestError(503, "no_worker", message)
+                entry.deadline = asyncio.get_running_loop().call_later(seconds, self._fail, sequence, error)
+            case UnschedulableReason.NO_ROOM if entry.deadline:
+                entry.deadline.cancel()
+                entry.deadline = None
 
-    def _give_up(self, waiter: Schedulable, seconds: float) -> None:
-        message = f"no decode worker for {waiter.request.model} was ready within {seconds:g} s"
-        self._refuse(waiter, RequestError(503, "no_worker", message))
+    def _fail(self, sequence: Schedulable, error: RequestError) -> None:
+        self.withdraw(sequence)
+        sequence.on_error(error)
 
-    def _refuse(self, waiter: Schedulable, error: RequestError) -> None:
-        self.withdraw(waiter)
-        waiter.on_error(error)
-
-    def _count(self, waiter: Schedulable, place: _QueueEntry, sign: int) -> None:
-        metrics, model = self._metrics, waiter.request.model
-        if waiter.request.flex:
-            metrics.queued_flex_requests.labels(model).inc(sign)
+    def _count_queued(self, query: RoutingQuery, sign: int) -> None:
+        if query.flex:
+            self._metrics.queued_flex_requests.labels(query.model).inc(sign)
         else:
-            metrics.queued_requests.labels(model).inc(sign)
-            metrics.queued_tokens.labels(model).inc(sign * place.keys.length)
-
-    def _count_route(self, found: Route, request: EngineRequest, keys: PromptKeys) -> None:
-        reader = found.prompt_worker
-        local = reader.prefix_index.likely(keys_on(reader, request.model, keys))
-        self._metrics.routes.labels(
-            reader.role, "peer" if found.source else "local" if local else "none"
-        ).inc()
+            self._metrics.queued_requests.labels(query.model).inc(sign)
+            self._metrics.queued_tokens.labels(query.model).inc(sign * query.length)

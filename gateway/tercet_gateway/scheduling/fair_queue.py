@@ -1,4 +1,4 @@
-"""A queue in which tenants get equal shares of prompt tokens, and each is served in its own order."""
+"""A queue that gives tenants equal shares of prompt tokens, and keeps each tenant's own order."""
 
 import heapq
 from collections.abc import Iterator
@@ -10,44 +10,44 @@ _Item = TypeVar("_Item")
 
 
 class FairQueue(Generic[_Item]):
-    """Start-time fair queueing. A tenant pays for an item when it is served, so one that leaves is free."""
+    """Start-time fair queueing. A tenant is charged when an item is served, not if it is cancelled."""
 
     def __init__(self) -> None:
         self._tenants: dict[_Item, str] = {}
         self._costs: dict[str, dict[_Item, int]] = {}
-        self._next_turns: dict[str, int] = {}
-        """Of the tenants that wait, and of those that have lately had more than their share."""
-        self._now = 0
+        self._start_times: dict[str, int] = {}
+        """The virtual start time of each tenant that waits or has lately had more than its share."""
+        self._virtual_time = 0
 
     def __len__(self) -> int:
         return len(self._tenants)
 
     def in_order(self) -> Iterator[_Item]:
-        """As the queue is now. It may change while this is read."""
-        lines = [
-            zip(accumulate([self._next_turns[tenant], *costs.values()]), [*costs], strict=False)
+        """A snapshot, so the queue may change during the iteration."""
+        per_tenant = [
+            zip(accumulate([self._start_times[tenant], *costs.values()]), [*costs], strict=False)
             for tenant, costs in self._costs.items()
         ]
-        return (item for _, item in heapq.merge(*lines, key=itemgetter(0)))
+        return (item for _, item in heapq.merge(*per_tenant, key=itemgetter(0)))
 
     def add(self, item: _Item, tenant: str, cost: int) -> None:
         self._tenants[item] = tenant
         self._costs.setdefault(tenant, {})[item] = cost
-        self._next_turns.setdefault(tenant, self._now)
+        self._start_times.setdefault(tenant, self._virtual_time)
 
     def remove(self, item: _Item, *, served: bool = False) -> None:
         if (tenant := self._tenants.pop(item, None)) is None:
             return
-        cost, turn = self._costs[tenant].pop(item), self._next_turns[tenant]
+        cost, start = self._costs[tenant].pop(item), self._start_times[tenant]
         if not self._costs[tenant]:
             del self._costs[tenant]
         if served:
-            self._next_turns[tenant] += cost
+            self._start_times[tenant] += cost
         if not self._tenants:
-            self._next_turns.clear()
-        elif served and turn > self._now:
-            self._now = turn
-            turns = self._next_turns.items()
-            self._next_turns = {name: due for name, due in turns if due > turn or name in self._costs}
-        elif tenant not in self._costs and self._next_turns[tenant] <= self._now:
-            del self._next_turns[tenant]
+            self._start_times.clear()
+        elif served and start > self._virtual_time:
+            self._virtual_time = start
+            times = self._start_times.items()
+            self._start_times = {name: due for name, due in times if due > start or name in self._costs}
+        elif tenant not in self._costs and self._start_times[tenant] <= self._virtual_time:
+            del self._start_times[tenant]

@@ -30,11 +30,13 @@ _WAITING_SAMPLES = 3
 
 
 class LoadSample(NamedTuple):
+    """The gateway's load over one sampling interval."""
+
     seconds: float
     levels: Mapping[str, float]
-    """The figures of a Load that are taken to have held for all of `seconds`."""
+    """Gauges, which are taken to have held for all of `seconds`."""
     counts: Mapping[str, float]
-    """For the others, how much was added in that time."""
+    """How much each counter grew in that time."""
 
 
 def summarise(samples: Sequence[LoadSample]) -> PoolLoad:
@@ -52,6 +54,8 @@ def summarise(samples: Sequence[LoadSample]) -> PoolLoad:
 
 
 class LoadMeter:
+    """Samples the gateway's load, and serves the report at `/load`."""
+
     def __init__(
         self, pool: str, registry: WorkerRegistry, dispatcher: Dispatcher, metrics: GatewayMetrics
     ) -> None:
@@ -70,7 +74,7 @@ class LoadMeter:
         self._sampling.cancel()
 
     def _report(self) -> str | None:
-        """Nothing if the event loop is stuck, because old figures would pass for new."""
+        """None if the event loop is stuck, because stale figures would be taken for current ones."""
         if time.monotonic() - self._sampled_at > _STALE_SECONDS:
             return None
         return LoadReport(pool=self._pool, **dict(summarise(self._samples))).model_dump_json()
@@ -90,7 +94,7 @@ class LoadMeter:
         return {
             "arrivals": self._dispatcher.arrivals,
             "arriving_tokens": self._dispatcher.arriving_tokens,
-            "read_tokens": self._dispatcher.read_tokens,
+            "read_tokens": self._dispatcher.prefilled_tokens,
             "output_tokens": gaps,
             "streams": gap_seconds,
         }

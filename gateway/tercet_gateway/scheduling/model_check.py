@@ -1,6 +1,6 @@
 """Tells a model that fails every request from a request that fails on every worker.
 
-After a request has used up its tries, the gateway asks the model's decode workers for one token of its own.
+After a request has used up its retries, the gateway asks the model's decode workers for one token of its own.
 It repeats that until one of them answers, so a recovery shows even when no client is asking.
 """
 
@@ -8,13 +8,13 @@ import asyncio
 from collections.abc import Sequence
 
 from tercet_gateway.clients.registry import WorkerRegistry
-from tercet_gateway.routing.router import Route, decode_workers
-from tercet_gateway.routing.worker_state import WorkerState
+from tercet_gateway.routing.query import Route
+from tercet_gateway.routing.worker_state import WorkerState, decode_workers
 from tercet_gateway.types.errors import RequestError
-from tercet_gateway.types.request import EngineRequest, FinishReason, Logprobs, PrefillReport, SamplingParams
+from tercet_gateway.types.request import EngineRequest, FinishReason, Logprobs, PrefillReport
 
 CHECK_SECONDS = 5.0
-_ANSWER_SECONDS = 60.0
+_TIMEOUT_SECONDS = 60.0
 
 
 class ModelCheck:
@@ -22,7 +22,7 @@ class ModelCheck:
 
     def __init__(self, registry: WorkerRegistry) -> None:
         self.failing: dict[str, str] = {}
-        """By model, what a worker last said."""
+        """For each failing model, a worker's last error."""
         self._registry = registry
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
@@ -38,24 +38,22 @@ class ModelCheck:
         while True:
             await asyncio.sleep(CHECK_SECONDS)
             workers = decode_workers(self._registry.available, model)
-            errors = await asyncio.gather(*(self._ask(worker, model) for worker in workers))
+            errors = await asyncio.gather(*(self._request_token(worker, model) for worker in workers))
             if not errors or not all(errors):
                 break
             self.failing[model] = errors[0]
         self.failing.pop(model, None)
         del self._tasks[model]
 
-    async def _ask(self, worker: WorkerState, model: str) -> str:
-        """Why the worker failed, or nothing if it did not. One that is only busy has not failed."""
+    async def _request_token(self, worker: WorkerState, model: str) -> str:
+        """The worker's error, or an empty string if it gave a token or is only busy."""
         if worker not in self._registry.available:
             return ""
-        request = EngineRequest(
-            model, worker.models[model].model_revision, "", [0], SamplingParams(0), max_tokens=1
-        )
+        request = EngineRequest.probe(model, worker.models[model].model_revision)
         listener = _CheckListener()
         cancel = self._registry.client(worker).start(request, [], Route(worker), listener)
         try:
-            await asyncio.wait([listener.error], timeout=_ANSWER_SECONDS)
+            await asyncio.wait([listener.error], timeout=_TIMEOUT_SECONDS)
         finally:
             cancel()
         return listener.error.result() if listener.error.done() else ""

@@ -1,65 +1,58 @@
-"""Counts a routed sequence against its workers, before they can report it themselves."""
+"""Counts a routed sequence against its workers at once, because their own load reports lag."""
 
 import itertools
 from collections.abc import Sequence
 
-from tercet_gateway.routing.prefix_index import PromptKeys
-from tercet_gateway.routing.router import Route, keys_on
+from tercet_gateway.routing.query import Route, RoutingQuery
 from tercet_gateway.routing.worker_state import InflightLoad, WorkerState
-from tercet_gateway.types.request import EngineRequest
 from tercet_proto.keys import PAGE_TOKENS
 
-_WEAR_TURNS = 32
-"""Wear is remembered for about so many requests a worker."""
-_turns = itertools.count(1)
+_CACHE_WRITE_WINDOW = 32
+"""`recent_cache_writes` decays over about this many requests per worker."""
+_picks = itertools.count(1)
 
 
 class Reservation:
-    def __init__(
-        self,
-        route: Route,
-        request: EngineRequest,
-        keys: PromptKeys,
-        workers: Sequence[WorkerState],
-        *,
-        on_trial: bool = False,
-    ) -> None:
-        self.on_trial = on_trial
-        route.decode.suspects |= {request.flex} if on_trial else set()
+    """The load and the predicted pages that one sequence adds to the workers of its route."""
+
+    def __init__(self, route: Route, query: RoutingQuery, workers: Sequence[WorkerState]) -> None:
         self.route = route
-        self.flex = request.flex
-        self.reading = True
-        self._keys = {w: keys_on(w, request.model, keys) for w in (route.decode, route.prefill) if w}
-        for worker, wanted in self._keys.items():
+        self.flex = query.flex
+        self.prefilling = True
+        self.on_last_retry = query.retry.on_last_retry
+        if self.on_last_retry:
+            route.decode.last_retries.add(self.flex)
+        self._keys = {w: query.keys_on(w) for w in (route.decode, route.prefill) if w}
+        for worker, keys in self._keys.items():
             peers = [w for w in workers if w.role == worker.role]
             for peer in peers:
-                peer.recent_cache_writes *= 1 - 1 / (_WEAR_TURNS * len(peers))
-            worker.recent_cache_writes += (len(wanted) - worker.prefix_index.likely(wanted)) * PAGE_TOKENS
-            worker.prefix_index.expect(wanted)
-            worker.last_picked = next(_turns)
-        self._share(route.decode).sequences += 1
+                peer.recent_cache_writes *= 1 - 1 / (_CACHE_WRITE_WINDOW * len(peers))
+            worker.recent_cache_writes += (len(keys) - worker.prefix_index.likely(keys)) * PAGE_TOKENS
+            worker.prefix_index.predict(keys)
+            worker.last_picked = next(_picks)
+        self._load(route.decode).sequences += 1
         self._count_prompt(+1)
 
     def on_prefill_done(self) -> None:
-        if self.reading:
-            self.reading = False
+        if self.prefilling:
+            self.prefilling = False
             self._count_prompt(-1)
             for worker, keys in self._keys.items():
-                if worker.engine == "tercet":
-                    worker.prefix_index.settle(keys)
+                if worker.capabilities.reports_cache:
+                    worker.prefix_index.drop_predictions(keys)
             self._keys = {}
 
-    def end(self) -> None:
+    def release(self) -> None:
         """Call it once."""
         self.on_prefill_done()
-        self._share(self.route.decode).sequences -= 1
+        self._load(self.route.decode).sequences -= 1
 
     def _count_prompt(self, sign: int) -> None:
         route = self.route
-        self._share(route.decode).unread += sign
-        self._share(route.prompt_worker).tokens += sign * route.tokens
+        self._load(route.decode).prefilling += sign
+        self._load(route.prompt_worker).tokens += sign * route.tokens
         if route.prefill:
-            self._share(route.prefill).sequences += sign
+            self._load(route.prefill).sequences += sign
 
-    def _share(self, worker: WorkerState) -> InflightLoad:
+    def _load(self, worker: WorkerState) -> InflightLoad:
         return worker.inflight_flex if self.flex else worker.inflight

@@ -1,10 +1,9 @@
-"""A gateway apart from HTTP: its settings, its workers, and the way from an API's request to an answer."""
+"""The gateway without its HTTP layer. `Gateway.generate` takes a request from admission to its output."""
 
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from contextvars import Context
 from dataclasses import replace
 from functools import partial
 
@@ -14,14 +13,11 @@ from tercet_core.runtime.metrics.gateway import GatewayMetrics
 from tercet_core.settings.gateway_report import STATUS_PATH, GatewayReport
 from tercet_core.settings.process import (
     WORKER_ROLES,
-    EngineName,
     GatewaySettings,
-    ServiceWorkers,
-    StaticWorkers,
 )
 from tercet_gateway.clients.dialer import Dialer
-from tercet_gateway.clients.discovery import ApiServer, follow_services
-from tercet_gateway.clients.registry import WorkerEndpoint, WorkerRegistry
+from tercet_gateway.clients.discovery import WorkerDiscovery
+from tercet_gateway.clients.registry import WorkerRegistry
 from tercet_gateway.clients.tools.pool import ToolPoolClient
 from tercet_gateway.clients.transports import WorkerTransports
 from tercet_gateway.scheduling.dispatcher import Dispatcher
@@ -29,52 +25,120 @@ from tercet_gateway.scheduling.load_report import LoadMeter
 from tercet_gateway.serving.generation import Generation
 from tercet_gateway.serving.inference_request import InferenceRequest
 from tercet_gateway.serving.model_registry import ModelRegistry
-from tercet_gateway.serving.preprocessing import Preprocessor, count_tokens, preprocess
+from tercet_gateway.serving.preprocessing import count_tokens, preprocess
 from tercet_gateway.serving.request_output import RequestOutput
 from tercet_gateway.serving.status import role_connections, status_page, unserved_models
-from tercet_gateway.serving.stranded import restart_stranded
+from tercet_gateway.serving.stranded import ActiveRequests
 from tercet_gateway.tenants.admission import AdmissionController, QueueSize
 from tercet_gateway.tenants.context import RequestContext
 from tercet_gateway.types.errors import RequestError, shutting_down
 
 
 class Gateway:
+    """Connects a pool's models, admission control, dispatcher and workers, and serves requests with them."""
+
     def __init__(self, settings: GatewaySettings, keys: ApiKeys | None, metrics: GatewayMetrics) -> None:
-        self.settings = settings
         self.metrics = metrics
         self.started = int(time.time())
         self.draining = False
         self.models = ModelRegistry(metrics.reload_failures.labels("text").inc)
-        self.membership = PoolCredentials(settings.trust.model_copy(update={"tls_dir": None}))
-        self.transports = WorkerTransports(self.membership)
+        self.credentials = PoolCredentials(settings.trust.model_copy(update={"tls_dir": None}))
+        self.transports = WorkerTransports(self.credentials)
         self.admission = AdmissionController()
+        self.tools = ToolPoolClient(metrics, self.transports)
+        self._registry = registry = WorkerRegistry(self._on_workers_changed, metrics, self.transports)
+        self._discovery = WorkerDiscovery(
+            registry, self.tools, metrics.reload_failures.labels("endpoints").inc
+        )
+        self._dispatcher = Dispatcher(registry, metrics)
+        self._load_meter = LoadMeter(settings.pool, registry, self._dispatcher, metrics)
+        self._active = ActiveRequests(self.models, registry)
+        self._loops: dict[Callable[[], None], float] = {}
+        self.configure(settings, keys)
         metrics.backlog.labels("requests").set_function(lambda: self.admission.waiting.requests)
         metrics.backlog.labels("tokens").set_function(lambda: self.admission.waiting.tokens)
-        self.tools = ToolPoolClient(metrics, self.transports)
-        self._registry = WorkerRegistry(self._workers_changed, metrics, self.transports)
-        self._dispatcher = Dispatcher(self._registry, metrics)
-        self._meter = LoadMeter(settings.pool, self._registry, self._dispatcher, metrics)
-        metrics.known_pages.set_function(
-            lambda: sum(len(worker.prefix_index) for worker in self._registry.available)
-        )
-        self._answers: dict[RequestOutput, Preprocessor] = {}
-        self._loops: dict[Callable[[], None], float] = {}
-        self._discovery: asyncio.Task[None] | None = None
-        self._workers: StaticWorkers | ServiceWorkers | None = None
-        self.configure(settings, keys)
-        self._rescuing = self._start_rescuing()
+        metrics.known_pages.set_function(lambda: sum(len(w.prefix_index) for w in registry.available))
         metrics.pages[STATUS_PATH] = status_page(self.report)
 
+    @asynccontextmanager
+    async def generate(
+        self, request: InferenceRequest, context: RequestContext
+    ) -> AsyncIterator[RequestOutput]:
+        """Runs one turn of the model. However the block ends, nothing stays in the queue or on a worker."""
+        self.models.require(request.model)
+        request, flex = replace(request, trace=context.trace), request.flex
+        context.usage.fields.update(model=request.model, service_tier="flex" if flex else "default")
+        outcome, arrived = "internal_error", time.monotonic() if request.previous_turn else context.arrived
+        try:
+            # Admission runs before tokenising, which is costly, and again when the length is known.
+            choices = request.n * (len(request.prompts) or 1)
+            context.reserve(QueueSize(choices), flex=flex)
+            preprocess_for = partial(preprocess, request, context.tenant, self.settings.tpot_slo_seconds)
+            prepared = await preprocess_for(await self.models.find(request.model))
+            context.reserve(
+                QueueSize(choices, sum(len(it.prompt) for it in prepared.engine_requests)), flex=flex
+            )
+            context.admit(flex=flex)
+
+            # Each choice is a Generation, which the dispatcher queues, routes and starts on a worker.
+            metrics = self.metrics.request(request.model, request.operation, flex=flex)
+            output = RequestOutput(prepared, request.n, self._dispatcher, metrics, arrived, context.release)
+            self._active.add(output, preprocess_for)
+            try:
+                output.start()
+                yield output
+            finally:
+                del self._active.outputs[output]
+                context.usage.add(**output.usage()._asdict(), migrations=output.timings().migrations)
+                output.close()
+            outcome = context.usage.error = output.error.code if output.error else ""
+            if outcome:  # The error went out in a stream, where the HTTP error handler does not count it.
+                self.metrics.errors.labels(outcome).inc()
+        except (RequestError, asyncio.CancelledError, ConnectionError) as error:
+            outcome = error.code if isinstance(error, RequestError) else "cancelled"
+            raise
+        finally:
+            self.metrics.duration(request.model, request.operation, outcome).observe(
+                time.monotonic() - arrived
+            )
+
+    async def count_tokens(self, request: InferenceRequest) -> int:
+        return await count_tokens(request, await self.models.find(request.model))
+
+    def pause(self, ended: Generation, seconds: float) -> Callable[[], None]:
+        """Tells the worker that the sequence continues in about `seconds`. The result ends the wait."""
+        worker, request = ended.worker, ended.request
+        if worker is None or worker not in self._registry.available:
+            return lambda: None
+        return self._registry.client(worker).pause(request, [*request.prompt, *ended.output[:-1]], seconds)
+
+    @contextmanager
+    def track_loop(self, arrived: float, abort: Callable[[], None]) -> Iterator[None]:
+        """Lets `abort_requests` reach an agent loop, also between its turns."""
+        self._loops[abort] = arrived
+        try:
+            yield
+        finally:
+            del self._loops[abort]
+
+    def abort_requests(self, older_than: float) -> None:
+        now = time.monotonic()
+        for output in self._active.outputs:
+            if now - output.arrived >= older_than:
+                output.fail(shutting_down())
+        for abort, arrived in self._loops.items():
+            if now - arrived >= older_than:
+                abort()
+
     def configure(self, settings: GatewaySettings, keys: ApiKeys | None) -> None:
-        """Requests that have begun go on as they were."""
+        """Applies new settings and keys. Running requests are not affected."""
         self.transports.configure(settings)
-        if settings.workers != self._workers or settings.engine != self.settings.engine:
-            self._discover(settings.workers, settings.engine)
+        self._discovery.configure(settings.workers, settings.engine)
         self.settings, self.keys = settings, keys
         self.admission.bounds, self.admission.caps = settings.queue, settings.tenant_caps
         self.tools.settings = settings.tools
-        self._registry.expects_prefill = settings.expects_prefill
-        self._dispatcher.wakes = settings.wakes
+        self._registry.context.expects_prefill = settings.expects_prefill
+        self._dispatcher.scales_from_zero = settings.wakes
         self.models.configure(settings.models)
         self.metrics.aim_for(ttft=settings.ttft_slo_seconds, tpot=settings.tpot_slo_seconds)
         self.metrics.tenants.show_header(settings.header_in_metrics)
@@ -84,22 +148,19 @@ class Gateway:
                 self.metrics.tenants.declare(tenant, model.name)
 
     def unready_reason(self) -> str | None:
-        """Why this gateway should get no requests, if so."""
+        """Why this gateway should get no requests, or None if it is ready."""
         if self.draining:
             return "shutting down"
         if not self.models.loaded:
             return "loading the tokenizers"
-        if not self._registry.discovered:
-            return "waiting for the list of workers"
-        if isinstance(self._workers, StaticWorkers) and (missing := self._registry.unconnected()):
-            return "waiting for " + ", ".join(f"{role} worker {address}" for role, address, _ in missing)
-        if isinstance(self._workers, StaticWorkers) and (addresses := self.tools.unconnected()):
-            return "waiting for " + ", ".join(f"tool worker {address}" for address in addresses)
-        return None
+        missing = self._discovery.waiting_for()
+        return f"waiting for {missing}" if missing else None
 
     def report(self) -> GatewayReport:
-        dialers: dict[str, list[Dialer]] = {role: self._registry.dialers(role) for role in WORKER_ROLES}
-        dialers["tools"] = self.tools.dialers()
+        dialers: dict[str, list[Dialer]] = {role: [] for role in WORKER_ROLES}
+        for endpoint, dialer in self._registry.dialers().items():
+            dialers[endpoint.role].append(dialer)
+        dialers["tools"] = list(self.tools.dialers().values())
         return GatewayReport(
             pool=self.settings.pool,
             transports=[transport.settings.name for transport in self.transports.usable],
@@ -109,121 +170,19 @@ class Gateway:
             ),
         )
 
-    @asynccontextmanager
-    async def generate(
-        self, question: InferenceRequest, context: RequestContext
-    ) -> AsyncIterator[RequestOutput]:
-        """However the block is left, nothing of the answer stays in the queue or on a worker."""
-        self.models.require(question.model)
-        context.usage.fields.update(model=question.model, service_tier="flex" if question.flex else "default")
-        outcome, arrived = "internal_error", time.monotonic() if question.previous_turn else context.arrived
-        try:
-            question = replace(question, trace=context.trace)
-            tokenise_for = partial(preprocess, question, context.tenant, self.settings.tpot_slo_seconds)
-            answer = await self._prepare(question, tokenise_for, context, arrived)
-            self._answers[answer] = tokenise_for
-            if self._rescuing.done():
-                self._rescuing = self._start_rescuing()
-            try:
-                answer.start()
-                yield answer
-            finally:
-                del self._answers[answer]
-                context.usage.add(**answer.usage()._asdict(), migrations=answer.timings().migrations)
-                answer.close()
-            outcome = context.usage.error = answer.error.code if answer.error else ""
-            if outcome:  # It went out in a stream, where the handler of HTTP errors does not see it.
-                self.metrics.errors.labels(outcome).inc()
-        except RequestError as error:
-            outcome = error.code
-            raise
-        except (asyncio.CancelledError, ConnectionError):
-            outcome = "cancelled"
-            raise
-        finally:
-            self.metrics.duration(question.model, question.operation, outcome).observe(
-                time.monotonic() - arrived
-            )
-
-    async def count_tokens(self, question: InferenceRequest) -> int:
-        return await count_tokens(question, await self.models.find(question.model))
-
-    def pause(self, ended: Generation, seconds: float) -> Callable[[], None]:
-        """Tell its worker that it will go on in about so long. Call the result when the wait is over."""
-        worker, request = ended.worker, ended.request
-        if worker is None or worker not in self._registry.available:
-            return lambda: None
-        return self._registry.client(worker).pause(request, [*request.prompt, *ended.output[:-1]], seconds)
-
-    @contextmanager
-    def track_loop(self, arrived: float, abort: Callable[[], None]) -> Iterator[None]:
-        """For a request that is not always within an answer. `abort_requests` reaches it all the same."""
-        self._loops[abort] = arrived
-        try:
-            yield
-        finally:
-            del self._loops[abort]
-
-    def abort_requests(self, older_than: float) -> None:
-        now = time.monotonic()
-        for answer in self._answers:
-            if now - answer.arrived >= older_than:
-                answer.fail(shutting_down())
-        for abort, arrived in self._loops.items():
-            if now - arrived >= older_than:
-                abort()
-
     async def close(self) -> None:
-        self._rescuing.cancel()
+        self._active.close()
         self.models.close()
-        self._meter.close()
+        self._load_meter.close()
         self._dispatcher.model_check.close()
-        if self._discovery:
-            self._discovery.cancel()
-            await asyncio.wait([self._discovery])
+        await self._discovery.close()
         await self._registry.close()
         await self.tools.close()
 
-    async def _prepare(
-        self, question: InferenceRequest, tokenise_for: Preprocessor, context: RequestContext, arrived: float
-    ) -> RequestOutput:
-        flex, choices = question.flex, question.n * (len(question.prompts) or 1)
-        context.reserve(QueueSize(choices), flex=flex)  # Before the work of tokenising it.
-        tokenised = await tokenise_for(await self.models.find(question.model))
-        context.reserve(
-            QueueSize(choices, sum(len(request.prompt) for request in tokenised.requests)), flex=flex
-        )
-        context.admit(flex=flex)
-        metrics = self.metrics.request(question.model, question.operation, flex=flex)
-        answer = RequestOutput(tokenised, question.n, self._dispatcher, metrics, arrived)
-        answer.served = context.release
-        return answer
-
-    def _start_rescuing(self) -> "asyncio.Task[None]":
-        rescuing = restart_stranded(self._answers, self.models, self._registry)
-        return asyncio.create_task(rescuing, context=Context())  # It is not one request's.
-
-    def _discover(self, workers: StaticWorkers | ServiceWorkers, engine: EngineName) -> None:
-        previous, self._discovery = self._discovery, None
-        if isinstance(workers, StaticWorkers):
-            self._registry.update(
-                {WorkerEndpoint(role, a, engine) for role in WORKER_ROLES for a in getattr(workers, role)}
-            )
-            self.tools.update(set(workers.tools))
-        else:
-            failed = self.metrics.reload_failures.labels("endpoints").inc
-            following = follow_services(
-                ApiServer.in_cluster(), workers, self._registry.update, self.tools.update, failed
-            )
-            self._discovery = asyncio.create_task(following)
-        if previous:
-            previous.cancel()
-        self._workers = workers
-
-    def _workers_changed(self) -> None:
+    def _on_workers_changed(self) -> None:
         workers = self._registry.available
-        self.models.observe(workers)
-        self._dispatcher.workers_changed()
-        self.admission.paced = any(worker.role == "decode" for worker in workers)
+        self.models.on_workers_changed(workers)
+        self._dispatcher.on_workers_changed()
+        self.admission.estimates_wait = any(worker.role == "decode" for worker in workers)
         for role in WORKER_ROLES:
             self.metrics.workers.labels(role).set(sum(worker.role == role for worker in workers))

@@ -1,6 +1,7 @@
-"""One sequence's life: queued, placed on a worker, moved to another if that one fails, and ended.
+"""One sequence from the queue to its last token, across as many workers as it takes.
 
-The gateway holds all that is needed to go on, so a move is an ordinary start that carries the output so far.
+The gateway holds the request and the output so far. So resuming after a failure is an ordinary start on
+another worker, with that output attached.
 """
 
 import asyncio
@@ -8,143 +9,143 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Protocol
+from enum import Enum, auto
 
-from tercet_gateway.clients.base import WorkerClient
+from tercet_gateway.routing.query import RetryHints, RoutingQuery
 from tercet_gateway.routing.worker_state import WorkerState
 from tercet_gateway.scheduling.dispatcher import Dispatcher
 from tercet_gateway.scheduling.reservation import Reservation
+from tercet_gateway.serving.retry import RetryPolicy
 from tercet_gateway.types.errors import RequestError
-from tercet_gateway.types.request import EngineRequest, FinishReason, Logprobs, PrefillReport
+from tercet_gateway.types.request import EngineRequest, FinishReason, Logprobs, PrefillReport, TokenConsumer
 
 log = logging.getLogger(__name__)
 
-MAX_MIGRATIONS = 8
-"""Those from a draining worker do not count: a rollout may hand one stream on as often as it has pods."""
-MAX_FAILURES_SINCE_TOKEN = 3
-"""Failures in a row with no token between them. The request itself may be what brings workers down."""
-_SETTLE_SECONDS = 2.0
-"""Before a last try. Workers that were lost together are noticed one by one, within this time."""
+
+class GenerationState(Enum):
+    """Where a sequence is. `TRANSITIONS` has the states that may follow each."""
+
+    NEW = auto()
+    QUEUED = auto()
+    PREFILLING = auto()
+    """It is on a worker, which has sent no token yet."""
+    DECODING = auto()
+    BACKOFF = auto()
+    """It has lost its worker, and is not queued again yet."""
+    FINISHED = auto()
+    """It has completed, failed or been cancelled."""
 
 
-class TokenConsumer(Protocol):
-    def on_tokens(
-        self, tokens: Sequence[int], logprobs: Sequence[Logprobs], finish: FinishReason | None
-    ) -> None: ...
-
-    def on_error(self, error: RequestError) -> None: ...
+NEW, QUEUED, PREFILLING, DECODING, BACKOFF, FINISHED = GenerationState
+TRANSITIONS: dict[GenerationState, set[GenerationState]] = {
+    NEW: {QUEUED, FINISHED},
+    QUEUED: {PREFILLING, FINISHED},
+    PREFILLING: {DECODING, BACKOFF, FINISHED},
+    DECODING: {BACKOFF, FINISHED},
+    BACKOFF: {QUEUED, FINISHED},
+    FINISHED: set(),
+}
 
 
 class Generation:
+    """The state machine of one sequence. The dispatcher and its worker's client call the `on_` methods."""
+
     def __init__(self, request: EngineRequest, dispatcher: Dispatcher, consumer: TokenConsumer) -> None:
         self.request = request
+        self.state = NEW
         self.output: list[int] = []
         self.report: PrefillReport | None = None
-        """The first worker's. A later one would count this request's own pages as cached."""
+        """From the first worker. A later one would count this request's own pages as cached."""
         self.migrations = 0
         self.worker: WorkerState | None = None
         """The decode worker that has it, or had it last."""
-        self.prefer: WorkerState | None = None
-        self.avoid: WorkerState | None = None
-        self.kv_source: WorkerState | None = None
-        """A draining worker that gave it up, and stays until its pages have been fetched."""
-        self._release_lender: Callable[[], None] = lambda: None
         self._dispatcher = dispatcher
         self._consumer: TokenConsumer | None = consumer
-        """None once the sequence has ended."""
-        self._booking: Reservation | None = None
-        self._cancel_on_worker: Callable[[], None] | None = None
-        self._queued_at = self._placed_at = self._first_at = 0.0
-        self._waited = 0.0
-        self._fruitless: list[WorkerState | None] = []
-        """For each failure since the last token, the worker that was lost in it, if one was."""
-        self._failures = 0
-
-    @property
-    def queued(self) -> bool:
-        return bool(self._queued_at) and self._booking is None and self._consumer is not None
-
-    @property
-    def suspect(self) -> bool:
-        """It is on its last try. So are the sequences that shared its workers, if it is what kills them."""
-        return len(self._fruitless) >= MAX_FAILURES_SINCE_TOKEN - 1
+        self._retries = RetryPolicy()
+        self._prefer: WorkerState | None = None
+        self._reservation: Reservation | None = None
+        self._cancel_on_worker: Callable[[], None] = _do_nothing
+        self._kv_source: WorkerState | None = None
+        """A draining worker that handed the sequence back, and keeps its pages until cancelled."""
+        self._cancel_on_kv_source: Callable[[], None] = _do_nothing
+        self._state_since = self._scheduled_at = self._queued_seconds = 0.0
 
     @property
     def queue_seconds(self) -> float:
-        return self._waited + (self.report.queue_seconds if self.report else 0.0)
+        return self._queued_seconds + (self.report.queue_seconds if self.report else 0.0)
 
     def start(self, prefer: WorkerState | None = None) -> None:
-        if self._consumer:
-            self.prefer = prefer
-            self._queued_at = time.monotonic()
-            self._dispatcher.submit(self)
+        if self._transition(QUEUED):
+            self._prefer = prefer
+            self._submit()
 
-    def resubmit(self, request: EngineRequest, *, afresh: bool = False) -> None:
-        """Change what a queued sequence waits for. `afresh` drops its output."""
+    def resubmit(self, request: EngineRequest, *, drop_output: bool = False) -> None:
+        """Replace the request of a queued sequence."""
         self._dispatcher.withdraw(self)
         self.request = request
-        if afresh:
+        if drop_output:
             self.output, self.report = [], None
-        self._dispatcher.submit(self)
+        self._submit()
 
     def cancel(self) -> None:
-        """At any stage, and any number of times. The consumer hears nothing more."""
+        """Safe in any state. The consumer gets no further call."""
         self._consumer = None
         self._dispatcher.withdraw(self)
-        self._leave_workers()
-        self._let_lender_go()
+        self._leave_worker("ok")
+        self._release_kv_source()
+        self._transition(FINISHED)
 
-    def placed(self, booking: Reservation, link: WorkerClient) -> None:
-        self._placed_at = time.monotonic()
-        self.request.trace.span("queue", self._queued_at, choice=self.request.choice)
+    def on_scheduled(self, reservation: Reservation) -> None:
+        queued_at, route = self._state_since, reservation.route
+        self._transition(PREFILLING)
+        self._scheduled_at = self._state_since
+        self.request.trace.span("queue", queued_at, choice=self.request.choice)
         if not self.output:
-            self._waited += self._placed_at - self._queued_at
-        self.worker, self._booking = booking.route.decode, booking
-        self._cancel_on_worker = link.start(self.request, self.output, booking.route, self)
+            self._queued_seconds += self._scheduled_at - queued_at
+        self.worker, self._reservation = route.decode, reservation
+        client = self._dispatcher.registry.client(route.decode)
+        self._cancel_on_worker = client.start(self.request, self.output, route, self)
 
     def on_prefill_done(self, report: PrefillReport) -> None:
         if self.report is None:
-            # A handoff that was cut short has left pages of this very prompt in prefill's cache.
+            # An interrupted handoff has left pages of this very prompt in prefill's cache.
             self.report = report._replace(cached_tokens=0) if self.migrations else report
-        if self._booking:
-            self._dispatcher.on_prefill_done(self._booking)
+        if self._reservation:
+            self._dispatcher.on_prefill_done(self._reservation)
 
     def on_tokens(
         self, tokens: Sequence[int], logprobs: Sequence[Logprobs], finish: FinishReason | None
     ) -> None:
-        if not self.output and self.worker:
-            weights = self.worker.models[self.request.model].fingerprint
-            self.request = replace(self.request, fingerprint=weights)
+        if self.state is PREFILLING:
+            self._on_first_token()
         self.output.extend(tokens)
-        if not self._first_at and self._booking:
-            self._first_at, self._fruitless = time.monotonic(), []
-            self._dispatcher.began(self._booking)
-            self._let_lender_go()
         if self._consumer:
             self._consumer.on_tokens(tokens, logprobs, finish)
         if finish:
             self.cancel()
 
     def on_worker_lost(self, reason: str) -> None:
-        if not self._consumer:
+        if BACKOFF not in TRANSITIONS[self.state]:
             return
-        drains = bool(self.worker and self.worker.draining)
-        if drains and self._first_at and self._cancel_on_worker and self._dispatcher.can_serve(self.request):
-            self.kv_source, self._release_lender = self.worker, self._cancel_on_worker
-            self._cancel_on_worker = None
-        self._leave_workers("drained" if drains else "lost")
-        if not drains:
-            self._count_failure()
-        if len(self._fruitless) >= MAX_FAILURES_SINCE_TOKEN or self._failures > MAX_MIGRATIONS:
+        assert self.worker
+        worker, registry = self.worker, self._dispatcher.registry
+        if worker.draining and self.state is DECODING and registry.can_decode(self.request):
+            self._kv_source = worker
+            self._cancel_on_kv_source, self._cancel_on_worker = self._cancel_on_worker, _do_nothing
+        self._leave_worker("drained" if worker.draining else "lost")
+        self._transition(BACKOFF)
+        delay = 0 if worker.draining else self._retries.on_failure(worker, registry.available)
+        if self._retries.exhausted:
             message = f"{self.migrations + 1} tries on decode workers failed, the last because {reason}"
             self._dispatcher.model_check.start(self.request.model)
             self.on_error(RequestError(502, "worker_failed", message))
             return
-        self.request.trace.log(log, "resuming", self._placed_at, after_tokens=len(self.output), reason=reason)
+        self.request.trace.log(
+            log, "resuming", self._scheduled_at, after_tokens=len(self.output), reason=reason
+        )
         self.migrations += 1
-        self.avoid, self._queued_at = self.worker, 0.0
-        if self.suspect and self._fruitless[-1] and not drains:
-            asyncio.get_running_loop().call_later(_SETTLE_SECONDS, self.start)
+        if delay:
+            asyncio.get_running_loop().call_later(delay, self.start)
         else:
             self.start()
 
@@ -153,26 +154,40 @@ class Generation:
             self.cancel()
             consumer.on_error(error)
 
-    def _count_failure(self) -> None:
-        """A process that has come back was only frozen or cut off, so this request did not kill it."""
-        is_up = self._dispatcher.is_up
-        self._fruitless = [it for it in self._fruitless if not (it and is_up(it))]
-        self._fruitless.append(None if self.worker and is_up(self.worker) else self.worker)
-        self._failures += 1
+    def _transition(self, state: GenerationState) -> bool:
+        """False if the table forbids it, as when a cancelled sequence's backoff ends."""
+        if allowed := state in TRANSITIONS[self.state]:
+            self.state, self._state_since = state, time.monotonic()
+        return allowed
 
-    def _leave_workers(self, outcome: str = "ok") -> None:
-        if booking := self._booking:
-            self._dispatcher.release(booking)
-            if self._cancel_on_worker:
-                self._cancel_on_worker()
-            began, address = self._first_at or self._placed_at, booking.route.decode.address
+    def _submit(self) -> None:
+        retry = RetryHints(self.worker, self._kv_source, self._retries.on_last_retry)
+        self._dispatcher.submit(self, RoutingQuery(self.request, self.output, self._prefer, retry))
+
+    def _on_first_token(self) -> None:
+        assert self.worker and self._reservation
+        self._transition(DECODING)
+        if not self.output:
+            fingerprint = self.worker.models[self.request.model].fingerprint
+            self.request = replace(self.request, fingerprint=fingerprint)
+        self._retries.on_token()
+        self._dispatcher.on_first_token(self._reservation)
+        self._release_kv_source()
+
+    def _leave_worker(self, outcome: str) -> None:
+        if reservation := self._reservation:
+            self._dispatcher.release(reservation)
+            self._cancel_on_worker()
+            self._reservation, self._cancel_on_worker = None, _do_nothing
+            address, choice = reservation.route.decode.address, self.request.choice
             self.request.trace.span(
-                "decode", began, worker=address, choice=self.request.choice, outcome=outcome
+                "decode", self._state_since, worker=address, choice=choice, outcome=outcome
             )
-        self._booking = self._cancel_on_worker = None
-        self._first_at = 0.0
 
-    def _let_lender_go(self) -> None:
-        if self.kv_source:
-            self.kv_source = None
-            self._release_lender()
+    def _release_kv_source(self) -> None:
+        self._cancel_on_kv_source()
+        self._kv_source, self._cancel_on_kv_source = None, _do_nothing
+
+
+def _do_nothing() -> None:
+    pass

@@ -1,4 +1,4 @@
-"""What a client asks, in no API's words."""
+"""A generation request, independent of the HTTP API that it came from."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -15,18 +15,18 @@ from tercet_gateway.types.request import ModelRevision, SamplingParams
 
 
 class PreviousTurn(NamedTuple):
-    """The turn before, in which the model called tools."""
+    """The previous turn of an agent loop, in which the model called tools."""
 
     model_revision: ModelRevision
     tokens: Sequence[int]
     """Its prompt and its output, up to the token that ended it."""
     messages: int
-    """How many of the question's messages they stand for."""
+    """How many of the request's messages those tokens cover."""
 
 
 @dataclass(frozen=True, slots=True)
 class InferenceRequest:
-    """It has either `messages` or `prompts`."""
+    """What a client asks of a model, before tokenising. It has either `messages` or `prompts`."""
 
     model: str
     sampling: SamplingParams
@@ -37,14 +37,14 @@ class InferenceRequest:
     echo: bool = False
     """Each choice's text begins with its prompt's."""
     max_tokens: int | None = None
-    """It is lowered to what the context has left. With 0, the prompt is only read, which leaves it cached."""
+    """It is lowered to what the context has left. With 0, the prompt is only prefilled and cached."""
     stops: Sequence[str] = ()
     ignore_eos: bool = False
     flex: bool = False
     tools: Sequence[ToolDefinition] = ()
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
     schema: JsonSchema | None = None
-    """What an answer must fit."""
+    """The JSON schema that the output must match."""
     schema_description: str = ""
     """What the client says that the schema is for."""
     template_options: TemplateOptions = DEFAULT_OPTIONS
@@ -58,7 +58,7 @@ class InferenceRequest:
         return "chat" if self.messages else "text_completion"
 
     def continuing(self, param: str) -> "InferenceRequest":
-        """The answer goes on from the assistant's last message. `param` is the field that asks for that."""
+        """Continue the assistant's last message. `param` is the field that asks for that."""
         *before, last = self.messages
         if last.role != "assistant":
             message = "only a last message of the assistant's, without tool calls, can be continued"

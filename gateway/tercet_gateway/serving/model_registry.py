@@ -1,9 +1,9 @@
-"""The text of every model in use: those that the settings name, and those that workers still serve.
+"""The tokenizer and chat template of each model that the settings name or that workers still serve.
 
-During a rollout one name can stand for two origins. A request is tokenised for one of them. A name
-that has left the settings is unlisted, but is served for as long as a worker has it.
+During a rollout one name can stand for two revisions, and a request is tokenised for one of them. A name that
+has left the settings is no longer listed, but is served for as long as a worker has it.
 
-Workers give a folder a revision from its files, so one that starts on replaced files has a new origin.
+Workers derive a folder's revision from its files, so a worker that starts on replaced files has a new one.
 """
 
 import asyncio
@@ -17,12 +17,12 @@ from typing import TypeVar
 from tercet_core.errors import TercetError, UnsupportedModelError
 from tercet_core.models.files import commit_of, fetch_model, folder_revision, tokenizer_digest
 from tercet_core.settings.process import ModelSettings
-from tercet_gateway.routing.router import decode_workers
-from tercet_gateway.routing.scorers import best_decode_worker
-from tercet_gateway.routing.worker_state import WorkerState
+from tercet_gateway.routing.query import RoutingQuery
+from tercet_gateway.routing.scorers import rank
+from tercet_gateway.routing.worker_state import WorkerState, decode_workers
 from tercet_gateway.text.model import ModelText, load_model_text
 from tercet_gateway.types.errors import RequestError, quoted
-from tercet_gateway.types.request import ModelRevision
+from tercet_gateway.types.request import EngineRequest, ModelRevision
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +34,8 @@ _RETRY_SECONDS = 5.0
 
 @dataclass(frozen=True, slots=True)
 class ResolvedModel:
+    """The revision of a model that a request is tokenised for, with its context lengths."""
+
     name: str
     model_revision: ModelRevision
     text: ModelText
@@ -43,6 +45,8 @@ class ResolvedModel:
 
 @dataclass(slots=True)
 class _ModelTextEntry:
+    """The loading state of one revision's tokenizer and template."""
+
     template: str | None
     """The override that `task` loads. Until it has, `text` is still the previous one."""
     task: "asyncio.Task[None]"
@@ -53,10 +57,12 @@ class _ModelTextEntry:
 
 
 class ModelRegistry:
-    def __init__(self, failed: Callable[[], None]) -> None:
+    """Resolves a model's name to a revision, and loads that revision's text in the background."""
+
+    def __init__(self, on_error: Callable[[], None]) -> None:
         self.loaded = False
-        """Stays true: all replicas see a new model at once, and must not turn unready together over it."""
-        self._failed = failed
+        """It stays true, or all gateways would turn unready together when a model is added."""
+        self._on_error = on_error
         self.names: list[str] = []
         self._models: dict[str, ModelSettings] = {}
         self._workers: Sequence[WorkerState] = ()
@@ -69,12 +75,12 @@ class ModelRegistry:
         self._models |= current
         self._sync()
 
-    def observe(self, workers: Sequence[WorkerState]) -> None:
+    def on_workers_changed(self, workers: Sequence[WorkerState]) -> None:
         self._workers = workers
         self._sync()
 
     async def first_load(self) -> None:
-        """Wait until every model has its text. One that cannot get any raises its error."""
+        """Waits until every model has its text. Raises the error of one that cannot be loaded."""
         while pending := [name for name in self._models if self.choose(name) is None]:
             for name in pending:
                 if error := self.load_error(name):
@@ -102,33 +108,35 @@ class ModelRegistry:
         self._workers = ()
         self.configure(())
 
-    def is_wanted(self, name: str, origin: ModelRevision) -> bool:
-        """Whether the settings ask for that origin. They ask for a folder whatever its files are."""
-        return _origin(self._models[name]) in (origin, _folder_of(origin))
+    def is_wanted(self, name: str, revision: ModelRevision) -> bool:
+        """Whether the settings name that revision. A folder matches whatever its files are."""
+        return _configured_revision(self._models[name]) in (revision, _folder_of(revision))
 
     def choose(self, name: str) -> ResolvedModel | None:
-        """The origin of the decode worker that is best placed, or with no workers, that of the settings."""
+        """Picks the best decode worker's revision, or the settings' if no worker has the model."""
         settings = self._models[name]
         serving = decode_workers(self._workers, name)
         if not serving:
-            text = self._entries[name, _origin(settings)].text
+            text = self._entries[name, _configured_revision(settings)].text
             if text is None:
                 return None
             context = settings.max_context or text.max_context
-            return ResolvedModel(name, _origin(settings), text, context, context)
+            return ResolvedModel(name, _configured_revision(settings), text, context, context)
         texts = {
             w: text for w in serving if (text := self._entries[name, w.models[name].model_revision].text)
         }
         if not texts:
             return None
-        best = best_decode_worker(texts, name)
-        origin = best.models[name].model_revision
-        served = [w.models[name] for w in texts if w.models[name].model_revision == origin]
-        contexts = (max(model.limit(flex=flex) for model in served) for flex in (False, True))
-        return ResolvedModel(name, origin, texts[best], *contexts)
+        best, *others = texts
+        if any(w.models[name].model_revision != best.models[name].model_revision for w in others):
+            best = rank(RoutingQuery(EngineRequest.probe(name, _configured_revision(settings))), [*texts])[0]
+        revision = best.models[name].model_revision
+        served = [w.models[name] for w in texts if w.models[name].model_revision == revision]
+        contexts = (max(model.context(flex=flex) for model in served) for flex in (False, True))
+        return ResolvedModel(name, revision, texts[best], *contexts)
 
     def load_error(self, name: str) -> TercetError | None:
-        """An error in loading that model, unless another of its origins is still on its first try."""
+        """An error in loading that model, unless another of its revisions is still on its first try."""
         entries = [entry for (owner, _), entry in self._entries.items() if owner == name and not entry.text]
         return entries[0].error if all(entry.error for entry in entries) else None
 
@@ -136,7 +144,7 @@ class ModelRegistry:
         for name in self._models.keys() - self.names:
             if not decode_workers(self._workers, name):
                 del self._models[name]
-        wanted = {(name, _origin(model)) for name, model in self._models.items()}
+        wanted = {(name, _configured_revision(model)) for name, model in self._models.items()}
         wanted |= {
             (name, w.models[name].model_revision)
             for name in self._models
@@ -154,7 +162,7 @@ class ModelRegistry:
         self._progress.set()
 
     def _already_read(self, key: Key, template: str | None) -> ModelText | None:
-        """The text of the settings' folder, if it was read from the files that the origin names."""
+        """The text of the settings' folder, if it was read from the files that the revision names."""
         entry = self._folder_entry(key)
         return entry.text if entry and (entry.files, entry.template) == (key[1].revision, template) else None
 
@@ -174,7 +182,7 @@ class ModelRegistry:
                 else:
                     entry.text, entry.files = await _in_daemon_thread(lambda: _read(*key, entry.template))
             except TercetError as error:
-                self._failed()
+                self._on_error()
                 if self.loaded and str(error) != str(entry.error):
                     log.error("cannot load %s: %s", key[0], error)
                 entry.error = error
@@ -190,23 +198,23 @@ class ModelRegistry:
         await self._progress.wait()
 
 
-def _origin(model: ModelSettings) -> ModelRevision:
+def _configured_revision(model: ModelSettings) -> ModelRevision:
     return ModelRevision(model.source, model.revision or None)
 
 
-def _folder_of(origin: ModelRevision) -> ModelRevision | None:
-    """If the origin is one that a worker has given a folder, that folder as the settings name it."""
-    return ModelRevision(origin.source, None) if tokenizer_digest(origin.revision) else None
+def _folder_of(revision: ModelRevision) -> ModelRevision | None:
+    """The folder as the settings name it, if a worker derived this revision from a folder."""
+    return ModelRevision(revision.source, None) if tokenizer_digest(revision.revision) else None
 
 
-def _read(name: str, origin: ModelRevision, template: str | None) -> tuple[ModelText, str | None]:
+def _read(name: str, revision: ModelRevision, template: str | None) -> tuple[ModelText, str | None]:
     """The text, and for a folder the revision that its files have."""
-    model = ModelSettings(name=name, source=origin.source, revision=origin.revision)
+    model = ModelSettings(name=name, source=revision.source, revision=revision.revision)
     folder = fetch_model(model, weights=False)
     files = None if commit_of(model, folder) else folder_revision(folder)
-    if tokenizer_digest(origin.revision) not in (None, tokenizer_digest(files)):
+    if tokenizer_digest(revision.revision) not in (None, tokenizer_digest(files)):
         raise UnsupportedModelError(
-            f"the tokenizer in {origin.source} is not the one that the workers started with; restart them"
+            f"the tokenizer in {revision.source} is not the one that the workers started with; restart them"
         )
     return load_model_text(folder, name, template), files
 

@@ -1,6 +1,6 @@
-"""From a question to the requests for one model: their tokens, their grammar, and the way back to text.
+"""Turns an `InferenceRequest` into engine requests for one model: renders, tokenises and writes the grammar.
 
-What can be refused without a worker is refused here.
+Every check that needs no worker is made here.
 """
 
 from collections.abc import Awaitable, Callable, Sequence
@@ -22,133 +22,135 @@ from tercet_gateway.types.request import EngineRequest, Grammar
 
 MAX_GRAMMAR_CHARACTERS = 2 << 20
 _INLINE_CHARACTERS = 2000
-"""Longer prompts are tokenised in a thread, so that streams flow on."""
+"""Longer prompts are tokenised in a thread, so that other streams are not held up."""
 _MESSAGE_CHARACTERS = 100
-"""What rendering one message costs, in the same measure."""
+"""Rendering one message takes as long as tokenising this many characters."""
 
 
 class PreprocessedRequest(NamedTuple):
-    requests: Sequence[EngineRequest]
-    new_output: Callable[[], OutputProcessor]
+    """An engine request for each prompt, and a factory for the processors that decode their output."""
+
+    engine_requests: Sequence[EngineRequest]
+    new_processor: Callable[[], OutputProcessor]
     warnings: Sequence[str] = ()
     echoes: Sequence[str] = ()
-    """The text of each request's prompt, if the question wants it back."""
+    """The text of each request's prompt, if the client asked for `echo`."""
 
 
 Preprocessor = Callable[[ResolvedModel], Awaitable[PreprocessedRequest]]
-"""`tokenise` with all but the model given, so that a question can begin again on another."""
+"""`preprocess` with all but the model bound, so that a request can restart on another revision."""
 
 
 async def preprocess(
-    question: InferenceRequest, tenant: str, tpot: float | None, model: ResolvedModel
+    request: InferenceRequest, tenant: str, tpot: float | None, model: ResolvedModel
 ) -> PreprocessedRequest:
-    model.text.check_token_ids(list(question.sampling.logit_bias), "logit_bias")
-    if question.tools or question.schema or _size(question) > _INLINE_CHARACTERS:
-        return await run_in_thread(partial(_preprocess, question, tenant, tpot, model))
-    return _preprocess(question, tenant, tpot, model)
+    model.text.check_token_ids(list(request.sampling.logit_bias), "logit_bias")
+    if request.tools or request.schema or _cost(request) > _INLINE_CHARACTERS:
+        return await run_in_thread(partial(_preprocess, request, tenant, tpot, model))
+    return _preprocess(request, tenant, tpot, model)
 
 
-async def count_tokens(question: InferenceRequest, model: ResolvedModel) -> int:
-    """Of a chat's prompt, however far it exceeds the context."""
-    count, rest = model.text.count_chat, (model.flex_context, question.tools, question.template_options)
-    return await run_in_thread(lambda: count(_shown_messages(question), *rest))
+async def count_tokens(request: InferenceRequest, model: ResolvedModel) -> int:
+    """The length of a chat's prompt, however far it exceeds the context."""
+    count, rest = model.text.count_chat, (model.flex_context, request.tools, request.template_options)
+    return await run_in_thread(lambda: count(_prompt_messages(request), *rest))
 
 
-def _shown_messages(question: InferenceRequest) -> Sequence[ChatMessage]:
-    if not question.schema:
-        return question.messages
-    instructions = schema_instructions(question.schema.body, question.schema_description)
-    return with_instructions(question.messages, instructions)
+def _prompt_messages(request: InferenceRequest) -> Sequence[ChatMessage]:
+    if not request.schema:
+        return request.messages
+    instructions = schema_instructions(request.schema.body, request.schema_description)
+    return with_instructions(request.messages, instructions)
 
 
-def _size(question: InferenceRequest) -> int:
-    size = _MESSAGE_CHARACTERS * len(question.messages) + sum(map(len, question.prompts))
-    given = [question.messages, question.template_options.variables]
+def _cost(request: InferenceRequest) -> int:
+    size = _MESSAGE_CHARACTERS * len(request.messages) + sum(map(len, request.prompts))
+    given = [request.messages, request.template_options.variables]
     return size if size > _INLINE_CHARACTERS else size + count_characters(given)
 
 
 def _preprocess(
-    question: InferenceRequest, tenant: str, tpot: float | None, model: ResolvedModel
+    request: InferenceRequest, tenant: str, tpot: float | None, model: ResolvedModel
 ) -> PreprocessedRequest:
     text, context, warnings = model.text, model.flex_context, list[str]()
-    layout = grammar = None
-    answer = question.schema and compile_schema(question.schema)  # First, since the prompt shows it.
-    if question.messages:
-        chat = _chat_prompt(question, model)
-        layout = text.format.output_format(
-            question.tools,
-            question.tool_choice,
-            has_schema=bool(question.schema),
+    output_format = grammar = None
+    schema = request.schema and compile_schema(request.schema)  # First, since the prompt shows it.
+    if request.messages:
+        chat = _chat_prompt(request, model)
+        output_format = text.format.output_format(
+            request.tools,
+            request.tool_choice,
+            has_schema=bool(request.schema),
             in_reasoning=chat.in_reasoning,
-            continues=question.template_options.continues,
+            continues=request.template_options.continues,
         )
         prompts = iter([chat.tokens])
-        if text.renderer and (unread := text.renderer.unused_variables(question.template_options.variables)):
-            warnings.append(f"the model's chat template does not use {', '.join(map(quoted, unread))}")
+        if text.renderer and (unused := text.renderer.unused_variables(request.template_options.variables)):
+            warnings.append(f"the model's chat template does not use {', '.join(map(quoted, unused))}")
     else:
-        prompts = (text.encode_prompt(prompt, context) for prompt in question.prompts)
-    limited = [(prompt, _output_limit(question, len(prompt), model)) for prompt in prompts]
-    if layout and (question.tools or question.schema):
-        grammar = _grammar(question, text, layout, answer, warnings)
-    requests = [
+        prompts = (text.encode_prompt(prompt, context) for prompt in request.prompts)
+    limited = [(prompt, _output_limit(request, len(prompt), model)) for prompt in prompts]
+    if output_format and (request.tools or request.schema):
+        grammar = _grammar(request, text, output_format, schema, warnings)
+    engine_requests = [
         EngineRequest(
             model=model.name,
             model_revision=model.model_revision,
             tenant=tenant,
             prompt=prompt,
-            sampling=text.with_defaults(question.sampling),
+            sampling=text.with_defaults(request.sampling),
             max_tokens=limit,
-            stop_tokens=frozenset() if question.ignore_eos else text.stop_tokens,
+            stop_tokens=frozenset() if request.ignore_eos else text.stop_tokens,
             tpot_seconds=tpot,
-            flex=question.flex,
+            flex=request.flex,
             grammar=grammar,
-            trace=question.trace,
+            trace=request.trace,
         )
         for prompt, limit in limited
     ]
-    output = PromptOnlyProcessor if question.max_tokens == 0 else OutputProcessor
-    echoed = question.prompts if question.echo else ()
+    output = PromptOnlyProcessor if request.max_tokens == 0 else OutputProcessor
+    echoed = request.prompts if request.echo else ()
     echoes = [it if isinstance(it, str) else text.tokenizer.decode(it) for it in echoed]
     return PreprocessedRequest(
-        requests, partial(output, text.tokenizer, question.stops, layout), warnings, echoes
+        engine_requests, partial(output, text.tokenizer, request.stops, output_format), warnings, echoes
     )
 
 
-def _chat_prompt(question: InferenceRequest, model: ResolvedModel) -> ChatPrompt:
-    """After a tool call, the model's own tokens stay as they were, and the results' are added."""
-    text, earlier, context = model.text, question.previous_turn, model.flex_context
-    if earlier and earlier.model_revision == model.model_revision:
-        turn = question.messages[earlier.messages - 1 :]
-        if added := text.encode_after_calls(turn, context, question.tools, question.template_options):
-            return added._replace(tokens=[*earlier.tokens, *added.tokens])
-    return text.encode_chat(_shown_messages(question), context, question.tools, question.template_options)
+def _chat_prompt(request: InferenceRequest, model: ResolvedModel) -> ChatPrompt:
+    """After tool calls, the results are appended to the previous turn's tokens, so that its KV is reused."""
+    text, previous, context = model.text, request.previous_turn, model.flex_context
+    if previous and previous.model_revision == model.model_revision:
+        turn = request.messages[previous.messages - 1 :]
+        if added := text.encode_after_calls(turn, context, request.tools, request.template_options):
+            return added._replace(tokens=[*previous.tokens, *added.tokens])
+    return text.encode_chat(_prompt_messages(request), context, request.tools, request.template_options)
 
 
 def _grammar(
-    question: InferenceRequest,
+    request: InferenceRequest,
     text: ModelText,
-    layout: OutputFormat,
-    answer: CompiledSchema | None,
+    output_format: OutputFormat,
+    schema: CompiledSchema | None,
     warnings: list[str],
 ) -> Grammar:
-    if question.ignore_eos:
+    if request.ignore_eos:
         raise unsupported("ignore_eos cannot be used with tools or a schema", "ignore_eos")
     if not text.stop_tokens:
         raise unsupported("this model has no end token, which tools and schemas need", "model")
-    choice = question.tool_choice
+    choice = request.tool_choice
     tools = {
         it.name: compile_schema(it.parameters, arguments=True)
-        for it in question.tools
+        for it in request.tools
         if choice.allows(it.name)
     }
-    warnings += [it.warning for it in (*tools.values(), answer) if it and it.warning]
+    warnings += [it.warning for it in (*tools.values(), schema) if it and it.warning]
     source = write_grammar(
-        layout,
+        output_format,
         text.tokenizer,
         text.stop_tokens,
-        tools={name: schema.text for name, schema in tools.items()},
+        tools={name: it.text for name, it in tools.items()},
         max_calls=1 if choice.forced else choice.max_calls,
-        answer=answer.text if answer else None,
+        answer=schema.text if schema else None,
     )
     if len(source) > MAX_GRAMMAR_CHARACTERS:
         raise invalid(
@@ -157,17 +159,17 @@ def _grammar(
     return Grammar(source, text.grammar_tokenizer)
 
 
-def _output_limit(question: InferenceRequest, prompt_tokens: int, model: ResolvedModel) -> int | None:
-    param = "messages" if question.messages else "prompt"
+def _output_limit(request: InferenceRequest, prompt_tokens: int, model: ResolvedModel) -> int | None:
+    param = "messages" if request.messages else "prompt"
     if not prompt_tokens:
         raise invalid("the prompt is empty", param)
-    context = model.flex_context if question.flex else model.context
-    room, needed = context - prompt_tokens, question.min_output_tokens
+    context = model.flex_context if request.flex else model.context
+    room, needed = context - prompt_tokens, request.min_output_tokens
     if room < needed:
         advice = (
             '; it would fit with service_tier "flex"' if prompt_tokens + needed <= model.flex_context else ""
         )
         raise ContextLengthError(context, prompt_tokens, f"the output needs at least {needed}{advice}", param)
-    if question.max_tokens is None:
+    if request.max_tokens is None:
         return None
-    return min(max(question.max_tokens, 1), room)  # Workers write at least one.
+    return min(max(request.max_tokens, 1), room)  # Workers write at least one.

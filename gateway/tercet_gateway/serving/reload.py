@@ -1,4 +1,4 @@
-"""Following the settings file and the API keys. Each fault in them is logged once.
+"""Reloads the settings file and the API keys. Each error in them is logged once.
 
 Settings that cannot be read change nothing. Keys that cannot be read are not valid, since deleting a file is
 one way to revoke them.
@@ -26,24 +26,26 @@ def keys_for(settings: GatewaySettings) -> ApiKeys | None:
 
 
 class SettingsReloader:
+    """Polls the settings file and the API keys, and reconfigures the gateway when they change."""
+
     def __init__(self, gateway: Gateway, settings_file: Path | None) -> None:
         self._gateway = gateway
         self._file = settings_file
-        self._complaints: dict[str, str] = {}
+        self._errors: dict[str, str] = {}
         self._checked: tuple[GatewaySettings, ApiKeys | None] | None = None
 
     async def run(self) -> None:
         while True:
             self._check_tenants()
             await asyncio.sleep(_POLL_SECONDS)
-            # Apart, so that a broken settings file cannot keep a revoked key alive.
+            # Separately, so that a broken settings file cannot keep a revoked key alive.
             for what, reload in (("settings", self._reload_settings), ("keys", self._reload_keys)):
                 try:
                     await reload()
                 except TercetError as error:
-                    self._complain(what, str(error))
+                    self._report_error(what, str(error))
                 else:
-                    self._complaints.pop(what, None)
+                    self._errors.pop(what, None)
 
     async def _reload_settings(self) -> None:
         if self._file is None:
@@ -58,8 +60,8 @@ class SettingsReloader:
 
     async def _reload_keys(self) -> None:
         keys, failure = await _readable_keys(self._gateway.settings)
-        # An editor or a kubelet that swaps a file can make one look fail, so only a second failure revokes.
-        if keys != self._gateway.keys and (not failure or "keys" in self._complaints):
+        # An editor or a kubelet that swaps a file can make one read fail, so only a second one revokes.
+        if keys != self._gateway.keys and (not failure or "keys" in self._errors):
             self._gateway.configure(self._gateway.settings, keys)
             log.info("reloaded the API keys")
         if failure:
@@ -72,13 +74,13 @@ class SettingsReloader:
         self._checked = current
         listed = dict.fromkeys([*settings.flex_tenants, *settings.tenant_caps])
         unknown = unknown_tenant_errors(listed, keys, has_header=bool(settings.tenant_header))
-        for mistake in (*shared_key_errors(keys or ApiKeys()), *unknown):
-            log.warning("%s", mistake)
+        for warning in (*shared_key_errors(keys or ApiKeys()), *unknown):
+            log.warning("%s", warning)
 
-    def _complain(self, what: str, message: str) -> None:
+    def _report_error(self, what: str, message: str) -> None:
         self._gateway.metrics.reload_failures.labels(what).inc()
-        if self._complaints.get(what) != message:
-            self._complaints[what] = message
+        if self._errors.get(what) != message:
+            self._errors[what] = message
             outcome = "keeping the previous settings" if what == "settings" else "refusing some keys"
             log.error("%s: %s", outcome, message)
 

@@ -1,8 +1,8 @@
-"""The answer to one HTTP request: its choices as text, and its usage and timings.
+"""The output of one request: its choices as text, and its usage and timings.
 
-Tokens are turned into text as they come off a worker's stream. Plain text goes straight to a client that
-keeps up. All else gathers here until the HTTP handler takes it, so a slow client gets fewer, larger writes
-and delays nobody else.
+Tokens are decoded as they come off a worker's stream. Plain text goes straight to a client that keeps up.
+Everything else collects here until the HTTP handler takes it, so a slow client gets fewer, larger writes and
+delays nobody else.
 """
 
 import asyncio
@@ -30,7 +30,7 @@ class CompletionDelta:
     scored: list[ScoredToken] = field(default_factory=list)
     finish: FinishReason | None = None
     reasoning: str = ""
-    """It comes before the text, and `calls` after."""
+    """The reasoning comes before the text, and `calls` come after it."""
     calls: list[ToolCallDelta] = field(default_factory=list)
 
     @property
@@ -39,6 +39,8 @@ class CompletionDelta:
 
 
 class TokenUsage(NamedTuple):
+    """A request's token counts."""
+
     prompt_tokens: int
     cached_tokens: int
     output_tokens: int
@@ -46,6 +48,8 @@ class TokenUsage(NamedTuple):
 
 
 class RequestTimings(NamedTuple):
+    """The `timings` object of a reply."""
+
     queue_ms: float
     ttft_ms: float
     tpot_ms: float
@@ -54,40 +58,39 @@ class RequestTimings(NamedTuple):
 
 
 class RequestOutput:
+    """Collects the deltas of all of a request's choices for the caller of `Gateway.generate`."""
+
     def __init__(
         self,
-        tokenised: PreprocessedRequest,
+        prepared: PreprocessedRequest,
         n: int,
         dispatcher: Dispatcher,
         metrics: RequestMetrics,
         arrived: float,
+        on_all_started: Callable[[], None],
     ) -> None:
-        """`n` choices for each request, numbered through."""
-        requests, new_output, self.warnings, echoes = tokenised
-        self.echoes = [echo for echo in echoes for _ in range(n)]
-        """For each choice, or for none."""
+        """It has `n` choices for each prompt. `on_all_started` is called when each has had a token."""
+        self.warnings = prepared.warnings
+        self.echoes = [echo for echo in prepared.echoes for _ in range(n)]
+        """The prompt's text for each choice, if the client asked for `echo`."""
         self.metrics = metrics
+        self.arrived = arrived
         self.error: RequestError | None = None
         self.active = False
-        """Set whenever there is something new to send."""
         self.try_send_now: Callable[[int, str], bool] | None = None
-        """Is offered a choice's text when nothing waits to go before it, and says whether it has sent it."""
-        self.served: Callable[[], None] = lambda: None
-        """Is called when every choice has had a token."""
-        self.arrived = arrived
+        """Gets a choice's text when no delta is waiting before it, and returns whether it sent the text."""
+        self._on_all_started = on_all_started
+        requests = [replace(it, choice=number) for it in prepared.engine_requests for number in range(n)]
         self.choices = [
-            CompletionOutput(
-                self, index * n + number, replace(request, choice=number), new_output(), dispatcher
-            )
+            CompletionOutput(self, index, request, prepared.new_processor(), dispatcher)
             for index, request in enumerate(requests)
-            for number in range(n)
         ]
         self._leaders = self.choices[::n]
         for leader in self._leaders:
             leader.followers = self.choices[leader.index + 1 : leader.index + n]
-        self._unfinished = self._unbegun = len(self.choices)
+        self._unfinished = self._unstarted = len(self.choices)
         self._deltas: dict[int, CompletionDelta] = {}
-        self._news = asyncio.Event()
+        self._has_deltas = asyncio.Event()
         self._ended = asyncio.Event()
 
     @property
@@ -95,40 +98,40 @@ class RequestOutput:
         return self._ended.is_set()
 
     def start(self) -> None:
-        """The other choices of a prompt follow when the first has its pages, and share them."""
+        """Starts each prompt's first choice. The others start at its first token, and share its pages."""
         self.metrics.active.inc()
         for leader in self._leaders:
             leader.generation.start()
 
     def close(self) -> None:
-        """Stop whatever still runs, and count what was done. Call it once, after `start`."""
+        """Cancels whatever still runs, and records the metrics. Call it once, after `start`."""
         self._cancel()
-        self._record()
-        self.choices = self._leaders = []  # They refer back, and would keep the prompts until a collection.
+        self._record_metrics()
+        self.choices = (
+            self._leaders
+        ) = []  # Breaks a cycle that would keep the prompts until garbage collection.
 
     def fail(self, error: RequestError) -> None:
         if not self.ended:
             self.error = error
             self._cancel()
             self._ended.set()
-            self._news.set()
+            self._has_deltas.set()
 
-    def restart(
-        self, choice: "CompletionOutput", requests: Sequence[EngineRequest], output: OutputProcessor
-    ) -> None:
-        """Replace a queued choice that the client has seen nothing of. `requests` has one for each prompt."""
-        prompt, number = divmod(choice.index, len(self.choices) // len(requests))
+    def restart(self, choice: "CompletionOutput", prepared: PreprocessedRequest) -> None:
+        """Start a queued choice again from an empty output. The client must have seen none of it."""
+        prompt, number = divmod(choice.index, len(self.choices) // len(prepared.engine_requests))
         self._deltas.pop(choice.index, None)
-        self._unbegun += bool(choice.first_at)
-        choice.output, choice.first_at, choice.last_at = output, 0.0, 0.0
-        choice.generation.resubmit(replace(requests[prompt], choice=number), afresh=True)
+        self._unstarted += bool(choice.first_at)
+        choice.output, choice.first_at, choice.last_at = prepared.new_processor(), 0.0, 0.0
+        choice.generation.resubmit(replace(prepared.engine_requests[prompt], choice=number), drop_output=True)
 
     def wake(self) -> None:
         """Make `next_deltas` return, perhaps with nothing."""
-        self._news.set()
+        self._has_deltas.set()
 
     async def next_deltas(self) -> list[CompletionDelta]:
-        await self._news.wait()
+        await self._has_deltas.wait()
         return self.take_deltas()
 
     async def all_deltas(self) -> list[CompletionDelta]:
@@ -138,17 +141,21 @@ class RequestOutput:
         return sorted(self.take_deltas(), key=lambda delta: delta.choice)
 
     def take_deltas(self) -> list[CompletionDelta]:
-        self._news.clear()
+        self._has_deltas.clear()
         deltas, self._deltas = self._deltas, {}
         for index in deltas:
             self.choices[index].seen = True
         return list(deltas.values())
 
     def usage(self) -> TokenUsage:
-        read = [leader.generation for leader in self._leaders if leader.generation.report or leader.first_at]
+        prefilled = [
+            leader.generation for leader in self._leaders if leader.generation.report or leader.first_at
+        ]
         return TokenUsage(
-            prompt_tokens=sum(len(generation.request.prompt) for generation in read),
-            cached_tokens=sum(generation.report.cached_tokens for generation in read if generation.report),
+            prompt_tokens=sum(len(generation.request.prompt) for generation in prefilled),
+            cached_tokens=sum(
+                generation.report.cached_tokens for generation in prefilled if generation.report
+            ),
             output_tokens=sum(choice.output.tokens for choice in self.choices),
             reasoning_tokens=sum(choice.output.reasoning_tokens for choice in self.choices),
         )
@@ -163,10 +170,10 @@ class RequestOutput:
             migrations=sum(choice.generation.migrations for choice in self.choices),
         )
 
-    def began(self) -> None:
-        self._unbegun -= 1
-        if not self._unbegun:
-            self.served()
+    def on_first_token(self) -> None:
+        self._unstarted -= 1
+        if not self._unstarted:
+            self._on_all_started()
 
     def add(
         self,
@@ -176,27 +183,27 @@ class RequestOutput:
         finish: FinishReason | None,
     ) -> None:
         self.active = True
-        index, shortcut = choice.index, self.try_send_now
+        index, try_send_now = choice.index, self.try_send_now
         if index not in self._deltas:
-            if shortcut and choice.seen and not finish and not scored and shortcut(index, text):
+            if try_send_now and choice.seen and not finish and not scored and try_send_now(index, text):
                 return
             self._deltas[index] = CompletionDelta(index)
         delta = self._deltas[index]
         delta.parts.append(text)
         delta.scored += scored
         delta.finish = finish
-        self._news.set()
+        self._has_deltas.set()
         if finish:
             self._unfinished -= 1
             if not self._unfinished:
                 self._ended.set()
 
-    def add_aside(self, choice: "CompletionOutput", aside: ParsedDelta) -> None:
+    def add_parsed(self, choice: "CompletionOutput", parsed: ParsedDelta) -> None:
         self.active = True
         delta = self._deltas.setdefault(choice.index, CompletionDelta(choice.index))
-        delta.reasoning += aside.reasoning
-        delta.calls += aside.calls
-        self._news.set()
+        delta.reasoning += parsed.reasoning
+        delta.calls += parsed.calls
+        self._has_deltas.set()
 
     def _cancel(self) -> None:
         for choice in self.choices:
@@ -210,7 +217,7 @@ class RequestOutput:
         seconds = sum(choice.last_at - choice.first_at for choice in self.choices)
         return seconds / later_tokens if later_tokens else None
 
-    def _record(self) -> None:
+    def _record_metrics(self) -> None:
         metrics, usage, timings = self.metrics, self.usage(), self.timings()
         metrics.active.dec()
         metrics.tokens.prompt += usage.prompt_tokens
@@ -225,9 +232,11 @@ class RequestOutput:
 
 
 class CompletionOutput:
+    """One choice: its sequence, and the processor that turns its tokens into text."""
+
     def __init__(
         self,
-        answer: RequestOutput,
+        parent: RequestOutput,
         index: int,
         request: EngineRequest,
         output: OutputProcessor,
@@ -239,9 +248,9 @@ class CompletionOutput:
         self.followers: Sequence[CompletionOutput] = ()
         self.first_at = self.last_at = 0.0
         self.seen = False
-        """Whether some of it has gone to the client."""
-        self._answer = answer
-        self._counts = answer.metrics.tokens
+        """Whether any of it has been sent to the client."""
+        self._parent = parent
+        self._counts = parent.metrics.tokens
 
     def on_tokens(
         self, tokens: Sequence[int], logprobs: Sequence[Logprobs], finish: FinishReason | None
@@ -252,7 +261,7 @@ class CompletionOutput:
         if not self.first_at:
             self.first_at = self.last_at = now
             self._counts.begin(output.tokens)
-            self._answer.began()
+            self._parent.on_first_token()
             followers, self.followers = self.followers, ()
             for follower in followers:
                 follower.generation.start(prefer=self.generation.worker)
@@ -262,12 +271,12 @@ class CompletionOutput:
         if output.finish:
             self.generation.cancel()  # The worker knows nothing of stop strings.
         if output.parsed:
-            self._answer.add_aside(self, output.parsed)
+            self._parent.add_parsed(self, output.parsed)
         if text or output.finish or output.parsed:
-            self._answer.add(self, text, output.take_scored() if output.scored else (), output.finish)
+            self._parent.add(self, text, output.take_scored() if output.scored else (), output.finish)
 
     def on_error(self, error: RequestError) -> None:
-        self._answer.fail(error)
+        self._parent.fail(error)
 
 
 def _milliseconds(seconds: float) -> float:

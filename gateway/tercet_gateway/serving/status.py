@@ -1,4 +1,4 @@
-"""The parts of the report that a gateway serves at `/status`, on which the pool's `Ready` condition rests."""
+"""Builds the report that a gateway serves at `/status`, on which the pool's `Ready` condition rests."""
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
@@ -6,11 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from tercet_core.settings.gateway_report import GatewayReport, RoleConnections
 from tercet_gateway.clients.dialer import Dialer
 from tercet_gateway.clients.transports import WorkerTransports
-from tercet_gateway.routing.router import decode_workers
-from tercet_gateway.routing.worker_state import WorkerState
+from tercet_gateway.routing.worker_state import WorkerState, decode_workers
 from tercet_gateway.serving.model_registry import ModelRegistry
 
-_ANSWER_SECONDS = 5.0
+_TIMEOUT_SECONDS = 5.0
 _LINE_CHARACTERS = 400
 
 
@@ -23,7 +22,7 @@ def status_page(report: Callable[[], GatewayReport]) -> Callable[[], str | None]
 
     def page() -> str | None:
         try:
-            return asyncio.run_coroutine_threadsafe(on_loop(), loop).result(_ANSWER_SECONDS)
+            return asyncio.run_coroutine_threadsafe(on_loop(), loop).result(_TIMEOUT_SECONDS)
         except TimeoutError:
             return None
 

@@ -1,79 +1,86 @@
-"""Requests whose workers a rollout has taken away for good.
+"""Restarts requests that a rollout has left without a worker for their weights.
 
-A sequence never goes on with other weights than it began with. But until its client has seen any of it, it
-can begin again, tokenised anew for the model that now has its name.
+A sequence never resumes on other weights than it began with. But until its client has seen any of it, it can
+restart, tokenised again for the revision that now has the model's name.
 """
 
 import asyncio
 import logging
+from contextvars import Context
 from dataclasses import replace
 
 from tercet_gateway.clients.registry import WorkerRegistry
-from tercet_gateway.routing.router import can_decode, decode_workers
+from tercet_gateway.routing.worker_state import decode_workers
+from tercet_gateway.serving.generation import Generation, GenerationState
 from tercet_gateway.serving.model_registry import ModelRegistry
 from tercet_gateway.serving.preprocessing import PreprocessedRequest, Preprocessor
-from tercet_gateway.serving.request_output import CompletionOutput, RequestOutput
+from tercet_gateway.serving.request_output import RequestOutput
 from tercet_gateway.types.errors import RequestError, internal
-from tercet_gateway.types.request import EngineRequest
 
 log = logging.getLogger(__name__)
 
-_SWEEP_SECONDS = 0.2
+_POLL_SECONDS = 0.2
 
 
-async def restart_stranded(
-    answers: dict[RequestOutput, Preprocessor], models: ModelRegistry, registry: WorkerRegistry
-) -> None:
-    """Sweeps, since workers, settings, tokenizers and the sequences themselves all change the verdict."""
-    while answers:
-        await asyncio.sleep(_SWEEP_SECONDS)
-        for answer, tokenise_for in list(answers.items()):
-            try:
-                await _restart_choices(answer, tokenise_for, models, registry)
-            except RequestError as error:
-                answer.fail(error)
-            except Exception:
-                log.exception("cannot move a request to another model")
-                answer.fail(internal())
+class ActiveRequests:
+    """The requests that are being generated. While there are any, a task restarts the stranded ones."""
 
+    def __init__(self, models: ModelRegistry, registry: WorkerRegistry) -> None:
+        self.outputs: dict[RequestOutput, Preprocessor] = {}
+        self._models = models
+        self._registry = registry
+        self._task: asyncio.Task[None] | None = None
 
-async def _restart_choices(
-    answer: RequestOutput, tokenise_for: Preprocessor, models: ModelRegistry, registry: WorkerRegistry
-) -> None:
-    tokenised: PreprocessedRequest | None = None
-    for choice in answer.choices:
-        if not _is_stranded(choice, registry):
-            continue
-        request = choice.generation.request
-        if renamed := _under_new_name(request, models, registry):
-            choice.generation.resubmit(renamed)
-            continue
-        models.require(request.model)
-        if not decode_workers(registry.available, request.model):
-            continue
-        if choice.seen:
-            if not models.is_wanted(request.model, request.model_revision):
-                raise _replaced(request.model)
-        elif model := models.choose(request.model):
-            tokenised = tokenised or await tokenise_for(model)
-            if _is_stranded(choice, registry) and not choice.seen:
-                answer.restart(choice, tokenised.requests, tokenised.new_output())
+    def add(self, output: RequestOutput, preprocess: Preprocessor) -> None:
+        self.outputs[output] = preprocess
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._poll(), context=Context())  # Not in this request's trace.
 
+    def close(self) -> None:
+        if self._task:
+            self._task.cancel()
 
-def _is_stranded(choice: CompletionOutput, registry: WorkerRegistry) -> bool:
-    generation = choice.generation
-    return generation.queued and not any(can_decode(w, generation.request) for w in registry.available)
+    async def _poll(self) -> None:
+        """It polls because any change of workers, settings, tokenizers or sequences can strand a request."""
+        while self.outputs:
+            await asyncio.sleep(_POLL_SECONDS)
+            for output, preprocess in list(self.outputs.items()):
+                try:
+                    await self._restart_stranded(output, preprocess)
+                except RequestError as error:
+                    output.fail(error)
+                except Exception:
+                    log.exception("cannot move a request to another model")
+                    output.fail(internal())
 
+    async def _restart_stranded(self, output: RequestOutput, preprocess: Preprocessor) -> None:
+        prepared: PreprocessedRequest | None = None
+        for choice in output.choices:
+            if not self._is_stranded(choice.generation) or self._follow_rename(choice.generation):
+                continue
+            name, revision = choice.generation.request.model, choice.generation.request.model_revision
+            self._models.require(name)
+            if not decode_workers(self._registry.available, name):
+                continue
+            if choice.seen:
+                if not self._models.is_wanted(name, revision):
+                    message = f"the model {name} was replaced, and this answer outlasted drainTimeout"
+                    raise RequestError(503, "model_replaced", f"{message}; send the request again")
+            elif model := self._models.choose(name):
+                prepared = prepared or await preprocess(model)
+                if self._is_stranded(choice.generation) and not choice.seen:
+                    output.restart(choice, prepared)
 
-def _under_new_name(
-    request: EngineRequest, models: ModelRegistry, registry: WorkerRegistry
-) -> EngineRequest | None:
-    if request.model in models.names:
-        return None
-    renamed = (replace(request, model=name) for name in models.names)
-    return next((new for new in renamed if any(can_decode(w, new) for w in registry.available)), None)
+    def _is_stranded(self, generation: Generation) -> bool:
+        return generation.state is GenerationState.QUEUED and not self._registry.can_decode(
+            generation.request
+        )
 
-
-def _replaced(name: str) -> RequestError:
-    message = f"the model {name} was replaced, and this answer outlasted drainTimeout; send the request again"
-    return RequestError(503, "model_replaced", message)
+    def _follow_rename(self, generation: Generation) -> bool:
+        """Resubmits the sequence if its model's name is gone and the same weights have another."""
+        if generation.request.model not in self._models.names:
+            for name in self._models.names:
+                if self._registry.can_decode(renamed := replace(generation.request, model=name)):
+                    generation.resubmit(renamed)
+                    return True
+        return False

@@ -1,7 +1,7 @@
-"""Which requests are let in. There is no I/O here and no clock.
+"""Admission control: which requests are accepted, and which get 429. There is no I/O here and no clock.
 
 A request counts against the queue from its arrival until its first token, wherever it waits: in the upload,
-in the tokenizer, here or on a worker. One that has been let in is never pushed out.
+in the tokenizer, in the dispatcher or on a worker. An accepted request is never pushed out.
 """
 
 import math
@@ -13,18 +13,20 @@ from tercet_core.settings.process import QueueSettings
 from tercet_gateway.types.errors import RequestError, quoted, too_many
 
 _OPEN_SHARE = 0.75
-"""Anyone may fill so much of the queue. The rest is for tenants that have less waiting than is still free."""
+"""Any tenant may fill this share. The rest is for tenants that have less waiting than is still free."""
 _OWNER_SHARE = 0.875
 """The same for all the tenants under one key, who need room to share among themselves."""
 _FLEX_SHARE = 0.5
-_FEW = 32
-"""So many of a tenant's requests may always wait, however slowly they are served."""
+_ALWAYS_ALLOWED = 32
+"""This many of a tenant's requests may always wait, however slowly they are served."""
 _SAMPLE_SHARE = 1 / 6
-"""The pace is judged only over so much of the longest wait."""
-_MOST_RETRY_SECONDS = 30
+"""A wait is estimated only once the oldest request has waited this share of the limit."""
+_MAX_RETRY_SECONDS = 30
 
 
 class QueueSize(NamedTuple):
+    """An amount of the queue, in the two units that limit it."""
+
     requests: int = 0
     tokens: int = 0
 
@@ -34,31 +36,37 @@ class QueueSize(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class AdmissionTicket:
+    """One request's share of the queue."""
+
     tenant: str
     size: QueueSize = QueueSize()  # noqa: RUF009
 
 
 @dataclass(slots=True)
 class _TenantAccount:
+    """The open and waiting requests of one tenant, or of all the tenants under one key."""
+
     open: int = 0
     waiting: QueueSize = QueueSize()  # noqa: RUF009
     served: int = 0
-    line: dict[AdmissionTicket, tuple[float, int]] = field(default_factory=dict)
-    """Its interactive requests that wait, oldest first: since when, and what `served` was then."""
+    queue: dict[AdmissionTicket, tuple[float, int]] = field(default_factory=dict)
+    """Its waiting interactive requests, oldest first, each with the time and `served` when it was queued."""
 
 
 class AdmissionController:
+    """Enforces the queue's limits and the tenants' concurrency caps."""
+
     def __init__(self) -> None:
         self.bounds = QueueSettings()
         self.caps: Mapping[str, int] = {}
-        self.paced = True
-        """False while there is no decode worker, and so no pace to judge a wait by."""
+        self.estimates_wait = True
+        """False while there is no decode worker, and so no service rate to estimate from."""
         self.waiting = QueueSize()
         self._accounts: dict[str, _TenantAccount] = {}
 
     def enter(self, tenant: str, now: float) -> AdmissionTicket:
-        """Before the body is read, so that most refusals cost nothing. Raises RequestError."""
-        for name in _names(tenant):
+        """Call it before the body is read, so that most refusals cost nothing. Raises RequestError."""
+        for name in _account_names(tenant):
             if (cap := self.caps.get(name)) and self._account(name).open >= cap:
                 message = f"the tenant {quoted(name)} may have {cap} requests open at once"
                 raise too_many("concurrency_limit", message, 1)
@@ -67,39 +75,39 @@ class AdmissionController:
         account = self._account(tenant)
         if self._expected_wait(account, now) > self.bounds.wait_seconds:
             raise self._refusal(account, f"a request would wait over {self.bounds.wait_seconds:g} s", now)
-        for name in _names(tenant):
+        for name in _account_names(tenant):
             self._accounts.setdefault(name, _TenantAccount()).open += 1
         self.hold(ticket, QueueSize(1))
         return ticket
 
     def grow(self, ticket: AdmissionTicket, size: QueueSize, now: float, *, flex: bool = False) -> None:
-        """As more is learnt of it. Even the largest leaves room for other tenants. Raises RequestError."""
-        most = (math.ceil(limit * _OPEN_SHARE) for limit in self._limits(flex=flex))
-        size = QueueSize(*map(max, map(min, size, most), ticket.size))
+        """Raises the ticket's size, to at most a share that leaves room for others. Raises RequestError."""
+        largest = (math.ceil(limit * _OPEN_SHARE) for limit in self._limits(flex=flex))
+        size = QueueSize(*map(max, map(min, size, largest), ticket.size))
         self._require_room(ticket, size, flex=flex, now=now)
         self.hold(ticket, size)
 
     def queued(self, ticket: AdmissionTicket, now: float) -> None:
         """An interactive request now waits only for workers."""
         account = self._accounts[ticket.tenant]
-        account.line.setdefault(ticket, (now, account.served))
+        account.queue.setdefault(ticket, (now, account.served))
 
     def hold(self, ticket: AdmissionTicket, size: QueueSize) -> None:
-        """With no refusal, as for the later turns of a loop."""
+        """Sets the ticket's size without checking the limits, as for the later turns of an agent loop."""
         change = size.plus(ticket.size, -1)
-        for name in _names(ticket.tenant):
+        for name in _account_names(ticket.tenant):
             self._accounts[name].waiting = self._accounts[name].waiting.plus(change)
         self.waiting, ticket.size = self.waiting.plus(change), size
 
     def served(self, ticket: AdmissionTicket) -> None:
         account = self._accounts[ticket.tenant]
-        account.served += account.line.pop(ticket, None) is not None
+        account.served += account.queue.pop(ticket, None) is not None
         self.hold(ticket, QueueSize())
 
     def leave(self, ticket: AdmissionTicket) -> None:
         self.hold(ticket, QueueSize())
-        self._accounts[ticket.tenant].line.pop(ticket, None)
-        for name in _names(ticket.tenant):
+        self._accounts[ticket.tenant].queue.pop(ticket, None)
+        for name in _account_names(ticket.tenant):
             self._accounts[name].open -= 1
             if not self._accounts[name].open:
                 del self._accounts[name]
@@ -113,7 +121,7 @@ class AdmissionController:
 
     def _require_room(self, ticket: AdmissionTicket, size: QueueSize, *, flex: bool, now: float) -> None:
         total = self.waiting.plus(ticket.size, -1)
-        for name in _names(ticket.tenant) if total.requests else ():
+        for name in _account_names(ticket.tenant) if total.requests else ():
             own = self._account(name).waiting.plus(ticket.size, -1)
             share = _OPEN_SHARE if name == ticket.tenant else _OWNER_SHARE
             for unit, *amounts in zip(
@@ -125,18 +133,18 @@ class AdmissionController:
                     raise self._refusal(self._account(ticket.tenant), reason, now)
 
     def _expected_wait(self, account: _TenantAccount, now: float) -> float:
-        """At the pace at which the tenant has been served since its oldest request came."""
-        if len(account.line) < _FEW or not self.paced:
+        """Estimated from the rate at which the tenant has been served since its oldest request came."""
+        if len(account.queue) < _ALWAYS_ALLOWED or not self.estimates_wait:
             return 0
-        since, served = next(iter(account.line.values()))
+        since, served = next(iter(account.queue.values()))
         if now - since < _SAMPLE_SHARE * self.bounds.wait_seconds:
             return 0
-        return len(account.line) * (now - since) / max(1, account.served - served)
+        return len(account.queue) * (now - since) / max(1, account.served - served)
 
     def _refusal(self, account: _TenantAccount, reason: str, now: float) -> RequestError:
-        """It names a time in which a good part of the queue should have gone."""
-        since, _ = next(iter(account.line.values()), (now, 0))
-        seconds = min(max(1, math.ceil((now - since) / 4)), _MOST_RETRY_SECONDS)
+        """Its retry time is one in which a good part of the queue should have been served."""
+        since, _ = next(iter(account.queue.values()), (now, 0))
+        seconds = min(max(1, math.ceil((now - since) / 4)), _MAX_RETRY_SECONDS)
         return too_many("overloaded", f"the pool is overloaded: {reason}", seconds)
 
 
@@ -144,6 +152,6 @@ def _fits(share: float, wanted: float, own: float, total: float, limit: float) -
     return not wanted or total + wanted <= share * limit or own + wanted <= limit - total
 
 
-def _names(tenant: str) -> set[str]:
-    """A key's owner answers for all the parts that a header names."""
+def _account_names(tenant: str) -> set[str]:
+    """The accounts that a request counts against: `owner/part` also counts against `owner`."""
     return {tenant, tenant.partition("/")[0]}

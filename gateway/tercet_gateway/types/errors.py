@@ -1,8 +1,8 @@
-"""Why a request failed, in terms that any HTTP API can translate."""
+"""Request errors, independent of the HTTP API that reports them."""
 
 
 class RequestError(Exception):
-    """`code` comes from a fixed set, since it labels a metric. `param` names the field at fault."""
+    """A failed request. `code` is from a fixed set, since it labels a metric. `param` is the faulty field."""
 
     retry_seconds = 1
 

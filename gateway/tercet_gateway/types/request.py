@@ -9,11 +9,11 @@ from tercet_core.runtime.tracing import RequestTrace
 from tercet_gateway.types.errors import RequestError
 
 FinishReason = Literal["stop", "length", "tool_calls"]
-"""Engines know only the first two."""
+"""Engines give only the first two. The output parser adds the third."""
 
 
 class ModelRevision(NamedTuple):
-    """Where a model's files come from. Token ids mean the same on all workers with one origin."""
+    """A model's source and revision. Token ids mean the same on all workers that share these."""
 
     source: str
     revision: str | None
@@ -21,6 +21,8 @@ class ModelRevision(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class SamplingParams:
+    """How the next token is drawn."""
+
     seed: int
     temperature: float = 1.0
     top_p: float = 1.0
@@ -39,14 +41,16 @@ class SamplingParams:
 
 
 class Grammar(NamedTuple):
+    """A Lark grammar that the output must follow."""
+
     source: str
-    lexicon: Callable[[], GrammarTokenizer]
-    """For an engine that leaves the grammar to the gateway. The first call is slow."""
+    tokenizer: Callable[[], GrammarTokenizer]
+    """Needed only if the gateway has to check tokens itself. The first call is slow."""
 
 
 @dataclass(frozen=True, slots=True)
 class EngineRequest:
-    """One sequence to generate. With the tokens generated so far, it is all that a worker needs to go on."""
+    """One sequence to generate. With the output so far, it is all that a worker needs to resume it."""
 
     model: str
     model_revision: ModelRevision
@@ -57,38 +61,51 @@ class EngineRequest:
     """None: until the context is full."""
     stop_tokens: frozenset[int] = frozenset()
     tpot_seconds: float | None = None
-    """The target that its worker schedules for."""
+    """The time per output token that its worker aims for."""
     flex: bool = False
-    """It gets what other requests leave."""
+    """It uses only the capacity that interactive requests leave."""
     grammar: Grammar | None = None
     choice: int = 0
     fingerprint: bytes | None = None
-    """Of the weights that wrote its first token. No others may go on from there."""
+    """The weights that produced its first token. It may resume only on the same ones."""
     trace: RequestTrace = RequestTrace()  # noqa: RUF009
+
+    @classmethod
+    def probe(cls, model: str, revision: ModelRevision) -> "EngineRequest":
+        """The smallest request: one token in, one token out."""
+        return cls(model, revision, "", [0], SamplingParams(0), max_tokens=1)
 
 
 class Logprobs(NamedTuple):
+    """A token's log probability, and the likeliest tokens at its position."""
+
     logprob: float
     top: Sequence[tuple[int, float]]
 
 
 class PrefillReport(NamedTuple):
+    """Where a prompt's KV came from, and how long the prompt waited on its worker."""
+
     cached_tokens: int
     transferred_tokens: int
     queue_seconds: float
 
 
-class GenerationListener(Protocol):
-    """Hears what becomes of a sequence on one worker. Calls come from the event loop and must not block."""
-
-    def on_prefill_done(self, report: PrefillReport) -> None: ...
+class TokenConsumer(Protocol):
+    """Receives a sequence's output. Calls come from the event loop and must not block."""
 
     def on_tokens(
         self, tokens: Sequence[int], logprobs: Sequence[Logprobs], finish: FinishReason | None
     ) -> None: ...
 
-    def on_worker_lost(self, reason: str) -> None:
-        """This worker will not go on, but another might."""
-
     def on_error(self, error: RequestError) -> None:
-        """No worker would."""
+        """The sequence has failed, and would fail on any worker."""
+
+
+class GenerationListener(TokenConsumer, Protocol):
+    """Receives the events of a sequence on one worker."""
+
+    def on_prefill_done(self, report: PrefillReport) -> None: ...
+
+    def on_worker_lost(self, reason: str) -> None:
+        """This worker cannot finish the sequence, but another might."""

@@ -1,4 +1,4 @@
-"""What the agent loop needs of the tool pool."""
+"""The tool pool's interface to the agent loop, and the results of its calls."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
@@ -9,6 +9,8 @@ PYTHON = "python"
 
 
 class ToolInfo(NamedTuple):
+    """A tool as its server describes it."""
+
     name: str
     description: str
     input_schema: Mapping[str, Any]
@@ -16,9 +18,11 @@ class ToolInfo(NamedTuple):
 
 
 class ToolListResult(NamedTuple):
+    """The tools that a server offers to one tenant."""
+
     tools: Sequence[ToolInfo] = ()
     error: str | None = None
-    """Why the server offers nothing just now."""
+    """Why the server offers nothing at present."""
     full: bool = False
     """The server has as many tenants as it may, and this is not one of them."""
 
@@ -31,21 +35,25 @@ class ToolServerError(NamedTuple):
 
 
 class ToolResult(NamedTuple):
+    """The outcome of one tool call."""
+
     text: str
-    """For the model, also if the call failed."""
+    """What the model is shown, also if the call failed."""
     failed: bool = False
     error: ToolServerError | None = None
     """None for any other failure: the tool's own, a timeout, or a server that is down."""
 
 
 class ToolPool(Protocol):
+    """Lists and runs the pool's own tools."""
+
     @property
     def servers(self) -> Mapping[str, str | None]:
         """The manifest's servers, each with its URL if it has one. `BUILT_IN` is among them if it is on."""
 
     @property
     def max_calls(self) -> int:
-        """For one response."""
+        """The limit for one response."""
 
     @property
     def loop_seconds(self) -> float: ...

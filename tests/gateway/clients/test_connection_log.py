@@ -2,24 +2,24 @@
 
 import logging
 
-from tercet_gateway.clients import heartbeat
+from tercet_gateway.clients import dialer
 
 
 def logged(caplog, *reasons):
     """A reason of None is a connection."""
     caplog.set_level(logging.INFO)
-    it = heartbeat.ConnectionLog("w")
+    it = dialer.ConnectionLog("w")
     for reason in reasons:
-        it.failed(reason, listed=True) if reason else it.connected()
+        it.on_failed(reason, listed=True) if reason else it.on_connected()
     return caplog.messages
 
 
-def test_a_worker_that_is_starting_is_no_cause_for_complaint(caplog):
+def test_a_worker_that_is_starting_is_not_logged(caplog):
     assert logged(caplog, "refused", "reset", None) == ["connected to w"]
 
 
 def test_one_that_stays_away_is_named_once_for_each_reason(caplog, monkeypatch):
-    monkeypatch.setattr(heartbeat, "STARTING_SECONDS", 0)
+    monkeypatch.setattr(dialer, "STARTING_SECONDS", 0)
     assert logged(caplog, "refused", "refused", "reset") == ["waiting for w: refused", "waiting for w: reset"]
 
 

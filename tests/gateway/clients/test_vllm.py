@@ -16,8 +16,8 @@ from tercet_core.runtime.metrics.gateway import GatewayMetrics
 from tercet_core.settings.process import StaticWorkers
 from tercet_gateway.clients.registry import WorkerEndpoint, WorkerRegistry
 from tercet_gateway.clients.transports import WorkerTransports
-from tercet_gateway.clients.vllm import client, messages, sequence
-from tercet_gateway.routing.router import Route
+from tercet_gateway.clients.vllm import client, handoff, messages
+from tercet_gateway.routing.query import Route
 from tercet_gateway.routing.worker_state import WorkerState
 from tercet_gateway.types.request import EngineRequest, ModelRevision, SamplingParams
 
@@ -97,7 +97,7 @@ async def test_any_useless_reply_from_prefill_is_a_counted_fallback(monkeypatch)
     async with pool([Double(useless)], [decode := Double(answer)]) as gateway:
         for salt in range(5):
             if not replies:
-                monkeypatch.setattr(sequence, "PREFILL_SECONDS", 0.05)
+                monkeypatch.setattr(handoff, "PREFILL_SECONDS", 0.05)
             assert (await gateway.complete(tokens(70, salt))).json()["usage"]["completion_tokens"] == 4
         counted = [gateway.metric("tercet_gateway_fallbacks_total", cause=c) for c in ("refused", "silent")]
         assert counted == [4, 1] and not any("kv_transfer_params" in body for body in decode.bodies)

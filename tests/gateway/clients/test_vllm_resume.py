@@ -26,12 +26,12 @@ async def test_refused_tokens_are_ruled_out_within_what_vllms_sampler_holds(text
     tokenizer, lexicon = text
     sampling = SamplingParams(0, logit_bias=dict.fromkeys(range(5000, 5000 + biases), 1.0))
     request = EngineRequest("smol", ModelRevision("", None), "", [1], sampling, stop_tokens=frozenset([2]))
-    grammar, begin = Grammar("start: /[a-z ]*/", lambda: lexicon), Mock()
-    checked = GrammarResumer(request, grammar, [tokenizer.token_to_id("a")], Mock(), begin, 100)
-    await eventually(lambda: begin.called, "the grammar to compile")
+    grammar, start = Grammar("start: /[a-z ]*/", lambda: lexicon), Mock()
+    resumer = GrammarResumer(request, grammar, [tokenizer.token_to_id("a")], Mock(), start, 100)
+    await eventually(lambda: start.called, "the grammar to compile")
     for digit in map(tokenizer.token_to_id, "0123456789"):
-        checked.on_tokens([digit], (), None)
-        fields = begin.call_args.args[3]
+        resumer.on_tokens([digit], (), None)
+        fields = start.call_args.args[3]
         bias, allowed = fields.get("logit_bias", sampling.logit_bias), fields.get("allowed_token_ids", [])
         assert len(bias) <= 1024 and len(allowed) <= 1024
         assert digit not in allowed if allowed else bias[str(digit)] == -100

@@ -1,26 +1,28 @@
+"""Which workers a request goes to, as a pure decision."""
+
 import random
 from collections import Counter
 from dataclasses import replace
 
 import pytest
 
-from tercet_gateway.routing.prefix_index import PromptKeys
-from tercet_gateway.routing.router import KvSource, RetryHints, Route, UnschedulableReason, route
-from tercet_gateway.routing.worker_state import InflightLoad, ServedModel, WorkerState
-from tercet_gateway.scheduling.fair_queue import FairQueue
+from tercet_gateway.clients.vllm.messages import CAPABILITIES as VLLM
+from tercet_gateway.routing.query import KvSource, RetryHints, Route, RoutingQuery, UnschedulableReason
+from tercet_gateway.routing.router import route
+from tercet_gateway.routing.worker_state import InflightLoad, ServedModel, WorkerCapabilities, WorkerState
 from tercet_gateway.scheduling.reservation import Reservation
 from tercet_gateway.types.request import EngineRequest, ModelRevision, SamplingParams
 from tercet_proto.keys import SHORT_KEY_BYTES, page_keys, root_key
 
-ORIGIN = ModelRevision("owner/model", None)
+REVISION = ModelRevision("owner/model", None)
 
 
 def short_keys(tokens, tenant="default"):
     return b"".join(key[:SHORT_KEY_BYTES] for key in page_keys(root_key(b"a", tenant), tokens))
 
 
-def worker(role, *, fingerprint=b"a", origin=ORIGIN, max_tokens=8192, flex_tokens=0, holds=0, **state):
-    served = ServedModel(origin, fingerprint, max_tokens, max_flex_tokens=flex_tokens)
+def worker(role, *, fingerprint=b"a", revision=REVISION, max_tokens=8192, flex_tokens=0, holds=0, **state):
+    served = ServedModel(revision, fingerprint, max_tokens, max_flex_tokens=flex_tokens)
     made = WorkerState(role, "", "", {"m": served}, 64, **state)
     made.prefix_index.report(short_keys([1] * holds), b"")
     return made
@@ -28,15 +30,15 @@ def worker(role, *, fingerprint=b"a", origin=ORIGIN, max_tokens=8192, flex_token
 
 def request(prompt, max_tokens=8, tenant="default", **fields):
     prompt = [1] * prompt if isinstance(prompt, int) else prompt
-    return EngineRequest("m", ORIGIN, tenant, prompt, SamplingParams(seed=0), max_tokens, **fields)
+    return EngineRequest("m", REVISION, tenant, prompt, SamplingParams(seed=0), max_tokens, **fields)
 
 
 def routed(asked, workers, generated=0, **options):
-    return route(asked, PromptKeys(asked.tenant, [*asked.prompt, *[2] * generated]), workers, **options)
+    return route(RoutingQuery(asked, [2] * generated, **options), workers)
 
 
-def booked(asked, workers):
-    return Reservation(routed(asked, workers), asked, PromptKeys(asked.tenant, asked.prompt), workers)
+def reserved(asked, workers):
+    return Reservation(routed(asked, workers), RoutingQuery(asked), workers)
 
 
 @pytest.mark.parametrize(("length", "handed_off"), [(1, 0), (64, 0), (65, 64), (96, 64), (97, 96)])
@@ -69,7 +71,7 @@ def test_a_pair_with_room_beats_a_better_decoder_whose_partner_is_busy():
 
 def test_tokens_never_go_to_a_model_with_another_tokenizer():
     assert (
-        routed(request(4), [worker("decode", origin=ModelRevision("owner/model", "v2"))])
+        routed(request(4), [worker("decode", revision=ModelRevision("owner/model", "v2"))])
         is UnschedulableReason.NO_WORKER
     )
 
@@ -100,7 +102,7 @@ def test_a_request_goes_where_it_fits():
     assert routed(request(57), [small]) is UnschedulableReason.TOO_LONG
     assert routed(request(91, flex=True), [small]).decode is small
     assert routed(request(92, flex=True), [small]) is UnschedulableReason.TOO_LONG
-    assert routed(request(57, None), [small], 7, past=RetryHints(large)) is UnschedulableReason.NO_WORKER
+    assert routed(request(57, None), [small], 7, retry=RetryHints(large)) is UnschedulableReason.NO_WORKER
 
 
 def test_the_worker_with_the_pages_is_preferred_and_the_one_that_failed_is_a_last_resort():
@@ -110,8 +112,8 @@ def test_the_worker_with_the_pages_is_preferred_and_the_one_that_failed_is_a_las
         worker("decode", inflight=InflightLoad(sequences=5)),
     )
     assert routed(request(70), [prefill, idle, busy], prefer=busy) == Route(busy)
-    assert routed(request(4), [idle, busy], past=RetryHints(idle)).decode is busy
-    assert routed(request(4), [idle], past=RetryHints(idle)).decode is idle
+    assert routed(request(4), [idle, busy], retry=RetryHints(idle)).decode is busy
+    assert routed(request(4), [idle], retry=RetryHints(idle)).decode is idle
 
 
 @pytest.mark.parametrize(("least", "gap"), [(0, 2), (4, 2), (40, 10)])
@@ -127,7 +129,7 @@ def test_a_warm_worker_wins_up_to_a_gap_in_load_and_then_lends_its_pages(least, 
 def test_a_shared_prefix_spreads_however_busy_prefill_is(prefill_tokens):
     warm, cold = worker("decode", holds=960), worker("decode")
     workers = [worker("prefill", inflight=InflightLoad(tokens=prefill_tokens)), warm, cold]
-    routes = [booked(request([1] * 960 + [number] * 40), workers).route for number in range(2, 42)]
+    routes = [reserved(request([1] * 960 + [number] * 40), workers).route for number in range(2, 42)]
     assert cold.inflight.sequences >= 15
     assert all(it.prefill and it.tokens == 32 for it in routes if it.decode is cold)
     assert routed(request([1] * 960 + [0] * 400), workers) is UnschedulableReason.NO_ROOM
@@ -165,7 +167,7 @@ def test_decode_is_never_left_more_than_512_tokens_that_it_has_not_reported(seed
         for _ in range(3):
             if isinstance(found := routed(asked, workers), Route):
                 assert found.prefill or len(asked.prompt) - held[workers.index(found.decode)] <= 512
-                booked(asked, workers)
+                reserved(asked, workers)
 
 
 def test_a_prompt_that_is_being_read_draws_its_twin_and_leaves_no_trace():
@@ -173,10 +175,10 @@ def test_a_prompt_that_is_being_read_draws_its_twin_and_leaves_no_trace():
     for prefill in prefills:
         prefill.room_tokens = 10_000
     workers = [*prefills, worker("decode")]
-    first, second = booked(request(1000), workers), booked(request(1000), workers)
+    first, second = reserved(request(1000), workers), reserved(request(1000), workers)
     assert first.route.prefill is second.route.prefill
-    first.end()
-    second.end()
+    first.release()
+    second.release()
     assert [(len(it.prefix_index), it.inflight) for it in workers] == [(0, InflightLoad())] * 3
 
 
@@ -187,84 +189,45 @@ def test_a_shared_system_prompt_makes_no_hot_spot_and_conversations_stay_put():
     for _ in range(4):
         for number, history in histories.items():
             history += chance.choices(range(9999), k=256)
-            booking = booked(request(history), workers)
-            booking.route.decode.prefix_index.report(short_keys(history), b"")
-            booking.end()
-            moves[homes.setdefault(number, booking.route.decode) is not booking.route.decode] += 1
-            homes[number] = booking.route.decode
+            reservation = reserved(request(history), workers)
+            reservation.route.decode.prefix_index.report(short_keys(history), b"")
+            reservation.release()
+            moves[homes.setdefault(number, reservation.route.decode) is not reservation.route.decode] += 1
+            homes[number] = reservation.route.decode
     assert all(15 <= count <= 25 for count in Counter(homes.values()).values())
     assert moves[True] <= 0.05 * moves.total()
 
 
 def test_vllm_is_followed_by_what_it_was_sent_until_that_must_have_left_its_cache():
-    workers = [worker("decode", engine="vllm") for _ in range(2)]
+    workers = [worker("decode", capabilities=VLLM) for _ in range(2)]
     for it in workers:
         it.prefix_index.capacity = 40
-    (first := booked(request(1000), workers)).end()
+    (first := reserved(request(1000), workers)).release()
     home = first.route.decode
     home.reported_sequences = 1
     assert routed(request(1100), workers) == Route(home, tokens=96)
-    booked(request([3] * 1400), [home]).end()
+    reserved(request([3] * 1400), [home]).release()
     assert routed(request(1100), workers).decode is not home
 
 
 def test_flex_work_takes_no_room_from_interactive_work_and_waits_for_its_own():
     workers, flex = [worker("prefill"), worker("decode")], request(500, flex=True)
-    bookings = [booked(replace(flex, prompt=[number] * 500), workers) for number in range(8)]
+    reservations = [reserved(replace(flex, prompt=[number] * 500), workers) for number in range(8)]
     assert routed(flex, workers) is UnschedulableReason.NO_ROOM
     assert routed(request([9] * 500), workers) == Route(workers[1], workers[0], None, 480)
-    bookings[0].on_prefill_done()
+    reservations[0].on_prefill_done()
     assert routed(flex, workers).prefill is workers[0]
 
 
 @pytest.mark.parametrize("pressure", [{"used_page_share": 0.6}, {"reported_waiting": 1}])
 def test_vllm_gets_more_flex_work_only_while_it_has_room_to_spare(pressure):
-    workers, flex = [worker("decode", engine="vllm", **pressure)], request(4, flex=True)
-    booked(flex, workers).on_prefill_done()
+    workers, flex = [worker("decode", capabilities=VLLM, **pressure)], request(4, flex=True)
+    reserved(flex, workers).on_prefill_done()
     assert routed(flex, workers) is UnschedulableReason.NO_ROOM
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_tenants_that_keep_asking_get_equal_tokens_each_in_its_own_order(seed):
-    chance, queue, served, last = random.Random(seed), FairQueue(), Counter(), {}
-    depths, sizes = {"flood": 200, "large": 2, "small": 2}, {"flood": 500, "large": 4000, "small": 100}
-    waiting = Counter()
-    for step in range(3000):
-        for tenant, depth in depths.items():
-            while waiting[tenant] < depth:
-                waiting[tenant] += 1
-                cost = chance.randint(1, sizes[tenant])
-                queue.add((tenant, (step, waiting[tenant]), cost), tenant, cost)
-        tenant, order, cost = item = next(queue.in_order())
-        queue.remove(item, served=True)
-        assert order > last.get(tenant, (0, 0))
-        last[tenant] = order
-        waiting[tenant] -= 1
-        served[tenant] += cost
-    assert max(served.values()) - min(served.values()) <= 4000
-
-
-@pytest.mark.parametrize("upset", ["its own backlog is cancelled", "the other's last is served early"])
-def test_a_tenant_waits_for_no_tokens_that_were_never_served(upset):
-    queue = FairQueue()
-    for number in range(100):
-        queue.add(("other", number), "other", 10)
-    if "cancelled" in upset:
-        for number in range(100):
-            queue.add(number, "ours", 10)
-        for number in range(100):
-            queue.remove(number)
-    else:
-        queue.remove(("other", 99), served=True)
-    queue.add("again", "ours", 10)
-    assert list(queue.in_order()).index("again") <= 1
-
-
-def test_a_tenant_that_asks_for_one_thing_at_a_time_still_pays_for_it():
-    queue = FairQueue()
-    for number in range(100):
-        queue.add(number, "other", 10)
-    queue.add("large", "ours", 500)
-    queue.remove("large", served=True)
-    queue.add("next", "ours", 500)
-    assert list(queue.in_order()).index("next") == 51
+def test_workers_pair_only_if_they_share_a_kv_transport():
+    decode, both = worker("decode"), WorkerCapabilities(kv_transports=frozenset({"pages", "nixl"}))
+    assert routed(request(100), [worker("prefill", capabilities=VLLM), decode]).prefill is None
+    prefill = worker("prefill", capabilities=both)
+    assert routed(request(100), [prefill, decode]).prefill is prefill

@@ -12,7 +12,7 @@ from support.processes import free_port
 from tercet_core.settings.process import StaticWorkers
 from tercet_gateway.http.common import sse
 from tercet_gateway.scheduling import dispatcher
-from tercet_gateway.serving import generation
+from tercet_gateway.serving import retry
 
 BROKEN = {"code": "CODE_INTERNAL", "message": "the back end failed"}
 
@@ -132,7 +132,7 @@ async def test_a_resumed_sequence_is_the_same_request_with_its_output():
 
 
 @pytest.mark.parametrize(
-    ("progress", "tries"), [([], generation.MAX_FAILURES_SINCE_TOKEN), ([100], generation.MAX_MIGRATIONS + 1)]
+    ("progress", "tries"), [([], retry.MAX_FAILURES_SINCE_TOKEN), ([100], retry.MAX_MIGRATIONS + 1)]
 )
 async def test_a_request_that_keeps_failing_is_given_up(progress, tries):
     async with scripted() as (gateway, _, decode):

@@ -10,7 +10,7 @@ from gateway.scripted_worker import ScriptedWorker
 from support.processes import SMOL
 from tercet_core.settings.process import StaticWorkers
 from tercet_gateway import server
-from tercet_gateway.serving import generation
+from tercet_gateway.serving import retry
 from tercet_gateway.serving.gateway import Gateway
 
 HANDED_BACK = {"code": "CODE_UNAVAILABLE", "message": "the session has ended"}
@@ -156,7 +156,7 @@ async def test_a_request_for_a_model_that_is_removed_is_not_kept_waiting(rollout
 async def test_handovers_do_not_use_up_a_streams_tries(rollout):
     worker = await rollout.add()
     reply, start = await rollout.begun(worker, stream=True)
-    for _ in range(generation.MAX_MIGRATIONS + 1):
+    for _ in range(retry.MAX_MIGRATIONS + 1):
         worker.drain(start, failure=HANDED_BACK)
         worker = await rollout.add()
         start = await worker.next_start()

@@ -65,9 +65,9 @@ def test_a_long_wait_refuses_only_that_tenant_and_not_while_the_pool_wakes():
     for ticket in tickets[50:60]:
         admission.served(ticket)
     assert not let_in(admission, "a", now=10) and let_in(admission, "b", now=10)
-    admission.paced = False
+    admission.estimates_wait = False
     assert let_in(admission, "a", now=10)
-    admission.paced = True
+    admission.estimates_wait = True
     for ticket in tickets[60:70]:
         admission.served(ticket)
     assert let_in(admission, "a", now=10)

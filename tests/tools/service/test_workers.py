@@ -81,7 +81,7 @@ async def test_mcp_requests_avoid_an_idle_worker_that_lacks_a_server(two, monkey
     idle = await two.tools.choose(None, "a")
     assert idle.address == two.second.address
     for state in (pb.SERVER_STATE_STARTING, pb.SERVER_STATE_DOWN):
-        idle.offers["web"] = link.ToolServerStatus(state, "", ())
+        idle.servers["web"] = link.ToolServerStatus(state, "", ())
         assert (await two.tools.choose(None, "a")).address == two.first.address
     two.go.touch()
     await asyncio.gather(*calls)

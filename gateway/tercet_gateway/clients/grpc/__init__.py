@@ -1,1 +1,1 @@
-"""The link to one of Tercet's own prefill or decode workers."""
+"""The client of prefill and decode workers that speak Tercet's gRPC protocol."""

@@ -1,4 +1,4 @@
-"""The one stream to one worker. It is always read, whatever clients do, and reopened when it breaks."""
+"""The client of one gRPC worker. Its one stream is always read, and is reopened when it breaks."""
 
 import asyncio
 import itertools
@@ -9,14 +9,12 @@ from functools import partial
 import grpc
 
 from tercet_core.settings.process import WorkerRole
-from tercet_gateway.clients.dialer import Dialer
+from tercet_gateway.clients.base import ClientContext, WorkerClient
 from tercet_gateway.clients.grpc import messages
 from tercet_gateway.clients.grpc.commands import CommandBatcher
 from tercet_gateway.clients.heartbeat import HeartbeatTimeout
-from tercet_gateway.clients.transports import WorkerTransports
 from tercet_gateway.routing.prefix_index import PrefixIndex
-from tercet_gateway.routing.router import Route
-from tercet_gateway.routing.worker_state import WorkerState
+from tercet_gateway.routing.query import Route
 from tercet_gateway.types.errors import internal, too_long
 from tercet_gateway.types.request import EngineRequest, GenerationListener
 from tercet_proto.transport import describe_rpc_error, open_channel
@@ -28,68 +26,63 @@ log = logging.getLogger(__name__)
 _RETRY_SECONDS = 0.1
 
 
-class GrpcWorkerClient:
-    def __init__(
-        self, role: WorkerRole, address: str, changed: Callable[[], None], transports: WorkerTransports
-    ) -> None:
-        """`changed` is called when the worker connects, begins to drain or is lost."""
-        self.role = role
-        self.address = address
-        self.state: WorkerState | None = None
-        self.listed = True
-        self.dialer = Dialer(f"{role} worker {address}", transports)
-        self._changed = changed
+class GrpcWorkerClient(WorkerClient):
+    """A prefill or decode worker that speaks Tercet's protocol."""
+
+    port_name = "grpc"
+
+    def __init__(self, role: WorkerRole, address: str, context: ClientContext) -> None:
+        super().__init__(role, address, context)
         self._listeners: dict[int, GenerationListener] = {}
         self._handed_back: set[int] = set()
-        """Sequences that a draining worker gave up. It stays, for their pages, until they are cancelled."""
+        """Sequences that a draining worker gave up. It serves their pages until they are cancelled."""
         self._commands = CommandBatcher()
-        self._numbers = itertools.count(1)
+        self._ids = itertools.count(1)
         self._secrets: Sequence[str] = ()
-        """Those that this session has been told of."""
-        self._silence = HeartbeatTimeout()
+        """The pool secrets that were last sent in this session."""
+        self._heartbeat = HeartbeatTimeout()
 
     def start(
         self, request: EngineRequest, output: Sequence[int], route: Route, listener: GenerationListener
     ) -> Callable[[], None]:
-        number = next(self._numbers)
-        start = messages.start_message(number, request, output, route)
+        sequence_id = next(self._ids)
+        start = messages.start_message(sequence_id, request, output, route)
         if not self._commands.add(pb.Command(starts=[start])):
             error = too_long("the prompt and the grammar are more than one message to a worker can hold")
             return asyncio.get_running_loop().call_soon(listener.on_error, error).cancel
-        self._listeners[number] = listener
-        return partial(self._cancel, number)
+        self._listeners[sequence_id] = listener
+        return partial(self._cancel, sequence_id)
 
     def pause(self, request: EngineRequest, tokens: Sequence[int], seconds: float) -> Callable[[], None]:
-        number, commands = next(self._numbers), self._commands
+        sequence_id, commands = next(self._ids), self._commands
         pause = pb.Pause(
-            id=number, model=request.model, tenant=request.tenant, tokens=tokens, seconds=seconds
+            id=sequence_id, model=request.model, tenant=request.tenant, tokens=tokens, seconds=seconds
         )
         commands.add(pb.Command(pauses=[pause]))
 
         def end() -> None:
-            commands.add(pb.Command(cancels=[number]))
+            commands.add(pb.Command(cancels=[sequence_id]))
 
         return end
 
-    async def run(self, ended: Callable[[], None]) -> None:
-        """Each session has a new channel: the old one may be cut off unawares, or its certificate expired."""
+    async def run(self) -> None:
+        """Each session gets a new channel, since the old one may be dead or have an expired certificate."""
         async for transport in self.dialer.attempts(lambda: self.listed):
             async with open_channel(self.address, transport) as channel:
-                self._disconnected(await self._session(channel))
+                self._on_disconnected(await self._session(channel))
             await asyncio.sleep(_RETRY_SECONDS)
-        ended()
 
-    def _cancel(self, number: int) -> None:
-        if self._listeners.pop(number, None) or number in self._handed_back:
-            self._handed_back.discard(number)
-            self._commands.add(pb.Command(cancels=[number]))
+    def _cancel(self, sequence_id: int) -> None:
+        if self._listeners.pop(sequence_id, None) or sequence_id in self._handed_back:
+            self._handed_back.discard(sequence_id)
+            self._commands.add(pb.Command(cancels=[sequence_id]))
 
     async def _session(self, channel: grpc.aio.Channel) -> str:
         """Returns why it ended."""
         call = WorkerStub(channel).Session()
         writer = asyncio.create_task(self._write(call))
         try:
-            return await self._silence.guard(self._read(call), self._wanted, self._tell_secrets)
+            return await self._heartbeat.supervise(self._read(call), self._wanted, self._send_secrets)
         finally:
             writer.cancel()
             call.cancel()
@@ -97,12 +90,12 @@ class GrpcWorkerClient:
     async def _read(self, call: "grpc.aio.StreamStreamCall[pb.Command, pb.Update]") -> str:
         try:
             async for update in call:
-                self._silence.ticks = 0
+                self._heartbeat.ticks = 0
                 if self.state is None:
                     if update.info.role != messages.ROLES[self.role]:
                         return f"it is not a {self.role} worker"
-                    self._connected(update)
-                self._apply(update)
+                    self._on_connected(update)
+                self._on_update(update)
         except grpc.aio.AioRpcError as error:
             return describe_rpc_error(error, connected=self.state is not None)
         return "it ended the session"
@@ -117,18 +110,18 @@ class GrpcWorkerClient:
     def _wanted(self) -> bool:
         return self.dialer.transport.listed and bool(self.listed or self._listeners or self._handed_back)
 
-    def _tell_secrets(self) -> None:
+    def _send_secrets(self) -> None:
         if self._secrets != (secrets := self.dialer.transport.secrets):
             self._secrets = secrets
             self._commands.add(pb.Command(secrets=self._secrets))
 
-    def _connected(self, update: pb.Update) -> None:
-        self.dialer.connected()
+    def _on_connected(self, update: pb.Update) -> None:
+        self.dialer.on_connected()
         self.state = messages.worker_state(self.role, self.address, update.info)
         self.state.draining, self.state.transport = update.draining, self.dialer.transport
-        self._changed()
+        self._context.on_change()
 
-    def _apply(self, update: pb.Update) -> None:
+    def _on_update(self, update: pb.Update) -> None:
         state, listeners = self.state, self._listeners
         assert state is not None
         messages.record_load(state, update.load)
@@ -136,7 +129,7 @@ class GrpcWorkerClient:
             state.prefix_index.report(update.cache.added, update.cache.removed)
         if update.draining != state.draining:
             state.draining = update.draining
-            self._changed()
+            self._context.on_change()
         for event in update.events:
             if listener := listeners.get(event.id):
                 finish, failed = event.finish, event.HasField("failure")
@@ -148,17 +141,17 @@ class GrpcWorkerClient:
                     messages.deliver(event, finish, listener)
                     if failed:
                         messages.deliver_failure(event.failure, listener)
-                except Exception:  # The other sequences on this stream must not suffer for it.
+                except Exception:  # One bad event must not end the other sequences on this stream.
                     log.exception("cannot handle an event from %s", self.address)
                     listener.on_error(internal())
 
-    def _disconnected(self, reason: str) -> None:
+    def _on_disconnected(self, reason: str) -> None:
         state, self.state = self.state, None
         listeners, self._listeners = self._listeners, {}
         self._commands, self._handed_back, self._secrets = CommandBatcher(), set(), ()
         if state:
             state.prefix_index = PrefixIndex()
-        self.dialer.failed(reason, listed=self.listed, draining=bool(state and state.draining))
-        self._changed()
+        self.dialer.on_failed(reason, listed=self.listed, draining=bool(state and state.draining))
+        self._context.on_change()
         for listener in listeners.values():
             listener.on_worker_lost(reason)

@@ -1,9 +1,9 @@
-"""Between the gateway's types and the protocol's messages."""
+"""Converts between the gateway's types and the worker protocol's messages."""
 
 from collections.abc import Sequence
 
 from tercet_core.settings.process import WorkerRole
-from tercet_gateway.routing.router import Route
+from tercet_gateway.routing.query import Route
 from tercet_gateway.routing.worker_state import ServedModel, WorkerState
 from tercet_gateway.types.errors import invalid, too_long
 from tercet_gateway.types.request import (
@@ -43,11 +43,11 @@ def record_load(state: WorkerState, load: pb.Load) -> None:
     state.absent_models = load.absent_models[:]
 
 
-def start_message(number: int, request: EngineRequest, output: Sequence[int], route: Route) -> pb.Start:
+def start_message(sequence_id: int, request: EngineRequest, output: Sequence[int], route: Route) -> pb.Start:
     sampling, prefill, source = request.sampling, route.prefill, route.source
-    context = route.decode.models[request.model].limit(flex=request.flex)
+    context = route.decode.models[request.model].context(flex=request.flex)
     return pb.Start(
-        id=number,
+        id=sequence_id,
         model=request.model,
         tenant=request.tenant,
         prompt=request.prompt,
@@ -81,7 +81,7 @@ def _peer(worker: WorkerState) -> pb.Peer:
 
 
 def deliver(event: pb.Event, finish: int, listener: GenerationListener) -> None:
-    """All but a failure. `finish` is the event's own, which is slow to read again."""
+    """Passes on all of an event but its failure. `finish` is `event.finish`, which is slow to read."""
     if event.HasField("prompt"):
         report = event.prompt
         listener.on_prefill_done(

@@ -1,1 +1,1 @@
-"""The way to the pool's tool workers."""
+"""The clients of the pool's tool workers."""

@@ -1,4 +1,4 @@
-"""The way to one tool worker: a watch that is reopened when it breaks, and an RPC for each call."""
+"""The client of one tool worker: a watch that is reopened when it breaks, and an RPC for each call."""
 
 import asyncio
 import json
@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import grpc
 
+from tercet_gateway.clients.base import ManagedClient
 from tercet_gateway.clients.dialer import Dialer
 from tercet_gateway.clients.heartbeat import HeartbeatTimeout
 from tercet_gateway.clients.transports import WorkerTransports
@@ -29,14 +30,16 @@ class CallNotStartedError(Exception):
 
 
 class CallMovedError(CallNotStartedError):
-    """It left the queue for a worker with room."""
+    """The call left a worker's queue because another worker has room."""
 
 
 class CallLostError(Exception):
-    """The call may have run."""
+    """The worker was lost during the call, which may have run."""
 
 
 class ToolServerStatus(NamedTuple):
+    """A tool server's state and tools, as one worker reports them."""
+
     state: "pb.ServerState.ValueType"
     reason: str
     tools: tuple[ToolInfo, ...]
@@ -44,35 +47,40 @@ class ToolServerStatus(NamedTuple):
     stateful: bool = False
 
 
-class ToolWorkerClient:
-    def __init__(self, address: str, changed: Callable[[], None], transports: WorkerTransports) -> None:
+class ToolWorkerClient(ManagedClient):
+    """One tool worker's connection, servers and load."""
+
+    def __init__(self, address: str, on_change: Callable[[], None], transports: WorkerTransports) -> None:
         self.address = address
-        self.listed = True
-        self.offers: dict[str, ToolServerStatus] = {}
+        self.servers: dict[str, ToolServerStatus] = {}
         self.last_update: pb.ToolUpdate | None = None
         """None while it is not connected."""
         self.failed_call = False
-        """It has failed a call since its last update."""
+        """A call has failed since its last update, so it gets no calls until the next."""
         self._residents: dict[str, frozenset[str]] | None = None
-        """By server, the tenants whose state it last said that it has. None until it has first been heard."""
+        """For each server, the tenants that have a process or session here. None before the first update."""
         self._full: set[str] = set()
         self._full_stateless: dict[str, frozenset[str]] = {}
         self._absent_since = time.monotonic()
-        self._changed = changed
-        self._own: Counter[str | None] = Counter()
-        self._others: dict[str, int] = {}
-        self._guards: set[asyncio.Timeout] = set()
-        self._silence = HeartbeatTimeout()
+        self._on_change = on_change
+        self._own_calls: Counter[str | None] = Counter()
+        self._other_calls: dict[str, int] = {}
+        self._timeouts: set[asyncio.Timeout] = set()
+        self._heartbeat = HeartbeatTimeout()
         self.dialer = Dialer(f"tool worker {address}", transports)
 
     @property
+    def draining(self) -> bool:
+        return bool(self.last_update and self.last_update.draining)
+
+    @property
     def available(self) -> bool:
-        serving = self.last_update is not None and not self.last_update.draining and not self.failed_call
+        serving = self.last_update is not None and not self.draining and not self.failed_call
         return self.listed and serving and self.dialer.transport.listed
 
     @property
     def servers_up(self) -> set[str]:
-        return {name for name, offer in self.offers.items() if offer.state == pb.SERVER_STATE_UP}
+        return {name for name, status in self.servers.items() if status.state == pb.SERVER_STATE_UP}
 
     def has_state(self, server: str | None, tenant: str) -> bool:
         """Whether the tenant has a process or session of that server here, or with None, of any."""
@@ -90,38 +98,38 @@ class ToolWorkerClient:
         return not self.is_full(server) or self.has_state(server, tenant)
 
     def may_return_with(self, server: str | None, tenant: str) -> bool:
-        """Whether it is briefly out of reach, and has or may have this tenant's state."""
+        """Whether the worker has only just become unavailable, and may have this tenant's state."""
         if not self.listed or (self._residents is not None and not self.has_state(server, tenant)):
             return False
         if self.last_update is not None:
-            return not self.available and not self.last_update.draining
+            return not self.available and not self.draining
         return time.monotonic() - self._absent_since < _RETURN_SECONDS
 
     def load(self, server: str | None) -> int:
-        """Its calls on that server, or on all: this gateway's as of now, and the others' as last reported."""
+        """The calls on that server, or on all: this gateway's now, plus other gateways' as last reported."""
         if server is None:
-            return self._own.total() + sum(self._others.values())
-        return self._own[server] + self._others.get(server, 0)
+            return self._own_calls.total() + sum(self._other_calls.values())
+        return self._own_calls[server] + self._other_calls.get(server, 0)
 
     @asynccontextmanager
     async def track_call(self, server: str | None) -> AsyncIterator[None]:
-        """Counts as load. Raises TimeoutError if the worker falls silent."""
-        async with asyncio.timeout(None) as guard:
-            self._own[server] += 1
-            self._guards.add(guard)
+        """Counts the block as a call. Raises TimeoutError if the worker is lost."""
+        async with asyncio.timeout(None) as timeout:
+            self._own_calls[server] += 1
+            self._timeouts.add(timeout)
             try:
                 yield
             finally:
-                self._own[server] -= 1
-                self._guards.discard(guard)
+                self._own_calls[server] -= 1
+                self._timeouts.discard(timeout)
 
     async def call(self, call: pb.ToolCall, room_elsewhere: Callable[[], bool]) -> ToolResult:
-        """Raises NotStarted or Lost."""
+        """Raises CallNotStartedError or CallLostError."""
         rpc, started = self._stub.Call(), False
         try:
             async with self.track_call(call.server):
                 await rpc.write(pb.CallCommand(call=call))
-                event = await _queued(asyncio.ensure_future(rpc.read()), room_elsewhere)
+                event = await _wait_in_queue(asyncio.ensure_future(rpc.read()), room_elsewhere)
                 if isinstance(event, pb.CallEvent) and event.HasField("turn"):
                     started = True
                     await rpc.write(pb.CallCommand(go=pb.Go()))
@@ -136,57 +144,51 @@ class ToolWorkerClient:
         raise CallLostError if started else CallNotStartedError
 
     async def listing(self, server: str, tenant: str) -> ToolListResult:
-        """Raises NotStarted."""
+        """Raises CallNotStartedError."""
         try:
             async with self.track_call(server):
                 reply = await self._stub.List(pb.ListRequest(server=server, tenant=tenant))
-            offer = _offer(reply)
+            status = _server_status(reply)
         except (grpc.aio.AioRpcError, TimeoutError, ValueError):
             self.failed_call = True
             raise CallNotStartedError from None
-        return (
-            ToolListResult(offer.tools)
-            if offer.state == pb.SERVER_STATE_UP
-            else ToolListResult((), offer.reason, reply.full)
-        )
+        if status.state != pb.SERVER_STATE_UP:
+            return ToolListResult((), status.reason, reply.full)
+        return ToolListResult(status.tools)
 
-    async def run(self, ended: Callable[[], None]) -> None:
-        """Until it is no longer listed and its calls have ended."""
+    async def run(self) -> None:
         async for transport in self.dialer.attempts(self._wanted):
-            # A new one, since the old one may be cut off unawares, or its certificate expired.
+            # The previous channel may be dead or have an expired certificate.
             async with open_channel(self.address, transport) as channel:
                 self._stub = ToolsStub(channel)
-                self._disconnected(await self._session())
+                self._on_disconnected(await self._session())
                 await self._end_calls()
-        ended()
 
     def _wanted(self) -> bool:
-        return self.listed or self._own.total() > 0
+        return self.listed or self._own_calls.total() > 0
 
     async def _end_calls(self) -> None:
         """A result may be just behind the end of the watch. Closing the channel would cancel its reader."""
         await asyncio.sleep(_RETRY_SECONDS)
-        while self._own.total():
-            while self._guards:
-                self._guards.pop().reschedule(0)
+        while self._own_calls.total():
+            while self._timeouts:
+                self._timeouts.pop().reschedule(0)
             await asyncio.sleep(0.01)
 
-    def _disconnected(self, reason: str) -> None:
-        self.dialer.failed(
-            reason, listed=self.listed, draining=bool(self.last_update and self.last_update.draining)
-        )
+    def _on_disconnected(self, reason: str) -> None:
+        self.dialer.on_failed(reason, listed=self.listed, draining=self.draining)
         if self.last_update is not None:
             self._absent_since = time.monotonic()
-            if self.last_update.draining:
-                self._residents, self._full = {}, set()
-        self.last_update, self.offers = None, {}
-        self._changed()
+        if self.draining:
+            self._residents, self._full = {}, set()
+        self.last_update, self.servers = None, {}
+        self._on_change()
 
     async def _session(self) -> str:
         """Returns why it ended."""
         watch = self._stub.Watch(pb.WatchRequest())
         try:
-            return await self._silence.guard(
+            return await self._heartbeat.supervise(
                 self._read(watch), lambda: self.dialer.transport.listed and self._wanted()
             )
         finally:
@@ -196,18 +198,20 @@ class ToolWorkerClient:
         try:
             async for update in watch:
                 if self.last_update is None:
-                    self.dialer.connected()
+                    self.dialer.on_connected()
                 if update.HasField("server"):
-                    self.offers[update.server.name] = _offer(update.server)
+                    self.servers[update.server.name] = _server_status(update.server)
                 if update.HasField("residents") or self.last_update is None:
-                    servers = update.residents.servers
-                    self._residents = {name: frozenset(it.tenants) for name, it in servers.items()}
-                    self._full = {name for name, it in servers.items() if it.full}
+                    residents = update.residents.servers
+                    self._residents = {name: frozenset(it.tenants) for name, it in residents.items()}
+                    self._full = {name for name, it in residents.items() if it.full}
                     stateless = update.residents.full_stateless
                     self._full_stateless = {name: frozenset(it.tenants) for name, it in stateless.items()}
-                self._others = {name: max(0, n - self._own[name]) for name, n in update.calls.items()}
-                self.last_update, self.failed_call, self._silence.ticks = update, False, 0
-                self._changed()
+                self._other_calls = {
+                    name: max(0, n - self._own_calls[name]) for name, n in update.calls.items()
+                }
+                self.last_update, self.failed_call, self._heartbeat.ticks = update, False, 0
+                self._on_change()
         except grpc.aio.AioRpcError as error:
             return describe_rpc_error(error, connected=self.last_update is not None)
         except ValueError:
@@ -215,8 +219,8 @@ class ToolWorkerClient:
         return "it ended the watch"
 
 
-async def _queued(first: "asyncio.Future[object]", room_elsewhere: Callable[[], bool]) -> object:
-    """The worker's first event. Workers that are added for a long queue get their share of it."""
+async def _wait_in_queue(first: "asyncio.Future[object]", room_elsewhere: Callable[[], bool]) -> object:
+    """Waits for a call's first event, but leaves the queue if another worker, such as a new one, has room."""
     try:
         while not (await asyncio.wait([first], timeout=_RECONSIDER_SECONDS))[0]:
             if room_elsewhere():
@@ -226,7 +230,7 @@ async def _queued(first: "asyncio.Future[object]", room_elsewhere: Callable[[], 
         first.cancel()
 
 
-def _offer(server: pb.ToolServer) -> ToolServerStatus:
+def _server_status(server: pb.ToolServer) -> ToolServerStatus:
     tools = (
         ToolInfo(it.name, it.description, json.loads(it.input_schema), json.loads(it.annotations or "null"))
         for it in server.tools

@@ -1,1 +1,1 @@
-"""vLLM servers as workers: token ids through `/v1/completions`, and a handoff that the gateway arranges."""
+"""The vLLM client: token ids through `/v1/completions`, and a handoff that the gateway arranges."""

@@ -1,4 +1,4 @@
-"""HTTP calls to one vLLM server. Whatever goes wrong in one is a `VllmCallError`."""
+"""HTTP calls to one vLLM server."""
 
 import json
 import os
@@ -23,6 +23,8 @@ _Headers = list[tuple[str, str]]
 
 
 class VllmCallError(Exception):
+    """Any failure of a call to a vLLM server."""
+
     def __init__(self, reason: str, status: int | None = None) -> None:
         """`status` is the server's, in a reply or in a stream's error event. None: the connection failed."""
         super().__init__(reason)
@@ -30,15 +32,17 @@ class VllmCallError(Exception):
 
 
 class VllmApi:
+    """The HTTP connection pool and credentials for one vLLM server."""
+
     _transport: WorkerTransport
-    """The last on which it answered, so that no prompt goes in plaintext to a server that speaks TLS."""
+    """The last one on which it answered, so that no prompt goes in plaintext to a TLS server."""
 
     def __init__(self, address: str) -> None:
         self.address = address
         self.chunks = 0
-        """How many it has streamed. That shows life when it is too busy to answer a poll."""
+        """How many chunks it has streamed. They show that it is alive when it is too busy for a poll."""
         self._key = ""
-        """The secret that it last accepted in plaintext. It has only the one that it started with."""
+        """The API key that it last accepted in plaintext. vLLM knows only the secret that it started with."""
         self._client = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_SECONDS),
             timeout=aiohttp.ClientTimeout(),
@@ -83,7 +87,7 @@ class VllmApi:
         self, method: str, path: str, body: Json | None = None, request_id: str = ""
     ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
         headers = [("Authorization", f"Bearer {self._key}")] if self._key and not self._transport.tls else []
-        if request_id:  # vLLM files its state under this, so each call's must differ.
+        if request_id:  # vLLM keys its state by this id, so it must differ for each call.
             headers.append((REQUEST_HEADER, f"{request_id}-{secrets.token_hex(4)}"))
         return self._send(self._transport, method, path, body, headers)
 
@@ -101,7 +105,7 @@ class VllmApi:
                 method, url, json=body, headers=headers, allow_redirects=False, **transport.http_options()
             ) as reply:
                 if reply.status != 200:
-                    raise VllmCallError(_complaint(reply.status, await reply.text()), reply.status)
+                    raise VllmCallError(_error_message(reply.status, await reply.text()), reply.status)
                 yield reply
 
     async def _chunks(self, content: aiohttp.StreamReader) -> AsyncIterator[Json]:
@@ -130,7 +134,7 @@ def _cause(error: Exception) -> str:
     return os.strerror(error.errno) if isinstance(error, OSError) and error.errno else type(error).__name__
 
 
-def _complaint(status: int, text: str) -> str:
+def _error_message(status: int, text: str) -> str:
     if status == HTTPStatus.UNAUTHORIZED:
         return SECRET_REFUSED
     try:

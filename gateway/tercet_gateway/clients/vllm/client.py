@@ -1,63 +1,47 @@
-"""One vLLM server: asked every second for its health and load, with a task for each sequence that it has."""
+"""The client of one vLLM server. It polls for health and load, and runs a task for each sequence."""
 
 import asyncio
 import json
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from tercet_core.runtime.metrics.gateway import Fallback, GatewayMetrics
 from tercet_core.settings.process import WorkerRole
-from tercet_gateway.clients.dialer import Dialer
-from tercet_gateway.clients.transports import WorkerTransports
+from tercet_gateway.clients.base import ClientContext, WorkerClient
 from tercet_gateway.clients.vllm import messages
 from tercet_gateway.clients.vllm.api import VllmApi, VllmCallError, as_call_errors
 from tercet_gateway.clients.vllm.grammar_resumer import GrammarResumer
-from tercet_gateway.clients.vllm.messages import Json
-from tercet_gateway.clients.vllm.sequence import PrefillPeer, VllmSequence
-from tercet_gateway.routing.router import SHORT_TOKENS, Route
+from tercet_gateway.clients.vllm.handoff import NixlHandoff
+from tercet_gateway.clients.vllm.sequence import VllmSequence
+from tercet_gateway.routing.query import Route
+from tercet_gateway.routing.router import SHORT_TOKENS
 from tercet_gateway.routing.worker_state import WorkerState
 from tercet_gateway.types.request import EngineRequest, GenerationListener
 
 POLL_SECONDS = 1.0
 SILENT_POLLS = 4
 STALLED_POLLS = 30
-"""vLLM reports good health while its engine hangs. Then no stream moves, and nor does its use of KV."""
+"""A hung vLLM engine still reports good health, so this many polls with no token or KV change are a hang."""
 FIRST_TOKEN_POLLS = 120
-"""The same while no request has had a token yet, since a prompt can take long."""
+"""The limit while no sequence has had a token yet, since a prompt can take long."""
 
 
 class _UnresponsiveError(VllmCallError):
-    pass
+    """The server hangs or cannot be used any more, so its open streams will not finish."""
 
 
-class VllmWorkerClient:
-    def __init__(
-        self,
-        role: WorkerRole,
-        address: str,
-        transports: WorkerTransports,
-        changed: Callable[[], None],
-        prefills: Callable[[], Sequence["VllmWorkerClient"]],
-        expects_prefill: Callable[[], bool],
-        metrics: GatewayMetrics,
-    ) -> None:
-        """`changed` is called when the server is found, is lost, or has room for flex work again.
+class VllmWorkerClient(WorkerClient):
+    """A prefill or decode worker that is a stock vLLM server."""
 
-        `prefills` gives the listed prefill links.
-        """
-        self.role = role
-        self.state: WorkerState | None = None
-        self.listed = True
-        self.dialer = Dialer(f"{role} server {address}", transports)
-        self._server = VllmApi(address)
+    port_name = "http"
+    noun = "server"
+
+    def __init__(self, role: WorkerRole, address: str, context: ClientContext) -> None:
+        super().__init__(role, address, context)
+        self._api = VllmApi(address)
+        self._sequences: set[VllmSequence] = set()
+        self._handoffs: set[NixlHandoff] = set()
         self._progress, self._stalled_polls = (0, 0.0), 0
         self._hung = False
-        self._changed = changed
-        self._prefills = prefills
-        self._expects_prefill = expects_prefill
-        self._metrics = metrics
-        self._attempts: set[VllmSequence] = set()
-        """Those that depend on this server. For prefill, that is until their first token."""
 
     def start(
         self, request: EngineRequest, output: Sequence[int], route: Route, listener: GenerationListener
@@ -66,100 +50,100 @@ class VllmWorkerClient:
             request = messages.with_earlier_penalties(request, output)
         if request.grammar and output:
             limit = messages.output_limit(request, route.decode)
-            begin = partial(self._begin_if_there, route.decode)
-            return GrammarResumer(request, request.grammar, output, listener, begin, limit).cancel
-        prefill = None
-        if route.prefill:
-            partner = next(link for link in self._prefills() if link.state is route.prefill)
-            prefill = PrefillPeer(partner._server, route.prefill, partner._attempts)
-        elif cause := self._why_alone(request, route.decode):
-            self._metrics.fallbacks.labels(cause).inc()
-        return self._begin(VllmSequence(request, output, listener, self._metrics), route.decode, prefill)
+            start = partial(self._start, route.decode)
+            return GrammarResumer(request, request.grammar, output, listener, start, limit).cancel
+        return self._start(route.decode, request, output, listener, {}, self._open_handoff(request, route))
 
-    def pause(self, request: EngineRequest, tokens: Sequence[int], seconds: float) -> Callable[[], None]:
-        """vLLM takes no such hint. Its prefix cache keeps what it has room for."""
-        return lambda: None
+    async def run(self) -> None:
+        async for _ in self.dialer.attempts(self._wanted):
+            await self._poll_until_lost()
 
-    async def run(self, ended: Callable[[], None]) -> None:
-        try:
-            async for _ in self.dialer.attempts(self._wanted):
-                await self._poll_until_lost()
-            ended()
-        finally:
-            for attempt in list(self._attempts):
-                attempt.abort()
-            await self._server.close()
+    async def close(self) -> None:
+        for sequence in self._sequences:
+            sequence.task.cancel()
+        await self._api.close()
 
     def _wanted(self) -> bool:
-        return bool(self.listed or self._attempts)
+        return bool(self.listed or self._sequences or self._handoffs)
+
+    def _start(
+        self,
+        worker: WorkerState,
+        request: EngineRequest,
+        output: Sequence[int],
+        listener: GenerationListener,
+        overrides: messages.Json,
+        handoff: NixlHandoff | None = None,
+    ) -> Callable[[], None]:
+        if self.state is not worker or not self.listed:  # A grammar resumer starts long after it was routed.
+            return asyncio.get_running_loop().call_soon(listener.on_worker_lost, "its server has gone").cancel
+        sequence = VllmSequence(
+            request,
+            output,
+            listener,
+            api=self._api,
+            worker=worker,
+            check_health=self._check_health,
+            metrics=self._context.metrics,
+            handoff=handoff,
+            overrides=overrides,
+        )
+        self._sequences.add(sequence)
+        sequence.task.add_done_callback(lambda _: self._sequences.discard(sequence))
+        return sequence.cancel
+
+    def _open_handoff(self, request: EngineRequest, route: Route) -> NixlHandoff | None:
+        prefills = [it for it in self._context.listed_clients() if it.role == "prefill"]
+        servers = [it for it in prefills if isinstance(it, VllmWorkerClient)]
+        if route.prefill:
+            server = next(it for it in servers if it.state is route.prefill)
+            return NixlHandoff(server._api, route.prefill, server._handoffs)
+        # A later choice has the prompt's pages here already.
+        handoff_due = not request.choice and len(request.prompt) > SHORT_TOKENS
+        if handoff_due and (servers or self._context.expects_prefill):
+            states = [it.state for it in servers if it.state and it.state.transport == route.decode.transport]
+            if not any(state.can_send_kv(route.decode, request.model) for state in states):
+                self._context.metrics.fallbacks.labels("unpaired" if states else "unavailable").inc()
+        return None
 
     async def _poll_until_lost(self) -> None:
         while self._wanted():
             try:
-                await self._poll_patiently()
+                await self._poll_with_timeout()
             except VllmCallError as error:
-                self._lost(_UnresponsiveError(str(error)) if self._has_stalled(self._progress[1]) else error)
+                self._on_lost(
+                    _UnresponsiveError(str(error)) if self._has_stalled(self._progress[1]) else error
+                )
             await asyncio.sleep(POLL_SECONDS)
             if self.state is None:
                 return
 
-    def _begin(
-        self, attempt: VllmSequence, decode: WorkerState, prefill: PrefillPeer | None
-    ) -> Callable[[], None]:
-        self._attempts.add(attempt)
-        task = attempt.start(self._server, decode, prefill, self._still_serves)
-        task.add_done_callback(lambda _: self._attempts.discard(attempt))
-        return attempt.cancel
-
-    def _begin_if_there(
-        self,
-        decode: WorkerState,
-        request: EngineRequest,
-        output: Sequence[int],
-        listener: GenerationListener,
-        fields: Json,
-    ) -> Callable[[], None]:
-        if self.state is decode and self.listed:
-            return self._begin(VllmSequence(request, output, listener, self._metrics, fields), decode, None)
-        return asyncio.get_running_loop().call_soon(listener.on_worker_lost, "its server has gone").cancel
-
-    def _why_alone(self, request: EngineRequest, decode: WorkerState) -> Fallback | None:
-        """None if no handoff was due: the prompt is short, its pages are here, or the pool has no prefill."""
-        links = self._prefills()
-        if not (links or self._expects_prefill()) or request.choice or len(request.prompt) <= SHORT_TOKENS:
-            return None
-        states = (link.state for link in links if link.state and link.state.transport == decode.transport)
-        offered = [model for state in states for model in state.models.values()]
-        if any(decode.models[request.model].pairs_with(model) for model in offered):
-            return None
-        return "unpaired" if offered else "unavailable"
-
-    async def _poll_patiently(self) -> None:
-        """Silence is counted in ticks, so that a pause of this process is not blamed on the server."""
+    async def _poll_with_timeout(self) -> None:
+        """The timeout counts ticks, so that a pause of this process is not blamed on the server."""
         poll = asyncio.create_task(self._poll())
         try:
             silent = 0
             while silent < SILENT_POLLS:
-                chunks = self._server.chunks
+                chunks = self._api.chunks
                 await asyncio.wait([poll], timeout=POLL_SECONDS)
                 if poll.done():
                     return poll.result()
-                silent = silent + 1 if chunks == self._server.chunks else 1
+                silent = silent + 1 if chunks == self._api.chunks else 1
             raise _UnresponsiveError(f"it did not answer for {SILENT_POLLS * POLL_SECONDS:g} s")
         finally:
             poll.cancel()
 
     async def _poll(self) -> None:
-        known, server = self.state, self._server
+        known, api = self.state, self._api
         if not (transport := self.dialer.transport).listed:
             raise _UnresponsiveError("its transport is no longer listed")
-        await server.check_health(transport)
-        state = known or await self._describe()
-        if self._hung:
-            await server.complete({"model": state.instance, "prompt": [0], "max_tokens": 1})
+        await api.check_health(transport)
+        state = known or await self._read_state()
+        if self._hung:  # It gets requests again only after it has produced a token.
+            await api.complete({"model": state.instance, "prompt": [0], "max_tokens": 1})
             self._hung = False
         with as_call_errors():
-            page = await server.get("/metrics")
+            page = await api.get("/metrics")
             was_full = not state.has_flex_room
             messages.record_load(state, page)
         if self._has_stalled(state.used_page_share):
@@ -167,48 +151,45 @@ class VllmWorkerClient:
             raise _UnresponsiveError("its engine has stopped")
         was_draining, state.draining = state.draining, not self.listed
         if known is None:
-            self.dialer.connected()
+            self.dialer.on_connected()
             self.state, state.transport = state, transport
         if known is None or state.draining != was_draining or (was_full and state.has_flex_room):
-            self._changed()
+            self._context.on_change()
 
     def _has_stalled(self, used_page_share: float) -> bool:
         """Call it once for each poll."""
-        before, self._progress = self._progress, (self._server.chunks, used_page_share)
-        waiting = [attempt for attempt in self._attempts if attempt.sent and self.role == "decode"]
-        self._stalled_polls = self._stalled_polls + 1 if waiting and before == self._progress else 0
+        before, self._progress = self._progress, (self._api.chunks, used_page_share)
+        sent = [sequence for sequence in self._sequences if sequence.sent]
+        self._stalled_polls = self._stalled_polls + 1 if sent and before == self._progress else 0
         return self._stalled_polls >= (
-            STALLED_POLLS if any(it.begun for it in waiting) else FIRST_TOKEN_POLLS
+            STALLED_POLLS if any(it.has_token for it in sent) else FIRST_TOKEN_POLLS
         )
 
-    async def _describe(self) -> WorkerState:
-        models, version = await self._server.log_in(), await self._server.get("/version")
+    async def _read_state(self) -> WorkerState:
+        models, version = await self._api.log_in(), await self._api.get("/version")
         with as_call_errors():
-            return messages.worker_state(
-                self.role, self._server.address, json.loads(models), json.loads(version)
-            )
+            return messages.worker_state(self.role, self.address, json.loads(models), json.loads(version))
 
-    async def _still_serves(self, state: WorkerState) -> bool:
-        """Asked after a failed request, so that the next try does not go to a server that has died."""
+    async def _check_health(self, state: WorkerState) -> bool:
+        """Called after a failed request, so that its retry does not go to a server that has died."""
         try:
-            await self._server.get("/health")
-            if (await self._describe()).models != state.models:
+            await self._api.get("/health")
+            if (await self._read_state()).models != state.models:
                 raise VllmCallError("another server has taken its address")
         except VllmCallError as error:
             if self.state is state:
-                self._lost(error)
+                self._on_lost(error)
             return False
         return True
 
-    def _lost(self, error: VllmCallError) -> None:
+    def _on_lost(self, error: VllmCallError) -> None:
         state, self.state = self.state, None
-        reason = str(error)
-        self.dialer.failed(reason, listed=self.listed)
+        self.dialer.on_failed(str(error), listed=self.listed)
         if state:
-            self._changed()
-        silent = isinstance(error, _UnresponsiveError)
-        for attempt in list(self._attempts):
-            if self.role == "prefill":
-                attempt.prefill_lost("silent" if silent else "unavailable")
-            elif silent:  # One that only refuses connections may be finishing its streams before it stops.
-                attempt.decode_lost(reason)
+            self._context.on_change()
+        unresponsive = isinstance(error, _UnresponsiveError)
+        for handoff in self._handoffs:
+            handoff.on_prefill_lost("silent" if unresponsive else "unavailable")
+        if unresponsive:  # A server that only refuses connections may finish its streams before it stops.
+            for sequence in list(self._sequences):
+                sequence.on_decode_lost(str(error))

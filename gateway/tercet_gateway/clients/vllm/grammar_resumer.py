@@ -1,8 +1,8 @@
-"""Resumes a sequence that has a grammar on vLLM, which can apply one only from an output's first token.
+"""Resumes a sequence with a grammar on vLLM, which can apply a grammar only from the first output token.
 
-The server writes freely, and the gateway checks each token. At one that the grammar refuses, it stops the
-server and has that position drawn again under the mask. Tokens come out with the odds that the mask alone
-would give them, at the cost of a request for each refusal and each token of fixed text.
+The server generates without the grammar, and the gateway checks each token. If the grammar rejects one, the
+gateway stops the server and has that position sampled again under the mask. The distribution is the same as
+with the mask throughout, at the cost of a request for each rejection and each token of fixed text.
 """
 
 import asyncio
@@ -24,31 +24,35 @@ from tercet_gateway.types.request import (
     PrefillReport,
 )
 
-Begin = Callable[[EngineRequest, Sequence[int], GenerationListener, dict[str, Any]], Callable[[], None]]
-"""Starts a plain sequence, with these fields in its request, and returns the way to cancel it."""
+StartSequence = Callable[
+    [EngineRequest, Sequence[int], GenerationListener, dict[str, Any]], Callable[[], None]
+]
+"""Starts a sequence without a grammar, overriding these request fields. Returns a function to cancel it."""
 
-_MOST_ALLOWED = 1024
-"""vLLM's limit on `allowed_token_ids`. A wider mask is met by banning what has been refused."""
-_MOST_REFUSED = 32
+_MAX_ALLOWED = 1024
+"""vLLM's limit on `allowed_token_ids`. For a wider mask, the rejected tokens are banned instead."""
+_MAX_REJECTED = 32
 
 
 class GrammarResumer:
+    """A listener that passes on only the tokens that the grammar allows, and restarts after others."""
+
     def __init__(
         self,
         request: EngineRequest,
         grammar: Grammar,
         output: Sequence[int],
         listener: GenerationListener,
-        begin: Begin,
+        start: StartSequence,
         limit: int,
     ) -> None:
-        """`limit` is on the whole output."""
+        """`limit` counts the whole output, including the tokens before the resume."""
         self._request = replace(request, grammar=None)
         self._output = list(output)
         self._listener = listener
-        self._begin = begin
+        self._start = start
         self._limit = limit
-        self._refused: list[int] = []
+        self._rejected: list[int] = []
         self._cancelled = False
         self._stop: Callable[[], object] = asyncio.create_task(self._compile(grammar)).cancel
 
@@ -65,7 +69,7 @@ class GrammarResumer:
         try:
             kept, ending = self._check(tokens)
         except GrammarError as error:
-            self._give_up(error)
+            self._fail(error)
             return
         if kept:
             self._listener.on_tokens(tokens[:kept], logprobs[:kept], ending)
@@ -73,7 +77,7 @@ class GrammarResumer:
             self.cancel()
         elif (finish or kept < len(tokens)) and not self._cancelled:
             self._stop()
-            self._go_on()
+            self._resume()
 
     def on_worker_lost(self, reason: str) -> None:
         self._listener.on_worker_lost(reason)
@@ -83,41 +87,41 @@ class GrammarResumer:
 
     async def _compile(self, grammar: Grammar) -> None:
         try:
-            self._constraint = await asyncio.to_thread(
+            self._matcher = await asyncio.to_thread(
                 lambda: GrammarMatcher(
-                    grammar.lexicon(), grammar.source, self._request.stop_tokens, self._output
+                    grammar.tokenizer(), grammar.source, self._request.stop_tokens, self._output
                 )
             )
         except (GrammarError, TercetError) as error:
-            self._give_up(error)
+            self._fail(error)
         else:
-            self._go_on()
+            self._resume()
 
     def _check(self, tokens: Sequence[int]) -> tuple[int, FinishReason | None]:
-        """How many stand, and whether those end the sequence."""
+        """How many leading tokens the grammar allows, and whether they end the sequence."""
         for number, token in enumerate(tokens):
-            if not self._constraint.allows(token):
-                self._refused.append(token)
+            if not self._matcher.allows(token):
+                self._rejected.append(token)
                 return number, None
-            self._refused.clear()
+            self._rejected.clear()
             self._output.append(token)
             if token in self._request.stop_tokens:
                 return number + 1, "stop"
             if len(self._output) >= self._limit:
                 return number + 1, "length"
-            self._constraint.accept_tokens([token])
+            self._matcher.accept_tokens([token])
         return len(tokens), None
 
-    def _go_on(self) -> None:
-        allowed = [*islice(self._constraint.allowed(), _MOST_ALLOWED + 1)]
-        biases = {**self._request.sampling.logit_bias, **dict.fromkeys(self._refused, -100)}
-        fields: dict[str, Any] = {}
-        if len(allowed) <= _MOST_ALLOWED or len(self._refused) > _MOST_REFUSED or len(biases) > MAX_BIASES:
-            fields = {"max_tokens": 1, "allowed_token_ids": allowed[:_MOST_ALLOWED]}
-        elif self._refused:
-            fields = {"max_tokens": 1, "logit_bias": {str(token): bias for token, bias in biases.items()}}
-        self._stop = self._begin(self._request, self._output, self, fields)
+    def _resume(self) -> None:
+        allowed = [*islice(self._matcher.allowed(), _MAX_ALLOWED + 1)]
+        biases = {**self._request.sampling.logit_bias, **dict.fromkeys(self._rejected, -100)}
+        overrides: dict[str, Any] = {}
+        if len(allowed) <= _MAX_ALLOWED or len(self._rejected) > _MAX_REJECTED or len(biases) > MAX_BIASES:
+            overrides = {"max_tokens": 1, "allowed_token_ids": allowed[:_MAX_ALLOWED]}
+        elif self._rejected:
+            overrides = {"max_tokens": 1, "logit_bias": {str(token): bias for token, bias in biases.items()}}
+        self._stop = self._start(self._request, self._output, self, overrides)
 
-    def _give_up(self, error: Exception) -> None:
+    def _fail(self, error: Exception) -> None:
         self._stop()
         self._listener.on_error(invalid(f"the grammar cannot be applied: {error}"))

@@ -1,15 +1,17 @@
-"""Between the gateway's types and vLLM's HTTP bodies. A reply of another shape raises one of `MALFORMED`."""
+"""Converts between the gateway's types and vLLM's bodies. A malformed reply raises one of `MALFORMED`."""
 
 import hashlib
-import re
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from prometheus_client.parser import text_string_to_metric_families
+
 from tercet_core.engines.vllm.identity import VllmIdentity
 from tercet_core.settings.process import WorkerRole
-from tercet_gateway.routing.worker_state import ServedModel, WorkerState
+from tercet_gateway.routing.worker_state import ServedModel, WorkerCapabilities, WorkerState
 from tercet_gateway.types.errors import unsupported
 from tercet_gateway.types.request import EngineRequest, Logprobs, ModelRevision, PrefillReport
 from tercet_proto.keys import PAGE_TOKENS
@@ -23,52 +25,60 @@ MAX_BIASES = 1024
 _PREFILL_ROOM_TOKENS = 16_384
 """Two of vLLM's default batches on a large GPU: the one that runs and the next."""
 _GREEDY_BELOW = 1e-5
-_LEAST_TEMPERATURE = 0.01
-"""vLLM raises a lower one to this without telling the client."""
-_GAUGE = re.compile(r"\nvllm:(num_requests_\w+|kv_cache_usage_perc)(\{.*\})? (\S+)")
-_CACHE_INFO = re.compile(r"\nvllm:cache_config_info\{(.*)\}")
+_MIN_TEMPERATURE = 0.01
+"""vLLM silently raises a lower temperature to this."""
+CAPABILITIES = WorkerCapabilities(
+    reports_cache=False, has_instance_id=False, preempts_flex=False, kv_transports=frozenset({"nixl"})
+)
+_LOAD_METRICS = ("vllm:num_requests_", "vllm:kv_cache_usage_perc", "vllm:cache_config_info")
+"""Only these lines are parsed. The page's histograms would hold up the event loop at every poll."""
 
 
 class PrefillResult(NamedTuple):
+    """A prefill server's answer: where decode finds the KV, and how much of it was cached."""
+
     params: Json
-    """Opaque, for decode."""
+    """vLLM's `kv_transfer_params`, which decode gets unchanged."""
     report: PrefillReport
 
 
 def worker_state(role: WorkerRole, address: str, models: Json, version: Json) -> WorkerState:
-    """Its `instance` is the identity's name. Requests ask for that model, so no other server answers them."""
+    """`instance` is the identity's model name. Requests name it, so a different server refuses them."""
     for card in models["data"]:
         if identity := VllmIdentity.from_name(card["id"]):
-            origin = ModelRevision(identity.source, identity.revision or None)
+            revision = ModelRevision(identity.source, identity.revision or None)
             pairing = _digest(identity.pairing, None if identity.any_version else version["version"])
             served = {
-                identity.name: ServedModel(origin, _digest(*origin), int(card["max_model_len"]), pairing)
+                identity.name: ServedModel(revision, _digest(*revision), int(card["max_model_len"]), pairing)
             }
-            return WorkerState(role, address, card["id"], served, _PREFILL_ROOM_TOKENS, engine="vllm")
+            return WorkerState(role, address, card["id"], served, _PREFILL_ROOM_TOKENS, CAPABILITIES)
     raise ValueError("none of its served model names was made by Tercet")
 
 
 def record_load(state: WorkerState, metrics: str) -> None:
+    """Reads vLLM's `/metrics` page, which has a sample of each gauge for each data-parallel engine."""
     gauges: dict[str, list[float]] = {}
-    for name, labels, value in _GAUGE.findall("\n" + metrics):
-        if name != "num_requests_waiting_by_reason" or 'reason="capacity"' in labels:
-            gauges.setdefault(name, []).append(float(value))
+    cache_tokens = 0
+    lines = "\n".join(line for line in metrics.splitlines() if line.startswith(_LOAD_METRICS))
+    for name, labels, value, *_ in (
+        it for family in text_string_to_metric_families(lines) for it in family.samples
+    ):
+        if name == "vllm:cache_config_info":  # Each engine's sample counts the blocks of all engines.
+            sizes = (labels.get(label, "") for label in ("num_gpu_blocks", "block_size"))
+            cache_tokens = max(cache_tokens, math.prod(int(it) if it.isdigit() else 0 for it in sizes))
+        elif labels.get("reason") in (None, "capacity"):  # Waiting for a handoff shows no lack of room.
+            gauges.setdefault(name.removeprefix("vllm:"), []).append(value)
     waiting, usage = gauges.get("num_requests_waiting", []), gauges.get("kv_cache_usage_perc", [0.0])
     state.reported_sequences = int(sum(gauges.get("num_requests_running", [])) + sum(waiting))
-    # A sequence whose KV is on its way also waits, but shows no lack of room.
     state.reported_waiting = int(sum(gauges.get("num_requests_waiting_by_reason", waiting)))
     state.used_page_share = sum(usage) / len(usage)
-    state.takes_logit_bias = "vllm:spec_decode_num_drafts" not in metrics
-    # Each data-parallel engine has a line, with the blocks of all of them.
-    if tokens := max(map(_cache_tokens, _CACHE_INFO.findall("\n" + metrics)), default=0):
-        # Offloading copies blocks as they are computed, so the larger tier has what the smaller has.
+    state.takes_logit_bias = "vllm:spec_decode_num_drafts" not in metrics  # Not while it speculates.
+    if cache_tokens:
+        # Offloading copies blocks as they are computed, so the larger tier has all that the smaller has.
         identity = VllmIdentity.from_name(state.instance)
-        state.prefix_index.capacity = max(tokens, identity.warm_tokens if identity else 0) // PAGE_TOKENS
-
-
-def _cache_tokens(labels: str) -> int:
-    numbers = dict(re.findall(r'(\w+)="(\d+)"', labels))
-    return int(numbers.get("num_gpu_blocks", 0)) * int(numbers.get("block_size", 0))
+        state.prefix_index.capacity = (
+            max(cache_tokens, identity.warm_tokens if identity else 0) // PAGE_TOKENS
+        )
 
 
 def prefill_body(request: EngineRequest, output: Sequence[int], worker: WorkerState) -> Json:
@@ -81,7 +91,7 @@ def prefill_body(request: EngineRequest, output: Sequence[int], worker: WorkerSt
     }
 
 
-def read_handoff(reply: Json) -> PrefillResult:
+def read_prefill(reply: Json) -> PrefillResult:
     """vLLM does not say how much decode pulled, so only what prefill had to compute counts as transferred."""
     params = reply["kv_transfer_params"]
     if not params or not params["remote_block_ids"]:
@@ -90,9 +100,9 @@ def read_handoff(reply: Json) -> PrefillResult:
     return PrefillResult(params, PrefillReport(cached, reply["usage"]["prompt_tokens"] - cached, 0.0))
 
 
-def release_body(handoff: PrefillResult) -> Json:
+def release_body(prefilled: PrefillResult) -> Json:
     """vLLM has no call to give up a handoff, but decode frees one that names an unknown model."""
-    return {"model": "tercet:release", "prompt": [0], "kv_transfer_params": handoff.params}
+    return {"model": "tercet:release", "prompt": [0], "kv_transfer_params": prefilled.params}
 
 
 def with_earlier_penalties(request: EngineRequest, output: Sequence[int]) -> EngineRequest:
@@ -116,8 +126,8 @@ def decode_body(request: EngineRequest, output: Sequence[int], worker: WorkerSta
     sampling = request.sampling
     # vLLM refuses a top_p of 0, and with a top_k of 1 it draws among tokens that tie.
     greedy = sampling.temperature < _GREEDY_BELOW or sampling.top_p == 0 or sampling.top_k == 1
-    if not greedy and sampling.temperature < _LEAST_TEMPERATURE:
-        message = f"on vLLM, temperature must be 0 or at least {_LEAST_TEMPERATURE}"
+    if not greedy and sampling.temperature < _MIN_TEMPERATURE:
+        message = f"on vLLM, temperature must be 0 or at least {_MIN_TEMPERATURE}"
         raise unsupported(message, "temperature")
     grammar = {"structured_outputs": {"grammar": request.grammar.source}} if request.grammar else {}
     return _prompt(request, output, worker) | {

@@ -1,19 +1,14 @@
-"""One sequence on one decode server: the handoff's two requests, or decode alone if either of them fails.
-
-Prefill holds its blocks until decode reads them or gives them up, and for 30 s at most unless decode has the
-request. So the second request follows the first at once, and is never dropped before decode has taken it in.
-"""
+"""One sequence on a vLLM decode server. If its handoff fails, decode computes the prompt itself."""
 
 import asyncio
 import logging
-import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from typing import NamedTuple
 
-from tercet_core.runtime.metrics.gateway import Fallback, GatewayMetrics
+from tercet_core.runtime.metrics.gateway import GatewayMetrics
 from tercet_gateway.clients.vllm import messages
-from tercet_gateway.clients.vllm.api import VllmApi, VllmCallError, as_call_errors
+from tercet_gateway.clients.vllm.api import VllmApi, VllmCallError
+from tercet_gateway.clients.vllm.handoff import NixlHandoff, NixlHandoffError
 from tercet_gateway.clients.vllm.messages import Json, PrefillResult
 from tercet_gateway.routing.worker_state import WorkerState
 from tercet_gateway.types.errors import RequestError, internal, invalid
@@ -21,177 +16,127 @@ from tercet_gateway.types.request import EngineRequest, GenerationListener, Pref
 
 log = logging.getLogger(__name__)
 
-PREFILL_SECONDS = 120.0
-"""vLLM reports good health while its engine hangs."""
 _INTAKE_SECONDS = 0.5
 """vLLM sends a stream's headers a moment before its engine has the request."""
-_SETTLE_SECONDS = 0.2
-"""A server that is stopping fails its requests a moment before its health check."""
+_HEALTH_LAG_SECONDS = 0.2
+"""A server that is stopping fails its requests a moment before it fails its health check."""
 _REFUSALS = (400, 422)
-
-HealthCheck = Callable[[WorkerState], Awaitable[bool]]
-
-
-class PrefillPeer(NamedTuple):
-    server: VllmApi
-    state: WorkerState
-    dependants: set["VllmSequence"]
 
 
 class VllmSequence:
+    """The task that streams one sequence from a decode server to its listener."""
+
     def __init__(
         self,
         request: EngineRequest,
         output: Sequence[int],
         listener: GenerationListener,
+        *,
+        api: VllmApi,
+        worker: WorkerState,
+        check_health: Callable[[WorkerState], Awaitable[bool]],
         metrics: GatewayMetrics,
-        fields: Json | None = None,
+        handoff: NixlHandoff | None,
+        overrides: Json,
     ) -> None:
-        """`fields` replace those of decode's request."""
-        self._fields = fields or {}
-        self._request = request
-        self._output = list(output)
+        """`overrides` replace fields of the decode request."""
+        self._request, self._output = request, list(output)
         self._listener: GenerationListener | None = listener
+        self._api, self._worker, self._check_health = api, worker, check_health
         self._metrics = metrics
-        self._prefill: PrefillPeer | None = None
-        """Set for as long as the sequence depends on it."""
-        self._patience: asyncio.Timeout | None = None
-        self._cause: Fallback = "silent"
-        self._in_transit = False
-        """Prefill holds blocks that decode may not know of yet."""
-        self.sent = self.begun = False
-        """Decode has been given the request, and has sent a token."""
-        self._handoff_began = 0.0
-
-    def start(
-        self, decode: VllmApi, state: WorkerState, prefill: PrefillPeer | None, still_serves: HealthCheck
-    ) -> asyncio.Task[None]:
-        self._decode, self._state, self._still_serves = decode, state, still_serves
-        if prefill:
-            self._prefill = prefill
-            prefill.dependants.add(self)
-        self._task = asyncio.create_task(self._run())
-        self._task.add_done_callback(lambda _: self._leave_prefill())
-        return self._task
+        self._handoff = handoff
+        self.sent = self.has_token = False
+        self.task = asyncio.create_task(self._run(overrides))
+        if handoff:
+            self.task.add_done_callback(lambda _: handoff.close())
 
     def cancel(self) -> None:
-        if self._take_listener() and not self._in_transit:
-            self._task.cancel()
+        """While blocks are in transit, the task runs on until decode knows of them and will free them."""
+        if self._take_listener() and not (self._handoff and self._handoff.in_transit):
+            self.task.cancel()
 
-    def abort(self) -> None:
-        self._listener = None
-        self._task.cancel()
-
-    def decode_lost(self, reason: str) -> None:
-        listener = self._listener
-        self.abort()
-        if listener:
+    def on_decode_lost(self, reason: str) -> None:
+        self.task.cancel()
+        if listener := self._take_listener():
             listener.on_worker_lost(reason)
 
-    def prefill_lost(self, cause: Fallback) -> None:
-        """Decode could wait for that server's KV for ever."""
-        if self._patience and not self._patience.expired():
-            self._cause = cause
-            self._patience.reschedule(0)
-
-    async def _run(self) -> None:
+    async def _run(self, overrides: Json) -> None:
         try:
-            body = {**messages.decode_body(self._request, self._output, self._state), **self._fields}
-            handed_off = self._prefill and await self._hand_off(self._prefill, body)
+            body = {**messages.decode_body(self._request, self._output, self._worker), **overrides}
+            handed_off = self._handoff and await self._decode_with_handoff(self._handoff, body)
             if not handed_off and self._listener:
-                await self._stream(body, None)
+                await self._decode(body, None)
         except VllmCallError as error:
             if error.status in _REFUSALS:
                 self._fail(invalid(f"vLLM refused the request: {error}"))
             elif self._listener:
-                await self._decode_is_well()
-                self.decode_lost(str(error))
+                await self._server_is_healthy()  # If it is not, the retry must go elsewhere.
+                self.on_decode_lost(str(error))
         except RequestError as error:
             self._fail(error)
         except Exception:
-            log.exception("cannot serve a sequence on %s", self._decode.address)
+            log.exception("cannot serve a sequence on %s", self._worker.address)
             self._fail(internal())
 
-    async def _hand_off(self, prefill: PrefillPeer, body: Json) -> bool:
-        """False if decode is to read the prompt itself."""
-        handoff, trace, began = None, self._request.trace, time.monotonic()
+    async def _decode_with_handoff(self, handoff: NixlHandoff, body: Json) -> bool:
+        """False if the handoff failed before the first token."""
         try:
-            async with asyncio.timeout(PREFILL_SECONDS) as self._patience:
-                request = messages.prefill_body(self._request, self._output, prefill.state)
-                with as_call_errors():
-                    handoff = messages.read_handoff(await prefill.server.complete(request, trace.request_id))
-                trace.span("prefill", began, worker=prefill.server.address)
-                self._handoff_began = time.monotonic()
-                if not self._patience.expired():
-                    self._patience.reschedule(None)  # Decode renews the hold while the request is queued.
-                self._in_transit = True
-                await self._stream({**body, "kv_transfer_params": handoff.params}, handoff)
+            async with handoff.prefill(self._request, self._output) as prefilled:
+                await self._decode({**body, "kv_transfer_params": prefilled.params}, prefilled)
                 return True
-        except TimeoutError:
-            if self.begun:
+        except NixlHandoffError as error:
+            if self.has_token:
                 raise VllmCallError("its prefill server was lost") from None
-            cause, reason = self._cause, "it stopped answering"
+            cause, reason = error.cause, str(error)
         except VllmCallError as error:
-            self._leave_prefill()
-            if handoff is None:
-                cause = "refused" if error.status else "unavailable"
-            elif self.begun or error.status in _REFUSALS or not await self._decode_is_well():
+            if self.has_token or error.status in _REFUSALS or not await self._server_is_healthy():
                 raise
-            else:
-                cause = "transfer"
-            reason = str(error)
-        finally:
-            self._patience = None  # It cannot be rescheduled once its block is left.
-        self._leave_prefill()
+            cause, reason = "transfer", str(error)
+        self._handoff = None
         self._metrics.fallbacks.labels(cause).inc()
         log.warning(
-            "the handoff from %s to %s failed: %s", prefill.server.address, self._decode.address, reason
+            "the handoff from %s to %s failed: %s", handoff.worker.address, self._worker.address, reason
         )
         return False
 
-    async def _stream(self, body: Json, handoff: PrefillResult | None) -> None:
+    async def _decode(self, body: Json, prefilled: PrefillResult | None) -> None:
         self.sent = True
         last = None
-        async with self._decode.stream(body, self._request.trace.request_id) as chunks:
-            if handoff:
-                asyncio.get_running_loop().call_later(_INTAKE_SECONDS, self._taken_in)
+        async with self._api.stream(body, self._request.trace.request_id) as chunks:
+            if self._handoff:
+                asyncio.get_running_loop().call_later(_INTAKE_SECONDS, self._on_taken_in, self._handoff)
             try:
                 async for chunk in chunks:
                     for choice in chunk["choices"]:
-                        if choice.get("finish_reason") not in (None, "stop", "length"):
-                            raise VllmCallError(
-                                f"it ended the sequence with {choice['finish_reason']!r}", 500
-                            )
-                        self._begin(handoff)
-                        if choice.get("finish_reason"):
-                            last = choice  # It waits for the usage, which says what was cached.
+                        if (finish := choice.get("finish_reason")) not in (None, "stop", "length"):
+                            raise VllmCallError(f"it ended the sequence with {finish!r}", 500)
+                        if not self.has_token:
+                            self._on_first_token(prefilled)
+                        if finish:
+                            last = choice  # It is held back until the usage has said what was cached.
                         else:
                             self._deliver(choice)
                     if self._listener is None:
                         return
-                    if last and not handoff and not chunk["choices"] and chunk.get("usage"):
-                        self._listener.on_prefill_done(
-                            PrefillReport(messages.cached_tokens(chunk["usage"]), 0, 0.0)
-                        )
+                    if last and not prefilled and not chunk["choices"] and (usage := chunk.get("usage")):
+                        self._listener.on_prefill_done(PrefillReport(messages.cached_tokens(usage), 0, 0.0))
             except VllmCallError as error:
-                if handoff and error.status in _REFUSALS:  # Within a stream, vLLM tells prefill nothing.
+                if prefilled and error.status in _REFUSALS:  # Within a stream, vLLM tells prefill nothing.
                     with suppress(VllmCallError):
-                        await self._decode.complete(messages.release_body(handoff))
+                        await self._api.complete(messages.release_body(prefilled))
                 raise
             if last is None:
                 raise VllmCallError("its stream ended early")
             self._deliver(last)
 
-    def _begin(self, handoff: PrefillResult | None) -> None:
-        if not self.begun:
-            self.begun = True
-            if self._patience and not self._patience.expired():
-                self._patience.reschedule(None)
-            self._leave_prefill()
-            if handoff and self._listener:
+    def _on_first_token(self, prefilled: PrefillResult | None) -> None:
+        self.has_token = True
+        if self._handoff and prefilled:
+            self._handoff.on_first_token()
+            if self._listener:
                 self._metrics.handoffs.inc()
-                self._request.trace.span("handoff", self._handoff_began, worker=self._decode.address)
-                self._listener.on_prefill_done(handoff.report)
+                self._request.trace.span("handoff", self._handoff.prefilled_at, worker=self._worker.address)
+                self._listener.on_prefill_done(prefilled.report)
 
     def _deliver(self, choice: Json) -> None:
         tokens, finish = choice["token_ids"], choice.get("finish_reason")
@@ -199,19 +144,14 @@ class VllmSequence:
         if (tokens or finish) and (listener := self._take_listener() if finish else self._listener):
             listener.on_tokens(tokens, logprobs, finish)
 
-    def _taken_in(self) -> None:
-        waited, self._in_transit = self._in_transit, False
-        if waited and self._listener is None:
-            self._task.cancel()
+    def _on_taken_in(self, handoff: NixlHandoff) -> None:
+        was_in_transit, handoff.in_transit = handoff.in_transit, False
+        if was_in_transit and self._listener is None:
+            self.task.cancel()
 
-    def _leave_prefill(self) -> None:
-        if self._prefill:
-            self._prefill.dependants.discard(self)
-        self._prefill, self._patience, self._in_transit = None, None, False
-
-    async def _decode_is_well(self) -> bool:
-        await asyncio.sleep(_SETTLE_SECONDS)
-        return await self._still_serves(self._state)
+    async def _server_is_healthy(self) -> bool:
+        await asyncio.sleep(_HEALTH_LAG_SECONDS)
+        return await self._check_health(self._worker)
 
     def _fail(self, error: RequestError) -> None:
         if listener := self._take_listener():
