@@ -76,7 +76,6 @@ class RequestOutput:
         self.metrics = metrics
         self.arrived = arrived
         self.error: RequestError | None = None
-        self.active = False
         self.try_send_now: Callable[[int, str], bool] | None = None
         """Gets a choice's text when no delta is waiting before it, and returns whether it sent the text."""
         self._on_all_started = on_all_started
@@ -125,10 +124,6 @@ class RequestOutput:
         self._unstarted += bool(choice.first_at)
         choice.output, choice.first_at, choice.last_at = prepared.new_processor(), 0.0, 0.0
         choice.generation.resubmit(replace(prepared.engine_requests[prompt], choice=number), drop_output=True)
-
-    def wake(self) -> None:
-        """Make `next_deltas` return, perhaps with nothing."""
-        self._has_deltas.set()
 
     async def next_deltas(self) -> list[CompletionDelta]:
         await self._has_deltas.wait()
@@ -182,7 +177,6 @@ class RequestOutput:
         scored: Sequence[ScoredToken],
         finish: FinishReason | None,
     ) -> None:
-        self.active = True
         index, try_send_now = choice.index, self.try_send_now
         if index not in self._deltas:
             if try_send_now and choice.seen and not finish and not scored and try_send_now(index, text):
@@ -199,7 +193,6 @@ class RequestOutput:
                 self._ended.set()
 
     def add_parsed(self, choice: "CompletionOutput", parsed: ParsedDelta) -> None:
-        self.active = True
         delta = self._deltas.setdefault(choice.index, CompletionDelta(choice.index))
         delta.reasoning += parsed.reasoning
         delta.calls += parsed.calls
