@@ -6,6 +6,7 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from tercet_gateway.agent.turn import GeneratedCall
+from tercet_gateway.text.conversation import ChatMessage
 from tercet_gateway.types.tools import ToolPool, ToolResult
 
 _REMEMBERED_TOOLS = 4096
@@ -72,20 +73,20 @@ class ToolExecutor:
     def expected_seconds(self, calls: Sequence[GeneratedCall]) -> float:
         return max(self._durations.expected(self.targets[call.name]) for call in calls)
 
-    async def run(self, calls: Sequence[GeneratedCall], changed: Callable[[], None]) -> list[ToolResult]:
-        """All at once. `changed` is called whenever the watcher has been told something."""
+    async def run(self, calls: Sequence[GeneratedCall], on_event: Callable[[], None]) -> list[ChatMessage]:
+        """All at once. `on_event` is called whenever the watcher has been told something."""
         self.calls_left -= len(calls)
         self.has_run = True
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(self._run(call, changed)) for call in calls]
+            tasks = [group.create_task(self._run(call, on_event)) for call in calls]
         return [task.result() for task in tasks]
 
-    async def _run(self, call: GeneratedCall, changed: Callable[[], None]) -> ToolResult:
+    async def _run(self, call: GeneratedCall, on_event: Callable[[], None]) -> ChatMessage:
         target, began = self.targets[call.name], time.monotonic()
         self._observer.on_call_running(call)
-        changed()
+        on_event()
         result = await self._tools.call(*target, call.arguments, self._tenant)
         self._durations.record(target, time.monotonic() - began)
         self._observer.on_call_result(call, result)
-        changed()
-        return result
+        on_event()
+        return ChatMessage("tool", (result.text,), call_id=call.id, name=call.name)

@@ -17,7 +17,7 @@ from support.tool_models import FAMILIES, write_family
 from tercet_core.settings.process import ModelSettings
 from tercet_gateway.agent.turn import GeneratedCall
 from tercet_gateway.http.messages.request import parse_message_body
-from tercet_gateway.http.responses.items import SearchCallItem
+from tercet_gateway.http.responses.items import ResponseOutput, SearchCallItem
 from tercet_gateway.http.responses.preparation import prepare
 from tercet_gateway.http.responses.request import parse_response_body
 from tercet_gateway.text.model import load_model_text
@@ -167,7 +167,7 @@ async def test_codex_brings_tools_in_its_history_and_may_bring_one_again():
 
 def test_a_search_with_an_endless_number_is_still_json():
     call = GeneratedCall("tool_search", arguments='{"limit": 1e999}', complete=True)
-    search = SearchCallItem([], lambda *_: None, call)
+    search = SearchCallItem(ResponseOutput(), call)
     search.on_delta(call, call.arguments)
     assert json.loads(json.dumps(search.fields, allow_nan=False))["arguments"]["limit"] > 1e300
 

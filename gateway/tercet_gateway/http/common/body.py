@@ -55,6 +55,12 @@ class LenientModel(StrictModel):
     model_config = ConfigDict(extra="ignore")
 
 
+class TypedObject(LenientModel):
+    """Only the `type` of an object, which says what model reads the rest."""
+
+    type: str
+
+
 class WarningModel(StrictModel):
     """A JSON object in which an unknown field is only a warning, since clients add fields of their own."""
 

@@ -34,8 +34,7 @@ def usable_tools(
 
     `unread` has the error of each definition that could not be read. The last tool of a name holds.
     """
-    if len(tools) > MAX_TOOLS:
-        raise invalid(f"there are {len(tools)} tools, and the limit is {MAX_TOOLS}", "tools")
+    check_tool_count(len(tools))
     by_name: dict[str, ToolDefinition] = {}
     errors = list(errors)
     for tool in tools:
@@ -49,6 +48,11 @@ def usable_tools(
         raise errors[0]
     warnings += map(skipped_tool_warning, errors)
     return list(by_name.values())
+
+
+def check_tool_count(count: int) -> None:
+    if count > MAX_TOOLS:
+        raise invalid(f"there are {count} tools, and the limit is {MAX_TOOLS}", "tools")
 
 
 def skipped_tool_warning(error: RequestError) -> str:
@@ -67,6 +71,15 @@ def function_tool(
     # Within `allOf`, what is no schema gets the same warning or error as any wrong part of one.
     body = body if isinstance(body, dict) else NO_PARAMETERS | {"additionalProperties": True, "allOf": [body]}
     return ToolDefinition(name, description, JsonSchema(body, param, strict))
+
+
+def openai_choice_mode(choice: object) -> str:
+    """Classifies the `tool_choice` of either OpenAI API: none, auto, required, allowed_tools or forced."""
+    if isinstance(choice, dict):
+        return "allowed_tools" if choice.get("type") == "allowed_tools" else "forced"
+    if choice not in ("none", "auto", "required"):
+        raise invalid("tool_choice must be none, auto, required or an object", "tool_choice")
+    return str(choice)
 
 
 def make_tool_choice(

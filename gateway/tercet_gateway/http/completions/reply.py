@@ -67,9 +67,7 @@ class CompletionReplyBase(ABC):
             if self._include_usage:
                 events.append(_event({**self._head, "choices": [], **_totals(output)}))
             events.append("data: [DONE]\n\n")
-        elif (
-            output.error
-        ):  # No [DONE] follows, so a client that ignores this still sees an unfinished stream.
+        elif output.error:  # Without [DONE], a client that ignores this still sees an unfinished stream.
             events.append(_event(openai_error(output.error)))
         return "".join(events)
 
@@ -115,13 +113,10 @@ class ChatReply(CompletionReplyBase):
         return {"delta": {"role": "assistant", "content": ""}}
 
     def _final_text(self, delta: CompletionDelta) -> Json:
-        message: Json = {"role": "assistant", "content": delta.text, "refusal": None} | _reasoning_and_calls(
-            delta
-        )
-        if delta.calls:
-            message["content"] = delta.text or None
-            for call in message["tool_calls"]:
-                del call["index"]
+        content = (delta.text or None) if delta.calls else delta.text
+        message = {"role": "assistant", "content": content, "refusal": None, **_reasoning_and_calls(delta)}
+        for call in message.get("tool_calls", ()):
+            del call["index"]
         return {"message": message}
 
     def _chunk_text(self, delta: CompletionDelta) -> Json:

@@ -12,6 +12,7 @@ from tercet_gateway.http.common.tools import (
     ArgumentsSchema,
     function_tool,
     make_tool_choice,
+    openai_choice_mode,
     usable_tools,
 )
 from tercet_gateway.text.tools import JsonSchema, ToolChoice, ToolDefinition
@@ -64,16 +65,14 @@ class ResponseFormat(StrictModel):
         return self.json_schema.description if self.json_schema else ""
 
     def to_schema(self) -> JsonSchema | None:
-        if self.json_schema and self.type != "json_schema":
-            message = "response_format.json_schema needs the type json_schema"
-            raise invalid(message, "response_format.json_schema")
-        if self.type != "json_schema":
-            return JsonSchema(ANY_OBJECT, "response_format") if self.type == "json_object" else None
-        if self.json_schema is None:
-            raise invalid("response_format needs json_schema", "response_format.json_schema")
-        return JsonSchema(
-            self.json_schema.body, "response_format.json_schema.schema", self.json_schema.strict
-        )
+        given, param = self.json_schema, "response_format.json_schema"
+        if self.type == "json_schema":
+            if given is None:
+                raise invalid("response_format needs json_schema", param)
+            return JsonSchema(given.body, f"{param}.schema", given.strict)
+        if given:
+            raise invalid(f"{param} needs the type json_schema", param)
+        return JsonSchema(ANY_OBJECT, "response_format") if self.type == "json_object" else None
 
 
 def read_tools(given: Sequence[Json], warnings: list[str]) -> Sequence[ToolDefinition]:
@@ -98,13 +97,10 @@ def read_tools(given: Sequence[Json], warnings: list[str]) -> Sequence[ToolDefin
 
 
 def read_choice(given: object, tools: Sequence[ToolDefinition], *, parallel: bool) -> ToolChoice:
-    if isinstance(given, str) and given in ("none", "auto", "required"):
-        return make_tool_choice(tools, given, parallel=parallel)
-    if not isinstance(given, dict):
-        raise invalid("tool_choice must be none, auto, required or an object", "tool_choice")
-    if given.get("type") == "allowed_tools":
+    mode, names = openai_choice_mode(given), None
+    if mode == "forced":
+        return make_tool_choice(tools, mode, [parse(_ChatTool, given, "tool_choice").function.name])
+    if mode == "allowed_tools":
         allowed = parse(_ChatAllowedChoice, given, "tool_choice").allowed_tools
-        return make_tool_choice(
-            tools, allowed.mode, (it.function.name for it in allowed.tools), parallel=parallel
-        )
-    return make_tool_choice(tools, "forced", [parse(_ChatTool, given, "tool_choice").function.name])
+        mode, names = allowed.mode, [it.function.name for it in allowed.tools]
+    return make_tool_choice(tools, mode, names, parallel=parallel)

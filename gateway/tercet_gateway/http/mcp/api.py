@@ -128,10 +128,8 @@ async def _forward(
     if worker.last_update is None:
         raise aiohttp.ConnectionTimeoutError
     transport, host = worker.dialer.transport, worker.address.rpartition(":")[0]
-    url, secure = (
-        f"{transport.scheme}://{host}:{worker.last_update.mcp_port}/mcp",
-        transport.http_options(),
-    )
+    url = f"{transport.scheme}://{host}:{worker.last_update.mcp_port}/mcp"
+    secure = transport.http_options()
     headers = [*headers, *((SECRET_HEADER, secret) for secret in transport.secrets)]
     async with (
         worker.track_call(None),

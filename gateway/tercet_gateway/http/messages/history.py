@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, FailFast, Field
 
-from tercet_gateway.http.common.body import Json, LenientModel, StrictModel, parse
+from tercet_gateway.http.common.body import Json, LenientModel, StrictModel, TypedObject, parse
 from tercet_gateway.http.common.history import RequestMessage
 from tercet_gateway.http.common.warnings import warn_once
 from tercet_gateway.http.messages.signature import reasoning_in
@@ -41,10 +41,6 @@ class AnthropicMessage(RequestMessage):
     content: Blocks = Field(default_factory=list)
     clear_at: Literal["next_user_message", "never"] = "never"
     output_config: TurnConfig = TurnConfig()
-
-
-class _BlockHeader(LenientModel):
-    type: str
 
 
 class _TextBlock(LenientModel):
@@ -244,4 +240,4 @@ def _typed_blocks(blocks: Sequence[Json], within: str) -> Iterator[tuple[str, Js
     """Each block, between its type and its place in the request."""
     for index, block in enumerate(blocks):
         param = f"{within}[{index}]"
-        yield parse(_BlockHeader, block, param).type, block, param
+        yield parse(TypedObject, block, param).type, block, param

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 
 from tercet_core.runtime.tracing import reply_id
 from tercet_gateway.agent.loop import LoopEnding
-from tercet_gateway.agent.totals import LoopTotals
-from tercet_gateway.agent.turn import GeneratedCall
+from tercet_gateway.agent.turn import GeneratedCall, LoopTotals
 from tercet_gateway.http.common.body import Json, dumps
 from tercet_gateway.http.messages.request import MessageBody
 from tercet_gateway.http.messages.signature import sign

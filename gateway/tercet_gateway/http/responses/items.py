@@ -3,6 +3,7 @@
 An item is changed in place, so whoever takes an event must serialise it at once.
 """
 
+import itertools
 import json
 import secrets
 import sys
@@ -16,17 +17,28 @@ from tercet_gateway.http.responses.tool_definitions import ToolId
 from tercet_gateway.text.output.processor import ScoredToken
 from tercet_gateway.types.tools import ToolListResult, ToolResult
 
-Emit = Callable[[str, Json], None]
+
+class ResponseOutput:
+    """A response's output items, and the stream that gets their events, if there is one."""
+
+    def __init__(self) -> None:
+        self.items: list[OutputItem] = []
+        self.send: Callable[[Json], None] | None = None
+        self._numbers = itertools.count()
+
+    def emit(self, kind: str, fields: Json) -> None:
+        if self.send:
+            self.send({"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields})
 
 
 class OutputItem:
-    def __init__(self, output: list["OutputItem"], emit: Emit, prefix: str, /, **fields: Any) -> None:
+    def __init__(self, output: ResponseOutput, prefix: str, /, **fields: Any) -> None:
         self.fields: Json = {"id": f"{prefix}_{secrets.token_hex(12)}", **fields}
         self.open = True
-        self._emit = emit
-        self._index = len(output)
-        output.append(self)
-        emit("output_item.added", {"output_index": self._index, "item": self.fields})
+        self._emit = output.emit
+        self._index = len(output.items)
+        output.items.append(self)
+        self._emit("output_item.added", {"output_index": self._index, "item": self.fields})
 
     def close(self, status: str) -> None:
         if self.open:
@@ -42,16 +54,17 @@ class OutputItem:
 class TextItem(OutputItem):
     """A message, or reasoning."""
 
-    def __init__(self, output: list[OutputItem], emit: Emit, *, reasoning: bool) -> None:
+    def __init__(self, output: ResponseOutput, *, reasoning: bool) -> None:
         self.reasoning = reasoning
         self._texts: list[str] = []
-        head: Json = (
-            {"type": "reasoning", "summary": []} if reasoning else {"type": "message", "role": "assistant"}
-        )
-        super().__init__(output, emit, "rs" if reasoning else "msg", **head, status="in_progress", content=[])
-        self._part: Json = {"type": "reasoning_text", "text": ""}
-        if not reasoning:
-            self._part |= {"type": "output_text", "annotations": [], "logprobs": []}
+        if reasoning:
+            super().__init__(output, "rs", type="reasoning", summary=[], status="in_progress", content=[])
+            self._part: Json = {"type": "reasoning_text", "text": ""}
+        else:
+            super().__init__(
+                output, "msg", type="message", role="assistant", status="in_progress", content=[]
+            )
+            self._part = {"type": "output_text", "text": "", "annotations": [], "logprobs": []}
         self._emit_part("content_part.added", content_index=0, part=self._part)
 
     def add(self, text: str, scored: Sequence[ScoredToken] = ()) -> None:
@@ -72,8 +85,8 @@ class TextItem(OutputItem):
 
 
 class McpToolListItem(OutputItem):
-    def __init__(self, output: list[OutputItem], emit: Emit, label: str, listing: ToolListResult) -> None:
-        super().__init__(output, emit, "mcpl", type="mcp_list_tools", server_label=label, tools=[])
+    def __init__(self, output: ResponseOutput, label: str, listing: ToolListResult) -> None:
+        super().__init__(output, "mcpl", type="mcp_list_tools", server_label=label, tools=[])
         self._emit_part("mcp_list_tools.in_progress")
         self.fields |= {"tools": [tool._asdict() for tool in listing.tools], "error": listing.error}
         self._emit_part("mcp_list_tools.failed" if listing.error else "mcp_list_tools.completed")
@@ -104,11 +117,9 @@ class CallItem(OutputItem):
 
 
 class FunctionCallItem(CallItem):
-    def __init__(self, output: list[OutputItem], emit: Emit, call: GeneratedCall, tool_id: ToolId) -> None:
+    def __init__(self, output: ResponseOutput, call: GeneratedCall, tool_id: ToolId) -> None:
         fields = _call_fields(call, tool_id)
-        super().__init__(
-            output, emit, "fc", type="function_call", **fields, arguments="", status="in_progress"
-        )
+        super().__init__(output, "fc", type="function_call", **fields, arguments="", status="in_progress")
 
     def on_delta(self, call: GeneratedCall, text: str) -> None:
         self._stream_arguments("function_call_arguments", call, text)
@@ -117,11 +128,9 @@ class FunctionCallItem(CallItem):
 
 
 class CustomCallItem(CallItem):
-    def __init__(self, output: list[OutputItem], emit: Emit, call: GeneratedCall, tool_id: ToolId) -> None:
+    def __init__(self, output: ResponseOutput, call: GeneratedCall, tool_id: ToolId) -> None:
         fields = _call_fields(call, tool_id)
-        super().__init__(
-            output, emit, "ctc", type="custom_tool_call", **fields, input="", status="in_progress"
-        )
+        super().__init__(output, "ctc", type="custom_tool_call", **fields, input="", status="in_progress")
 
     def on_delta(self, call: GeneratedCall, text: str) -> None:
         if call.complete:
@@ -130,9 +139,9 @@ class CustomCallItem(CallItem):
 
 
 class SearchCallItem(CallItem):
-    def __init__(self, output: list[OutputItem], emit: Emit, call: GeneratedCall) -> None:
+    def __init__(self, output: ResponseOutput, call: GeneratedCall) -> None:
         fields = {"call_id": call.id, "execution": "client", "arguments": {}}
-        super().__init__(output, emit, "tsc", type="tool_search_call", **fields, status="in_progress")
+        super().__init__(output, "tsc", type="tool_search_call", **fields, status="in_progress")
 
     def on_delta(self, call: GeneratedCall, text: str) -> None:
         if call.complete:
@@ -141,10 +150,10 @@ class SearchCallItem(CallItem):
 
 
 class CodeCallItem(CallItem):
-    def __init__(self, output: list[OutputItem], emit: Emit, *, with_outputs: bool) -> None:
+    def __init__(self, output: ResponseOutput, *, with_outputs: bool) -> None:
         self._with_outputs = with_outputs
         fields = {"container_id": f"cntr_{secrets.token_hex(12)}", "code": "", "outputs": None}
-        super().__init__(output, emit, "ci", type="code_interpreter_call", **fields, status="in_progress")
+        super().__init__(output, "ci", type="code_interpreter_call", **fields, status="in_progress")
         self._emit_part("code_interpreter_call.in_progress")
 
     def on_delta(self, call: GeneratedCall, text: str) -> None:
@@ -164,9 +173,7 @@ class CodeCallItem(CallItem):
 
 
 class McpCallItem(CallItem):
-    def __init__(
-        self, output: list[OutputItem], emit: Emit, tool_id: ToolId, approval_id: str | None = None
-    ) -> None:
+    def __init__(self, output: ResponseOutput, tool_id: ToolId, approval_id: str | None = None) -> None:
         fields = {
             "approval_request_id": approval_id,
             "server_label": tool_id.group,
@@ -175,7 +182,7 @@ class McpCallItem(CallItem):
             "output": None,
             "error": None,
         }
-        super().__init__(output, emit, "mcp", type="mcp_call", **fields, status="in_progress")
+        super().__init__(output, "mcp", type="mcp_call", **fields, status="in_progress")
         self._emit_part("mcp_call.in_progress")
 
     def on_delta(self, call: GeneratedCall, text: str) -> None:
@@ -197,9 +204,9 @@ class McpCallItem(CallItem):
 class McpApprovalItem(OutputItem):
     """A call that waits for the client's approval. No event tells of its parts, so it comes whole."""
 
-    def __init__(self, output: list[OutputItem], emit: Emit, call: GeneratedCall, tool_id: ToolId) -> None:
+    def __init__(self, output: ResponseOutput, call: GeneratedCall, tool_id: ToolId) -> None:
         fields = {"server_label": tool_id.group, "name": tool_id.name, "arguments": call.arguments}
-        super().__init__(output, emit, "mcpr", type="mcp_approval_request", **fields)
+        super().__init__(output, "mcpr", type="mcp_approval_request", **fields)
         self.close("")
 
 
@@ -209,6 +216,5 @@ def _finite(number: str) -> float:
 
 
 def _call_fields(call: GeneratedCall, tool_id: ToolId) -> Json:
-    return {"call_id": call.id, "name": tool_id.name} | (
-        {"namespace": tool_id.group} if tool_id.group else {}
-    )
+    namespace = {"namespace": tool_id.group} if tool_id.group else {}
+    return {"call_id": call.id, "name": tool_id.name, **namespace}

@@ -1,14 +1,12 @@
 """Builds a response from what the loop reports. A stream gets the same steps as events."""
 
-import itertools
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tercet_core.runtime.tracing import reply_id
 from tercet_gateway.agent.loop import LoopEnding
-from tercet_gateway.agent.totals import LoopTotals
-from tercet_gateway.agent.turn import GeneratedCall
+from tercet_gateway.agent.turn import GeneratedCall, LoopTotals
 from tercet_gateway.http.common.body import Json
 from tercet_gateway.http.responses import items
 from tercet_gateway.http.responses.preparation import PreparedRequest
@@ -48,20 +46,18 @@ class ResponseReply:
             "truncation": "disabled",
             **dict.fromkeys(("previous_response_id", "error", "incomplete_details", "usage")),
         }
-        self._output: list[items.OutputItem] = []
+        self._output = items.ResponseOutput()
         self._calls: dict[GeneratedCall, items.CallItem] = {}
         self._text_item: items.TextItem | None = None
-        self._send: Callable[[Json], None] | None = None
-        self._numbers = itertools.count()
 
     def begin(self, send: Callable[[Json], None] | None) -> None:
-        self._send = send
+        self._output.send = send
         for kind in ("created", "in_progress"):
-            self._emit(kind, {"response": self._response("in_progress")})
+            self._output.emit(kind, {"response": self._response("in_progress")})
         for label, listing in () if self._prewarm else self._tool_set.listings:
-            items.McpToolListItem(self._output, self._emit, label, listing)
+            items.McpToolListItem(self._output, label, listing)
         for request, call, refusal in self._approved:
-            self._calls[call] = items.McpCallItem(self._output, self._emit, request.tool, request.id)
+            self._calls[call] = items.McpCallItem(self._output, request.tool, request.id)
             self.on_call_delta(call, call.arguments)
             if refusal:
                 self.on_call_result(call, refusal)
@@ -74,25 +70,25 @@ class ResponseReply:
 
     def on_call_start(self, call: GeneratedCall) -> None:
         self._close_text()
-        tool_id, output, emit = self._tool_set.ids[call.name], self._output, self._emit
+        tool_id, output = self._tool_set.ids[call.name], self._output
         match tool_id.kind:
             case "function":
-                self._calls[call] = items.FunctionCallItem(output, emit, call, tool_id)
+                self._calls[call] = items.FunctionCallItem(output, call, tool_id)
             case "custom":
-                self._calls[call] = items.CustomCallItem(output, emit, call, tool_id)
+                self._calls[call] = items.CustomCallItem(output, call, tool_id)
             case "tool_search":
-                self._calls[call] = items.SearchCallItem(output, emit, call)
+                self._calls[call] = items.SearchCallItem(output, call)
             case "code_interpreter":
-                self._calls[call] = items.CodeCallItem(output, emit, with_outputs=self._with_outputs)
+                self._calls[call] = items.CodeCallItem(output, with_outputs=self._with_outputs)
             case "mcp" if call.name not in self._tool_set.needing_approval:
-                self._calls[call] = items.McpCallItem(output, emit, tool_id)
+                self._calls[call] = items.McpCallItem(output, tool_id)
 
     def on_call_delta(self, call: GeneratedCall, text: str) -> None:
         if item := self._calls.get(call):
             item.on_delta(call, text)
 
     def on_approval_needed(self, call: GeneratedCall) -> None:
-        items.McpApprovalItem(self._output, self._emit, call, self._tool_set.ids[call.name])
+        items.McpApprovalItem(self._output, call, self._tool_set.ids[call.name])
 
     def on_call_running(self, call: GeneratedCall) -> None:
         self._calls[call].on_running()
@@ -103,11 +99,9 @@ class ResponseReply:
     def end(self, ending: LoopEnding | RequestError, totals: LoopTotals) -> Json:
         status, details = "completed", dict[str, Any]()
         if isinstance(ending, RequestError):
-            error = {
-                "code": "server_error" if ending.status >= 500 else "invalid_prompt",
-                "type": ending.code,
-            }
-            status, details = "failed", {"error": error | {"message": str(ending), "param": ending.param}}
+            code = "server_error" if ending.status >= 500 else "invalid_prompt"
+            error = {"code": code, "type": ending.code, "message": str(ending), "param": ending.param}
+            status, details = "failed", {"error": error}
         elif ending == "length" and not self._prewarm:
             status, details = "incomplete", {"incomplete_details": {"reason": "max_output_tokens"}}
         elif ending == "deadline":
@@ -118,30 +112,26 @@ class ResponseReply:
             has_message = self._text_item and not self._text_item.reasoning
             if ending == "stop" and not (has_message or self._prewarm):
                 self._open_text(reasoning=False)  # Clients take a last message as the sign that it is done.
-        for item in self._output:
+        for item in self._output.items:
             item.close("completed" if status == "completed" else "incomplete")
         response = self._response(status) | details | _totals(totals)
-        self._emit(status, {"response": response})
+        self._output.emit(status, {"response": response})
         return response
 
     def _response(self, status: str) -> Json:
-        output = [item.fields for item in self._output]
+        output = [item.fields for item in self._output.items]
         return self._head | {"status": status, "output": output, "warnings": self._warnings}
 
     def _open_text(self, *, reasoning: bool) -> items.TextItem:
         if not self._text_item or self._text_item.reasoning != reasoning:
             self._close_text()
-            self._text_item = items.TextItem(self._output, self._emit, reasoning=reasoning)
+            self._text_item = items.TextItem(self._output, reasoning=reasoning)
         return self._text_item
 
     def _close_text(self) -> None:
         if self._text_item:
             self._text_item.close("completed")
         self._text_item = None
-
-    def _emit(self, kind: str, fields: Json) -> None:
-        if self._send:
-            self._send({"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields})
 
 
 def _totals(totals: LoopTotals) -> Json:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, InstanceOf
 
-from tercet_gateway.http.common.body import Json, LenientModel, StrictModel, WarningModel, parse
+from tercet_gateway.http.common.body import Json, StrictModel, TypedObject, WarningModel, parse
 from tercet_gateway.http.common.tools import MAX_TOOLS, ArgumentsSchema, function_tool
 from tercet_gateway.http.responses.custom_format import CustomFormat
 from tercet_gateway.text.tools import ToolDefinition
@@ -172,15 +172,9 @@ class DefinedTool(NamedTuple):
     """The description of its namespace or server."""
 
 
-class _ResponseToolHeader(LenientModel):
-    """As much of a tool as says which model reads it."""
-
-    type: str
-
-
 def read_tool(fields: Json, param: str) -> list[DefinedTool]:
     """A namespace gives each of its tools. Raises RequestError."""
-    match kind := parse(_ResponseToolHeader, fields, param).type:
+    match kind := parse(TypedObject, fields, param).type:
         case "function" | "custom":
             return [_client_tool(fields, param, None)]
         case "namespace":
@@ -200,7 +194,7 @@ def read_tool(fields: Json, param: str) -> list[DefinedTool]:
 
 
 def _client_tool(fields: Json, param: str, space: _ToolNamespace | None) -> DefinedTool:
-    kind = parse(_ResponseToolHeader, fields, param).type
+    kind = parse(TypedObject, fields, param).type
     if kind not in ("function", "custom"):
         raise unsupported(f"a namespace cannot hold a tool of type {quoted(kind)}", f"{param}.type")
     tool: ClientTool

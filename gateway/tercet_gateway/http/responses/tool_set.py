@@ -11,7 +11,14 @@ from pydantic import Field
 
 from tercet_gateway.agent.executor import HostedTool
 from tercet_gateway.http.common.body import LenientModel, StrictModel, parse
-from tercet_gateway.http.common.tools import MAX_TOOLS, NO_PARAMETERS, make_tool_choice, usable_tools
+from tercet_gateway.http.common.tools import (
+    MAX_TOOLS,
+    NO_PARAMETERS,
+    check_tool_count,
+    make_tool_choice,
+    openai_choice_mode,
+    usable_tools,
+)
 from tercet_gateway.http.responses.active_tools import ActiveTools, ToolReference, is_web_search
 from tercet_gateway.http.responses.custom_format import MAX_LARK_CHARACTERS
 from tercet_gateway.http.responses.tool_definitions import (
@@ -93,17 +100,15 @@ class ToolSet:
         return None
 
     def choice(self, given: object, *, parallel: bool) -> ToolChoice:
-        if isinstance(given, str) and given in ("none", "auto", "required"):
-            return make_tool_choice(self.tools, given, parallel=parallel)
-        if not isinstance(given, dict):
-            raise invalid("tool_choice must be none, auto, required or an object", "tool_choice")
-        if given.get("type") == "allowed_tools":
+        mode, names = openai_choice_mode(given), None
+        if mode == "forced":
+            names = frozenset(self._matching(parse(_ChosenTool, given, "tool_choice")))
+        elif mode == "allowed_tools":
             allowed = parse(_ResponseAllowedTools, given, "tool_choice")
             named = (it for it in allowed.tools if not is_web_search(it.type))
             self._allowed = frozenset(name for it in named for name in self._matching(it))
-            return make_tool_choice(self.tools, allowed.mode, self._allowed, parallel=parallel)
-        names = self._matching(parse(_ChosenTool, given, "tool_choice"))
-        return make_tool_choice(self.tools, "forced", names, parallel=parallel)
+            mode, names = allowed.mode, self._allowed
+        return make_tool_choice(self.tools, mode, names, parallel=parallel)
 
     def _server_of(self, tool: DefinedTool) -> str:
         if isinstance(tool.fields, McpServerTool):
@@ -156,8 +161,7 @@ class ToolSet:
 
 
 def _check_size(defined: Sequence[DefinedTool]) -> None:
-    if len(defined) > MAX_TOOLS:
-        raise invalid(f"there are {len(defined)} tools, and the limit is {MAX_TOOLS}", "tools")
+    check_tool_count(len(defined))
     formats = (it.fields.format for it in defined if isinstance(it.fields, CustomTool))
     if sum(it.lark_characters for it in formats) > MAX_LARK_CHARACTERS:
         raise invalid(
