@@ -26,8 +26,8 @@ from tercet_proto.transport import REQUEST_HEADER, SECRET_HEADER, join_address
 
 log = logging.getLogger(__name__)
 
-_OPEN_PATHS = ("/health", "/metrics")
-_PASSED_HEADERS = ("content-type", "content-length", "accept", REQUEST_HEADER)
+_PUBLIC_PATHS = ("/health", "/metrics")
+_FORWARDED_HEADERS = ("content-type", "content-length", "accept", REQUEST_HEADER)
 _KEEPALIVE_SECONDS = 2.0
 """Less than vLLM's 5 s, so that no request is sent on a connection that it is closing."""
 _BACKLOG = 4096
@@ -38,12 +38,12 @@ _Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 class VllmProxy:
     """Decides which requests may reach the vLLM server, and passes them on."""
 
-    def __init__(self, vllm: aiohttp.ClientSession, membership: PoolCredentials) -> None:
+    def __init__(self, vllm: aiohttp.ClientSession, credentials: PoolCredentials) -> None:
         self._vllm = vllm
-        self._membership = membership
+        self._credentials = credentials
 
     async def serve_authenticated(self, request: web.BaseRequest) -> web.StreamResponse:
-        if not self._membership.admits(request.headers.getall(SECRET_HEADER, ())):
+        if not self._credentials.admits(request.headers.getall(SECRET_HEADER, ())):
             return web.Response(status=401, text="the call has none of this pool's secrets")
         return await self._forward(
             request, request.raw_path, request.content if request.body_exists else None
@@ -52,7 +52,7 @@ class VllmProxy:
     async def serve_public(self, request: web.BaseRequest) -> web.StreamResponse:
         if request.path == ALIVE_PATH:
             return web.Response()
-        if request.method != "GET" or request.path not in _OPEN_PATHS or request.body_exists:
+        if request.method != "GET" or request.path not in _PUBLIC_PATHS or request.body_exists:
             return web.Response(status=404)
         return await self._forward(request, request.path, None)
 
@@ -60,7 +60,7 @@ class VllmProxy:
         self, request: web.BaseRequest, path: str, body: aiohttp.StreamReader | None
     ) -> web.StreamResponse:
         """If the caller leaves, the connection to vLLM closes, which aborts the request there."""
-        headers = {name: request.headers[name] for name in _PASSED_HEADERS if name in request.headers}
+        headers = {name: request.headers[name] for name in _FORWARDED_HEADERS if name in request.headers}
         response = web.StreamResponse()
         try:
             async with self._vllm.request(
@@ -86,7 +86,7 @@ def run(settings: ProxySettings) -> None:
 
 
 async def _serve_until_signalled(settings: ProxySettings) -> None:
-    """It needs no time to drain: Kubernetes stops a sidecar only after the main container has ended."""
+    """The proxy need not drain, since Kubernetes stops a sidecar only after the main container has ended."""
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -96,8 +96,8 @@ async def _serve_until_signalled(settings: ProxySettings) -> None:
 
 @asynccontextmanager
 async def serving_proxy(settings: ProxySettings, vllm_key: str) -> AsyncIterator[None]:
-    membership = PoolCredentials.for_server(settings.trust, settings.host)
-    if (context := membership.server_context()) is None:
+    credentials = PoolCredentials.for_server(settings.trust, settings.host)
+    if (context := credentials.server_context()) is None:
         raise ManifestError("the proxy is for mutual TLS; set trust.tls_dir")
     async with aiohttp.ClientSession(
         f"http://{UPSTREAM_HOST}:{settings.vllm_port}",
@@ -106,17 +106,17 @@ async def serving_proxy(settings: ProxySettings, vllm_key: str) -> AsyncIterator
         headers={"Authorization": f"Bearer {vllm_key}"} if vllm_key else {},
         skip_auto_headers=["Accept-Encoding"],
     ) as vllm:
-        proxy = VllmProxy(vllm, membership)
+        proxy = VllmProxy(vllm, credentials)
         async with (
             _listening(proxy.serve_authenticated, settings.host, settings.port, context),
             _listening(proxy.serve_public, settings.host, settings.metrics_port, None),
         ):
             log.info("serving on port %d", settings.port)
-            following = asyncio.create_task(membership.follow())
+            reloading = asyncio.create_task(credentials.follow())
             try:
                 yield
             finally:
-                following.cancel()
+                reloading.cancel()
 
 
 @asynccontextmanager

@@ -1,4 +1,4 @@
-"""Runs one response's calls on the tool pool."""
+"""Runs the tool calls of one response on the pool's tool workers."""
 
 import asyncio
 import time
@@ -13,11 +13,15 @@ _REMEMBERED_TOOLS = 4096
 
 
 class HostedTool(NamedTuple):
+    """A tool that the pool runs, named as its server lists it."""
+
     server: str
     name: str
 
 
 class ExecutionObserver(Protocol):
+    """Receives the progress of the calls that the pool runs."""
+
     def on_approval_needed(self, call: GeneratedCall) -> None: ...
 
     def on_call_running(self, call: GeneratedCall) -> None: ...
@@ -26,7 +30,7 @@ class ExecutionObserver(Protocol):
 
 
 class ToolDurations:
-    """How long each tool has lately taken, over all requests."""
+    """A moving average of each tool's run time, which tells a worker how long a sequence will pause."""
 
     def __init__(self) -> None:
         self._seconds: dict[HostedTool, float] = {}
@@ -41,6 +45,8 @@ class ToolDurations:
 
 
 class ToolExecutor:
+    """Runs one response's calls of hosted tools, and keeps count of how many it may still run."""
+
     def __init__(
         self,
         tools: ToolPool,
@@ -52,7 +58,7 @@ class ToolExecutor:
         max_calls: int,
         needing_approval: Container[str],
     ) -> None:
-        """`targets` are the tools that the pool runs, by the names that the model knows."""
+        """`targets` has the hosted tools, by the names that the model knows."""
         self.targets = targets
         self.calls_left = max_calls
         self.timeout_seconds = tools.loop_seconds if targets else None
@@ -64,7 +70,7 @@ class ToolExecutor:
         self._needing_approval = needing_approval
 
     def request_approvals(self, calls: Sequence[GeneratedCall]) -> list[GeneratedCall]:
-        """Reports the calls that need approval, and returns those that the pool runs without."""
+        """Reports the calls that need approval, and returns the hosted calls that need none."""
         for call in calls:
             if call.name in self._needing_approval:
                 self._observer.on_approval_needed(call)
@@ -74,7 +80,7 @@ class ToolExecutor:
         return max(self._durations.expected(self.targets[call.name]) for call in calls)
 
     async def run(self, calls: Sequence[GeneratedCall], on_event: Callable[[], None]) -> list[ChatMessage]:
-        """All at once. `on_event` is called whenever the watcher has been told something."""
+        """Runs the calls concurrently. `on_event` is called after each event that the observer gets."""
         self.calls_left -= len(calls)
         self.has_run = True
         async with asyncio.TaskGroup() as group:

@@ -1,4 +1,4 @@
-"""One turn of the model, told to an observer as it is written."""
+"""One turn of the model, reported to an observer as it is written, and the totals over all turns."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,6 +13,8 @@ from tercet_gateway.types.request import FinishReason
 
 @dataclass(eq=False, slots=True)
 class GeneratedCall:
+    """A tool call that the model is writing or has written."""
+
     name: str
     id: str = field(default_factory=new_call_id)
     arguments: str = ""
@@ -20,7 +22,7 @@ class GeneratedCall:
 
 
 class TurnObserver(Protocol):
-    """A turn has its reasoning first, then its text, then its calls one after another."""
+    """Receives a turn as it is written: first its reasoning, then its text, then its calls in order."""
 
     def on_reasoning(self, text: str) -> None: ...
 
@@ -29,10 +31,12 @@ class TurnObserver(Protocol):
     def on_call_start(self, call: GeneratedCall) -> None: ...
 
     def on_call_delta(self, call: GeneratedCall, text: str) -> None:
-        """`call` has the text already, and says whether that completes it."""
+        """`call.arguments` already ends with `text`."""
 
 
 class ModelTurn:
+    """Collects one turn's reasoning, text and calls from its deltas."""
+
     def __init__(self, observer: TurnObserver) -> None:
         self.calls: list[GeneratedCall] = []
         self.finish: FinishReason | None = None
@@ -65,6 +69,8 @@ class ModelTurn:
 
 
 class LoopTotals:
+    """The usage and timings of all the turns of one response."""
+
     def __init__(self) -> None:
         self.usage = TokenUsage(0, 0, 0)
         self._turns: list[tuple[RequestTimings, int]] = []

@@ -1,4 +1,4 @@
-"""Reading API keys from a folder with a file per tenant. That is how Kubernetes mounts a Secret."""
+"""Reads API keys from a folder with one file for each tenant, which is how Kubernetes mounts a Secret."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ from tercet_core.runtime.api_keys import DEFAULT_TENANT, ApiKeys, is_tenant_entr
 
 
 class UnreadableKeysError(TercetError):
-    """Some files of keys cannot be read. `rest` has the keys of the others."""
+    """Some key files cannot be read. `rest` has the keys from the other files."""
 
     def __init__(self, error: OSError, rest: ApiKeys) -> None:
         super().__init__(f"cannot read the API keys in {error.filename}: {error.strerror}")
@@ -15,7 +15,7 @@ class UnreadableKeysError(TercetError):
 
 
 def read_keys(path: Path) -> ApiKeys:
-    """A file alone has the default tenant's."""
+    """If `path` is a single file, its keys belong to the default tenant."""
     entries, failure = {}, None
     try:
         files = {DEFAULT_TENANT: path}

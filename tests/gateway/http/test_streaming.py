@@ -1,4 +1,4 @@
-"""Text takes a shortcut to a client that keeps up. Whatever the client does, it must read the same."""
+"""Text is written directly to a client that keeps up. However a client reads, it gets the same text."""
 
 import asyncio
 import gc

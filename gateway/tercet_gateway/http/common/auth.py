@@ -1,4 +1,4 @@
-"""Who is calling. The tenant scopes the prefix cache, so it never comes from the request's body."""
+"""Finds the caller's tenant. It scopes the prefix cache, so it never comes from the request's body."""
 
 from aiohttp import web
 
@@ -9,7 +9,7 @@ _MAX_TENANT_CHARACTERS = 256
 
 
 def authenticate(request: web.Request, keys: ApiKeys | None, tenant_header: str | None) -> str:
-    """The caller's tenant. With a key and a header, the header names a part of the key's tenant."""
+    """Returns the tenant: the key's owner, the header's value, or `owner/value` if there are both."""
     owner = _key_owner(request, keys) if keys is not None else None
     named = _named_tenant(request, tenant_header) if tenant_header else None
     return "/".join(filter(None, (owner, named))) or DEFAULT_TENANT

@@ -1,4 +1,4 @@
-"""JSON bodies: reading one into a model, with errors that name the field at fault, and writing one."""
+"""Reads a JSON body within limits, and parses it into a model with errors that name the faulty field."""
 
 import asyncio
 import codecs
@@ -20,9 +20,9 @@ from tercet_gateway.types.errors import RequestError, invalid, quoted, unsupport
 MAX_BODY_BYTES = 16 << 20
 MAX_BRACKETS = MAX_COLONS = 250_000
 MAX_COMMAS = 1_250_000
-"""These bound what parsing builds. Those in strings count too, since a call's arguments are parsed again."""
+"""These bound the memory that parsing takes. Strings count too, since a call's arguments are parsed again."""
 MAX_DEPTH = 200
-"""The parser's own limit."""
+"""The JSON parser's own limit."""
 UPLOAD_SECONDS = 120.0
 _MAX_WARNINGS = 16
 _SMALL_BYTES = 16 << 10
@@ -30,7 +30,7 @@ _BYTES_PER_TOKEN = 16
 """A body takes memory even if little of it is prompt. Real prompts have fewer bytes to a token."""
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
-B = TypeVar("B", bound="StrictModel")
+Model = TypeVar("Model", bound="StrictModel")
 Json = dict[str, Any]
 
 dumps = json.JSONEncoder(separators=(",", ":")).encode
@@ -50,7 +50,7 @@ class StrictModel(BaseModel):
 
 
 class LenientModel(StrictModel):
-    """Clients send replies back as history, with whatever fields their SDK added."""
+    """A JSON object whose unknown fields are ignored, since SDKs add some to replies sent back as history."""
 
     model_config = ConfigDict(extra="ignore")
 
@@ -67,7 +67,7 @@ class WarningModel(StrictModel):
     model_config = ConfigDict(extra="allow")
 
     def warn_of_unknown(self, param: str, warnings: list[str], known: Container[str] = ()) -> None:
-        """Warns once for a name, since a client that adds a field adds it to every message or tool."""
+        """Warns once for each name, since a client that adds a field adds it to every message or tool."""
         for name in islice((it for it in self.model_extra or () if it not in known), _MAX_WARNINGS):
             if len(warnings) >= _MAX_WARNINGS:
                 return
@@ -85,7 +85,7 @@ Integer = Annotated[int, BeforeValidator(_as_integer)]
 
 
 async def read_body(request: web.Request, limit: int = MAX_BODY_BYTES) -> bytearray:
-    """Decompressed. What has come counts against the queue."""
+    """Returns the decompressed body. A large one counts against the admission queue as it arrives."""
     body, sent, context, inflater = bytearray(), 0, request[CONTEXT], _inflater(request)
     try:
         async with asyncio.timeout(UPLOAD_SECONDS):
@@ -128,36 +128,36 @@ async def read_object(request: web.Request) -> dict[str, Any]:
         value = pydantic_core.from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:
         deep = "recursion limit" in str(error)
-        fault = f"is nested over {MAX_DEPTH} levels deep" if deep else f"is not valid JSON: {error}"
-        raise RequestError(400, "invalid_json", f"the body {fault}") from None
+        reason = f"is nested over {MAX_DEPTH} levels deep" if deep else f"is not valid JSON: {error}"
+        raise RequestError(400, "invalid_json", f"the body {reason}") from None
     if not isinstance(value, dict):
         raise RequestError(400, "invalid_json", "the body must be a JSON object")
     return value
 
 
 def parse_body(
-    model: type[B],
+    model: type[Model],
     fields: dict[str, Any],
-    without_effect: Container[str],
+    ignored: Container[str],
     neutral_values: Mapping[str, tuple[object, ...]],
-) -> B:
-    """A parameter in `neutral_values` is not supported, but may have a value that asks for nothing."""
+) -> Model:
+    """Drops the `ignored` fields. One in `neutral_values` is refused unless it has one of those values."""
     kept, known = {}, len(model.model_fields)
     for name, value in fields.items():
-        if value is None or name in without_effect:
+        if value is None or name in ignored:
             continue
         if name not in neutral_values:
             kept[name] = value
             if len(kept) > known:
-                break  # One is unknown already, and there could be millions more.
+                break  # At least one field is unknown, and there could be millions more.
         elif value not in neutral_values[name]:
             allowed = "".join(f", or send {json.dumps(option)}" for option in neutral_values[name][:1])
             raise unsupported(f"{name} is not supported; leave it out{allowed}", name)
     return parse(model, kept)
 
 
-def parse(model: type[B], fields: object, within: str = "") -> B:
-    """`within` is the parameter that holds these fields."""
+def parse(model: type[Model], fields: object, within: str = "") -> Model:
+    """Raises RequestError for the first invalid field. `within` is the path of `fields` in the request."""
     try:
         return model.model_validate(fields)
     except ValidationError as error:

@@ -1,4 +1,4 @@
-"""A failure as a client gets it: in OpenAI's error object, or in Anthropic's."""
+"""Writes a failure as OpenAI's error object or as Anthropic's."""
 
 import logging
 
@@ -26,7 +26,7 @@ def is_anthropic_client(request: web.Request) -> bool:
 
 
 def record_error(request: web.Request, failure: Exception) -> RequestError:
-    """What to tell the client. Call it once for a failure, since it counts it, and logs one that is a bug."""
+    """Returns the error for the client. Call it once for each failure: it counts it, and logs a bug."""
     match failure:
         case RequestError():
             error = failure
@@ -83,7 +83,7 @@ def anthropic_error(error: RequestError, request: web.Request) -> Json:
 
 
 def _too_long(error: RequestError) -> str:
-    """Claude Code compacts its history on these words, and reads from the numbers how much must go."""
+    """Claude Code compacts its history when it sees these words, and takes from the numbers by how much."""
     if isinstance(error, ContextLengthError):
         return f"prompt is too long: {error.prompt_tokens} tokens > {error.limit - 1} maximum"
     return f"prompt is too long: {error}"

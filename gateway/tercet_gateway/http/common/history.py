@@ -1,4 +1,4 @@
-"""What the APIs' messages have in common: the fields that clients add, and OpenAI's typed parts."""
+"""What the APIs' messages share: the fields that clients add, and OpenAI's typed content parts."""
 
 from collections.abc import Mapping
 
@@ -8,7 +8,7 @@ from tercet_gateway.types.errors import invalid, unsupported
 
 _ATTACHMENT_FIELDS = ("audio", "images", "videos", "files", "attachments", "experimental_attachments")
 _REFUSED_FIELDS = ("tool_calls", "function_call", "prefix", "partial", "tools")
-"""These would change the answer. An API that honours one declares it as a field of its message."""
+"""These would change the output. An API that honours one declares it as a field of its message."""
 _IGNORED_FIELDS = (
     "id",
     "type",
@@ -18,12 +18,12 @@ _IGNORED_FIELDS = (
     "cache_control",
     "provider_specific_fields",
 )
-"""What SDKs and proxies add to a reply that is sent back."""
+"""SDKs and proxies add these to a reply that they send back as history."""
 _KNOWN = frozenset((*_ATTACHMENT_FIELDS, *_REFUSED_FIELDS, *_IGNORED_FIELDS))
 
 
 class RequestMessage(WarningModel):
-    """A message of any API, with whatever the clients of other APIs and servers add to one."""
+    """A message of any API, with the extra fields that clients of other APIs and servers add."""
 
     def read_added_fields(self, param: str, warnings: list[str]) -> list[Attachment]:
         """Returns the attachments beside the content. Raises RequestError for a field that is refused."""
@@ -43,7 +43,7 @@ class RequestMessage(WarningModel):
 
 
 def read_parts(content: object, fields: Mapping[str, str], param: str) -> tuple[Part, ...]:
-    """`fields` says where each type of part has its text. A part of any other type is an attachment."""
+    """`fields` maps a part's type to the field with its text. A part of any other type is an attachment."""
     if isinstance(content, str):
         return (content,)
     if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):

@@ -1,4 +1,4 @@
-"""Log probabilities as OpenAI's APIs write them."""
+"""Writes log probabilities in the forms of OpenAI's APIs."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ _LOWEST = -9999.0
 
 
 def chat_logprobs(tokens: Sequence[ScoredToken]) -> list[Json]:
-    """For chats and responses."""
+    """The form of chat completions and responses: one object for each token."""
 
     def entry(piece: bytes, logprob: float) -> Json:
         return {"token": _token_text(piece), "logprob": _finite(logprob), "bytes": list(piece)}
@@ -22,7 +22,7 @@ def chat_logprobs(tokens: Sequence[ScoredToken]) -> list[Json]:
 
 
 def completion_logprobs(tokens: Sequence[ScoredToken]) -> Json:
-    """For text completions."""
+    """The form of text completions: one list for each attribute."""
     return {
         "tokens": [_token_text(token.piece) for token in tokens],
         "token_logprobs": [_finite(token.logprob) for token in tokens],

@@ -1,4 +1,4 @@
-"""Keeps a web page from using a gateway through its visitor's browser."""
+"""Checks `Host` and `Origin`, so that a web page cannot use a gateway through its visitor's browser."""
 
 from aiohttp import web
 
@@ -7,7 +7,7 @@ from tercet_gateway.types.errors import RequestError, quoted
 
 
 def require_local(request: web.Request) -> None:
-    """For a gateway on loopback, which knows what `Host` can be its own."""
+    """Refuses a `Host` other than localhost, and pages from elsewhere. Only for a gateway on loopback."""
     if not is_local_request(host := request.headers.get("Host"), None):
         message = f"without API keys, this gateway answers only for localhost, not {quoted(host or '')}"
         raise RequestError(403, "forbidden_origin", message)
@@ -22,7 +22,7 @@ def refuse_web_pages(request: web.Request, action: str = "run tools") -> None:
 
 
 def refuse_other_origins(request: web.Request) -> None:
-    """MCP has a server check `Origin` even if it has keys. A page on loopback or on this host may call."""
+    """MCP requires this check even with API keys. A page on loopback or on this host may call."""
     for origin in request.headers.getall("Origin", ()):
         if not is_local_origin(origin) and origin.partition("://")[2].lower() != request.host.lower():
             raise RequestError(403, "forbidden_origin", f"a page from {quoted(origin)} may not use /mcp")

@@ -55,7 +55,7 @@ class PromptCacheOptions(StrictModel):
 
 
 class GenerationBody(StrictModel):
-    """What every request for tokens has."""
+    """The fields of every generation request: the model, the service tier and the sampling parameters."""
 
     model: str
     stream: bool = False
@@ -88,12 +88,12 @@ class GenerationBody(StrictModel):
 
 
 class TemplatedBody(GenerationBody):
-    """What every request has whose prompt comes from a chat template."""
+    """A generation request whose prompt comes from a chat template."""
 
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict, max_length=MAX_TEMPLATE_VARIABLES)
 
     def template_options(self, effort: Effort | None, *, thinking: bool | None = None) -> TemplateOptions:
-        """Without `thinking`, any effort but none turns reasoning on. The client's own variables win."""
+        """Without `thinking`, any effort but `none` turns reasoning on. The client's variables win."""
         if thinking is None and effort:
             thinking = effort != "none"
         implied = {"enable_thinking": thinking, "reasoning_effort": None if effort == "none" else effort}

@@ -1,4 +1,4 @@
-"""What holds for tools and for the choice among them, in every API."""
+"""The rules for tool definitions and `tool_choice` that hold in every API."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -15,7 +15,7 @@ MAX_NAME_CHARACTERS = 128
 NO_PARAMETERS = {"type": "object", "properties": {}}
 ANY_OBJECT = {"type": "object"}
 _NAME = re.compile(rf'[^"\\<>\[\]\x00-\x1f]{{1,{MAX_NAME_CHARACTERS}}}')
-"""A name needs no escape in JSON, and cannot spell a control token or a part of a call form."""
+"""A name needs no escape in JSON, and cannot spell a control token or a tool call's markers."""
 _NAME_RULE = (
     f"must have 1 to {MAX_NAME_CHARACTERS} characters, "
     "with no double quote, backslash, control character, or square or angle bracket"
@@ -30,9 +30,9 @@ ArgumentsSchema = Annotated[
 def usable_tools(
     tools: Sequence[ToolDefinition], warnings: list[str], errors: Sequence[RequestError] = ()
 ) -> Sequence[ToolDefinition]:
-    """One odd tool must not fail a request, so it is left out, unless that leaves no tool at all.
+    """Skips faulty tools with a warning, so that one does not fail a request. Raises if no tool is left.
 
-    `unread` has the error of each definition that could not be read. The last tool of a name holds.
+    `errors` has the error of each definition that could not be read. Of two with one name, the later wins.
     """
     check_tool_count(len(tools))
     by_name: dict[str, ToolDefinition] = {}
@@ -68,7 +68,7 @@ def function_tool(
 ) -> ToolDefinition:
     """`parameters` may be any JSON. Some clients send a schema as a string, and PHP an empty one as `[]`."""
     body = parse_quoted(parameters) or NO_PARAMETERS
-    # Within `allOf`, what is no schema gets the same warning or error as any wrong part of one.
+    # A value that is no schema goes into `allOf`, where it is reported like any invalid subschema.
     body = body if isinstance(body, dict) else NO_PARAMETERS | {"additionalProperties": True, "allOf": [body]}
     return ToolDefinition(name, description, JsonSchema(body, param, strict))
 
@@ -85,7 +85,7 @@ def openai_choice_mode(choice: object) -> str:
 def make_tool_choice(
     tools: Sequence[ToolDefinition], mode: str, names: Iterable[str] | None = None, *, parallel: bool = True
 ) -> ToolChoice:
-    """`mode` is none, auto, required, or `forced` for exactly one call of what the client has named."""
+    """`mode` is none, auto, required, or `forced` for exactly one call of a tool in `names`."""
     allowed = frozenset() if mode == "none" else None if names is None else frozenset(names)
     if unknown := sorted((allowed or set()) - {tool.name for tool in tools}):
         raise invalid(f"tool_choice names {quoted(unknown[0])}, which is not among the tools", "tool_choice")

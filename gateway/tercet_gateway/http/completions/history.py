@@ -1,4 +1,4 @@
-"""A chat completion's `messages` as the messages of a conversation."""
+"""Reads a chat completion's `messages` as a conversation."""
 
 from typing import Annotated, Literal
 

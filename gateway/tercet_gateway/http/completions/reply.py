@@ -1,4 +1,4 @@
-"""A completion, whole and streamed. A plain token's chunk is joined from strings made in advance."""
+"""Writes a completion as one object or as a stream of chunks."""
 
 import time
 from abc import ABC, abstractmethod
@@ -20,6 +20,8 @@ from tercet_gateway.text.tools import new_call_id
 
 
 class CompletionReplyBase(ABC):
+    """What chat replies and text replies share. Subclasses say how a choice holds its text."""
+
     _ID_PREFIX: ClassVar[str]
     _OBJECT: ClassVar[str]
     _CHUNK_OBJECT: ClassVar[str]
@@ -46,7 +48,7 @@ class CompletionReplyBase(ABC):
         return {**self._head, "object": self._OBJECT, "choices": choices, **_totals(output)}
 
     def events(self, deltas: Sequence[CompletionDelta], output: RequestOutput) -> str:
-        """The events for these deltas, and the stream's last ones if the answer has ended."""
+        """Returns the events for these deltas, and the stream's last events if the output has ended."""
         complete = output.ended and not output.error
         events = []
         for delta in deltas:
@@ -72,6 +74,7 @@ class CompletionReplyBase(ABC):
         return "".join(events)
 
     def text_event(self, choice: int, text: str) -> str:
+        """This runs for every token, so it joins strings that `_begin` made in advance."""
         before, after = self._chunk_affixes[choice]
         return f"{before}{encode_basestring_ascii(text)}{after}"
 
@@ -107,6 +110,8 @@ class CompletionReplyBase(ABC):
 
 
 class ChatReply(CompletionReplyBase):
+    """The reply of `/v1/chat/completions`."""
+
     _ID_PREFIX, _OBJECT, _CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def _opening(self) -> Json:
@@ -127,6 +132,8 @@ class ChatReply(CompletionReplyBase):
 
 
 class CompletionReply(CompletionReplyBase):
+    """The reply of `/v1/completions`."""
+
     _ID_PREFIX, _OBJECT, _CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
     def _final_text(self, delta: CompletionDelta) -> Json:

@@ -1,4 +1,4 @@
-"""The body of a request. Each parameter is honoured, has no bearing on the answer, or is refused."""
+"""Parses a request's body. Each parameter is honoured, refused, or has no bearing on the output."""
 
 from typing import Annotated, Any
 
@@ -28,7 +28,7 @@ MAX_CHOICES = 128
 _DEFAULT_COMPLETION_TOKENS = 16
 
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    # Each with the values that ask for nothing, which clients often send by default.
+    # Each has the neutral values that are accepted, since clients often send them by default.
     "functions": ([],),
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
@@ -74,6 +74,8 @@ def _is_prompt(value: object) -> bool:
 
 
 class _StreamOptions(StrictModel):
+    """The `stream_options` of a request."""
+
     include_usage: bool = False
     # These only add to each chunk: padding, and vLLM's running counts.
     include_obfuscation: bool = False
@@ -81,6 +83,8 @@ class _StreamOptions(StrictModel):
 
 
 class _CompletionBodyBase(GenerationBody):
+    """The fields that chat completions and text completions share."""
+
     stream_options: _StreamOptions = _StreamOptions()
     n: Integer = Field(1, ge=1, le=MAX_CHOICES)
     max_tokens: Integer | None = Field(None, ge=1)
@@ -105,6 +109,8 @@ class _CompletionBodyBase(GenerationBody):
 
 
 class ChatBody(_CompletionBodyBase, TemplatedBody):
+    """The body of `/v1/chat/completions`."""
+
     messages: list[CompletionMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     logprobs: bool = False
     top_logprobs: Integer = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
@@ -137,6 +143,8 @@ class ChatBody(_CompletionBodyBase, TemplatedBody):
 
 
 class CompletionBody(_CompletionBodyBase):
+    """The body of `/v1/completions`."""
+
     prompt: Annotated[list[Prompt], PlainValidator(_prompts)]
     logprobs: Integer | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     max_tokens: Integer | None = Field(_DEFAULT_COMPLETION_TOKENS, ge=0)
@@ -152,7 +160,7 @@ class CompletionBody(_CompletionBodyBase):
 
 
 def parse_request(kind: type[ChatBody | CompletionBody], fields: dict[str, Any]) -> ChatBody | CompletionBody:
-    # The best n of n are all of them.
+    # With best_of equal to n, every choice is returned, so it changes nothing.
     neutral = _UNSUPPORTED | {"best_of": (1, fields.get("n"))}
     if kind is ChatBody:
         return parse_body(ChatBody, fields, OPENAI_IGNORED_FIELDS, neutral | {"echo": (False,)})

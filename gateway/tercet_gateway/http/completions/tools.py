@@ -1,4 +1,4 @@
-"""The tools, the choice and the format of a chat completion."""
+"""Reads a chat completion's `tools`, `tool_choice` and `response_format`."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -20,6 +20,8 @@ from tercet_gateway.types.errors import RequestError, invalid
 
 
 class _ChatFunction(WarningModel):
+    """The `function` of a chat tool."""
+
     name: str
     description: str = ""
     parameters: ArgumentsSchema = None
@@ -27,12 +29,14 @@ class _ChatFunction(WarningModel):
 
 
 class _ChatToolHeader(LenientModel):
-    """As much of a tool as says that it is a function."""
+    """Only a tool's `type`. A wrong one fails the request, while other faults only skip the tool."""
 
     type: Literal["function"] = "function"
 
 
 class _ChatTool(WarningModel):
+    """An entry of `tools`, or a `tool_choice` that names one."""
+
     type: Literal["function"] = "function"
     function: _ChatFunction
     allowed_callers: list[str] = Field(default=["direct"], fail_fast=True)
@@ -40,16 +44,22 @@ class _ChatTool(WarningModel):
 
 
 class _ChatAllowedTools(StrictModel):
+    """The tools that a `tool_choice` allows, and whether one must be called."""
+
     mode: Literal["auto", "required"]
     tools: list[_ChatTool] = Field(max_length=MAX_TOOLS, fail_fast=True)
 
 
 class _ChatAllowedChoice(StrictModel):
+    """A `tool_choice` of the type `allowed_tools`."""
+
     type: str
     allowed_tools: _ChatAllowedTools
 
 
 class _ChatJsonSchema(StrictModel):
+    """The `json_schema` of a `response_format`."""
+
     body: dict[str, Any] = Field(default_factory=ANY_OBJECT.copy, alias="schema")
     name: str = ""
     description: str = ""
@@ -57,6 +67,8 @@ class _ChatJsonSchema(StrictModel):
 
 
 class ResponseFormat(StrictModel):
+    """The `response_format` of a chat completion."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _ChatJsonSchema | None = None
 

@@ -1,7 +1,7 @@
-"""`/mcp`: each request is passed to a tool worker's MCP server.
+"""The handlers of `/mcp`, which forward each request to a tool worker's MCP server.
 
-Nobody stores a session, so any gateway can serve any request. Clients of the revisions with a handshake still
-get a random session id. They cancel a call by its request id, which other clients use too.
+No session is stored, so any gateway can serve any request. A client that sends `initialize` still gets a
+random session id. It cancels calls by request id, and the session id keeps those apart from other clients'.
 """
 
 import asyncio
@@ -33,12 +33,12 @@ from tercet_proto.transport import (
 MCP_PATH = "/mcp"
 _SESSION_HEADER = "Mcp-Session-Id"
 _FORWARDED_HEADERS = ("accept", "content-type", "mcp-protocol-version", "mcp-method", "mcp-name")
-"""No other header reaches a worker, and so no key does."""
+"""No other header of the client's reaches a worker, so its API key does not."""
 _WORKER_SESSION = web.AppKey("mcp_worker_session", aiohttp.ClientSession)
 
 
 async def worker_session(app: web.Application) -> AsyncIterator[None]:
-    """A connection for each request: if a reused one broke, nobody could say whether the call had run."""
+    """Opens one connection for each request. If a reused one broke, the call might or might not have run."""
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
     timeout = aiohttp.ClientTimeout(connect=SILENCE_SECONDS)
     async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
@@ -70,7 +70,7 @@ async def relay(request: web.Request) -> web.StreamResponse:
 
 
 async def end_session(request: web.Request) -> web.Response:
-    """Stops the calls that a client leaves behind."""
+    """Cancels the calls that the session still has running."""
     _check_origin(request)
     if not (session := request.headers.get(_SESSION_HEADER)):
         raise invalid(f"DELETE ends a session, and needs the header {_SESSION_HEADER}")
@@ -86,7 +86,7 @@ def _check_origin(request: web.Request) -> None:
 
 
 async def _cancel(app: web.Application, name: str) -> None:
-    """Each worker is told, since the call may have gone through another gateway."""
+    """Tells every tool worker, since the call may have gone through another gateway."""
 
     async def notify(worker: ToolWorkerClient) -> None:
         with suppress(aiohttp.ClientError, TimeoutError):
@@ -124,7 +124,7 @@ async def _forward_with_retry(
 async def _forward(
     app: web.Application, worker: ToolWorkerClient, headers: list[tuple[str, str]], body: bytes
 ) -> web.Response:
-    """If the client leaves, the connection to the worker closes, which stops a call that has no name."""
+    """If the client leaves, the connection to the worker closes, which stops a call without a session."""
     if worker.last_update is None:
         raise aiohttp.ConnectionTimeoutError
     transport, host = worker.dialer.transport, worker.address.rpartition(":")[0]
@@ -138,6 +138,6 @@ async def _forward(
         # The worker is stopping, or has other secrets. Its 401 is not about the client's key.
         if reply.status == 401 or (reply.status >= 500 and reply.content_type != "application/json"):
             reply.raise_for_status()
-        # Whole, so that a worker that is lost halfway still gives the client an error.
+        # The body is read in full, so that the client gets an error if the worker is lost halfway.
         returned = {name: reply.headers[name] for name in ["content-type"] if name in reply.headers}
         return web.Response(status=reply.status, headers=returned, body=await reply.read())

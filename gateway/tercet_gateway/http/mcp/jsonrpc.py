@@ -1,4 +1,4 @@
-"""What the gateway reads of the JSON-RPC messages on `/mcp`, and the form of its own errors there."""
+"""Reads the JSON-RPC messages on `/mcp` as far as routing needs, and writes the gateway's own errors."""
 
 import hashlib
 import json
@@ -11,7 +11,7 @@ from tercet_gateway.types.errors import RequestError
 
 
 class McpMessage(NamedTuple):
-    """As much of a client's message as routing needs. The worker checks the rest."""
+    """The parts of a client's message that routing needs. The tool worker checks the rest."""
 
     initializes: bool = False
     tool: str | None = None
@@ -23,7 +23,7 @@ class McpMessage(NamedTuple):
 
 
 def session_prefix(tenant: str, session: str) -> str:
-    """The start of the names of a session's calls. No tenant can name another's."""
+    """The prefix of the names of a session's calls. It covers the tenant, so none can cancel another's."""
     return _digest([tenant, session])
 
 
@@ -46,7 +46,7 @@ def read_message(body: bytes, tenant: str, session: str | None) -> McpMessage:
 
 
 def jsonrpc_error(error: RequestError) -> Json:
-    """Its code is the HTTP status, which MCP clients do not pass on."""
+    """The error's code is the HTTP status, since MCP clients do not pass the status on."""
     details = {"code": error.status, "message": str(error), "data": {"code": error.code}}
     return {"jsonrpc": "2.0", "id": None, "error": details}
 

@@ -1,4 +1,4 @@
-"""A request's `system` and `messages` as the messages of a conversation."""
+"""Reads a request's `system` and `messages` as a conversation."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -15,9 +15,9 @@ from tercet_gateway.text.conversation import Attachment, ChatMessage, Part, Tool
 from tercet_gateway.types.errors import quoted, unsupported
 
 _BILLING = "x-anthropic-billing-header:"
-"""Claude Code's first block. It is not for the model, and would keep sessions from sharing cached pages."""
+"""Starts Claude Code's first block, which is dropped: it would keep sessions from sharing cached pages."""
 _READABLE = ("text", "content")
-"""The sources of a document that are not a PDF or a file."""
+"""The types of a document's source that hold text."""
 _ATTACHMENTS = ("image", "container_upload")
 
 AnthropicEffort = Literal["low", "medium", "high", "xhigh", "max"]
@@ -37,6 +37,8 @@ class TurnConfig(StrictModel):
 
 
 class AnthropicMessage(RequestMessage):
+    """An entry of `messages`."""
+
     role: Literal["user", "assistant", "system"]
     content: Blocks = Field(default_factory=list)
     clear_at: Literal["next_user_message", "never"] = "never"
@@ -44,17 +46,21 @@ class AnthropicMessage(RequestMessage):
 
 
 class _TextBlock(LenientModel):
+    """A `text` block."""
+
     text: str
 
 
 class _DocumentSource(LenientModel):
+    """The `source` of a `document` block."""
+
     type: str
     data: str = ""
     content: Blocks = Field(default_factory=list)
 
 
 class _CitationsConfig(LenientModel):
-    """Whether the answer is to cite a source."""
+    """Whether the output should cite a block."""
 
     enabled: bool = False
 
@@ -66,29 +72,39 @@ class _CitableBlock(LenientModel):
 
 
 class _DocumentBlock(LenientModel):
+    """A `document` block."""
+
     source: _DocumentSource
     title: str = ""
     context: str = ""
 
 
 class _SearchResultBlock(LenientModel):
+    """A `search_result` block."""
+
     source: str
     title: str
     content: list[_TextBlock] = Field(fail_fast=True)
 
 
 class _ThinkingBlock(LenientModel):
+    """A `thinking` or `redacted_thinking` block."""
+
     thinking: str = ""
     signature: str = ""
 
 
 class _ToolUseBlock(LenientModel):
+    """A `tool_use` block: an earlier call."""
+
     id: str
     name: str
     input: Json
 
 
 class _ToolResultBlock(LenientModel):
+    """A `tool_result` block."""
+
     tool_use_id: str
     content: Blocks = Field(default_factory=list)
     is_error: bool = False
@@ -96,20 +112,28 @@ class _ToolResultBlock(LenientModel):
 
 
 class _ToolReferenceBlock(LenientModel):
+    """A `tool_reference` block: a deferred tool that the client's search has found."""
+
     tool_name: str
 
 
 class _ChangedTool(LenientModel):
+    """The tool in a `tool_addition` or `tool_removal` block."""
+
     type: Literal["tool_reference", "tool_definition"] = "tool_reference"
     name: str = ""
     definition: Json | None = None
 
 
 class _ToolChangeBlock(LenientModel):
+    """A `tool_addition` or `tool_removal` block."""
+
     tool: _ChangedTool
 
 
 class AnthropicHistory:
+    """Turns content blocks into chat messages, and applies their tool changes to the tool set."""
+
     def __init__(self, tool_set: AnthropicToolSet, warnings: list[str]) -> None:
         self._tool_set = tool_set
         self._warnings = warnings
@@ -225,7 +249,7 @@ def _attachment(kind: str, param: str) -> Part:
 
 
 def with_recent_reasoning(messages: Sequence[ChatMessage], turns: int) -> list[ChatMessage]:
-    """Only the assistant's last so many turns keep their reasoning. A turn goes on through tool calls."""
+    """Drops the reasoning of all but the assistant's last `turns` turns. A turn spans its tool calls."""
     kept, ended = [], True
     for message in reversed(messages):
         if message.role == "assistant":
@@ -237,7 +261,7 @@ def with_recent_reasoning(messages: Sequence[ChatMessage], turns: int) -> list[C
 
 
 def _typed_blocks(blocks: Sequence[Json], within: str) -> Iterator[tuple[str, Json, str]]:
-    """Each block, between its type and its place in the request."""
+    """Yields each block's type, the block, and its path in the request."""
     for index, block in enumerate(blocks):
         param = f"{within}[{index}]"
         yield parse(TypedObject, block, param).type, block, param

@@ -1,4 +1,4 @@
-"""Builds a message from what the model's turn reports. A stream gets the same steps as events."""
+"""Writes a message as one object or as a stream of events."""
 
 import secrets
 from collections.abc import Callable, Sequence
@@ -16,6 +16,8 @@ from tercet_gateway.text.output.processor import ScoredToken
 
 @dataclass(slots=True)
 class _OutputBlock:
+    """A content block of the reply, with its text so far."""
+
     fields: Json
     parts: list[str] = field(default_factory=list)
     call: GeneratedCall | None = None
@@ -26,6 +28,8 @@ class _OutputBlock:
 
 
 class MessageReply:
+    """The reply of `/v1/messages`, built from what the model's turn reports."""
+
     def __init__(self, body: MessageBody) -> None:
         self.id = reply_id("msg_")
         self._head = {"id": self.id, "type": "message", "role": "assistant", "model": body.model}
@@ -36,7 +40,7 @@ class MessageReply:
         self._send: Callable[[Json], None] = lambda _: None
 
     def begin(self, send: Callable[[Json], None]) -> None:
-        """For a stream. Its first event goes before a worker has read the prompt, so it counts no tokens."""
+        """Starts a stream. No worker has read the prompt yet, so the first event counts no tokens."""
         self._send = send
         empty: Json = self._head | {"content": [], "stop_reason": None, "stop_sequence": None}
         send({"type": "message_start", "message": empty | {"usage": _usage(TokenUsage(0, 0, 0))}})
@@ -108,7 +112,7 @@ def _with_raw(fields: Json, name: str, value: str) -> str:
 
 
 def _usage(usage: TokenUsage) -> Json:
-    """Here the three kinds of input add up to the prompt. Writing to the cache is not counted apart."""
+    """In this API the three input counts add up to the prompt. Cache writes count as plain input."""
     return {
         "input_tokens": usage.prompt_tokens - usage.cached_tokens,
         "cache_read_input_tokens": usage.cached_tokens,

@@ -1,4 +1,4 @@
-"""The body of a request. Each parameter is honoured, has no bearing on the answer, or is refused."""
+"""Parses a request's body. Each parameter is honoured, refused, or has no bearing on the output."""
 
 from typing import Annotated, Any, Literal
 
@@ -37,16 +37,22 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
 
 
 class _AnthropicFormat(StrictModel):
+    """A JSON schema that the output must fit."""
+
     type: Literal["json_schema"]
     body: dict[str, Any] = Field(alias="schema")
 
 
 class _OutputConfig(TurnConfig):
+    """The `output_config` of a request."""
+
     format: _AnthropicFormat | None = None
     task_budget: object = None
 
 
 class _ThinkingConfig(StrictModel):
+    """The `thinking` of a request."""
+
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     display: Literal["summarized", "omitted", "updates", "titles"] = "summarized"
     budget_tokens: Integer | None = None
@@ -60,15 +66,21 @@ class _KeptTurns(LenientModel):
 
 
 class _ContextEdit(LenientModel):
+    """An entry of `context_management.edits`."""
+
     type: str
     keep: Annotated[_KeptTurns, BeforeValidator(lambda it: {} if it == "all" else it)] = _KeptTurns(value=1)
 
 
 class _ContextManagement(StrictModel):
+    """The `context_management` of a request."""
+
     edits: list[_ContextEdit] = Field(default_factory=list, max_length=16, fail_fast=True)
 
 
 class CountTokensBody(TemplatedBody):
+    """The body of `/v1/messages/count_tokens`."""
+
     messages: list[AnthropicMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     system: Blocks = Field(default_factory=list)
     tools: list[dict[str, Any]] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
@@ -114,7 +126,7 @@ class CountTokensBody(TemplatedBody):
         return messages
 
     def _template_options(self) -> TemplateOptions:
-        """Here `thinking` turns reasoning on, and the effort only says how much."""
+        """In this API `thinking` turns reasoning on, and the effort only says how much."""
         configs = [self.output_config, *(it.output_config for it in self.messages)]
         effort = next((it.effort for it in reversed(configs) if it.effort), None)
         return self.template_options(effort, thinking=self.thinking.type != "disabled")
@@ -128,6 +140,8 @@ class CountTokensBody(TemplatedBody):
 
 
 class MessageBody(CountTokensBody):
+    """The body of `/v1/messages`."""
+
     max_tokens: Integer = Field(ge=0)
 
     def to_request(self, warnings: list[str]) -> InferenceRequest:

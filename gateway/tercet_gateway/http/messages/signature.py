@@ -1,4 +1,4 @@
-"""A thinking block's signature. It proves nothing, but carries reasoning that the client wants omitted."""
+"""A thinking block's signature. It proves nothing, and only carries reasoning that is not displayed."""
 
 import base64
 

@@ -1,4 +1,4 @@
-"""A request's tools. Its history can load those that are deferred, and add or remove others."""
+"""Reads a request's `tools` and `tool_choice`."""
 
 import json
 from collections.abc import Sequence
@@ -19,10 +19,14 @@ from tercet_gateway.types.errors import RequestError, invalid, quoted, unsupport
 
 
 class _AnthropicToolHeader(LenientModel):
+    """Only a tool's `type`. An unknown one fails the request, while other faults only skip the tool."""
+
     type: str = "custom"
 
 
 class _AnthropicTool(WarningModel):
+    """A tool that the client defines and runs."""
+
     type: str = "custom"
     name: str
     description: str = ""
@@ -41,12 +45,16 @@ class _AnthropicTool(WarningModel):
 
 
 class AnthropicToolChoice(StrictModel):
+    """The `tool_choice` of a request."""
+
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
     disable_parallel_tool_use: bool = False
 
 
 class AnthropicToolSet:
+    """A request's tools. Its history can load deferred tools, and add or remove others."""
+
     def __init__(self, given: Sequence[Json], warnings: list[str]) -> None:
         self._warnings = warnings
         self._deferred: set[str] = set()
@@ -70,7 +78,7 @@ class AnthropicToolSet:
             self._tools.pop(name, None)
 
     def load(self, name: str) -> bool:
-        """Offers a deferred tool that a search has found. False if it was removed, which no result undoes."""
+        """Offers a deferred tool that a search has found. Returns False if it was removed: it stays so."""
         self._deferred.discard(name)
         return name not in self._removed
 

@@ -1,4 +1,4 @@
-"""Which tools are active at the end of a request's input.
+"""Works out which tools are active at the end of a request's input.
 
 `tools` gives the first set. Input items then load deferred tools, and add, remove or replace tools.
 """
@@ -52,7 +52,7 @@ class _ToolUpdate(StrictModel):
 
 
 class _ToolsItem(LenientModel):
-    """An item that brings definitions."""
+    """An input item that has tool definitions."""
 
     tools: list[Json] = Field(max_length=MAX_TOOLS, fail_fast=True)
 
@@ -75,7 +75,7 @@ class ActiveTools:
         self._removal_params: dict[tuple[str | None, str], str] = {}
         self._deferred: set[ToolId] = set()
         self._hosted_searches: dict[str, str] = {}
-        """The hosted searches that the request asks for, by type, each with its place."""
+        """The hosted searches that the request asks for, by type, each with its path in the request."""
         self._changes = 0
         for index, fields in enumerate(tools):
             self._define(fields, f"tools[{index}]", may_redefine=False)
@@ -87,7 +87,7 @@ class ActiveTools:
             warnings.append("async has no effect: a response ends with the calls of the client's tools")
 
     def definitions(self) -> list[DefinedTool]:
-        """In the order of their first definition, which keeps the start of the prompt the same."""
+        """Returns the active tools in order of first definition, so that the prompt's prefix is stable."""
         direct = (it for it in self._defined.values() if "direct" in it.fields.allowed_callers)
         return [it for it in direct if self._is_active(it.id)]
 
@@ -135,7 +135,7 @@ class ActiveTools:
     def _define(
         self, fields: Json, param: str, *, may_redefine: bool = True, from_search: bool = False
     ) -> None:
-        """The newer of two definitions holds. Without `again`, a tool is not expected to have two."""
+        """A later definition replaces an earlier one. Without `may_redefine`, that is reported."""
         kind = fields.get("type")
         if is_web_search(kind) or (kind == "tool_search" and fields.get("execution") != "client"):
             self._hosted_searches[str(kind)] = param
@@ -190,7 +190,7 @@ class ActiveTools:
             raise invalid(f"tools are defined, added or removed over {MAX_TOOL_CHANGES:,} times", param)
 
     def _drop_hosted_searches(self) -> None:
-        """Codex offers `web_search` beside its own tools unasked, so there it counts as a hint."""
+        """Codex adds `web_search` to its own tools by default, so beside other tools it is only a warning."""
         if "tool_search" in self._hosted_searches:
             self._active |= dict.fromkeys(self._deferred, True)
         elif self._deferred and not self._active.get(SEARCH):

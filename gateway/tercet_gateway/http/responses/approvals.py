@@ -1,6 +1,6 @@
-"""What a history's approval items decide.
+"""Decides from a history's approval items which MCP calls run now.
 
-Nothing is stored, so the history alone says whether an approved call is still to run.
+Nothing is stored, so the history alone says whether an approved call has already run.
 """
 
 from collections import defaultdict
@@ -70,11 +70,11 @@ class ApprovalLog:
             self._ran.add(request_id)
 
     def add_reply(self, index: int) -> None:
-        """This item comes before a turn's calls. So the answers before it were sent in an earlier request."""
+        """Notes an item that precedes a turn's calls. Answers before it came in an earlier request."""
         self._last_reply = index
 
     def outcomes(self) -> list[ApprovalOutcome]:
-        """In the order of the requests. Raises RequestError for an answer to nothing."""
+        """Returns them in the order of the requests. Raises RequestError for an answer with no request."""
         for request_id, (index, _) in self._responses.items():
             if not (request_id in self._requests or request_id in self._ran or index < self._last_reply):
                 message = f"input has no mcp_approval_request with the id {quoted(request_id)}"

@@ -1,4 +1,4 @@
-"""A custom tool as a function of one string, which is held to the tool's grammar."""
+"""Offers a custom tool to the model as a function of one string, which must match the tool's grammar."""
 
 from typing import Any, Literal
 

@@ -1,4 +1,4 @@
-"""A request's input items as the messages of a conversation."""
+"""Reads a request's input items as a conversation."""
 
 import json
 from collections.abc import Callable, Container, Sequence
@@ -21,34 +21,42 @@ _TEXT_FIELDS = {
 
 
 class _ItemHeader(LenientModel):
+    """Only the `type` of an input item, which a message may leave out."""
+
     type: str | None = None
 
 
 class _MessageInput(RequestMessage):
+    """A `message` item."""
+
     role: Literal["system", "developer", "user", "assistant"]
     content: object
     phase: object = None
 
 
 class _AgentMessageInput(LenientModel):
-    """What one of Codex's agents tells another."""
+    """An `agent_message` item, which one of Codex's agents sends to another."""
 
     content: object
 
 
 class _TimeReminderInput(LenientModel):
-    """Tells the model what time it is."""
+    """A `current_time_reminder` item."""
 
     current_time: str
 
 
 class _ReasoningInput(LenientModel):
+    """A `reasoning` item."""
+
     content: object = ""
     summary: object = ""
     encrypted_content: str = ""
 
 
 class _ClientCallInput(LenientModel):
+    """A `function_call` or `custom_tool_call` item."""
+
     call_id: str
     name: str
     namespace: str | None = None
@@ -57,7 +65,7 @@ class _ClientCallInput(LenientModel):
 
 
 class _ClientResultInput(LenientModel):
-    """Without `call_id`, it is news from a tool that was not called."""
+    """The output of a client's tool. It has no `call_id` if the tool sent it without being called."""
 
     call_id: str | None = None
     name: str = "tool"
@@ -66,17 +74,23 @@ class _ClientResultInput(LenientModel):
 
 
 class _SearchCallInput(LenientModel):
+    """A `tool_search_call` item."""
+
     call_id: str
     arguments: object = Field(default_factory=dict)
 
 
 class _FoundTool(LenientModel):
+    """A tool, a namespace or a server that the client's search has found."""
+
     name: str = ""
     server_label: str = ""
     tools: list["_FoundTool"] = Field(default_factory=list, fail_fast=True)
 
 
 class _SearchResultInput(LenientModel):
+    """A `tool_search_output` item."""
+
     call_id: str
     tools: list[_FoundTool] = Field(fail_fast=True)
 
@@ -86,6 +100,8 @@ class _SearchResultInput(LenientModel):
 
 
 class _CodeCallInput(LenientModel):
+    """A `code_interpreter_call` item, which has both the call and its result."""
+
     id: str
     code: str = ""
     outputs: object = None
@@ -93,6 +109,8 @@ class _CodeCallInput(LenientModel):
 
 
 class _McpCallInput(LenientModel):
+    """An `mcp_call` item, which has both the call and its result."""
+
     id: str
     server_label: str
     name: str
@@ -124,6 +142,8 @@ def call_and_result(call_id: str, name: str, arguments: str, *result: Part) -> l
 
 
 class ResponseHistory:
+    """Turns input items into chat messages, and finds the approved calls that have not run."""
+
     def __init__(self, name_of: Callable[[ToolId], str], warnings: list[str]) -> None:
         self._name_of = name_of
         self._warnings = warnings
@@ -195,7 +215,7 @@ class ResponseHistory:
                 return []
 
     def _read_other_item(self, kind: str, item: Json, index: int) -> None:
-        """For an item that is no message."""
+        """Reads an item that becomes no message."""
         param = f"input[{index}]"
         match kind:
             case "mcp_approval_request":
@@ -205,7 +225,7 @@ class ResponseHistory:
             case "mcp_list_tools":
                 self._approvals.add_reply(index)
             case "additional_tools" | "configuration_update" | "tool_search_output":
-                pass  # They change the tools or the settings, and are read for that elsewhere.
+                pass  # `ActiveTools` and `ResponseBody.updated` read these.
             case "web_search_call" | "tool_search_call":
                 warn_once(
                     self._warnings, f"input items of type {quoted(kind)} hold no result, and are left out"

@@ -1,6 +1,6 @@
-"""A response's output items, and the events that tell of each as it grows.
+"""A response's output items, and the events that each emits as it grows.
 
-An item is changed in place, so whoever takes an event must serialise it at once.
+An item is changed in place, so the receiver of an event must serialise it at once.
 """
 
 import itertools
@@ -32,6 +32,8 @@ class ResponseOutput:
 
 
 class OutputItem:
+    """An entry of a response's `output`. Creating one appends it and emits `output_item.added`."""
+
     def __init__(self, output: ResponseOutput, prefix: str, /, **fields: Any) -> None:
         self.fields: Json = {"id": f"{prefix}_{secrets.token_hex(12)}", **fields}
         self.open = True
@@ -52,7 +54,7 @@ class OutputItem:
 
 
 class TextItem(OutputItem):
-    """A message, or reasoning."""
+    """A `message` or `reasoning` item."""
 
     def __init__(self, output: ResponseOutput, *, reasoning: bool) -> None:
         self.reasoning = reasoning
@@ -85,6 +87,8 @@ class TextItem(OutputItem):
 
 
 class McpToolListItem(OutputItem):
+    """An `mcp_list_tools` item."""
+
     def __init__(self, output: ResponseOutput, label: str, listing: ToolListResult) -> None:
         super().__init__(output, "mcpl", type="mcp_list_tools", server_label=label, tools=[])
         self._emit_part("mcp_list_tools.in_progress")
@@ -94,6 +98,8 @@ class McpToolListItem(OutputItem):
 
 
 class CallItem(OutputItem):
+    """An item for one tool call. Only a call that the pool runs gets `on_running` and `on_result`."""
+
     def on_delta(self, call: GeneratedCall, text: str) -> None:
         raise NotImplementedError
 
@@ -110,13 +116,15 @@ class CallItem(OutputItem):
             self._emit_part(f"{kind}.done", arguments=call.arguments)
 
     def _send_string(self, kind: str, field: str, call: GeneratedCall) -> None:
-        """The one argument, as the text that it holds."""
+        """Sends the call's only argument as plain text."""
         self.fields[field] = text = json.loads(call.arguments)[field]
         self._emit_part(f"{kind}.delta", delta=text)
         self._emit_part(f"{kind}.done", **{field: text})
 
 
 class FunctionCallItem(CallItem):
+    """A `function_call` item."""
+
     def __init__(self, output: ResponseOutput, call: GeneratedCall, tool_id: ToolId) -> None:
         fields = _call_fields(call, tool_id)
         super().__init__(output, "fc", type="function_call", **fields, arguments="", status="in_progress")
@@ -128,6 +136,8 @@ class FunctionCallItem(CallItem):
 
 
 class CustomCallItem(CallItem):
+    """A `custom_tool_call` item."""
+
     def __init__(self, output: ResponseOutput, call: GeneratedCall, tool_id: ToolId) -> None:
         fields = _call_fields(call, tool_id)
         super().__init__(output, "ctc", type="custom_tool_call", **fields, input="", status="in_progress")
@@ -139,6 +149,8 @@ class CustomCallItem(CallItem):
 
 
 class SearchCallItem(CallItem):
+    """A `tool_search_call` item."""
+
     def __init__(self, output: ResponseOutput, call: GeneratedCall) -> None:
         fields = {"call_id": call.id, "execution": "client", "arguments": {}}
         super().__init__(output, "tsc", type="tool_search_call", **fields, status="in_progress")
@@ -150,6 +162,8 @@ class SearchCallItem(CallItem):
 
 
 class CodeCallItem(CallItem):
+    """A `code_interpreter_call` item."""
+
     def __init__(self, output: ResponseOutput, *, with_outputs: bool) -> None:
         self._with_outputs = with_outputs
         fields = {"container_id": f"cntr_{secrets.token_hex(12)}", "code": "", "outputs": None}
@@ -173,6 +187,8 @@ class CodeCallItem(CallItem):
 
 
 class McpCallItem(CallItem):
+    """An `mcp_call` item."""
+
     def __init__(self, output: ResponseOutput, tool_id: ToolId, approval_id: str | None = None) -> None:
         fields = {
             "approval_request_id": approval_id,
@@ -202,7 +218,7 @@ class McpCallItem(CallItem):
 
 
 class McpApprovalItem(OutputItem):
-    """A call that waits for the client's approval. No event tells of its parts, so it comes whole."""
+    """An `mcp_approval_request` item. The API has no events for its parts, so it is sent complete."""
 
     def __init__(self, output: ResponseOutput, call: GeneratedCall, tool_id: ToolId) -> None:
         fields = {"server_label": tool_id.group, "name": tool_id.name, "arguments": call.arguments}

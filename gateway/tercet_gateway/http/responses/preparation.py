@@ -1,4 +1,4 @@
-"""Turns a request's body into the question for the model, and the approved calls that run before it."""
+"""Turns a request's body into an `InferenceRequest`, its tools, and the approved calls that run first."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -26,7 +26,7 @@ class ApprovedCall(NamedTuple):
 
 
 class PreparedRequest(NamedTuple):
-    """What a response starts from."""
+    """Everything that the agent loop needs to start a response."""
 
     inference: InferenceRequest
     """Its messages end with the approved calls. Those that are to run have an empty result."""
@@ -45,7 +45,7 @@ async def prepare(
     check_access: Callable[[], None] = lambda: None,
     retried: bool = False,
 ) -> PreparedRequest:
-    """`check_access` is called before the pool's tools are touched. Raises RequestError.
+    """Calls `check_access` before it asks the pool for any tool. Raises RequestError.
 
     A request that the SDK has `retried` is refused if it would run an approved call.
     """
@@ -75,7 +75,7 @@ async def prepare(
 
 
 def _retried_approval(request: ApprovalRequest) -> RequestError:
-    """An earlier attempt may have run the call, or been refused. An error leaves the approval unspent."""
+    """An earlier attempt may or may not have run the call. After this error the approval is still valid."""
     message = (
         f"the SDK repeated this request, and an earlier attempt may have run the approved call "
         f"{quoted(request.id)}; send the request again to run the call, or deny it"

@@ -1,4 +1,4 @@
-"""Builds a response from what the loop reports. A stream gets the same steps as events."""
+"""Writes a response as one object or as a stream of events."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -23,6 +23,8 @@ _ECHOED = (
 
 
 class ResponseReply:
+    """The reply of `/v1/responses`, built from what the agent loop and the tool executor report."""
+
     def __init__(
         self, body: ResponseBody, prepared: PreparedRequest, sampling: SamplingParams, warnings: list[str]
     ) -> None:

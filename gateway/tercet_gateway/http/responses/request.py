@@ -1,4 +1,4 @@
-"""The body of a request. Each parameter is honoured, has no bearing on the answer, or is refused."""
+"""Parses a request's body. Each parameter is honoured, refused, or has no bearing on the output."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -44,7 +44,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
 _Includable = Literal[
     "code_interpreter_call.outputs",
     "message.output_text.logprobs",
-    # Reasoning comes as plain text, which can be sent back as well. The rest are of items that never come.
+    # These have no effect. Reasoning is returned as plain text, and the other items are never produced.
     "reasoning.encrypted_content",
     "computer_call_output.output.image_url",
     "file_search_call.results",
@@ -59,6 +59,8 @@ _Metadata = dict[
 
 
 class _TextFormat(StrictModel):
+    """The `text.format` of a request."""
+
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str | None = None
     description: str = ""
@@ -74,11 +76,15 @@ class _TextFormat(StrictModel):
 
 
 class _TextConfig(StrictModel):
+    """The `text` of a request."""
+
     format: _TextFormat = _TextFormat()
     verbosity: Literal["low", "medium", "high"] = "medium"
 
 
 class _ReasoningConfig(StrictModel):
+    """The `reasoning` of a request."""
+
     effort: Effort | None = None
     context: Literal["auto", "current_turn", "all_turns"] = "auto"
     mode: Literal["standard"] = "standard"
@@ -97,12 +103,14 @@ class _ConfigurationUpdate(StrictModel):
 
 
 class _ResponseCacheOptions(PromptCacheOptions):
-    """Here they may also ask for diagnostics of the cache, which change no answer."""
+    """`prompt_cache_options`, which in this API may also ask for diagnostics. That is ignored."""
 
     comparison_response_id: object = None
 
 
 class ResponseBody(TemplatedBody):
+    """The body of `/v1/responses`."""
+
     input: list[Any] = Field(min_length=1, max_length=MAX_MESSAGES)
     instructions: str | None = None
     tools: list[dict[str, Any]] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
@@ -120,7 +128,7 @@ class ResponseBody(TemplatedBody):
     _format_param: str = "text.format"
 
     def updated(self) -> Self:
-        """With the settings that hold after the input's `configuration_update` items."""
+        """Returns a copy with the settings that hold after the input's `configuration_update` items."""
         text, reasoning, format_param = self.text, self.reasoning, self._format_param
         for index, item in enumerate(self.input):
             if isinstance(item, dict) and item.get("type") == "configuration_update":

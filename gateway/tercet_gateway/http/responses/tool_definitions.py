@@ -1,4 +1,4 @@
-"""The tools that a request can define. Each field is honoured or refused, and so is each type of tool."""
+"""Reads a request's tool definitions. Each type of tool, and each field, is honoured or refused."""
 
 import json
 from typing import Annotated, Literal, NamedTuple
@@ -148,7 +148,7 @@ class McpServerTool(_ToolBase):
 
 
 class _CodeContainer(StrictModel):
-    """Where a request wants its code to run."""
+    """The `container` of a `code_interpreter` tool."""
 
     type: Literal["auto"] = "auto"
     file_ids: list[str] = Field(default_factory=list, fail_fast=True)
@@ -157,7 +157,7 @@ class _CodeContainer(StrictModel):
 
 
 class CodeTool(_ToolBase):
-    """The pool's Python."""
+    """A `code_interpreter` tool, which runs the pool's Python."""
 
     container: object = Field(default_factory=dict)
 
@@ -173,7 +173,7 @@ class DefinedTool(NamedTuple):
 
 
 def read_tool(fields: Json, param: str) -> list[DefinedTool]:
-    """A namespace gives each of its tools. Raises RequestError."""
+    """Returns one tool, or all the tools of a namespace. Raises RequestError."""
     match kind := parse(TypedObject, fields, param).type:
         case "function" | "custom":
             return [_client_tool(fields, param, None)]
@@ -208,7 +208,7 @@ def _client_tool(fields: Json, param: str, space: _ToolNamespace | None) -> Defi
 
 
 def _mcp_server(fields: Json, param: str) -> McpServerTool:
-    """No client decides where a tool worker connects, or with whose credentials."""
+    """A client may not choose where a tool worker connects, or with which credentials."""
     for name in ("authorization", "headers", "connector_id", "tunnel_id"):
         if fields.get(name):
             message = f"{name} cannot be sent; the manifest has the servers and their credentials"

@@ -1,5 +1,4 @@
-"""A request's tools: those that go back to the client, and those that the pool runs. Each is a function to
-the model, under its own name unless that is taken."""
+"""Offers a request's tools to the model, each as a function under its own name unless that is taken."""
 
 import asyncio
 import re
@@ -40,6 +39,8 @@ class _ChosenTool(ToolReference, LenientModel):
 
 
 class _ResponseAllowedTools(StrictModel):
+    """A `tool_choice` of the type `allowed_tools`."""
+
     type: str
     mode: Literal["auto", "required"]
     tools: list[_ChosenTool] = Field(max_length=MAX_TOOLS, fail_fast=True)
@@ -56,8 +57,9 @@ class _OfferedTool(NamedTuple):
 
 
 class ToolSet:
+    """A response's tools: those that the client runs, and those that the pool runs. Call `open` first."""
+
     def __init__(self, active: ActiveTools, pool: ToolPool) -> None:
-        """`open` must follow."""
         self.tools: Sequence[ToolDefinition] = ()
         self.ids: dict[str, ToolId] = {}
         self.targets: dict[str, HostedTool] = {}
@@ -71,7 +73,7 @@ class ToolSet:
         """What a `tool_choice` of the type `allowed_tools` lists."""
 
     async def open(self, tenant: str, warnings: list[str]) -> None:
-        """Raises RequestError."""
+        """Lists the hosted tools and names all tools. Raises RequestError."""
         defined = self._active.definitions()
         _check_size(defined)
         offers, errors = _client_offers(defined)
@@ -87,11 +89,11 @@ class ToolSet:
         self.tools = usable_tools(list(self._named(offers)), warnings, errors)
 
     def name_of(self, tool_id: ToolId) -> str:
-        """Also for a tool of an earlier request."""
+        """Returns the name that the model knows, also for a tool that only an earlier request had."""
         return self._names.get(tool_id, tool_id.name)
 
     def why_not_runnable(self, tool_id: ToolId) -> str | None:
-        """For an approved call. It was written earlier, so of `tool_choice` only a list can forbid it."""
+        """Checks an approved call. The model wrote it earlier, so of `tool_choice` only a list applies."""
         if tool_id not in self._names:
             errors = (listing.error for label, listing in self.listings if label == tool_id.group)
             return next(errors, None) or "its tool is not among those that the request allows"
@@ -133,7 +135,7 @@ class ToolSet:
             )
 
     def _named(self, offers: Sequence[_OfferedTool]) -> Iterator[ToolDefinition]:
-        """Templates know no groups, so the first tool of each carries the group's description."""
+        """Gives each tool a unique name. Templates have no groups, so a group's first tool describes it."""
         uses, introduced = Counter(it.id.name for it in offers), set[tuple[str | None, str]]()
         for tool_id, tool, about, target, needs_approval in offers:
             prefix = tool_id.group or (tool_id.kind if target else None)
@@ -141,7 +143,7 @@ class ToolSet:
             if prefix:
                 name = _ODD_CHARACTERS.sub("_", name)[-128:]
             if target and (not name or name in self.ids or (name != tool_id.name and name in uses)):
-                name = f"{name[-120:]}_{len(self.ids)}"  # Names may differ only in odd letters.
+                name = f"{name[-120:]}_{len(self.ids)}"  # The replacement can make names equal.
             self.ids[name], self._names[tool_id] = tool_id, name
             if target:
                 self.targets[name] = target
@@ -182,7 +184,7 @@ def _client_offers(defined: Sequence[DefinedTool]) -> tuple[list[_OfferedTool], 
 
 
 def _python_offer(tool: DefinedTool, listing: ToolListResult) -> _OfferedTool:
-    """Without its tool, a model would make up what the code computes."""
+    """Fails if Python is unavailable, since the model would then make up what its code computes."""
     for info in listing.tools:
         if info.name == PYTHON:
             return _OfferedTool(tool.id, _as_tool(info), "", HostedTool(BUILT_IN, PYTHON))
