@@ -6,8 +6,9 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from tercet_gateway.agent.turn import GeneratedCall
+from tercet_gateway.clients.tools.pool import ToolPoolClient
 from tercet_gateway.text.conversation import ChatMessage
-from tercet_gateway.types.tools import ToolPool, ToolResult
+from tercet_gateway.types.tools import ToolResult
 
 _REMEMBERED_TOOLS = 4096
 
@@ -49,7 +50,7 @@ class ToolExecutor:
 
     def __init__(
         self,
-        tools: ToolPool,
+        tools: ToolPoolClient,
         targets: Mapping[str, HostedTool],
         observer: ExecutionObserver,
         durations: ToolDurations,

@@ -106,9 +106,7 @@ class RequestOutput:
         """Cancels whatever still runs, and records the metrics. Call it once, after `start`."""
         self._cancel()
         self._record_metrics()
-        self.choices = (
-            self._leaders
-        ) = []  # Breaks a cycle that would keep the prompts until garbage collection.
+        self.choices = self._leaders = []  # Breaks a reference cycle, so that the prompts are freed now.
 
     def fail(self, error: RequestError) -> None:
         if not self.ended:
@@ -118,7 +116,7 @@ class RequestOutput:
             self._has_deltas.set()
 
     def restart(self, choice: "CompletionOutput", prepared: PreprocessedRequest) -> None:
-        """Start a queued choice again from an empty output. The client must have seen none of it."""
+        """Starts a queued choice again from an empty output. The client must have seen none of it."""
         prompt, number = divmod(choice.index, len(self.choices) // len(prepared.engine_requests))
         self._deltas.pop(choice.index, None)
         self._unstarted += bool(choice.first_at)
@@ -143,14 +141,10 @@ class RequestOutput:
         return list(deltas.values())
 
     def usage(self) -> TokenUsage:
-        prefilled = [
-            leader.generation for leader in self._leaders if leader.generation.report or leader.first_at
-        ]
+        prefilled = [it.generation for it in self._leaders if it.generation.report or it.first_at]
         return TokenUsage(
             prompt_tokens=sum(len(generation.request.prompt) for generation in prefilled),
-            cached_tokens=sum(
-                generation.report.cached_tokens for generation in prefilled if generation.report
-            ),
+            cached_tokens=sum(it.report.cached_tokens for it in prefilled if it.report),
             output_tokens=sum(choice.output.tokens for choice in self.choices),
             reasoning_tokens=sum(choice.output.reasoning_tokens for choice in self.choices),
         )

@@ -1,7 +1,7 @@
-"""The tool pool's interface to the agent loop, and the results of its calls."""
+"""The tools that the pool runs itself, and the results of their calls."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple
 
 BUILT_IN = ""
 """The server name of the built-in tools."""
@@ -42,24 +42,3 @@ class ToolResult(NamedTuple):
     failed: bool = False
     error: ToolServerError | None = None
     """None for any other failure: the tool's own, a timeout, or a server that is down."""
-
-
-class ToolPool(Protocol):
-    """Lists and runs the pool's own tools."""
-
-    @property
-    def servers(self) -> Mapping[str, str | None]:
-        """The manifest's servers, each with its URL if it has one. `BUILT_IN` is among them if it is on."""
-
-    @property
-    def max_calls(self) -> int:
-        """The limit for one response."""
-
-    @property
-    def loop_seconds(self) -> float: ...
-
-    async def listing(self, server: str, tenant: str) -> ToolListResult:
-        """What the server offers to this tenant. Waits a bounded time for a tool worker, and never raises."""
-
-    async def call(self, server: str, name: str, arguments: str, tenant: str) -> ToolResult:
-        """Never raises, and repeats no MCP call that may have run. Cancelling it stops the tool."""

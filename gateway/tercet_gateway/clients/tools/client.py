@@ -92,7 +92,7 @@ class ToolWorkerClient(ManagedClient):
         return any(server in (None, name) for name in self._full)
 
     def admits(self, server: str, tenant: str) -> bool:
-        """Whether that server has a place here for this tenant, or room for one."""
+        """Whether that server already serves this tenant here, or has room for another tenant."""
         if server in self._full_stateless:
             return tenant in self._full_stateless[server]
         return not self.is_full(server) or self.has_state(server, tenant)

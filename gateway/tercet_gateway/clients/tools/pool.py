@@ -38,7 +38,7 @@ class ToolUnavailableError(Exception):
 
 
 class ToolPoolClient(ClientSet[str, ToolWorkerClient]):
-    """The clients of all tool workers, by address. It implements `ToolPool`."""
+    """Lists and calls the pool's own tools, through a client for each tool worker's address."""
 
     def __init__(self, metrics: GatewayMetrics, transports: WorkerTransports) -> None:
         super().__init__()
@@ -49,6 +49,7 @@ class ToolPoolClient(ClientSet[str, ToolWorkerClient]):
 
     @property
     def servers(self) -> Mapping[str, str | None]:
+        """The manifest's servers, each with its URL if it has one, and `BUILT_IN` if that is on."""
         return ({BUILT_IN: None} if self.settings.builtin else {}) | self.settings.servers
 
     @property
@@ -60,6 +61,7 @@ class ToolPoolClient(ClientSet[str, ToolWorkerClient]):
         return self.settings.loop_seconds
 
     async def listing(self, server: str, tenant: str) -> ToolListResult:
+        """What the server offers to this tenant. Waits a bounded time for a worker, and never raises."""
         for _ in range(ATTEMPTS):
             try:
                 client = await self.choose(server, tenant)
@@ -75,6 +77,7 @@ class ToolPoolClient(ClientSet[str, ToolWorkerClient]):
         return ToolListResult(error=f"{ATTEMPTS} tool workers failed to list its tools")
 
     async def call(self, server: str, name: str, arguments: str, tenant: str) -> ToolResult:
+        """Never raises, and repeats no MCP call that may have run. Cancelling it stops the tool."""
         if len(arguments.encode(errors="replace")) > MAX_ARGUMENT_BYTES:
             return _not_run(f"its arguments are over {MAX_ARGUMENT_BYTES >> 20} MiB")
         try:
@@ -132,9 +135,9 @@ class ToolPoolClient(ClientSet[str, ToolWorkerClient]):
         return await self.choose(server if self._serving(server) else None, tenant)
 
     def should_retry(self, client: ToolWorkerClient, server: str, tenant: str) -> bool:
-        """Whether other tenants took that worker's last places first, and another worker has room.
+        """Whether other tenants filled that worker's server first, and another worker has room.
 
-        The call has then not run: a tenant that calls gets a place, and keeps it while the worker lasts.
+        The call has then not run: a tenant whose call runs stays admitted for the worker's lifetime.
         """
         return not client.admits(server, tenant) and any(
             it.admits(server, tenant) for it in self._serving(server)
@@ -153,9 +156,9 @@ class ToolPoolClient(ClientSet[str, ToolWorkerClient]):
             most = max(len(client.servers_up) for client in clients)
             clients = [client for client in clients if len(client.servers_up) == most]
         if stateful := self._stateful_workers(server):
-            if homes := [client for client in self._serving(None) if client.has_state(server, tenant)]:
-                home = max(homes, key=partial(_affinity, tenant))
-                return home if home in stateful else None  # A new watch reports the servers one by one.
+            if holders := [client for client in self._serving(None) if client.has_state(server, tenant)]:
+                holder = max(holders, key=partial(_affinity, tenant))
+                return holder if holder in stateful else None  # A new watch reports the servers one by one.
             if any(client.may_return_with(server, tenant) for client in self._clients.values()):
                 return None
             if fit := [client for client in clients if client in stateful]:
@@ -175,11 +178,8 @@ class ToolPoolClient(ClientSet[str, ToolWorkerClient]):
         ]
 
     def _serving(self, server: str | None) -> list[ToolWorkerClient]:
-        return [
-            it
-            for it in self._clients.values()
-            if it.available and (server is None or server in it.servers_up)
-        ]
+        available = (client for client in self._clients.values() if client.available)
+        return [client for client in available if server is None or server in client.servers_up]
 
     def _down_reason(self, server: str) -> str | None:
         """Why the server is down on every worker that knows it. Others are about to be replaced."""
@@ -192,14 +192,8 @@ class ToolPoolClient(ClientSet[str, ToolWorkerClient]):
     def _has_room_elsewhere(self, server: str, tenant: str, current: ToolWorkerClient) -> bool:
         if self._stateful_workers(server):
             return False
-        others = (
-            client
-            for client in self._serving(server)
-            if client is not current and client.admits(server, tenant)
-        )
-        return any(
-            client.last_update and client.load(server) < client.last_update.capacity for client in others
-        )
+        others = (it for it in self._serving(server) if it is not current and it.admits(server, tenant))
+        return any(it.last_update and it.load(server) < it.last_update.capacity for it in others)
 
     def _on_change(self) -> None:
         self._next_change.set()

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tercet_gateway.agent.turn import GeneratedCall
+from tercet_gateway.clients.tools.pool import ToolPoolClient
 from tercet_gateway.http.responses.active_tools import ActiveTools
 from tercet_gateway.http.responses.approvals import ApprovalRequest
 from tercet_gateway.http.responses.codex_turns import earlier_messages
@@ -13,7 +14,7 @@ from tercet_gateway.http.responses.tool_definitions import ClientTool
 from tercet_gateway.http.responses.tool_set import ToolSet
 from tercet_gateway.serving.inference_request import InferenceRequest
 from tercet_gateway.types.errors import RequestError, quoted
-from tercet_gateway.types.tools import ToolPool, ToolResult
+from tercet_gateway.types.tools import ToolResult
 
 
 class ApprovedCall(NamedTuple):
@@ -38,7 +39,7 @@ class PreparedRequest(NamedTuple):
 
 async def prepare(
     body: ResponseBody,
-    pool: ToolPool,
+    pool: ToolPoolClient,
     tenant: str,
     warnings: list[str],
     *,

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 from pydantic import Field
 
 from tercet_gateway.agent.executor import HostedTool
+from tercet_gateway.clients.tools.pool import ToolPoolClient
 from tercet_gateway.http.common.body import LenientModel, StrictModel, parse
 from tercet_gateway.http.common.tools import (
     MAX_TOOLS,
@@ -29,7 +30,7 @@ from tercet_gateway.http.responses.tool_definitions import (
 )
 from tercet_gateway.text.tools import JsonSchema, ToolChoice, ToolDefinition
 from tercet_gateway.types.errors import RequestError, invalid, quoted, unsupported
-from tercet_gateway.types.tools import BUILT_IN, PYTHON, ToolInfo, ToolListResult, ToolPool
+from tercet_gateway.types.tools import BUILT_IN, PYTHON, ToolInfo, ToolListResult
 
 _ODD_CHARACTERS = re.compile(r"[^-A-Za-z0-9_.:/]")
 
@@ -59,7 +60,7 @@ class _OfferedTool(NamedTuple):
 class ToolSet:
     """A response's tools: those that the client runs, and those that the pool runs. Call `open` first."""
 
-    def __init__(self, active: ActiveTools, pool: ToolPool) -> None:
+    def __init__(self, active: ActiveTools, pool: ToolPoolClient) -> None:
         self.tools: Sequence[ToolDefinition] = ()
         self.ids: dict[str, ToolId] = {}
         self.targets: dict[str, HostedTool] = {}
