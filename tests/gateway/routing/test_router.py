@@ -60,7 +60,7 @@ def test_decode_works_alone_without_a_fit_partner(unfit):
     assert routed(request(100), [worker("prefill", **unfit), decode]).prompt_worker is decode
 
 
-def test_a_pair_with_room_beats_a_better_decoder_whose_partner_is_busy():
+def test_a_pair_with_room_beats_a_better_decode_worker_whose_partner_is_busy():
     old = [worker("prefill", inflight=InflightLoad(tokens=64)), worker("decode")]
     new = [
         worker("prefill", fingerprint=b"b"),
@@ -77,7 +77,7 @@ def test_tokens_never_go_to_a_model_with_another_tokenizer():
 
 
 @pytest.mark.parametrize(
-    "burden",
+    "load",
     [
         {"inflight": InflightLoad(sequences=1)},
         {"reported_sequences": 1},
@@ -87,8 +87,8 @@ def test_tokens_never_go_to_a_model_with_another_tokenizer():
         {"last_picked": 1},
     ],
 )
-def test_the_less_burdened_decoder_wins(burden):
-    workers = [worker("decode", **burden), worker("decode")]
+def test_the_less_loaded_decode_worker_wins(load):
+    workers = [worker("decode", **load), worker("decode")]
     assert routed(request(4), workers).decode is workers[1]
 
 
@@ -117,7 +117,7 @@ def test_the_worker_with_the_pages_is_preferred_and_the_one_that_failed_is_a_las
 
 
 @pytest.mark.parametrize(("least", "gap"), [(0, 2), (4, 2), (40, 10)])
-def test_a_warm_worker_wins_up_to_a_gap_in_load_and_then_lends_its_pages(least, gap):
+def test_a_warm_worker_wins_up_to_a_gap_in_load_and_then_serves_as_kv_source(least, gap):
     cold, warm = worker("decode", reported_sequences=least), worker("decode", holds=960)
     warm.reported_sequences = least + gap
     assert routed(request(1000), [cold, warm]) == Route(warm, tokens=32)

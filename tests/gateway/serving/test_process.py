@@ -110,7 +110,7 @@ def test_keys_reload_even_while_the_settings_are_broken(guarded, folder):
     (folder / "settings.json").write_text("{")
     (folder / "keys/new").unlink()
     wait_until(lambda: status(guarded, "new-1") == 401, "the key to be revoked")
-    wait_until(lambda: "keeping the previous settings" in guarded.log(), "the complaint")
+    wait_until(lambda: "keeping the previous settings" in guarded.log(), "the logged error")
     assert status(guarded, "acme-1") == 200
     assert "new-1" not in guarded.log() and "acme-1" not in guarded.log()
 
@@ -131,7 +131,7 @@ def test_a_template_reloads_and_a_broken_one_changes_nothing(guarded, folder):
     use("{{ messages[0].content }}")
     wait_until(lambda: prompt_tokens() == 12, "the new template")
     use("{% if %}")
-    wait_until(lambda: "mistake on line 1" in guarded.log(), "the complaint")
+    wait_until(lambda: "mistake on line 1" in guarded.log(), "the logged error")
     assert prompt_tokens() == 12 and guarded.is_ready()
 
 

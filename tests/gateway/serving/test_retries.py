@@ -74,7 +74,7 @@ async def test_a_request_that_waits_is_blamed_only_for_workers_that_died(restart
             assert (await reply).status_code == status
 
 
-async def test_a_last_try_is_not_spent_on_a_third_worker_of_the_same_node():
+async def test_a_last_retry_is_not_spent_on_a_third_worker_of_the_same_node():
     async with AsyncExitStack() as stack:
         workers = [await stack.enter_async_context(ScriptedWorker()) for _ in range(4)]
         front = await stack.enter_async_context(
@@ -93,7 +93,7 @@ async def test_a_last_try_is_not_spent_on_a_third_worker_of_the_same_node():
         assert (await reply).status_code == 200
 
 
-async def test_a_flex_request_on_its_last_try_holds_up_no_interactive_one():
+async def test_a_flex_request_on_its_last_retry_holds_up_no_interactive_one():
     async with ScriptedWorker() as decode, gateway_inside(StaticWorkers(decode=[decode.address])) as front:
         await front.ready()
         replies, lasts = [], []

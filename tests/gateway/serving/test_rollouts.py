@@ -80,7 +80,7 @@ async def test_a_queued_request_is_tokenised_again_for_the_model_that_comes(roll
     await rollout.queued(0)
 
 
-async def test_an_answer_that_the_client_has_not_seen_begins_again(rollout, other):
+async def test_an_answer_that_the_client_has_not_seen_restarts(rollout, other):
     old = await rollout.add()
     reply, start = await rollout.begun(old)
     rollout.want(source=other["source"])
@@ -92,7 +92,7 @@ async def test_an_answer_that_the_client_has_not_seen_begins_again(rollout, othe
     assert (body["usage"]["prompt_tokens"], body["usage"]["completion_tokens"]) == (2, 1)
 
 
-async def test_a_stream_waits_for_its_own_weights_even_under_the_same_origin(rollout):
+async def test_a_stream_waits_for_its_own_weights_even_under_the_same_revision(rollout):
     old = await rollout.add()
     reply, start = await rollout.begun(old, stream=True)
     changed = await rollout.add(fingerprint=b"b")
@@ -153,7 +153,7 @@ async def test_a_request_for_a_model_that_is_removed_is_not_kept_waiting(rollout
     assert (await reply).json()["error"]["code"] == "model_not_found"
 
 
-async def test_handovers_do_not_use_up_a_streams_tries(rollout):
+async def test_moves_from_draining_workers_do_not_use_up_a_streams_retries(rollout):
     worker = await rollout.add()
     reply, start = await rollout.begun(worker, stream=True)
     for _ in range(retry.MAX_MIGRATIONS + 1):
