@@ -43,19 +43,24 @@ class EngineFactors(NamedTuple):
 
     kernels: float = 1.0
     overheads: float = 1.0
+    fp8_kv: bool = False
+    """Whether the engine is usually run with KV in fp8 when the weights are in fp8."""
+    deployable: bool = False
+    """Whether Tercet can deploy it."""
 
 
 DEFAULT = Efficiency()
 ENGINES: Mapping[str, EngineFactors] = {
-    "sglang": EngineFactors(1.02, 1.52),
-    "trtllm": EngineFactors(0.99, 0.91),
-    "vllm": EngineFactors(1.05, 1.08),
+    "sglang": EngineFactors(1.02, 1.52, fp8_kv=True),
+    "trtllm": EngineFactors(0.99, 0.91, fp8_kv=True),
+    "vllm": EngineFactors(1.05, 1.08, deployable=True),
 }
 
 
-def engine_name(given: str) -> str:
+def find_engine(given: str) -> EngineFactors:
+    """The factors for `--engine`, in any spelling. An unknown engine gets the default ones."""
     name = "".join(filter(str.isalnum, given.lower()))
-    return "trtllm" if name == "tensorrtllm" else name
+    return ENGINES.get(name.replace("tensorrt", "trt"), EngineFactors())
 
 
 def for_engine(base: Efficiency, factors: EngineFactors) -> Efficiency:

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from tercet.common.arguments import UsageError, parse_number
 from tercet.common.manifests import load_classes
 from tercet.plan.devices import DeviceSpecs, device_of
-from tercet.plan.efficiency import ENGINES, engine_name
+from tercet.plan.efficiency import ENGINES, find_engine
 from tercet.plan.models import PlannedModel, load_model
 from tercet.plan.replica import VALUE_BYTES, PlannedReplica
 from tercet_core.resources.accelerator import AcceleratorClass, builtin_accelerators
@@ -73,7 +73,7 @@ class PlanInputs:
         return list(dict.fromkeys(self._notes(replicas)))
 
     def _notes(self, replicas: Sequence[PlannedReplica]) -> Iterator[str]:
-        if self.engine and engine_name(self.engine) not in ENGINES:
+        if self.engine and find_engine(self.engine) not in ENGINES.values():
             yield f"the engine {self.engine!r} has no constants of its own, so the default ones are used"
         if (window := self.model.config.attention_window) and window < self.model.context:
             yield (

@@ -57,18 +57,12 @@ class PlannedReplica:
         cls, model: ModelConfig, device: DeviceSpecs, count: int, weights: str, kv: str, engine: str
     ) -> Self:
         """`kv` may be `auto`."""
-        engine = efficiency.engine_name(engine)
-        constants = efficiency.for_engine(efficiency.DEFAULT, efficiency.ENGINES.get(engine, EngineFactors()))
+        factors = efficiency.find_engine(engine)
+        constants = efficiency.for_engine(efficiency.DEFAULT, factors)
         if device.dataflow:
             constants = efficiency.for_dataflow(efficiency.DEFAULT)
-        return cls(
-            model,
-            device,
-            count,
-            weights,
-            _usual_kv(device, weights, engine) if kv == "auto" else kv,
-            constants,
-        )
+        kv = _usual_kv(device, weights, factors) if kv == "auto" else kv
+        return cls(model, device, count, weights, kv, constants)
 
     @cached_property
     def weight_bytes(self) -> int:
@@ -174,7 +168,7 @@ class PlannedReplica:
         return self.constants.reduce_seconds * math.log2(self.count) + sent / speed * batch
 
 
-def _usual_kv(device: DeviceSpecs, weights: str, engine: str) -> str:
-    """As the measured servers were set up, to judge by the load at which their memory ran out."""
-    narrow = engine in ("trtllm", "sglang") or "fp4" in device.operations
+def _usual_kv(device: DeviceSpecs, weights: str, engine: EngineFactors) -> str:
+    """The KV format of the measured servers, inferred from the load at which their memory ran out."""
+    narrow = engine.fp8_kv or "fp4" in device.operations
     return "fp8" if weights == "fp8" and narrow and "fp8" in device.operations else "bf16"

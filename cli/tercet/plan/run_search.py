@@ -41,11 +41,11 @@ def run_search(arguments: Arguments) -> int:
             out.mkdir(parents=True, exist_ok=True)
     with _progress(2 * len(classes)) as begin:
         found = search.run(classes, begin)
-    deployer = ManifestBuilder(inputs.model, inputs.classes, slo, storage, _context(inputs, traffic))
-    deployments = [deployer.deploy(it.layout) for it in found]
+    builder = ManifestBuilder(inputs, slo, storage, _context(inputs, traffic))
+    deployments = [builder.build(it.layout) for it in found]
     if found and not any(it.manifest for it in deployments):
         found = search.with_single_devices(found, classes)
-        deployments = [deployer.deploy(it.layout) for it in found]
+        deployments = [builder.build(it.layout) for it in found]
     rows = [search_results.describe(*pair, traffic, slo) for pair in zip(found, deployments, strict=True)]
     notes += inputs.notes([role.replica for it in found for role in it.layout.roles.values()])
     chosen = next((index for index, it in enumerate(deployments) if it.manifest), None)

@@ -7,7 +7,6 @@ import numpy as np
 
 from tercet.common.slo import LatencySlo
 from tercet.plan.deploy import PlannedManifest
-from tercet.plan.efficiency import engine_name
 from tercet.plan.layout import CandidateLayout
 from tercet.plan.options import PlanInputs
 from tercet.plan.output import VENDOR_MARK, Json, dollars_per_million, figure
@@ -83,10 +82,8 @@ def cautions(
     layout: CandidateLayout, deployment: PlannedManifest, inputs: PlanInputs, traffic: SimulatedTraffic
 ) -> Iterator[str]:
     """Notes to read before applying the layout's manifest."""
-    if deployment.engine == "tercet":
-        yield "the manifest uses Tercet's own engine, which batches 256 and is unmeasured on GPUs"
-    elif engine_name(inputs.engine) != deployment.engine:
-        yield "the manifest uses vLLM, but the figures are another engine's; search again without --engine"
+    if deployment.caution:
+        yield deployment.caution
     if Path(inputs.model.source).is_absolute():
         yield "the manifest names a folder of this machine; mount it with a podTemplate, or give a hub id"
     if overlong := int(np.sum(traffic.prompts + traffic.outputs > layout.longest_request)):
