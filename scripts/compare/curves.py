@@ -13,7 +13,7 @@ from compare.rounds import interleave
 from compare.run import BenchRun
 from compare.servers import TOGETHER
 from compare.serving import OUTPUT_TOKENS, PROMPT_TOKENS
-from tercet.bench.chart import ChartLine, draw_chart
+from tercet.bench.report import ChartLine, draw_chart
 from tercet.bench.request import RequestRecord
 from tercet.bench.summary import BenchSummary, summarize, wall_time
 from tercet.bench.workloads import uniform_requests

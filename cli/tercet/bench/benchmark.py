@@ -12,11 +12,10 @@ from typing import Any
 
 import uvloop
 
-from tercet.bench.chart import ChartLine, draw_chart
 from tercet.bench.client import BenchTarget
 from tercet.bench.plan import BenchPlan, make_plan, with_common_prompt_format
 from tercet.bench.probe import probe
-from tercet.bench.report import as_json, describe_load, report_lines, warnings
+from tercet.bench.report import ChartLine, as_json, describe_load, draw_chart, report_lines, warnings
 from tercet.bench.results import TargetResult, level_text
 from tercet.bench.runner import measure
 from tercet.bench.settings import BenchSettings, LoadPattern, read_outputs, read_servers, read_settings

@@ -84,8 +84,7 @@ def bench(
         ),
     ] = None,
     header: Annotated[
-        list[str] | None,
-        Option(metavar="NAME:VALUE", help="Add a header to every request. May be repeated."),
+        list[str] | None, Option(metavar="NAME:VALUE", help="Add a header to every request. May be repeated.")
     ] = None,
     api: Annotated[
         BenchApi | None, Option(help="The API to call. Default: completions, or chat for agents.")

@@ -12,6 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from tercet.bench.request import RequestRecord
 from tercet.bench.summary import percentiles
+from tercet_core.runtime.logs import printable
 
 _TICK_SECONDS = 0.05
 _DRAW_SECONDS = 0.5
@@ -56,7 +57,7 @@ async def monitor_run(
         auto_refresh=False,
         transient=True,
     )
-    task = bar.add_task(label, total=total, failed="")
+    task = bar.add_task(printable(label), total=total, failed="")
     shown = sys.stderr.isatty()
 
     async def tick() -> None:

@@ -31,19 +31,15 @@ class BenchPlan:
         return self.settings.requests or max(_MIN_REQUESTS, _REQUESTS_PER_USER * int(level))
 
     def requests(self, level: float, run: object) -> Iterator[BenchRequest]:
-        settings, count = self.settings, self.count(level)
+        settings, count, seed = self.settings, self.count(level), self._seed(level, run)
         if self.trace:
             speed = level if settings.unit == "speed" else level / (self.trace.rate or 1)
-            return trace_requests(self.trace, self._seed(level, run), speed)
-        requests = uniform_requests(
-            self._seed(level, run), count, settings.prompt_tokens, settings.output_tokens
-        )
+            return trace_requests(self.trace, seed, speed)
+        requests = uniform_requests(seed, count, settings.prompt_tokens, settings.output_tokens)
+        if settings.load is not LoadPattern.POISSON:
+            return requests
         # Use the same pattern of arrivals at every rate, so that trials differ only in rate.
-        return (
-            poisson(settings.seed, requests, count, level)
-            if settings.load is LoadPattern.POISSON
-            else requests
-        )
+        return poisson(settings.seed, requests, count, level)
 
     def heaviest(self, count: int, level: float) -> Iterator[BenchRequest]:
         """Requests as long as a run's `count` longest, with new prompts and no arrival times."""
@@ -57,15 +53,8 @@ class BenchPlan:
     ) -> None:
         settings = self.settings
         if settings.load is LoadPattern.AGENTS:
-            shape = (
-                settings.turns,
-                settings.prompt_tokens,
-                settings.tool_tokens,
-                settings.output_tokens,
-                settings.pause,
-            )
             seeds = [(self._seed(level, run), agent) for agent in range(int(level))]
-            agents = [agent_turns(seed, *shape, client.server.tokens_per_word) for seed in seeds]
+            agents = [agent_turns(seed, settings, client.server.tokens_per_word) for seed in seeds]
             await run_agents(client, agents, records)
         elif settings.load is LoadPattern.CONCURRENCY:
             await run_concurrent(client, self.requests(level, run), int(level), records)

@@ -14,7 +14,6 @@ from tercet.bench.request import RequestRecord
 from tercet.bench.results import LevelResult, TargetResult, level_text
 from tercet.bench.senders import run_concurrent
 from tercet.bench.workloads import uniform_requests
-from tercet_core.runtime.logs import printable
 
 _WARM_UP_USERS = 4
 _WARM_UP_PROMPT_TOKENS = 128
@@ -36,9 +35,7 @@ async def _warm_up(plan: BenchPlan, result: TargetResult) -> None:
     records: list[RequestRecord] = []
     async with (
         BenchClient(result.server, plan.settings.timeout) as client,
-        monitor_run(
-            f"{printable(result.server.name)}, warming up", records, 1 + _WARM_UP_USERS, ClientOverhead()
-        ),
+        monitor_run(f"{result.server.name}, warming up", records, 1 + _WARM_UP_USERS, ClientOverhead()),
     ):
         for users in (1, _WARM_UP_USERS):
             requests = uniform_requests(secrets.token_hex(), users, prompt_tokens, output_tokens)
@@ -60,9 +57,8 @@ async def _search(plan: BenchPlan, results: list[TargetResult]) -> None:
     settings = plan.settings
     for trial in range(1, settings.goodput_trials + 1):
         for result in results:
-            search = result.search = result.search or GoodputSearch(
-                settings.levels[0], settings.goodput_trials
-            )
+            search = result.search or GoodputSearch(settings.levels[0], settings.goodput_trials)
+            result.search = search
             if result.misses_alone or (rate := search.next_rate()) is None:
                 continue
             point = await _run(plan, result, rate, "trial", f"trial {trial} of at most {search.max_trials}")
@@ -78,12 +74,7 @@ async def _no_rate_can_pass(plan: BenchPlan, result: TargetResult, rate: float) 
     records: list[RequestRecord] = []
     async with (
         BenchClient(result.server, plan.settings.timeout) as client,
-        monitor_run(
-            f"{printable(result.server.name)}, the longest requests alone",
-            records,
-            too_many,
-            ClientOverhead(),
-        ),
+        monitor_run(f"{result.server.name}, the longest requests alone", records, too_many, ClientOverhead()),
     ):
         return await all_miss_alone(client, plan.heaviest(too_many, rate), plan.settings.slo, records)
 
@@ -93,7 +84,7 @@ async def _run(plan: BenchPlan, result: TargetResult, level: float, run: object,
     point = result.points.setdefault(level, LevelResult(level))
     records: list[RequestRecord] = []
     point.runs.append(records)
-    label = f"{stage}: {printable(result.server.name)}, {settings.unit} {level_text(level)}"
+    label = f"{stage}: {result.server.name}, {settings.unit} {level_text(level)}"
     async with (
         BenchClient(result.server, settings.timeout) as client,
         monitor_run(label, records, count, point.overhead),

@@ -6,8 +6,8 @@ starts, so a caller that passes a list can watch the run, and keeps the results 
 
 import asyncio
 import time
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 from tercet.bench.client import BenchClient
 from tercet.bench.request import BenchChat, BenchRequest, RequestRecord
@@ -20,7 +20,6 @@ class ScriptedTurn:
     pause: float
     text: str
     output_tokens: int
-    sampling: Mapping[str, object] = field(default_factory=dict)
 
 
 async def run_concurrent(
@@ -69,9 +68,7 @@ async def run_agents(
         for turn in turns:
             due = time.perf_counter() + turn.pause
             await _sleep_until(due)
-            request = BenchRequest(
-                BenchChat((*history, turn.text)), turn.output_tokens, sampling=turn.sampling
-            )
+            request = BenchRequest(BenchChat((*history, turn.text)), turn.output_tokens)
             record = await client.send(request, _add_record(records, request, due))
             history = (*history, turn.text, record.text or " ")
 

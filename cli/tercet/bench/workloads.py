@@ -10,6 +10,7 @@ from dataclasses import replace
 from tercet.bench.prompts import random_tokens, tokens_to_words
 from tercet.bench.request import BenchRequest
 from tercet.bench.senders import ScriptedTurn
+from tercet.bench.settings import BenchSettings
 from tercet.common.traces.trace import TrafficTrace
 
 
@@ -43,19 +44,10 @@ def poisson(
     return (replace(r, arrival=t * (count - 1) / rate) for t, r in zip(times, requests, strict=False))
 
 
-def agent_turns(
-    seed: object,
-    turns: int,
-    prompt_tokens: int,
-    tool_tokens: int,
-    output_tokens: int,
-    pause: float,
-    tokens_per_word: float = 1.0,
-) -> Iterator[ScriptedTurn]:
-    """A task, then tools' results. Pauses average `pause`; a shorter first one keeps agents out of step."""
+def agent_turns(seed: object, settings: BenchSettings, tokens_per_word: float) -> Iterator[ScriptedTurn]:
+    """A task, and then tools' results. The first pause is shorter, which staggers the agents."""
     draw = random.Random(repr(seed))
-    for turn in range(turns):
-        text = tokens_to_words(
-            random_tokens((seed, turn), tool_tokens if turn else prompt_tokens), tokens_per_word
-        )
-        yield ScriptedTurn(pause * (draw.random() + (0.5 if turn else 0.0)), text, output_tokens)
+    for turn in range(settings.turns):
+        tokens = random_tokens((seed, turn), settings.tool_tokens if turn else settings.prompt_tokens)
+        pause = settings.pause * (draw.random() + (0.5 if turn else 0.0))
+        yield ScriptedTurn(pause, tokens_to_words(tokens, tokens_per_word), settings.output_tokens)

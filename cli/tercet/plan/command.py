@@ -54,8 +54,7 @@ _Engine = Annotated[
 ]
 _Classes = Annotated[Path | None, Option(metavar="FILE", help="A manifest with more AcceleratorClasses.")]
 _Accelerators = Annotated[
-    list[str] | None,
-    Option(metavar="CLASS,...", help="Classes to compare. Default: all with figures."),
+    list[str] | None, Option(metavar="CLASS,...", help="Classes to compare. Default: all with figures.")
 ]
 _Prices = Annotated[
     list[str] | None,

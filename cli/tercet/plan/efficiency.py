@@ -78,9 +78,5 @@ def for_engine(base: Efficiency, factors: EngineFactors) -> Efficiency:
 def for_dataflow(base: Efficiency) -> Efficiency:
     """A dataflow device launches no kernels. Its all-reduce is assumed to wait as long as a GPU's."""
     return replace(
-        base,
-        memory=DATAFLOW_MEMORY,
-        layer_seconds=0,
-        prompt_layer_seconds=0,
-        expert_layer_seconds=0,
+        base, memory=DATAFLOW_MEMORY, layer_seconds=0, prompt_layer_seconds=0, expert_layer_seconds=0
     )

@@ -16,15 +16,13 @@ from tercet.common.charts import check_chart
 from tercet.common.slo import LatencySlo
 from tercet.plan import options, search_results
 from tercet.plan.deploy import ManifestBuilder
-from tercet.plan.frontier import draw_frontiers
 from tercet.plan.layout import KvStorage
 from tercet.plan.options import EXAMPLE_DISK, EXAMPLE_LINK, Arguments, PlanInputs, price_notes
 from tercet.plan.output import Json, as_json
 from tercet.plan.replica import PlannedReplica
 from tercet.plan.search import SLO_SHARE, LayoutSearch, replica_sizes
-from tercet.plan.search_output import label, print_search
-from tercet.plan.traffic import SimulatedTraffic
-from tercet.plan.traffic_options import read_traffic
+from tercet.plan.search_output import draw_frontiers, label, print_search
+from tercet.plan.traffic import SimulatedTraffic, read_traffic
 
 
 def run_search(arguments: Arguments) -> int:

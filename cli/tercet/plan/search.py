@@ -7,7 +7,7 @@ meet the SLO together.
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,7 @@ SLO_SHARE = 0.9
 """The share of requests that must meet both parts of the SLO."""
 _MANY_DEVICES = 32
 """Above this many dataflow devices, rounding up to a power of two would waste too many."""
+_RoleWork = Literal["prefill", "decode", "both"]
 _SIZES_KEPT = 2
 _MAX_GROWTH_STEPS = 12
 
@@ -63,10 +64,10 @@ class LayoutSearch:
         found, prefill_options, decode_options = [], [], []
         for sizes in classes:
             begin(f"sizing {sizes[0].device.name}")
-            for role in self._smallest(sizes, self._combined, reads=True, decodes=True)[:1]:
-                found.append(LayoutResult(CandidateLayout(role), self._combined(role)))
-            prefill_options.append(self._smallest(sizes, self._prefill, reads=True, decodes=False))
-            decode_options.append(self._smallest(sizes, self._decode, reads=False, decodes=True))
+            for role in self._smallest(sizes, "both")[:1]:
+                found.append(LayoutResult(CandidateLayout(role), self._simulate_role(role, "both")))
+            prefill_options.append(self._smallest(sizes, "prefill"))
+            decode_options.append(self._smallest(sizes, "decode"))
         for sizes, decodes in zip(classes, decode_options, strict=True):
             begin(f"splits that decode on {sizes[0].device.name}")
             found += filter(None, (self._best_pair(prefills, decodes) for prefills in prefill_options))
@@ -79,35 +80,31 @@ class LayoutSearch:
         more = self.run([sizes[:1] for sizes in classes if sizes[0].count == 1], lambda _: None)
         return _ranked([*found, *(it for it in more if all(it.layout != old.layout for old in found))])
 
-    def _combined(self, role: RoleLayout) -> SimulatedLatencies:
-        return simulate(CandidateLayout(role), self.traffic, self.storage)
-
-    def _prefill(self, role: RoleLayout) -> SimulatedLatencies:
-        return prefill_alone(role, self.traffic, self.storage)
-
-    def _decode(self, role: RoleLayout) -> SimulatedLatencies:
+    def _simulate_role(self, role: RoleLayout, work: _RoleWork) -> SimulatedLatencies:
+        if work == "both":
+            return simulate(CandidateLayout(role), self.traffic, self.storage)
+        if work == "prefill":
+            return prefill_alone(role, self.traffic, self.storage)
         return decode_alone(role, self.traffic)
 
     def _meets(self, outcome: SimulatedLatencies) -> bool:
         return share_met(outcome, self.slo) >= SLO_SHARE
 
-    def _smallest(
-        self, sizes: Sequence[PlannedReplica], run: Callable[[RoleLayout], SimulatedLatencies], **work: bool
-    ) -> list[RoleLayout]:
+    def _smallest(self, sizes: Sequence[PlannedReplica], work: _RoleWork) -> list[RoleLayout]:
         """The few smallest layouts of one role. Replicas that span nodes are a last resort."""
         best: list[RoleLayout] = []
         for replica in sizes:
             if best and replica.device.spans_nodes(replica.count):
                 break
-            if not self._meets(unloaded(replica, self.traffic, **work)):
+            if not self._meets(
+                unloaded(replica, self.traffic, reads=work != "decode", decodes=work != "prefill")
+            ):
                 continue
             most = (best[-1].devices if len(best) == _SIZES_KEPT else self.max_devices) // replica.count
             own = None
-            for batch in self._batches(replica) if work["decodes"] else [MAX_BATCH]:
-                own = (
-                    self._fewest_replicas(RoleLayout(replica, own.replicas - 1 if own else most, batch), run)
-                    or own
-                )
+            for batch in [MAX_BATCH] if work == "prefill" else self._batches(replica):
+                largest = RoleLayout(replica, own.replicas - 1 if own else most, batch)
+                own = self._fewest_replicas(largest, work) or own
             best = sorted(filter(None, [*best, own]), key=lambda it: it.devices)[:_SIZES_KEPT]
         return best
 
@@ -120,17 +117,14 @@ class LayoutSearch:
         if 0 < quick < min(MAX_BATCH, replica.kv_tokens / context):
             yield quick
 
-    def _fewest_replicas(
-        self, largest: RoleLayout, run: Callable[[RoleLayout], SimulatedLatencies]
-    ) -> RoleLayout | None:
-        if not largest.replicas or not self._meets(run(largest)):
+    def _fewest_replicas(self, largest: RoleLayout, work: _RoleWork) -> RoleLayout | None:
+        if not largest.replicas or not self._meets(self._simulate_role(largest, work)):
             return None
         failing, meeting = 0, largest.replicas
         while meeting - failing > 1:
             tried = min((failing + meeting) // 2, 3 * failing + 2)
-            failing, meeting = (
-                (failing, tried) if self._meets(run(largest.times(tried))) else (tried, meeting)
-            )
+            meets = self._meets(self._simulate_role(largest.times(tried), work))
+            failing, meeting = (failing, tried) if meets else (tried, meeting)
         return largest.times(meeting)
 
     def _best_pair(

@@ -1,18 +1,31 @@
 """The traffic that a search simulates: a trace or Poisson arrivals, optionally as multi-turn agent jobs."""
 
+import math
 import random
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from statistics import fmean
 
 import numpy as np
 
+from tercet.common.arguments import UsageError, parse_seconds
+from tercet.common.traces.reader import read_trace
 from tercet.common.traces.trace import TraceEntry, TrafficTrace
+from tercet.plan import options
+from tercet.plan.options import Arguments
 from tercet.plan.prefix_reuse import Floats, PrefixReuse, PromptSegment, find_reuse
+
+_TRACE_REQUESTS = 20_000
+_MIN_POISSON_REQUESTS, _MAX_POISSON_REQUESTS = 5000, 100_000
+_LIFETIMES = 5
+"""Jobs must keep arriving for this many times the length of one job."""
+_SLOWEST_TPOT = 0.05
 
 
 @dataclass(frozen=True)
-class AgentJob:
+class JobTurns:
     """The turns of an agent's job, and the tool call between two turns."""
 
     count: int = 1
@@ -30,7 +43,7 @@ class SimulatedTraffic:
     reuse: PrefixReuse
     seconds: float
     """How long jobs arrive for."""
-    turns: AgentJob
+    turns: JobTurns
 
     @property
     def rate(self) -> float:
@@ -52,7 +65,7 @@ def poisson_trace(rate: float, prompt: int, output: int, count: int) -> TrafficT
     return TrafficTrace([TraceEntry(arrival, prompt, output) for arrival in arrivals])
 
 
-def traffic_of(trace: TrafficTrace, rate: float, turns: AgentJob, tpot: float) -> SimulatedTraffic:
+def traffic_of(trace: TrafficTrace, rate: float, turns: JobTurns, tpot: float) -> SimulatedTraffic:
     """Jobs arrive at the mean `rate`. A later turn starts after an answer at `tpot` and a tool call."""
     stretch, block_tokens = (trace.rate or rate) / rate, round(trace.block_tokens)
     requests = [
@@ -67,7 +80,7 @@ def traffic_of(trace: TrafficTrace, rate: float, turns: AgentJob, tpot: float) -
 
 
 def _turns(
-    job: int, entry: TraceEntry, block_tokens: int, stretch: float, turns: AgentJob, tpot: float
+    job: int, entry: TraceEntry, block_tokens: int, stretch: float, turns: JobTurns, tpot: float
 ) -> Iterator[tuple[float, int, int, Sequence[PromptSegment]]]:
     """An answer counts as new tokens in the next prompt, since its KV is on decode and not on prefill."""
     prompt, output = entry.prompt_tokens, entry.output_tokens
@@ -78,3 +91,57 @@ def _turns(
         pieces = [*pieces, ((job, turn), prompt - sum(tokens for _, tokens in pieces))]
         yield entry.arrival * stretch + turn * (output * tpot + turns.tool_seconds), prompt, output, pieces
         prompt += output + turns.tool_tokens
+
+
+def read_traffic(arguments: Arguments, tpot: float, notes: list[str]) -> SimulatedTraffic:
+    """Builds the traffic from the arguments, long enough for the load to reach a steady state."""
+    pause = parse_seconds("--tool-time", arguments["tool_time"], may_be_zero=True)
+    turns = JobTurns(arguments["turns"], pause, arguments["tool_tokens"])
+    rate = None if arguments["rate"] is None else options.number("--rate", arguments["rate"])
+    if arguments["trace"]:
+        trace = _recorded(arguments, turns, notes)
+    elif arguments["time_unit"] or arguments["block_tokens"]:
+        raise UsageError("--time-unit and --block-tokens need --trace")
+    elif rate:
+        trace = _poisson(arguments, rate, turns, tpot)
+    else:
+        raise UsageError("give --trace FILE, or --rate with --input and --output")
+    traffic = traffic_of(trace, rate or trace.rate or 1, turns, tpot)
+    needed = _settling_seconds(fmean(it.output_tokens for it in trace.entries), turns, tpot)
+    if traffic.seconds < 0.99 * needed:
+        notes.append(
+            f"this is a burst of {traffic.seconds:,.0f} s, and a steady load takes {needed:,.0f} s to judge; "
+            "if it goes on, these layouts are too small"
+        )
+    return traffic
+
+
+def _settling_seconds(output: float, turns: JobTurns, tpot: float) -> float:
+    writing = turns.count * output * min(tpot, _SLOWEST_TPOT)
+    return _LIFETIMES * (writing + (turns.count - 1) * turns.tool_seconds)
+
+
+def _recorded(arguments: Arguments, turns: JobTurns, notes: list[str]) -> TrafficTrace:
+    if arguments["input"] or arguments["output"]:
+        raise UsageError("--input and --output cannot go with --trace, which has its own lengths")
+    file, jobs = arguments["trace"], max((arguments["requests"] or _TRACE_REQUESTS) // turns.count, 2)
+    trace = read_trace(file, jobs, time_unit=arguments["time_unit"], block_tokens=arguments["block_tokens"])
+    notes += [*trace.notes, *trace.warnings]
+    for warning in trace.warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+    if not trace.rate:
+        raise UsageError(f"{file}: its requests all arrive at one moment, so it has no rate to plan for")
+    return trace
+
+
+def _poisson(arguments: Arguments, rate: float, turns: JobTurns, tpot: float) -> TrafficTrace:
+    prompt, output = arguments["input"] or 1024, arguments["output"] or 1024
+    needed = math.ceil(rate * _settling_seconds(output, turns, tpot)) * turns.count
+    if not arguments["requests"] and needed > _MAX_POISSON_REQUESTS:
+        parts = math.ceil(needed / _MAX_POISSON_REQUESTS)
+        raise UsageError(
+            f"this load takes {needed:,} requests to judge; plan for --rate {rate / parts:.3g} "
+            f"and deploy {parts} times that, or give --requests"
+        )
+    requests = arguments["requests"] or max(needed, _MIN_POISSON_REQUESTS)
+    return poisson_trace(rate, prompt, output, max(requests // turns.count, 1))

@@ -16,13 +16,13 @@ from tercet.plan.predict import predict
 from tercet.plan.prefix_reuse import find_reuse
 from tercet.plan.search import SLO_SHARE, LayoutSearch, replica_sizes, share_met
 from tercet.plan.simulate import prefill_alone, simulate
-from tercet.plan.traffic import AgentJob, poisson_trace, traffic_of
+from tercet.plan.traffic import JobTurns, poisson_trace, traffic_of
 
 STORAGE = KvStorage(link=50e9, disk=5e9)
 FOUR = replica(count=4)
 
 
-def poisson(rate, prompt=1024, output=256, count=2000, turns=AgentJob()):  # noqa: B008
+def poisson(rate, prompt=1024, output=256, count=2000, turns=JobTurns()):  # noqa: B008
     return traffic_of(poisson_trace(rate, prompt, output, count), rate, turns, 0.02)
 
 
@@ -30,7 +30,7 @@ def varied(seed, rate, count=400):
     chance = random.Random(seed)
     arrivals = [it.arrival for it in poisson_trace(rate, 1, 1, count).entries]
     entries = [TraceEntry(at, chance.randint(1, 6000), chance.choice([1, 2, 40, 300])) for at in arrivals]
-    return traffic_of(TrafficTrace(entries), rate, AgentJob(), 0.02)
+    return traffic_of(TrafficTrace(entries), rate, JobTurns(), 0.02)
 
 
 def test_prompts_queue_as_theory_says():
@@ -107,7 +107,7 @@ def test_reuse_is_that_of_a_real_cache_to_within_one_prompt(seed):
 
 def test_slow_tools_push_agents_out_of_the_hot_tier_and_a_warm_one_catches_them():
     def outcome(tool_seconds, warm):
-        traffic = poisson(0.2, 20_000, 100, 300, AgentJob(5, tool_seconds, 100))
+        traffic = poisson(0.2, 20_000, 100, 300, JobTurns(5, tool_seconds, 100))
         return simulate(CandidateLayout(RoleLayout(FOUR, 1)), traffic, STORAGE._replace(warm=warm))
 
     quick, slow, caught = outcome(1, 0), outcome(600, 0), outcome(600, 2**42)
