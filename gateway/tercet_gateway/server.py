@@ -2,29 +2,30 @@
 
 import asyncio
 import logging
-import os
 import signal
 from pathlib import Path
 
 import uvloop
 from aiohttp import web
 
-from tercet_core.errors import TercetError
 from tercet_core.runtime.metrics.gateway import GatewayMetrics
 from tercet_core.runtime.metrics.registry import count_tasks
 from tercet_core.runtime.metrics.server import serving_metrics
 from tercet_core.runtime.open_files import raise_open_file_limit
 from tercet_core.settings.process import GatewaySettings
 from tercet_gateway.http.app import make_app
-from tercet_gateway.http.connections import ClientTimeouts, ConnectionDrainer, redact_malformed_request
+from tercet_gateway.http.connections import (
+    ClientTimeouts,
+    ConnectionDrainer,
+    listen,
+    redact_malformed_request,
+)
 from tercet_gateway.serving.gateway import Gateway
 from tercet_gateway.serving.reload import SettingsReloader, keys_for
-from tercet_proto.transport import join_address
 
 log = logging.getLogger(__name__)
 
 _FLUSH_SECONDS = 1.0
-_BACKLOG = 4096
 _IDLE_SECONDS = 630.0
 """Longer than load balancers keep an idle connection, so that none is closed as they reuse it."""
 
@@ -76,7 +77,8 @@ async def serve(
     loops = (timeouts.watch(runner.server), gateway.credentials.follow(), gateway.transports.follow())
     background = [asyncio.create_task(it) for it in loops]
     try:
-        await _listen(runner, settings)
+        await listen(runner, settings.host, settings.port)
+        log.info("serving on port %d", settings.port)
         await stop.wait()
         if reloading.done():
             reloading.result()
@@ -91,17 +93,6 @@ async def serve(
 async def _load_and_reload(gateway: Gateway, settings_file: Path | None) -> None:
     await gateway.models.first_load()
     await SettingsReloader(gateway, settings_file).run()
-
-
-async def _listen(runner: web.AppRunner, settings: GatewaySettings) -> None:
-    try:
-        await web.TCPSite(runner, settings.host, settings.port, backlog=_BACKLOG).start()
-    except OSError as error:
-        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-        raise TercetError(
-            f"cannot listen on {join_address(settings.host, settings.port)}: {reason}"
-        ) from None
-    log.info("serving on port %d", settings.port)
 
 
 async def _drain(gateway: Gateway, drainer: ConnectionDrainer, runner: web.AppRunner) -> None:

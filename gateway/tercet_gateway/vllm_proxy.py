@@ -17,12 +17,12 @@ import aiohttp
 import uvloop
 from aiohttp import web
 
-from tercet_core.errors import ManifestError, TercetError
+from tercet_core.errors import ManifestError
 from tercet_core.runtime.credentials import PoolCredentials
 from tercet_core.runtime.open_files import raise_open_file_limit
 from tercet_core.settings.proxy import ALIVE_PATH, KEY_VARIABLE, UPSTREAM_HOST, ProxySettings
-from tercet_gateway.http.connections import redact_malformed_request
-from tercet_proto.transport import REQUEST_HEADER, SECRET_HEADER, join_address
+from tercet_gateway.http.connections import listen, redact_malformed_request
+from tercet_proto.transport import REQUEST_HEADER, SECRET_HEADER
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,6 @@ _PUBLIC_PATHS = ("/health", "/metrics")
 _FORWARDED_HEADERS = ("content-type", "content-length", "accept", REQUEST_HEADER)
 _KEEPALIVE_SECONDS = 2.0
 """Less than vLLM's 5 s, so that no request is sent on a connection that it is closing."""
-_BACKLOG = 4096
 
 _Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
@@ -127,10 +126,7 @@ async def _listening(
     runner = web.ServerRunner(server, shutdown_timeout=1)
     await runner.setup()
     try:
-        await web.TCPSite(runner, host, port, ssl_context=tls, backlog=_BACKLOG).start()
-    except OSError as error:
-        raise TercetError(f"cannot listen on {join_address(host, port)}: {error.strerror}") from None
-    try:
+        await listen(runner, host, port, tls)
         yield
     finally:
         await runner.cleanup()

@@ -1,7 +1,9 @@
-"""Clients' connections: draining them at shutdown, dropping stalled ones, and logging malformed ones."""
+"""Clients' connections: accepting them, draining them, dropping stalled ones and logging malformed ones."""
 
 import asyncio
 import logging
+import os
+import ssl
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -10,12 +12,23 @@ from contextlib import contextmanager
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from tercet_core.errors import TercetError
 from tercet_core.settings.process import LINGER_SECONDS
+from tercet_proto.transport import join_address
 
 TIMEOUT_SECONDS = 60.0
 _SWEEPS = 30
 """In each timeout. Counting sweeps, not seconds, keeps a pause of this process from timing a client out."""
 _DRAIN_POLL_SECONDS = 0.05
+_BACKLOG = 4096
+
+
+async def listen(runner: web.BaseRunner, host: str, port: int, tls: ssl.SSLContext | None = None) -> None:
+    try:
+        await web.TCPSite(runner, host, port, ssl_context=tls, backlog=_BACKLOG).start()
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        raise TercetError(f"cannot listen on {join_address(host, port)}: {reason}") from None
 
 
 class ConnectionDrainer:
