@@ -7,3 +7,7 @@ from tercet_workers.scheduling.scheduler import Scheduler
 
 def scheduler_of(pages, limits, budget):
     return Scheduler(SequenceAdmission(PagePool(pages), limits.sequences), limits, budget)
+
+
+def check_pages(scheduler):
+    scheduler.admission.pool.check_integrity(scheduler.admission.held_pages())

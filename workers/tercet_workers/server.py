@@ -103,7 +103,7 @@ async def serve(
             loop.cancel()
     listener.close()
     compute.shutdown(wait=False)
-    await store.flush(chain.from_iterable(engine.cache.hot_pages() for engine in engines), FLUSH_SECONDS)
+    await store.flush(chain.from_iterable(engine.cache.hot.read_all() for engine in engines), FLUSH_SECONDS)
     store.close()
 
 

@@ -159,8 +159,7 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def no_page_is_lost_and_no_tier_is_over_its_size(self):
         assert not self.task.done(), self.task.result()
-        with self.engine._lock:
-            self.engine.admission.check()
+        self.engine.cache.hot.check_integrity(self.engine.admission.held_pages())
         assert self.used("warm") <= self.settings.warm_bytes
         assert self.used("cold") <= self.settings.cold_bytes
 
@@ -173,7 +172,9 @@ class Machine(RuleBasedStateMachine):
         while self.pauses:
             self.end_a_pause()
         async with asyncio.timeout(120):
-            while not self.engine.idle or self.store._writing or self.engine.cache._short.is_set():
+            while (
+                not self.engine.idle or self.store._writing or self.engine.cache._offload_requested.is_set()
+            ):
                 assert not self.task.done(), self.task.result()
                 await asyncio.sleep(0.002)
         await self.store.refresh()
@@ -189,7 +190,7 @@ class Machine(RuleBasedStateMachine):
         self.task.cancel()
         await asyncio.wait([self.task])
         await asyncio.wrap_future(self.compute.submit(int))
-        await self.store.flush(self.engine.cache.hot_pages(), 10)
+        await self.store.flush(self.engine.cache.hot.read_all(), 10)
         self.store.close()
 
     def teardown(self):

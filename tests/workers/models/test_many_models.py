@@ -126,7 +126,23 @@ async def test_a_slow_load_holds_up_no_other_model_no_handoff_and_no_probe(make,
         assert len((await waiting.result()).tokens) == 8
 
 
-async def test_a_long_stream_gives_way_and_goes_on(make, monkeypatch):
+@pytest.mark.parametrize("copy", ["import_page", "export_page"])
+async def test_a_model_is_swapped_out_and_in_while_its_pages_are_copied(make, copy):
+    entered, gate, prompt = threading.Event(), threading.Event(), random_prompt(100)
+    held = {copy: lambda name: name == "a" and (entered.set(), gate.wait(60))}
+    async with inside(make("prefill", 1), **held) as prefill, inside(make("decode", 1), **held) as decode:
+        run = await decode.start(prompt, prefill=prefill.peer)
+        await asyncio.to_thread(entered.wait, 60)
+        assert (
+            await decode.generate(prompt, model="b", prefill=prefill.peer)
+        ).report.transferred_tokens == 96
+        assert "a" in decode.updates[-1].load.absent_models
+        gate.set()
+        assert (await run.result()).report.transferred_tokens == 96
+        assert run.answer == (await decode.generate(prompt)).answer
+
+
+async def test_a_long_stream_is_swapped_out_and_goes_on(make, monkeypatch):
     monkeypatch.setattr("tercet_workers.scheduling.model_scheduler.LEAST_QUANTUM_SECONDS", 0)
     async with inside(make("decode", 1)) as decode:
         expected = (await decode.generate([5], 4000)).answer

@@ -3,7 +3,7 @@
 from array import array
 from collections import Counter
 
-from support.scheduling import scheduler_of
+from support.scheduling import check_pages, scheduler_of
 from tercet_workers.backends.base import Sampled
 from tercet_workers.scheduling.budget import StepBudget
 from tercet_workers.scheduling.cost import StepWork
@@ -40,7 +40,7 @@ class Bench:
             if self.scheduler.record(one, row, [Sampled(7)] * row.samples, self.now):
                 self.times[one].append(self.now)
         self.budget.learn(work, work.samples, seconds)
-        self.scheduler.admission.check()
+        check_pages(self.scheduler)
         return step
 
     def run(self, done, seconds=600):

@@ -11,7 +11,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from support.scheduling import scheduler_of
+from support.scheduling import check_pages, scheduler_of
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_workers.backends.base import Sampled
 from tercet_workers.scheduling.budget import PromptBudget
@@ -181,7 +181,7 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def pages_are_accounted_for(self):
-        self.scheduler.admission.check()
+        check_pages(self.scheduler)
         assert len(self.scheduler.admission.active) <= self.limits.sequences
 
     def teardown(self):
@@ -199,7 +199,7 @@ class Machine(RuleBasedStateMachine):
         for one in self.with_status(SequenceStatus.FINISHED_STOP, SequenceStatus.FINISHED_LENGTH):
             assert (one.tokens, one.status) == answer(one)
         assert self.scheduler.admission.pool.available == PAGES
-        self.scheduler.admission.check()
+        check_pages(self.scheduler)
 
 
 TestAnyMixOfEvents = Machine.TestCase

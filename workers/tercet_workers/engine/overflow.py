@@ -1,51 +1,107 @@
-"""One step of a folded sequence: each layer's KV is read from the tiers below just before that layer runs."""
+"""The I/O of KV overflow: a sequence longer than the hot tier reads each layer's KV just before it runs.
 
+`scheduling/overflow.py` describes the layout of its pages, and decides when it runs.
+"""
+
+import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
+from functools import partial
 from itertools import product
 
 from tercet_proto.encodings import Data, convert
+from tercet_proto.frames import WirePage
 from tercet_proto.keys import PAGE_TOKENS
-from tercet_workers.backends.base import Backend, Row, Sampled
+from tercet_proto.pages import convert_page
+from tercet_workers.backends.base import Row, Sampled
+from tercet_workers.kv_cache.cold_entry import StoredPage
 from tercet_workers.kv_cache.read_ahead import read_ahead
 from tercet_workers.kv_cache.tiered_cache import TieredCache
 from tercet_workers.scheduling.sequence import Sequence
 
-RunLayers = Callable[[range], Awaitable[list[Sampled]]]
+_MAX_RETRIES = 3
+
+RunLayers = Callable[[list[Row], range], Awaitable[list[list[Sampled]]]]
 
 
 class LostPageError(Exception):
+    """The lower tiers have lost a page of an overflowing sequence, which must compute it again."""
+
     def __init__(self, number: int) -> None:
         super().__init__(f"page {number} is in no tier")
         self.number = number
 
 
-async def run_folded(
-    sequence: Sequence, row: Row, cache: TieredCache, backend: Backend, run: RunLayers
-) -> list[Sampled]:
-    """No page may be given out until this returns. The pages that the row has filled are then stored."""
-    store, shape, keys = cache.store, cache.shape, sequence.keys(row.end // PAGE_TOKENS)
-    layers, size = shape.layers, shape.page_bytes(backend.kv_format)
+class OverflowRunner:
+    """Keeps an overflowing sequence's full pages in the lower tiers, and runs its steps layer by layer."""
 
-    async def window_page(place: tuple[int, int]) -> bytes | LostPageError:
-        layer, first = place
+    def __init__(self, cache: TieredCache, run_layers: RunLayers) -> None:
+        self._cache = cache
+        self._hot, self._store = cache.hot, cache.store
+        self._run_layers = run_layers
+
+    async def admit(self, sequence: Sequence, on_page: Callable[[], None]) -> None:
+        """Offload the cached pages of a newly admitted sequence, and call `on_page` for each in order."""
+        keys = sequence.keys(sequence.reusable_pages)
+        self._store.hints.protect(sequence, keys, needed=True)
+        if sequence.lost_page >= 0:
+            await self._store.wait_for_disk()
+        for key in keys:
+            if not await self._cache.ensure_offloaded(key):
+                break
+            on_page()
+
+    async def store_page(self, sequence: Sequence, page: WirePage) -> None:
+        """Put a page from a peer straight into the lower tiers."""
+        hot, (key,) = self._hot, sequence.keys(page.number + 1, page.number)
+        data = await asyncio.to_thread(
+            lambda: bytes(convert_page(page.data, page.format, hot.format, hot.spec))
+        )
+        await self._store.put(key, StoredPage(hot.format, hot.spec.layers, data))
+
+    async def run_step(self, sequence: Sequence, row: Row) -> list[Sampled]:
+        """Run a row and offload the pages that it fills, or raise LostPageError.
+
+        No page may be allocated until this returns, since the step goes on if the sequence is removed.
+        """
+        layers, keys = self._hot.spec.layers, sequence.keys(row.end // PAGE_TOKENS)
+        firsts, samples = range(0, row.folded, layers), list[Sampled]()
+        reads = read_ahead(
+            partial(self._read_window_page, keys[: row.folded]), product(range(layers), firsts)
+        )
+        async with aclosing(reads):
+            for layer in range(layers):
+                for start in range(0, len(firsts), self._hot.batch_pages):
+                    batch = {}
+                    for first in firsts[start : start + self._hot.batch_pages]:
+                        if isinstance(page := await anext(reads), LostPageError):
+                            raise page
+                        batch[row.pages[first]] = page
+                    await self._hot.load(batch)
+                [samples] = await self._run_layers([row], range(layer, layer + 1))
+        if row.folded < len(keys) and sequence.overflows:
+            self._store.hints.protect(sequence, keys, needed=True)
+            filled = row.pages[row.folded : len(keys)]
+            for key, page in await self._hot.save(filled, lambda at, page: (keys[row.folded + at], page)):
+                await self._store.put(key, page)
+        if row.end > sequence.furthest:
+            sequence.overflow_retries = 0
+        return samples
+
+    def may_retry(self, sequence: Sequence, lost: LostPageError) -> bool:
+        """Count the loss. Returns False once the lower tiers keep the sequence from getting any further."""
+        sequence.overflow_retries += lost.number <= sequence.lost_page
+        sequence.lost_page = max(sequence.lost_page, lost.number)
+        return sequence.overflow_retries < _MAX_RETRIES
+
+    async def _read_window_page(
+        self, keys: list[bytes], place: tuple[int, int]
+    ) -> StoredPage | LostPageError:
+        """One layer of the pages from `first` on, as one page. It is read ahead, so it returns its error."""
+        hot, (layer, first) = self._hot, place
         parts: list[Data] = []
-        for part in await store.get_layer(keys[first : min(first + layers, row.folded)], shape, layer):
+        for part in await self._store.get_layer(keys[first : first + hot.spec.layers], hot.spec, layer):
             if part is None:
                 return LostPageError(first + len(parts))
-            parts.append(convert(part.data, part.format, backend.kv_format))
-        return b"".join(parts).ljust(size, b"\0")
-
-    firsts, samples = range(0, row.folded, layers), list[Sampled]()
-    async with aclosing(read_ahead(window_page, product(range(layers), firsts))) as window:
-        for layer in range(layers):
-            for first in firsts:
-                if isinstance(data := await anext(window), LostPageError):
-                    raise data
-                backend.import_page(row.pages[first], data)
-            samples = await run(range(layer, layer + 1))
-    if row.folded < len(keys) and sequence.folded:
-        store.hints.protect(sequence, keys, needed=True)
-        for number in range(row.folded, len(keys)):
-            await store.put(keys[number], cache.export(row.pages[number]))
-    return samples
+            parts.append(convert(part.data, part.format, hot.format))
+        return StoredPage(hot.format, hot.spec.layers, b"".join(parts).ljust(hot.page_bytes, b"\0"))

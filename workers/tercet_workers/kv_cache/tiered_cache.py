@@ -1,93 +1,64 @@
-"""One model's pages in every tier: reads them from wherever they are, and moves them down ahead of need.
+"""Reads one model's pages from whichever tier has them, and offloads hot pages before memory runs short.
 
-All of it runs on the event loop, a page at a time, so streams go on meanwhile.
+It runs on the event loop, and awaits every copy, so that streams go on meanwhile.
 """
 
 import asyncio
-import threading
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from itertools import takewhile
 
-from tercet_proto.kv_spec import KvSpec
 from tercet_workers.kv_cache.cold_entry import StoredPage
+from tercet_workers.kv_cache.manager import KVCacheManager
 from tercet_workers.kv_cache.offload_store import OffloadStore
 from tercet_workers.kv_cache.read_ahead import read_ahead
-from tercet_workers.models.loading import LoadedModel
-from tercet_workers.scheduling.admission import SequenceAdmission
 
 
 class TieredCache:
-    def __init__(
-        self, model: LoadedModel, admission: SequenceAdmission, lock: threading.Lock, store: OffloadStore
-    ) -> None:
-        """`lock` is held by whoever changes `admission`."""
+    """One model's hot tier, together with the warm and cold tiers that all models share."""
+
+    def __init__(self, hot: KVCacheManager, store: OffloadStore, wanted_ready: Callable[[], int]) -> None:
+        """`wanted_ready` says how many hot pages the scheduler wants to be able to allocate."""
+        self.hot = hot
         self.store = store
-        self.shape = KvSpec.of(model.info)
-        self._backend = model.backend
-        self._admission = admission
-        self._pool = admission.pool
-        self._lock = lock
-        self._short = asyncio.Event()
+        self._wanted_ready = wanted_ready
+        self._offload_requested = asyncio.Event()
 
     def __contains__(self, key: object) -> bool:
-        return key in self._pool or key in self.store
-
-    def hot_keys(self) -> list[bytes]:
-        """Most recently used first."""
-        with self._lock:
-            return self._pool.keys()
-
-    def hot_pages(self) -> Iterator[tuple[bytes, StoredPage]]:
-        return ((key, page) for key in self.hot_keys() if (page := self._read_hot(key)))
+        return key in self.hot or key in self.store
 
     def read(self, keys: Sequence[bytes]) -> AsyncGenerator[StoredPage | None, None]:
-        """The pages of the leading keys that are here. None: that one has turned out to be lost."""
+        """The pages of the leading keys that some tier has. None: that page turned out to be lost."""
         return read_ahead(self._read, takewhile(self.__contains__, keys))
 
-    def export(self, page: int) -> StoredPage:
-        return StoredPage(self._backend.kv_format, self.shape.layers, self._backend.export_page(page))
-
     async def ensure_offloaded(self, key: bytes) -> bool:
-        """Whether a lower tier has the page, now."""
-        if key not in self.store and (page := self._read_hot(key)):
+        """Copy a hot page to the lower tiers, unless they have it. Returns whether they have it now."""
+        if key not in self.store and (page := (await self.hot.read([key])).get(key)):
             await self.store.put(key, page)
-            await asyncio.sleep(0)
         return key in self.store
 
-    def retain(self, keys: Sequence[bytes]) -> None:
-        with self._lock:
-            self._pool.retain(keys)
-
-    def end_retention(self, keys: Sequence[bytes], *, first: bool) -> None:
-        with self._lock:
-            self._pool.end_retention(keys, first=first)
-
     def request_offload(self) -> None:
-        """Start moving pages down, if too few are ready to be given out."""
-        if self._pool.ready < min(self._pool.available, self._admission.wanted_ready):
-            self._short.set()
+        """Start offloading, if too few pages are ready to be allocated."""
+        pool = self.hot.pool
+        with self.hot.lock:
+            if pool.ready < min(pool.available, self._wanted_ready()):
+                self._offload_requested.set()
 
-    async def run_offloading(self, moved: Callable[[], None]) -> None:
-        """Runs until cancelled. Only the event loop admits, so nothing takes a page during its copy."""
+    async def run_offloading(self) -> None:
+        """Offload pages whenever that is requested, until cancelled."""
         while True:
-            await self._short.wait()
-            with self._lock:
-                oldest = self._pool.ready < self._admission.wanted_ready and self._pool.oldest_unsaved()
-            if not oldest:
-                self._short.clear()
-                continue
-            number, key = oldest
-            page = self.store.in_memory(key) or self.export(number)
-            with self._lock:
-                self._pool.saved(number)
-            moved()
-            await self.store.put(key, page)
-            await asyncio.sleep(0)
+            await self._offload_requested.wait()
+            if keys := self.hot.next_to_offload(self._wanted_ready()):
+                await self._offload(keys)
+                await asyncio.sleep(0)
+            else:
+                self._offload_requested.clear()
+
+    async def _offload(self, keys: list[bytes]) -> None:
+        pages = {key: page for key in keys if (page := self.store.in_memory(key))}
+        pages |= await self.hot.read([key for key in keys if key not in pages])
+        for key in keys:
+            if self.hot.mark_offloaded(key):
+                await self.store.put(key, pages[key])
 
     async def _read(self, key: bytes) -> StoredPage | None:
-        return self._read_hot(key) or await self.store.get(key, self.shape)
-
-    def _read_hot(self, key: bytes) -> StoredPage | None:
-        with self._lock:
-            found = self._pool.find([key])
-            return self.export(found[0]) if found else None
+        return (await self.hot.read([key])).get(key) or await self.store.get(key, self.hot.spec)

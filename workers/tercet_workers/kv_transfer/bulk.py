@@ -13,6 +13,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
+import numpy as np
+
 from tercet_proto.frames import MAX_FRAME_BYTES, FrameError
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.kv_transfer.cipher import KEY_BYTES, LENGTH_BYTES, FrameCipher, length_prefix
@@ -43,9 +45,9 @@ class BulkListener:
         return request.encrypted_bulk if self._encrypts else request.bulk
 
     @asynccontextmanager
-    async def offer(self, write: WriteFrame) -> AsyncIterator[WriteFrame]:
+    async def offer(self, write: WriteFrame, *, wanted: bool = True) -> AsyncIterator[WriteFrame]:
         """Given the call's `write`, yields the one to use. That raises OSError if the connection breaks."""
-        if not await self._open():
+        if not (wanted and await self._open()):
             yield write
             return
         secret = secrets.token_bytes(_SECRET_BYTES)
@@ -142,7 +144,7 @@ async def receive(connection: socket.socket) -> memoryview | None:
 
 
 async def _read(connection: socket.socket, size: int) -> memoryview:
-    rest = whole = memoryview(bytearray(size))
+    rest = whole = np.empty(size, np.uint8).data  # A bytearray would first be filled with zeros.
     while rest:
         try:
             count = connection.recv_into(rest)

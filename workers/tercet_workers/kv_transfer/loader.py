@@ -1,7 +1,6 @@
-"""Fills an admitted sequence's reserved pages, from the cheapest place first: its own tiers, then a peer.
+"""Loads an admitted sequence's KV from the cheapest place first: this worker's tiers, then a peer.
 
-What does not arrive is computed here. A hot page is written and recorded with no wait in between. So once the
-filler is stopped, nothing more is written, and the pages can be given to another sequence at once.
+The engine computes whatever could not be loaded, so a failure here costs only time.
 """
 
 import asyncio
@@ -14,12 +13,11 @@ from dataclasses import dataclass
 from tercet_core.runtime.tracing import RequestTrace, current_trace
 from tercet_proto.frames import WirePage
 from tercet_proto.keys import PAGE_TOKENS
-from tercet_proto.pages import convert_page
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.engine.engine import Engine
-from tercet_workers.kv_cache.cold_entry import StoredPage
 from tercet_workers.kv_transfer.peers import PeerChannels
 from tercet_workers.kv_transfer.pull import KvPullRequest, fetch_pages, pull_pages
+from tercet_workers.kv_transfer.writer import PageWriter
 from tercet_workers.scheduling.sequence import Sequence
 
 log = logging.getLogger(__name__)
@@ -27,6 +25,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class KvSources:
+    """The peers that the gateway named for a sequence, and what to tell them."""
+
     tenant: str
     source: pb.Source | None
     prefill: pb.Peer | None = None
@@ -34,6 +34,8 @@ class KvSources:
 
 
 class KvLoader:
+    """Loads one sequence's KV, again after each preemption, and counts where its pages came from."""
+
     def __init__(
         self,
         sequence: Sequence,
@@ -41,107 +43,92 @@ class KvLoader:
         peers: PeerChannels,
         sources: KvSources,
         *,
-        arrived: Callable[[], None] = lambda: None,
-        handed_over: Callable[[], None] = lambda: None,
-        counted: bool = True,
+        on_page: Callable[[], None] = lambda: None,
+        on_handoff_done: Callable[[], None] = lambda: None,
+        counts_hits: bool = True,
     ) -> None:
-        """`arrived` hears of each page, and `handed_over` that nothing more is wanted of prefill.
-
-        Unless it is `counted`, what it finds is no cache hit.
-        """
+        """`on_handoff_done` is called once the sequence needs nothing more from the prefill worker."""
         self.cached_tokens = 0
-        """Those that nobody computed for this sequence."""
+        """How many tokens no worker had to compute for this sequence."""
         self.transferred: set[int] = set()
         """The numbers of the pages that prefill sent."""
         self.admissions = 0
-        self._counted = counted
+        self._counts_hits = counts_hits
         self._sequence = sequence
         self._engine = engine
         self._peers = peers
         self._sources = sources
-        self._arrived = arrived
-        self._handed_over = handed_over
+        self._on_page = on_page
+        self._on_handoff_done = on_handoff_done
         self._task: asyncio.Task[None] | None = None
 
     def start(self) -> None:
-        """At each admission."""
+        """Call this at each admission."""
         self.admissions += 1
-        self._count(self._sequence.computed)
+        self._count_hit(self._sequence.computed)
         if self._sequence.waiting_for_kv:
-            self._task = asyncio.create_task(self._fill())
+            self._task = asyncio.create_task(self._load())
 
     def stop(self) -> None:
+        """Call this when the sequence loses its pages. No copy starts and no page is recorded afterwards."""
         if self._task:
             self._task.cancel()
 
-    async def _fill(self) -> None:
-        sequence, sources = self._sequence, self._sources
+    async def _load(self) -> None:
+        engine, sequence, sources = self._engine, self._sequence, self._sources
         current_trace.set(sources.trace)
         try:
-            await (self._gather_below() if sequence.folded else self._restore())
+            await (engine.overflow.admit(sequence, self._on_hit) if sequence.overflows else self._restore())
         except Exception:
             log.exception("cannot restore pages, so they are computed again")
-        order = KvPullRequest(self._engine, self._peers, sequence, sources.tenant)
+        pull = KvPullRequest(engine, self._peers, sequence, sources.tenant)
         complete = sequence.computed == sequence.reusable_pages * PAGE_TOKENS
         if not complete:
             if sources.prefill and sequence.wants_handoff:
-                complete = await pull_pages(order, sources.prefill, sources.source, self._take_handoff)
+                complete = await pull_pages(pull, sources.prefill, sources.source, self._on_transferred)
             elif sources.source and sequence.computed < sequence.source_pages * PAGE_TOKENS:
-                await fetch_pages(order, sources.source.peer, self._take)
-        handed_over = complete and sequence.wants_handoff
-        self._engine.on_load_done(sequence)
-        if handed_over and sources.prefill:
-            self._handed_over()
+                await fetch_pages(pull, sources.source.peer, lambda _: self._on_hit())
+        handoff_done = complete and sequence.wants_handoff
+        engine.on_load_done(sequence)
+        if handoff_done and sources.prefill:
+            self._on_handoff_done()
 
     async def _restore(self) -> None:
         sequence, cache, began = self._sequence, self._engine.cache, time.monotonic()
-        first = sequence.computed // PAGE_TOKENS
+        first = number = sequence.computed // PAGE_TOKENS
         keys = sequence.keys(sequence.reusable_pages)
-        async with aclosing(cache.read(keys[first:])) as pages:
+
+        def on_restored(page: WirePage) -> None:
+            self._on_hit()
+            cache.store.on_restored(keys[page.number])
+
+        async with (
+            PageWriter(self._engine, sequence, on_restored) as writer,
+            aclosing(cache.read(keys[first:])) as pages,
+        ):
             async for page in pages:
                 if page is None:
                     break
-                number = sequence.computed // PAGE_TOKENS
-                await self._take(WirePage(number, page.format, page.data, cached=True))
-                cache.store.on_restored(keys[number])
-        if sequence.computed > first * PAGE_TOKENS:
+                await writer.write(WirePage(number, page.format, page.data, cached=True))
+                number += 1
+        if number > first:
             cache.store.metrics.restore_seconds.observe(time.monotonic() - began)
 
-    async def _gather_below(self) -> None:
-        sequence, cache = self._sequence, self._engine.cache
-        keys = sequence.keys(sequence.reusable_pages)
-        cache.store.hints.protect(sequence, keys, needed=True)
-        if sequence.lost_page >= 0:
-            await cache.store.wait_for_disk()
-        for key in keys:
-            if not await cache.ensure_offloaded(key):
-                break
-            self._engine.on_page_loaded(sequence)
-            self._count(PAGE_TOKENS)
-
-    async def _take_handoff(self, page: WirePage) -> None:
-        await self._write(page)
+    def _on_transferred(self, page: WirePage) -> None:
+        self._engine.on_page_loaded(self._sequence)
+        self._engine.metrics.handoff_bytes.inc(len(page.data))
         self.transferred.add(page.number)
         # After a preemption, prefill has cached what it computed for this very sequence.
         if page.cached and self.admissions == 1:
             self.cached_tokens += PAGE_TOKENS
+        self._on_page()
 
-    async def _take(self, page: WirePage) -> None:
-        await self._write(page)
-        self._count(PAGE_TOKENS)
+    def _on_hit(self) -> None:
+        self._engine.on_page_loaded(self._sequence)
+        self._count_hit(PAGE_TOKENS)
+        self._on_page()
 
-    async def _write(self, page: WirePage) -> None:
-        sequence, backend, cache = self._sequence, self._engine.model.backend, self._engine.cache
-        data = convert_page(page.data, page.format, backend.kv_format, cache.shape)
-        if sequence.folded:
-            (key,) = sequence.keys(page.number + 1, page.number)
-            await cache.store.put(key, StoredPage(backend.kv_format, cache.shape.layers, bytes(data)))
-        else:
-            backend.import_page(sequence.pages[page.number], data)
-        self._engine.on_page_loaded(sequence)
-        self._arrived()
-
-    def _count(self, tokens: int) -> None:
-        if self._counted and self.admissions == 1:
+    def _count_hit(self, tokens: int) -> None:
+        if self._counts_hits and self.admissions == 1:
             self.cached_tokens += tokens
             self._engine.metrics.cached_tokens.inc(tokens)

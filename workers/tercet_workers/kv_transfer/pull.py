@@ -1,10 +1,9 @@
-"""The calls that bring pages from another worker: Prefill, which computes them, and Fetch, which does not."""
+"""The calls that get pages from another worker: Prefill, which computes them, and Fetch, which does not."""
 
 import asyncio
 import logging
 import socket
 import time
-from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 import grpc
@@ -13,7 +12,7 @@ from tercet_core.runtime.metrics.cache import FetchOutcome
 from tercet_core.runtime.metrics.worker import HandoffFailure
 from tercet_core.runtime.tracing import current_trace
 from tercet_proto.encodings import FORMAT_NAMES, Data
-from tercet_proto.frames import FrameError, PageReader, WirePage, parse_frame
+from tercet_proto.frames import FrameError, PageReader, parse_frame
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_proto.transport import SERVICE, SILENCE_SECONDS
 from tercet_proto.v1 import worker_pb2 as pb
@@ -21,6 +20,7 @@ from tercet_workers.engine.engine import Engine
 from tercet_workers.kv_transfer import bulk
 from tercet_workers.kv_transfer.cipher import KEY_BYTES, FrameCipher
 from tercet_workers.kv_transfer.peers import PeerChannels
+from tercet_workers.kv_transfer.writer import OnPage, PageWriter
 from tercet_workers.scheduling.sequence import Sequence
 
 log = logging.getLogger(__name__)
@@ -28,18 +28,16 @@ log = logging.getLogger(__name__)
 _FETCH_GRACE_SECONDS = 0.5
 """A fetch is given up when it has taken this much longer than computing would."""
 
-OnPage = Callable[[WirePage], Awaitable[None]]
-
 
 class KvPullRequest(NamedTuple):
-    """Who wants pages: those from the sequence's first that is not filled."""
+    """A sequence that wants pages from a peer, starting at the first that it lacks."""
 
     engine: Engine
     peers: PeerChannels
     sequence: Sequence
     tenant: str
 
-    def request(self, peer: pb.Peer, pages: int) -> pb.PrefillRequest:
+    def message(self, peer: pb.Peer, pages: int) -> pb.PrefillRequest:
         model, trace = self.engine.model.info, current_trace.get()
         wants_bulk = self.peers.bulk_may_work(peer)
         return pb.PrefillRequest(
@@ -56,22 +54,20 @@ class KvPullRequest(NamedTuple):
 
 
 class _StreamEndedError(FrameError):
-    pass
+    """The peer ended the call before the last page."""
 
 
-async def pull_pages(order: KvPullRequest, prefill: pb.Peer, source: pb.Source | None, take: OnPage) -> bool:
-    """Whether every page came. Those that did are kept either way, and failures are counted here."""
-    began, metrics = time.monotonic(), order.engine.metrics
-    request = order.request(prefill, order.sequence.reusable_pages)
-    request.MergeFrom(pb.PrefillRequest(flex=order.sequence.preemptible, source=source))
-
-    async def count_and_take(page: WirePage) -> None:
-        await take(page)
-        metrics.handoff_bytes.inc(len(page.data))
-
+async def pull_pages(
+    pull: KvPullRequest, prefill: pb.Peer, source: pb.Source | None, on_page: OnPage
+) -> bool:
+    """Run a handoff and return whether every page came. After a failure, the pages that came are kept."""
+    began, metrics = time.monotonic(), pull.engine.metrics
+    request = pull.message(prefill, pull.sequence.reusable_pages)
+    request.MergeFrom(pb.PrefillRequest(flex=pull.sequence.preemptible, source=source))
     cause: HandoffFailure
     try:
-        await _receive(order, prefill, "Prefill", request, count_and_take)
+        async with PageWriter(pull.engine, pull.sequence, on_page) as writer:
+            await _receive(pull, prefill, "Prefill", request, writer)
     except grpc.aio.AioRpcError as error:
         cause = "unavailable" if error.code() == grpc.StatusCode.UNAVAILABLE else "refused"
         detail = f"{error.code().name}: {error.details()}"
@@ -80,7 +76,7 @@ async def pull_pages(order: KvPullRequest, prefill: pb.Peer, source: pb.Source |
     except FrameError as error:
         cause, detail = "corrupt", str(error)
     except Exception as error:
-        # Such as a back end that cannot import. The sequence must not be left waiting.
+        # For example, the back end cannot import. The sequence must not be left waiting.
         cause, detail = "internal", repr(error)
     else:
         metrics.handoff_seconds.observe(time.monotonic() - began)
@@ -92,63 +88,63 @@ async def pull_pages(order: KvPullRequest, prefill: pb.Peer, source: pb.Source |
     return False
 
 
-async def fetch_pages(order: KvPullRequest, peer: pb.Peer, take: OnPage) -> None:
-    """The sequence's `source_pages`, if that peer has lately been quicker than computing them would be."""
-    engine, peers, sequence, _ = order
+async def fetch_pages(pull: KvPullRequest, peer: pb.Peer, on_page: OnPage) -> None:
+    """Fetch the sequence's `source_pages`, unless that peer has lately been slower than computing them."""
+    engine, peers, sequence, _ = pull
     metrics, start, began = engine.cache.store.metrics, sequence.computed, time.monotonic()
     pages = min(sequence.source_pages, sequence.reusable_pages)
-    count, page_bytes = (
-        pages - start // PAGE_TOKENS,
-        engine.cache.shape.page_bytes(engine.model.backend.kv_format),
-    )
-    computing = engine.budget.prompt_seconds(start, count * PAGE_TOKENS)
-    if peers.fetch_seconds(peer, count * page_bytes) > computing:
+    count, page_bytes = pages - start // PAGE_TOKENS, engine.cache.hot.page_bytes
+    compute_seconds = engine.budget.prompt_seconds(start, count * PAGE_TOKENS)
+    if peers.fetch_seconds(peer, count * page_bytes) > compute_seconds:
         metrics.fetches["too_slow"].inc()
         return
     outcome: FetchOutcome = "complete"
     try:
-        async with asyncio.timeout(computing + _FETCH_GRACE_SECONDS):
-            await _receive(order, peer, "Fetch", order.request(peer, pages), take)
+        async with (
+            PageWriter(engine, sequence, on_page) as writer,
+            asyncio.timeout(compute_seconds + _FETCH_GRACE_SECONDS),
+        ):
+            await _receive(pull, peer, "Fetch", pull.message(peer, pages), writer)
     except _StreamEndedError:
         outcome = "partial"
     except Exception as error:
         outcome = "failed"
         detail = error.details() if isinstance(error, grpc.aio.AioRpcError) else repr(error)
         log.warning("fetch from %s failed, so the rest is computed here: %s", peer.address, detail)
-    came = (sequence.computed - start) // PAGE_TOKENS
+    fetched = (sequence.computed - start) // PAGE_TOKENS
     metrics.fetches[outcome].inc()
-    current_trace.get().span("fetch", began, peer=peer.address, pages=came, result=outcome)
-    metrics.read["peer"].inc(came)
+    current_trace.get().span("fetch", began, peer=peer.address, pages=fetched, result=outcome)
+    metrics.read["peer"].inc(fetched)
     if outcome != "partial":
-        peers.fetched(peer, came * page_bytes, time.monotonic() - began)
+        peers.fetched(peer, fetched * page_bytes, time.monotonic() - began)
 
 
 async def _receive(
-    order: KvPullRequest, peer: pb.Peer, method: str, request: pb.PrefillRequest, take: OnPage
+    pull: KvPullRequest, peer: pb.Peer, method: str, request: pb.PrefillRequest, writer: PageWriter
 ) -> None:
-    shape, peers = order.engine.cache.shape, order.peers
-    sizes = {FORMAT_NAMES[code]: shape.page_bytes(FORMAT_NAMES[code]) for code in request.formats}
-    reader = PageReader(order.sequence.keys(len(request.tokens) // PAGE_TOKENS), request.first_page, sizes)
+    spec, peers = pull.engine.cache.hot.spec, pull.peers
+    sizes = {FORMAT_NAMES[code]: spec.page_bytes(FORMAT_NAMES[code]) for code in request.formats}
+    reader = PageReader(pull.sequence.keys(len(request.tokens) // PAGE_TOKENS), request.first_page, sizes)
     with peers.channel(peer) as channel:
-        call = _FrameStream(channel, method, request)
+        stream = _FrameStream(channel, method, request)
         try:
-            frame, sent = await call.read()
+            frame, data = await stream.read()
             offered = (request.bulk or request.encrypted_bulk) and frame.HasField("bulk_offer")
-            if offered and not await call.take(peer.address, frame.bulk_offer):
+            if offered and not await stream.accept_bulk(peer.address, frame.bulk_offer):
                 log.warning("no bulk connection to %s, so its pages come by gRPC", peer.address)
                 peers.bulk_failed(peer)
             while True:
-                if page := reader.feed(frame, sent):
-                    await take(page)
+                if page := reader.feed(frame, data):
+                    await writer.write(page)
                 if reader.complete:
                     return
-                frame, sent = await call.read()
+                frame, data = await stream.read()
         finally:
-            call.close()
+            stream.close()
 
 
 class _FrameStream:
-    """One call's frames, whichever way they come."""
+    """The frames of one call, read from its bulk connection while it has one, and else from gRPC."""
 
     def __init__(self, channel: grpc.aio.Channel, method: str, request: pb.PrefillRequest) -> None:
         call: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = channel.unary_stream(f"/{SERVICE}/{method}")
@@ -157,8 +153,8 @@ class _FrameStream:
         self._encrypted = request.encrypted_bulk
         self._cipher: FrameCipher | None = None
 
-    async def take(self, address: str, offer: pb.BulkOffer) -> bool:
-        """Whether the frames will come on a bulk connection. The callee decides, so the two ends agree."""
+    async def accept_bulk(self, address: str, offer: pb.BulkOffer) -> bool:
+        """Connect, and return whether frames will come that way. The peer decides, so both ends agree."""
         if self._encrypted:
             if len(offer.key) != KEY_BYTES:
                 raise FrameError("a bulk offer has a bad key, or none")

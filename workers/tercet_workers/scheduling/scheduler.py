@@ -1,10 +1,11 @@
-"""Decides what runs in each step: continuous batching, chunked prompts, prefix reuse, drafts and parking.
+"""Decides what runs in each step: continuous batching, chunked prompts, drafts and flex work.
 
-There is no I/O here and no clock. Pages are given out only by `schedule`, which is never called while a step
-runs. So a sequence may be removed at any moment: what the step still writes lands in pages that nobody has.
-How much a step should hold is for the pacer to say. No choice of its can change a sequence's tokens.
+Only the scheduler allocates pages, and it is never called while a step runs. So a sequence may be removed at
+any moment: what the step still writes lands in pages that nobody holds. `StepBudget` decides how much a step
+holds, and none of its choices can change a sequence's tokens.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,12 +13,14 @@ from tercet_core.models.grammar import GrammarError
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_workers.backends.base import Row, Sampled
 from tercet_workers.scheduling.admission import AdmissionChanges, SequenceAdmission
-from tercet_workers.scheduling.budget import TPOT_AIM, StepBudget
+from tercet_workers.scheduling.budget import TPOT_AIM, FlexBudget, PromptBudget, StepBudget
 from tercet_workers.scheduling.cost import StepWork
 from tercet_workers.scheduling.sequence import Sequence, SequenceStatus
 
 
 class SchedulerLimits(NamedTuple):
+    """The most that the back end can run in one step."""
+
     sequences: int
     """How many may hold pages at once, and how many samples a step may have. At most `step_tokens`."""
     step_tokens: int
@@ -25,56 +28,53 @@ class SchedulerLimits(NamedTuple):
 
 @dataclass(slots=True)
 class SchedulerOutput(AdmissionChanges):
+    """One step: a row for each sequence that runs, and the admissions and preemptions made for it."""
+
     rows: dict[Sequence, Row] = field(default_factory=dict)
-    folded: bool = False
-    """Its one row is a folded sequence's."""
+    overflow: bool = False
+    """Its only row is that of the overflowing sequence."""
 
 
 class Scheduler:
+    """Builds one model's steps and records their results. A stream is an interactive sequence in decode."""
+
     def __init__(self, admission: SequenceAdmission, limits: SchedulerLimits, budget: StepBudget) -> None:
         self.admission = admission
         self._limits = limits
         self._budget = budget
-        self._fold_began = self._fold_seconds = 0.0
 
     def schedule(self, now: float) -> SchedulerOutput:
         """Streams get their next token. Prompts share what is left, or else drafts and then flex work do."""
-        step, admission = SchedulerOutput(), self.admission
-        admission.begin(step, now)
+        step, admission, overflow = SchedulerOutput(), self.admission, self.admission.overflow
+        admission.begin_step(step, now)
         running = admission.runnable(preemptible=False)
         streams = [sequence for sequence in running if sequence.decoding]
-        for sequence in streams:
-            self._add_row(step, sequence, 1)
+        step.rows = {sequence: sequence.next_row(1) for sequence in streams}
         prompts = [sequence for sequence in running if sequence not in step.rows]
         if prompts or admission.waiting:
             self._add_prompts(step, streams, prompts, now)
         only_streams = len(step.rows) == len(streams)
-        if (folded := admission.folded) and self._is_turn_of(folded, streams, only_streams, now):
-            return self._fold(step, folded, now)
-        if only_streams:
+        overflow_due = overflow.is_due(self._budget, streams, only_streams, now)
+        if only_streams and not overflow_due:
             if streams:
                 self._add_drafts(step, streams, now)
             if admission.has_flex:
                 self._add_flex(step, streams, now)
-        if not step.rows and (folded := admission.folded) and folded.status is SequenceStatus.RUNNING:
-            return self._fold(step, folded, now)
+        if overflow_due or (not step.rows and overflow.runnable):
+            step.rows, step.overflow = overflow.plan_step(self._budget, self._limits.step_tokens, now), True
         return step
 
     def admit_ahead(self, now: float) -> AdmissionChanges:
-        """While the weights are away, admit those whose KV can be on its way meanwhile."""
-        changes, admission = AdmissionChanges(), self.admission
-        while (head := admission.next(preemptible=False)) and self._budget.admits(
-            admission.interactive, head, now
-        ):
-            if not admission.admit(changes, head, can_run=False):
-                break
-        while not admission.waiting and not changes.preempted and (head := admission.next(preemptible=True)):
-            if not admission.admit(changes, head, can_run=False):
-                break
+        """While the weights are not in memory, admit the sequences that can load their KV meanwhile."""
+        changes = AdmissionChanges()
+        for candidates in (self._interactive_candidates(now), self._flex_candidates(changes)):
+            for sequence in candidates:
+                if not self.admission.admit(changes, sequence, can_run=False):
+                    break
         return changes
 
     def record(self, sequence: Sequence, row: Row, samples: list[Sampled], now: float) -> list[Sampled]:
-        """Take in the result of a running sequence's row. Returns the samples that became its tokens."""
+        """Apply the result of a running sequence's row. Returns the samples that became its tokens."""
         tokens, status, kept = sequence.tokens, SequenceStatus.RUNNING, 0
         for sample in samples:
             tokens.append(sample.token)
@@ -91,16 +91,15 @@ class Scheduler:
                 sequence.grammar.accept_tokens(tokens[-kept:])
             except GrammarError as error:
                 status, sequence.grammar_error = SequenceStatus.FINISHED_GRAMMAR_ERROR, str(error)
-        if sequence.folded:
-            self._fold_seconds = now - self._fold_began
-        self.admission.computed(sequence, row.end - len(samples) + kept, now)
+        if sequence.overflows:
+            self.admission.overflow.on_step_done(now)
+        self.admission.on_computed(sequence, row.end - len(samples) + kept, now)
         if status is not SequenceStatus.RUNNING:
             self.admission.remove(sequence, status)
         elif kept:
             if not sequence.preemptible:
-                sequence.token_deadline = (
-                    sequence.token_deadline or now
-                ) + kept * TPOT_AIM * sequence.tpot_seconds
+                earned = kept * TPOT_AIM * sequence.tpot_seconds
+                sequence.token_deadline = (sequence.token_deadline or now) + earned
             if kept < len(samples):
                 self.admission.trim(sequence)
         return samples[:kept]
@@ -108,33 +107,50 @@ class Scheduler:
     def _add_prompts(
         self, step: SchedulerOutput, streams: list[Sequence], prompts: list[Sequence], now: float
     ) -> None:
-        share = self._budget.prompt_budget(streams, self._limits.step_tokens - len(streams), now)
-        for sequence in prompts:
-            self._add_row(step, sequence, share.take(sequence))
+        budget = self._budget.prompt_budget(streams, self._limits.step_tokens - len(streams), now)
+        self._fill(step, budget, prompts, self._interactive_candidates(now))
+
+    def _add_flex(self, step: SchedulerOutput, streams: list[Sequence], now: float) -> None:
+        work = StepWork.of(step.rows.values())
+        room, samples = self._limits.step_tokens - work.tokens, self._limits.sequences - work.samples
+        budget = self._budget.flex_budget(streams, work, room, samples, now)
+        running = self.admission.runnable(preemptible=True)
+        running.sort(key=lambda it: (it.progress_time, not it.decoding))
+        self._fill(step, budget, running, self._flex_candidates(step))
+
+    def _fill(
+        self,
+        step: SchedulerOutput,
+        budget: PromptBudget | FlexBudget,
+        running: list[Sequence],
+        candidates: Iterator[Sequence],
+    ) -> None:
+        """Spend the budget on the running sequences, and then on as many candidates as can be admitted."""
+        for sequence in running:
+            if count := budget.take(sequence):
+                step.rows[sequence] = sequence.next_row(count)
+        for sequence in candidates:
+            if not self.admission.admit(step, sequence, can_run=budget.open):
+                break
+            if sequence.runnable and (count := budget.take(sequence)):
+                step.rows[sequence] = sequence.next_row(count)
+
+    def _interactive_candidates(self, now: float) -> Iterator[Sequence]:
+        """The head of the queue, again after each admission, while the batch may grow."""
         admission = self.admission
         while (head := admission.next(preemptible=False)) and self._budget.admits(
             admission.interactive, head, now
         ):
-            if not admission.admit(step, head, can_run=share.open):
-                break
-            if head.runnable:
-                self._add_row(step, head, share.take(head))
+            yield head
 
-    def _add_flex(self, step: SchedulerOutput, streams: list[Sequence], now: float) -> None:
-        work, admission = StepWork.of(step.rows.values()), self.admission
-        room, samples = self._limits.step_tokens - work.tokens, self._limits.sequences - work.samples
-        share = self._budget.flex_budget(streams, work, room, samples, now)
-        running = admission.runnable(preemptible=True)
-        for sequence in sorted(running, key=lambda it: (it.progress_time, not it.decoding)):
-            self._add_row(step, sequence, share.take(sequence))
-        while not admission.waiting and not step.preempted and (head := admission.next(preemptible=True)):
-            if not admission.admit(step, head, can_run=share.open):
-                break
-            if head.runnable:
-                self._add_row(step, head, share.take(head))
+    def _flex_candidates(self, changes: AdmissionChanges) -> Iterator[Sequence]:
+        """The same for flex work, while no interactive work waits and nothing has just been preempted."""
+        admission = self.admission
+        while not (admission.waiting or changes.preempted) and (head := admission.next(preemptible=True)):
+            yield head
 
     def _add_drafts(self, step: SchedulerOutput, streams: list[Sequence], now: float) -> None:
-        """A draft takes only pages that are spare, and `record` gives back those that it did not fill."""
+        """A draft takes only spare pages, and `record` frees those that it did not fill."""
         pool = self.admission.pool
         for sequence, draft in self._budget.drafts(streams, self._limits.sequences - len(streams), now):
             row, spare = step.rows[sequence], max(0, pool.ready - len(self.admission.active) + 1)
@@ -147,37 +163,3 @@ class Scheduler:
             row.samples += len(draft)
             while len(sequence.pages) * PAGE_TOKENS < row.end:
                 sequence.pages.append(pool.allocate())
-
-    def _is_turn_of(self, folded: Sequence, streams: list[Sequence], only_streams: bool, now: float) -> bool:
-        """A folded sequence needs steps of its own. It gets half of the time, if the streams can spare it."""
-        if folded.status is not SequenceStatus.RUNNING or now < self._fold_began + 2 * self._fold_seconds:
-            return False
-        return not folded.preemptible or (
-            only_streams and self._budget.can_wait(streams, self._fold_seconds, now)
-        )
-
-    def _fold(self, step: SchedulerOutput, sequence: Sequence, now: float) -> SchedulerOutput:
-        folding = self.admission.folding
-        assert folding
-        room = min(folding.room(sequence), self._limits.step_tokens)
-        count = self._budget.flex_budget([], StepWork(), room, 1, now).take(sequence)
-        step.rows.clear()
-        self._add_row(step, sequence, max(count, min(room, sequence.pending, PAGE_TOKENS)))
-        row = step.rows[sequence]
-        row.pages, row.folded = folding.table(sequence), sequence.computed // PAGE_TOKENS
-        step.folded, self._fold_began = True, now
-        return step
-
-    def _add_row(self, step: SchedulerOutput, sequence: Sequence, count: int) -> None:
-        if count:
-            samples = sequence.generates and count == sequence.pending
-            step.rows[sequence] = Row(
-                tokens=sequence.tokens,
-                start=sequence.computed,
-                end=sequence.computed + count,
-                pages=sequence.pages,
-                samples=int(samples),
-                sampling=sequence.sampling,
-                prompt_length=sequence.prompt_length,
-                masks=[sequence.grammar.mask] if samples and sequence.grammar else (),
-            )

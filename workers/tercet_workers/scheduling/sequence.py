@@ -1,4 +1,4 @@
-"""One sequence of tokens on one worker, and how far it has come."""
+"""The state of one request's tokens on one worker."""
 
 from array import array
 from dataclasses import dataclass, field
@@ -6,29 +6,30 @@ from enum import Enum, auto
 
 from tercet_core.models.grammar import GrammarMatcher
 from tercet_proto.keys import PAGE_TOKENS, page_keys
-from tercet_workers.backends.base import Sampling
+from tercet_workers.backends.base import Row, Sampling
 from tercet_workers.scheduling.ngram import NgramProposer
 
 DEFAULT_TPOT_SECONDS = 0.1
 
 
 class SequenceStatus(Enum):
+    """Where a sequence is in its life on this worker."""
+
     WAITING = auto()
-    """It holds no pages: it is new, or parked."""
+    """It is new or preempted, and holds no pages."""
     WAITING_FOR_KV = auto()
-    """It has reserved pages, which are being filled from a lower tier or a peer."""
+    """It has reserved pages, which are being loaded from a lower tier or a peer."""
     RUNNING = auto()
     FINISHED_STOP = auto()
-    """It ended with a stop token."""
     FINISHED_LENGTH = auto()
-    """It ended at its token limit."""
     FINISHED_GRAMMAR_ERROR = auto()
-    """Its grammar cannot go on, for the reason in `complaint`."""
     FINISHED_ABORTED = auto()
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
+    """A request's tokens and settings, and the scheduler's state for it."""
+
     tokens: "array[int]"
     """The prompt, then the output so far."""
     prompt_length: int
@@ -43,26 +44,26 @@ class Sequence:
     tpot_seconds: float = DEFAULT_TPOT_SECONDS
     flex: bool = False
     grammar: GrammarMatcher | None = None
-    """It has followed all of `tokens`."""
+    """Has accepted all of the output so far."""
 
     status: SequenceStatus = SequenceStatus.WAITING
     pages: list[int] = field(default_factory=list)
     computed: int = 0
     """The positions before this one have their KV in `pages`."""
     handoff_tail: int = 0
-    """How many tokens its handoff left to compute. 0: it has had none."""
+    """How many tokens were left to compute after its KV was loaded. 0: none was loaded."""
     token_deadline: float = 0.0
     """When its next token must come, to keep its mean within `tpot_seconds`. 0: it has had none yet."""
     preemptible: bool = False
-    """It gives way to interactive work: it is flex, and not promoted for now."""
+    """Interactive work may preempt it. True for flex work, unless `StarvationGuard` has promoted it."""
     furthest: int = 0
     progress_time: float = 0.0
-    """The furthest that a flex sequence has computed, and when it got there or was added."""
-    folded: bool = False
-    """It is longer than the hot tier, and `pages` are as `Folding` lays them out."""
+    """The furthest position that a flex sequence has computed, and when it got there or was added."""
+    overflows: bool = False
+    """It is longer than the hot tier, and `pages` follow `OverflowLayout`."""
     lost_page: int = -1
     overflow_retries: int = 0
-    """The furthest page that the tiers lost while it was folded, and how often they lost no later one."""
+    """The furthest page that the lower tiers lost during overflow, and how often they lost no later one."""
     proposer: NgramProposer | None = None
     grammar_error: str = ""
     _keys: list[bytes] = field(default_factory=list)
@@ -73,6 +74,7 @@ class Sequence:
 
     @property
     def pending(self) -> int:
+        """How many of its tokens have no KV yet."""
         return len(self.tokens) - self.computed
 
     @property
@@ -88,7 +90,7 @@ class Sequence:
     def runnable(self) -> bool:
         """It has work for an ordinary step, and the pages for it."""
         fits = self.computed < len(self.tokens) <= len(self.pages) * PAGE_TOKENS
-        return fits and self.status is SequenceStatus.RUNNING and not self.folded
+        return fits and self.status is SequenceStatus.RUNNING and not self.overflows
 
     @property
     def tokens_left(self) -> int:
@@ -96,7 +98,7 @@ class Sequence:
 
     @property
     def missing_pages(self) -> int:
-        return 0 if self.folded else -(-len(self.tokens) // PAGE_TOKENS) - len(self.pages)
+        return 0 if self.overflows else -(-len(self.tokens) // PAGE_TOKENS) - len(self.pages)
 
     @property
     def reusable_pages(self) -> int:
@@ -110,3 +112,17 @@ class Sequence:
             parent = self._keys[-1] if known else self.root_key
             self._keys += page_keys(parent, self.tokens[known * PAGE_TOKENS : stop * PAGE_TOKENS])
         return self._keys[start:stop]
+
+    def next_row(self, count: int) -> Row:
+        """The row that computes its next `count` positions, and samples if those are the last."""
+        samples = self.generates and count == self.pending
+        return Row(
+            tokens=self.tokens,
+            start=self.computed,
+            end=self.computed + count,
+            pages=self.pages,
+            samples=int(samples),
+            sampling=self.sampling,
+            prompt_length=self.prompt_length,
+            masks=[self.grammar.mask] if samples and self.grammar else (),
+        )

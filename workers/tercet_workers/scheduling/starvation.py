@@ -28,7 +28,7 @@ class StarvationGuard:
         self._promoted, self._owed = sequence, _LEASE_TOKENS
         sequence.preemptible = False
 
-    def ran(self, sequence: Sequence, start: int, end: int, now: float) -> None:
+    def on_computed(self, sequence: Sequence, start: int, end: int, now: float) -> None:
         """A flex sequence has computed these positions. Any that it had to redo lengthen its promotion."""
         new = max(0, end - max(start, sequence.furthest))
         if new:
@@ -36,7 +36,7 @@ class StarvationGuard:
             sequence.progress_time = self._progressed = now
         if sequence is self._promoted:
             self._owed += (end - start - new) - new
-            if self._owed <= 0 or (new and sequence.folded):  # Every folded step holds all others up.
+            if self._owed <= 0 or (new and sequence.overflows):  # Every folded step holds all others up.
                 self._promoted, self._rested = None, now + PATIENCE_SECONDS
                 sequence.preemptible, sequence.token_deadline = True, 0.0
 

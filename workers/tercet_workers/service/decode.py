@@ -40,7 +40,7 @@ class DecodeHandler:
             start.prefill if start.HasField("prefill") else None,
             self._trace,
         )
-        self._loader = KvLoader(self._sequence, engine, peers, sources, handed_over=self._handed_over)
+        self._loader = KvLoader(self._sequence, engine, peers, sources, on_handoff_done=self._on_handoff_done)
         self._compiling: asyncio.Task[None] | None = None
         if start.grammar and engine.model.grammar_tokenizer:
             self._compiling = asyncio.create_task(self._compile(engine.model.grammar_tokenizer))
@@ -106,7 +106,7 @@ class DecodeHandler:
         failure = pb.Failure(code=pb.Failure.CODE_INVALID, message=f"the grammar cannot be applied: {reason}")
         self._emit(pb.Event(id=self._start.id, failure=failure))
 
-    def _handed_over(self) -> None:
+    def _on_handoff_done(self) -> None:
         if not self._reported:
             self._emit(pb.Event(id=self._start.id, prompt=self._report()))
 

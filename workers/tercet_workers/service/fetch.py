@@ -1,6 +1,6 @@
 """The answer to a peer's Fetch: the pages that are here, in any tier. It computes and holds nothing."""
 
-from contextlib import aclosing, nullcontext
+from contextlib import aclosing
 
 from tercet_proto.frames import WirePage, serialise_page
 from tercet_proto.pages import convert_page
@@ -19,13 +19,13 @@ async def answer_fetch(
     page_format, cache, sent = agreed_format(request, engine.model.info), engine.cache, 0
     bulk = listener.is_wanted(request) and keys[0] in cache
     async with (
-        listener.offer(write) if bulk else nullcontext(write) as chosen,
+        listener.offer(write, wanted=bulk) as chosen,
         aclosing(cache.read(keys)) as pages,
     ):
         async for page in pages:
             if page is None:
                 return
-            data = convert_page(page.data, page.format, page_format, cache.shape)
+            data = convert_page(page.data, page.format, page_format, cache.hot.spec)
             for frame in serialise_page(
                 WirePage(request.first_page + sent, page_format, data, True), keys[sent]
             ):

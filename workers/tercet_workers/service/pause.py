@@ -28,27 +28,27 @@ class PauseHandler:
         self._engine = engine
         self._peers = peers
         engine.cache.store.hints.protect(self, self._keys)
-        engine.cache.retain(self._keys)
+        engine.cache.hot.retain(self._keys)
         self._task = asyncio.create_task(self._wait(pause.seconds))
 
     def cancel(self) -> None:
         self._task.cancel()
         self._engine.cache.store.hints.release(self)
-        self._engine.cache.end_retention(self._keys, first=False)
+        self._engine.cache.hot.end_retention(self._keys, offload_first=False)
 
     async def _wait(self, seconds: float) -> None:
         cache = self._engine.cache
         if not cache.store.exists:
             return  # To leave the hot tier would be to be lost.
         if seconds > SHORT_SECONDS:
-            cache.end_retention(self._keys, first=True)
+            cache.hot.end_retention(self._keys, offload_first=True)
             await asyncio.sleep(seconds - _LEAD_SECONDS)
             with suppress(TimeoutError):
                 async with asyncio.timeout(SHORT_SECONDS):
                     await self._bring_back()
-            cache.retain(self._keys)
+            cache.hot.retain(self._keys)
         await asyncio.sleep(SHORT_SECONDS)
-        cache.end_retention(self._keys, first=True)
+        cache.hot.end_retention(self._keys, offload_first=True)
 
     async def _bring_back(self) -> None:
         cache, paused = self._engine.cache, self._sequence
@@ -66,7 +66,7 @@ class _PagePrefetch:
         self._engine = engine
         self._over = asyncio.Event()
         self._loader = KvLoader(
-            sequence, engine, peers, KvSources("", None), arrived=self._check, counted=False
+            sequence, engine, peers, KvSources("", None), on_page=self._check, counts_hits=False
         )
 
     async def run(self) -> None:

@@ -1,13 +1,12 @@
 """Prefill's side of a handoff: compute a prompt's pages, and send each chunk while the next is computed.
 
-The call is the only lease on the pages. However it ends, they are released and stay as a cache.
+The worker holds the pages only while the gRPC call is open. However the call ends, they stay as a cache.
 """
 
 import asyncio
 import logging
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 
 from tercet_proto.frames import WirePage, serialise_page
 from tercet_proto.keys import PAGE_TOKENS
@@ -16,6 +15,7 @@ from tercet_proto.transport import HEARTBEAT_SECONDS
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.backends.base import Sampled
 from tercet_workers.engine.engine import Engine
+from tercet_workers.kv_cache.cold_entry import StoredPage
 from tercet_workers.kv_transfer.bulk import BulkListener, WriteFrame
 from tercet_workers.kv_transfer.loader import KvLoader, KvSources
 from tercet_workers.kv_transfer.peers import PeerChannels
@@ -28,6 +28,8 @@ _HEARTBEAT = pb.KvFrame().SerializeToString()
 
 
 class PrefillHandler:
+    """Serves one Prefill call. It is the `SequenceListener` of the call's prompt."""
+
     def __init__(
         self, request: pb.PrefillRequest, engine: Engine, peers: PeerChannels, is_stuck: Callable[[], bool]
     ) -> None:
@@ -41,15 +43,14 @@ class PrefillHandler:
         sources = KvSources(
             request.tenant, request.source if request.HasField("source") else None, trace=self._trace
         )
-        self._loader = KvLoader(self._sequence, engine, peers, sources, arrived=self._progress.set)
+        self._loader = KvLoader(self._sequence, engine, peers, sources, on_page=self._progress.set)
         self._failure: str | None = None
 
     async def stream(self, write: WriteFrame, listener: BulkListener) -> None:
         began = time.monotonic()
         self._engine.add(self._sequence, self)
-        bulk = listener.is_wanted(self._request)
         try:
-            async with listener.offer(write) if bulk else nullcontext(write) as chosen:
+            async with listener.offer(write, wanted=listener.is_wanted(self._request)) as chosen:
                 await self._send_pages(chosen, began)
         finally:
             self._loader.stop()
@@ -57,20 +58,6 @@ class PrefillHandler:
             outcome = "failed" if self._failure else "cancelled" if self._sequence.pending else "ok"
             self._engine.remove(self._sequence)
             self._trace.record(log, "prefill", began, **facts, outcome=outcome)
-
-    async def _send_pages(self, write: WriteFrame, began: float) -> None:
-        sequence, metrics = self._sequence, self._engine.metrics
-        for number, key in enumerate(sequence.keys(sequence.reusable_pages)):
-            if number < self._request.first_page:
-                continue
-            await self._wait_for(number, write)
-            page = self._export(number)
-            # Counted first: the caller cancels once it has the last page, maybe before `write` returns.
-            metrics.handoff_bytes.inc(len(page.data))
-            if number == sequence.reusable_pages - 1:
-                metrics.handoff_seconds.observe(time.monotonic() - began)
-            for frame in serialise_page(page, key):
-                await write(frame)
 
     def on_admitted(self) -> None:
         self._loader.start()
@@ -87,10 +74,33 @@ class PrefillHandler:
         self._failure = message
         self._progress.set()
 
-    async def _wait_for(self, page: int, write: WriteFrame) -> None:
-        """Steps that bring no page to send do not put the heartbeat off."""
+    async def _send_pages(self, write: WriteFrame, began: float) -> None:
+        """The copy thread prepares the next batch while this one is sent."""
+        sequence, metrics = self._sequence, self._engine.metrics
+        keys, number = sequence.keys(sequence.reusable_pages), self._request.first_page
+        page_bytes, export = self._engine.cache.hot.spec.page_bytes(self._format), None
+        while number < len(keys):
+            if export is None:
+                await self._wait_for(number, write)
+                export = self._export(keys, number)
+            batch = await export
+            following = number + len(batch)
+            export = self._export(keys, following) if self._is_computed(following) else None
+            for frames in batch:
+                # Counted first: the caller cancels once it has the last page, maybe before `write` returns.
+                metrics.handoff_bytes.inc(page_bytes)
+                if (number := number + 1) == len(keys):
+                    metrics.handoff_seconds.observe(time.monotonic() - began)
+                for frame in frames:
+                    await write(frame)
+
+    def _is_computed(self, number: int) -> bool:
+        return self._sequence.computed >= (number + 1) * PAGE_TOKENS
+
+    async def _wait_for(self, number: int, write: WriteFrame) -> None:
+        """Send heartbeats until that page is computed. Steps that finish no page do not delay them."""
         beat = asyncio.get_running_loop().time() + HEARTBEAT_SECONDS
-        while self._sequence.computed < (page + 1) * PAGE_TOKENS:
+        while not self._is_computed(number):
             if self._is_stuck():  # Heartbeats would keep decode waiting for ever.
                 self._failure = "the engine hangs"
             if self._failure:
@@ -103,8 +113,15 @@ class PrefillHandler:
                 await write(_HEARTBEAT)
                 beat = asyncio.get_running_loop().time() + HEARTBEAT_SECONDS
 
-    def _export(self, number: int) -> WirePage:
-        model = self._engine.model
-        held = model.backend.export_page(self._sequence.pages[number])
-        data = convert_page(held, model.backend.kv_format, self._format, self._engine.cache.shape)
-        return WirePage(number, self._format, data, cached=number * PAGE_TOKENS < self._loader.cached_tokens)
+    def _export(self, keys: list[bytes], first: int) -> asyncio.Future[list[list[bytes]]]:
+        """Start making the frames of a batch. Batches grow from one page, so that sending starts at once."""
+        hot, cached_tokens = self._engine.cache.hot, self._loader.cached_tokens
+        size = min(hot.batch_pages, 1 + first - self._request.first_page)
+        stop = min(first + size, self._sequence.computed // PAGE_TOKENS)
+
+        def frames(index: int, page: StoredPage) -> list[bytes]:
+            number, data = first + index, convert_page(page.data, page.format, self._format, hot.spec)
+            cached = number * PAGE_TOKENS < cached_tokens
+            return [*serialise_page(WirePage(number, self._format, data, cached), keys[number])]
+
+        return hot.save(self._sequence.pages[first:stop], frames)

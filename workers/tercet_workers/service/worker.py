@@ -61,7 +61,7 @@ class ModelWorker:
 
     def keys(self) -> list[bytes]:
         """Of the pages in every tier."""
-        hot = [key for engine in self.engines for key in engine.cache.hot_keys()]
+        hot = [key for engine in self.engines for key in engine.cache.hot.keys()]  # noqa: SIM118
         return hot + self.engines[0].cache.store.keys()
 
     def decoder(self, model: str) -> Engine:
