@@ -39,7 +39,7 @@ async def connected(settings, state="up", worker=None, **environment):
 
 
 async def reaches(source, state):
-    await eventually(lambda: source.offer.state == state, f"it to be {state}", 120)
+    await eventually(lambda: source.listing.state == state, f"it to be {state}", 120)
 
 
 async def ask(source, tool="echo", **arguments):

@@ -41,7 +41,7 @@ def test_a_secret_is_hidden_however_a_message_quotes_it(secret):
         assert credentials.hide(f"1 {form} 2") == f"1 {HIDDEN} 2"
         if len(secret) >= 8:
             assert credentials.hide_within([{"k": {form: [form, 1]}}]) == [{"k": {HIDDEN: [HIDDEN, 1]}}]
-    hide = credentials.hide_within if len(secret) >= 8 else credentials.hide_whole
+    hide = credentials.hide_within if len(secret) >= 8 else credentials.hide_short
     assert hide({secret: [secret, 1]}) == {HIDDEN: [HIDDEN, 1]}
     assert hide(json.dumps({secret: 1})) == json.dumps({HIDDEN: 1})
 
@@ -89,14 +89,14 @@ def test_the_model_is_told_which_limit_ended_its_code(limit, amount):
 
 @quick
 @given(st.lists(st.one_of(st.sampled_from("abc"), st.integers(0, 9)), max_size=30), st.integers(1, 3))
-def test_a_queue_never_idles_overfills_or_loses_a_turn(steps, capacity):
+def test_a_queue_never_idles_overfills_or_loses_a_slot(steps, capacity):
     """A letter is a tenant's call, and a number cancels one, whether it runs or waits."""
 
     async def play():
         queue, tasks, inside = CallQueue(capacity), [], []
 
         async def call(tenant):
-            async with queue.turn(tenant):
+            async with queue.slot(tenant):
                 inside.append(tenant)
                 try:
                     await asyncio.Event().wait()
@@ -121,7 +121,7 @@ async def test_a_tenant_with_many_calls_does_not_keep_another_waiting():
     queue, order = CallQueue(1), []
 
     async def call(tenant):
-        async with queue.turn(tenant):
+        async with queue.slot(tenant):
             order.append(tenant)
             await asyncio.sleep(0)
 
@@ -138,7 +138,7 @@ async def test_a_tenants_share_of_a_queue_is_bounded(monkeypatch):
     assert all(call.cancel() for call in calls)
 
 
-def test_the_report_has_the_means_of_the_busiest_source_that_is_up():
+def test_the_report_has_the_means_of_the_busiest_provider_that_is_up():
     samples = [{"a": (4, 0), "b": (4, 8), "down": (4, 99)}] * 19 + [{"a": (4, 0), "b": (4, 8)}]
     assert busiest(samples) == (2, 4) and busiest([{}]) == (0, 0)
 

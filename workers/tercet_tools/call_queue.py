@@ -7,9 +7,9 @@ from contextlib import asynccontextmanager
 
 
 class CallQueue:
-    def __init__(self, capacity: int, *, one_each: bool = False) -> None:
+    def __init__(self, capacity: int, *, one_per_tenant: bool = False) -> None:
         """With `one_each`, every tenant may always run one call, so that others' hung calls block none."""
-        self._one_each = one_each
+        self._one_per_tenant = one_per_tenant
         self._capacity = capacity
         self._running: Counter[str] = Counter()
         self._waiting: dict[str, deque[asyncio.Event]] = {}
@@ -20,7 +20,7 @@ class CallQueue:
         return len(self._waiting.get(tenant, ()))
 
     @asynccontextmanager
-    async def turn(self, tenant: str) -> AsyncIterator[None]:
+    async def slot(self, tenant: str) -> AsyncIterator[None]:
         granted = asyncio.Event()
         self._waiting.setdefault(tenant, deque()).append(granted)
         self.queued += 1
@@ -42,12 +42,12 @@ class CallQueue:
     def _grant(self) -> None:
         while self._waiting:
             tenant = min(self._waiting, key=self._running.__getitem__)
-            if self.running >= self._capacity and (self._running[tenant] or not self._one_each):
+            if self.running >= self._capacity and (self._running[tenant] or not self._one_per_tenant):
                 return
-            line = self._waiting.pop(tenant)
-            line.popleft().set()
-            if line:
-                self._waiting[tenant] = line
+            waiters = self._waiting.pop(tenant)
+            waiters.popleft().set()
+            if waiters:
+                self._waiting[tenant] = waiters
             self._running[tenant] += 1
             self.running += 1
             self.queued -= 1

@@ -23,36 +23,40 @@ _STARTING_SECONDS = 10.0
 
 
 class ToolDispatcher:
-    def __init__(self, sources: Sequence[ToolProvider], capacity: int, metrics: ToolMetrics) -> None:
-        self.sources = {source.name: source for source in sources}
-        self.queues = {name: CallQueue(capacity, one_each=it.per_tenant) for name, it in self.sources.items()}
+    def __init__(self, providers: Sequence[ToolProvider], capacity: int, metrics: ToolMetrics) -> None:
+        self.providers = {provider.name: provider for provider in providers}
+        self.queues = {
+            name: CallQueue(capacity, one_per_tenant=it.per_tenant) for name, it in self.providers.items()
+        }
         self.capacity = capacity
         self.next_change = asyncio.Event()
         """Is set, and replaced, when an offer changes."""
-        self._metrics = {name: metrics.server(name) for name in self.sources}
-        for source in sources:
-            source.changed = self.announce
-            self._measure(source)
+        self._metrics = {name: metrics.server(name) for name in self.providers}
+        for provider in providers:
+            provider.on_change = self.notify_change
+            self._register_metrics(provider)
 
     @property
     def idle(self) -> bool:
         return not any(queue.running for queue in self.queues.values())
 
-    def announce(self) -> None:
+    def notify_change(self) -> None:
         self.next_change.set()
         self.next_change = asyncio.Event()
 
-    async def offers(self, tenant: str) -> dict[str, ToolListing]:
+    async def listings(self, tenant: str) -> dict[str, ToolListing]:
         """What each source offers to this tenant.
 
         Many clients list only once, so this waits a while for servers that are starting.
         """
         with suppress(TimeoutError):
             async with asyncio.timeout(_STARTING_SECONDS):
-                while any(source.offer.state == "starting" for source in self.sources.values()):
+                while any(provider.listing.state == "starting" for provider in self.providers.values()):
                     await self.next_change.wait()
-        offers = await asyncio.gather(*(source.offer_to(tenant) for source in self.sources.values()))
-        return dict(zip(self.sources, offers, strict=True))
+        listings = await asyncio.gather(
+            *(provider.listing_for(tenant) for provider in self.providers.values())
+        )
+        return dict(zip(self.providers, listings, strict=True))
 
     async def call(
         self,
@@ -63,33 +67,33 @@ class ToolDispatcher:
         confirm: Callable[[], Awaitable[None]] | None = None,
     ) -> CallToolResult:
         """`confirm` is awaited when the call's turn has come. If it raises, nothing runs."""
-        if (source := self.sources.get(server)) is None:
+        if (provider := self.providers.get(server)) is None:
             return failure(f"there is no server {server[:80]!r}" if server else "python is not on")
         queue, metrics, arrived = self.queues[server], self._metrics[server], time.monotonic()
-        refusal = source.refusal(tool, arguments, tenant)
+        refusal = provider.refusal(tool, arguments, tenant)
         if not refusal and queue.queued_by(tenant) >= MAX_QUEUED:
             refusal = f"the call did not run, because {MAX_QUEUED} of yours are waiting"
         if refusal:
             metrics.calls["refused"].inc()
             return failure(refusal)
-        source.admit(tenant)
-        async with queue.turn(tenant):
+        provider.admit(tenant)
+        async with queue.slot(tenant):
             if confirm:
                 await confirm()
             metrics.queue_seconds.observe(waited := time.monotonic() - arrived)
             outcome: Outcome = "cancelled"
             try:
                 with metrics.call_seconds.time():
-                    result = await source.call(tool, arguments, tenant)
+                    result = await provider.call(tool, arguments, tenant)
                 outcome = "failed" if result.is_error else "ok"
                 return result
             finally:
                 metrics.calls[outcome].inc()
-                facts = {"server": server, "tool": tool, "outcome": outcome}
-                current_trace.get().record(log, "tool", arrived, **facts, queue_ms=round(1000 * waited, 1))
+                fields = {"server": server, "tool": tool, "outcome": outcome}
+                current_trace.get().record(log, "tool", arrived, **fields, queue_ms=round(1000 * waited, 1))
 
-    def _measure(self, source: ToolProvider) -> None:
-        metrics, queue = self._metrics[source.name], self.queues[source.name]
-        metrics.up.set_function(lambda: source.offer.state == "up")
+    def _register_metrics(self, provider: ToolProvider) -> None:
+        metrics, queue = self._metrics[provider.name], self.queues[provider.name]
+        metrics.up.set_function(lambda: provider.listing.state == "up")
         metrics.running.set_function(lambda: queue.running)
         metrics.queued.set_function(lambda: queue.queued)

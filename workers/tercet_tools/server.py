@@ -41,63 +41,65 @@ _DRAIN_POLL_SECONDS = 0.1
 def run(settings: ToolSettings) -> None:
     for number in _STOP_SIGNALS:
         signal.signal(number, lambda *_: os._exit(0))
-    metrics, membership = ToolMetrics(), PoolCredentials.for_server(settings.trust, settings.host)
+    metrics, credentials = ToolMetrics(), PoolCredentials.for_server(settings.trust, settings.host)
     metrics.pages[TOOLS_PATH] = lambda: None
-    credentials = McpCredentials(settings.servers, os.environ)
+    mcp_credentials = McpCredentials(settings.servers, os.environ)
     for handler in logging.getLogger().handlers:
-        handler.addFilter(credentials.hide_from_log)
+        handler.addFilter(mcp_credentials.hide_from_log)
     with ExitStack() as stack:
-        sources: list[ToolProvider] = []
+        providers: list[ToolProvider] = []
         if "python" in settings.builtin:
             limits = SandboxLimits(**dict(settings.sandbox))
             sandbox = stack.enter_context(closing(Sandbox(limits, settings.scratch_dir)))
-            sources.append(PythonProvider(sandbox, limits, metrics.limits))
+            providers.append(PythonProvider(sandbox, limits, metrics.limits))
         starter = CommandStarter(settings)
         for server in settings.servers:
             if server.shared:
-                sources.append(McpConnection(server, credentials, starter))
+                providers.append(McpConnection(server, mcp_credentials, starter))
             else:
-                sources.append(PerTenantServer(server, settings, credentials, starter))
+                providers.append(PerTenantServer(server, settings, mcp_credentials, starter))
         address = (settings.host, settings.metrics_port)
         stack.enter_context(
             serving_metrics(metrics.registry, *address, metrics.pages, pool=settings.pool, role="tools")
         )
         # Not uvloop: it starts commands with fork, which can hang beside gRPC's threads. asyncio uses vfork.
-        asyncio.run(_serve_until_signalled(settings, sources, metrics, membership))
+        asyncio.run(_serve_until_signalled(settings, providers, metrics, credentials))
 
 
 async def _serve_until_signalled(
-    settings: ToolSettings, sources: list[ToolProvider], metrics: ToolMetrics, membership: PoolCredentials
+    settings: ToolSettings, providers: list[ToolProvider], metrics: ToolMetrics, credentials: PoolCredentials
 ) -> None:
     stop = asyncio.Event()
     for number in _STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    await serve(settings, sources, metrics, stop, membership)
+    await serve(settings, providers, metrics, stop, credentials)
 
 
 async def serve(
     settings: ToolSettings,
-    sources: list[ToolProvider],
+    providers: list[ToolProvider],
     metrics: ToolMetrics,
     stop: asyncio.Event,
-    membership: PoolCredentials,
+    credentials: PoolCredentials,
 ) -> None:
     """Serve until `stop` is set, then drain. It is ready whatever state its sources are in."""
     count_tasks(metrics.tasks)
-    desk = ToolDispatcher(sources, settings.concurrency, metrics)
-    reporter = ToolLoadReporter(settings.pool, desk)
+    dispatcher = ToolDispatcher(providers, settings.concurrency, metrics)
+    reporter = ToolLoadReporter(settings.pool, dispatcher)
     metrics.pages[TOOLS_PATH] = reporter.page
-    service, probes = ToolsService(desk, settings.mcp_port), health.aio.HealthServicer()
-    await probes.set(LIVENESS_SERVICE, HealthCheckResponse.SERVING)
+    service, health_service = ToolsService(dispatcher, settings.mcp_port), health.aio.HealthServicer()
+    await health_service.set(LIVENESS_SERVICE, HealthCheckResponse.SERVING)
     with _listen(settings.host, settings.mcp_port) as listener:
-        ports = GrpcServer(settings, membership, partial(add_ToolsServicer_to_server, service), probes)
+        grpc_server = GrpcServer(
+            settings, credentials, partial(add_ToolsServicer_to_server, service), health_service
+        )
         async with asyncio.TaskGroup() as group:
-            loops = [group.create_task(it.keep_connected()) for it in sources]
-            loops += [group.create_task(it) for it in (reporter.run(), membership.follow())]
-            async with serving_mcp(desk, listener, membership), ports:
+            loops = [group.create_task(it.keep_connected()) for it in providers]
+            loops += [group.create_task(it) for it in (reporter.run(), credentials.follow())]
+            async with serving_mcp(dispatcher, listener, credentials), grpc_server:
                 await stop.wait()
-                await probes.set("", HealthCheckResponse.NOT_SERVING)
-                await _drain(service, desk, settings.drain_seconds)
+                await health_service.set("", HealthCheckResponse.NOT_SERVING)
+                await _drain(service, dispatcher, settings.drain_seconds)
                 service.end_watches()
             for loop in loops:
                 loop.cancel()
@@ -114,11 +116,11 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-async def _drain(service: ToolsService, desk: ToolDispatcher, seconds: float) -> None:
+async def _drain(service: ToolsService, dispatcher: ToolDispatcher, seconds: float) -> None:
     """The first pause lets in a request for `/mcp` that is on its way, and could go to no other worker."""
     service.drain()
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
-            while not desk.idle:  # noqa: ASYNC110
+            while not dispatcher.idle:  # noqa: ASYNC110
                 await asyncio.sleep(_DRAIN_POLL_SECONDS)

@@ -1,4 +1,4 @@
-"""Each family's prompt, grammar and splitter agree, whatever a model writes within the grammar."""
+"""Each family's prompt, grammar and parser agree, whatever a model writes within the grammar."""
 
 import json
 import random
@@ -112,7 +112,7 @@ def outline(turn):
     return message.reasoning or None, message.text, written, turn.finish
 
 
-def test_the_form_is_found_from_the_template(model):
+def test_the_call_format_is_found_from_the_template(model):
     assert model.text.format.tool_calls is FORMS.get(model.name, formats.HERMES)
 
 
@@ -254,7 +254,7 @@ async def test_no_text_of_a_tool_becomes_a_control_token_or_a_tag(model, earlier
 
 
 @pytest.mark.parametrize("call_format", FORMS.values(), ids=list(FORMS))
-def test_any_text_at_all_is_split_alike_in_any_pieces(call_format):
+def test_any_text_at_all_is_parsed_alike_in_any_pieces(call_format):
     """An engine may ignore the grammar."""
 
     def split(output_format, pieces):

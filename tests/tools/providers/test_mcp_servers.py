@@ -109,7 +109,7 @@ async def test_a_secret_that_is_a_common_word_does_not_rename_a_tool(servers):
     headers = {"X-Stage": McpValue(variable="STAGE")}
     settings = servers["new"].wait_ready().settings.model_copy(update={"headers": headers})
     async with connected(settings, STAGE="environment variables") as source:
-        (tool,) = (it for it in source.offer.tools if it.name == "environment")
+        (tool,) = (it for it in source.listing.tools if it.name == "environment")
         assert tool.description.startswith("Return the server's [secret] and")
 
 
@@ -124,7 +124,7 @@ async def test_a_server_that_hangs_is_found_out_with_no_call(servers, monkeypatc
                 await reaches(source, "down")
             finally:
                 server.popen.send_signal(signal.SIGCONT)
-        assert source.offer == ToolListing("down", "it does not answer")
+        assert source.listing == ToolListing("down", "it does not answer")
         await reaches(source, "up")
 
 
@@ -172,7 +172,7 @@ async def test_an_answer_past_the_limit_fails_only_its_call(servers, monkeypatch
 async def test_a_list_of_tools_has_limits(servers, monkeypatch, limit, words):
     monkeypatch.setattr(connection, limit, 2)
     async with connected(servers["new"].wait_ready().settings, "down") as source:
-        assert words in source.offer.reason
+        assert words in source.listing.reason
 
 
 @pytest.mark.parametrize(
@@ -183,7 +183,7 @@ async def test_a_list_of_tools_has_limits(servers, monkeypatch, limit, words):
 async def test_an_empty_cursor(variables):
     with McpServer("it", variables={"PAGE": "3", **variables}) as server:
         async with connected(server.wait_ready().settings) as source:
-            assert [tool.name for tool in source.offer.tools] == SERVER_TOOLS
+            assert [tool.name for tool in source.listing.tools] == SERVER_TOOLS
 
 
 @pytest.mark.parametrize(
@@ -198,7 +198,7 @@ async def test_an_https_server_needs_a_trusted_certificate_for_its_name(monkeypa
     monkeypatch.setenv("no_proxy", "*")
     with McpServer("it", variables=variables, headers=headers) as server:
         async with connected(server.wait_ready().settings, "down", KEY="the-token") as source:
-            assert "unable to get local issuer certificate" in source.offer.reason
+            assert "unable to get local issuer certificate" in source.listing.reason
         monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "authority.pem"))
         async with connected(server.settings, "down" if fault else "up", KEY="the-token") as source:
             assert (fault or "in private") in await ask(source, text="in private")
@@ -224,7 +224,7 @@ async def test_a_server_that_cannot_start_says_why(settings, reason):
     url = None if "command" in settings else f"http://127.0.0.1:{free_port()}/mcp"
     settings = McpServerSettings(name="it", url=url, **settings)
     async with connected(settings, "down", SHORT="k3y", LINES="one\r\nX-Other: two") as source:
-        await eventually(lambda: reason in source.offer.reason, f"{reason} in {source.offer}")
+        await eventually(lambda: reason in source.listing.reason, f"{reason} in {source.listing}")
 
 
 EARLY = """
@@ -240,7 +240,7 @@ for request in map(json.loads, sys.stdin):
 
 async def test_a_command_that_dies_of_an_unknown_request_is_given_the_handshake_first():
     async with connected(McpServerSettings(name="it", command=(sys.executable, "-c", EARLY))) as source:
-        assert source.offer == ToolListing("up", tools=[], stateful=True)
+        assert source.listing == ToolListing("up", tools=[], stateful=True)
 
 
 async def test_a_redirect_takes_no_credentials_to_another_server():
@@ -260,7 +260,7 @@ async def test_a_redirect_takes_no_credentials_to_another_server():
         headers = {"X-Key": McpValue(variable="KEY")}
         settings = McpServerSettings(name="it", url=str(first.make_url("/mcp")), headers=headers)
         async with connected(settings, "down", KEY="for the first") as source:
-            assert "not followed" in source.offer.reason and not asked
+            assert "not followed" in source.listing.reason and not asked
 
 
 async def test_a_command_that_never_answers_is_ended(monkeypatch, tmp_path):
@@ -270,7 +270,7 @@ async def test_a_command_that_never_answers_is_ended(monkeypatch, tmp_path):
     async with connected(
         McpServerSettings(name="it", command=command, paths={str(tmp_path): True}), "down"
     ) as source:
-        assert source.offer.reason == "it does not answer"
+        assert source.listing.reason == "it does not answer"
     with pytest.raises(ProcessLookupError):
         os.kill(int((tmp_path / "pid").read_text()), 0)
 
@@ -298,8 +298,8 @@ async def test_a_secret_in_a_list_of_tools_is_hidden_and_the_tool_still_works():
     async with connected(eval_server(env={"KEY": McpValue(variable="S")}), S="k3y-of-the-server") as source:
         schema = "{'type': 'object', 'properties': {os.environ['KEY']: {}}}"
         await ask(source, "run", code=f"[offer(it, {schema}) for it in ('echo', os.environ['KEY'])]")
-        await eventually(lambda: len(source.offer.tools) > 1, "the new tools")
-        assert [it.name for it in source.offer.tools] == ["run", "echo"]
-        assert source.offer.tools[1].input_schema["properties"] == {"[secret]": {}}
+        await eventually(lambda: len(source.listing.tools) > 1, "the new tools")
+        assert [it.name for it in source.listing.tools] == ["run", "echo"]
+        assert source.listing.tools[1].input_schema["properties"] == {"[secret]": {}}
         assert await ask(source, "echo", **{"[secret]": 1}) == '{"[secret]": 1}'
         assert await ask(source, "run", code="list(received[-2]) == [os.environ['KEY']]") == "True"

@@ -108,7 +108,7 @@ async def test_a_grant_that_exposes_the_pool_is_refused(files, path, writable, w
         CredentialSettings(secrets_dir=files / "members"),
     )
     async with connected(settings, "down", worker={"trust": trust}) as source:
-        assert words in source.offer.reason
+        assert words in source.listing.reason
 
 
 @pytest.mark.parametrize("form", ["script", "module", "console script"])
@@ -170,8 +170,8 @@ async def test_a_script_in_the_home_folder_reads_no_other_code_there(files, monk
 async def test_where_the_kernel_cannot_confine_it_a_command_is_off_and_says_why(monkeypatch):
     before_supervisor(monkeypatch, NO_LANDLOCK)
     async with connected(eval_server(), "down") as source:
-        assert source.offer.reason.startswith("it cannot be confined: the kernel has no Landlock")
-        assert "confinement: preferred" in source.offer.reason
+        assert source.listing.reason.startswith("it cannot be confined: the kernel has no Landlock")
+        assert "confinement: preferred" in source.listing.reason
 
 
 @pytest.mark.parametrize(
@@ -192,4 +192,6 @@ async def test_a_command_that_cannot_start_for_want_of_a_grant_says_so(files):
     async with connected(
         McpServerSettings(name="it", command=("cat", f"{files}/other/file")), "down"
     ) as source:
-        assert "it may need a grant in paths" in source.offer.reason and "other/file" in source.offer.reason
+        assert (
+            "it may need a grant in paths" in source.listing.reason and "other/file" in source.listing.reason
+        )

@@ -52,14 +52,14 @@ async def test_the_code_cannot_loosen_its_confinement(sandbox):
     # Only clone's first argument differs from a fork's.
     clone = "c('syscall', {{'x86_64': 56, 'aarch64': 220}}[os.uname().machine], {} | 17, 0, 0, 0, 0)"
     attempts = {
-        "signal its warden": "os.kill(os.getppid(), 0)",
-        "signal its warden's group": "os.killpg(os.getpgid(os.getppid()), 0)",
-        "join its warden's group": "os.fork() and os._exit(os.wait()[1]); os.setpgid(0, os.getpgid(warden))",
+        "signal its supervisor": "os.kill(os.getppid(), 0)",
+        "signal its supervisor's group": "os.killpg(os.getpgid(os.getppid()), 0)",
+        "join its parent's group": "os.fork() and os._exit(os.wait()[1]); os.setpgid(0, os.getpgid(parent))",
         "list the other calls": "os.listdir('..')",
         "write beside its folder": "open('../beside', 'w')",
         "open the runtime for writing": "os.open(os.__file__, os.O_WRONLY)",
         "fork untraced": clone.format(0x800000),
-        "fork as its warden's child": clone.format(0x8000),
+        "fork as its supervisor's child": clone.format(0x8000),
         "fork into a namespace": clone.format(0x10000000),
         "make a namespace": "c('unshare', 0x10000000)",
         "make an io_uring": "c('syscall', 425, 1, ctypes.create_string_buffer(120))",
@@ -73,7 +73,7 @@ async def test_the_code_cannot_loosen_its_confinement(sandbox):
         "enlarge a pipe": "fcntl.fcntl(os.pipe()[0], fcntl.F_SETPIPE_SZ, 1 << 17)",
         "keep a file in a socket": "pair = socket.socketpair(); socket.send_fds(pair[0], [b'x'], [0])",
     }
-    probes = [attempt(name, f"warden = os.getppid()\n{code}") for name, code in attempts.items()]
+    probes = [attempt(name, f"parent = os.getppid()\n{code}") for name, code in attempts.items()]
     assert await printed(sandbox, probes) == dict.fromkeys(attempts, REFUSED)
 
 

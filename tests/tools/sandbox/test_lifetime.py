@@ -56,8 +56,8 @@ class Lingering:
     @classmethod
     async def found_in(cls, scratch):
         self, (pids,) = cls(), await until(lambda: list(scratch.glob("*/pids")))
-        self.warden, *self.code = (psutil.Process(int(it)) for it in pids.read_text().split())
-        self.launcher, self.folder = self.warden.parent(), pids.parent
+        self.supervisor, *self.code = (psutil.Process(int(it)) for it in pids.read_text().split())
+        self.launcher, self.folder = self.supervisor.parent(), pids.parent
         assert len(running(*self.code)) == 2
         return self
 
@@ -101,9 +101,9 @@ async def test_a_call_can_be_cancelled_at_any_moment(shared):
         assert list(scratch.iterdir()) == []
 
 
-async def test_nothing_outlives_its_warden(shared):
+async def test_nothing_outlives_its_supervisor(shared):
     call, it = await linger(*shared)
-    it.warden.kill()
+    it.supervisor.kill()
     with pytest.raises(SandboxError, match="died"):
         await call
     await until(it.is_gone)
@@ -139,7 +139,7 @@ async def test_nothing_outlives_a_killed_worker(tmp_path):
     it = await Lingering.found_in(tmp_path)
     worker.kill()
     await worker.wait()
-    await until(lambda: it.is_gone() and not running(it.warden, it.launcher))
+    await until(lambda: it.is_gone() and not running(it.supervisor, it.launcher))
 
 
 async def test_a_new_worker_removes_only_abandoned_folders(shared):

@@ -33,10 +33,10 @@ class ToolProvider(ABC):
     per_tenant = False
     """Each tenant has a connection of its own, and `offer` is what the worker's own check has found."""
 
-    def __init__(self, name: str, offer: ToolListing) -> None:
+    def __init__(self, name: str, listing: ToolListing) -> None:
         self.name = name
-        self.offer = offer
-        self.changed: Callable[[], None] = lambda: None
+        self.listing = listing
+        self.on_change: Callable[[], None] = lambda: None
         """Called whenever `offer` is replaced, or `tenants` grows."""
 
     @property
@@ -55,9 +55,9 @@ class ToolProvider(ABC):
     def admit(self, tenant: str) -> None:  # noqa: B027
         """Gives the tenant its place, for a call that has no `refusal`."""
 
-    async def offer_to(self, tenant: str) -> ToolListing:
+    async def listing_for(self, tenant: str) -> ToolListing:
         """What this tenant can use. If it is nothing, the reason is a whole sentence."""
-        return self.offer
+        return self.listing
 
     @abstractmethod
     def refusal(self, tool: str, arguments: Mapping[str, Any], tenant: str) -> str | None:

@@ -41,39 +41,39 @@ class PythonProvider(ToolProvider):
     def refusal(self, tool: str, arguments: Mapping[str, Any], tenant: str) -> str | None:
         if tool != TOOL.name:
             return f"there is no built-in tool {tool[:80]!r}"
-        if self.offer.state == "down":
-            return f"python is off: {self.offer.reason}"
+        if self.listing.state == "down":
+            return f"python is off: {self.listing.reason}"
         if not isinstance(arguments.get("code"), str):
             return "python needs the argument code, a string"
         return None
 
     async def call(self, tool: str, arguments: dict[str, Any], tenant: str) -> CallToolResult:
         try:
-            outcome = await self._sandbox.run(arguments["code"])
+            result = await self._sandbox.run(arguments["code"])
         except SandboxError as error:
             log.error("a call failed in the sandbox: %s", error)
             return failure(f"the sandbox failed, and the code may have run: {error}")
-        if outcome.limit:
-            self._limits_hit.labels(outcome.limit).inc()
-        return text_result(describe(outcome, self._limits), failed=bool(outcome.exit_status or outcome.limit))
+        if result.limit:
+            self._limits_hit.labels(result.limit).inc()
+        return text_result(describe(result, self._limits), failed=bool(result.exit_status or result.limit))
 
 
-def describe(outcome: SandboxResult, limits: SandboxLimits) -> str:
+def describe(result: SandboxResult, limits: SandboxLimits) -> str:
     """A clean run is only its output, which is what a small model repeats best."""
-    parts = [outcome.stdout] if outcome.stdout else []
-    if outcome.stderr:
-        parts.append(f"[stderr]\n{outcome.stderr}")
-    if outcome.limit:
+    parts = [result.stdout] if result.stdout else []
+    if result.stderr:
+        parts.append(f"[stderr]\n{result.stderr}")
+    if result.limit:
         amount = {
             "time": f"{limits.seconds:g} s",
             "memory": _size(limits.memory_bytes),
             "output": _size(limits.output_bytes),
             "processes": str(limits.processes),
             "disk": _size(limits.disk_bytes),
-        }[outcome.limit]
-        parts.append(f"[stopped at the limit on {outcome.limit}: {amount}]")
-    if outcome.exit_status or outcome.limit:
-        parts.append(f"[exit status {_status(outcome.exit_status)}]")
+        }[result.limit]
+        parts.append(f"[stopped at the limit on {result.limit}: {amount}]")
+    if result.exit_status or result.limit:
+        parts.append(f"[exit status {_status(result.exit_status)}]")
     if not parts:
         return "[exit status 0, and nothing was printed]"
     return "".join(part.removesuffix("\n") + "\n" for part in parts[:-1]) + parts[-1]

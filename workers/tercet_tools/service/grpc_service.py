@@ -24,55 +24,55 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class ToolsService(ToolsServicer):
-    def __init__(self, desk: ToolDispatcher, mcp_port: int) -> None:
-        self._desk = desk
+    def __init__(self, dispatcher: ToolDispatcher, mcp_port: int) -> None:
+        self._dispatcher = dispatcher
         self._mcp_port = mcp_port
         self._draining = False
         self._ended = False
-        self._unstarted: set[asyncio.Timeout] = set()
+        self._queued_calls: set[asyncio.Timeout] = set()
 
     def drain(self) -> None:
         """Calls that have not had their turn go back to their gateways."""
         self._draining = True
-        self._desk.announce()
-        while self._unstarted:
-            self._unstarted.pop().reschedule(0)
+        self._dispatcher.notify_change()
+        while self._queued_calls:
+            self._queued_calls.pop().reschedule(0)
 
     def end_watches(self) -> None:
         self._ended = True
-        self._desk.announce()
+        self._dispatcher.notify_change()
 
     async def Watch(self, request: pb.WatchRequest, context: Context) -> AsyncIterator[pb.ToolUpdate]:
         sent: dict[str, ToolListing] = {}
         sent_residents = None
         while not self._ended:
-            change = self._desk.next_change
-            sources = self._desk.sources
-            news: list[pb.ToolServer | None]
-            news = [
-                _server_message(it, it.offer)
-                for name, it in sources.items()
-                if sent.get(name) is not it.offer
+            change = self._dispatcher.next_change
+            providers = self._dispatcher.providers
+            changed: list[pb.ToolServer | None]
+            changed = [
+                _server_message(it, it.listing)
+                for name, it in providers.items()
+                if sent.get(name) is not it.listing
             ]
-            sent = {name: it.offer for name, it in sources.items()}
-            residents = _residents_message(sources.values())
-            moved, sent_residents = residents != sent_residents, residents
-            for server in news or [None]:
+            sent = {name: it.listing for name, it in providers.items()}
+            residents = _residents_message(providers.values())
+            residents_changed, sent_residents = residents != sent_residents, residents
+            for server in changed or [None]:
                 yield pb.ToolUpdate(
                     server=server,
-                    calls={name: it.running + it.queued for name, it in self._desk.queues.items()},
-                    capacity=self._desk.capacity,
+                    calls={name: it.running + it.queued for name, it in self._dispatcher.queues.items()},
+                    capacity=self._dispatcher.capacity,
                     draining=self._draining,
                     mcp_port=self._mcp_port,
-                    residents=residents if moved else None,
+                    residents=residents if residents_changed else None,
                 )
             with suppress(TimeoutError):
                 await asyncio.wait_for(change.wait(), HEARTBEAT_SECONDS)
 
     async def List(self, request: pb.ListRequest, context: Context) -> pb.ToolServer:
-        if (source := self._desk.sources.get(request.server)) is None:
+        if (provider := self._dispatcher.providers.get(request.server)) is None:
             await context.abort(grpc.StatusCode.NOT_FOUND, "there is no such server")
-        return _server_message(source, await source.offer_to(request.tenant))
+        return _server_message(provider, await provider.listing_for(request.tenant))
 
     async def Call(self, request_iterator: object, context: Context) -> None:  # type: ignore[override]
         call = (await _read_command(context, "call")).call
@@ -95,18 +95,18 @@ class ToolsService(ToolsServicer):
             return failure("the call did not run, because its arguments are not a JSON object")
 
         async def confirm() -> None:
-            if waiting not in self._unstarted:
+            if waiting not in self._queued_calls:
                 raise TimeoutError
-            self._unstarted.discard(waiting)
+            self._queued_calls.discard(waiting)
             await context.write(pb.CallEvent(turn=pb.Turn()))
             await _read_command(context, "go")
 
         async with asyncio.timeout(None) as waiting:
-            self._unstarted.add(waiting)
+            self._queued_calls.add(waiting)
             try:
-                return await self._desk.call(call.server, call.name, arguments, call.tenant, confirm)
+                return await self._dispatcher.call(call.server, call.name, arguments, call.tenant, confirm)
             finally:
-                self._unstarted.discard(waiting)
+                self._queued_calls.discard(waiting)
 
 
 async def _read_command(context: Context, expected: str) -> pb.CallCommand:
@@ -130,24 +130,24 @@ def _result_message(result: CallToolResult) -> pb.CallResult:
     return message
 
 
-def _residents_message(sources: Iterable[ToolProvider]) -> pb.Residents:
+def _residents_message(providers: Iterable[ToolProvider]) -> pb.Residents:
     residents = pb.Residents()
-    for it in sources:
-        if it.per_tenant and (it.offer.stateful or it.full):
-            servers = residents.servers if it.offer.stateful else residents.full_stateless
+    for it in providers:
+        if it.per_tenant and (it.listing.stateful or it.full):
+            servers = residents.servers if it.listing.stateful else residents.full_stateless
             servers[it.name].CopyFrom(pb.ResidentTenants(tenants=sorted(it.tenants), full=it.full))
     return residents
 
 
-def _server_message(source: ToolProvider, offer: ToolListing) -> pb.ToolServer:
+def _server_message(provider: ToolProvider, listing: ToolListing) -> pb.ToolServer:
     return pb.ToolServer(
-        name=source.name,
-        state=_STATES[offer.state],
-        reason=truncate(offer.reason, 2048),
-        tools=map(_spec_message, offer.tools),
-        per_tenant=source.per_tenant,
-        stateful=source.per_tenant and offer.stateful,
-        full=offer.full,
+        name=provider.name,
+        state=_STATES[listing.state],
+        reason=truncate(listing.reason, 2048),
+        tools=map(_spec_message, listing.tools),
+        per_tenant=provider.per_tenant,
+        stateful=provider.per_tenant and listing.stateful,
+        full=listing.full,
     )
 
 

@@ -29,25 +29,27 @@ _CLOSING_SECONDS = 1
 
 
 class _McpHandlers:
-    def __init__(self, desk: ToolDispatcher) -> None:
-        self._desk = desk
+    def __init__(self, dispatcher: ToolDispatcher) -> None:
+        self._dispatcher = dispatcher
 
     async def list_tools(self, context: ServerRequestContext[Any], _: object) -> types.ListToolsResult:
-        offers = await self._desk.offers(_tenant(context))
-        tools = [_as_listed(name, tool) for name, offer in offers.items() for tool in offer.tools]
+        listings = await self._dispatcher.listings(_tenant(context))
+        tools = [_as_listed(name, tool) for name, listing in listings.items() for tool in listing.tools]
         return types.ListToolsResult(tools=tools)
 
     async def call_tool(
         self, context: ServerRequestContext[Any], params: types.CallToolRequestParams
     ) -> types.CallToolResult:
-        fitting = (name for name in self._desk.sources if params.name.startswith(_prefix(name)))
+        fitting = (name for name in self._dispatcher.providers if params.name.startswith(_prefix(name)))
         server = max(fitting, key=len, default=BUILT_IN)
         tool = params.name.removeprefix(_prefix(server))
-        if not await self._may_have(server, tool, _tenant(context)):
+        if not await self._may_have_tool(server, tool, _tenant(context)):
             raise MCPError(types.INVALID_PARAMS, f"there is no tool {params.name[:80]!r}")
         headers = context.request.headers if context.request else {}
         current_trace.set(RequestTrace(headers.get(REQUEST_HEADER, ""), headers.get("traceparent", "")))
-        call = asyncio.create_task(self._desk.call(server, tool, params.arguments or {}, _tenant(context)))
+        call = asyncio.create_task(
+            self._dispatcher.call(server, tool, params.arguments or {}, _tenant(context))
+        )
         try:
             result = await asyncio.shield(call)
         finally:
@@ -58,12 +60,12 @@ class _McpHandlers:
         old = context.protocol_version in HANDSHAKE_PROTOCOL_VERSIONS
         return for_handshake_revisions(result) if old else result
 
-    async def _may_have(self, server: str, tool: str, tenant: str) -> bool:
+    async def _may_have_tool(self, server: str, tool: str, tenant: str) -> bool:
         """A server that is not up may have any tool. The call then waits for it, or says why it is down."""
-        if server not in self._desk.sources or (server == BUILT_IN and tool != "python"):
+        if server not in self._dispatcher.providers or (server == BUILT_IN and tool != "python"):
             return False
-        offer = await self._desk.sources[server].offer_to(tenant)
-        return offer.state != "up" or any(it.name == tool for it in offer.tools)
+        listing = await self._dispatcher.providers[server].listing_for(tenant)
+        return listing.state != "up" or any(it.name == tool for it in listing.tools)
 
 
 def _as_listed(server: str, tool: types.Tool) -> types.Tool:
@@ -99,9 +101,9 @@ class _EmbeddedUvicorn(uvicorn.Server):
 
 @asynccontextmanager
 async def serving_mcp(
-    desk: ToolDispatcher, listener: socket.socket, membership: PoolCredentials
+    dispatcher: ToolDispatcher, listener: socket.socket, credentials: PoolCredentials
 ) -> AsyncIterator[None]:
-    handlers = _McpHandlers(desk)
+    handlers = _McpHandlers(dispatcher)
     app = Server(
         "tercet",
         version=version("tercet"),
@@ -117,7 +119,7 @@ async def serving_mcp(
         # A browser sends an origin and a gateway does not, so no web page gets in.
         transport_security=TransportSecuritySettings(validate_host=False),
     )
-    requests = McpRequestMiddleware(app, membership)
+    requests = McpRequestMiddleware(app, credentials)
     config = uvicorn.Config(
         requests,
         log_config=None,
@@ -126,7 +128,7 @@ async def serving_mcp(
         timeout_graceful_shutdown=_CLOSING_SECONDS,
     )
     config.load()
-    config.ssl = membership.server_context()
+    config.ssl = credentials.server_context()
     server = _EmbeddedUvicorn(config)
     async with asyncio.TaskGroup() as group:
         group.create_task(server.serve([listener]))

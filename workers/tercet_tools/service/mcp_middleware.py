@@ -21,8 +21,8 @@ class McpRequestMiddleware:
     The SDK's server without sessions does neither for clients of the revisions with a handshake.
     """
 
-    def __init__(self, app: ASGIApp, membership: PoolCredentials) -> None:
-        self._membership = membership
+    def __init__(self, app: ASGIApp, credentials: PoolCredentials) -> None:
+        self._credentials = credentials
         self._app = app
         self._unanswered: dict[anyio.CancelScope, str | None] = {}
         self._cancelled = deque[str](maxlen=_REMEMBERED_CANCELS)
@@ -37,7 +37,7 @@ class McpRequestMiddleware:
             await self._app(scope, receive, send)
             return
         headers = Headers(scope=scope)
-        if not self._membership.admits(headers.getlist(SECRET_HEADER)):
+        if not self._credentials.admits(headers.getlist(SECRET_HEADER)):
             await Response(NOT_A_MEMBER, status_code=401)(scope, receive, send)
         elif name := headers.get(CANCEL_HEADER):
             self._cancel(name)

@@ -29,9 +29,9 @@ def busiest(samples: Sequence[Sample]) -> tuple[float, float]:
 
 
 class ToolLoadReporter:
-    def __init__(self, pool: str, desk: ToolDispatcher) -> None:
+    def __init__(self, pool: str, dispatcher: ToolDispatcher) -> None:
         self._pool = pool
-        self._desk = desk
+        self._dispatcher = dispatcher
         self._samples: deque[Sample] = deque(maxlen=_SAMPLES)
         self._sample()
 
@@ -40,10 +40,10 @@ class ToolLoadReporter:
         made, samples, tenants = self._latest
         if time.monotonic() - made > _STALE_SECONDS:
             return None
-        offers = {name: source.offer for name, source in self._desk.sources.items()}
+        listings = {name: provider.listing for name, provider in self._dispatcher.providers.items()}
         states = {
             name: ToolProviderState(state=it.state, reason=it.reason, tools=len(it.tools))
-            for name, it in offers.items()
+            for name, it in listings.items()
         }
         running, queued = busiest(samples)
         sandbox = states.pop(BUILT_IN, None)
@@ -51,7 +51,7 @@ class ToolLoadReporter:
             pool=self._pool,
             running=running,
             queued=queued,
-            capacity=self._desk.capacity,
+            capacity=self._dispatcher.capacity,
             tenants=tenants,
             sandbox=sandbox,
             servers=states,
@@ -63,8 +63,14 @@ class ToolLoadReporter:
             self._sample()
 
     def _sample(self) -> None:
-        desk = self._desk
-        working = {name: it for name, it in desk.queues.items() if desk.sources[name].offer.state == "up"}
+        dispatcher = self._dispatcher
+        working = {
+            name: it
+            for name, it in dispatcher.queues.items()
+            if dispatcher.providers[name].listing.state == "up"
+        }
         self._samples.append({name: (queue.running, queue.queued) for name, queue in working.items()})
-        tenants = {tenant for it in desk.sources.values() if it.offer.stateful for tenant in it.tenants}
+        tenants = {
+            tenant for it in dispatcher.providers.values() if it.listing.stateful for tenant in it.tenants
+        }
         self._latest = time.monotonic(), tuple(self._samples), len(tenants)

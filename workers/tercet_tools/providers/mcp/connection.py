@@ -72,23 +72,23 @@ class McpConnection(ToolProvider):
         self._client: Client | None = None
         self._running = 0
         self._failures = 0
-        self._ask_version = True
+        self._negotiate_version = True
         self._check_now = asyncio.Event()
         self._checked = asyncio.Event()
-        self._clues = ConnectionDiagnostics(self._check_now.set)
+        self._diagnostics = ConnectionDiagnostics(self._check_now.set)
 
-    async def started(self) -> None:
+    async def wait_started(self) -> None:
         """Waits until it is up or down."""
-        while self.offer.state == "starting":
+        while self.listing.state == "starting":
             await self._checked.wait()
 
-    async def offer_to(self, tenant: str) -> ToolListing:
-        if self.offer.state == "starting":
+    async def listing_for(self, tenant: str) -> ToolListing:
+        if self.listing.state == "starting":
             return ToolListing("starting", f"the server {self.name} is still starting")
-        return ToolListing("down", self._is_down()) if self.offer.state == "down" else self.offer
+        return ToolListing("down", self._down_message()) if self.listing.state == "down" else self.listing
 
     def refusal(self, tool: str, arguments: Mapping[str, Any], tenant: str) -> str | None:
-        return self._is_down() if self.offer.state == "down" else None
+        return self._down_message() if self.listing.state == "down" else None
 
     async def call(self, tool: str, arguments: dict[str, Any], tenant: str) -> CallToolResult:
         seconds = self._settings.timeout_seconds
@@ -103,7 +103,7 @@ class McpConnection(ToolProvider):
             return failure(f"the server {self.name} did not answer in {seconds:g} s; the call may have run")
         except Exception as error:  # Whatever a server does, it fails only its own call.
             if isinstance(error, MCPError) and not isinstance(error, ConnectionClosedError):
-                text = f"the server {self.name} answered with an error: {self._explain(error)}"
+                text = f"the server {self.name} answered with an error: {self._describe_failure(error)}"
                 return McpErrorResult(
                     content=[TextContent(text=text)],
                     is_error=True,
@@ -113,25 +113,25 @@ class McpConnection(ToolProvider):
             self._check_now.set()
             unsent = isinstance(error.__cause__, httpx2.ConnectError)
             what = "cannot be reached" if unsent else "failed, and the call may have run"
-            return failure(f"the server {self.name} {what}: {self._explain(error)}")
+            return failure(f"the server {self.name} {what}: {self._describe_failure(error)}")
 
     async def keep_connected(self) -> None:
         """Until cancelled."""
         while True:
             # In a task of its own, because the SDK cancels its caller when one of its tasks fails.
             async with asyncio.TaskGroup() as group:
-                group.create_task(self._connection())
+                group.create_task(self._run_connection())
             await asyncio.sleep(_retry_pause(self._failures))
             self._failures += 1
 
     async def _call(self, tool: str, arguments: dict[str, Any]) -> CallToolResult:
         repeated = False
         while True:
-            await self.started()
+            await self.wait_started()
             if (client := self._client) is None:
-                return failure(self._is_down())
+                return failure(self._down_message())
             self._running += 1
-            self._clues.called = True
+            self._diagnostics.called = True
             http_errors.get().clear()
             try:
                 renamed = self._renamed.get(tool)
@@ -154,15 +154,15 @@ class McpConnection(ToolProvider):
         # A short secret may be a word of the protocol, such as "text", so only the payload is searched.
         texts = [(block, "text") for block in data["content"] if "text" in block]
         for part, key in (*texts, (data, "structuredContent")):
-            part[key] = self._credentials.hide_whole(part.get(key))
+            part[key] = self._credentials.hide_short(part.get(key))
         return CallToolResult.model_validate(self._credentials.hide_within(data))
 
-    async def _connection(self) -> None:
+    async def _run_connection(self) -> None:
         """Returns when it has failed, with the offer saying why."""
-        self._clues = ConnectionDiagnostics(self._check_now.set)
+        self._diagnostics = ConnectionDiagnostics(self._check_now.set)
         seconds = ANSWER_SECONDS if self._settings.url else COMMAND_START_SECONDS
         closing = _CLOSING_SECONDS["url" if self._settings.url else "command"]
-        mode = "auto" if self._ask_version else "legacy"
+        mode = "auto" if self._negotiate_version else "legacy"
         explained = False
         try:
             async with (
@@ -172,24 +172,24 @@ class McpConnection(ToolProvider):
                     mode=mode,
                     cache=None,
                     validate_tool_results=False,
-                    message_handler=self._hear,
+                    message_handler=self._on_message,
                 ) as client,
             ):
                 limit.reschedule(None)
                 try:
                     await self._keep_checking(client)
                 except Exception as error:
-                    self._lost(error)  # Now, since closing takes a while.
+                    self._on_failure(error)  # Now, since closing takes a while.
                     explained = True
                 finally:
                     limit.reschedule(asyncio.get_running_loop().time() + closing)
         except Exception as error:
             if not explained:
-                self._lost(error)
+                self._on_failure(error)
                 # A command made with an early SDK dies of any request that comes before the handshake.
-                self._ask_version = bool(self._settings.url) or not self._ask_version
+                self._negotiate_version = bool(self._settings.url) or not self._negotiate_version
 
-    async def _hear(self, message: object) -> None:
+    async def _on_message(self, message: object) -> None:
         if isinstance(message, ToolListChangedNotification):
             # After a pause, since a server may announce a change whenever it is asked.
             asyncio.get_running_loop().call_later(_RELIST_SECONDS, self._check_now.set)
@@ -198,12 +198,12 @@ class McpConnection(ToolProvider):
         settings = self._settings
         if settings.url is None:
             parameters = self._starter.parameters(settings, self._tenant_id, self._credentials)
-            return stdio_transport(self.name, parameters, self._clues)
+            return stdio_transport(self.name, parameters, self._diagnostics)
         headers = self._credentials.resolve(settings.headers)
         if self._tenant_id:
             headers = {name: it for name, it in headers.items() if name.lower() != TENANT_ID_HEADER.lower()}
             headers[TENANT_ID_HEADER] = self._tenant_id
-        return http_transport(settings.url, headers, self._clues)
+        return http_transport(settings.url, headers, self._diagnostics)
 
     async def _keep_checking(self, client: Client) -> None:
         began = time.monotonic()
@@ -229,18 +229,18 @@ class McpConnection(ToolProvider):
             try:
                 return await self._check(client)
             except (MCPError, TimeoutError) as error:
-                has_state = self._clues.session and self._clues.called
+                has_state = self._diagnostics.has_session and self._diagnostics.called
                 if not (has_state and _is_transient(error, statuses) and time.monotonic() < deadline):
                     raise
-                self._lost(error)
+                self._on_failure(error)
             await asyncio.sleep(_retry_pause(failures))
             failures += 1
 
     async def _check(self, client: Client) -> None:
         # A server that does one thing at a time answers only after its call.
-        patience = ANSWER_SECONDS + (self._settings.timeout_seconds if self._running else 0)
+        timeout = ANSWER_SECONDS + (self._settings.timeout_seconds if self._running else 0)
         try:
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 tools = await self._list(client)
         except MCPError as error:
             # One that is draining or shedding load may yet finish the calls that it has.
@@ -249,8 +249,9 @@ class McpConnection(ToolProvider):
             raise
         if self._client is not client:
             log.info("the MCP server %s is up, with %d tools", self.name, len(tools))
-        self._set(
-            client, ToolListing("up", tools=tools, stateful=self._clues.session or not self._settings.url)
+        self._publish(
+            client,
+            ToolListing("up", tools=tools, stateful=self._diagnostics.has_session or not self._settings.url),
         )
 
     async def _list(self, client: Client) -> list[Tool]:
@@ -276,28 +277,36 @@ class McpConnection(ToolProvider):
                 return list(tools.values())
         raise TercetError(f"its list of tools has over {MAX_PAGES} pages")
 
-    def _lost(self, error: Exception) -> None:
+    def _on_failure(self, error: Exception) -> None:
         """After a restart of the server, calls wait for the first new attempt instead of failing."""
-        reason = self._explain(error, clue=True)
-        again = self.offer.state == "up" and not self._failures and not isinstance(error, TimeoutError)
-        if reason != self.offer.reason:
-            log.warning("the MCP server %s %s: %s", self.name, "is gone" if again else "is down", reason)
-        self._set(None, ToolListing("starting") if again else ToolListing("down", reason))
+        reason = self._describe_failure(error, with_stderr=True)
+        reconnecting = (
+            self.listing.state == "up" and not self._failures and not isinstance(error, TimeoutError)
+        )
+        if reason != self.listing.reason:
+            log.warning(
+                "the MCP server %s %s: %s", self.name, "is gone" if reconnecting else "is down", reason
+            )
+        self._publish(None, ToolListing("starting") if reconnecting else ToolListing("down", reason))
 
-    def _set(self, client: Client | None, offer: ToolListing) -> None:
-        if client is not self._client or offer != self.offer:
-            self._client, self.offer = client, offer
-            self.changed()
+    def _publish(self, client: Client | None, listing: ToolListing) -> None:
+        if client is not self._client or listing != self.listing:
+            self._client, self.listing = client, listing
+            self.on_change()
         self._checked.set()
         self._checked = asyncio.Event()
 
-    def _is_down(self) -> str:
-        return f"the server {self.name} is down: {self.offer.reason}"
+    def _down_message(self) -> str:
+        return f"the server {self.name} is down: {self.listing.reason}"
 
-    def _explain(self, error: BaseException, *, clue: bool = False) -> str:
+    def _describe_failure(self, error: BaseException, *, with_stderr: bool = False) -> str:
         """What a command writes may be about another tenant's call, so a result has no such clue."""
-        last = self._clues.last if self._settings.url or (clue and self.offer.state != "up") else ""
-        text = self._clues.refusal or "; ".join(filter(None, (_cause(error), last)))
+        last_output = (
+            self._diagnostics.last_output
+            if self._settings.url or (with_stderr and self.listing.state != "up")
+            else ""
+        )
+        text = self._diagnostics.start_error or "; ".join(filter(None, (_cause(error), last_output)))
         return " ".join(self._credentials.hide(text).split())[:_REASON_CHARACTERS]
 
 

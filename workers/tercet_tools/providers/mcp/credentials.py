@@ -34,7 +34,7 @@ class McpCredentials:
         # Hosted servers often take their key in the URL.
         queries = (urlsplit(server.url or "").query for server in servers)
         self._all = _pattern(secrets | {f"?{query}" for query in queries if query})
-        self._telling = _pattern(secrets - self._short)
+        self._distinctive = _pattern(secrets - self._short)
         short = _pattern(self._short)
         self._quoted_short = short and re.compile(rf"""(?<=["'])(?:{short.pattern})(?=\\*["'])""")
 
@@ -50,12 +50,12 @@ class McpCredentials:
 
     def hide_within(self, data: Any, renamed: dict[str, str] | None = None) -> Any:
         """In the keys, strings and numbers of a JSON value. `renamed` gains each changed key's original."""
-        if self._telling is None:
+        if self._distinctive is None:
             return data
         if isinstance(data, dict):
             hidden = {}
             for key, item in data.items():
-                name = plain = self._telling.sub(HIDDEN, key)
+                name = plain = self._distinctive.sub(HIDDEN, key)
                 number = 1
                 while name != key and (name in hidden or name in data):
                     name = f"{plain} {(number := number + 1)}"
@@ -66,17 +66,17 @@ class McpCredentials:
         if isinstance(data, list):
             return [self.hide_within(item, renamed) for item in data]
         if isinstance(data, str):
-            return self._telling.sub(HIDDEN, data)
-        return HIDDEN if isinstance(data, int | float) and self._telling.search(str(data)) else data
+            return self._distinctive.sub(HIDDEN, data)
+        return HIDDEN if isinstance(data, int | float) and self._distinctive.search(str(data)) else data
 
-    def hide_whole(self, data: Any) -> Any:
+    def hide_short(self, data: Any) -> Any:
         """Hides a short secret where it is a whole key or string of a JSON value, or is quoted in one."""
         if self._quoted_short is None:
             return data
         if isinstance(data, dict):
-            return {self.hide_whole(key): self.hide_whole(item) for key, item in data.items()}
+            return {self.hide_short(key): self.hide_short(item) for key, item in data.items()}
         if isinstance(data, list):
-            return [self.hide_whole(item) for item in data]
+            return [self.hide_short(item) for item in data]
         if isinstance(data, str):
             return HIDDEN if data.strip() in self._short else self._quoted_short.sub(HIDDEN, data)
         return data
@@ -85,14 +85,14 @@ class McpCredentials:
         """As `hide_whole`, for a tool's definition. Its names and constraints stay, or no call would fit."""
         if isinstance(tool, dict):
             return {
-                key: self.hide_whole(item) if _is_annotation(key, item) else self.hide_in_annotations(item)
+                key: self.hide_short(item) if _is_annotation(key, item) else self.hide_in_annotations(item)
                 for key, item in tool.items()
             }
         return [self.hide_in_annotations(item) for item in tool] if isinstance(tool, list) else tool
 
     def is_in_name(self, name: str) -> bool:
         """A Secret may also hold a word like "postgres", which a tool's name shares by chance."""
-        found = self._telling.findall(name) if self._telling else []
+        found = self._distinctive.findall(name) if self._distinctive else []
         return not all(map(_ORDINARY_WORD.fullmatch, found))
 
     def hide_from_log(self, record: logging.LogRecord) -> bool:

@@ -54,7 +54,7 @@ class PerTenantServer(ToolProvider):
         self._connections: dict[str, McpConnection] = {}
         self._callers: set[str] = set()
         self._tasks: dict[McpConnection, asyncio.Task[None]] = {}
-        self._in_doubt = asyncio.Event()
+        self._needs_check = asyncio.Event()
 
     @property
     def tenants(self) -> Collection[str]:
@@ -64,25 +64,25 @@ class PerTenantServer(ToolProvider):
     def full(self) -> bool:
         return len(self._callers) >= self._settings.tenant_cap
 
-    async def offer_to(self, tenant: str) -> ToolListing:
+    async def listing_for(self, tenant: str) -> ToolListing:
         """If the tenant is refused, the tools are still named, so that a call of one can say why."""
         if tenant not in self._connections:
             if refusal := self.refusal("", {}, tenant):
-                return ToolListing("down", refusal, self.offer.tools, full=self.offer.state != "down")
+                return ToolListing("down", refusal, self.listing.tools, full=self.listing.state != "down")
             # A command that starts in an empty folder is the same for everyone.
             fresh = not (self._settings.url or self._starter.folder(self.name, self._id_of(tenant)).exists())
             if fresh or len(self._connections) >= self._settings.tenant_cap:
-                return self.offer
+                return self.listing
         connection = self._connect(tenant)
         with suppress(TimeoutError):
-            await asyncio.wait_for(connection.started(), _LISTING_SECONDS)
-        return await connection.offer_to(tenant)
+            await asyncio.wait_for(connection.wait_started(), _LISTING_SECONDS)
+        return await connection.listing_for(tenant)
 
     def refusal(self, tool: str, arguments: Mapping[str, Any], tenant: str) -> str | None:
         if connection := self._connections.get(tenant):
             return connection.refusal(tool, arguments, tenant)
-        if self.offer.state == "down":
-            return f"the server {self.name} is down: {self.offer.reason}"
+        if self.listing.state == "down":
+            return f"the server {self.name} is down: {self.listing.reason}"
         if self.full:
             return (
                 f"the server {self.name} has no room for a further tenant: it is at its limit of "
@@ -94,17 +94,17 @@ class PerTenantServer(ToolProvider):
         if tenant in self._callers:
             return
         if tenant not in self._connections and len(self._connections) >= self._settings.tenant_cap:
-            listers = (it for it in self._connections if it not in self._callers)
+            list_only = (it for it in self._connections if it not in self._callers)
             # If possible, not one whose tenant is still waiting for its list.
-            lister = min(listers, key=lambda it: self._connections[it].offer.state == "starting")
-            self._tasks[self._connections.pop(lister)].cancel()
+            evicted = min(list_only, key=lambda it: self._connections[it].listing.state == "starting")
+            self._tasks[self._connections.pop(evicted)].cancel()
         self._connect(tenant)
         self._callers.add(tenant)
-        self.changed()
+        self.on_change()
 
     async def call(self, tool: str, arguments: dict[str, Any], tenant: str) -> CallToolResult:
         connection = self._connections[tenant]
-        await connection.started()  # Outside the call's timeout: a command such as npx first downloads.
+        await connection.wait_started()  # Outside the call's timeout: a command such as npx first downloads.
         return await connection.call(tool, arguments, tenant)
 
     async def keep_connected(self) -> None:
@@ -112,8 +112,8 @@ class PerTenantServer(ToolProvider):
             while True:
                 await self._check()
                 await asyncio.sleep(_RECHECK_SECONDS)
-                await self._in_doubt.wait()
-                self._in_doubt.clear()
+                await self._needs_check.wait()
+                self._needs_check.clear()
         finally:
             for task in self._tasks.values():
                 if not task.cancelling():  # A second cancellation would cut short the ending of its process.
@@ -125,25 +125,25 @@ class PerTenantServer(ToolProvider):
         check = self._new_connection(CHECK_ID)
 
         def report() -> None:
-            if check.offer.state == "up" and not self._settings.url:
+            if check.listing.state == "up" and not self._settings.url:
                 task.cancel()
-            self.offer = check.offer._replace(stateful=self.offer.stateful or check.offer.stateful)
-            self.changed()
+            self.listing = check.listing._replace(stateful=self.listing.stateful or check.listing.stateful)
+            self.on_change()
 
-        check.changed = report
+        check.on_change = report
         async with asyncio.TaskGroup() as group:
             task = group.create_task(check.keep_connected())
 
     def _connect(self, tenant: str) -> McpConnection:
         if (connection := self._connections.get(tenant)) is None:
             self._connections[tenant] = connection = self._new_connection(self._id_of(tenant))
-            connection.changed = partial(self._notice, connection)
+            connection.on_change = partial(self._on_connection_change, connection)
             # In an empty context, or its log records would carry the id of the request that started it.
             self._tasks[connection] = asyncio.create_task(connection.keep_connected(), context=Context())
             self._tasks[connection].add_done_callback(lambda _: self._tasks.pop(connection))
         return connection
 
-    def _notice(self, connection: McpConnection) -> None:
+    def _on_connection_change(self, connection: McpConnection) -> None:
         """One tenant's failure is not reported as the server's, but is a reason to check the server."""
-        if connection.offer.state == "down":
-            self._in_doubt.set()
+        if connection.listing.state == "down":
+            self._needs_check.set()

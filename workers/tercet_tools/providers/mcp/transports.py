@@ -30,12 +30,12 @@ http_errors: ContextVar[list[int]] = ContextVar("http_errors")
 
 @dataclass
 class ConnectionDiagnostics:
-    suspect: Callable[[], None]
+    on_exit: Callable[[], None]
     """To call when the server may be gone."""
-    last: str = ""
-    refusal: str = ""
+    last_output: str = ""
+    start_error: str = ""
     """Why the supervisor gave up on the command."""
-    session: bool = False
+    has_session: bool = False
     """The server has given the connection a session's id."""
     called: bool = False
     """A tool has been called, so what the command writes may hold a tenant's data."""
@@ -43,7 +43,7 @@ class ConnectionDiagnostics:
 
 @asynccontextmanager
 async def http_transport(
-    url: str, headers: Mapping[str, str], clues: ConnectionDiagnostics
+    url: str, headers: Mapping[str, str], diagnostics: ConnectionDiagnostics
 ) -> AsyncIterator[Any]:
     """The SDK follows no redirect to another origin, so the headers go nowhere else."""
     stripped = {name: value.strip() for name, value in headers.items()}
@@ -53,8 +53,8 @@ async def http_transport(
 
     async def observe(response: httpx2.Response) -> None:
         if response.request.method == "POST":
-            clues.last = f"HTTP {response.status_code}" if response.is_error else ""
-            clues.session |= "mcp-session-id" in response.headers
+            diagnostics.last_output = f"HTTP {response.status_code}" if response.is_error else ""
+            diagnostics.has_session |= "mcp-session-id" in response.headers
             # The protocol sends its own errors with these two statuses.
             is_json = response.headers.get("content-type", "").lower().startswith("application/json")
             if response.is_error and not (is_json and response.status_code in (400, 404)):
@@ -99,15 +99,15 @@ class _SizeLimitedStream(httpx2.AsyncByteStream):
 
 @asynccontextmanager
 async def stdio_transport(
-    name: str, parameters: StdioServerParameters, clues: ConnectionDiagnostics
+    name: str, parameters: StdioServerParameters, diagnostics: ConnectionDiagnostics
 ) -> AsyncIterator[Any]:
-    ours, theirs = os.pipe()
-    with os.fdopen(ours, "rb", 0) as source, os.fdopen(theirs, "w") as sink:
+    read_end, write_end = os.pipe()
+    with os.fdopen(read_end, "rb", 0) as reader, os.fdopen(write_end, "w") as writer:
         loop = asyncio.get_running_loop()
-        pipe, stderr = await loop.connect_read_pipe(lambda: _StderrLogger(name, clues), source)
+        pipe, stderr = await loop.connect_read_pipe(lambda: _StderrLogger(name, diagnostics), reader)
         try:
-            async with stdio_client(parameters, sink) as streams:
-                sink.close()
+            async with stdio_client(parameters, writer) as streams:
+                writer.close()
                 yield streams
         except Exception:
             with suppress(TimeoutError):
@@ -123,10 +123,10 @@ class _StderrLogger(asyncio.Protocol):
     Many servers print each call's arguments, so from the first call on it is logged only for debugging.
     """
 
-    def __init__(self, name: str, clues: ConnectionDiagnostics) -> None:
+    def __init__(self, name: str, diagnostics: ConnectionDiagnostics) -> None:
         self.ended = asyncio.Event()
         self._name = name
-        self._clues = clues
+        self._diagnostics = diagnostics
         self._rest = b""
 
     def data_received(self, data: bytes) -> None:
@@ -136,20 +136,22 @@ class _StderrLogger(asyncio.Protocol):
             # A line is never cut, since half of a secret would not be recognised.
             too_long = len(line) > _MAX_LINE_BYTES
             if text := "[a long line is left out]" if too_long else line.decode(errors="replace").strip():
-                self._note(text)
+                self._record(text)
 
     def eof_received(self) -> None:
         self.data_received(b"\n")
         self.ended.set()
-        self._clues.suspect()
+        self._diagnostics.on_exit()
 
-    def _note(self, text: str) -> None:
-        log.log(logging.DEBUG if self._clues.called else logging.INFO, "%s: %s", self._name, text)
-        if self._clues.called:
-            self._clues.last = ""
+    def _record(self, text: str) -> None:
+        log.log(logging.DEBUG if self._diagnostics.called else logging.INFO, "%s: %s", self._name, text)
+        if self._diagnostics.called:
+            self._diagnostics.last_output = ""
         elif text.startswith(NOT_STARTED):
-            self._clues.refusal = text.removeprefix(NOT_STARTED)
-        elif "error" in text.lower() or "error" not in self._clues.last.lower():
+            self._diagnostics.start_error = text.removeprefix(NOT_STARTED)
+        elif "error" in text.lower() or "error" not in self._diagnostics.last_output.lower():
             # Node ends a trace with its version, which explains nothing.
             denied = "permission denied" in text.lower()
-            self._clues.last = f"{'it may need a grant in paths; ' if denied else ''}it last wrote: {text}"
+            self._diagnostics.last_output = (
+                f"{'it may need a grant in paths; ' if denied else ''}it last wrote: {text}"
+            )

@@ -65,19 +65,19 @@ class CommandConfinement:
         with suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text("1000")
         landlock.restrict(self._paths | {"/proc/self": _READ_FOLDER}, self._abi, network=True)
-        asking, *others = self._filters
-        listener = asking.load_with_listener()
+        notifying, *others = self._filters
+        listener = notifying.load_with_listener()
         for it in others:
             it.load()
         return listener
 
-    def answer(self, listener: int) -> None:
+    def handle_notification(self, listener: int) -> None:
         """Decides one system call that Landlock cannot judge."""
-        question = seccomp.receive(listener)
-        if metadata.is_change(question):
-            seccomp.reply(listener, question, metadata.change(question, self._writable), done=True)
+        notification = seccomp.receive(listener)
+        if metadata.is_change(notification):
+            seccomp.reply(listener, notification, metadata.change(notification, self._writable), done=True)
         else:
-            seccomp.reply(listener, question, signal_error(question.int_argument(0)))
+            seccomp.reply(listener, notification, signal_error(notification.int_argument(0)))
 
     def _allow(self, path: Path, rights: int) -> None:
         self._paths[str(path)] = self._paths.get(str(path), 0) | rights

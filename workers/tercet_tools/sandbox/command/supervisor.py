@@ -38,9 +38,9 @@ def main(text: str) -> None:
                 print(f"it runs unconfined: {error}", file=sys.stderr, flush=True)
         _run_unconfined(spec.worker_pid, partial(_execute, spec.folder, arguments, env))
     except OSError as error:
-        _give_up(_describe(error))
+        _fail(_describe(error))
     except SandboxError as error:
-        _give_up(str(error))
+        _fail(str(error))
 
 
 def _run_confined(spec: CommandSpec, arguments: list[str], env: dict[str, str]) -> int:
@@ -73,13 +73,13 @@ def _execute(folder: str, arguments: list[str], env: dict[str, str]) -> NoReturn
             Path(".tmp").mkdir()
         os.execve(arguments[0], arguments, env)
     except OSError as error:
-        _give_up(_describe(error))
+        _fail(_describe(error))
 
 
 def _describe(error: OSError) -> str:
     return f"{error.filename}: {error.strerror}" if error.filename else str(error)
 
 
-def _give_up(reason: str) -> NoReturn:
+def _fail(reason: str) -> NoReturn:
     print(NOT_STARTED + reason, file=sys.stderr, flush=True)
     os._exit(127)

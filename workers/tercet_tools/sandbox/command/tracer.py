@@ -26,45 +26,45 @@ def run_confined(confinement: CommandConfinement, worker_pid: int, execute: Call
     """Returns the command's exit status, once none of its processes is left."""
     libc.drop_privileges()
     libc.adopt_orphans()
-    gate, its_gate = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    channel, child_channel = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     if (first := os.fork()) == 0:
-        gate.close()
-        _enter_and_run(confinement, its_gate, execute)
-    its_gate.close()
+        channel.close()
+        _enter_and_run(confinement, child_channel, execute)
+    child_channel.close()
     tasks = TaskTracer(first, MAX_TASKS)
     try:
         try:
             # Landlock knows the command's folder in /proc by an inode, which lasts while it is open.
             os.open(f"/proc/{first}", os.O_PATH)
-            gate.send(wire.READY)
-            word, listeners, *_ = socket.recv_fds(gate, 4096, 1)
+            channel.send(wire.READY)
+            message, listeners, *_ = socket.recv_fds(channel, 4096, 1)
             if not listeners:
-                raise SandboxError(word.decode() or "its process died before it was confined")
+                raise SandboxError(message.decode() or "its process died before it was confined")
             tasks.trace()
         except SandboxError as error:
             raise ConfinementUnavailableError(str(error)) from None
         libc.die_with_parent()
         if os.getppid() != worker_pid:
             return 1
-        gate.send(wire.READY)
+        channel.send(wire.READY)
         return _supervise(tasks, first, confinement, listeners[0])
     finally:
-        gate.close()
+        channel.close()
         tasks.kill()
 
 
 def _enter_and_run(
-    confinement: CommandConfinement, gate: socket.socket, execute: Callable[[], NoReturn]
+    confinement: CommandConfinement, channel: socket.socket, execute: Callable[[], NoReturn]
 ) -> NoReturn:
     """The command runs only once this process is confined and traced."""
     try:
-        gate.recv(16)
+        channel.recv(16)
         try:
-            socket.send_fds(gate, [wire.READY], [confinement.enter()])
+            socket.send_fds(channel, [wire.READY], [confinement.enter()])
         except OSError as error:
-            gate.send(f"the kernel refuses its filters ({error.strerror})".encode())
+            channel.send(f"the kernel refuses its filters ({error.strerror})".encode())
             raise
-        if gate.recv(16) == wire.READY:
+        if channel.recv(16) == wire.READY:
             libc.close_from(3)
             execute()
     finally:
@@ -72,25 +72,25 @@ def _enter_and_run(
 
 
 def _supervise(tasks: TaskTracer, first: int, confinement: CommandConfinement, listener: int) -> int:
-    woken, wake = os.pipe2(os.O_NONBLOCK)
-    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+    wakeup, wakeup_writer = os.pipe2(os.O_NONBLOCK)
+    signal.set_wakeup_fd(wakeup_writer, warn_on_full_buffer=False)
     for number in (signal.SIGCHLD, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
     poll = select.poll()
-    for source in (woken, listener):
+    for source in (wakeup, listener):
         poll.register(source, select.POLLIN)
     while True:
-        busy = tasks.attend()
+        busy = tasks.handle_events()
         if tasks.exit_status is not None:
             return tasks.exit_status
         if tasks.limit:
             raise SandboxError(f"it reached the limit on {tasks.limit}")
         for source, events in poll.poll(0 if busy else None):
-            if source == woken:
-                if signal.SIGTERM in os.read(woken, 4096):
+            if source == wakeup:
+                if signal.SIGTERM in os.read(wakeup, 4096):
                     os.killpg(first, signal.SIGTERM)
             elif events & select.POLLIN:
                 with suppress(OSError):  # The caller was interrupted or killed.
-                    confinement.answer(listener)
+                    confinement.handle_notification(listener)
             else:
                 poll.unregister(source)

@@ -17,14 +17,14 @@ _AT_FDCWD, _AT_SYMLINK_NOFOLLOW = -100, 0x100
 _PATH_BYTES, _TIMES_BYTES = 4096, 32
 
 
-def is_change(question: seccomp.SeccompNotification) -> bool:
-    return question.name(CALLS) is not None
+def is_change(notification: seccomp.SeccompNotification) -> bool:
+    return notification.name(CALLS) is not None
 
 
-def change(question: seccomp.SeccompNotification, writable: Sequence[Path]) -> int:
+def change(notification: seccomp.SeccompNotification, writable: Sequence[Path]) -> int:
     """Makes the change if its file is in a writable place. Returns the error number, or 0."""
-    call, (first, second, third, fourth, *_) = question.name(CALLS), question.arguments
-    folder, address, value, flags = question.int_argument(0), second, third, fourth
+    call, (first, second, third, fourth, *_) = notification.name(CALLS), notification.arguments
+    folder, address, value, flags = notification.int_argument(0), second, third, fourth
     if call == "chmod":
         folder, address, value, flags = _AT_FDCWD, first, second, 0
     elif call == "fchmod":
@@ -32,14 +32,14 @@ def change(question: seccomp.SeccompNotification, writable: Sequence[Path]) -> i
     elif call == "fchmodat":
         flags = 0
     try:
-        handle = _open(question.task, folder, address, flags)
+        handle = _open(notification.task, folder, address, flags)
         try:
             file = Path(f"/proc/self/fd/{handle}")
             if not any(file.readlink().is_relative_to(place) for place in writable):
                 return errno.EPERM
             if call == "utimensat":
-                times = _read(question.task, value, _TIMES_BYTES).ljust(_TIMES_BYTES) if value else None
-                libc.syscall(question.call, _AT_FDCWD, bytes(file), times, 0)
+                times = _read(notification.task, value, _TIMES_BYTES).ljust(_TIMES_BYTES) if value else None
+                libc.syscall(notification.call, _AT_FDCWD, bytes(file), times, 0)
             else:
                 file.chmod(value & 0o1777)
         finally:

@@ -11,16 +11,16 @@ from typing import NamedTuple
 from tercet_tools.sandbox.linux import libc
 from tercet_tools.sandbox.types import SandboxError
 
-ALLOW, ASK, _FAIL, _KILL_PROCESS = 0x7FFF0000, 0x7FC00000, 0x00050000, 0x80000000
+ALLOW, NOTIFY, _FAIL, _KILL_PROCESS = 0x7FFF0000, 0x7FC00000, 0x00050000, 0x80000000
 _NOT_EQUAL, _MASKED_EQUAL = 1, 7
 _ON_FOREIGN_CALLS = 2
 """The attribute for those of another instruction set, such as 32-bit x86."""
 _SET_MODE_FILTER, _NEW_LISTENER = 1, 8
 _INSTRUCTION_BYTES = 8
 
-_RECEIVE, _QUESTION = 0xC0502100, struct.Struct("=QI4xi12x6Q")
+_RECEIVE, _NOTIFICATION = 0xC0502100, struct.Struct("=QI4xi12x6Q")
 """Of `struct seccomp_notif`, the id, the task, the call's number and its arguments."""
-_SEND, _ANSWER = 0xC0182101, struct.Struct("=QqiI")
+_SEND, _RESPONSE = 0xC0182101, struct.Struct("=QqiI")
 _CONTINUE = 1
 
 
@@ -44,7 +44,7 @@ class SeccompRule(NamedTuple):
 class SeccompNotification(NamedTuple):
     """A system call that waits for the listener's decision."""
 
-    ticket: int
+    id: int
     task: int
     call: int
     arguments: tuple[int, ...]
@@ -102,15 +102,17 @@ class SeccompFilter:
 
 def receive(listener: int) -> SeccompNotification:
     """The next call whose action is `ASK`."""
-    data = bytearray(_QUESTION.size)
+    data = bytearray(_NOTIFICATION.size)
     fcntl.ioctl(listener, _RECEIVE, data)
-    ticket, task, call, *arguments = _QUESTION.unpack(data)
-    return SeccompNotification(ticket, task, call, tuple(arguments))
+    id, task, call, *arguments = _NOTIFICATION.unpack(data)
+    return SeccompNotification(id, task, call, tuple(arguments))
 
 
-def reply(listener: int, question: SeccompNotification, error: int, *, done: bool = False) -> None:
+def reply(listener: int, notification: SeccompNotification, error: int, *, done: bool = False) -> None:
     """With an error of 0 the call goes ahead, or if the listener has `done` its work, it returns 0."""
-    fcntl.ioctl(listener, _SEND, _ANSWER.pack(question.ticket, 0, -error, 0 if error or done else _CONTINUE))
+    fcntl.ioctl(
+        listener, _SEND, _RESPONSE.pack(notification.id, 0, -error, 0 if error or done else _CONTINUE)
+    )
 
 
 @cache

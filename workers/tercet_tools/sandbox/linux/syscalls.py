@@ -13,7 +13,7 @@ import socket
 import termios
 
 from tercet_tools.sandbox.linux import landlock, metadata
-from tercet_tools.sandbox.linux.seccomp import ALLOW, ASK, SeccompFilter, SeccompRule, bits, fail, nonzero
+from tercet_tools.sandbox.linux.seccomp import ALLOW, NOTIFY, SeccompFilter, SeccompRule, bits, fail, nonzero
 
 _SIGNALLING = "kill tkill tgkill"
 """Each has its target as the first argument."""
@@ -139,12 +139,12 @@ def exceptions_filter() -> SeccompFilter:
 
 def signal_filter() -> SeccompFilter:
     """Asks the warden about each signal, where Landlock is too old to keep them within the call."""
-    return SeccompFilter(ALLOW, [SeccompRule(ASK, _SIGNALLING)])
+    return SeccompFilter(ALLOW, [SeccompRule(NOTIFY, _SIGNALLING)])
 
 
 def command_filters(abi: int) -> list[SeccompFilter]:
     """An MCP command's, for this version of Landlock, in the order of loading. The first needs a listener."""
-    asked = metadata.CALLS if abi >= landlock.SCOPES_FROM else f"{metadata.CALLS} {_SIGNALLING}"
+    notified = metadata.CALLS if abi >= landlock.SCOPES_FROM else f"{metadata.CALLS} {_SIGNALLING}"
     families = [socket.AF_INET, socket.AF_INET6]
     allowed = [*_ALLOWED, *_COMMAND_ALLOWED]
     if abi >= landlock.TRUNCATE_FROM:
@@ -173,6 +173,6 @@ def command_filters(abi: int) -> list[SeccompFilter]:
         *(SeccompRule(ALLOW, "prctl", (bits(0, _INT, it),)) for it in _PRCTLS),
     ]
     return [
-        SeccompFilter(ALLOW, [SeccompRule(ASK, asked), *_NO_TRUNCATING_OPEN]),
+        SeccompFilter(ALLOW, [SeccompRule(NOTIFY, notified), *_NO_TRUNCATING_OPEN]),
         SeccompFilter(fail(errno.ENOSYS), rules),
     ]

@@ -21,12 +21,12 @@ _EVENTS_AT_ONCE = 256
 
 
 class TaskTracer:
-    def __init__(self, first: int, most: int) -> None:
-        self._first, self._most = first, most
-        self._living = {first}
-        self._dead: set[int] = set()
+    def __init__(self, first: int, maximum: int) -> None:
+        self._first, self._maximum = first, maximum
+        self._alive = {first}
+        self._zombies: set[int] = set()
         """Each holds an id until its parent waits for it."""
-        self._lent: dict[int, int] = {}
+        self._vfork_child_of: dict[int, int] = {}
         """A task that is in vfork, and the child that runs in its memory."""
         self.exit_status: int | None = None
         """The first process's."""
@@ -42,15 +42,15 @@ class TaskTracer:
             ) from error
 
     @property
-    def living(self) -> frozenset[int]:
-        return frozenset(self._living)
+    def alive(self) -> frozenset[int]:
+        return frozenset(self._alive)
 
     @property
-    def borrowers(self) -> frozenset[int]:
+    def vfork_children(self) -> frozenset[int]:
         """Those whose memory is another's."""
-        return frozenset(self._lent.values())
+        return frozenset(self._vfork_child_of.values())
 
-    def attend(self) -> bool:
+    def handle_events(self) -> bool:
         """Counts and resumes the tasks that have stopped. Returns whether more may be waiting."""
         for _ in range(_EVENTS_AT_ONCE):
             if self.exit_status is not None or self.limit:
@@ -58,7 +58,7 @@ class TaskTracer:
             task, status = os.waitpid(-1, os.WNOHANG | _THREADS_TOO)
             if not task:
                 return False
-            self._lent.pop(task, None)
+            self._vfork_child_of.pop(task, None)
             if os.WIFSTOPPED(status):
                 with suppress(ProcessLookupError):
                     self._stopped(task, status >> 16, os.WSTOPSIG(status))
@@ -68,13 +68,13 @@ class TaskTracer:
 
     def freeze(self) -> None:
         """Until the next `attend`."""
-        for task in self._living:
+        for task in self._alive:
             with suppress(ProcessLookupError):
                 libc.ptrace(_INTERRUPT, task)
 
     def kill(self) -> None:
         """Returns when none is left. One that was being born stops for the tracer, and is killed then."""
-        for task in self._living:
+        for task in self._alive:
             _kill(task)
         with suppress(ChildProcessError):
             while True:
@@ -83,7 +83,7 @@ class TaskTracer:
                     _kill(task)
                 else:
                     self._ended(task, status)
-        self._living.clear()
+        self._alive.clear()
 
     def _stopped(self, task: int, event: int, number: int) -> None:
         self._count(task)
@@ -91,9 +91,9 @@ class TaskTracer:
             if is_traced(child := libc.event_message(task)):
                 self._count(child)
                 if event == _VFORK:
-                    self._lent[task] = child
+                    self._vfork_child_of[task] = child
         elif event == _EXEC and (former := libc.event_message(task)) != task:
-            self._living.discard(former)
+            self._alive.discard(former)
         elif event == _SIGNAL and number == signal.SIGXFSZ:
             self.limit = "disk"
 
@@ -105,15 +105,15 @@ class TaskTracer:
             libc.ptrace(_CONT, task, number if event == _SIGNAL else 0)
 
     def _count(self, task: int) -> None:
-        if task not in self._living:
-            self._living.add(task)
-            self._dead = {dead for dead in self._dead if os.access(f"/proc/{dead}", os.F_OK)}
-            if len(self._living | self._dead) > self._most:
+        if task not in self._alive:
+            self._alive.add(task)
+            self._zombies = {dead for dead in self._zombies if os.access(f"/proc/{dead}", os.F_OK)}
+            if len(self._alive | self._zombies) > self._maximum:
                 self.limit = "processes"
 
     def _ended(self, task: int, status: int) -> None:
-        self._living.discard(task)
-        self._dead.add(task)
+        self._alive.discard(task)
+        self._zombies.add(task)
         if task == self._first and self.exit_status is None:
             self.exit_status = os.waitstatus_to_exitcode(status)
 

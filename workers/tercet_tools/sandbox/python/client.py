@@ -55,8 +55,8 @@ class Sandbox:
             for _ in range(2):
                 if (launcher := self._launcher) is None:
                     raise SandboxError(self.unavailable or "the sandbox is closed")
-                if answers := await self._call(launcher, code):
-                    return _parse_result(answers)
+                if messages := await self._call(launcher, code):
+                    return _parse_result(messages)
                 # No warden took the call, so the code has not run.
                 if self._launcher is launcher:
                     launcher.kill()
@@ -81,18 +81,18 @@ class Sandbox:
         self._launcher = _LauncherProcess(self._limits, self._scratch)
         self._launcher.wait_until_ready()
         ours, theirs = socket.socketpair()
-        with ours, ours.makefile("rb") as answers:
+        with ours, ours.makefile("rb") as messages:
             with theirs:
-                self._launcher.offer(theirs)
+                self._launcher.send_call(theirs)
             ours.settimeout(_GRACE_SECONDS)
             ours.sendall(wire.pack((folders.new_name(), "")))
-            trial = _parse_result(wire.unpack(answers.read()))
+            trial = _parse_result(wire.unpack(messages.read()))
         if trial.exit_status and not trial.limit:
             raise SandboxError(f"Python does not run confined: status {trial.exit_status} {trial.stderr}")
 
     async def _call(self, launcher: "_LauncherProcess", code: str) -> list[Any]:
         """What the warden said: nothing, its pid, or its pid and its report."""
-        name, heard = folders.new_name(), bytearray()
+        name, received = folders.new_name(), bytearray()
         ours, theirs = socket.socketpair()
         with ours, theirs:
             ours.setblocking(False)
@@ -101,22 +101,22 @@ class Sandbox:
                 async with asyncio.timeout(self._limits.seconds + _GRACE_SECONDS):
                     with suppress(ConnectionError):
                         with theirs:
-                            await launcher.offer_when_free(theirs)
+                            await launcher.send_call_when_free(theirs)
                         await asyncio.get_running_loop().sock_sendall(ours, wire.pack((name, code)))
-                    await _read_until_closed(ours, heard)
+                    await _read_until_closed(ours, received)
             except asyncio.CancelledError:
                 ours.shutdown(socket.SHUT_WR)
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(_read_until_closed(ours, heard), _GRACE_SECONDS)
+                    await asyncio.wait_for(_read_until_closed(ours, received), _GRACE_SECONDS)
                 raise
             except TimeoutError:
-                if len(said := wire.unpack(bytes(heard))) == 1:
-                    os.kill(said[0], signal.SIGKILL)  # Its socket is open, so the pid is still its own.
+                if len(messages := wire.unpack(bytes(received))) == 1:
+                    os.kill(messages[0], signal.SIGKILL)  # Its socket is open, so the pid is still its own.
             finally:
                 self._calls.discard(ours)
-                if len(answers := wire.unpack(bytes(heard))) == 1:
+                if len(messages := wire.unpack(bytes(received))) == 1:
                     await asyncio.to_thread(folders.remove, self._scratch / name)
-        return answers
+        return messages
 
 
 class _LauncherProcess:
@@ -139,19 +139,19 @@ class _LauncherProcess:
 
     def wait_until_ready(self) -> None:
         self._control.settimeout(_GRACE_SECONDS)
-        if (word := self._control.recv(4096)) != wire.READY:
-            raise SandboxError(word.decode(errors="replace") or "the sandbox's launcher did not start")
+        if (message := self._control.recv(4096)) != wire.READY:
+            raise SandboxError(message.decode(errors="replace") or "the sandbox's launcher did not start")
         self._control.setblocking(False)
 
-    def offer(self, call: socket.socket) -> None:
+    def send_call(self, call: socket.socket) -> None:
         if self._control.fileno() < 0:
             raise BrokenPipeError
         socket.send_fds(self._control, [b"call"], [call.fileno()])
 
-    async def offer_when_free(self, call: socket.socket) -> None:
+    async def send_call_when_free(self, call: socket.socket) -> None:
         while True:
             with suppress(BlockingIOError):
-                return self.offer(call)
+                return self.send_call(call)
             await asyncio.sleep(0.01)
 
     def stop(self) -> None:
@@ -168,15 +168,15 @@ class _LauncherProcess:
         self._process.wait()
 
 
-async def _read_until_closed(call: socket.socket, heard: bytearray) -> None:
+async def _read_until_closed(call: socket.socket, received: bytearray) -> None:
     with suppress(ConnectionError):
         while piece := await asyncio.get_running_loop().sock_recv(call, 1 << 16):
-            heard += piece
+            received += piece
 
 
-def _parse_result(answers: list[Any]) -> SandboxResult:
-    if len(answers) < 2:
+def _parse_result(messages: list[Any]) -> SandboxResult:
+    if len(messages) < 2:
         raise SandboxError("the process that watched the call died")
-    if isinstance(answers[1], str):
-        raise SandboxError(answers[1])
-    return SandboxResult(*answers[1])
+    if isinstance(messages[1], str):
+        raise SandboxError(messages[1])
+    return SandboxResult(*messages[1])

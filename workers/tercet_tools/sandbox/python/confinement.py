@@ -54,21 +54,21 @@ class PythonConfinement:
         self._filters = syscalls.exceptions_filter(), syscalls.main_filter()
         self._signal_filter = syscalls.signal_filter() if self._abi < landlock.SCOPES_FROM else None
 
-    def enter(self, warden: socket.socket) -> None:
+    def enter(self, supervisor: socket.socket) -> None:
         """For good, with the working directory as scratch. May send `warden` a seccomp listener."""
         os.setsid()
-        self._give_way()
+        self._lower_priority()
         self._set_limits()
         libc.drop_privileges()
         landlock.restrict(self._paths, self._abi)
         if self._signal_filter:
             listener = self._signal_filter.load_with_listener()
-            socket.send_fds(warden, [b"listener"], [listener])
+            socket.send_fds(supervisor, [b"listener"], [listener])
             os.close(listener)
         for it in self._filters:
             it.load()
 
-    def _give_way(self) -> None:
+    def _lower_priority(self) -> None:
         """The worker and the warden come first, for the CPU and when memory runs out."""
         os.nice(10)
         cores = sorted(os.sched_getaffinity(0))
@@ -80,7 +80,7 @@ class PythonConfinement:
 
     def _set_limits(self) -> None:
         """These stop one process at once. The warden's sums, over all of them, come a moment later."""
-        for which, most in (
+        for which, maximum in (
             (resource.RLIMIT_DATA, self.limits.memory_bytes),
             (resource.RLIMIT_FSIZE, self.limits.disk_bytes),
             (resource.RLIMIT_STACK, 8 << 20),
@@ -89,5 +89,5 @@ class PythonConfinement:
             (resource.RLIMIT_CORE, 1),  # Unlike 0, this also keeps a dump from the host's crash handler.
         ):
             hard = resource.getrlimit(which)[1]
-            allowed = most if hard == resource.RLIM_INFINITY else min(most, hard)
+            allowed = maximum if hard == resource.RLIM_INFINITY else min(maximum, hard)
             resource.setrlimit(which, (allowed, allowed))

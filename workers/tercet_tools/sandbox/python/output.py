@@ -6,8 +6,8 @@ STDOUT, STDERR = 0, 1
 
 
 class OutputBuffer:
-    def __init__(self, most: int) -> None:
-        self._room = most
+    def __init__(self, maximum: int) -> None:
+        self._room = maximum
         self._kept = (bytearray(), bytearray())
         self.overflowed = False
 

@@ -21,7 +21,7 @@ from tercet_tools.sandbox.python.output import STDERR, STDOUT, OutputBuffer
 from tercet_tools.sandbox.python.usage import UsageMeter
 from tercet_tools.sandbox.types import LimitName, SandboxError, SandboxLimits, SandboxResult
 
-_LOOK_EVERY, _LOOK_AT_LEAST_EVERY = 0.02, 0.1
+_MEASURE_SECONDS, _MAX_MEASURE_SECONDS = 0.02, 0.1
 """Seconds between measurements: the first, or four times what one takes, up to the second."""
 _FREEZE_EVERY = 5
 """Measurements. Running code could keep moving a folder or a descriptor out of the others' way."""
@@ -46,54 +46,59 @@ def _run(
     code: str, folder: int, confinement: PythonConfinement, meter: UsageMeter, worker: socket.socket
 ) -> SandboxResult:
     libc.adopt_orphans()
-    (stdout, its_stdout), (stderr, its_stderr) = os.pipe(), os.pipe()
-    gate, its_gate = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    (stdout, child_stdout), (stderr, child_stderr) = os.pipe(), os.pipe()
+    channel, child_channel = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     if (first := os.fork()) == 0:
-        gate.close()
-        _become_program(code, folder, confinement, its_gate, its_stdout, its_stderr)
+        channel.close()
+        _become_program(code, folder, confinement, child_channel, child_stdout, child_stderr)
     tasks = TaskTracer(first, confinement.limits.processes)
     try:
-        its_gate.close()
-        os.close(its_stdout)
-        os.close(its_stderr)
-        listener = _wait_until_confined(gate)
+        child_channel.close()
+        os.close(child_stdout)
+        os.close(child_stderr)
+        listener = _wait_until_confined(channel)
         tasks.trace()
-        watch = _CallMonitor(confinement.limits, tasks, meter, {stdout: STDOUT, stderr: STDERR})
-        gate.send(wire.READY)
-        limit = watch.until_the_end(worker, listener)
+        monitor = _CallMonitor(confinement.limits, tasks, meter, {stdout: STDOUT, stderr: STDERR})
+        channel.send(wire.READY)
+        limit = monitor.wait(worker, listener)
     finally:
         tasks.kill()
-    return watch.outcome(limit)
+    return monitor.result(limit)
 
 
 def _become_program(
-    code: str, folder: int, confinement: PythonConfinement, warden: socket.socket, stdout: int, stderr: int
+    code: str,
+    folder: int,
+    confinement: PythonConfinement,
+    supervisor: socket.socket,
+    stdout: int,
+    stderr: int,
 ) -> NoReturn:
     """The code runs only once this process is confined, is traced, and holds three descriptors."""
     try:
         try:
             os.fchdir(folder)
-            confinement.enter(warden)
+            confinement.enter(supervisor)
             os.dup2(stdout, 1)
             os.dup2(stderr, 2)
         except BaseException as error:
-            warden.send(f"the code cannot be confined: {error!r}".encode())
+            supervisor.send(f"the code cannot be confined: {error!r}".encode())
             raise
-        warden.send(wire.READY)
-        if warden.recv(16) == wire.READY:
+        supervisor.send(wire.READY)
+        if supervisor.recv(16) == wire.READY:
             libc.close_from(3)
             program.run(code)
     finally:
         os._exit(1)
 
 
-def _wait_until_confined(gate: socket.socket) -> int | None:
+def _wait_until_confined(channel: socket.socket) -> int | None:
     """Returns the listener for its signals, if it has one."""
-    word, listeners, *_ = socket.recv_fds(gate, 4096, 1)
+    message, listeners, *_ = socket.recv_fds(channel, 4096, 1)
     if listeners:
-        word = gate.recv(4096)
-    if word != wire.READY:
-        raise SandboxError(word.decode() or "the code's process died before it was confined")
+        message = channel.recv(4096)
+    if message != wire.READY:
+        raise SandboxError(message.decode() or "the code's process died before it was confined")
     return listeners[0] if listeners else None
 
 
@@ -103,35 +108,37 @@ class _CallMonitor:
     ) -> None:
         self._limits, self._tasks, self._meter, self._pipes = limits, tasks, meter, pipes
         self._output = OutputBuffer(limits.output_bytes)
-        self._looks = 0
+        self._measurements = 0
         self._poll = select.poll()
-        self._woken, wake = os.pipe2(os.O_NONBLOCK)
-        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        self._wakeup, wakeup_writer = os.pipe2(os.O_NONBLOCK)
+        signal.set_wakeup_fd(wakeup_writer, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGALRM, lambda *_: tasks.freeze())
 
-    def until_the_end(self, worker: socket.socket, listener: int | None) -> LimitName | None:
-        for source in (worker.fileno(), listener, self._woken, *self._pipes):
+    def wait(self, worker: socket.socket, listener: int | None) -> LimitName | None:
+        for source in (worker.fileno(), listener, self._wakeup, *self._pipes):
             if source is not None:
                 self._poll.register(source, select.POLLIN)
         deadline = time.monotonic() + self._limits.seconds
-        next_look = time.monotonic() + _LOOK_EVERY
+        next_measurement = time.monotonic() + _MEASURE_SECONDS
         while True:
-            busy = self._tasks.attend()
+            busy = self._tasks.handle_events()
             if self._tasks.exit_status is not None or self._tasks.limit or self._output.overflowed:
                 return self._tasks.limit
             if (now := time.monotonic()) >= deadline:
                 return "time"
-            if now >= next_look:
-                if limit := self._look():
+            if now >= next_measurement:
+                if limit := self._measure():
                     return limit
                 took = time.monotonic() - now
-                next_look = now + took + min(max(_LOOK_EVERY, 4 * took), _LOOK_AT_LEAST_EVERY)
+                next_measurement = now + took + min(max(_MEASURE_SECONDS, 4 * took), _MAX_MEASURE_SECONDS)
                 busy = True
-            for source, events in self._poll.poll(0 if busy else 1000 * (min(next_look, deadline) - now)):
+            for source, events in self._poll.poll(
+                0 if busy else 1000 * (min(next_measurement, deadline) - now)
+            ):
                 if source == worker.fileno():
                     raise SandboxError("the call was stopped")
-                if source == self._woken:
+                if source == self._wakeup:
                     os.read(source, _PIPE_BYTES)
                 elif not events & select.POLLIN:
                     self._poll.unregister(source)
@@ -139,10 +146,10 @@ class _CallMonitor:
                     self._read(source)
                 else:
                     with suppress(OSError):  # The sender was interrupted or killed.
-                        question = seccomp.receive(source)
-                        seccomp.reply(source, question, signal_error(question.int_argument(0)))
+                        notification = seccomp.receive(source)
+                        seccomp.reply(source, notification, signal_error(notification.int_argument(0)))
 
-    def outcome(self, limit: LimitName | None) -> SandboxResult:
+    def result(self, limit: LimitName | None) -> SandboxResult:
         """Once every task has ended."""
         for pipe in self._pipes:
             while self._read(pipe):
@@ -158,14 +165,14 @@ class _CallMonitor:
                 limit = "disk"
         return SandboxResult(self._output.text(STDOUT), self._output.text(STDERR), status, limit)
 
-    def _look(self) -> LimitName | None:
+    def _measure(self) -> LimitName | None:
         """The code is also frozen if this is slow, so it gains nothing by making it so."""
-        self._looks += 1
-        if self._looks % _FREEZE_EVERY == 0 or self._meter.in_doubt:
+        self._measurements += 1
+        if self._measurements % _FREEZE_EVERY == 0 or self._meter.needs_recheck:
             self._tasks.freeze()
-        signal.setitimer(signal.ITIMER_REAL, _LOOK_EVERY)
+        signal.setitimer(signal.ITIMER_REAL, _MEASURE_SECONDS)
         try:
-            return self._meter.exceeded(self._tasks.living, self._tasks.borrowers)
+            return self._meter.exceeded(self._tasks.alive, self._tasks.vfork_children)
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
 

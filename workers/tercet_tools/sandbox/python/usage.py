@@ -9,7 +9,7 @@ from pathlib import Path
 from tercet_tools.sandbox.python import scratch
 from tercet_tools.sandbox.types import LimitName, SandboxLimits
 
-_LEAST_PER_FILE = 4096
+_MIN_FILE_BYTES = 4096
 _BUFFERS = {stat.S_IFIFO: 64 << 10, stat.S_IFSOCK: 256 << 10}
 """What the kernel may hold for a pipe or a socket, with its default settings."""
 _GONE = (FileNotFoundError, ProcessLookupError)
@@ -25,11 +25,11 @@ class UsageMeter:
         self._unmeasured: set[tuple[str, int]] = set()
 
     @property
-    def in_doubt(self) -> bool:
+    def needs_recheck(self) -> bool:
         """Whether the last measurement met something that the next must confirm."""
         return bool(self._unmeasured)
 
-    def exceeded(self, tasks: Iterable[int], borrowers: frozenset[int]) -> LimitName | None:
+    def exceeded(self, tasks: Iterable[int], vfork_children: frozenset[int]) -> LimitName | None:
         processes = _processes(tasks)
         held: dict[_File, os.stat_result] = {}
         unmeasured: set[tuple[str, int]] = set()
@@ -45,7 +45,7 @@ class UsageMeter:
 
         room = self._limits.memory_bytes
         room -= sum(_BUFFERS.get(stat.S_IFMT(file.st_mode), 0) for file in held.values())
-        if _over({task: sizes for task, sizes in processes.items() if task not in borrowers}, room):
+        if _over({task: sizes for task, sizes in processes.items() if task not in vfork_children}, room):
             return "memory"
 
         deleted = [file for file in held.values() if file.st_nlink == 0]
@@ -59,7 +59,7 @@ class UsageMeter:
         room = self._limits.disk_bytes - sum(sizes.values())
         try:
             for file in scratch.contents(self._folder):
-                room -= _LEAST_PER_FILE if file.st_ino in sizes else _size(file)
+                room -= _MIN_FILE_BYTES if file.st_ino in sizes else _size(file)
                 sizes[file.st_ino] = 0
                 if room < 0:
                     break
@@ -116,4 +116,4 @@ def _read(task: int, name: str) -> bytes:
 
 
 def _size(file: os.stat_result) -> int:
-    return max(file.st_blocks * 512, _LEAST_PER_FILE)
+    return max(file.st_blocks * 512, _MIN_FILE_BYTES)
