@@ -19,7 +19,7 @@ from tercet_operator.render import gateway, pods
 from tercet_proto import frames, transport
 from tercet_tools import dispatcher
 from tercet_tools.providers import results
-from tercet_tools.providers.mcp import connection, transports
+from tercet_tools.providers.mcp import connection, tool_list, transports
 
 Limit = tuple[str, int | str, str]
 """What is limited, the most, and what happens past it."""
@@ -103,7 +103,7 @@ def _mcp_server() -> list[Limit]:
     tenants = f"{process.DEFAULT_MAX_PROCESSES} for a `command`, {process.DEFAULT_MAX_SESSIONS} for a `url`"
     return [
         ("One message from a `url`", _size(transports.MAX_MESSAGE_BYTES), "The call fails"),
-        ("Its list of tools", f"{_size(connection.MAX_LIST_BYTES)}, in {connection.MAX_PAGES} pages", down),
+        ("Its list of tools", f"{_size(tool_list.MAX_LIST_BYTES)}, in {tool_list.MAX_PAGES} pages", down),
         ("Time to connect to a `url`", f"{connection.ANSWER_SECONDS:g} s", down),
         ("Time to start a `command`", f"{connection.COMMAND_START_SECONDS:g} s", down),
         ("Tenants on one worker, unless `maxTenants` is set", tenants, "A new tenant is refused"),

@@ -18,7 +18,7 @@ from support.processes import free_port
 from support.tools import SERVER_TOOLS, McpServer
 from tercet_core.settings.process import McpServerSettings, McpValue
 from tercet_tools.providers.base import McpErrorResult, ToolListing
-from tercet_tools.providers.mcp import connection, transports
+from tercet_tools.providers.mcp import connection, tool_list, transports
 
 
 @pytest.fixture(scope="module")
@@ -170,7 +170,7 @@ async def test_an_answer_past_the_limit_fails_only_its_call(servers, monkeypatch
 
 @pytest.mark.parametrize(("limit", "words"), [("MAX_PAGES", "over 2 pages"), ("MAX_LIST_BYTES", "MiB")])
 async def test_a_list_of_tools_has_limits(servers, monkeypatch, limit, words):
-    monkeypatch.setattr(connection, limit, 2)
+    monkeypatch.setattr(tool_list, limit, 2)
     async with connected(servers["new"].wait_ready().settings, "down") as source:
         assert words in source.listing.reason
 

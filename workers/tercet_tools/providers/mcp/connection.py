@@ -5,30 +5,29 @@ Listing doubles as the health check: every version of the protocol has it, and i
 
 import asyncio
 import logging
-import os
 import random
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 import httpx2
 from mcp import Client, MCPError
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
-from mcp.types import CallToolResult, TextContent, Tool, ToolListChangedNotification
-from mcp.types.version import MODERN_PROTOCOL_VERSIONS
+from mcp.types import CallToolResult, TextContent, ToolListChangedNotification
 
-from tercet_core.errors import TercetError
 from tercet_core.settings.process import McpServerSettings
 from tercet_tools.providers.base import McpErrorResult, ToolListing, ToolProvider
 from tercet_tools.providers.mcp.commands import CommandStarter
 from tercet_tools.providers.mcp.credentials import McpCredentials, restore_keys
-from tercet_tools.providers.mcp.transports import (
+from tercet_tools.providers.mcp.diagnostics import (
     ConnectionDiagnostics,
     http_errors,
-    http_transport,
-    stdio_transport,
+    is_transient,
+    root_cause,
 )
+from tercet_tools.providers.mcp.tool_list import fetch_tools
+from tercet_tools.providers.mcp.transports import http_transport, stdio_transport
 from tercet_tools.providers.results import bounded, failure
 
 log = logging.getLogger(__name__)
@@ -36,14 +35,11 @@ log = logging.getLogger(__name__)
 TENANT_ID_HEADER = "X-Tercet-Tenant-Id"
 CHECK_SECONDS = 10.0
 """Between two lists, unless the server says that its list lasts longer. Lists keep a session alive too."""
-MAX_CHECK_SECONDS = 300.0
 ANSWER_SECONDS = 15.0
 COMMAND_START_SECONDS = 120.0
 """A command such as `uvx` first downloads the server."""
 KEEP_SESSION_SECONDS = 120.0
 """For how long a session that may hold state is tried again, while its server is out of reach."""
-MAX_LIST_BYTES = 4 << 20
-MAX_PAGES = 100
 _RETRY_SECONDS = (0.0, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0)
 _STEADY_SECONDS = 10.0
 _CLOSING_SECONDS = {"url": 1.0, "command": 10.0}
@@ -97,7 +93,7 @@ class McpConnection(ToolProvider):
         try:
             async with asyncio.timeout(seconds):
                 result = await self._call(tool, arguments)
-            return bounded(self._without_secrets(result))
+            return bounded(self._credentials.hide_in_result(result))
         except TimeoutError:
             self._check_now.set()
             return failure(f"the server {self.name} did not answer in {seconds:g} s; the call may have run")
@@ -148,14 +144,6 @@ class McpConnection(ToolProvider):
                 repeated = True
             finally:
                 self._running -= 1
-
-    def _without_secrets(self, result: CallToolResult) -> CallToolResult:
-        data = result.model_dump(mode="json", by_alias=True, exclude_none=True, exclude={"meta"})
-        # A short secret may be a word of the protocol, such as "text", so only the payload is searched.
-        texts = [(block, "text") for block in data["content"] if "text" in block]
-        for part, key in (*texts, (data, "structuredContent")):
-            part[key] = self._credentials.hide_short(part.get(key))
-        return CallToolResult.model_validate(self._credentials.hide_within(data))
 
     async def _run_connection(self) -> None:
         """Returns when it has failed, with the offer saying why."""
@@ -230,7 +218,7 @@ class McpConnection(ToolProvider):
                 return await self._check(client)
             except (MCPError, TimeoutError) as error:
                 has_state = self._diagnostics.has_session and self._diagnostics.called
-                if not (has_state and _is_transient(error, statuses) and time.monotonic() < deadline):
+                if not (has_state and is_transient(error, statuses) and time.monotonic() < deadline):
                     raise
                 self._on_failure(error)
             await asyncio.sleep(_retry_pause(failures))
@@ -241,7 +229,7 @@ class McpConnection(ToolProvider):
         timeout = ANSWER_SECONDS + (self._settings.timeout_seconds if self._running else 0)
         try:
             async with asyncio.timeout(timeout):
-                tools = await self._list(client)
+                tools, self._renamed, self._list_seconds = await fetch_tools(client, self._credentials)
         except MCPError as error:
             # One that is draining or shedding load may yet finish the calls that it has.
             if self._running and self._client is client and not isinstance(error, SessionNotFoundError):
@@ -253,29 +241,6 @@ class McpConnection(ToolProvider):
             client,
             ToolListing("up", tools=tools, stateful=self._diagnostics.has_session or not self._settings.url),
         )
-
-    async def _list(self, client: Client) -> list[Tool]:
-        tools: dict[str, Tool] = {}
-        renamed: dict[str, dict[str, str]] = {}
-        cursor, size, milliseconds = None, 0, 1000 * MAX_CHECK_SECONDS
-        for _ in range(MAX_PAGES):
-            page = await client.list_tools(cursor=cursor)
-            if (size := size + len(page.model_dump_json().encode())) > MAX_LIST_BYTES:
-                raise TercetError(f"its list of tools is over {MAX_LIST_BYTES >> 20} MiB")
-            milliseconds = min(milliseconds, page.ttl_ms)
-            for tool in page.tools:
-                # A tool cannot be called by another name, so one with a secret in its name is left out.
-                if tool.name not in tools and not self._credentials.is_in_name(tool.name):
-                    data = tool.model_dump(mode="json", by_alias=True, exclude_unset=True)
-                    data = self._credentials.hide_in_annotations(data)
-                    data = self._credentials.hide_within(data, renamed.setdefault(tool.name, {}))
-                    tools[tool.name] = Tool.model_validate(data | {"name": tool.name})
-            # Only the newer protocol forbids ending a list with an empty cursor.
-            cursor = page.next_cursor
-            if cursor is None or (not cursor and client.protocol_version not in MODERN_PROTOCOL_VERSIONS):
-                self._renamed, self._list_seconds = renamed, milliseconds / 1000
-                return list(tools.values())
-        raise TercetError(f"its list of tools has over {MAX_PAGES} pages")
 
     def _on_failure(self, error: Exception) -> None:
         """After a restart of the server, calls wait for the first new attempt instead of failing."""
@@ -306,14 +271,8 @@ class McpConnection(ToolProvider):
             if self._settings.url or (with_stderr and self.listing.state != "up")
             else ""
         )
-        text = self._diagnostics.start_error or "; ".join(filter(None, (_cause(error), last_output)))
+        text = self._diagnostics.start_error or "; ".join(filter(None, (root_cause(error), last_output)))
         return " ".join(self._credentials.hide(text).split())[:_REASON_CHARACTERS]
-
-
-def _is_transient(error: Exception, statuses: Sequence[int]) -> bool:
-    """`statuses` are those with which the request was refused at the level of HTTP."""
-    unreachable = isinstance(error, TimeoutError) or isinstance(error.__cause__, httpx2.RequestError)
-    return unreachable or any(it in (408, 429) or it >= 500 for it in statuses)
 
 
 def _retry_pause(failures: int) -> float:
@@ -323,20 +282,3 @@ def _retry_pause(failures: int) -> float:
 def _jittered(seconds: float) -> float:
     """So that workers and tenants do not all ask at once. It is never longer."""
     return seconds * random.uniform(1 - _JITTER, 1)
-
-
-def _cause(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    if isinstance(error, TimeoutError):
-        return "it does not answer"
-    chain = [error]
-    while (inner := chain[-1].__cause__ or chain[-1].__context__) and inner not in chain:
-        chain.append(inner.exceptions[0] if isinstance(inner, BaseExceptionGroup) else inner)
-    for link in reversed(chain):
-        if isinstance(link, OSError) and link.errno:
-            # asyncio puts the address in place of the system's words.
-            plain = isinstance(link, ConnectionError) or link.filename
-            words = os.strerror(link.errno) if plain else link.strerror
-            return f"{link.filename}: {words}" if link.filename else str(words)
-    return str(error.__cause__ or "") or str(error) or type(error).__name__

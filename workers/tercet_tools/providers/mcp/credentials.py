@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 from urllib.parse import quote, urlsplit
 
+from mcp.types import CallToolResult
+
 from tercet_core.errors import TercetError
 from tercet_core.settings.process import McpServerSettings, McpValue
 
@@ -89,6 +91,14 @@ class McpCredentials:
                 for key, item in tool.items()
             }
         return [self.hide_in_annotations(item) for item in tool] if isinstance(tool, list) else tool
+
+    def hide_in_result(self, result: CallToolResult) -> CallToolResult:
+        data = result.model_dump(mode="json", by_alias=True, exclude_none=True, exclude={"meta"})
+        # A short secret may be a word of the protocol, such as "text", so only the payload is searched.
+        texts = [(block, "text") for block in data["content"] if "text" in block]
+        for part, key in (*texts, (data, "structuredContent")):
+            part[key] = self.hide_short(part.get(key))
+        return CallToolResult.model_validate(self.hide_within(data))
 
     def is_in_name(self, name: str) -> bool:
         """A Secret may also hold a word like "postgres", which a tool's name shares by chance."""

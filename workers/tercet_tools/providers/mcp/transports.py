@@ -4,10 +4,8 @@ import asyncio
 import logging
 import os
 import re
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
-from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any
 
 import httpx2
@@ -15,7 +13,7 @@ from mcp import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
 from tercet_core.errors import TercetError
-from tercet_tools.sandbox.command.spec import NOT_STARTED
+from tercet_tools.providers.mcp.diagnostics import ConnectionDiagnostics, http_errors
 
 log = logging.getLogger(__name__)
 
@@ -23,22 +21,6 @@ MAX_MESSAGE_BYTES = 16 << 20
 _MAX_LINE_BYTES = 64 << 10
 _HEADER_VALUE = re.compile(r"[\t -~]*")
 _FINAL_STDERR_SECONDS = 0.5
-
-http_errors: ContextVar[list[int]] = ContextVar("http_errors")
-"""A caller's list, which gains the status of each of its requests that is refused at the level of HTTP."""
-
-
-@dataclass
-class ConnectionDiagnostics:
-    on_exit: Callable[[], None]
-    """To call when the server may be gone."""
-    last_output: str = ""
-    start_error: str = ""
-    """Why the supervisor gave up on the command."""
-    has_session: bool = False
-    """The server has given the connection a session's id."""
-    called: bool = False
-    """A tool has been called, so what the command writes may hold a tenant's data."""
 
 
 @asynccontextmanager
@@ -136,22 +118,12 @@ class _StderrLogger(asyncio.Protocol):
             # A line is never cut, since half of a secret would not be recognised.
             too_long = len(line) > _MAX_LINE_BYTES
             if text := "[a long line is left out]" if too_long else line.decode(errors="replace").strip():
-                self._record(text)
+                log.log(
+                    logging.DEBUG if self._diagnostics.called else logging.INFO, "%s: %s", self._name, text
+                )
+                self._diagnostics.record_stderr(text)
 
     def eof_received(self) -> None:
         self.data_received(b"\n")
         self.ended.set()
         self._diagnostics.on_exit()
-
-    def _record(self, text: str) -> None:
-        log.log(logging.DEBUG if self._diagnostics.called else logging.INFO, "%s: %s", self._name, text)
-        if self._diagnostics.called:
-            self._diagnostics.last_output = ""
-        elif text.startswith(NOT_STARTED):
-            self._diagnostics.start_error = text.removeprefix(NOT_STARTED)
-        elif "error" in text.lower() or "error" not in self._diagnostics.last_output.lower():
-            # Node ends a trace with its version, which explains nothing.
-            denied = "permission denied" in text.lower()
-            self._diagnostics.last_output = (
-                f"{'it may need a grant in paths; ' if denied else ''}it last wrote: {text}"
-            )

@@ -6,15 +6,13 @@ Unlike a `python` call, a command has the network, lives long, and may install a
 import os
 import resource
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from tercet_tools.sandbox import runtime
 from tercet_tools.sandbox.command import installation
 from tercet_tools.sandbox.command.spec import CommandSpec
-from tercet_tools.sandbox.linux import landlock, metadata, seccomp, syscalls
+from tercet_tools.sandbox.linux import landlock, libc, metadata, seccomp, syscalls
 from tercet_tools.sandbox.linux.tasks import signal_error
-from tercet_tools.sandbox.python.confinement import landlock_abi
 from tercet_tools.sandbox.types import ConfinementUnavailableError, SandboxError
 
 NEWEST_ABI = landlock.UNIX_SOCKETS_FROM
@@ -22,9 +20,7 @@ NEWEST_ABI = landlock.UNIX_SOCKETS_FROM
 _READ_FILE = landlock.READ_FILE | landlock.EXECUTE
 _WRITE_FILE = _READ_FILE | landlock.WRITE_FILE | landlock.TRUNCATE | landlock.RESOLVE_UNIX
 _READ_FOLDER = _READ_FILE | landlock.READ_DIR
-_WRITE_FOLDER = (
-    _WRITE_FILE | landlock.READ_DIR | landlock.REMOVE_DIR | landlock.REMOVE_FILE | landlock.REFER
-) | (landlock.MAKE_DIR | landlock.MAKE_REG | landlock.MAKE_SYM | landlock.MAKE_FIFO | landlock.MAKE_SOCK)
+_WRITE_FOLDER = _WRITE_FILE | landlock.CHANGE_FOLDER | landlock.MAKE_SOCK
 
 
 class CommandConfinement:
@@ -33,7 +29,7 @@ class CommandConfinement:
     def __init__(self, spec: CommandSpec, arguments: Sequence[str], env: Mapping[str, str]) -> None:
         """Raises `ConfinementUnavailableError`, or `SandboxError` if a grant is refused."""
         try:
-            self._abi = min(landlock_abi(), NEWEST_ABI)
+            self._abi = min(landlock.checked_abi(), NEWEST_ABI)
             self._filters = syscalls.command_filters(self._abi)
         except SandboxError as error:
             raise ConfinementUnavailableError(str(error)) from None
@@ -62,8 +58,7 @@ class CommandConfinement:
         """For good. Returns the listener for `answer`."""
         os.setsid()
         resource.setrlimit(resource.RLIMIT_CORE, (1, 1) if _may_dump_core() else (0, 0))
-        with suppress(OSError):
-            Path("/proc/self/oom_score_adj").write_text("1000")
+        libc.prefer_for_oom_kill()
         landlock.restrict(self._paths | {"/proc/self": _READ_FOLDER}, self._abi, network=True)
         notifying, *others = self._filters
         listener = notifying.load_with_listener()
@@ -92,7 +87,7 @@ def _check_grant(name: str, path: Path, protected: Sequence[Path], scratch: Path
             f"the path {name} is refused: through {exposed[0]} it would expose the pool's credentials "
             "or other tenants' data; grant a narrower one"
         )
-    own_code = (*runtime.readable(), Path(__file__).resolve().parents[2])
+    own_code = (*runtime.readable(), Path(__file__).resolve().parents[3])
     if writable and (code := next((it for it in own_code if _overlap(path, it)), None)):
         raise SandboxError(f"the path {name} cannot be writable: the worker runs code from {code}")
 

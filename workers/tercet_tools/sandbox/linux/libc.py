@@ -6,6 +6,7 @@ Their numbers and layouts are the same on x86-64 and aarch64.
 import ctypes
 import os
 import signal
+from contextlib import suppress
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 1, 36, 38
 _CAPABILITY_VERSION_3 = 0x20080522
@@ -33,6 +34,12 @@ def drop_privileges() -> None:
     """Not even root gets its capabilities back from exec."""
     _check(_prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
     _check(_capset(_Header(_CAPABILITY_VERSION_3, 0), _Sets()))
+
+
+def prefer_for_oom_kill() -> None:
+    """Makes this process the kernel's first choice when memory runs out, where that is permitted."""
+    with suppress(OSError), open("/proc/self/oom_score_adj", "wb", buffering=0) as score:  # noqa: PTH123
+        score.write(b"1000")
 
 
 def close_from(descriptor: int) -> None:

@@ -1,10 +1,8 @@
 """What the kernel enforces on the code. The launcher prepares it, and the code's process enters it."""
 
-import errno
 import os
 import resource
 import socket
-from contextlib import suppress
 from pathlib import Path
 
 from tercet_tools.sandbox import runtime
@@ -16,34 +14,14 @@ _CORES = 4
 
 _READ_FILE = landlock.READ_FILE | landlock.EXECUTE
 _WRITE_FILE = landlock.READ_FILE | landlock.WRITE_FILE | landlock.TRUNCATE
-_SCRATCH = (_WRITE_FILE | landlock.READ_DIR | landlock.REMOVE_DIR | landlock.REMOVE_FILE | landlock.REFER) | (
-    landlock.MAKE_DIR | landlock.MAKE_REG | landlock.MAKE_SYM | landlock.MAKE_FIFO
-)
-_NO_LANDLOCK = {
-    errno.ENOSYS: "the kernel has no Landlock: it is older than 5.13, or lacks it as gVisor may",
-    errno.EOPNOTSUPP: "Landlock is turned off: add it to the kernel's lsm= boot parameter",
-    errno.EPERM: "the container's seccomp profile refuses Landlock",
-}
-
-
-def landlock_abi() -> int:
-    """The kernel's version of Landlock. Raises `SandboxError` if this machine cannot confine a process."""
-    if (machine := os.uname().machine) not in ("x86_64", "aarch64"):
-        raise SandboxError(f"the sandbox runs on x86_64 and aarch64, and this is {machine}")
-    try:
-        abi = landlock.version()
-    except OSError as error:
-        raise SandboxError(_NO_LANDLOCK.get(error.errno or 0, f"Landlock fails: {error}")) from error
-    if Path("/proc/self").resolve().name != str(os.getpid()):
-        raise SandboxError("/proc does not show this process, so what it starts cannot be measured")
-    return abi
+_SCRATCH = _WRITE_FILE | landlock.CHANGE_FOLDER
 
 
 class PythonConfinement:
     def __init__(self, limits: SandboxLimits, scratch: Path, newest_abi: int) -> None:
         """Raises `SandboxError` with what is missing."""
         self.limits = limits
-        self._abi = min(landlock_abi(), newest_abi)
+        self._abi = min(landlock.checked_abi(), newest_abi)
         readable = runtime.readable()
         if shared := next((path for path in readable if scratch.is_relative_to(path)), None):
             raise SandboxError(f"the scratch folder {scratch} is within {shared}, which every call can read")
@@ -75,8 +53,7 @@ class PythonConfinement:
         if len(cores) > _CORES:
             first = int.from_bytes(os.urandom(2))
             os.sched_setaffinity(0, [cores[(first + step) % len(cores)] for step in range(_CORES)])
-        with suppress(OSError), open("/proc/self/oom_score_adj", "wb", buffering=0) as score:  # noqa: PTH123
-            score.write(b"1000")
+        libc.prefer_for_oom_kill()
 
     def _set_limits(self) -> None:
         """These stop one process at once. The warden's sums, over all of them, come a moment later."""
