@@ -64,7 +64,7 @@ def up(
         int, typer.Option("--port", metavar="PORT", min=0, max=65535, help="The API's port; 0 picks one.")
     ] = 8000,
     host: Annotated[
-        str, typer.Option(metavar="ADDRESS", help="The API's address. Other than loopback, it needs --keys.")
+        str, typer.Option(metavar="ADDRESS", help="The API's address. Beyond loopback, needs --keys.")
     ] = "127.0.0.1",
     keys: Annotated[
         Path | None,
@@ -78,14 +78,14 @@ def up(
             metavar="PORT",
             min=0,
             max=65535,
-            help="The port for Prometheus's service discovery. Default: 9190 if free.",
+            help="Prometheus's discovery port. Default: 9190 if free.",
         ),
     ] = None,
     state_dir: Annotated[
         Path | None,
         typer.Option(
             metavar="DIR",
-            help="The folder for cold KV, packed weights and MCP commands' files. "
+            help="Holds cold KV, packed weights and MCP commands' files. "
             "Default: ~/.local/state/tercet/POOL. "
             "If given, the metrics addresses are listed there too.",
         ),
@@ -177,7 +177,7 @@ def conform(
     ] = "127.0.0.1",
     listen: Annotated[
         str | None,
-        typer.Option(metavar="HOST", help="Where to listen for that worker. Default: the host of --dial."),
+        typer.Option(metavar="HOST", help="The address to bind. Default: the host of --dial."),
     ] = None,
     rule: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Run only this rule. May be repeated.")

@@ -1,7 +1,6 @@
 """`tercet run`: runs one role. Each imports only its own package, which keeps it quick to start and small."""
 
 import os
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from tercet_core.errors import ManifestError
 from tercet_core.runtime.logs import configure_logging
 from tercet_core.runtime.tracing import configure_tracing
 from tercet_core.settings.process import SETTINGS_VARIABLE, GatewaySettings, ToolSettings, WorkerSettings
+from tercet_core.settings.proxy import PROXY_ROLE, ProxySettings
 
 
 def run_role(role: str, settings_file: Path | None, *, supervised: bool) -> None:
@@ -23,12 +23,19 @@ def run_role(role: str, settings_file: Path | None, *, supervised: bool) -> None
         return
     configure_tracing(role)
     read = attach_to_supervisor if supervised else partial(_read_settings, settings_file)
+    # The gateway imports before it reads, because `tercet up` starts it before the settings exist.
     if role == "gateway":
-        _run_gateway(read, settings_file)
+        with gc_paused():
+            from tercet_gateway import server as gateway
+        gateway.run(GatewaySettings.from_json(read()), settings_file)
     elif role == "tools":
-        _run_tools(read)
-    elif role == "vllm-proxy":
-        _run_vllm_proxy(read)
+        with gc_paused():
+            from tercet_tools import server as tools
+        tools.run(ToolSettings.from_json(read()))
+    elif role == PROXY_ROLE:
+        with gc_paused():
+            from tercet_gateway import vllm_proxy
+        vllm_proxy.run(ProxySettings.from_json(read()))
     else:
         _run_worker(role, WorkerSettings.from_json(read()))
 
@@ -49,29 +56,6 @@ def _run_operator(settings_file: Path | None) -> None:
     from tercet_operator.server import run
 
     run()
-
-
-def _run_gateway(read: Callable[[], str | bytes], settings_file: Path | None) -> None:
-    """The imports come first, since `tercet up` starts this process before it has the settings."""
-    with gc_paused():
-        from tercet_gateway.server import run
-
-    run(GatewaySettings.from_json(read()), settings_file)
-
-
-def _run_tools(read: Callable[[], str | bytes]) -> None:
-    with gc_paused():
-        from tercet_tools.server import run
-
-    run(ToolSettings.from_json(read()))
-
-
-def _run_vllm_proxy(read: Callable[[], str | bytes]) -> None:
-    with gc_paused():
-        from tercet_core.settings.proxy import ProxySettings
-        from tercet_gateway.vllm_proxy import run
-
-    run(ProxySettings.from_json(read()))
 
 
 def _run_worker(role: str, settings: WorkerSettings) -> None:
