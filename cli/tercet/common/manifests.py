@@ -1,4 +1,4 @@
-"""Manifests as files: what `validate`, `render` and `up` share. Nothing here needs a cluster or a network."""
+"""Loads, checks and renders manifest files, with no cluster or network."""
 
 import sys
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ _STANDARD_INPUT = Path("-")
 
 
 def load_manifest(file: Path, *, local: bool = False) -> Manifest:
-    """A pool that is to run on this machine needs no images."""
+    """With `local`, the pool is to run on this machine, so it needs no images."""
     return parse_manifest(
         _read(file), file_name(file), check=_check_for_machine if local else check_for_cluster
     )
@@ -40,7 +40,7 @@ def file_name(file: Path) -> str:
 
 
 def render_manifest(manifest: Manifest, image: str, namespace: str) -> str:
-    """Keys are sorted, so that the order in which a manifest lists them does not show."""
+    """Keys are sorted, so that the output does not depend on their order in the manifest."""
     _check_option("--image", Image, image)
     _check_option("--namespace", Namespace, namespace)
     pools = [apply_defaults(_in_namespace(pool, namespace), manifest.accelerators) for pool in manifest.pools]
@@ -49,7 +49,7 @@ def render_manifest(manifest: Manifest, image: str, namespace: str) -> str:
 
 
 def _read(file: Path) -> bytes:
-    """One byte past the limit is enough to refuse a file."""
+    """Reads at most one byte past the limit, which is enough to refuse a file."""
     try:
         with sys.stdin.buffer if file == _STANDARD_INPUT else file.open("rb") as stream:
             return stream.read(MAX_BYTES + 1)
@@ -75,7 +75,7 @@ def _check_for_machine(pool: InferencePool, accelerators: Mapping[str, Accelerat
 
 
 def _check_pool(pool: InferencePool, accelerators: Mapping[str, AcceleratorClass]) -> None:
-    """What no schema shows: whether templates compile, `podTemplate`s merge, and vLLM's roles pair."""
+    """Checks what the schema cannot: that templates compile and that the pool renders."""
     for index, model in enumerate(pool.spec.models):
         if model.chat_template:
             _check_template(("spec", "models", index, "chatTemplate"), model.chat_template)

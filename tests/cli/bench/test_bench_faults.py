@@ -132,7 +132,7 @@ def test_the_environments_key_is_only_for_the_server_that_the_environment_names(
     assert [url for url, server in zip(urls, servers, strict=True) if server.api_key] == keyed
 
 
-def test_a_strict_server_gets_plain_requests_and_so_does_its_rival():
+def test_a_strict_server_gets_plain_requests_and_so_does_the_other_server():
     async def strict(request, body):
         if "chat" not in request.path:
             raise web.HTTPNotFound

@@ -55,7 +55,7 @@ def test_any_unit_of_time_gives_the_same_rate(read, rate, start, unit, whole):
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_a_wrong_unit_is_never_taken_in_silence_and_the_option_settles_it(read, seed):
+def test_a_wrong_unit_is_never_taken_in_silence_and_the_option_overrides_it(read, seed):
     chance = random.Random(seed)
     rate, unit = 10 ** chance.uniform(-2.2, 1.6), chance.choice(list(UNITS))
     times = [it * UNITS[unit] for it in arrivals(rate, chance.choice([20, 300]))]
@@ -78,12 +78,10 @@ def test_a_long_or_sparse_trace_in_seconds_is_not_sped_up_in_silence(read, block
     assert trace.rate == pytest.approx(rate, rel=0.01) or trace.warnings[0].endswith(" or s")
 
 
-@pytest.mark.parametrize(
-    ("rate", "count", "doubted"), [(0.1, 50, 0), (3, 50, 0), (7, 5000, 0), (100, 200, 1)]
-)
-def test_mooncakes_own_form_is_read_in_milliseconds(read, rate, count, doubted):
+@pytest.mark.parametrize(("rate", "count", "warned"), [(0.1, 50, 0), (3, 50, 0), (7, 5000, 0), (100, 200, 1)])
+def test_mooncakes_own_form_is_read_in_milliseconds(read, rate, count, warned):
     trace = read(rows(round(1000 * it) for it in arrivals(rate, count)))
-    assert trace.rate == pytest.approx(rate, rel=0.001) and len(trace.warnings) == doubted
+    assert trace.rate == pytest.approx(rate, rel=0.001) and len(trace.warnings) == warned
 
 
 @pytest.mark.parametrize("partial", [True, False])
@@ -96,7 +94,7 @@ def test_the_block_size_follows_from_the_counts_of_ids(read, block, partial):
     assert f"blocks of {block:,} tokens" in trace.notes[0] and f"{share:.0%} of prompt" in trace.notes[0]
 
 
-def test_ids_that_fit_no_size_are_doubted_or_refused_until_it_is_given(read):
+def test_ids_that_fit_no_size_get_a_warning_or_are_refused_until_it_is_given(read):
     lines = list(rows(range(0, 30_000, 500), 16))
     only_prefixes = [it | {"input_length": it["input_length"] * 32, "hash_ids": [0, 1]} for it in lines]
     assert "--block-tokens" in read(only_prefixes).warnings[0]

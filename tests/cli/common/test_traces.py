@@ -152,7 +152,7 @@ def test_the_heaviest_requests_are_those_with_the_most_that_no_cache_holds():
     assert TrafficTrace(entries).heaviest(2) == [TraceEntry(0, 600, 3), TraceEntry(0, 1024, 1)]
 
 
-def test_one_giant_is_cut_and_does_not_shrink_the_rest():
+def test_one_outlier_is_cut_and_does_not_shrink_the_rest():
     trace = TrafficTrace([TraceEntry(0, 100, 10)] * 199 + [TraceEntry(1, 9000, 9000)]).fitted(200)
     assert (trace.scale, trace.clipped, trace.entries[-1]) == (1, 1, TraceEntry(1, 100, 100))
 

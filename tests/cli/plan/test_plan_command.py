@@ -242,7 +242,7 @@ def test_cost_grows_in_step_with_a_steady_load_and_a_burst_is_called_one(tercet)
     assert ["burst" in str(it["notes"]) for it in (small, large, burst)] == [False, False, True]
 
 
-def test_neither_the_order_of_rows_nor_one_giant_changes_the_plan(tercet, tmp_path):
+def test_neither_the_order_of_rows_nor_one_outlier_changes_the_plan(tercet, tmp_path):
     def plan(rows):
         (tmp_path / "t").write_text("\n".join(map(json.dumps, rows)))
         line = "plan search --model llama-3.1-70b --accelerator nvidia-h100 --tpot 50ms --requests 50"
