@@ -1,4 +1,4 @@
-"""Turns on one source. The next goes to the tenant with the fewest running, and among equals, in rotation."""
+"""Shares one provider's capacity fairly between tenants."""
 
 import asyncio
 from collections import Counter, deque
@@ -7,8 +7,10 @@ from contextlib import asynccontextmanager
 
 
 class CallQueue:
+    """Limits concurrent calls. A free slot goes to the tenant with the fewest running, ties in rotation."""
+
     def __init__(self, capacity: int, *, one_per_tenant: bool = False) -> None:
-        """With `one_each`, every tenant may always run one call, so that others' hung calls block none."""
+        """With `one_per_tenant`, each tenant may always run one call, so others' hung calls block nobody."""
         self._one_per_tenant = one_per_tenant
         self._capacity = capacity
         self._running: Counter[str] = Counter()

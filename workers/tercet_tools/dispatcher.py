@@ -1,4 +1,4 @@
-"""Every call passes here, from gRPC or from MCP. Each source has its own queue, and delays no other."""
+"""Queues each tool call, from gRPC or from MCP, and runs it on its provider."""
 
 import asyncio
 import logging
@@ -18,11 +18,13 @@ from tercet_tools.providers.results import failure
 log = logging.getLogger(__name__)
 
 MAX_QUEUED = 1024
-"""Of one tenant, for one source."""
+"""Calls that one tenant may have waiting for one provider."""
 _STARTING_SECONDS = 10.0
 
 
 class ToolDispatcher:
+    """The worker's providers, with a queue for each so that a slow provider delays no other."""
+
     def __init__(self, providers: Sequence[ToolProvider], capacity: int, metrics: ToolMetrics) -> None:
         self.providers = {provider.name: provider for provider in providers}
         self.queues = {
@@ -30,7 +32,7 @@ class ToolDispatcher:
         }
         self.capacity = capacity
         self.next_change = asyncio.Event()
-        """Is set, and replaced, when an offer changes."""
+        """Set, and replaced by a new event, whenever a provider's listing or tenants change."""
         self._metrics = {name: metrics.server(name) for name in self.providers}
         for provider in providers:
             provider.on_change = self.notify_change
@@ -45,7 +47,7 @@ class ToolDispatcher:
         self.next_change = asyncio.Event()
 
     async def listings(self, tenant: str) -> dict[str, ToolListing]:
-        """What each source offers to this tenant.
+        """Each provider's tools for this tenant.
 
         Many clients list only once, so this waits a while for servers that are starting.
         """
@@ -53,9 +55,7 @@ class ToolDispatcher:
             async with asyncio.timeout(_STARTING_SECONDS):
                 while any(provider.listing.state == "starting" for provider in self.providers.values()):
                     await self.next_change.wait()
-        listings = await asyncio.gather(
-            *(provider.listing_for(tenant) for provider in self.providers.values())
-        )
+        listings = await asyncio.gather(*(it.listing_for(tenant) for it in self.providers.values()))
         return dict(zip(self.providers, listings, strict=True))
 
     async def call(
@@ -66,7 +66,7 @@ class ToolDispatcher:
         tenant: str,
         confirm: Callable[[], Awaitable[None]] | None = None,
     ) -> CallToolResult:
-        """`confirm` is awaited when the call's turn has come. If it raises, nothing runs."""
+        """`confirm` is awaited when the call leaves the queue. If it raises, the tool does not run."""
         if (provider := self.providers.get(server)) is None:
             return failure(f"there is no server {server[:80]!r}" if server else "python is not on")
         queue, metrics, arrived = self.queues[server], self._metrics[server], time.monotonic()

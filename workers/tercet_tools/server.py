@@ -1,4 +1,4 @@
-"""A tool worker's life: listen, connect to the MCP servers, serve, drain on SIGTERM, exit."""
+"""Starts a tool worker, serves until SIGTERM, drains, and exits."""
 
 import asyncio
 import logging
@@ -82,7 +82,7 @@ async def serve(
     stop: asyncio.Event,
     credentials: PoolCredentials,
 ) -> None:
-    """Serve until `stop` is set, then drain. It is ready whatever state its sources are in."""
+    """Serves until `stop` is set, then drains. The worker is ready even while its providers are down."""
     count_tasks(metrics.tasks)
     dispatcher = ToolDispatcher(providers, settings.concurrency, metrics)
     reporter = ToolLoadReporter(settings.pool, dispatcher)
@@ -117,7 +117,10 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 async def _drain(service: ToolsService, dispatcher: ToolDispatcher, seconds: float) -> None:
-    """The first pause lets in a request for `/mcp` that is on its way, and could go to no other worker."""
+    """Waits for running calls to end.
+
+    The first sleep admits a request for `/mcp` that is already on its way and could go to no other worker.
+    """
     service.drain()
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):

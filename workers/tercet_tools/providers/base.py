@@ -1,4 +1,4 @@
-"""Where tools come from: the sandbox, or one MCP server."""
+"""The interface between the dispatcher and a provider of tools."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -10,16 +10,19 @@ from pydantic import Field
 from tercet_core.settings.tool_report import State
 
 BUILT_IN = ""
+"""The name of the provider of built-in tools."""
 
 
 class ToolListing(NamedTuple):
+    """A provider's state and tools, or the reason why it has none."""
+
     state: State
     reason: str = ""
     tools: Sequence[Tool] = ()
     stateful: bool = False
     """The server is reached through a process or a session, which may keep state."""
     full: bool = False
-    """It is down for one tenant only, for which it has no room."""
+    """The provider is down only for this tenant, because it is at its limit of tenants."""
 
 
 class McpErrorResult(CallToolResult):
@@ -30,33 +33,35 @@ class McpErrorResult(CallToolResult):
 
 
 class ToolProvider(ABC):
+    """Runs the calls of one named group of tools: the sandbox's, or one MCP server's."""
+
     per_tenant = False
-    """Each tenant has a connection of its own, and `offer` is what the worker's own check has found."""
+    """Each tenant has its own connection, and `listing` is the result of the worker's health check."""
 
     def __init__(self, name: str, listing: ToolListing) -> None:
         self.name = name
         self.listing = listing
         self.on_change: Callable[[], None] = lambda: None
-        """Called whenever `offer` is replaced, or `tenants` grows."""
+        """Called whenever `listing` is replaced, or `tenants` grows."""
 
     @property
     def tenants(self) -> Collection[str]:
-        """Those that have called it through a connection of their own, and so may have state in it."""
+        """The tenants that have called a tool on their own connection, and so may have state there."""
         return ()
 
     @property
     def full(self) -> bool:
-        """It can take no further tenant."""
+        """Whether the provider is at its limit of tenants."""
         return False
 
     async def keep_connected(self) -> None:  # noqa: B027
-        """Does what the source needs in the background, until cancelled."""
+        """Runs the provider's background work until cancelled."""
 
     def admit(self, tenant: str) -> None:  # noqa: B027
-        """Gives the tenant its place, for a call that has no `refusal`."""
+        """Reserves room for the tenant. It is called for each call that has no `refusal`."""
 
     async def listing_for(self, tenant: str) -> ToolListing:
-        """What this tenant can use. If it is nothing, the reason is a whole sentence."""
+        """The tools that this tenant can use. If there are none, the reason is a whole sentence."""
         return self.listing
 
     @abstractmethod
@@ -65,4 +70,4 @@ class ToolProvider(ABC):
 
     @abstractmethod
     async def call(self, tool: str, arguments: dict[str, Any], tenant: str) -> CallToolResult:
-        """Every failure is a result. Cancelling it stops the tool."""
+        """Returns every failure as a result. Cancelling the call stops the tool."""

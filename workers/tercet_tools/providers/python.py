@@ -29,6 +29,8 @@ TOOL = Tool(
 
 
 class PythonProvider(ToolProvider):
+    """Provides the `python` tool, which runs code in the sandbox."""
+
     def __init__(self, sandbox: Sandbox, limits: SandboxLimits, limits_hit: Counter) -> None:
         reason = sandbox.unavailable
         super().__init__(BUILT_IN, ToolListing("down", reason) if reason else ToolListing("up", tools=[TOOL]))
@@ -59,7 +61,7 @@ class PythonProvider(ToolProvider):
 
 
 def describe(result: SandboxResult, limits: SandboxLimits) -> str:
-    """A clean run is only its output, which is what a small model repeats best."""
+    """The text for the model. A clean run gives only its output, which a small model repeats best."""
     parts = [result.stdout] if result.stdout else []
     if result.stderr:
         parts.append(f"[stderr]\n{result.stderr}")

@@ -1,4 +1,4 @@
-"""A tool's result as text, and the bounds on its size."""
+"""Turns a tool's result into text for a model, and limits its size."""
 
 import json
 
@@ -18,7 +18,7 @@ def failure(text: str) -> types.CallToolResult:
 
 
 def text_of(result: types.CallToolResult) -> str:
-    """What a model reads. A server should repeat its structured content in a text block, but need not."""
+    """The text for the model. Structured content is included only if no text block repeats it."""
     parts = [_block_text(block) for block in result.content]
     if not _has_text(result) and result.structured_content is not None:
         parts = [*filter(None, parts), _structured_text(result)]
@@ -26,7 +26,7 @@ def text_of(result: types.CallToolResult) -> str:
 
 
 def for_handshake_revisions(result: types.CallToolResult) -> types.CallToolResult:
-    """Before MCP's revision 2026-07-28, structured content is an object. Any other is left as text."""
+    """Before MCP's revision 2026-07-28, structured content must be an object. Any other becomes text."""
     if isinstance(result.structured_content, dict | None):
         return result
     added = [] if _has_text(result) else [types.TextContent(text=_structured_text(result))]
@@ -40,7 +40,7 @@ def bounded(result: types.CallToolResult) -> types.CallToolResult:
 
 
 def truncate(text: str, limit: int) -> str:
-    """Valid UTF-8 of at most `limit` bytes. The middle goes, since an error is often at the end."""
+    """Valid UTF-8 of at most `limit` bytes. It drops the middle, since errors are often at the end."""
     data = text.encode(errors="replace")
     if len(data) <= limit:
         return data.decode()

@@ -1,7 +1,7 @@
-"""The files that code may read: Python, its packages, and the system's programs and libraries.
+"""The files that confined code may read: Python, its packages, and the system's programs and libraries.
 
-The list does not come from `sys.path` or a whole prefix. An editable install puts a checkout on the one, and
-a virtual environment may be, or hold, anything.
+The list avoids `sys.path`, on which an editable install puts a whole checkout, and `sys.prefix`, since a
+virtual environment's folder may hold anything.
 """
 
 import site
@@ -17,7 +17,7 @@ _SYSTEM = (
 
 
 def readable() -> list[Path]:
-    """Those that exist, with links resolved."""
+    """The paths that exist, with links resolved."""
     python: tuple[str | Path, ...] = (
         sys.executable,
         Path(sys.prefix, "pyvenv.cfg"),

@@ -1,4 +1,4 @@
-"""What a call may use, and how it ended."""
+"""The sandbox's limits, results and errors."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -8,7 +8,7 @@ LimitName = Literal["time", "memory", "output", "processes", "disk"]
 
 @dataclass(frozen=True)
 class SandboxLimits:
-    """Each is for a whole call, with all the processes that it starts."""
+    """The limits of one call, summed over all the processes that it starts."""
 
     seconds: float = 30
     memory_bytes: int = 1 << 30
@@ -20,12 +20,14 @@ class SandboxLimits:
 
 
 class SandboxResult(NamedTuple):
+    """A call's output, and how it ended."""
+
     stdout: str
     stderr: str
     exit_status: int
     """Negative for a signal."""
     limit: LimitName | None
-    """The one that ended the call."""
+    """The limit that ended the call, if one did."""
 
 
 class SandboxError(Exception):

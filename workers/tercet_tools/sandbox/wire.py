@@ -1,7 +1,7 @@
-"""What the worker and a warden say on a call's socket. The code never holds that socket.
+"""The messages between the worker and a call's supervisor. The untrusted code never holds their socket.
 
-The worker sends `(folder, code)`. The warden sends its pid before the code can run, and when the call is
-cleared away, the fields of an `Outcome` or the text of a failure. The worker cancels by ending its side.
+The worker sends `(folder, code)`. The supervisor sends its pid before the code can run. After cleaning up, it
+sends the fields of a `SandboxResult` or an error message. The worker cancels by closing its side.
 """
 
 import marshal
@@ -12,7 +12,7 @@ from typing import Any
 _LENGTH = struct.Struct("<Q")
 
 READY = b"ready"
-"""What the launcher, and later the code's process, sends once it is set up. Anything else says why not."""
+"""Sent by the launcher, and by a confined process, once it is set up. Any other message is an error."""
 
 
 def pack(message: Any) -> bytes:

@@ -24,6 +24,8 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class ToolsService(ToolsServicer):
+    """Serves gateways: it reports the worker's tools and load, and runs their calls."""
+
     def __init__(self, dispatcher: ToolDispatcher, mcp_port: int) -> None:
         self._dispatcher = dispatcher
         self._mcp_port = mcp_port
@@ -32,7 +34,7 @@ class ToolsService(ToolsServicer):
         self._queued_calls: set[asyncio.Timeout] = set()
 
     def drain(self) -> None:
-        """Calls that have not had their turn go back to their gateways."""
+        """Refuses new and queued calls, which their gateways then send to other workers."""
         self._draining = True
         self._dispatcher.notify_change()
         while self._queued_calls:
@@ -48,16 +50,12 @@ class ToolsService(ToolsServicer):
         while not self._ended:
             change = self._dispatcher.next_change
             providers = self._dispatcher.providers
-            changed: list[pb.ToolServer | None]
-            changed = [
-                _server_message(it, it.listing)
-                for name, it in providers.items()
-                if sent.get(name) is not it.listing
-            ]
+            changed = [it for name, it in providers.items() if sent.get(name) is not it.listing]
+            servers: list[pb.ToolServer | None] = [_server_message(it, it.listing) for it in changed]
             sent = {name: it.listing for name, it in providers.items()}
             residents = _residents_message(providers.values())
             residents_changed, sent_residents = residents != sent_residents, residents
-            for server in changed or [None]:
+            for server in servers or [None]:
                 yield pb.ToolUpdate(
                     server=server,
                     calls={name: it.running + it.queued for name, it in self._dispatcher.queues.items()},
@@ -84,7 +82,7 @@ class ToolsService(ToolsServicer):
         await context.write(pb.CallEvent(result=_result_message(result)))
 
     async def _run(self, call: pb.ToolCall, context: Context) -> CallToolResult:
-        """Raises TimeoutError if the worker drains before the call's turn."""
+        """Raises TimeoutError if the worker starts to drain while the call is queued."""
         if self._draining:
             raise TimeoutError
         try:
@@ -152,10 +150,10 @@ def _server_message(provider: ToolProvider, listing: ToolListing) -> pb.ToolServ
 
 
 def _spec_message(tool: Tool) -> pb.ToolSpec:
-    notes = tool.annotations
+    annotations = tool.annotations
     return pb.ToolSpec(
         name=tool.name,
         description=tool.description or "",
         input_schema=json.dumps(tool.input_schema, ensure_ascii=False),
-        annotations=notes.model_dump_json(by_alias=True, exclude_none=True) if notes else "",
+        annotations=annotations.model_dump_json(by_alias=True, exclude_none=True) if annotations else "",
     )

@@ -1,4 +1,4 @@
-"""All of a worker's tools as one MCP server, to which gateways relay `/mcp`. It keeps no sessions."""
+"""Serves all of a worker's tools as one stateless MCP server. Gateways relay `/mcp` to it."""
 
 import asyncio
 import socket
@@ -29,6 +29,8 @@ _CLOSING_SECONDS = 1
 
 
 class _McpHandlers:
+    """Answers MCP's `tools/list` and `tools/call` through the dispatcher."""
+
     def __init__(self, dispatcher: ToolDispatcher) -> None:
         self._dispatcher = dispatcher
 
@@ -40,8 +42,8 @@ class _McpHandlers:
     async def call_tool(
         self, context: ServerRequestContext[Any], params: types.CallToolRequestParams
     ) -> types.CallToolResult:
-        fitting = (name for name in self._dispatcher.providers if params.name.startswith(_prefix(name)))
-        server = max(fitting, key=len, default=BUILT_IN)
+        matching = (name for name in self._dispatcher.providers if params.name.startswith(_prefix(name)))
+        server = max(matching, key=len, default=BUILT_IN)
         tool = params.name.removeprefix(_prefix(server))
         if not await self._may_have_tool(server, tool, _tenant(context)):
             raise MCPError(types.INVALID_PARAMS, f"there is no tool {params.name[:80]!r}")
@@ -53,15 +55,15 @@ class _McpHandlers:
         try:
             result = await asyncio.shield(call)
         finally:
-            # Once. The SDK cancels at every await, which would cut short the sandbox's clearing up.
+            # Cancel only once. The SDK cancels at every await, which would interrupt the sandbox's cleanup.
             if call.cancel():
                 with anyio.CancelScope(shield=True):
                     await asyncio.wait([call])
-        old = context.protocol_version in HANDSHAKE_PROTOCOL_VERSIONS
-        return for_handshake_revisions(result) if old else result
+        legacy = context.protocol_version in HANDSHAKE_PROTOCOL_VERSIONS
+        return for_handshake_revisions(result) if legacy else result
 
     async def _may_have_tool(self, server: str, tool: str, tenant: str) -> bool:
-        """A server that is not up may have any tool. The call then waits for it, or says why it is down."""
+        """True for any tool of a server that is not up. The call then waits, or says why it is down."""
         if server not in self._dispatcher.providers or (server == BUILT_IN and tool != "python"):
             return False
         listing = await self._dispatcher.providers[server].listing_for(tenant)
@@ -69,17 +71,17 @@ class _McpHandlers:
 
 
 def _as_listed(server: str, tool: types.Tool) -> types.Tool:
-    """It has no output schema, with which a client would refuse a result that had to be cut."""
+    """Prefixes the name, and drops the output schema, with which clients would refuse a truncated result."""
     name, schema = _prefix(server) + tool.name, _without_header_annotations(tool.input_schema)
     return tool.model_copy(update={"name": name, "input_schema": schema, "output_schema": None})
 
 
 def _without_header_annotations(schema: Any) -> Any:
-    """A mark asks clients to repeat an argument in a header. The worker does that for the server itself."""
+    """Removes the requests to repeat an argument in a header. The worker sends those headers itself."""
     if not isinstance(schema, dict):
         return schema
     result = {keyword: value for keyword, value in schema.items() if keyword != X_MCP_HEADER_KEY}
-    if isinstance(properties := result.get("properties"), dict):  # MCP allows marks nowhere else.
+    if isinstance(properties := result.get("properties"), dict):  # MCP allows them nowhere else.
         result["properties"] = {name: _without_header_annotations(it) for name, it in properties.items()}
     return result
 
@@ -93,9 +95,10 @@ def _prefix(server: str) -> str:
 
 
 class _EmbeddedUvicorn(uvicorn.Server):
+    """A uvicorn server that leaves signal handling to the worker."""
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """They are the worker's."""
         yield
 
 
@@ -113,7 +116,7 @@ async def serving_mcp(
         get_tool_input_schema=lambda _: None,
     ).streamable_http_app(
         stateless_http=True,
-        # Not events, of which the official client refuses any over 1 MiB.
+        # The official client refuses server-sent events over 1 MiB.
         json_response=True,
         max_request_body_size=MAX_ARGUMENT_BYTES,
         # A browser sends an origin and a gateway does not, so no web page gets in.

@@ -1,4 +1,4 @@
-"""Admits the HTTP requests of a worker's MCP server, and ends those that are cancelled."""
+"""Authenticates the HTTP requests to a worker's MCP server, and stops those that are cancelled."""
 
 import asyncio
 from collections import deque
@@ -16,9 +16,10 @@ _REMEMBERED_CANCELS = 1024
 
 
 class McpRequestMiddleware:
-    """ASGI middleware. It ends a named request when that is cancelled, and others when their client leaves.
+    """ASGI middleware that checks the pool's secret and cancels requests.
 
-    The SDK's server without sessions does neither for clients of the revisions with a handshake.
+    A request with a call id stops when a cancellation names that id. Any other stops when its client
+    disconnects. The SDK's stateless server does neither for the protocol revisions with a handshake.
     """
 
     def __init__(self, app: ASGIApp, credentials: PoolCredentials) -> None:
@@ -37,46 +38,45 @@ class McpRequestMiddleware:
             await self._app(scope, receive, send)
             return
         headers = Headers(scope=scope)
+        call_id = headers.get(CALL_HEADER)
         if not self._credentials.admits(headers.getlist(SECRET_HEADER)):
             await Response(NOT_A_MEMBER, status_code=401)(scope, receive, send)
-        elif name := headers.get(CANCEL_HEADER):
-            self._cancel(name)
+        elif prefix := headers.get(CANCEL_HEADER):
+            self._cancel(prefix)
             await Response(status_code=202)(scope, receive, send)
-        elif (name := headers.get(CALL_HEADER)) in self._cancelled or not await self._serve(
-            name, scope, receive, send
-        ):
+        elif call_id in self._cancelled or not await self._serve(call_id, scope, receive, send):
             # A cancelled request gets no JSON-RPC response. Any other was ended by the worker's drain.
-            await Response(status_code=202 if name in self._cancelled else 503)(scope, receive, send)
+            await Response(status_code=202 if call_id in self._cancelled else 503)(scope, receive, send)
 
-    def _cancel(self, start: str) -> None:
-        self._cancelled.append(start)
+    def _cancel(self, prefix: str) -> None:
+        self._cancelled.append(prefix)
         for scope, running in self._unanswered.items():
-            if running and running.startswith(start):
+            if running and running.startswith(prefix):
                 self._cancelled.append(running)
                 scope.cancel()
 
-    async def _serve(self, name: str | None, scope: Scope, receive: Receive, send: Send) -> bool:
-        """Whether the request got its answer."""
+    async def _serve(self, call_id: str | None, scope: Scope, receive: Receive, send: Send) -> bool:
+        """Returns whether a response was sent."""
         messages: asyncio.Queue[Message] = asyncio.Queue(1)
         group = anyio.create_task_group()
 
-        async def watch() -> None:
-            whole = False
+        async def watch_disconnect() -> None:
+            body_complete = False
             while (message := await receive())["type"] != "http.disconnect":
-                whole = not message.get("more_body")
+                body_complete = not message.get("more_body")
                 await messages.put(message)
-            if group.cancel_scope in self._unanswered and not (name and whole):
+            if group.cancel_scope in self._unanswered and not (call_id and body_complete):
                 group.cancel_scope.cancel()
 
-        async def answer(message: Message) -> None:
+        async def respond(message: Message) -> None:
             self._unanswered.pop(group.cancel_scope, None)
             await send(message)
 
-        self._unanswered[group.cancel_scope] = name
+        self._unanswered[group.cancel_scope] = call_id
         try:
             async with group:
-                group.start_soon(watch)
-                await self._app(scope, messages.get, answer)
+                group.start_soon(watch_disconnect)
+                await self._app(scope, messages.get, respond)
                 group.cancel_scope.cancel()
             return group.cancel_scope not in self._unanswered
         finally:

@@ -1,4 +1,4 @@
-"""The page that the operator reads. The event loop takes samples, and the metrics thread sums them up."""
+"""The report of load and provider states that the operator reads from a tool worker."""
 
 import asyncio
 import time
@@ -15,11 +15,14 @@ _SAMPLES = round(WINDOW_SECONDS / _SAMPLE_SECONDS)
 _STALE_SECONDS = 5.0
 
 Sample = Mapping[str, tuple[int, int]]
-"""Running and queued calls, by source."""
+"""Running and queued calls, by provider."""
 
 
 def busiest(samples: Sequence[Sample]) -> tuple[float, float]:
-    """Its means. Time before the first sample counts as idle, and a source not in the last is left out."""
+    """The busiest provider's mean running and queued calls.
+
+    Time before the first sample counts as idle. A provider that is not in the last sample is left out.
+    """
     means = [
         (sum(running) / _SAMPLES, sum(queued) / _SAMPLES)
         for name in samples[-1]
@@ -29,6 +32,8 @@ def busiest(samples: Sequence[Sample]) -> tuple[float, float]:
 
 
 class ToolLoadReporter:
+    """Samples the queues on the event loop, and builds the report on the metrics thread."""
+
     def __init__(self, pool: str, dispatcher: ToolDispatcher) -> None:
         self._pool = pool
         self._dispatcher = dispatcher
@@ -36,11 +41,11 @@ class ToolLoadReporter:
         self._sample()
 
     def page(self) -> str | None:
-        """Nothing if the event loop is stuck, because old figures would pass for new."""
-        made, samples, tenants = self._latest
-        if time.monotonic() - made > _STALE_SECONDS:
+        """None if the event loop is stuck, so that stale figures are not taken for current ones."""
+        sampled_at, samples, tenants = self._latest
+        if time.monotonic() - sampled_at > _STALE_SECONDS:
             return None
-        listings = {name: provider.listing for name, provider in self._dispatcher.providers.items()}
+        listings = {name: it.listing for name, it in self._dispatcher.providers.items()}
         states = {
             name: ToolProviderState(state=it.state, reason=it.reason, tools=len(it.tools))
             for name, it in listings.items()
@@ -63,14 +68,8 @@ class ToolLoadReporter:
             self._sample()
 
     def _sample(self) -> None:
-        dispatcher = self._dispatcher
-        working = {
-            name: it
-            for name, it in dispatcher.queues.items()
-            if dispatcher.providers[name].listing.state == "up"
-        }
-        self._samples.append({name: (queue.running, queue.queued) for name, queue in working.items()})
-        tenants = {
-            tenant for it in dispatcher.providers.values() if it.listing.stateful for tenant in it.tenants
-        }
+        providers, queues = self._dispatcher.providers, self._dispatcher.queues
+        up = [name for name, it in providers.items() if it.listing.state == "up"]
+        self._samples.append({name: (queues[name].running, queues[name].queued) for name in up})
+        tenants = {tenant for it in providers.values() if it.listing.stateful for tenant in it.tenants}
         self._latest = time.monotonic(), tuple(self._samples), len(tenants)

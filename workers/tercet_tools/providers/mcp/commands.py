@@ -1,4 +1,4 @@
-"""How a worker starts an MCP command: in which folder, with which variables, and under what confinement."""
+"""Decides an MCP command's folder, environment variables and confinement."""
 
 import os
 import tempfile
@@ -19,7 +19,7 @@ _POD_CREDENTIALS = ("/etc/tercet", "/var/run/secrets")
 
 
 class CommandStarter:
-    """Turns a server's settings into the process that the SDK is to start, which is a supervisor."""
+    """Builds the parameters with which the MCP SDK starts a command's sandbox supervisor."""
 
     def __init__(self, settings: ToolSettings) -> None:
         temporary, trust = Path(tempfile.gettempdir()), settings.trust

@@ -1,6 +1,6 @@
-"""One connection to an MCP server. Its own task connects, lists the tools repeatedly, and reconnects.
+"""One connection to an MCP server. A background task connects, lists the tools repeatedly, and reconnects.
 
-Listing doubles as the health check: every version of the protocol has it, and it finds new tools too.
+Listing is also the health check: every version of the protocol has it, and it finds new tools too.
 """
 
 import asyncio
@@ -34,12 +34,12 @@ log = logging.getLogger(__name__)
 
 TENANT_ID_HEADER = "X-Tercet-Tenant-Id"
 CHECK_SECONDS = 10.0
-"""Between two lists, unless the server says that its list lasts longer. Lists keep a session alive too."""
+"""Between health checks, unless the server's list is valid for longer. Checks also keep a session alive."""
 ANSWER_SECONDS = 15.0
 COMMAND_START_SECONDS = 120.0
 """A command such as `uvx` first downloads the server."""
 KEEP_SESSION_SECONDS = 120.0
-"""For how long a session that may hold state is tried again, while its server is out of reach."""
+"""How long a session that may hold state is retried while its server is unreachable."""
 _RETRY_SECONDS = (0.0, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0)
 _STEADY_SECONDS = 10.0
 _CLOSING_SECONDS = {"url": 1.0, "command": 10.0}
@@ -50,6 +50,8 @@ _RELIST_SECONDS = 0.25
 
 
 class McpConnection(ToolProvider):
+    """Provides an MCP server's tools through one session or process."""
+
     def __init__(
         self,
         settings: McpServerSettings,
@@ -57,7 +59,7 @@ class McpConnection(ToolProvider):
         starter: CommandStarter,
         tenant_id: str | None = None,
     ) -> None:
-        """With no `tenant_id`, it is the one connection of a shared server."""
+        """`tenant_id` is None for a shared server, which has one connection for all tenants."""
         super().__init__(settings.name, ToolListing("starting"))
         self._settings = settings
         self._credentials = credentials
@@ -74,7 +76,7 @@ class McpConnection(ToolProvider):
         self._diagnostics = ConnectionDiagnostics(self._check_now.set)
 
     async def wait_started(self) -> None:
-        """Waits until it is up or down."""
+        """Waits until the server is known to be up or down."""
         while self.listing.state == "starting":
             await self._checked.wait()
 
@@ -112,7 +114,6 @@ class McpConnection(ToolProvider):
             return failure(f"the server {self.name} {what}: {self._describe_failure(error)}")
 
     async def keep_connected(self) -> None:
-        """Until cancelled."""
         while True:
             # In a task of its own, because the SDK cancels its caller when one of its tasks fails.
             async with asyncio.TaskGroup() as group:
@@ -121,7 +122,7 @@ class McpConnection(ToolProvider):
             self._failures += 1
 
     async def _call(self, tool: str, arguments: dict[str, Any]) -> CallToolResult:
-        repeated = False
+        retried = False
         while True:
             await self.wait_started()
             if (client := self._client) is None:
@@ -131,22 +132,21 @@ class McpConnection(ToolProvider):
             http_errors.get().clear()
             try:
                 renamed = self._renamed.get(tool)
-                return await client.call_tool(
-                    tool, restore_keys(arguments, renamed) if renamed else arguments
-                )
+                restored = restore_keys(arguments, renamed) if renamed else arguments
+                return await client.call_tool(tool, restored)
             except SessionNotFoundError:
-                # If it refuses a list too, the server has restarted, and refused the call unread.
+                # If a check fails too, the server has restarted and never ran the call, so a retry is safe.
                 if self._client is client:
                     self._check_now.set()
                     await self._checked.wait()
-                if repeated or self._client is client:
+                if retried or self._client is client:
                     raise
-                repeated = True
+                retried = True
             finally:
                 self._running -= 1
 
     async def _run_connection(self) -> None:
-        """Returns when it has failed, with the offer saying why."""
+        """Connects and checks the server. Returns after a failure, whose reason is then in `listing`."""
         self._diagnostics = ConnectionDiagnostics(self._check_now.set)
         seconds = ANSWER_SECONDS if self._settings.url else COMMAND_START_SECONDS
         closing = _CLOSING_SECONDS["url" if self._settings.url else "command"]
@@ -167,19 +167,19 @@ class McpConnection(ToolProvider):
                 try:
                     await self._keep_checking(client)
                 except Exception as error:
-                    self._on_failure(error)  # Now, since closing takes a while.
+                    self._on_failure(error)  # Report it now, since closing takes a while.
                     explained = True
                 finally:
                     limit.reschedule(asyncio.get_running_loop().time() + closing)
         except Exception as error:
             if not explained:
                 self._on_failure(error)
-                # A command made with an early SDK dies of any request that comes before the handshake.
+                # A command built on an early SDK exits on any request that comes before the handshake.
                 self._negotiate_version = bool(self._settings.url) or not self._negotiate_version
 
     async def _on_message(self, message: object) -> None:
         if isinstance(message, ToolListChangedNotification):
-            # After a pause, since a server may announce a change whenever it is asked.
+            # Delayed, since a server may announce a change each time that it is listed.
             asyncio.get_running_loop().call_later(_RELIST_SECONDS, self._check_now.set)
 
     def _transport(self) -> Any:
@@ -208,7 +208,7 @@ class McpConnection(ToolProvider):
                     self._failures = 0
 
     async def _check_keeping_session(self, client: Client) -> None:
-        """A session outlasts a fault of the network or of a proxy, which a new one would not cure."""
+        """Retries after a network or proxy fault, since a new session would only lose the server's state."""
         deadline, failures = time.monotonic() + KEEP_SESSION_SECONDS, 0
         statuses: list[int] = []
         http_errors.set(statuses)
@@ -225,25 +225,23 @@ class McpConnection(ToolProvider):
             failures += 1
 
     async def _check(self, client: Client) -> None:
-        # A server that does one thing at a time answers only after its call.
+        # A server that handles one request at a time answers only after the running call.
         timeout = ANSWER_SECONDS + (self._settings.timeout_seconds if self._running else 0)
         try:
             async with asyncio.timeout(timeout):
                 tools, self._renamed, self._list_seconds = await fetch_tools(client, self._credentials)
         except MCPError as error:
-            # One that is draining or shedding load may yet finish the calls that it has.
+            # A server that is draining or shedding load may still finish its running calls.
             if self._running and self._client is client and not isinstance(error, SessionNotFoundError):
                 return
             raise
         if self._client is not client:
             log.info("the MCP server %s is up, with %d tools", self.name, len(tools))
-        self._publish(
-            client,
-            ToolListing("up", tools=tools, stateful=self._diagnostics.has_session or not self._settings.url),
-        )
+        stateful = self._diagnostics.has_session or not self._settings.url
+        self._publish(client, ToolListing("up", tools=tools, stateful=stateful))
 
     def _on_failure(self, error: Exception) -> None:
-        """After a restart of the server, calls wait for the first new attempt instead of failing."""
+        """After a healthy server's first failure, calls wait for one reconnect, as it may be restarting."""
         reason = self._describe_failure(error, with_stderr=True)
         reconnecting = (
             self.listing.state == "up" and not self._failures and not isinstance(error, TimeoutError)
@@ -265,13 +263,10 @@ class McpConnection(ToolProvider):
         return f"the server {self.name} is down: {self.listing.reason}"
 
     def _describe_failure(self, error: BaseException, *, with_stderr: bool = False) -> str:
-        """What a command writes may be about another tenant's call, so a result has no such clue."""
-        last_output = (
-            self._diagnostics.last_output
-            if self._settings.url or (with_stderr and self.listing.state != "up")
-            else ""
-        )
-        text = self._diagnostics.start_error or "; ".join(filter(None, (root_cause(error), last_output)))
+        """A command's standard error may concern another tenant's call, so it stays out of results."""
+        shown = self._settings.url or (with_stderr and self.listing.state != "up")
+        details = (root_cause(error), self._diagnostics.last_output if shown else "")
+        text = self._diagnostics.start_error or "; ".join(filter(None, details))
         return " ".join(self._credentials.hide(text).split())[:_REASON_CHARACTERS]
 
 
@@ -280,5 +275,5 @@ def _retry_pause(failures: int) -> float:
 
 
 def _jittered(seconds: float) -> float:
-    """So that workers and tenants do not all ask at once. It is never longer."""
+    """Shortens a delay at random, so that workers and tenants do not all ask at once."""
     return seconds * random.uniform(1 - _JITTER, 1)

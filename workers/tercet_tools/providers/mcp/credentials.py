@@ -1,4 +1,4 @@
-"""The servers' secrets: taking them from the environment, and keeping them out of what leaves the worker."""
+"""Reads MCP servers' secrets from the environment, and redacts them from all that leaves the worker."""
 
 import json
 import logging
@@ -14,15 +14,21 @@ from tercet_core.settings.process import McpServerSettings, McpValue
 
 HIDDEN = "[secret]"
 _MIN_DISTINCTIVE_LENGTH = 8
-"""A shorter value, such as a port or a user's name, would match innocent parts of a result."""
+"""A shorter value, such as a port or a user's name, would match unrelated parts of a result."""
 _ORDINARY_WORD = re.compile("[a-z_]{1,15}")
 _QUOTED_INPUT = re.compile(r"input_value=.*, input_type=")
 """pydantic's errors quote a long input without its middle, which would leave half of a secret unmatched."""
 _MAX_BACKSLASHES = 8
-"""A backslash becomes so many in text that has been quoted three times."""
+"""One backslash becomes this many in text that has been quoted three times."""
 
 
 class McpCredentials:
+    """The secrets of all MCP servers.
+
+    A long secret is hidden wherever it occurs. A short one is hidden in results and tool definitions only
+    where it is a whole value or is quoted.
+    """
+
     def __init__(self, servers: Iterable[McpServerSettings], environment: Mapping[str, str]) -> None:
         servers = list(servers)
         names = [name for server in servers for name in server.secret_variables]
@@ -51,7 +57,7 @@ class McpCredentials:
         return self._all.sub(HIDDEN, message) if self._all else message
 
     def hide_within(self, data: Any, renamed: dict[str, str] | None = None) -> Any:
-        """In the keys, strings and numbers of a JSON value. `renamed` gains each changed key's original."""
+        """Hides long secrets anywhere in a JSON value. `renamed` receives each changed key's original."""
         if self._distinctive is None:
             return data
         if isinstance(data, dict):
@@ -84,7 +90,7 @@ class McpCredentials:
         return data
 
     def hide_in_annotations(self, tool: Any) -> Any:
-        """As `hide_whole`, for a tool's definition. Its names and constraints stay, or no call would fit."""
+        """Applies `hide_short` to a tool's definition, except to names and constraints, which calls need."""
         if isinstance(tool, dict):
             return {
                 key: self.hide_short(item) if _is_annotation(key, item) else self.hide_in_annotations(item)
@@ -101,12 +107,12 @@ class McpCredentials:
         return CallToolResult.model_validate(self.hide_within(data))
 
     def is_in_name(self, name: str) -> bool:
-        """A Secret may also hold a word like "postgres", which a tool's name shares by chance."""
+        """Whether a tool's name holds a secret. An ordinary word, such as "postgres", does not count."""
         found = self._distinctive.findall(name) if self._distinctive else []
         return not all(map(_ORDINARY_WORD.fullmatch, found))
 
     def hide_from_log(self, record: logging.LogRecord) -> bool:
-        """A filter for handlers, since libraries log what servers send."""
+        """A logging filter. Libraries log what servers send, which may include a secret."""
         message = record.getMessage()
         if record.exc_info:
             message += "\n" + logging.Formatter().formatException(record.exc_info)

@@ -1,9 +1,8 @@
-"""An MCP server of which each tenant has its own process or session.
+"""Gives each tenant its own process or session of an MCP server.
 
-A tenant's connection is made on demand. From its first call it lasts as long as the worker, since it may hold
-the tenant's state. One that has only listed tools holds none, and gives way to a tenant that calls.
-
-A further connection belongs to no tenant: it checks the server for the status, and runs no tool.
+A tenant's connection is opened on demand. After its first call it stays open as long as the worker runs,
+since it may hold the tenant's state. A connection that has only listed tools holds none, and is closed when
+another tenant's call needs the room. One more connection checks the server's health, and runs no tool.
 """
 
 import asyncio
@@ -24,18 +23,18 @@ from tercet_tools.providers.mcp.connection import McpConnection
 from tercet_tools.providers.mcp.credentials import McpCredentials
 
 CHECK_ID = "0" * 32
-"""The id of the connection that belongs to no tenant."""
+"""The tenant id of the health check's connection."""
 _LISTING_SECONDS = 20.0
 _RECHECK_SECONDS = 10.0
 
 
 def tenant_id(worker: ToolSettings, tenant: str) -> str:
-    """Servers file their data under it, so this must never change. It depends on no secret, which could."""
+    """Servers store data under this id, so it must never change. That is why it depends on no secret."""
     return hashlib.sha256(json.dumps([worker.namespace, worker.pool, tenant]).encode()).hexdigest()[:32]
 
 
 class PerTenantServer(ToolProvider):
-    """Passes each call to the connection of its tenant."""
+    """Provides an MCP server's tools, passing each call to its tenant's own connection."""
 
     per_tenant = True
 
@@ -65,7 +64,7 @@ class PerTenantServer(ToolProvider):
         return len(self._callers) >= self._settings.tenant_cap
 
     async def listing_for(self, tenant: str) -> ToolListing:
-        """If the tenant is refused, the tools are still named, so that a call of one can say why."""
+        """A refused tenant's listing still names the tools, so that calling one can give the reason."""
         if tenant not in self._connections:
             if refusal := self.refusal("", {}, tenant):
                 return ToolListing("down", refusal, self.listing.tools, full=self.listing.state != "down")
@@ -95,7 +94,7 @@ class PerTenantServer(ToolProvider):
             return
         if tenant not in self._connections and len(self._connections) >= self._settings.tenant_cap:
             list_only = (it for it in self._connections if it not in self._callers)
-            # If possible, not one whose tenant is still waiting for its list.
+            # Prefer a connection whose tenant is not still waiting for its list.
             evicted = min(list_only, key=lambda it: self._connections[it].listing.state == "starting")
             self._tasks[self._connections.pop(evicted)].cancel()
         self._connect(tenant)
@@ -116,12 +115,12 @@ class PerTenantServer(ToolProvider):
                 self._needs_check.clear()
         finally:
             for task in self._tasks.values():
-                if not task.cancelling():  # A second cancellation would cut short the ending of its process.
+                if not task.cancelling():  # Cancelling again would interrupt its process's shutdown.
                     task.cancel()
             await asyncio.gather(*self._tasks.values(), return_exceptions=True)
 
     async def _check(self) -> None:
-        """A URL is checked until the worker stops. A command's process ends once it has listed its tools."""
+        """Checks a URL until the worker stops. A command is stopped once it has listed its tools."""
         check = self._new_connection(CHECK_ID)
 
         def report() -> None:
@@ -144,6 +143,6 @@ class PerTenantServer(ToolProvider):
         return connection
 
     def _on_connection_change(self, connection: McpConnection) -> None:
-        """One tenant's failure is not reported as the server's, but is a reason to check the server."""
+        """One tenant's failure does not mark the server as down, but it triggers a health check."""
         if connection.listing.state == "down":
             self._needs_check.set()

@@ -1,4 +1,4 @@
-"""The two ways to an MCP server. Each notes what the SDK's errors leave out about a failure."""
+"""The HTTP and stdio transports to an MCP server. Both record diagnostics as they go."""
 
 import asyncio
 import logging
@@ -65,6 +65,8 @@ async def http_transport(
 
 
 class _SizeLimitedStream(httpx2.AsyncByteStream):
+    """A response body that fails once it is over `MAX_MESSAGE_BYTES`."""
+
     def __init__(self, stream: httpx2.AsyncByteStream) -> None:
         self._stream = stream
 
@@ -100,9 +102,9 @@ async def stdio_transport(
 
 
 class _StderrLogger(asyncio.Protocol):
-    """Goes through the worker's log, which hides secrets. Its end is the first sign of the command's.
+    """Copies a command's standard error to the worker's log, which hides secrets.
 
-    Many servers print each call's arguments, so from the first call on it is logged only for debugging.
+    Many servers print each call's arguments, so after the first call it is logged at debug level only.
     """
 
     def __init__(self, name: str, diagnostics: ConnectionDiagnostics) -> None:

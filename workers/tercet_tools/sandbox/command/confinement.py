@@ -48,14 +48,14 @@ class CommandConfinement:
         for path in files.readable:
             for part in _without(path, protected):
                 self._allow(part, _rights(part, writable=False))
-        # The right to list extends to the folders below, where names would give tenants away.
+        # The right to list extends to subfolders, whose names would reveal other tenants.
         folders = [it for it in protected if not it.is_file()]
         for path in files.listable:
             if not any(_overlap(path, it) for it in folders):
                 self._allow(path, landlock.READ_DIR)
 
     def enter(self) -> int:
-        """For good. Returns the listener for `answer`."""
+        """Confines this process. Returns the seccomp listener for `handle_notification`."""
         os.setsid()
         resource.setrlimit(resource.RLIMIT_CORE, (1, 1) if _may_dump_core() else (0, 0))
         libc.prefer_for_oom_kill()
@@ -113,5 +113,5 @@ def _without(path: Path, protected: Sequence[Path]) -> Iterator[Path]:
 
 
 def _may_dump_core() -> bool:
-    """A limit of 1, unlike 0, also keeps a dump from the host's crash handler, but 0 cannot be raised."""
+    """Whether the core limit can be 1, which unlike 0 also keeps a dump from the host's crash handler."""
     return resource.getrlimit(resource.RLIMIT_CORE)[1] != 0

@@ -31,7 +31,7 @@ _INSTALLED = {
     "bin": "lib lib64 libexec pyvenv.cfg ssl/cert.pem ssl/openssl.cnf",
     "shims": "shims bin libexec version versions installs plugins pyenv.d",
 }
-"""What lies beside a folder of programs and belongs with it. Version managers such as pyenv have `shims`."""
+"""The siblings of a folder of programs that belong to it. Version managers such as pyenv have `shims`."""
 _SCRIPTS = {".py", ".pyz", ".js", ".mjs", ".cjs", ".ts", ".mts", ".rb", ".sh", ".jar"}
 _CODE = (_SCRIPTS - {".sh"}) | {".so", ".node", ".wasm"}
 """What a script may load from its project. Shell scripts are left out, since they often export secrets."""
@@ -42,10 +42,9 @@ _MAX_ENTRIES = 4000
 
 
 def locate(arguments: Sequence[str], env: dict[str, str]) -> list[str]:
-    """The command with its program and script made absolute, since it runs in another folder.
+    """Makes the command's program and script absolute, since it runs in another folder.
 
-    For the same reason, `PYTHONPATH` is made absolute, and gains the current folder if `-m` names a module
-    in that.
+    It also makes `PYTHONPATH` in `env` absolute, and adds the current folder if `-m` names a module there.
     """
     program, *rest = arguments
     if (found := shutil.which(program, path=env.get("PATH", os.defpath))) is None:

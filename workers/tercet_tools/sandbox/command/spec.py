@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 ENV_PREFIX = "TERCET_COMMAND_"
-"""Comes before each of the command's variables, so that none of them affects the supervisor."""
+"""Prefixes each of the command's environment variables, so that none of them affects the supervisor."""
 NOT_STARTED = "tercet: "
-"""Begins the line of standard error in which the supervisor says why it gave up."""
+"""Begins the line of standard error in which the supervisor says why the command did not start."""
 
 _BOOT = """\
 import sys
@@ -24,7 +24,7 @@ class CommandSpec(NamedTuple):
 
     arguments: Sequence[str]
     folder: str
-    """The command's own, and its working directory."""
+    """The command's private folder, which is also its working directory."""
     grants: Mapping[str, bool]
     """The paths that the manifest grants, and whether each is writable."""
     protected: Sequence[str]
@@ -36,6 +36,6 @@ class CommandSpec(NamedTuple):
     worker_pid: int
 
     def supervisor_command(self) -> list[str]:
-        """It must be started as the leader of a new session."""
-        tercet = str(Path(__file__).parents[3])  # An isolated Python may not find it.
-        return [sys.executable, "-I", "-c", _BOOT, tercet, json.dumps(self._asdict())]
+        """The supervisor's command line. Start it as the leader of a new session."""
+        import_root = str(Path(__file__).parents[3])  # An isolated Python may not find this package.
+        return [sys.executable, "-I", "-c", _BOOT, import_root, json.dumps(self._asdict())]

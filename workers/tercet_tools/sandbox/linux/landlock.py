@@ -23,7 +23,7 @@ UNIX_SOCKETS_FROM = 9
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _ASK_VERSION = _PATH_BENEATH = 1
 _FILE_RIGHTS = {1: 13, 2: 14, TRUNCATE_FROM: 15, 5: 16, UNIX_SOCKETS_FROM: 17}
-"""How many there are, from each version that added one."""
+"""The number of file rights, for each version that added one."""
 _TCP_FROM = 4
 _BOTH = 0b11
 _NO_LANDLOCK = {
@@ -51,7 +51,7 @@ def checked_abi() -> int:
 
 
 def restrict(paths: Mapping[str, int], abi: int, *, network: bool = False) -> None:
-    """Takes away all that this version can, but for the rights given to each path and what is below it."""
+    """Removes all access that this version controls, except the given rights to each path and below it."""
     known = (1 << max(count for version, count in _FILE_RIGHTS.items() if version <= abi)) - 1
     tcp = _BOTH if abi >= _TCP_FROM and not network else 0
     # An older kernel accepts the later fields if they are zero.

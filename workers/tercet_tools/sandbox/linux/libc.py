@@ -31,7 +31,7 @@ def die_with_parent() -> None:
 
 
 def drop_privileges() -> None:
-    """Not even root gets its capabilities back from exec."""
+    """Drops all capabilities. Not even root regains them through exec."""
     _check(_prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
     _check(_capset(_Header(_CAPABILITY_VERSION_3, 0), _Sets()))
 
@@ -43,7 +43,7 @@ def prefer_for_oom_kill() -> None:
 
 
 def close_from(descriptor: int) -> None:
-    """`os.closerange` may try each of two billion numbers in turn."""
+    """Closes all descriptors from this one on. `os.closerange` may try two billion numbers in turn."""
     syscall(_CLOSE_RANGE, descriptor, 2**32 - 1, 0)
 
 

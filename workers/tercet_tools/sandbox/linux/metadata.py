@@ -1,7 +1,7 @@
-"""Changes of a file's mode or times, which Landlock does not judge but installers such as npm need.
+"""Changes a file's mode or times for a confined command. Landlock does not cover these, but npm needs them.
 
-The supervisor makes the change itself, on a descriptor of its own whose place it has checked. So the command
-gains nothing by altering the path while it waits.
+The supervisor makes the change itself, through its own descriptor, after checking where the file is. So the
+command gains nothing by altering the path while it waits.
 """
 
 import errno

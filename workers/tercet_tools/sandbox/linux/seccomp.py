@@ -14,7 +14,7 @@ from tercet_tools.sandbox.types import SandboxError
 ALLOW, NOTIFY, _FAIL, _KILL_PROCESS = 0x7FFF0000, 0x7FC00000, 0x00050000, 0x80000000
 _NOT_EQUAL, _MASKED_EQUAL = 1, 7
 _ON_FOREIGN_CALLS = 2
-"""The attribute for those of another instruction set, such as 32-bit x86."""
+"""The filter attribute for system calls of another instruction set, such as 32-bit x86."""
 _SET_MODE_FILTER, _NEW_LISTENER = 1, 8
 _INSTRUCTION_BYTES = 8
 
@@ -25,6 +25,8 @@ _CONTINUE = 1
 
 
 class SeccompCondition(ctypes.Structure):
+    """A test of one argument of a system call: libseccomp's `struct scmp_arg_cmp`."""
+
     _fields_ = (
         ("argument", ctypes.c_uint),
         ("comparison", ctypes.c_int),
@@ -34,9 +36,11 @@ class SeccompCondition(ctypes.Structure):
 
 
 class SeccompRule(NamedTuple):
+    """The action for some system calls, when their arguments meet the conditions."""
+
     action: int
     calls: str
-    """Names, with spaces between. One that this machine lacks is left out, as `open` is on aarch64."""
+    """Names, separated by spaces. One that this machine lacks is skipped, as `open` is on aarch64."""
     conditions: tuple[SeccompCondition, ...] = ()
     """All must hold. At most one for each argument."""
 
@@ -69,7 +73,7 @@ def nonzero(argument: int) -> SeccompCondition:
 
 
 class SeccompFilter:
-    """Compiled once, and loaded by each call. Rules have no order, so those that overlap must agree."""
+    """A filter, compiled once for many processes. Rules have no order, so overlapping ones must agree."""
 
     def __init__(self, otherwise: int, rules: Iterable[SeccompRule]) -> None:
         library = _library()
@@ -101,7 +105,7 @@ class SeccompFilter:
 
 
 def receive(listener: int) -> SeccompNotification:
-    """The next call whose action is `ASK`."""
+    """The next system call whose action is `NOTIFY`."""
     data = bytearray(_NOTIFICATION.size)
     fcntl.ioctl(listener, _RECEIVE, data)
     id, task, call, *arguments = _NOTIFICATION.unpack(data)
@@ -109,7 +113,7 @@ def receive(listener: int) -> SeccompNotification:
 
 
 def reply(listener: int, notification: SeccompNotification, error: int, *, done: bool = False) -> None:
-    """With an error of 0 the call goes ahead, or if the listener has `done` its work, it returns 0."""
+    """With no error the system call proceeds, or just returns 0 if the listener has `done` its work."""
     fcntl.ioctl(
         listener, _SEND, _RESPONSE.pack(notification.id, 0, -error, 0 if error or done else _CONTINUE)
     )

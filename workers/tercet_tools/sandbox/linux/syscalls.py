@@ -1,7 +1,8 @@
 """The seccomp filters. A system call that is not named here fails as if the kernel lacked it.
 
-Landlock judges paths. This closes what it does not judge, what its early versions miss, and each way of
-holding memory or disk that usage.py could not see. An MCP command is allowed more than a `python` call.
+Landlock controls access to paths. These filters block what it does not control, what its early versions miss,
+and each way to hold memory or disk that `python/usage.py` could not measure. An MCP command is allowed more
+than a `python` call.
 """
 
 import errno
@@ -36,21 +37,21 @@ _ALLOWED = (
     "arch_prctl rt_sigaction rt_sigprocmask rt_sigreturn rt_sigpending rt_sigsuspend rt_sigtimedwait",
     "sigaltstack alarm getitimer setitimer timer_create timer_settime timer_gettime timer_delete",
     _SIGNALLING,
-    # Questions
+    # Information
     "getpid getppid gettid getpgrp getpgid getsid getuid geteuid getgid getegid getresuid getresgid",
     "getgroups getrlimit getrusage getpriority getcpu sched_getaffinity times uname sysinfo getrandom",
     "time gettimeofday clock_gettime clock_getres",
 )
 
 _ERRORS = {
-    # Landlock does not judge modes and times. These do nothing and succeed, or `shutil.copy` would fail.
+    # Landlock does not control modes and times. These do nothing and succeed, or `shutil.copy` would fail.
     0: ("chmod fchmod fchmodat fchmodat2 utime utimes futimesat utimensat",),
     # Only so that the message says "not permitted".
     errno.EPERM: (
         "socket bind connect listen sendmsg setsockopt ptrace process_vm_readv process_vm_writev",
         "setpriority sched_setaffinity chown fchown lchown fchownat truncate memfd_create",
     ),
-    # The answers that libraries take as a cue to do without.
+    # On this error, libraries fall back to another way.
     errno.EOPNOTSUPP: (
         "fallocate getxattr lgetxattr fgetxattr listxattr llistxattr flistxattr",
         "setxattr lsetxattr fsetxattr removexattr lremovexattr fremovexattr",
@@ -58,7 +59,7 @@ _ERRORS = {
 }
 
 _IOCTLS = (termios.TCGETS, termios.FIONBIO, termios.FIONREAD, termios.FIOCLEX, termios.FIONCLEX)
-# No owners, leases or notices, which signal and stall other processes, and no larger pipes.
+# No owners, leases or notifications, which signal and stall other processes, and no larger pipes.
 _FCNTLS = (
     *(fcntl.F_DUPFD, fcntl.F_DUPFD_CLOEXEC, fcntl.F_GETFD, fcntl.F_SETFD, fcntl.F_GETFL, fcntl.F_SETFL),
     *(fcntl.F_GETLK, fcntl.F_SETLK, fcntl.F_SETLKW),
@@ -99,7 +100,7 @@ _COMMAND_FCNTLS = (36, 37, 38, 1031, 1032, 1033, 1034)
 
 
 def main_filter() -> SeccompFilter:
-    """Load it last, as it refuses further filters."""
+    """What a `python` call may use. Load it last, since it forbids loading further filters."""
     return SeccompFilter(
         fail(errno.ENOSYS),
         [
@@ -121,7 +122,7 @@ def main_filter() -> SeccompFilter:
 
 
 def exceptions_filter() -> SeccompFilter:
-    """Uses of what the main filter allows. A call must pass both."""
+    """Forbids some uses of what the main filter allows. A system call must pass both."""
     refuse, shared = fail(errno.EPERM), mmap.MAP_SHARED | mmap.MAP_ANONYMOUS
     return SeccompFilter(
         ALLOW,
@@ -129,7 +130,7 @@ def exceptions_filter() -> SeccompFilter:
             *_NO_TRUNCATING_OPEN,
             # Shared anonymous pages live on when they are unmapped, where no process is charged for them.
             SeccompRule(refuse, "mmap", (bits(3, shared, shared),)),
-            # The warden takes it that threads share their files, and a child of vfork its memory.
+            # The supervisor assumes that threads share their files, and a child of vfork its memory.
             SeccompRule(refuse, "clone", (bits(0, _CLONE_THREAD | _CLONE_FILES, _CLONE_THREAD),)),
             SeccompRule(refuse, "clone", (bits(0, _CLONE_VFORK | _CLONE_VM, _CLONE_VFORK),)),
             SeccompRule(refuse, "prlimit64", (bits(1, _INT, resource.RLIMIT_CORE), nonzero(2))),
@@ -138,12 +139,12 @@ def exceptions_filter() -> SeccompFilter:
 
 
 def signal_filter() -> SeccompFilter:
-    """Asks the warden about each signal, where Landlock is too old to keep them within the call."""
+    """Lets the supervisor check each signal's target, where Landlock is too old to do that."""
     return SeccompFilter(ALLOW, [SeccompRule(NOTIFY, _SIGNALLING)])
 
 
 def command_filters(abi: int) -> list[SeccompFilter]:
-    """An MCP command's, for this version of Landlock, in the order of loading. The first needs a listener."""
+    """An MCP command's filters for this Landlock version, in loading order. The first needs a listener."""
     notified = metadata.CALLS if abi >= landlock.SCOPES_FROM else f"{metadata.CALLS} {_SIGNALLING}"
     families = [socket.AF_INET, socket.AF_INET6]
     allowed = [*_ALLOWED, *_COMMAND_ALLOWED]

@@ -1,6 +1,6 @@
-"""Every process and thread of a call, known exactly because the warden traces them.
+"""Tracks every process and thread (task) of a confined program, with ptrace.
 
-A new task does not run until it has been counted, and the kernel kills them all if the warden dies. They
+A new task does not run until it has been counted, and the kernel kills them all if the supervisor dies. They
 stop only to fork, exec or take a signal, not for other system calls.
 """
 
@@ -21,15 +21,17 @@ _EVENTS_AT_ONCE = 256
 
 
 class TaskTracer:
+    """Traces a child process and all that it starts, and limits their number."""
+
     def __init__(self, first: int, maximum: int) -> None:
         self._first, self._maximum = first, maximum
         self._alive = {first}
         self._zombies: set[int] = set()
-        """Each holds an id until its parent waits for it."""
+        """These count too, since each holds a pid until its parent waits for it."""
         self._vfork_child_of: dict[int, int] = {}
-        """A task that is in vfork, and the child that runs in its memory."""
+        """For each task that is in vfork, the child that runs in its memory."""
         self.exit_status: int | None = None
-        """The first process's."""
+        """The exit status of the first process."""
         self.limit: LimitName | None = None
 
     def trace(self) -> None:
@@ -47,7 +49,7 @@ class TaskTracer:
 
     @property
     def vfork_children(self) -> frozenset[int]:
-        """Those whose memory is another's."""
+        """The tasks that run in their parent's memory."""
         return frozenset(self._vfork_child_of.values())
 
     def handle_events(self) -> bool:
@@ -67,13 +69,13 @@ class TaskTracer:
         return True
 
     def freeze(self) -> None:
-        """Until the next `attend`."""
+        """Stops every task until the next `handle_events`."""
         for task in self._alive:
             with suppress(ProcessLookupError):
                 libc.ptrace(_INTERRUPT, task)
 
     def kill(self) -> None:
-        """Returns when none is left. One that was being born stops for the tracer, and is killed then."""
+        """Kills all tasks and waits for them. One that is just starting is killed at its first stop."""
         for task in self._alive:
             _kill(task)
         with suppress(ChildProcessError):
@@ -128,7 +130,10 @@ def is_traced(task: int) -> bool:
 
 
 def signal_error(target: int) -> int:
-    """The call has its own session, so a group that one of its tasks leads or is in holds no stranger."""
+    """EPERM for a target outside the sandbox, or else 0.
+
+    The program has its own session, so a group with one of its tasks holds no outside process.
+    """
     return 0 if target == 0 or is_traced(abs(target)) else errno.EPERM
 
 

@@ -1,4 +1,4 @@
-"""The worker's side: it keeps a launcher alive, and hands it one socket for each call."""
+"""The worker's side of the sandbox. It keeps a launcher running, and sends it one socket for each call."""
 
 import asyncio
 import os
@@ -17,15 +17,15 @@ from tercet_tools.sandbox.python import scratch as folders
 from tercet_tools.sandbox.types import SandboxError, SandboxLimits, SandboxResult
 
 NEWEST_ABI = 6
-"""Landlock's later versions are used as this one."""
+"""The newest Landlock version that is used. A later one is treated as this."""
 
 _GRACE_SECONDS = 30
-"""How long a launcher may take to start, or a warden to clear a call away."""
+"""How long a launcher may take to start, or a supervisor to clean up after a call."""
 
 _BOOT = """\
 import ast, sys
-tercet, *settings = ast.literal_eval(sys.argv[1])
-own, sys.path = sys.path, [tercet, *sys.path]
+import_root, *settings = ast.literal_eval(sys.argv[1])
+own, sys.path = sys.path, [import_root, *sys.path]
 from tercet_tools.sandbox.python.launcher import main
 sys.path = own
 main(*settings)
@@ -33,7 +33,7 @@ main(*settings)
 
 
 class Sandbox:
-    """Make it before gRPC starts, and use it from one event loop."""
+    """Runs untrusted Python code. Create it before gRPC starts, and use it from one event loop."""
 
     def __init__(self, limits: SandboxLimits, scratch: Path | None = None) -> None:
         """`scratch` is the parent of the calls' folders."""
@@ -57,7 +57,7 @@ class Sandbox:
                     raise SandboxError(self.unavailable or "the sandbox is closed")
                 if messages := await self._call(launcher, code):
                     return _parse_result(messages)
-                # No warden took the call, so the code has not run.
+                # No supervisor took the call, so the code has not run.
                 if self._launcher is launcher:
                     launcher.kill()
                     self._launcher = _LauncherProcess(self._limits, self._scratch)
@@ -74,7 +74,7 @@ class Sandbox:
             launcher.stop()
 
     def _start(self) -> None:
-        """Ends with a real call, since a container's own filters can refuse what the kernel offers."""
+        """Starts the launcher and makes a trial call, since a container may block what the kernel offers."""
         if sys.platform != "linux":
             raise SandboxError(f"the sandbox needs Linux with Landlock, and this is {sys.platform}")
         self._scratch.mkdir(parents=True, exist_ok=True)
@@ -91,7 +91,7 @@ class Sandbox:
             raise SandboxError(f"Python does not run confined: status {trial.exit_status} {trial.stderr}")
 
     async def _call(self, launcher: "_LauncherProcess", code: str) -> list[Any]:
-        """What the warden said: nothing, its pid, or its pid and its report."""
+        """Returns the supervisor's messages: none, its pid, or its pid and its result."""
         name, received = folders.new_name(), bytearray()
         ours, theirs = socket.socketpair()
         with ours, theirs:
@@ -120,11 +120,14 @@ class Sandbox:
 
 
 class _LauncherProcess:
-    """Safe to start beside gRPC: `Popen` uses vfork here, which runs none of gRPC's fork handlers."""
+    """The worker's handle on a launcher.
+
+    Starting one beside gRPC is safe: `Popen` uses vfork here, which runs none of gRPC's fork handlers.
+    """
 
     def __init__(self, limits: SandboxLimits, scratch: Path) -> None:
-        tercet = str(Path(__file__).parents[3])  # An isolated Python may not find it.
-        settings = ascii((tercet, astuple(limits), str(scratch), NEWEST_ABI))
+        import_root = str(Path(__file__).parents[3])  # An isolated Python may not find this package.
+        settings = ascii((import_root, astuple(limits), str(scratch), NEWEST_ABI))
         self._control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with theirs:
             self._process = subprocess.Popen(
@@ -155,14 +158,14 @@ class _LauncherProcess:
             await asyncio.sleep(0.01)
 
     def stop(self) -> None:
-        """It leaves when its wardens have."""
+        """Lets the launcher exit, which it does after its last supervisor."""
         self._control.close()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(_GRACE_SECONDS)
         self.kill()
 
     def kill(self) -> None:
-        """Its wardens see their calls through."""
+        """Kills only the launcher. Its supervisors finish their calls."""
         self._control.close()
         self._process.kill()
         self._process.wait()

@@ -1,4 +1,4 @@
-"""What the kernel enforces on the code. The launcher prepares it, and the code's process enters it."""
+"""What the kernel enforces on the code of a `python` call."""
 
 import os
 import resource
@@ -18,8 +18,10 @@ _SCRATCH = _WRITE_FILE | landlock.CHANGE_FOLDER
 
 
 class PythonConfinement:
+    """Landlock rules, seccomp filters and rlimits, which the launcher builds once for all calls."""
+
     def __init__(self, limits: SandboxLimits, scratch: Path, newest_abi: int) -> None:
-        """Raises `SandboxError` with what is missing."""
+        """Raises `SandboxError` if this machine cannot confine code."""
         self.limits = limits
         self._abi = min(landlock.checked_abi(), newest_abi)
         readable = runtime.readable()
@@ -33,7 +35,7 @@ class PythonConfinement:
         self._signal_filter = syscalls.signal_filter() if self._abi < landlock.SCOPES_FROM else None
 
     def enter(self, supervisor: socket.socket) -> None:
-        """For good, with the working directory as scratch. May send `warden` a seccomp listener."""
+        """Confines this process to its working directory. May send `supervisor` a seccomp listener."""
         os.setsid()
         self._lower_priority()
         self._set_limits()
@@ -47,7 +49,7 @@ class PythonConfinement:
             it.load()
 
     def _lower_priority(self) -> None:
-        """The worker and the warden come first, for the CPU and when memory runs out."""
+        """Puts the worker and the supervisor first, for the CPU and when memory runs out."""
         os.nice(10)
         cores = sorted(os.sched_getaffinity(0))
         if len(cores) > _CORES:
@@ -56,7 +58,7 @@ class PythonConfinement:
         libc.prefer_for_oom_kill()
 
     def _set_limits(self) -> None:
-        """These stop one process at once. The warden's sums, over all of them, come a moment later."""
+        """rlimits stop one process at once. The supervisor's sums over all processes lag a moment."""
         for which, maximum in (
             (resource.RLIMIT_DATA, self.limits.memory_bytes),
             (resource.RLIMIT_FSIZE, self.limits.disk_bytes),

@@ -1,7 +1,7 @@
-"""A small, warm interpreter that forks a warden for each call.
+"""A small, long-lived interpreter that forks a supervisor for each call.
 
-The code inherits this process's memory. So it starts with no environment, and passes each call's socket on
-unread: it never holds a secret, or any call's code, output or folder name.
+The untrusted code inherits this process's memory. So the launcher starts with no environment and passes on
+each call's socket unread: it never holds a secret, or any call's code, output or folder name.
 """
 
 import gc
@@ -32,7 +32,7 @@ def main(limits: tuple[Any, ...], parent: str, newest_abi: int) -> None:
         control.send(str(error).encode(errors="replace"))
         return
     scratch.sweep(Path(parent))
-    # The kernel reaps the wardens, and the processes of one that was killed.
+    # The kernel reaps the supervisors, and the processes of a supervisor that was killed.
     libc.adopt_orphans()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     program.warm_up()

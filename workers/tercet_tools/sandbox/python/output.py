@@ -1,4 +1,4 @@
-"""A call's standard output and error, up to one limit for both. No I/O."""
+"""Collects a call's output, without I/O."""
 
 import codecs
 
@@ -6,6 +6,8 @@ STDOUT, STDERR = 0, 1
 
 
 class OutputBuffer:
+    """Standard output and standard error, up to one limit for both."""
+
     def __init__(self, maximum: int) -> None:
         self._room = maximum
         self._kept = (bytearray(), bytearray())
@@ -21,6 +23,6 @@ class OutputBuffer:
         return codecs.utf_8_decode(self._kept[stream], "replace", not self.overflowed)[0]
 
     def ends_in_memory_error(self) -> bool:
-        """Python's own or NumPy's, as when the kernel refused one process more than the whole limit."""
+        """Whether the code died of a MemoryError, as it does when one allocation is over the limit."""
         last_line = self._kept[STDERR].rstrip().rpartition(b"\n")[2]
         return last_line.partition(b":")[0].endswith(b"MemoryError")

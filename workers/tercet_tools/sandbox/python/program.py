@@ -1,4 +1,4 @@
-"""Runs the code as `__main__` in the forked interpreter, much as `python -c` would. It guards nothing."""
+"""Runs the code as `__main__` in the forked interpreter, much as `python -c` would. It enforces nothing."""
 
 import ast
 import atexit
@@ -15,7 +15,7 @@ _FILE = "<code>"
 
 
 def warm_up() -> None:
-    """The compiler sets itself up on first use."""
+    """Does once, before any fork, the setup that each call would otherwise repeat."""
     _compile("pass\n0")
     if sys.version_info >= (3, 14):
         import multiprocessing
@@ -34,7 +34,7 @@ def run(code: str) -> NoReturn:
         sys.path.insert(0, "")
         sys.dont_write_bytecode = True
         status = _execute(code)
-        # Of the interpreter's slow shutdown, only what can still give output.
+        # The interpreter's shutdown is slow, so run only the parts that can still print.
         threading._shutdown()  # type: ignore[attr-defined]
         atexit._run_exitfuncs()
     finally:
@@ -45,7 +45,7 @@ def run(code: str) -> NoReturn:
 
 
 def _open_streams() -> None:
-    """Line by line, so that a call that is killed keeps what it had printed."""
+    """Opens them line-buffered, so that a call that is killed keeps what it had printed."""
     for descriptor, (name, mode) in enumerate((("stdin", "r"), ("stdout", "w"), ("stderr", "w"))):
         stream = os.fdopen(descriptor, mode, 1, errors="backslashreplace", closefd=False)
         setattr(sys, name, stream)

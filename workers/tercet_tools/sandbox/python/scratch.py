@@ -1,6 +1,6 @@
-"""A call's folder: made, measured and removed, whatever the code has done in it.
+"""Creates, lists and removes a call's folder, whatever the code has done in it.
 
-Everything goes by descriptor and follows no link, so the code cannot lead it out of the folder.
+All access is by descriptor and follows no link, so the code cannot redirect it outside the folder.
 """
 
 import errno
@@ -19,7 +19,7 @@ _MOVED = (FileNotFoundError, NotADirectoryError)
 
 
 class FolderTooDeepError(Exception):
-    pass
+    """Folders are nested more than `MAX_DEPTH` deep."""
 
 
 def new_name() -> str:
@@ -28,13 +28,13 @@ def new_name() -> str:
 
 @contextmanager
 def fresh(folder: Path) -> Iterator[int]:
-    """Gives the folder's descriptor, whose lock tells `sweep` that it is in use."""
+    """Creates the folder and yields its descriptor, whose lock tells `sweep` that it is in use."""
     while True:
         folder.mkdir(0o700)
         with suppress(FileNotFoundError):
             held = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
             fcntl.flock(held, fcntl.LOCK_EX)
-            if folder.exists():  # Or else a sweep came before the lock.
+            if folder.exists():  # Otherwise a sweep removed it before the lock was taken.
                 break
             os.close(held)
     try:
@@ -45,7 +45,7 @@ def fresh(folder: Path) -> Iterator[int]:
 
 
 def sweep(parent: Path) -> None:
-    """Removes what this user's calls left when worker and warden were killed together."""
+    """Removes this user's leftover folders, from when a worker and its supervisors were killed together."""
     for folder in parent.glob("tercet-call-*"):
         with suppress(OSError):
             if _NAME.fullmatch(folder.name) and folder.lstat().st_uid == os.geteuid():
@@ -68,7 +68,7 @@ def contents(folder: int, depth: int = 0) -> Iterator[os.stat_result]:
 
 
 def remove(folder: Path) -> None:
-    """Processes that were just killed may still finish a system call in it."""
+    """Retries, since processes that were just killed may still finish a system call in the folder."""
     for tries_left in reversed(range(10)):
         try:
             return folder.rmdir()
@@ -96,7 +96,7 @@ def _empty(top: int) -> None:
 
 
 def _clear(folder: int, top: int) -> list[str]:
-    """Returns the names that its folders now have in `top`."""
+    """Deletes a folder's files and moves its subfolders to `top`. Returns their new names."""
     moved = []
     for name in os.listdir(folder):
         try:
@@ -110,7 +110,7 @@ def _clear(folder: int, top: int) -> list[str]:
 
 @contextmanager
 def _opened(name: str, parent: int | None = None) -> Iterator[int]:
-    """Gives the owner back any right to the folder that the code withheld."""
+    """Opens a folder, restoring any of the owner's permissions that the code removed."""
     handle = os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
     try:
         if os.fstat(handle).st_mode & stat.S_IRWXU != stat.S_IRWXU:

@@ -1,6 +1,6 @@
-"""One process for each call, outside the confinement. It starts the code, watches it, and clears it away.
+"""The supervisor of one call: an unconfined process that starts the code, enforces limits, and cleans up.
 
-It needs neither the launcher nor the worker to finish. If the worker dies, the call is cancelled.
+It finishes without the launcher or the worker. If the worker dies, the call is cancelled.
 """
 
 import os
@@ -22,9 +22,9 @@ from tercet_tools.sandbox.python.usage import UsageMeter
 from tercet_tools.sandbox.types import LimitName, SandboxError, SandboxLimits, SandboxResult
 
 _MEASURE_SECONDS, _MAX_MEASURE_SECONDS = 0.02, 0.1
-"""Seconds between measurements: the first, or four times what one takes, up to the second."""
+"""Between these bounds, the pause after a measurement is four times as long as the measurement."""
 _FREEZE_EVERY = 5
-"""Measurements. Running code could keep moving a folder or a descriptor out of the others' way."""
+"""Every fifth measurement freezes the code, which could otherwise hide a folder or a file by moving it."""
 _PIPE_BYTES = 1 << 16
 
 
@@ -67,25 +67,20 @@ def _run(
 
 
 def _become_program(
-    code: str,
-    folder: int,
-    confinement: PythonConfinement,
-    supervisor: socket.socket,
-    stdout: int,
-    stderr: int,
+    code: str, folder: int, confinement: PythonConfinement, channel: socket.socket, stdout: int, stderr: int
 ) -> NoReturn:
     """The code runs only once this process is confined, is traced, and holds three descriptors."""
     try:
         try:
             os.fchdir(folder)
-            confinement.enter(supervisor)
+            confinement.enter(channel)
             os.dup2(stdout, 1)
             os.dup2(stderr, 2)
         except BaseException as error:
-            supervisor.send(f"the code cannot be confined: {error!r}".encode())
+            channel.send(f"the code cannot be confined: {error!r}".encode())
             raise
-        supervisor.send(wire.READY)
-        if supervisor.recv(16) == wire.READY:
+        channel.send(wire.READY)
+        if channel.recv(16) == wire.READY:
             libc.close_from(3)
             program.run(code)
     finally:
@@ -93,7 +88,7 @@ def _become_program(
 
 
 def _wait_until_confined(channel: socket.socket) -> int | None:
-    """Returns the listener for its signals, if it has one."""
+    """Returns the seccomp listener for the code's signals, if it has one."""
     message, listeners, *_ = socket.recv_fds(channel, 4096, 1)
     if listeners:
         message = channel.recv(4096)
@@ -103,6 +98,8 @@ def _wait_until_confined(channel: socket.socket) -> int | None:
 
 
 class _CallMonitor:
+    """Collects a running call's output, and measures the call until it ends or passes a limit."""
+
     def __init__(
         self, limits: SandboxLimits, tasks: TaskTracer, meter: UsageMeter, pipes: dict[int, int]
     ) -> None:
@@ -133,9 +130,8 @@ class _CallMonitor:
                 took = time.monotonic() - now
                 next_measurement = now + took + min(max(_MEASURE_SECONDS, 4 * took), _MAX_MEASURE_SECONDS)
                 busy = True
-            for source, events in self._poll.poll(
-                0 if busy else 1000 * (min(next_measurement, deadline) - now)
-            ):
+            timeout_ms = 0 if busy else 1000 * (min(next_measurement, deadline) - now)
+            for source, events in self._poll.poll(timeout_ms):
                 if source == worker.fileno():
                     raise SandboxError("the call was stopped")
                 if source == self._wakeup:
@@ -150,7 +146,7 @@ class _CallMonitor:
                         seccomp.reply(source, notification, signal_error(notification.int_argument(0)))
 
     def result(self, limit: LimitName | None) -> SandboxResult:
-        """Once every task has ended."""
+        """Call this after every task has ended."""
         for pipe in self._pipes:
             while self._read(pipe):
                 pass
@@ -166,7 +162,7 @@ class _CallMonitor:
         return SandboxResult(self._output.text(STDOUT), self._output.text(STDERR), status, limit)
 
     def _measure(self) -> LimitName | None:
-        """The code is also frozen if this is slow, so it gains nothing by making it so."""
+        """A slow measurement freezes the code too, so the code gains nothing by slowing it."""
         self._measurements += 1
         if self._measurements % _FREEZE_EVERY == 0 or self._meter.needs_recheck:
             self._tasks.freeze()

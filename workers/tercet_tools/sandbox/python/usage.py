@@ -1,4 +1,4 @@
-"""Adds up the memory and disk of a call, from /proc and its folder, as no cgroup is there to do it."""
+"""Measures a call's memory and disk use from /proc and its folder, since it has no cgroup."""
 
 import os
 import stat
@@ -19,6 +19,8 @@ _File = tuple[int, int]
 
 
 class UsageMeter:
+    """Compares one call's memory and disk use with its limits."""
+
     def __init__(self, limits: SandboxLimits, path: Path, folder: int) -> None:
         self._limits, self._folder = limits, folder
         self._path = os.fsencode(path)
@@ -26,7 +28,7 @@ class UsageMeter:
 
     @property
     def needs_recheck(self) -> bool:
-        """Whether the last measurement met something that the next must confirm."""
+        """Whether the last measurement found a file or process that it could not measure."""
         return bool(self._unmeasured)
 
     def exceeded(self, tasks: Iterable[int], vfork_children: frozenset[int]) -> LimitName | None:
@@ -40,7 +42,7 @@ class UsageMeter:
             except _GONE:
                 continue
             except PermissionError:
-                if _processes([task]):  # Or else it is only exiting.
+                if _processes([task]):  # Otherwise it is only exiting.
                     unmeasured.add(("process", task))
 
         room = self._limits.memory_bytes
@@ -73,7 +75,10 @@ class UsageMeter:
 
 
 def _over(processes: dict[int, dict[bytes, int]], room: int) -> bool:
-    """The quick sum counts a page once for each process that shares it, so the slow one has the last word."""
+    """Whether the processes use more than `room` bytes.
+
+    RSS is quick to read but counts shared pages repeatedly, so PSS confirms an excess.
+    """
     room -= sum(sizes[b"VmPTE"] for sizes in processes.values())
     if sum(it[b"RssAnon"] + it[b"RssShmem"] + it[b"VmSwap"] for it in processes.values()) <= room:
         return False
