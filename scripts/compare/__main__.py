@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from compare import MODELS, ONCE, ROWS, machine, results
-from compare.run import PEERS, BenchRun, MeasurementError, MissingPeerError
+from compare.run import PEERS, BenchRun, MissingPeerError, RowError
 from tercet_core.errors import TercetError
 from tercet_core.models.files import fetch_model
 from tercet_core.settings.process import ModelSettings
@@ -66,7 +66,7 @@ def _measure(run: BenchRun, row: str, conditions: dict[str, Any]) -> bool:
     except MissingPeerError as missing:
         record.skipped.append(str(missing))
         record.error = None
-    except MeasurementError as error:
+    except RowError as error:
         record.error = str(error)
     except Exception as error:
         traceback.print_exc()

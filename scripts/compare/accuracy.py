@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from compare.measurement import Measurement, Threshold
-from compare.run import BenchRun, MeasurementError
+from compare.run import BenchRun, RowError
 from tercet_core.models.engine_shape import read_shape
 from tercet_core.models.files import weight_files
 from tercet_proto.keys import PAGE_TOKENS
@@ -50,7 +50,7 @@ def measure(run: BenchRun) -> Iterator[Measurement]:
     if run.has_llama("llama-perplexity") and run.has(lambda: run.gguf("q8_0")):
         (chunks, exact), (again, rounded) = (_llama(run, it, text, count) for it in ("bf16", "q8_0"))
         if chunks != again:
-            raise MeasurementError("the two GGUF files have different tokenizers")
+            raise RowError("the two GGUF files have different tokenizers")
         theirs = _divergences(exact, rounded)
     else:
         tokens = Tokenizer.from_file(str(run.folder / "tokenizer.json")).encode(text).ids
@@ -103,7 +103,7 @@ def _llama(run: BenchRun, weights: str, text: str, count: int) -> tuple[Chunks, 
         ]
         failed = subprocess.run(list(map(str, command)), stdout=output, stderr=output, check=False).returncode
         if failed or not saved.is_file():
-            raise MeasurementError(f"llama-perplexity failed; see {log}")
+            raise RowError(f"llama-perplexity failed; see {log}")
         return _read_logits(saved.read_bytes())
 
 
@@ -114,7 +114,7 @@ def _read_logits(data: bytes) -> tuple[Chunks, list[Logprobs]]:
     first_token = len(_MAGIC) + 3 * 4
     first_row = first_token + 4 * count * length
     if not data.startswith(_MAGIC) or len(data) != first_row + count * len(SCORED) * row.itemsize:
-        raise MeasurementError("this llama-perplexity saves its logits in a format that is not known")
+        raise RowError("this llama-perplexity saves its logits in a format that is not known")
     positions = []
     for scale, floor, steps in np.frombuffer(data, row, offset=first_row):
         top = np.argsort(steps, kind="stable")[-LIKELIEST:]

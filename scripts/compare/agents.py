@@ -21,7 +21,7 @@ from compare import servers
 from compare.measurement import TERCET, Measurement, Threshold, against_best
 from compare.probes import metrics_url, totals
 from compare.rounds import interleave
-from compare.run import BenchRun, MeasurementError
+from compare.run import BenchRun, RowError
 from tercet_core.models.sizing import MIB
 from tercet_gateway.text.conversation import ChatMessage, ToolCall
 from tercet_gateway.text.prompt.instructions import with_tools_as_text
@@ -55,7 +55,7 @@ class _AgentJob:
     async def post(self, path: str, **body: object) -> Any:
         reply = await self.http.post(path, json={"model": servers.MODEL, "temperature": 0, **body})
         if reply.status_code != 200:
-            raise MeasurementError(f"{self.http.base_url} answered {reply.status_code}: {reply.text[:300]}")
+            raise RowError(f"{self.http.base_url} answered {reply.status_code}: {reply.text[:300]}")
         return reply.json()
 
     async def step(self, messages: list[ChatMessage], arguments: str) -> None:
@@ -138,7 +138,7 @@ async def _in_the_pool(opener: int | None, job: _AgentJob, task: str) -> None:
     )
     steps = [item["status"] for item in response["output"] if item["type"] == "mcp_call"]
     if response["status"] != "completed" or steps != ["completed"] * STEPS:
-        raise MeasurementError(f"an agent ended {response['status']}, with the steps {steps}")
+        raise RowError(f"an agent ended {response['status']}, with the steps {steps}")
 
 
 async def _from_a_client(job: _AgentJob, task: str) -> None:

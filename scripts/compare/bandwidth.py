@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from compare.run import MeasurementError, MissingPeerError
+from compare.run import MissingPeerError, RowError
 
 PIECE = 3 << 20
 """As in bandwidth.c, which reads whole pieces."""
@@ -59,7 +59,7 @@ class BandwidthProbe:
         total = self._read_all(data, size, pattern.streams, ahead, self._cpus, len(self._cpus))
         seconds = time.perf_counter() - began
         if total != self._sum:
-            raise MeasurementError(f"the bandwidth probe did not read its whole buffer with {pattern}")
+            raise RowError(f"the bandwidth probe did not read its whole buffer with {pattern}")
         return self._words.nbytes / seconds
 
     def best_patterns(self, count: int, passes: int) -> list[ReadPattern]:

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import partial
 
@@ -31,24 +30,21 @@ _UNREPEATING = {"temperature": 1}
 def measure(run: BenchRun) -> Iterator[Measurement]:
     check_chart(path := run.out / f"{run.model}.svg")
     curves: dict[str, dict[int, BenchSummary]] = defaultdict(dict)
-    with ExitStack() as stack:
-        server_set = ServerSet(run, stack)
-        server_set.add_tercet(name=_THROUGHPUT)
-        server_set.warm_up()
-        milliseconds = round(1000 / _speed(summarize(_batch(server_set, _THROUGHPUT, SLO_STREAMS))))
+    with ServerSet(run) as group:
+        group.add_tercet(name=_THROUGHPUT)
+        group.warm_up()
+        milliseconds = round(1000 / _speed(summarize(_batch(group, _THROUGHPUT, SLO_STREAMS))))
         speed = f"Tercet, profile: speed, slo.tpot: {milliseconds}ms"
-        server_set.add_tercet(
-            {**TOGETHER, "profile": "speed", "slo": {"tpot": f"{milliseconds}ms"}}, name=speed
-        )
-        server_set.add_vllm()
-        server_set.warm_up()
+        group.add_tercet({**TOGETHER, "profile": "speed", "slo": {"tpot": f"{milliseconds}ms"}}, name=speed)
+        group.add_vllm()
+        group.warm_up()
         for streams in STREAMS[::3] if run.quick else STREAMS:
-            others = [name for name in server_set.names if not name.startswith(_LLAMA)]
-            sides = {name: partial(_batch, server_set, name, streams, name == speed) for name in others}
+            others = [name for name in group.names if not name.startswith(_LLAMA)]
+            sides = {name: partial(_batch, group, name, streams, name == speed) for name in others}
             # llama-server is fastest with just as many slots as streams.
-            for name in server_set.add_llama(peer_settings.llama_streams(streams)[:1]):
-                server_set.uniform(name, streams, 2, 3)
-                sides[f"{_LLAMA}, a slot for each stream"] = partial(_batch, server_set, name, streams)
+            for name in group.add_llama(peer_settings.llama_streams(streams)[:1]):
+                group.uniform(name, streams, 2, 3)
+                sides[f"{_LLAMA}, a slot for each stream"] = partial(_batch, group, name, streams)
             for name, rounds in interleave(sides, run.rounds(2), warm_up=False).items():
                 records = [record for records in rounds for record in records]
                 curves[name][streams] = summarize(records, seconds=sum(map(wall_time, rounds)))
@@ -59,16 +55,14 @@ def measure(run: BenchRun) -> Iterator[Measurement]:
     for name in (_THROUGHPUT, speed):
         streams, last = list(curves[name].items())[-1]
         work = f"{streams} streams, {name.removeprefix('Tercet, ')}"
-        details = (
-            {"chart": path.name, "points": points, **server_set.details()} if name == _THROUGHPUT else {}
-        )
+        details = {"chart": path.name, "points": points, **group.details()} if name == _THROUGHPUT else {}
         yield Measurement(work, "tokens/s", last.tokens_per_second, details=details)
         yield Measurement(work, "tokens/s a user", _speed(last))
 
 
-def _batch(server_set: ServerSet, name: str, streams: int, sampled: bool = False) -> list[RequestRecord]:
-    requests = uniform_requests(server_set.seed(name), streams, PROMPT_TOKENS, OUTPUT_TOKENS)
-    return server_set.send(name, (replace(it, sampling=_UNREPEATING if sampled else {}) for it in requests))
+def _batch(group: ServerSet, name: str, streams: int, sampled: bool = False) -> list[RequestRecord]:
+    requests = uniform_requests(group.seed(name), streams, PROMPT_TOKENS, OUTPUT_TOKENS)
+    return group.send(name, (replace(it, sampling=_UNREPEATING if sampled else {}) for it in requests))
 
 
 def _speed(summary: BenchSummary) -> float:

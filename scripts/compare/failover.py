@@ -12,7 +12,7 @@ import uvloop
 from compare import servers
 from compare.measurement import TERCET, Measurement, against_best, at_most
 from compare.probes import longest_gap, metrics_url, totals
-from compare.run import BenchRun, MeasurementError
+from compare.run import BenchRun, RowError
 from tercet.bench.request import RequestRecord
 from tercet.bench.senders import run_concurrent
 from tercet.bench.workloads import uniform_requests
@@ -58,7 +58,7 @@ async def _disturbed(
         or record.output_tokens != _OUTPUT
         or not totals(gateway)["tercet_gateway_migrations_total"]
     ):
-        raise MeasurementError(f"the stream was not resumed: {record.error}")
+        raise RowError(f"the stream was not resumed: {record.error}")
     return noticed, longest_gap(record.chunks)
 
 
@@ -66,4 +66,4 @@ def _busy_worker(pool: servers.ServerProcess) -> psutil.Process:
     for name in ("decode-0", "decode-1"):
         if totals(metrics_url(pool, name))["tercet_worker_sequences"]:
             return psutil.Process(int(re.findall(rf"{name} +pid (\d+)", pool.log.read_text())[0]))
-    raise MeasurementError("the stream ended before its worker could be disturbed")
+    raise RowError("the stream ended before its worker could be disturbed")

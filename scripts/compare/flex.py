@@ -11,7 +11,7 @@ import uvloop
 from compare import servers
 from compare.measurement import TERCET, Measurement, Threshold, against_best
 from compare.probes import metrics_url, totals
-from compare.run import BenchRun, MeasurementError
+from compare.run import BenchRun, RowError
 from tercet.bench.request import RequestRecord
 from tercet.bench.senders import run_arrivals, run_concurrent
 from tercet.bench.workloads import poisson, uniform_requests
@@ -71,7 +71,7 @@ async def _both(
         backlog.cancel()
         await asyncio.wait([backlog])
     if errors := [record.error for record in (*alone, *loaded, *flex_records) if record.error]:
-        raise MeasurementError(f"a request failed: {errors[0]}")
+        raise RowError(f"a request failed: {errors[0]}")
     busy, flex_tokens = grown["tercet_worker_step_seconds_sum"], grown["tercet_worker_flex_tokens_total"]
     return alone, loaded, busy / seconds, flex_tokens / seconds
 

@@ -16,7 +16,7 @@ import uvloop
 from compare.measurement import TERCET, Measurement, Threshold, against_best
 from compare.probes import peak_bytes
 from compare.rounds import interleave
-from compare.run import BenchRun, MeasurementError
+from compare.run import BenchRun, RowError
 from compare.servers import MODEL, ServerProcess, free_port, serving
 from tercet.bench import client
 from tercet.bench.request import BenchChat, BenchRequest, RequestRecord
@@ -56,7 +56,7 @@ def crowd(run: BenchRun) -> Iterator[Measurement]:
     with _stub_worker(run, grpc_port, _CROWD_SECONDS_PER_TOKEN), _gateway(run, grpc_port) as gateway:
         before, records = gateway.cpu_seconds(), _stream(gateway, streams, tokens)
         if max(it.chunks[0] for it in records) > min(it.chunks[-1] for it in records):
-            raise MeasurementError("the streams were never all open at once")
+            raise RowError("the streams were never all open at once")
         work, seconds = f"Gateway, {streams:,} streams", tokens * _CROWD_SECONDS_PER_TOKEN
         gaps = sorted(1000 * (later - at) for it in records for at, later in pairwise(it.chunks))
         yield Measurement(f"{work}: p99 gap, at a token each 100 ms", "ms", gaps[len(gaps) * 99 // 100])
@@ -114,7 +114,5 @@ def _stream(gateway: ServerProcess, streams: int, tokens: int) -> list[RequestRe
     records = uvloop.run(load())
     for record in records:
         if record.error or record.output_tokens != tokens:
-            raise MeasurementError(
-                f"{gateway.name}: {record.error or f'{record.output_tokens} of {tokens} tokens'}"
-            )
+            raise RowError(f"{gateway.name}: {record.error or f'{record.output_tokens} of {tokens} tokens'}")
     return records

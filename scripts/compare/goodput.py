@@ -7,7 +7,6 @@ import asyncio
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
@@ -45,29 +44,28 @@ _CHECK_SECONDS = 0.1
 def measure(run: BenchRun) -> Iterator[Measurement]:
     trace = excerpt(read_trace(run.peer("trace")), 10 if run.quick else REQUESTS)
     slo = slo_for(sum(file.stat().st_size for file in weight_files(run.folder)))
-    with ExitStack() as stack:
-        server_set = ServerSet(run, stack)
+    with ServerSet(run) as group:
         for name, spec in LAYOUTS.items():
-            server_set.add_tercet(spec, name=name)
-        server_set.add_llama(peer_settings.LLAMA_TRACE)
-        server_set.add_vllm()
-        server_set.warm_up(4)
+            group.add_tercet(spec, name=name)
+        group.add_llama(peer_settings.LLAMA_TRACE)
+        group.add_vllm()
+        group.warm_up(4)
         # Where a search starts decides only how long it takes.
         searches = {
             name: GoodputSearch((4 if name in LAYOUTS else 2) / slo.ttft, 2 if run.quick else _MAX_TRIALS)
-            for name in server_set.names
+            for name in group.names
         }
         trials: dict[str, list[dict[str, Any]]] = {name: [] for name in searches}
         while rates := next_rates(searches):
             for name, rate in rates.items():
-                requests = list(trace_requests(trace, server_set.seed(name), rate / (trace.rate or rate)))
-                passed, records = server_set.turn(name, partial(_trial, requests=requests, slo=slo))
+                requests = list(trace_requests(trace, group.seed(name), rate / (trace.rate or rate)))
+                passed, records = group.turn(name, partial(_trial, requests=requests, slo=slo))
                 check(name, requests, records, failures_count=True)
                 searches[name].add(rate, passed)
                 print(f"  {rate:.2f}/s {'passed' if passed else 'failed'}: {name}", file=sys.stderr)
                 trials[name].append({"rate": rate, "passed": passed, **asdict(summarize(records, slo))})
         details = {"slo": asdict(slo), "requests": len(trace.entries), "scale": SCALE, "trials": trials}
-        yield from findings(searches, slo, details | server_set.details())
+        yield from findings(searches, slo, details | group.details())
 
 
 def excerpt(trace: TrafficTrace, count: int) -> TrafficTrace:

@@ -15,7 +15,7 @@ from compare import servers
 from compare.measurement import TERCET, Measurement, Threshold, against_best
 from compare.probes import longest_gap
 from compare.rounds import interleave
-from compare.run import BenchRun, MeasurementError
+from compare.run import BenchRun, RowError
 
 SHORT_PROMPTS = (
     "{% for it in messages %}<|im_start|>{{ it.role }}\n{{ it.content[:80] }}<|im_end|>\n{% endfor %}"
@@ -77,7 +77,7 @@ def _tpot(pool: servers.ServerProcess, streams: int, fields: dict[str, Any]) -> 
 
     replies = uvloop.run(ask())
     if any(reply.get("usage", {}).get("completion_tokens") != _TOKENS for reply in replies):
-        raise MeasurementError(f"a reply is not {_TOKENS} tokens long: {json.dumps(replies)[:300]}")
+        raise RowError(f"a reply is not {_TOKENS} tokens long: {json.dumps(replies)[:300]}")
     return float(mean(reply["timings"]["tpot_ms"] for reply in replies))
 
 

@@ -18,7 +18,7 @@ from compare import servers
 from compare.measurement import TERCET, Measurement, Threshold, against_best, at_most
 from compare.probes import complete, handoff_rate, metrics_url, totals
 from compare.rounds import interleave
-from compare.run import BenchRun, MeasurementError
+from compare.run import BenchRun, RowError
 from compare.servers import ServerProcess
 from tercet.bench.prompts import random_tokens
 from tercet_proto.keys import PAGE_TOKENS
@@ -57,7 +57,7 @@ def _hand_off(
     before = [totals(url) for url in urls]
     timings = complete(pool, prompt)["timings"]
     if timings["transferred_tokens"] != tokens:
-        raise MeasurementError(f"{timings['transferred_tokens']} tokens were handed off, not {tokens}")
+        raise RowError(f"{timings['transferred_tokens']} tokens were handed off, not {tokens}")
     prefill, decode = (totals(url) - old for url, old in zip(urls, before, strict=True))
     return timings["ttft_ms"] / 1000, prefill, decode
 
@@ -71,7 +71,7 @@ def _exposed_percent(pool: ServerProcess, prompt: list[int], tokens: int) -> flo
 def _our_rate(pool: ServerProcess, prompt: list[int], tokens: int) -> float:
     _, prefill, decode = _hand_off(pool, prompt, tokens)
     if prefill["tercet_worker_step_seconds_count"]:
-        raise MeasurementError("prefill computed pages that it should have had cached")
+        raise RowError("prefill computed pages that it should have had cached")
     return handoff_rate(decode)
 
 
@@ -109,7 +109,7 @@ def _vllm_rate(pair: Pair, prompt: list[int], least_bytes: int) -> float:
             if (moved := grown["vllm:nixl_bytes_transferred_sum"]) >= least_bytes:
                 return moved / grown["vllm:nixl_xfer_time_seconds_sum"] / 1e9
             time.sleep(0.05)
-    raise MeasurementError(f"vLLM moved {moved:,.0f} bytes, not {least_bytes:,}; see {consumer.log}")
+    raise RowError(f"vLLM moved {moved:,.0f} bytes, not {least_bytes:,}; see {consumer.log}")
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -14,7 +13,7 @@ from compare import peer_settings
 from compare.load import ServerSet, check
 from compare.measurement import Measurement, Threshold, against_best
 from compare.rounds import interleave
-from compare.run import BenchRun, MeasurementError
+from compare.run import BenchRun, RowError
 from compare.servers import SPLIT
 from tercet.bench.client import BenchClient
 from tercet.bench.request import RequestRecord
@@ -37,20 +36,17 @@ class InterferenceRound:
 
 
 def measure(run: BenchRun) -> Iterator[Measurement]:
-    with ExitStack() as stack:
-        server_set = ServerSet(run, stack)
-        server_set.add_tercet(SPLIT)
-        server_set.add_llama(peer_settings.LLAMA_INTERFERENCE)
-        server_set.warm_up()
+    with ServerSet(run) as group:
+        group.add_tercet(SPLIT)
+        group.add_llama(peer_settings.LLAMA_INTERFERENCE)
+        group.warm_up()
 
         def turn(name: str) -> InterferenceRound:
-            return server_set.turn(name, partial(_round, name=name, seed=server_set.seed(name)))
+            return group.turn(name, partial(_round, name=name, seed=group.seed(name)))
 
-        rounds = interleave(
-            {name: partial(turn, name) for name in server_set.names}, run.rounds(3), warm_up=False
-        )
+        rounds = interleave({name: partial(turn, name) for name in group.names}, run.rounds(3), warm_up=False)
     pooled = {name: [gap * 1000 for it in each for gap in it.gaps] for name, each in rounds.items()}
-    details = server_set.details() | {
+    details = group.details() | {
         "all_gaps_ms": {
             name: {"count": len(it), "p50": _percentile(it, 50), "p99": _percentile(it, 99), "max": max(it)}
             for name, it in pooled.items()
@@ -81,7 +77,7 @@ async def _round(client: BenchClient, name: str, seed: object) -> InterferenceRo
         goals = [len(record.chunks) + tokens for record in records]
         while any(len(record.chunks) < goal for record, goal in zip(records, goals, strict=True)):
             if ended := [record for record in records if record.ended]:
-                raise MeasurementError(
+                raise RowError(
                     f"a stream from {name} ended early: {ended[0].error or 'it ran out of tokens'}"
                 )
             await asyncio.sleep(_POLL_SECONDS)

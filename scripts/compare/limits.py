@@ -20,7 +20,7 @@ from compare.grammar import SHORT_PROMPTS
 from compare.measurement import TERCET, Measurement, against_best
 from compare.probes import longest_gap, peak_bytes
 from compare.rounds import interleave
-from compare.run import BenchRun, MeasurementError
+from compare.run import BenchRun, RowError
 from tercet.bench.request import RequestRecord
 from tercet.bench.senders import run_concurrent
 from tercet.bench.workloads import uniform_requests
@@ -120,7 +120,7 @@ def _answer_ms(http: httpx.Client, path: str, fields: Callable[[int], Json], siz
     body = _body(**fields(size), **({"max_tokens": 1} if path == _CHAT else {}))
     reply = http.post(path, content=body)
     if not reply.is_success:
-        raise MeasurementError(reply.text)
+        raise RowError(reply.text)
     return 1000 * reply.elapsed.total_seconds()
 
 
@@ -146,7 +146,7 @@ async def _refusal(pool: servers.ServerProcess, body: bytes) -> tuple[float, flo
         reply = await asyncio.to_thread(post)
         (record,) = await streaming
     if not reply.is_client_error or not record.ok:
-        raise MeasurementError(f"{reply.status_code} {reply.text[:200]} {record.error}")
+        raise RowError(f"{reply.status_code} {reply.text[:200]} {record.error}")
     gap = longest_gap(record.chunks)
     return 1000 * reply.elapsed.total_seconds(), 1000 * gap, (peak_bytes(gateway) - before) / 1e6
 

@@ -12,7 +12,7 @@ import uvloop
 
 from compare import peer_settings, servers
 from compare.measurement import TERCET
-from compare.run import BenchRun, MeasurementError
+from compare.run import BenchRun, RowError
 from tercet.bench.client import BenchClient
 from tercet.bench.request import BenchRequest, RequestRecord
 from tercet.bench.senders import run_concurrent
@@ -23,14 +23,15 @@ T = TypeVar("T")
 _SETTLE_SECONDS = 0.2
 
 
-class ServerSet:
+class ServerSet(ExitStack):
     """The servers that one row compares. They take load one at a time.
 
-    They stop when `stack` closes, except vLLM, which is slow to start and so also serves later rows.
+    They stop on exit, except vLLM, which is slow to start and so also serves later rows.
     """
 
-    def __init__(self, run: BenchRun, stack: ExitStack) -> None:
-        self._run, self._stack = run, stack
+    def __init__(self, run: BenchRun) -> None:
+        super().__init__()
+        self._run = run
         self._servers: dict[str, servers.ServerProcess] = {}
         self._frozen: set[str] = set()
         self._seeds: Counter[str] = Counter()
@@ -47,7 +48,7 @@ class ServerSet:
         self, spec: Mapping[str, Any] = servers.TOGETHER, *, name: str = TERCET, **model: Any
     ) -> None:
         spec = {**spec, "decode": {**spec["decode"], "kvCache": {"hot": {"size": "1Gi"}}}}
-        self._servers[name] = self._stack.enter_context(servers.tercet(self._run, spec, name=name, **model))
+        self._servers[name] = self.enter_context(servers.tercet(self._run, spec, name=name, **model))
 
     def add_llama(self, choices: Iterable[str], weights: str = "bf16") -> list[str]:
         """Returns their names: none if llama.cpp was not supplied."""
@@ -55,7 +56,7 @@ class ServerSet:
         mask = f"{sum(1 << core for core in self._run.cores):x}"
         for choice in choices if self._run.has_llama(weights=weights) else ():
             settings = choice.format(mask=mask)
-            server = self._stack.enter_context(servers.llama_server(self._run, settings, weights=weights))
+            server = self.enter_context(servers.llama_server(self._run, settings, weights=weights))
             self._servers[server.name] = server
         return self.names[before:]
 
@@ -125,13 +126,13 @@ def check(
         if not record.ok:
             if failures_count:
                 continue
-            raise MeasurementError(f"a request to {name} failed: {record.error}")
+            raise RowError(f"a request to {name} failed: {record.error}")
         assert isinstance(request.prompt, Sequence)
         asked, done = (
             (len(request.prompt), request.output_tokens),
             (record.prompt_tokens, record.output_tokens),
         )
         if asked != done:
-            raise MeasurementError(f"{name} counted {done} prompt and output tokens, not {asked}")
+            raise RowError(f"{name} counted {done} prompt and output tokens, not {asked}")
         if record.cached_tokens and not cached:
-            raise MeasurementError(f"{name} took {record.cached_tokens} tokens of a prompt from its cache")
+            raise RowError(f"{name} took {record.cached_tokens} tokens of a prompt from its cache")

@@ -11,7 +11,7 @@ import uvloop
 
 from compare import servers
 from compare.measurement import TERCET, Measurement, Threshold, against_best
-from compare.run import BenchRun, MeasurementError
+from compare.run import BenchRun, RowError
 from tercet.bench.client import BenchClient, BenchTarget
 from tercet.bench.request import RequestRecord
 from tercet.bench.senders import run_arrivals, run_concurrent
@@ -43,7 +43,7 @@ def measure(run: BenchRun) -> Iterator[Measurement]:
             result = uvloop.run(_overload(pool, seconds=6 if run.quick else 60))
         work, refused = f"Ten times capacity, {name}", [it for it in result.burst if not it.ok]
         if others := [it.error for it in refused if "429" not in (it.error or "")]:
-            raise MeasurementError(f"a request failed: {others[0]}")
+            raise RowError(f"a request failed: {others[0]}")
         rates = {TERCET: [result.rate], "its peak": [sum(result.peak) / 2]}
         yield against_best(
             f"{work}: completed", "requests/s", rates, Threshold(0.9), details={"peak": result.peak}

@@ -14,7 +14,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from compare.run import MeasurementError
+from compare.run import RowError
 from compare.servers import MODEL, ServerProcess
 from tercet.bench.request import RequestRecord
 
@@ -50,7 +50,7 @@ def metrics_url(pool: ServerProcess, role: str) -> str:
         if found := re.search(rf"^ +{role} +pid .* metrics (\S+)", pool.log.read_text(), re.MULTILINE):
             return found[1]
         time.sleep(0.05)
-    raise MeasurementError(f"{pool.log} does not say where the metrics of {role} are")
+    raise RowError(f"{pool.log} does not say where the metrics of {role} are")
 
 
 def role_of(process: psutil.Process) -> str:
@@ -66,7 +66,7 @@ def peak_bytes(process: psutil.Process) -> int:
 
 def require_success(records: Iterable[RequestRecord]) -> None:
     if errors := [record.error for record in records if not record.ok]:
-        raise MeasurementError(f"a request failed: {errors[0]}")
+        raise RowError(f"a request failed: {errors[0]}")
 
 
 def longest_gap(times: Sequence[float]) -> float:

@@ -3,7 +3,6 @@
 import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from statistics import median
@@ -12,7 +11,7 @@ from compare import probes
 from compare.load import ServerSet
 from compare.measurement import Measurement, Threshold, against_best, at_most
 from compare.rounds import interleave
-from compare.run import BenchRun, MeasurementError
+from compare.run import BenchRun, RowError
 from compare.servers import TOGETHER
 from tercet.bench.client import BenchClient
 from tercet.bench.request import BenchChat, BenchRequest, RequestRecord
@@ -89,37 +88,36 @@ _USERS = 48
 
 
 def measure(run: BenchRun) -> Iterator[Measurement]:
-    with ExitStack() as stack:
-        server_set = _start_profiles(run, stack, "1m")
-        yield from _editing(run, server_set)
-        yield from _elsewhere(run, server_set)
-        alone = median(server_set.uniform(THROUGHPUT, 1, 8, 16)[0].tpot or 0 for _ in range(3))
+    with ServerSet(run) as group:
+        _start_profiles(group, "1m")
+        yield from _editing(run, group)
+        yield from _elsewhere(run, group)
+        alone = median(group.uniform(THROUGHPUT, 1, 8, 16)[0].tpot or 0 for _ in range(3))
     milliseconds = round(3000 * alone)
-    with ExitStack() as stack:
-        yield from _overload(run, _start_profiles(run, stack, f"{milliseconds}ms"), milliseconds)
+    with ServerSet(run) as group:
+        _start_profiles(group, f"{milliseconds}ms")
+        yield from _overload(run, group, milliseconds)
 
 
-def _start_profiles(run: BenchRun, stack: ExitStack, tpot: str) -> ServerSet:
-    server_set = ServerSet(run, stack)
+def _start_profiles(group: ServerSet, tpot: str) -> None:
     for name in (SPEED, THROUGHPUT):
-        server_set.add_tercet({**TOGETHER, "profile": name.split()[-1], "slo": {"tpot": tpot}}, name=name)
-    server_set.warm_up()
-    return server_set
+        group.add_tercet({**TOGETHER, "profile": name.split()[-1], "slo": {"tpot": tpot}}, name=name)
+    group.warm_up()
 
 
-def _editing(run: BenchRun, server_set: ServerSet) -> Iterator[Measurement]:
+def _editing(run: BenchRun, group: ServerSet) -> Iterator[Measurement]:
     """The model adds remarks to its code, unless it is stopped. Rates leave out each first token."""
     for work, stop in [("the code alone", ["\n```\n"]), ("with the model's remarks", [])]:
         requests = [
             BenchRequest(BenchChat((it,)), 256, sampling={"ignore_eos": False, "stop": stop}) for it in EDITS
         ]
-        rounds, drafts = _compare(server_set, [requests] * run.rounds(3))
+        rounds, drafts = _compare(group, [requests] * run.rounds(3))
         yield against_best(
             f"Code editing, {work}", "tokens/s", rounds, Threshold(2), ours=SPEED, details=drafts
         )
 
 
-def _elsewhere(run: BenchRun, server_set: ServerSet) -> Iterator[Measurement]:
+def _elsewhere(run: BenchRun, group: ServerSet) -> Iterator[Measurement]:
     def chat(number: int, count: int, tokens: int, sampled: bool) -> list[BenchRequest]:
         return [
             BenchRequest(
@@ -138,7 +136,7 @@ def _elsewhere(run: BenchRun, server_set: ServerSet) -> Iterator[Measurement]:
         "Misleading repeats at depth 2,048": (partial(_misleading, depth=128 if run.quick else 2048), 1),
     }
     for work, (requests, streams) in workloads.items():
-        rounds, drafts = _compare(server_set, [*map(requests, range(run.rounds(12)))], streams)
+        rounds, drafts = _compare(group, [*map(requests, range(run.rounds(12)))], streams)
         yield against_best(work, "tokens/s", rounds, Threshold(0.97), ours=SPEED, details=drafts)
 
 
@@ -150,27 +148,27 @@ def _misleading(number: int, depth: int) -> list[BenchRequest]:
 
 
 def _compare(
-    server_set: ServerSet, rounds: Sequence[Sequence[BenchRequest]], streams: int = 1
+    group: ServerSet, rounds: Sequence[Sequence[BenchRequest]], streams: int = 1
 ) -> tuple[dict[str, list[float]], dict[str, float]]:
     """Each side's rates for the same requests, and what was drafted. The answers must be equal."""
-    answers: dict[str, list[tuple[str, int]]] = {name: [] for name in server_set.names}
+    answers: dict[str, list[tuple[str, int]]] = {name: [] for name in group.names}
     turns: Counter[str] = Counter()
 
     def turn(name: str) -> float:
         batch = rounds[turns[name]]
         turns[name] += 1
-        records = _send(server_set, name, batch, streams)
+        records = _send(group, name, batch, streams)
         answers[name] += [(record.text, record.output_tokens) for record in records]
         if streams > 1:
             return sum(record.output_tokens for record in records) / wall_time(records)
         later = [record.output_tokens - 1 for record in records]
         return sum(later) / sum(count * (it.tpot or 0) for count, it in zip(later, records, strict=True))
 
-    metrics = probes.metrics_url(server_set.server(SPEED), "decode")
+    metrics = probes.metrics_url(group.server(SPEED), "decode")
     before = _drafts(metrics)
-    rates = interleave({name: partial(turn, name) for name in server_set.names}, len(rounds), warm_up=False)
+    rates = interleave({name: partial(turn, name) for name in group.names}, len(rounds), warm_up=False)
     if answers[SPEED] != answers[THROUGHPUT]:
-        raise MeasurementError("the two profiles gave different answers")
+        raise RowError("the two profiles gave different answers")
     drafts = {kind: count - before[kind] for kind, count in _drafts(metrics).items()}
     return rates, {"tokens": sum(count for _, count in answers[SPEED]), **drafts}
 
@@ -180,12 +178,12 @@ def _drafts(url: str) -> dict[str, float]:
     return {kind: probes.totals(url, kind=kind)[name] for kind in ("drafted", "accepted")}
 
 
-def _overload(run: BenchRun, server_set: ServerSet, target_ms: int) -> Iterator[Measurement]:
+def _overload(run: BenchRun, group: ServerSet, target_ms: int) -> Iterator[Measurement]:
     """The target is three times a lone stream's TPOT. Sampling keeps answers from repeating."""
     users = 12 if run.quick else _USERS
-    for name in server_set.names:
+    for name in group.names:
         requests = [replace(it, sampling={"temperature": 1}) for it in uniform_requests(0, users, 16, 48)]
-        records = _send(server_set, name, requests, users)
+        records = _send(group, name, requests, users)
         tpots = sorted(1000 * (record.tpot or 0) for record in records)
         details = {
             "within_target": sum(tpot <= target_ms for tpot in tpots) / users,
@@ -198,13 +196,11 @@ def _overload(run: BenchRun, server_set: ServerSet, target_ms: int) -> Iterator[
         yield Measurement(work, "ms", tpots[users * 9 // 10], target, details=details)
 
 
-def _send(
-    server_set: ServerSet, name: str, requests: Sequence[BenchRequest], streams: int
-) -> list[RequestRecord]:
+def _send(group: ServerSet, name: str, requests: Sequence[BenchRequest], streams: int) -> list[RequestRecord]:
     async def load(client: BenchClient) -> list[RequestRecord]:
         client.server = replace(client.server, chat=isinstance(requests[0].prompt, BenchChat))
         return await run_concurrent(client, requests, streams)
 
-    records = server_set.turn(name, load)
+    records = group.turn(name, load)
     probes.require_success(records)
     return records

@@ -29,7 +29,7 @@ class MissingPeerError(Exception):
     """Something that a row needs was not supplied. The message says how to supply it."""
 
 
-class MeasurementError(Exception):
+class RowError(Exception):
     """A measurement that must not be reported: a server failed, or the sides did different work."""
 
 
@@ -109,9 +109,9 @@ class BenchRun:
         if key not in self._kept:
             try:
                 self._kept[key] = self.stack.enter_context(start())
-            except MeasurementError as failure:
+            except RowError as failure:
                 self._kept[key] = failure
-        if isinstance(self._kept[key], MeasurementError):
+        if isinstance(self._kept[key], RowError):
             raise self._kept[key]
         return cast(T, self._kept[key])
 

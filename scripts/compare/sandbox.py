@@ -9,7 +9,7 @@ from contextlib import closing
 
 from compare.measurement import TERCET, Measurement, Threshold, against_best
 from compare.rounds import interleave
-from compare.run import BenchRun, MeasurementError, MissingPeerError
+from compare.run import BenchRun, MissingPeerError, RowError
 from tercet_tools.sandbox.python.client import Sandbox
 from tercet_tools.sandbox.types import SandboxLimits
 
@@ -44,5 +44,5 @@ def _bare() -> float:
 def _checked(printed: str, start: float) -> float:
     took = 1000 * (time.perf_counter() - start)
     if printed != _PRINTED:
-        raise MeasurementError(f"{_CODE} printed {printed!r}")
+        raise RowError(f"{_CODE} printed {printed!r}")
     return took

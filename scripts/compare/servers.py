@@ -21,7 +21,7 @@ from urllib.request import ProxyHandler, build_opener
 import psutil
 
 from compare.measurement import TERCET
-from compare.run import BenchRun, MeasurementError
+from compare.run import BenchRun, RowError
 from tercet.bench.client import BenchClient, BenchTarget
 from tercet_core.engines.vllm.driver import loopback_environment
 
@@ -115,7 +115,7 @@ def serving(
         try:
             while not _answers(server.url + ready):
                 if popen.poll() is not None or time.monotonic() - started > _START_SECONDS:
-                    raise MeasurementError(f"{name} did not start; see {log}")
+                    raise RowError(f"{name} did not start; see {log}")
                 time.sleep(0.02)
             server.ready_seconds = time.monotonic() - started
             yield server

@@ -1,14 +1,13 @@
 """Decode and prefill through HTTP, with one Tercet worker that has both cores."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from functools import partial
 
 from compare import peer_settings
 from compare.load import ServerSet
 from compare.measurement import TERCET, Measurement, Threshold, against_best
 from compare.rounds import interleave, race
-from compare.run import BenchRun, MeasurementError
+from compare.run import BenchRun, RowError
 from tercet.bench.prompts import random_tokens
 from tercet.bench.request import BenchRequest, RequestRecord
 from tercet.bench.summary import summarize
@@ -30,68 +29,62 @@ def int8(run: BenchRun) -> Iterator[Measurement]:
 
 
 def _one_stream(run: BenchRun, work: str, target: Threshold, weights: str, gguf: str) -> Measurement:
-    with ExitStack() as stack:
-        server_set = ServerSet(run, stack)
-        server_set.add_tercet(weights=weights)
-        server_set.add_llama(peer_settings.LLAMA_ONE, gguf)
-        server_set.warm_up()
+    with ServerSet(run) as group:
+        group.add_tercet(weights=weights)
+        group.add_llama(peer_settings.LLAMA_ONE, gguf)
+        group.warm_up()
 
         def rate(name: str) -> float:
-            return _decode_rate(name, lambda: server_set.uniform(name, 1, PROMPT_TOKENS, OUTPUT_TOKENS)[0])
+            return _decode_rate(name, lambda: group.uniform(name, 1, PROMPT_TOKENS, OUTPUT_TOKENS)[0])
 
-        return _raced(server_set, work, target, rate, run.rounds(7))
+        return _raced(group, work, target, rate, run.rounds(7))
 
 
 def depth(run: BenchRun) -> Iterator[Measurement]:
     """Each server reads the prompt once, and keeps it: only the tokens after the first are timed."""
     start = random_tokens("depth", DEPTH - _ENDING_TOKENS)
-    with ExitStack() as stack:
-        server_set = ServerSet(run, stack)
-        server_set.add_tercet()
-        server_set.add_llama(peer_settings.LLAMA_DEEP)
-        for name in server_set.names:
-            server_set.send(name, [BenchRequest(start, 2)])
+    with ServerSet(run) as group:
+        group.add_tercet()
+        group.add_llama(peer_settings.LLAMA_DEEP)
+        for name in group.names:
+            group.send(name, [BenchRequest(start, 2)])
 
         def rate(name: str) -> float:
             def once() -> RequestRecord:
-                prompt = start + random_tokens(server_set.seed(name), _ENDING_TOKENS)
-                return server_set.send(name, [BenchRequest(prompt, OUTPUT_TOKENS)], cached=True)[0]
+                prompt = start + random_tokens(group.seed(name), _ENDING_TOKENS)
+                return group.send(name, [BenchRequest(prompt, OUTPUT_TOKENS)], cached=True)[0]
 
             return _decode_rate(name, once)
 
-        yield _raced(server_set, f"Decode, 1 stream, at depth {DEPTH:,}", Threshold(1.4), rate, run.rounds(5))
+        yield _raced(group, f"Decode, 1 stream, at depth {DEPTH:,}", Threshold(1.4), rate, run.rounds(5))
 
 
 def streams(run: BenchRun) -> Iterator[Measurement]:
     for count, target in ((8, Threshold(1.7)), (32, Threshold(2))):
-        with ExitStack() as stack:
-            server_set = ServerSet(run, stack)
-            server_set.add_tercet()
-            server_set.add_llama(peer_settings.llama_streams(count))
-            server_set.add_vllm()
-            server_set.warm_up(count, 2)
-            rate = partial(_total_rate, server_set, count)
-            yield _raced(server_set, f"Decode, {count} streams", target, rate, run.rounds(3))
+        with ServerSet(run) as group:
+            group.add_tercet()
+            group.add_llama(peer_settings.llama_streams(count))
+            group.add_vllm()
+            group.warm_up(count, 2)
+            rate = partial(_total_rate, group, count)
+            yield _raced(group, f"Decode, {count} streams", target, rate, run.rounds(3))
 
 
 def prefill(run: BenchRun) -> Iterator[Measurement]:
     """The prompt's tokens over the time to the first token. Each peer has a target of its own."""
-    with ExitStack() as stack:
-        server_set = ServerSet(run, stack)
-        server_set.add_tercet()
-        server_set.add_llama(peer_settings.LLAMA_ONE)
-        llamas = server_set.names
-        server_set.add_vllm()
-        server_set.warm_up()
+    with ServerSet(run) as group:
+        group.add_tercet()
+        group.add_llama(peer_settings.LLAMA_ONE)
+        llamas = group.names
+        group.add_vllm()
+        group.warm_up()
 
         def rate(name: str) -> float:
-            (record,) = server_set.uniform(name, 1, PREFILL_TOKENS, 1)
+            (record,) = group.uniform(name, 1, PREFILL_TOKENS, 1)
             return PREFILL_TOKENS / (record.chunks[0] - record.sent)
 
-        rounds = interleave(
-            {name: partial(rate, name) for name in server_set.names}, run.rounds(5), warm_up=False
-        )
-        work, details = f"Prefill, {PREFILL_TOKENS} tokens", server_set.details()
+        rounds = interleave({name: partial(rate, name) for name in group.names}, run.rounds(5), warm_up=False)
+        work, details = f"Prefill, {PREFILL_TOKENS} tokens", group.details()
         yield against_best(
             work, "tokens/s", {it: rounds[it] for it in llamas}, Threshold(1.5), details=details
         )
@@ -102,16 +95,14 @@ def prefill(run: BenchRun) -> Iterator[Measurement]:
 
 
 def _raced(
-    server_set: ServerSet, work: str, target: Threshold, rate: Callable[[str], float], rounds: int
+    group: ServerSet, work: str, target: Threshold, rate: Callable[[str], float], rounds: int
 ) -> Measurement:
-    stayed, dropped = race({name: partial(rate, name) for name in server_set.names}, rounds, TERCET)
-    return against_best(
-        work, "tokens/s", stayed, target, details={"dropped": dropped, **server_set.details()}
-    )
+    stayed, dropped = race({name: partial(rate, name) for name in group.names}, rounds, TERCET)
+    return against_best(work, "tokens/s", stayed, target, details={"dropped": dropped, **group.details()})
 
 
-def _total_rate(server_set: ServerSet, count: int, name: str) -> float:
-    return summarize(server_set.uniform(name, count, PROMPT_TOKENS, OUTPUT_TOKENS)).tokens_per_second
+def _total_rate(group: ServerSet, count: int, name: str) -> float:
+    return summarize(group.uniform(name, count, PROMPT_TOKENS, OUTPUT_TOKENS)).tokens_per_second
 
 
 def _decode_rate(name: str, answer: Callable[[], RequestRecord]) -> float:
@@ -120,4 +111,4 @@ def _decode_rate(name: str, answer: Callable[[], RequestRecord]) -> float:
         record = answer()
         if record.tpot and len(record.chunks) >= record.output_tokens - 1:
             return 1 / record.tpot
-    raise MeasurementError(f"{name} sent {len(record.chunks)} chunks for {record.output_tokens} tokens")
+    raise RowError(f"{name} sent {len(record.chunks)} chunks for {record.output_tokens} tokens")

@@ -10,7 +10,7 @@ import uvloop
 from compare import servers
 from compare.measurement import TERCET, Measurement, Threshold, against_best, at_most
 from compare.probes import complete, drop_page_cache, longest_gap, peak_bytes, role_of
-from compare.run import BenchRun, MeasurementError
+from compare.run import BenchRun, RowError
 from tercet.bench.prompts import random_tokens
 from tercet.bench.request import BenchRequest, RequestRecord
 from tercet.bench.senders import run_arrivals
@@ -35,9 +35,7 @@ def restore(run: BenchRun) -> Iterator[Measurement]:
                 again = complete(pool, prompt, **_ANSWER)
                 cached = again["usage"]["prompt_tokens_details"]["cached_tokens"]
                 if cached != tokens or again["choices"] != first["choices"]:
-                    raise MeasurementError(
-                        f"{cached} tokens came from the {tier} tier, or they gave another answer"
-                    )
+                    raise RowError(f"{cached} tokens came from the {tier} tier, or they gave another answer")
                 rounds[TERCET].append(again["timings"]["ttft_ms"])
                 rounds["recomputing"].append(first["timings"]["ttft_ms"])
             work = f"Restoring {tokens:,} tokens from {tier}"
@@ -57,7 +55,7 @@ def overflow(run: BenchRun) -> Iterator[Measurement]:
             reply = complete(pool, prompt, **ask)
             (peak,) = (peak_bytes(it) for it in pool.processes() if role_of(it) == "decode")
         if reply["choices"] != roomy["choices"]:
-            raise MeasurementError(f"a context in the {tier} tier gave another answer")
+            raise RowError(f"a context in the {tier} tier gave another answer")
         work = f"{tokens:,} tokens, 4 times the hot tier, in {tier}"
         for part, count, timing in (("decode", 1, "tpot_ms"), ("prefill", len(prompt), "ttft_ms")):
             rates = [[1000 * count / it["timings"][timing]] for it in (reply, roomy)]
@@ -96,5 +94,5 @@ def _longest_gap(pool: servers.ServerProcess, stored: list[int]) -> float:
 
     stream, restored = uvloop.run(both())
     if not (stream.ok and restored.cached_tokens == len(stored) - 1):
-        raise MeasurementError(f"a restore beside a stream failed: {stream.error or restored.error}")
+        raise RowError(f"a restore beside a stream failed: {stream.error or restored.error}")
     return 1000 * longest_gap(stream.chunks)

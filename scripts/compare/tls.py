@@ -13,7 +13,7 @@ import trustme
 from compare.measurement import Measurement, Threshold, against_best
 from compare.probes import complete, handoff_rate, totals
 from compare.rounds import interleave
-from compare.run import BenchRun, MeasurementError
+from compare.run import BenchRun, RowError
 from compare.servers import CONTEXT, MODEL, ServerProcess, free_port, serving
 from tercet.bench.prompts import random_tokens
 from tercet_core.settings.process import (
@@ -63,7 +63,7 @@ def _handoff_rate(pool: _TlsBenchPool, cached: Iterator[list[int]]) -> float:
     """Decode has room for one prompt, so each evicts the other."""
     before = totals(pool.decode_metrics)
     if not complete(pool.gateway, next(cached))["timings"]["transferred_tokens"]:
-        raise MeasurementError("nothing was handed off")
+        raise RowError("nothing was handed off")
     grown = totals(pool.decode_metrics) - before
     return handoff_rate(grown)
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from generate_crds import crds
+from crd_schemas import crds
 from manual.markdown import table
 from tercet.common.traces import reader
 from tercet.common.traces import rows as trace_rows

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from generate_crds import crds
+from crd_schemas import crds
 from manual.markdown import code, table
 
 Schema = dict[str, Any]

@@ -1,10 +1,9 @@
 """The dashboard of one pool: throughput and latency first, then each component."""
 
-from monitoring.agent_panels import AGENTS
 from monitoring.cache_panels import FLEX, ROUTING, TIERS, WEIGHTS
 from monitoring.grafana import Dashboard, Panel, PanelRow
 from monitoring.promql import POOL, TPOT, TTFT
-from monitoring.tool_panels import TOOLS
+from monitoring.tool_panels import AGENTS, TOOLS
 
 DECODE = 'role="decode"'
 

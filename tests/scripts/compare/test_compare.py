@@ -10,7 +10,7 @@ from compare import goodput, results
 from compare.load import check
 from compare.measurement import Measurement, Threshold, against_best
 from compare.rounds import interleave, race
-from compare.run import BenchRun, MeasurementError, MissingPeerError
+from compare.run import BenchRun, MissingPeerError, RowError
 from tercet.bench.goodput import GoodputSearch
 from tercet.bench.request import BenchRequest, RequestRecord
 from tercet.common.slo import LatencySlo
@@ -59,7 +59,7 @@ def test_a_race_drops_only_peers_that_are_far_behind_another_peer():
 def test_unequal_work_is_not_reported(flaw):
     good = {"arrival": 0, "asked_tokens": 5, "ended": 1, "prompt_tokens": 3, "output_tokens": 5}
     check("peer", [BenchRequest([1, 2, 3], 5)], [RequestRecord(**good)])
-    with pytest.raises(MeasurementError, match="peer"):
+    with pytest.raises(RowError, match="peer"):
         check("peer", [BenchRequest([1, 2, 3], 5)], [RequestRecord(**good | flaw)])
 
 

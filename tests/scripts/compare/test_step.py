@@ -7,7 +7,7 @@ import pytest
 
 from compare import step
 from compare.bandwidth import PATTERNS, PIECE, BandwidthProbe, ReadPattern
-from compare.run import BenchRun, MeasurementError
+from compare.run import BenchRun, RowError
 from support.processes import SMOL
 from tercet_core.models.files import fetch_model
 
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the comparison 
 def test_the_probe_reads_every_byte_or_gives_no_rate():
     probe = BandwidthProbe(sorted(os.sched_getaffinity(0))[:2], size=3 * PIECE + 5)
     assert all(probe.rate(pattern) > 0 for pattern in PATTERNS)
-    with pytest.raises(MeasurementError, match="did not read its whole buffer"):
+    with pytest.raises(RowError, match="did not read its whole buffer"):
         probe.rate(ReadPattern(streams=5, ahead=0))
 
 

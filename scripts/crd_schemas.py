@@ -11,20 +11,14 @@ from pydantic import BaseModel
 from tercet_core.engines.registry import ENGINE_RULES
 from tercet_core.resources.accelerator import ACCELERATOR_PLURAL, AcceleratorClass
 from tercet_core.resources.base import GROUP, VERSION
-from tercet_core.resources.documents import write_documents
 from tercet_core.resources.pool import POOL_PLURAL, InferencePool
 from tercet_core.resources.scaling import SCALABLE_ROLES
 from tercet_core.resources.status import DEFAULT_STATUS
 
 Schema = dict[str, Any]
 
-HEADER = "# Generated from tercet_core.resources by `make generate`. Do not edit.\n"
 AGE = {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}
 READY = '.status.conditions[?(@.type=="Ready")]'
-
-
-def outputs() -> dict[str, str]:
-    return {f"crds/{crd['metadata']['name']}.yaml": HEADER + write_documents([crd]) for crd in crds()}
 
 
 def crds() -> list[Schema]:
