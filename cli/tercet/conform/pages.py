@@ -30,21 +30,21 @@ class ReceivedPage(NamedTuple):
 
 
 def prefill_call(
-    subject: WorkerUnderTest, *, fetch: bool = False, **fields: Any
+    worker: WorkerUnderTest, *, fetch: bool = False, **fields: Any
 ) -> grpc.aio.UnaryStreamCall[pb.PrefillRequest, pb.KvFrame]:
     defaults: dict[str, Any] = {
-        "instance": subject.info.instance,
-        "fingerprint": subject.model.fingerprint,
+        "instance": worker.info.instance,
+        "fingerprint": worker.model.fingerprint,
         "tenant": new_tenant(),
-        "tokens": subject.prompt[:PAGED_TOKENS],
-        "formats": subject.model.kv_formats[:1],
+        "tokens": worker.prompt[:PAGED_TOKENS],
+        "formats": worker.model.kv_formats[:1],
     }
-    stub = WorkerStub(subject.channel)
+    stub = WorkerStub(worker.channel)
     return (stub.Fetch if fetch else stub.Prefill)(pb.PrefillRequest(**(defaults | fields)))
 
 
-async def prefill_status(subject: WorkerUnderTest, **fields: Any) -> str:
-    call = prefill_call(subject, **fields)
+async def prefill_status(worker: WorkerUnderTest, **fields: Any) -> str:
+    call = prefill_call(worker, **fields)
     try:
         async for frame in call:
             if frame.data:
@@ -57,31 +57,31 @@ async def prefill_status(subject: WorkerUnderTest, **fields: Any) -> str:
 
 
 async def require_statuses(
-    subject: WorkerUnderTest, cases: Iterable[tuple[str, dict[str, Any], str]], *, fetch: bool = False
+    worker: WorkerUnderTest, cases: Iterable[tuple[str, dict[str, Any], str]], *, fetch: bool = False
 ) -> None:
     """Each case is its name, the request's fields, and the status that it must get."""
     wrong = [
         f"{case} gave {status}, not {right}"
         for case, fields, right in cases
-        if (status := await prefill_status(subject, fetch=fetch, **fields)) != right
+        if (status := await prefill_status(worker, fetch=fetch, **fields)) != right
     ]
     require(not wrong, "; ".join(wrong))
 
 
-async def request_pages(subject: WorkerUnderTest, **fields: Any) -> list[ReceivedPage]:
-    sent = [frame async for frame in prefill_call(subject, **fields)]
-    count = len(fields.get("tokens", subject.prompt)) // PAGE_TOKENS
-    return assemble_pages(subject, sent, range(fields.get("first_page", 0), count))
+async def request_pages(worker: WorkerUnderTest, **fields: Any) -> list[ReceivedPage]:
+    sent = [frame async for frame in prefill_call(worker, **fields)]
+    count = len(fields.get("tokens", worker.prompt)) // PAGE_TOKENS
+    return assemble_pages(worker, sent, range(fields.get("first_page", 0), count))
 
 
 def assemble_pages(
-    subject: WorkerUnderTest, sent: Iterable[pb.KvFrame], expected: range
+    worker: WorkerUnderTest, sent: Iterable[pb.KvFrame], expected: range
 ) -> list[ReceivedPage]:
     parts = (frame for frame in sent if frame.data)
     pages = [list(group) for _, group in groupby(parts, lambda frame: frame.page)]
     numbers, wanted = [page[0].page for page in pages], list(expected)
     require(numbers == wanted, f"the pages {numbers} came, not {wanted}")
-    return [_assemble(page, KvSpec.of(subject.model)) for page in pages]
+    return [_assemble(page, KvSpec.of(worker.model)) for page in pages]
 
 
 def _assemble(parts: list[pb.KvFrame], shape: KvSpec) -> ReceivedPage:
@@ -100,8 +100,8 @@ def _assemble(parts: list[pb.KvFrame], shape: KvSpec) -> ReceivedPage:
     return ReceivedPage(name, bytes(data), parts)
 
 
-def decode_pages(subject: WorkerUnderTest, pages: list[ReceivedPage]) -> Floats:
-    shape = KvSpec.of(subject.model)
+def decode_pages(worker: WorkerUnderTest, pages: list[ReceivedPage]) -> Floats:
+    shape = KvSpec.of(worker.model)
     return np.concatenate([decode_page(page.data, page.format, shape) for page in pages], axis=3)
 
 
@@ -114,10 +114,10 @@ def relative_errors(kv: Floats, expected: Floats) -> Floats:
 
 
 def encode_frames(
-    subject: WorkerUnderTest, tenant: str, prompt: Sequence[int], kv: Floats, page_format: PageFormat
+    worker: WorkerUnderTest, tenant: str, prompt: Sequence[int], kv: Floats, page_format: PageFormat
 ) -> list[list[pb.KvFrame]]:
     """Each page's frames. There are several, and they are cut in the middle of a number."""
-    keys = page_keys(root_key(subject.model.fingerprint, tenant), prompt)
+    keys = page_keys(root_key(worker.model.fingerprint, tenant), prompt)
     pages = []
     for number, (key, page) in enumerate(zip(keys, np.split(kv, PAGES, axis=3), strict=True)):
         data = encode_page(page, page_format)

@@ -35,7 +35,7 @@ class ScriptedPeer:
         self.address = address
         self._scripts: dict[str, PeerScript] = {}
 
-    def offer(self, script: PeerScript) -> pb.Peer:
+    def register(self, script: PeerScript) -> pb.Peer:
         instance = secrets.token_hex(16)
         self._scripts[instance] = script
         return pb.Peer(address=self.address, instance=instance)

@@ -52,10 +52,10 @@ class ConformOptions:
 async def conform(address: str, options: ConformOptions, write: Callable[[str], None]) -> bool:
     """Whether no rule failed."""
 
-    def say(line: str) -> None:
+    def report(line: str) -> None:
         write(printable(line))
 
-    host, port = _split(address)
+    host, port = _parse_address(address)
     if not port:
         raise ManifestError(f"{address!r} has no port; write it like 127.0.0.1:9000")
     if bool(options.tls) != bool(options.tls_name):
@@ -63,45 +63,45 @@ async def conform(address: str, options: ConformOptions, write: Callable[[str], 
     trust = CredentialSettings(
         secrets_dir=options.secrets, tls_dir=options.tls, tls_name=options.tls_name or ""
     )
-    dial, member = _split(options.dial), PoolCredentials(trust)
+    dial, credentials = _parse_address(options.dial), PoolCredentials(trust)
     async with AsyncExitStack() as stack:
-        channel = await stack.enter_async_context(open_channel(join_address(host, port), member))
+        channel = await stack.enter_async_context(open_channel(join_address(host, port), credentials))
         info = await _describe(channel, address)
         rules, model = _choose_rules(_RULES[info.role], options.rules), _choose_model(info, options.model)
         reference = await asyncio.to_thread(_reference, model, options.model_files)
         role = "decode" if info.role == pb.ROLE_DECODE else "prefill"
-        peer = await stack.enter_async_context(serving_peer(*dial, options.listen, member.tls))
-        say(f"{address} is a {role} worker ({info.implementation}); testing it with {model.name}")
-        subject = WorkerUnderTest(host, port, trust, channel, info, model, reference, peer, options.drain)
-        return await _run(rules, subject, options.rule_seconds, say)
+        peer = await stack.enter_async_context(serving_peer(*dial, options.listen, credentials.tls))
+        report(f"{address} is a {role} worker ({info.implementation}); testing it with {model.name}")
+        worker = WorkerUnderTest(host, port, trust, channel, info, model, reference, peer, options.drain)
+        return await _run(rules, worker, options.rule_seconds, report)
 
 
 async def _run(
-    rules: Sequence[ConformanceRule], subject: WorkerUnderTest, seconds: float, say: Callable[[str], None]
+    rules: Sequence[ConformanceRule], worker: WorkerUnderTest, seconds: float, report: Callable[[str], None]
 ) -> bool:
     failed: set[str] = set()
     counts: Counter[Verdict] = Counter()
     width = max(len(rule.name) for rule in rules)
     for rule in rules:
-        verdict, why = await _run_rule(rule, subject, failed, seconds)
+        verdict, why = await _run_rule(rule, worker, failed, seconds)
         counts[verdict] += 1
         if verdict == "FAIL":
             failed.add(rule.name)
-        say(f"{verdict}  {rule.name:{width}}  {rule.statement}")
+        report(f"{verdict}  {rule.name:{width}}  {rule.statement}")
         if why:
-            say(f"      {'':{width}}  -> {why}")
-    say(f"{counts['pass']} passed, {counts['FAIL']} failed, {counts['skip']} skipped")
+            report(f"      {'':{width}}  -> {why}")
+    report(f"{counts['pass']} passed, {counts['FAIL']} failed, {counts['skip']} skipped")
     return not failed
 
 
 async def _run_rule(
-    rule: ConformanceRule, subject: WorkerUnderTest, failed: Collection[str], seconds: float
+    rule: ConformanceRule, worker: WorkerUnderTest, failed: Collection[str], seconds: float
 ) -> tuple[Verdict, str]:
-    if causes := [name for name in rule.needs if name in failed]:
+    if causes := [name for name in rule.depends_on if name in failed]:
         return "skip", f"it depends on {causes[0]}, which failed"
     try:
         async with asyncio.timeout(seconds):
-            return "pass", await rule.check(subject) or ""
+            return "pass", await rule.check(worker) or ""
     except NotTestedError as reason:
         return "skip", str(reason)
     except ViolationError as violation:
@@ -158,7 +158,7 @@ def _reference(model: pb.ModelInfo, files: Path | None) -> ReferenceModel:
         raise ModelNotFoundError(printable(f"{error}{advice}")) from None
 
 
-def _split(address: str) -> tuple[str, int]:
+def _parse_address(address: str) -> tuple[str, int]:
     """The port is 0 if there is none."""
     match = _ADDRESS.fullmatch(address)
     if not match or int(match[3] or 0) > 65535:

@@ -46,7 +46,7 @@ class WorkerUnderTest:
     reference: ReferenceModel
     peer: ScriptedPeer
     wait_for_drain: bool
-    _traces: dict[tuple[int, ...], ReferenceOutput] = field(default_factory=dict)
+    _reference_outputs: dict[tuple[int, ...], ReferenceOutput] = field(default_factory=dict)
 
     @cached_property
     def prompt(self) -> list[int]:
@@ -63,9 +63,9 @@ class WorkerUnderTest:
         size = self.reference.shape.vocabulary_size
         return random.Random(seed).choices(range(size // 32, size // 2), k=count)
 
-    async def true_kv(self) -> Floats:
+    async def reference_kv(self) -> Floats:
         """Of the prompt's full pages."""
-        return (await self._trace([])).kv[:, :, :, :PAGED_TOKENS]
+        return (await self._reference_output([])).kv[:, :, :, :PAGED_TOKENS]
 
     async def logprob_error(self, run: SequenceRecord) -> float:
         """Against the reference's for `prompt` and then the run's own tokens, at the worst position."""
@@ -73,12 +73,12 @@ class WorkerUnderTest:
         named = [*run.tokens, *(token for entry in run.logprobs for token in entry.top_tokens)]
         require(max(named) < self.model.vocabulary_size, f"token {max(named)} is not in the vocabulary")
         errors = []
-        expected = (await self._trace(run.tokens[:-1])).logprobs
-        for token, entry, truth in zip(run.tokens, run.logprobs, expected, strict=True):
+        expected = (await self._reference_output(run.tokens[:-1])).logprobs
+        for token, entry, reference in zip(run.tokens, run.logprobs, expected, strict=True):
             counts = {len(entry.top_tokens), len(entry.top_logprobs)}
             require(counts == {SCORED["top_logprobs"]}, "top_logprobs must give as many tokens as asked for")
-            errors.append(np.abs(truth[list(entry.top_tokens)] - list(entry.top_logprobs)).mean())
-            errors.append(abs(truth[token] - entry.logprob))
+            errors.append(np.abs(reference[list(entry.top_tokens)] - list(entry.top_logprobs)).mean())
+            errors.append(abs(reference[token] - entry.logprob))
         return float(np.nan_to_num(np.max(errors), nan=np.inf, posinf=np.inf))
 
     async def health(self, service: str) -> bool:
@@ -95,33 +95,35 @@ class WorkerUnderTest:
             call.cancel()
 
     @asynccontextmanager
-    async def nothing_left(self, after: str) -> AsyncIterator[None]:
+    async def no_leaks(self, after: str) -> AsyncIterator[None]:
         """Pages lost before the block are not held against it."""
-        before = await self._settled_load(None)
+        before = await self._idle_load(None)
         yield
-        load = await self._settled_load(before.used_pages)
+        load = await self._idle_load(before.used_pages)
         when = f"{SILENCE_SECONDS:.0f} s after {after}"
         require(not _busy(load), f"{load.running} sequences run and {load.waiting} wait {when}")
         leaked = load.used_pages - before.used_pages
         require(leaked <= 0, f"it leaks pages: {leaked} more are in use {when}")
 
-    async def _settled_load(self, used_pages: int | None) -> pb.Load:
+    async def _idle_load(self, used_pages: int | None) -> pb.Load:
         """A new session reports the load at once."""
         deadline = asyncio.get_running_loop().time() + SILENCE_SECONDS
         while True:
             async with self.session() as session:
                 load = (await session.update()).load
-            settled = not _busy(load) and (used_pages is None or load.used_pages <= used_pages)
-            if settled or asyncio.get_running_loop().time() > deadline:
+            idle = not _busy(load) and (used_pages is None or load.used_pages <= used_pages)
+            if idle or asyncio.get_running_loop().time() > deadline:
                 return load
             await asyncio.sleep(0.1)
 
-    async def _trace(self, output: Sequence[int]) -> ReferenceOutput:
+    async def _reference_output(self, output: Sequence[int]) -> ReferenceOutput:
         key = tuple(output)
-        if key not in self._traces:
+        if key not in self._reference_outputs:
             tokens = [*self.prompt, *output]
-            self._traces[key] = await asyncio.to_thread(self.reference.run, tokens, len(output) + 1)
-        return self._traces[key]
+            self._reference_outputs[key] = await asyncio.to_thread(
+                self.reference.run, tokens, len(output) + 1
+            )
+        return self._reference_outputs[key]
 
 
 def _busy(load: pb.Load) -> bool:

@@ -23,21 +23,23 @@ class ConformanceRule:
     name: str
     statement: str
     check: Check
-    needs: tuple[str, ...]
+    depends_on: tuple[str, ...]
     """If one of these fails, this rule would only repeat that, and is skipped."""
 
 
 class RuleList(list[ConformanceRule]):
-    def add(self, *needs: str) -> Callable[[Check], Check]:
+    def add(self, *depends_on: str) -> Callable[[Check], Check]:
         """A decorator. The function's name and docstring are the rule's name and statement."""
 
         def register(check: Check) -> Check:
-            self.append(ConformanceRule(check.__name__.replace("_", "-"), check.__doc__ or "", check, needs))
+            self.append(
+                ConformanceRule(check.__name__.replace("_", "-"), check.__doc__ or "", check, depends_on)
+            )
             return check
 
         return register
 
 
-def require(condition: object, otherwise: str) -> None:
+def require(condition: object, message: str) -> None:
     if not condition:
-        raise ViolationError(otherwise)
+        raise ViolationError(message)

@@ -28,45 +28,45 @@ _TRIES = 3
 
 
 @RULES.add(*_RIGHT_PAGES)
-async def bulk_frames(subject: WorkerUnderTest) -> None:
+async def bulk_frames(worker: WorkerUnderTest) -> None:
     """After the secret and bulk_taken, the pages come on the connection, each frame after its length."""
     for _ in range(_TRIES):
-        if await _call(subject, honest=True):
+        if await _call(worker, right_secret=True):
             return
     raise NotTestedError("it took no connection; its port may be blocked")
 
 
 @RULES.add(*_RIGHT_PAGES, "bulk-frames")
-async def bulk_secret(subject: WorkerUnderTest) -> None:
+async def bulk_secret(worker: WorkerUnderTest) -> None:
     """A connection with another secret is not taken, and the pages come on the call."""
-    await _call(subject, honest=False)
+    await _call(worker, right_secret=False)
 
 
 @RULES.add("describe")
-async def bulk_keys(subject: WorkerUnderTest) -> None:
+async def bulk_keys(worker: WorkerUnderTest) -> None:
     """With mutual TLS, each offer has a key of its own, and a plain connection is never offered."""
-    if subject.trust.tls_dir is None:
+    if worker.trust.tls_dir is None:
         raise NotTestedError("start the worker with a certificate, and give that with --tls")
-    require(not await _offer(subject, bulk=True), "it offers a plain bulk connection")
-    first, second = [await _offer(subject, encrypted_bulk=True) for _ in range(2)]
+    require(not await _offer(worker, bulk=True), "it offers a plain bulk connection")
+    first, second = [await _offer(worker, encrypted_bulk=True) for _ in range(2)]
     if not (first and second):
         raise NotTestedError("it offers no bulk connection")
     require(first.key != second.key, "two offers have the same key")
     require(first.key != first.secret, "the key is the secret, which is sent in the clear")
 
 
-async def _offer(subject: WorkerUnderTest, **fields: Any) -> pb.BulkOffer | None:
-    call = prefill_call(subject, **fields)
+async def _offer(worker: WorkerUnderTest, **fields: Any) -> pb.BulkOffer | None:
+    call = prefill_call(worker, **fields)
     first = await anext(aiter(call), pb.KvFrame())
     call.cancel()
     return first.bulk_offer if first.HasField("bulk_offer") else None
 
 
-async def _call(subject: WorkerUnderTest, *, honest: bool) -> bool:
+async def _call(worker: WorkerUnderTest, *, right_secret: bool) -> bool:
     """Whether the connection was taken. The pages must be right either way."""
     async with AsyncExitStack() as stack:
-        encrypted = subject.trust.tls_dir is not None
-        call = prefill_call(subject, bulk=not encrypted, encrypted_bulk=encrypted)
+        encrypted = worker.trust.tls_dir is not None
+        call = prefill_call(worker, bulk=not encrypted, encrypted_bulk=encrypted)
         stack.callback(call.cancel)
         frames = aiter(call)
         if not (first := await anext(frames, pb.KvFrame())).HasField("bulk_offer"):
@@ -78,17 +78,18 @@ async def _call(subject: WorkerUnderTest, *, honest: bool) -> bool:
         reader = None
         with suppress(OSError):
             async with asyncio.timeout(SILENCE_SECONDS):
-                reader, writer = await asyncio.open_connection(subject.host, port)
+                reader, writer = await asyncio.open_connection(worker.host, port)
             stack.callback(writer.transport.abort)
-            writer.write(secret if honest else bytes(byte ^ 1 for byte in secret))
+            writer.write(secret if right_secret else bytes(byte ^ 1 for byte in secret))
         second = await anext(frames, pb.KvFrame())
         require(not (first.data or second.data), "the offer or the frame after it has data")
         require(
-            not second.bulk_taken or (honest and reader), "bulk_taken is set, but the secret was not sent"
+            not second.bulk_taken or (right_secret and reader),
+            "bulk_taken is set, but the secret was not sent",
         )
         sent = [frame async for frame in (_read(reader, key) if reader and second.bulk_taken else frames)]
-    kv = decode_pages(subject, assemble_pages(subject, sent, range(PAGES)))
-    error = relative_errors(kv, await subject.true_kv()).max()
+    kv = decode_pages(worker, assemble_pages(worker, sent, range(PAGES)))
+    error = relative_errors(kv, await worker.reference_kv()).max()
     require(error <= KV_TOLERANCE, f"its pages are off by {error:.0%}, where {KV_TOLERANCE:.0%} is allowed")
     return second.bulk_taken
 

@@ -33,44 +33,44 @@ _COMPUTES = ("describe", "events", "answers", "frames", "page-layout", "page-rop
 
 
 @RULES.add(*_COMPUTES)
-async def fetch_pages(subject: WorkerUnderTest) -> None:
+async def fetch_pages(worker: WorkerUnderTest) -> None:
     """Fetch gives the pages that the worker has computed, from first_page on, with their checksums."""
-    tenant, truth = await _cached(subject, PAGES), await subject.true_kv()
-    keys = _keys(subject, tenant)
+    tenant, reference = await _cached(worker, PAGES), await worker.reference_kv()
+    keys = _keys(worker, tenant)
     for first in (0, PAGES - 1):
-        sent = await _fetch(subject, tenant=tenant, first_page=first)
+        sent = await _fetch(worker, tenant=tenant, first_page=first)
         if not (sent or first):
             raise NotTestedError("it keeps no pages after their use")
-        pages = assemble_pages(subject, sent, range(first, PAGES))
+        pages = assemble_pages(worker, sent, range(first, PAGES))
         for number, page in enumerate(pages, first):
             right = {frame.checksum for frame in page.frames} == {checksum(keys[number], page.data)}
             require(right, f"page {number} has the wrong checksum; its key is {keys[number].hex()}")
-        error = relative_errors(decode_pages(subject, pages), truth[:, :, :, first * PAGE_TOKENS :]).max()
+        error = relative_errors(decode_pages(worker, pages), reference[:, :, :, first * PAGE_TOKENS :]).max()
         require(
             error <= KV_TOLERANCE, f"its pages are off by {error:.0%}, where {KV_TOLERANCE:.0%} is allowed"
         )
 
 
 @RULES.add(*_COMPUTES, "fetch-pages")
-async def fetch_end(subject: WorkerUnderTest) -> None:
+async def fetch_end(worker: WorkerUnderTest) -> None:
     """Fetch ends with OK at the first page that the worker lacks, and computes nothing."""
-    tenant = await _cached(subject, 1)
+    tenant = await _cached(worker, 1)
     for _ in range(2):  # The second would find what the first had set off.
-        numbers = sorted({frame.page for frame in await _fetch(subject, tenant=tenant)})
+        numbers = sorted({frame.page for frame in await _fetch(worker, tenant=tenant)})
         require(numbers in ([], [0]), f"the pages {numbers} came, but it had been given only the first")
 
 
 @RULES.add(*_COMPUTES, "fetch-pages", "fetch-end")
-async def fetch_tenants(subject: WorkerUnderTest) -> None:
+async def fetch_tenants(worker: WorkerUnderTest) -> None:
     """Fetch gives no tenant another's pages."""
-    await _cached(subject, PAGES)
-    require(not await _fetch(subject, tenant=new_tenant()), "a new tenant was sent pages")
+    await _cached(worker, PAGES)
+    require(not await _fetch(worker, tenant=new_tenant()), "a new tenant was sent pages")
 
 
 @RULES.add()
-async def fetch_errors(subject: WorkerUnderTest) -> None:
+async def fetch_errors(worker: WorkerUnderTest) -> None:
     """Each bad Fetch call gets the status in the protocol's table."""
-    await _require_fetch(subject)
+    await _require_fetch(worker)
     cases: list[tuple[str, dict[str, Any], str]] = [
         ("another instance", {"instance": "other"}, "FAILED_PRECONDITION"),
         ("another fingerprint", {"fingerprint": bytes(32)}, "FAILED_PRECONDITION"),
@@ -78,30 +78,30 @@ async def fetch_errors(subject: WorkerUnderTest) -> None:
         ("first_page past the end", {"first_page": PAGES}, "INVALID_ARGUMENT"),
         ("no format", {"formats": []}, "INVALID_ARGUMENT"),
     ]
-    await require_statuses(subject, cases, fetch=True)
+    await require_statuses(worker, cases, fetch=True)
 
 
 @RULES.add(*_COMPUTES)
-async def cache_reports(subject: WorkerUnderTest) -> None:
+async def cache_reports(worker: WorkerUnderTest) -> None:
     """Open sessions and new ones are told the first 8 bytes of the key of each page that it has kept."""
     tenant = new_tenant()
-    keys = {key[:SHORT_KEY_BYTES] for key in _keys(subject, tenant)}
-    async with subject.session() as session:
+    keys = {key[:SHORT_KEY_BYTES] for key in _keys(worker, tenant)}
+    async with worker.session() as session:
         held = _apply(set(), (await session.update()).cache)
-        await _compute(subject, tenant, PAGES)
-        await _listen(session, held, keys)
+        await _compute(worker, tenant, PAGES)
+        await _read_reports(session, held, keys)
     if not held:
         raise NotTestedError("it reports no pages")
     require(keys <= held, f"an open session was told of {len(keys & held)} of a prompt's {PAGES} pages")
-    async with subject.session() as session:
-        await _listen(session, held := set(), keys)
+    async with worker.session() as session:
+        await _read_reports(session, held := set(), keys)
     require(keys <= held, f"a new session was told of {len(keys & held)} of a prompt's {PAGES} pages")
 
 
 @RULES.add(*_COMPUTES)
-async def sources(subject: WorkerUnderTest) -> None:
+async def sources(worker: WorkerUnderTest) -> None:
     """A source changes no result, whether it has the pages, lacks them, fails, stalls or sends wrong ones."""
-    kv, own, asked = await subject.true_kv(), subject.formats[0], False
+    kv, own, asked = await worker.reference_kv(), worker.formats[0], False
     endings: dict[str, dict[str, Any]] = {
         "has the pages": {},
         "has only the first": {},
@@ -112,64 +112,66 @@ async def sources(subject: WorkerUnderTest) -> None:
     for case, ending in endings.items():
         tenant = new_tenant()
         if case == "sends another tenant's":
-            pages = encode_frames(subject, new_tenant(), subject.prompt, -4 * kv, own)
+            pages = encode_frames(worker, new_tenant(), worker.prompt, -4 * kv, own)
         else:
-            pages = encode_frames(subject, tenant, subject.prompt, kv, own)[
+            pages = encode_frames(worker, tenant, worker.prompt, kv, own)[
                 : PAGES if case == "has the pages" else 1
             ]
         script = PeerScript([frame for page in pages for frame in page], **ending)
         try:
-            await _require_right(subject, tenant, pb.Source(peer=subject.peer.offer(script), pages=PAGES + 1))
+            await _require_correct_with(
+                worker, tenant, pb.Source(peer=worker.peer.register(script), pages=PAGES + 1)
+            )
         except ViolationError as violation:
             raise ViolationError(f"with a source that {case}, {violation}") from None
         if script.request:
             asked = True
             require(script.request.tenant == tenant, "it asks the source for another tenant's pages")
     if not asked:
-        raise NotTestedError(f"it ignores sources, or cannot reach {subject.peer.address}; see --dial")
+        raise NotTestedError(f"it ignores sources, or cannot reach {worker.peer.address}; see --dial")
 
 
-async def _require_right(subject: WorkerUnderTest, tenant: str, source: pb.Source) -> None:
-    if subject.info.role == pb.ROLE_PREFILL:
-        kv = decode_pages(subject, await request_pages(subject, tenant=tenant, source=source))
-        error = relative_errors(kv, await subject.true_kv()).max()
+async def _require_correct_with(worker: WorkerUnderTest, tenant: str, source: pb.Source) -> None:
+    if worker.info.role == pb.ROLE_PREFILL:
+        kv = decode_pages(worker, await request_pages(worker, tenant=tenant, source=source))
+        error = relative_errors(kv, await worker.reference_kv()).max()
         require(error <= KV_TOLERANCE, f"its pages are off by {error:.0%}")
     else:
-        async with subject.session() as session:
-            run = await session.generate(tenant=tenant, prompt=subject.prompt, sampling=SCORED, source=source)
-        error = await subject.logprob_error(run)
+        async with worker.session() as session:
+            run = await session.generate(tenant=tenant, prompt=worker.prompt, sampling=SCORED, source=source)
+        error = await worker.logprob_error(run)
         require(error <= LOGPROB_TOLERANCE, f"logprobs are off by {error:.2f}")
 
 
-def _keys(subject: WorkerUnderTest, tenant: str) -> list[bytes]:
-    return page_keys(root_key(subject.model.fingerprint, tenant), subject.prompt)
+def _keys(worker: WorkerUnderTest, tenant: str) -> list[bytes]:
+    return page_keys(root_key(worker.model.fingerprint, tenant), worker.prompt)
 
 
-async def _compute(subject: WorkerUnderTest, tenant: str, pages: int) -> None:
-    if subject.info.role == pb.ROLE_PREFILL:
-        await request_pages(subject, tenant=tenant, tokens=subject.prompt[: pages * PAGE_TOKENS])
+async def _compute(worker: WorkerUnderTest, tenant: str, pages: int) -> None:
+    if worker.info.role == pb.ROLE_PREFILL:
+        await request_pages(worker, tenant=tenant, tokens=worker.prompt[: pages * PAGE_TOKENS])
     else:
-        async with subject.session() as session:
-            await session.generate(tenant=tenant, prompt=subject.prompt[: pages * PAGE_TOKENS + 1])
+        async with worker.session() as session:
+            await session.generate(tenant=tenant, prompt=worker.prompt[: pages * PAGE_TOKENS + 1])
 
 
-async def _cached(subject: WorkerUnderTest, pages: int) -> str:
+async def _cached(worker: WorkerUnderTest, pages: int) -> str:
     """A new tenant, for which the worker has computed so many of the prompt's pages."""
-    await _require_fetch(subject)
-    await _compute(subject, tenant := new_tenant(), pages)
+    await _require_fetch(worker)
+    await _compute(worker, tenant := new_tenant(), pages)
     return tenant
 
 
-async def _require_fetch(subject: WorkerUnderTest) -> None:
-    if await prefill_status(subject, fetch=True) == "UNIMPLEMENTED":
+async def _require_fetch(worker: WorkerUnderTest) -> None:
+    if await prefill_status(worker, fetch=True) == "UNIMPLEMENTED":
         raise NotTestedError("it does not offer Fetch")
 
 
-async def _fetch(subject: WorkerUnderTest, **fields: Any) -> list[pb.KvFrame]:
-    return [frame async for frame in prefill_call(subject, fetch=True, **fields) if frame.data]
+async def _fetch(worker: WorkerUnderTest, **fields: Any) -> list[pb.KvFrame]:
+    return [frame async for frame in prefill_call(worker, fetch=True, **fields) if frame.data]
 
 
-async def _listen(session: SessionClient, held: set[bytes], wanted: set[bytes]) -> None:
+async def _read_reports(session: SessionClient, held: set[bytes], wanted: set[bytes]) -> None:
     with suppress(TimeoutError):
         async with asyncio.timeout(SILENCE_SECONDS):
             while not wanted <= held:

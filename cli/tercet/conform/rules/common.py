@@ -33,27 +33,27 @@ FIRST, LAST = RuleList(), RuleList()
 
 
 @FIRST.add()
-async def describe(subject: WorkerUnderTest) -> None:
+async def describe(worker: WorkerUnderTest) -> None:
     """Describe gives an instance, the model's dimensions and its KV formats."""
-    info, model = subject.info, subject.model
+    info, model = worker.info, worker.model
     require(info.instance, "instance is empty")
     require(info.role != pb.ROLE_PREFILL or info.prefill_room_tokens, "prefill_room_tokens is 0")
     for name in ("vocabulary_size", "layers", "kv_heads", "head_size"):
-        said, true = getattr(model, name), getattr(subject.reference.shape, name)
-        require(said == true, f"{name} is {said}, but the model's config.json says {true}")
-    context = subject.reference.shape.max_context
+        reported, expected = getattr(model, name), getattr(worker.reference.shape, name)
+        require(reported == expected, f"{name} is {reported}, but the model's config.json says {expected}")
+    context = worker.reference.shape.max_context
     require(model.max_tokens <= context, f"max_tokens is {model.max_tokens}; the model has {context}")
-    require(subject.formats[:1] not in ([], ["int8"]), "kv_formats must begin with bf16, f16 or f32")
+    require(worker.formats[:1] not in ([], ["int8"]), "kv_formats must begin with bf16, f16 or f32")
 
 
 @FIRST.add()
-async def members_only(subject: WorkerUnderTest) -> None:
+async def members_only(worker: WorkerUnderTest) -> None:
     """Each call without the pool's secret gets UNAUTHENTICATED. The health service asks for none."""
-    if subject.trust.secrets_dir is None:
+    if worker.trust.secrets_dir is None:
         raise NotTestedError("start the worker with a secret, and give that with --secrets")
     for secret in (None, secrets.token_hex(16)):
-        stranger = PoolCredentials(subject.trust.model_copy(update={"secrets_dir": None, "secret": secret}))
-        async with open_channel(join_address(subject.host, subject.port), stranger) as channel:
+        outsider = PoolCredentials(worker.trust.model_copy(update={"secrets_dir": None, "secret": secret}))
+        async with open_channel(join_address(worker.host, worker.port), outsider) as channel:
             stub, pages = WorkerStub(channel), pb.PrefillRequest()
             calls: dict[str, grpc.aio.Call] = {
                 "Describe": stub.Describe(pb.DescribeRequest(), timeout=SILENCE_SECONDS),
@@ -66,18 +66,18 @@ async def members_only(subject: WorkerUnderTest) -> None:
                 require(
                     code == grpc.StatusCode.UNAUTHENTICATED, f"a stranger's {name} ended with {code.name}"
                 )
-            require(await replace(subject, channel=channel).health(""), "it is not ready for a probe")
+            require(await replace(worker, channel=channel).health(""), "it is not ready for a probe")
 
 
 @FIRST.add()
-async def mutual_tls(subject: WorkerUnderTest) -> None:
+async def mutual_tls(worker: WorkerUnderTest) -> None:
     """With mutual TLS, a caller that shows no certificate cannot connect, whatever secret it has."""
-    member = PoolCredentials(subject.trust)
-    if (tls := member.tls) is None:
+    credentials = PoolCredentials(worker.trust)
+    if (tls := credentials.tls) is None:
         raise NotTestedError("start the worker with a certificate, and give that with --tls")
     address, metadata = (
-        join_address(subject.host, subject.port),
-        [(SECRET_HEADER, it) for it in member.secrets],
+        join_address(worker.host, worker.port),
+        [(SECRET_HEADER, it) for it in credentials.secrets],
     )
     options = (*CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", tls.name))
     channels = {
@@ -95,41 +95,44 @@ async def mutual_tls(subject: WorkerUnderTest) -> None:
 
 
 @FIRST.add()
-async def fingerprint(subject: WorkerUnderTest) -> None:
+async def fingerprint(worker: WorkerUnderTest) -> None:
     """The fingerprint is that of the model's files, and says whether the wire is lossy."""
-    folder = subject.reference.folder
-    wire, other = ("int8", "lossless") if "int8" in subject.formats else ("lossless", "int8")
+    folder = worker.reference.folder
+    wire, other = ("int8", "lossless") if "int8" in worker.formats else ("lossless", "int8")
     made = partial(fingerprint_files, folder / "config.json", weight_files(folder))
     right, wrong = [
         [await asyncio.to_thread(made, weights, name) for weights in ("bf16", "int8")]
         for name in (wire, other)
     ]
-    said = subject.model.fingerprint
-    require(said not in wrong, f'it is made with "{other}", but kv_formats calls for "{wire}"')
-    require(said in right, f"it is {said.hex() or 'empty'}, but the files in {folder} give {right[0].hex()}")
+    reported = worker.model.fingerprint
+    require(reported not in wrong, f'it is made with "{other}", but kv_formats calls for "{wire}"')
+    require(
+        reported in right,
+        f"it is {reported.hex() or 'empty'}, but the files in {folder} give {right[0].hex()}",
+    )
 
 
 @FIRST.add()
-async def health(subject: WorkerUnderTest) -> None:
+async def health(worker: WorkerUnderTest) -> None:
     """The health service reports readiness and liveness."""
     for service in ("", LIVENESS_SERVICE):
-        require(await subject.health(service), f"the service {service!r} is not SERVING")
+        require(await worker.health(service), f"the service {service!r} is not SERVING")
 
 
 @FIRST.add()
-async def handshake(subject: WorkerUnderTest) -> None:
+async def handshake(worker: WorkerUnderTest) -> None:
     """A session's first update has the same info as Describe, and the load."""
-    async with subject.session() as session:
+    async with worker.session() as session:
         first = await session.update()
     require(first.HasField("info"), "the first update has no info")
-    require(first.info == subject.info, "the first update's info differs from Describe's")
+    require(first.info == worker.info, "the first update's info differs from Describe's")
     require(first.load.total_pages, "load.total_pages is 0")
 
 
 @FIRST.add()
-async def heartbeats(subject: WorkerUnderTest) -> None:
+async def heartbeats(worker: WorkerUnderTest) -> None:
     """An idle session gets an update every second."""
-    async with subject.session() as session:
+    async with worker.session() as session:
         await session.update()
         for _ in range(2):
             began = time.monotonic()
@@ -140,9 +143,9 @@ async def heartbeats(subject: WorkerUnderTest) -> None:
 
 
 @FIRST.add()
-async def session_close(subject: WorkerUnderTest) -> None:
+async def session_close(worker: WorkerUnderTest) -> None:
     """A session ends with OK when the gateway closes its side."""
-    async with subject.session() as session:
+    async with worker.session() as session:
         await session.update()
         await session.call.done_writing()
         status = await session.status()
@@ -150,40 +153,40 @@ async def session_close(subject: WorkerUnderTest) -> None:
 
 
 @FIRST.add()
-async def large_messages(subject: WorkerUnderTest) -> None:
+async def large_messages(worker: WorkerUnderTest) -> None:
     """A message of 16 MiB is accepted, and its unknown fields are ignored."""
     padding = BytesValue(value=bytes(MAX_MESSAGE_BYTES - 8)).SerializeToString()
-    await WorkerStub(subject.channel).Describe(pb.DescribeRequest.FromString(padding))
+    await WorkerStub(worker.channel).Describe(pb.DescribeRequest.FromString(padding))
 
 
 @LAST.add()
-async def internal_errors(subject: WorkerUnderTest) -> None:
+async def internal_errors(worker: WorkerUnderTest) -> None:
     """A failed step gives CODE_INTERNAL or INTERNAL, and a stuck one fails liveness."""
     raise NotTestedError("a caller cannot make a sound back end fail")
 
 
 @LAST.add()
-async def draining(subject: WorkerUnderTest) -> None:
+async def draining(worker: WorkerUnderTest) -> None:
     """A draining worker says so and ends its sessions with OK. Decode finishes its work and refuses more."""
-    if not subject.wait_for_drain:
+    if not worker.wait_for_drain:
         raise NotTestedError("it stops the worker; ask for it with --drain")
-    async with subject.session() as session:
+    async with worker.session() as session:
         await session.update()
-        if subject.info.role == pb.ROLE_DECODE:
-            await _drain_with_a_sequence(subject, session)
+        if worker.info.role == pb.ROLE_DECODE:
+            await _drain_with_a_sequence(worker, session)
         else:
             await _until_draining(session)
         status = await session.status()
     require(status == grpc.StatusCode.OK, f"the session ended with {status.name}")
 
 
-async def _drain_with_a_sequence(subject: WorkerUnderTest, session: SessionClient) -> None:
+async def _drain_with_a_sequence(worker: WorkerUnderTest, session: SessionClient) -> None:
     script = PeerScript(hold=True)
-    held = await session.start(prompt=subject.prompt, prefill=subject.peer.offer(script))
+    held = await session.start(prompt=worker.prompt, prefill=worker.peer.register(script))
     await session.until(lambda: script.request or held.ending)
     require(not held.ending, "a sequence did not wait for its pages, so none can be kept running")
     await _until_draining(session)
-    require(not await subject.health(""), "it is still ready while it drains")
+    require(not await worker.health(""), "it is still ready while it drains")
     late = await session.start()
     await session.until(lambda: late.ending)
     require(late.ending == "CODE_UNAVAILABLE", f"a new sequence ended with {late.ending}")

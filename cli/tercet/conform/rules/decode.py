@@ -19,10 +19,10 @@ _DRAWS = {"temperature": 1e6, "top_k": 8, "logit_bias": {token: 200 * token for 
 
 
 @RULES.add()
-async def events(subject: WorkerUnderTest) -> None:
+async def events(worker: WorkerUnderTest) -> None:
     """A sequence has one prompt report by its first token, then max_tokens tokens and FINISH_LENGTH."""
-    async with subject.session() as session:
-        run = await session.generate(prompt=subject.prompt[:5], max_tokens=4)
+    async with worker.session() as session:
+        run = await session.generate(prompt=worker.prompt[:5], max_tokens=4)
     require(len(run.tokens) == 4, f"it had {len(run.tokens)} tokens where max_tokens was 4")
     require(run.ending == "FINISH_LENGTH", f"it ended with {run.ending}")
     require(not run.report.transferred_tokens, "it reports transferred tokens, but had no prefill worker")
@@ -31,13 +31,13 @@ async def events(subject: WorkerUnderTest) -> None:
 
 
 @RULES.add("describe", "events")
-async def answers(subject: WorkerUnderTest) -> str:
+async def answers(worker: WorkerUnderTest) -> str:
     """Greedy tokens and their logprobs are the reference's, while another sequence runs."""
-    async with subject.session() as session:
-        other = await session.start(prompt=subject.random_tokens(40, seed=1), max_tokens=8)
-        run = await session.generate(prompt=subject.prompt, max_tokens=4, sampling=SCORED)
+    async with worker.session() as session:
+        other = await session.start(prompt=worker.random_tokens(40, seed=1), max_tokens=8)
+        run = await session.generate(prompt=worker.prompt, max_tokens=4, sampling=SCORED)
         await session.finished(other)
-    error = await subject.logprob_error(run)
+    error = await worker.logprob_error(run)
     require(error <= LOGPROB_TOLERANCE, f"logprobs are off by {error:.2f}; {LOGPROB_TOLERANCE} is allowed")
     for entry in run.logprobs:
         top = list(entry.top_logprobs)
@@ -47,20 +47,20 @@ async def answers(subject: WorkerUnderTest) -> str:
 
 
 @RULES.add("events")
-async def stop_tokens(subject: WorkerUnderTest) -> None:
+async def stop_tokens(worker: WorkerUnderTest) -> None:
     """A stop token, forced by logit_bias, is sent and ends the sequence with FINISH_STOP."""
-    async with subject.session() as session:
+    async with worker.session() as session:
         run = await session.generate(max_tokens=4, stop_tokens=[6, 7], sampling={"logit_bias": {7: 1000}})
     require((run.tokens, run.ending) == ([7], "FINISH_STOP"), f"it sent {run.tokens} and {run.ending}")
 
 
 @RULES.add("describe", "events")
-async def grammars(subject: WorkerUnderTest) -> None:
+async def grammars(worker: WorkerUnderTest) -> None:
     """A grammar outweighs logit_bias, also when resuming, and then allows only a stop token."""
-    if not subject.model.grammars:
+    if not worker.model.grammars:
         raise NotTestedError("its model does not have `grammars`, so it gets no requests with tools")
     fields = {"max_tokens": 8, "stop_tokens": [7], "sampling": {"logit_bias": {7: 1000, 9: 500}}}
-    async with subject.session() as session:
+    async with worker.session() as session:
         for output in ([], [40]):
             run = await session.generate(grammar="start: <[40]> <[41]>", output=output, **fields)
             require(output + run.tokens == [40, 41, 7], f"after {output} it sent {run.tokens}")
@@ -70,11 +70,11 @@ async def grammars(subject: WorkerUnderTest) -> None:
 
 
 @RULES.add("events")
-async def repeats(subject: WorkerUnderTest) -> None:
+async def repeats(worker: WorkerUnderTest) -> None:
     """Events may hold several tokens, yet penalties, stops, max_tokens and logprobs apply to each."""
     # Token 5 wins ten times, until the penalty puts it below 7. A worker that drafts would guess more of it.
     sampling = {"logit_bias": {5: 20_000, 7: 10_500}, "frequency_penalty": 1000, "top_logprobs": 0}
-    async with subject.session() as session:
+    async with worker.session() as session:
         for limit, right in [(24, [5] * 10 + [7]), (6, [5] * 6)]:
             run = await session.generate(
                 prompt=[5] * 40, max_tokens=limit, stop_tokens=[7], sampling=sampling
@@ -85,9 +85,9 @@ async def repeats(subject: WorkerUnderTest) -> None:
 
 
 @RULES.add("events")
-async def resuming(subject: WorkerUnderTest) -> None:
+async def resuming(worker: WorkerUnderTest) -> None:
     """A draw depends on the seed, the choice and the position alone, so a resumed sequence goes on alike."""
-    async with subject.session() as session:
+    async with worker.session() as session:
 
         async def draw(output: list[int], **sampling: int) -> list[int]:
             return (await session.generate(max_tokens=12, output=output, sampling=_DRAWS | sampling)).tokens
@@ -102,27 +102,27 @@ async def resuming(subject: WorkerUnderTest) -> None:
 
 
 @RULES.add("describe", "events", "answers", "resuming")
-async def flex(subject: WorkerUnderTest) -> None:
+async def flex(worker: WorkerUnderTest) -> None:
     """A flex sequence gets the same draws and logprobs as any other, and ends while others come and go."""
-    async with subject.session() as session:
+    async with worker.session() as session:
         drawn = {"max_tokens": 12, "sampling": _DRAWS | {"seed": 1}}
-        scored = await session.start(prompt=subject.prompt, max_tokens=4, sampling=SCORED, flex=True)
-        patient, plain = await session.start(flex=True, **drawn), await session.generate(**drawn)
-        for run in (scored, patient):
+        scored = await session.start(prompt=worker.prompt, max_tokens=4, sampling=SCORED, flex=True)
+        flexible, plain = await session.start(flex=True, **drawn), await session.generate(**drawn)
+        for run in (scored, flexible):
             await session.finished(run)
-    require(patient.tokens == plain.tokens, f"as flex it sent {patient.tokens}, not {plain.tokens}")
-    error = await subject.logprob_error(scored)
+    require(flexible.tokens == plain.tokens, f"as flex it sent {flexible.tokens}, not {plain.tokens}")
+    error = await worker.logprob_error(scored)
     require(error <= LOGPROB_TOLERANCE, f"as flex, logprobs are off by {error:.2f}")
 
 
 @RULES.add("events")
-async def flex_limits(subject: WorkerUnderTest) -> None:
+async def flex_limits(worker: WorkerUnderTest) -> None:
     """A flex sequence may have max_flex_tokens, and no more."""
-    limit, context = subject.model.max_flex_tokens, subject.reference.shape.max_context
-    if limit <= subject.model.max_tokens:
+    limit, context = worker.model.max_flex_tokens, worker.reference.shape.max_context
+    if limit <= worker.model.max_tokens:
         raise NotTestedError("max_flex_tokens is not above max_tokens")
     require(limit <= context, f"max_flex_tokens is {limit}; the model has {context}")
-    async with subject.session() as session:
+    async with worker.session() as session:
         longest, over = [await session.start(max_tokens=count, flex=True) for count in (limit - 1, limit)]
         await session.until(lambda: all(run.tokens or run.ending for run in (longest, over)))
     require(longest.tokens, f"a sequence of exactly max_flex_tokens ended with {longest.ending}")
@@ -131,18 +131,18 @@ async def flex_limits(subject: WorkerUnderTest) -> None:
 
 
 @RULES.add("events")
-async def tenants(subject: WorkerUnderTest) -> None:
+async def tenants(worker: WorkerUnderTest) -> None:
     """No tenant hits another's cached pages."""
-    async with subject.session() as session:
+    async with worker.session() as session:
         for _ in range(2):
-            cached = (await session.generate(prompt=subject.prompt, tenant=new_tenant())).report.cached_tokens
+            cached = (await session.generate(prompt=worker.prompt, tenant=new_tenant())).report.cached_tokens
             require(not cached, f"a new tenant had {cached} cached tokens")
 
 
 @RULES.add("events")
-async def start_errors(subject: WorkerUnderTest) -> None:
+async def start_errors(worker: WorkerUnderTest) -> None:
     """Each bad Start fails alone, with the code in the protocol's table."""
-    vocabulary = subject.model.vocabulary_size
+    vocabulary = worker.model.vocabulary_size
     invalid: dict[str, dict[str, Any]] = {
         "an empty prompt": {"prompt": []},
         "a prompt token past the vocabulary": {"prompt": [vocabulary]},
@@ -160,9 +160,9 @@ async def start_errors(subject: WorkerUnderTest) -> None:
         "top_logprobs 65": {"sampling": {"top_logprobs": _MAX_TOP_LOGPROBS + 1}},
     }
     cases = [(case, fields, "CODE_INVALID") for case, fields in invalid.items()]
-    cases.append(("one token too many", {"max_tokens": subject.model.max_tokens}, "CODE_TOO_LONG"))
+    cases.append(("one token too many", {"max_tokens": worker.model.max_tokens}, "CODE_TOO_LONG"))
     cases.append(("another model", {"model": new_tenant()}, "CODE_UNAVAILABLE"))
-    async with subject.session() as session:
+    async with worker.session() as session:
         good = session.prepare(max_tokens=4)
         bad = [(case, session.prepare(**fields), right) for case, fields, right in cases]
         await session.call.write(pb.Command(starts=[good.start, *(run.start for _, run, _ in bad)]))
@@ -177,7 +177,7 @@ async def start_errors(subject: WorkerUnderTest) -> None:
 
 
 @RULES.add("events")
-async def limits(subject: WorkerUnderTest) -> None:
+async def limits(worker: WorkerUnderTest) -> None:
     """The longest sequence is accepted, and so are the extremes of sampling."""
     extremes = [
         {"temperature": 1e-38, "top_p": 0, "min_p": 1, "top_logprobs": _MAX_TOP_LOGPROBS},
@@ -185,20 +185,20 @@ async def limits(subject: WorkerUnderTest) -> None:
         {"temperature": 1, "repetition_penalty": 1e-38, "frequency_penalty": -3e38},
         {"temperature": 1, "logit_bias": dict.fromkeys(range(256), -3e38), "presence_penalty": 3e38},
     ]
-    async with subject.session() as session:
+    async with worker.session() as session:
         for run in [await session.start(max_tokens=4, sampling=sampling) for sampling in extremes]:
             highest = max((await session.finished(run)).tokens, default=0)
-            require(highest < subject.model.vocabulary_size, f"token {highest} is not in the vocabulary")
-        longest = await session.start(max_tokens=subject.model.max_tokens - 1)
+            require(highest < worker.model.vocabulary_size, f"token {highest} is not in the vocabulary")
+        longest = await session.start(max_tokens=worker.model.max_tokens - 1)
         await session.until(lambda: longest.tokens or longest.ending)
     require(longest.tokens, f"a sequence of exactly the model's max_tokens ended with {longest.ending}")
 
 
 @RULES.add()
-async def id_in_use(subject: WorkerUnderTest) -> None:
+async def id_in_use(worker: WorkerUnderTest) -> None:
     """A Start with a running sequence's id ends the session with INVALID_ARGUMENT."""
-    async with subject.session() as session:
-        run = session.prepare(max_tokens=subject.model.max_tokens - 1)
+    async with worker.session() as session:
+        run = session.prepare(max_tokens=worker.model.max_tokens - 1)
         await session.call.write(pb.Command(starts=[run.start, run.start]))
         try:
             await session.until(lambda: len(run.tokens) > 16)
@@ -209,31 +209,31 @@ async def id_in_use(subject: WorkerUnderTest) -> None:
 
 
 @RULES.add()
-async def decode_role(subject: WorkerUnderTest) -> None:
+async def decode_role(worker: WorkerUnderTest) -> None:
     """A Prefill call gets UNIMPLEMENTED."""
-    status = await prefill_status(subject)
+    status = await prefill_status(worker)
     require(status == "UNIMPLEMENTED", f"it gave {status}")
 
 
 @RULES.add("events")
-async def leaks(subject: WorkerUnderTest) -> None:
+async def leaks(worker: WorkerUnderTest) -> None:
     """A finished sequence holds no pages."""
-    async with subject.session() as session, subject.nothing_left("a sequence finished"):
-        await session.generate(prompt=subject.prompt, max_tokens=2)
+    async with worker.session() as session, worker.no_leaks("a sequence finished"):
+        await session.generate(prompt=worker.prompt, max_tokens=2)
 
 
 @RULES.add("events", "leaks")
-async def cancellation(subject: WorkerUnderTest) -> None:
+async def cancellation(worker: WorkerUnderTest) -> None:
     """A cancel, or the end of the session, frees a sequence. Repeated and unknown cancels are ignored."""
-    room = subject.model.max_tokens - 1
-    async with subject.session() as session:
-        async with subject.nothing_left("a cancel"):
+    room = worker.model.max_tokens - 1
+    async with worker.session() as session:
+        async with worker.no_leaks("a cancel"):
             run = session.prepare(max_tokens=room)
             await session.call.write(pb.Command(starts=[run.start], cancels=[run.start.id]))
             await session.generate()
         await session.call.write(pb.Command(cancels=[run.start.id, 2**64 - 1]))
         await session.generate()
         require(len(run.tokens) < room, "a cancelled sequence ran to its end")
-    async with subject.nothing_left("the session was cancelled"), subject.session() as session:
+    async with worker.no_leaks("the session was cancelled"), worker.session() as session:
         run = await session.start(max_tokens=room)
         await session.until(lambda: run.events)

@@ -37,71 +37,71 @@ _STATUSES = (
 
 
 @RULES.add("describe", "events")
-async def handoff_call(subject: WorkerUnderTest) -> None:
+async def handoff_call(worker: WorkerUnderTest) -> None:
     """It asks the named peer for the first (n - 1) // 32 pages, in formats that it lists."""
-    async with subject.session() as session:
+    async with worker.session() as session:
         for length, pages in ((PAGED_TOKENS + 1, PAGES), (PAGED_TOKENS, PAGES - 1)):
             script = PeerScript(status=grpc.StatusCode.UNAVAILABLE)
-            run = await session.start(prompt=subject.prompt[:length], prefill=subject.peer.offer(script))
+            run = await session.start(prompt=worker.prompt[:length], prefill=worker.peer.register(script))
             await session.until(lambda: run.ending)  # noqa: B023
             if (request := script.request) is None:
                 raise ViolationError(
-                    f"no call with the peer's instance came to {subject.peer.address}; "
+                    f"no call with the peer's instance came to {worker.peer.address}; "
                     "if the worker cannot reach that address, give --dial"
                 )
-            require(request.fingerprint == subject.model.fingerprint, "the fingerprint is not its model's")
+            require(request.fingerprint == worker.model.fingerprint, "the fingerprint is not its model's")
             require(request.tenant == run.start.tenant, "the tenant is not the Start's")
-            right = list(request.tokens) == subject.prompt[: pages * PAGE_TOKENS]
+            right = list(request.tokens) == worker.prompt[: pages * PAGE_TOKENS]
             require(right, f"for {length} tokens it did not send the first {pages * PAGE_TOKENS}")
             require(request.first_page == 0, f"first_page is {request.first_page} for a new tenant")
-            listed = request.formats and set(request.formats) <= set(subject.model.kv_formats)
+            listed = request.formats and set(request.formats) <= set(worker.model.kv_formats)
             require(listed, "formats is empty, or has one that kv_formats lacks")
 
 
 @RULES.add(*_CALLS)
-async def handoff_pages(subject: WorkerUnderTest) -> None:
+async def handoff_pages(worker: WorkerUnderTest) -> None:
     """It accepts pages with the right keys, however they are cut into frames, and reports them."""
-    kv = await subject.true_kv()
-    async with subject.session() as session, subject.nothing_left("a handoff's sequence finished"):
-        count = (await _plant(subject, session, kv, subject.formats[0])).report.transferred_tokens
+    kv = await worker.reference_kv()
+    async with worker.session() as session, worker.no_leaks("a handoff's sequence finished"):
+        count = (await _run_on_decoy(worker, session, kv, worker.formats[0])).report.transferred_tokens
         require(count == PAGED_TOKENS, f"it reports {count} transferred tokens, not {PAGED_TOKENS}")
 
 
 @RULES.add(*_CALLS, "answers")
-async def handoff_values(subject: WorkerUnderTest) -> str:
+async def handoff_values(worker: WorkerUnderTest) -> str:
     """It answers from the pages that it was sent, read with the protocol's layout and RoPE."""
-    kv, own = await subject.true_kv(), subject.formats[0]
-    async with subject.session() as session:
-        run = await _plant(subject, session, kv, own)
-        if (error := await subject.logprob_error(run)) <= LOGPROB_TOLERANCE:
+    kv, own = await worker.reference_kv(), worker.formats[0]
+    async with worker.session() as session:
+        run = await _run_on_decoy(worker, session, kv, own)
+        if (error := await worker.logprob_error(run)) <= LOGPROB_TOLERANCE:
             return f"logprobs are off by {error:.3f}"
         message = f"logprobs are off by {error:.2f}, where {LOGPROB_TOLERANCE} is allowed"
-        blank = await _plant(subject, session, np.zeros_like(kv), own)
+        blank = await _run_on_decoy(worker, session, np.zeros_like(kv), own)
         alike = np.allclose(blank.logprobs[0].top_logprobs, run.logprobs[0].top_logprobs, atol=0.01)
         require(not alike, f"{message}: it answers the same whatever the pages hold")
         fits = {
-            name: await subject.logprob_error(await _plant(subject, session, wrong, own))
-            for name, wrong in layout_faults(kv, subject.reference)
+            name: await worker.logprob_error(await _run_on_decoy(worker, session, wrong, own))
+            for name, wrong in layout_faults(kv, worker.reference)
         }
     best = min(fits, key=fits.__getitem__)
     raise ViolationError(f"{message}: {best}" if fits[best] <= LOGPROB_TOLERANCE else message)
 
 
 @RULES.add(*_CALLS, "answers", "handoff-values")
-async def handoff_formats(subject: WorkerUnderTest) -> str:
+async def handoff_formats(worker: WorkerUnderTest) -> str:
     """It reads each format that it lists."""
-    kv = await subject.true_kv()
-    async with subject.session() as session:
-        for name in subject.formats:
-            error = await subject.logprob_error(await _plant(subject, session, kv, name))
+    kv = await worker.reference_kv()
+    async with worker.session() as session:
+        for name in worker.formats:
+            error = await worker.logprob_error(await _run_on_decoy(worker, session, kv, name))
             require(error <= LOGPROB_TOLERANCE, f"with pages in {name}, logprobs are off by {error:.2f}")
-    return ", ".join(subject.formats)
+    return ", ".join(worker.formats)
 
 
 @RULES.add(*_CALLS, "answers", "handoff-values")
-async def handoff_checksums(subject: WorkerUnderTest) -> None:
+async def handoff_checksums(worker: WorkerUnderTest) -> None:
     """It uses no page that is damaged, out of order, keyed for another tenant, or in an unwanted format."""
-    kv, own = await subject.true_kv(), subject.formats[0]
+    kv, own = await worker.reference_kv(), worker.formats[0]
     spoiled = kv.copy()
     spoiled[:, :, :, PAGE_TOKENS:] *= -4
     cases: dict[str, tuple[str, PeerScript]] = {}
@@ -113,43 +113,43 @@ async def handoff_checksums(subject: WorkerUnderTest) -> None:
         "a bad format",
     ):
         tenant = new_tenant()
-        first, second, third = encode_frames(subject, tenant, subject.prompt, spoiled, own)
+        first, second, third = encode_frames(worker, tenant, worker.prompt, spoiled, own)
         if case == "a flipped bit":
             second[0].data = bytes([second[0].data[0] ^ 1]) + second[0].data[1:]
         elif case == "another tenant's key":
-            second = encode_frames(subject, new_tenant(), subject.prompt, spoiled, own)[1]
+            second = encode_frames(worker, new_tenant(), worker.prompt, spoiled, own)[1]
         elif case == "pages out of order":
             second, third = third, second
         elif case == "a wrong offset":
             second[0].offset = 2**32 - 1
-        elif "int8" not in subject.formats:
-            second = encode_frames(subject, tenant, subject.prompt, spoiled, "int8")[1]
+        elif "int8" not in worker.formats:
+            second = encode_frames(worker, tenant, worker.prompt, spoiled, "int8")[1]
         else:
             second[0].format = pb.KV_FORMAT_UNSPECIFIED
         cases[case] = tenant, PeerScript([*first, *second, *third])
-    await _require_recovery(subject, cases)
+    await _require_recovery(worker, cases)
 
 
 @RULES.add(*_CALLS, "answers", "handoff-values")
-async def handoff_errors(subject: WorkerUnderTest) -> None:
+async def handoff_errors(worker: WorkerUnderTest) -> None:
     """After each error in the protocol's table it keeps the pages that arrived and computes the rest."""
-    kv = await subject.true_kv()
+    kv = await worker.reference_kv()
     endings: dict[str, dict[str, Any]] = {name: {"status": grpc.StatusCode[name]} for name in _STATUSES}
     endings |= {"OK too early": {}, "silence": {"hold": True, "heartbeats": False}}
     cases = {}
     for case, ending in endings.items():
         tenant = new_tenant()
-        first, second, _ = encode_frames(subject, tenant, subject.prompt, kv, subject.formats[0])
+        first, second, _ = encode_frames(worker, tenant, worker.prompt, kv, worker.formats[0])
         cases[case] = tenant, PeerScript([*first, *second[:1]], **ending)
-    await _require_recovery(subject, cases)
+    await _require_recovery(worker, cases)
 
 
 @RULES.add(*_CALLS, "leaks")
-async def handoff_cancellation(subject: WorkerUnderTest) -> None:
+async def handoff_cancellation(worker: WorkerUnderTest) -> None:
     """Cancelling a sequence that waits for pages cancels its Prefill call and frees what it reserved."""
     script = PeerScript(hold=True)
-    async with subject.session() as session, subject.nothing_left("a cancel during a handoff"):
-        run = await session.start(prompt=subject.prompt, prefill=subject.peer.offer(script))
+    async with worker.session() as session, worker.no_leaks("a cancel during a handoff"):
+        run = await session.start(prompt=worker.prompt, prefill=worker.peer.register(script))
         await session.until(lambda: script.request or run.ending)
         require(not run.ending, f"the sequence ended with {run.ending} while its peer sent heartbeats")
         await session.call.write(pb.Command(cancels=[run.start.id]))
@@ -158,26 +158,26 @@ async def handoff_cancellation(subject: WorkerUnderTest) -> None:
         require(script.ended.is_set(), f"the call was still open {SILENCE_SECONDS:.0f} s after the cancel")
 
 
-async def _plant(
-    subject: WorkerUnderTest, session: SessionClient, kv: Floats, page_format: PageFormat
+async def _run_on_decoy(
+    worker: WorkerUnderTest, session: SessionClient, kv: Floats, page_format: PageFormat
 ) -> SequenceRecord:
-    tenant, decoy = new_tenant(), subject.random_tokens(PAGED_TOKENS, seed=2) + subject.prompt[PAGED_TOKENS:]
-    pages = encode_frames(subject, tenant, decoy, kv, page_format)
-    peer = subject.peer.offer(PeerScript([frame for page in pages for frame in (pb.KvFrame(), *page)]))
+    tenant, decoy = new_tenant(), worker.random_tokens(PAGED_TOKENS, seed=2) + worker.prompt[PAGED_TOKENS:]
+    pages = encode_frames(worker, tenant, decoy, kv, page_format)
+    peer = worker.peer.register(PeerScript([frame for page in pages for frame in (pb.KvFrame(), *page)]))
     return await session.generate(tenant=tenant, prompt=decoy, sampling=SCORED, prefill=peer)
 
 
-async def _require_recovery(subject: WorkerUnderTest, cases: dict[str, tuple[str, PeerScript]]) -> None:
+async def _require_recovery(worker: WorkerUnderTest, cases: dict[str, tuple[str, PeerScript]]) -> None:
     """Each case is a tenant, and a script of which only the first page is good."""
     wrong = []
-    async with subject.session() as session:
+    async with worker.session() as session:
         for case, (tenant, script) in cases.items():
-            peer = subject.peer.offer(script)
+            peer = worker.peer.register(script)
             try:
                 run = await session.generate(
-                    tenant=tenant, prompt=subject.prompt, sampling=SCORED, prefill=peer
+                    tenant=tenant, prompt=worker.prompt, sampling=SCORED, prefill=peer
                 )
-                count, error = run.report.transferred_tokens, await subject.logprob_error(run)
+                count, error = run.report.transferred_tokens, await worker.logprob_error(run)
                 require(count == PAGE_TOKENS, f"it reports {count} transferred tokens, not {PAGE_TOKENS}")
                 require(error <= LOGPROB_TOLERANCE, f"logprobs are off by {error:.2f}")
             except ViolationError as violation:

@@ -30,67 +30,69 @@ _UNKNOWN_FORMAT = 99
 
 
 @RULES.add("describe")
-async def frames(subject: WorkerUnderTest) -> None:
+async def frames(worker: WorkerUnderTest) -> None:
     """Whole pages come in order from first_page on, in frames of at most 1 MiB."""
-    await request_pages(subject)
-    await request_pages(subject, first_page=PAGES - 1)
+    await request_pages(worker)
+    await request_pages(worker, first_page=PAGES - 1)
 
 
 @RULES.add("describe", "frames")
-async def checksums(subject: WorkerUnderTest) -> None:
+async def checksums(worker: WorkerUnderTest) -> None:
     """Each frame has the CRC-32 of its page's key and bytes."""
     tenant = f"{new_tenant()}-é"
-    keys = page_keys(root_key(subject.model.fingerprint, tenant), subject.prompt)
-    for number, page in enumerate(await request_pages(subject, tenant=tenant)):
-        said, right = {frame.checksum for frame in page.frames}, checksum(keys[number], page.data)
-        require(said != {checksum(b"", page.data)}, "the checksum covers the page's bytes but not its key")
-        require(len(said) == 1, f"the frames of page {number} have different checksums")
-        require(said == {right}, f"page {number} has the wrong checksum; its key is {keys[number].hex()}")
+    keys = page_keys(root_key(worker.model.fingerprint, tenant), worker.prompt)
+    for number, page in enumerate(await request_pages(worker, tenant=tenant)):
+        reported, right = {frame.checksum for frame in page.frames}, checksum(keys[number], page.data)
+        require(
+            reported != {checksum(b"", page.data)}, "the checksum covers the page's bytes but not its key"
+        )
+        require(len(reported) == 1, f"the frames of page {number} have different checksums")
+        require(reported == {right}, f"page {number} has the wrong checksum; its key is {keys[number].hex()}")
 
 
 @RULES.add("describe", "frames")
-async def page_layout(subject: WorkerUnderTest) -> str:
+async def page_layout(worker: WorkerUnderTest) -> str:
     """The first layer's values, which depend on the layout alone, are the reference's."""
-    return await _compare(subject, layers=1, parts=[1], tolerance=_ROUNDING)
+    return await _compare(worker, layers=1, parts=[1], tolerance=_ROUNDING)
 
 
 @RULES.add("describe", "frames", "page-layout")
-async def page_rope(subject: WorkerUnderTest) -> str:
+async def page_rope(worker: WorkerUnderTest) -> str:
     """The first layer's keys are the reference's: after RoPE, with its pairing, and unscaled."""
-    return await _compare(subject, layers=1, parts=[0], tolerance=_ROUNDING)
+    return await _compare(worker, layers=1, parts=[0], tolerance=_ROUNDING)
 
 
 @RULES.add("describe", "frames", "page-layout", "page-rope")
-async def page_values(subject: WorkerUnderTest) -> str:
+async def page_values(worker: WorkerUnderTest) -> str:
     """Every layer's keys and values are the reference's."""
-    return await _compare(subject, layers=subject.model.layers, parts=[0, 1], tolerance=KV_TOLERANCE)
+    return await _compare(worker, layers=worker.model.layers, parts=[0, 1], tolerance=KV_TOLERANCE)
 
 
 @RULES.add("describe", "frames")
-async def formats(subject: WorkerUnderTest) -> None:
+async def formats(worker: WorkerUnderTest) -> None:
     """It sends each format that it lists, prefers its own, and uses int8 only if both ends list that."""
-    own, tenant = subject.formats[0], new_tenant()
-    kv = decode_pages(subject, await request_pages(subject, tenant=tenant))
-    lossless: list[PageFormat] = [name for name in reversed(subject.formats) if name != "int8"]
-    cases: list[tuple[list[PageFormat], PageFormat]] = [([name], name) for name in subject.formats]
-    cases += [(lossless, own), (["int8", own], "int8" if "int8" in subject.formats else own)]
+    own, tenant = worker.formats[0], new_tenant()
+    kv = decode_pages(worker, await request_pages(worker, tenant=tenant))
+    lossless: list[PageFormat] = [name for name in reversed(worker.formats) if name != "int8"]
+    cases: list[tuple[list[PageFormat], PageFormat]] = [([name], name) for name in worker.formats]
+    cases += [(lossless, own), (["int8", own], "int8" if "int8" in worker.formats else own)]
     for asked, right in cases:
         codes = [_UNKNOWN_FORMAT, *(WIRE_FORMATS[name] for name in asked)]
-        pages = await request_pages(subject, tenant=tenant, formats=codes)
+        pages = await request_pages(worker, tenant=tenant, formats=codes)
         sent = ", ".join(sorted({page.format for page in pages}))
         require(sent == right, f"asked for {' or '.join(asked)}, it sent {sent}, not {right}")
-        error = relative_errors(decode_pages(subject, pages), kv).max()
+        error = relative_errors(decode_pages(worker, pages), kv).max()
         require(error <= _ROUNDING, f"its {right} pages differ from its {own} pages by {error:.1%}")
 
 
 @RULES.add("describe", "frames")
-async def prefix_cache(subject: WorkerUnderTest) -> None:
+async def prefix_cache(worker: WorkerUnderTest) -> None:
     """A call that extends an earlier one gives the same pages, and no tenant hits another's."""
     tenant = new_tenant()
-    whole = decode_pages(subject, await request_pages(subject))
-    first = await request_pages(subject, tenant=tenant, tokens=subject.prompt[:PAGE_TOKENS])
+    whole = decode_pages(worker, await request_pages(worker))
+    first = await request_pages(worker, tenant=tenant, tokens=worker.prompt[:PAGE_TOKENS])
     require(not first[0].frames[0].cached, "a new tenant's page is marked as cached")
-    rest = decode_pages(subject, await request_pages(subject, tenant=tenant, first_page=1))
+    rest = decode_pages(worker, await request_pages(worker, tenant=tenant, first_page=1))
     error = relative_errors(rest, whole[:, :, :, PAGE_TOKENS:]).max()
     require(
         error <= KV_TOLERANCE, f"pages after first_page differ by {error:.1%} from those of one whole call"
@@ -98,17 +100,17 @@ async def prefix_cache(subject: WorkerUnderTest) -> None:
 
 
 @RULES.add("describe", "frames", "page-values")
-async def flex(subject: WorkerUnderTest) -> None:
+async def flex(worker: WorkerUnderTest) -> None:
     """A flex call gives the same pages as any other."""
-    patient, plain = await request_pages(subject, flex=True), await request_pages(subject)
-    error = relative_errors(decode_pages(subject, patient), decode_pages(subject, plain)).max()
+    flexible, plain = await request_pages(worker, flex=True), await request_pages(worker)
+    error = relative_errors(decode_pages(worker, flexible), decode_pages(worker, plain)).max()
     require(error <= KV_TOLERANCE, f"as flex, its pages differ by {error:.1%}")
 
 
 @RULES.add()
-async def prefill_errors(subject: WorkerUnderTest) -> None:
+async def prefill_errors(worker: WorkerUnderTest) -> None:
     """Each bad Prefill call gets the status in the protocol's table."""
-    model = subject.model
+    model = worker.model
     too_many = (model.max_tokens // PAGE_TOKENS + 1) * PAGE_TOKENS
     cases: list[tuple[str, dict[str, Any], str]] = [
         ("another instance", {"instance": "other"}, "FAILED_PRECONDITION"),
@@ -124,37 +126,37 @@ async def prefill_errors(subject: WorkerUnderTest) -> None:
         ("no known format", {"formats": [_UNKNOWN_FORMAT]}, "INVALID_ARGUMENT"),
         ("more than max_tokens", {"tokens": [1] * too_many}, "OUT_OF_RANGE"),
     ]
-    await require_statuses(subject, cases)
+    await require_statuses(worker, cases)
 
 
 @RULES.add()
-async def prefill_role(subject: WorkerUnderTest) -> None:
+async def prefill_role(worker: WorkerUnderTest) -> None:
     """A Start fails with CODE_UNAVAILABLE."""
-    async with subject.session() as session:
+    async with worker.session() as session:
         run = await session.start()
         await session.until(lambda: run.ending)
     require(run.ending == "CODE_UNAVAILABLE", f"it ended with {run.ending}")
 
 
 @RULES.add("describe", "frames")
-async def leaks(subject: WorkerUnderTest) -> None:
+async def leaks(worker: WorkerUnderTest) -> None:
     """A finished call holds no pages."""
-    async with subject.nothing_left("a call ended"):
-        await request_pages(subject)
+    async with worker.no_leaks("a call ended"):
+        await request_pages(worker)
 
 
 @RULES.add("leaks")
-async def cancellation(subject: WorkerUnderTest) -> None:
+async def cancellation(worker: WorkerUnderTest) -> None:
     """The longest call is accepted, has heartbeats until its first page, and is freed when cancelled."""
-    pages = subject.model.max_tokens // PAGE_TOKENS
-    tokens = subject.random_tokens(pages * PAGE_TOKENS, seed=1)
-    async with subject.nothing_left("a call was cancelled"):
+    pages = worker.model.max_tokens // PAGE_TOKENS
+    tokens = worker.random_tokens(pages * PAGE_TOKENS, seed=1)
+    async with worker.no_leaks("a call was cancelled"):
         # Far enough in that a slow worker has nothing to send for a while.
-        call = prefill_call(subject, tokens=tokens, first_page=min(pages // 2, 16))
+        call = prefill_call(worker, tokens=tokens, first_page=min(pages // 2, 16))
         try:
-            heard = time.monotonic()
+            last_frame = time.monotonic()
             async for frame in call:
-                gap, heard = time.monotonic() - heard, time.monotonic()
+                gap, last_frame = time.monotonic() - last_frame, time.monotonic()
                 require(gap <= LONGEST_GAP_SECONDS, f"{gap:.1f} s passed without a frame")
                 if frame.data:
                     break
@@ -162,9 +164,9 @@ async def cancellation(subject: WorkerUnderTest) -> None:
             call.cancel()
 
 
-async def _compare(subject: WorkerUnderTest, layers: int, parts: list[int], tolerance: float) -> str:
-    kv, truth = decode_pages(subject, await request_pages(subject)), await subject.true_kv()
-    errors = relative_errors(kv, truth)[:layers, parts]
+async def _compare(worker: WorkerUnderTest, layers: int, parts: list[int], tolerance: float) -> str:
+    kv, reference = decode_pages(worker, await request_pages(worker)), await worker.reference_kv()
+    errors = relative_errors(kv, reference)[:layers, parts]
     if errors.max() <= tolerance:
         return f"off by {errors.max():.2%} at most"
     layer, part, head = np.argwhere(errors > tolerance)[0]
@@ -175,7 +177,7 @@ async def _compare(subject: WorkerUnderTest, layers: int, parts: list[int], tole
     )
     fits = {
         name: relative_errors(kv, wrong)[:layers].max()
-        for name, wrong in layout_faults(truth, subject.reference)
+        for name, wrong in layout_faults(reference, worker.reference)
     }
     best = min(fits, key=fits.__getitem__)
     raise ViolationError(f"{message}: {best}" if fits[best] <= tolerance else message)
