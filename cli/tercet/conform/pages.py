@@ -1,19 +1,20 @@
 """Prefill and Fetch calls, and the way between KV and their frames."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
 import grpc
 import numpy as np
 
+from tercet.conform.errors import require
 from tercet.conform.reference import Floats
-from tercet.conform.rules.base import require
 from tercet.conform.session import enum_name, new_tenant
 from tercet.conform.worker import PAGED_TOKENS, PAGES, WorkerUnderTest
 from tercet_proto.encodings import FORMAT_NAMES, WIRE_FORMATS
 from tercet_proto.frames import MAX_FRAME_BYTES, checksum
-from tercet_proto.keys import PAGE_TOKENS, page_keys, root_key
+from tercet_proto.keys import PAGE_TOKENS
 from tercet_proto.kv_spec import KvSpec, PageFormat
 from tercet_proto.pages import decode_page, encode_page
 from tercet_proto.v1 import worker_pb2 as pb
@@ -84,7 +85,7 @@ def assemble_pages(
     return [_assemble(page, KvSpec.of(worker.model)) for page in pages]
 
 
-def _assemble(parts: list[pb.KvFrame], shape: KvSpec) -> ReceivedPage:
+def _assemble(parts: list[pb.KvFrame], spec: KvSpec) -> ReceivedPage:
     first, data = parts[0], bytearray()
     require(first.format in FORMAT_NAMES, f"a page's format is {enum_name(pb.KvFormat, first.format)}")
     for frame in parts:
@@ -93,16 +94,14 @@ def _assemble(parts: list[pb.KvFrame], shape: KvSpec) -> ReceivedPage:
         require(len(frame.data) <= MAX_FRAME_BYTES, f"a frame has {len(frame.data)} bytes")
         data += frame.data
     name = FORMAT_NAMES[first.format]
-    require(
-        len(data) == shape.page_bytes(name),
-        f"a page in {name} has {len(data)} bytes, not {shape.page_bytes(name)}",
-    )
+    size = spec.page_bytes(name)
+    require(len(data) == size, f"a page in {name} has {len(data)} bytes, not {size}")
     return ReceivedPage(name, bytes(data), parts)
 
 
 def decode_pages(worker: WorkerUnderTest, pages: list[ReceivedPage]) -> Floats:
-    shape = KvSpec.of(worker.model)
-    return np.concatenate([decode_page(page.data, page.format, shape) for page in pages], axis=3)
+    spec = KvSpec.of(worker.model)
+    return np.concatenate([decode_page(page.data, page.format, spec) for page in pages], axis=3)
 
 
 def relative_errors(kv: Floats, expected: Floats) -> Floats:
@@ -117,16 +116,12 @@ def encode_frames(
     worker: WorkerUnderTest, tenant: str, prompt: Sequence[int], kv: Floats, page_format: PageFormat
 ) -> list[list[pb.KvFrame]]:
     """Each page's frames. There are several, and they are cut in the middle of a number."""
-    keys = page_keys(root_key(worker.model.fingerprint, tenant), prompt)
+    keys = worker.page_keys(tenant, prompt)
     pages = []
     for number, (key, page) in enumerate(zip(keys, np.split(kv, PAGES, axis=3), strict=True)):
         data = encode_page(page, page_format)
         step = min(len(data) // 3 | 1, MAX_FRAME_BYTES - 1)
         code, crc = WIRE_FORMATS[page_format], checksum(key, data)
-        pages.append(
-            [
-                pb.KvFrame(page=number, format=code, offset=at, data=data[at : at + step], checksum=crc)
-                for at in range(0, len(data), step)
-            ]
-        )
+        frame = partial(pb.KvFrame, page=number, format=code, checksum=crc)
+        pages.append([frame(offset=at, data=data[at : at + step]) for at in range(0, len(data), step)])
     return pages

@@ -9,7 +9,7 @@ from typing import Any
 
 import grpc
 
-from tercet.conform.rules.base import ViolationError, require
+from tercet.conform.errors import ViolationError, require
 from tercet_proto.transport import SILENCE_SECONDS
 from tercet_proto.v1 import worker_pb2 as pb
 

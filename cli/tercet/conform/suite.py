@@ -11,10 +11,11 @@ from typing import Literal
 
 import grpc
 
+from tercet.conform.errors import NotTestedError, ViolationError
 from tercet.conform.peer import serving_peer
 from tercet.conform.reference import ReferenceModel
 from tercet.conform.rules import bulk, cache, common, decode, handoff, prefill
-from tercet.conform.rules.base import ConformanceRule, NotTestedError, ViolationError
+from tercet.conform.rules.base import ConformanceRule
 from tercet.conform.worker import NEEDED_CONTEXT, WorkerUnderTest
 from tercet_core.errors import ManifestError, ModelNotFoundError, TercetError
 from tercet_core.models.files import fetch_model

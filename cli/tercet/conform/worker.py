@@ -11,13 +11,13 @@ import grpc
 import numpy as np
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from tercet.conform.errors import require
 from tercet.conform.peer import ScriptedPeer
 from tercet.conform.reference import Floats, ReferenceModel, ReferenceOutput
-from tercet.conform.rules.base import require
 from tercet.conform.session import SequenceRecord, SessionClient
 from tercet_core.settings.process import CredentialSettings
 from tercet_proto.encodings import FORMAT_NAMES
-from tercet_proto.keys import PAGE_TOKENS
+from tercet_proto.keys import PAGE_TOKENS, page_keys, root_key
 from tercet_proto.kv_spec import PageFormat
 from tercet_proto.transport import HEARTBEAT_SECONDS, SILENCE_SECONDS
 from tercet_proto.v1 import worker_pb2 as pb
@@ -62,6 +62,9 @@ class WorkerUnderTest:
         """Special and untrained tokens lie at the ends of a vocabulary."""
         size = self.reference.shape.vocabulary_size
         return random.Random(seed).choices(range(size // 32, size // 2), k=count)
+
+    def page_keys(self, tenant: str, prompt: Sequence[int] | None = None) -> list[bytes]:
+        return page_keys(root_key(self.model.fingerprint, tenant), prompt or self.prompt)
 
     async def reference_kv(self) -> Floats:
         """Of the prompt's full pages."""

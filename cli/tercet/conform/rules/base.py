@@ -2,20 +2,10 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from tercet.conform.worker import WorkerUnderTest
+from tercet.conform.worker import WorkerUnderTest
 
-Check = Callable[["WorkerUnderTest"], Awaitable[str | None]]
-
-
-class ViolationError(Exception):
-    """The worker broke the rule. The message says how."""
-
-
-class NotTestedError(Exception):
-    """The rule cannot be tested on this worker. The message says why."""
+Check = Callable[[WorkerUnderTest], Awaitable[str | None]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,8 +28,3 @@ class RuleList(list[ConformanceRule]):
             return check
 
         return register
-
-
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise ViolationError(message)

@@ -10,8 +10,9 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from google.protobuf.message import DecodeError
 
+from tercet.conform.errors import NotTestedError, ViolationError, require
 from tercet.conform.pages import KV_TOLERANCE, assemble_pages, decode_pages, prefill_call, relative_errors
-from tercet.conform.rules.base import NotTestedError, RuleList, ViolationError, require
+from tercet.conform.rules.base import RuleList
 from tercet.conform.worker import PAGES, WorkerUnderTest
 from tercet_proto.frames import MAX_FRAME_BYTES
 from tercet_proto.transport import SILENCE_SECONDS

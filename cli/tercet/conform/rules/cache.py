@@ -6,6 +6,7 @@ from typing import Any
 
 import grpc
 
+from tercet.conform.errors import NotTestedError, ViolationError, require
 from tercet.conform.pages import (
     KV_TOLERANCE,
     assemble_pages,
@@ -18,11 +19,11 @@ from tercet.conform.pages import (
     require_statuses,
 )
 from tercet.conform.peer import PeerScript
-from tercet.conform.rules.base import NotTestedError, RuleList, ViolationError, require
+from tercet.conform.rules.base import RuleList
 from tercet.conform.session import SessionClient, new_tenant
 from tercet.conform.worker import LOGPROB_TOLERANCE, PAGES, SCORED, WorkerUnderTest
 from tercet_proto.frames import checksum
-from tercet_proto.keys import PAGE_TOKENS, SHORT_KEY_BYTES, page_keys, root_key
+from tercet_proto.keys import PAGE_TOKENS, SHORT_KEY_BYTES
 from tercet_proto.transport import SILENCE_SECONDS
 from tercet_proto.v1 import worker_pb2 as pb
 
@@ -36,7 +37,7 @@ _COMPUTES = ("describe", "events", "answers", "frames", "page-layout", "page-rop
 async def fetch_pages(worker: WorkerUnderTest) -> None:
     """Fetch gives the pages that the worker has computed, from first_page on, with their checksums."""
     tenant, reference = await _cached(worker, PAGES), await worker.reference_kv()
-    keys = _keys(worker, tenant)
+    keys = worker.page_keys(tenant)
     for first in (0, PAGES - 1):
         sent = await _fetch(worker, tenant=tenant, first_page=first)
         if not (sent or first):
@@ -85,7 +86,7 @@ async def fetch_errors(worker: WorkerUnderTest) -> None:
 async def cache_reports(worker: WorkerUnderTest) -> None:
     """Open sessions and new ones are told the first 8 bytes of the key of each page that it has kept."""
     tenant = new_tenant()
-    keys = {key[:SHORT_KEY_BYTES] for key in _keys(worker, tenant)}
+    keys = {key[:SHORT_KEY_BYTES] for key in worker.page_keys(tenant)}
     async with worker.session() as session:
         held = _apply(set(), (await session.update()).cache)
         await _compute(worker, tenant, PAGES)
@@ -141,10 +142,6 @@ async def _require_correct_with(worker: WorkerUnderTest, tenant: str, source: pb
             run = await session.generate(tenant=tenant, prompt=worker.prompt, sampling=SCORED, source=source)
         error = await worker.logprob_error(run)
         require(error <= LOGPROB_TOLERANCE, f"logprobs are off by {error:.2f}")
-
-
-def _keys(worker: WorkerUnderTest, tenant: str) -> list[bytes]:
-    return page_keys(root_key(worker.model.fingerprint, tenant), worker.prompt)
 
 
 async def _compute(worker: WorkerUnderTest, tenant: str, pages: int) -> None:

@@ -10,8 +10,9 @@ from functools import partial
 import grpc
 from google.protobuf.wrappers_pb2 import BytesValue
 
+from tercet.conform.errors import NotTestedError, require
 from tercet.conform.peer import PeerScript
-from tercet.conform.rules.base import NotTestedError, RuleList, require
+from tercet.conform.rules.base import RuleList
 from tercet.conform.session import SessionClient
 from tercet.conform.worker import LONGEST_GAP_SECONDS, WorkerUnderTest
 from tercet_core.models.files import weight_files

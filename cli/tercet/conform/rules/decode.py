@@ -5,8 +5,9 @@ from typing import Any
 
 import grpc
 
+from tercet.conform.errors import NotTestedError, ViolationError, require
 from tercet.conform.pages import prefill_status
-from tercet.conform.rules.base import NotTestedError, RuleList, ViolationError, require
+from tercet.conform.rules.base import RuleList
 from tercet.conform.session import new_tenant
 from tercet.conform.worker import LOGPROB_TOLERANCE, SCORED, WorkerUnderTest
 from tercet_proto.v1 import worker_pb2 as pb

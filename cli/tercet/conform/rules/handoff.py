@@ -11,11 +11,12 @@ from typing import Any
 import grpc
 import numpy as np
 
+from tercet.conform.errors import ViolationError, require
 from tercet.conform.layout_faults import layout_faults
 from tercet.conform.pages import encode_frames
 from tercet.conform.peer import PeerScript
 from tercet.conform.reference import Floats
-from tercet.conform.rules.base import RuleList, ViolationError, require
+from tercet.conform.rules.base import RuleList
 from tercet.conform.session import SequenceRecord, SessionClient, new_tenant
 from tercet.conform.worker import LOGPROB_TOLERANCE, PAGED_TOKENS, PAGES, SCORED, WorkerUnderTest
 from tercet_proto.keys import PAGE_TOKENS

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tercet.conform.errors import ViolationError, require
 from tercet.conform.layout_faults import layout_faults
 from tercet.conform.pages import (
     KV_TOLERANCE,
@@ -14,12 +15,12 @@ from tercet.conform.pages import (
     request_pages,
     require_statuses,
 )
-from tercet.conform.rules.base import RuleList, ViolationError, require
+from tercet.conform.rules.base import RuleList
 from tercet.conform.session import new_tenant
 from tercet.conform.worker import LONGEST_GAP_SECONDS, PAGES, WorkerUnderTest
 from tercet_proto.encodings import WIRE_FORMATS
 from tercet_proto.frames import checksum
-from tercet_proto.keys import PAGE_TOKENS, page_keys, root_key
+from tercet_proto.keys import PAGE_TOKENS
 from tercet_proto.kv_spec import PageFormat
 
 RULES = RuleList()
@@ -40,7 +41,7 @@ async def frames(worker: WorkerUnderTest) -> None:
 async def checksums(worker: WorkerUnderTest) -> None:
     """Each frame has the CRC-32 of its page's key and bytes."""
     tenant = f"{new_tenant()}-é"
-    keys = page_keys(root_key(worker.model.fingerprint, tenant), worker.prompt)
+    keys = worker.page_keys(tenant)
     for number, page in enumerate(await request_pages(worker, tenant=tenant)):
         reported, right = {frame.checksum for frame in page.frames}, checksum(keys[number], page.data)
         require(
