@@ -1,7 +1,7 @@
-"""The usual ways to get a page wrong, so that a failure can say which it is.
+"""The common ways to get a page's layout wrong, so that a failed rule can name the cause.
 
-Each is a function from right KV to what a worker with that mistake takes for right. A prefill worker is
-suspected of it if it sends that, and a decode worker if it answers well when given that.
+Each fault maps correct KV to what a worker with that fault would treat as correct. A prefill worker probably
+has the fault if it sends that KV, and a decode worker if it answers correctly when given it.
 """
 
 from collections.abc import Iterator

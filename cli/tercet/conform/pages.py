@@ -1,4 +1,4 @@
-"""Prefill and Fetch calls, and the way between KV and their frames."""
+"""Makes Prefill and Fetch calls, and converts between KV arrays and frames."""
 
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -25,6 +25,8 @@ KV_TOLERANCE = 0.15
 
 
 class ReceivedPage(NamedTuple):
+    """One page, assembled from its frames."""
+
     format: PageFormat
     data: bytes
     frames: list[pb.KvFrame]
@@ -45,6 +47,7 @@ def prefill_call(
 
 
 async def prefill_status(worker: WorkerUnderTest, **fields: Any) -> str:
+    """The status code's name, or "pages" as soon as any page data arrives."""
     call = prefill_call(worker, **fields)
     try:
         async for frame in call:
@@ -115,7 +118,7 @@ def relative_errors(kv: Floats, expected: Floats) -> Floats:
 def encode_frames(
     worker: WorkerUnderTest, tenant: str, prompt: Sequence[int], kv: Floats, page_format: PageFormat
 ) -> list[list[pb.KvFrame]]:
-    """Each page's frames. There are several, and they are cut in the middle of a number."""
+    """Each page's frames. A page is split into several, at odd offsets that fall within a number."""
     keys = worker.page_keys(tenant, prompt)
     pages = []
     for number, (key, page) in enumerate(zip(keys, np.split(kv, PAGES, axis=3), strict=True)):

@@ -1,4 +1,4 @@
-"""The peer that a worker under test is sent to for pages. Each instance names a script for its call."""
+"""A gRPC server from which the worker under test pulls pages."""
 
 import asyncio
 import secrets
@@ -21,6 +21,8 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 @dataclass(slots=True)
 class PeerScript:
+    """What the peer sends in reply to one call, and a record of that call."""
+
     frames: Iterable[pb.KvFrame] = ()
     status: grpc.StatusCode = grpc.StatusCode.OK
     hold: bool = False
@@ -31,6 +33,8 @@ class PeerScript:
 
 
 class ScriptedPeer:
+    """Plays a prefill worker or a cache peer. The instance id in a request selects its script."""
+
     def __init__(self, address: str) -> None:
         self.address = address
         self._scripts: dict[str, PeerScript] = {}
@@ -71,7 +75,7 @@ async def serving_peer(
     """The worker is told to dial `host`. Port 0 picks a free one."""
     server = grpc.aio.server(options=SERVER_OPTIONS)
     try:
-        # gRPC would log lines of its own about an address that is not this machine's.
+        # Try a plain socket first, since gRPC logs its own errors for an address that is not local.
         socket.create_server((listen or host, port), family=_family(listen or host, port)).close()
         address = join_address(listen or host, port)
         if tls:

@@ -1,8 +1,4 @@
-"""The model in plain f32 numpy, as the judge of a worker's pages and answers.
-
-It shares no arithmetic with any back end. Weights are read a layer at a time, so a large model needs little
-memory.
-"""
+"""The model in plain f32 numpy, with which a worker's pages and answers are compared."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,6 +15,8 @@ Floats = NDArray[np.float32]
 
 
 class ReferenceOutput(NamedTuple):
+    """The KV and log probabilities of one forward pass."""
+
     kv: Floats
     """[layer][key, value][KV head][token][dimension]"""
     logprobs: Floats
@@ -26,6 +24,11 @@ class ReferenceOutput(NamedTuple):
 
 
 class ReferenceModel:
+    """A forward pass that shares no arithmetic with any back end.
+
+    Weights are read a layer at a time, so a large model needs little memory.
+    """
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.shape = read_shape(folder)

@@ -1,4 +1,4 @@
-"""The gateway's side of a Session call."""
+"""Plays the gateway's side of a Session call."""
 
 import asyncio
 import itertools
@@ -17,13 +17,13 @@ SessionCall = grpc.aio.StreamStreamCall[pb.Command, pb.Update]
 
 
 def new_tenant() -> str:
-    """Nothing is cached for it, and nobody else will ever hit the pages that are planted under it."""
+    """A tenant with nothing cached. No real request will ever hit the wrong pages that rules store for it."""
     return f"conform-{secrets.token_hex(8)}"
 
 
 @dataclass(slots=True)
 class SequenceRecord:
-    """What has been heard of one sequence."""
+    """One sequence's Start message, and the events received for it."""
 
     start: pb.Start
     events: list[pb.Event] = field(default_factory=list)
@@ -53,7 +53,7 @@ class SequenceRecord:
 
 
 class SessionClient:
-    """Whoever waits reads the call, so one task at a time may use a session."""
+    """An open Session call. Its methods read the call as they wait, so only one task may use it at a time."""
 
     def __init__(self, call: SessionCall, model: str) -> None:
         self.call = call
@@ -82,7 +82,7 @@ class SessionClient:
         return await self.finished(await self.start(**fields))
 
     async def finished(self, run: SequenceRecord) -> SequenceRecord:
-        """Wait for its end, which must not be a failure."""
+        """Waits for the sequence to end, and requires that it did not fail."""
         await self.until(lambda: run.ending)
         last = run.events[-1]
         require(last.finish, f"a valid sequence failed with {run.ending}: {last.failure.message}")
@@ -98,7 +98,7 @@ class SessionClient:
         return update
 
     async def status(self) -> grpc.StatusCode:
-        """Read to the end of the call."""
+        """Reads to the end of the call, and returns its status."""
         try:
             while await self._read():
                 pass

@@ -1,4 +1,4 @@
-"""Finds out who the worker is, runs the rules for its role in order, and prints each verdict as it comes."""
+"""Connects to a worker, runs the rules for its role in order, and prints each verdict as it comes."""
 
 import asyncio
 import re
@@ -38,6 +38,8 @@ _ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+))(?::([0-9]{1,5}))?")
 
 @dataclass(frozen=True, slots=True)
 class ConformOptions:
+    """The options of `tercet conform`."""
+
     model: str | None = None
     model_files: Path | None = None
     dial: str = "127.0.0.1"
@@ -51,7 +53,7 @@ class ConformOptions:
 
 
 async def conform(address: str, options: ConformOptions, write: Callable[[str], None]) -> bool:
-    """Whether no rule failed."""
+    """Returns whether no rule failed."""
 
     def report(line: str) -> None:
         write(printable(line))

@@ -1,4 +1,4 @@
-"""The worker under test, and what the rules share: one prompt, the reference, and ways to call."""
+"""The worker under test, and the checks that many rules make on it."""
 
 import asyncio
 import random
@@ -27,15 +27,17 @@ PAGES = 3
 PAGED_TOKENS = PAGES * PAGE_TOKENS
 NEEDED_CONTEXT = PAGED_TOKENS + PAGE_TOKENS
 LONGEST_GAP_SECONDS = 2.5 * HEARTBEAT_SECONDS
-"""Heartbeats are timed at this end, with the network and this machine's load in between."""
+"""Allows for the network and this machine's load, since heartbeats are timed on arrival."""
 LOGPROB_TOLERANCE = 0.3
-"""On the mean difference from the reference, over the likeliest tokens."""
+"""The largest mean difference from the reference, over the likeliest tokens."""
 SCORED = {"top_logprobs": 16}
-"""The sampling of a sequence that `logprob_error` will judge."""
+"""The sampling of a sequence that `logprob_error` will check."""
 
 
 @dataclass
 class WorkerUnderTest:
+    """A connection to the worker, with the prompt, reference model and peer that all rules share."""
+
     host: str
     port: int
     trust: CredentialSettings
@@ -50,7 +52,7 @@ class WorkerUnderTest:
 
     @cached_property
     def prompt(self) -> list[int]:
-        """Full pages, and a tail that repeats part of the first. So what follows depends on the pages."""
+        """Full pages, then a tail that repeats part of the first, so that the output depends on the pages."""
         pages = self.random_tokens(PAGED_TOKENS, seed=0)
         return pages + pages[10:14]
 
@@ -59,7 +61,7 @@ class WorkerUnderTest:
         return [FORMAT_NAMES[code] for code in self.model.kv_formats if code in FORMAT_NAMES]
 
     def random_tokens(self, count: int, seed: int) -> list[int]:
-        """Special and untrained tokens lie at the ends of a vocabulary."""
+        """Avoids both ends of the vocabulary, where special and untrained tokens are."""
         size = self.reference.shape.vocabulary_size
         return random.Random(seed).choices(range(size // 32, size // 2), k=count)
 
@@ -67,11 +69,11 @@ class WorkerUnderTest:
         return page_keys(root_key(self.model.fingerprint, tenant), prompt or self.prompt)
 
     async def reference_kv(self) -> Floats:
-        """Of the prompt's full pages."""
+        """The correct KV of the prompt's full pages."""
         return (await self._reference_output([])).kv[:, :, :, :PAGED_TOKENS]
 
     async def logprob_error(self, run: SequenceRecord) -> float:
-        """Against the reference's for `prompt` and then the run's own tokens, at the worst position."""
+        """The run's largest logprob error at any position. The run must have started from `prompt`."""
         require(run.tokens and len(run.logprobs) == len(run.tokens), "logprobs must come one for each token")
         named = [*run.tokens, *(token for entry in run.logprobs for token in entry.top_tokens)]
         require(max(named) < self.model.vocabulary_size, f"token {max(named)} is not in the vocabulary")
@@ -99,7 +101,7 @@ class WorkerUnderTest:
 
     @asynccontextmanager
     async def no_leaks(self, after: str) -> AsyncIterator[None]:
-        """Pages lost before the block are not held against it."""
+        """Requires that the block leaves no sequence running and no further page in use."""
         before = await self._idle_load(None)
         yield
         load = await self._idle_load(before.used_pages)
@@ -109,7 +111,7 @@ class WorkerUnderTest:
         require(leaked <= 0, f"it leaks pages: {leaked} more are in use {when}")
 
     async def _idle_load(self, used_pages: int | None) -> pb.Load:
-        """A new session reports the load at once."""
+        """Polls the load until the worker is idle, or for a few seconds. A new session reports it at once."""
         deadline = asyncio.get_running_loop().time() + SILENCE_SECONDS
         while True:
             async with self.session() as session:

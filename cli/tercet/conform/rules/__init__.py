@@ -1,1 +1,1 @@
-"""The conformance rules, by subject. `base.py` says how to write one."""
+"""The conformance rules, grouped by what they test. `base.py` says how to write one."""

@@ -1,4 +1,7 @@
-"""What a rule is. It passes by returning, perhaps with a measurement to show."""
+"""How to write a rule: an async function of the worker, decorated with `RuleList.add`.
+
+It passes by returning, optionally with a measurement to print, and fails by raising `ViolationError`.
+"""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -10,14 +13,18 @@ Check = Callable[[WorkerUnderTest], Awaitable[str | None]]
 
 @dataclass(frozen=True, slots=True)
 class ConformanceRule:
+    """One named requirement of the protocol, and the function that checks it."""
+
     name: str
     statement: str
     check: Check
     depends_on: tuple[str, ...]
-    """If one of these fails, this rule would only repeat that, and is skipped."""
+    """This rule is skipped if one of these has failed, since it would only repeat that failure."""
 
 
 class RuleList(list[ConformanceRule]):
+    """Rules in the order in which they run."""
+
     def add(self, *depends_on: str) -> Callable[[Check], Check]:
         """A decorator. The function's name and docstring are the rule's name and statement."""
 

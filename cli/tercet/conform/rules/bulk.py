@@ -64,7 +64,7 @@ async def _offer(worker: WorkerUnderTest, **fields: Any) -> pb.BulkOffer | None:
 
 
 async def _call(worker: WorkerUnderTest, *, right_secret: bool) -> bool:
-    """Whether the connection was taken. The pages must be right either way."""
+    """Makes a Prefill call and checks its pages. Returns whether they came on the bulk connection."""
     async with AsyncExitStack() as stack:
         encrypted = worker.trust.tls_dir is not None
         call = prefill_call(worker, bulk=not encrypted, encrypted_bulk=encrypted)

@@ -30,7 +30,7 @@ from tercet_proto.v1 import worker_pb2 as pb
 RULES = RuleList()
 
 _COMPUTES = ("describe", "events", "answers", "frames", "page-layout", "page-rope", "page-values")
-"""Each role has some of these."""
+"""The rules that show that a worker computes correctly. Each role has some of them."""
 
 
 @RULES.add(*_COMPUTES)
@@ -56,7 +56,7 @@ async def fetch_pages(worker: WorkerUnderTest) -> None:
 async def fetch_end(worker: WorkerUnderTest) -> None:
     """Fetch ends with OK at the first page that the worker lacks, and computes nothing."""
     tenant = await _cached(worker, 1)
-    for _ in range(2):  # The second would find what the first had set off.
+    for _ in range(2):  # The second call would find any page that the first had caused to be computed.
         numbers = sorted({frame.page for frame in await _fetch(worker, tenant=tenant)})
         require(numbers in ([], [0]), f"the pages {numbers} came, but it had been given only the first")
 
@@ -115,9 +115,8 @@ async def sources(worker: WorkerUnderTest) -> None:
         if case == "sends another tenant's":
             pages = encode_frames(worker, new_tenant(), worker.prompt, -4 * kv, own)
         else:
-            pages = encode_frames(worker, tenant, worker.prompt, kv, own)[
-                : PAGES if case == "has the pages" else 1
-            ]
+            count = PAGES if case == "has the pages" else 1
+            pages = encode_frames(worker, tenant, worker.prompt, kv, own)[:count]
         script = PeerScript([frame for page in pages for frame in page], **ending)
         try:
             await _require_correct_with(

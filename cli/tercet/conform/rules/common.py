@@ -76,10 +76,8 @@ async def mutual_tls(worker: WorkerUnderTest) -> None:
     credentials = PoolCredentials(worker.trust)
     if (tls := credentials.tls) is None:
         raise NotTestedError("start the worker with a certificate, and give that with --tls")
-    address, metadata = (
-        join_address(worker.host, worker.port),
-        [(SECRET_HEADER, it) for it in credentials.secrets],
-    )
+    address = join_address(worker.host, worker.port)
+    metadata = tuple((SECRET_HEADER, it) for it in credentials.secrets)
     options = (*CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", tls.name))
     channels = {
         "in plaintext": grpc.aio.insecure_channel(address, CHANNEL_OPTIONS),
@@ -89,9 +87,8 @@ async def mutual_tls(worker: WorkerUnderTest) -> None:
     }
     for how, channel in channels.items():
         async with channel:
-            call = WorkerStub(channel).Describe(
-                pb.DescribeRequest(), timeout=SILENCE_SECONDS, metadata=tuple(metadata)
-            )
+            stub = WorkerStub(channel)
+            call = stub.Describe(pb.DescribeRequest(), timeout=SILENCE_SECONDS, metadata=metadata)
             require(await call.code() != grpc.StatusCode.OK, f"it answered a call {how}")
 
 

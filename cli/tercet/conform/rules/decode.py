@@ -1,4 +1,4 @@
-"""Rules for a decode worker on its own. This end plays the gateway."""
+"""Rules for a decode worker on its own. The suite plays the gateway."""
 
 import math
 from typing import Any

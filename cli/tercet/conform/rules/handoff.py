@@ -1,7 +1,7 @@
-"""Rules for a decode worker's side of a handoff. This end plays the gateway and the prefill worker.
+"""Rules for a decode worker's side of a handoff. The suite plays the gateway and the prefill worker.
 
-A worker that ignored the pages and computed the prompt itself would answer rightly too. So it is given a
-decoy prompt, and the pages of the true one under the decoy's keys: only their use gives the true answer.
+A worker that ignored the pages and computed the prompt itself would answer correctly too. So it gets a decoy
+prompt, with the real prompt's pages under the decoy's keys. Only by using them can it give the real answer.
 """
 
 import asyncio

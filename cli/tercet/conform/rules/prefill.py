@@ -1,4 +1,4 @@
-"""Rules for a prefill worker. This end plays the decode worker."""
+"""Rules for a prefill worker. The suite plays the decode worker."""
 
 import time
 from typing import Any
