@@ -149,13 +149,13 @@ class ModelTokenizer:
         """Not always whole characters. Empty for the ids with which models pad their vocabulary."""
         piece = self._pieces.get(token)
         if piece is None:
-            piece = self._pieces[token] = self._spell(token)
+            piece = self._pieces[token] = self._token_bytes(token)
             if token not in self.special:
                 with suppress(UnicodeDecodeError):
                     self.texts[token] = piece.decode()
         return piece
 
-    def _spell(self, token: int) -> bytes:
+    def _token_bytes(self, token: int) -> bytes:
         name: str = self._tokenizer.id_to_token(token) or ""
         if self._byte_level:
             literal = token in self._added or not all(letter in _BYTE_OF for letter in name)

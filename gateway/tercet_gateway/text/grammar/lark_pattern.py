@@ -70,15 +70,15 @@ class _LarkGrammar:
         self._definitions: dict[str, _Tokens] = {}
         self._patterns: dict[str, str] = {}
         self._ignored: list[_Tokens] = []
-        self._gap = ""
+        self._ignorable = ""
         """What may stand between the terminals of a rule."""
         for statement in _statements(source):
             self._read(statement)
 
     def start(self) -> str:
         if self._ignored:
-            self._gap = f"(?:{_joined((self._translate(it, ()) for it in self._ignored), '|')})*"
-        return self.pattern("start", ()) + self._gap
+            self._ignorable = f"(?:{_joined((self._translate(it, ()) for it in self._ignored), '|')})*"
+        return self.pattern("start", ()) + self._ignorable
 
     def pattern(self, name: str, within: tuple[str, ...]) -> str:
         if name not in self._patterns:
@@ -136,7 +136,7 @@ class _LarkGrammar:
             case _:
                 raise ValueError(f"{token[0][:80]} is not supported there")
         in_rule = within and within[-1].islower()
-        return f"(?:{self._gap}{terminal})" if in_rule and self._gap else terminal
+        return f"(?:{self._ignorable}{terminal})" if in_rule and self._ignorable else terminal
 
 
 def _statements(source: str) -> list[_Tokens]:

@@ -75,19 +75,19 @@ class _GrammarWriter:
         """A marker, after that lexeme if there is one."""
         if not lexeme:
             return self.literal(marker)
-        spelt = self.rule(f"{lexeme} {string(marker)}", "[lazy]")
+        spelled = self.rule(f"{lexeme} {string(marker)}", "[lazy]")
         literal = self.literal(marker)
-        return spelt if literal == string(marker) else f"({spelt} | {lexeme} {literal})"
+        return spelled if literal == string(marker) else f"({spelled} | {lexeme} {literal})"
 
-    def calls(self, call_format: ToolCallFormat, tools: Mapping[str, str], most: int) -> str:
+    def calls(self, call_format: ToolCallFormat, tools: Mapping[str, str], max_calls: int) -> str:
         each = [
             f"{self.literal(name + call_format.after_name)} {self.schema(schema)}"
             for name, schema in tools.items()
         ]
         call = self.rule(" | ".join(each))
         more = (
-            f"({self.literal(call_format.between)} {call}){{0,{most - 1}}}"
-            if call_format.between and most > 1
+            f"({self.literal(call_format.between)} {call}){{0,{max_calls - 1}}}"
+            if call_format.between and max_calls > 1
             else ""
         )
         return self.rule(f"{call} {more} {self.literal(call_format.closing)}")

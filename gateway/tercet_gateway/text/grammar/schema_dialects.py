@@ -43,7 +43,7 @@ _ALIASES = {
 } | {"x-nullable": "nullable", "divisibleBy": "multipleOf"}
 
 
-def standard_keywords(schema: Mapping[str, Any], doubt: Callable[[str], None]) -> Json:
+def standard_keywords(schema: Mapping[str, Any], warn: Callable[[str], None]) -> Json:
     """`type` becomes a set, `const` an `enum`, and `nullable` stays. `doubt` is told what is left out."""
     result = {_ALIASES.get(key, key): value for key, value in schema.items() if value is not None}
     for keyword in result.keys() & _DECODED:
@@ -51,14 +51,14 @@ def standard_keywords(schema: Mapping[str, Any], doubt: Callable[[str], None]) -
     if isinstance(reference := result.get("ref"), str) and reference.startswith("#/"):
         result.setdefault("$ref", reference)
     if "type" in result:
-        _read_type(result, doubt)
+        _read_type(result, warn)
     if isinstance(parts := result.get("allOf"), list) and any(map(_only_adds_null, parts)):
         result["nullable"] = True
     _read_old_drafts(result)
     _read_required(result)
-    _read_enum(result, schema, doubt)
-    for keyword, idle in (("uniqueItems", False), ("format", "enum"), ("format", "")):
-        if result.get(keyword) == idle:
+    _read_enum(result, schema, warn)
+    for keyword, no_effect in (("uniqueItems", False), ("format", "enum"), ("format", "")):
+        if result.get(keyword) == no_effect:
             del result[keyword]
     if result.get("properties") == []:  # PHP writes an empty object so.
         result["properties"] = {}
@@ -83,7 +83,7 @@ def _only_adds_null(part: Any) -> bool:
     return isinstance(part, dict) and part.get("nullable") is True and part.keys() <= _WITH_NULLABLE
 
 
-def _read_type(schema: Json, doubt: Callable[[str], None]) -> None:
+def _read_type(schema: Json, warn: Callable[[str], None]) -> None:
     given, types = schema.pop("type"), set[str]()
     pending = list(given) if isinstance(given, list) else [given]
     alone = len(pending) == 1
@@ -102,7 +102,7 @@ def _read_type(schema: Json, doubt: Callable[[str], None]) -> None:
         elif len(options := re.split(r"[|,]| or ", plain)) > 1:
             pending, alone = pending + options, False
         else:
-            doubt(f"the type {json.dumps(given)[:_LONGEST_TYPE]} is unknown")
+            warn(f"the type {json.dumps(given)[:_LONGEST_TYPE]} is unknown")
             return
     if types:
         schema["type"] = frozenset(types | {"integer"} if "number" in types else types)
@@ -132,7 +132,7 @@ def _read_required(schema: Json) -> None:
     schema["required"] = names
 
 
-def _read_enum(schema: Json, original: Mapping[str, Any], doubt: Callable[[str], None]) -> None:
+def _read_enum(schema: Json, original: Mapping[str, Any], warn: Callable[[str], None]) -> None:
     types = schema.get("type", TYPES)
     # A dump that has null for each unset keyword has it for `const` too.
     dumped = any(original.get(keyword, True) is None for keyword in ("type", "enum", "items", "properties"))
@@ -150,5 +150,5 @@ def _read_enum(schema: Json, original: Mapping[str, Any], doubt: Callable[[str],
     if unquoted := [value for value in map(parse_quoted, values) if type_of(value) in types]:
         schema["enum"] = unquoted
     else:
-        doubt("no value of its enum has its type")
+        warn("no value of its enum has its type")
         del schema["enum"]

@@ -23,13 +23,13 @@ from tercet_gateway.text.grammar.schema_dialects import (
     type_of,
 )
 
-_WIDEST = 10**18
-_MOST_CHECKS = 4000
+_MAX_BOUND = 10**18
+_MAX_CHECKS = 4000
 _SCALAR_KEYWORDS = (*BOUNDS, "multipleOf", "minLength", "maxLength", "pattern", "format", "enum")
 _CONDITIONAL = frozenset({"if", "dependencies", "dependentSchemas", "$dynamicRef", "$recursiveRef"})
 _UNENFORCED = _CONDITIONAL | {"not", "contains", "uniqueItems", "dependentRequired"}
 _UNENFORCED |= {"unevaluatedItems", "unevaluatedProperties"}
-_FORMS: dict[str, Callable[[Any], bool]] = {
+_VALUE_CHECKS: dict[str, Callable[[Any], bool]] = {
     **dict.fromkeys(("properties", "patternProperties"), lambda it: isinstance(it, dict)),
     **dict.fromkeys(("allOf", "anyOf", "oneOf", "prefixItems", "enum"), lambda it: isinstance(it, list)),
     **dict.fromkeys(COUNTS, lambda it: type(it) is int and it >= 0),
@@ -86,7 +86,7 @@ class SchemaReader:
     def __init__(self, body: Mapping[str, Any], *, check_scalars: bool) -> None:
         """Without `check_scalars` reading is several times faster, but llguidance may refuse the result."""
         self._check_scalars = check_scalars
-        self.doubts: list[str] = []
+        self.warnings: list[str] = []
         self._body = body
         self._targets: dict[int, SchemaNode] = {}
         self._unread: list[tuple[SchemaNode, Any, Any]] = []
@@ -99,15 +99,15 @@ class SchemaReader:
             node.parts.append(self._node(schema, node.path, scope))
         return root
 
-    def doubt(self, path: str, message: str) -> None:
-        self.doubts.append(f"at {path[:200]}, {message}")
+    def warn(self, path: str, message: str) -> None:
+        self.warnings.append(f"at {path[:200]}, {message}")
 
     def error_in(self, schema: Json) -> str:
         """Why llguidance cannot enforce a schema, or nothing."""
         rule = json_rule(schema)
         if rule not in self._errors:
-            if len(self._errors) >= _MOST_CHECKS:
-                raise ValueError(f"over {_MOST_CHECKS} of its parts must be checked one by one")
+            if len(self._errors) >= _MAX_CHECKS:
+                raise ValueError(f"over {_MAX_CHECKS} of its parts must be checked one by one")
             self._errors[rule] = grammar_error(rule)
         return self._errors[rule]
 
@@ -122,21 +122,21 @@ class SchemaReader:
 
     def _node(self, schema: Any, path: str, scope: Any) -> SchemaNode:
         """`scope` resolves references within a subschema that has its own `$id`. None is the root's."""
-        doubt = partial(self.doubt, path)
+        warn = partial(self.warn, path)
         schema = {"type": schema} if isinstance(schema, str) else schema
         if not isinstance(schema, dict):
             if not isinstance(schema, bool | None):
-                doubt("a schema must be an object")
+                warn("a schema must be an object")
             return SchemaNode(path, frozenset() if schema is False else TYPES)
-        keywords = standard_keywords(schema, doubt)
+        keywords = standard_keywords(schema, warn)
         if keywords.get("not") in ({}, True):  # zod writes this for `undefined`.
             return SchemaNode(path, frozenset())
         node = SchemaNode(path, keywords.get("type", TYPES), hides_keys=not _CONDITIONAL.isdisjoint(keywords))
         for keyword, value in list(keywords.items()):
             if keyword in _UNENFORCED:
-                doubt(f"{keyword} is not supported")
-            elif keyword in _FORMS and not _FORMS[keyword](value):
-                doubt(f"{keyword} has a value of the wrong kind")
+                warn(f"{keyword} is not supported")
+            elif keyword in _VALUE_CHECKS and not _VALUE_CHECKS[keyword](value):
+                warn(f"{keyword} has a value of the wrong kind")
                 del keywords[keyword]
         if isinstance(schema.get("$id"), str):
             scope = self._scope_within(schema, scope)
@@ -157,10 +157,10 @@ class SchemaReader:
             return [child(it, keyword, number) for number, it in enumerate(keywords.get(keyword, ()))]
 
         node.counts = {keyword: keywords[keyword] for keyword in COUNTS if keyword in keywords}
-        for least, most in (("minItems", "maxItems"), ("minProperties", "maxProperties")):
-            if most in node.counts and node.counts.get(least, 0) > node.counts[most]:
-                self.doubt(node.path, f"{least} is over {most}")
-                del node.counts[least], node.counts[most]
+        for minimum, maximum in (("minItems", "maxItems"), ("minProperties", "maxProperties")):
+            if maximum in node.counts and node.counts.get(minimum, 0) > node.counts[maximum]:
+                self.warn(node.path, f"{minimum} is over {maximum}")
+                del node.counts[minimum], node.counts[maximum]
         node.required = keywords.get("required", [])
         node.properties = {
             key: child(it, "properties", key) for key, it in keywords.get("properties", {}).items()
@@ -170,7 +170,7 @@ class SchemaReader:
             if error := self.error_in({"type": "string", "pattern": pattern}) or grammar_error(
                 search_regex(pattern)
             ):
-                self.doubt(node.path, f"patternProperties cannot be enforced: {error}")
+                self.warn(node.path, f"patternProperties cannot be enforced: {error}")
                 keywords["additionalProperties"] = True
             else:
                 node.patterns[pattern] = child(subschema, "patternProperties", pattern)
@@ -200,12 +200,12 @@ class SchemaReader:
             return self.error_in_scalar({"type": types, **part}) if part and types else ""
 
         if error(scalar):
-            scalar = {keyword: _within_reach(keyword, value) for keyword, value in scalar.items()}
+            scalar = {keyword: _clamp_bound(keyword, value) for keyword, value in scalar.items()}
         if error(scalar):
             kept: Json = {}
             for keyword, value in reversed(scalar.items()):
                 if reason := error(kept | {keyword: value}):
-                    self.doubt(node.path, f"{keyword} cannot be enforced: {reason}")
+                    self.warn(node.path, f"{keyword} cannot be enforced: {reason}")
                 else:
                     kept[keyword] = value
             scalar = kept
@@ -215,7 +215,7 @@ class SchemaReader:
         try:
             found = (scope or self._root_scope).lookup(reference)
         except (Unresolvable, *_MALFORMED):
-            self.doubt(node.path, f"the $ref {json.dumps(reference)[:200]} is not in the schema")
+            self.warn(node.path, f"the $ref {json.dumps(reference)[:200]} is not in the schema")
             node.hides_keys = True
         else:
             node.parts.append(self._target(found.contents, reference, found.resolver))
@@ -246,10 +246,10 @@ def scalar_types(types: frozenset[str]) -> list[str]:
     return sorted(types - {"array", "object", "integer" if "number" in types else ""})
 
 
-def _within_reach(keyword: str, value: Any) -> Any:
+def _clamp_bound(keyword: str, value: Any) -> Any:
     """Generators write a number type's whole range as its bounds, which is too wide for llguidance."""
     sign = BOUNDS.get(keyword, 0)
-    return _WIDEST * sign if isinstance(value, int | float) and value * sign > _WIDEST else value
+    return _MAX_BOUND * sign if isinstance(value, int | float) and value * sign > _MAX_BOUND else value
 
 
 def _schema_of(value: Any) -> Json:

@@ -26,10 +26,10 @@ _SPARE_STEPS = 40_000
 MAX_NESTED = 150
 """Bounds the stack, here and in llguidance, since references nest deeper than the schema's JSON."""
 MAX_ITEMS = 1 << 20
-_MOST_FIRST_KEYS = 1500
+_MAX_FIRST_KEYS = 1500
 """llguidance follows at most 2,000 ways to go on. A wider union begins with its required keys."""
 _REQUIRED_FIRST = SchemaNode(required_first=True)
-_SKETCH_DEPTH = 4
+_SUMMARY_DEPTH = 4
 _STRING = SchemaNode(types=frozenset({"string"}))
 _ANY_KEY = r'/([^"\\\x00-\x1F]|\\["\\bfnrt])*/'
 """Each character has one spelling, so a named key cannot pass for another."""
@@ -68,7 +68,7 @@ class SchemaRuleWriter:
                 self._unfinished[known] = True
             return known
         if len(self._unfinished) >= MAX_NESTED:
-            self._reader.doubt(nodes[0].path if nodes else "#", f"it is within over {MAX_NESTED} others")
+            self._reader.warn(nodes[0].path if nodes else "#", f"it is within over {MAX_NESTED} others")
             return self._leaf({})
         self._names[key] = name = f"{self._prefix}_{len(self._names)}"
         self._unfinished[name] = False
@@ -90,10 +90,10 @@ class SchemaRuleWriter:
             if (node := pending.pop()) not in found:
                 found[node] = None
                 pending += node.parts[::-1]
-        self._spend(len(found) + 1)
+        self._count_steps(len(found) + 1)
         return [node for node in found if node.constrains]
 
-    def _spend(self, steps: int) -> None:
+    def _count_steps(self, steps: int) -> None:
         self._steps_left -= steps
         if self._steps_left < 0:
             raise ValueError("its parts combine in too many ways")
@@ -101,7 +101,7 @@ class SchemaRuleWriter:
     def _union(self, union: SchemaNode, nodes: Nodes, chosen: Nodes) -> list[str]:
         rest = [node for node in nodes if node is not union]
         if union.exclusive and not self._disjoint(union, rest):
-            self._reader.doubt(union.path, "oneOf is taken as anyOf, since its options may overlap")
+            self._reader.warn(union.path, "oneOf is taken as anyOf, since its options may overlap")
         rest += self._for_each_option(union, rest)
         rules = []
         for option in union.options:
@@ -114,7 +114,7 @@ class SchemaRuleWriter:
             keys = [[key for it in self._flattened([one]) for key in it.properties] for one in union.options]
             beside = sum(len(node.properties) for node in rest)
             self._shared[union] = shared = []
-            if sum(beside + len(each) for each in keys) > _MOST_FIRST_KEYS:
+            if sum(beside + len(each) for each in keys) > _MAX_FIRST_KEYS:
                 shared.append(_REQUIRED_FIRST)
             # A value may fit several options of an `anyOf` at once, and then has the keys of them all.
             elif (
@@ -123,22 +123,22 @@ class SchemaRuleWriter:
                 and not self._disjoint(union, rest)
             ):
                 others = list(dict.fromkeys(key for each in keys for key in each))
-                if len(others) * len(keys) <= _MOST_FIRST_KEYS:
+                if len(others) * len(keys) <= _MAX_FIRST_KEYS:
                     shared.append(SchemaNode(other_keys=others))
         return self._shared[union]
 
     def _disjoint(self, union: SchemaNode, rest: Nodes) -> bool:
         """llguidance takes a `oneOf` only if it can prove that no value fits two options."""
         beside = [node for node in rest if not node.options]
-        options = [self._sketch([*beside, *self._flattened([it])], _SKETCH_DEPTH) for it in union.options]
-        self._spend(len(options) ** 2 // 100)
+        options = [self._summary([*beside, *self._flattened([it])], _SUMMARY_DEPTH) for it in union.options]
+        self._count_steps(len(options) ** 2 // 100)
         return not self._reader.error_in({"oneOf": options})
 
-    def _sketch(self, nodes: Nodes, depth: int) -> Json:
+    def _summary(self, nodes: Nodes, depth: int) -> Json:
         """A schema without references that every value of the nodes fits. It has what tells options apart."""
 
         def below(node: SchemaNode) -> Json:
-            return self._sketch(self._flattened([node]), depth - 1)
+            return self._summary(self._flattened([node]), depth - 1)
 
         parts: list[Json] = [{}]
         for node in nodes if depth else ():
@@ -146,7 +146,7 @@ class SchemaRuleWriter:
                 parts.append({"anyOf": [*map(below, node.options)]})
                 continue
             # Below the first level, only required keys are looked at.
-            keys = node.properties if depth == _SKETCH_DEPTH else node.properties.keys() & node.required
+            keys = node.properties if depth == _SUMMARY_DEPTH else node.properties.keys() & node.required
             part: Json = {"type": [*scalar_types(node.types), *sorted(node.types & {"array", "object"})]}
             part["properties"] = dict.fromkeys(node.properties, True)
             part["properties"] |= {key: below(node.properties[key]) for key in keys}
@@ -187,26 +187,26 @@ class SchemaRuleWriter:
             return self._leaf(schema)
         if "nsatisfiable" in error:
             return None
-        self._reader.doubt(nodes[0].path, error)
+        self._reader.warn(nodes[0].path, error)
         return self._leaf(typed)
 
     def _array(self, nodes: Nodes) -> str | None:
-        least, most = _limits(nodes, "minItems", "maxItems")
+        minimum, maximum = _limits(nodes, "minItems", "maxItems")
         length = max(len(node.prefix) for node in nodes)
         rules: list[str] = []
-        for at in range(length + 1 if most is None else min(length + 1, most)):
+        for at in range(length + 1 if maximum is None else min(length + 1, maximum)):
             here = [node.prefix[at] if at < len(node.prefix) else node.items for node in nodes]
             if (rule := self.value(filter(None, here))) is None:
-                most = at
+                maximum = at
                 break
             rules.append(rule)
-        if most is not None and most < least:
+        if maximum is not None and maximum < minimum:
             return None
         prefix, rest = rules[:length], rules[length:]
-        self._spend(max(len(prefix) - least, 0) * len(prefix))
-        options = [f" {COMMA} ".join(prefix[:count]) for count in range(least, len(prefix) + 1)]
+        self._count_steps(max(len(prefix) - minimum, 0) * len(prefix))
+        options = [f" {COMMA} ".join(prefix[:count]) for count in range(minimum, len(prefix) + 1)]
         if rest:
-            items = comma_separated(rest[0], max(least - length, 1), most and most - length)
+            items = comma_separated(rest[0], max(minimum - length, 1), maximum and maximum - length)
             options.append(f" {COMMA} ".join([*prefix, items]))
         return " | ".join(f'"[" {option} "]"' for option in options)
 
@@ -217,22 +217,25 @@ class SchemaRuleWriter:
         required: dict[str, str] = {}
         optional: dict[str, str] = {}
         for key in keys:
-            self._spend(len(nodes))
+            self._count_steps(len(nodes))
             if rule := self.value([it for node in nodes for it in self._nodes_of_key(node, key)]):
                 (required if key in needed else optional)[key] = rule
             elif key in needed:
                 return None
-        least, most = _limits(nodes, "minProperties", "maxProperties")
-        least, most = max(least - len(required), 0), None if most is None else most - len(required)
+        minimum, maximum = _limits(nodes, "minProperties", "maxProperties")
+        minimum, maximum = (
+            max(minimum - len(required), 0),
+            None if maximum is None else maximum - len(required),
+        )
         # Given leave to add keys, a small model never stops. What fits without them fits the schema.
-        closed = any(node.lists_keys for node in nodes) and least <= len(optional)
+        closed = any(node.lists_keys for node in nodes) and minimum <= len(optional)
         closed &= not any(node.additional or node.hides_keys for node in nodes)
         unnamed = self._unnamed(name, nodes, keys, closed=closed)
-        if (most is not None and most < least) or (not unnamed and len(optional) < least):
+        if (maximum is not None and maximum < minimum) or (not unnamed and len(optional) < minimum):
             return None
-        if most == 0:
-            optional, unnamed, most = {}, [], None
-        members = ObjectMembers(required, optional, unnamed, least, most)
+        if maximum == 0:
+            optional, unnamed, maximum = {}, [], None
+        members = ObjectMembers(required, optional, unnamed, minimum, maximum)
         body, rules, untracked = write_object(
             name, members, "first" if _REQUIRED_FIRST in nodes else self._order
         )
@@ -250,7 +253,7 @@ class SchemaRuleWriter:
 
     def _fits(self, *parts: Json) -> bool:
         """Whether some string may fit all the parts."""
-        self._spend(20)
+        self._count_steps(20)
         return "nsatisfiable" not in self._reader.error_in({"type": "string", "allOf": list(parts)})
 
     def _unnamed(self, name: str, nodes: Nodes, keys: Sequence[str], *, closed: bool) -> list[str]:
@@ -259,13 +262,13 @@ class SchemaRuleWriter:
         for first, second in combinations(patterns, 2):
             if self._fits({"pattern": first}, {"pattern": second}):
                 pair = json.dumps([first, second])[:200]
-                self._reader.doubt(nodes[-1].path, f"a key that fits both of {pair} cannot be written")
+                self._reader.warn(nodes[-1].path, f"a key that fits both of {pair} cannot be written")
         if names := [node.names for node in nodes if node.names]:
             if not keys and not patterns:
                 key = self.value([*names, _STRING])
                 value = self.value(node.additional for node in nodes if node.additional)
                 return [f'{key} ": " {value}'] if key and value else []
-            self._reader.doubt(nodes[-1].path, "propertyNames is not supported beside named keys or patterns")
+            self._reader.warn(nodes[-1].path, "propertyNames is not supported beside named keys or patterns")
         members = []
         for number, pattern in enumerate([*patterns, *([] if closed else [None])]):
             here = [
@@ -282,8 +285,8 @@ class SchemaRuleWriter:
 
 
 def _limits(nodes: Nodes, lower: str, upper: str) -> tuple[int, int | None]:
-    least = max(node.counts.get(lower, 0) for node in nodes)
-    if least > MAX_ITEMS:
+    minimum = max(node.counts.get(lower, 0) for node in nodes)
+    if minimum > MAX_ITEMS:
         raise ValueError(f"{lower} is over {MAX_ITEMS}")
-    most = min(node.counts.get(upper, MAX_ITEMS + 1) for node in nodes)
-    return least, None if most > MAX_ITEMS else most
+    maximum = min(node.counts.get(upper, MAX_ITEMS + 1) for node in nodes)
+    return minimum, None if maximum > MAX_ITEMS else maximum

@@ -14,8 +14,8 @@ from tercet_gateway.types.errors import RequestError, invalid
 MAX_SCHEMA_CHARACTERS = 1 << 20
 MAX_SCHEMA_DEPTH = 100
 """In levels of JSON."""
-_REMEMBERED_CHARACTERS = 16_384
-_MOST_REASONS = 3
+_MAX_CACHED_CHARACTERS = 16_384
+_MAX_REASONS = 3
 
 
 class CompiledSchema(NamedTuple):
@@ -35,7 +35,7 @@ def compile_schema(schema: JsonSchema, *, arguments: bool = False) -> CompiledSc
         if not schema.from_server:
             raise
         return CompiledSchema(_ANY_OBJECT, str(error))
-    compiler = _remembered if len(text) <= _REMEMBERED_CHARACTERS else _compile
+    compiler = _compile_cached if len(text) <= _MAX_CACHED_CHARACTERS else _compile
     try:
         rules, reasons = compiler(text, schema.strict, arguments)
     except ValueError as error:
@@ -74,16 +74,16 @@ def _compile(text: str, strict: bool, arguments: bool, check_scalars: bool = Fal
     start = writer.value(nodes)
     if start is None:
         raise ValueError("no object fits it" if arguments else "no value fits it")
-    if strict and reader.doubts:
-        raise ValueError(reader.doubts[0])
+    if strict and reader.warnings:
+        raise ValueError(reader.warnings[0])
     rules = [f"{name}: {rule}" for name, rule in writer.rules.items()]
     if error := grammar_error(start, rules):
         if not check_scalars:
             return _compile(text, strict, arguments, check_scalars=True)
         raise ValueError(error)
-    reasons = list(dict.fromkeys([*reader.doubts, *writer.notes]))
-    more = f", and {len(reasons) - _MOST_REASONS} more" if len(reasons) > _MOST_REASONS else ""
-    return CompiledSchema("\n".join([start, *rules]), ", and ".join(reasons[:_MOST_REASONS]) + more or None)
+    reasons = list(dict.fromkeys([*reader.warnings, *writer.notes]))
+    more = f", and {len(reasons) - _MAX_REASONS} more" if len(reasons) > _MAX_REASONS else ""
+    return CompiledSchema("\n".join([start, *rules]), ", and ".join(reasons[:_MAX_REASONS]) + more or None)
 
 
-_remembered = lru_cache(1024)(_compile)
+_compile_cached = lru_cache(1024)(_compile)

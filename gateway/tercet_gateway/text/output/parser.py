@@ -11,7 +11,7 @@ from typing import NamedTuple
 from tercet_gateway.text.formats import END_THINK, THINK, OutputFormat
 
 _WHITESPACE = " \t\r\n"
-_JSON_SIGNS = re.compile(r'\\.?|["{}]', re.DOTALL)
+_JSON_STRUCTURE = re.compile(r'\\.?|["{}]', re.DOTALL)
 
 
 class ToolCallDelta(NamedTuple):
@@ -29,23 +29,23 @@ class ParsedDelta(NamedTuple):
 
 class OutputParser:
     def __init__(self, output_format: OutputFormat) -> None:
-        self.passive = False
+        self.passthrough = False
         """From here on, all is answer."""
-        self.thinking = output_format.reasoning == "begun"
-        self.calling = False
+        self.in_reasoning = output_format.reasoning == "begun"
+        self.calls_started = False
         self.calls = 0
-        self.within_call = False
-        self.diverted = 0
+        self.in_call = False
+        self.non_answer_characters = 0
         """How many characters have turned out not to be answer."""
         self._format = output_format
         self._openings = output_format.openings
-        states = {"never": self._answer, "maybe": self._start, "begun": self._thought}
+        states = {"never": self._read_answer, "maybe": self._read_start, "begun": self._read_reasoning}
         self._state: Callable[[bool], bool] = states[output_format.reasoning]
-        self._trim = self.thinking
-        self._held = self._said = self._reasoning = self._lead = ""
-        self._parts: list[ToolCallDelta] = []
+        self._trim = self.in_reasoning
+        self._held = self._answer = self._reasoning = self._lead = ""
+        self._call_deltas: list[ToolCallDelta] = []
         self._depth = 0
-        self._quoted = False
+        self._in_string = False
 
     def feed(self, piece: str, last: bool = False) -> str:
         """The text that is now known to be answer."""
@@ -53,44 +53,44 @@ class OutputParser:
         before = len(self._held)
         while self._state(last):  # Each state says whether it has handed on to another.
             pass
-        said, self._said = self._said, ""
-        self.diverted += before - len(self._held) - len(said)
-        return said
+        answer, self._answer = self._answer, ""
+        self.non_answer_characters += before - len(self._held) - len(answer)
+        return answer
 
     def take_delta(self) -> ParsedDelta | None:
-        if not (self._reasoning or self._parts):
+        if not (self._reasoning or self._call_deltas):
             return None
-        parsed = ParsedDelta(self._reasoning, self._parts)
-        self._reasoning, self._parts = "", []
+        parsed = ParsedDelta(self._reasoning, self._call_deltas)
+        self._reasoning, self._call_deltas = "", []
         return parsed
 
-    def _start(self, last: bool) -> bool:
+    def _read_start(self, last: bool) -> bool:
         text = self._held.lstrip(_WHITESPACE)
         if text.startswith(THINK):
-            self._held, self._state = text[len(THINK) :], self._thought
-            self.thinking = self._trim = True
+            self._held, self._state = text[len(THINK) :], self._read_reasoning
+            self.in_reasoning = self._trim = True
         elif THINK.startswith(text) and not last:
             return False
         else:
-            self._state = self._answer
+            self._state = self._read_answer
         return True
 
-    def _thought(self, last: bool) -> bool:
+    def _read_reasoning(self, last: bool) -> bool:
         self._trim_start()
         text, marker = self._take_until([END_THINK], last)
         self._reasoning += text.rstrip(_WHITESPACE) if last else text
         if marker:
-            self.thinking, self._trim, self._state = False, True, self._answer
+            self.in_reasoning, self._trim, self._state = False, True, self._read_answer
         return bool(marker)
 
-    def _answer(self, last: bool) -> bool:
+    def _read_answer(self, last: bool) -> bool:
         self._trim_start()
         marker = None
         if not self._openings:
-            self._said, self._held, self.passive = self._said + self._held, "", not self._trim
+            self._answer, self._held, self.passthrough = self._answer + self._held, "", not self._trim
         elif self._format.calls == "anywhere":
             text, marker = self._take_until(self._openings, last)
-            self._said += text
+            self._answer += text
         else:
             text = self._held.lstrip(_WHITESPACE)
             if marker := next((it for it in self._openings if text.startswith(it)), None):
@@ -99,10 +99,10 @@ class OutputParser:
                 self._openings = {}
                 return True
         if marker:
-            self.calling, self._lead, self._state = True, self._openings[marker], self._name
+            self.calls_started, self._lead, self._state = True, self._openings[marker], self._read_name
         return bool(marker)
 
-    def _name(self, last: bool) -> bool:
+    def _read_name(self, last: bool) -> bool:
         """After the last call it never finds one, and so swallows the closing."""
         call_format, start = self._format.call_format, len(self._lead)
         assert call_format
@@ -111,28 +111,28 @@ class OutputParser:
             or (end := self._held.find(call_format.after_name, start)) < 0
         ):
             return False
-        self._parts.append(ToolCallDelta(self.calls, self._held[start:end]))
+        self._call_deltas.append(ToolCallDelta(self.calls, self._held[start:end]))
         self._held, self._lead = self._held[end + len(call_format.after_name) :], call_format.between or ""
         self.calls += 1
-        self.within_call, self._state = True, self._arguments
+        self.in_call, self._state = True, self._read_arguments
         return True
 
-    def _arguments(self, last: bool) -> bool:
+    def _read_arguments(self, last: bool) -> bool:
         end = len(self._held)
-        for sign in _JSON_SIGNS.finditer(self._held):
-            if sign[0] == "\\":  # What it escapes has yet to come.
-                end = end if last else sign.start()
-            elif sign[0] == '"':
-                self._quoted = not self._quoted
-            elif sign[0] in "{}" and not self._quoted:
-                self._depth += 1 if sign[0] == "{" else -1
+        for match in _JSON_STRUCTURE.finditer(self._held):
+            if match[0] == "\\":  # What it escapes has yet to come.
+                end = end if last else match.start()
+            elif match[0] == '"':
+                self._in_string = not self._in_string
+            elif match[0] in "{}" and not self._in_string:
+                self._depth += 1 if match[0] == "{" else -1
                 if not self._depth:
-                    end, self.within_call, self._state = sign.end(), False, self._name
+                    end, self.in_call, self._state = match.end(), False, self._read_name
                     break
         text, self._held = self._held[:end], self._held[end:]
         if text:
-            self._parts.append(ToolCallDelta(self.calls - 1, "", text, not self.within_call))
-        return not self.within_call
+            self._call_deltas.append(ToolCallDelta(self.calls - 1, "", text, not self.in_call))
+        return not self.in_call
 
     def _trim_start(self) -> None:
         if self._trim:

@@ -46,9 +46,9 @@ class OutputProcessor:
         )
         self._parser = OutputParser(output_format) if output_format else None
         self._markers = tokenizer.marker_tokens(output_format.markers) if output_format else frozenset()
-        self._decoded = 0
-        self._released = 0
-        self._plain = False
+        self._decoded_characters = 0
+        self._sent_characters = 0
+        self._fast_path = False
         """Whether a token of whole characters would come out as it is."""
 
     @property
@@ -57,7 +57,7 @@ class OutputProcessor:
 
     def feed(self, tokens: Sequence[int], logprobs: Sequence[Logprobs], finish: FinishReason | None) -> str:
         """The text that can be sent now."""
-        if self._plain and len(tokens) == 1 and not finish and not logprobs:
+        if self._fast_path and len(tokens) == 1 and not finish and not logprobs:
             text = self._tokenizer.texts.get(tokens[0])
             if text is not None:
                 self.tokens += 1
@@ -70,34 +70,34 @@ class OutputProcessor:
             if logprobs:
                 self._score(token, logprobs[index])
             if token not in self._tokenizer.special or (token in self._markers and self._parses):
-                text += self._take(self._piece(token))
-                self.reasoning_tokens += bool(self._parser and self._parser.thinking)
+                text += self._decode(self._piece(token))
+                self.reasoning_tokens += bool(self._parser and self._parser.in_reasoning)
                 if self._stops.found:
                     break
         if finish and not self._stops.found:
-            text += self._take(b"", last=True) + self._stops.flush()
+            text += self._decode(b"", last=True) + self._stops.flush()
         self.finish = "stop" if self._stops.found else finish
         if parser := self._parser:
             self.parsed = parser.take_delta()
-            if self.finish == "stop" and parser.calling and not self._stops.found:
+            if self.finish == "stop" and parser.calls_started and not self._stops.found:
                 # vLLM ends a sequence whose grammar has failed as if it were complete.
-                self.finish = "tool_calls" if parser.calls and not parser.within_call else "length"
-        self._released += len(text)
+                self.finish = "tool_calls" if parser.calls and not parser.in_call else "length"
+        self._sent_characters += len(text)
         held = self._stops.any or self._unfinished_character or self._strip_space
-        self._plain = not (held or logprobs or self._parses or self.parsed)
+        self._fast_path = not (held or logprobs or self._parses or self.parsed)
         return text
 
     def take_scored(self) -> Sequence[ScoredToken]:
         """Those of the text that `feed` has returned since the last call."""
         complete = self.finish and not self._stops.found
-        settled, taken = self._released + (self._parser.diverted if self._parser else 0), []
-        while self.scored and (complete or self.scored[0].offset < settled):
+        sent, taken = self._sent_characters + (self._parser.non_answer_characters if self._parser else 0), []
+        while self.scored and (complete or self.scored[0].offset < sent):
             taken.append(self.scored.popleft())
         return taken
 
     @property
     def _parses(self) -> bool:
-        return self._parser is not None and not self._parser.passive
+        return self._parser is not None and not self._parser.passthrough
 
     def _piece(self, token: int) -> bytes:
         piece = self._tokenizer.piece(token)
@@ -106,20 +106,20 @@ class OutputProcessor:
             return piece.removeprefix(b" ")
         return piece
 
-    def _take(self, piece: bytes, last: bool = False) -> str:
+    def _decode(self, piece: bytes, last: bool = False) -> str:
         data = self._unfinished_character + piece
         text, used = codecs.utf_8_decode(data, "replace", last)
         self._unfinished_character = data[used:]
-        self._decoded += len(text)
-        if not (parser := self._parser) or parser.passive:
+        self._decoded_characters += len(text)
+        if not (parser := self._parser) or parser.passthrough:
             return self._stops.feed(text)
         text = self._stops.feed(parser.feed(text, last))
-        return text + self._stops.flush() if parser.calling else text
+        return text + self._stops.flush() if parser.calls_started else text
 
     def _score(self, token: int, logprobs: Logprobs) -> None:
         piece = self._tokenizer.piece
         top = [(piece(other), logprob) for other, logprob in logprobs.top]
-        self.scored.append(ScoredToken(piece(token), self._decoded, logprobs.logprob, top))
+        self.scored.append(ScoredToken(piece(token), self._decoded_characters, logprobs.logprob, top))
 
 
 class PromptOnlyProcessor(OutputProcessor):

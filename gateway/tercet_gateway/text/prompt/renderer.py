@@ -17,12 +17,12 @@ from tercet_gateway.types.errors import RequestError
 
 Tools = Sequence[Mapping[str, Any]]
 
-_MARK = f"x{secrets.token_hex(8)}"
-_ASK, _REPLY = ChatMessage("user", ("Hello",)), ChatMessage("assistant", ("Hello",))
+_PROBE = f"x{secrets.token_hex(8)}"
+_USER, _ASSISTANT = ChatMessage("user", ("Hello",)), ChatMessage("assistant", ("Hello",))
 _SYSTEM = ChatMessage("system", ("Hello",))
-_CALL = ToolCall("a" * 9, _MARK, {"a": 1})
+_CALL = ToolCall("a" * 9, _PROBE, {"a": 1})
 _EXCHANGE = [
-    _ASK,
+    _USER,
     ChatMessage("assistant", tool_calls=(_CALL,)),
     ChatMessage("tool", ("1",), call_id=_CALL.id, name=_CALL.name),
 ]
@@ -37,16 +37,16 @@ class ChatRenderer:
         self._for_tools = for_tools or template
         self.call_format = _native_format(self._for_tools) or BUILT_IN
         self.has_reasoning = END_THINK in template.source
-        self._words = frozenset(re.findall(r"\w+", f"{template.source} {self._for_tools.source}"))
-        self._has_system = _accepts(template, _SYSTEM, _ASK)
-        self._loses_system = not _accepts(template, _SYSTEM, _ASK, _REPLY) or not (
+        self._template_words = frozenset(re.findall(r"\w+", f"{template.source} {self._for_tools.source}"))
+        self._has_system = _accepts(template, _SYSTEM, _USER)
+        self._loses_system = not _accepts(template, _SYSTEM, _USER, _ASSISTANT) or not (
             self.call_format is BUILT_IN or _accepts(self._for_tools, _SYSTEM, *_EXCHANGE)
         )
-        self._user_begins = not _accepts(template, _REPLY, _ASK)
+        self._user_first = not _accepts(template, _ASSISTANT, _USER)
         self._needs_user = not _accepts(template, _SYSTEM)
-        spoken = [_ASK, _EXCHANGE[1].with_text("Hello"), _EXCHANGE[2]]
-        self._calls_stand_alone = not _accepts(self._for_tools, *spoken)
-        interrupted = [_ASK, _ASK] if self.call_format is BUILT_IN else [*_EXCHANGE, _ASK]
+        text_with_call = [_USER, _EXCHANGE[1].with_text("Hello"), _EXCHANGE[2]]
+        self._calls_stand_alone = not _accepts(self._for_tools, *text_with_call)
+        interrupted = [_USER, _USER] if self.call_format is BUILT_IN else [*_EXCHANGE, _USER]
         self._alternates = not _accepts(self._for_tools, *interrupted)
 
     def unused_variables(self, variables: Mapping[str, object]) -> list[str]:
@@ -56,7 +56,7 @@ class ChatRenderer:
             if variables.get("enable_thinking") is False and not self.has_reasoning
             else set()
         )
-        return [name for name in variables if name not in self._words and name not in met]
+        return [name for name in variables if name not in self._template_words and name not in met]
 
     def render(
         self, messages: Sequence[ChatMessage], tools: Tools = (), options: TemplateOptions = DEFAULT_OPTIONS
@@ -74,7 +74,7 @@ class ChatRenderer:
         try:
             return self._for_tools.render(messages, tools, options)
         except RequestError:
-            return self._for_tools.render(messages, list(map(self._renderable, tools)), options)
+            return self._for_tools.render(messages, list(map(self._renderable_tool, tools)), options)
 
     def render_after_calls(
         self, turn: Sequence[ChatMessage], tools: Tools, options: TemplateOptions, ends: Collection[str]
@@ -83,9 +83,9 @@ class ChatRenderer:
 
         `turn` is the message with the calls, and the results. None: the template shows none of the `ends`.
         """
-        calls = tuple(call._replace(arguments={_MARK: 0}) for call in turn[0].tool_calls)
-        stand_in = ChatMessage("assistant", tool_calls=calls)
-        _, marked, rest = self.render([_ASK, stand_in, *turn[1:]], tools, options).rpartition(_MARK)
+        calls = tuple(call._replace(arguments={_PROBE: 0}) for call in turn[0].tool_calls)
+        probe = ChatMessage("assistant", tool_calls=calls)
+        _, marked, rest = self.render([_USER, probe, *turn[1:]], tools, options).rpartition(_PROBE)
         start = min((at for end in ends if (at := rest.find(end)) >= 0), default=None)
         # An end that is far off belongs to a result's turn.
         return (
@@ -94,9 +94,9 @@ class ChatRenderer:
             else None
         )
 
-    def _renderable(self, tool: Mapping[str, Any]) -> Mapping[str, Any]:
+    def _renderable_tool(self, tool: Mapping[str, Any]) -> Mapping[str, Any]:
         """Some templates walk a tool's schema, and fail on an odd one. That one goes in the description."""
-        if _try_render(self._for_tools, [_ASK], [tool]) is not None:
+        if _try_render(self._for_tools, [_USER], [tool]) is not None:
             return tool
         function = tool["function"]
         schema = json.dumps(function["parameters"], ensure_ascii=False)
@@ -120,23 +120,23 @@ class ChatRenderer:
         """Adds an empty first question, and moves instructions into a question, if the template needs it."""
         system = [it for it in messages[:1] if it.role in INSTRUCTING_ROLES]
         rest = list(messages[len(system) :])
-        if (self._user_begins and rest[0].role != "user") if rest else self._needs_user:
+        if (self._user_first and rest[0].role != "user") if rest else self._needs_user:
             rest.insert(0, ChatMessage("user"))
         if not system or (self._has_system and not (self._loses_system and rest and rest[-1].role != "user")):
             return system + rest
         # Mistral's templates write instructions into the last question, but only while nothing follows it.
-        asked = [at for at, message in enumerate(rest) if message.role == "user"]
-        if not asked:
+        user_indices = [at for at, message in enumerate(rest) if message.role == "user"]
+        if not user_indices:
             return [replace(system[0], role="user"), *rest]
-        at = asked[-1 if self._has_system else 0]
+        at = user_indices[-1 if self._has_system else 0]
         rest[at] = rest[at].with_text("\n\n".join(filter(None, (system[0].text, rest[at].text))))
         return rest
 
 
 def _native_format(template: ChatTemplate) -> ToolCallFormat | None:
-    described = ToolDefinition(_MARK, f"{_MARK}_text", _EMPTY_SCHEMA)
+    described = ToolDefinition(_PROBE, f"{_PROBE}_text", _EMPTY_SCHEMA)
     text = _try_render(template, _EXCHANGE, [described.for_template()])
-    return detect_call_format(text, _MARK) if text and described.description in text else None
+    return detect_call_format(text, _PROBE) if text and described.description in text else None
 
 
 def _accepts(template: ChatTemplate, *messages: ChatMessage) -> bool:

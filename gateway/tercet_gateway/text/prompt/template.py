@@ -129,15 +129,15 @@ class ChatTemplate:
         """Templates may trim or rewrite text, so this renders stand-ins and looks for those."""
         labels: dict[str, str] = {}
 
-        def stand_in(param: str, what: str) -> str:
+        def placeholder(param: str, what: str) -> str:
             labels[param] = what
             return f"{_PROBE}{param}{_PROBE}"
 
         probes = []
         for index, message in enumerate(messages):
-            text = message.text and stand_in(f"messages[{index}].content", f"this {message.role} message")
+            text = message.text and placeholder(f"messages[{index}].content", f"this {message.role} message")
             calls = tuple(
-                call._replace(name=stand_in(f"messages[{index}].tool_calls", "tool calls"))
+                call._replace(name=placeholder(f"messages[{index}].tool_calls", "tool calls"))
                 for call in message.tool_calls
             )
             probes.append(replace(message, parts=(text,), tool_calls=calls))
