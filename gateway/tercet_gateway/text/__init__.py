@@ -1,1 +1,9 @@
-"""Text to tokens and back. Workers never see text."""
+"""Turns text into tokens and back. Workers never see text.
+
+model.py           loads a model's tokenizer, chat template and defaults, and encodes prompts
+normalise.py       puts a conversation (conversation.py) into one shape, whichever API it came from
+prompt/            renders it with the chat template
+grammar/           constrains the reply to valid tool calls or a JSON schema
+output/            turns the reply's tokens into text, reasoning and tool calls
+formats.py         how each model family writes reasoning and tool calls
+"""

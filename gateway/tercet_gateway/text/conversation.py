@@ -15,15 +15,15 @@ class Attachment(NamedTuple):
 
     kind: str
     param: str
-    """Where the request has it."""
+    """Its path in the request, for messages."""
     refusal: str = ""
-    """The message of the error that refuses it, in place of the usual one."""
+    """Replaces the default error message if the attachment is refused."""
     earlier: bool = False
-    """The parser knows that the user did not attach it in the current turn, wherever it stands."""
+    """It counts as part of an earlier turn, whatever its position in the conversation."""
 
     @property
     def noun(self) -> str | None:
-        """One word for what each API calls such a part. None: it is of no known kind."""
+        """One word for this kind of part, whichever API named it. None for an unknown kind."""
         return next((noun for word, noun in _NOUNS.items() if word in self.kind), None)
 
 
@@ -36,7 +36,7 @@ class ToolCall(NamedTuple):
 
     @classmethod
     def from_json(cls, call_id: str, name: str, arguments: str) -> Self:
-        """Arguments that were cut short stay a string."""
+        """Arguments that are not valid JSON, as when they were cut short, stay a string."""
         try:
             return cls(call_id, name, pydantic_core.from_json(arguments or "{}", allow_inf_nan=False))
         except ValueError:

@@ -1,4 +1,4 @@
-"""What the gateway needs of a model's files: tokenizer, chat template and limits. Never weights."""
+"""Loads what the gateway needs of a model's files, which is never its weights, and encodes prompts."""
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,7 +12,7 @@ from tercet_core.models.config import ModelConfig, eos_tokens, read_json
 from tercet_core.models.grammar import GrammarTokenizer
 from tercet_gateway.text.conversation import ChatMessage, ToolCall
 from tercet_gateway.text.formats import BUILT_IN, END_THINK, THINK, ModelFormat
-from tercet_gateway.text.prompt.renderer import ChatRenderer, Tools
+from tercet_gateway.text.prompt.renderer import ChatRenderer, TemplateTools
 from tercet_gateway.text.prompt.template import DEFAULT_OPTIONS, ChatTemplate, TemplateOptions
 from tercet_gateway.text.sampling_defaults import sampling_defaults
 from tercet_gateway.text.tokenizer import ModelTokenizer
@@ -21,9 +21,12 @@ from tercet_gateway.types.errors import RequestError, invalid, too_long
 from tercet_gateway.types.request import SamplingParams
 
 Prompt = str | Sequence[int]
+_Tools = Sequence[ToolDefinition]
 
 
 class ChatPrompt(NamedTuple):
+    """A conversation, rendered and encoded."""
+
     tokens: Sequence[int]
     in_reasoning: bool
     """The prompt ends within the model's reasoning."""
@@ -31,6 +34,8 @@ class ChatPrompt(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class ModelText:
+    """One model's tokenizer, chat template, output format, stop tokens and sampling defaults."""
+
     tokenizer: ModelTokenizer
     renderer: ChatRenderer | None
     format: ModelFormat
@@ -41,7 +46,7 @@ class ModelText:
     sampling_defaults: Mapping[str, Any]
 
     def with_defaults(self, sampling: SamplingParams) -> SamplingParams:
-        """The model's own values, for what the client has not chosen."""
+        """Fills in the model's defaults for the fields that the client did not set."""
         defaults = {name: it for name, it in self.sampling_defaults.items() if name not in sampling.chosen}
         return replace(sampling, **defaults)
 
@@ -49,37 +54,28 @@ class ModelText:
         self,
         messages: Sequence[ChatMessage],
         context: int,
-        tools: Sequence[ToolDefinition] = (),
+        tools: _Tools = (),
         options: TemplateOptions = DEFAULT_OPTIONS,
     ) -> ChatPrompt:
-        prompt = self._encode(
-            self._require_renderer().render(*self._inputs(messages, tools, options, context)), context
-        )
+        text = self._require_renderer().render(*self._inputs(messages, tools, options, context))
+        prompt = self._encode(text, context)
         if options.continues and (begun := messages[-1].text.lstrip()):
             return prompt._replace(in_reasoning=begun.startswith(THINK) and END_THINK not in begun)
         return prompt
 
     def count_chat(
-        self,
-        messages: Sequence[ChatMessage],
-        context: int,
-        tools: Sequence[ToolDefinition],
-        options: TemplateOptions,
+        self, messages: Sequence[ChatMessage], context: int, tools: _Tools, options: TemplateOptions
     ) -> int:
-        """Exact for what fits the context. Far past it, each cut of the text may add a few tokens."""
+        """The prompt's token count. Far past the context it is counted in slices, and may be a bit high."""
         text = self._require_renderer().render(*self._inputs(messages, tools, options, sys.maxsize))
         if self.tokenizer.surely_exceeds(text, context):
             return self.tokenizer.count_in_slices(text)
         return len(self.tokenizer.encode_chat(text))
 
     def encode_after_calls(
-        self,
-        turn: Sequence[ChatMessage],
-        context: int,
-        tools: Sequence[ToolDefinition],
-        options: TemplateOptions,
+        self, turn: Sequence[ChatMessage], context: int, tools: _Tools, options: TemplateOptions
     ) -> ChatPrompt | None:
-        """What follows the model's own tokens for `turn[0]`, from the end token on. None: that is unclear."""
+        """The tokens that follow the model's own for `turn[0]`, from its end token on, or None if unknown."""
         ends = [
             end for token in self.stop_tokens if (end := self.tokenizer.piece(token).decode(errors="ignore"))
         ]
@@ -91,7 +87,7 @@ class ModelText:
             if self.tokenizer.surely_exceeds(prompt, context):
                 raise _overlong(len(prompt), context, "prompt")
             return self.tokenizer.encode_prompt(prompt)
-        if len(prompt) <= context:  # A longer one is refused for its length, which is quicker.
+        if len(prompt) <= context:  # A longer one is refused for its length, without this scan.
             self.check_token_ids(prompt, "prompt")
         return prompt
 
@@ -108,17 +104,12 @@ class ModelText:
         return self.renderer
 
     def _inputs(
-        self,
-        messages: Sequence[ChatMessage],
-        tools: Sequence[ToolDefinition],
-        options: TemplateOptions,
-        context: int,
-    ) -> tuple[list[ChatMessage], Tools, TemplateOptions]:
-        """What the template gets, marked so that none of the client's text can become a control token."""
+        self, messages: Sequence[ChatMessage], tools: _Tools, options: TemplateOptions, context: int
+    ) -> tuple[list[ChatMessage], TemplateTools, TemplateOptions]:
+        """The template's arguments, marked so that none of the client's text can become a control token."""
         described, variables = [tool.for_template() for tool in tools], dict(options.variables)
-        if (
-            size := count_characters([messages, described, variables])
-        ) > context * self.tokenizer.longest_token:
+        size = count_characters([messages, described, variables])
+        if size > context * self.tokenizer.longest_token:
             raise _overlong(size, context, "messages")
         return (
             list(map(self._protected_message, messages)),
@@ -198,7 +189,7 @@ def load_model_text(folder: Path, owner: str, chat_template: str | None = None) 
 
 
 def _own_templates(folder: Path, settings: Mapping[str, Any]) -> list[str]:
-    """The usual one, and then the one for tools if there is such."""
+    """The model's default chat template, and then its template for tools if it has one."""
     source = settings.get("chat_template")
     named = {"default": source}
     if isinstance(source, list):

@@ -8,7 +8,7 @@ prompt on every API. The result has:
 - never two messages of the user, or two of the assistant, in a row;
 - one result for each call, right after the calls and in their order, since most templates show no ids.
 
-What only some templates need is left to `chat.py`.
+Repairs that only some templates need are in `prompt/renderer.py`.
 """
 
 from collections import defaultdict, deque
@@ -37,7 +37,7 @@ def normalise(messages: Sequence[ChatMessage], warnings: list[str]) -> list[Chat
 
 
 def _as_text(messages: Sequence[ChatMessage], warnings: list[str]) -> Iterator[ChatMessage]:
-    """An earlier attachment becomes a note. A refusal would end the session, as each turn sends it again."""
+    """Replaces earlier attachments with a note. Refusing them would fail every later turn too."""
     current = _start_of_current_turn(messages)
     for index, message in enumerate(messages):
         texts = []
@@ -69,7 +69,7 @@ def _start_of_current_turn(messages: Sequence[ChatMessage]) -> int:
 
 
 def _with_speakers_named(messages: Sequence[ChatMessage]) -> Iterator[ChatMessage]:
-    """Names that tell the speakers of one role apart go into the text, since few templates show them."""
+    """If a role has several speakers, puts their names into the text, since few templates show names."""
     speakers: dict[Role, set[str]] = defaultdict(set)
     for message in messages:
         if message.name and message.role != "tool":
@@ -118,7 +118,10 @@ def _merged(run: Sequence[ChatMessage]) -> ChatMessage:
 
 
 def _with_results_paired(turns: Sequence[ChatMessage], warnings: list[str]) -> Iterator[ChatMessage]:
-    """A result that answers no call gets a call made up for it. As the user's text, it would be trusted."""
+    """Puts each result right after its call.
+
+    A result that answers no call gets a made-up one, since the model would trust it as the user's text.
+    """
     places = _places_of_results(turns)
     results: dict[_CallPlace, list[str]] = defaultdict(list)
     for index, place in places.items():

@@ -1,4 +1,4 @@
-"""The sampling that a model's `generation_config.json` asks for. It applies where a request says nothing."""
+"""Reads a model's default sampling from `generation_config.json`. It applies where a request sets none."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -22,7 +22,7 @@ class _GenerationConfig(BaseModel):
 
 
 def sampling_defaults(config: Mapping[str, Any], owner: str) -> dict[str, Any]:
-    """By the names of `Sampling`. `do_sample: false` means greedy, as it does in transformers."""
+    """Keyed by the fields of `SamplingParams`. `do_sample: false` means greedy, as in transformers."""
     try:
         defaults = _GenerationConfig.model_validate(config).model_dump(exclude_none=True)
     except ValidationError as error:

@@ -1,4 +1,4 @@
-"""Threads for long texts, apart from those that reload keys and settings."""
+"""Threads for tokenising long texts, separate so that this cannot delay reloading keys and settings."""
 
 import asyncio
 from collections.abc import Callable
@@ -11,7 +11,7 @@ _THREADS = ThreadPoolExecutor(4, "text")
 
 
 async def run_in_thread(work: Callable[[], T]) -> T:
-    """Work that has begun cannot be stopped, so a request that is cancelled keeps its place until it ends."""
+    """Started work cannot be stopped, so a cancelled request waits for it and stays counted as admitted."""
     submitted = _THREADS.submit(work)
     result = asyncio.wrap_future(submitted)
     try:

@@ -1,4 +1,4 @@
-"""A model's tokenizer: text to token ids, and each id to the bytes that it stands for."""
+"""A model's tokenizer: text to token ids, and each id to its bytes."""
 
 import json
 import os
@@ -20,7 +20,7 @@ _BOUNDARY = secrets.token_hex(16)
 
 _SLICE_CHARACTERS = 1 << 15
 _SAFE_MULTIPLE = 3
-"""A text is encoded whole only if it cannot have more than so many times the tokens that fit."""
+"""A text is encoded whole only if it cannot have more than this many times the tokens that fit."""
 
 _SPACE_MARK = "\u2581"
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -38,7 +38,7 @@ _BYTE_OF = _byte_alphabet()
 
 
 class ModelTokenizer:
-    """Safe to use from several threads."""
+    """A Hugging Face tokenizer, with guards against injected control tokens. It is thread-safe."""
 
     def __init__(self, file: Path, size: int = sys.maxsize) -> None:
         """`size` is the model's `vocab_size`. Tokens past it are left out."""
@@ -76,7 +76,7 @@ class ModelTokenizer:
         self._marker_tokens: dict[tuple[str, ...], frozenset[int]] = {}
         self._pieces: dict[int, bytes] = {}
         self.texts: dict[int, str] = {}
-        """For the tokens that `piece` has seen, if they are whole characters and not special."""
+        """The text of each token that `piece` has seen, if it is whole characters and not special."""
         self.longest_token: int = max(map(len, tokenizer.get_vocab()), default=1)
         """No token covers more characters than this."""
 
@@ -85,9 +85,10 @@ class ModelTokenizer:
         return number
 
     def surely_exceeds(self, text: str, tokens: int) -> bool:
-        """If not, it is safe to encode whole, for which the tokenizer needs about 400 bytes a token.
+        """Whether the text has more than this many tokens, found without encoding all of it at once.
 
-        Slices are counted only until the rest could not make it unsafe, even at a token for each byte.
+        Encoding takes about 400 bytes a token. Slices are counted only until the rest is safe to encode even
+        at a token for each byte, so False means only that the whole text is safe to encode.
         """
         safe = max(_SAFE_MULTIPLE * tokens, _SLICE_CHARACTERS)
         cut = len(_BOUNDARY) + self.longest_token  # More tokens than cutting the text can add.
@@ -105,22 +106,22 @@ class ModelTokenizer:
         return sum(len(self.encode_chat(part)) for part in _slices(text))
 
     def encode_prompt(self, text: str) -> list[int]:
-        """A raw prompt. It gets the tokens that the tokenizer adds, but not a second BOS."""
+        """Encodes a raw prompt. It gets the tokens that the tokenizer adds, but not a second BOS."""
         ids = self._encode(text, add_special_tokens=True)
         doubled = len(ids) > 1 and ids[0] == ids[1] and ids[0] in self.special
         return ids[1:] if doubled and not text.startswith(self._added[ids[0]] * 2) else ids
 
     def protect(self, text: str, *, untrusted: bool = False) -> str:
-        """Mark a message's text so that `encode_chat` reads no control token in it.
+        """Marks a message's text so that `encode_chat` reads no control token in it.
 
-        In `foreign` text, such as a tool's, no added token counts. Qwen's tags are not marked as special.
+        In `untrusted` text, such as a tool's, this covers all added tokens: Qwen's tags are not special.
         """
         return (self._markup if untrusted else self._controls).sub(
             lambda match: match[0][0] + _BOUNDARY + self.protect(match[0][1:], untrusted=untrusted), text
         )
 
     def split_at_markers(self, text: str) -> list[str | int]:
-        """A template's fixed text, with ids for its control tokens and tags."""
+        """Splits a format's fixed text into plain text and the ids of its control tokens and tags."""
         return [self._markers.get(part, part) for part in self._marker_pattern.split(text) if part]
 
     def marker_tokens(self, texts: tuple[str, ...]) -> frozenset[int]:
@@ -130,7 +131,7 @@ class ModelTokenizer:
         return self._marker_tokens[texts]
 
     def encode_chat(self, text: str) -> list[int]:
-        """A rendered chat template, which has written its own BOS."""
+        """Encodes a rendered chat template, which has written its own BOS."""
         first, *others = text.split(_BOUNDARY)
         ids = self._encode(first)
         if others:
@@ -146,7 +147,7 @@ class ModelTokenizer:
         return text
 
     def piece(self, token: int) -> bytes:
-        """Not always whole characters. Empty for the ids with which models pad their vocabulary."""
+        """A token's bytes, which may be part of a character. Empty for ids that only pad the vocabulary."""
         piece = self._pieces.get(token)
         if piece is None:
             piece = self._pieces[token] = self._token_bytes(token)
@@ -165,7 +166,7 @@ class ModelTokenizer:
         return name.replace(_SPACE_MARK, " ").encode()
 
     def _encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
-        # Unlike `encode`, this lets go of the GIL and works out no offsets.
+        # Unlike `encode`, this releases the GIL and computes no offsets.
         (encoded,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoded.ids
         return ids

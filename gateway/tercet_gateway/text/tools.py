@@ -1,7 +1,4 @@
-"""Tools as a model sees them, and the forms in which models write calls.
-
-A grammar holds a model to the exact text of its form. So reading a call takes no guesswork.
-"""
+"""The tools that a request offers to the model, independent of the HTTP API that they came from."""
 
 import secrets
 from collections.abc import Mapping
@@ -11,16 +8,20 @@ MAX_PARALLEL_CALLS = 32
 
 
 class JsonSchema(NamedTuple):
+    """The JSON schema of a tool's arguments or of an answer."""
+
     body: Mapping[str, Any]
     param: str
-    """Where the request has it."""
+    """Its path in the request, for messages."""
     strict: bool = False
     """A keyword that cannot be enforced is an error, not a warning."""
     from_server: bool = False
-    """An MCP server wrote it, so the client could not mend it. Even a wrong one is only a warning."""
+    """An MCP server wrote it, so the client cannot fix it. Even an invalid one gives only a warning."""
 
 
 class ToolDefinition(NamedTuple):
+    """A tool as the model sees it."""
+
     name: str
     description: str
     parameters: JsonSchema
@@ -31,12 +32,14 @@ class ToolDefinition(NamedTuple):
 
 
 class ToolChoice(NamedTuple):
+    """Which tools the model may or must call in one turn."""
+
     names: frozenset[str] | None = None
     """The tools that may be called. None: all."""
     required: bool = False
     max_calls: int = MAX_PARALLEL_CALLS
     forced: bool = False
-    """The client has named the tool. It is called once, and in a loop the model is free after that."""
+    """The client named one tool. It is called once, and later turns of an agent loop are unconstrained."""
 
     def allows(self, name: str) -> bool:
         return self.names is None or name in self.names

@@ -1,4 +1,4 @@
-"""Small pieces of llguidance's Lark syntax, and llguidance's own verdict on a grammar."""
+"""Pieces of llguidance's Lark syntax, and llguidance's validation of a grammar."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from tercet_core.models.grammar import GRAMMAR_LIMITS
 
 COMMA = '", "'
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-"""As templates write JSON, so the next turn finds a call's KV. Nor can a model lose itself in blanks."""
+"""The spacing that chat templates use, so the next turn hits a call's KV. It also bars endless whitespace."""
 _REGEX_PART = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]?|[$^]", re.DOTALL)
 _NEGATED_CLASS = re.compile(r"\\.|(\[\^)([]-]?)")
 _NEVER = r"[^\s\S]"
@@ -39,7 +39,7 @@ def search_regex(pattern: str) -> str:
 
 
 def safe_pattern(pattern: str) -> str:
-    """Takes NUL out of each negated class. With it, llguidance lets quotes and backslashes in too."""
+    """Excludes NUL from each negated class. Otherwise llguidance lets it match quotes and backslashes too."""
     return _NEGATED_CLASS.sub(lambda it: rf"[^\x00{re.escape(it[2])}" if it[1] else it[0], pattern)
 
 

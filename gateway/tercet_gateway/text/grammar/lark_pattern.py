@@ -1,7 +1,7 @@
 """Turns a grammar in Lark's syntax into one regular expression.
 
 A custom tool's input is a JSON string within a call. llguidance can hold such a string to a `pattern`,
-escapes included, but not to a grammar. Any grammar without recursion is a pattern written in parts.
+escapes included, but not to a grammar. A grammar without recursion can be expanded into a pattern.
 """
 
 import json
@@ -59,7 +59,7 @@ _Tokens = list[re.Match[str]]
 
 
 def lark_to_regex(grammar: str) -> str:
-    """Matches what the rule `start` does. Raises ValueError, with the reason."""
+    """The regular expression for the rule `start`. Raises ValueError, with the reason."""
     return _LarkGrammar(grammar).start()
 
 
@@ -140,7 +140,7 @@ class _LarkGrammar:
 
 
 def _statements(source: str) -> list[_Tokens]:
-    """A line goes on with the one before if it starts with `|`, or if a bracket is open."""
+    """A line continues the one before if it starts with `|`, or if a bracket is open."""
     statements: list[_Tokens] = []
     new_line, depth = True, 0
     for token in _TOKEN.finditer(source):
@@ -157,7 +157,7 @@ def _statements(source: str) -> list[_Tokens]:
 
 
 def _joined(pieces: Iterator[str], separator: str = "") -> str:
-    """A few rules that each use the next twice make a pattern of any length."""
+    """Joins with a limit on length, since rules that each use the next twice grow exponentially."""
     kept, length = [], 0
     for piece in pieces:
         if (length := length + len(piece)) > MAX_PATTERN_CHARACTERS:

@@ -28,7 +28,7 @@ class ObjectMembers:
     """The rule bodies of members whose keys the model chooses."""
     minimum: int
     maximum: int | None
-    """`least` and `most` count the members that are not required."""
+    """`minimum` and `maximum` count the members that are not required."""
 
 
 class ObjectRules(NamedTuple):
@@ -45,7 +45,7 @@ def key_string(key: str) -> str:
 
 
 def comma_separated(item: str, minimum: int, maximum: int | None) -> str:
-    """From `least` to `most` items with commas between them. `most` is not 0."""
+    """From `minimum` to `maximum` items with commas between them. `maximum` is not 0."""
     more = (
         f"({COMMA} {item}){{{max(minimum - 1, 0)},{'' if maximum is None else maximum - 1}}}"
         if maximum != 1
@@ -128,7 +128,7 @@ def _with_parameter(name: str, required: list[str], members: ObjectMembers, *, i
     rules[f"{member}::_"] = _either(options)
     rules[f"{after}::_"] = f'{run}{COMMA} {member}::_ %if {go_on} | {run}"}}"{close}'
     if count_bits and (free or tracked):
-        # Without a condition, llguidance takes the rule for another name of `after`, and drops the increment.
+        # Without a condition, llguidance treats the rule as an alias of `after`, and drops the increment.
         rules[f"{counted}::_"] = f"{after}::incr({count}) %if ge({count}, 0)"
     body = f'"{{" {first}' if close else f'"{{" ({first} | "}}")'
     return ObjectRules(body, rules, len(optional) - len(tracked))

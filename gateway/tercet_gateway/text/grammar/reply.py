@@ -1,7 +1,7 @@
 """Writes the grammar of one reply, in llguidance's Lark syntax.
 
-Free text runs until it has spelt an opening, or until the token for one. From there on all is prescribed.
-Of two lexemes that match, a lazy one wins, and that is what ends the text.
+Text is unconstrained until it contains an opening marker, as characters or as a token. The rest is fixed by
+the call format and the schemas. The marker ends the text because llguidance prefers a lazy lexeme.
 """
 
 from collections.abc import Collection, Mapping
@@ -22,19 +22,20 @@ def write_grammar(
     max_calls: int,
     answer: str | None,
 ) -> str:
-    """`tools` has the rules of each that may be called. `answer` has those of an answer, if it has one."""
+    """`tools` has the compiled schema of each tool that may be called, and `answer` the answer's, if any."""
     writer, free = _GrammarWriter(tokenizer), answer is None and output_format.calls != "only"
-    anywhere = bool(output_format.call_format and output_format.call_format.allows_text_before)
+    call_format = output_format.call_format
+    anywhere = bool(call_format and call_format.allows_text_before)
     before = ("TEXT" if anywhere else "BLANK") if free else ""
     options = []
-    if output_format.call_format and tools:
-        calls = writer.calls(output_format.call_format, tools, max_calls)
+    if call_format and tools:
+        calls = writer.calls(call_format, tools, max_calls)
         for opening, lead in output_format.openings.items():
             options.append(f"{writer.after(before, opening)} {writer.literal(lead)} {calls}")
     if answer is not None and output_format.calls != "only":
         options.append(writer.schema(answer))
-    elif output_format.call_format and not tools:
-        bans = (f"~({before} {string(opening)} TEXT)" for opening in output_format.call_format.openings)
+    elif call_format and not tools:
+        bans = (f"~({before} {string(opening)} TEXT)" for opening in call_format.openings)
         writer.rules["NO_CALL"] = " & ".join(("TEXT", *bans))
         options.append("NO_CALL")
     elif free:
@@ -51,6 +52,8 @@ def write_grammar(
 
 
 class _GrammarWriter:
+    """Collects a grammar's rules. Each method returns the Lark expression for what it added."""
+
     def __init__(self, tokenizer: ModelTokenizer) -> None:
         self.rules: dict[str, str] = {}
         self._tokenizer = tokenizer
@@ -61,7 +64,7 @@ class _GrammarWriter:
         return name
 
     def schema(self, text: str) -> str:
-        """Adds the rules of `Enforced.text`, and returns the name of its first."""
+        """Adds the rules of a `CompiledSchema.text`."""
         start, *lines = text.split("\n")
         for line in lines:
             name, _, self.rules[name] = line.partition(": ")
@@ -80,14 +83,8 @@ class _GrammarWriter:
         return spelled if literal == string(marker) else f"({spelled} | {lexeme} {literal})"
 
     def calls(self, call_format: ToolCallFormat, tools: Mapping[str, str], max_calls: int) -> str:
-        each = [
-            f"{self.literal(name + call_format.after_name)} {self.schema(schema)}"
-            for name, schema in tools.items()
-        ]
+        after_name, between = call_format.after_name, call_format.between
+        each = [f"{self.literal(name + after_name)} {self.schema(schema)}" for name, schema in tools.items()]
         call = self.rule(" | ".join(each))
-        more = (
-            f"({self.literal(call_format.between)} {call}){{0,{max_calls - 1}}}"
-            if call_format.between and max_calls > 1
-            else ""
-        )
+        more = f"({self.literal(between)} {call}){{0,{max_calls - 1}}}" if between and max_calls > 1 else ""
         return self.rule(f"{call} {more} {self.literal(call_format.closing)}")

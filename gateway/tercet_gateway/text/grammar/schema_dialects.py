@@ -1,4 +1,4 @@
-"""Rewrites one schema object's keywords from the ways that people and generators write them to JSON Schema's.
+"""Rewrites the nonstandard keywords of one schema object as standard JSON Schema.
 
 It covers older drafts, OpenAPI, Gemini's dumps and the type names of programming languages. Subschemas are
 left as they are, so a property's name, a default or an example is never taken for a keyword.
@@ -14,7 +14,7 @@ from pydantic_core import from_json
 Json = dict[str, Any]
 
 BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
-"""Each with the side that it bounds."""
+"""The keywords that bound a number: -1 from below, 1 from above."""
 COUNTS = ("minItems", "maxItems", "minProperties", "maxProperties")
 TYPES = frozenset({"null", "boolean", "integer", "number", "string", "array", "object"})
 
@@ -44,7 +44,7 @@ _ALIASES = {
 
 
 def standard_keywords(schema: Mapping[str, Any], warn: Callable[[str], None]) -> Json:
-    """`type` becomes a set, `const` an `enum`, and `nullable` stays. `doubt` is told what is left out."""
+    """`type` becomes a set, `const` an `enum`, and `nullable` stays. `warn` is told what is left out."""
     result = {_ALIASES.get(key, key): value for key, value in schema.items() if value is not None}
     for keyword in result.keys() & _DECODED:
         result[keyword] = parse_quoted(result[keyword])
@@ -60,13 +60,13 @@ def standard_keywords(schema: Mapping[str, Any], warn: Callable[[str], None]) ->
     for keyword, no_effect in (("uniqueItems", False), ("format", "enum"), ("format", "")):
         if result.get(keyword) == no_effect:
             del result[keyword]
-    if result.get("properties") == []:  # PHP writes an empty object so.
+    if result.get("properties") == []:  # PHP writes an empty object this way.
         result["properties"] = {}
     return result
 
 
 def parse_quoted(value: Any) -> Any:
-    """The value that a string spells, such as a quoted number. Anything else stays as it is."""
+    """The JSON value in a string, such as a quoted number. Anything else stays as it is."""
     try:
         return from_json(value, allow_inf_nan=False) if isinstance(value, str) else value
     except ValueError:

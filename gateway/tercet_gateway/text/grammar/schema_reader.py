@@ -62,7 +62,7 @@ class SchemaNode:
     exclusive: bool = False
     """The value must fit only one of the options."""
     lists_keys: bool = False
-    """It says which keys an object has, so the model is given no others."""
+    """The schema lists the object's keys, so the model may write no others."""
     hides_keys: bool = False
     """A part that was left out may name more keys."""
     other_keys: list[str] = field(default_factory=list)
@@ -81,7 +81,7 @@ _CONDITIONS = [it.name for it in fields(SchemaNode) if it.name not in ("path", "
 
 
 class SchemaReader:
-    """Reads one schema. `doubts` says what was left out, and where."""
+    """Reads one schema. `warnings` says what was left out, and where."""
 
     def __init__(self, body: Mapping[str, Any], *, check_scalars: bool) -> None:
         """Without `check_scalars` reading is several times faster, but llguidance may refuse the result."""

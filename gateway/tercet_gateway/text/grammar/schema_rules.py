@@ -22,12 +22,12 @@ from tercet_gateway.text.grammar.schema_dialects import TYPES, Json
 from tercet_gateway.text.grammar.schema_reader import SchemaNode, SchemaReader, scalar_types
 
 _SPARE_STEPS = 40_000
-"""A schema may take a step for each of its characters, and so many more. Unions within `allOf` multiply."""
+"""A schema may take a step for each of its characters, and this many more. Unions within `allOf` multiply."""
 MAX_NESTED = 150
 """Bounds the stack, here and in llguidance, since references nest deeper than the schema's JSON."""
 MAX_ITEMS = 1 << 20
 _MAX_FIRST_KEYS = 1500
-"""llguidance follows at most 2,000 ways to go on. A wider union begins with its required keys."""
+"""llguidance tracks at most 2,000 alternatives at once. A wider union begins with its required keys."""
 _REQUIRED_FIRST = SchemaNode(required_first=True)
 _SUMMARY_DEPTH = 4
 _STRING = SchemaNode(types=frozenset({"string"}))
@@ -43,10 +43,10 @@ def _short_hash(text: str) -> str:
 
 
 class SchemaRuleWriter:
-    """Writes one schema's rules. Each is named after its content or its schema's, so that none clash."""
+    """Writes one schema's rules. Their names are hashes, so that the rules of two schemas never clash."""
 
     def __init__(self, reader: SchemaReader, text: str, *, in_order: bool) -> None:
-        """`text` spells all that the rules depend on, apart from `in_order`."""
+        """`text` is everything that the rules depend on, apart from `in_order`."""
         self.rules: dict[str, str] = {}
         self.notes: list[str] = []
         """Worth a warning, although every output fits the schema."""
@@ -60,7 +60,7 @@ class SchemaRuleWriter:
         self._steps_left = _SPARE_STEPS + len(text)
 
     def value(self, given: Iterable[SchemaNode], chosen: Nodes = ()) -> str | None:
-        """The rule for a value that fits all the nodes, if any does. The unions in `chosen` are settled."""
+        """The rule for a value that fits all the nodes, or None. `chosen` has the unions already expanded."""
         nodes = [node for node in self._flattened(given) if node not in chosen]
         key = frozenset(nodes), frozenset(chosen)
         if key in self._names:
@@ -109,7 +109,7 @@ class SchemaRuleWriter:
         return list(dict.fromkeys(filter(None, rules)))
 
     def _for_each_option(self, union: SchemaNode, rest: Nodes) -> list[SchemaNode]:
-        """What the objects of a union must know of each other."""
+        """Further conditions for every option of a union, which depend on the other options' keys."""
         if union not in self._shared:
             keys = [[key for it in self._flattened([one]) for key in it.properties] for one in union.options]
             beside = sum(len(node.properties) for node in rest)
@@ -227,7 +227,7 @@ class SchemaRuleWriter:
             max(minimum - len(required), 0),
             None if maximum is None else maximum - len(required),
         )
-        # Given leave to add keys, a small model never stops. What fits without them fits the schema.
+        # A small model that may add keys never stops. An object without them still fits the schema.
         closed = any(node.lists_keys for node in nodes) and minimum <= len(optional)
         closed &= not any(node.additional or node.hides_keys for node in nodes)
         unnamed = self._unnamed(name, nodes, keys, closed=closed)

@@ -1,4 +1,4 @@
-"""From a client's JSON schema to the rules that hold a model to it, or to a warning or an error."""
+"""Compiles a client's JSON schema into grammar rules, with a warning or an error if it cannot."""
 
 import json
 from collections.abc import Mapping
@@ -19,8 +19,10 @@ _MAX_REASONS = 3
 
 
 class CompiledSchema(NamedTuple):
+    """A schema's Lark rules, and a warning if they enforce only part of it."""
+
     text: str
-    """Lark: a rule's name on the first line, and then a rule on each. Rules of one name are the same."""
+    """The start rule's name, then one rule on each line. Equal names mean equal rules, across schemas."""
     warning: str | None = None
 
 
@@ -28,7 +30,7 @@ _ANY_OBJECT = f"any_object\nany_object: {json_rule({'type': 'object'})}"
 
 
 def compile_schema(schema: JsonSchema, *, arguments: bool = False) -> CompiledSchema:
-    """`arguments` are always an object. Raises RequestError. A large schema takes long, so use a thread."""
+    """A tool's `arguments` are always an object. Raises RequestError. It can be slow, so use a thread."""
     try:
         text = _within_limits(schema)
     except RequestError as error:

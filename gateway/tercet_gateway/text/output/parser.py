@@ -1,7 +1,7 @@
-"""Splits a chat reply, as it arrives in pieces, into its reasoning, its answer and its tool calls.
+"""Splits a chat reply into reasoning, answer and tool calls, which come in that order, as it streams.
 
-They come in that order. Text that may begin a marker is held back, as are the blanks around one. So the
-result does not depend on the pieces, and no markup gets out.
+Text that may begin a marker is held back, as is the whitespace around one. So the result does not depend on
+how the text is split into pieces, and no markup reaches the client.
 """
 
 import re
@@ -15,28 +15,33 @@ _JSON_STRUCTURE = re.compile(r'\\.?|["{}]', re.DOTALL)
 
 
 class ToolCallDelta(NamedTuple):
+    """The next part of one tool call."""
+
     number: int
     name: str = ""
-    """In a call's first part only."""
+    """Set only in a call's first delta."""
     arguments: str = ""
     complete: bool = False
 
 
 class ParsedDelta(NamedTuple):
+    """New output other than answer text."""
+
     reasoning: str
     calls: list[ToolCallDelta]
 
 
 class OutputParser:
+    """A state machine over one reply. Each `_read_*` method is a state, and returns True if it moved on."""
+
     def __init__(self, output_format: OutputFormat) -> None:
         self.passthrough = False
-        """From here on, all is answer."""
+        """All further text is answer, so the caller may skip `feed`."""
         self.in_reasoning = output_format.reasoning == "begun"
         self.calls_started = False
         self.calls = 0
         self.in_call = False
         self.non_answer_characters = 0
-        """How many characters have turned out not to be answer."""
         self._format = output_format
         self._openings = output_format.openings
         states = {"never": self._read_answer, "maybe": self._read_start, "begun": self._read_reasoning}
@@ -48,10 +53,10 @@ class OutputParser:
         self._in_string = False
 
     def feed(self, piece: str, last: bool = False) -> str:
-        """The text that is now known to be answer."""
+        """Returns the text that is now known to be part of the answer."""
         self._held += piece
         before = len(self._held)
-        while self._state(last):  # Each state says whether it has handed on to another.
+        while self._state(last):
             pass
         answer, self._answer = self._answer, ""
         self.non_answer_characters += before - len(self._held) - len(answer)
@@ -103,13 +108,11 @@ class OutputParser:
         return bool(marker)
 
     def _read_name(self, last: bool) -> bool:
-        """After the last call it never finds one, and so swallows the closing."""
+        """After the last call no name comes, so the closing text stays held and is never sent."""
         call_format, start = self._format.call_format, len(self._lead)
         assert call_format
-        if (
-            not self._held.startswith(self._lead)
-            or (end := self._held.find(call_format.after_name, start)) < 0
-        ):
+        end = self._held.find(call_format.after_name, start)
+        if end < 0 or not self._held.startswith(self._lead):
             return False
         self._call_deltas.append(ToolCallDelta(self.calls, self._held[start:end]))
         self._held, self._lead = self._held[end + len(call_format.after_name) :], call_format.between or ""
@@ -120,7 +123,7 @@ class OutputParser:
     def _read_arguments(self, last: bool) -> bool:
         end = len(self._held)
         for match in _JSON_STRUCTURE.finditer(self._held):
-            if match[0] == "\\":  # What it escapes has yet to come.
+            if match[0] == "\\":  # The escaped character has not come yet.
                 end = end if last else match.start()
             elif match[0] == '"':
                 self._in_string = not self._in_string
@@ -140,18 +143,15 @@ class OutputParser:
             self._trim = not self._held
 
     def _take_until(self, markers: Iterable[str], last: bool) -> tuple[str, str | None]:
-        """The text that surely comes before any of the markers, and the marker if one has come."""
+        """Takes the text that is certain to come before any marker, and the marker if one has come."""
         held = self._held
         if found := [(at, marker) for marker in markers if (at := held.find(marker)) >= 0]:
             at, marker = min(found)
             self._held = held[at + len(marker) :]
             return held[:at].rstrip(_WHITESPACE), marker
         tails = range(max(0, len(held) - max(map(len, markers))), len(held) + 1)
-        text = (
-            held
-            if last
-            else held[: next(at for at in tails if _may_begin(held[at:], markers))].rstrip(_WHITESPACE)
-        )
+        safe = next(at for at in tails if _may_begin(held[at:], markers))
+        text = held if last else held[:safe].rstrip(_WHITESPACE)
         self._held = held[len(text) :]
         return text, None
 

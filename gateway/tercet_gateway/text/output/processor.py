@@ -1,7 +1,7 @@
-"""One sequence's tokens as text, a few at a time.
+"""Detokenises one sequence as its tokens arrive, and applies stop strings and the output parser.
 
-Bytes of an unfinished character, and text that may begin a stop string, are held back. So the pieces join to
-the same text however the tokens arrive. A token's log probabilities come out with the start of its text.
+Bytes of an unfinished character, and text that may begin a stop string, are held back. So the text is the
+same however the tokens are batched. A token's log probabilities are released with the start of its text.
 Stop strings apply to a chat reply's answer, and not to its reasoning or its calls.
 """
 
@@ -18,6 +18,8 @@ from tercet_gateway.types.request import FinishReason, Logprobs
 
 
 class ScoredToken(NamedTuple):
+    """A generated token's bytes and log probability, with the likeliest alternatives."""
+
     piece: bytes
     offset: int
     """Where its text begins in the output, in characters."""
@@ -26,37 +28,37 @@ class ScoredToken(NamedTuple):
 
 
 class OutputProcessor:
+    """Turns one sequence's tokens into the text, reasoning and tool calls for the client."""
+
     def __init__(
         self, tokenizer: ModelTokenizer, stops: Iterable[str], output_format: OutputFormat | None
     ) -> None:
-        """A completion has no layout. It continues its prompt's text, and so keeps a leading space."""
+        """`output_format` is None for a plain completion, which is not parsed and keeps a leading space."""
         self.tokens = 0
-        """Those taken, up to and including the one that ended the output."""
+        """Tokens consumed, up to and including the one that ended the output."""
         self.reasoning_tokens = 0
         self.finish: FinishReason | None = None
         self.parsed: ParsedDelta | None = None
-        """What the last `feed` brought apart from its text."""
+        """The reasoning and tool calls that the last `feed` produced."""
         self.scored: deque[ScoredToken] = deque()
-        """Those that wait for `take_scored`."""
         self._tokenizer = tokenizer
         self._unfinished_character = b""
         self._stops = StopChecker(stops)
-        self._strip_space = (
-            tokenizer.marks_start and output_format is not None and not output_format.continues
-        )
+        starts_text = output_format is not None and not output_format.continues
+        self._strip_space = tokenizer.marks_start and starts_text
         self._parser = OutputParser(output_format) if output_format else None
         self._markers = tokenizer.marker_tokens(output_format.markers) if output_format else frozenset()
         self._decoded_characters = 0
         self._sent_characters = 0
         self._fast_path = False
-        """Whether a token of whole characters would come out as it is."""
+        """Nothing is held back or parsed, so a token of whole characters can be sent unchanged."""
 
     @property
     def stop_string(self) -> str | None:
         return self._stops.found or None
 
     def feed(self, tokens: Sequence[int], logprobs: Sequence[Logprobs], finish: FinishReason | None) -> str:
-        """The text that can be sent now."""
+        """Returns the text that can be sent now."""
         if self._fast_path and len(tokens) == 1 and not finish and not logprobs:
             text = self._tokenizer.texts.get(tokens[0])
             if text is not None:
@@ -88,7 +90,7 @@ class OutputProcessor:
         return text
 
     def take_scored(self) -> Sequence[ScoredToken]:
-        """Those of the text that `feed` has returned since the last call."""
+        """The log probabilities for the text that `feed` has returned since the last call."""
         complete = self.finish and not self._stops.found
         sent, taken = self._sent_characters + (self._parser.non_answer_characters if self._parser else 0), []
         while self.scored and (complete or self.scored[0].offset < sent):
@@ -123,7 +125,7 @@ class OutputProcessor:
 
 
 class PromptOnlyProcessor(OutputProcessor):
-    """For a client that wants only its prompt read. The first token shows that it has been."""
+    """Ends at the first token and sends no text, for a request that only wants its prompt computed."""
 
     def feed(self, tokens: Sequence[int], logprobs: Sequence[Logprobs], finish: FinishReason | None) -> str:
         self.finish = "length"

@@ -1,10 +1,10 @@
-"""Finding stop strings in text that arrives in pieces."""
+"""Finds stop strings in text that arrives in pieces."""
 
 from collections.abc import Iterable
 
 
 class StopChecker:
-    """Cuts the text at the first stop string to be completed. The result does not depend on the pieces."""
+    """Cuts the text at the first stop string to be completed, however the text is split into pieces."""
 
     def __init__(self, stops: Iterable[str]) -> None:
         self._stops = tuple(stop for stop in stops if stop)
@@ -30,7 +30,7 @@ class StopChecker:
         return text[:safe]
 
     def flush(self) -> str:
-        """The text has ended, so what was held begins no stop string."""
+        """Releases the held text, once no more can come."""
         held, self.held = self.held, ""
         return held
 

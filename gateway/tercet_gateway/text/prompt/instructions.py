@@ -15,11 +15,11 @@ To call tools, reply in exactly this form:
 <tool_call>[{{"name": "tool_name", "arguments": {{"argument": "value"}}}}]</tool_call>
 When you have what you need, or no tool helps, answer in plain words."""
 _AFTER_RESULTS = "If that is enough, reply to me in plain words."
-"""Without it SmolLM2-1.7B calls again. It echoes a result that is between tags."""
+"""Without this, SmolLM2-1.7B calls the tool again. Results have no tags, because it would echo those."""
 
 
 def with_instructions(messages: Sequence[ChatMessage], text: str) -> list[ChatMessage]:
-    """The text follows the client's own instructions, so that those stay cached."""
+    """Appends text to the client's own instructions, so that their KV stays cached."""
     first = messages[0]
     if first.role in INSTRUCTING_ROLES:
         return [first.with_text(f"{first.text}\n\n{text}"), *messages[1:]]
@@ -38,7 +38,7 @@ def schema_instructions(schema: Mapping[str, Any], description: str) -> str:
 def with_tools_as_text(
     messages: Sequence[ChatMessage], tools: Sequence[Mapping[str, Any]]
 ) -> list[ChatMessage]:
-    """Tools are listed in the system prompt, and calls and results become plain text."""
+    """For the built-in format: lists the tools in the system prompt, and writes calls and results as text."""
     plain: list[ChatMessage] = []
     for are_results, group in groupby(messages, lambda message: message.role == "tool"):
         if are_results:

@@ -1,4 +1,4 @@
-"""Fits a normalised conversation to a model's templates. Rendering samples shows what those can take."""
+"""Adapts a normalised conversation to what a model's chat template accepts, and renders it."""
 
 import hashlib
 import json
@@ -15,7 +15,7 @@ from tercet_gateway.text.prompt.template import DEFAULT_OPTIONS, ChatTemplate, T
 from tercet_gateway.text.tools import JsonSchema, ToolDefinition
 from tercet_gateway.types.errors import RequestError
 
-Tools = Sequence[Mapping[str, Any]]
+TemplateTools = Sequence[Mapping[str, Any]]
 
 _PROBE = f"x{secrets.token_hex(8)}"
 _USER, _ASSISTANT = ChatMessage("user", ("Hello",)), ChatMessage("assistant", ("Hello",))
@@ -31,6 +31,8 @@ _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 
 
 class ChatRenderer:
+    """A model's chat templates, with their restrictions, which it finds by rendering probe conversations."""
+
     def __init__(self, template: ChatTemplate, for_tools: ChatTemplate | None = None) -> None:
         """Some models have a second template, `for_tools`."""
         self._plain = template
@@ -50,16 +52,17 @@ class ChatRenderer:
         self._alternates = not _accepts(self._for_tools, *interrupted)
 
     def unused_variables(self, variables: Mapping[str, object]) -> list[str]:
-        """The variables that have no effect. A model that never reasons needs no switch to turn that off."""
-        met = (
-            {"enable_thinking"}
-            if variables.get("enable_thinking") is False and not self.has_reasoning
-            else set()
-        )
-        return [name for name in variables if name not in self._template_words and name not in met]
+        """The variables that the template never reads, except one that turns off reasoning that it lacks."""
+        unused = [name for name in variables if name not in self._template_words]
+        if variables.get("enable_thinking") is False and not self.has_reasoning:
+            return [name for name in unused if name != "enable_thinking"]
+        return unused
 
     def render(
-        self, messages: Sequence[ChatMessage], tools: Tools = (), options: TemplateOptions = DEFAULT_OPTIONS
+        self,
+        messages: Sequence[ChatMessage],
+        tools: TemplateTools = (),
+        options: TemplateOptions = DEFAULT_OPTIONS,
     ) -> str:
         if self._alternates:
             messages = list(_with_results_answered(messages))
@@ -77,25 +80,26 @@ class ChatRenderer:
             return self._for_tools.render(messages, list(map(self._renderable_tool, tools)), options)
 
     def render_after_calls(
-        self, turn: Sequence[ChatMessage], tools: Tools, options: TemplateOptions, ends: Collection[str]
+        self,
+        turn: Sequence[ChatMessage],
+        tools: TemplateTools,
+        options: TemplateOptions,
+        ends: Collection[str],
     ) -> str | None:
-        """What follows the model's calls: the end of its turn, the results, and the start of its next.
+        """The text after the model's calls: the end of its turn, the results, and its next turn's start.
 
-        `turn` is the message with the calls, and the results. None: the template shows none of the `ends`.
+        `turn` is the message with the calls, then the results. Returns None if none of `ends` is rendered.
         """
         calls = tuple(call._replace(arguments={_PROBE: 0}) for call in turn[0].tool_calls)
         probe = ChatMessage("assistant", tool_calls=calls)
         _, marked, rest = self.render([_USER, probe, *turn[1:]], tools, options).rpartition(_PROBE)
         start = min((at for end in ends if (at := rest.find(end)) >= 0), default=None)
-        # An end that is far off belongs to a result's turn.
-        return (
-            rest[start:]
-            if marked and start is not None and start < len(self.call_format.closing) + 40
-            else None
-        )
+        # An end token that is far off belongs to a result's turn.
+        limit = len(self.call_format.closing) + 40
+        return rest[start:] if marked and start is not None and start < limit else None
 
     def _renderable_tool(self, tool: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Some templates walk a tool's schema, and fail on an odd one. That one goes in the description."""
+        """Moves a tool's schema into its description if the template fails on that schema."""
         if _try_render(self._for_tools, [_USER], [tool]) is not None:
             return tool
         function = tool["function"]
@@ -117,14 +121,14 @@ class ChatRenderer:
             yield message
 
     def _with_accepted_opening(self, messages: Sequence[ChatMessage]) -> list[ChatMessage]:
-        """Adds an empty first question, and moves instructions into a question, if the template needs it."""
+        """Adds an empty first user message, or moves instructions into one, if the template needs it."""
         system = [it for it in messages[:1] if it.role in INSTRUCTING_ROLES]
         rest = list(messages[len(system) :])
         if (self._user_first and rest[0].role != "user") if rest else self._needs_user:
             rest.insert(0, ChatMessage("user"))
         if not system or (self._has_system and not (self._loses_system and rest and rest[-1].role != "user")):
             return system + rest
-        # Mistral's templates write instructions into the last question, but only while nothing follows it.
+        # Mistral's templates write instructions into the last user message, but only if nothing follows it.
         user_indices = [at for at, message in enumerate(rest) if message.role == "user"]
         if not user_indices:
             return [replace(system[0], role="user"), *rest]
@@ -143,7 +147,7 @@ def _accepts(template: ChatTemplate, *messages: ChatMessage) -> bool:
     return _try_render(template, messages, ()) is not None
 
 
-def _try_render(template: ChatTemplate, messages: Sequence[ChatMessage], tools: Tools) -> str | None:
+def _try_render(template: ChatTemplate, messages: Sequence[ChatMessage], tools: TemplateTools) -> str | None:
     try:
         return template.render(messages, tools)
     except RequestError:
@@ -151,7 +155,7 @@ def _try_render(template: ChatTemplate, messages: Sequence[ChatMessage], tools: 
 
 
 def _with_short_ids(message: ChatMessage) -> ChatMessage:
-    """Mistral's templates refuse any id but nine letters and digits."""
+    """Replaces each call id that is not nine letters and digits with a hash that is."""
 
     def short(name: str) -> str:
         return name if _SHORT_ID.fullmatch(name) else hashlib.sha256(name.encode()).hexdigest()[:9]
@@ -162,7 +166,7 @@ def _with_short_ids(message: ChatMessage) -> ChatMessage:
 
 
 def _with_results_answered(messages: Sequence[ChatMessage]) -> Iterator[ChatMessage]:
-    """Coding agents add notes after results, where Mistral's templates refuse a message from the user."""
+    """Puts an empty reply between a result and a user message, which Mistral's templates require."""
     for at, message in enumerate(messages):
         if at and (messages[at - 1].role, message.role) == ("tool", "user"):
             yield ChatMessage("assistant")

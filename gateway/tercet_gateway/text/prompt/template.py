@@ -64,7 +64,7 @@ _ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(p
 
 
 def compile_template(source: str) -> jinja2.Template:
-    """Raises a ValueError whose message goes on from the template's name."""
+    """Raises a ValueError whose message reads as a sentence after the template's name."""
     try:
         return _ENVIRONMENT.from_string(source)
     except jinja2.TemplateSyntaxError as error:
@@ -74,6 +74,8 @@ def compile_template(source: str) -> jinja2.Template:
 
 
 class ChatTemplate:
+    """One compiled Jinja chat template."""
+
     def __init__(self, source: str, special_tokens: Mapping[str, str], owner: str) -> None:
         try:
             self._template = compile_template(source)
@@ -89,7 +91,7 @@ class ChatTemplate:
         tools: Sequence[object] = (),
         options: TemplateOptions = DEFAULT_OPTIONS,
     ) -> str:
-        """The prompt for the assistant's next words. What the template would leave out is refused."""
+        """The prompt for the assistant's next reply. Refuses messages that the template would drop."""
         for name in options.variables:
             if name in _OWN_VARIABLES or name in _ENVIRONMENT.globals or self._is_special_token(name):
                 raise invalid(f"chat_template_kwargs cannot set {quoted(name)}", "chat_template_kwargs")
@@ -126,7 +128,7 @@ class ChatTemplate:
         return {"role": role, "content": message.text} | {key: it for key, it in optional.items() if it}
 
     def _refuse_dropped(self, messages: Sequence[ChatMessage], variables: Mapping[str, object]) -> None:
-        """Templates may trim or rewrite text, so this renders stand-ins and looks for those."""
+        """Templates may trim or rewrite text, so this renders placeholders and looks for those."""
         labels: dict[str, str] = {}
 
         def placeholder(param: str, what: str) -> str:
