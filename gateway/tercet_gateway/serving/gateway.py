@@ -75,9 +75,8 @@ class Gateway:
             context.reserve(QueueSize(choices), flex=flex)
             preprocess_for = partial(preprocess, request, context.tenant, self.settings.tpot_slo_seconds)
             prepared = await preprocess_for(await self.models.find(request.model))
-            context.reserve(
-                QueueSize(choices, sum(len(it.prompt) for it in prepared.engine_requests)), flex=flex
-            )
+            prompt_tokens = sum(len(it.prompt) for it in prepared.engine_requests)
+            context.reserve(QueueSize(choices, prompt_tokens), flex=flex)
             context.admit(flex=flex)
 
             # Each choice is a Generation, which the dispatcher queues, routes and starts on a worker.

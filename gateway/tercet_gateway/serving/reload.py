@@ -60,7 +60,7 @@ class SettingsReloader:
 
     async def _reload_keys(self) -> None:
         keys, failure = await _readable_keys(self._gateway.settings)
-        # An editor or a kubelet that swaps a file can make one read fail, so only a second one revokes.
+        # An editor or a kubelet that swaps a file can make one read fail, so only two failures revoke.
         if keys != self._gateway.keys and (not failure or "keys" in self._errors):
             self._gateway.configure(self._gateway.settings, keys)
             log.info("reloaded the API keys")

@@ -81,7 +81,7 @@ class AdmissionController:
         return ticket
 
     def grow(self, ticket: AdmissionTicket, size: QueueSize, now: float, *, flex: bool = False) -> None:
-        """Raises the ticket's size, to at most a share that leaves room for others. Raises RequestError."""
+        """Increases the ticket's size, to at most a share that leaves room for others. May refuse."""
         largest = (math.ceil(limit * _OPEN_SHARE) for limit in self._limits(flex=flex))
         size = QueueSize(*map(max, map(min, size, largest), ticket.size))
         self._require_room(ticket, size, flex=flex, now=now)
@@ -142,7 +142,7 @@ class AdmissionController:
         return len(account.queue) * (now - since) / max(1, account.served - served)
 
     def _refusal(self, account: _TenantAccount, reason: str, now: float) -> RequestError:
-        """Its retry time is one in which a good part of the queue should have been served."""
+        """The 429, with a retry time by which a good part of the queue should have been served."""
         since, _ = next(iter(account.queue.values()), (now, 0))
         seconds = min(max(1, math.ceil((now - since) / 4)), _MAX_RETRY_SECONDS)
         return too_many("overloaded", f"the pool is overloaded: {reason}", seconds)

@@ -35,7 +35,7 @@ class VllmApi:
     """The HTTP connection pool and credentials for one vLLM server."""
 
     _transport: WorkerTransport
-    """The last one on which it answered, so that no prompt goes in plaintext to a TLS server."""
+    """The last transport on which it answered, so that no prompt goes in plaintext to a TLS server."""
 
     def __init__(self, address: str) -> None:
         self.address = address

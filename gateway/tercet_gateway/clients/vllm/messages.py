@@ -21,7 +21,7 @@ Json = Mapping[str, Any]
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
 
 MAX_BIASES = 1024
-"""vLLM's API takes more, and its model runner then raises in the middle of a step."""
+"""vLLM's API accepts more logit biases, but its model runner then raises in the middle of a step."""
 _PREFILL_ROOM_TOKENS = 16_384
 """Two of vLLM's default batches on a large GPU: the one that runs and the next."""
 _GREEDY_BELOW = 1e-5
@@ -72,7 +72,7 @@ def record_load(state: WorkerState, metrics: str) -> None:
     state.reported_sequences = int(sum(gauges.get("num_requests_running", [])) + sum(waiting))
     state.reported_waiting = int(sum(gauges.get("num_requests_waiting_by_reason", waiting)))
     state.used_page_share = sum(usage) / len(usage)
-    state.takes_logit_bias = "vllm:spec_decode_num_drafts" not in metrics  # Not while it speculates.
+    state.takes_logit_bias = "vllm:spec_decode_num_drafts" not in metrics  # Speculation rules it out.
     if cache_tokens:
         # Offloading copies blocks as they are computed, so the larger tier has all that the smaller has.
         identity = VllmIdentity.from_name(state.instance)
