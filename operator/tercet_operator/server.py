@@ -18,9 +18,8 @@ from tercet_operator.autoscale.loop import autoscale
 from tercet_operator.controller.config import OperatorConfig
 from tercet_operator.controller.pool_controller import PoolController
 from tercet_operator.kube.client import KubeClient, connect
-from tercet_operator.kube.kinds import WATCHED
+from tercet_operator.kube.kinds import WATCHED, Object
 from tercet_operator.metrics import OperatorMetrics
-from tercet_operator.render import Object
 from tercet_operator.status.tool_sources import report_tool_sources
 
 log = logging.getLogger(__name__)
@@ -32,7 +31,7 @@ def run() -> None:
 
 
 async def serve(config: OperatorConfig) -> None:
-    """Until SIGTERM, or until a watch fails for good, which raises so that the pod is restarted."""
+    """Runs until SIGTERM. If a watch fails for good it raises, so that the pod is restarted."""
     metrics = OperatorMetrics()
     with serving_metrics(metrics.registry, config.host, config.metrics_port, role="operator"):
         async with connect(metrics, config.request_seconds) as api, asyncio.TaskGroup() as tasks:
@@ -85,7 +84,7 @@ def _handlers(controller: PoolController, controlling: asyncio.Task[None]) -> ko
 
 
 class _NoHistory(kopf.DiffBaseStorage):
-    """By default kopf copies the object of every event, to compare it for handlers that we do not have."""
+    """A diff base that stores nothing. kopf's default copies each object for handlers we do not use."""
 
     def build(self, **_: Any) -> kopf.BodyEssence:
         return {}

@@ -21,9 +21,9 @@ TOKEN = "operator-token"
 _SERVED = (*WATCHED, Kind("v1", "Namespace", "namespaces", namespaced=False))
 _OPERATOR = """
 import asyncio, json, sys
-from tercet_operator.controller.config import Config
+from tercet_operator.controller.config import OperatorConfig
 from tercet_operator.server import serve
-asyncio.run(serve(Config(**json.loads(sys.argv[1]))))
+asyncio.run(serve(OperatorConfig(**json.loads(sys.argv[1]))))
 """
 
 

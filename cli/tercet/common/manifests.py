@@ -18,8 +18,8 @@ from tercet_core.resources.base import Image, Namespace
 from tercet_core.resources.documents import MAX_BYTES, write_documents
 from tercet_core.resources.pool import InferencePool
 from tercet_gateway.text.prompt.template import compile_template
-from tercet_operator.render import render_pool
 from tercet_operator.render.defaults import apply_defaults
+from tercet_operator.render.pool import render_pool
 
 _STANDARD_INPUT = Path("-")
 

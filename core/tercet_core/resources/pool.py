@@ -22,7 +22,6 @@ from tercet_core.settings.process import (
     QueueSettings,
     WeightFormat,
     WireFormat,
-    WorkerRole,
 )
 
 POOL_KIND: Final = "InferencePool"
@@ -245,9 +244,6 @@ class PoolSpec(Section):
     """The workers that run the model's tool calls. Unset: none."""
     gateway: GatewaySpec = GatewaySpec()
     """The HTTP servers that clients talk to."""
-
-    def workers(self, role: WorkerRole) -> WorkerSpec:
-        return self.prefill if role == "prefill" else self.decode
 
     def scalable(self) -> dict[ScalableRole, WorkerSpec | ToolsSpec]:
         """The roles that this pool has behind its gateway. Each has `accelerator` and `autoscale`."""

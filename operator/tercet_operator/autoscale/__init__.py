@@ -1,1 +1,1 @@
-"""Autoscaling: `poll` asks pods, `demand` and `policy` decide without I/O, and `loop` acts."""
+"""Autoscaling: `demand` and `policy` decide without I/O, and `loop` polls and scales."""

@@ -1,7 +1,7 @@
-"""How many workers a role's load calls for, with a function for each role. No I/O and no clock.
+"""Computes how many workers each role's load needs. No I/O and no clock.
 
-Demand is counted in workers, not as a factor on their present number, so it does not grow merely because
-new pods are still starting. Capacity is never configured: it is read from what the workers achieve.
+Demand is a number of workers, not a factor on the current number, so it does not grow merely because new
+pods are still starting. A worker's capacity is measured, never configured.
 """
 
 import statistics
@@ -21,15 +21,17 @@ _TPOT_SHARE = 0.85
 _HELD_SHARE = 0.3
 """For how much of the window a decode worker must have been full to be blamed for prefill's queue."""
 _START_SECONDS = 60.0
-_PACES_KEPT = 60
+_SAMPLES_KEPT = 60
 _MIN_TOKENS = 5
 
 
 class Demand(NamedTuple):
+    """The number of workers that one role's load needs, and the evidence for it."""
+
     grow: float
-    """With fewer workers than this, add some."""
+    """Scale up if there are fewer workers than this."""
     keep: float
-    """Remove none below this. It may be more than `grow`."""
+    """Do not scale down below this. It may be more than `grow`."""
     reason: ScalingReason
     """Which signal set `grow`."""
     message: str
@@ -37,7 +39,7 @@ class Demand(NamedTuple):
     """Whether there is any work for the role, which then needs at least one worker."""
     serving: float
     """The workers that the figures were measured on."""
-    futile: str = ""
+    unreachable: str = ""
     """If not empty, why more workers would not meet the target."""
 
 
@@ -65,12 +67,6 @@ def prefill_demand(load: PoolLoad, ttft: float) -> Demand:
     )
 
 
-class ToolReports(NamedTuple):
-    reports: Sequence[ToolReport] = ()
-    complete: bool = False
-    """Whether there is a ready worker, and each one answered."""
-
-
 def tools_demand(reports: Sequence[ToolReport]) -> Demand:
     """Enough workers that no call queues, and every worker that has a tenant's state."""
     running, queued = sum(it.running for it in reports), sum(it.queued for it in reports)
@@ -86,7 +82,7 @@ def tools_demand(reports: Sequence[ToolReport]) -> Demand:
 
 
 class DecodeSample(NamedTuple):
-    """How fast decode was at one moment."""
+    """Decode's batch size and time per output token at one moment."""
 
     at: float
     batch: float
@@ -94,40 +90,40 @@ class DecodeSample(NamedTuple):
     tpot: float
 
 
-def add_sample(paces: tuple[DecodeSample, ...], load: PoolLoad, now: float) -> tuple[DecodeSample, ...]:
-    """One for each window of the last ten minutes."""
-    paces = tuple(pace for pace in paces if now - pace.at < _PACES_KEPT * WINDOW_SECONDS)
-    pace = _pace(load, now)
-    due = not paces or now - paces[-1].at >= WINDOW_SECONDS
-    return (*paces, pace) if pace and due and load.complete else paces
+def add_sample(samples: tuple[DecodeSample, ...], load: PoolLoad, now: float) -> tuple[DecodeSample, ...]:
+    """Keeps one sample for each load window of the last ten minutes."""
+    samples = tuple(sample for sample in samples if now - sample.at < _SAMPLES_KEPT * WINDOW_SECONDS)
+    sample = _sample(load, now)
+    due = not samples or now - samples[-1].at >= WINDOW_SECONDS
+    return (*samples, sample) if sample and due and load.complete else samples
 
 
-def decode_demand(load: PoolLoad, tpot: float, paces: Sequence[DecodeSample]) -> Demand:
+def decode_demand(load: PoolLoad, tpot: float, samples: Sequence[DecodeSample]) -> Demand:
     """Enough workers for the sequences' KV, and for batches small enough to meet the TPOT target."""
     demand = _kv_demand(load)
-    pace = _pace(load)
-    if pace is None:
+    sample = _sample(load)
+    if sample is None:
         return demand
-    fixed = _fixed_seconds(pace, paces, tpot)
-    each = (pace.tpot - fixed) / pace.batch
+    fixed = _fixed_seconds(sample, samples, tpot)
+    each = (sample.tpot - fixed) / sample.batch
     alone = fixed + each
 
     def workers_for(aim: float) -> float:
         # Slower streams last longer, so more of them would run at once.
-        streams = load.own.streams * max(1, aim / pace.tpot)
+        streams = load.own.streams * max(1, aim / sample.tpot)
         return min(load.own.streams, streams / max(1, (aim - fixed) / each))
 
     if alone > tpot:
-        futile = (
+        unreachable = (
             f"a token takes {_ms(alone)} even with one stream on a worker; the TPOT target is {_ms(tpot)}"
         )
-        return demand._replace(keep=max(demand.keep, workers_for(2 * alone)), futile=futile)
+        return demand._replace(keep=max(demand.keep, workers_for(2 * alone)), unreachable=unreachable)
     needed = workers_for(_TPOT_SHARE * tpot)
     demand = demand._replace(keep=max(demand.keep, needed))
-    if pace.tpot <= _TPOT_SHARE * tpot or needed <= demand.grow:
+    if sample.tpot <= _TPOT_SHARE * tpot or needed <= demand.grow:
         return demand
     message = (
-        f"a token takes {_ms(pace.tpot)} with {pace.batch:.0f} streams on a worker, "
+        f"a token takes {_ms(sample.tpot)} with {sample.batch:.0f} streams on a worker, "
         f"and the TPOT target is {_ms(tpot)}"
     )
     return demand._replace(grow=needed, reason=ScalingReason.SLOW_TOKENS, message=message)
@@ -153,9 +149,10 @@ def _kv_demand(load: PoolLoad) -> Demand:
 
 
 def _decode_holds_the_queue(load: PoolLoad) -> bool:
-    """A sequence that waits for a decode worker's pages keeps its prefill room, and prefill stands idle.
+    """Whether prefill's queue is caused by decode, so that more prefill workers would not shorten it.
 
-    As a burst begins, prefill's mean is low too, from the quiet before. So decode must have been the fuller.
+    A sequence that waits for decode's pages keeps its prefill slot, and prefill is then idle. Prefill's mean
+    load is also low at the start of a burst, so decode must have been the busier of the two.
     """
     workers = load.workers
     idle = workers.prefill_busy < _BUSY_SHARE * workers.prefill_workers
@@ -165,20 +162,20 @@ def _decode_holds_the_queue(load: PoolLoad) -> bool:
     return workers.decode_waiting > 0 and idle and fuller and workers.decode_fullness >= _HELD_SHARE
 
 
-def _pace(load: PoolLoad, now: float = 0.0) -> DecodeSample | None:
+def _sample(load: PoolLoad, now: float = 0.0) -> DecodeSample | None:
     own, busy = load.own, load.workers.decode_busy
     if own.output_tokens * WINDOW_SECONDS < _MIN_TOKENS or not (own.streams and busy):
         return None
     return DecodeSample(now, max(1, own.streams / busy), own.streams / own.output_tokens)
 
 
-def _fixed_seconds(pace: DecodeSample, paces: Sequence[DecodeSample], target: float) -> float:
+def _fixed_seconds(sample: DecodeSample, samples: Sequence[DecodeSample], target: float) -> float:
     """The part of a step that no smaller batch saves: fitted if batches have varied, or else guessed."""
-    _, batches, tpots = zip(pace, *paces, strict=True)
+    _, batches, tpots = zip(sample, *samples, strict=True)
     if max(batches) < 1.5 * min(batches):
-        return min(pace.tpot, target) / 2
+        return min(sample.tpot, target) / 2
     fitted = statistics.linear_regression(batches, tpots).intercept
-    return max(0, min(fitted, *tpots, 0.95 * pace.tpot))
+    return max(0, min(fitted, *tpots, 0.95 * sample.tpot))
 
 
 def _ms(seconds: float) -> str:

@@ -1,6 +1,6 @@
-"""From demand to a number of pods: up at once, down only after a while, and always within the bounds.
+"""Turns demand into a number of pods: up at once, down after `scaleDownAfter`, and always within the bounds.
 
-Pure functions: what they need to remember goes in and comes out as a value, and may be lost at any time.
+The functions are pure. Their state is passed in and returned as a value, and may be lost at any time.
 """
 
 import math
@@ -14,61 +14,69 @@ from tercet_core.settings.load_report import WAKE_WAIT_SECONDS, PoolLoad
 from tercet_operator.autoscale.demand import (
     DecodeSample,
     Demand,
-    ToolReports,
     add_sample,
     decode_demand,
     prefill_demand,
     tools_demand,
 )
+from tercet_operator.status.pod_reports import ToolReports
 
-_NOTE_SECONDS = 60.0
+_WARNING_SECONDS = 60.0
 """How long a warning outlasts its cause, so that a load that comes and goes does not repeat it."""
 
 
 class ScalingDecision(NamedTuple):
+    """The size that a role should have, with the reason that its status shows."""
+
     replicas: int
     reason: Reason
     message: str
 
 
 class RoleHistory(NamedTuple):
+    """What the policy remembers of one role between decisions."""
+
     peaks: tuple[tuple[float, int], ...] = ()
-    """When, and how many pods were needed, for each need that no later one has matched. Highest first."""
+    """A sliding maximum: the time and size of each need that no later one has matched, highest first."""
     warning: tuple[float, ScalingDecision] | None = None
     unserved_since: float | None = None
     """Since when the role has had pods, but none that serves."""
 
 
 class ScalingState(NamedTuple):
+    """What the policy remembers of one pool between decisions."""
+
     roles: Mapping[ScalableRole, RoleHistory] = {}
-    paces: tuple[DecodeSample, ...] = ()
+    samples: tuple[DecodeSample, ...] = ()
 
 
 class ScaleTarget(NamedTuple):
+    """An autoscaled role's bounds and current size."""
+
     bounds: AutoscaleSpec
     replicas: int
-    """As asked for, so with the pods that are still starting."""
+    """The Deployment's `spec.replicas`, which includes pods that are still starting."""
 
 
 def decide(
     sizes: Mapping[ScalableRole, ScaleTarget],
     slo: SloSpec,
     load: PoolLoad | None,
-    memory: ScalingState,
+    state: ScalingState,
     now: float,
     tools: ToolReports | None = None,
 ) -> tuple[dict[ScalableRole, ScalingDecision], ScalingState]:
-    """For the autoscaled roles of one pool. `load` is None if no gateway answered."""
-    paces, demands = memory.paces, {}
+    """Decides for each autoscaled role of one pool. `load` is None if no gateway answered."""
+    samples, demands = state.samples, {}
     if load:
         demands["prefill"] = prefill_demand(load, to_seconds(slo.ttft))
-        demands["decode"] = decode_demand(load, to_seconds(slo.tpot), paces)
-        paces = add_sample(paces, load, now)
+        demands["decode"] = decode_demand(load, to_seconds(slo.tpot), samples)
+        samples = add_sample(samples, load, now)
     if tools and tools.reports:
         demands["tools"] = tools_demand(tools.reports)
     decisions, histories = {}, {}
     for role, size in sizes.items():
-        demand, history = demands.get(role), memory.roles.get(role, RoleHistory())
+        demand, history = demands.get(role), state.roles.get(role, RoleHistory())
         since = _unserved_since(size, demand, history, now)
         if demand and since is not None and (demand.active or now - since < WAKE_WAIT_SECONDS):
             # Load is measured on workers, so with none a low figure says nothing.
@@ -77,7 +85,7 @@ def decide(
         complete = signal is not None and signal.complete
         decisions[role], history = _decide_role(size, demand, reporter, complete, history, now)
         histories[role] = history._replace(unserved_since=since)
-    return decisions, ScalingState(histories, paces)
+    return decisions, ScalingState(histories, samples)
 
 
 def _unserved_since(
@@ -94,22 +102,22 @@ def _decide_role(
     bounds, replicas = size
     window = to_seconds(bounds.scale_down_after)
     grow = _grow(demand) if demand else 0
-    # What was not seen, before a restart of the operator too, may have needed every pod.
+    # Load that was not observed, as before a restart of the operator, is assumed to have needed every pod.
     needed = max(grow, math.ceil(demand.keep)) if demand and complete and history.peaks else replicas
     needed = min(max(needed, grow), max(replicas, grow), bounds.max)
     peaks = (*((at, n) for at, n in history.peaks if n > needed and now - at < window), (now, needed))
     wanted = max(grow, min(replicas, peaks[0][1]))
     count = min(max(wanted, bounds.min), bounds.max)
 
-    warning = history.warning if history.warning and now - history.warning[0] < _NOTE_SECONDS else None
+    warning = history.warning if history.warning and now - history.warning[0] < _WARNING_SECONDS else None
     if count != replicas:
         reason, message = _why_changed(size, count, demand, grow)
         return ScalingDecision(count, reason, f"from {replicas} to {count}: {message}"), RoleHistory(peaks)
     if demand is None:
         message = f"no {reporter} reports its load, so the size is held"
         return ScalingDecision(count, Reason.SIGNALS_MISSING, message), RoleHistory(peaks)
-    if demand.futile:
-        warning = now, ScalingDecision(count, Reason.TPOT_UNREACHABLE, demand.futile)
+    if demand.unreachable:
+        warning = now, ScalingDecision(count, Reason.TPOT_UNREACHABLE, demand.unreachable)
     if grow > bounds.max:
         warning = now, ScalingDecision(count, Reason.AT_MAXIMUM, f"max is {bounds.max}, but {demand.message}")
     if warning:
@@ -121,7 +129,7 @@ def _decide_role(
 
 
 def _grow(demand: Demand) -> int:
-    """A backlog swells while pods start, so a step is bounded by the workers that already serve."""
+    """Limits a step up by the workers that already serve, because a backlog grows while pods start."""
     serving = math.floor(demand.serving + 0.01)
     return max(int(demand.active), min(math.ceil(demand.grow), max(2 * serving, serving + 2)))
 

@@ -1,16 +1,15 @@
-"""The certificate that the operator issues to a pool, and the check of one that a user gives.
+"""Issues and renews a pool's certificate, and checks one that a user provides.
 
-Each certificate has an authority of its own, whose key is never stored. The Secret holds the certificate in
-use and the next one, and `ca.crt` trusts both, and the one before. So pods that see a renewal at different
-times still accept each other, and a leaked key is worthless two renewals later. Since that is what retires a
-key, certificates can be valid for years, and a pool goes on serving while no operator runs.
+Each certificate has an authority of its own, whose key is never stored. The Secret holds the current
+certificate and the next one, and `ca.crt` trusts both and the previous one. So pods that see a renewal at
+different times still accept each other, and a leaked key is useless two renewals later. Because renewal is
+what retires a key, certificates can be valid for years, and a pool goes on serving while no operator runs.
 """
 
 import secrets
 import ssl
 import tempfile
 from collections.abc import Mapping
-from contextlib import suppress
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import NamedTuple
@@ -21,7 +20,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from tercet_operator.render.credentials import TLS_ENTRIES
+from tercet_core.runtime.tls import TLS_FILES, handshake_in_memory, tls_contexts
 
 RENEWAL_PERIOD = timedelta(days=30)
 LIFETIME = timedelta(days=5 * 365)
@@ -41,7 +40,7 @@ class _IssuedCertificate(NamedTuple):
 
 
 def renewed(entries: SecretData, name: str, now: datetime) -> dict[str, bytes]:
-    """The next certificate takes over, and a new one is made to follow it. What is unusable is replaced."""
+    """The Secret's data after a renewal, in which the next certificate becomes the current one."""
     current, following = _read(entries, "tls", now), _read(entries, "next", now)
     previous, current = (current, following) if following else (None, current or _issue(name, now))
     following = _issue(name, now)
@@ -60,44 +59,28 @@ def is_intact(entries: SecretData, now: datetime) -> bool:
 
 
 def certificate_fault(entries: SecretData, name: str) -> str | None:
-    """Why pods with these files would refuse each other, found by making a handshake in memory."""
-    if missing := [entry for entry in TLS_ENTRIES if entry not in entries]:
+    """Why pods with these files would refuse each other, if they would."""
+    if missing := [entry for entry in TLS_FILES if entry not in entries]:
         return f"it lacks {' and '.join(missing)}"
     try:
-        client, server = _contexts(entries)
+        with tempfile.TemporaryDirectory() as folder:  # The ssl module reads a key only from a file.
+            for entry in TLS_FILES:
+                Path(folder, entry).write_bytes(entries[entry])
+            client, server = tls_contexts(Path(folder))
     except ssl.SSLError as error:
         return f"it must hold ca.crt, tls.crt and its tls.key, in PEM and with no passphrase ({error.reason})"
-    to_server, to_client = ssl.MemoryBIO(), ssl.MemoryBIO()
-    ends = (
-        client.wrap_bio(to_client, to_server, server_hostname=name),
-        server.wrap_bio(to_server, to_client, server_side=True),
-    )
+    for context in (client, server):
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     try:
-        for end in ends * 3:
-            with suppress(ssl.SSLWantReadError):
-                end.do_handshake()
+        handshake_in_memory(client, server, name)
     except ssl.SSLError as error:
         cause = getattr(error, "verify_message", error.reason)
         return f"it must be valid for {name}, as a server and as a client ({cause})"
     return None
 
 
-def _contexts(entries: SecretData) -> list[ssl.SSLContext]:
-    contexts = [ssl.SSLContext(side) for side in (ssl.PROTOCOL_TLS_CLIENT, ssl.PROTOCOL_TLS_SERVER)]
-    with tempfile.TemporaryDirectory() as folder:  # The ssl module reads a key only from a file.
-        authority, chain, key = files = [Path(folder, entry) for entry in TLS_ENTRIES]
-        for file in files:
-            file.write_bytes(entries[file.name])
-        for context in contexts:
-            context.verify_mode = ssl.CERT_REQUIRED
-            context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-            context.load_verify_locations(authority)
-            context.load_cert_chain(chain, key, password="")
-    return contexts
-
-
 def _read(entries: SecretData, stem: str, now: datetime) -> _IssuedCertificate | None:
-    """None unless it can serve until the next renewal."""
+    """The certificate in `<stem>.crt`, or None if it is damaged or would expire before the next renewal."""
     try:
         certificate = x509.load_pem_x509_certificate(entries[f"{stem}.crt"])
         key = serialization.load_pem_private_key(entries[f"{stem}.key"], None)

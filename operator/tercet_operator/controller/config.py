@@ -1,4 +1,4 @@
-"""What the operator is told by its environment, which the chart sets, and how long it waits for things."""
+"""The operator's configuration: the environment variables that the chart sets, and its timeouts."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -6,16 +6,18 @@ from typing import Self
 
 from tercet_core.errors import TercetError
 from tercet_core.settings.process import METRICS_PORT
-from tercet_operator.render import Pulling
+from tercet_operator.render.pods import ImagePullConfig
 
 
 @dataclass(frozen=True)
 class OperatorConfig:
+    """The settings of the operator's process."""
+
     image: str
-    """For new pools that name no other."""
-    pulling: Pulling = field(default_factory=Pulling)
+    """The image of a new pool that names none."""
+    image_pull: ImagePullConfig = field(default_factory=ImagePullConfig)
     namespaces: tuple[str, ...] = ()
-    """Empty: all of them."""
+    """The namespaces to watch. Empty: all of them."""
 
     host: str = "0.0.0.0"
     health_port: int = 8080
@@ -27,18 +29,18 @@ class OperatorConfig:
     watch_seconds: int = 30
     """How long the API server is asked to keep one watch open. One that stays silent for longer is dead."""
     resync_seconds: float = 60.0
-    settle_seconds: float = 3.0
-    """For how long a pool must look able to serve before it is called ready."""
-    look_again_seconds: float = 5.0
-    """The pause between looks for what no watch shows: a missing Secret or claim, or why a Job has no pod."""
-    check_seconds: float = 10.0
-    """The pause between looks at a ready pool's gateways and at its users' Secrets, which no watch shows."""
-    doubt_seconds: float = 1.0
-    """The same while a change of transport waits for the gateways, or they may have a fault."""
-    patience_seconds: float = 10.0
-    """For how long gateways may be silent, or unable to use workers, before that counts."""
+    min_ready_seconds: float = 3.0
+    """How long a pool must look able to serve before it is reported as ready."""
+    poll_seconds: float = 10.0
+    """How often a pool is requeued to check its gateways and its users' Secrets, which are not watched."""
+    missing_poll_seconds: float = 5.0
+    """The same while a Secret or a claim is missing, or a Job has no pod."""
+    fast_poll_seconds: float = 1.0
+    """The same during a change of transport, or while a gateway's fault is within its grace period."""
+    grace_seconds: float = 10.0
+    """How long gateways may be silent, or unable to use workers, before that is a fault."""
     stale_keys_seconds: float = 60.0
-    """For how long withdrawn keys may work, while no gateway that has them is replaced."""
+    """How long withdrawn keys may work while the replacement of gateways makes no progress."""
     stuck_seconds: float = 180.0
     """A reconcile that takes longer than this fails the liveness probe."""
 
@@ -48,7 +50,7 @@ class OperatorConfig:
             raise TercetError("TERCET_IMAGE is not set; it names the image for the pods of pools")
         return cls(
             image=environment["TERCET_IMAGE"],
-            pulling=Pulling(
+            image_pull=ImagePullConfig(
                 policy=environment.get("TERCET_IMAGE_PULL_POLICY") or None,
                 secrets=_split(environment.get("TERCET_IMAGE_PULL_SECRETS", "")),
             ),

@@ -1,7 +1,7 @@
-"""Resolve each of a pool's models once, through a Job, and remember the answer in the pool's status.
+"""Resolves each of a pool's models to a commit, through a Job, and records the result in the pool's status.
 
-The status is the record. The Job is wanted only while that lacks something, so a finished one is never run
-again, and is kept only for its log.
+The Job is applied only while the status lacks a record. So a finished Job never runs again, and is kept only
+for its log.
 """
 
 from collections.abc import Mapping, Sequence
@@ -9,135 +9,130 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from tercet_core.engines.legacy import OWN_BACKENDS, accelerator_for
 from tercet_core.errors import EmptyCacheError, ManifestError, ModelNotFoundError, TercetError
-from tercet_core.models.fetch import FetchedModel, FetchReport, FetchSettings
-from tercet_core.resources.accelerator import AcceleratorClass
+from tercet_core.models.fetch import FetchedModel, FetchReport
 from tercet_core.resources.pool import InferencePool, ModelSpec
 from tercet_core.resources.status import ModelStatus
-from tercet_core.settings.process import WORKER_ROLES, ModelSettings
 from tercet_operator.controller.owned import OwnedObjects
-from tercet_operator.kube.cache import CachedObject, InformerCache
-from tercet_operator.kube.client import KubeClient
-from tercet_operator.kube.kinds import EVENT, JOB, POD, ObjectRef
-from tercet_operator.kube.names import ALL_ROLES, Role
-from tercet_operator.render import Object
-from tercet_operator.render.defaults import pinned, record_for
-from tercet_operator.render.fetch import CONTAINER, fetch_job
+from tercet_operator.kube import names
+from tercet_operator.kube.cache import CachedObject
+from tercet_operator.kube.kinds import EVENT, JOB, POD, Object, ObjectRef
+from tercet_operator.kube.scope import PoolScope
+from tercet_operator.render.defaults import record_for
+from tercet_operator.render.fetch import FETCH_CONTAINER, fetch_job_for
+from tercet_operator.render.workloads import Accelerators
 from tercet_operator.status.diagnosis import diagnose, job_refusal
 from tercet_operator.status.ready import ReadyCondition, Reason
+from tercet_operator.status.writer import with_status
 
 _LATE_POD_SECONDS = 30
-"""For how long after a Job has finished its pod may still be on its way to the cache."""
+"""How long after a Job has finished its pod may still be missing from the cache."""
 
 
 @dataclass(frozen=True)
 class ModelResolution:
+    """The model records that a pool's status is to have, and why any are still missing."""
+
     records: list[ModelStatus]
     waiting: ReadyCondition | None = None
     """Why some model is not in `records`, or not in the claim, yet."""
-    look_again: bool = False
-    """Whether that may change with no event that a watch would show."""
+    needs_polling: bool = False
+    """Whether that may change without a watch event."""
 
 
 class ModelResolver:
-    def __init__(
-        self, api: KubeClient, cache: InformerCache, children: OwnedObjects, pool: ObjectRef
-    ) -> None:
-        self._api = api
-        self._cache = cache
-        self._children = children
-        self._pool = pool
-        self._complained: set[str] = set()
+    """Runs one pool's fetch Job and reads its result."""
+
+    def __init__(self, scope: PoolScope, owned: OwnedObjects) -> None:
+        self._scope = scope
+        self._owned = owned
+        self._pods_without_model: set[str] = set()
         self._outdated_jobs: set[str] = set()
 
     async def resolve(
-        self, pool: InferencePool, accelerators: Mapping[str, AcceleratorClass], pods: Mapping[Role, Object]
+        self, pool: InferencePool, accelerators: Accelerators, pods: Mapping[str, Object]
     ) -> ModelResolution:
-        """`pods` has each role's rendered pod spec."""
-        jobs = self._cache.of_pool(self._pool, JOB)
-        if self._has_new_complaint() and _claim(pool) and not unresolved_models(pool):
+        """`pods` has each workload's rendered pod spec."""
+        jobs = self._scope.all(JOB)
+        if self._new_pod_lacks_model() and _claim(pool) and not unresolved_models(pool):
             # Files have gone from the claim, which only the Job may fill. The commits stay as they are.
-            self._outdated_jobs = {job.metadata["uid"] for job in jobs}
+            self._outdated_jobs = {job.uid for job in jobs}
             emptied = [record.model_copy(update={"claim_name": None}) for record in pool.status.models]
-            pool = pool.model_copy(update={"status": pool.status.model_copy(update={"models": emptied})})
-        records, lacking = pool.status.models, unresolved_models(pool)
-        if not lacking:
+            pool = with_status(pool, models=emptied)
+        records, unresolved = pool.status.models, unresolved_models(pool)
+        if not unresolved:
             for job in jobs:
                 if not self._report(job):
-                    await self._children.delete(job)
+                    await self._owned.delete(job)
             return ModelResolution(records)
 
-        wanted = fetch_job_for(pool, lacking, accelerators, pods)
-        taking = fetch_job_for(pool, lacking, accelerators, pods, takes_claim=True)
-        if taking != wanted and any(
-            it.ref == ObjectRef.of(taking) or self._found_empty_cache(it, wanted) for it in jobs
-        ):
-            # A kubelet may leave a volume's owner alone while another pod has it mounted.
-            wanted = taking | {
-                "spec": taking["spec"] | {"suspend": self._has_other_pods(ObjectRef.of(taking))}
-            }
-        job = await self._children.apply(wanted)
+        job = await self._owned.apply(self._desired_job(pool, unresolved, accelerators, pods))
         for other in jobs:
-            if other.ref != job.ref or other.metadata["uid"] in self._outdated_jobs:
-                await self._children.delete(other)
-        if (report := self._report(job)) and len(report.models) == len(lacking):
-            new = [_record(pool, *pair) for pair in zip(lacking, report.models, strict=True)]
+            if other.ref != job.ref or other.uid in self._outdated_jobs:
+                await self._owned.delete(other)
+        if (report := self._report(job)) and len(report.models) == len(unresolved):
+            new = [_record(pool, *pair) for pair in zip(unresolved, report.models, strict=True)]
             return ModelResolution([*new, *records])
-        if _has_ended(job):  # Its pod was removed, and the answer with it.
-            await self._children.delete(job)
-        sources = ", ".join(dict.fromkeys(model.source for model in lacking))
+        if _has_ended(job):  # Its pod was removed, and the report with it.
+            await self._owned.delete(job)
+        sources = ", ".join(dict.fromkeys(model.source for model in unresolved))
         subject, job_pods = f"Job {job.ref.name}", self._pods(job)
         doing = "is fetching" if job_pods else "is about to fetch"
         fetching = ReadyCondition(Reason.FETCHING_MODELS, f"{subject} {doing} {sources}")
         if not job_pods and _made_no_pod(job):
-            refused = job_refusal(subject, await self._failures(job))
-            return ModelResolution(records, refused or fetching, look_again=True)
+            fields = f"involvedObject.uid={job.uid},reason=FailedCreate"
+            events = [event async for event in self._scope.client.list(EVENT, job.ref.namespace, fields)]
+            return ModelResolution(records, job_refusal(subject, events) or fetching, needs_polling=True)
         return ModelResolution(records, diagnose(subject, job_pods) or fetching)
 
-    async def _failures(self, job: CachedObject) -> list[Object]:
-        fields = f"involvedObject.uid={job.metadata['uid']},reason=FailedCreate"
-        return [event async for event in self._api.list(EVENT, job.ref.namespace, fields)]
+    def _desired_job(
+        self,
+        pool: InferencePool,
+        models: Sequence[ModelSpec],
+        accelerators: Accelerators,
+        pods: Mapping[str, Object],
+    ) -> Object:
+        """The plain Job or, once that has found the claim empty, one that takes ownership of the claim."""
+        plain = fetch_job_for(pool, models, accelerators, pods)
+        taking = fetch_job_for(pool, models, accelerators, pods, takes_claim=True)
+        taking_ref = ObjectRef.of(taking)
+        if taking == plain or not any(
+            job.ref == taking_ref or self._found_empty_cache(job, plain) for job in self._scope.all(JOB)
+        ):
+            return plain
+        # A kubelet may not change a volume's owner while another pod has it mounted.
+        owners = (pod.controller for pod in self._scope.all(POD))
+        suspend = any(owner.get("kind") == JOB.name and owner["name"] != taking_ref.name for owner in owners)
+        return taking | {"spec": taking["spec"] | {"suspend": suspend}}
 
     def _pods(self, job: CachedObject) -> list[Object]:
-        pods = self._cache.of_pool(self._pool, POD)
-        return [pod.body for pod in pods if pod.controller.get("uid") == job.metadata["uid"]]
+        return [pod.body for pod in self._scope.all(POD) if pod.controller.get("uid") == job.uid]
 
-    def _found_empty_cache(self, job: CachedObject, wanted: Object) -> bool:
-        """Only the wanted Job counts: an earlier one may have looked at another claim."""
-        return job.ref == ObjectRef.of(wanted) and any(
-            _exited_with(pod, EmptyCacheError) for pod in self._pods(job)
-        )
+    def _found_empty_cache(self, job: CachedObject, desired: Object) -> bool:
+        """Only the desired Job counts, since an earlier one may have looked at another claim."""
+        is_desired = job.ref == ObjectRef.of(desired)
+        return is_desired and any(_exited_with(pod, EmptyCacheError) for pod in self._pods(job))
 
-    def _has_new_complaint(self) -> bool:
+    def _new_pod_lacks_model(self) -> bool:
         """Whether a gateway or a worker has not found its model. A pod counts once, so this cannot loop."""
-        roles = (it for it in self._cache.of_pool(self._pool, POD) if it.controller.get("kind") != JOB.name)
-        known = self._complained
-        self._complained = {it.metadata["uid"] for it in roles if _exited_with(it.body, ModelNotFoundError)}
-        return bool(self._complained - known)
-
-    def _has_other_pods(self, job: ObjectRef) -> bool:
-        """Whether a pod of another fetch Job is still there."""
-        owners = (pod.controller for pod in self._cache.of_pool(self._pool, POD))
-        return any(owner.get("kind") == JOB.name and owner["name"] != job.name for owner in owners)
-
-    def _containers(self, job: CachedObject) -> list[Object]:
-        statuses = (
-            it for pod in self._pods(job) for it in pod.get("status", {}).get("containerStatuses", [])
-        )
-        return [container for container in statuses if container["name"] == CONTAINER]
+        pods = (it for it in self._scope.all(POD) if it.controller.get("kind") != JOB.name)
+        known = self._pods_without_model
+        self._pods_without_model = {it.uid for it in pods if _exited_with(it.body, ModelNotFoundError)}
+        return bool(self._pods_without_model - known)
 
     def _report(self, job: CachedObject) -> FetchReport | None:
-        """From the container, because an injected sidecar can keep the Job itself from finishing."""
-        for container in () if job.metadata["uid"] in self._outdated_jobs else self._containers(job):
-            if (ended := container.get("state", {}).get("terminated", {})).get("exitCode") == 0:
-                with suppress(ManifestError):
-                    return FetchReport.from_json(ended.get("message", ""))
+        """Reads the container's termination message. An injected sidecar can keep the Job from finishing."""
+        for pod in () if job.uid in self._outdated_jobs else self._pods(job):
+            for container in pod.get("status", {}).get("containerStatuses", []):
+                ended = container.get("state", {}).get("terminated", {})
+                if container["name"] == FETCH_CONTAINER and ended.get("exitCode") == 0:
+                    with suppress(ManifestError):
+                        return FetchReport.from_json(ended.get("message", ""))
         return None
 
 
 def unresolved_models(pool: InferencePool) -> list[ModelSpec]:
-    """The models with no record, and those that the pool's present claim has not been filled with."""
+    """The models that have no record, or that have not been fetched into the pool's current claim."""
     claim = _claim(pool)
     return [
         model
@@ -159,38 +154,17 @@ def records_to_keep(pool: InferencePool, *, ready: bool) -> list[ModelStatus]:
 
 
 def _exited_with(pod: Object, error: type[TercetError]) -> bool:
-    """Whether the role's container did, in its present run or the one before."""
+    """Whether the pod's main container exited with that error's code, in this run or the one before."""
     return any(
         container.get(state, {}).get("terminated", {}).get("exitCode") == error.exit_code
         for container in pod.get("status", {}).get("containerStatuses", [])
         for state in ("state", "lastState")
-        if container["name"] in ALL_ROLES
+        if container["name"] in names.ALL_ROLES
     )
 
 
 def _claim(pool: InferencePool) -> str | None:
     return pool.spec.model_cache.claim_name if pool.spec.model_cache else None
-
-
-def fetch_job_for(
-    pool: InferencePool,
-    models: Sequence[ModelSpec],
-    accelerators: Mapping[str, AcceleratorClass],
-    pods: Mapping[Role, Object],
-    *,
-    takes_claim: bool = False,
-) -> Object:
-    classes = {role: accelerator_for(pool, role, accelerators).spec.scheduling for role in WORKER_ROLES}
-    wanted = [pinned(model, record_for(model, pool.status.models)) for model in models]
-    settings = FetchSettings(
-        models=tuple(ModelSettings(name=m.name, source=m.source, revision=m.revision) for m in wanted),
-        weights=_claim(pool) is not None,
-        any_family=pool.spec.engine == "vllm" or classes["decode"].backend not in OWN_BACKENDS,
-    )
-    try:
-        return fetch_job(pool, pods, classes["decode"].node_selector, settings, takes_claim=takes_claim)
-    except (AttributeError, TypeError):
-        raise ManifestError("spec.decode.podTemplate: a field has a type that a pod cannot have") from None
 
 
 def _record(pool: InferencePool, model: ModelSpec, found: FetchedModel) -> ModelStatus:
@@ -205,7 +179,7 @@ def _record(pool: InferencePool, model: ModelSpec, found: FetchedModel) -> Model
 
 
 def _made_no_pod(job: CachedObject) -> bool:
-    """Although Kubernetes has started it."""
+    """Whether Kubernetes has started the Job and yet created no pod for it."""
     status = job.body.get("status", {})
     return "startTime" in status and not (status.get("active") or status.get("succeeded"))
 

@@ -1,17 +1,18 @@
-"""One pool's API keys and certificates: what they allow now, and the next step in a change of transport."""
+"""Manages how a pool's pods authenticate to each other: its secret, its certificate, and its transport."""
 
+from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from tercet_core.resources.base import GROUP
 from tercet_core.resources.pool import InferencePool
 from tercet_core.resources.status import TransportStatus
+from tercet_operator.controller.gateway_monitor import GatewayMonitor
 from tercet_operator.controller.owned import OwnedObjects
 from tercet_operator.controller.pool_secrets import PoolSecrets, managed_secrets
 from tercet_operator.kube import names
-from tercet_operator.kube.cache import CachedObject, InformerCache
-from tercet_operator.kube.kinds import DEPLOYMENT, POD, SECRET, ObjectRef
-from tercet_operator.render.auth import DesiredAuth
-from tercet_operator.render.gateway import KEYS_VOLUME
+from tercet_operator.kube.kinds import DEPLOYMENT, POD, SECRET
+from tercet_operator.kube.scope import PoolScope
+from tercet_operator.render.pod_version import pod_features
 from tercet_operator.render.transports import (
     PLAINTEXT,
     GatewaySupport,
@@ -20,87 +21,70 @@ from tercet_operator.render.transports import (
     secret_of,
     wanted_transport,
 )
-from tercet_operator.status.gateways import may_be_running, mounted_transports
+from tercet_operator.render.workloads import needs_tls_proxy
+from tercet_operator.status.gateways import mounted_transports
 from tercet_operator.status.ready import ReadyCondition, Reason
 
 _CERTIFICATE_ANNOTATION = f"{GROUP}/certificate-renewed"
 
 
+@dataclass(frozen=True)
 class MutualTlsManager:
-    """Joins one pool's Secrets with the pods that mount them."""
+    """Keeps one pool's member Secrets in place, and chooses the next step in a change of transport."""
 
-    def __init__(
-        self, cache: InformerCache, secrets: PoolSecrets, children: OwnedObjects, pool: ObjectRef
-    ) -> None:
-        self._cache = cache
-        self._secrets = secrets
-        self._children = children
-        self._pool = pool
+    scope: PoolScope
+    owned: OwnedObjects
+    secrets: PoolSecrets
+    gateways: GatewayMonitor
+    operator_image: str
 
-    async def auth(self, pool: CachedObject) -> DesiredAuth:
-        """With its keys. The pool's own Secret is made first, if it uses that."""
-        wanted = DesiredAuth.of(pool.body)
-        await self._secrets.disown_keys()
-        if wanted.auth.mode == "apiKey" and not wanted.auth.secret_name:
-            await self._secrets.ensure_keys()
-        found = await self._secrets.keys(wanted.secret) if wanted.secret else None
-        if not found:
-            return wanted
-        mounted = {pod.mounted_secrets.get(KEYS_VOLUME) for pod in self._cache.of_pool(self._pool, POD)}
-        others = {name: await self._secrets.keys(name) for name in mounted if name and name != wanted.secret}
-        subsets = frozenset(name for name, it in others.items() if it and found.value.includes(it.value))
-        return wanted._replace(keys=found.value, version=found.version, subsets=subsets)
-
-    async def fault(self, pool: InferencePool, auth: DesiredAuth) -> ReadyCondition | None:
-        """What would keep new pods from serving. Running pods depend on it too, and do not show it."""
-        if auth.secret and auth.is_missing:
-            secret = ObjectRef(SECRET, self._pool.namespace, auth.secret)
-            return ReadyCondition(Reason.MISSING_SECRET, f"gateway needs the {secret}, which does not exist")
-        return await self._certificate_fault(pool, wanted_transport(pool))
-
-    async def ensure_membership(self, pool: InferencePool) -> None:
-        self._secrets.require_none_of_a_predecessor(pool)
-        await self._secrets.ensure_members(pool)
-        secret = names.certificate_secret_name(self._pool.name)
-        if secret in managed_secrets(pool) and await self._secrets.ensure_certificate(pool):
+    async def ensure_secrets(self, pool: InferencePool) -> None:
+        self.secrets.check_not_inherited(pool)
+        await self.secrets.ensure_members(pool)
+        secret = names.certificate_secret_name(pool.metadata.name)
+        if secret in managed_secrets(pool) and await self.secrets.ensure_certificate(pool):
             # If the Secret was lost, pods accept each other only once they all have the new one.
-            pods = [
-                it for it in self._cache.of_pool(self._pool, POD) if secret in it.mounted_secrets.values()
-            ]
-            await self._children.refresh_mounts(pods, _CERTIFICATE_ANNOTATION, datetime.now(UTC).isoformat())
+            pods = [it for it in self.scope.all(POD) if secret in it.mounted_secrets.values()]
+            await self.owned.refresh_mounts(pods, _CERTIFICATE_ANNOTATION, datetime.now(UTC).isoformat())
 
-    async def _certificate_fault(self, pool: InferencePool, transport: str) -> ReadyCondition | None:
-        """Only a user's certificate can have one."""
+    async def certificate_fault(
+        self, pool: InferencePool, transport: str | None = None
+    ) -> ReadyCondition | None:
+        """What is wrong with the user's certificate for a transport, by default the wanted one."""
+        transport = transport or wanted_transport(pool)
         if transport == issued_transport(pool) or not (secret := secret_of(transport)):
             return None
-        about = f"the Secret {self._pool.namespace}/{secret}"
-        if not (fault := await self._secrets.certificate_fault(pool, secret)):
+        about = f"the {self.scope.ref_to(SECRET, secret)}"
+        if not (fault := await self.secrets.certificate_fault(pool, secret)):
             return ReadyCondition(Reason.MISSING_SECRET, f"mutualTls needs {about}, which does not exist")
-        return (
-            ReadyCondition(Reason.INVALID_CERTIFICATE, f"mutualTls: {about}: {fault.value}")
-            if fault.value
-            else None
-        )
+        if not fault.value:
+            return None
+        return ReadyCondition(Reason.INVALID_CERTIFICATE, f"mutualTls: {about}: {fault.value}")
 
-    async def next_transports(
-        self, pool: InferencePool, support: GatewaySupport, *, staged: bool, unproven: bool
-    ) -> TransportStatus:
-        """With `unproven`, even the pool's first workers get TLS only once a gateway has reported."""
-        name = names.child_name(self._pool.name, "decode")
-        decode = self._cache.get(ObjectRef(DEPLOYMENT, self._pool.namespace, name))
-        current = mounted_transports(decode)[0] if decode else PLAINTEXT if unproven else None
-        running, wanted = self.running_transports(), wanted_transport(pool)
-        # Another certificate takes new gateways, which could not use an outgoing one that is gone or invalid.
+    async def next_transports(self, pool: InferencePool, support: GatewaySupport) -> TransportStatus:
+        current, running, wanted = (
+            self._template_transport(pool),
+            self.running_transports(),
+            wanted_transport(pool),
+        )
+        # A new certificate needs new gateways, which could not start with an old one that is gone or invalid.
         for transport in {*running, current or wanted} - {wanted} if wanted != PLAINTEXT else ():
-            if await self._certificate_fault(pool, transport):
+            if await self.certificate_fault(pool, transport):
                 running.discard(transport)
                 current = None if current == transport else current
+        # A gateway that reports has a current image, whatever the pool's pod version says.
+        staged = pod_features(pool).multiple_transports or any(it.report for it in self.gateways.pods)
         return next_transports(pool, current, running, support, staged=staged)
 
     def running_transports(self) -> set[str]:
-        return {mounted_transports(pod)[0] for pod in self._worker_pods()}
+        """The transports of the worker pods that may still be running."""
+        workers = (name for name in names.ALL_ROLES if name != "gateway")
+        return {mounted_transports(pod)[0] for pod in self.scope.running_pods(*workers)}
 
-    def _worker_pods(self) -> list[CachedObject]:
-        workers = {names.child_name(self._pool.name, role) for role in names.ALL_ROLES if role != "gateway"}
-        pods, now = self._cache.of_pool(self._pool, POD), datetime.now(UTC)
-        return [pod for pod in pods if pod.deployment_name in workers and may_be_running(pod, now)]
+    def _template_transport(self, pool: InferencePool) -> str | None:
+        """The transport of the workers' pod template. None lets a new pool start with the wanted one."""
+        if decode := self.scope.get(DEPLOYMENT, names.child_name(pool.metadata.name, "decode")):
+            return mounted_transports(decode)[0]
+        # An earlier release's image lacks the TLS proxy, so the pool waits for a gateway's report.
+        unproven = needs_tls_proxy(pool) and pool.spec.image not in (None, self.operator_image)
+        return PLAINTEXT if unproven else None

@@ -1,6 +1,6 @@
-"""Make one pool's children match what was rendered, and write nothing when they do.
+"""Applies and deletes the objects that a pool owns, and writes nothing when they already match.
 
-The API server adds defaults and respells values, so a live object cannot be compared with a rendered one.
+The API server adds defaults and normalises values, so a live object cannot be compared with a rendered one.
 Instead each apply is remembered with its result, and is repeated once either side has changed.
 """
 
@@ -8,103 +8,97 @@ from collections.abc import Collection, Iterable
 from http import HTTPStatus
 
 from tercet_operator.kube import names
-from tercet_operator.kube.cache import CachedObject, InformerCache, digest
-from tercet_operator.kube.client import FIELD_MANAGER, KubeApiError, KubeClient
-from tercet_operator.kube.kinds import DEPLOYMENT, RENDERED, SERVICE, ObjectRef
-from tercet_operator.render import Object
+from tercet_operator.kube.cache import CachedObject, digest
+from tercet_operator.kube.client import FIELD_MANAGER, KubeApiError
+from tercet_operator.kube.kinds import DEPLOYMENT, RENDERED, SERVICE, Object, ObjectRef
+from tercet_operator.kube.scope import PoolScope
 
 
 class NameConflictError(Exception):
-    """An object has the name that a child needs."""
+    """An object that the pool does not own has the name that one of its objects needs."""
 
 
 class OwnedObjects:
-    def __init__(self, api: KubeClient, cache: InformerCache, pool: ObjectRef, uid: str) -> None:
-        self._api = api
-        self._cache = cache
-        self._pool = pool
-        self._uid = uid
+    """The objects that one pool owns, and a record of what was last applied to each."""
+
+    def __init__(self, scope: PoolScope) -> None:
+        self._scope = scope
+        self._client = scope.client
         self._applied: dict[ObjectRef, tuple[str, str]] = {}
 
-    async def apply(self, wanted: Object, *, first_replicas: int | None = None) -> CachedObject:
-        """Returns the child in a state no older than its last change by the operator.
+    async def apply(self, desired: Object, *, initial_replicas: int | None = None) -> CachedObject:
+        """Returns the object in a state no older than the operator's last change to it.
 
-        `first_replicas` is the size of a new Deployment whose count then belongs to someone else.
+        `initial_replicas` is the size of a new Deployment whose count then belongs to the autoscaler.
         """
-        ref, wanted_digest = ObjectRef.of(wanted), digest(wanted)
-        cached = self._cache.get(ref)
-        if cached and self._applied.get(ref) == (wanted_digest, cached.fingerprint):
+        ref, desired_digest = ObjectRef.of(desired), digest(desired)
+        cached = self._scope.cache.get(ref)
+        if cached and self._applied.get(ref) == (desired_digest, cached.fingerprint):
             return cached
-        first = wanted
-        if first_replicas is not None:
-            first = wanted | {"spec": wanted["spec"] | {"replicas": first_replicas}}
+        initial = desired
+        if initial_replicas is not None:
+            initial = desired | {"spec": desired["spec"] | {"replicas": initial_replicas}}
         probably_new = cached is None and ref not in self._applied
-        if probably_new and (created := await self._api.apply_new(first)):
-            seen = CachedObject.of(created)
-        elif live := await self._api.get(ref):
-            seen = CachedObject.of(live)
-            if not self.owns(seen):
-                await self._check_adoptable(seen)
-            if self._applied.get(ref) == (wanted_digest, seen.fingerprint):
-                return seen
-            seen = CachedObject.of(await self._api.apply(await self._as_update(wanted, live)))
+        if probably_new and (created := await self._client.apply_new(initial)):
+            current = CachedObject.of(created)
+        elif live := await self._client.get(ref):
+            current = CachedObject.of(live)
+            if not self._scope.owns(current):
+                await self._check_adoptable(current)
+            if self._applied.get(ref) == (desired_digest, current.fingerprint):
+                return current
+            current = CachedObject.of(await self._client.apply(await self._as_update(desired, live)))
         else:
-            seen = CachedObject.of(await self._api.apply(first))
-        self._applied[ref] = (wanted_digest, seen.fingerprint)
-        return seen
+            current = CachedObject.of(await self._client.apply(initial))
+        self._applied[ref] = (desired_digest, current.fingerprint)
+        return current
 
     async def prune(self, keep: Collection[ObjectRef]) -> None:
-        for seen in self._cache.of_pool(self._pool, *RENDERED):
-            if seen.ref not in keep:
-                await self.delete(seen)
+        for obj in self._scope.all(*RENDERED):
+            if obj.ref not in keep:
+                await self.delete(obj)
 
-    async def delete(self, seen: CachedObject) -> None:
-        if self.owns(seen) and "deletionTimestamp" not in seen.metadata:
-            await self._api.delete(seen.ref, seen.metadata["uid"])
-            self._applied.pop(seen.ref, None)
+    async def delete(self, obj: CachedObject) -> None:
+        if self._scope.owns(obj) and not obj.is_deleting:
+            await self._client.delete(obj.ref, obj.uid)
+            self._applied.pop(obj.ref, None)
 
     async def refresh_mounts(self, pods: Iterable[CachedObject], annotation: str, version: str) -> None:
-        """A node updates a mounted ConfigMap or Secret in a minute or two, or when the pod is touched."""
+        """Annotates the pods, so that the kubelet updates their mounts now and not in a minute or two."""
         for pod in pods:
             if pod.metadata.get("annotations", {}).get(annotation) != version:
-                await self._api.merge(pod.ref, {"metadata": {"annotations": {annotation: version}}})
+                await self._client.merge(pod.ref, {"metadata": {"annotations": {annotation: version}}})
 
-    def owns(self, seen: CachedObject) -> bool:
-        return seen.controller.get("uid") == self._uid
+    async def _check_adoptable(self, obj: CachedObject) -> None:
+        """Only an orphan is adopted: `kubectl delete --cascade=orphan` leaves all our labels and no owner."""
+        ours = names.labels(self._scope.ref.name, names.workload_of(obj.body))
+        if obj.metadata.get("ownerReferences") or not ours.items() <= obj.metadata.get("labels", {}).items():
+            raise NameConflictError(f"{obj.ref} exists and is not this pool's; remove it or rename the pool")
+        # The cache may not show yet that this pool is being deleted. Adopting would then delete the orphan.
+        pool = (await self._client.get(self._scope.ref) or {}).get("metadata", {})
+        if pool.get("uid") != self._scope.uid or "deletionTimestamp" in pool:
+            raise KubeApiError(HTTPStatus.CONFLICT, f"{self._scope.ref} is being deleted")
 
-    async def _check_adoptable(self, seen: CachedObject) -> None:
-        """`kubectl delete --cascade=orphan` leaves children with all our labels and no owner."""
-        labels = seen.metadata.get("labels", {})
-        ours = names.labels(self._pool.name, labels.get(names.ROLE_LABEL))
-        if seen.metadata.get("ownerReferences") or not ours.items() <= labels.items():
-            raise NameConflictError(f"{seen.ref} exists and is not this pool's; remove it or rename the pool")
-        # The cache may not show yet that this very pool is letting go, and adoption would delete the child.
-        pool = (await self._api.get(self._pool) or {}).get("metadata", {})
-        if pool.get("uid") != self._uid or "deletionTimestamp" in pool:
-            raise KubeApiError(HTTPStatus.CONFLICT, f"{self._pool} is being deleted")
-
-    async def _as_update(self, wanted: Object, live: Object) -> Object:
-        update = wanted | {"metadata": wanted["metadata"] | {"uid": live["metadata"]["uid"]}}
-        ref = ObjectRef.of(wanted)
-        if ref.kind == DEPLOYMENT and "replicas" not in wanted["spec"] and _holds_replicas(live):
-            # Letting go of the field would reset it to 1. It is held until someone else scales.
-            update["spec"] = wanted["spec"] | {"replicas": live["spec"]["replicas"]}
+    async def _as_update(self, desired: Object, live: Object) -> Object:
+        update = desired | {"metadata": desired["metadata"] | {"uid": live["metadata"]["uid"]}}
+        ref = ObjectRef.of(desired)
+        if ref.kind == DEPLOYMENT and "replicas" not in desired["spec"] and _manages_replicas(live):
+            # Dropping the field would reset it to 1, so it is applied until another manager scales.
+            update["spec"] = desired["spec"] | {"replicas": live["spec"]["replicas"]}
             update["metadata"]["resourceVersion"] = live["metadata"]["resourceVersion"]
-        if ref.kind == SERVICE and _renumbered(wanted["spec"]["ports"], live["spec"].get("ports", [])):
+        if ref.kind == SERVICE and _renumbered(desired["spec"]["ports"], live["spec"].get("ports", [])):
             # Apply matches ports by number, so it would add ours beside the edited one, under the same name.
-            await self._api.merge(ref, {"spec": {"ports": wanted["spec"]["ports"]}})
+            await self._client.merge(ref, {"spec": {"ports": desired["spec"]["ports"]}})
         return update
 
 
-def _holds_replicas(deployment: Object) -> bool:
-    ours = [
-        entry["fieldsV1"].get("f:spec", {})
+def _manages_replicas(deployment: Object) -> bool:
+    return any(
+        entry["manager"] == FIELD_MANAGER and "f:replicas" in entry["fieldsV1"].get("f:spec", {})
         for entry in deployment["metadata"].get("managedFields", [])
-        if entry["manager"] == FIELD_MANAGER
-    ]
-    return any("f:replicas" in fields for fields in ours)
+    )
 
 
-def _renumbered(wanted: list[Object], live: list[Object]) -> bool:
-    numbers = {port["name"]: port["port"] for port in wanted}
+def _renumbered(desired: list[Object], live: list[Object]) -> bool:
+    numbers = {port["name"]: port["port"] for port in desired}
     return any(port["port"] != numbers.get(port.get("name"), port["port"]) for port in live)

@@ -1,6 +1,6 @@
-"""The Secrets that the operator makes for a pool, and what it reads of those that users make.
+"""Creates and renews a pool's Secrets, and reads those that users provide.
 
-No Secret's data is kept: only what follows from it, for as long as the Secret is known to be unchanged.
+A Secret's data is never kept. Only values derived from it are cached, while it is known to be unchanged.
 """
 
 import base64
@@ -19,13 +19,11 @@ from tercet_core.runtime.api_keys import DEFAULT_TENANT, ApiKeys
 from tercet_operator.controller import certificates
 from tercet_operator.controller.owned import NameConflictError
 from tercet_operator.kube import names
-from tercet_operator.kube.cache import InformerCache
-from tercet_operator.kube.client import KubeApiError, KubeClient
-from tercet_operator.kube.kinds import SECRET, ObjectRef
-from tercet_operator.render import Object
+from tercet_operator.kube.client import KubeApiError
+from tercet_operator.kube.kinds import SECRET, Object, ObjectRef
+from tercet_operator.kube.scope import PoolScope
 from tercet_operator.render.credentials import SECRET_ENTRY, tls_name
-from tercet_operator.render.gateway import keys_secret
-from tercet_operator.render.objects import child
+from tercet_operator.render.objects import owned_object
 from tercet_operator.render.transports import issued_transport, transports_of
 
 log = logging.getLogger(__name__)
@@ -41,33 +39,33 @@ _Value = TypeVar("_Value")
 
 
 class SecretReading(NamedTuple, Generic[_Value]):
-    """What follows from one version of a Secret."""
+    """A value derived from a Secret, and the Secret's `resourceVersion`."""
 
     version: str
     value: _Value
 
 
 def managed_secrets(pool: InferencePool) -> set[str]:
-    """The names of the Secrets that the operator makes."""
-    name = pool.metadata.name
-    made = {names.members_secret_name(name)}
-    if keys_secret(name, pool.spec.gateway.auth) and not pool.spec.gateway.auth.secret_name:
-        made.add(names.keys_secret_name(name))
+    """The names of the Secrets that the operator creates for the pool."""
+    name, auth = pool.metadata.name, pool.spec.gateway.auth
+    managed = {names.members_secret_name(name)}
+    if auth.mode == "apiKey" and not auth.secret_name:
+        managed.add(names.keys_secret_name(name))
     if issued_transport(pool) in transports_of(pool).gateways:
-        made.add(names.certificate_secret_name(name))
-    return made
+        managed.add(names.certificate_secret_name(name))
+    return managed
 
 
 class PoolSecrets:
-    """Makes, renews and reads one pool's Secrets."""
+    """Creates, renews and reads one pool's Secrets."""
 
-    def __init__(self, api: KubeClient, cache: InformerCache, pool: ObjectRef, fresh_seconds: float) -> None:
-        self._api = api
-        self._cache = cache
-        self._pool = pool
-        self._keys = _SecretReader[ApiKeys](api, cache, fresh_seconds)
-        self._faults = _SecretReader[str | None](api, cache, fresh_seconds)
-        self._renewals = _SecretReader[datetime](api, cache, fresh_seconds)
+    def __init__(self, scope: PoolScope, fresh_seconds: float) -> None:
+        self._scope = scope
+        self._api = scope.client
+        self._pool = scope.ref
+        self._keys = _SecretReader[ApiKeys](scope, fresh_seconds)
+        self._faults = _SecretReader[str | None](scope, fresh_seconds)
+        self._renewals = _SecretReader[datetime](scope, fresh_seconds)
 
     async def keys(self, name: str) -> SecretReading[ApiKeys] | None:
         """None if there is no such Secret."""
@@ -80,7 +78,7 @@ class PoolSecrets:
         )
 
     async def ensure_keys(self) -> None:
-        """Once it exists, this Secret is the users'. It has no owner, so their keys outlive the pool."""
+        """Creates the API keys' Secret once. It has no owner, so that users' keys outlive the pool."""
         ref = self._ref(names.keys_secret_name(self._pool.name))
         if not await self._exists(ref):
             labels = names.labels(self._pool.name, "gateway")
@@ -91,23 +89,19 @@ class PoolSecrets:
             await self._api.create(SECRET, secret)
 
     async def disown_keys(self) -> None:
-        """Takes the pool off the owners of its keys' Secret, where an earlier operator put it."""
-        seen = self._cache.get(self._ref(names.keys_secret_name(self._pool.name)))
-        pool = {
-            "apiVersion": self._pool.kind.api_version,
-            "kind": self._pool.kind.name,
-            "name": self._pool.name,
-        }
-        if seen and pool.items() <= seen.controller.items():
-            others = [owner for owner in seen.metadata["ownerReferences"] if owner != seen.controller]
+        """Removes the pool's owner reference from its keys' Secret, where an earlier operator put one."""
+        secret, kind = self._scope.get(SECRET, names.keys_secret_name(self._pool.name)), self._pool.kind
+        pool = {"apiVersion": kind.api_version, "kind": kind.name, "name": self._pool.name}
+        if secret and pool.items() <= secret.controller.items():
+            others = [owner for owner in secret.metadata["ownerReferences"] if owner != secret.controller]
             change = {"ownerReferences": others, "labels": {_INSTANCE_LABEL: None}}
-            version = {"resourceVersion": seen.metadata["resourceVersion"]}
-            await self._api.merge(seen.ref, {"metadata": change | version})
+            version = {"resourceVersion": secret.metadata["resourceVersion"]}
+            await self._api.merge(secret.ref, {"metadata": change | version})
 
-    def require_none_of_a_predecessor(self, pool: InferencePool) -> None:
-        """Those of a deleted pool of this name are about to go, so no pod may start with them."""
+    def check_not_inherited(self, pool: InferencePool) -> None:
+        """Raises a conflict while a deleted pool of this name has Secrets, so that no pod gets them."""
         for name in managed_secrets(pool):
-            owner = seen.controller if (seen := self._cache.get(self._ref(name))) else {}
+            owner = secret.controller if (secret := self._scope.get(SECRET, name)) else {}
             if owner.get("kind") == self._pool.kind.name and owner["uid"] != pool.metadata.uid:
                 raise KubeApiError(HTTPStatus.CONFLICT, f"{self._ref(name)} is being deleted")
 
@@ -115,10 +109,12 @@ class PoolSecrets:
         name = names.members_secret_name(self._pool.name)
         if not await self._exists(self._ref(name)):
             data = _data({SECRET_ENTRY: f"tp-{secrets.token_urlsafe(32)}".encode()})
-            await self._api.create(SECRET, child(pool, "gateway", "v1", "Secret", name=name, data=data))
+            await self._api.create(
+                SECRET, owned_object(pool, "gateway", "v1", "Secret", name=name, data=data)
+            )
 
     async def ensure_certificate(self, pool: InferencePool) -> bool:
-        """Issues or renews it if that is due. Returns whether it did."""
+        """Issues or renews the certificate if that is due. Returns whether it did."""
         ref, now = self._ref(names.certificate_secret_name(self._pool.name)), datetime.now(UTC)
         due = await self._renewals.read(ref, lambda secret: _renewal_time(secret, now))
         if due and now < due.value:
@@ -133,56 +129,54 @@ class PoolSecrets:
             await self._api.merge(ref, {"metadata": metadata, "data": data})
             log.info("%s: renewed the certificate", self._pool)
         else:
-            secret = child(pool, "gateway", "v1", "Secret", name=ref.name, type=CERTIFICATE_TYPE, data=data)
+            secret = owned_object(
+                pool, "gateway", "v1", "Secret", name=ref.name, type=CERTIFICATE_TYPE, data=data
+            )
             secret["metadata"]["annotations"] = annotations
             await self._api.create(SECRET, secret)
         return True
 
     async def _exists(self, ref: ObjectRef) -> bool:
-        return bool(self._cache.get(ref) or await self._api.get(ref))
+        return bool(self._scope.cache.get(ref) or await self._api.get(ref))
 
     def _ref(self, name: str) -> ObjectRef:
-        return ObjectRef(SECRET, self._pool.namespace, name)
+        return self._scope.ref_to(SECRET, name)
 
 
 class _SecretReader(Generic[_Value]):
-    """Reads a Secret again when a watch shows a change. It polls those that no watch shows."""
+    """A cache of values derived from Secrets. It reads a watched Secret when it changes, and polls others."""
 
-    def __init__(self, api: KubeClient, cache: InformerCache, fresh_seconds: float) -> None:
-        self._api = api
-        self._cache = cache
+    def __init__(self, scope: PoolScope, fresh_seconds: float) -> None:
+        self._scope = scope
         self._fresh_seconds = fresh_seconds
         self._known: dict[ObjectRef, tuple[float, bool, SecretReading[_Value]]] = {}
+        """For each Secret: when the entry expires, whether the Secret was watched, and the value."""
 
     async def read(self, ref: ObjectRef, derive: Callable[[Object], _Value]) -> SecretReading[_Value] | None:
-        now, watched = time.monotonic(), self._cache.get(ref)
+        now, watched = time.monotonic(), self._scope.cache.get(ref)
         self._known = {it: known for it, known in self._known.items() if now < known[0]}
         if ref in self._known:
             _, was_watched, reading = self._known[ref]
             if watched.metadata["resourceVersion"] == reading.version if watched else not was_watched:
                 return reading
-        if not (secret := await self._api.get(ref)):
+        if not (secret := await self._scope.client.get(ref)):
             return None
         reading = SecretReading(secret["metadata"]["resourceVersion"], derive(secret))
-        self._known[ref] = (
-            now + (_WATCHED_SECONDS if watched else self._fresh_seconds),
-            bool(watched),
-            reading,
-        )
+        expires = now + (_WATCHED_SECONDS if watched else self._fresh_seconds)
+        self._known[ref] = expires, bool(watched), reading
         return reading
 
 
 def _renewal_time(secret: Object, now: datetime) -> datetime:
-    """`now` if the Secret has been damaged."""
+    """When the certificate is due for renewal: `now` if the Secret is damaged."""
     if secret.get("type") != CERTIFICATE_TYPE:
         raise NameConflictError(
             f"{ObjectRef.of(secret)} exists and is not this pool's; remove it, or give it another name"
         )
     if certificates.is_intact(_entries(secret), now):
         with suppress(KeyError, ValueError):
-            return datetime.fromisoformat(secret["metadata"]["annotations"][RENEW_AT_ANNOTATION]).astimezone(
-                UTC
-            )
+            due = secret["metadata"]["annotations"][RENEW_AT_ANNOTATION]
+            return datetime.fromisoformat(due).astimezone(UTC)
     return now
 
 

@@ -1,348 +1,158 @@
-"""One pool's reconcile: resolve its models, render, apply, prune, report.
+"""One pool's reconcile: resolve its models, render, apply, prune, and write the status.
 
-It looks only at how things are, never at what changed, so it can be run at any time and any number of times.
-While new pods could not start, for want of a model, a Secret or a claim, the pool is held: its Deployments
-exist and scale but replace no pod, and the gateways keep their settings. So the pods that it has go on
-serving. Only `gateway.auth` is applied whatever else is wrong.
+A reconcile reads only the current state, never what changed, so it can run at any time and any number of
+times. While new pods could not start, for lack of a model, a Secret or a claim, the pool is held: its
+Deployments exist and scale but replace no pod, and the gateways keep their settings. So its running pods go
+on serving. Only `gateway.auth` is applied whatever else is wrong.
 """
 
-import logging
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
-from http import HTTPStatus
 
 import aiohttp
 
-from tercet_core.engines.images import require_vendor_images
-from tercet_core.engines.legacy import accelerator_for
-from tercet_core.errors import ManifestError
-from tercet_core.manifest import parse_accelerator, parse_pool
-from tercet_core.resources.accelerator import AcceleratorClass, builtin_accelerators
+from tercet_core.manifest import parse_pool
 from tercet_core.resources.pool import InferencePool
-from tercet_core.settings.process import WORKER_ROLES
+from tercet_operator.controller.api_keys import ApiKeyManager
 from tercet_operator.controller.config import OperatorConfig
+from tercet_operator.controller.failures import check_accelerators, cluster_accelerators, failure_condition
 from tercet_operator.controller.gateway_monitor import GatewayMonitor
 from tercet_operator.controller.models import ModelResolution, ModelResolver, records_to_keep
 from tercet_operator.controller.mutual_tls import MutualTlsManager
-from tercet_operator.controller.owned import NameConflictError, OwnedObjects
-from tercet_operator.controller.pool_secrets import PoolSecrets, managed_secrets
+from tercet_operator.controller.owned import OwnedObjects
+from tercet_operator.controller.pool_secrets import PoolSecrets
+from tercet_operator.controller.readiness import AppliedPool, ReadinessChecker, by_workload
 from tercet_operator.controller.references import ReferenceChecker
-from tercet_operator.controller.rollout import Hold, Rollout, hold_for_transport, min_replicas
-from tercet_operator.kube import names
-from tercet_operator.kube.cache import CachedObject, InformerCache
-from tercet_operator.kube.client import KubeApiError, KubeClient
-from tercet_operator.kube.kinds import ACCELERATOR, DEPLOYMENT, ENDPOINT_SLICE, POD, SECRET, ObjectRef
-from tercet_operator.kube.names import Role
-from tercet_operator.render import Object, pod_specs, render_pool
-from tercet_operator.render.auth import DesiredAuth
-from tercet_operator.render.budgets import relax_budgets
+from tercet_operator.controller.rollout import Hold, Rollout, hold_for_transport
+from tercet_operator.kube.cache import CachedObject
+from tercet_operator.kube.client import KubeApiError
+from tercet_operator.kube.kinds import DEPLOYMENT, Object
+from tercet_operator.kube.scope import PoolScope
 from tercet_operator.render.defaults import apply_defaults, image_to_record
 from tercet_operator.render.pod_version import pod_version
-from tercet_operator.render.transports import PLAINTEXT, GatewaySupport, is_changing, secret_of, transports_of
+from tercet_operator.render.pool import pod_specs, render_pool
+from tercet_operator.render.transports import PLAINTEXT, is_changing
+from tercet_operator.render.workloads import Accelerators
 from tercet_operator.status.conditions import encrypted_condition, tenants_valid_condition
-from tercet_operator.status.diagnosis import current_template, diagnose, refusal
-from tercet_operator.status.ready import (
-    ConditionUpdate,
-    ReadyCondition,
-    Reason,
-    ReplicaCounts,
-    compute_ready,
-    is_ready,
-    recorded_ready,
-)
-from tercet_operator.status.writer import status_of, write_status
-
-log = logging.getLogger(__name__)
-
-Accelerators = Mapping[str, AcceleratorClass]
+from tercet_operator.status.ready import ConditionUpdate, ReadyCondition, Reason, ReplicaCounts, is_ready
+from tercet_operator.status.writer import status_of, with_status, write_status
 
 
 @dataclass(frozen=True)
 class Result:
+    """The result of a reconcile, which tells the controller when to run the next one."""
+
     succeeded: bool = True
-    """If not, the cause may pass with no event that we would see, so the pool must be tried again."""
-    again_after: float | None = None
-
-
-@dataclass(frozen=True)
-class _Applied:
-    """How a pool stands once its objects have been applied."""
-
-    pool: InferencePool
-    """With the status that it is to have."""
-    auth: DesiredAuth
-    deployments: Mapping[Role, CachedObject]
-    resolution: ModelResolution
-    missing: ReadyCondition | None
-    """Something that new pods need."""
-    changing_transport: bool
-
-
-class BlockedError(Exception):
-    def __init__(self, reason: Reason, message: str) -> None:
-        super().__init__(message)
-        self.verdict = ReadyCondition(reason, message)
+    """False retries with back-off, since the cause may pass without a watch event."""
+    requeue_after: float | None = None
 
 
 class PoolReconciler:
-    """Lives as long as its pool. What it remembers only saves work, and may be lost."""
+    """The reconciler of one pool. It lives as long as the pool, and all its state may be lost safely."""
 
-    def __init__(
-        self,
-        api: KubeClient,
-        cache: InformerCache,
-        session: aiohttp.ClientSession,
-        config: OperatorConfig,
-        pool: CachedObject,
-    ) -> None:
-        self.uid: str = pool.metadata["uid"]
-        self._ref = pool.ref
-        self._api = api
-        self._cache = cache
+    def __init__(self, scope: PoolScope, session: aiohttp.ClientSession, config: OperatorConfig) -> None:
+        self.scope = scope
         self._config = config
-        self._children = OwnedObjects(api, cache, pool.ref, self.uid)
-        self._models = ModelResolver(api, cache, self._children, pool.ref)
-        self._needs = ReferenceChecker(api, cache, pool.ref.namespace)
-        self._gateways = GatewayMonitor(api, cache, session, self._children, config, pool.ref)
-        secrets = PoolSecrets(api, cache, pool.ref, config.look_again_seconds)
-        self._credentials = MutualTlsManager(cache, secrets, self._children, pool.ref)
-        self._rollout = Rollout(self._children, self._gateways)
-        self._serving_since: dict[int, float] = {}
+        owned, pool_secrets = OwnedObjects(scope), PoolSecrets(scope, config.missing_poll_seconds)
+        self._gateways = GatewayMonitor(scope, session, config)
+        self._api_keys = ApiKeyManager(scope, owned, pool_secrets, self._gateways)
+        self._tls = MutualTlsManager(scope, owned, pool_secrets, self._gateways, config.image)
+        self._models = ModelResolver(scope, owned)
+        self._references = ReferenceChecker(scope)
+        self._rollout = Rollout(scope, owned, self._api_keys, self._gateways)
+        self._readiness = ReadinessChecker(scope, self._gateways, config.min_ready_seconds)
 
-    async def reconcile(self, seen: CachedObject) -> Result:
-        generation = seen.metadata["generation"]
-        was_ready = is_ready(status_of(seen), generation)
-        accelerators = self._accelerators()
+    async def reconcile(self, cached: CachedObject) -> Result:
+        generation = cached.metadata["generation"]
+        was_ready = is_ready(status_of(cached), generation)
+        accelerators = cluster_accelerators(self.scope.cache)
         await self._gateways.poll()
         pool = None
         try:
-            with _as_blocked(was_ready=was_ready):
-                pool = parse_pool(seen.body)
-                applied = await self._apply(pool, seen, accelerators, was_ready=was_ready)
-        except BlockedError as blocked:
-            return await self._report_blocked(seen, pool, blocked.verdict)
+            pool = parse_pool(cached.body)
+            applied = await self._apply(pool, cached, accelerators, was_ready=was_ready)
         except Exception as error:
+            if failed := failure_condition(error, was_ready=was_ready):
+                return await self._report_failure(cached, pool, failed)
             if not isinstance(error, KubeApiError):  # No bug may keep a withdrawn key working.
-                await self._apply_only_auth(seen)
+                await self._api_keys.apply_alone(cached)
             raise
 
-        verdict = self._judge(applied, accelerators, was_ready=was_ready)
-        if not verdict.ready:
-            self._serving_since.clear()
-        elif not was_ready and (wait := self._time_to_settle(generation)) > 0:
-            return Result(again_after=wait)
-        plaintext = PLAINTEXT in self._credentials.running_transports()
-        encrypted = encrypted_condition(
-            applied.pool, changing=applied.changing_transport, plaintext_pods=plaintext
-        )
-        found = [encrypted, tenants_valid_condition(applied.pool, applied.auth)]
-        await self._report(seen, applied.pool, verdict, applied.deployments, found)
-        return Result(again_after=self._pause(applied))
+        ready = self._readiness.compute(applied, accelerators, was_ready=was_ready)
+        if not was_ready and ready.ready and (wait := self._readiness.seconds_to_wait(generation)) > 0:
+            return Result(requeue_after=wait)
+        plaintext = PLAINTEXT in self._tls.running_transports()
+        others = [
+            encrypted_condition(applied.pool, changing=applied.changing_transport, plaintext_pods=plaintext),
+            tenants_valid_condition(applied.pool, applied.auth),
+        ]
+        await self._write_status(cached, applied.pool, ready, applied.deployments, others)
+        return Result(requeue_after=self._poll_interval(applied))
 
     async def _apply(
-        self, pool: InferencePool, seen: CachedObject, accelerators: Accelerators, *, was_ready: bool
-    ) -> _Applied:
-        auth = await self._credentials.auth(seen)
-        pool, support = await self._with_transports(pool)
+        self, pool: InferencePool, cached: CachedObject, accelerators: Accelerators, *, was_ready: bool
+    ) -> AppliedPool:
+        auth = await self._api_keys.load(cached)
+        support = self._gateways.transport_support(pool)
+        pool = with_status(pool, transports=await self._tls.next_transports(pool, support))
         objects = self._render(pool, accelerators)
-        unusable = await self._credentials.fault(pool, auth)
-        missing = unusable or await self._missing(pool, objects, was_ready=was_ready)
+
+        unusable = self._api_keys.missing_secret(auth) or await self._tls.certificate_fault(pool)
+        missing = unusable or await self._references.first_missing(pool, objects, was_ready=was_ready)
         if unusable or (missing and not was_ready):  # The fetch Job could not start either.
             resolution = ModelResolution(pool.status.models, waiting=missing)
         else:
             resolution = await self._models.resolve(pool, accelerators, pod_specs(objects))
         if resolution.records != pool.status.models:
-            pool = _with_status(pool, models=resolution.records)
+            pool = with_status(pool, models=resolution.records)
             objects = self._render(pool, accelerators)
 
-        await self._credentials.ensure_membership(pool)
-        live = [it.body for it in self._deployments()]
-        objects = relax_budgets(objects, self._pods(*names.ALL_ROLES), live, datetime.now(UTC))
+        await self._tls.ensure_secrets(pool)
         hold = Hold.ALL if resolution.waiting else hold_for_transport(pool, support)
-        deployments = self._by_role(await self._rollout.apply(pool, objects, hold, auth))
-        return _Applied(pool, auth, deployments, resolution, missing, is_changing(pool, support))
-
-    def _judge(self, applied: _Applied, accelerators: Accelerators, *, was_ready: bool) -> ReadyCondition:
-        """First by the pods, and then by what else a request needs."""
-        pool, auth, counts = applied.pool, applied.auth, _count(applied.deployments)
-        verdict = applied.resolution.waiting or compute_ready(
-            counts,
-            self._routed_roles(),
-            before=pool.status if was_ready else None,
-            sleepers=[role for role in WORKER_ROLES if min_replicas(pool, role) == 0],
-            cause=applied.missing or self._fault(pool, accelerators, applied.deployments),
-        )
-        if verdict.ready and auth.keys and not auth.keys.digests:
-            verdict = ReadyCondition(Reason.NO_API_KEYS, f"the Secret {auth.secret} holds no valid key")
-        elif verdict.ready and applied.changing_transport:
-            verdict = ReadyCondition(Reason.ROLLING_OUT, "changing how the pods connect to each other")
-        return self._gateways.confirm(verdict, counts, was_ready=was_ready)
-
-    def _pause(self, applied: _Applied) -> float:
-        """No watch shows a user's Secret or a gateway's connections, so every pool is looked at again."""
-        if applied.changing_transport or self._gateways.in_doubt:
-            return self._config.doubt_seconds
-        unwatched = applied.missing is not None or applied.resolution.look_again
-        return self._config.look_again_seconds if unwatched else self._config.check_seconds
-
-    async def _with_transports(self, pool: InferencePool) -> tuple[InferencePool, GatewaySupport]:
-        """The pool with the transports to render."""
-        support = self._gateways.support(pool)
-        staged = pod_version(pool) > 1 or self._gateways.any_reports
-        # vLLM's pods get TLS from a sidecar, which an earlier release's image lacks.
-        unproven = pool.spec.engine == "vllm" and pool.spec.image not in (None, self._config.image)
-        transports = await self._credentials.next_transports(pool, support, staged=staged, unproven=unproven)
-        return _with_status(pool, transports=transports), support
+        deployments = await self._rollout.apply(pool, objects, hold, auth)
+        return AppliedPool(pool, auth, deployments, resolution, missing, is_changing(pool, support))
 
     def _render(self, pool: InferencePool, accelerators: Accelerators) -> list[Object]:
-        _check_accelerators(pool, accelerators)
-        return render_pool(
-            apply_defaults(pool, accelerators), accelerators, self._config.image, self._config.pulling
-        )
+        check_accelerators(pool, accelerators)
+        complete = apply_defaults(pool, accelerators)
+        return render_pool(complete, accelerators, self._config.image, self._config.image_pull)
 
-    async def _missing(
-        self, pool: InferencePool, objects: list[Object], *, was_ready: bool
-    ) -> ReadyCondition | None:
-        """A pool that has all its pods is not worth the requests."""
-        last = recorded_ready(pool.status)
-        if was_ready and last and last.reason in (Reason.SERVING, Reason.SCALED_TO_ZERO):
-            return None
-        pods = pod_specs(objects)
-        if pool.spec.prefill.replicas == 0:
-            del pods["prefill"]
-        ours = {ObjectRef.of(obj) for obj in objects}
-        ours |= {ObjectRef(SECRET, self._ref.namespace, name) for name in managed_secrets(pool)}
-        # A certificate that is wanted has been checked, and an outgoing one is not needed for long.
-        certificates = filter(None, map(secret_of, transports_of(pool).gateways))
-        ours |= {ObjectRef(SECRET, self._ref.namespace, name) for name in certificates}
-        return await self._needs.missing(pods, ours)
-
-    async def _report(
-        self,
-        seen: CachedObject,
-        pool: InferencePool | None,
-        verdict: ReadyCondition,
-        deployments: Mapping[Role, CachedObject],
-        found: Sequence[ConditionUpdate | None],
-    ) -> None:
-        if pool:
-            image = image_to_record(pool, self._config.image, ready=verdict.ready)
-            # Like a new image, the version that comes with it is recorded only once it serves.
-            version = pool.status.pod_version if image == pool.status.image else pod_version(pool)
-            models = records_to_keep(pool, ready=verdict.ready)
-            pool = _with_status(pool, image=image, pod_version=version, models=models)
-        recorded = pool.status if pool else status_of(seen)
-        await write_status(self._api, seen, recorded, verdict, _count(deployments), [*filter(None, found)])
-
-    async def _report_blocked(
-        self, seen: CachedObject, pool: InferencePool | None, verdict: ReadyCondition
+    async def _report_failure(
+        self, cached: CachedObject, pool: InferencePool | None, failed: ReadyCondition
     ) -> Result:
-        self._serving_since.clear()
-        auth = await self._apply_only_auth(seen)
-        found = tenants_valid_condition(pool, auth) if pool and auth else None
-        await self._report(seen, pool, verdict, self._by_role(self._deployments()), [found])
-        succeeded = verdict.reason not in (Reason.NAME_CONFLICT, Reason.APPLY_FAILED)
-        return Result(succeeded, self._config.check_seconds if succeeded else None)
+        self._readiness.reset()
+        auth = await self._api_keys.apply_alone(cached)
+        tenants = tenants_valid_condition(pool, auth) if pool and auth else None
+        deployments = [it for it in self.scope.all(DEPLOYMENT) if self.scope.owns(it)]
+        await self._write_status(cached, pool, failed, deployments, [tenants])
+        if failed.reason in (Reason.NAME_CONFLICT, Reason.APPLY_FAILED):
+            return Result(succeeded=False)
+        return Result(requeue_after=self._config.poll_seconds)
 
-    async def _apply_only_auth(self, seen: CachedObject) -> DesiredAuth | None:
-        """None if there are no gateways, or if the API server refuses this too."""
-        if not self._gateways.started:
-            return None
-        try:
-            auth = await self._credentials.auth(seen)
-            await self._gateways.apply_auth(auth)
-            await self._gateways.apply_keys(auth, None, optional=(status_of(seen).pod_version or 1) > 1)
-        except KubeApiError as error:
-            log.warning("cannot apply gateway.auth of %s, and will try again: %s", self._ref, error)
-            return None
-        return auth
-
-    def _accelerators(self) -> Accelerators:
-        accelerators = dict(builtin_accelerators())
-        for seen in self._cache.all(ACCELERATOR):
-            try:
-                accelerators[seen.ref.name] = parse_accelerator(seen.body)
-            except ManifestError as error:
-                log.warning("AcceleratorClass %s cannot be used: %s", seen.ref.name, error)
-                accelerators.pop(seen.ref.name, None)
-        return accelerators
-
-    def _by_role(self, children: list[CachedObject]) -> dict[Role, CachedObject]:
-        deployments = {seen.ref.name: seen for seen in children if seen.ref.kind == DEPLOYMENT}
-        by_role = {role: deployments.get(names.child_name(self._ref.name, role)) for role in names.ALL_ROLES}
-        return {role: seen for role, seen in by_role.items() if seen}
-
-    def _fault(
-        self, pool: InferencePool, accelerators: Accelerators, deployments: Mapping[Role, CachedObject]
-    ) -> ReadyCondition | None:
-        for role, deployment in deployments.items():
-            if ReplicaCounts.of(deployment.body).stale and not is_ready(
-                pool.status, pool.metadata.generation or 0
-            ):
-                continue  # These pods may be the ones that the last edit puts right.
-            accelerator = None if role == "gateway" else accelerator_for(pool, role, accelerators)
-            pods, template = self._pods(role), current_template(deployment.body)
-            if fault := refusal(role, deployment.body) or diagnose(role, pods, accelerator, template):
-                return fault
-        return None
-
-    def _deployments(self) -> list[CachedObject]:
-        return [seen for seen in self._cache.of_pool(self._ref, DEPLOYMENT) if self._children.owns(seen)]
-
-    def _pods(self, *roles: Role) -> list[Object]:
-        pods = self._cache.of_pool(self._ref, POD)
-        return [pod.body for pod in pods if pod.metadata["labels"].get(names.ROLE_LABEL) in roles]
-
-    def _routed_roles(self) -> set[str]:
-        return {
-            seen.metadata["labels"].get(names.ROLE_LABEL, "")
-            for seen in self._cache.of_pool(self._ref, ENDPOINT_SLICE)
-            if any(
-                endpoint.get("conditions", {}).get("ready") for endpoint in seen.body.get("endpoints") or []
-            )
+    async def _write_status(
+        self,
+        cached: CachedObject,
+        pool: InferencePool | None,
+        ready: ReadyCondition,
+        deployments: Sequence[CachedObject],
+        others: Sequence[ConditionUpdate | None],
+    ) -> None:
+        """`pool` is None if the spec could not be parsed."""
+        if pool:
+            image = image_to_record(pool, self._config.image, ready=ready.ready)
+            # Like a new image, the pod version that comes with it is recorded only once it serves.
+            version = pool.status.pod_version if image == pool.status.image else pod_version(pool)
+            models = records_to_keep(pool, ready=ready.ready)
+            pool = with_status(pool, image=image, pod_version=version, models=models)
+        recorded = pool.status if pool else status_of(cached)
+        counts = {
+            name: ReplicaCounts.of(it.body) for name, it in by_workload(self.scope, deployments).items()
         }
+        await write_status(self.scope.client, cached, recorded, ready, counts, [*filter(None, others)])
 
-    def _time_to_settle(self, generation: int) -> float:
-        """Nothing reports when nodes have routes to new pods, or gateways have read new settings."""
-        now = time.monotonic()
-        self._serving_since = {generation: self._serving_since.get(generation, now)}
-        return self._serving_since[generation] + self._config.settle_seconds - now
-
-
-@contextmanager
-def _as_blocked(*, was_ready: bool) -> Iterator[None]:
-    """Turns the errors that belong in the pool's status into a BlockedError."""
-    try:
-        yield
-    except ManifestError as error:
-        raise BlockedError(Reason.INVALID_SPEC, str(error)) from None
-    except NameConflictError as error:
-        raise BlockedError(Reason.NAME_CONFLICT, str(error)) from None
-    except KubeApiError as error:
-        # A lost race says nothing about the pool, and pods go on serving while the API server falters.
-        if error.code == HTTPStatus.CONFLICT or (was_ready and not error.refused):
-            raise
-        raise BlockedError(Reason.APPLY_FAILED, str(error)) from None
-
-
-def _check_accelerators(pool: InferencePool, accelerators: Accelerators) -> None:
-    try:
-        for role in pool.spec.scalable():
-            accelerator_for(pool, role, accelerators)
-    except ManifestError as error:
-        raise BlockedError(Reason.UNKNOWN_ACCELERATOR, str(error)) from None
-    try:
-        require_vendor_images(pool, accelerators)
-    except ManifestError as error:
-        raise BlockedError(Reason.VENDOR_IMAGE_NEEDED, str(error)) from None
-
-
-def _with_status(pool: InferencePool, **fields: object) -> InferencePool:
-    return pool.model_copy(update={"status": pool.status.model_copy(update=fields)})
-
-
-def _count(deployments: Mapping[Role, CachedObject]) -> dict[Role, ReplicaCounts]:
-    return {role: ReplicaCounts.of(seen.body) for role, seen in deployments.items()}
+    def _poll_interval(self, applied: AppliedPool) -> float:
+        """No watch shows a user's Secret or a gateway's connections, so every pool is requeued."""
+        if applied.changing_transport or self._gateways.in_grace_period:
+            return self._config.fast_poll_seconds
+        unwatched = applied.missing is not None or applied.resolution.needs_polling
+        return self._config.missing_poll_seconds if unwatched else self._config.poll_seconds

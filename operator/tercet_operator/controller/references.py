@@ -1,18 +1,20 @@
-"""The Secrets, ConfigMaps and claims that a pool's pods name, and whether they exist.
+"""Checks that the Secrets, ConfigMaps and claims that a pool's pods refer to exist.
 
 A pod that waits for a volume does not say so in its status. These objects are the users' and lack our label,
-so no watch shows them either: they are asked for by name.
+so they are not watched either, and are fetched by name.
 """
 
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator
 
-from tercet_operator.kube.cache import InformerCache
-from tercet_operator.kube.client import KubeClient
-from tercet_operator.kube.kinds import CLAIM, CONFIG_MAP, SECRET, Kind, ObjectRef
-from tercet_operator.kube.names import Role
-from tercet_operator.render import Object
-from tercet_operator.status.ready import ReadyCondition, Reason
+from tercet_core.engines.group import worker_groups
+from tercet_core.resources.pool import InferencePool
+from tercet_operator.controller.pool_secrets import managed_secrets
+from tercet_operator.kube.kinds import CLAIM, CONFIG_MAP, SECRET, Kind, Object, ObjectRef
+from tercet_operator.kube.scope import PoolScope
+from tercet_operator.render.pool import pod_specs
+from tercet_operator.render.transports import secret_of, transports_of
+from tercet_operator.status.ready import ReadyCondition, Reason, recorded_ready
 
 _REASONS = {SECRET: Reason.MISSING_SECRET, CONFIG_MAP: Reason.MISSING_CONFIG_MAP, CLAIM: Reason.MISSING_CLAIM}
 _SOURCES = {
@@ -28,31 +30,43 @@ _TRUSTED_SECONDS = 30.0
 
 
 class ReferenceChecker:
-    def __init__(self, api: KubeClient, cache: InformerCache, namespace: str | None) -> None:
-        self._api = api
-        self._cache = cache
-        self._namespace = namespace
+    """Looks up the objects that one pool's pods need, and remembers for a while which ones exist."""
+
+    def __init__(self, scope: PoolScope) -> None:
+        self._scope = scope
         self._found_at: dict[ObjectRef, float] = {}
 
-    async def missing(
-        self, pods: Mapping[Role, Object], ours: Collection[ObjectRef]
+    async def first_missing(
+        self, pool: InferencePool, objects: list[Object], *, was_ready: bool
     ) -> ReadyCondition | None:
-        """The first object that one of these pod specs cannot start without. `ours` are about to be made."""
-        now = time.monotonic()
-        self._found_at = {ref: at for ref, at in self._found_at.items() if now - at < _TRUSTED_SECONDS}
-        for role, pod in pods.items():
-            for kind, name in referenced_objects(pod):
-                ref = ObjectRef(kind, self._namespace, name)
-                if ref in ours or ref in self._found_at or self._cache.get(ref):
-                    continue
-                if not await self._api.get(ref):
-                    return ReadyCondition(_REASONS[kind], f"{role} needs the {ref}, which does not exist")
-                self._found_at[ref] = now
+        """The first object that a pod in `objects` cannot start without."""
+        last = recorded_ready(pool.status)
+        if was_ready and last and last.reason in (Reason.SERVING, Reason.SCALED_TO_ZERO):
+            return None  # It has all its pods, so the requests are saved.
+        # The wanted certificate has been checked already, and an outgoing one is not needed for long.
+        certificates = filter(None, map(secret_of, transports_of(pool).gateways))
+        skipped = {self._scope.ref_to(SECRET, name) for name in (*managed_secrets(pool), *certificates)}
+        skipped |= set(map(ObjectRef.of, objects))
+        disabled = {group.name for group in worker_groups(pool.spec) if not group.enabled}
+        for workload, pod in pod_specs(objects).items():
+            for kind, name in () if workload in disabled else referenced_objects(pod):
+                ref = self._scope.ref_to(kind, name)
+                if ref not in skipped and not await self._exists(ref):
+                    return ReadyCondition(_REASONS[kind], f"{workload} needs the {ref}, which does not exist")
         return None
+
+    async def _exists(self, ref: ObjectRef) -> bool:
+        now = time.monotonic()
+        self._found_at = {it: at for it, at in self._found_at.items() if now - at < _TRUSTED_SECONDS}
+        if ref in self._found_at or self._scope.cache.get(ref):
+            return True
+        if await self._scope.client.get(ref):
+            self._found_at[ref] = now
+        return ref in self._found_at
 
 
 def referenced_objects(part: object) -> Iterator[tuple[Kind, str]]:
-    """From variables, `envFrom` and volumes, projected ones too. Optional ones are left out."""
+    """The objects that a pod spec requires in its variables, `envFrom` and volumes, projected ones too."""
     if isinstance(part, list):
         for item in part:
             yield from referenced_objects(item)

@@ -1,67 +1,79 @@
-"""Applying a pool's rendered objects, while holding back the pods that must not be replaced yet."""
+"""Applies a pool's rendered objects, and holds back the pods that must not be replaced yet."""
 
+from dataclasses import dataclass
+from datetime import UTC, datetime
 from enum import Flag, auto
 
 from tercet_core.resources.pool import InferencePool
+from tercet_operator.controller.api_keys import ApiKeyManager
 from tercet_operator.controller.gateway_monitor import GatewayMonitor
 from tercet_operator.controller.owned import OwnedObjects
 from tercet_operator.kube import names
 from tercet_operator.kube.cache import CachedObject
-from tercet_operator.kube.kinds import CONFIG_MAP, DEPLOYMENT, ObjectRef
-from tercet_operator.kube.names import Role
-from tercet_operator.render import Object
+from tercet_operator.kube.kinds import CONFIG_MAP, DEPLOYMENT, POD, Object, ObjectRef
+from tercet_operator.kube.scope import PoolScope
 from tercet_operator.render.auth import DesiredAuth
-from tercet_operator.render.pod_version import pod_version
+from tercet_operator.render.budgets import relax_budgets
+from tercet_operator.render.pod_version import pod_features
 from tercet_operator.render.transports import GatewaySupport, gateways_wait, workers_wait
+from tercet_operator.render.workloads import scalable_workloads
 
 
 class Hold(Flag):
-    """What is not to be replaced yet."""
+    """The parts of a pool that a reconcile must not replace yet."""
 
     NONE = 0
     WORKERS = auto()
-    """They wait for the gateways, so that a new image and a new transport take one rollout."""
+    """Workers wait for the gateways, so that a new image and a new transport take one rollout."""
     GATEWAYS = auto()
-    """They wait for the workers, some of which their successors could not reach."""
+    """Gateways wait for the workers, because new gateways could not reach all of the current ones."""
     SETTINGS = auto()
-    """Gateways keep their settings, but for who may send requests."""
+    """Gateways keep their settings, except for `gateway.auth`."""
     ALL = WORKERS | GATEWAYS | SETTINGS
     """New pods could not start."""
 
 
+@dataclass(frozen=True)
 class Rollout:
-    """Applies one pool's objects."""
+    """Applies one pool's objects, and prunes those that are no longer rendered."""
 
-    def __init__(self, children: OwnedObjects, gateways: GatewayMonitor) -> None:
-        self._children = children
-        self._gateways = gateways
+    scope: PoolScope
+    owned: OwnedObjects
+    api_keys: ApiKeyManager
+    gateways: GatewayMonitor
 
     async def apply(
         self, pool: InferencePool, objects: list[Object], hold: Hold, auth: DesiredAuth
     ) -> list[CachedObject]:
-        children = [await self._apply_one(pool, obj, hold, auth) for obj in objects]
-        await self._children.prune(keep={seen.ref for seen in children})
-        return children
+        """Returns the pool's Deployments."""
+        pods = [it.body for it in self.scope.all(POD)]
+        deployments = [it.body for it in self.scope.all(DEPLOYMENT) if self.scope.owns(it)]
+        objects = relax_budgets(objects, pods, deployments, datetime.now(UTC))
+        applied = [await self._apply_one(pool, obj, hold, auth) for obj in objects]
+        await self.owned.prune(keep={it.ref for it in applied})
+        return [it for it in applied if it.ref.kind == DEPLOYMENT]
 
     async def _apply_one(
         self, pool: InferencePool, obj: Object, hold: Hold, auth: DesiredAuth
     ) -> CachedObject:
-        kind, role = ObjectRef.of(obj).kind, obj["metadata"]["labels"][names.ROLE_LABEL]
-        held = (Hold.GATEWAYS if role == "gateway" else Hold.WORKERS) in hold
-        keep = role == "gateway" and held and self._gateways.started
-        if kind == CONFIG_MAP and role == "gateway":
-            kept = await self._gateways.apply_auth(auth) if keep and Hold.SETTINGS in hold else None
-            return kept or await self._gateways.apply_settings(obj, auth)
+        kind, workload = ObjectRef.of(obj).kind, names.workload_of(obj)
+        is_gateway = workload == "gateway"
+        held = (Hold.GATEWAYS if is_gateway else Hold.WORKERS) in hold
+        # Running gateways are not paused like workers, because a change of keys must still replace them.
+        keep = is_gateway and held and self.gateways.started
+        if kind == CONFIG_MAP and is_gateway:
+            kept = await self.api_keys.update_settings(auth) if keep and Hold.SETTINGS in hold else None
+            return kept or await self.api_keys.apply_settings(obj, auth)
         if kind != DEPLOYMENT:
-            return await self._children.apply(obj)
-        replicas, optional = pool.spec.gateway.replicas, pod_version(pool) > 1
-        if keep and (kept := await self._gateways.apply_keys(auth, replicas, optional=optional)):
+            return await self.owned.apply(obj)
+        replicas, features = pool.spec.gateway.replicas, pod_features(pool)
+        if keep and (kept := await self.api_keys.update_deployment(auth, replicas, features)):
             return kept
         if held:
             obj = obj | {"spec": obj["spec"] | {"paused": True}}
-        # An autoscaled role starts with a pod even if it may have none, which shows that one can start.
-        fewest = min_replicas(pool, role)
-        return await self._children.apply(obj, first_replicas=None if fewest is None else max(fewest, 1))
+        # An autoscaled workload starts with a pod even if its minimum is 0, which shows that one can start.
+        minimum = min_replicas(pool, workload)
+        return await self.owned.apply(obj, initial_replicas=None if minimum is None else max(minimum, 1))
 
 
 def hold_for_transport(pool: InferencePool, support: GatewaySupport) -> Hold:
@@ -69,7 +81,7 @@ def hold_for_transport(pool: InferencePool, support: GatewaySupport) -> Hold:
     return hold | Hold.GATEWAYS if gateways_wait(pool) else hold
 
 
-def min_replicas(pool: InferencePool, role: Role) -> int | None:
-    """None unless the role is autoscaled."""
-    autoscale = None if role == "gateway" else pool.spec.scalable()[role].autoscale
-    return autoscale.min if autoscale else None
+def min_replicas(pool: InferencePool, workload: str) -> int | None:
+    """None unless the workload is autoscaled."""
+    spec = scalable_workloads(pool.spec).get(workload)
+    return spec.autoscale.min if spec and spec.autoscale else None

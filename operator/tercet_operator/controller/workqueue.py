@@ -1,7 +1,7 @@
-"""A work queue: one run per key at a time, many keys side by side, and failures tried again.
+"""The controller's work queue, modelled on client-go's.
 
-Asking for a key that is waiting changes nothing. Asking for one that is running gets it one more run, so
-the last change is always seen.
+Adding a key that is waiting changes nothing. Adding one that is running gives it one more run, so the last
+change is always seen.
 """
 
 import asyncio
@@ -16,30 +16,32 @@ _LAST_RETRY_SECONDS = 15.0
 
 
 class WorkQueue(Generic[Key]):
+    """A queue that runs different keys concurrently, each key once at a time, and retries with back-off."""
+
     def __init__(self, work: Callable[[Key], Awaitable[bool]]) -> None:
         """`work` returns whether it succeeded. If it raises, `run` ends."""
         self._work = work
-        self._turns: asyncio.Queue[Key] = asyncio.Queue()
-        self._wanted: set[Key] = set()
+        self._ready_keys: asyncio.Queue[Key] = asyncio.Queue()
+        self._dirty: set[Key] = set()
         self._started: dict[Key, float] = {}
         self._retry_delays: dict[Key, float] = {}
         self._timers: dict[Key, asyncio.TimerHandle] = {}
 
     def __len__(self) -> int:
-        return len(self._wanted)
+        return len(self._dirty)
 
     def add(self, key: Key) -> None:
-        if key not in self._wanted and key not in self._started:
-            self._turns.put_nowait(key)
-        self._wanted.add(key)
+        if key not in self._dirty and key not in self._started:
+            self._ready_keys.put_nowait(key)
+        self._dirty.add(key)
 
     def add_after(self, key: Key, seconds: float) -> None:
-        """The key's next run cancels this, and asks again if it still needs to."""
+        """Adds the key later. An earlier run of the key cancels the timer."""
         self._cancel_timer(key)
         self._timers[key] = asyncio.get_running_loop().call_later(seconds, self.add, key)
 
     def is_backing_off(self, key: Key) -> bool:
-        """Whether the key's last finished run failed, so that another will follow unasked."""
+        """Whether the key's last finished run failed, so that a retry is scheduled."""
         return key in self._retry_delays
 
     def longest_run(self) -> float:
@@ -50,12 +52,12 @@ class WorkQueue(Generic[Key]):
     async def run(self, concurrency: int) -> None:
         async with asyncio.TaskGroup() as tasks:
             for _ in range(concurrency):
-                tasks.create_task(self._take_turns())
+                tasks.create_task(self._work_loop())
 
-    async def _take_turns(self) -> None:
+    async def _work_loop(self) -> None:
         while True:
-            key = await self._turns.get()
-            self._wanted.remove(key)
+            key = await self._ready_keys.get()
+            self._dirty.remove(key)
             self._cancel_timer(key)
             self._started[key] = time.monotonic()
             succeeded = await self._work(key)
@@ -64,9 +66,9 @@ class WorkQueue(Generic[Key]):
                 self._retry_delays.pop(key, None)
             else:
                 self._retry(key)
-            if key in self._wanted:
-                self._turns.put_nowait(key)
-            await asyncio.sleep(0)  # Work that needs no request never yields, and watches must get a turn.
+            if key in self._dirty:
+                self._ready_keys.put_nowait(key)
+            await asyncio.sleep(0)  # A run that makes no request never yields, which would starve watches.
 
     def _retry(self, key: Key) -> None:
         delay = self._retry_delays.get(key, _FIRST_RETRY_SECONDS)

@@ -1,7 +1,7 @@
-"""What the operator last saw of the cluster, so that reconciling a settled pool needs no request.
+"""The informer cache: the watched objects in memory, so that reconciling an unchanged pool needs no request.
 
-Watches keep it current. They do not report what was deleted while they were broken, so a listing corrects
-it now and then. It may lag, so it only ever decides that a write is not needed.
+Watches keep it current. They miss what is deleted while they are broken, so a periodic list corrects it. The
+cache may lag, so it is used only to decide that a write is not needed.
 """
 
 import hashlib
@@ -11,9 +11,8 @@ from collections.abc import AsyncIterable
 from dataclasses import dataclass
 from typing import Self
 
-from tercet_operator.kube.kinds import DEPLOYMENT, JOB, POD, POOL, SECRET, SERVICE, Kind, ObjectRef
+from tercet_operator.kube.kinds import DEPLOYMENT, JOB, POD, POOL, SECRET, SERVICE, Kind, Object, ObjectRef
 from tercet_operator.kube.names import POOL_LABEL
-from tercet_operator.render import Object
 
 
 def digest(value: object) -> str:
@@ -22,6 +21,8 @@ def digest(value: object) -> str:
 
 @dataclass(frozen=True)
 class CachedObject:
+    """One version of a Kubernetes object, trimmed to what the operator reads."""
+
     ref: ObjectRef
     body: Object
     """Without the bulky parts that nothing reads, and without a Secret's data."""
@@ -57,6 +58,15 @@ class CachedObject:
     def metadata(self) -> Object:
         metadata: Object = self.body["metadata"]
         return metadata
+
+    @property
+    def uid(self) -> str:
+        uid: str = self.metadata["uid"]
+        return uid
+
+    @property
+    def is_deleting(self) -> bool:
+        return "deletionTimestamp" in self.metadata
 
     @property
     def controller(self) -> Object:
@@ -95,6 +105,8 @@ def _secret_volumes(pod: Object) -> list[Object]:
 
 
 class InformerCache:
+    """The latest version of every watched object, indexed by kind and by pool."""
+
     def __init__(self) -> None:
         self._objects: defaultdict[Kind, dict[ObjectRef, CachedObject]] = defaultdict(dict)
         self._by_pool: dict[ObjectRef | None, set[ObjectRef]] = {}
@@ -110,18 +122,18 @@ class InformerCache:
         return [self._objects[ref.kind][ref] for ref in self._by_pool.get(pool, ()) if ref.kind in kinds]
 
     def record(self, obj: Object, *, deleted: bool = False) -> list[CachedObject]:
-        """Take in an event from a watch. Returns the object as it was and as it is."""
-        seen = CachedObject.of(obj)
-        self._watched_since_listing.add(seen.ref)
-        old = self.get(seen.ref)
-        if deleted and old and old.metadata["uid"] != seen.metadata["uid"]:
+        """Records a watch event. Returns the object's old and new versions, where they exist."""
+        cached = CachedObject.of(obj)
+        self._watched_since_listing.add(cached.ref)
+        old = self.get(cached.ref)
+        if deleted and old and old.uid != cached.uid:
             return []  # Events are ordered by uid only: this name has a newer object already.
-        return self._set(seen.ref, None if deleted else seen)
+        return self._set(cached.ref, None if deleted else cached)
 
     async def replace(self, kind: Kind, listing: AsyncIterable[Object]) -> None:
-        """Take in all objects of a kind. What a watch reports meanwhile is newer, and is kept."""
+        """Replaces all objects of a kind with a list. What a watch reports meanwhile is newer, and wins."""
         self._watched_since_listing.clear()
-        listed = {seen.ref: seen async for seen in (CachedObject.of(obj) async for obj in listing)}
+        listed = {cached.ref: cached async for cached in (CachedObject.of(obj) async for obj in listing)}
         for ref in (listed.keys() | self._objects[kind].keys()) - self._watched_since_listing:
             self._set(ref, listed.get(ref))
 
@@ -134,4 +146,4 @@ class InformerCache:
         if new:
             self._objects[ref.kind][ref] = new
             self._by_pool.setdefault(new.pool, set()).add(ref)
-        return [seen for seen in (old, new) if seen]
+        return [cached for cached in (old, new) if cached]

@@ -1,7 +1,7 @@
-"""Requests to the API server, as plain dictionaries.
+"""A small client for the API server, with objects as plain dictionaries.
 
-The official client supplies credentials and TLS. Its asynchronous half is used, and every request has a
-deadline, so a call that hangs holds up one pool for a bounded time and no other pool at all.
+The official asynchronous client supplies credentials and TLS. Every request has a deadline, so a call that
+hangs delays only its own pool, and only for a bounded time.
 """
 
 import asyncio
@@ -18,16 +18,15 @@ import aiohttp
 from kubernetes.aio import client, config
 
 from tercet_core.errors import TercetError
-from tercet_operator.kube.kinds import Kind, ObjectRef
+from tercet_operator.kube.kinds import Kind, Object, ObjectRef
 from tercet_operator.metrics import OperatorMetrics
-from tercet_operator.render import Object
 
 FIELD_MANAGER = "tercet-operator"
 _PAGE_SIZE = 250
 
 
 class KubeApiError(Exception):
-    """`code` is the HTTP status, or 0 if there was no answer."""
+    """A failed request to the API server. `code` is the HTTP status, or 0 if there was no answer."""
 
     def __init__(self, code: int, message: str) -> None:
         super().__init__(message)
@@ -40,6 +39,8 @@ class KubeApiError(Exception):
 
 
 class KubeClient:
+    """The requests that the operator makes to the API server, apart from watches."""
+
     def __init__(self, connection: client.ApiClient, metrics: OperatorMetrics, timeout: float) -> None:
         self._connection = connection
         self._metrics = metrics
@@ -73,7 +74,7 @@ class KubeClient:
         return await self._request("PATCH", path, obj, query, "application/apply-patch+yaml")
 
     async def apply_new(self, obj: Object) -> Object | None:
-        """Apply only if nothing has that name: no stored object has the version asked for."""
+        """Creates the object by apply, or returns None if it exists. No stored object has version 1."""
         try:
             return await self.apply(obj | {"metadata": obj["metadata"] | {"resourceVersion": "1"}})
         except KubeApiError as error:
@@ -111,7 +112,7 @@ class KubeClient:
         query: Mapping[str, str] | None = None,
         content_type: str = "application/json",
     ) -> Object:
-        """A request that gets 429 was not carried out, so it is sent again when the server says."""
+        """Repeats a request that gets 429 after `Retry-After`. That is safe, since it was not carried out."""
         target = f"{path}?{urlencode(query)}" if query else path
         deadline = time.monotonic() + self._timeout
         code, content, retry_after = await self._send(method, target, body, content_type)
@@ -148,7 +149,7 @@ class KubeClient:
 
 @asynccontextmanager
 async def connect(metrics: OperatorMetrics, timeout: float) -> AsyncIterator[KubeClient]:
-    """With the pod's service account, or outside a pod, with the current kubeconfig."""
+    """Connects with the pod's service account or, outside a pod, with the current kubeconfig."""
     configuration = client.Configuration()
     try:
         if os.environ.get("KUBERNETES_SERVICE_HOST"):
@@ -173,12 +174,12 @@ def _path(kind: Kind, namespace: str | None, name: str = "", subresource: str = 
 
 
 def retry_after_seconds(retry_after: str) -> float:
-    """A proxy may send 0, a date or nothing."""
+    """The delay that a `Retry-After` header asks for. A proxy may send 0, a date or nothing."""
     return max(float(retry_after), 0.25) if retry_after.isdecimal() else 1
 
 
 def _explain(code: int, content: bytes) -> str:
-    """The API server answers with a Status. A proxy in front of it may answer with anything."""
+    """The message of the API server's Status, or the start of whatever a proxy sent instead."""
     try:
         return str(json.loads(content)["message"])
     except (ValueError, KeyError, TypeError):

@@ -1,20 +1,24 @@
-"""The kinds of object that the operator deals with, and how one object is referred to.
+"""Kubernetes objects: the kinds that the operator uses, references to objects, and their conditions.
 
-Each kind is named with its group, because the Gateway API has an InferencePool too.
+Each kind is named with its API group, because the Gateway API has an InferencePool too.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from tercet_core.resources.accelerator import ACCELERATOR_KIND, ACCELERATOR_PLURAL
 from tercet_core.resources.base import API_VERSION
 from tercet_core.resources.pool import POOL_KIND, POOL_PLURAL
 from tercet_operator.kube.names import POOL_LABEL
-from tercet_operator.render import Object
+
+Object = dict[str, Any]
+"""A Kubernetes object, or a part of one, as decoded JSON."""
 
 
 @dataclass(frozen=True)
 class Kind:
+    """A Kubernetes resource type, and how to list it."""
+
     api_version: str
     name: str
     plural: str
@@ -57,6 +61,8 @@ _BY_NAME = {kind.name: kind for kind in WATCHED}
 
 
 class ObjectRef(NamedTuple):
+    """The kind, namespace and name of one object."""
+
     kind: Kind
     namespace: str | None
     name: str
@@ -67,3 +73,17 @@ class ObjectRef(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.kind.name} {self.namespace}/{self.name}"
+
+
+def condition_of(obj: Object, condition_type: str) -> Object:
+    """A live object's condition of that type. Empty if it has none."""
+    conditions = obj.get("status", {}).get("conditions") or ()
+    return next((condition for condition in conditions if condition["type"] == condition_type), {})
+
+
+def has_terminated(pod: Object) -> bool:
+    return pod.get("status", {}).get("phase") in ("Failed", "Succeeded")
+
+
+def is_pod_ready(pod: Object) -> bool:
+    return condition_of(pod, "Ready").get("status") == "True"

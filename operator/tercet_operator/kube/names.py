@@ -1,16 +1,18 @@
-"""The names and labels of a pool's children. Every reference to a child gets its name here.
+"""The names and labels of a pool's objects.
 
-Nothing is shortened: a pool's name is limited, at admission, so that each of these fits.
+A workload is one Deployment of a pool: a worker group, `tools` or `gateway`. Its objects are named
+`<pool>-<workload>`. No name is shortened, because admission limits a pool's name so that each one fits.
 """
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
 from tercet_core.resources.base import GROUP
 from tercet_core.settings.process import HTTP_PORT
 
 Role = Literal["prefill", "decode", "tools", "gateway"]
 ROLES: tuple[Role, ...] = ("prefill", "decode", "gateway")
-"""Those that every pool has."""
+"""The roles that every pool has."""
 ALL_ROLES: tuple[Role, ...] = (*ROLES, "tools")
 
 POOL_LABEL = f"{GROUP}/pool"
@@ -19,9 +21,9 @@ FETCH = "fetch"
 """The role label of the Job that fetches models."""
 
 
-def child_name(pool: str, role: Role) -> str:
-    """Names a role's Deployment and what goes with it. Only the gateway's Service is named after the pool."""
-    return f"{pool}-{role}"
+def child_name(pool: str, workload: str) -> str:
+    """The name of a workload's objects. Only the gateway's Service differs: it has the pool's name."""
+    return f"{pool}-{workload}"
 
 
 def fetch_job_name(pool: str, digest: str) -> str:
@@ -48,15 +50,21 @@ def endpoint(pool: str, namespace: str) -> str:
     return f"http://{host(pool, namespace)}:{HTTP_PORT}"
 
 
-def selector(pool: str, role: str) -> dict[str, str]:
-    """A Deployment's selector cannot be changed, so nothing that can be edited may enter it."""
-    return {POOL_LABEL: pool, ROLE_LABEL: role}
+def selector(pool: str, workload: str) -> dict[str, str]:
+    """A Deployment's selector is immutable, so it must not depend on any field that can be edited."""
+    return {POOL_LABEL: pool, ROLE_LABEL: workload}
 
 
-def labels(pool: str, role: str) -> dict[str, str]:
-    return selector(pool, role) | {
+def workload_of(obj: Mapping[str, Any]) -> str:
+    """The workload that an object's labels name. The inverse of `selector`."""
+    workload: str = obj["metadata"].get("labels", {}).get(ROLE_LABEL, "")
+    return workload
+
+
+def labels(pool: str, workload: str) -> dict[str, str]:
+    return selector(pool, workload) | {
         "app.kubernetes.io/name": "tercet",
         "app.kubernetes.io/instance": pool,
-        "app.kubernetes.io/component": role,
+        "app.kubernetes.io/component": workload,
         "app.kubernetes.io/managed-by": "tercet-operator",
     }

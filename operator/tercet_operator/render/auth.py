@@ -1,7 +1,6 @@
-"""Who may send requests, applied to a gateway's objects apart from the rest of the spec. Pure.
+"""Writes `gateway.auth` into a gateway's existing ConfigMap and Deployment, apart from the rest of the spec.
 
-A pool that is held or invalid keeps its pods and settings as they are. But a key that was withdrawn must stop
-working all the same, so `gateway.auth` is put into the objects that the pool has.
+A pool that is held or invalid keeps its pods and settings, but a withdrawn key must still stop working.
 """
 
 import copy
@@ -13,18 +12,19 @@ from tercet_core.errors import ManifestError
 from tercet_core.resources.pool import AuthSpec
 from tercet_core.runtime.api_keys import ApiKeys
 from tercet_core.settings.process import GatewaySettings
-from tercet_operator.render import Object
+from tercet_operator.kube.kinds import Object
 from tercet_operator.render.gateway import KEYS_DIR, KEYS_VOLUME, SETTINGS_FILE, keys_secret, mount_keys
+from tercet_operator.render.pod_version import PodFeatures
 
 _NO_KEYS = Path("/dev/null")
-"""A file of keys that every pod has, and that is empty."""
+"""An empty file of keys that every pod has."""
 _OWN_METADATA = ("name", "namespace", "labels", "ownerReferences")
 
 
 class DesiredAuth(NamedTuple):
     """A pool's `gateway.auth`, which can be read even if the rest of its spec cannot."""
 
-    auth: AuthSpec
+    spec: AuthSpec
     secret: str | None
     """The Secret with the keys. None if there are no keys, or if `podTemplate` mounts them from elsewhere."""
     keys: ApiKeys | None = None
@@ -32,7 +32,7 @@ class DesiredAuth(NamedTuple):
     version: str = ""
     """The Secret's `resourceVersion`."""
     subsets: frozenset[str] = frozenset()
-    """The other Secrets that gateways have mounted, in which no key has been withdrawn."""
+    """The other Secrets that gateways have mounted, and whose keys are all still valid."""
 
     @property
     def is_missing(self) -> bool:
@@ -50,7 +50,7 @@ class DesiredAuth(NamedTuple):
 
 
 def settings_with_auth(config_map: Object, auth: AuthSpec, *, refuse_all: bool) -> Object:
-    """The ConfigMap, to be applied. With `refuse_all`, no key is valid, whatever a pod has mounted."""
+    """The ConfigMap to apply. With `refuse_all`, no key is valid, whatever a pod has mounted."""
     data = dict(config_map.get("data") or {})
     keys_dir = None if auth.mode == "none" else _NO_KEYS if refuse_all else KEYS_DIR
     with suppress(KeyError, ManifestError):  # Someone has damaged it, and gateways do not read it either.
@@ -65,14 +65,14 @@ def settings_with_auth(config_map: Object, auth: AuthSpec, *, refuse_all: bool) 
 
 
 def deployment_with_keys(
-    deployment: Object, secret: str | None, replicas: int | None, *, optional: bool
+    deployment: Object, secret: str | None, replicas: int | None, features: PodFeatures
 ) -> Object:
-    """A live Deployment of gateways, to be applied, with those keys and that count. None changes nothing."""
+    """The live Deployment as an object to apply, with that keys' Secret and those replicas unless None."""
     spec = {field: value for field, value in copy.deepcopy(deployment["spec"]).items() if field != "replicas"}
     if replicas is not None:
         spec["replicas"] = replicas
     if secret:
-        mount_keys(spec["template"]["spec"], secret, optional=optional)
+        mount_keys(spec["template"]["spec"], secret, features)
     return _to_apply(deployment, spec=spec)
 
 

@@ -1,53 +1,49 @@
-"""PodDisruptionBudgets that pace a node drain, and never stop it for good.
+"""Renders PodDisruptionBudgets that pace a node drain but never block it for good.
 
-One pod of a role may be evicted at a time, even its only one, and a pod that is not ready always may. The
-next eviction waits for the replacement. If that does not come, the budget gives way.
+One pod of a workload may be evicted at a time, even its only one, and a pod that is not ready always may. The
+next eviction waits for the replacement. If that is not ready within `STALL_TIMEOUT`, the limit is lifted.
 """
 
 from collections.abc import Iterable
 from datetime import datetime, timedelta
 
-from tercet_core.resources.pool import InferencePool
 from tercet_operator.kube import names
-from tercet_operator.render.objects import Object, child, condition_of
+from tercet_operator.kube.kinds import Object, condition_of, has_terminated
+from tercet_operator.render.objects import owned_object
+from tercet_operator.render.workloads import Workload
 
 KIND = "PodDisruptionBudget"
 STALL_TIMEOUT = timedelta(minutes=15)
 """Time enough for a new node to join and a large model to load."""
 
 
-def budget(pool: InferencePool, role: names.Role) -> Object:
+def budget(workload: Workload) -> Object:
     spec = {
-        "selector": {"matchLabels": names.selector(pool.metadata.name, role)},
+        "selector": {"matchLabels": names.selector(workload.pool.metadata.name, workload.name)},
         "maxUnavailable": 1,
         "unhealthyPodEvictionPolicy": "AlwaysAllow",
     }
-    return child(pool, role, "policy/v1", KIND, spec=spec)
+    return owned_object(workload.pool, workload.name, "policy/v1", KIND, spec=spec)
 
 
 def relax_budgets(
     objects: Iterable[Object], pods: Iterable[Object], deployments: Iterable[Object], now: datetime
 ) -> list[Object]:
-    """The objects, with no limit on evictions for each role that has waited too long for a pod."""
+    """The objects, with no limit on evictions for each workload that has waited too long for a pod."""
     waits = [(pod, _unready_since(pod)) for pod in pods] + [(it, _refused_since(it)) for it in deployments]
-    stalled = {_role(obj) for obj, since in waits if since and now - since > STALL_TIMEOUT}
+    stalled = {names.workload_of(obj) for obj, since in waits if since and now - since > STALL_TIMEOUT}
     return [
         obj | {"spec": obj["spec"] | {"maxUnavailable": "100%"}}
-        if obj["kind"] == KIND and _role(obj) in stalled
+        if obj["kind"] == KIND and names.workload_of(obj) in stalled
         else obj
         for obj in objects
     ]
 
 
-def _role(obj: Object) -> object:
-    return obj["metadata"].get("labels", {}).get(names.ROLE_LABEL)
-
-
 def _unready_since(pod: Object) -> datetime | None:
     """None also for a pod that has ended or is leaving, since nothing waits for it."""
-    status = pod.get("status", {})
     ready = condition_of(pod, "Ready")
-    gone = status.get("phase") in ("Succeeded", "Failed") or "deletionTimestamp" in pod["metadata"]
+    gone = has_terminated(pod) or "deletionTimestamp" in pod["metadata"]
     since = ready.get("lastTransitionTime") or pod["metadata"].get("creationTimestamp")
     return None if gone or ready.get("status") == "True" or not since else datetime.fromisoformat(since)
 

@@ -1,9 +1,10 @@
-"""What makes a pod a member of its pool: the pool's secrets and, with mutual TLS, its certificate."""
+"""Gives pods the pool's secret and certificate: the volumes, and the settings that point to them."""
 
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from tercet_core.resources.pool import InferencePool
+from tercet_core.runtime.tls import TLS_FILES
 from tercet_core.settings.process import (
     GRPC_PORT,
     HEALTH_PORT,
@@ -13,10 +14,9 @@ from tercet_core.settings.process import (
     ToolSettings,
     TransportSettings,
 )
-from tercet_core.settings.proxy import KEY_VARIABLE
 from tercet_operator.kube import names
+from tercet_operator.kube.kinds import Object
 from tercet_operator.render import pods
-from tercet_operator.render.objects import Object
 from tercet_operator.render.transports import PLAINTEXT, issued_transport, secret_of, transports_of
 
 
@@ -28,7 +28,6 @@ class _CertificateMount(NamedTuple):
 
 
 SECRET_ENTRY = "current"
-TLS_ENTRIES = ("ca.crt", "tls.crt", "tls.key")
 _MEMBERS, _SECRETS_DIR = "members", Path("/etc/tercet/members")
 _OWN = _CertificateMount("mutual-tls", Path("/etc/tercet/tls"))
 _ISSUED = _CertificateMount("members-tls", Path("/etc/tercet/members-tls"))
@@ -54,13 +53,12 @@ def with_credentials(pool: InferencePool, settings: _Settings) -> _Settings:
 
 
 def gateway_transports(pool: InferencePool) -> tuple[TransportSettings, ...]:
-    """Empty if there is only the workers' own, which `trusting` gives."""
+    """Empty if gateways need only the workers' transport, which `with_credentials` gives them."""
     transports = transports_of(pool).gateways
     return tuple(_transport(pool, it) for it in transports) if len(transports) > 1 else ()
 
 
-def mount_credentials(pool: InferencePool, pod: Object) -> None:
-    """For a worker."""
+def mount_worker_credentials(pool: InferencePool, pod: Object) -> None:
     _mount_secrets(pool, pod)
     _mount_certificate(pool, pod, transports_of(pool).workers)
 
@@ -71,12 +69,8 @@ def mount_gateway_credentials(pool: InferencePool, pod: Object) -> None:
         _mount_certificate(pool, pod, transport)
 
 
-def vllm_key(pool: InferencePool) -> Object:
-    entry = {"name": names.members_secret_name(pool.metadata.name), "key": SECRET_ENTRY}
-    return {"name": KEY_VARIABLE, "valueFrom": {"secretKeyRef": entry}}
-
-
 def grpc_probes(pool: InferencePool) -> Object:
+    """The kubelet's probes cannot use TLS, so with TLS they go to a separate port."""
     port = HEALTH_PORT if tls_dir(pool) else GRPC_PORT
     return pods.probes(
         alive={"grpc": {"port": port, "service": LIVENESS_SERVICE}}, ready={"grpc": {"port": port}}
@@ -104,5 +98,5 @@ def _mount_certificate(pool: InferencePool, pod: Object, transport: str) -> None
         if transport == issued_transport(
             pool
         ):  # That Secret also holds the next key, which no pod needs yet.
-            source["items"] = [{"key": entry, "path": entry} for entry in TLS_ENTRIES]
+            source["items"] = [{"key": entry, "path": entry} for entry in TLS_FILES]
         pods.mount(pod, *_mount_for(pool, transport), {"secret": source})

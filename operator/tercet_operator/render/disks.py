@@ -1,21 +1,23 @@
-"""The volumes for a worker's cold KV tier and packed weights, and what they take of the node's disk.
+"""Renders the volumes for a worker's cold KV tier and packed weights, and its request for the node's disk.
 
-A claim is mounted whole, and the worker makes its own folder there. One that the kubelet made for a `subPath`
-would belong to root.
+A claim is mounted whole, and the worker creates its own folder in it. A folder that the kubelet created for a
+`subPath` would belong to root.
 """
 
 import math
 from pathlib import Path
 
-from tercet_core.errors import ManifestError
+from tercet_core.engines.group import WorkerGroup
+from tercet_core.errors import FieldError
 from tercet_core.models.sizing import MIB
-from tercet_core.resources.pool import InferencePool
+from tercet_core.resources.pool import InferencePool, WorkerSpec
 from tercet_core.resources.quantity import to_bytes
-from tercet_core.settings.process import WorkerRole
 from tercet_operator.kube import names
+from tercet_operator.kube.kinds import Object
 from tercet_operator.render.defaults import model_sizes
 from tercet_operator.render.isolation import MODELS_VOLUME
-from tercet_operator.render.objects import Object
+from tercet_operator.render.objects import mebibytes
+from tercet_operator.render.workloads import Workload
 
 COLD_VOLUME = "cold-kv"
 PACKED_VOLUME = "packed-weights"
@@ -24,21 +26,23 @@ PACKED_DIR = Path("/var/cache/tercet/weights")
 _COLD_MOUNT = Path("/var/cache/tercet/kv")
 _STORAGE = "ephemeral-storage"
 _SLACK_SHARE, _SLACK_BYTES = 0.1, 64 * MIB
-"""For what a cap does not count: the folder's own index, and blocks larger than those that it assumes."""
+"""Room for what a tier's size limit does not count: the folder's index, and larger disk blocks."""
 
 
-def cold_dir(pool: InferencePool, role: WorkerRole) -> Path:
-    """Directly under the volume's root, so that pools and roles that run as different users can share it."""
-    return _COLD_MOUNT / f"kv-{names.child_name(pool.metadata.name, role)}"
+def cold_dir(pool: InferencePool, group: WorkerGroup) -> Path:
+    """It is directly under the volume's root, so that pods of different users can share a claim."""
+    return _COLD_MOUNT / f"kv-{names.child_name(pool.metadata.name, group.name)}"
 
 
-def add_disks(pod: Object, pool: InferencePool, role: WorkerRole) -> None:
-    spec, cache = pool.spec.workers(role), pool.spec.model_cache
+def add_disks(pod: Object, pool: InferencePool, group: WorkerGroup) -> None:
+    spec, cache = group.spec, pool.spec.model_cache
     mounts, volumes = pod["containers"][0]["volumeMounts"], pod["volumes"]
     if cold := spec.kv_cache.cold:
         name = COLD_VOLUME
         if not cold.claim_name:
-            volumes.append({"name": name, "emptyDir": {"sizeLimit": _mib(_with_slack(to_bytes(cold.size)))}})
+            volumes.append(
+                {"name": name, "emptyDir": {"sizeLimit": mebibytes(_with_slack(to_bytes(cold.size)))}}
+            )
         elif cache and cache.claim_name == cold.claim_name:
             # With many drivers, a pod that has two volumes of one claim never starts.
             name = MODELS_VOLUME
@@ -54,36 +58,33 @@ def has_own_cold_claim(pod: Object) -> bool:
     return "persistentVolumeClaim" in _volumes(pod).get(COLD_VOLUME, {})
 
 
-def request_storage(pod: Object, pool: InferencePool, role: WorkerRole) -> None:
-    """`pod` has had `podTemplate` merged over it, which may have put a volume elsewhere or set an amount."""
-    request_disk(pod, role, _node_bytes(pod, pool, role), "the cold tier or the weights")
-
-
-def request_disk(pod: Object, role: names.Role, needed: int, filled_by: str) -> None:
-    main = next((it for it in pod.get("containers", ()) if it["name"] == role), None)
+def request_disk(pod: Object, workload: Workload, needed: int, filled_by: str) -> None:
+    """Requests ephemeral storage, unless the `podTemplate` that is merged into `pod` has set an amount."""
+    main = next((it for it in pod.get("containers", ()) if it["name"] == workload.role), None)
     if not needed or main is None:
         return
     resources = main.setdefault("resources", {})
     match resources:
         case {"limits": {"ephemeral-storage": limit}}:  # Kubernetes then requests that much.
             if _is_below(limit, needed):
-                raise ManifestError(
-                    f"spec.{role}: with a limit of {limit} on {_STORAGE}, pods would be evicted as "
-                    f"{filled_by} fill their disk; set it to {_mib(needed)} or more"
+                raise FieldError(
+                    workload.path,
+                    f"with a limit of {limit} on {_STORAGE}, pods would be evicted as "
+                    f"{filled_by} fill their disk",
+                    f"set it to {mebibytes(needed)} or more",
                 )
         case {"requests": dict(requests)}:
-            requests.setdefault(_STORAGE, _mib(needed))
+            requests.setdefault(_STORAGE, mebibytes(needed))
         case _:
-            resources.setdefault("requests", {_STORAGE: _mib(needed)})
+            resources.setdefault("requests", {_STORAGE: mebibytes(needed)})
 
 
 def volumes_on_node(pod: Object) -> set[str]:
     return {name for name, volume in _volumes(pod).items() if _is_on_node_disk(volume)}
 
 
-def _node_bytes(pod: Object, pool: InferencePool, role: WorkerRole) -> int:
-    """0 unless the node has the cold tier or packed weights. Downloads count against the same request."""
-    spec = pool.spec.workers(role)
+def node_disk_bytes(pod: Object, pool: InferencePool, spec: WorkerSpec) -> int:
+    """What a worker stores on the node: its cold tier and packed weights and, with either, downloads."""
     on_node = volumes_on_node(pod)
     sizes = [(model, size) for model, size in zip(pool.spec.models, model_sizes(pool), strict=True) if size]
     needs = []
@@ -114,7 +115,3 @@ def _is_below(quantity: object, size: int) -> bool:
 
 def _with_slack(size: int) -> int:
     return math.ceil(size * (1 + _SLACK_SHARE)) + _SLACK_BYTES
-
-
-def _mib(size: int) -> str:
-    return f"{math.ceil(size / MIB)}Mi"

@@ -1,82 +1,113 @@
-"""The pod of a vLLM server, before it is placed on its accelerator."""
+"""Renders the pod of a third-party HTTP server such as vLLM, from the data that its driver gives.
+
+With mutual TLS the server listens only on loopback, behind a proxy sidecar. The proxy holds the pool's
+credentials, and the server gets none.
+"""
 
 import math
-from collections.abc import Mapping
 
-from tercet_core.engines.driver import MissingImageError
-from tercet_core.engines.legacy import ADDRESS_VARIABLES, PROGRAM, accelerator_for, vllm_command, vllm_config
-from tercet_core.errors import ManifestError
-from tercet_core.resources.accelerator import AcceleratorClass
+from tercet_core.engines.driver import EngineDriver, HttpServer, WorkerPlacement
 from tercet_core.resources.duration import to_seconds
 from tercet_core.resources.pool import InferencePool
-from tercet_core.settings.process import HTTP_PORT, METRICS_PORT, WorkerRole
-from tercet_core.settings.proxy import KEY_VARIABLE, UPSTREAM_HOST, UPSTREAM_PORT
+from tercet_core.settings.process import METRICS_PORT
+from tercet_core.settings.proxy import ALIVE_PATH, PROXY_ROLE, UPSTREAM_HOST, UPSTREAM_PORT, ProxySettings
+from tercet_operator.kube import names
+from tercet_operator.kube.kinds import Object
 from tercet_operator.render import credentials, pods
 from tercet_operator.render.defaults import model_sizes
-from tercet_operator.render.objects import Object
-from tercet_operator.render.tls_proxy import add_proxy, local_key
+from tercet_operator.render.pods import ImagePullConfig
+from tercet_operator.render.workloads import Workload
 
-PORT_NAME = "metrics"
-"""vLLM has one port for requests and metrics. A pod can name it only once, and scrapers go by this name."""
+_PORT_NAME = "metrics"
+"""Requests and metrics share one port. A pod can name it only once, and scrapers go by this name."""
 _LEAVE_SECONDS = 5
-"""For gateways to hear that a pod is leaving. After SIGTERM, it refuses new requests."""
+"""Time for gateways to learn that a pod is leaving. After SIGTERM, it refuses new requests."""
 _TEARDOWN_SECONDS = 15
-# vLLM and its compilers keep caches in the home folder, and PyTorch asks for the user's name.
-_HOME = {"HOME": "/tmp", "XDG_CACHE_HOME": "/tmp/.cache", "USER": "vllm"}
+_PROXY_MEMORY = "256Mi"
 
 
-def vllm_pod(
-    pool: InferencePool,
-    role: WorkerRole,
-    accelerators: Mapping[str, AcceleratorClass],
-    image: str,
-    pulling: pods.Pulling,
-) -> Object:
-    """`image` is Tercet's, for the proxy that a pod with mutual TLS has."""
-    spec, proxied = pool.spec.workers(role), credentials.tls_dir(pool) is not None
-    host, port = (UPSTREAM_HOST, UPSTREAM_PORT) if proxied else (pods.ALL_ADDRESSES, HTTP_PORT)
-    command = vllm_command(pool, role, accelerators, host=host, port=port, size=model_sizes(pool)[0])
-    pod_ip = {"fieldRef": {"fieldPath": "status.podIP"}}
-    env: list[Object] = [{"name": name, "valueFrom": pod_ip} for name in ADDRESS_VARIABLES]
-    env += [{"name": name, "value": value} for name, value in {**_HOME, **command.env}.items()]
-    given = {variable.name for variable in pool.spec.env}
-    if KEY_VARIABLE in given:
-        raise ManifestError(f"spec.env: remove {KEY_VARIABLE}, since Tercet sets the servers' key")
-    env.append(local_key() if proxied else credentials.vllm_key(pool))
+def server_pod(driver: EngineDriver, server: HttpServer, image: str, image_pull: ImagePullConfig) -> Object:
+    """`image` is Tercet's own, which the proxy runs."""
+    pool = driver.pool
+    proxied = credentials.tls_dir(pool) is not None
+    host, port = (UPSTREAM_HOST, UPSTREAM_PORT) if proxied else (pods.ALL_ADDRESSES, driver.port)
+    command = driver.command(WorkerPlacement(host, port), model_sizes(pool))
+    key = _key_variable(pool, server, proxied=proxied)
+    env = [
+        *(_field_variable(name, "status.podIP") for name in server.address_variables),
+        *({"name": name, "value": value} for name, value in {**server.pod_env, **command.env}.items()),
+        key,
+    ]
+    overridden = {variable.name for variable in pool.spec.env}
     container = pods.container(
-        pool,
-        role,
-        spec,
-        _image(pool, role, accelerators),
-        env=[variable for variable in env if variable["name"] not in given],
-        port=(PORT_NAME, HTTP_PORT),
+        Workload.of_group(pool, driver.group),
+        driver.image(image),
+        args=command.args,
+        env=[variable for variable in env if variable["name"] not in overridden],
+        port=(_PORT_NAME, driver.port),
+        writes_models=driver.writes_model_cache,
     )
     drain = math.ceil(to_seconds(pool.spec.drain_timeout))
-    health = {"httpGet": {"path": "/health", "port": METRICS_PORT if proxied else PORT_NAME}}
+    health = {"httpGet": {"path": server.health_path, "port": METRICS_PORT if proxied else _PORT_NAME}}
     container |= {
-        "command": [PROGRAM],
-        "args": [pods.literal(argument) for argument in command.args],
-        "ports": [{"name": PORT_NAME, "containerPort": HTTP_PORT}],
-        # A release that cannot drain gets its SIGTERM only when the time for that is over.
+        "command": [server.program],
+        "ports": [{"name": _PORT_NAME, "containerPort": driver.port}],
+        # A server that cannot drain gets its SIGTERM only when the drain timeout is over.
         "lifecycle": {"preStop": {"sleep": {"seconds": _LEAVE_SECONDS + (0 if command.drains else drain)}}},
         **pods.probes(alive=health, ready=health),
     }
     if proxied:
         del container["ports"]
-    pod = pods.pod(pool, container, pulling, stop_seconds=_LEAVE_SECONDS + drain + _TEARDOWN_SECONDS)
+    pod = pods.pod(pool, container, image_pull, stop_seconds=_LEAVE_SECONDS + drain + _TEARDOWN_SECONDS)
     if proxied:
-        add_proxy(pool, pod, image)
+        _add_proxy(pool, pod, image, key)
     return pod
 
 
-def _image(pool: InferencePool, role: WorkerRole, accelerators: Mapping[str, AcceleratorClass]) -> str:
-    accelerator = accelerator_for(pool, role, accelerators)
-    if image := vllm_config(pool, role, accelerator).image:
-        return image
-    if pool.spec.workers(role).replicas == 0:  # It has no pods, but its Deployment must name an image.
-        return _image(pool, "decode", accelerators)
-    raise MissingImageError(
-        ("spec", role, "accelerator"),
-        f"no vLLM image is known for {accelerator.metadata.name}",
-        f"set spec.{role}.image, or scheduling.images.vllm in the AcceleratorClass",
-    )
+def _key_variable(pool: InferencePool, server: HttpServer, *, proxied: bool) -> Object:
+    """The server's API key: the pool's secret or, behind the proxy, the pod's uid, which never changes."""
+    if proxied:
+        return _field_variable(server.key_variable, "metadata.uid")
+    entry = {"name": names.members_secret_name(pool.metadata.name), "key": credentials.SECRET_ENTRY}
+    return {"name": server.key_variable, "valueFrom": {"secretKeyRef": entry}}
+
+
+def _field_variable(name: str, field_path: str) -> Object:
+    return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": field_path}}}
+
+
+def _add_proxy(pool: InferencePool, pod: Object, image: str, key: Object) -> None:
+    """The proxy is a native sidecar, so it is stopped only after the server has drained."""
+    (main,) = pod["containers"]
+    settings = ProxySettings(pool=pool.metadata.name, host=pods.ALL_ADDRESSES)
+    alive = {"httpGet": {"path": ALIVE_PATH, "port": METRICS_PORT}}
+    probes = pods.probes(alive=alive, ready=alive)
+    inherited = ("imagePullPolicy", "securityContext", "terminationMessagePolicy")
+    proxy = {
+        "name": PROXY_ROLE,
+        "image": image,
+        "restartPolicy": "Always",
+        "command": ["tercet"],
+        "args": ["run", PROXY_ROLE],
+        "env": [
+            pods.settings_variable(credentials.with_credentials(pool, settings), ("metadata", "name")),
+            key,
+        ],
+        "ports": [
+            {"name": "https", "containerPort": settings.port},
+            {"name": "metrics", "containerPort": METRICS_PORT},
+        ],
+        "resources": _proxy_resources(main["resources"]),
+        "volumeMounts": [],
+        **{name: probes[name] for name in ("startupProbe", "livenessProbe")},
+        **{name: main[name] for name in inherited if name in main},
+    }
+    credentials.mount_worker_credentials(pool, {"containers": [proxy], "volumes": pod["volumes"]})
+    pod["initContainers"] = [proxy]
+
+
+def _proxy_resources(main: Object) -> Object:
+    """A quota that demands a CPU limit, and the Guaranteed class, need one in every container."""
+    if "cpu" in main.get("limits", {}):
+        return {section: {"cpu": "500m", "memory": _PROXY_MEMORY} for section in ("requests", "limits")}
+    return {"requests": {"cpu": "100m", "memory": _PROXY_MEMORY}, "limits": {"memory": _PROXY_MEMORY}}

@@ -1,30 +1,33 @@
-"""The Job that resolves a pool's models and fills its cache.
+"""Renders the Job that resolves a pool's models and fills its model cache.
 
-It must see what a worker will see, so its pod is decode's with the same variables, volumes and identity, but
-with no accelerator, cold tier or credentials. It runs the gateway's image, which is Tercet's and small.
+The Job must see what a worker will see. So it gets decode's pod, with its variables, volumes and identity,
+but with no accelerator, cold tier or credentials. It runs the gateway's image, which is Tercet's and small.
 """
 
 import copy
 import hashlib
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
-from tercet_core.errors import ManifestError
+from tercet_core.engines.registry import drivers_for
+from tercet_core.errors import FieldError
 from tercet_core.models.fetch import FetchSettings
-from tercet_core.resources.pool import InferencePool
-from tercet_core.settings.process import SETTINGS_VARIABLE
-from tercet_core.settings.proxy import KEY_VARIABLE
+from tercet_core.resources.pool import InferencePool, ModelSpec
+from tercet_core.settings.process import SETTINGS_VARIABLE, ModelSettings
+from tercet_core.settings.proxy import PROXY_ROLE
 from tercet_operator.kube import names
-from tercet_operator.kube.names import Role
-from tercet_operator.render import credentials, isolation, tls_proxy
+from tercet_operator.kube.kinds import Object
+from tercet_operator.render import credentials, isolation
+from tercet_operator.render.defaults import pinned
 from tercet_operator.render.disks import COLD_VOLUME
 from tercet_operator.render.isolation import MODELS_VOLUME
-from tercet_operator.render.objects import Object, child, pod_patch
-from tercet_operator.render.pod_version import pod_version
+from tercet_operator.render.objects import owned_object, pod_patch
+from tercet_operator.render.pod_version import pod_features
 from tercet_operator.render.pods import MODEL_CACHE, USER_ID, settings_variable
+from tercet_operator.render.workloads import Accelerators, engine_drivers
 
-CONTAINER = "decode"
-"""Not renamed, because variables and volumes may refer to it."""
+FETCH_CONTAINER = "decode"
+"""The container keeps decode's name, because variables and volumes may refer to it."""
 _POD_FIELDS = (
     "automountServiceAccountToken",
     "dnsConfig",
@@ -55,22 +58,46 @@ _LIMITS = {"cpu": "2", "memory": "2Gi"}
 _ENDLESS = 2**31 - 1
 
 
+def fetch_job_for(
+    pool: InferencePool,
+    models: Sequence[ModelSpec],
+    accelerators: Accelerators,
+    pods: Mapping[str, Object],
+    *,
+    takes_claim: bool = False,
+) -> Object:
+    """The Job that fetches these models, at their recorded commits if they have any."""
+    decode = next(driver for driver in drivers_for(pool, accelerators) if driver.group.role == "decode")
+    wanted = [pinned(pool, model) for model in models]
+    settings = FetchSettings(
+        models=tuple(ModelSettings(name=m.name, source=m.source, revision=m.revision) for m in wanted),
+        weights=pool.spec.model_cache is not None,
+        any_family=decode.runs_any_architecture,
+    )
+    nodes = decode.accelerator.spec.scheduling.node_selector
+    try:
+        return fetch_job(pool, pods, nodes, settings, takes_claim=takes_claim)
+    except (AttributeError, TypeError):
+        path = (*decode.group.path, "podTemplate")
+        raise FieldError(path, "a field has a type that a pod cannot have") from None
+
+
 def fetch_job(
     pool: InferencePool,
-    pods: Mapping[Role, Object],
+    pods: Mapping[str, Object],
     accelerator_nodes: Mapping[str, str],
     settings: FetchSettings,
     *,
     takes_claim: bool = False,
 ) -> Object:
-    """`pods` has each role's rendered pod spec. The name changes with the pod, which a Job cannot change.
+    """`pods` has each workload's pod spec. A Job's pod is immutable, so its name has the pod's digest.
 
     With `takes_claim`, the kubelet gives the model cache to the pod's group. That suits only an empty one.
     """
     decode = pods["decode"]
     pod = _pick(decode, _POD_FIELDS) | _placement(decode, accelerator_nodes)
     pod |= {
-        "containers": [_container(pods, settings)],
+        "containers": [_container(pool, pods, settings)],
         # The node then tries again with back-off, and the pod's status keeps the last error.
         "restartPolicy": "OnFailure",
         "terminationGracePeriodSeconds": 1,
@@ -84,27 +111,24 @@ def fetch_job(
     }
     if secrets:  # The init containers' images are decode's.
         pod["imagePullSecrets"] = list(secrets.values())
-    # They may be what puts a model in its folder.
-    if given_init := [it for it in decode.get("initContainers", ()) if it["name"] != tls_proxy.CONTAINER]:
+    # The user's init containers stay, since they may be what puts a model in its folder.
+    if given_init := [it for it in decode.get("initContainers", ()) if it["name"] != PROXY_ROLE]:
         pod["initContainers"] = [_without_devices(container) for container in given_init]
-    given_mounts = pool.spec.decode.container_patch(CONTAINER).get("volumeMounts") or ()
+    given_mounts = pool.spec.decode.container_patch(FETCH_CONTAINER).get("volumeMounts") or ()
     read_only = any(it.get("readOnly") and it["mountPath"] == MODEL_CACHE for it in given_mounts)
-    if pool.spec.model_cache and pod_version(pool) > 1 and not read_only:
+    if pool.spec.model_cache and pod_features(pool).read_only_models and not read_only:
         pod = _writing_models(pod, pod_patch(pool.spec.decode), takes_claim=takes_claim)
     labels = names.labels(pool.metadata.name, names.FETCH)
     given = _pick((pool.spec.decode.pod_template or {}).get("metadata") or {}, ("labels", "annotations"))
     template = {"metadata": given | {"labels": given.get("labels", {}) | labels}, "spec": pod}
     digest = hashlib.sha256(json.dumps(template, sort_keys=True).encode()).hexdigest()
     name = names.fetch_job_name(pool.metadata.name, digest)
-    job = child(
-        pool, "decode", "batch/v1", "Job", name=name, spec={"backoffLimit": _ENDLESS, "template": template}
-    )
-    job["metadata"]["labels"] = labels
-    return job
+    spec = {"backoffLimit": _ENDLESS, "template": template}
+    return owned_object(pool, names.FETCH, "batch/v1", "Job", name=name, spec=spec)
 
 
 def _writing_models(pod: Object, patch: Object, *, takes_claim: bool) -> Object:
-    """Decode only reads the claim. A volume that its `podTemplate` gives stays as it is given."""
+    """The pod with the model cache writable. A volume that decode's `podTemplate` gives is not changed."""
     pod = copy.deepcopy(pod)
     if MODELS_VOLUME not in isolation.claims(patch):
         isolation.claims(pod).get(MODELS_VOLUME, {}).pop("readOnly", None)
@@ -112,7 +136,7 @@ def _writing_models(pod: Object, patch: Object, *, takes_claim: bool) -> Object:
     mounts = [it for it in main.get("volumeMounts", ()) if it.get("name") == MODELS_VOLUME]
     for mount in mounts:
         mount.pop("readOnly", None)
-    # The Job has found its cache empty, which says nothing of a volume that the cache is only a part of.
+    # An empty cache shows that the claim is empty only if the cache is the whole volume.
     whole = {"name": "HF_HOME", "value": MODEL_CACHE} in main["env"] and mounts[:1] == [_WHOLE_CACHE]
     if takes_claim and whole:
         pod.setdefault("securityContext", {}).setdefault("fsGroup", USER_ID)
@@ -121,15 +145,16 @@ def _writing_models(pod: Object, patch: Object, *, takes_claim: bool) -> Object:
     return pod
 
 
-def _container(pods: Mapping[Role, Object], settings: FetchSettings) -> Object:
+def _container(pool: InferencePool, pods: Mapping[str, Object], settings: FetchSettings) -> Object:
     decode = _main(pods, "decode")
     env = {variable["name"]: variable for variable in decode.get("env", [])}
-    env.pop(KEY_VARIABLE, None)
+    for server in filter(None, (driver.http_server for driver in engine_drivers(pool))):
+        env.pop(server.key_variable, None)
     for role in pods:
         for variable in _main(pods, role).get("env", []):
             if str(variable["name"]).startswith("HF_"):  # A token may be given to one role only.
                 env.setdefault(variable["name"], variable)
-    env[SETTINGS_VARIABLE] = settings_variable(settings, "spec.models")
+    env[SETTINGS_VARIABLE] = settings_variable(settings, ("spec", "models"))
     # A namespace's quota may demand limits. If so, decode has them.
     limits = _pick(_LIMITS, decode.get("resources", {}).get("limits", {}))
     return _pick(decode, _CONTAINER_FIELDS) | {
@@ -141,12 +166,12 @@ def _container(pods: Mapping[Role, Object], settings: FetchSettings) -> Object:
     }
 
 
-def _main(pods: Mapping[Role, Object], role: Role) -> Object:
+def _main(pods: Mapping[str, Object], role: str) -> Object:
     containers: list[Object] = pods[role].get("containers", [])
     for container in containers:
         if container["name"] == role:
             return container
-    raise ManifestError(f"spec.{role}.podTemplate: must not remove the container {role}")
+    raise FieldError(("spec", role, "podTemplate"), f"must not remove the container {role}")
 
 
 def _placement(decode: Object, accelerator_nodes: Mapping[str, str]) -> Object:

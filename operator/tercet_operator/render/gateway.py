@@ -1,4 +1,4 @@
-"""The gateway's objects: its settings, its right to find workers, its pods, and the Service for clients."""
+"""Renders the gateways: their settings, the RBAC to find workers, their pods, and the Service for clients."""
 
 from pathlib import Path
 
@@ -6,10 +6,13 @@ from tercet_core.resources.pool import AuthSpec, InferencePool
 from tercet_core.roles.gateway import gateway_settings
 from tercet_core.settings.process import HTTP_PORT, GatewaySettings, ServiceWorkers
 from tercet_operator.kube import names
+from tercet_operator.kube.kinds import Object
 from tercet_operator.render import credentials, pods
 from tercet_operator.render.budgets import budget
-from tercet_operator.render.objects import Object, child, deployment, pod_template, service
-from tercet_operator.render.pod_version import pod_version
+from tercet_operator.render.objects import deployment, owned_object, pod_template, service
+from tercet_operator.render.pod_version import PodFeatures, pod_features
+from tercet_operator.render.pods import ImagePullConfig
+from tercet_operator.render.workloads import Workload
 
 SETTINGS_FILE = Path("/etc/tercet/settings/settings.json")
 KEYS_DIR = Path("/etc/tercet/keys")
@@ -20,9 +23,11 @@ _LEAVE_SECONDS = 5
 """How long a terminating gateway goes on accepting requests, while nodes take it out of the Service."""
 
 
-def gateway_objects(pool: InferencePool, image: str, pulling: pods.Pulling, *, gaps: bool) -> list[Object]:
-    """With `gaps`, a rollout may leave no decode pod for a while, and requests wait for the next."""
-    name = pool.metadata.name
+def gateway_objects(
+    pool: InferencePool, image: str, image_pull: ImagePullConfig, *, decode_surges: bool
+) -> list[Object]:
+    """Unless decode surges, a rollout may leave it with no pod for a while, so requests must wait for one."""
+    name, workload = pool.metadata.name, Workload.of_role(pool, "gateway", pool.spec.gateway)
     workers = ServiceWorkers(
         namespace=pool.metadata.namespace or "default",
         prefill_service=names.child_name(name, "prefill"),
@@ -30,24 +35,28 @@ def gateway_objects(pool: InferencePool, image: str, pulling: pods.Pulling, *, g
         tools_service=names.child_name(name, "tools") if pool.spec.tools else None,
     )
     settings = gateway_settings(pool, host=pods.ALL_ADDRESSES, workers=workers, keys_dir=KEYS_DIR)
-    update = {"wakes": settings.wakes or gaps, "transports": credentials.gateway_transports(pool)}
+    update = {
+        "wakes": settings.wakes or not decode_surges,
+        "transports": credentials.gateway_transports(pool),
+    }
     settings = credentials.with_credentials(pool, settings.model_copy(update=update))
     text = settings.to_json()
-    pods.require_room(text, MAX_CONFIG_MAP_BYTES, "spec.models", "the gateway's ConfigMap")
-    template = pod_template(pool, "gateway", pool.spec.gateway, _pod(pool, settings, image, pulling))
+    pods.check_size(text, MAX_CONFIG_MAP_BYTES, ("spec", "models"), "the gateway's ConfigMap")
+    template = pod_template(workload, _pod(workload, settings, image, image_pull))
     return [
-        *_access(pool),
-        child(pool, "gateway", "v1", "ConfigMap", data={SETTINGS_FILE.name: text}),
-        _service(pool),
-        deployment(pool, "gateway", pool.spec.gateway, template, surge=True),
-        budget(pool, "gateway"),
+        *_rbac(pool),
+        owned_object(pool, "gateway", "v1", "ConfigMap", data={SETTINGS_FILE.name: text}),
+        _service(workload),
+        deployment(workload, template, surge=True),
+        budget(workload),
     ]
 
 
-def _service(pool: InferencePool) -> Object:
+def _service(workload: Workload) -> Object:
+    pool = workload.pool
     fields = pool.spec.gateway.service.to_dict()
     labels, annotations, node_port = (fields.pop(key, None) for key in ("labels", "annotations", "nodePort"))
-    obj = service(pool, "gateway", "http", HTTP_PORT, name=pool.metadata.name, **fields)
+    obj = service(workload, "http", HTTP_PORT, name=pool.metadata.name, **fields)
     obj["metadata"]["labels"] = labels | obj["metadata"]["labels"]
     if annotations:
         obj["metadata"]["annotations"] = annotations
@@ -56,7 +65,7 @@ def _service(pool: InferencePool) -> Object:
     return obj
 
 
-def _access(pool: InferencePool) -> list[Object]:
+def _rbac(pool: InferencePool) -> list[Object]:
     name = names.child_name(pool.metadata.name, "gateway")
     rule = {
         "apiGroups": ["discovery.k8s.io"],
@@ -68,35 +77,28 @@ def _access(pool: InferencePool) -> list[Object]:
         "subjects": [{"kind": "ServiceAccount", "name": name}],
     }
     return [
-        child(pool, "gateway", "v1", "ServiceAccount"),
-        child(pool, "gateway", f"{_RBAC}/v1", "Role", rules=[rule]),
-        child(pool, "gateway", f"{_RBAC}/v1", "RoleBinding", name=name, **binding),
+        owned_object(pool, "gateway", "v1", "ServiceAccount"),
+        owned_object(pool, "gateway", f"{_RBAC}/v1", "Role", rules=[rule]),
+        owned_object(pool, "gateway", f"{_RBAC}/v1", "RoleBinding", name=name, **binding),
     ]
 
 
-def _pod(pool: InferencePool, settings: GatewaySettings, image: str, pulling: pods.Pulling) -> Object:
-    name = names.child_name(pool.metadata.name, "gateway")
-    container = pods.container(
-        pool,
-        "gateway",
-        pool.spec.gateway,
-        image,
-        args=["--settings", str(SETTINGS_FILE)],
-        port=("http", HTTP_PORT),
-    )
+def _pod(workload: Workload, settings: GatewaySettings, image: str, image_pull: ImagePullConfig) -> Object:
+    pool, args = workload.pool, ["run", "gateway", "--settings", str(SETTINGS_FILE)]
+    name = names.child_name(pool.metadata.name, workload.name)
+    container = pods.container(workload, image, args=args, port=("http", HTTP_PORT))
     container |= pods.probes(
         alive={"httpGet": {"path": "/healthz", "port": "http"}},
         ready={"httpGet": {"path": "/readyz", "port": "http"}},
     )
     container["lifecycle"] = {"preStop": {"sleep": {"seconds": _LEAVE_SECONDS}}}
 
-    pod = pods.pod(pool, container, pulling, stop_seconds=_LEAVE_SECONDS + settings.stop_seconds)
+    pod = pods.pod(pool, container, image_pull, stop_seconds=_LEAVE_SECONDS + settings.stop_seconds)
     pod["serviceAccountName"] = name
     pods.mount(pod, "settings", SETTINGS_FILE.parent, {"configMap": {"name": name}})
     credentials.mount_gateway_credentials(pool, pod)
     if secret := keys_secret(pool.metadata.name, pool.spec.gateway.auth):
-        # A kubelet empties an optional volume when its Secret is deleted. It leaves any other as it was.
-        mount_keys(pod, secret, optional=pod_version(pool) > 1)
+        mount_keys(pod, secret, pod_features(pool))
     return pod
 
 
@@ -105,9 +107,9 @@ def keys_secret(pool: str, auth: AuthSpec) -> str | None:
     return (auth.secret_name or names.keys_secret_name(pool)) if auth.mode == "apiKey" else None
 
 
-def mount_keys(pod: Object, secret: str, *, optional: bool) -> None:
-    """In place of any that the pod has."""
-    source: Object = {"secret": {"secretName": secret, **({"optional": True} if optional else {})}}
+def mount_keys(pod: Object, secret: str, features: PodFeatures) -> None:
+    """Mounts the API keys' Secret, in place of any that the pod has."""
+    source = {"secret": {"secretName": secret, **({"optional": True} if features.optional_keys else {})}}
     if KEYS_VOLUME not in (volumes := [volume["name"] for volume in pod["volumes"]]):
         pods.mount(pod, KEYS_VOLUME, KEYS_DIR, source)
     else:

@@ -1,60 +1,55 @@
-"""Who may connect to workers: a second guard beside the pool's secret, and NIXL's only one.
+"""Renders the NetworkPolicies that limit who may connect to workers.
 
-Gateways get no policy. Policies only add to each other, so one that admitted every client could not be
-narrowed by the pool's owner.
+They are a second guard beside the pool's secret, and the only one for a third-party server's KV transfers.
+Gateways get no policy: policies only add to each other, so a user could not narrow one that admits everyone.
 """
 
+from tercet_core.engines.driver import EngineDriver
+from tercet_core.engines.group import worker_groups
 from tercet_core.resources.pool import InferencePool
-from tercet_core.resources.scaling import ScalableRole
-from tercet_core.settings.process import GRPC_PORT, HTTP_PORT, MCP_PORT, METRICS_PORT, WorkerRole
+from tercet_core.settings.process import GRPC_PORT, MCP_PORT, METRICS_PORT
 from tercet_operator.kube import names
-from tercet_operator.render.objects import Object, child
-
-_METRICS_NAMESPACES = ["monitoring"]
-
-
-def network_policies(pool: InferencePool, role: ScalableRole) -> list[Object]:
-    if not pool.spec.network_policy.enabled:
-        return []
-    if role == "tools":
-        ingress = _tools_ingress(pool)
-    else:
-        ingress = _vllm_ingress(pool, role) if pool.spec.engine == "vllm" else _own_ingress(pool)
-    spec = {**_pods(pool, role), "policyTypes": ["Ingress"], "ingress": ingress}
-    return [child(pool, role, "networking.k8s.io/v1", "NetworkPolicy", spec=spec)]
+from tercet_operator.kube.kinds import Object
+from tercet_operator.render.objects import owned_object
+from tercet_operator.render.workloads import Workload
 
 
-def _tools_ingress(pool: InferencePool) -> list[Object]:
+def network_policies(workload: Workload, ingress: list[Object]) -> list[Object]:
+    """The workload's policy, unless the pool turns them off."""
+    pool = workload.pool
+    spec = {**_pods(pool, workload.name), "policyTypes": ["Ingress"], "ingress": ingress}
+    policy = owned_object(pool, workload.name, "networking.k8s.io/v1", "NetworkPolicy", spec=spec)
+    return [policy] if pool.spec.network_policy.enabled else []
+
+
+def tools_ingress(pool: InferencePool) -> list[Object]:
     return [
         {"from": [_pods(pool, "gateway")], "ports": _tcp(GRPC_PORT, MCP_PORT)},
         {"ports": _tcp(METRICS_PORT)},
     ]
 
 
-def _own_ingress(pool: InferencePool) -> list[Object]:
-    """Any worker may fetch pages from any other, on a port that the system picks. Tools may not."""
-    return [{"from": [_pods(pool, caller) for caller in names.ROLES]}, {"ports": _tcp(METRICS_PORT)}]
-
-
-def _vllm_ingress(pool: InferencePool, role: WorkerRole) -> list[Object]:
-    """Without mutual TLS, the port with the metrics also takes requests, so not everyone may scrape it.
-
-    With it, the metrics have their own port. Both are admitted, since a pool can have pods of both kinds.
-    """
-    given = pool.spec.vllm.metrics_namespaces if pool.spec.vllm else None
+def worker_ingress(driver: EngineDriver) -> list[Object]:
+    """KV transfers use ports that the system picks, so a worker's peers may connect to any port."""
+    pool, namespaces = driver.pool, driver.metrics_namespaces()
+    groups, gateway = worker_groups(pool.spec), _pods(pool, "gateway")
+    if namespaces is None:
+        return [
+            {"from": [*(_pods(pool, group.name) for group in groups), gateway]},
+            {"ports": _tcp(METRICS_PORT)},
+        ]
     scrapers = [
-        {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": namespace}}}
-        for namespace in (_METRICS_NAMESPACES if given is None else given)
+        {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": name}}} for name in namespaces
     ]
     return [
-        {"from": [_pods(pool, "gateway"), *scrapers], "ports": _tcp(HTTP_PORT, METRICS_PORT)},
-        # Beside NIXL's side channel, UCX connects in both directions, on ports that it picks.
-        {"from": [_pods(pool, "decode" if role == "prefill" else "prefill")]},
+        # Metrics are on the request port, or with the TLS proxy on their own. A pool can have both at once.
+        {"from": [gateway, *scrapers], "ports": _tcp(driver.port, METRICS_PORT)},
+        {"from": [_pods(pool, group.name) for group in groups if group.role != driver.group.role]},
     ]
 
 
-def _pods(pool: InferencePool, role: names.Role) -> Object:
-    return {"podSelector": {"matchLabels": names.selector(pool.metadata.name, role)}}
+def _pods(pool: InferencePool, workload: str) -> Object:
+    return {"podSelector": {"matchLabels": names.selector(pool.metadata.name, workload)}}
 
 
 def _tcp(*ports: int) -> list[Object]:

@@ -1,19 +1,58 @@
-"""Which revision of the pod templates a pool gets. Pure.
+"""Which version of the pod templates a pool gets, and what each version has.
 
 Upgrading the operator restarts no pool. So a change to the templates reaches an existing pool only when its
-image is replaced, which restarts its pods anyway, and brings the code that the new templates rely on.
-
-1. Containers share a process namespace, model files are writable, and mutual TLS needs `secretName`.
-2. Containers are kept apart, model files are read-only, and mutual TLS is the default.
+image is replaced, which restarts its pods anyway and brings the code that the new templates rely on. To
+change the templates, add a feature below and turn it on in a new version.
 """
+
+from dataclasses import dataclass
 
 from tercet_core.resources.pool import InferencePool
 
-LATEST = 2
+
+@dataclass(frozen=True)
+class PodFeatures:
+    """The differences between versions of the pod templates. The defaults are version 1."""
+
+    default_tls: bool = False
+    """Mutual TLS needs no `secretName`, and works through the TLS proxy too."""
+    multiple_transports: bool = False
+    """Gateways can use several transports at once, so a pool can change its transport in steps."""
+    read_only_models: bool = False
+    """Only the fetch Job writes to the model cache, and the kubelet leaves the ownership of claims alone."""
+    optional_keys: bool = False
+    """The API keys' volume is optional. A kubelet empties only an optional one when its Secret is deleted."""
+    runs_as_pid_1: bool = False
+    """The image handles signals as process 1, so containers need not share a process namespace."""
+    isolates_tenants: bool = False
+    """Tool workers give each tenant its own MCP process or session."""
+
+
+_VERSIONS = {
+    1: PodFeatures(),
+    2: PodFeatures(
+        default_tls=True,
+        multiple_transports=True,
+        read_only_models=True,
+        optional_keys=True,
+        runs_as_pid_1=True,
+        isolates_tenants=True,
+    ),
+}
+LATEST = max(_VERSIONS)
 
 
 def pod_version(pool: InferencePool) -> int:
-    """A status that has an image but no version is that of a pool with version 1."""
+    """A status with an image but no version was written by a release that had only version 1."""
     recorded = pool.status.image
     keeps_its_image = recorded is not None and pool.spec.image in (None, recorded)
     return (pool.status.pod_version or 1) if keeps_its_image else LATEST
+
+
+def pod_features(pool: InferencePool) -> PodFeatures:
+    return features_of_version(pod_version(pool))
+
+
+def features_of_version(version: int | None) -> PodFeatures:
+    """A version that a newer operator recorded counts as the latest."""
+    return _VERSIONS.get(version or 1, _VERSIONS[LATEST])

@@ -1,20 +1,19 @@
-"""What the pods of every role share. As rendered, they pass the `restricted` Pod Security Standard."""
+"""Renders what the pods of all workloads share. They pass the `restricted` Pod Security Standard."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tercet_core.errors import ManifestError
+from tercet_core.errors import FieldError, FieldPath
 from tercet_core.resources.accelerator import AcceleratorScheduling
 from tercet_core.resources.pool import InferencePool
-from tercet_core.resources.quantity import to_bytes
 from tercet_core.resources.role import RoleSpec
 from tercet_core.settings.process import METRICS_PORT, SETTINGS_VARIABLE, Settings
-from tercet_operator.kube.names import Role
+from tercet_operator.kube.kinds import Object
 from tercet_operator.render.isolation import MODELS_VOLUME
-from tercet_operator.render.objects import Object
-from tercet_operator.render.pod_version import pod_version
+from tercet_operator.render.pod_version import pod_features
+from tercet_operator.render.workloads import Workload
 
 ALL_ADDRESSES = "0.0.0.0"
 USER_ID = 65532
@@ -30,34 +29,33 @@ MAX_VARIABLE_BYTES = 128 * 1024 - 1
 
 
 @dataclass(frozen=True)
-class Pulling:
-    """How images are pulled. Unset, the cluster's defaults hold."""
+class ImagePullConfig:
+    """The pull policy and pull Secrets of a pool's pods. If unset, the cluster's defaults hold."""
 
     policy: str | None = None
     secrets: tuple[str, ...] = ()
 
 
 def container(
-    pool: InferencePool,
-    role: Role,
-    spec: RoleSpec,
+    workload: Workload,
     image: str,
     *,
-    args: Sequence[str] = (),
+    args: Sequence[str],
     env: Sequence[Object] = (),
     port: tuple[str, int],
+    writes_models: bool = False,
 ) -> Object:
-    """The role's one container, which is named after it."""
+    """The workload's main container. `image` is used if its spec names none."""
+    pool, role, spec = workload.pool, workload.role, workload.spec
     has_models = role != "tools"
     models: Object = {"name": MODELS_VOLUME, "mountPath": MODEL_CACHE}
-    # The fetch Job has filled the claim. Only vLLM looks for further files, and keeps them there.
-    if pool.spec.model_cache and pod_version(pool) > 1 and (role == "gateway" or pool.spec.engine != "vllm"):
+    if pool.spec.model_cache and pod_features(pool).read_only_models and not writes_models:
         models["readOnly"] = True
     return {
         "name": role,
         "image": spec.image or image,
         "command": ["tercet"],
-        "args": ["run", role, *args],
+        "args": [literal(argument) for argument in args],
         "env": [
             *([{"name": "HF_HOME", "value": MODEL_CACHE}] if has_models else []),
             *env,
@@ -78,28 +76,26 @@ def container(
 
 
 def literal(text: str) -> str:
-    """For an argument or a variable's value, where Kubernetes would expand an unescaped $(NAME)."""
+    """Escapes an argument or a variable's value, in which Kubernetes would expand $(NAME)."""
     return text.replace("$", "$$")
 
 
-def settings_variable(settings: Settings, field: str) -> Object:
-    """`field` is the part of the spec that can make them long."""
+def settings_variable(settings: Settings, path: FieldPath) -> Object:
+    """`path` is the field to blame if the settings are too long."""
     text = settings.to_json()
-    require_room(f"{SETTINGS_VARIABLE}={text}", MAX_VARIABLE_BYTES, field, "a pod's variable")
+    check_size(f"{SETTINGS_VARIABLE}={text}", MAX_VARIABLE_BYTES, path, "a pod's variable")
     return {"name": SETTINGS_VARIABLE, "value": literal(text)}
 
 
-def require_room(text: str, limit: int, field: str, holder: str) -> None:
+def check_size(text: str, limit: int, path: FieldPath, holder: str) -> None:
     if (size := len(text.encode())) > limit:
-        raise ManifestError(
-            f"{field}: the settings take {size:,} bytes, and {holder} holds {limit:,}; "
-            "shorten them, or split the pool"
-        )
+        message = f"the settings take {size:,} bytes, and {holder} holds {limit:,}"
+        raise FieldError(path, message, "shorten them, or split the pool")
 
 
 def probes(*, alive: Object, ready: Object) -> Object:
     """Liveness counts only once the start-up probe has passed, so a slow load is never taken for a hang."""
-    alive = alive | {"terminationGracePeriodSeconds": _EXIT_SECONDS}  # What is stuck will not drain.
+    alive = alive | {"terminationGracePeriodSeconds": _EXIT_SECONDS}  # A stuck process cannot drain.
     return {
         "startupProbe": alive | _every(2, failures=STARTUP_SECONDS // 2),
         "readinessProbe": ready | _every(2, failures=3),
@@ -107,12 +103,12 @@ def probes(*, alive: Object, ready: Object) -> Object:
     }
 
 
-def pod(pool: InferencePool, main: Object, pulling: Pulling, *, stop_seconds: float) -> Object:
+def pod(pool: InferencePool, main: Object, image_pull: ImagePullConfig, *, stop_seconds: float) -> Object:
     """`stop_seconds` is the longest that the container takes to finish its work when it is told to stop."""
     cache = pool.spec.model_cache
     models = {"persistentVolumeClaim": {"claimName": cache.claim_name}} if cache else {"emptyDir": {}}
     volumes: Object = {MODELS_VOLUME: models, "tmp": {"emptyDir": {}}}
-    if pod_version(pool) > 1 and "lifecycle" not in main:
+    if pod_features(pool).runs_as_pid_1 and "lifecycle" not in main:
         main = main | {"lifecycle": {"preStop": {"sleep": {"seconds": _HANDLER_SECONDS}}}}
         stop_seconds += _HANDLER_SECONDS
     spec: Object = {
@@ -127,33 +123,28 @@ def pod(pool: InferencePool, main: Object, pulling: Pulling, *, stop_seconds: fl
             "fsGroupChangePolicy": "OnRootMismatch",
             "seccompProfile": {"type": "RuntimeDefault"},
         },
-        "containers": [main | ({"imagePullPolicy": pulling.policy} if pulling.policy else {})],
+        "containers": [main | ({"imagePullPolicy": image_pull.policy} if image_pull.policy else {})],
         "volumes": [{"name": mount["name"], **volumes[mount["name"]]} for mount in main["volumeMounts"]],
     }
-    if pod_version(pool) == 1:  # Its image cannot be process 1: it would miss an early SIGTERM.
+    if not pod_features(pool).runs_as_pid_1:
         spec["shareProcessNamespace"] = True
-    if pulling.secrets:
-        spec["imagePullSecrets"] = [{"name": name} for name in pulling.secrets]
+    if image_pull.secrets:
+        spec["imagePullSecrets"] = [{"name": name} for name in image_pull.secrets]
     return spec
 
 
 def mount(pod: Object, name: str, folder: Path, source: Object) -> None:
-    """A whole folder: Kubernetes never updates a file that is mounted alone."""
+    """Mounts a volume as a whole folder, because Kubernetes never updates a file that is mounted alone."""
     pod["volumes"].append({"name": name, **source})
     pod["containers"][0]["volumeMounts"].append({"name": name, "mountPath": str(folder), "readOnly": True})
 
 
 def place(pod: Object, scheduling: AcceleratorScheduling) -> None:
-    """On the nodes of an AcceleratorClass."""
+    """Restricts the pod to the nodes of an AcceleratorClass."""
     if scheduling.node_selector:
         pod["nodeSelector"] = scheduling.node_selector
     if scheduling.tolerations:
         pod["tolerations"] = [toleration.to_dict() for toleration in scheduling.tolerations]
-
-
-def memory_limit(spec: RoleSpec) -> int | None:
-    limit = str(spec.resources.limits.get("memory", "")) if spec.resources else ""
-    return to_bytes(limit) if limit and not limit.endswith("m") else None
 
 
 def _resources(spec: RoleSpec) -> Object:

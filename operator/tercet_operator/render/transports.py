@@ -1,7 +1,7 @@
-"""The steps by which a pool changes between plaintext and mutual TLS, or between certificates. Pure.
+"""The steps by which a pool changes its transport: plaintext, or mutual TLS with some certificate.
 
 A worker accepts one transport, and a gateway can use several. So the gateways get the new one first. Workers
-change once every gateway can reach both kinds, and the gateways lose the old one with the last such worker.
+change once every gateway can use both, and the gateways lose the old one when its last worker is gone.
 """
 
 from collections.abc import Collection
@@ -10,7 +10,8 @@ from enum import Enum, auto
 from tercet_core.resources.pool import InferencePool
 from tercet_core.resources.status import TransportStatus
 from tercet_operator.kube import names
-from tercet_operator.render.pod_version import pod_version
+from tercet_operator.render.pod_version import pod_features
+from tercet_operator.render.workloads import needs_tls_proxy
 
 PLAINTEXT = "plaintext"
 _SECRET = "secret/"
@@ -20,7 +21,7 @@ class GatewaySupport(Enum):
     """Whether a pool's gateways could reach workers that had the wanted transport."""
 
     CONFIRMED = auto()
-    """Each one says so."""
+    """Every gateway reports that it can."""
     PENDING = auto()
     """Some have yet to be replaced, or to read their settings."""
     ABSENT = auto()
@@ -44,13 +45,14 @@ def issued_transport(pool: InferencePool) -> str:
 
 def wanted_transport(pool: InferencePool) -> str:
     tls = pool.spec.mutual_tls
-    if not tls.enabled or (pod_version(pool) == 1 and (pool.spec.engine == "vllm" or not tls.secret_name)):
+    supported = pod_features(pool).default_tls or (tls.secret_name and not needs_tls_proxy(pool))
+    if not (tls.enabled and supported):
         return PLAINTEXT
     return over_tls(tls.secret_name) if tls.secret_name else issued_transport(pool)
 
 
 def transports_of(pool: InferencePool) -> TransportStatus:
-    """Those to render: the step that the status records, or else the end of all steps."""
+    """The transports to render: the step that the status records, or else the final state."""
     return pool.status.transports or _only(wanted_transport(pool))
 
 
@@ -62,7 +64,7 @@ def next_transports(
     *,
     staged: bool,
 ) -> TransportStatus:
-    """`current` is that of the workers' template, if there is one, and `running` has those of their pods.
+    """The next step. `current` is the transport of the workers' template, and `running` those of their pods.
 
     Without `staged`, the gateways can use only one transport, so all pods change at once.
     """
@@ -88,11 +90,11 @@ def workers_wait(pool: InferencePool, support: GatewaySupport) -> bool:
 
 def gateways_wait(pool: InferencePool) -> bool:
     """Whether the pool is going back to an image whose gateways could not reach all of its workers."""
-    return pod_version(pool) == 1 and len(transports_of(pool).gateways) > 1
+    return not pod_features(pool).multiple_transports and len(transports_of(pool).gateways) > 1
 
 
 def is_changing(pool: InferencePool, support: GatewaySupport) -> bool:
-    """False also if the change can go no further, because the gateways do not report."""
+    """Whether a change is in progress. One that has stalled because the gateways do not report is not."""
     transports = transports_of(pool)
     stalled = support is GatewaySupport.UNKNOWN and transports.workers != wanted_transport(pool)
     return len(transports.gateways) > 1 and not stalled

@@ -1,9 +1,11 @@
-"""The conditions beside `Ready`: what is encrypted, and whether the tenants are as intended. Pure."""
+"""Computes the conditions `Encrypted` and `TenantsValid`. No I/O."""
 
+from tercet_core.engines.group import worker_groups
+from tercet_core.engines.registry import DRIVERS
 from tercet_core.resources.pool import InferencePool
 from tercet_core.runtime.api_keys import shared_key_errors, unknown_tenant_errors
 from tercet_operator.render.auth import DesiredAuth
-from tercet_operator.render.pod_version import pod_version
+from tercet_operator.render.pod_version import pod_features
 from tercet_operator.render.transports import PLAINTEXT, transports_of
 from tercet_operator.status.ready import ENCRYPTED, TENANTS_VALID, ConditionUpdate
 
@@ -24,16 +26,16 @@ def encrypted_condition(
             reason = "Changing"
         elif not spec.mutual_tls.enabled:
             reason = "Disabled"
-        elif pod_version(pool) == 1:
+        elif not pod_features(pool).default_tls:
             reason, advice = "OlderImage", ". Mutual TLS begins when the pool's image is replaced"
         else:
             reason = GATEWAYS_SILENT
             advice = (
                 ". Mutual TLS waits for gateways that have a current image, and that the operator can reach"
             )
-    elif spec.engine == "vllm" and spec.prefill.replicas != 0:
+    elif plaintext_kv := _plaintext_kv(pool):
         reason = "PlaintextKvTransfer"
-        plain.append("KV from prefill to decode, and NIXL's side channel, which sets that up")
+        plain += plaintext_kv
     plain += ["clients' connections to the gateway, with their API keys", "metrics"]
     servers = spec.tools.mcp_servers if spec.tools else []
     plain += [f"calls to the MCP server {it.name}" for it in servers if (it.url or "").startswith("http:")]
@@ -42,10 +44,16 @@ def encrypted_condition(
     )
 
 
+def _plaintext_kv(pool: InferencePool) -> list[str]:
+    """What the pool's handoffs send unencrypted even with mutual TLS."""
+    senders = (group for group in worker_groups(pool.spec) if group.role == "prefill" and group.enabled)
+    return sorted({text for group in senders if (text := DRIVERS[group.engine].plaintext_kv)})
+
+
 def tenants_valid_condition(pool: InferencePool, auth: DesiredAuth) -> ConditionUpdate | None:
     """None if the pool has keys that the operator cannot read."""
     gateway, keys = pool.spec.gateway, auth.keys
-    if keys is None and auth.auth.mode != "none":
+    if keys is None and auth.spec.mode != "none":
         return None
     shared = shared_key_errors(keys) if keys else []
     listed = (tenant.name for tenant in gateway.tenants)

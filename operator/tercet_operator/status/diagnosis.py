@@ -1,6 +1,6 @@
-"""Why pods are not ready, from what Kubernetes says of them. Pure.
+"""Diagnoses why pods are not ready, from their status and from Kubernetes' messages. No I/O.
 
-A verdict stays the same while a pod goes round its restarts and back-offs, so a broken pool causes no more
+A diagnosis stays the same through a pod's restarts and back-offs, so a broken pool causes no more status
 writes than a healthy one.
 """
 
@@ -18,9 +18,8 @@ from tercet_core.errors import (
 )
 from tercet_core.resources.accelerator import AcceleratorClass
 from tercet_core.resources.quantity import to_bytes
+from tercet_operator.kube.kinds import Object, condition_of, has_terminated
 from tercet_operator.kube.names import ALL_ROLES
-from tercet_operator.render import Object
-from tercet_operator.render.objects import condition_of
 from tercet_operator.status.ready import ReadyCondition, Reason
 
 _EXIT_CODES = {
@@ -42,7 +41,9 @@ _NO_IMAGE = (
 _NOT_CREATED = ("CreateContainerConfigError", "CreateContainerError")
 _BACK_OFF = re.compile(r'^Back-off pulling image "[^"]*"(: \w+: )?')
 _REPLICA_SET = re.compile(r'replica ?set "[^"]*-(\w+)"', re.IGNORECASE)
-_ONE_TRY = re.compile(r'^(\(combined from similar events\): )?(Error creating: )?((pods|Pod) "[^"]*" is )?')
+_ATTEMPT_PREFIX = re.compile(
+    r'^(\(combined from similar events\): )?(Error creating: )?((pods|Pod) "[^"]*" is )?'
+)
 """What differs between two refusals for the same cause, such as the pod's name."""
 _ERROR_LINE = "error: "
 _MODEL_SIZES = "kvCache.hot.size, kvCache.warm.size, weightMemory or maxContext"
@@ -57,19 +58,19 @@ def diagnose(
     accelerator: AcceleratorClass | None = None,
     template: str | None = None,
 ) -> ReadyCondition | None:
-    """What is wrong with the pods of `template`, or failing any, those of the newest pod's template.
+    """What is wrong with the pods of `template` or, if it has none, with those of the newest pod's template.
 
-    None if they are well, or only slow.
+    None if they are healthy, or only slow to start.
     """
-    live = [pod for pod in pods if pod.get("status", {}).get("phase") not in ("Failed", "Succeeded")]
+    live = [pod for pod in pods if not has_terminated(pod)]
     staying = [pod for pod in live if "deletionTimestamp" not in pod["metadata"]]
     staying.sort(key=lambda pod: (pod["metadata"].get("creationTimestamp", ""), pod["metadata"]["name"]))
     templates = [_template(pod) for pod in staying]
     for pod in staying:
         if _template(pod) == (template if template in templates else templates[-1]):
             # A pod that is stopping may be about to make the room that this one waits for.
-            placing = _placing(pod, accelerator) if len(staying) == len(live) else ()
-            for reason, message in (*placing, *_containers(pod)):
+            scheduling = _scheduling_faults(pod, accelerator) if len(staying) == len(live) else ()
+            for reason, message in (*scheduling, *_container_faults(pod)):
                 if reason == Reason.MISSING_BACKEND and accelerator:
                     return ReadyCondition(
                         reason, f"{subject}: {message}; {image_advice(subject, accelerator)}"
@@ -88,7 +89,7 @@ def current_template(deployment: Object) -> str | None:
 
 
 def refusal(subject: str, deployment: Object) -> ReadyCondition | None:
-    """Why a Deployment's pods cannot even be created: a quota, say, or a Pod Security Standard."""
+    """Why a Deployment's pods cannot even be created: for example a quota or a Pod Security Standard."""
     failure = condition_of(deployment, "ReplicaFailure")
     if failure.get("status") != "True":
         return None
@@ -96,39 +97,39 @@ def refusal(subject: str, deployment: Object) -> ReadyCondition | None:
 
 
 def job_refusal(subject: str, events: Iterable[Object]) -> ReadyCondition | None:
-    """The same for a Job, which has no condition for it. `events` are its `FailedCreate` Events."""
+    """Why a Job's pod cannot be created. A Job has no condition for that, only `FailedCreate` Events."""
     last = max(events, key=lambda event: event.get("lastTimestamp") or "", default=None)
     return _refused(subject, last.get("message", "")) if last else None
 
 
-def _refused(subject: str, said: str) -> ReadyCondition:
-    return ReadyCondition(Reason.PODS_REFUSED, f"{subject}: {_ONE_TRY.sub('', said)}")
+def _refused(subject: str, message: str) -> ReadyCondition:
+    return ReadyCondition(Reason.PODS_REFUSED, f"{subject}: {_ATTEMPT_PREFIX.sub('', message)}")
 
 
 def _template(pod: Object) -> object:
     return pod["metadata"].get("labels", {}).get("pod-template-hash")
 
 
-def _placing(pod: Object, accelerator: AcceleratorClass | None) -> Iterator[Cause]:
+def _scheduling_faults(pod: Object, accelerator: AcceleratorClass | None) -> Iterator[Cause]:
     for condition in pod.get("status", {}).get("conditions", []):
         if condition["type"] == "PodScheduled" and condition.get("reason") == "Unschedulable":
-            said = re.split(r" (?:no new claims|preemption:)", condition.get("message", ""))[0]
-            if re.search(r'persistentvolumeclaim "[^"]*" not found', said):
-                yield Reason.MISSING_CLAIM, said
-            elif accelerator and (lacking := _lacking(pod, accelerator, said)):
+            message = re.split(r" (?:no new claims|preemption:)", condition.get("message", ""))[0]
+            if re.search(r'persistentvolumeclaim "[^"]*" not found', message):
+                yield Reason.MISSING_CLAIM, message
+            elif accelerator and (lacking := _lacking(pod, accelerator, message)):
                 name = accelerator.metadata.name
-                yield Reason.NO_ACCELERATOR, f"no node has {lacking} for the accelerator {name} ({said})"
+                yield Reason.NO_ACCELERATOR, f"no node has {lacking} for the accelerator {name} ({message})"
             else:
-                yield Reason.UNSCHEDULABLE, said
+                yield Reason.UNSCHEDULABLE, message
 
 
-def _lacking(pod: Object, accelerator: AcceleratorClass, said: str) -> str | None:
+def _lacking(pod: Object, accelerator: AcceleratorClass, message: str) -> str | None:
     scheduling = accelerator.spec.scheduling
-    if scheduling.resource_name and f"Insufficient {scheduling.resource_name}" in said:
+    if scheduling.resource_name and f"Insufficient {scheduling.resource_name}" in message:
         asked = _devices(pod, scheduling.resource_name)
         return f"{asked if asked > 1 else 'a'} free {scheduling.resource_name}"
     # The scheduler counts resources only on nodes that match.
-    if scheduling.node_selector and "node affinity/selector" in said and "Insufficient" not in said:
+    if scheduling.node_selector and "node affinity/selector" in message and "Insufficient" not in message:
         labels = ", ".join(f"{key}={value}" for key, value in scheduling.node_selector.items())
         return f"the labels {labels}" + (
             f" and {scheduling.resource_name}" if scheduling.resource_name else ""
@@ -142,20 +143,20 @@ def _devices(pod: Object, resource: str) -> int:
     return sum(map(to_bytes, limits))  # The API server writes 1000 as 1k.
 
 
-def _containers(pod: Object) -> Iterator[Cause]:
+def _container_faults(pod: Object) -> Iterator[Cause]:
     status = pod.get("status", {})
     for container in (*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])):
         if container.get("ready") and not _is_retrying_job(pod, container):
             continue
         state = container.get("state", {})
         waiting = state.get("waiting", {})
-        said = waiting.get("message", "")
+        message = waiting.get("message", "")
         ended = state.get("terminated") or container.get("lastState", {}).get("terminated", {})
         if waiting.get("reason") in _NO_IMAGE:
-            detail = _BACK_OFF.sub("", said)
+            detail = _BACK_OFF.sub("", message)
             yield Reason.IMAGE_NOT_PULLED, f"cannot pull {container['image']}: {detail}".removesuffix(": ")
         elif waiting.get("reason") in _NOT_CREATED:
-            yield _not_created(said), said
+            yield _not_created(message), message
         elif ended.get("exitCode"):
             yield _failure(container["name"], ended)
 
@@ -165,10 +166,10 @@ def _is_retrying_job(pod: Object, container: Object) -> bool:
     return _template(pod) is None and bool(container.get("restartCount"))
 
 
-def _not_created(said: str) -> Reason:
-    if re.search(r'^secret "|in Secret ', said):
+def _not_created(message: str) -> Reason:
+    if re.search(r'^secret "|in Secret ', message):
         return Reason.MISSING_SECRET
-    return Reason.MISSING_CONFIG_MAP if re.search(r'^configmap "|in ConfigMap ', said) else Reason.CRASHING
+    return Reason.MISSING_CONFIG_MAP if re.search(r'^configmap "|in ConfigMap ', message) else Reason.CRASHING
 
 
 def _failure(container: str, ended: Object) -> Cause:
@@ -182,6 +183,6 @@ def _failure(container: str, ended: Object) -> Cause:
     errors = [line.removeprefix(_ERROR_LINE) for line in lines if line.startswith(_ERROR_LINE)]
     if errors and container in ALL_ROLES:  # A sidecar's codes mean something else.
         return _EXIT_CODES.get(code, Reason.CRASHING), "; ".join(errors)
-    # A line of our log has the time in it, and says nothing of the end.
+    # A JSON line of our own log is left out: it does not explain the exit, and its time would keep changing.
     last = f": {lines[-1]}" if lines and not lines[-1].startswith("{") else ""
     return Reason.CRASHING, f"the container {container} exited with code {code}{last}"

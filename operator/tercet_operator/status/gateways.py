@@ -1,15 +1,13 @@
-"""What a pool's gateway pods and their reports show about it. Pure."""
+"""Interprets a pool's gateway pods and their reports: transports, keys, connections to workers. No I/O."""
 
 from collections.abc import Collection, Mapping, Sequence
-from datetime import datetime
 from typing import NamedTuple
 
 from tercet_core.settings.gateway_report import GatewayReport
 from tercet_operator.kube.cache import CachedObject
-from tercet_operator.kube.names import Role
+from tercet_operator.kube.kinds import is_pod_ready
 from tercet_operator.render.credentials import TLS_VOLUMES
 from tercet_operator.render.gateway import KEYS_VOLUME
-from tercet_operator.render.objects import condition_of
 from tercet_operator.render.transports import PLAINTEXT, GatewaySupport, over_tls
 from tercet_operator.status.ready import ReplicaCounts
 
@@ -22,11 +20,11 @@ class GatewayPod(NamedTuple):
 
     @property
     def stopping(self) -> bool:
-        return "deletionTimestamp" in self.pod.metadata
+        return self.pod.is_deleting
 
     @property
     def serving(self) -> bool:
-        return not self.stopping and condition_of(self.pod.body, "Ready").get("status") == "True"
+        return not self.stopping and is_pod_ready(self.pod.body)
 
 
 class ConnectionFault(NamedTuple):
@@ -37,25 +35,18 @@ class ConnectionFault(NamedTuple):
     """No gateway can serve a request, or none for some model."""
 
 
-def may_be_running(pod: CachedObject, now: datetime) -> bool:
-    """A pod's `deletionTimestamp` is the end of its grace period. On a lost node, it stays long after."""
-    deadline = pod.metadata.get("deletionTimestamp")
-    ended = pod.body.get("status", {}).get("phase") in ("Failed", "Succeeded")
-    return not ended and not (deadline and datetime.fromisoformat(deadline) < now)
-
-
-def mounted_transports(seen: CachedObject) -> list[str]:
-    """Those of a pod or a Deployment. A worker has exactly one."""
-    secrets = [secret for volume, secret in seen.mounted_secrets.items() if volume in TLS_VOLUMES]
+def mounted_transports(obj: CachedObject) -> list[str]:
+    """The transports whose certificates a pod or a Deployment mounts. A worker has exactly one."""
+    secrets = [secret for volume, secret in obj.mounted_secrets.items() if volume in TLS_VOLUMES]
     return [over_tls(secret) for secret in secrets] or [PLAINTEXT]
 
 
 def transport_support(
     transport: str, gateways: Sequence[GatewayPod], *, listed: Collection[str]
 ) -> GatewaySupport:
-    """`listed` has the transports in the gateways' latest settings, which some may have yet to read.
+    """Whether the gateways can use a transport. `listed` has those in their latest settings, read or not.
 
-    A gateway that is stopping still takes requests on its open connections, so it counts.
+    A gateway that is stopping counts too, because it still takes requests on its open connections.
     """
     if not any(it.serving for it in gateways):
         return GatewaySupport.ABSENT
@@ -70,14 +61,14 @@ def transport_support(
 
 
 def count_with_other_keys(gateways: Sequence[GatewayPod], *secrets: str) -> int:
-    """How many of those that are serving have mounted none of these Secrets as their keys."""
+    """How many serving gateways have mounted none of these Secrets as their API keys."""
     return sum(it.serving and it.pod.mounted_secrets.get(KEYS_VOLUME) not in secrets for it in gateways)
 
 
 def connection_fault(
-    gateways: Sequence[GatewayPod], roles: Mapping[Role, ReplicaCounts]
+    gateways: Sequence[GatewayPod], roles: Mapping[str, ReplicaCounts]
 ) -> ConnectionFault | None:
-    """Decode works without prefill, and the model without tools. A gateway with no report has no fault."""
+    """The gateways' worst fault. Losing prefill or tools is not fatal. A gateway with no report has none."""
     faults = [it.report and _fault_of(it.report, roles) for it in gateways if it.serving]
     found = sorted((fault for fault in faults if fault), key=lambda it: (not it.fatal, it.message))
     if not found:
@@ -85,7 +76,7 @@ def connection_fault(
     return ConnectionFault(found[0].message, all(fault and fault.fatal for fault in faults))
 
 
-def _fault_of(report: GatewayReport, roles: Mapping[Role, ReplicaCounts]) -> ConnectionFault | None:
+def _fault_of(report: GatewayReport, roles: Mapping[str, ReplicaCounts]) -> ConnectionFault | None:
     faults = [
         ConnectionFault(f"the model {model} cannot be served: {why}", True)
         for model, why in sorted(report.unserved.items())

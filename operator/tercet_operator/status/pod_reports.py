@@ -1,11 +1,11 @@
-"""Asking a pool's gateways and tool workers for their reports. Each answer is bounded in time and size."""
+"""Fetches the JSON reports of a pool's gateways and tool workers. Each answer is limited in time and size."""
 
 import asyncio
 import ipaddress
 import logging
 from collections.abc import Iterable, Sequence
 from http import HTTPStatus
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import aiohttp
 
@@ -13,10 +13,9 @@ from tercet_core.settings.gateway_report import STATUS_PATH, GatewayReport
 from tercet_core.settings.load_report import LOAD_PATH, LoadReport, PoolLoad
 from tercet_core.settings.process import METRICS_PORT
 from tercet_core.settings.tool_report import TOOLS_PATH, ToolReport
-from tercet_operator.autoscale.demand import ToolReports
 from tercet_operator.kube import names
 from tercet_operator.kube.cache import CachedObject
-from tercet_operator.render.objects import condition_of
+from tercet_operator.kube.kinds import is_pod_ready
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +25,16 @@ MAX_ANSWER_BYTES = 65_536
 _Report = TypeVar("_Report", LoadReport, ToolReport, GatewayReport)
 
 
+class ToolReports(NamedTuple):
+    """The reports of those tool workers of a pool that answered."""
+
+    reports: Sequence[ToolReport] = ()
+    complete: bool = False
+    """Whether there is a ready worker, and each one answered."""
+
+
 def new_session() -> aiohttp.ClientSession:
-    """It has no limit on connections, where one pool's would wait for another's, and uses no proxy."""
+    """A session with no proxy and no connection limit, so that one pool never waits for another."""
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar(), auto_decompress=False
     )
@@ -38,8 +45,8 @@ def gateway_urls(pool: str, pods: Iterable[CachedObject]) -> list[str]:
 
 
 def tool_urls(pool: str, pods: Iterable[CachedObject]) -> list[str]:
-    """A pod that is stopping takes no new calls, and its silence would be taken for a gap."""
-    return _urls(pool, "tools", (pod for pod in pods if "deletionTimestamp" not in pod.metadata), TOOLS_PATH)
+    """Leaves out stopping pods, which take no new calls and would look like workers that do not answer."""
+    return _urls(pool, "tools", (pod for pod in pods if not pod.is_deleting), TOOLS_PATH)
 
 
 async def poll_load(session: aiohttp.ClientSession, pool: str, urls: Sequence[str]) -> PoolLoad | None:
@@ -60,13 +67,12 @@ async def poll_gateway(session: aiohttp.ClientSession, pool: str, pod: CachedObj
 
 
 def _urls(pool: str, role: names.Role, pods: Iterable[CachedObject], path: str) -> list[str]:
-    """Of the ready pods that belong to the role's Deployment. A label alone is not enough."""
+    """A URL for each ready pod of the role's Deployment. A label alone does not show that."""
     urls = []
     for pod in pods:
         status, owner = pod.body.get("status", {}), pod.controller
         ours = pod.deployment_name == names.child_name(pool, role)
-        ready = condition_of(pod.body, "Ready").get("status") == "True"
-        if ours and owner.get("kind") == "ReplicaSet" and ready and status.get("podIP"):
+        if ours and owner.get("kind") == "ReplicaSet" and is_pod_ready(pod.body) and status.get("podIP"):
             address = ipaddress.ip_address(status["podIP"])
             host = f"[{address}]" if address.version == 6 else address
             urls.append(f"http://{host}:{METRICS_PORT}{path}")

@@ -1,76 +1,81 @@
-"""A task for each pool whose pods must be asked something again and again, apart from reconcile."""
+"""Runs a polling task for each pool, beside reconcile. Autoscaling and `status.toolSources` use one each."""
 
 import asyncio
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from http import HTTPStatus
 from typing import ClassVar
+
+import aiohttp
 
 from tercet_core.errors import ManifestError
 from tercet_core.manifest import parse_pool
 from tercet_core.resources.pool import PoolSpec
 from tercet_operator.kube.cache import CachedObject, InformerCache
-from tercet_operator.kube.client import KubeApiError
+from tercet_operator.kube.client import KubeApiError, KubeClient
 from tercet_operator.kube.kinds import POOL
+from tercet_operator.kube.scope import PoolScope
+from tercet_operator.status.pod_reports import new_session
 
 log = logging.getLogger(__name__)
 
 
 class PoolPoller(ABC):
-    """Lives as long as its pool concerns it. What it remembers may be lost."""
+    """A task that polls one pool's pods at an interval. All its state may be lost safely."""
 
     purpose: ClassVar[str]
-    """For the log, as a verb whose object is the pool."""
+    """For the log: a verb whose object is the pool."""
 
-    def __init__(self, cache: InformerCache, pool: CachedObject) -> None:
-        self._cache = cache
-        self._ref = pool.ref
-        self._uid: str = pool.metadata["uid"]
+    def __init__(self, scope: PoolScope, session: aiohttp.ClientSession) -> None:
+        self._scope = scope
+        self._session = session
         self._parsed: tuple[int, PoolSpec | None] = (0, None)
 
+    @staticmethod
     @abstractmethod
-    async def turn(self) -> None: ...
+    def applies_to(pool: CachedObject) -> bool:
+        """Whether the pool needs this poller now."""
 
-    async def run(self, pause: float) -> None:
-        """Whatever goes wrong, the next turn starts again from how things are."""
+    @abstractmethod
+    async def poll(self) -> None: ...
+
+    async def run(self, interval: float) -> None:
+        """Polls until cancelled. An error is logged, and the next poll starts from the current state."""
         while True:
             try:
-                await self.turn()
+                await self.poll()
             except KubeApiError as error:
                 if error.code != HTTPStatus.CONFLICT:
-                    log.warning("cannot %s %s, and will try again: %s", self.purpose, self._ref, error)
+                    log.warning("cannot %s %s, and will try again: %s", self.purpose, self._scope.ref, error)
             except Exception:
-                log.exception("cannot %s %s, and will try again", self.purpose, self._ref)
-            await asyncio.sleep(pause)
+                log.exception("cannot %s %s, and will try again", self.purpose, self._scope.ref)
+            await asyncio.sleep(interval)
 
     def _current(self) -> tuple[CachedObject, PoolSpec] | None:
-        pool = self._cache.get(self._ref)
-        if pool is None or pool.metadata["uid"] != self._uid:
+        """The pool and its spec. None if it is gone or invalid."""
+        pool = self._scope.cache.get(self._scope.ref)
+        if pool is None or pool.uid != self._scope.uid:
             return None
         if self._parsed[0] != (generation := pool.metadata["generation"]):
             try:
                 self._parsed = generation, parse_pool(pool.body | {"status": {}}).spec
             except ManifestError:
-                self._parsed = generation, None  # Reconcile says what is wrong with it.
+                self._parsed = generation, None  # Reconcile reports what is wrong with it.
         spec = self._parsed[1]
         return (pool, spec) if spec else None
 
 
 async def run_pollers(
-    cache: InformerCache,
-    concerns: Callable[[CachedObject], bool],
-    follower: Callable[[CachedObject], PoolPoller],
-    pause: float,
+    client: KubeClient, cache: InformerCache, poller: type[PoolPoller], interval: float
 ) -> None:
-    """Until cancelled."""
+    """Keeps one poller running for each pool that needs it, until cancelled."""
     running: dict[str, asyncio.Task[None]] = {}
-    async with asyncio.TaskGroup() as tasks:
+    async with new_session() as session, asyncio.TaskGroup() as tasks:
         while True:
-            staying = (pool for pool in cache.all(POOL) if "deletionTimestamp" not in pool.metadata)
-            pools = {pool.metadata["uid"]: pool for pool in staying if concerns(pool)}
+            pools = {it.uid: it.ref for it in cache.all(POOL) if not it.is_deleting and poller.applies_to(it)}
             for uid in running.keys() - pools.keys():
                 running.pop(uid).cancel()
             for uid in pools.keys() - running.keys():
-                running[uid] = tasks.create_task(follower(pools[uid]).run(pause))
-            await asyncio.sleep(pause / 2)
+                scope = PoolScope(client, cache, pools[uid], uid)
+                running[uid] = tasks.create_task(poller(scope, session).run(interval))
+            await asyncio.sleep(interval / 2)

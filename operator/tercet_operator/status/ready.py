@@ -1,4 +1,4 @@
-"""From what a pool's children report to the pool's status. Pure."""
+"""Computes the `Ready` condition from a pool's pod counts, and the status from its conditions. No I/O."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -6,30 +6,28 @@ from enum import StrEnum
 from typing import Literal, NamedTuple, Self
 
 from tercet_core.resources.status import PoolCondition, PoolStatus, RoleStatus
-from tercet_operator.kube.names import Role
-from tercet_operator.render import Object
+from tercet_operator.kube.kinds import Object
 
 READY, ENCRYPTED, TENANTS_VALID = _OWN_CONDITIONS = "Ready", "Encrypted", "TenantsValid"
 _MAX_MESSAGE = 1024
 
 
 class Reason(StrEnum):
-    """Why the `Ready` condition is what it is. Scripts read these, and the manual their docstrings."""
+    """The reason of the `Ready` condition. The manual's table is generated from these docstrings."""
 
     SERVING = "Serving"
     """Every pod runs the current spec, is ready and is listed by its Service, and gateways can use them."""
     DEGRADED = "Degraded"
-    """It was serving this spec and now lacks some pods, but no role lacks all. Scaling up shows as this,
-    unless the spec was edited to do it. If the missing pods have a fault, the message and an Event name it.
-    It also shows that a gateway cannot use the workers of some role, while requests are still served.
+    """The pool still serves, but some pods are missing, or a gateway cannot use some role's workers. Scaling
+    up shows as this, unless the spec was edited to do it. The message and an Event name any fault.
     """
     SCALED_TO_ZERO = "ScaledToZero"
-    """A role with `autoscale.min: 0` has no pods. The gateway holds the next request until it has."""
+    """A role with `autoscale.min: 0` has no pods. The gateway holds the next request until one is ready."""
     WAKING = "Waking"
-    """Such a role's first pod is starting. If it has a fault, the pool stops being ready."""
+    """That role's first pod is starting. If the pod fails, the pool stops being ready."""
 
     FETCHING_MODELS = "FetchingModels"
-    """The fetch Job is at work. No pod is replaced until it has answered.
+    """The fetch Job is running. No pod is replaced until it has finished.
 
     Wait.
     """
@@ -37,7 +35,7 @@ class Reason(StrEnum):
     """Pods are starting, and no fault is known.
 
     If it lasts, describe the pods: a volume that cannot be attached shows only there. A vendor's worker that
-    knows only plaintext fails its probes until `mutualTls.enabled` is false.
+    lacks TLS fails its probes until `mutualTls.enabled` is false.
     """
     ROLLING_OUT = "RollingOut"
     """Pods of an earlier spec are being replaced.
@@ -46,12 +44,12 @@ class Reason(StrEnum):
     """
 
     NO_REPLICAS = "NoReplicas"
-    """Someone scaled the gateway, the tools, or a decode role that cannot wake, to zero.
+    """The gateway, the tools, or decode without `autoscale.min: 0`, was scaled to zero.
 
     Scale it up.
     """
     INVALID_SPEC = "InvalidSpec"
-    """The spec has a mistake that admission cannot see.
+    """The spec has an error that admission cannot check.
 
     Correct the field that is named.
     """
@@ -66,12 +64,12 @@ class Reason(StrEnum):
     Set the role's `image`.
     """
     NAME_CONFLICT = "NameConflict"
-    """An object that is not the pool's has a child's name. It is left alone.
+    """Another object has a name that the pool needs. It is left alone.
 
     Remove it, or rename the pool.
     """
     APPLY_FAILED = "ApplyFailed"
-    """The API server refused a child, or did not answer.
+    """The API server refused an object, or did not answer.
 
     Look for a misspelt field in `podTemplate`.
     """
@@ -86,7 +84,7 @@ class Reason(StrEnum):
     Add a key.
     """
     INVALID_CERTIFICATE = "InvalidCertificate"
-    """Pods would refuse the certificate in `mutualTls.secretName`: it has expired, say, or has another name.
+    """Pods would refuse the certificate in `mutualTls.secretName`: it has expired or has another name, say.
 
     Correct the Secret, or leave `secretName` out, so that the operator issues one.
     """
@@ -96,12 +94,12 @@ class Reason(StrEnum):
     Follow the gateway's message. Look for a NetworkPolicy or a mesh between the pods.
     """
     MISSING_CONFIG_MAP = "MissingConfigMap"
-    """The same for a ConfigMap.
+    """The spec names a missing ConfigMap.
 
     Create it.
     """
     MISSING_CLAIM = "MissingClaim"
-    """The same for a PersistentVolumeClaim.
+    """The spec names a missing PersistentVolumeClaim.
 
     Create it.
     """
@@ -161,6 +159,8 @@ _PROGRESS = (Reason.FETCHING_MODELS, Reason.PODS_NOT_READY, Reason.ROLLING_OUT)
 
 @dataclass(frozen=True)
 class ReadyCondition:
+    """The reason and the message that a pool's `Ready` condition is to have."""
+
     reason: Reason
     message: str
     cause: Reason | None = None
@@ -172,31 +172,31 @@ class ReadyCondition:
 
     @property
     def fault(self) -> Reason | None:
-        """What someone must put right."""
+        """The reason that needs a user's action, if there is one."""
         return self.cause if self.reason in _READY + _PROGRESS else self.reason
 
 
 class ConditionUpdate(NamedTuple):
-    """What a condition is to say."""
+    """The new value of one of a pool's conditions."""
 
     type: str
     holds: bool
     reason: str
     message: str
     warns: bool = False
-    """Someone must put it right, so an Event tells of it."""
+    """Whether it needs a user's action, and so gets a warning Event."""
 
 
 @dataclass(frozen=True)
 class ReplicaCounts:
-    """One role's pods, as its Deployment counts them."""
+    """One workload's pods, as its Deployment's status counts them."""
 
     wanted: int
     ready: int
     outdated: bool
-    """Some are of an earlier template."""
+    """Whether some pods have an earlier template."""
     stale: bool = False
-    """These are counts from before the Deployment's last edit, which may have outdated the pods."""
+    """Whether the counts are from before the Deployment's last edit, which may have outdated the pods."""
 
     @classmethod
     def of(cls, deployment: Object) -> Self:
@@ -212,45 +212,46 @@ class ReplicaCounts:
 
 
 def compute_ready(
-    roles: Mapping[Role, ReplicaCounts],
-    routed: Collection[str],
+    counts: Mapping[str, ReplicaCounts],
+    with_endpoints: Collection[str],
     *,
     before: PoolStatus | None,
-    sleepers: Collection[Role] = (),
+    scale_to_zero: Collection[str] = (),
     cause: ReadyCondition | None = None,
 ) -> ReadyCondition:
-    """`routed` has the roles whose Service lists a ready pod, and `sleepers` those that may scale to zero.
+    """The `Ready` condition that the pods of each workload give.
 
-    `before` is the last status if that was ready with the current spec. `cause` is a fault in some pod.
+    `with_endpoints` has the workloads whose Service lists a ready pod, and `scale_to_zero` those with
+    `autoscale.min: 0`. `before` is the last status if that was ready with the current spec. `cause` is a
+    fault in some pod.
     """
-    at_zero = [role for role, pods in roles.items() if not pods.wanted]
-    if idle := [role for role in at_zero if role != "prefill" and role not in sleepers]:
-        return ReadyCondition(Reason.NO_REPLICAS, f"scaled to zero: {', '.join(idle)}")
+    at_zero = [name for name, pods in counts.items() if not pods.wanted]
+    if stopped := [name for name in at_zero if name != "prefill" and name not in scale_to_zero]:
+        return ReadyCondition(Reason.NO_REPLICAS, f"scaled to zero: {', '.join(stopped)}")
     # Scaling edits a Deployment too, and must not take a serving pool out of Ready.
-    if outdated := [role for role, pods in roles.items() if pods.outdated or (pods.stale and not before)]:
+    if outdated := [name for name, pods in counts.items() if pods.outdated or (pods.stale and not before)]:
         return cause or ReadyCondition(Reason.ROLLING_OUT, f"replacing the pods of {', '.join(outdated)}")
 
-    reachable = {role: pods.ready if role in routed else 0 for role, pods in roles.items()}
-    short = [role for role, pods in roles.items() if reachable[role] < pods.wanted]
+    reachable = {name: pods.ready if name in with_endpoints else 0 for name, pods in counts.items()}
+    short = [name for name, pods in counts.items() if reachable[name] < pods.wanted]
     if not short:
-        if asleep := [role for role in at_zero if role in sleepers]:
-            return ReadyCondition(
-                Reason.SCALED_TO_ZERO, f"no pods of {', '.join(asleep)} until requests need them"
-            )
+        if idle := [name for name in at_zero if name in scale_to_zero]:
+            message = f"no pods of {', '.join(idle)} until requests need them"
+            return ReadyCondition(Reason.SCALED_TO_ZERO, message)
         return ReadyCondition(Reason.SERVING, "every pod is ready")
 
     waiting = f"waiting for pods of {', '.join(short)}"
-    empty = [role for role in short if not reachable[role]]
+    empty = [name for name in short if not reachable[name]]
     if before and not empty:
         detail = f"; {cause.reason}: {cause.message}" if cause else ""
         return ReadyCondition(Reason.DEGRADED, waiting + detail, cause.reason if cause else None)
-    if before and not cause and all(role in sleepers and _was_asleep(before, role) for role in empty):
+    if before and not cause and all(name in scale_to_zero and _was_at_zero(before, name) for name in empty):
         return ReadyCondition(Reason.WAKING, waiting)
     return cause or ReadyCondition(Reason.PODS_NOT_READY, waiting)
 
 
-def _was_asleep(status: PoolStatus, role: Role) -> bool:
-    counts: RoleStatus | None = getattr(status, role)
+def _was_at_zero(status: PoolStatus, workload: str) -> bool:
+    counts: RoleStatus | None = getattr(status, workload)
     ready = recorded_ready(status)
     return (counts is not None and not counts.wanted) or (ready is not None and ready.reason == Reason.WAKING)
 
@@ -265,7 +266,7 @@ def is_ready(status: PoolStatus, generation: int) -> bool:
 
 
 def owned_status(status: PoolStatus) -> PoolStatus:
-    """Without what the other loops and other controllers write, which applying it would take from them."""
+    """The status without the fields of the pollers and other controllers, which an apply would take over."""
     by_type = {condition.type: condition for condition in status.conditions}
     conditions = [by_type[kind] for kind in _OWN_CONDITIONS if kind in by_type]
     return status.model_copy(update={"conditions": conditions, "autoscaling": None, "tool_sources": None})
@@ -274,26 +275,26 @@ def owned_status(status: PoolStatus) -> PoolStatus:
 def next_status(
     previous: PoolStatus,
     generation: int,
-    verdict: ReadyCondition,
-    roles: Mapping[Role, ReplicaCounts],
+    ready: ReadyCondition,
+    counts: Mapping[str, ReplicaCounts],
     endpoint: str,
     now: str,
-    findings: Sequence[ConditionUpdate] = (),
+    others: Sequence[ConditionUpdate] = (),
 ) -> PoolStatus:
-    """Equal to `own_part(previous)` if nothing has changed. A condition with no finding stays as it is."""
+    """Equal to `owned_status(previous)` if nothing has changed. A condition with no update stays as it is."""
     conditions = {condition.type: condition for condition in previous.conditions}
-    for finding in (ConditionUpdate(READY, verdict.ready, verdict.reason.value, verdict.message), *findings):
-        old = conditions.get(finding.type)
-        state: Literal["True", "False"] = "True" if finding.holds else "False"
-        conditions[finding.type] = PoolCondition(
-            type=finding.type,
+    for update in (ConditionUpdate(READY, ready.ready, ready.reason.value, ready.message), *others):
+        old = conditions.get(update.type)
+        state: Literal["True", "False"] = "True" if update.holds else "False"
+        conditions[update.type] = PoolCondition(
+            type=update.type,
             status=state,
-            reason=finding.reason,
-            message=finding.message[:_MAX_MESSAGE],
+            reason=update.reason,
+            message=update.message[:_MAX_MESSAGE],
             last_transition_time=old.last_transition_time if old and old.status == state else now,
             observed_generation=generation,
         )
-    counts = {role: RoleStatus.of(ready=pods.ready, wanted=pods.wanted) for role, pods in roles.items()}
+    roles = {name: RoleStatus.of(ready=pods.ready, wanted=pods.wanted) for name, pods in counts.items()}
     return PoolStatus(
         observed_generation=generation,
         conditions=[conditions[kind] for kind in _OWN_CONDITIONS if kind in conditions],
@@ -302,8 +303,8 @@ def next_status(
         pod_version=previous.pod_version,
         transports=previous.transports,
         models=previous.models,
-        prefill=counts.get("prefill"),
-        decode=counts.get("decode"),
-        tools=counts.get("tools"),
-        gateway=counts.get("gateway"),
+        prefill=roles.get("prefill"),
+        decode=roles.get("decode"),
+        tools=roles.get("tools"),
+        gateway=roles.get("gateway"),
     )

@@ -1,15 +1,13 @@
-"""Whether each pool's sandbox and MCP servers can be used: from the workers' reports to `status.toolSources`.
+"""Polls a pool's tool workers, and writes whether its sandbox and MCP servers work to `status.toolSources`.
 
-Only a worker can tell, so no watch shows it. It never affects `Ready`: other tools and the model still serve.
-
-Each worker's pod is also marked with how many tenants have state on it, which decides the one to remove.
+A source that is down never affects `Ready`, because the other tools and the model still serve. The poller
+also sets each pod's deletion cost to its number of tenants, so that scaling down removes the least state.
 """
 
 import asyncio
 import logging
 import time
 from collections.abc import Sequence
-from functools import partial
 
 import aiohttp
 
@@ -20,18 +18,18 @@ from tercet_core.settings.tool_report import ToolProviderState, ToolReport
 from tercet_operator.kube.cache import CachedObject, InformerCache
 from tercet_operator.kube.client import KubeClient
 from tercet_operator.kube.kinds import POD
-from tercet_operator.status.events import post_event
-from tercet_operator.status.pod_reports import new_session, poll_tools, tool_urls
+from tercet_operator.kube.scope import PoolScope
+from tercet_operator.status.pod_reports import poll_tools, tool_urls
 from tercet_operator.status.poller import PoolPoller, run_pollers
-from tercet_operator.status.writer import status_of
+from tercet_operator.status.writer import post_event, status_of
 
 log = logging.getLogger(__name__)
 
 FIELD_MANAGER = "tercet-tool-sources"
 GAP_SECONDS = 15.0
-"""For how long the last word stands while a worker is silent."""
+"""How long the last status is kept while a worker does not answer."""
 REWORD_SECONDS = 60.0
-"""The least time between two writes that change no state, since a fault may be worded anew at each try."""
+"""The least time between two writes that change no state, since an error's text may differ on each try."""
 
 DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
 """Of the ready pods, a ReplicaSet that shrinks removes those with the lowest. A pod without it has 0."""
@@ -44,16 +42,14 @@ _NOT_ISOLATED = (
 
 
 async def report_tool_sources(api: KubeClient, cache: InformerCache, synced: asyncio.Event) -> None:
-    """Until cancelled."""
     await synced.wait()
-    async with new_session() as session:
-        await run_pollers(cache, _concerns_us, partial(_ToolSourcePoller, api, cache, session), POLL_SECONDS)
+    await run_pollers(api, cache, _ToolSourcePoller, POLL_SECONDS)
 
 
 def tool_sources(
     tools: ToolsSpec, reports: Sequence[ToolReport], *, isolated: bool = True
 ) -> list[ToolSourceStatus]:
-    """Those of the spec. During a rollout, workers may know others.
+    """The state of each source in the spec. During a rollout, workers may report others too.
 
     Without `isolated`, some worker cannot keep tenants apart, and each MCP server that is up says so.
     """
@@ -73,19 +69,21 @@ def _source(name: str, states: Sequence[ToolProviderState], warning: str | None)
 
 
 class _ToolSourcePoller(PoolPoller):
+    """The poller that keeps one pool's `status.toolSources` current."""
+
     purpose = "report on the tools of"
 
-    def __init__(
-        self, api: KubeClient, cache: InformerCache, session: aiohttp.ClientSession, pool: CachedObject
-    ) -> None:
-        super().__init__(cache, pool)
-        self._api = api
-        self._session = session
+    def __init__(self, scope: PoolScope, session: aiohttp.ClientSession) -> None:
+        super().__init__(scope, session)
         self._heard_at = self._written_at = time.monotonic()
 
-    async def turn(self) -> None:
-        pods = [it for it in self._cache.of_pool(self._ref, POD) if tool_urls(self._ref.name, [it])]
-        reports = [report for report in await asyncio.gather(*map(self._poll, pods)) if report]
+    @staticmethod
+    def applies_to(pool: CachedObject) -> bool:
+        return "tools" in pool.body.get("spec", {}) or "toolSources" in pool.body.get("status", {})
+
+    async def poll(self) -> None:
+        pods = [it for it in self._scope.all(POD) if tool_urls(self._scope.ref.name, [it])]
+        reports = [report for report in await asyncio.gather(*map(self._poll_pod, pods)) if report]
         complete = bool(pods) and len(reports) == len(pods)
         if not (current := self._current()):
             return
@@ -103,28 +101,31 @@ class _ToolSourcePoller(PoolPoller):
         # With the version, a cache that lags causes a conflict and not a second Event.
         metadata = {"resourceVersion": pool.metadata["resourceVersion"]}
         status = {"toolSources": [source.to_dict() for source in new] or None}
-        await self._api.merge_as(FIELD_MANAGER, self._ref, "status", {"metadata": metadata, "status": status})
+        await self._scope.client.merge_as(
+            FIELD_MANAGER, self._scope.ref, "status", {"metadata": metadata, "status": status}
+        )
         self._written_at, before = now, _states(old)
         for source in new:
             state, was = _state(source), before.get(source.name)
             if state in ("Down", "NotIsolated") and state != was:
-                await self._tell(pool, f"Tools{state}", f"{source.name}: {source.reason}", warning=True)
+                await self._post_event(pool, f"Tools{state}", f"{source.name}: {source.reason}", warning=True)
             elif state == "Up" and was == "Down":
-                await self._tell(pool, "ToolsUp", f"{source.name} can be used again", warning=False)
+                await self._post_event(pool, "ToolsUp", f"{source.name} can be used again", warning=False)
 
-    async def _poll(self, pod: CachedObject) -> ToolReport | None:
-        """The worker's report, with which its pod's deletion cost is brought up to date."""
-        reports, _ = await poll_tools(self._session, self._ref.name, tool_urls(self._ref.name, [pod]))
+    async def _poll_pod(self, pod: CachedObject) -> ToolReport | None:
+        """Returns the worker's report, and updates its pod's deletion cost from it."""
+        reports, _ = await poll_tools(
+            self._session, self._scope.ref.name, tool_urls(self._scope.ref.name, [pod])
+        )
         if not reports:
             return None
         if (cost := str(reports[0].tenants)) != pod.metadata.get("annotations", {}).get(DELETION_COST, "0"):
-            await self._api.merge(pod.ref, {"metadata": {"annotations": {DELETION_COST: cost}}})
+            await self._scope.client.merge(pod.ref, {"metadata": {"annotations": {DELETION_COST: cost}}})
         return reports[0]
 
-    async def _tell(self, pool: CachedObject, reason: str, message: str, *, warning: bool) -> None:
-        log.info("%s: %s: %s", self._ref, reason, message)
-
-        await post_event(self._api, pool, reason, message, warning=warning, source=FIELD_MANAGER)
+    async def _post_event(self, pool: CachedObject, reason: str, message: str, *, warning: bool) -> None:
+        log.info("%s: %s: %s", self._scope.ref, reason, message)
+        await post_event(self._scope.client, pool, reason, message, warning=warning, source=FIELD_MANAGER)
 
 
 def _states(sources: Sequence[ToolSourceStatus]) -> dict[str, str]:
@@ -133,7 +134,3 @@ def _states(sources: Sequence[ToolSourceStatus]) -> dict[str, str]:
 
 def _state(source: ToolSourceStatus) -> str:
     return "NotIsolated" if source.reason == _NOT_ISOLATED else source.state
-
-
-def _concerns_us(pool: CachedObject) -> bool:
-    return "tools" in pool.body.get("spec", {}) or "toolSources" in pool.body.get("status", {})

@@ -1,15 +1,15 @@
-"""Tell users about a pool: its status when that changes, and an Event when the cause does."""
+"""Writes a pool's status when it changes, and the Events that `kubectl describe tpool` shows."""
 
 import logging
 from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
 
+from tercet_core.resources.pool import InferencePool
 from tercet_core.resources.status import PoolCondition, PoolStatus
 from tercet_operator.kube import names
 from tercet_operator.kube.cache import CachedObject
 from tercet_operator.kube.client import FIELD_MANAGER, KubeClient
-from tercet_operator.kube.kinds import POOL
-from tercet_operator.kube.names import Role
-from tercet_operator.status.events import post_event, timestamp
+from tercet_operator.kube.kinds import EVENT, POOL
 from tercet_operator.status.ready import (
     ConditionUpdate,
     ReadyCondition,
@@ -26,46 +26,76 @@ def status_of(pool: CachedObject) -> PoolStatus:
     return PoolStatus.model_validate(pool.body.get("status", {}))
 
 
+def with_status(pool: InferencePool, **fields: object) -> InferencePool:
+    return pool.model_copy(update={"status": pool.status.model_copy(update=fields)})
+
+
 async def write_status(
-    api: KubeClient,
+    client: KubeClient,
     pool: CachedObject,
     recorded: PoolStatus,
-    verdict: ReadyCondition,
-    roles: Mapping[Role, ReplicaCounts],
-    findings: Sequence[ConditionUpdate] = (),
+    ready: ReadyCondition,
+    counts: Mapping[str, ReplicaCounts],
+    others: Sequence[ConditionUpdate],
 ) -> None:
     """`recorded` is the pool's status with the image and the models that it is to have.
 
-    Fails with a conflict if the pool has changed since it was read, so no stale verdict is written.
+    Fails with a conflict if the pool has changed since it was read, so no stale condition is written.
     """
     metadata = {field: pool.metadata[field] for field in ("name", "namespace", "uid", "resourceVersion")}
     endpoint = names.endpoint(metadata["name"], metadata["namespace"])
     old = owned_status(status_of(pool))
-    new = next_status(recorded, pool.metadata["generation"], verdict, roles, endpoint, timestamp(), findings)
+    new = next_status(recorded, pool.metadata["generation"], ready, counts, endpoint, _timestamp(), others)
     if new == old:
         return
     kind = {"apiVersion": POOL.api_version, "kind": POOL.name}
-    await api.apply(kind | {"metadata": metadata, "status": new.to_dict()}, "status")
+    await client.apply(kind | {"metadata": metadata, "status": new.to_dict()}, "status")
 
-    said = {condition.message for condition in old.conditions}
-    for finding in findings:
-        (condition,) = (it for it in new.conditions if it.type == finding.type)
-        if finding.warns and condition.message not in said:
-            await post_event(api, pool, finding.reason, condition.message, warning=True, source=FIELD_MANAGER)
+    old_messages = {condition.message for condition in old.conditions}
+    for update in others:
+        (condition,) = (it for it in new.conditions if it.type == update.type)
+        if update.warns and condition.message not in old_messages:
+            await post_event(client, pool, update.reason, condition.message, warning=True)
 
     after = new.conditions[0]
-    if _is_news(recorded_ready(old), after, verdict):
+    if _needs_event(recorded_ready(old), after, ready):
         log.info("%s: %s: %s", pool.ref, after.reason, after.message)
-        reason, warning = verdict.fault or after.reason, bool(verdict.fault)
-
-        await post_event(api, pool, reason, after.message, warning=warning, source=FIELD_MANAGER)
+        await post_event(client, pool, ready.fault or after.reason, after.message, warning=bool(ready.fault))
 
 
-def _is_news(before: PoolCondition | None, after: PoolCondition, verdict: ReadyCondition) -> bool:
-    """Other words for the same fault are not, unless the spec has changed."""
+async def post_event(
+    client: KubeClient,
+    pool: CachedObject,
+    reason: str,
+    message: str,
+    *,
+    warning: bool,
+    source: str = FIELD_MANAGER,
+) -> None:
+    about, now = {field: pool.metadata[field] for field in ("name", "namespace", "uid")}, _timestamp()
+    event = {
+        "metadata": {"generateName": f"{about['name']}-", "namespace": about["namespace"]},
+        "involvedObject": {"apiVersion": POOL.api_version, "kind": POOL.name} | about,
+        "type": "Warning" if warning else "Normal",
+        "reason": reason,
+        "message": message,
+        "source": {"component": source},
+        "firstTimestamp": now,
+        "lastTimestamp": now,
+        "count": 1,
+    }
+    await client.create(EVENT, event)
+
+
+def _needs_event(before: PoolCondition | None, after: PoolCondition, ready: ReadyCondition) -> bool:
+    """A new message for the same fault gets no Event, unless the spec has changed."""
     if before is None or before.reason != after.reason:
         return True
-    if verdict.cause:
-        return verdict.cause not in before.message
+    if ready.cause:
+        return ready.cause not in before.message
     edited = before.observed_generation != after.observed_generation
-    return bool(verdict.fault) and edited and before.message != after.message
+    return bool(ready.fault) and edited and before.message != after.message
+
+
+def _timestamp() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -15,7 +15,7 @@ from tercet.local import hardware
 from tercet.local.hardware import on_cpu, require_hardware
 from tercet_core.errors import MissingBackendError, TercetError
 from tercet_core.resources.accelerator import builtin_accelerators
-from tercet_operator.render import render_pool
+from tercet_operator.render.pool import render_pool
 
 MIXED = Path(__file__).parents[3] / "deploy/examples/gpu-prefill-rdu-decode.yaml"
 TWO_GPUS = "printf 'GPU 0: A (UUID: a)\\n  MIG 1g.10gb Device 0: (UUID: m)\\nGPU 1: A (UUID: b)\\n'"

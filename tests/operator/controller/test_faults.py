@@ -41,7 +41,7 @@ async def operator(tmp_path_factory):
         "retry_seconds": 0.05,
         "stuck_seconds": STUCK_SECONDS,
         "resync_seconds": 3600,
-        "look_again_seconds": 0.1,
+        "missing_poll_seconds": 0.1,
     }
     async with running_operator(tmp_path_factory.mktemp("operator"), **timing) as operator:
         await until(lambda: len(operator.api.watched()) == len(WATCHED), 60)

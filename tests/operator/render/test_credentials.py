@@ -12,8 +12,8 @@ from tercet_core.settings.process import GRPC_PORT, CredentialSettings
 from tercet_operator.controller.pool_secrets import managed_secrets
 from tercet_operator.controller.references import referenced_objects
 from tercet_operator.kube.kinds import SECRET
-from tercet_operator.render import pod_specs, render_pool
 from tercet_operator.render.fetch import fetch_job
+from tercet_operator.render.pool import pod_specs, render_pool
 
 TLS = {"mutualTls": {"secretName": "certificate"}}
 

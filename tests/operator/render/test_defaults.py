@@ -6,18 +6,20 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tercet_core.engines.legacy import worker_settings
+from tercet_core.engines.driver import WorkerPlacement
+from tercet_core.engines.registry import drivers_for
 from tercet_core.manifest import parse_accelerator, parse_pool
 from tercet_core.models.config import ModelConfig
 from tercet_core.models.engine_shape import derive_shape
 from tercet_core.models.sizing import MIB, ModelSize, plan_memory
 from tercet_core.resources.accelerator import builtin_accelerators
 from tercet_core.resources.quantity import to_bytes
-from tercet_operator.controller.models import fetch_job_for, records_to_keep, unresolved_models
+from tercet_operator.controller.models import records_to_keep, unresolved_models
 from tercet_operator.controller.references import referenced_objects
 from tercet_operator.kube.kinds import CLAIM, CONFIG_MAP, SECRET
-from tercet_operator.render import pod_specs, render_pool
 from tercet_operator.render.defaults import apply_defaults, image_to_record
+from tercet_operator.render.fetch import fetch_job_for
+from tercet_operator.render.pool import pod_specs, render_pool
 
 COMMIT = "c" * 40
 MODEL = {"name": "m", "source": "owner/model"}
@@ -128,7 +130,8 @@ def test_the_request_covers_what_a_worker_will_plan_and_little_more(layers, cont
         "models": [MODEL | {"maxContext": context}],
         "decode": {"kvCache": {"hot": {"size": hot}}},
     }
-    plan = plan_memory(worker_settings(pool(**spec), "decode", ACCELERATORS["cpu"], host=""), [shape])
+    _, decode = drivers_for(pool(**spec), ACCELERATORS)
+    plan = plan_memory(decode.command(WorkerPlacement("", 0), [None]).settings, [shape])
     assert 0 <= to_bytes(memory("decode", **spec)) - plan.total_bytes < 80 * MIB
 
 

@@ -15,11 +15,11 @@ from tercet_core.settings.process import (
     GatewaySettings,
     WorkerSettings,
 )
-from tercet_operator.controller.models import fetch_job_for
 from tercet_operator.controller.references import referenced_objects
 from tercet_operator.kube.kinds import CLAIM
-from tercet_operator.render import pod_specs, render_pool
 from tercet_operator.render.defaults import apply_defaults
+from tercet_operator.render.fetch import fetch_job_for
+from tercet_operator.render.pool import pod_specs, render_pool
 
 MODEL = {"name": "m", "source": "owner/model"}
 WEIGHT_BYTES = 10**10

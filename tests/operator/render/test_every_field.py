@@ -21,10 +21,10 @@ from tercet_core.resources.pool import PoolSpec
 from tercet_core.settings import process
 from tercet_core.settings.load_report import GatewayLoad, PoolLoad, WorkerLoad
 from tercet_core.settings.tool_report import ToolReport
-from tercet_operator.autoscale.demand import ToolReports
 from tercet_operator.autoscale.policy import ScaleTarget, ScalingState, decide
-from tercet_operator.render import render_pool
 from tercet_operator.render.defaults import apply_defaults
+from tercet_operator.render.pool import render_pool
+from tercet_operator.status.pod_reports import ToolReports
 
 ROOT = Path(__file__).parents[3]
 VALUES = (
@@ -209,8 +209,8 @@ def test_each_field_of_a_class_matters_to_pods_or_to_the_planner():
 def test_each_setting_that_is_rendered_is_read_by_a_process():
     """Otherwise a field could alter a pod's settings and nothing else."""
     files = [path for folder in ("core", "gateway", "workers") for path in ROOT.glob(f"{folder}/**/*.py")]
-    makers = ("roles.py", "tool_role.py")
-    source = "".join(it.read_text() for it in files if it.name not in makers and "resources" not in it.parts)
+    makers = {"resources", "roles", "engines"}
+    source = "".join(it.read_text() for it in files if makers.isdisjoint(it.relative_to(ROOT).parts))
     unread = {
         name
         for kind in vars(process).values()

@@ -6,8 +6,8 @@ from tercet_core.errors import ManifestError
 from tercet_core.manifest import parse_pool
 from tercet_core.models.fetch import FetchSettings
 from tercet_core.resources.accelerator import builtin_accelerators
-from tercet_operator.render import pod_specs, render_pool
 from tercet_operator.render.fetch import fetch_job
+from tercet_operator.render.pool import pod_specs, render_pool
 
 ROLES = ("gateway", "prefill", "decode", "tools")
 SIDECAR = {"name": "shipper", "image": "shipper:1"}

@@ -11,8 +11,8 @@ import yaml
 
 from tercet_core.manifest import parse_accelerator, parse_pool
 from tercet_core.resources.accelerator import builtin_accelerators
-from tercet_operator.render import render_pool
 from tercet_operator.render.defaults import apply_defaults
+from tercet_operator.render.pool import render_pool
 
 RECORD = Path(__file__).with_name("pod_templates.yaml")
 MODEL = {"name": "m", "source": "owner/model"}

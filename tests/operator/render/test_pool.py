@@ -14,7 +14,8 @@ from tercet_core.resources.pool import POOL_NAME
 from tercet_core.settings.process import LIVENESS_SERVICE, SETTINGS_VARIABLE, GatewaySettings, WorkerSettings
 from tercet_operator.kube.kinds import RENDERED
 from tercet_operator.kube.names import ROLES
-from tercet_operator.render import Pulling, render_pool
+from tercet_operator.render.pods import ImagePullConfig
+from tercet_operator.render.pool import render_pool
 
 MODEL = {"name": "smol", "source": "owner/model"}
 GPU = {
@@ -26,11 +27,11 @@ GPU = {
 seeded = settings(derandomize=True, max_examples=50, deadline=None, database=None)
 
 
-def render(name="demo", pulling=None, **spec):
+def render(name="demo", image_pull=None, **spec):
     metadata = {"name": name, "namespace": "team", "uid": "1234"}
     pool = parse_pool({"metadata": metadata, "spec": {"models": [MODEL], **spec}})
     gpu = parse_accelerator({"metadata": {"name": "gpu"}, "spec": {"scheduling": GPU}})
-    objects = render_pool(pool, {**builtin_accelerators(), "gpu": gpu}, "tercet:1", pulling)
+    objects = render_pool(pool, {**builtin_accelerators(), "gpu": gpu}, "tercet:1", image_pull)
     return {(obj["kind"], obj["metadata"]["name"]): obj for obj in objects}
 
 
@@ -191,7 +192,7 @@ def test_the_default_cpu_request_gives_way_to_a_limit():
 
 @pytest.mark.parametrize("role", ROLES)
 def test_pull_settings_and_the_model_cache_reach_every_pod(role):
-    spec = pod(role, pulling=Pulling("Never", ("registry",)), modelCache={"claimName": "weights"})
+    spec = pod(role, image_pull=ImagePullConfig("Never", ("registry",)), modelCache={"claimName": "weights"})
     assert spec["imagePullSecrets"] == [{"name": "registry"}]
     assert spec["containers"][0]["imagePullPolicy"] == "Never"
     claim = {"claimName": "weights", "readOnly": True}

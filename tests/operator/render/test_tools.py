@@ -9,8 +9,8 @@ from tercet_core.resources.accelerator import builtin_accelerators
 from tercet_core.settings.process import GatewaySettings, ToolSettings
 from tercet_operator.controller.references import referenced_objects
 from tercet_operator.kube.kinds import SECRET
-from tercet_operator.render import render_pool
 from tercet_operator.render.defaults import apply_defaults
+from tercet_operator.render.pool import render_pool
 
 SCHEDULING = {"nodeSelector": {"a": "b"}, "tolerations": [{"key": "c"}], "images": {"tercet": "models:1"}}
 CLASSES = {

@@ -12,9 +12,9 @@ from tercet_core.models.fetch import FetchSettings
 from tercet_core.resources.accelerator import builtin_accelerators
 from tercet_core.settings.process import SETTINGS_VARIABLE
 from tercet_core.settings.proxy import ProxySettings
-from tercet_operator.controller.models import fetch_job_for
-from tercet_operator.render import pod_specs, render_pool
 from tercet_operator.render.defaults import apply_defaults
+from tercet_operator.render.fetch import fetch_job_for
+from tercet_operator.render.pool import pod_specs, render_pool
 
 CLASSES = {**builtin_accelerators(), "bare": parse_accelerator({"metadata": {"name": "bare"}})}
 H100 = {"accelerator": "nvidia-h100"}

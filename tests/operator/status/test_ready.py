@@ -99,7 +99,9 @@ def reasons(role, counts, cause=None):
     for wanted, ready in counts:
         roles = HEALTHY | {role: ReplicaCounts(wanted, ready, False)}
         before = status if is_ready(status, 1) else None
-        verdict = compute_ready(roles, ROLES, before=before, sleepers=[role], cause=None if ready else cause)
+        verdict = compute_ready(
+            roles, ROLES, before=before, scale_to_zero=[role], cause=None if ready else cause
+        )
         status = after(status, verdict, "monday", roles)
         yield verdict.reason
 

@@ -7,8 +7,8 @@ from tercet_core.resources.scaling import AutoscaleSpec, SloSpec
 from tercet_core.resources.status import PoolStatus
 from tercet_core.resources.tools import ToolsSpec
 from tercet_core.settings.tool_report import ToolProviderState, ToolReport
-from tercet_operator.autoscale.demand import ToolReports
 from tercet_operator.autoscale.policy import ScaleTarget, ScalingState, decide
+from tercet_operator.status.pod_reports import ToolReports
 from tercet_operator.status.ready import owned_status
 from tercet_operator.status.tool_sources import tool_sources
 
