@@ -4,7 +4,6 @@ The fields are in `resources/`, and each engine's rules in `engines/`. Objects o
 a pool can share a file with its Namespace, its Secrets or the Gateway API's InferencePool.
 """
 
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -26,7 +25,7 @@ from tercet_core.resources.pool import POOL_KIND, InferencePool
 
 Resource = TypeVar("Resource", InferencePool, AcceleratorClass)
 PoolCheck = Callable[[InferencePool, Mapping[str, AcceleratorClass]], object]
-"""A further check of a pool. It raises a ManifestError, which gets a line number if it is a FieldError."""
+"""A further check of a pool. It raises a FieldError, whose path gives the line number."""
 
 
 class InvalidResourceError(ManifestError):
@@ -155,10 +154,6 @@ class _ManifestReader:
                 self._check(pool, accelerators)
         except FieldError as error:
             self._report(document, error)
-        except ManifestError as error:
-            steps = re.findall(r"\[([0-9]{1,9})\]|([^.\[]+)", str(error).partition(":")[0])
-            line = document.line([name or int(index) for index, name in steps])
-            self.errors.append(f"{self._file_name}:{line}: {error}")
 
     def _report(self, document: YamlDocument, *errors: FieldError) -> None:
         placed = sorted((document.line(error.path), str(error)) for error in errors)
