@@ -1,4 +1,5 @@
 # Generated from crds/ by `make generate`. Do not edit.
+---
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
