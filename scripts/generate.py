@@ -41,7 +41,9 @@ def crd_files() -> Files:
     for crd in crds():
         path, text = f"crds/{crd['metadata']['name']}.yaml", write_documents([crd])
         yield path, HEADER.format("tercet_core.resources") + text
-        template = text.replace("{{", '{{ "{{" }}').replace("\nmetadata:\n", KEEP_CRD, 1)
+        template = (
+            text.removeprefix("---\n").replace("{{", '{{ "{{" }}').replace("\nmetadata:\n", KEEP_CRD, 1)
+        )
         yield f"charts/tercet/templates/{path}", HEADER.format("crds/") + template
 
 

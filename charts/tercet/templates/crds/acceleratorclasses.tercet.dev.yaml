@@ -1,5 +1,4 @@
 # Generated from crds/ by `make generate`. Do not edit.
----
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
