@@ -1,24 +1,26 @@
-"""The worker under test, and the checks that many rules make on it."""
+"""The worker under test, with the calls and checks that many rules share."""
 
 import asyncio
 import random
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import grpc
 import numpy as np
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tercet.conform.errors import require
+from tercet.conform.pages import ReceivedPage, assemble_pages, joined_kv, relative_errors
 from tercet.conform.peer import ScriptedPeer
 from tercet.conform.reference import Floats, ReferenceModel, ReferenceOutput
-from tercet.conform.session import SequenceRecord, SessionClient
+from tercet.conform.session import SequenceRecord, SessionClient, new_tenant
 from tercet_core.settings.process import CredentialSettings
 from tercet_proto.encodings import FORMAT_NAMES
 from tercet_proto.keys import PAGE_TOKENS, page_keys, root_key
-from tercet_proto.kv_spec import PageFormat
+from tercet_proto.kv_spec import KvSpec, PageFormat
 from tercet_proto.transport import HEARTBEAT_SECONDS, SILENCE_SECONDS
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_proto.v1.worker_pb2_grpc import WorkerStub
@@ -28,10 +30,16 @@ PAGED_TOKENS = PAGES * PAGE_TOKENS
 NEEDED_CONTEXT = PAGED_TOKENS + PAGE_TOKENS
 LONGEST_GAP_SECONDS = 2.5 * HEARTBEAT_SECONDS
 """Allows for the network and this machine's load, since heartbeats are timed on arrival."""
+KV_TOLERANCE = 0.15
+"""The relative error allowed in any layer of a page."""
 LOGPROB_TOLERANCE = 0.3
 """The largest mean difference from the reference, over the likeliest tokens."""
 SCORED = {"top_logprobs": 16}
 """The sampling of a sequence that `logprob_error` will check."""
+
+PagesCall = grpc.aio.UnaryStreamCall[pb.PrefillRequest, pb.KvFrame]
+BadCall = tuple[str, dict[str, Any], str]
+"""A case's name, its request's fields, and the status that it must get."""
 
 
 @dataclass
@@ -85,6 +93,49 @@ class WorkerUnderTest:
             errors.append(np.abs(reference[list(entry.top_tokens)] - list(entry.top_logprobs)).mean())
             errors.append(abs(reference[token] - entry.logprob))
         return float(np.nan_to_num(np.max(errors), nan=np.inf, posinf=np.inf))
+
+    def prefill_call(self, *, fetch: bool = False, **fields: Any) -> PagesCall:
+        defaults: dict[str, Any] = {
+            "instance": self.info.instance,
+            "fingerprint": self.model.fingerprint,
+            "tenant": new_tenant(),
+            "tokens": self.prompt[:PAGED_TOKENS],
+            "formats": self.model.kv_formats[:1],
+        }
+        stub = WorkerStub(self.channel)
+        return (stub.Fetch if fetch else stub.Prefill)(pb.PrefillRequest(**(defaults | fields)))
+
+    async def prefill(self, **fields: Any) -> list[ReceivedPage]:
+        sent = [frame async for frame in self.prefill_call(**fields)]
+        count = len(fields.get("tokens", self.prompt)) // PAGE_TOKENS
+        return assemble_pages(KvSpec.of(self.model), sent, range(fields.get("first_page", 0), count))
+
+    async def prefill_status(self, **fields: Any) -> str:
+        """The status code's name, or "pages" as soon as any page data arrives."""
+        call = self.prefill_call(**fields)
+        try:
+            async for frame in call:
+                if frame.data:
+                    return "pages"
+        except grpc.aio.AioRpcError as error:
+            return error.code().name
+        finally:
+            call.cancel()
+        return "OK"
+
+    async def require_statuses(self, cases: Iterable[BadCall], *, fetch: bool = False) -> None:
+        wrong = [
+            f"{case} gave {status}, not {right}"
+            for case, fields, right in cases
+            if (status := await self.prefill_status(fetch=fetch, **fields)) != right
+        ]
+        require(not wrong, "; ".join(wrong))
+
+    async def require_correct(self, pages: list[ReceivedPage], first: int = 0) -> None:
+        expected = (await self.reference_kv())[:, :, :, first * PAGE_TOKENS :]
+        error = relative_errors(joined_kv(pages), expected).max()
+        message = f"its pages are off by {error:.0%}, where {KV_TOLERANCE:.0%} is allowed"
+        require(error <= KV_TOLERANCE, message)
 
     async def health(self, service: str) -> bool:
         request = health_pb2.HealthCheckRequest(service=service)

@@ -11,10 +11,11 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from google.protobuf.message import DecodeError
 
 from tercet.conform.errors import NotTestedError, ViolationError, require
-from tercet.conform.pages import KV_TOLERANCE, assemble_pages, decode_pages, prefill_call, relative_errors
+from tercet.conform.pages import assemble_pages
 from tercet.conform.rules.base import RuleList
 from tercet.conform.worker import PAGES, WorkerUnderTest
 from tercet_proto.frames import MAX_FRAME_BYTES
+from tercet_proto.kv_spec import KvSpec
 from tercet_proto.transport import SILENCE_SECONDS
 from tercet_proto.v1 import worker_pb2 as pb
 
@@ -32,7 +33,7 @@ _TRIES = 3
 async def bulk_frames(worker: WorkerUnderTest) -> None:
     """After the secret and bulk_taken, the pages come on the connection, each frame after its length."""
     for _ in range(_TRIES):
-        if await _call(worker, right_secret=True):
+        if await _call(worker, authentic=True):
             return
     raise NotTestedError("it took no connection; its port may be blocked")
 
@@ -40,7 +41,7 @@ async def bulk_frames(worker: WorkerUnderTest) -> None:
 @RULES.add(*_RIGHT_PAGES, "bulk-frames")
 async def bulk_secret(worker: WorkerUnderTest) -> None:
     """A connection with another secret is not taken, and the pages come on the call."""
-    await _call(worker, right_secret=False)
+    await _call(worker, authentic=False)
 
 
 @RULES.add("describe")
@@ -57,17 +58,17 @@ async def bulk_keys(worker: WorkerUnderTest) -> None:
 
 
 async def _offer(worker: WorkerUnderTest, **fields: Any) -> pb.BulkOffer | None:
-    call = prefill_call(worker, **fields)
+    call = worker.prefill_call(**fields)
     first = await anext(aiter(call), pb.KvFrame())
     call.cancel()
     return first.bulk_offer if first.HasField("bulk_offer") else None
 
 
-async def _call(worker: WorkerUnderTest, *, right_secret: bool) -> bool:
+async def _call(worker: WorkerUnderTest, *, authentic: bool) -> bool:
     """Makes a Prefill call and checks its pages. Returns whether they came on the bulk connection."""
     async with AsyncExitStack() as stack:
         encrypted = worker.trust.tls_dir is not None
-        call = prefill_call(worker, bulk=not encrypted, encrypted_bulk=encrypted)
+        call = worker.prefill_call(bulk=not encrypted, encrypted_bulk=encrypted)
         stack.callback(call.cancel)
         frames = aiter(call)
         if not (first := await anext(frames, pb.KvFrame())).HasField("bulk_offer"):
@@ -81,17 +82,14 @@ async def _call(worker: WorkerUnderTest, *, right_secret: bool) -> bool:
             async with asyncio.timeout(SILENCE_SECONDS):
                 reader, writer = await asyncio.open_connection(worker.host, port)
             stack.callback(writer.transport.abort)
-            writer.write(secret if right_secret else bytes(byte ^ 1 for byte in secret))
+            writer.write(secret if authentic else bytes(byte ^ 1 for byte in secret))
         second = await anext(frames, pb.KvFrame())
         require(not (first.data or second.data), "the offer or the frame after it has data")
         require(
-            not second.bulk_taken or (right_secret and reader),
-            "bulk_taken is set, but the secret was not sent",
+            not second.bulk_taken or (authentic and reader), "bulk_taken is set, but the secret was not sent"
         )
         sent = [frame async for frame in (_read(reader, key) if reader and second.bulk_taken else frames)]
-    kv = decode_pages(worker, assemble_pages(worker, sent, range(PAGES)))
-    error = relative_errors(kv, await worker.reference_kv()).max()
-    require(error <= KV_TOLERANCE, f"its pages are off by {error:.0%}, where {KV_TOLERANCE:.0%} is allowed")
+    await worker.require_correct(assemble_pages(KvSpec.of(worker.model), sent, range(PAGES)))
     return second.bulk_taken
 
 

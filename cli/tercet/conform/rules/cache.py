@@ -7,23 +7,14 @@ from typing import Any
 import grpc
 
 from tercet.conform.errors import NotTestedError, ViolationError, require
-from tercet.conform.pages import (
-    KV_TOLERANCE,
-    assemble_pages,
-    decode_pages,
-    encode_frames,
-    prefill_call,
-    prefill_status,
-    relative_errors,
-    request_pages,
-    require_statuses,
-)
+from tercet.conform.pages import assemble_pages, encode_frames, joined_kv, relative_errors
 from tercet.conform.peer import PeerScript
 from tercet.conform.rules.base import RuleList
 from tercet.conform.session import SessionClient, new_tenant
-from tercet.conform.worker import LOGPROB_TOLERANCE, PAGES, SCORED, WorkerUnderTest
+from tercet.conform.worker import KV_TOLERANCE, LOGPROB_TOLERANCE, PAGES, SCORED, BadCall, WorkerUnderTest
 from tercet_proto.frames import checksum
 from tercet_proto.keys import PAGE_TOKENS, SHORT_KEY_BYTES
+from tercet_proto.kv_spec import KvSpec
 from tercet_proto.transport import SILENCE_SECONDS
 from tercet_proto.v1 import worker_pb2 as pb
 
@@ -36,20 +27,17 @@ _COMPUTES = ("describe", "events", "answers", "frames", "page-layout", "page-rop
 @RULES.add(*_COMPUTES)
 async def fetch_pages(worker: WorkerUnderTest) -> None:
     """Fetch gives the pages that the worker has computed, from first_page on, with their checksums."""
-    tenant, reference = await _cached(worker, PAGES), await worker.reference_kv()
+    tenant = await _cached(worker, PAGES)
     keys = worker.page_keys(tenant)
     for first in (0, PAGES - 1):
         sent = await _fetch(worker, tenant=tenant, first_page=first)
         if not (sent or first):
             raise NotTestedError("it keeps no pages after their use")
-        pages = assemble_pages(worker, sent, range(first, PAGES))
+        pages = assemble_pages(KvSpec.of(worker.model), sent, range(first, PAGES))
         for number, page in enumerate(pages, first):
             right = {frame.checksum for frame in page.frames} == {checksum(keys[number], page.data)}
             require(right, f"page {number} has the wrong checksum; its key is {keys[number].hex()}")
-        error = relative_errors(decode_pages(worker, pages), reference[:, :, :, first * PAGE_TOKENS :]).max()
-        require(
-            error <= KV_TOLERANCE, f"its pages are off by {error:.0%}, where {KV_TOLERANCE:.0%} is allowed"
-        )
+        await worker.require_correct(pages, first)
 
 
 @RULES.add(*_COMPUTES, "fetch-pages")
@@ -72,14 +60,14 @@ async def fetch_tenants(worker: WorkerUnderTest) -> None:
 async def fetch_errors(worker: WorkerUnderTest) -> None:
     """Each bad Fetch call gets the status in the protocol's table."""
     await _require_fetch(worker)
-    cases: list[tuple[str, dict[str, Any], str]] = [
+    cases: list[BadCall] = [
         ("another instance", {"instance": "other"}, "FAILED_PRECONDITION"),
         ("another fingerprint", {"fingerprint": bytes(32)}, "FAILED_PRECONDITION"),
         ("part of a page", {"tokens": [1] * (PAGE_TOKENS + 1)}, "INVALID_ARGUMENT"),
         ("first_page past the end", {"first_page": PAGES}, "INVALID_ARGUMENT"),
         ("no format", {"formats": []}, "INVALID_ARGUMENT"),
     ]
-    await require_statuses(worker, cases, fetch=True)
+    await worker.require_statuses(cases, fetch=True)
 
 
 @RULES.add(*_COMPUTES)
@@ -113,15 +101,13 @@ async def sources(worker: WorkerUnderTest) -> None:
     for case, ending in endings.items():
         tenant = new_tenant()
         if case == "sends another tenant's":
-            pages = encode_frames(worker, new_tenant(), worker.prompt, -4 * kv, own)
+            pages = encode_frames(worker.page_keys(new_tenant()), -4 * kv, own)
         else:
             count = PAGES if case == "has the pages" else 1
-            pages = encode_frames(worker, tenant, worker.prompt, kv, own)[:count]
+            pages = encode_frames(worker.page_keys(tenant), kv, own)[:count]
         script = PeerScript([frame for page in pages for frame in page], **ending)
         try:
-            await _require_correct_with(
-                worker, tenant, pb.Source(peer=worker.peer.register(script), pages=PAGES + 1)
-            )
+            await _check_result(worker, tenant, pb.Source(peer=worker.peer.register(script), pages=PAGES + 1))
         except ViolationError as violation:
             raise ViolationError(f"with a source that {case}, {violation}") from None
         if script.request:
@@ -131,9 +117,9 @@ async def sources(worker: WorkerUnderTest) -> None:
         raise NotTestedError(f"it ignores sources, or cannot reach {worker.peer.address}; see --dial")
 
 
-async def _require_correct_with(worker: WorkerUnderTest, tenant: str, source: pb.Source) -> None:
+async def _check_result(worker: WorkerUnderTest, tenant: str, source: pb.Source) -> None:
     if worker.info.role == pb.ROLE_PREFILL:
-        kv = decode_pages(worker, await request_pages(worker, tenant=tenant, source=source))
+        kv = joined_kv(await worker.prefill(tenant=tenant, source=source))
         error = relative_errors(kv, await worker.reference_kv()).max()
         require(error <= KV_TOLERANCE, f"its pages are off by {error:.0%}")
     else:
@@ -145,26 +131,26 @@ async def _require_correct_with(worker: WorkerUnderTest, tenant: str, source: pb
 
 async def _compute(worker: WorkerUnderTest, tenant: str, pages: int) -> None:
     if worker.info.role == pb.ROLE_PREFILL:
-        await request_pages(worker, tenant=tenant, tokens=worker.prompt[: pages * PAGE_TOKENS])
+        await worker.prefill(tenant=tenant, tokens=worker.prompt[: pages * PAGE_TOKENS])
     else:
         async with worker.session() as session:
             await session.generate(tenant=tenant, prompt=worker.prompt[: pages * PAGE_TOKENS + 1])
 
 
 async def _cached(worker: WorkerUnderTest, pages: int) -> str:
-    """A new tenant, for which the worker has computed so many of the prompt's pages."""
+    """A new tenant, for which the worker has computed this many of the prompt's pages."""
     await _require_fetch(worker)
     await _compute(worker, tenant := new_tenant(), pages)
     return tenant
 
 
 async def _require_fetch(worker: WorkerUnderTest) -> None:
-    if await prefill_status(worker, fetch=True) == "UNIMPLEMENTED":
+    if await worker.prefill_status(fetch=True) == "UNIMPLEMENTED":
         raise NotTestedError("it does not offer Fetch")
 
 
 async def _fetch(worker: WorkerUnderTest, **fields: Any) -> list[pb.KvFrame]:
-    return [frame async for frame in prefill_call(worker, fetch=True, **fields) if frame.data]
+    return [frame async for frame in worker.prefill_call(fetch=True, **fields) if frame.data]
 
 
 async def _read_reports(session: SessionClient, held: set[bytes], wanted: set[bytes]) -> None:

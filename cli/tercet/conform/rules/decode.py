@@ -6,7 +6,6 @@ from typing import Any
 import grpc
 
 from tercet.conform.errors import NotTestedError, ViolationError, require
-from tercet.conform.pages import prefill_status
 from tercet.conform.rules.base import RuleList
 from tercet.conform.session import new_tenant
 from tercet.conform.worker import LOGPROB_TOLERANCE, SCORED, WorkerUnderTest
@@ -212,7 +211,7 @@ async def id_in_use(worker: WorkerUnderTest) -> None:
 @RULES.add()
 async def decode_role(worker: WorkerUnderTest) -> None:
     """A Prefill call gets UNIMPLEMENTED."""
-    status = await prefill_status(worker)
+    status = await worker.prefill_status()
     require(status == "UNIMPLEMENTED", f"it gave {status}")
 
 

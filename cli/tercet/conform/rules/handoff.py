@@ -114,17 +114,17 @@ async def handoff_checksums(worker: WorkerUnderTest) -> None:
         "a bad format",
     ):
         tenant = new_tenant()
-        first, second, third = encode_frames(worker, tenant, worker.prompt, spoiled, own)
+        first, second, third = encode_frames(worker.page_keys(tenant), spoiled, own)
         if case == "a flipped bit":
             second[0].data = bytes([second[0].data[0] ^ 1]) + second[0].data[1:]
         elif case == "another tenant's key":
-            second = encode_frames(worker, new_tenant(), worker.prompt, spoiled, own)[1]
+            second = encode_frames(worker.page_keys(new_tenant()), spoiled, own)[1]
         elif case == "pages out of order":
             second, third = third, second
         elif case == "a wrong offset":
             second[0].offset = 2**32 - 1
         elif "int8" not in worker.formats:
-            second = encode_frames(worker, tenant, worker.prompt, spoiled, "int8")[1]
+            second = encode_frames(worker.page_keys(tenant), spoiled, "int8")[1]
         else:
             second[0].format = pb.KV_FORMAT_UNSPECIFIED
         cases[case] = tenant, PeerScript([*first, *second, *third])
@@ -140,7 +140,7 @@ async def handoff_errors(worker: WorkerUnderTest) -> None:
     cases = {}
     for case, ending in endings.items():
         tenant = new_tenant()
-        first, second, _ = encode_frames(worker, tenant, worker.prompt, kv, worker.formats[0])
+        first, second, _ = encode_frames(worker.page_keys(tenant), kv, worker.formats[0])
         cases[case] = tenant, PeerScript([*first, *second[:1]], **ending)
     await _require_recovery(worker, cases)
 
@@ -163,7 +163,7 @@ async def _run_on_decoy(
     worker: WorkerUnderTest, session: SessionClient, kv: Floats, page_format: PageFormat
 ) -> SequenceRecord:
     tenant, decoy = new_tenant(), worker.random_tokens(PAGED_TOKENS, seed=2) + worker.prompt[PAGED_TOKENS:]
-    pages = encode_frames(worker, tenant, decoy, kv, page_format)
+    pages = encode_frames(worker.page_keys(tenant, decoy), kv, page_format)
     peer = worker.peer.register(PeerScript([frame for page in pages for frame in (pb.KvFrame(), *page)]))
     return await session.generate(tenant=tenant, prompt=decoy, sampling=SCORED, prefill=peer)
 

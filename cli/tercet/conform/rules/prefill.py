@@ -1,23 +1,15 @@
 """Rules for a prefill worker. The suite plays the decode worker."""
 
 import time
-from typing import Any
 
 import numpy as np
 
 from tercet.conform.errors import ViolationError, require
 from tercet.conform.layout_faults import layout_faults
-from tercet.conform.pages import (
-    KV_TOLERANCE,
-    decode_pages,
-    prefill_call,
-    relative_errors,
-    request_pages,
-    require_statuses,
-)
+from tercet.conform.pages import joined_kv, relative_errors
 from tercet.conform.rules.base import RuleList
 from tercet.conform.session import new_tenant
-from tercet.conform.worker import LONGEST_GAP_SECONDS, PAGES, WorkerUnderTest
+from tercet.conform.worker import KV_TOLERANCE, LONGEST_GAP_SECONDS, PAGES, BadCall, WorkerUnderTest
 from tercet_proto.encodings import WIRE_FORMATS
 from tercet_proto.frames import checksum
 from tercet_proto.keys import PAGE_TOKENS
@@ -33,8 +25,8 @@ _UNKNOWN_FORMAT = 99
 @RULES.add("describe")
 async def frames(worker: WorkerUnderTest) -> None:
     """Whole pages come in order from first_page on, in frames of at most 1 MiB."""
-    await request_pages(worker)
-    await request_pages(worker, first_page=PAGES - 1)
+    await worker.prefill()
+    await worker.prefill(first_page=PAGES - 1)
 
 
 @RULES.add("describe", "frames")
@@ -42,13 +34,11 @@ async def checksums(worker: WorkerUnderTest) -> None:
     """Each frame has the CRC-32 of its page's key and bytes."""
     tenant = f"{new_tenant()}-é"
     keys = worker.page_keys(tenant)
-    for number, page in enumerate(await request_pages(worker, tenant=tenant)):
-        reported, right = {frame.checksum for frame in page.frames}, checksum(keys[number], page.data)
-        require(
-            reported != {checksum(b"", page.data)}, "the checksum covers the page's bytes but not its key"
-        )
-        require(len(reported) == 1, f"the frames of page {number} have different checksums")
-        require(reported == {right}, f"page {number} has the wrong checksum; its key is {keys[number].hex()}")
+    for number, page in enumerate(await worker.prefill(tenant=tenant)):
+        sent, right = {frame.checksum for frame in page.frames}, checksum(keys[number], page.data)
+        require(sent != {checksum(b"", page.data)}, "the checksum covers the page's bytes but not its key")
+        require(len(sent) == 1, f"the frames of page {number} have different checksums")
+        require(sent == {right}, f"page {number} has the wrong checksum; its key is {keys[number].hex()}")
 
 
 @RULES.add("describe", "frames")
@@ -73,16 +63,16 @@ async def page_values(worker: WorkerUnderTest) -> str:
 async def formats(worker: WorkerUnderTest) -> None:
     """It sends each format that it lists, prefers its own, and uses int8 only if both ends list that."""
     own, tenant = worker.formats[0], new_tenant()
-    kv = decode_pages(worker, await request_pages(worker, tenant=tenant))
+    kv = joined_kv(await worker.prefill(tenant=tenant))
     lossless: list[PageFormat] = [name for name in reversed(worker.formats) if name != "int8"]
     cases: list[tuple[list[PageFormat], PageFormat]] = [([name], name) for name in worker.formats]
     cases += [(lossless, own), (["int8", own], "int8" if "int8" in worker.formats else own)]
     for asked, right in cases:
         codes = [_UNKNOWN_FORMAT, *(WIRE_FORMATS[name] for name in asked)]
-        pages = await request_pages(worker, tenant=tenant, formats=codes)
+        pages = await worker.prefill(tenant=tenant, formats=codes)
         sent = ", ".join(sorted({page.format for page in pages}))
         require(sent == right, f"asked for {' or '.join(asked)}, it sent {sent}, not {right}")
-        error = relative_errors(decode_pages(worker, pages), kv).max()
+        error = relative_errors(joined_kv(pages), kv).max()
         require(error <= _ROUNDING, f"its {right} pages differ from its {own} pages by {error:.1%}")
 
 
@@ -90,10 +80,10 @@ async def formats(worker: WorkerUnderTest) -> None:
 async def prefix_cache(worker: WorkerUnderTest) -> None:
     """A call that extends an earlier one gives the same pages, and no tenant hits another's."""
     tenant = new_tenant()
-    whole = decode_pages(worker, await request_pages(worker))
-    first = await request_pages(worker, tenant=tenant, tokens=worker.prompt[:PAGE_TOKENS])
+    whole = joined_kv(await worker.prefill())
+    first = await worker.prefill(tenant=tenant, tokens=worker.prompt[:PAGE_TOKENS])
     require(not first[0].frames[0].cached, "a new tenant's page is marked as cached")
-    rest = decode_pages(worker, await request_pages(worker, tenant=tenant, first_page=1))
+    rest = joined_kv(await worker.prefill(tenant=tenant, first_page=1))
     error = relative_errors(rest, whole[:, :, :, PAGE_TOKENS:]).max()
     require(
         error <= KV_TOLERANCE, f"pages after first_page differ by {error:.1%} from those of one whole call"
@@ -103,31 +93,27 @@ async def prefix_cache(worker: WorkerUnderTest) -> None:
 @RULES.add("describe", "frames", "page-values")
 async def flex(worker: WorkerUnderTest) -> None:
     """A flex call gives the same pages as any other."""
-    flexible, plain = await request_pages(worker, flex=True), await request_pages(worker)
-    error = relative_errors(decode_pages(worker, flexible), decode_pages(worker, plain)).max()
+    flexible, plain = await worker.prefill(flex=True), await worker.prefill()
+    error = relative_errors(joined_kv(flexible), joined_kv(plain)).max()
     require(error <= KV_TOLERANCE, f"as flex, its pages differ by {error:.1%}")
 
 
 @RULES.add()
 async def prefill_errors(worker: WorkerUnderTest) -> None:
     """Each bad Prefill call gets the status in the protocol's table."""
-    model = worker.model
-    too_many = (model.max_tokens // PAGE_TOKENS + 1) * PAGE_TOKENS
-    cases: list[tuple[str, dict[str, Any], str]] = [
+    unknown_token = worker.model.vocabulary_size
+    too_many = (worker.model.max_tokens // PAGE_TOKENS + 1) * PAGE_TOKENS
+    cases: list[BadCall] = [
         ("another instance", {"instance": "other"}, "FAILED_PRECONDITION"),
         ("another fingerprint", {"fingerprint": bytes(32)}, "FAILED_PRECONDITION"),
         ("no tokens", {"tokens": []}, "INVALID_ARGUMENT"),
         ("part of a page", {"tokens": [1] * (PAGE_TOKENS + 1)}, "INVALID_ARGUMENT"),
-        (
-            "a token past the vocabulary",
-            {"tokens": [model.vocabulary_size] * PAGE_TOKENS},
-            "INVALID_ARGUMENT",
-        ),
+        ("a token past the vocabulary", {"tokens": [unknown_token] * PAGE_TOKENS}, "INVALID_ARGUMENT"),
         ("first_page past the end", {"first_page": PAGES}, "INVALID_ARGUMENT"),
         ("no known format", {"formats": [_UNKNOWN_FORMAT]}, "INVALID_ARGUMENT"),
         ("more than max_tokens", {"tokens": [1] * too_many}, "OUT_OF_RANGE"),
     ]
-    await require_statuses(worker, cases)
+    await worker.require_statuses(cases)
 
 
 @RULES.add()
@@ -143,7 +129,7 @@ async def prefill_role(worker: WorkerUnderTest) -> None:
 async def leaks(worker: WorkerUnderTest) -> None:
     """A finished call holds no pages."""
     async with worker.no_leaks("a call ended"):
-        await request_pages(worker)
+        await worker.prefill()
 
 
 @RULES.add("leaks")
@@ -153,7 +139,7 @@ async def cancellation(worker: WorkerUnderTest) -> None:
     tokens = worker.random_tokens(pages * PAGE_TOKENS, seed=1)
     async with worker.no_leaks("a call was cancelled"):
         # Far enough in that a slow worker has nothing to send for a while.
-        call = prefill_call(worker, tokens=tokens, first_page=min(pages // 2, 16))
+        call = worker.prefill_call(tokens=tokens, first_page=min(pages // 2, 16))
         try:
             last_frame = time.monotonic()
             async for frame in call:
@@ -166,7 +152,7 @@ async def cancellation(worker: WorkerUnderTest) -> None:
 
 
 async def _compare(worker: WorkerUnderTest, layers: int, parts: list[int], tolerance: float) -> str:
-    kv, reference = decode_pages(worker, await request_pages(worker)), await worker.reference_kv()
+    kv, reference = joined_kv(await worker.prefill()), await worker.reference_kv()
     errors = relative_errors(kv, reference)[:layers, parts]
     if errors.max() <= tolerance:
         return f"off by {errors.max():.2%} at most"
