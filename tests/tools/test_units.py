@@ -12,7 +12,7 @@ from mcp.types import CallToolResult
 from tercet_core.runtime.metrics.tools import ToolMetrics
 from tercet_core.settings.process import McpServerSettings, McpValue
 from tercet_tools import dispatcher
-from tercet_tools.call_queue import CallQueue
+from tercet_tools.dispatcher import CallQueue
 from tercet_tools.providers.mcp.connection import McpConnection
 from tercet_tools.providers.mcp.credentials import HIDDEN, McpCredentials, restore_keys
 from tercet_tools.providers.python import describe

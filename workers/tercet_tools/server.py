@@ -51,7 +51,7 @@ def run(settings: ToolSettings) -> None:
         if "python" in settings.builtin:
             limits = SandboxLimits(**dict(settings.sandbox))
             sandbox = stack.enter_context(closing(Sandbox(limits, settings.scratch_dir)))
-            providers.append(PythonProvider(sandbox, limits, metrics.limits))
+            providers.append(PythonProvider(sandbox, metrics.limits))
         starter = CommandStarter(settings)
         for server in settings.servers:
             if server.shared:
@@ -63,42 +63,30 @@ def run(settings: ToolSettings) -> None:
             serving_metrics(metrics.registry, *address, metrics.pages, pool=settings.pool, role="tools")
         )
         # Not uvloop: it starts commands with fork, which can hang beside gRPC's threads. asyncio uses vfork.
-        asyncio.run(_serve_until_signalled(settings, providers, metrics, credentials))
+        asyncio.run(_serve(settings, providers, metrics, credentials))
 
 
-async def _serve_until_signalled(
+async def _serve(
     settings: ToolSettings, providers: list[ToolProvider], metrics: ToolMetrics, credentials: PoolCredentials
 ) -> None:
+    """Serves until a stop signal, then drains. The worker is ready even while its providers are down."""
     stop = asyncio.Event()
     for number in _STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    await serve(settings, providers, metrics, stop, credentials)
-
-
-async def serve(
-    settings: ToolSettings,
-    providers: list[ToolProvider],
-    metrics: ToolMetrics,
-    stop: asyncio.Event,
-    credentials: PoolCredentials,
-) -> None:
-    """Serves until `stop` is set, then drains. The worker is ready even while its providers are down."""
     count_tasks(metrics.tasks)
     dispatcher = ToolDispatcher(providers, settings.concurrency, metrics)
     reporter = ToolLoadReporter(settings.pool, dispatcher)
     metrics.pages[TOOLS_PATH] = reporter.page
-    service, health_service = ToolsService(dispatcher, settings.mcp_port), health.aio.HealthServicer()
-    await health_service.set(LIVENESS_SERVICE, HealthCheckResponse.SERVING)
+    service, probes = ToolsService(dispatcher, settings.mcp_port), health.aio.HealthServicer()
+    await probes.set(LIVENESS_SERVICE, HealthCheckResponse.SERVING)
     with _listen(settings.host, settings.mcp_port) as listener:
-        grpc_server = GrpcServer(
-            settings, credentials, partial(add_ToolsServicer_to_server, service), health_service
-        )
+        server = GrpcServer(settings, credentials, partial(add_ToolsServicer_to_server, service), probes)
         async with asyncio.TaskGroup() as group:
             loops = [group.create_task(it.keep_connected()) for it in providers]
             loops += [group.create_task(it) for it in (reporter.run(), credentials.follow())]
-            async with serving_mcp(dispatcher, listener, credentials), grpc_server:
+            async with serving_mcp(dispatcher, listener, credentials), server:
                 await stop.wait()
-                await health_service.set("", HealthCheckResponse.NOT_SERVING)
+                await probes.set("", HealthCheckResponse.NOT_SERVING)
                 await _drain(service, dispatcher, settings.drain_seconds)
                 service.end_watches()
             for loop in loops:

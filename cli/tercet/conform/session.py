@@ -45,11 +45,10 @@ class SequenceRecord:
     @property
     def ending(self) -> str | None:
         """The name of its finish or its failure's code."""
-        if self.events and self.events[-1].HasField("failure"):
-            return enum_name(pb.Failure.Code, self.events[-1].failure.code)
-        return (
-            enum_name(pb.Finish, self.events[-1].finish) if self.events and self.events[-1].finish else None
-        )
+        last = self.events[-1] if self.events else pb.Event()
+        if last.HasField("failure"):
+            return enum_name(pb.Failure.Code, last.failure.code)
+        return enum_name(pb.Finish, last.finish) if last.finish else None
 
 
 class SessionClient:

@@ -100,7 +100,7 @@ async def _run(
 async def _run_rule(
     rule: ConformanceRule, worker: WorkerUnderTest, failed: Collection[str], seconds: float
 ) -> tuple[Verdict, str]:
-    if causes := [name for name in rule.depends_on if name in failed]:
+    if causes := [name for name in rule.needs if name in failed]:
         return "skip", f"it depends on {causes[0]}, which failed"
     try:
         async with asyncio.timeout(seconds):

@@ -56,7 +56,7 @@ class WorkerUnderTest:
     reference: ReferenceModel
     peer: ScriptedPeer
     wait_for_drain: bool
-    _reference_outputs: dict[tuple[int, ...], ReferenceOutput] = field(default_factory=dict)
+    _outputs: dict[tuple[int, ...], ReferenceOutput] = field(default_factory=dict)
 
     @cached_property
     def prompt(self) -> list[int]:
@@ -174,12 +174,10 @@ class WorkerUnderTest:
 
     async def _reference_output(self, output: Sequence[int]) -> ReferenceOutput:
         key = tuple(output)
-        if key not in self._reference_outputs:
+        if key not in self._outputs:
             tokens = [*self.prompt, *output]
-            self._reference_outputs[key] = await asyncio.to_thread(
-                self.reference.run, tokens, len(output) + 1
-            )
-        return self._reference_outputs[key]
+            self._outputs[key] = await asyncio.to_thread(self.reference.run, tokens, len(output) + 1)
+        return self._outputs[key]
 
 
 def _busy(load: pb.Load) -> bool:

@@ -13,6 +13,7 @@ from tercet_gateway.text.tools import ToolChoice, ToolDefinition
 
 THINK, END_THINK = "<think>", "</think>"
 """The markers around a model's reasoning."""
+Reasoning = Literal["never", "maybe", "begun"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +73,7 @@ def detect_call_format(text: str, name: str) -> ToolCallFormat | None:
 class OutputFormat:
     """What one reply may contain. The reply's grammar and its parser are both made from this."""
 
-    reasoning: Literal["never", "maybe", "begun"] = "maybe"
+    reasoning: Reasoning = "maybe"
     """It has `begun` if the prompt ends with the opening marker."""
     call_format: ToolCallFormat | None = None
     openings: Mapping[str, str] = field(default_factory=dict)
@@ -105,11 +106,8 @@ class ModelFormat:
     ) -> OutputFormat:
         """What the reply to one request may contain. With `in_reasoning`, its prompt ends within that."""
         no_reasoning = continues or ((tools or has_schema) and not self.has_reasoning)
-        make = partial(
-            OutputFormat,
-            "begun" if in_reasoning else "never" if no_reasoning else "maybe",
-            continues=continues,
-        )
+        reasoning: Reasoning = "begun" if in_reasoning else "never" if no_reasoning else "maybe"
+        make = partial(OutputFormat, reasoning, continues=continues)
         calls = self.tool_calls
         if not tools:
             return make()

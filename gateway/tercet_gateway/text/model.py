@@ -7,6 +7,8 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pydantic import BaseModel, Field, ValidationError
+
 from tercet_core.errors import UnsupportedModelError
 from tercet_core.models.config import ModelConfig, eos_tokens, read_json
 from tercet_core.models.grammar import GrammarTokenizer
@@ -14,7 +16,6 @@ from tercet_gateway.text.conversation import ChatMessage, ToolCall
 from tercet_gateway.text.formats import BUILT_IN, END_THINK, THINK, ModelFormat
 from tercet_gateway.text.prompt.renderer import ChatRenderer, TemplateTools
 from tercet_gateway.text.prompt.template import DEFAULT_OPTIONS, ChatTemplate, TemplateOptions
-from tercet_gateway.text.sampling_defaults import sampling_defaults
 from tercet_gateway.text.tokenizer import ModelTokenizer
 from tercet_gateway.text.tools import ToolDefinition
 from tercet_gateway.types.errors import RequestError, invalid, too_long
@@ -184,8 +185,36 @@ def load_model_text(folder: Path, owner: str, chat_template: str | None = None) 
         vocabulary_size=size,
         max_context=config.max_context(),
         grammar_tokenizer=cache(partial(GrammarTokenizer, folder, size)),
-        sampling_defaults=sampling_defaults(generation, owner),
+        sampling_defaults=_sampling_defaults(generation, owner),
     )
+
+
+class _GenerationConfig(BaseModel):
+    """The fields of `generation_config.json` that bear on sampling."""
+
+    do_sample: bool | None = None
+    temperature: float | None = Field(None, ge=0, le=100)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1, lt=2**31)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+
+
+def _sampling_defaults(config: Mapping[str, Any], owner: str) -> dict[str, Any]:
+    """Keyed by the fields of `SamplingParams`. `do_sample: false` means greedy, as in transformers."""
+    try:
+        defaults = _GenerationConfig.model_validate(config).model_dump(exclude_none=True)
+    except ValidationError as error:
+        first = error.errors()[0]
+        message = f"{first['loc'][0]} in the generation_config.json of {owner} is wrong: {first['msg']}"
+        raise UnsupportedModelError(message) from None
+    if not defaults.pop("do_sample", True):
+        defaults["temperature"] = 0.0
+    if "top_k" in defaults:
+        defaults["top_k"] = max(defaults["top_k"], 0)
+    return defaults
 
 
 def _own_templates(folder: Path, settings: Mapping[str, Any]) -> list[str]:

@@ -133,7 +133,7 @@ async def test_whatever_the_grammar_allows_is_read_alike_in_any_pieces(model, fi
     tokenised, choice, rng = await preprocess(asked, "t", None, model), asked.tool_choice, random.Random(1)
     finishes = set()
     for _ in range(25):
-        tokens = ramble(model, tokenised.requests[0], rng)
+        tokens = ramble(model, tokenised.engine_requests[0], rng)
         whole = outline(parsed(tokenised, tokens, lambda: 10_000))
         for sizes in (lambda: 1, lambda: rng.randint(1, 7)):
             assert outline(parsed(tokenised, tokens, sizes)) == whole
@@ -160,7 +160,7 @@ async def test_a_reply_that_is_cut_short_leaks_no_markup_and_has_no_complete_las
     tokenised = await preprocess(
         question(tool_choice=ToolChoice(required=True, max_calls=1)), "t", None, model
     )
-    tokens = ramble(model, tokenised.requests[0], random.Random(2))[:-1]
+    tokens = ramble(model, tokenised.engine_requests[0], random.Random(2))[:-1]
     ((_, full, _),) = outline(parsed(tokenised, [*tokens, END], lambda: 1))[2]
     for count in range(1, len(tokens)):
         _, text, written, finish = outline(parsed(tokenised, tokens[:count], lambda: 1, "length"))

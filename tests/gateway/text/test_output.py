@@ -6,8 +6,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 from tercet_gateway.text.formats import OutputFormat
-from tercet_gateway.text.output.processor import OutputProcessor
-from tercet_gateway.text.output.stops import StopChecker
+from tercet_gateway.text.output.processor import OutputProcessor, StopChecker
 from tercet_gateway.types.request import Logprobs
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)

@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from support.sandbox_probes import limits
-from tercet_tools.sandbox.python.output import STDERR, STDOUT, OutputBuffer
+from tercet_tools.sandbox.python.usage import STDERR, STDOUT, OutputBuffer
 from tercet_tools.sandbox.types import SandboxLimits, SandboxResult
 
 SMALL = SandboxLimits(memory_bytes=64 << 20, output_bytes=1024, processes=8, disk_bytes=1 << 20)

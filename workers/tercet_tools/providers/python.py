@@ -31,13 +31,12 @@ TOOL = Tool(
 class PythonProvider(ToolProvider):
     """Provides the `python` tool, which runs code in the sandbox."""
 
-    def __init__(self, sandbox: Sandbox, limits: SandboxLimits, limits_hit: Counter) -> None:
+    def __init__(self, sandbox: Sandbox, limits_hit: Counter) -> None:
         reason = sandbox.unavailable
         super().__init__(BUILT_IN, ToolListing("down", reason) if reason else ToolListing("up", tools=[TOOL]))
         if reason:
             log.warning("python is off: %s", reason)
         self._sandbox = sandbox
-        self._limits = limits
         self._limits_hit = limits_hit
 
     def refusal(self, tool: str, arguments: Mapping[str, Any], tenant: str) -> str | None:
@@ -57,7 +56,8 @@ class PythonProvider(ToolProvider):
             return failure(f"the sandbox failed, and the code may have run: {error}")
         if result.limit:
             self._limits_hit.labels(result.limit).inc()
-        return text_result(describe(result, self._limits), failed=bool(result.exit_status or result.limit))
+        text = describe(result, self._sandbox.limits)
+        return text_result(text, failed=bool(result.exit_status or result.limit))
 
 
 def describe(result: SandboxResult, limits: SandboxLimits) -> str:

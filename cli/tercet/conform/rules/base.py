@@ -18,20 +18,18 @@ class ConformanceRule:
     name: str
     statement: str
     check: Check
-    depends_on: tuple[str, ...]
+    needs: tuple[str, ...]
     """This rule is skipped if one of these has failed, since it would only repeat that failure."""
 
 
 class RuleList(list[ConformanceRule]):
     """Rules in the order in which they run."""
 
-    def add(self, *depends_on: str) -> Callable[[Check], Check]:
+    def add(self, *needs: str) -> Callable[[Check], Check]:
         """A decorator. The function's name and docstring are the rule's name and statement."""
 
         def register(check: Check) -> Check:
-            self.append(
-                ConformanceRule(check.__name__.replace("_", "-"), check.__doc__ or "", check, depends_on)
-            )
+            self.append(ConformanceRule(check.__name__.replace("_", "-"), check.__doc__ or "", check, needs))
             return check
 
         return register

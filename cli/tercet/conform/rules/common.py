@@ -40,8 +40,8 @@ async def describe(worker: WorkerUnderTest) -> None:
     require(info.instance, "instance is empty")
     require(info.role != pb.ROLE_PREFILL or info.prefill_room_tokens, "prefill_room_tokens is 0")
     for name in ("vocabulary_size", "layers", "kv_heads", "head_size"):
-        reported, expected = getattr(model, name), getattr(worker.reference.shape, name)
-        require(reported == expected, f"{name} is {reported}, but the model's config.json says {expected}")
+        given, expected = getattr(model, name), getattr(worker.reference.shape, name)
+        require(given == expected, f"{name} is {given}, but the model's config.json says {expected}")
     context = worker.reference.shape.max_context
     require(model.max_tokens <= context, f"max_tokens is {model.max_tokens}; the model has {context}")
     require(worker.formats[:1] not in ([], ["int8"]), "kv_formats must begin with bf16, f16 or f32")
@@ -102,11 +102,10 @@ async def fingerprint(worker: WorkerUnderTest) -> None:
         [await asyncio.to_thread(made, weights, name) for weights in ("bf16", "int8")]
         for name in (wire, other)
     ]
-    reported = worker.model.fingerprint
-    require(reported not in wrong, f'it is made with "{other}", but kv_formats calls for "{wire}"')
+    given = worker.model.fingerprint
+    require(given not in wrong, f'it is made with "{other}", but kv_formats calls for "{wire}"')
     require(
-        reported in right,
-        f"it is {reported.hex() or 'empty'}, but the files in {folder} give {right[0].hex()}",
+        given in right, f"it is {given.hex() or 'empty'}, but the files in {folder} give {right[0].hex()}"
     )
 
 

@@ -26,9 +26,9 @@ class ObjectMembers:
     optional: Mapping[str, str]
     unnamed: Sequence[str]
     """The rule bodies of members whose keys the model chooses."""
-    minimum: int
-    maximum: int | None
-    """`minimum` and `maximum` count the members that are not required."""
+    least: int
+    most: int | None
+    """`least` and `most` count the members that are not required."""
 
 
 class ObjectRules(NamedTuple):
@@ -44,14 +44,10 @@ def key_string(key: str) -> str:
     return string(json.dumps(key, ensure_ascii=False))
 
 
-def comma_separated(item: str, minimum: int, maximum: int | None) -> str:
-    """From `minimum` to `maximum` items with commas between them. `maximum` is not 0."""
-    more = (
-        f"({COMMA} {item}){{{max(minimum - 1, 0)},{'' if maximum is None else maximum - 1}}}"
-        if maximum != 1
-        else ""
-    )
-    return f"{item} {more}" if minimum else f"({item} {more})?"
+def comma_separated(item: str, least: int, most: int | None) -> str:
+    """From `least` to `most` items with commas between them. `most` is not 0."""
+    more = f"({COMMA} {item}){{{max(least - 1, 0)},{'' if most is None else most - 1}}}" if most != 1 else ""
+    return f"{item} {more}" if least else f"({item} {more})?"
 
 
 def write_object(name: str, members: ObjectMembers, order: RequiredOrder) -> ObjectRules:
@@ -62,11 +58,11 @@ def write_object(name: str, members: ObjectMembers, order: RequiredOrder) -> Obj
             return ObjectRules(f'"{{" {f" {COMMA} ".join(required)} "}}"')
     elif not required and not members.optional:
         return ObjectRules(
-            f'"{{" {comma_separated(f"({_either(members.unnamed)})", members.minimum, members.maximum)} "}}"'
+            f'"{{" {comma_separated(f"({_either(members.unnamed)})", members.least, members.most)} "}}"'
         )
     if order == "first" and required:
         opening = f'"{{" {f" {COMMA} ".join(required)}'
-        if not members.optional and not members.minimum and members.maximum is None:
+        if not members.optional and not members.least and members.most is None:
             return ObjectRules(f'{opening} ({COMMA} ({_either(members.unnamed)}))* "}}"')
         return _with_parameter(name, [], members, in_order=False)._replace(body=f"{opening} {name}a::0")
     return _with_parameter(name, required, members, in_order=order != "any")
@@ -74,25 +70,21 @@ def write_object(name: str, members: ObjectMembers, order: RequiredOrder) -> Obj
 
 def _with_parameter(name: str, required: list[str], members: ObjectMembers, *, in_order: bool) -> ObjectRules:
     """From its lowest bit, the parameter holds the required keys, the optional ones, and a count of these."""
-    minimum, maximum = members.minimum, members.maximum
-    count_bits = max(minimum, maximum or 0).bit_length()
+    least, most = members.least, members.most
+    count_bits = max(least, most or 0).bit_length()
     if len(required) + len(members.optional) + count_bits > PARAMETER_BITS:
         in_order = True  # A position takes fewer bits, which leaves more for the optional keys.
     start = len(required).bit_length() if in_order else len(required)
-    if (
-        start + len(members.optional) + count_bits > PARAMETER_BITS
-        and maximum is None
-        and not members.unnamed
-    ):
-        maximum = len(members.optional)  # A model that repeats a key must still come to an end.
-        count_bits = maximum.bit_length()
+    if start + len(members.optional) + count_bits > PARAMETER_BITS and most is None and not members.unnamed:
+        most = len(members.optional)  # A model that repeats a key must still come to an end.
+        count_bits = most.bit_length()
     optional = list(members.optional.items())
     tracked = optional[: PARAMETER_BITS - start - count_bits]
     end = start + len(tracked)
     seen, count = f"[0:{start}]", f"[{end}:{end + count_bits}]"
     member, after = f"{name}m", f"{name}a"
     counted = f"{name}c" if count_bits else after
-    room = maximum is not None and f"lt({count}, {maximum})"
+    room = most is not None and f"lt({count}, {most})"
 
     options = [
         f"{it} {after}::incr({seen}) %if eq({seen}, {number})"
@@ -124,7 +116,7 @@ def _with_parameter(name: str, required: list[str], members: ObjectMembers, *, i
         more.append(_all(not free and f"not(is_ones([{start}:{end}]))", room) or "true")
     # The comma has a condition too, since some key must be able to follow it.
     go_on = f"or({more[0]}, {more[1]})" if len(more) > 1 else more[0]
-    close = _when(complete, minimum > 0 and f"ge({count}, {minimum})")
+    close = _when(complete, least > 0 and f"ge({count}, {least})")
     rules[f"{member}::_"] = _either(options)
     rules[f"{after}::_"] = f'{run}{COMMA} {member}::_ %if {go_on} | {run}"}}"{close}'
     if count_bits and (free or tracked):

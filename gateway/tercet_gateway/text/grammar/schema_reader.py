@@ -157,10 +157,10 @@ class SchemaReader:
             return [child(it, keyword, number) for number, it in enumerate(keywords.get(keyword, ()))]
 
         node.counts = {keyword: keywords[keyword] for keyword in COUNTS if keyword in keywords}
-        for minimum, maximum in (("minItems", "maxItems"), ("minProperties", "maxProperties")):
-            if maximum in node.counts and node.counts.get(minimum, 0) > node.counts[maximum]:
-                self.warn(node.path, f"{minimum} is over {maximum}")
-                del node.counts[minimum], node.counts[maximum]
+        for least, most in (("minItems", "maxItems"), ("minProperties", "maxProperties")):
+            if most in node.counts and node.counts.get(least, 0) > node.counts[most]:
+                self.warn(node.path, f"{least} is over {most}")
+                del node.counts[least], node.counts[most]
         node.required = keywords.get("required", [])
         node.properties = {
             key: child(it, "properties", key) for key, it in keywords.get("properties", {}).items()

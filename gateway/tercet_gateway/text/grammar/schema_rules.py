@@ -191,22 +191,22 @@ class SchemaRuleWriter:
         return self._leaf(typed)
 
     def _array(self, nodes: Nodes) -> str | None:
-        minimum, maximum = _limits(nodes, "minItems", "maxItems")
+        least, most = _limits(nodes, "minItems", "maxItems")
         length = max(len(node.prefix) for node in nodes)
         rules: list[str] = []
-        for at in range(length + 1 if maximum is None else min(length + 1, maximum)):
+        for at in range(length + 1 if most is None else min(length + 1, most)):
             here = [node.prefix[at] if at < len(node.prefix) else node.items for node in nodes]
             if (rule := self.value(filter(None, here))) is None:
-                maximum = at
+                most = at
                 break
             rules.append(rule)
-        if maximum is not None and maximum < minimum:
+        if most is not None and most < least:
             return None
         prefix, rest = rules[:length], rules[length:]
-        self._count_steps(max(len(prefix) - minimum, 0) * len(prefix))
-        options = [f" {COMMA} ".join(prefix[:count]) for count in range(minimum, len(prefix) + 1)]
+        self._count_steps(max(len(prefix) - least, 0) * len(prefix))
+        options = [f" {COMMA} ".join(prefix[:count]) for count in range(least, len(prefix) + 1)]
         if rest:
-            items = comma_separated(rest[0], max(minimum - length, 1), maximum and maximum - length)
+            items = comma_separated(rest[0], max(least - length, 1), most and most - length)
             options.append(f" {COMMA} ".join([*prefix, items]))
         return " | ".join(f'"[" {option} "]"' for option in options)
 
@@ -222,20 +222,17 @@ class SchemaRuleWriter:
                 (required if key in needed else optional)[key] = rule
             elif key in needed:
                 return None
-        minimum, maximum = _limits(nodes, "minProperties", "maxProperties")
-        minimum, maximum = (
-            max(minimum - len(required), 0),
-            None if maximum is None else maximum - len(required),
-        )
+        least, most = _limits(nodes, "minProperties", "maxProperties")
+        least, most = (max(least - len(required), 0), None if most is None else most - len(required))
         # A small model that may add keys never stops. An object without them still fits the schema.
-        closed = any(node.lists_keys for node in nodes) and minimum <= len(optional)
+        closed = any(node.lists_keys for node in nodes) and least <= len(optional)
         closed &= not any(node.additional or node.hides_keys for node in nodes)
         unnamed = self._unnamed(name, nodes, keys, closed=closed)
-        if (maximum is not None and maximum < minimum) or (not unnamed and len(optional) < minimum):
+        if (most is not None and most < least) or (not unnamed and len(optional) < least):
             return None
-        if maximum == 0:
-            optional, unnamed, maximum = {}, [], None
-        members = ObjectMembers(required, optional, unnamed, minimum, maximum)
+        if most == 0:
+            optional, unnamed, most = {}, [], None
+        members = ObjectMembers(required, optional, unnamed, least, most)
         body, rules, untracked = write_object(
             name, members, "first" if _REQUIRED_FIRST in nodes else self._order
         )
@@ -285,8 +282,8 @@ class SchemaRuleWriter:
 
 
 def _limits(nodes: Nodes, lower: str, upper: str) -> tuple[int, int | None]:
-    minimum = max(node.counts.get(lower, 0) for node in nodes)
-    if minimum > MAX_ITEMS:
+    least = max(node.counts.get(lower, 0) for node in nodes)
+    if least > MAX_ITEMS:
         raise ValueError(f"{lower} is over {MAX_ITEMS}")
-    maximum = min(node.counts.get(upper, MAX_ITEMS + 1) for node in nodes)
-    return minimum, None if maximum > MAX_ITEMS else maximum
+    most = min(node.counts.get(upper, MAX_ITEMS + 1) for node in nodes)
+    return least, None if most > MAX_ITEMS else most

@@ -243,14 +243,10 @@ class McpConnection(ToolProvider):
     def _on_failure(self, error: Exception) -> None:
         """After a healthy server's first failure, calls wait for one reconnect, as it may be restarting."""
         reason = self._describe_failure(error, with_stderr=True)
-        reconnecting = (
-            self.listing.state == "up" and not self._failures and not isinstance(error, TimeoutError)
-        )
+        retry = self.listing.state == "up" and not self._failures and not isinstance(error, TimeoutError)
         if reason != self.listing.reason:
-            log.warning(
-                "the MCP server %s %s: %s", self.name, "is gone" if reconnecting else "is down", reason
-            )
-        self._publish(None, ToolListing("starting") if reconnecting else ToolListing("down", reason))
+            log.warning("the MCP server %s %s: %s", self.name, "is gone" if retry else "is down", reason)
+        self._publish(None, ToolListing("starting") if retry else ToolListing("down", reason))
 
     def _publish(self, client: Client | None, listing: ToolListing) -> None:
         if client is not self._client or listing != self.listing:

@@ -13,7 +13,7 @@ from tercet_core.errors import TercetError
 from tercet_core.settings.process import McpServerSettings, McpValue
 
 HIDDEN = "[secret]"
-_MIN_DISTINCTIVE_LENGTH = 8
+_LONG_SECRET = 8
 """A shorter value, such as a port or a user's name, would match unrelated parts of a result."""
 _ORDINARY_WORD = re.compile("[a-z_]{1,15}")
 _QUOTED_INPUT = re.compile(r"input_value=.*, input_type=")
@@ -34,15 +34,13 @@ class McpCredentials:
         names = [name for server in servers for name in server.secret_variables]
         self._values = {name: environment[name] for name in names if name in environment}
         secrets = {value.strip() for value in self._values.values()} - {""}
-        self._short = {secret for secret in secrets if len(secret) < _MIN_DISTINCTIVE_LENGTH}
+        self._short = {secret for secret in secrets if len(secret) < _LONG_SECRET}
         # A Secret may hold "Bearer TOKEN" or several lines, and a message only a part.
-        secrets |= {
-            word for secret in secrets for word in secret.split() if len(word) >= _MIN_DISTINCTIVE_LENGTH
-        }
+        secrets |= {word for secret in secrets for word in secret.split() if len(word) >= _LONG_SECRET}
         # Hosted servers often take their key in the URL.
         queries = (urlsplit(server.url or "").query for server in servers)
         self._all = _pattern(secrets | {f"?{query}" for query in queries if query})
-        self._distinctive = _pattern(secrets - self._short)
+        self._long = _pattern(secrets - self._short)
         short = _pattern(self._short)
         self._quoted_short = short and re.compile(rf"""(?<=["'])(?:{short.pattern})(?=\\*["'])""")
 
@@ -58,12 +56,12 @@ class McpCredentials:
 
     def hide_within(self, data: Any, renamed: dict[str, str] | None = None) -> Any:
         """Hides long secrets anywhere in a JSON value. `renamed` receives each changed key's original."""
-        if self._distinctive is None:
+        if self._long is None:
             return data
         if isinstance(data, dict):
             hidden = {}
             for key, item in data.items():
-                name = plain = self._distinctive.sub(HIDDEN, key)
+                name = plain = self._long.sub(HIDDEN, key)
                 number = 1
                 while name != key and (name in hidden or name in data):
                     name = f"{plain} {(number := number + 1)}"
@@ -74,8 +72,8 @@ class McpCredentials:
         if isinstance(data, list):
             return [self.hide_within(item, renamed) for item in data]
         if isinstance(data, str):
-            return self._distinctive.sub(HIDDEN, data)
-        return HIDDEN if isinstance(data, int | float) and self._distinctive.search(str(data)) else data
+            return self._long.sub(HIDDEN, data)
+        return HIDDEN if isinstance(data, int | float) and self._long.search(str(data)) else data
 
     def hide_short(self, data: Any) -> Any:
         """Hides a short secret where it is a whole key or string of a JSON value, or is quoted in one."""
@@ -108,7 +106,7 @@ class McpCredentials:
 
     def is_in_name(self, name: str) -> bool:
         """Whether a tool's name holds a secret. An ordinary word, such as "postgres", does not count."""
-        found = self._distinctive.findall(name) if self._distinctive else []
+        found = self._long.findall(name) if self._long else []
         return not all(map(_ORDINARY_WORD.fullmatch, found))
 
     def hide_from_log(self, record: logging.LogRecord) -> bool:

@@ -120,9 +120,8 @@ class _StderrLogger(asyncio.Protocol):
             # A line is never cut, since half of a secret would not be recognised.
             too_long = len(line) > _MAX_LINE_BYTES
             if text := "[a long line is left out]" if too_long else line.decode(errors="replace").strip():
-                log.log(
-                    logging.DEBUG if self._diagnostics.called else logging.INFO, "%s: %s", self._name, text
-                )
+                level = logging.DEBUG if self._diagnostics.called else logging.INFO
+                log.log(level, "%s: %s", self._name, text)
                 self._diagnostics.record_stderr(text)
 
     def eof_received(self) -> None:

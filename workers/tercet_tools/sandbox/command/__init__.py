@@ -1,4 +1,1 @@
-"""Runs an MCP server's command confined.
-
-worker (spec.py) -> a supervisor per command (supervisor.py, tracer.py) -> the command
-"""
+"""Runs an MCP server's command confined. The worker starts a supervisor (`spec.py`), which starts it."""

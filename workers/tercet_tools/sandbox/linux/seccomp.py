@@ -114,9 +114,8 @@ def receive(listener: int) -> SeccompNotification:
 
 def reply(listener: int, notification: SeccompNotification, error: int, *, done: bool = False) -> None:
     """With no error the system call proceeds, or just returns 0 if the listener has `done` its work."""
-    fcntl.ioctl(
-        listener, _SEND, _RESPONSE.pack(notification.id, 0, -error, 0 if error or done else _CONTINUE)
-    )
+    flags = 0 if error or done else _CONTINUE
+    fcntl.ioctl(listener, _SEND, _RESPONSE.pack(notification.id, 0, -error, flags))
 
 
 @cache

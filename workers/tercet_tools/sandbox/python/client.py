@@ -1,6 +1,7 @@
 """The worker's side of the sandbox. It keeps a launcher running, and sends it one socket for each call."""
 
 import asyncio
+import marshal
 import os
 import signal
 import socket
@@ -37,7 +38,7 @@ class Sandbox:
 
     def __init__(self, limits: SandboxLimits, scratch: Path | None = None) -> None:
         """`scratch` is the parent of the calls' folders."""
-        self._limits = limits
+        self.limits = limits
         self._scratch = (scratch or Path(tempfile.gettempdir())).resolve()
         self._launcher: _LauncherProcess | None = None
         self._calls: set[socket.socket] = set()
@@ -60,7 +61,7 @@ class Sandbox:
                 # No supervisor took the call, so the code has not run.
                 if self._launcher is launcher:
                     launcher.kill()
-                    self._launcher = _LauncherProcess(self._limits, self._scratch)
+                    self._launcher = _LauncherProcess(self.limits, self._scratch)
         except OSError as error:
             raise SandboxError(f"the sandbox failed: {error!r}") from error
         raise SandboxError("the sandbox's launcher takes no calls")
@@ -78,14 +79,14 @@ class Sandbox:
         if sys.platform != "linux":
             raise SandboxError(f"the sandbox needs Linux with Landlock, and this is {sys.platform}")
         self._scratch.mkdir(parents=True, exist_ok=True)
-        self._launcher = _LauncherProcess(self._limits, self._scratch)
+        self._launcher = _LauncherProcess(self.limits, self._scratch)
         self._launcher.wait_until_ready()
         ours, theirs = socket.socketpair()
         with ours, ours.makefile("rb") as messages:
             with theirs:
                 self._launcher.send_call(theirs)
             ours.settimeout(_GRACE_SECONDS)
-            ours.sendall(wire.pack((folders.new_name(), "")))
+            ours.sendall(marshal.dumps((folders.new_name(), "")))
             trial = _parse_result(wire.unpack(messages.read()))
         if trial.exit_status and not trial.limit:
             raise SandboxError(f"Python does not run confined: status {trial.exit_status} {trial.stderr}")
@@ -98,11 +99,11 @@ class Sandbox:
             ours.setblocking(False)
             self._calls.add(ours)
             try:
-                async with asyncio.timeout(self._limits.seconds + _GRACE_SECONDS):
+                async with asyncio.timeout(self.limits.seconds + _GRACE_SECONDS):
                     with suppress(ConnectionError):
                         with theirs:
                             await launcher.send_call_when_free(theirs)
-                        await asyncio.get_running_loop().sock_sendall(ours, wire.pack((name, code)))
+                        await asyncio.get_running_loop().sock_sendall(ours, marshal.dumps((name, code)))
                     await _read_until_closed(ours, received)
             except asyncio.CancelledError:
                 ours.shutdown(socket.SHUT_WR)
@@ -110,11 +111,11 @@ class Sandbox:
                     await asyncio.wait_for(_read_until_closed(ours, received), _GRACE_SECONDS)
                 raise
             except TimeoutError:
-                if len(messages := wire.unpack(bytes(received))) == 1:
+                if len(messages := wire.unpack(received)) == 1:
                     os.kill(messages[0], signal.SIGKILL)  # Its socket is open, so the pid is still its own.
             finally:
                 self._calls.discard(ours)
-                if len(messages := wire.unpack(bytes(received))) == 1:
+                if len(messages := wire.unpack(received)) == 1:
                     await asyncio.to_thread(folders.remove, self._scratch / name)
         return messages
 

@@ -3,6 +3,7 @@
 It finishes without the launcher or the worker. If the worker dies, the call is cancelled.
 """
 
+import marshal
 import os
 import select
 import signal
@@ -17,8 +18,7 @@ from tercet_tools.sandbox.linux import libc, seccomp
 from tercet_tools.sandbox.linux.tasks import TaskTracer, signal_error
 from tercet_tools.sandbox.python import program, scratch
 from tercet_tools.sandbox.python.confinement import PythonConfinement
-from tercet_tools.sandbox.python.output import STDERR, STDOUT, OutputBuffer
-from tercet_tools.sandbox.python.usage import UsageMeter
+from tercet_tools.sandbox.python.usage import STDERR, STDOUT, OutputBuffer, UsageMeter
 from tercet_tools.sandbox.types import LimitName, SandboxError, SandboxLimits, SandboxResult
 
 _MEASURE_SECONDS, _MAX_MEASURE_SECONDS = 0.02, 0.1
@@ -29,8 +29,9 @@ _PIPE_BYTES = 1 << 16
 
 
 def serve(worker: socket.socket, confinement: PythonConfinement, parent: Path) -> None:
-    name, code = wire.receive(worker)
-    worker.sendall(wire.pack(os.getpid()))
+    with worker.makefile("rb") as stream:
+        name, code = marshal.load(stream)
+    worker.sendall(marshal.dumps(os.getpid()))
     report: tuple[object, ...] | str
     try:
         with scratch.fresh(parent / name) as folder:
@@ -38,7 +39,7 @@ def serve(worker: socket.socket, confinement: PythonConfinement, parent: Path) -
             report = tuple(_run(code, folder, confinement, meter, worker))
     except (OSError, SandboxError) as error:
         report = str(error)
-    worker.sendall(wire.pack(report))
+    worker.sendall(marshal.dumps(report))
     worker.close()
 
 
