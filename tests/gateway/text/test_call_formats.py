@@ -52,7 +52,7 @@ def model(request, tmp_path_factory):
     return ResolvedModel(request.param, ModelRevision("test", None), text, 4096, 4096)
 
 
-def question(**fields):
+def chat_request(**fields):
     return InferenceRequest("test", SamplingParams(0), **{"messages": ASK, "tools": TOOLS, **fields})
 
 
@@ -96,8 +96,8 @@ def ramble(model, request, rng):
     raise AssertionError(f"it never ended: {spelt(model, output)!r}")
 
 
-def parsed(tokenised, tokens, sizes, finish="stop"):
-    output, turn, at = tokenised.new_output(), ModelTurn(Nobody()), 0
+def parsed(prepared, tokens, sizes, finish="stop"):
+    output, turn, at = prepared.new_processor(), ModelTurn(Nobody()), 0
     while not output.finish:
         piece = tokens[at : (at := at + sizes())]
         text = output.feed(piece, (), finish if at >= len(tokens) else None)
@@ -129,14 +129,14 @@ def test_the_call_format_is_found_from_the_template(model):
     ids=["auto", "required", "forced", "none", "tools and a schema", "a schema"],
 )
 async def test_whatever_the_grammar_allows_is_read_alike_in_any_pieces(model, fields):
-    asked = question(**fields)
-    tokenised, choice, rng = await preprocess(asked, "t", None, model), asked.tool_choice, random.Random(1)
+    asked = chat_request(**fields)
+    prepared, choice, rng = await preprocess(asked, "t", None, model), asked.tool_choice, random.Random(1)
     finishes = set()
     for _ in range(25):
-        tokens = ramble(model, tokenised.engine_requests[0], rng)
-        whole = outline(parsed(tokenised, tokens, lambda: 10_000))
+        tokens = ramble(model, prepared.engine_requests[0], rng)
+        whole = outline(parsed(prepared, tokens, lambda: 10_000))
         for sizes in (lambda: 1, lambda: rng.randint(1, 7)):
-            assert outline(parsed(tokenised, tokens, sizes)) == whole
+            assert outline(parsed(prepared, tokens, sizes)) == whole
         _, text, written, finish = whole
         finishes.add(finish)
         assert finish == ("tool_calls" if written else "stop"), spelt(model, tokens)
@@ -157,13 +157,13 @@ async def test_whatever_the_grammar_allows_is_read_alike_in_any_pieces(model, fi
 
 
 async def test_a_reply_that_is_cut_short_leaks_no_markup_and_has_no_complete_last_call(model):
-    tokenised = await preprocess(
-        question(tool_choice=ToolChoice(required=True, max_calls=1)), "t", None, model
+    prepared = await preprocess(
+        chat_request(tool_choice=ToolChoice(required=True, max_calls=1)), "t", None, model
     )
-    tokens = ramble(model, tokenised.engine_requests[0], random.Random(2))[:-1]
-    ((_, full, _),) = outline(parsed(tokenised, [*tokens, END], lambda: 1))[2]
+    tokens = ramble(model, prepared.engine_requests[0], random.Random(2))[:-1]
+    ((_, full, _),) = outline(parsed(prepared, [*tokens, END], lambda: 1))[2]
     for count in range(1, len(tokens)):
-        _, text, written, finish = outline(parsed(tokenised, tokens[:count], lambda: 1, "length"))
+        _, text, written, finish = outline(parsed(prepared, tokens[:count], lambda: 1, "length"))
         assert (text, finish) == ("", "length")
         assert all(
             full.startswith(arguments.rstrip("\ufffd")) and done == (arguments == full)
@@ -176,12 +176,12 @@ async def test_reasoning_is_set_apart_and_stop_strings_leave_it_and_the_calls_al
     opening, lead = next(iter(call_format.openings.items()))
     thought = {"opens-thought": "a, b\n</think>\n\n"}.get(model.name, "<think>\na, b\n</think>\n\n")
     call = f'{opening}{lead}get{call_format.after_name}{{"key": "x, y"}}{call_format.closing}'
-    tokenised = await preprocess(question(tools=(), stops=[","]), "t", None, model)
+    prepared = await preprocess(chat_request(tools=(), stops=[","]), "t", None, model)
     tokens = [*tokens_of(model, thought + "One, two"), END]
-    assert outline(parsed(tokenised, tokens, lambda: 1)) == ("a, b", "One", [], "stop")
-    tokenised = await preprocess(question(stops=[","]), "t", None, model)
+    assert outline(parsed(prepared, tokens, lambda: 1)) == ("a, b", "One", [], "stop")
+    prepared = await preprocess(chat_request(stops=[","]), "t", None, model)
     tokens = [*tokens_of(model, thought * model.text.format.has_reasoning + call), END]
-    assert outline(parsed(tokenised, tokens, lambda: 1))[1:] == (
+    assert outline(parsed(prepared, tokens, lambda: 1))[1:] == (
         "",
         [("get", '{"key": "x, y"}', True)],
         "tool_calls",
@@ -197,7 +197,7 @@ def history(result):
 
 
 async def test_a_later_turn_shows_the_tools_the_calls_and_the_results(model):
-    (request,) = (await preprocess(question(messages=history("one")), "t", None, model)).requests
+    (request,) = (await preprocess(chat_request(messages=history("one")), "t", None, model)).engine_requests
     text = spelt(model, request.prompt)
     places = [text.index(part) for part in ("about put", '{"key": "é"}', "one", "two")]
     assert places == sorted(places)
@@ -205,25 +205,27 @@ async def test_a_later_turn_shows_the_tools_the_calls_and_the_results(model):
 
 async def test_a_turn_that_ends_with_results_begins_as_the_one_before_did(model):
     system = ChatMessage("system", ("Be brief.",))
-    (first,) = (await preprocess(question(messages=[system, *ASK]), "t", None, model)).requests
-    (later,) = (await preprocess(question(messages=[system, *history("one")]), "t", None, model)).requests
+    (first,) = (await preprocess(chat_request(messages=[system, *ASK]), "t", None, model)).engine_requests
+    (later,) = (
+        await preprocess(chat_request(messages=[system, *history("one")]), "t", None, model)
+    ).engine_requests
     begun = spelt(model, first.prompt).partition("Go.")[0]
     assert "Be brief." in begun and spelt(model, later.prompt).startswith(begun)
 
 
 async def test_results_are_appended_to_the_models_own_tokens_as_the_template_would_write_them(model):
-    asked, own = question(messages=history("one")), [7, 8, 9]
-    (whole,) = (await preprocess(asked, "t", None, model)).requests
+    asked, own = chat_request(messages=history("one")), [7, 8, 9]
+    (whole,) = (await preprocess(asked, "t", None, model)).engine_requests
     (appended,) = (
         await preprocess(
             replace(asked, previous_turn=PreviousTurn(model.model_revision, own, 2)), "t", None, model
         )
-    ).requests
+    ).engine_requests
     added = appended.prompt[len(own) :]
     assert appended.prompt[: len(own) + 1] == [*own, END]
     assert whole.prompt[-len(added) :] == added and "one" in spelt(model, added)
     other = replace(asked, previous_turn=PreviousTurn(ModelRevision("another", None), own, 2))
-    assert (await preprocess(other, "t", None, model)).requests[0].prompt == whole.prompt
+    assert (await preprocess(other, "t", None, model)).engine_requests[0].prompt == whole.prompt
 
 
 @pytest.mark.parametrize("earlier", [False, True])
@@ -241,10 +243,10 @@ async def test_no_text_of_a_tool_becomes_a_control_token_or_a_tag(model, earlier
         return (
             (
                 await preprocess(
-                    question(messages=history(text), tools=tools, previous_turn=before), "t", None, model
+                    chat_request(messages=history(text), tools=tools, previous_turn=before), "t", None, model
                 )
             )
-            .requests[0]
+            .engine_requests[0]
             .prompt
         )
 
