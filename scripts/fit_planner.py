@@ -22,7 +22,7 @@ from tercet.plan.devices import device_of
 from tercet.plan.efficiency import Efficiency, EngineFactors, for_engine
 from tercet.plan.models import load_model
 from tercet.plan.predict import predict
-from tercet.plan.replica import PlannedReplica
+from tercet.plan.replica import Replica
 from tercet_core.resources.accelerator import builtin_accelerators
 
 TARGET = 0.10
@@ -52,7 +52,7 @@ _PULL, _ENGINE_PULL = 0.2, 1.0
 class MeasuredPoint(NamedTuple):
     """One line of the CSV: a replica, its load, and the measured TTFT and TPOT."""
 
-    replica: PlannedReplica
+    replica: Replica
     engine: str
     load: tuple[int, int, int]
     seconds: tuple[float, float]
@@ -83,7 +83,7 @@ def read_rows(file: Path, *, engines: bool = True) -> list[MeasuredPoint]:
                 it["engine"] if engines else "",
             )
             model, weights = load_model(it["model"]).config, it["weights"].replace("unstated", "bf16")
-            replica = PlannedReplica.of(model, device, int(it["devices"]), weights, "auto", engine)
+            replica = Replica.of(model, device, int(it["devices"]), weights, "auto", engine)
             load = int(it["input"]), int(it["output"]), int(it["concurrency"])
             rows.append(
                 MeasuredPoint(

@@ -18,7 +18,7 @@ from tercet.bench.probe import probe
 from tercet.bench.report import ChartLine, as_json, describe_load, draw_chart, report_lines, warnings
 from tercet.bench.results import TargetResult, level_text
 from tercet.bench.runner import measure
-from tercet.bench.settings import BenchSettings, LoadPattern, read_outputs, read_servers, read_settings
+from tercet.bench.settings import BenchSettings, read_outputs, read_servers, read_settings
 from tercet.common.arguments import UsageError
 from tercet.common.charts import check_chart
 from tercet.common.signals import stop_signals
@@ -81,7 +81,7 @@ def _trace(path: Path, settings: BenchSettings, arguments: Mapping[str, Any]) ->
 async def _probe_all(
     servers: Sequence[BenchTarget], settings: BenchSettings, api: str | None
 ) -> list[BenchTarget]:
-    first = api == "chat" if api else settings.load is LoadPattern.AGENTS
+    first = api == "chat" if api else settings.load == "agents"
     apis = (first,) if api else (first, not first)
     try:
         found = [await probe(server, apis, settings.timeout) for server in servers]
@@ -129,11 +129,8 @@ def _save(path: Path | None, write: Callable[[Path], object]) -> bool:
 
 
 def _draw(path: Path, plan: BenchPlan, results: Sequence[TargetResult]) -> None:
-    slo = plan.settings.slo
-    lines = [
-        ChartLine(
-            result.label, [(level_text(point.level), summary) for point, summary in result.summaries(slo)]
-        )
-        for result in results
-    ]
+    lines = []
+    for result in results:
+        points = [(level_text(point.level), it) for point, it in result.summaries(plan.settings.slo)]
+        lines.append(ChartLine(result.label, points))
     draw_chart(path, lines, describe_load(plan), plan.settings.unit)

@@ -168,7 +168,6 @@ async def _check_status(response: aiohttp.ClientResponse) -> None:
 
 
 async def _read_body(response: aiohttp.ClientResponse) -> Any:
-    """The body as JSON, or as text if it is not JSON."""
     body = b""
     while len(body) < MAX_EVENT_BYTES and (data := await response.content.readany()):
         body += data

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from tercet.bench.client import BenchClient, BenchTarget
 from tercet.bench.request import BenchRequest, RequestRecord
 from tercet.bench.senders import run_agents, run_arrivals, run_concurrent
-from tercet.bench.settings import BenchSettings, LoadPattern, with_lengths
+from tercet.bench.settings import BenchSettings, with_lengths
 from tercet.bench.workloads import agent_turns, poisson, trace_requests, uniform_requests
 from tercet.common.arguments import UsageError
 from tercet.common.traces.trace import TrafficTrace
@@ -26,7 +26,7 @@ class BenchPlan:
     def count(self, level: float) -> int:
         if self.trace:
             return len(self.trace.entries)
-        if self.settings.load is LoadPattern.AGENTS:
+        if self.settings.load == "agents":
             return int(level) * self.settings.turns
         return self.settings.requests or max(_MIN_REQUESTS, _REQUESTS_PER_USER * int(level))
 
@@ -36,7 +36,7 @@ class BenchPlan:
             speed = level if settings.unit == "speed" else level / (self.trace.rate or 1)
             return trace_requests(self.trace, seed, speed)
         requests = uniform_requests(seed, count, settings.prompt_tokens, settings.output_tokens)
-        if settings.load is not LoadPattern.POISSON:
+        if settings.load != "poisson":
             return requests
         # Use the same pattern of arrivals at every rate, so that trials differ only in rate.
         return poisson(settings.seed, requests, count, level)
@@ -52,17 +52,17 @@ class BenchPlan:
         self, client: BenchClient, level: float, run: object, records: list[RequestRecord]
     ) -> None:
         settings = self.settings
-        if settings.load is LoadPattern.AGENTS:
+        if settings.load == "agents":
             seeds = [(self._seed(level, run), agent) for agent in range(int(level))]
             agents = [agent_turns(seed, settings, client.server.tokens_per_word) for seed in seeds]
             await run_agents(client, agents, records)
-        elif settings.load is LoadPattern.CONCURRENCY:
+        elif settings.load == "concurrency":
             await run_concurrent(client, self.requests(level, run), int(level), records)
         else:
             await run_arrivals(client, self.requests(level, run), records)
 
     def _seed(self, level: float, run: object) -> object:
-        return (self.settings.seed, self.settings.load.value, level, run)
+        return (self.settings.seed, self.settings.load, level, run)
 
 
 def with_common_prompt_format(servers: Sequence[BenchTarget]) -> list[BenchTarget]:
@@ -99,7 +99,7 @@ def make_plan(
 
 
 def _usable_context(context: int, server: BenchTarget, settings: BenchSettings) -> int:
-    agents = settings.load is LoadPattern.AGENTS
+    agents = settings.load == "agents"
     if not agents and server.token_ids:
         return context
     # Where words are not one token each, the length of a text is only an estimate.

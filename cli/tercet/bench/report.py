@@ -2,15 +2,15 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from importlib.metadata import version
 from itertools import starmap
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tercet.bench.plan import ASSUMED_CONTEXT, BenchPlan
 from tercet.bench.results import LevelResult, TargetResult, level_text
-from tercet.bench.settings import BenchSettings, LoadPattern
+from tercet.bench.settings import BenchSettings
 from tercet.bench.summary import BenchSummary, Percentiles
 from tercet.common.charts import speed_chart, styles
 from tercet.common.tables import format_table
@@ -34,10 +34,10 @@ def describe_load(plan: BenchPlan) -> str:
         outputs = sum(entry.output_tokens for entry in plan.trace.entries) / count
         return f"Trace of {count:,} requests, on average {prompts:,.0f} tokens in and {outputs:,.0f} out"
     lengths = f"{settings.prompt_tokens:,} tokens in and {settings.output_tokens:,} out"
-    if settings.load is LoadPattern.AGENTS:
+    if settings.load == "agents":
         tools = f"{settings.tool_tokens:,} from each tool after {settings.pause:g} s"
         return f"Agents, {settings.turns} turns, {lengths}, {tools}"
-    return f"{'Poisson arrivals' if settings.load is LoadPattern.POISSON else 'Fixed concurrency'}, {lengths}"
+    return f"{'Poisson arrivals' if settings.load == 'poisson' else 'Fixed concurrency'}, {lengths}"
 
 
 def report_lines(plan: BenchPlan, results: Sequence[TargetResult]) -> Iterator[str]:
@@ -123,11 +123,11 @@ def _server_warnings(settings: BenchSettings, result: TargetResult) -> Iterator[
             " these groups, and TPOT may be too low"
         )
     cached = _cached_share(summaries)
-    shares_prefixes = settings.load in (LoadPattern.AGENTS, LoadPattern.TRACE)
+    shares_prefixes = settings.load in ("agents", "trace")
     if not shares_prefixes and not result.server.chat and cached > _CACHED_SHARE_SHOWN:
         yield f"it had {cached:.0%} of the prompts cached; was the seed used before?"
     if result.misses_alone:
-        shorter = "--length-scale" if settings.load is LoadPattern.TRACE else "--prompt-tokens"
+        shorter = "--length-scale" if settings.load == "trace" else "--prompt-tokens"
         yield (
             "over 10% of the requests miss the SLOs even with the server to themselves, so no lower rate was"
             f" tried; raise --ttft or --tpot, or lower {shorter}"
@@ -167,7 +167,7 @@ def _server_json(settings: BenchSettings, result: TargetResult) -> dict[str, Any
         "model": server.model,
         "context": server.context,
         "api": "chat" if server.chat else "completions",
-        "token_ids": server.token_ids and settings.load is not LoadPattern.AGENTS,
+        "token_ids": server.token_ids and settings.load != "agents",
         "ignore_eos": server.fields.get("ignore_eos", server.ignore_eos),
         "goodput": search and {"at_least": search.passed, "below": search.failed},
         "levels": [
@@ -186,8 +186,7 @@ def _server_json(settings: BenchSettings, result: TargetResult) -> dict[str, Any
     }
 
 
-@dataclass(frozen=True)
-class ChartLine:
+class ChartLine(NamedTuple):
     """One server's curve on the chart."""
 
     label: str

@@ -4,13 +4,37 @@ from dataclasses import dataclass, field
 
 from tercet.bench.client import BenchTarget
 from tercet.bench.goodput import GoodputSearch
-from tercet.bench.monitor import ClientOverhead
 from tercet.bench.request import RequestRecord
-from tercet.bench.summary import BenchSummary, summarize, wall_time
+from tercet.bench.summary import BenchSummary, percentiles, summarize, wall_time
 from tercet.common.slo import LatencySlo
 from tercet_core.runtime.logs import printable
 
+_MAX_CPU = 0.7
+_MAX_LAG_SECONDS = 0.01
 _MAX_NAME_CHARACTERS = 80
+
+
+@dataclass
+class ClientOverhead:
+    """This process's own CPU use and timer lag during the runs of one level."""
+
+    seconds: float = 0.0
+    cpu_seconds: float = 0.0
+    lags: list[float] = field(default_factory=list)
+    """How late each timer fired. Timestamps and requests are late by about as much."""
+
+    @property
+    def cpu_share(self) -> float:
+        return self.cpu_seconds / self.seconds if self.seconds else 0.0
+
+    @property
+    def lag_p90(self) -> float:
+        lags = percentiles(self.lags)
+        return lags.p90 if lags else 0.0
+
+    @property
+    def is_bottleneck(self) -> bool:
+        return self.cpu_share > _MAX_CPU or self.lag_p90 > _MAX_LAG_SECONDS
 
 
 @dataclass

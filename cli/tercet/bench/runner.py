@@ -3,17 +3,27 @@
 The servers' order is reversed after each round, so that drift in the machine's speed affects all alike.
 """
 
+import asyncio
 import secrets
-from collections.abc import Sequence
+import sys
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from tercet.bench.client import BenchClient
 from tercet.bench.goodput import GoodputSearch, all_miss_alone, misses_allowed, run_trial
-from tercet.bench.monitor import ClientOverhead, monitor_run
 from tercet.bench.plan import BenchPlan
 from tercet.bench.request import RequestRecord
-from tercet.bench.results import LevelResult, TargetResult, level_text
+from tercet.bench.results import ClientOverhead, LevelResult, TargetResult, level_text
 from tercet.bench.senders import run_concurrent
 from tercet.bench.workloads import uniform_requests
+from tercet_core.runtime.logs import printable
+
+_TICK_SECONDS = 0.05
+_DRAW_SECONDS = 0.5
 
 _WARM_UP_USERS = 4
 _WARM_UP_PROMPT_TOKENS = 128
@@ -94,3 +104,47 @@ async def _run(plan: BenchPlan, result: TargetResult, level: float, run: object,
         else:
             await plan.drive(client, level, run, records)
     return point
+
+
+@asynccontextmanager
+async def monitor_run(
+    label: str, records: Sequence[RequestRecord], total: int, overhead: ClientOverhead
+) -> AsyncIterator[None]:
+    """Draws the progress bar during a run, and measures whether this process keeps up with the load."""
+    bar = Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TextColumn("{task.fields[failed]}", style="red"),
+        TimeElapsedColumn(),
+        console=Console(stderr=True),
+        auto_refresh=False,
+        transient=True,
+    )
+    task = bar.add_task(printable(label), total=total, failed="")
+    shown = sys.stderr.isatty()
+
+    async def tick() -> None:
+        drawn = time.perf_counter()
+        while True:
+            due = time.perf_counter() + _TICK_SECONDS
+            await asyncio.sleep(_TICK_SECONDS)
+            overhead.lags.append(max(0.0, time.perf_counter() - due))
+            if shown and due - drawn > _DRAW_SECONDS:
+                drawn = due
+                ended = sum(record.ended is not None for record in records)
+                failed = sum(record.error is not None for record in records)
+                bar.update(task, completed=ended, failed=f"{failed} failed" if failed else "", refresh=True)
+
+    if shown:
+        bar.start()
+    ticker = asyncio.create_task(tick())
+    start, cpu_start = time.perf_counter(), time.thread_time()
+    try:
+        yield
+    finally:
+        overhead.seconds += time.perf_counter() - start
+        overhead.cpu_seconds += time.thread_time() - cpu_start
+        ticker.cancel()
+        if shown:
+            bar.stop()

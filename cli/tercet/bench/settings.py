@@ -7,9 +7,8 @@ import secrets
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from enum import StrEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from tercet.bench.client import BenchTarget
@@ -23,36 +22,19 @@ _OPENAI = "https://api.openai.com"
 _OWN_FIELDS = ("model", "prompt", "messages", "stream", "max_tokens", "max_completion_tokens", "n")
 
 
-class LoadPattern(StrEnum):
-    """How requests are timed."""
-
-    CONCURRENCY = "concurrency"
-    POISSON = "poisson"
-    AGENTS = "agents"
-    TRACE = "trace"
-
-
-_OPTIONS = {
-    LoadPattern.CONCURRENCY: {"concurrency", "requests", "prompt_tokens", "output_tokens"},
-    LoadPattern.POISSON: {"rate", "goodput", "requests", "prompt_tokens", "output_tokens"},
-    LoadPattern.AGENTS: {"agents", "turns", "pause", "tool_tokens", "prompt_tokens", "output_tokens"},
-    LoadPattern.TRACE: {
-        "trace",
-        "rate",
-        "speed",
-        "goodput",
-        "requests",
-        "length_scale",
-        "time_unit",
-        "block_tokens",
-    },
+LoadPattern = Literal["concurrency", "poisson", "agents", "trace"]
+_OPTIONS: dict[LoadPattern, set[str]] = {
+    "concurrency": {"concurrency", "requests", "prompt_tokens", "output_tokens"},
+    "poisson": {"rate", "goodput", "requests", "prompt_tokens", "output_tokens"},
+    "agents": {"agents", "turns", "pause", "tool_tokens", "prompt_tokens", "output_tokens"},
+    "trace": {"trace", "rate", "speed", "goodput", "requests", "length_scale", "time_unit", "block_tokens"},
 }
-_CHOSEN_BY = {
-    "trace": LoadPattern.TRACE,
-    "agents": LoadPattern.AGENTS,
-    "rate": LoadPattern.POISSON,
-    "goodput": LoadPattern.POISSON,
-    "concurrency": LoadPattern.CONCURRENCY,
+_CHOSEN_BY: dict[str, LoadPattern] = {
+    "trace": "trace",
+    "agents": "agents",
+    "rate": "poisson",
+    "goodput": "poisson",
+    "concurrency": "concurrency",
 }
 
 
@@ -88,10 +70,10 @@ def read_settings(arguments: Mapping[str, Any]) -> BenchSettings:
     given = {name: value for name, value in arguments.items() if value is not None and value is not False}
     load = _load(given)
     levels, unit = _levels(load, given)
-    goodput, agents = "goodput" in given, load is LoadPattern.AGENTS
+    goodput, agents = "goodput" in given, load == "agents"
     if goodput and len(levels) > 1:
         raise UsageError("with --goodput, give one rate or speed: the one to start from")
-    if load is LoadPattern.CONCURRENCY and given.get("requests", math.inf) < max(levels):
+    if load == "concurrency" and given.get("requests", math.inf) < max(levels):
         raise UsageError(f"--requests {given['requests']} cannot keep {max(levels):g} users busy")
     scale = _number("length_scale", given["length_scale"]) if "length_scale" in given else None
     return BenchSettings(
@@ -104,10 +86,10 @@ def read_settings(arguments: Mapping[str, Any]) -> BenchSettings:
         timeout=_seconds("timeout", given["timeout"]),
         body=_body(given.get("body", "{}")),
         goodput_trials=given.get("trials", 8) if goodput else 0,
-        requests=given.get("requests", 100 if goodput or load is LoadPattern.POISSON else 0),
+        requests=given.get("requests", 100 if goodput or load == "poisson" else 0),
         turns=given.get("turns", 4) if agents else 0,
         pause=_seconds("pause", given.get("pause", "1s")) if agents else 0.0,
-        trace=str(given["trace"]) if load is LoadPattern.TRACE else None,
+        trace=str(given["trace"]) if load == "trace" else None,
         length_scale=scale,
         context=given.get("context"),
         **{name: given.get(name, 0) for name in _DEFAULT_LENGTHS},
@@ -167,9 +149,7 @@ def _load(given: Mapping[str, Any]) -> LoadPattern:
         if name not in _OPTIONS[load] and any(name in options for options in _OPTIONS.values()):
             if chooser in given:
                 raise UsageError(f"{_flag(name)} does not go with {_flag(chooser)}")
-            raise UsageError(
-                f"{_flag(name)} needs {'--agents' if name in _OPTIONS[LoadPattern.AGENTS] else '--trace'}"
-            )
+            raise UsageError(f"{_flag(name)} needs {'--agents' if name in _OPTIONS['agents'] else '--trace'}")
     for one, other in (("rate", "speed"), ("rounds", "goodput")):
         if one in given and other in given:
             raise UsageError(f"{_flag(one)} does not go with {_flag(other)}")
@@ -179,9 +159,9 @@ def _load(given: Mapping[str, Any]) -> LoadPattern:
 
 
 def _levels(load: LoadPattern, given: Mapping[str, Any]) -> tuple[tuple[float, ...], str]:
-    if load is LoadPattern.CONCURRENCY:
+    if load == "concurrency":
         name, default, unit = "concurrency", "1,4,16", "users"
-    elif load is LoadPattern.AGENTS:
+    elif load == "agents":
         name, default, unit = "agents", "", "agents"
     elif "rate" in given or ("goodput" in given and "speed" not in given):
         name, default, unit = "rate", "1", "requests/s"

@@ -117,15 +117,10 @@ class ManifestBuilder:
         return {"apiVersion": API_VERSION, "kind": POOL_KIND, "metadata": {"name": name}, "spec": spec}
 
     def _role(self, role: RoleLayout, reads_prompts: bool) -> Json:
-        section: Json = {
-            "accelerator": role.replica.device.name,
-            "devices": role.replica.count,
-            "replicas": role.replicas,
-        }
         sizes = {"warm": self.storage.warm, "cold": self.storage.cold}
         tiers = {tier: {"size": f"{-(-size // 2**20)}Mi"} for tier, size in sizes.items() if size}
         has_tiers = tiers and reads_prompts and role.replica.device.has_lower_tiers
-        return section | ({"kvCache": tiers} if has_tiers else {})
+        return role.to_dict() | ({"kvCache": tiers} if has_tiers else {})
 
 
 def _duration(seconds: float) -> str:

@@ -59,16 +59,14 @@ class DeviceSpecs:
 def device_of(accelerator: AcceleratorClass, price: float | None = None) -> DeviceSpecs:
     """Weights and hot KV are in the tier `hbm`, or else in the first with a size and a bandwidth."""
     name, capabilities = accelerator.metadata.name, accelerator.spec.capabilities
-    scheduling = accelerator.spec.scheduling
-    whole = [tier for tier in capabilities.memory if tier.size and tier.gigabytes_per_second]
+    scheduling, tiers = accelerator.spec.scheduling, capabilities.memory
+    whole = [tier for tier in tiers if tier.size and tier.gigabytes_per_second]
     main = min(whole, key=lambda tier: tier.name != "hbm", default=None)
     operations = {key: value * 1e12 for key, value in capabilities.teraflops if value}
     if not (main and main.size and main.gigabytes_per_second and operations):
         lacking = "teraflops" if main else "a tier of memory with its size and gigabytesPerSecond"
         raise UsageError(f"the class {name} lacks {lacking}; give its capabilities in a file, with --classes")
-    warm = next(
-        (tier for tier in capabilities.memory[capabilities.memory.index(main) + 1 :] if tier.size), None
-    )
+    warm = next((tier for tier in tiers[tiers.index(main) + 1 :] if tier.size), None)
     price = price or capabilities.dollars_per_hour
     return DeviceSpecs(
         name=name,

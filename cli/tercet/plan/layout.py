@@ -2,9 +2,9 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
-from tercet.plan.replica import PlannedReplica
+from tercet.plan.replica import Replica
 
 MAX_BATCH = 1024
 
@@ -19,7 +19,7 @@ class KvStorage(NamedTuple):
     """None: only the slower memory that the device has itself."""
     cold: int = 0
 
-    def tiers(self, replica: PlannedReplica) -> list[tuple[float, float]]:
+    def tiers(self, replica: Replica) -> list[tuple[float, float]]:
         """For hot, warm and cold: the tokens that the tier holds, and the seconds to restore one token."""
         device, size = replica.device, replica.held_token_bytes
         if not device.has_lower_tiers:
@@ -37,7 +37,7 @@ class KvStorage(NamedTuple):
 class RoleLayout:
     """The replicas of one role."""
 
-    replica: PlannedReplica
+    replica: Replica
     replicas: int
     batch: int = MAX_BATCH
     """The batch limit. Less than `MAX_BATCH` means the profile `speed`."""
@@ -45,6 +45,11 @@ class RoleLayout:
     @property
     def devices(self) -> int:
         return self.replicas * self.replica.count
+
+    def to_dict(self) -> dict[str, Any]:
+        """The role's fields in a manifest, and in the JSON."""
+        replica = self.replica
+        return {"accelerator": replica.device.name, "devices": replica.count, "replicas": self.replicas}
 
     def times(self, replicas: int) -> Self:
         return replace(self, replicas=replicas)

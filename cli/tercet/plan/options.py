@@ -13,7 +13,7 @@ from tercet.common.manifests import load_classes
 from tercet.plan.devices import DeviceSpecs, device_of
 from tercet.plan.efficiency import ENGINES, find_engine
 from tercet.plan.models import PlannedModel, load_model
-from tercet.plan.replica import VALUE_BYTES, PlannedReplica
+from tercet.plan.replica import VALUE_BYTES, Replica
 from tercet_core.resources.accelerator import AcceleratorClass, builtin_accelerators
 from tercet_core.resources.quantity import Size, to_bytes
 
@@ -38,13 +38,13 @@ class PlanInputs:
     def of(cls, arguments: Arguments) -> Self:
         classes = load_classes(file) if (file := arguments["classes"]) else builtin_accelerators()
         model = load_model(arguments["model"])
-        weights = model.stored_as if arguments["weights"] == "auto" else str(arguments["weights"])
+        weights = model.stored_as if arguments["weights"] == "auto" else arguments["weights"]
         if weights not in VALUE_BYTES:
             raise UsageError(f"{model.name} is quantised with {weights}; say with --weights what to plan for")
-        return cls(model, classes, weights, str(arguments["kv"]), arguments["engine"])
+        return cls(model, classes, weights, arguments["kv"], arguments["engine"])
 
-    def replica(self, device: DeviceSpecs, count: int = 1) -> PlannedReplica:
-        return PlannedReplica.of(self.model.config, device, count, self.weights, self.kv, self.engine)
+    def replica(self, device: DeviceSpecs, count: int = 1) -> Replica:
+        return Replica.of(self.model.config, device, count, self.weights, self.kv, self.engine)
 
     def device(self, name: str, price: float | None = None) -> DeviceSpecs:
         return device_of(self._class("--accelerator", name), price)
@@ -69,10 +69,10 @@ class PlanInputs:
         if tokens > (context := self.model.context):
             raise UsageError(f"{tokens:,} tokens are more than the context of {self.model.name}, {context:,}")
 
-    def notes(self, replicas: Sequence[PlannedReplica]) -> list[str]:
+    def notes(self, replicas: Sequence[Replica]) -> list[str]:
         return list(dict.fromkeys(self._notes(replicas)))
 
-    def _notes(self, replicas: Sequence[PlannedReplica]) -> Iterator[str]:
+    def _notes(self, replicas: Sequence[Replica]) -> Iterator[str]:
         if self.engine and find_engine(self.engine) not in ENGINES.values():
             yield f"the engine {self.engine!r} has no constants of its own, so the default ones are used"
         if (window := self.model.config.attention_window) and window < self.model.context:

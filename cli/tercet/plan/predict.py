@@ -1,8 +1,10 @@
-"""Predicts one replica's speed under a fixed number of users, each with one request in flight."""
+"""`tercet plan predict`: one replica under a fixed number of users, each with one request in flight."""
 
 from dataclasses import dataclass, replace
 
-from tercet.plan.replica import CHUNK_TOKENS, MAX_DEVICES, PlannedReplica, StepTime
+from tercet.plan.options import Arguments, PlanInputs
+from tercet.plan.output import Json, as_json, figure, print_notes
+from tercet.plan.replica import CHUNK_TOKENS, MAX_DEVICES, Replica, StepTime
 from tercet_core.errors import NotEnoughMemoryError
 
 _CAUSES = {
@@ -31,7 +33,7 @@ class Prediction:
     limits: dict[str, str]
 
 
-def predict(replica: PlannedReplica, prompt: int, output: int, users: int) -> Prediction:
+def predict(replica: Replica, prompt: int, output: int, users: int) -> Prediction:
     """Assumes that a request holds half its output on average. Requests that do not fit in memory wait."""
     require_room(replica, prompt + output)
     context = prompt + output / 2
@@ -75,7 +77,7 @@ def predict(replica: PlannedReplica, prompt: int, output: int, users: int) -> Pr
     )
 
 
-def require_room(replica: PlannedReplica, tokens: int) -> None:
+def require_room(replica: Replica, tokens: int) -> None:
     if replica.kv_tokens >= tokens:
         return
     advice = f"even {MAX_DEVICES:,} devices would not hold that"
@@ -97,3 +99,58 @@ def _by_cause(step: StepTime, times: float = 1) -> dict[str, float]:
 
 def _largest(parts: dict[str, float]) -> str:
     return max(parts, key=parts.__getitem__)
+
+
+def run_predict(arguments: Arguments) -> None:
+    inputs = PlanInputs.of(arguments)
+    load = {name: arguments[name] for name in ("input", "output", "concurrency")}
+    inputs.require_context(load["input"] + load["output"])
+    replica = inputs.replica(inputs.device(arguments["accelerator"]), arguments["devices"])
+    prediction = predict(replica, *load.values())
+    parts = prediction.step._asdict() | {"prompts": prediction.prompts}
+    result = {
+        "model": inputs.model.name,
+        "accelerator": replica.device.name,
+        "devices": replica.count,
+        "weights": replica.weights,
+        "kv": replica.kv,
+        **load,
+        "ttft_ms": 1000 * prediction.ttft,
+        "tpot_ms": 1000 * prediction.tpot,
+        "tokens_per_second": prediction.tokens_per_second,
+        "tokens_per_second_per_user": 1 / prediction.tpot,
+        "batch": prediction.batch,
+        "max_batch": prediction.max_batch,
+        "memory": {
+            "weight_bytes": replica.weight_bytes,
+            "kv_bytes": round(prediction.kv_bytes),
+            "usable_bytes": round(replica.usable_bytes),
+        },
+        "limits": prediction.limits,
+        "tpot_parts_ms": {name: 1000 * float(seconds) for name, seconds in parts.items()},
+        "modelled_from_vendor_figures": replica.device.from_vendor_figures,
+        "notes": inputs.notes([replica]),
+    }
+    if arguments["json"]:
+        print(as_json(result))
+    else:
+        _print(result)
+
+
+def _print(result: Json) -> None:
+    weights, kv, usable = (figure(size / 1e9) for size in result["memory"].values())
+    per_user = figure(result["tokens_per_second_per_user"])
+    lines = {
+        "TTFT": f"{figure(result['ttft_ms'])} ms",
+        "TPOT": f"{figure(result['tpot_ms'])} ms: {per_user} tokens/s a user",
+        "Throughput": f"{figure(result['tokens_per_second'])} output tokens/s",
+        "Batch": f"{result['batch']:,}, of {result['max_batch']:,} that fit",
+        "Memory": f"{weights} GB of weights and {kv} GB of KV, of {usable} GB",
+    }
+    print("{model} on {devices} {accelerator}, with weights in {weights} and KV in {kv}".format_map(result))
+    print("{concurrency:,} at a time, each with {input:,} tokens in and {output:,} out\n".format_map(result))
+    width = max(map(len, lines.values()))
+    for name, text in lines.items():
+        verb = "mostly" if name == "Memory" else "limited by"
+        print(f"{name:<10}  {text:<{width}}  {verb} {result['limits'][name.lower()]}")
+    print_notes(result["notes"])

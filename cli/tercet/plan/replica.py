@@ -42,7 +42,7 @@ class StepTime(NamedTuple):
 
 
 @dataclass(frozen=True)
-class PlannedReplica:
+class Replica:
     """One copy of a model on `count` devices, with given formats for weights and KV."""
 
     model: ModelConfig

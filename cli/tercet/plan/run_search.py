@@ -14,15 +14,14 @@ from rich.progress import Progress
 from tercet.common.arguments import UsageError, parse_seconds
 from tercet.common.charts import check_chart
 from tercet.common.slo import LatencySlo
-from tercet.plan import options, search_results
+from tercet.plan import options, search_output
 from tercet.plan.deploy import ManifestBuilder
 from tercet.plan.layout import KvStorage
 from tercet.plan.options import EXAMPLE_DISK, EXAMPLE_LINK, Arguments, PlanInputs, price_notes
 from tercet.plan.output import Json, as_json
-from tercet.plan.replica import PlannedReplica
+from tercet.plan.replica import Replica
 from tercet.plan.search import SLO_SHARE, LayoutSearch, replica_sizes
-from tercet.plan.search_output import draw_frontiers, label, print_search
-from tercet.plan.traffic import SimulatedTraffic, read_traffic
+from tercet.plan.traffic import Traffic, read_traffic
 
 
 def run_search(arguments: Arguments) -> int:
@@ -44,34 +43,32 @@ def run_search(arguments: Arguments) -> int:
     if found and not any(it.manifest for it in deployments):
         found = search.with_single_devices(found, classes)
         deployments = [builder.build(it.layout) for it in found]
-    rows = [search_results.describe(*pair, traffic, slo) for pair in zip(found, deployments, strict=True)]
+    rows = [search_output.describe(*pair, traffic, slo) for pair in zip(found, deployments, strict=True)]
     notes += inputs.notes([role.replica for it in found for role in it.layout.roles.values()])
     chosen = next((index for index, it in enumerate(deployments) if it.manifest), None)
     if chosen is not None:
-        notes += search_results.cautions(found[chosen].layout, deployments[chosen], inputs, traffic)
+        notes += search_output.cautions(found[chosen].layout, deployments[chosen], inputs, traffic)
     if found:
-        verdict = [search_results.verdict([it.layout for it in found])]
+        verdict = [search_output.verdict([it.layout for it in found])]
     else:
         verdict = [f"Nothing fits: no layout of up to {search.max_devices:,} devices meets the SLO."]
-        verdict += search_results.shortfalls(classes, traffic)
+        verdict += search_output.shortfalls(classes, traffic)
     result: Json = {"model": inputs.model.name, "weights": inputs.weights, "traffic": _summary(traffic)}
     result |= {"verdict": verdict, "layouts": rows, "best_deployable": chosen, "notes": notes}
-    shown = search_results.worth_showing(rows)
+    shown = search_output.worth_showing(rows)
     if arguments["json"]:
         print(as_json(result))
     else:
-        print_search(result, shown, slo)
+        search_output.print_search(result, shown, slo)
     if out:
-        labelled = [(label(rows[index]), found[index]) for index in shown]
+        labelled = [(search_output.label(rows[index]), found[index]) for index in shown]
         with _writing(out):
             _write(out, result, "" if chosen is None else deployments[chosen].manifest)
-            draw_frontiers(
-                out / "frontier.png", labelled, traffic, slo, storage, f"{inputs.model.name}, predicted"
-            )
+            search_output.draw_frontiers(out / "frontier.png", labelled, search, inputs.model.name)
     return 0 if found else 1
 
 
-def _storage(arguments: Arguments, traffic: SimulatedTraffic, notes: list[str]) -> KvStorage:
+def _storage(arguments: Arguments, traffic: Traffic, notes: list[str]) -> KvStorage:
     cold = options.size("--cold", arguments["cold"] or "0")
     if cold and not len(traffic.reuse.tokens):
         cold = 0
@@ -89,8 +86,8 @@ def _storage(arguments: Arguments, traffic: SimulatedTraffic, notes: list[str]) 
 
 
 def _classes(
-    inputs: PlanInputs, arguments: Arguments, traffic: SimulatedTraffic, notes: list[str]
-) -> list[list[PlannedReplica]]:
+    inputs: PlanInputs, arguments: Arguments, traffic: Traffic, notes: list[str]
+) -> list[list[Replica]]:
     """For each class that can hold most requests, the sizes of replica to try."""
     lengths, context = traffic.prompts + traffic.outputs, inputs.model.context
     usual = int(np.quantile(lengths, SLO_SHARE, method="inverted_cdf"))
@@ -112,7 +109,7 @@ def _classes(
     return classes
 
 
-def _context(inputs: PlanInputs, traffic: SimulatedTraffic) -> int:
+def _context(inputs: PlanInputs, traffic: Traffic) -> int:
     """The longest request rounded up to 1,024 tokens, within the model's context."""
     return min(-(-int(max(traffic.prompts + traffic.outputs)) // 1024) * 1024, inputs.model.context)
 
@@ -129,7 +126,7 @@ def _progress(steps: int) -> Iterator[Callable[[str], None]]:
         yield lambda what: bar.update(task, description=what, completed=next(done))
 
 
-def _summary(traffic: SimulatedTraffic) -> Json:
+def _summary(traffic: Traffic) -> Json:
     return {
         "requests": len(traffic.arrivals),
         "rate": traffic.rate,

@@ -13,9 +13,9 @@ import numpy as np
 
 from tercet.common.slo import LatencySlo
 from tercet.plan.layout import MAX_BATCH, CandidateLayout, KvStorage, RoleLayout
-from tercet.plan.replica import PlannedReplica
-from tercet.plan.simulate import SimulatedLatencies, decode_alone, prefill_alone, simulate, unloaded
-from tercet.plan.traffic import SimulatedTraffic
+from tercet.plan.replica import Replica
+from tercet.plan.simulate import Latencies, decode_alone, prefill_alone, simulate, unloaded
+from tercet.plan.traffic import Traffic
 
 SLO_SHARE = 0.9
 """The share of requests that must meet both parts of the SLO."""
@@ -30,14 +30,14 @@ class LayoutResult(NamedTuple):
     """A layout that meets the SLO, with its simulated latencies."""
 
     layout: CandidateLayout
-    outcome: SimulatedLatencies
+    outcome: Latencies
 
 
-def share_met(outcome: SimulatedLatencies, slo: LatencySlo) -> float:
+def share_met(outcome: Latencies, slo: LatencySlo) -> float:
     return float(np.mean((outcome.ttft <= slo.ttft) & (outcome.tpot <= slo.tpot)))
 
 
-def replica_sizes(replica: PlannedReplica, tokens: int, most: int) -> list[PlannedReplica]:
+def replica_sizes(replica: Replica, tokens: int, most: int) -> list[Replica]:
     """The replica sizes to try: mostly powers of two, from the least that holds `tokens` to over a node."""
     needed = replica.devices_needed(tokens) or most + 1
     highest = min(max(2 * (replica.device.per_node or 8), 4 * needed), most)
@@ -52,14 +52,12 @@ def replica_sizes(replica: PlannedReplica, tokens: int, most: int) -> list[Plann
 class LayoutSearch:
     """A search for the cheapest layouts under one traffic and SLO."""
 
-    traffic: SimulatedTraffic
+    traffic: Traffic
     slo: LatencySlo
     storage: KvStorage
     max_devices: int
 
-    def run(
-        self, classes: Sequence[Sequence[PlannedReplica]], begin: Callable[[str], None]
-    ) -> list[LayoutResult]:
+    def run(self, classes: Sequence[Sequence[Replica]], begin: Callable[[str], None]) -> list[LayoutResult]:
         """`classes` has each class's sizes of replica. `begin` is called twice for each, as work goes on."""
         found, prefill_options, decode_options = [], [], []
         for sizes in classes:
@@ -74,23 +72,23 @@ class LayoutSearch:
         return _ranked(found)
 
     def with_single_devices(
-        self, found: list[LayoutResult], classes: Sequence[Sequence[PlannedReplica]]
+        self, found: list[LayoutResult], classes: Sequence[Sequence[Replica]]
     ) -> list[LayoutResult]:
         """Adds costlier layouts of one device per replica, for an engine without tensor parallelism."""
         more = self.run([sizes[:1] for sizes in classes if sizes[0].count == 1], lambda _: None)
         return _ranked([*found, *(it for it in more if all(it.layout != old.layout for old in found))])
 
-    def _simulate_role(self, role: RoleLayout, work: _RoleWork) -> SimulatedLatencies:
+    def _simulate_role(self, role: RoleLayout, work: _RoleWork) -> Latencies:
         if work == "both":
             return simulate(CandidateLayout(role), self.traffic, self.storage)
         if work == "prefill":
             return prefill_alone(role, self.traffic, self.storage)
         return decode_alone(role, self.traffic)
 
-    def _meets(self, outcome: SimulatedLatencies) -> bool:
+    def _meets(self, outcome: Latencies) -> bool:
         return share_met(outcome, self.slo) >= SLO_SHARE
 
-    def _smallest(self, sizes: Sequence[PlannedReplica], work: _RoleWork) -> list[RoleLayout]:
+    def _smallest(self, sizes: Sequence[Replica], work: _RoleWork) -> list[RoleLayout]:
         """The few smallest layouts of one role. Replicas that span nodes are a last resort."""
         best: list[RoleLayout] = []
         for replica in sizes:
@@ -108,7 +106,7 @@ class LayoutSearch:
             best = sorted(filter(None, [*best, own]), key=lambda it: it.devices)[:_SIZES_KEPT]
         return best
 
-    def _batches(self, replica: PlannedReplica) -> Iterator[int]:
+    def _batches(self, replica: Replica) -> Iterator[int]:
         """The batch limits to try: the full one, and the largest that meets the TPOT at the mean context."""
         yield MAX_BATCH
         prompts, outputs = self.traffic.prompts, self.traffic.outputs
@@ -145,7 +143,7 @@ class LayoutSearch:
                     layout = self._grown(layout, outcome)
         return best
 
-    def _grown(self, layout: CandidateLayout, outcome: SimulatedLatencies) -> CandidateLayout:
+    def _grown(self, layout: CandidateLayout, outcome: Latencies) -> CandidateLayout:
         """Grows the role that brings more requests within the SLO for each added device."""
         options = [
             replace(layout, **{name: role.times(role.replicas + 1 + role.replicas // 25)})

@@ -1,17 +1,22 @@
-"""Shows a search's results as text, and as a chart of throughput against per-user speed."""
+"""Turns a search's results into JSON rows, a verdict, notes, text and a chart."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from tercet.common.charts import speed_chart, styles
 from tercet.common.slo import LatencySlo
-from tercet.plan.layout import KvStorage
-from tercet.plan.output import VENDOR_MARK, Json, figure, print_notes, print_table
-from tercet.plan.prefix_reuse import Floats
-from tercet.plan.search import SLO_SHARE, LayoutResult
-from tercet.plan.traffic import SimulatedTraffic
+from tercet.plan.deploy import PlannedManifest
+from tercet.plan.layout import CandidateLayout, KvStorage
+from tercet.plan.options import PlanInputs
+from tercet.plan.output import VENDOR_MARK, Json, dollars_per_million, figure, print_notes, print_table
+from tercet.plan.replica import Replica
+from tercet.plan.search import SLO_SHARE, LayoutResult, LayoutSearch, share_met
+from tercet.plan.simulate import unloaded
+from tercet.plan.traffic import Floats, Traffic
+
+_CHEAPEST_SHOWN = 4
 
 _COLUMNS = {
     "replicas x devices, prefill > decode": "layout",
@@ -67,7 +72,7 @@ def _print_layouts(rows: list[Json]) -> None:
         print(f"[{number}] {obstacle}")
 
 
-def frontier(found: LayoutResult, traffic: SimulatedTraffic, storage: KvStorage) -> tuple[Floats, Floats]:
+def frontier(found: LayoutResult, traffic: Traffic, storage: KvStorage) -> tuple[Floats, Floats]:
     """The steady-state curve, for requests of the mean lengths and with the simulation's cache hits."""
     decode, prefill = found.layout.decode, found.layout.prefill
     prompt, output, replica = traffic.prompts.mean(), traffic.outputs.mean(), decode.replica
@@ -83,17 +88,13 @@ def frontier(found: LayoutResult, traffic: SimulatedTraffic, storage: KvStorage)
 
 
 def draw_frontiers(
-    path: Path,
-    labelled: Sequence[tuple[str, LayoutResult]],
-    traffic: SimulatedTraffic,
-    slo: LatencySlo,
-    storage: KvStorage,
-    title: str,
+    path: Path, labelled: list[tuple[str, LayoutResult]], search: LayoutSearch, model: str
 ) -> None:
-    with speed_chart(path, title, len(labelled) + 1) as (axes, legend):
+    traffic, slo = search.traffic, search.slo
+    with speed_chart(path, f"{model}, predicted", len(labelled) + 1) as (axes, legend):
         for (label, found), (colour, marker) in zip(labelled, styles(), strict=False):
             dashes = "--" if found.layout.from_vendor_figures else "-"
-            points = frontier(found, traffic, storage)
+            points = frontier(found, traffic, search.storage)
             (curve,) = axes.plot(*points, dashes, color=colour, marker=marker, markevery=0.2, markersize=4)
             legend.append((curve, label))
         speed, needed = 1 / slo.tpot, traffic.tokens_per_second
@@ -105,3 +106,84 @@ def draw_frontiers(
         legend.append(
             (region, f"The SLO: {speed:,.0f} tokens/s for each user, and the traffic's {needed:,.0f} in all")
         )
+
+
+def describe(found: LayoutResult, deployment: PlannedManifest, traffic: Traffic, slo: LatencySlo) -> Json:
+    (layout, outcome), tokens = found, traffic.tokens_per_second
+    answering = outcome.ttft + outcome.tpot * np.maximum(traffic.outputs - 1, 1e-9)
+    turns = traffic.turns
+    return {
+        "layout": str(layout),
+        "kind": layout.kind,
+        "profile": layout.profile,
+        "roles": {name: role.to_dict() for name, role in layout.roles.items()},
+        "max_batch": layout.decode.batch,
+        "kv": layout.decode.replica.kv,
+        "devices": layout.devices,
+        "dollars_per_hour": layout.dollars_per_hour,
+        "dollars_per_million_tokens": dollars_per_million(layout.dollars_per_hour, tokens),
+        "tokens_per_second_per_watt": layout.watts and tokens / layout.watts,
+        "ttft_p90_ms": _p90_ms(outcome.ttft),
+        "tpot_p90_ms": _p90_ms(outcome.tpot),
+        "percent_in_slo": 100 * share_met(outcome, slo),
+        "prefix_hits": dict(zip(("hot", "warm", "cold"), outcome.hits, strict=True)),
+        "job_seconds": turns.count * float(np.median(answering)) + (turns.count - 1) * turns.tool_seconds,
+        "deployable": not deployment.obstacle,
+        "modelled_from_vendor_figures": layout.from_vendor_figures,
+        "obstacle": deployment.obstacle or None,
+    }
+
+
+def worth_showing(rows: Sequence[Json]) -> list[int]:
+    """The ranked rows to print: the cheapest few, and the first of each kind, class and deployability."""
+    firsts: dict[object, int] = {}
+    for index, it in enumerate(rows):
+        for trait in (it["kind"], it["deployable"], (it["roles"]["decode"]["accelerator"], len(it["roles"]))):
+            firsts.setdefault(trait, index)
+    return sorted({*range(min(_CHEAPEST_SHOWN, len(rows))), *firsts.values()})
+
+
+def verdict(layouts: Sequence[CandidateLayout]) -> str:
+    """Says whether splitting prefill from decode wins. `layouts` are ranked, single pools first in a tie."""
+    best = layouts[0]
+    other = next((it for it in layouts if bool(it.prefill) != bool(best.prefill)), None)
+    winner, loser = ("Splitting wins", "single pool") if best.prefill else ("Not splitting wins", "split")
+    if not other:
+        return f"{winner}: no {loser} meets the SLO."
+    if best.dollars_per_hour and other.dollars_per_hour:
+        more = other.dollars_per_hour / best.dollars_per_hour - 1
+        return f"{winner}: the cheapest {loser} costs {f'{more:.0%} more' if more else 'the same'}."
+    if best.dollars_per_hour:
+        return f"{winner} among the classes with a price, where no {loser} meets the SLO."
+    return f"{winner}, with {best.devices} devices: the best {loser} takes {other.devices}."
+
+
+def cautions(
+    layout: CandidateLayout, deployment: PlannedManifest, inputs: PlanInputs, traffic: Traffic
+) -> Iterator[str]:
+    """Notes to read before applying the layout's manifest."""
+    if deployment.caution:
+        yield deployment.caution
+    if Path(inputs.model.source).is_absolute():
+        yield "the manifest names a folder of this machine; mount it with a podTemplate, or give a hub id"
+    if overlong := int(np.sum(traffic.prompts + traffic.outputs > layout.longest_request)):
+        yield f"{layout} has no room for {overlong:,} of the requests, which count as misses"
+
+
+def shortfalls(classes: Sequence[Sequence[Replica]], traffic: Traffic) -> Iterator[str]:
+    """What each class could do at best, for when nothing meets the SLO."""
+    for sizes in classes:
+        outcomes = [unloaded(it, traffic, reads=True, decodes=True) for it in sizes]
+        ttft = min(filter(None, (_p90_ms(it.ttft) for it in outcomes)), default=None)
+        tpot, device = min(_p90_ms(it.tpot) or 0 for it in outcomes), sizes[0].device
+        mark = f" ({VENDOR_MARK})" if device.from_vendor_figures else ""
+        if ttft:
+            yield f"{device.name}, unloaded: TTFT {figure(ttft)} ms and TPOT {figure(tpot)} ms{mark}"
+    if classes:
+        fixed = classes[0][0].constants.request_seconds
+        yield f"Every TTFT includes a fixed {1000 * fixed:.0f} ms, which was fitted to servers under load."
+
+
+def _p90_ms(seconds: Floats) -> float | None:
+    value = float(np.quantile(seconds, SLO_SHARE, method="inverted_cdf"))
+    return 1000 * value if np.isfinite(value) else None

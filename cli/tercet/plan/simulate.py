@@ -10,13 +10,12 @@ from numpy.typing import NDArray
 
 from tercet.plan.layout import CandidateLayout, KvStorage, RoleLayout
 from tercet.plan.models import DEFAULT_CONTEXT
-from tercet.plan.prefix_reuse import Floats
-from tercet.plan.replica import CHUNK_TOKENS, PlannedReplica
-from tercet.plan.traffic import SimulatedTraffic
+from tercet.plan.replica import CHUNK_TOKENS, Replica
+from tercet.plan.traffic import Floats, Traffic
 
 
 @dataclass(frozen=True)
-class SimulatedLatencies:
+class Latencies:
     """Each request's TTFT and TPOT. They are infinite for a request that is too long for the layout."""
 
     ttft: Floats
@@ -51,7 +50,7 @@ class _StepTimeTable(NamedTuple):
     """The minimum time of a step with a prompt."""
 
 
-def simulate(layout: CandidateLayout, traffic: SimulatedTraffic, storage: KvStorage) -> SimulatedLatencies:
+def simulate(layout: CandidateLayout, traffic: Traffic, storage: KvStorage) -> Latencies:
     if layout.prefill:
         read = prefill_alone(layout.prefill, traffic, storage)
         ready, delays, hits = traffic.arrivals + read.ttft, np.zeros_like(traffic.prompts), read.hits
@@ -60,10 +59,10 @@ def simulate(layout: CandidateLayout, traffic: SimulatedTraffic, storage: KvStor
         ready, hits = traffic.arrivals + cache.restoring, cache.hits
         delays = layout.decode.replica.prompt_work(cache.new, cache.cached)
     ttft, tpot = _decode(layout.decode, traffic, ready, delays)
-    return SimulatedLatencies(ttft, tpot, hits)
+    return Latencies(ttft, tpot, hits)
 
 
-def prefill_alone(role: RoleLayout, traffic: SimulatedTraffic, storage: KvStorage) -> SimulatedLatencies:
+def prefill_alone(role: RoleLayout, traffic: Traffic, storage: KvStorage) -> Latencies:
     """The time until the KV is at decode. Prompts share one queue, and a transfer overlaps the next one."""
     cache, fitting = _cache_hits(role, traffic, storage), _fitting(role.replica, traffic.prompts)
     computing = role.replica.prompt_seconds(cache.new, cache.cached) + cache.restoring
@@ -73,33 +72,31 @@ def prefill_alone(role: RoleLayout, traffic: SimulatedTraffic, storage: KvStorag
     sending = traffic.prompts * role.replica.token_bytes / storage.link
     _, starts = _assign(traffic.arrivals, np.maximum(share, sending) * fitting, role.replicas)
     waits = np.where(fitting, starts - traffic.arrivals + computing + sending, math.inf)
-    return SimulatedLatencies(waits, np.zeros_like(waits), cache.hits)
+    return Latencies(waits, np.zeros_like(waits), cache.hits)
 
 
-def decode_alone(role: RoleLayout, traffic: SimulatedTraffic) -> SimulatedLatencies:
+def decode_alone(role: RoleLayout, traffic: Traffic) -> Latencies:
     """The latencies if prefill took no time."""
-    return SimulatedLatencies(*_decode(role, traffic, traffic.arrivals, np.zeros_like(traffic.prompts)))
+    return Latencies(*_decode(role, traffic, traffic.arrivals, np.zeros_like(traffic.prompts)))
 
 
-def unloaded(
-    replica: PlannedReplica, traffic: SimulatedTraffic, *, reads: bool, decodes: bool
-) -> SimulatedLatencies:
+def unloaded(replica: Replica, traffic: Traffic, *, reads: bool, decodes: bool) -> Latencies:
     """The latencies on an idle replica with every possible cache hit, which no layout can beat."""
     cached = np.minimum(traffic.reuse.within(math.inf), traffic.prompts - 1)
     ttft = replica.constants.request_seconds + reads * replica.prompt_seconds(
         traffic.prompts - cached, cached
     )
     tpot = decodes * replica.step(1, traffic.prompts + traffic.outputs / 2).seconds * (traffic.outputs > 1)
-    return SimulatedLatencies(
+    return Latencies(
         np.where(_fitting(replica, traffic.prompts + decodes * traffic.outputs), ttft, math.inf), tpot
     )
 
 
-def _fitting(replica: PlannedReplica, tokens: Floats) -> NDArray[np.bool_]:
+def _fitting(replica: Replica, tokens: Floats) -> NDArray[np.bool_]:
     return tokens <= min(replica.kv_tokens, replica.model.max_context(DEFAULT_CONTEXT))
 
 
-def _cache_hits(role: RoleLayout, traffic: SimulatedTraffic, storage: KvStorage) -> _PromptCacheHits:
+def _cache_hits(role: RoleLayout, traffic: Traffic, storage: KvStorage) -> _PromptCacheHits:
     """Routing by cache makes the replicas' tiers act as one of their total size."""
     replica, prompts = role.replica, traffic.prompts
     recomputing = replica.prompt_seconds(CHUNK_TOKENS, prompts.mean() / 2) / CHUNK_TOKENS
@@ -125,9 +122,7 @@ def _assign(arrivals: Floats, work: Floats, replicas: int) -> tuple[NDArray[np.i
     return np.array(chosen, np.int64), np.array(starts)
 
 
-def _decode(
-    role: RoleLayout, traffic: SimulatedTraffic, ready: Floats, delays: Floats
-) -> tuple[Floats, Floats]:
+def _decode(role: RoleLayout, traffic: Traffic, ready: Floats, delays: Floats) -> tuple[Floats, Floats]:
     replica, prompts, outputs = role.replica, traffic.prompts, traffic.outputs
     served = np.flatnonzero(_fitting(replica, prompts + outputs) & np.isfinite(ready))
     served = served[np.argsort(ready[served], kind="stable")]

@@ -3,25 +3,45 @@
 import math
 import random
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, groupby
 from statistics import fmean
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tercet.common.arguments import UsageError, parse_seconds
 from tercet.common.traces.reader import read_trace
 from tercet.common.traces.trace import TraceEntry, TrafficTrace
 from tercet.plan import options
 from tercet.plan.options import Arguments
-from tercet.plan.prefix_reuse import Floats, PrefixReuse, PromptSegment, find_reuse
+
+Floats = NDArray[np.float64]
+PromptSegment = tuple[Hashable, int]
+"""The name of a segment of a prompt, and its length in tokens."""
 
 _TRACE_REQUESTS = 20_000
 _MIN_POISSON_REQUESTS, _MAX_POISSON_REQUESTS = 5000, 100_000
 _LIFETIMES = 5
 """Jobs must keep arriving for this many times the length of one job."""
 _SLOWEST_TPOT = 0.05
+
+
+@dataclass(frozen=True)
+class PrefixReuse:
+    """The LRU reuse distances of the segments that requests share with earlier ones, as parallel arrays."""
+
+    requests: NDArray[np.int64]
+    tokens: Floats
+    distances: Floats
+    """The distinct tokens used since the segment's last use, including its own."""
+    count: int
+
+    def within(self, capacity: float) -> Floats:
+        """Each request's cached tokens, in an LRU cache of `capacity` tokens."""
+        hits = np.bincount(self.requests, self.tokens * (self.distances <= capacity), self.count)
+        return hits.astype(np.float64)
 
 
 @dataclass(frozen=True)
@@ -34,7 +54,7 @@ class JobTurns:
 
 
 @dataclass(frozen=True)
-class SimulatedTraffic:
+class Traffic:
     """All requests as parallel arrays, in order of arrival from time 0."""
 
     arrivals: Floats
@@ -65,7 +85,7 @@ def poisson_trace(rate: float, prompt: int, output: int, count: int) -> TrafficT
     return TrafficTrace([TraceEntry(arrival, prompt, output) for arrival in arrivals])
 
 
-def traffic_of(trace: TrafficTrace, rate: float, turns: JobTurns, tpot: float) -> SimulatedTraffic:
+def traffic_of(trace: TrafficTrace, rate: float, turns: JobTurns, tpot: float) -> Traffic:
     """Jobs arrive at the mean `rate`. A later turn starts after an answer at `tpot` and a tool call."""
     stretch, block_tokens = (trace.rate or rate) / rate, round(trace.block_tokens)
     requests = [
@@ -76,7 +96,7 @@ def traffic_of(trace: TrafficTrace, rate: float, turns: JobTurns, tpot: float) -
     requests.sort(key=lambda it: it[0])
     arrivals, prompts, outputs = np.array([it[:3] for it in requests], np.float64).T
     reuse = find_reuse([it[3] for it in requests])
-    return SimulatedTraffic(arrivals, prompts, outputs, reuse, len(trace.entries) / rate, turns)
+    return Traffic(arrivals, prompts, outputs, reuse, len(trace.entries) / rate, turns)
 
 
 def _turns(
@@ -93,7 +113,7 @@ def _turns(
         prompt += output + turns.tool_tokens
 
 
-def read_traffic(arguments: Arguments, tpot: float, notes: list[str]) -> SimulatedTraffic:
+def read_traffic(arguments: Arguments, tpot: float, notes: list[str]) -> Traffic:
     """Builds the traffic from the arguments, long enough for the load to reach a steady state."""
     pause = parse_seconds("--tool-time", arguments["tool_time"], may_be_zero=True)
     turns = JobTurns(arguments["turns"], pause, arguments["tool_tokens"])
@@ -145,3 +165,47 @@ def _poisson(arguments: Arguments, rate: float, turns: JobTurns, tpot: float) ->
         )
     requests = arguments["requests"] or max(needed, _MIN_POISSON_REQUESTS)
     return poisson_trace(rate, prompt, output, max(requests // turns.count, 1))
+
+
+class _FenwickTree:
+    """Prefix sums over the requests, of the tokens that each was the last to use."""
+
+    def __init__(self, count: int) -> None:
+        self._tree = [0] * (count + 1)
+        self._total = 0
+
+    def add(self, index: int, amount: int) -> None:
+        self._total += amount
+        index += 1
+        while index < len(self._tree):
+            self._tree[index] += amount
+            index += index & -index
+
+    def since(self, index: int) -> int:
+        total = self._total
+        while index:
+            total -= self._tree[index]
+            index &= index - 1
+        return total
+
+
+def find_reuse(prompts: Sequence[Sequence[PromptSegment]]) -> PrefixReuse:
+    last: dict[Hashable, tuple[int, int]] = {}
+    sums, found = _FenwickTree(len(prompts)), []
+    for index, pieces in enumerate(prompts):
+        distance, unbroken, taken = 0, True, []
+        for user, run in groupby(pieces, lambda piece: last.get(piece[0], (-1, 0))[0]):
+            if user < 0:
+                unbroken = False
+                continue
+            shared = [(last[name][1], tokens) for name, tokens in run]
+            taken.append((user, sum(held for held, _ in shared)))
+            distance = max(distance, sums.since(user))  # A page is of no use without those before it.
+            if unbroken:
+                found.append((index, sum(map(min, shared)), distance))
+        for user, tokens in taken:
+            sums.add(user, -tokens)
+        last.update((name, (index, tokens)) for name, tokens in pieces)
+        sums.add(index, sum(tokens for _, tokens in pieces))
+    columns = np.array(found, np.float64).reshape(-1, 3).T
+    return PrefixReuse(columns[0].astype(np.int64), columns[1], columns[2], len(prompts))

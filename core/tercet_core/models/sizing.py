@@ -88,22 +88,18 @@ class MemoryPlan:
 
 def plan_memory(settings: WorkerSettings, shapes: Sequence[ModelShape]) -> MemoryPlan:
     """Plans one worker's memory. `shapes` are those of `settings.models`, in order."""
-    plans = []
-    check_sizes(settings, [ModelSize.of(shape) for shape in shapes], [shape.layers for shape in shapes])
-    for model, shape in zip(settings.models, shapes, strict=True):
+    plans, sizes = [], [ModelSize.of(shape) for shape in shapes]
+    check_sizes(settings, sizes, [shape.layers for shape in shapes])
+    for model, shape, size in zip(settings.models, shapes, sizes, strict=True):
         try:
             context = shape.context(model.max_context)
         except UnsupportedModelError as error:
             raise UnsupportedModelError(f"model {model.name}: {error}") from None
-        page_bytes = _page_bytes(settings, ModelSize.of(shape))
-        if settings.hot_bytes is None:
-            pages = _default_pages(context)
-        else:
-            pages = settings.hot_bytes // len(shapes) // page_bytes
-        weight_bytes = ModelSize.of(shape).weight_bytes_in(model.weights)
-        lower = settings.warm_bytes // page_bytes + settings.cold_bytes // cold_entry_bytes(
-            page_bytes, shape.layers
-        )
+        page_bytes, hot = _page_bytes(settings, size), settings.hot_bytes
+        pages = _default_pages(context) if hot is None else hot // len(shapes) // page_bytes
+        cold_pages = settings.cold_bytes // cold_entry_bytes(page_bytes, shape.layers)
+        lower = settings.warm_bytes // page_bytes + cold_pages
+        weight_bytes = size.weight_bytes_in(model.weights)
         plans.append(ModelMemory(context, pages, pages * page_bytes, weight_bytes, lower))
     weights = _resident_weight_bytes(settings, sum(plan.weight_bytes for plan in plans))
     kv = sum(plan.kv_bytes for plan in plans)
@@ -126,11 +122,8 @@ def check_sizes(
     settings: WorkerSettings, sizes: Sequence[ModelSize | None], layers: Sequence[int] = ()
 ) -> None:
     """Refuses a cache size or `weightMemory` that is too small. `layers` refines a cold page's size."""
-    known = [
-        (model, size, count)
-        for model, size, count in zip(settings.models, sizes, layers or [0] * len(sizes), strict=True)
-        if size
-    ]
+    models = zip(settings.models, sizes, layers or [0] * len(sizes), strict=True)
+    known = [(model, size, count) for model, size, count in models if size]
     pages = [_page_bytes(settings, size) for _, size, _ in known]
     entries = [cold_entry_bytes(_page_bytes(settings, size), count) for _, size, count in known]
     weights = [size.weight_bytes_in(model.weights) for model, size, _ in known]

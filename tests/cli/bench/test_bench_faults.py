@@ -13,8 +13,9 @@ from support.bench import answer, bench, bench_json, event, faulty_server, strea
 from support.processes import free_port
 from tercet.bench.client import BenchClient, BenchTarget
 from tercet.bench.goodput import run_trial
-from tercet.bench.monitor import ClientOverhead, monitor_run
 from tercet.bench.request import BenchRequest
+from tercet.bench.results import ClientOverhead
+from tercet.bench.runner import monitor_run
 from tercet.bench.senders import ScriptedTurn, run_agents, run_arrivals, run_concurrent
 from tercet.bench.settings import read_servers, read_settings
 from tercet.common.arguments import UsageError

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tercet.plan.devices import device_of
 from tercet.plan.models import PRESETS, load_model
 from tercet.plan.predict import predict
-from tercet.plan.replica import PlannedReplica
+from tercet.plan.replica import Replica
 from tercet_core.errors import NotEnoughMemoryError, UnsupportedModelError
 from tercet_core.models.config import ModelConfig
 from tercet_core.resources.accelerator import builtin_accelerators
@@ -23,9 +23,7 @@ seeded = settings(derandomize=True, deadline=None, max_examples=200, database=No
 
 def replica(model="llama-3.1-70b", device="nvidia-h100", count=8, weights="fp8", kv="bf16", engine=""):
     architecture = load_model(model).config
-    return PlannedReplica.of(
-        architecture, device_of(builtin_accelerators()[device]), count, weights, kv, engine
-    )
+    return Replica.of(architecture, device_of(builtin_accelerators()[device]), count, weights, kv, engine)
 
 
 @pytest.mark.parametrize(

@@ -13,10 +13,9 @@ from tercet.common.traces.trace import TraceEntry, TrafficTrace
 from tercet.plan.capacity import AgentProfile, capacities
 from tercet.plan.layout import CandidateLayout, KvStorage, RoleLayout
 from tercet.plan.predict import predict
-from tercet.plan.prefix_reuse import find_reuse
 from tercet.plan.search import SLO_SHARE, LayoutSearch, replica_sizes, share_met
 from tercet.plan.simulate import prefill_alone, simulate
-from tercet.plan.traffic import JobTurns, poisson_trace, traffic_of
+from tercet.plan.traffic import JobTurns, find_reuse, poisson_trace, traffic_of
 
 STORAGE = KvStorage(link=50e9, disk=5e9)
 FOUR = replica(count=4)

@@ -68,11 +68,9 @@ def parse_rows(source: TraceLines) -> tuple[TraceFormat, str, Iterator[TraceRow]
             return MOONCAKE, ",", (_json_row(text, source.number) for text in chain([line], lines))
         for delimiter in ",;\t|":
             names = list(
-                map(_normalise_name, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
+                map(_column_key, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
             )
-            lacking = {
-                it: [f for f in it.fields if _normalise_name(f) not in names] for it in (AZURE, BURSTGPT)
-            }
+            lacking = {it: [f for f in it.fields if _column_key(f) not in names] for it in (AZURE, BURSTGPT)}
             nearest = min(lacking, key=lambda it: len(lacking[it]))
             if len(lacking[nearest]) == 1:
                 raise ValueError(f"the header lacks the column {lacking[nearest][0]}")
@@ -81,14 +79,14 @@ def parse_rows(source: TraceLines) -> tuple[TraceFormat, str, Iterator[TraceRow]
     raise ValueError(f"no trace starts by this line; {EXPECTED}")
 
 
-def _normalise_name(name: str) -> str:
+def _column_key(name: str) -> str:
     return re.sub("[^a-z]", "", name.lower())
 
 
 def _csv_rows(
     lines: TraceLines, delimiter: str, names: list[str], fields: tuple[str, str, str]
 ) -> Iterator[TraceRow]:
-    places = [names.index(_normalise_name(field)) for field in fields]
+    places = [names.index(_column_key(field)) for field in fields]
     # Without `strict`, a quote that is never closed would hide all the rows after it.
     for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True):
         cells = [cell.strip() for cell in row]
@@ -96,9 +94,7 @@ def _csv_rows(
             raise ValueError(f"the row has {len(cells)} cells, but the header has {len(names)}")
         time, prompt, output = (cells[place] for place in places)
         if time.lower() != "timestamp":  # Files that were joined repeat the header.
-            yield TraceRow(
-                lines.number, time, _token_count(prompt, fields[1]), _token_count(output, fields[2])
-            )
+            yield TraceRow(lines.number, time, _tokens(prompt, fields[1]), _tokens(output, fields[2]))
 
 
 def _json_row(line: str, number: int) -> TraceRow:
@@ -112,30 +108,26 @@ def _json_row(line: str, number: int) -> TraceRow:
         raise ValueError(f"{missing[0]} is missing")
     time, prompt, output = (fields[name] for name in MOONCAKE.fields)
     hashes = fields.get("hash_ids") or []
-    blocks = (
-        [it if type(it) is int else _parse_integer(it) for it in hashes]
-        if isinstance(hashes, list)
-        else [None]
-    )
+    blocks = [it if type(it) is int else _to_int(it) for it in hashes] if isinstance(hashes, list) else [None]
     if None in blocks:
         raise ValueError("hash_ids must be a list of whole numbers")
     return TraceRow(
         number,
         f"{time:.9f}" if isinstance(time, float) else str(time).strip(),
-        _token_count(prompt, MOONCAKE.fields[1]),
-        _token_count(output, MOONCAKE.fields[2]),
+        _tokens(prompt, MOONCAKE.fields[1]),
+        _tokens(output, MOONCAKE.fields[2]),
         tuple(block for block in blocks if block is not None),
     )
 
 
-def _token_count(value: object, name: str) -> int:
-    count = _parse_integer(value)
+def _tokens(value: object, name: str) -> int:
+    count = _to_int(value)
     if count is None or not 0 <= count <= MAX_TOKENS:
         raise ValueError(f"{name} is {str(value)[:40]!r}; write a whole number from 0 to {MAX_TOKENS:,}")
     return count
 
 
-def _parse_integer(value: object) -> int | None:
+def _to_int(value: object) -> int | None:
     """Parses a whole number, or returns None. Counts have no fraction, so 1.234 in a cell means 1234."""
     text = re.sub(r"\D", "", value) if isinstance(value, str) and _GROUPED.fullmatch(value) else str(value)
     try:
