@@ -25,9 +25,9 @@ from torch import Tensor
 from tercet_core.models.engine_shape import read_shape
 from tercet_proto.encodings import convert
 from tercet_proto.keys import PAGE_TOKENS
-from tercet_workers.backends import fused
 from tercet_workers.backends.base import Backend, BackendConfig, Row, Sampling
-from tercet_workers.backends.torch import load_cuda, loading
+from tercet_workers.backends.fused import loading as fused
+from tercet_workers.backends.torch import loading
 
 Config = dict[str, Any]
 

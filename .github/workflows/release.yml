@@ -70,7 +70,7 @@ jobs:
       - name: Try
         run: |
           docker run --rm --interactive "$IMAGE" render - <deploy/examples/demo.yaml
-          docker run --rm --entrypoint python "$IMAGE" -c "import tercet_workers.backends.fused${TARGET:+, torch}"
+          docker run --rm --entrypoint python "$IMAGE" -c "import tercet_workers.backends.fused.loading${TARGET:+, torch}"
       - name: Push
         env:
           LOGIN: ${{ vars.REGISTRY_USER || github.actor }}

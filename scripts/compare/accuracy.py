@@ -19,8 +19,8 @@ from compare.run import BenchRun, RowError
 from tercet_core.models.engine_shape import read_shape
 from tercet_core.models.files import weight_files
 from tercet_proto.keys import PAGE_TOKENS
-from tercet_workers.backends import fused
 from tercet_workers.backends.base import BackendConfig, Row, Sampling
+from tercet_workers.backends.fused import loading as fused
 
 CHUNK = 512
 SCORED = range(CHUNK // 2, CHUNK - 1)

@@ -28,7 +28,7 @@ from tercet_core.settings.process import ModelSettings
 from tercet_core.shape import ModelShape
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_workers.backends.base import BackendConfig, Row
-from tercet_workers.backends.fused import load
+from tercet_workers.backends.fused.loading import load
 
 GIGA = 1e9
 

@@ -37,28 +37,21 @@ def run(settings: WorkerSettings) -> None:
     for number in _STOP_SIGNALS:
         # Nothing needs saving yet, and an orderly exit would wait for the threads of a download.
         signal.signal(number, lambda *_: os._exit(0))
-    metrics, credentials = (
-        WorkerMetrics(settings.role),
-        PoolCredentials.for_server(settings.trust, settings.host),
-    )
+    metrics = WorkerMetrics(settings.role)
+    credentials = PoolCredentials.for_server(settings.trust, settings.host)
+
+    async def serve_until_signalled(models: Sequence[LoadedModel]) -> None:
+        stop = asyncio.Event()
+        for number in _STOP_SIGNALS:
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        await serve(settings, models, metrics, stop, credentials)
+
     with serving_metrics(
         metrics.registry, settings.host, settings.metrics_port, pool=settings.pool, role=settings.role
     ):
         models = load_models(settings, lambda fault: metrics.weights.faults[fault].inc())
         keep_freed_buffers()
-        uvloop.run(_serve_until_signalled(settings, models, metrics, credentials))
-
-
-async def _serve_until_signalled(
-    settings: WorkerSettings,
-    models: Sequence[LoadedModel],
-    metrics: WorkerMetrics,
-    credentials: PoolCredentials,
-) -> None:
-    stop = asyncio.Event()
-    for number in _STOP_SIGNALS:
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    await serve(settings, models, metrics, stop, credentials)
+        uvloop.run(serve_until_signalled(models))
 
 
 async def serve(

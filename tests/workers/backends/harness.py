@@ -9,8 +9,8 @@ import numpy as np
 
 from tercet_core.models.engine_shape import read_shape
 from tercet_proto.keys import PAGE_TOKENS
-from tercet_workers.backends import fused
 from tercet_workers.backends.base import BackendConfig, Row, Sampling
+from tercet_workers.backends.fused import loading as fused
 
 WHOLE_VOCABULARY = 2**30
 
@@ -24,10 +24,10 @@ def configure(folder, *, threads=1, pages=64, context=None, kv_format="auto", we
 def open_backend(folder, kind="", **settings):
     """`kind` is "torch", or an instruction set of fused."""
     if kind == "torch":
-        from tercet_workers.backends import torch
+        from tercet_workers.backends.torch import loading
 
         # Its threads spin, which on busy cores slows this test and every later user of PyTorch.
-        return torch.load(configure(folder, **settings | {"threads": 1}))
+        return loading.load(configure(folder, **settings | {"threads": 1}))
     with mock.patch.dict(os.environ, TERCET_ISA=kind):
         return fused.load(configure(folder, **settings))
 

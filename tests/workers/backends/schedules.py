@@ -70,9 +70,7 @@ def check_schedule(folder, operators, kv_format, schedule, seed=0):
                 row, start=row.end, end=row.end + count, samples=rng.randint(1, min(count, 3))
             )
         step = [rows[index] for index in running]
-        if cut := int(max(counts) > 1 and rng.random() < 0.5):
-            assert backend.run(step, range(cut)) == [[] for _ in step]
-        results = backend.run(step, range(cut, configure(folder).shape.layers))
+        results = backend.run(step)
         for index, row, samples in zip(running, step, results, strict=True):
             wanted = expected[index][row.end - row.samples : row.end]
             np.testing.assert_allclose([*map(by_token, samples)], [*map(by_token, wanted)], atol=tolerance)

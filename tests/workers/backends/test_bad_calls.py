@@ -103,6 +103,7 @@ def test_layers_run_in_order_from_the_first(backend, layers):
         backend.run([GOOD], layers)
 
 
+@pytest.mark.parametrize("kind", [""], ids=["fused"])
 def test_later_layers_need_the_same_rows(backend):
     backend.run([GOOD], range(1))
     with pytest.raises(ValueError, match="layers before 1"):

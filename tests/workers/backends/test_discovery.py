@@ -15,7 +15,7 @@ from tercet_proto.v1.worker_pb2_grpc import WorkerStub
 from tercet_workers.backends.discovery import find_backend
 
 PLUG_IN = """
-from tercet_workers.backends import fused
+from tercet_workers.backends.fused import loading as fused
 
 def load(config):
     backend = fused.load(config)

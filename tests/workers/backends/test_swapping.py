@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from tercet_core.errors import UnsupportedModelError
-from tercet_workers.backends import fused, packed
+from tercet_workers.backends import packed
 from tercet_workers.backends.base import Swapping
 from tercet_workers.backends.fused import _native, loading
 from workers.backends.harness import configure, logprobs_after, open_backend, random_tokens
@@ -27,7 +27,7 @@ class Shelf:
 
     def open(self, digest=b"a", **settings):
         swapping = Swapping(self.folder, digest, self.faults.append)
-        return fused.load(dataclasses.replace(configure(self.model, **settings), swapping=swapping))
+        return loading.load(dataclasses.replace(configure(self.model, **settings), swapping=swapping))
 
     def answer(self, backend):
         return logprobs_after(backend, random_tokens(self.model, 40), [33, 40]).tobytes()

@@ -11,9 +11,8 @@ import torch
 from tercet_core.errors import TercetError
 from tercet_proto.encodings import decode
 from tercet_workers.backends.base import Row
-from tercet_workers.backends.torch import load_cuda
 from tercet_workers.backends.torch.backend import _wait_for
-from tercet_workers.backends.torch.loading import warm_up
+from tercet_workers.backends.torch.loading import load_cuda, warm_up
 from tercet_workers.backends.torch.plain_operators import PlainOperators
 from workers.backends.harness import configure, logprobs_after, open_backend, random_tokens, reference
 from workers.backends.schedules import check_schedule
@@ -33,7 +32,7 @@ def test_a_wider_cache_comes_closer_to_transformers(checkpoint, kv_format, toler
 
 
 @pytest.mark.parametrize(("seed", "kv_format"), list(enumerate(["bf16", "f16", "f32", "f32"])))
-def test_any_schedule_of_steps_layers_and_replays_agrees(checkpoint, seed, kv_format):
+def test_any_schedule_of_steps_and_replays_agrees(checkpoint, seed, kv_format):
     rng = random.Random(seed)
     schedule = [[rng.randint(1, 20) for _ in range(5)]]
     for _ in range(12):

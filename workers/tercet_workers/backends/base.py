@@ -125,8 +125,8 @@ class Backend(Protocol):
     def run(self, rows: Sequence[Row], layers: range | None = None) -> list[list[Sampled]]:
         """Run one step and return each row's samples. A row that breaks a limit raises ValueError.
 
-        With `layers`, run only those. The next call continues with the same rows, whose page tables may
-        have changed, and the call that runs the last layer returns the samples.
+        Only a back end that `folds` is given `layers`, and runs only those. The next call continues with the
+        same rows, whose page tables may have changed. The call that runs the last layer returns the samples.
         """
 
     def export_page(self, page: int) -> bytes:

@@ -18,10 +18,10 @@ from safetensors import SafetensorError, safe_open
 
 from tercet_core.errors import UnsupportedModelError
 from tercet_core.shape import ModelShape
+from tercet_workers.backends.architecture import EMBEDDING, OUTPUT, expected_tensors
 
 _STORED_AS = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
 _PIECE_VALUES = 1 << 17  # Small enough to stay in cache between reading and packing.
-_EMBEDDING, _OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
 _RECOMPUTED = ".rotary_emb.inv_freq"  # Older checkpoints hold it; transformers ignores it too.
 
 
@@ -70,11 +70,11 @@ class CheckpointWeight(NamedTuple):
 def read_checkpoint(files: Sequence[Path], shape: ModelShape) -> list[CheckpointWeight]:
     """Check the files against the shape and list the weights. Tied embeddings appear once."""
     tensors = _index(files)
-    spare_output = tensors.pop(_OUTPUT, None) if shape.tied_embeddings else None
+    spare_output = tensors.pop(OUTPUT, None) if shape.tied_embeddings else None
     if spare_output is not None:
-        tensors.setdefault(_EMBEDDING, spare_output)
+        tensors.setdefault(EMBEDDING, spare_output)
     weights = []
-    for name, layer, dimensions in _expected(shape):
+    for name, layer, dimensions in expected_tensors(shape):
         if name not in tensors:
             raise UnsupportedModelError(f"the checkpoint lacks the tensor {name}, which config.json implies")
         weights.append(CheckpointWeight(name.split(".")[-2], layer, _checked(tensors.pop(name), dimensions)))
@@ -116,36 +116,6 @@ def _list_tensors(path: Path) -> list[CheckpointTensor]:
     ]
 
 
-def _expected(shape: ModelShape) -> Iterator[tuple[str, int | None, tuple[int, ...]]]:
-    """Each tensor's name, layer and dimensions, the embedding first."""
-    yield _EMBEDDING, None, (shape.vocabulary_size, shape.hidden_size)
-    for layer in range(shape.layers):
-        for name, dimensions in _expected_in_layer(shape).items():
-            yield f"model.layers.{layer}.{name}", layer, dimensions
-    yield "model.norm.weight", None, (shape.hidden_size,)
-    if not shape.tied_embeddings:
-        yield _OUTPUT, None, (shape.vocabulary_size, shape.hidden_size)
-
-
-def _expected_in_layer(shape: ModelShape) -> dict[str, tuple[int, ...]]:
-    hidden, queries, kv = shape.hidden_size, shape.heads * shape.head_size, shape.kv_heads * shape.head_size
-    tensors: dict[str, tuple[int, ...]] = {
-        "input_layernorm.weight": (hidden,),
-        "self_attn.o_proj.weight": (hidden, queries),
-        "post_attention_layernorm.weight": (hidden,),
-        "mlp.gate_proj.weight": (shape.mlp_size, hidden),
-        "mlp.up_proj.weight": (shape.mlp_size, hidden),
-        "mlp.down_proj.weight": (hidden, shape.mlp_size),
-    }
-    for part, outputs in (("q", queries), ("k", kv), ("v", kv)):
-        tensors[f"self_attn.{part}_proj.weight"] = (outputs, hidden)
-        if shape.qkv_bias:
-            tensors[f"self_attn.{part}_proj.bias"] = (outputs,)
-        if shape.qk_norm and part != "v":
-            tensors[f"self_attn.{part}_norm.weight"] = (shape.head_size,)
-    return tensors
-
-
 def _checked(tensor: CheckpointTensor, dimensions: tuple[int, ...]) -> CheckpointTensor:
     where = f"the tensor {tensor.name} in {tensor.path}"
     if tensor.dtype not in _STORED_AS:
@@ -161,7 +131,7 @@ def _check_tied(embedding: CheckpointTensor, output: CheckpointTensor) -> None:
     pieces = zip(embedding.bf16_rows(), _checked(output, embedding.shape).bf16_rows(), strict=True)
     if not all(np.array_equal(ours, theirs) for (_, ours), (_, theirs) in pieces):
         raise UnsupportedModelError(
-            f"tie_word_embeddings is true in config.json, but {_OUTPUT} differs from {_EMBEDDING}"
+            f"tie_word_embeddings is true in config.json, but {OUTPUT} differs from {EMBEDDING}"
         )
 
 

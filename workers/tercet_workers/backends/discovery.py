@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from importlib.metadata import EntryPoint, entry_points
 from importlib.util import find_spec
+from typing import NamedTuple, Self
 
 from tercet_core.errors import MissingBackendError, TercetError
 from tercet_workers.backends.base import Backend, BackendConfig
@@ -11,11 +12,22 @@ Loader = Callable[[BackendConfig], Backend]
 
 GROUP = "tercet.backends"
 _BUILT_IN = {
-    "fused": "tercet_workers.backends.fused:load",
-    "torch": "tercet_workers.backends.torch:load",
-    "torch-cuda": "tercet_workers.backends.torch:load_cuda",
+    "fused": "tercet_workers.backends.fused.loading:load",
+    "torch": "tercet_workers.backends.torch.loading:load",
+    "torch-cuda": "tercet_workers.backends.torch.loading:load_cuda",
 }
 _NEED_PYTORCH = ("torch", "torch-cuda")
+
+
+class BackendFeatures(NamedTuple):
+    """The attributes that a back end may leave out, with the defaults that `Backend` promises."""
+
+    weight_format: str
+    folds: bool
+
+    @classmethod
+    def of(cls, backend: Backend) -> Self:
+        return cls(getattr(backend, "weight_format", "bf16"), getattr(backend, "folds", False))
 
 
 def find_backend(name: str) -> Loader:

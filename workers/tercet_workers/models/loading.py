@@ -23,7 +23,7 @@ from tercet_proto.encodings import preferences
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.backends.base import Backend, BackendConfig, Row, Swapping, Swaps
-from tercet_workers.backends.discovery import Loader, find_backend
+from tercet_workers.backends.discovery import BackendFeatures, Loader, find_backend
 from tercet_workers.backends.packed import sweep
 from tercet_workers.models.fingerprint import fingerprint_files
 from tercet_workers.scheduling.overflow import OverflowLayout
@@ -122,7 +122,8 @@ def _load(
             f"spec.{settings.role}.weightMemory cannot hold all the models, and the {settings.backend} "
             "back end cannot unload weights; leave it out"
         )
-    if getattr(backend, "weight_format", "bf16") != weights:
+    features = BackendFeatures.of(backend)
+    if features.weight_format != weights:
         backend.close()
         raise TercetError(
             f"model {model.name} has weights: {weights}, which the {settings.backend} back end lacks; "
@@ -140,7 +141,7 @@ def _load(
         revision=revision or "",
         fingerprint=fingerprint,
         max_tokens=min(memory.context, memory.pages * PAGE_TOKENS),
-        max_flex_tokens=min(memory.context, below) if getattr(backend, "folds", False) else 0,
+        max_flex_tokens=min(memory.context, below) if features.folds else 0,
         vocabulary_size=shape.vocabulary_size,
         layers=shape.layers,
         kv_heads=shape.kv_heads,

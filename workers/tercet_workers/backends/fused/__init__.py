@@ -11,7 +11,3 @@ step reads them. A thread multiplies up to 96 rows by a panel. With a few rows i
 memory, and they cost little more than one. With more it works from cache and meanwhile prefetches its next
 panel, even one of the next matrix.
 """
-
-from tercet_workers.backends.fused.loading import load
-
-__all__ = ["load"]

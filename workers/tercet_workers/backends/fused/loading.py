@@ -9,13 +9,13 @@ from functools import partial
 from tercet_core.errors import NotEnoughMemoryError, TercetError, UnsupportedModelError
 from tercet_core.models.sizing import ModelSize
 from tercet_proto.keys import PAGE_TOKENS, digest
+from tercet_workers.backends.architecture import inverse_frequencies
 from tercet_workers.backends.base import Backend, BackendConfig
 from tercet_workers.backends.checkpoint import CheckpointWeight, read_checkpoint
 from tercet_workers.backends.fused import _native
 from tercet_workers.backends.fused.backend import FusedBackend
 from tercet_workers.backends.fused.swapping import SwappingBackend
 from tercet_workers.backends.packed import PackedFile
-from tercet_workers.backends.rope import inverse_frequencies
 
 _LOADING_THREADS = 8
 

@@ -12,7 +12,3 @@ On CUDA, matrix products are cuBLAS's. One attention kernel reads the cache's bl
 splits each context several ways, and a second kernel merges the parts. A step with prompt tokens is launched
 kernel by kernel.
 """
-
-from tercet_workers.backends.torch.loading import load, load_cuda
-
-__all__ = ["load", "load_cuda"]

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import islice
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,21 +10,13 @@ from tercet_workers.backends.base import NumberFormat, Row, Sampled
 from tercet_workers.backends.torch.batch import pack
 from tercet_workers.backends.torch.checks import StepLimits, check_step
 from tercet_workers.backends.torch.cuda_graphs import DecodeGraphs
-from tercet_workers.backends.torch.model import Hidden, TorchDecoder
+from tercet_workers.backends.torch.model import TorchDecoder
 from tercet_workers.backends.torch.sampling import sample
-
-
-class _Unfinished(NamedTuple):
-    """A step that has run only some of its layers."""
-
-    next_layer: int
-    extents: list[tuple[int, int]]
-    hidden: Hidden
 
 
 class TorchBackend:
     def __init__(
-        self, model: TorchDecoder, replays: DecodeGraphs | None, limits: StepLimits, description: str
+        self, model: TorchDecoder, graphs: DecodeGraphs | None, limits: StepLimits, description: str
     ) -> None:
         self.description = description
         self.weight_format = "bf16"
@@ -34,20 +25,18 @@ class TorchBackend:
         self.max_step_tokens = limits.step_tokens
         self.max_step_samples = limits.step_samples
         self._model: TorchDecoder | None = model
-        self._replays = replays
+        self._graphs = graphs
         self._limits = limits
-        self._unfinished: _Unfinished | None = None
 
     def run(self, rows: Sequence[Row], layers: range | None = None) -> list[list[Sampled]]:
         model = self._open()
-        layers = model.layers if layers is None else layers
-        if layers.step != 1 or not 0 <= layers.start < layers.stop <= model.layers.stop:
-            raise ValueError(f"layers must be consecutive and within {model.layers}, not {layers}")
+        if layers is not None:
+            raise ValueError("the torch back end runs all layers at once")
         check_step(rows, self._limits)
         if not rows:
             return []
         try:
-            logits = self._compute(model, rows, layers)
+            logits = self._logits(model, rows)
             samples = iter(() if logits is None else sample(logits, rows))
         finally:  # A failed step's pages are reused at once, so its queued kernels must not write later.
             _wait_for(model.device)
@@ -60,22 +49,14 @@ class TorchBackend:
         self._open().cache.import_page(page, data)
 
     def close(self) -> None:
-        self._model = self._replays = self._unfinished = None
+        self._model = self._graphs = None
         torch.cuda.empty_cache()
 
-    def _compute(self, model: TorchDecoder, rows: Sequence[Row], layers: range) -> Tensor | None:
-        """The logits, unless there is nothing to sample yet."""
-        extents, before = [(row.start, row.end) for row in rows], self._unfinished if layers.start else None
-        if layers.start and not (before and (before.next_layer, before.extents) == (layers.start, extents)):
-            raise ValueError(f"these rows have not just run the layers before {layers.start}")
-        self._unfinished = None
-        if (replays := self._replays) and layers == model.layers and replays.accepts(rows):
-            return replays.logits(rows)
+    def _logits(self, model: TorchDecoder, rows: Sequence[Row]) -> Tensor | None:
+        if (graphs := self._graphs) and graphs.accepts(rows):
+            return graphs.logits(rows)
         batch = pack(rows, model.operators.tile_tokens).to(model.device)
-        hidden = model.run_layers(batch, before.hidden if before else model.embed(batch), layers)
-        if layers.stop < model.layers.stop:
-            self._unfinished = _Unfinished(layers.stop, extents, hidden)
-            return None
+        hidden = model.run_layers(batch)
         return model.logits(batch, hidden) if len(batch.sampled) else None
 
     def _open(self) -> TorchDecoder:

@@ -70,11 +70,11 @@ def assemble(config: BackendConfig, target: TorchTarget) -> Backend:
         raise _no_room(config, target) from None
     weights = load_weights(stored, shape, target.dtype, target.device)
     model = TorchDecoder(shape, weights, cache, target.operators(shape))
-    replays = DecodeGraphs(model, config.max_context, target.record) if target.record else None
+    graphs = DecodeGraphs(model, config.max_context, target.record) if target.record else None
     limits = StepLimits(
         config.max_context, shape.vocabulary_size, config.pages, target.step_tokens, BATCH_SIZES[-1]
     )
-    return TorchBackend(model, replays, limits, target.description)
+    return TorchBackend(model, graphs, limits, target.description)
 
 
 def warm_up(backend: Backend, config: BackendConfig) -> None:

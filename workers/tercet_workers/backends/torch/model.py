@@ -3,14 +3,14 @@
 Nothing here reads a tensor's values on the host, so a step can be recorded as a CUDA graph.
 """
 
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
 from tercet_core.shape import ModelShape
-from tercet_workers.backends.rope import inverse_frequencies
+from tercet_workers.backends.architecture import inverse_frequencies
 from tercet_workers.backends.torch.batch import DeviceBatch
 from tercet_workers.backends.torch.cache import TorchKvCache
 from tercet_workers.backends.torch.weights import DecoderWeights
@@ -37,13 +37,6 @@ class Operators(Protocol):
         """SiLU of the first half, times the second."""
 
 
-class Hidden(NamedTuple):
-    """The state between layers is the sum of these. The next norm does the addition."""
-
-    residual: Tensor
-    update: Tensor
-
-
 class TorchDecoder:
     def __init__(
         self, shape: ModelShape, weights: DecoderWeights, cache: TorchKvCache, operators: Operators
@@ -51,32 +44,28 @@ class TorchDecoder:
         self.cache = cache
         self.operators = operators
         self.device = weights.embedding.device
-        self.layers = range(shape.layers)
         self._weights = weights
         self._frequencies = torch.from_numpy(inverse_frequencies(shape)).to(self.device)
 
     def forward(self, batch: DeviceBatch) -> Tensor:
-        return self.logits(batch, self.run_layers(batch, self.embed(batch), self.layers))
+        return self.logits(batch, self.run_layers(batch))
 
-    def embed(self, batch: DeviceBatch) -> Hidden:
-        embedded = self._weights.embedding.index_select(0, batch.tokens)
-        return Hidden(torch.zeros_like(embedded, dtype=torch.float32), embedded)
-
-    def run_layers(self, batch: DeviceBatch, hidden: Hidden, layers: range) -> Hidden:
-        operators, (residual, update) = self.operators, hidden
+    def run_layers(self, batch: DeviceBatch) -> tuple[Tensor, Tensor]:
+        """Returns the residual and its last update, each [token][feature]. The next norm adds them."""
+        operators, update = self.operators, self._weights.embedding.index_select(0, batch.tokens)
+        residual = torch.zeros_like(update, dtype=torch.float32)
         angles = batch.positions[:, None] * self._frequencies
         rotation = torch.cat((angles.cos(), angles.sin()), dim=1)
-        for index in layers:
-            layer, kv = self._weights.layers[index], self.cache.layers[index]
+        for layer, kv in zip(self._weights.layers, self.cache.layers, strict=True):
             normed = operators.add_and_norm(residual, update, layer.attention_norm)
             qkv = linear(normed, layer.qkv, layer.qkv_bias)
             operators.rotate_and_store(qkv, layer.qk_norm, rotation, batch.slots, kv)
             update = linear(operators.attend(qkv, kv, batch), layer.attention_output)
             normed = operators.add_and_norm(residual, update, layer.mlp_norm)
             update = linear(operators.activate(linear(normed, layer.gate_up)), layer.down)
-        return Hidden(residual, update)
+        return residual, update
 
-    def logits(self, batch: DeviceBatch, hidden: Hidden) -> Tensor:
+    def logits(self, batch: DeviceBatch, hidden: tuple[Tensor, Tensor]) -> Tensor:
         """[sample][token], in f32: bf16 would round a logit of 20 to the nearest eighth."""
         residual, update = (part.index_select(0, batch.sampled) for part in hidden)
         normed = self.operators.add_and_norm(residual, update, self._weights.norm)
