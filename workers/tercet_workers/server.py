@@ -77,23 +77,23 @@ async def serve(
     worker = ModelWorker(settings.role, engines, switcher, cache_feed, metrics, credentials)
     listener = BulkListener(settings.host, encrypts=credentials.tls is not None)
     service, health = WorkerService(worker, listener), WorkerHealthService(worker)
-    ports = GrpcServer(
+    grpc_server = GrpcServer(
         settings, credentials, lambda it: it.add_generic_rpc_handlers([service.handler()]), health
     )
     async with asyncio.TaskGroup() as group:
-        chores = (
+        background = (
             worker.peers.close_idle(),
             switcher.run_swaps(),
-            store.keep_fresh(),
+            store.run_refreshing(),
             credentials.follow(),
         )
-        loops = [group.create_task(it) for it in (*(engine.run() for engine in engines), *chores)]
-        async with ports:
+        tasks = [group.create_task(it) for it in (*(engine.run() for engine in engines), *background)]
+        async with grpc_server:
             await stop.wait()
             await health.set("", serving_status(False))
             await _drain(worker, service, settings.drain_seconds)
-        for loop in loops:
-            loop.cancel()
+        for task in tasks:
+            task.cancel()
     listener.close()
     compute.shutdown(wait=False)
     await store.flush(chain.from_iterable(engine.cache.hot.read_all() for engine in engines), FLUSH_SECONDS)
@@ -109,8 +109,8 @@ async def _drain(worker: ModelWorker, service: WorkerService, seconds: float) ->
     for session in service.sessions:
         session.hand_back()
     await _wait_for(lambda: not any(session.handed_back for session in service.sessions), HANDOVER_SECONDS)
-    if untaken := sum(len(session.handed_back) for session in service.sessions):
-        log.warning("other workers did not fetch the pages of %d sequences in time", untaken)
+    if unfetched := sum(len(session.handed_back) for session in service.sessions):
+        log.warning("other workers did not fetch the pages of %d sequences in time", unfetched)
     for session in service.sessions:
         session.end()
 

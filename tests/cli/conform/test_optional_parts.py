@@ -113,7 +113,7 @@ def short_waits(monkeypatch):
         ("prefill", fetch_is(computing), "fetch-end", "[0, 1, 2] came"),
         ("decode", NO_TENANTS, "fetch-tenants", "a new tenant was sent pages"),
         ("decode", fetch_is(for_any_instance), "fetch-errors", "another instance gave OK"),
-        ("prefill", changed(cache_feed.CacheFeed, "tell", reversed_keys), "cache-reports", "open session"),
+        ("prefill", changed(cache_feed.CacheFeed, "take_changes", reversed_keys), "cache-reports", "open session"),
         ("decode", ONLY_NEWS, "cache-reports", "a new session was told of 0"),
         ("prefill", NO_CHECKSUMS, "sources", "sends another tenant's, its pages are off"),
         ("decode", NO_CHECKSUMS, "sources", "sends another tenant's, logprobs are off"),
@@ -136,7 +136,7 @@ async def test_a_fault_fails_its_rule(tiny, monkeypatch, role, fault, rule, word
 )
 async def test_a_worker_that_offers_none_of_it_fails_nothing(tiny, monkeypatch, role, own):
     monkeypatch.setattr(*fetch_is(unimplemented))
-    monkeypatch.setattr(cache_feed.CacheFeed, "tell", lambda *_: None)
+    monkeypatch.setattr(cache_feed.CacheFeed, "take_changes", lambda *_: None)
     monkeypatch.setattr(loader, "fetch_pages", nothing)
     monkeypatch.setattr(bulk.BulkListener, "_open", nothing)
     monkeypatch.setattr(*NO_FLEX)

@@ -54,7 +54,7 @@ async def test_the_output_fits_and_is_the_same_after_a_handoff_or_a_move(tiny, p
             assert moved.tokens == alone.tokens[cut:]
 
 
-async def test_drafts_and_parking_change_no_token(decode, others):
+async def test_drafts_and_preemption_change_no_token(decode, others):
     prompts = [random_prompt(60, seed) for seed in range(8)]
     async with session(others[0].address) as speedy:
         for count in (1, 8):

@@ -162,8 +162,8 @@ def test_other_files_count_and_are_left_alone(tmp_path):
 
 def test_pages_that_a_sequence_waits_for_go_last(tmp_path):
     hints = EvictionHints()
-    hints.protect("parked", [key(1)])
-    hints.protect("folded", [key(0)], needed=True)
+    hints.protect("preempted", [key(1)])
+    hints.protect("overflowing", [key(0)], needed=True)
     assert filled(tmp_path, range(6), pages=3, hints=hints).keys() == [key(0), key(1), key(5)]
     assert opened(tmp_path, 1, hints).keys() == [key(0)]
 

@@ -54,7 +54,7 @@ def answer_alone(backend, prompt, length):
 class Request:
     def __init__(self, start, engine):
         self.start, self.tokens, self.ended, self.failure, self.cancelled = start, [], False, None, False
-        self.generation = DecodeHandler(start, engine, PeerChannels(), self.hear)
+        self.handler = DecodeHandler(start, engine, PeerChannels(), self.hear)
 
     def hear(self, event):
         assert not (self.ended or self.cancelled)
@@ -95,7 +95,7 @@ class Machine(RuleBasedStateMachine):
         self.task = asyncio.create_task(self.engine.run())
 
     def wake(self):
-        if changes := self.cache_feed.tell(self.wake, self.engine.cache.__contains__):
+        if changes := self.cache_feed.take_changes(self.wake, self.engine.cache.__contains__):
             self.told = (self.told | short_keys_in(changes.added)) - short_keys_in(changes.removed)
 
     @property
@@ -119,7 +119,7 @@ class Machine(RuleBasedStateMachine):
     def cancel(self, number):
         for request in self.live[number : number + 1]:
             request.cancelled = True
-            request.generation.cancel()
+            request.handler.cancel()
 
     @rule(number=st.integers(0, 5), seconds=st.sampled_from([0, 0.012]))
     def pause(self, number, seconds):

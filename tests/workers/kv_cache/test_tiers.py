@@ -86,9 +86,7 @@ async def test_pages_come_back_for_their_tenant_alone(process, tiered):
     assert process.metric("tercet_kv_read_pages_total") - before == 6
 
 
-async def test_a_preempted_request_is_parked_and_only_its_last_page_is_computed_again(
-    process, tiered, decode
-):
+async def test_a_preempted_request_computes_only_its_last_page_again(process, tiered, decode):
     def counts():
         computed = process.metric("tercet_worker_tokens_total", kind="computed")
         return computed, process.metric("tercet_worker_preemptions_total")
@@ -97,9 +95,9 @@ async def test_a_preempted_request_is_parked_and_only_its_last_page_is_computed_
     runs = await tiered.start_together(prompts, 380, sampling=SAMPLED)
     for prompt, run in zip(prompts, runs, strict=True):
         assert (await run.result()).answer == (await decode.generate(prompt, 380, sampling=SAMPLED)).answer
-    computed, parked = (now - then for now, then in zip(counts(), before, strict=True))
-    assert parked > 0
-    assert computed <= 3 * 480 + 32 * parked
+    computed, preemptions = (now - then for now, then in zip(counts(), before, strict=True))
+    assert preemptions > 0
+    assert computed <= 3 * 480 + 32 * preemptions
 
 
 @pytest.mark.parametrize(("length", "more"), [(500, 80), (512, 3), (513, 40), (700, 68)])

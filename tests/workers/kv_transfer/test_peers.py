@@ -16,7 +16,7 @@ async def test_a_peer_that_was_slow_once_is_tried_again(monkeypatch, handoffs_go
     monkeypatch.setattr(remembering, "IDLE_SECONDS", 0.01)
     peers = remembering.PeerChannels()
     with peers.channel(PEER):
-        peers.fetched(PEER, 0, 1.0)
+        peers.record_fetch(PEER, 0, 1.0)
     assert peers.fetch_seconds(PEER, 8192) > 1
     closing = asyncio.create_task(peers.close_idle())
     try:

@@ -1,4 +1,4 @@
-"""The pacer with the real scheduler, on made-up machines of very different shapes."""
+"""The step budget with the real scheduler, on made-up machines of very different shapes."""
 
 import itertools
 import random
@@ -155,7 +155,7 @@ def test_long_prompts_get_the_time_that_streams_can_spare(name, profile):
 
 
 @pytest.mark.parametrize("name", ["narrow", "wide", "no free tokens"])
-def test_requests_that_arrive_together_lose_little_by_the_pacing(name):
+def test_requests_that_arrive_together_lose_little_to_the_budget(name):
     machine = MACHINES[name]
     world = World(machine, "throughput")
     for _ in range(2):  # The first round warms up.
@@ -219,7 +219,7 @@ def test_no_history_or_target_stops_progress(steps, tpot):
 
 @settings(derandomize=True, max_examples=200, deadline=None, database=None)
 @given(st.lists(st.lists(st.sampled_from([0, 256, 0xD800, 2**20]), min_size=1, max_size=3), max_size=8))
-def test_a_guess_continues_an_earlier_copy_of_the_last_tokens(arrivals):
+def test_a_draft_continues_an_earlier_copy_of_the_last_tokens(arrivals):
     tokens = array("i")
     proposer = NgramProposer(tokens, AcceptanceRate(10))
     for new in arrivals:

@@ -17,9 +17,9 @@ TPOT = 0.03
 class Bench:
     """A step takes 10 ms, and 1 ms for each token."""
 
-    def __init__(self, pages=400, seats=32):
+    def __init__(self, pages=400, max_sequences=32):
         self.budget = StepBudget("throughput", 0.011)
-        self.scheduler = scheduler_of(pages, SchedulerLimits(seats, 256), self.budget)
+        self.scheduler = scheduler_of(pages, SchedulerLimits(max_sequences, 256), self.budget)
         self.now = 1.0
         self.times = {}
 
@@ -66,8 +66,8 @@ def test_flex_work_fills_what_a_stream_leaves_of_its_target():
     assert sum(one.furthest for one in flex) - before > 200 * 8
 
 
-def test_flex_work_is_parked_at_once_for_pages_or_a_seat_and_then_finishes():
-    for bench, length in ((Bench(pages=12), 300), (Bench(seats=3), 10)):
+def test_flex_work_is_preempted_at_once_for_pages_or_a_batch_slot_and_then_finishes():
+    for bench, length in ((Bench(pages=12), 300), (Bench(max_sequences=3), 10)):
         flex = [bench.add(70, 25, flex=True) for _ in range(3)]
         bench.run(lambda flex=flex: all(one.decoding for one in flex))
         urgent = bench.add(length, 5)
@@ -88,7 +88,7 @@ def test_flex_work_never_displaces_an_interactive_sequence():
 
 
 def test_flex_work_finishes_under_endless_interactive_overload():
-    bench = Bench(pages=10, seats=2)
+    bench = Bench(pages=10, max_sequences=2)
     flex = bench.add(100, 60, flex=True)
     while flex.status is not SequenceStatus.FINISHED_LENGTH:
         assert bench.now < 8 * PATIENCE_SECONDS
@@ -100,7 +100,7 @@ def test_flex_work_finishes_under_endless_interactive_overload():
 
 def test_tenants_share_a_class_evenly_however_much_each_asks():
     for flex in (False, True):
-        bench = Bench(seats=6)
+        bench = Bench(max_sequences=6)
         asked = [
             bench.add(8, 20, tenant, flex=flex) for tenant, n in ((b"a", 90), (b"b", 30)) for _ in range(n)
         ]

@@ -1,6 +1,6 @@
 """The scheduler against a model of memory, where each slot remembers the prefix it was computed for.
 
-The model's next token is a hash of that prefix, and the pacer's choices are arbitrary.
+The model's next token is a hash of that prefix, and the budget's choices are arbitrary.
 """
 
 import random
@@ -26,7 +26,7 @@ LIVE = (SequenceStatus.WAITING, SequenceStatus.WAITING_FOR_KV, SequenceStatus.RU
 
 
 class Plain:
-    """A pacer that admits all, drafts nothing, and gives prompts a fixed share beside streams."""
+    """A budget that admits all, drafts nothing, and gives prompts a fixed share beside streams."""
 
     def admits(self, active, newcomer, now):
         return True
@@ -39,7 +39,7 @@ class Plain:
 
 
 class Whimsical:
-    """A pacer with a new mind at every step. Its drafts are right up to a random point."""
+    """A budget that decides at random. Its drafts are right up to a random point."""
 
     def __init__(self, seed):
         self.random = random.Random(seed)
@@ -226,7 +226,7 @@ def test_prompts_that_arrive_together_compute_their_common_prefix_once():
     assert computed < 97 + 2 * PAGE_TOKENS
 
 
-def test_a_reservation_gives_way_to_a_running_sequence():
+def test_a_reservation_is_preempted_for_a_running_sequence():
     scheduler = scheduler_of(4, LIMITS, Plain())
     receiving, stream = sequence([1] * 60, wants_handoff=True), sequence([2] * 30, 60)
     scheduler.admission.add(receiving, 1)

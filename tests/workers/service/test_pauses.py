@@ -70,7 +70,7 @@ async def test_one_command_may_end_a_pause_and_begin_the_next(small):
         assert await cached(opened, tenant) == 0
 
 
-async def test_pages_move_down_for_a_long_call_and_are_back_before_it_ends(small):
+async def test_pages_are_offloaded_for_a_long_call_and_are_back_before_it_ends(small):
     async with session(small.address) as opened:
         tenant = await paused(opened, SHORT_SECONDS + 3)
         await flood(opened)
@@ -80,7 +80,7 @@ async def test_pages_move_down_for_a_long_call_and_are_back_before_it_ends(small
         await opened.until_empty()
 
 
-async def test_pages_are_kept_below_for_a_call_that_takes_longer_than_expected(small):
+async def test_pages_are_kept_offloaded_for_a_call_that_takes_longer_than_expected(small):
     async with session(small.address) as opened:
         tenant = await paused(opened, 0)
         await asyncio.sleep(SHORT_SECONDS + 0.5)

@@ -93,7 +93,7 @@ class PackedFile:
 
     def _open(self) -> mmap.mmap:
         self.close()
-        self._file = file = _held(self._path, "r")
+        self._file = file = _open_locked(self._path, "r")
         self._stamp, status = _stamp_of(file), os.fstat(file.fileno())
         if status.st_uid != os.geteuid():
             raise ValueError("it belongs to another user")
@@ -108,7 +108,7 @@ class PackedFile:
     def _write(self, partial: Path, data: mmap.mmap, checksum: bytes) -> None:
         if shutil.disk_usage(partial.parent).free < self._size + _CHECKSUM_BYTES:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        with _held(partial, "x") as file:
+        with _open_locked(partial, "x") as file:
             for rest in (memoryview(data), memoryview(checksum)):
                 while rest:
                     rest = rest[file.write(rest) :]
@@ -160,7 +160,7 @@ def _in_huge_pages(data: mmap.mmap) -> mmap.mmap:
     return data
 
 
-def _held(path: Path, mode: str) -> FileIO:
+def _open_locked(path: Path, mode: str) -> FileIO:
     file = FileIO(path, mode, opener=_open_privately)
     with suppress(OSError):  # Then it may be swept away, and is still good while it is open.
         fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

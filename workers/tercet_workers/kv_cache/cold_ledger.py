@@ -29,18 +29,18 @@ class ColdLedger:
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         record = os.pread(descriptor, _RECORD.size + 1, 0)
-        self.sound = len(record) == _RECORD.size
-        self.used, self.stamp = _RECORD.unpack(record) if self.sound else (0, 0)
+        self.valid = len(record) == _RECORD.size
+        self.used, self.stamp = _RECORD.unpack(record) if self.valid else (0, 0)
         """The stamp changes with every write, which shows a worker that another has been here."""
 
-    def set(self, used: int, *, quietly: bool = False) -> None:
+    def set(self, used: int, *, keep_stamp: bool = False) -> None:
         self.used = max(0, used)
-        if not quietly:
+        if not keep_stamp:
             self.stamp = int.from_bytes(os.urandom(8))
         os.pwrite(self._descriptor, _RECORD.pack(self.used, self.stamp), 0)
-        if not self.sound:
+        if not self.valid:
             os.ftruncate(self._descriptor, _RECORD.size)
-            self.sound = True
+            self.valid = True
 
 
 def prepare(folder: Path) -> None:

@@ -74,34 +74,34 @@ class ColdStore:
         """Whether the entry is new, or OSError. `time_ns` is its age among the others after a restart."""
         path, times = self._folder / key.hex(), (time_ns or time.time_ns(),) * 2
         with locked(self._folder) as ledger:
-            self._catch_up(ledger)
+            self._read_ledger(ledger)
             try:
                 return self._add(ledger, key, page, path, times)
             finally:
-                self._remember(ledger)
+                self._record_ledger(ledger)
 
     def discard(self, key: bytes) -> None:
         with locked(self._folder) as ledger:
-            self._catch_up(ledger)
+            self._read_ledger(ledger)
             if key in self._sizes:
                 self._remove(ledger, key)
-            self._remember(ledger)
+            self._record_ledger(ledger)
 
     def refresh(self) -> None:
         """Find what others have written, and keep the cap over that too."""
         with locked(self._folder) as ledger:
-            self._catch_up(ledger)
+            self._read_ledger(ledger)
             if self._stale and time.monotonic() >= self._next_scan:
                 self._scan(ledger)
             self._make_room(ledger, 0)
-            self._remember(ledger)
+            self._record_ledger(ledger)
 
     def _add(
         self, ledger: ColdLedger, key: bytes, page: StoredPage, path: Path, times: tuple[int, int]
     ) -> bool:
         with suppress(FileNotFoundError):
             os.utime(path, ns=times, follow_symlinks=False)
-            self._note(key, self._sizes.get(key) or disk_bytes(path.lstat().st_size))
+            self._index(key, self._sizes.get(key) or disk_bytes(path.lstat().st_size))
             return False
         header = cold_entry.header(key, page)
         size = disk_bytes(len(header) + len(page.data))
@@ -121,7 +121,7 @@ class ColdStore:
                 raise
             self._evict(ledger)  # The disk is smaller than the cap, and new pages still replace old ones.
             self._create(ledger, path, header, page, times)
-        self._note(key, size)
+        self._index(key, size)
         return True
 
     def _create(
@@ -170,18 +170,18 @@ class ColdStore:
         ledger.set(ledger.used - size)
         return True
 
-    def _note(self, key: bytes, size: int) -> None:
+    def _index(self, key: bytes, size: int) -> None:
         self._sizes[key] = size
         self._sizes.move_to_end(key)
         self._changed(key)
 
-    def _catch_up(self, ledger: ColdLedger) -> None:
-        if self._stamp is None or not ledger.sound:
+    def _read_ledger(self, ledger: ColdLedger) -> None:
+        if self._stamp is None or not ledger.valid:
             self._scan(ledger)
         elif ledger.stamp != self._stamp:
             self._stale = True
 
-    def _remember(self, ledger: ColdLedger) -> None:
+    def _record_ledger(self, ledger: ColdLedger) -> None:
         self._stamp, self.used = ledger.stamp, ledger.used
 
     def _scan(self, ledger: ColdLedger) -> None:
@@ -205,7 +205,7 @@ class ColdStore:
             del self._sizes[key]
             self._changed(key)
         for _, key, size in sorted(new):
-            self._note(key, size)
+            self._index(key, size)
         self._stale = False
         self._next_scan = began + (time.monotonic() - began) / _SCAN_SHARE
-        ledger.set(others + sum(self._sizes.values()), quietly=ledger.sound)
+        ledger.set(others + sum(self._sizes.values()), keep_stamp=ledger.valid)

@@ -9,18 +9,18 @@ class EvictionHints:
 
     def __init__(self) -> None:
         self._owners: dict[Hashable, tuple[Sequence[bytes], Counter[bytes]]] = {}
-        self._wanted: Counter[bytes] = Counter()
+        self._protected: Counter[bytes] = Counter()
         self._needed: Counter[bytes] = Counter()
 
     def protect(self, owner: Hashable, keys: Sequence[bytes], *, needed: bool = False) -> None:
         """Replaces the owner's last claim. It can compute a page again, but not run without one `needed`."""
-        counts = self._needed if needed else self._wanted
+        counts = self._needed if needed else self._protected
         counts.update(keys)
         self.release(owner)
         self._owners[owner] = keys, counts
 
     def release(self, owner: Hashable) -> None:
-        keys, counts = self._owners.pop(owner, ((), self._wanted))
+        keys, counts = self._owners.pop(owner, ((), self._protected))
         for key in keys:
             counts[key] -= 1
             if not counts[key]:
@@ -31,6 +31,6 @@ class EvictionHints:
 
     def victim(self, oldest_first: Collection[bytes]) -> bytes:
         for key in oldest_first:
-            if key not in self._wanted and key not in self._needed:
+            if key not in self._protected and key not in self._needed:
                 return key
         return min(oldest_first, key=self._needed.__contains__)

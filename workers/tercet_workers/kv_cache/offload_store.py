@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 DISK_SECONDS = 2.0
 """After so long a call to the disk is given up, and no other is made until it has returned."""
-_PAUSE_SECONDS = 60.0
+_WAIT_FOR_DISK_SECONDS = 60.0
 """How long those who cannot do without the disk wait for it."""
 _REFRESH_SECONDS = 1.0
 _WARNING_INTERVAL_SECONDS = 60.0
@@ -39,17 +39,17 @@ class _DiskExecutor:
     """Threads for the disk."""
 
     def __init__(self, name: str, threads: int) -> None:
-        self.thread = ThreadPoolExecutor(threads, thread_name_prefix=name)
-        self.late: asyncio.Future[object] | None = None
+        self.threads = ThreadPoolExecutor(threads, thread_name_prefix=name)
+        self.timed_out: asyncio.Future[object] | None = None
 
     async def run(self, call: Callable[[], _Result]) -> _Result:
-        if self.late is None or self.late.done():
-            future = asyncio.get_running_loop().run_in_executor(self.thread, call)
+        if self.timed_out is None or self.timed_out.done():
+            future = asyncio.get_running_loop().run_in_executor(self.threads, call)
             future.add_done_callback(lambda done: done.cancelled() or done.exception())
             await asyncio.wait([future], timeout=DISK_SECONDS)
             if future.done():
                 return future.result()
-            self.late = future  # type: ignore[assignment]
+            self.timed_out = future  # type: ignore[assignment]
         raise TimeoutError(f"the disk has not answered for {DISK_SECONDS:g} s")
 
 
@@ -120,14 +120,18 @@ class OffloadStore:
 
     async def refresh(self) -> None:
         if self._cold:
-            await self._change(self._cold.refresh)
+            await self._modify_cold(self._cold.refresh)
 
-    async def wait_for_disk(self, seconds: float = _PAUSE_SECONDS) -> None:
+    async def wait_for_disk(self, seconds: float = _WAIT_FOR_DISK_SECONDS) -> None:
         """Until the calls that were given up have returned, or for `seconds`."""
-        if late := [lane.late for lane in (self._reads, self._writes) if lane.late and not lane.late.done()]:
-            await asyncio.wait(late, timeout=seconds)
+        if timed_out := [
+            executor.timed_out
+            for executor in (self._reads, self._writes)
+            if executor.timed_out and not executor.timed_out.done()
+        ]:
+            await asyncio.wait(timed_out, timeout=seconds)
 
-    async def keep_fresh(self) -> None:
+    async def run_refreshing(self) -> None:
         """Runs until cancelled."""
         while self._cold:
             await asyncio.sleep(_REFRESH_SECONDS)
@@ -151,8 +155,8 @@ class OffloadStore:
         log.info("flushed %d pages to the cold tier", sum(key in cold for key in done))
 
     def close(self) -> None:
-        for lane in (self._reads, self._writes):
-            lane.thread.shutdown(wait=False, cancel_futures=True)
+        for executor in (self._reads, self._writes):
+            executor.threads.shutdown(wait=False, cancel_futures=True)
 
     async def _read_cold(self, keys: list[bytes], shape: KvSpec, layers: range) -> dict[bytes, StoredPage]:
         """Those that are sound. The others are counted and removed."""
@@ -174,7 +178,7 @@ class OffloadStore:
             return {}
         for key, miss in misses.items():
             self.metrics.misses[miss.cause].inc()
-            await self._change(partial(cold.discard, key))
+            await self._modify_cold(partial(cold.discard, key))
         return parts
 
     async def _spill(self, key: bytes) -> None:
@@ -191,13 +195,13 @@ class OffloadStore:
             self.changed(key)
 
     async def _write(self, cold: ColdStore, key: bytes, page: StoredPage, time_ns: int | None = None) -> None:
-        new = await self._change(partial(cold.write, key, page, time_ns))
+        new = await self._modify_cold(partial(cold.write, key, page, time_ns))
         if new is None:
             self.metrics.dropped["disk"].inc()
         elif new:
             self.metrics.written["cold"].inc()
 
-    async def _change(self, call: Callable[[], _Result]) -> _Result | None:
+    async def _modify_cold(self, call: Callable[[], _Result]) -> _Result | None:
         try:
             return await self._writes.run(call)
         except OSError as error:

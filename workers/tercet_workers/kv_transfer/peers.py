@@ -65,7 +65,7 @@ class PeerChannels:
         """A peer is taken to be quick until a fetch shows otherwise, and again after a while with none."""
         return size * self._seconds_per_byte.get((peer.address, peer.instance), 0)
 
-    def fetched(self, peer: pb.Peer, size: int, seconds: float) -> None:
+    def record_fetch(self, peer: pb.Peer, size: int, seconds: float) -> None:
         name = (peer.address, peer.instance)
         latest = max(0, seconds - _CALL_SECONDS) / max(size, 1)
         self._seconds_per_byte[name] = (latest + self._seconds_per_byte.get(name, 0)) / 2

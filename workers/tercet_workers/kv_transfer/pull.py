@@ -116,7 +116,7 @@ async def fetch_pages(pull: KvPullRequest, peer: pb.Peer, on_page: OnPage) -> No
     current_trace.get().span("fetch", began, peer=peer.address, pages=fetched, result=outcome)
     metrics.read["peer"].inc(fetched)
     if outcome != "partial":
-        peers.fetched(peer, fetched * page_bytes, time.monotonic() - began)
+        peers.record_fetch(peer, fetched * page_bytes, time.monotonic() - began)
 
 
 async def _receive(

@@ -11,7 +11,7 @@ from tercet_core.errors import ModelNotFoundError
 from tercet_proto.keys import digest, model_fingerprint
 
 _SHA256_NAME = re.compile("[0-9a-f]{64}")
-_SETTLED_SECONDS = 2.0
+_STABLE_SECONDS = 2.0
 """File times are coarse. A file changed more recently than this could change again without showing it."""
 
 
@@ -19,7 +19,7 @@ def fingerprint_files(
     config: Path, weight_files: Sequence[Path], weights: str, wire: str = "lossless"
 ) -> bytes:
     try:
-        digests = [_hub_digest(path) or _remembered_digest(path) for path in weight_files]
+        digests = [_hub_digest(path) or _cached_digest(path) for path in weight_files]
         return model_fingerprint(_sha256(config), digests, weights, wire)
     except OSError as error:
         raise ModelNotFoundError(f"cannot read {error.filename}: {error.strerror}") from None
@@ -37,22 +37,22 @@ def _hub_digest(path: Path) -> bytes | None:
     return bytes.fromhex(blob.name) if is_blob else None
 
 
-def _remembered_digest(path: Path) -> bytes:
+def _cached_digest(path: Path) -> bytes:
     """The change time is part of the name, because a copy can keep a file's size and modification time."""
     from huggingface_hub import cached_assets_path  # Slow to import, and the hub's files do not need it.
 
     stat = path.stat()
     identity = (path.resolve(), stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-    settled = time.time() - stat.st_ctime > _SETTLED_SECONDS
+    stable = time.time() - stat.st_ctime > _STABLE_SECONDS
     try:
-        note = cached_assets_path("tercet", subfolder="sha256") / digest(repr(identity).encode()).hex()
+        cache_file = cached_assets_path("tercet", subfolder="sha256") / digest(repr(identity).encode()).hex()
     except OSError:
         return _sha256(path)
     with suppress(OSError):
-        if len(known := note.read_bytes()) == hashlib.sha256().digest_size:
+        if len(known := cache_file.read_bytes()) == hashlib.sha256().digest_size:
             return known
     computed = _sha256(path)
-    if settled:
+    if stable:
         with suppress(OSError):
-            note.write_bytes(computed)
+            cache_file.write_bytes(computed)
     return computed

@@ -72,18 +72,18 @@ def load_models(
 
 def _grammar_tokenizers(folders: list[Path], shapes: list[ModelShape]) -> list[GrammarTokenizer | None]:
     """Made now, since later it would stall every stream. Models with one tokenizer share one."""
-    made: dict[tuple[bytes, int], GrammarTokenizer] = {}
+    by_digest: dict[tuple[bytes, int], GrammarTokenizer] = {}
 
-    def grammar_tokenizer(folder: Path, shape: ModelShape) -> GrammarTokenizer | None:
+    def load(folder: Path, shape: ModelShape) -> GrammarTokenizer | None:
         try:
             key = hashlib.sha256((folder / "tokenizer.json").read_bytes()).digest(), shape.vocabulary_size
-            made[key] = made.get(key) or GrammarTokenizer(folder, shape.vocabulary_size)
+            by_digest[key] = by_digest.get(key) or GrammarTokenizer(folder, shape.vocabulary_size)
         except (OSError, UnsupportedModelError) as error:
             log.warning("requests with tools or a schema will be refused: %s", error)
             return None
-        return made[key]
+        return by_digest[key]
 
-    return list(map(grammar_tokenizer, folders, shapes))
+    return list(map(load, folders, shapes))
 
 
 def _load_first(models: list[LoadedModel], room: int) -> list[LoadedModel]:
@@ -134,14 +134,16 @@ def _load(
     token_seconds = time.monotonic() - start
     if swapping:
         cast(Swaps, backend).unload_weights()
-    below = min(memory.lower_pages * PAGE_TOKENS, OverflowLayout(memory.pages, shape.layers).max_tokens)
+    overflow_tokens = min(
+        memory.lower_pages * PAGE_TOKENS, OverflowLayout(memory.pages, shape.layers).max_tokens
+    )
     info = pb.ModelInfo(
         name=model.name,
         source=model.source,
         revision=revision or "",
         fingerprint=fingerprint,
         max_tokens=min(memory.context, memory.pages * PAGE_TOKENS),
-        max_flex_tokens=min(memory.context, below) if features.folds else 0,
+        max_flex_tokens=min(memory.context, overflow_tokens) if features.folds else 0,
         vocabulary_size=shape.vocabulary_size,
         layers=shape.layers,
         kv_heads=shape.kv_heads,

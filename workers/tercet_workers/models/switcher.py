@@ -41,12 +41,12 @@ class ComputeLease:
         """The engine's last step."""
         self._switcher = switcher
         self._has_turn = False
-        self._resting: asyncio.TimerHandle | None = None
+        self._rest_timer: asyncio.TimerHandle | None = None
 
     @property
     def alone(self) -> bool:
         """No other model has work, so a turn may have many steps. For any thread."""
-        return not any(it.priority for it in self._switcher.scheduler.residencies if it is not self.residency)
+        return not any(it.priority for it in self._switcher.scheduler.models if it is not self.residency)
 
     def acquire(self, priority: ModelPriority) -> bool:
         switcher, now = self._switcher, time.monotonic()
@@ -73,18 +73,18 @@ class ComputeLease:
             self._has_turn, self._switcher.holder, self.step_seconds = False, None, 0.0
 
     def _plan_rest(self, priority: ModelPriority) -> None:
-        if self._resting:
-            self._resting.cancel()
+        if self._rest_timer:
+            self._rest_timer.cancel()
         if not priority and isinstance(backend := self.model.backend, Rests):
-            self._resting = asyncio.get_running_loop().call_later(_REST_SECONDS, backend.rest)
+            self._rest_timer = asyncio.get_running_loop().call_later(_REST_SECONDS, backend.rest)
 
 
 class ModelSwitcher:
     def __init__(self, models: Sequence[LoadedModel], budget: int | None, metrics: WeightMetrics) -> None:
         self.leases = [ComputeLease(self, model) for model in models]
-        self._leases_by_residency = {lease.residency: lease for lease in self.leases}
+        self._lease_of = {lease.residency: lease for lease in self.leases}
         self.scheduler = ModelScheduler(
-            [*self._leases_by_residency], budget or sum(model.weight_bytes for model in models)
+            [*self._lease_of], budget or sum(model.weight_bytes for model in models)
         )
         self.holder: ComputeLease | None = None
         self._metrics = metrics
@@ -110,11 +110,11 @@ class ModelSwitcher:
             self._swaps.put_nowait(swap)
         if not self.holder and (chosen := scheduler.next_step(now)):
             scheduler.on_turn_start(chosen, now)
-            self.holder = self._leases_by_residency[chosen]
+            self.holder = self._lease_of[chosen]
             if self.holder is not asking:
                 self.holder.wake()
-        if not self._poll and any(it.priority and not it.resident for it in scheduler.residencies):
-            self._poll = asyncio.get_running_loop().call_later(_POLL_SECONDS, self._polled)
+        if not self._poll and any(it.priority and not it.resident for it in scheduler.models):
+            self._poll = asyncio.get_running_loop().call_later(_POLL_SECONDS, self._on_poll)
 
     async def run_swaps(self) -> None:
         """Runs until cancelled."""
@@ -129,13 +129,13 @@ class ModelSwitcher:
             loader.shutdown(wait=False)
 
     async def _swap(self, swap: WeightSwap, loader: ThreadPoolExecutor) -> None:
-        lease, began = self._leases_by_residency[swap.incoming], time.monotonic()
+        lease, began = self._lease_of[swap.incoming], time.monotonic()
         name, waiting_since = lease.model.info.name, lease.residency.waiting_since
         self._publish()
 
         def load() -> None:
             for residency in swap.outgoing:
-                cast(Swaps, self._leases_by_residency[residency].model.backend).unload_weights()
+                cast(Swaps, self._lease_of[residency].model.backend).unload_weights()
             cast(Swaps, lease.model.backend).load_weights()
 
         try:
@@ -151,12 +151,12 @@ class ModelSwitcher:
         self._metrics.load_seconds.observe(now - began)
         self._metrics.wait_seconds.observe(now - waiting_since)
 
-    def _polled(self) -> None:
+    def _on_poll(self) -> None:
         """A quantum can end while nothing runs."""
         self._poll = None
         self.decide()
 
     def _publish(self) -> None:
-        self._metrics.resident_bytes.set(sum(it.size for it in self.scheduler.residencies if it.resident))
+        self._metrics.resident_bytes.set(sum(it.size for it in self.scheduler.models if it.resident))
         for lease in self.leases:
             self._metrics.resident(lease.model.info.name).set(lease.residency.resident)

@@ -22,26 +22,26 @@ TPOT_AIM = 0.95
 """Of the target. The rest is for the way to the gateway."""
 _BATCH_SHARE = 0.8
 """Of the target, for the streams alone. The rest is for prompts and noise."""
-_FUTILE_FACTOR = 1.5
+_MISSED_TARGET_FACTOR = 1.5
 """If one stream alone misses the target, a batch may take this much longer than one stream."""
 _GROWTH_TOKENS = 128
 """A sequence is admitted for how long it will soon be."""
 
-_LEAST_PAUSE = 0.15
-_GENTLE_PAUSE = 0.5
-_FUTILE_PAUSE = 3
+_MIN_DELAY = 0.15
+_SMALL_DELAY = 0.5
+_MISSED_TARGET_DELAY = 3
 """Each is what prompts add to a step of the streams alone, as a share of it."""
 _LONGEST_GAP = 2
 """In TPOT targets, however far ahead the streams are."""
 _LENDING_TOKENS = 32
 """Under `throughput` a stream lends prompts half of what it will gain over its next tokens."""
 _TAIL_STEPS = 4
-"""Over how many steps the rest of a prompt may be spread after a handoff, to keep them gentle."""
-_LONE_STEP_SECONDS = 0.5
-_LONE_STEP_FACTOR = 16
+"""Over how many steps the rest of a prompt may be spread after a handoff, to keep them preferred."""
+_PROMPT_STEP_SECONDS = 0.5
+_PROMPT_STEP_FACTOR = 16
 """With no stream, pages and first tokens still wait for a step's end. Yet its fixed cost must stay small."""
 
-_FLEX_PAUSE = 0.1
+_FLEX_DELAY = 0.1
 """What flex work may add to a step of streams that have no time to spare."""
 _FLEX_STEP_SECONDS = 0.1
 _FLEX_STEP_FACTOR = 4
@@ -64,12 +64,12 @@ Draft = tuple[Sequence, "array[int]"]
 class PromptBudget:
     """The prompt tokens of one step. The first prompt always gets some, and one cut short is the last."""
 
-    def __init__(self, cost: StepCost, work: StepWork, room: int, gentle: float, longest: float) -> None:
-        """The step may take `longest` seconds, but only `gentle` for a handoff's short tail."""
+    def __init__(self, cost: StepCost, work: StepWork, room: int, preferred: float, longest: float) -> None:
+        """The step may take `longest` seconds, but only `preferred` for a handoff's short tail."""
         self._cost = cost
         self._work = work
         self._room = room
-        self._gentle = gentle
+        self._preferred = preferred
         self._longest = longest
         self._least = 1
 
@@ -89,7 +89,7 @@ class PromptBudget:
             )
 
         part = min(most, math.ceil(prompt.handoff_tail / _TAIL_STEPS)) if prompt.handoff_tail else most
-        count = max(self._least, fitting(self._gentle, most), fitting(self._longest, part))
+        count = max(self._least, fitting(self._preferred, most), fitting(self._longest, part))
         if 2 * PAGE_TOKENS <= count < prompt.pending:
             count -= (start + count) % PAGE_TOKENS  # Only full pages can be sent or shared.
         self._work = self._work.with_prompt(start, count)
@@ -135,16 +135,16 @@ class StepBudget:
         self._for_speed = profile == "speed"
         self._cost = StepCost(token_seconds)
         self._acceptance = AcceptanceRate(_WORKER_MEMORY)
-        self._widest = 0
+        self._largest_batch = 0
         self._steps = 0
-        self._drafting = 0
+        self._drafting_steps = 0
 
     def learn(self, work: StepWork, streams: int, seconds: float) -> None:
         """`streams` of the step's rows gave tokens."""
         self._steps += 1
         if self._for_speed or work.ragged or self._steps % _LEARNING_STRIDE == 0:
             self._cost.learn(work, seconds)
-        self._widest = max(self._widest, streams)
+        self._largest_batch = max(self._largest_batch, streams)
 
     def admits(self, active: list[Sequence], newcomer: Sequence, now: float) -> bool:
         count = len(active) + 1
@@ -165,8 +165,8 @@ class StepBudget:
             return self._cost.seconds(StepWork.streams(count, count * length))
 
         alone = seconds(1)
-        longest = _BATCH_SHARE * target if alone <= target else _FUTILE_FACTOR * alone
-        most = min(most, self._widest * 3 // 2 + 1)  # Beyond that, the cost is only a guess.
+        longest = _BATCH_SHARE * target if alone <= target else _MISSED_TARGET_FACTOR * alone
+        most = min(most, self._largest_batch * 3 // 2 + 1)  # Beyond that, the cost is only a guess.
         streams = [it for it in sequences if it.token_deadline]
         if streams and alone <= target and _slack(streams, now) < seconds(len(streams)):
             most = min(most, len(streams))  # Whatever was predicted, some are behind.
@@ -176,17 +176,17 @@ class StepBudget:
         """The step has `room` for that many prompt tokens."""
         work, alone = _work_of(streams), self._cost.seconds(StepWork.streams(1, 1))
         if not streams:
-            lone = max(_LONE_STEP_SECONDS, _LONE_STEP_FACTOR * alone)
-            return PromptBudget(self._cost, work, room, lone, lone)
+            longest = max(_PROMPT_STEP_SECONDS, _PROMPT_STEP_FACTOR * alone)
+            return PromptBudget(self._cost, work, room, longest, longest)
         plain, shared = self._cost.seconds(work), self._cost.seconds(work._replace(ragged=True))
-        gentle = shared * (1 + _GENTLE_PAUSE)
+        preferred = shared * (1 + _SMALL_DELAY)
         if (alone if self._for_speed else plain) > max(it.tpot_seconds for it in streams):
-            longest = shared * (1 + _FUTILE_PAUSE)
+            longest = shared * (1 + _MISSED_TARGET_DELAY)
         elif self._for_speed:
-            longest = max(_slack(streams, now), shared * (1 + _LEAST_PAUSE))
+            longest = max(_slack(streams, now), shared * (1 + _MIN_DELAY))
         else:
-            longest = max(_slack(streams, now, later_steps=plain), gentle)
-        return PromptBudget(self._cost, work, room, min(gentle, longest), longest)
+            longest = max(_slack(streams, now, later_steps=plain), preferred)
+        return PromptBudget(self._cost, work, room, min(preferred, longest), longest)
 
     def flex_budget(
         self, streams: list[Sequence], work: StepWork, room: int, samples: int, now: float
@@ -194,7 +194,7 @@ class StepBudget:
         """The step has the `work` of the streams so far, and `room` for that many more tokens."""
         if streams:
             spare = min(_BATCH_SHARE * min(it.tpot_seconds for it in streams), _slack(streams, now))
-            longest = max(spare, self._cost.seconds(work) * (1 + _FLEX_PAUSE))
+            longest = max(spare, self._cost.seconds(work) * (1 + _FLEX_DELAY))
         else:
             longest = max(_FLEX_STEP_SECONDS, _FLEX_STEP_FACTOR * self._cost.seconds(StepWork.streams(1, 1)))
         return FlexBudget(self._cost, work, room, samples, longest)
@@ -209,19 +209,21 @@ class StepBudget:
     def drafts(self, streams: list[Sequence], room: int, now: float) -> list[Draft]:
         """Those that promise the most tokens a second, with at most `room` tokens in all."""
         chosen = self._best_drafts(streams, room, now) if self._for_speed else []
-        self._drafting = (self._drafting + 1) % _DRAFTING_STEPS if chosen else 0
-        return chosen if self._drafting else []
+        self._drafting_steps = (self._drafting_steps + 1) % _DRAFTING_STEPS if chosen else 0
+        return chosen if self._drafting_steps else []
 
     def _best_drafts(self, streams: list[Sequence], room: int, now: float) -> list[Draft]:
-        if not (offers := [*filter(None, map(self._offer, streams))]):
+        if not (candidates := [*filter(None, map(self._draft_chances, streams))]):
             return []
         work, expected = _work_of(streams), float(len(streams))
         plain = self._cost.seconds(work)
         # One stream's draft delays the others.
-        longest = max(_slack(streams, now), plain * (1 + _LEAST_PAUSE)) if len(streams) > 1 else math.inf
+        longest = max(_slack(streams, now), plain * (1 + _MIN_DELAY)) if len(streams) > 1 else math.inf
         taken: list[Sequence] = []
         best, best_count = 0.0, 0
-        for chance, stream in islice(heapq.merge(*offers, key=lambda offer: offer[0], reverse=True), room):
+        for chance, stream in islice(
+            heapq.merge(*candidates, key=lambda candidate: candidate[0], reverse=True), room
+        ):
             work = work.with_draft_token(len(stream.tokens))
             expected += chance
             seconds = self._cost.seconds(work)
@@ -238,7 +240,7 @@ class StepBudget:
             if it.proposer
         ]
 
-    def _offer(self, stream: Sequence) -> Iterator[tuple[float, Sequence]] | None:
+    def _draft_chances(self, stream: Sequence) -> Iterator[tuple[float, Sequence]] | None:
         """For each token that the stream could draft, the chance that it is accepted."""
         if stream.proposer is None:
             stream.proposer = NgramProposer(stream.tokens, AcceptanceRate(_SEQUENCE_MEMORY, self._acceptance))

@@ -1,7 +1,7 @@
 """How long a step will take, learnt from the steps that have run.
 
 A step's time is a sum of terms: a fixed part, its tokens, its samples and its attention. A token's price
-depends on how many the step has, since the first few ride on the reading of the weights, and hardware differs
+depends on how many the step has, since the initial few ride on the reading of the weights, and hardware differs
 in how many. A Kalman filter follows the logarithms of the prices. It expects them to move together, so a busy
 neighbour changes the level within a few steps and leaves the shape alone.
 """
@@ -21,12 +21,12 @@ _INITIAL_COVARIANCE = [
     [(row == column) * 0.7 + (min(row, column) >= 2) * 0.7 for column in range(len(_INITIAL_PRICES))]
     for row in range(len(_INITIAL_PRICES))
 ]
-"""The covariance of the guess's error. The speed of arithmetic is common to all but the first two."""
+"""The covariance of the guess's error. The speed of arithmetic is common to all but the initial two."""
 _NOISE = 0.15**2
 _DRIFT = 0.03**2
 _FORGETTING = 0.001
 _LEAST_SHARE = 0.001
-_UNCHECKED_STEPS = 4000
+_MAX_UNUSED_STEPS = 4000
 """A price that has had less of a share for that long stands still. Nothing corrects it, so the small errors
 of following the others would add up without bound, and work that looks dear is never tried again."""
 
@@ -79,8 +79,8 @@ class StepCost:
     def __init__(self, token_seconds: float) -> None:
         """`token_seconds` is a rough time for a step of one token."""
         self._prices = [share * token_seconds for share in _INITIAL_PRICES]
-        self._doubt = [[entry + 1 for entry in row] for row in _INITIAL_COVARIANCE]
-        self._unchecked = [0] * len(_INITIAL_PRICES)
+        self._covariance = [[entry + 1 for entry in row] for row in _INITIAL_COVARIANCE]
+        self._unused_steps = [0] * len(_INITIAL_PRICES)
 
     def seconds(self, work: StepWork) -> float:
         total: float = sum(map(mul, self._prices, _amounts(work)))
@@ -91,24 +91,24 @@ class StepCost:
         expected = sum(terms)
         shares = [term / expected for term in terms]
         error = min(seconds / expected - 1, 1)  # One stall says little about the next step.
-        blame = [sum(map(mul, row, shares)) for row in self._doubt]
-        variance = sum(map(mul, blame, shares)) + _NOISE
-        gains = [part / variance for part in blame]
-        self._unchecked = [
+        spread = [sum(map(mul, row, shares)) for row in self._covariance]
+        variance = sum(map(mul, spread, shares)) + _NOISE
+        gains = [part / variance for part in spread]
+        self._unused_steps = [
             steps + 1 if share < _LEAST_SHARE else 0
-            for steps, share in zip(self._unchecked, shares, strict=True)
+            for steps, share in zip(self._unused_steps, shares, strict=True)
         ]
         self._prices = [
-            price * math.exp(min(gain * error, 1)) if steps < _UNCHECKED_STEPS else price
-            for price, gain, steps in zip(self._prices, gains, self._unchecked, strict=True)
+            price * math.exp(min(gain * error, 1)) if steps < _MAX_UNUSED_STEPS else price
+            for price, gain, steps in zip(self._prices, gains, self._unused_steps, strict=True)
         ]
         kept = 1 - _FORGETTING
-        self._doubt = [
+        self._covariance = [
             [
-                kept * (entry - gain * part) + _FORGETTING * first + _DRIFT
-                for entry, part, first in zip(row, blame, firsts, strict=True)
+                kept * (entry - gain * part) + _FORGETTING * initial + _DRIFT
+                for entry, part, initial in zip(row, spread, initials, strict=True)
             ]
-            for row, gain, firsts in zip(self._doubt, gains, _INITIAL_COVARIANCE, strict=True)
+            for row, gain, initials in zip(self._covariance, gains, _INITIAL_COVARIANCE, strict=True)
         ]
 
 

@@ -65,28 +65,26 @@ class WeightSwap(NamedTuple):
 class ModelScheduler:
     """`next_step` and `next_switch` change nothing. The other methods record what has happened."""
 
-    def __init__(self, residencies: Sequence[ModelResidency], budget: int) -> None:
+    def __init__(self, models: Sequence[ModelResidency], budget: int) -> None:
         """Each seat fits in `budget` alone."""
-        self.residencies = residencies
+        self.models = models
         self.budget = budget
         self._floor = 0.0
         self._flex_due = 0.0
 
-    def set_priority(self, residency: ModelResidency, priority: ModelPriority, now: float) -> None:
-        if residency.priority < ModelPriority.FLEX and residency.priority != priority:
-            residency.waiting_since = now
-        if priority > residency.priority and not any(
-            it.priority >= ModelPriority.FLEX for it in self.residencies if not it.resident
+    def set_priority(self, model: ModelResidency, priority: ModelPriority, now: float) -> None:
+        if model.priority < ModelPriority.FLEX and model.priority != priority:
+            model.waiting_since = now
+        if priority > model.priority and not any(
+            it.priority >= ModelPriority.FLEX for it in self.models if not it.resident
         ):
-            residency.quantum_end, residency.promoted = math.inf, False
-        residency.priority, residency.stalled = priority, False
+            model.quantum_end, model.promoted = math.inf, False
+        model.priority, model.stalled = priority, False
 
     def next_step(self, now: float) -> ModelResidency | None:
         """Models with interactive work share the time evenly, however long their steps are."""
         ready = [
-            it
-            for it in self.residencies
-            if it.resident and it.priority >= ModelPriority.FLEX and not it.stalled
+            it for it in self.models if it.resident and it.priority >= ModelPriority.FLEX and not it.stalled
         ]
         urgent = [it for it in ready if it.effective_priority(now) is ModelPriority.INTERACTIVE]
         flex = [it for it in ready if it not in urgent]
@@ -94,34 +92,29 @@ class ModelScheduler:
             return min(flex, key=lambda it: it.last_used)
         return min(urgent, key=lambda it: (max(it.served, self._floor), it.last_used), default=None)
 
-    def on_turn_start(self, residency: ModelResidency, now: float) -> None:
-        residency.waiting_since, residency.quantum_end = (
-            now,
-            min(residency.quantum_end, now + residency.quantum),
-        )
+    def on_turn_start(self, model: ModelResidency, now: float) -> None:
+        model.waiting_since, model.quantum_end = now, min(model.quantum_end, now + model.quantum)
 
-    def on_step_done(self, residency: ModelResidency, seconds: float, now: float) -> None:
-        residency.last_used = now
-        if residency.effective_priority(now - seconds) is ModelPriority.INTERACTIVE:
-            self._floor = max(residency.served, self._floor)
-            residency.served = self._floor + seconds
+    def on_step_done(self, model: ModelResidency, seconds: float, now: float) -> None:
+        model.last_used = now
+        if model.effective_priority(now - seconds) is ModelPriority.INTERACTIVE:
+            self._floor = max(model.served, self._floor)
+            model.served = self._floor + seconds
         else:
             self._flex_due = now + seconds * (1 / _FLEX_SHARE - 1)
 
     def next_swap(self, now: float) -> WeightSwap | None:
         """Ask only while no load is under way. Idle models leave first, the least recently used of them."""
-        if not (line := [it for it in self.residencies if it.priority and not it.resident]):
+        if not (queue := [it for it in self.models if it.priority and not it.resident]):
             return None
-        incoming = min(line, key=lambda it: (-it.effective_priority(now), it.waiting_since))
-        effective_priority = incoming.effective_priority(now)
+        incoming = min(queue, key=lambda it: (-it.effective_priority(now), it.waiting_since))
+        wanted = incoming.effective_priority(now)
 
-        def can_be_swapped_out(residency: ModelResidency) -> bool:
-            return residency.effective_priority(now) < effective_priority or (
-                residency.effective_priority(now) == effective_priority >= ModelPriority.FLEX
-                and now >= residency.quantum_end
-            )
+        def can_be_swapped_out(model: ModelResidency) -> bool:
+            own = model.effective_priority(now)
+            return own < wanted or (own == wanted >= ModelPriority.FLEX and now >= model.quantum_end)
 
-        resident = [it for it in self.residencies if it.resident]
+        resident = [it for it in self.models if it.resident]
         outgoing = [it for it in resident if can_be_swapped_out(it)]
         outgoing.sort(
             key=lambda it: (it.effective_priority(now), it.quantum_end if it.priority else it.last_used)
@@ -129,19 +122,18 @@ class ModelScheduler:
         spare = self.budget - incoming.size - sum(it.size for it in resident if it not in outgoing)
         if spare < 0:
             return None
-        for residency in outgoing[::-1]:
-            if residency.size <= spare:
-                spare -= residency.size
-                outgoing.remove(residency)
+        for model in outgoing[::-1]:
+            if model.size <= spare:
+                spare -= model.size
+                outgoing.remove(model)
         return WeightSwap(incoming, outgoing)
 
-    def on_unloaded(self, residency: ModelResidency, now: float) -> None:
-        residency.resident = residency.promoted = False
-        if (
-            residency.priority is ModelPriority.INTERACTIVE
-        ):  # Flex work may have had no turn, and keeps its place in line.
-            residency.waiting_since = now
+    def on_unloaded(self, model: ModelResidency, now: float) -> None:
+        model.resident = model.promoted = False
+        # Flex work may have had no turn yet, so it keeps its place in the queue.
+        if model.priority is ModelPriority.INTERACTIVE:
+            model.waiting_since = now
 
-    def on_loaded(self, residency: ModelResidency, seconds: float, now: float) -> None:
-        residency.promoted = residency.effective_priority(now) > residency.priority
-        residency.resident, residency.load_seconds, residency.quantum_end = True, seconds, math.inf
+    def on_loaded(self, model: ModelResidency, seconds: float, now: float) -> None:
+        model.promoted = model.effective_priority(now) > model.priority
+        model.resident, model.load_seconds, model.quantum_end = True, seconds, math.inf

@@ -3,29 +3,29 @@
 from tercet_workers.scheduling.sequence import Sequence
 
 PATIENCE_SECONDS = 10.0
-_LEASE_TOKENS = 64
+_PROMOTION_TOKENS = 64
 
 
 class StarvationGuard:
     def __init__(self) -> None:
         self._promoted: Sequence | None = None
-        self._owed = 0
-        self._progressed = 0.0
-        self._rested = 0.0
+        self._tokens_left = 0
+        self._last_progress = 0.0
+        self._next_promotion = 0.0
 
     def starving(self, running: list[Sequence], waiting: Sequence | None, now: float) -> Sequence | None:
         """Waiting behind flex work that moves is not starving, however long it takes."""
-        if self._promoted or now < self._rested:
+        if self._promoted or now < self._next_promotion:
             return None
         if running:
             sequence = min(running, key=lambda it: it.progress_time)
             return sequence if now - sequence.progress_time > PATIENCE_SECONDS else None
-        if waiting and now - max(waiting.progress_time, self._progressed) > PATIENCE_SECONDS:
+        if waiting and now - max(waiting.progress_time, self._last_progress) > PATIENCE_SECONDS:
             return waiting
         return None
 
     def promote(self, sequence: Sequence) -> None:
-        self._promoted, self._owed = sequence, _LEASE_TOKENS
+        self._promoted, self._tokens_left = sequence, _PROMOTION_TOKENS
         sequence.preemptible = False
 
     def on_computed(self, sequence: Sequence, start: int, end: int, now: float) -> None:
@@ -33,13 +33,15 @@ class StarvationGuard:
         new = max(0, end - max(start, sequence.furthest))
         if new:
             sequence.furthest = end
-            sequence.progress_time = self._progressed = now
+            sequence.progress_time = self._last_progress = now
         if sequence is self._promoted:
-            self._owed += (end - start - new) - new
-            if self._owed <= 0 or (new and sequence.overflows):  # Every folded step holds all others up.
-                self._promoted, self._rested = None, now + PATIENCE_SECONDS
+            self._tokens_left += (end - start - new) - new
+            if self._tokens_left <= 0 or (
+                new and sequence.overflows
+            ):  # Every folded step holds all others up.
+                self._promoted, self._next_promotion = None, now + PATIENCE_SECONDS
                 sequence.preemptible, sequence.token_deadline = True, 0.0
 
     def forget(self, sequence: Sequence) -> None:
         if sequence is self._promoted:
-            self._promoted, self._rested = None, sequence.progress_time + PATIENCE_SECONDS
+            self._promoted, self._next_promotion = None, sequence.progress_time + PATIENCE_SECONDS

@@ -36,7 +36,7 @@ class CacheFeed:
 
     @contextmanager
     def watch(self, wake: Wake, keys: Callable[[], Iterable[bytes]]) -> Iterator[None]:
-        """`wake` is called when there is something to `tell` it, which at first is all the `keys`."""
+        """`wake` is called when there is something to `take_changes`, which at first is all the `keys`."""
         unsent = self._unsent[wake] = set()
         try:
             unsent.update(keys())
@@ -44,7 +44,7 @@ class CacheFeed:
         finally:
             del self._unsent[wake]
 
-    def tell(self, wake: Wake, holds: Callable[[bytes], bool]) -> pb.CacheChanges | None:
+    def take_changes(self, wake: Wake, holds: Callable[[bytes], bool]) -> pb.CacheChanges | None:
         self._gather()
         if not (unsent := self._unsent[wake]):
             return None

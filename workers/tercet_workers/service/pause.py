@@ -45,12 +45,12 @@ class PauseHandler:
             await asyncio.sleep(seconds - _LEAD_SECONDS)
             with suppress(TimeoutError):
                 async with asyncio.timeout(SHORT_SECONDS):
-                    await self._bring_back()
+                    await self._prefetch()
             cache.hot.retain(self._keys)
         await asyncio.sleep(SHORT_SECONDS)
         cache.hot.end_retention(self._keys, offload_first=True)
 
-    async def _bring_back(self) -> None:
+    async def _prefetch(self) -> None:
         cache, paused = self._engine.cache, self._sequence
         pages = next((number for number, key in enumerate(self._keys) if key not in cache), len(self._keys))
         if tokens := paused.tokens[: pages * PAGE_TOKENS]:
@@ -64,7 +64,7 @@ class _PagePrefetch:
     def __init__(self, sequence: Sequence, engine: Engine, peers: PeerChannels) -> None:
         self._sequence = sequence
         self._engine = engine
-        self._over = asyncio.Event()
+        self._done = asyncio.Event()
         self._loader = KvLoader(
             sequence, engine, peers, KvSources("", None), on_page=self._check, counts_hits=False
         )
@@ -72,7 +72,7 @@ class _PagePrefetch:
     async def run(self) -> None:
         self._engine.add(self._sequence, self)
         try:
-            await self._over.wait()
+            await self._done.wait()
         finally:
             self._loader.stop()
             self._engine.remove(self._sequence)
@@ -83,15 +83,15 @@ class _PagePrefetch:
 
     def on_preempted(self) -> None:
         self._loader.stop()
-        self._over.set()
+        self._done.set()
 
     def on_step(self, samples: list[Sampled], status: SequenceStatus) -> None:
         self._check()
 
     def on_failed(self, message: str) -> None:
         self._loader.stop()
-        self._over.set()
+        self._done.set()
 
     def _check(self) -> None:
         if not self._sequence.pending:
-            self._over.set()
+            self._done.set()

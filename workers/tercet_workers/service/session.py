@@ -25,10 +25,10 @@ class GatewaySession:
         """Sequences that were handed back, and whose pages another worker may be about to fetch."""
         self._worker = worker
         self._secrets = secrets
-        self._generations: dict[int, DecodeHandler] = {}
+        self._decodes: dict[int, DecodeHandler] = {}
         self._pauses: dict[int, PauseHandler] = {}
         self._events: list[pb.Event] = []
-        self._news = asyncio.Event()
+        self._update_due = asyncio.Event()
         self._ending = False
 
     async def serve(
@@ -40,32 +40,32 @@ class GatewaySession:
         """
         reader = asyncio.create_task(self._read(commands))
         reader.add_done_callback(lambda _: self.end())
-        heart = asyncio.create_task(self._beat())
-        heart.add_done_callback(lambda _: self.end())
+        heartbeat = asyncio.create_task(self._send_heartbeats())
+        heartbeat.add_done_callback(lambda _: self.end())
         try:
             with self._worker.cache_feed.watch(self.send_update, self._worker.keys):
                 await self._until_unstuck()
                 await write(self._update(self._worker.info))
                 while self._events or not self._ending:
-                    await self._news.wait()
+                    await self._update_due.wait()
                     await self._until_unstuck()
                     await write(self._update())
-            for task in (reader, heart):
+            for task in (reader, heartbeat):
                 if task.done():
                     task.result()
         finally:
             reader.cancel()
-            heart.cancel()
+            heartbeat.cancel()
             self.end()
 
     def send_update(self) -> None:
-        self._news.set()
+        self._update_due.set()
 
     def hand_back(self) -> None:
         """Drop what still runs, and tell the gateway to resume it elsewhere. Its pages stay cached."""
         failure = pb.Failure(code=pb.Failure.CODE_UNAVAILABLE, message="the worker is stopping")
-        for number, generation in list(self._generations.items()):
-            generation.cancel()
+        for number, handler in list(self._decodes.items()):
+            handler.cancel()
             self.handed_back.add(number)
             self._emit(pb.Event(id=number, failure=failure))
 
@@ -74,13 +74,13 @@ class GatewaySession:
         self.hand_back()
         while self._pauses:
             self._pauses.popitem()[1].cancel()
-        self._news.set()
+        self._update_due.set()
 
-    async def _beat(self) -> None:
+    async def _send_heartbeats(self) -> None:
         """Also between other updates, which costs less than a timer for each of those."""
         while self._worker.credentials.admits(self._secrets):
             await asyncio.sleep(HEARTBEAT_SECONDS)
-            self._news.set()
+            self._update_due.set()
         raise PermissionError
 
     async def _until_unstuck(self) -> None:
@@ -95,9 +95,9 @@ class GatewaySession:
                 self._start(start)
             for number in (cancels := dict.fromkeys(command.cancels)):
                 self.handed_back.discard(number)
-                if generation := self._generations.pop(number, None):
-                    generation.cancel()
-                    generation.log_end("cancelled")
+                if handler := self._decodes.pop(number, None):
+                    handler.cancel()
+                    handler.log_end("cancelled")
                 elif paused := self._pauses.pop(number, None):
                     paused.cancel()
             # Last, since an agent's old pause would let go of the pages that its new one keeps.
@@ -113,28 +113,28 @@ class GatewaySession:
                 )
 
     def _start(self, start: pb.Start) -> None:
-        if start.id in self._generations:
+        if start.id in self._decodes:
             raise RefusedRequestError(pb.Failure.CODE_INVALID, f"the id {start.id} is in use")
         try:
             engine = self._worker.decoder(start.model)
-            self._generations[start.id] = DecodeHandler(start, engine, self._worker.peers, self._emit)
+            self._decodes[start.id] = DecodeHandler(start, engine, self._worker.peers, self._emit)
         except RefusedRequestError as refusal:
             self._worker.metrics.refusals.inc()
             self._emit(pb.Event(id=start.id, failure=pb.Failure(code=refusal.code, message=str(refusal))))
 
     def _emit(self, event: pb.Event) -> None:
         ends = event.finish or event.HasField("failure")
-        if ends and (generation := self._generations.pop(event.id, None)):
-            generation.log_end(
+        if ends and (handler := self._decodes.pop(event.id, None)):
+            handler.log_end(
                 "ok" if event.finish else "handed_back" if event.id in self.handed_back else "failed"
             )
         self._events.append(event)
-        self._news.set()
+        self._update_due.set()
 
     def _update(self, info: pb.WorkerInfo | None = None) -> pb.Update:
         events, self._events = self._events[:_EVENTS_PER_UPDATE], self._events[_EVENTS_PER_UPDATE:]
         if not self._events:
-            self._news.clear()
+            self._update_due.clear()
         worker = self._worker
-        cache = worker.cache_feed.tell(self.send_update, worker.holds)
+        cache = worker.cache_feed.take_changes(self.send_update, worker.holds)
         return pb.Update(info=info, events=events, load=worker.load(), draining=worker.draining, cache=cache)

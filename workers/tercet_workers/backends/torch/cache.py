@@ -40,7 +40,7 @@ class TorchKvCache:
     def export_page(self, page: int) -> bytes:
         self._check(page)
         with self._lock:
-            with self._beside_steps():
+            with self._on_copy_stream():
                 self._staging.copy_(self._in_wire_order(page), non_blocking=True)
             return self._bytes.tobytes()
 
@@ -49,7 +49,7 @@ class TorchKvCache:
         values = np.frombuffer(data, np.uint8)
         if values.size != self._bytes.size:
             raise ValueError(f"a page has {self._bytes.size} bytes, not {values.size}")
-        with self._lock, self._beside_steps():
+        with self._lock, self._on_copy_stream():
             self._bytes[:] = values
             self._in_wire_order(page).copy_(self._staging, non_blocking=True)
 
@@ -62,7 +62,7 @@ class TorchKvCache:
         return self.layers[:, :, page * PAGE_BLOCKS : (page + 1) * PAGE_BLOCKS].transpose(2, 3)
 
     @contextmanager
-    def _beside_steps(self) -> Iterator[None]:
+    def _on_copy_stream(self) -> Iterator[None]:
         if self._stream is None:
             yield
             return
