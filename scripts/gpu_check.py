@@ -74,7 +74,7 @@ def load_interpreted(config: BackendConfig) -> Backend:
     return loading.assemble(config, target)
 
 
-GPU = GpuSetup("cuda", load_cuda, LLAMA_8B, SMALL, 4096, 300, 128, (1, 32, 256), 8192, 5)
+GPU = GpuSetup("cuda", loading.load_cuda, LLAMA_8B, SMALL, 4096, 300, 128, (1, 32, 256), 8192, 5)
 INTERPRETED = GpuSetup("cpu", load_interpreted, TINY, TINY, 8, 34, 1, (1,), 64, 1)
 
 

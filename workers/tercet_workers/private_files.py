@@ -1,4 +1,4 @@
-"""Folders on disk that only this user may use. The cold tier and packed weights are kept in such."""
+"""Folders that only this user may access, for the cold tier and for packed weights."""
 
 import errno
 import os
@@ -6,7 +6,7 @@ import stat
 from pathlib import Path
 
 SAFE_OPEN_FLAGS = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_CLOEXEC
-"""A link is not followed, and a pipe does not block."""
+"""With these flags, opening follows no link and does not block on a pipe."""
 
 
 def make_private(folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""A worker process's life: load the models, serve, drain on SIGTERM, save its pages, exit."""
+"""Runs a prefill or decode worker: load the models, serve, drain on SIGTERM, save the KV pages, exit."""
 
 import asyncio
 import logging
@@ -101,7 +101,7 @@ async def serve(
 
 
 async def _drain(worker: ModelWorker, service: WorkerService, seconds: float) -> None:
-    """Take nothing new and let sequences finish. Those that do not go to other workers, with their pages."""
+    """Refuse new work and let sequences finish. Hand the rest back, and wait until their KV is fetched."""
     worker.draining = True
     for session in service.sessions:
         session.send_update()

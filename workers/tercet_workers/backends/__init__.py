@@ -1,1 +1,1 @@
-"""Back ends run a model on one kind of hardware. `base` is the interface that they implement."""
+"""Back ends run a model on one kind of hardware. `base` is their interface, `architecture` what they run."""

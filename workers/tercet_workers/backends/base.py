@@ -17,7 +17,7 @@ from tercet_proto.kv_spec import NumberFormat as NumberFormat
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
-    """Applied in this order: bias, penalties, mask, temperature, top_k, top_p, min_p, the draw."""
+    """Sampling parameters, applied as: bias, penalties, mask, temperature, top_k, top_p, min_p, the draw."""
 
     temperature: float = 0.0
     """0 is greedy; of equal scores the lowest token id wins."""
@@ -61,6 +61,8 @@ class Row:
 
 
 class Sampled(NamedTuple):
+    """One sampled token, with its log probabilities if they were asked for."""
+
     token: int
     logprob: float | None = None
     """The model's own, before anything in `Sampling` is applied."""
@@ -82,6 +84,8 @@ class Swapping:
 
 @dataclass(frozen=True, slots=True)
 class BackendConfig:
+    """What a back end's `load` function is given."""
+
     weight_files: Sequence[Path]
     """The safetensors files of one Hugging Face checkpoint."""
     shape: ModelShape
@@ -96,7 +100,10 @@ class BackendConfig:
 
 
 class Backend(Protocol):
-    """`run` is called from one thread at a time. Other threads export and import other pages meanwhile."""
+    """Runs one model's steps and holds its KV pages.
+
+    `run` is called from one thread at a time. Other threads export and import other pages meanwhile.
+    """
 
     @property
     def description(self) -> str:
@@ -112,7 +119,7 @@ class Backend(Protocol):
 
     @property
     def folds(self) -> bool:
-        """Whether rows may have `folded` pages. A back end without this attribute is taken not to."""
+        """Whether rows may have `folded` pages, which KV overflow needs. Without this attribute: False."""
 
     @property
     def max_step_tokens(self) -> int:
@@ -141,18 +148,18 @@ class Backend(Protocol):
 
 @runtime_checkable
 class Rests(Protocol):
-    """Optional for a back end."""
+    """An optional protocol for a back end that can free its buffers while it is idle."""
 
     def rest(self) -> None:
-        """Quickly give back memory that only steps need. No step is under way, and none is expected soon."""
+        """Quickly free memory that only steps need. No step is under way, but a page copy may be."""
 
 
 @runtime_checkable
 class Swaps(Protocol):
-    """Optional for a back end. It starts with its weights loaded, and keeps its KV pages throughout.
+    """An optional protocol for a back end whose weights can leave memory. Its KV pages stay throughout.
 
-    These are called on a thread of their own, never during the back end's own `run`. Meanwhile other models
-    run steps, and this one's pages are exported and imported.
+    It starts with its weights loaded. These methods are called on a thread of their own, never during its
+    own `run`. Meanwhile other models run steps, and this one's pages are exported and imported.
     """
 
     def unload_weights(self) -> None: ...

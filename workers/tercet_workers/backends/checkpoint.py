@@ -27,6 +27,8 @@ _RECOMPUTED = ".rotary_emb.inv_freq"  # Older checkpoints hold it; transformers 
 
 @dataclass(frozen=True, slots=True)
 class CheckpointTensor:
+    """Where one tensor is in a safetensors file."""
+
     name: str
     path: Path
     offset: int
@@ -61,6 +63,8 @@ class CheckpointTensor:
 
 
 class CheckpointWeight(NamedTuple):
+    """A tensor of the checkpoint, with its place in the model."""
+
     module: str
     """The last part of the name before `.weight` or `.bias`, such as `q_proj`."""
     layer: int | None

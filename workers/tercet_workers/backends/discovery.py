@@ -1,4 +1,4 @@
-"""Finding a back end by the name that an AcceleratorClass gives. Only the one named is imported."""
+"""Finds a back end by the name that an AcceleratorClass gives. Only that one is imported."""
 
 from collections.abc import Callable
 from importlib.metadata import EntryPoint, entry_points

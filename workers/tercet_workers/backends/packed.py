@@ -35,10 +35,12 @@ _MADV_POPULATE_READ = 22
 
 
 class PackedFile:
+    """One model's cached file of packed weights."""
+
     def __init__(self, folder: Path, key: bytes, size: int, report: Callable[[Fault], None]) -> None:
         """`key` is a SHA-256 of all that decides the `size` bytes."""
         self.checksum = b""
-        """That of what was last mapped."""
+        """The checksum of what was last mapped."""
         self._path = folder / key.hex()
         self._key = key
         self._size = size
@@ -55,7 +57,7 @@ class PackedFile:
         return crc32(data, crc32(self._key)).to_bytes(_CHECKSUM_BYTES, "little")
 
     def map(self) -> mmap.mmap | None:
-        """Read-only, with every page in memory. None if there is no sound file."""
+        """Map the file read-only, with all of it in memory. Returns None if there is no intact file."""
         try:
             if self._file and not self.changed:
                 return _map(self._file, self._size)
@@ -71,7 +73,7 @@ class PackedFile:
             return None
 
     def write(self, data: mmap.mmap, checksum: bytes) -> bool:
-        """Whether there is a file now. One that another worker wrote meanwhile stays, to be shared."""
+        """Return whether the file exists now. One that another worker wrote meanwhile is kept and shared."""
         partial = self._path.with_suffix(f".{secrets.token_hex(8)}")
         try:
             make_private(self._path.parent)
@@ -129,7 +131,7 @@ def sweep(folder: Path) -> None:
 
 
 def blank(size: int) -> mmap.mmap:
-    """Memory to pack into."""
+    """Anonymous memory to pack weights into."""
     return _in_huge_pages(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
 
 
@@ -162,7 +164,7 @@ def _in_huge_pages(data: mmap.mmap) -> mmap.mmap:
 
 def _open_locked(path: Path, mode: str) -> FileIO:
     file = FileIO(path, mode, opener=_open_privately)
-    with suppress(OSError):  # Then it may be swept away, and is still good while it is open.
+    with suppress(OSError):  # Without the lock `sweep` may remove it, but it stays usable while open.
         fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     return file
 

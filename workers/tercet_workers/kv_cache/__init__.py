@@ -1,4 +1,5 @@
-"""Where KV pages are kept: hot (a back end's own memory), warm (host memory) and cold (disk).
+"""The three tiers of KV pages: hot (a back end's memory), warm (host memory) and cold (disk).
 
-Each model has a `Cache` over its hot pages. All of them share the `Store`, which is the other two tiers.
+Each model's `KVCacheManager` owns its hot pages. All models share the `OffloadStore`, which is the other two
+tiers. A model's `TieredCache` reads from all three, and offloads.
 """

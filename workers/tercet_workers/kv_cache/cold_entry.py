@@ -1,6 +1,6 @@
-"""The bytes of one cold entry. docs/operate/kv-cache.md describes them, and later releases must read them.
+"""The file format of one cold page. docs/operate/kv-cache.md describes it, and later releases must read it.
 
-Each layer has a checksum of its own, because a context that overflows the hot tier is read a layer at a time.
+Each layer has its own checksum, because a context that overflows the hot tier is read a layer at a time.
 """
 
 import struct
@@ -34,19 +34,21 @@ class StoredPage(NamedTuple):
 
 
 class ColdMissError(Exception):
+    """A cold entry is missing, damaged, or holds some other page."""
+
     def __init__(self, cause: Miss) -> None:
         super().__init__(cause)
         self.cause = cause
 
 
 def header(key: bytes, page: StoredPage) -> bytes:
-    """An entry is this, and then the page's data."""
+    """The bytes that precede the page's data in its entry."""
     head = _head(key, page.format, page.layers, len(page.data) // page.layers)
     return head + _sums(head, page)
 
 
 def parse(read: Callable[[int, int], bytes], key: bytes, shape: KvSpec, layers: range) -> StoredPage:
-    """`read(size, offset)` gives the entry's bytes. No size is taken from the entry itself."""
+    """Read and verify some layers with `read(size, offset)`. No size is taken from the entry itself."""
     start = read(header_bytes := _HEAD.size + shape.layers * _SUM.size, 0)
     if len(start) < _HEAD.size:
         raise ColdMissError("damaged")

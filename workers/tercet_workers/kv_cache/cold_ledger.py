@@ -1,7 +1,7 @@
-"""The cold tier's folder: its lock, and the ledger by which several workers keep one cap.
+"""The lock on the cold tier's folder, and the ledger with which several workers keep one size limit.
 
-The files are the truth. The ledger only saves counting them before every write. It is raised before a file is
-made and lowered after one is removed, so a process that is killed leaves it too high, never too low.
+The ledger only saves counting the files before every write. It is raised before a file is created and lowered
+after one is removed, so a killed process leaves it too high, never too low.
 """
 
 import errno
@@ -24,14 +24,14 @@ _LOCK_POLL_SECONDS = 0.002
 
 
 class ColdLedger:
-    """Valid while its lock is held."""
+    """The recorded size of the folder. Use it only while the folder's lock is held."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         record = os.pread(descriptor, _RECORD.size + 1, 0)
         self.valid = len(record) == _RECORD.size
         self.used, self.stamp = _RECORD.unpack(record) if self.valid else (0, 0)
-        """The stamp changes with every write, which shows a worker that another has been here."""
+        """The stamp changes with every write, so a worker can tell that another has written."""
 
     def set(self, used: int, *, keep_stamp: bool = False) -> None:
         self.used = max(0, used)
@@ -44,7 +44,7 @@ class ColdLedger:
 
 
 def prepare(folder: Path) -> None:
-    """A full disk is no error, since it may have room later."""
+    """Create the folder. A full disk is not an error, since it may have room later."""
     try:
         make_private(folder)
     except OSError as error:
@@ -54,7 +54,7 @@ def prepare(folder: Path) -> None:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[ColdLedger]:
-    """The system lets go of the lock when its process dies. One that is frozen costs a TimeoutError."""
+    """Lock the folder. A process that dies releases the lock; one that freezes causes a TimeoutError."""
     make_private(folder)  # It may have been removed.
     descriptor = os.open(folder / LEDGER, os.O_RDWR | os.O_CREAT | SAFE_OPEN_FLAGS, 0o600)
     try:

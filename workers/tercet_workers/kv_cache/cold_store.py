@@ -1,8 +1,8 @@
-"""Pages on disk: a file each, named by its key, with the least recently written given up first.
+"""The cold tier: one file for each page, named by its key. The least recently written is evicted first.
 
 Every call blocks. One thread makes all changes, under the folder's lock; any thread may read or look a key
 up. An entry is written under another name and then renamed, so a reader sees all of it or none. It is not
-synced: after a power cut, its checksums tell.
+synced: its checksums detect what a power cut damaged.
 """
 
 import errno
@@ -26,10 +26,12 @@ from tercet_workers.private_files import SAFE_OPEN_FLAGS
 _INCOMING = "incoming"
 _ENTRY_NAME = re.compile("[0-9a-f]{64}")
 _SCAN_SHARE = 0.05
-"""Of the time, at most, goes to finding what other workers have written."""
+"""The largest share of time spent on scanning for other workers' entries."""
 
 
 class ColdStore:
+    """A folder of pages with a size limit, which several workers may share."""
+
     def __init__(
         self,
         folder: Path,
@@ -38,10 +40,10 @@ class ColdStore:
         changed: Callable[[bytes], None],
         evicted: Callable[[], None],
     ) -> None:
-        """Nothing is found until the first `refresh` or `write`. `changed` hears of keys that come or go."""
+        """It finds no key before the first `refresh` or `write`. `changed` gets keys added or removed."""
         self.limit = limit
         self.used = 0
-        """By the whole folder, when last seen."""
+        """The bytes in the whole folder, when last seen."""
         self._evicted = evicted
         self._folder = folder / "pages"
         self._prefix = f"{self._folder}{os.sep}"
@@ -57,10 +59,10 @@ class ColdStore:
         return key in self._sizes
 
     def keys(self) -> list[bytes]:
-        return list(dict.keys(self._sizes))  # In one call, so that the writing thread cannot come between.
+        return list(dict.keys(self._sizes))  # One call into C, which the writing thread cannot interrupt.
 
     def read(self, key: bytes, shape: KvSpec, layers: range) -> StoredPage:
-        """Or MissError."""
+        """Raises ColdMissError."""
         try:
             descriptor = os.open(self._prefix + key.hex(), os.O_RDONLY | SAFE_OPEN_FLAGS)
             try:
@@ -71,7 +73,7 @@ class ColdStore:
             raise ColdMissError("missing" if error.errno == errno.ENOENT else "damaged") from None
 
     def write(self, key: bytes, page: StoredPage, time_ns: int | None = None) -> bool:
-        """Whether the entry is new, or OSError. `time_ns` is its age among the others after a restart."""
+        """Return whether the entry is new, or raise OSError. `time_ns` orders it after a restart."""
         path, times = self._folder / key.hex(), (time_ns or time.time_ns(),) * 2
         with locked(self._folder) as ledger:
             self._read_ledger(ledger)
@@ -88,7 +90,7 @@ class ColdStore:
             self._record_ledger(ledger)
 
     def refresh(self) -> None:
-        """Find what others have written, and keep the cap over that too."""
+        """Find what other workers have written, and evict until the folder is within its limit."""
         with locked(self._folder) as ledger:
             self._read_ledger(ledger)
             if self._stale and time.monotonic() >= self._next_scan:

@@ -1,11 +1,11 @@
-"""Which pages sequences are waiting for, so that a full tier gives up others first."""
+"""Records which pages sequences are waiting for, so that a full lower tier evicts others first."""
 
 from collections import Counter
 from collections.abc import Collection, Hashable, Sequence
 
 
 class EvictionHints:
-    """Changed on the event loop. Any thread may choose a victim."""
+    """The keys that each owner protects. The event loop changes them; any thread may pick a victim."""
 
     def __init__(self) -> None:
         self._owners: dict[Hashable, tuple[Sequence[bytes], Counter[bytes]]] = {}
@@ -13,7 +13,7 @@ class EvictionHints:
         self._needed: Counter[bytes] = Counter()
 
     def protect(self, owner: Hashable, keys: Sequence[bytes], *, needed: bool = False) -> None:
-        """Replaces the owner's last claim. It can compute a page again, but not run without one `needed`."""
+        """Replace the owner's keys. Set `needed` if it cannot run without them: those are evicted last."""
         counts = self._needed if needed else self._protected
         counts.update(keys)
         self.release(owner)

@@ -1,7 +1,7 @@
-"""The warm and cold tiers as one place to put pages. What the warm tier has no room for goes on to the cold.
+"""The warm and cold tiers as one store. Pages that the warm tier has no room for spill to the cold tier.
 
-It runs on the event loop, and waits for the disk in threads. A disk that fails, fills or hangs costs pages,
-which are counted, and never a request that fits in the hot tier.
+It runs on the event loop and uses threads for the disk. If the disk fails, fills or hangs, pages are dropped
+and counted, but no request that fits in the hot tier fails.
 """
 
 import asyncio
@@ -26,9 +26,8 @@ from tercet_workers.kv_cache.read_ahead import DEPTH
 log = logging.getLogger(__name__)
 
 DISK_SECONDS = 2.0
-"""After so long a call to the disk is given up, and no other is made until it has returned."""
+"""The time limit of a disk call. After a timeout, no other call is made until that one has returned."""
 _WAIT_FOR_DISK_SECONDS = 60.0
-"""How long those who cannot do without the disk wait for it."""
 _REFRESH_SECONDS = 1.0
 _WARNING_INTERVAL_SECONDS = 60.0
 
@@ -36,7 +35,7 @@ _Result = TypeVar("_Result")
 
 
 class _DiskExecutor:
-    """Threads for the disk."""
+    """Runs disk calls in threads, with a time limit."""
 
     def __init__(self, name: str, threads: int) -> None:
         self.threads = ThreadPoolExecutor(threads, thread_name_prefix=name)
@@ -54,17 +53,19 @@ class _DiskExecutor:
 
 
 class OffloadStore:
+    """The pages that a worker's models have offloaded from their hot tiers."""
+
     def __init__(
         self, settings: WorkerSettings, metrics: CacheMetrics, changed: Callable[[bytes], None]
     ) -> None:
-        """`changed` hears, on any thread, of keys that may have come or gone."""
+        """`changed` is called, on any thread, with each key that may have been added or removed."""
         self.hints = EvictionHints()
         self.metrics = metrics
         self.changed = changed
         self._warm: OrderedDict[bytes, StoredPage] = OrderedDict()  # Oldest first.
         self._warm_limit = settings.warm_bytes
         self._warm_used = 0
-        self._writing: dict[bytes, StoredPage] = {}  # On their way to the disk.
+        self._writing: dict[bytes, StoredPage] = {}  # Being written to the cold tier.
         self._cold = None
         self._reads, self._writes = _DiskExecutor("cold-reads", DEPTH), _DiskExecutor("cold-writes", 1)
         self._next_warning = 0.0
@@ -86,7 +87,7 @@ class OffloadStore:
         return [*self._warm, *self._writing, *(self._cold.keys() if self._cold else ())]
 
     async def put(self, key: bytes, page: StoredPage) -> None:
-        """Returns when the tiers are within their sizes again."""
+        """The page can be found at once. This returns when the tiers are within their limits again."""
         if key not in self._warm:
             self._warm[key] = page
             self._warm_used += len(page.data)
@@ -113,7 +114,7 @@ class OffloadStore:
         return [parts.get(key) for key in keys]
 
     def on_restored(self, key: bytes) -> None:
-        """The hot tier has the page now, so the warm one can use the room. A cold copy saves a write."""
+        """Drop the warm copy of a page that is hot again. A cold copy stays, which saves a later write."""
         if not self.hints.needs(key) and (page := self._warm.pop(key, None)):
             self._warm_used -= len(page.data)
             self.changed(key)
@@ -123,7 +124,7 @@ class OffloadStore:
             await self._modify_cold(self._cold.refresh)
 
     async def wait_for_disk(self, seconds: float = _WAIT_FOR_DISK_SECONDS) -> None:
-        """Until the calls that were given up have returned, or for `seconds`."""
+        """Wait up to `seconds` for the disk calls that timed out to return."""
         if timed_out := [
             executor.timed_out
             for executor in (self._reads, self._writes)
@@ -132,7 +133,7 @@ class OffloadStore:
             await asyncio.wait(timed_out, timeout=seconds)
 
     async def run_refreshing(self) -> None:
-        """Runs until cancelled."""
+        """Look for other workers' cold pages, until cancelled."""
         while self._cold:
             await asyncio.sleep(_REFRESH_SECONDS)
             await self.refresh()
@@ -159,7 +160,7 @@ class OffloadStore:
             executor.threads.shutdown(wait=False, cancel_futures=True)
 
     async def _read_cold(self, keys: list[bytes], shape: KvSpec, layers: range) -> dict[bytes, StoredPage]:
-        """Those that are sound. The others are counted and removed."""
+        """Return the entries that are intact. Count and remove the others."""
         cold, parts, misses = self._cold, dict[bytes, StoredPage](), dict[bytes, ColdMissError]()
         if cold is None or not (keys := [key for key in keys if key in cold]):
             return {}

@@ -1,4 +1,4 @@
-"""Keeps a few reads under way, so that the disk works while the last result is being used."""
+"""Keeps a few reads in flight, so that the next ones run while the last result is being used."""
 
 import asyncio
 from collections import deque
@@ -15,12 +15,12 @@ _Result = TypeVar("_Result")
 async def read_ahead(
     read: Callable[[_Item], Coroutine[Any, Any, _Result]], items: Iterable[_Item]
 ) -> AsyncGenerator[_Result, None]:
-    """The results, in order. Close it, to end the reads that were not waited for."""
+    """Yield the results in order. Close the generator to cancel the reads still in flight."""
     tasks = (asyncio.create_task(read(item)) for item in items)
     started = deque(islice(tasks, DEPTH))
     try:
         while started:
-            await asyncio.sleep(0)  # Results that are all there must not keep the event loop to themselves.
+            await asyncio.sleep(0)  # Lets other tasks run even if every result is ready.
             result = await started.popleft()
             started.extend(islice(tasks, 1))
             yield result

@@ -1,1 +1,1 @@
-"""Getting a sequence's KV pages without computing them: from the tiers here, from prefill or from a peer."""
+"""Loading a sequence's KV pages instead of computing them: from a lower tier, from prefill or from a peer."""

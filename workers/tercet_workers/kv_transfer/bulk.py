@@ -1,8 +1,8 @@
-"""Bulk connections: TCP for the frames of one Prefill call, without gRPC's copies and threads.
+"""Bulk connections: plain TCP for the frames of one call, which avoids gRPC's copies and threads.
 
-The call stays the lease. It offers the connection, says whether it is used, and has the status. If either
-end cannot set one up, or once it ends, the frames are looked for on the call. With mutual TLS,
-the frames on the connection are encrypted.
+The gRPC call still decides how long the pages are held. It offers the connection, says whether it is used,
+and carries the status. If no connection can be set up, or once it ends, frames are read from the call.
+With mutual TLS, the frames on the connection are encrypted.
 """
 
 import asyncio
@@ -30,7 +30,7 @@ _MAX_LENGTH = MAX_FRAME_BYTES + 4096
 
 
 class BulkListener:
-    """Prefill's end. Its port is opened at the first offer, when every fixed port has been taken."""
+    """The sender's end. It opens its port at the first offer, after the fixed ports have been bound."""
 
     def __init__(self, host: str, *, encrypts: bool = False) -> None:
         self._encrypts = encrypts
@@ -46,7 +46,7 @@ class BulkListener:
 
     @asynccontextmanager
     async def offer(self, write: WriteFrame, *, wanted: bool = True) -> AsyncIterator[WriteFrame]:
-        """Given the call's `write`, yields the one to use. That raises OSError if the connection breaks."""
+        """Given the call's `write`, yield the one to use, which raises OSError if the connection breaks."""
         if not (wanted and await self._open()):
             yield write
             return
@@ -94,7 +94,7 @@ class BulkListener:
 
 
 def _listen(host: str) -> socket.socket:
-    """Like gRPC, it takes either wildcard to mean both IPv4 and IPv6."""
+    """As in gRPC, either wildcard address means both IPv4 and IPv6."""
     if host in ("0.0.0.0", "::") and socket.has_dualstack_ipv6():
         return socket.create_server(("::", 0), family=socket.AF_INET6, dualstack_ipv6=True)
     return socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -116,7 +116,7 @@ async def _send(writer: asyncio.StreamWriter, frame: bytes) -> None:
 
 
 async def connect(address: str, offer: pb.BulkOffer) -> socket.socket | None:
-    """Decode's end, or None. The host is that of the call's `address`: an offer cannot name another."""
+    """The receiver's end, or None. It connects to the call's host, so an offer cannot name another."""
     if not 0 < offer.port < 1 << 16 or len(offer.secret) != _SECRET_BYTES:
         raise FrameError("a bulk offer has a bad port or secret")
     loop, host = asyncio.get_running_loop(), address.rpartition(":")[0].strip("[]")

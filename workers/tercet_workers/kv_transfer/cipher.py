@@ -20,7 +20,7 @@ _TAG_BYTES = 16
 
 
 def length_prefix(length: int) -> bytes:
-    """What comes before each message on a bulk connection."""
+    """The bytes that precede each message on a bulk connection."""
     return length.to_bytes(LENGTH_BYTES, "little")
 
 

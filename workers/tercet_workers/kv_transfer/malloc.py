@@ -1,6 +1,6 @@
-"""Keeps the C library from returning a handoff's buffers to the system after every page.
+"""Tunes glibc's allocator to keep a handoff's buffers instead of returning them to the system.
 
-By default glibc does, and the next page then spends longer in page faults than on the wire.
+By default it returns them after every page, and the next then spends longer in page faults than on the wire.
 """
 
 import ctypes
@@ -11,7 +11,7 @@ _KEPT_BYTES = 32 << 20
 
 
 def keep_freed_buffers() -> None:
-    """Call it before gRPC starts its threads. Each would get a heap, and keep as much again."""
+    """Call this before gRPC starts its threads, or each gets an arena that keeps as much again."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_ARENA_MAX, 1)

@@ -1,7 +1,7 @@
-"""A worker's channels: one per process that it gets pages from, closed when unused for a while.
+"""The gRPC channels to the workers that this one gets pages from.
 
-They are found by the process's identity as well as its address, so a replacement behind the same address
-starts with a fresh connection.
+A channel belongs to an address and an instance id, so a replacement behind the same address gets a fresh
+connection.
 """
 
 import asyncio
@@ -19,15 +19,17 @@ from tercet_proto.v1 import worker_pb2 as pb
 IDLE_SECONDS = 30.0
 BULK_RETRY_SECONDS = 300.0
 _CALL_SECONDS = 0.02
-"""What a fetch may take on a busy peer, however little it brings. That says nothing of the network."""
+"""The fixed cost of a call to a busy peer. It is left out of the estimate of that peer's speed."""
 
 
 class PeerChannels:
+    """A channel to each peer, with how fast it has been and whether bulk connections to it work."""
+
     def __init__(self, credentials: PoolCredentials | None = None) -> None:
         self._credentials = credentials = credentials or PoolCredentials()
         self._tls = credentials.tls
         self._outdated: list[tuple[tuple[str, str], grpc.aio.Channel]] = []
-        """Opened with a certificate that has since been renewed."""
+        """Channels opened with a certificate that has since been renewed."""
         self._channels: dict[tuple[str, str], grpc.aio.Channel] = {}
         self._calls: Counter[tuple[str, str]] = Counter()
         self._recent: set[tuple[str, str]] = set()
@@ -58,11 +60,11 @@ class PeerChannels:
         return time.monotonic() >= self._no_bulk_until.get((peer.address, peer.instance), 0)
 
     def bulk_failed(self, peer: pb.Peer) -> None:
-        """Each try at a blocked port holds a handoff's pages back, so the next is put off."""
+        """Skip bulk connections for a while, since each try at a blocked port delays a handoff."""
         self._no_bulk_until[peer.address, peer.instance] = time.monotonic() + BULK_RETRY_SECONDS
 
     def fetch_seconds(self, peer: pb.Peer, size: int) -> float:
-        """A peer is taken to be quick until a fetch shows otherwise, and again after a while with none."""
+        """Estimate a fetch of `size` bytes. With no recent fetch from that peer, this is 0."""
         return size * self._seconds_per_byte.get((peer.address, peer.instance), 0)
 
     def record_fetch(self, peer: pb.Peer, size: int, seconds: float) -> None:
@@ -72,7 +74,7 @@ class PeerChannels:
         self._measured.add(name)
 
     async def close_idle(self) -> None:
-        """Runs until cancelled."""
+        """Close unused channels and forget old measurements, until cancelled."""
         while True:
             await asyncio.sleep(IDLE_SECONDS)
             idle = self._channels.keys() - self._calls.keys() - self._recent

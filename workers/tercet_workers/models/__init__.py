@@ -1,1 +1,1 @@
-"""A worker's models: naming and loading their weights, and switching among them."""
+"""A worker's models: fingerprinting and loading their weights, and swapping them in and out of memory."""

@@ -38,7 +38,7 @@ def _hub_digest(path: Path) -> bytes | None:
 
 
 def _cached_digest(path: Path) -> bytes:
-    """The change time is part of the name, because a copy can keep a file's size and modification time."""
+    """The cache key includes the change time, because a copy can keep a file's size and modification time."""
     from huggingface_hub import cached_assets_path  # Slow to import, and the hub's files do not need it.
 
     stat = path.stat()

@@ -1,4 +1,4 @@
-"""Loading a worker's models into their back end."""
+"""Loads a worker's models into their back end."""
 
 import hashlib
 import logging
@@ -33,6 +33,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class LoadedModel:
+    """A model that is ready to run: its back end, and what the worker reports about it."""
+
     info: pb.ModelInfo
     backend: Backend
     pages: int
@@ -71,7 +73,7 @@ def load_models(
 
 
 def _grammar_tokenizers(folders: list[Path], shapes: list[ModelShape]) -> list[GrammarTokenizer | None]:
-    """Made now, since later it would stall every stream. Models with one tokenizer share one."""
+    """Built at start-up, since later it would stall every stream. Models with one tokenizer share one."""
     by_digest: dict[tuple[bytes, int], GrammarTokenizer] = {}
 
     def load(folder: Path, shape: ModelShape) -> GrammarTokenizer | None:
@@ -87,7 +89,7 @@ def _grammar_tokenizers(folders: list[Path], shapes: list[ModelShape]) -> list[G
 
 
 def _load_first(models: list[LoadedModel], room: int) -> list[LoadedModel]:
-    """In the manifest's order, each that still fits."""
+    """Load the weights of each model that still fits, in the manifest's order."""
     loaded = []
     for model in models:
         if fits := model.weight_bytes <= room:
@@ -106,7 +108,7 @@ def _load(
     swapping: Callable[[bytes], Swapping] | None,
     grammar_tokenizer: GrammarTokenizer | None,
 ) -> LoadedModel:
-    """With `swapping`, its weights are unloaded again."""
+    """Load one model and time a step. With `swapping`, unload its weights again."""
     folder = fetch_model(model, weights=True)
     files = weight_files(folder)
     revision = model.revision if commit_of(model, folder) else folder_revision(folder)

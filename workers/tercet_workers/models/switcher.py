@@ -1,7 +1,7 @@
-"""Carries out what `ModelScheduler` decides: passes the compute thread between engines, and switches weights.
+"""Carries out what `ModelScheduler` decides: passes the compute thread between engines, and swaps weights.
 
-All of it runs on the event loop. Weights are loaded on a thread of their own, one model at a time, while the
-models that stay in memory go on with their steps.
+It runs on the event loop. Weights are loaded on a thread of their own, one model at a time, while the models
+that stay in memory go on with their steps.
 """
 
 import asyncio
@@ -28,27 +28,28 @@ _REST_SECONDS = 5.0
 
 
 class ComputeLease:
-    """One engine's side. Its turn lasts from when `ask` says yes until its next `ask`, or until `stall`."""
+    """One engine's right to run steps. A turn lasts from `acquire` until the next `acquire` or `stall`."""
 
     def __init__(self, switcher: "ModelSwitcher", model: LoadedModel) -> None:
         self.model = model
         self.residency = ModelResidency(model.weight_bytes, model.resident)
         self.wake: Callable[[], None] = lambda: None
-        """Called when it is worth asking again."""
+        """Called when `acquire` would succeed."""
         self.fail: Callable[[str], None] = lambda _: None
         """Called if the weights cannot be loaded."""
         self.step_seconds = 0.0
-        """The engine's last step."""
+        """How long the engine's last step took."""
         self._switcher = switcher
         self._has_turn = False
         self._rest_timer: asyncio.TimerHandle | None = None
 
     @property
     def alone(self) -> bool:
-        """No other model has work, so a turn may have many steps. For any thread."""
+        """True if no other model has work, so that a turn may have many steps. Any thread may ask."""
         return not any(it.priority for it in self._switcher.scheduler.models if it is not self.residency)
 
     def acquire(self, priority: ModelPriority) -> bool:
+        """End the last turn, report the engine's priority, and return whether it has the next turn."""
         switcher, now = self._switcher, time.monotonic()
         self._end_turn(now)
         if priority != self.residency.priority:
@@ -61,7 +62,7 @@ class ComputeLease:
         return self._has_turn
 
     def stall(self) -> None:
-        """The turn was of no use."""
+        """End a turn in which the engine had nothing to run."""
         self._end_turn(time.monotonic())
         self.residency.stalled = True
         self._switcher.decide()
@@ -80,6 +81,8 @@ class ComputeLease:
 
 
 class ModelSwitcher:
+    """Gives out the leases of a worker's models, and loads and unloads their weights."""
+
     def __init__(self, models: Sequence[LoadedModel], budget: int | None, metrics: WeightMetrics) -> None:
         self.leases = [ComputeLease(self, model) for model in models]
         self._lease_of = {lease.residency: lease for lease in self.leases}
@@ -95,7 +98,7 @@ class ModelSwitcher:
         self._publish()
 
     def absent(self) -> list[str]:
-        """One that is being loaded is as good as here."""
+        """The models whose weights are neither in memory nor being loaded."""
         away = (it for it in self.leases if not it.residency.resident and it.residency is not self._incoming)
         return [it.model.info.name for it in away]
 
@@ -117,7 +120,7 @@ class ModelSwitcher:
             self._poll = asyncio.get_running_loop().call_later(_POLL_SECONDS, self._on_poll)
 
     async def run_swaps(self) -> None:
-        """Runs until cancelled."""
+        """Run the swaps that `decide` queues, until cancelled."""
         loader = ThreadPoolExecutor(1, thread_name_prefix="weights")
         try:
             while True:

@@ -1,1 +1,1 @@
-"""What runs in each step, and who holds which hot page. No tensors, no I/O and no clock."""
+"""Decides what runs in each step, and which sequence holds which hot page. No tensors, I/O or clock."""

@@ -1,7 +1,6 @@
-"""How much a step should hold, by what steps have cost here: which streams, prompt tokens and drafts.
+"""Decides how much a step holds, from what steps have cost here: streams, prompt tokens and drafts.
 
-There is no I/O here and no clock. Times are relative to a TPOT target or to a step of the streams alone, so
-none is fitted to one machine.
+Times are relative to a TPOT target or to a step of the streams alone, so none is fitted to one machine.
 """
 
 import heapq
@@ -19,27 +18,27 @@ from tercet_workers.scheduling.ngram import AcceptanceRate, NgramProposer
 from tercet_workers.scheduling.sequence import Sequence
 
 TPOT_AIM = 0.95
-"""Of the target. The rest is for the way to the gateway."""
+"""The share of a TPOT target that the worker uses. The rest is for the way to the gateway."""
 _BATCH_SHARE = 0.8
-"""Of the target, for the streams alone. The rest is for prompts and noise."""
+"""The share of the target for a step of the streams alone. The rest is for prompts and noise."""
 _MISSED_TARGET_FACTOR = 1.5
 """If one stream alone misses the target, a batch may take this much longer than one stream."""
 _GROWTH_TOKENS = 128
-"""A sequence is admitted for how long it will soon be."""
+"""Admission counts a sequence as this much longer, since it soon will be."""
 
 _MIN_DELAY = 0.15
 _SMALL_DELAY = 0.5
 _MISSED_TARGET_DELAY = 3
-"""Each is what prompts add to a step of the streams alone, as a share of it."""
+"""How much prompts may lengthen a step of the streams alone, as a share of that step."""
 _LONGEST_GAP = 2
-"""In TPOT targets, however far ahead the streams are."""
+"""The longest step in TPOT targets, however far ahead the streams are."""
 _LENDING_TOKENS = 32
-"""Under `throughput` a stream lends prompts half of what it will gain over its next tokens."""
+"""Under `throughput`, prompts may use half of the time that a stream will gain over this many tokens."""
 _TAIL_STEPS = 4
-"""Over how many steps the rest of a prompt may be spread after a handoff, to keep them preferred."""
+"""After a handoff, the rest of a prompt may be spread over this many steps, to keep them short."""
 _PROMPT_STEP_SECONDS = 0.5
 _PROMPT_STEP_FACTOR = 16
-"""With no stream, pages and first tokens still wait for a step's end. Yet its fixed cost must stay small."""
+"""A step of prompts alone is limited, as pages and first tokens wait for it, but outweighs its fixed cost."""
 
 _FLEX_DELAY = 0.1
 """What flex work may add to a step of streams that have no time to spare."""
@@ -53,7 +52,7 @@ _LEARNING_STRIDE = 4
 _LONGEST_DRAFT = 32
 _LEAST_GAIN = 1.03
 _DRAFTING_STEPS = 24
-"""After that many in a row one step has no drafts, so that what they must beat stays measured."""
+"""After this many steps with drafts comes one without, so that the cost of a plain step stays measured."""
 _SEQUENCE_MEMORY = 50
 _WORKER_MEMORY = 200
 
@@ -62,10 +61,10 @@ Draft = tuple[Sequence, "array[int]"]
 
 
 class PromptBudget:
-    """The prompt tokens of one step. The first prompt always gets some, and one cut short is the last."""
+    """Hands out one step's prompt tokens. The first prompt always gets some; one cut short is the last."""
 
     def __init__(self, cost: StepCost, work: StepWork, room: int, preferred: float, longest: float) -> None:
-        """The step may take `longest` seconds, but only `preferred` for a handoff's short tail."""
+        """The step may take `longest` seconds, but a handoff's tail stays near `preferred`."""
         self._cost = cost
         self._work = work
         self._room = room
@@ -78,6 +77,7 @@ class PromptBudget:
         return self._room > 0
 
     def take(self, prompt: Sequence) -> int:
+        """Spend tokens on a prompt, and return how many."""
         start, most = prompt.computed, min(prompt.pending, self._room)
         if not most:
             return 0
@@ -99,7 +99,7 @@ class PromptBudget:
 
 
 class FlexBudget:
-    """What flex work may add to one step. It ends with the first sequence that does not fit whole."""
+    """Hands out what flex work may add to one step. The first sequence cut short is the last."""
 
     def __init__(self, cost: StepCost, work: StepWork, room: int, samples: int, longest: float) -> None:
         self._cost = cost
@@ -131,6 +131,8 @@ class FlexBudget:
 
 
 class StepBudget:
+    """Sizes one model's steps so that streams keep their TPOT targets, under the role's profile."""
+
     def __init__(self, profile: Profile, token_seconds: float) -> None:
         self._for_speed = profile == "speed"
         self._cost = StepCost(token_seconds)
@@ -140,7 +142,7 @@ class StepBudget:
         self._drafting_steps = 0
 
     def learn(self, work: StepWork, streams: int, seconds: float) -> None:
-        """`streams` of the step's rows gave tokens."""
+        """Learn from a finished step, in which `streams` rows gave tokens."""
         self._steps += 1
         if self._for_speed or work.ragged or self._steps % _LEARNING_STRIDE == 0:
             self._cost.learn(work, seconds)
@@ -157,9 +159,8 @@ class StepBudget:
         if not sequences:
             return 1
         target = min(sequence.tpot_seconds for sequence in sequences)
-        length = sum(len(it.tokens) + min(it.tokens_left, _GROWTH_TOKENS) for it in sequences) // len(
-            sequences
-        )
+        total = sum(len(it.tokens) + min(it.tokens_left, _GROWTH_TOKENS) for it in sequences)
+        length = total // len(sequences)
 
         def seconds(count: int) -> float:
             return self._cost.seconds(StepWork.streams(count, count * length))
@@ -207,7 +208,7 @@ class StepBudget:
         return self._cost.seconds(StepWork().with_prompt(start, count))
 
     def drafts(self, streams: list[Sequence], room: int, now: float) -> list[Draft]:
-        """Those that promise the most tokens a second, with at most `room` tokens in all."""
+        """The drafts that promise the most tokens a second, with at most `room` tokens in all."""
         chosen = self._best_drafts(streams, room, now) if self._for_speed else []
         self._drafting_steps = (self._drafting_steps + 1) % _DRAFTING_STEPS if chosen else 0
         return chosen if self._drafting_steps else []
@@ -260,8 +261,7 @@ def _slack(streams: list[Sequence], now: float, later_steps: float = math.inf) -
     def of(stream: Sequence) -> float:
         target = stream.tpot_seconds
         lent = max(0, TPOT_AIM * target - later_steps) * min(stream.tokens_left - 1, _LENDING_TOKENS) / 2
-        return min(
-            (stream.token_deadline - now if stream.token_deadline else target) + lent, _LONGEST_GAP * target
-        )
+        left = stream.token_deadline - now if stream.token_deadline else target
+        return min(left + lent, _LONGEST_GAP * target)
 
     return min(map(of, streams))

@@ -1,9 +1,9 @@
-"""How long a step will take, learnt from the steps that have run.
+"""Predicts how long a step will take, from the steps that have run.
 
 A step's time is a sum of terms: a fixed part, its tokens, its samples and its attention. A token's price
-depends on how many the step has, since the initial few ride on the reading of the weights, and hardware differs
-in how many. A Kalman filter follows the logarithms of the prices. It expects them to move together, so a busy
-neighbour changes the level within a few steps and leaves the shape alone.
+depends on how many the step has: the first few are nearly free while the weights are read, and hardware
+differs in how many. A Kalman filter tracks the logarithms of the prices. It expects them to move together, so
+a busy neighbour changes their level within a few steps and leaves their ratios alone.
 """
 
 import math
@@ -21,14 +21,14 @@ _INITIAL_COVARIANCE = [
     [(row == column) * 0.7 + (min(row, column) >= 2) * 0.7 for column in range(len(_INITIAL_PRICES))]
     for row in range(len(_INITIAL_PRICES))
 ]
-"""The covariance of the guess's error. The speed of arithmetic is common to all but the initial two."""
+"""The covariance of the initial prices' errors. All but the first two share the speed of arithmetic."""
 _NOISE = 0.15**2
 _DRIFT = 0.03**2
 _FORGETTING = 0.001
 _LEAST_SHARE = 0.001
 _MAX_UNUSED_STEPS = 4000
-"""A price that has had less of a share for that long stands still. Nothing corrects it, so the small errors
-of following the others would add up without bound, and work that looks dear is never tried again."""
+"""A price is frozen after this many steps below `_LEAST_SHARE`. No measurement corrects it, so it would drift
+with the others without bound, and work that looks expensive is never tried again."""
 
 
 class StepWork(NamedTuple):
@@ -74,7 +74,7 @@ class StepWork(NamedTuple):
 
 
 class StepCost:
-    """One thread may predict while another learns."""
+    """The cost model of one model's steps. One thread may predict while another learns."""
 
     def __init__(self, token_seconds: float) -> None:
         """`token_seconds` is a rough time for a step of one token."""

@@ -1,7 +1,7 @@
-"""Which of a worker's models runs the next step, and whose weights are in memory.
+"""Decides which of a worker's models runs the next step, and whose weights are in memory.
 
-There is no I/O here and no clock. Models wait for memory in one line, and none is passed by a later one of
-its class. A model in use keeps its memory for a quantum, so requests gather and are served in batches.
+Models wait for memory in one queue, first come first served within a priority. A model in use keeps its
+memory for a quantum, so that other models' requests accumulate and are served in batches.
 """
 
 import math
@@ -16,10 +16,12 @@ LEAST_QUANTUM_SECONDS = 0.25
 _QUANTUM_LOADS = 4
 """A quantum lasts this many of the model's loads, so that loads take at most a fifth of the time."""
 _FLEX_SHARE = 0.05
-"""Of the compute thread, while other models have interactive work."""
+"""Flex work's share of the compute thread while other models have interactive work."""
 
 
 class ModelPriority(IntEnum):
+    """The most urgent work that a model has."""
+
     NONE = 0
     SOON = 1
     """Its sequences all wait for KV from elsewhere."""
@@ -29,7 +31,7 @@ class ModelPriority(IntEnum):
 
 @dataclass(eq=False, slots=True)
 class ModelResidency:
-    """One model's standing."""
+    """One model's scheduling state: whether its weights are in memory, and its claim to the next turn."""
 
     size: int
     resident: bool = True
@@ -43,7 +45,7 @@ class ModelResidency:
     served: float = 0.0
     """Seconds of steps, on a scale that the models with interactive work share."""
     quantum_end: float = math.inf
-    """The end of its quantum, which begins with its first turn."""
+    """The quantum begins with the model's first turn."""
     promoted: bool = False
     """It was loaded for flex work that had waited too long. That counts as interactive for the quantum."""
 
@@ -58,15 +60,17 @@ class ModelResidency:
 
 
 class WeightSwap(NamedTuple):
+    """A model to load, and those to unload to make room for it."""
+
     incoming: ModelResidency
     outgoing: list[ModelResidency]
 
 
 class ModelScheduler:
-    """`next_step` and `next_switch` change nothing. The other methods record what has happened."""
+    """Chooses among models. `next_step` and `next_swap` change nothing; the other methods record events."""
 
     def __init__(self, models: Sequence[ModelResidency], budget: int) -> None:
-        """Each seat fits in `budget` alone."""
+        """Each model must fit in `budget` alone."""
         self.models = models
         self.budget = budget
         self._floor = 0.0
@@ -104,7 +108,7 @@ class ModelScheduler:
             self._flex_due = now + seconds * (1 / _FLEX_SHARE - 1)
 
     def next_swap(self, now: float) -> WeightSwap | None:
-        """Ask only while no load is under way. Idle models leave first, the least recently used of them."""
+        """Call this only while no load is under way. Idle models leave first, least recently used first."""
         if not (queue := [it for it in self.models if it.priority and not it.resident]):
             return None
         incoming = min(queue, key=lambda it: (-it.effective_priority(now), it.waiting_since))

@@ -1,6 +1,6 @@
-"""Guesses a sequence's next tokens: those that followed the longest earlier copy of its last ones.
+"""N-gram speculation: drafts the tokens that followed the longest earlier copy of a sequence's last ones.
 
-Every new token shows whether the guess was right, also if it was never run as a draft. So the odds are
+Every new token shows whether the proposal was right, even if it never ran as a draft. So acceptance rates are
 measured at no cost, for each length of match, and a sequence whose repeats mislead soon gets no drafts.
 """
 
@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from itertools import count, cycle, islice
 
 _LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16, 24)
-"""Matches from one of these lengths up to the next share their odds."""
+"""Matches from one of these lengths up to the next share an acceptance rate."""
 _PRIOR_TRIES = 3
 
 
@@ -39,6 +39,8 @@ class AcceptanceRate:
 
 
 class NgramProposer:
+    """Proposes draft tokens for one sequence."""
+
     def __init__(self, tokens: "array[int]", acceptance: AcceptanceRate) -> None:
         """`tokens` is the sequence's own array, which grows."""
         self._tokens = tokens
@@ -49,7 +51,7 @@ class NgramProposer:
         """That many tokens before `_source` equal the last ones. 0: there is no match."""
 
     def follow(self) -> bool:
-        """Catch up with the sequence. Returns whether there is a guess."""
+        """Catch up with the sequence's new tokens, and return whether there is a proposal."""
         new = self._tokens[len(self._text) :]
         for token in new:
             if not self._length:
@@ -64,7 +66,7 @@ class NgramProposer:
         return bool(self._length)
 
     def chances(self) -> Iterator[float]:
-        """That a draft of one token is right throughout, then one of two, and so on."""
+        """Yield the probability that a whole draft of one token is accepted, then of two, and so on."""
         chance = 1.0
         for length in count(self._length):
             chance *= self._acceptance.chance(length)
@@ -75,7 +77,7 @@ class NgramProposer:
         return array("i", islice(cycle(self._tokens[self._source : self._source + length]), length))
 
     def _search(self) -> None:
-        """One pass from the end, for ever longer matches. Of equal ones, the latest wins."""
+        """Find the longest match in one pass from the end. Of equally long ones, the latest wins."""
         text, wanted = self._text, _LENGTHS[0]
         end = len(text) - 1
         while wanted <= _LENGTHS[-1] and (found := text.rfind(text[-wanted:], 0, end)) >= 0:

@@ -1,4 +1,4 @@
-"""Keeps flex work from starving: now and then, one sequence that is getting nowhere counts as interactive."""
+"""Keeps flex work from starving under constant interactive load."""
 
 from tercet_workers.scheduling.sequence import Sequence
 
@@ -7,6 +7,8 @@ _PROMOTION_TOKENS = 64
 
 
 class StarvationGuard:
+    """Promotes a flex sequence that makes no progress to interactive, one at a time, for a few tokens."""
+
     def __init__(self) -> None:
         self._promoted: Sequence | None = None
         self._tokens_left = 0
@@ -14,7 +16,7 @@ class StarvationGuard:
         self._next_promotion = 0.0
 
     def starving(self, running: list[Sequence], waiting: Sequence | None, now: float) -> Sequence | None:
-        """Waiting behind flex work that moves is not starving, however long it takes."""
+        """The sequence to promote, if any. One that waits behind advancing flex work is not starving."""
         if self._promoted or now < self._next_promotion:
             return None
         if running:
@@ -29,16 +31,14 @@ class StarvationGuard:
         sequence.preemptible = False
 
     def on_computed(self, sequence: Sequence, start: int, end: int, now: float) -> None:
-        """A flex sequence has computed these positions. Any that it had to redo lengthen its promotion."""
+        """Record a flex sequence's progress. Positions that it had to recompute lengthen its promotion."""
         new = max(0, end - max(start, sequence.furthest))
         if new:
             sequence.furthest = end
             sequence.progress_time = self._last_progress = now
         if sequence is self._promoted:
             self._tokens_left += (end - start - new) - new
-            if self._tokens_left <= 0 or (
-                new and sequence.overflows
-            ):  # Every folded step holds all others up.
+            if self._tokens_left <= 0 or (new and sequence.overflows):  # An overflow step stalls all others.
                 self._promoted, self._next_promotion = None, now + PATIENCE_SECONDS
                 sequence.preemptible, sequence.token_deadline = True, 0.0
 

@@ -1,4 +1,4 @@
-"""The sequences of one class that wait for pages. Tenants take turns, and each has its own in order."""
+"""Fairness between tenants: which sequence is admitted next, and which is preempted first."""
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -8,6 +8,8 @@ from tercet_workers.scheduling.sequence import Sequence
 
 
 class TenantQueue:
+    """Sequences that wait for pages. Tenants take turns, and each tenant's sequences keep their order."""
+
     def __init__(self) -> None:
         # By root key, which stands for the tenant. The one that has waited longest for a turn is first.
         self._queues: dict[bytes, deque[Sequence]] = {}
@@ -34,14 +36,14 @@ class TenantQueue:
             self._queues[sequence.root_key] = queue
 
     def next(self, running: Iterable[Sequence], eligible: Callable[[Sequence], bool]) -> Sequence | None:
-        """The first of the tenant that has the fewest `running`."""
+        """The first eligible sequence of the tenant that has the fewest `running`."""
         counts = Counter(sequence.root_key for sequence in running)
         heads = filter(None, (next(filter(eligible, queue), None) for queue in self._queues.values()))
         return min(heads, key=lambda sequence: counts[sequence.root_key], default=None)
 
 
 def preemption_victim(active: list[Sequence]) -> Sequence:
-    """Flex work, then reservations, then the newest of the tenant with the most. The oldest is first here."""
+    """Flex work first, then sequences that wait for KV, then the newest of the tenant with the most."""
     counts: Counter[tuple[bool, bytes]] = Counter()
     ranks = []
     for age, sequence in enumerate(active):

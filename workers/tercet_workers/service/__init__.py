@@ -1,1 +1,1 @@
-"""What callers reach over gRPC: a gateway's session with its sequences, and a peer's Prefill and Fetch."""
+"""The gRPC handlers: a gateway's Session with its sequences, and a peer's Prefill and Fetch."""

@@ -1,7 +1,7 @@
-"""Tells each gateway which pages the worker has come to hold, in any tier, or holds no more.
+"""Tells each gateway which page keys the worker has gained or lost, in any tier.
 
-Tiers only say that a key may have changed. Whether the worker holds it is looked up when an update is made,
-so the order in which tiers and threads speak does not matter.
+Tiers report only that a key may have changed. Whether the worker has it is looked up when an update is built,
+so the order of reports from different tiers and threads does not matter.
 """
 
 import asyncio
@@ -20,6 +20,8 @@ Wake = Callable[[], None]
 
 
 class CacheFeed:
+    """The changed keys that each session has not sent yet."""
+
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._changed: deque[bytes] = deque()
@@ -27,7 +29,7 @@ class CacheFeed:
         self._waking = False
 
     def changed(self, key: bytes) -> None:
-        """On any thread."""
+        """Report that a key may have changed. Any thread may call this."""
         if self._unsent:
             self._changed.append(key)
             if not self._waking:
@@ -36,7 +38,7 @@ class CacheFeed:
 
     @contextmanager
     def watch(self, wake: Wake, keys: Callable[[], Iterable[bytes]]) -> Iterator[None]:
-        """`wake` is called when there is something to `take_changes`, which at first is all the `keys`."""
+        """Subscribe a session. `wake` is called when it has changes to take, at first all the `keys`."""
         unsent = self._unsent[wake] = set()
         try:
             unsent.update(keys())

@@ -1,4 +1,4 @@
-"""One sequence on a decode worker, from its Start to its last event."""
+"""Decode's side of a request: one sequence, from its Start message to its last event."""
 
 import asyncio
 import logging
@@ -21,10 +21,12 @@ _FINISHES = {SequenceStatus.FINISHED_STOP: pb.FINISH_STOP, SequenceStatus.FINISH
 
 
 class DecodeHandler:
+    """Runs one Start in the engine and emits its events. It is that sequence's `SequenceListener`."""
+
     def __init__(
         self, start: pb.Start, engine: Engine, peers: PeerChannels, emit: Callable[[pb.Event], None]
     ) -> None:
-        """Queues the sequence, or raises RefusalError."""
+        """Queues the sequence, or raises RefusedRequestError."""
         self._sequence = decode_sequence(start, engine.model.info)
         self._start = start
         self._engine = engine
@@ -48,7 +50,7 @@ class DecodeHandler:
             engine.add(self._sequence, self)
 
     def log_end(self, outcome: str) -> None:
-        """The gateway makes the span, since a worker that dies could not."""
+        """Only logs. The gateway records the span, since a worker that dies could not."""
         if self._trace.request_id:
             queue_ms = round(1000 * self._queue_seconds, 1)
             self._trace.log(

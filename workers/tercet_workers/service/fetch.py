@@ -1,4 +1,4 @@
-"""The answer to a peer's Fetch: the pages that are here, in any tier. It computes and holds nothing."""
+"""Answers a peer's Fetch with the pages that some tier here has. It computes and reserves nothing."""
 
 from contextlib import aclosing
 
@@ -13,7 +13,7 @@ from tercet_workers.service.messages import agreed_format, requested_keys
 async def answer_fetch(
     request: pb.PrefillRequest, engines: list[Engine], write: WriteFrame, listener: BulkListener
 ) -> None:
-    """The engines have one fingerprint."""
+    """`engines` are those with the request's fingerprint."""
     keys = requested_keys(request, engines[0].model.info)[request.first_page :]
     engine = next((it for it in engines if keys[0] in it.cache), engines[0])
     page_format, cache, sent = agreed_format(request, engine.model.info), engine.cache, 0

@@ -1,4 +1,4 @@
-"""The gRPC services. They carry messages in and out, and turn refusals into status codes."""
+"""The gRPC services. They pass calls to the handlers, and turn refusals into status codes."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -27,17 +27,19 @@ _STATUS = {
     pb.Failure.CODE_INTERNAL: grpc.StatusCode.INTERNAL,
 }
 _DETAIL_CHARACTERS = 500
-"""A status's text is metadata. That has 8 KiB, and a character can take 12 bytes of it."""
+"""A status's text travels in metadata, which is limited to 8 KiB. A character can take 12 bytes there."""
 
 
 class WorkerService:
+    """The protocol's `Worker` service."""
+
     def __init__(self, worker: ModelWorker, listener: BulkListener) -> None:
         self._worker = worker
         self._listener = listener
         self.sessions: set[GatewaySession] = set()
 
     def handler(self) -> grpc.GenericRpcHandler:
-        """As the generated code would make it, except that frames come serialised."""
+        """Like the generated handler, except that KV frames are already serialised."""
         methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
             "Describe": grpc.unary_unary_rpc_method_handler(
                 self.Describe, pb.DescribeRequest.FromString, pb.WorkerInfo.SerializeToString
@@ -100,7 +102,7 @@ class WorkerService:
 
 
 class WorkerHealthService(health.aio.HealthServicer):
-    """Readiness is set by the server. Liveness is worked out when asked, so it also proves the event loop."""
+    """gRPC health checks. Liveness is computed on each check, so it also tests the event loop."""
 
     def __init__(self, worker: ModelWorker) -> None:
         super().__init__()

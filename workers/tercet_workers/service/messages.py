@@ -1,4 +1,4 @@
-"""Between the protocol's messages and the scheduler's types. Every number from a peer is checked here."""
+"""Converts between protocol messages and the scheduler's types, and validates every number in them."""
 
 import math
 from array import array
@@ -16,6 +16,8 @@ MAX_TOP_LOGPROBS = 64
 
 
 class RefusedRequestError(Exception):
+    """A request that this worker does not run, with the protocol's code for the reason."""
+
     def __init__(self, code: pb.Failure.Code.ValueType, message: str) -> None:
         super().__init__(message)
         self.code = code

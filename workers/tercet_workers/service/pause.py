@@ -1,7 +1,7 @@
-"""Looks after the pages of a sequence that waits for a tool. It holds no place in a batch, and no page.
+"""Keeps the KV of a sequence cached while it waits for a tool. It holds no page and no batch slot.
 
-For a short wait they are the last cached pages to leave the hot tier. For a long one they are the first, and
-are brought back shortly before it should end. The tiers below give up other pages before these.
+For a short wait its pages are the last to leave the hot tier. For a long one they are the first, and are
+prefetched shortly before the wait should end. The lower tiers evict other pages before these.
 """
 
 import asyncio
@@ -21,8 +21,10 @@ _LEAD_SECONDS = 0.5
 
 
 class PauseHandler:
+    """Serves one Pause, until the gateway cancels it."""
+
     def __init__(self, pause: pb.Pause, engine: Engine, peers: PeerChannels) -> None:
-        """Raises RefusalError."""
+        """Raises RefusedRequestError."""
         self._sequence = paused_sequence(pause, engine.model.info)
         self._keys = self._sequence.keys(self._sequence.reusable_pages)
         self._engine = engine
@@ -39,7 +41,7 @@ class PauseHandler:
     async def _wait(self, seconds: float) -> None:
         cache = self._engine.cache
         if not cache.store.exists:
-            return  # To leave the hot tier would be to be lost.
+            return  # With no lower tier, pages that left the hot tier would be lost.
         if seconds > SHORT_SECONDS:
             cache.hot.end_retention(self._keys, offload_first=True)
             await asyncio.sleep(seconds - _LEAD_SECONDS)
@@ -59,7 +61,7 @@ class PauseHandler:
 
 
 class _PagePrefetch:
-    """Flex work that wants only its pages, so it takes no room that anything else has a use for."""
+    """Loads pages into the hot tier. It runs as flex work, so it uses only memory that is spare."""
 
     def __init__(self, sequence: Sequence, engine: Engine, peers: PeerChannels) -> None:
         self._sequence = sequence

@@ -1,7 +1,7 @@
-"""One gateway's stream: commands in, and one update out for each step.
+"""One gateway's Session stream: commands come in, and one update goes out for each step.
 
-Events gather while an update is being written, so a slow reader gets fewer, larger messages and never holds
-up the engine.
+Events accumulate while an update is being written, so a slow reader gets fewer, larger messages and never
+blocks the engine.
 """
 
 import asyncio
@@ -16,10 +16,12 @@ from tercet_workers.service.pause import PauseHandler
 from tercet_workers.service.worker import ModelWorker
 
 _EVENTS_PER_UPDATE = 512
-"""So many fit in one message, even with the longest drafts and the most log probabilities."""
+"""This many fit in one message, even with the longest drafts and the most log probabilities."""
 
 
 class GatewaySession:
+    """The sequences and pauses that one gateway has on this worker. They end with the stream."""
+
     def __init__(self, worker: ModelWorker, secrets: Sequence[str]) -> None:
         self.handed_back: set[int] = set()
         """Sequences that were handed back, and whose pages another worker may be about to fetch."""
@@ -34,7 +36,7 @@ class GatewaySession:
     async def serve(
         self, commands: AsyncIterator[pb.Command], write: Callable[[pb.Update], Awaitable[None]]
     ) -> None:
-        """Until the gateway stops sending, the call is cancelled, or `end` is called.
+        """Serve until the gateway stops sending, the call is cancelled, or `end` is called.
 
         Raises PermissionError once the gateway's secrets are no longer the pool's.
         """
@@ -77,14 +79,14 @@ class GatewaySession:
         self._update_due.set()
 
     async def _send_heartbeats(self) -> None:
-        """Also between other updates, which costs less than a timer for each of those."""
+        """Heartbeats go out even between other updates, which costs less than a timer for each."""
         while self._worker.credentials.admits(self._secrets):
             await asyncio.sleep(HEARTBEAT_SECONDS)
             self._update_due.set()
         raise PermissionError
 
     async def _until_unstuck(self) -> None:
-        """With a hung engine it falls silent, and gateways treat it as they would a frozen process."""
+        """Send nothing while an engine hangs, so that gateways treat the worker as frozen."""
         while self._worker.is_stuck() and not self._ending:  # noqa: ASYNC110
             await asyncio.sleep(HEARTBEAT_SECONDS)
 
@@ -100,7 +102,7 @@ class GatewaySession:
                     handler.log_end("cancelled")
                 elif paused := self._pauses.pop(number, None):
                     paused.cancel()
-            # Last, since an agent's old pause would let go of the pages that its new one keeps.
+            # Pauses come last, or cancelling an agent's old pause would undo its new one's retention.
             for pause in command.pauses:
                 if pause.id not in cancels:
                     self._pause(pause)

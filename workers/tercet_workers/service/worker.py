@@ -1,4 +1,4 @@
-"""A worker process as its callers see it: who it is, what it serves, how busy it is."""
+"""What a worker process reports to its callers: its identity, its models, its load and its cache."""
 
 import secrets
 from collections.abc import Sequence
@@ -16,10 +16,12 @@ from tercet_workers.service.messages import RefusedRequestError
 
 _ROLES = {"prefill": pb.ROLE_PREFILL, "decode": pb.ROLE_DECODE}
 _ROOM_STEPS = 2
-"""A step that runs and one that is ready keep prefill busy. The rest waits where any worker can take it."""
+"""One running step and one queued keep prefill busy. Other prompts wait in the gateway, for any worker."""
 
 
 class ModelWorker:
+    """A prefill or decode worker: its engines, and the state that all of its calls share."""
+
     def __init__(
         self,
         role: WorkerRole,
@@ -60,12 +62,12 @@ class ModelWorker:
         return any(key in engine.cache for engine in self.engines)
 
     def keys(self) -> list[bytes]:
-        """Of the pages in every tier."""
+        """The keys of the pages in every tier."""
         hot = [key for engine in self.engines for key in engine.cache.hot.keys()]  # noqa: SIM118
         return hot + self.engines[0].cache.store.keys()
 
     def decoder(self, model: str) -> Engine:
-        """The engine for a Start, or RefusalError."""
+        """The engine for a Start or a Pause. Raises RefusedRequestError."""
         if self.role != "decode":
             raise RefusedRequestError(pb.Failure.CODE_UNAVAILABLE, "this is not a decode worker")
         if self.draining:

@@ -13,6 +13,8 @@ _MOST = 2**31 - 1
 
 
 class FusedBackend:
+    """The CPU back end, whose steps run in C."""
+
     kv_format: NumberFormat = "bf16"
     folds = True
     max_step_tokens = _native.MAX_STEP_TOKENS
@@ -23,7 +25,7 @@ class FusedBackend:
         self.weight_format = config.weight_format
         self._model: _native.Model | None = model
         self._layers = range(config.shape.layers)
-        # Of a step that has run only some of its layers: the next one, and its rows' extents.
+        # While a step has run only some of its layers: the next layer, and the rows' extents.
         self._unfinished: tuple[int, list[tuple[int, int]]] | None = None
 
     def run(self, rows: Sequence[Row], layers: range | None = None) -> list[list[Sampled]]:

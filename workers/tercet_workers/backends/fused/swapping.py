@@ -13,7 +13,7 @@ from tercet_workers.backends.packed import PackedFile, blank
 
 
 class SwappingBackend(FusedBackend):
-    """Steps read the mapped file itself, so a load copies nothing."""
+    """A `FusedBackend` that `Swaps`. Steps read the mapped file itself, so a load copies nothing."""
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class SwappingBackend(FusedBackend):
         return matrices
 
     def _packed(self, model: _native.Model) -> mmap.mmap:
-        """If the disk takes no file, the model runs from the memory that it was packed in."""
+        """Pack the checkpoint and cache it. If the file cannot be written, use the packed memory."""
         _native.lend(model, matrices := blank(_native.matrix_bytes(model)))
         try:
             self._pack()

@@ -1,11 +1,11 @@
-"""The PyTorch back end: `load` runs it on a CPU and `load_cuda` on a GPU.
+"""The PyTorch back end: `loading.load` runs it on a CPU and `loading.load_cuda` on a GPU.
 
     loading.py, weights.py           Putting it together for a device
     backend.py, checks.py, batch.py  From rows to checked indices on the device
     model.py, sampling.py            The forward pass and sampling
-    plain.py                         The operators between matrix products, in plain PyTorch
-    kernels.py, gpu.py               The same in Triton, and the tile sizes to tune
-    replay.py                        Decode steps as CUDA graphs
+    plain_operators.py               The operators between matrix products, in plain PyTorch
+    kernels.py, triton_operators.py  The same in Triton, and the tile sizes to tune
+    cuda_graphs.py                   Decode steps as CUDA graphs
     cache.py                         The KV layout, and pages to and from the wire
 
 On CUDA, matrix products are cuBLAS's. One attention kernel reads the cache's blocks in place; for decode it

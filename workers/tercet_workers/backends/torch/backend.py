@@ -15,6 +15,8 @@ from tercet_workers.backends.torch.sampling import sample
 
 
 class TorchBackend:
+    """The PyTorch back end, on a CPU or a GPU."""
+
     def __init__(
         self, model: TorchDecoder, graphs: DecodeGraphs | None, limits: StepLimits, description: str
     ) -> None:
@@ -66,7 +68,7 @@ class TorchBackend:
 
 
 def _wait_for(device: torch.device) -> None:
-    """An error here is one that CUDA repeats for every later call, and only a new process is rid of it."""
+    """CUDA repeats an error here for every later call, so the process must be replaced."""
     try:
         if device.type == "cuda":
             torch.cuda.current_stream().synchronize()

@@ -18,8 +18,10 @@ _ALIGNMENT = 4  # Triton compiles a kernel again for a pointer that is not a mul
 
 
 class DeviceBatch(NamedTuple):
-    """Attention works on tiles: runs of one row's tokens. A tile is four numbers: the index of its first
-    token in the step, how many it has, the first one's position, and where the row's part of `blocks` begins.
+    """A step's indices on the device.
+
+    Attention works on tiles: runs of one row's tokens. A tile is four numbers: the index of its first token
+    in the step, how many it has, the first one's position, and where the row's part of `blocks` begins.
     """
 
     tokens: Tensor
@@ -36,6 +38,8 @@ class DeviceBatch(NamedTuple):
 
 
 class PackedBatch(NamedTuple):
+    """A batch on the host: its fields in one array, and the size of each."""
+
     values: NDArray[np.int32]
     sizes: list[int]
 
@@ -81,7 +85,7 @@ def pack(rows: Sequence[Row], tile_tokens: int) -> PackedBatch:
 
 
 def upload(values: NDArray[np.generic], device: torch.device) -> Tensor:
-    """Without waiting for the work that the device has queued."""
+    """Copy to the device without waiting for the work that it has queued."""
     return torch.from_numpy(values).to(device, non_blocking=True)
 
 

@@ -22,6 +22,8 @@ DTYPES: dict[NumberFormat, torch.dtype] = {"bf16": torch.bfloat16, "f16": torch.
 
 
 class TorchKvCache:
+    """All of a model's hot pages in one tensor, in blocks of `BLOCK_TOKENS`."""
+
     def __init__(self, shape: ModelShape, pages: int, format: NumberFormat, device: torch.device) -> None:
         self.format = format
         self.pages = pages

@@ -10,6 +10,8 @@ from tercet_workers.backends.base import Row, Sampling
 
 
 class StepLimits(NamedTuple):
+    """The bounds that a step's sizes and indices must keep."""
+
     context: int
     vocabulary: int
     pages: int

@@ -24,6 +24,8 @@ Recorder = Callable[[Step], Step]
 
 
 class DecodeGraphs:
+    """One recorded decode step for each of `BATCH_SIZES`."""
+
     def __init__(self, model: TorchDecoder, context: int, record: Recorder) -> None:
         self._padding = Row([0], 0, 1, [model.cache.spare_page], samples=1)
         most = BATCH_SIZES[-1]
@@ -38,7 +40,7 @@ class DecodeGraphs:
         return len(rows) <= BATCH_SIZES[-1] and all(row.end - row.start == row.samples == 1 for row in rows)
 
     def logits(self, rows: Sequence[Row]) -> Tensor:
-        """Valid until the next call."""
+        """Replay a graph. The result is valid until the next call."""
         size = BATCH_SIZES[bisect_left(BATCH_SIZES, len(rows))]
         self._fill(rows, size)
         return self._steps[size]()[: len(rows)]

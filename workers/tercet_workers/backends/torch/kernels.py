@@ -1,4 +1,4 @@
-"""Triton kernels. `gpu.py` launches them, and `plain.py` says in PyTorch what each computes.
+"""Triton kernels. `triton_operators.py` launches them, and `plain_operators.py` has the same in PyTorch.
 
 Arguments in capitals are fixed at compile time. A WIDTH is its size rounded up to a power of two.
 """

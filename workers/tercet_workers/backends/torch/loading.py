@@ -23,17 +23,19 @@ _LEAST_CAPABILITY = (8, 0)  # The first with bf16 tensor cores.
 
 @dataclass(frozen=True, slots=True)
 class TorchTarget:
+    """The choices that differ between a CPU and a GPU."""
+
     description: str
     device: torch.device
     dtype: torch.dtype
-    """That of matrices and of their inputs."""
+    """The dtype of matrices and of their inputs."""
     operators: Callable[[ModelShape], Operators]
     step_tokens: int
     record: Recorder | None = None
 
 
 def load(config: BackendConfig) -> Backend:
-    """In f32, since most CPUs multiply bf16 slowly."""
+    """The back end for a CPU. It computes in f32, since most CPUs multiply bf16 slowly."""
     threads = "1 thread" if config.threads == 1 else f"{config.threads} threads"
     target = TorchTarget(f"torch (cpu, {threads})", torch.device("cpu"), torch.float32, PlainOperators, 1024)
     return assemble(config, target)

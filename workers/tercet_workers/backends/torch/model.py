@@ -17,7 +17,7 @@ from tercet_workers.backends.torch.weights import DecoderWeights
 
 
 class Operators(Protocol):
-    """`kv` is one layer of the cache. Activations are [token][feature], and sums are in f32."""
+    """The operations between matrix products. `kv` is one layer of the cache, and sums are in f32."""
 
     @property
     def tile_tokens(self) -> int:
@@ -38,6 +38,8 @@ class Operators(Protocol):
 
 
 class TorchDecoder:
+    """A decoder-only transformer over a paged KV cache."""
+
     def __init__(
         self, shape: ModelShape, weights: DecoderWeights, cache: TorchKvCache, operators: Operators
     ) -> None:

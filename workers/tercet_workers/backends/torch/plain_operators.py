@@ -10,6 +10,8 @@ from tercet_workers.backends.torch.cache import BLOCK_TOKENS
 
 
 class PlainOperators:
+    """The `Operators` for any device."""
+
     tile_tokens = 256
 
     def __init__(self, shape: ModelShape) -> None:

@@ -20,10 +20,12 @@ _F32 = torch.finfo(torch.float32)
 
 
 class _SampleRequest(NamedTuple):
+    """What is needed to sample one token of a row."""
+
     row: Row
     sampling: Sampling
     position: int
-    """That of the new token."""
+    """The position of the new token."""
     mask: bytes | None
 
 

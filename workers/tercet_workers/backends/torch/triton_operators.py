@@ -19,6 +19,8 @@ _KEY_SPAN_BYTES = 16 << 10  # Several spans of keys and of values are in shared 
 
 
 class TritonOperators:
+    """The `Operators` for a GPU."""
+
     def __init__(self, shape: ModelShape) -> None:
         self._shape = shape
         group = shape.heads // shape.kv_heads

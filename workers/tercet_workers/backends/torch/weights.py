@@ -13,6 +13,8 @@ from tercet_workers.backends import checkpoint
 
 @dataclass(frozen=True, slots=True)
 class LayerWeights:
+    """The weights of one decoder layer."""
+
     attention_norm: Tensor
     qkv: Tensor
     qkv_bias: Tensor | None
@@ -26,6 +28,8 @@ class LayerWeights:
 
 @dataclass(frozen=True, slots=True)
 class DecoderWeights:
+    """The weights of a whole model."""
+
     embedding: Tensor
     layers: list[LayerWeights]
     norm: Tensor

@@ -4,12 +4,12 @@
  * sequence decodes, each segment is an item too. Segments are merged in the same order either way. */
 #include "kernels.h"
 
-enum { ITEMS_PER_THREAD = 8 /* Enough to even out the load. */ };
+enum { ITEMS_PER_THREAD = 8 /* Enough items to balance the threads. */ };
 
 typedef struct {
     const Model *model;
     int layer, blocks;
-    int segments, queries; /* The most that any block has. */
+    int segments, queries; /* The most segments in any block. */
 } Attention;
 
 static void add_blocks(Attention *job, const Row *row, int positions, int token, int result) {

@@ -12,7 +12,7 @@ enum { CACHE_LINE = 64, HUGE_PAGE = 2 << 20 };
 
 struct Allocation {
     Allocation *next;
-    size_t bytes; /* That follow this. */
+    size_t bytes; /* The bytes after this header. */
 };
 
 /* Sizes are doubles, which cannot overflow and are exact for any size that could be had. */

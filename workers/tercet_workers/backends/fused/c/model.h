@@ -66,7 +66,7 @@ typedef struct Matrix {
     size_t apart; /* Bytes, from a panel's first strip to its second. */
     int panels, inputs;
     bool int8;
-    const struct Matrix *next; /* That a step multiplies by. */
+    const struct Matrix *next; /* The one that a step uses after this. */
 } Matrix;
 
 typedef struct {
@@ -81,7 +81,7 @@ typedef struct {
     size_t stride;
 } Buffer;
 
-/* One thread's own. */
+/* One thread's scratch memory. */
 typedef struct {
     float *head;
     Buffer partial, total;     /* A row per query of a block. */
@@ -101,7 +101,7 @@ typedef struct {
     Allocation *lasting;
     bool out_of_memory, running;
 
-    char *matrices; /* All of them. NULL while none are lent. */
+    char *matrices; /* Every matrix, or NULL while unloaded. */
     size_t matrix_bytes;
     bool writable;
     Matrix embedding, output;

@@ -51,7 +51,7 @@ typedef struct {
  */
 struct QueryBlock {
     const Row *row;
-    int position, head; /* Of the first query. */
+    int position, head; /* Those of the first query. */
     int count;
     int token;  /* The first query's token in the step. */
     int result; /* The row of `attended` for that token. */

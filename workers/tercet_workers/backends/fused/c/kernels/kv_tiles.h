@@ -22,12 +22,12 @@ typedef struct {
 typedef struct {
     const bf16 *keys[SEGMENT_PAGES + 1];   /* By page, and then the first values. */
     const bf16 *values[SEGMENT_PAGES + 2]; /* By page, and the last twice more. */
-    int width; /* Of a head, padded. */
+    int width; /* The padded head size. */
 } Segment;
 
 typedef union {
     float scores[SEGMENT];
-    input shares[SEGMENT]; /* Of the values. They overwrite the scores. */
+    input shares[SEGMENT]; /* The values' weights. They overwrite the scores. */
 } Weights;
 
 typedef vec Sums[TILE_ROWS][PANEL / LANES];

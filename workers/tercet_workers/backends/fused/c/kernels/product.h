@@ -18,7 +18,7 @@ enum { PAIR_BYTES = STRIP * 2 * sizeof(bf16), CACHE_LINE = 64 };
 typedef struct {
     const bf16 *panel;
     size_t inputs; /* From the start of one strip to that of the other. */
-    int pairs;     /* Of inputs, to multiply. */
+    int pairs;     /* How many pairs of inputs to multiply. */
     Buffer in, out;
     int rows;
     bool add;
