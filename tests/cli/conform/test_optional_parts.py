@@ -113,7 +113,12 @@ def short_waits(monkeypatch):
         ("prefill", fetch_is(computing), "fetch-end", "[0, 1, 2] came"),
         ("decode", NO_TENANTS, "fetch-tenants", "a new tenant was sent pages"),
         ("decode", fetch_is(for_any_instance), "fetch-errors", "another instance gave OK"),
-        ("prefill", changed(cache_feed.CacheFeed, "take_changes", reversed_keys), "cache-reports", "open session"),
+        (
+            "prefill",
+            changed(cache_feed.CacheFeed, "take_changes", reversed_keys),
+            "cache-reports",
+            "open session",
+        ),
         ("decode", ONLY_NEWS, "cache-reports", "a new session was told of 0"),
         ("prefill", NO_CHECKSUMS, "sources", "sends another tenant's, its pages are off"),
         ("decode", NO_CHECKSUMS, "sources", "sends another tenant's, logprobs are off"),

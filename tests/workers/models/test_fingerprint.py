@@ -47,7 +47,7 @@ def test_the_config_and_the_weight_format_count(files):
 
 
 def test_weights_are_hashed_once(files, hashed, monkeypatch):
-    monkeypatch.setattr(fingerprint, "_SETTLED_SECONDS", -1)
+    monkeypatch.setattr(fingerprint, "_STABLE_SECONDS", -1)
     assert fingerprint_files(*files, "bf16") == fingerprint_files(*files, "bf16")
     assert hashed.count("model.safetensors") == 1
 
