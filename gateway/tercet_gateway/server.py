@@ -74,7 +74,7 @@ async def serve(
     reloading = asyncio.create_task(_load_and_reload(gateway, settings_file))
     reloading.add_done_callback(lambda _: stop.set())
     assert runner.server is not None
-    loops = (timeouts.watch(runner.server), gateway.credentials.follow(), gateway.transports.follow())
+    loops = (timeouts.watch(runner.server), gateway.credentials.watch(), gateway.transports.follow())
     background = [asyncio.create_task(it) for it in loops]
     try:
         await listen(runner, settings.host, settings.port)

@@ -111,7 +111,7 @@ async def serving_proxy(settings: ProxySettings, vllm_key: str) -> AsyncIterator
             _listening(proxy.serve_public, settings.host, settings.metrics_port, None),
         ):
             log.info("serving on port %d", settings.port)
-            reloading = asyncio.create_task(credentials.follow())
+            reloading = asyncio.create_task(credentials.watch())
             try:
                 yield
             finally:

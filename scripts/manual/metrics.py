@@ -12,10 +12,15 @@ from tercet_operator.metrics import OperatorMetrics, PoolGauges
 
 
 def tables() -> dict[str, str]:
+    worker, tools = WorkerMetrics("decode"), ToolMetrics()
+    gateway = GatewayMetrics()
+    gateway.declare("model")
+    worker.model("model")
+    tools.server("server")
     registries = {
-        "gateway metrics": GatewayMetrics().registry,
-        "worker metrics": WorkerMetrics("decode").registry,
-        "tool metrics": ToolMetrics().registry,
+        "gateway metrics": gateway.registry,
+        "worker metrics": worker.registry,
+        "tool metrics": tools.registry,
         "operator metrics": OperatorMetrics().registry,
     }
     return {name: table(("Name", "Type", "Labels", "Meaning"), _rows(it)) for name, it in registries.items()}
@@ -25,7 +30,8 @@ def _rows(registry: CollectorRegistry) -> Iterator[list[str]]:
     definitions = registry._names_to_collectors | {gauge._name: gauge for gauge in PoolGauges.gauges()}
     for family in registry.collect():
         if not family.name.startswith("process_"):
-            # A metric without series shows its labels nowhere else.
-            labels = vars(definitions[family.name])["_labelnames"]
+            names = (name for sample in family.samples for name in sample.labels if name != "le")
+            # A metric without series shows its labels only in its definition.
+            labels = getattr(definitions[family.name], "_labelnames", None) or dict.fromkeys(names)
             name = family.name + ("_total" if family.type == "counter" else "")
             yield [code(name), family.type, ", ".join(map(code, labels)), family.documentation]

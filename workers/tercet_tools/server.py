@@ -83,7 +83,7 @@ async def _serve(
         server = GrpcServer(settings, credentials, partial(add_ToolsServicer_to_server, service), probes)
         async with asyncio.TaskGroup() as group:
             loops = [group.create_task(it.keep_connected()) for it in providers]
-            loops += [group.create_task(it) for it in (reporter.run(), credentials.follow())]
+            loops += [group.create_task(it) for it in (reporter.run(), credentials.watch())]
             async with serving_mcp(dispatcher, listener, credentials), server:
                 await stop.wait()
                 await probes.set("", HealthCheckResponse.NOT_SERVING)

@@ -85,7 +85,7 @@ async def serve(
             worker.peers.close_idle(),
             switcher.run_swaps(),
             store.run_refreshing(),
-            credentials.follow(),
+            credentials.watch(),
         )
         tasks = [group.create_task(it) for it in (*(engine.run() for engine in engines), *background)]
         async with grpc_server:

@@ -63,7 +63,7 @@ class PoolCredentials:
         self.tls.server.sni_callback = choose
         return self.tls.server
 
-    async def follow(self) -> None:
+    async def watch(self) -> None:
         """Reloads the files until cancelled. A read that fails keeps the old values, and is logged once."""
         last_error = ""
         while self._settings.secrets_dir or self._settings.tls_dir:

@@ -97,16 +97,14 @@ def configure_tracing(role: str) -> None:
     service = os.environ.get("OTEL_SERVICE_NAME") or f"tercet-{role}"
     provider = TracerProvider(resource=Resource.create({"service.name": service, "tercet.role": role}))
     # A collector that is down must not hold up a pod that is stopping.
-    provider.add_span_processor(
-        BatchSpanProcessor(OTLPSpanExporter(timeout=None if _setting("TIMEOUT") else 2))
-    )
+    exporter = OTLPSpanExporter(timeout=None if _setting("TIMEOUT") else 2)
+    provider.add_span_processor(BatchSpanProcessor(exporter))
     _tracer = provider.get_tracer("tercet")
 
 
 def _setting(name: str) -> str:
-    return os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.environ.get(
-        f"OTEL_EXPORTER_OTLP_{name}", ""
-    )
+    general = os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "")
+    return os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or general
 
 
 def _context(traceparent: str) -> "Context":

@@ -124,7 +124,7 @@ class AgentLoop:
                 self.totals.add(output.usage(), output.timings())
             if request.previous_turn:
                 tokens = len(request.previous_turn.tokens)
-                self._gateway.metrics.agents.count_earlier(tokens, min(tokens, output.usage().cached_tokens))
+                self._gateway.metrics.agents.count_reuse(tokens, min(tokens, output.usage().cached_tokens))
             (choice,) = output.choices
             self.stop_string = choice.output.stop_string
             return turn, choice.generation

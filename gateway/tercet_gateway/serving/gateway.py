@@ -139,7 +139,7 @@ class Gateway:
         self._registry.context.expects_prefill = settings.expects_prefill
         self._dispatcher.scales_from_zero = settings.wakes
         self.models.configure(settings.models)
-        self.metrics.aim_for(ttft=settings.ttft_slo_seconds, tpot=settings.tpot_slo_seconds)
+        self.metrics.set_slo(ttft=settings.ttft_slo_seconds, tpot=settings.tpot_slo_seconds)
         self.metrics.tenants.show_header(settings.header_in_metrics)
         for model in settings.models:
             self.metrics.declare(model.name)

@@ -247,13 +247,13 @@ class CompletionOutput:
         text = output.feed(tokens, logprobs, finish)
         if not self.first_at:
             self.first_at = self.last_at = now
-            self._counts.begin(output.tokens)
+            self._counts.add_first(output.tokens)
             self._parent.on_first_token()
             followers, self.followers = self.followers, ()
             for follower in followers:
                 follower.generation.start(prefer=self.generation.worker)
         elif tokens:
-            self._counts.follow(output.tokens - before, now - self.last_at)
+            self._counts.add_next(output.tokens - before, now - self.last_at)
             self.last_at = now
         if output.finish:
             self.generation.cancel()  # The worker knows nothing of stop strings.

@@ -21,7 +21,7 @@ def test_a_changed_slo_applies_to_the_next_request():
     metrics = GatewayMetrics()
     first_token = metrics.request("m", "chat").first_token_seconds
     for target, misses in ((None, 0), (1.5, 0), (1.4, 1), (2, 1), (None, 1)):
-        metrics.aim_for(ttft=target, tpot=0.1)
+        metrics.set_slo(ttft=target, tpot=0.1)
         first_token.observe(1.5)
         value = metrics.registry.get_sample_value
         assert value("tercet_gateway_slo_seconds", {"slo": "ttft"}) == target
@@ -33,7 +33,7 @@ def test_token_gaps_are_served_as_the_librarys_histogram_would_be():
     name = "tercet_gateway_token_gap_seconds"
     expected = Histogram(name, "", ["model"], buckets=TOKEN_BUCKETS, registry=registry)
     for gap in (0, *TOKEN_BUCKETS, *(bound * 1.01 for bound in TOKEN_BUCKETS)):
-        metrics.request("m", "chat").tokens.follow(2, gap)
+        metrics.request("m", "chat").tokens.add_next(2, gap)
         expected.labels("m").observe(gap)
     (served,) = (family for family in metrics.registry.collect() if family.name == name)
     assert served.samples == next(iter(registry.collect())).samples

@@ -24,6 +24,6 @@ class AgentMetrics:
         )
         self._reused, self._recomputed = tokens.labels("reused"), tokens.labels("recomputed")
 
-    def count_earlier(self, tokens: int, reused: int) -> None:
+    def count_reuse(self, tokens: int, reused: int) -> None:
         self._reused.inc(reused)
         self._recomputed.inc(tokens - reused)

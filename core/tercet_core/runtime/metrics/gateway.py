@@ -11,7 +11,7 @@ from tercet_core.runtime.metrics.agents import AgentMetrics
 from tercet_core.runtime.metrics.registry import TOKEN_BUCKETS, MetricsRegistry
 from tercet_core.runtime.metrics.server import Pages
 from tercet_core.runtime.metrics.tenants import TenantMetrics
-from tercet_core.runtime.metrics.tokens import TokenCounts, TokenGaps, TokenTotals
+from tercet_core.runtime.metrics.tokens import TokenCollector, TokenCounts
 from tercet_core.settings.process import WORKER_ROLES
 
 Operation = Literal["chat", "text_completion"]
@@ -106,17 +106,15 @@ class GatewayMetrics:
             "model",
             "slo",
         )
-        self._tokens: dict[str, TokenCounts] = {}
-        registry.register(TokenGaps(self._tokens))
+        self._tokens = TokenCollector()
+        registry.register(self._tokens)
         self._queue = histogram(
             "tercet_gateway_queue_seconds",
             "Time that a successful interactive request was queued, in the gateway and on decode.",
             "model",
         )
-        self._flex_tokens: dict[str, TokenCounts] = {}
-        registry.register(TokenTotals(self._tokens, self._flex_tokens))
         self._migrations = counter(
-            "tercet_gateway_migrations", "Sequences that were resumed after their worker failed.", "model"
+            "tercet_gateway_migrations", "Sequences resumed after a worker failed.", "model"
         )
         self.handoffs = counter(
             "tercet_gateway_handoffs", "Handoffs between vLLM servers that led to a first token."
@@ -130,9 +128,7 @@ class GatewayMetrics:
             "Failures to read `settings`, `keys`, a model's `text` or the workers' `endpoints`.",
             "what",
         )
-        self._active = gauge(
-            "tercet_gateway_active_requests", "Requests that are queued or running.", "model"
-        )
+        self._active = gauge("tercet_gateway_active_requests", "Queued and running requests.", "model")
         self.queued_requests = gauge(
             "tercet_gateway_queued_requests",
             "Interactive prompts that wait for room on a prefill worker, or for a decode worker to exist.",
@@ -157,12 +153,8 @@ class GatewayMetrics:
             "reader",
             "cache",
         )
-        self.known_pages = gauge(
-            "tercet_gateway_known_pages", "KV pages that workers are thought to hold, in any tier."
-        )
-        self.workers = gauge(
-            "tercet_gateway_workers", "Workers that are connected and take new requests.", "role"
-        )
+        self.known_pages = gauge("tercet_gateway_known_pages", "KV pages that workers are thought to hold.")
+        self.workers = gauge("tercet_gateway_workers", "Connected workers that take new requests.", "role")
         # These start at zero, since `rate` misses the event that creates a series.
         for cause in ("unavailable", "lost"):
             self.tool_failures.labels(cause)
@@ -175,7 +167,7 @@ class GatewayMetrics:
         for reader, cache in product(WORKER_ROLES, ("local", "peer", "none")):
             self.routes.labels(reader, cache)
 
-    def aim_for(self, *, ttft: float | None, tpot: float | None) -> None:
+    def set_slo(self, *, ttft: float | None, tpot: float | None) -> None:
         targets: dict[Objective, float | None] = {"ttft": ttft, "tpot": tpot}
         for objective, seconds in targets.items():
             if seconds is not None:
@@ -187,11 +179,12 @@ class GatewayMetrics:
     def request(self, model: str, operation: Operation, *, flex: bool = False) -> RequestMetrics:
         """`model` must be one that the settings name."""
         if (model, operation, flex) not in self._requests:
+            counts = self._tokens.flex if flex else self._tokens.interactive
             self._requests[model, operation, flex] = RequestMetrics(
                 first_token_seconds=self._latency(self._first_token, "ttft", model, operation),
                 output_token_seconds=self._latency(self._output_token, "tpot", model, operation),
                 queue_seconds=self._queue.labels(model),
-                tokens=(self._flex_tokens if flex else self._tokens).setdefault(model, TokenCounts()),
+                tokens=counts.setdefault(model, TokenCounts()),
                 migrations=self._migrations.labels(model),
                 active=self._active.labels(model),
                 flex=flex,
@@ -218,5 +211,5 @@ class GatewayMetrics:
 
     def token_gaps(self) -> tuple[float, float]:
         """The count and the total seconds of all gaps between tokens. Tokens sent together have gaps of 0."""
-        models = self._tokens.values()
+        models = self._tokens.interactive.values()
         return sum(it.output - it.first for it in models), sum(it.gap_seconds for it in models)

@@ -1,16 +1,11 @@
 """The registry in which a process defines its metrics, and the histogram buckets that roles share."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
-from prometheus_client import (
-    CollectorRegistry,
-    Counter,
-    Gauge,
-    Histogram,
-    ProcessCollector,
-    disable_created_metrics,
-)
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.metrics import MetricWrapperBase, disable_created_metrics
 
 TOKEN_BUCKETS = (
     *(0.0005, 0.001, 0.002, 0.003, 0.005, 0.0075),
@@ -21,25 +16,33 @@ TOKEN_BUCKETS = (
 WAIT_BUCKETS = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 30, 60)
 """OpenTelemetry's bounds for time to first token, and two more for long prompts."""
 
+_Metric = TypeVar("_Metric", bound=MetricWrapperBase)
+
 
 class MetricsRegistry(CollectorRegistry):
-    """One process's metrics. It starts with the standard `process_*` series."""
+    """One process's metrics, with the standard `process_*` series. Defining a metric again returns it."""
 
     def __init__(self) -> None:
         super().__init__()
         disable_created_metrics()  # type: ignore[no-untyped-call]
         ProcessCollector(registry=self)
+        self._defined: dict[str, Any] = {}
 
     def counter(self, name: str, text: str, *labels: str) -> Counter:
-        return Counter(name, text, labels, registry=self)
+        return self._define(Counter, name, text, labels)
 
     def gauge(self, name: str, text: str, *labels: str) -> Gauge:
-        return Gauge(name, text, labels, registry=self)
+        return self._define(Gauge, name, text, labels)
 
     def histogram(
         self, name: str, text: str, *labels: str, buckets: Sequence[float] = WAIT_BUCKETS
     ) -> Histogram:
-        return Histogram(name, text, labels, buckets=buckets, registry=self)
+        return self._define(Histogram, name, text, labels, buckets=buckets)
+
+    def _define(self, kind: Callable[..., _Metric], name: str, *args: Any, **options: Any) -> _Metric:
+        if name not in self._defined:
+            self._defined[name] = kind(name, *args, registry=self, **options)
+        return cast(_Metric, self._defined[name])
 
     def task_gauge(self) -> Gauge:
         return self.gauge("tercet_tasks", "Tasks on the event loop. Growth with no requests shows a leak.")

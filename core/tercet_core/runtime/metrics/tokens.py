@@ -33,52 +33,34 @@ class TokenCounts:
     gap_seconds: float = 0.0
     gaps: list[int] = field(default_factory=lambda: [0] * len(_BOUND_LABELS))
 
-    def begin(self, tokens: int) -> None:
+    def add_first(self, tokens: int) -> None:
         self.output += tokens
         self.first += min(tokens, 1)
 
-    def follow(self, tokens: int, gap_seconds: float) -> None:
-        """More tokens of a sequence have arrived together."""
+    def add_next(self, tokens: int, gap_seconds: float) -> None:
         self.output += tokens
         self.gap_seconds += gap_seconds
         self.gaps[bisect_left(_BOUNDS, gap_seconds)] += 1
 
 
-class _PerModelCollector(Collector):
-    """A collector that exports `TokenCounts` with the label `model`."""
+class TokenCollector(Collector):
+    """The collector that exports each model's `TokenCounts`."""
 
-    def __init__(self, models: dict[str, TokenCounts], *labels: str) -> None:
-        self._models = models
-        self._labelnames = ("model", *labels)
-
-    def describe(self) -> Iterator[Metric]:
-        return iter(self.collect())
-
-
-class TokenGaps(_PerModelCollector):
-    """The collector of the histogram of gaps between tokens."""
+    def __init__(self) -> None:
+        self.interactive: dict[str, TokenCounts] = {}
+        self.flex: dict[str, TokenCounts] = {}
 
     def collect(self) -> Iterator[Metric]:
         text = "Time between one arrival of an interactive sequence's tokens and the next."
-        family = HistogramMetricFamily("tercet_gateway_token_gap_seconds", text, labels=self._labelnames)
-        for model, counts in self._models.copy().items():
-            buckets = list(zip(_BOUND_LABELS, accumulate(counts.gaps), strict=True))
-            family.add_metric([model], buckets, counts.gap_seconds)
-        yield family
-
-
-class TokenTotals(_PerModelCollector):
-    """The collector of token counts, which sums interactive and flex requests."""
-
-    def __init__(self, models: dict[str, TokenCounts], flex: dict[str, TokenCounts]) -> None:
-        super().__init__(models, "kind")
-        self._flex = flex
-
-    def collect(self) -> Iterator[Metric]:
+        gaps = HistogramMetricFamily("tercet_gateway_token_gap_seconds", text, labels=["model"])
         text = "`prompt` and `output` tokens, and the prompt tokens whose KV was `cached` or `transferred`."
-        family = CounterMetricFamily("tercet_gateway_tokens", text, labels=self._labelnames)
-        for model, counts in self._models.copy().items():
-            flex = self._flex.get(model) or TokenCounts()
+        totals = CounterMetricFamily("tercet_gateway_tokens", text, labels=["model", "kind"])
+        for model, counts in self.interactive.copy().items():
+            buckets = list(zip(_BOUND_LABELS, accumulate(counts.gaps), strict=True))
+            gaps.add_metric([model], buckets, counts.gap_seconds)
+            flex = self.flex.get(model) or TokenCounts()
             for kind in _KINDS:
-                family.add_metric([model, kind], getattr(counts, kind) + getattr(flex, kind))
-        yield family
+                totals.add_metric([model, kind], getattr(counts, kind) + getattr(flex, kind))
+        yield from (gaps, totals)
+
+    describe = collect
