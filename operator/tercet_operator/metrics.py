@@ -9,6 +9,15 @@ from prometheus_client.registry import Collector
 from tercet_core.resources.status import PoolStatus, RoleStatus
 from tercet_core.runtime.metrics.registry import MetricsRegistry
 
+_GAUGES = (
+    (
+        "tercet_operator_pool_ready",
+        "1 if the pool's Ready condition is true for its current spec, or else 0.",
+    ),
+    ("tercet_operator_pool_reason", "1, with the reason of the pool's Ready condition.", "reason"),
+    ("tercet_operator_replicas", "A role's pods that are `ready` or `wanted`.", "role", "state"),
+)
+
 
 @dataclass(frozen=True)
 class PoolState:
@@ -37,32 +46,15 @@ class PoolGauges(Collector):
                 if isinstance(pods, RoleStatus):
                     replicas.labels(pool.namespace, pool.name, role, "ready").set(pods.ready)
                     replicas.labels(pool.namespace, pool.name, role, "wanted").set(pods.wanted)
-        yield from ready.collect()
-        yield from reason.collect()
-        yield from replicas.collect()
+        for gauge in (ready, reason, replicas):
+            yield from gauge.collect()
 
     @staticmethod
-    def gauges() -> tuple[Gauge, Gauge, Gauge]:
-        return (
-            Gauge(
-                "tercet_operator_pool_ready",
-                "1 if the pool's Ready condition is true for its current spec, otherwise 0.",
-                ["namespace", "pool"],
-                registry=None,
-            ),
-            Gauge(
-                "tercet_operator_pool_reason",
-                "1, with the reason of the pool's Ready condition.",
-                ["namespace", "pool", "reason"],
-                registry=None,
-            ),
-            Gauge(
-                "tercet_operator_replicas",
-                "A role's pods that are `ready` or `wanted`.",
-                ["namespace", "pool", "role", "state"],
-                registry=None,
-            ),
-        )
+    def gauges() -> list[Gauge]:
+        return [
+            Gauge(name, text, ("namespace", "pool", *labels), registry=None)
+            for name, text, *labels in _GAUGES
+        ]
 
 
 class OperatorMetrics:
@@ -70,9 +62,7 @@ class OperatorMetrics:
 
     def __init__(self) -> None:
         self.registry = registry = MetricsRegistry()
-        self.pools = registry.gauge(
-            "tercet_operator_pools", "Pools, by whether their Ready condition is true.", "ready"
-        )
+        self.pools = registry.gauge("tercet_operator_pools", "Pools, by their Ready condition.", "ready")
         self.each_pool = PoolGauges()
         registry.register(self.each_pool)
         self.reconciles = registry.counter(
@@ -85,9 +75,7 @@ class OperatorMetrics:
         self.reconcile_duration = registry.histogram(
             "tercet_operator_reconcile_duration_seconds", "Time taken by one reconcile of one pool."
         )
-        self.queued_pools = registry.gauge(
-            "tercet_operator_queued_pools", "Pools that wait to be reconciled."
-        )
+        self.queued_pools = registry.gauge("tercet_operator_queued_pools", "Pools that await a reconcile.")
         self.api_requests = registry.counter(
             "tercet_operator_api_requests",
             "Requests to the API server other than watches, by method and status code (0: no answer).",

@@ -33,8 +33,7 @@ _WARNINGS = (Reason.AT_MAXIMUM, Reason.TPOT_UNREACHABLE, Reason.SIGNALS_MISSING,
 
 
 async def autoscale(api: KubeClient, cache: InformerCache, synced: asyncio.Event) -> None:
-    await synced.wait()
-    await run_pollers(api, cache, PoolAutoscaler, POLL_SECONDS)
+    await run_pollers(api, cache, synced, PoolAutoscaler, POLL_SECONDS)
 
 
 class PoolAutoscaler(PoolPoller):

@@ -4,10 +4,11 @@ The Job is applied only while the status lacks a record. So a finished Job never
 for its log.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 
 from tercet_core.errors import EmptyCacheError, ManifestError, ModelNotFoundError, TercetError
 from tercet_core.models.fetch import FetchedModel, FetchReport
@@ -17,7 +18,6 @@ from tercet_operator.controller.owned import OwnedObjects
 from tercet_operator.kube import names
 from tercet_operator.kube.cache import CachedObject
 from tercet_operator.kube.kinds import EVENT, JOB, POD, Object, ObjectRef
-from tercet_operator.kube.scope import PoolScope
 from tercet_operator.render.defaults import record_for
 from tercet_operator.render.fetch import FETCH_CONTAINER, fetch_job_for
 from tercet_operator.render.workloads import Accelerators
@@ -43,9 +43,8 @@ class ModelResolution:
 class ModelResolver:
     """Runs one pool's fetch Job and reads its result."""
 
-    def __init__(self, scope: PoolScope, owned: OwnedObjects) -> None:
-        self._scope = scope
-        self._owned = owned
+    def __init__(self, owned: OwnedObjects) -> None:
+        self._scope, self._owned = owned.scope, owned
         self._pods_without_model: set[str] = set()
         self._outdated_jobs: set[str] = set()
 
@@ -66,7 +65,8 @@ class ModelResolver:
                     await self._owned.delete(job)
             return ModelResolution(records)
 
-        job = await self._owned.apply(self._desired_job(pool, unresolved, accelerators, pods))
+        render = partial(fetch_job_for, pool, unresolved, accelerators, pods)
+        job = await self._owned.apply(self._choose_job(render(), render(takes_claim=True)))
         for other in jobs:
             if other.ref != job.ref or other.uid in self._outdated_jobs:
                 await self._owned.delete(other)
@@ -85,20 +85,14 @@ class ModelResolver:
             return ModelResolution(records, job_refusal(subject, events) or fetching, needs_polling=True)
         return ModelResolution(records, diagnose(subject, job_pods) or fetching)
 
-    def _desired_job(
-        self,
-        pool: InferencePool,
-        models: Sequence[ModelSpec],
-        accelerators: Accelerators,
-        pods: Mapping[str, Object],
-    ) -> Object:
-        """The plain Job or, once that has found the claim empty, one that takes ownership of the claim."""
-        plain = fetch_job_for(pool, models, accelerators, pods)
-        taking = fetch_job_for(pool, models, accelerators, pods, takes_claim=True)
+    def _choose_job(self, plain: Object, taking: Object) -> Object:
+        """The plain Job or, once that has found the claim empty, the one that takes ownership of it."""
         taking_ref = ObjectRef.of(taking)
-        if taking == plain or not any(
-            job.ref == taking_ref or self._found_empty_cache(job, plain) for job in self._scope.all(JOB)
-        ):
+        started = any(job.ref == taking_ref for job in self._scope.all(JOB))
+        # Only the plain Job's finding counts, since an earlier Job may have looked at another claim.
+        job = self._scope.cache.get(ObjectRef.of(plain))
+        found_empty = job and any(_exited_with(pod, EmptyCacheError) for pod in self._pods(job))
+        if taking == plain or not (started or found_empty):
             return plain
         # A kubelet may not change a volume's owner while another pod has it mounted.
         owners = (pod.controller for pod in self._scope.all(POD))
@@ -107,11 +101,6 @@ class ModelResolver:
 
     def _pods(self, job: CachedObject) -> list[Object]:
         return [pod.body for pod in self._scope.all(POD) if pod.controller.get("uid") == job.uid]
-
-    def _found_empty_cache(self, job: CachedObject, desired: Object) -> bool:
-        """Only the desired Job counts, since an earlier one may have looked at another claim."""
-        is_desired = job.ref == ObjectRef.of(desired)
-        return is_desired and any(_exited_with(pod, EmptyCacheError) for pod in self._pods(job))
 
     def _new_pod_lacks_model(self) -> bool:
         """Whether a gateway or a worker has not found its model. A pod counts once, so this cannot loop."""

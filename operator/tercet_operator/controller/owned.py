@@ -22,7 +22,7 @@ class OwnedObjects:
     """The objects that one pool owns, and a record of what was last applied to each."""
 
     def __init__(self, scope: PoolScope) -> None:
-        self._scope = scope
+        self.scope = scope
         self._client = scope.client
         self._applied: dict[ObjectRef, tuple[str, str]] = {}
 
@@ -32,7 +32,7 @@ class OwnedObjects:
         `initial_replicas` is the size of a new Deployment whose count then belongs to the autoscaler.
         """
         ref, desired_digest = ObjectRef.of(desired), digest(desired)
-        cached = self._scope.cache.get(ref)
+        cached = self.scope.cache.get(ref)
         if cached and self._applied.get(ref) == (desired_digest, cached.fingerprint):
             return cached
         initial = desired
@@ -43,7 +43,7 @@ class OwnedObjects:
             current = CachedObject.of(created)
         elif live := await self._client.get(ref):
             current = CachedObject.of(live)
-            if not self._scope.owns(current):
+            if not self.scope.owns(current):
                 await self._check_adoptable(current)
             if self._applied.get(ref) == (desired_digest, current.fingerprint):
                 return current
@@ -54,12 +54,12 @@ class OwnedObjects:
         return current
 
     async def prune(self, keep: Collection[ObjectRef]) -> None:
-        for obj in self._scope.all(*RENDERED):
+        for obj in self.scope.all(*RENDERED):
             if obj.ref not in keep:
                 await self.delete(obj)
 
     async def delete(self, obj: CachedObject) -> None:
-        if self._scope.owns(obj) and not obj.is_deleting:
+        if self.scope.owns(obj) and not obj.is_deleting:
             await self._client.delete(obj.ref, obj.uid)
             self._applied.pop(obj.ref, None)
 
@@ -71,13 +71,13 @@ class OwnedObjects:
 
     async def _check_adoptable(self, obj: CachedObject) -> None:
         """Only an orphan is adopted: `kubectl delete --cascade=orphan` leaves all our labels and no owner."""
-        ours = names.labels(self._scope.ref.name, names.workload_of(obj.body))
+        ours = names.labels(self.scope.ref.name, names.workload_of(obj.body))
         if obj.metadata.get("ownerReferences") or not ours.items() <= obj.metadata.get("labels", {}).items():
             raise NameConflictError(f"{obj.ref} exists and is not this pool's; remove it or rename the pool")
         # The cache may not show yet that this pool is being deleted. Adopting would then delete the orphan.
-        pool = (await self._client.get(self._scope.ref) or {}).get("metadata", {})
-        if pool.get("uid") != self._scope.uid or "deletionTimestamp" in pool:
-            raise KubeApiError(HTTPStatus.CONFLICT, f"{self._scope.ref} is being deleted")
+        pool = (await self._client.get(self.scope.ref) or {}).get("metadata", {})
+        if pool.get("uid") != self.scope.uid or "deletionTimestamp" in pool:
+            raise KubeApiError(HTTPStatus.CONFLICT, f"{self.scope.ref} is being deleted")
 
     async def _as_update(self, desired: Object, live: Object) -> Object:
         update = desired | {"metadata": desired["metadata"] | {"uid": live["metadata"]["uid"]}}

@@ -1,7 +1,7 @@
 """Computes the `Ready` condition of a pool whose objects have been applied."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tercet_core.engines.group import worker_groups
@@ -26,7 +26,7 @@ class AppliedPool:
     pool: InferencePool
     """With the transports and models that its status is about to record."""
     auth: DesiredAuth
-    deployments: Sequence[CachedObject]
+    deployments: Mapping[str, CachedObject]
     resolution: ModelResolution
     missing: ReadyCondition | None
     """A Secret, ConfigMap or claim that new pods need and cannot use."""
@@ -45,14 +45,13 @@ class ReadinessChecker:
     def compute(self, applied: AppliedPool, accelerators: Accelerators, *, was_ready: bool) -> ReadyCondition:
         """Checks the pods first, then the API keys, the transport and the gateways' connections."""
         pool, auth = applied.pool, applied.auth
-        deployments = by_workload(self._scope, applied.deployments)
-        counts = {name: ReplicaCounts.of(it.body) for name, it in deployments.items()}
+        counts = replica_counts(applied.deployments)
         ready = applied.resolution.waiting or compute_ready(
             counts,
             self._with_endpoints(),
             before=pool.status if was_ready else None,
             scale_to_zero=[it.name for it in worker_groups(pool.spec) if min_replicas(pool, it.name) == 0],
-            cause=applied.missing or self._pod_fault(pool, accelerators, deployments),
+            cause=applied.missing or self._pod_fault(applied, accelerators),
         )
         if ready.ready and auth.keys and not auth.keys.digests:
             ready = ReadyCondition(Reason.NO_API_KEYS, f"the Secret {auth.secret} holds no valid key")
@@ -75,14 +74,11 @@ class ReadinessChecker:
     def reset(self) -> None:
         self._ready_since.clear()
 
-    def _pod_fault(
-        self, pool: InferencePool, accelerators: Accelerators, deployments: Mapping[str, CachedObject]
-    ) -> ReadyCondition | None:
-        classes = workload_accelerators(pool, accelerators)
-        for name, deployment in deployments.items():
-            if ReplicaCounts.of(deployment.body).stale and not is_ready(
-                pool.status, pool.metadata.generation or 0
-            ):
+    def _pod_fault(self, applied: AppliedPool, accelerators: Accelerators) -> ReadyCondition | None:
+        classes = workload_accelerators(applied.pool, accelerators)
+        was_ready = is_ready(applied.pool.status, applied.pool.metadata.generation or 0)
+        for name, deployment in applied.deployments.items():
+            if ReplicaCounts.of(deployment.body).stale and not was_ready:
                 continue  # The last edit may be about to replace the faulty pods.
             pods = [pod.body for pod in self._scope.all(POD) if names.workload_of(pod.body) == name]
             template = current_template(deployment.body)
@@ -99,8 +95,5 @@ class ReadinessChecker:
         }
 
 
-def by_workload(scope: PoolScope, deployments: Sequence[CachedObject]) -> dict[str, CachedObject]:
-    """In a fixed order, so that the status message does not change between reconciles."""
-    by_name = {it.ref.name: it for it in deployments}
-    found = {name: by_name.get(names.child_name(scope.ref.name, name)) for name in names.ALL_ROLES}
-    return {name: deployment for name, deployment in found.items() if deployment}
+def replica_counts(deployments: Mapping[str, CachedObject]) -> dict[str, ReplicaCounts]:
+    return {name: ReplicaCounts.of(deployment.body) for name, deployment in deployments.items()}

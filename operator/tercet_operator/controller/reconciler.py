@@ -6,7 +6,7 @@ Deployments exist and scale but replace no pod, and the gateways keep their sett
 on serving. Only `gateway.auth` is applied whatever else is wrong.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import aiohttp
@@ -20,10 +20,10 @@ from tercet_operator.controller.gateway_monitor import GatewayMonitor
 from tercet_operator.controller.models import ModelResolution, ModelResolver, records_to_keep
 from tercet_operator.controller.mutual_tls import MutualTlsManager
 from tercet_operator.controller.owned import OwnedObjects
-from tercet_operator.controller.pool_secrets import PoolSecrets
-from tercet_operator.controller.readiness import AppliedPool, ReadinessChecker, by_workload
+from tercet_operator.controller.readiness import AppliedPool, ReadinessChecker, replica_counts
 from tercet_operator.controller.references import ReferenceChecker
 from tercet_operator.controller.rollout import Hold, Rollout, hold_for_transport
+from tercet_operator.kube import names
 from tercet_operator.kube.cache import CachedObject
 from tercet_operator.kube.client import KubeApiError
 from tercet_operator.kube.kinds import DEPLOYMENT, Object
@@ -34,7 +34,7 @@ from tercet_operator.render.pool import pod_specs, render_pool
 from tercet_operator.render.transports import PLAINTEXT, is_changing
 from tercet_operator.render.workloads import Accelerators
 from tercet_operator.status.conditions import encrypted_condition, tenants_valid_condition
-from tercet_operator.status.ready import ConditionUpdate, ReadyCondition, Reason, ReplicaCounts, is_ready
+from tercet_operator.status.ready import ConditionUpdate, ReadyCondition, Reason, is_ready
 from tercet_operator.status.writer import status_of, with_status, write_status
 
 
@@ -53,13 +53,13 @@ class PoolReconciler:
     def __init__(self, scope: PoolScope, session: aiohttp.ClientSession, config: OperatorConfig) -> None:
         self.scope = scope
         self._config = config
-        owned, pool_secrets = OwnedObjects(scope), PoolSecrets(scope, config.missing_poll_seconds)
+        owned = OwnedObjects(scope)
         self._gateways = GatewayMonitor(scope, session, config)
-        self._api_keys = ApiKeyManager(scope, owned, pool_secrets, self._gateways)
-        self._tls = MutualTlsManager(scope, owned, pool_secrets, self._gateways, config.image)
-        self._models = ModelResolver(scope, owned)
+        self._api_keys = ApiKeyManager(owned, self._gateways, config)
+        self._tls = MutualTlsManager(owned, self._gateways, config)
+        self._models = ModelResolver(owned)
         self._references = ReferenceChecker(scope)
-        self._rollout = Rollout(scope, owned, self._api_keys, self._gateways)
+        self._rollout = Rollout(owned, self._api_keys, self._gateways)
         self._readiness = ReadinessChecker(scope, self._gateways, config.min_ready_seconds)
 
     async def reconcile(self, cached: CachedObject) -> Result:
@@ -123,7 +123,8 @@ class PoolReconciler:
         self._readiness.reset()
         auth = await self._api_keys.apply_alone(cached)
         tenants = tenants_valid_condition(pool, auth) if pool and auth else None
-        deployments = [it for it in self.scope.all(DEPLOYMENT) if self.scope.owns(it)]
+        found = ((name, self.scope.child(DEPLOYMENT, name)) for name in names.ALL_ROLES)
+        deployments: dict[str, CachedObject] = {name: deployment for name, deployment in found if deployment}
         await self._write_status(cached, pool, failed, deployments, [tenants])
         if failed.reason in (Reason.NAME_CONFLICT, Reason.APPLY_FAILED):
             return Result(succeeded=False)
@@ -134,7 +135,7 @@ class PoolReconciler:
         cached: CachedObject,
         pool: InferencePool | None,
         ready: ReadyCondition,
-        deployments: Sequence[CachedObject],
+        deployments: Mapping[str, CachedObject],
         others: Sequence[ConditionUpdate | None],
     ) -> None:
         """`pool` is None if the spec could not be parsed."""
@@ -145,9 +146,7 @@ class PoolReconciler:
             models = records_to_keep(pool, ready=ready.ready)
             pool = with_status(pool, image=image, pod_version=version, models=models)
         recorded = pool.status if pool else status_of(cached)
-        counts = {
-            name: ReplicaCounts.of(it.body) for name, it in by_workload(self.scope, deployments).items()
-        }
+        counts = replica_counts(deployments)
         await write_status(self.scope.client, cached, recorded, ready, counts, [*filter(None, others)])
 
     def _poll_interval(self, applied: AppliedPool) -> float:

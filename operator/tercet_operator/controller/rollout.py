@@ -11,7 +11,6 @@ from tercet_operator.controller.owned import OwnedObjects
 from tercet_operator.kube import names
 from tercet_operator.kube.cache import CachedObject
 from tercet_operator.kube.kinds import CONFIG_MAP, DEPLOYMENT, POD, Object, ObjectRef
-from tercet_operator.kube.scope import PoolScope
 from tercet_operator.render.auth import DesiredAuth
 from tercet_operator.render.budgets import relax_budgets
 from tercet_operator.render.pod_version import pod_features
@@ -37,21 +36,22 @@ class Hold(Flag):
 class Rollout:
     """Applies one pool's objects, and prunes those that are no longer rendered."""
 
-    scope: PoolScope
     owned: OwnedObjects
     api_keys: ApiKeyManager
     gateways: GatewayMonitor
 
     async def apply(
         self, pool: InferencePool, objects: list[Object], hold: Hold, auth: DesiredAuth
-    ) -> list[CachedObject]:
-        """Returns the pool's Deployments."""
-        pods = [it.body for it in self.scope.all(POD)]
-        deployments = [it.body for it in self.scope.all(DEPLOYMENT) if self.scope.owns(it)]
+    ) -> dict[str, CachedObject]:
+        """Returns each workload's Deployment, in the order in which status messages name them."""
+        scope = self.owned.scope
+        pods = [it.body for it in scope.all(POD)]
+        deployments = [it.body for it in scope.all(DEPLOYMENT) if scope.owns(it)]
         objects = relax_budgets(objects, pods, deployments, datetime.now(UTC))
         applied = [await self._apply_one(pool, obj, hold, auth) for obj in objects]
         await self.owned.prune(keep={it.ref for it in applied})
-        return [it for it in applied if it.ref.kind == DEPLOYMENT]
+        by_name = {names.workload_of(it.body): it for it in applied if it.ref.kind == DEPLOYMENT}
+        return {name: by_name[name] for name in names.ALL_ROLES if name in by_name}
 
     async def _apply_one(
         self, pool: InferencePool, obj: Object, hold: Hold, auth: DesiredAuth

@@ -28,13 +28,7 @@ class Kind:
 
 
 POOL = Kind(API_VERSION, POOL_KIND, POOL_PLURAL, label_selector=None)
-ACCELERATOR = Kind(
-    API_VERSION,
-    ACCELERATOR_KIND,
-    ACCELERATOR_PLURAL,
-    label_selector=None,
-    namespaced=False,
-)
+ACCELERATOR = Kind(API_VERSION, ACCELERATOR_KIND, ACCELERATOR_PLURAL, label_selector=None, namespaced=False)
 DEPLOYMENT = Kind("apps/v1", "Deployment", "deployments")
 SERVICE = Kind("v1", "Service", "services")
 CONFIG_MAP = Kind("v1", "ConfigMap", "configmaps")

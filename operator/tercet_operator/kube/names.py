@@ -42,8 +42,9 @@ def certificate_secret_name(pool: str) -> str:
     return f"{pool}-members-tls"
 
 
-def host(pool: str, namespace: str) -> str:
-    return f"{pool}.{namespace}.svc"
+def host(pool: str, namespace: str | None) -> str:
+    """The DNS name of the pool's Service, which is also the name on its certificate."""
+    return f"{pool}.{namespace or 'default'}.svc"
 
 
 def endpoint(pool: str, namespace: str) -> str:

@@ -9,8 +9,7 @@ from datetime import datetime, timedelta
 
 from tercet_operator.kube import names
 from tercet_operator.kube.kinds import Object, condition_of, has_terminated
-from tercet_operator.render.objects import owned_object
-from tercet_operator.render.workloads import Workload
+from tercet_operator.render.workloads import Workload, owned_object
 
 KIND = "PodDisruptionBudget"
 STALL_TIMEOUT = timedelta(minutes=15)

@@ -16,8 +16,7 @@ from tercet_operator.kube import names
 from tercet_operator.kube.kinds import Object
 from tercet_operator.render.defaults import model_sizes
 from tercet_operator.render.isolation import MODELS_VOLUME
-from tercet_operator.render.objects import mebibytes
-from tercet_operator.render.workloads import Workload
+from tercet_operator.render.workloads import Workload, mebibytes
 
 COLD_VOLUME = "cold-kv"
 PACKED_VOLUME = "packed-weights"

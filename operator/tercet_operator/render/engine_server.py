@@ -29,7 +29,7 @@ _PROXY_MEMORY = "256Mi"
 def server_pod(driver: EngineDriver, server: HttpServer, image: str, image_pull: ImagePullConfig) -> Object:
     """`image` is Tercet's own, which the proxy runs."""
     pool = driver.pool
-    proxied = credentials.tls_dir(pool) is not None
+    proxied = credentials.workers_use_tls(pool)
     host, port = (UPSTREAM_HOST, UPSTREAM_PORT) if proxied else (pods.ALL_ADDRESSES, driver.port)
     command = driver.command(WorkerPlacement(host, port), model_sizes(pool))
     key = _key_variable(pool, server, proxied=proxied)
@@ -102,7 +102,7 @@ def _add_proxy(pool: InferencePool, pod: Object, image: str, key: Object) -> Non
         **{name: probes[name] for name in ("startupProbe", "livenessProbe")},
         **{name: main[name] for name in inherited if name in main},
     }
-    credentials.mount_worker_credentials(pool, {"containers": [proxy], "volumes": pod["volumes"]})
+    credentials.mount_credentials(pool, {"containers": [proxy], "volumes": pod["volumes"]})
     pod["initContainers"] = [proxy]
 
 

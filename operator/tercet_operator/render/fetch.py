@@ -21,10 +21,9 @@ from tercet_operator.render import credentials, isolation
 from tercet_operator.render.defaults import pinned
 from tercet_operator.render.disks import COLD_VOLUME
 from tercet_operator.render.isolation import MODELS_VOLUME
-from tercet_operator.render.objects import owned_object, pod_patch
 from tercet_operator.render.pod_version import pod_features
 from tercet_operator.render.pods import MODEL_CACHE, USER_ID, settings_variable
-from tercet_operator.render.workloads import Accelerators, engine_drivers
+from tercet_operator.render.workloads import Accelerators, engine_drivers, owned_object, pod_patch
 
 FETCH_CONTAINER = "decode"
 """The container keeps decode's name, because variables and volumes may refer to it."""
@@ -106,10 +105,8 @@ def fetch_job(
         pod["volumes"] = [
             {"name": it["name"], "emptyDir": {}} if it["name"] in _LEFT_EMPTY else it for it in pod["volumes"]
         ]
-    secrets = {
-        it["name"]: it for spec in (decode, pods["gateway"]) for it in spec.get("imagePullSecrets", [])
-    }
-    if secrets:  # The init containers' images are decode's.
+    pulls = (*decode.get("imagePullSecrets", ()), *pods["gateway"].get("imagePullSecrets", ()))
+    if secrets := {it["name"]: it for it in pulls}:  # The init containers' images are decode's.
         pod["imagePullSecrets"] = list(secrets.values())
     # The user's init containers stay, since they may be what puts a model in its folder.
     if given_init := [it for it in decode.get("initContainers", ()) if it["name"] != PROXY_ROLE]:
@@ -176,14 +173,10 @@ def _main(pods: Mapping[str, Object], role: str) -> Object:
 
 def _placement(decode: Object, accelerator_nodes: Mapping[str, str]) -> Object:
     """The accelerator's nodes are only preferred: a new claim is bound to the zone of its first pod."""
-    selector = {
-        key: value for key, value in decode.get("nodeSelector", {}).items() if key not in accelerator_nodes
-    }
+    selector = {key: it for key, it in decode.get("nodeSelector", {}).items() if key not in accelerator_nodes}
     affinity = dict(decode.get("affinity", {}).get("nodeAffinity", {}))
     if accelerator_nodes:
-        terms = [
-            {"key": key, "operator": "In", "values": [value]} for key, value in accelerator_nodes.items()
-        ]
+        terms = [{"key": key, "operator": "In", "values": [it]} for key, it in accelerator_nodes.items()]
         affinity["preferredDuringSchedulingIgnoredDuringExecution"] = [
             {"weight": 100, "preference": {"matchExpressions": terms}}
         ]

@@ -9,10 +9,9 @@ from tercet_operator.kube import names
 from tercet_operator.kube.kinds import Object
 from tercet_operator.render import credentials, pods
 from tercet_operator.render.budgets import budget
-from tercet_operator.render.objects import deployment, owned_object, pod_template, service
 from tercet_operator.render.pod_version import PodFeatures, pod_features
 from tercet_operator.render.pods import ImagePullConfig
-from tercet_operator.render.workloads import Workload
+from tercet_operator.render.workloads import Workload, deployment, owned_object, pod_template, service
 
 SETTINGS_FILE = Path("/etc/tercet/settings/settings.json")
 KEYS_DIR = Path("/etc/tercet/keys")
@@ -96,7 +95,7 @@ def _pod(workload: Workload, settings: GatewaySettings, image: str, image_pull: 
     pod = pods.pod(pool, container, image_pull, stop_seconds=_LEAVE_SECONDS + settings.stop_seconds)
     pod["serviceAccountName"] = name
     pods.mount(pod, "settings", SETTINGS_FILE.parent, {"configMap": {"name": name}})
-    credentials.mount_gateway_credentials(pool, pod)
+    credentials.mount_credentials(pool, pod, gateway=True)
     if secret := keys_secret(pool.metadata.name, pool.spec.gateway.auth):
         mount_keys(pod, secret, pod_features(pool))
     return pod

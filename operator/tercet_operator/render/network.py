@@ -10,8 +10,7 @@ from tercet_core.resources.pool import InferencePool
 from tercet_core.settings.process import GRPC_PORT, MCP_PORT, METRICS_PORT
 from tercet_operator.kube import names
 from tercet_operator.kube.kinds import Object
-from tercet_operator.render.objects import owned_object
-from tercet_operator.render.workloads import Workload
+from tercet_operator.render.workloads import Workload, owned_object
 
 
 def network_policies(workload: Workload, ingress: list[Object]) -> list[Object]:

@@ -6,11 +6,10 @@ from tercet_operator.kube import names
 from tercet_operator.kube.kinds import Object
 from tercet_operator.render.defaults import model_sizes
 from tercet_operator.render.gateway import gateway_objects
-from tercet_operator.render.objects import surges
 from tercet_operator.render.pods import ImagePullConfig
 from tercet_operator.render.tools import tool_objects
 from tercet_operator.render.workers import worker_objects
-from tercet_operator.render.workloads import Accelerators
+from tercet_operator.render.workloads import Accelerators, surges
 
 
 def render_pool(

@@ -14,10 +14,16 @@ from tercet_operator.render import credentials, disks, pods
 from tercet_operator.render.budgets import budget
 from tercet_operator.render.defaults import tool_memory
 from tercet_operator.render.network import network_policies, tools_ingress
-from tercet_operator.render.objects import deployment, mebibytes, pod_template, service
 from tercet_operator.render.pod_version import pod_features
 from tercet_operator.render.pods import ImagePullConfig
-from tercet_operator.render.workloads import Accelerators, Workload
+from tercet_operator.render.workloads import (
+    Accelerators,
+    Workload,
+    deployment,
+    mebibytes,
+    pod_template,
+    service,
+)
 
 _SCRATCH_VOLUME = "scratch"
 _SCRATCH_DIR = Path("/var/run/tercet/scratch")
@@ -77,7 +83,7 @@ def _pod(workload: Workload, tools: ToolsSpec, image: str, image_pull: ImagePull
 
     pod = pods.pod(pool, container, image_pull, stop_seconds=settings.stop_seconds)
     pod["automountServiceAccountToken"] = False
-    credentials.mount_worker_credentials(pool, pod)
+    credentials.mount_credentials(pool, pod)
     if tools.runtime_class_name:
         pod["runtimeClassName"] = tools.runtime_class_name
     if tools.builtin:

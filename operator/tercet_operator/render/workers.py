@@ -8,9 +8,8 @@ from tercet_operator.render.budgets import budget
 from tercet_operator.render.defaults import model_sizes
 from tercet_operator.render.engine_server import server_pod
 from tercet_operator.render.network import network_policies, worker_ingress
-from tercet_operator.render.objects import deployment, mebibytes, pod_template, service
 from tercet_operator.render.pods import ImagePullConfig
-from tercet_operator.render.workloads import Workload
+from tercet_operator.render.workloads import Workload, deployment, mebibytes, pod_template, service
 
 
 def worker_objects(driver: EngineDriver, image: str, image_pull: ImagePullConfig) -> list[Object]:
@@ -57,7 +56,7 @@ def _worker_pod(driver: EngineDriver, workload: Workload, image: str, image_pull
     )
     container |= credentials.grpc_probes(pool)
     pod = pods.pod(pool, container, image_pull, stop_seconds=settings.stop_seconds)
-    credentials.mount_worker_credentials(pool, pod)
+    credentials.mount_credentials(pool, pod)
     disks.add_disks(pod, pool, group)
     return pod
 

@@ -1,5 +1,9 @@
-"""A pool's workloads: its worker groups, its tool workers and its gateways. Each is one Deployment."""
+"""A pool's workloads, and the objects that they all have: a pod template, a Deployment and a Service.
 
+A workload is one Deployment: a worker group, the tool workers or the gateways.
+"""
+
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
@@ -7,12 +11,18 @@ from typing import Self
 from tercet_core.engines.driver import EngineDriver
 from tercet_core.engines.group import WorkerGroup, worker_groups
 from tercet_core.engines.registry import DRIVERS, drivers_for
-from tercet_core.errors import FieldPath
+from tercet_core.errors import FieldError, FieldPath
+from tercet_core.models.sizing import MIB
 from tercet_core.resources.accelerator import AcceleratorClass, find_accelerator
 from tercet_core.resources.pool import InferencePool, PoolSpec, WorkerSpec
 from tercet_core.resources.role import RoleSpec
 from tercet_core.resources.tools import ToolsSpec
+from tercet_operator.kube import names
+from tercet_operator.kube.kinds import Object
 from tercet_operator.kube.names import Role
+from tercet_operator.render import isolation
+from tercet_operator.render.patch import patch_template
+from tercet_operator.render.pod_version import pod_features
 
 Accelerators = Mapping[str, AcceleratorClass]
 
@@ -59,3 +69,104 @@ def engine_drivers(pool: InferencePool) -> list[type[EngineDriver]]:
 def needs_tls_proxy(pool: InferencePool) -> bool:
     """Whether some workers are third-party servers, which get mutual TLS from a sidecar."""
     return any(driver.http_server for driver in engine_drivers(pool))
+
+
+def owned_object(
+    pool: InferencePool,
+    workload: str,
+    api_version: str,
+    kind: str,
+    *,
+    name: str | None = None,
+    **fields: object,
+) -> Object:
+    """An object with the pool's labels and owner reference. A pool from a file may lack namespace and uid."""
+    owner = pool.metadata
+    metadata: Object = {"name": name or names.child_name(owner.name, workload)}
+    if owner.namespace:
+        metadata["namespace"] = owner.namespace
+    metadata["labels"] = names.labels(owner.name, workload)
+    if owner.uid:
+        reference = {"apiVersion": pool.api_version, "kind": pool.kind, "name": owner.name, "uid": owner.uid}
+        metadata["ownerReferences"] = [reference | {"controller": True, "blockOwnerDeletion": True}]
+    return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **fields}
+
+
+def pod_template(workload: Workload, pod: Object) -> Object:
+    """Our pod with the workload's `podTemplate` merged over it. That cannot change the selector's labels."""
+    identity, path = (workload.pool.metadata.name, workload.name), (*workload.path, "podTemplate")
+    containers = (*pod["containers"], *pod.get("initContainers", ()))
+    ports = (port for container in containers for port in container.get("ports", ()))
+    scrape = {
+        "prometheus.io/scrape": "true",
+        "prometheus.io/port": str(next(it["containerPort"] for it in ports if it["name"] == "metrics")),
+        "prometheus.io/path": "/metrics",
+    }
+    template: Object = {"metadata": {"labels": names.labels(*identity), "annotations": scrape}, "spec": pod}
+    for patch in (workload.spec.pod_template or {}, {"metadata": {"labels": names.selector(*identity)}}):
+        template = patch_template(template, patch, path)
+    _check_template(template, workload.role, path)
+    isolation.hide_processes_from_sidecars(template["spec"], pod_patch(workload.spec))
+    if pod_features(workload.pool).read_only_models:
+        isolation.keep_ownership_of_claims(template["spec"], pod_patch(workload.spec))
+    return template
+
+
+def pod_patch(spec: RoleSpec) -> Object:
+    """The part of `podTemplate` that patches the pod's spec."""
+    return (spec.pod_template or {}).get("spec") or {}
+
+
+def _check_template(template: Object, role: Role, path: FieldPath) -> None:
+    """Refuses the most common errors. The API server would too, but in terms of the Deployment."""
+    if stray := sorted(map(str, template.keys() - {"metadata", "spec"})):
+        raise FieldError((*path, stray[0]), "a pod template has only metadata and spec", "move it into one")
+    pod = template.get("spec")
+    if not isinstance(pod, dict) or not isinstance(pod.get("containers"), list):
+        raise FieldError((*path, "spec", "containers"), "must be a list")
+    for container in pod["containers"]:
+        if container["name"] != role and "image" not in container:
+            raise FieldError(
+                path,
+                f"adds the container {container['name']!r} with no image",
+                f"give it one, or name it {role} to change the role's own",
+            )
+
+
+def deployment(workload: Workload, template: Object, *, surge: bool) -> Object:
+    """Without `surge`, a pod stops before its replacement starts, so that it can have the same device."""
+    rolling = {"maxSurge": "25%", "maxUnavailable": 0} if surge else {"maxSurge": 0, "maxUnavailable": 1}
+    spec = {
+        **({} if workload.spec.replicas is None else {"replicas": workload.spec.replicas}),
+        "revisionHistoryLimit": 2,
+        "selector": {"matchLabels": names.selector(workload.pool.metadata.name, workload.name)},
+        "strategy": {"type": "RollingUpdate", "rollingUpdate": rolling},
+        "template": template,
+    }
+    return owned_object(workload.pool, workload.name, "apps/v1", "Deployment", spec=spec)
+
+
+def surges(obj: Object) -> bool:
+    return obj["kind"] == "Deployment" and bool(obj["spec"]["strategy"]["rollingUpdate"]["maxSurge"])
+
+
+def service(
+    workload: Workload,
+    port_name: str,
+    port: int,
+    *,
+    name: str | None = None,
+    target: int | None = None,
+    **fields: object,
+) -> Object:
+    spec = {
+        **fields,
+        "selector": names.selector(workload.pool.metadata.name, workload.name),
+        "ports": [{"name": port_name, "port": port, "targetPort": target or port_name}],
+    }
+    return owned_object(workload.pool, workload.name, "v1", "Service", name=name, spec=spec)
+
+
+def mebibytes(size: int) -> str:
+    """Bytes as a Kubernetes quantity, rounded up."""
+    return f"{math.ceil(size / MIB)}Mi"

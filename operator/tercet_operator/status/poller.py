@@ -66,9 +66,10 @@ class PoolPoller(ABC):
 
 
 async def run_pollers(
-    client: KubeClient, cache: InformerCache, poller: type[PoolPoller], interval: float
+    client: KubeClient, cache: InformerCache, synced: asyncio.Event, poller: type[PoolPoller], interval: float
 ) -> None:
     """Keeps one poller running for each pool that needs it, until cancelled."""
+    await synced.wait()
     running: dict[str, asyncio.Task[None]] = {}
     async with new_session() as session, asyncio.TaskGroup() as tasks:
         while True:

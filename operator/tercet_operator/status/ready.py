@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import Literal, NamedTuple, Self
 
 from tercet_core.resources.status import PoolCondition, PoolStatus, RoleStatus
+from tercet_operator.kube import names
 from tercet_operator.kube.kinds import Object
 
 READY, ENCRYPTED, TENANTS_VALID = _OWN_CONDITIONS = "Ready", "Encrypted", "TenantsValid"
@@ -295,16 +296,5 @@ def next_status(
             observed_generation=generation,
         )
     roles = {name: RoleStatus.of(ready=pods.ready, wanted=pods.wanted) for name, pods in counts.items()}
-    return PoolStatus(
-        observed_generation=generation,
-        conditions=[conditions[kind] for kind in _OWN_CONDITIONS if kind in conditions],
-        endpoint=endpoint,
-        image=previous.image,
-        pod_version=previous.pod_version,
-        transports=previous.transports,
-        models=previous.models,
-        prefill=roles.get("prefill"),
-        decode=roles.get("decode"),
-        tools=roles.get("tools"),
-        gateway=roles.get("gateway"),
-    )
+    fields = {"observed_generation": generation, "conditions": [*conditions.values()], "endpoint": endpoint}
+    return owned_status(previous.model_copy(update=fields | dict.fromkeys(names.ALL_ROLES) | roles))

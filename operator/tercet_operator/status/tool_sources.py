@@ -42,8 +42,7 @@ _NOT_ISOLATED = (
 
 
 async def report_tool_sources(api: KubeClient, cache: InformerCache, synced: asyncio.Event) -> None:
-    await synced.wait()
-    await run_pollers(api, cache, _ToolSourcePoller, POLL_SECONDS)
+    await run_pollers(api, cache, synced, _ToolSourcePoller, POLL_SECONDS)
 
 
 def tool_sources(
@@ -101,9 +100,8 @@ class _ToolSourcePoller(PoolPoller):
         # With the version, a cache that lags causes a conflict and not a second Event.
         metadata = {"resourceVersion": pool.metadata["resourceVersion"]}
         status = {"toolSources": [source.to_dict() for source in new] or None}
-        await self._scope.client.merge_as(
-            FIELD_MANAGER, self._scope.ref, "status", {"metadata": metadata, "status": status}
-        )
+        patch = {"metadata": metadata, "status": status}
+        await self._scope.client.merge_as(FIELD_MANAGER, pool.ref, "status", patch)
         self._written_at, before = now, _states(old)
         for source in new:
             state, was = _state(source), before.get(source.name)
@@ -114,9 +112,8 @@ class _ToolSourcePoller(PoolPoller):
 
     async def _poll_pod(self, pod: CachedObject) -> ToolReport | None:
         """Returns the worker's report, and updates its pod's deletion cost from it."""
-        reports, _ = await poll_tools(
-            self._session, self._scope.ref.name, tool_urls(self._scope.ref.name, [pod])
-        )
+        name = self._scope.ref.name
+        reports, _ = await poll_tools(self._session, name, tool_urls(name, [pod]))
         if not reports:
             return None
         if (cost := str(reports[0].tenants)) != pod.metadata.get("annotations", {}).get(DELETION_COST, "0"):
