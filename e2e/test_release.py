@@ -34,7 +34,7 @@ def test_nothing_depends_on_a_running_operator(release, demo, parked, other_name
         with step("so can a namespace with a pool in it"):
             other_namespace("delete", "namespace", other_namespace.namespace, "--timeout=2m")
 
-    with step("the operator comes back, and changes nothing in the settled pool"):
+    with step("the operator comes back, and changes nothing in the ready pool"):
         eventually(release.reconciles)
         assert versions(demo) == before
 

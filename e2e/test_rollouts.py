@@ -78,7 +78,7 @@ def pods(pool):
     return {role: set(pool.pods(role)) for role in ROLES}
 
 
-def settled(pool):
+def wait_for_rollout(pool):
     """Ready, and the old pods are gone, which is long before their `drainTimeout`."""
     eventually(lambda: pool.condition().get("reason") == "Serving", 180)
     eventually(lambda: not any("deletionTimestamp" in pod["metadata"] for pod in pool.children("pods")), 45)
@@ -144,7 +144,7 @@ def test_a_new_variable_and_a_new_image_fail_no_request(pool, release):
         with step("a variable is added, and every pod is replaced"):
             before = pods(pool)
             pool.edit(env=[{"name": "EXAMPLE", "value": "1"}])
-            settled(pool)
+            wait_for_rollout(pool)
             assert all(before[role].isdisjoint(now) for role, now in pods(pool).items())
 
         with step("the image gets another name, and every pod is replaced"):
@@ -154,7 +154,7 @@ def test_a_new_variable_and_a_new_image_fail_no_request(pool, release):
             pool.edit(
                 image=next(running[key] for key in ("image", "imageID") if running[key] != release.image)
             )
-            settled(pool)
+            wait_for_rollout(pool)
             assert all(before[role].isdisjoint(now) for role, now in pods(pool).items())
     assert len(set(load.answers())) == 1
 
@@ -169,7 +169,7 @@ def test_a_new_model_fails_no_request_even_when_reverted_half_way(pool, release)
         with step("decode gets a second pod, and nothing restarts"):
             before = pods(pool)
             pool.edit(decode={"replicas": 2})
-            settled(pool)
+            wait_for_rollout(pool)
             assert all(before[role] <= now for role, now in pods(pool).items())
             (old,) = answers_now()
 
@@ -177,12 +177,12 @@ def test_a_new_model_fails_no_request_even_when_reverted_half_way(pool, release)
             pool.edit(models=model("b"))
             (new,) = eventually(lambda: set(load.answers()) - {old}, 120)
             pool.edit(models=model("a"))
-            settled(pool)
+            wait_for_rollout(pool)
             assert answers_now() == {old}
 
         with step("the model is changed for good, and the gateway has never restarted"):
             pool.edit(models=model("b"))
-            settled(pool)
+            wait_for_rollout(pool)
             assert answers_now() == {new}
             assert pods(pool)["gateway"] == before["gateway"]
 
@@ -192,7 +192,7 @@ def test_a_new_model_fails_no_request_even_when_reverted_half_way(pool, release)
 
 def test_budgets_pace_a_drain_and_never_block_it_for_good(pool):
     pool.edit(decode={"replicas": 2})
-    settled(pool)
+    wait_for_rollout(pool)
 
     with step("a role's only pod may be evicted"):
         (gateway,), (prefill,) = pool.pods("gateway"), pool.pods("prefill")

@@ -1,4 +1,4 @@
-"""Mistakes in a pool's keys and tenants."""
+"""Errors in a pool's keys and tenants."""
 
 import random
 
@@ -26,7 +26,7 @@ def test_a_key_is_valid_only_if_exactly_one_tenant_has_it(seed):
 
 
 @pytest.mark.parametrize(
-    ("name", "keys", "has_header", "mistake"),
+    ("name", "keys", "has_header", "error"),
     [
         ("research", KEYS, False, None),
         ("sales", KEYS, False, None),
@@ -40,6 +40,6 @@ def test_a_key_is_valid_only_if_exactly_one_tenant_has_it(seed):
         ("research", None, True, None),
     ],
 )
-def test_a_listed_tenant_that_no_request_can_have_is_named(name, keys, has_header, mistake):
+def test_a_listed_tenant_that_no_request_can_have_is_named(name, keys, has_header, error):
     found = unknown_tenant_errors([name], keys, has_header=has_header)
-    assert [name in it and mistake in it for it in found] == ([True] if mistake else [])
+    assert [name in it and error in it for it in found] == ([True] if error else [])

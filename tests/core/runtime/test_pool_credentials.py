@@ -15,34 +15,34 @@ OLD, NEW = "the-old-secret-of-the-pool", "the-new-secret-of-the-pool"
 
 @pytest.mark.parametrize("saved", [OLD, f"{OLD}\n", f"{OLD}\r\n", codecs.BOM_UTF8 + OLD.encode()])
 def test_only_the_whole_secret_admits(tmp_path, saved):
-    membership = PoolCredentials(CredentialSettings(secrets_dir=mount(tmp_path, current=saved, previous="")))
-    assert membership.admits([OLD]) and membership.admits([NEW, OLD])
-    assert not any(map(membership.admits, ([], [""], [OLD[:-1]], [OLD + "x"], ["é\udc80"])))
+    credentials = PoolCredentials(CredentialSettings(secrets_dir=mount(tmp_path, current=saved, previous="")))
+    assert credentials.admits([OLD]) and credentials.admits([NEW, OLD])
+    assert not any(map(credentials.admits, ([], [""], [OLD[:-1]], [OLD + "x"], ["é\udc80"])))
 
 
 def test_a_replaced_secret_lasts_for_the_grace_and_no_longer(tmp_path):
-    membership = PoolCredentials(CredentialSettings(secrets_dir=mount(tmp_path, current=OLD)))
+    credentials = PoolCredentials(CredentialSettings(secrets_dir=mount(tmp_path, current=OLD)))
     mount(tmp_path, current=NEW)
     for now, secrets in ((0, (NEW, OLD)), (GRACE_SECONDS - 1, (NEW, OLD)), (GRACE_SECONDS, (NEW,))):
-        membership.reload(now)
-        assert membership.secrets == secrets
+        credentials.reload(now)
+        assert credentials.secrets == secrets
 
 
 @pytest.mark.parametrize(
     "entries", [{}, {"current": ""}, {"current": "hunter2"}, {"current": f"{OLD} {NEW}"}]
 )
 def test_a_useless_secret_is_an_error_that_never_opens_the_pool(tmp_path, entries):
-    membership = PoolCredentials(trust := CredentialSettings(secrets_dir=mount(tmp_path, current=OLD)))
+    credentials = PoolCredentials(trust := CredentialSettings(secrets_dir=mount(tmp_path, current=OLD)))
     mount(tmp_path, **entries)
     for attempt in (
         lambda: PoolCredentials(trust),
-        lambda: membership.reload(0),
-        lambda: membership.reload(1e6),
+        lambda: credentials.reload(0),
+        lambda: credentials.reload(1e6),
     ):
         with pytest.raises(TercetError, match="secret") as error:
             attempt()
         assert "hunter2" not in str(error.value) and OLD not in str(error.value)
-    assert membership.secrets == (OLD,)
+    assert credentials.secrets == (OLD,)
 
 
 def test_a_worker_that_others_can_reach_needs_a_secret():
@@ -54,9 +54,9 @@ def test_a_worker_that_others_can_reach_needs_a_secret():
 @pytest.mark.parametrize("name", ["ca.crt", "tls.crt", "tls.key"])
 @pytest.mark.parametrize("fault", ["missing", "garbage"])
 def test_a_bad_certificate_is_named_and_the_last_good_one_stays(tmp_path, name, fault):
-    membership = PoolCredentials(CredentialSettings(tls_dir=mount_certificate(tmp_path, trustme.CA())))
-    good = membership.tls
+    credentials = PoolCredentials(CredentialSettings(tls_dir=mount_certificate(tmp_path, trustme.CA())))
+    good = credentials.tls
     (tmp_path / name).unlink() if fault == "missing" else (tmp_path / name).write_text("nothing")
     with pytest.raises(TercetError, match=name):
-        membership.reload(0)
-    assert membership.tls is good
+        credentials.reload(0)
+    assert credentials.tls is good

@@ -237,7 +237,7 @@ def test_a_template_adds_replaces_and_removes():
 
 
 @pytest.mark.parametrize(
-    ("patch", "complaint"),
+    ("patch", "message"),
     [
         ({"containers": {"name": "decode"}}, "containers: must be a list"),
         ({"containers": [{"image": "a"}]}, "containers[0]: needs a name"),
@@ -246,8 +246,8 @@ def test_a_template_adds_replaces_and_removes():
         ({"$patch": "replace", "containers": "x"}, "containers: must be a list"),
     ],
 )
-def test_a_mistake_in_a_template_names_its_field(patch, complaint):
-    with pytest.raises(ManifestError, match=re.escape(f"spec.decode.podTemplate.spec.{complaint}")):
+def test_an_error_in_a_template_names_its_field(patch, message):
+    with pytest.raises(ManifestError, match=re.escape(f"spec.decode.podTemplate.spec.{message}")):
         patched(**patch)
 
 

@@ -21,12 +21,12 @@ H100 = {"accelerator": "nvidia-h100"}
 WARM = H100 | {"kvCache": {"warm": {"size": "64Gi"}}}
 
 
-def settled(records=(), **spec):
+def with_defaults(records=(), **spec):
     return apply_defaults(parse_pool(vllm_manifest(**spec) | {"status": {"models": list(records)}}), CLASSES)
 
 
 def render(**spec):
-    objects = render_pool(settled(**spec), CLASSES, "tercet:1")
+    objects = render_pool(with_defaults(**spec), CLASSES, "tercet:1")
     return {(obj["kind"], obj["metadata"]["name"]): obj.get("spec") for obj in objects}
 
 
@@ -176,7 +176,7 @@ def test_servers_load_the_recorded_commit_of_any_architecture(sized):
 
 
 def test_the_fetch_job_runs_tercet_and_takes_any_architecture():
-    pool = settled()
+    pool = with_defaults()
     job = fetch_job_for(pool, pool.spec.models, CLASSES, pod_specs(render_pool(pool, CLASSES, "tercet:1")))
     (main,) = job["spec"]["template"]["spec"]["containers"]
     assert (main["image"], main["command"]) == ("tercet:1", ["tercet"])

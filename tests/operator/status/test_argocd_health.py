@@ -23,15 +23,15 @@ def health(generation, **pool):
     return dict(lua.execute(SCRIPT))
 
 
-def status(verdict):
-    return next_status(PoolStatus(), 1, verdict, {}, "http://demo", "2030-01-01T00:00:00Z").to_dict()
+def status(condition):
+    return next_status(PoolStatus(), 1, condition, {}, "http://demo", "2030-01-01T00:00:00Z").to_dict()
 
 
 @pytest.mark.parametrize("reason", Reason)
 def test_every_reason_that_the_operator_gives_has_its_health(reason):
-    verdict = ReadyCondition(reason, "why")
-    expected = "Progressing" if reason in PASSING else "Healthy" if verdict.ready else "Degraded"
-    assert health(1, status=status(verdict)) == {"status": expected, "message": f"{reason}: why"}
+    condition = ReadyCondition(reason, "why")
+    expected = "Progressing" if reason in PASSING else "Healthy" if condition.ready else "Degraded"
+    assert health(1, status=status(condition)) == {"status": expected, "message": f"{reason}: why"}
 
 
 def test_a_spec_that_the_operator_has_not_judged_is_progressing():

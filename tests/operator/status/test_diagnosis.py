@@ -62,9 +62,9 @@ def ended(code, message="", reason="Error"):
     ],
 )
 def test_causes(status, reason, words):
-    verdict = diagnose("decode", [pod(status)], GPU)
-    assert verdict.reason == reason
-    assert words in verdict.message
+    condition = diagnose("decode", [pod(status)], GPU)
+    assert condition.reason == reason
+    assert words in condition.message
 
 
 def test_a_cause_stays_the_same_through_restarts_and_back_offs():
@@ -134,10 +134,10 @@ def test_a_shortage_says_how_many_devices_one_pod_needs():
     ("name", "words"), [("nvidia-h100", "--target cuda"), ("sambanova-sn50", "back end rdu")]
 )
 def test_a_missing_back_end_says_which_image_to_name(name, words):
-    verdict = diagnose("decode", [pod(container(ended(6, "error: absent")))], builtin_accelerators()[name])
-    assert verdict.reason == Reason.MISSING_BACKEND
-    assert words in verdict.message
-    assert verdict.message.endswith("spec.decode.image")
+    condition = diagnose("decode", [pod(container(ended(6, "error: absent")))], builtin_accelerators()[name])
+    assert condition.reason == Reason.MISSING_BACKEND
+    assert words in condition.message
+    assert condition.message.endswith("spec.decode.image")
 
 
 @pytest.mark.parametrize("prefix", ["", "(combined from similar events): "])
@@ -146,6 +146,9 @@ def test_a_jobs_latest_refusal_is_told_without_the_pods_name(prefix):
         said = f'{prefix}Error creating: pods "p-{second}" is forbidden: {cause}'
         return {"lastTimestamp": f"2030-01-01T00:00:0{second}Z", "message": said}
 
-    verdict = job_refusal("Job j", [event(2, "exceeded quota: q"), event(1, "no ServiceAccount")])
-    assert (verdict.reason, verdict.message) == (Reason.PODS_REFUSED, "Job j: forbidden: exceeded quota: q")
+    condition = job_refusal("Job j", [event(2, "exceeded quota: q"), event(1, "no ServiceAccount")])
+    assert (condition.reason, condition.message) == (
+        Reason.PODS_REFUSED,
+        "Job j: forbidden: exceeded quota: q",
+    )
     assert job_refusal("Job j", []) is None

@@ -19,8 +19,8 @@ SERVING = ReadyCondition(Reason.SERVING, "fine")
 CRASH = ReadyCondition(Reason.OUT_OF_MEMORY, "decode: too big")
 
 
-def after(status, verdict, now, roles=HEALTHY):
-    return next_status(status, 1, verdict, roles, "http://demo", now)
+def after(status, condition, now, roles=HEALTHY):
+    return next_status(status, 1, condition, roles, "http://demo", now)
 
 
 READY = after(PoolStatus(), SERVING, "sunday")
@@ -41,15 +41,15 @@ READY = after(PoolStatus(), SERVING, "sunday")
         ({"gateway": ReplicaCounts(0, 0, False)}, True, Reason.NO_REPLICAS),
     ],
 )
-def test_verdicts(change, was_ready, reason):
+def test_the_ready_reason_follows_the_pod_counts(change, was_ready, reason):
     assert compute_ready(HEALTHY | change, ROLES, before=READY if was_ready else None).reason == reason
 
 
 @pytest.mark.parametrize("role", ROLES)
 def test_a_ready_pod_counts_only_once_its_service_lists_it(role):
-    verdict = compute_ready(HEALTHY, set(ROLES) - {role}, before=None)
-    assert not verdict.ready
-    assert role in verdict.message
+    condition = compute_ready(HEALTHY, set(ROLES) - {role}, before=None)
+    assert not condition.ready
+    assert role in condition.message
 
 
 def test_counts_from_before_a_deployments_last_edit_are_not_trusted():
@@ -67,9 +67,9 @@ def test_the_status_changes_only_with_the_facts():
         assert after(first, ReadyCondition(reason, ""), "tuesday").conditions[0].last_transition_time == since
 
 
-@pytest.mark.parametrize("verdict", [SERVING, CRASH])
-def test_nothing_is_kept_of_the_status_that_a_new_pool_is_shown_with(verdict):
-    assert after(DEFAULT_STATUS, verdict, "monday") == after(PoolStatus(), verdict, "monday")
+@pytest.mark.parametrize("condition", [SERVING, CRASH])
+def test_nothing_is_kept_of_the_status_that_a_new_pool_is_shown_with(condition):
+    assert after(DEFAULT_STATUS, condition, "monday") == after(PoolStatus(), condition, "monday")
 
 
 def test_what_others_write_is_not_applied():
@@ -89,9 +89,9 @@ def test_what_others_write_is_not_applied():
     ],
 )
 def test_a_cause_is_named_whether_or_not_the_pool_still_serves(decode, reason):
-    verdict = compute_ready(HEALTHY | {"decode": decode}, ROLES, before=READY, cause=CRASH)
-    assert (verdict.reason, verdict.fault) == (reason, Reason.OUT_OF_MEMORY)
-    assert CRASH.message in verdict.message
+    condition = compute_ready(HEALTHY | {"decode": decode}, ROLES, before=READY, cause=CRASH)
+    assert (condition.reason, condition.fault) == (reason, Reason.OUT_OF_MEMORY)
+    assert CRASH.message in condition.message
 
 
 def reasons(role, counts, cause=None):
@@ -99,11 +99,11 @@ def reasons(role, counts, cause=None):
     for wanted, ready in counts:
         roles = HEALTHY | {role: ReplicaCounts(wanted, ready, False)}
         before = status if is_ready(status, 1) else None
-        verdict = compute_ready(
+        condition = compute_ready(
             roles, ROLES, before=before, scale_to_zero=[role], cause=None if ready else cause
         )
-        status = after(status, verdict, "monday", roles)
-        yield verdict.reason
+        status = after(status, condition, "monday", roles)
+        yield condition.reason
 
 
 @pytest.mark.parametrize("role", ["prefill", "decode"])

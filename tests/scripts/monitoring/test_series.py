@@ -59,7 +59,7 @@ def test_a_pools_series_keep_their_own_role_and_go_with_the_pool():
 
 
 def test_discovery_keeps_its_url_across_runs_and_makes_way_for_a_second_pool(monkeypatch):
-    monkeypatch.setattr(metrics_targets, "USUAL_PORT", port := free_port())
+    monkeypatch.setattr(metrics_targets, "DEFAULT_PORT", port := free_port())
     for _ in range(2):
         with metrics_targets.serve_discovery(None) as first, metrics_targets.serve_discovery(None) as second:
             assert first.url == f"http://127.0.0.1:{port}/targets" != second.url
