@@ -69,8 +69,6 @@ def certificate_fault(entries: SecretData, name: str) -> str | None:
             client, server = tls_contexts(Path(folder))
     except ssl.SSLError as error:
         return f"it must hold ca.crt, tls.crt and its tls.key, in PEM and with no passphrase ({error.reason})"
-    for context in (client, server):
-        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     try:
         handshake_in_memory(client, server, name)
     except ssl.SSLError as error:

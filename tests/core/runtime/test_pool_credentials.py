@@ -5,7 +5,7 @@ import codecs
 import pytest
 import trustme
 
-from support.members import mount, mount_certificate
+from support.members import POOL_NAME, mount, mount_certificate
 from tercet_core.errors import TercetError
 from tercet_core.runtime.credentials import GRACE_SECONDS, PoolCredentials
 from tercet_core.settings.process import CredentialSettings
@@ -60,3 +60,15 @@ def test_a_bad_certificate_is_named_and_the_last_good_one_stays(tmp_path, name, 
     with pytest.raises(TercetError, match=name):
         credentials.reload(0)
     assert credentials.tls is good
+
+
+def test_an_intermediate_authority_can_be_the_only_one_in_ca_crt(tmp_path):
+    root = trustme.CA()
+    ours, sibling = root.create_child_ca(), root.create_child_ca()
+
+    def fault(issuer):
+        folder = mount_certificate(tmp_path, issuer, trusted=[ours])
+        return PoolCredentials(CredentialSettings(tls_dir=folder, tls_name=POOL_NAME)).tls.fault()
+
+    assert fault(ours) is None
+    assert fault(sibling) and fault(root)
