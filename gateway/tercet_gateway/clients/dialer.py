@@ -1,19 +1,20 @@
-"""Chooses the transport for each attempt to connect to a worker, and records why attempts fail."""
+"""Chooses the transport for each attempt on a worker, logs each new failure, and detects a silent stream."""
 
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 
 from tercet_core.runtime.tls import certificate_fault
 from tercet_gateway.clients.transports import WorkerTransport, WorkerTransports
-from tercet_proto.transport import SECRET_REFUSED
+from tercet_proto.transport import SECRET_REFUSED, SILENCE_SECONDS
 
 log = logging.getLogger(__name__)
 
 STARTING_SECONDS = 20.0
 """A worker that has just been listed may still be loading, so its failures are not logged for this long."""
 _WAIT_SECONDS = 0.25
+_TICK_SECONDS = 0.5
 _NOT_LISTENING = "it refuses connections"
 
 
@@ -30,7 +31,8 @@ class Dialer:
         self._transports = transports
         self._failures: dict[WorkerTransport, str] = {}
         """Why each transport that was tried in this round failed."""
-        self._log = ConnectionLog(name)
+        self._logged_reason = ""
+        self._quiet_until = time.monotonic() + STARTING_SECONDS
 
     async def attempts(self, wanted: Callable[[], object]) -> AsyncIterator[WorkerTransport]:
         """Yields a transport for each attempt, while `wanted`. Call `on_failed` before taking the next."""
@@ -43,11 +45,12 @@ class Dialer:
                 await asyncio.sleep(_WAIT_SECONDS)
 
     def on_connected(self) -> None:
-        self._log.on_connected()
-        self.error = ""
+        log.info("connected to %s", self.name)
+        self.error, self._quiet_until = "", 0.0
 
     def on_failed(self, reason: str, *, listed: bool, draining: bool = False) -> None:
         """An attempt has failed, or its connection has ended."""
+        reason = reason or "it gave no reason"  # An empty `error` would mean connected.
         if not self.error:
             self._end_round(reason, listed=listed, draining=draining)
         elif (reason := _in_plain_words(reason)) in (_NOT_LISTENING, SECRET_REFUSED):
@@ -64,33 +67,46 @@ class Dialer:
         return "; ".join(f"with {it.settings.name}, {reason}" for it, reason in reasons.items())
 
     def _end_round(self, reason: str, *, listed: bool, draining: bool = False) -> None:
-        self.error, self._failures = reason, {}
-        self._log.on_failed(reason, listed=listed, draining=draining)
-
-
-class ConnectionLog:
-    """Logs when a worker connects or is lost, and each new reason why it cannot be reached."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._connected = False
-        self._last_reason = ""
-        self._quiet_until = time.monotonic() + STARTING_SECONDS
-
-    def on_connected(self) -> None:
-        log.info("connected to %s", self._name)
-        self._connected, self._quiet_until = True, 0.0
-
-    def on_failed(self, reason: str, *, listed: bool, draining: bool = False) -> None:
-        if self._connected:
+        was_connected, self.error, self._failures = not self.error, reason, {}
+        if was_connected:
             level = logging.WARNING if listed and not draining else logging.INFO
-            log.log(level, "%s is gone: %s", self._name, reason)
+            log.log(level, "%s is gone: %s", self.name, reason)
         elif time.monotonic() < self._quiet_until:
-            log.debug("waiting for %s: %s", self._name, reason)
+            log.debug("waiting for %s: %s", self.name, reason)
             return
-        elif listed and reason != self._last_reason:
-            log.info("waiting for %s: %s", self._name, reason)
-        self._connected, self._last_reason = False, reason
+        elif listed and reason != self._logged_reason:
+            log.info("waiting for %s: %s", self.name, reason)
+        self._logged_reason = reason
+
+
+class HeartbeatTimeout:
+    """A timeout between messages. It counts ticks, so a pause of this process is not blamed on the worker."""
+
+    def __init__(self) -> None:
+        self.ticks = 0
+        """The reader sets it to 0 at each message."""
+
+    async def run(
+        self,
+        reading: Coroutine[None, None, str],
+        wanted: Callable[[], object],
+        on_tick: Callable[[], None] = lambda: None,
+    ) -> str:
+        """Read until the stream ends, falls silent or is no longer `wanted`. Returns the reason."""
+        self.ticks = 0
+        reader = asyncio.create_task(reading)
+        try:
+            while wanted():
+                await asyncio.wait([reader], timeout=_TICK_SECONDS)
+                if reader.done():
+                    return reader.result()
+                on_tick()
+                self.ticks += 1
+                if self.ticks * _TICK_SECONDS >= SILENCE_SECONDS:
+                    return f"it did not answer for {SILENCE_SECONDS:g} s"
+            return "it or its transport is no longer listed"
+        finally:
+            reader.cancel()
 
 
 def _in_plain_words(reason: str) -> str:

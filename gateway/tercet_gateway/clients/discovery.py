@@ -11,6 +11,7 @@ import os
 import ssl
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,9 +19,8 @@ import aiohttp
 
 from tercet_core.errors import TercetError
 from tercet_core.settings.process import WORKER_ROLES, EngineName, ServiceWorkers, StaticWorkers, WorkerRole
-from tercet_gateway.clients.engines import ENGINE_CLIENTS
 from tercet_gateway.clients.lines import read_lines
-from tercet_gateway.clients.registry import WorkerEndpoint, WorkerRegistry
+from tercet_gateway.clients.registry import ENGINE_CLIENTS, WorkerEndpoint, WorkerRegistry
 from tercet_gateway.clients.tools.pool import ToolPoolClient
 from tercet_proto.transport import join_address
 
@@ -158,23 +158,17 @@ async def _list_and_watch(
     path = f"/apis/discovery.k8s.io/v1/namespaces/{services.namespace}/endpointslices"
     names = filter(None, (services.prefill_service, services.decode_service, services.tools_service))
     query = {"labelSelector": f"{_SERVICE_LABEL} in ({','.join(names)})"}
-    token = await asyncio.to_thread(api.token_file.read_text)
-    headers = {"Authorization": f"Bearer {token.strip()}"}
+    token = (await asyncio.to_thread(api.token_file.read_text)).strip()
+    get = partial(client.get, path, headers={"Authorization": f"Bearer {token}"}, raise_for_status=True)
 
-    timeout = aiohttp.ClientTimeout(_TIMEOUT_SECONDS)
-    async with client.get(
-        path, params=query, headers=headers, timeout=timeout, raise_for_status=True
-    ) as reply:
+    async with get(params=query, timeout=aiohttp.ClientTimeout(_TIMEOUT_SECONDS)) as reply:
         listing = await reply.json()
     slices = {item["metadata"]["name"]: item for item in listing.get("items") or ()}
     yield slices.values()
 
     version = listing["metadata"]["resourceVersion"]
     query |= {"watch": "true", "resourceVersion": version, "timeoutSeconds": str(_WATCH_SECONDS)}
-    timeout = aiohttp.ClientTimeout(_WATCH_SECONDS + _TIMEOUT_SECONDS)
-    async with client.get(
-        path, params=query, headers=headers, timeout=timeout, raise_for_status=True
-    ) as reply:
+    async with get(params=query, timeout=aiohttp.ClientTimeout(_WATCH_SECONDS + _TIMEOUT_SECONDS)) as reply:
         async for line in read_lines(reply.content):
             event = json.loads(line)
             item = event["object"]

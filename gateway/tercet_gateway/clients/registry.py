@@ -1,4 +1,4 @@
-"""The prefill and decode workers that discovery has listed."""
+"""The prefill and decode workers that discovery has listed, and the client class for each engine."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,10 +6,13 @@ from typing import NamedTuple
 from tercet_core.runtime.metrics.gateway import GatewayMetrics
 from tercet_core.settings.process import EngineName, WorkerRole
 from tercet_gateway.clients.base import ClientContext, ClientSet, WorkerClient
-from tercet_gateway.clients.engines import ENGINE_CLIENTS
+from tercet_gateway.clients.grpc.client import GrpcWorkerClient
 from tercet_gateway.clients.transports import WorkerTransports
+from tercet_gateway.clients.vllm.client import VllmWorkerClient
 from tercet_gateway.routing.worker_state import WorkerState
 from tercet_gateway.types.request import EngineRequest
+
+ENGINE_CLIENTS: dict[EngineName, type[WorkerClient]] = {"tercet": GrpcWorkerClient, "vllm": VllmWorkerClient}
 
 
 class WorkerEndpoint(NamedTuple):
@@ -30,12 +33,12 @@ class WorkerRegistry(ClientSet[WorkerEndpoint, WorkerClient]):
         self.context = ClientContext(transports, metrics, self._on_change, self._listed_clients)
         self.available: list[WorkerState] = []
         """The workers that take new requests. `on_change` is called whenever this list is replaced."""
-        self._available_clients: dict[WorkerState, WorkerClient] = {}
+        self._by_worker: dict[WorkerState, WorkerClient] = {}
         self._notify = on_change
 
     def client(self, worker: WorkerState) -> WorkerClient:
         """The worker must be available."""
-        return self._available_clients[worker]
+        return self._by_worker[worker]
 
     def can_decode(self, request: EngineRequest) -> bool:
         return any(worker.can_decode(request) for worker in self.available)
@@ -47,8 +50,6 @@ class WorkerRegistry(ClientSet[WorkerEndpoint, WorkerClient]):
         return ENGINE_CLIENTS[key.engine](key.role, key.address, self.context)
 
     def _on_change(self) -> None:
-        self._available_clients = {
-            it.state: it for it in self._listed_clients() if it.state and not it.draining
-        }
-        self.available = list(self._available_clients)
+        self._by_worker = {it.state: it for it in self._listed_clients() if it.state and not it.draining}
+        self.available = list(self._by_worker)
         self._notify()

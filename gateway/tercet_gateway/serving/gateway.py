@@ -11,10 +11,7 @@ from tercet_core.runtime.api_keys import DEFAULT_TENANT, ApiKeys
 from tercet_core.runtime.credentials import PoolCredentials
 from tercet_core.runtime.metrics.gateway import GatewayMetrics
 from tercet_core.settings.gateway_report import STATUS_PATH, GatewayReport
-from tercet_core.settings.process import (
-    WORKER_ROLES,
-    GatewaySettings,
-)
+from tercet_core.settings.process import WORKER_ROLES, GatewaySettings
 from tercet_gateway.clients.dialer import Dialer
 from tercet_gateway.clients.discovery import WorkerDiscovery
 from tercet_gateway.clients.registry import WorkerRegistry
@@ -97,9 +94,8 @@ class Gateway:
             outcome = error.code if isinstance(error, RequestError) else "cancelled"
             raise
         finally:
-            self.metrics.duration(request.model, request.operation, outcome).observe(
-                time.monotonic() - arrived
-            )
+            seconds = time.monotonic() - arrived
+            self.metrics.duration(request.model, request.operation, outcome).observe(seconds)
 
     async def count_tokens(self, request: InferenceRequest) -> int:
         return await count_tokens(request, await self.models.find(request.model))

@@ -145,11 +145,8 @@ class ModelRegistry:
             if not decode_workers(self._workers, name):
                 del self._models[name]
         wanted = {(name, _configured_revision(model)) for name, model in self._models.items()}
-        wanted |= {
-            (name, w.models[name].model_revision)
-            for name in self._models
-            for w in decode_workers(self._workers, name)
-        }
+        for name in self._models:
+            wanted |= {(name, w.models[name].model_revision) for w in decode_workers(self._workers, name)}
         for key in self._entries.keys() - wanted:
             self._entries.pop(key).task.cancel()
         for key in wanted:

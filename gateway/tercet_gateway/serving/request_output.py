@@ -15,7 +15,7 @@ from tercet_core.runtime.metrics.gateway import RequestMetrics
 from tercet_gateway.scheduling.dispatcher import Dispatcher
 from tercet_gateway.serving.generation import Generation
 from tercet_gateway.serving.preprocessing import PreprocessedRequest
-from tercet_gateway.text.output.parser import ParsedDelta, ToolCallDelta
+from tercet_gateway.text.output.parser import ToolCallDelta
 from tercet_gateway.text.output.processor import OutputProcessor, ScoredToken
 from tercet_gateway.types.errors import RequestError
 from tercet_gateway.types.request import EngineRequest, FinishReason, Logprobs
@@ -164,33 +164,27 @@ class RequestOutput:
         if not self._unstarted:
             self._on_all_started()
 
-    def add(
-        self,
-        choice: "CompletionOutput",
-        text: str,
-        scored: Sequence[ScoredToken],
-        finish: FinishReason | None,
-    ) -> None:
-        index, try_send_now = choice.index, self.try_send_now
+    def add(self, choice: "CompletionOutput", text: str) -> None:
+        """Passes on what the choice's processor has just produced."""
+        index, output, try_send_now = choice.index, choice.output, self.try_send_now
         if index not in self._deltas:
-            if try_send_now and choice.seen and not finish and not scored and try_send_now(index, text):
+            plain = not (output.finish or output.scored or output.parsed)
+            if plain and try_send_now and choice.seen and try_send_now(index, text):
                 return
             self._deltas[index] = CompletionDelta(index)
         delta = self._deltas[index]
         delta.parts.append(text)
-        delta.scored += scored
-        delta.finish = finish
+        if output.scored:
+            delta.scored += output.take_scored()
+        delta.finish = output.finish
+        if output.parsed:
+            delta.reasoning += output.parsed.reasoning
+            delta.calls += output.parsed.calls
         self._has_deltas.set()
-        if finish:
+        if output.finish:
             self._unfinished -= 1
             if not self._unfinished:
                 self._ended.set()
-
-    def add_parsed(self, choice: "CompletionOutput", parsed: ParsedDelta) -> None:
-        delta = self._deltas.setdefault(choice.index, CompletionDelta(choice.index))
-        delta.reasoning += parsed.reasoning
-        delta.calls += parsed.calls
-        self._has_deltas.set()
 
     def _cancel(self) -> None:
         for choice in self.choices:
@@ -257,10 +251,8 @@ class CompletionOutput:
             self.last_at = now
         if output.finish:
             self.generation.cancel()  # The worker knows nothing of stop strings.
-        if output.parsed:
-            self._parent.add_parsed(self, output.parsed)
         if text or output.finish or output.parsed:
-            self._parent.add(self, text, output.take_scored() if output.scored else (), output.finish)
+            self._parent.add(self, text)
 
     def on_error(self, error: RequestError) -> None:
         self._parent.fail(error)

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from tercet_gateway.clients.registry import WorkerRegistry
 from tercet_gateway.routing.worker_state import decode_workers
-from tercet_gateway.serving.generation import Generation, GenerationState
+from tercet_gateway.serving.generation import QUEUED, Generation
 from tercet_gateway.serving.model_registry import ModelRegistry
 from tercet_gateway.serving.preprocessing import PreprocessedRequest, Preprocessor
 from tercet_gateway.serving.request_output import RequestOutput
@@ -72,9 +72,7 @@ class ActiveRequests:
                     output.restart(choice, prepared)
 
     def _is_stranded(self, generation: Generation) -> bool:
-        return generation.state is GenerationState.QUEUED and not self._registry.can_decode(
-            generation.request
-        )
+        return generation.state is QUEUED and not self._registry.can_decode(generation.request)
 
     def _follow_rename(self, generation: Generation) -> bool:
         """Resubmits the sequence if its model's name is gone and the same weights have another."""

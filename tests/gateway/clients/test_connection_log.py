@@ -2,13 +2,17 @@
 
 import logging
 
+from tercet_core.runtime.credentials import PoolCredentials
 from tercet_gateway.clients import dialer
+from tercet_gateway.clients.transports import WorkerTransports
 
 
 def logged(caplog, *reasons):
     """A reason of None is a connection."""
     caplog.set_level(logging.INFO)
-    it = dialer.ConnectionLog("w")
+    transports = WorkerTransports(PoolCredentials())
+    it = dialer.Dialer("w", transports)
+    (it.transport,) = transports.usable
     for reason in reasons:
         it.on_failed(reason, listed=True) if reason else it.on_connected()
     return caplog.messages

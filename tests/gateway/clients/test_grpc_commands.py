@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from gateway.harness import gateway_inside, tokens
 from gateway.scripted_worker import ScriptedWorker
 from tercet_core.settings.process import StaticWorkers
-from tercet_gateway.clients.grpc.commands import BATCH_BYTES, CommandBatcher
+from tercet_gateway.clients.grpc.client import BATCH_BYTES, CommandBatcher
 from tercet_proto.v1 import worker_pb2 as pb
 
 
@@ -28,7 +28,7 @@ async def test_batches_keep_the_order_and_stay_small(sizes):
 
 async def test_a_start_that_no_message_can_hold_fails_alone(monkeypatch):
     """gRPC would end the whole session for it, on each worker that it was tried on."""
-    monkeypatch.setattr("tercet_gateway.clients.grpc.commands.MAX_MESSAGE_BYTES", 500)
+    monkeypatch.setattr("tercet_gateway.clients.grpc.client.MAX_MESSAGE_BYTES", 500)
     async with ScriptedWorker() as decode, gateway_inside(StaticWorkers(decode=[decode.address])) as front:
         await front.ready()
         other = front.complete([1])

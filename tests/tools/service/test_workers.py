@@ -12,7 +12,7 @@ from support.processes import offered, running
 from support.tools import McpServer, report_of, tool_worker, wait_for_servers
 from tercet_core.runtime.metrics.gateway import GatewayMetrics
 from tercet_core.settings.process import GatewaySettings, GatewayToolSettings, StaticWorkers
-from tercet_gateway.clients import heartbeat
+from tercet_gateway.clients import dialer
 from tercet_gateway.clients.tools import client as link
 from tercet_gateway.clients.tools import pool
 from tercet_gateway.serving.gateway import Gateway
@@ -115,7 +115,7 @@ async def test_only_a_call_that_had_not_started_is_taken_from_a_lost_worker(two,
     try:
         with monkeypatch.context() as hurry:
             if fault == signal.SIGSTOP:
-                hurry.setattr(heartbeat, "SILENCE_SECONDS", 0.5)
+                hurry.setattr(dialer, "SILENCE_SECONDS", 0.5)
             assert await slow == ToolResult(
                 "the tool worker was lost during the call, which may have run", True
             )

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -10,20 +11,47 @@ import grpc
 
 from tercet_core.settings.process import WorkerRole
 from tercet_gateway.clients.base import ClientContext, WorkerClient
+from tercet_gateway.clients.dialer import HeartbeatTimeout
 from tercet_gateway.clients.grpc import messages
-from tercet_gateway.clients.grpc.commands import CommandBatcher
-from tercet_gateway.clients.heartbeat import HeartbeatTimeout
 from tercet_gateway.routing.prefix_index import PrefixIndex
 from tercet_gateway.routing.query import Route
 from tercet_gateway.types.errors import internal, too_long
 from tercet_gateway.types.request import EngineRequest, GenerationListener
-from tercet_proto.transport import describe_rpc_error, open_channel
+from tercet_proto.transport import MAX_MESSAGE_BYTES, describe_rpc_error, open_channel
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_proto.v1.worker_pb2_grpc import WorkerStub
 
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.1
+BATCH_BYTES = 1 << 20
+"""Far below what a worker accepts. A larger command is sent alone."""
+
+
+class CommandBatcher:
+    """A queue that merges waiting commands, since a gRPC write costs as much as tokenising a chat."""
+
+    def __init__(self) -> None:
+        self._waiting: deque[tuple[pb.Command, int]] = deque()
+        self._not_empty = asyncio.Event()
+
+    def add(self, command: pb.Command) -> bool:
+        """Returns False and drops a command that is too large, since the worker would end the session."""
+        if (size := command.ByteSize()) > MAX_MESSAGE_BYTES:
+            return False
+        self._waiting.append((command, size))
+        self._not_empty.set()
+        return True
+
+    async def take(self) -> pb.Command:
+        """A worker applies starts before cancels, so a sequence's own commands keep their order."""
+        await self._not_empty.wait()
+        batch, size = self._waiting.popleft()
+        while self._waiting and (size := size + self._waiting[0][1]) <= BATCH_BYTES:
+            batch.MergeFrom(self._waiting.popleft()[0])
+        if not self._waiting:
+            self._not_empty.clear()
+        return batch
 
 
 class GrpcWorkerClient(WorkerClient):
@@ -82,7 +110,7 @@ class GrpcWorkerClient(WorkerClient):
         call = WorkerStub(channel).Session()
         writer = asyncio.create_task(self._write(call))
         try:
-            return await self._heartbeat.supervise(self._read(call), self._wanted, self._send_secrets)
+            return await self._heartbeat.run(self._read(call), self._wanted, self._send_secrets)
         finally:
             writer.cancel()
             call.cancel()

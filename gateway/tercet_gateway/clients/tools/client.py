@@ -11,9 +11,8 @@ from typing import NamedTuple
 import grpc
 
 from tercet_gateway.clients.base import ManagedClient
-from tercet_gateway.clients.dialer import Dialer
-from tercet_gateway.clients.heartbeat import HeartbeatTimeout
-from tercet_gateway.clients.transports import WorkerTransports
+from tercet_gateway.clients.dialer import Dialer, HeartbeatTimeout
+from tercet_gateway.clients.transports import WorkerTransport, WorkerTransports
 from tercet_gateway.types.tools import ToolInfo, ToolListResult, ToolResult, ToolServerError
 from tercet_proto.transport import describe_rpc_error, open_channel
 from tercet_proto.v1 import tools_pb2 as pb
@@ -64,7 +63,7 @@ class ToolWorkerClient(ManagedClient):
         self._absent_since = time.monotonic()
         self._on_change = on_change
         self._own_calls: Counter[str | None] = Counter()
-        self._other_calls: dict[str, int] = {}
+        self._peer_calls: dict[str, int] = {}
         self._timeouts: set[asyncio.Timeout] = set()
         self._heartbeat = HeartbeatTimeout()
         self.dialer = Dialer(f"tool worker {address}", transports)
@@ -108,8 +107,8 @@ class ToolWorkerClient(ManagedClient):
     def load(self, server: str | None) -> int:
         """The calls on that server, or on all: this gateway's now, plus other gateways' as last reported."""
         if server is None:
-            return self._own_calls.total() + sum(self._other_calls.values())
-        return self._own_calls[server] + self._other_calls.get(server, 0)
+            return self._own_calls.total() + sum(self._peer_calls.values())
+        return self._own_calls[server] + self._peer_calls.get(server, 0)
 
     @asynccontextmanager
     async def track_call(self, server: str | None) -> AsyncIterator[None]:
@@ -161,7 +160,7 @@ class ToolWorkerClient(ManagedClient):
             # The previous channel may be dead or have an expired certificate.
             async with open_channel(self.address, transport) as channel:
                 self._stub = ToolsStub(channel)
-                self._on_disconnected(await self._session())
+                self._on_disconnected(await self._session(transport))
                 await self._end_calls()
 
     def _wanted(self) -> bool:
@@ -184,13 +183,11 @@ class ToolWorkerClient(ManagedClient):
         self.last_update, self.servers = None, {}
         self._on_change()
 
-    async def _session(self) -> str:
+    async def _session(self, transport: WorkerTransport) -> str:
         """Returns why it ended."""
         watch = self._stub.Watch(pb.WatchRequest())
         try:
-            return await self._heartbeat.supervise(
-                self._read(watch), lambda: self.dialer.transport.listed and self._wanted()
-            )
+            return await self._heartbeat.run(self._read(watch), lambda: transport.listed and self._wanted())
         finally:
             watch.cancel()
 
@@ -207,7 +204,7 @@ class ToolWorkerClient(ManagedClient):
                     self._full = {name for name, it in residents.items() if it.full}
                     stateless = update.residents.full_stateless
                     self._full_stateless = {name: frozenset(it.tenants) for name, it in stateless.items()}
-                self._other_calls = {
+                self._peer_calls = {
                     name: max(0, n - self._own_calls[name]) for name, n in update.calls.items()
                 }
                 self.last_update, self.failed_call, self._heartbeat.ticks = update, False, 0

@@ -111,9 +111,8 @@ class VllmWorkerClient(WorkerClient):
             try:
                 await self._poll_with_timeout()
             except VllmCallError as error:
-                self._on_lost(
-                    _UnresponsiveError(str(error)) if self._has_stalled(self._progress[1]) else error
-                )
+                stalled = self._has_stalled(self._progress[1])
+                self._on_lost(_UnresponsiveError(str(error)) if stalled else error)
             await asyncio.sleep(POLL_SECONDS)
             if self.state is None:
                 return
@@ -161,9 +160,8 @@ class VllmWorkerClient(WorkerClient):
         before, self._progress = self._progress, (self._api.chunks, used_page_share)
         sent = [sequence for sequence in self._sequences if sequence.sent]
         self._stalled_polls = self._stalled_polls + 1 if sent and before == self._progress else 0
-        return self._stalled_polls >= (
-            STALLED_POLLS if any(it.has_token for it in sent) else FIRST_TOKEN_POLLS
-        )
+        limit = STALLED_POLLS if any(it.has_token for it in sent) else FIRST_TOKEN_POLLS
+        return self._stalled_polls >= limit
 
     async def _read_state(self) -> WorkerState:
         models, version = await self._api.log_in(), await self._api.get("/version")

@@ -9,24 +9,14 @@ import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import islice
-from typing import Any
 
 from tercet_core.errors import TercetError
 from tercet_core.models.grammar import GrammarError, GrammarMatcher
-from tercet_gateway.clients.vllm.messages import MAX_BIASES
-from tercet_gateway.types.errors import RequestError, invalid
-from tercet_gateway.types.request import (
-    EngineRequest,
-    FinishReason,
-    GenerationListener,
-    Grammar,
-    Logprobs,
-    PrefillReport,
-)
+from tercet_gateway.clients.vllm.messages import MAX_BIASES, Json
+from tercet_gateway.types.errors import invalid
+from tercet_gateway.types.request import EngineRequest, FinishReason, GenerationListener, Grammar, Logprobs
 
-StartSequence = Callable[
-    [EngineRequest, Sequence[int], GenerationListener, dict[str, Any]], Callable[[], None]
-]
+StartSequence = Callable[[EngineRequest, Sequence[int], GenerationListener, Json], Callable[[], None]]
 """Starts a sequence without a grammar, overriding these request fields. Returns a function to cancel it."""
 
 _MAX_ALLOWED = 1024
@@ -50,6 +40,9 @@ class GrammarResumer:
         self._request = replace(request, grammar=None)
         self._output = list(output)
         self._listener = listener
+        self.on_prefill_done = listener.on_prefill_done
+        self.on_worker_lost = listener.on_worker_lost
+        self.on_error = listener.on_error
         self._start = start
         self._limit = limit
         self._rejected: list[int] = []
@@ -59,9 +52,6 @@ class GrammarResumer:
     def cancel(self) -> None:
         self._cancelled = True
         self._stop()
-
-    def on_prefill_done(self, report: PrefillReport) -> None:
-        self._listener.on_prefill_done(report)
 
     def on_tokens(
         self, tokens: Sequence[int], logprobs: Sequence[Logprobs], finish: FinishReason | None
@@ -78,12 +68,6 @@ class GrammarResumer:
         elif (finish or kept < len(tokens)) and not self._cancelled:
             self._stop()
             self._resume()
-
-    def on_worker_lost(self, reason: str) -> None:
-        self._listener.on_worker_lost(reason)
-
-    def on_error(self, error: RequestError) -> None:
-        self._listener.on_error(error)
 
     async def _compile(self, grammar: Grammar) -> None:
         try:
@@ -115,7 +99,7 @@ class GrammarResumer:
     def _resume(self) -> None:
         allowed = [*islice(self._matcher.allowed(), _MAX_ALLOWED + 1)]
         biases = {**self._request.sampling.logit_bias, **dict.fromkeys(self._rejected, -100)}
-        overrides: dict[str, Any] = {}
+        overrides: Json = {}
         if len(allowed) <= _MAX_ALLOWED or len(self._rejected) > _MAX_REJECTED or len(biases) > MAX_BIASES:
             overrides = {"max_tokens": 1, "allowed_token_ids": allowed[:_MAX_ALLOWED]}
         elif self._rejected:

@@ -60,9 +60,8 @@ def record_load(state: WorkerState, metrics: str) -> None:
     gauges: dict[str, list[float]] = {}
     cache_tokens = 0
     lines = "\n".join(line for line in metrics.splitlines() if line.startswith(_LOAD_METRICS))
-    for name, labels, value, *_ in (
-        it for family in text_string_to_metric_families(lines) for it in family.samples
-    ):
+    samples = (it for family in text_string_to_metric_families(lines) for it in family.samples)
+    for name, labels, value, *_ in samples:
         if name == "vllm:cache_config_info":  # Each engine's sample counts the blocks of all engines.
             sizes = (labels.get(label, "") for label in ("num_gpu_blocks", "block_size"))
             cache_tokens = max(cache_tokens, math.prod(int(it) if it.isdigit() else 0 for it in sizes))
@@ -76,9 +75,8 @@ def record_load(state: WorkerState, metrics: str) -> None:
     if cache_tokens:
         # Offloading copies blocks as they are computed, so the larger tier has all that the smaller has.
         identity = VllmIdentity.from_name(state.instance)
-        state.prefix_index.capacity = (
-            max(cache_tokens, identity.warm_tokens if identity else 0) // PAGE_TOKENS
-        )
+        tokens = max(cache_tokens, identity.warm_tokens if identity else 0)
+        state.prefix_index.capacity = tokens // PAGE_TOKENS
 
 
 def prefill_body(request: EngineRequest, output: Sequence[int], worker: WorkerState) -> Json:
