@@ -7,7 +7,7 @@ from tercet_gateway.http import middleware
 from tercet_gateway.http.common.sse import WRITE_BATCH, WriteBatch
 from tercet_gateway.http.common.state import GATEWAY
 from tercet_gateway.http.connections import ClientTimeouts, ConnectionDrainer
-from tercet_gateway.http.mcp.api import worker_session
+from tercet_gateway.http.mcp import worker_session
 from tercet_gateway.http.responses.api import TOOL_DURATIONS
 from tercet_gateway.http.routes import API_ROUTES, PROBE_ROUTES
 from tercet_gateway.serving.gateway import Gateway

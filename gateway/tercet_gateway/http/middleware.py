@@ -7,14 +7,12 @@ from aiohttp.typedefs import Handler, Middleware
 
 from tercet_core.runtime.loopback import is_loopback
 from tercet_core.runtime.tracing import Fields, new_request_id, tracing_request
-from tercet_gateway.http.common.auth import authenticate
+from tercet_gateway.http.common.auth import authenticate, require_local
 from tercet_gateway.http.common.body import dumps
 from tercet_gateway.http.common.errors import error_response, record_error
-from tercet_gateway.http.common.origins import require_local
 from tercet_gateway.http.common.state import CONTEXT, GATEWAY, REQUEST_ID, TENANT
 from tercet_gateway.http.connections import ClientTimeouts, ConnectionDrainer
-from tercet_gateway.http.mcp.api import MCP_PATH
-from tercet_gateway.http.mcp.jsonrpc import jsonrpc_error
+from tercet_gateway.http.mcp import MCP_PATH, jsonrpc_error
 from tercet_gateway.http.routes import PROBE_ROUTES
 from tercet_gateway.serving.gateway import Gateway
 from tercet_gateway.tenants.context import open_context

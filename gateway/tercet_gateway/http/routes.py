@@ -2,9 +2,8 @@
 
 from aiohttp import web
 
-from tercet_gateway.http import models, probes
+from tercet_gateway.http import mcp, models, probes
 from tercet_gateway.http.completions import api as completions
-from tercet_gateway.http.mcp import api as mcp
 from tercet_gateway.http.messages import api as messages
 from tercet_gateway.http.responses import api as responses
 

@@ -1,9 +1,14 @@
-"""Finds the caller's tenant. It scopes the prefix cache, so it never comes from the request's body."""
+"""Decides who may call: the tenant of an API key, and the web pages that may use a gateway.
+
+The tenant scopes the prefix cache, so it never comes from the request's body.
+"""
 
 from aiohttp import web
 
 from tercet_core.runtime.api_keys import DEFAULT_TENANT, ApiKeys
-from tercet_gateway.types.errors import RequestError, invalid
+from tercet_core.runtime.loopback import is_local_origin, is_local_request
+from tercet_gateway.http.common.state import GATEWAY
+from tercet_gateway.types.errors import RequestError, invalid, quoted
 
 _MAX_TENANT_CHARACTERS = 256
 
@@ -33,3 +38,27 @@ def _named_tenant(request: web.Request, header: str) -> str | None:
     if len(names) > 1 or not all(0 < len(it) <= _MAX_TENANT_CHARACTERS and it.isprintable() for it in names):
         raise invalid(f"send {header} once, with 1 to {_MAX_TENANT_CHARACTERS} printable characters")
     return names[0] if names else None
+
+
+def require_local(request: web.Request) -> None:
+    """Refuses a `Host` other than localhost, and pages from elsewhere. Only for a gateway on loopback."""
+    if not is_local_request(host := request.headers.get("Host"), None):
+        message = f"without API keys, this gateway answers only for localhost, not {quoted(host or '')}"
+        raise RequestError(403, "forbidden_origin", message)
+    refuse_web_pages(request, "use a local pool")
+
+
+def refuse_web_pages(request: web.Request, action: str = "run tools") -> None:
+    """Without API keys, a page from another host must not use the gateway through its visitor's browser."""
+    for origin in request.headers.getall("Origin", ()):
+        if request.app[GATEWAY].keys is None and not is_local_origin(origin):
+            message = f"a page from {quoted(origin)} may {action} only with an API key"
+            raise RequestError(403, "forbidden_origin", message)
+
+
+def refuse_other_origins(request: web.Request) -> None:
+    """MCP requires this check even with API keys. A page on loopback or on this host may call."""
+    refuse_web_pages(request)
+    for origin in request.headers.getall("Origin", ()):
+        if not is_local_origin(origin) and origin.partition("://")[2].lower() != request.host.lower():
+            raise RequestError(403, "forbidden_origin", f"a page from {quoted(origin)} may not use /mcp")

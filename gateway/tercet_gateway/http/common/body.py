@@ -1,17 +1,18 @@
-"""Reads a JSON body within limits, and parses it into a model with errors that name the faulty field."""
+"""Reads a JSON body within limits and parses it. Errors and warnings name the field that they are about."""
 
 import asyncio
 import codecs
 import json
 import zlib
-from collections.abc import Container, Mapping
+from collections.abc import Container, Hashable, Mapping, Sequence
+from functools import cache
 from itertools import islice
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, cast
 
 import pydantic_core
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, create_model, model_validator
 
 from tercet_gateway.http.common.state import CONTEXT
 from tercet_gateway.tenants.admission import QueueSize
@@ -25,12 +26,14 @@ MAX_DEPTH = 200
 """The JSON parser's own limit."""
 UPLOAD_SECONDS = 120.0
 _MAX_WARNINGS = 16
+_MAX_HEADER_CHARACTERS = 2000
 _SMALL_BYTES = 16 << 10
 _BYTES_PER_TOKEN = 16
 """A body takes memory even if little of it is prompt. Real prompts have fewer bytes to a token."""
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 Model = TypeVar("Model", bound="StrictModel")
+Value = TypeVar("Value")
 Json = dict[str, Any]
 
 dumps = json.JSONEncoder(separators=(",", ":")).encode
@@ -53,12 +56,6 @@ class LenientModel(StrictModel):
     """A JSON object whose unknown fields are ignored, since SDKs add some to replies sent back as history."""
 
     model_config = ConfigDict(extra="ignore")
-
-
-class TypedObject(LenientModel):
-    """Only the `type` of an object, which says what model reads the rest."""
-
-    type: str
 
 
 class WarningModel(StrictModel):
@@ -101,9 +98,8 @@ async def read_body(request: web.Request, limit: int = MAX_BODY_BYTES) -> bytear
     except TimeoutError:
         raise RequestError(408, "request_timeout", f"the body took over {UPLOAD_SECONDS:g} s") from None
     except (web.RequestPayloadError, HttpProcessingError, zlib.error):
-        raise RequestError(
-            400, "invalid_json", "the body is not in the encoding that its headers name"
-        ) from None
+        message = "the body is not in the encoding that its headers name"
+        raise RequestError(400, "invalid_json", message) from None
     raise RequestError(413, "request_too_large", f"the body is over {limit >> 20} MiB")
 
 
@@ -156,6 +152,18 @@ def parse_body(
     return parse(model, kept)
 
 
+def parse_field(name: str, kind: type[Value], fields: object, within: str, default: object = ...) -> Value:
+    """Reads one field of an object, with the same errors as `parse`."""
+    model = _one_field_model(name, cast(Hashable, kind), default)
+    return cast(Value, getattr(parse(model, fields, within), name))
+
+
+@cache
+def _one_field_model(name: str, kind: object, default: object) -> type[LenientModel]:
+    field: Json = {name: (kind, default)}
+    return create_model(name, __base__=LenientModel, **field)
+
+
 def parse(model: type[Model], fields: object, within: str = "") -> Model:
     """Raises RequestError for the first invalid field. `within` is the path of `fields` in the request."""
     try:
@@ -170,3 +178,13 @@ def parse(model: type[Model], fields: object, within: str = "") -> Model:
         raise RequestError(400, "unknown_parameter", f"the parameter {quoted(param)} is not known", param)
     reason = first["msg"].removeprefix("Value error, ")
     raise invalid(f"{param}: {reason[0].lower()}{reason[1:]}", param)
+
+
+def warn_once(warnings: list[str], warning: str) -> None:
+    if warning not in warnings:
+        warnings.append(warning)
+
+
+def warning_headers(warnings: Sequence[str]) -> dict[str, str]:
+    text = "; ".join(warnings).encode("unicode_escape").decode()
+    return {"X-Tercet-Warning": text[:_MAX_HEADER_CHARACTERS]} if text else {}

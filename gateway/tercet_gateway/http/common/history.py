@@ -33,13 +33,9 @@ class RequestMessage(WarningModel):
         for name in _REFUSED_FIELDS:
             if added.get(name):
                 raise unsupported(f"{name} in a message is not supported", f"{param}.{name}")
-        return [
-            Attachment(
-                name, f"{param}.{name}", f"{param}.{name} is not supported; this model reads only text"
-            )
-            for name in _ATTACHMENT_FIELDS
-            if added.get(name)
-        ]
+        paths = {name: f"{param}.{name}" for name in _ATTACHMENT_FIELDS if added.get(name)}
+        refusal = "is not supported; this model reads only text"
+        return [Attachment(name, path, f"{path} {refusal}") for name, path in paths.items()]
 
 
 def read_parts(content: object, fields: Mapping[str, str], param: str) -> tuple[Part, ...]:

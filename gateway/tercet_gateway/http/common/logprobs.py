@@ -13,7 +13,7 @@ def chat_logprobs(tokens: Sequence[ScoredToken]) -> list[Json]:
     """The form of chat completions and responses: one object for each token."""
 
     def entry(piece: bytes, logprob: float) -> Json:
-        return {"token": _token_text(piece), "logprob": _finite(logprob), "bytes": list(piece)}
+        return {"token": _token_text(piece), "logprob": max(_LOWEST, logprob), "bytes": list(piece)}
 
     return [
         {**entry(token.piece, token.logprob), "top_logprobs": [entry(*other) for other in token.top]}
@@ -25,12 +25,9 @@ def completion_logprobs(tokens: Sequence[ScoredToken]) -> Json:
     """The form of text completions: one list for each attribute."""
     return {
         "tokens": [_token_text(token.piece) for token in tokens],
-        "token_logprobs": [_finite(token.logprob) for token in tokens],
+        "token_logprobs": [max(_LOWEST, token.logprob) for token in tokens],
         "top_logprobs": [
-            {
-                _token_text(piece): _finite(logprob)
-                for piece, logprob in (*token.top, (token.piece, token.logprob))
-            }
+            {_token_text(piece): max(_LOWEST, it) for piece, it in (*token.top, (token.piece, token.logprob))}
             for token in tokens
         ],
         "text_offset": [token.offset for token in tokens],
@@ -39,7 +36,3 @@ def completion_logprobs(tokens: Sequence[ScoredToken]) -> Json:
 
 def _token_text(piece: bytes) -> str:
     return piece.decode(errors="backslashreplace")
-
-
-def _finite(logprob: float) -> float:
-    return logprob if logprob > _LOWEST else _LOWEST

@@ -23,13 +23,11 @@ MAX_TEMPLATE_VARIABLES = 64
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
-OPENAI_IGNORED_FIELDS = frozenset(
-    {
-        *("user", "safety_identifier", "metadata", "store", "prediction"),
-        *("prompt_cache_key", "prompt_cache_retention"),
-        "kv_transfer_params",  # It would tell a vLLM server which host to connect to.
-    }
-)
+OPENAI_IGNORED_FIELDS = {
+    *("user", "safety_identifier", "metadata", "store", "prediction"),
+    *("prompt_cache_key", "prompt_cache_retention"),
+    "kv_transfer_params",  # It would tell a vLLM server which host to connect to.
+}
 
 
 def _biases(value: object) -> dict[int, float]:

@@ -11,8 +11,7 @@ from typing import Self
 
 from aiohttp import HttpVersion11, hdrs, web
 
-from tercet_gateway.http.common.body import dumps
-from tercet_gateway.http.common.warnings import warning_headers
+from tercet_gateway.http.common.body import dumps, warning_headers
 
 KEEPALIVE_SECONDS = 5.0
 

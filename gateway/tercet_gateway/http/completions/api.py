@@ -2,12 +2,11 @@
 
 from aiohttp import web
 
-from tercet_gateway.http.common.body import dumps, read_object
+from tercet_gateway.http.common.body import dumps, read_object, warning_headers
 from tercet_gateway.http.common.parameters import with_service_tier
 from tercet_gateway.http.common.sse import SseWriter
 from tercet_gateway.http.common.state import CONTEXT, GATEWAY
-from tercet_gateway.http.common.warnings import warning_headers
-from tercet_gateway.http.completions.reply import ChatReply, CompletionReply, CompletionReplyBase
+from tercet_gateway.http.completions.reply import ChatReply, CompletionReply
 from tercet_gateway.http.completions.request import ChatBody, CompletionBody, parse_request
 from tercet_gateway.serving.request_output import RequestOutput
 
@@ -21,7 +20,7 @@ async def create_completion(request: web.Request) -> web.StreamResponse:
 
 
 async def _complete(
-    request: web.Request, body_type: type[ChatBody | CompletionBody], reply_type: type[CompletionReplyBase]
+    request: web.Request, body_type: type[ChatBody | CompletionBody], reply_type: type[CompletionReply]
 ) -> web.StreamResponse:
     warnings: list[str] = []
     body = parse_request(body_type, await read_object(request))
@@ -36,7 +35,7 @@ async def _complete(
         return web.json_response(completion, headers=warning_headers(warnings), dumps=dumps)
 
 
-async def _stream(output: RequestOutput, reply: CompletionReplyBase, stream: SseWriter) -> web.StreamResponse:
+async def _stream(output: RequestOutput, reply: CompletionReply, stream: SseWriter) -> web.StreamResponse:
     """Raises the output's error if nothing has been sent yet, and otherwise sends it as the last event."""
     # Plain text bypasses the loop below for as long as the client keeps up.
     output.try_send_now = lambda choice, text: stream.try_send_now(reply.text_event(choice, text))

@@ -1,11 +1,9 @@
 """Writes a completion as one object or as a stream of chunks."""
 
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from json.encoder import encode_basestring_ascii
-from typing import ClassVar
 
 from tercet_core.runtime.tracing import reply_id
 from tercet_gateway.http.common.body import Json, dumps
@@ -19,20 +17,17 @@ from tercet_gateway.text.output.processor import ScoredToken
 from tercet_gateway.text.tools import new_call_id
 
 
-class CompletionReplyBase(ABC):
-    """What chat replies and text replies share. Subclasses say how a choice holds its text."""
+class CompletionReply:
+    """The reply of `/v1/completions`."""
 
-    _ID_PREFIX: ClassVar[str]
-    _OBJECT: ClassVar[str]
-    _CHUNK_OBJECT: ClassVar[str]
+    _ID_PREFIX, _OBJECT, _CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, body: ChatBody | CompletionBody, inference: InferenceRequest) -> None:
         service_tier = "flex" if inference.flex else None if body.service_tier == "auto" else "default"
-        self.id = reply_id(f"{self._ID_PREFIX}-")
         self._logprobs = inference.sampling.top_logprobs is not None
         self._include_usage = body.stream_options.include_usage
         self._head = {
-            "id": self.id,
+            "id": reply_id(f"{self._ID_PREFIX}-"),
             "object": self._CHUNK_OBJECT,
             "created": int(time.time()),
             "model": body.model,
@@ -99,18 +94,18 @@ class CompletionReplyBase(ABC):
     def _opening(self) -> Json | None:
         return None
 
-    @abstractmethod
-    def _final_text(self, delta: CompletionDelta) -> Json: ...
+    def _final_text(self, delta: CompletionDelta) -> Json:
+        return {"text": delta.text}
 
-    @abstractmethod
-    def _chunk_text(self, delta: CompletionDelta) -> Json: ...
+    def _chunk_text(self, delta: CompletionDelta) -> Json:
+        return {"text": delta.text}
 
-    @abstractmethod
-    def _logprobs_json(self, tokens: Sequence[ScoredToken]) -> Json: ...
+    def _logprobs_json(self, tokens: Sequence[ScoredToken]) -> Json:
+        return completion_logprobs(tokens)
 
 
-class ChatReply(CompletionReplyBase):
-    """The reply of `/v1/chat/completions`."""
+class ChatReply(CompletionReply):
+    """The reply of `/v1/chat/completions`, whose choices hold a message in place of plain text."""
 
     _ID_PREFIX, _OBJECT, _CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
@@ -129,21 +124,6 @@ class ChatReply(CompletionReplyBase):
 
     def _logprobs_json(self, tokens: Sequence[ScoredToken]) -> Json:
         return {"content": chat_logprobs(tokens), "refusal": None}
-
-
-class CompletionReply(CompletionReplyBase):
-    """The reply of `/v1/completions`."""
-
-    _ID_PREFIX, _OBJECT, _CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
-
-    def _final_text(self, delta: CompletionDelta) -> Json:
-        return {"text": delta.text}
-
-    def _chunk_text(self, delta: CompletionDelta) -> Json:
-        return {"text": delta.text}
-
-    def _logprobs_json(self, tokens: Sequence[ScoredToken]) -> Json:
-        return completion_logprobs(tokens)
 
 
 def _reasoning_and_calls(delta: CompletionDelta) -> Json:

@@ -4,18 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, PlainValidator
 
+from tercet_gateway.http.common import parameters
 from tercet_gateway.http.common.body import Integer, StrictModel, parse_body
-from tercet_gateway.http.common.parameters import (
-    MAX_MESSAGES,
-    MAX_STOPS,
-    MAX_TOP_LOGPROBS,
-    OPENAI_IGNORED_FIELDS,
-    Effort,
-    GenerationBody,
-    PromptCacheOptions,
-    Stop,
-    TemplatedBody,
-)
 from tercet_gateway.http.common.tools import MAX_TOOLS
 from tercet_gateway.http.completions.history import CompletionMessage
 from tercet_gateway.http.completions.tools import ResponseFormat, read_choice, read_tools
@@ -82,18 +72,20 @@ class _StreamOptions(StrictModel):
     continuous_usage_stats: bool = False
 
 
-class _CompletionBodyBase(GenerationBody):
+class _CompletionBodyBase(parameters.GenerationBody):
     """The fields that chat completions and text completions share."""
 
     stream_options: _StreamOptions = _StreamOptions()
     n: Integer = Field(1, ge=1, le=MAX_CHOICES)
     max_tokens: Integer | None = Field(None, ge=1)
     max_completion_tokens: Integer | None = Field(None, ge=1)
-    stop: Annotated[list[Stop], Field(max_length=MAX_STOPS, fail_fast=True), BeforeValidator(_as_list)] = (
-        Field(default_factory=list)
-    )
+    stop: Annotated[
+        list[parameters.Stop],
+        Field(max_length=parameters.MAX_STOPS, fail_fast=True),
+        BeforeValidator(_as_list),
+    ] = Field(default_factory=list)
     ignore_eos: bool = False
-    prompt_cache_options: PromptCacheOptions = PromptCacheOptions()
+    prompt_cache_options: parameters.PromptCacheOptions = parameters.PromptCacheOptions()
 
     def _to_request(self, top_logprobs: int | None, **prompt: Any) -> InferenceRequest:
         limit = self.max_completion_tokens or self.max_tokens
@@ -108,17 +100,19 @@ class _CompletionBodyBase(GenerationBody):
         )
 
 
-class ChatBody(_CompletionBodyBase, TemplatedBody):
+class ChatBody(_CompletionBodyBase, parameters.TemplatedBody):
     """The body of `/v1/chat/completions`."""
 
-    messages: list[CompletionMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    messages: list[CompletionMessage] = Field(
+        min_length=1, max_length=parameters.MAX_MESSAGES, fail_fast=True
+    )
     logprobs: bool = False
-    top_logprobs: Integer = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    top_logprobs: Integer = Field(0, ge=0, le=parameters.MAX_TOP_LOGPROBS)
     tools: list[dict[str, Any]] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: object = "auto"
     parallel_tool_calls: bool = True
     response_format: ResponseFormat | None = None
-    reasoning_effort: Effort | None = None
+    reasoning_effort: parameters.Effort | None = None
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
 
@@ -146,7 +140,7 @@ class CompletionBody(_CompletionBodyBase):
     """The body of `/v1/completions`."""
 
     prompt: Annotated[list[Prompt], PlainValidator(_prompts)]
-    logprobs: Integer | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    logprobs: Integer | None = Field(None, ge=0, le=parameters.MAX_TOP_LOGPROBS)
     max_tokens: Integer | None = Field(_DEFAULT_COMPLETION_TOKENS, ge=0)
     echo: bool = False
 
@@ -163,5 +157,5 @@ def parse_request(kind: type[ChatBody | CompletionBody], fields: dict[str, Any])
     # With best_of equal to n, every choice is returned, so it changes nothing.
     neutral = _UNSUPPORTED | {"best_of": (1, fields.get("n"))}
     if kind is ChatBody:
-        return parse_body(ChatBody, fields, OPENAI_IGNORED_FIELDS, neutral | {"echo": (False,)})
-    return parse_body(CompletionBody, fields, OPENAI_IGNORED_FIELDS, neutral | _ONLY_FOR_CHAT)
+        return parse_body(ChatBody, fields, parameters.OPENAI_IGNORED_FIELDS, neutral | {"echo": (False,)})
+    return parse_body(CompletionBody, fields, parameters.OPENAI_IGNORED_FIELDS, neutral | _ONLY_FOR_CHAT)

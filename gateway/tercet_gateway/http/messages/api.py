@@ -5,12 +5,11 @@ from contextlib import nullcontext
 from aiohttp import web
 
 from tercet_gateway.agent.loop import AgentLoop
-from tercet_gateway.http.common.body import read_object
+from tercet_gateway.http.common.body import read_object, warning_headers
 from tercet_gateway.http.common.errors import anthropic_error, record_error
 from tercet_gateway.http.common.parameters import with_service_tier
 from tercet_gateway.http.common.sse import SseWriter
 from tercet_gateway.http.common.state import CONTEXT, GATEWAY
-from tercet_gateway.http.common.warnings import warning_headers
 from tercet_gateway.http.messages.reply import MessageReply
 from tercet_gateway.http.messages.request import parse_count_body, parse_message_body
 

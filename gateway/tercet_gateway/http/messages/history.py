@@ -1,26 +1,24 @@
 """Reads a request's `system` and `messages` as a conversation."""
 
+import base64
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, FailFast, Field
 
-from tercet_gateway.http.common.body import Json, LenientModel, StrictModel, TypedObject, parse
+from tercet_gateway.http.common.body import Json, LenientModel, StrictModel, parse, parse_field, warn_once
 from tercet_gateway.http.common.history import RequestMessage
-from tercet_gateway.http.common.warnings import warn_once
-from tercet_gateway.http.messages.signature import reasoning_in
 from tercet_gateway.http.messages.tools import AnthropicToolSet
 from tercet_gateway.text.conversation import Attachment, ChatMessage, Part, ToolCall
 from tercet_gateway.types.errors import quoted, unsupported
 
+_SIGNATURE_PREFIX = "tercet:"
 _BILLING = "x-anthropic-billing-header:"
 """Starts Claude Code's first block, which is dropped: it would keep sessions from sharing cached pages."""
 _READABLE = ("text", "content")
 """The types of a document's source that hold text."""
 _ATTACHMENTS = ("image", "container_upload")
-
-AnthropicEffort = Literal["low", "medium", "high", "xhigh", "max"]
 
 
 def _as_blocks(content: object) -> object:
@@ -33,7 +31,7 @@ Blocks = Annotated[list[Json], FailFast(), BeforeValidator(_as_blocks)]
 class TurnConfig(StrictModel):
     """The part of `output_config` that a system message can change."""
 
-    effort: AnthropicEffort | None = None
+    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
 
 
 class AnthropicMessage(RequestMessage):
@@ -63,12 +61,6 @@ class _CitationsConfig(LenientModel):
     """Whether the output should cite a block."""
 
     enabled: bool = False
-
-
-class _CitableBlock(LenientModel):
-    """A block that can ask to be cited."""
-
-    citations: _CitationsConfig = _CitationsConfig()
 
 
 class _DocumentBlock(LenientModel):
@@ -111,24 +103,12 @@ class _ToolResultBlock(LenientModel):
     status: Literal["completed", "failed"] = "completed"
 
 
-class _ToolReferenceBlock(LenientModel):
-    """A `tool_reference` block: a deferred tool that the client's search has found."""
-
-    tool_name: str
-
-
 class _ChangedTool(LenientModel):
     """The tool in a `tool_addition` or `tool_removal` block."""
 
     type: Literal["tool_reference", "tool_definition"] = "tool_reference"
     name: str = ""
     definition: Json | None = None
-
-
-class _ToolChangeBlock(LenientModel):
-    """A `tool_addition` or `tool_removal` block."""
-
-    tool: _ChangedTool
 
 
 class AnthropicHistory:
@@ -169,7 +149,7 @@ class AnthropicHistory:
             if kind not in ("tool_addition", "tool_removal"):
                 yield from self._parts(kind, block, param)
                 continue
-            tool = parse(_ToolChangeBlock, block, param).tool
+            tool = parse_field("tool", _ChangedTool, block, param)
             if kind == "tool_removal":
                 self._tool_set.remove(tool.name)
             elif tool.definition is not None:
@@ -205,7 +185,7 @@ class AnthropicHistory:
                 calls.append(ToolCall(use.id, use.name, use.input))
             elif kind in ("thinking", "redacted_thinking"):
                 thinking = parse(_ThinkingBlock, block, param)
-                reasoning_texts.append(thinking.thinking or reasoning_in(thinking.signature))
+                reasoning_texts.append(thinking.thinking or _reasoning_in(thinking.signature))
             elif kind.endswith(("_tool_use", "_tool_result")):
                 warn_once(self._warnings, "the history's calls of hosted tools are left out")
             else:
@@ -221,7 +201,8 @@ class AnthropicHistory:
     def _parts(self, kind: str, block: Json, param: str, *, from_tool: bool = False) -> list[Part]:
         if kind == "text":
             return [parse(_TextBlock, block, param).text]
-        if kind in ("document", "search_result") and parse(_CitableBlock, block, param).citations.enabled:
+        citable = kind in ("document", "search_result")
+        if citable and parse_field("citations", _CitationsConfig, block, param, _CitationsConfig()).enabled:
             message = f"{param}.citations: the model cannot cite its sources; leave citations out"
             raise unsupported(message, f"{param}.citations")
         if kind == "search_result":
@@ -234,7 +215,7 @@ class AnthropicHistory:
                 body = [source.data, *inner]
             return list(filter(None, (document.title, document.context, *body)))
         if kind == "tool_reference" and from_tool:
-            name = parse(_ToolReferenceBlock, block, param).tool_name
+            name = parse_field("tool_name", str, block, param)
             return [f"The tool {name} {'can now be called' if self._tool_set.load(name) else 'was removed'}."]
         if kind not in _ATTACHMENTS and not from_tool:
             message = f"{param}: a block of type {quoted(kind)} is not supported here; send text"
@@ -264,4 +245,19 @@ def _typed_blocks(blocks: Sequence[Json], within: str) -> Iterator[tuple[str, Js
     """Yields each block's type, the block, and its path in the request."""
     for index, block in enumerate(blocks):
         param = f"{within}[{index}]"
-        yield parse(TypedObject, block, param).type, block, param
+        yield parse_field("type", str, block, param), block, param
+
+
+def sign(reasoning: str) -> str:
+    """Returns a thinking block's signature. It proves nothing, and only carries undisplayed reasoning."""
+    return _SIGNATURE_PREFIX + base64.b64encode(reasoning.encode()).decode()
+
+
+def _reasoning_in(signature: str) -> str:
+    """Another server's signature holds nothing that can be read here."""
+    if not signature.startswith(_SIGNATURE_PREFIX):
+        return ""
+    try:
+        return base64.b64decode(signature.removeprefix(_SIGNATURE_PREFIX)).decode()
+    except ValueError:
+        return ""

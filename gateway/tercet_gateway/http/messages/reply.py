@@ -8,8 +8,8 @@ from tercet_core.runtime.tracing import reply_id
 from tercet_gateway.agent.loop import LoopEnding
 from tercet_gateway.agent.turn import GeneratedCall, LoopTotals
 from tercet_gateway.http.common.body import Json, dumps
+from tercet_gateway.http.messages.history import sign
 from tercet_gateway.http.messages.request import MessageBody
-from tercet_gateway.http.messages.signature import sign
 from tercet_gateway.serving.request_output import TokenUsage
 from tercet_gateway.text.output.processor import ScoredToken
 
@@ -31,8 +31,7 @@ class MessageReply:
     """The reply of `/v1/messages`, built from what the model's turn reports."""
 
     def __init__(self, body: MessageBody) -> None:
-        self.id = reply_id("msg_")
-        self._head = {"id": self.id, "type": "message", "role": "assistant", "model": body.model}
+        self._head = {"id": reply_id("msg_"), "type": "message", "role": "assistant", "model": body.model}
         self._max_tokens = body.max_tokens
         self._shows_thinking = body.thinking.display != "omitted"
         self._blocks: list[_OutputBlock] = []

@@ -7,13 +7,7 @@ from pydantic import BeforeValidator, Field
 from tercet_gateway.http.common.body import Integer, LenientModel, StrictModel, parse_body
 from tercet_gateway.http.common.parameters import MAX_MESSAGES, MAX_STOPS, Stop, TemplatedBody
 from tercet_gateway.http.common.tools import MAX_TOOLS
-from tercet_gateway.http.messages.history import (
-    AnthropicHistory,
-    AnthropicMessage,
-    Blocks,
-    TurnConfig,
-    with_recent_reasoning,
-)
+from tercet_gateway.http.messages import history
 from tercet_gateway.http.messages.tools import AnthropicToolChoice, AnthropicToolSet
 from tercet_gateway.serving.inference_request import InferenceRequest
 from tercet_gateway.text.conversation import ChatMessage
@@ -22,12 +16,10 @@ from tercet_gateway.text.prompt.template import TemplateOptions
 from tercet_gateway.text.tools import JsonSchema
 from tercet_gateway.types.errors import invalid, quoted, unsupported
 
-_IGNORED_FIELDS = frozenset(
-    {
-        *("metadata", "cache_control", "diagnostics", "speed", "inference_geo"),
-        *("billing_policy", "fallbacks", "fallback_credit_token", "server_timeout_minutes"),
-    }
-)
+_IGNORED_FIELDS = {
+    *("metadata", "cache_control", "diagnostics", "speed", "inference_geo"),
+    *("billing_policy", "fallbacks", "fallback_credit_token", "server_timeout_minutes"),
+}
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "mcp_servers": ([],),
     "resumption": ({"type": "disabled"},),
@@ -43,7 +35,7 @@ class _AnthropicFormat(StrictModel):
     body: dict[str, Any] = Field(alias="schema")
 
 
-class _OutputConfig(TurnConfig):
+class _OutputConfig(history.TurnConfig):
     """The `output_config` of a request."""
 
     format: _AnthropicFormat | None = None
@@ -81,8 +73,8 @@ class _ContextManagement(StrictModel):
 class CountTokensBody(TemplatedBody):
     """The body of `/v1/messages/count_tokens`."""
 
-    messages: list[AnthropicMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    system: Blocks = Field(default_factory=list)
+    messages: list[history.AnthropicMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    system: history.Blocks = Field(default_factory=list)
     tools: list[dict[str, Any]] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: AnthropicToolChoice = AnthropicToolChoice(type="auto")
     thinking: _ThinkingConfig = _ThinkingConfig(type="disabled")
@@ -99,7 +91,7 @@ class CountTokensBody(TemplatedBody):
         }
         warnings += [f"{name} is ignored; only max_tokens limits the output" for name in hints if hints[name]]
         tool_set = AnthropicToolSet(self.tools, warnings)
-        given = AnthropicHistory(tool_set, warnings).read(self.system, self.messages)
+        given = history.AnthropicHistory(tool_set, warnings).read(self.system, self.messages)
         if not (messages := normalise(self._edited(given), warnings)):
             raise invalid("messages has no content", "messages")
         tools, choice = tool_set.offer(self.tool_choice)
@@ -122,7 +114,7 @@ class CountTokensBody(TemplatedBody):
                 message = f"context_management: the edit {quoted(edit.type)} is not supported"
                 raise unsupported(f"{message}; shorten the history in the client", "context_management")
             if edit.keep.value is not None:
-                messages = with_recent_reasoning(messages, edit.keep.value)
+                messages = history.with_recent_reasoning(messages, edit.keep.value)
         return messages
 
     def _template_options(self) -> TemplateOptions:

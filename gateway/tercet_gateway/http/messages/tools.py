@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from tercet_gateway.http.common.body import Json, LenientModel, StrictModel, WarningModel, parse
+from tercet_gateway.http.common.body import Json, StrictModel, WarningModel, parse, parse_field
 from tercet_gateway.http.common.tools import (
     ArgumentsSchema,
     function_tool,
@@ -16,12 +16,6 @@ from tercet_gateway.http.common.tools import (
 )
 from tercet_gateway.text.tools import ToolChoice, ToolDefinition
 from tercet_gateway.types.errors import RequestError, invalid, quoted, unsupported
-
-
-class _AnthropicToolHeader(LenientModel):
-    """Only a tool's `type`. An unknown one fails the request, while other faults only skip the tool."""
-
-    type: str = "custom"
 
 
 class _AnthropicTool(WarningModel):
@@ -92,9 +86,8 @@ class AnthropicToolSet:
     def offer(self, choice: AnthropicToolChoice) -> tuple[Sequence[ToolDefinition], ToolChoice]:
         """Tools that only a hosted search could find are offered from the start."""
         hidden = self._removed | (set() if self._lacks_search else self._deferred - {choice.name})
-        tools = usable_tools(
-            [tool for name, tool in self._tools.items() if name not in hidden], self._warnings
-        )
+        visible = [tool for name, tool in self._tools.items() if name not in hidden]
+        tools = usable_tools(visible, self._warnings)
         if choice.type != "tool":
             mode = "required" if choice.type == "any" else choice.type
             return tools, make_tool_choice(tools, mode, parallel=not choice.disable_parallel_tool_use)
@@ -104,7 +97,7 @@ class AnthropicToolSet:
 
     def _read(self, fields: Json, param: str) -> ToolDefinition | RequestError | None:
         """Returns the error of a faulty definition, but raises one for a type that the pool lacks."""
-        kind = parse(_AnthropicToolHeader, fields, param).type
+        kind = parse_field("type", str, fields, param, "custom")
         if kind.startswith("tool_search"):
             self._warnings.append(f"{param}: there is no hosted tool search, so deferred tools are offered")
             self._lacks_search = True

@@ -6,13 +6,12 @@ from aiohttp import web
 
 from tercet_gateway.agent.executor import ToolDurations, ToolExecutor
 from tercet_gateway.agent.loop import AgentLoop, LoopEnding
-from tercet_gateway.http.common.body import dumps, read_object
+from tercet_gateway.http.common.auth import refuse_web_pages
+from tercet_gateway.http.common.body import dumps, read_object, warning_headers
 from tercet_gateway.http.common.errors import record_error
-from tercet_gateway.http.common.origins import refuse_web_pages
 from tercet_gateway.http.common.parameters import with_service_tier
 from tercet_gateway.http.common.sse import SseWriter
 from tercet_gateway.http.common.state import CONTEXT, GATEWAY, TENANT
-from tercet_gateway.http.common.warnings import warning_headers
 from tercet_gateway.http.responses.preparation import PreparedRequest, prepare
 from tercet_gateway.http.responses.reply import ResponseReply
 from tercet_gateway.http.responses.request import ResponseBody, parse_response_body
@@ -41,11 +40,10 @@ async def create_response(request: web.Request) -> web.StreamResponse:
     with SseWriter(request, warnings) if body.stream else nullcontext() as stream:
         reply.begin(stream.send_named if stream else None)
         loop = AgentLoop(gateway, request[CONTEXT], reply, warnings, stream, executor)
+        approved = [it.call for it in prepared.approved if not it.refusal]
         ending: LoopEnding | RequestError
         try:
-            ending = await loop.run(
-                prepared.inference, [it.call for it in prepared.approved if not it.refusal]
-            )
+            ending = await loop.run(prepared.inference, approved)
         except Exception as failure:
             if isinstance(failure, RequestError) and (failure.param or "").startswith("messages"):
                 failure.param = "input"
@@ -54,9 +52,8 @@ async def create_response(request: web.Request) -> web.StreamResponse:
                 raise
             ending = record_error(request, failure)
         if executor.targets:
-            gateway.metrics.agents.loops.labels(
-                "failed" if isinstance(ending, RequestError) else ending
-            ).inc()
+            label = "failed" if isinstance(ending, RequestError) else ending
+            gateway.metrics.agents.loops.labels(label).inc()
         response = reply.end(ending, loop.totals)
         if stream:
             return await stream.close()
@@ -71,7 +68,7 @@ async def _prepare(request: web.Request, body: ResponseBody, warnings: list[str]
         gateway.tools,
         request[TENANT],
         warnings,
-        check_access=lambda: refuse_web_pages(request) if gateway.keys is None else None,
+        check_access=lambda: refuse_web_pages(request),
         retried=request.headers.get(_RETRY_COUNT, "0") != "0",
     )
     return prepared._replace(inference=with_service_tier(prepared.inference, body, request))

@@ -43,6 +43,5 @@ class CustomFormat(StrictModel):
         except ValueError as error:
             raise unsupported(f"{param} cannot be enforced: {error}", f"{param}.definition") from None
         schema = JsonSchema(_one_string(pattern=f"^(?:{pattern})$"), param, strict=True)
-        return _GrammarTool(
-            name, f"{description}\nThe input must fit this grammar:\n{self.definition}", schema
-        )
+        description += f"\nThe input must fit this grammar:\n{self.definition}"
+        return _GrammarTool(name, description, schema)

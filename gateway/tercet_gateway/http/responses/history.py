@@ -1,29 +1,25 @@
 """Reads a request's input items as a conversation."""
 
 import json
-from collections.abc import Callable, Container, Sequence
-from typing import Any, Literal, NamedTuple
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 from pydantic import Field
 
-from tercet_gateway.http.common.body import Json, LenientModel, parse
+from tercet_gateway.http.common.body import LenientModel, parse, parse_field, warn_once
 from tercet_gateway.http.common.history import RequestMessage, read_parts
-from tercet_gateway.http.common.warnings import warn_once
 from tercet_gateway.http.responses.approvals import ApprovalLog, ApprovalRequest, ApprovalResponse
 from tercet_gateway.http.responses.tool_definitions import CODE, SEARCH, ToolId
 from tercet_gateway.text.conversation import Attachment, ChatMessage, Part, Role, ToolCall
 from tercet_gateway.types.errors import invalid, quoted, unsupported
 
+_UUID7 = re.compile(r"(?:msg_)?([0-9a-f]{8}-[0-9a-f]{4})-7[-0-9a-f]{21}")
+"""Its first 48 bits are the time at which it was made."""
 _TEXT_FIELDS = {
     **dict.fromkeys(("input_text", "output_text", "text", "reasoning_text", "summary_text"), "text"),
     **{"refusal": "refusal", "logs": "logs"},
 }
-
-
-class _ItemHeader(LenientModel):
-    """Only the `type` of an input item, which a message may leave out."""
-
-    type: str | None = None
 
 
 class _MessageInput(RequestMessage):
@@ -32,18 +28,6 @@ class _MessageInput(RequestMessage):
     role: Literal["system", "developer", "user", "assistant"]
     content: object
     phase: object = None
-
-
-class _AgentMessageInput(LenientModel):
-    """An `agent_message` item, which one of Codex's agents sends to another."""
-
-    content: object
-
-
-class _TimeReminderInput(LenientModel):
-    """A `current_time_reminder` item."""
-
-    current_time: str
 
 
 class _ReasoningInput(LenientModel):
@@ -120,20 +104,12 @@ class _McpCallInput(LenientModel):
     error: object = "the call did not finish"
 
     def result(self) -> str:
+        if self.output is not None:
+            return self.output
         error = self.error
         if isinstance(error, dict):
             error = error.get("content") or error.get("message")
-        return (
-            self.output if self.output is not None else error if isinstance(error, str) else json.dumps(error)
-        )
-
-
-class ParsedInput(NamedTuple):
-    """A request's input, before it is normalised."""
-
-    messages: list[ChatMessage]
-    approved: list[ApprovalRequest]
-    """The calls that the client has approved and that have not run. `messages` lacks them."""
+        return error if isinstance(error, str) else json.dumps(error)
 
 
 def call_and_result(call_id: str, name: str, arguments: str, *result: Part) -> list[ChatMessage]:
@@ -149,8 +125,9 @@ class ResponseHistory:
         self._warnings = warnings
         self._approvals = ApprovalLog()
 
-    def read(self, items: Sequence[Any], earlier: Container[int]) -> ParsedInput:
-        """The items at the indices in `earlier` are known to be of earlier turns. Raises RequestError."""
+    def read(self, items: Sequence[Any], turn_id: object) -> tuple[list[ChatMessage], list[ApprovalRequest]]:
+        """Returns the messages, and apart from them the approved calls that have not run."""
+        earlier = _earlier_messages(items, turn_id)
         by_item = [self._messages(item, index, earlier=index in earlier) for index, item in enumerate(items)]
         approved = []
         for request, index, result in self._approvals.outcomes():
@@ -159,12 +136,12 @@ class ResponseHistory:
             else:
                 name = self._name_of(request.tool)
                 by_item[index] = call_and_result(request.id, name, request.arguments, result)
-        return ParsedInput([message for messages in by_item for message in messages], approved)
+        return [message for messages in by_item for message in messages], approved
 
     def _messages(self, item: Any, index: int, *, earlier: bool) -> list[ChatMessage]:
         param = f"input[{index}]"
         untyped = "item_reference" if isinstance(item, dict) and [*item] == ["id"] else "message"
-        match kind := parse(_ItemHeader, item, param).type or untyped:
+        match kind := parse_field("type", str, item, param, "") or untyped:
             case "message":
                 message = parse(_MessageInput, item, param)
                 if message.role == "assistant":
@@ -173,12 +150,11 @@ class ResponseHistory:
                 parts += tuple(message.read_added_fields(param, self._warnings))
                 return [_chat_message(message.role, parts, earlier=earlier)]
             case "agent_message":
-                content = parse(_AgentMessageInput, item, param).content
-                return [
-                    _chat_message("user", read_parts(content, _TEXT_FIELDS, f"{param}.content"), earlier=True)
-                ]
+                content = parse_field("content", object, item, param)
+                parts = read_parts(content, _TEXT_FIELDS, f"{param}.content")
+                return [_chat_message("user", parts, earlier=True)]
             case "current_time_reminder":
-                time = parse(_TimeReminderInput, item, param).current_time
+                time = parse_field("current_time", str, item, param)
                 return [ChatMessage("developer", (f"The time is {time}.",))]
             case "reasoning":
                 self._approvals.add_reply(index)
@@ -204,20 +180,10 @@ class ResponseHistory:
                 parts = read_parts(code.outputs or code.logs, _TEXT_FIELDS, f"{param}.outputs")
                 return call_and_result(code.id, self._name_of(CODE), json.dumps({"code": code.code}), *parts)
             case "mcp_call":
-                mcp_call = parse(_McpCallInput, item, param)
-                tool_id = ToolId("mcp", mcp_call.name, mcp_call.server_label)
-                self._approvals.add_call(index, tool_id, mcp_call.arguments, mcp_call.approval_request_id)
-                return call_and_result(
-                    mcp_call.id, self._name_of(tool_id), mcp_call.arguments, mcp_call.result()
-                )
-            case _:
-                self._read_other_item(kind, item, index)
-                return []
-
-    def _read_other_item(self, kind: str, item: Json, index: int) -> None:
-        """Reads an item that becomes no message."""
-        param = f"input[{index}]"
-        match kind:
+                mcp = parse(_McpCallInput, item, param)
+                tool_id = ToolId("mcp", mcp.name, mcp.server_label)
+                self._approvals.add_call(index, tool_id, mcp.arguments, mcp.approval_request_id)
+                return call_and_result(mcp.id, self._name_of(tool_id), mcp.arguments, mcp.result())
             case "mcp_approval_request":
                 self._approvals.add_request(index, parse(ApprovalRequest, item, param))
             case "mcp_approval_response":
@@ -227,16 +193,16 @@ class ResponseHistory:
             case "additional_tools" | "configuration_update" | "tool_search_output":
                 pass  # `ActiveTools` and `ResponseBody.updated` read these.
             case "web_search_call" | "tool_search_call":
-                warn_once(
-                    self._warnings, f"input items of type {quoted(kind)} hold no result, and are left out"
-                )
+                warning = f"input items of type {quoted(kind)} hold no result, and are left out"
+                warn_once(self._warnings, warning)
             case "item_reference":
                 raise unsupported("item_reference: nothing is stored, so send the item itself", param)
             case "compaction" | "compaction_trigger":
-                message = f"{kind} items are not supported; send the history's items, or a summary of them"
-                raise unsupported(message, param)
+                reason = f"{kind} items are not supported; send the history's items, or a summary of them"
+                raise unsupported(reason, param)
             case _:
                 raise unsupported(f"input items of type {quoted(kind)} are not supported", f"{param}.type")
+        return []
 
     def _reasoning(self, item: _ReasoningInput, param: str) -> list[ChatMessage]:
         for field, content in (("content", item.content), ("summary", item.summary)):
@@ -246,9 +212,8 @@ class ResponseHistory:
             if text := ChatMessage("assistant", parts).text:
                 return [ChatMessage("assistant", reasoning=text)]
         if item.encrypted_content:
-            warn_once(
-                self._warnings, "reasoning that has only encrypted_content cannot be read, and is left out"
-            )
+            warning = "reasoning that has only encrypted_content cannot be read, and is left out"
+            warn_once(self._warnings, warning)
         return []
 
     def _call(self, call_id: str, tool_id: ToolId, arguments: str) -> ChatMessage:
@@ -257,6 +222,26 @@ class ResponseHistory:
 
 
 def _chat_message(role: Role, parts: Sequence[Part], *, earlier: bool) -> ChatMessage:
-    return ChatMessage(
-        role, tuple(it if isinstance(it, str) else it._replace(earlier=earlier) for it in parts)
-    )
+    marked = tuple(it if isinstance(it, str) else it._replace(earlier=earlier) for it in parts)
+    return ChatMessage(role, marked)
+
+
+def _earlier_messages(items: Sequence[Any], turn_id: object) -> set[int]:
+    """The indices of the user's messages from before this turn. Only Codex names a turn.
+
+    Codex keeps a message that was refused for its picture, and sends it again with each later one. No reply
+    stands between them, so without this the session could never go on. Where the ids hold no time, all but
+    the last message count as earlier.
+    """
+    if not isinstance(turn_id, str):
+        return set()
+    ids = {
+        at: it.get("id") for at, it in enumerate(items) if isinstance(it, dict) and it.get("role") == "user"
+    }
+    began, last = _time_of(turn_id), max(ids, default=0)
+    return {at for at, it in ids.items() if (made < began if began and (made := _time_of(it)) else at < last)}
+
+
+def _time_of(item_id: object) -> str | None:
+    found = _UUID7.fullmatch(item_id) if isinstance(item_id, str) else None
+    return found[1] if found else None

@@ -122,29 +122,24 @@ class CallItem(OutputItem):
         self._emit_part(f"{kind}.done", **{field: text})
 
 
-class FunctionCallItem(CallItem):
-    """A `function_call` item."""
+class ClientCallItem(CallItem):
+    """A `function_call` or `custom_tool_call` item."""
 
     def __init__(self, output: ResponseOutput, call: GeneratedCall, tool_id: ToolId) -> None:
-        fields = _call_fields(call, tool_id)
-        super().__init__(output, "fc", type="function_call", **fields, arguments="", status="in_progress")
+        self._custom = tool_id.kind == "custom"
+        namespace = {"namespace": tool_id.group} if tool_id.group else {}
+        fields = {"call_id": call.id, "name": tool_id.name, **namespace}
+        if self._custom:
+            super().__init__(output, "ctc", type="custom_tool_call", **fields, input="", status="in_progress")
+        else:
+            super().__init__(output, "fc", type="function_call", **fields, arguments="", status="in_progress")
 
     def on_delta(self, call: GeneratedCall, text: str) -> None:
-        self._stream_arguments("function_call_arguments", call, text)
-        if call.complete:
-            self.close("completed")
-
-
-class CustomCallItem(CallItem):
-    """A `custom_tool_call` item."""
-
-    def __init__(self, output: ResponseOutput, call: GeneratedCall, tool_id: ToolId) -> None:
-        fields = _call_fields(call, tool_id)
-        super().__init__(output, "ctc", type="custom_tool_call", **fields, input="", status="in_progress")
-
-    def on_delta(self, call: GeneratedCall, text: str) -> None:
-        if call.complete:
+        if not self._custom:
+            self._stream_arguments("function_call_arguments", call, text)
+        elif call.complete:
             self._send_string("custom_tool_call_input", "input", call)
+        if call.complete:
             self.close("completed")
 
 
@@ -229,8 +224,3 @@ class McpApprovalItem(OutputItem):
 def _finite(number: str) -> float:
     """A model can write 1e999, which would go out as Infinity. That is not JSON."""
     return max(-sys.float_info.max, min(float(number), sys.float_info.max))
-
-
-def _call_fields(call: GeneratedCall, tool_id: ToolId) -> Json:
-    namespace = {"namespace": tool_id.group} if tool_id.group else {}
-    return {"call_id": call.id, "name": tool_id.name, **namespace}

@@ -7,7 +7,6 @@ from tercet_gateway.agent.turn import GeneratedCall
 from tercet_gateway.clients.tools.pool import ToolPoolClient
 from tercet_gateway.http.responses.active_tools import ActiveTools
 from tercet_gateway.http.responses.approvals import ApprovalRequest
-from tercet_gateway.http.responses.codex_turns import earlier_messages
 from tercet_gateway.http.responses.history import ResponseHistory, call_and_result
 from tercet_gateway.http.responses.request import ResponseBody
 from tercet_gateway.http.responses.tool_definitions import ClientTool
@@ -48,7 +47,8 @@ async def prepare(
 ) -> PreparedRequest:
     """Calls `check_access` before it asks the pool for any tool. Raises RequestError.
 
-    A request that the SDK has `retried` is refused if it would run an approved call.
+    A request that the SDK has `retried` is refused if it would run an approved call, since an earlier
+    attempt may have run it. The approval stays valid.
     """
     active = ActiveTools(body.tools, body.input, warnings)
     if not all(isinstance(it.fields, ClientTool) for it in active.definitions()):
@@ -57,8 +57,8 @@ async def prepare(
     await tool_set.open(tenant, warnings)
     warnings += [f"{label} offers no tools: {it.error}" for label, it in tool_set.listings if it.error]
     max_calls = pool.max_calls if body.max_tool_calls is None else min(body.max_tool_calls, pool.max_calls)
-    earlier = earlier_messages(body.input, body.client_metadata.get("turn_id"))
-    messages, requests = ResponseHistory(tool_set.name_of, warnings).read(body.input, earlier)
+    turn_id = body.client_metadata.get("turn_id")
+    messages, requests = ResponseHistory(tool_set.name_of, warnings).read(body.input, turn_id)
     choice = tool_set.choice(body.tool_choice, parallel=body.parallel_tool_calls)
     approved, left = [], max_calls
     for request in () if body.prompt_cache_options.prewarm else requests:
@@ -67,18 +67,13 @@ async def prepare(
             reason = f"this response may make only {max_calls} calls"
         refusal = ToolResult(f"the call did not run: {reason}", failed=True) if reason else None
         if retried and not refusal:
-            raise _retried_approval(request)
+            message = (
+                f"the SDK repeated this request, and an earlier attempt may have run the approved call "
+                f"{quoted(request.id)}; send the request again to run the call, or deny it"
+            )
+            raise RequestError(400, "approval_retried", message, "input")
         call = GeneratedCall(tool_set.name_of(request.tool), arguments=request.arguments, complete=True)
         approved.append(ApprovedCall(request, call, refusal))
         messages += call_and_result(call.id, call.name, call.arguments, refusal.text if refusal else "")
     inference = body.to_request(messages, tool_set.tools, choice, warnings)
     return PreparedRequest(inference, tool_set, approved, max_calls)
-
-
-def _retried_approval(request: ApprovalRequest) -> RequestError:
-    """An earlier attempt may or may not have run the call. After this error the approval is still valid."""
-    message = (
-        f"the SDK repeated this request, and an earlier attempt may have run the approved call "
-        f"{quoted(request.id)}; send the request again to run the call, or deny it"
-    )
-    return RequestError(400, "approval_retried", message, "input")

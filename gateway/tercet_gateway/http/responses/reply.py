@@ -29,14 +29,13 @@ class ResponseReply:
         self, body: ResponseBody, prepared: PreparedRequest, sampling: SamplingParams, warnings: list[str]
     ) -> None:
         """`sampling` has the model's defaults filled in."""
-        self.id = reply_id("resp_")
         self._tool_set = prepared.tool_set
         self._approved = prepared.approved
         self._prewarm = body.prompt_cache_options.prewarm
         self._warnings = warnings
         self._with_outputs = "code_interpreter_call.outputs" in body.include
         self._head: Json = {
-            "id": self.id,
+            "id": reply_id("resp_"),
             "object": "response",
             "created_at": int(time.time()),
             **{name: getattr(body, name) for name in _ECHOED},
@@ -74,10 +73,8 @@ class ResponseReply:
         self._close_text()
         tool_id, output = self._tool_set.ids[call.name], self._output
         match tool_id.kind:
-            case "function":
-                self._calls[call] = items.FunctionCallItem(output, call, tool_id)
-            case "custom":
-                self._calls[call] = items.CustomCallItem(output, call, tool_id)
+            case "function" | "custom":
+                self._calls[call] = items.ClientCallItem(output, call, tool_id)
             case "tool_search":
                 self._calls[call] = items.SearchCallItem(output, call)
             case "code_interpreter":

@@ -6,15 +6,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
+from tercet_gateway.http.common import parameters
 from tercet_gateway.http.common.body import Integer, Json, StrictModel, parse, parse_body
-from tercet_gateway.http.common.parameters import (
-    MAX_MESSAGES,
-    MAX_TOP_LOGPROBS,
-    OPENAI_IGNORED_FIELDS,
-    Effort,
-    PromptCacheOptions,
-    TemplatedBody,
-)
 from tercet_gateway.http.common.tools import ANY_OBJECT, MAX_TOOLS
 from tercet_gateway.serving.inference_request import InferenceRequest
 from tercet_gateway.text.conversation import ChatMessage
@@ -26,12 +19,8 @@ MAX_METADATA_PAIRS = 16
 MAX_METADATA_KEY = 64
 MAX_METADATA_VALUE = 512
 
-_IGNORED_FIELDS = OPENAI_IGNORED_FIELDS - {"metadata"} | {
-    "stream_options",
-    "storage_routing",
-    "access_programs",
-    "image",
-}
+_IGNORED_HERE = {"stream_options", "storage_routing", "access_programs", "image"}
+_IGNORED_FIELDS = parameters.OPENAI_IGNORED_FIELDS - {"metadata"} | _IGNORED_HERE
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "background": (False,),
     "background_options": (),
@@ -85,7 +74,7 @@ class _TextConfig(StrictModel):
 class _ReasoningConfig(StrictModel):
     """The `reasoning` of a request."""
 
-    effort: Effort | None = None
+    effort: parameters.Effort | None = None
     context: Literal["auto", "current_turn", "all_turns"] = "auto"
     mode: Literal["standard"] = "standard"
     summary: _Summary | None = None
@@ -102,16 +91,16 @@ class _ConfigurationUpdate(StrictModel):
     tools: object = None
 
 
-class _ResponseCacheOptions(PromptCacheOptions):
+class _ResponseCacheOptions(parameters.PromptCacheOptions):
     """`prompt_cache_options`, which in this API may also ask for diagnostics. That is ignored."""
 
     comparison_response_id: object = None
 
 
-class ResponseBody(TemplatedBody):
+class ResponseBody(parameters.TemplatedBody):
     """The body of `/v1/responses`."""
 
-    input: list[Any] = Field(min_length=1, max_length=MAX_MESSAGES)
+    input: list[Any] = Field(min_length=1, max_length=parameters.MAX_MESSAGES)
     instructions: str | None = None
     tools: list[dict[str, Any]] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: object = "auto"
@@ -121,7 +110,7 @@ class ResponseBody(TemplatedBody):
     text: _TextConfig = _TextConfig()
     reasoning: _ReasoningConfig = _ReasoningConfig()
     include: list[_Includable] = Field(default_factory=list, max_length=64, fail_fast=True)
-    top_logprobs: Integer = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    top_logprobs: Integer = Field(0, ge=0, le=parameters.MAX_TOP_LOGPROBS)
     metadata: _Metadata = Field(default_factory=dict, max_length=MAX_METADATA_PAIRS)
     client_metadata: Json = Field(default_factory=dict)
     prompt_cache_options: _ResponseCacheOptions = _ResponseCacheOptions()
@@ -173,14 +162,8 @@ class ResponseBody(TemplatedBody):
     def settings_in_use(self) -> Json:
         """`text` and `reasoning` as a response shows them, without the hints that had no effect."""
         chosen = self.text.format.model_dump(by_alias=True, exclude_unset=True)
-        return {
-            "text": {"format": {"type": "text"} | chosen},
-            "reasoning": {
-                "effort": self.reasoning.effort,
-                "context": self.reasoning.context,
-                "summary": None,
-            },
-        }
+        reasoning = {"effort": self.reasoning.effort, "context": self.reasoning.context, "summary": None}
+        return {"text": {"format": {"type": "text"} | chosen}, "reasoning": reasoning}
 
 
 def _set_fields(settings: StrictModel) -> Json:
@@ -196,9 +179,8 @@ def _without_earlier_reasoning(history: Sequence[ChatMessage]) -> list[ChatMessa
 def parse_response_body(fields: dict[str, Any]) -> ResponseBody:
     for name in ("previous_response_id", "conversation"):
         if fields.get(name) is not None:
-            raise unsupported(
-                f"responses are not stored, so {name} cannot be used; send the history in input instead", name
-            )
+            message = f"responses are not stored, so {name} cannot be used; send the history in input instead"
+            raise unsupported(message, name)
     if isinstance(text := fields.get("input"), str):
         fields = fields | {"input": [{"role": "user", "content": text}]}
     return parse_body(ResponseBody, fields, _IGNORED_FIELDS, _UNSUPPORTED).updated()

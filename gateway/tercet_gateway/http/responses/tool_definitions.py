@@ -5,20 +5,18 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, InstanceOf
 
-from tercet_gateway.http.common.body import Json, StrictModel, TypedObject, WarningModel, parse
+from tercet_gateway.http.common.body import Json, StrictModel, WarningModel, parse, parse_field
 from tercet_gateway.http.common.tools import MAX_TOOLS, ArgumentsSchema, function_tool
 from tercet_gateway.http.responses.custom_format import CustomFormat
 from tercet_gateway.text.tools import ToolDefinition
 from tercet_gateway.types.errors import RequestError, quoted, unsupported
 from tercet_gateway.types.tools import PYTHON, ToolInfo
 
-ToolKind = Literal["function", "custom", "tool_search", "code_interpreter", "mcp"]
-
 
 class ToolId(NamedTuple):
     """A tool as the client knows it. An MCP server as a whole has an empty `name`."""
 
-    kind: ToolKind
+    kind: Literal["function", "custom", "tool_search", "code_interpreter", "mcp"]
     name: str
     group: str | None = None
     """Its namespace, or its server's label."""
@@ -174,7 +172,7 @@ class DefinedTool(NamedTuple):
 
 def read_tool(fields: Json, param: str) -> list[DefinedTool]:
     """Returns one tool, or all the tools of a namespace. Raises RequestError."""
-    match kind := parse(TypedObject, fields, param).type:
+    match kind := parse_field("type", str, fields, param):
         case "function" | "custom":
             return [_client_tool(fields, param, None)]
         case "namespace":
@@ -194,7 +192,7 @@ def read_tool(fields: Json, param: str) -> list[DefinedTool]:
 
 
 def _client_tool(fields: Json, param: str, space: _ToolNamespace | None) -> DefinedTool:
-    kind = parse(TypedObject, fields, param).type
+    kind = parse_field("type", str, fields, param)
     if kind not in ("function", "custom"):
         raise unsupported(f"a namespace cannot hold a tool of type {quoted(kind)}", f"{param}.type")
     tool: ClientTool

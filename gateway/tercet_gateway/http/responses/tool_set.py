@@ -167,9 +167,8 @@ def _check_size(defined: Sequence[DefinedTool]) -> None:
     check_tool_count(len(defined))
     formats = (it.fields.format for it in defined if isinstance(it.fields, CustomTool))
     if sum(it.lark_characters for it in formats) > MAX_LARK_CHARACTERS:
-        raise invalid(
-            f"the tools' Lark grammars together are over {MAX_LARK_CHARACTERS:,} characters", "tools"
-        )
+        message = f"the tools' Lark grammars together are over {MAX_LARK_CHARACTERS:,} characters"
+        raise invalid(message, "tools")
 
 
 def _client_offers(defined: Sequence[DefinedTool]) -> tuple[list[_OfferedTool], list[RequestError]]:
@@ -194,18 +193,16 @@ def _python_offer(tool: DefinedTool, listing: ToolListResult) -> _OfferedTool:
 
 
 def _as_tool(info: ToolInfo) -> ToolDefinition:
-    schema = JsonSchema(
-        info.input_schema or NO_PARAMETERS, f"the schema of the tool {info.name}", from_server=True
-    )
+    param = f"the schema of the tool {info.name}"
+    schema = JsonSchema(info.input_schema or NO_PARAMETERS, param, from_server=True)
     return ToolDefinition(info.name, info.description, schema)
 
 
 def _server_name(server: McpServerTool, known: Mapping[str, str | None], param: str) -> str:
     names = [name for name in known if name != BUILT_IN]
     if server.server_url is not None:
-        listed = [
-            it for it in names if (url := known[it]) and url.rstrip("/") == server.server_url.rstrip("/")
-        ]
+        wanted = server.server_url.rstrip("/")
+        listed = [it for it in names if (url := known[it]) and url.rstrip("/") == wanted]
         if not listed:
             message = "server_url is not in the manifest; leave it out, and name a server in server_label"
             raise invalid(message, f"{param}.server_url")

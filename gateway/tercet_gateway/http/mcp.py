@@ -5,20 +5,22 @@ random session id. It cancels calls by request id, and the session id keeps thos
 """
 
 import asyncio
+import hashlib
+import json
 import secrets
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from urllib.parse import quote
 
 import aiohttp
+import pydantic_core
 from aiohttp import web
 
 from tercet_gateway.clients.tools.client import ToolWorkerClient
 from tercet_gateway.clients.tools.pool import ATTEMPTS, ToolUnavailableError
-from tercet_gateway.http.common.body import read_body
-from tercet_gateway.http.common.origins import refuse_other_origins, refuse_web_pages
+from tercet_gateway.http.common.auth import refuse_other_origins
+from tercet_gateway.http.common.body import Json, read_body
 from tercet_gateway.http.common.state import CONTEXT, GATEWAY, TENANT
-from tercet_gateway.http.mcp.jsonrpc import read_message, session_prefix
 from tercet_gateway.types.errors import RequestError, invalid
 from tercet_proto.transport import (
     CALL_HEADER,
@@ -48,41 +50,43 @@ async def worker_session(app: web.Application) -> AsyncIterator[None]:
 
 async def relay(request: web.Request) -> web.StreamResponse:
     gateway, context = request.app[GATEWAY], request[CONTEXT]
-    _check_origin(request)
+    refuse_other_origins(request)
     if not gateway.tools.servers:
         raise RequestError(404, "unknown_url", "this pool has no tools; add spec.tools to its manifest")
     body = bytes(await read_body(request, MAX_ARGUMENT_BYTES))
-    message = read_message(body, context.tenant, request.headers.get(_SESSION_HEADER))
-    if message.cancels:
-        await _cancel(request.app, message.cancels)
-        return web.Response(status=202)
+    session = request.headers.get(_SESSION_HEADER)
+    prefix = session and _digest([context.tenant, session])  # It keeps other tenants from naming these calls.
     headers = [
         (name, it) for name in _FORWARDED_HEADERS for it in request.headers.getall(name, ()) if it.isascii()
     ]
     headers.append((TENANT_HEADER, quote(context.tenant, errors="replace")))
     headers += [(REQUEST_HEADER, context.trace.request_id), ("traceparent", context.trace.parent)]
-    if message.call:
-        headers.append((CALL_HEADER, message.call))
-    response = await _forward_with_retry(request.app, message.tool, context.tenant, headers, body)
-    if message.initializes and response.status == 200:
+    message, tool, initializes = None, None, False
+    with suppress(ValueError):  # The worker checks the message. Only what routing needs is read here.
+        message = pydantic_core.from_json(body)
+    match message:
+        case {"method": "initialize"}:
+            initializes = True
+        case {"method": "tools/call", "id": str() | int() as call, "params": {"name": str(name)}}:
+            tool = name
+            if prefix:
+                headers.append((CALL_HEADER, prefix + _digest(call)))
+        case {"method": "notifications/cancelled", "params": {"requestId": str() | int() as call}} if prefix:
+            await _cancel(request.app, prefix + _digest(call))
+            return web.Response(status=202)
+    response = await _forward_with_retry(request.app, tool, context.tenant, headers, body)
+    if initializes and response.status == 200:
         response.headers[_SESSION_HEADER] = secrets.token_hex(16)
     return response
 
 
 async def end_session(request: web.Request) -> web.Response:
     """Cancels the calls that the session still has running."""
-    _check_origin(request)
+    refuse_other_origins(request)
     if not (session := request.headers.get(_SESSION_HEADER)):
         raise invalid(f"DELETE ends a session, and needs the header {_SESSION_HEADER}")
-    await _cancel(request.app, session_prefix(request[TENANT], session))
+    await _cancel(request.app, _digest([request[TENANT], session]))
     return web.Response(status=204)
-
-
-def _check_origin(request: web.Request) -> None:
-    if request.app[GATEWAY].keys is None:
-        refuse_web_pages(request)
-    else:
-        refuse_other_origins(request)
 
 
 async def _cancel(app: web.Application, name: str) -> None:
@@ -141,3 +145,13 @@ async def _forward(
         # The body is read in full, so that the client gets an error if the worker is lost halfway.
         returned = {name: reply.headers[name] for name in ["content-type"] if name in reply.headers}
         return web.Response(status=reply.status, headers=returned, body=await reply.read())
+
+
+def jsonrpc_error(error: RequestError) -> Json:
+    """The error's code is the HTTP status, since MCP clients do not pass the status on."""
+    details = {"code": error.status, "message": str(error), "data": {"code": error.code}}
+    return {"jsonrpc": "2.0", "id": None, "error": details}
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()

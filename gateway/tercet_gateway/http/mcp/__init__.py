@@ -1,1 +1,0 @@
-"""`/mcp`: the pool's tools as one MCP server."""
