@@ -1,5 +1,6 @@
 """Trace files as people save them, and traces fitted to a context."""
 
+import random
 import re
 from datetime import datetime, timedelta
 
@@ -192,3 +193,19 @@ def test_a_damaged_trace_is_read_or_refused_by_name(tmp_path_factory, text, edit
         assert str(file) in str(error)
     else:
         assert all(0 <= it.arrival < 1e14 and min(it.prompt_tokens, it.output_tokens) >= 1 for it in entries)
+
+
+@pytest.mark.parametrize("form", ["%y-%m-%d %H:%M", "%y-%m-%dT%H:%M", "%y/%m/%d %H:%M", "%y-%b-%d %H:%M"])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_short_year_written_first_is_never_misread(tmp_path, form, seed):
+    chance = random.Random(seed)
+    for _ in range(40):
+        first = datetime(2020, 1, 1) + timedelta(minutes=chance.randrange(4_000_000))
+        gap = timedelta(minutes=chance.randrange(1, 3000))
+        text = HEADER + "".join(f"{it.strftime(form)},1,1\n" for it in (first, first + gap))
+        try:
+            trace = read(tmp_path, text)
+        except UsageError as error:
+            assert "write the year first" in str(error)
+        else:
+            assert trace.entries[-1].arrival == gap.total_seconds()

@@ -12,6 +12,7 @@ from tercet.common.traces.rows import TraceRow
 
 _CLOCK = re.compile(r"\d:\d\d")
 _NUMERIC_DATE = re.compile(r"(\d+)[-./](\d+)[-./]\d")
+_SHORT_YEAR = re.compile(r"\b\d\d[-./]\w+[-./]\d\d(?!\d)")
 _NOT_DIGIT = re.compile(r"\D")
 _EXPONENT = r"[eE](?:-\d\d?|\+?0?[0-8])|(?<=\d{12})[eE]\+?[01]?\d"
 """A large exponent is accepted only with all its digits: a spreadsheet's 1.7E+12 has lost the gaps."""
@@ -81,6 +82,9 @@ def read_dates(rows: Sequence[TraceRow]) -> list[float]:
         problem = f"but line {earlier.line} has day and month the other way round"
         raise TimestampError(later, f"{problem}; {_YEAR_FIRST}")
     one, other = readings[0], readings[-1]
+    # A short year is read as the last field. If it is really the first, the next day seems a year later.
+    if _SHORT_YEAR.search(rows[0].time) and max(one) - min(one) > 300 * 86_400:
+        raise TimestampError(rows[0], f"where either the day or the year could come first; {_YEAR_FIRST}")
     for row, this, that in zip(rows, one, other, strict=True):
         if abs((this - that) - (one[0] - other[0])) > 1:
             problem = f"where either the day or the month could come first; {_YEAR_FIRST}"
