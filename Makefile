@@ -50,7 +50,7 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports importlinter.toml
 	$(BIN)/python scripts/generate.py --check
 
 generate: .venv/.dev

@@ -1,5 +1,5 @@
 # For `promtool test rules`. Only the pool `bad` may cause an alert.
-rule_files: [../../deploy/prometheus/alerts.yaml]
+rule_files: [../../../deploy/prometheus/alerts.yaml]
 tests:
   - name: the pool's own errors count, and clients' mistakes and idleness do not
     interval: 1m
