@@ -38,6 +38,13 @@ def test_links_and_paths_lead_somewhere(page):
     assert broken + [it for it in paths if not (ROOT / it).exists() and not any(ROOT.glob(f"*/*/{it}"))] == []
 
 
+def test_the_map_of_the_code_names_only_modules_that_exist():
+    spans = [span.content for span in inline(ROOT / "docs/architecture.md", "code_inline")]
+    paths = [it for it in spans if re.fullmatch(r"tercet_\w+/[\w./]*", it)]
+    assert len(paths) > 20
+    assert [it for it in paths if not any(ROOT.glob(f"*/{it}"))] == []
+
+
 def test_the_readme_lists_every_page():
     assert set(PAGES[1:]) <= {target for target, _ in links(PAGES[0])}
 

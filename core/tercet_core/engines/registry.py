@@ -1,4 +1,8 @@
-"""The table of engines, and the way from a worker group to its driver."""
+"""The table of engines, and the way from a worker group to its driver.
+
+To add an engine, write `engines/<name>/driver.py`, list it in `DRIVERS`, and add its name to `EngineName` and
+`EngineImages`. Then write its `WorkerClient` in the gateway's `clients/`, and list that in `ENGINE_CLIENTS`.
+"""
 
 from collections.abc import Mapping
 
