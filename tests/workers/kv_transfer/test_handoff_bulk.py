@@ -15,7 +15,7 @@ from tercet_proto.transport import open_channel
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_proto.v1.worker_pb2_grpc import WorkerServicer, WorkerStub, add_WorkerServicer_to_server
 from tercet_workers.kv_transfer import bulk
-from tercet_workers.kv_transfer.cipher import FrameCipher
+from tercet_workers.kv_transfer.bulk import FrameCipher
 
 PROMPT = random_prompt(100)
 

@@ -6,27 +6,81 @@ synced: its checksums detect what a power cut damaged.
 """
 
 import errno
+import fcntl
 import os
 import re
+import struct
 import time
 from collections import OrderedDict
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+from tercet_core.errors import TercetError
 from tercet_core.models.sizing import disk_bytes
 from tercet_proto.kv_spec import KvSpec
 from tercet_workers.kv_cache import cold_entry
 from tercet_workers.kv_cache.cold_entry import ColdMissError, StoredPage
-from tercet_workers.kv_cache.cold_ledger import LEDGER, ColdLedger, locked, prepare
 from tercet_workers.kv_cache.eviction_hints import EvictionHints
-from tercet_workers.private_files import SAFE_OPEN_FLAGS
+from tercet_workers.private_files import SAFE_OPEN_FLAGS, make_private
 
 _INCOMING = "incoming"
 _ENTRY_NAME = re.compile("[0-9a-f]{64}")
 _SCAN_SHARE = 0.05
 """The largest share of time spent on scanning for other workers' entries."""
+_LEDGER = "ledger"
+_RECORD = struct.Struct("<QQ")
+_LOCK_SECONDS = 5.0
+_LOCK_POLL_SECONDS = 0.002
+
+
+class ColdLedger:
+    """The recorded size of the folder, by which several workers keep one limit. It needs the lock.
+
+    It only saves counting the files before every write. It is raised before a file is created and lowered
+    after one is removed, so a killed process leaves it too high, never too low.
+    """
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        record = os.pread(descriptor, _RECORD.size + 1, 0)
+        self.valid = len(record) == _RECORD.size
+        self.used, self.stamp = _RECORD.unpack(record) if self.valid else (0, 0)
+        """The stamp changes with every write, so a worker can tell that another has written."""
+
+    def set(self, used: int, *, keep_stamp: bool = False) -> None:
+        self.used = max(0, used)
+        if not keep_stamp:
+            self.stamp = int.from_bytes(os.urandom(8))
+        os.pwrite(self._descriptor, _RECORD.pack(self.used, self.stamp), 0)
+        if not self.valid:
+            os.ftruncate(self._descriptor, _RECORD.size)
+            self.valid = True
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[ColdLedger]:
+    """Lock the folder. A process that dies releases the lock; one that freezes causes a TimeoutError."""
+    make_private(folder)  # It may have been removed.
+    descriptor = os.open(folder / _LEDGER, os.O_RDWR | os.O_CREAT | SAFE_OPEN_FLAGS, 0o600)
+    try:
+        deadline = time.monotonic() + _LOCK_SECONDS
+        while not _try_lock(descriptor):
+            if time.monotonic() > deadline:
+                raise TimeoutError(errno.ETIMEDOUT, "another worker keeps the folder locked")
+            time.sleep(_LOCK_POLL_SECONDS)
+        yield ColdLedger(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 class ColdStore:
@@ -53,7 +107,13 @@ class ColdStore:
         self._stamp: int | None = None
         self._stale = False
         self._next_scan = 0.0
-        prepare(self._folder)
+        try:
+            make_private(self._folder)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # A full disk may have room later.
+                raise TercetError(
+                    f"cannot keep the cold KV tier in {self._folder}: {error.strerror}"
+                ) from None
 
     def __contains__(self, key: object) -> bool:
         return key in self._sizes
@@ -75,7 +135,7 @@ class ColdStore:
     def write(self, key: bytes, page: StoredPage, time_ns: int | None = None) -> bool:
         """Return whether the entry is new, or raise OSError. `time_ns` orders it after a restart."""
         path, times = self._folder / key.hex(), (time_ns or time.time_ns(),) * 2
-        with locked(self._folder) as ledger:
+        with _locked(self._folder) as ledger:
             self._read_ledger(ledger)
             try:
                 return self._add(ledger, key, page, path, times)
@@ -83,7 +143,7 @@ class ColdStore:
                 self._record_ledger(ledger)
 
     def discard(self, key: bytes) -> None:
-        with locked(self._folder) as ledger:
+        with _locked(self._folder) as ledger:
             self._read_ledger(ledger)
             if key in self._sizes:
                 self._remove(ledger, key)
@@ -91,7 +151,7 @@ class ColdStore:
 
     def refresh(self) -> None:
         """Find what other workers have written, and evict until the folder is within its limit."""
-        with locked(self._folder) as ledger:
+        with _locked(self._folder) as ledger:
             self._read_ledger(ledger)
             if self._stale and time.monotonic() >= self._next_scan:
                 self._scan(ledger)
@@ -201,7 +261,7 @@ class ColdStore:
                     status = file.stat(follow_symlinks=False)
                     if key and not file.is_dir(follow_symlinks=False):
                         new.append((status.st_mtime_ns, key, disk_bytes(status.st_size)))
-                    elif file.name != LEDGER:
+                    elif file.name != _LEDGER:
                         others += disk_bytes(status.st_size)
         for key in self._sizes.keys() - known:
             del self._sizes[key]

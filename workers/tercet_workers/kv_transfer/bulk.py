@@ -6,6 +6,7 @@ With mutual TLS, the frames on the connection are encrypted.
 """
 
 import asyncio
+import itertools
 import logging
 import secrets
 import socket
@@ -14,10 +15,12 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 import numpy as np
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
+from tercet_proto.encodings import Data
 from tercet_proto.frames import MAX_FRAME_BYTES, FrameError
 from tercet_proto.v1 import worker_pb2 as pb
-from tercet_workers.kv_transfer.cipher import KEY_BYTES, LENGTH_BYTES, FrameCipher, length_prefix
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +30,37 @@ WriteFrame = Callable[[bytes], Awaitable[None]]
 CONNECT_SECONDS = 0.5
 _SECRET_BYTES = 16
 _MAX_LENGTH = MAX_FRAME_BYTES + 4096
+KEY_BYTES = 16
+_LENGTH_BYTES = 4
+_NONCE_BYTES = 12
+_TAG_BYTES = 16
+
+
+def _length_prefix(length: int) -> bytes:
+    """The bytes that precede each message on a bulk connection."""
+    return length.to_bytes(_LENGTH_BYTES, "little")
+
+
+class FrameCipher:
+    """Encrypts or decrypts the frames of one connection. One that was changed, repeated or moved fails.
+
+    Each connection has a random key, which travels in the gRPC call and so under mutual TLS. Frames go one
+    way. Each is one AES-128-GCM message, with its number as the nonce and its length as associated data. TLS
+    on the connection itself has 16 KiB records, whose handling costs as much as all the rest of a handoff.
+    """
+
+    def __init__(self, key: bytes) -> None:
+        self._cipher = AESGCM(key)
+        self._nonces = (number.to_bytes(_NONCE_BYTES, "little") for number in itertools.count())
+
+    def encrypt(self, frame: bytes) -> bytes:
+        return self._cipher.encrypt(next(self._nonces), frame, _length_prefix(len(frame) + _TAG_BYTES))
+
+    def decrypt(self, message: Data) -> bytes:
+        try:
+            return self._cipher.decrypt(next(self._nonces), message, _length_prefix(len(message)))
+        except InvalidTag:
+            raise FrameError("a frame on the bulk connection fails authentication") from None
 
 
 class BulkListener:
@@ -110,7 +144,7 @@ def _sender(writer: asyncio.StreamWriter, key: bytes) -> WriteFrame:
 async def _send(writer: asyncio.StreamWriter, frame: bytes) -> None:
     if writer.is_closing():
         raise ConnectionResetError
-    writer.writelines((length_prefix(len(frame)), frame))
+    writer.writelines((_length_prefix(len(frame)), frame))
     await writer.drain()
     await asyncio.sleep(0)  # A reader that keeps up must not stall every other call.
 
@@ -135,7 +169,7 @@ async def receive(connection: socket.socket) -> memoryview | None:
     """The next serialised `KvFrame`, still encrypted if it was, or None if the connection ends first."""
     await asyncio.sleep(0)  # A sender that keeps ahead must not stall the worker's streams.
     try:
-        length = int.from_bytes(await _read(connection, LENGTH_BYTES), "little")
+        length = int.from_bytes(await _read(connection, _LENGTH_BYTES), "little")
         if length > _MAX_LENGTH:
             raise FrameError(f"a frame of {length} bytes is too long")
         return await _read(connection, length)

@@ -8,29 +8,14 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import aclosing
-from dataclasses import dataclass
 
-from tercet_core.runtime.tracing import RequestTrace, current_trace
+from tercet_core.runtime.tracing import current_trace
 from tercet_proto.frames import WirePage
 from tercet_proto.keys import PAGE_TOKENS
-from tercet_proto.v1 import worker_pb2 as pb
-from tercet_workers.engine.engine import Engine
-from tercet_workers.kv_transfer.peers import PeerChannels
 from tercet_workers.kv_transfer.pull import KvPullRequest, fetch_pages, pull_pages
 from tercet_workers.kv_transfer.writer import PageWriter
-from tercet_workers.scheduling.sequence import Sequence
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True, slots=True)
-class KvSources:
-    """The peers that the gateway named for a sequence, and what to tell them."""
-
-    tenant: str
-    source: pb.Source | None
-    prefill: pb.Peer | None = None
-    trace: RequestTrace = RequestTrace()  # noqa: RUF009
 
 
 class KvLoader:
@@ -38,10 +23,7 @@ class KvLoader:
 
     def __init__(
         self,
-        sequence: Sequence,
-        engine: Engine,
-        peers: PeerChannels,
-        sources: KvSources,
+        pull: KvPullRequest,
         *,
         on_page: Callable[[], None] = lambda: None,
         on_handoff_done: Callable[[], None] = lambda: None,
@@ -54,10 +36,7 @@ class KvLoader:
         """The numbers of the pages that prefill sent."""
         self.admissions = 0
         self._counts_hits = counts_hits
-        self._sequence = sequence
-        self._engine = engine
-        self._peers = peers
-        self._sources = sources
+        self._pull, self._engine, self._sequence = pull, pull.engine, pull.sequence
         self._on_page = on_page
         self._on_handoff_done = on_handoff_done
         self._task: asyncio.Task[None] | None = None
@@ -75,22 +54,21 @@ class KvLoader:
             self._task.cancel()
 
     async def _load(self) -> None:
-        engine, sequence, sources = self._engine, self._sequence, self._sources
-        current_trace.set(sources.trace)
+        engine, sequence, pull = self._engine, self._sequence, self._pull
+        current_trace.set(pull.trace)
         try:
             await (engine.overflow.admit(sequence, self._on_hit) if sequence.overflows else self._restore())
         except Exception:
             log.exception("cannot restore pages, so they are computed again")
-        pull = KvPullRequest(engine, self._peers, sequence, sources.tenant)
         complete = sequence.computed == sequence.reusable_pages * PAGE_TOKENS
         if not complete:
-            if sources.prefill and sequence.wants_handoff:
-                complete = await pull_pages(pull, sources.prefill, sources.source, self._on_transferred)
-            elif sources.source and sequence.computed < sequence.source_pages * PAGE_TOKENS:
-                await fetch_pages(pull, sources.source.peer, lambda _: self._on_hit())
+            if pull.prefill and sequence.wants_handoff:
+                complete = await pull_pages(pull, pull.prefill, self._on_transferred)
+            elif pull.source and sequence.computed < sequence.source_pages * PAGE_TOKENS:
+                await fetch_pages(pull, pull.source.peer, lambda _: self._on_hit())
         handoff_done = complete and sequence.wants_handoff
         engine.on_load_done(sequence)
-        if handoff_done and sources.prefill:
+        if handoff_done and pull.prefill:
             self._on_handoff_done()
 
     async def _restore(self) -> None:

@@ -10,7 +10,7 @@ import grpc
 
 from tercet_core.runtime.metrics.cache import FetchOutcome
 from tercet_core.runtime.metrics.worker import HandoffFailure
-from tercet_core.runtime.tracing import current_trace
+from tercet_core.runtime.tracing import RequestTrace
 from tercet_proto.encodings import FORMAT_NAMES, Data
 from tercet_proto.frames import FrameError, PageReader, parse_frame
 from tercet_proto.keys import PAGE_TOKENS
@@ -18,7 +18,6 @@ from tercet_proto.transport import SERVICE, SILENCE_SECONDS
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.engine.engine import Engine
 from tercet_workers.kv_transfer import bulk
-from tercet_workers.kv_transfer.cipher import KEY_BYTES, FrameCipher
 from tercet_workers.kv_transfer.peers import PeerChannels
 from tercet_workers.kv_transfer.writer import OnPage, PageWriter
 from tercet_workers.scheduling.sequence import Sequence
@@ -30,15 +29,19 @@ _FETCH_GRACE_SECONDS = 0.5
 
 
 class KvPullRequest(NamedTuple):
-    """A sequence that wants pages from a peer, starting at the first that it lacks."""
+    """A sequence that wants the pages that it lacks, and the peers that the gateway named for it."""
 
     engine: Engine
     peers: PeerChannels
     sequence: Sequence
-    tenant: str
+    tenant: str = ""
+    source: pb.Source | None = None
+    """A worker that the gateway expects to have the first pages cached."""
+    prefill: pb.Peer | None = None
+    trace: RequestTrace = RequestTrace()
 
     def message(self, peer: pb.Peer, pages: int) -> pb.PrefillRequest:
-        model, trace = self.engine.model.info, current_trace.get()
+        model, trace = self.engine.model.info, self.trace
         wants_bulk = self.peers.bulk_may_work(peer)
         return pb.PrefillRequest(
             instance=peer.instance,
@@ -57,13 +60,11 @@ class _StreamEndedError(FrameError):
     """The peer ended the call before the last page."""
 
 
-async def pull_pages(
-    pull: KvPullRequest, prefill: pb.Peer, source: pb.Source | None, on_page: OnPage
-) -> bool:
+async def pull_pages(pull: KvPullRequest, prefill: pb.Peer, on_page: OnPage) -> bool:
     """Run a handoff and return whether every page came. After a failure, the pages that came are kept."""
     began, metrics = time.monotonic(), pull.engine.metrics
     request = pull.message(prefill, pull.sequence.reusable_pages)
-    request.MergeFrom(pb.PrefillRequest(flex=pull.sequence.preemptible, source=source))
+    request.MergeFrom(pb.PrefillRequest(flex=pull.sequence.preemptible, source=pull.source))
     cause: HandoffFailure
     try:
         async with PageWriter(pull.engine, pull.sequence, on_page) as writer:
@@ -80,17 +81,17 @@ async def pull_pages(
         cause, detail = "internal", repr(error)
     else:
         metrics.handoff_seconds.observe(time.monotonic() - began)
-        current_trace.get().span("handoff", began, peer=prefill.address, outcome="ok")
+        pull.trace.span("handoff", began, peer=prefill.address, outcome="ok")
         return True
     metrics.handoff_failures[cause].inc()
-    current_trace.get().span("handoff", began, peer=prefill.address, outcome=cause)
+    pull.trace.span("handoff", began, peer=prefill.address, outcome=cause)
     log.warning("handoff from %s failed, so the rest is computed here: %s", prefill.address, detail)
     return False
 
 
 async def fetch_pages(pull: KvPullRequest, peer: pb.Peer, on_page: OnPage) -> None:
     """Fetch the sequence's `source_pages`, unless that peer has lately been slower than computing them."""
-    engine, peers, sequence, _ = pull
+    engine, peers, sequence = pull.engine, pull.peers, pull.sequence
     metrics, start, began = engine.cache.store.metrics, sequence.computed, time.monotonic()
     pages = min(sequence.source_pages, sequence.reusable_pages)
     count, page_bytes = pages - start // PAGE_TOKENS, engine.cache.hot.page_bytes
@@ -113,7 +114,7 @@ async def fetch_pages(pull: KvPullRequest, peer: pb.Peer, on_page: OnPage) -> No
         log.warning("fetch from %s failed, so the rest is computed here: %s", peer.address, detail)
     fetched = (sequence.computed - start) // PAGE_TOKENS
     metrics.fetches[outcome].inc()
-    current_trace.get().span("fetch", began, peer=peer.address, pages=fetched, result=outcome)
+    pull.trace.span("fetch", began, peer=peer.address, pages=fetched, result=outcome)
     metrics.read["peer"].inc(fetched)
     if outcome != "partial":
         peers.record_fetch(peer, fetched * page_bytes, time.monotonic() - began)
@@ -151,14 +152,14 @@ class _FrameStream:
         self._call = call(request.SerializeToString())
         self._bulk: socket.socket | None = None
         self._encrypted = request.encrypted_bulk
-        self._cipher: FrameCipher | None = None
+        self._cipher: bulk.FrameCipher | None = None
 
     async def accept_bulk(self, address: str, offer: pb.BulkOffer) -> bool:
         """Connect, and return whether frames will come that way. The peer decides, so both ends agree."""
         if self._encrypted:
-            if len(offer.key) != KEY_BYTES:
+            if len(offer.key) != bulk.KEY_BYTES:
                 raise FrameError("a bulk offer has a bad key, or none")
-            self._cipher = FrameCipher(offer.key)
+            self._cipher = bulk.FrameCipher(offer.key)
         self._bulk = await bulk.connect(address, offer)
         async with asyncio.timeout(SILENCE_SECONDS):
             answer, _ = await self._read_call()

@@ -10,8 +10,9 @@ from tercet_proto.keys import PAGE_TOKENS
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.backends.base import Sampled
 from tercet_workers.engine.engine import Engine
-from tercet_workers.kv_transfer.loader import KvLoader, KvSources
+from tercet_workers.kv_transfer.loader import KvLoader
 from tercet_workers.kv_transfer.peers import PeerChannels
+from tercet_workers.kv_transfer.pull import KvPullRequest
 from tercet_workers.scheduling.sequence import SequenceStatus
 from tercet_workers.service.messages import decode_sequence, logprobs_messages, trace_of
 
@@ -36,13 +37,10 @@ class DecodeHandler:
         self._reported = False
         self._trace = trace_of(start.trace)
         self._tokens = 0
-        sources = KvSources(
-            start.tenant,
-            start.source if start.HasField("source") else None,
-            start.prefill if start.HasField("prefill") else None,
-            self._trace,
-        )
-        self._loader = KvLoader(self._sequence, engine, peers, sources, on_handoff_done=self._on_handoff_done)
+        source = start.source if start.HasField("source") else None
+        prefill = start.prefill if start.HasField("prefill") else None
+        pull = KvPullRequest(engine, peers, self._sequence, start.tenant, source, prefill, self._trace)
+        self._loader = KvLoader(pull, on_handoff_done=self._on_handoff_done)
         self._compiling: asyncio.Task[None] | None = None
         if start.grammar and engine.model.grammar_tokenizer:
             self._compiling = asyncio.create_task(self._compile(engine.model.grammar_tokenizer))

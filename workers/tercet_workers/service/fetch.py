@@ -18,10 +18,7 @@ async def answer_fetch(
     engine = next((it for it in engines if keys[0] in it.cache), engines[0])
     page_format, cache, sent = agreed_format(request, engine.model.info), engine.cache, 0
     bulk = listener.is_wanted(request) and keys[0] in cache
-    async with (
-        listener.offer(write, wanted=bulk) as chosen,
-        aclosing(cache.read(keys)) as pages,
-    ):
+    async with listener.offer(write, wanted=bulk) as chosen, aclosing(cache.read(keys)) as pages:
         async for page in pages:
             if page is None:
                 return

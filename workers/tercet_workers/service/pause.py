@@ -11,8 +11,9 @@ from tercet_proto.keys import PAGE_TOKENS
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.backends.base import Sampled
 from tercet_workers.engine.engine import Engine
-from tercet_workers.kv_transfer.loader import KvLoader, KvSources
+from tercet_workers.kv_transfer.loader import KvLoader
 from tercet_workers.kv_transfer.peers import PeerChannels
+from tercet_workers.kv_transfer.pull import KvPullRequest
 from tercet_workers.scheduling.sequence import Sequence, SequenceStatus
 from tercet_workers.service.messages import paused_sequence
 
@@ -57,19 +58,16 @@ class PauseHandler:
         pages = next((number for number, key in enumerate(self._keys) if key not in cache), len(self._keys))
         if tokens := paused.tokens[: pages * PAGE_TOKENS]:
             sequence = Sequence(tokens, len(tokens), paused.root_key, flex=True)
-            await _PagePrefetch(sequence, self._engine, self._peers).run()
+            await _PagePrefetch(KvPullRequest(self._engine, self._peers, sequence)).run()
 
 
 class _PagePrefetch:
     """Loads pages into the hot tier. It runs as flex work, so it uses only memory that is spare."""
 
-    def __init__(self, sequence: Sequence, engine: Engine, peers: PeerChannels) -> None:
-        self._sequence = sequence
-        self._engine = engine
+    def __init__(self, pull: KvPullRequest) -> None:
+        self._engine, self._sequence = pull.engine, pull.sequence
         self._done = asyncio.Event()
-        self._loader = KvLoader(
-            sequence, engine, peers, KvSources("", None), on_page=self._check, counts_hits=False
-        )
+        self._loader = KvLoader(pull, on_page=self._check, counts_hits=False)
 
     async def run(self) -> None:
         self._engine.add(self._sequence, self)
@@ -91,8 +89,7 @@ class _PagePrefetch:
         self._check()
 
     def on_failed(self, message: str) -> None:
-        self._loader.stop()
-        self._done.set()
+        self.on_preempted()
 
     def _check(self) -> None:
         if not self._sequence.pending:

@@ -17,8 +17,9 @@ from tercet_workers.backends.base import Sampled
 from tercet_workers.engine.engine import Engine
 from tercet_workers.kv_cache.cold_entry import StoredPage
 from tercet_workers.kv_transfer.bulk import BulkListener, WriteFrame
-from tercet_workers.kv_transfer.loader import KvLoader, KvSources
+from tercet_workers.kv_transfer.loader import KvLoader
 from tercet_workers.kv_transfer.peers import PeerChannels
+from tercet_workers.kv_transfer.pull import KvPullRequest
 from tercet_workers.scheduling.sequence import SequenceStatus
 from tercet_workers.service.messages import RefusedRequestError, agreed_format, prefill_sequence, trace_of
 
@@ -40,10 +41,9 @@ class PrefillHandler:
         self._request = request
         self._engine = engine
         self._progress = asyncio.Event()
-        sources = KvSources(
-            request.tenant, request.source if request.HasField("source") else None, trace=self._trace
-        )
-        self._loader = KvLoader(self._sequence, engine, peers, sources, on_page=self._progress.set)
+        source = request.source if request.HasField("source") else None
+        pull = KvPullRequest(engine, peers, self._sequence, request.tenant, source, trace=self._trace)
+        self._loader = KvLoader(pull, on_page=self._progress.set)
         self._failure: str | None = None
 
     async def stream(self, write: WriteFrame, listener: BulkListener) -> None:

@@ -13,8 +13,7 @@ from tercet_workers.backends.architecture import inverse_frequencies
 from tercet_workers.backends.base import Backend, BackendConfig
 from tercet_workers.backends.checkpoint import CheckpointWeight, read_checkpoint
 from tercet_workers.backends.fused import _native
-from tercet_workers.backends.fused.backend import FusedBackend
-from tercet_workers.backends.fused.swapping import SwappingBackend
+from tercet_workers.backends.fused.backend import FusedBackend, SwappingBackend
 from tercet_workers.backends.packed import PackedFile
 
 _LOADING_THREADS = 8
