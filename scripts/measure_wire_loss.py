@@ -14,9 +14,9 @@ import torch
 import transformers
 from numpy.typing import NDArray
 
+from tercet_proto.encodings import convert_page, decode_page, encode_page
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_proto.kv_spec import KvSpec, PageFormat
-from tercet_proto.pages import convert_page, decode_page, encode_page
 
 PROMPT_TOKENS, SCORED_TOKENS = 512, 128
 WIRES: tuple[PageFormat, ...] = ("bf16", "int8")

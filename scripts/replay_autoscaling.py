@@ -24,8 +24,8 @@ from tercet.common.arguments import UsageError
 from tercet.common.traces import reader
 from tercet_core.resources.duration import to_seconds
 from tercet_core.resources.scaling import AutoscaleSpec, ScalableRole, SloSpec
-from tercet_core.settings.load_report import POLL_SECONDS, WINDOW_SECONDS
 from tercet_core.settings.process import WORKER_ROLES, WorkerRole
+from tercet_core.settings.reports import POLL_SECONDS, WINDOW_SECONDS
 from tercet_gateway.scheduling.load_report import SAMPLE_SECONDS, LoadSample, summarise
 from tercet_operator.autoscale.policy import ScaleTarget, ScalingDecision, ScalingState, decide
 

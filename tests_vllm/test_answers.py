@@ -8,7 +8,7 @@ import pytest
 from tests_vllm.pool import ask, cached, fallbacks, freed, gateway_before, new_prompt, text
 
 from gateway.harness import QUESTION, eventually
-from tercet_core.settings.load_report import LOAD_PATH
+from tercet_core.settings.reports import LOAD_PATH
 
 
 async def test_the_official_client_gets_a_chat_answer_through_a_handoff(gateway):

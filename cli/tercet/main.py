@@ -96,7 +96,7 @@ def up(
 ) -> None:
     """Serve a pool on this machine, until Ctrl-C."""
     from tercet.common.signals import exit_on_stop_signals
-    from tercet.imports import gc_paused
+    from tercet.startup import gc_paused
 
     exit_on_stop_signals()
     from tercet.local.spawn import PrestartedGateway

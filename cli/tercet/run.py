@@ -4,9 +4,7 @@ import os
 from functools import partial
 from pathlib import Path
 
-from tercet.imports import gc_paused
-from tercet.local.supervisor_pipe import attach_to_supervisor
-from tercet.pid1 import continue_in_child
+from tercet.startup import attach_to_supervisor, continue_in_child, gc_paused
 from tercet_core.errors import ManifestError
 from tercet_core.runtime.logs import configure_logging
 from tercet_core.runtime.tracing import configure_tracing

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-START = "import os, sys, time\nfrom tercet.pid1 import continue_in_child\ncontinue_in_child()\n"
+START = "import os, sys, time\nfrom tercet.startup import continue_in_child\ncontinue_in_child()\n"
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tercet_proto.encodings import WIRE_FORMATS, decode, preferences
+from tercet_proto.encodings import (
+    WIRE_FORMATS,
+    choose_format,
+    convert_page,
+    decode,
+    decode_page,
+    encode_page,
+    preferences,
+)
 from tercet_proto.kv_spec import KvSpec
-from tercet_proto.pages import choose_format, convert_page, decode_page, encode_page
 
 SHAPE = KvSpec(layers=2, kv_heads=3, head_size=16)
 

@@ -18,9 +18,9 @@ from support.members import POOL_NAME, mount, mount_certificate
 from support.processes import free_port, gateway, running, wait_until, worker
 from support.tools import tool_worker
 from support.wire import Wire
-from tercet_core.settings.gateway_report import STATUS_PATH, GatewayReport
 from tercet_core.settings.process import CredentialSettings, StaticWorkers, TransportSettings
 from tercet_core.settings.proxy import ProxySettings
+from tercet_core.settings.reports import STATUS_PATH, GatewayReport
 from tercet_gateway.clients.vllm import client
 from tercet_gateway.scheduling import model_check
 from tercet_gateway.vllm_proxy import serving_proxy

@@ -21,7 +21,7 @@ import httpx
 
 from support.processes import Process, free_port, running, wait_until
 from tercet_core.settings.process import McpServerSettings, ToolSettings
-from tercet_core.settings.tool_report import TOOLS_PATH, ToolReport
+from tercet_core.settings.reports import TOOLS_PATH, ToolReport
 
 SERVER_TOOLS = ["echo", "fail", "sleep", "long", "picture", "environment", "crash"]
 

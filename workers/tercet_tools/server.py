@@ -18,7 +18,7 @@ from tercet_core.runtime.metrics.registry import count_tasks
 from tercet_core.runtime.metrics.server import serving_metrics
 from tercet_core.runtime.metrics.tools import ToolMetrics
 from tercet_core.settings.process import LIVENESS_SERVICE, ToolSettings
-from tercet_core.settings.tool_report import TOOLS_PATH
+from tercet_core.settings.reports import TOOLS_PATH
 from tercet_proto.transport import join_address
 from tercet_proto.v1.tools_pb2_grpc import add_ToolsServicer_to_server
 from tercet_tools.dispatcher import ToolDispatcher

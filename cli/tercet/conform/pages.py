@@ -10,10 +10,9 @@ import numpy as np
 from tercet.conform.errors import require
 from tercet.conform.reference import Floats
 from tercet.conform.session import enum_name
-from tercet_proto.encodings import FORMAT_NAMES, WIRE_FORMATS
+from tercet_proto.encodings import FORMAT_NAMES, WIRE_FORMATS, decode_page, encode_page
 from tercet_proto.frames import MAX_FRAME_BYTES, checksum
 from tercet_proto.kv_spec import KvSpec, PageFormat
-from tercet_proto.pages import decode_page, encode_page
 from tercet_proto.v1 import worker_pb2 as pb
 
 

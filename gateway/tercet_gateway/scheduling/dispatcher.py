@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from tercet_core.runtime.metrics.gateway import GatewayMetrics
-from tercet_core.settings.load_report import WAKE_WAIT_SECONDS
+from tercet_core.settings.reports import WAKE_WAIT_SECONDS
 from tercet_gateway.clients.registry import WorkerRegistry
 from tercet_gateway.routing.query import Route, RoutingQuery, UnschedulableReason
 from tercet_gateway.routing.router import prefill_demand, route

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tercet_core.runtime.metrics.gateway import GatewayMetrics
-from tercet_core.settings.load_report import (
+from tercet_core.settings.reports import (
     LOAD_PATH,
     WINDOW_SECONDS,
     GatewayLoad,

@@ -10,8 +10,8 @@ from functools import partial
 from tercet_core.runtime.api_keys import DEFAULT_TENANT, ApiKeys
 from tercet_core.runtime.credentials import PoolCredentials
 from tercet_core.runtime.metrics.gateway import GatewayMetrics
-from tercet_core.settings.gateway_report import STATUS_PATH, GatewayReport
 from tercet_core.settings.process import WORKER_ROLES, GatewaySettings
+from tercet_core.settings.reports import STATUS_PATH, GatewayReport
 from tercet_gateway.clients.dialer import Dialer
 from tercet_gateway.clients.discovery import WorkerDiscovery
 from tercet_gateway.clients.registry import WorkerRegistry

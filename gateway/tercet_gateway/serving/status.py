@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
 
-from tercet_core.settings.gateway_report import GatewayReport, RoleConnections
+from tercet_core.settings.reports import GatewayReport, RoleConnections
 from tercet_gateway.clients.dialer import Dialer
 from tercet_gateway.clients.transports import WorkerTransports
 from tercet_gateway.routing.worker_state import WorkerState, decode_workers

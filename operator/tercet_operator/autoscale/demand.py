@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tercet_core.resources.scaling import ScalingReason
-from tercet_core.settings.load_report import WINDOW_SECONDS, PoolLoad
-from tercet_core.settings.tool_report import ToolReport
+from tercet_core.settings.reports import WINDOW_SECONDS, PoolLoad, ToolReport
 
 _BUSY_SHARE = 0.8
 """How full a worker should be: of work for prefill and tools, of KV pages for decode."""

@@ -12,7 +12,7 @@ import aiohttp
 from tercet_core.resources.pool import PoolSpec
 from tercet_core.resources.scaling import SCALABLE_ROLES, AutoscaleSpec, ScalableRole
 from tercet_core.resources.scaling import ScalingReason as Reason
-from tercet_core.settings.load_report import POLL_SECONDS, WINDOW_SECONDS
+from tercet_core.settings.reports import POLL_SECONDS, WINDOW_SECONDS
 from tercet_operator.autoscale.policy import ScaleTarget, ScalingDecision, ScalingState, decide
 from tercet_operator.kube.cache import CachedObject, InformerCache
 from tercet_operator.kube.client import KubeApiError, KubeClient

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tercet_core.resources.duration import to_seconds
 from tercet_core.resources.scaling import AutoscaleSpec, ScalableRole, SloSpec
 from tercet_core.resources.scaling import ScalingReason as Reason
-from tercet_core.settings.load_report import WAKE_WAIT_SECONDS, PoolLoad
+from tercet_core.settings.reports import WAKE_WAIT_SECONDS, PoolLoad
 from tercet_operator.autoscale.demand import (
     DecodeSample,
     Demand,

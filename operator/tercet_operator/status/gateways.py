@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from tercet_core.settings.gateway_report import GatewayReport
+from tercet_core.settings.reports import GatewayReport
 from tercet_operator.kube.cache import CachedObject
 from tercet_operator.kube.kinds import is_pod_ready
 from tercet_operator.render.credentials import TLS_VOLUMES

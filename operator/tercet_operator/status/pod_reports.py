@@ -9,10 +9,16 @@ from typing import NamedTuple, TypeVar
 
 import aiohttp
 
-from tercet_core.settings.gateway_report import STATUS_PATH, GatewayReport
-from tercet_core.settings.load_report import LOAD_PATH, LoadReport, PoolLoad
 from tercet_core.settings.process import METRICS_PORT
-from tercet_core.settings.tool_report import TOOLS_PATH, ToolReport
+from tercet_core.settings.reports import (
+    LOAD_PATH,
+    STATUS_PATH,
+    TOOLS_PATH,
+    GatewayReport,
+    LoadReport,
+    PoolLoad,
+    ToolReport,
+)
 from tercet_operator.kube import names
 from tercet_operator.kube.cache import CachedObject
 from tercet_operator.kube.kinds import is_pod_ready

@@ -13,8 +13,7 @@ import aiohttp
 
 from tercet_core.resources.status import ToolSourceStatus
 from tercet_core.resources.tools import PYTHON, ToolsSpec
-from tercet_core.settings.load_report import POLL_SECONDS
-from tercet_core.settings.tool_report import ToolProviderState, ToolReport
+from tercet_core.settings.reports import POLL_SECONDS, ToolProviderState, ToolReport
 from tercet_operator.kube.cache import CachedObject, InformerCache
 from tercet_operator.kube.client import KubeClient
 from tercet_operator.kube.kinds import POD

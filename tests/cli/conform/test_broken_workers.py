@@ -5,8 +5,8 @@ import pytest
 
 from support.conformance import judge, served
 from tercet_proto import frames
+from tercet_proto.encodings import decode_page, encode_page
 from tercet_proto.kv_spec import KvSpec
-from tercet_proto.pages import decode_page, encode_page
 from tercet_workers.kv_transfer import loader
 from tercet_workers.scheduling import page_pool
 from tercet_workers.service import grpc_services, messages

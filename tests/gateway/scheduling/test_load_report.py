@@ -7,8 +7,8 @@ import pytest
 from gateway.harness import events, eventually, gateway_inside, http, tokens
 from gateway.scripted_worker import ScriptedWorker
 from support.processes import free_port, running_pool, wait_until
-from tercet_core.settings.load_report import LOAD_PATH, WINDOW_SECONDS, LoadReport
 from tercet_core.settings.process import StaticWorkers
+from tercet_core.settings.reports import LOAD_PATH, WINDOW_SECONDS, LoadReport
 from tercet_gateway.http.common import sse
 from tercet_gateway.scheduling import dispatcher, load_report
 from tercet_gateway.scheduling.load_report import LoadSample, summarise

@@ -6,8 +6,8 @@ import pytest
 
 from gateway.harness import eventually, gateway_inside
 from gateway.scripted_worker import ScriptedWorker
-from tercet_core.settings.load_report import LOAD_PATH, WINDOW_SECONDS, LoadReport
 from tercet_core.settings.process import StaticWorkers
+from tercet_core.settings.reports import LOAD_PATH, WINDOW_SECONDS, LoadReport
 from tercet_gateway.scheduling import load_report
 
 LETTERS = list(range(81, 90))  # "a" to "i"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tercet_core.settings.load_report import GatewayLoad, PoolLoad, WorkerLoad
+from tercet_core.settings.reports import GatewayLoad, PoolLoad, WorkerLoad
 from tercet_operator.autoscale.demand import decode_demand, prefill_demand
 
 

@@ -8,8 +8,7 @@ from aiohttp import web
 
 from support.processes import free_port
 from support.tool_specs import WIKI
-from tercet_core.settings.load_report import GatewayLoad, LoadReport, WorkerLoad
-from tercet_core.settings.tool_report import ToolProviderState, ToolReport
+from tercet_core.settings.reports import GatewayLoad, LoadReport, ToolProviderState, ToolReport, WorkerLoad
 from tercet_operator.autoscale import loop
 from tercet_operator.kube import names
 from tercet_operator.kube.cache import CachedObject, InformerCache

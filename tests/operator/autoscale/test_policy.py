@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tercet_core.resources.scaling import AutoscaleSpec, SloSpec
-from tercet_core.settings.load_report import GatewayLoad, PoolLoad, WorkerLoad
+from tercet_core.settings.reports import GatewayLoad, PoolLoad, WorkerLoad
 from tercet_operator.autoscale.policy import ScaleTarget, ScalingState, decide
 
 SLO = SloSpec(ttft="2s", tpot="20ms")

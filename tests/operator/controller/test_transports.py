@@ -5,7 +5,7 @@ import random
 import pytest
 
 from tercet_core.manifest import parse_pool
-from tercet_core.settings.gateway_report import GatewayReport, RoleConnections
+from tercet_core.settings.reports import GatewayReport, RoleConnections
 from tercet_operator.controller.rollout import Hold, hold_for_transport
 from tercet_operator.kube.cache import CachedObject
 from tercet_operator.render.pod_version import pod_version

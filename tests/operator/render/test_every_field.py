@@ -19,8 +19,7 @@ from tercet_core.resources.accelerator import AcceleratorSpec, builtin_accelerat
 from tercet_core.resources.base import Section
 from tercet_core.resources.pool import PoolSpec
 from tercet_core.settings import process
-from tercet_core.settings.load_report import GatewayLoad, PoolLoad, WorkerLoad
-from tercet_core.settings.tool_report import ToolReport
+from tercet_core.settings.reports import GatewayLoad, PoolLoad, ToolReport, WorkerLoad
 from tercet_operator.autoscale.policy import ScaleTarget, ScalingState, decide
 from tercet_operator.render.defaults import apply_defaults
 from tercet_operator.render.pool import render_pool

@@ -6,7 +6,7 @@ from support.tool_specs import PYTHON, WIKI
 from tercet_core.resources.scaling import AutoscaleSpec, SloSpec
 from tercet_core.resources.status import PoolStatus
 from tercet_core.resources.tools import ToolsSpec
-from tercet_core.settings.tool_report import ToolProviderState, ToolReport
+from tercet_core.settings.reports import ToolProviderState, ToolReport
 from tercet_operator.autoscale.policy import ScaleTarget, ScalingState, decide
 from tercet_operator.status.pod_reports import ToolReports
 from tercet_operator.status.ready import owned_status

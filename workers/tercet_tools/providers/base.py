@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from mcp.types import CallToolResult, Tool
 from pydantic import Field
 
-from tercet_core.settings.tool_report import State
+from tercet_core.settings.reports import State
 
 BUILT_IN = ""
 """The name of the provider of built-in tools."""

@@ -5,8 +5,7 @@ import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 
-from tercet_core.settings.load_report import WINDOW_SECONDS
-from tercet_core.settings.tool_report import ToolProviderState, ToolReport
+from tercet_core.settings.reports import WINDOW_SECONDS, ToolProviderState, ToolReport
 from tercet_tools.dispatcher import ToolDispatcher
 from tercet_tools.providers.base import BUILT_IN
 

@@ -9,10 +9,9 @@ from contextlib import aclosing
 from functools import partial
 from itertools import product
 
-from tercet_proto.encodings import Data, convert
+from tercet_proto.encodings import Data, convert, convert_page
 from tercet_proto.frames import WirePage
 from tercet_proto.keys import PAGE_TOKENS
-from tercet_proto.pages import convert_page
 from tercet_workers.backends.base import Row, Sampled
 from tercet_workers.kv_cache.cold_entry import StoredPage
 from tercet_workers.kv_cache.read_ahead import read_ahead

@@ -16,9 +16,9 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from typing import Any, TypeVar
 
+from tercet_proto.encodings import convert_page
 from tercet_proto.frames import WirePage
 from tercet_proto.kv_spec import KvSpec
-from tercet_proto.pages import convert_page
 from tercet_workers.kv_cache.cold_entry import StoredPage
 from tercet_workers.models.loading import LoadedModel
 from tercet_workers.scheduling.page_pool import PagePool

@@ -2,8 +2,8 @@
 
 from contextlib import aclosing
 
+from tercet_proto.encodings import convert_page
 from tercet_proto.frames import WirePage, serialise_page
-from tercet_proto.pages import convert_page
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.engine.engine import Engine
 from tercet_workers.kv_transfer.bulk import BulkListener, WriteFrame

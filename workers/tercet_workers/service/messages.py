@@ -5,9 +5,9 @@ from array import array
 from collections.abc import Iterable
 
 from tercet_core.runtime.tracing import RequestTrace
+from tercet_proto.encodings import choose_format
 from tercet_proto.keys import PAGE_TOKENS, page_keys, root_key
 from tercet_proto.kv_spec import PageFormat
-from tercet_proto.pages import choose_format
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.backends.base import Sampled, Sampling
 from tercet_workers.scheduling.sequence import DEFAULT_TPOT_SECONDS, Sequence

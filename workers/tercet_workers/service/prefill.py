@@ -8,9 +8,9 @@ import logging
 import time
 from collections.abc import Callable
 
+from tercet_proto.encodings import convert_page
 from tercet_proto.frames import WirePage, serialise_page
 from tercet_proto.keys import PAGE_TOKENS
-from tercet_proto.pages import convert_page
 from tercet_proto.transport import HEARTBEAT_SECONDS
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.backends.base import Sampled

@@ -1,15 +1,54 @@
-"""The load that a gateway reports to the autoscaler, at `/load` on its metrics port."""
+"""The reports that pods serve to the operator on their metrics port: status, load and tools."""
 
 from collections.abc import Sequence
-from typing import Self
+from typing import Annotated, Literal, Self
 
-from tercet_core.settings.report import Amount, ReportModel
+from pydantic import BaseModel, ConfigDict, Field
 
+STATUS_PATH = "/status"
 LOAD_PATH = "/load"
+TOOLS_PATH = "/tools"
 WINDOW_SECONDS = 10.0
 POLL_SECONDS = 2.0
 WAKE_WAIT_SECONDS = 600.0
 """How long gateways and the autoscaler wait for a role's first pod: for a node, an image and the weights."""
+
+Amount = Annotated[float, Field(ge=0, le=1e12)]
+State = Literal["starting", "up", "down"]
+
+
+class ReportModel(BaseModel):
+    """A report or a part of one.
+
+    A report is complete in itself, so either side may restart between two of them. Unknown fields are
+    ignored, so that an operator and an image of different versions understand each other.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="ignore", allow_inf_nan=False)
+
+
+class RoleConnections(ReportModel):
+    """A gateway's connections to the workers of one role."""
+
+    listed: int = 0
+    """The ready workers that discovery lists."""
+    connected: int = 0
+    """Those of them that can be given work."""
+    error: str = ""
+    """Why one of the others cannot: one short line, without secrets."""
+
+
+class GatewayReport(ReportModel):
+    """One gateway's answer at `/status`: whether it can serve a request, and how it reaches workers."""
+
+    pool: str
+    """The operator checks it, because a pod's address may have passed to another pool."""
+    transports: list[str] = []
+    """The names of the settings' transports that it can use now."""
+    workers: dict[str, RoleConnections] = {}
+    """By role: prefill, decode and tools."""
+    unserved: dict[str, str] = {}
+    """The models for which every request would fail although decode workers are connected, and why."""
 
 
 class GatewayLoad(ReportModel):
@@ -76,3 +115,32 @@ class LoadReport(PoolLoad):
 
     pool: str
     """The operator checks it, because a pod's address may have passed to another pool."""
+
+
+class ToolProviderState(ReportModel):
+    """The state of an MCP server or of the sandbox."""
+
+    state: State
+    reason: str = ""
+    """Why it is down: one short line, without secrets."""
+    tools: int = 0
+
+
+class ToolReport(ReportModel):
+    """One tool worker's answer at `/tools`.
+
+    The sandbox and each server have their own queue, and the figures describe the busiest. They are means
+    over `WINDOW_SECONDS`. A server that is down adds nothing to them.
+    """
+
+    pool: str
+    """The operator checks it, because a pod's address may have passed to another pool."""
+    running: Amount = 0
+    queued: Amount = 0
+    capacity: int = 1
+    """How many calls can run at once."""
+    tenants: int = 0
+    """How many tenants have a process or session here, whose state would end with this worker."""
+    sandbox: ToolProviderState | None = None
+    """None if the pool does not offer `python`."""
+    servers: dict[str, ToolProviderState] = {}
