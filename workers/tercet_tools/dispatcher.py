@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 MAX_QUEUED = 1024
 """Calls that one tenant may have waiting for one provider."""
 _STARTING_SECONDS = 10.0
+_Confirm = Callable[[], Awaitable[None]]
 
 
 class CallQueue:
@@ -76,9 +77,7 @@ class ToolDispatcher:
 
     def __init__(self, providers: Sequence[ToolProvider], capacity: int, metrics: ToolMetrics) -> None:
         self.providers = {provider.name: provider for provider in providers}
-        self.queues = {
-            name: CallQueue(capacity, one_per_tenant=it.per_tenant) for name, it in self.providers.items()
-        }
+        self.queues = {it.name: CallQueue(capacity, one_per_tenant=it.per_tenant) for it in providers}
         self.capacity = capacity
         self.next_change = asyncio.Event()
         """Set, and replaced by a new event, whenever a provider's listing or tenants change."""
@@ -108,12 +107,7 @@ class ToolDispatcher:
         return dict(zip(self.providers, listings, strict=True))
 
     async def call(
-        self,
-        server: str,
-        tool: str,
-        arguments: dict[str, Any],
-        tenant: str,
-        confirm: Callable[[], Awaitable[None]] | None = None,
+        self, server: str, tool: str, arguments: dict[str, Any], tenant: str, confirm: _Confirm | None = None
     ) -> CallToolResult:
         """`confirm` is awaited when the call leaves the queue. If it raises, the tool does not run."""
         if (provider := self.providers.get(server)) is None:

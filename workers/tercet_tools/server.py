@@ -59,11 +59,9 @@ def run(settings: ToolSettings) -> None:
             else:
                 providers.append(PerTenantServer(server, settings, mcp_credentials, starter))
         address = (settings.host, settings.metrics_port)
-        stack.enter_context(
-            serving_metrics(metrics.registry, *address, metrics.pages, pool=settings.pool, role="tools")
-        )
         # Not uvloop: it starts commands with fork, which can hang beside gRPC's threads. asyncio uses vfork.
-        asyncio.run(_serve(settings, providers, metrics, credentials))
+        with serving_metrics(metrics.registry, *address, metrics.pages, pool=settings.pool, role="tools"):
+            asyncio.run(_serve(settings, providers, metrics, credentials))
 
 
 async def _serve(

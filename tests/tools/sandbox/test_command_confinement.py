@@ -6,6 +6,7 @@ import subprocess
 import sys
 import venv
 from contextlib import ExitStack
+from pathlib import Path
 
 import psutil
 import pytest
@@ -98,6 +99,8 @@ async def test_a_command_reaches_only_what_it_is_given(files, monkeypatch, abi):
         ("link", False, "would expose"),
         ("/proc/self", False, "would expose"),
         (sys.prefix, True, "cannot be writable"),
+        (str(Path(spec.__file__).parents[2] / "providers"), True, "cannot be writable"),
+        (str(Path(spec.__file__).parents[3] / "tercet_workers"), True, "cannot be writable"),
         ("absent", False, "absent: No such file"),
     ],
 )

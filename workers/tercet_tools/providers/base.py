@@ -37,22 +37,16 @@ class ToolProvider(ABC):
 
     per_tenant = False
     """Each tenant has its own connection, and `listing` is the result of the worker's health check."""
+    tenants: Collection[str] = ()
+    """The tenants that have called a tool on their own connection, and so may have state there."""
+    full = False
+    """Whether the provider is at its limit of tenants."""
 
     def __init__(self, name: str, listing: ToolListing) -> None:
         self.name = name
         self.listing = listing
         self.on_change: Callable[[], None] = lambda: None
         """Called whenever `listing` is replaced, or `tenants` grows."""
-
-    @property
-    def tenants(self) -> Collection[str]:
-        """The tenants that have called a tool on their own connection, and so may have state there."""
-        return ()
-
-    @property
-    def full(self) -> bool:
-        """Whether the provider is at its limit of tenants."""
-        return False
 
     async def keep_connected(self) -> None:  # noqa: B027
         """Runs the provider's background work until cancelled."""

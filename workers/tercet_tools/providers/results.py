@@ -58,13 +58,9 @@ def _structured_text(result: types.CallToolResult) -> str:
     return json.dumps(result.structured_content, ensure_ascii=False)
 
 
-def _is_for_model(block: types.ContentBlock) -> bool:
-    audience = block.annotations.audience if block.annotations else None
-    return not audience or "assistant" in audience
-
-
 def _block_text(block: types.ContentBlock) -> str:
-    if not _is_for_model(block):
+    audience = block.annotations.audience if block.annotations else None
+    if audience and "assistant" not in audience:
         return "[content that is only for the user is left out]"
     match block:
         case types.TextContent():

@@ -2,7 +2,7 @@
 
 The worker sends `(folder, code)`. The supervisor sends its pid before the code can run. After cleaning up, it
 sends the fields of a `SandboxResult` or an error message. The worker cancels by closing its side.
-Each message is one `marshal` value.
+Each is one `marshal` value. That is unsafe for untrusted bytes, so the code's output travels only as strings.
 """
 
 import io

@@ -5,6 +5,7 @@ import socket
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 from urllib.parse import unquote
@@ -23,63 +24,51 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tercet_core.runtime.credentials import PoolCredentials
 from tercet_core.runtime.grpc_server import NOT_A_MEMBER
 from tercet_core.runtime.tracing import RequestTrace, current_trace
-from tercet_proto.transport import (
-    CALL_HEADER,
-    CANCEL_HEADER,
-    MAX_ARGUMENT_BYTES,
-    REQUEST_HEADER,
-    SECRET_HEADER,
-    TENANT_HEADER,
-)
+from tercet_proto import transport
 from tercet_tools.dispatcher import ToolDispatcher
-from tercet_tools.providers.base import BUILT_IN
+from tercet_tools.providers.base import BUILT_IN, ToolProvider
 from tercet_tools.providers.results import for_handshake_revisions
 
 SEPARATOR = "__"
 _CLOSING_SECONDS = 1
 _REMEMBERED_CANCELS = 1024
+_Context = ServerRequestContext[Any]
 
 
-class _McpHandlers:
-    """Answers MCP's `tools/list` and `tools/call` through the dispatcher."""
+async def _list_tools(dispatcher: ToolDispatcher, context: _Context, _: object) -> types.ListToolsResult:
+    listings = await dispatcher.listings(_tenant(context))
+    tools = [_as_listed(name, tool) for name, listing in listings.items() for tool in listing.tools]
+    return types.ListToolsResult(tools=tools)
 
-    def __init__(self, dispatcher: ToolDispatcher) -> None:
-        self._dispatcher = dispatcher
 
-    async def list_tools(self, context: ServerRequestContext[Any], _: object) -> types.ListToolsResult:
-        listings = await self._dispatcher.listings(_tenant(context))
-        tools = [_as_listed(name, tool) for name, listing in listings.items() for tool in listing.tools]
-        return types.ListToolsResult(tools=tools)
+async def _call_tool(
+    dispatcher: ToolDispatcher, context: _Context, params: types.CallToolRequestParams
+) -> types.CallToolResult:
+    matching = (name for name in dispatcher.providers if params.name.startswith(_prefix(name)))
+    server = max(matching, key=len, default=BUILT_IN)
+    tool, tenant = params.name.removeprefix(_prefix(server)), _tenant(context)
+    if not await _may_have_tool(dispatcher.providers.get(server), tool, tenant):
+        raise MCPError(types.INVALID_PARAMS, f"there is no tool {params.name[:80]!r}")
+    headers = context.request.headers if context.request else {}
+    current_trace.set(RequestTrace(headers.get(transport.REQUEST_HEADER, ""), headers.get("traceparent", "")))
+    call = asyncio.create_task(dispatcher.call(server, tool, params.arguments or {}, tenant))
+    try:
+        result = await asyncio.shield(call)
+    finally:
+        # Cancel only once. The SDK cancels at every await, which would interrupt the sandbox's cleanup.
+        if call.cancel():
+            with anyio.CancelScope(shield=True):
+                await asyncio.wait([call])
+    legacy = context.protocol_version in HANDSHAKE_PROTOCOL_VERSIONS
+    return for_handshake_revisions(result) if legacy else result
 
-    async def call_tool(
-        self, context: ServerRequestContext[Any], params: types.CallToolRequestParams
-    ) -> types.CallToolResult:
-        matching = (name for name in self._dispatcher.providers if params.name.startswith(_prefix(name)))
-        server = max(matching, key=len, default=BUILT_IN)
-        tool = params.name.removeprefix(_prefix(server))
-        if not await self._may_have_tool(server, tool, _tenant(context)):
-            raise MCPError(types.INVALID_PARAMS, f"there is no tool {params.name[:80]!r}")
-        headers = context.request.headers if context.request else {}
-        current_trace.set(RequestTrace(headers.get(REQUEST_HEADER, ""), headers.get("traceparent", "")))
-        call = asyncio.create_task(
-            self._dispatcher.call(server, tool, params.arguments or {}, _tenant(context))
-        )
-        try:
-            result = await asyncio.shield(call)
-        finally:
-            # Cancel only once. The SDK cancels at every await, which would interrupt the sandbox's cleanup.
-            if call.cancel():
-                with anyio.CancelScope(shield=True):
-                    await asyncio.wait([call])
-        legacy = context.protocol_version in HANDSHAKE_PROTOCOL_VERSIONS
-        return for_handshake_revisions(result) if legacy else result
 
-    async def _may_have_tool(self, server: str, tool: str, tenant: str) -> bool:
-        """True for any tool of a server that is not up. The call then waits, or says why it is down."""
-        if server not in self._dispatcher.providers or (server == BUILT_IN and tool != "python"):
-            return False
-        listing = await self._dispatcher.providers[server].listing_for(tenant)
-        return listing.state != "up" or any(it.name == tool for it in listing.tools)
+async def _may_have_tool(provider: ToolProvider | None, tool: str, tenant: str) -> bool:
+    """True for any tool of a server that is not up. The call then waits, or says why it is down."""
+    if provider is None or (provider.name == BUILT_IN and tool != "python"):
+        return False
+    listing = await provider.listing_for(tenant)
+    return listing.state != "up" or any(it.name == tool for it in listing.tools)
 
 
 def _as_listed(server: str, tool: types.Tool) -> types.Tool:
@@ -98,8 +87,8 @@ def _without_header_annotations(schema: Any) -> Any:
     return result
 
 
-def _tenant(context: ServerRequestContext[Any]) -> str:
-    return unquote(context.request.headers.get(TENANT_HEADER, "")) if context.request else ""
+def _tenant(context: _Context) -> str:
+    return unquote(context.request.headers.get(transport.TENANT_HEADER, "")) if context.request else ""
 
 
 def _prefix(server: str) -> str:
@@ -129,10 +118,10 @@ class _McpRequestMiddleware:
             await self._app(scope, receive, send)
             return
         headers = Headers(scope=scope)
-        call_id = headers.get(CALL_HEADER)
-        if not self._credentials.admits(headers.getlist(SECRET_HEADER)):
+        call_id = headers.get(transport.CALL_HEADER)
+        if not self._credentials.admits(headers.getlist(transport.SECRET_HEADER)):
             await Response(NOT_A_MEMBER, status_code=401)(scope, receive, send)
-        elif prefix := headers.get(CANCEL_HEADER):
+        elif prefix := headers.get(transport.CANCEL_HEADER):
             self._cancel(prefix)
             await Response(status_code=202)(scope, receive, send)
         elif call_id in self._cancelled or not await self._serve(call_id, scope, receive, send):
@@ -186,19 +175,18 @@ class _EmbeddedUvicorn(uvicorn.Server):
 async def serving_mcp(
     dispatcher: ToolDispatcher, listener: socket.socket, credentials: PoolCredentials
 ) -> AsyncIterator[None]:
-    handlers = _McpHandlers(dispatcher)
     app = Server(
         "tercet",
         version=version("tercet"),
-        on_list_tools=handlers.list_tools,
-        on_call_tool=handlers.call_tool,
+        on_list_tools=partial(_list_tools, dispatcher),
+        on_call_tool=partial(_call_tool, dispatcher),
         # No listed tool asks for headers, so there are none to check.
         get_tool_input_schema=lambda _: None,
     ).streamable_http_app(
         stateless_http=True,
         # The official client refuses server-sent events over 1 MiB.
         json_response=True,
-        max_request_body_size=MAX_ARGUMENT_BYTES,
+        max_request_body_size=transport.MAX_ARGUMENT_BYTES,
         # A browser sends an origin and a gateway does not, so no web page gets in.
         transport_security=TransportSecuritySettings(validate_host=False),
     )

@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-from collections.abc import Mapping
 from pathlib import Path
 
 from mcp import StdioServerParameters
@@ -35,9 +34,16 @@ class CommandStarter:
         self, server: McpServerSettings, tenant_id: str | None, credentials: McpCredentials
     ) -> StdioServerParameters:
         """Makes the folder. Raises OSError or TercetError."""
-        folder = str(self._make(self.folder(server.name, tenant_id)))
+        self._root.mkdir(0o700, parents=True, exist_ok=True)
+        # Root owns a volume that is mounted there. Anyone could have made it in a shared /tmp.
+        if self._root.lstat().st_uid not in (0, os.geteuid()):
+            raise TercetError(f"{self._root} belongs to another user")
+        home = self.folder(server.name, tenant_id)
+        for each in (home.parent, home):
+            each.mkdir(0o700, exist_ok=True)
+        folder = str(home)
         env = get_default_environment() | {"HOME": folder, "TMPDIR": f"{folder}/.tmp"}
-        env |= credentials.resolve(_expand_home(server.env, folder))
+        env |= credentials.resolve({name: _expand_home(it, folder) for name, it in server.env.items()})
         program, *arguments = CommandSpec(
             arguments=[it.replace(HOME_PLACEHOLDER, folder) for it in server.command],
             folder=folder,
@@ -50,18 +56,6 @@ class CommandStarter:
         prefixed = {ENV_PREFIX + name: value for name, value in env.items()}
         return StdioServerParameters(command=program, args=arguments, env=prefixed)
 
-    def _make(self, folder: Path) -> Path:
-        self._root.mkdir(0o700, parents=True, exist_ok=True)
-        # Root owns a volume that is mounted there. Anyone could have made it in a shared /tmp.
-        if self._root.lstat().st_uid not in (0, os.geteuid()):
-            raise TercetError(f"{self._root} belongs to another user")
-        for each in (folder.parent, folder):
-            each.mkdir(0o700, exist_ok=True)
-        return folder
 
-
-def _expand_home(values: Mapping[str, McpValue], folder: str) -> dict[str, McpValue]:
-    return {
-        name: value.model_copy(update={"text": value.text.replace(HOME_PLACEHOLDER, folder)})
-        for name, value in values.items()
-    }
+def _expand_home(value: McpValue, folder: str) -> McpValue:
+    return McpValue(text=value.text.replace(HOME_PLACEHOLDER, folder), variable=value.variable)

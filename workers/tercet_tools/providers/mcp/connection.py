@@ -9,6 +9,7 @@ import random
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import httpx2
@@ -20,13 +21,8 @@ from tercet_core.settings.process import McpServerSettings
 from tercet_tools.providers.base import McpErrorResult, ToolListing, ToolProvider
 from tercet_tools.providers.mcp.commands import CommandStarter
 from tercet_tools.providers.mcp.credentials import McpCredentials, restore_keys
-from tercet_tools.providers.mcp.diagnostics import (
-    ConnectionDiagnostics,
-    http_errors,
-    is_transient,
-    root_cause,
-)
-from tercet_tools.providers.mcp.tool_list import fetch_tools
+from tercet_tools.providers.mcp.diagnostics import ConnectionDiagnostics, http_errors, root_cause
+from tercet_tools.providers.mcp.tool_list import RenamedKeys, fetch_tools
 from tercet_tools.providers.mcp.transports import http_transport, stdio_transport
 from tercet_tools.providers.results import bounded, failure
 
@@ -42,6 +38,7 @@ KEEP_SESSION_SECONDS = 120.0
 """How long a session that may hold state is retried while its server is unreachable."""
 _RETRY_SECONDS = (0.0, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0)
 _STEADY_SECONDS = 10.0
+"""A connection that has lasted this long resets the pause between retries."""
 _CLOSING_SECONDS = {"url": 1.0, "command": 10.0}
 """The SDK gives a command a few seconds to end before it kills it."""
 _REASON_CHARACTERS = 300
@@ -66,7 +63,7 @@ class McpConnection(ToolProvider):
         self._starter = starter
         self._tenant_id = tenant_id
         self._list_seconds = 0.0
-        self._renamed: dict[str, dict[str, str]] = {}
+        self._renamed: RenamedKeys = {}
         self._client: Client | None = None
         self._running = 0
         self._failures = 0
@@ -151,18 +148,10 @@ class McpConnection(ToolProvider):
         seconds = ANSWER_SECONDS if self._settings.url else COMMAND_START_SECONDS
         closing = _CLOSING_SECONDS["url" if self._settings.url else "command"]
         mode = "auto" if self._negotiate_version else "legacy"
+        connect = partial(Client, cache=None, validate_tool_results=False, message_handler=self._on_message)
         explained = False
         try:
-            async with (
-                asyncio.timeout(seconds) as limit,
-                Client(
-                    self._transport(),
-                    mode=mode,
-                    cache=None,
-                    validate_tool_results=False,
-                    message_handler=self._on_message,
-                ) as client,
-            ):
+            async with asyncio.timeout(seconds) as limit, connect(self._transport(), mode=mode) as client:
                 limit.reschedule(None)
                 try:
                     await self._keep_checking(client)
@@ -218,7 +207,7 @@ class McpConnection(ToolProvider):
                 return await self._check(client)
             except (MCPError, TimeoutError) as error:
                 has_state = self._diagnostics.has_session and self._diagnostics.called
-                if not (has_state and is_transient(error, statuses) and time.monotonic() < deadline):
+                if not (has_state and _is_transient(error, statuses) and time.monotonic() < deadline):
                     raise
                 self._on_failure(error)
             await asyncio.sleep(_retry_pause(failures))
@@ -264,6 +253,12 @@ class McpConnection(ToolProvider):
         details = (root_cause(error), self._diagnostics.last_output if shown else "")
         text = self._diagnostics.start_error or "; ".join(filter(None, details))
         return " ".join(self._credentials.hide(text).split())[:_REASON_CHARACTERS]
+
+
+def _is_transient(error: Exception, statuses: list[int]) -> bool:
+    """Whether a retry may succeed. `statuses` are the request's `http_errors`."""
+    unreachable = isinstance(error, TimeoutError) or isinstance(error.__cause__, httpx2.RequestError)
+    return unreachable or any(it in (408, 429) or it >= 500 for it in statuses)
 
 
 def _retry_pause(failures: int) -> float:

@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import quote, urlsplit
 
@@ -29,8 +29,7 @@ class McpCredentials:
     where it is a whole value or is quoted.
     """
 
-    def __init__(self, servers: Iterable[McpServerSettings], environment: Mapping[str, str]) -> None:
-        servers = list(servers)
+    def __init__(self, servers: Sequence[McpServerSettings], environment: Mapping[str, str]) -> None:
         names = [name for server in servers for name in server.secret_variables]
         self._values = {name: environment[name] for name in names if name in environment}
         secrets = {value.strip() for value in self._values.values()} - {""}

@@ -1,11 +1,9 @@
 """Explains why a connection to an MCP server failed, with the details that the SDK's errors leave out."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-
-import httpx2
 
 from tercet_tools.sandbox.command.spec import NOT_STARTED
 
@@ -36,12 +34,6 @@ class ConnectionDiagnostics:
             # Keep a line that names an error: Node ends a stack trace with its version.
             hint = "it may need a grant in paths; " if "permission denied" in line.lower() else ""
             self.last_output = f"{hint}it last wrote: {line}"
-
-
-def is_transient(error: Exception, statuses: Sequence[int]) -> bool:
-    """Whether a retry may succeed. `statuses` are the request's `http_errors`."""
-    unreachable = isinstance(error, TimeoutError) or isinstance(error.__cause__, httpx2.RequestError)
-    return unreachable or any(it in (408, 429) or it >= 500 for it in statuses)
 
 
 def root_cause(error: BaseException) -> str:

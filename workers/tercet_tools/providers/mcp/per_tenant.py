@@ -8,7 +8,7 @@ another tenant's call needs the room. One more connection checks the server's he
 import asyncio
 import hashlib
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from contextvars import Context
 from functools import partial
@@ -46,22 +46,14 @@ class PerTenantServer(ToolProvider):
         starter: CommandStarter,
     ) -> None:
         super().__init__(settings.name, ToolListing("starting", stateful=not settings.url))
+        self.tenants: set[str] = set()
         self._settings = settings
         self._id_of = partial(tenant_id, worker)
         self._starter = starter
         self._new_connection = partial(McpConnection, settings, credentials, starter)
         self._connections: dict[str, McpConnection] = {}
-        self._callers: set[str] = set()
         self._tasks: dict[McpConnection, asyncio.Task[None]] = {}
         self._needs_check = asyncio.Event()
-
-    @property
-    def tenants(self) -> Collection[str]:
-        return self._callers
-
-    @property
-    def full(self) -> bool:
-        return len(self._callers) >= self._settings.tenant_cap
 
     async def listing_for(self, tenant: str) -> ToolListing:
         """A refused tenant's listing still names the tools, so that calling one can give the reason."""
@@ -90,15 +82,16 @@ class PerTenantServer(ToolProvider):
         return None
 
     def admit(self, tenant: str) -> None:
-        if tenant in self._callers:
+        if tenant in self.tenants:
             return
         if tenant not in self._connections and len(self._connections) >= self._settings.tenant_cap:
-            list_only = (it for it in self._connections if it not in self._callers)
+            list_only = (it for it in self._connections if it not in self.tenants)
             # Prefer a connection whose tenant is not still waiting for its list.
             evicted = min(list_only, key=lambda it: self._connections[it].listing.state == "starting")
             self._tasks[self._connections.pop(evicted)].cancel()
         self._connect(tenant)
-        self._callers.add(tenant)
+        self.tenants.add(tenant)
+        self.full = len(self.tenants) >= self._settings.tenant_cap
         self.on_change()
 
     async def call(self, tool: str, arguments: dict[str, Any], tenant: str) -> CallToolResult:

@@ -1,7 +1,5 @@
 """Fetches an MCP server's list of tools, within limits and with secrets hidden."""
 
-from typing import NamedTuple
-
 from mcp import Client
 from mcp.types import Tool
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
@@ -13,20 +11,14 @@ MAX_LIST_BYTES = 4 << 20
 MAX_PAGES = 100
 _MAX_TTL_SECONDS = 300.0
 
-
-class FetchedTools(NamedTuple):
-    """A server's tools, from all pages of its list."""
-
-    tools: list[Tool]
-    renamed: dict[str, dict[str, str]]
-    """For each tool, the original of each key in which a secret was hidden."""
-    ttl_seconds: float
-    """How long the server says that the list stays valid."""
+RenamedKeys = dict[str, dict[str, str]]
+"""For each tool, the original of each key in which a secret was hidden."""
 
 
-async def fetch_tools(client: Client, credentials: McpCredentials) -> FetchedTools:
+async def fetch_tools(client: Client, credentials: McpCredentials) -> tuple[list[Tool], RenamedKeys, float]:
+    """The tools of all pages, their renamed keys, and for how many seconds the list stays valid."""
     tools: dict[str, Tool] = {}
-    renamed: dict[str, dict[str, str]] = {}
+    renamed: RenamedKeys = {}
     cursor, size, ttl_seconds = None, 0, _MAX_TTL_SECONDS
     for _ in range(MAX_PAGES):
         page = await client.list_tools(cursor=cursor)
@@ -43,5 +35,5 @@ async def fetch_tools(client: Client, credentials: McpCredentials) -> FetchedToo
         # Only the newer protocol forbids ending a list with an empty cursor.
         cursor = page.next_cursor
         if cursor is None or (not cursor and client.protocol_version not in MODERN_PROTOCOL_VERSIONS):
-            return FetchedTools(list(tools.values()), renamed, ttl_seconds)
+            return list(tools.values()), renamed, ttl_seconds
     raise TercetError(f"its list of tools has over {MAX_PAGES} pages")

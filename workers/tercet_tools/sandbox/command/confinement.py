@@ -57,7 +57,9 @@ class CommandConfinement:
     def enter(self) -> int:
         """Confines this process. Returns the seccomp listener for `handle_notification`."""
         os.setsid()
-        resource.setrlimit(resource.RLIMIT_CORE, (1, 1) if _may_dump_core() else (0, 0))
+        # Unlike 0, a limit of 1 also keeps a dump from the host's crash handler. But 0 cannot be raised.
+        if resource.getrlimit(resource.RLIMIT_CORE)[1] != 0:
+            resource.setrlimit(resource.RLIMIT_CORE, (1, 1))
         libc.prefer_for_oom_kill()
         landlock.restrict(self._paths | {"/proc/self": _READ_FOLDER}, self._abi, network=True)
         notifying, *others = self._filters
@@ -69,7 +71,7 @@ class CommandConfinement:
     def handle_notification(self, listener: int) -> None:
         """Decides one system call that Landlock cannot judge."""
         notification = seccomp.receive(listener)
-        if metadata.is_change(notification):
+        if notification.name(metadata.CALLS):
             seccomp.reply(listener, notification, metadata.change(notification, self._writable), done=True)
         else:
             seccomp.reply(listener, notification, signal_error(notification.int_argument(0)))
@@ -87,7 +89,7 @@ def _check_grant(name: str, path: Path, protected: Sequence[Path], scratch: Path
             f"the path {name} is refused: through {exposed[0]} it would expose the pool's credentials "
             "or other tenants' data; grant a narrower one"
         )
-    own_code = (*runtime.readable(), Path(__file__).resolve().parents[3])
+    own_code = (*runtime.readable(), Path(__file__).resolve().parents[3])  # The supervisors' import root.
     if writable and (code := next((it for it in own_code if _overlap(path, it)), None)):
         raise SandboxError(f"the path {name} cannot be writable: the worker runs code from {code}")
 
@@ -110,8 +112,3 @@ def _without(path: Path, protected: Sequence[Path]) -> Iterator[Path]:
         for child in path.iterdir():
             if not child.is_symlink():
                 yield from _without(child, protected)
-
-
-def _may_dump_core() -> bool:
-    """Whether the core limit can be 1, which unlike 0 also keeps a dump from the host's crash handler."""
-    return resource.getrlimit(resource.RLIMIT_CORE)[1] != 0

@@ -175,9 +175,8 @@ class ProgramFiles:
         """Source files and installed packages. No link is followed, and nothing hidden is added."""
         if not self._is_usable(top) or (top := top.resolve()) in self.listable or not top.is_dir():
             return
-        if self._scratch.is_relative_to(top) or Path(os.environ.get("HOME", "/")).resolve().is_relative_to(
-            top
-        ):
+        home = Path(os.environ.get("HOME", "/")).resolve()
+        if self._scratch.is_relative_to(top) or home.is_relative_to(top):
             return
         self.listable.add(top)
         installed = _installed_by_pip(top)

@@ -37,10 +37,8 @@ def main(text: str) -> None:
                     raise SandboxError(f"it cannot be confined: {error}; {waiver}") from None
                 print(f"it runs unconfined: {error}", file=sys.stderr, flush=True)
         _run_unconfined(spec.worker_pid, partial(_execute, spec.folder, arguments, env))
-    except OSError as error:
-        _fail(_describe(error))
-    except SandboxError as error:
-        _fail(str(error))
+    except (OSError, SandboxError) as error:
+        _fail(error)
 
 
 def _run_confined(spec: CommandSpec, arguments: list[str], env: dict[str, str]) -> int:
@@ -73,13 +71,10 @@ def _execute(folder: str, arguments: list[str], env: dict[str, str]) -> NoReturn
             Path(".tmp").mkdir()
         os.execve(arguments[0], arguments, env)
     except OSError as error:
-        _fail(_describe(error))
+        _fail(error)
 
 
-def _describe(error: OSError) -> str:
-    return f"{error.filename}: {error.strerror}" if error.filename else str(error)
-
-
-def _fail(reason: str) -> NoReturn:
-    print(NOT_STARTED + reason, file=sys.stderr, flush=True)
+def _fail(error: OSError | SandboxError) -> NoReturn:
+    reason = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else error
+    print(f"{NOT_STARTED}{reason}", file=sys.stderr, flush=True)
     os._exit(127)

@@ -17,10 +17,6 @@ _AT_FDCWD, _AT_SYMLINK_NOFOLLOW = -100, 0x100
 _PATH_BYTES, _TIMES_BYTES = 4096, 32
 
 
-def is_change(notification: seccomp.SeccompNotification) -> bool:
-    return notification.name(CALLS) is not None
-
-
 def change(notification: seccomp.SeccompNotification, writable: Sequence[Path]) -> int:
     """Makes the change if its file is in a writable place. Returns the error number, or 0."""
     call, (first, second, third, fourth, *_) = notification.name(CALLS), notification.arguments

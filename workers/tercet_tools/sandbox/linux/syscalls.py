@@ -101,41 +101,35 @@ _COMMAND_FCNTLS = (36, 37, 38, 1031, 1032, 1033, 1034)
 
 def main_filter() -> SeccompFilter:
     """What a `python` call may use. Load it last, since it forbids loading further filters."""
-    return SeccompFilter(
-        fail(errno.ENOSYS),
-        [
-            *(SeccompRule(ALLOW, calls) for calls in _ALLOWED),
-            *(SeccompRule(fail(error), calls) for error, lines in _ERRORS.items() for calls in lines),
-            # A pair of datagram sockets could send to any address.
-            SeccompRule(
-                ALLOW, "socketpair", (bits(0, _INT, socket.AF_UNIX), bits(1, 0xF, socket.SOCK_STREAM))
-            ),
-            SeccompRule(ALLOW, "mmap", (bits(3, _MAP_GROWSDOWN | _MAP_HUGETLB, 0),)),
-            SeccompRule(ALLOW, "clone", (bits(0, _INT & ~_CLONE_ORDINARY, 0),)),
-            SeccompRule(ALLOW, "close_range", (bits(2, _CLOSE_RANGE_UNSHARE, 0),)),
-            SeccompRule(ALLOW, "prlimit64", (bits(0, _INT, 0),)),
-            *(SeccompRule(ALLOW, "ioctl", (bits(1, _INT, it),)) for it in _IOCTLS),
-            *(SeccompRule(ALLOW, "fcntl", (bits(1, _INT, it),)) for it in _FCNTLS),
-            *(SeccompRule(ALLOW, "prctl", (bits(0, _INT, it),)) for it in _PRCTLS),
-        ],
-    )
+    rules = [
+        *(SeccompRule(ALLOW, calls) for calls in _ALLOWED),
+        *(SeccompRule(fail(error), calls) for error, lines in _ERRORS.items() for calls in lines),
+        # A pair of datagram sockets could send to any address.
+        SeccompRule(ALLOW, "socketpair", (bits(0, _INT, socket.AF_UNIX), bits(1, 0xF, socket.SOCK_STREAM))),
+        SeccompRule(ALLOW, "mmap", (bits(3, _MAP_GROWSDOWN | _MAP_HUGETLB, 0),)),
+        SeccompRule(ALLOW, "clone", (bits(0, _INT & ~_CLONE_ORDINARY, 0),)),
+        SeccompRule(ALLOW, "close_range", (bits(2, _CLOSE_RANGE_UNSHARE, 0),)),
+        SeccompRule(ALLOW, "prlimit64", (bits(0, _INT, 0),)),
+        *(SeccompRule(ALLOW, "ioctl", (bits(1, _INT, it),)) for it in _IOCTLS),
+        *(SeccompRule(ALLOW, "fcntl", (bits(1, _INT, it),)) for it in _FCNTLS),
+        *(SeccompRule(ALLOW, "prctl", (bits(0, _INT, it),)) for it in _PRCTLS),
+    ]
+    return SeccompFilter(fail(errno.ENOSYS), rules)
 
 
 def exceptions_filter() -> SeccompFilter:
     """Forbids some uses of what the main filter allows. A system call must pass both."""
     refuse, shared = fail(errno.EPERM), mmap.MAP_SHARED | mmap.MAP_ANONYMOUS
-    return SeccompFilter(
-        ALLOW,
-        [
-            *_NO_TRUNCATING_OPEN,
-            # Shared anonymous pages live on when they are unmapped, where no process is charged for them.
-            SeccompRule(refuse, "mmap", (bits(3, shared, shared),)),
-            # The supervisor assumes that threads share their files, and a child of vfork its memory.
-            SeccompRule(refuse, "clone", (bits(0, _CLONE_THREAD | _CLONE_FILES, _CLONE_THREAD),)),
-            SeccompRule(refuse, "clone", (bits(0, _CLONE_VFORK | _CLONE_VM, _CLONE_VFORK),)),
-            SeccompRule(refuse, "prlimit64", (bits(1, _INT, resource.RLIMIT_CORE), nonzero(2))),
-        ],
-    )
+    rules = [
+        *_NO_TRUNCATING_OPEN,
+        # Shared anonymous pages live on when they are unmapped, where no process is charged for them.
+        SeccompRule(refuse, "mmap", (bits(3, shared, shared),)),
+        # The supervisor assumes that threads share their files, and a child of vfork its memory.
+        SeccompRule(refuse, "clone", (bits(0, _CLONE_THREAD | _CLONE_FILES, _CLONE_THREAD),)),
+        SeccompRule(refuse, "clone", (bits(0, _CLONE_VFORK | _CLONE_VM, _CLONE_VFORK),)),
+        SeccompRule(refuse, "prlimit64", (bits(1, _INT, resource.RLIMIT_CORE), nonzero(2))),
+    ]
+    return SeccompFilter(ALLOW, rules)
 
 
 def signal_filter() -> SeccompFilter:

@@ -25,7 +25,7 @@ class TaskTracer:
 
     def __init__(self, first: int, maximum: int) -> None:
         self._first, self._maximum = first, maximum
-        self._alive = {first}
+        self.alive = {first}
         self._zombies: set[int] = set()
         """These count too, since each holds a pid until its parent waits for it."""
         self._vfork_child_of: dict[int, int] = {}
@@ -42,10 +42,6 @@ class TaskTracer:
                 f"a process may not trace its child here ({error.strerror}): kernel.yama.ptrace_scope "
                 "must be below 2, and the seccomp profile must allow ptrace"
             ) from error
-
-    @property
-    def alive(self) -> frozenset[int]:
-        return frozenset(self._alive)
 
     @property
     def vfork_children(self) -> frozenset[int]:
@@ -70,13 +66,13 @@ class TaskTracer:
 
     def freeze(self) -> None:
         """Stops every task until the next `handle_events`."""
-        for task in self._alive:
+        for task in self.alive:
             with suppress(ProcessLookupError):
                 libc.ptrace(_INTERRUPT, task)
 
     def kill(self) -> None:
         """Kills all tasks and waits for them. One that is just starting is killed at its first stop."""
-        for task in self._alive:
+        for task in self.alive:
             _kill(task)
         with suppress(ChildProcessError):
             while True:
@@ -85,7 +81,7 @@ class TaskTracer:
                     _kill(task)
                 else:
                     self._ended(task, status)
-        self._alive.clear()
+        self.alive.clear()
 
     def _stopped(self, task: int, event: int, number: int) -> None:
         self._count(task)
@@ -95,7 +91,7 @@ class TaskTracer:
                 if event == _VFORK:
                     self._vfork_child_of[task] = child
         elif event == _EXEC and (former := libc.event_message(task)) != task:
-            self._alive.discard(former)
+            self.alive.discard(former)
         elif event == _SIGNAL and number == signal.SIGXFSZ:
             self.limit = "disk"
 
@@ -107,14 +103,14 @@ class TaskTracer:
             libc.ptrace(_CONT, task, number if event == _SIGNAL else 0)
 
     def _count(self, task: int) -> None:
-        if task not in self._alive:
-            self._alive.add(task)
+        if task not in self.alive:
+            self.alive.add(task)
             self._zombies = {dead for dead in self._zombies if os.access(f"/proc/{dead}", os.F_OK)}
-            if len(self._alive | self._zombies) > self._maximum:
+            if len(self.alive | self._zombies) > self._maximum:
                 self.limit = "processes"
 
     def _ended(self, task: int, status: int) -> None:
-        self._alive.discard(task)
+        self.alive.discard(task)
         self._zombies.add(task)
         if task == self._first and self.exit_status is None:
             self.exit_status = os.waitstatus_to_exitcode(status)

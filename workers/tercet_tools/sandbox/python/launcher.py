@@ -8,7 +8,6 @@ import gc
 import os
 import signal
 import socket
-import sys
 import traceback
 from contextlib import suppress
 from pathlib import Path
@@ -56,6 +55,6 @@ def _become_supervisor(call: int, confinement: PythonConfinement, parent: Path) 
         with suppress(ConnectionError, EOFError):
             supervisor.serve(socket.socket(fileno=call), confinement, parent)
     except BaseException:
-        traceback.print_exc(file=sys.stderr)
+        traceback.print_exc()
     finally:
         os._exit(0)

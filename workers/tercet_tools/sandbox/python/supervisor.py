@@ -165,7 +165,7 @@ class _CallMonitor:
     def _measure(self) -> LimitName | None:
         """A slow measurement freezes the code too, so the code gains nothing by slowing it."""
         self._measurements += 1
-        if self._measurements % _FREEZE_EVERY == 0 or self._meter.needs_recheck:
+        if self._measurements % _FREEZE_EVERY == 0 or self._meter.unmeasured:
             self._tasks.freeze()
         signal.setitimer(signal.ITIMER_REAL, _MEASURE_SECONDS)
         try:

@@ -49,12 +49,8 @@ class UsageMeter:
     def __init__(self, limits: SandboxLimits, path: Path, folder: int) -> None:
         self._limits, self._folder = limits, folder
         self._path = os.fsencode(path)
-        self._unmeasured: set[tuple[str, int]] = set()
-
-    @property
-    def needs_recheck(self) -> bool:
-        """Whether the last measurement found a file or process that it could not measure."""
-        return bool(self._unmeasured)
+        self.unmeasured: set[tuple[str, int]] = set()
+        """The files and processes that the last measurement could not measure."""
 
     def exceeded(self, tasks: Iterable[int], vfork_children: frozenset[int]) -> LimitName | None:
         processes = _processes(tasks)
@@ -78,7 +74,7 @@ class UsageMeter:
         deleted = [file for file in held.values() if file.st_nlink == 0]
         unmeasured -= {("file", file.st_ino) for file in deleted}
         # What cannot be measured could be any size. Seen only once, it was probably being closed.
-        hidden, self._unmeasured = unmeasured & self._unmeasured, unmeasured
+        hidden, self.unmeasured = unmeasured & self.unmeasured, unmeasured
         return "disk" if hidden or self.disk_is_full(deleted) else None
 
     def disk_is_full(self, deleted: Iterable[os.stat_result] = ()) -> bool:
