@@ -16,7 +16,7 @@ def pytest_addoption(parser):
 def one_tokenizer():
     """Each test has a gateway of its own, and loading the tokenizer is most of its start."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(model_registry, "load_model_text", cache(model_registry.load_model_text))
+        patch.setattr(model_registry, "ModelText", cache(model_registry.ModelText))
         yield
 
 

@@ -3,7 +3,7 @@ import pytest
 from gateway.harness import write_sentencepiece_model
 from support.processes import SMOL
 from tercet_core.models.files import fetch_model
-from tercet_gateway.text.model import load_model_text
+from tercet_gateway.text.model import ModelText
 
 
 @pytest.fixture(scope="session")
@@ -21,4 +21,4 @@ def text_folder(request, text_folders):
 
 @pytest.fixture(scope="session")
 def model_text(text_folder):
-    return load_model_text(text_folder, "test")
+    return ModelText(text_folder, "test")

@@ -20,7 +20,7 @@ from tercet_core.settings.process import ModelSettings
 from tercet_gateway.routing.query import RoutingQuery
 from tercet_gateway.routing.scorers import rank
 from tercet_gateway.routing.worker_state import WorkerState, decode_workers
-from tercet_gateway.text.model import ModelText, load_model_text
+from tercet_gateway.text.model import ModelText
 from tercet_gateway.types.errors import RequestError, quoted
 from tercet_gateway.types.request import EngineRequest, ModelRevision
 
@@ -213,7 +213,7 @@ def _read(name: str, revision: ModelRevision, template: str | None) -> tuple[Mod
         raise UnsupportedModelError(
             f"the tokenizer in {revision.source} is not the one that the workers started with; restart them"
         )
-    return load_model_text(folder, name, template), files
+    return ModelText(folder, name, template), files
 
 
 async def _in_daemon_thread(work: Callable[[], T]) -> T:

@@ -1,5 +1,6 @@
 """The messages of a conversation, independent of the HTTP API that they came from."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Self
 
@@ -65,3 +66,6 @@ class ChatMessage:
 
     def with_text(self, text: str) -> Self:
         return replace(self, parts=(text,))
+
+
+Messages = Sequence[ChatMessage]

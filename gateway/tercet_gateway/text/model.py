@@ -1,8 +1,8 @@
 """Loads what the gateway needs of a model's files, which is never its weights, and encodes prompts."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field, ValidationError
 from tercet_core.errors import UnsupportedModelError
 from tercet_core.models.config import ModelConfig, eos_tokens, read_json
 from tercet_core.models.grammar import GrammarTokenizer
-from tercet_gateway.text.conversation import ChatMessage, ToolCall
+from tercet_gateway.text.conversation import ChatMessage, Messages, ToolCall
 from tercet_gateway.text.formats import BUILT_IN, END_THINK, THINK, ModelFormat
 from tercet_gateway.text.prompt.renderer import ChatRenderer, TemplateTools
 from tercet_gateway.text.prompt.template import DEFAULT_OPTIONS, ChatTemplate, TemplateOptions
@@ -33,18 +33,30 @@ class ChatPrompt(NamedTuple):
     """The prompt ends within the model's reasoning."""
 
 
-@dataclass(frozen=True, slots=True)
 class ModelText:
     """One model's tokenizer, chat template, output format, stop tokens and sampling defaults."""
 
-    tokenizer: ModelTokenizer
-    renderer: ChatRenderer | None
-    format: ModelFormat
-    stop_tokens: frozenset[int]
-    vocabulary_size: int
-    max_context: int
-    grammar_tokenizer: Callable[[], GrammarTokenizer]
-    sampling_defaults: Mapping[str, Any]
+    def __init__(self, folder: Path, owner: str, chat_template: str | None = None) -> None:
+        """`owner` names the model in errors. `chat_template` replaces the model's own."""
+        config = ModelConfig.read(folder, f"the config.json of {owner}")
+        settings = _optional(folder / "tokenizer_config.json")
+        special = _special_tokens(_optional(folder / "special_tokens_map.json")) | _special_tokens(settings)
+        sources = [chat_template] if chat_template else _own_templates(folder, settings)
+        renderer = ChatRenderer(*(ChatTemplate(it, special, owner) for it in sources)) if sources else None
+        if not (folder / "tokenizer.json").is_file():
+            raise UnsupportedModelError(f"{owner} has no tokenizer.json")
+        self.vocabulary_size = size = config.vocabulary_size
+        self.tokenizer = tokenizer = ModelTokenizer(folder / "tokenizer.json", size)
+        self.grammar_tokenizer = cache(partial(GrammarTokenizer, folder, size))
+        self.renderer = renderer
+        has_reasoning = bool(renderer and renderer.has_reasoning) or tokenizer.token_id(END_THINK) is not None
+        self.format = ModelFormat(renderer.call_format if renderer else BUILT_IN, has_reasoning)
+
+        generation = _optional(folder / "generation_config.json")
+        ends = [tokenizer.token_id(special.get("eos_token", "")), *config.eos_tokens, *eos_tokens(generation)]
+        self.stop_tokens = frozenset(token for token in ends if isinstance(token, int) and 0 <= token < size)
+        self.max_context = config.max_context()
+        self.sampling_defaults = _sampling_defaults(generation, owner)
 
     def with_defaults(self, sampling: SamplingParams) -> SamplingParams:
         """Fills in the model's defaults for the fields that the client did not set."""
@@ -52,11 +64,7 @@ class ModelText:
         return replace(sampling, **defaults)
 
     def encode_chat(
-        self,
-        messages: Sequence[ChatMessage],
-        context: int,
-        tools: _Tools = (),
-        options: TemplateOptions = DEFAULT_OPTIONS,
+        self, messages: Messages, context: int, tools: _Tools = (), options: TemplateOptions = DEFAULT_OPTIONS
     ) -> ChatPrompt:
         text = self._require_renderer().render(*self._inputs(messages, tools, options, context))
         prompt = self._encode(text, context)
@@ -64,9 +72,7 @@ class ModelText:
             return prompt._replace(in_reasoning=begun.startswith(THINK) and END_THINK not in begun)
         return prompt
 
-    def count_chat(
-        self, messages: Sequence[ChatMessage], context: int, tools: _Tools, options: TemplateOptions
-    ) -> int:
+    def count_chat(self, messages: Messages, context: int, tools: _Tools, options: TemplateOptions) -> int:
         """The prompt's token count. Far past the context it is counted in slices, and may be a bit high."""
         text = self._require_renderer().render(*self._inputs(messages, tools, options, sys.maxsize))
         if self.tokenizer.surely_exceeds(text, context):
@@ -74,12 +80,10 @@ class ModelText:
         return len(self.tokenizer.encode_chat(text))
 
     def encode_after_calls(
-        self, turn: Sequence[ChatMessage], context: int, tools: _Tools, options: TemplateOptions
+        self, turn: Messages, context: int, tools: _Tools, options: TemplateOptions
     ) -> ChatPrompt | None:
         """The tokens that follow the model's own for `turn[0]`, from its end token on, or None if unknown."""
-        ends = [
-            end for token in self.stop_tokens if (end := self.tokenizer.piece(token).decode(errors="ignore"))
-        ]
+        ends = {self.tokenizer.piece(token).decode(errors="ignore") for token in self.stop_tokens} - {""}
         text = self._require_renderer().render_after_calls(*self._inputs(turn, tools, options, context), ends)
         return None if text is None else self._encode(text, context)
 
@@ -99,24 +103,21 @@ class ModelText:
 
     def _require_renderer(self) -> ChatRenderer:
         if self.renderer is None:
-            raise invalid(
-                "this model has no chat template; use /v1/completions, or set chatTemplate", "model"
-            )
+            message = "this model has no chat template; use /v1/completions, or set chatTemplate"
+            raise invalid(message, "model")
         return self.renderer
 
     def _inputs(
-        self, messages: Sequence[ChatMessage], tools: _Tools, options: TemplateOptions, context: int
+        self, messages: Messages, tools: _Tools, options: TemplateOptions, context: int
     ) -> tuple[list[ChatMessage], TemplateTools, TemplateOptions]:
         """The template's arguments, marked so that none of the client's text can become a control token."""
         described, variables = [tool.for_template() for tool in tools], dict(options.variables)
         size = count_characters([messages, described, variables])
         if size > context * self.tokenizer.longest_token:
             raise _overlong(size, context, "messages")
-        return (
-            list(map(self._protected_message, messages)),
-            self._protected(described, True),
-            options._replace(variables=self._protected(variables, True)),
-        )
+        options = options._replace(variables=self._protected(variables, untrusted=True))
+        described = self._protected(described, untrusted=True)
+        return list(map(self._protected_message, messages)), described, options
 
     def _protected_message(self, message: ChatMessage) -> ChatMessage:
         protected = partial(self._protected, untrusted=message.role == "tool")
@@ -158,35 +159,6 @@ def count_characters(value: Any) -> int:
     if isinstance(value, dict):
         return sum(len(key) + count_characters(item) for key, item in value.items())
     return sum(map(count_characters, value)) if isinstance(value, list | tuple) else 1
-
-
-def load_model_text(folder: Path, owner: str, chat_template: str | None = None) -> ModelText:
-    """`owner` names the model in errors. `chat_template` replaces the model's own."""
-    config = ModelConfig.read(folder, f"the config.json of {owner}")
-    settings = _optional(folder / "tokenizer_config.json")
-    special_tokens = dict(_special_tokens(_optional(folder / "special_tokens_map.json")))
-    special_tokens.update(_special_tokens(settings))
-    sources = [chat_template] if chat_template else _own_templates(folder, settings)
-    renderer = ChatRenderer(*(ChatTemplate(it, special_tokens, owner) for it in sources)) if sources else None
-    if not (folder / "tokenizer.json").is_file():
-        raise UnsupportedModelError(f"{owner} has no tokenizer.json")
-    size = config.vocabulary_size
-    tokenizer = ModelTokenizer(folder / "tokenizer.json", size)
-
-    ends = [tokenizer.token_id(special_tokens.get("eos_token", ""))]
-    generation = _optional(folder / "generation_config.json")
-    ends += config.eos_tokens + eos_tokens(generation)
-    has_reasoning = bool(renderer and renderer.has_reasoning) or tokenizer.token_id(END_THINK) is not None
-    return ModelText(
-        tokenizer=tokenizer,
-        renderer=renderer,
-        format=ModelFormat(renderer.call_format if renderer else BUILT_IN, has_reasoning),
-        stop_tokens=frozenset(token for token in ends if isinstance(token, int) and 0 <= token < size),
-        vocabulary_size=size,
-        max_context=config.max_context(),
-        grammar_tokenizer=cache(partial(GrammarTokenizer, folder, size)),
-        sampling_defaults=_sampling_defaults(generation, owner),
-    )
 
 
 class _GenerationConfig(BaseModel):
@@ -237,8 +209,6 @@ def _optional(file: Path) -> dict[str, Any]:
     return read_json(file) if file.is_file() else {}
 
 
-def _special_tokens(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    for name, value in settings.items():
-        content = value.get("content") if isinstance(value, dict) else value
-        if name.endswith("_token") and isinstance(content, str):
-            yield name, content
+def _special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
+    contents = {name: it.get("content") if isinstance(it, dict) else it for name, it in settings.items()}
+    return {name: it for name, it in contents.items() if name.endswith("_token") and isinstance(it, str)}

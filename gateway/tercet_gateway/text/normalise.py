@@ -17,7 +17,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from tercet_gateway.text.conversation import INSTRUCTING_ROLES, Attachment, ChatMessage, Role, ToolCall
-from tercet_gateway.types.errors import RequestError, invalid, quoted, unsupported
+from tercet_gateway.types.errors import invalid, quoted, unsupported
 
 _NO_RESULT = "[this call has no result]"
 _MAX_WARNINGS = 8
@@ -45,18 +45,14 @@ def _as_text(messages: Sequence[ChatMessage], warnings: list[str]) -> Iterator[C
             if not isinstance(part, Attachment):
                 texts.append(part)
             elif index >= current and message.role != "tool" and not part.earlier:
-                raise _refusal(part)
+                if part.refusal:
+                    raise unsupported(part.refusal, part.param)
+                reason = f"parts of type {quoted(part.kind)} are not supported; this model reads only text"
+                raise invalid(f"{part.param}: {reason}", part.param)
             else:
                 texts.append(f"[{part.noun or 'attachment'} left out: this model reads only text]")
                 warnings.append("the parts of earlier messages and of results that are not text are left out")
         yield message.with_text("\n".join(texts))
-
-
-def _refusal(attachment: Attachment) -> RequestError:
-    kind, param = quoted(attachment.kind), attachment.param
-    if attachment.refusal:
-        return unsupported(attachment.refusal, param)
-    return invalid(f"{param}: parts of type {kind} are not supported; this model reads only text", param)
 
 
 def _start_of_current_turn(messages: Sequence[ChatMessage]) -> int:

@@ -8,7 +8,6 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from tokenizers import Tokenizer
 
@@ -26,15 +25,10 @@ _SPACE_MARK = "\u2581"
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _SENTENCEPIECE_STEPS = {"Replace", "ByteFallback", "Fuse", "Strip", "Metaspace"}
 
-
-def _byte_alphabet() -> dict[str, int]:
-    """Byte-level BPE writes a visible byte as itself, and the others as the characters from U+0100 on."""
-    visible = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
-    hidden = [byte for byte in range(256) if byte not in visible]
-    return {chr(byte): byte for byte in visible} | {chr(256 + i): byte for i, byte in enumerate(hidden)}
-
-
-_BYTE_OF = _byte_alphabet()
+_VISIBLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+_HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {chr(256 + i): byte for i, byte in enumerate(_HIDDEN)}
+"""Byte-level BPE writes a visible byte as itself, and the others as the characters from U+0100 on."""
 
 
 class ModelTokenizer:
@@ -81,8 +75,7 @@ class ModelTokenizer:
         """No token covers more characters than this."""
 
     def token_id(self, token: str) -> int | None:
-        number: int | None = self._tokenizer.token_to_id(token)
-        return number
+        return self._tokenizer.token_to_id(token)
 
     def surely_exceeds(self, text: str, tokens: int) -> bool:
         """Whether the text has more than this many tokens, found without encoding all of it at once.
@@ -143,8 +136,7 @@ class ModelTokenizer:
         return ids
 
     def decode(self, tokens: Sequence[int]) -> str:
-        text: str = self._tokenizer.decode(tokens, skip_special_tokens=False)
-        return text
+        return self._tokenizer.decode(tokens, skip_special_tokens=False)
 
     def piece(self, token: int) -> bytes:
         """A token's bytes, which may be part of a character. Empty for ids that only pad the vocabulary."""
@@ -168,8 +160,7 @@ class ModelTokenizer:
     def _encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         # Unlike `encode`, this releases the GIL and computes no offsets.
         (encoded,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        ids: list[int] = encoded.ids
-        return ids
+        return encoded.ids
 
 
 def _slices(text: str) -> Iterator[str]:
@@ -184,5 +175,5 @@ def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
 def _decoder_steps(tokenizer: Tokenizer) -> set[str]:
     if tokenizer.decoder is None:
         return set()
-    decoder: dict[str, Any] = json.loads(tokenizer.decoder.__getstate__())
+    decoder = json.loads(tokenizer.decoder.__getstate__())
     return {step["type"] for step in decoder.get("decoders", [decoder])}

@@ -20,7 +20,7 @@ from tercet_gateway.http.messages.request import parse_message_body
 from tercet_gateway.http.responses.items import ResponseOutput, SearchCallItem
 from tercet_gateway.http.responses.preparation import prepare
 from tercet_gateway.http.responses.request import parse_response_body
-from tercet_gateway.text.model import load_model_text
+from tercet_gateway.text.model import ModelText
 
 CONTEXT = 4096
 ALTERNATING = """{% for m in messages if m.role in ('user', 'assistant') and not m.tool_calls %}
@@ -107,7 +107,7 @@ def prompt_of(request, tmp_path_factory):
     """Like Mistral's own, these templates insist that the user and the assistant take turns."""
     folder = write_family(tmp_path_factory.mktemp("family"), request.param)
     strict = request.param.startswith(("mistral", "built-in"))
-    text = load_model_text(folder, "test", ALTERNATING * strict + FAMILIES[request.param][0])
+    text = ModelText(folder, "test", ALTERNATING * strict + FAMILIES[request.param][0])
 
     def prompt(question):
         tokens = text.encode_chat(

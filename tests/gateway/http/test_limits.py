@@ -19,7 +19,7 @@ from tercet_gateway.http.common.tools import MAX_TOOLS
 from tercet_gateway.http.completions.request import MAX_CHOICES
 from tercet_gateway.text.conversation import ChatMessage
 from tercet_gateway.text.grammar.schemas import MAX_SCHEMA_DEPTH
-from tercet_gateway.text.model import load_model_text
+from tercet_gateway.text.model import ModelText
 from tercet_gateway.text.prompt.template import TemplateOptions
 from tercet_gateway.text.threads import run_in_thread
 from tercet_gateway.types.errors import RequestError
@@ -157,7 +157,7 @@ def test_a_huge_prompt_is_refused_before_most_of_it_is_tokenised(model_text, mon
 
 @pytest.mark.parametrize(("share", "most"), [(0.7, 1), (1, 1.5)])
 def test_little_of_a_long_prompt_that_fits_is_tokenised_twice(text_folders, monkeypatch, share, most):
-    model = load_model_text(text_folders["byte-level"], "test")
+    model = ModelText(text_folders["byte-level"], "test")
     context, given, encode = 100_000, [], model.tokenizer._encode
     text = " the" * int(share * context)
 

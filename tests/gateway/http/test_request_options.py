@@ -7,7 +7,7 @@ import pytest
 from support.conversations import APIS, CHAT, MESSAGES, RESPONSES, observing, request_for, system, user
 from support.tool_models import FAMILIES, write_family
 from tercet_core.errors import UnsupportedModelError
-from tercet_gateway.text.model import load_model_text
+from tercet_gateway.text.model import ModelText
 
 COMPLETIONS = "/v1/completions"
 HELLO = [user("Hello.")]
@@ -51,7 +51,7 @@ async def test_the_models_sampling_applies_where_a_request_says_nothing(folder, 
 def test_a_wrong_default_is_named(folder, config):
     (folder / "generation_config.json").write_text(json.dumps(config))
     with pytest.raises(UnsupportedModelError, match=f"{next(iter(config))} in the generation_config.json"):
-        load_model_text(folder, "test")
+        ModelText(folder, "test")
 
 
 async def test_a_token_limit_is_lowered_to_the_room_that_is_left(folder):

@@ -43,7 +43,7 @@ class FolderPool:
 
 @pytest.fixture
 def pool(text_folders, tmp_path, monkeypatch):
-    pool, load = FolderPool(tmp_path / "model"), model_registry.load_model_text
+    pool, load = FolderPool(tmp_path / "model"), model_registry.ModelText
     shutil.copytree(text_folders["sentencepiece"], pool.folder)
 
     def make_gateway(*given):
@@ -55,7 +55,7 @@ def pool(text_folders, tmp_path, monkeypatch):
         return load(*given)
 
     monkeypatch.setattr(server, "Gateway", make_gateway)
-    monkeypatch.setattr(model_registry, "load_model_text", counted)
+    monkeypatch.setattr(model_registry, "ModelText", counted)
     return pool
 
 

@@ -17,7 +17,7 @@ from tercet_gateway.serving.request_output import CompletionDelta
 from tercet_gateway.text import formats
 from tercet_gateway.text.conversation import ChatMessage, ToolCall
 from tercet_gateway.text.formats import OutputFormat
-from tercet_gateway.text.model import load_model_text
+from tercet_gateway.text.model import ModelText
 from tercet_gateway.text.output.parser import OutputParser
 from tercet_gateway.text.tools import JsonSchema, ToolChoice, ToolDefinition
 from tercet_gateway.types.request import ModelRevision, SamplingParams
@@ -48,7 +48,7 @@ class Nobody:
 
 @pytest.fixture(scope="module", params=FAMILIES)
 def model(request, tmp_path_factory):
-    text = load_model_text(write_family(tmp_path_factory.mktemp("family"), request.param), "test")
+    text = ModelText(write_family(tmp_path_factory.mktemp("family"), request.param), "test")
     return ResolvedModel(request.param, ModelRevision("test", None), text, 4096, 4096)
 
 

@@ -12,7 +12,7 @@ from tercet_core.models.grammar import GrammarError, GrammarMatcher
 from tercet_gateway.text.formats import BUILT_IN, OutputFormat
 from tercet_gateway.text.grammar.reply import write_grammar
 from tercet_gateway.text.grammar.schemas import compile_schema
-from tercet_gateway.text.model import load_model_text
+from tercet_gateway.text.model import ModelText
 from tercet_gateway.text.tools import JsonSchema
 from tercet_gateway.types.errors import RequestError
 
@@ -207,7 +207,7 @@ def test_a_union_of_hundreds_of_objects_begins_with_the_tag_and_loses_no_key(key
 
 
 def test_each_of_hundreds_of_tools_takes_its_own_arguments_in_any_order(text_folders):
-    text = load_model_text(text_folders["byte-level"], "test")
+    text = ModelText(text_folders["byte-level"], "test")
     schemas = {f"tool{n}": object_of(["a", "b", f"own{n}"], "a") for n in range(300)}
     tools = {name: compile_schema(JsonSchema(it, name), arguments=True).text for name, it in schemas.items()}
     output_format = OutputFormat("never", BUILT_IN, BUILT_IN.openings, "only")

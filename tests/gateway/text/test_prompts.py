@@ -7,7 +7,7 @@ import pytest
 
 from tercet_core.errors import UnsupportedModelError
 from tercet_gateway.text.conversation import ChatMessage, ToolCall
-from tercet_gateway.text.model import load_model_text
+from tercet_gateway.text.model import ModelText
 from tercet_gateway.text.prompt.template import ChatTemplate
 from tercet_gateway.types.errors import RequestError
 
@@ -122,12 +122,12 @@ def folder(text_folders, tmp_path):
 
 def test_every_named_end_token_stops(folder):
     (folder / "generation_config.json").write_text('{"eos_token_id": [7, 8]}')
-    assert load_model_text(folder, "test").stop_tokens == {2, 7, 8}
+    assert ModelText(folder, "test").stop_tokens == {2, 7, 8}
 
 
 def test_a_model_without_a_template_serves_only_completions(folder):
     (folder / "chat_template.jinja").unlink()
-    text = load_model_text(folder, "test")
+    text = ModelText(folder, "test")
     assert text.encode_prompt("the", CONTEXT)
     with pytest.raises(RequestError, match="no chat template"):
         text.encode_chat(chat(("user", "x")), CONTEXT)
@@ -145,7 +145,7 @@ def test_a_model_without_a_template_serves_only_completions(folder):
 def test_a_damaged_file_is_named(folder, file, content, words):
     (folder / file).write_text(content)
     with pytest.raises(UnsupportedModelError, match=words):
-        load_model_text(folder, "test")
+        ModelText(folder, "test")
 
 
 def test_an_unknown_kind_of_tokenizer_is_refused_by_name(folder):
@@ -153,4 +153,4 @@ def test_an_unknown_kind_of_tokenizer_is_refused_by_name(folder):
     tokenizer["decoder"] = {"type": "WordPiece", "prefix": "##", "cleanup": True}
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     with pytest.raises(UnsupportedModelError, match="WordPiece"):
-        load_model_text(folder, "test")
+        ModelText(folder, "test")

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, Field
 
-from tercet_gateway.text.grammar.schema_dialects import parse_quoted
+from tercet_gateway.text.grammar.dialects import parse_quoted
 from tercet_gateway.text.tools import MAX_PARALLEL_CALLS, JsonSchema, ToolChoice, ToolDefinition
 from tercet_gateway.types.errors import RequestError, invalid, quoted
 

@@ -21,6 +21,16 @@ def string(text: str) -> str:
     return json.dumps(text)
 
 
+def key_string(key: str) -> str:
+    return string(json.dumps(key, ensure_ascii=False))
+
+
+def comma_separated(item: str, least: int, most: int | None) -> str:
+    """From `least` to `most` items with commas between them. `most` is not 0."""
+    more = f"({COMMA} {item}){{{max(least - 1, 0)},{'' if most is None else most - 1}}}" if most != 1 else ""
+    return f"{item} {more}" if least else f"({item} {more})?"
+
+
 def json_rule(schema: Mapping[str, Any]) -> str:
     """The body of a rule that leaves a schema to llguidance, which writes an object's keys in one order."""
     return f"%json {json.dumps({**schema, 'x-guidance': _SPACING})}"

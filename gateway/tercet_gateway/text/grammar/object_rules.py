@@ -4,13 +4,11 @@ llguidance's rules can carry a parameter of 64 bits. Here it has a bit for each 
 the grammar grows with the number of keys and not with the number of their orders.
 """
 
-import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from tercet_gateway.text.grammar.lark import COMMA, string
+from tercet_gateway.text.grammar.lark import COMMA, comma_separated, key_string
 
 PARAMETER_BITS = 64
 
@@ -18,8 +16,7 @@ RequiredOrder = Literal["any", "listed", "first"]
 """Required keys come in any order, in the schema's order, or in that order before all others."""
 
 
-@dataclass(frozen=True, slots=True)
-class ObjectMembers:
+class ObjectMembers(NamedTuple):
     """What an object may hold. Each key has the name of its value's rule."""
 
     required: Mapping[str, str]
@@ -40,16 +37,6 @@ class ObjectRules(NamedTuple):
     """How many optional keys got no bit, so that nothing keeps them from coming twice."""
 
 
-def key_string(key: str) -> str:
-    return string(json.dumps(key, ensure_ascii=False))
-
-
-def comma_separated(item: str, least: int, most: int | None) -> str:
-    """From `least` to `most` items with commas between them. `most` is not 0."""
-    more = f"({COMMA} {item}){{{max(least - 1, 0)},{'' if most is None else most - 1}}}" if most != 1 else ""
-    return f"{item} {more}" if least else f"({item} {more})?"
-
-
 def write_object(name: str, members: ObjectMembers, order: RequiredOrder) -> ObjectRules:
     """Whatever the order, the other keys can still come after the last required one, so none is lost."""
     required = [_member(key, value) for key, value in members.required.items()]
@@ -57,9 +44,8 @@ def write_object(name: str, members: ObjectMembers, order: RequiredOrder) -> Obj
         if order != "any" or not 1 < len(required) <= PARAMETER_BITS:
             return ObjectRules(f'"{{" {f" {COMMA} ".join(required)} "}}"')
     elif not required and not members.optional:
-        return ObjectRules(
-            f'"{{" {comma_separated(f"({_either(members.unnamed)})", members.least, members.most)} "}}"'
-        )
+        repeated = comma_separated(f"({_either(members.unnamed)})", members.least, members.most)
+        return ObjectRules(f'"{{" {repeated} "}}"')
     if order == "first" and required:
         opening = f'"{{" {f" {COMMA} ".join(required)}'
         if not members.optional and not members.least and members.most is None:

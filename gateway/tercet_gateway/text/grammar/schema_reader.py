@@ -13,15 +13,8 @@ from referencing import Registry, Specification
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012, specification_with
 
+from tercet_gateway.text.grammar.dialects import BOUNDS, COUNTS, TYPES, Json, standard_keywords, type_of
 from tercet_gateway.text.grammar.lark import grammar_error, json_rule, safe_pattern, search_regex
-from tercet_gateway.text.grammar.schema_dialects import (
-    BOUNDS,
-    COUNTS,
-    TYPES,
-    Json,
-    standard_keywords,
-    type_of,
-)
 
 _MAX_BOUND = 10**18
 _MAX_CHECKS = 4000
@@ -162,14 +155,12 @@ class SchemaReader:
                 self.warn(node.path, f"{least} is over {most}")
                 del node.counts[least], node.counts[most]
         node.required = keywords.get("required", [])
-        node.properties = {
-            key: child(it, "properties", key) for key, it in keywords.get("properties", {}).items()
-        }
+        for key, subschema in keywords.get("properties", {}).items():
+            node.properties[key] = child(subschema, "properties", key)
         node.lists_keys = bool(node.properties)  # Empty `properties` is how people write "any object".
         for pattern, subschema in keywords.get("patternProperties", {}).items():
-            if error := self.error_in({"type": "string", "pattern": pattern}) or grammar_error(
-                search_regex(pattern)
-            ):
+            error = self.error_in({"type": "string", "pattern": pattern})
+            if error := error or grammar_error(search_regex(pattern)):
                 self.warn(node.path, f"patternProperties cannot be enforced: {error}")
                 keywords["additionalProperties"] = True
             else:
@@ -255,13 +246,8 @@ def _clamp_bound(keyword: str, value: Any) -> Any:
 def _schema_of(value: Any) -> Json:
     """The schema that only this value fits."""
     if isinstance(value, dict):
-        properties = {key: {"enum": [item]} for key, item in value.items()}
-        return {
-            "type": "object",
-            "properties": properties,
-            "required": [*value],
-            "additionalProperties": False,
-        }
+        members = {key: {"enum": [item]} for key, item in value.items()}
+        return {"type": "object", "properties": members, "required": [*value], "additionalProperties": False}
     if isinstance(value, list):
         prefix = [{"enum": [item]} for item in value]
         return {"type": "array", "prefixItems": prefix, "minItems": len(value), "items": False}

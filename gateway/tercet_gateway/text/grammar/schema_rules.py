@@ -10,15 +10,9 @@ import json
 from collections.abc import Iterable, Sequence
 from itertools import combinations
 
-from tercet_gateway.text.grammar.lark import COMMA, json_rule, search_regex
-from tercet_gateway.text.grammar.object_rules import (
-    ObjectMembers,
-    RequiredOrder,
-    comma_separated,
-    key_string,
-    write_object,
-)
-from tercet_gateway.text.grammar.schema_dialects import TYPES, Json
+from tercet_gateway.text.grammar.dialects import TYPES, Json
+from tercet_gateway.text.grammar.lark import COMMA, comma_separated, json_rule, key_string, search_regex
+from tercet_gateway.text.grammar.object_rules import ObjectMembers, RequiredOrder, write_object
 from tercet_gateway.text.grammar.schema_reader import SchemaNode, SchemaReader, scalar_types
 
 _SPARE_STEPS = 40_000
@@ -113,15 +107,12 @@ class SchemaRuleWriter:
         if union not in self._shared:
             keys = [[key for it in self._flattened([one]) for key in it.properties] for one in union.options]
             beside = sum(len(node.properties) for node in rest)
+            with_keys = sum(map(bool, [*keys, beside]))
             self._shared[union] = shared = []
             if sum(beside + len(each) for each in keys) > _MAX_FIRST_KEYS:
                 shared.append(_REQUIRED_FIRST)
             # A value may fit several options of an `anyOf` at once, and then has the keys of them all.
-            elif (
-                not union.exclusive
-                and sum(map(bool, [*keys, beside])) > 1
-                and not self._disjoint(union, rest)
-            ):
+            elif not union.exclusive and with_keys > 1 and not self._disjoint(union, rest):
                 others = list(dict.fromkeys(key for each in keys for key in each))
                 if len(others) * len(keys) <= _MAX_FIRST_KEYS:
                     shared.append(SchemaNode(other_keys=others))
@@ -161,9 +152,8 @@ class SchemaRuleWriter:
             return [self._leaf({})]
         types = TYPES.intersection(*(node.types for node in nodes))
         if types == TYPES:  # People leave the type out where the other keywords make it plain.
-            implied = {"object" for node in nodes if node.properties} | {
-                "array" for node in nodes if node.items
-            }
+            implied = {"object" for node in nodes if node.properties}
+            implied |= {"array" for node in nodes if node.items}
             types = frozenset(implied) or types
         options = [
             self._scalar(scalar_types(types), nodes),
@@ -233,9 +223,8 @@ class SchemaRuleWriter:
         if most == 0:
             optional, unnamed, most = {}, [], None
         members = ObjectMembers(required, optional, unnamed, least, most)
-        body, rules, untracked = write_object(
-            name, members, "first" if _REQUIRED_FIRST in nodes else self._order
-        )
+        order: RequiredOrder = "first" if _REQUIRED_FIRST in nodes else self._order
+        body, rules, untracked = write_object(name, members, order)
         if untracked:
             self.notes.append(f"at {nodes[-1].path[:200]}, the last {untracked} optional keys may come twice")
         self.rules |= rules
@@ -243,9 +232,7 @@ class SchemaRuleWriter:
 
     def _nodes_of_key(self, node: SchemaNode, key: str) -> list[SchemaNode]:
         found = [node.properties[key]] if key in node.properties else []
-        found += [
-            it for pattern, it in node.patterns.items() if self._fits({"pattern": pattern}, {"const": key})
-        ]
+        found += [it for regex, it in node.patterns.items() if self._fits({"pattern": regex}, {"const": key})]
         return found or ([node.additional] if node.additional else [])
 
     def _fits(self, *parts: Json) -> bool:

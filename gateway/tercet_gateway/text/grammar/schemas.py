@@ -9,7 +9,7 @@ from tercet_gateway.text.grammar.lark import grammar_error, json_rule
 from tercet_gateway.text.grammar.schema_reader import SchemaNode, SchemaReader
 from tercet_gateway.text.grammar.schema_rules import SchemaRuleWriter
 from tercet_gateway.text.tools import JsonSchema
-from tercet_gateway.types.errors import RequestError, invalid
+from tercet_gateway.types.errors import invalid
 
 MAX_SCHEMA_CHARACTERS = 1 << 20
 MAX_SCHEMA_DEPTH = 100
@@ -31,12 +31,11 @@ _ANY_OBJECT = f"any_object\nany_object: {json_rule({'type': 'object'})}"
 
 def compile_schema(schema: JsonSchema, *, arguments: bool = False) -> CompiledSchema:
     """A tool's `arguments` are always an object. Raises RequestError. It can be slow, so use a thread."""
-    try:
-        text = _within_limits(schema)
-    except RequestError as error:
+    text = json.dumps(schema.body)
+    if excess := _excess(text, schema.body):
         if not schema.from_server:
-            raise
-        return CompiledSchema(_ANY_OBJECT, str(error))
+            raise invalid(f"{schema.param} {excess}", schema.param)
+        return CompiledSchema(_ANY_OBJECT, f"{schema.param} {excess}")
     compiler = _compile_cached if len(text) <= _MAX_CACHED_CHARACTERS else _compile
     try:
         rules, reasons = compiler(text, schema.strict, arguments)
@@ -48,13 +47,11 @@ def compile_schema(schema: JsonSchema, *, arguments: bool = False) -> CompiledSc
     return CompiledSchema(rules, reasons and f"{schema.param} is enforced only in part: {reasons}")
 
 
-def _within_limits(schema: JsonSchema) -> str:
-    text = json.dumps(schema.body)
+def _excess(text: str, body: object) -> str:
+    """The limit that a schema is over, or nothing."""
     if len(text) > MAX_SCHEMA_CHARACTERS:
-        raise invalid(f"{schema.param} is over {MAX_SCHEMA_CHARACTERS >> 20} MiB", schema.param)
-    if _deeper_than(MAX_SCHEMA_DEPTH, schema.body):
-        raise invalid(f"{schema.param} is nested over {MAX_SCHEMA_DEPTH} levels deep", schema.param)
-    return text
+        return f"is over {MAX_SCHEMA_CHARACTERS >> 20} MiB"
+    return f"is nested over {MAX_SCHEMA_DEPTH} levels deep" if _deeper_than(MAX_SCHEMA_DEPTH, body) else ""
 
 
 def _deeper_than(levels: int, node: object) -> bool:

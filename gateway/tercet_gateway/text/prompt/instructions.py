@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-from tercet_gateway.text.conversation import INSTRUCTING_ROLES, ChatMessage
+from tercet_gateway.text.conversation import INSTRUCTING_ROLES, ChatMessage, Messages
 
 _INSTRUCTIONS = """You can call these tools:
 <tools>{tools}</tools>
@@ -18,7 +18,7 @@ _AFTER_RESULTS = "If that is enough, reply to me in plain words."
 """Without this, SmolLM2-1.7B calls the tool again. Results have no tags, because it would echo those."""
 
 
-def with_instructions(messages: Sequence[ChatMessage], text: str) -> list[ChatMessage]:
+def with_instructions(messages: Messages, text: str) -> list[ChatMessage]:
     """Appends text to the client's own instructions, so that their KV stays cached."""
     first = messages[0]
     if first.role in INSTRUCTING_ROLES:
@@ -35,9 +35,7 @@ def schema_instructions(schema: Mapping[str, Any], description: str) -> str:
     return f"{request}\n{description}" if description else request
 
 
-def with_tools_as_text(
-    messages: Sequence[ChatMessage], tools: Sequence[Mapping[str, Any]]
-) -> list[ChatMessage]:
+def with_tools_as_text(messages: Messages, tools: Sequence[Mapping[str, Any]]) -> list[ChatMessage]:
     """For the built-in format: lists the tools in the system prompt, and writes calls and results as text."""
     plain: list[ChatMessage] = []
     for are_results, group in groupby(messages, lambda message: message.role == "tool"):

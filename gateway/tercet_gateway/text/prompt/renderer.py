@@ -8,10 +8,10 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tercet_gateway.text.conversation import INSTRUCTING_ROLES, ChatMessage, ToolCall
+from tercet_gateway.text.conversation import INSTRUCTING_ROLES, ChatMessage, Messages, ToolCall
 from tercet_gateway.text.formats import BUILT_IN, END_THINK, ToolCallFormat, detect_call_format
 from tercet_gateway.text.prompt.instructions import with_tools_as_text
-from tercet_gateway.text.prompt.template import DEFAULT_OPTIONS, ChatTemplate, TemplateOptions
+from tercet_gateway.text.prompt.template import ChatTemplate, TemplateOptions
 from tercet_gateway.text.tools import JsonSchema, ToolDefinition
 from tercet_gateway.types.errors import RequestError
 
@@ -21,11 +21,8 @@ _PROBE = f"x{secrets.token_hex(8)}"
 _USER, _ASSISTANT = ChatMessage("user", ("Hello",)), ChatMessage("assistant", ("Hello",))
 _SYSTEM = ChatMessage("system", ("Hello",))
 _CALL = ToolCall("a" * 9, _PROBE, {"a": 1})
-_EXCHANGE = [
-    _USER,
-    ChatMessage("assistant", tool_calls=(_CALL,)),
-    ChatMessage("tool", ("1",), call_id=_CALL.id, name=_CALL.name),
-]
+_RESULT = ChatMessage("tool", ("1",), call_id=_CALL.id, name=_CALL.name)
+_EXCHANGE = [_USER, ChatMessage("assistant", tool_calls=(_CALL,)), _RESULT]
 _EMPTY_SCHEMA = JsonSchema({"type": "object", "properties": {}}, "")
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 
@@ -46,8 +43,8 @@ class ChatRenderer:
         )
         self._user_first = not _accepts(template, _ASSISTANT, _USER)
         self._needs_user = not _accepts(template, _SYSTEM)
-        text_with_call = [_USER, _EXCHANGE[1].with_text("Hello"), _EXCHANGE[2]]
-        self._calls_stand_alone = not _accepts(self._for_tools, *text_with_call)
+        text_with_call = replace(_ASSISTANT, tool_calls=(_CALL,))
+        self._calls_stand_alone = not _accepts(self._for_tools, _USER, text_with_call, _RESULT)
         interrupted = [_USER, _USER] if self.call_format is BUILT_IN else [*_EXCHANGE, _USER]
         self._alternates = not _accepts(self._for_tools, *interrupted)
 
@@ -58,12 +55,7 @@ class ChatRenderer:
             return [name for name in unused if name != "enable_thinking"]
         return unused
 
-    def render(
-        self,
-        messages: Sequence[ChatMessage],
-        tools: TemplateTools = (),
-        options: TemplateOptions = DEFAULT_OPTIONS,
-    ) -> str:
+    def render(self, messages: Messages, tools: TemplateTools, options: TemplateOptions) -> str:
         if self._alternates:
             messages = list(_with_results_answered(messages))
         if self.call_format is BUILT_IN:
@@ -80,11 +72,7 @@ class ChatRenderer:
             return self._for_tools.render(messages, list(map(self._renderable_tool, tools)), options)
 
     def render_after_calls(
-        self,
-        turn: Sequence[ChatMessage],
-        tools: TemplateTools,
-        options: TemplateOptions,
-        ends: Collection[str],
+        self, turn: Messages, tools: TemplateTools, options: TemplateOptions, ends: Collection[str]
     ) -> str | None:
         """The text after the model's calls: the end of its turn, the results, and its next turn's start.
 
@@ -120,7 +108,7 @@ class ChatRenderer:
         else:
             yield message
 
-    def _with_accepted_opening(self, messages: Sequence[ChatMessage]) -> list[ChatMessage]:
+    def _with_accepted_opening(self, messages: Messages) -> list[ChatMessage]:
         """Adds an empty first user message, or moves instructions into one, if the template needs it."""
         system = [it for it in messages[:1] if it.role in INSTRUCTING_ROLES]
         rest = list(messages[len(system) :])
@@ -147,7 +135,7 @@ def _accepts(template: ChatTemplate, *messages: ChatMessage) -> bool:
     return _try_render(template, messages, ()) is not None
 
 
-def _try_render(template: ChatTemplate, messages: Sequence[ChatMessage], tools: TemplateTools) -> str | None:
+def _try_render(template: ChatTemplate, messages: Messages, tools: TemplateTools) -> str | None:
     try:
         return template.render(messages, tools)
     except RequestError:
@@ -165,7 +153,7 @@ def _with_short_ids(message: ChatMessage) -> ChatMessage:
     return replace(message, tool_calls=calls, call_id=call_id)
 
 
-def _with_results_answered(messages: Sequence[ChatMessage]) -> Iterator[ChatMessage]:
+def _with_results_answered(messages: Messages) -> Iterator[ChatMessage]:
     """Puts an empty reply between a result and a user message, which Mistral's templates require."""
     for at, message in enumerate(messages):
         if at and (messages[at - 1].role, message.role) == ("tool", "user"):

@@ -14,7 +14,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tercet_core.errors import UnsupportedModelError
-from tercet_gateway.text.conversation import ChatMessage
+from tercet_gateway.text.conversation import ChatMessage, Messages
 from tercet_gateway.types.errors import invalid, quoted, unsupported
 
 _PROBE = secrets.token_hex(8)
@@ -83,17 +83,15 @@ class ChatTemplate:
             raise UnsupportedModelError(f"the chat template of {owner} {error}") from None
         self.source = source
         self._special_tokens = special_tokens
+        self._reserved = {*_OWN_VARIABLES, *_ENVIRONMENT.globals, *special_tokens, "bos_token", "eos_token"}
         self._knows_developer = "'developer'" in source or '"developer"' in source
 
     def render(
-        self,
-        messages: Sequence[ChatMessage],
-        tools: Sequence[object] = (),
-        options: TemplateOptions = DEFAULT_OPTIONS,
+        self, messages: Messages, tools: Sequence[object] = (), options: TemplateOptions = DEFAULT_OPTIONS
     ) -> str:
         """The prompt for the assistant's next reply. Refuses messages that the template would drop."""
         for name in options.variables:
-            if name in _OWN_VARIABLES or name in _ENVIRONMENT.globals or self._is_special_token(name):
+            if name in self._reserved:
                 raise invalid(f"chat_template_kwargs cannot set {quoted(name)}", "chat_template_kwargs")
         variables = {
             **options.variables,
@@ -108,10 +106,7 @@ class ChatTemplate:
         last = messages[-1].with_text(messages[-1].text + _PROBE)
         return self._render([*messages[:-1], last], variables).rpartition(_PROBE)[0]
 
-    def _is_special_token(self, name: str) -> bool:
-        return name in self._special_tokens or name in ("bos_token", "eos_token")
-
-    def _render(self, messages: Sequence[ChatMessage], variables: Mapping[str, object]) -> str:
+    def _render(self, messages: Messages, variables: Mapping[str, object]) -> str:
         try:
             return self._template.render({**variables, "messages": list(map(self._as_mapping, messages))})
         except Exception as error:  # A template is a program, and can fail in any way.
@@ -127,7 +122,7 @@ class ChatTemplate:
         optional |= dict.fromkeys(_REASONING_KEYS, message.reasoning)
         return {"role": role, "content": message.text} | {key: it for key, it in optional.items() if it}
 
-    def _refuse_dropped(self, messages: Sequence[ChatMessage], variables: Mapping[str, object]) -> None:
+    def _refuse_dropped(self, messages: Messages, variables: Mapping[str, object]) -> None:
         """Templates may trim or rewrite text, so this renders placeholders and looks for those."""
         labels: dict[str, str] = {}
 
