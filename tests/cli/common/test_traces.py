@@ -39,7 +39,11 @@ def read(tmp_path, text, encoding="utf-8", limit=None):
         f"Friday's traffic,,\n\n{HEADER}{SECOND},,\n# joined\n{HEADER}{FIRST}",
         "".join(f"x,{line}\n" for line in AZURE.splitlines()),
         AZURE.replace("1200", "1.2E+03"),
-        HEADER.replace("\n", ",Note\n") + FIRST.replace("\n", ',"two\nlines"\n') + SECOND,
+        AZURE.replace("1200", '"1200" '),
+        *(
+            HEADER.replace("\n", ",Note\n") + (FIRST + SECOND).replace("\n", f",{note}\n")
+            for note in ('"two\nlines"', '"a\n\nb\n"', '"a\n# b"', '"open', '"', '"hi" he said')
+        ),
         MOONCAKE,
         MOONCAKE.replace("4, 5", '4.0, "5"'),
         "\n" + MOONCAKE.replace("\n", " \n\n").replace("1200", "1200.0"),
@@ -83,10 +87,8 @@ def test_files_read_as_the_clean_one_does(tmp_path, text, encoding, newline):
             )
         ),
         (AZURE.replace("1200", "1,200"), "trace:2: the row has 4 cells, but the header has 3"),
-        (
-            HEADER.replace("\n", ",Note\n") + FIRST.replace("\n", ',"open\n') + SECOND,
-            "trace:3: unexpected end",
-        ),
+        (HEADER + "240513 23:59,1,1\n240514 00:01,1,1\n", "which is not a date"),
+        (HEADER + "12-31 23:59,1,1\n01-01 00:01,1,1\n", "which is not a date"),
         (HEADER + "Sun 03/03/2024 23:59,1,1\nMon 04/03/2024 00:01,1,1\n", "where either the day"),
         (AZURE.replace(",400", ",-4"), "trace:3: GeneratedTokens is '-4'"),
         (AZURE.replace(",30,", ",,"), "trace:3: ContextTokens is ''"),
@@ -112,6 +114,9 @@ def test_mistakes_name_their_line(tmp_path, text, message):
         "%d-%b-%Y %H:%M:%S.%f UTC",
         "%B %d, %Y %H:%M:%S.%f",
         "%Y.%m.%dT%H:%M:%S.%fZ",
+        "%d-%b-%Y %H:%M:%S.%f-05:00",
+        "%d/%m/%Y:%H:%M:%S.%f +0000",
+        "%Y. %m. %d. %H:%M:%S.%f",
         "%s.%f",
     ],
 )
@@ -120,6 +125,13 @@ def test_dates_in_any_spelling_give_the_same_gaps(tmp_path, form, start):
     moments = [datetime.fromisoformat(start) + timedelta(seconds=gap) for gap in (0, 2.5)]
     rows = "".join(f'"{moment:{form}}",1,1\n' for moment in moments)
     assert [it.arrival for it in read(tmp_path, HEADER + rows).entries] == [0, 2.5]
+
+
+@pytest.mark.parametrize("form", ["%d.%m.%y %H:%M", "%m/%d/%y %H:%M", "%Y-%m-%d %H:%M:%S.%f-05:00"])
+def test_a_trace_may_span_a_year(tmp_path, form):
+    days = range(0, 400, 10)
+    rows = "".join(f"{datetime(2023, 5, 14) + timedelta(day):{form}},1,1\n" for day in days)
+    assert [it.arrival / 86_400 for it in read(tmp_path, HEADER + rows).entries] == list(days)
 
 
 def test_damage_beyond_a_limit_is_only_a_warning(tmp_path):
@@ -195,7 +207,9 @@ def test_a_damaged_trace_is_read_or_refused_by_name(tmp_path_factory, text, edit
         assert all(0 <= it.arrival < 1e14 and min(it.prompt_tokens, it.output_tokens) >= 1 for it in entries)
 
 
-@pytest.mark.parametrize("form", ["%y-%m-%d %H:%M", "%y-%m-%dT%H:%M", "%y/%m/%d %H:%M", "%y-%b-%d %H:%M"])
+@pytest.mark.parametrize(
+    "form", ["%y-%m-%d %H:%M", "%y-%m-%dT%H:%M", "%y/%m/%d %H:%M", "%y-%b-%d %H:%M", "%y %b %d %H:%M"]
+)
 @pytest.mark.parametrize("seed", range(3))
 def test_a_short_year_written_first_is_never_misread(tmp_path, form, seed):
     chance = random.Random(seed)

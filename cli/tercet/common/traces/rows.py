@@ -67,9 +67,7 @@ def parse_rows(source: TraceLines) -> tuple[TraceFormat, str, Iterator[TraceRow]
         if line.startswith("{"):
             return MOONCAKE, ",", (_json_row(text, source.number) for text in chain([line], lines))
         for delimiter in ",;\t|":
-            names = list(
-                map(_column_key, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
-            )
+            names = list(map(_column_key, _cells(line, delimiter)))
             lacking = {it: [f for f in it.fields if _column_key(f) not in names] for it in (AZURE, BURSTGPT)}
             nearest = min(lacking, key=lambda it: len(lacking[it]))
             if len(lacking[nearest]) == 1:
@@ -83,13 +81,22 @@ def _column_key(name: str) -> str:
     return re.sub("[^a-z]", "", name.lower())
 
 
+def _cells(line: str, delimiter: str) -> list[str]:
+    """Reads one line alone, so that a stray quote cannot hide the rows after it."""
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+
+
 def _csv_rows(
     lines: TraceLines, delimiter: str, names: list[str], fields: tuple[str, str, str]
 ) -> Iterator[TraceRow]:
     places = [names.index(_column_key(field)) for field in fields]
-    # Without `strict`, a quote that is never closed would hide all the rows after it.
-    for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True):
-        cells = [cell.strip() for cell in row]
+    in_quotes = False
+    for line in lines:
+        row = _cells(line + "\n", delimiter)
+        if in_quotes and len(row) <= max(places):  # The rest of a quoted cell that has line breaks.
+            in_quotes = not line.count('"') % 2
+            continue
+        cells, in_quotes = [cell.strip() for cell in row], row[-1].endswith("\n")
         if len(cells) <= max(places) or any(cells[len(names) :]):
             raise ValueError(f"the row has {len(cells)} cells, but the header has {len(names)}")
         time, prompt, output = (cells[place] for place in places)

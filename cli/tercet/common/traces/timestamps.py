@@ -4,15 +4,15 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Any
 
 from dateutil import parser
 
 from tercet.common.traces.rows import TraceRow
 
-_CLOCK = re.compile(r"\d:\d\d")
-_NUMERIC_DATE = re.compile(r"(\d+)[-./](\d+)[-./]\d")
-_SHORT_YEAR = re.compile(r"\b\d\d[-./]\w+[-./]\d\d(?!\d)")
+_YEAR_LAST = re.compile(r"(?<![\d:./-])(\d\d?)([-./])(\d\d?)\2(\d{4}|\d\d)(?!\d)")
+_SHORT_YEAR = re.compile(r"(?<![\d:./-])(\d\d)([-./ ])(\d\d?|[A-Za-z]+)\2\d\d(?!\d)")
+_UNAMBIGUOUS = re.compile(r"(?=.*\d:\d\d)(\d{4}[-./]|.*\d{4}-\d\d-|.*[A-Za-z]{3}[-., ])")
+"""A time, with a date that starts with the year or names the month. dateutil guesses the order of others."""
 _NOT_DIGIT = re.compile(r"\D")
 _EXPONENT = r"[eE](?:-\d\d?|\+?0?[0-8])|(?<=\d{12})[eE]\+?[01]?\d"
 """A large exponent is accepted only with all its digits: a spreadsheet's 1.7E+12 has lost the gaps."""
@@ -63,9 +63,8 @@ def read_numbers(rows: Sequence[TraceRow], *, prefers_point: bool) -> list[float
         raise TimestampError(row, "which is not a number from 0 with all its digits")
     for row, this, that in zip(rows, readings[0], readings[-1], strict=True):
         if this != that:
-            raise TimestampError(
-                row, "which may or may not have decimals; save the file with commas between its cells"
-            )
+            problem = "which may or may not have decimals; save the file with commas between its cells"
+            raise TimestampError(row, problem)
     return readings[0]
 
 
@@ -82,9 +81,12 @@ def read_dates(rows: Sequence[TraceRow]) -> list[float]:
         problem = f"but line {earlier.line} has day and month the other way round"
         raise TimestampError(later, f"{problem}; {_YEAR_FIRST}")
     one, other = readings[0], readings[-1]
-    # A short year is read as the last field. If it is really the first, the next day seems a year later.
-    if _SHORT_YEAR.search(rows[0].time) and max(one) - min(one) > 300 * 86_400:
-        raise TimestampError(rows[0], f"where either the day or the year could come first; {_YEAR_FIRST}")
+    # A short year is read as the last field. If it is really the first, the next day seems a year later,
+    # while the first field hardly changes.
+    if max(one) - min(one) > 300 * 86_400:
+        first_fields = {date[1] for row in rows if (date := _SHORT_YEAR.search(row.time))}
+        if 1 <= len(first_fields) <= 3:
+            raise TimestampError(rows[0], f"where either the day or the year could come first; {_YEAR_FIRST}")
     for row, this, that in zip(rows, one, other, strict=True):
         if abs((this - that) - (one[0] - other[0])) > 1:
             problem = f"where either the day or the month could come first; {_YEAR_FIRST}"
@@ -94,30 +96,35 @@ def read_dates(rows: Sequence[TraceRow]) -> list[float]:
 
 def _read_both_orders(row: TraceRow) -> tuple[float | None, float | None]:
     """The row's time in seconds with the day first and with the month first. None where that is no date."""
-    dates = _parse_both_orders(row.time) if _CLOCK.search(row.time) else (None, None)
-    if dates == (None, None):
+    if date := _YEAR_LAST.search(row.time):
+        first, _, second, year = date.groups()
+        year = year if len(year) == 4 else f"20{year}"
+        day_first = _seconds(row.time.replace(date[0], f"{year}-{second:0>2}-{first:0>2}"))
+        month_first = _seconds(row.time.replace(date[0], f"{year}-{first:0>2}-{second:0>2}"))
+    else:
+        day_first = month_first = _seconds(row.time)
+    if day_first is None and month_first is None:
         raise TimestampError(row, f"which is not a date with a time; {_YEAR_FIRST}")
-    return dates
+    return day_first, month_first
 
 
-def _parse_both_orders(text: str) -> tuple[float | None, float | None]:
-    with suppress(ValueError):  # Azure's traces have millions of ISO dates, and dateutil is far slower.
-        return (_seconds(datetime.fromisoformat(text)),) * 2
-    if not (numeric := _NUMERIC_DATE.search(text)):
-        one, other = (_parse(text, dayfirst=n == 1, default=datetime(2000, n, n)) for n in (1, 2))
-        return (one, one) if one == other else (None, None)  # If they differ, dateutil had to guess.
-    if len(numeric[1]) == 4:
-        return (_parse(text, month=int(numeric[2])),) * 2
-    return _parse(text, month=int(numeric[2]), dayfirst=True), _parse(text, month=int(numeric[1]))
-
-
-def _parse(text: str, month: int | None = None, **options: Any) -> float | None:
-    """None unless the date is in `month`, since dateutil swaps day and month to make a date valid."""
+def _seconds(text: str) -> float | None:
     with suppress(ValueError, OverflowError):
-        date = parser.parse(text, tzinfos=lambda _, offset: offset or 0, **options)
-        return _seconds(date) if month in (None, date.month) else None
+        date = _parse(text)
+        return date.replace(tzinfo=date.tzinfo or UTC).timestamp() if ":" in text else None
     return None
 
 
-def _seconds(date: datetime) -> float:
-    return date.replace(tzinfo=date.tzinfo or UTC).timestamp()
+def _parse(text: str) -> datetime:
+    """Raises ValueError where dateutil would guess. A zone that is only named counts as UTC."""
+    with suppress(ValueError):  # Azure's traces have millions of ISO dates, and dateutil is far slower.
+        return datetime.fromisoformat(text)
+    one, other = (
+        parser.parse(text, default=datetime(2000, n, n), tzinfos=lambda _, offset: offset or 0)
+        for n in (1, 2)
+    )
+    numeric = re.search(r"(?<![\d.,])\d{4}[-./](\d\d?)[-./]", text)
+    swapped = numeric and int(numeric[1]) != one.month
+    if one != other or swapped or not _UNAMBIGUOUS.match(text):
+        raise ValueError(text)
+    return one
