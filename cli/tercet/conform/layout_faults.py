@@ -48,13 +48,10 @@ def _key_faults(keys: Floats, reference: ReferenceModel) -> Iterator[tuple[str, 
     positions = np.arange(tokens)
     plain = reference.rotate(keys, -positions)
     to_neighbours = np.arange(size).reshape(2, -1).T.ravel()
-    as_halves = plain[..., np.argsort(to_neighbours)]
     pairing = "its RoPE pairs neighbouring dimensions, not i with i + head_size / 2"
     yield f"{pairing}, so keys must be permuted", keys[..., to_neighbours]
-    yield (
-        f"{pairing}, on weights not permuted for that",
-        reference.rotate(as_halves, positions)[..., to_neighbours],
-    )
+    unpermuted = reference.rotate(plain[..., np.argsort(to_neighbours)], positions)
+    yield f"{pairing}, on weights not permuted for that", unpermuted[..., to_neighbours]
     yield "its keys are without RoPE", plain
     yield "its RoPE turns the other way", reference.rotate(plain, -positions)
     yield "its RoPE counts positions from 1", reference.rotate(plain, positions + 1)

@@ -48,9 +48,8 @@ class ReferenceModel:
             hidden = hidden + _attend(queries, keys, values) @ weights["o_proj"].T
             hidden = hidden + _mlp(self._norm(hidden, weights["post_attention_layernorm"]), weights)
         output = outer.get("lm_head", outer["embed_tokens"]).floats()
-        return ReferenceOutput(
-            np.array(kv), _log_softmax(self._norm(hidden[-last:], outer["norm"].floats()) @ output.T)
-        )
+        scores = self._norm(hidden[-last:], outer["norm"].floats()) @ output.T
+        return ReferenceOutput(np.array(kv), _log_softmax(scores))
 
     def rotate(self, heads: Floats, positions: NDArray[np.int64]) -> Floats:
         """RoPE on [...][token][dimension]. Negative positions undo it."""

@@ -62,13 +62,8 @@ class SessionClient:
 
     def prepare(self, **fields: Any) -> SequenceRecord:
         """A sequence whose Start has not been sent."""
-        defaults: dict[str, Any] = {
-            "model": self._model,
-            "tenant": new_tenant(),
-            "prompt": [1],
-            "max_tokens": 1,
-        }
-        run = SequenceRecord(pb.Start(id=next(self._ids), **(defaults | fields)))
+        fields = {"model": self._model, "tenant": new_tenant(), "prompt": [1], "max_tokens": 1, **fields}
+        run = SequenceRecord(pb.Start(id=next(self._ids), **fields))
         self._runs[run.start.id] = run
         return run
 

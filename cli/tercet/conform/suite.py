@@ -63,9 +63,8 @@ async def conform(address: str, options: ConformOptions, write: Callable[[str], 
         raise ManifestError(f"{address!r} has no port; write it like 127.0.0.1:9000")
     if bool(options.tls) != bool(options.tls_name):
         raise ManifestError("give both --tls and --tls-name, or neither")
-    trust = CredentialSettings(
-        secrets_dir=options.secrets, tls_dir=options.tls, tls_name=options.tls_name or ""
-    )
+    tls_name = options.tls_name or ""
+    trust = CredentialSettings(secrets_dir=options.secrets, tls_dir=options.tls, tls_name=tls_name)
     dial, credentials = _parse_address(options.dial), PoolCredentials(trust)
     async with AsyncExitStack() as stack:
         channel = await stack.enter_async_context(open_channel(join_address(host, port), credentials))
@@ -121,13 +120,10 @@ async def _describe(channel: grpc.aio.Channel, address: str) -> pb.WorkerInfo:
     try:
         info = await WorkerStub(channel).Describe(pb.DescribeRequest(), timeout=SILENCE_SECONDS)
     except grpc.aio.AioRpcError as error:
+        message = f"no tercet.v1 worker answers at {address} ({error.code().name}: {error.details()})"
         if error.code() == grpc.StatusCode.UNAUTHENTICATED:
-            raise TercetError(
-                f"the worker at {address} wants its pool's secret; give it with --secrets"
-            ) from None
-        raise TercetError(
-            printable(f"no tercet.v1 worker answers at {address} ({error.code().name}: {error.details()})")
-        ) from None
+            message = f"the worker at {address} wants its pool's secret; give it with --secrets"
+        raise TercetError(printable(message)) from None
     if info.role not in _RULES or not info.models:
         raise TercetError(f"the worker at {address} must name its role and a model in Describe")
     return info

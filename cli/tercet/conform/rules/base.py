@@ -4,15 +4,14 @@ It passes by returning, optionally with a measurement to print, and fails by rai
 """
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from tercet.conform.worker import WorkerUnderTest
 
 Check = Callable[[WorkerUnderTest], Awaitable[str | None]]
 
 
-@dataclass(frozen=True, slots=True)
-class ConformanceRule:
+class ConformanceRule(NamedTuple):
     """One named requirement of the protocol, and the function that checks it."""
 
     name: str

@@ -85,9 +85,8 @@ async def _call(worker: WorkerUnderTest, *, authentic: bool) -> bool:
             writer.write(secret if authentic else bytes(byte ^ 1 for byte in secret))
         second = await anext(frames, pb.KvFrame())
         require(not (first.data or second.data), "the offer or the frame after it has data")
-        require(
-            not second.bulk_taken or (authentic and reader), "bulk_taken is set, but the secret was not sent"
-        )
+        sent_secret = authentic and reader
+        require(sent_secret or not second.bulk_taken, "bulk_taken is set, but the secret was not sent")
         sent = [frame async for frame in (_read(reader, key) if reader and second.bulk_taken else frames)]
     await worker.require_correct(assemble_pages(KvSpec.of(worker.model), sent, range(PAGES)))
     return second.bulk_taken

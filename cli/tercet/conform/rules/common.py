@@ -18,14 +18,8 @@ from tercet.conform.worker import LONGEST_GAP_SECONDS, WorkerUnderTest
 from tercet_core.models.files import weight_files
 from tercet_core.runtime.credentials import PoolCredentials
 from tercet_core.settings.process import LIVENESS_SERVICE
-from tercet_proto.transport import (
-    CHANNEL_OPTIONS,
-    MAX_MESSAGE_BYTES,
-    SECRET_HEADER,
-    SILENCE_SECONDS,
-    join_address,
-    open_channel,
-)
+from tercet_proto import transport
+from tercet_proto.transport import SILENCE_SECONDS, join_address, open_channel
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_proto.v1.worker_pb2_grpc import WorkerStub
 from tercet_workers.models.fingerprint import fingerprint_files
@@ -63,10 +57,8 @@ async def members_only(worker: WorkerUnderTest) -> None:
                 "Fetch": stub.Fetch(pages, timeout=SILENCE_SECONDS),
             }
             for name, call in calls.items():
-                code = await call.code()
-                require(
-                    code == grpc.StatusCode.UNAUTHENTICATED, f"a stranger's {name} ended with {code.name}"
-                )
+                status = (await call.code()).name
+                require(status == "UNAUTHENTICATED", f"a stranger's {name} ended with {status}")
             require(await replace(worker, channel=channel).health(""), "it is not ready for a probe")
 
 
@@ -77,13 +69,12 @@ async def mutual_tls(worker: WorkerUnderTest) -> None:
     if (tls := credentials.tls) is None:
         raise NotTestedError("start the worker with a certificate, and give that with --tls")
     address = join_address(worker.host, worker.port)
-    metadata = tuple((SECRET_HEADER, it) for it in credentials.secrets)
-    options = (*CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", tls.name))
+    metadata = tuple((transport.SECRET_HEADER, it) for it in credentials.secrets)
+    options = (*transport.CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", tls.name))
+    anonymous = grpc.ssl_channel_credentials(tls.authority)
     channels = {
-        "in plaintext": grpc.aio.insecure_channel(address, CHANNEL_OPTIONS),
-        "with no certificate": grpc.aio.secure_channel(
-            address, grpc.ssl_channel_credentials(tls.authority), options
-        ),
+        "in plaintext": grpc.aio.insecure_channel(address, transport.CHANNEL_OPTIONS),
+        "with no certificate": grpc.aio.secure_channel(address, anonymous, options),
     }
     for how, channel in channels.items():
         async with channel:
@@ -98,15 +89,11 @@ async def fingerprint(worker: WorkerUnderTest) -> None:
     folder = worker.reference.folder
     wire, other = ("int8", "lossless") if "int8" in worker.formats else ("lossless", "int8")
     made = partial(fingerprint_files, folder / "config.json", weight_files(folder))
-    right, wrong = [
-        [await asyncio.to_thread(made, weights, name) for weights in ("bf16", "int8")]
-        for name in (wire, other)
-    ]
-    given = worker.model.fingerprint
+    right = [await asyncio.to_thread(made, weights, wire) for weights in ("bf16", "int8")]
+    wrong = [await asyncio.to_thread(made, weights, other) for weights in ("bf16", "int8")]
+    given, expected = worker.model.fingerprint, right[0].hex()
     require(given not in wrong, f'it is made with "{other}", but kv_formats calls for "{wire}"')
-    require(
-        given in right, f"it is {given.hex() or 'empty'}, but the files in {folder} give {right[0].hex()}"
-    )
+    require(given in right, f"it is {given.hex() or 'empty'}, but the files in {folder} give {expected}")
 
 
 @FIRST.add()
@@ -152,7 +139,7 @@ async def session_close(worker: WorkerUnderTest) -> None:
 @FIRST.add()
 async def large_messages(worker: WorkerUnderTest) -> None:
     """A message of 16 MiB is accepted, and its unknown fields are ignored."""
-    padding = BytesValue(value=bytes(MAX_MESSAGE_BYTES - 8)).SerializeToString()
+    padding = BytesValue(value=bytes(transport.MAX_MESSAGE_BYTES - 8)).SerializeToString()
     await WorkerStub(worker.channel).Describe(pb.DescribeRequest.FromString(padding))
 
 

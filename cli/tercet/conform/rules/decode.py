@@ -74,11 +74,10 @@ async def repeats(worker: WorkerUnderTest) -> None:
     """Events may hold several tokens, yet penalties, stops, max_tokens and logprobs apply to each."""
     # Token 5 wins ten times, until the penalty puts it below 7. A worker that drafts would guess more of it.
     sampling = {"logit_bias": {5: 20_000, 7: 10_500}, "frequency_penalty": 1000, "top_logprobs": 0}
+    fields = {"prompt": [5] * 40, "stop_tokens": [7], "sampling": sampling}
     async with worker.session() as session:
         for limit, right in [(24, [5] * 10 + [7]), (6, [5] * 6)]:
-            run = await session.generate(
-                prompt=[5] * 40, max_tokens=limit, stop_tokens=[7], sampling=sampling
-            )
+            run = await session.generate(max_tokens=limit, **fields)
             require(run.tokens == right, f"it sent {run.tokens}, not {right}")
             scored = all(len(event.logprobs) == len(event.tokens) for event in run.events)
             require(scored, "an event did not have a logprobs entry for each of its tokens")

@@ -27,14 +27,9 @@ from tercet_proto.v1 import worker_pb2 as pb
 RULES = RuleList()
 
 _CALLS = ("describe", "events", "handoff-call")
-_STATUSES = (
-    "FAILED_PRECONDITION",
-    "INVALID_ARGUMENT",
-    "OUT_OF_RANGE",
-    "UNIMPLEMENTED",
-    "INTERNAL",
-    "UNAVAILABLE",
-)
+_DAMAGES = ("a flipped bit", "another tenant's key", "pages out of order", "a wrong offset", "a bad format")
+_REFUSALS = ("FAILED_PRECONDITION", "INVALID_ARGUMENT", "OUT_OF_RANGE", "UNIMPLEMENTED")
+_STATUSES = (*_REFUSALS, "INTERNAL", "UNAVAILABLE")
 
 
 @RULES.add("describe", "events")
@@ -106,13 +101,7 @@ async def handoff_checksums(worker: WorkerUnderTest) -> None:
     spoiled = kv.copy()
     spoiled[:, :, :, PAGE_TOKENS:] *= -4
     cases: dict[str, tuple[str, PeerScript]] = {}
-    for case in (
-        "a flipped bit",
-        "another tenant's key",
-        "pages out of order",
-        "a wrong offset",
-        "a bad format",
-    ):
+    for case in _DAMAGES:
         tenant = new_tenant()
         first, second, third = encode_frames(worker.page_keys(tenant), spoiled, own)
         if case == "a flipped bit":
@@ -173,11 +162,9 @@ async def _require_recovery(worker: WorkerUnderTest, cases: dict[str, tuple[str,
     wrong = []
     async with worker.session() as session:
         for case, (tenant, script) in cases.items():
-            peer = worker.peer.register(script)
+            handoff = {"tenant": tenant, "prefill": worker.peer.register(script)}
             try:
-                run = await session.generate(
-                    tenant=tenant, prompt=worker.prompt, sampling=SCORED, prefill=peer
-                )
+                run = await session.generate(prompt=worker.prompt, sampling=SCORED, **handoff)
                 count, error = run.report.transferred_tokens, await worker.logprob_error(run)
                 require(count == PAGE_TOKENS, f"it reports {count} transferred tokens, not {PAGE_TOKENS}")
                 require(error <= LOGPROB_TOLERANCE, f"logprobs are off by {error:.2f}")

@@ -85,9 +85,8 @@ async def prefix_cache(worker: WorkerUnderTest) -> None:
     require(not first[0].frames[0].cached, "a new tenant's page is marked as cached")
     rest = joined_kv(await worker.prefill(tenant=tenant, first_page=1))
     error = relative_errors(rest, whole[:, :, :, PAGE_TOKENS:]).max()
-    require(
-        error <= KV_TOLERANCE, f"pages after first_page differ by {error:.1%} from those of one whole call"
-    )
+    message = f"pages after first_page differ by {error:.1%} from those of one whole call"
+    require(error <= KV_TOLERANCE, message)
 
 
 @RULES.add("describe", "frames", "page-values")
@@ -162,9 +161,7 @@ async def _compare(worker: WorkerUnderTest, layers: int, parts: list[int], toler
         f"the {('keys', 'values')[parts[part]]} of layer {layer}, KV head {head} "
         f"are off by {errors[layer, part, head]:.0%}, where {tolerance:.0%} is allowed"
     )
-    fits = {
-        name: relative_errors(kv, wrong)[:layers].max()
-        for name, wrong in layout_faults(reference, worker.reference)
-    }
+    faults = layout_faults(reference, worker.reference)
+    fits = {name: relative_errors(kv, wrong)[:layers].max() for name, wrong in faults}
     best = min(fits, key=fits.__getitem__)
     raise ViolationError(f"{message}: {best}" if fits[best] <= tolerance else message)
