@@ -12,7 +12,7 @@ from compare.rounds import interleave
 from compare.run import BenchRun
 from compare.servers import TOGETHER
 from compare.serving import OUTPUT_TOKENS, PROMPT_TOKENS
-from tercet.bench.report import ChartLine, draw_chart
+from tercet.bench.report import draw_chart
 from tercet.bench.request import RequestRecord
 from tercet.bench.summary import BenchSummary, summarize, wall_time
 from tercet.bench.workloads import uniform_requests
@@ -48,7 +48,7 @@ def measure(run: BenchRun) -> Iterator[Measurement]:
             for name, rounds in interleave(sides, run.rounds(2), warm_up=False).items():
                 records = [record for records in rounds for record in records]
                 curves[name][streams] = summarize(records, seconds=sum(map(wall_time, rounds)))
-    lines = [ChartLine(name, [(str(n), it) for n, it in curve.items()]) for name, curve in curves.items()]
+    lines = {name: [(str(n), it) for n, it in curve.items()] for name, curve in curves.items()}
     title = f"{run.model} on two cores, {PROMPT_TOKENS} tokens in and {OUTPUT_TOKENS} out"
     draw_chart(path, lines, title, "streams")
     points = {name: {n: asdict(it) for n, it in curve.items()} for name, curve in curves.items()}

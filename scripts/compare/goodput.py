@@ -21,7 +21,7 @@ from tercet.bench.goodput import GoodputSearch, has_missed, misses_allowed
 from tercet.bench.request import BenchRequest, RequestRecord
 from tercet.bench.summary import summarize
 from tercet.bench.workloads import trace_requests, uniform_requests
-from tercet.common.slo import LatencySlo
+from tercet.common.arguments import LatencySlo
 from tercet.common.traces.reader import read_trace
 from tercet.common.traces.trace import TrafficTrace
 from tercet_core.models.files import weight_files

@@ -4,48 +4,46 @@ import asyncio
 import json
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 import uvloop
 
-from tercet.bench.client import BenchTarget
-from tercet.bench.plan import BenchPlan, make_plan, with_common_prompt_format
-from tercet.bench.probe import probe
-from tercet.bench.report import ChartLine, as_json, describe_load, draw_chart, report_lines, warnings
-from tercet.bench.results import TargetResult, level_text
+from tercet.bench.plan import BenchPlan, make_plan
+from tercet.bench.probe import probe_all
+from tercet.bench.report import as_json, draw_results, report_lines, warnings
 from tercet.bench.runner import measure
-from tercet.bench.settings import BenchSettings, read_outputs, read_servers, read_settings
-from tercet.common.arguments import UsageError
+from tercet.bench.settings import read_servers, read_settings
+from tercet.bench.summary import TargetResult
+from tercet.common.arguments import Arguments, UsageError
 from tercet.common.charts import check_chart
 from tercet.common.signals import stop_signals
-from tercet.common.traces.reader import read_trace
-from tercet.common.traces.trace import TrafficTrace
-from tercet_core.errors import TercetError
-from tercet_core.runtime.logs import printable
+from tercet.common.traces.reader import load_trace
 from tercet_core.runtime.open_files import raise_open_file_limit
 
 INTERRUPTED = 130
 _STANDARD_OUTPUT = Path("-")
 
 
-def run_benchmark(arguments: Mapping[str, Any]) -> int:
+def run_benchmark(arguments: Arguments) -> int:
     """Returns the exit code."""
     settings = read_settings(arguments)
     servers = read_servers(arguments, settings, os.environ)
-    json_path, chart_path = read_outputs(arguments)
+    json_path, chart_path = arguments["json"], arguments["chart"]
+    files = [path.resolve() for path in (json_path, chart_path, arguments["trace"]) if path]
+    if len(set(files)) < len(files):
+        raise UsageError("--json, --chart and --trace must be different files")
     if json_path and json_path != _STANDARD_OUTPUT:
         _check_writable(json_path)
     if chart_path:
         check_chart(chart_path)
         _check_writable(chart_path)
-    trace = _trace(Path(settings.trace), settings, arguments) if settings.trace else None
+    trace = load_trace(arguments, settings.requests or None) if settings.trace else None
     raise_open_file_limit()
 
-    servers = uvloop.run(_probe_all(servers, settings, arguments["api"]))
+    servers = uvloop.run(probe_all(servers, settings, arguments["api"]))
     plan = make_plan(settings, servers, trace)
     results = [TargetResult(server) for server in servers]
     started = datetime.now(UTC).isoformat(timespec="seconds")
@@ -55,7 +53,7 @@ def run_benchmark(arguments: Mapping[str, Any]) -> int:
     # Write the files first, because the pipe or terminal may have closed.
     saved = [
         _save(json_path, lambda path: path.write_text(document)),
-        _save(chart_path, lambda path: _draw(path, plan, results)),
+        _save(chart_path, lambda path: draw_results(path, plan, results)),
     ]
     if json_path == _STANDARD_OUTPUT:
         print(document, end="")
@@ -67,29 +65,6 @@ def run_benchmark(arguments: Mapping[str, Any]) -> int:
         print("warning: stopped early; requests that were still running are left out", file=sys.stderr)
         return INTERRUPTED
     return 0 if all(saved) and not any(map(_only_failed, results)) else 1
-
-
-def _trace(path: Path, settings: BenchSettings, arguments: Mapping[str, Any]) -> TrafficTrace:
-    """Reads the trace, and prints its warnings at once: in the wrong unit it can take days to replay."""
-    unit, block_tokens = arguments["time_unit"], arguments["block_tokens"]
-    trace = read_trace(path, settings.requests or None, time_unit=unit, block_tokens=block_tokens)
-    for warning in trace.warnings:
-        print(f"warning: {warning}", file=sys.stderr)
-    return trace
-
-
-async def _probe_all(
-    servers: Sequence[BenchTarget], settings: BenchSettings, api: str | None
-) -> list[BenchTarget]:
-    first = api == "chat" if api else settings.load == "agents"
-    apis = (first,) if api else (first, not first)
-    try:
-        found = [await probe(server, apis, settings.timeout) for server in servers]
-        if len({server.chat for server in found}) > 1:  # Try for one API that all servers have.
-            found = [await probe(server, apis[::-1], settings.timeout) for server in servers]
-    except TercetError as error:
-        raise TercetError(printable(str(error))) from None
-    return with_common_prompt_format(found)
 
 
 async def _measure_until_stopped(plan: BenchPlan, results: Sequence[TargetResult]) -> bool:
@@ -126,11 +101,3 @@ def _save(path: Path | None, write: Callable[[Path], object]) -> bool:
         print(f"error: cannot write {path}: {error.strerror}", file=sys.stderr)
         return False
     return True
-
-
-def _draw(path: Path, plan: BenchPlan, results: Sequence[TargetResult]) -> None:
-    lines = []
-    for result in results:
-        points = [(level_text(point.level), it) for point, it in result.summaries(plan.settings.slo)]
-        lines.append(ChartLine(result.label, points))
-    draw_chart(path, lines, describe_load(plan), plan.settings.unit)

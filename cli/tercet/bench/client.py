@@ -26,7 +26,7 @@ MAX_CAUSE_CHARACTERS = 300
 
 @dataclass(frozen=True)
 class BenchTarget:
-    """A server under test: its address, and the request format that `probe.probe` found it to accept."""
+    """A server under test: its address, and the request format that `probe_all` found it to accept."""
 
     url: str
     """With or without /v1."""

@@ -17,9 +17,10 @@ from tercet.bench.client import BenchClient
 from tercet.bench.prompts import random_tokens
 from tercet.bench.request import BenchRequest, RequestRecord
 from tercet.bench.senders import run_arrivals
-from tercet.common.slo import LatencySlo
+from tercet.common.arguments import LatencySlo
 
 PERCENT_WITHIN = 90
+_PRECISION = 0.1
 _CHECK_SECONDS = 0.1
 
 
@@ -29,7 +30,6 @@ class GoodputSearch:
 
     start: float
     max_trials: int = 8
-    precision: float = 0.1
     trials: list[tuple[float, bool]] = field(default_factory=list)
 
     @property
@@ -53,7 +53,7 @@ class GoodputSearch:
             return self.start if high is None else high / 2
         if high is None:
             return low * 2
-        return math.sqrt(low * high) if high > low * (1 + self.precision) else None
+        return math.sqrt(low * high) if high > low * (1 + _PRECISION) else None
 
     def describe(self) -> str:
         low, high = self.passed, self.failed
@@ -105,15 +105,3 @@ async def run_trial(
         # Send one short request, which queues behind the abandoned ones, so the next trial starts idle.
         await client.send(BenchRequest(random_tokens(now, 8), 1))
     return False, records
-
-
-async def all_miss_alone(
-    client: BenchClient, requests: Iterable[BenchRequest], slo: LatencySlo, records: list[RequestRecord]
-) -> bool:
-    """Whether every request misses the SLOs on an idle server. It stops at the first that meets them."""
-    for request in requests:
-        passed, sent = await run_trial(client, [request], 1, slo)
-        records += sent
-        if passed:
-            return False
-    return True

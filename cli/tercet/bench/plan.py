@@ -65,19 +65,6 @@ class BenchPlan:
         return (self.settings.seed, self.settings.load, level, run)
 
 
-def with_common_prompt_format(servers: Sequence[BenchTarget]) -> list[BenchTarget]:
-    """Makes all servers take the same prompts: if one needs text, all get the same text."""
-    return [
-        replace(
-            server,
-            token_ids=all(other.token_ids for other in servers),
-            tokens_per_word=max(other.tokens_per_word for other in servers),
-            added_tokens=max(other.added_tokens for other in servers),
-        )
-        for server in servers
-    ]
-
-
 def make_plan(
     settings: BenchSettings, servers: Sequence[BenchTarget], trace: TrafficTrace | None
 ) -> BenchPlan:

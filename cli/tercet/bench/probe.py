@@ -9,14 +9,13 @@ from typing import Any
 from tercet.bench.client import BenchClient, BenchTarget
 from tercet.bench.prompts import TOKEN_IDS, random_tokens, tokens_to_words
 from tercet.bench.request import BenchRequest, RequestRecord
+from tercet.bench.settings import BenchSettings
 from tercet.bench.stream import StreamError
 from tercet_core.errors import TercetError
+from tercet_core.runtime.logs import printable
 
-# Servers name the context length differently. The training length is the last resort.
-_CONTEXT_FIELDS = (
-    *("max_model_len", "context_length", "context_window", "max_context_length", "n_ctx"),
-    "n_ctx_train",
-)
+# Servers name the context length differently.
+_CONTEXT_KEYS = ("max_model_len", "context_length", "context_window", "max_context_length", "n_ctx")
 _NO_KEY = ("HTTP 401", "HTTP 403")
 _NO_ENDPOINT = ("HTTP 404", "HTTP 405", "HTTP 501")
 _BUSY = ("HTTP 429", "HTTP 502", "HTTP 503", "HTTP 504")
@@ -26,9 +25,23 @@ _LIST_SECONDS = 30.0
 _FEW_WORDS, _MANY_WORDS = 8, 64
 
 
-async def probe(
-    server: BenchTarget, chat: Sequence[bool] = (False, True), timeout: float = 600.0
-) -> BenchTarget:
+async def probe_all(given: list[BenchTarget], settings: BenchSettings, api: str | None) -> list[BenchTarget]:
+    """Probes the servers, and makes them take the same prompts: if one needs text, all get the same text."""
+    chat = api == "chat" if api else settings.load == "agents"
+    apis = (chat,) if api else (chat, not chat)
+    try:
+        found = [await _probe(server, apis, settings.timeout) for server in given]
+        if len({server.chat for server in found}) > 1:  # Try for one API that all servers have.
+            found = [await _probe(server, apis[::-1], settings.timeout) for server in given]
+    except TercetError as error:
+        raise TercetError(printable(str(error))) from None
+    ids = all(server.token_ids for server in found)
+    per_word = max(server.tokens_per_word for server in found)
+    added = max(server.added_tokens for server in found)
+    return [replace(server, token_ids=ids, tokens_per_word=per_word, added_tokens=added) for server in found]
+
+
+async def _probe(server: BenchTarget, chat: Sequence[bool], timeout: float) -> BenchTarget:
     """Fills in a target's details. Its `model` may be empty. `chat` lists the APIs to try, in order."""
     server = await _with_model(server, timeout)
     server, few = await _with_dialect(server, chat, timeout)
@@ -60,15 +73,14 @@ def _listed(reply: Any) -> dict[str, dict[str, Any]]:
     models = reply.get("data") if isinstance(reply, dict) else reply
     if not isinstance(models, list):
         return {}
-    return {
-        model["id"]: model for model in models if isinstance(model, dict) and type(model.get("id")) is str
-    }
+    return {it["id"]: it for it in models if isinstance(it, dict) and type(it.get("id")) is str}
 
 
 def _context(model: dict[str, Any]) -> int | None:
     meta = model.get("meta")
     fields = model | meta if isinstance(meta, dict) else model
-    return next((n for name in _CONTEXT_FIELDS if type(n := fields.get(name)) is int and n > 1), None)
+    keys = (*_CONTEXT_KEYS, "n_ctx_train")  # The training length is the last resort.
+    return next((n for key in keys if type(n := fields.get(key)) is int and n > 1), None)
 
 
 async def _with_dialect(

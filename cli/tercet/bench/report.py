@@ -6,12 +6,11 @@ from dataclasses import asdict
 from importlib.metadata import version
 from itertools import starmap
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from tercet.bench.plan import ASSUMED_CONTEXT, BenchPlan
-from tercet.bench.results import LevelResult, TargetResult, level_text
 from tercet.bench.settings import BenchSettings
-from tercet.bench.summary import BenchSummary, Percentiles
+from tercet.bench.summary import BenchSummary, LevelResult, Percentiles, TargetResult
 from tercet.common.charts import speed_chart, styles
 from tercet.common.tables import format_table
 from tercet_core.runtime.logs import printable
@@ -27,7 +26,7 @@ _HEADINGS = (
 )
 
 
-def describe_load(plan: BenchPlan) -> str:
+def _describe_load(plan: BenchPlan) -> str:
     settings, count = plan.settings, plan.settings.requests
     if plan.trace:
         prompts = sum(entry.prompt_tokens for entry in plan.trace.entries) / count
@@ -42,7 +41,7 @@ def describe_load(plan: BenchPlan) -> str:
 
 def report_lines(plan: BenchPlan, results: Sequence[TargetResult]) -> Iterator[str]:
     settings, slo = plan.settings, plan.settings.slo
-    yield describe_load(plan)
+    yield _describe_load(plan)
     yield from (line[0].upper() + line[1:] for line in (plan.trace.notes if plan.trace else ()))
     yield f"SLOs: TTFT {slo.ttft * 1000:g} ms, TPOT {slo.tpot * 1000:g} ms. Seed {settings.seed}"
     for result in results:
@@ -62,7 +61,7 @@ def report_lines(plan: BenchPlan, results: Sequence[TargetResult]) -> Iterator[s
 
 
 def _row(point: LevelResult, summary: BenchSummary) -> Iterator[str]:
-    yield from (level_text(point.level), str(summary.requests - summary.failed), str(summary.failed))
+    yield from (point.label, str(summary.requests - summary.failed), str(summary.failed))
     yield f"{summary.requests_per_second:.2f}"
     yield from map(_figure, (summary.tokens_per_second, summary.tokens_per_second_per_user))
     yield from map(_milliseconds, (summary.ttft, summary.tpot, summary.gap))
@@ -133,7 +132,7 @@ def _server_warnings(settings: BenchSettings, result: TargetResult) -> Iterator[
             f" tried; raise --ttft or --tpot, or lower {shorter}"
         )
     for point, summary in pairs:
-        where = f"at {settings.unit} {level_text(point.level)}"
+        where = f"at {settings.unit} {point.label}"
         if point.overhead.is_bottleneck:
             yield (
                 f"{where}, this client may be the bottleneck: it used {point.overhead.cpu_share:.0%} of a"
@@ -186,24 +185,23 @@ def _server_json(settings: BenchSettings, result: TargetResult) -> dict[str, Any
     }
 
 
-class ChartLine(NamedTuple):
-    """One server's curve on the chart."""
+def draw_results(path: Path, plan: BenchPlan, results: Sequence[TargetResult]) -> None:
+    slo, lines = plan.settings.slo, {}
+    for result in results:
+        lines[result.label] = [(point.label, summary) for point, summary in result.summaries(slo)]
+    draw_chart(path, lines, _describe_load(plan), plan.settings.unit)
 
-    label: str
-    points: Sequence[tuple[str, BenchSummary]]
-    """Each point's label and figures, from the lightest load to the heaviest."""
 
-
-def draw_chart(path: Path, lines: Sequence[ChartLine], title: str, levels: str) -> None:
-    """`levels` is the unit of the points' labels, such as users."""
-    drawn = [[(text, it) for text, it in line.points if it.tokens_per_second_per_user] for line in lines]
+def draw_chart(path: Path, lines: dict[str, list[tuple[str, BenchSummary]]], title: str, unit: str) -> None:
+    """`lines` has each server's points from the lightest load on, each with its level in `unit`."""
+    drawn = [[(text, it) for text, it in line if it.tokens_per_second_per_user] for line in lines.values()]
     incomplete = any(it.failed or it.unfinished for points in drawn for _, it in points)
-    note = f"Beside each point: {levels}." + " Hollow: requests failed or were stopped." * incomplete
+    note = f"Beside each point: {unit}." + " Hollow: requests failed or were stopped." * incomplete
     with speed_chart(path, f"{printable(title)}\n{note}", len(lines)) as (axes, legend):
-        for line, points, (colour, marker) in zip(lines, drawn, styles(), strict=False):
+        for label, points, (colour, marker) in zip(lines, drawn, styles(), strict=False):
             places = [(it.tokens_per_second_per_user, it.tokens_per_second) for _, it in points]
             (curve,) = axes.plot([x for x, _ in places], [y for _, y in places], color=colour, marker=marker)
-            legend.append((curve, printable(line.label) + ("" if points else ": no figures")))
+            legend.append((curve, printable(label) + ("" if points else ": no figures")))
             for place, (text, it) in zip(places, points, strict=True):
                 axes.annotate(text, place, (5, 5), textcoords="offset points", color=colour, fontsize=9)
                 if it.failed or it.unfinished:

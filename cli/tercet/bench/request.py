@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tercet.common.slo import LatencySlo
+from tercet.common.arguments import LatencySlo
 
 
 @dataclass(frozen=True)

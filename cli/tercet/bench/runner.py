@@ -14,17 +14,16 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from tercet.bench.client import BenchClient
-from tercet.bench.goodput import GoodputSearch, all_miss_alone, misses_allowed, run_trial
+from tercet.bench.goodput import GoodputSearch, misses_allowed, run_trial
 from tercet.bench.plan import BenchPlan
 from tercet.bench.request import RequestRecord
-from tercet.bench.results import ClientOverhead, LevelResult, TargetResult, level_text
 from tercet.bench.senders import run_concurrent
+from tercet.bench.summary import ClientOverhead, LevelResult, TargetResult
 from tercet.bench.workloads import uniform_requests
 from tercet_core.runtime.logs import printable
 
 _TICK_SECONDS = 0.05
 _DRAW_SECONDS = 0.5
-
 _WARM_UP_USERS = 4
 _WARM_UP_PROMPT_TOKENS = 128
 _WARM_UP_OUTPUT_TOKENS = 8
@@ -64,14 +63,13 @@ async def _sweep(plan: BenchPlan, results: list[TargetResult]) -> None:
 
 
 async def _search(plan: BenchPlan, results: list[TargetResult]) -> None:
-    settings = plan.settings
-    for trial in range(1, settings.goodput_trials + 1):
+    settings, trials = plan.settings, plan.settings.goodput_trials
+    for trial in range(1, trials + 1):
         for result in results:
-            search = result.search or GoodputSearch(settings.levels[0], settings.goodput_trials)
-            result.search = search
+            search = result.search = result.search or GoodputSearch(settings.levels[0], trials)
             if result.misses_alone or (rate := search.next_rate()) is None:
                 continue
-            point = await _run(plan, result, rate, "trial", f"trial {trial} of at most {search.max_trials}")
+            point = await _run(plan, result, rate, "trial", f"trial {trial} of at most {trials}")
             search.add(rate, bool(point.passed))
             if search.passed is None:
                 result.misses_alone = await _no_rate_can_pass(plan, result, rate)
@@ -79,14 +77,19 @@ async def _search(plan: BenchPlan, results: list[TargetResult]) -> None:
 
 
 async def _no_rate_can_pass(plan: BenchPlan, result: TargetResult, rate: float) -> bool:
-    """Detects a hopeless search early. Each halving of the rate doubles a trial's time, up to hours."""
+    """Whether too many requests miss the SLOs even alone. If so, ever slower trials would waste hours."""
     too_many = misses_allowed(plan.count(rate)) + 1
     records: list[RequestRecord] = []
     async with (
         BenchClient(result.server, plan.settings.timeout) as client,
         monitor_run(f"{result.server.name}, the longest requests alone", records, too_many, ClientOverhead()),
     ):
-        return await all_miss_alone(client, plan.heaviest(too_many, rate), plan.settings.slo, records)
+        for request in plan.heaviest(too_many, rate):
+            passed, sent = await run_trial(client, [request], 1, plan.settings.slo)
+            records += sent
+            if passed:
+                return False
+    return True
 
 
 async def _run(plan: BenchPlan, result: TargetResult, level: float, run: object, stage: str) -> LevelResult:
@@ -94,7 +97,7 @@ async def _run(plan: BenchPlan, result: TargetResult, level: float, run: object,
     point = result.points.setdefault(level, LevelResult(level))
     records: list[RequestRecord] = []
     point.runs.append(records)
-    label = f"{stage}: {result.server.name}, {settings.unit} {level_text(level)}"
+    label = f"{stage}: {result.server.name}, {settings.unit} {point.label}"
     async with (
         BenchClient(result.server, settings.timeout) as client,
         monitor_run(label, records, count, point.overhead),

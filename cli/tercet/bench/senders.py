@@ -7,14 +7,13 @@ starts, so a caller that passes a list can watch the run, and keeps the results 
 import asyncio
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from tercet.bench.client import BenchClient
 from tercet.bench.request import BenchChat, BenchRequest, RequestRecord
 
 
-@dataclass(frozen=True)
-class ScriptedTurn:
+class ScriptedTurn(NamedTuple):
     """One turn of a simulated agent: after `pause` seconds it sends `text`, a task or a tool's result."""
 
     pause: float

@@ -7,20 +7,17 @@ import secrets
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from tercet.bench.client import BenchTarget
-from tercet.common.arguments import UsageError, parse_number, parse_seconds
-from tercet.common.slo import LatencySlo
+from tercet.common.arguments import Arguments, LatencySlo, UsageError, parse_number, parse_seconds, read_slo
 
 MAX_USERS = 10_000
 _DEFAULT_LENGTHS = {"prompt_tokens": 256, "output_tokens": 64, "tool_tokens": 64}
 _TEMPLATE_TOKENS_PER_TURN = 12
 _OPENAI = "https://api.openai.com"
 _OWN_FIELDS = ("model", "prompt", "messages", "stream", "max_tokens", "max_completion_tokens", "n")
-
 
 LoadPattern = Literal["concurrency", "poisson", "agents", "trace"]
 _OPTIONS: dict[LoadPattern, set[str]] = {
@@ -29,13 +26,8 @@ _OPTIONS: dict[LoadPattern, set[str]] = {
     "agents": {"agents", "turns", "pause", "tool_tokens", "prompt_tokens", "output_tokens"},
     "trace": {"trace", "rate", "speed", "goodput", "requests", "length_scale", "time_unit", "block_tokens"},
 }
-_CHOSEN_BY: dict[str, LoadPattern] = {
-    "trace": "trace",
-    "agents": "agents",
-    "rate": "poisson",
-    "goodput": "poisson",
-    "concurrency": "concurrency",
-}
+_CHOOSERS = ("trace", "agents", "rate", "goodput", "concurrency")
+"""The first of these options that is given chooses the first load pattern that takes it."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +58,7 @@ class BenchSettings:
     context: int | None = None
 
 
-def read_settings(arguments: Mapping[str, Any]) -> BenchSettings:
+def read_settings(arguments: Arguments) -> BenchSettings:
     given = {name: value for name, value in arguments.items() if value is not None and value is not False}
     load = _load(given)
     levels, unit = _levels(load, given)
@@ -80,15 +72,15 @@ def read_settings(arguments: Mapping[str, Any]) -> BenchSettings:
         load=load,
         levels=levels,
         unit=unit,
-        slo=LatencySlo(_seconds("ttft", given["ttft"]), _seconds("tpot", given["tpot"])),
+        slo=read_slo(given),
         seed=given.get("seed", secrets.randbelow(10**12)),
         rounds=given.get("rounds", 1 if goodput or len(given["urls"]) == 1 else 2),
-        timeout=_seconds("timeout", given["timeout"]),
+        timeout=parse_seconds("--timeout", given["timeout"]),
         body=_body(given.get("body", "{}")),
         goodput_trials=given.get("trials", 8) if goodput else 0,
         requests=given.get("requests", 100 if goodput or load == "poisson" else 0),
         turns=given.get("turns", 4) if agents else 0,
-        pause=_seconds("pause", given.get("pause", "1s")) if agents else 0.0,
+        pause=parse_seconds("--pause", given.get("pause", "1s"), may_be_zero=True) if agents else 0.0,
         trace=str(given["trace"]) if load == "trace" else None,
         length_scale=scale,
         context=given.get("context"),
@@ -110,9 +102,7 @@ def with_lengths(settings: BenchSettings, room: int | None) -> BenchSettings:
     raise UsageError(f"{what} needs {needed:,} tokens, but the context has room for {room:,}; ask for fewer")
 
 
-def read_servers(
-    arguments: Mapping[str, Any], settings: BenchSettings, env: Mapping[str, str]
-) -> list[BenchTarget]:
+def read_servers(arguments: Arguments, settings: BenchSettings, env: Mapping[str, str]) -> list[BenchTarget]:
     count = len(arguments["urls"])
     models = _for_each("model", arguments["model"] or [""], count)
     addresses = [_address(text) for text in arguments["urls"]]
@@ -120,12 +110,11 @@ def read_servers(
     keys = [key.strip() for key in _for_each("api_key", keys, count)]
     if not all(key.isascii() and key.isprintable() for key in keys):
         raise UsageError("the API key has a character that cannot go in a header")
-    servers, headers = [], dict(map(_header, arguments.get("header") or ()))
-    for (name, url), model, key in zip(addresses, models, keys, strict=True):
-        name = name or url.partition("://")[2].removesuffix("/v1")
-        servers.append(
-            BenchTarget(url, model, name, settings.context, key or None, headers, fields=settings.body)
-        )
+    headers = dict(map(_header, arguments.get("header") or ()))
+    servers = [
+        BenchTarget(url, model, name, settings.context, key or None, headers, fields=settings.body)
+        for (name, url), model, key in zip(addresses, models, keys, strict=True)
+    ]
     if len({(server.base, server.model) for server in servers}) < count:
         raise UsageError("a server is named twice, and would answer the second from its cache")
     names = [server.name for server in servers]
@@ -134,17 +123,9 @@ def read_servers(
     ]
 
 
-def read_outputs(arguments: Mapping[str, Any]) -> tuple[Path | None, Path | None]:
-    """The files for the JSON and the chart."""
-    files = [arguments[name].resolve() for name in ("json", "chart", "trace") if arguments[name]]
-    if len(set(files)) < len(files):
-        raise UsageError("--json, --chart and --trace must be different files")
-    return arguments["json"], arguments["chart"]
-
-
-def _load(given: Mapping[str, Any]) -> LoadPattern:
-    chooser = next((name for name in _CHOSEN_BY if name in given), "concurrency")
-    load = _CHOSEN_BY[chooser]
+def _load(given: Arguments) -> LoadPattern:
+    chooser = next((name for name in _CHOOSERS if name in given), "concurrency")
+    load = next(load for load, options in _OPTIONS.items() if chooser in options)
     for name in given:
         if name not in _OPTIONS[load] and any(name in options for options in _OPTIONS.values()):
             if chooser in given:
@@ -158,7 +139,7 @@ def _load(given: Mapping[str, Any]) -> LoadPattern:
     return load
 
 
-def _levels(load: LoadPattern, given: Mapping[str, Any]) -> tuple[tuple[float, ...], str]:
+def _levels(load: LoadPattern, given: Arguments) -> tuple[tuple[float, ...], str]:
     if load == "concurrency":
         name, default, unit = "concurrency", "1,4,16", "users"
     elif load == "agents":
@@ -177,10 +158,6 @@ def _number(name: str, text: str) -> float:
     return parse_number(_flag(name), text, most=10**6)
 
 
-def _seconds(name: str, text: str) -> float:
-    return parse_seconds(_flag(name), text, may_be_zero=name == "pause")
-
-
 def _body(text: str) -> dict[str, Any]:
     try:
         body = json.loads(text)
@@ -196,12 +173,9 @@ def _body(text: str) -> dict[str, Any]:
 
 def _header(text: str) -> tuple[str, str]:
     """Parses `--header`. The error does not repeat the text, since it may hold a secret."""
-    found = re.fullmatch(r"([-\w]+):\s*([!-~][ -~]*)", text.strip(), re.ASCII)
-    if not found:
-        raise UsageError(
-            "--header takes a name, a colon and a value in printable ASCII, like X-Tenant:research"
-        )
-    return found[1].title(), found[2]
+    if found := re.fullmatch(r"([-\w]+):\s*([!-~][ -~]*)", text.strip(), re.ASCII):
+        return found[1].title(), found[2]
+    raise UsageError("--header takes a name, a colon and a value in printable ASCII, like X-Tenant:research")
 
 
 def _for_each(name: str, values: list[str], count: int) -> list[str]:
@@ -211,7 +185,7 @@ def _for_each(name: str, values: list[str], count: int) -> list[str]:
 
 
 def _address(text: str) -> tuple[str, str]:
-    """Splits `NAME=URL`, where the name is optional, and removes an endpoint path from the URL."""
+    """Splits `NAME=URL`, and removes an endpoint path from the URL. The name defaults to the address."""
     labelled = re.fullmatch(r"(.+?)=(https?://.*)", text) or re.fullmatch(r"([^=/?@]+)=(.*)", text)
     name, url = labelled.groups() if labelled and "://" not in labelled[1] else ("", text)
     if re.search("[@?#]", url):  # Not repeated, since it may hold a secret.
@@ -219,14 +193,14 @@ def _address(text: str) -> tuple[str, str]:
     url = url.strip() if "://" in url else f"http://{url.strip()}"
     try:
         parts = urlsplit(url)
-        valid = (
-            parts.scheme in ("http", "https") and parts.port != 0 and (parts.hostname or "").encode("idna")
-        )
+        host = (parts.hostname or "").encode("idna")
+        valid = parts.scheme in ("http", "https") and parts.port != 0 and host
     except ValueError:
         valid = False
     if not valid or " " in url or not url.isprintable():
         raise UsageError(f"{text!r} is not a URL like http://127.0.0.1:8000")
-    return name, re.sub(r"(/chat/completions|/completions|(?<=/v1)/models)?/*$", "", url, count=1)
+    url = re.sub(r"(/chat/completions|/completions|(?<=/v1)/models)?/*$", "", url, count=1)
+    return name or url.partition("://")[2].removesuffix("/v1"), url
 
 
 def _key_meant_for(url: str, env: Mapping[str, str]) -> str:

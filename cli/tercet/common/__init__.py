@@ -1,1 +1,1 @@
-"""What the commands share: arguments, manifests, signals, tables, charts, SLOs and traces."""
+"""What the commands share: arguments, manifests, signals, tables, charts and traces."""

@@ -1,17 +1,34 @@
-"""Parses the numbers and durations in commands' arguments."""
+"""Parses the numbers, durations and SLOs in commands' arguments."""
 
 import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
 from tercet_core.errors import TercetError
 from tercet_core.resources.duration import Duration, to_seconds
 
+Arguments = Mapping[str, Any]
+
 
 class UsageError(TercetError):
     """The arguments, or a file that they name, cannot be used."""
 
     exit_code = 2
+
+
+@dataclass(frozen=True)
+class LatencySlo:
+    """The limits on a request's time to first token (TTFT) and time per output token (TPOT), in seconds."""
+
+    ttft: float
+    tpot: float
+
+
+def read_slo(arguments: Arguments) -> LatencySlo:
+    return LatencySlo(parse_seconds("--ttft", arguments["ttft"]), parse_seconds("--tpot", arguments["tpot"]))
 
 
 def parse_number(flag: str, text: str, *, most: int) -> float:

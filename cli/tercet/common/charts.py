@@ -14,12 +14,7 @@ _SUFFIXES = (".png", ".svg")
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _MARKERS = "osD^vP"
-_STYLE: Any = {
-    "text.parse_math": False,
-    "text.usetex": False,
-    "svg.fonttype": "none",
-    "svg.hashsalt": "tercet",
-}
+_PLAIN_TEXT: Any = {"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none"}
 
 
 def check_chart(path: Path) -> None:
@@ -35,15 +30,14 @@ def speed_chart(path: Path, title: str, entries: int) -> Iterator[tuple[Any, lis
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    with rc_context(_STYLE), warnings.catch_warnings():
+    with rc_context(_PLAIN_TEXT | {"svg.hashsalt": "tercet"}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure(figsize=(8, 5 + 0.2 * entries), dpi=150, layout="constrained")
         axes, legend = figure.subplots(), list[tuple[Any, str]]()
         yield axes, legend
         axes.set_xlim(0, max(axes.get_xlim()[1], 1) * 1.05)
         axes.set_ylim(0, max(axes.get_ylim()[1], 1) * 1.05)
-        axes.set_xlabel("Tokens/s for each user (1 / TPOT)")
-        axes.set_ylabel("Output tokens/s in all")
+        axes.set(xlabel="Tokens/s for each user (1 / TPOT)", ylabel="Output tokens/s in all")
         axes.set_title(title, loc="left", fontsize=10)
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)

@@ -26,9 +26,8 @@ _STANDARD_INPUT = Path("-")
 
 def load_manifest(file: Path, *, local: bool = False) -> Manifest:
     """With `local`, the pool is to run on this machine, so it needs no images."""
-    return parse_manifest(
-        _read(file), file_name(file), check=_check_for_machine if local else check_for_cluster
-    )
+    check = _check_for_machine if local else check_for_cluster
+    return parse_manifest(_read(file), file_name(file), check=check)
 
 
 def load_classes(file: Path) -> Mapping[str, AcceleratorClass]:
@@ -55,13 +54,10 @@ def _read(file: Path) -> bytes:
             return stream.read(MAX_BYTES + 1)
     except OSError as error:
         message = f"cannot read {file_name(file)}: {error.strerror}"
-        if isinstance(error, FileNotFoundError) and _looks_like_a_hub_id(file):
+        like_hub_id = len(file.parts) == 2 and file.suffix not in (".yaml", ".yml", ".json")
+        if isinstance(error, FileNotFoundError) and like_hub_id and not file.parent.exists():
             message += f". If that is a model, give a manifest that has `source: {file}`"
         raise ManifestError(message) from None
-
-
-def _looks_like_a_hub_id(file: Path) -> bool:
-    return len(file.parts) == 2 and not file.parent.exists() and file.suffix not in (".yaml", ".yml", ".json")
 
 
 def check_for_cluster(pool: InferencePool, accelerators: Mapping[str, AcceleratorClass]) -> None:

@@ -1,21 +1,21 @@
 """The command-line options that `bench` and `plan` share. Every start of `tercet` imports this."""
 
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from typer import Option
 
-
-def option(metavar: str, text: str) -> Any:
-    return Option(metavar=metavar, help=text)
+TimeUnit = Literal["s", "ms", "us", "ns"]
 
 
-def count(text: str, least: int = 1, most: int | None = 10_000_000) -> Any:
-    return Option(metavar="N", min=least, max=most, help=text)
+def option(metavar: str | None, text: str, default: object = None) -> Any:
+    """A default of `...` makes the option required."""
+    return Option(default, metavar=metavar, help=text)
 
 
-TraceOption = Annotated[Path | None, option("FILE", "An Azure, BurstGPT or Mooncake trace.")]
-TimeUnitOption = Annotated[
-    Literal["s", "ms", "us", "ns"] | None, Option(help="Unit of the trace's timestamps. Default: inferred.")
-]
-BlockTokensOption = Annotated[int | None, count("Tokens per entry of hash_ids. Default: inferred.")]
+def count(text: str, default: object = None, least: int = 1, most: int | None = 10_000_000) -> Any:
+    return Option(default, metavar="N", min=least, max=most, help=text)
+
+
+TRACE = option("FILE", "An Azure, BurstGPT or Mooncake trace.")
+TIME_UNIT = option(None, "Unit of the trace's timestamps. Default: inferred.")
+BLOCK_TOKENS = count("Tokens per entry of hash_ids. Default: inferred.")

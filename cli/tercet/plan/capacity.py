@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tercet.common.arguments import UsageError, parse_seconds
+from tercet.common.arguments import Arguments, UsageError, parse_seconds
 from tercet.plan import options
 from tercet.plan.devices import DeviceSpecs
 from tercet.plan.layout import MAX_BATCH, CandidateLayout, KvStorage, RoleLayout
-from tercet.plan.options import EXAMPLE_DISK, Arguments, PlanInputs, price_notes
+from tercet.plan.options import EXAMPLE_DISK, PlanInputs, price_notes
 from tercet.plan.output import VENDOR_MARK, Json, as_json, dollars_per_million, print_notes, print_table
 from tercet.plan.replica import MAX_DEVICES, Replica
 from tercet.plan.search import replica_sizes
@@ -30,7 +30,6 @@ _COLUMNS = {
     "throughput is\nlimited by": "limit",
     "": "remark",
 }
-
 TIERS = ("hot", "hot+warm", "hot+warm+cold")
 
 
@@ -66,9 +65,8 @@ def capacities(
         return
     within = [it for it in roles if not it.replica.device.spans_nodes(it.replica.count)] or roles
     for depth in range(1, len(TIERS) + 1):
-        found = max(
-            (_capacity(it, depth, agent, storage) for it in within), key=lambda it: it.tokens_per_second
-        )
+        candidates = (_capacity(role, depth, agent, storage) for role in within)
+        found = max(candidates, key=lambda it: it.tokens_per_second)
         if depth == 1 or found.agents > _capacity(found.role, depth - 1, agent, storage).agents:
             yield found
 
@@ -114,29 +112,22 @@ def run_capacity(arguments: Arguments) -> None:
     lacks = []
     for device in devices:
         sizes = replica_sizes(replica := inputs.replica(device), agent.context, MAX_DEVICES)
-        count = (
-            min(int(budget / device.price), MAX_DEVICES) if budget and device.price else arguments["devices"]
-        )
-        if count is None:
-            count = max(device.per_node or 8, sizes[0].count if sizes else 0)
+        count = arguments["devices"] or max(device.per_node or 8, sizes[0].count if sizes else 0)
+        if budget and device.price:
+            count = min(int(budget / device.price), MAX_DEVICES)
         found += (own := list(capacities(sizes, count, agent, storage)))
         if not own:
             needed = sizes[0].count if sizes else replica.devices_needed(agent.context)
             lacks.append(f"{device.name} needs {needed or 'too many'} devices for one agent, and has {count}")
     if not found:
         raise NotEnoughMemoryError("\n".join(lacks))
-    found.sort(
-        key=lambda it: (not it.role.replica.device.price, _unpriced_rank(it), it.role.replica.device.name)
-    )
+    found.sort(key=_order)
     notes = [*lacks, *price_notes(devices), *_input_notes(arguments, devices)]
     notes += inputs.notes([it.role.replica for it in found])
     rows = list(map(_row, found))
     if arguments["json"]:
-        print(
-            as_json(
-                {"model": inputs.model.name, "agent": agent._asdict(), "capacities": rows, "notes": notes}
-            )
-        )
+        result = {"model": inputs.model.name, "agent": agent._asdict(), "capacities": rows, "notes": notes}
+        print(as_json(result))
         return
     print(f"{inputs.model.name} in {inputs.weights}, for agents with {agent.context:,} tokens of context")
     print(
@@ -146,8 +137,10 @@ def run_capacity(arguments: Arguments) -> None:
     print_notes(notes)
 
 
-def _unpriced_rank(it: AgentCapacity) -> tuple[float, ...]:
-    return () if it.role.replica.device.price else CandidateLayout(it.role).rank
+def _order(capacity: AgentCapacity) -> tuple[tuple[float, ...], str]:
+    """The sort key: classes with a price come first by name, and the others by devices and power."""
+    device = capacity.role.replica.device
+    return () if device.price else CandidateLayout(capacity.role).rank, device.name
 
 
 def _agent(arguments: Arguments) -> AgentProfile:
@@ -164,10 +157,8 @@ def _storage(arguments: Arguments) -> Callable[[Replica], KvStorage]:
     disk = options.speed("--disk", arguments["disk"] or EXAMPLE_DISK)
 
     def of(replica: Replica) -> KvStorage:
-        device, count = replica.device, replica.count
-        return KvStorage(
-            0, disk, None if device.own_warm_memory and not arguments["warm"] else warm * count, cold * count
-        )
+        uses_own = replica.device.own_warm_memory and not arguments["warm"]
+        return KvStorage(0, disk, None if uses_own else warm * replica.count, cold * replica.count)
 
     return of
 

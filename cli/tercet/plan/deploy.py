@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tercet.common.arguments import LatencySlo
 from tercet.common.manifests import check_for_cluster
-from tercet.common.slo import LatencySlo
 from tercet.plan.efficiency import find_engine
 from tercet.plan.layout import CandidateLayout, KvStorage, RoleLayout
 from tercet.plan.options import PlanInputs
@@ -27,7 +27,7 @@ class PlannedManifest(NamedTuple):
     caution: str = ""
 
 
-class _ManifestEngine(NamedTuple):
+class _EngineChoice(NamedTuple):
     """The engine chosen for a layout, with the fields that it adds to `spec` and to `spec.decode`."""
 
     name: str
@@ -58,24 +58,22 @@ class ManifestBuilder:
         custom = [it.to_dict() for it in used if it != builtin_accelerators().get(it.metadata.name)]
         return PlannedManifest(write_documents([*custom, pool]), caution=engine.caution)
 
-    def _vllm(self, layout: CandidateLayout) -> _ManifestEngine:
+    def _vllm(self, layout: CandidateLayout) -> _EngineChoice:
         spec = {"vllm": {"args": ["--kv-cache-dtype=fp8"]}} if layout.decode.replica.kv == "fp8" else {}
         decode = {"vllm": {"args": [f"--max-num-seqs={layout.decode.batch}"]}}
         other = "the manifest uses vLLM, but the figures are another engine's; search again without --engine"
         caution = "" if find_engine(self.inputs.engine).deployable else other
-        return _ManifestEngine("vllm", spec, decode, caution=caution)
+        return _EngineChoice("vllm", spec, decode, caution=caution)
 
-    def _own_engine(self, layout: CandidateLayout) -> _ManifestEngine:
+    def _own_engine(self, layout: CandidateLayout) -> _EngineChoice:
         replicas = [role.replica for role in layout.roles.values()]
         simple = all(it.count == 1 and "fp8" not in (it.weights, it.kv) for it in replicas)
         limits = "a cold tier or int8 needs Tercet's own engine: a dense model on one device, no fp8"
         obstacle = "" if simple and self.inputs.model.runs_on_tercet else limits
         caution = "the manifest uses Tercet's own engine, which batches 256 and is unmeasured on GPUs"
-        return _ManifestEngine("tercet", {"profile": layout.profile}, {}, obstacle, caution)
+        return _EngineChoice("tercet", {"profile": layout.profile}, {}, obstacle, caution)
 
-    def _obstacle(
-        self, layout: CandidateLayout, used: list[AcceleratorClass], engine: _ManifestEngine
-    ) -> str:
+    def _obstacle(self, layout: CandidateLayout, used: list[AcceleratorClass], engine: _EngineChoice) -> str:
         for accelerator in used:
             scheduling = accelerator.spec.scheduling
             if scheduling.needs_vendor_image and not getattr(scheduling.images, engine.name):
@@ -97,7 +95,7 @@ class ManifestBuilder:
             return error.message
         return ""
 
-    def _pool(self, layout: CandidateLayout, engine: _ManifestEngine) -> Json:
+    def _pool(self, layout: CandidateLayout, engine: _EngineChoice) -> Json:
         model, weights = self.inputs.model, self.inputs.weights
         name = re.sub("[^a-z0-9]+", "-", model.name.lower())[:30].strip("-")
         name = name if name[:1].isalpha() else f"pool-{name}".strip("-")

@@ -67,7 +67,7 @@ def device_of(accelerator: AcceleratorClass, price: float | None = None) -> Devi
         lacking = "teraflops" if main else "a tier of memory with its size and gigabytesPerSecond"
         raise UsageError(f"the class {name} lacks {lacking}; give its capabilities in a file, with --classes")
     warm = next((tier for tier in tiers[tiers.index(main) + 1 :] if tier.size), None)
-    price = price or capabilities.dollars_per_hour
+    price, dataflow = price or capabilities.dollars_per_hour, bool(capabilities.dataflow)
     return DeviceSpecs(
         name=name,
         memory=to_bytes(main.size),
@@ -78,10 +78,8 @@ def device_of(accelerator: AcceleratorClass, price: float | None = None) -> Devi
         host_link=_bytes_per_second((warm and warm.gigabytes_per_second) or capabilities.links.host),
         per_node=capabilities.devices_per_node,
         own_warm_memory=to_bytes(warm.size) if warm and warm.size else 0,
-        dataflow=bool(capabilities.dataflow),
-        from_vendor_figures=bool(capabilities.dataflow)
-        or scheduling.needs_vendor_image
-        or scheduling.backend == "rdu",
+        dataflow=dataflow,
+        from_vendor_figures=dataflow or scheduling.needs_vendor_image or scheduling.backend == "rdu",
         watts=capabilities.watts,
         price=price or EXAMPLE_PRICES.get(name),
         price_is_example=not price and name in EXAMPLE_PRICES,

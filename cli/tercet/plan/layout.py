@@ -1,8 +1,8 @@
 """Candidate layouts of a pool: its roles' replicas, its KV storage and its cost."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from tercet.plan.replica import Replica
 
@@ -26,11 +26,8 @@ class KvStorage(NamedTuple):
             return [(replica.kv_tokens, 0), (0, 0), (0, 0)]
         warm = replica.count * device.own_warm_memory if self.warm is None else self.warm
         to_device = size / (replica.count * device.host_link)
-        return [
-            (replica.kv_tokens, 0),
-            (warm / size, to_device),
-            (self.cold / size, max(size / self.disk, to_device)),
-        ]
+        from_disk = max(size / self.disk, to_device)
+        return [(replica.kv_tokens, 0), (warm / size, to_device), (self.cold / size, from_disk)]
 
 
 @dataclass(frozen=True)
@@ -50,9 +47,6 @@ class RoleLayout:
         """The role's fields in a manifest, and in the JSON."""
         replica = self.replica
         return {"accelerator": replica.device.name, "devices": replica.count, "replicas": self.replicas}
-
-    def times(self, replicas: int) -> Self:
-        return replace(self, replicas=replicas)
 
     def __str__(self) -> str:
         return f"{self.replicas} x {self.replica.count} {self.replica.device.name}"

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 from pydantic import TypeAdapter, ValidationError
 
-from tercet.common.arguments import UsageError, parse_number
+from tercet.common.arguments import Arguments, UsageError, parse_number
 from tercet.common.manifests import load_classes
 from tercet.plan.devices import DeviceSpecs, device_of
 from tercet.plan.efficiency import ENGINES, find_engine
@@ -16,8 +16,6 @@ from tercet.plan.models import PlannedModel, load_model
 from tercet.plan.replica import VALUE_BYTES, Replica
 from tercet_core.resources.accelerator import AcceleratorClass, builtin_accelerators
 from tercet_core.resources.quantity import Size, to_bytes
-
-Arguments = Mapping[str, Any]
 
 EXAMPLE_LINK, EXAMPLE_DISK = "400Gbit/s", "5GB/s"
 _SPEED = re.compile(r"([0-9]*\.?[0-9]+) ?([MGT])(B/s|bit/s|b/s|bit|bps)")

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from tercet.plan.options import Arguments, PlanInputs
+from tercet.common.arguments import Arguments
+from tercet.plan.options import PlanInputs
 from tercet.plan.output import Json, as_json, figure, print_notes
 from tercet.plan.replica import CHUNK_TOKENS, MAX_DEVICES, Replica, StepTime
 from tercet_core.errors import NotEnoughMemoryError

@@ -111,23 +111,20 @@ class Replica:
         model, constants, width = self.model, self.constants, VALUE_BYTES[self.weights]
         experts, batch = model.experts, rows + tokens
         touched = 1 - (1 - experts.chosen_share) ** batch
-        read = (
-            model.common_parameters + experts.routed_parameters * touched
-        ) * width + model.output_parameters * _BF16_BYTES
-        routed = (
-            experts.routed_parameters * experts.chosen_share * constants.compute / constants.expert_compute
-        )
+        read = (model.common_parameters + experts.routed_parameters * touched) * width
+        read += model.output_parameters * _BF16_BYTES
+        chosen = experts.routed_parameters * experts.chosen_share
+        routed = chosen * constants.compute / constants.expert_compute
         matrices = 2 * (model.common_parameters + routed) / self._operations(self.weights)
         output = 2 * model.output_parameters / self._operations("bf16")
         attention = model.layers * model.attention.prefill_operations / self._operations(self.kv)
+        kernels = model.layers * constants.layer_seconds + experts.layers * constants.expert_layer_seconds
         return StepTime(
             weights=read / self._bandwidth,
             compute=matrices * batch + output * rows + attention * pairs,
             kv=self.seconds_per_context_token * context,
             links=2 * model.layers * self._reduce_seconds(batch),
-            overhead=model.layers * constants.layer_seconds
-            + experts.layers * constants.expert_layer_seconds
-            + rows * constants.sequence_seconds,
+            overhead=kernels + rows * constants.sequence_seconds,
         )
 
     def prompt_step(self, new: Amount, cached: Amount = 0, rows: float = 0) -> tuple[Amount, StepTime]:

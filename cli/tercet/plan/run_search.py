@@ -1,5 +1,6 @@
 """Runs `tercet plan search`, prints its result and writes its files."""
 
+import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,13 +12,12 @@ import numpy as np
 from rich.console import Console
 from rich.progress import Progress
 
-from tercet.common.arguments import UsageError, parse_seconds
+from tercet.common.arguments import Arguments, UsageError, read_slo
 from tercet.common.charts import check_chart
-from tercet.common.slo import LatencySlo
 from tercet.plan import options, search_output
 from tercet.plan.deploy import ManifestBuilder
 from tercet.plan.layout import KvStorage
-from tercet.plan.options import EXAMPLE_DISK, EXAMPLE_LINK, Arguments, PlanInputs, price_notes
+from tercet.plan.options import EXAMPLE_DISK, EXAMPLE_LINK, PlanInputs, price_notes
 from tercet.plan.output import Json, as_json
 from tercet.plan.replica import Replica
 from tercet.plan.search import SLO_SHARE, LayoutSearch, replica_sizes
@@ -27,22 +27,22 @@ from tercet.plan.traffic import Traffic, read_traffic
 def run_search(arguments: Arguments) -> int:
     """The exit code is 1 if nothing meets the SLO."""
     inputs, out, notes = PlanInputs.of(arguments), arguments["out"], list[str]()
-    slo = LatencySlo(parse_seconds("--ttft", arguments["ttft"]), parse_seconds("--tpot", arguments["tpot"]))
+    slo = read_slo(arguments)
     traffic = read_traffic(arguments, slo.tpot, notes)
     storage = _storage(arguments, traffic, notes)
     search = LayoutSearch(traffic, slo, storage, arguments["max_devices"])
     classes = _classes(inputs, arguments, traffic, notes)
-    with _writing(out):
-        if out:
+    if out:
+        with _writing(out):
             check_chart(out / "frontier.png")
             out.mkdir(parents=True, exist_ok=True)
     with _progress(2 * len(classes)) as begin:
         found = search.run(classes, begin)
-    builder = ManifestBuilder(inputs, slo, storage, _context(inputs, traffic))
-    deployments = [builder.build(it.layout) for it in found]
-    if found and not any(it.manifest for it in deployments):
+    context = math.ceil(max(traffic.prompts + traffic.outputs) / 1024) * 1024
+    builder = ManifestBuilder(inputs, slo, storage, min(context, inputs.model.context))
+    if found and not any(builder.build(it.layout).manifest for it in found):
         found = search.with_single_devices(found, classes)
-        deployments = [builder.build(it.layout) for it in found]
+    deployments = [builder.build(it.layout) for it in found]
     rows = [search_output.describe(*pair, traffic, slo) for pair in zip(found, deployments, strict=True)]
     notes += inputs.notes([role.replica for it in found for role in it.layout.roles.values()])
     chosen = next((index for index, it in enumerate(deployments) if it.manifest), None)
@@ -103,15 +103,9 @@ def _classes(
             classes.append(sizes)
         else:
             needed = replica.devices_needed(usual) or "too many"
-            notes.append(
-                f"the model needs {needed} {replica.device.name}, or the next count that splits it evenly"
-            )
+            name = replica.device.name
+            notes.append(f"the model needs {needed} {name}, or the next count that splits it evenly")
     return classes
-
-
-def _context(inputs: PlanInputs, traffic: Traffic) -> int:
-    """The longest request rounded up to 1,024 tokens, within the model's context."""
-    return min(-(-int(max(traffic.prompts + traffic.outputs)) // 1024) * 1024, inputs.model.context)
 
 
 @contextmanager
@@ -163,7 +157,7 @@ def _keep_if_edited(path: Path) -> None:
 
 
 @contextmanager
-def _writing(out: Path | None) -> Iterator[None]:
+def _writing(out: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

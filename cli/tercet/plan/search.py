@@ -6,12 +6,12 @@ meet the SLO together.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import product, starmap
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from tercet.common.slo import LatencySlo
+from tercet.common.arguments import LatencySlo
 from tercet.plan.layout import MAX_BATCH, CandidateLayout, KvStorage, RoleLayout
 from tercet.plan.replica import Replica
 from tercet.plan.simulate import Latencies, decode_alone, prefill_alone, simulate, unloaded
@@ -22,6 +22,7 @@ SLO_SHARE = 0.9
 _MANY_DEVICES = 32
 """Above this many dataflow devices, rounding up to a power of two would waste too many."""
 _RoleWork = Literal["prefill", "decode", "both"]
+_Classes = Sequence[Sequence[Replica]]
 _SIZES_KEPT = 2
 _MAX_GROWTH_STEPS = 12
 
@@ -57,7 +58,7 @@ class LayoutSearch:
     storage: KvStorage
     max_devices: int
 
-    def run(self, classes: Sequence[Sequence[Replica]], begin: Callable[[str], None]) -> list[LayoutResult]:
+    def run(self, classes: _Classes, begin: Callable[[str], None]) -> list[LayoutResult]:
         """`classes` has each class's sizes of replica. `begin` is called twice for each, as work goes on."""
         found, prefill_options, decode_options = [], [], []
         for sizes in classes:
@@ -71,9 +72,7 @@ class LayoutSearch:
             found += filter(None, (self._best_pair(prefills, decodes) for prefills in prefill_options))
         return _ranked(found)
 
-    def with_single_devices(
-        self, found: list[LayoutResult], classes: Sequence[Sequence[Replica]]
-    ) -> list[LayoutResult]:
+    def with_single_devices(self, found: list[LayoutResult], classes: _Classes) -> list[LayoutResult]:
         """Adds costlier layouts of one device per replica, for an engine without tensor parallelism."""
         more = self.run([sizes[:1] for sizes in classes if sizes[0].count == 1], lambda _: None)
         return _ranked([*found, *(it for it in more if all(it.layout != old.layout for old in found))])
@@ -94,9 +93,8 @@ class LayoutSearch:
         for replica in sizes:
             if best and replica.device.spans_nodes(replica.count):
                 break
-            if not self._meets(
-                unloaded(replica, self.traffic, reads=work != "decode", decodes=work != "prefill")
-            ):
+            idle = unloaded(replica, self.traffic, reads=work != "decode", decodes=work != "prefill")
+            if not self._meets(idle):
                 continue
             most = (best[-1].devices if len(best) == _SIZES_KEPT else self.max_devices) // replica.count
             own = None
@@ -121,19 +119,13 @@ class LayoutSearch:
         failing, meeting = 0, largest.replicas
         while meeting - failing > 1:
             tried = min((failing + meeting) // 2, 3 * failing + 2)
-            meets = self._meets(self._simulate_role(largest.times(tried), work))
+            meets = self._meets(self._simulate_role(replace(largest, replicas=tried), work))
             failing, meeting = (failing, tried) if meets else (tried, meeting)
-        return largest.times(meeting)
+        return replace(largest, replicas=meeting)
 
-    def _best_pair(
-        self, prefills: Sequence[RoleLayout], decodes: Sequence[RoleLayout]
-    ) -> LayoutResult | None:
+    def _best_pair(self, prefills: list[RoleLayout], decodes: list[RoleLayout]) -> LayoutResult | None:
         best = None
-        starts = (
-            CandidateLayout(decode, _with_decode_kv(prefill, decode))
-            for prefill, decode in product(prefills, decodes)
-        )
-        for layout in sorted(starts, key=lambda it: it.rank):
+        for layout in sorted(starmap(_split, product(prefills, decodes)), key=lambda it: it.rank):
             for _ in range(_MAX_GROWTH_STEPS):
                 if layout.devices > self.max_devices or (best and layout.rank >= best.layout.rank):
                     break
@@ -146,7 +138,7 @@ class LayoutSearch:
     def _grown(self, layout: CandidateLayout, outcome: Latencies) -> CandidateLayout:
         """Grows the role that brings more requests within the SLO for each added device."""
         options = [
-            replace(layout, **{name: role.times(role.replicas + 1 + role.replicas // 25)})
+            replace(layout, **{name: replace(role, replicas=role.replicas + 1 + role.replicas // 25)})
             for name, role in layout.roles.items()
         ]
 
@@ -161,6 +153,6 @@ def _ranked(found: list[LayoutResult]) -> list[LayoutResult]:
     return sorted(found, key=lambda it: (it.layout.rank, bool(it.layout.prefill)))
 
 
-def _with_decode_kv(prefill: RoleLayout, decode: RoleLayout) -> RoleLayout:
-    """Gives prefill the KV format of decode, since both must hold the same."""
-    return replace(prefill, replica=replace(prefill.replica, kv=decode.replica.kv))
+def _split(prefill: RoleLayout, decode: RoleLayout) -> CandidateLayout:
+    """Pairs the roles. Prefill gets the KV format of decode, since both must hold the same."""
+    return CandidateLayout(decode, replace(prefill, replica=replace(prefill.replica, kv=decode.replica.kv)))

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from tercet.common.arguments import LatencySlo
 from tercet.common.charts import speed_chart, styles
-from tercet.common.slo import LatencySlo
 from tercet.plan.deploy import PlannedManifest
 from tercet.plan.layout import CandidateLayout, KvStorage
 from tercet.plan.options import PlanInputs
@@ -17,7 +17,6 @@ from tercet.plan.simulate import unloaded
 from tercet.plan.traffic import Floats, Traffic
 
 _CHEAPEST_SHOWN = 4
-
 _COLUMNS = {
     "replicas x devices, prefill > decode": "layout",
     "profile": "profile",
@@ -41,9 +40,8 @@ def print_search(result: Json, shown: list[int], slo: LatencySlo) -> None:
     rows, traffic = result["layouts"], {name: figure(value) for name, value in result["traffic"].items()}
     load = "{requests} requests at {rate} a second, on average {mean_input} tokens in and {mean_output} out"
     print("{model} in {weights}".format_map(result), load.format_map(traffic), sep="\n")
-    print(
-        f"SLO: TTFT {slo.ttft * 1000:g} ms and TPOT {slo.tpot * 1000:g} ms, for {SLO_SHARE:.0%} of requests"
-    )
+    ttft, tpot = slo.ttft * 1000, slo.tpot * 1000
+    print(f"SLO: TTFT {ttft:g} ms and TPOT {tpot:g} ms, for {SLO_SHARE:.0%} of requests")
     if rows:
         _print_layouts([rows[index] for index in shown])
     print(*result["verdict"], sep="\n")
@@ -100,12 +98,9 @@ def draw_frontiers(
         speed, needed = 1 / slo.tpot, traffic.tokens_per_second
         right, top = max(axes.get_xlim()[1], 1.5 * speed), max(axes.get_ylim()[1], 1.5 * needed)
         axes.set(xlim=(0, right), ylim=(0, top))
-        region = axes.fill_between(
-            [speed, 2 * right], needed, 2 * top, color="#009E73", alpha=0.12, linewidth=0
-        )
-        legend.append(
-            (region, f"The SLO: {speed:,.0f} tokens/s for each user, and the traffic's {needed:,.0f} in all")
-        )
+        area = axes.fill_between([speed, 2 * right], needed, 2 * top, color="#009E73", alpha=0.12, lw=0)
+        label = f"The SLO: {speed:,.0f} tokens/s for each user, and the traffic's {needed:,.0f} in all"
+        legend.append((area, label))
 
 
 def describe(found: LayoutResult, deployment: PlannedManifest, traffic: Traffic, slo: LatencySlo) -> Json:

@@ -2,7 +2,6 @@
 
 import heapq
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -14,8 +13,7 @@ from tercet.plan.replica import CHUNK_TOKENS, Replica
 from tercet.plan.traffic import Floats, Traffic
 
 
-@dataclass(frozen=True)
-class Latencies:
+class Latencies(NamedTuple):
     """Each request's TTFT and TPOT. They are infinite for a request that is too long for the layout."""
 
     ttft: Floats
@@ -33,23 +31,6 @@ class _PromptCacheHits(NamedTuple):
     hits: tuple[float, ...]
 
 
-class _StepTimeTable(NamedTuple):
-    """The seconds that a role's steps take, as plain numbers for the loop that runs them."""
-
-    step_seconds: list[float]
-    """For each number of rows, with no context."""
-    weights: list[float]
-    """The part of each of `step_seconds` that is spent reading weights."""
-    all_weights: float
-    """The same for a step with a prompt, which reads every expert."""
-    per_token: float
-    """For each token of context."""
-    max_prompt_work: float
-    """The work of a full chunk of prompt tokens."""
-    least: float
-    """The minimum time of a step with a prompt."""
-
-
 def simulate(layout: CandidateLayout, traffic: Traffic, storage: KvStorage) -> Latencies:
     if layout.prefill:
         read = prefill_alone(layout.prefill, traffic, storage)
@@ -58,8 +39,7 @@ def simulate(layout: CandidateLayout, traffic: Traffic, storage: KvStorage) -> L
         cache = _cache_hits(layout.decode, traffic, storage)
         ready, hits = traffic.arrivals + cache.restoring, cache.hits
         delays = layout.decode.replica.prompt_work(cache.new, cache.cached)
-    ttft, tpot = _decode(layout.decode, traffic, ready, delays)
-    return Latencies(ttft, tpot, hits)
+    return Latencies(*_decode(layout.decode, traffic, ready, delays), hits)
 
 
 def prefill_alone(role: RoleLayout, traffic: Traffic, storage: KvStorage) -> Latencies:
@@ -83,13 +63,10 @@ def decode_alone(role: RoleLayout, traffic: Traffic) -> Latencies:
 def unloaded(replica: Replica, traffic: Traffic, *, reads: bool, decodes: bool) -> Latencies:
     """The latencies on an idle replica with every possible cache hit, which no layout can beat."""
     cached = np.minimum(traffic.reuse.within(math.inf), traffic.prompts - 1)
-    ttft = replica.constants.request_seconds + reads * replica.prompt_seconds(
-        traffic.prompts - cached, cached
-    )
+    reading = reads * replica.prompt_seconds(traffic.prompts - cached, cached)
     tpot = decodes * replica.step(1, traffic.prompts + traffic.outputs / 2).seconds * (traffic.outputs > 1)
-    return Latencies(
-        np.where(_fitting(replica, traffic.prompts + decodes * traffic.outputs), ttft, math.inf), tpot
-    )
+    fitting = _fitting(replica, traffic.prompts + decodes * traffic.outputs)
+    return Latencies(np.where(fitting, replica.constants.request_seconds + reading, math.inf), tpot)
 
 
 def _fitting(replica: Replica, tokens: Floats) -> NDArray[np.bool_]:
@@ -126,76 +103,70 @@ def _decode(role: RoleLayout, traffic: Traffic, ready: Floats, delays: Floats) -
     replica, prompts, outputs = role.replica, traffic.prompts, traffic.outputs
     served = np.flatnonzero(_fitting(replica, prompts + outputs) & np.isfinite(ready))
     served = served[np.argsort(ready[served], kind="stable")]
-    costs = _costs(role)
-    each = (costs.step_seconds[-1] / role.batch + costs.per_token * (prompts + outputs / 2)) * outputs
+    batches = _BatchSimulator(role)
+    each = (batches.step_seconds[-1] / role.batch + batches.per_token * (prompts + outputs / 2)) * outputs
     chosen, _ = _assign(ready[served], (delays + each)[served], role.replicas)
     ttft, tpot = np.full(len(prompts), math.inf), np.full(len(prompts), math.inf)
     for number in range(role.replicas):
         own = served[chosen == number]
         columns = (it[own].tolist() for it in (ready, delays, prompts, outputs))
-        first, last = map(np.array, _run_batches(costs, replica.kv_tokens, *columns))
+        first, last = map(np.array, batches.run(*columns))
         ttft[own] = first - traffic.arrivals[own] + replica.constants.request_seconds
         tpot[own] = (last - first) / np.maximum(outputs[own] - 1, 1)
     return ttft, tpot
 
 
-def _costs(role: RoleLayout) -> _StepTimeTable:
-    replica = role.replica
-    steps = replica.step(np.arange(role.batch + 1), 0)
-    return _StepTimeTable(
-        step_seconds=steps.seconds.tolist(),
-        weights=steps.weights.tolist(),
-        all_weights=replica.step(CHUNK_TOKENS, 0).weights,
-        per_token=replica.seconds_per_context_token,
-        max_prompt_work=float(replica.prompt_work(CHUNK_TOKENS)),
-        least=replica.least_prompt_seconds,
-    )
+class _BatchSimulator:
+    """Runs one replica's batches. It keeps step times as plain numbers, which are faster in the loop."""
 
+    def __init__(self, role: RoleLayout) -> None:
+        self.role, replica = role, role.replica
+        by_rows = replica.step(np.arange(role.batch + 1), context=0)
+        self.step_seconds, self.weights = by_rows.seconds.tolist(), by_rows.weights.tolist()
+        self.all_weights = replica.step(CHUNK_TOKENS, 0).weights  # A step with a prompt reads every expert.
+        self.per_token = replica.seconds_per_context_token
+        self.max_prompt_work = float(replica.prompt_work(CHUNK_TOKENS))
+        self.min_prompt_seconds = replica.least_prompt_seconds
 
-def _run_batches(
-    costs: _StepTimeTable,
-    room: float,
-    ready: list[float],
-    delays: list[float],
-    prompts: list[float],
-    outputs: list[float],
-) -> tuple[list[float], list[float]]:
-    """When each request gets its first token and its last. Steps between two events are taken at once."""
-    step_seconds, weights, all_weights, per_token, max_prompt_work, least = costs
-    count, batch = len(ready), len(step_seconds) - 1
-    needs = [prompt + output // 2 for prompt, output in zip(prompts, outputs, strict=True)]
-    first, last = [0.0] * count, [0.0] * count
-    running: list[tuple[float, int]] = []
-    now = steps = context = 0.0
-    head = 0
-    while head < count or running:
-        if not running:
-            now = max(now, ready[head])
-        began, delay = head, 0.0
-        while head < count and ready[head] <= now and needs[head] <= room and len(running) < batch:
-            heapq.heappush(running, (steps + outputs[head], head))
-            delay += delays[head]
-            room -= needs[head]
-            context += prompts[head]
-            head += 1
-            if delay >= max_prompt_work:
-                break
-        rows = len(running)
-        seconds, ahead = step_seconds[rows] + per_token * context, running[0][0] - steps
-        if head > began:
-            if delay:
-                seconds = max(seconds - weights[rows] + math.hypot(all_weights, delay), least)
-            ahead, now = 1, now + seconds
-            first[began:head] = [now] * (head - began)
-        else:
-            if head < count and ready[head] > now:
-                ahead = min(ahead, math.ceil((ready[head] - now) / seconds))
-            now += ahead * (seconds + per_token * rows * (ahead - 1) / 2)
-        steps += ahead
-        context += ahead * rows
-        while running and running[0][0] <= steps:
-            done = heapq.heappop(running)[1]
-            last[done] = now
-            room += needs[done]
-            context -= prompts[done] + outputs[done]
-    return first, last
+    def run(
+        self, ready: list[float], delays: list[float], prompts: list[float], outputs: list[float]
+    ) -> tuple[list[float], list[float]]:
+        """When each request gets its first token and its last. Steps between two events are taken at once."""
+        count, batch, room = len(ready), self.role.batch, float(self.role.replica.kv_tokens)
+        needs = [prompt + output // 2 for prompt, output in zip(prompts, outputs, strict=True)]
+        first, last = [0.0] * count, [0.0] * count
+        running: list[tuple[float, int]] = []
+        now = steps = context = 0.0
+        head = 0
+        while head < count or running:
+            if not running:
+                now = max(now, ready[head])
+            began, delay = head, 0.0
+            while head < count and ready[head] <= now and needs[head] <= room and len(running) < batch:
+                heapq.heappush(running, (steps + outputs[head], head))
+                delay += delays[head]
+                room -= needs[head]
+                context += prompts[head]
+                head += 1
+                if delay >= self.max_prompt_work:
+                    break
+            rows = len(running)
+            seconds, ahead = self.step_seconds[rows] + self.per_token * context, running[0][0] - steps
+            if head > began:
+                if delay:
+                    seconds = seconds - self.weights[rows] + math.hypot(self.all_weights, delay)
+                    seconds = max(seconds, self.min_prompt_seconds)
+                ahead, now = 1, now + seconds
+                first[began:head] = [now] * (head - began)
+            else:
+                if head < count and ready[head] > now:
+                    ahead = min(ahead, math.ceil((ready[head] - now) / seconds))
+                now += ahead * (seconds + self.per_token * rows * (ahead - 1) / 2)
+            steps += ahead
+            context += ahead * rows
+            while running and running[0][0] <= steps:
+                done = heapq.heappop(running)[1]
+                last[done] = now
+                room += needs[done]
+                context -= prompts[done] + outputs[done]
+        return first, last

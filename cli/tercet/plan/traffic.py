@@ -2,20 +2,18 @@
 
 import math
 import random
-import sys
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, groupby
+from itertools import accumulate, chain, groupby
 from statistics import fmean
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tercet.common.arguments import UsageError, parse_seconds
-from tercet.common.traces.reader import read_trace
+from tercet.common.arguments import Arguments, UsageError, parse_seconds
+from tercet.common.traces.reader import load_trace
 from tercet.common.traces.trace import TraceEntry, TrafficTrace
 from tercet.plan import options
-from tercet.plan.options import Arguments
 
 Floats = NDArray[np.float64]
 PromptSegment = tuple[Hashable, int]
@@ -71,7 +69,7 @@ class Traffic:
 
     @property
     def tokens_per_second(self) -> float:
-        """Of output."""
+        """Output tokens only."""
         return float(self.outputs.sum()) / self.seconds
 
     @property
@@ -88,12 +86,8 @@ def poisson_trace(rate: float, prompt: int, output: int, count: int) -> TrafficT
 def traffic_of(trace: TrafficTrace, rate: float, turns: JobTurns, tpot: float) -> Traffic:
     """Jobs arrive at the mean `rate`. A later turn starts after an answer at `tpot` and a tool call."""
     stretch, block_tokens = (trace.rate or rate) / rate, round(trace.block_tokens)
-    requests = [
-        turn
-        for job, entry in enumerate(trace.entries)
-        for turn in _turns(job, entry, block_tokens, stretch, turns, tpot)
-    ]
-    requests.sort(key=lambda it: it[0])
+    jobs = (_turns(job, entry, block_tokens, stretch, turns, tpot) for job, entry in enumerate(trace.entries))
+    requests = sorted(chain.from_iterable(jobs), key=lambda it: it[0])
     arrivals, prompts, outputs = np.array([it[:3] for it in requests], np.float64).T
     reuse = find_reuse([it[3] for it in requests])
     return Traffic(arrivals, prompts, outputs, reuse, len(trace.entries) / rate, turns)
@@ -144,13 +138,11 @@ def _settling_seconds(output: float, turns: JobTurns, tpot: float) -> float:
 def _recorded(arguments: Arguments, turns: JobTurns, notes: list[str]) -> TrafficTrace:
     if arguments["input"] or arguments["output"]:
         raise UsageError("--input and --output cannot go with --trace, which has its own lengths")
-    file, jobs = arguments["trace"], max((arguments["requests"] or _TRACE_REQUESTS) // turns.count, 2)
-    trace = read_trace(file, jobs, time_unit=arguments["time_unit"], block_tokens=arguments["block_tokens"])
+    trace = load_trace(arguments, max((arguments["requests"] or _TRACE_REQUESTS) // turns.count, 2))
     notes += [*trace.notes, *trace.warnings]
-    for warning in trace.warnings:
-        print(f"warning: {warning}", file=sys.stderr)
     if not trace.rate:
-        raise UsageError(f"{file}: its requests all arrive at one moment, so it has no rate to plan for")
+        problem = "its requests all arrive at one moment, so it has no rate to plan for"
+        raise UsageError(f"{arguments['trace']}: {problem}")
     return trace
 
 

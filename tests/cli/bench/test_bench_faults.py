@@ -14,12 +14,11 @@ from support.processes import free_port
 from tercet.bench.client import BenchClient, BenchTarget
 from tercet.bench.goodput import run_trial
 from tercet.bench.request import BenchRequest
-from tercet.bench.results import ClientOverhead
 from tercet.bench.runner import monitor_run
 from tercet.bench.senders import ScriptedTurn, run_agents, run_arrivals, run_concurrent
 from tercet.bench.settings import read_servers, read_settings
-from tercet.common.arguments import UsageError
-from tercet.common.slo import LatencySlo
+from tercet.bench.summary import ClientOverhead
+from tercet.common.arguments import LatencySlo, UsageError
 from tercet_core.errors import TercetError
 
 TOKENS = 20

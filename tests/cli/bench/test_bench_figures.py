@@ -12,7 +12,7 @@ from tercet.bench.request import RequestRecord
 from tercet.bench.stream import CompletionStreamParser, StreamError
 from tercet.bench.summary import summarize
 from tercet.bench.workloads import poisson, uniform_requests
-from tercet.common.slo import LatencySlo
+from tercet.common.arguments import LatencySlo
 
 quick = settings(max_examples=50, derandomize=True, deadline=None, database=None)
 

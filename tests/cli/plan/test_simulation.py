@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from cli.plan.test_physics import replica
-from tercet.common.slo import LatencySlo
+from tercet.common.arguments import LatencySlo
 from tercet.common.traces.trace import TraceEntry, TrafficTrace
 from tercet.plan.capacity import AgentProfile, capacities
 from tercet.plan.layout import CandidateLayout, KvStorage, RoleLayout

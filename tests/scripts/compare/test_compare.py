@@ -13,7 +13,7 @@ from compare.rounds import interleave, race
 from compare.run import BenchRun, MissingPeerError, RowError
 from tercet.bench.goodput import GoodputSearch
 from tercet.bench.request import BenchRequest, RequestRecord
-from tercet.common.slo import LatencySlo
+from tercet.common.arguments import LatencySlo
 from tercet.common.traces.trace import TraceEntry, TrafficTrace
 
 SPLIT, TOGETHER = goodput.LAYOUTS

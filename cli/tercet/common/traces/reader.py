@@ -3,26 +3,28 @@
 import csv
 import io
 import json
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-from tercet.common.arguments import UsageError
+from tercet.common.arguments import Arguments, UsageError
+from tercet.common.traces import units
 from tercet.common.traces.rows import BURSTGPT, EXPECTED, TraceFormat, TraceLines, TraceRow, parse_rows
 from tercet.common.traces.timestamps import TimestampError, is_number, read_dates, read_numbers
 from tercet.common.traces.trace import BLOCK_TOKENS, TraceEntry, TrafficTrace, describe_span
-from tercet.common.traces.units import (
-    UNIT_NAMES,
-    UNITS_A_SECOND,
-    InferredBlockSize,
-    InferredTimeUnit,
-    infer_block_tokens,
-    infer_time_unit,
-    unit_since_1970,
-)
 
 MAX_REQUESTS = 1_000_000
+
+
+def load_trace(arguments: Arguments, limit: int | None) -> TrafficTrace:
+    """Reads `--trace`, and prints its warnings at once: in the wrong unit it can take days to replay."""
+    unit, block_tokens = arguments["time_unit"], arguments["block_tokens"]
+    trace = read_trace(arguments["trace"], limit, time_unit=unit, block_tokens=block_tokens)
+    for warning in trace.warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+    return trace
 
 
 def read_trace(
@@ -35,7 +37,7 @@ def read_trace(
     if not rows:
         raise UsageError(f"{path} has no requests; {EXPECTED}")
     try:
-        blocks = InferredBlockSize(block_tokens) if block_tokens else infer_block_tokens(rows)
+        blocks = units.InferredBlockSize(block_tokens) if block_tokens else units.infer_block_tokens(rows)
         conforms = blocks.tokens == BLOCK_TOKENS
         arrivals, times = _arrivals(rows, schema, delimiter, time_unit, conforms=conforms)
     except TimestampError as error:
@@ -54,11 +56,8 @@ def read_trace(
         notes += [f"only the first {limit:,} of its {total} requests are used; change that with --requests"]
     if failed := len(timed) - len(served):
         notes += [f"its failed requests, {failed:,} with 0 response tokens, are left out"]
-    warnings = [
-        times and times.warning,
-        blocks.warning,
-        late_error and f"the trace is read only as far as {late_error}",
-    ]
+    warnings = [times and times.warning, blocks.warning]
+    warnings += [late_error and f"the trace is read only as far as {late_error}"]
     return replace(trace, notes=tuple(notes), warnings=tuple(filter(None, warnings)))
 
 
@@ -84,20 +83,20 @@ def _read_rows(path: Path, limit: int | None) -> tuple[TraceFormat, str, list[Tr
 
 def _arrivals(
     rows: Sequence[TraceRow], schema: TraceFormat, delimiter: str, unit: str | None, *, conforms: bool
-) -> tuple[list[float], InferredTimeUnit | None]:
+) -> tuple[list[float], units.InferredTimeUnit | None]:
     """Each row's time in seconds, and the unit of the timestamps unless they are dates."""
     if not is_number(rows[0].time) and (":" in rows[0].time or not schema.time_unit):
         return read_dates(rows), None
     numbers = read_numbers(rows, prefers_point=delimiter == ",")
     if unit:
-        times = InferredTimeUnit(unit)
-    elif published := schema.time_unit or unit_since_1970(numbers):
+        times = units.InferredTimeUnit(unit)
+    elif published := schema.time_unit or units.unit_since_1970(numbers):
         conforms = conforms and all(number.is_integer() for number in numbers)
-        times = infer_time_unit(numbers, published, conforms=conforms)
+        times = units.infer_time_unit(numbers, published, conforms=conforms)
     else:  # A spreadsheet saves a date as a number of days.
         problem = "which is not a date with a time; if it counts seconds or less, give --time-unit"
         raise TimestampError(rows[0], problem)
-    return [number / UNITS_A_SECOND[times.unit] for number in numbers], times
+    return [number / units.UNITS_A_SECOND[times.unit] for number in numbers], times
 
 
 def _entries(timed: Sequence[tuple[float, TraceRow]]) -> Iterator[TraceEntry]:
@@ -112,13 +111,14 @@ def _entries(timed: Sequence[tuple[float, TraceRow]]) -> Iterator[TraceEntry]:
             parent = names[-1] if names else None
             is_first_use = parents.setdefault(block, parent) == parent
             names.append(block if is_first_use else hash((len(names), parent or 0, block)))
-        yield TraceEntry(
-            arrival - timed[0][0], max(1, row.prompt_tokens), max(1, row.output_tokens), tuple(names)
-        )
+        prompt, output = max(1, row.prompt_tokens), max(1, row.output_tokens)
+        yield TraceEntry(arrival - timed[0][0], prompt, output, tuple(names))
 
 
-def _describe(trace: TrafficTrace, schema: TraceFormat, times: InferredTimeUnit | None) -> str:
-    unit = f"timestamps in {UNIT_NAMES[times.unit]}{' since 1970' * times.since_1970}" if times else "dates"
+def _describe(trace: TrafficTrace, schema: TraceFormat, times: units.InferredTimeUnit | None) -> str:
+    unit = "dates"
+    if times:
+        unit = f"timestamps in {units.UNIT_NAMES[times.unit]}{' since 1970' * times.since_1970}"
     span = describe_span(len(trace.entries), trace.entries[-1].arrival)
     if not any(entry.blocks for entry in trace.entries):
         return f"the trace was read as {schema.name}, with {unit}: {span}; it names no shared prefixes"

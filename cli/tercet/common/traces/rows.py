@@ -118,13 +118,9 @@ def _json_row(line: str, number: int) -> TraceRow:
     blocks = [it if type(it) is int else _to_int(it) for it in hashes] if isinstance(hashes, list) else [None]
     if None in blocks:
         raise ValueError("hash_ids must be a list of whole numbers")
-    return TraceRow(
-        number,
-        f"{time:.9f}" if isinstance(time, float) else str(time).strip(),
-        _tokens(prompt, MOONCAKE.fields[1]),
-        _tokens(output, MOONCAKE.fields[2]),
-        tuple(block for block in blocks if block is not None),
-    )
+    text = f"{time:.9f}" if isinstance(time, float) else str(time).strip()
+    lengths = _tokens(prompt, MOONCAKE.fields[1]), _tokens(output, MOONCAKE.fields[2])
+    return TraceRow(number, text, *lengths, tuple(block for block in blocks if block is not None))
 
 
 def _tokens(value: object, name: str) -> int:

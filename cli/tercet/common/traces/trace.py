@@ -66,21 +66,14 @@ class TrafficTrace:
                 output = min(output, max(context // 2, context - prompt))
                 prompt = context - output
             entries.append(replace(entry, prompt_tokens=prompt, output_tokens=output))
-        return replace(
-            self,
-            entries=entries,
-            block_tokens=self.block_tokens * scale,
-            scale=self.scale * scale,
-            clipped=clipped,
-        )
+        block, scale = self.block_tokens * scale, self.scale * scale
+        return replace(self, entries=entries, block_tokens=block, scale=scale, clipped=clipped)
 
     def heaviest(self, count: int) -> list[TraceEntry]:
         """The `count` requests with the most uncached tokens, shortest first, less their shared prefixes."""
         pairs = zip(self.entries, self._shared_tokens(), strict=True)
-        entries = [
-            TraceEntry(0.0, max(1, it.prompt_tokens - shared), it.output_tokens) for it, shared in pairs
-        ]
-        return sorted(entries, key=lambda entry: entry.prompt_tokens)[-count:]
+        uncached = (TraceEntry(0.0, max(1, it.prompt_tokens - hit), it.output_tokens) for it, hit in pairs)
+        return sorted(uncached, key=lambda entry: entry.prompt_tokens)[-count:]
 
     def _shared_tokens(self) -> Iterator[int]:
         """For each entry, the length of the prefix that an earlier one had too."""
@@ -96,7 +89,6 @@ def describe_span(requests: int, seconds: float) -> str:
     if not seconds:
         return f"{requests:,} requests at one moment" if requests > 1 else "1 request"
     size, unit = next((it for it in _DURATIONS if seconds >= 2 * it[0]), (1, "s"))
-    length, rate = (
-        f"{it:,.0f}" if it >= 100 else f"{it:.3g}" for it in (seconds / size, (requests - 1) / seconds)
-    )
+    figures = (seconds / size, (requests - 1) / seconds)
+    length, rate = (f"{it:,.0f}" if it >= 100 else f"{it:.3g}" for it in figures)
     return f"{requests:,} requests in {length} {unit}, {rate} a second"

@@ -72,12 +72,11 @@ def infer_time_unit(times: Sequence[float], published: str, *, conforms: bool) -
     alternatives = [it for it in dict.fromkeys(alternatives) if it != unit]
     if not alternatives:
         return InferredTimeUnit(unit, bool(since_1970))
-    this, *others = (
-        f"{UNIT_NAMES[it]} ({describe_span(len(times), seconds[it])})" for it in [unit, *alternatives]
-    )
+    choices = [unit, *alternatives]
+    this, *others = (f"{UNIT_NAMES[it]} ({describe_span(len(times), seconds[it])})" for it in choices)
     warning = (
         f"the timestamps are read as {this}, but could be {' or '.join(others)}; "
-        f"say which with --time-unit {' or '.join([unit, *alternatives])}"
+        f"say which with --time-unit {' or '.join(choices)}"
     )
     return InferredTimeUnit(unit, bool(since_1970), warning)
 
