@@ -17,8 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from gateway.harness import http
 from support.processes import SMOL, free_port, wait_until
 from tercet_core.engines.driver import WorkerPlacement, read_size
-from tercet_core.engines.group import worker_group
-from tercet_core.engines.registry import driver_for
+from tercet_core.engines.registry import drivers_for
 from tercet_core.engines.vllm.driver import loopback_environment
 from tercet_core.manifest import parse_pool
 from tercet_core.models.files import fetch_model
@@ -87,9 +86,8 @@ def started(program, role, logs, *, warm=False):
     spec = POOL["spec"] | ({role: WARM_WORKER} if warm else {})
     pool, sizes = parse_pool(POOL | {"spec": spec}), [read_size(folder)]
     placement = WorkerPlacement("127.0.0.1", port, extra_port=free_port(), model_dirs=[folder])
-    command = driver_for(pool, worker_group(pool.spec, role), builtin_accelerators()).command(
-        placement, sizes
-    )
+    driver = next(it for it in drivers_for(pool, builtin_accelerators()) if it.group.role == role)
+    command = driver.command(placement, sizes)
     args = [arg.replace('"cpu_bytes_to_use"', _HOST_COPIES + '"cpu_bytes_to_use"') for arg in command.args]
     env = os.environ | dict(command.env) | loopback_environment() | {KEY_VARIABLE: KEY}
     env["TORCH_COMPILE_DISABLE"] = "1"  # Even when eager, the sampler would stall a request to compile C++.

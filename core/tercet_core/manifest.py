@@ -15,6 +15,7 @@ from tercet_core.errors import FieldError, ManifestError
 from tercet_core.resources.accelerator import (
     ACCELERATOR_KIND,
     AcceleratorClass,
+    Accelerators,
     builtin_accelerators,
     find_accelerator,
 )
@@ -24,7 +25,7 @@ from tercet_core.resources.field_errors import MAX_SHOWN, field_errors
 from tercet_core.resources.pool import POOL_KIND, InferencePool
 
 Resource = TypeVar("Resource", InferencePool, AcceleratorClass)
-PoolCheck = Callable[[InferencePool, Mapping[str, AcceleratorClass]], object]
+PoolCheck = Callable[[InferencePool, Accelerators], object]
 """A further check of a pool. It raises a FieldError, whose path gives the line number."""
 
 
@@ -42,7 +43,7 @@ class Manifest:
 
     pools: list[InferencePool]
     """At least one."""
-    accelerators: Mapping[str, AcceleratorClass]
+    accelerators: Accelerators
     """The file's classes over the built-in ones. Every class that the pools name is here."""
 
 
@@ -70,7 +71,7 @@ def parse_manifest(data: bytes, file_name: str, check: PoolCheck | None = None) 
     return manifest
 
 
-def parse_classes(data: bytes, file_name: str) -> Mapping[str, AcceleratorClass]:
+def parse_classes(data: bytes, file_name: str) -> Accelerators:
     """The file's classes over the built-in ones. It needs no pool."""
     manifest, documents = _read(data, file_name, None)
     if not any(document.text("kind") == ACCELERATOR_KIND for document in documents):
@@ -144,9 +145,7 @@ class _ManifestReader:
             found[key] = (document, resource)
         return list(found.values())
 
-    def _check_pool(
-        self, document: YamlDocument, pool: InferencePool, accelerators: Mapping[str, AcceleratorClass]
-    ) -> None:
+    def _check_pool(self, document: YamlDocument, pool: InferencePool, accelerators: Accelerators) -> None:
         try:
             for role, spec in pool.spec.scalable().items():
                 find_accelerator(accelerators, spec.accelerator, ("spec", role))

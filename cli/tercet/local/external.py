@@ -40,4 +40,4 @@ class ExternalServers:
 def exclusive_gpus(driver: EngineDriver) -> int:
     """How many NVIDIA GPUs each of the group's workers needs to itself."""
     on_nvidia = driver.accelerator.spec.scheduling.resource_name == NVIDIA_GPU
-    return driver.group.spec.devices if on_nvidia and driver.exclusive_devices else 0
+    return driver.group.spec.devices if on_nvidia and driver.http_server else 0

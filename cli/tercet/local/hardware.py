@@ -5,7 +5,6 @@ Node labels mean nothing here: any NVIDIA GPU serves any NVIDIA class, and any C
 
 import os
 import subprocess
-from collections.abc import Mapping
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from itertools import takewhile
@@ -14,13 +13,13 @@ from tercet_core.engines.driver import EngineDriver
 from tercet_core.engines.group import with_group_specs, worker_groups
 from tercet_core.engines.registry import DRIVERS, drivers_for, enabled_drivers
 from tercet_core.errors import MissingBackendError, TercetError
-from tercet_core.resources.accelerator import NVIDIA_GPU, AcceleratorClass
+from tercet_core.resources.accelerator import NVIDIA_GPU, PYTORCH_BACKENDS, Accelerators
 from tercet_core.resources.pool import HotTierSpec, InferencePool, WorkerSpec
 
 _NVIDIA_SMI_SECONDS = 30
 
 
-def require_hardware(pool: InferencePool, accelerators: Mapping[str, AcceleratorClass]) -> None:
+def require_hardware(pool: InferencePool, accelerators: Accelerators) -> None:
     drivers = enabled_drivers(pool, accelerators)
     lacking = [
         f"{it.group.spec.accelerator} for {it.group.name} ({why})" for it in drivers if (why := _missing(it))
@@ -28,14 +27,14 @@ def require_hardware(pool: InferencePool, accelerators: Mapping[str, Accelerator
     if lacking:
         raise TercetError(f"this machine lacks {' and '.join(lacking)}; add --cpu to run on the CPU anyway")
     for driver in drivers:
-        if driver.needs_pytorch and find_spec("torch") is None:
+        if driver.builtin_backend in PYTORCH_BACKENDS and find_spec("torch") is None:
             raise MissingBackendError(
                 f"{driver.group.name} on {driver.group.spec.accelerator} needs PyTorch; "
                 "install tercet[torch], or add --cpu"
             )
 
 
-def on_cpu(pool: InferencePool, accelerators: Mapping[str, AcceleratorClass]) -> InferencePool:
+def on_cpu(pool: InferencePool, accelerators: Accelerators) -> InferencePool:
     """The pool with every role on the class `cpu`, without the settings that suit only other hardware."""
     pool = with_group_specs(
         pool, {it.group.name: _group_on_cpu(it) for it in drivers_for(pool, accelerators)}
@@ -57,7 +56,7 @@ def _missing(driver: EngineDriver) -> str | None:
     """Why the group cannot run here, if so. A vendor's device counts as present if its back end is."""
     scheduling = driver.accelerator.spec.scheduling
     if scheduling.resource_name == NVIDIA_GPU or scheduling.backend == "torch-cuda":
-        wanted, found = driver.group.spec.devices if driver.exclusive_devices else 1, nvidia_gpus()
+        wanted, found = driver.group.spec.devices if driver.http_server else 1, nvidia_gpus()
         if found < wanted:
             return f"{wanted} NVIDIA GPUs wanted, {found} found" if found else "no NVIDIA GPU found"
     elif scheduling.needs_vendor_image and not _is_installed(scheduling.backend):

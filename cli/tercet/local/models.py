@@ -1,7 +1,7 @@
 """Checks that a pool's workers can start and will fit on this machine, and then downloads its models."""
 
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
@@ -14,13 +14,13 @@ from tercet_core.engines.registry import enabled_drivers
 from tercet_core.errors import TercetError
 from tercet_core.models.files import fetch_model, weight_files
 from tercet_core.models.sizing import RUNTIME_BYTES
-from tercet_core.resources.accelerator import AcceleratorClass
+from tercet_core.resources.accelerator import Accelerators
 from tercet_core.resources.pool import InferencePool
 from tercet_core.runtime.host import require_memory
 from tercet_core.settings.process import ModelSettings
 
 
-def fetch_models(pool: InferencePool, accelerators: Mapping[str, AcceleratorClass]) -> list[LocalModel]:
+def fetch_models(pool: InferencePool, accelerators: Accelerators) -> list[LocalModel]:
     """Downloads the weights once for all processes, and only if they will fit."""
     drivers = enabled_drivers(pool, accelerators)
     _require_programs(drivers)

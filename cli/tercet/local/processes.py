@@ -9,7 +9,7 @@ from tercet.local.external import ExternalProgram, ExternalServers
 from tercet_core.engines.driver import WorkerPlacement
 from tercet_core.engines.registry import enabled_drivers
 from tercet_core.models.sizing import ModelSize
-from tercet_core.resources.accelerator import AcceleratorClass
+from tercet_core.resources.accelerator import Accelerators
 from tercet_core.resources.pod import EnvVar
 from tercet_core.resources.pool import InferencePool
 from tercet_core.roles.gateway import gateway_settings
@@ -92,7 +92,7 @@ def commands_dir(state_dir: Path) -> Path:
 
 def plan_processes(
     pool: InferencePool,
-    accelerators: Mapping[str, AcceleratorClass],
+    accelerators: Accelerators,
     *,
     api: ApiOptions,
     secret: str,

@@ -12,8 +12,8 @@ from typing import ClassVar
 from tercet_core.engines.group import WorkerGroup
 from tercet_core.errors import FieldError, FieldPath, UnsupportedModelError
 from tercet_core.models.engine_shape import read_shape
-from tercet_core.models.sizing import MIB, ModelSize
-from tercet_core.resources.accelerator import AcceleratorClass, find_accelerator
+from tercet_core.models.sizing import ModelSize
+from tercet_core.resources.accelerator import Accelerators, find_accelerator
 from tercet_core.resources.base import ValidationRule
 from tercet_core.resources.pool import InferencePool, PoolSpec
 from tercet_core.settings.process import EngineName, WorkerSettings
@@ -40,7 +40,7 @@ class HttpServer:
     """A third-party program that serves a model over HTTP, in place of a Tercet worker.
 
     It reads neither Tercet's settings nor the pool's credentials. An API key protects it, and a proxy
-    sidecar adds mutual TLS.
+    sidecar adds mutual TLS. Each server needs `devices` GPUs to itself, also on one machine.
     """
 
     program: str
@@ -55,6 +55,8 @@ class HttpServer:
     """Other variables that describe a cluster's network. `tercet up` does not pass them on."""
     pod_env: Mapping[str, str]
     """Variables that it needs only in a pod."""
+    plaintext_kv: str
+    """What a handoff sends unencrypted even with mutual TLS, in words for the `Encrypted` condition."""
 
 
 @dataclass(frozen=True)
@@ -95,19 +97,12 @@ class EngineDriver(ABC):
     rules: ClassVar[tuple[ValidationRule, ...]]
     """Checks of a `PoolSpec` that the API server makes too. Build them with `engine_rule`."""
     port_name: ClassVar[str]
-    """The name of the port in the group's Service. Gateways choose their client by it."""
+    """The name of the port in the group's Service. Gateways choose their client by it, so it is unique."""
     port: ClassVar[int]
     http_server: ClassVar[HttpServer | None] = None
     """None if the workers are Tercet processes, which speak the worker protocol."""
-    exclusive_devices: ClassVar[bool] = False
-    """Whether each worker needs `devices` GPUs to itself, also on one machine."""
-    writes_model_cache: ClassVar[bool] = False
-    plaintext_kv: ClassVar[str | None] = None
-    """What a handoff sends unencrypted even with mutual TLS, in words for the `Encrypted` condition."""
 
-    def __init__(
-        self, pool: InferencePool, group: WorkerGroup, accelerators: Mapping[str, AcceleratorClass]
-    ) -> None:
+    def __init__(self, pool: InferencePool, group: WorkerGroup, accelerators: Accelerators) -> None:
         self.pool = pool
         self.group = group
         self.accelerator = find_accelerator(accelerators, group.spec.accelerator, group.path)
@@ -123,9 +118,9 @@ class EngineDriver(ABC):
     @abstractmethod
     def command(self, placement: WorkerPlacement, sizes: ModelSizes) -> WorkerCommand: ...
 
-    @abstractmethod
     def image(self, default: str) -> str:
         """The workers' image. `default` is Tercet's own. Raises MissingImageError if none is known."""
+        return self.named_image or default
 
     @property
     def named_image(self) -> str | None:
@@ -153,14 +148,9 @@ class EngineDriver(ABC):
         return None
 
     @property
-    def runs_any_architecture(self) -> bool:
-        """Whether the workers may support architectures that Tercet's own back ends lack."""
-        return True
-
-    @property
-    def needs_pytorch(self) -> bool:
-        """Whether PyTorch must be installed beside Tercet."""
-        return False
+    def builtin_backend(self) -> str | None:
+        """The workers' back end, if it is one of Tercet's own. Any other may run more architectures."""
+        return None
 
     @classmethod
     def adapt_to_cpu(cls, pool: InferencePool) -> InferencePool:
@@ -170,12 +160,6 @@ class EngineDriver(ABC):
     def _pool_image(self) -> str | None:
         """An image that the pool names for all the groups of this engine."""
         return None
-
-    def _within_memory_limit(self, shared_bytes: int) -> int:
-        """Caps /dev/shm at a quarter of the memory limit, because its files count towards that limit."""
-        if (limit := self.group.spec.memory_limit) is not None:
-            shared_bytes = min(shared_bytes, limit // 4)
-        return max(shared_bytes // MIB, 1) * MIB
 
 
 def engine_rule(

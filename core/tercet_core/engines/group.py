@@ -1,9 +1,11 @@
 """The worker groups of a pool. Code that deploys workers loops over these, and not over roles."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tercet_core.errors import FieldPath
+from tercet_core.errors import FieldError, FieldPath
+from tercet_core.models.sizing import MIB
 from tercet_core.resources.pool import InferencePool, PoolSpec, WorkerSpec
 from tercet_core.settings.process import EngineName, WorkerRole
 
@@ -30,15 +32,26 @@ class WorkerGroup:
         """The fewest workers that the group may be scaled to."""
         return self.spec.autoscale.min if self.spec.autoscale else self.spec.initial_replicas
 
+    def cap_shared_memory(self, wanted_bytes: int) -> int:
+        """Caps /dev/shm at a quarter of the memory limit, because its files count towards that limit."""
+        if (limit := self.spec.memory_limit) is not None:
+            wanted_bytes = min(wanted_bytes, limit // 4)
+        return max(wanted_bytes // MIB, 1) * MIB
+
+    def require_room_for_warm_tier(self, total_bytes: int, caveat: str = "") -> None:
+        """Refuses a memory limit below `total_bytes`, which is what a worker needs with its warm tier."""
+        if self.spec.kv_cache.warm and (limit := self.spec.memory_limit) is not None and limit < total_bytes:
+            raise FieldError(
+                (*self.path, "resources", "limits", "memory"),
+                "leaves no room for kvCache.warm.size",
+                f"set it to {math.ceil(total_bytes / MIB)}Mi or more{caveat}",
+            )
+
 
 def worker_groups(spec: PoolSpec) -> list[WorkerGroup]:
     """One group for each role, prefill first. Groups that are turned off are included."""
     sections: dict[WorkerRole, WorkerSpec] = {"prefill": spec.prefill, "decode": spec.decode}
     return [WorkerGroup(role, role, spec.engine, it, ("spec", role)) for role, it in sections.items()]
-
-
-def worker_group(spec: PoolSpec, name: str) -> WorkerGroup:
-    return next(group for group in worker_groups(spec) if group.name == name)
 
 
 def with_group_specs(pool: InferencePool, specs: Mapping[str, WorkerSpec]) -> InferencePool:

@@ -4,16 +4,15 @@ Only a running worker knows what the operator's image contains. So a class that 
 refused without one, but a class that needs PyTorch only gets a note.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from tercet_core.engines.registry import enabled_drivers
-from tercet_core.engines.tercet.driver import PYTORCH_BACKENDS
 from tercet_core.errors import FieldError, format_path
-from tercet_core.resources.accelerator import AcceleratorClass
+from tercet_core.resources.accelerator import PYTORCH_BACKENDS, AcceleratorClass, Accelerators
 from tercet_core.resources.pool import InferencePool
 
 
-def require_vendor_images(pool: InferencePool, accelerators: Mapping[str, AcceleratorClass]) -> None:
+def require_vendor_images(pool: InferencePool, accelerators: Accelerators) -> None:
     """`spec.image` does not count as a vendor's: the gateway runs it too, and each upgrade changes it."""
     for driver in enabled_drivers(pool, accelerators):
         group = driver.group
@@ -26,10 +25,10 @@ def require_vendor_images(pool: InferencePool, accelerators: Mapping[str, Accele
             )
 
 
-def image_notes(pool: InferencePool, accelerators: Mapping[str, AcceleratorClass]) -> Iterator[str]:
+def image_notes(pool: InferencePool, accelerators: Accelerators) -> Iterator[str]:
     """A line for each group that needs PyTorch and would get the operator's image."""
     for driver in enabled_drivers(pool, accelerators):
-        if driver.needs_pytorch and not (driver.named_image or pool.spec.image):
+        if driver.builtin_backend in PYTORCH_BACKENDS and not (driver.named_image or pool.spec.image):
             group = driver.group
             yield (
                 f"{group.name} on {group.spec.accelerator} needs PyTorch, which the default image lacks; "

@@ -1,16 +1,17 @@
 """The table of engines, and the way from a worker group to its driver.
 
-To add an engine, write `engines/<name>/driver.py`, list it in `DRIVERS`, and add its name to `EngineName` and
-`EngineImages`. Then write its `WorkerClient` in the gateway's `clients/`, and list that in `ENGINE_CLIENTS`.
+To add an engine, write `engines/<name>/driver.py` with a `port_name` that no other engine has. Name it in
+`DRIVERS`, `settings.process.EngineName`, `resources.accelerator.EngineImages` and `importlinter.toml`, and
+run `make generate`. Then write a `WorkerClient` in the gateway's `clients/`, listed in `ENGINE_CLIENTS`.
 """
 
 from collections.abc import Mapping
 
 from tercet_core.engines.driver import EngineDriver, ModelSizes
-from tercet_core.engines.group import WorkerGroup, worker_groups
+from tercet_core.engines.group import worker_groups
 from tercet_core.engines.tercet.driver import TercetDriver
 from tercet_core.engines.vllm.driver import VllmDriver
-from tercet_core.resources.accelerator import AcceleratorClass
+from tercet_core.resources.accelerator import Accelerators
 from tercet_core.resources.pool import InferencePool
 from tercet_core.settings.process import EngineName
 
@@ -20,25 +21,17 @@ ENGINE_RULES = tuple(rule for driver in DRIVERS.values() for rule in driver.rule
 """The engines' checks of a `PoolSpec`. `parse_pool` runs them, and the CRD has them as CEL."""
 
 
-def driver_for(
-    pool: InferencePool, group: WorkerGroup, accelerators: Mapping[str, AcceleratorClass]
-) -> EngineDriver:
-    """Raises a FieldError if the group names an unknown AcceleratorClass."""
-    return DRIVERS[group.engine](pool, group, accelerators)
+def drivers_for(pool: InferencePool, accelerators: Accelerators) -> list[EngineDriver]:
+    """Raises a FieldError if a group names an unknown AcceleratorClass."""
+    return [DRIVERS[group.engine](pool, group, accelerators) for group in worker_groups(pool.spec)]
 
 
-def drivers_for(pool: InferencePool, accelerators: Mapping[str, AcceleratorClass]) -> list[EngineDriver]:
-    return [driver_for(pool, group, accelerators) for group in worker_groups(pool.spec)]
-
-
-def enabled_drivers(pool: InferencePool, accelerators: Mapping[str, AcceleratorClass]) -> list[EngineDriver]:
+def enabled_drivers(pool: InferencePool, accelerators: Accelerators) -> list[EngineDriver]:
     """The drivers of the groups that may have workers."""
-    return [driver_for(pool, group, accelerators) for group in worker_groups(pool.spec) if group.enabled]
+    return [DRIVERS[it.engine](pool, it, accelerators) for it in worker_groups(pool.spec) if it.enabled]
 
 
-def validate_workers(
-    pool: InferencePool, accelerators: Mapping[str, AcceleratorClass], sizes: ModelSizes
-) -> None:
+def validate_workers(pool: InferencePool, accelerators: Accelerators, sizes: ModelSizes) -> None:
     """Runs the checks that the API server cannot, because they need AcceleratorClasses or models' sizes."""
     drivers = drivers_for(pool, accelerators)
     for driver in drivers:

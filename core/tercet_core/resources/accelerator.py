@@ -17,6 +17,7 @@ from tercet_core.resources.pod import ObjectMeta, Toleration
 ACCELERATOR_KIND: Final = "AcceleratorClass"
 ACCELERATOR_PLURAL: Final = "acceleratorclasses"
 NVIDIA_GPU: Final = "nvidia.com/gpu"
+PYTORCH_BACKENDS = ("torch", "torch-cuda")
 
 
 class EngineImages(Section):
@@ -64,16 +65,18 @@ class AcceleratorClass(Section):
     """The hardware."""
 
 
+Accelerators = Mapping[str, AcceleratorClass]
+"""The known classes, by name."""
+
+
 @cache
-def builtin_accelerators() -> Mapping[str, AcceleratorClass]:
+def builtin_accelerators() -> Accelerators:
     paths = sorted(files(__package__).joinpath("accelerators").iterdir(), key=str)
     classes = [AcceleratorClass.model_validate(yaml.safe_load(path.read_bytes())) for path in paths]
     return MappingProxyType({accelerator.metadata.name: accelerator for accelerator in classes})
 
 
-def find_accelerator(
-    accelerators: Mapping[str, AcceleratorClass], name: str, path: FieldPath
-) -> AcceleratorClass:
+def find_accelerator(accelerators: Accelerators, name: str, path: FieldPath) -> AcceleratorClass:
     """The class that a role names. `path` is the role's section of the manifest, for the error."""
     if name not in accelerators:
         raise FieldError(

@@ -5,6 +5,7 @@ from tercet_core.settings.process import HTTP_PORT, ModelSettings, ServerSetting
 PROXY_ROLE = "vllm-proxy"
 """The argument of `tercet run` that starts the proxy, and the name of its container."""
 KEY_VARIABLE = "VLLM_API_KEY"
+"""Where the proxy reads the API key of the server behind it."""
 UPSTREAM_HOST = "127.0.0.1"
 UPSTREAM_PORT = 8001
 """Where a vLLM server listens behind the proxy."""
@@ -13,7 +14,7 @@ ALIVE_PATH = "/healthz"
 
 
 class ProxySettings(ServerSettings):
-    """The proxy's ports and credentials. It reads vLLM's API key from the same variable as vLLM."""
+    """The proxy's ports and credentials."""
 
     models: tuple[ModelSettings, ...] = ()
     port: int = HTTP_PORT

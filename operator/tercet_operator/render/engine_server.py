@@ -10,7 +10,14 @@ from tercet_core.engines.driver import EngineDriver, HttpServer, WorkerPlacement
 from tercet_core.resources.duration import to_seconds
 from tercet_core.resources.pool import InferencePool
 from tercet_core.settings.process import METRICS_PORT
-from tercet_core.settings.proxy import ALIVE_PATH, PROXY_ROLE, UPSTREAM_HOST, UPSTREAM_PORT, ProxySettings
+from tercet_core.settings.proxy import (
+    ALIVE_PATH,
+    KEY_VARIABLE,
+    PROXY_ROLE,
+    UPSTREAM_HOST,
+    UPSTREAM_PORT,
+    ProxySettings,
+)
 from tercet_operator.kube import names
 from tercet_operator.kube.kinds import Object
 from tercet_operator.render import credentials, pods
@@ -45,7 +52,7 @@ def server_pod(driver: EngineDriver, server: HttpServer, image: str, image_pull:
         args=command.args,
         env=[variable for variable in env if variable["name"] not in overridden],
         port=(_PORT_NAME, driver.port),
-        writes_models=driver.writes_model_cache,
+        writes_models=True,  # It looks for files that the fetch Job does not download, and keeps them there.
     )
     drain = math.ceil(to_seconds(pool.spec.drain_timeout))
     health = {"httpGet": {"path": server.health_path, "port": METRICS_PORT if proxied else _PORT_NAME}}
@@ -83,6 +90,7 @@ def _add_proxy(pool: InferencePool, pod: Object, image: str, key: Object) -> Non
     alive = {"httpGet": {"path": ALIVE_PATH, "port": METRICS_PORT}}
     probes = pods.probes(alive=alive, ready=alive)
     inherited = ("imagePullPolicy", "securityContext", "terminationMessagePolicy")
+    key = key | {"name": KEY_VARIABLE}  # The proxy reads its own variable, whichever the server reads.
     proxy = {
         "name": PROXY_ROLE,
         "image": image,

@@ -71,7 +71,7 @@ def fetch_job_for(
     settings = FetchSettings(
         models=tuple(ModelSettings(name=m.name, source=m.source, revision=m.revision) for m in wanted),
         weights=pool.spec.model_cache is not None,
-        any_family=decode.runs_any_architecture,
+        any_family=not decode.builtin_backend,
     )
     nodes = decode.accelerator.spec.scheduling.node_selector
     try:

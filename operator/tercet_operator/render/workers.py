@@ -52,7 +52,6 @@ def _worker_pod(driver: EngineDriver, workload: Workload, image: str, image_pull
         # The settings are in the pod itself, so that a change rolls the workers.
         env=[pods.settings_variable(settings, ("spec", "models"))],
         port=(driver.port_name, driver.port),
-        writes_models=driver.writes_model_cache,
     )
     container |= credentials.grpc_probes(pool)
     pod = pods.pod(pool, container, image_pull, stop_seconds=settings.stop_seconds)

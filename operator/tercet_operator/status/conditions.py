@@ -47,7 +47,7 @@ def encrypted_condition(
 def _plaintext_kv(pool: InferencePool) -> list[str]:
     """What the pool's handoffs send unencrypted even with mutual TLS."""
     senders = (group for group in worker_groups(pool.spec) if group.role == "prefill" and group.enabled)
-    return sorted({text for group in senders if (text := DRIVERS[group.engine].plaintext_kv)})
+    return sorted({server.plaintext_kv for it in senders if (server := DRIVERS[it.engine].http_server)})
 
 
 def tenants_valid_condition(pool: InferencePool, auth: DesiredAuth) -> ConditionUpdate | None:

@@ -4,7 +4,7 @@ from typing import get_args
 
 import pytest
 
-from tercet_core.engines.group import with_group_specs, worker_group, worker_groups
+from tercet_core.engines.group import with_group_specs, worker_groups
 from tercet_core.engines.registry import DRIVERS, drivers_for, enabled_drivers
 from tercet_core.errors import FieldError
 from tercet_core.manifest import parse_pool
@@ -46,7 +46,7 @@ def test_a_role_is_one_group_even_when_it_is_turned_off(prefill, enabled, fewest
 
 def test_replacing_one_groups_spec_leaves_the_other():
     given = pool(prefill={"threads": 1}, decode={"threads": 2})
-    spec = worker_group(given.spec, "decode").spec.model_copy(update={"threads": 3})
+    spec = given.spec.decode.model_copy(update={"threads": 3})
     changed = with_group_specs(given, {"decode": spec})
     assert [group.spec.threads for group in worker_groups(changed.spec)] == [1, 3]
 

@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 from support.vllm_pools import ADMISSION, REFUSED_AT_ADMISSION, vllm_manifest
 from tercet_core.engines.driver import WorkerPlacement
-from tercet_core.engines.group import worker_group
-from tercet_core.engines.registry import driver_for
+from tercet_core.engines.registry import drivers_for
 from tercet_core.engines.vllm.arguments import read_arguments
 from tercet_core.engines.vllm.identity import VllmIdentity
 from tercet_core.errors import ManifestError
@@ -26,7 +25,7 @@ seeded = settings(derandomize=True, max_examples=100, deadline=None, database=No
 
 def driver(role, **spec):
     pool = parse_pool(vllm_manifest(**spec))
-    return driver_for(pool, worker_group(pool.spec, role), builtin_accelerators())
+    return next(it for it in drivers_for(pool, builtin_accelerators()) if it.group.role == role)
 
 
 def command(role="decode", size=None, folder=None, **spec):

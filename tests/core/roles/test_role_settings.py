@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from tercet_core.engines.driver import WorkerPlacement
-from tercet_core.engines.group import worker_group
-from tercet_core.engines.registry import driver_for
+from tercet_core.engines.group import worker_groups
+from tercet_core.engines.registry import DRIVERS
 from tercet_core.errors import ManifestError
 from tercet_core.manifest import parse_pool
 from tercet_core.resources.accelerator import builtin_accelerators
@@ -22,9 +22,9 @@ def pool(**spec):
 
 
 def worker_settings(pool, role, accelerator, host):
-    group = worker_group(pool.spec, role)
+    group = next(it for it in worker_groups(pool.spec) if it.role == role)
     group = replace(group, spec=group.spec.model_copy(update={"accelerator": accelerator.metadata.name}))
-    driver = driver_for(pool, group, builtin_accelerators())
+    driver = DRIVERS[group.engine](pool, group, builtin_accelerators())
     driver.validate([None])
     return driver.command(WorkerPlacement(host, 9000), [None]).settings
 

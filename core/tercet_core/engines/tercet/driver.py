@@ -1,6 +1,5 @@
 """Validates a group of Tercet's own workers, and turns it into their `WorkerSettings`."""
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,13 +7,11 @@ from tercet_core.engines.driver import EngineDriver, ModelSizes, WorkerCommand, 
 from tercet_core.errors import FieldError
 from tercet_core.models.engine_shape import read_shape
 from tercet_core.models.sizing import MIB, check_sizes, estimate_memory, plan_memory
+from tercet_core.resources.accelerator import PYTORCH_BACKENDS
 from tercet_core.resources.duration import to_seconds
 from tercet_core.resources.quantity import to_bytes
 from tercet_core.settings.process import GRPC_PORT, METRICS_PORT, WorkerSettings
 
-PYTORCH_BACKENDS = ("torch", "torch-cuda")
-BUILTIN_BACKENDS = ("fused", *PYTORCH_BACKENDS)
-"""Any other back end is a vendor's. Tercet knows neither its memory needs nor the models that it runs."""
 _UNPLACED = WorkerPlacement(host="", port=GRPC_PORT)
 
 
@@ -47,39 +44,26 @@ class TercetDriver(EngineDriver):
         if (needed := self.host_memory(sizes)) is None:
             return
         check_sizes(self._settings(), sizes)
-        limit = self.group.spec.memory_limit
-        if self.group.spec.kv_cache.warm and limit is not None and limit < needed:
-            unknown = "" if all(sizes) else ", plus what the models take"
-            raise FieldError(
-                (*self.group.path, "resources", "limits", "memory"),
-                "leaves no room for kvCache.warm.size",
-                f"set it to {math.ceil(needed / MIB)}Mi or more{unknown}",
-            )
+        self.group.require_room_for_warm_tier(needed, "" if all(sizes) else ", plus what the models take")
 
     def command(self, placement: WorkerPlacement, sizes: ModelSizes) -> WorkerCommand:
         return WorkerCommand(("run", self.group.role), self._settings(placement))
 
-    def image(self, default: str) -> str:
-        return self.named_image or default
-
     def host_memory(self, sizes: ModelSizes) -> int | None:
-        return estimate_memory(self._settings(), sizes) if self._backend in BUILTIN_BACKENDS else None
+        """Tercet does not know what a vendor's back end needs."""
+        return estimate_memory(self._settings(), sizes) if self.builtin_backend else None
 
     def local_memory(self, model_dirs: Sequence[Path]) -> int:
         self._validate_backend()
         return plan_memory(self._settings(), [read_shape(folder) for folder in model_dirs]).total_bytes
 
     def shared_memory(self) -> int:
-        has_devices = self.accelerator.spec.scheduling.resource_name
-        return self._within_memory_limit(1024 * MIB * self.group.spec.devices if has_devices else 128 * MIB)
+        devices = self.group.spec.devices if self.accelerator.spec.scheduling.resource_name else 0
+        return self.group.cap_shared_memory(1024 * MIB * devices if devices else 128 * MIB)
 
     @property
-    def runs_any_architecture(self) -> bool:
-        return self._backend not in BUILTIN_BACKENDS
-
-    @property
-    def needs_pytorch(self) -> bool:
-        return self._backend in PYTORCH_BACKENDS
+    def builtin_backend(self) -> str | None:
+        return self._backend if self._backend in ("fused", *PYTORCH_BACKENDS) else None
 
     @property
     def _backend(self) -> str:
@@ -115,35 +99,20 @@ class TercetDriver(EngineDriver):
         runs_on = f"{self.group.name} runs on {spec.accelerator}"
         backend = f"{runs_on}, whose back end {self._backend}"
         if spec.devices > 1 and self._backend == "torch-cuda":
-            raise FieldError(
-                (*path, "devices"),
-                f"{backend} uses one GPU",
-                "remove it and add replicas, or set engine: vllm",
-            )
+            fix = "remove it and add replicas, or set engine: vllm"
+            raise FieldError((*path, "devices"), f"{backend} uses one GPU", fix)
         if spec.devices > 1 and not self.accelerator.spec.scheduling.resource_name:
-            raise FieldError(
-                (*path, "devices"),
-                f"{runs_on}, which has no resourceName to count",
-                "remove it, and use threads or replicas",
-            )
+            fix = "remove it, and use threads or replicas"
+            raise FieldError((*path, "devices"), f"{runs_on}, which has no resourceName to count", fix)
         if self._backend == "fused" and spec.kv_cache.format not in ("auto", "bf16"):
-            raise FieldError(
-                (*path, "kvCache", "format"),
-                f"{backend} holds only bf16",
-                "use auto, or the accelerator cpu-torch",
-            )
-        if not self.needs_pytorch:
+            fix = "use auto, or the accelerator cpu-torch"
+            raise FieldError((*path, "kvCache", "format"), f"{backend} holds only bf16", fix)
+        if self._backend not in PYTORCH_BACKENDS:
             return
         if spec.weight_memory is not None:
-            raise FieldError(
-                (*path, "weightMemory"),
-                f"{backend} keeps every model's weights in memory",
-                "remove it, or use the accelerator cpu",
-            )
+            fix = "remove it, or use the accelerator cpu"
+            raise FieldError((*path, "weightMemory"), f"{backend} keeps every model's weights in memory", fix)
         for index, model in enumerate(self.pool.spec.models):
             if model.weights == "int8":
-                raise FieldError(
-                    ("spec", "models", index, "weights"),
-                    f"{backend} lacks int8",
-                    "use auto, or the accelerator cpu",
-                )
+                fix = "use auto, or the accelerator cpu"
+                raise FieldError(("spec", "models", index, "weights"), f"{backend} lacks int8", fix)

@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
 from tercet_core.engines.group import WorkerGroup
@@ -10,70 +10,58 @@ from tercet_core.engines.vllm.arguments import PARALLEL_SIZES, check_arguments, 
 from tercet_core.engines.vllm.rules import block_size
 from tercet_core.errors import FieldError, FieldPath, format_path
 from tercet_core.resources.accelerator import NVIDIA_GPU, AcceleratorClass
-from tercet_core.resources.pool import PoolSpec
+from tercet_core.resources.pool import PoolSpec, WorkerSpec
 
 EXTRA = "kv_connector_extra_config"
 _DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32"}
 _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
-_RESERVED_TRANSFER_KEYS = {"kv_role": "it follows from the role", "engine_id": "each server needs its own"}
+_RESERVED_KEYS = {"kv_role": "it follows from the role", "engine_id": "each server needs its own"}
 
 
-@dataclass(frozen=True)
 class VllmConfig:
     """What the manifest asks of one group's vLLM servers, wherever they run."""
 
-    group: WorkerGroup
-    accelerator: AcceleratorClass
-    image: str | None
-    args: tuple[str, ...]
-    """Arguments for the manifest's formats and parallelism, followed by the user's own."""
-    options: dict[str, Any]
-    """`args`, parsed as vLLM will parse them."""
-    transfer: dict[str, Any]
-    """The value of `--kv-transfer-config`."""
-
-    @property
-    def vendor(self) -> str:
+    def __init__(
+        self, pool: PoolSpec, group: WorkerGroup, accelerator: AcceleratorClass, image: str | None
+    ) -> None:
+        """Raises a FieldError for an argument or a transfer setting that cannot work."""
+        if "args" in group.spec.container_patch(group.role):
+            fix = f"use {format_path(group.path)}.vllm.args"
+            raise FieldError((*group.path, "podTemplate"), "`args` would replace vLLM's arguments", fix)
+        self.group, self.image, self.scheduling = group, image, accelerator.spec.scheduling
+        self.vendor = (self.scheduling.resource_name or "CPU").partition("/")[0]
         """The domain of the device's resource name, such as `nvidia.com`, or `CPU`."""
-        return (self.accelerator.spec.scheduling.resource_name or "CPU").partition("/")[0]
+        self.on_cpu = self.vendor == "CPU"
+        self.args = list(_manifest_arguments(pool, group.spec))
+        """Arguments for the manifest's formats and parallelism, followed by the user's own."""
+        self.transfer: dict[str, Any] = {
+            "kv_connector": "NixlConnector",
+            "kv_role": _KV_ROLES[group.role],
+            "kv_load_failure_policy": "fail",  # `recompute` hides failures, which gateways count and retry.
+        }
+        """The value of `--kv-transfer-config`."""
+        for path, section in ((("spec", "vllm"), pool.vllm), ((*group.path, "vllm"), group.spec.vllm)):
+            if section:
+                check_arguments((*path, "args"), section.args)
+                _check_transfer((*path, "transfer"), section.transfer or {})
+                self.args += section.args
+                self.transfer = merged(self.transfer, section.transfer or {})
+        self.options = read_arguments(self.args)
+        # Another vendor's device may run several ranks.
+        if self.scheduling.resource_name == NVIDIA_GPU and group.enabled:
+            _check_ranks(group, self.options)
 
-    @property
-    def on_cpu(self) -> bool:
-        return self.vendor == "CPU"
 
-
-def vllm_config(
-    pool: PoolSpec, group: WorkerGroup, accelerator: AcceleratorClass, image: str | None
-) -> VllmConfig:
-    """Raises a FieldError for an argument or a transfer setting that cannot work."""
-    spec, weights = group.spec, pool.models[0].weights
-    if "args" in spec.container_patch(group.role):
-        fix = f"use {format_path(group.path)}.vllm.args"
-        raise FieldError((*group.path, "podTemplate"), "`args` would replace vLLM's arguments", fix)
-    args = [f"--tensor-parallel-size={spec.devices}"]
+def _manifest_arguments(pool: PoolSpec, spec: WorkerSpec) -> Iterator[str]:
+    weights = pool.models[0].weights
+    yield f"--tensor-parallel-size={spec.devices}"
     # KV follows the model's dtype. Not every attention back end accepts that dtype as --kv-cache-dtype.
     if dtype := _DTYPES.get(spec.kv_cache.format) or _DTYPES.get(weights):
-        args.append(f"--dtype={dtype}")
+        yield f"--dtype={dtype}"
     if weights == "fp8":
-        args.append("--quantization=fp8")
+        yield "--quantization=fp8"
     if tokens := block_size(pool, spec):
-        args.append(f"--block-size={tokens}")
-    transfer: dict[str, Any] = {
-        "kv_connector": "NixlConnector",
-        "kv_role": _KV_ROLES[group.role],
-        "kv_load_failure_policy": "fail",  # The gateway retries and counts failures. `recompute` hides them.
-    }
-    for path, section in ((("spec", "vllm"), pool.vllm), ((*group.path, "vllm"), spec.vllm)):
-        if section:
-            check_arguments((*path, "args"), section.args)
-            _check_transfer((*path, "transfer"), section.transfer or {})
-            args += section.args
-            transfer = merged(transfer, section.transfer or {})
-    options = read_arguments(args)
-    # Another vendor's device may run several ranks.
-    if accelerator.spec.scheduling.resource_name == NVIDIA_GPU and group.enabled:
-        _check_ranks(group, options)
-    return VllmConfig(group, accelerator, image, tuple(args), options, transfer)
+        yield f"--block-size={tokens}"
 
 
 def _check_ranks(group: WorkerGroup, options: dict[str, Any]) -> None:
@@ -89,10 +77,8 @@ def _check_ranks(group: WorkerGroup, options: dict[str, Any]) -> None:
 
 def _check_transfer(path: FieldPath, transfer: dict[str, Any]) -> None:
     for key, value in transfer.items():
-        if key in _RESERVED_TRANSFER_KEYS:
-            raise FieldError(
-                (*path, key), f"cannot be given, since {_RESERVED_TRANSFER_KEYS[key]}", "remove it"
-            )
+        if key in _RESERVED_KEYS:
+            raise FieldError((*path, key), f"cannot be given, since {_RESERVED_KEYS[key]}", "remove it")
         if not key.islower():
             raise FieldError(path, f"vLLM has no key {key[:80]!r}", "write it like kv_buffer_device")
         if key == EXTRA and not isinstance(value, dict | None):

@@ -16,7 +16,7 @@ from tercet_core.engines.driver import (
     read_size,
 )
 from tercet_core.engines.group import with_group_specs, worker_groups
-from tercet_core.engines.vllm.config import VllmConfig, vllm_config
+from tercet_core.engines.vllm.config import VllmConfig
 from tercet_core.engines.vllm.handoff import check_pair, pairing_digest
 from tercet_core.engines.vllm.identity import VllmIdentity
 from tercet_core.engines.vllm.offloading import check_warm, warm_bytes, warm_tokens, with_offloading
@@ -53,12 +53,8 @@ class VllmDriver(EngineDriver):
         network_variables=("VLLM_NIXL_SIDE_CHANNEL_PORT", "UCX_NET_DEVICES", "UCX_TLS"),
         # vLLM and its compilers keep caches in the home folder, and PyTorch asks for the user's name.
         pod_env={"HOME": "/tmp", "XDG_CACHE_HOME": "/tmp/.cache", "USER": "vllm"},
+        plaintext_kv="KV from prefill to decode, and NIXL's side channel, which sets that up",
     )
-    exclusive_devices = True
-    writes_model_cache = (
-        True  # It looks for files that the fetch Job does not download, and keeps them there.
-    )
-    plaintext_kv = "KV from prefill to decode, and NIXL's side channel, which sets that up"
 
     def validate(self, sizes: ModelSizes) -> None:
         check_warm(self._config, sizes[0], self._runtime_bytes)
@@ -102,7 +98,7 @@ class VllmDriver(EngineDriver):
         return self.host_memory(sizes)
 
     def shared_memory(self) -> int:
-        steps = self._within_memory_limit(_SHARED_BYTES_PER_DEVICE * self.group.spec.devices)
+        steps = self.group.cap_shared_memory(_SHARED_BYTES_PER_DEVICE * self.group.spec.devices)
         return steps + warm_bytes(self.group)
 
     def metrics_namespaces(self) -> Sequence[str]:
@@ -133,7 +129,7 @@ class VllmDriver(EngineDriver):
 
     @cached_property
     def _config(self) -> VllmConfig:
-        return vllm_config(self.pool.spec, self.group, self.accelerator, self.named_image)
+        return VllmConfig(self.pool.spec, self.group, self.accelerator, self.named_image)
 
     @cached_property
     def _pair(self) -> list["VllmDriver"]:
@@ -147,9 +143,8 @@ class VllmDriver(EngineDriver):
     def _args(self, placement: WorkerPlacement, size: ModelSize | None, *, drains: bool) -> tuple[str, ...]:
         config, (model,) = self._config, self.pool.spec.models
         source = str(placement.model_dirs[0]) if placement.model_dirs else model.source
-        transfer = with_offloading(
-            ({"kv_buffer_device": "cpu"} if config.on_cpu else {}) | config.transfer, config
-        )
+        buffer = {"kv_buffer_device": "cpu"} if config.on_cpu else {}
+        transfer = with_offloading(buffer | config.transfer, config)
         kv_bytes = self._kv_bytes(size)
         options = {
             "host": placement.host,

@@ -30,9 +30,8 @@ def check_pair(prefill: VllmConfig, decode: VllmConfig) -> None:
     errors += _layout_errors(prefill, decode, ours["transfer_mode"])
     if errors:
         message = f"vLLM cannot take KV from this prefill role: {'; '.join(errors)}"
-        raise IncompatibleGroupsError(
-            decode.group.path, message, f"change one of the roles, {OPT_OUT}", differing
-        )
+        fix = f"change one of the roles, {OPT_OUT}"
+        raise IncompatibleGroupsError(decode.group.path, message, fix, differing)
 
 
 def pairing_digest(configs: Sequence[VllmConfig]) -> str:
@@ -86,7 +85,7 @@ def _attention(config: VllmConfig) -> str:
     options = config.options
     if named := options.get("--attention-backend") or _section(options, "--attention-config").get("backend"):
         return str(named).upper()
-    if _BLACKWELL.search(config.accelerator.spec.scheduling.node_selector.get("nvidia.com/gpu.product", "")):
+    if _BLACKWELL.search(config.scheduling.node_selector.get("nvidia.com/gpu.product", "")):
         return "Blackwell's default"
     return f"{config.vendor}'s default"
 

@@ -5,6 +5,7 @@ one more name, which carries what a gateway must know before it routes there.
 """
 
 from base64 import urlsafe_b64decode, urlsafe_b64encode
+from contextlib import suppress
 from typing import Self
 
 from tercet_core.errors import ManifestError
@@ -32,9 +33,7 @@ class VllmIdentity(Settings):
 
     @classmethod
     def from_name(cls, name: str) -> Self | None:
-        try:
-            return (
-                cls.from_json(urlsafe_b64decode(name[len(_PREFIX) :])) if name.startswith(_PREFIX) else None
-            )
-        except (ValueError, ManifestError):
-            return None
+        if name.startswith(_PREFIX):
+            with suppress(ValueError, ManifestError):
+                return cls.from_json(urlsafe_b64decode(name.removeprefix(_PREFIX)))
+        return None

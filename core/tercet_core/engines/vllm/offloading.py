@@ -9,7 +9,7 @@ from typing import Any
 from tercet_core.engines.group import WorkerGroup
 from tercet_core.engines.vllm.config import EXTRA, VllmConfig
 from tercet_core.errors import FieldError
-from tercet_core.models.sizing import MIB, ModelSize
+from tercet_core.models.sizing import ModelSize
 from tercet_core.resources.quantity import to_bytes
 
 _OFFLOADING_VENDORS = ("nvidia.com", "amd.com", "gpu.intel.com")
@@ -42,15 +42,9 @@ def check_warm(config: VllmConfig, size: ModelSize | None, other_bytes: int) -> 
         raise FieldError(path, f"cannot be added to vllm.transfer's {connector}", "remove one of them")
     block = config.options.get("--block-size", _GPU_BLOCK_TOKENS)
     if size and total < (least := block * _token_bytes(config, size) * _engines(config)):
-        raise FieldError(
-            (*path, "size"), "holds no KV block", f"set it to {math.ceil(least / 1024)}Ki or more"
-        )
-    if (limit := group.spec.memory_limit) is not None and limit < total + other_bytes:
-        raise FieldError(
-            (*group.path, "resources", "limits", "memory"),
-            "leaves no room for kvCache.warm.size",
-            f"set it to {math.ceil((total + other_bytes) / MIB)}Mi or more",
-        )
+        fix = f"set it to {math.ceil(least / 1024)}Ki or more"
+        raise FieldError((*path, "size"), "holds no KV block", fix)
+    group.require_room_for_warm_tier(total + other_bytes)
 
 
 def warm_tokens(config: VllmConfig, size: ModelSize | None) -> int:
