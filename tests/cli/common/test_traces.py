@@ -223,3 +223,10 @@ def test_a_short_year_written_first_is_never_misread(tmp_path, form, seed):
             assert "write the year first" in str(error)
         else:
             assert trace.entries[-1].arrival == gap.total_seconds()
+
+
+@pytest.mark.parametrize(("day", "next_day"), [("Dec 31", "Jan 01"), ("Feb 28", "Mar 01")])
+def test_dates_with_no_year_are_refused_only_where_the_year_matters(tmp_path, day, next_day):
+    with pytest.raises(UsageError, match="has no year"):
+        read(tmp_path, f"{HEADER}{day} 23:59:00,1,1\n{next_day} 00:01:00,1,1\n")
+    assert read(tmp_path, f"{HEADER}{day} 23:57:00,1,1\n{day} 23:59:00,1,1\n").entries[-1].arrival == 120

@@ -23,6 +23,7 @@ _NUMBERS = {
     for mark, other in (".,", ",.")
 }
 """The pattern of a number, for each decimal mark."""
+_LEAP_DAY = datetime(2000, 2, 29, tzinfo=UTC).timestamp()
 _YEAR_FIRST = "write the year first, like 2024-05-10 09:30:00.25"
 
 
@@ -87,6 +88,9 @@ def read_dates(rows: Sequence[TraceRow]) -> list[float]:
         first_fields = {date[1] for row in rows if (date := _SHORT_YEAR.search(row.time))}
         if 1 <= len(first_fields) <= 3:
             raise TimestampError(rows[0], f"where either the day or the year could come first; {_YEAR_FIRST}")
+    # A date with no year is read as one of 2000. That is wrong across a new year, and perhaps a leap day.
+    if min(one) < _LEAP_DAY < max(one) and not all("2000" in row.time for row in rows):
+        raise TimestampError(rows[0], f"which has no year; {_YEAR_FIRST}")
     for row, this, that in zip(rows, one, other, strict=True):
         if abs((this - that) - (one[0] - other[0])) > 1:
             problem = f"where either the day or the month could come first; {_YEAR_FIRST}"
