@@ -62,7 +62,7 @@ class ToolExecutor:
         """`targets` has the hosted tools, by the names that the model knows."""
         self.targets = targets
         self.calls_left = max_calls
-        self.timeout_seconds = tools.loop_seconds if targets else None
+        self.timeout_seconds = tools.settings.loop_seconds if targets else None
         self.has_run = False
         self._tools = tools
         self._observer = observer

@@ -57,7 +57,7 @@ class AgentLoop:
         self._warnings = warnings
         self._client = client
         self._executor = executor
-        self._end_pause: Callable[[], None] = lambda: None
+        self._end_pause: Callable[[], object] = lambda: None
 
     async def run(self, request: InferenceRequest, approved: Sequence[GeneratedCall] = ()) -> LoopEnding:
         """The request's `max_tokens` covers all turns together. Raises RequestError.
@@ -144,7 +144,7 @@ class AgentLoop:
         """A request that will be refused must run no tool, so it is admitted and preprocessed first."""
         context = self._context
         context.reserve(QueueSize(1), flex=first.flex)
-        await preprocess(first, context.tenant, None, await self._gateway.models.find(first.model))
+        await preprocess(first, await self._gateway.models.find(first.model))
         context.admit(flex=True)  # It is not waiting for a worker yet, so it must not count as queued.
         results = {result.call_id: result for result in await self._run_calls(calls)}
         choice = first.tool_choice

@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Sequence, Set, ValuesView
 from dataclasses import dataclass
 from typing import ClassVar, Generic, TypeVar
 
@@ -12,7 +12,7 @@ from tercet_gateway.clients.dialer import Dialer
 from tercet_gateway.clients.transports import WorkerTransports
 from tercet_gateway.routing.query import Route
 from tercet_gateway.routing.worker_state import WorkerState
-from tercet_gateway.types.request import EngineRequest, GenerationListener
+from tercet_gateway.types.request import Cancel, EngineRequest, GenerationListener
 
 
 class ManagedClient(ABC):
@@ -42,7 +42,7 @@ class ClientContext:
     metrics: GatewayMetrics
     on_change: Callable[[], None]
     """Call it when a worker connects, begins to drain, is lost or has room again."""
-    listed_clients: Callable[[], Sequence["WorkerClient"]]
+    clients: ValuesView["WorkerClient"]
     expects_prefill: bool = False
 
 
@@ -69,10 +69,10 @@ class WorkerClient(ManagedClient):
     @abstractmethod
     def start(
         self, request: EngineRequest, output: Sequence[int], route: Route, listener: GenerationListener
-    ) -> Callable[[], None]:
+    ) -> Cancel:
         """Start a sequence after `output`. Returns a function that cancels it, unless it has ended."""
 
-    def pause(self, request: EngineRequest, tokens: Sequence[int], seconds: float) -> Callable[[], None]:
+    def pause(self, request: EngineRequest, tokens: Sequence[int], seconds: float) -> Cancel:
         """Hint that the KV of these tokens is needed again in about `seconds`. The result ends the hint."""
         return lambda: None
 

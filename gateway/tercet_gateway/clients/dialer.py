@@ -3,11 +3,14 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable
+from typing import Any, TypeVar
+
+import grpc
 
 from tercet_core.runtime.tls import certificate_fault
 from tercet_gateway.clients.transports import WorkerTransport, WorkerTransports
-from tercet_proto.transport import SECRET_REFUSED, SILENCE_SECONDS
+from tercet_proto.transport import SECRET_REFUSED, SILENCE_SECONDS, describe_rpc_error
 
 log = logging.getLogger(__name__)
 
@@ -16,6 +19,7 @@ STARTING_SECONDS = 20.0
 _WAIT_SECONDS = 0.25
 _TICK_SECONDS = 0.5
 _NOT_LISTENING = "it refuses connections"
+_Update = TypeVar("_Update")
 
 
 class Dialer:
@@ -43,6 +47,44 @@ class Dialer:
             else:
                 self._end_round("; ".join(it.error for it in self._transports.listed), listed=True)
                 await asyncio.sleep(_WAIT_SECONDS)
+
+    async def read(
+        self,
+        stream: "grpc.aio.UnaryStreamCall[Any, _Update] | grpc.aio.StreamStreamCall[Any, _Update]",
+        on_update: Callable[[_Update], str | None],
+        wanted: Callable[[], object],
+        on_tick: Callable[[], None] = lambda: None,
+    ) -> str:
+        """Reads a stream while it is `wanted`, and returns why it ended. `on_update` may return a reason too.
+
+        Silence is counted in ticks, so that a pause of this process is not blamed on the worker.
+        """
+        silent_ticks = 0
+
+        async def read_updates() -> str:
+            nonlocal silent_ticks
+            async for update in stream:
+                silent_ticks = 0
+                if reason := on_update(update):
+                    return reason
+            return "it ended the session"
+
+        reader = asyncio.create_task(read_updates())
+        try:
+            while self.transport.listed and wanted():
+                await asyncio.wait([reader], timeout=_TICK_SECONDS)
+                if reader.done():
+                    return reader.result()
+                on_tick()
+                silent_ticks += 1
+                if silent_ticks * _TICK_SECONDS >= SILENCE_SECONDS:
+                    return f"it did not answer for {SILENCE_SECONDS:g} s"
+            return "it or its transport is no longer listed"
+        except grpc.aio.AioRpcError as error:
+            return describe_rpc_error(error, connected=not self.error)
+        finally:
+            reader.cancel()
+            stream.cancel()
 
     def on_connected(self) -> None:
         log.info("connected to %s", self.name)
@@ -77,36 +119,6 @@ class Dialer:
         elif listed and reason != self._logged_reason:
             log.info("waiting for %s: %s", self.name, reason)
         self._logged_reason = reason
-
-
-class HeartbeatTimeout:
-    """A timeout between messages. It counts ticks, so a pause of this process is not blamed on the worker."""
-
-    def __init__(self) -> None:
-        self.ticks = 0
-        """The reader sets it to 0 at each message."""
-
-    async def run(
-        self,
-        reading: Coroutine[None, None, str],
-        wanted: Callable[[], object],
-        on_tick: Callable[[], None] = lambda: None,
-    ) -> str:
-        """Read until the stream ends, falls silent or is no longer `wanted`. Returns the reason."""
-        self.ticks = 0
-        reader = asyncio.create_task(reading)
-        try:
-            while wanted():
-                await asyncio.wait([reader], timeout=_TICK_SECONDS)
-                if reader.done():
-                    return reader.result()
-                on_tick()
-                self.ticks += 1
-                if self.ticks * _TICK_SECONDS >= SILENCE_SECONDS:
-                    return f"it did not answer for {SILENCE_SECONDS:g} s"
-            return "it or its transport is no longer listed"
-        finally:
-            reader.cancel()
 
 
 def _in_plain_words(reason: str) -> str:

@@ -10,10 +10,9 @@ import logging
 import os
 import ssl
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import aiohttp
 
@@ -37,8 +36,7 @@ _TIMEOUT_SECONDS = 10
 _RETRY_SECONDS = 1.0
 
 
-@dataclass(frozen=True, slots=True)
-class ApiServer:
+class ApiServer(NamedTuple):
     """The Kubernetes API server's address and credentials."""
 
     url: str
@@ -75,10 +73,8 @@ class WorkerDiscovery:
             return
         previous = self._watch
         if isinstance(workers, StaticWorkers):
-            endpoints = {
-                WorkerEndpoint(role, it, engine) for role in WORKER_ROLES for it in getattr(workers, role)
-            }
-            self._update(endpoints, set(workers.tools))
+            listed = ((role, address) for role in WORKER_ROLES for address in getattr(workers, role))
+            self._update({WorkerEndpoint(*it, engine) for it in listed}, set(workers.tools))
             self._watch = None
         else:
             self._watch = asyncio.create_task(self._watch_services(ApiServer.in_cluster(), workers))

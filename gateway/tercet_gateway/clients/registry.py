@@ -30,7 +30,7 @@ class WorkerRegistry(ClientSet[WorkerEndpoint, WorkerClient]):
         self, on_change: Callable[[], None], metrics: GatewayMetrics, transports: WorkerTransports
     ) -> None:
         super().__init__()
-        self.context = ClientContext(transports, metrics, self._on_change, self._listed_clients)
+        self.context = ClientContext(transports, metrics, self._on_change, self._clients.values())
         self.available: list[WorkerState] = []
         """The workers that take new requests. `on_change` is called whenever this list is replaced."""
         self._by_worker: dict[WorkerState, WorkerClient] = {}
@@ -43,13 +43,11 @@ class WorkerRegistry(ClientSet[WorkerEndpoint, WorkerClient]):
     def can_decode(self, request: EngineRequest) -> bool:
         return any(worker.can_decode(request) for worker in self.available)
 
-    def _listed_clients(self) -> list[WorkerClient]:
-        return [client for client in self._clients.values() if client.listed]
-
     def _new_client(self, key: WorkerEndpoint) -> WorkerClient:
         return ENGINE_CLIENTS[key.engine](key.role, key.address, self.context)
 
     def _on_change(self) -> None:
-        self._by_worker = {it.state: it for it in self._listed_clients() if it.state and not it.draining}
+        clients = self._clients.values()
+        self._by_worker = {it.state: it for it in clients if it.listed and it.state and not it.draining}
         self.available = list(self._by_worker)
         self._notify()

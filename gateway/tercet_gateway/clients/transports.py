@@ -80,12 +80,10 @@ class WorkerTransports:
         """A transport that stays, under any name and in any place, keeps its connections."""
         trust = settings.trust
         name = "tls" if trust.tls_dir else "plaintext"
-        wanted = settings.transports or [
-            TransportSettings(name=name, tls_dir=trust.tls_dir, tls_name=trust.tls_name)
-        ]
+        default = TransportSettings(name=name, tls_dir=trust.tls_dir, tls_name=trust.tls_name)
         before = {_identity(transport.settings): transport for transport in self.listed}
         self.listed = []
-        for entry in wanted:
+        for entry in settings.transports or [default]:
             transport = before.pop(_identity(entry), None) or WorkerTransport(entry, self._credentials)
             transport.settings = entry
             self.listed.append(transport)

@@ -23,7 +23,7 @@ def keeps_last_retries_apart(query: RoutingQuery, worker: WorkerState) -> bool:
 
     An interactive one does not wait for a flex one, which may take long.
     """
-    return not (query.retry.on_last_retry and worker.last_retries & {False, query.flex})
+    return not (query.on_last_retry and worker.last_retries & {False, query.flex})
 
 
 FILTERS = (

@@ -1,6 +1,7 @@
 """The router's input and its results."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -10,31 +11,24 @@ from tercet_gateway.types.request import EngineRequest
 from tercet_proto.keys import SHORT_KEY_BYTES, page_keys, root_key
 
 
-class RetryHints(NamedTuple):
-    """What the router must know about a sequence that has lost a worker."""
+@dataclass(eq=False)
+class RoutingQuery:
+    """A sequence to route, with the page keys of its tokens so far."""
 
+    request: EngineRequest
+    output: Sequence[int] = ()
+    prefer: WorkerState | None = None
+    """A decode worker that has the prompt's pages already."""
     avoid: WorkerState | None = None
-    """The worker that it lost, which is chosen only as a last resort."""
+    """The worker that the sequence has lost, which is chosen only as a last resort."""
     kv_source: WorkerState | None = None
     """A draining worker that still has the sequence's pages."""
     on_last_retry: bool = False
 
-
-class RoutingQuery:
-    """A sequence to route, with the page keys of its tokens so far."""
-
-    def __init__(
-        self,
-        request: EngineRequest,
-        output: Sequence[int] = (),
-        prefer: WorkerState | None = None,
-        retry: RetryHints = RetryHints(),  # noqa: B008
-    ) -> None:
-        """`prefer` is a decode worker that has the prompt's pages already."""
-        self.request, self.prefer, self.retry = request, prefer, retry
-        self.model, self.flex = request.model, request.flex
-        self.length = len(request.prompt) + len(output)
-        self._cacheable = [*request.prompt, *output][:-1]  # Decode always computes the last position.
+    def __post_init__(self) -> None:
+        self.model, self.flex = self.request.model, self.request.flex
+        self.length = len(self.request.prompt) + len(self.output)
+        self._cacheable = [*self.request.prompt, *self.output][:-1]  # Decode always computes the last token.
         self._keys: dict[bytes, Sequence[int]] = {}
 
     def keys_on(self, worker: WorkerState) -> Sequence[int]:

@@ -3,12 +3,10 @@
 Nothing here changes a worker's state. The dispatcher does that with a `Reservation`.
 """
 
-from collections.abc import Sequence
-
 from tercet_gateway.routing.filters import FILTERS
 from tercet_gateway.routing.query import KvSource, Route, RoutingQuery, UnschedulableReason
 from tercet_gateway.routing.scorers import is_far_busier, rank
-from tercet_gateway.routing.worker_state import WorkerState, decode_workers
+from tercet_gateway.routing.worker_state import Workers, WorkerState, decode_workers
 from tercet_proto.keys import PAGE_TOKENS
 
 SHORT_TOKENS = 64
@@ -17,8 +15,8 @@ SHORT_TURN_TOKENS = 256
 """The limit if decode caches at least as many tokens, all of which prefill would first have to fetch."""
 
 
-def route(query: RoutingQuery, workers: Sequence[WorkerState]) -> Route | UnschedulableReason:
-    candidates, avoid = workers, query.retry.avoid
+def route(query: RoutingQuery, workers: Workers) -> Route | UnschedulableReason:
+    candidates, avoid = workers, query.avoid
     for passes, reason in FILTERS:
         if not (candidates := [w for w in candidates if passes(query, w)]):
             # A resumed sequence did fit a worker, which may come back, so it waits and does not fail.
@@ -33,7 +31,7 @@ def route(query: RoutingQuery, workers: Sequence[WorkerState]) -> Route | Unsche
     return UnschedulableReason.NO_ROOM
 
 
-def prefill_demand(query: RoutingQuery, workers: Sequence[WorkerState]) -> int:
+def prefill_demand(query: RoutingQuery, workers: Workers) -> int:
     """The tokens that a prefill worker would be asked to compute, whether or not there is one."""
     if query.flex or query.prefer or query.length <= SHORT_TOKENS:
         return 0
@@ -43,14 +41,9 @@ def prefill_demand(query: RoutingQuery, workers: Sequence[WorkerState]) -> int:
     return _tokens_to_compute(query, max(pages, default=0))
 
 
-def _pick(
-    query: RoutingQuery,
-    decode: WorkerState,
-    candidates: Sequence[WorkerState],
-    workers: Sequence[WorkerState],
-) -> Route | None:
+def _pick(query: RoutingQuery, decode: WorkerState, candidates: Workers, workers: Workers) -> Route | None:
     """The route through this decode worker, or None if it has to wait for room on a prefill worker."""
-    draining = query.retry.kv_source
+    draining = query.kv_source
     if draining and draining.can_decode(query.request):
         workers = [*workers, draining]
         if draining.can_send_kv(decode, query.model) and not _needs_prefill(query, draining):
@@ -69,14 +62,12 @@ def _needs_prefill(query: RoutingQuery, decode: WorkerState) -> bool:
     return query.length - cached > max(SHORT_TOKENS, min(cached, SHORT_TURN_TOKENS))
 
 
-def _prefill_workers(
-    query: RoutingQuery, decode: WorkerState, workers: Sequence[WorkerState]
-) -> list[WorkerState]:
+def _prefill_workers(query: RoutingQuery, decode: WorkerState, workers: Workers) -> list[WorkerState]:
     paired = (w for w in workers if w.role == "prefill" and w.can_send_kv(decode, query.model))
     return [w for w in paired if _handoff_tokens(query) <= w.models[query.model].max_tokens]
 
 
-def _spreads_hot_prefix(query: RoutingQuery, decode: WorkerState, candidates: Sequence[WorkerState]) -> bool:
+def _spreads_hot_prefix(query: RoutingQuery, decode: WorkerState, candidates: Workers) -> bool:
     """Whether other decode workers cache the prompt, and all of those are far busier than this one.
 
     Prefill then fetches the pages and computes little. If it had to have room, the prefix could not spread.
@@ -88,7 +79,7 @@ def _spreads_hot_prefix(query: RoutingQuery, decode: WorkerState, candidates: Se
 
 
 def _build_route(
-    query: RoutingQuery, decode: WorkerState, prefill: WorkerState | None, workers: Sequence[WorkerState]
+    query: RoutingQuery, decode: WorkerState, prefill: WorkerState | None, workers: Workers
 ) -> Route:
     prompt_worker = prefill or decode
     peers = (w for w in workers if w is not prompt_worker and w.can_send_kv(prompt_worker, query.model))

@@ -1,6 +1,6 @@
 """What a gateway knows about each prefill or decode worker."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -110,6 +110,10 @@ class WorkerState:
         spare = self.used_page_share < _MAX_FLEX_PAGE_SHARE and not self.reported_waiting
         return spare and flex.sequences < _MAX_FLEX_SEQUENCES
 
+    def output_limit(self, request: EngineRequest) -> int:
+        context = self.models[request.model].context(flex=request.flex)
+        return request.max_tokens or context - len(request.prompt)
+
     def can_decode(self, request: EngineRequest) -> bool:
         """A new request needs the revision that it was tokenised for, and a resumed one the same weights."""
         served = self.models.get(request.model) if self.role == "decode" else None
@@ -130,5 +134,8 @@ class WorkerState:
         )
 
 
-def decode_workers(workers: Iterable[WorkerState], model: str) -> list[WorkerState]:
+Workers = Sequence[WorkerState]
+
+
+def decode_workers(workers: Workers, model: str) -> list[WorkerState]:
     return [w for w in workers if w.role == "decode" and model in w.models]

@@ -1,10 +1,11 @@
-"""The queues in front of the workers.
+"""The queues in front of the workers, and the reservations of the sequences that have left them.
 
 Interactive sequences leave when a prefill worker has room, and flex ones when a decode worker has. A sequence
 that needs no room does not wait behind those that do. All of this runs on the event loop and never awaits.
 """
 
 import asyncio
+import itertools
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -13,13 +14,65 @@ from tercet_core.settings.reports import WAKE_WAIT_SECONDS
 from tercet_gateway.clients.registry import WorkerRegistry
 from tercet_gateway.routing.query import Route, RoutingQuery, UnschedulableReason
 from tercet_gateway.routing.router import prefill_demand, route
+from tercet_gateway.routing.worker_state import InflightLoad, Workers, WorkerState
 from tercet_gateway.scheduling.fair_queue import FairQueue
 from tercet_gateway.scheduling.model_check import ModelCheck
-from tercet_gateway.scheduling.reservation import Reservation
 from tercet_gateway.types.errors import RequestError, too_long, unsupported
+from tercet_gateway.types.request import Cancel
+from tercet_proto.keys import PAGE_TOKENS
 
 WORKER_WAIT_SECONDS = 30.0
 """How long a sequence waits while no decode worker could serve it, unless the pool scales from zero."""
+_CACHE_WRITE_WINDOW = 32
+"""`recent_cache_writes` decays over about this many requests per worker."""
+_picks = itertools.count(1)
+
+
+class Reservation:
+    """Adds a sequence's load and predicted pages to its workers at once, because their own reports lag."""
+
+    def __init__(self, route: Route, query: RoutingQuery, workers: Workers) -> None:
+        self.route = route
+        self.flex = query.flex
+        self.prefilling = True
+        self.cancel_on_worker: Cancel = lambda: None
+        self.on_last_retry = query.on_last_retry
+        if self.on_last_retry:
+            route.decode.last_retries.add(self.flex)
+        self._keys = {w: query.keys_on(w) for w in (route.decode, route.prefill) if w}
+        for worker, keys in self._keys.items():
+            peers = [w for w in workers if w.role == worker.role]
+            for peer in peers:
+                peer.recent_cache_writes *= 1 - 1 / (_CACHE_WRITE_WINDOW * len(peers))
+            worker.recent_cache_writes += (len(keys) - worker.prefix_index.likely(keys)) * PAGE_TOKENS
+            worker.prefix_index.predict(keys)
+            worker.last_picked = next(_picks)
+        self._load(route.decode).sequences += 1
+        self._count_prompt(+1)
+
+    def on_prefill_done(self) -> None:
+        if self.prefilling:
+            self.prefilling = False
+            self._count_prompt(-1)
+            for worker, keys in self._keys.items():
+                if worker.capabilities.reports_cache:
+                    worker.prefix_index.drop_predictions(keys)
+            self._keys = {}
+
+    def release(self) -> None:
+        """Call it once."""
+        self.on_prefill_done()
+        self._load(self.route.decode).sequences -= 1
+
+    def _count_prompt(self, sign: int) -> None:
+        route = self.route
+        self._load(route.decode).prefilling += sign
+        self._load(route.prompt_worker).tokens += sign * route.tokens
+        if route.prefill:
+            self._load(route.prefill).sequences += sign
+
+    def _load(self, worker: WorkerState) -> InflightLoad:
+        return worker.inflight_flex if self.flex else worker.inflight
 
 
 class Schedulable(Protocol):
@@ -135,7 +188,7 @@ class Dispatcher:
             self._try_schedule(sequence, entry)
             if self._entries.get(sequence) is entry:
                 query = entry.query
-                entry.queue = self._queues[query.flex, query.retry.avoid is None]
+                entry.queue = self._queues[query.flex, query.avoid is None]
                 entry.queue.add(sequence, query.request.tenant, entry.prefill_tokens or query.length)
 
     def _try_schedule(self, sequence: Schedulable, entry: _QueueEntry) -> None:

@@ -19,9 +19,6 @@ class FairQueue(Generic[_Item]):
         """The virtual start time of each tenant that waits or has lately had more than its share."""
         self._virtual_time = 0
 
-    def __len__(self) -> int:
-        return len(self._tenants)
-
     def in_order(self) -> Iterator[_Item]:
         """A snapshot, so the queue may change during the iteration."""
         per_tenant = [
@@ -36,8 +33,7 @@ class FairQueue(Generic[_Item]):
         self._start_times.setdefault(tenant, self._virtual_time)
 
     def remove(self, item: _Item, *, served: bool = False) -> None:
-        if (tenant := self._tenants.pop(item, None)) is None:
-            return
+        tenant = self._tenants.pop(item)
         cost, start = self._costs[tenant].pop(item), self._start_times[tenant]
         if not self._costs[tenant]:
             del self._costs[tenant]

@@ -19,7 +19,6 @@ from tercet_core.settings.reports import (
     PoolLoad,
     WorkerLoad,
 )
-from tercet_gateway.clients.registry import WorkerRegistry
 from tercet_gateway.routing.worker_state import WorkerState
 from tercet_gateway.scheduling.dispatcher import Dispatcher
 
@@ -56,22 +55,15 @@ def summarise(samples: Sequence[LoadSample]) -> PoolLoad:
 class LoadMeter:
     """Samples the gateway's load, and serves the report at `/load`."""
 
-    def __init__(
-        self, pool: str, registry: WorkerRegistry, dispatcher: Dispatcher, metrics: GatewayMetrics
-    ) -> None:
+    def __init__(self, pool: str, dispatcher: Dispatcher, metrics: GatewayMetrics) -> None:
         self._pool = pool
-        self._registry = registry
         self._dispatcher = dispatcher
         self._metrics = metrics
         self._samples: tuple[LoadSample, ...] = ()  # Replaced whole, since another thread reads it.
         self._sampled_at = time.monotonic()
         self._totals = self._read_totals()
         self._waiting: deque[dict[WorkerState, int]] = deque([{}], _WAITING_SAMPLES)
-        self._sampling = asyncio.create_task(self._run())
         metrics.pages[LOAD_PATH] = self._report
-
-    def close(self) -> None:
-        self._sampling.cancel()
 
     def _report(self) -> str | None:
         """None if the event loop is stuck, because stale figures would be taken for current ones."""
@@ -79,7 +71,7 @@ class LoadMeter:
             return None
         return LoadReport(pool=self._pool, **dict(summarise(self._samples))).model_dump_json()
 
-    async def _run(self) -> None:
+    async def run(self) -> None:
         kept = round(WINDOW_SECONDS / SAMPLE_SECONDS)
         while True:
             await asyncio.sleep(SAMPLE_SECONDS)
@@ -100,8 +92,8 @@ class LoadMeter:
         }
 
     def _read_levels(self) -> dict[str, float]:
-        prefill = [worker for worker in self._registry.available if worker.role == "prefill"]
-        decode = [worker for worker in self._registry.available if worker.role == "decode"]
+        prefill = [worker for worker in self._dispatcher.registry.available if worker.role == "prefill"]
+        decode = [worker for worker in self._dispatcher.registry.available if worker.role == "decode"]
         self._waiting.append({worker: worker.reported_waiting for worker in decode})
         waiting = {worker: min(seen.get(worker, 0) for seen in self._waiting) for worker in decode}
         running = [worker.reported_sequences - worker.reported_waiting for worker in decode]

@@ -53,32 +53,28 @@ class ModelCheck:
         listener = _CheckListener()
         cancel = self._registry.client(worker).start(request, [], Route(worker), listener)
         try:
-            await asyncio.wait([listener.error], timeout=_TIMEOUT_SECONDS)
+            async with asyncio.timeout(_TIMEOUT_SECONDS):
+                return await listener.errors.get()
+        except TimeoutError:
+            return ""
         finally:
             cancel()
-        return listener.error.result() if listener.error.done() else ""
 
 
 class _CheckListener:
     """Records how the check's one-token sequence ended."""
 
     def __init__(self) -> None:
-        self.error: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self.errors = asyncio.Queue[str]()
 
     def on_prefill_done(self, report: PrefillReport) -> None:
         pass
 
-    def on_tokens(
-        self, tokens: Sequence[int], logprobs: Sequence[Logprobs], finish: FinishReason | None
-    ) -> None:
-        self._end("")
+    def on_tokens(self, tokens: list[int], logprobs: Sequence[Logprobs], finish: FinishReason | None) -> None:
+        self.errors.put_nowait("")
 
     def on_worker_lost(self, reason: str) -> None:
-        self._end(reason or "it gave no reason")
+        self.errors.put_nowait(reason or "it gave no reason")
 
     def on_error(self, error: RequestError) -> None:
-        self._end(str(error))
-
-    def _end(self, error: str) -> None:
-        if not self.error.done():
-            self.error.set_result(error)
+        self.errors.put_nowait(str(error))

@@ -5,7 +5,6 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
-from functools import partial
 
 from tercet_core.runtime.api_keys import DEFAULT_TENANT, ApiKeys
 from tercet_core.runtime.credentials import PoolCredentials
@@ -29,6 +28,7 @@ from tercet_gateway.serving.stranded import ActiveRequests
 from tercet_gateway.tenants.admission import AdmissionController, QueueSize
 from tercet_gateway.tenants.context import RequestContext
 from tercet_gateway.types.errors import RequestError, shutting_down
+from tercet_gateway.types.request import Cancel
 
 
 class Gateway:
@@ -38,17 +38,16 @@ class Gateway:
         self.metrics = metrics
         self.started = int(time.time())
         self.draining = False
-        self.models = ModelRegistry(metrics.reload_failures.labels("text").inc)
+        failures = metrics.reload_failures
+        self.models = ModelRegistry(failures.labels("text").inc)
         self.credentials = PoolCredentials(settings.trust.model_copy(update={"tls_dir": None}))
         self.transports = WorkerTransports(self.credentials)
         self.admission = AdmissionController()
         self.tools = ToolPoolClient(metrics, self.transports)
         self._registry = registry = WorkerRegistry(self._on_workers_changed, metrics, self.transports)
-        self._discovery = WorkerDiscovery(
-            registry, self.tools, metrics.reload_failures.labels("endpoints").inc
-        )
+        self._discovery = WorkerDiscovery(registry, self.tools, failures.labels("endpoints").inc)
         self._dispatcher = Dispatcher(registry, metrics)
-        self._load_meter = LoadMeter(settings.pool, registry, self._dispatcher, metrics)
+        self.load_meter = LoadMeter(settings.pool, self._dispatcher, metrics)
         self._active = ActiveRequests(self.models, registry)
         self._loops: dict[Callable[[], None], float] = {}
         self.configure(settings, keys)
@@ -63,15 +62,15 @@ class Gateway:
     ) -> AsyncIterator[RequestOutput]:
         """Runs one turn of the model. However the block ends, nothing stays in the queue or on a worker."""
         self.models.require(request.model)
-        request, flex = replace(request, trace=context.trace), request.flex
+        flex, tpot = request.flex, self.settings.tpot_slo_seconds
+        request = replace(request, tenant=context.tenant, tpot_seconds=tpot, trace=context.trace)
         context.usage.fields.update(model=request.model, service_tier="flex" if flex else "default")
         outcome, arrived = "internal_error", time.monotonic() if request.previous_turn else context.arrived
         try:
             # Admission runs before tokenising, which is costly, and again when the length is known.
             choices = request.n * (len(request.prompts) or 1)
             context.reserve(QueueSize(choices), flex=flex)
-            preprocess_for = partial(preprocess, request, context.tenant, self.settings.tpot_slo_seconds)
-            prepared = await preprocess_for(await self.models.find(request.model))
+            prepared = await preprocess(request, await self.models.find(request.model))
             prompt_tokens = sum(len(it.prompt) for it in prepared.engine_requests)
             context.reserve(QueueSize(choices, prompt_tokens), flex=flex)
             context.admit(flex=flex)
@@ -79,7 +78,7 @@ class Gateway:
             # Each choice is a Generation, which the dispatcher queues, routes and starts on a worker.
             metrics = self.metrics.request(request.model, request.operation, flex=flex)
             output = RequestOutput(prepared, request.n, self._dispatcher, metrics, arrived, context.release)
-            self._active.add(output, preprocess_for)
+            self._active.add(output, request)
             try:
                 output.start()
                 yield output
@@ -100,7 +99,7 @@ class Gateway:
     async def count_tokens(self, request: InferenceRequest) -> int:
         return await count_tokens(request, await self.models.find(request.model))
 
-    def pause(self, ended: Generation, seconds: float) -> Callable[[], None]:
+    def pause(self, ended: Generation, seconds: float) -> Cancel:
         """Tells the worker that the sequence continues in about `seconds`. The result ends the wait."""
         worker, request = ended.worker, ended.request
         if worker is None or worker not in self._registry.available:
@@ -160,15 +159,12 @@ class Gateway:
             pool=self.settings.pool,
             transports=[transport.settings.name for transport in self.transports.usable],
             workers={role: role_connections(some, self.transports) for role, some in dialers.items()},
-            unserved=unserved_models(
-                self.models, self._registry.available, self._dispatcher.model_check.failing
-            ),
+            unserved=unserved_models(self.models, self._dispatcher),
         )
 
     async def close(self) -> None:
         self._active.close()
         self.models.close()
-        self._load_meter.close()
         self._dispatcher.model_check.close()
         await self._discovery.close()
         await self._registry.close()

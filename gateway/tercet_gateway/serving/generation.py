@@ -7,14 +7,13 @@ another worker, with that output attached.
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from enum import Enum, auto
 
-from tercet_gateway.routing.query import RetryHints, RoutingQuery
+from tercet_gateway.routing.query import RoutingQuery
 from tercet_gateway.routing.worker_state import WorkerState
-from tercet_gateway.scheduling.dispatcher import Dispatcher
-from tercet_gateway.scheduling.reservation import Reservation
+from tercet_gateway.scheduling.dispatcher import Dispatcher, Reservation
 from tercet_gateway.serving.retry import RetryPolicy
 from tercet_gateway.types.errors import RequestError
 from tercet_gateway.types.request import EngineRequest, FinishReason, Logprobs, PrefillReport, TokenConsumer
@@ -64,11 +63,9 @@ class Generation:
         self._retries = RetryPolicy()
         self._prefer: WorkerState | None = None
         self._reservation: Reservation | None = None
-        self._cancel_on_worker: Callable[[], None] = _do_nothing
-        self._kv_source: WorkerState | None = None
-        """A draining worker that handed the sequence back, and keeps its pages until cancelled."""
-        self._cancel_on_kv_source: Callable[[], None] = _do_nothing
-        self._state_since = self._scheduled_at = self._queued_seconds = 0.0
+        self._handed_back: Reservation | None = None
+        """The reservation that a draining worker gave up. The worker keeps its pages until cancelled."""
+        self._state_since = self._placed_at = self._queued_seconds = 0.0
 
     @property
     def queue_seconds(self) -> float:
@@ -98,13 +95,13 @@ class Generation:
     def on_scheduled(self, reservation: Reservation) -> None:
         queued_at, route = self._state_since, reservation.route
         self._transition(PREFILLING)
-        self._scheduled_at = self._state_since
+        self._placed_at = self._state_since
         self.request.trace.span("queue", queued_at, choice=self.request.choice)
         if not self.output:
-            self._queued_seconds += self._scheduled_at - queued_at
+            self._queued_seconds += self._placed_at - queued_at
         self.worker, self._reservation = route.decode, reservation
         client = self._dispatcher.registry.client(route.decode)
-        self._cancel_on_worker = client.start(self.request, self.output, route, self)
+        reservation.cancel_on_worker = client.start(self.request, self.output, route, self)
 
     def on_prefill_done(self, report: PrefillReport) -> None:
         if self.report is None:
@@ -113,9 +110,7 @@ class Generation:
         if self._reservation:
             self._dispatcher.on_prefill_done(self._reservation)
 
-    def on_tokens(
-        self, tokens: Sequence[int], logprobs: Sequence[Logprobs], finish: FinishReason | None
-    ) -> None:
+    def on_tokens(self, tokens: list[int], logprobs: Sequence[Logprobs], finish: FinishReason | None) -> None:
         if self.state is PREFILLING:
             self._on_first_token()
         self.output.extend(tokens)
@@ -130,8 +125,7 @@ class Generation:
         assert self.worker
         worker, registry = self.worker, self._dispatcher.registry
         if worker.draining and self.state is DECODING and registry.can_decode(self.request):
-            self._kv_source = worker
-            self._cancel_on_kv_source, self._cancel_on_worker = self._cancel_on_worker, _do_nothing
+            self._handed_back = self._reservation
         self._leave_worker("drained" if worker.draining else "lost")
         self._transition(BACKOFF)
         delay = 0 if worker.draining else self._retries.on_failure(worker, registry.available)
@@ -140,9 +134,7 @@ class Generation:
             self._dispatcher.model_check.start(self.request.model)
             self.on_error(RequestError(502, "worker_failed", message))
             return
-        self.request.trace.log(
-            log, "resuming", self._scheduled_at, after_tokens=len(self.output), reason=reason
-        )
+        self.request.trace.log(log, "resuming", self._placed_at, after_tokens=len(self.output), reason=reason)
         self.migrations += 1
         if delay:
             asyncio.get_running_loop().call_later(delay, self.start)
@@ -161,8 +153,10 @@ class Generation:
         return allowed
 
     def _submit(self) -> None:
-        retry = RetryHints(self.worker, self._kv_source, self._retries.on_last_retry)
-        self._dispatcher.submit(self, RoutingQuery(self.request, self.output, self._prefer, retry))
+        kv_source = self._handed_back.route.decode if self._handed_back else None
+        last_retry = self._retries.on_last_retry
+        query = RoutingQuery(self.request, self.output, self._prefer, self.worker, kv_source, last_retry)
+        self._dispatcher.submit(self, query)
 
     def _on_first_token(self) -> None:
         assert self.worker and self._reservation
@@ -177,17 +171,13 @@ class Generation:
     def _leave_worker(self, outcome: str) -> None:
         if reservation := self._reservation:
             self._dispatcher.release(reservation)
-            self._cancel_on_worker()
-            self._reservation, self._cancel_on_worker = None, _do_nothing
-            address, choice = reservation.route.decode.address, self.request.choice
-            self.request.trace.span(
-                "decode", self._state_since, worker=address, choice=choice, outcome=outcome
-            )
+            if reservation is not self._handed_back:
+                reservation.cancel_on_worker()
+            self._reservation = None
+            trace, choice, address = self.request.trace, self.request.choice, reservation.route.decode.address
+            trace.span("decode", self._state_since, worker=address, choice=choice, outcome=outcome)
 
     def _release_kv_source(self) -> None:
-        self._cancel_on_kv_source()
-        self._kv_source, self._cancel_on_kv_source = None, _do_nothing
-
-
-def _do_nothing() -> None:
-    pass
+        if self._handed_back:
+            self._handed_back.cancel_on_worker()
+            self._handed_back = None

@@ -51,6 +51,9 @@ class InferenceRequest:
     previous_turn: PreviousTurn | None = None
     min_output_tokens: int = 1
     """The prompt is too long if it leaves room for fewer tokens."""
+    # The gateway sets the rest.
+    tenant: str = ""
+    tpot_seconds: float | None = None
     trace: RequestTrace = RequestTrace()  # noqa: RUF009
 
     @property

@@ -9,24 +9,22 @@ Workers derive a folder's revision from its files, so a worker that starts on re
 import asyncio
 import logging
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import TypeVar
 
 from tercet_core.errors import TercetError, UnsupportedModelError
 from tercet_core.models.files import commit_of, fetch_model, folder_revision, tokenizer_digest
 from tercet_core.settings.process import ModelSettings
 from tercet_gateway.routing.query import RoutingQuery
 from tercet_gateway.routing.scorers import rank
-from tercet_gateway.routing.worker_state import WorkerState, decode_workers
+from tercet_gateway.routing.worker_state import Workers, decode_workers
 from tercet_gateway.text.model import ModelText
 from tercet_gateway.types.errors import RequestError, quoted
 from tercet_gateway.types.request import EngineRequest, ModelRevision
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 Key = tuple[str, ModelRevision]
 
 _RETRY_SECONDS = 5.0
@@ -65,7 +63,7 @@ class ModelRegistry:
         self._on_error = on_error
         self.names: list[str] = []
         self._models: dict[str, ModelSettings] = {}
-        self._workers: Sequence[WorkerState] = ()
+        self._workers: Workers = ()
         self._entries: dict[Key, _ModelTextEntry] = {}
         self._progress = asyncio.Event()
 
@@ -75,7 +73,7 @@ class ModelRegistry:
         self._models |= current
         self._sync()
 
-    def on_workers_changed(self, workers: Sequence[WorkerState]) -> None:
+    def on_workers_changed(self, workers: Workers) -> None:
         self._workers = workers
         self._sync()
 
@@ -114,26 +112,23 @@ class ModelRegistry:
 
     def choose(self, name: str) -> ResolvedModel | None:
         """Picks the best decode worker's revision, or the settings' if no worker has the model."""
-        settings = self._models[name]
-        serving = decode_workers(self._workers, name)
+        settings, serving = self._models[name], decode_workers(self._workers, name)
+        configured = _configured_revision(settings)
         if not serving:
-            text = self._entries[name, _configured_revision(settings)].text
-            if text is None:
+            if (text := self._entries[name, configured].text) is None:
                 return None
             context = settings.max_context or text.max_context
-            return ResolvedModel(name, _configured_revision(settings), text, context, context)
-        texts = {
-            w: text for w in serving if (text := self._entries[name, w.models[name].model_revision].text)
-        }
+            return ResolvedModel(name, configured, text, context, context)
+        revisions = {w: w.models[name].model_revision for w in serving}
+        texts = {w: text for w in serving if (text := self._entries[name, revisions[w]].text)}
         if not texts:
             return None
         best, *others = texts
-        if any(w.models[name].model_revision != best.models[name].model_revision for w in others):
-            best = rank(RoutingQuery(EngineRequest.probe(name, _configured_revision(settings))), [*texts])[0]
-        revision = best.models[name].model_revision
-        served = [w.models[name] for w in texts if w.models[name].model_revision == revision]
+        if any(revisions[w] != revisions[best] for w in others):
+            best = rank(RoutingQuery(EngineRequest.probe(name, configured)), [*texts])[0]
+        served = [w.models[name] for w in texts if revisions[w] == revisions[best]]
         contexts = (max(model.context(flex=flex) for model in served) for flex in (False, True))
-        return ResolvedModel(name, revision, texts[best], *contexts)
+        return ResolvedModel(name, revisions[best], texts[best], *contexts)
 
     def load_error(self, name: str) -> TercetError | None:
         """An error in loading that model, unless another of its revisions is still on its first try."""
@@ -177,7 +172,7 @@ class ModelRegistry:
                 if text := self._already_read(key, entry.template):
                     entry.text = text
                 else:
-                    entry.text, entry.files = await _in_daemon_thread(lambda: _read(*key, entry.template))
+                    entry.text, entry.files = await _read_in_thread(key, entry.template)
             except TercetError as error:
                 self._on_error()
                 if self.loaded and str(error) != str(entry.error):
@@ -216,14 +211,14 @@ def _read(name: str, revision: ModelRevision, template: str | None) -> tuple[Mod
     return ModelText(folder, name, template), files
 
 
-async def _in_daemon_thread(work: Callable[[], T]) -> T:
-    """An executor's thread would keep the process from exiting until a download has finished."""
-    future: Future[T] = Future()
+async def _read_in_thread(key: Key, template: str | None) -> tuple[ModelText, str | None]:
+    """Uses a daemon thread, since an executor's would keep the process alive until a download ends."""
+    future: Future[tuple[ModelText, str | None]] = Future()
 
     def run() -> None:
         if future.set_running_or_notify_cancel():
             try:
-                future.set_result(work())
+                future.set_result(_read(*key, template))
             except TercetError as error:
                 future.set_exception(error)
             except Exception as error:

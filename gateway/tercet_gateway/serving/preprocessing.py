@@ -3,7 +3,7 @@
 Every check that needs no worker is made here.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -37,17 +37,11 @@ class PreprocessedRequest(NamedTuple):
     """The text of each request's prompt, if the client asked for `echo`."""
 
 
-Preprocessor = Callable[[ResolvedModel], Awaitable[PreprocessedRequest]]
-"""`preprocess` with all but the model bound, so that a request can restart on another revision."""
-
-
-async def preprocess(
-    request: InferenceRequest, tenant: str, tpot: float | None, model: ResolvedModel
-) -> PreprocessedRequest:
+async def preprocess(request: InferenceRequest, model: ResolvedModel) -> PreprocessedRequest:
     model.text.check_token_ids(list(request.sampling.logit_bias), "logit_bias")
     if request.tools or request.schema or _cost(request) > _INLINE_CHARACTERS:
-        return await run_in_thread(partial(_preprocess, request, tenant, tpot, model))
-    return _preprocess(request, tenant, tpot, model)
+        return await run_in_thread(partial(_preprocess, request, model))
+    return _preprocess(request, model)
 
 
 async def count_tokens(request: InferenceRequest, model: ResolvedModel) -> int:
@@ -69,9 +63,7 @@ def _cost(request: InferenceRequest) -> int:
     return size if size > _INLINE_CHARACTERS else size + count_characters(given)
 
 
-def _preprocess(
-    request: InferenceRequest, tenant: str, tpot: float | None, model: ResolvedModel
-) -> PreprocessedRequest:
+def _preprocess(request: InferenceRequest, model: ResolvedModel) -> PreprocessedRequest:
     text, context, warnings = model.text, model.flex_context, list[str]()
     output_format = grammar = None
     schema = request.schema and compile_schema(request.schema)  # First, since the prompt shows it.
@@ -91,29 +83,29 @@ def _preprocess(
         prompts = (text.encode_prompt(prompt, context) for prompt in request.prompts)
     limited = [(prompt, _output_limit(request, len(prompt), model)) for prompt in prompts]
     if output_format and (request.tools or request.schema):
-        grammar = _grammar(request, text, output_format, schema, warnings)
+        grammar, schema_warnings = _grammar(request, text, output_format, schema)
+        warnings += schema_warnings
     engine_requests = [
         EngineRequest(
             model=model.name,
             model_revision=model.model_revision,
-            tenant=tenant,
+            tenant=request.tenant,
             prompt=prompt,
             sampling=text.with_defaults(request.sampling),
             max_tokens=limit,
             stop_tokens=frozenset() if request.ignore_eos else text.stop_tokens,
-            tpot_seconds=tpot,
+            tpot_seconds=request.tpot_seconds,
             flex=request.flex,
             grammar=grammar,
             trace=request.trace,
         )
         for prompt, limit in limited
     ]
-    output = PromptOnlyProcessor if request.max_tokens == 0 else OutputProcessor
+    processor = PromptOnlyProcessor if request.max_tokens == 0 else OutputProcessor
     echoed = request.prompts if request.echo else ()
     echoes = [it if isinstance(it, str) else text.tokenizer.decode(it) for it in echoed]
-    return PreprocessedRequest(
-        engine_requests, partial(output, text.tokenizer, request.stops, output_format), warnings, echoes
-    )
+    new_processor = partial(processor, text.tokenizer, request.stops, output_format)
+    return PreprocessedRequest(engine_requests, new_processor, warnings, echoes)
 
 
 def _chat_prompt(request: InferenceRequest, model: ResolvedModel) -> ChatPrompt:
@@ -127,23 +119,16 @@ def _chat_prompt(request: InferenceRequest, model: ResolvedModel) -> ChatPrompt:
 
 
 def _grammar(
-    request: InferenceRequest,
-    text: ModelText,
-    output_format: OutputFormat,
-    schema: CompiledSchema | None,
-    warnings: list[str],
-) -> Grammar:
+    request: InferenceRequest, text: ModelText, output_format: OutputFormat, schema: CompiledSchema | None
+) -> tuple[Grammar, list[str]]:
     if request.ignore_eos:
         raise unsupported("ignore_eos cannot be used with tools or a schema", "ignore_eos")
     if not text.stop_tokens:
         raise unsupported("this model has no end token, which tools and schemas need", "model")
     choice = request.tool_choice
-    tools = {
-        it.name: compile_schema(it.parameters, arguments=True)
-        for it in request.tools
-        if choice.allows(it.name)
-    }
-    warnings += [it.warning for it in (*tools.values(), schema) if it and it.warning]
+    allowed = (it for it in request.tools if choice.allows(it.name))
+    tools = {it.name: compile_schema(it.parameters, arguments=True) for it in allowed}
+    warnings = [it.warning for it in (*tools.values(), schema) if it and it.warning]
     source = write_grammar(
         output_format,
         text.tokenizer,
@@ -153,10 +138,9 @@ def _grammar(
         answer=schema.text if schema else None,
     )
     if len(source) > MAX_GRAMMAR_CHARACTERS:
-        raise invalid(
-            f"the grammar made from all schemas is over {MAX_GRAMMAR_CHARACTERS >> 20} MiB", "tools"
-        )
-    return Grammar(source, text.grammar_tokenizer)
+        message = f"the grammar made from all schemas is over {MAX_GRAMMAR_CHARACTERS >> 20} MiB"
+        raise invalid(message, "tools")
+    return Grammar(source, text.grammar_tokenizer), warnings
 
 
 def _output_limit(request: InferenceRequest, prompt_tokens: int, model: ResolvedModel) -> int | None:
@@ -166,9 +150,8 @@ def _output_limit(request: InferenceRequest, prompt_tokens: int, model: Resolved
     context = model.flex_context if request.flex else model.context
     room, needed = context - prompt_tokens, request.min_output_tokens
     if room < needed:
-        advice = (
-            '; it would fit with service_tier "flex"' if prompt_tokens + needed <= model.flex_context else ""
-        )
+        fits_as_flex = prompt_tokens + needed <= model.flex_context
+        advice = '; it would fit with service_tier "flex"' if fits_as_flex else ""
         raise ContextLengthError(context, prompt_tokens, f"the output needs at least {needed}{advice}", param)
     if request.max_tokens is None:
         return None

@@ -35,15 +35,23 @@ class SettingsReloader:
         self._checked: tuple[GatewaySettings, ApiKeys | None] | None = None
 
     async def run(self) -> None:
+        """Begins once the models have loaded, and raises the error of one that cannot be."""
+        await self._gateway.models.first_load()
         while True:
             self._check_tenants()
             await asyncio.sleep(_POLL_SECONDS)
             # Separately, so that a broken settings file cannot keep a revoked key alive.
-            for what, reload in (("settings", self._reload_settings), ("keys", self._reload_keys)):
+            for what, reload, outcome in (
+                ("settings", self._reload_settings, "keeping the previous settings"),
+                ("keys", self._reload_keys, "refusing some keys"),
+            ):
                 try:
                     await reload()
                 except TercetError as error:
-                    self._report_error(what, str(error))
+                    self._gateway.metrics.reload_failures.labels(what).inc()
+                    if self._errors.get(what) != str(error):
+                        self._errors[what] = str(error)
+                        log.error("%s: %s", outcome, error)
                 else:
                     self._errors.pop(what, None)
 
@@ -76,13 +84,6 @@ class SettingsReloader:
         unknown = unknown_tenant_errors(listed, keys, has_header=bool(settings.tenant_header))
         for warning in (*shared_key_errors(keys or ApiKeys()), *unknown):
             log.warning("%s", warning)
-
-    def _report_error(self, what: str, message: str) -> None:
-        self._gateway.metrics.reload_failures.labels(what).inc()
-        if self._errors.get(what) != message:
-            self._errors[what] = message
-            outcome = "keeping the previous settings" if what == "settings" else "refusing some keys"
-            log.error("%s: %s", outcome, message)
 
 
 async def _readable_keys(settings: GatewaySettings) -> tuple[ApiKeys | None, UnreadableKeysError | None]:

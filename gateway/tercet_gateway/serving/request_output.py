@@ -16,7 +16,7 @@ from tercet_gateway.scheduling.dispatcher import Dispatcher
 from tercet_gateway.serving.generation import Generation
 from tercet_gateway.serving.preprocessing import PreprocessedRequest
 from tercet_gateway.text.output.parser import ToolCallDelta
-from tercet_gateway.text.output.processor import OutputProcessor, ScoredToken
+from tercet_gateway.text.output.processor import ScoredToken
 from tercet_gateway.types.errors import RequestError
 from tercet_gateway.types.request import EngineRequest, FinishReason, Logprobs
 
@@ -73,6 +73,8 @@ class RequestOutput:
         self.warnings = prepared.warnings
         self.echoes = [echo for echo in prepared.echoes for _ in range(n)]
         """The prompt's text for each choice, if the client asked for `echo`."""
+        self.new_processor = prepared.new_processor
+        self.dispatcher = dispatcher
         self.metrics = metrics
         self.arrived = arrived
         self.error: RequestError | None = None
@@ -80,10 +82,7 @@ class RequestOutput:
         """Gets a choice's text when no delta is waiting before it, and returns whether it sent the text."""
         self._on_all_started = on_all_started
         requests = [replace(it, choice=number) for it in prepared.engine_requests for number in range(n)]
-        self.choices = [
-            CompletionOutput(self, index, request, prepared.new_processor(), dispatcher)
-            for index, request in enumerate(requests)
-        ]
+        self.choices = [CompletionOutput(self, index, request) for index, request in enumerate(requests)]
         self._leaders = self.choices[::n]
         for leader in self._leaders:
             leader.followers = self.choices[leader.index + 1 : leader.index + n]
@@ -215,17 +214,10 @@ class RequestOutput:
 class CompletionOutput:
     """One choice: its sequence, and the processor that turns its tokens into text."""
 
-    def __init__(
-        self,
-        parent: RequestOutput,
-        index: int,
-        request: EngineRequest,
-        output: OutputProcessor,
-        dispatcher: Dispatcher,
-    ) -> None:
+    def __init__(self, parent: RequestOutput, index: int, request: EngineRequest) -> None:
         self.index = index
-        self.output = output
-        self.generation = Generation(request, dispatcher, self)
+        self.output = parent.new_processor()
+        self.generation = Generation(request, parent.dispatcher, self)
         self.followers: Sequence[CompletionOutput] = ()
         self.first_at = self.last_at = 0.0
         self.seen = False
@@ -233,9 +225,7 @@ class CompletionOutput:
         self._parent = parent
         self._counts = parent.metrics.tokens
 
-    def on_tokens(
-        self, tokens: Sequence[int], logprobs: Sequence[Logprobs], finish: FinishReason | None
-    ) -> None:
+    def on_tokens(self, tokens: list[int], logprobs: Sequence[Logprobs], finish: FinishReason | None) -> None:
         output, now = self.output, time.monotonic()
         before = output.tokens
         text = output.feed(tokens, logprobs, finish)

@@ -1,12 +1,13 @@
 """Builds the report that a gateway serves at `/status`, on which the pool's `Ready` condition rests."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from tercet_core.settings.reports import GatewayReport, RoleConnections
 from tercet_gateway.clients.dialer import Dialer
 from tercet_gateway.clients.transports import WorkerTransports
-from tercet_gateway.routing.worker_state import WorkerState, decode_workers
+from tercet_gateway.routing.worker_state import decode_workers
+from tercet_gateway.scheduling.dispatcher import Dispatcher
 from tercet_gateway.serving.model_registry import ModelRegistry
 
 _TIMEOUT_SECONDS = 5.0
@@ -36,10 +37,8 @@ def role_connections(dialers: Sequence[Dialer], transports: WorkerTransports) ->
     return RoleConnections(listed=len(dialers), connected=len(dialers) - len(failing), error=_line(error))
 
 
-def unserved_models(
-    models: ModelRegistry, workers: Sequence[WorkerState], failing: Mapping[str, str]
-) -> dict[str, str]:
-    """`failing` has the models whose workers fail every request, and why."""
+def unserved_models(models: ModelRegistry, dispatcher: Dispatcher) -> dict[str, str]:
+    workers, failing = dispatcher.registry.available, dispatcher.model_check.failing
     if not any(worker.role == "decode" for worker in workers):
         return {}
     reasons = {}

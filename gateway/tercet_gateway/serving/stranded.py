@@ -12,8 +12,9 @@ from dataclasses import replace
 from tercet_gateway.clients.registry import WorkerRegistry
 from tercet_gateway.routing.worker_state import decode_workers
 from tercet_gateway.serving.generation import QUEUED, Generation
+from tercet_gateway.serving.inference_request import InferenceRequest
 from tercet_gateway.serving.model_registry import ModelRegistry
-from tercet_gateway.serving.preprocessing import PreprocessedRequest, Preprocessor
+from tercet_gateway.serving.preprocessing import PreprocessedRequest, preprocess
 from tercet_gateway.serving.request_output import RequestOutput
 from tercet_gateway.types.errors import RequestError, internal
 
@@ -26,13 +27,13 @@ class ActiveRequests:
     """The requests that are being generated. While there are any, a task restarts the stranded ones."""
 
     def __init__(self, models: ModelRegistry, registry: WorkerRegistry) -> None:
-        self.outputs: dict[RequestOutput, Preprocessor] = {}
+        self.outputs: dict[RequestOutput, InferenceRequest] = {}
         self._models = models
         self._registry = registry
         self._task: asyncio.Task[None] | None = None
 
-    def add(self, output: RequestOutput, preprocess: Preprocessor) -> None:
-        self.outputs[output] = preprocess
+    def add(self, output: RequestOutput, request: InferenceRequest) -> None:
+        self.outputs[output] = request
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._poll(), context=Context())  # Not in this request's trace.
 
@@ -44,16 +45,16 @@ class ActiveRequests:
         """It polls because any change of workers, settings, tokenizers or sequences can strand a request."""
         while self.outputs:
             await asyncio.sleep(_POLL_SECONDS)
-            for output, preprocess in list(self.outputs.items()):
+            for output, request in list(self.outputs.items()):
                 try:
-                    await self._restart_stranded(output, preprocess)
+                    await self._restart_stranded(output, request)
                 except RequestError as error:
                     output.fail(error)
                 except Exception:
                     log.exception("cannot move a request to another model")
                     output.fail(internal())
 
-    async def _restart_stranded(self, output: RequestOutput, preprocess: Preprocessor) -> None:
+    async def _restart_stranded(self, output: RequestOutput, request: InferenceRequest) -> None:
         prepared: PreprocessedRequest | None = None
         for choice in output.choices:
             if not self._is_stranded(choice.generation) or self._follow_rename(choice.generation):
@@ -67,7 +68,7 @@ class ActiveRequests:
                     message = f"the model {name} was replaced, and this answer outlasted drainTimeout"
                     raise RequestError(503, "model_replaced", f"{message}; send the request again")
             elif model := self._models.choose(name):
-                prepared = prepared or await preprocess(model)
+                prepared = prepared or await preprocess(request, model)
                 if self._is_stranded(choice.generation) and not choice.seen:
                     output.restart(choice, prepared)
 

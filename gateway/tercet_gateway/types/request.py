@@ -10,6 +10,7 @@ from tercet_gateway.types.errors import RequestError
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 """Engines give only the first two. The output parser adds the third."""
+Cancel = Callable[[], object]
 
 
 class ModelRevision(NamedTuple):
@@ -95,7 +96,7 @@ class TokenConsumer(Protocol):
     """Receives a sequence's output. Calls come from the event loop and must not block."""
 
     def on_tokens(
-        self, tokens: Sequence[int], logprobs: Sequence[Logprobs], finish: FinishReason | None
+        self, tokens: list[int], logprobs: Sequence[Logprobs], finish: FinishReason | None
     ) -> None: ...
 
     def on_error(self, error: RequestError) -> None:

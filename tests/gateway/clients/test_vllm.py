@@ -7,6 +7,7 @@ from unittest.mock import Mock
 
 import pytest
 from aiohttp import web
+from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from gateway.harness import eventually, gateway_inside, tokens
 from support.processes import SMOL, free_port
@@ -125,6 +126,43 @@ async def test_decode_does_not_wait_for_the_kv_of_a_prefill_that_died():
         assert gateway.metric("tercet_gateway_fallbacks_total", cause="unavailable") == 1
 
 
+async def test_a_cancelled_handoff_stays_open_until_decode_has_taken_it_in():
+    """Only then does decode know of prefill's blocks, and free them when the request is dropped."""
+    may_answer, dropped = asyncio.Event(), []
+
+    class Slow(Double):
+        async def handle(self, request):
+            if request.method == "GET":
+                return await super().handle(request)
+            self.bodies.append(await request.json())
+            try:
+                await may_answer.wait()
+                await web.StreamResponse().prepare(request)
+                await hang(self, None)
+            finally:
+                dropped.append(may_answer.is_set())
+
+    async with pool([Double(offer)], [decode := Slow(None)]) as gateway:
+        reply = gateway.complete(tokens(70, 0))
+        await eventually(lambda: decode.bodies, "the decode request")
+        reply.cancel()
+        await eventually(lambda: not gateway.metric("tercet_gateway_active_requests"), "the request to end")
+        await asyncio.sleep(0.1)
+        may_answer.set()
+        assert await eventually(lambda: dropped, "the stream to be closed") == [True]
+
+
+async def test_a_refusal_within_the_stream_frees_prefills_blocks():
+    async def refuse(server, body):
+        return web.Response(text='data: {"error": {"message": "no", "code": 400}}\n\n')
+
+    async with pool([Double(offer)], [decode := Double(refuse)]) as gateway:
+        assert (await gateway.complete(tokens(70, 0))).status_code == 400
+        release = decode.bodies[1]
+        assert release["model"] == "tercet:release"
+        assert release["kv_transfer_params"] == OFFER["kv_transfer_params"]
+
+
 @pytest.mark.parametrize("fate", ["dead", "frozen"])
 async def test_a_sequence_outlives_its_decode_server_with_a_new_handoff(fate):
     async def fail_once(server, body):
@@ -194,6 +232,16 @@ def test_load_is_summed_over_engines_and_a_transfer_is_no_lack_of_room():
             waiting,
             0.25,
         )
+
+
+@pytest.mark.parametrize("value", ["None", "['a', 'b']", '{"a": "b,c=d} 1"}', "a\\", "# a\nb", ""])
+def test_any_label_value_that_the_metrics_library_writes_is_read(value):
+    state, registry = WorkerState("decode", "", ""), CollectorRegistry()
+    info = Gauge("vllm:cache_config_info", "", ["block_size", "other", "num_gpu_blocks"], registry=registry)
+    info.labels(16, value, 200).set(1)
+    Gauge("vllm:num_requests_running", "", ["model_name"], registry=registry).labels(value).set(3)
+    messages.record_load(state, generate_latest(registry).decode())
+    assert (state.prefix_index.capacity, state.reported_sequences) == (100, 3)
 
 
 @pytest.mark.parametrize(("warm_tokens", "pages"), [(0, 100), (320, 100), (32_000, 1000)])

@@ -1,5 +1,6 @@
 """The requests with which a sequence that has a grammar goes on, on vLLM."""
 
+from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
@@ -23,11 +24,12 @@ def text():
 @pytest.mark.parametrize("biases", [0, 1020, 1024])
 async def test_refused_tokens_are_ruled_out_within_what_vllms_sampler_holds(text, biases):
     """vLLM's API takes more than 1,024 biases, and its model runner then raises in the middle of a step."""
-    tokenizer, lexicon = text
+    tokenizer, grammar_tokenizer = text
     sampling = SamplingParams(0, logit_bias=dict.fromkeys(range(5000, 5000 + biases), 1.0))
     request = EngineRequest("smol", ModelRevision("", None), "", [1], sampling, stop_tokens=frozenset([2]))
-    grammar, start = Grammar("start: /[a-z ]*/", lambda: lexicon), Mock()
-    resumer = GrammarResumer(request, grammar, [tokenizer.token_to_id("a")], Mock(), start, 100)
+    grammar, start = Grammar("start: /[a-z ]*/", lambda: grammar_tokenizer), Mock()
+    request = replace(request, grammar=grammar, max_tokens=100)
+    resumer = GrammarResumer(request, [tokenizer.token_to_id("a")], Mock(), start)
     await eventually(lambda: start.called, "the grammar to compile")
     for digit in map(tokenizer.token_to_id, "0123456789"):
         resumer.on_tokens([digit], (), None)

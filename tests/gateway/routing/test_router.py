@@ -7,10 +7,10 @@ from dataclasses import replace
 import pytest
 
 from tercet_gateway.clients.vllm.messages import CAPABILITIES as VLLM
-from tercet_gateway.routing.query import KvSource, RetryHints, Route, RoutingQuery, UnschedulableReason
+from tercet_gateway.routing.query import KvSource, Route, RoutingQuery, UnschedulableReason
 from tercet_gateway.routing.router import route
 from tercet_gateway.routing.worker_state import InflightLoad, ServedModel, WorkerCapabilities, WorkerState
-from tercet_gateway.scheduling.reservation import Reservation
+from tercet_gateway.scheduling.dispatcher import Reservation
 from tercet_gateway.types.request import EngineRequest, ModelRevision, SamplingParams
 from tercet_proto.keys import SHORT_KEY_BYTES, page_keys, root_key
 
@@ -102,7 +102,7 @@ def test_a_request_goes_where_it_fits():
     assert routed(request(57), [small]) is UnschedulableReason.TOO_LONG
     assert routed(request(91, flex=True), [small]).decode is small
     assert routed(request(92, flex=True), [small]) is UnschedulableReason.TOO_LONG
-    assert routed(request(57, None), [small], 7, retry=RetryHints(large)) is UnschedulableReason.NO_WORKER
+    assert routed(request(57, None), [small], 7, avoid=large) is UnschedulableReason.NO_WORKER
 
 
 def test_the_worker_with_the_pages_is_preferred_and_the_one_that_failed_is_a_last_resort():
@@ -112,8 +112,8 @@ def test_the_worker_with_the_pages_is_preferred_and_the_one_that_failed_is_a_las
         worker("decode", inflight=InflightLoad(sequences=5)),
     )
     assert routed(request(70), [prefill, idle, busy], prefer=busy) == Route(busy)
-    assert routed(request(4), [idle, busy], retry=RetryHints(idle)).decode is busy
-    assert routed(request(4), [idle], retry=RetryHints(idle)).decode is idle
+    assert routed(request(4), [idle, busy], avoid=idle).decode is busy
+    assert routed(request(4), [idle], avoid=idle).decode is idle
 
 
 @pytest.mark.parametrize(("least", "gap"), [(0, 2), (4, 2), (40, 10)])

@@ -130,7 +130,7 @@ def test_the_call_format_is_found_from_the_template(model):
 )
 async def test_whatever_the_grammar_allows_is_read_alike_in_any_pieces(model, fields):
     asked = chat_request(**fields)
-    prepared, choice, rng = await preprocess(asked, "t", None, model), asked.tool_choice, random.Random(1)
+    prepared, choice, rng = await preprocess(asked, model), asked.tool_choice, random.Random(1)
     finishes = set()
     for _ in range(25):
         tokens = ramble(model, prepared.engine_requests[0], rng)
@@ -157,9 +157,7 @@ async def test_whatever_the_grammar_allows_is_read_alike_in_any_pieces(model, fi
 
 
 async def test_a_reply_that_is_cut_short_leaks_no_markup_and_has_no_complete_last_call(model):
-    prepared = await preprocess(
-        chat_request(tool_choice=ToolChoice(required=True, max_calls=1)), "t", None, model
-    )
+    prepared = await preprocess(chat_request(tool_choice=ToolChoice(required=True, max_calls=1)), model)
     tokens = ramble(model, prepared.engine_requests[0], random.Random(2))[:-1]
     ((_, full, _),) = outline(parsed(prepared, [*tokens, END], lambda: 1))[2]
     for count in range(1, len(tokens)):
@@ -176,10 +174,10 @@ async def test_reasoning_is_set_apart_and_stop_strings_leave_it_and_the_calls_al
     opening, lead = next(iter(call_format.openings.items()))
     thought = {"opens-thought": "a, b\n</think>\n\n"}.get(model.name, "<think>\na, b\n</think>\n\n")
     call = f'{opening}{lead}get{call_format.after_name}{{"key": "x, y"}}{call_format.closing}'
-    prepared = await preprocess(chat_request(tools=(), stops=[","]), "t", None, model)
+    prepared = await preprocess(chat_request(tools=(), stops=[","]), model)
     tokens = [*tokens_of(model, thought + "One, two"), END]
     assert outline(parsed(prepared, tokens, lambda: 1)) == ("a, b", "One", [], "stop")
-    prepared = await preprocess(chat_request(stops=[","]), "t", None, model)
+    prepared = await preprocess(chat_request(stops=[","]), model)
     tokens = [*tokens_of(model, thought * model.text.format.has_reasoning + call), END]
     assert outline(parsed(prepared, tokens, lambda: 1))[1:] == (
         "",
@@ -197,7 +195,7 @@ def history(result):
 
 
 async def test_a_later_turn_shows_the_tools_the_calls_and_the_results(model):
-    (request,) = (await preprocess(chat_request(messages=history("one")), "t", None, model)).engine_requests
+    (request,) = (await preprocess(chat_request(messages=history("one")), model)).engine_requests
     text = spelt(model, request.prompt)
     places = [text.index(part) for part in ("about put", '{"key": "é"}', "one", "two")]
     assert places == sorted(places)
@@ -205,27 +203,23 @@ async def test_a_later_turn_shows_the_tools_the_calls_and_the_results(model):
 
 async def test_a_turn_that_ends_with_results_begins_as_the_one_before_did(model):
     system = ChatMessage("system", ("Be brief.",))
-    (first,) = (await preprocess(chat_request(messages=[system, *ASK]), "t", None, model)).engine_requests
-    (later,) = (
-        await preprocess(chat_request(messages=[system, *history("one")]), "t", None, model)
-    ).engine_requests
+    (first,) = (await preprocess(chat_request(messages=[system, *ASK]), model)).engine_requests
+    (later,) = (await preprocess(chat_request(messages=[system, *history("one")]), model)).engine_requests
     begun = spelt(model, first.prompt).partition("Go.")[0]
     assert "Be brief." in begun and spelt(model, later.prompt).startswith(begun)
 
 
 async def test_results_are_appended_to_the_models_own_tokens_as_the_template_would_write_them(model):
     asked, own = chat_request(messages=history("one")), [7, 8, 9]
-    (whole,) = (await preprocess(asked, "t", None, model)).engine_requests
+    (whole,) = (await preprocess(asked, model)).engine_requests
     (appended,) = (
-        await preprocess(
-            replace(asked, previous_turn=PreviousTurn(model.model_revision, own, 2)), "t", None, model
-        )
+        await preprocess(replace(asked, previous_turn=PreviousTurn(model.model_revision, own, 2)), model)
     ).engine_requests
     added = appended.prompt[len(own) :]
     assert appended.prompt[: len(own) + 1] == [*own, END]
     assert whole.prompt[-len(added) :] == added and "one" in spelt(model, added)
     other = replace(asked, previous_turn=PreviousTurn(ModelRevision("another", None), own, 2))
-    assert (await preprocess(other, "t", None, model)).engine_requests[0].prompt == whole.prompt
+    assert (await preprocess(other, model)).engine_requests[0].prompt == whole.prompt
 
 
 @pytest.mark.parametrize("earlier", [False, True])
@@ -241,11 +235,7 @@ async def test_no_text_of_a_tool_becomes_a_control_token_or_a_tag(model, earlier
         ]
         before = PreviousTurn(model.model_revision, [7], 2) if earlier else None
         return (
-            (
-                await preprocess(
-                    chat_request(messages=history(text), tools=tools, previous_turn=before), "t", None, model
-                )
-            )
+            (await preprocess(chat_request(messages=history(text), tools=tools, previous_turn=before), model))
             .engine_requests[0]
             .prompt
         )

@@ -169,7 +169,7 @@ async def test_tools_come_and_go_with_the_gateways_settings(processes, engine):
                 and "no MCP server" in (await gateway.tools.listing("web", "a")).error
             )
             gateway.configure(without.model_copy(update={"workers": workers, "tools": tools}), None)
-            assert (gateway.tools.servers, gateway.tools.max_calls) == ({"web": web.url}, 3)
+            assert (gateway.tools.servers, gateway.tools.settings.max_calls) == ({"web": web.url}, 3)
             assert await gateway.tools.call("web", "echo", '{"text": "on"}', "a") == ToolResult("on", False)
             gateway.configure(without, None)
     finally:

@@ -4,20 +4,19 @@ import asyncio
 import itertools
 import logging
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import grpc
 
 from tercet_core.settings.process import WorkerRole
 from tercet_gateway.clients.base import ClientContext, WorkerClient
-from tercet_gateway.clients.dialer import HeartbeatTimeout
 from tercet_gateway.clients.grpc import messages
 from tercet_gateway.routing.prefix_index import PrefixIndex
 from tercet_gateway.routing.query import Route
 from tercet_gateway.types.errors import internal, too_long
-from tercet_gateway.types.request import EngineRequest, GenerationListener
-from tercet_proto.transport import MAX_MESSAGE_BYTES, describe_rpc_error, open_channel
+from tercet_gateway.types.request import Cancel, EngineRequest, GenerationListener
+from tercet_proto.transport import MAX_MESSAGE_BYTES, open_channel
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_proto.v1.worker_pb2_grpc import WorkerStub
 
@@ -68,11 +67,10 @@ class GrpcWorkerClient(WorkerClient):
         self._ids = itertools.count(1)
         self._secrets: Sequence[str] = ()
         """The pool secrets that were last sent in this session."""
-        self._heartbeat = HeartbeatTimeout()
 
     def start(
         self, request: EngineRequest, output: Sequence[int], route: Route, listener: GenerationListener
-    ) -> Callable[[], None]:
+    ) -> Cancel:
         sequence_id = next(self._ids)
         start = messages.start_message(sequence_id, request, output, route)
         if not self._commands.add(pb.Command(starts=[start])):
@@ -81,52 +79,29 @@ class GrpcWorkerClient(WorkerClient):
         self._listeners[sequence_id] = listener
         return partial(self._cancel, sequence_id)
 
-    def pause(self, request: EngineRequest, tokens: Sequence[int], seconds: float) -> Callable[[], None]:
-        sequence_id, commands = next(self._ids), self._commands
-        pause = pb.Pause(
-            id=sequence_id, model=request.model, tenant=request.tenant, tokens=tokens, seconds=seconds
-        )
-        commands.add(pb.Command(pauses=[pause]))
-
-        def end() -> None:
-            commands.add(pb.Command(cancels=[sequence_id]))
-
-        return end
+    def pause(self, request: EngineRequest, tokens: Sequence[int], seconds: float) -> Cancel:
+        pause_id, model, tenant = next(self._ids), request.model, request.tenant
+        pause = pb.Pause(id=pause_id, model=model, tenant=tenant, tokens=tokens, seconds=seconds)
+        self._commands.add(pb.Command(pauses=[pause]))
+        return partial(self._commands.add, pb.Command(cancels=[pause_id]))
 
     async def run(self) -> None:
         """Each session gets a new channel, since the old one may be dead or have an expired certificate."""
         async for transport in self.dialer.attempts(lambda: self.listed):
             async with open_channel(self.address, transport) as channel:
-                self._on_disconnected(await self._session(channel))
+                call = WorkerStub(channel).Session()
+                writer = asyncio.create_task(self._write(call))
+                try:
+                    reason = await self.dialer.read(call, self._on_update, self._wanted, self._send_secrets)
+                finally:
+                    writer.cancel()
+                self._on_disconnected(reason)
             await asyncio.sleep(_RETRY_SECONDS)
 
     def _cancel(self, sequence_id: int) -> None:
         if self._listeners.pop(sequence_id, None) or sequence_id in self._handed_back:
             self._handed_back.discard(sequence_id)
             self._commands.add(pb.Command(cancels=[sequence_id]))
-
-    async def _session(self, channel: grpc.aio.Channel) -> str:
-        """Returns why it ended."""
-        call = WorkerStub(channel).Session()
-        writer = asyncio.create_task(self._write(call))
-        try:
-            return await self._heartbeat.run(self._read(call), self._wanted, self._send_secrets)
-        finally:
-            writer.cancel()
-            call.cancel()
-
-    async def _read(self, call: "grpc.aio.StreamStreamCall[pb.Command, pb.Update]") -> str:
-        try:
-            async for update in call:
-                self._heartbeat.ticks = 0
-                if self.state is None:
-                    if update.info.role != messages.ROLES[self.role]:
-                        return f"it is not a {self.role} worker"
-                    self._on_connected(update)
-                self._on_update(update)
-        except grpc.aio.AioRpcError as error:
-            return describe_rpc_error(error, connected=self.state is not None)
-        return "it ended the session"
 
     async def _write(self, call: "grpc.aio.StreamStreamCall[pb.Command, pb.Update]") -> None:
         try:
@@ -136,22 +111,23 @@ class GrpcWorkerClient(WorkerClient):
             return  # The reader learns the reason, after any updates that are still on their way.
 
     def _wanted(self) -> bool:
-        return self.dialer.transport.listed and bool(self.listed or self._listeners or self._handed_back)
+        return bool(self.listed or self._listeners or self._handed_back)
 
     def _send_secrets(self) -> None:
         if self._secrets != (secrets := self.dialer.transport.secrets):
             self._secrets = secrets
             self._commands.add(pb.Command(secrets=self._secrets))
 
-    def _on_connected(self, update: pb.Update) -> None:
-        self.dialer.on_connected()
-        self.state = messages.worker_state(self.role, self.address, update.info)
-        self.state.draining, self.state.transport = update.draining, self.dialer.transport
-        self._context.on_change()
-
-    def _on_update(self, update: pb.Update) -> None:
+    def _on_update(self, update: pb.Update) -> str | None:
+        """Returns a reason if the session must end."""
         state, listeners = self.state, self._listeners
-        assert state is not None
+        if state is None:
+            if update.info.role != messages.ROLES[self.role]:
+                return f"it is not a {self.role} worker"
+            self.dialer.on_connected()
+            self.state = state = messages.worker_state(self.role, self.address, update.info)
+            state.draining, state.transport = update.draining, self.dialer.transport
+            self._context.on_change()
         messages.record_load(state, update.load)
         if update.HasField("cache"):
             state.prefix_index.report(update.cache.added, update.cache.removed)
@@ -172,6 +148,7 @@ class GrpcWorkerClient(WorkerClient):
                 except Exception:  # One bad event must not end the other sequences on this stream.
                     log.exception("cannot handle an event from %s", self.address)
                     listener.on_error(internal())
+        return None
 
     def _on_disconnected(self, reason: str) -> None:
         state, self.state = self.state, None

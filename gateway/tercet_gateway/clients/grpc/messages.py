@@ -45,14 +45,13 @@ def record_load(state: WorkerState, load: pb.Load) -> None:
 
 def start_message(sequence_id: int, request: EngineRequest, output: Sequence[int], route: Route) -> pb.Start:
     sampling, prefill, source = request.sampling, route.prefill, route.source
-    context = route.decode.models[request.model].context(flex=request.flex)
     return pb.Start(
         id=sequence_id,
         model=request.model,
         tenant=request.tenant,
         prompt=request.prompt,
         output=output,
-        max_tokens=request.max_tokens or context - len(request.prompt),
+        max_tokens=route.decode.output_limit(request),
         stop_tokens=request.stop_tokens,
         tpot_seconds=request.tpot_seconds or 0,
         flex=request.flex,
@@ -83,10 +82,9 @@ def _peer(worker: WorkerState) -> pb.Peer:
 def deliver(event: pb.Event, finish: int, listener: GenerationListener) -> None:
     """Passes on all of an event but its failure. `finish` is `event.finish`, which is slow to read."""
     if event.HasField("prompt"):
-        report = event.prompt
-        listener.on_prefill_done(
-            PrefillReport(report.cached_tokens, report.transferred_tokens, report.queue_seconds)
-        )
+        prompt = event.prompt
+        report = PrefillReport(prompt.cached_tokens, prompt.transferred_tokens, prompt.queue_seconds)
+        listener.on_prefill_done(report)
     tokens = event.tokens[:]  # A list is several times quicker to walk.
     if tokens or finish:
         logprobs = [_logprobs(entry) for entry in event.logprobs] if event.logprobs else ()

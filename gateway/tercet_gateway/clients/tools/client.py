@@ -11,10 +11,10 @@ from typing import NamedTuple
 import grpc
 
 from tercet_gateway.clients.base import ManagedClient
-from tercet_gateway.clients.dialer import Dialer, HeartbeatTimeout
-from tercet_gateway.clients.transports import WorkerTransport, WorkerTransports
+from tercet_gateway.clients.dialer import Dialer
+from tercet_gateway.clients.transports import WorkerTransports
 from tercet_gateway.types.tools import ToolInfo, ToolListResult, ToolResult, ToolServerError
-from tercet_proto.transport import describe_rpc_error, open_channel
+from tercet_proto.transport import open_channel
 from tercet_proto.v1 import tools_pb2 as pb
 from tercet_proto.v1.tools_pb2_grpc import ToolsStub
 
@@ -65,7 +65,6 @@ class ToolWorkerClient(ManagedClient):
         self._own_calls: Counter[str | None] = Counter()
         self._peer_calls: dict[str, int] = {}
         self._timeouts: set[asyncio.Timeout] = set()
-        self._heartbeat = HeartbeatTimeout()
         self.dialer = Dialer(f"tool worker {address}", transports)
 
     @property
@@ -160,7 +159,8 @@ class ToolWorkerClient(ManagedClient):
             # The previous channel may be dead or have an expired certificate.
             async with open_channel(self.address, transport) as channel:
                 self._stub = ToolsStub(channel)
-                self._on_disconnected(await self._session(transport))
+                watch = self._stub.Watch(pb.WatchRequest())
+                self._on_disconnected(await self.dialer.read(watch, self._on_update, self._wanted))
                 await self._end_calls()
 
     def _wanted(self) -> bool:
@@ -183,37 +183,24 @@ class ToolWorkerClient(ManagedClient):
         self.last_update, self.servers = None, {}
         self._on_change()
 
-    async def _session(self, transport: WorkerTransport) -> str:
-        """Returns why it ended."""
-        watch = self._stub.Watch(pb.WatchRequest())
-        try:
-            return await self._heartbeat.run(self._read(watch), lambda: transport.listed and self._wanted())
-        finally:
-            watch.cancel()
-
-    async def _read(self, watch: "grpc.aio.UnaryStreamCall[pb.WatchRequest, pb.ToolUpdate]") -> str:
-        try:
-            async for update in watch:
-                if self.last_update is None:
-                    self.dialer.on_connected()
-                if update.HasField("server"):
-                    self.servers[update.server.name] = _server_status(update.server)
-                if update.HasField("residents") or self.last_update is None:
-                    residents = update.residents.servers
-                    self._residents = {name: frozenset(it.tenants) for name, it in residents.items()}
-                    self._full = {name for name, it in residents.items() if it.full}
-                    stateless = update.residents.full_stateless
-                    self._full_stateless = {name: frozenset(it.tenants) for name, it in stateless.items()}
-                self._peer_calls = {
-                    name: max(0, n - self._own_calls[name]) for name, n in update.calls.items()
-                }
-                self.last_update, self.failed_call, self._heartbeat.ticks = update, False, 0
-                self._on_change()
-        except grpc.aio.AioRpcError as error:
-            return describe_rpc_error(error, connected=self.last_update is not None)
-        except ValueError:
-            return "it sent a schema that is not JSON"
-        return "it ended the watch"
+    def _on_update(self, update: pb.ToolUpdate) -> str | None:
+        """Returns a reason if the watch must end."""
+        if self.last_update is None:
+            self.dialer.on_connected()
+        if update.HasField("server"):
+            try:
+                self.servers[update.server.name] = _server_status(update.server)
+            except ValueError:
+                return "it sent a schema that is not JSON"
+        if update.HasField("residents") or self.last_update is None:
+            residents, stateless = update.residents.servers, update.residents.full_stateless
+            self._residents = {name: frozenset(it.tenants) for name, it in residents.items()}
+            self._full = {name for name, it in residents.items() if it.full}
+            self._full_stateless = {name: frozenset(it.tenants) for name, it in stateless.items()}
+        self._peer_calls = {name: max(0, n - self._own_calls[name]) for name, n in update.calls.items()}
+        self.last_update, self.failed_call = update, False
+        self._on_change()
+        return None
 
 
 async def _wait_in_queue(first: "asyncio.Future[object]", room_elsewhere: Callable[[], bool]) -> object:

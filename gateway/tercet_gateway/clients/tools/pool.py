@@ -52,14 +52,6 @@ class ToolPoolClient(ClientSet[str, ToolWorkerClient]):
         """The manifest's servers, each with its URL if it has one, and `BUILT_IN` if that is on."""
         return ({BUILT_IN: None} if self.settings.builtin else {}) | self.settings.servers
 
-    @property
-    def max_calls(self) -> int:
-        return self.settings.max_calls
-
-    @property
-    def loop_seconds(self) -> float:
-        return self.settings.loop_seconds
-
     async def listing(self, server: str, tenant: str) -> ToolListResult:
         """What the server offers to this tenant. Waits a bounded time for a worker, and never raises."""
         for _ in range(ATTEMPTS):
@@ -109,9 +101,8 @@ class ToolPoolClient(ClientSet[str, ToolWorkerClient]):
     async def choose(self, server: str | None, tenant: str) -> ToolWorkerClient:
         """Waits for a worker for the tenant's call on that server, or on all. Raises ToolUnavailableError."""
         if server is not None and server not in self.servers:
-            raise ToolUnavailableError(
-                f"this pool has no MCP server {quoted(server)}" if server else "python is not on"
-            )
+            reason = f"this pool has no MCP server {quoted(server)}" if server else "python is not on"
+            raise ToolUnavailableError(reason)
         try:
             async with asyncio.timeout(WAIT_SECONDS):
                 while (client := self._pick(server, tenant)) is None:
@@ -139,9 +130,7 @@ class ToolPoolClient(ClientSet[str, ToolWorkerClient]):
 
         The call has then not run: a tenant whose call runs stays admitted for the worker's lifetime.
         """
-        return not client.admits(server, tenant) and any(
-            it.admits(server, tenant) for it in self._serving(server)
-        )
+        return not client.admits(server, tenant) and bool(self._admitting(server, tenant))
 
     def connected(self) -> list[ToolWorkerClient]:
         return [client for client in self._clients.values() if client.last_update is not None]
@@ -166,7 +155,7 @@ class ToolPoolClient(ClientSet[str, ToolWorkerClient]):
         if not clients and server is not None and (reason := self._down_reason(server)):
             raise ToolUnavailableError(reason)
         if server:
-            clients = [client for client in clients if client.admits(server, tenant)] or clients
+            clients = self._admitting(server, tenant) or clients
         return min(clients, key=lambda client: (client.load(server), random.random()), default=None)
 
     def _stateful_workers(self, server: str | None) -> list[ToolWorkerClient]:
@@ -181,6 +170,9 @@ class ToolPoolClient(ClientSet[str, ToolWorkerClient]):
         available = (client for client in self._clients.values() if client.available)
         return [client for client in available if server is None or server in client.servers_up]
 
+    def _admitting(self, server: str, tenant: str) -> list[ToolWorkerClient]:
+        return [client for client in self._serving(server) if client.admits(server, tenant)]
+
     def _down_reason(self, server: str) -> str | None:
         """Why the server is down on every worker that knows it. Others are about to be replaced."""
         statuses = [client.servers[server] for client in self._serving(None) if server in client.servers]
@@ -192,7 +184,7 @@ class ToolPoolClient(ClientSet[str, ToolWorkerClient]):
     def _has_room_elsewhere(self, server: str, tenant: str, current: ToolWorkerClient) -> bool:
         if self._stateful_workers(server):
             return False
-        others = (it for it in self._serving(server) if it is not current and it.admits(server, tenant))
+        others = (it for it in self._admitting(server, tenant) if it is not current)
         return any(it.last_update and it.load(server) < it.last_update.capacity for it in others)
 
     def _on_change(self) -> None:

@@ -5,7 +5,7 @@ import os
 import secrets
 import ssl
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from http import HTTPStatus
 
 import aiohttp
@@ -18,8 +18,6 @@ from tercet_proto.transport import REQUEST_HEADER, SECRET_HEADER, SECRET_REFUSED
 _KEEPALIVE_SECONDS = 2.0
 """Less than vLLM's 5 s, so that no request is sent on a connection that it is closing."""
 _MESSAGE_CHARACTERS = 300
-
-_Headers = list[tuple[str, str]]
 
 
 class VllmCallError(Exception):
@@ -38,7 +36,7 @@ class VllmApi:
     """The last transport on which it answered, so that no prompt goes in plaintext to a TLS server."""
 
     def __init__(self, address: str) -> None:
-        self.address = address
+        self._address = address
         self.chunks = 0
         """How many chunks it has streamed. They show that it is alive when it is too busy for a poll."""
         self._key = ""
@@ -53,11 +51,11 @@ class VllmApi:
 
     async def check_health(self, transport: WorkerTransport) -> None:
         """If the server answers on that transport, later calls use it. Call this first."""
-        async with self._send(transport, "GET", "/health", None, []):
+        async with self._call("/health", probe=transport):
             self._transport = transport
 
     async def get(self, path: str) -> str:
-        async with self._call("GET", path) as reply:
+        async with self._call(path) as reply:
             return await reply.text()
 
     async def log_in(self) -> str:
@@ -73,33 +71,31 @@ class VllmApi:
         return await self.get("/v1/models")
 
     async def complete(self, body: Json, request_id: str = "") -> Json:
-        async with self._call("POST", "/v1/completions", body, request_id) as reply:
+        async with self._call("/v1/completions", body, request_id) as reply:
             answer: Json = await reply.json()
             return answer
 
     @asynccontextmanager
     async def stream(self, body: Json, request_id: str = "") -> AsyncIterator[AsyncIterator[Json]]:
         """Leaving early closes the connection, which makes vLLM abort the request."""
-        async with self._call("POST", "/v1/completions", body, request_id) as reply:
+        async with self._call("/v1/completions", body, request_id) as reply:
             yield self._chunks(reply.content)
 
-    def _call(
-        self, method: str, path: str, body: Json | None = None, request_id: str = ""
-    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
-        headers = [("Authorization", f"Bearer {self._key}")] if self._key and not self._transport.tls else []
-        if request_id:  # vLLM keys its state by this id, so it must differ for each call.
-            headers.append((REQUEST_HEADER, f"{request_id}-{secrets.token_hex(4)}"))
-        return self._send(self._transport, method, path, body, headers)
-
     @asynccontextmanager
-    async def _send(
-        self, transport: WorkerTransport, method: str, path: str, body: Json | None, headers: _Headers
+    async def _call(
+        self, path: str, body: Json | None = None, request_id: str = "", probe: WorkerTransport | None = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """A GET, or a POST of `body`. `probe` is a transport to try out, on which no API key is sent."""
+        transport, headers = probe or self._transport, list[tuple[str, str]]()
         if not transport.listed:
             raise VllmCallError("its transport is no longer listed")
         if transport.tls:
-            headers = [*headers, *((SECRET_HEADER, secret) for secret in transport.secrets)]
-        url = f"{transport.scheme}://{self.address}{path}"
+            headers += [(SECRET_HEADER, secret) for secret in transport.secrets]
+        elif self._key and not probe:
+            headers.append(("Authorization", f"Bearer {self._key}"))
+        if request_id:  # vLLM keys its state by this id, so it must differ for each call.
+            headers.append((REQUEST_HEADER, f"{request_id}-{secrets.token_hex(4)}"))
+        method, url = "POST" if body else "GET", f"{transport.scheme}://{self._address}{path}"
         with as_call_errors():
             async with self._client.request(
                 method, url, json=body, headers=headers, allow_redirects=False, **transport.http_options()

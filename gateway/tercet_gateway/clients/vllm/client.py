@@ -2,7 +2,8 @@
 
 import asyncio
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from tercet_core.settings.process import WorkerRole
@@ -15,7 +16,7 @@ from tercet_gateway.clients.vllm.sequence import VllmSequence
 from tercet_gateway.routing.query import Route
 from tercet_gateway.routing.router import SHORT_TOKENS
 from tercet_gateway.routing.worker_state import WorkerState
-from tercet_gateway.types.request import EngineRequest, GenerationListener
+from tercet_gateway.types.request import Cancel, EngineRequest, GenerationListener
 
 POLL_SECONDS = 1.0
 SILENT_POLLS = 4
@@ -23,6 +24,8 @@ STALLED_POLLS = 30
 """A hung vLLM engine still reports good health, so this many polls with no token or KV change are a hang."""
 FIRST_TOKEN_POLLS = 120
 """The limit while no sequence has had a token yet, since a prompt can take long."""
+_HEALTH_LAG_SECONDS = 0.2
+"""A server that is stopping fails its requests a moment before it fails its health check."""
 
 
 class _UnresponsiveError(VllmCallError):
@@ -45,18 +48,25 @@ class VllmWorkerClient(WorkerClient):
 
     def start(
         self, request: EngineRequest, output: Sequence[int], route: Route, listener: GenerationListener
-    ) -> Callable[[], None]:
+    ) -> Cancel:
         if route.decode.takes_logit_bias:
             request = messages.with_earlier_penalties(request, output)
         if request.grammar and output:
-            limit = messages.output_limit(request, route.decode)
-            start = partial(self._start, route.decode)
-            return GrammarResumer(request, request.grammar, output, listener, start, limit).cancel
+            request = replace(request, max_tokens=route.decode.output_limit(request))
+            return GrammarResumer(request, output, listener, partial(self._start, route.decode)).cancel
         return self._start(route.decode, request, output, listener, {}, self._open_handoff(request, route))
 
     async def run(self) -> None:
         async for _ in self.dialer.attempts(self._wanted):
-            await self._poll_until_lost()
+            while self._wanted():
+                try:
+                    await self._poll_with_timeout()
+                except VllmCallError as error:
+                    stalled = self._has_stalled(self._progress[1])
+                    self._on_lost(_UnresponsiveError(str(error)) if stalled else error)
+                await asyncio.sleep(POLL_SECONDS)
+                if self.state is None:
+                    break
 
     async def close(self) -> None:
         for sequence in self._sequences:
@@ -74,26 +84,19 @@ class VllmWorkerClient(WorkerClient):
         listener: GenerationListener,
         overrides: messages.Json,
         handoff: NixlHandoff | None = None,
-    ) -> Callable[[], None]:
+    ) -> Cancel:
         if self.state is not worker or not self.listed:  # A grammar resumer starts long after it was routed.
             return asyncio.get_running_loop().call_soon(listener.on_worker_lost, "its server has gone").cancel
+        api, metrics = self._api, self._context.metrics
         sequence = VllmSequence(
-            request,
-            output,
-            listener,
-            api=self._api,
-            worker=worker,
-            check_health=self._check_health,
-            metrics=self._context.metrics,
-            handoff=handoff,
-            overrides=overrides,
+            request, list(output), listener, overrides, handoff, api, worker, self._is_healthy, metrics
         )
         self._sequences.add(sequence)
         sequence.task.add_done_callback(lambda _: self._sequences.discard(sequence))
         return sequence.cancel
 
     def _open_handoff(self, request: EngineRequest, route: Route) -> NixlHandoff | None:
-        prefills = [it for it in self._context.listed_clients() if it.role == "prefill"]
+        prefills = [it for it in self._context.clients if it.listed and it.role == "prefill"]
         servers = [it for it in prefills if isinstance(it, VllmWorkerClient)]
         if route.prefill:
             server = next(it for it in servers if it.state is route.prefill)
@@ -105,17 +108,6 @@ class VllmWorkerClient(WorkerClient):
             if not any(state.can_send_kv(route.decode, request.model) for state in states):
                 self._context.metrics.fallbacks.labels("unpaired" if states else "unavailable").inc()
         return None
-
-    async def _poll_until_lost(self) -> None:
-        while self._wanted():
-            try:
-                await self._poll_with_timeout()
-            except VllmCallError as error:
-                stalled = self._has_stalled(self._progress[1])
-                self._on_lost(_UnresponsiveError(str(error)) if stalled else error)
-            await asyncio.sleep(POLL_SECONDS)
-            if self.state is None:
-                return
 
     async def _poll_with_timeout(self) -> None:
         """The timeout counts ticks, so that a pause of this process is not blamed on the server."""
@@ -168,8 +160,9 @@ class VllmWorkerClient(WorkerClient):
         with as_call_errors():
             return messages.worker_state(self.role, self.address, json.loads(models), json.loads(version))
 
-    async def _check_health(self, state: WorkerState) -> bool:
+    async def _is_healthy(self, state: WorkerState) -> bool:
         """Called after a failed request, so that its retry does not go to a server that has died."""
+        await asyncio.sleep(_HEALTH_LAG_SECONDS)
         try:
             await self._api.get("/health")
             if (await self._read_state()).models != state.models:

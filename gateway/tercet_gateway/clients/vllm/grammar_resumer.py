@@ -16,7 +16,7 @@ from tercet_gateway.clients.vllm.messages import MAX_BIASES, Json
 from tercet_gateway.types.errors import invalid
 from tercet_gateway.types.request import EngineRequest, FinishReason, GenerationListener, Grammar, Logprobs
 
-StartSequence = Callable[[EngineRequest, Sequence[int], GenerationListener, Json], Callable[[], None]]
+Starter = Callable[[EngineRequest, Sequence[int], GenerationListener, Json], Callable[[], object]]
 """Starts a sequence without a grammar, overriding these request fields. Returns a function to cancel it."""
 
 _MAX_ALLOWED = 1024
@@ -28,15 +28,9 @@ class GrammarResumer:
     """A listener that passes on only the tokens that the grammar allows, and restarts after others."""
 
     def __init__(
-        self,
-        request: EngineRequest,
-        grammar: Grammar,
-        output: Sequence[int],
-        listener: GenerationListener,
-        start: StartSequence,
-        limit: int,
+        self, request: EngineRequest, output: Sequence[int], listener: GenerationListener, start: Starter
     ) -> None:
-        """`limit` counts the whole output, including the tokens before the resume."""
+        assert request.grammar and request.max_tokens
         self._request = replace(request, grammar=None)
         self._output = list(output)
         self._listener = listener
@@ -44,18 +38,16 @@ class GrammarResumer:
         self.on_worker_lost = listener.on_worker_lost
         self.on_error = listener.on_error
         self._start = start
-        self._limit = limit
+        self._limit = request.max_tokens
         self._rejected: list[int] = []
         self._cancelled = False
-        self._stop: Callable[[], object] = asyncio.create_task(self._compile(grammar)).cancel
+        self._stop: Callable[[], object] = asyncio.create_task(self._compile(request.grammar)).cancel
 
     def cancel(self) -> None:
         self._cancelled = True
         self._stop()
 
-    def on_tokens(
-        self, tokens: Sequence[int], logprobs: Sequence[Logprobs], finish: FinishReason | None
-    ) -> None:
+    def on_tokens(self, tokens: list[int], logprobs: Sequence[Logprobs], finish: FinishReason | None) -> None:
         try:
             kept, ending = self._check(tokens)
         except GrammarError as error:

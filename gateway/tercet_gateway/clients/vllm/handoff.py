@@ -13,7 +13,7 @@ from tercet_core.runtime.metrics.gateway import Fallback
 from tercet_gateway.clients.vllm import messages
 from tercet_gateway.clients.vllm.api import VllmApi, VllmCallError, as_call_errors
 from tercet_gateway.routing.worker_state import WorkerState
-from tercet_gateway.types.request import EngineRequest
+from tercet_gateway.types.request import EngineRequest, PrefillReport
 
 PREFILL_SECONDS = 120.0
 """The limit on a prefill call, since vLLM reports good health while its engine hangs."""
@@ -30,6 +30,10 @@ class NixlHandoffError(Exception):
 class NixlHandoff:
     """One sequence's use of a prefill server, from the prefill call until decode's first token."""
 
+    params: messages.Json
+    """Prefill's `kv_transfer_params`, which decode gets unchanged. Set by `prefill`, as is `report`."""
+    report: PrefillReport
+
     def __init__(self, api: VllmApi, worker: WorkerState, open_handoffs: set["NixlHandoff"]) -> None:
         """It stays in the server's `open_handoffs` until `close`."""
         self.worker = worker
@@ -43,16 +47,14 @@ class NixlHandoff:
         open_handoffs.add(self)
 
     @asynccontextmanager
-    async def prefill(
-        self, request: EngineRequest, output: Sequence[int]
-    ) -> AsyncIterator[messages.PrefillResult]:
+    async def prefill(self, request: EngineRequest, output: Sequence[int]) -> AsyncIterator[None]:
         """Run decode in the block. If the prefill server is lost, that ends with NixlHandoffError too."""
         try:
             async with asyncio.timeout(PREFILL_SECONDS) as self._timeout:
-                result = await self._call_prefill(request, output)
+                await self._call_prefill(request, output)
                 self._set_deadline(None)  # Decode renews the hold while the request is in its queue.
                 self.prefilled_at, self.in_transit = time.monotonic(), True
-                yield result
+                yield
         except TimeoutError:
             raise NixlHandoffError(self._timeout_cause, "it stopped answering") from None
         finally:
@@ -71,15 +73,15 @@ class NixlHandoff:
         self._open_handoffs.discard(self)
         self._timeout, self.in_transit = None, False
 
-    async def _call_prefill(self, request: EngineRequest, output: Sequence[int]) -> messages.PrefillResult:
+    async def _call_prefill(self, request: EngineRequest, output: Sequence[int]) -> None:
         began, body = time.monotonic(), messages.prefill_body(request, output, self.worker)
         try:
             with as_call_errors():
-                result = messages.read_prefill(await self._api.complete(body, request.trace.request_id))
+                reply = await self._api.complete(body, request.trace.request_id)
+                self.params, self.report = messages.read_prefill(reply)
         except VllmCallError as error:
             raise NixlHandoffError("refused" if error.status else "unavailable", str(error)) from None
         request.trace.span("prefill", began, worker=self.worker.address)
-        return result
 
     def _set_deadline(self, when: float | None) -> bool:
         if self._timeout is None or self._timeout.expired():

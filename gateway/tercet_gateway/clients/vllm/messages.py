@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -34,23 +34,14 @@ _LOAD_METRICS = ("vllm:num_requests_", "vllm:kv_cache_usage_perc", "vllm:cache_c
 """Only these lines are parsed. The page's histograms would hold up the event loop at every poll."""
 
 
-class PrefillResult(NamedTuple):
-    """A prefill server's answer: where decode finds the KV, and how much of it was cached."""
-
-    params: Json
-    """vLLM's `kv_transfer_params`, which decode gets unchanged."""
-    report: PrefillReport
-
-
 def worker_state(role: WorkerRole, address: str, models: Json, version: Json) -> WorkerState:
     """`instance` is the identity's model name. Requests name it, so a different server refuses them."""
     for card in models["data"]:
         if identity := VllmIdentity.from_name(card["id"]):
             revision = ModelRevision(identity.source, identity.revision or None)
             pairing = _digest(identity.pairing, None if identity.any_version else version["version"])
-            served = {
-                identity.name: ServedModel(revision, _digest(*revision), int(card["max_model_len"]), pairing)
-            }
+            model = ServedModel(revision, _digest(*revision), int(card["max_model_len"]), pairing)
+            served = {identity.name: model}
             return WorkerState(role, address, card["id"], served, _PREFILL_ROOM_TOKENS, CAPABILITIES)
     raise ValueError("none of its served model names was made by Tercet")
 
@@ -89,18 +80,13 @@ def prefill_body(request: EngineRequest, output: Sequence[int], worker: WorkerSt
     }
 
 
-def read_prefill(reply: Json) -> PrefillResult:
+def read_prefill(reply: Json) -> tuple[Json, PrefillReport]:
     """vLLM does not say how much decode pulled, so only what prefill had to compute counts as transferred."""
     params = reply["kv_transfer_params"]
     if not params or not params["remote_block_ids"]:
         raise ValueError("it offered no KV")
     cached = cached_tokens(reply["usage"])
-    return PrefillResult(params, PrefillReport(cached, reply["usage"]["prompt_tokens"] - cached, 0.0))
-
-
-def release_body(prefilled: PrefillResult) -> Json:
-    """vLLM has no call to give up a handoff, but decode frees one that names an unknown model."""
-    return {"model": "tercet:release", "prompt": [0], "kv_transfer_params": prefilled.params}
+    return params, PrefillReport(cached, reply["usage"]["prompt_tokens"] - cached, 0.0)
 
 
 def with_earlier_penalties(request: EngineRequest, output: Sequence[int]) -> EngineRequest:
@@ -125,8 +111,7 @@ def decode_body(request: EngineRequest, output: Sequence[int], worker: WorkerSta
     # vLLM refuses a top_p of 0, and with a top_k of 1 it draws among tokens that tie.
     greedy = sampling.temperature < _GREEDY_BELOW or sampling.top_p == 0 or sampling.top_k == 1
     if not greedy and sampling.temperature < _MIN_TEMPERATURE:
-        message = f"on vLLM, temperature must be 0 or at least {_MIN_TEMPERATURE}"
-        raise unsupported(message, "temperature")
+        raise unsupported(f"on vLLM, temperature must be 0 or at least {_MIN_TEMPERATURE}", "temperature")
     grammar = {"structured_outputs": {"grammar": request.grammar.source}} if request.grammar else {}
     return _prompt(request, output, worker) | {
         **grammar,
@@ -134,7 +119,7 @@ def decode_body(request: EngineRequest, output: Sequence[int], worker: WorkerSta
         "stream_options": {"include_usage": True},
         "return_token_ids": True,
         "return_tokens_as_token_ids": True,
-        "max_tokens": output_limit(request, worker) - len(output),
+        "max_tokens": worker.output_limit(request) - len(output),
         "ignore_eos": True,
         "stop_token_ids": sorted(request.stop_tokens),
         "seed": _seed(request, len(output)),
@@ -150,21 +135,13 @@ def decode_body(request: EngineRequest, output: Sequence[int], worker: WorkerSta
     }
 
 
-def output_limit(request: EngineRequest, worker: WorkerState) -> int:
-    return request.max_tokens or worker.models[request.model].max_tokens - len(request.prompt)
-
-
 def read_logprobs(choice: Json, count: int | None) -> list[Logprobs]:
     """vLLM lists the sampled token among the likeliest even if it is not one of them."""
     if count is None or not choice["token_ids"]:
         return []
     scores = choice["logprobs"]
-    return [
-        Logprobs(logprob, _likeliest(top, count))
-        for _, logprob, top in zip(
-            choice["token_ids"], scores["token_logprobs"], scores["top_logprobs"], strict=True
-        )
-    ]
+    rows = zip(choice["token_ids"], scores["token_logprobs"], scores["top_logprobs"], strict=True)
+    return [Logprobs(logprob, _likeliest(top, count)) for _, logprob, top in rows]
 
 
 def cached_tokens(usage: Json) -> int:

@@ -4,12 +4,13 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 
 from tercet_core.runtime.metrics.gateway import GatewayMetrics
 from tercet_gateway.clients.vllm import messages
 from tercet_gateway.clients.vllm.api import VllmApi, VllmCallError
 from tercet_gateway.clients.vllm.handoff import NixlHandoff, NixlHandoffError
-from tercet_gateway.clients.vllm.messages import Json, PrefillResult
+from tercet_gateway.clients.vllm.messages import Json
 from tercet_gateway.routing.worker_state import WorkerState
 from tercet_gateway.types.errors import RequestError, internal, invalid
 from tercet_gateway.types.request import EngineRequest, GenerationListener, PrefillReport
@@ -18,36 +19,28 @@ log = logging.getLogger(__name__)
 
 _INTAKE_SECONDS = 0.5
 """vLLM sends a stream's headers a moment before its engine has the request."""
-_HEALTH_LAG_SECONDS = 0.2
-"""A server that is stopping fails its requests a moment before it fails its health check."""
 _REFUSALS = (400, 422)
 
 
+@dataclass(eq=False)
 class VllmSequence:
     """The task that streams one sequence from a decode server to its listener."""
 
-    def __init__(
-        self,
-        request: EngineRequest,
-        output: Sequence[int],
-        listener: GenerationListener,
-        *,
-        api: VllmApi,
-        worker: WorkerState,
-        check_health: Callable[[WorkerState], Awaitable[bool]],
-        metrics: GatewayMetrics,
-        handoff: NixlHandoff | None,
-        overrides: Json,
-    ) -> None:
-        """`overrides` replace fields of the decode request."""
-        self._request, self._output = request, list(output)
-        self._listener: GenerationListener | None = listener
-        self._api, self._worker, self._check_health = api, worker, check_health
-        self._metrics = metrics
-        self._handoff = handoff
+    _request: EngineRequest
+    _output: Sequence[int]
+    _listener: GenerationListener | None
+    _overrides: Json
+    """These replace fields of the decode request."""
+    _handoff: NixlHandoff | None
+    _api: VllmApi
+    _worker: WorkerState
+    _is_healthy: Callable[[WorkerState], Awaitable[bool]]
+    _metrics: GatewayMetrics
+
+    def __post_init__(self) -> None:
         self.sent = self.has_token = False
-        self.task = asyncio.create_task(self._run(overrides))
-        if handoff:
+        self.task = asyncio.create_task(self._run())
+        if handoff := self._handoff:
             self.task.add_done_callback(lambda _: handoff.close())
 
     def cancel(self) -> None:
@@ -60,17 +53,17 @@ class VllmSequence:
         if listener := self._take_listener():
             listener.on_worker_lost(reason)
 
-    async def _run(self, overrides: Json) -> None:
+    async def _run(self) -> None:
         try:
-            body = {**messages.decode_body(self._request, self._output, self._worker), **overrides}
+            body = {**messages.decode_body(self._request, self._output, self._worker), **self._overrides}
             handed_off = self._handoff and await self._decode_with_handoff(self._handoff, body)
             if not handed_off and self._listener:
-                await self._decode(body, None)
+                await self._decode(body)
         except VllmCallError as error:
             if error.status in _REFUSALS:
                 self._fail(invalid(f"vLLM refused the request: {error}"))
             elif self._listener:
-                await self._server_is_healthy()  # If it is not, the retry must go elsewhere.
+                await self._is_healthy(self._worker)  # If it is not, the retry must go elsewhere.
                 self.on_decode_lost(str(error))
         except RequestError as error:
             self._fail(error)
@@ -81,62 +74,63 @@ class VllmSequence:
     async def _decode_with_handoff(self, handoff: NixlHandoff, body: Json) -> bool:
         """False if the handoff failed before the first token."""
         try:
-            async with handoff.prefill(self._request, self._output) as prefilled:
-                await self._decode({**body, "kv_transfer_params": prefilled.params}, prefilled)
+            async with handoff.prefill(self._request, self._output):
+                await self._decode({**body, "kv_transfer_params": handoff.params})
                 return True
         except NixlHandoffError as error:
             if self.has_token:
                 raise VllmCallError("its prefill server was lost") from None
             cause, reason = error.cause, str(error)
         except VllmCallError as error:
-            if self.has_token or error.status in _REFUSALS or not await self._server_is_healthy():
+            if self.has_token or error.status in _REFUSALS or not await self._is_healthy(self._worker):
                 raise
             cause, reason = "transfer", str(error)
         self._handoff = None
         self._metrics.fallbacks.labels(cause).inc()
-        log.warning(
-            "the handoff from %s to %s failed: %s", handoff.worker.address, self._worker.address, reason
-        )
+        prefill, decode = handoff.worker.address, self._worker.address
+        log.warning("the handoff from %s to %s failed: %s", prefill, decode, reason)
         return False
 
-    async def _decode(self, body: Json, prefilled: PrefillResult | None) -> None:
+    async def _decode(self, body: Json) -> None:
         self.sent = True
-        last = None
+        handoff, last = self._handoff, None
         async with self._api.stream(body, self._request.trace.request_id) as chunks:
-            if self._handoff:
-                asyncio.get_running_loop().call_later(_INTAKE_SECONDS, self._on_taken_in, self._handoff)
+            if handoff:
+                asyncio.get_running_loop().call_later(_INTAKE_SECONDS, self._on_taken_in, handoff)
             try:
                 async for chunk in chunks:
                     for choice in chunk["choices"]:
                         if (finish := choice.get("finish_reason")) not in (None, "stop", "length"):
                             raise VllmCallError(f"it ended the sequence with {finish!r}", 500)
                         if not self.has_token:
-                            self._on_first_token(prefilled)
+                            self._on_first_token()
                         if finish:
                             last = choice  # It is held back until the usage has said what was cached.
                         else:
                             self._deliver(choice)
                     if self._listener is None:
                         return
-                    if last and not prefilled and not chunk["choices"] and (usage := chunk.get("usage")):
+                    if last and not handoff and not chunk["choices"] and (usage := chunk.get("usage")):
                         self._listener.on_prefill_done(PrefillReport(messages.cached_tokens(usage), 0, 0.0))
             except VllmCallError as error:
-                if prefilled and error.status in _REFUSALS:  # Within a stream, vLLM tells prefill nothing.
+                if handoff and error.status in _REFUSALS:  # Within a stream, vLLM tells prefill nothing.
+                    # vLLM has no call to give up a handoff, but decode frees one that names an unknown model.
+                    release = {"model": "tercet:release", "prompt": [0], "kv_transfer_params": handoff.params}
                     with suppress(VllmCallError):
-                        await self._api.complete(messages.release_body(prefilled))
+                        await self._api.complete(release)
                 raise
             if last is None:
                 raise VllmCallError("its stream ended early")
             self._deliver(last)
 
-    def _on_first_token(self, prefilled: PrefillResult | None) -> None:
+    def _on_first_token(self) -> None:
         self.has_token = True
-        if self._handoff and prefilled:
+        if self._handoff:
             self._handoff.on_first_token()
             if self._listener:
                 self._metrics.handoffs.inc()
                 self._request.trace.span("handoff", self._handoff.prefilled_at, worker=self._worker.address)
-                self._listener.on_prefill_done(prefilled.report)
+                self._listener.on_prefill_done(self._handoff.report)
 
     def _deliver(self, choice: Json) -> None:
         tokens, finish = choice["token_ids"], choice.get("finish_reason")
@@ -148,10 +142,6 @@ class VllmSequence:
         was_in_transit, handoff.in_transit = handoff.in_transit, False
         if was_in_transit and self._listener is None:
             self.task.cancel()
-
-    async def _server_is_healthy(self) -> bool:
-        await asyncio.sleep(_HEALTH_LAG_SECONDS)
-        return await self._check_health(self._worker)
 
     def _fail(self, error: RequestError) -> None:
         if listener := self._take_listener():

@@ -56,7 +56,8 @@ async def prepare(
     tool_set = ToolSet(active, pool)
     await tool_set.open(tenant, warnings)
     warnings += [f"{label} offers no tools: {it.error}" for label, it in tool_set.listings if it.error]
-    max_calls = pool.max_calls if body.max_tool_calls is None else min(body.max_tool_calls, pool.max_calls)
+    limit = pool.settings.max_calls
+    max_calls = limit if body.max_tool_calls is None else min(body.max_tool_calls, limit)
     turn_id = body.client_metadata.get("turn_id")
     messages, requests = ResponseHistory(tool_set.name_of, warnings).read(body.input, turn_id)
     choice = tool_set.choice(body.tool_choice, parallel=body.parallel_tool_calls)
