@@ -41,7 +41,7 @@ class ClientContext:
     transports: WorkerTransports
     metrics: GatewayMetrics
     on_change: Callable[[], None]
-    """Call it when a worker connects, begins to drain, is lost or has room again."""
+    """Call it when a worker connects, begins to drain, is lost, or reports room that it lacked."""
     clients: ValuesView["WorkerClient"]
     expects_prefill: bool = False
 
@@ -50,7 +50,7 @@ class WorkerClient(ManagedClient):
     """The gateway's interface to one prefill or decode worker. Each engine implements it."""
 
     port_name: ClassVar[str]
-    """The name of this engine's port in a Service, by which discovery tells a pod's engine."""
+    """The name of this engine's port in a Service. It must be unique, since discovery tells engines by it."""
     noun: ClassVar[str] = "worker"
     """What logs and the pool's status call it."""
 

@@ -1,4 +1,8 @@
-"""The rules that exclude decode workers. To add one, write a function and list it in `FILTERS`."""
+"""The rules that exclude decode workers. To add one, write a function and list it in `FILTERS`.
+
+A sequence that a filter holds back is routed again when the workers change, but not at each load report. So
+if a filter reads reported load, the client must call `ClientContext.on_change` when that load falls.
+"""
 
 from tercet_gateway.routing.query import RoutingQuery, UnschedulableReason
 from tercet_gateway.routing.worker_state import WorkerState
@@ -18,18 +22,19 @@ def fits_context(query: RoutingQuery, worker: WorkerState) -> bool:
     return worker.models[query.model].context(flex=query.flex) >= needed
 
 
-def keeps_last_retries_apart(query: RoutingQuery, worker: WorkerState) -> bool:
-    """A request that crashes workers also brings its neighbours to their last retry, so these run apart.
+def has_no_other_last_retry(query: RoutingQuery, worker: WorkerState) -> bool:
+    """Two sequences on their last retry never share a worker, since one of them may be what crashes workers.
 
-    An interactive one does not wait for a flex one, which may take long.
+    But an interactive one does not wait for a flex one, which may take long.
     """
-    return not (query.on_last_retry and worker.last_retries & {False, query.flex})
+    taken = worker.inflight.has_last_retry or (query.flex and worker.inflight_flex.has_last_retry)
+    return not (query.on_last_retry and taken)
 
 
 FILTERS = (
     (serves_model, UnschedulableReason.NO_WORKER),
     (supports_grammar, UnschedulableReason.NO_GRAMMARS),
     (fits_context, UnschedulableReason.TOO_LONG),
-    (keeps_last_retries_apart, UnschedulableReason.NO_ROOM),
+    (has_no_other_last_retry, UnschedulableReason.NO_ROOM),
 )
 """In the order in which they run, each with the reason to give if it leaves no worker."""

@@ -25,7 +25,7 @@ class WorkerCapabilities(NamedTuple):
     preempts_flex: bool = True
     """It stops running flex sequences to admit interactive ones."""
     kv_transports: frozenset[Literal["pages", "nixl"]] = frozenset({"pages"})
-    """The ways in which it can send or receive KV."""
+    """The mechanisms by which it can send or receive KV. They are unrelated to TLS."""
 
 
 class ServedModel(NamedTuple):
@@ -52,6 +52,8 @@ class InflightLoad:
     """How many of the sequences are still in prefill."""
     tokens: int = 0
     """Prompt tokens that the worker has yet to compute."""
+    has_last_retry: bool = False
+    """One of the sequences is on its last retry, and has had no token yet."""
 
 
 @dataclass(slots=True, eq=False)
@@ -63,12 +65,13 @@ class WorkerState:
     instance: str
     models: Mapping[str, ServedModel] = field(default_factory=dict)
     room_tokens: int = 0
+    """A prefill worker gets further interactive prompts while it has fewer tokens to compute than this."""
     capabilities: WorkerCapabilities = field(default_factory=WorkerCapabilities)
     draining: bool = False
     transport: object = None
-    """The `WorkerTransport` (plaintext or a certificate) on which the gateway reaches it."""
+    """The `WorkerTransport` (plaintext or a TLS certificate) on which the gateway reaches it."""
 
-    # The worker's last report, over all gateways. The first four count flex work unless `preempts_flex`.
+    # The worker's last report, over all gateways. If it `preempts_flex`, only `reported_flex` counts flex.
     reported_sequences: int = 0
     reported_waiting: int = 0
     reported_tokens: int = 0
@@ -84,8 +87,6 @@ class WorkerState:
     recent_cache_writes: float = 0.0
     """A decaying sum of the tokens that were added to its cache."""
     last_picked: int = 0
-    last_retries: set[bool] = field(default_factory=set)
-    """The `flex` value of each sequence that is on its last retry here."""
 
     def sequences(self, *, flex: bool) -> int:
         """How many sequences a new one of that service tier would compete with."""
@@ -102,6 +103,7 @@ class WorkerState:
 
     @property
     def has_flex_room(self) -> bool:
+        """Reported load counts only without `preempts_flex`. Such a worker's client signals new room."""
         flex = self.inflight_flex
         if self.role != "decode" or flex.prefilling >= _MAX_PREFILLING_FLEX:
             return False

@@ -38,7 +38,7 @@ class Reservation:
         self.cancel_on_worker: Cancel = lambda: None
         self.on_last_retry = query.on_last_retry
         if self.on_last_retry:
-            route.decode.last_retries.add(self.flex)
+            self._load(route.decode).has_last_retry = True
         self._keys = {w: query.keys_on(w) for w in (route.decode, route.prefill) if w}
         for worker, keys in self._keys.items():
             peers = [w for w in workers if w.role == worker.role]
@@ -58,6 +58,9 @@ class Reservation:
                 if worker.capabilities.reports_cache:
                     worker.prefix_index.drop_predictions(keys)
             self._keys = {}
+
+    def end_last_retry(self) -> None:
+        self.on_last_retry = self._load(self.route.decode).has_last_retry = False
 
     def release(self) -> None:
         """Call it once."""
@@ -146,15 +149,15 @@ class Dispatcher:
                 self.prefilled_tokens += reservation.route.tokens
             self._dispatch_soon()
 
-    def on_first_token(self, reservation: Reservation) -> None:
+    def release_start(self, reservation: Reservation) -> None:
+        """Frees what a sequence holds only until its first token: prefill room, and its last retry's slot."""
         self.on_prefill_done(reservation)
         if reservation.on_last_retry:
-            reservation.on_last_retry = False
-            reservation.route.decode.last_retries.discard(reservation.flex)
+            reservation.end_last_retry()
             self.on_workers_changed()
 
     def release(self, reservation: Reservation) -> None:
-        self.on_first_token(reservation)
+        self.release_start(reservation)
         reservation.release()
         self._dispatch_soon()
 

@@ -64,9 +64,7 @@ class Gateway:
         self.models.require(request.model)
         flex, tpot = request.flex, self.settings.tpot_slo_seconds
         request = replace(request, tenant=context.tenant, tpot_seconds=tpot, trace=context.trace)
-        context.usage.fields.update(model=request.model, service_tier="flex" if flex else "default")
-        outcome, arrived = "internal_error", time.monotonic() if request.previous_turn else context.arrived
-        try:
+        with self._record_outcome(request, context) as arrived:
             # Admission runs before tokenising, which is costly, and again when the length is known.
             choices = request.n * (len(request.prompts) or 1)
             context.reserve(QueueSize(choices), flex=flex)
@@ -75,26 +73,17 @@ class Gateway:
             context.reserve(QueueSize(choices, prompt_tokens), flex=flex)
             context.admit(flex=flex)
 
-            # Each choice is a Generation, which the dispatcher queues, routes and starts on a worker.
             metrics = self.metrics.request(request.model, request.operation, flex=flex)
             output = RequestOutput(prepared, request.n, self._dispatcher, metrics, arrived, context.release)
             self._active.add(output, request)
             try:
-                output.start()
+                output.start()  # Generation.start -> Dispatcher.submit -> route -> WorkerClient.start
                 yield output
             finally:
                 del self._active.outputs[output]
                 context.usage.add(**output.usage()._asdict(), migrations=output.timings().migrations)
                 output.close()
-            outcome = context.usage.error = output.error.code if output.error else ""
-            if outcome:  # The error went out in a stream, where the HTTP error handler does not count it.
-                self.metrics.errors.labels(outcome).inc()
-        except (RequestError, asyncio.CancelledError, ConnectionError) as error:
-            outcome = error.code if isinstance(error, RequestError) else "cancelled"
-            raise
-        finally:
-            seconds = time.monotonic() - arrived
-            self.metrics.duration(request.model, request.operation, outcome).observe(seconds)
+            context.usage.error = output.error.code if output.error else ""
 
     async def count_tokens(self, request: InferenceRequest) -> int:
         return await count_tokens(request, await self.models.find(request.model))
@@ -169,6 +158,22 @@ class Gateway:
         await self._discovery.close()
         await self._registry.close()
         await self.tools.close()
+
+    @contextmanager
+    def _record_outcome(self, request: InferenceRequest, context: RequestContext) -> Iterator[float]:
+        """Records the turn's duration and outcome. Yields the time at which it began."""
+        context.usage.fields.update(model=request.model, service_tier="flex" if request.flex else "default")
+        outcome, arrived = "internal_error", time.monotonic() if request.previous_turn else context.arrived
+        try:
+            yield arrived
+            if outcome := context.usage.error:  # The HTTP error handler does not count an error in a stream.
+                self.metrics.errors.labels(outcome).inc()
+        except (RequestError, asyncio.CancelledError, ConnectionError) as error:
+            outcome = error.code if isinstance(error, RequestError) else "cancelled"
+            raise
+        finally:
+            seconds = time.monotonic() - arrived
+            self.metrics.duration(request.model, request.operation, outcome).observe(seconds)
 
     def _on_workers_changed(self) -> None:
         workers = self._registry.available

@@ -84,8 +84,8 @@ class Generation:
             self.output, self.report = [], None
         self._submit()
 
-    def cancel(self) -> None:
-        """Safe in any state. The consumer gets no further call."""
+    def close(self) -> None:
+        """Ends the sequence in any state, and frees what it holds. The consumer gets no further call."""
         self._consumer = None
         self._dispatcher.withdraw(self)
         self._leave_worker("ok")
@@ -117,7 +117,7 @@ class Generation:
         if self._consumer:
             self._consumer.on_tokens(tokens, logprobs, finish)
         if finish:
-            self.cancel()
+            self.close()
 
     def on_worker_lost(self, reason: str) -> None:
         if BACKOFF not in TRANSITIONS[self.state]:
@@ -143,7 +143,7 @@ class Generation:
 
     def on_error(self, error: RequestError) -> None:
         if consumer := self._consumer:
-            self.cancel()
+            self.close()
             consumer.on_error(error)
 
     def _transition(self, state: GenerationState) -> bool:
@@ -165,7 +165,7 @@ class Generation:
             fingerprint = self.worker.models[self.request.model].fingerprint
             self.request = replace(self.request, fingerprint=fingerprint)
         self._retries.on_token()
-        self._dispatcher.on_first_token(self._reservation)
+        self._dispatcher.release_start(self._reservation)
         self._release_kv_source()
 
     def _leave_worker(self, outcome: str) -> None:

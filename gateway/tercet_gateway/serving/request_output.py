@@ -187,7 +187,7 @@ class RequestOutput:
 
     def _cancel(self) -> None:
         for choice in self.choices:
-            choice.generation.cancel()
+            choice.generation.close()
 
     def _first_token_seconds(self) -> float:
         return min((c.first_at for c in self.choices if c.first_at), default=self.arrived) - self.arrived
@@ -240,7 +240,7 @@ class CompletionOutput:
             self._counts.add_next(output.tokens - before, now - self.last_at)
             self.last_at = now
         if output.finish:
-            self.generation.cancel()  # The worker knows nothing of stop strings.
+            self.generation.close()  # The worker knows nothing of stop strings.
         if text or output.finish or output.parsed:
             self._parent.add(self, text)
 
