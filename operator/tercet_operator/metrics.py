@@ -68,10 +68,8 @@ class OperatorMetrics:
         self.reconciles = registry.counter(
             "tercet_operator_reconciles",
             "Reconciles, by result: ok, error, or outdated if an object changed meanwhile.",
-            "result",
+            result=("ok", "error", "outdated"),
         )
-        for result in ("ok", "error", "outdated"):
-            self.reconciles.labels(result)
         self.reconcile_duration = registry.histogram(
             "tercet_operator_reconcile_duration_seconds", "Time taken by one reconcile of one pool."
         )

@@ -43,9 +43,8 @@ class _SecretInterceptor(grpc.aio.ServerInterceptor):
         continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
         details: grpc.HandlerCallDetails,
     ) -> Any:
-        if details.method.startswith(_HEALTH) or self._credentials.admits(
-            offered_secrets(details.invocation_metadata)
-        ):
+        offered = offered_secrets(details.invocation_metadata)
+        if details.method.startswith(_HEALTH) or self._credentials.admits(offered):
             return await continuation(details)
         return grpc.stream_stream_rpc_method_handler(self._refuse)
 

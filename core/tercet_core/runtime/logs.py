@@ -77,10 +77,8 @@ def configure_logging(role: str) -> None:
     if level is None:
         raise TercetError(f"{LEVEL_VARIABLE} is {name!r}; use debug, info, warning or error")
     handler = logging.StreamHandler()
-    if os.environ.get(FORMAT_VARIABLE, "text" if sys.stderr.isatty() else "json") == "text":
-        handler.setFormatter(TextFormatter(role))
-    else:
-        handler.setFormatter(JsonFormatter(role))
+    style = os.environ.get(FORMAT_VARIABLE, "text" if sys.stderr.isatty() else "json")
+    handler.setFormatter(TextFormatter(role) if style == "text" else JsonFormatter(role))
     logging.basicConfig(level=max(level, logging.WARNING), handlers=[handler], force=True)
     for package in _PACKAGES:
         logging.getLogger(package).setLevel(level)

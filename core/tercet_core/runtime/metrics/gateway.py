@@ -2,12 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import product
 from typing import Literal, get_args
 
 from prometheus_client import Counter, Gauge, Histogram
 
-from tercet_core.runtime.metrics.agents import AgentMetrics
 from tercet_core.runtime.metrics.registry import TOKEN_BUCKETS, MetricsRegistry
 from tercet_core.runtime.metrics.server import Pages
 from tercet_core.runtime.metrics.tenants import TenantMetrics
@@ -28,7 +26,6 @@ SERVER_ERRORS = (
 )
 """The error codes that are the pool's fault and not the client's."""
 
-_RELOADED = ("settings", "keys", "text", "endpoints")
 _PROVIDER = "tercet"
 _DURATION_BUCKETS = tuple(0.01 * 2**power for power in range(17))
 """OpenTelemetry's bounds for a request's duration, and three more for long answers."""
@@ -63,6 +60,28 @@ class RequestMetrics:
     """Flex requests have no targets, so their times are left out."""
 
 
+class AgentMetrics:
+    """The series of agent loops, in which the gateway runs tools for a model."""
+
+    def __init__(self, registry: MetricsRegistry) -> None:
+        self.loops = registry.counter(
+            "tercet_agent_loops",
+            "Responses that offered the pool's tools. `tool_calls` is a call left to the client.",
+            ending=("stop", "tool_calls", "length", "deadline", "failed"),
+        )
+        self.waiting = registry.gauge("tercet_agent_waiting", "Responses that wait for a tool.")
+        tokens = registry.counter(
+            "tercet_agent_earlier_tokens",
+            "Tokens from before a tool call, by whether the next turn `reused` their KV or `recomputed` it.",
+            "kind",
+        )
+        self._reused, self._recomputed = tokens.labels("reused"), tokens.labels("recomputed")
+
+    def count_reuse(self, tokens: int, reused: int) -> None:
+        self._reused.inc(reused)
+        self._recomputed.inc(tokens - reused)
+
+
 class GatewayMetrics:
     """All the metrics of a gateway."""
 
@@ -76,7 +95,7 @@ class GatewayMetrics:
         self.tool_failures = counter(
             "tercet_gateway_tool_failures",
             "Tool calls with no result: the worker or server was `unavailable`, or the worker was `lost`.",
-            "cause",
+            cause=("unavailable", "lost"),
         )
         self._requests: dict[tuple[str, Operation, bool], RequestMetrics] = {}
         gen_ai = ("gen_ai_operation_name", "gen_ai_provider_name", "gen_ai_request_model")
@@ -120,13 +139,19 @@ class GatewayMetrics:
             "tercet_gateway_handoffs", "Handoffs between vLLM servers that led to a first token."
         )
         self.fallbacks = counter(
-            "tercet_gateway_fallbacks", "Prompts that a vLLM decode server computed with no handoff.", "cause"
+            "tercet_gateway_fallbacks",
+            "Prompts that a vLLM decode server computed with no handoff.",
+            cause=get_args(Fallback),
         )
-        self.errors = counter("tercet_gateway_errors", "Error objects sent, in a reply or a stream.", "code")
+        self.errors = counter(
+            "tercet_gateway_errors",
+            "Error objects sent, in a reply or a stream.",
+            code=(*SERVER_ERRORS, "overloaded"),
+        )
         self.reload_failures = counter(
             "tercet_gateway_reload_failures",
             "Failures to read `settings`, `keys`, a model's `text` or the workers' `endpoints`.",
-            "what",
+            what=("settings", "keys", "text", "endpoints"),
         )
         self._active = gauge("tercet_gateway_active_requests", "Queued and running requests.", "model")
         self.queued_requests = gauge(
@@ -150,22 +175,11 @@ class GatewayMetrics:
             "tercet_gateway_routes",
             "Sequences by the role that computes their prompt, and where most of it was expected to be "
             "cached: `local`, on a `peer`, or `none`.",
-            "reader",
-            "cache",
+            reader=WORKER_ROLES,
+            cache=("local", "peer", "none"),
         )
         self.known_pages = gauge("tercet_gateway_known_pages", "KV pages that workers are thought to hold.")
         self.workers = gauge("tercet_gateway_workers", "Connected workers that take new requests.", "role")
-        # These start at zero, since `rate` misses the event that creates a series.
-        for cause in ("unavailable", "lost"):
-            self.tool_failures.labels(cause)
-        for code in (*SERVER_ERRORS, "overloaded"):
-            self.errors.labels(code)
-        for cause in get_args(Fallback):
-            self.fallbacks.labels(cause)
-        for what in _RELOADED:
-            self.reload_failures.labels(what)
-        for reader, cache in product(WORKER_ROLES, ("local", "peer", "none")):
-            self.routes.labels(reader, cache)
 
     def set_slo(self, *, ttft: float | None, tpot: float | None) -> None:
         targets: dict[Objective, float | None] = {"ttft": ttft, "tpot": tpot}

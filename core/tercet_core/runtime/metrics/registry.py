@@ -1,8 +1,10 @@
 """The registry in which a process defines its metrics, and the histogram buckets that roles share."""
 
 import asyncio
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import product
+from typing import Any, TypeVar, cast, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.metrics import MetricWrapperBase, disable_created_metrics
@@ -28,8 +30,12 @@ class MetricsRegistry(CollectorRegistry):
         ProcessCollector(registry=self)
         self._defined: dict[str, Any] = {}
 
-    def counter(self, name: str, text: str, *labels: str) -> Counter:
-        return self._define(Counter, name, text, labels)
+    def counter(self, name: str, text: str, *labels: str, **known: Iterable[str]) -> Counter:
+        """`known` maps labels to their values. They start at 0, or `rate` would miss their first event."""
+        counter = self._define(Counter, name, text, (*labels, *known))
+        for values in product(*known.values()) if known else ():
+            counter.labels(*values)
+        return counter
 
     def gauge(self, name: str, text: str, *labels: str) -> Gauge:
         return self._define(Gauge, name, text, labels)
@@ -46,6 +52,28 @@ class MetricsRegistry(CollectorRegistry):
 
     def task_gauge(self) -> Gauge:
         return self.gauge("tercet_tasks", "Tasks on the event loop. Growth with no requests shows a leak.")
+
+
+class LabelledMetrics:
+    """Defines metrics with some labels fixed. `counter` and `gauge` return a function of the other labels."""
+
+    def __init__(self, registry: MetricsRegistry, **fixed: str) -> None:
+        self._registry = registry
+        self._names, self._values = tuple(fixed), tuple(fixed.values())
+
+    def counter(self, name: str, text: str, *labels: str) -> Callable[..., Counter]:
+        return partial(self._registry.counter(name, text, *self._names, *labels).labels, *self._values)
+
+    def counters(self, name: str, text: str, label: str, values: object) -> dict[str, Counter]:
+        """A series for each of `values`, which is a `Literal` type."""
+        series = self.counter(name, text, label)
+        return {value: series(value) for value in get_args(values)}
+
+    def gauge(self, name: str, text: str, *labels: str) -> Callable[..., Gauge]:
+        return partial(self._registry.gauge(name, text, *self._names, *labels).labels, *self._values)
+
+    def histogram(self, name: str, text: str, buckets: Sequence[float] = WAIT_BUCKETS) -> Histogram:
+        return self._registry.histogram(name, text, *self._names, buckets=buckets).labels(*self._values)
 
 
 def count_tasks(gauge: Gauge) -> None:

@@ -1,13 +1,9 @@
 """The metrics of prefill and decode workers."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Literal, get_args
 
-from prometheus_client import Counter, Gauge, Histogram
-
 from tercet_core.runtime.metrics.cache import CacheMetrics
-from tercet_core.runtime.metrics.registry import TOKEN_BUCKETS, WAIT_BUCKETS, MetricsRegistry
+from tercet_core.runtime.metrics.registry import TOKEN_BUCKETS, LabelledMetrics, MetricsRegistry
 from tercet_core.runtime.metrics.weights import WeightMetrics
 
 HandoffFailure = Literal["unavailable", "refused", "silent", "corrupt", "internal"]
@@ -17,15 +13,8 @@ class ModelMetrics:
     """One model's series on a worker, looked up once because a step touches most of them."""
 
     def __init__(self, registry: MetricsRegistry, role: str, model: str) -> None:
-        def counter(name: str, text: str, *labels: str) -> Callable[..., Counter]:
-            return partial(registry.counter(name, text, "role", "model", *labels).labels, role, model)
-
-        def gauge(name: str, text: str, *labels: str) -> Callable[..., Gauge]:
-            return partial(registry.gauge(name, text, "role", "model", *labels).labels, role, model)
-
-        def histogram(name: str, text: str, buckets: Sequence[float] = WAIT_BUCKETS) -> Histogram:
-            return registry.histogram(name, text, "role", "model", buckets=buckets).labels(role, model)
-
+        define = LabelledMetrics(registry, role=role, model=model)
+        counter, gauge, histogram = define.counter, define.gauge, define.histogram
         self.step_seconds = histogram(
             "tercet_worker_step_seconds",
             "Time of one step of the model, over all its sequences.",
@@ -75,10 +64,8 @@ class ModelMetrics:
         self.used_pages, self.cached_pages, self.free_pages = pages("used"), pages("cached"), pages("free")
         self.handoff_bytes = counter("tercet_handoff_bytes", "KV sent by prefill, or received by decode.")()
         self.handoff_seconds = histogram("tercet_handoff_seconds", "Time of a handoff, with its prefill.")
-        causes: tuple[HandoffFailure, ...] = get_args(HandoffFailure)
-        text = f"Handoffs that decode had to finish itself, by cause: {', '.join(causes)}."
-        failures = counter("tercet_handoff_failures", text, "cause")
-        self.handoff_failures = {cause: failures(cause) for cause in causes}
+        text = f"Handoffs that decode had to finish itself, by cause: {', '.join(get_args(HandoffFailure))}."
+        self.handoff_failures = define.counters("tercet_handoff_failures", text, "cause", HandoffFailure)
 
 
 class WorkerMetrics:
@@ -88,10 +75,10 @@ class WorkerMetrics:
         self.registry = registry = MetricsRegistry()
         self.tasks = registry.task_gauge()
         self._role = role
-        refusals = registry.counter("tercet_worker_refusals", "Refused sequences and calls.", "role")
-        self.refusals = refusals.labels(role)
-        self.cache = CacheMetrics(registry, role)
-        self.weights = WeightMetrics(registry, role)
+        define = LabelledMetrics(registry, role=role)
+        self.refusals = define.counter("tercet_worker_refusals", "Refused sequences and calls.")()
+        self.cache = CacheMetrics(define)
+        self.weights = WeightMetrics(define)
 
     def model(self, name: str) -> ModelMetrics:
         self.weights.resident(name)  # So that these series exist from the start.
