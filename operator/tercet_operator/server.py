@@ -14,13 +14,14 @@ import kopf
 import uvloop
 
 from tercet_core.runtime.metrics.server import serving_metrics
-from tercet_operator.autoscale.loop import autoscale
+from tercet_operator.autoscale.loop import PoolAutoscaler
 from tercet_operator.controller.config import OperatorConfig
 from tercet_operator.controller.pool_controller import PoolController
 from tercet_operator.kube.client import KubeClient, connect
 from tercet_operator.kube.kinds import WATCHED, Object
 from tercet_operator.metrics import OperatorMetrics
-from tercet_operator.status.tool_sources import report_tool_sources
+from tercet_operator.status.poller import run_pollers
+from tercet_operator.status.tool_sources import ToolSourcePoller
 
 log = logging.getLogger(__name__)
 
@@ -52,8 +53,9 @@ async def serve(config: OperatorConfig) -> None:
 async def _control(api: KubeClient, controller: PoolController) -> None:
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(controller.run())
-        tasks.create_task(autoscale(api, controller.cache, controller.synced))
-        tasks.create_task(report_tool_sources(api, controller.cache, controller.synced))
+        await controller.synced.wait()
+        for poller in (PoolAutoscaler, ToolSourcePoller):
+            tasks.create_task(run_pollers(poller, api, controller.cache))
 
 
 def _handlers(controller: PoolController, controlling: asyncio.Task[None]) -> kopf.OperatorRegistry:

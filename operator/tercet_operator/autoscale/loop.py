@@ -6,20 +6,18 @@ It reads the informer cache, so a pool whose size and reason stay the same costs
 import asyncio
 import logging
 import time
-
-import aiohttp
+from dataclasses import dataclass, field
 
 from tercet_core.resources.pool import PoolSpec
 from tercet_core.resources.scaling import SCALABLE_ROLES, AutoscaleSpec, ScalableRole
 from tercet_core.resources.scaling import ScalingReason as Reason
-from tercet_core.settings.reports import POLL_SECONDS, WINDOW_SECONDS
+from tercet_core.settings.reports import WINDOW_SECONDS
 from tercet_operator.autoscale.policy import ScaleTarget, ScalingDecision, ScalingState, decide
-from tercet_operator.kube.cache import CachedObject, InformerCache
-from tercet_operator.kube.client import KubeApiError, KubeClient
+from tercet_operator.kube.cache import CachedObject
+from tercet_operator.kube.client import KubeApiError
 from tercet_operator.kube.kinds import DEPLOYMENT, POD, Object
-from tercet_operator.kube.scope import PoolScope
 from tercet_operator.status.pod_reports import gateway_urls, poll_load, poll_tools, tool_urls
-from tercet_operator.status.poller import PoolPoller, run_pollers
+from tercet_operator.status.poller import PoolPoller
 from tercet_operator.status.writer import post_event
 
 log = logging.getLogger(__name__)
@@ -32,20 +30,15 @@ _MAX_MESSAGE = 1000
 _WARNINGS = (Reason.AT_MAXIMUM, Reason.TPOT_UNREACHABLE, Reason.SIGNALS_MISSING, Reason.SCALE_REFUSED)
 
 
-async def autoscale(api: KubeClient, cache: InformerCache, synced: asyncio.Event) -> None:
-    await run_pollers(api, cache, synced, PoolAutoscaler, POLL_SECONDS)
-
-
+@dataclass
 class PoolAutoscaler(PoolPoller):
     """The poller that scales one pool's Deployments and writes its `status.autoscaling`."""
 
     purpose = "autoscale"
 
-    def __init__(self, scope: PoolScope, session: aiohttp.ClientSession) -> None:
-        super().__init__(scope, session)
-        self._state = ScalingState()
-        self._reason_since: dict[ScalableRole, tuple[Reason, float]] = {}
-        self._unreported: dict[ScalableRole, ScalingDecision] = {}
+    _state: ScalingState = field(default_factory=ScalingState)
+    _reason_since: dict[ScalableRole, tuple[Reason, float]] = field(default_factory=dict)
+    _unreported: dict[ScalableRole, ScalingDecision] = field(default_factory=dict)
 
     @staticmethod
     def applies_to(pool: CachedObject) -> bool:
@@ -131,20 +124,17 @@ class PoolAutoscaler(PoolPoller):
         await self._set_status({role: None} if _bounds(spec) else None)
 
     async def _report(self, pool: CachedObject, role: ScalableRole, decision: ScalingDecision) -> None:
-        await self._set_status({role: {"reason": decision.reason, "message": decision.message}})
+        _, reason, message = decision
+        await self._set_status({role: {"reason": reason, "message": message}})
         del self._unreported[role]
         self._reason_since.pop(role, None)  # The cache may take a moment to show the new reason.
-        log.info("%s: %s: %s: %s", pool.ref, role, decision.reason, decision.message)
+        log.info("%s: %s: %s: %s", pool.ref, role, reason, message)
         # A pool with no pod to poll yet gets no Event, since its Ready condition says so.
         urls = self._tool_urls() if role == "tools" else self._gateway_urls()
-        starting = decision.reason == Reason.SIGNALS_MISSING and not urls
-        if decision.reason != Reason.STEADY and not starting:
-            client, message, warning = (
-                self._scope.client,
-                f"{role}: {decision.message}",
-                decision.reason in _WARNINGS,
-            )
-            await post_event(client, pool, decision.reason, message, warning=warning, source=FIELD_MANAGER)
+        starting = reason == Reason.SIGNALS_MISSING and not urls
+        if reason != Reason.STEADY and not starting:
+            message, warning = f"{role}: {message}", reason in _WARNINGS
+            await post_event(self._scope.client, pool, reason, message, warning=warning, source=FIELD_MANAGER)
 
     async def _set_status(self, autoscaling: Object | None) -> None:
         patch = {"metadata": {"uid": self._scope.uid}, "status": {"autoscaling": autoscaling}}

@@ -7,13 +7,7 @@ from tercet_core.runtime.api_keys import DEFAULT_TENANT, ApiKeys
 from tercet_operator.controller.config import OperatorConfig
 from tercet_operator.controller.gateway_monitor import GatewayMonitor
 from tercet_operator.controller.owned import OwnedObjects
-from tercet_operator.controller.pool_secrets import (
-    SecretReader,
-    decode_data,
-    encode_data,
-    random_token,
-    secret_exists,
-)
+from tercet_operator.controller.pool_secrets import SecretReader, decode_data, ensure_token
 from tercet_operator.kube import names
 from tercet_operator.kube.cache import CachedObject
 from tercet_operator.kube.client import KubeApiError
@@ -36,20 +30,19 @@ class ApiKeyManager:
 
     def __init__(self, owned: OwnedObjects, gateways: GatewayMonitor, config: OperatorConfig) -> None:
         self._scope, self._owned, self._gateways = owned.scope, owned, gateways
-        self._keys = SecretReader(
-            self._scope, config.missing_poll_seconds, lambda secret: ApiKeys.parse(decode_data(secret))
-        )
+        poll = config.missing_poll_seconds
+        self._keys = SecretReader(self._scope, poll, lambda secret: ApiKeys.parse(decode_data(secret)))
 
     async def load(self, pool: CachedObject) -> DesiredAuth:
         """Reads `gateway.auth` and its keys. It first creates the pool's own Secret, if it uses that."""
         auth, own = DesiredAuth.of(pool.body), names.keys_secret_name(pool.ref.name)
         await self._disown(own)
-        if (
-            auth.spec.mode == "apiKey"
-            and not auth.spec.secret_name
-            and not await secret_exists(self._scope, own)
-        ):
-            await self._create(own)
+        if auth.spec.mode == "apiKey" and not auth.spec.secret_name:
+            # The Secret gets no owner, so that users' keys outlive the pool.
+            labels = names.labels(pool.ref.name, "gateway")
+            del labels[_INSTANCE_LABEL]
+            metadata = {"name": own, "namespace": pool.ref.namespace, "labels": labels}
+            await ensure_token(self._scope, metadata, DEFAULT_TENANT, "sk")
         found = await self._keys.read(auth.secret) if auth.secret else None
         if not found:
             return auth
@@ -105,15 +98,6 @@ class ApiKeyManager:
             return None
         secret = None if has_keys else auth.secret
         return await self._owned.apply(deployment_with_keys(live, secret, replicas, features))
-
-    async def _create(self, name: str) -> None:
-        """The Secret gets no owner, so that users' keys outlive the pool."""
-        labels = names.labels(self._scope.ref.name, "gateway")
-        del labels[_INSTANCE_LABEL]
-        metadata = {"name": name, "namespace": self._scope.ref.namespace, "labels": labels}
-        data = encode_data({DEFAULT_TENANT: random_token("sk")})
-        secret = {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": data}
-        await self._scope.client.create(SECRET, secret)
 
     async def _disown(self, name: str) -> None:
         """Removes the pool's owner reference from the Secret, where an earlier operator put one."""

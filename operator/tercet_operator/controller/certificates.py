@@ -115,13 +115,10 @@ def _issue(name: str, now: datetime) -> _IssuedCertificate:
         return builder.sign(authority_key, hashes.SHA256()).public_bytes(_PEM)
 
     uses = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH])
-    return _IssuedCertificate(
-        sign(issuer, authority_key),
-        sign(
-            _common_name("Tercet pool member"), key, x509.SubjectAlternativeName([x509.DNSName(name)]), uses
-        ),
-        key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()),
-    )
+    host = x509.SubjectAlternativeName([x509.DNSName(name)])
+    certificate = sign(_common_name("Tercet pool member"), key, host, uses)
+    private = key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    return _IssuedCertificate(sign(issuer, authority_key), certificate, private)
 
 
 def _common_name(text: str) -> x509.Name:

@@ -6,7 +6,7 @@ from typing import Self
 
 from tercet_core.errors import TercetError
 from tercet_core.settings.process import METRICS_PORT
-from tercet_operator.render.pods import ImagePullConfig
+from tercet_operator.render.workloads import ImagePullConfig
 
 
 @dataclass(frozen=True)

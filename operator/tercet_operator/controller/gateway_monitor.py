@@ -13,13 +13,8 @@ from tercet_operator.kube.kinds import DEPLOYMENT
 from tercet_operator.kube.scope import PoolScope
 from tercet_operator.render.auth import DesiredAuth
 from tercet_operator.render.transports import GatewaySupport, wanted_transport
+from tercet_operator.status import gateways
 from tercet_operator.status.conditions import GATEWAYS_SILENT
-from tercet_operator.status.gateways import (
-    GatewayPod,
-    connection_fault,
-    count_with_other_keys,
-    transport_support,
-)
 from tercet_operator.status.pod_reports import poll_gateway
 from tercet_operator.status.ready import ReadyCondition, Reason, ReplicaCounts
 
@@ -37,7 +32,7 @@ class GatewayMonitor:
         self._fault_since: dict[str, float] = {}
         self._stale_pods = 0
         self._polled_at = -math.inf
-        self.pods: list[GatewayPod] = []
+        self.pods: list[gateways.GatewayPod] = []
         """As `poll` last found them."""
 
     async def poll(self) -> None:
@@ -45,7 +40,7 @@ class GatewayMonitor:
         if pods != [it.pod for it in self.pods] or time.monotonic() - self._polled_at > _FRESH_SECONDS:
             pool = self._scope.ref.name
             reports = await asyncio.gather(*(poll_gateway(self._session, pool, pod) for pod in pods))
-            self.pods, self._polled_at = list(map(GatewayPod, pods, reports)), time.monotonic()
+            self.pods, self._polled_at = list(map(gateways.GatewayPod, pods, reports)), time.monotonic()
 
     @property
     def started(self) -> bool:
@@ -62,7 +57,7 @@ class GatewayMonitor:
     def transport_support(self, pool: InferencePool) -> GatewaySupport:
         """Silent gateways count as `PENDING` for a grace period, unless the status records the silence."""
         listed = pool.status.transports.gateways if pool.status.transports else []
-        support = transport_support(wanted_transport(pool), self.pods, listed=listed)
+        support = gateways.transport_support(wanted_transport(pool), self.pods, listed=listed)
         recorded = any(it.reason == GATEWAYS_SILENT for it in pool.status.conditions)
         silent = support is GatewaySupport.UNKNOWN
         lasted = self._has_lasted("silence", silent, 0 if recorded else self._config.grace_seconds)
@@ -72,7 +67,7 @@ class GatewayMonitor:
         self, ready: ReadyCondition, counts: Mapping[str, ReplicaCounts], *, was_ready: bool
     ) -> ReadyCondition:
         """Downgrades a condition that is ready by its pods if the gateways cannot use those pods."""
-        fault = connection_fault(self.pods, counts) if ready.ready else None
+        fault = gateways.connection_fault(self.pods, counts) if ready.ready else None
         lasted = self._has_lasted("connection", fault is not None, self._config.grace_seconds)
         if fault is None or (was_ready and not lasted):
             return ready
@@ -85,7 +80,7 @@ class GatewayMonitor:
 
     def has_overdue_keys(self, auth: DesiredAuth) -> bool:
         """Whether gateways have mounted withdrawn keys for too long, with none of them being replaced."""
-        stale = count_with_other_keys(self.pods, auth.secret, *auth.subsets) if auth.secret else 0
+        stale = gateways.count_with_other_keys(self.pods, auth.secret, *auth.subsets) if auth.secret else 0
         if stale < self._stale_pods:
             self._fault_since.pop("keys", None)
         self._stale_pods = stale

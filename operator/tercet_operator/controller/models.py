@@ -19,7 +19,7 @@ from tercet_operator.kube import names
 from tercet_operator.kube.cache import CachedObject
 from tercet_operator.kube.kinds import EVENT, JOB, POD, Object, ObjectRef
 from tercet_operator.render.defaults import record_for
-from tercet_operator.render.fetch import FETCH_CONTAINER, fetch_job_for
+from tercet_operator.render.fetch import FETCH_CONTAINER, fetch_job
 from tercet_operator.render.workloads import Accelerators
 from tercet_operator.status.diagnosis import diagnose, job_refusal
 from tercet_operator.status.ready import ReadyCondition, Reason
@@ -35,7 +35,7 @@ class ModelResolution:
 
     records: list[ModelStatus]
     waiting: ReadyCondition | None = None
-    """Why some model is not in `records`, or not in the claim, yet."""
+    """Why some model is not in `records` or in the claim yet. While it is set, the pool is held."""
     needs_polling: bool = False
     """Whether that may change without a watch event."""
 
@@ -65,7 +65,7 @@ class ModelResolver:
                     await self._owned.delete(job)
             return ModelResolution(records)
 
-        render = partial(fetch_job_for, pool, unresolved, accelerators, pods)
+        render = partial(fetch_job, pool, unresolved, accelerators, pods)
         job = await self._owned.apply(self._choose_job(render(), render(takes_claim=True)))
         for other in jobs:
             if other.ref != job.ref or other.uid in self._outdated_jobs:

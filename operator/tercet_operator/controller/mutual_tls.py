@@ -8,29 +8,16 @@ from http import HTTPStatus
 from tercet_core.resources.base import GROUP
 from tercet_core.resources.pool import InferencePool
 from tercet_core.resources.status import TransportStatus
-from tercet_operator.controller.certificates import (
-    RENEWAL_PERIOD,
-    SecretData,
-    certificate_fault,
-    is_intact,
-    renewed,
-)
+from tercet_operator.controller.certificates import RENEWAL_PERIOD, certificate_fault, is_intact, renewed
 from tercet_operator.controller.config import OperatorConfig
 from tercet_operator.controller.gateway_monitor import GatewayMonitor
 from tercet_operator.controller.owned import NameConflictError, OwnedObjects
-from tercet_operator.controller.pool_secrets import (
-    SecretReader,
-    decode_data,
-    encode_data,
-    managed_secrets,
-    random_token,
-    secret_exists,
-)
+from tercet_operator.controller.pool_secrets import SecretReader, decode_data, encode_data, ensure_token
 from tercet_operator.kube import names
 from tercet_operator.kube.client import KubeApiError
 from tercet_operator.kube.kinds import DEPLOYMENT, POD, POOL, SECRET, Object, ObjectRef
 from tercet_operator.render import transports
-from tercet_operator.render.credentials import SECRET_ENTRY
+from tercet_operator.render.credentials import SECRET_ENTRY, managed_secrets
 from tercet_operator.render.pod_version import pod_features
 from tercet_operator.render.transports import PLAINTEXT, GatewaySupport
 from tercet_operator.render.workloads import needs_tls_proxy, owned_object
@@ -62,8 +49,8 @@ class MutualTlsManager:
             # The Secrets of a deleted pool of this name are about to go, so no pod may start with them.
             if cached.controller.get("kind") == POOL.name and not scope.owns(cached):
                 raise KubeApiError(HTTPStatus.CONFLICT, f"{cached.ref} is being deleted")
-        if not await secret_exists(scope, name := names.members_secret_name(scope.ref.name)):
-            await scope.client.create(SECRET, _secret(pool, name, {SECRET_ENTRY: random_token("tp")}))
+        members = owned_object(pool, "gateway", "v1", "Secret", names.members_secret_name(scope.ref.name))
+        await ensure_token(scope, members["metadata"], SECRET_ENTRY, "tp")
         name = names.certificate_secret_name(scope.ref.name)
         if name in managed and await self._renew_if_due(pool, name):
             # If the Secret was lost, pods accept each other only once they all have the new one.
@@ -113,20 +100,17 @@ class MutualTlsManager:
             return False
         if (live := await client.get(ref)) and now < _renewal_time(live):
             return False
-        secret = _secret(pool, name, renewed(decode_data(live or {}), self._host, now))
+        data = encode_data(renewed(decode_data(live or {}), self._host, now))
         annotations = {RENEW_AT_ANNOTATION: f"{now + RENEWAL_PERIOD:%Y-%m-%dT%H:%M:%SZ}"}
         if live:
             metadata = {"resourceVersion": live["metadata"]["resourceVersion"], "annotations": annotations}
-            await client.merge(ref, {"metadata": metadata, "data": secret["data"]})
+            await client.merge(ref, {"metadata": metadata, "data": data})
             log.info("%s: renewed the certificate", self._scope.ref)
         else:
+            secret = owned_object(pool, "gateway", "v1", "Secret", name, type=CERTIFICATE_TYPE, data=data)
             secret["metadata"]["annotations"] = annotations
-            await client.create(SECRET, secret | {"type": CERTIFICATE_TYPE})
+            await client.create(SECRET, secret)
         return True
-
-
-def _secret(pool: InferencePool, name: str, entries: SecretData) -> Object:
-    return owned_object(pool, "gateway", "v1", "Secret", name=name, data=encode_data(entries))
 
 
 def _renewal_time(secret: Object) -> datetime:

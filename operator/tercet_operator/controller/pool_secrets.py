@@ -9,11 +9,8 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Generic, NamedTuple, TypeVar
 
-from tercet_core.resources.pool import InferencePool
-from tercet_operator.kube import names
 from tercet_operator.kube.kinds import SECRET, Object
 from tercet_operator.kube.scope import PoolScope
-from tercet_operator.render.transports import issued_transport, transports_of
 
 _WATCHED_SECONDS = 60.0
 
@@ -53,23 +50,13 @@ class SecretReader(Generic[_Value]):
         return reading
 
 
-def managed_secrets(pool: InferencePool) -> set[str]:
-    """The names of the Secrets that the operator creates for the pool."""
-    name, auth = pool.metadata.name, pool.spec.gateway.auth
-    managed = {names.members_secret_name(name)}
-    if auth.mode == "apiKey" and not auth.secret_name:
-        managed.add(names.keys_secret_name(name))
-    if issued_transport(pool) in transports_of(pool).gateways:
-        managed.add(names.certificate_secret_name(name))
-    return managed
-
-
-async def secret_exists(scope: PoolScope, name: str) -> bool:
-    return bool(scope.get(SECRET, name) or await scope.client.get(scope.ref_to(SECRET, name)))
-
-
-def random_token(prefix: str) -> bytes:
-    return f"{prefix}-{secrets.token_urlsafe(32)}".encode()
+async def ensure_token(scope: PoolScope, metadata: Object, entry: str, prefix: str) -> None:
+    """Creates a Secret that holds one random token, unless the Secret exists."""
+    ref = scope.ref_to(SECRET, metadata["name"])
+    if not (scope.cache.get(ref) or await scope.client.get(ref)):
+        data = encode_data({entry: f"{prefix}-{secrets.token_urlsafe(32)}".encode()})
+        secret = {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": data}
+        await scope.client.create(SECRET, secret)
 
 
 def decode_data(secret: Object) -> dict[str, bytes]:

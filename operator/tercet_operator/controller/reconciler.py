@@ -6,6 +6,7 @@ Deployments exist and scale but replace no pod, and the gateways keep their sett
 on serving. Only `gateway.auth` is applied whatever else is wrong.
 """
 
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -20,7 +21,7 @@ from tercet_operator.controller.gateway_monitor import GatewayMonitor
 from tercet_operator.controller.models import ModelResolution, ModelResolver, records_to_keep
 from tercet_operator.controller.mutual_tls import MutualTlsManager
 from tercet_operator.controller.owned import OwnedObjects
-from tercet_operator.controller.readiness import AppliedPool, ReadinessChecker, replica_counts
+from tercet_operator.controller.readiness import AppliedPool, check_readiness, replica_counts
 from tercet_operator.controller.references import ReferenceChecker
 from tercet_operator.controller.rollout import Hold, Rollout, hold_for_transport
 from tercet_operator.kube import names
@@ -33,8 +34,8 @@ from tercet_operator.render.pod_version import pod_version
 from tercet_operator.render.pool import pod_specs, render_pool
 from tercet_operator.render.transports import PLAINTEXT, is_changing
 from tercet_operator.render.workloads import Accelerators
-from tercet_operator.status.conditions import encrypted_condition, tenants_valid_condition
-from tercet_operator.status.ready import ConditionUpdate, ReadyCondition, Reason, is_ready
+from tercet_operator.status.conditions import ConditionUpdate, encrypted_condition, tenants_valid_condition
+from tercet_operator.status.ready import ReadyCondition, Reason, ReplicaCounts, is_ready
 from tercet_operator.status.writer import status_of, with_status, write_status
 
 
@@ -60,7 +61,8 @@ class PoolReconciler:
         self._models = ModelResolver(owned)
         self._references = ReferenceChecker(scope)
         self._rollout = Rollout(owned, self._api_keys, self._gateways)
-        self._readiness = ReadinessChecker(scope, self._gateways, config.min_ready_seconds)
+        self._ready_since: dict[int, float] = {}
+        """Since when the current generation has looked ready."""
 
     async def reconcile(self, cached: CachedObject) -> Result:
         generation = cached.metadata["generation"]
@@ -78,15 +80,19 @@ class PoolReconciler:
                 await self._api_keys.apply_alone(cached)
             raise
 
-        ready = self._readiness.compute(applied, accelerators, was_ready=was_ready)
-        if not was_ready and ready.ready and (wait := self._readiness.seconds_to_wait(generation)) > 0:
+        counts = replica_counts(applied.deployments)
+        ready = check_readiness(self.scope, applied, accelerators, was_ready=was_ready)
+        ready = self._gateways.check_connections(ready, counts, was_ready=was_ready)
+        if not ready.ready:
+            self._ready_since.clear()
+        elif not was_ready and (wait := self._seconds_until_ready(generation)) > 0:
             return Result(requeue_after=wait)
         plaintext = PLAINTEXT in self._tls.running_transports()
         others = [
             encrypted_condition(applied.pool, changing=applied.changing_transport, plaintext_pods=plaintext),
             tenants_valid_condition(applied.pool, applied.auth),
         ]
-        await self._write_status(cached, applied.pool, ready, applied.deployments, others)
+        await self._write_status(cached, applied.pool, ready, counts, others)
         return Result(requeue_after=self._poll_interval(applied))
 
     async def _apply(
@@ -97,9 +103,10 @@ class PoolReconciler:
         pool = with_status(pool, transports=await self._tls.next_transports(pool, support))
         objects = self._render(pool, accelerators)
 
-        unusable = self._api_keys.missing_secret(auth) or await self._tls.certificate_fault(pool)
-        missing = unusable or await self._references.first_missing(pool, objects, was_ready=was_ready)
-        if unusable or (missing and not was_ready):  # The fetch Job could not start either.
+        # Running pods depend on the keys and the certificate too. Only new pods need the other references.
+        bad_secret = self._api_keys.missing_secret(auth) or await self._tls.certificate_fault(pool)
+        missing = bad_secret or await self._references.first_missing(pool, objects, was_ready=was_ready)
+        if bad_secret or (missing and not was_ready):  # Hold the pool, and start no fetch Job.
             resolution = ModelResolution(pool.status.models, waiting=missing)
         else:
             resolution = await self._models.resolve(pool, accelerators, pod_specs(objects))
@@ -120,12 +127,12 @@ class PoolReconciler:
     async def _report_failure(
         self, cached: CachedObject, pool: InferencePool | None, failed: ReadyCondition
     ) -> Result:
-        self._readiness.reset()
+        self._ready_since.clear()
         auth = await self._api_keys.apply_alone(cached)
         tenants = tenants_valid_condition(pool, auth) if pool and auth else None
         found = ((name, self.scope.child(DEPLOYMENT, name)) for name in names.ALL_ROLES)
-        deployments: dict[str, CachedObject] = {name: deployment for name, deployment in found if deployment}
-        await self._write_status(cached, pool, failed, deployments, [tenants])
+        counts = replica_counts({name: deployment for name, deployment in found if deployment})
+        await self._write_status(cached, pool, failed, counts, [tenants])
         if failed.reason in (Reason.NAME_CONFLICT, Reason.APPLY_FAILED):
             return Result(succeeded=False)
         return Result(requeue_after=self._config.poll_seconds)
@@ -135,7 +142,7 @@ class PoolReconciler:
         cached: CachedObject,
         pool: InferencePool | None,
         ready: ReadyCondition,
-        deployments: Mapping[str, CachedObject],
+        counts: Mapping[str, ReplicaCounts],
         others: Sequence[ConditionUpdate | None],
     ) -> None:
         """`pool` is None if the spec could not be parsed."""
@@ -146,8 +153,13 @@ class PoolReconciler:
             models = records_to_keep(pool, ready=ready.ready)
             pool = with_status(pool, image=image, pod_version=version, models=models)
         recorded = pool.status if pool else status_of(cached)
-        counts = replica_counts(deployments)
         await write_status(self.scope.client, cached, recorded, ready, counts, [*filter(None, others)])
+
+    def _seconds_until_ready(self, generation: int) -> float:
+        """Nothing reports when nodes have routes to new pods, or when gateways have read new settings."""
+        now = time.monotonic()
+        self._ready_since = {generation: self._ready_since.get(generation, now)}
+        return self._ready_since[generation] + self._config.min_ready_seconds - now
 
     def _poll_interval(self, applied: AppliedPool) -> float:
         """No watch shows a user's Secret or a gateway's connections, so every pool is requeued."""

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 
 from tercet_core.engines.group import worker_groups
 from tercet_core.resources.pool import InferencePool
-from tercet_operator.controller.pool_secrets import managed_secrets
 from tercet_operator.kube.kinds import CLAIM, CONFIG_MAP, SECRET, Kind, Object, ObjectRef
 from tercet_operator.kube.scope import PoolScope
+from tercet_operator.render.credentials import managed_secrets
 from tercet_operator.render.pool import pod_specs
 from tercet_operator.render.transports import secret_of, transports_of
 from tercet_operator.status.ready import ReadyCondition, Reason, recorded_ready

@@ -14,8 +14,7 @@ from tercet_operator.kube.kinds import CONFIG_MAP, DEPLOYMENT, POD, Object, Obje
 from tercet_operator.render.auth import DesiredAuth
 from tercet_operator.render.budgets import relax_budgets
 from tercet_operator.render.pod_version import pod_features
-from tercet_operator.render.transports import GatewaySupport, gateways_wait, workers_wait
-from tercet_operator.render.workloads import scalable_workloads
+from tercet_operator.render.transports import GatewaySupport, transports_of, wanted_transport
 
 
 class Hold(Flag):
@@ -72,16 +71,15 @@ class Rollout:
         if held:
             obj = obj | {"spec": obj["spec"] | {"paused": True}}
         # An autoscaled workload starts with a pod even if its minimum is 0, which shows that one can start.
-        minimum = min_replicas(pool, workload)
-        return await self.owned.apply(obj, initial_replicas=None if minimum is None else max(minimum, 1))
+        bounds = next((it.autoscale for name, it in pool.spec.scalable().items() if name == workload), None)
+        return await self.owned.apply(obj, initial_replicas=max(bounds.min, 1) if bounds else None)
 
 
 def hold_for_transport(pool: InferencePool, support: GatewaySupport) -> Hold:
-    hold = Hold.WORKERS if workers_wait(pool, support) else Hold.NONE
-    return hold | Hold.GATEWAYS if gateways_wait(pool) else hold
-
-
-def min_replicas(pool: InferencePool, workload: str) -> int | None:
-    """None unless the workload is autoscaled."""
-    spec = scalable_workloads(pool.spec).get(workload)
-    return spec.autoscale.min if spec and spec.autoscale else None
+    hold, transports = Hold.NONE, transports_of(pool)
+    if support is not GatewaySupport.UNKNOWN and transports.workers != wanted_transport(pool):
+        hold |= Hold.WORKERS
+    # The pool is going back to an image whose gateways can use only one transport.
+    if not pod_features(pool).multiple_transports and len(transports.gateways) > 1:
+        hold |= Hold.GATEWAYS
+    return hold

@@ -65,15 +65,12 @@ class WorkQueue(Generic[Key]):
             if succeeded:
                 self._retry_delays.pop(key, None)
             else:
-                self._retry(key)
+                delay = self._retry_delays.get(key, _FIRST_RETRY_SECONDS)
+                self._retry_delays[key] = min(2 * delay, _LAST_RETRY_SECONDS)
+                self.add_after(key, delay)
             if key in self._dirty:
                 self._ready_keys.put_nowait(key)
             await asyncio.sleep(0)  # A run that makes no request never yields, which would starve watches.
-
-    def _retry(self, key: Key) -> None:
-        delay = self._retry_delays.get(key, _FIRST_RETRY_SECONDS)
-        self._retry_delays[key] = min(2 * delay, _LAST_RETRY_SECONDS)
-        self.add_after(key, delay)
 
     def _cancel_timer(self, key: Key) -> None:
         if timer := self._timers.pop(key, None):

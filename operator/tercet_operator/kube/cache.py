@@ -71,9 +71,7 @@ class CachedObject:
     @property
     def controller(self) -> Object:
         """The reference to the owner that manages this object. Empty if it has none."""
-        return next(
-            (owner for owner in self.metadata.get("ownerReferences", []) if owner.get("controller")), {}
-        )
+        return next((it for it in self.metadata.get("ownerReferences", []) if it.get("controller")), {})
 
     @property
     def deployment_name(self) -> str:

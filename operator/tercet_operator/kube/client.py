@@ -8,7 +8,7 @@ import asyncio
 import json
 import os
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Mapping
 from contextlib import asynccontextmanager
 from http import HTTPStatus
 from urllib.parse import quote, urlencode
@@ -23,6 +23,7 @@ from tercet_operator.metrics import OperatorMetrics
 
 FIELD_MANAGER = "tercet-operator"
 _PAGE_SIZE = 250
+_MERGE = "application/merge-patch+json"
 
 
 class KubeApiError(Exception):
@@ -47,14 +48,10 @@ class KubeClient:
         self._timeout = timeout
 
     async def get(self, ref: ObjectRef) -> Object | None:
-        return await self._if_present("GET", _path(*ref))
+        return await _none_on(HTTPStatus.NOT_FOUND, self._request("GET", _path(*ref)))
 
     async def list(self, kind: Kind, namespace: str | None, fields: str = "") -> AsyncIterator[Object]:
-        query = {
-            "limit": str(_PAGE_SIZE),
-            "labelSelector": kind.label_selector or "",
-            "fieldSelector": fields,
-        }
+        query = {"limit": str(_PAGE_SIZE), "labelSelector": kind.label_selector, "fieldSelector": fields}
         while True:
             page = await self._request("GET", _path(kind, namespace), query=query)
             for item in page["items"]:
@@ -75,34 +72,19 @@ class KubeClient:
 
     async def apply_new(self, obj: Object) -> Object | None:
         """Creates the object by apply, or returns None if it exists. No stored object has version 1."""
-        try:
-            return await self.apply(obj | {"metadata": obj["metadata"] | {"resourceVersion": "1"}})
-        except KubeApiError as error:
-            if error.code != HTTPStatus.CONFLICT:
-                raise
-            return None
+        new = obj | {"metadata": obj["metadata"] | {"resourceVersion": "1"}}
+        return await _none_on(HTTPStatus.CONFLICT, self.apply(new))
 
     async def merge(self, ref: ObjectRef, patch: Object) -> None:
-        await self._if_present("PATCH", _path(*ref), patch, "application/merge-patch+json")
+        await _none_on(HTTPStatus.NOT_FOUND, self._request("PATCH", _path(*ref), patch, content_type=_MERGE))
 
     async def merge_as(self, manager: str, ref: ObjectRef, subresource: str, patch: Object) -> None:
-        path, query = _path(*ref, subresource), {"fieldManager": manager}
-        await self._request("PATCH", path, patch, query, "application/merge-patch+json")
+        await self._request("PATCH", _path(*ref, subresource), patch, {"fieldManager": manager}, _MERGE)
 
     async def delete(self, ref: ObjectRef, uid: str) -> None:
         # By default a Job would leave its pods behind.
         options = {"preconditions": {"uid": uid}, "propagationPolicy": "Background"}
-        await self._if_present("DELETE", _path(*ref), options)
-
-    async def _if_present(
-        self, method: str, path: str, body: Object | None = None, content_type: str = "application/json"
-    ) -> Object | None:
-        try:
-            return await self._request(method, path, body, content_type=content_type)
-        except KubeApiError as error:
-            if error.code != HTTPStatus.NOT_FOUND:
-                raise
-            return None
+        await _none_on(HTTPStatus.NOT_FOUND, self._request("DELETE", _path(*ref), options))
 
     async def _request(
         self,
@@ -164,6 +146,15 @@ async def connect(metrics: OperatorMetrics, timeout: float) -> AsyncIterator[Kub
     configuration.client_session_kwargs = {"trust_env": bool(getproxies().keys() & {"http", "https"})}
     async with client.ApiClient(configuration) as connection:
         yield KubeClient(connection, metrics, timeout)
+
+
+async def _none_on(code: HTTPStatus, request: Awaitable[Object]) -> Object | None:
+    try:
+        return await request
+    except KubeApiError as error:
+        if error.code != code:
+            raise
+        return None
 
 
 def _path(kind: Kind, namespace: str | None, name: str = "", subresource: str = "") -> str:

@@ -22,13 +22,13 @@ class Kind:
     api_version: str
     name: str
     plural: str
-    label_selector: str | None = POOL_LABEL
+    label_selector: str = POOL_LABEL
     """The API server sends only the objects that match."""
     namespaced: bool = True
 
 
-POOL = Kind(API_VERSION, POOL_KIND, POOL_PLURAL, label_selector=None)
-ACCELERATOR = Kind(API_VERSION, ACCELERATOR_KIND, ACCELERATOR_PLURAL, label_selector=None, namespaced=False)
+POOL = Kind(API_VERSION, POOL_KIND, POOL_PLURAL, label_selector="")
+ACCELERATOR = Kind(API_VERSION, ACCELERATOR_KIND, ACCELERATOR_PLURAL, label_selector="", namespaced=False)
 DEPLOYMENT = Kind("apps/v1", "Deployment", "deployments")
 SERVICE = Kind("v1", "Service", "services")
 CONFIG_MAP = Kind("v1", "ConfigMap", "configmaps")
@@ -37,7 +37,7 @@ POD = Kind("v1", "Pod", "pods")
 ENDPOINT_SLICE = Kind("discovery.k8s.io/v1", "EndpointSlice", "endpointslices")
 JOB = Kind("batch/v1", "Job", "jobs")
 CLAIM = Kind("v1", "PersistentVolumeClaim", "persistentvolumeclaims")
-EVENT = Kind("v1", "Event", "events", label_selector=None)
+EVENT = Kind("v1", "Event", "events", label_selector="")
 
 RENDERED = (
     DEPLOYMENT,

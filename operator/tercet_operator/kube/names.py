@@ -11,9 +11,7 @@ from tercet_core.resources.base import GROUP
 from tercet_core.settings.process import HTTP_PORT
 
 Role = Literal["prefill", "decode", "tools", "gateway"]
-ROLES: tuple[Role, ...] = ("prefill", "decode", "gateway")
-"""The roles that every pool has."""
-ALL_ROLES: tuple[Role, ...] = (*ROLES, "tools")
+ALL_ROLES: tuple[Role, ...] = ("prefill", "decode", "gateway", "tools")
 
 POOL_LABEL = f"{GROUP}/pool"
 ROLE_LABEL = f"{GROUP}/role"

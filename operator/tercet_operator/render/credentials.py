@@ -1,19 +1,11 @@
-"""Gives pods the pool's secret and certificate: the volumes, and the settings that point to them."""
+"""Gives pods the pool's secret and certificate: the Secrets, their volumes, and the settings for them."""
 
 from pathlib import Path
 from typing import TypeVar
 
 from tercet_core.resources.pool import InferencePool
 from tercet_core.runtime.tls import TLS_FILES
-from tercet_core.settings.process import (
-    GRPC_PORT,
-    HEALTH_PORT,
-    LIVENESS_SERVICE,
-    CredentialSettings,
-    ServerSettings,
-    ToolSettings,
-    TransportSettings,
-)
+from tercet_core.settings.process import CredentialSettings, ServerSettings, ToolSettings, TransportSettings
 from tercet_operator.kube import names
 from tercet_operator.kube.kinds import Object
 from tercet_operator.render import pods
@@ -27,6 +19,17 @@ TLS_VOLUMES = {_OWN: Path("/etc/tercet/tls"), _ISSUED: Path("/etc/tercet/members
 VOLUMES = (_MEMBERS, *TLS_VOLUMES)
 
 _Settings = TypeVar("_Settings", bound=ServerSettings | ToolSettings)
+
+
+def managed_secrets(pool: InferencePool) -> set[str]:
+    """The names of the Secrets that the operator creates for the pool."""
+    name, auth = pool.metadata.name, pool.spec.gateway.auth
+    managed = {names.members_secret_name(name)}
+    if auth.mode == "apiKey" and not auth.secret_name:
+        managed.add(names.keys_secret_name(name))
+    if issued_transport(pool) in transports_of(pool).gateways:
+        managed.add(names.certificate_secret_name(name))
+    return managed
 
 
 def workers_use_tls(pool: InferencePool) -> bool:
@@ -55,13 +58,6 @@ def mount_credentials(pool: InferencePool, pod: Object, *, gateway: bool = False
                 # That Secret also holds the next key, which no pod needs yet.
                 source["items"] = [{"key": entry, "path": entry} for entry in TLS_FILES]
             pods.mount(pod, volume, TLS_VOLUMES[volume], {"secret": source})
-
-
-def grpc_probes(pool: InferencePool) -> Object:
-    """The kubelet's probes cannot use TLS, so with TLS they go to a separate port."""
-    port = HEALTH_PORT if workers_use_tls(pool) else GRPC_PORT
-    alive = {"port": port, "service": LIVENESS_SERVICE}
-    return pods.probes(alive={"grpc": alive}, ready={"grpc": {"port": port}})
 
 
 def _transport(pool: InferencePool, name: str) -> TransportSettings:

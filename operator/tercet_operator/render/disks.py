@@ -14,6 +14,7 @@ from tercet_core.resources.pool import InferencePool, WorkerSpec
 from tercet_core.resources.quantity import to_bytes
 from tercet_operator.kube import names
 from tercet_operator.kube.kinds import Object
+from tercet_operator.render import pods
 from tercet_operator.render.defaults import model_sizes
 from tercet_operator.render.isolation import MODELS_VOLUME
 from tercet_operator.render.workloads import Workload, mebibytes
@@ -22,7 +23,7 @@ COLD_VOLUME = "cold-kv"
 PACKED_VOLUME = "packed-weights"
 PACKED_DIR = Path("/var/cache/tercet/weights")
 
-_COLD_MOUNT = Path("/var/cache/tercet/kv")
+_COLD_MOUNT = "/var/cache/tercet/kv"
 _STORAGE = "ephemeral-storage"
 _SLACK_SHARE, _SLACK_BYTES = 0.1, 64 * MIB
 """Room for what a tier's size limit does not count: the folder's index, and larger disk blocks."""
@@ -30,27 +31,21 @@ _SLACK_SHARE, _SLACK_BYTES = 0.1, 64 * MIB
 
 def cold_dir(pool: InferencePool, group: WorkerGroup) -> Path:
     """It is directly under the volume's root, so that pods of different users can share a claim."""
-    return _COLD_MOUNT / f"kv-{names.child_name(pool.metadata.name, group.name)}"
+    return Path(_COLD_MOUNT, f"kv-{names.child_name(pool.metadata.name, group.name)}")
 
 
 def add_disks(pod: Object, pool: InferencePool, group: WorkerGroup) -> None:
     spec, cache = group.spec, pool.spec.model_cache
-    mounts, volumes = pod["containers"][0]["volumeMounts"], pod["volumes"]
     if cold := spec.kv_cache.cold:
-        name = COLD_VOLUME
-        if not cold.claim_name:
-            volumes.append(
-                {"name": name, "emptyDir": {"sizeLimit": mebibytes(_with_slack(to_bytes(cold.size)))}}
-            )
-        elif cache and cache.claim_name == cold.claim_name:
+        if cache and cache.claim_name == cold.claim_name:
             # With many drivers, a pod that has two volumes of one claim never starts.
-            name = MODELS_VOLUME
+            pod["containers"][0]["volumeMounts"].append({"name": MODELS_VOLUME, "mountPath": _COLD_MOUNT})
         else:
-            volumes.append({"name": name, "persistentVolumeClaim": {"claimName": cold.claim_name}})
-        mounts.append({"name": name, "mountPath": str(_COLD_MOUNT)})
+            on_node = {"emptyDir": {"sizeLimit": mebibytes(_with_slack(to_bytes(cold.size)))}}
+            source = {"persistentVolumeClaim": {"claimName": cold.claim_name}} if cold.claim_name else on_node
+            pods.mount(pod, COLD_VOLUME, _COLD_MOUNT, source, read_only=False)
     if spec.weight_memory is not None:
-        volumes.append({"name": PACKED_VOLUME, "emptyDir": {}})
-        mounts.append({"name": PACKED_VOLUME, "mountPath": str(PACKED_DIR)})
+        pods.mount(pod, PACKED_VOLUME, PACKED_DIR, {"emptyDir": {}}, read_only=False)
 
 
 def has_own_cold_claim(pod: Object) -> bool:
@@ -79,7 +74,8 @@ def request_disk(pod: Object, workload: Workload, needed: int, filled_by: str) -
 
 
 def volumes_on_node(pod: Object) -> set[str]:
-    return {name for name, volume in _volumes(pod).items() if _is_on_node_disk(volume)}
+    sources = {name: volume.get("emptyDir") for name, volume in _volumes(pod).items()}
+    return {name for name, it in sources.items() if isinstance(it, dict) and not it.get("medium")}
 
 
 def node_disk_bytes(pod: Object, pool: InferencePool, spec: WorkerSpec) -> int:
@@ -98,11 +94,6 @@ def node_disk_bytes(pod: Object, pool: InferencePool, spec: WorkerSpec) -> int:
 
 def _volumes(pod: Object) -> dict[str, Object]:
     return {volume["name"]: volume for volume in pod.get("volumes", ())}
-
-
-def _is_on_node_disk(volume: Object) -> bool:
-    source = volume.get("emptyDir")
-    return isinstance(source, dict) and not source.get("medium")
 
 
 def _is_below(quantity: object, size: int) -> bool:

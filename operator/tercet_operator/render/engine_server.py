@@ -22,7 +22,6 @@ from tercet_operator.kube import names
 from tercet_operator.kube.kinds import Object
 from tercet_operator.render import credentials, pods
 from tercet_operator.render.defaults import model_sizes
-from tercet_operator.render.pods import ImagePullConfig
 from tercet_operator.render.workloads import Workload
 
 _PORT_NAME = "metrics"
@@ -33,8 +32,7 @@ _TEARDOWN_SECONDS = 15
 _PROXY_MEMORY = "256Mi"
 
 
-def server_pod(driver: EngineDriver, server: HttpServer, image: str, image_pull: ImagePullConfig) -> Object:
-    """`image` is Tercet's own, which the proxy runs."""
+def server_pod(workload: Workload, driver: EngineDriver, server: HttpServer) -> Object:
     pool = driver.pool
     proxied = credentials.workers_use_tls(pool)
     host, port = (UPSTREAM_HOST, UPSTREAM_PORT) if proxied else (pods.ALL_ADDRESSES, driver.port)
@@ -47,8 +45,8 @@ def server_pod(driver: EngineDriver, server: HttpServer, image: str, image_pull:
     ]
     overridden = {variable.name for variable in pool.spec.env}
     container = pods.container(
-        Workload.of_group(pool, driver.group),
-        driver.image(image),
+        workload,
+        driver.image(workload.image),
         args=command.args,
         env=[variable for variable in env if variable["name"] not in overridden],
         port=(_PORT_NAME, driver.port),
@@ -63,11 +61,9 @@ def server_pod(driver: EngineDriver, server: HttpServer, image: str, image_pull:
         "lifecycle": {"preStop": {"sleep": {"seconds": _LEAVE_SECONDS + (0 if command.drains else drain)}}},
         **pods.probes(alive=health, ready=health),
     }
+    pod = pods.pod(workload, container, stop_seconds=_LEAVE_SECONDS + drain + _TEARDOWN_SECONDS)
     if proxied:
-        del container["ports"]
-    pod = pods.pod(pool, container, image_pull, stop_seconds=_LEAVE_SECONDS + drain + _TEARDOWN_SECONDS)
-    if proxied:
-        _add_proxy(pool, pod, image, key)
+        _add_proxy(pool, pod, workload.image, key)
     return pod
 
 
@@ -86,7 +82,9 @@ def _field_variable(name: str, field_path: str) -> Object:
 def _add_proxy(pool: InferencePool, pod: Object, image: str, key: Object) -> None:
     """The proxy is a native sidecar, so it is stopped only after the server has drained."""
     (main,) = pod["containers"]
+    del main["ports"]
     settings = ProxySettings(pool=pool.metadata.name, host=pods.ALL_ADDRESSES)
+    settings = credentials.with_credentials(pool, settings)
     alive = {"httpGet": {"path": ALIVE_PATH, "port": METRICS_PORT}}
     probes = pods.probes(alive=alive, ready=alive)
     inherited = ("imagePullPolicy", "securityContext", "terminationMessagePolicy")
@@ -97,10 +95,7 @@ def _add_proxy(pool: InferencePool, pod: Object, image: str, key: Object) -> Non
         "restartPolicy": "Always",
         "command": ["tercet"],
         "args": ["run", PROXY_ROLE],
-        "env": [
-            pods.settings_variable(credentials.with_credentials(pool, settings), ("metadata", "name")),
-            key,
-        ],
+        "env": [pods.settings_variable(settings, ("metadata", "name")), key],
         "ports": [
             {"name": "https", "containerPort": settings.port},
             {"name": "metrics", "containerPort": METRICS_PORT},

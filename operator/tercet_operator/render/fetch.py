@@ -5,10 +5,9 @@ but with no accelerator, cold tier or credentials. It runs the gateway's image, 
 """
 
 import copy
-import hashlib
-import json
 from collections.abc import Collection, Mapping, Sequence
 
+from tercet_core.engines.driver import EngineDriver
 from tercet_core.engines.registry import drivers_for
 from tercet_core.errors import FieldError
 from tercet_core.models.fetch import FetchSettings
@@ -16,6 +15,7 @@ from tercet_core.resources.pool import InferencePool, ModelSpec
 from tercet_core.settings.process import SETTINGS_VARIABLE, ModelSettings
 from tercet_core.settings.proxy import PROXY_ROLE
 from tercet_operator.kube import names
+from tercet_operator.kube.cache import digest
 from tercet_operator.kube.kinds import Object
 from tercet_operator.render import credentials, isolation
 from tercet_operator.render.defaults import pinned
@@ -23,7 +23,7 @@ from tercet_operator.render.disks import COLD_VOLUME
 from tercet_operator.render.isolation import MODELS_VOLUME
 from tercet_operator.render.pod_version import pod_features
 from tercet_operator.render.pods import MODEL_CACHE, USER_ID, settings_variable
-from tercet_operator.render.workloads import Accelerators, engine_drivers, owned_object, pod_patch
+from tercet_operator.render.workloads import Accelerators, owned_object, pod_patch
 
 FETCH_CONTAINER = "decode"
 """The container keeps decode's name, because variables and volumes may refer to it."""
@@ -57,7 +57,7 @@ _LIMITS = {"cpu": "2", "memory": "2Gi"}
 _ENDLESS = 2**31 - 1
 
 
-def fetch_job_for(
+def fetch_job(
     pool: InferencePool,
     models: Sequence[ModelSpec],
     accelerators: Accelerators,
@@ -65,7 +65,11 @@ def fetch_job_for(
     *,
     takes_claim: bool = False,
 ) -> Object:
-    """The Job that fetches these models, at their recorded commits if they have any."""
+    """The Job that fetches these models, at their recorded commits if they have any.
+
+    `pods` has each workload's pod spec. With `takes_claim`, the kubelet gives the model cache to the pod's
+    group. That suits only an empty one.
+    """
     decode = next(driver for driver in drivers_for(pool, accelerators) if driver.group.role == "decode")
     wanted = [pinned(pool, model) for model in models]
     settings = FetchSettings(
@@ -73,30 +77,24 @@ def fetch_job_for(
         weights=pool.spec.model_cache is not None,
         any_family=not decode.builtin_backend,
     )
-    nodes = decode.accelerator.spec.scheduling.node_selector
     try:
-        return fetch_job(pool, pods, nodes, settings, takes_claim=takes_claim)
+        template = _template(decode, pods, settings, takes_claim=takes_claim)
     except (AttributeError, TypeError):
         path = (*decode.group.path, "podTemplate")
         raise FieldError(path, "a field has a type that a pod cannot have") from None
+    # A Job's pod is immutable, so the Job's name has the pod's digest.
+    name = names.fetch_job_name(pool.metadata.name, digest(template))
+    spec = {"backoffLimit": _ENDLESS, "template": template}
+    return owned_object(pool, names.FETCH, "batch/v1", "Job", name=name, spec=spec)
 
 
-def fetch_job(
-    pool: InferencePool,
-    pods: Mapping[str, Object],
-    accelerator_nodes: Mapping[str, str],
-    settings: FetchSettings,
-    *,
-    takes_claim: bool = False,
+def _template(
+    driver: EngineDriver, pods: Mapping[str, Object], settings: FetchSettings, *, takes_claim: bool
 ) -> Object:
-    """`pods` has each workload's pod spec. A Job's pod is immutable, so its name has the pod's digest.
-
-    With `takes_claim`, the kubelet gives the model cache to the pod's group. That suits only an empty one.
-    """
-    decode = pods["decode"]
-    pod = _pick(decode, _POD_FIELDS) | _placement(decode, accelerator_nodes)
+    pool, spec, decode = driver.pool, driver.group.spec, pods[driver.group.name]
+    pod = _pick(decode, _POD_FIELDS) | _placement(decode, driver.accelerator.spec.scheduling.node_selector)
     pod |= {
-        "containers": [_container(pool, pods, settings)],
+        "containers": [_container(driver, pods, settings)],
         # The node then tries again with back-off, and the pod's status keeps the last error.
         "restartPolicy": "OnFailure",
         "terminationGracePeriodSeconds": 1,
@@ -111,17 +109,13 @@ def fetch_job(
     # The user's init containers stay, since they may be what puts a model in its folder.
     if given_init := [it for it in decode.get("initContainers", ()) if it["name"] != PROXY_ROLE]:
         pod["initContainers"] = [_without_devices(container) for container in given_init]
-    given_mounts = pool.spec.decode.container_patch(FETCH_CONTAINER).get("volumeMounts") or ()
+    given_mounts = spec.container_patch(FETCH_CONTAINER).get("volumeMounts") or ()
     read_only = any(it.get("readOnly") and it["mountPath"] == MODEL_CACHE for it in given_mounts)
     if pool.spec.model_cache and pod_features(pool).read_only_models and not read_only:
-        pod = _writing_models(pod, pod_patch(pool.spec.decode), takes_claim=takes_claim)
+        pod = _writing_models(pod, pod_patch(spec), takes_claim=takes_claim)
     labels = names.labels(pool.metadata.name, names.FETCH)
-    given = _pick((pool.spec.decode.pod_template or {}).get("metadata") or {}, ("labels", "annotations"))
-    template = {"metadata": given | {"labels": given.get("labels", {}) | labels}, "spec": pod}
-    digest = hashlib.sha256(json.dumps(template, sort_keys=True).encode()).hexdigest()
-    name = names.fetch_job_name(pool.metadata.name, digest)
-    spec = {"backoffLimit": _ENDLESS, "template": template}
-    return owned_object(pool, names.FETCH, "batch/v1", "Job", name=name, spec=spec)
+    given = _pick((spec.pod_template or {}).get("metadata") or {}, ("labels", "annotations"))
+    return {"metadata": given | {"labels": given.get("labels", {}) | labels}, "spec": pod}
 
 
 def _writing_models(pod: Object, patch: Object, *, takes_claim: bool) -> Object:
@@ -142,11 +136,11 @@ def _writing_models(pod: Object, patch: Object, *, takes_claim: bool) -> Object:
     return pod
 
 
-def _container(pool: InferencePool, pods: Mapping[str, Object], settings: FetchSettings) -> Object:
-    decode = _main(pods, "decode")
+def _container(driver: EngineDriver, pods: Mapping[str, Object], settings: FetchSettings) -> Object:
+    decode = _main(pods, driver.group.name)
     env = {variable["name"]: variable for variable in decode.get("env", [])}
-    for server in filter(None, (driver.http_server for driver in engine_drivers(pool))):
-        env.pop(server.key_variable, None)
+    if driver.http_server:
+        env.pop(driver.http_server.key_variable, None)
     for role in pods:
         for variable in _main(pods, role).get("env", []):
             if str(variable["name"]).startswith("HF_"):  # A token may be given to one role only.

@@ -10,7 +10,6 @@ from tercet_operator.kube.kinds import Object
 from tercet_operator.render import credentials, pods
 from tercet_operator.render.budgets import budget
 from tercet_operator.render.pod_version import PodFeatures, pod_features
-from tercet_operator.render.pods import ImagePullConfig
 from tercet_operator.render.workloads import Workload, deployment, owned_object, pod_template, service
 
 SETTINGS_FILE = Path("/etc/tercet/settings/settings.json")
@@ -22,11 +21,9 @@ _LEAVE_SECONDS = 5
 """How long a terminating gateway goes on accepting requests, while nodes take it out of the Service."""
 
 
-def gateway_objects(
-    pool: InferencePool, image: str, image_pull: ImagePullConfig, *, decode_surges: bool
-) -> list[Object]:
+def gateway_objects(workload: Workload, *, decode_surges: bool) -> list[Object]:
     """Unless decode surges, a rollout may leave it with no pod for a while, so requests must wait for one."""
-    name, workload = pool.metadata.name, Workload.of_role(pool, "gateway", pool.spec.gateway)
+    pool, name = workload.pool, workload.pool.metadata.name
     workers = ServiceWorkers(
         namespace=pool.metadata.namespace or "default",
         prefill_service=names.child_name(name, "prefill"),
@@ -34,14 +31,12 @@ def gateway_objects(
         tools_service=names.child_name(name, "tools") if pool.spec.tools else None,
     )
     settings = gateway_settings(pool, host=pods.ALL_ADDRESSES, workers=workers, keys_dir=KEYS_DIR)
-    update = {
-        "wakes": settings.wakes or not decode_surges,
-        "transports": credentials.gateway_transports(pool),
-    }
+    wakes = settings.wakes or not decode_surges
+    update = {"wakes": wakes, "transports": credentials.gateway_transports(pool)}
     settings = credentials.with_credentials(pool, settings.model_copy(update=update))
     text = settings.to_json()
     pods.check_size(text, MAX_CONFIG_MAP_BYTES, ("spec", "models"), "the gateway's ConfigMap")
-    template = pod_template(workload, _pod(workload, settings, image, image_pull))
+    template = pod_template(workload, _pod(workload, settings))
     return [
         *_rbac(pool),
         owned_object(pool, "gateway", "v1", "ConfigMap", data={SETTINGS_FILE.name: text}),
@@ -52,11 +47,10 @@ def gateway_objects(
 
 
 def _service(workload: Workload) -> Object:
-    pool = workload.pool
-    fields = pool.spec.gateway.service.to_dict()
+    fields = workload.pool.spec.gateway.service.to_dict()
     labels, annotations, node_port = (fields.pop(key, None) for key in ("labels", "annotations", "nodePort"))
-    obj = service(workload, "http", HTTP_PORT, name=pool.metadata.name, **fields)
-    obj["metadata"]["labels"] = labels | obj["metadata"]["labels"]
+    obj = service(workload, "http", HTTP_PORT, target="http", **fields)
+    obj["metadata"] |= {"name": workload.pool.metadata.name, "labels": labels | obj["metadata"]["labels"]}
     if annotations:
         obj["metadata"]["annotations"] = annotations
     if node_port:
@@ -66,33 +60,28 @@ def _service(workload: Workload) -> Object:
 
 def _rbac(pool: InferencePool) -> list[Object]:
     name = names.child_name(pool.metadata.name, "gateway")
-    rule = {
-        "apiGroups": ["discovery.k8s.io"],
-        "resources": ["endpointslices"],
-        "verbs": ["get", "list", "watch"],
-    }
-    binding = {
-        "roleRef": {"apiGroup": _RBAC, "kind": "Role", "name": name},
-        "subjects": [{"kind": "ServiceAccount", "name": name}],
-    }
+    verbs = ["get", "list", "watch"]
+    rule = {"apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"], "verbs": verbs}
+    role = {"apiGroup": _RBAC, "kind": "Role", "name": name}
+    account = {"kind": "ServiceAccount", "name": name}
     return [
         owned_object(pool, "gateway", "v1", "ServiceAccount"),
         owned_object(pool, "gateway", f"{_RBAC}/v1", "Role", rules=[rule]),
-        owned_object(pool, "gateway", f"{_RBAC}/v1", "RoleBinding", name=name, **binding),
+        owned_object(pool, "gateway", f"{_RBAC}/v1", "RoleBinding", roleRef=role, subjects=[account]),
     ]
 
 
-def _pod(workload: Workload, settings: GatewaySettings, image: str, image_pull: ImagePullConfig) -> Object:
+def _pod(workload: Workload, settings: GatewaySettings) -> Object:
     pool, args = workload.pool, ["run", "gateway", "--settings", str(SETTINGS_FILE)]
     name = names.child_name(pool.metadata.name, workload.name)
-    container = pods.container(workload, image, args=args, port=("http", HTTP_PORT))
+    container = pods.container(workload, workload.image, args=args, port=("http", HTTP_PORT))
     container |= pods.probes(
         alive={"httpGet": {"path": "/healthz", "port": "http"}},
         ready={"httpGet": {"path": "/readyz", "port": "http"}},
     )
     container["lifecycle"] = {"preStop": {"sleep": {"seconds": _LEAVE_SECONDS}}}
 
-    pod = pods.pod(pool, container, image_pull, stop_seconds=_LEAVE_SECONDS + settings.stop_seconds)
+    pod = pods.pod(workload, container, stop_seconds=_LEAVE_SECONDS + settings.stop_seconds)
     pod["serviceAccountName"] = name
     pods.mount(pod, "settings", SETTINGS_FILE.parent, {"configMap": {"name": name}})
     credentials.mount_credentials(pool, pod, gateway=True)

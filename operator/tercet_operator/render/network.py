@@ -37,9 +37,8 @@ def worker_ingress(driver: EngineDriver) -> list[Object]:
             {"from": [*(_pods(pool, group.name) for group in groups), gateway]},
             {"ports": _tcp(METRICS_PORT)},
         ]
-    scrapers = [
-        {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": name}}} for name in namespaces
-    ]
+    labels = ({"kubernetes.io/metadata.name": name} for name in namespaces)
+    scrapers = [{"namespaceSelector": {"matchLabels": it}} for it in labels]
     return [
         # Metrics are on the request port, or with the TLS proxy on their own. A pool can have both at once.
         {"from": [gateway, *scrapers], "ports": _tcp(driver.port, METRICS_PORT)},

@@ -2,12 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from tercet_core.errors import FieldError, FieldPath
 from tercet_core.resources.accelerator import AcceleratorScheduling
-from tercet_core.resources.pool import InferencePool
 from tercet_core.resources.role import RoleSpec
 from tercet_core.settings.process import METRICS_PORT, SETTINGS_VARIABLE, Settings
 from tercet_operator.kube.kinds import Object
@@ -26,14 +24,6 @@ _HANDLER_SECONDS = 2
 """A pod that is deleted as it starts gets SIGTERM at once, and process 1 misses it until it has a handler."""
 MAX_VARIABLE_BYTES = 128 * 1024 - 1
 """Linux starts no program with a longer `NAME=value`."""
-
-
-@dataclass(frozen=True)
-class ImagePullConfig:
-    """The pull policy and pull Secrets of a pool's pods. If unset, the cluster's defaults hold."""
-
-    policy: str | None = None
-    secrets: tuple[str, ...] = ()
 
 
 def container(
@@ -61,9 +51,7 @@ def container(
             *env,
             *(entry.to_dict() for entry in pool.spec.env),
         ],
-        "ports": [
-            {"name": name, "containerPort": number} for name, number in (port, ("metrics", METRICS_PORT))
-        ],
+        "ports": [{"name": name, "containerPort": it} for name, it in (port, ("metrics", METRICS_PORT))],
         "resources": _resources(spec),
         "volumeMounts": [*([models] if has_models else []), {"name": "tmp", "mountPath": "/tmp"}],
         "terminationMessagePolicy": "FallbackToLogsOnError",
@@ -103,9 +91,9 @@ def probes(*, alive: Object, ready: Object) -> Object:
     }
 
 
-def pod(pool: InferencePool, main: Object, image_pull: ImagePullConfig, *, stop_seconds: float) -> Object:
+def pod(workload: Workload, main: Object, *, stop_seconds: float) -> Object:
     """`stop_seconds` is the longest that the container takes to finish its work when it is told to stop."""
-    cache = pool.spec.model_cache
+    pool, image_pull, cache = workload.pool, workload.image_pull, workload.pool.spec.model_cache
     models = {"persistentVolumeClaim": {"claimName": cache.claim_name}} if cache else {"emptyDir": {}}
     volumes: Object = {MODELS_VOLUME: models, "tmp": {"emptyDir": {}}}
     if pod_features(pool).runs_as_pid_1 and "lifecycle" not in main:
@@ -133,10 +121,11 @@ def pod(pool: InferencePool, main: Object, image_pull: ImagePullConfig, *, stop_
     return spec
 
 
-def mount(pod: Object, name: str, folder: Path, source: Object) -> None:
+def mount(pod: Object, name: str, folder: Path | str, source: Object, *, read_only: bool = True) -> None:
     """Mounts a volume as a whole folder, because Kubernetes never updates a file that is mounted alone."""
     pod["volumes"].append({"name": name, **source})
-    pod["containers"][0]["volumeMounts"].append({"name": name, "mountPath": str(folder), "readOnly": True})
+    access = {"readOnly": True} if read_only else {}
+    pod["containers"][0]["volumeMounts"].append({"name": name, "mountPath": str(folder), **access})
 
 
 def place(pod: Object, scheduling: AcceleratorScheduling) -> None:

@@ -1,31 +1,38 @@
 """Renders a pool to its Kubernetes objects. The same pool always gives the same objects, and no Secret."""
 
+from functools import partial
+
 from tercet_core.engines.registry import drivers_for, validate_workers
+from tercet_core.resources.accelerator import find_accelerator
 from tercet_core.resources.pool import InferencePool
 from tercet_operator.kube import names
 from tercet_operator.kube.kinds import Object
 from tercet_operator.render.defaults import model_sizes
 from tercet_operator.render.gateway import gateway_objects
-from tercet_operator.render.pods import ImagePullConfig
 from tercet_operator.render.tools import tool_objects
 from tercet_operator.render.workers import worker_objects
-from tercet_operator.render.workloads import Accelerators, surges
+from tercet_operator.render.workloads import Accelerators, ImagePullConfig, Workload, surges
 
 
 def render_pool(
     pool: InferencePool, accelerators: Accelerators, image: str, image_pull: ImagePullConfig | None = None
 ) -> list[Object]:
     """The objects in the order to apply them. `image` is used if the pool names none."""
-    image, image_pull = pool.spec.image or image, image_pull or ImagePullConfig()
     validate_workers(pool, accelerators, model_sizes(pool))
+    workload = partial(Workload, pool, pool.spec.image or image, image_pull or ImagePullConfig())
     workers: list[Object] = []
     decode_surges = False
     for driver in drivers_for(pool, accelerators):
-        objects = worker_objects(driver, image, image_pull)
-        decode_surges |= driver.group.role == "decode" and any(map(surges, objects))
+        group = driver.group
+        objects = worker_objects(workload(group.name, group.role, group.spec, group.path), driver)
+        decode_surges |= group.role == "decode" and any(map(surges, objects))
         workers += objects
-    gateway = gateway_objects(pool, image, image_pull, decode_surges=decode_surges)
-    return gateway + workers + tool_objects(pool, accelerators, image, image_pull)
+    gateway = workload("gateway", "gateway", pool.spec.gateway, ("spec", "gateway"))
+    objects = gateway_objects(gateway, decode_surges=decode_surges) + workers
+    if tools := pool.spec.tools:
+        accelerator = find_accelerator(accelerators, tools.accelerator, ("spec", "tools"))
+        objects += tool_objects(workload("tools", "tools", tools, ("spec", "tools")), tools, accelerator)
+    return objects
 
 
 def pod_specs(objects: list[Object]) -> dict[str, Object]:

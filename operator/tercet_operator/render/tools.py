@@ -4,8 +4,7 @@ from pathlib import Path
 
 from tercet_core.errors import FieldError
 from tercet_core.models.sizing import MIB
-from tercet_core.resources.accelerator import AcceleratorClass, find_accelerator
-from tercet_core.resources.pool import InferencePool
+from tercet_core.resources.accelerator import AcceleratorClass
 from tercet_core.resources.tools import ToolsSpec
 from tercet_core.roles.tools import sandbox_settings, secret_variables, tool_settings
 from tercet_core.settings.process import GRPC_PORT, MCP_PORT
@@ -15,36 +14,23 @@ from tercet_operator.render.budgets import budget
 from tercet_operator.render.defaults import tool_memory
 from tercet_operator.render.network import network_policies, tools_ingress
 from tercet_operator.render.pod_version import pod_features
-from tercet_operator.render.pods import ImagePullConfig
-from tercet_operator.render.workloads import (
-    Accelerators,
-    Workload,
-    deployment,
-    mebibytes,
-    pod_template,
-    service,
-)
+from tercet_operator.render.workers import grpc_pod
+from tercet_operator.render.workloads import Workload, deployment, mebibytes, pod_template, service
 
 _SCRATCH_VOLUME = "scratch"
 _SCRATCH_DIR = Path("/var/run/tercet/scratch")
 
 
-def tool_objects(
-    pool: InferencePool, accelerators: Accelerators, image: str, image_pull: ImagePullConfig
-) -> list[Object]:
-    if (tools := pool.spec.tools) is None:
-        return []
-    workload = Workload.of_role(pool, "tools", tools)
-    accelerator = find_accelerator(accelerators, tools.accelerator, workload.path)
+def tool_objects(workload: Workload, tools: ToolsSpec, accelerator: AcceleratorClass) -> list[Object]:
     _check(tools, accelerator)
-    pod = _pod(workload, tools, image, image_pull)
+    pod = _pod(workload, tools)
     pods.place(pod, accelerator.spec.scheduling)
     template = pod_template(workload, pod)
     if tools.builtin and _SCRATCH_VOLUME in disks.volumes_on_node(template["spec"]):
         disks.request_disk(template["spec"], workload, _scratch_bytes(tools), "calls")
     return [
-        service(workload, "grpc", GRPC_PORT, clusterIP="None"),
-        *network_policies(workload, tools_ingress(pool)),
+        service(workload, "grpc", GRPC_PORT, target="grpc", clusterIP="None"),
+        *network_policies(workload, tools_ingress(workload.pool)),
         deployment(workload, template, surge=True),
         budget(workload),
     ]
@@ -66,7 +52,7 @@ def _check(tools: ToolsSpec, accelerator: AcceleratorClass) -> None:
         )
 
 
-def _pod(workload: Workload, tools: ToolsSpec, image: str, image_pull: ImagePullConfig) -> Object:
+def _pod(workload: Workload, tools: ToolsSpec) -> Object:
     pool = workload.pool
     settings = tool_settings(pool, host=pods.ALL_ADDRESSES, scratch_dir=_SCRATCH_DIR)
     settings = credentials.with_credentials(pool, settings)
@@ -77,19 +63,16 @@ def _pod(workload: Workload, tools: ToolsSpec, image: str, image_pull: ImagePull
         for entry, name in secret_variables(tools).items()
     ]
     env = [pods.settings_variable(settings, ("spec", "tools", "mcpServers")), *secrets]
-    container = pods.container(workload, image, args=["run", "tools"], env=env, port=("grpc", GRPC_PORT))
-    container["ports"].append({"name": "mcp", "containerPort": MCP_PORT})
-    container |= credentials.grpc_probes(pool)
+    main = pods.container(workload, workload.image, args=["run", "tools"], env=env, port=("grpc", GRPC_PORT))
+    main["ports"].append({"name": "mcp", "containerPort": MCP_PORT})
 
-    pod = pods.pod(pool, container, image_pull, stop_seconds=settings.stop_seconds)
+    pod = grpc_pod(workload, main, settings.stop_seconds)
     pod["automountServiceAccountToken"] = False
-    credentials.mount_credentials(pool, pod)
     if tools.runtime_class_name:
         pod["runtimeClassName"] = tools.runtime_class_name
     if tools.builtin:
-        size = mebibytes(_scratch_bytes(tools))
-        pod["volumes"].append({"name": _SCRATCH_VOLUME, "emptyDir": {"sizeLimit": size}})
-        container["volumeMounts"].append({"name": _SCRATCH_VOLUME, "mountPath": str(_SCRATCH_DIR)})
+        source = {"emptyDir": {"sizeLimit": mebibytes(_scratch_bytes(tools))}}
+        pods.mount(pod, _SCRATCH_VOLUME, _SCRATCH_DIR, source, read_only=False)
     return pod
 
 

@@ -83,16 +83,6 @@ def next_transports(
     return TransportStatus(workers=workers, gateways=sorted(gateways, key=lambda it: (it == PLAINTEXT, it)))
 
 
-def workers_wait(pool: InferencePool, support: GatewaySupport) -> bool:
-    """Whether workers are about to get another transport."""
-    return support is not GatewaySupport.UNKNOWN and transports_of(pool).workers != wanted_transport(pool)
-
-
-def gateways_wait(pool: InferencePool) -> bool:
-    """Whether the pool is going back to an image whose gateways could not reach all of its workers."""
-    return not pod_features(pool).multiple_transports and len(transports_of(pool).gateways) > 1
-
-
 def is_changing(pool: InferencePool, support: GatewaySupport) -> bool:
     """Whether a change is in progress. One that has stalled because the gateways do not report is not."""
     transports = transports_of(pool)
@@ -101,7 +91,10 @@ def is_changing(pool: InferencePool, support: GatewaySupport) -> bool:
 
 
 def _same_mount(pool: InferencePool, one: str, other: str) -> bool:
-    """Two Secrets of the user's are mounted in one place, so they must trust each other's authority."""
+    """Whether both transports use one mount, so that a gateway needs only one of them.
+
+    That holds for any two Secrets of the user's, which must therefore trust each other's authority.
+    """
     return one == other or {one, other}.isdisjoint((PLAINTEXT, issued_transport(pool)))
 
 

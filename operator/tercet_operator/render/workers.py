@@ -2,22 +2,19 @@
 
 from tercet_core.engines.driver import EngineDriver, WorkerPlacement
 from tercet_core.errors import FieldError
+from tercet_core.settings.process import GRPC_PORT, HEALTH_PORT, LIVENESS_SERVICE
 from tercet_operator.kube.kinds import Object
 from tercet_operator.render import credentials, disks, pods
 from tercet_operator.render.budgets import budget
 from tercet_operator.render.defaults import model_sizes
 from tercet_operator.render.engine_server import server_pod
 from tercet_operator.render.network import network_policies, worker_ingress
-from tercet_operator.render.pods import ImagePullConfig
 from tercet_operator.render.workloads import Workload, deployment, mebibytes, pod_template, service
 
 
-def worker_objects(driver: EngineDriver, image: str, image_pull: ImagePullConfig) -> list[Object]:
-    workload, surge = Workload.of_group(driver.pool, driver.group), driver.group.spec.surge
-    if driver.http_server:
-        pod = server_pod(driver, driver.http_server, image, image_pull)
-    else:
-        pod = _worker_pod(driver, workload, image, image_pull)
+def worker_objects(workload: Workload, driver: EngineDriver) -> list[Object]:
+    server, surge = driver.http_server, driver.group.spec.surge
+    pod = server_pod(workload, driver, server) if server else _worker_pod(workload, driver)
     _add_hardware(driver, pod)
     pod["automountServiceAccountToken"] = False
     template = pod_template(workload, pod)
@@ -25,7 +22,7 @@ def worker_objects(driver: EngineDriver, image: str, image_pull: ImagePullConfig
     needed = disks.node_disk_bytes(merged, driver.pool, driver.group.spec)
     disks.request_disk(merged, workload, needed, "the cold tier or the weights")
     # An HTTP server's port is targeted by number, because its name depends on whether the pod has the proxy.
-    target = driver.port if driver.http_server else None
+    target = driver.port if server else driver.port_name
     return [
         # Headless, because gateways choose a pod themselves. A cluster IP would send all their calls to one.
         service(workload, driver.port_name, driver.port, target=target, clusterIP="None"),
@@ -35,28 +32,33 @@ def worker_objects(driver: EngineDriver, image: str, image_pull: ImagePullConfig
     ]
 
 
-def _worker_pod(driver: EngineDriver, workload: Workload, image: str, image_pull: ImagePullConfig) -> Object:
-    """The pod of a Tercet process, which speaks the worker protocol."""
-    pool, group = driver.pool, driver.group
-    cold_dir = disks.cold_dir(pool, group)
-    placement = WorkerPlacement(
-        pods.ALL_ADDRESSES, driver.port, cold_dir=cold_dir, packed_dir=disks.PACKED_DIR
-    )
-    command = driver.command(placement, model_sizes(pool))
+def grpc_pod(workload: Workload, container: Object, stop_seconds: float) -> Object:
+    """The pod of a Tercet process that serves gRPC: a model worker or a tool worker."""
+    # The kubelet's probes cannot use TLS, so with TLS they go to a separate port.
+    port = HEALTH_PORT if credentials.workers_use_tls(workload.pool) else GRPC_PORT
+    alive = {"port": port, "service": LIVENESS_SERVICE}
+    probes = pods.probes(alive={"grpc": alive}, ready={"grpc": {"port": port}})
+    pod = pods.pod(workload, container | probes, stop_seconds=stop_seconds)
+    credentials.mount_credentials(workload.pool, pod)
+    return pod
+
+
+def _worker_pod(workload: Workload, driver: EngineDriver) -> Object:
+    pool, cold_dir = driver.pool, disks.cold_dir(driver.pool, driver.group)
+    where = WorkerPlacement(pods.ALL_ADDRESSES, driver.port, cold_dir=cold_dir, packed_dir=disks.PACKED_DIR)
+    command = driver.command(where, model_sizes(pool))
     assert command.settings
     settings = credentials.with_credentials(pool, command.settings)
     container = pods.container(
         workload,
-        driver.image(image),
+        driver.image(workload.image),
         args=command.args,
         # The settings are in the pod itself, so that a change rolls the workers.
         env=[pods.settings_variable(settings, ("spec", "models"))],
         port=(driver.port_name, driver.port),
     )
-    container |= credentials.grpc_probes(pool)
-    pod = pods.pod(pool, container, image_pull, stop_seconds=settings.stop_seconds)
-    credentials.mount_credentials(pool, pod)
-    disks.add_disks(pod, pool, group)
+    pod = grpc_pod(workload, container, settings.stop_seconds)
+    disks.add_disks(pod, pool, driver.group)
     return pod
 
 
@@ -70,9 +72,8 @@ def _add_hardware(driver: EngineDriver, pod: Object) -> None:
         if devices > 1 and str(limit) not in ("0", str(devices)):
             message = f"is {devices}, but resources.limits has {limit} of {resource}"
             raise FieldError((*driver.group.path, "devices"), message, "remove that limit")
-    container["volumeMounts"].append({"name": "shm", "mountPath": "/dev/shm"})
     shm = {"medium": "Memory", "sizeLimit": mebibytes(driver.shared_memory())}
-    pod["volumes"].append({"name": "shm", "emptyDir": shm})
+    pods.mount(pod, "shm", "/dev/shm", {"emptyDir": shm}, read_only=False)
     pods.place(pod, scheduling)
 
 

@@ -6,20 +6,16 @@ A workload is one Deployment: a worker group, the tool workers or the gateways.
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
 
-from tercet_core.engines.driver import EngineDriver
-from tercet_core.engines.group import WorkerGroup, worker_groups
+from tercet_core.engines.group import worker_groups
 from tercet_core.engines.registry import DRIVERS, drivers_for
 from tercet_core.errors import FieldError, FieldPath
 from tercet_core.models.sizing import MIB
 from tercet_core.resources.accelerator import AcceleratorClass, find_accelerator
-from tercet_core.resources.pool import InferencePool, PoolSpec, WorkerSpec
+from tercet_core.resources.pool import InferencePool
 from tercet_core.resources.role import RoleSpec
-from tercet_core.resources.tools import ToolsSpec
 from tercet_operator.kube import names
 from tercet_operator.kube.kinds import Object
-from tercet_operator.kube.names import Role
 from tercet_operator.render import isolation
 from tercet_operator.render.patch import patch_template
 from tercet_operator.render.pod_version import pod_features
@@ -28,29 +24,26 @@ Accelerators = Mapping[str, AcceleratorClass]
 
 
 @dataclass(frozen=True)
+class ImagePullConfig:
+    """The pull policy and pull Secrets of a pool's pods. If unset, the cluster's defaults hold."""
+
+    policy: str | None = None
+    secrets: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Workload:
     """One Deployment of a pool, with the section of the spec that describes it."""
 
     pool: InferencePool
+    image: str
+    """Tercet's own image for this pool. `spec` or an engine may name another for the main container."""
+    image_pull: ImagePullConfig
     name: str
-    role: Role
+    role: names.Role
     """Also the name of its main container."""
     spec: RoleSpec
     path: FieldPath
-
-    @classmethod
-    def of_group(cls, pool: InferencePool, group: WorkerGroup) -> Self:
-        return cls(pool, group.name, group.role, group.spec, group.path)
-
-    @classmethod
-    def of_role(cls, pool: InferencePool, role: Role, spec: RoleSpec) -> Self:
-        return cls(pool, role, role, spec, ("spec", role))
-
-
-def scalable_workloads(spec: PoolSpec) -> dict[str, WorkerSpec | ToolsSpec]:
-    """The specs of the worker groups and the tool workers. Each has `accelerator` and `autoscale`."""
-    groups = {group.name: group.spec for group in worker_groups(spec)}
-    return {**groups, **({"tools": spec.tools} if spec.tools else {})}
 
 
 def workload_accelerators(pool: InferencePool, accelerators: Accelerators) -> dict[str, AcceleratorClass]:
@@ -61,24 +54,13 @@ def workload_accelerators(pool: InferencePool, accelerators: Accelerators) -> di
     return classes
 
 
-def engine_drivers(pool: InferencePool) -> list[type[EngineDriver]]:
-    """The driver class of each worker group, for facts that do not depend on hardware."""
-    return [DRIVERS[group.engine] for group in worker_groups(pool.spec)]
-
-
 def needs_tls_proxy(pool: InferencePool) -> bool:
     """Whether some workers are third-party servers, which get mutual TLS from a sidecar."""
-    return any(driver.http_server for driver in engine_drivers(pool))
+    return any(DRIVERS[group.engine].http_server for group in worker_groups(pool.spec))
 
 
 def owned_object(
-    pool: InferencePool,
-    workload: str,
-    api_version: str,
-    kind: str,
-    *,
-    name: str | None = None,
-    **fields: object,
+    pool: InferencePool, workload: str, api_version: str, kind: str, name: str = "", **fields: object
 ) -> Object:
     """An object with the pool's labels and owner reference. A pool from a file may lack namespace and uid."""
     owner = pool.metadata
@@ -117,7 +99,7 @@ def pod_patch(spec: RoleSpec) -> Object:
     return (spec.pod_template or {}).get("spec") or {}
 
 
-def _check_template(template: Object, role: Role, path: FieldPath) -> None:
+def _check_template(template: Object, role: names.Role, path: FieldPath) -> None:
     """Refuses the most common errors. The API server would too, but in terms of the Deployment."""
     if stray := sorted(map(str, template.keys() - {"metadata", "spec"})):
         raise FieldError((*path, stray[0]), "a pod template has only metadata and spec", "move it into one")
@@ -150,21 +132,13 @@ def surges(obj: Object) -> bool:
     return obj["kind"] == "Deployment" and bool(obj["spec"]["strategy"]["rollingUpdate"]["maxSurge"])
 
 
-def service(
-    workload: Workload,
-    port_name: str,
-    port: int,
-    *,
-    name: str | None = None,
-    target: int | None = None,
-    **fields: object,
-) -> Object:
+def service(workload: Workload, port_name: str, port: int, target: str | int, **fields: object) -> Object:
     spec = {
         **fields,
         "selector": names.selector(workload.pool.metadata.name, workload.name),
-        "ports": [{"name": port_name, "port": port, "targetPort": target or port_name}],
+        "ports": [{"name": port_name, "port": port, "targetPort": target}],
     }
-    return owned_object(workload.pool, workload.name, "v1", "Service", name=name, spec=spec)
+    return owned_object(workload.pool, workload.name, "v1", "Service", spec=spec)
 
 
 def mebibytes(size: int) -> str:

@@ -1,5 +1,7 @@
 """Computes the conditions `Encrypted` and `TenantsValid`. No I/O."""
 
+from typing import NamedTuple
+
 from tercet_core.engines.group import worker_groups
 from tercet_core.engines.registry import DRIVERS
 from tercet_core.resources.pool import InferencePool
@@ -7,10 +9,21 @@ from tercet_core.runtime.api_keys import shared_key_errors, unknown_tenant_error
 from tercet_operator.render.auth import DesiredAuth
 from tercet_operator.render.pod_version import pod_features
 from tercet_operator.render.transports import PLAINTEXT, transports_of
-from tercet_operator.status.ready import ENCRYPTED, TENANTS_VALID, ConditionUpdate
 
+ENCRYPTED, TENANTS_VALID = "Encrypted", "TenantsValid"
 GATEWAYS_SILENT = "GatewaysSilent"
 _BETWEEN_PODS = "prompts, KV and the pool's secret between its pods"
+
+
+class ConditionUpdate(NamedTuple):
+    """The new value of one of a pool's conditions."""
+
+    type: str
+    holds: bool
+    reason: str
+    message: str
+    warns: bool = False
+    """Whether it needs a user's action, and so gets a warning Event."""
 
 
 def encrypted_condition(
@@ -39,9 +52,8 @@ def encrypted_condition(
     plain += ["clients' connections to the gateway, with their API keys", "metrics"]
     servers = spec.tools.mcp_servers if spec.tools else []
     plain += [f"calls to the MCP server {it.name}" for it in servers if (it.url or "").startswith("http:")]
-    return ConditionUpdate(
-        ENCRYPTED, reason == "MutualTls", reason, f"not encrypted: {'; '.join(plain)}{advice}"
-    )
+    message = f"not encrypted: {'; '.join(plain)}{advice}"
+    return ConditionUpdate(ENCRYPTED, reason == "MutualTls", reason, message)
 
 
 def _plaintext_kv(pool: InferencePool) -> list[str]:
@@ -59,8 +71,7 @@ def tenants_valid_condition(pool: InferencePool, auth: DesiredAuth) -> Condition
     listed = (tenant.name for tenant in gateway.tenants)
     unknown = unknown_tenant_errors(listed, keys, has_header=bool(gateway.auth.tenant_header))
     if not shared and not unknown:
-        return ConditionUpdate(
-            TENANTS_VALID, True, "Valid", "each key has one tenant, and each listed tenant exists"
-        )
+        message = "each key has one tenant, and each listed tenant exists"
+        return ConditionUpdate(TENANTS_VALID, True, "Valid", message)
     reason = "SharedKey" if shared else "UnknownTenant"
     return ConditionUpdate(TENANTS_VALID, False, reason, "; ".join(shared + unknown), warns=True)

@@ -72,9 +72,7 @@ def diagnose(
             scheduling = _scheduling_faults(pod, accelerator) if len(staying) == len(live) else ()
             for reason, message in (*scheduling, *_container_faults(pod)):
                 if reason == Reason.MISSING_BACKEND and accelerator:
-                    return ReadyCondition(
-                        reason, f"{subject}: {message}; {image_advice(subject, accelerator)}"
-                    )
+                    message += f"; {image_advice(subject, accelerator)}"
                 return ReadyCondition(reason, f"{subject}: {message}")
     return None
 
@@ -91,19 +89,18 @@ def current_template(deployment: Object) -> str | None:
 def refusal(subject: str, deployment: Object) -> ReadyCondition | None:
     """Why a Deployment's pods cannot even be created: for example a quota or a Pod Security Standard."""
     failure = condition_of(deployment, "ReplicaFailure")
-    if failure.get("status") != "True":
-        return None
-    return _refused(subject, failure.get("message", ""))
+    return _refused(subject, failure) if failure.get("status") == "True" else None
 
 
 def job_refusal(subject: str, events: Iterable[Object]) -> ReadyCondition | None:
     """Why a Job's pod cannot be created. A Job has no condition for that, only `FailedCreate` Events."""
     last = max(events, key=lambda event: event.get("lastTimestamp") or "", default=None)
-    return _refused(subject, last.get("message", "")) if last else None
+    return _refused(subject, last) if last else None
 
 
-def _refused(subject: str, message: str) -> ReadyCondition:
-    return ReadyCondition(Reason.PODS_REFUSED, f"{subject}: {_ATTEMPT_PREFIX.sub('', message)}")
+def _refused(subject: str, failure: Object) -> ReadyCondition:
+    message = _ATTEMPT_PREFIX.sub("", failure.get("message", ""))
+    return ReadyCondition(Reason.PODS_REFUSED, f"{subject}: {message}")
 
 
 def _template(pod: Object) -> object:
@@ -124,23 +121,17 @@ def _scheduling_faults(pod: Object, accelerator: AcceleratorClass | None) -> Ite
 
 
 def _lacking(pod: Object, accelerator: AcceleratorClass, message: str) -> str | None:
-    scheduling = accelerator.spec.scheduling
-    if scheduling.resource_name and f"Insufficient {scheduling.resource_name}" in message:
-        asked = _devices(pod, scheduling.resource_name)
-        return f"{asked if asked > 1 else 'a'} free {scheduling.resource_name}"
+    device, selector = accelerator.spec.scheduling.resource_name, accelerator.spec.scheduling.node_selector
+    if device and f"Insufficient {device}" in message:
+        containers = pod.get("spec", {}).get("containers", [])
+        limits = [it.get("resources", {}).get("limits", {}) for it in containers]
+        asked = sum(to_bytes(str(it.get(device, 0))) for it in limits)  # The API server writes 1000 as 1k.
+        return f"{asked if asked > 1 else 'a'} free {device}"
     # The scheduler counts resources only on nodes that match.
-    if scheduling.node_selector and "node affinity/selector" in message and "Insufficient" not in message:
-        labels = ", ".join(f"{key}={value}" for key, value in scheduling.node_selector.items())
-        return f"the labels {labels}" + (
-            f" and {scheduling.resource_name}" if scheduling.resource_name else ""
-        )
+    if selector and "node affinity/selector" in message and "Insufficient" not in message:
+        labels = ", ".join(f"{key}={value}" for key, value in selector.items())
+        return f"the labels {labels} and {device}" if device else f"the labels {labels}"
     return None
-
-
-def _devices(pod: Object, resource: str) -> int:
-    containers = pod.get("spec", {}).get("containers", [])
-    limits = [str(it.get("resources", {}).get("limits", {}).get(resource, 0)) for it in containers]
-    return sum(map(to_bytes, limits))  # The API server writes 1000 as 1k.
 
 
 def _container_faults(pod: Object) -> Iterator[Cause]:

@@ -19,12 +19,8 @@ class GatewayPod(NamedTuple):
     report: GatewayReport | None
 
     @property
-    def stopping(self) -> bool:
-        return self.pod.is_deleting
-
-    @property
     def serving(self) -> bool:
-        return not self.stopping and is_pod_ready(self.pod.body)
+        return not self.pod.is_deleting and is_pod_ready(self.pod.body)
 
 
 class ConnectionFault(NamedTuple):
@@ -55,7 +51,7 @@ def transport_support(
         return GatewaySupport.PENDING
     if not any(it.report for it in gateways):
         return GatewaySupport.UNKNOWN
-    busy = [it.report for it in gateways if it.serving or it.stopping]
+    busy = [it.report for it in gateways if it.serving or it.pod.is_deleting]
     confirmed = all(report and transport in report.transports for report in busy)
     return GatewaySupport.CONFIRMED if confirmed else GatewaySupport.PENDING
 

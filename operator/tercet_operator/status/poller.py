@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from http import HTTPStatus
 from typing import ClassVar
 
@@ -11,6 +12,7 @@ import aiohttp
 from tercet_core.errors import ManifestError
 from tercet_core.manifest import parse_pool
 from tercet_core.resources.pool import PoolSpec
+from tercet_core.settings.reports import POLL_SECONDS
 from tercet_operator.kube.cache import CachedObject, InformerCache
 from tercet_operator.kube.client import KubeApiError, KubeClient
 from tercet_operator.kube.kinds import POOL
@@ -20,16 +22,17 @@ from tercet_operator.status.pod_reports import new_session
 log = logging.getLogger(__name__)
 
 
+@dataclass
 class PoolPoller(ABC):
     """A task that polls one pool's pods at an interval. All its state may be lost safely."""
 
     purpose: ClassVar[str]
     """For the log: a verb whose object is the pool."""
 
-    def __init__(self, scope: PoolScope, session: aiohttp.ClientSession) -> None:
-        self._scope = scope
-        self._session = session
-        self._parsed: tuple[int, PoolSpec | None] = (0, None)
+    _scope: PoolScope
+    _session: aiohttp.ClientSession
+    _parsed: tuple[int, PoolSpec | None] = (0, None)
+    """The last generation that was parsed, and its spec."""
 
     @staticmethod
     @abstractmethod
@@ -39,7 +42,7 @@ class PoolPoller(ABC):
     @abstractmethod
     async def poll(self) -> None: ...
 
-    async def run(self, interval: float) -> None:
+    async def run(self) -> None:
         """Polls until cancelled. An error is logged, and the next poll starts from the current state."""
         while True:
             try:
@@ -49,7 +52,7 @@ class PoolPoller(ABC):
                     log.warning("cannot %s %s, and will try again: %s", self.purpose, self._scope.ref, error)
             except Exception:
                 log.exception("cannot %s %s, and will try again", self.purpose, self._scope.ref)
-            await asyncio.sleep(interval)
+            await asyncio.sleep(POLL_SECONDS)
 
     def _current(self) -> tuple[CachedObject, PoolSpec] | None:
         """The pool and its spec. None if it is gone or invalid."""
@@ -65,11 +68,8 @@ class PoolPoller(ABC):
         return (pool, spec) if spec else None
 
 
-async def run_pollers(
-    client: KubeClient, cache: InformerCache, synced: asyncio.Event, poller: type[PoolPoller], interval: float
-) -> None:
+async def run_pollers(poller: type[PoolPoller], client: KubeClient, cache: InformerCache) -> None:
     """Keeps one poller running for each pool that needs it, until cancelled."""
-    await synced.wait()
     running: dict[str, asyncio.Task[None]] = {}
     async with new_session() as session, asyncio.TaskGroup() as tasks:
         while True:
@@ -78,5 +78,5 @@ async def run_pollers(
                 running.pop(uid).cancel()
             for uid in pools.keys() - running.keys():
                 scope = PoolScope(client, cache, pools[uid], uid)
-                running[uid] = tasks.create_task(poller(scope, session).run(interval))
-            await asyncio.sleep(interval / 2)
+                running[uid] = tasks.create_task(poller(scope, session).run())
+            await asyncio.sleep(POLL_SECONDS / 2)

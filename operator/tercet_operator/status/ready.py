@@ -1,16 +1,14 @@
-"""Computes the `Ready` condition from a pool's pod counts, and the status from its conditions. No I/O."""
+"""Computes the `Ready` condition from a pool's pod counts. No I/O."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Literal, NamedTuple, Self
+from typing import Self
 
 from tercet_core.resources.status import PoolCondition, PoolStatus, RoleStatus
-from tercet_operator.kube import names
 from tercet_operator.kube.kinds import Object
 
-READY, ENCRYPTED, TENANTS_VALID = _OWN_CONDITIONS = "Ready", "Encrypted", "TenantsValid"
-_MAX_MESSAGE = 1024
+READY = "Ready"
 
 
 class Reason(StrEnum):
@@ -177,17 +175,6 @@ class ReadyCondition:
         return self.cause if self.reason in _READY + _PROGRESS else self.reason
 
 
-class ConditionUpdate(NamedTuple):
-    """The new value of one of a pool's conditions."""
-
-    type: str
-    holds: bool
-    reason: str
-    message: str
-    warns: bool = False
-    """Whether it needs a user's action, and so gets a warning Event."""
-
-
 @dataclass(frozen=True)
 class ReplicaCounts:
     """One workload's pods, as its Deployment's status counts them."""
@@ -264,37 +251,3 @@ def recorded_ready(status: PoolStatus) -> PoolCondition | None:
 def is_ready(status: PoolStatus, generation: int) -> bool:
     ready = recorded_ready(status)
     return ready is not None and ready.status == "True" and ready.observed_generation == generation
-
-
-def owned_status(status: PoolStatus) -> PoolStatus:
-    """The status without the fields of the pollers and other controllers, which an apply would take over."""
-    by_type = {condition.type: condition for condition in status.conditions}
-    conditions = [by_type[kind] for kind in _OWN_CONDITIONS if kind in by_type]
-    return status.model_copy(update={"conditions": conditions, "autoscaling": None, "tool_sources": None})
-
-
-def next_status(
-    previous: PoolStatus,
-    generation: int,
-    ready: ReadyCondition,
-    counts: Mapping[str, ReplicaCounts],
-    endpoint: str,
-    now: str,
-    others: Sequence[ConditionUpdate] = (),
-) -> PoolStatus:
-    """Equal to `owned_status(previous)` if nothing has changed. A condition with no update stays as it is."""
-    conditions = {condition.type: condition for condition in previous.conditions}
-    for update in (ConditionUpdate(READY, ready.ready, ready.reason.value, ready.message), *others):
-        old = conditions.get(update.type)
-        state: Literal["True", "False"] = "True" if update.holds else "False"
-        conditions[update.type] = PoolCondition(
-            type=update.type,
-            status=state,
-            reason=update.reason,
-            message=update.message[:_MAX_MESSAGE],
-            last_transition_time=old.last_transition_time if old and old.status == state else now,
-            observed_generation=generation,
-        )
-    roles = {name: RoleStatus.of(ready=pods.ready, wanted=pods.wanted) for name, pods in counts.items()}
-    fields = {"observed_generation": generation, "conditions": [*conditions.values()], "endpoint": endpoint}
-    return owned_status(previous.model_copy(update=fields | dict.fromkeys(names.ALL_ROLES) | roles))

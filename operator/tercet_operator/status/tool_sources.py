@@ -8,18 +8,15 @@ import asyncio
 import logging
 import time
 from collections.abc import Sequence
-
-import aiohttp
+from dataclasses import dataclass, field
 
 from tercet_core.resources.status import ToolSourceStatus
 from tercet_core.resources.tools import PYTHON, ToolsSpec
-from tercet_core.settings.reports import POLL_SECONDS, ToolProviderState, ToolReport
-from tercet_operator.kube.cache import CachedObject, InformerCache
-from tercet_operator.kube.client import KubeClient
+from tercet_core.settings.reports import ToolProviderState, ToolReport
+from tercet_operator.kube.cache import CachedObject
 from tercet_operator.kube.kinds import POD
-from tercet_operator.kube.scope import PoolScope
 from tercet_operator.status.pod_reports import poll_tools, tool_urls
-from tercet_operator.status.poller import PoolPoller, run_pollers
+from tercet_operator.status.poller import PoolPoller
 from tercet_operator.status.writer import post_event, status_of
 
 log = logging.getLogger(__name__)
@@ -38,10 +35,6 @@ _NOT_ISOLATED = (
     "a worker's image is from Tercet 0.1.0, so all tenants share this server, and a command is not confined; "
     "replace spec.image, and rebuild spec.tools.image if it is set"
 )
-
-
-async def report_tool_sources(api: KubeClient, cache: InformerCache, synced: asyncio.Event) -> None:
-    await run_pollers(api, cache, synced, _ToolSourcePoller, POLL_SECONDS)
 
 
 def tool_sources(
@@ -66,14 +59,14 @@ def _source(name: str, states: Sequence[ToolProviderState], warning: str | None)
     return ToolSourceStatus(name=name, state="Starting" if states else "Unknown")
 
 
-class _ToolSourcePoller(PoolPoller):
+@dataclass
+class ToolSourcePoller(PoolPoller):
     """The poller that keeps one pool's `status.toolSources` current."""
 
     purpose = "report on the tools of"
 
-    def __init__(self, scope: PoolScope, session: aiohttp.ClientSession) -> None:
-        super().__init__(scope, session)
-        self._heard_at = self._written_at = time.monotonic()
+    _heard_at: float = field(default_factory=time.monotonic)
+    _written_at: float = field(default_factory=time.monotonic)
 
     @staticmethod
     def applies_to(pool: CachedObject) -> bool:

@@ -1,25 +1,22 @@
-"""Writes a pool's status when it changes, and the Events that `kubectl describe tpool` shows."""
+"""Builds a pool's status, writes it when it changes, and posts the Events that `kubectl describe` shows."""
 
 import logging
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
+from typing import Literal
 
 from tercet_core.resources.pool import InferencePool
-from tercet_core.resources.status import PoolCondition, PoolStatus
+from tercet_core.resources.status import PoolCondition, PoolStatus, RoleStatus
 from tercet_operator.kube import names
 from tercet_operator.kube.cache import CachedObject
 from tercet_operator.kube.client import FIELD_MANAGER, KubeClient
 from tercet_operator.kube.kinds import EVENT, POOL
-from tercet_operator.status.ready import (
-    ConditionUpdate,
-    ReadyCondition,
-    ReplicaCounts,
-    next_status,
-    owned_status,
-    recorded_ready,
-)
+from tercet_operator.status.conditions import ENCRYPTED, TENANTS_VALID, ConditionUpdate
+from tercet_operator.status.ready import READY, ReadyCondition, ReplicaCounts, recorded_ready
 
 log = logging.getLogger(__name__)
+
+_MAX_MESSAGE = 1024
 
 
 def status_of(pool: CachedObject) -> PoolStatus:
@@ -28,6 +25,40 @@ def status_of(pool: CachedObject) -> PoolStatus:
 
 def with_status(pool: InferencePool, **fields: object) -> InferencePool:
     return pool.model_copy(update={"status": pool.status.model_copy(update=fields)})
+
+
+def owned_status(status: PoolStatus) -> PoolStatus:
+    """The status without the fields of the pollers and other controllers, which an apply would take over."""
+    by_type = {condition.type: condition for condition in status.conditions}
+    conditions = [by_type[kind] for kind in (READY, ENCRYPTED, TENANTS_VALID) if kind in by_type]
+    return status.model_copy(update={"conditions": conditions, "autoscaling": None, "tool_sources": None})
+
+
+def next_status(
+    previous: PoolStatus,
+    generation: int,
+    ready: ReadyCondition,
+    counts: Mapping[str, ReplicaCounts],
+    endpoint: str,
+    now: str,
+    others: Sequence[ConditionUpdate] = (),
+) -> PoolStatus:
+    """Equal to `owned_status(previous)` if nothing has changed. A condition with no update stays as it is."""
+    conditions = {condition.type: condition for condition in previous.conditions}
+    for update in (ConditionUpdate(READY, ready.ready, ready.reason.value, ready.message), *others):
+        old = conditions.get(update.type)
+        state: Literal["True", "False"] = "True" if update.holds else "False"
+        conditions[update.type] = PoolCondition(
+            type=update.type,
+            status=state,
+            reason=update.reason,
+            message=update.message[:_MAX_MESSAGE],
+            last_transition_time=old.last_transition_time if old and old.status == state else now,
+            observed_generation=generation,
+        )
+    roles = {name: RoleStatus.of(ready=pods.ready, wanted=pods.wanted) for name, pods in counts.items()}
+    fields = {"observed_generation": generation, "conditions": [*conditions.values()], "endpoint": endpoint}
+    return owned_status(previous.model_copy(update=fields | dict.fromkeys(names.ALL_ROLES) | roles))
 
 
 async def write_status(

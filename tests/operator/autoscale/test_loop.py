@@ -13,7 +13,7 @@ from tercet_operator.autoscale import loop
 from tercet_operator.kube import names
 from tercet_operator.kube.cache import CachedObject, InformerCache
 from tercet_operator.kube.client import KubeApiError
-from tercet_operator.status import pod_reports, tool_sources
+from tercet_operator.status import pod_reports, poller, tool_sources
 
 AUTOSCALE = {"autoscale": {"min": 0, "max": 4, "scaleDownAfter": "200ms"}}
 
@@ -110,7 +110,7 @@ async def gateways(handler):
 @pytest.fixture
 async def cluster(monkeypatch):
     """`answers` has what each pool's gateway says. One that is not in it never answers."""
-    cluster, synced = Cluster(), asyncio.Event()
+    cluster = Cluster()
     cluster.answers, cluster.asked = {}, []
 
     async def answer(request):
@@ -121,10 +121,9 @@ async def cluster(monkeypatch):
         monkeypatch.setattr(loop, "gateway_urls", lambda pool, _: [f"{url}/{pool}"])
         cluster.url = url
         monkeypatch.setattr(loop, "tool_urls", lambda pool, _: [f"{url}/{pool}-tools"])
-        monkeypatch.setattr(loop, "POLL_SECONDS", 0.02)
+        monkeypatch.setattr(poller, "POLL_SECONDS", 0.02)
         monkeypatch.setattr(loop, "REPORT_SECONDS", 0.3)
-        synced.set()
-        running = asyncio.create_task(loop.autoscale(cluster, cluster.cache, synced))
+        running = asyncio.create_task(poller.run_pollers(loop.PoolAutoscaler, cluster, cluster.cache))
         yield cluster
         running.cancel()
         with suppress(asyncio.CancelledError):
@@ -142,7 +141,7 @@ async def turns(cluster, pool, count):
     await until(lambda: cluster.asked.count(pool) >= wanted)
 
 
-async def test_a_pool_sleeps_wakes_and_settles_beside_pools_that_are_stuck_or_not_ours(cluster, monkeypatch):
+async def test_a_pool_scales_to_zero_and_back_beside_pools_that_are_stuck_or_not_ours(cluster, monkeypatch):
     monkeypatch.setattr(pod_reports, "ANSWER_SECONDS", 600)
     cluster.add_pool("stuck", decode=AUTOSCALE)
     cluster.add_pool("invalid", decode=AUTOSCALE | {"replicas": 1})
@@ -217,9 +216,7 @@ async def test_tool_workers_follow_their_own_queue_and_are_let_go_with_their_sec
 async def sources(cluster, monkeypatch):
     """Gives the status of the pool `a`, whose one tool worker answers as `a-tools`."""
     monkeypatch.setattr(tool_sources, "tool_urls", lambda pool, _: [f"{cluster.url}/{pool}-tools"])
-    monkeypatch.setattr(tool_sources, "POLL_SECONDS", 0.02)
-    (synced := asyncio.Event()).set()
-    running = asyncio.create_task(tool_sources.report_tool_sources(cluster, cluster.cache, synced))
+    running = asyncio.create_task(poller.run_pollers(tool_sources.ToolSourcePoller, cluster, cluster.cache))
     yield lambda: cluster.objects["a"].get("status", {}).get("toolSources")
     running.cancel()
     with suppress(asyncio.CancelledError):

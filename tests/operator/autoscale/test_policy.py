@@ -77,7 +77,7 @@ def test_one_sequence_that_fills_a_worker_adds_none():
 
 
 @pytest.mark.parametrize("start", [1, 4, 20])
-def test_decode_settles_near_the_fewest_workers_that_meet_tpot(start):
+def test_decode_converges_near_the_fewest_workers_that_meet_tpot(start):
     pool = Pool(decode=start)
     for _ in range(1500):
         pool.see(streams(60, pool.sizes["decode"], fixed=0.010, each=0.001))

@@ -10,8 +10,9 @@ import pytest_asyncio
 from support.faulty_api import TOKEN, running_operator
 from tercet_operator.kube.client import retry_after_seconds
 from tercet_operator.kube.kinds import WATCHED
-from tercet_operator.kube.names import ROLES, labels
+from tercet_operator.kube.names import labels
 
+ROLES = ("prefill", "decode", "gateway")
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 STUCK_SECONDS = 0.5
 

@@ -6,12 +6,11 @@ import pytest
 
 from tercet_core.errors import ManifestError
 from tercet_core.manifest import parse_pool
-from tercet_core.models.fetch import FetchSettings
 from tercet_core.resources.accelerator import builtin_accelerators
 from tercet_core.settings.process import GRPC_PORT, CredentialSettings
-from tercet_operator.controller.pool_secrets import managed_secrets
 from tercet_operator.controller.references import referenced_objects
 from tercet_operator.kube.kinds import SECRET
+from tercet_operator.render.credentials import managed_secrets
 from tercet_operator.render.fetch import fetch_job
 from tercet_operator.render.pool import pod_specs, render_pool
 
@@ -52,7 +51,7 @@ def test_the_fetch_job_gets_none(spec):
     pool, objects = rendered(**spec)
     pods = pod_specs(objects)
     assert (SECRET, "demo-members") in referenced_objects(pods["decode"])
-    assert not list(referenced_objects(fetch_job(pool, pods, {}, FetchSettings(models=()))))
+    assert not list(referenced_objects(fetch_job(pool, [], builtin_accelerators(), pods)))
 
 
 def test_vllm_can_have_no_key_but_the_pools():

@@ -18,7 +18,7 @@ from tercet_operator.controller.models import records_to_keep, unresolved_models
 from tercet_operator.controller.references import referenced_objects
 from tercet_operator.kube.kinds import CLAIM, CONFIG_MAP, SECRET
 from tercet_operator.render.defaults import apply_defaults, image_to_record
-from tercet_operator.render.fetch import fetch_job_for
+from tercet_operator.render.fetch import fetch_job
 from tercet_operator.render.pool import pod_specs, render_pool
 
 COMMIT = "c" * 40
@@ -52,7 +52,7 @@ def memory(role, **spec):
 
 def job(**spec):
     new = pool({}, **spec)
-    return fetch_job_for(new, unresolved_models(new), ACCELERATORS, pod_specs(render(new)))
+    return fetch_job(new, unresolved_models(new), ACCELERATORS, pod_specs(render(new)))
 
 
 def in_container(role, **fields):
@@ -81,7 +81,7 @@ def test_only_another_source_or_revision_is_resolved_again(change, again):
 def test_a_new_claim_is_filled_with_the_recorded_commit():
     moved = pool(modelCache={"claimName": "new"})
     assert COMMIT in json.dumps(
-        fetch_job_for(moved, unresolved_models(moved), ACCELERATORS, pod_specs(render(moved)))
+        fetch_job(moved, unresolved_models(moved), ACCELERATORS, pod_specs(render(moved)))
     )
     assert not unresolved_models(
         pool({"models": [RECORD | {"claimName": "new"}]}, modelCache={"claimName": "new"})

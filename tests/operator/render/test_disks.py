@@ -18,7 +18,7 @@ from tercet_core.settings.process import (
 from tercet_operator.controller.references import referenced_objects
 from tercet_operator.kube.kinds import CLAIM
 from tercet_operator.render.defaults import apply_defaults
-from tercet_operator.render.fetch import fetch_job_for
+from tercet_operator.render.fetch import fetch_job
 from tercet_operator.render.pool import pod_specs, render_pool
 
 MODEL = {"name": "m", "source": "owner/model"}
@@ -100,9 +100,7 @@ def test_the_model_caches_claim_is_one_volume_and_rolls_as_before():
 
 def test_the_fetch_job_does_not_need_the_cold_tiers_claim():
     spec = {"decode": cold(claimName="kv"), "modelCache": CACHE}
-    job = fetch_job_for(pool(**spec), pool().spec.models, CLASSES, pod_specs(render(**spec)))["spec"][
-        "template"
-    ]
+    job = fetch_job(pool(**spec), pool().spec.models, CLASSES, pod_specs(render(**spec)))["spec"]["template"]
     assert claims(job["spec"]) == ["models"]
     mounted = {it["name"] for it in job["spec"]["containers"][0]["volumeMounts"]}
     assert mounted == {it["name"] for it in job["spec"]["volumes"]}

@@ -10,10 +10,11 @@ from tercet_core.errors import ManifestError
 from tercet_core.manifest import parse_accelerator, parse_pool
 from tercet_core.resources.accelerator import builtin_accelerators
 from tercet_core.settings.process import GRPC_PORT, MCP_PORT, METRICS_PORT, GatewaySettings
-from tercet_operator.kube.names import ALL_ROLES, ROLES, labels
+from tercet_operator.kube.names import ALL_ROLES, labels
 from tercet_operator.render.budgets import STALL_TIMEOUT, relax_budgets
 from tercet_operator.render.pool import render_pool
 
+ROLES = ("prefill", "decode", "gateway")
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
 LONG_AGO = (NOW - STALL_TIMEOUT - timedelta(seconds=1)).strftime("%Y-%m-%dT%H:%M:%SZ")
 BULK_PORT = 43_210

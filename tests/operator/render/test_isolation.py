@@ -4,7 +4,6 @@ import pytest
 
 from tercet_core.errors import ManifestError
 from tercet_core.manifest import parse_pool
-from tercet_core.models.fetch import FetchSettings
 from tercet_core.resources.accelerator import builtin_accelerators
 from tercet_operator.render.fetch import fetch_job
 from tercet_operator.render.pool import pod_specs, render_pool
@@ -27,7 +26,8 @@ def patched(**pod):
 
 
 def job(*, takes_claim=False, **spec):
-    made = fetch_job(*rendered(**spec), {}, FetchSettings(models=()), takes_claim=takes_claim)
+    pool, pods = rendered(**spec)
+    made = fetch_job(pool, [], builtin_accelerators(), pods, takes_claim=takes_claim)
     return made["spec"]["template"]["spec"]
 
 

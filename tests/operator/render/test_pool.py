@@ -13,10 +13,10 @@ from tercet_core.resources.accelerator import builtin_accelerators
 from tercet_core.resources.pool import POOL_NAME
 from tercet_core.settings.process import LIVENESS_SERVICE, SETTINGS_VARIABLE, GatewaySettings, WorkerSettings
 from tercet_operator.kube.kinds import RENDERED
-from tercet_operator.kube.names import ROLES
-from tercet_operator.render.pods import ImagePullConfig
 from tercet_operator.render.pool import render_pool
+from tercet_operator.render.workloads import ImagePullConfig
 
+ROLES = ("prefill", "decode", "gateway")
 MODEL = {"name": "smol", "source": "owner/model"}
 GPU = {
     "resourceName": "example.com/gpu",

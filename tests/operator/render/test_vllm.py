@@ -13,7 +13,7 @@ from tercet_core.resources.accelerator import builtin_accelerators
 from tercet_core.settings.process import SETTINGS_VARIABLE
 from tercet_core.settings.proxy import ProxySettings
 from tercet_operator.render.defaults import apply_defaults
-from tercet_operator.render.fetch import fetch_job_for
+from tercet_operator.render.fetch import fetch_job
 from tercet_operator.render.pool import pod_specs, render_pool
 
 CLASSES = {**builtin_accelerators(), "bare": parse_accelerator({"metadata": {"name": "bare"}})}
@@ -177,7 +177,7 @@ def test_servers_load_the_recorded_commit_of_any_architecture(sized):
 
 def test_the_fetch_job_runs_tercet_and_takes_any_architecture():
     pool = with_defaults()
-    job = fetch_job_for(pool, pool.spec.models, CLASSES, pod_specs(render_pool(pool, CLASSES, "tercet:1")))
+    job = fetch_job(pool, pool.spec.models, CLASSES, pod_specs(render_pool(pool, CLASSES, "tercet:1")))
     (main,) = job["spec"]["template"]["spec"]["containers"]
     assert (main["image"], main["command"]) == ("tercet:1", ["tercet"])
     assert FetchSettings.from_json(variables(main)[SETTINGS_VARIABLE]).any_family

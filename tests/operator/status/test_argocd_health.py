@@ -9,7 +9,8 @@ from lupa.lua51 import LuaRuntime
 from tercet_core.resources.base import GROUP
 from tercet_core.resources.pool import POOL_KIND
 from tercet_core.resources.status import PoolStatus
-from tercet_operator.status.ready import ReadyCondition, Reason, next_status
+from tercet_operator.status.ready import ReadyCondition, Reason
+from tercet_operator.status.writer import next_status
 
 SETTINGS = yaml.safe_load((Path(__file__).parents[3] / "deploy/argocd/health.yaml").read_bytes())
 SCRIPT = SETTINGS["data"][f"resource.customizations.health.{GROUP}_{POOL_KIND}"]

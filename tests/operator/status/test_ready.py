@@ -3,17 +3,10 @@
 import pytest
 
 from tercet_core.resources.status import DEFAULT_STATUS, PoolCondition, PoolStatus
-from tercet_operator.kube.names import ROLES
-from tercet_operator.status.ready import (
-    ReadyCondition,
-    Reason,
-    ReplicaCounts,
-    compute_ready,
-    is_ready,
-    next_status,
-    owned_status,
-)
+from tercet_operator.status.ready import ReadyCondition, Reason, ReplicaCounts, compute_ready, is_ready
+from tercet_operator.status.writer import next_status, owned_status
 
+ROLES = ("prefill", "decode", "gateway")
 HEALTHY = dict.fromkeys(ROLES, ReplicaCounts(wanted=1, ready=1, outdated=False))
 SERVING = ReadyCondition(Reason.SERVING, "fine")
 CRASH = ReadyCondition(Reason.OUT_OF_MEMORY, "decode: too big")

@@ -9,8 +9,8 @@ from tercet_core.resources.tools import ToolsSpec
 from tercet_core.settings.reports import ToolProviderState, ToolReport
 from tercet_operator.autoscale.policy import ScaleTarget, ScalingState, decide
 from tercet_operator.status.pod_reports import ToolReports
-from tercet_operator.status.ready import owned_status
 from tercet_operator.status.tool_sources import tool_sources
+from tercet_operator.status.writer import owned_status
 
 TOOLS = ToolsSpec.model_validate(PYTHON | {"mcpServers": [WIKI]})
 UP, STARTING = ToolProviderState(state="up", tools=3), ToolProviderState(state="starting")
