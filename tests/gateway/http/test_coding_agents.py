@@ -90,7 +90,7 @@ def codex(*history, **changes):
 
 
 async def from_codex(request):
-    pool = SimpleNamespace(servers={}, max_calls=0)
+    pool = SimpleNamespace(servers={}, settings=SimpleNamespace(max_calls=0))
     return (await prepare(parse_response_body(request), pool, "", [])).inference
 
 

@@ -65,7 +65,7 @@ async def prepared(**fields):
         hints = {"read": {"readOnlyHint": True}, "write": {"readOnlyHint": False}, "plain": None}
         return ToolListResult([ToolInfo(name, "", {}, hint) for name, hint in hints.items()])
 
-    pool = SimpleNamespace(servers={"wiki": None}, max_calls=64, listing=listing)
+    pool = SimpleNamespace(servers={"wiki": None}, settings=SimpleNamespace(max_calls=64), listing=listing)
     return await prepare(parse_response_body({"model": "smol", "input": "Go.", **fields}), pool, "", [])
 
 

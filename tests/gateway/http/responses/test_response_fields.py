@@ -56,7 +56,9 @@ async def outcome(request):
             [ToolInfo("a", server, {}, {"readOnlyHint": True}), ToolInfo("python", server, {})]
         )
 
-    pool = SimpleNamespace(servers={"": None, "a": None, "b": "a"}, max_calls=64, listing=listing)
+    pool = SimpleNamespace(
+        servers={"": None, "a": None, "b": "a"}, settings=SimpleNamespace(max_calls=64), listing=listing
+    )
     warnings = []
     try:
         body = parse_response_body(

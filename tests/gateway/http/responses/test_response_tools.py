@@ -39,7 +39,9 @@ async def question_of(*items, **fields):
             [ToolInfo(name, "", {}) for name in (("read", "erase") if server else ("python",))]
         )
 
-    pool = SimpleNamespace(servers={"wiki": None, "": None}, max_calls=64, listing=listing)
+    pool = SimpleNamespace(
+        servers={"wiki": None, "": None}, settings=SimpleNamespace(max_calls=64), listing=listing
+    )
     body = parse_response_body({"model": "smol", "input": [USER, *items], **fields})
     return (await prepare(body, pool, "", [])).inference
 
