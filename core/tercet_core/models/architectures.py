@@ -2,8 +2,8 @@
 
 An architecture with no entry can still be planned for and run on vLLM, since `ModelConfig` reads attention
 and experts from the usual keys of `config.json`. If it has other keys or a new kind of layer, extend
-`ModelConfig`. If Tercet's own engine needs new arithmetic for it, add a field to `ModelShape` and implement
-that in the back ends.
+`ModelConfig`. If Tercet's own engine needs new arithmetic for it, add a field to `ModelShape`, fill it in
+`engine_shape.py`, and implement it in the back ends, starting from `tercet_workers/backends/architecture.py`.
 """
 
 from dataclasses import dataclass
@@ -14,8 +14,8 @@ from typing import Literal
 class ModelArchitecture:
     """The properties of a `model_type` that its `config.json` does not state."""
 
-    engine_class: str | None = None
-    """The transformers class that Tercet's own engine implements. None if that engine cannot run it."""
+    transformers_class: str | None = None
+    """Its class in transformers. Set only if Tercet's own engine can run it."""
     default_head_size: int | None = None
     """None: the hidden size divided by the number of heads."""
     qkv_bias: bool = False

@@ -114,7 +114,7 @@ class ModelConfig:
         unknown = isinstance(kinds, list) and any(kind not in _ATTENTION_LAYERS for kind in kinds)
         if unknown or any(key.startswith(("mamba_", "linear_", "ssm_")) for key in self.text_fields):
             raise UnsupportedModelError("it has recurrent layers, and Tercet knows only attention")
-        return self._latent_attention() if self.text_fields.get("kv_lora_rank") else self._grouped_attention()
+        return self._latent_attention() if self.text_fields.get("kv_lora_rank") else self.grouped_attention()
 
     @cached_property
     def experts(self) -> ExpertsConfig:
@@ -168,19 +168,18 @@ class ModelConfig:
         """The value of a key that must be a positive whole number."""
         value = self.number(key, default)
         if not value.is_integer() or value >= 2**31:
-            raise UnsupportedModelError(
-                f"{key} in {self.label} must be a whole number below 2^31, not {value}"
-            )
+            message = f"{key} in {self.label} must be a whole number below 2^31, not {value}"
+            raise UnsupportedModelError(message)
         return int(value)
 
-    def _count_or_zero(self, key: str) -> int:
-        return self.count(key) if self.text_fields.get(key) else 0
-
-    def _grouped_attention(self) -> AttentionConfig:
+    def grouped_attention(self) -> AttentionConfig:
         kv_heads = self.count("num_key_value_heads", self.heads)
         size = self.count("head_dim", self.architecture.default_head_size or self.hidden_size // self.heads)
         parameters, operations = 2 * (self.heads + kv_heads) * size * self.hidden_size, 4 * self.heads * size
         return AttentionConfig(KvSpec(self.layers, kv_heads, size), parameters, operations, operations)
+
+    def _count_or_zero(self, key: str) -> int:
+        return self.count(key) if self.text_fields.get(key) else 0
 
     def _latent_attention(self) -> AttentionConfig:
         """MLA. Prefill expands the latent to keys and values. Decode uses it as is, with more arithmetic."""

@@ -20,9 +20,10 @@ def read_shape(folder: Path) -> ModelShape:
 
 def derive_shape(config: ModelConfig) -> ModelShape:
     """Raises UnsupportedModelError if Tercet's own engine cannot run the model."""
+    config = ModelConfig({**config.fields, "text_config": None})  # These architectures read top-level keys.
     family = _supported_model_type(config)
     _refuse_unsupported_features(config)
-    kv = config.kv_spec
+    kv = config.grouped_attention().kv_spec
     if config.heads % kv.kv_heads:
         raise UnsupportedModelError(f"num_key_value_heads ({kv.kv_heads}) must divide num_attention_heads")
     if kv.head_size % 2:
@@ -49,7 +50,7 @@ def derive_shape(config: ModelConfig) -> ModelShape:
 
 
 def _supported_model_type(config: ModelConfig) -> str:
-    supported = {name: it.engine_class for name, it in ARCHITECTURES.items() if it.engine_class}
+    supported = {key: it.transformers_class for key, it in ARCHITECTURES.items() if it.transformers_class}
     name = config.fields.get("model_type")
     if not isinstance(name, str) or name not in supported:
         raise UnsupportedModelError(f"model_type {name!r} is not supported; use {', '.join(supported)}")
@@ -73,7 +74,7 @@ def _refuse_unsupported_features(config: ModelConfig) -> None:
         "tie_word_embeddings": (False, True),
     }
     for key, values in supported.items():
-        value = config.text_fields.get(key)
+        value = config.fields.get(key)
         if value is not None and value not in values:
             shown = "" if isinstance(value, dict) else f" {value!r}"
             raise UnsupportedModelError(f"{key}{shown} in config.json is not supported")
@@ -81,7 +82,7 @@ def _refuse_unsupported_features(config: ModelConfig) -> None:
 
 def _rope(config: ModelConfig) -> tuple[float, Llama3Scaling | None]:
     """transformers 4 writes `rope_theta` and `rope_scaling`; version 5 joins them as `rope_parameters`."""
-    fields = config.text_fields.get("rope_scaling") or config.text_fields.get("rope_parameters") or {}
+    fields = config.fields.get("rope_scaling") or config.fields.get("rope_parameters") or {}
     if not isinstance(fields, dict) or any(isinstance(value, dict) for value in fields.values()):
         raise UnsupportedModelError("rope_parameters must be one set of parameters for all layers")
     if fields.get("partial_rotary_factor") not in (None, 1):
@@ -105,7 +106,7 @@ def _rope(config: ModelConfig) -> tuple[float, Llama3Scaling | None]:
 
 
 def _sliding_window(config: ModelConfig) -> int | None:
-    rule, fields = config.architecture.sliding_window, config.text_fields
+    rule, fields = config.architecture.sliding_window, config.fields
     applies = rule == "always" or (rule == "if_enabled" and fields.get("use_sliding_window"))
     if not applies or fields.get("sliding_window", _DEFAULT_WINDOW) is None:
         return None

@@ -159,3 +159,11 @@ def test_a_key_is_checked_only_when_it_is_needed():
     assert config.vocabulary_size == 320
     with pytest.raises(UnsupportedModelError, match=r"max_position_embeddings in the config\.json of m"):
         config.max_context()
+
+
+@pytest.mark.parametrize(
+    "stray",
+    [{"text_config": {"model_type": "qwen3", "hidden_size": 64}}, {"linear_bias": 0}, {"layer_types": ["x"]}],
+)
+def test_keys_of_other_architectures_do_not_change_a_shape(stray):
+    assert derive_shape(ModelConfig(CONFIG | stray)) == derive_shape(ModelConfig(CONFIG))
