@@ -1,11 +1,11 @@
 """The `tercet` command's arguments and dispatch. Commands import what they need late, to start quickly."""
 
 import sys
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
+from typer import Argument, Option
 
 from tercet.bench.command import bench
 from tercet.plan.command import plan
@@ -20,18 +20,8 @@ app = typer.Typer(
 )
 
 
-class RoleName(StrEnum):
-    """The roles that `tercet run` can start."""
-
-    GATEWAY = "gateway"
-    PREFILL = "prefill"
-    DECODE = "decode"
-    TOOLS = "tools"
-    OPERATOR = "operator"
-    VLLM_PROXY = "vllm-proxy"
-
-
-ManifestFile = Annotated[Path, typer.Argument(metavar="FILE", help="A manifest, or - for standard input.")]
+RoleName = Literal["gateway", "prefill", "decode", "tools", "operator", "vllm-proxy"]
+ManifestFile = Annotated[Path, Argument(metavar="FILE", help="A manifest, or - for standard input.")]
 
 
 def _version() -> str:
@@ -49,7 +39,7 @@ def _print_version(asked: bool) -> None:
 @app.callback()
 def tercet(
     version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
     """Serve language models from separate prefill, decode and tool workers."""
@@ -58,32 +48,25 @@ def tercet(
 @app.command()
 def up(
     file: Annotated[
-        Path | None, typer.Argument(metavar="FILE", help="A manifest. Default: a small demo pool.")
+        Path | None, Argument(metavar="FILE", help="A manifest. Default: a small demo pool.")
     ] = None,
     port: Annotated[
-        int, typer.Option("--port", metavar="PORT", min=0, max=65535, help="The API's port; 0 picks one.")
+        int, Option("--port", metavar="PORT", min=0, max=65535, help="The API's port; 0 picks one.")
     ] = 8000,
     host: Annotated[
-        str, typer.Option(metavar="ADDRESS", help="The API's address. Beyond loopback, needs --keys.")
+        str, Option(metavar="ADDRESS", help="The API's address. Beyond loopback, needs --keys.")
     ] = "127.0.0.1",
     keys: Annotated[
         Path | None,
-        typer.Option(
-            metavar="PATH", help="A file with one API key per line, or a folder with a file per tenant."
-        ),
+        Option(metavar="PATH", help="A file with one API key per line, or a folder with a file per tenant."),
     ] = None,
     discovery_port: Annotated[
         int | None,
-        typer.Option(
-            metavar="PORT",
-            min=0,
-            max=65535,
-            help="Prometheus's discovery port. Default: 9190 if free.",
-        ),
+        Option(metavar="PORT", min=0, max=65535, help="Prometheus's discovery port. Default: 9190 if free."),
     ] = None,
     state_dir: Annotated[
         Path | None,
-        typer.Option(
+        Option(
             metavar="DIR",
             help="Holds cold KV, packed weights and MCP commands' files. "
             "Default: ~/.local/state/tercet/POOL. "
@@ -91,7 +74,7 @@ def up(
         ),
     ] = None,
     cpu: Annotated[
-        bool, typer.Option("--cpu", help="Run on the CPU, whatever hardware the manifest names.")
+        bool, Option("--cpu", help="Run on the CPU, whatever hardware the manifest names.")
     ] = False,
 ) -> None:
     """Serve a pool on this machine, until Ctrl-C."""
@@ -106,14 +89,8 @@ def up(
             from tercet.local.processes import ApiOptions
             from tercet.local.up import serve_locally
 
-        serve_locally(
-            prestarted,
-            file,
-            ApiOptions(host, port, keys and keys.absolute()),
-            discovery_port,
-            state_dir,
-            cpu=cpu,
-        )
+        api = ApiOptions(host, port, keys and keys.absolute())
+        serve_locally(prestarted, file, api, discovery_port, state_dir, cpu=cpu)
 
 
 @app.command()
@@ -133,11 +110,10 @@ def validate(file: ManifestFile) -> None:
 def render(
     file: ManifestFile,
     image: Annotated[
-        str | None,
-        typer.Option("--image", metavar="IMAGE", help="The operator's image. Default: tercet:VERSION."),
+        str | None, Option("--image", metavar="IMAGE", help="The operator's image. Default: tercet:VERSION.")
     ] = None,
     namespace: Annotated[
-        str, typer.Option("--namespace", "-n", metavar="NAME", help="The namespace of pools that name none.")
+        str, Option("--namespace", "-n", metavar="NAME", help="The namespace of pools that name none.")
     ] = "default",
 ) -> None:
     """Print the Kubernetes objects that the operator would make."""
@@ -149,52 +125,48 @@ def render(
 @app.command()
 def run(
     role: Annotated[
-        RoleName,
-        typer.Argument(metavar="ROLE", help="gateway, prefill, decode, tools, operator or vllm-proxy."),
+        RoleName, Argument(metavar="ROLE", help="gateway, prefill, decode, tools, operator or vllm-proxy.")
     ],
     settings: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Settings as JSON. Default: $TERCET_SETTINGS.")
+        Path | None, Option(metavar="FILE", help="Settings as JSON. Default: $TERCET_SETTINGS.")
     ] = None,
-    supervised: Annotated[bool, typer.Option("--supervised", hidden=True)] = False,
+    supervised: Annotated[bool, Option("--supervised", hidden=True)] = False,
 ) -> None:
     """Run one role, as each pod and local process does."""
     from tercet.run import run_role
 
-    run_role(role.value, settings, supervised=supervised)
+    run_role(role, settings, supervised=supervised)
 
 
 @app.command()
 def conform(
-    address: Annotated[str, typer.Argument(metavar="ADDRESS", help="An idle worker's HOST:PORT.")],
+    address: Annotated[str, Argument(metavar="ADDRESS", help="An idle worker's HOST:PORT.")],
     model: Annotated[
-        str | None, typer.Option("--model", metavar="NAME", help="The model to test. Default: the first.")
+        str | None, Option("--model", metavar="NAME", help="The model to test. Default: the first.")
     ] = None,
     model_files: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="A copy of the model. Default: the worker's source.")
+        Path | None, Option(metavar="DIR", help="A copy of the model. Default: the worker's source.")
     ] = None,
     dial: Annotated[
-        str, typer.Option(metavar="HOST[:PORT]", help="Where a decode worker can reach this command.")
+        str, Option(metavar="HOST[:PORT]", help="Where a decode worker can reach this command.")
     ] = "127.0.0.1",
     listen: Annotated[
-        str | None,
-        typer.Option(metavar="HOST", help="The address to bind. Default: the host of --dial."),
+        str | None, Option(metavar="HOST", help="The address to bind. Default: the host of --dial.")
     ] = None,
     rule: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Run only this rule. May be repeated.")
+        list[str] | None, Option(metavar="NAME", help="Run only this rule. May be repeated.")
     ] = None,
     secrets: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The worker's `trust.secrets_dir`, or a copy.")
+        Path | None, Option(metavar="DIR", help="The worker's `trust.secrets_dir`, or a copy.")
     ] = None,
     tls: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The worker's `trust.tls_dir`, or a copy.")
+        Path | None, Option(metavar="DIR", help="The worker's `trust.tls_dir`, or a copy.")
     ] = None,
     tls_name: Annotated[
-        str | None, typer.Option(metavar="NAME", help="With --tls, the worker's `trust.tls_name`.")
+        str | None, Option(metavar="NAME", help="With --tls, the worker's `trust.tls_name`.")
     ] = None,
-    timeout: Annotated[int, typer.Option(metavar="SECONDS", min=1, help="The time limit per rule.")] = 300,
-    drain: Annotated[
-        bool, typer.Option("--drain", help="At the end, wait for you to stop the worker.")
-    ] = False,
+    timeout: Annotated[int, Option(metavar="SECONDS", min=1, help="The time limit per rule.")] = 300,
+    drain: Annotated[bool, Option("--drain", help="At the end, wait for you to stop the worker.")] = False,
 ) -> None:
     """Test a worker against the protocol."""
     import asyncio
@@ -213,7 +185,7 @@ app.add_typer(plan, name="plan")
 
 
 @app.command(hidden=True)
-def fetch(report: Annotated[Path, typer.Argument(help="The file to write commits and sizes to.")]) -> None:
+def fetch(report: Annotated[Path, Argument(help="The file to write commits and sizes to.")]) -> None:
     """Resolve and download the models in $TERCET_SETTINGS, as a pool's fetch Job does."""
     from tercet.run import run_fetch
 

@@ -80,16 +80,16 @@ def parse_classes(data: bytes, file_name: str) -> Accelerators:
 
 
 def _read(data: bytes, file_name: str, check: PoolCheck | None) -> tuple[Manifest, list[YamlDocument]]:
+    reader = _ManifestReader()
     try:
         documents = list(_unpack(read_documents(data)))
-        ours = [document for document in documents if _is_ours(document)]
-        reader = _ManifestReader(file_name, check)
-        manifest = reader.read(ours)
+        manifest = reader.read([document for document in documents if _is_ours(document)], check)
     except DocumentError as error:
         place = f"{file_name}:{error.line}" if error.line else file_name
         raise ManifestError(f"{place}: {error}") from None
     if reader.errors:
-        raise ManifestError("\n".join(reader.errors[:MAX_SHOWN]))
+        lines = (f"{file_name}:{line}: {text}" for line, text in reader.errors[:MAX_SHOWN])
+        raise ManifestError("\n".join(lines))
     return manifest, documents
 
 
@@ -103,28 +103,28 @@ def _parse(kind: type[Resource], obj: Mapping[str, Any]) -> Resource:
 class _ManifestReader:
     """Parses a file's resources and collects their errors, so that one run shows them all."""
 
-    def __init__(self, file_name: str, check: PoolCheck | None) -> None:
-        self.errors: list[str] = []
-        self._file_name = file_name
-        self._check = check
+    def __init__(self) -> None:
+        self.errors: list[tuple[int, str]] = []
 
-    def read(self, documents: list[YamlDocument]) -> Manifest:
+    def read(self, documents: list[YamlDocument], check: PoolCheck | None) -> Manifest:
         for document in documents:
-            self._check_type(document)
+            if document.text("apiVersion") != API_VERSION:
+                self._report(document, FieldError(["apiVersion"], f"must be {API_VERSION}"))
+            if document.text("kind") not in (POOL_KIND, ACCELERATOR_KIND):
+                self._report(document, FieldError(["kind"], f"must be {POOL_KIND} or {ACCELERATOR_KIND}"))
         classes = self._read_all(parse_accelerator, ACCELERATOR_KIND, documents)
         accelerators = {**builtin_accelerators(), **{item.metadata.name: item for _, item in classes}}
         classes_are_known = not self.errors
         pools = self._read_all(parse_pool, POOL_KIND, documents)
-        if classes_are_known:
-            for document, pool in pools:
-                self._check_pool(document, pool, accelerators)
+        for document, pool in pools if classes_are_known else ():
+            try:
+                for role, spec in pool.spec.scalable().items():
+                    find_accelerator(accelerators, spec.accelerator, ("spec", role))
+                if check:
+                    check(pool, accelerators)
+            except FieldError as error:
+                self._report(document, error)
         return Manifest([pool for _, pool in pools], accelerators)
-
-    def _check_type(self, document: YamlDocument) -> None:
-        if document.text("apiVersion") != API_VERSION:
-            self._report(document, FieldError(["apiVersion"], f"must be {API_VERSION}"))
-        if document.text("kind") not in (POOL_KIND, ACCELERATOR_KIND):
-            self._report(document, FieldError(["kind"], f"must be {POOL_KIND} or {ACCELERATOR_KIND}"))
 
     def _read_all(
         self, parse: Callable[[Mapping[str, Any]], Resource], kind_name: str, documents: list[YamlDocument]
@@ -145,18 +145,8 @@ class _ManifestReader:
             found[key] = (document, resource)
         return list(found.values())
 
-    def _check_pool(self, document: YamlDocument, pool: InferencePool, accelerators: Accelerators) -> None:
-        try:
-            for role, spec in pool.spec.scalable().items():
-                find_accelerator(accelerators, spec.accelerator, ("spec", role))
-            if self._check:
-                self._check(pool, accelerators)
-        except FieldError as error:
-            self._report(document, error)
-
     def _report(self, document: YamlDocument, *errors: FieldError) -> None:
-        placed = sorted((document.line(error.path), str(error)) for error in errors)
-        self.errors += [f"{self._file_name}:{line}: {text}" for line, text in placed]
+        self.errors += sorted((document.line(error.path), str(error)) for error in errors)
 
 
 def _unpack(documents: Iterable[YamlDocument]) -> Iterator[YamlDocument]:
@@ -185,8 +175,6 @@ def _without_cluster_state(obj: dict[str, Any]) -> dict[str, Any]:
 
 
 def _found_instead(documents: list[YamlDocument]) -> str:
-    kinds = dict.fromkeys(
-        f"{document.text('apiVersion')} {document.text('kind')}".strip()[:80] for document in documents
-    )
-    shown = ", ".join([repr(kind) for kind in kinds if kind][:5])
+    kinds = (f"{it.text('apiVersion')} {it.text('kind')}".strip()[:80] for it in documents)
+    shown = ", ".join([repr(kind) for kind in dict.fromkeys(kinds) if kind][:5])
     return f", only {shown}" if shown else ""

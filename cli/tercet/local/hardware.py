@@ -36,9 +36,8 @@ def require_hardware(pool: InferencePool, accelerators: Accelerators) -> None:
 
 def on_cpu(pool: InferencePool, accelerators: Accelerators) -> InferencePool:
     """The pool with every role on the class `cpu`, without the settings that suit only other hardware."""
-    pool = with_group_specs(
-        pool, {it.group.name: _group_on_cpu(it) for it in drivers_for(pool, accelerators)}
-    )
+    specs = {driver.group.name: _group_on_cpu(driver) for driver in drivers_for(pool, accelerators)}
+    pool = with_group_specs(pool, specs)
     for engine in {group.engine for group in worker_groups(pool.spec)}:
         pool = DRIVERS[engine].adapt_to_cpu(pool)
     tools = pool.spec.tools and pool.spec.tools.model_copy(update={"accelerator": "cpu"})

@@ -24,12 +24,9 @@ def reserve_port(port: int, host: str = LOOPBACK) -> Iterator[int]:
 
 
 def port_error(port: int, error: OSError, option: str) -> TercetError:
-    fault = "is in use" if error.errno == errno.EADDRINUSE else f"cannot be used ({_reason(error)})"
+    reason = os.strerror(error.errno) if error.errno else error
+    fault = "is in use" if error.errno == errno.EADDRINUSE else f"cannot be used ({reason})"
     return TercetError(f"port {port} {fault}; choose another with {option}")
-
-
-def _reason(error: OSError) -> str:
-    return os.strerror(error.errno) if error.errno else str(error)
 
 
 def free_ports(held: ExitStack) -> Iterator[int]:

@@ -137,19 +137,13 @@ def plan_processes(
         workers.append(ProcessSpec(name, role, settings.model_copy(update=common), program))
     folders = {"commands_dir": commands_dir(state_dir), "protected_paths": tuple(protected)}
     for name in _names("tools", pool.spec.tools.initial_replicas if pool.spec.tools else 0):
-        tools = tool_settings(
-            pool,
-            host=LOOPBACK,
-            port=next(free_ports),
-            mcp_port=next(free_ports),
-            metrics_port=next(free_ports),
-        )
-        workers.append(ProcessSpec(name, "tools", tools.model_copy(update={**folders, **common})))
+        ports = {field: next(free_ports) for field in ("port", "mcp_port", "metrics_port")}
+        tools = tool_settings(pool, host=LOOPBACK).model_copy(update={**ports, **folders, **common})
+        workers.append(ProcessSpec(name, "tools", tools))
     addresses = StaticWorkers(**{role: _addresses(workers, role) for role in pool.spec.scalable()})
-    gateway = gateway_settings(
-        pool, host=api.host, workers=addresses, keys_dir=None, port=api.port, metrics_port=next(free_ports)
-    ).model_copy(update={"keys_dir": api.keys, "metrics_host": LOOPBACK, **common})
-    return ProcessPlan(ProcessSpec("gateway", "gateway", gateway), workers)
+    gateway = gateway_settings(pool, host=api.host, workers=addresses, keys_dir=None)
+    own = {"port": api.port, "keys_dir": api.keys, "metrics_host": LOOPBACK, "metrics_port": next(free_ports)}
+    return ProcessPlan(ProcessSpec("gateway", "gateway", gateway.model_copy(update=own | common)), workers)
 
 
 def _names(group: str, replicas: int) -> list[str]:

@@ -22,8 +22,6 @@ from tercet.local.spawn import PrestartedGateway
 from tercet.local.state import prepare_state_dir
 from tercet.local.supervisor import ProcessSupervisor
 from tercet_core.errors import ManifestError
-from tercet_core.manifest import Manifest
-from tercet_core.resources.pool import InferencePool
 from tercet_core.runtime.host import available_cpus
 
 DEMO = Path(__file__).with_name("demo.yaml")
@@ -39,9 +37,11 @@ def serve_locally(
     cpu: bool,
 ) -> None:
     require_keys(api)
-    file = file or DEMO
-    manifest = load_manifest(file, local=True)
-    pool = _only_pool(manifest, file)
+    manifest, source = load_manifest(file or DEMO, local=True), file_name(file or DEMO)
+    if len(manifest.pools) > 1:
+        names = ", ".join(pool.metadata.name for pool in manifest.pools)
+        raise ManifestError(f"{source}: has several pools ({names}); give `tercet up` a file with one")
+    (pool,) = manifest.pools
     # This process needs the pool's variables too, because they may say how to reach the hub.
     os.environ.update(pool_environment(pool.spec.env, os.environ))
     if cpu:
@@ -56,7 +56,7 @@ def serve_locally(
     try:
         models = fetch_models(pool, manifest.accelerators)
     except ManifestError as error:
-        raise ManifestError(f"{file_name(file)}: {error}") from None
+        raise ManifestError(f"{source}: {error}") from None
 
     def announce(children: Sequence[ChildProcess]) -> None:
         with suppress(OSError):
@@ -86,12 +86,3 @@ def serve_locally(
         finally:
             for number in stop_signals():  # Nothing is left to stop.
                 signal.signal(number, signal.SIG_IGN)
-
-
-def _only_pool(manifest: Manifest, file: Path) -> InferencePool:
-    if len(manifest.pools) > 1:
-        names = ", ".join(pool.metadata.name for pool in manifest.pools)
-        raise ManifestError(
-            f"{file_name(file)}: has several pools ({names}); give `tercet up` a file with one"
-        )
-    return manifest.pools[0]

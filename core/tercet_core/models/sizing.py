@@ -22,23 +22,6 @@ _ENTRY_HEAD_BYTES, _ENTRY_LAYER_BYTES = 56, 4
 _INT8_BYTES = 1 + 2 / 64  # Every 64 weights have a 16-bit scale.
 
 
-class _BackendFootprint(NamedTuple):
-    """A back end's use of host memory: a fixed amount, plus multiples of the weights and the KV."""
-
-    runtime_bytes: int = RUNTIME_BYTES
-    weight_factor: int = 1
-    kv_factor: int = 1
-
-    def total(self, weight_bytes: int, kv_bytes: int) -> int:
-        return self.runtime_bytes + self.weight_factor * weight_bytes + self.kv_factor * kv_bytes
-
-
-_FOOTPRINTS = {
-    "torch": _BackendFootprint(768 * MIB, weight_factor=2),  # Its matrices are f32.
-    "torch-cuda": _BackendFootprint(4096 * MIB, weight_factor=0, kv_factor=0),
-}
-
-
 class ModelSize(NamedTuple):
     """The three figures that memory depends on. The operator has only these, not the model's files."""
 
@@ -103,7 +86,7 @@ def plan_memory(settings: WorkerSettings, shapes: Sequence[ModelShape]) -> Memor
         plans.append(ModelMemory(context, pages, pages * page_bytes, weight_bytes, lower))
     weights = _resident_weight_bytes(settings, sum(plan.weight_bytes for plan in plans))
     kv = sum(plan.kv_bytes for plan in plans)
-    return MemoryPlan(tuple(plans), weights, _footprint(settings).total(weights, kv) + settings.warm_bytes)
+    return MemoryPlan(tuple(plans), weights, _host_bytes(settings, weights, kv))
 
 
 def estimate_memory(settings: WorkerSettings, sizes: Sequence[ModelSize | None]) -> int:
@@ -115,7 +98,7 @@ def estimate_memory(settings: WorkerSettings, sizes: Sequence[ModelSize | None])
         if size and settings.hot_bytes is None:
             context = min(model.max_context or size.max_context, size.max_context)
             kv += _default_pages(context) * _page_bytes(settings, size)
-    return _footprint(settings).total(_resident_weight_bytes(settings, weights), kv) + settings.warm_bytes
+    return _host_bytes(settings, _resident_weight_bytes(settings, weights), kv)
 
 
 def check_sizes(
@@ -154,8 +137,12 @@ def _resident_weight_bytes(settings: WorkerSettings, weight_bytes: int) -> int:
     return min(weight_bytes, settings.weight_bytes or weight_bytes)
 
 
-def _footprint(settings: WorkerSettings) -> _BackendFootprint:
-    return _FOOTPRINTS.get(settings.backend, _BackendFootprint())
+def _host_bytes(settings: WorkerSettings, weight_bytes: int, kv_bytes: int) -> int:
+    if settings.backend == "torch-cuda":  # Its weights and hot KV are on the device.
+        return 4096 * MIB + settings.warm_bytes
+    if settings.backend == "torch":  # Its matrices are f32.
+        return 768 * MIB + 2 * weight_bytes + kv_bytes + settings.warm_bytes
+    return RUNTIME_BYTES + weight_bytes + kv_bytes + settings.warm_bytes
 
 
 def _default_pages(context: int) -> int:

@@ -9,15 +9,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Final, Self, TypeVar
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    GetCoreSchemaHandler,
-    GetJsonSchemaHandler,
-    model_validator,
-)
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
+from pydantic.annotated_handlers import GetCoreSchemaHandler, GetJsonSchemaHandler
 from pydantic.json_schema import JsonSchemaValue
 from pydantic_core import CoreSchema, core_schema
 
@@ -79,9 +73,8 @@ class Section(BaseModel):
     def __get_pydantic_json_schema__(cls, core: CoreSchema, handler: GetJsonSchemaHandler) -> JsonSchemaValue:
         schema = handler(core)
         if cls.rules:
-            handler.resolve_ref_schema(schema)["x-kubernetes-validations"] = [
-                it.to_schema() for it in cls.rules
-            ]
+            validations = [rule.to_schema() for rule in cls.rules]
+            handler.resolve_ref_schema(schema)["x-kubernetes-validations"] = validations
         return schema
 
 
@@ -104,27 +97,25 @@ class StringFormat:
         return core_schema.no_info_after_validator_function(self.check, handler(source))
 
     def __get_pydantic_json_schema__(self, core: CoreSchema, _: GetJsonSchemaHandler) -> JsonSchemaValue:
-        return {"type": "string", "pattern": f"^{self.pattern}$", "maxLength": self.max_length}
+        return {"type": "string", **self.keywords()}
+
+    def keywords(self) -> JsonSchemaValue:
+        return {"pattern": f"^{self.pattern}$", "maxLength": self.max_length}
 
 
-class UniqueNames:
-    """Annotates a list of sections in which each has a different `name`."""
+def _check_unique_names(items: list[Any]) -> list[Any]:
+    names = [item.name for item in items]
+    for name in names:
+        if names.count(name) > 1:
+            raise ValueError(f"the name {name!r} is used more than once; rename or remove one")
+    return items
 
-    @staticmethod
-    def check(items: list[Any]) -> list[Any]:
-        names = [item.name for item in items]
-        for name in names:
-            if names.count(name) > 1:
-                raise ValueError(f"the name {name!r} is used more than once; rename or remove one")
-        return items
 
-    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
-        return core_schema.no_info_after_validator_function(self.check, handler(source))
-
-    def __get_pydantic_json_schema__(
-        self, core: CoreSchema, handler: GetJsonSchemaHandler
-    ) -> JsonSchemaValue:
-        return handler(core) | {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["name"]}
+UNIQUE_NAMES = (
+    AfterValidator(_check_unique_names),
+    Field(json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["name"]}),
+)
+"""Annotates a list of sections in which each has a different `name`."""
 
 
 def _without_nulls(value: object) -> object:
@@ -136,16 +127,13 @@ def _without_nulls(value: object) -> object:
 _Value = TypeVar("_Value")
 Map = Annotated[dict[str, _Value], BeforeValidator(_without_nulls)]
 """A mapping whose keys the user chooses. A null value means absent."""
+AnyFields = Annotated[dict[str, Any], Field(json_schema_extra={"x-kubernetes-preserve-unknown-fields": True})]
 
 _LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _SUBDOMAIN = rf"{_LABEL}(\.{_LABEL})*"
 
 Namespace = Annotated[str, StringFormat(_LABEL, 63, "use lower-case letters, digits and '-'")]
 ObjectName = Annotated[str, StringFormat(_SUBDOMAIN, 253, "use lower-case letters, digits, '-' and '.'")]
-ResourceName = Annotated[
-    str,
-    StringFormat(
-        f"{_SUBDOMAIN}/[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?", 317, "write it like nvidia.com/gpu"
-    ),
-]
+_QUALIFIED_NAME = f"{_SUBDOMAIN}/[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?"
+ResourceName = Annotated[str, StringFormat(_QUALIFIED_NAME, 317, "write it like nvidia.com/gpu")]
 Image = Annotated[str, StringFormat("[!-~]+", 512, "write it like example.com/tercet:0.1.0")]

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from tercet_core.resources.base import Section, StringFormat, UniqueNames
+from tercet_core.resources.base import UNIQUE_NAMES, Section, StringFormat
 from tercet_core.resources.quantity import Size
 
 Figure = Annotated[float, Field(ge=0.001, le=10**9)]
@@ -69,7 +69,7 @@ class DeviceCapabilities(Section):
 
     product: Line | None = None
     """The device that the figures are for."""
-    memory: Annotated[list[MemoryTier], Field(max_length=8), UniqueNames()] = Field(default_factory=list)
+    memory: Annotated[list[MemoryTier], Field(max_length=8), *UNIQUE_NAMES] = Field(default_factory=list)
     """The device's tiers of memory, fastest first."""
     teraflops: Teraflops = Teraflops()
     """Dense peak compute for each number format."""

@@ -130,12 +130,6 @@ class _KubectlLoader(Composer, yaml.CSafeLoader):
             raise DocumentError(f"its aliases expand to more than {MAX_BYTES >> 20} MiB; use fewer", line)
 
 
-class _KubectlScalars(SafeConstructor):
-    """Builds numbers, booleans and nulls. kubectl also reads `y` and `n` as booleans."""
-
-    bool_values = SafeConstructor.bool_values | {"y": True, "n": False}
-
-
 class _KubectlDumper(yaml.SafeDumper):
     """A dumper that quotes any string that PyYAML or kubectl would read as another type."""
 
@@ -230,5 +224,7 @@ def _scalar(node: Node) -> object:
         return text
     if not re.fullmatch(_UNQUOTED.get(kind, "(?!)"), text) or kind == "merge" or len(text) > 100:
         raise DocumentError(f"cannot read {text[:80]!r} as {kind!r}; put it in quotes", _line(node))
-    value = _KubectlScalars().construct_object(node)
+    if kind == "bool":  # PyYAML does not know `y` and `n`.
+        return text.lower() in ("y", "yes", "true", "on")
+    value = SafeConstructor().construct_object(node)
     return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -34,7 +34,7 @@ def field_errors(kind: type[BaseModel], error: ValidationError) -> list[FieldErr
     """The first `MAX_SHOWN` errors. A field that is missing because it is misspelt counts once."""
     details = error.errors()[:MAX_SHOWN]
     misspelt = {
-        (*detail["loc"][:-1], closest(str(detail["loc"][-1]), _fields(kind, detail["loc"][:-1])))
+        (*detail["loc"][:-1], _closest(str(detail["loc"][-1]), _fields(kind, detail["loc"][:-1])))
         for detail in details
         if detail["type"] == "extra_forbidden"
     }
@@ -45,7 +45,7 @@ def field_errors(kind: type[BaseModel], error: ValidationError) -> list[FieldErr
     ]
 
 
-def closest(word: str, choices: Iterable[str]) -> str | None:
+def _closest(word: str, choices: Iterable[str]) -> str | None:
     by_lower_case = {choice.lower(): choice for choice in choices}
     matches = difflib.get_close_matches(word[:80].lower(), by_lower_case, n=1, cutoff=0.7)
     return by_lower_case[matches[0]] if matches else None
@@ -71,8 +71,7 @@ def _describe_error(kind: type[BaseModel], detail: ErrorDetails) -> tuple[str, s
 def _unknown_field_advice(kind: type[BaseModel], path: FieldPath) -> str:
     name, fields = str(path[-1]), _fields(kind, path[:-1])
     sections = [format_path(it) for it in _sections_with(kind, name)]
-    match = closest(name, fields)
-    if match:
+    if match := _closest(name, fields):
         return f"did you mean {match}?"
     if sections:
         return f"it belongs under {' or '.join(sections[:3])}, so check its indentation"
@@ -94,11 +93,8 @@ def _describe_value(value: object) -> str:
 def _quoting_advice(code: str, value: object) -> str:
     if code == "string_type" and isinstance(value, int | float):
         return "put it in quotes"
-    if (
-        code in ("int_type", "bool_type")
-        and isinstance(value, str)
-        and re.fullmatch("[0-9]+|true|false", value)
-    ):
+    looks_quoted = isinstance(value, str) and re.fullmatch("[0-9]+|true|false", value)
+    if code in ("int_type", "bool_type") and looks_quoted:
         return "remove the quotes"
     return ""
 

@@ -1,6 +1,6 @@
 """The Kubernetes types that Tercet's resources embed. They are declared so that typos are caught early."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, model_validator
 
@@ -142,8 +142,3 @@ class Toleration(Section):
     """The taint's effect. Unset: any."""
     toleration_seconds: int | None = None
     """How long a pod may stay on a node after it gets a `NoExecute` taint."""
-
-
-PodTemplate = Annotated[
-    dict[str, Any], Field(json_schema_extra={"x-kubernetes-preserve-unknown-fields": True})
-]

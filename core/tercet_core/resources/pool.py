@@ -1,10 +1,14 @@
-"""InferencePool: the manifest that says which models to serve, and on what. `PoolSpec` is its `spec`."""
+"""InferencePool: the manifest that says which models to serve, and on what. `PoolSpec` is its `spec`.
+
+`decode` is a `WorkerSpec`, which `PrefillSpec` inherits. A field reaches a worker through its engine's driver
+(`engines/`), as `WorkerSettings` or as the engine's arguments. Every driver must honour it or refuse it.
+"""
 
 from typing import Annotated, Final, Literal
 
 from pydantic import Field
 
-from tercet_core.resources.base import Image, ObjectName, Section, StringFormat, UniqueNames, ValidationRule
+from tercet_core.resources.base import UNIQUE_NAMES, Image, ObjectName, Section, StringFormat, ValidationRule
 from tercet_core.resources.duration import Duration
 from tercet_core.resources.network import MutualTlsSpec, NetworkPolicySpec, ServiceSpec
 from tercet_core.resources.pod import EnvVar, ObjectMeta
@@ -61,14 +65,7 @@ class ModelSpec(Section):
     )
 
     def to_settings(self, *, with_template: bool = False) -> ModelSettings:
-        return ModelSettings(
-            name=self.name,
-            source=self.source,
-            revision=self.revision,
-            weights=self.weights,
-            max_context=self.max_context,
-            chat_template=self.chat_template if with_template else None,
-        )
+        return ModelSettings(**self.model_dump(exclude=None if with_template else {"chat_template"}))
 
 
 class ModelCacheSpec(Section):
@@ -205,14 +202,14 @@ class GatewaySpec(RoleSpec):
     """The Service that clients use."""
     queue: QueueSpec = QueueSpec()
     """How much work may wait. Requests beyond that get 429."""
-    tenants: Annotated[list[TenantSpec], Field(max_length=1024), UniqueNames()] = Field(default_factory=list)
+    tenants: Annotated[list[TenantSpec], Field(max_length=1024), *UNIQUE_NAMES] = Field(default_factory=list)
     """Settings per tenant. Unlisted tenants get the defaults."""
 
 
 class PoolSpec(Section):
     """The `spec` of an InferencePool. Checks that depend on the engine are in its driver's `rules`."""
 
-    models: Annotated[list[ModelSpec], Field(min_length=1, max_length=32), UniqueNames()]
+    models: Annotated[list[ModelSpec], Field(min_length=1, max_length=32), *UNIQUE_NAMES]
     """The models to serve. Every worker can run all of them. With `engine: vllm`, exactly one."""
     engine: EngineName = "tercet"
     """The engine that runs the models."""
@@ -234,7 +231,7 @@ class PoolSpec(Section):
     """Encryption between the pool's pods. `tercet up` ignores it, since its workers listen on loopback."""
     model_cache: ModelCacheSpec | None = None
     """Where pods keep model files. Unset: each pod downloads its own. `tercet up` uses your own cache."""
-    env: Annotated[list[EnvVar], Field(max_length=256), UniqueNames()] = Field(default_factory=list)
+    env: Annotated[list[EnvVar], Field(max_length=256), *UNIQUE_NAMES] = Field(default_factory=list)
     """Environment variables for every role."""
     prefill: PrefillSpec = PrefillSpec()
     """The workers that read prompts."""

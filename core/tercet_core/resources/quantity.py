@@ -2,13 +2,10 @@
 
 import math
 import string
-from dataclasses import dataclass
 from fractions import Fraction
-from typing import Annotated, Any
+from typing import Annotated
 
-from pydantic import GetCoreSchemaHandler, GetJsonSchemaHandler
-from pydantic.json_schema import JsonSchemaValue
-from pydantic_core import CoreSchema, core_schema
+from pydantic import PlainValidator, WithJsonSchema
 
 from tercet_core.resources.base import StringFormat
 
@@ -18,48 +15,29 @@ _UNITS: dict[str, int] = {
     **{unit: 1024**power for power, unit in enumerate(("Ki", "Mi", "Gi", "Ti", "Pi", "Ei"), 1)},
 }
 _BYTE_UNIT = "[kMGTPE]|[KMGTPE]i"
+_QUANTITY = rf"([0-9]+(\.[0-9]*)?|\.[0-9]+)(m|{_BYTE_UNIT}|[eE][-+]?[0-9]{{1,2}})?"
+_SIZE = rf"([1-9][0-9]*(\.[0-9]+)?|0\.0*[1-9][0-9]*)({_BYTE_UNIT})?"
 
 
-@dataclass(frozen=True)
-class _IntOrString:
-    """Annotates a field that takes an integer of at least `minimum`, or a string of a given format."""
+def _int_or_string(pattern: str, minimum: int, advice: str) -> tuple[PlainValidator, WithJsonSchema]:
+    """Annotates a field that takes an integer of at least `minimum`, or a string that matches `pattern`."""
+    text = StringFormat(pattern, 32, advice)
 
-    text: StringFormat
-    minimum: int
-
-    def check(self, value: object) -> object:
+    def check(value: object) -> object:
         if isinstance(value, str):
-            return self.text.check(value)
-        if type(value) is int and self.minimum <= value < 2**63:
+            return text.check(value)
+        if type(value) is int and minimum <= value < 2**63:
             return value
         if isinstance(value, float) and value > 0:
             raise ValueError(f'Kubernetes takes a fraction here only in quotes; write "{value}"')
-        raise ValueError(f"is not valid; {self.text.advice}")
+        raise ValueError(f"is not valid; {advice}")
 
-    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
-        return core_schema.no_info_plain_validator_function(self.check)
-
-    def __get_pydantic_json_schema__(
-        self, core: CoreSchema, handler: GetJsonSchemaHandler
-    ) -> JsonSchemaValue:
-        schema = self.text.__get_pydantic_json_schema__(core, handler)
-        del schema["type"]
-        return schema | {"x-kubernetes-int-or-string": True, "minimum": self.minimum}
+    schema = {**text.keywords(), "x-kubernetes-int-or-string": True, "minimum": minimum}
+    return PlainValidator(check), WithJsonSchema(schema)
 
 
-_QUANTITY = StringFormat(
-    rf"([0-9]+(\.[0-9]*)?|\.[0-9]+)(m|{_BYTE_UNIT}|[eE][-+]?[0-9]{{1,2}})?",
-    32,
-    "write it like 2, 500m or 4Gi",
-)
-_SIZE = StringFormat(
-    rf"([1-9][0-9]*(\.[0-9]+)?|0\.0*[1-9][0-9]*)({_BYTE_UNIT})?",
-    32,
-    "write a size above 0, like 512Mi or 2Gi",
-)
-
-Quantity = Annotated[int | str, _IntOrString(_QUANTITY, minimum=0)]
-Size = Annotated[int | str, _IntOrString(_SIZE, minimum=1)]
+Quantity = Annotated[int | str, *_int_or_string(_QUANTITY, 0, "write it like 2, 500m or 4Gi")]
+Size = Annotated[int | str, *_int_or_string(_SIZE, 1, "write a size above 0, like 512Mi or 2Gi")]
 """A number of bytes. It lacks the unit `m`: `512m` is half a byte, and always a typo for `512Mi`."""
 
 

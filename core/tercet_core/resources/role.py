@@ -4,8 +4,8 @@ from typing import Any
 
 from pydantic import Field
 
-from tercet_core.resources.base import Image, Section, ValidationRule
-from tercet_core.resources.pod import PodTemplate, ResourceRequirements
+from tercet_core.resources.base import AnyFields, Image, Section, ValidationRule
+from tercet_core.resources.pod import ResourceRequirements
 from tercet_core.resources.quantity import to_bytes
 from tercet_core.resources.scaling import MAX_REPLICAS
 
@@ -25,7 +25,7 @@ class RoleSpec(Section):
     """The container image. Unset: for prefill and decode, their class's if it names one; else the pool's."""
     resources: ResourceRequirements | None = None
     """The container's requests and limits. Without memory, the operator computes a request."""
-    pod_template: PodTemplate | None = None
+    pod_template: AnyFields | None = None
     """Any part of a pod template (`metadata`, `spec`), merged over the operator's."""
 
     @property

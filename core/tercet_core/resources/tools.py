@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Final
 
 from pydantic import Field
 
-from tercet_core.resources.base import Image, ObjectName, Section, StringFormat, UniqueNames, ValidationRule
+from tercet_core.resources.base import UNIQUE_NAMES, Image, ObjectName, Section, StringFormat, ValidationRule
 from tercet_core.resources.duration import Duration
 from tercet_core.resources.pod import EntryName, ResourceRequirements, VariableName
 from tercet_core.resources.quantity import Size, to_bytes
@@ -108,11 +108,11 @@ class McpServerSpec(Section):
     """What clients send as `server_label`."""
     url: Annotated[str, _URL] | None = None
     """Where it serves Streamable HTTP."""
-    headers: Annotated[list[McpHeader], Field(max_length=32), UniqueNames()] | None = None
+    headers: Annotated[list[McpHeader], Field(max_length=32), *UNIQUE_NAMES] | None = None
     """Headers for each request to `url`."""
     command: Annotated[list[_Argument], Field(min_length=1, max_length=256)] | None = None
     """A program in the image and its arguments. It runs confined, with no shell. `$(HOME)` is its folder."""
-    env: Annotated[list[McpVariable], Field(max_length=64), UniqueNames()] | None = None
+    env: Annotated[list[McpVariable], Field(max_length=64), *UNIQUE_NAMES] | None = None
     """Environment variables for `command`."""
     timeout: Duration = "1m"
     """How long one call may take."""
@@ -203,7 +203,7 @@ class ToolsSpec(RoleSpec):
     """The container's requests and limits. Without memory, the request depends on the tools."""
     builtin: Annotated[list[BuiltInTool], Field(max_length=1)] = Field(default_factory=list)
     """Built-in tools to offer. The only one is `python`."""
-    mcp_servers: Annotated[list[McpServerSpec], Field(max_length=32), UniqueNames()] = Field(
+    mcp_servers: Annotated[list[McpServerSpec], Field(max_length=32), *UNIQUE_NAMES] = Field(
         default_factory=list
     )
     """The MCP servers whose tools to offer."""

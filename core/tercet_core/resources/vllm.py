@@ -1,13 +1,12 @@
 """The manifest's `vllm` sections. `engines/vllm` reads them."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import Field
 
-from tercet_core.resources.base import Image, Namespace, Section, StringFormat
+from tercet_core.resources.base import AnyFields, Image, Namespace, Section, StringFormat
 
 _Argument = Annotated[str, StringFormat(r"[^\x00]*", 16_384, "remove the NUL character")]
-_AnyKeys = Annotated[dict[str, Any], Field(json_schema_extra={"x-kubernetes-preserve-unknown-fields": True})]
 
 
 class VllmOptions(Section):
@@ -17,7 +16,7 @@ class VllmOptions(Section):
     """Extra arguments for `vllm serve`, one per item. A role's follow the pool's and override them."""
     block_size: int | None = Field(None, ge=1, le=65_536)
     """Tokens in a KV block. Decode's must be a multiple of prefill's. Unset: the pool's, or else vLLM's."""
-    transfer: _AnyKeys | None = None
+    transfer: AnyFields | None = None
     """Keys of vLLM's `--kv-transfer-config`. A role's override the pool's, which override Tercet's."""
 
 

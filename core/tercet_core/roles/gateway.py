@@ -7,8 +7,6 @@ from tercet_core.resources.duration import to_seconds
 from tercet_core.resources.pool import InferencePool
 from tercet_core.resources.tools import ToolsSpec
 from tercet_core.settings.process import (
-    HTTP_PORT,
-    METRICS_PORT,
     GatewaySettings,
     GatewayToolSettings,
     QueueSettings,
@@ -18,13 +16,7 @@ from tercet_core.settings.process import (
 
 
 def gateway_settings(
-    pool: InferencePool,
-    *,
-    host: str,
-    workers: StaticWorkers | ServiceWorkers,
-    keys_dir: Path | None,
-    port: int = HTTP_PORT,
-    metrics_port: int = METRICS_PORT,
+    pool: InferencePool, *, host: str, workers: StaticWorkers | ServiceWorkers, keys_dir: Path | None
 ) -> GatewaySettings:
     """`keys_dir` holds the API keys, if the pool asks for any. With None, requests need no key."""
     auth, queue, tenants = pool.spec.gateway.auth, pool.spec.gateway.queue, pool.spec.gateway.tenants
@@ -33,8 +25,6 @@ def gateway_settings(
         pool=pool.metadata.name,
         models=tuple(model.to_settings(with_template=True) for model in pool.spec.models),
         host=host,
-        port=port,
-        metrics_port=metrics_port,
         drain_seconds=to_seconds(pool.spec.drain_timeout),
         engine=pool.spec.engine,
         workers=workers,
@@ -50,13 +40,11 @@ def gateway_settings(
         tpot_slo_seconds=to_seconds(pool.spec.slo.tpot),
         expects_prefill="prefill" in always_running,
         wakes="decode" not in always_running,
-        tools=gateway_tools(pool.spec.tools),
+        tools=_tools(pool.spec.tools) if pool.spec.tools else GatewayToolSettings(),
     )
 
 
-def gateway_tools(tools: ToolsSpec | None) -> GatewayToolSettings:
-    if tools is None:
-        return GatewayToolSettings()
+def _tools(tools: ToolsSpec) -> GatewayToolSettings:
     return GatewayToolSettings(
         builtin=tuple(tools.builtin),
         servers={server.name: server.url for server in tools.mcp_servers},

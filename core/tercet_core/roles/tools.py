@@ -20,9 +20,6 @@ from tercet_core.resources.tools import (
 )
 from tercet_core.settings.process import (
     DEFAULT_MAX_PROCESSES,
-    GRPC_PORT,
-    MCP_PORT,
-    METRICS_PORT,
     McpServerSettings,
     McpValue,
     SandboxSettings,
@@ -30,24 +27,13 @@ from tercet_core.settings.process import (
 )
 
 
-def tool_settings(
-    pool: InferencePool,
-    *,
-    host: str,
-    port: int = GRPC_PORT,
-    mcp_port: int = MCP_PORT,
-    metrics_port: int = METRICS_PORT,
-    scratch_dir: Path | None = None,
-) -> ToolSettings:
+def tool_settings(pool: InferencePool, *, host: str, scratch_dir: Path | None = None) -> ToolSettings:
     tools = pool.spec.tools
     assert tools
     variables = secret_variables(tools)
     return ToolSettings(
         pool=pool.metadata.name,
         host=host,
-        port=port,
-        mcp_port=mcp_port,
-        metrics_port=metrics_port,
         drain_seconds=to_seconds(pool.spec.drain_timeout),
         builtin=tuple(tools.builtin),
         sandbox=sandbox_settings(tools),
