@@ -34,7 +34,7 @@ _TEXTS = (
     "docs/protocol.md",
     "core/tercet_core/models/sizing.py",
     "docs/deploy/vendors.md",
-    "core/tercet_core/roles/gateway.py",
+    "core/tercet_core/roles.py",
 )
 _CHARACTERS_OF_EACH = 3000
 _MAGIC = b"_logits_"

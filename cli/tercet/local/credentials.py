@@ -9,7 +9,7 @@ from tercet.local.processes import ApiOptions, cold_dir, commands_dir
 from tercet_core.engines.group import worker_groups
 from tercet_core.errors import ManifestError, TercetError
 from tercet_core.resources.pool import InferencePool
-from tercet_core.roles.tools import secret_variables
+from tercet_core.roles import secret_variables
 from tercet_core.runtime.loopback import is_loopback
 from tercet_gateway.tenants.keys import read_keys
 

@@ -8,8 +8,7 @@ import psutil
 
 from tercet.local.external import exclusive_gpus
 from tercet.local.hardware import nvidia_gpus
-from tercet.local.processes import LocalModel
-from tercet_core.engines.driver import EngineDriver, read_size
+from tercet_core.engines.driver import EngineDriver
 from tercet_core.engines.registry import enabled_drivers
 from tercet_core.errors import TercetError
 from tercet_core.models.files import fetch_model, weight_files
@@ -20,8 +19,8 @@ from tercet_core.runtime.host import require_memory
 from tercet_core.settings.process import ModelSettings
 
 
-def fetch_models(pool: InferencePool, accelerators: Accelerators) -> list[LocalModel]:
-    """Downloads the weights once for all processes, and only if they will fit."""
+def fetch_models(pool: InferencePool, accelerators: Accelerators) -> list[Path]:
+    """Downloads the weights once for all processes, and only if they will fit. Returns their folders."""
     drivers = enabled_drivers(pool, accelerators)
     _require_programs(drivers)
     _require_gpus(drivers)
@@ -51,10 +50,10 @@ def _require_gpus(drivers: Sequence[EngineDriver]) -> None:
         )
 
 
-def _fetch_weights(model: ModelSettings) -> LocalModel:
+def _fetch_weights(model: ModelSettings) -> Path:
     folder = fetch_model(model, weights=True, progress=True)
     weight_files(folder)
-    return LocalModel(folder.absolute(), read_size(folder))
+    return folder.absolute()
 
 
 def discard_partial_downloads() -> None:

@@ -6,14 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tercet.local.external import ExternalProgram, ExternalServers
-from tercet_core.engines.driver import WorkerPlacement
+from tercet_core.engines.driver import ModelSizes, WorkerPlacement
 from tercet_core.engines.registry import enabled_drivers
-from tercet_core.models.sizing import ModelSize
 from tercet_core.resources.accelerator import Accelerators
 from tercet_core.resources.pod import EnvVar
 from tercet_core.resources.pool import InferencePool
-from tercet_core.roles.gateway import gateway_settings
-from tercet_core.roles.tools import tool_settings
+from tercet_core.roles import gateway_settings, tool_settings
 from tercet_core.settings.process import (
     CredentialSettings,
     GatewaySettings,
@@ -34,14 +32,6 @@ class ApiOptions:
     host: str = LOOPBACK
     port: int = 0
     keys: Path | None = None
-
-
-@dataclass(frozen=True)
-class LocalModel:
-    """A downloaded model."""
-
-    folder: Path
-    size: ModelSize | None
 
 
 @dataclass(frozen=True)
@@ -99,7 +89,8 @@ def plan_processes(
     free_ports: Iterator[int],
     cpus: int,
     state_dir: Path,
-    models: Sequence[LocalModel] = (),
+    model_dirs: Sequence[Path] = (),
+    sizes: ModelSizes = (),
     environment: Mapping[str, str] | None = None,
     protected: Sequence[Path] = (),
 ) -> ProcessPlan:
@@ -126,9 +117,9 @@ def plan_processes(
             threads=threads,
             cold_dir=cold_dir(state_dir, driver.group.name),
             packed_dir=packed_dir(state_dir),
-            model_dirs=[model.folder for model in models],
+            model_dirs=model_dirs,
         )
-        command = driver.command(placement, [model.size for model in models])
+        command = driver.command(placement, sizes)
         # A third-party server has its metrics on the port of its API.
         settings = command.settings or WorkerSettings(
             pool=pool.metadata.name, models=(), role=role, port=port, metrics_port=port, threads=threads

@@ -21,6 +21,7 @@ from tercet.local.processes import ApiOptions, plan_processes, pool_environment
 from tercet.local.spawn import PrestartedGateway
 from tercet.local.state import prepare_state_dir
 from tercet.local.supervisor import ProcessSupervisor
+from tercet_core.engines.driver import read_size
 from tercet_core.errors import ManifestError
 from tercet_core.runtime.host import available_cpus
 
@@ -54,13 +55,13 @@ def serve_locally(
     require_safe_grants(pool, protected := protected_paths(pool, api, state))
     exit_on_stop_signals(prestarted.kill_gateway, discard_partial_downloads)
     try:
-        models = fetch_models(pool, manifest.accelerators)
+        model_dirs = fetch_models(pool, manifest.accelerators)
     except ManifestError as error:
         raise ManifestError(f"{source}: {error}") from None
 
     def announce(children: Sequence[ChildProcess]) -> None:
         with suppress(OSError):
-            print(ready_banner(children, models[0].folder, discovery.url), flush=True)
+            print(ready_banner(children, model_dirs[0], discovery.url), flush=True)
 
     with ExitStack() as running:
         with ExitStack() as held:
@@ -74,7 +75,8 @@ def serve_locally(
                 free_ports=free_ports(held),
                 cpus=available_cpus(),
                 state_dir=state,
-                models=models,
+                model_dirs=model_dirs,
+                sizes=[read_size(folder) for folder in model_dirs],
                 environment=os.environ,
                 protected=protected,
             )

@@ -1,4 +1,4 @@
-"""The settings of gateways and workers, which `roles/` and `engines/` build from a pool's manifest.
+"""The settings of gateways and workers, which `roles.py` and `engines/` build from a pool's manifest.
 
 They travel as JSON: in the variable `TERCET_SETTINGS`, or in a file. Unknown fields are ignored and
 defaults are left out, so that an operator and an image of different versions understand each other.

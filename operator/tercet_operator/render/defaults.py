@@ -16,7 +16,7 @@ from tercet_core.resources.pool import InferencePool, ModelSpec
 from tercet_core.resources.role import RoleSpec
 from tercet_core.resources.status import ModelStatus
 from tercet_core.resources.tools import ToolsSpec
-from tercet_core.roles.tools import extra_tenant_processes, sandbox_settings
+from tercet_core.roles import extra_tenant_processes, sandbox_settings
 from tercet_operator.kube.names import Role
 from tercet_operator.render.pod_version import pod_features
 from tercet_operator.render.workloads import Accelerators

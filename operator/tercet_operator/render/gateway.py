@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tercet_core.resources.pool import AuthSpec, InferencePool
-from tercet_core.roles.gateway import gateway_settings
+from tercet_core.roles import gateway_settings
 from tercet_core.settings.process import HTTP_PORT, GatewaySettings, ServiceWorkers
 from tercet_operator.kube import names
 from tercet_operator.kube.kinds import Object

@@ -6,7 +6,7 @@ from tercet_core.errors import FieldError
 from tercet_core.models.sizing import MIB
 from tercet_core.resources.accelerator import AcceleratorClass
 from tercet_core.resources.tools import ToolsSpec
-from tercet_core.roles.tools import sandbox_settings, secret_variables, tool_settings
+from tercet_core.roles import sandbox_settings, secret_variables, tool_settings
 from tercet_core.settings.process import GRPC_PORT, MCP_PORT
 from tercet_operator.kube.kinds import Object
 from tercet_operator.render import credentials, disks, pods

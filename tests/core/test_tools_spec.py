@@ -7,8 +7,7 @@ import pytest
 from support.tool_specs import ACCEPTED, PYTHON, REFUSED, WIKI, secret
 from tercet_core.errors import ManifestError
 from tercet_core.manifest import parse_pool
-from tercet_core.roles.gateway import gateway_settings
-from tercet_core.roles.tools import secret_variables, tool_settings
+from tercet_core.roles import gateway_settings, secret_variables, tool_settings
 from tercet_core.settings.process import (
     GatewayToolSettings,
     McpValue,

@@ -11,7 +11,7 @@ from tercet_core.engines.registry import DRIVERS
 from tercet_core.errors import ManifestError
 from tercet_core.manifest import parse_pool
 from tercet_core.resources.accelerator import builtin_accelerators
-from tercet_core.roles.gateway import gateway_settings
+from tercet_core.roles import gateway_settings
 from tercet_core.settings.process import StaticWorkers, WorkerSettings
 
 MODEL = {"name": "a", "source": "owner/model", "revision": "v2", "maxContext": 99, "chatTemplate": "{{ x }}"}
