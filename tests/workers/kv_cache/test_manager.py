@@ -20,6 +20,7 @@ from tercet_workers.kv_cache.offload_store import OffloadStore
 from tercet_workers.kv_transfer.bulk import BulkListener
 from tercet_workers.kv_transfer.peers import PeerChannels
 from tercet_workers.kv_transfer.writer import PageWriter
+from tercet_workers.models import switcher
 from tercet_workers.models.loading import load_models
 from tercet_workers.scheduling.sequence import Sequence
 from tercet_workers.service.decode import DecodeHandler
@@ -37,6 +38,7 @@ class Gated:
     def __init__(self, backend):
         self._backend, self.threads, self.failures = backend, set(), 0
         self.gate, self.entered = threading.Event(), threading.Event()
+        self.rested = threading.Event()
         self.gate.set()
 
     def __getattr__(self, name):
@@ -53,6 +55,9 @@ class Gated:
         self._wait()
         return self._backend.export_page(page)
 
+    def rest(self):
+        self.rested.set()
+
     def _wait(self):
         self.threads.add(threading.current_thread())
         if not self.gate.is_set():
@@ -61,7 +66,7 @@ class Gated:
 
 
 class Rig:
-    def __init__(self, model, compute, warm):
+    def __init__(self, model, compute, warm, leased):
         sizes = {"hot_bytes": HOT * PAGE, "warm_bytes": warm * PAGE}
         settings = WorkerSettings(
             pool="test", role="decode", models=[model], port=1, metrics_port=2, threads=1, **sizes
@@ -70,7 +75,8 @@ class Rig:
         self.info, self.backend, metrics = loaded.info, Gated(loaded.backend), WorkerMetrics("decode")
         self.store = OffloadStore(settings, metrics.cache, lambda key: None)
         loaded = dataclasses.replace(loaded, backend=self.backend)
-        self.engine = Engine(loaded, compute, self.store, metrics.model("tiny"), settings)
+        lease = switcher.ModelSwitcher([loaded], None, metrics.weights).leases[0] if leased else None
+        self.engine = Engine(loaded, compute, self.store, metrics.model("tiny"), settings, lease)
         self.hot = self.engine.cache.hot
         self.keys = page_keys(root_key(self.info.fingerprint, "one"), PROMPT)
 
@@ -100,9 +106,9 @@ class Rig:
 @pytest.fixture
 def rig(tiny):
     @asynccontextmanager
-    async def rig(warm=0):
+    async def rig(warm=0, leased=False):
         with ThreadPoolExecutor(1) as compute:
-            made = Rig(tiny, compute, warm)
+            made = Rig(tiny, compute, warm, leased)
             task = asyncio.create_task(made.engine.run())
             try:
                 async with asyncio.timeout(60):
@@ -231,6 +237,21 @@ async def test_pages_are_loaded_in_batches_and_a_timeout_loses_none_that_came(ri
                 for number in range(5):
                     await writer.write(WirePage(number, "bf16", bytes(PAGE)))
         assert (batches, [page.number for page in loaded]) == ([[7, 6], [5, 4]], [0, 1, 2, 3])
+
+
+async def test_a_back_end_rests_only_once_its_copies_have_ended(rig, monkeypatch):
+    monkeypatch.setattr(switcher, "_REST_SECONDS", 0)
+    async with rig(leased=True) as it:
+        await it.generate(PROMPT)
+        it.backend.gate.clear()
+        reading = asyncio.create_task(it.hot.read(it.keys[:1]))
+        await it.copy_is_held_up()
+        it.backend.rested.clear()
+        await it.generate([5])
+        assert not await asyncio.to_thread(it.backend.rested.wait, 0.2)
+        it.backend.gate.set()
+        await reading
+        assert await asyncio.to_thread(it.backend.rested.wait, 30)
 
 
 async def test_a_copy_that_hangs_makes_the_engine_stuck(rig, expected, monkeypatch):

@@ -151,7 +151,7 @@ class Rests(Protocol):
     """An optional protocol for a back end that can free its buffers while it is idle."""
 
     def rest(self) -> None:
-        """Quickly free memory that only steps need. No step is under way, but a page copy may be."""
+        """Quickly free memory that only steps need. No step or copy is under way, and no step is due soon."""
 
 
 @runtime_checkable

@@ -94,7 +94,7 @@ class Engine:
         self._last_reported: SchedulerOutput | None = None
         self._step_deadline = math.inf
         if lease:
-            lease.wake, lease.fail = self._wakeup.set, self._fail_all
+            lease.wake, lease.fail, lease.is_copying = self._wakeup.set, self._fail_all, self._hot.is_copying
         self._publish_gauges()
 
     @property

@@ -65,6 +65,9 @@ class KVCacheManager:
         """True while the back end hangs in a copy."""
         return time.monotonic() > self._copy_deadline
 
+    def is_copying(self) -> bool:
+        return bool(self._copies)
+
     def keys(self) -> list[bytes]:
         """Every hot key, most recently used first. Any of them may be evicted afterwards."""
         with self.lock:

@@ -37,6 +37,7 @@ class ComputeLease:
         """Called when `acquire` would succeed."""
         self.fail: Callable[[str], None] = lambda _: None
         """Called if the weights cannot be loaded."""
+        self.is_copying: Callable[[], bool] = lambda: False
         self.step_seconds = 0.0
         """How long the engine's last step took."""
         self._switcher = switcher
@@ -77,7 +78,14 @@ class ComputeLease:
         if self._rest_timer:
             self._rest_timer.cancel()
         if not priority and isinstance(backend := self.model.backend, Rests):
-            self._rest_timer = asyncio.get_running_loop().call_later(_REST_SECONDS, backend.rest)
+            self._rest_timer = asyncio.get_running_loop().call_later(_REST_SECONDS, self._rest, backend)
+
+    def _rest(self, backend: Rests) -> None:
+        """Only the event loop starts steps and copies, so none can begin during this call."""
+        if self.is_copying():
+            self._rest_timer = asyncio.get_running_loop().call_later(_POLL_SECONDS, self._rest, backend)
+        else:
+            backend.rest()
 
 
 class ModelSwitcher:
