@@ -2,7 +2,9 @@
 
 import asyncio
 import dataclasses
+import random
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
@@ -16,6 +18,7 @@ from tercet_proto.keys import page_keys, root_key
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.engine.engine import Engine
 from tercet_workers.kv_cache import manager
+from tercet_workers.kv_cache.cold_entry import StoredPage
 from tercet_workers.kv_cache.offload_store import OffloadStore
 from tercet_workers.kv_transfer.bulk import BulkListener
 from tercet_workers.kv_transfer.peers import PeerChannels
@@ -38,7 +41,7 @@ class Gated:
     def __init__(self, backend):
         self._backend, self.threads, self.failures = backend, set(), 0
         self.gate, self.entered = threading.Event(), threading.Event()
-        self.rested = threading.Event()
+        self.rested, self.delay = threading.Event(), 0
         self.gate.set()
 
     def __getattr__(self, name):
@@ -60,6 +63,7 @@ class Gated:
 
     def _wait(self):
         self.threads.add(threading.current_thread())
+        time.sleep(self.delay)
         if not self.gate.is_set():
             self.entered.set()
             self.gate.wait(60)
@@ -128,7 +132,7 @@ def rig(tiny):
 async def expected(rig):
     """The answers to both prompts, and the pages of the first."""
     async with rig() as it:
-        first, pages = await it.generate(PROMPT), await it.hot.read(it.keys)
+        first, pages = await it.generate(PROMPT), await it.hot.read(it.keys, manager.as_stored)
         return first.answer, (await it.generate(OTHER)).answer, pages
 
 
@@ -176,7 +180,7 @@ async def test_a_cached_page_is_not_evicted_while_it_is_read(rig, expected, canc
     async with rig() as it:
         await it.generate(PROMPT)
         it.backend.gate.clear()
-        reading = asyncio.create_task(it.hot.read(it.keys))
+        reading = asyncio.create_task(it.hot.read(it.keys, manager.as_stored))
         await it.copy_is_held_up()
         if cancelled:
             reading.cancel()
@@ -239,12 +243,53 @@ async def test_pages_are_loaded_in_batches_and_a_timeout_loses_none_that_came(ri
         assert (batches, [page.number for page in loaded]) == ([[7, 6], [5, 4]], [0, 1, 2, 3])
 
 
+async def test_hot_pages_are_read_in_batches_and_encoded_on_the_copy_thread(rig):
+    async with rig(warm=64) as it:
+        await it.generate(PROMPT)
+        it.hot.batch_pages, sizes, save = 8, [], it.hot.save
+        it.hot.save = lambda pages, encode: (sizes.append(len(pages)), save(pages, encode))[1]
+        await it.store.put(b"warm", StoredPage("bf16", it.info.layers, bytes(PAGE)))
+        keys, here = [*it.keys[:5], b"warm", it.keys[5]], threading.current_thread()
+        reads = it.engine.cache.read(
+            [*keys, b"nowhere", keys[0]], lambda key, _: (key, threading.current_thread() is here)
+        )
+        assert [read async for read in reads] == [(key, key == b"warm") for key in keys]
+        assert sizes == [4, 1, 1]
+
+
+@pytest.mark.parametrize("seed", range(4))
+async def test_slow_copies_amid_cancellations_and_preemptions_give_no_wrong_page(rig, expected, seed):
+    chance = random.Random(seed)
+
+    async def decode(it):
+        which = chance.randrange(2)
+        run, handler = it.start((PROMPT, OTHER)[which], flex=chance.random() < 0.5)
+        if chance.random() < 0.5:
+            await asyncio.sleep(chance.random() / 50)
+            handler.cancel()
+        else:
+            assert (await run.result()).answer == expected[which]
+
+    async def fetch(it):
+        async for key, page in it.engine.cache.read(it.keys, lambda *both: both):
+            assert page == expected[2][key]
+
+    async def client(it):
+        for _ in range(15):
+            await chance.choice([decode, decode, fetch])(it)
+            it.check()
+
+    async with rig(warm=64) as it:
+        it.hot.batch_pages, it.backend.delay = 1 + seed, 0.001
+        await asyncio.gather(*(client(it) for _ in range(3)))
+
+
 async def test_a_back_end_rests_only_once_its_copies_have_ended(rig, monkeypatch):
     monkeypatch.setattr(switcher, "_REST_SECONDS", 0)
     async with rig(leased=True) as it:
         await it.generate(PROMPT)
         it.backend.gate.clear()
-        reading = asyncio.create_task(it.hot.read(it.keys[:1]))
+        reading = asyncio.create_task(it.hot.read(it.keys[:1], manager.as_stored))
         await it.copy_is_held_up()
         it.backend.rested.clear()
         await it.generate([5])

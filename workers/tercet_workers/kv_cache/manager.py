@@ -31,6 +31,11 @@ _STUCK_SECONDS = 30.0
 _Result = TypeVar("_Result")
 
 
+def as_stored(_: object, page: StoredPage) -> StoredPage:
+    """The `encode` for a caller that wants the pages as they are."""
+    return page
+
+
 class KVCacheManager:
     """One model's hot tier. Call its methods on the event loop."""
 
@@ -100,13 +105,15 @@ class KVCacheManager:
             pages, lambda: [encode(index, self._export(page)) for index, page in enumerate(pages)]
         )
 
-    async def read(self, keys: Iterable[bytes]) -> dict[bytes, StoredPage]:
-        """Copies of the pages that are hot when this starts. The caller needs to hold none of them."""
+    async def read(
+        self, keys: Iterable[bytes], encode: Callable[[bytes, StoredPage], _Result]
+    ) -> dict[bytes, _Result]:
+        """Like `save`, for the pages that are hot when this starts. The caller needs to hold none of them."""
         with self.lock:  # Until they are pinned, the compute thread could evict them.
             if not (found := [key for key in keys if key in self.pool]):
                 return {}
-            copy = self.save(self.pool.find(found), lambda index, page: (found[index], page))
-        return dict(await copy)
+            copy = self.save(self.pool.find(found), lambda index, page: encode(found[index], page))
+        return dict(zip(found, await copy, strict=True))
 
     def read_all(self) -> Iterator[tuple[bytes, StoredPage]]:
         """Copies of the pages of `keys`. It blocks the event loop, so it is only for a worker that stops."""
