@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 
 _STUCK_SECONDS = 30.0
 _STUCK_FACTOR = 10
+_OVERFLOW_FAILURE = "the context is larger than the hot tier, and the tiers below cannot keep it"
 
 
 class SequenceListener(Protocol):
@@ -47,9 +48,6 @@ class SequenceListener(Protocol):
     def on_failed(self, message: str) -> None: ...
 
 
-_SequenceUpdates = list[tuple[Sequence, list[Sampled], SequenceStatus]]
-
-
 class _StepResult(NamedTuple):
     """What the compute thread tells the event loop about one step."""
 
@@ -57,8 +55,7 @@ class _StepResult(NamedTuple):
     seconds: float
     """From the step's scheduling to its end."""
     run_seconds: float
-    updates: _SequenceUpdates
-    error: Exception | None = None
+    updates: list[tuple[Sequence, list[Sampled], SequenceStatus]]
 
 
 class Engine:
@@ -151,46 +148,61 @@ class Engine:
                     await self._wakeup.wait()
 
     async def _step(self) -> bool:
-        """Schedule a step, run it and report its results. Returns False if there was nothing to run."""
-        loop, now = asyncio.get_running_loop(), time.monotonic()
+        """Schedule a step and have it run. Returns False if there was nothing to run."""
+        now = time.monotonic()
         with self._hot.lock:
             step = self._scheduler.schedule(now)
         self._notify(step)
-        if not step.rows:
-            if step.preempted:  # A step that preempts admits no flex work, so the next may have some to run.
-                self._wakeup.set()
-            if self._lease:
-                self._lease.stall()
-        elif step.overflow:
+        if step.overflow:
             await self._run_overflow_step(step, now)
+        elif step.rows:
+            await self._run_and_report(step, now)
         else:
-            self._last_reported = None
-            running = loop.run_in_executor(self._compute, self._run_steps, step, now, loop)
-            running.add_done_callback(lambda _: self._results.put_nowait(None))
-            while result := await self._results.get():
-                self._report(result)
-                self.cache.request_offload()
-            await running
+            self._stall(step)
         return bool(step.rows)
 
-    def _run_steps(self, step: SchedulerOutput, began: float, loop: asyncio.AbstractEventLoop) -> None:
-        """On the compute thread: run, record, schedule, until the event loop must decide or falls behind."""
+    def _run_steps(
+        self, step: SchedulerOutput, began: float, loop: asyncio.AbstractEventLoop
+    ) -> tuple[SchedulerOutput, Exception] | None:
+        """On the compute thread: run a step, record it and schedule the next. Returns a step that failed."""
         previous = None
         while step.rows:
             start = time.monotonic()
             try:
                 samples = self._run_backend([*step.rows.values()])
             except Exception as error:
-                loop.call_soon_threadsafe(self._results.put_nowait, _StepResult(step, 0, 0, [], error))
-                return
+                return step, error
             now = time.monotonic()
             with self._hot.lock:
-                result = _StepResult(step, now - began, now - start, self._record(step, samples, now))
-                alone = self._lease is None or self._lease.alone
-                goes_on = alone and self.admission.steady and self._last_reported is previous
-                following = self._scheduler.schedule(now) if goes_on else SchedulerOutput()
+                result = self._record(step, samples, began, start, now)
+                following = (
+                    self._scheduler.schedule(now) if self._may_continue(previous) else SchedulerOutput()
+                )
             loop.call_soon_threadsafe(self._results.put_nowait, result)
             previous, step, began = step, following, now
+        return None
+
+    def _may_continue(self, previous: SchedulerOutput | None) -> bool:
+        """False if another model has work, or the event loop must decide or has not reported `previous`."""
+        alone = self._lease is None or self._lease.alone
+        return alone and self.admission.steady and self._last_reported is previous
+
+    async def _run_and_report(self, step: SchedulerOutput, began: float) -> None:
+        """Start `_run_steps`, and report each of its results while the next step runs."""
+        loop, self._last_reported = asyncio.get_running_loop(), None
+        running = loop.run_in_executor(self._compute, self._run_steps, step, began, loop)
+        running.add_done_callback(lambda _: self._results.put_nowait(None))
+        while result := await self._results.get():
+            self._report(result)
+            self.cache.request_offload()
+        if failure := await running:
+            self._fail_step(*failure)
+
+    def _stall(self, step: SchedulerOutput) -> None:
+        if step.preempted:  # A step that preempts admits no flex work, so the next may have some to run.
+            self._wakeup.set()
+        if self._lease:
+            self._lease.stall()
 
     def _run_backend(self, rows: list[Row], layers: range | None = None) -> list[list[Sampled]]:
         """The time limit grows with the work, so that a long prompt is not taken for a hang."""
@@ -202,20 +214,20 @@ class Engine:
         finally:
             self._step_deadline = math.inf
 
-    def _record(self, step: SchedulerOutput, results: list[list[Sampled]], now: float) -> _SequenceUpdates:
-        return [
-            (sequence, self._scheduler.record(sequence, row, samples, now), sequence.status)
-            for (sequence, row), samples in zip(step.rows.items(), results, strict=True)
-            if sequence.status is SequenceStatus.RUNNING
-        ]
+    def _record(
+        self, step: SchedulerOutput, results: list[list[Sampled]], began: float, start: float, now: float
+    ) -> _StepResult:
+        result = _StepResult(step, now - began, now - start, [])
+        for (sequence, row), samples in zip(step.rows.items(), results, strict=True):
+            if sequence.status is SequenceStatus.RUNNING:
+                kept = self._scheduler.record(sequence, row, samples, now)
+                result.updates.append((sequence, kept, sequence.status))
+        return result
 
     def _report(self, result: _StepResult) -> None:
         self._last_reported = result.step
         if self._lease:
             self._lease.step_seconds = result.seconds
-        if result.error:
-            self._fail_step(result.step, result.error)
-            return
         for sequence, samples, status in result.updates:
             if listener := self._listeners.get(sequence):
                 listener.on_step(samples, status)
@@ -253,21 +265,16 @@ class Engine:
                     self.admission.preempt(changes := AdmissionChanges(), sequence)
                 self._notify(changes)
             else:
-                self._fail(
-                    sequence, "the context is larger than the hot tier, and the tiers below cannot keep it"
-                )
+                self._fail(sequence, _OVERFLOW_FAILURE)
         except Exception as error:
             self._fail_step(step, error)
         else:
-            now = time.monotonic()
             with self._hot.lock:
-                updates = self._record(step, [samples], now)
-            self._report(_StepResult(step, now - began, now - began, updates))
+                result = self._record(step, [samples], began, began, time.monotonic())
+            self._report(result)
 
     async def _run_layers(self, rows: list[Row], layers: range) -> list[list[Sampled]]:
-        return await asyncio.get_running_loop().run_in_executor(
-            self._compute, self._run_backend, rows, layers
-        )
+        return await asyncio.wrap_future(self._compute.submit(self._run_backend, rows, layers))
 
     def _fail(self, sequence: Sequence, message: str) -> None:
         if listener := self._listeners.get(sequence):
