@@ -113,10 +113,8 @@ def _list_tensors(path: Path) -> list[CheckpointTensor]:
         raise UnsupportedModelError(f"{path} is damaged or truncated; fetch it again ({error})") from None
     header.pop("__metadata__", None)
     return [
-        CheckpointTensor(
-            name, path, 8 + length + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"])
-        )
-        for name, entry in header.items()
+        CheckpointTensor(name, path, 8 + length + it["data_offsets"][0], it["dtype"], tuple(it["shape"]))
+        for name, it in header.items()
     ]
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from importlib.metadata import EntryPoint, entry_points
 from importlib.util import find_spec
-from typing import NamedTuple, Self
 
 from tercet_core.errors import MissingBackendError, TercetError
 from tercet_workers.backends.base import Backend, BackendConfig
@@ -17,17 +16,6 @@ _BUILT_IN = {
     "torch-cuda": "tercet_workers.backends.torch.loading:load_cuda",
 }
 _NEED_PYTORCH = ("torch", "torch-cuda")
-
-
-class BackendFeatures(NamedTuple):
-    """The attributes that a back end may leave out, with the defaults that `Backend` promises."""
-
-    weight_format: str
-    folds: bool
-
-    @classmethod
-    def of(cls, backend: Backend) -> Self:
-        return cls(getattr(backend, "weight_format", "bf16"), getattr(backend, "folds", False))
 
 
 def find_backend(name: str) -> Loader:

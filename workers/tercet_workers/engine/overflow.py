@@ -66,10 +66,8 @@ class OverflowRunner:
         """
         layers, keys = self._hot.spec.layers, sequence.keys(row.end // PAGE_TOKENS)
         firsts, samples = range(0, row.folded, layers), list[Sampled]()
-        reads = read_ahead(
-            partial(self._read_window_page, keys[: row.folded]), product(range(layers), firsts)
-        )
-        async with aclosing(reads):
+        read = partial(self._read_window_page, keys[: row.folded])
+        async with aclosing(read_ahead(read, product(range(layers), firsts))) as reads:
             for layer in range(layers):
                 for start in range(0, len(firsts), self._hot.batch_pages):
                     batch = {}

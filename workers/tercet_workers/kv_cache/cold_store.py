@@ -15,6 +15,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from io import FileIO
 from pathlib import Path
 
 from tercet_core.errors import TercetError
@@ -33,6 +34,7 @@ _LEDGER = "ledger"
 _RECORD = struct.Struct("<QQ")
 _LOCK_SECONDS = 5.0
 _LOCK_POLL_SECONDS = 0.002
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 class ColdLedger:
@@ -59,28 +61,15 @@ class ColdLedger:
             self.valid = True
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[ColdLedger]:
-    """Lock the folder. A process that dies releases the lock; one that freezes causes a TimeoutError."""
-    make_private(folder)  # It may have been removed.
-    descriptor = os.open(folder / _LEDGER, os.O_RDWR | os.O_CREAT | SAFE_OPEN_FLAGS, 0o600)
-    try:
-        deadline = time.monotonic() + _LOCK_SECONDS
-        while not _try_lock(descriptor):
-            if time.monotonic() > deadline:
-                raise TimeoutError(errno.ETIMEDOUT, "another worker keeps the folder locked")
-            time.sleep(_LOCK_POLL_SECONDS)
-        yield ColdLedger(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+def _lock(descriptor: int) -> None:
+    """A process that dies releases the lock; one that freezes causes a TimeoutError."""
+    deadline = time.monotonic() + _LOCK_SECONDS
+    while True:
+        with suppress(BlockingIOError):
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if time.monotonic() > deadline:
+            raise TimeoutError(errno.ETIMEDOUT, "another worker keeps the folder locked")
+        time.sleep(_LOCK_POLL_SECONDS)
 
 
 class ColdStore:
@@ -110,10 +99,9 @@ class ColdStore:
         try:
             make_private(self._folder)
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # A full disk may have room later.
-                raise TercetError(
-                    f"cannot keep the cold KV tier in {self._folder}: {error.strerror}"
-                ) from None
+            if error.errno not in _DISK_FULL:  # A full disk may have room later.
+                message = f"cannot keep the cold KV tier in {self._folder}: {error.strerror}"
+                raise TercetError(message) from None
 
     def __contains__(self, key: object) -> bool:
         return key in self._sizes
@@ -135,56 +123,56 @@ class ColdStore:
     def write(self, key: bytes, page: StoredPage, time_ns: int | None = None) -> bool:
         """Return whether the entry is new, or raise OSError. `time_ns` orders it after a restart."""
         path, times = self._folder / key.hex(), (time_ns or time.time_ns(),) * 2
-        with _locked(self._folder) as ledger:
-            self._read_ledger(ledger)
+        with self._locked() as ledger:
+            with suppress(FileNotFoundError):
+                os.utime(path, ns=times, follow_symlinks=False)
+                self._index(key, self._sizes.get(key) or disk_bytes(path.lstat().st_size))
+                return False
+            header = cold_entry.header(key, page)
+            size = disk_bytes(len(header) + len(page.data))
+            if ledger.used + size > self.limit and self._would_evict_needed(key):
+                self._evicted()
+                return False
+            if size > self.limit or not self._make_room(ledger, size):
+                raise OSError(errno.EDQUOT, "the cap leaves no room for a page")
             try:
-                return self._add(ledger, key, page, path, times)
-            finally:
-                self._record_ledger(ledger)
+                self._create(ledger, path, header, page, times)
+            except OSError as error:
+                if error.errno not in _DISK_FULL or not self._sizes or self._would_evict_needed(key):
+                    raise
+                self._evict(ledger)  # The disk is smaller than the cap, and new pages still replace old ones.
+                self._create(ledger, path, header, page, times)
+            self._index(key, size)
+            return True
 
     def discard(self, key: bytes) -> None:
-        with _locked(self._folder) as ledger:
-            self._read_ledger(ledger)
+        with self._locked() as ledger:
             if key in self._sizes:
                 self._remove(ledger, key)
-            self._record_ledger(ledger)
 
     def refresh(self) -> None:
         """Find what other workers have written, and evict until the folder is within its limit."""
-        with _locked(self._folder) as ledger:
-            self._read_ledger(ledger)
+        with self._locked() as ledger:
             if self._stale and time.monotonic() >= self._next_scan:
                 self._scan(ledger)
             self._make_room(ledger, 0)
-            self._record_ledger(ledger)
 
-    def _add(
-        self, ledger: ColdLedger, key: bytes, page: StoredPage, path: Path, times: tuple[int, int]
-    ) -> bool:
-        with suppress(FileNotFoundError):
-            os.utime(path, ns=times, follow_symlinks=False)
-            self._index(key, self._sizes.get(key) or disk_bytes(path.lstat().st_size))
-            return False
-        header = cold_entry.header(key, page)
-        size = disk_bytes(len(header) + len(page.data))
-        if ledger.used + size > self.limit and self._would_evict_needed(key):
-            self._evicted()
-            return False
-        if size > self.limit or not self._make_room(ledger, size):
-            raise OSError(errno.EDQUOT, "the cap leaves no room for a page")
-        try:
-            self._create(ledger, path, header, page, times)
-        except OSError as error:
-            if (
-                error.errno not in (errno.ENOSPC, errno.EDQUOT)
-                or not self._sizes
-                or self._would_evict_needed(key)
-            ):
-                raise
-            self._evict(ledger)  # The disk is smaller than the cap, and new pages still replace old ones.
-            self._create(ledger, path, header, page, times)
-        self._index(key, size)
-        return True
+    @contextmanager
+    def _locked(self) -> Iterator[ColdLedger]:
+        """Lock the folder, and notice from its ledger whether another worker has written since."""
+        make_private(self._folder)  # It may have been removed.
+        descriptor = os.open(self._folder / _LEDGER, os.O_RDWR | os.O_CREAT | SAFE_OPEN_FLAGS, 0o600)
+        with FileIO(descriptor):
+            _lock(descriptor)
+            ledger = ColdLedger(descriptor)
+            if self._stamp is None or not ledger.valid:
+                self._scan(ledger)
+            elif ledger.stamp != self._stamp:
+                self._stale = True
+            try:
+                yield ledger
+            finally:
+                self._stamp, self.used = ledger.stamp, ledger.used
 
     def _create(
         self, ledger: ColdLedger, path: Path, header: bytes, page: StoredPage, times: tuple[int, int]
@@ -236,15 +224,6 @@ class ColdStore:
         self._sizes[key] = size
         self._sizes.move_to_end(key)
         self._changed(key)
-
-    def _read_ledger(self, ledger: ColdLedger) -> None:
-        if self._stamp is None or not ledger.valid:
-            self._scan(ledger)
-        elif ledger.stamp != self._stamp:
-            self._stale = True
-
-    def _record_ledger(self, ledger: ColdLedger) -> None:
-        self._stamp, self.used = ledger.stamp, ledger.used
 
     def _scan(self, ledger: ColdLedger) -> None:
         """Files that are not entries count against the cap, and are left alone."""

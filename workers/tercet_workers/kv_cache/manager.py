@@ -86,9 +86,8 @@ class KVCacheManager:
 
         def write() -> None:
             for number, page in pages.items():
-                self._backend.import_page(
-                    number, convert_page(page.data, page.format, self.format, self.spec)
-                )
+                data = convert_page(page.data, page.format, self.format, self.spec)
+                self._backend.import_page(number, data)
 
         return self._copy_pinned([*pages], write)
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import chain
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tercet_core.models.sizing import cold_entry_bytes
 from tercet_core.runtime.metrics.cache import CacheMetrics
@@ -39,7 +39,7 @@ class _DiskExecutor:
 
     def __init__(self, name: str, threads: int) -> None:
         self.threads = ThreadPoolExecutor(threads, thread_name_prefix=name)
-        self.timed_out: asyncio.Future[object] | None = None
+        self.timed_out: asyncio.Future[Any] | None = None
 
     async def run(self, call: Callable[[], _Result]) -> _Result:
         if self.timed_out is None or self.timed_out.done():
@@ -48,7 +48,7 @@ class _DiskExecutor:
             await asyncio.wait([future], timeout=DISK_SECONDS)
             if future.done():
                 return future.result()
-            self.timed_out = future  # type: ignore[assignment]
+            self.timed_out = future
         raise TimeoutError(f"the disk has not answered for {DISK_SECONDS:g} s")
 
 
@@ -125,12 +125,9 @@ class OffloadStore:
 
     async def wait_for_disk(self, seconds: float = _WAIT_FOR_DISK_SECONDS) -> None:
         """Wait up to `seconds` for the disk calls that timed out to return."""
-        if timed_out := [
-            executor.timed_out
-            for executor in (self._reads, self._writes)
-            if executor.timed_out and not executor.timed_out.done()
-        ]:
-            await asyncio.wait(timed_out, timeout=seconds)
+        calls = (self._reads.timed_out, self._writes.timed_out)
+        if running := [call for call in calls if call and not call.done()]:
+            await asyncio.wait(running, timeout=seconds)
 
     async def run_refreshing(self) -> None:
         """Look for other workers' cold pages, until cancelled."""

@@ -23,7 +23,7 @@ from tercet_proto.encodings import preferences
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.backends.base import Backend, BackendConfig, Row, Swapping, Swaps
-from tercet_workers.backends.discovery import BackendFeatures, Loader, find_backend
+from tercet_workers.backends.discovery import Loader, find_backend
 from tercet_workers.backends.packed import sweep
 from tercet_workers.models.fingerprint import fingerprint_files
 from tercet_workers.scheduling.overflow import OverflowLayout
@@ -62,8 +62,8 @@ def load_models(
         swapping = partial(Swapping, folder, report=report)
     tokenizers = _grammar_tokenizers(folders, shapes) if settings.role == "decode" else [None] * len(folders)
     models = [
-        _load(settings, model, shape, memory, loader, swapping, grammar_tokenizer)
-        for model, shape, memory, grammar_tokenizer in zip(
+        _load(settings, model, shape, memory, loader, swapping, tokenizer)
+        for model, shape, memory, tokenizer in zip(
             settings.models, shapes, plan.models, tokenizers, strict=True
         )
     ]
@@ -106,7 +106,7 @@ def _load(
     memory: ModelMemory,
     loader: Loader,
     swapping: Callable[[bytes], Swapping] | None,
-    grammar_tokenizer: GrammarTokenizer | None,
+    tokenizer: GrammarTokenizer | None,
 ) -> LoadedModel:
     """Load one model and time a step. With `swapping`, unload its weights again."""
     folder = fetch_model(model, weights=True)
@@ -124,8 +124,9 @@ def _load(
             f"spec.{settings.role}.weightMemory cannot hold all the models, and the {settings.backend} "
             "back end cannot unload weights; leave it out"
         )
-    features = BackendFeatures.of(backend)
-    if features.weight_format != weights:
+    # `Backend` lets a back end leave out these two attributes.
+    weight_format, folds = getattr(backend, "weight_format", "bf16"), getattr(backend, "folds", False)
+    if weight_format != weights:
         backend.close()
         raise TercetError(
             f"model {model.name} has weights: {weights}, which the {settings.backend} back end lacks; "
@@ -136,24 +137,22 @@ def _load(
     token_seconds = time.monotonic() - start
     if swapping:
         cast(Swaps, backend).unload_weights()
-    overflow_tokens = min(
-        memory.lower_pages * PAGE_TOKENS, OverflowLayout(memory.pages, shape.layers).max_tokens
-    )
+    overflow_tokens = OverflowLayout(memory.pages, shape.layers).max_tokens if folds else 0
     info = pb.ModelInfo(
         name=model.name,
         source=model.source,
         revision=revision or "",
         fingerprint=fingerprint,
         max_tokens=min(memory.context, memory.pages * PAGE_TOKENS),
-        max_flex_tokens=min(memory.context, overflow_tokens) if features.folds else 0,
+        max_flex_tokens=min(memory.context, memory.lower_pages * PAGE_TOKENS, overflow_tokens),
         vocabulary_size=shape.vocabulary_size,
         layers=shape.layers,
         kv_heads=shape.kv_heads,
         head_size=shape.head_size,
         kv_formats=preferences(backend.kv_format, int8=int8),
-        grammars=grammar_tokenizer is not None,
+        grammars=tokenizer is not None,
     )
     log.info("loaded %s on %s with %d KV pages", model.name, backend.description, memory.pages)
     return LoadedModel(
-        info, backend, memory.pages, token_seconds, memory.weight_bytes, not swapping, grammar_tokenizer
+        info, backend, memory.pages, token_seconds, memory.weight_bytes, not swapping, tokenizer
     )

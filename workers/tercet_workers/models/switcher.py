@@ -94,9 +94,7 @@ class ModelSwitcher:
     def __init__(self, models: Sequence[LoadedModel], budget: int | None, metrics: WeightMetrics) -> None:
         self.leases = [ComputeLease(self, model) for model in models]
         self._lease_of = {lease.residency: lease for lease in self.leases}
-        self.scheduler = ModelScheduler(
-            [*self._lease_of], budget or sum(model.weight_bytes for model in models)
-        )
+        self.scheduler = ModelScheduler([*self._lease_of], budget or sum(it.weight_bytes for it in models))
         self.holder: ComputeLease | None = None
         self._metrics = metrics
         self._incoming: ModelResidency | None = None

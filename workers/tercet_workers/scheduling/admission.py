@@ -40,13 +40,9 @@ class SequenceAdmission:
         self._max_sequences = max_sequences
         self._offloaded = offloaded
         self._starvation = StarvationGuard()
-        self._flex_count = 0
+        self.flex_count = 0
         self._demand = 0
         """How many ready pages the next waiting sequence needs, if that is all that keeps it out."""
-
-    @property
-    def has_flex(self) -> bool:
-        return self._flex_count > 0
 
     @property
     def interactive(self) -> list[Sequence]:
@@ -86,7 +82,7 @@ class SequenceAdmission:
     def add(self, sequence: Sequence, now: float) -> None:
         """Queue a sequence. At its longest it must fit in the pool alone, with overflow if it is flex."""
         sequence.preemptible, sequence.progress_time = sequence.flex, now
-        self._flex_count += sequence.flex
+        self.flex_count += sequence.flex
         self._queue(sequence).add(sequence)
 
     def remove(self, sequence: Sequence, status: SequenceStatus = SequenceStatus.FINISHED_ABORTED) -> None:
@@ -98,13 +94,13 @@ class SequenceAdmission:
         else:
             return
         sequence.status = status
-        self._flex_count -= sequence.flex
+        self.flex_count -= sequence.flex
         self._starvation.forget(sequence)
 
     def begin_step(self, changes: AdmissionChanges, now: float) -> None:
         """Give a page to each sequence that has filled its last. If none is ready yet, it skips the step."""
         self._demand = 0
-        if self._flex_count:
+        if self.flex_count:
             self._promote_starving(now)
         for sequence in sorted((it for it in self.active if it.missing_pages), key=lambda it: it.preemptible):
             while sequence.status is SequenceStatus.RUNNING and not self.pool.available:

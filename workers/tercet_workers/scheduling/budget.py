@@ -10,6 +10,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice, repeat
+from operator import itemgetter
 
 from tercet_core.settings.process import Profile
 from tercet_proto.keys import PAGE_TOKENS
@@ -222,9 +223,7 @@ class StepBudget:
         longest = max(_slack(streams, now), plain * (1 + _MIN_DELAY)) if len(streams) > 1 else math.inf
         taken: list[Sequence] = []
         best, best_count = 0.0, 0
-        for chance, stream in islice(
-            heapq.merge(*candidates, key=lambda candidate: candidate[0], reverse=True), room
-        ):
+        for chance, stream in islice(heapq.merge(*candidates, key=itemgetter(0), reverse=True), room):
             work = work.with_draft_token(len(stream.tokens))
             expected += chance
             seconds = self._cost.seconds(work)
@@ -235,11 +234,8 @@ class StepBudget:
                 best, best_count = expected / seconds, len(taken)
         if best < _LEAST_GAIN * len(streams) / plain:
             return []
-        return [
-            (it, it.proposer.draft(length))
-            for it, length in Counter(taken[:best_count]).items()
-            if it.proposer
-        ]
+        lengths = Counter(taken[:best_count])
+        return [(it, it.proposer.draft(length)) for it, length in lengths.items() if it.proposer]
 
     def _draft_chances(self, stream: Sequence) -> Iterator[tuple[float, Sequence]] | None:
         """For each token that the stream could draft, the chance that it is accepted."""

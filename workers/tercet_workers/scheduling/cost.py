@@ -65,9 +65,8 @@ class StepWork(NamedTuple):
         return StepWork(self.tokens + count, self.samples, self.read + end, attended, True)
 
     def with_stream(self, length: int) -> "StepWork":
-        return StepWork(
-            self.tokens + 1, self.samples + 1, self.read + length, self.attended + length, self.ragged
-        )
+        tokens, samples, read, attended, ragged = self
+        return StepWork(tokens + 1, samples + 1, read + length, attended + length, ragged)
 
     def with_draft_token(self, position: int) -> "StepWork":
         return StepWork(self.tokens + 1, self.samples + 1, self.read, self.attended + position, True)

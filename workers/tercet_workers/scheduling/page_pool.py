@@ -14,7 +14,7 @@ pinned while another thread copies it. A pinned page is not allocated.
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 
 
 class PagePool:
@@ -70,12 +70,7 @@ class PagePool:
 
     def find(self, keys: Iterable[bytes]) -> list[int]:
         """The pages of the leading keys that are here. The next `allocate` may evict any that is not held."""
-        found = []
-        for key in keys:
-            if key not in self._page_of:
-                break
-            found.append(self._page_of[key])
-        return found
+        return [self._page_of[key] for key in takewhile(self._page_of.__contains__, keys)]
 
     def available_among(self, pages: Iterable[int]) -> int:
         return sum(page not in self._holders for page in pages)
@@ -168,9 +163,8 @@ class PagePool:
             raise AssertionError("a cached page has no key, or a free page has one")
 
     def _is_reusable(self, page: int) -> bool:
-        return (
-            page in self._free or page in self._evictable or (not self._offloads and page in self._retained)
-        )
+        retained = not self._offloads and page in self._retained
+        return retained or page in self._free or page in self._evictable
 
     def _cached_pages(self, keys: Iterable[bytes]) -> list[int]:
         pages = (self._page_of.get(key) for key in keys)

@@ -52,13 +52,14 @@ class Scheduler:
         step.rows = {sequence: sequence.next_row(1) for sequence in streams}
         prompts = [sequence for sequence in running if sequence not in step.rows]
         if prompts or admission.waiting:
-            self._add_prompts(step, streams, prompts, now)
+            budget = self._budget.prompt_budget(streams, self._limits.step_tokens - len(streams), now)
+            self._fill(step, budget, prompts, self._interactive_candidates(now))
         only_streams = len(step.rows) == len(streams)
         overflow_due = overflow.is_due(self._budget, streams, only_streams, now)
         if only_streams and not overflow_due:
             if streams:
                 self._add_drafts(step, streams, now)
-            if admission.has_flex:
+            if admission.flex_count:
                 self._add_flex(step, streams, now)
         if overflow_due or (not step.rows and overflow.runnable):
             step.rows, step.overflow = overflow.plan_step(self._budget, self._limits.step_tokens, now), True
@@ -104,12 +105,6 @@ class Scheduler:
                 self.admission.trim(sequence)
         return samples[:kept]
 
-    def _add_prompts(
-        self, step: SchedulerOutput, streams: list[Sequence], prompts: list[Sequence], now: float
-    ) -> None:
-        budget = self._budget.prompt_budget(streams, self._limits.step_tokens - len(streams), now)
-        self._fill(step, budget, prompts, self._interactive_candidates(now))
-
     def _add_flex(self, step: SchedulerOutput, streams: list[Sequence], now: float) -> None:
         work = StepWork.of(step.rows.values())
         room, samples = self._limits.step_tokens - work.tokens, self._limits.sequences - work.samples
@@ -137,10 +132,8 @@ class Scheduler:
 
     def _interactive_candidates(self, now: float) -> Iterator[Sequence]:
         """The head of the queue, again after each admission, while the batch may grow."""
-        admission = self.admission
-        while (head := admission.next(preemptible=False)) and self._budget.admits(
-            admission.interactive, head, now
-        ):
+        admission, budget = self.admission, self._budget
+        while (head := admission.next(preemptible=False)) and budget.admits(admission.interactive, head, now):
             yield head
 
     def _flex_candidates(self, changes: AdmissionChanges) -> Iterator[Sequence]:

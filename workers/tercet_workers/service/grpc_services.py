@@ -74,9 +74,8 @@ class WorkerService:
         if worker.draining:
             await self._refuse(context, grpc.StatusCode.UNAVAILABLE, "this worker is draining")
         async with self._sending(request, context) as engines:
-            await PrefillHandler(request, engines[0], worker.peers, worker.is_stuck).stream(
-                context.write, self._listener
-            )
+            handler = PrefillHandler(request, engines[0], worker.peers, worker.is_stuck)
+            await handler.stream(context.write, self._listener)
 
     async def Fetch(self, request: pb.PrefillRequest, context: Context) -> None:
         """A draining worker still answers: its pages are wanted most when its sequences move."""

@@ -110,9 +110,8 @@ class GatewaySession:
     def _pause(self, pause: pb.Pause) -> None:
         if pause.id not in self._pauses:
             with suppress(RefusedRequestError):
-                self._pauses[pause.id] = PauseHandler(
-                    pause, self._worker.decoder(pause.model), self._worker.peers
-                )
+                engine = self._worker.decoder(pause.model)
+                self._pauses[pause.id] = PauseHandler(pause, engine, self._worker.peers)
 
     def _start(self, start: pb.Start) -> None:
         if start.id in self._decodes:
@@ -127,9 +126,8 @@ class GatewaySession:
     def _emit(self, event: pb.Event) -> None:
         ends = event.finish or event.HasField("failure")
         if ends and (handler := self._decodes.pop(event.id, None)):
-            handler.log_end(
-                "ok" if event.finish else "handed_back" if event.id in self.handed_back else "failed"
-            )
+            failure = "handed_back" if event.id in self.handed_back else "failed"
+            handler.log_end("ok" if event.finish else failure)
         self._events.append(event)
         self._update_due.set()
 

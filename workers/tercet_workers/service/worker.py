@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Sequence
+from dataclasses import dataclass
 from importlib.metadata import version
 
 from tercet_core.runtime.credentials import PoolCredentials
@@ -19,33 +20,27 @@ _ROOM_STEPS = 2
 """One running step and one queued keep prefill busy. Other prompts wait in the gateway, for any worker."""
 
 
+@dataclass(eq=False)
 class ModelWorker:
     """A prefill or decode worker: its engines, and the state that all of its calls share."""
 
-    def __init__(
-        self,
-        role: WorkerRole,
-        engines: Sequence[Engine],
-        switcher: ModelSwitcher,
-        cache_feed: CacheFeed,
-        metrics: WorkerMetrics,
-        credentials: PoolCredentials,
-    ) -> None:
-        self.role = role
-        self.engines = engines
-        self.switcher = switcher
-        self.cache_feed = cache_feed
-        self.metrics = metrics
-        self.credentials = credentials
-        self.peers = PeerChannels(credentials)
+    role: WorkerRole
+    engines: Sequence[Engine]
+    switcher: ModelSwitcher
+    cache_feed: CacheFeed
+    metrics: WorkerMetrics
+    credentials: PoolCredentials
+
+    def __post_init__(self) -> None:
+        self.peers = PeerChannels(self.credentials)
         self.draining = False
-        backend = engines[0].model.backend
+        backend = self.engines[0].model.backend
         self.info = pb.WorkerInfo(
             instance=secrets.token_hex(16),
-            role=_ROLES[role],
-            models=[engine.model.info for engine in engines],
+            role=_ROLES[self.role],
+            models=[engine.model.info for engine in self.engines],
             implementation=f"tercet {version('tercet')}, {backend.description}",
-            prefill_room_tokens=_ROOM_STEPS * backend.max_step_tokens if role == "prefill" else 0,
+            prefill_room_tokens=_ROOM_STEPS * backend.max_step_tokens if self.role == "prefill" else 0,
         )
 
     def is_stuck(self) -> bool:

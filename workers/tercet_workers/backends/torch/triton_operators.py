@@ -48,34 +48,20 @@ class TritonOperators:
     def attend(self, qkv: Tensor, kv: Tensor, batch: DeviceBatch) -> Tensor:
         shape = self._shape
         output = qkv.new_empty((len(qkv), shape.heads * shape.head_size))
-        inputs = qkv, kv[0], kv[1]
+        inputs, blocks = (qkv, kv[0], kv[1]), batch.blocks
         span = max(_LEAST_DOT, min(128, _KEY_SPAN_BYTES // (self._width * kv.element_size())))
         constants = {**self._layout, "SPAN": span, "SCALE": math.log2(math.e) / math.sqrt(shape.head_size)}
         if count := len(tiles := batch.prompt_tiles) // TILE_FIELDS:
+            options = {"ROWS": self._prompt_rows, "SPLITS": 1, "num_warps": 8}
             kernels.attend[shape.kv_heads, count, 1](
-                *inputs,
-                tiles,
-                batch.blocks,
-                output,
-                None,
-                **constants,
-                ROWS=self._prompt_rows,
-                SPLITS=1,
-                num_warps=8,
+                *inputs, tiles, blocks, output, None, **constants, **options
             )
         if count := len(tiles := batch.decode_tiles) // TILE_FIELDS:
             splits = _splits(count)
             parts = qkv.new_empty((count, shape.heads, splits, shape.head_size), dtype=torch.float32)
             log_totals = parts.new_empty(parts.shape[:3])
             kernels.attend[shape.kv_heads, count, splits](
-                *inputs,
-                tiles,
-                batch.blocks,
-                parts,
-                log_totals,
-                **constants,
-                ROWS=self._decode_rows,
-                SPLITS=splits,
+                *inputs, tiles, blocks, parts, log_totals, **constants, ROWS=self._decode_rows, SPLITS=splits
             )
             kernels.merge[count, shape.heads](parts, log_totals, tiles, output, **self._heads, SPLITS=splits)
         return output

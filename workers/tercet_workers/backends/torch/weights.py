@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tercet_core.shape import ModelShape
-from tercet_workers.backends import checkpoint
+from tercet_workers.backends.checkpoint import CheckpointWeight
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,10 +37,7 @@ class DecoderWeights:
 
 
 def load_weights(
-    weights: Sequence[checkpoint.CheckpointWeight],
-    shape: ModelShape,
-    dtype: torch.dtype,
-    device: torch.device,
+    weights: Sequence[CheckpointWeight], shape: ModelShape, dtype: torch.dtype, device: torch.device
 ) -> DecoderWeights:
     """Matrices are rounded to bf16 whatever `dtype` is, as the model's fingerprint says that they are."""
     stored = {(weight.layer, weight.module, len(weight.tensor.shape)): weight.tensor for weight in weights}
