@@ -148,17 +148,17 @@ class Engine:
                     await self._wakeup.wait()
 
     async def _step(self) -> bool:
-        """Schedule a step and have it run. Returns False if there was nothing to run."""
+        """Schedule and run a step, and any that `_run_steps` adds. Returns False if nothing could run."""
         now = time.monotonic()
         with self._hot.lock:
             step = self._scheduler.schedule(now)
         self._notify(step)
-        if step.overflow:
+        if step.overflow:  # Its sequence is longer than the hot tier, so it runs a layer at a time.
             await self._run_overflow_step(step, now)
         elif step.rows:
             await self._run_and_report(step, now)
         else:
-            self._stall(step)
+            self._on_empty_step(step)
         return bool(step.rows)
 
     def _run_steps(
@@ -175,17 +175,17 @@ class Engine:
             now = time.monotonic()
             with self._hot.lock:
                 result = self._record(step, samples, began, start, now)
-                following = (
-                    self._scheduler.schedule(now) if self._may_continue(previous) else SchedulerOutput()
-                )
+                continues = self._may_continue(previous)
+                following = self._scheduler.schedule(now) if continues else SchedulerOutput()
             loop.call_soon_threadsafe(self._results.put_nowait, result)
             previous, step, began = step, following, now
         return None
 
     def _may_continue(self, previous: SchedulerOutput | None) -> bool:
-        """False if another model has work, or the event loop must decide or has not reported `previous`."""
-        alone = self._lease is None or self._lease.alone
-        return alone and self.admission.steady and self._last_reported is previous
+        """Whether the compute thread may schedule the next step without returning to the event loop."""
+        no_other_model_waits = self._lease is None or self._lease.alone
+        reports_keep_up = self._last_reported is previous  # The event loop is at most one step behind.
+        return no_other_model_waits and reports_keep_up and self.admission.steady
 
     async def _run_and_report(self, step: SchedulerOutput, began: float) -> None:
         """Start `_run_steps`, and report each of its results while the next step runs."""
@@ -198,11 +198,11 @@ class Engine:
         if failure := await running:
             self._fail_step(*failure)
 
-    def _stall(self, step: SchedulerOutput) -> None:
+    def _on_empty_step(self, step: SchedulerOutput) -> None:
         if step.preempted:  # A step that preempts admits no flex work, so the next may have some to run.
             self._wakeup.set()
         if self._lease:
-            self._lease.stall()
+            self._lease.stall()  # Other models get the compute thread until this one asks again.
 
     def _run_backend(self, rows: list[Row], layers: range | None = None) -> list[list[Sampled]]:
         """The time limit grows with the work, so that a long prompt is not taken for a hang."""

@@ -33,13 +33,15 @@ _MISSED_TARGET_DELAY = 3
 """How much prompts may lengthen a step of the streams alone, as a share of that step."""
 _LONGEST_GAP = 2
 """The longest step in TPOT targets, however far ahead the streams are."""
-_LENDING_TOKENS = 32
-"""Under `throughput`, prompts may use half of the time that a stream will gain over this many tokens."""
+_CATCH_UP_TOKENS = 32
+"""Under `throughput`, a stream whose steps beat its target may fall behind for a prompt, by half of the time
+that it will save over this many tokens."""
 _TAIL_STEPS = 4
 """After a handoff, the rest of a prompt may be spread over this many steps, to keep them short."""
 _PROMPT_STEP_SECONDS = 0.5
 _PROMPT_STEP_FACTOR = 16
-"""A step of prompts alone is limited, as pages and first tokens wait for it, but outweighs its fixed cost."""
+"""A step of prompts alone may take these seconds, or this many one-token steps if that is longer. Pages and
+first tokens wait for its end, but a much shorter step would be mostly fixed cost."""
 
 _FLEX_DELAY = 0.1
 """What flex work may add to a step of streams that have no time to spare."""
@@ -54,8 +56,9 @@ _LONGEST_DRAFT = 32
 _LEAST_GAIN = 1.03
 _DRAFTING_STEPS = 24
 """After this many steps with drafts comes one without, so that the cost of a plain step stays measured."""
-_SEQUENCE_MEMORY = 50
-_WORKER_MEMORY = 200
+_SEQUENCE_TRIES = 50
+_WORKER_TRIES = 200
+"""How many proposed tokens a sequence's acceptance rate remembers, and how many the worker's does."""
 
 
 Draft = tuple[Sequence, "array[int]"]
@@ -137,7 +140,7 @@ class StepBudget:
     def __init__(self, profile: Profile, token_seconds: float) -> None:
         self._for_speed = profile == "speed"
         self._cost = StepCost(token_seconds)
-        self._acceptance = AcceptanceRate(_WORKER_MEMORY)
+        self._acceptance = AcceptanceRate(_WORKER_TRIES)
         self._largest_batch = 0
         self._steps = 0
         self._drafting_steps = 0
@@ -240,7 +243,7 @@ class StepBudget:
     def _draft_chances(self, stream: Sequence) -> Iterator[tuple[float, Sequence]] | None:
         """For each token that the stream could draft, the chance that it is accepted."""
         if stream.proposer is None:
-            stream.proposer = NgramProposer(stream.tokens, AcceptanceRate(_SEQUENCE_MEMORY, self._acceptance))
+            stream.proposer = NgramProposer(stream.tokens, AcceptanceRate(_SEQUENCE_TRIES, self._acceptance))
         if not stream.proposer.follow():
             return None
         longest = min(_LONGEST_DRAFT, stream.tokens_left - 1)
@@ -256,8 +259,8 @@ def _slack(streams: list[Sequence], now: float, later_steps: float = math.inf) -
 
     def of(stream: Sequence) -> float:
         target = stream.tpot_seconds
-        lent = max(0, TPOT_AIM * target - later_steps) * min(stream.tokens_left - 1, _LENDING_TOKENS) / 2
+        saved = max(0, TPOT_AIM * target - later_steps) * min(stream.tokens_left - 1, _CATCH_UP_TOKENS)
         left = stream.token_deadline - now if stream.token_deadline else target
-        return min(left + lent, _LONGEST_GAP * target)
+        return min(left + saved / 2, _LONGEST_GAP * target)
 
     return min(map(of, streams))

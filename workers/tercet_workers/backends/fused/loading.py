@@ -72,7 +72,7 @@ def _allocate(config: BackendConfig, isa: str) -> _native.Model:
             qk_norm=shape.qk_norm,
             epsilon=shape.norm_epsilon,
             int8=config.weight_format == "int8",
-            lent=config.swapping is not None,
+            lent=config.swapping is not None,  # The matrices will be in a mapped file, so C allocates none.
         )
     except ValueError as error:
         raise UnsupportedModelError(f"the fused back end cannot run this: {error}") from None
