@@ -6,13 +6,13 @@ from http import HTTPStatus
 from tercet_core.engines.images import require_vendor_images
 from tercet_core.errors import ManifestError
 from tercet_core.manifest import parse_accelerator
-from tercet_core.resources.accelerator import builtin_accelerators
+from tercet_core.resources.accelerator import Accelerators, builtin_accelerators
 from tercet_core.resources.pool import InferencePool
 from tercet_operator.controller.owned import NameConflictError
 from tercet_operator.kube.cache import InformerCache
 from tercet_operator.kube.client import KubeApiError
 from tercet_operator.kube.kinds import ACCELERATOR
-from tercet_operator.render.workloads import Accelerators, workload_accelerators
+from tercet_operator.render.workloads import workload_accelerators
 from tercet_operator.status.ready import ReadyCondition, Reason
 
 log = logging.getLogger(__name__)

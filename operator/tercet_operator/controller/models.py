@@ -12,6 +12,7 @@ from functools import partial
 
 from tercet_core.errors import EmptyCacheError, ManifestError, ModelNotFoundError, TercetError
 from tercet_core.models.fetch import FetchedModel, FetchReport
+from tercet_core.resources.accelerator import Accelerators
 from tercet_core.resources.pool import InferencePool, ModelSpec
 from tercet_core.resources.status import ModelStatus
 from tercet_operator.controller.owned import OwnedObjects
@@ -20,7 +21,6 @@ from tercet_operator.kube.cache import CachedObject
 from tercet_operator.kube.kinds import EVENT, JOB, POD, Object, ObjectRef
 from tercet_operator.render.defaults import record_for
 from tercet_operator.render.fetch import FETCH_CONTAINER, fetch_job
-from tercet_operator.render.workloads import Accelerators
 from tercet_operator.status.diagnosis import diagnose, job_refusal
 from tercet_operator.status.ready import ReadyCondition, Reason
 from tercet_operator.status.writer import with_status

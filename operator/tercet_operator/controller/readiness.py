@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tercet_core.engines.group import worker_groups
+from tercet_core.resources.accelerator import Accelerators
 from tercet_core.resources.pool import InferencePool
 from tercet_operator.controller.models import ModelResolution
 from tercet_operator.kube import names
@@ -11,7 +12,7 @@ from tercet_operator.kube.cache import CachedObject
 from tercet_operator.kube.kinds import ENDPOINT_SLICE, POD
 from tercet_operator.kube.scope import PoolScope
 from tercet_operator.render.auth import DesiredAuth
-from tercet_operator.render.workloads import Accelerators, workload_accelerators
+from tercet_operator.render.workloads import workload_accelerators
 from tercet_operator.status.diagnosis import current_template, diagnose, refusal
 from tercet_operator.status.ready import ReadyCondition, Reason, ReplicaCounts, compute_ready
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import aiohttp
 
 from tercet_core.manifest import parse_pool
+from tercet_core.resources.accelerator import Accelerators
 from tercet_core.resources.pool import InferencePool
 from tercet_operator.controller.api_keys import ApiKeyManager
 from tercet_operator.controller.config import OperatorConfig
@@ -33,7 +34,6 @@ from tercet_operator.render.defaults import apply_defaults, image_to_record
 from tercet_operator.render.pod_version import pod_version
 from tercet_operator.render.pool import pod_specs, render_pool
 from tercet_operator.render.transports import PLAINTEXT, is_changing
-from tercet_operator.render.workloads import Accelerators
 from tercet_operator.status.conditions import ConditionUpdate, encrypted_condition, tenants_valid_condition
 from tercet_operator.status.ready import ReadyCondition, Reason, ReplicaCounts, is_ready
 from tercet_operator.status.writer import status_of, with_status, write_status

@@ -11,6 +11,7 @@ from typing import TypeVar
 from tercet_core.engines.group import with_group_specs
 from tercet_core.engines.registry import drivers_for
 from tercet_core.models.sizing import MIB, ModelSize
+from tercet_core.resources.accelerator import Accelerators
 from tercet_core.resources.pod import ResourceRequirements
 from tercet_core.resources.pool import InferencePool, ModelSpec
 from tercet_core.resources.role import RoleSpec
@@ -19,7 +20,6 @@ from tercet_core.resources.tools import ToolsSpec
 from tercet_core.roles import extra_tenant_processes, sandbox_settings
 from tercet_operator.kube.names import Role
 from tercet_operator.render.pod_version import pod_features
-from tercet_operator.render.workloads import Accelerators
 
 _GATEWAY_BYTES = 256 * MIB
 """The same for any models, so that changing one restarts no gateway."""

@@ -11,6 +11,7 @@ from tercet_core.engines.driver import EngineDriver
 from tercet_core.engines.registry import drivers_for
 from tercet_core.errors import FieldError
 from tercet_core.models.fetch import FetchSettings
+from tercet_core.resources.accelerator import Accelerators
 from tercet_core.resources.pool import InferencePool, ModelSpec
 from tercet_core.settings.process import SETTINGS_VARIABLE, ModelSettings
 from tercet_core.settings.proxy import PROXY_ROLE
@@ -23,7 +24,7 @@ from tercet_operator.render.disks import COLD_VOLUME
 from tercet_operator.render.isolation import MODELS_VOLUME
 from tercet_operator.render.pod_version import pod_features
 from tercet_operator.render.pods import MODEL_CACHE, USER_ID, settings_variable
-from tercet_operator.render.workloads import Accelerators, owned_object, pod_patch
+from tercet_operator.render.workloads import owned_object, pod_patch
 
 FETCH_CONTAINER = "decode"
 """The container keeps decode's name, because variables and volumes may refer to it."""

@@ -3,7 +3,7 @@
 from functools import partial
 
 from tercet_core.engines.registry import drivers_for, validate_workers
-from tercet_core.resources.accelerator import find_accelerator
+from tercet_core.resources.accelerator import Accelerators, find_accelerator
 from tercet_core.resources.pool import InferencePool
 from tercet_operator.kube import names
 from tercet_operator.kube.kinds import Object
@@ -11,7 +11,7 @@ from tercet_operator.render.defaults import model_sizes
 from tercet_operator.render.gateway import gateway_objects
 from tercet_operator.render.tools import tool_objects
 from tercet_operator.render.workers import worker_objects
-from tercet_operator.render.workloads import Accelerators, ImagePullConfig, Workload, surges
+from tercet_operator.render.workloads import ImagePullConfig, Workload, surges
 
 
 def render_pool(

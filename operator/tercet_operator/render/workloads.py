@@ -4,14 +4,13 @@ A workload is one Deployment: a worker group, the tool workers or the gateways.
 """
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tercet_core.engines.group import worker_groups
 from tercet_core.engines.registry import DRIVERS, drivers_for
 from tercet_core.errors import FieldError, FieldPath
 from tercet_core.models.sizing import MIB
-from tercet_core.resources.accelerator import AcceleratorClass, find_accelerator
+from tercet_core.resources.accelerator import AcceleratorClass, Accelerators, find_accelerator
 from tercet_core.resources.pool import InferencePool
 from tercet_core.resources.role import RoleSpec
 from tercet_operator.kube import names
@@ -19,8 +18,6 @@ from tercet_operator.kube.kinds import Object
 from tercet_operator.render import isolation
 from tercet_operator.render.patch import patch_template
 from tercet_operator.render.pod_version import pod_features
-
-Accelerators = Mapping[str, AcceleratorClass]
 
 
 @dataclass(frozen=True)
