@@ -35,12 +35,11 @@ ROWS = {
     "crowd": "gateway:crowd",
     "tls": "tls:measure",
     "limits": "limits:measure",
-    "chart": "curves:measure",
 }
 """Name: module and function, in the table's order. A module is imported only when its row runs."""
 
 ONCE = frozenset(
-    {"gateway", "restore", "overflow", "flex", "routing", "models", "grammar", "sandbox", "agents", "chart"}
+    {"gateway", "restore", "overflow", "flex", "routing", "models", "grammar", "sandbox", "agents"}
     | {"failover", "overload", "crowd", "tls", "limits"}
 )
 """Rows that run with the first model only."""
