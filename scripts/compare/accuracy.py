@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from compare.measurement import Measurement, Threshold
+from compare.measurement import Measurement, Target
 from compare.run import BenchRun, RowError
 from tercet_core.models.engine_shape import read_shape
 from tercet_core.models.files import weight_files
@@ -27,7 +27,7 @@ SCORED = range(CHUNK // 2, CHUNK - 1)
 """The positions of each chunk that `llama-perplexity` scores."""
 LIKELIEST = 1000
 """Tokens that are compared one by one. The others count as one."""
-TARGET = Threshold(1.5, at_most=True)
+TARGET = Target(1.5, at_most=True)
 
 _ROOT = Path(__file__).parents[2]
 _TEXTS = (

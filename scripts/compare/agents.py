@@ -18,7 +18,7 @@ import mcp
 import uvloop
 
 from compare import servers
-from compare.measurement import TERCET, Measurement, Threshold, against_best
+from compare.measurement import TERCET, Measurement, Target, against_best
 from compare.probes import metrics_url, totals
 from compare.rounds import interleave
 from compare.run import BenchRun, RowError
@@ -99,16 +99,14 @@ def measure(run: BenchRun) -> Iterator[Measurement]:
     share = Measurement(
         "Agents: earlier tokens not computed again", "%", 100 * reused / (reused + recomputed)
     )
-    yield replace(share, target=Threshold(95, "value"), details={"reused": reused, "recomputed": recomputed})
+    yield replace(share, target=Target(95, "value"), details={"reused": reused, "recomputed": recomputed})
     for name in [*seconds][1:]:
         pair = {TERCET: seconds[TERCET], f"llama.cpp {name}" if name == _ROOMY else name: seconds[name]}
-        target = None if name in (_CLIENT, _ROOMY) else Threshold(2)
+        target = None if name in (_CLIENT, _ROOMY) else Target(2)
         yield against_best("Agents: job time", "s", pair, target, lower_is_better=True)
 
 
-def _seconds(
-    pages_url: str, agents: int, jobs: Iterator[int], server: servers.ServerProcess, agent: Agent
-) -> float:
+def _seconds(pages_url: str, agents: int, jobs: Iterator[int], server: servers.Server, agent: Agent) -> float:
     async def work() -> float:
         chance = random.Random(next(jobs))  # No job finds another's tasks in a cache.
         async with (

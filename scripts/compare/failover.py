@@ -37,9 +37,7 @@ def measure(run: BenchRun) -> Iterator[Measurement]:
         yield against_best(f"A decode worker {name}: the stream's gap", "s", {TERCET: gaps})
 
 
-async def _disturbed(
-    pool: servers.ServerProcess, fault: signal.Signals, prompt_tokens: int
-) -> tuple[float, float]:
+async def _disturbed(pool: servers.Server, fault: signal.Signals, prompt_tokens: int) -> tuple[float, float]:
     records: list[RequestRecord] = []
     async with pool.client() as client:
         requests = uniform_requests("failover", 1, prompt_tokens, _OUTPUT)
@@ -62,7 +60,7 @@ async def _disturbed(
     return noticed, longest_gap(record.chunks)
 
 
-def _busy_worker(pool: servers.ServerProcess) -> psutil.Process:
+def _busy_worker(pool: servers.Server) -> psutil.Process:
     for name in ("decode-0", "decode-1"):
         if totals(metrics_url(pool, name))["tercet_worker_sequences"]:
             return psutil.Process(int(re.findall(rf"{name} +pid (\d+)", pool.log.read_text())[0]))

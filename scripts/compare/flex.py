@@ -9,7 +9,7 @@ import numpy as np
 import uvloop
 
 from compare import servers
-from compare.measurement import TERCET, Measurement, Threshold, against_best
+from compare.measurement import TERCET, Measurement, Target, against_best
 from compare.probes import metrics_url, totals
 from compare.run import BenchRun, RowError
 from tercet.bench.request import RequestRecord
@@ -42,16 +42,16 @@ def measure(run: BenchRun) -> Iterator[Measurement]:
                 lower_is_better=True,
             )
             yield replace(
-                measurement, target=Threshold(round(1.25 * max(1000 * seconds, unloaded), 1), "value", True)
+                measurement, target=Target(round(1.25 * max(1000 * seconds, unloaded), 1), "value", True)
             )
         yield Measurement(
-            f"Flex backlog, {layout}: decode is busy", "% of the time", 100 * busy, Threshold(90, "value")
+            f"Flex backlog, {layout}: decode is busy", "% of the time", 100 * busy, Target(90, "value")
         )
         yield Measurement(f"Flex backlog, {layout}: flex work on decode", "tokens/s", rate)
 
 
 async def _both(
-    pool: servers.ServerProcess, count: int
+    pool: servers.Server, count: int
 ) -> tuple[list[RequestRecord], list[RequestRecord], float, float]:
     async def interactive(seed: str) -> list[RequestRecord]:
         return await run_arrivals(

@@ -20,7 +20,7 @@ from compare.measurement import TERCET, Measurement, against_best, at_most
 from compare.probes import complete, peak_bytes, require_success, role_of
 from compare.rounds import interleave
 from compare.run import BenchRun
-from compare.servers import ServerProcess
+from compare.servers import Server
 from tercet.bench.prompts import random_tokens
 from tercet.bench.request import BenchRequest, RequestRecord
 from tercet.bench.senders import run_concurrent
@@ -83,7 +83,7 @@ def _memory_and_idleness(run: BenchRun) -> Iterator[Measurement]:
     yield Measurement("Idle, the busiest process", "% of a core", max(idle.values()), target, details=idle)
 
 
-def _exercise(pool: ServerProcess, tokens: int) -> None:
+def _exercise(pool: Server, tokens: int) -> None:
     """Fills the KV, runs a wide batch that evicts it from decode, and hands it off again at full speed."""
 
     async def streams() -> list[RequestRecord]:

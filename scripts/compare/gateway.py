@@ -13,12 +13,11 @@ from pathlib import Path
 
 import uvloop
 
-from compare.measurement import TERCET, Measurement, Threshold, against_best
+from compare.measurement import TERCET, Measurement, Target, against_best
 from compare.probes import peak_bytes
 from compare.rounds import interleave
 from compare.run import BenchRun, RowError
-from compare.servers import MODEL, ServerProcess, free_port, serving
-from tercet.bench import client
+from compare.servers import MODEL, Server, free_port, serving
 from tercet.bench.request import BenchChat, BenchRequest, RequestRecord
 from tercet.bench.senders import run_concurrent
 from tercet_core.runtime.open_files import raise_open_file_limit
@@ -46,7 +45,7 @@ def measure(run: BenchRun) -> Iterator[Measurement]:
         tokens = _FEW_TOKENS if run.quick else TOKENS
         sides = {gateway.name: partial(_chunks_per_cpu_second, gateway, tokens) for gateway in gateways}
         rounds = interleave(sides, run.rounds(5), warm_up=False)
-    yield against_best(f"Gateway, {STREAMS} streams", "chunks/CPU-s", rounds, Threshold(1))
+    yield against_best(f"Gateway, {STREAMS} streams", "chunks/CPU-s", rounds, Target(1))
 
 
 def crowd(run: BenchRun) -> Iterator[Measurement]:
@@ -64,9 +63,7 @@ def crowd(run: BenchRun) -> Iterator[Measurement]:
         yield Measurement(f"{work}: peak memory", "MB", peak_bytes(gateway.processes()[0]) / 1e6)
 
 
-def _stub_worker(
-    run: BenchRun, grpc_port: int, seconds_per_token: float
-) -> AbstractContextManager[ServerProcess]:
+def _stub_worker(run: BenchRun, grpc_port: int, seconds_per_token: float) -> AbstractContextManager[Server]:
     script, port = Path(__file__).with_name("stub_worker.py"), free_port()
     command = [sys.executable, "-P", script, run.folder, grpc_port, port, seconds_per_token]
     return serving(run, "stub worker", command, port)
@@ -74,7 +71,7 @@ def _stub_worker(
 
 def _gateway(
     run: BenchRun, worker_port: int, name: str = TERCET, env: Mapping[str, str] | None = None
-) -> AbstractContextManager[ServerProcess]:
+) -> AbstractContextManager[Server]:
     settings = GatewaySettings(
         pool="bench",
         models=(ModelSettings(name=MODEL, source=str(run.folder)),),
@@ -87,7 +84,7 @@ def _gateway(
     return serving(run, name, command, settings.port, ready="/readyz", env=env)
 
 
-def _router(run: BenchRun, worker: ServerProcess, threads: int) -> AbstractContextManager[ServerProcess]:
+def _router(run: BenchRun, worker: Server, threads: int) -> AbstractContextManager[Server]:
     """With its cheapest policy, and no log line for each request."""
     program, port = run.peer("router"), free_port()
     command = [
@@ -99,16 +96,14 @@ def _router(run: BenchRun, worker: ServerProcess, threads: int) -> AbstractConte
     return serving(run, name, command, port, ready="/readiness", env=env)
 
 
-def _chunks_per_cpu_second(gateway: ServerProcess, tokens: int) -> float:
+def _chunks_per_cpu_second(gateway: Server, tokens: int) -> float:
     before, records = gateway.cpu_seconds(), _stream(gateway, STREAMS, tokens)
     return sum(len(record.chunks) for record in records) / (gateway.cpu_seconds() - before)
 
 
-def _stream(gateway: ServerProcess, streams: int, tokens: int) -> list[RequestRecord]:
+def _stream(gateway: Server, streams: int, tokens: int) -> list[RequestRecord]:
     async def load() -> list[RequestRecord]:
-        async with client.BenchClient(
-            client.BenchTarget(gateway.url, MODEL, chat=True), timeout=60
-        ) as sender:
+        async with gateway.client(chat=True) as sender:
             return await run_concurrent(sender, [BenchRequest(_QUESTION, tokens)] * streams, streams)
 
     records = uvloop.run(load())

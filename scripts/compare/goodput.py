@@ -13,7 +13,7 @@ from typing import Any
 
 from compare import peer_settings
 from compare.load import ServerSet, check
-from compare.measurement import Measurement, Threshold
+from compare.measurement import Measurement, Target
 from compare.run import BenchRun
 from compare.servers import CONTEXT, SPLIT, TOGETHER
 from tercet.bench.client import BenchClient
@@ -100,7 +100,7 @@ def findings(
     details = {"goodput": {name: search.describe() for name, search in searches.items()}, **details}
     for name in LAYOUTS:
         work = f"Goodput at {slo.ttft:.3g} s and {slo.tpot * 1000:.0f} ms{name.removeprefix('Tercet')}"
-        target = Threshold(3) if name == max(LAYOUTS, key=rates.__getitem__) else None
+        target = Target(3) if name == max(LAYOUTS, key=rates.__getitem__) else None
         measurement = Measurement(work, "requests/s", rates[name], target, details=details)
         if peer:
             # A peer whose search did not close has no known goodput to divide by.

@@ -12,7 +12,7 @@ import httpx
 import uvloop
 
 from compare import servers
-from compare.measurement import TERCET, Measurement, Threshold, against_best
+from compare.measurement import TERCET, Measurement, Target, against_best
 from compare.probes import longest_gap
 from compare.rounds import interleave
 from compare.run import BenchRun, RowError
@@ -54,7 +54,7 @@ def measure(run: BenchRun) -> Iterator[Measurement]:
             }
             times = interleave(sides, run.rounds(15))
             work = f"With a schema, {streams} at once: TPOT"
-            yield against_best(work, "ms", times, Threshold(round(1 / 1.1, 2)), lower_is_better=True)
+            yield against_best(work, "ms", times, Target(round(1 / 1.1, 2)), lower_is_better=True)
         trials = [uvloop.run(_compile_beside_a_stream(pool)) for _ in range(run.rounds(3))]
     took, gaps = zip(*trials, strict=True)
     yield Measurement("A schema of 5,000 fields: TTFT", "ms", median(took))
@@ -65,11 +65,11 @@ def _format(schema: object) -> dict[str, Any]:
     return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
 
 
-def _client(pool: servers.ServerProcess) -> httpx.AsyncClient:
+def _client(pool: servers.Server) -> httpx.AsyncClient:
     return httpx.AsyncClient(base_url=f"{pool.url}/v1/chat", trust_env=False, verify=False, timeout=300)
 
 
-def _tpot(pool: servers.ServerProcess, streams: int, fields: dict[str, Any]) -> float:
+def _tpot(pool: servers.Server, streams: int, fields: dict[str, Any]) -> float:
     async def ask() -> list[Any]:
         async with _client(pool) as http:
             posts = (http.post("/completions", json=_ASK | fields) for _ in range(streams))
@@ -81,7 +81,7 @@ def _tpot(pool: servers.ServerProcess, streams: int, fields: dict[str, Any]) -> 
     return float(mean(reply["timings"]["tpot_ms"] for reply in replies))
 
 
-async def _compile_beside_a_stream(pool: servers.ServerProcess) -> tuple[float, float]:
+async def _compile_beside_a_stream(pool: servers.Server) -> tuple[float, float]:
     large, arrivals = json.dumps(_ASK | _format(_LARGE) | {"max_tokens": 1}), list[float]()
     endless = _ASK | _FREE | {"max_tokens": 3000, "stream": True}
     async with _client(pool) as http, http.stream("POST", "/completions", json=endless) as stream:

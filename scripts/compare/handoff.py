@@ -15,11 +15,11 @@ from functools import partial
 from itertools import cycle
 
 from compare import servers
-from compare.measurement import TERCET, Measurement, Threshold, against_best, at_most
+from compare.measurement import TERCET, Measurement, Target, against_best, at_most
 from compare.probes import complete, handoff_rate, metrics_url, totals
 from compare.rounds import interleave
 from compare.run import BenchRun, RowError
-from compare.servers import ServerProcess
+from compare.servers import Server
 from tercet.bench.prompts import random_tokens
 from tercet_proto.keys import PAGE_TOKENS
 
@@ -28,7 +28,7 @@ _QUICK_TOKENS = 256
 _VLLM = "vLLM, NIXL over TCP"
 _METRICS_POLLS = 100
 
-Pair = tuple[ServerProcess, ServerProcess]
+Pair = tuple[Server, Server]
 
 
 def measure(run: BenchRun) -> Iterator[Measurement]:
@@ -46,12 +46,10 @@ def measure(run: BenchRun) -> Iterator[Measurement]:
         if run.has("vllm"):
             pair = run.keep("vllm pair", partial(_vllm_pair, run))
             sides[_VLLM] = partial(_vllm_rate, pair, prompts[0], tokens * token_bytes)
-        yield against_best(work, "GB/s", interleave(sides, run.rounds(7)), Threshold(2))
+        yield against_best(work, "GB/s", interleave(sides, run.rounds(7)), Target(2))
 
 
-def _hand_off(
-    pool: ServerProcess, prompt: list[int], tokens: int
-) -> tuple[float, Counter[str], Counter[str]]:
+def _hand_off(pool: Server, prompt: list[int], tokens: int) -> tuple[float, Counter[str], Counter[str]]:
     """The time to the first token, and what it added to prefill's and decode's metrics."""
     urls = [metrics_url(pool, role) for role in ("prefill", "decode")]
     before = [totals(url) for url in urls]
@@ -62,13 +60,13 @@ def _hand_off(
     return timings["ttft_ms"] / 1000, prefill, decode
 
 
-def _exposed_percent(pool: ServerProcess, prompt: list[int], tokens: int) -> float:
+def _exposed_percent(pool: Server, prompt: list[int], tokens: int) -> float:
     """All the time of a cold handoff in which prefill ran no step."""
     ttft, prefill, decode = _hand_off(pool, prompt, tokens)
     return 100 * (decode["tercet_handoff_seconds_sum"] - prefill["tercet_worker_step_seconds_sum"]) / ttft
 
 
-def _our_rate(pool: ServerProcess, prompt: list[int], tokens: int) -> float:
+def _our_rate(pool: Server, prompt: list[int], tokens: int) -> float:
     _, prefill, decode = _hand_off(pool, prompt, tokens)
     if prefill["tercet_worker_step_seconds_count"]:
         raise RowError("prefill computed pages that it should have had cached")
@@ -84,7 +82,7 @@ def _vllm_pair(run: BenchRun) -> Iterator[Pair]:
         yield producer, consumer
 
 
-def _vllm(run: BenchRun, role: str) -> AbstractContextManager[ServerProcess]:
+def _vllm(run: BenchRun, role: str) -> AbstractContextManager[Server]:
     transfer = {"kv_connector": "NixlConnector", "kv_role": role, "kv_buffer_device": "cpu"}
     caching = "--enable-prefix-caching" if role == "kv_producer" else "--no-enable-prefix-caching"
     env = {

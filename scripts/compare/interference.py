@@ -11,7 +11,7 @@ import numpy as np
 
 from compare import peer_settings
 from compare.load import ServerSet, check
-from compare.measurement import Measurement, Threshold, against_best
+from compare.measurement import Measurement, Target, against_best
 from compare.rounds import interleave
 from compare.run import BenchRun, RowError
 from compare.servers import SPLIT
@@ -55,8 +55,8 @@ def measure(run: BenchRun) -> Iterator[Measurement]:
     gaps = {name: [_percentile(it.gaps, 99) * 1000 for it in each] for name, each in rounds.items()}
     ttfts = {name: [it.ttft for it in each] for name, each in rounds.items()}
     work = f"{STREAMS} streams and {PROMPT_TOKENS:,}-token prompts"
-    yield against_best(f"{work}: p99 gap", "ms", gaps, Threshold(8), lower_is_better=True, details=details)
-    yield against_best(f"{work}: TTFT", "s", ttfts, Threshold(1), lower_is_better=True)
+    yield against_best(f"{work}: p99 gap", "ms", gaps, Target(8), lower_is_better=True, details=details)
+    yield against_best(f"{work}: TTFT", "s", ttfts, Target(1), lower_is_better=True)
 
 
 def gaps_since(records: Sequence[RequestRecord], since: float) -> list[float]:

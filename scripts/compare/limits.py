@@ -130,7 +130,7 @@ def _manifest_ms(lines: int) -> float:
     return 1000 * (time.perf_counter() - began)
 
 
-async def _refusal(pool: servers.ServerProcess, body: bytes) -> tuple[float, float, float]:
+async def _refusal(pool: servers.Server, body: bytes) -> tuple[float, float, float]:
     gateway = next(it for it in pool.processes() if "gateway" in it.cmdline())
     records: list[RequestRecord] = []
     headers = {"Content-Encoding": "gzip"} if body.startswith(b"\x1f\x8b") else {}

@@ -32,7 +32,7 @@ class ServerSet(ExitStack):
     def __init__(self, run: BenchRun) -> None:
         super().__init__()
         self._run = run
-        self._servers: dict[str, servers.ServerProcess] = {}
+        self._servers: dict[str, servers.Server] = {}
         self._frozen: set[str] = set()
         self._seeds: Counter[str] = Counter()
         self._timed_seconds = self._idle_cpu_seconds = 0.0
@@ -41,7 +41,7 @@ class ServerSet(ExitStack):
     def names(self) -> list[str]:
         return list(self._servers)
 
-    def server(self, name: str) -> servers.ServerProcess:
+    def server(self, name: str) -> servers.Server:
         return self._servers[name]
 
     def add_tercet(

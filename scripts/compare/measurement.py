@@ -9,7 +9,7 @@ TERCET = "Tercet"
 
 
 @dataclass(frozen=True)
-class Threshold:
+class Target:
     """The target that a measurement's value, or its ratio to the peer, should meet."""
 
     bound: float
@@ -23,9 +23,9 @@ class Threshold:
         return f"{'≤' if self.at_most else '≥'} {self.bound:g}{'×' if self.of == 'ratio' else ''}"
 
 
-def at_most(bound: float) -> Threshold:
+def at_most(bound: float) -> Target:
     """An upper limit on Tercet's own figure."""
-    return Threshold(bound, "value", at_most=True)
+    return Target(bound, "value", at_most=True)
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Measurement:
     unit: str
     value: float
     """Tercet's."""
-    target: Threshold | None = None
+    target: Target | None = None
     peer: str | None = None
     """Its name and the settings that did best."""
     peer_value: float | None = None
@@ -57,7 +57,7 @@ def against_best(
     work: str,
     unit: str,
     rounds: Mapping[str, Sequence[float]],
-    target: Threshold | None = None,
+    target: Target | None = None,
     *,
     ours: str = TERCET,
     lower_is_better: bool = False,

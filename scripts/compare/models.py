@@ -11,7 +11,7 @@ from statistics import median
 import uvloop
 
 from compare import MODELS, servers
-from compare.measurement import TERCET, Measurement, Threshold, against_best, at_most
+from compare.measurement import TERCET, Measurement, Target, against_best, at_most
 from compare.probes import complete, drop_page_cache, metrics_url, require_success, totals
 from compare.run import BenchRun
 from tercet.bench.prompts import random_tokens
@@ -50,7 +50,7 @@ def measure(run: BenchRun) -> Iterator[Measurement]:
 
 
 def _switching(
-    run: BenchRun, pool: servers.ServerProcess, name: str, other: str, file: Path
+    run: BenchRun, pool: servers.Server, name: str, other: str, file: Path
 ) -> Iterator[Measurement]:
     def ttft(model: str) -> float:
         return float(complete(pool, random_tokens(model, _PROMPT), model=model)["timings"]["ttft_ms"])
@@ -73,7 +73,7 @@ def _switching(
     yield Measurement(
         f"{work} from host memory: added TTFT", "ms", median(mapped), target, rounds={TERCET: mapped}
     )
-    yield against_best(f"{work} from disk: added TTFT", "ms", rounds, Threshold(0.67), lower_is_better=True)
+    yield against_best(f"{work} from disk: added TTFT", "ms", rounds, Target(0.67), lower_is_better=True)
 
 
 def _reading_ms(path: Path) -> float:
@@ -85,7 +85,7 @@ def _reading_ms(path: Path) -> float:
     return 1000 * (time.monotonic() - began)
 
 
-async def _interleaved(run: BenchRun, pool: servers.ServerProcess) -> tuple[float, list[RequestRecord]]:
+async def _interleaved(run: BenchRun, pool: servers.Server) -> tuple[float, list[RequestRecord]]:
     """Output tokens a second, and the records."""
     count = _USERS if run.quick else _REQUESTS
     async with AsyncExitStack() as stack:
@@ -101,7 +101,7 @@ async def _interleaved(run: BenchRun, pool: servers.ServerProcess) -> tuple[floa
 
 
 @contextmanager
-def _pool(run: BenchRun, decode: dict[str, str]) -> Iterator[tuple[servers.ServerProcess, Path]]:
+def _pool(run: BenchRun, decode: dict[str, str]) -> Iterator[tuple[servers.Server, Path]]:
     models = [{"name": name, "source": source, "maxContext": 1024} for name, source in MODELS.items()]
     spec = {**servers.TOGETHER, "models": models, "decode": {"threads": 2, **decode}}
     with run.state_folder() as folder, servers.tercet(run, spec, state_dir=folder) as pool:

@@ -10,9 +10,8 @@ from statistics import median
 import uvloop
 
 from compare import servers
-from compare.measurement import TERCET, Measurement, Threshold, against_best
+from compare.measurement import TERCET, Measurement, Target, against_best
 from compare.run import BenchRun, RowError
-from tercet.bench.client import BenchClient, BenchTarget
 from tercet.bench.request import RequestRecord
 from tercet.bench.senders import run_arrivals, run_concurrent
 from tercet.bench.workloads import poisson, uniform_requests
@@ -46,7 +45,7 @@ def measure(run: BenchRun) -> Iterator[Measurement]:
             raise RowError(f"a request failed: {others[0]}")
         rates = {TERCET: [result.rate], "its peak": [sum(result.peak) / 2]}
         yield against_best(
-            f"{work}: completed", "requests/s", rates, Threshold(0.9), details={"peak": result.peak}
+            f"{work}: completed", "requests/s", rates, Target(0.9), details={"peak": result.peak}
         )
         if refused:
             waits = [1000 * (it.ended - it.sent) for it in refused if it.ended]
@@ -62,9 +61,9 @@ def measure(run: BenchRun) -> Iterator[Measurement]:
         )
 
 
-async def _overload(pool: servers.ServerProcess, seconds: int) -> _OverloadRun:
+async def _overload(pool: servers.Server, seconds: int) -> _OverloadRun:
     result = _OverloadRun()
-    async with BenchClient(BenchTarget(pool.url, servers.MODEL), timeout=600) as client:
+    async with pool.client() as client:
 
         async def measure_without_overload(when: str) -> None:
             alone = await run_concurrent(client, uniform_requests(("alone", when), 9, _PROMPT, 2), 1)

@@ -5,7 +5,7 @@ from ctypes.util import find_library
 
 from compare.machine import features
 from compare.run import BenchRun
-from compare.servers import ServerProcess, vllm
+from compare.servers import Server, vllm
 
 _FRESH = "--no-cache-prompt"
 _PINNED = "--cpu-strict 1 -C {mask}"
@@ -27,7 +27,7 @@ def llama_streams(streams: int) -> list[str]:
     return [f"-np {streams} -c {streams * 256} {it} {_FRESH}" for it in (_FLASH, _UNPINNED)]
 
 
-def best_vllm(run: BenchRun) -> AbstractContextManager[ServerProcess]:
+def best_vllm(run: BenchRun) -> AbstractContextManager[Server]:
     """One setting, since each takes minutes to compile. It asks for these libraries to be preloaded."""
     dtype = "bfloat16" if any("bf16" in it for it in features()) else "float32"
     openmp = run.peer("vllm").parent.parent.glob("lib/libiomp5.so")

@@ -15,7 +15,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from compare.run import RowError
-from compare.servers import MODEL, ServerProcess
+from compare.servers import MODEL, Server
 from tercet.bench.request import RequestRecord
 
 _ANSWER_SECONDS = 900
@@ -23,7 +23,7 @@ _WELCOME_POLLS = 100
 _open = build_opener(ProxyHandler({})).open
 
 
-def complete(server: ServerProcess, prompt: list[int], **fields: object) -> Any:
+def complete(server: Server, prompt: list[int], **fields: object) -> Any:
     """The reply to a completion of one token."""
     body = {"model": MODEL, "prompt": prompt, "max_tokens": 1, "temperature": 0, **fields}
     headers = {"Content-Type": "application/json"}
@@ -44,7 +44,7 @@ def totals(url: str, **labels: str) -> Counter[str]:
     return sums
 
 
-def metrics_url(pool: ServerProcess, role: str) -> str:
+def metrics_url(pool: Server, role: str) -> str:
     """Reads a role's metrics URL from the log. `tercet up` prints it soon after the pool is ready."""
     for _ in range(_WELCOME_POLLS):
         if found := re.search(rf"^ +{role} +pid .* metrics (\S+)", pool.log.read_text(), re.MULTILINE):

@@ -9,7 +9,7 @@ from statistics import median
 
 from compare import probes
 from compare.load import ServerSet
-from compare.measurement import Measurement, Threshold, against_best, at_most
+from compare.measurement import Measurement, Target, against_best, at_most
 from compare.rounds import interleave
 from compare.run import BenchRun, RowError
 from compare.servers import TOGETHER
@@ -112,9 +112,7 @@ def _editing(run: BenchRun, group: ServerSet) -> Iterator[Measurement]:
             BenchRequest(BenchChat((it,)), 256, sampling={"ignore_eos": False, "stop": stop}) for it in EDITS
         ]
         rounds, drafts = _compare(group, [requests] * run.rounds(3))
-        yield against_best(
-            f"Code editing, {work}", "tokens/s", rounds, Threshold(2), ours=SPEED, details=drafts
-        )
+        yield against_best(f"Code editing, {work}", "tokens/s", rounds, Target(2), ours=SPEED, details=drafts)
 
 
 def _elsewhere(run: BenchRun, group: ServerSet) -> Iterator[Measurement]:
@@ -137,7 +135,7 @@ def _elsewhere(run: BenchRun, group: ServerSet) -> Iterator[Measurement]:
     }
     for work, (requests, streams) in workloads.items():
         rounds, drafts = _compare(group, [*map(requests, range(run.rounds(12)))], streams)
-        yield against_best(work, "tokens/s", rounds, Threshold(0.97), ours=SPEED, details=drafts)
+        yield against_best(work, "tokens/s", rounds, Target(0.97), ours=SPEED, details=drafts)
 
 
 def _misleading(number: int, depth: int) -> list[BenchRequest]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from compare import ROWS
-from compare.measurement import Measurement, Threshold
+from compare.measurement import Measurement, Target
 
 _VERDICTS = {True: "met", False: "MISSED", None: ""}
 _COLUMNS = ("Model", "Work", "Unit", "Tercet", "Peer", "Ratio", "Target", "Verdict", "Peer and its settings")
@@ -81,7 +81,7 @@ def _figure(value: float | None) -> str:
 def _record(data: dict[str, Any]) -> RowResult:
     for measurement in data["findings"]:
         del measurement["met"]
-        measurement["target"] = measurement["target"] and Threshold(**measurement["target"])
+        measurement["target"] = measurement["target"] and Target(**measurement["target"])
     data["findings"] = [Measurement(**measurement) for measurement in data["findings"]]
     return RowResult(**data)
 

@@ -11,7 +11,7 @@ from typing import Any
 import uvloop
 
 from compare import servers
-from compare.measurement import TERCET, Measurement, Threshold, against_best, at_most
+from compare.measurement import TERCET, Measurement, Target, against_best, at_most
 from compare.probes import complete, metrics_url, require_success, totals
 from compare.run import BenchRun
 from tercet.bench.prompts import random_tokens
@@ -54,7 +54,7 @@ def measure(run: BenchRun) -> Iterator[Measurement]:
     hits = {name: [100 * sum(it.cached_tokens for it in records) / tokens] for name, records in sides.items()}
     one = {TERCET: hits[TERCET], "one cache": [100 * one_cache_hits(requests, WORKERS * PAGES) / tokens]}
     details = {"requests": len(requests), "prompt_tokens": tokens, "seconds": requests[-1].arrival}
-    yield against_best("Mooncake, 4 workers: hit rate", "% of tokens", one, Threshold(0.9), details=details)
+    yield against_best("Mooncake, 4 workers: hit rate", "% of tokens", one, Target(0.9), details=details)
     yield against_best("Mooncake, 4 workers: hit rate", "% of tokens", hits)
     for figure in ("mean", "p90"):
         ttfts = {
@@ -62,7 +62,7 @@ def measure(run: BenchRun) -> Iterator[Measurement]:
             for name, side in sides.items()
         }
         yield against_best(
-            f"Mooncake, 4 workers: {figure} TTFT", "ms", ttfts, Threshold(1), lower_is_better=True
+            f"Mooncake, 4 workers: {figure} TTFT", "ms", ttfts, Target(1), lower_is_better=True
         )
     busiest = Measurement("Mooncake, 4 workers: the busiest's work", "× the mean", max(work) / mean(work))
     yield replace(busiest, target=at_most(1.25), details={"computed_tokens": work})
@@ -95,7 +95,7 @@ def _spec(run: BenchRun, replicas: int) -> dict[str, Any]:
     return {"prefill": {"replicas": 0}, "decode": decode, "gateway": {"queue": {"maxWait": "1h"}}}
 
 
-def _replay(pools: Sequence[servers.ServerProcess], requests: Sequence[BenchRequest]) -> list[RequestRecord]:
+def _replay(pools: Sequence[servers.Server], requests: Sequence[BenchRequest]) -> list[RequestRecord]:
     async def replay() -> list[list[RequestRecord]]:
         async with AsyncExitStack() as stack:
             clients = [await stack.enter_async_context(it.client()) for it in pools]

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing
 
-from compare.measurement import TERCET, Measurement, Threshold, against_best
+from compare.measurement import TERCET, Measurement, Target, against_best
 from compare.rounds import interleave
 from compare.run import BenchRun, MissingPeerError, RowError
 from tercet_tools.sandbox.python.client import Sandbox
@@ -26,7 +26,7 @@ def measure(run: BenchRun) -> Iterator[Measurement]:
             raise MissingPeerError(sandbox.unavailable)
         sides = {TERCET: lambda: loop.run(_confined(sandbox)), "python -I -S": _bare}
         times = interleave(sides, run.rounds(101))
-    yield against_best("A trivial call in the sandbox", "ms", times, Threshold(0.5), lower_is_better=True)
+    yield against_best("A trivial call in the sandbox", "ms", times, Target(0.5), lower_is_better=True)
 
 
 async def _confined(sandbox: Sandbox) -> float:

@@ -39,7 +39,7 @@ _ports_given: set[int] = set()
 
 
 @dataclass
-class ServerProcess:
+class Server:
     """A running server, with its child processes."""
 
     name: str
@@ -50,8 +50,8 @@ class ServerProcess:
     ready_seconds: float = 0.0
     """The time from its start until it was ready."""
 
-    def client(self, model: str = MODEL) -> BenchClient:
-        return BenchClient(BenchTarget(self.url, model))
+    def client(self, model: str = MODEL, *, chat: bool = False) -> BenchClient:
+        return BenchClient(BenchTarget(self.url, model, chat=chat))
 
     def processes(self) -> list[psutil.Process]:
         """It and its descendants, less the watcher that ends them if the run is killed."""
@@ -92,7 +92,7 @@ def serving(
     *,
     ready: str = "/health",
     env: Mapping[str, str] | None = None,
-) -> Iterator[ServerProcess]:
+) -> Iterator[Server]:
     """Any program that listens on `port`, once its path `ready` answers with 200."""
     words = [str(word) for word in command]
     stem = re.sub(r"[^\w.]+", "-", f"{run.model} {name}")[:150]
@@ -110,7 +110,7 @@ def serving(
             stderr=file,
             start_new_session=True,
         )
-    server = ServerProcess(name, f"http://127.0.0.1:{port}", popen.pid, log)
+    server = Server(name, f"http://127.0.0.1:{port}", popen.pid, log)
     with popen:
         try:
             while not _answers(server.url + ready):
@@ -132,7 +132,7 @@ def tercet(
     env: Mapping[str, str] | None = None,
     state_dir: Path | None = None,
     **model: Any,
-) -> Iterator[ServerProcess]:
+) -> Iterator[Server]:
     """`tercet up` with a pool's `spec`. `model` has more fields for its one model, such as `weights`."""
     models = [{"name": MODEL, "source": run.source, "maxContext": CONTEXT, **model}]
     pool = {"apiVersion": "tercet.dev/v1alpha1", "kind": "InferencePool", "metadata": {"name": "bench"}}
@@ -146,9 +146,7 @@ def tercet(
             yield server
 
 
-def llama_server(
-    run: BenchRun, settings: str, *, weights: str = "bf16"
-) -> AbstractContextManager[ServerProcess]:
+def llama_server(run: BenchRun, settings: str, *, weights: str = "bf16") -> AbstractContextManager[Server]:
     """On two threads. `settings` are more of its arguments, such as `-np 8 -c 16384 -fa on`."""
     port = free_port()
     command = [
@@ -161,7 +159,7 @@ def llama_server(
 
 def vllm(
     run: BenchRun, settings: str, *, env: Mapping[str, str] | None = None
-) -> AbstractContextManager[ServerProcess]:
+) -> AbstractContextManager[Server]:
     """Bound to the run's cores, unless `env` says otherwise. `settings` are more of its arguments."""
     port = free_port()
     command = [
@@ -185,7 +183,7 @@ def _answers(url: str) -> bool:
         return False
 
 
-def _stop(server: ServerProcess, popen: "subprocess.Popen[bytes]") -> None:
+def _stop(server: Server, popen: "subprocess.Popen[bytes]") -> None:
     processes = server.processes() if popen.poll() is None else []
     try:
         for process in processes:

@@ -5,7 +5,7 @@ from functools import partial
 
 from compare import peer_settings
 from compare.load import ServerSet
-from compare.measurement import TERCET, Measurement, Threshold, against_best
+from compare.measurement import TERCET, Measurement, Target, against_best
 from compare.rounds import interleave, race
 from compare.run import BenchRun, RowError
 from tercet.bench.prompts import random_tokens
@@ -21,14 +21,14 @@ _ATTEMPTS = 4
 
 
 def decode(run: BenchRun) -> Iterator[Measurement]:
-    yield _one_stream(run, "Decode, 1 stream, bf16", Threshold(1.15), "bf16", "bf16")
+    yield _one_stream(run, "Decode, 1 stream, bf16", Target(1.15), "bf16", "bf16")
 
 
 def int8(run: BenchRun) -> Iterator[Measurement]:
-    yield _one_stream(run, "Decode, 1 stream, int8", Threshold(1.5), "int8", "q8_0")
+    yield _one_stream(run, "Decode, 1 stream, int8", Target(1.5), "int8", "q8_0")
 
 
-def _one_stream(run: BenchRun, work: str, target: Threshold, weights: str, gguf: str) -> Measurement:
+def _one_stream(run: BenchRun, work: str, target: Target, weights: str, gguf: str) -> Measurement:
     with ServerSet(run) as group:
         group.add_tercet(weights=weights)
         group.add_llama(peer_settings.LLAMA_ONE, gguf)
@@ -56,11 +56,11 @@ def depth(run: BenchRun) -> Iterator[Measurement]:
 
             return _decode_rate(name, once)
 
-        yield _raced(group, f"Decode, 1 stream, at depth {DEPTH:,}", Threshold(1.4), rate, run.rounds(5))
+        yield _raced(group, f"Decode, 1 stream, at depth {DEPTH:,}", Target(1.4), rate, run.rounds(5))
 
 
 def streams(run: BenchRun) -> Iterator[Measurement]:
-    for count, target in ((8, Threshold(1.7)), (32, Threshold(2))):
+    for count, target in ((8, Target(1.7)), (32, Target(2))):
         with ServerSet(run) as group:
             group.add_tercet()
             group.add_llama(peer_settings.llama_streams(count))
@@ -85,17 +85,13 @@ def prefill(run: BenchRun) -> Iterator[Measurement]:
 
         rounds = interleave({name: partial(rate, name) for name in group.names}, run.rounds(5), warm_up=False)
         work, details = f"Prefill, {PREFILL_TOKENS} tokens", group.details()
-        yield against_best(
-            work, "tokens/s", {it: rounds[it] for it in llamas}, Threshold(1.5), details=details
-        )
+        yield against_best(work, "tokens/s", {it: rounds[it] for it in llamas}, Target(1.5), details=details)
         if vllm := {name: figures for name, figures in rounds.items() if name not in llamas}:
-            yield against_best(
-                work, "tokens/s", {TERCET: rounds[TERCET], **vllm}, Threshold(1), details=details
-            )
+            yield against_best(work, "tokens/s", {TERCET: rounds[TERCET], **vllm}, Target(1), details=details)
 
 
 def _raced(
-    group: ServerSet, work: str, target: Threshold, rate: Callable[[str], float], rounds: int
+    group: ServerSet, work: str, target: Target, rate: Callable[[str], float], rounds: int
 ) -> Measurement:
     stayed, dropped = race({name: partial(rate, name) for name in group.names}, rounds, TERCET)
     return against_best(work, "tokens/s", stayed, target, details={"dropped": dropped, **group.details()})

@@ -18,7 +18,7 @@ from statistics import median
 from typing import NamedTuple
 
 from compare.bandwidth import BandwidthProbe
-from compare.measurement import TERCET, Measurement, Threshold, against_best
+from compare.measurement import TERCET, Measurement, Target, against_best
 from compare.rounds import interleave
 from compare.run import BenchRun
 from tercet_core.errors import TercetError
@@ -88,7 +88,7 @@ def measure(run: BenchRun) -> Iterator[Measurement]:
     steps = 1 if run.quick else 8
     deep = min(2048, read_shape(run.folder).max_context - steps)
     cases = {
-        "Decode, 1 stream: the step's memory bandwidth": (StepCase(1, 64, steps), Threshold(0.85)),
+        "Decode, 1 stream: the step's memory bandwidth": (StepCase(1, 64, steps), Target(0.85)),
         f"The same at depth {deep:,}": (StepCase(1, deep, steps), None),
     }
     probe = BandwidthProbe(run.cores[:2], 32 << 20 if run.quick else 1 << 30)

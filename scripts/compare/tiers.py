@@ -8,7 +8,7 @@ from typing import Any
 import uvloop
 
 from compare import servers
-from compare.measurement import TERCET, Measurement, Threshold, against_best, at_most
+from compare.measurement import TERCET, Measurement, Target, against_best, at_most
 from compare.probes import complete, drop_page_cache, longest_gap, peak_bytes, role_of
 from compare.run import BenchRun, RowError
 from tercet.bench.prompts import random_tokens
@@ -39,7 +39,7 @@ def restore(run: BenchRun) -> Iterator[Measurement]:
                 rounds[TERCET].append(again["timings"]["ttft_ms"])
                 rounds["recomputing"].append(first["timings"]["ttft_ms"])
             work = f"Restoring {tokens:,} tokens from {tier}"
-            yield against_best(f"{work}: TTFT", "ms", rounds, Threshold(target), lower_is_better=True)
+            yield against_best(f"{work}: TTFT", "ms", rounds, Target(target), lower_is_better=True)
             drop_page_cache(folder)
             yield Measurement(f"{work}: another stream's longest gap", "ms", _longest_gap(pool, other))
 
@@ -70,7 +70,7 @@ def overflow(run: BenchRun) -> Iterator[Measurement]:
 @contextmanager
 def _pool(
     run: BenchRun, hot_tokens: int, lower_tokens: dict[str, int]
-) -> Iterator[tuple[servers.ServerProcess, Path]]:
+) -> Iterator[tuple[servers.Server, Path]]:
     token_bytes = run.size.kv_bytes_per_token
     sizes = {"hot": hot_tokens, **lower_tokens}
     cache = {tier: {"size": str(tokens * token_bytes)} for tier, tokens in sizes.items()}
@@ -83,7 +83,7 @@ def _pool(
         yield pool, folder
 
 
-def _longest_gap(pool: servers.ServerProcess, stored: list[int]) -> float:
+def _longest_gap(pool: servers.Server, stored: list[int]) -> float:
     async def both() -> list[RequestRecord]:
         requests = [
             BenchRequest(random_tokens("stream", 8), len(stored) // 10),

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import trustme
 
-from compare.measurement import Measurement, Threshold, against_best
+from compare.measurement import Measurement, Target, against_best
 from compare.probes import complete, handoff_rate, totals
 from compare.rounds import interleave
 from compare.run import BenchRun, RowError
-from compare.servers import CONTEXT, MODEL, ServerProcess, free_port, serving
+from compare.servers import CONTEXT, MODEL, Server, free_port, serving
 from tercet.bench.prompts import random_tokens
 from tercet_core.settings.process import (
     SETTINGS_VARIABLE,
@@ -35,7 +35,7 @@ _WITH, _WITHOUT = "mutual TLS", "no TLS"
 class _TlsBenchPool(NamedTuple):
     """A running pool: its gateway, and the URL of its decode worker's metrics."""
 
-    gateway: ServerProcess
+    gateway: Server
     decode_metrics: str
 
 
@@ -51,7 +51,7 @@ def measure(run: BenchRun) -> Iterator[Measurement]:
                 complete(pool.gateway, prompt)
         rates = {name: partial(_handoff_rate, pool, cycle(cached)) for name, pool in pools.items()}
         work = f"Mutual TLS: handoff of {tokens:,} tokens"
-        yield against_best(work, "GB/s", interleave(rates, run.rounds(21)), Threshold(0.7), ours=_WITH)
+        yield against_best(work, "GB/s", interleave(rates, run.rounds(21)), Target(0.7), ours=_WITH)
         for name, length in (("ttft_ms", 1), ("tpot_ms", 128)):
             work = f"Mutual TLS: {name[:4].upper()}"
             sides = {side: partial(_timing, pool, prompts, name, length) for side, pool in pools.items()}
@@ -100,7 +100,7 @@ def _start(run: BenchRun, stack: ExitStack, certificate: Path | None, tokens: in
             "metrics_port": free_port(),
         }
 
-    def start(role: str, settings: ServerSettings, port: int, ready: str) -> ServerProcess:
+    def start(role: str, settings: ServerSettings, port: int, ready: str) -> Server:
         command, env = (
             [sys.executable, "-P", "-m", "tercet", "run", role],
             {SETTINGS_VARIABLE: settings.to_json()},

@@ -66,11 +66,7 @@ def _request() -> list[Limit]:
         ("`metadata` pairs, on Responses", MAX_METADATA_PAIRS, "400"),
         ("Tools", tools.MAX_TOOLS, "400"),
         ("Definitions, additions and removals of tools", active_tools.MAX_TOOL_CHANGES, "400"),
-        (
-            "Characters in a tool's name",
-            tools.MAX_NAME_CHARACTERS,
-            "It is left out; 400 if no tool remains",
-        ),
+        ("Characters in a tool's name", tools.MAX_NAME_CHARACTERS, "It is left out; 400 if no tool remains"),
         ("One schema", _size(schemas.MAX_SCHEMA_CHARACTERS), "400"),
         ("The grammar made from all schemas", _size(MAX_GRAMMAR_CHARACTERS), "400"),
         ("Levels of JSON in a schema", schemas.MAX_SCHEMA_DEPTH, "400"),

@@ -45,10 +45,7 @@ WORK = [
         {"{{result}}": ALL.rate("tercet_operator_reconciles_total", by="result")},
     ),
     Panel(
-        "Reconcile time",
-        "For one pool.",
-        "s",
-        ALL.percentiles("tercet_operator_reconcile_duration_seconds"),
+        "Reconcile time", "For one pool.", "s", ALL.percentiles("tercet_operator_reconcile_duration_seconds")
     ),
     Panel(
         "Queue",

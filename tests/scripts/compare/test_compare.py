@@ -8,7 +8,7 @@ import pytest
 
 from compare import goodput, results
 from compare.load import check
-from compare.measurement import Measurement, Threshold, against_best
+from compare.measurement import Measurement, Target, against_best
 from compare.rounds import interleave, race
 from compare.run import BenchRun, MissingPeerError, RowError
 from tercet.bench.goodput import GoodputSearch
@@ -22,15 +22,15 @@ SPLIT, TOGETHER = goodput.LAYOUTS
 def test_the_ratio_is_against_the_best_peer_whatever_the_machine_does_between_rounds():
     drift = [random.Random(seed).uniform(0.5, 2) for seed in range(7)]
     rounds = {name: [it * each for each in drift] for name, it in {"Tercet": 6, "a": 2, "b": 4}.items()}
-    more = against_best("work", "tokens/s", rounds, Threshold(1.4))
-    less = against_best("work", "ms", rounds, Threshold(1), lower_is_better=True)
+    more = against_best("work", "tokens/s", rounds, Target(1.4))
+    less = against_best("work", "ms", rounds, Target(1), lower_is_better=True)
     assert (more.peer, more.ratio, more.met) == ("b", pytest.approx(1.5), True)
     assert (less.peer, less.ratio, less.met) == ("a", pytest.approx(1 / 3), False)
 
 
 def test_without_a_peer_only_a_target_on_the_value_has_a_verdict():
-    assert against_best("work", "s", {"Tercet": [2]}, Threshold(1.5)).met is None
-    assert against_best("work", "s", {"Tercet": [2]}, Threshold(3, "value", at_most=True)).met is True
+    assert against_best("work", "s", {"Tercet": [2]}, Target(1.5)).met is None
+    assert against_best("work", "s", {"Tercet": [2]}, Target(3, "value", at_most=True)).met is True
 
 
 def test_each_side_goes_first_in_turn_and_the_warm_up_does_not_count():
@@ -88,7 +88,7 @@ def test_a_peer_whose_search_never_closed_gives_no_ratio(passed):
 
 def test_parts_of_a_run_make_one_table_and_a_repeated_row_replaces_the_first(tmp_path):
     for row, value in (("prefill", 1), ("decode", 2), ("prefill", 3)):
-        finding = Measurement(row, "tokens/s", value, Threshold(2.5), "peer", 1, value)
+        finding = Measurement(row, "tokens/s", value, Target(2.5), "peer", 1, value)
         results.save(results.RowResult("m", row, {}, findings=[finding], skipped=["give VLLM="]), tmp_path)
     lines = results.merge(tmp_path).splitlines()
     assert [line.split("|")[8].strip() for line in lines[2:4]] == ["MISSED", "met"]
