@@ -47,13 +47,16 @@ async def test_events_arrive_in_order_by_any_mix_of_paths(seed):
     assert direct
 
 
-async def test_a_stream_that_flushes_no_events_is_kept_alive_and_has_its_warnings(monkeypatch):
+@pytest.mark.parametrize("sends_empty", [False, True])
+async def test_a_stream_that_flushes_no_events_is_kept_alive_and_has_its_warnings(monkeypatch, sends_empty):
     monkeypatch.setattr(sse, "KEEPALIVE_SECONDS", 0.01)
     warnings = []
 
     async def write(stream):
         warnings.append("x is ignored")
         for _ in range(20):
+            if sends_empty:
+                stream.send("")
             await stream.flush()
             await asyncio.sleep(0.005)
 

@@ -26,16 +26,12 @@ class WriteBatch:
     """
 
     def __init__(self) -> None:
-        self._writes: list[tuple[asyncio.WriteTransport, bytes]] = []
-
-    def add(self, transport: asyncio.WriteTransport, data: bytes) -> None:
-        if not self._writes:
-            asyncio.get_running_loop().call_soon(self.flush)
-        self._writes.append((transport, data))
+        self.writes: list[tuple[asyncio.WriteTransport, bytes]] = []
+        """Whoever adds the first one schedules `flush`."""
 
     def flush(self) -> None:
         """Call it before writing to one of the connections in any other way."""
-        writes, self._writes = self._writes, []
+        writes, self.writes = self.writes, []
         for transport, data in writes:
             if not transport.is_closing():
                 transport.write(data)
@@ -94,14 +90,16 @@ class SseWriter:
         transport = self._transport
         if transport is None or self._events or transport.get_write_buffer_size():
             return False
-        data = event.encode()
-        self._batch.add(transport, b"%x\r\n%b\r\n" % (len(data), data))
+        data, writes = event.encode(), self._batch.writes
+        if not writes:
+            asyncio.get_running_loop().call_soon(self._batch.flush)
+        writes.append((transport, b"%x\r\n%b\r\n" % (len(data), data)))
         self._active = True
         return True
 
     async def flush(self) -> None:
         """Waits while the client is behind."""
-        self._active |= bool(self._events)
+        self._active |= any(self._events)
         await self._write()
 
     def flush_soon(self) -> None:
