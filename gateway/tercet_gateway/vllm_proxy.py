@@ -9,9 +9,9 @@ import asyncio
 import logging
 import os
 import signal
-import ssl
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
 
 import aiohttp
 import uvloop
@@ -31,38 +31,33 @@ _FORWARDED_HEADERS = ("content-type", "content-length", "accept", REQUEST_HEADER
 _KEEPALIVE_SECONDS = 2.0
 """Less than vLLM's 5 s, so that no request is sent on a connection that it is closing."""
 
-_Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
-
+@dataclass
 class VllmProxy:
     """Decides which requests may reach the vLLM server, and passes them on."""
 
-    def __init__(self, vllm: aiohttp.ClientSession, credentials: PoolCredentials) -> None:
-        self._vllm = vllm
-        self._credentials = credentials
+    vllm: aiohttp.ClientSession
+    credentials: PoolCredentials
 
     async def serve_authenticated(self, request: web.BaseRequest) -> web.StreamResponse:
-        if not self._credentials.admits(request.headers.getall(SECRET_HEADER, ())):
+        if not self.credentials.admits(request.headers.getall(SECRET_HEADER, ())):
             return web.Response(status=401, text="the call has none of this pool's secrets")
-        return await self._forward(
-            request, request.raw_path, request.content if request.body_exists else None
-        )
+        return await self._forward(request, request.raw_path)
 
     async def serve_public(self, request: web.BaseRequest) -> web.StreamResponse:
         if request.path == ALIVE_PATH:
             return web.Response()
         if request.method != "GET" or request.path not in _PUBLIC_PATHS or request.body_exists:
             return web.Response(status=404)
-        return await self._forward(request, request.path, None)
+        return await self._forward(request, request.path)
 
-    async def _forward(
-        self, request: web.BaseRequest, path: str, body: aiohttp.StreamReader | None
-    ) -> web.StreamResponse:
+    async def _forward(self, request: web.BaseRequest, path: str) -> web.StreamResponse:
         """If the caller leaves, the connection to vLLM closes, which aborts the request there."""
         headers = {name: request.headers[name] for name in _FORWARDED_HEADERS if name in request.headers}
+        body = request.content if request.body_exists else None
         response = web.StreamResponse()
         try:
-            async with self._vllm.request(
+            async with self.vllm.request(
                 request.method, path, data=body, headers=headers, allow_redirects=False
             ) as reply:
                 response.set_status(reply.status)
@@ -98,35 +93,24 @@ async def serving_proxy(settings: ProxySettings, vllm_key: str) -> AsyncIterator
     credentials = PoolCredentials.for_server(settings.trust, settings.host)
     if (context := credentials.server_context()) is None:
         raise ManifestError("the proxy is for mutual TLS; set trust.tls_dir")
-    async with aiohttp.ClientSession(
+    vllm = aiohttp.ClientSession(
         f"http://{UPSTREAM_HOST}:{settings.vllm_port}",
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_SECONDS),
         timeout=aiohttp.ClientTimeout(),
         headers={"Authorization": f"Bearer {vllm_key}"} if vllm_key else {},
         skip_auto_headers=["Accept-Encoding"],
-    ) as vllm:
-        proxy = VllmProxy(vllm, credentials)
-        async with (
-            _listening(proxy.serve_authenticated, settings.host, settings.port, context),
-            _listening(proxy.serve_public, settings.host, settings.metrics_port, None),
+    )
+    proxy = VllmProxy(vllm, credentials)
+    async with vllm, AsyncExitStack() as stack:
+        for handler, port, tls in (
+            (proxy.serve_authenticated, settings.port, context),
+            (proxy.serve_public, settings.metrics_port, None),
         ):
-            log.info("serving on port %d", settings.port)
-            reloading = asyncio.create_task(credentials.watch())
-            try:
-                yield
-            finally:
-                reloading.cancel()
-
-
-@asynccontextmanager
-async def _listening(
-    handler: _Handler, host: str, port: int, tls: ssl.SSLContext | None
-) -> AsyncIterator[None]:
-    server = web.Server(handler, handler_cancellation=True, access_log=None, auto_decompress=False)
-    runner = web.ServerRunner(server, shutdown_timeout=1)
-    await runner.setup()
-    try:
-        await listen(runner, host, port, tls)
+            server = web.Server(handler, handler_cancellation=True, access_log=None, auto_decompress=False)
+            runner = web.ServerRunner(server, shutdown_timeout=1)
+            await runner.setup()
+            stack.push_async_callback(runner.cleanup)
+            await listen(runner, settings.host, port, tls)
+        log.info("serving on port %d", settings.port)
+        stack.callback(asyncio.create_task(credentials.watch()).cancel)
         yield
-    finally:
-        await runner.cleanup()

@@ -120,13 +120,11 @@ class AdmissionController:
         return self.bounds.requests * share, self.bounds.tokens * share
 
     def _require_room(self, ticket: AdmissionTicket, size: QueueSize, *, flex: bool, now: float) -> None:
-        total = self.waiting.plus(ticket.size, -1)
+        total, limits = self.waiting.plus(ticket.size, -1), self._limits(flex=flex)
         for name in _account_names(ticket.tenant) if total.requests else ():
             own = self._account(name).waiting.plus(ticket.size, -1)
             share = _OPEN_SHARE if name == ticket.tenant else _OWNER_SHARE
-            for unit, *amounts in zip(
-                QueueSize._fields, size, own, total, self._limits(flex=flex), strict=True
-            ):
+            for unit, *amounts in zip(QueueSize._fields, size, own, total, limits, strict=True):
                 if not _fits(share, *amounts):
                     work = "flex work" if flex else "this tenant" if own.requests else "this request"
                     reason = f"the queue has no room in {unit} for {work}"

@@ -4,6 +4,7 @@ It knows nothing of HTTP, so any caller of `Gateway.generate` can open one.
 """
 
 import asyncio
+import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,8 +13,36 @@ from dataclasses import dataclass
 from tercet_core.runtime.metrics.tenants import TenantMetrics
 from tercet_core.runtime.tracing import Fields, RequestTrace
 from tercet_gateway.tenants.admission import AdmissionController, AdmissionTicket, QueueSize
-from tercet_gateway.tenants.usage import UsageRecord
 from tercet_gateway.types.errors import RequestError
+
+log = logging.getLogger("tercet_gateway.usage")
+
+_OUTCOMES = {"ok": "ok", "cancelled": "cancelled", "overloaded": "refused", "concurrency_limit": "refused"}
+"""The metrics' label for each outcome. Any other is counted as `failed`."""
+
+
+@dataclass(slots=True)
+class UsageRecord:
+    """What one request has used, over all its turns. It becomes one log line and the tenant's metrics."""
+
+    fields: Fields
+    """They also go into the request's span, so none may hold a client's text."""
+    error: str = ""
+    """The code of the error that ended the request."""
+
+    def add(self, **counts: int) -> None:
+        for name, count in counts.items():
+            self.fields[name] = int(self.fields.get(name, 0)) + count
+
+    def write(self, tenant: str, trace: RequestTrace, arrived: float, metrics: TenantMetrics) -> None:
+        fields = self.fields
+        fields["outcome"] = outcome = self.error or "ok"
+        self.add(prompt_tokens=0, cached_tokens=0, output_tokens=0)
+        metrics.count_request(tenant, _OUTCOMES.get(outcome, "failed"))
+        if "model" in fields:
+            counts = (int(fields[f"{name}_tokens"]) for name in ("prompt", "cached", "output"))
+            metrics.count_tokens(tenant, str(fields["model"]), *counts)
+        trace.log(log, "usage", arrived, **fields)
 
 
 @dataclass(slots=True)
