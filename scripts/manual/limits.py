@@ -10,7 +10,7 @@ from tercet_core.resources import documents
 from tercet_core.settings import process
 from tercet_gateway.http.common import body, parameters, tools
 from tercet_gateway.http.completions.request import MAX_CHOICES
-from tercet_gateway.http.responses import active_tools, custom_format
+from tercet_gateway.http.responses import active_tools, tool_definitions
 from tercet_gateway.http.responses.request import MAX_METADATA_PAIRS
 from tercet_gateway.serving.preprocessing import MAX_GRAMMAR_CHARACTERS
 from tercet_gateway.text.grammar import schema_rules, schemas
@@ -80,7 +80,7 @@ def _request() -> list[Limit]:
             schema_rules.MAX_ITEMS,
             "A tool takes any object; 400 if strict or an answer's",
         ),
-        ("Characters in all Lark grammars", custom_format.MAX_LARK_CHARACTERS, "400"),
+        ("Characters in all Lark grammars", tool_definitions.MAX_LARK_CHARACTERS, "400"),
     ]
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from tercet_gateway.agent.turn import GeneratedCall
@@ -45,40 +46,29 @@ class ToolDurations:
             del self._seconds[next(iter(self._seconds))]
 
 
+@dataclass
 class ToolExecutor:
     """Runs one response's calls of hosted tools, and keeps count of how many it may still run."""
 
-    def __init__(
-        self,
-        tools: ToolPoolClient,
-        targets: Mapping[str, HostedTool],
-        observer: ExecutionObserver,
-        durations: ToolDurations,
-        *,
-        tenant: str,
-        max_calls: int,
-        needing_approval: Container[str],
-    ) -> None:
-        """`targets` has the hosted tools, by the names that the model knows."""
-        self.targets = targets
-        self.calls_left = max_calls
-        self.timeout_seconds = tools.settings.loop_seconds if targets else None
-        self.has_run = False
-        self._tools = tools
-        self._observer = observer
-        self._durations = durations
-        self._tenant = tenant
-        self._needing_approval = needing_approval
+    pool: ToolPoolClient
+    targets: Mapping[str, HostedTool]
+    """The hosted tools, by the names that the model knows."""
+    observer: ExecutionObserver
+    durations: ToolDurations
+    tenant: str
+    calls_left: int
+    needing_approval: Container[str]
+    has_run: bool = False
 
     def request_approvals(self, calls: Sequence[GeneratedCall]) -> list[GeneratedCall]:
         """Reports the calls that need approval, and returns the hosted calls that need none."""
         for call in calls:
-            if call.name in self._needing_approval:
-                self._observer.on_approval_needed(call)
-        return [it for it in calls if it.name in self.targets and it.name not in self._needing_approval]
+            if call.name in self.needing_approval:
+                self.observer.on_approval_needed(call)
+        return [it for it in calls if it.name in self.targets and it.name not in self.needing_approval]
 
     def expected_seconds(self, calls: Sequence[GeneratedCall]) -> float:
-        return max(self._durations.expected(self.targets[call.name]) for call in calls)
+        return max(self.durations.expected(self.targets[call.name]) for call in calls)
 
     async def run(self, calls: Sequence[GeneratedCall], on_event: Callable[[], None]) -> list[ChatMessage]:
         """Runs the calls concurrently. `on_event` is called after each event that the observer gets."""
@@ -90,10 +80,10 @@ class ToolExecutor:
 
     async def _run(self, call: GeneratedCall, on_event: Callable[[], None]) -> ChatMessage:
         target, began = self.targets[call.name], time.monotonic()
-        self._observer.on_call_running(call)
+        self.observer.on_call_running(call)
         on_event()
-        result = await self._tools.call(*target, call.arguments, self._tenant)
-        self._durations.record(target, time.monotonic() - began)
-        self._observer.on_call_result(call, result)
+        result = await self.pool.call(*target, call.arguments, self.tenant)
+        self.durations.record(target, time.monotonic() - began)
+        self.observer.on_call_result(call, result)
         on_event()
         return ChatMessage("tool", (result.text,), call_id=call.id, name=call.name)

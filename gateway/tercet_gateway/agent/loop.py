@@ -6,7 +6,7 @@ handed off and resumed like any other, and between turns a response holds nothin
 
 import asyncio
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
 from tercet_gateway.agent.executor import ToolExecutor
@@ -15,7 +15,6 @@ from tercet_gateway.serving.gateway import Gateway
 from tercet_gateway.serving.generation import Generation
 from tercet_gateway.serving.inference_request import InferenceRequest, PreviousTurn
 from tercet_gateway.serving.preprocessing import preprocess
-from tercet_gateway.serving.request_output import RequestOutput
 from tercet_gateway.tenants.admission import QueueSize
 from tercet_gateway.tenants.context import RequestContext
 from tercet_gateway.text.conversation import ChatMessage
@@ -37,34 +36,27 @@ class StreamingClient(Protocol):
     def flush_soon(self) -> None: ...
 
 
+@dataclass
 class AgentLoop:
     """Runs the turns of one response and reports them to an observer. With no executor, there is one turn."""
 
-    def __init__(
-        self,
-        gateway: Gateway,
-        context: RequestContext,
-        observer: TurnObserver,
-        warnings: list[str],
-        client: StreamingClient | None,
-        executor: ToolExecutor | None = None,
-    ) -> None:
-        self.totals = LoopTotals()
-        self.stop_string: str | None = None
-        self._gateway = gateway
-        self._context = context
-        self._observer = observer
-        self._warnings = warnings
-        self._client = client
-        self._executor = executor
-        self._end_pause: Callable[[], object] = lambda: None
+    gateway: Gateway
+    context: RequestContext
+    observer: TurnObserver
+    warnings: list[str]
+    client: StreamingClient | None
+    executor: ToolExecutor | None = None
+    totals: LoopTotals = field(default_factory=LoopTotals)
+    stop_string: str | None = None
+    _end_pause: Callable[[], object] = lambda: None
 
     async def run(self, request: InferenceRequest, approved: Sequence[GeneratedCall] = ()) -> LoopEnding:
         """The request's `max_tokens` covers all turns together. Raises RequestError.
 
         The `approved` calls run first. The request's messages have them already, with empty results.
         """
-        aborted, seconds = False, self._executor.timeout_seconds if self._executor else None
+        aborted = False
+        seconds = self.gateway.tools.settings.loop_seconds if self.executor and self.executor.targets else None
 
         def abort() -> None:
             nonlocal aborted
@@ -74,8 +66,8 @@ class AgentLoop:
 
         try:
             async with asyncio.timeout(seconds) as deadline:
-                with self._gateway.track_loop(self._context.arrived, abort):
-                    return await self._run_turns(request, approved)
+                with self.gateway.track_loop(self.context.arrived, abort):
+                    return await self._run_turns(request, list(approved))
         except TimeoutError:
             if not deadline.expired():
                 raise
@@ -85,8 +77,8 @@ class AgentLoop:
         finally:
             self._end_pause()
 
-    async def _run_turns(self, first: InferenceRequest, calls: Sequence[GeneratedCall]) -> LoopEnding:
-        executor = self._executor
+    async def _run_turns(self, first: InferenceRequest, calls: list[GeneratedCall]) -> LoopEnding:
+        executor = self.executor
         request = await self._run_approved(first, calls) if calls else first
         while True:
             try:
@@ -94,7 +86,7 @@ class AgentLoop:
             except RequestError as error:
                 if error.code != "context_length_exceeded" or request is first:
                     raise
-                if not (shorter := self._shorten_results(request, calls)):
+                if not (shorter := self._shorten_results(request, {call.id for call in calls})):
                     return "length"
                 request = shorter
                 continue
@@ -103,7 +95,7 @@ class AgentLoop:
             if not (calls := executor.request_approvals(turn.calls)):
                 return "tool_calls"
             self._end_pause()
-            self._end_pause = self._gateway.pause(generation, executor.expected_seconds(calls))
+            self._end_pause = self.gateway.pause(generation, executor.expected_seconds(calls))
             results = await self._run_calls(calls)
             if len(calls) < len(turn.calls):  # The client must run or approve the others.
                 return "tool_calls"
@@ -113,39 +105,33 @@ class AgentLoop:
             request = _next_turn_request(request, [turn.message(), *results], generation, left)
 
     async def _run_turn(self, request: InferenceRequest) -> tuple[ModelTurn, Generation]:
-        turn = ModelTurn(self._observer)
-        async with self._gateway.generate(request, self._context) as output:
+        turn = ModelTurn(self.observer)
+        async with self.gateway.generate(request, self.context) as output:
             self._warn(*output.warnings)
             try:
-                await self._read_output(output, turn)
+                while not turn.finish:
+                    for delta in await (output.next_deltas() if self.client else output.all_deltas()):
+                        turn.add(delta)
+                    if output.error:
+                        raise output.error
+                    if self.client:
+                        await self.client.flush()
             finally:
                 for delta in output.take_deltas():  # A turn that is cut off keeps what it has written.
                     turn.add(delta)
                 self.totals.add(output.usage(), output.timings())
             if request.previous_turn:
                 tokens = len(request.previous_turn.tokens)
-                self._gateway.metrics.agents.count_reuse(tokens, min(tokens, output.usage().cached_tokens))
+                self.gateway.metrics.agents.count_reuse(tokens, min(tokens, output.usage().cached_tokens))
             (choice,) = output.choices
             self.stop_string = choice.output.stop_string
             return turn, choice.generation
 
-    async def _read_output(self, output: RequestOutput, turn: ModelTurn) -> None:
-        while not turn.finish:
-            for delta in await (output.next_deltas() if self._client else output.all_deltas()):
-                turn.add(delta)
-            if output.error:
-                raise output.error
-            if self._client:
-                await self._client.flush()
-
-    async def _run_approved(
-        self, first: InferenceRequest, calls: Sequence[GeneratedCall]
-    ) -> InferenceRequest:
+    async def _run_approved(self, first: InferenceRequest, calls: list[GeneratedCall]) -> InferenceRequest:
         """A request that will be refused must run no tool, so it is admitted and preprocessed first."""
-        context = self._context
-        context.reserve(QueueSize(1), flex=first.flex)
-        await preprocess(first, await self._gateway.models.find(first.model))
-        context.admit(flex=True)  # It is not waiting for a worker yet, so it must not count as queued.
+        self.context.reserve(QueueSize(1), flex=first.flex)
+        await preprocess(first, await self.gateway.models.find(first.model))
+        self.context.admit(flex=True)  # It is not waiting for a worker yet, so it must not count as queued.
         results = {result.call_id: result for result in await self._run_calls(calls)}
         choice = first.tool_choice
         if any(choice.allows(call.name) for call in calls):
@@ -158,17 +144,15 @@ class AgentLoop:
         )
 
     async def _run_calls(self, calls: Sequence[GeneratedCall]) -> list[ChatMessage]:
-        assert self._executor
-        self._context.reserve(QueueSize(1))  # Otherwise loops could pile up without bound on slow tools.
-        self._context.usage.add(tool_calls=len(calls))
-        with self._gateway.metrics.agents.waiting.track_inprogress():
-            return await self._executor.run(calls, self._client.flush_soon if self._client else lambda: None)
+        assert self.executor
+        self.context.reserve(QueueSize(1))  # Otherwise loops could pile up without bound on slow tools.
+        self.context.usage.add(tool_calls=len(calls))
+        with self.gateway.metrics.agents.waiting.track_inprogress():
+            return await self.executor.run(calls, self.client.flush_soon if self.client else lambda: None)
 
-    def _shorten_results(
-        self, request: InferenceRequest, calls: Sequence[GeneratedCall]
-    ) -> InferenceRequest | None:
+    def _shorten_results(self, request: InferenceRequest, ids: set[str]) -> InferenceRequest | None:
         """Cuts the middle half of the longest result. Once all are short, asks for only one output token."""
-        messages, ids = list(request.messages), {call.id for call in calls}
+        messages = list(request.messages)
         results = (at for at, message in enumerate(messages) if message.call_id in ids)
         at = max(results, key=lambda it: len(messages[it].text))
         text = messages[at].text
@@ -180,7 +164,7 @@ class AgentLoop:
         return replace(request, messages=messages)
 
     def _warn(self, *warnings: str) -> None:
-        self._warnings += [it for it in warnings if it not in self._warnings]
+        self.warnings += [it for it in warnings if it not in self.warnings]
 
 
 def _limit_tool_calls(request: InferenceRequest, executor: ToolExecutor | None) -> InferenceRequest:

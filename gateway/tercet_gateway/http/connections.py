@@ -107,9 +107,6 @@ def redact_malformed_request(record: logging.LogRecord) -> bool:
     """A log filter. aiohttp quotes a request line that it cannot parse, which may hold a key or a prompt."""
     error = record.exc_info[1] if record.exc_info else None
     if isinstance(error, HttpProcessingError | web.RequestPayloadError):
-        record.msg, record.args, record.exc_info = (
-            "a client sent malformed HTTP (%s)",
-            (type(error).__name__,),
-            None,
-        )
+        record.msg, record.args = "a client sent malformed HTTP (%s)", (type(error).__name__,)
+        record.exc_info = None
     return True

@@ -19,22 +19,13 @@ from aiohttp import web
 from tercet_gateway.clients.tools.client import ToolWorkerClient
 from tercet_gateway.clients.tools.pool import ATTEMPTS, ToolUnavailableError
 from tercet_gateway.http.common.auth import refuse_other_origins
-from tercet_gateway.http.common.body import Json, read_body
+from tercet_gateway.http.common.body import read_body
 from tercet_gateway.http.common.state import CONTEXT, GATEWAY, TENANT
 from tercet_gateway.types.errors import RequestError, invalid
-from tercet_proto.transport import (
-    CALL_HEADER,
-    CANCEL_HEADER,
-    MAX_ARGUMENT_BYTES,
-    REQUEST_HEADER,
-    SECRET_HEADER,
-    SILENCE_SECONDS,
-    TENANT_HEADER,
-)
+from tercet_proto import transport
 
-MCP_PATH = "/mcp"
 _SESSION_HEADER = "Mcp-Session-Id"
-_FORWARDED_HEADERS = ("accept", "content-type", "mcp-protocol-version", "mcp-method", "mcp-name")
+_FORWARDED = ("accept", "content-type", "mcp-protocol-version", "mcp-method", "mcp-name")
 """No other header of the client's reaches a worker, so its API key does not."""
 _WORKER_SESSION = web.AppKey("mcp_worker_session", aiohttp.ClientSession)
 
@@ -42,7 +33,7 @@ _WORKER_SESSION = web.AppKey("mcp_worker_session", aiohttp.ClientSession)
 async def worker_session(app: web.Application) -> AsyncIterator[None]:
     """Opens one connection for each request. If a reused one broke, the call might or might not have run."""
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
-    timeout = aiohttp.ClientTimeout(connect=SILENCE_SECONDS)
+    timeout = aiohttp.ClientTimeout(connect=transport.SILENCE_SECONDS)
     async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
         app[_WORKER_SESSION] = session
         yield
@@ -53,14 +44,12 @@ async def relay(request: web.Request) -> web.StreamResponse:
     refuse_other_origins(request)
     if not gateway.tools.servers:
         raise RequestError(404, "unknown_url", "this pool has no tools; add spec.tools to its manifest")
-    body = bytes(await read_body(request, MAX_ARGUMENT_BYTES))
+    body = bytes(await read_body(request, transport.MAX_ARGUMENT_BYTES))
     session = request.headers.get(_SESSION_HEADER)
     prefix = session and _digest([context.tenant, session])  # It keeps other tenants from naming these calls.
-    headers = [
-        (name, it) for name in _FORWARDED_HEADERS for it in request.headers.getall(name, ()) if it.isascii()
-    ]
-    headers.append((TENANT_HEADER, quote(context.tenant, errors="replace")))
-    headers += [(REQUEST_HEADER, context.trace.request_id), ("traceparent", context.trace.parent)]
+    headers = [(name, it) for name in _FORWARDED for it in request.headers.getall(name, ()) if it.isascii()]
+    headers.append((transport.TENANT_HEADER, quote(context.tenant, errors="replace")))
+    headers += [(transport.REQUEST_HEADER, context.trace.request_id), ("traceparent", context.trace.parent)]
     message, tool, initializes = None, None, False
     with suppress(ValueError):  # The worker checks the message. Only what routing needs is read here.
         message = pydantic_core.from_json(body)
@@ -70,7 +59,7 @@ async def relay(request: web.Request) -> web.StreamResponse:
         case {"method": "tools/call", "id": str() | int() as call, "params": {"name": str(name)}}:
             tool = name
             if prefix:
-                headers.append((CALL_HEADER, prefix + _digest(call)))
+                headers.append((transport.CALL_HEADER, prefix + _digest(call)))
         case {"method": "notifications/cancelled", "params": {"requestId": str() | int() as call}} if prefix:
             await _cancel(request.app, prefix + _digest(call))
             return web.Response(status=202)
@@ -94,7 +83,8 @@ async def _cancel(app: web.Application, name: str) -> None:
 
     async def notify(worker: ToolWorkerClient) -> None:
         with suppress(aiohttp.ClientError, TimeoutError):
-            await asyncio.wait_for(_forward(app, worker, [(CANCEL_HEADER, name)], b""), SILENCE_SECONDS)
+            async with asyncio.timeout(transport.SILENCE_SECONDS):
+                await _forward(app, worker, [(transport.CANCEL_HEADER, name)], b"")
 
     await asyncio.gather(*map(notify, app[GATEWAY].tools.connected()))
 
@@ -131,10 +121,9 @@ async def _forward(
     """If the client leaves, the connection to the worker closes, which stops a call without a session."""
     if worker.last_update is None:
         raise aiohttp.ConnectionTimeoutError
-    transport, host = worker.dialer.transport, worker.address.rpartition(":")[0]
-    url = f"{transport.scheme}://{host}:{worker.last_update.mcp_port}/mcp"
-    secure = transport.http_options()
-    headers = [*headers, *((SECRET_HEADER, secret) for secret in transport.secrets)]
+    wire, host = worker.dialer.transport, worker.address.rpartition(":")[0]
+    url, secure = f"{wire.scheme}://{host}:{worker.last_update.mcp_port}/mcp", wire.http_options()
+    headers = [*headers, *((transport.SECRET_HEADER, secret) for secret in wire.secrets)]
     async with (
         worker.track_call(None),
         app[_WORKER_SESSION].post(url, data=body, headers=headers, allow_redirects=False, **secure) as reply,
@@ -145,12 +134,6 @@ async def _forward(
         # The body is read in full, so that the client gets an error if the worker is lost halfway.
         returned = {name: reply.headers[name] for name in ["content-type"] if name in reply.headers}
         return web.Response(status=reply.status, headers=returned, body=await reply.read())
-
-
-def jsonrpc_error(error: RequestError) -> Json:
-    """The error's code is the HTTP status, since MCP clients do not pass the status on."""
-    details = {"code": error.status, "message": str(error), "data": {"code": error.code}}
-    return {"jsonrpc": "2.0", "id": None, "error": details}
 
 
 def _digest(value: object) -> str:

@@ -8,11 +8,9 @@ from aiohttp.typedefs import Handler, Middleware
 from tercet_core.runtime.loopback import is_loopback
 from tercet_core.runtime.tracing import Fields, new_request_id, tracing_request
 from tercet_gateway.http.common.auth import authenticate, require_local
-from tercet_gateway.http.common.body import dumps
 from tercet_gateway.http.common.errors import error_response, record_error
 from tercet_gateway.http.common.state import CONTEXT, GATEWAY, REQUEST_ID, TENANT
 from tercet_gateway.http.connections import ClientTimeouts, ConnectionDrainer
-from tercet_gateway.http.mcp import MCP_PATH, jsonrpc_error
 from tercet_gateway.http.routes import PROBE_ROUTES
 from tercet_gateway.serving.gateway import Gateway
 from tercet_gateway.tenants.context import open_context
@@ -33,10 +31,7 @@ async def render_errors(request: web.Request, handler: Handler) -> web.StreamRes
         error = record_error(request, failure)
         if request.writer.output_size:
             raise  # A reply has begun, so only a broken connection can mark it as unfinished.
-        response = error_response(request, error, failure)
-        if request.path == MCP_PATH:
-            response.text = dumps(jsonrpc_error(error))
-        return response
+        return error_response(request, error, failure)
 
 
 def connection_checker(gateway: Gateway, drainer: ConnectionDrainer, timeouts: ClientTimeouts) -> Middleware:

@@ -28,16 +28,10 @@ def _describe(request: web.Request, name: str) -> Json:
     gateway = request.app[GATEWAY]
     model, created = gateway.models.choose(name), gateway.started
     context = model.context if model else None
-    fields = {
-        "id": name,
-        "object": "model",
-        "created": created,
-        "owned_by": "tercet",
-        "max_model_len": context,
-    }
+    card = {"id": name, "object": "model", "created": created, "owned_by": "tercet", "max_model_len": context}
     if not is_anthropic_client(request):
-        return fields
-    return fields | {
+        return card
+    return card | {
         "type": "model",
         "display_name": name,
         "created_at": datetime.fromtimestamp(created, UTC).isoformat(),

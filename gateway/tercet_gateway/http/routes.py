@@ -2,7 +2,9 @@
 
 from aiohttp import web
 
-from tercet_gateway.http import mcp, models, probes
+from tercet_gateway.http import mcp, models
+from tercet_gateway.http.common.errors import MCP_PATH
+from tercet_gateway.http.common.state import GATEWAY
 from tercet_gateway.http.completions import api as completions
 from tercet_gateway.http.messages import api as messages
 from tercet_gateway.http.responses import api as responses
@@ -15,14 +17,24 @@ API_ROUTES = [
     web.post("/v1/responses", responses.create_response),
     web.post("/v1/messages", messages.create_message),
     web.post("/v1/messages/count_tokens", messages.count_tokens),
-    web.post(mcp.MCP_PATH, mcp.relay),
-    web.delete(mcp.MCP_PATH, mcp.end_session),
+    web.post(MCP_PATH, mcp.relay),
+    web.delete(MCP_PATH, mcp.end_session),
 ]
 """The middleware authenticates all of these. A POST also passes admission and gets a usage record."""
 
+
+async def _liveness(_: web.Request) -> web.Response:
+    return web.Response(text="ok\n")
+
+
+async def _readiness(request: web.Request) -> web.Response:
+    reason = request.app[GATEWAY].unready_reason()
+    return web.Response(status=503 if reason else 200, text=f"{reason or 'ok'}\n")
+
+
 PROBE_ROUTES = [
-    web.get("/healthz", probes.liveness),
-    web.get("/readyz", probes.readiness),
-    web.get("/health", probes.readiness),  # Load generators that were written for vLLM ask here.
+    web.get("/healthz", _liveness),
+    web.get("/readyz", _readiness),
+    web.get("/health", _readiness),  # Load generators that were written for vLLM ask here.
 ]
 """These need no API key, and answer while the gateway drains."""

@@ -77,11 +77,11 @@ def outcome(name, fields):
         fields.setdefault("tools", tools)
     try:
         body = REQUESTS[name][1](fields)
-        question = body.to_request(warnings)
+        inference = body.to_request(warnings)
     except RequestError:
         return None
-    if not question.sampling.seeded:
-        question = replace(question, sampling=replace(question.sampling, seed=0))
+    if not inference.sampling.seeded:
+        inference = replace(inference, sampling=replace(inference.sampling, seed=0))
     for_reply = {
         "stream": True,
         "service_tier": True,
@@ -89,7 +89,7 @@ def outcome(name, fields):
         "thinking": {"display"},
     }
     warnings = [it for it in warnings if "is not known" not in it]  # Nobody has decided on such a field.
-    return question, warnings, body.model_dump(include=for_reply)
+    return inference, warnings, body.model_dump(include=for_reply)
 
 
 def ignored_fields(name):

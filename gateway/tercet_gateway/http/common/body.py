@@ -4,7 +4,7 @@ import asyncio
 import codecs
 import json
 import zlib
-from collections.abc import Container, Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Sequence
 from functools import cache
 from itertools import islice
 from typing import Annotated, Any, TypeVar, cast
@@ -35,6 +35,7 @@ _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 Model = TypeVar("Model", bound="StrictModel")
 Value = TypeVar("Value")
 Json = dict[str, Any]
+NeutralValues = dict[str, tuple[object, ...]]
 
 dumps = json.JSONEncoder(separators=(",", ":")).encode
 
@@ -131,23 +132,18 @@ async def read_object(request: web.Request) -> dict[str, Any]:
     return value
 
 
-def parse_body(
-    model: type[Model],
-    fields: dict[str, Any],
-    ignored: Container[str],
-    neutral_values: Mapping[str, tuple[object, ...]],
-) -> Model:
-    """Drops the `ignored` fields. One in `neutral_values` is refused unless it has one of those values."""
+def parse_body(model: type[Model], fields: Json, ignored: Container[str], neutral: NeutralValues) -> Model:
+    """Drops the `ignored` fields. One in `neutral` is refused unless it has one of those values."""
     kept, known = {}, len(model.model_fields)
     for name, value in fields.items():
         if value is None or name in ignored:
             continue
-        if name not in neutral_values:
+        if name not in neutral:
             kept[name] = value
             if len(kept) > known:
                 break  # At least one field is unknown, and there could be millions more.
-        elif value not in neutral_values[name]:
-            allowed = "".join(f", or send {json.dumps(option)}" for option in neutral_values[name][:1])
+        elif value not in neutral[name]:
+            allowed = "".join(f", or send {json.dumps(option)}" for option in neutral[name][:1])
             raise unsupported(f"{name} is not supported; leave it out{allowed}", name)
     return parse(model, kept)
 

@@ -1,15 +1,16 @@
-"""Writes a failure as OpenAI's error object or as Anthropic's."""
+"""Writes a failure as OpenAI's error object, as Anthropic's or as JSON-RPC's."""
 
 import logging
 
 from aiohttp import web
 
-from tercet_gateway.http.common.body import Json
+from tercet_gateway.http.common.body import Json, dumps
 from tercet_gateway.http.common.state import CONTEXT, GATEWAY, REQUEST_ID
 from tercet_gateway.types.errors import ContextLengthError, RequestError, internal, quoted
 
 log = logging.getLogger(__name__)
 
+MCP_PATH = "/mcp"
 _ANTHROPIC_KINDS = {
     401: "authentication_error",
     403: "permission_error",
@@ -51,6 +52,9 @@ def error_response(request: web.Request, error: RequestError, failure: Exception
         response = web.json_response(anthropic_error(error, request), status=status)
     else:
         response = web.json_response(openai_error(error), status=error.status)
+    if request.path == MCP_PATH:  # The JSON-RPC code is the HTTP status, which MCP clients do not pass on.
+        details = {"code": error.status, "message": str(error), "data": {"code": error.code}}
+        response.text = dumps({"jsonrpc": "2.0", "id": None, "error": details})
     if error.status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
     if error.status in (429, 503):
@@ -73,17 +77,12 @@ def openai_error(error: RequestError) -> Json:
 
 def anthropic_error(error: RequestError, request: web.Request) -> Json:
     kind = _ANTHROPIC_KINDS.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
-    message = _too_long(error) if error.code == "context_length_exceeded" else str(error)
-    fields = {"type": kind, "message": message, "param": error.param, "code": error.code}
-    return {
-        "type": "error",
-        "error": fields | {"details": {"error_code": error.code}},
-        "request_id": request.get(REQUEST_ID),
-    }
-
-
-def _too_long(error: RequestError) -> str:
-    """Claude Code compacts its history when it sees these words, and takes from the numbers by how much."""
+    message = str(error)
+    # Claude Code compacts its history when it sees these words, and takes from the numbers by how much.
     if isinstance(error, ContextLengthError):
-        return f"prompt is too long: {error.prompt_tokens} tokens > {error.limit - 1} maximum"
-    return f"prompt is too long: {error}"
+        message = f"{error.prompt_tokens} tokens > {error.limit - 1} maximum"
+    if error.code == "context_length_exceeded":
+        message = f"prompt is too long: {message}"
+    details = {"error_code": error.code}
+    fields = {"type": kind, "message": message, "param": error.param, "code": error.code, "details": details}
+    return {"type": "error", "error": fields, "request_id": request.get(REQUEST_ID)}

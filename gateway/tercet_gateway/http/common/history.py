@@ -9,17 +9,9 @@ from tercet_gateway.types.errors import invalid, unsupported
 _ATTACHMENT_FIELDS = ("audio", "images", "videos", "files", "attachments", "experimental_attachments")
 _REFUSED_FIELDS = ("tool_calls", "function_call", "prefix", "partial", "tools")
 """These would change the output. An API that honours one declares it as a field of its message."""
-_IGNORED_FIELDS = (
-    "id",
-    "type",
-    "status",
-    "annotations",
-    "parsed",
-    "cache_control",
-    "provider_specific_fields",
-)
-"""SDKs and proxies add these to a reply that they send back as history."""
-_KNOWN = frozenset((*_ATTACHMENT_FIELDS, *_REFUSED_FIELDS, *_IGNORED_FIELDS))
+_SDK_FIELDS = ("id", "type", "status", "annotations", "parsed", "cache_control", "provider_specific_fields")
+"""SDKs and proxies add these to a reply that they send back as history. They are ignored."""
+_KNOWN = frozenset((*_ATTACHMENT_FIELDS, *_REFUSED_FIELDS, *_SDK_FIELDS))
 
 
 class RequestMessage(WarningModel):

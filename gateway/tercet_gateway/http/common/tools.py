@@ -21,9 +21,8 @@ _NAME_RULE = (
     "with no double quote, backslash, control character, or square or angle bracket"
 )
 
-ArgumentsSchema = Annotated[
-    Any, Field(validation_alias=AliasChoices("parameters", "input_schema", "inputSchema"))
-]
+_SCHEMA_NAMES = AliasChoices("parameters", "input_schema", "inputSchema")
+ArgumentsSchema = Annotated[Any, Field(validation_alias=_SCHEMA_NAMES)]
 """A tool's schema, under OpenAI's, Anthropic's or MCP's name. Clients that convert tools mix them up."""
 
 
@@ -63,11 +62,9 @@ def duplicate_tool_warning(name: str) -> str:
     return f"two tools are named {quoted(name)}, and only the later one is offered"
 
 
-def function_tool(
-    name: str, description: str, parameters: object, param: str, strict: bool
-) -> ToolDefinition:
-    """`parameters` may be any JSON. Some clients send a schema as a string, and PHP an empty one as `[]`."""
-    body = parse_quoted(parameters) or NO_PARAMETERS
+def function_tool(name: str, description: str, schema: object, param: str, strict: bool) -> ToolDefinition:
+    """`schema` may be any JSON. Some clients send it as a string, and PHP an empty one as `[]`."""
+    body = parse_quoted(schema) or NO_PARAMETERS
     # A value that is no schema goes into `allOf`, where it is reported like any invalid subschema.
     body = body if isinstance(body, dict) else NO_PARAMETERS | {"additionalProperties": True, "allOf": [body]}
     return ToolDefinition(name, description, JsonSchema(body, param, strict))

@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from json.encoder import encode_basestring_ascii
+from typing import ClassVar
 
 from tercet_core.runtime.tracing import reply_id
 from tercet_gateway.http.common.body import Json, dumps
@@ -21,6 +22,7 @@ class CompletionReply:
     """The reply of `/v1/completions`."""
 
     _ID_PREFIX, _OBJECT, _CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
+    _OPENING: ClassVar[Json | None] = None
 
     def __init__(self, body: ChatBody | CompletionBody, inference: InferenceRequest) -> None:
         service_tier = "flex" if inference.flex else None if body.service_tier == "auto" else "default"
@@ -39,7 +41,7 @@ class CompletionReply:
     def to_json(self, deltas: Sequence[CompletionDelta], output: RequestOutput) -> Json:
         if output.echoes:
             deltas = [replace(it, parts=[output.echoes[it.choice], *it.parts]) for it in deltas]
-        choices = [self._choice(delta, self._final_text(delta)) for delta in deltas]
+        choices = [self._choice(delta, self._content(delta, streamed=False)) for delta in deltas]
         return {**self._head, "object": self._OBJECT, "choices": choices, **_totals(output)}
 
     def events(self, deltas: Sequence[CompletionDelta], output: RequestOutput) -> str:
@@ -76,11 +78,10 @@ class CompletionReply:
     def _begin(self, choice: int) -> str:
         before, _, after = self._chunk(CompletionDelta(choice, ["\0"])).rpartition(dumps("\0"))
         self._chunk_affixes[choice] = before, after
-        opening = self._opening()
-        return self._wrap(self._choice(CompletionDelta(choice), opening)) if opening else ""
+        return self._wrap(self._choice(CompletionDelta(choice), self._OPENING)) if self._OPENING else ""
 
     def _chunk(self, delta: CompletionDelta, **extra: object) -> str:
-        return self._wrap(self._choice(delta, self._chunk_text(delta)), **extra)
+        return self._wrap(self._choice(delta, self._content(delta, streamed=True)), **extra)
 
     def _wrap(self, choice: Json, **extra: object) -> str:
         usage = {"usage": None} if self._include_usage else {}
@@ -91,13 +92,7 @@ class CompletionReply:
         logprobs = self._logprobs_json(delta.scored) if wanted else None
         return {"index": delta.choice, **text, "logprobs": logprobs, "finish_reason": delta.finish}
 
-    def _opening(self) -> Json | None:
-        return None
-
-    def _final_text(self, delta: CompletionDelta) -> Json:
-        return {"text": delta.text}
-
-    def _chunk_text(self, delta: CompletionDelta) -> Json:
+    def _content(self, delta: CompletionDelta, *, streamed: bool) -> Json:
         return {"text": delta.text}
 
     def _logprobs_json(self, tokens: Sequence[ScoredToken]) -> Json:
@@ -108,27 +103,20 @@ class ChatReply(CompletionReply):
     """The reply of `/v1/chat/completions`, whose choices hold a message in place of plain text."""
 
     _ID_PREFIX, _OBJECT, _CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    _OPENING: ClassVar = {"delta": {"role": "assistant", "content": ""}}
 
-    def _opening(self) -> Json:
-        return {"delta": {"role": "assistant", "content": ""}}
-
-    def _final_text(self, delta: CompletionDelta) -> Json:
-        content = (delta.text or None) if delta.calls else delta.text
-        message = {"role": "assistant", "content": content, "refusal": None, **_reasoning_and_calls(delta)}
-        for call in message.get("tool_calls", ()):
+    def _content(self, delta: CompletionDelta, *, streamed: bool) -> Json:
+        optional = {"reasoning_content": delta.reasoning, "tool_calls": _calls(delta.calls)}
+        present: Json = {name: value for name, value in optional.items() if value}
+        if streamed:
+            return {"delta": ({"content": delta.text} if delta.text else {}) | present}
+        for call in present.get("tool_calls", ()):
             del call["index"]
-        return {"message": message}
-
-    def _chunk_text(self, delta: CompletionDelta) -> Json:
-        return {"delta": ({"content": delta.text} if delta.text else {}) | _reasoning_and_calls(delta)}
+        content = (delta.text or None) if delta.calls else delta.text
+        return {"message": {"role": "assistant", "content": content, "refusal": None, **present}}
 
     def _logprobs_json(self, tokens: Sequence[ScoredToken]) -> Json:
         return {"content": chat_logprobs(tokens), "refusal": None}
-
-
-def _reasoning_and_calls(delta: CompletionDelta) -> Json:
-    fields = {"reasoning_content": delta.reasoning, "tool_calls": _calls(delta.calls)}
-    return {name: value for name, value in fields.items() if value}
 
 
 def _calls(parts: Sequence[ToolCallDelta]) -> list[Json]:

@@ -2,10 +2,11 @@
 
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, PlainValidator
+from pydantic import Field, PlainValidator
 
 from tercet_gateway.http.common import parameters
-from tercet_gateway.http.common.body import Integer, StrictModel, parse_body
+from tercet_gateway.http.common.body import Integer, NeutralValues, StrictModel, parse_body
+from tercet_gateway.http.common.parameters import MAX_MESSAGES, MAX_STOPS, Stop
 from tercet_gateway.http.common.tools import MAX_TOOLS
 from tercet_gateway.http.completions.history import CompletionMessage
 from tercet_gateway.http.completions.tools import ResponseFormat, read_choice, read_tools
@@ -17,7 +18,7 @@ from tercet_gateway.types.errors import invalid, unsupported
 MAX_CHOICES = 128
 _DEFAULT_COMPLETION_TOKENS = 16
 
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+_UNSUPPORTED: NeutralValues = {
     # Each has the neutral values that are accepted, since clients often send them by default.
     "functions": ([],),
     "function_call": ("none", "auto"),
@@ -35,7 +36,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "stop_token_ids": ([],),
     "use_beam_search": (False,),
 }
-_ONLY_FOR_CHAT: dict[str, tuple[object, ...]] = {
+_ONLY_FOR_CHAT: NeutralValues = {
     "tools": ([],),
     "tool_choice": ("none", "auto"),
     "parallel_tool_calls": (True, False),
@@ -45,10 +46,6 @@ _ONLY_FOR_CHAT: dict[str, tuple[object, ...]] = {
     "chat_template_kwargs": ({},),
     "continue_final_message": (False,),
 }
-
-
-def _as_list(value: object) -> object:
-    return [value] if isinstance(value, str) else value
 
 
 def _prompts(value: object) -> list[Prompt]:
@@ -79,11 +76,7 @@ class _CompletionBodyBase(parameters.GenerationBody):
     n: Integer = Field(1, ge=1, le=MAX_CHOICES)
     max_tokens: Integer | None = Field(None, ge=1)
     max_completion_tokens: Integer | None = Field(None, ge=1)
-    stop: Annotated[
-        list[parameters.Stop],
-        Field(max_length=parameters.MAX_STOPS, fail_fast=True),
-        BeforeValidator(_as_list),
-    ] = Field(default_factory=list)
+    stop: list[Stop] = Field(default_factory=list, max_length=MAX_STOPS, fail_fast=True)
     ignore_eos: bool = False
     prompt_cache_options: parameters.PromptCacheOptions = parameters.PromptCacheOptions()
 
@@ -103,15 +96,13 @@ class _CompletionBodyBase(parameters.GenerationBody):
 class ChatBody(_CompletionBodyBase, parameters.TemplatedBody):
     """The body of `/v1/chat/completions`."""
 
-    messages: list[CompletionMessage] = Field(
-        min_length=1, max_length=parameters.MAX_MESSAGES, fail_fast=True
-    )
+    messages: list[CompletionMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     logprobs: bool = False
     top_logprobs: Integer = Field(0, ge=0, le=parameters.MAX_TOP_LOGPROBS)
     tools: list[dict[str, Any]] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: object = "auto"
     parallel_tool_calls: bool = True
-    response_format: ResponseFormat | None = None
+    response_format: ResponseFormat = ResponseFormat(type="text")
     reasoning_effort: parameters.Effort | None = None
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
@@ -120,14 +111,14 @@ class ChatBody(_CompletionBodyBase, parameters.TemplatedBody):
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs needs logprobs to be true", "top_logprobs")
         given = [message.read(f"messages[{at}]", warnings) for at, message in enumerate(self.messages)]
-        tools, wanted_format = read_tools(self.tools, warnings), self.response_format
+        tools, wanted = read_tools(self.tools, warnings), self.response_format
         inference = self._to_request(
             self.top_logprobs if self.logprobs else None,
             messages=normalise(given, warnings),
             tools=tools,
             tool_choice=read_choice(self.tool_choice, tools, parallel=self.parallel_tool_calls),
-            schema=wanted_format and wanted_format.to_schema(),
-            schema_description=wanted_format.description if wanted_format else "",
+            schema=wanted.to_schema(),
+            schema_description=wanted.json_schema.description if wanted.json_schema else "",
             template_options=self.template_options(self.reasoning_effort),
         )
         if self.add_generation_prompt == self.continue_final_message:
@@ -156,6 +147,7 @@ class CompletionBody(_CompletionBodyBase):
 def parse_request(kind: type[ChatBody | CompletionBody], fields: dict[str, Any]) -> ChatBody | CompletionBody:
     # With best_of equal to n, every choice is returned, so it changes nothing.
     neutral = _UNSUPPORTED | {"best_of": (1, fields.get("n"))}
-    if kind is ChatBody:
-        return parse_body(ChatBody, fields, parameters.OPENAI_IGNORED_FIELDS, neutral | {"echo": (False,)})
-    return parse_body(CompletionBody, fields, parameters.OPENAI_IGNORED_FIELDS, neutral | _ONLY_FOR_CHAT)
+    neutral |= {"echo": (False,)} if kind is ChatBody else _ONLY_FOR_CHAT
+    if isinstance(stop := fields.get("stop"), str):
+        fields = fields | {"stop": [stop]}
+    return parse_body(kind, fields, parameters.OPENAI_IGNORED_FIELDS, neutral)

@@ -5,16 +5,8 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from tercet_gateway.http.common.body import Json, LenientModel, StrictModel, WarningModel, parse
-from tercet_gateway.http.common.tools import (
-    ANY_OBJECT,
-    MAX_TOOLS,
-    ArgumentsSchema,
-    function_tool,
-    make_tool_choice,
-    openai_choice_mode,
-    usable_tools,
-)
+from tercet_gateway.http.common import tools as rules
+from tercet_gateway.http.common.body import Json, StrictModel, WarningModel, parse
 from tercet_gateway.text.tools import JsonSchema, ToolChoice, ToolDefinition
 from tercet_gateway.types.errors import RequestError, invalid
 
@@ -24,14 +16,8 @@ class _ChatFunction(WarningModel):
 
     name: str
     description: str = ""
-    parameters: ArgumentsSchema = None
+    parameters: rules.ArgumentsSchema = None
     strict: bool = False
-
-
-class _ChatToolHeader(LenientModel):
-    """Only a tool's `type`. A wrong one fails the request, while other faults only skip the tool."""
-
-    type: Literal["function"] = "function"
 
 
 class _ChatTool(WarningModel):
@@ -47,7 +33,7 @@ class _ChatAllowedTools(StrictModel):
     """The tools that a `tool_choice` allows, and whether one must be called."""
 
     mode: Literal["auto", "required"]
-    tools: list[_ChatTool] = Field(max_length=MAX_TOOLS, fail_fast=True)
+    tools: list[_ChatTool] = Field(max_length=rules.MAX_TOOLS, fail_fast=True)
 
 
 class _ChatAllowedChoice(StrictModel):
@@ -60,7 +46,7 @@ class _ChatAllowedChoice(StrictModel):
 class _ChatJsonSchema(StrictModel):
     """The `json_schema` of a `response_format`."""
 
-    body: dict[str, Any] = Field(default_factory=ANY_OBJECT.copy, alias="schema")
+    body: dict[str, Any] = Field(default_factory=rules.ANY_OBJECT.copy, alias="schema")
     name: str = ""
     description: str = ""
     strict: bool = False
@@ -72,10 +58,6 @@ class ResponseFormat(StrictModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _ChatJsonSchema | None = None
 
-    @property
-    def description(self) -> str:
-        return self.json_schema.description if self.json_schema else ""
-
     def to_schema(self) -> JsonSchema | None:
         given, param = self.json_schema, "response_format.json_schema"
         if self.type == "json_schema":
@@ -84,17 +66,18 @@ class ResponseFormat(StrictModel):
             return JsonSchema(given.body, f"{param}.schema", given.strict)
         if given:
             raise invalid(f"{param} needs the type json_schema", param)
-        return JsonSchema(ANY_OBJECT, "response_format") if self.type == "json_object" else None
+        return JsonSchema(rules.ANY_OBJECT, "response_format") if self.type == "json_object" else None
 
 
 def read_tools(given: Sequence[Json], warnings: list[str]) -> Sequence[ToolDefinition]:
     tools, errors = [], []
     for index, fields in enumerate(given):
         param = f"tools[{index}]"
-        parse(_ChatToolHeader, fields, param)
         try:
             tool = parse(_ChatTool, fields, param)
         except RequestError as error:
+            if error.param == f"{param}.type":
+                raise  # A wrong type fails the request, while other faults only skip the tool.
             errors.append(error)
             continue
         it = tool.function
@@ -102,17 +85,17 @@ def read_tools(given: Sequence[Json], warnings: list[str]) -> Sequence[ToolDefin
         it.warn_of_unknown(f"{param}.function", warnings)
         if "direct" in tool.allowed_callers:
             where = f"{param}.function.parameters"
-            tools.append(function_tool(it.name, it.description, it.parameters, where, it.strict))
+            tools.append(rules.function_tool(it.name, it.description, it.parameters, where, it.strict))
         else:
             warnings.append(f"{param} is left out, since its allowed_callers lacks direct")
-    return usable_tools(tools, warnings, errors)
+    return rules.usable_tools(tools, warnings, errors)
 
 
 def read_choice(given: object, tools: Sequence[ToolDefinition], *, parallel: bool) -> ToolChoice:
-    mode, names = openai_choice_mode(given), None
+    mode, names = rules.openai_choice_mode(given), None
     if mode == "forced":
-        return make_tool_choice(tools, mode, [parse(_ChatTool, given, "tool_choice").function.name])
+        return rules.make_tool_choice(tools, mode, [parse(_ChatTool, given, "tool_choice").function.name])
     if mode == "allowed_tools":
         allowed = parse(_ChatAllowedChoice, given, "tool_choice").allowed_tools
         mode, names = allowed.mode, [it.function.name for it in allowed.tools]
-    return make_tool_choice(tools, mode, names, parallel=parallel)
+    return rules.make_tool_choice(tools, mode, names, parallel=parallel)

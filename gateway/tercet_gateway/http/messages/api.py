@@ -20,10 +20,8 @@ async def create_message(request: web.Request) -> web.StreamResponse:
     warnings: list[str] = []
     body = parse_message_body(await read_object(request))
     inference = with_service_tier(body.to_request(warnings), body, request)
-    reply = MessageReply(body)
     with SseWriter(request, warnings, _PING) if body.stream else nullcontext() as stream:
-        if stream:
-            reply.begin(stream.send_named)
+        reply = MessageReply(body, stream.send_named if stream else lambda _: None)
         loop = AgentLoop(request.app[GATEWAY], request[CONTEXT], reply, warnings, stream)
         try:
             ending = await loop.run(inference)

@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated, Literal
 
@@ -16,9 +17,6 @@ from tercet_gateway.types.errors import quoted, unsupported
 _SIGNATURE_PREFIX = "tercet:"
 _BILLING = "x-anthropic-billing-header:"
 """Starts Claude Code's first block, which is dropped: it would keep sessions from sharing cached pages."""
-_READABLE = ("text", "content")
-"""The types of a document's source that hold text."""
-_ATTACHMENTS = ("image", "container_upload")
 
 
 def _as_blocks(content: object) -> object:
@@ -194,9 +192,8 @@ class AnthropicHistory:
         self._messages.append(ChatMessage("assistant", tuple(parts), reasoning, tuple(calls)))
 
     def _all_parts(self, blocks: Sequence[Json], within: str, *, from_tool: bool = False) -> list[Part]:
-        return [
-            part for it in _typed_blocks(blocks, within) for part in self._parts(*it, from_tool=from_tool)
-        ]
+        typed = _typed_blocks(blocks, within)
+        return [part for it in typed for part in self._parts(*it, from_tool=from_tool)]
 
     def _parts(self, kind: str, block: Json, param: str, *, from_tool: bool = False) -> list[Part]:
         if kind == "text":
@@ -210,14 +207,14 @@ class AnthropicHistory:
             return [found.title, found.source, *(it.text for it in found.content)]
         if kind == "document":
             document, body = parse(_DocumentBlock, block, param), [_attachment(kind, param)]
-            if (source := document.source).type in _READABLE:
+            if (source := document.source).type in ("text", "content"):
                 inner = self._all_parts(source.content, f"{param}.source.content", from_tool=from_tool)
                 body = [source.data, *inner]
             return list(filter(None, (document.title, document.context, *body)))
         if kind == "tool_reference" and from_tool:
             name = parse_field("tool_name", str, block, param)
             return [f"The tool {name} {'can now be called' if self._tool_set.load(name) else 'was removed'}."]
-        if kind not in _ATTACHMENTS and not from_tool:
+        if kind not in ("image", "container_upload") and not from_tool:
             message = f"{param}: a block of type {quoted(kind)} is not supported here; send text"
             raise unsupported(message, param)
         return [_attachment(kind, param)]
@@ -255,9 +252,7 @@ def sign(reasoning: str) -> str:
 
 def _reasoning_in(signature: str) -> str:
     """Another server's signature holds nothing that can be read here."""
-    if not signature.startswith(_SIGNATURE_PREFIX):
-        return ""
-    try:
-        return base64.b64decode(signature.removeprefix(_SIGNATURE_PREFIX)).decode()
-    except ValueError:
-        return ""
+    if signature.startswith(_SIGNATURE_PREFIX):
+        with suppress(ValueError):
+            return base64.b64decode(signature.removeprefix(_SIGNATURE_PREFIX)).decode()
+    return ""

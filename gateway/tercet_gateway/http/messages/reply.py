@@ -30,18 +30,14 @@ class _OutputBlock:
 class MessageReply:
     """The reply of `/v1/messages`, built from what the model's turn reports."""
 
-    def __init__(self, body: MessageBody) -> None:
-        self._head = {"id": reply_id("msg_"), "type": "message", "role": "assistant", "model": body.model}
+    def __init__(self, body: MessageBody, send: Callable[[Json], None]) -> None:
+        """Sends the first event. No worker has read the prompt yet, so it counts no tokens."""
+        self._head = Json(id=reply_id("msg_"), type="message", role="assistant", model=body.model)
         self._max_tokens = body.max_tokens
         self._shows_thinking = body.thinking.display != "omitted"
         self._blocks: list[_OutputBlock] = []
-        self._ending: Json = {}
-        self._send: Callable[[Json], None] = lambda _: None
-
-    def begin(self, send: Callable[[Json], None]) -> None:
-        """Starts a stream. No worker has read the prompt yet, so the first event counts no tokens."""
         self._send = send
-        empty: Json = self._head | {"content": [], "stop_reason": None, "stop_sequence": None}
+        empty = self._head | {"content": [], "stop_reason": None, "stop_sequence": None}
         send({"type": "message_start", "message": empty | {"usage": _usage(TokenUsage(0, 0, 0))}})
 
     def on_reasoning(self, text: str) -> None:
@@ -68,14 +64,14 @@ class MessageReply:
             reason = "max_tokens" if limited else "model_context_window_exceeded"
         stop = {"stop_reason": reason, "stop_sequence": stop_string}
         counts = {"usage": _usage(totals.usage), "timings": totals.timings._asdict()}
-        self._ending = stop | counts
+        self._head |= stop | counts
         self._send({"type": "message_delta", "delta": stop, **counts})
         self._send({"type": "message_stop"})
 
     def to_json(self) -> str:
         """A call that was cut short is left out, so that no client runs it."""
         blocks = (block.to_json() for block in self._blocks if not block.call or block.call.complete)
-        return _with_raw(self._head | self._ending, "content", f"[{','.join(blocks)}]")
+        return _with_raw(self._head, "content", f"[{','.join(blocks)}]")
 
     def _text_block(self, kind: str, **more: str) -> _OutputBlock:
         if not self._blocks or self._blocks[-1].fields["type"] != kind:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from tercet_gateway.http.common.body import Integer, LenientModel, StrictModel, parse_body
+from tercet_gateway.http.common.body import Integer, LenientModel, NeutralValues, StrictModel, parse_body
 from tercet_gateway.http.common.parameters import MAX_MESSAGES, MAX_STOPS, Stop, TemplatedBody
 from tercet_gateway.http.common.tools import MAX_TOOLS
 from tercet_gateway.http.messages import history
@@ -12,7 +12,6 @@ from tercet_gateway.http.messages.tools import AnthropicToolChoice, AnthropicToo
 from tercet_gateway.serving.inference_request import InferenceRequest
 from tercet_gateway.text.conversation import ChatMessage
 from tercet_gateway.text.normalise import normalise
-from tercet_gateway.text.prompt.template import TemplateOptions
 from tercet_gateway.text.tools import JsonSchema
 from tercet_gateway.types.errors import invalid, quoted, unsupported
 
@@ -20,7 +19,7 @@ _IGNORED_FIELDS = {
     *("metadata", "cache_control", "diagnostics", "speed", "inference_geo"),
     *("billing_policy", "fallbacks", "fallback_credit_token", "server_timeout_minutes"),
 }
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+_UNSUPPORTED: NeutralValues = {
     "mcp_servers": ([],),
     "resumption": ({"type": "disabled"},),
     **dict.fromkeys(("container", "compaction", "thread", "safeguards"), ()),
@@ -95,6 +94,9 @@ class CountTokensBody(TemplatedBody):
         if not (messages := normalise(self._edited(given), warnings)):
             raise invalid("messages has no content", "messages")
         tools, choice = tool_set.offer(self.tool_choice)
+        # In this API `thinking` turns reasoning on, and the effort only says how much.
+        configs = [self.output_config, *(it.output_config for it in self.messages)]
+        effort = next((it.effort for it in reversed(configs) if it.effort), None)
         inference = InferenceRequest(
             model=self.model,
             sampling=self.sampling(None),
@@ -104,7 +106,7 @@ class CountTokensBody(TemplatedBody):
             tools=tools,
             tool_choice=choice,
             schema=self._schema(),
-            template_options=self._template_options(),
+            template_options=self.template_options(effort, thinking=self.thinking.type != "disabled"),
         )
         return inference.continuing("messages") if messages[-1].role == "assistant" else inference
 
@@ -116,12 +118,6 @@ class CountTokensBody(TemplatedBody):
             if edit.keep.value is not None:
                 messages = history.with_recent_reasoning(messages, edit.keep.value)
         return messages
-
-    def _template_options(self) -> TemplateOptions:
-        """In this API `thinking` turns reasoning on, and the effort only says how much."""
-        configs = [self.output_config, *(it.output_config for it in self.messages)]
-        effort = next((it.effort for it in reversed(configs) if it.effort), None)
-        return self.template_options(effort, thinking=self.thinking.type != "disabled")
 
     def _schema(self) -> JsonSchema | None:
         if self.output_config.format:

@@ -6,14 +6,8 @@ from typing import Literal
 
 from pydantic import Field
 
+from tercet_gateway.http.common import tools as rules
 from tercet_gateway.http.common.body import Json, StrictModel, WarningModel, parse, parse_field
-from tercet_gateway.http.common.tools import (
-    ArgumentsSchema,
-    function_tool,
-    make_tool_choice,
-    skipped_tool_warning,
-    usable_tools,
-)
 from tercet_gateway.text.tools import ToolChoice, ToolDefinition
 from tercet_gateway.types.errors import RequestError, invalid, quoted, unsupported
 
@@ -24,18 +18,13 @@ class _AnthropicTool(WarningModel):
     type: str = "custom"
     name: str
     description: str = ""
-    input_schema: ArgumentsSchema = None
+    input_schema: rules.ArgumentsSchema = None
     input_examples: list[Json] = Field(default_factory=list, fail_fast=True)
     strict: bool = False
     defer_loading: bool = False
     allowed_callers: list[str] = Field(default=["direct"], fail_fast=True)
     cache_control: object = None
     eager_input_streaming: bool = True
-
-    def tool(self, param: str) -> ToolDefinition:
-        examples = (f"\nExample: {json.dumps(it, ensure_ascii=False)}" for it in self.input_examples)
-        description = self.description + "".join(examples)
-        return function_tool(self.name, description, self.input_schema, f"{param}.input_schema", self.strict)
 
 
 class AnthropicToolChoice(StrictModel):
@@ -57,7 +46,7 @@ class AnthropicToolSet:
         tools = [self._read(fields, f"tools[{index}]") for index, fields in enumerate(given)]
         read = [it for it in tools if isinstance(it, ToolDefinition)]
         errors = [it for it in tools if isinstance(it, RequestError)]
-        self._tools = {tool.name: tool for tool in usable_tools(read, warnings, errors)}
+        self._tools = {tool.name: tool for tool in rules.usable_tools(read, warnings, errors)}
 
     def define(self, fields: Json, param: str) -> None:
         """The definition replaces any earlier one of that name, even if the model may not call it."""
@@ -67,7 +56,7 @@ class AnthropicToolSet:
             self.add(tool.name)
             return
         if tool:
-            self._warnings.append(skipped_tool_warning(tool))
+            self._warnings.append(rules.skipped_tool_warning(tool))
         if isinstance(name := fields.get("name"), str):
             self._tools.pop(name, None)
 
@@ -87,13 +76,13 @@ class AnthropicToolSet:
         """Tools that only a hosted search could find are offered from the start."""
         hidden = self._removed | (set() if self._lacks_search else self._deferred - {choice.name})
         visible = [tool for name, tool in self._tools.items() if name not in hidden]
-        tools = usable_tools(visible, self._warnings)
+        tools = rules.usable_tools(visible, self._warnings)
         if choice.type != "tool":
             mode = "required" if choice.type == "any" else choice.type
-            return tools, make_tool_choice(tools, mode, parallel=not choice.disable_parallel_tool_use)
+            return tools, rules.make_tool_choice(tools, mode, parallel=not choice.disable_parallel_tool_use)
         if choice.name is None:
             raise invalid("tool_choice.name is required with the type tool", "tool_choice.name")
-        return tools, make_tool_choice(tools, "forced", [choice.name])
+        return tools, rules.make_tool_choice(tools, "forced", [choice.name])
 
     def _read(self, fields: Json, param: str) -> ToolDefinition | RequestError | None:
         """Returns the error of a faulty definition, but raises one for a type that the pool lacks."""
@@ -115,4 +104,6 @@ class AnthropicToolSet:
             return None
         if given.defer_loading:
             self._deferred.add(given.name)
-        return given.tool(param)
+        examples = (f"\nExample: {json.dumps(it, ensure_ascii=False)}" for it in given.input_examples)
+        description, where = given.description + "".join(examples), f"{param}.input_schema"
+        return rules.function_tool(given.name, description, given.input_schema, where, given.strict)

@@ -1,6 +1,7 @@
 """The handler of `/v1/responses`."""
 
 from contextlib import nullcontext
+from functools import partial
 
 from aiohttp import web
 
@@ -12,9 +13,9 @@ from tercet_gateway.http.common.errors import record_error
 from tercet_gateway.http.common.parameters import with_service_tier
 from tercet_gateway.http.common.sse import SseWriter
 from tercet_gateway.http.common.state import CONTEXT, GATEWAY, TENANT
-from tercet_gateway.http.responses.preparation import PreparedRequest, prepare
+from tercet_gateway.http.responses.preparation import prepare
 from tercet_gateway.http.responses.reply import ResponseReply
-from tercet_gateway.http.responses.request import ResponseBody, parse_response_body
+from tercet_gateway.http.responses.request import parse_response_body
 from tercet_gateway.types.errors import RequestError
 
 TOOL_DURATIONS = web.AppKey("tool_durations", ToolDurations)
@@ -23,9 +24,13 @@ _RETRY_COUNT = "X-Stainless-Retry-Count"
 
 
 async def create_response(request: web.Request) -> web.StreamResponse:
-    gateway, warnings = request.app[GATEWAY], list[str]()
+    gateway, tenant, warnings = request.app[GATEWAY], request[TENANT], list[str]()
     body = parse_response_body(await read_object(request))
-    prepared = await _prepare(request, body, warnings)
+    gateway.models.require(body.model)
+    check_access = partial(refuse_web_pages, request)
+    retried = request.headers.get(_RETRY_COUNT, "0") != "0"
+    prepared = await prepare(body, gateway.tools, tenant, warnings, check_access, retried=retried)
+    prepared = prepared._replace(inference=with_service_tier(prepared.inference, body, request))
     sampling = (await gateway.models.find(body.model)).text.with_defaults(prepared.inference.sampling)
     reply = ResponseReply(body, prepared, sampling, warnings)
     executor = ToolExecutor(
@@ -33,8 +38,8 @@ async def create_response(request: web.Request) -> web.StreamResponse:
         prepared.tool_set.targets,
         reply,
         request.app[TOOL_DURATIONS],
-        tenant=request[TENANT],
-        max_calls=prepared.max_calls,
+        tenant=tenant,
+        calls_left=prepared.max_calls,
         needing_approval=prepared.tool_set.needing_approval,
     )
     with SseWriter(request, warnings) if body.stream else nullcontext() as stream:
@@ -58,17 +63,3 @@ async def create_response(request: web.Request) -> web.StreamResponse:
         if stream:
             return await stream.close()
     return web.json_response(response, headers=warning_headers(warnings), dumps=dumps)
-
-
-async def _prepare(request: web.Request, body: ResponseBody, warnings: list[str]) -> PreparedRequest:
-    gateway = request.app[GATEWAY]
-    gateway.models.require(body.model)
-    prepared = await prepare(
-        body,
-        gateway.tools,
-        request[TENANT],
-        warnings,
-        check_access=lambda: refuse_web_pages(request),
-        retried=request.headers.get(_RETRY_COUNT, "0") != "0",
-    )
-    return prepared._replace(inference=with_service_tier(prepared.inference, body, request))

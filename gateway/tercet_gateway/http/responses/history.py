@@ -112,9 +112,12 @@ class _McpCallInput(LenientModel):
         return error if isinstance(error, str) else json.dumps(error)
 
 
+def _call_message(call_id: str, name: str, arguments: str) -> ChatMessage:
+    return ChatMessage("assistant", tool_calls=(ToolCall.from_json(call_id, name, arguments),))
+
+
 def call_and_result(call_id: str, name: str, arguments: str, *result: Part) -> list[ChatMessage]:
-    call = ToolCall.from_json(call_id, name, arguments)
-    return [ChatMessage("assistant", tool_calls=(call,)), ChatMessage("tool", result, call_id=call_id)]
+    return [_call_message(call_id, name, arguments), ChatMessage("tool", result, call_id=call_id)]
 
 
 class ResponseHistory:
@@ -163,7 +166,7 @@ class ResponseHistory:
                 call, custom = parse(_ClientCallInput, item, param), kind == "custom_tool_call"
                 tool_id = ToolId("custom" if custom else "function", call.name, call.namespace)
                 arguments = json.dumps({"input": call.input}) if custom else call.arguments
-                return [self._call(call.call_id, tool_id, arguments)]
+                return [_call_message(call.call_id, self._name_of(tool_id), arguments)]
             case "function_call_output" | "custom_tool_call_output":
                 result = parse(_ClientResultInput, item, param)
                 name = self._name_of(ToolId("function", result.name, result.namespace))
@@ -171,7 +174,7 @@ class ResponseHistory:
                 return [ChatMessage("tool", parts, call_id=result.call_id, name=name)]
             case "tool_search_call" if item.get("execution") == "client":
                 search = parse(_SearchCallInput, item, param)
-                return [self._call(search.call_id, SEARCH, json.dumps(search.arguments))]
+                return [_call_message(search.call_id, self._name_of(SEARCH), json.dumps(search.arguments))]
             case "tool_search_output" if item.get("execution") == "client":
                 found = parse(_SearchResultInput, item, param)
                 return [ChatMessage("tool", (found.text(),), call_id=found.call_id)]
@@ -216,10 +219,6 @@ class ResponseHistory:
             warn_once(self._warnings, warning)
         return []
 
-    def _call(self, call_id: str, tool_id: ToolId, arguments: str) -> ChatMessage:
-        call = ToolCall.from_json(call_id, self._name_of(tool_id), arguments)
-        return ChatMessage("assistant", tool_calls=(call,))
-
 
 def _chat_message(role: Role, parts: Sequence[Part], *, earlier: bool) -> ChatMessage:
     marked = tuple(it if isinstance(it, str) else it._replace(earlier=earlier) for it in parts)
@@ -235,9 +234,8 @@ def _earlier_messages(items: Sequence[Any], turn_id: object) -> set[int]:
     """
     if not isinstance(turn_id, str):
         return set()
-    ids = {
-        at: it.get("id") for at, it in enumerate(items) if isinstance(it, dict) and it.get("role") == "user"
-    }
+    objects = ((at, it) for at, it in enumerate(items) if isinstance(it, dict))
+    ids = {at: it.get("id") for at, it in objects if it.get("role") == "user"}
     began, last = _time_of(turn_id), max(ids, default=0)
     return {at for at, it in ids.items() if (made < began if began and (made := _time_of(it)) else at < last)}
 

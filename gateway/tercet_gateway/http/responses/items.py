@@ -49,7 +49,7 @@ class OutputItem:
                 self.fields["status"] = status
             self._emit("output_item.done", {"output_index": self._index, "item": self.fields})
 
-    def _emit_part(self, kind: str, **fields: Any) -> None:
+    def emit_part(self, kind: str, **fields: Any) -> None:
         self._emit(kind, {"item_id": self.fields["id"], "output_index": self._index, **fields})
 
 
@@ -59,42 +59,30 @@ class TextItem(OutputItem):
     def __init__(self, output: ResponseOutput, *, reasoning: bool) -> None:
         self.reasoning = reasoning
         self._texts: list[str] = []
+        empty = {"status": "in_progress", "content": []}
         if reasoning:
-            super().__init__(output, "rs", type="reasoning", summary=[], status="in_progress", content=[])
+            super().__init__(output, "rs", type="reasoning", summary=[], **empty)
             self._part: Json = {"type": "reasoning_text", "text": ""}
         else:
-            super().__init__(
-                output, "msg", type="message", role="assistant", status="in_progress", content=[]
-            )
+            super().__init__(output, "msg", type="message", role="assistant", **empty)
             self._part = {"type": "output_text", "text": "", "annotations": [], "logprobs": []}
-        self._emit_part("content_part.added", content_index=0, part=self._part)
+        self.emit_part("content_part.added", content_index=0, part=self._part)
 
     def add(self, text: str, scored: Sequence[ScoredToken] = ()) -> None:
         self._texts.append(text)
         extra = {} if self.reasoning else {"logprobs": chat_logprobs(scored)}
         if scored:
             self._part["logprobs"] += extra["logprobs"]
-        self._emit_part(f"{self._part['type']}.delta", content_index=0, delta=text, **extra)
+        self.emit_part(f"{self._part['type']}.delta", content_index=0, delta=text, **extra)
 
     def close(self, status: str) -> None:
         if self.open:
             part = self._part | {"text": "".join(self._texts)}
             self.fields["content"] = [part]
             whole = {key: part[key] for key in ("text", "logprobs") if key in part}
-            self._emit_part(f"{part['type']}.done", content_index=0, **whole)
-            self._emit_part("content_part.done", content_index=0, part=part)
+            self.emit_part(f"{part['type']}.done", content_index=0, **whole)
+            self.emit_part("content_part.done", content_index=0, part=part)
         super().close(status)
-
-
-class McpToolListItem(OutputItem):
-    """An `mcp_list_tools` item."""
-
-    def __init__(self, output: ResponseOutput, label: str, listing: ToolListResult) -> None:
-        super().__init__(output, "mcpl", type="mcp_list_tools", server_label=label, tools=[])
-        self._emit_part("mcp_list_tools.in_progress")
-        self.fields |= {"tools": [tool._asdict() for tool in listing.tools], "error": listing.error}
-        self._emit_part("mcp_list_tools.failed" if listing.error else "mcp_list_tools.completed")
-        self.close("")
 
 
 class CallItem(OutputItem):
@@ -111,15 +99,15 @@ class CallItem(OutputItem):
 
     def _stream_arguments(self, kind: str, call: GeneratedCall, text: str) -> None:
         self.fields["arguments"] = call.arguments
-        self._emit_part(f"{kind}.delta", delta=text)
+        self.emit_part(f"{kind}.delta", delta=text)
         if call.complete:
-            self._emit_part(f"{kind}.done", arguments=call.arguments)
+            self.emit_part(f"{kind}.done", arguments=call.arguments)
 
     def _send_string(self, kind: str, field: str, call: GeneratedCall) -> None:
         """Sends the call's only argument as plain text."""
         self.fields[field] = text = json.loads(call.arguments)[field]
-        self._emit_part(f"{kind}.delta", delta=text)
-        self._emit_part(f"{kind}.done", **{field: text})
+        self.emit_part(f"{kind}.delta", delta=text)
+        self.emit_part(f"{kind}.done", **{field: text})
 
 
 class ClientCallItem(CallItem):
@@ -163,21 +151,21 @@ class CodeCallItem(CallItem):
         self._with_outputs = with_outputs
         fields = {"container_id": f"cntr_{secrets.token_hex(12)}", "code": "", "outputs": None}
         super().__init__(output, "ci", type="code_interpreter_call", **fields, status="in_progress")
-        self._emit_part("code_interpreter_call.in_progress")
+        self.emit_part("code_interpreter_call.in_progress")
 
     def on_delta(self, call: GeneratedCall, text: str) -> None:
         if call.complete:
             self._send_string("code_interpreter_call_code", "code", call)
 
     def on_running(self) -> None:
-        self._emit_part("code_interpreter_call.interpreting")
+        self.emit_part("code_interpreter_call.interpreting")
 
     def on_result(self, result: ToolResult) -> None:
         if self._with_outputs:
             self.fields["outputs"] = [{"type": "logs", "logs": result.text}]
         else:  # Nothing is stored, so the item must carry the output for the client's next request.
             self.fields["logs"] = result.text
-        self._emit_part("code_interpreter_call.completed")
+        self.emit_part("code_interpreter_call.completed")
         self.close("failed" if result.failed else "completed")
 
 
@@ -185,16 +173,10 @@ class McpCallItem(CallItem):
     """An `mcp_call` item."""
 
     def __init__(self, output: ResponseOutput, tool_id: ToolId, approval_id: str | None = None) -> None:
-        fields = {
-            "approval_request_id": approval_id,
-            "server_label": tool_id.group,
-            "name": tool_id.name,
-            "arguments": "",
-            "output": None,
-            "error": None,
-        }
-        super().__init__(output, "mcp", type="mcp_call", **fields, status="in_progress")
-        self._emit_part("mcp_call.in_progress")
+        tool = {"approval_request_id": approval_id, "server_label": tool_id.group, "name": tool_id.name}
+        empty = {"arguments": "", "output": None, "error": None}
+        super().__init__(output, "mcp", type="mcp_call", **tool, **empty, status="in_progress")
+        self.emit_part("mcp_call.in_progress")
 
     def on_delta(self, call: GeneratedCall, text: str) -> None:
         self._stream_arguments("mcp_call_arguments", call, text)
@@ -208,17 +190,22 @@ class McpCallItem(CallItem):
             self.fields["error"] = {"type": "mcp_tool_execution_error", "content": result.text}
         else:
             self.fields["output"] = result.text
-        self._emit_part(f"mcp_call.{status}")
+        self.emit_part(f"mcp_call.{status}")
         self.close(status)
 
 
-class McpApprovalItem(OutputItem):
-    """An `mcp_approval_request` item. The API has no events for its parts, so it is sent complete."""
+def add_tool_list(output: ResponseOutput, label: str, listing: ToolListResult) -> None:
+    item = OutputItem(output, "mcpl", type="mcp_list_tools", server_label=label, tools=[])
+    item.emit_part("mcp_list_tools.in_progress")
+    item.fields |= {"tools": [tool._asdict() for tool in listing.tools], "error": listing.error}
+    item.emit_part("mcp_list_tools.failed" if listing.error else "mcp_list_tools.completed")
+    item.close("")
 
-    def __init__(self, output: ResponseOutput, call: GeneratedCall, tool_id: ToolId) -> None:
-        fields = {"server_label": tool_id.group, "name": tool_id.name, "arguments": call.arguments}
-        super().__init__(output, "mcpr", type="mcp_approval_request", **fields)
-        self.close("")
+
+def add_approval_request(output: ResponseOutput, call: GeneratedCall, tool_id: ToolId) -> None:
+    """The API has no events for this item's parts, so it is sent complete."""
+    fields = {"server_label": tool_id.group, "name": tool_id.name, "arguments": call.arguments}
+    OutputItem(output, "mcpr", type="mcp_approval_request", **fields).close("")
 
 
 def _finite(number: str) -> float:

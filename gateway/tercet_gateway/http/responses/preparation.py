@@ -1,6 +1,7 @@
 """Turns a request's body into an `InferenceRequest`, its tools, and the approved calls that run first."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from tercet_gateway.agent.turn import GeneratedCall
@@ -41,8 +42,8 @@ async def prepare(
     pool: ToolPoolClient,
     tenant: str,
     warnings: list[str],
-    *,
     check_access: Callable[[], None] = lambda: None,
+    *,
     retried: bool = False,
 ) -> PreparedRequest:
     """Calls `check_access` before it asks the pool for any tool. Raises RequestError.
@@ -76,5 +77,5 @@ async def prepare(
         call = GeneratedCall(tool_set.name_of(request.tool), arguments=request.arguments, complete=True)
         approved.append(ApprovedCall(request, call, refusal))
         messages += call_and_result(call.id, call.name, call.arguments, refusal.text if refusal else "")
-    inference = body.to_request(messages, tool_set.tools, choice, warnings)
+    inference = replace(body.to_request(messages, warnings), tools=tool_set.tools, tool_choice=choice)
     return PreparedRequest(inference, tool_set, approved, max_calls)

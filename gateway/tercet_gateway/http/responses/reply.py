@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from tercet_core.runtime.tracing import reply_id
 from tercet_gateway.agent.loop import LoopEnding
@@ -56,7 +55,7 @@ class ResponseReply:
         for kind in ("created", "in_progress"):
             self._output.emit(kind, {"response": self._response("in_progress")})
         for label, listing in () if self._prewarm else self._tool_set.listings:
-            items.McpToolListItem(self._output, label, listing)
+            items.add_tool_list(self._output, label, listing)
         for request, call, refusal in self._approved:
             self._calls[call] = items.McpCallItem(self._output, request.tool, request.id)
             self.on_call_delta(call, call.arguments)
@@ -87,7 +86,7 @@ class ResponseReply:
             item.on_delta(call, text)
 
     def on_approval_needed(self, call: GeneratedCall) -> None:
-        items.McpApprovalItem(self._output, call, self._tool_set.ids[call.name])
+        items.add_approval_request(self._output, call, self._tool_set.ids[call.name])
 
     def on_call_running(self, call: GeneratedCall) -> None:
         self._calls[call].on_running()
@@ -96,7 +95,7 @@ class ResponseReply:
         self._calls.pop(call).on_result(result)
 
     def end(self, ending: LoopEnding | RequestError, totals: LoopTotals) -> Json:
-        status, details = "completed", dict[str, Any]()
+        status, details = "completed", Json()
         if isinstance(ending, RequestError):
             code = "server_error" if ending.status >= 500 else "invalid_prompt"
             error = {"code": code, "type": ending.code, "message": str(ending), "param": ending.param}

@@ -7,21 +7,19 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field
 
 from tercet_gateway.http.common import parameters
-from tercet_gateway.http.common.body import Integer, Json, StrictModel, parse, parse_body
+from tercet_gateway.http.common.body import Integer, Json, NeutralValues, StrictModel, parse, parse_body
 from tercet_gateway.http.common.tools import ANY_OBJECT, MAX_TOOLS
 from tercet_gateway.serving.inference_request import InferenceRequest
 from tercet_gateway.text.conversation import ChatMessage
 from tercet_gateway.text.normalise import normalise
-from tercet_gateway.text.tools import JsonSchema, ToolChoice, ToolDefinition
+from tercet_gateway.text.tools import JsonSchema
 from tercet_gateway.types.errors import invalid, unsupported
 
 MAX_METADATA_PAIRS = 16
-MAX_METADATA_KEY = 64
-MAX_METADATA_VALUE = 512
 
 _IGNORED_HERE = {"stream_options", "storage_routing", "access_programs", "image"}
 _IGNORED_FIELDS = parameters.OPENAI_IGNORED_FIELDS - {"metadata"} | _IGNORED_HERE
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+_UNSUPPORTED: NeutralValues = {
     "background": (False,),
     "background_options": (),
     "context_management": ([],),
@@ -42,9 +40,7 @@ _Includable = Literal[
     "web_search_call.results",
 ]
 _Summary = Literal["auto", "concise", "detailed"]
-_Metadata = dict[
-    Annotated[str, Field(max_length=MAX_METADATA_KEY)], Annotated[str, Field(max_length=MAX_METADATA_VALUE)]
-]
+_Metadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]
 
 
 class _TextFormat(StrictModel):
@@ -130,13 +126,8 @@ class ResponseBody(parameters.TemplatedBody):
         body._format_param = format_param
         return body
 
-    def to_request(
-        self,
-        history: Sequence[ChatMessage],
-        tools: Sequence[ToolDefinition],
-        choice: ToolChoice,
-        warnings: list[str],
-    ) -> InferenceRequest:
+    def to_request(self, history: Sequence[ChatMessage], warnings: list[str]) -> InferenceRequest:
+        """The result has no tools yet."""
         if self.text.verbosity != "medium":
             warnings.append("text.verbosity has no effect")
         if self.reasoning.summary or self.reasoning.generate_summary:
@@ -152,8 +143,6 @@ class ResponseBody(parameters.TemplatedBody):
             sampling=self.sampling(self.top_logprobs if scored else None),
             messages=messages,
             max_tokens=0 if self.prompt_cache_options.prewarm else self.max_output_tokens,
-            tools=tools,
-            tool_choice=choice,
             schema=self.text.format.to_schema(self._format_param),
             schema_description=self.text.format.description,
             template_options=self.template_options(self.reasoning.effort),

@@ -6,11 +6,14 @@ from typing import Annotated, Literal, NamedTuple
 from pydantic import BeforeValidator, Field, InstanceOf
 
 from tercet_gateway.http.common.body import Json, StrictModel, WarningModel, parse, parse_field
-from tercet_gateway.http.common.tools import MAX_TOOLS, ArgumentsSchema, function_tool
-from tercet_gateway.http.responses.custom_format import CustomFormat
-from tercet_gateway.text.tools import ToolDefinition
-from tercet_gateway.types.errors import RequestError, quoted, unsupported
+from tercet_gateway.http.common.tools import MAX_TOOLS, ArgumentsSchema, check_tool_count, function_tool
+from tercet_gateway.text.grammar.lark_pattern import lark_to_regex
+from tercet_gateway.text.tools import JsonSchema, ToolDefinition
+from tercet_gateway.types.errors import RequestError, invalid, quoted, unsupported
 from tercet_gateway.types.tools import PYTHON, ToolInfo
+
+MAX_LARK_CHARACTERS = 1 << 16
+"""For all the Lark grammars of a request, since they are translated on the event loop."""
 
 
 class ToolId(NamedTuple):
@@ -66,6 +69,38 @@ class _SearchTool(_FunctionTool):
     execution: Literal["client"]
 
 
+def _one_string(**keywords: str) -> Json:
+    return {"type": "object", "properties": {"input": {"type": "string", **keywords}}, "required": ["input"]}
+
+
+class _GrammarTool(ToolDefinition):
+    """A tool whose description has its grammar, so the model is not shown the pattern as well."""
+
+    def for_template(self) -> Json:
+        return ToolDefinition(self.name, self.description, JsonSchema(_one_string(), "")).for_template()
+
+
+class CustomFormat(StrictModel):
+    """The `format` of a custom tool. The model sees a function of one string that must fit the grammar."""
+
+    type: Literal["text", "grammar"] = "text"
+    syntax: Literal["lark", "regex"] | None = None
+    definition: str | None = None
+
+    def tool(self, name: str, description: str, param: str) -> ToolDefinition:
+        if self.type == "text" and self.definition is None:
+            return ToolDefinition(name, description, JsonSchema(_one_string(), param, strict=True))
+        if self.type == "text" or self.syntax is None or self.definition is None:
+            raise invalid(f'{param} needs "type": "grammar", a syntax and a definition', param)
+        try:
+            pattern = lark_to_regex(self.definition) if self.syntax == "lark" else self.definition
+        except ValueError as error:
+            raise unsupported(f"{param} cannot be enforced: {error}", f"{param}.definition") from None
+        schema = JsonSchema(_one_string(pattern=f"^(?:{pattern})$"), param, strict=True)
+        description += f"\nThe input must fit this grammar:\n{self.definition}"
+        return _GrammarTool(name, description, schema)
+
+
 class CustomTool(ClientTool):
     """A client's tool that takes one string."""
 
@@ -105,7 +140,7 @@ class McpToolFilter(StrictModel):
         return named and self.read_only in (None, read_only)
 
 
-class _ApprovalFilters(StrictModel):
+class _ApprovalRule(StrictModel):
     """The tools that always need approval, and those that never do."""
 
     always: McpToolFilter = McpToolFilter()
@@ -121,7 +156,7 @@ def _names_as_filter(value: object) -> object:
     return {"tool_names": value} if isinstance(value, list) else value
 
 
-def _word_as_filters(value: object) -> object:
+def _word_as_rule(value: object) -> object:
     if value not in ("always", "never") and not isinstance(value, dict):
         raise ValueError('must be "always", "never" or an object')
     return {"always": {}} if value == "always" else None if value == "never" else value
@@ -134,9 +169,7 @@ class McpServerTool(_ToolBase):
     server_url: str | None = None
     server_description: str = ""
     allowed_tools: Annotated[McpToolFilter, BeforeValidator(_names_as_filter)] = McpToolFilter()
-    require_approval: Annotated[_ApprovalFilters | None, BeforeValidator(_word_as_filters)] = (
-        _ApprovalFilters()
-    )
+    require_approval: Annotated[_ApprovalRule | None, BeforeValidator(_word_as_rule)] = _ApprovalRule()
     """None stands for "never". A null in the request is an absent field, and so asks for approval."""
     authorization: str | None = None
     headers: Json | None = None
@@ -185,10 +218,19 @@ def read_tool(fields: Json, param: str) -> list[DefinedTool]:
             _check_container(code.container, f"{param}.container")
             return [DefinedTool(CODE, code, param)]
         case "mcp":
-            server = _mcp_server(fields, param)
+            _check_no_credentials(fields, param)
+            server = parse(McpServerTool, fields, param)
             server_id = ToolId("mcp", "", server.server_label)
             return [DefinedTool(server_id, server, param, server.server_description)]
     raise unsupported(f"this pool has no tool of type {quoted(kind)}; leave {param} out", f"{param}.type")
+
+
+def check_size(tools: list[DefinedTool]) -> None:
+    check_tool_count(len(tools))
+    formats = (it.fields.format for it in tools if isinstance(it.fields, CustomTool))
+    if sum(len(it.definition or "") for it in formats if it.syntax == "lark") > MAX_LARK_CHARACTERS:
+        message = f"the tools' Lark grammars together are over {MAX_LARK_CHARACTERS:,} characters"
+        raise invalid(message, "tools")
 
 
 def _client_tool(fields: Json, param: str, space: _ToolNamespace | None) -> DefinedTool:
@@ -205,13 +247,12 @@ def _client_tool(fields: Json, param: str, space: _ToolNamespace | None) -> Defi
     return DefinedTool(tool_id, tool, param, space.description if space else "")
 
 
-def _mcp_server(fields: Json, param: str) -> McpServerTool:
+def _check_no_credentials(fields: Json, param: str) -> None:
     """A client may not choose where a tool worker connects, or with which credentials."""
     for name in ("authorization", "headers", "connector_id", "tunnel_id"):
         if fields.get(name):
             message = f"{name} cannot be sent; the manifest has the servers and their credentials"
             raise unsupported(message, f"{param}.{name}")
-    return parse(McpServerTool, fields, param)
 
 
 def _check_container(given: object, param: str) -> None:

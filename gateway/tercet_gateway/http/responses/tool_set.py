@@ -10,24 +10,11 @@ from pydantic import Field
 
 from tercet_gateway.agent.executor import HostedTool
 from tercet_gateway.clients.tools.pool import ToolPoolClient
+from tercet_gateway.http.common import tools as rules
 from tercet_gateway.http.common.body import LenientModel, StrictModel, parse
-from tercet_gateway.http.common.tools import (
-    MAX_TOOLS,
-    NO_PARAMETERS,
-    check_tool_count,
-    make_tool_choice,
-    openai_choice_mode,
-    usable_tools,
-)
+from tercet_gateway.http.responses import tool_definitions
 from tercet_gateway.http.responses.active_tools import ActiveTools, ToolReference, is_web_search
-from tercet_gateway.http.responses.custom_format import MAX_LARK_CHARACTERS
-from tercet_gateway.http.responses.tool_definitions import (
-    ClientTool,
-    CustomTool,
-    DefinedTool,
-    McpServerTool,
-    ToolId,
-)
+from tercet_gateway.http.responses.tool_definitions import ClientTool, DefinedTool, McpServerTool, ToolId
 from tercet_gateway.text.tools import JsonSchema, ToolChoice, ToolDefinition
 from tercet_gateway.types.errors import RequestError, invalid, quoted, unsupported
 from tercet_gateway.types.tools import BUILT_IN, PYTHON, ToolInfo, ToolListResult
@@ -44,7 +31,7 @@ class _ResponseAllowedTools(StrictModel):
 
     type: str
     mode: Literal["auto", "required"]
-    tools: list[_ChosenTool] = Field(max_length=MAX_TOOLS, fail_fast=True)
+    tools: list[_ChosenTool] = Field(max_length=rules.MAX_TOOLS, fail_fast=True)
 
 
 class _OfferedTool(NamedTuple):
@@ -76,9 +63,16 @@ class ToolSet:
     async def open(self, tenant: str, warnings: list[str]) -> None:
         """Lists the hosted tools and names all tools. Raises RequestError."""
         defined = self._active.definitions()
-        _check_size(defined)
-        offers, errors = _client_offers(defined)
-        hosted = [(it, self._server_of(it)) for it in defined if not isinstance(it.fields, ClientTool)]
+        tool_definitions.check_size(defined)
+        offers, errors, hosted = [], [], []
+        for tool in defined:
+            if not isinstance(tool.fields, ClientTool):
+                hosted.append((tool, self._server_of(tool)))
+                continue
+            try:
+                offers.append(_OfferedTool(tool.id, tool.fields.tool(tool.param), tool.group_description))
+            except RequestError as error:
+                errors.append(error)
         listings = await asyncio.gather(*(self._pool.listing(server, tenant) for _, server in hosted))
         for (tool, server), listing in zip(hosted, listings, strict=True):
             if listing.full:
@@ -87,7 +81,7 @@ class ToolSet:
                 offers += self._server_offers(tool, tool.fields, server, listing)
             else:
                 offers.append(_python_offer(tool, listing))
-        self.tools = usable_tools(list(self._named(offers)), warnings, errors)
+        self.tools = rules.usable_tools(list(self._named(offers)), warnings, errors)
 
     def name_of(self, tool_id: ToolId) -> str:
         """Returns the name that the model knows, also for a tool that only an earlier request had."""
@@ -103,7 +97,7 @@ class ToolSet:
         return None
 
     def choice(self, given: object, *, parallel: bool) -> ToolChoice:
-        mode, names = openai_choice_mode(given), None
+        mode, names = rules.openai_choice_mode(given), None
         if mode == "forced":
             names = frozenset(self._matching(parse(_ChosenTool, given, "tool_choice")))
         elif mode == "allowed_tools":
@@ -111,7 +105,7 @@ class ToolSet:
             named = (it for it in allowed.tools if not is_web_search(it.type))
             self._allowed = frozenset(name for it in named for name in self._matching(it))
             mode, names = allowed.mode, self._allowed
-        return make_tool_choice(self.tools, mode, names, parallel=parallel)
+        return rules.make_tool_choice(self.tools, mode, names, parallel=parallel)
 
     def _server_of(self, tool: DefinedTool) -> str:
         if isinstance(tool.fields, McpServerTool):
@@ -131,9 +125,8 @@ class ToolSet:
         self.listings.append((fields.server_label, ToolListResult(infos, listing.error)))
         for info in infos:
             tool_id, target = tool.id._replace(name=info.name), HostedTool(server, info.name)
-            yield _OfferedTool(
-                tool_id, _as_tool(info), tool.group_description, target, fields.needs_approval(info)
-            )
+            needs_approval = fields.needs_approval(info)
+            yield _OfferedTool(tool_id, _as_tool(info), tool.group_description, target, needs_approval)
 
     def _named(self, offers: Sequence[_OfferedTool]) -> Iterator[ToolDefinition]:
         """Gives each tool a unique name. Templates have no groups, so a group's first tool describes it."""
@@ -163,26 +156,6 @@ class ToolSet:
         return names
 
 
-def _check_size(defined: Sequence[DefinedTool]) -> None:
-    check_tool_count(len(defined))
-    formats = (it.fields.format for it in defined if isinstance(it.fields, CustomTool))
-    if sum(it.lark_characters for it in formats) > MAX_LARK_CHARACTERS:
-        message = f"the tools' Lark grammars together are over {MAX_LARK_CHARACTERS:,} characters"
-        raise invalid(message, "tools")
-
-
-def _client_offers(defined: Sequence[DefinedTool]) -> tuple[list[_OfferedTool], list[RequestError]]:
-    """The client's own tools, and the error of each that cannot be offered."""
-    offers, errors = [], []
-    for tool in defined:
-        if isinstance(tool.fields, ClientTool):
-            try:
-                offers.append(_OfferedTool(tool.id, tool.fields.tool(tool.param), tool.group_description))
-            except RequestError as error:
-                errors.append(error)
-    return offers, errors
-
-
 def _python_offer(tool: DefinedTool, listing: ToolListResult) -> _OfferedTool:
     """Fails if Python is unavailable, since the model would then make up what its code computes."""
     for info in listing.tools:
@@ -194,7 +167,7 @@ def _python_offer(tool: DefinedTool, listing: ToolListResult) -> _OfferedTool:
 
 def _as_tool(info: ToolInfo) -> ToolDefinition:
     param = f"the schema of the tool {info.name}"
-    schema = JsonSchema(info.input_schema or NO_PARAMETERS, param, from_server=True)
+    schema = JsonSchema(info.input_schema or rules.NO_PARAMETERS, param, from_server=True)
     return ToolDefinition(info.name, info.description, schema)
 
 

@@ -8,9 +8,9 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 from support.responses import served
-from tercet_gateway.http.responses.custom_format import CustomFormat
 from tercet_gateway.http.responses.preparation import prepare
 from tercet_gateway.http.responses.request import parse_response_body
+from tercet_gateway.http.responses.tool_definitions import CustomFormat
 from tercet_gateway.text.grammar.schemas import compile_schema
 from tercet_gateway.types.errors import RequestError
 from tercet_gateway.types.tools import ToolInfo, ToolListResult
