@@ -1,4 +1,7 @@
-"""Every route of the gateway. To add one, write its handler in the API's folder and list it here."""
+"""Every route of the gateway. To add one, list it here and describe it in `docs/reference/http-api.md`.
+
+Its handler goes in its API's `api.py`, or else in a module beside `models.py` that `importlinter.toml` lists.
+"""
 
 from aiohttp import web
 

@@ -77,35 +77,35 @@ class AdmissionController:
             raise self._refusal(account, f"a request would wait over {self.bounds.wait_seconds:g} s", now)
         for name in _account_names(tenant):
             self._accounts.setdefault(name, _TenantAccount()).open += 1
-        self.hold(ticket, QueueSize(1))
+        self.reserve_unchecked(ticket, QueueSize(1))
         return ticket
 
-    def grow(self, ticket: AdmissionTicket, size: QueueSize, now: float, *, flex: bool = False) -> None:
+    def reserve(self, ticket: AdmissionTicket, size: QueueSize, now: float, *, flex: bool = False) -> None:
         """Increases the ticket's size, to at most a share that leaves room for others. May refuse."""
         largest = (math.ceil(limit * _OPEN_SHARE) for limit in self._limits(flex=flex))
         size = QueueSize(*map(max, map(min, size, largest), ticket.size))
         self._require_room(ticket, size, flex=flex, now=now)
-        self.hold(ticket, size)
+        self.reserve_unchecked(ticket, size)
 
-    def queued(self, ticket: AdmissionTicket, now: float) -> None:
-        """An interactive request now waits only for workers."""
+    def admit(self, ticket: AdmissionTicket, now: float) -> None:
+        """An interactive request is accepted, and now waits only for workers."""
         account = self._accounts[ticket.tenant]
         account.queue.setdefault(ticket, (now, account.served))
 
-    def hold(self, ticket: AdmissionTicket, size: QueueSize) -> None:
+    def reserve_unchecked(self, ticket: AdmissionTicket, size: QueueSize) -> None:
         """Sets the ticket's size without checking the limits, as for the later turns of an agent loop."""
         change = size.plus(ticket.size, -1)
         for name in _account_names(ticket.tenant):
             self._accounts[name].waiting = self._accounts[name].waiting.plus(change)
         self.waiting, ticket.size = self.waiting.plus(change), size
 
-    def served(self, ticket: AdmissionTicket) -> None:
+    def release(self, ticket: AdmissionTicket) -> None:
         account = self._accounts[ticket.tenant]
         account.served += account.queue.pop(ticket, None) is not None
-        self.hold(ticket, QueueSize())
+        self.reserve_unchecked(ticket, QueueSize())
 
     def leave(self, ticket: AdmissionTicket) -> None:
-        self.hold(ticket, QueueSize())
+        self.reserve_unchecked(ticket, QueueSize())
         self._accounts[ticket.tenant].queue.pop(ticket, None)
         for name in _account_names(ticket.tenant):
             self._accounts[name].open -= 1

@@ -60,19 +60,19 @@ class RequestContext:
     def reserve(self, size: QueueSize, *, flex: bool = False) -> None:
         """Counts `size` against the queue. Until `admit`, it raises RequestError if there is no room."""
         if self._admitted:
-            self._admission.hold(self._ticket, size)
+            self._admission.reserve_unchecked(self._ticket, size)
         else:
-            self._admission.grow(self._ticket, size, time.monotonic(), flex=flex)
+            self._admission.reserve(self._ticket, size, time.monotonic(), flex=flex)
 
     def admit(self, *, flex: bool) -> None:
         """The queue never refuses the request after this. Unless it is flex, its wait for a worker begins."""
         self._admitted = True
         if not flex:
-            self._admission.queued(self._ticket, time.monotonic())
+            self._admission.admit(self._ticket, time.monotonic())
 
     def release(self) -> None:
         """Frees the request's share of the queue. Call it when every choice has its first token."""
-        self._admission.served(self._ticket)
+        self._admission.release(self._ticket)
 
 
 @contextmanager

@@ -19,12 +19,12 @@ def let_in(admission, tenant, tokens=1, *, flex=False, now=0.0):
     ticket = None
     try:
         ticket = admission.enter(tenant, now)
-        admission.grow(ticket, QueueSize(1, tokens), now, flex=flex)
+        admission.reserve(ticket, QueueSize(1, tokens), now, flex=flex)
     except RequestError as error:
         assert error.status == 429 and 1 <= error.retry_seconds <= 30
         return ticket and admission.leave(ticket)
     if not flex:
-        admission.queued(ticket, now)
+        admission.admit(ticket, now)
     return ticket
 
 
@@ -47,7 +47,7 @@ def test_one_request_larger_than_the_queue_is_served_and_leaves_room(flex):
     admission = bounded(tokens=100)
     ticket = let_in(admission, "a", 5000, flex=flex)
     assert ticket and let_in(admission, "b", 10) and not let_in(admission, "c", 5000, flex=flex)
-    admission.served(ticket)
+    admission.release(ticket)
     assert let_in(admission, "c", 5000, flex=flex)
 
 
@@ -63,13 +63,13 @@ def test_a_long_wait_refuses_only_that_tenant_and_not_while_the_pool_wakes():
     tickets = [let_in(admission, "a") for _ in range(100)]
     assert let_in(admission, "a", now=9)
     for ticket in tickets[50:60]:
-        admission.served(ticket)
+        admission.release(ticket)
     assert not let_in(admission, "a", now=10) and let_in(admission, "b", now=10)
     admission.estimates_wait = False
     assert let_in(admission, "a", now=10)
     admission.estimates_wait = True
     for ticket in tickets[60:70]:
-        admission.served(ticket)
+        admission.release(ticket)
     assert let_in(admission, "a", now=10)
 
 
@@ -77,7 +77,7 @@ def test_a_cap_counts_running_requests_and_every_part_of_a_keys_owner():
     admission = AdmissionController()
     admission.caps = {"acme": 2, "other/web": 1}
     first, _ = let_in(admission, "acme/web"), let_in(admission, "acme")
-    admission.served(first)
+    admission.release(first)
     assert not let_in(admission, "acme/batch")
     assert [bool(let_in(admission, f"other/{part}")) for part in ("web", "web", "batch")] == [
         True,
@@ -99,7 +99,7 @@ def test_the_bounds_always_hold_and_nothing_is_left(steps):
     admission, tickets = bounded(requests=8, tokens=200), []
     for action, number, flex in steps:
         if action == "serve" and tickets:
-            admission.served(tickets[number % len(tickets)])
+            admission.release(tickets[number % len(tickets)])
         elif action == "leave" and tickets:
             admission.leave(tickets.pop(number % len(tickets)))
         elif ticket := let_in(admission, action, number, flex=flex):

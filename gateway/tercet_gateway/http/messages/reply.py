@@ -37,7 +37,7 @@ class MessageReply:
         self._shows_thinking = body.thinking.display != "omitted"
         self._blocks: list[_OutputBlock] = []
         self._send = send
-        empty = self._head | {"content": [], "stop_reason": None, "stop_sequence": None}
+        empty: Json = self._head | {"content": [], "stop_reason": None, "stop_sequence": None}
         send({"type": "message_start", "message": empty | {"usage": _usage(TokenUsage(0, 0, 0))}})
 
     def on_reasoning(self, text: str) -> None:
