@@ -55,8 +55,8 @@ class AgentLoop:
 
         The `approved` calls run first. The request's messages have them already, with empty results.
         """
-        aborted = False
-        seconds = self.gateway.tools.settings.loop_seconds if self.executor and self.executor.targets else None
+        aborted, executor = False, self.executor
+        seconds = executor.pool.settings.loop_seconds if executor and executor.targets else None
 
         def abort() -> None:
             nonlocal aborted
