@@ -1,6 +1,6 @@
 """One release and one serving pool for the whole run, because starting pods is what takes time.
 
-A story that changes either must leave it serving. Stories that need no running pod use `parked` pools.
+A story that changes either must leave it serving. Stories that need no running pod use `unscheduled` pools.
 """
 
 import os
@@ -154,12 +154,12 @@ def other_namespace(release):
 
 
 @pytest.fixture
-def parked(kubectl):
+def unscheduled(kubectl):
     """Makes pools whose pods are admitted but never scheduled, so that they cost nothing."""
     pools = []
 
     def make(name, where=kubectl, **spec):
-        template = {"spec": {"schedulingGates": [{"name": "tercet.dev/parked"}]}}
+        template = {"spec": {"schedulingGates": [{"name": "tercet.dev/unscheduled"}]}}
         pools.append(pool := Pool(where, name))
         pool.apply(**spec | {role: {"podTemplate": template} | spec.get(role, {}) for role in ROLES})
         return pool

@@ -90,8 +90,8 @@ def test_each_role_follows_its_own_load_to_zero_and_back(elastic):
             assert all("Woken" in changes(pool, role) for role in WORKERS)
 
 
-def test_a_count_from_outside_survives_edits_and_switching_autoscaling_on(parked):
-    pool = parked("handed", prefill={"replicas": 2})
+def test_a_count_from_outside_survives_edits_and_switching_autoscaling_on(unscheduled):
+    pool = unscheduled("handed", prefill={"replicas": 2})
     kubectl, annotation = pool.kubectl, {"autoscaling.keda.sh/paused": "false"}
 
     def edit(**spec):

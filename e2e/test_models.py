@@ -103,10 +103,10 @@ def test_a_model_is_fetched_once_and_its_commit_is_kept(hub, in_claim, pool):
         assert pool.pods("fetch").keys() == jobs
 
 
-def test_a_filled_claim_works_offline_and_read_only_and_its_job_holds_no_device(demo, parked):
+def test_a_filled_claim_works_offline_and_read_only_and_its_job_holds_no_device(demo, unscheduled):
     claim = {"name": "models", "persistentVolumeClaim": {"claimName": "models", "readOnly": True}}
-    pod = {"volumes": [claim], "schedulingGates": [{"name": "tercet.dev/parked"}]}
-    pool = parked(
+    pod = {"volumes": [claim], "schedulingGates": [{"name": "tercet.dev/unscheduled"}]}
+    pool = unscheduled(
         "offline",
         env=[{"name": "HF_HUB_OFFLINE", "value": "1"}],
         decode={"resources": {"limits": {"example.com/rdu": 1}}, "podTemplate": {"spec": pod}},

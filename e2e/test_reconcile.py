@@ -8,8 +8,8 @@ from harness.story import eventually, step
 from tercet_core.resources.pool import POOL_NAME
 
 
-def test_deleted_and_edited_children_are_put_right(parked):
-    pool = parked("tampered", decode={"replicas": 2})
+def test_deleted_and_edited_children_are_put_right(unscheduled):
+    pool = unscheduled("tampered", decode={"replicas": 2})
     kubectl = pool.kubectl
     pool.wait_reason("PodsNotReady")
     kinds = "deployments,services,configmaps,serviceaccounts,roles,rolebindings"
@@ -36,8 +36,8 @@ def test_deleted_and_edited_children_are_put_right(parked):
         assert pool.deployment("decode")["metadata"]["annotations"]["example.com/team"] == "search"
 
 
-def test_a_burst_of_edits_ends_at_the_last_and_changes_no_selector(parked):
-    pool = parked("edited")
+def test_a_burst_of_edits_ends_at_the_last_and_changes_no_selector(unscheduled):
+    pool = unscheduled("edited")
     pool.wait_reason("PodsNotReady")
     selectors = [pool.deployment(role)["spec"]["selector"] for role in ROLES]
 
@@ -62,8 +62,8 @@ def test_a_burst_of_edits_ends_at_the_last_and_changes_no_selector(parked):
         assert pool.deployment("decode")["spec"]["replicas"] == 3
 
 
-def test_a_template_that_the_api_server_refuses_shows_in_status(parked):
-    pool = parked("refused")
+def test_a_template_that_the_api_server_refuses_shows_in_status(unscheduled):
+    pool = unscheduled("refused")
 
     with step("a misspelt field goes into a podTemplate, and the condition and an Event name it"):
         pool.edit(decode={"podTemplate": {"spec": {"nodeSelecter": {"disk": "ssd"}}}})
@@ -75,8 +75,8 @@ def test_a_template_that_the_api_server_refuses_shows_in_status(parked):
         pool.wait_reason("PodsNotReady")
 
 
-def test_a_template_can_remove_what_the_operator_adds(parked):
-    pool = parked("trimmed")
+def test_a_template_can_remove_what_the_operator_adds(unscheduled):
+    pool = unscheduled("trimmed")
     container = {"name": "decode", "livenessProbe": {"$patch": "delete"}}
     pool.edit(decode={"podTemplate": {"spec": {"containers": [container]}}})
     eventually(pool.condition)
@@ -85,10 +85,10 @@ def test_a_template_can_remove_what_the_operator_adds(parked):
     assert "readinessProbe" in container
 
 
-def test_an_object_that_is_not_ours_is_left_alone(kubectl, parked):
+def test_an_object_that_is_not_ours_is_left_alone(kubectl, unscheduled):
     with step("a ConfigMap has the name that a new pool needs"):
         kubectl.apply(core("ConfigMap", "taken-gateway", data={"mine": "yes"}))
-        pool = parked("taken")
+        pool = unscheduled("taken")
         assert "taken-gateway" in pool.wait_reason("NameConflict")
         assert kubectl.get("configmap/taken-gateway")["data"] == {"mine": "yes"}
 
@@ -97,8 +97,8 @@ def test_an_object_that_is_not_ours_is_left_alone(kubectl, parked):
         pool.wait_reason("PodsNotReady")
 
 
-def test_orphaned_children_are_adopted_as_they_are(kubectl, parked):
-    pool = parked("orphaned")
+def test_orphaned_children_are_adopted_as_they_are(kubectl, unscheduled):
+    pool = unscheduled("orphaned")
     pool.wait_reason("PodsNotReady")
 
     def deployments():
@@ -107,7 +107,7 @@ def test_orphaned_children_are_adopted_as_they_are(kubectl, parked):
     with step("the pool is deleted without its children, and made again"):
         before = deployments()
         kubectl("delete", pool.target, "--cascade=orphan", "--timeout=1m")
-        parked("orphaned").wait_reason("PodsNotReady")
+        unscheduled("orphaned").wait_reason("PodsNotReady")
 
     with step("it owns the same Deployments, unchanged"):
         assert deployments() == before
@@ -115,11 +115,11 @@ def test_orphaned_children_are_adopted_as_they_are(kubectl, parked):
         assert owner["uid"] == kubectl.get(pool.target)["metadata"]["uid"]
 
 
-def test_a_pool_waits_for_its_accelerator_class(kubectl, parked):
+def test_a_pool_waits_for_its_accelerator_class(kubectl, unscheduled):
     name = kubectl.namespace
 
     with step("a pool names a class that does not exist"):
-        pool = parked("waiting", decode={"accelerator": name, "devices": 2})
+        pool = unscheduled("waiting", decode={"accelerator": name, "devices": 2})
         assert name in pool.wait_reason("UnknownAccelerator")
 
     with step("the class is made, and decode's pod asks for its devices"):
@@ -131,26 +131,26 @@ def test_a_pool_waits_for_its_accelerator_class(kubectl, parked):
         assert pod["spec"]["nodeSelector"] == scheduling["nodeSelector"]
 
 
-def test_the_longest_names_work_and_longer_ones_are_refused(parked):
+def test_the_longest_names_work_and_longer_ones_are_refused(unscheduled):
     stem = "n" * (POOL_NAME.max_length - 1)
 
     with step("two pools whose names differ in the last character each get their pods"):
-        pools = [parked(f"{stem}a"), parked(f"{stem}b")]
+        pools = [unscheduled(f"{stem}a"), unscheduled(f"{stem}b")]
         eventually(lambda: all(pool.pods(role) for pool in pools for role in ROLES))
 
     with (
         step("one more character is refused at admission"),
         pytest.raises(CommandError, match=str(POOL_NAME.max_length)),
     ):
-        parked(f"{stem}ab")
+        unscheduled(f"{stem}ab")
 
 
-def test_the_gateway_apis_inference_pool_is_not_mistaken_for_ours(kubectl, parked, gateway_api):
+def test_the_gateway_apis_inference_pool_is_not_mistaken_for_ours(kubectl, unscheduled, gateway_api):
     with step("both kinds have a pool of one name"):
         kubectl.apply({"apiVersion": gateway_api, "kind": "InferencePool", "metadata": {"name": "twin"}})
         theirs = f"inferencepools.{gateway_api.split('/')[0]}/twin"
         untouched = kubectl.get(theirs)
-        pool = parked("twin")
+        pool = unscheduled("twin")
 
     with step("ours is served, tpool names ours, and theirs is untouched"):
         pool.wait_reason("PodsNotReady")

@@ -17,8 +17,8 @@ def test_the_image_is_under_500_mb(release):
     assert int(release.kubectl("exec", DEPLOYMENT, "--", "sh", "-c", command)) < 500_000_000
 
 
-def test_nothing_depends_on_a_running_operator(release, demo, parked, other_namespace):
-    doomed, elsewhere = parked("doomed"), parked("elsewhere", other_namespace)
+def test_nothing_depends_on_a_running_operator(release, demo, unscheduled, other_namespace):
+    doomed, elsewhere = unscheduled("doomed"), unscheduled("elsewhere", other_namespace)
     doomed.wait_reason("PodsNotReady")
     elsewhere.wait_reason("MissingClaim")
     before = versions(demo)
@@ -46,7 +46,7 @@ def test_nothing_depends_on_a_running_operator(release, demo, parked, other_name
 
 
 def test_an_upgrade_to_listed_namespaces_has_one_writer_and_fewer_rights(
-    release, kubectl, parked, other_namespace
+    release, kubectl, unscheduled, other_namespace
 ):
     account = f"system:serviceaccount:{release.kubectl.namespace}:tercet-operator"
 
@@ -69,7 +69,7 @@ def test_an_upgrade_to_listed_namespaces_has_one_writer_and_fewer_rights(
             release.wait_running()
 
         with step("it serves pools there, and follows their edits"):
-            ignored, served = parked("ignored", other_namespace), parked("served")
+            ignored, served = unscheduled("ignored", other_namespace), unscheduled("served")
             served.wait_reason("PodsNotReady")
             served.edit(decode={"replicas": 2})
             eventually(lambda: len(served.pods("decode")) == 2, 20)

@@ -28,7 +28,7 @@ def absent_accelerator(kubectl):
     kubectl("delete", "acceleratorclass", name)
 
 
-def test_each_broken_pool_names_its_cause_and_harms_no_other(demo, parked, absent_accelerator):
+def test_each_broken_pool_names_its_cause_and_harms_no_other(demo, unscheduled, absent_accelerator):
     def memory(limit):
         return {"decode": SCHEDULED | {"resources": {"limits": {"memory": limit}}}}
 
@@ -50,7 +50,7 @@ def test_each_broken_pool_names_its_cause_and_harms_no_other(demo, parked, absen
         "invalid": ("InvalidSpec", "spec.decode", {"decode": unmergeable}),
     }
     ready_since = demo.condition()["lastTransitionTime"]
-    pools = {name: parked(name, **spec) for name, (_, _, spec) in faults.items()}
+    pools = {name: unscheduled(name, **spec) for name, (_, _, spec) in faults.items()}
 
     for name, (reason, words, _) in faults.items():
         with step(f"{name} says {reason}, in its condition and in an Event"):
@@ -66,9 +66,9 @@ def test_each_broken_pool_names_its_cause_and_harms_no_other(demo, parked, absen
         pools["no-claim"].wait_reason("PodsNotReady")
 
 
-def test_a_pool_waits_for_the_secret_with_its_keys(kubectl, parked):
+def test_a_pool_waits_for_the_secret_with_its_keys(kubectl, unscheduled):
     with step("the gateway is to mount a Secret that does not exist"):
-        pool = parked("keyless", gateway={"auth": {"secretName": "team-keys"}})
+        pool = unscheduled("keyless", gateway={"auth": {"secretName": "team-keys"}})
         assert "team-keys" in pool.wait_reason("MissingSecret")
 
     with step("another controller adds a condition, the Secret appears, and the pool goes on"):
@@ -86,8 +86,8 @@ def test_a_pool_waits_for_the_secret_with_its_keys(kubectl, parked):
         assert "Billed" not in fields
 
 
-def test_the_count_survives_every_change_of_its_owner(parked):
-    pool = parked("counted", prefill={"replicas": 0}, decode={"autoscale": {"min": 2, "max": 4}})
+def test_the_count_survives_every_change_of_its_owner(unscheduled):
+    pool = unscheduled("counted", prefill={"replicas": 0}, decode={"autoscale": {"min": 2, "max": 4}})
 
     def counts_after(**spec):
         pool.edit(**spec)

@@ -171,7 +171,7 @@ def _small_disk(folder, size):
 
 @contextmanager
 def running_rig(model, page_bytes, folder):
-    """The tiers are small, so that pages keep moving and sequences are parked."""
+    """The tiers are small, so that pages keep moving and sequences are preempted."""
     trust, scratch = CredentialSettings(secret="a-secret-for-chaos"), folder / "scratch"
     scratch.mkdir()
     with ExitStack() as stack:
