@@ -84,8 +84,13 @@ class PageReader:
         self._format = pb.KV_FORMAT_UNSPECIFIED
 
     @property
+    def missing(self) -> range:
+        """The numbers of the pages that are still to come."""
+        return range(self._next_page, len(self._keys))
+
+    @property
     def complete(self) -> bool:
-        return self._next_page >= len(self._keys)
+        return not self.missing
 
     def feed(self, frame: pb.KvFrame, data: Data | None = None) -> WirePage | None:
         """The page that this frame completes, if any. Give `data` if the frame is from `parse_frame`."""

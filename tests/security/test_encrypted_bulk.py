@@ -12,7 +12,7 @@ from support.processes import free_port
 from tercet_core.settings.process import CredentialSettings
 from tercet_proto.frames import FrameError
 from tercet_workers.kv_transfer import bulk
-from tercet_workers.kv_transfer.bulk import KEY_BYTES, FrameCipher
+from tercet_workers.kv_transfer.bulk_stream import KEY_BYTES, FrameCipher
 
 TLS_RULES = {"mutual-tls", "members-only", "bulk-frames", "bulk-secret", "bulk-keys"}
 

@@ -6,7 +6,7 @@ import pytest
 from support.conformance import SMALL_HOT_TIER, judge, served
 from tercet_proto import frames
 from tercet_proto.v1 import worker_pb2 as pb
-from tercet_workers.kv_transfer import bulk, loader
+from tercet_workers.kv_transfer import bulk, bulk_stream, loader
 from tercet_workers.service import cache_feed, decode, fetch, grpc_services, messages, prefill
 
 FETCH_RULES = {"fetch-pages", "fetch-end", "fetch-tenants", "fetch-errors"}
@@ -80,9 +80,8 @@ def other_tokens(real, request, model):
     return real(with_fields(request, tokens=request.tokens[::-1]) if request.flex else request, model)
 
 
-def big_endian(real, writer, frame):
-    writer.write(len(frame).to_bytes(4, "big") + frame)
-    return writer.drain()
+def big_endian(_, length):
+    return length.to_bytes(4, "big")
 
 
 def reversed_keys(real, *args):
@@ -125,7 +124,7 @@ def short_waits(monkeypatch):
         ("decode", changed(decode, "decode_sequence", other_draws), "flex", "as flex it sent"),
         ("prefill", changed(prefill, "prefill_sequence", other_tokens), "flex", "its pages differ"),
         ("decode", NO_FLEX, "flex-limits", "ended with CODE_TOO_LONG"),
-        ("prefill", changed(bulk, "_send", big_endian), "bulk-frames", "a frame's length"),
+        ("prefill", changed(bulk_stream, "_length_prefix", big_endian), "bulk-frames", "a frame's length"),
         ("prefill", changed(bulk.BulkListener, "__init__", taking_any_secret), "bulk-secret", "was not sent"),
     ],
 )

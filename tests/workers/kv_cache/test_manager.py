@@ -214,6 +214,7 @@ async def test_a_prefill_preempted_during_an_export_sends_the_same_frames(rig):
     async with rig() as it:
         wanted = await frames_of(it)
     async with rig() as it:
+        it.hot.batch_pages = 1  # With more pages pinned, OTHER would not fit.
         it.backend.gate.clear()
         sending = asyncio.create_task(frames_of(it))
         await it.copy_is_held_up()

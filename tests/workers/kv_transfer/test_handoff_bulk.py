@@ -3,10 +3,12 @@
 import asyncio
 import random
 import socket
+import time
 from contextlib import asynccontextmanager, suppress
 
 import grpc
 import pytest
+import uvloop
 
 from support.processes import free_port
 from support.sessions import new_tenant, random_prompt
@@ -15,7 +17,7 @@ from tercet_proto.transport import open_channel
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_proto.v1.worker_pb2_grpc import WorkerServicer, WorkerStub, add_WorkerServicer_to_server
 from tercet_workers.kv_transfer import bulk
-from tercet_workers.kv_transfer.bulk import FrameCipher
+from tercet_workers.kv_transfer.bulk_stream import BulkReceiver, FrameCipher
 
 PROMPT = random_prompt(100)
 
@@ -36,10 +38,17 @@ async def offered(prefill, tokens=96):
         yield call, (await call.read()).bulk_offer
 
 
+async def receive(receiver):
+    """The next frame, or None once the connection has ended."""
+    while (message := receiver.read_now()) is None and not receiver.ended:
+        await receiver.wait_for_data()
+    return message
+
+
 async def pages_on(connection):
-    frames = []
+    frames, receiver = [], BulkReceiver(connection, b"")
     with connection:
-        while (message := await bulk.receive(connection)) is not None:
+        while (message := await receive(receiver)) is not None:
             frames.append(pb.KvFrame.FromString(bytes(message)))
     return [frame.page for frame in frames if frame.data]
 
@@ -98,11 +107,56 @@ async def test_frames_of_any_size_arrive_whole_over_either_ip_version(listens, a
     offer = pb.KvFrame.FromString(await call.get()).bulk_offer
     read = FrameCipher(offer.key).decrypt if encrypts else bytes
     with await bulk.connect(address, offer) as connection:
+        receiver = BulkReceiver(connection, b"")
         await asyncio.sleep(0.05)  # So that the kernel's buffers fill.
-        assert [read(await bulk.receive(connection)) for _ in sent] == sent
-        assert await bulk.receive(connection) is None
+        assert [read(await receive(receiver)) for _ in sent] == sent
+        assert await receive(receiver) is None
     await sending
     listener.close()
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_frames_stay_in_order_when_threads_and_the_loop_take_turns_and_stall(seed):
+    draw = random.Random(seed)
+    sent = [draw.randbytes(draw.choice([0, 3, 5000, 300_000, MAX_FRAME_BYTES])) for _ in range(80)]
+
+    async def send(listener, call):
+        async with listener.offer(call.put) as sender:
+            for message in sent:
+                if draw.random() < 0.3:
+                    await sender(message)
+                else:
+                    await asyncio.to_thread(sender.send_now, [message], time.monotonic() + 0.003)
+                    await sender.flush()
+
+    async def both():
+        listener, call, received = bulk.BulkListener("127.0.0.1", encrypts=seed % 2), asyncio.Queue(), []
+        sending = asyncio.create_task(send(listener, call))
+        offer = pb.KvFrame.FromString(await call.get()).bulk_offer
+        with await bulk.connect("127.0.0.1:1", offer) as connection:
+            receiver = BulkReceiver(connection, offer.key)
+            while not receiver.ended:
+                await asyncio.sleep(draw.choice([0, 0, 0.01]))
+                message = await asyncio.to_thread(receiver.read_now, time.monotonic() + draw.choice([0, 1]))
+                received += [] if message is None else [bytes(message)]
+        await sending
+        listener.close()
+        return received
+
+    assert uvloop.run(both()) == sent
+
+
+def test_a_stalled_peer_does_not_keep_the_copy_thread_and_a_closed_end_reads_nothing():
+    ours, theirs = socket.socketpair()
+    ours.setblocking(False)
+    receiver = BulkReceiver(ours, b"")
+    with theirs:
+        theirs.send((5).to_bytes(4, "little") + b"ab")
+        assert (receiver.read_now(deadline=float("inf")), receiver.ended) == (None, False)
+        theirs.send(b"cde" + (1).to_bytes(4, "little") + b"f")
+        assert receiver.read_now() == b"abcde"
+        receiver.close()
+        assert (receiver.read_now(), receiver.ended) == (None, True)
 
 
 def has_ipv6_loopback():

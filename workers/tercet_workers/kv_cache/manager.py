@@ -83,13 +83,23 @@ class KVCacheManager:
 
         The caller's sequence must hold them alone, and must not run on them before the future is done.
         """
+        return self.load_from([*pages], pages.values())
+
+    def load_from(self, targets: list[int], pages: Iterable[WirePage | StoredPage]) -> asyncio.Future[None]:
+        """Like `load`, but `pages` is iterated on the copy thread, and may end before `targets` does."""
 
         def write() -> None:
-            for number, page in pages.items():
+            for target, page in zip(targets, pages, strict=False):
                 data = convert_page(page.data, page.format, self.format, self.spec)
-                self._backend.import_page(number, data)
+                self._backend.import_page(target, data)
 
-        return self._copy_pinned([*pages], write)
+        return self._copy_pinned(targets, write)
+
+    def save_to(
+        self, pages: list[int], consume: Callable[[Iterator[StoredPage]], _Result]
+    ) -> asyncio.Future[_Result]:
+        """Like `save`, but `consume` takes as many of the pages as it wants, on the copy thread."""
+        return self._copy_pinned(pages, lambda: consume(map(self._export, pages)))
 
     def save(
         self, pages: Sequence[int], encode: Callable[[int, StoredPage], _Result]
@@ -99,10 +109,7 @@ class KVCacheManager:
         The caller owns the results. `encode` gets each page's index in `pages` and its content. It runs on
         the copy thread, while the content is still in that core's cache.
         """
-        pages = [*pages]
-        return self._copy_pinned(
-            pages, lambda: [encode(index, self._export(page)) for index, page in enumerate(pages)]
-        )
+        return self.save_to([*pages], lambda saved: [encode(*it) for it in enumerate(saved)])
 
     async def read(
         self, keys: Iterable[bytes], encode: Callable[[bytes, StoredPage], _Result]

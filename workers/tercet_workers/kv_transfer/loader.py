@@ -93,7 +93,7 @@ class KvLoader:
 
     def _on_transferred(self, page: WirePage) -> None:
         self._engine.on_page_loaded(self._sequence)
-        self._engine.metrics.handoff_bytes.inc(len(page.data))
+        self._engine.metrics.handoff_bytes.inc(self._engine.cache.hot.spec.page_bytes(page.format))
         self.transferred.add(page.number)
         # After a preemption, prefill has cached what it computed for this very sequence.
         if page.cached and self.admissions == 1:

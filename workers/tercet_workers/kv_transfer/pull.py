@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-import socket
 import time
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import grpc
@@ -12,12 +12,13 @@ from tercet_core.runtime.metrics.cache import FetchOutcome
 from tercet_core.runtime.metrics.worker import HandoffFailure
 from tercet_core.runtime.tracing import RequestTrace
 from tercet_proto.encodings import FORMAT_NAMES, Data
-from tercet_proto.frames import FrameError, PageReader, parse_frame
+from tercet_proto.frames import FrameError, PageReader, WirePage, parse_frame
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_proto.transport import SERVICE, SILENCE_SECONDS
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.engine.engine import Engine
-from tercet_workers.kv_transfer import bulk
+from tercet_workers.kv_transfer.bulk import connect
+from tercet_workers.kv_transfer.bulk_stream import KEY_BYTES, TURN_PAGES, TURN_SECONDS, BulkReceiver
 from tercet_workers.kv_transfer.peers import PeerChannels
 from tercet_workers.kv_transfer.writer import OnPage, PageWriter
 from tercet_workers.scheduling.sequence import Sequence
@@ -134,12 +135,13 @@ async def _receive(
             if offered and not await stream.accept_bulk(peer.address, frame.bulk_offer):
                 log.warning("no bulk connection to %s, so its pages come by gRPC", peer.address)
                 peers.bulk_failed(peer)
-            while True:
-                if page := reader.feed(frame, data):
+            if page := reader.feed(frame, data):
+                await writer.write(page)
+            while not reader.complete:
+                if stream.bulk and not pull.sequence.overflows:
+                    await stream.load_ready_pages(stream.bulk, reader, writer)
+                elif page := reader.feed(*await stream.read()):
                     await writer.write(page)
-                if reader.complete:
-                    return
-                frame, data = await stream.read()
         finally:
             stream.close()
 
@@ -150,29 +152,50 @@ class _FrameStream:
     def __init__(self, channel: grpc.aio.Channel, method: str, request: pb.PrefillRequest) -> None:
         call: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = channel.unary_stream(f"/{SERVICE}/{method}")
         self._call = call(request.SerializeToString())
-        self._bulk: socket.socket | None = None
         self._encrypted = request.encrypted_bulk
-        self._cipher: bulk.FrameCipher | None = None
+        self.bulk: BulkReceiver | None = None
 
     async def accept_bulk(self, address: str, offer: pb.BulkOffer) -> bool:
         """Connect, and return whether frames will come that way. The peer decides, so both ends agree."""
-        if self._encrypted:
-            if len(offer.key) != bulk.KEY_BYTES:
-                raise FrameError("a bulk offer has a bad key, or none")
-            self._cipher = bulk.FrameCipher(offer.key)
-        self._bulk = await bulk.connect(address, offer)
+        if self._encrypted and len(offer.key) != KEY_BYTES:
+            raise FrameError("a bulk offer has a bad key, or none")
+        if connection := await connect(address, offer):
+            self.bulk = BulkReceiver(connection, offer.key if self._encrypted else b"")
         async with asyncio.timeout(SILENCE_SECONDS):
             answer, _ = await self._read_call()
         if not answer.bulk_taken:
             self._close_bulk()
-        return self._bulk is not None
+        return self.bulk is not None
 
     async def read(self) -> tuple[pb.KvFrame, Data]:
         async with asyncio.timeout(SILENCE_SECONDS):
-            if self._bulk and (message := await bulk.receive(self._bulk)) is not None:
-                return parse_frame(self._cipher.decrypt(message) if self._cipher else message)
+            while self.bulk and not self.bulk.ended:
+                await self.bulk.wait_for_data()
+                if (message := self.bulk.read_now()) is not None:
+                    return parse_frame(message)
             self._close_bulk()
             return await self._read_call()
+
+    async def load_ready_pages(self, bulk: BulkReceiver, reader: PageReader, writer: PageWriter) -> None:
+        """Wait for data, then receive, check and write pages for one turn on the copy thread."""
+        errors: list[FrameError] = []
+
+        def pages() -> Iterator[WirePage]:
+            deadline = time.monotonic() + TURN_SECONDS
+            try:
+                while time.monotonic() < deadline and (message := bulk.read_now(deadline)) is not None:
+                    if page := reader.feed(*parse_frame(message)):
+                        yield page
+            except FrameError as error:  # It is raised later, so that the pages before it are kept.
+                errors.append(error)
+
+        async with asyncio.timeout(SILENCE_SECONDS):
+            await bulk.wait_for_data()
+        await writer.write_from(reader.missing[:TURN_PAGES], pages())
+        if errors:
+            raise errors[0]
+        if bulk.ended:
+            self._close_bulk()
 
     def close(self) -> None:
         self._call.cancel()
@@ -185,6 +208,6 @@ class _FrameStream:
         return parse_frame(message)
 
     def _close_bulk(self) -> None:
-        if self._bulk:
-            self._bulk.close()
-            self._bulk = None
+        if self.bulk:
+            self.bulk.close()
+            self.bulk = None

@@ -5,7 +5,7 @@ ended, and only in the task that reads the pages. So once that task is cancelled
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Self
 
 from tercet_proto.frames import WirePage
@@ -13,6 +13,7 @@ from tercet_workers.engine.engine import Engine
 from tercet_workers.scheduling.sequence import Sequence
 
 OnPage = Callable[[WirePage], None]
+"""Called for each loaded page, whose `data` may be gone."""
 
 
 class PageWriter:
@@ -41,6 +42,21 @@ class PageWriter:
         self._batch.append(page)
         if len(self._batch) >= self._engine.cache.hot.batch_pages:
             await self._start_copy()
+
+    async def write_from(self, numbers: range, pages: Iterator[WirePage]) -> None:
+        """Write the first of the pages `numbers`: as many as `pages` yields on the copy thread."""
+        await self._start_copy()
+        await self._finish_copy()
+        written: list[WirePage] = []
+
+        def noted() -> Iterator[WirePage]:
+            for page in pages:
+                written.append(page._replace(data=b""))  # So that the next page reuses the buffer.
+                yield page
+
+        targets = [self._sequence.pages[number] for number in numbers]
+        self._copying = written, self._engine.cache.hot.load_from(targets, noted())
+        await self._finish_copy()
 
     async def _start_copy(self) -> None:
         await self._finish_copy()

@@ -6,7 +6,7 @@ The worker holds the pages only while the gRPC call is open. However the call en
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from tercet_proto.encodings import convert_page
 from tercet_proto.frames import WirePage, serialise_page
@@ -17,6 +17,7 @@ from tercet_workers.backends.base import Sampled
 from tercet_workers.engine.engine import Engine
 from tercet_workers.kv_cache.cold_entry import StoredPage
 from tercet_workers.kv_transfer.bulk import BulkListener, WriteFrame
+from tercet_workers.kv_transfer.bulk_stream import TURN_PAGES, TURN_SECONDS, BulkSender
 from tercet_workers.kv_transfer.loader import KvLoader
 from tercet_workers.kv_transfer.peers import PeerChannels
 from tercet_workers.kv_transfer.pull import KvPullRequest
@@ -75,32 +76,40 @@ class PrefillHandler:
         self._progress.set()
 
     async def _send_pages(self, write: WriteFrame, began: float) -> None:
-        """The copy thread prepares the next batch while this one is sent."""
-        sequence, metrics = self._sequence, self._engine.metrics
+        sequence, hot, metrics = self._sequence, self._engine.cache.hot, self._engine.metrics
         keys, number = sequence.keys(sequence.reusable_pages), self._request.first_page
-        page_bytes, export = self._engine.cache.hot.spec.page_bytes(self._format), None
-        while number < len(keys):
-            if export is None:
-                await self._wait_for(number, write)
-                export = self._export(keys, number)
-            batch = await export
-            following = number + len(batch)
-            export = self._export(keys, following) if self._is_computed(following) else None
-            for frames in batch:
-                # Counted first: the caller cancels once it has the last page, maybe before `write` returns.
-                metrics.handoff_bytes.inc(page_bytes)
+        bulk = write if isinstance(write, BulkSender) else None
+
+        def send(pages: Iterator[StoredPage]) -> list[bytes]:
+            """One turn on the copy thread. Returns the frames for gRPC, which only the loop can send."""
+            nonlocal number
+            deadline, for_grpc = time.monotonic() + TURN_SECONDS, list[bytes]()
+            for page in pages:
+                data = convert_page(page.data, page.format, self._format, hot.spec)
+                cached = number * PAGE_TOKENS < self._loader.cached_tokens
+                frames = serialise_page(WirePage(number, self._format, data, cached), keys[number])
+                # Counted first: the caller cancels once it has the last page, maybe before the send returns.
+                metrics.handoff_bytes.inc(len(data))
                 if (number := number + 1) == len(keys):
                     metrics.handoff_seconds.observe(time.monotonic() - began)
-                for frame in frames:
-                    await write(frame)
+                if not bulk:
+                    for_grpc += frames
+                elif not bulk.send_now(frames, deadline):
+                    break
+            return for_grpc
 
-    def _is_computed(self, number: int) -> bool:
-        return self._sequence.computed >= (number + 1) * PAGE_TOKENS
+        while number < len(keys):
+            await self._wait_for(number, write)
+            stop = min(number + (TURN_PAGES if bulk else hot.batch_pages), sequence.computed // PAGE_TOKENS)
+            for frame in await hot.save_to([*sequence.pages[number:stop]], send):
+                await write(frame)
+            if bulk:
+                await bulk.flush()
 
     async def _wait_for(self, number: int, write: WriteFrame) -> None:
         """Send heartbeats until that page is computed. Steps that finish no page do not delay them."""
         beat = asyncio.get_running_loop().time() + HEARTBEAT_SECONDS
-        while not self._is_computed(number):
+        while self._sequence.computed < (number + 1) * PAGE_TOKENS:
             if self._is_stuck():  # Heartbeats would keep decode waiting for ever.
                 self._failure = "the engine hangs"
             if self._failure:
@@ -112,16 +121,3 @@ class PrefillHandler:
             except TimeoutError:
                 await write(_HEARTBEAT)
                 beat = asyncio.get_running_loop().time() + HEARTBEAT_SECONDS
-
-    def _export(self, keys: list[bytes], first: int) -> asyncio.Future[list[list[bytes]]]:
-        """Start making the frames of a batch. Batches grow from one page, so that sending starts at once."""
-        hot, cached_tokens = self._engine.cache.hot, self._loader.cached_tokens
-        size = min(hot.batch_pages, 1 + first - self._request.first_page)
-        stop = min(first + size, self._sequence.computed // PAGE_TOKENS)
-
-        def frames(index: int, page: StoredPage) -> list[bytes]:
-            number, data = first + index, convert_page(page.data, page.format, self._format, hot.spec)
-            cached = number * PAGE_TOKENS < cached_tokens
-            return [*serialise_page(WirePage(number, self._format, data, cached), keys[number])]
-
-        return hot.save(self._sequence.pages[first:stop], frames)
