@@ -11,7 +11,6 @@ import select
 import socket
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
@@ -23,11 +22,13 @@ from tercet_proto.encodings import Data
 from tercet_proto.frames import MAX_FRAME_BYTES, FrameError
 
 KEY_BYTES = 16
-TURN_SECONDS, TURN_PAGES = 0.01, 32
-"""The limits of one transfer's turn on the copy thread."""
+TURN_SECONDS, TURN_PAGES = 0.03, 64
+"""The limits of one transfer's turn on the copy thread. Turns of 10 ms cost a sixth of a handoff's rate."""
 _STALL_MILLISECONDS = 2
 _MAX_LENGTH = MAX_FRAME_BYTES + 4096
 _LENGTH_BYTES, _NONCE_BYTES, _TAG_BYTES = 4, 12, 16
+
+_Buffers = list[memoryview]
 
 
 def _length_prefix(length: int) -> bytes:
@@ -71,20 +72,23 @@ class _BulkEnd:
         with self._lock:
             self._socket.close()
 
-    def _transfer(self, call: Callable[[memoryview], int], data: memoryview, deadline: float) -> memoryview:
-        """Send or fill `data`. Returns the rest of it if the peer stalls, or is slow after `deadline`."""
-        while data:
+    def _transfer(self, call: Callable[[_Buffers], int], buffers: _Buffers, deadline: float) -> bool:
+        """Send or fill `buffers`, and remove what is done. False if the peer stalls, or time is up."""
+        while buffers:
             try:
                 with self._lock:
-                    count = call(data)
+                    count = call(buffers)
             except BlockingIOError:
                 if time.monotonic() < deadline and self._poll.poll(_STALL_MILLISECONDS):
                     continue
-                break
+                return False
             if not count:
                 raise ConnectionResetError
-            data = data[count:]
-        return data
+            while buffers and count >= len(buffers[0]):
+                count -= len(buffers.pop(0))
+            if count:
+                buffers[0] = buffers[0][count:]
+        return True
 
 
 class BulkSender(_BulkEnd):
@@ -94,7 +98,7 @@ class BulkSender(_BulkEnd):
         super().__init__(writer.get_extra_info("socket").dup(), key, select.POLLOUT)
         self._socket.setblocking(False)
         self._writer = writer
-        self._unsent: deque[memoryview] = deque()
+        self._unsent: _Buffers = []
 
     async def __call__(self, frame: bytes) -> None:
         self.send_now([frame], deadline=0)
@@ -106,11 +110,7 @@ class BulkSender(_BulkEnd):
             message = self._cipher.encrypt(frame) if self._cipher else frame
             self._unsent += map(memoryview, (_length_prefix(len(message)), message))
         with suppress(OSError):  # `flush` meets the error again.
-            while self._unsent:
-                if rest := self._transfer(self._socket.send, self._unsent[0], deadline):
-                    self._unsent[0] = rest
-                    break
-                self._unsent.popleft()
+            self._transfer(self._socket.sendmsg, self._unsent, deadline)
         return not self._unsent and time.monotonic() < deadline
 
     async def flush(self) -> None:
@@ -118,7 +118,8 @@ class BulkSender(_BulkEnd):
         if self._writer.is_closing():
             raise ConnectionResetError
         if self._unsent:
-            self._writer.writelines([self._unsent.popleft() for _ in range(len(self._unsent))])
+            unsent, self._unsent = self._unsent, []
+            self._writer.writelines(unsent)
             await self._writer.drain()
         await asyncio.sleep(0)  # A reader that keeps up must not stall every other call.
 
@@ -142,13 +143,12 @@ class BulkReceiver(_BulkEnd):
     def read_now(self, deadline: float = 0) -> Data | None:
         """The next serialised `KvFrame`, or None if it has not all arrived or the connection has `ended`."""
         try:
-            while not (rest := self._transfer(self._socket.recv_into, self._rest, deadline)):
+            while self._transfer(lambda rest: self._socket.recv_into(rest[0]), self._unfilled, deadline):
                 if not self._is_length:
                     message = self._buffer
                     self._expect(_LENGTH_BYTES, is_length=True)
                     return self._cipher.decrypt(message) if self._cipher else message
                 self._expect(int.from_bytes(self._buffer, "little"), is_length=False)
-            self._rest: memoryview = rest
         except OSError:
             self.ended = True
         return None
@@ -157,4 +157,5 @@ class BulkReceiver(_BulkEnd):
         if size > _MAX_LENGTH:
             raise FrameError(f"a frame of {size} bytes is too long")
         self._is_length = is_length
-        self._buffer = self._rest = np.empty(size, np.uint8).data  # A bytearray would first be zeroed.
+        self._buffer = np.empty(size, np.uint8).data  # A bytearray would first be zeroed.
+        self._unfilled: _Buffers = [self._buffer] if size else []
