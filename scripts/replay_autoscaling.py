@@ -22,7 +22,7 @@ from pydantic import ValidationError
 
 from tercet.common.arguments import UsageError
 from tercet.common.traces import reader
-from tercet_core.resources.duration import to_seconds
+from tercet_core.resources.quantity import to_seconds
 from tercet_core.resources.scaling import AutoscaleSpec, ScalableRole, SloSpec
 from tercet_core.settings.process import WORKER_ROLES, WorkerRole
 from tercet_core.settings.reports import POLL_SECONDS, WINDOW_SECONDS

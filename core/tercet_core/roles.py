@@ -9,9 +9,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from tercet_core.engines.group import worker_groups
-from tercet_core.resources.duration import to_seconds
 from tercet_core.resources.pool import InferencePool
-from tercet_core.resources.quantity import to_bytes
+from tercet_core.resources.quantity import to_bytes, to_seconds
 from tercet_core.resources.tools import (
     McpHeader,
     McpServerSpec,
@@ -39,6 +38,7 @@ def gateway_settings(
 ) -> GatewaySettings:
     """`keys_dir` holds the API keys, if the pool asks for any. With None, requests need no key."""
     auth, queue, tenants = pool.spec.gateway.auth, pool.spec.gateway.queue, pool.spec.gateway.tenants
+    wait_seconds = to_seconds(queue.max_wait)
     always_running = {group.role for group in worker_groups(pool.spec) if group.min_replicas}
     return GatewaySettings(
         pool=pool.metadata.name,
@@ -52,9 +52,7 @@ def gateway_settings(
         header_in_metrics=auth.header_in_metrics,
         flex_tenants=tuple(it.name for it in tenants if it.service_tier == "flex"),
         tenant_caps={it.name: it.max_concurrency for it in tenants if it.max_concurrency},
-        queue=QueueSettings(
-            requests=queue.requests, tokens=queue.tokens, wait_seconds=to_seconds(queue.max_wait)
-        ),
+        queue=QueueSettings(requests=queue.requests, tokens=queue.tokens, wait_seconds=wait_seconds),
         ttft_slo_seconds=to_seconds(pool.spec.slo.ttft),
         tpot_slo_seconds=to_seconds(pool.spec.slo.tpot),
         expects_prefill="prefill" in always_running,

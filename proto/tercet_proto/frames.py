@@ -39,15 +39,10 @@ def checksum(key: bytes, data: Data) -> int:
 def serialise_page(page: WirePage, key: bytes) -> Iterator[bytes]:
     """The page as serialised `KvFrame` messages. This copies the data once; protobuf would do so thrice."""
     crc, whole = checksum(key, page.data), memoryview(page.data)
+    code = WIRE_FORMATS[page.format]
     for offset in range(0, len(whole), MAX_FRAME_BYTES):
         data = whole[offset : offset + MAX_FRAME_BYTES]
-        header = pb.KvFrame(
-            page=page.number,
-            format=WIRE_FORMATS[page.format],
-            offset=offset,
-            checksum=crc,
-            cached=page.cached,
-        )
+        header = pb.KvFrame(page=page.number, format=code, offset=offset, checksum=crc, cached=page.cached)
         yield b"".join((_DATA_TAG, _varint(len(data)), data, header.SerializeToString()))
 
 
@@ -121,8 +116,7 @@ class PageReader:
                 f"expected page {self._next_page} at byte {self._received}, "
                 f"got page {frame.page} at byte {frame.offset}"
             )
-        if FORMAT_NAMES.get(frame.format) not in self._sizes or (
-            self._parts and frame.format != self._format
-        ):
+        name = FORMAT_NAMES.get(frame.format)
+        if name not in self._sizes or (self._parts and frame.format != self._format):
             raise FrameError(f"page {frame.page} has an unwanted or changing format ({frame.format})")
         return FORMAT_NAMES[frame.format]

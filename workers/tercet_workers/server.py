@@ -1,12 +1,14 @@
 """Runs a prefill or decode worker: load the models, serve, drain on SIGTERM, save the KV pages, exit."""
 
 import asyncio
+import ctypes
 import logging
 import os
+import platform
 import signal
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from itertools import chain
 
 import uvloop
@@ -20,7 +22,6 @@ from tercet_core.settings.process import FLUSH_SECONDS, HANDOVER_SECONDS, Worker
 from tercet_workers.engine.engine import Engine
 from tercet_workers.kv_cache.offload_store import OffloadStore
 from tercet_workers.kv_transfer.bulk import BulkListener
-from tercet_workers.kv_transfer.malloc import keep_freed_buffers
 from tercet_workers.models.loading import LoadedModel, load_models
 from tercet_workers.models.switcher import ModelSwitcher
 from tercet_workers.service.cache_feed import CacheFeed
@@ -31,6 +32,8 @@ log = logging.getLogger(__name__)
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _DRAIN_POLL_SECONDS = 0.05
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_KEPT_BYTES = 32 << 20
 
 
 def run(settings: WorkerSettings) -> None:
@@ -50,8 +53,20 @@ def run(settings: WorkerSettings) -> None:
         metrics.registry, settings.host, settings.metrics_port, pool=settings.pool, role=settings.role
     ):
         models = load_models(settings, lambda fault: metrics.weights.faults[fault].inc())
-        keep_freed_buffers()
+        _keep_freed_buffers()
         uvloop.run(serve_until_signalled(models))
+
+
+def _keep_freed_buffers() -> None:
+    """By default glibc returns a handoff's buffers after every page, and page faults then outlast the wire.
+
+    Call this before gRPC starts its threads, or each gets an arena that keeps as much again.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_ARENA_MAX, 1)
+        mallopt(_M_MMAP_THRESHOLD, _KEPT_BYTES)
+        mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
 
 
 async def serve(
@@ -80,13 +95,8 @@ async def serve(
     grpc_server = GrpcServer(
         settings, credentials, lambda it: it.add_generic_rpc_handlers([service.handler()]), health
     )
+    background = worker.peers.close_idle(), switcher.run_swaps(), store.run_refreshing(), credentials.watch()
     async with asyncio.TaskGroup() as group:
-        background = (
-            worker.peers.close_idle(),
-            switcher.run_swaps(),
-            store.run_refreshing(),
-            credentials.watch(),
-        )
         tasks = [group.create_task(it) for it in (*(engine.run() for engine in engines), *background)]
         async with grpc_server:
             await stop.wait()
@@ -116,7 +126,6 @@ async def _drain(worker: ModelWorker, service: WorkerService, seconds: float) ->
 
 
 async def _wait_for(condition: Callable[[], bool], seconds: float) -> None:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            while not condition():  # noqa: ASYNC110
-                await asyncio.sleep(_DRAIN_POLL_SECONDS)
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:  # noqa: ASYNC110
+        await asyncio.sleep(_DRAIN_POLL_SECONDS)

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from tercet_core.errors import TercetError
-from tercet_core.resources.duration import Duration, to_seconds
+from tercet_core.resources.quantity import Duration, to_seconds
 
 Arguments = Mapping[str, Any]
 

@@ -101,10 +101,8 @@ def _add_timeouts(request: Any) -> None:
     """Limits every request. By default the client waits without limit for a commit or a listing."""
     from huggingface_hub import constants
 
-    limits = request.extensions.get("timeout", {})
-    request.extensions["timeout"] = {
-        name: seconds or constants.HF_HUB_DOWNLOAD_TIMEOUT for name, seconds in limits.items()
-    }
+    limits, default = request.extensions.get("timeout", {}), constants.HF_HUB_DOWNLOAD_TIMEOUT
+    request.extensions["timeout"] = {name: seconds or default for name, seconds in limits.items()}
 
 
 def _require_room(model: ModelSettings, size: int) -> None:

@@ -9,10 +9,9 @@ from typing import Annotated, Final, Literal
 from pydantic import Field
 
 from tercet_core.resources.base import UNIQUE_NAMES, Image, ObjectName, Section, StringFormat, ValidationRule
-from tercet_core.resources.duration import Duration
 from tercet_core.resources.network import MutualTlsSpec, NetworkPolicySpec, ServiceSpec
 from tercet_core.resources.pod import EnvVar, ObjectMeta
-from tercet_core.resources.quantity import Size
+from tercet_core.resources.quantity import Duration, Size
 from tercet_core.resources.role import REPLICAS_OR_AUTOSCALE, RoleSpec
 from tercet_core.resources.scaling import MAX_REPLICAS, AutoscaleSpec, ScalableRole, SloSpec
 from tercet_core.resources.status import PoolStatus

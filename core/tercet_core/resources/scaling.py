@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from tercet_core.resources.base import Section, ValidationRule
-from tercet_core.resources.duration import Duration
+from tercet_core.resources.quantity import Duration
 
 MAX_REPLICAS = 10_000
 

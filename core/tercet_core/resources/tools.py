@@ -6,9 +6,8 @@ from typing import Annotated, ClassVar, Final
 from pydantic import Field
 
 from tercet_core.resources.base import UNIQUE_NAMES, Image, ObjectName, Section, StringFormat, ValidationRule
-from tercet_core.resources.duration import Duration
 from tercet_core.resources.pod import EntryName, ResourceRequirements, VariableName
-from tercet_core.resources.quantity import Size, to_bytes
+from tercet_core.resources.quantity import Duration, Size, to_bytes
 from tercet_core.resources.role import REPLICAS_OR_AUTOSCALE, RoleSpec
 from tercet_core.resources.scaling import AutoscaleSpec
 from tercet_core.settings.process import BuiltInTool, ConfinementMode

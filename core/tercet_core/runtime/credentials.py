@@ -96,11 +96,11 @@ class PoolCredentials:
 
 
 def _read_secrets(settings: CredentialSettings) -> tuple[str, ...]:
-    if settings.secrets_dir is None:
+    if (folder := settings.secrets_dir) is None:
         return (settings.secret,) if settings.secret else ()
     try:
         # Kubernetes keeps its own entries under dotted names.
-        files = [it for it in sorted(settings.secrets_dir.iterdir()) if it.is_file() and it.name[0] != "."]
+        files = [it for it in sorted(folder.iterdir()) if it.is_file() and it.name[0] != "."]
         found = {it.name: it.read_bytes().decode("utf-8-sig", "replace").strip() for it in files}
     except OSError as error:
         raise TercetError(f"cannot read the pool's secret in {error.filename}: {error.strerror}") from None
@@ -109,9 +109,7 @@ def _read_secrets(settings: CredentialSettings) -> tuple[str, ...]:
             raise TercetError(f"the pool's secret {name!r} must be 16 to 256 visible ASCII characters")
     secrets = tuple(dict.fromkeys(filter(None, found.values())))
     if not 0 < len(secrets) <= MAX_SECRETS:
-        raise TercetError(
-            f"{settings.secrets_dir} must hold 1 to {MAX_SECRETS} secrets, and has {len(secrets)}"
-        )
+        raise TercetError(f"{folder} must hold 1 to {MAX_SECRETS} secrets, and has {len(secrets)}")
     return secrets
 
 

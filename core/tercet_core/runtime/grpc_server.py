@@ -111,6 +111,5 @@ def _server_credentials(credentials: PoolCredentials) -> grpc.ServerCredentials 
         shown = tls
         return configuration(tls)
 
-    return grpc.dynamic_ssl_server_credentials(
-        configuration(shown), renewed, require_client_authentication=True
-    )
+    initial = configuration(shown)
+    return grpc.dynamic_ssl_server_credentials(initial, renewed, require_client_authentication=True)

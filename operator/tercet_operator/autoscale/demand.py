@@ -153,12 +153,10 @@ def _decode_holds_the_queue(load: PoolLoad) -> bool:
     A sequence that waits for decode's pages keeps its prefill slot, and prefill is then idle. Prefill's mean
     load is also low at the start of a burst, so decode must have been the busier of the two.
     """
-    workers = load.workers
+    workers, fullness = load.workers, load.workers.decode_fullness
     idle = workers.prefill_busy < _BUSY_SHARE * workers.prefill_workers
-    fuller = (
-        workers.decode_fullness * workers.prefill_workers >= workers.prefill_busy * workers.decode_workers
-    )
-    return workers.decode_waiting > 0 and idle and fuller and workers.decode_fullness >= _HELD_SHARE
+    fuller = fullness * workers.prefill_workers >= workers.prefill_busy * workers.decode_workers
+    return workers.decode_waiting > 0 and idle and fuller and fullness >= _HELD_SHARE
 
 
 def _sample(load: PoolLoad, now: float = 0.0) -> DecodeSample | None:

@@ -134,7 +134,7 @@ class PoolAutoscaler(PoolPoller):
         starting = reason == Reason.SIGNALS_MISSING and not urls
         if reason != Reason.STEADY and not starting:
             message, warning = f"{role}: {message}", reason in _WARNINGS
-            await post_event(self._scope.client, pool, reason, message, warning=warning, source=FIELD_MANAGER)
+            await post_event(self._scope.client, pool, reason, message, warns=warning, source=FIELD_MANAGER)
 
     async def _set_status(self, autoscaling: Object | None) -> None:
         patch = {"metadata": {"uid": self._scope.uid}, "status": {"autoscaling": autoscaling}}

@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from tercet_core.resources.duration import to_seconds
+from tercet_core.resources.quantity import to_seconds
 from tercet_core.resources.scaling import AutoscaleSpec, ScalableRole, SloSpec
 from tercet_core.resources.scaling import ScalingReason as Reason
 from tercet_core.settings.reports import WAKE_WAIT_SECONDS, PoolLoad

@@ -55,12 +55,8 @@ def settings_with_auth(config_map: Object, auth: AuthSpec, *, refuse_all: bool) 
     keys_dir = None if auth.mode == "none" else _NO_KEYS if refuse_all else KEYS_DIR
     with suppress(KeyError, ManifestError):  # Someone has damaged it, and gateways do not read it either.
         settings = GatewaySettings.from_json(data[SETTINGS_FILE.name])
-        update = {
-            "keys_dir": keys_dir,
-            "tenant_header": auth.tenant_header,
-            "header_in_metrics": auth.header_in_metrics,
-        }
-        data[SETTINGS_FILE.name] = settings.model_copy(update=update).to_json()
+        header = {"tenant_header": auth.tenant_header, "header_in_metrics": auth.header_in_metrics}
+        data[SETTINGS_FILE.name] = settings.model_copy(update={"keys_dir": keys_dir, **header}).to_json()
     return _to_apply(config_map, data=data)
 
 

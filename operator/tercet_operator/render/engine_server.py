@@ -7,8 +7,8 @@ credentials, and the server gets none.
 import math
 
 from tercet_core.engines.driver import EngineDriver, HttpServer, WorkerPlacement
-from tercet_core.resources.duration import to_seconds
 from tercet_core.resources.pool import InferencePool
+from tercet_core.resources.quantity import to_seconds
 from tercet_core.settings.process import METRICS_PORT
 from tercet_core.settings.proxy import (
     ALIVE_PATH,

@@ -33,10 +33,8 @@ def worker_ingress(driver: EngineDriver) -> list[Object]:
     pool, namespaces = driver.pool, driver.metrics_namespaces()
     groups, gateway = worker_groups(pool.spec), _pods(pool, "gateway")
     if namespaces is None:
-        return [
-            {"from": [*(_pods(pool, group.name) for group in groups), gateway]},
-            {"ports": _tcp(METRICS_PORT)},
-        ]
+        peers = [_pods(pool, group.name) for group in groups]
+        return [{"from": [*peers, gateway]}, {"ports": _tcp(METRICS_PORT)}]
     labels = ({"kubernetes.io/metadata.name": name} for name in namespaces)
     scrapers = [{"namespaceSelector": {"matchLabels": it}} for it in labels]
     return [

@@ -114,7 +114,7 @@ class ToolSourcePoller(PoolPoller):
 
     async def _post_event(self, pool: CachedObject, reason: str, message: str, *, warning: bool) -> None:
         log.info("%s: %s: %s", self._scope.ref, reason, message)
-        await post_event(self._scope.client, pool, reason, message, warning=warning, source=FIELD_MANAGER)
+        await post_event(self._scope.client, pool, reason, message, warns=warning, source=FIELD_MANAGER)
 
 
 def _states(sources: Sequence[ToolSourceStatus]) -> dict[str, str]:

@@ -86,36 +86,30 @@ async def write_status(
     for update in others:
         (condition,) = (it for it in new.conditions if it.type == update.type)
         if update.warns and condition.message not in old_messages:
-            await post_event(client, pool, update.reason, condition.message, warning=True)
+            await post_event(client, pool, update.reason, condition.message, warns=True)
 
     after = new.conditions[0]
     if _needs_event(recorded_ready(old), after, ready):
         log.info("%s: %s: %s", pool.ref, after.reason, after.message)
-        await post_event(client, pool, ready.fault or after.reason, after.message, warning=bool(ready.fault))
+        await post_event(client, pool, ready.fault or after.reason, after.message, warns=bool(ready.fault))
 
 
 async def post_event(
-    client: KubeClient,
-    pool: CachedObject,
-    reason: str,
-    message: str,
-    *,
-    warning: bool,
-    source: str = FIELD_MANAGER,
+    kube: KubeClient, pool: CachedObject, reason: str, text: str, *, warns: bool, source: str = FIELD_MANAGER
 ) -> None:
     about, now = {field: pool.metadata[field] for field in ("name", "namespace", "uid")}, _timestamp()
     event = {
         "metadata": {"generateName": f"{about['name']}-", "namespace": about["namespace"]},
         "involvedObject": {"apiVersion": POOL.api_version, "kind": POOL.name} | about,
-        "type": "Warning" if warning else "Normal",
+        "type": "Warning" if warns else "Normal",
         "reason": reason,
-        "message": message,
+        "message": text,
         "source": {"component": source},
         "firstTimestamp": now,
         "lastTimestamp": now,
         "count": 1,
     }
-    await client.create(EVENT, event)
+    await kube.create(EVENT, event)
 
 
 def _needs_event(before: PoolCondition | None, after: PoolCondition, ready: ReadyCondition) -> bool:

@@ -2,6 +2,8 @@
 
 import asyncio
 from contextlib import nullcontext
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -26,3 +28,22 @@ async def test_a_peer_that_was_slow_once_is_tried_again(monkeypatch, handoffs_go
                     await asyncio.sleep(0.01)
     finally:
         closing.cancel()
+
+
+async def test_a_renewed_certificate_gets_a_new_channel_and_the_old_one_closes_after_its_calls(monkeypatch):
+    monkeypatch.setattr(remembering, "IDLE_SECONDS", 0.01)
+    monkeypatch.setattr(remembering, "open_channel", lambda *_: AsyncMock())
+    credentials = SimpleNamespace(tls="first")
+    peers = remembering.PeerChannels(credentials)
+    closing = asyncio.create_task(peers.close_idle())
+    with peers.channel(PEER) as old:
+        credentials.tls = "renewed"
+        await asyncio.sleep(0.05)
+        assert not old.close.called
+    with peers.channel(PEER) as new:
+        async with asyncio.timeout(5):
+            while not old.close.called:  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
+        assert new is not old
+        assert not new.close.called
+    closing.cancel()

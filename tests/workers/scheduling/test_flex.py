@@ -7,9 +7,9 @@ from support.scheduling import check_pages, scheduler_of
 from tercet_workers.backends.base import Sampled
 from tercet_workers.scheduling.budget import StepBudget
 from tercet_workers.scheduling.cost import StepWork
+from tercet_workers.scheduling.fairness import PATIENCE_SECONDS
 from tercet_workers.scheduling.scheduler import SchedulerLimits
 from tercet_workers.scheduling.sequence import Sequence, SequenceStatus
-from tercet_workers.scheduling.starvation import PATIENCE_SECONDS
 
 TPOT = 0.03
 

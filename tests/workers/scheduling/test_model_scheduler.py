@@ -6,13 +6,13 @@ from collections import Counter
 
 import pytest
 
+from tercet_workers.scheduling.fairness import PATIENCE_SECONDS
 from tercet_workers.scheduling.model_scheduler import (
     LEAST_QUANTUM_SECONDS,
     ModelPriority,
     ModelResidency,
     ModelScheduler,
 )
-from tercet_workers.scheduling.starvation import PATIENCE_SECONDS
 
 
 class Bench:

@@ -5,7 +5,7 @@ starts in `tercet_core.models.architectures`. Other tensors go into `expected_te
 checkpoint. Each of three implementations then loads them by name and has a forward pass of its own:
 
     fused      `fused/c/weights.c` loads, and `fused/c/step.c` computes
-    torch      `torch/weights.py` loads, and `torch/model.py` computes
+    torch      `torch/model.py` does both
     reference  `tercet.conform.reference` does both, for `tercet conform`
 
 One back end is enough, if the others raise UnsupportedModelError instead of giving wrong answers.

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Protocol, runtime_checkable
 
-from tercet_core.runtime.metrics.weights import Fault
+from tercet_core.runtime.metrics.worker import Fault
 from tercet_core.shape import ModelShape
 from tercet_proto.kv_spec import NumberFormat as NumberFormat
 

@@ -8,7 +8,6 @@ file that shrinks meanwhile is an error and not a crash.
 import json
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,8 +24,7 @@ _PIECE_VALUES = 1 << 17  # Small enough to stay in cache between reading and pac
 _RECOMPUTED = ".rotary_emb.inv_freq"  # Older checkpoints hold it; transformers ignores it too.
 
 
-@dataclass(frozen=True, slots=True)
-class CheckpointTensor:
+class CheckpointTensor(NamedTuple):
     """Where one tensor is in a safetensors file."""
 
     name: str

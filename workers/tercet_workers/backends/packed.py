@@ -24,7 +24,7 @@ from pathlib import Path
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from tercet_core.runtime.metrics.weights import Fault
+from tercet_core.runtime.metrics.worker import Fault
 from tercet_workers.private_files import SAFE_OPEN_FLAGS, make_private
 
 log = logging.getLogger(__name__)

@@ -76,9 +76,7 @@ class Engine:
         self._wakeup = asyncio.Event()
         step_tokens = model.backend.max_step_tokens
         self._limits = SchedulerLimits(min(model.backend.max_step_samples, step_tokens), step_tokens)
-        self._hot = KVCacheManager(
-            model, offloads=store.exists, changed=store.changed, on_ready=self._wakeup.set
-        )
+        self._hot = KVCacheManager(model, store, on_ready=self._wakeup.set)
         self.admission = SequenceAdmission(self._hot.pool, self._limits.sequences, store, model.info.layers)
         self.budget = StepBudget(settings.profile, model.token_seconds)
         self.cache = TieredCache(self._hot, store, self.admission.wanted_ready)

@@ -3,7 +3,7 @@
 `scheduling/overflow.py` describes the layout of its pages, and decides when it runs.
 """
 
-import asyncio
+from asyncio import to_thread
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from functools import partial
@@ -54,9 +54,7 @@ class OverflowRunner:
     async def store_page(self, sequence: Sequence, page: WirePage) -> None:
         """Put a page from a peer straight into the lower tiers."""
         hot, (key,) = self._hot, sequence.keys(page.number + 1, page.number)
-        data = await asyncio.to_thread(
-            lambda: bytes(convert_page(page.data, page.format, hot.format, hot.spec))
-        )
+        data = await to_thread(lambda: bytes(convert_page(page.data, page.format, hot.format, hot.spec)))
         await self._store.put(key, StoredPage(hot.format, hot.spec.layers, data))
 
     async def run_step(self, sequence: Sequence, row: Row) -> list[Sampled]:
@@ -66,7 +64,7 @@ class OverflowRunner:
         """
         layers, keys = self._hot.spec.layers, sequence.keys(row.end // PAGE_TOKENS)
         firsts, samples = range(0, row.folded, layers), list[Sampled]()
-        read = partial(self._read_window_page, keys[: row.folded])
+        read = partial(self._window_page, keys[: row.folded])
         async with aclosing(read_ahead(read, product(range(layers), firsts))) as reads:
             for layer in range(layers):
                 for start in range(0, len(firsts), self._hot.batch_pages):
@@ -92,9 +90,7 @@ class OverflowRunner:
         sequence.lost_page = max(sequence.lost_page, lost.number)
         return sequence.overflow_retries < _MAX_RETRIES
 
-    async def _read_window_page(
-        self, keys: list[bytes], place: tuple[int, int]
-    ) -> StoredPage | LostPageError:
+    async def _window_page(self, keys: list[bytes], place: tuple[int, int]) -> StoredPage | LostPageError:
         """One layer of the pages from `first` on, as one page. It is read ahead, so it returns its error."""
         hot, (layer, first) = self._hot, place
         parts: list[Data] = []

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
-from tercet_core.runtime.metrics.cache import Miss
+from tercet_core.runtime.metrics.worker import Miss
 from tercet_proto.encodings import WIRE_FORMATS, Data
 from tercet_proto.kv_spec import VALUE_BYTES, KvSpec, NumberFormat
 

@@ -25,6 +25,7 @@ from tercet_workers.kv_cache import cold_entry
 from tercet_workers.kv_cache.cold_entry import ColdMissError, StoredPage
 from tercet_workers.kv_cache.eviction_hints import EvictionHints
 from tercet_workers.private_files import SAFE_OPEN_FLAGS, make_private
+from tercet_workers.scheduling.page_pool import OnChange
 
 _INCOMING = "incoming"
 _ENTRY_NAME = re.compile("[0-9a-f]{64}")
@@ -76,14 +77,9 @@ class ColdStore:
     """A folder of pages with a size limit, which several workers may share."""
 
     def __init__(
-        self,
-        folder: Path,
-        limit: int,
-        hints: EvictionHints,
-        changed: Callable[[bytes], None],
-        evicted: Callable[[], None],
+        self, folder: Path, limit: int, hints: EvictionHints, changed: OnChange, evicted: Callable[[], None]
     ) -> None:
-        """It finds no key before the first `refresh` or `write`. `changed` gets keys added or removed."""
+        """It finds no key before the first `refresh` or `write`."""
         self.limit = limit
         self.used = 0
         """The bytes in the whole folder, when last seen."""

@@ -20,6 +20,7 @@ from tercet_proto.encodings import convert_page
 from tercet_proto.frames import WirePage
 from tercet_proto.kv_spec import KvSpec
 from tercet_workers.kv_cache.cold_entry import StoredPage
+from tercet_workers.kv_cache.offload_store import OffloadStore
 from tercet_workers.models.loading import LoadedModel
 from tercet_workers.scheduling.page_pool import PagePool
 
@@ -39,16 +40,9 @@ def as_stored(_: object, page: StoredPage) -> StoredPage:
 class KVCacheManager:
     """One model's hot tier. Call its methods on the event loop."""
 
-    def __init__(
-        self,
-        model: LoadedModel,
-        *,
-        offloads: bool,
-        changed: Callable[[bytes], None],
-        on_ready: Callable[[], None],
-    ) -> None:
+    def __init__(self, model: LoadedModel, store: OffloadStore, on_ready: Callable[[], None]) -> None:
         """`on_ready` is called when a page can be allocated again, after an offload or a copy."""
-        self.pool = PagePool(model.pages, offloads=offloads, changed=changed)
+        self.pool = PagePool(model.pages, offloads=store.exists, changed=store.changed)
         self.lock = threading.RLock()
         """Hold it to change `pool`, or the scheduler that uses it. Never hold it across an await."""
         self.spec = KvSpec.of(model.info)

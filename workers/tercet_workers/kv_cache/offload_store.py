@@ -15,13 +15,14 @@ from itertools import chain
 from typing import Any, TypeVar
 
 from tercet_core.models.sizing import cold_entry_bytes
-from tercet_core.runtime.metrics.cache import CacheMetrics
+from tercet_core.runtime.metrics.worker import CacheMetrics
 from tercet_core.settings.process import WorkerSettings
 from tercet_proto.kv_spec import KvSpec
 from tercet_workers.kv_cache.cold_entry import ColdMissError, StoredPage
 from tercet_workers.kv_cache.cold_store import ColdStore
 from tercet_workers.kv_cache.eviction_hints import EvictionHints
 from tercet_workers.kv_cache.read_ahead import DEPTH
+from tercet_workers.scheduling.page_pool import OnChange
 
 log = logging.getLogger(__name__)
 
@@ -55,10 +56,7 @@ class _DiskExecutor:
 class OffloadStore:
     """The pages that a worker's models have offloaded from their hot tiers."""
 
-    def __init__(
-        self, settings: WorkerSettings, metrics: CacheMetrics, changed: Callable[[bytes], None]
-    ) -> None:
-        """`changed` is called, on any thread, with each key that may have been added or removed."""
+    def __init__(self, settings: WorkerSettings, metrics: CacheMetrics, changed: OnChange) -> None:
         self.hints = EvictionHints()
         self.metrics = metrics
         self.changed = changed

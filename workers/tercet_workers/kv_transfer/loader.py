@@ -23,23 +23,19 @@ class KvLoader:
     """Loads one sequence's KV, again after each preemption, and counts where its pages came from."""
 
     def __init__(
-        self,
-        pull: KvPullRequest,
-        *,
-        on_page: Callable[[], None] = lambda: None,
-        on_handoff_done: Callable[[], None] = lambda: None,
-        counts_hits: bool = True,
+        self, pull: KvPullRequest, *, on_received: Callable[[], None] = lambda: None, counts_hits: bool = True
     ) -> None:
-        """`on_handoff_done` is called once the sequence needs nothing more from the prefill worker."""
+        """`on_received` is called once the sequence needs nothing more from the prefill worker."""
         self.cached_tokens = 0
         """How many tokens no worker had to compute for this sequence."""
         self.transferred: set[int] = set()
         """The numbers of the pages that prefill sent."""
         self.admissions = 0
+        self.progress = asyncio.Event()
+        """Set for each loaded page."""
         self._counts_hits = counts_hits
         self._pull, self._engine, self._sequence = pull, pull.engine, pull.sequence
-        self._on_page = on_page
-        self._on_handoff_done = on_handoff_done
+        self._on_received = on_received
         self._task: asyncio.Task[None] | None = None
 
     def start(self) -> None:
@@ -70,7 +66,7 @@ class KvLoader:
         handoff_done = complete and sequence.wants_handoff
         engine.on_load_done(sequence)
         if handoff_done and pull.prefill:
-            self._on_handoff_done()
+            self._on_received()
 
     async def _restore(self) -> None:
         sequence, cache, began = self._sequence, self._engine.cache, time.monotonic()
@@ -98,12 +94,12 @@ class KvLoader:
         # After a preemption, prefill has cached what it computed for this very sequence.
         if page.cached and self.admissions == 1:
             self.cached_tokens += PAGE_TOKENS
-        self._on_page()
+        self.progress.set()
 
     def _on_hit(self) -> None:
         self._engine.on_page_loaded(self._sequence)
         self._count_hit(PAGE_TOKENS)
-        self._on_page()
+        self.progress.set()
 
     def _count_hit(self, tokens: int) -> None:
         if self._counts_hits and self.admissions == 1:

@@ -1,13 +1,13 @@
 """The gRPC channels to the workers that this one gets pages from.
 
-A channel belongs to an address and an instance id, so a replacement behind the same address gets a fresh
-connection.
+A channel belongs to an address, an instance id and this worker's certificate. So a replacement behind the
+same address gets a fresh connection, as does every peer after a renewal, and the old one closes once idle.
 """
 
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
 import grpc
@@ -26,23 +26,17 @@ class PeerChannels:
     """A channel to each peer, with how fast it has been and whether bulk connections to it work."""
 
     def __init__(self, credentials: PoolCredentials | None = None) -> None:
-        self._credentials = credentials = credentials or PoolCredentials()
-        self._tls = credentials.tls
-        self._outdated: list[tuple[tuple[str, str], grpc.aio.Channel]] = []
-        """Channels opened with a certificate that has since been renewed."""
-        self._channels: dict[tuple[str, str], grpc.aio.Channel] = {}
-        self._calls: Counter[tuple[str, str]] = Counter()
-        self._recent: set[tuple[str, str]] = set()
+        self._credentials = credentials or PoolCredentials()
+        self._channels: dict[Hashable, grpc.aio.Channel] = {}
+        self._calls: Counter[Hashable] = Counter()
+        self._recent: set[Hashable] = set()
         self._no_bulk_until: dict[tuple[str, str], float] = {}
         self._seconds_per_byte: dict[tuple[str, str], float] = {}
         self._measured: set[tuple[str, str]] = set()
 
     @contextmanager
     def channel(self, peer: pb.Peer) -> Iterator[grpc.aio.Channel]:
-        name = (peer.address, peer.instance)
-        if self._tls is not (tls := self._credentials.tls):
-            self._outdated += self._channels.items()
-            self._tls, self._channels = tls, {}
+        name = (peer.address, peer.instance, self._credentials.tls)
         if name not in self._channels:
             self._channels[name] = open_channel(peer.address, self._credentials)
         self._calls[name] += 1
@@ -54,7 +48,7 @@ class PeerChannels:
 
     @property
     def encrypts(self) -> bool:
-        return self._tls is not None
+        return self._credentials.tls is not None
 
     def bulk_may_work(self, peer: pb.Peer) -> bool:
         return time.monotonic() >= self._no_bulk_until.get((peer.address, peer.instance), 0)
@@ -83,7 +77,5 @@ class PeerChannels:
             self._no_bulk_until = {name: end for name, end in self._no_bulk_until.items() if end > now}
             self._seconds_per_byte = {name: self._seconds_per_byte[name] for name in self._measured}
             self._measured.clear()
-            unused = [channel for name, channel in self._outdated if name not in self._calls]
-            self._outdated = [it for it in self._outdated if it[0] in self._calls]
-            for channel in unused + [self._channels.pop(name) for name in idle]:
+            for channel in [self._channels.pop(name) for name in idle]:
                 await channel.close()

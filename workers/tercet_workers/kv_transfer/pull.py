@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import grpc
 
-from tercet_core.runtime.metrics.cache import FetchOutcome
-from tercet_core.runtime.metrics.worker import HandoffFailure
+from tercet_core.runtime.metrics.worker import FetchOutcome, HandoffFailure
 from tercet_core.runtime.tracing import RequestTrace
 from tercet_proto.encodings import FORMAT_NAMES, Data
 from tercet_proto.frames import FrameError, PageReader, WirePage, parse_frame

@@ -15,11 +15,9 @@ _STABLE_SECONDS = 2.0
 """File times are coarse. A file changed more recently than this could change again without showing it."""
 
 
-def fingerprint_files(
-    config: Path, weight_files: Sequence[Path], weights: str, wire: str = "lossless"
-) -> bytes:
+def fingerprint_files(config: Path, shards: Sequence[Path], weights: str, wire: str = "lossless") -> bytes:
     try:
-        digests = [_hub_digest(path) or _cached_digest(path) for path in weight_files]
+        digests = [_hub_digest(path) or _cached_digest(path) for path in shards]
         return model_fingerprint(_sha256(config), digests, weights, wire)
     except OSError as error:
         raise ModelNotFoundError(f"cannot read {error.filename}: {error.strerror}") from None

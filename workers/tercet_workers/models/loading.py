@@ -16,7 +16,7 @@ from tercet_core.models.files import commit_of, fetch_model, folder_revision, we
 from tercet_core.models.grammar import GrammarTokenizer
 from tercet_core.models.sizing import ModelMemory, plan_memory
 from tercet_core.runtime.host import available_cpus, require_memory
-from tercet_core.runtime.metrics.weights import Fault
+from tercet_core.runtime.metrics.worker import Fault
 from tercet_core.settings.process import ModelSettings, WorkerSettings
 from tercet_core.shape import ModelShape
 from tercet_proto.encodings import preferences
@@ -61,12 +61,8 @@ def load_models(
             raise ManifestError("invalid settings: weight_bytes needs packed_dir")
         swapping = partial(Swapping, folder, report=report)
     tokenizers = _grammar_tokenizers(folders, shapes) if settings.role == "decode" else [None] * len(folders)
-    models = [
-        _load(settings, model, shape, memory, loader, swapping, tokenizer)
-        for model, shape, memory, tokenizer in zip(
-            settings.models, shapes, plan.models, tokenizers, strict=True
-        )
-    ]
+    load = partial(_load, settings, loader, swapping)
+    models = list(map(load, settings.models, shapes, plan.models, tokenizers))
     if folder:
         sweep(folder)
     return _load_first(models, plan.weight_bytes) if swapping else models
@@ -101,11 +97,11 @@ def _load_first(models: list[LoadedModel], room: int) -> list[LoadedModel]:
 
 def _load(
     settings: WorkerSettings,
+    loader: Loader,
+    swapping: Callable[[bytes], Swapping] | None,
     model: ModelSettings,
     shape: ModelShape,
     memory: ModelMemory,
-    loader: Loader,
-    swapping: Callable[[bytes], Swapping] | None,
     tokenizer: GrammarTokenizer | None,
 ) -> LoadedModel:
     """Load one model and time a step. With `swapping`, unload its weights again."""
@@ -134,7 +130,7 @@ def _load(
         )
     start = time.monotonic()
     backend.run([Row(array("i", [0]), 0, 1, [0], samples=1, prompt_length=1)])
-    token_seconds = time.monotonic() - start
+    seconds = time.monotonic() - start
     if swapping:
         cast(Swaps, backend).unload_weights()
     overflow_tokens = OverflowLayout(memory.pages, shape.layers).max_tokens if folds else 0
@@ -153,6 +149,4 @@ def _load(
         grammars=tokenizer is not None,
     )
     log.info("loaded %s on %s with %d KV pages", model.name, backend.description, memory.pages)
-    return LoadedModel(
-        info, backend, memory.pages, token_seconds, memory.weight_bytes, not swapping, tokenizer
-    )
+    return LoadedModel(info, backend, memory.pages, seconds, memory.weight_bytes, not swapping, tokenizer)

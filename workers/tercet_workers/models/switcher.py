@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import cast
 
-from tercet_core.runtime.metrics.weights import WeightMetrics
+from tercet_core.runtime.metrics.worker import WeightMetrics
 from tercet_workers.backends.base import Rests, Swaps
 from tercet_workers.models.loading import LoadedModel
 from tercet_workers.scheduling.model_scheduler import (

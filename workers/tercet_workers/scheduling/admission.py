@@ -7,12 +7,11 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
 from tercet_proto.keys import PAGE_TOKENS
+from tercet_workers.scheduling.fairness import StarvationGuard, TenantQueue, preemption_victim
 from tercet_workers.scheduling.model_scheduler import ModelPriority
 from tercet_workers.scheduling.overflow import OverflowLayout, OverflowPlanner
 from tercet_workers.scheduling.page_pool import PagePool
 from tercet_workers.scheduling.sequence import Sequence, SequenceStatus
-from tercet_workers.scheduling.starvation import StarvationGuard
-from tercet_workers.scheduling.tenant_queue import TenantQueue, preemption_victim
 
 _RESERVE_PAGES = 16
 
@@ -29,7 +28,7 @@ class SequenceAdmission:
     """The waiting queues and the active sequences of one model, for interactive and for flex work."""
 
     def __init__(
-        self, pool: PagePool, max_sequences: int, offloaded: Container[bytes] = (), layers: int = 1
+        self, pool: PagePool, max_active: int, offloaded: Container[bytes] = (), layers: int = 1
     ) -> None:
         """`offloaded` has the keys in the lower tiers. The model's `layers` decide the overflow layout."""
         self.pool = pool
@@ -37,7 +36,7 @@ class SequenceAdmission:
         self.waiting = TenantQueue()
         self.flex_waiting = TenantQueue()
         self.active: list[Sequence] = []  # Oldest first.
-        self._max_sequences = max_sequences
+        self._max_active = max_active
         self._offloaded = offloaded
         self._starvation = StarvationGuard()
         self.flex_count = 0
@@ -177,9 +176,7 @@ class SequenceAdmission:
         """Preempt flex work as needed. Returns whether `fresh` pages can be allocated beside the `found`."""
         pool, streams = self.pool, self.active if sequence.preemptible else self.interactive
         needed = fresh + sum(it.generates for it in streams)
-        while (
-            len(self.active) >= self._max_sequences or needed + pool.available_among(found) > pool.available
-        ):
+        while len(self.active) >= self._max_active or needed + pool.available_among(found) > pool.available:
             if sequence.preemptible or not (victim := preemption_victim(self.active)).preemptible:
                 return False
             self.preempt(changes, victim)

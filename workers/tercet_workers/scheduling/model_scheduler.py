@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
-from tercet_workers.scheduling.starvation import PATIENCE_SECONDS
+from tercet_workers.scheduling.fairness import PATIENCE_SECONDS
 
 LEAST_QUANTUM_SECONDS = 0.25
 _QUANTUM_LOADS = 4

@@ -16,14 +16,15 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, islice, takewhile
 
+OnChange = Callable[[bytes], None]
+"""Called, on any thread, with each key that a tier may have gained or lost."""
+
 
 class PagePool:
     """The state of every hot page, and the index from keys to pages. `KVCacheManager` has its lock."""
 
-    def __init__(
-        self, size: int, *, offloads: bool = False, changed: Callable[[bytes], None] = lambda key: None
-    ) -> None:
-        """Set `offloads` if there is a lower tier. `changed` is called with each key added or evicted."""
+    def __init__(self, size: int, *, offloads: bool = False, changed: OnChange = lambda _: None) -> None:
+        """Set `offloads` if there is a lower tier."""
         self.size = size
         self._offloads = offloads
         self._changed = changed

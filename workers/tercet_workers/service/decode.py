@@ -40,7 +40,7 @@ class DecodeHandler:
         source = start.source if start.HasField("source") else None
         prefill = start.prefill if start.HasField("prefill") else None
         pull = KvPullRequest(engine, peers, self._sequence, start.tenant, source, prefill, self._trace)
-        self._loader = KvLoader(pull, on_handoff_done=self._on_handoff_done)
+        self._loader = KvLoader(pull, on_received=self._on_handoff_done)
         self._compiling: asyncio.Task[None] | None = None
         if start.grammar and engine.model.grammar_tokenizer:
             self._compiling = asyncio.create_task(self._compile(engine.model.grammar_tokenizer))
@@ -50,10 +50,8 @@ class DecodeHandler:
     def log_end(self, outcome: str) -> None:
         """Only logs. The gateway records the span, since a worker that dies could not."""
         if self._trace.request_id:
-            queue_ms = round(1000 * self._queue_seconds, 1)
-            self._trace.log(
-                log, "decode", self._created, queue_ms=queue_ms, tokens=self._tokens, outcome=outcome
-            )
+            facts = {"queue_ms": round(1000 * self._queue_seconds, 1), "tokens": self._tokens}
+            self._trace.log(log, "decode", self._created, **facts, outcome=outcome)
 
     def cancel(self) -> None:
         if self._compiling:

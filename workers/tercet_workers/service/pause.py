@@ -9,13 +9,12 @@ from contextlib import suppress
 
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_proto.v1 import worker_pb2 as pb
-from tercet_workers.backends.base import Sampled
 from tercet_workers.engine.engine import Engine
-from tercet_workers.kv_transfer.loader import KvLoader
 from tercet_workers.kv_transfer.peers import PeerChannels
 from tercet_workers.kv_transfer.pull import KvPullRequest
-from tercet_workers.scheduling.sequence import Sequence, SequenceStatus
+from tercet_workers.scheduling.sequence import Sequence
 from tercet_workers.service.messages import paused_sequence
+from tercet_workers.service.prefill import PromptRun
 
 SHORT_SECONDS = 2.0
 _LEAD_SECONDS = 0.5
@@ -54,43 +53,12 @@ class PauseHandler:
         cache.hot.end_retention(self._keys, offload_first=True)
 
     async def _prefetch(self) -> None:
+        """Load the pages into the hot tier. This runs as flex work, so it uses only memory that is spare."""
         cache, paused = self._engine.cache, self._sequence
         pages = next((number for number, key in enumerate(self._keys) if key not in cache), len(self._keys))
         if tokens := paused.tokens[: pages * PAGE_TOKENS]:
             sequence = Sequence(tokens, len(tokens), paused.root_key, flex=True)
-            await _PagePrefetch(KvPullRequest(self._engine, self._peers, sequence)).run()
-
-
-class _PagePrefetch:
-    """Loads pages into the hot tier. It runs as flex work, so it uses only memory that is spare."""
-
-    def __init__(self, pull: KvPullRequest) -> None:
-        self._engine, self._sequence = pull.engine, pull.sequence
-        self._done = asyncio.Event()
-        self._loader = KvLoader(pull, on_page=self._check, counts_hits=False)
-
-    async def run(self) -> None:
-        self._engine.add(self._sequence, self)
-        try:
-            await self._done.wait()
-        finally:
-            self._loader.stop()
-            self._engine.remove(self._sequence)
-
-    def on_admitted(self) -> None:
-        self._loader.start()
-        self._check()
-
-    def on_preempted(self) -> None:
-        self._loader.stop()
-        self._done.set()
-
-    def on_step(self, samples: list[Sampled], status: SequenceStatus) -> None:
-        self._check()
-
-    def on_failed(self, message: str) -> None:
-        self.on_preempted()
-
-    def _check(self) -> None:
-        if not self._sequence.pending:
-            self._done.set()
+            with PromptRun(KvPullRequest(self._engine, self._peers, sequence), counts_hits=False) as run:
+                while sequence.pending and not run.lost_pages:
+                    await run.changed.wait()
+                    run.changed.clear()

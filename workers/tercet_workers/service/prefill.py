@@ -7,6 +7,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Iterator
+from typing import Self
 
 from tercet_proto.encodings import convert_page
 from tercet_proto.frames import WirePage, serialise_page
@@ -29,8 +30,43 @@ log = logging.getLogger(__name__)
 _HEARTBEAT = pb.KvFrame().SerializeToString()
 
 
+class PromptRun:
+    """The `SequenceListener` of a sequence with no output. A `with` block keeps that in the engine."""
+
+    def __init__(self, pull: KvPullRequest, *, counts_hits: bool = True) -> None:
+        self._engine, self._sequence = pull.engine, pull.sequence
+        self.loader = KvLoader(pull, counts_hits=counts_hits)
+        self.changed = self.loader.progress
+        self.lost_pages = False
+        self.failure: str | None = None
+
+    def __enter__(self) -> Self:
+        self._engine.add(self._sequence, self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.loader.stop()
+        self._engine.remove(self._sequence)
+
+    def on_admitted(self) -> None:
+        self.loader.start()
+        self.changed.set()
+
+    def on_preempted(self) -> None:
+        self.loader.stop()
+        self.lost_pages = True
+        self.changed.set()
+
+    def on_step(self, samples: list[Sampled], status: SequenceStatus) -> None:
+        self.changed.set()
+
+    def on_failed(self, message: str) -> None:
+        self.failure = message
+        self.on_preempted()
+
+
 class PrefillHandler:
-    """Serves one Prefill call. It is the `SequenceListener` of the call's prompt."""
+    """Serves one Prefill call."""
 
     def __init__(
         self, request: pb.PrefillRequest, engine: Engine, peers: PeerChannels, is_stuck: Callable[[], bool]
@@ -41,39 +77,20 @@ class PrefillHandler:
         self._format = agreed_format(request, engine.model.info)
         self._request = request
         self._engine = engine
-        self._progress = asyncio.Event()
         source = request.source if request.HasField("source") else None
         pull = KvPullRequest(engine, peers, self._sequence, request.tenant, source, trace=self._trace)
-        self._loader = KvLoader(pull, on_page=self._progress.set)
-        self._failure: str | None = None
+        self._run = PromptRun(pull)
 
     async def stream(self, write: WriteFrame, listener: BulkListener) -> None:
         began = time.monotonic()
-        self._engine.add(self._sequence, self)
-        try:
-            async with listener.offer(write, wanted=listener.is_wanted(self._request)) as chosen:
-                await self._send_pages(chosen, began)
-        finally:
-            self._loader.stop()
-            facts = {"tokens": self._sequence.computed, "cached_tokens": self._loader.cached_tokens}
-            outcome = "failed" if self._failure else "cancelled" if self._sequence.pending else "ok"
-            self._engine.remove(self._sequence)
-            self._trace.record(log, "prefill", began, **facts, outcome=outcome)
-
-    def on_admitted(self) -> None:
-        self._loader.start()
-        self._progress.set()
-
-    def on_preempted(self) -> None:
-        self._loader.stop()
-
-    def on_step(self, samples: list[Sampled], status: SequenceStatus) -> None:
-        self._progress.set()
-
-    def on_failed(self, message: str) -> None:
-        self._loader.stop()
-        self._failure = message
-        self._progress.set()
+        with self._run as run:
+            try:
+                async with listener.offer(write, wanted=listener.is_wanted(self._request)) as chosen:
+                    await self._send_pages(chosen, began)
+            finally:
+                facts = {"tokens": self._sequence.computed, "cached_tokens": run.loader.cached_tokens}
+                outcome = "failed" if run.failure else "cancelled" if self._sequence.pending else "ok"
+                self._trace.record(log, "prefill", began, **facts, outcome=outcome)
 
     async def _send_pages(self, write: WriteFrame, began: float) -> None:
         sequence, hot, metrics = self._sequence, self._engine.cache.hot, self._engine.metrics
@@ -86,7 +103,7 @@ class PrefillHandler:
             deadline, for_grpc = time.monotonic() + TURN_SECONDS, list[bytes]()
             for page in pages:
                 data = convert_page(page.data, page.format, self._format, hot.spec)
-                cached = number * PAGE_TOKENS < self._loader.cached_tokens
+                cached = number * PAGE_TOKENS < self._run.loader.cached_tokens
                 frames = serialise_page(WirePage(number, self._format, data, cached), keys[number])
                 # Counted first: the caller cancels once it has the last page, maybe before the send returns.
                 metrics.handoff_bytes.inc(len(data))
@@ -111,13 +128,13 @@ class PrefillHandler:
         beat = asyncio.get_running_loop().time() + HEARTBEAT_SECONDS
         while self._sequence.computed < (number + 1) * PAGE_TOKENS:
             if self._is_stuck():  # Heartbeats would keep decode waiting for ever.
-                self._failure = "the engine hangs"
-            if self._failure:
-                raise RefusedRequestError(pb.Failure.CODE_INTERNAL, self._failure)
-            self._progress.clear()
+                self._run.failure = "the engine hangs"
+            if self._run.failure:
+                raise RefusedRequestError(pb.Failure.CODE_INTERNAL, self._run.failure)
+            self._run.changed.clear()
             try:
                 async with asyncio.timeout_at(beat):
-                    await self._progress.wait()
+                    await self._run.changed.wait()
             except TimeoutError:
                 await write(_HEARTBEAT)
                 beat = asyncio.get_running_loop().time() + HEARTBEAT_SECONDS

@@ -8,8 +8,7 @@ from tercet_core.errors import FieldError
 from tercet_core.models.engine_shape import read_shape
 from tercet_core.models.sizing import MIB, check_sizes, estimate_memory, plan_memory
 from tercet_core.resources.accelerator import PYTORCH_BACKENDS
-from tercet_core.resources.duration import to_seconds
-from tercet_core.resources.quantity import to_bytes
+from tercet_core.resources.quantity import to_bytes, to_seconds
 from tercet_core.settings.process import GRPC_PORT, METRICS_PORT, WorkerSettings
 
 _UNPLACED = WorkerPlacement(host="", port=GRPC_PORT)

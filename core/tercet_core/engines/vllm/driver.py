@@ -23,9 +23,8 @@ from tercet_core.engines.vllm.offloading import check_warm, warm_bytes, warm_tok
 from tercet_core.engines.vllm.rules import VLLM_RULES, pair_is_checked, version_of
 from tercet_core.errors import FieldError, format_path
 from tercet_core.models.sizing import DEFAULT_CONTEXTS, MIB, ModelSize
-from tercet_core.resources.duration import to_seconds
 from tercet_core.resources.pool import InferencePool
-from tercet_core.resources.quantity import to_bytes
+from tercet_core.resources.quantity import to_bytes, to_seconds
 from tercet_core.settings.process import HTTP_PORT
 from tercet_core.settings.proxy import KEY_VARIABLE
 

@@ -66,11 +66,8 @@ def with_offloading(transfer: dict[str, Any], config: VllmConfig) -> dict[str, A
     }
     # vLLM's scheduler reads these from the outer connector, and guards loads only in a role that consumes KV.
     outer = {key: value for key, value in transfer.items() if key != "kv_connector_module_path"}
-    return outer | {
-        "kv_connector": "MultiConnector",
-        "kv_role": "kv_both",
-        EXTRA: {"connectors": [transfer, offloading]},
-    }
+    extra = {"connectors": [transfer, offloading]}
+    return outer | {"kv_connector": "MultiConnector", "kv_role": "kv_both", EXTRA: extra}
 
 
 def _engines(config: VllmConfig) -> int:

@@ -36,12 +36,8 @@ def block_size(spec: PoolSpec, workers: WorkerSpec) -> int | None:
 
 
 def _pair_rule(message: str, fix: str, cel: str, holds: Callable[[PoolSpec], bool]) -> ValidationRule:
-    return ValidationRule(
-        message,
-        f"{_UNCHECKED} || ({cel})",
-        lambda it: not pair_is_checked(it) or holds(it),
-        f"{fix}, {OPT_OUT}",
-    )
+    cel, fix = f"{_UNCHECKED} || ({cel})", f"{fix}, {OPT_OUT}"
+    return ValidationRule(message, cel, lambda it: not pair_is_checked(it) or holds(it), fix)
 
 
 def _unsupported(role: str, field: str, read: Callable[[WorkerSpec], object]) -> ValidationRule:

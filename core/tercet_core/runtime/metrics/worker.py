@@ -1,12 +1,17 @@
 """The metrics of prefill and decode workers."""
 
+from collections.abc import Callable
 from typing import Literal, get_args
 
-from tercet_core.runtime.metrics.cache import CacheMetrics
 from tercet_core.runtime.metrics.registry import TOKEN_BUCKETS, LabelledMetrics, MetricsRegistry
-from tercet_core.runtime.metrics.weights import WeightMetrics
 
 HandoffFailure = Literal["unavailable", "refused", "silent", "corrupt", "internal"]
+Tier = Literal["warm", "cold"]
+Origin = Literal[Tier, "peer"]
+Drop = Literal["full", "disk"]
+Miss = Literal["missing", "damaged", "foreign", "slow"]
+FetchOutcome = Literal["complete", "partial", "failed", "too_slow"]
+Fault = Literal["damaged", "disk"]
 
 
 class ModelMetrics:
@@ -66,6 +71,77 @@ class ModelMetrics:
         self.handoff_seconds = histogram("tercet_handoff_seconds", "Time of a handoff, with its prefill.")
         text = f"Handoffs that decode had to finish itself, by cause: {', '.join(get_args(HandoffFailure))}."
         self.handoff_failures = define.counters("tercet_handoff_failures", text, "cause", HandoffFailure)
+
+
+class CacheMetrics:
+    """The series of a worker's warm and cold tiers and its peer fetches."""
+
+    def __init__(self, define: LabelledMetrics) -> None:
+        self._bytes = define.gauge(
+            "tercet_kv_tier_bytes",
+            "Bytes `used` in the `warm` and `cold` tiers, and their `limit`. Cold counts its whole folder.",
+            "tier",
+            "state",
+        )
+        self.written = define.counters("tercet_kv_written_pages", "Pages offloaded to a tier.", "tier", Tier)
+        self.read = define.counters(
+            "tercet_kv_read_pages", "Whole pages read from `warm`, `cold` or a `peer`.", "tier", Origin
+        )
+        self.dropped = define.counters(
+            "tercet_kv_dropped_pages",
+            "Pages lost because the lowest tier was `full`, or because a write to `disk` failed.",
+            "cause",
+            Drop,
+        )
+        self.misses = define.counters(
+            "tercet_kv_misses",
+            "Unusable stored pages: `missing`, `damaged`, `foreign`, or too `slow` to read.",
+            "cause",
+            Miss,
+        )
+        self.fetches = define.counters(
+            "tercet_kv_fetches",
+            "Fetches from a peer: `complete`, `partial`, `failed`, or not tried as `too_slow`.",
+            "outcome",
+            FetchOutcome,
+        )
+        self.restore_seconds = define.histogram(
+            "tercet_kv_restore_seconds", "Time to load one sequence's pages from the warm and cold tiers."
+        )
+
+    def watch(self, tier: Tier, limit: int, used: Callable[[], int]) -> None:
+        self._bytes(tier, "limit").set(limit)
+        self._bytes(tier, "used").set_function(used)
+
+
+class WeightMetrics:
+    """The series of which models' weights are in a worker's memory, and of switching between models."""
+
+    def __init__(self, define: LabelledMetrics) -> None:
+        size = define.gauge(
+            "tercet_weights_bytes",
+            "Bytes of weights that are `resident`, and their `limit`: `weightMemory`, or else all of them.",
+            "state",
+        )
+        self.resident_bytes, self.limit_bytes = size("resident"), size("limit")
+        self.resident = define.gauge(
+            "tercet_weights_resident", "1 if the model's weights are in memory, 0 if on disk.", "model"
+        )
+        self.loads = define.counter(
+            "tercet_weights_loads", "Loads of the model's weights into memory after start-up.", "model"
+        )
+        self.load_seconds = define.histogram(
+            "tercet_weights_load_seconds", "Time to load one model's weights into memory."
+        )
+        self.wait_seconds = define.histogram(
+            "tercet_weights_wait_seconds", "Time that a model with requests waited for its weights."
+        )
+        self.faults = define.counters(
+            "tercet_weights_faults",
+            "Packed files that were `damaged` and packed again, or that could not be written to `disk`.",
+            "cause",
+            Fault,
+        )
 
 
 class WorkerMetrics:

@@ -62,11 +62,10 @@ class GrammarResumer:
             self._resume()
 
     async def _compile(self, grammar: Grammar) -> None:
+        stop_tokens = self._request.stop_tokens
         try:
             self._matcher = await asyncio.to_thread(
-                lambda: GrammarMatcher(
-                    grammar.tokenizer(), grammar.source, self._request.stop_tokens, self._output
-                )
+                lambda: GrammarMatcher(grammar.tokenizer(), grammar.source, stop_tokens, self._output)
             )
         except (GrammarError, TercetError) as error:
             self._fail(error)

@@ -6,9 +6,11 @@ import mmap
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from itertools import islice, starmap
+from typing import cast
 
 from tercet_core.errors import UnsupportedModelError
-from tercet_workers.backends.base import BackendConfig, NumberFormat, Row, Sampled, Sampling
+from tercet_proto.keys import digest
+from tercet_workers.backends.base import BackendConfig, NumberFormat, Row, Sampled, Sampling, Swapping
 from tercet_workers.backends.fused import _native
 from tercet_workers.backends.packed import PackedFile, blank
 
@@ -23,8 +25,10 @@ class FusedBackend:
     max_step_tokens = _native.MAX_STEP_TOKENS
     max_step_samples = _native.MAX_STEP_SAMPLES
 
-    def __init__(self, model: _native.Model, config: BackendConfig, description: str) -> None:
-        self.description = description
+    def __init__(self, model: _native.Model, config: BackendConfig, isa: str) -> None:
+        threads = "1 thread" if config.threads == 1 else f"{config.threads} threads"
+        quantised = ", int8 weights" if config.weight_format == "int8" else ""
+        self.description = f"fused ({isa}, {threads}{quantised})"
         self.weight_format = config.weight_format
         self._model: _native.Model | None = model
         self._layers = range(config.shape.layers)
@@ -71,16 +75,13 @@ class SwappingBackend(FusedBackend):
     """A `FusedBackend` whose matrices can leave memory. Steps read the mapped file without a copy."""
 
     def __init__(
-        self,
-        model: _native.Model,
-        config: BackendConfig,
-        description: str,
-        file: PackedFile,
-        pack: Callable[[], None],
+        self, model: _native.Model, config: BackendConfig, isa: str, pack: Callable[[], None]
     ) -> None:
         """`pack` stores the checkpoint's matrices in the model."""
-        super().__init__(model, config, description)
-        self._file = file
+        super().__init__(model, config, isa)
+        swapping = cast(Swapping, config.swapping)
+        key = digest(f"fused {_native.LAYOUT_VERSION} {isa} {config.weight_format}".encode(), swapping.digest)
+        self._file = PackedFile(swapping.folder, key, _native.matrix_bytes(model), swapping.report)
         self._pack = pack
         self._checksum = b""
         self.load_weights()

@@ -8,13 +8,12 @@ from functools import partial
 
 from tercet_core.errors import NotEnoughMemoryError, TercetError, UnsupportedModelError
 from tercet_core.models.sizing import ModelSize
-from tercet_proto.keys import PAGE_TOKENS, digest
+from tercet_proto.keys import PAGE_TOKENS
 from tercet_workers.backends.architecture import inverse_frequencies
 from tercet_workers.backends.base import Backend, BackendConfig
 from tercet_workers.backends.checkpoint import CheckpointWeight, read_checkpoint
 from tercet_workers.backends.fused import _native
 from tercet_workers.backends.fused.backend import FusedBackend, SwappingBackend
-from tercet_workers.backends.packed import PackedFile
 
 _LOADING_THREADS = 8
 
@@ -33,16 +32,10 @@ def load(config: BackendConfig) -> Backend:
     _native.store_vector(model, "inv_freq", 0, inverse_frequencies(config.shape))
     _store(model, [it for it in weights if len(it.tensor.shape) == 1], config.threads)
     pack = partial(_store, model, [it for it in weights if len(it.tensor.shape) == 2], config.threads)
-    threads = "1 thread" if config.threads == 1 else f"{config.threads} threads"
-    quantised = ", int8 weights" if config.weight_format == "int8" else ""
-    description = f"fused ({isa}, {threads}{quantised})"
-    if swapping := config.swapping:
-        layout = f"fused {_native.LAYOUT_VERSION} {isa} {config.weight_format}"
-        key = digest(layout.encode(), swapping.digest)
-        file = PackedFile(swapping.folder, key, _native.matrix_bytes(model), swapping.report)
-        return SwappingBackend(model, config, description, file, pack)
+    if config.swapping:
+        return SwappingBackend(model, config, isa, pack)
     pack()
-    return FusedBackend(model, config, description)
+    return FusedBackend(model, config, isa)
 
 
 def _instruction_set() -> str:

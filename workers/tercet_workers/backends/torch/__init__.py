@@ -1,8 +1,8 @@
 """The PyTorch back end: `loading.load` runs it on a CPU and `loading.load_cuda` on a GPU.
 
-    loading.py, weights.py           Putting it together for a device
+    loading.py                       Putting it together for a device
     backend.py, checks.py, batch.py  From rows to checked indices on the device
-    model.py, sampling.py            The forward pass and sampling
+    model.py, sampling.py            The weights, the forward pass and sampling
     plain_operators.py               The operators between matrix products, in plain PyTorch
     kernels.py, triton_operators.py  The same in Triton, and the tile sizes to tune
     cuda_graphs.py                   Decode steps as CUDA graphs

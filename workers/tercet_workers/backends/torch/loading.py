@@ -14,9 +14,8 @@ from tercet_workers.backends.torch.backend import TorchBackend
 from tercet_workers.backends.torch.cache import DTYPES, TorchKvCache
 from tercet_workers.backends.torch.checks import StepLimits
 from tercet_workers.backends.torch.cuda_graphs import BATCH_SIZES, DecodeGraphs, Recorder, cuda_recorder
-from tercet_workers.backends.torch.model import Operators, TorchDecoder
+from tercet_workers.backends.torch.model import Operators, TorchDecoder, load_weights
 from tercet_workers.backends.torch.plain_operators import PlainOperators
-from tercet_workers.backends.torch.weights import load_weights
 
 _LEAST_CAPABILITY = (8, 0)  # The first with bf16 tensor cores.
 
@@ -108,12 +107,10 @@ def _require_gpu() -> str:
 
 
 def _kv_format(config: BackendConfig) -> NumberFormat:
-    for name in DTYPES:
-        if name == ("bf16" if config.kv_format == "auto" else config.kv_format):
-            return name
-    raise TercetError(
-        f"kvCache.format is {config.kv_format}, but the torch back end holds {', '.join(DTYPES)}"
-    )
+    name = "bf16" if config.kv_format == "auto" else config.kv_format
+    if name not in DTYPES:
+        raise TercetError(f"kvCache.format is {name}, but the torch back end holds {', '.join(DTYPES)}")
+    return name
 
 
 def _no_room(config: BackendConfig, target: TorchTarget) -> NotEnoughMemoryError:

@@ -32,11 +32,9 @@ class _SampleRequest(NamedTuple):
 def sample(logits: Tensor, rows: Sequence[Row]) -> list[Sampled]:
     """`logits` has a line for each of the rows' samples, in order."""
     samples = [
-        _SampleRequest(
-            row, row.sampling, row.end - row.samples + 1 + index, row.masks[index] if row.masks else None
-        )
+        _SampleRequest(row, row.sampling, position, row.masks[index] if row.masks else None)
         for row in rows
-        for index in range(row.samples)
+        for index, position in enumerate(range(row.end - row.samples + 1, row.end + 1))
     ]
     scores = logits.clone()
     _add_bias(scores, samples)
@@ -51,9 +49,7 @@ def sample(logits: Tensor, rows: Sequence[Row]) -> list[Sampled]:
 
 
 def _add_bias(scores: Tensor, samples: Sequence[_SampleRequest]) -> None:
-    entries = [
-        (line, *bias) for line, each in enumerate(samples) for bias in each.sampling.logit_bias.items()
-    ]
+    entries = [(line, *bias) for line, it in enumerate(samples) for bias in it.sampling.logit_bias.items()]
     if entries:
         lines, tokens, biases = upload(np.array(entries, np.float64), scores.device).T
         scores[lines.long(), tokens.long()] += biases.float()
