@@ -136,7 +136,9 @@ async def test_a_model_is_swapped_out_and_in_while_its_pages_are_copied(make, co
         assert (
             await decode.generate(prompt, model="b", prefill=prefill.peer)
         ).report.transferred_tokens == 96
-        assert "a" in decode.updates[-1].load.absent_models
+        # "a" has work, so it may be back by the time that "b"'s last token is reported.
+        assert "a" not in decode.updates[0].load.absent_models
+        assert any("a" in update.load.absent_models for update in decode.updates)
         gate.set()
         assert (await run.result()).report.transferred_tokens == 96
         assert run.answer == (await decode.generate(prompt)).answer
