@@ -1,1 +1,1 @@
-"""The source of the Grafana dashboards and the Prometheus alerts. `generate_monitoring` writes them out."""
+"""The source of the Grafana dashboards and the Prometheus alerts. `generate.py` writes them out."""
