@@ -63,10 +63,13 @@ class Dialer:
 
         async def read_updates() -> str:
             nonlocal silent_ticks
-            async for update in stream:
-                silent_ticks = 0
-                if reason := on_update(update):
-                    return reason
+            try:
+                async for update in stream:
+                    silent_ticks = 0
+                    if reason := on_update(update):
+                        return reason
+            except grpc.aio.AioRpcError as error:  # A task that kept it would keep the channel connecting.
+                return describe_rpc_error(error, connected=not self.error)
             return "it ended the session"
 
         reader = asyncio.create_task(read_updates())
@@ -80,8 +83,6 @@ class Dialer:
                 if silent_ticks * _TICK_SECONDS >= SILENCE_SECONDS:
                     return f"it did not answer for {SILENCE_SECONDS:g} s"
             return "it or its transport is no longer listed"
-        except grpc.aio.AioRpcError as error:
-            return describe_rpc_error(error, connected=not self.error)
         finally:
             reader.cancel()
             stream.cancel()
