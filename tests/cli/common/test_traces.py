@@ -225,6 +225,27 @@ def test_a_short_year_written_first_is_never_misread(tmp_path, form, seed):
             assert trace.entries[-1].arrival == gap.total_seconds()
 
 
+@pytest.mark.parametrize("layout", ["{} %H:%M", "%H:%M {}", "%a {} %I:%M %p"])
+@pytest.mark.parametrize("separator", ["-", "/", ". ", " "])
+@pytest.mark.parametrize(
+    "order", ["dmy", "dmY", "mdy", "mdY", "ymd", "Ymd", "ydm", "Ydm", "dby", "ybd", "Ybd"]
+)
+def test_dates_in_any_order_are_read_rightly_or_refused(tmp_path, order, separator, layout):
+    """Each trace has a day past the 12th. Without one, 2024-10-05 can only be the 5th of October."""
+    form, chance = layout.format(separator.join(f"%{it}" for it in order)), random.Random(order)
+    for _ in range(12):
+        first = datetime(chance.randrange(2019, 2033), chance.randint(1, 12), chance.choice([12, 27]), 23, 30)
+        hours = range(0, chance.choice([2, 30, 120]), chance.choice([1, 7]))
+        text = HEADER + "".join(f"{first + timedelta(hours=it):{form}},1,1\n" for it in [*hours, 121])
+        try:
+            trace = read(tmp_path, text)
+        except UsageError as error:
+            assert "write the year first" in str(error)
+            assert order[0] == "y" or order == "Ydm"
+        else:
+            assert [it.arrival / 3600 for it in trace.entries] == [*hours, 121]
+
+
 @pytest.mark.parametrize(("day", "next_day"), [("Dec 31", "Jan 01"), ("Feb 28", "Mar 01")])
 def test_dates_with_no_year_are_refused_only_where_the_year_matters(tmp_path, day, next_day):
     with pytest.raises(UsageError, match="has no year"):

@@ -4,15 +4,17 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
+from typing import Any
 
 from dateutil import parser
 
 from tercet.common.traces.rows import TraceRow
 
-_YEAR_LAST = re.compile(r"(?<![\d:./-])(\d\d?)([-./])(\d\d?)\2(\d{4}|\d\d)(?!\d)")
-_SHORT_YEAR = re.compile(r"(?<![\d:./-])(\d\d)([-./ ])(\d\d?|[A-Za-z]+)\2\d\d(?!\d)")
-_UNAMBIGUOUS = re.compile(r"(?=.*\d:\d\d)(\d{4}[-./]|.*\d{4}-\d\d-|.*[A-Za-z]{3}[-., ])")
-"""A time, with a date that starts with the year or names the month. dateutil guesses the order of others."""
+_DATE = re.compile(
+    r"(?<![\d:./-])(\d{4}|\d\d?)([-./] ?| )(\d\d?|[A-Za-z]{3,9})\2(?!(?<= )\d\d?:)(\d{4}|\d\d?)(?!\d)"
+)
+"""Three fields with the same separator. In "13 May 10:00", the hour is no third field."""
+_NAMES = parser.parserinfo()
 _NOT_DIGIT = re.compile(r"\D")
 _EXPONENT = r"[eE](?:-\d\d?|\+?0?[0-8])|(?<=\d{12})[eE]\+?[01]?\d"
 """A large exponent is accepted only with all its digits: a spreadsheet's 1.7E+12 has lost the gaps."""
@@ -23,7 +25,11 @@ _NUMBERS = {
     for mark, other in (".,", ",.")
 }
 """The pattern of a number, for each decimal mark."""
-_LEAP_DAY = datetime(2000, 2, 29, tzinfo=UTC).timestamp()
+_DAY_OR_MONTH = "where either the day or the month could come first"
+_DOUBTS = (*[_DAY_OR_MONTH] * 3, "where either the day or the year could come first", "which has no year")
+"""For each reading of a date, the error if it gives other gaps. The first two readings are the usual ones."""
+_IMPLAUSIBLE = 10
+"""Days that are read as months or years make a trace more than this many times as long."""
 _YEAR_FIRST = "write the year first, like 2024-05-10 09:30:00.25"
 
 
@@ -70,65 +76,68 @@ def read_numbers(rows: Sequence[TraceRow], *, prefers_point: bool) -> list[float
 
 
 def read_dates(rows: Sequence[TraceRow]) -> list[float]:
-    """Reads a column of dates as seconds, in the order of day and month that fits every row.
+    """Reads a column of dates as seconds, with the day first or the month first, whichever fits every row.
 
-    If both orders fit, they must give the same gaps between the rows.
+    Any other reading that fits every row must give the same gaps, unless it is both unusual and implausible.
     """
-    pairs = [_read_both_orders(row) for row in rows]
-    columns = list(zip(*pairs, strict=True))
-    readings = [[it for it in column if it is not None] for column in columns if None not in column]
-    if not readings:
-        earlier, later = sorted(rows[column.index(None)] for column in columns)
+    columns: list[tuple[Any, ...]] = list(zip(*map(_readings, rows), strict=True))
+    times = next((column for column in columns[:2] if None not in column), None)
+    if times is None:
+        earlier, later = sorted(rows[column.index(None)] for column in columns[:2])
         problem = f"but line {earlier.line} has day and month the other way round"
         raise TimestampError(later, f"{problem}; {_YEAR_FIRST}")
-    one, other = readings[0], readings[-1]
-    # A short year is read as the last field. If it is really the first, the next day seems a year later,
-    # while the first field hardly changes.
-    if max(one) - min(one) > 300 * 86_400:
-        first_fields = {date[1] for row in rows if (date := _SHORT_YEAR.search(row.time))}
-        if 1 <= len(first_fields) <= 3:
-            raise TimestampError(rows[0], f"where either the day or the year could come first; {_YEAR_FIRST}")
-    # A date with no year is read as one of 2000. That is wrong across a new year, and perhaps a leap day.
-    if min(one) < _LEAP_DAY < max(one) and not all("2000" in row.time for row in rows):
-        raise TimestampError(rows[0], f"which has no year; {_YEAR_FIRST}")
-    for row, this, that in zip(rows, one, other, strict=True):
-        if abs((this - that) - (one[0] - other[0])) > 1:
-            problem = f"where either the day or the month could come first; {_YEAR_FIRST}"
-            raise TimestampError(row if this != that else rows[0], problem)
-    return one
+    longest = _IMPLAUSIBLE * (max(times) - min(times))
+    for number, other in enumerate(columns):
+        if other == times or None in other or (number >= 2 and max(other) - min(other) > longest):
+            continue
+        for row, this, that in zip(rows, times, other, strict=True):
+            if abs((this - that) - (times[0] - other[0])) > 1:
+                raise TimestampError(row if this != that else rows[0], f"{_DOUBTS[number]}; {_YEAR_FIRST}")
+    return list(times)
 
 
-def _read_both_orders(row: TraceRow) -> tuple[float | None, float | None]:
-    """The row's time in seconds with the day first and with the month first. None where that is no date."""
-    if date := _YEAR_LAST.search(row.time):
-        first, _, second, year = date.groups()
-        year = year if len(year) == 4 else f"20{year}"
-        day_first = _seconds(row.time.replace(date[0], f"{year}-{second:0>2}-{first:0>2}"))
-        month_first = _seconds(row.time.replace(date[0], f"{year}-{first:0>2}-{second:0>2}"))
-    else:
-        day_first = month_first = _seconds(row.time)
-    if day_first is None and month_first is None:
-        raise TimestampError(row, f"which is not a date with a time; {_YEAR_FIRST}")
-    return day_first, month_first
-
-
-def _seconds(text: str) -> float | None:
+def _readings(row: TraceRow) -> list[float | None]:
+    """The row's time in seconds for each entry of `_DOUBTS`. None where that reading is no date."""
+    text = row.time
     with suppress(ValueError, OverflowError):
-        date = _parse(text)
-        return date.replace(tzinfo=date.tzinfo or UTC).timestamp() if ":" in text else None
+        if not re.search(r"\d:\d\d", text):
+            raise ValueError(text)
+        with suppress(ValueError):  # Azure's traces have millions of ISO dates, and the rest is far slower.
+            return [_seconds(datetime.fromisoformat(text))] * len(_DOUBTS)
+        if date := _DATE.search(text):
+            clock, fields = _parse(text.replace(date[0], "2000-01-01")), date.group(1, 3, 4)
+            usual = ("ymd", "ymd") if len(date[1]) == 4 else ("dmy", "mdy")
+            times = [_in_order(order, fields, clock) for order in (*usual, "ydm", "ymd")]
+            if times[:2] != [None, None]:
+                return [*times, None]
+        elif any(map(_NAMES.month, re.findall("[A-Za-z]+", text))):
+            # A missing year is 2000. In the last reading it changes after December, and has no leap day.
+            moment = other = _parse(text)
+            if (moment.month, moment.day) != (2, 29):
+                other = _parse(text, 2000 + (moment.month < 7))
+            return [*[_seconds(moment)] * 4, _seconds(other)]
+    raise TimestampError(row, f"which is not a date with a time; {_YEAR_FIRST}")
+
+
+def _in_order(order: str, fields: Sequence[str], clock: datetime) -> float | None:
+    year, month, day = (fields[order.index(letter)] for letter in "ymd")
+    with suppress(ValueError, OverflowError):
+        full_year = int(year) + 2000 * (len(year) == 2)
+        if len(year) > 1:
+            return _seconds(clock.replace(full_year, _NAMES.month(month) or int(month), int(day)))
     return None
 
 
-def _parse(text: str) -> datetime:
-    """Raises ValueError where dateutil would guess. A zone that is only named counts as UTC."""
-    with suppress(ValueError):  # Azure's traces have millions of ISO dates, and dateutil is far slower.
+def _seconds(moment: datetime) -> float:
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
+def _parse(text: str, year: int = 2000) -> datetime:
+    """Raises ValueError if the month or the day is missing. A zone that is only named counts as UTC."""
+    with suppress(ValueError):
         return datetime.fromisoformat(text)
-    one, other = (
-        parser.parse(text, default=datetime(2000, n, n), tzinfos=lambda _, offset: offset or 0)
-        for n in (1, 2)
-    )
-    numeric = re.search(r"(?<![\d.,])\d{4}[-./](\d\d?)[-./]", text)
-    swapped = numeric and int(numeric[1]) != one.month
-    if one != other or swapped or not _UNAMBIGUOUS.match(text):
+    defaults = datetime(year, 1, 1), datetime(year, 3, 2)
+    one, other = (parser.parse(text, default=it, tzinfos=lambda _, offset: offset or 0) for it in defaults)
+    if one != other:
         raise ValueError(text)
     return one
