@@ -2,7 +2,7 @@
 
 The copy thread uses them directly, so a page goes between the back end and the socket on one core. Passing
 each page between threads halves a handoff's rate. All transfers share that thread, so each takes it for a
-short turn, and waits on the event loop when its peer stalls.
+short time slice, and waits on the event loop when its peer stalls.
 """
 
 import asyncio
@@ -22,8 +22,8 @@ from tercet_proto.encodings import Data
 from tercet_proto.frames import MAX_FRAME_BYTES, FrameError
 
 KEY_BYTES = 16
-TURN_SECONDS, TURN_PAGES = 0.03, 64
-"""The limits of one transfer's turn on the copy thread. Turns of 10 ms cost a sixth of a handoff's rate."""
+SLICE_SECONDS, SLICE_PAGES = 0.03, 64
+"""The limits of a transfer's time slice on the copy thread. At 10 ms, a handoff loses a sixth of its rate."""
 _STALL_MILLISECONDS = 2
 _MAX_LENGTH = MAX_FRAME_BYTES + 4096
 _LENGTH_BYTES, _NONCE_BYTES, _TAG_BYTES = 4, 12, 16
@@ -105,7 +105,7 @@ class BulkSender(_BulkEnd):
         await self.flush()
 
     def send_now(self, frames: Iterable[bytes], deadline: float) -> bool:
-        """Send what the peer takes. If this returns False, the turn is over and `flush` sends the rest."""
+        """Send what the peer takes. False means that the time slice is over, and `flush` sends the rest."""
         for frame in frames:
             message = self._cipher.encrypt(frame) if self._cipher else frame
             self._unsent += map(memoryview, (_length_prefix(len(message)), message))

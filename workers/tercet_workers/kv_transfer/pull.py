@@ -17,7 +17,7 @@ from tercet_proto.transport import SERVICE, SILENCE_SECONDS
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.engine.engine import Engine
 from tercet_workers.kv_transfer.bulk import connect
-from tercet_workers.kv_transfer.bulk_stream import KEY_BYTES, TURN_PAGES, TURN_SECONDS, BulkReceiver
+from tercet_workers.kv_transfer.bulk_stream import KEY_BYTES, SLICE_PAGES, SLICE_SECONDS, BulkReceiver
 from tercet_workers.kv_transfer.peers import PeerChannels
 from tercet_workers.kv_transfer.writer import OnPage, PageWriter
 from tercet_workers.scheduling.sequence import Sequence
@@ -176,11 +176,11 @@ class _FrameStream:
             return await self._read_call()
 
     async def load_ready_pages(self, bulk: BulkReceiver, reader: PageReader, writer: PageWriter) -> None:
-        """Wait for data, then receive, check and write pages for one turn on the copy thread."""
+        """Wait for data, then receive, check and write pages for one time slice on the copy thread."""
         errors: list[FrameError] = []
 
         def pages() -> Iterator[WirePage]:
-            deadline = time.monotonic() + TURN_SECONDS
+            deadline = time.monotonic() + SLICE_SECONDS
             try:
                 while time.monotonic() < deadline and (message := bulk.read_now(deadline)) is not None:
                     if page := reader.feed(*parse_frame(message)):
@@ -190,7 +190,7 @@ class _FrameStream:
 
         async with asyncio.timeout(SILENCE_SECONDS):
             await bulk.wait_for_data()
-        await writer.write_from(reader.missing[:TURN_PAGES], pages())
+        await writer.write_from(reader.missing[:SLICE_PAGES], pages())
         if errors:
             raise errors[0]
         if bulk.ended:

@@ -18,7 +18,7 @@ from tercet_workers.backends.base import Sampled
 from tercet_workers.engine.engine import Engine
 from tercet_workers.kv_cache.cold_entry import StoredPage
 from tercet_workers.kv_transfer.bulk import BulkListener, WriteFrame
-from tercet_workers.kv_transfer.bulk_stream import TURN_PAGES, TURN_SECONDS, BulkSender
+from tercet_workers.kv_transfer.bulk_stream import SLICE_PAGES, SLICE_SECONDS, BulkSender
 from tercet_workers.kv_transfer.loader import KvLoader
 from tercet_workers.kv_transfer.peers import PeerChannels
 from tercet_workers.kv_transfer.pull import KvPullRequest
@@ -31,7 +31,7 @@ _HEARTBEAT = pb.KvFrame().SerializeToString()
 
 
 class PromptRun:
-    """The `SequenceListener` of a sequence with no output. A `with` block keeps that in the engine."""
+    """Gets a prompt's KV into the hot tier, and generates nothing. The pages stay until `with` ends."""
 
     def __init__(self, pull: KvPullRequest, *, counts_hits: bool = True) -> None:
         self._engine, self._sequence = pull.engine, pull.sequence
@@ -98,9 +98,9 @@ class PrefillHandler:
         bulk = write if isinstance(write, BulkSender) else None
 
         def send(pages: Iterator[StoredPage]) -> list[bytes]:
-            """One turn on the copy thread. Returns the frames for gRPC, which only the loop can send."""
+            """One time slice on the copy thread. Returns the frames for gRPC, which only the loop sends."""
             nonlocal number
-            deadline, for_grpc = time.monotonic() + TURN_SECONDS, list[bytes]()
+            deadline, for_grpc = time.monotonic() + SLICE_SECONDS, list[bytes]()
             for page in pages:
                 data = convert_page(page.data, page.format, self._format, hot.spec)
                 cached = number * PAGE_TOKENS < self._run.loader.cached_tokens
@@ -117,7 +117,7 @@ class PrefillHandler:
 
         while number < len(keys):
             await self._wait_for(number, write)
-            stop = min(number + (TURN_PAGES if bulk else hot.batch_pages), sequence.computed // PAGE_TOKENS)
+            stop = min(number + (SLICE_PAGES if bulk else hot.batch_pages), sequence.computed // PAGE_TOKENS)
             for frame in await hot.save_to([*sequence.pages[number:stop]], send):
                 await write(frame)
             if bulk:
