@@ -10,6 +10,7 @@ from contextlib import closing
 from compare.measurement import TERCET, Measurement, Target, against_best
 from compare.rounds import interleave
 from compare.run import BenchRun, MissingPeerError, RowError
+from tercet_core.settings.process import SandboxSettings
 from tercet_tools.sandbox.python.client import Sandbox
 from tercet_tools.sandbox.types import SandboxLimits
 
@@ -19,7 +20,7 @@ _CODE, _PRINTED = "print(6 * 7)", "42\n"
 def measure(run: BenchRun) -> Iterator[Measurement]:
     with (
         run.state_folder() as scratch,
-        closing(Sandbox(SandboxLimits(), scratch)) as sandbox,
+        closing(Sandbox(SandboxLimits(**dict(SandboxSettings())), scratch)) as sandbox,
         asyncio.Runner() as loop,
     ):
         if sandbox.unavailable:

@@ -9,8 +9,10 @@
 from textwrap import dedent, indent
 from typing import NamedTuple
 
+from tercet_core.settings.process import SandboxSettings
 from tercet_tools.sandbox.types import SandboxLimits
 
+DEFAULT_LIMITS = SandboxLimits(**dict(SandboxSettings()))
 STAGE = """
 import ctypes, json, os, select, shutil, signal, socket, sys, tempfile
 

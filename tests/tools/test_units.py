@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from mcp.types import CallToolResult
 
+from support.sandbox_probes import DEFAULT_LIMITS
 from tercet_core.runtime.metrics.tools import ToolMetrics
 from tercet_core.settings.process import McpServerSettings, McpValue
 from tercet_tools import dispatcher
@@ -17,7 +18,7 @@ from tercet_tools.providers.mcp.connection import McpConnection
 from tercet_tools.providers.mcp.credentials import HIDDEN, McpCredentials, restore_keys
 from tercet_tools.providers.python import describe
 from tercet_tools.providers.results import text_of, truncate
-from tercet_tools.sandbox.types import SandboxLimits, SandboxResult
+from tercet_tools.sandbox.types import SandboxResult
 from tercet_tools.service.report import busiest
 
 quick = settings(max_examples=60, deadline=None, derandomize=True)
@@ -82,7 +83,7 @@ def test_no_message_has_the_query_of_a_url_or_half_of_a_secret():
     ("limit", "amount"), [("time", "30 s"), ("memory", "1 GiB"), ("processes", "64"), ("disk", "256 MiB")]
 )
 def test_the_model_is_told_which_limit_ended_its_code(limit, amount):
-    assert describe(SandboxResult("so far", "", -9, limit), SandboxLimits()) == (
+    assert describe(SandboxResult("so far", "", -9, limit), DEFAULT_LIMITS) == (
         f"so far\n[stopped at the limit on {limit}: {amount}]\n[exit status -9: SIGKILL]"
     )
 

@@ -2,13 +2,13 @@ import json
 import subprocess
 import sys
 from contextlib import ExitStack
+from dataclasses import replace
 
 import pytest
 
-from support.sandbox_probes import STAGE, Targets
+from support.sandbox_probes import DEFAULT_LIMITS, STAGE, Targets
 from tercet_tools.sandbox.python import client
 from tercet_tools.sandbox.python.client import Sandbox
-from tercet_tools.sandbox.types import SandboxLimits
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +22,7 @@ def make(tmp_path_factory):
             scratch = tmp_path_factory.mktemp("scratch")
             with pytest.MonkeyPatch.context() as patch:
                 patch.setattr(client, "NEWEST_ABI", abi)
-                sandbox = Sandbox(SandboxLimits(**limits), scratch)
+                sandbox = Sandbox(replace(DEFAULT_LIMITS, **limits), scratch)
             stack.callback(sandbox.close)
             assert sandbox.unavailable is None
             return sandbox, scratch

@@ -92,8 +92,9 @@ _WORKER = """
 import asyncio, json, pathlib, sys
 sys.path.insert(0, sys.argv[1])
 from tercet_tools.sandbox.python.client import Sandbox
+from tercet_core.settings.process import SandboxSettings
 from tercet_tools.sandbox.types import SandboxLimits
-sandbox = Sandbox(SandboxLimits(), pathlib.Path(sys.argv[1], "scratch"))
+sandbox = Sandbox(SandboxLimits(**dict(SandboxSettings())), pathlib.Path(sys.argv[1], "scratch"))
 print(json.dumps([asyncio.run(sandbox.run(code)).stdout for code in json.load(sys.stdin)]))
 sandbox.close()
 """

@@ -31,8 +31,9 @@ while not os.path.exists("go"):
 WORKER = """
 import asyncio, pathlib, sys
 from tercet_tools.sandbox.python.client import Sandbox
+from tercet_core.settings.process import SandboxSettings
 from tercet_tools.sandbox.types import SandboxLimits
-asyncio.run(Sandbox(SandboxLimits(), pathlib.Path(sys.argv[1])).run(sys.argv[2]))
+asyncio.run(Sandbox(SandboxLimits(**dict(SandboxSettings())), pathlib.Path(sys.argv[1])).run(sys.argv[2]))
 """
 
 

@@ -5,11 +5,11 @@ from random import Random
 
 import pytest
 
-from support.sandbox_probes import limits
+from support.sandbox_probes import DEFAULT_LIMITS, limits
 from tercet_tools.sandbox.python.usage import STDERR, STDOUT, OutputBuffer
-from tercet_tools.sandbox.types import SandboxLimits, SandboxResult
+from tercet_tools.sandbox.types import SandboxResult
 
-SMALL = SandboxLimits(memory_bytes=64 << 20, output_bytes=1024, processes=8, disk_bytes=1 << 20)
+SMALL = replace(DEFAULT_LIMITS, memory_bytes=64 << 20, output_bytes=1024, processes=8, disk_bytes=1 << 20)
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +23,7 @@ def sandbox(make):
 
 
 def test_the_defaults():
-    assert SandboxLimits() == replace(SandboxLimits(), seconds=30, memory_bytes=2**30, output_bytes=2**16)
+    assert replace(DEFAULT_LIMITS, seconds=30, memory_bytes=2**30, output_bytes=2**16) == DEFAULT_LIMITS
 
 
 @pytest.mark.parametrize("probe", [it for it in limits(SMALL) if it.limit != "time"], ids=lambda it: it.name)

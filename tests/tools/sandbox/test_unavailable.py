@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 import tercet_tools
+from support.sandbox_probes import DEFAULT_LIMITS
 from tercet_tools.sandbox.python.client import Sandbox
-from tercet_tools.sandbox.types import SandboxError, SandboxLimits
+from tercet_tools.sandbox.types import SandboxError
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="the sandbox needs Linux")
 
@@ -18,12 +19,13 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="the sandbox needs Li
 WORKER = """
 import pathlib, sys
 from tercet_tools.sandbox.python.client import Sandbox
+from tercet_core.settings.process import SandboxSettings
 from tercet_tools.sandbox.types import SandboxLimits
 from tercet_tools.sandbox.linux import libc, seccomp
 libc.drop_privileges()
 rule = seccomp.SeccompRule(seccomp.fail(int(sys.argv[2])), sys.argv[1])
 seccomp.SeccompFilter(seccomp.ALLOW, [rule]).load()
-print(Sandbox(SandboxLimits(), pathlib.Path(sys.argv[3])).unavailable)
+print(Sandbox(SandboxLimits(**dict(SandboxSettings())), pathlib.Path(sys.argv[3])).unavailable)
 """
 
 
@@ -48,7 +50,7 @@ def test_a_missing_feature_is_named(call, error, reason, tmp_path):
 async def test_another_system_is_unavailable(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(sys, "platform", "darwin")
-        sandbox = Sandbox(SandboxLimits())
+        sandbox = Sandbox(DEFAULT_LIMITS)
     assert "needs Linux" in sandbox.unavailable
     with pytest.raises(SandboxError, match="needs Linux"):
         await sandbox.run("1")
@@ -65,7 +67,7 @@ def test_the_worker_imports_nothing_that_only_linux_has():
 @linux
 def test_a_scratch_folder_that_cannot_be_made_is_named(tmp_path):
     (tmp_path / "file").touch()
-    assert str(tmp_path / "file") in Sandbox(SandboxLimits(), tmp_path / "file" / "scratch").unavailable
+    assert str(tmp_path / "file") in Sandbox(DEFAULT_LIMITS, tmp_path / "file" / "scratch").unavailable
 
 
 @linux
@@ -73,7 +75,7 @@ def test_a_scratch_folder_that_calls_could_read_is_refused(tmp_path, monkeypatch
     subprocess.check_call([sys.executable, "-m", "venv", "--without-pip", tmp_path])
     monkeypatch.setattr(sys, "executable", str(tmp_path / "bin/python"))
     (packages,) = tmp_path.glob("lib/*/site-packages")
-    assert "which every call can read" in Sandbox(SandboxLimits(), packages / "scratch").unavailable
+    assert "which every call can read" in Sandbox(DEFAULT_LIMITS, packages / "scratch").unavailable
 
 
 def test_it_needs_nothing_that_a_python_for_an_old_c_library_lacks():

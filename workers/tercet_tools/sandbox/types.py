@@ -10,13 +10,13 @@ LimitName = Literal["time", "memory", "output", "processes", "disk"]
 class SandboxLimits:
     """The limits of one call, summed over all the processes that it starts."""
 
-    seconds: float = 30
-    memory_bytes: int = 1 << 30
-    output_bytes: int = 64 << 10
+    seconds: float
+    memory_bytes: int
+    output_bytes: int
     """Standard output and standard error together."""
-    processes: int = 64
+    processes: int
     """Threads count too."""
-    disk_bytes: int = 256 << 20
+    disk_bytes: int
 
 
 class SandboxResult(NamedTuple):
