@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 import pytest
 
 import tercet_tools
-from support.sandbox_probes import ALLOWED, ORDINARY, REFUSED, STAGE, Targets, attempt, guards
+from support.sandbox_probes import ALLOWED, DEFAULT_LIMITS, ORDINARY, REFUSED, STAGE, Targets, attempt, guards
 
 
 @pytest.fixture(scope="module", params=[1, 5, 6], ids="Landlock {}".format)
@@ -88,13 +88,12 @@ async def test_a_system_call_of_another_instruction_set_kills(sandbox):
     assert (outcome.stdout, outcome.exit_status) == ("", -31)
 
 
-_WORKER = """
+_WORKER = f"""
 import asyncio, json, pathlib, sys
 sys.path.insert(0, sys.argv[1])
 from tercet_tools.sandbox.python.client import Sandbox
-from tercet_core.settings.process import SandboxSettings
 from tercet_tools.sandbox.types import SandboxLimits
-sandbox = Sandbox(SandboxLimits(**dict(SandboxSettings())), pathlib.Path(sys.argv[1], "scratch"))
+sandbox = Sandbox({DEFAULT_LIMITS!r}, pathlib.Path(sys.argv[1], "scratch"))
 print(json.dumps([asyncio.run(sandbox.run(code)).stdout for code in json.load(sys.stdin)]))
 sandbox.close()
 """
