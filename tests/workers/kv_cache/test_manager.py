@@ -6,14 +6,14 @@ import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
 import pytest
 
 from support.sessions import Run, random_prompt
 from tercet_core.runtime.metrics.worker import WorkerMetrics
 from tercet_core.settings.process import WorkerSettings
-from tercet_proto.frames import WirePage
+from tercet_proto.frames import PageReader, WirePage, parse_frame
 from tercet_proto.keys import page_keys, root_key
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.engine.engine import Engine
@@ -22,6 +22,7 @@ from tercet_workers.kv_cache.cold_entry import StoredPage
 from tercet_workers.kv_cache.offload_store import OffloadStore
 from tercet_workers.kv_transfer.bulk import BulkListener
 from tercet_workers.kv_transfer.peers import PeerChannels
+from tercet_workers.kv_transfer.sender import PageSender
 from tercet_workers.kv_transfer.writer import PageWriter
 from tercet_workers.models import switcher
 from tercet_workers.models.loading import load_models
@@ -132,7 +133,7 @@ def rig(tiny):
 async def expected(rig):
     """The answers to both prompts, and the pages of the first."""
     async with rig() as it:
-        first, pages = await it.generate(PROMPT), await it.hot.read(it.keys, manager.as_stored)
+        first, pages = await it.generate(PROMPT), await it.hot.read(it.keys)
         return first.answer, (await it.generate(OTHER)).answer, pages
 
 
@@ -180,7 +181,7 @@ async def test_a_cached_page_is_not_evicted_while_it_is_read(rig, expected, canc
     async with rig() as it:
         await it.generate(PROMPT)
         it.backend.gate.clear()
-        reading = asyncio.create_task(it.hot.read(it.keys, manager.as_stored))
+        reading = asyncio.create_task(it.hot.read(it.keys))
         await it.copy_is_held_up()
         if cancelled:
             reading.cancel()
@@ -244,18 +245,38 @@ async def test_pages_are_loaded_in_batches_and_a_timeout_loses_none_that_came(ri
         assert (batches, [page.number for page in loaded]) == ([[7, 6], [5, 4]], [0, 1, 2, 3])
 
 
-async def test_hot_pages_are_read_in_batches_and_encoded_on_the_copy_thread(rig):
+async def test_transfers_share_one_batch_of_buffers(rig):
+    async with rig() as it, AsyncExitStack() as stack:
+        it.hot.batch_pages, batches, load = 8, [], it.hot.load
+        it.hot.load = lambda pages: (batches.append(len(pages)), load(pages))[1]
+        for _ in range(4):
+            writer = PageWriter(it.engine, Sequence([], 0, b"", pages=[7, 6, 5, 4]), lambda page: None)
+            await stack.enter_async_context(writer)
+        for number in range(4):
+            await writer.write(WirePage(number, "bf16", bytes(PAGE)))
+        await stack.aclose()
+        assert (batches, it.hot.batch_share()) == ([2, 2], 8)
+
+
+async def fetched(it, keys):
+    frames, reader = asyncio.Queue(), PageReader(keys, 0, {"bf16": PAGE})
+    await PageSender(it.engine.cache, frames.put, "bf16", keys, 0).send_cached()
+    return [*filter(None, (reader.feed(*parse_frame(frames.get_nowait())) for _ in range(frames.qsize())))]
+
+
+@pytest.mark.parametrize("seed", range(6))
+async def test_a_fetch_sends_pages_from_any_mix_of_tiers_until_one_is_missing(rig, expected, seed):
+    chance, pages = random.Random(seed), {key: page.data for key, page in expected[2].items()}
     async with rig(warm=64) as it:
         await it.generate(PROMPT)
-        it.hot.batch_pages, sizes, save = 8, [], it.hot.save
-        it.hot.save = lambda pages, encode: (sizes.append(len(pages)), save(pages, encode))[1]
-        await it.store.put(b"warm", StoredPage("bf16", it.info.layers, bytes(PAGE)))
-        keys, here = [*it.keys[:5], b"warm", it.keys[5]], threading.current_thread()
-        reads = it.engine.cache.read(
-            [*keys, b"nowhere", keys[0]], lambda key, _: (key, threading.current_thread() is here)
-        )
-        assert [read async for read in reads] == [(key, key == b"warm") for key in keys]
-        assert sizes == [4, 1, 1]
+        it.hot.batch_pages = 1 + seed
+        for _ in range(6):
+            key = chance.randbytes(32)
+            pages[key] = chance.randbytes(PAGE)
+            await it.store.put(key, StoredPage("bf16", it.info.layers, pages[key]))
+        keys = chance.sample([*pages], chance.randint(1, len(pages)))
+        sent = await fetched(it, [*keys, bytes(32), keys[0]])
+        assert [page.data for page in sent] == [pages[key] for key in keys]
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -272,8 +293,8 @@ async def test_slow_copies_amid_cancellations_and_preemptions_give_no_wrong_page
             assert (await run.result()).answer == expected[which]
 
     async def fetch(it):
-        async for key, page in it.engine.cache.read(it.keys, lambda *both: both):
-            assert page == expected[2][key]
+        for page in await fetched(it, it.keys):
+            assert page.data == expected[2][it.keys[page.number]].data
 
     async def client(it):
         for _ in range(15):
@@ -290,7 +311,7 @@ async def test_a_back_end_rests_only_once_its_copies_have_ended(rig, monkeypatch
     async with rig(leased=True) as it:
         await it.generate(PROMPT)
         it.backend.gate.clear()
-        reading = asyncio.create_task(it.hot.read(it.keys[:1], manager.as_stored))
+        reading = asyncio.create_task(it.hot.read(it.keys[:1]))
         await it.copy_is_held_up()
         it.backend.rested.clear()
         await it.generate([5])

@@ -14,7 +14,6 @@ from tercet_proto.frames import WirePage
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_workers.backends.base import Row, Sampled
 from tercet_workers.kv_cache.cold_entry import StoredPage
-from tercet_workers.kv_cache.manager import as_stored
 from tercet_workers.kv_cache.read_ahead import read_ahead
 from tercet_workers.kv_cache.tiered_cache import TieredCache
 from tercet_workers.scheduling.sequence import Sequence
@@ -77,7 +76,7 @@ class OverflowRunner:
                 [samples] = await self._run_layers([row], range(layer, layer + 1))
         if row.folded < len(keys) and sequence.overflows:
             self._store.hints.protect(sequence, keys, needed=True)
-            filled = await self._hot.save(row.pages[row.folded : len(keys)], as_stored)
+            filled = await self._hot.save(row.pages[row.folded : len(keys)])
             for key, page in zip(keys[row.folded :], filled, strict=True):
                 await self._store.put(key, page)
         if row.end > sequence.furthest:

@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -30,11 +31,7 @@ _MAX_BATCH_PAGES = 16
 _STUCK_SECONDS = 30.0
 
 _Result = TypeVar("_Result")
-
-
-def as_stored(_: object, page: StoredPage) -> StoredPage:
-    """The `encode` for a caller that wants the pages as they are."""
-    return page
+_Consumer = Callable[[Iterator[StoredPage]], _Result]
 
 
 class KVCacheManager:
@@ -55,6 +52,7 @@ class KVCacheManager:
         self._copy_thread = ThreadPoolExecutor(1, thread_name_prefix="kv-copy")
         self._copies: dict[asyncio.Future[Any], list[int]] = {}
         self._copy_deadline = math.inf
+        self._transfers = 0
 
     def __contains__(self, key: object) -> bool:
         return key in self.pool
@@ -71,6 +69,19 @@ class KVCacheManager:
         """Every hot key, most recently used first. Any of them may be evicted afterwards."""
         with self.lock:
             return self.pool.keys()
+
+    @contextmanager
+    def transfer(self) -> Iterator[None]:
+        """Count a restore, handoff or fetch towards `batch_share`."""
+        self._transfers += 1
+        try:
+            yield
+        finally:
+            self._transfers -= 1
+
+    def batch_share(self) -> int:
+        """The size of one transfer's next batch. They share one, as the memory plan has room for no more."""
+        return max(1, self.batch_pages // max(1, self._transfers))
 
     def load(self, pages: Mapping[int, WirePage | StoredPage]) -> asyncio.Future[None]:
         """Start writing pages, converted to the back end's format. They stay pinned until that has ended.
@@ -89,31 +100,26 @@ class KVCacheManager:
 
         return self._copy_pinned(targets, write)
 
-    def save_to(
-        self, pages: list[int], consume: Callable[[Iterator[StoredPage]], _Result]
-    ) -> asyncio.Future[_Result]:
+    def save(self, pages: Sequence[int]) -> asyncio.Future[list[StoredPage]]:
+        """Start reading full pages that the caller's sequence holds. They stay pinned until that ends."""
+        return self.save_to([*pages], list)
+
+    def save_to(self, pages: list[int], consume: _Consumer[_Result]) -> asyncio.Future[_Result]:
         """Like `save`, but `consume` takes as many of the pages as it wants, on the copy thread."""
         return self._copy_pinned(pages, lambda: consume(map(self._export, pages)))
 
-    def save(
-        self, pages: Sequence[int], encode: Callable[[int, StoredPage], _Result]
-    ) -> asyncio.Future[list[_Result]]:
-        """Start reading full pages that the caller's sequence holds. They stay pinned until that has ended.
-
-        The caller owns the results. `encode` gets each page's index in `pages` and its content. It runs on
-        the copy thread, while the content is still in that core's cache.
-        """
-        return self.save_to([*pages], lambda saved: [encode(*it) for it in enumerate(saved)])
-
-    async def read(
-        self, keys: Iterable[bytes], encode: Callable[[bytes, StoredPage], _Result]
-    ) -> dict[bytes, _Result]:
+    async def read(self, keys: Iterable[bytes]) -> dict[bytes, StoredPage]:
         """Like `save`, for the pages that are hot when this starts. The caller needs to hold none of them."""
-        with self.lock:  # Until they are pinned, the compute thread could evict them.
+        with self.lock:
             if not (found := [key for key in keys if key in self.pool]):
                 return {}
-            copy = self.save(self.pool.find(found), lambda index, page: encode(found[index], page))
+            copy = self.read_to(found, list)
         return dict(zip(found, await copy, strict=True))
+
+    def read_to(self, keys: Sequence[bytes], consume: _Consumer[_Result]) -> asyncio.Future[_Result]:
+        """Like `save_to`, for the leading keys that are hot."""
+        with self.lock:  # Until they are pinned, the compute thread could evict them.
+            return self.save_to(self.pool.find(keys), consume)
 
     def read_all(self) -> Iterator[tuple[bytes, StoredPage]]:
         """Copies of the pages of `keys`. It blocks the event loop, so it is only for a worker that stops."""

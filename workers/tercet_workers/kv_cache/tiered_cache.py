@@ -4,17 +4,14 @@ It runs on the event loop, and awaits every copy, so that streams go on meanwhil
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
-from itertools import groupby, islice, takewhile
-from typing import TypeVar
+from itertools import takewhile
 
 from tercet_workers.kv_cache.cold_entry import StoredPage
-from tercet_workers.kv_cache.manager import KVCacheManager, as_stored
+from tercet_workers.kv_cache.manager import KVCacheManager
 from tercet_workers.kv_cache.offload_store import OffloadStore
 from tercet_workers.kv_cache.read_ahead import read_ahead
-
-_Result = TypeVar("_Result")
 
 
 class TieredCache:
@@ -30,28 +27,17 @@ class TieredCache:
     def __contains__(self, key: object) -> bool:
         return key in self.hot or key in self.store
 
-    async def read(
-        self, keys: Sequence[bytes], encode: Callable[[bytes, StoredPage], _Result]
-    ) -> AsyncGenerator[_Result, None]:
-        """Yield the pages in order, until one is in no tier. Hot pages are encoded on the copy thread."""
-
-        async def read_batch(batch: list[bytes]) -> list[_Result | None]:
-            pages = await self.hot.read(batch, encode)
-            for key in batch:
-                if key not in pages and (page := await self.store.get(key, self.hot.spec)):
-                    pages[key] = encode(key, page)
-            return [pages.get(key) for key in batch]
-
-        async with aclosing(read_ahead(read_batch, self._batches(keys))) as batches:
-            async for batch in batches:
-                for page in batch:
-                    if page is None:
-                        return
-                    yield page
+    async def read(self, keys: Sequence[bytes]) -> AsyncGenerator[StoredPage, None]:
+        """Yield the pages in order, until one is in no tier."""
+        async with aclosing(read_ahead(self._get, takewhile(self.__contains__, keys))) as pages:
+            async for page in pages:
+                if page is None:
+                    return
+                yield page
 
     async def ensure_offloaded(self, key: bytes) -> bool:
         """Copy a hot page to the lower tiers, unless they have it. Returns whether they have it now."""
-        if key not in self.store and (page := (await self.hot.read([key], as_stored)).get(key)):
+        if key not in self.store and (page := (await self.hot.read([key])).get(key)):
             await self.store.put(key, page)
         return key in self.store
 
@@ -72,13 +58,10 @@ class TieredCache:
 
     async def _offload(self, keys: list[bytes]) -> None:
         pages = {key: page for key in keys if (page := self.store.in_memory(key))}
-        pages |= await self.hot.read([key for key in keys if key not in pages], as_stored)
+        pages |= await self.hot.read([key for key in keys if key not in pages])
         for key in keys:
             if self.hot.mark_offloaded(key):
                 await self.store.put(key, pages[key])
 
-    def _batches(self, keys: Sequence[bytes]) -> Iterator[list[bytes]]:
-        """Hot pages go in half batches, as several are read ahead. Others go alone, so disk reads overlap."""
-        for is_hot, run in groupby(takewhile(self.__contains__, keys), self.hot.__contains__):
-            while batch := [*islice(run, (self.hot.batch_pages + 1) // 2 if is_hot else 1)]:
-                yield batch
+    async def _get(self, key: bytes) -> StoredPage | None:
+        return (await self.hot.read([key])).get(key) or await self.store.get(key, self.hot.spec)

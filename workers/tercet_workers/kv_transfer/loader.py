@@ -12,7 +12,6 @@ from contextlib import aclosing
 from tercet_core.runtime.tracing import current_trace
 from tercet_proto.frames import WirePage
 from tercet_proto.keys import PAGE_TOKENS
-from tercet_workers.kv_cache.manager import as_stored
 from tercet_workers.kv_transfer.pull import KvPullRequest, fetch_pages, pull_pages
 from tercet_workers.kv_transfer.writer import PageWriter
 
@@ -79,7 +78,7 @@ class KvLoader:
 
         async with (
             PageWriter(self._engine, sequence, on_restored) as writer,
-            aclosing(cache.read(keys[first:], as_stored)) as pages,
+            aclosing(cache.read(keys[first:])) as pages,
         ):
             async for page in pages:
                 await writer.write(WirePage(number, page.format, page.data, cached=True))

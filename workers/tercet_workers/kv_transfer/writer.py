@@ -6,6 +6,7 @@ ended, and only in the task that reads the pages. So once that task is cancelled
 
 import asyncio
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import Self
 
 from tercet_proto.frames import WirePage
@@ -23,13 +24,16 @@ class PageWriter:
         self._engine = engine
         self._sequence = sequence
         self._on_loaded = on_loaded
+        self._transfer = ExitStack()
         self._batch: list[WirePage] = []
         self._copying: tuple[list[WirePage], asyncio.Future[None]] | None = None
 
     async def __aenter__(self) -> Self:
+        self._transfer.enter_context(self._engine.cache.hot.transfer())
         return self
 
     async def __aexit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        self._transfer.close()
         if error_type is None or issubclass(error_type, Exception):
             await self._start_copy()
             await self._finish_copy()
@@ -40,7 +44,7 @@ class PageWriter:
             self._on_loaded(page)
             return
         self._batch.append(page)
-        if len(self._batch) >= self._engine.cache.hot.batch_pages:
+        if len(self._batch) >= self._engine.cache.hot.batch_share():
             await self._start_copy()
 
     async def write_from(self, numbers: range, pages: Iterator[WirePage]) -> None:

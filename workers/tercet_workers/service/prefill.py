@@ -6,22 +6,20 @@ The worker holds the pages only while the gRPC call is open. However the call en
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Self
 
-from tercet_proto.encodings import convert_page
-from tercet_proto.frames import WirePage, serialise_page
+from tercet_proto.frames import WirePage
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_proto.transport import HEARTBEAT_SECONDS
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.backends.base import Sampled
 from tercet_workers.engine.engine import Engine
-from tercet_workers.kv_cache.cold_entry import StoredPage
 from tercet_workers.kv_transfer.bulk import BulkListener, WriteFrame
-from tercet_workers.kv_transfer.bulk_stream import SLICE_PAGES, SLICE_SECONDS, BulkSender
 from tercet_workers.kv_transfer.loader import KvLoader
 from tercet_workers.kv_transfer.peers import PeerChannels
 from tercet_workers.kv_transfer.pull import KvPullRequest
+from tercet_workers.kv_transfer.sender import PageSender
 from tercet_workers.scheduling.sequence import SequenceStatus
 from tercet_workers.service.messages import RefusedRequestError, agreed_format, prefill_sequence, trace_of
 
@@ -83,7 +81,7 @@ class PrefillHandler:
 
     async def stream(self, write: WriteFrame, listener: BulkListener) -> None:
         began = time.monotonic()
-        with self._run as run:
+        with self._run as run, self._engine.cache.hot.transfer():
             try:
                 async with listener.offer(write, wanted=listener.is_wanted(self._request)) as chosen:
                     await self._send_pages(chosen, began)
@@ -93,35 +91,20 @@ class PrefillHandler:
                 self._trace.record(log, "prefill", began, **facts, outcome=outcome)
 
     async def _send_pages(self, write: WriteFrame, began: float) -> None:
-        sequence, hot, metrics = self._sequence, self._engine.cache.hot, self._engine.metrics
-        keys, number = sequence.keys(sequence.reusable_pages), self._request.first_page
-        bulk = write if isinstance(write, BulkSender) else None
+        sequence, metrics = self._sequence, self._engine.metrics
+        keys, first = sequence.keys(sequence.reusable_pages), self._request.first_page
 
-        def send(pages: Iterator[StoredPage]) -> list[bytes]:
-            """One time slice on the copy thread. Returns the frames for gRPC, which only the loop sends."""
-            nonlocal number
-            deadline, for_grpc = time.monotonic() + SLICE_SECONDS, list[bytes]()
-            for page in pages:
-                data = convert_page(page.data, page.format, self._format, hot.spec)
-                cached = number * PAGE_TOKENS < self._run.loader.cached_tokens
-                frames = serialise_page(WirePage(number, self._format, data, cached), keys[number])
-                # Counted first: the caller cancels once it has the last page, maybe before the send returns.
-                metrics.handoff_bytes.inc(len(data))
-                if (number := number + 1) == len(keys):
-                    metrics.handoff_seconds.observe(time.monotonic() - began)
-                if not bulk:
-                    for_grpc += frames
-                elif not bulk.send_now(frames, deadline):
-                    break
-            return for_grpc
+        def count(page: WirePage) -> WirePage:
+            # Counted first: the caller cancels once it has the last page, maybe before the send returns.
+            metrics.handoff_bytes.inc(len(page.data))
+            if page.number + 1 == len(keys):
+                metrics.handoff_seconds.observe(time.monotonic() - began)
+            return page._replace(cached=page.number * PAGE_TOKENS < self._run.loader.cached_tokens)
 
-        while number < len(keys):
-            await self._wait_for(number, write)
-            stop = min(number + (SLICE_PAGES if bulk else hot.batch_pages), sequence.computed // PAGE_TOKENS)
-            for frame in await hot.save_to([*sequence.pages[number:stop]], send):
-                await write(frame)
-            if bulk:
-                await bulk.flush()
+        sender = PageSender(self._engine.cache, write, self._format, keys, first, count)
+        while sender.next_page < len(keys):
+            await self._wait_for(sender.next_page, write)
+            await sender.send_held([*sequence.pages[sender.next_page : sequence.computed // PAGE_TOKENS]])
 
     async def _wait_for(self, number: int, write: WriteFrame) -> None:
         """Send heartbeats until that page is computed. Steps that finish no page do not delay them."""
