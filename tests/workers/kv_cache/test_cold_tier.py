@@ -77,7 +77,7 @@ def test_a_page_and_each_of_its_layers_are_read_after_a_restart(tmp_path, number
     tier = opened(tmp_path)
     assert tier.read(key(0), SHAPE, ALL) == written
     for layer in ALL:
-        assert tier.read(key(0), SHAPE, range(layer, layer + 1)).data == written.layer(layer).data
+        assert tier.read(key(0), SHAPE, range(layer, layer + 1)).data == written.layer(layer)
 
 
 WHOLE = cold_entry.header(key(0), page(0)) + page(0).data

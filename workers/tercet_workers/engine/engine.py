@@ -9,6 +9,7 @@ import asyncio
 import logging
 import math
 import time
+from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import NamedTuple, Protocol
 
@@ -202,12 +203,15 @@ class Engine:
         if self._lease:
             self._lease.stall()  # Other models get the compute thread until this one asks again.
 
-    def _run_backend(self, rows: list[Row], layers: range | None = None) -> list[list[Sampled]]:
+    def _run_backend(
+        self, rows: list[Row], layers: range | None = None, prepare: Callable[[], None] = lambda: None
+    ) -> list[list[Sampled]]:
         """The time limit grows with the work, so that a long prompt is not taken for a hang."""
         tokens = sum(row.end - row.start for row in rows)
         allowed = _STUCK_SECONDS + _STUCK_FACTOR * tokens * self.model.token_seconds
         self._step_deadline = time.monotonic() + allowed
         try:
+            prepare()
             return self.model.backend.run(rows, layers) if layers else self.model.backend.run(rows)
         finally:
             self._step_deadline = math.inf
@@ -271,8 +275,10 @@ class Engine:
                 result = self._record(step, [samples], began, began, time.monotonic())
             self._report(result)
 
-    async def _run_layers(self, rows: list[Row], layers: range) -> list[list[Sampled]]:
-        return await asyncio.wrap_future(self._compute.submit(self._run_backend, rows, layers))
+    async def _run_layers(
+        self, rows: list[Row], layers: range, prepare: Callable[[], None]
+    ) -> list[list[Sampled]]:
+        return await asyncio.wrap_future(self._compute.submit(self._run_backend, rows, layers, prepare))
 
     def _fail(self, sequence: Sequence, message: str) -> None:
         if listener := self._listeners.get(sequence):

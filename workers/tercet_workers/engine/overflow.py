@@ -4,12 +4,12 @@
 """
 
 from asyncio import to_thread
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import aclosing
 from functools import partial
 from itertools import product
 
-from tercet_proto.encodings import Data, convert, convert_page
+from tercet_proto.encodings import convert, convert_page
 from tercet_proto.frames import WirePage
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_workers.backends.base import Row, Sampled
@@ -20,7 +20,8 @@ from tercet_workers.scheduling.sequence import Sequence
 
 _MAX_RETRIES = 3
 
-RunLayers = Callable[[list[Row], range], Awaitable[list[list[Sampled]]]]
+RunLayers = Callable[[list[Row], range, Callable[[], None]], Awaitable[list[list[Sampled]]]]
+"""On the compute thread: calls the function, then runs those layers of the rows."""
 
 
 class LostPageError(Exception):
@@ -63,17 +64,20 @@ class OverflowRunner:
         """
         layers, keys = self._hot.spec.layers, sequence.keys(row.end // PAGE_TOKENS)
         firsts, samples = range(0, row.folded, layers), list[Sampled]()
-        read = partial(self._window_page, keys[: row.folded])
+        read = partial(self._read_layer, keys[: row.folded])
         async with aclosing(read_ahead(read, product(range(layers), firsts))) as reads:
             for layer in range(layers):
-                for start in range(0, len(firsts), self._hot.batch_pages):
-                    batch = {}
-                    for first in firsts[start : start + self._hot.batch_pages]:
-                        if isinstance(page := await anext(reads), LostPageError):
-                            raise page
-                        batch[row.pages[first]] = page
-                    await self._hot.load(batch)
-                [samples] = await self._run_layers([row], range(layer, layer + 1))
+                batch: dict[int, list[StoredPage]] = {}
+                for first in firsts:
+                    if len(batch) == self._hot.batch_pages:
+                        await self._hot.load_from([*batch], self._joined(batch.values(), layer))
+                        batch = {}
+                    if isinstance(parts := await anext(reads), LostPageError):
+                        raise parts
+                    batch[row.pages[first]] = parts
+                # The compute thread writes the last batch. Another switch of threads costs decode a tenth.
+                write = partial(self._hot.write, [*batch], self._joined(batch.values(), layer))
+                [samples] = await self._run_layers([row], range(layer, layer + 1), write)
         if row.folded < len(keys) and sequence.overflows:
             self._store.hints.protect(sequence, keys, needed=True)
             filled = await self._hot.save(row.pages[row.folded : len(keys)])
@@ -89,12 +93,17 @@ class OverflowRunner:
         sequence.lost_page = max(sequence.lost_page, lost.number)
         return sequence.overflow_retries < _MAX_RETRIES
 
-    async def _window_page(self, keys: list[bytes], place: tuple[int, int]) -> StoredPage | LostPageError:
-        """One layer of the pages from `first` on, as one page. It is read ahead, so it returns its error."""
-        hot, (layer, first) = self._hot, place
-        parts: list[Data] = []
-        for part in await self._store.get_layer(keys[first : first + hot.spec.layers], hot.spec, layer):
-            if part is None:
-                return LostPageError(first + len(parts))
-            parts.append(convert(part.data, part.format, hot.format))
-        return StoredPage(hot.format, hot.spec.layers, b"".join(parts).ljust(hot.page_bytes, b"\0"))
+    async def _read_layer(
+        self, keys: list[bytes], place: tuple[int, int]
+    ) -> list[StoredPage] | LostPageError:
+        """One layer of the pages from `first` on. It is read ahead, so it returns its error."""
+        spec, (layer, first) = self._hot.spec, place
+        parts = await self._store.get_layer(keys[first : first + spec.layers], spec, layer)
+        return LostPageError(first + parts.index(None)) if None in parts else [*filter(None, parts)]
+
+    def _joined(self, batch: Iterable[list[StoredPage]], layer: int) -> Iterator[StoredPage]:
+        """Each list's layers as one page. It is lazy, so that the thread that imports a page joins it too."""
+        hot = self._hot
+        for parts in batch:
+            data = b"".join(convert(part.layer(layer), part.format, hot.format) for part in parts)
+            yield StoredPage(hot.format, hot.spec.layers, data.ljust(hot.page_bytes, b"\0"))

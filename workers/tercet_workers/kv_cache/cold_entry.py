@@ -28,9 +28,11 @@ class StoredPage(NamedTuple):
     layers: int
     data: Data
 
-    def layer(self, number: int) -> "StoredPage":
+    def layer(self, number: int) -> memoryview:
+        """The bytes of a layer of the page. This must be the whole page, or that layer alone."""
         size = len(self.data) // self.layers
-        return StoredPage(self.format, 1, memoryview(self.data)[number * size : (number + 1) * size])
+        start = number % self.layers * size
+        return memoryview(self.data)[start : start + size]
 
 
 class ColdMissError(Exception):

@@ -4,7 +4,7 @@ Three threads work on the pages. The event loop and the compute thread run the s
 frees them in `pool` while holding `lock`. The copy thread calls the back end's `import_page` and
 `export_page`, one page at a time, and never touches the pool. A page is pinned from before its copy is queued
 until the copy has ended. So its sequence may be cancelled or preempted at any moment: the page goes to no
-other sequence while the copy still reads or writes it.
+other sequence while the copy still reads or writes it. A KV overflow step also imports on the compute thread.
 """
 
 import asyncio
@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -35,7 +36,7 @@ _Consumer = Callable[[Iterator[StoredPage]], _Result]
 
 
 class KVCacheManager:
-    """One model's hot tier. Call its methods on the event loop."""
+    """One model's hot tier. Call its methods on the event loop, except `write`."""
 
     def __init__(self, model: LoadedModel, store: OffloadStore, on_ready: Callable[[], None]) -> None:
         """`on_ready` is called when a page can be allocated again, after an offload or a copy."""
@@ -92,13 +93,12 @@ class KVCacheManager:
 
     def load_from(self, targets: list[int], pages: Iterable[WirePage | StoredPage]) -> asyncio.Future[None]:
         """Like `load`, but `pages` is iterated on the copy thread, and may end before `targets` does."""
+        return self._copy_pinned(targets, partial(self.write, targets, pages))
 
-        def write() -> None:
-            for target, page in zip(targets, pages, strict=False):
-                data = convert_page(page.data, page.format, self.format, self.spec)
-                self._backend.import_page(target, data)
-
-        return self._copy_pinned(targets, write)
+    def write(self, targets: list[int], pages: Iterable[WirePage | StoredPage]) -> None:
+        """Write pages on the calling thread, unpinned. The caller must keep them from being allocated."""
+        for target, page in zip(targets, pages, strict=False):
+            self._backend.import_page(target, convert_page(page.data, page.format, self.format, self.spec))
 
     def save(self, pages: Sequence[int]) -> asyncio.Future[list[StoredPage]]:
         """Start reading full pages that the caller's sequence holds. They stay pinned until that ends."""

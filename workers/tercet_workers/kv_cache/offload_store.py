@@ -107,9 +107,12 @@ class OffloadStore:
         return page
 
     async def get_layer(self, keys: Sequence[bytes], shape: KvSpec, layer: int) -> list[StoredPage | None]:
-        parts = {key: page.layer(layer) for key in keys if (page := self.in_memory(key))}
-        parts |= await self._read_cold([it for it in keys if it not in parts], shape, range(layer, layer + 1))
-        return [parts.get(key) for key in keys]
+        """Reads only that layer from the disk. Pages in memory come whole, to spare the event loop."""
+        pages = [*map(self.in_memory, keys)]
+        if missing := [key for key, page in zip(keys, pages, strict=True) if not page]:
+            parts = await self._read_cold(missing, shape, range(layer, layer + 1))
+            pages = [page or parts.get(key) for key, page in zip(keys, pages, strict=True)]
+        return pages
 
     def on_restored(self, key: bytes) -> None:
         """Drop the warm copy of a page that is hot again. A cold copy stays, which saves a later write."""
