@@ -6,8 +6,8 @@ import pytest
 from support.conformance import SMALL_HOT_TIER, judge, served
 from tercet_proto import frames
 from tercet_proto.v1 import worker_pb2 as pb
-from tercet_workers.kv_transfer import bulk, bulk_stream, loader
-from tercet_workers.service import cache_feed, decode, fetch, grpc_services, messages, prefill
+from tercet_workers.kv_transfer import bulk, bulk_stream, loader, sender
+from tercet_workers.service import cache_feed, decode, grpc_services, messages, prefill
 
 FETCH_RULES = {"fetch-pages", "fetch-end", "fetch-tenants", "fetch-errors"}
 Service = grpc_services.WorkerService
@@ -106,7 +106,7 @@ def short_waits(monkeypatch):
 @pytest.mark.parametrize(
     ("role", "fault", "rule", "words"),
     [
-        ("decode", changed(fetch, "serialise_page", blank_pages), "fetch-pages", "off by 100%"),
+        ("decode", changed(sender, "serialise_page", blank_pages), "fetch-pages", "off by 100%"),
         ("prefill", fetch_is(from_the_start), "fetch-pages", "[0, 1, 2] came, not [2]"),
         ("decode", NO_TENANTS, "fetch-pages", "wrong checksum"),
         ("prefill", fetch_is(computing), "fetch-end", "[0, 1, 2] came"),

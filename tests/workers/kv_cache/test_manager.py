@@ -234,7 +234,7 @@ async def test_no_page_after_a_failed_import_counts_as_loaded(rig, expected):
 async def test_pages_are_loaded_in_batches_and_a_timeout_loses_none_that_came(rig):
     async with rig() as it:
         it.hot.batch_pages, batches, loaded, load = 2, [], [], it.hot.load
-        it.hot.load = lambda pages: (batches.append([*pages]), load(pages))[1]
+        it.hot.load = lambda targets, pages: (batches.append(targets), load(targets, pages))[1]
         sequence = Sequence([], 0, b"", pages=[7, 6, 5, 4, 3])
         it.backend.gate.clear()
         asyncio.get_running_loop().call_later(0.2, it.backend.gate.set)
@@ -248,7 +248,7 @@ async def test_pages_are_loaded_in_batches_and_a_timeout_loses_none_that_came(ri
 async def test_transfers_share_one_batch_of_buffers(rig):
     async with rig() as it, AsyncExitStack() as stack:
         it.hot.batch_pages, batches, load = 8, [], it.hot.load
-        it.hot.load = lambda pages: (batches.append(len(pages)), load(pages))[1]
+        it.hot.load = lambda targets, pages: (batches.append(len(targets)), load(targets, pages))[1]
         for _ in range(4):
             writer = PageWriter(it.engine, Sequence([], 0, b"", pages=[7, 6, 5, 4]), lambda page: None)
             await stack.enter_async_context(writer)

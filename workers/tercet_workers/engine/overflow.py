@@ -70,7 +70,7 @@ class OverflowRunner:
                 batch: dict[int, list[StoredPage]] = {}
                 for first in firsts:
                     if len(batch) == self._hot.batch_pages:
-                        await self._hot.load_from([*batch], self._joined(batch.values(), layer))
+                        await self._hot.load([*batch], self._joined(batch.values(), layer))
                         batch = {}
                     if isinstance(parts := await anext(reads), LostPageError):
                         raise parts
@@ -80,7 +80,7 @@ class OverflowRunner:
                 [samples] = await self._run_layers([row], range(layer, layer + 1), write)
         if row.folded < len(keys) and sequence.overflows:
             self._store.hints.protect(sequence, keys, needed=True)
-            filled = await self._hot.save(row.pages[row.folded : len(keys)])
+            filled = await self._hot.save([*row.pages[row.folded : len(keys)]], list)
             for key, page in zip(keys[row.folded :], filled, strict=True):
                 await self._store.put(key, page)
         if row.end > sequence.furthest:

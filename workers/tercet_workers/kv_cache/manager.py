@@ -11,7 +11,7 @@ import asyncio
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -84,15 +84,11 @@ class KVCacheManager:
         """The size of one transfer's next batch. They share one, as the memory plan has room for no more."""
         return max(1, self.batch_pages // max(1, self._transfers))
 
-    def load(self, pages: Mapping[int, WirePage | StoredPage]) -> asyncio.Future[None]:
-        """Start writing pages, converted to the back end's format. They stay pinned until that has ended.
+    def load(self, targets: list[int], pages: Iterable[WirePage | StoredPage]) -> asyncio.Future[None]:
+        """Start `write` on the copy thread. `targets` stay pinned, and `pages` may end before they do.
 
         The caller's sequence must hold them alone, and must not run on them before the future is done.
         """
-        return self.load_from([*pages], pages.values())
-
-    def load_from(self, targets: list[int], pages: Iterable[WirePage | StoredPage]) -> asyncio.Future[None]:
-        """Like `load`, but `pages` is iterated on the copy thread, and may end before `targets` does."""
         return self._copy_pinned(targets, partial(self.write, targets, pages))
 
     def write(self, targets: list[int], pages: Iterable[WirePage | StoredPage]) -> None:
@@ -100,16 +96,12 @@ class KVCacheManager:
         for target, page in zip(targets, pages, strict=False):
             self._backend.import_page(target, convert_page(page.data, page.format, self.format, self.spec))
 
-    def save(self, pages: Sequence[int]) -> asyncio.Future[list[StoredPage]]:
-        """Start reading full pages that the caller's sequence holds. They stay pinned until that ends."""
-        return self.save_to([*pages], list)
-
-    def save_to(self, pages: list[int], consume: _Consumer[_Result]) -> asyncio.Future[_Result]:
-        """Like `save`, but `consume` takes as many of the pages as it wants, on the copy thread."""
+    def save(self, pages: list[int], consume: _Consumer[_Result]) -> asyncio.Future[_Result]:
+        """Pin full pages that the caller holds, while `consume` reads some or all on the copy thread."""
         return self._copy_pinned(pages, lambda: consume(map(self._export, pages)))
 
     async def read(self, keys: Iterable[bytes]) -> dict[bytes, StoredPage]:
-        """Like `save`, for the pages that are hot when this starts. The caller needs to hold none of them."""
+        """Copies of the pages that are hot when this starts. The caller needs to hold none of them."""
         with self.lock:
             if not (found := [key for key in keys if key in self.pool]):
                 return {}
@@ -117,9 +109,9 @@ class KVCacheManager:
         return dict(zip(found, await copy, strict=True))
 
     def read_to(self, keys: Sequence[bytes], consume: _Consumer[_Result]) -> asyncio.Future[_Result]:
-        """Like `save_to`, for the leading keys that are hot."""
+        """Like `save`, for the leading keys that are hot."""
         with self.lock:  # Until they are pinned, the compute thread could evict them.
-            return self.save_to(self.pool.find(keys), consume)
+            return self.save(self.pool.find(keys), consume)
 
     def read_all(self) -> Iterator[tuple[bytes, StoredPage]]:
         """Copies of the pages of `keys`. It blocks the event loop, so it is only for a worker that stops."""

@@ -29,14 +29,16 @@ class PageSender:
 
     async def send_held(self, pages: list[int]) -> None:
         """Send at least one of the next pages, which the caller's sequence holds at `pages`."""
-        await self._flush(await self.cache.hot.save_to(pages[: self._most_pages()], self._send))
+        with self.cache.hot.transfer():
+            await self._flush(await self.cache.hot.save(pages[: self._most_pages()], self._send))
 
     async def send_cached(self) -> None:
         """Send the remaining pages, until one is in no tier."""
         hot = self.cache.hot
         while (rest := self.keys[self.next_page :]) and rest[0] in self.cache:
             first = self.next_page
-            await self._flush(await hot.read_to(rest[: self._most_pages()], self._send))
+            with hot.transfer():
+                await self._flush(await hot.read_to(rest[: self._most_pages()], self._send))
             if self.next_page == first:
                 lower = [rest[0], *takewhile(lambda key: key not in hot, rest[1:])]
                 async with aclosing(self.cache.read(lower)) as pages:

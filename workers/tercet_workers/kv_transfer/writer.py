@@ -59,14 +59,14 @@ class PageWriter:
                 yield page
 
         targets = [self._sequence.pages[number] for number in numbers]
-        self._copying = written, self._engine.cache.hot.load_from(targets, noted())
+        self._copying = written, self._engine.cache.hot.load(targets, noted())
         await self._finish_copy()
 
     async def _start_copy(self) -> None:
         await self._finish_copy()
         if batch := self._batch:
-            targets = {self._sequence.pages[page.number]: page for page in batch}
-            self._batch, self._copying = [], (batch, self._engine.cache.hot.load(targets))
+            targets = [self._sequence.pages[page.number] for page in batch]
+            self._batch, self._copying = [], (batch, self._engine.cache.hot.load(targets, batch))
 
     async def _finish_copy(self) -> None:
         """A copy that failed raises again each time, so no later page is recorded in its place."""

@@ -13,8 +13,8 @@ from tercet_proto.transport import SERVICE
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.engine.engine import Engine
 from tercet_workers.kv_transfer.bulk import BulkListener
-from tercet_workers.service.fetch import answer_fetch
-from tercet_workers.service.messages import RefusedRequestError
+from tercet_workers.kv_transfer.sender import PageSender
+from tercet_workers.service.messages import RefusedRequestError, agreed_format, requested_keys
 from tercet_workers.service.prefill import PrefillHandler
 from tercet_workers.service.session import GatewaySession
 from tercet_workers.service.worker import ModelWorker
@@ -78,9 +78,14 @@ class WorkerService:
             await handler.stream(context.write, self._listener)
 
     async def Fetch(self, request: pb.PrefillRequest, context: Context) -> None:
-        """A draining worker still answers: its pages are wanted most when its sequences move."""
+        """Sends what some tier has, even while draining: pages are wanted most when sequences move."""
         async with self._sending(request, context) as engines:
-            await answer_fetch(request, engines, context.write, self._listener)
+            info, first = engines[0].model.info, request.first_page
+            keys, page_format = requested_keys(request, info), agreed_format(request, info)
+            if engine := next((it for it in engines if keys[first] in it.cache), None):
+                bulk = self._listener.is_wanted(request)
+                async with self._listener.offer(context.write, wanted=bulk) as write:
+                    await PageSender(engine.cache, write, page_format, keys, first).send_cached()
 
     @asynccontextmanager
     async def _sending(self, request: pb.PrefillRequest, context: Context) -> AsyncIterator[list[Engine]]:

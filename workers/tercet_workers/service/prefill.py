@@ -81,7 +81,7 @@ class PrefillHandler:
 
     async def stream(self, write: WriteFrame, listener: BulkListener) -> None:
         began = time.monotonic()
-        with self._run as run, self._engine.cache.hot.transfer():
+        with self._run as run:
             try:
                 async with listener.offer(write, wanted=listener.is_wanted(self._request)) as chosen:
                     await self._send_pages(chosen, began)
