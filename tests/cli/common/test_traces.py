@@ -246,6 +246,25 @@ def test_dates_in_any_order_are_read_rightly_or_refused(tmp_path, order, separat
             assert [it.arrival / 3600 for it in trace.entries] == [*hours, 121]
 
 
+@pytest.mark.parametrize(
+    "form",
+    [
+        "%Y/%m/%d %H:%M",
+        "%Y-%m-%d %H:%M:%S UTC",
+        "%Y-%m-%d %-H:%M:%S",
+        "%b %d %H:%M:%S",
+        "%d-%b-%y %H:%M",
+        "%H:%M +0000 %b %d %Y",
+        "%H:%M:%S,25 %b %d %Y",
+    ],
+)
+@pytest.mark.parametrize("days", [14, 24, 31, 62])
+def test_sparse_traces_with_plain_dates_are_read(tmp_path, form, days):
+    moments = datetime(2024, 5, 10, 9), datetime(2024, 5, 10, 10) + timedelta(days)
+    trace = read(tmp_path, HEADER + "".join(f'"{it:{form}}",1,1\n' for it in moments))
+    assert trace.entries[-1].arrival == days * 86_400 + 3600
+
+
 @pytest.mark.parametrize(("day", "next_day"), [("Dec 31", "Jan 01"), ("Feb 28", "Mar 01")])
 def test_dates_with_no_year_are_refused_only_where_the_year_matters(tmp_path, day, next_day):
     with pytest.raises(UsageError, match="has no year"):

@@ -11,7 +11,8 @@ from dateutil import parser
 from tercet.common.traces.rows import TraceRow
 
 _DATE = re.compile(
-    r"(?<![\d:./-])(\d{4}|\d\d?)([-./] ?| )(\d\d?|[A-Za-z]{3,9})\2(?!(?<= )\d\d?:)(\d{4}|\d\d?)(?!\d)"
+    r"(?<![\d:./+-])(?<!:\d\d:\d\d,)"
+    r"(\d{4}|\d\d?)([-./] ?| )(\d\d?|[A-Za-z]{3,9})\2(?!(?<= )\d\d?:)(\d{4}|\d\d?)(?!\d)"
 )
 """Three fields with the same separator. In "13 May 10:00", the hour is no third field."""
 _NAMES = parser.parserinfo()
@@ -25,11 +26,15 @@ _NUMBERS = {
     for mark, other in (".,", ",.")
 }
 """The pattern of a number, for each decimal mark."""
-_DAY_OR_MONTH = "where either the day or the month could come first"
-_DOUBTS = (*[_DAY_OR_MONTH] * 3, "where either the day or the year could come first", "which has no year")
+_ORDERS = ("dmy", "mdy", "ydm", "ymd")
+_DOUBTS = (
+    *["where either the day or the month could come first"] * 2,
+    *["where either the day or the year could come first"] * 2,
+    "which has no year",
+)
 """For each reading of a date, the error if it gives other gaps. The first two readings are the usual ones."""
-_IMPLAUSIBLE = 10
-"""Days that are read as months or years make a trace more than this many times as long."""
+_IMPLAUSIBLE = 3
+"""Days that are read as years make a trace more than this many times as long."""
 _YEAR_FIRST = "write the year first, like 2024-05-10 09:30:00.25"
 
 
@@ -106,15 +111,12 @@ def _readings(row: TraceRow) -> list[float | None]:
             return [_seconds(datetime.fromisoformat(text))] * len(_DOUBTS)
         if date := _DATE.search(text):
             clock, fields = _parse(text.replace(date[0], "2000-01-01")), date.group(1, 3, 4)
-            usual = ("ymd", "ymd") if len(date[1]) == 4 else ("dmy", "mdy")
-            times = [_in_order(order, fields, clock) for order in (*usual, "ydm", "ymd")]
+            times = [_in_order("ymd" if len(date[1]) == 4 else order, fields, clock) for order in _ORDERS]
             if times[:2] != [None, None]:
                 return [*times, None]
         elif any(map(_NAMES.month, re.findall("[A-Za-z]+", text))):
-            # A missing year is 2000. In the last reading it changes after December, and has no leap day.
-            moment = other = _parse(text)
-            if (moment.month, moment.day) != (2, 29):
-                other = _parse(text, 2000 + (moment.month < 7))
+            moment = _parse(text)  # A missing year is a leap year, and in the last reading a common one.
+            other = moment if (moment.month, moment.day) == (2, 29) else _parse(text, 2001)
             return [*[_seconds(moment)] * 4, _seconds(other)]
     raise TimestampError(row, f"which is not a date with a time; {_YEAR_FIRST}")
 
