@@ -1,9 +1,4 @@
-"""The table of engines, and the way from a worker group to its driver.
-
-To add an engine, write `engines/<name>/driver.py` with a `port_name` that no other engine has. Name it in
-`DRIVERS`, `settings.process.EngineName`, `resources.accelerator.EngineImages` and `importlinter.toml`, and
-run `make generate`. Then write a `WorkerClient` in the gateway's `clients/`, listed in `ENGINE_CLIENTS`.
-"""
+"""The table of engines, and the way from a worker group to its driver."""
 
 from collections.abc import Mapping
 

@@ -1,9 +1,7 @@
-"""The model architectures that Tercet knows by name. Support for a new one starts with an entry here.
+"""The model architectures that Tercet knows by name.
 
 An architecture with no entry can still be planned for and run on vLLM, since `ModelConfig` reads attention
-and experts from the usual keys of `config.json`. If it has other keys or a new kind of layer, extend
-`ModelConfig`. If Tercet's own engine needs new arithmetic for it, add a field to `ModelShape`, fill it in
-`engine_shape.py`, and implement it in the back ends, starting from `tercet_workers/backends/architecture.py`.
+and experts from the usual keys of `config.json`.
 """
 
 from dataclasses import dataclass

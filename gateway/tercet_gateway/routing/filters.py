@@ -1,8 +1,4 @@
-"""The rules that exclude decode workers. To add one, write a function and list it in `FILTERS`.
-
-A sequence that a filter holds back is routed again when the workers change, but not at each load report. So
-if a filter reads reported load, the client must call `ClientContext.on_change` when that load falls.
-"""
+"""The rules that exclude decode workers. `FILTERS` lists them."""
 
 from tercet_gateway.routing.query import RoutingQuery, UnschedulableReason
 from tercet_gateway.routing.worker_state import WorkerState

@@ -1,14 +1,6 @@
 """The model architecture that the built-in back ends run: its tensors and its RoPE frequencies.
 
-It is a dense decoder like Llama's, with the variations that `ModelShape` has fields for. A new architecture
-starts in `tercet_core.models.architectures`. Other tensors go into `expected_tensors`, which checks every
-checkpoint. Each of three implementations then loads them by name and has a forward pass of its own:
-
-    fused      `fused/c/weights.c` loads, and `fused/c/step.c` computes
-    torch      `torch/model.py` does both
-    reference  `tercet.conform.reference` does both, for `tercet conform`
-
-One back end is enough, if the others raise UnsupportedModelError instead of giving wrong answers.
+It is a dense decoder like Llama's, with the variations that `ModelShape` has fields for.
 """
 
 from collections.abc import Iterator
