@@ -270,3 +270,17 @@ def test_dates_with_no_year_are_refused_only_where_the_year_matters(tmp_path, da
     with pytest.raises(UsageError, match="has no year"):
         read(tmp_path, f"{HEADER}{day} 23:59:00,1,1\n{next_day} 00:01:00,1,1\n")
     assert read(tmp_path, f"{HEADER}{day} 23:57:00,1,1\n{day} 23:59:00,1,1\n").entries[-1].arrival == 120
+
+
+@pytest.mark.parametrize("dated", ["2024-05-13", "13/05/2024", "05/13/24", "13-May-2024", "May 13 2024"])
+@pytest.mark.parametrize("yearless", ["May 14", "14 May", "Feb 29"])
+@pytest.mark.parametrize("line", [2, 3])
+def test_a_date_with_no_year_is_refused_among_dates_that_have_one(tmp_path, dated, yearless, line):
+    days = (yearless, dated) if line == 2 else (dated, yearless)
+    with pytest.raises(UsageError, match=f"trace:{line}:.*{yearless}.*has no year"):
+        read(tmp_path, HEADER + "".join(f"{day} 10:00:00,1,1\n" for day in days))
+
+
+def test_a_trace_with_no_year_may_cross_a_leap_day(tmp_path):
+    trace = read(tmp_path, HEADER + "".join(f"{day} 10:00,1,1\n" for day in ("Feb 28", "Feb 29", "Mar 01")))
+    assert [it.arrival / 86_400 for it in trace.entries] == [0, 1, 2]

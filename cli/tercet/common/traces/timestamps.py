@@ -4,14 +4,14 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from dateutil import parser
 
 from tercet.common.traces.rows import TraceRow
 
 _DATE = re.compile(
-    r"(?<![\d:./+-])(?<!:\d\d:\d\d,)"
+    r"(?<![\d:./+-])(?<!:\d\d:\d\d,)"  # Not within a number or a time, nor after a time's decimal comma.
     r"(\d{4}|\d\d?)([-./] ?| )(\d\d?|[A-Za-z]{3,9})\2(?!(?<= )\d\d?:)(\d{4}|\d\d?)(?!\d)"
 )
 """Three fields with the same separator. In "13 May 10:00", the hour is no third field."""
@@ -26,16 +26,26 @@ _NUMBERS = {
     for mark, other in (".,", ",.")
 }
 """The pattern of a number, for each decimal mark."""
-_ORDERS = ("dmy", "mdy", "ydm", "ymd")
-_DOUBTS = (
-    *["where either the day or the month could come first"] * 2,
-    *["where either the day or the year could come first"] * 2,
-    "which has no year",
-)
-"""For each reading of a date, the error if it gives other gaps. The first two readings are the usual ones."""
+_USUAL, _UNUSUAL = ("dmy", "mdy"), ("ydm", "ymd")
 _IMPLAUSIBLE = 3
 """Days that are read as years make a trace more than this many times as long."""
 _YEAR_FIRST = "write the year first, like 2024-05-10 09:30:00.25"
+
+
+class _DateReading(NamedTuple):
+    """One way to read a date. `error` is given if it changes the gaps."""
+
+    order: str
+    is_usual: bool
+    in_leap_year: bool  # For a date that has no year.
+    error: str
+
+
+_READINGS = (
+    *(_DateReading(it, True, True, "where either the day or the month could come first") for it in _USUAL),
+    *(_DateReading(it, False, True, "where either the day or the year could come first") for it in _UNUSUAL),
+    *(_DateReading(it, False, False, "which has no year") for it in _USUAL),
+)
 
 
 class TimestampError(ValueError):
@@ -85,39 +95,39 @@ def read_dates(rows: Sequence[TraceRow]) -> list[float]:
 
     Any other reading that fits every row must give the same gaps, unless it is both unusual and implausible.
     """
-    columns: list[tuple[Any, ...]] = list(zip(*map(_readings, rows), strict=True))
-    times = next((column for column in columns[:2] if None not in column), None)
-    if times is None:
-        earlier, later = sorted(rows[column.index(None)] for column in columns[:2])
+    columns: list[tuple[Any, ...]] = list(zip(*map(_read_date, rows), strict=True))
+    usual = columns[: len(_USUAL)]
+    if (times := next((column for column in usual if None not in column), None)) is None:
+        earlier, later = sorted(rows[column.index(None)] for column in usual)
         problem = f"but line {earlier.line} has day and month the other way round"
         raise TimestampError(later, f"{problem}; {_YEAR_FIRST}")
     longest = _IMPLAUSIBLE * (max(times) - min(times))
-    for number, other in enumerate(columns):
-        if other == times or None in other or (number >= 2 and max(other) - min(other) > longest):
+    for reading, other in zip(_READINGS, columns, strict=True):
+        if other == times or None in other or (not reading.is_usual and max(other) - min(other) > longest):
             continue
         for row, this, that in zip(rows, times, other, strict=True):
             if abs((this - that) - (times[0] - other[0])) > 1:
-                raise TimestampError(row if this != that else rows[0], f"{_DOUBTS[number]}; {_YEAR_FIRST}")
+                raise TimestampError(row if this != that else rows[0], f"{reading.error}; {_YEAR_FIRST}")
     return list(times)
 
 
-def _readings(row: TraceRow) -> list[float | None]:
-    """The row's time in seconds for each entry of `_DOUBTS`. None where that reading is no date."""
+def _read_date(row: TraceRow) -> list[float | None]:
+    """The row's time in seconds for each of `_READINGS`. None where that reading is no date."""
     text = row.time
     with suppress(ValueError, OverflowError):
         if not re.search(r"\d:\d\d", text):
             raise ValueError(text)
         with suppress(ValueError):  # Azure's traces have millions of ISO dates, and the rest is far slower.
-            return [_seconds(datetime.fromisoformat(text))] * len(_DOUBTS)
+            return [_seconds(datetime.fromisoformat(text))] * len(_READINGS)
         if date := _DATE.search(text):
             clock, fields = _parse(text.replace(date[0], "2000-01-01")), date.group(1, 3, 4)
-            times = [_in_order("ymd" if len(date[1]) == 4 else order, fields, clock) for order in _ORDERS]
-            if times[:2] != [None, None]:
-                return [*times, None]
+            times = [_in_order("ymd" if len(date[1]) == 4 else it.order, fields, clock) for it in _READINGS]
+            if any(time is not None for time in times[: len(_USUAL)]):
+                return times
         elif any(map(_NAMES.month, re.findall("[A-Za-z]+", text))):
-            moment = _parse(text)  # A missing year is a leap year, and in the last reading a common one.
-            other = moment if (moment.month, moment.day) == (2, 29) else _parse(text, 2001)
-            return [*[_seconds(moment)] * 4, _seconds(other)]
+            moment = _parse(text)
+            other = _parse(text, 2004 if (moment.month, moment.day) == (2, 29) else 2001)
+            return [_seconds(moment if it.in_leap_year else other) for it in _READINGS]
     raise TimestampError(row, f"which is not a date with a time; {_YEAR_FIRST}")
 
 
