@@ -279,6 +279,22 @@ async def test_a_fetch_sends_pages_from_any_mix_of_tiers_until_one_is_missing(ri
         assert [page.data for page in sent] == [pages[key] for key in keys]
 
 
+async def test_a_fetch_frames_hot_pages_on_the_copy_thread_and_spares_it_the_others(rig, expected):
+    async with with_warm_pages(rig, expected[2]) as it:
+        threads, trips, save = [], [], it.hot.save
+        it.hot.save = lambda pages, consume: (trips.append(pages), save(pages, consume))[1]
+
+        def note(page):
+            threads.append(threading.current_thread().name.partition("_")[0])
+            return page
+
+        await PageSender(it.engine.cache, asyncio.Queue().put, "bf16", it.keys, 0, note).send_cached()
+        assert (threads, trips) == (["MainThread"] * 6, [])
+        await it.generate(PROMPT)
+        await PageSender(it.engine.cache, asyncio.Queue().put, "bf16", it.keys, 0, note).send_cached()
+        assert threads[6:] == ["kv-copy"] * 6
+
+
 @pytest.mark.parametrize("seed", range(4))
 async def test_slow_copies_amid_cancellations_and_preemptions_give_no_wrong_page(rig, expected, seed):
     chance = random.Random(seed)

@@ -75,9 +75,9 @@ class OverflowRunner:
                     if isinstance(parts := await anext(reads), LostPageError):
                         raise parts
                     batch[row.pages[first]] = parts
-                # The compute thread writes the last batch. Another switch of threads costs decode a tenth.
-                write = partial(self._hot.write, [*batch], self._joined(batch.values(), layer))
-                [samples] = await self._run_layers([row], range(layer, layer + 1), write)
+                # The compute thread loads the last batch. Another switch of threads costs decode a tenth.
+                load = partial(self._hot.load_unpinned, [*batch], self._joined(batch.values(), layer))
+                [samples] = await self._run_layers([row], range(layer, layer + 1), load)
         if row.folded < len(keys) and sequence.overflows:
             self._store.hints.protect(sequence, keys, needed=True)
             filled = await self._hot.save([*row.pages[row.folded : len(keys)]], list)
@@ -105,5 +105,7 @@ class OverflowRunner:
         """Each list's layers as one page. It is lazy, so that the thread that imports a page joins it too."""
         hot = self._hot
         for parts in batch:
-            data = b"".join(convert(part.layer(layer), part.format, hot.format) for part in parts)
+            data = b"".join(
+                convert(it.layer(layer) if it.layers > 1 else it.data, it.format, hot.format) for it in parts
+            )
             yield StoredPage(hot.format, hot.spec.layers, data.ljust(hot.page_bytes, b"\0"))

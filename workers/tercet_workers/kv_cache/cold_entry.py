@@ -29,10 +29,8 @@ class StoredPage(NamedTuple):
     data: Data
 
     def layer(self, number: int) -> memoryview:
-        """The bytes of a layer of the page. This must be the whole page, or that layer alone."""
         size = len(self.data) // self.layers
-        start = number % self.layers * size
-        return memoryview(self.data)[start : start + size]
+        return memoryview(self.data)[number * size : (number + 1) * size]
 
 
 class ColdMissError(Exception):

@@ -36,7 +36,7 @@ _Consumer = Callable[[Iterator[StoredPage]], _Result]
 
 
 class KVCacheManager:
-    """One model's hot tier. Call its methods on the event loop, except `write`."""
+    """One model's hot tier. Call its methods on the event loop, except `load_unpinned`."""
 
     def __init__(self, model: LoadedModel, store: OffloadStore, on_ready: Callable[[], None]) -> None:
         """`on_ready` is called when a page can be allocated again, after an offload or a copy."""
@@ -81,18 +81,18 @@ class KVCacheManager:
             self._transfers -= 1
 
     def batch_share(self) -> int:
-        """The size of one transfer's next batch. They share one, as the memory plan has room for no more."""
+        """The size of a transfer's next batch: its part of the one batch in the memory plan, or one page."""
         return max(1, self.batch_pages // max(1, self._transfers))
 
     def load(self, targets: list[int], pages: Iterable[WirePage | StoredPage]) -> asyncio.Future[None]:
-        """Start `write` on the copy thread. `targets` stay pinned, and `pages` may end before they do.
+        """Start `load_unpinned` on the copy thread. `targets` stay pinned, and `pages` may end before they do.
 
         The caller's sequence must hold them alone, and must not run on them before the future is done.
         """
-        return self._copy_pinned(targets, partial(self.write, targets, pages))
+        return self._copy_pinned(targets, partial(self.load_unpinned, targets, pages))
 
-    def write(self, targets: list[int], pages: Iterable[WirePage | StoredPage]) -> None:
-        """Write pages on the calling thread, unpinned. The caller must keep them from being allocated."""
+    def load_unpinned(self, targets: list[int], pages: Iterable[WirePage | StoredPage]) -> None:
+        """Import pages on the calling thread. The caller must keep them from being allocated."""
         for target, page in zip(targets, pages, strict=False):
             self._backend.import_page(target, convert_page(page.data, page.format, self.format, self.spec))
 
@@ -105,10 +105,10 @@ class KVCacheManager:
         with self.lock:
             if not (found := [key for key in keys if key in self.pool]):
                 return {}
-            copy = self.read_to(found, list)
+            copy = self.save_by_key(found, list)
         return dict(zip(found, await copy, strict=True))
 
-    def read_to(self, keys: Sequence[bytes], consume: _Consumer[_Result]) -> asyncio.Future[_Result]:
+    def save_by_key(self, keys: Sequence[bytes], consume: _Consumer[_Result]) -> asyncio.Future[_Result]:
         """Like `save`, for the leading keys that are hot."""
         with self.lock:  # Until they are pinned, the compute thread could evict them.
             return self.save(self.pool.find(keys), consume)

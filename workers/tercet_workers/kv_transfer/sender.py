@@ -24,8 +24,8 @@ class PageSender:
     page_format: PageFormat
     keys: list[bytes]
     next_page: int
-    before_page: Callable[[WirePage], WirePage] = lambda page: page
-    """May count a page, or change its `cached`. It runs on the copy thread."""
+    on_send: Callable[[WirePage], WirePage] = lambda page: page
+    """Returns the page to send, and may count it. For a hot page, it runs on the copy thread."""
 
     async def send_held(self, pages: list[int]) -> None:
         """Send at least one of the next pages, which the caller's sequence holds at `pages`."""
@@ -36,16 +36,17 @@ class PageSender:
         """Send the remaining pages, until one is in no tier."""
         hot = self.cache.hot
         while (rest := self.keys[self.next_page :]) and rest[0] in self.cache:
-            first = self.next_page
-            with hot.transfer():
-                await self._flush(await hot.read_to(rest[: self._most_pages()], self._send))
-            if self.next_page == first:
-                lower = [rest[0], *takewhile(lambda key: key not in hot, rest[1:])]
-                async with aclosing(self.cache.read(lower)) as pages:
-                    async for page in pages:
-                        await self._flush(self._send([page], seconds=0))
-                if self.next_page < first + len(lower):
-                    return
+            if rest[0] in hot:
+                with hot.transfer():
+                    await self._flush(await hot.save_by_key(rest[: self._most_pages()], self._send))
+                continue
+            lower = [rest[0], *takewhile(lambda key: key not in hot, rest[1:])]
+            end = self.next_page + len(lower)
+            async with aclosing(self.cache.read(lower)) as pages:
+                async for page in pages:
+                    await self._flush(self._send([page], seconds=0))
+            if self.next_page < end:
+                return
 
     def _most_pages(self) -> int:
         return SLICE_PAGES if isinstance(self.write, BulkSender) else self.cache.hot.batch_share()
@@ -55,7 +56,7 @@ class PageSender:
         deadline, for_grpc = time.monotonic() + seconds, list[bytes]()
         for stored in pages:
             data = convert_page(stored.data, stored.format, self.page_format, self.cache.hot.spec)
-            page = self.before_page(WirePage(self.next_page, self.page_format, data, cached=True))
+            page = self.on_send(WirePage(self.next_page, self.page_format, data, cached=True))
             frames = serialise_page(page, self.keys[page.number])
             self.next_page += 1
             if not isinstance(self.write, BulkSender):
