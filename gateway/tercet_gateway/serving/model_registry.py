@@ -20,6 +20,7 @@ from tercet_gateway.routing.query import RoutingQuery
 from tercet_gateway.routing.scorers import rank
 from tercet_gateway.routing.worker_state import Workers, decode_workers
 from tercet_gateway.text.model import ModelText
+from tercet_gateway.text.threads import start_first_thread
 from tercet_gateway.types.errors import RequestError, quoted
 from tercet_gateway.types.request import EngineRequest, ModelRevision
 
@@ -225,5 +226,6 @@ async def _read_in_thread(key: Key, template: str | None) -> tuple[ModelText, st
                 log.exception("unexpected failure while reading a model's files")
                 future.set_exception(TercetError(f"cannot read the model's files: {error}"))
 
+    start_first_thread()
     threading.Thread(target=run, daemon=True).start()
     return await asyncio.wrap_future(future)

@@ -10,6 +10,11 @@ T = TypeVar("T")
 _THREADS = ThreadPoolExecutor(4, "text")
 
 
+def start_first_thread() -> None:
+    """Call it before loading a tokenizer, or this thread inherits the loader's fragmented malloc arena."""
+    _THREADS.submit(int)
+
+
 async def run_in_thread(work: Callable[[], T]) -> T:
     """Started work cannot be stopped, so a cancelled request waits for it and stays counted as admitted."""
     submitted = _THREADS.submit(work)
