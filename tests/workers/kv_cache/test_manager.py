@@ -10,6 +10,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 import pytest
 
+from support.scheduling import check_hot_tier
 from support.sessions import Run, random_prompt
 from tercet_core.runtime.metrics.worker import WorkerMetrics
 from tercet_core.settings.process import WorkerSettings
@@ -105,7 +106,7 @@ class Rig:
         return await run.result()
 
     def check(self):
-        self.hot.check_integrity(self.engine.admission.held_pages())
+        check_hot_tier(self.engine)
 
 
 @pytest.fixture

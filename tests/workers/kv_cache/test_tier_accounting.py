@@ -18,6 +18,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from support.scheduling import check_hot_tier
 from support.sessions import short_keys_in
 from tercet_core.models.sizing import cold_entry_bytes
 from tercet_core.runtime.metrics.worker import WorkerMetrics
@@ -159,7 +160,7 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def no_page_is_lost_and_no_tier_is_over_its_size(self):
         assert not self.task.done(), self.task.result()
-        self.engine.cache.hot.check_integrity(self.engine.admission.held_pages())
+        check_hot_tier(self.engine)
         assert self.used("warm") <= self.settings.warm_bytes
         assert self.used("cold") <= self.settings.cold_bytes
 

@@ -6,6 +6,7 @@ from itertools import chain
 
 import pytest
 
+from support.scheduling import check_pool
 from tercet_workers.scheduling.page_pool import PagePool
 
 SIZE = 10
@@ -38,7 +39,7 @@ def test_every_ready_page_can_be_allocated_and_none_of_them_is_pinned(seed, offl
                 pool.end_retention([key], offload_first=chance.random() < 0.5)
             case 7:
                 assert all(map(pool.mark_offloaded, pool.next_to_offload(2)))
-        pool.check_integrity(held, chain(*pinned))
+        check_pool(pool, held, chain(*pinned))
         trial = copy.deepcopy(pool)
         allocated = {trial.allocate() for _ in range(pool.ready)}
         assert len(allocated) == pool.ready == pool.ready_among(range(SIZE))

@@ -15,7 +15,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain
 from typing import Any, TypeVar
 
 from tercet_proto.encodings import convert_page
@@ -85,7 +84,7 @@ class KVCacheManager:
         return max(1, self.batch_pages // max(1, self._transfers))
 
     def load(self, targets: list[int], pages: Iterable[WirePage | StoredPage]) -> asyncio.Future[None]:
-        """Start `load_unpinned` on the copy thread. `targets` stay pinned, and `pages` may end before they do.
+        """Start `load_unpinned` on the copy thread. `targets` stay pinned, and `pages` may be fewer.
 
         The caller's sequence must hold them alone, and must not run on them before the future is done.
         """
@@ -141,11 +140,6 @@ class KVCacheManager:
             marked = self.pool.mark_offloaded(key)
         self._on_ready()
         return marked
-
-    def check_integrity(self, held: Iterable[int]) -> None:
-        """Raise AssertionError unless every page and pin is accounted for, given every sequence's pages."""
-        with self.lock:
-            self.pool.check_integrity(held, chain.from_iterable(self._copies.values()))
 
     def _copy_pinned(self, pages: list[int], copy: Callable[[], _Result]) -> asyncio.Future[_Result]:
         """A thread cannot be interrupted, so cancelling the future neither stops the copy nor unpins."""

@@ -3,7 +3,7 @@
 A preempted sequence's full pages stay cached and are offloaded like any others. It finds them again by key.
 """
 
-from collections.abc import Container, Iterable
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 from tercet_proto.keys import PAGE_TOKENS
@@ -71,9 +71,6 @@ class SequenceAdmission:
         """How many pages preempting all flex work would make available."""
         held = set[int]().union(*(it.pages for it in self.active if it.preemptible))
         return len(held.difference(*(it.pages for it in self.interactive)))
-
-    def held_pages(self) -> Iterable[int]:
-        return (page for sequence in self.active for page in sequence.pages)
 
     def runnable(self, *, preemptible: bool) -> list[Sequence]:
         return [it for it in self.active if it.preemptible is preemptible and it.runnable]

@@ -149,20 +149,6 @@ class PagePool:
         self._evictable[page] = None
         return True
 
-    def check_integrity(self, held: Iterable[int], pinned: Iterable[int] = ()) -> None:
-        """Raise unless each page is accounted for, given those of every sequence and of every copy."""
-        cached = [*self._evictable, *self._dirty, *self._retained]
-        if self._holders != Counter(held):
-            raise AssertionError("the pages held are not those of the sequences")
-        if self._pins != Counter(pinned):
-            raise AssertionError("the pages pinned are not those being copied")
-        if sorted([*self._free, *cached, *self._holders]) != list(range(self.size)):
-            raise AssertionError("a page is lost, or in two states")
-        if self._page_of != {key: page for page, key in self._key_of.items()}:
-            raise AssertionError("keys and pages disagree")
-        if set(cached) - self._key_of.keys() or self._key_of.keys() & set(self._free):
-            raise AssertionError("a cached page has no key, or a free page has one")
-
     def _is_reusable(self, page: int) -> bool:
         retained = not self._offloads and page in self._retained
         return retained or page in self._free or page in self._evictable

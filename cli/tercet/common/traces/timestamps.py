@@ -126,6 +126,7 @@ def _read_date(row: TraceRow) -> list[float | None]:
                 return times
         elif any(map(_NAMES.month, re.findall("[A-Za-z]+", text))):
             moment = _parse(text)
+            # Another year, and a common one if the day exists in it. A date that has a year keeps it.
             other = _parse(text, 2004 if (moment.month, moment.day) == (2, 29) else 2001)
             return [_seconds(moment if it.in_leap_year else other) for it in _READINGS]
     raise TimestampError(row, f"which is not a date with a time; {_YEAR_FIRST}")
