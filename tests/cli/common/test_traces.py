@@ -284,3 +284,20 @@ def test_a_date_with_no_year_is_refused_among_dates_that_have_one(tmp_path, date
 def test_a_trace_with_no_year_may_cross_a_leap_day(tmp_path):
     trace = read(tmp_path, HEADER + "".join(f"{day} 10:00,1,1\n" for day in ("Feb 28", "Feb 29", "Mar 01")))
     assert [it.arrival / 86_400 for it in trace.entries] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_trace_with_no_year_is_read_rightly_or_refused_in_any_season(tmp_path, seed):
+    chance, accepted = random.Random(seed), 0
+    for _ in range(100):
+        first = datetime(2023, 1, 1, 10) + timedelta(chance.randrange(730))
+        days = range(0, chance.choice([3, 40, 150]), chance.choice([1, 1, 2]))
+        text = HEADER + "".join(f"{first + timedelta(it):%b %d %H:%M},1,1\n" for it in days)
+        try:
+            trace = read(tmp_path, text)
+        except UsageError as error:
+            assert "has no year" in str(error)
+        else:
+            assert [it.arrival / 86_400 for it in trace.entries] == [*days]
+            accepted += 1
+    assert accepted > 40

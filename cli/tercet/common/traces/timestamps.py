@@ -37,14 +37,16 @@ class _DateReading(NamedTuple):
 
     order: str
     is_usual: bool
-    in_leap_year: bool  # For a date that has no year.
     error: str
+    years: tuple[int, int] = (2000, 2000)
+    """For a date that has no year: that of January to June, and that of July to December."""
 
 
 _READINGS = (
-    *(_DateReading(it, True, True, "where either the day or the month could come first") for it in _USUAL),
-    *(_DateReading(it, False, True, "where either the day or the year could come first") for it in _UNUSUAL),
-    *(_DateReading(it, False, False, "which has no year") for it in _USUAL),
+    *(_DateReading(it, True, "where either the day or the month could come first") for it in _USUAL),
+    *(_DateReading(it, False, "where either the day or the year could come first") for it in _UNUSUAL),
+    *(_DateReading(it, False, "which has no year", (2001, 2001)) for it in _USUAL),  # With no leap day.
+    *(_DateReading(it, False, "which has no year", (2004, 2003)) for it in _USUAL),  # Across New Year.
 )
 
 
@@ -121,18 +123,24 @@ def _read_date(row: TraceRow) -> list[float | None]:
             return [_seconds(datetime.fromisoformat(text))] * len(_READINGS)
         if date := _DATE.search(text):
             clock, fields = _parse(text.replace(date[0], "2000-01-01")), date.group(1, 3, 4)
-            times = [_in_order("ymd" if len(date[1]) == 4 else it.order, fields, clock) for it in _READINGS]
-            if any(time is not None for time in times[: len(_USUAL)]):
-                return times
+            times = {it: _in_order(it, fields, clock) for it in _USUAL + _UNUSUAL}
+            if any(times[it] is not None for it in _USUAL):
+                return [times[it.order] for it in _READINGS]
         elif any(map(_NAMES.month, re.findall("[A-Za-z]+", text))):
-            moment = _parse(text)
-            # Another year, and a common one if the day exists in it. A date that has a year keeps it.
-            other = _parse(text, 2004 if (moment.month, moment.day) == (2, 29) else 2001)
-            return [_seconds(moment if it.in_leap_year else other) for it in _READINGS]
+            if (moment := _parse(text)) == _parse(text, 2004):
+                return [_seconds(moment)] * len(_READINGS)
+            return [_in_year(moment, it.years[moment.month > 6]) for it in _READINGS]
     raise TimestampError(row, f"which is not a date with a time; {_YEAR_FIRST}")
 
 
+def _in_year(moment: datetime, year: int) -> float | None:
+    with suppress(ValueError):
+        return _seconds(moment.replace(year))
+    return None
+
+
 def _in_order(order: str, fields: Sequence[str], clock: datetime) -> float | None:
+    order = "ymd" if len(fields[0]) == 4 else order
     year, month, day = (fields[order.index(letter)] for letter in "ymd")
     with suppress(ValueError, OverflowError):
         full_year = int(year) + 2000 * (len(year) == 2)
