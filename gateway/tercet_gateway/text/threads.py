@@ -11,8 +11,11 @@ _THREADS = ThreadPoolExecutor(4, "text")
 
 
 def start_first_thread() -> None:
-    """Call it before loading a tokenizer, or this thread inherits the loader's fragmented malloc arena."""
-    _THREADS.submit(int)
+    """Call this before another thread loads a tokenizer and exits.
+
+    glibc gives that thread's fragmented malloc arena to the next new thread, which then tokenises slowly.
+    """
+    _THREADS.submit(lambda: None)
 
 
 async def run_in_thread(work: Callable[[], T]) -> T:

@@ -21,7 +21,7 @@ from tercet_workers.scheduling.sequence import Sequence
 _MAX_RETRIES = 3
 
 RunLayers = Callable[[list[Row], range, Callable[[], None]], Awaitable[list[list[Sampled]]]]
-"""On the compute thread: calls the function, then runs those layers of the rows."""
+"""On the compute thread: calls the third argument, which loads KV, then runs those layers of the rows."""
 
 
 class LostPageError(Exception):

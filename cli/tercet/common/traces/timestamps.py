@@ -26,7 +26,7 @@ _NUMBERS = {
     for mark, other in (".,", ",.")
 }
 """The pattern of a number, for each decimal mark."""
-_USUAL, _UNUSUAL = ("dmy", "mdy"), ("ydm", "ymd")
+_USUAL_ORDERS, _UNUSUAL_ORDERS = ("dmy", "mdy"), ("ydm", "ymd")
 _IMPLAUSIBLE = 3
 """Days that are read as years make a trace more than this many times as long."""
 _YEAR_FIRST = "write the year first, like 2024-05-10 09:30:00.25"
@@ -43,10 +43,10 @@ class _DateReading(NamedTuple):
 
 
 _READINGS = (
-    *(_DateReading(it, True, "where either the day or the month could come first") for it in _USUAL),
-    *(_DateReading(it, False, "where either the day or the year could come first") for it in _UNUSUAL),
-    *(_DateReading(it, False, "which has no year", (2001, 2001)) for it in _USUAL),  # With no leap day.
-    *(_DateReading(it, False, "which has no year", (2004, 2003)) for it in _USUAL),  # Across New Year.
+    *(_DateReading(it, True, "where either the day or the month could come first") for it in _USUAL_ORDERS),
+    *(_DateReading(it, False, "where either the day or the year could come first") for it in _UNUSUAL_ORDERS),
+    *(_DateReading(it, False, "which has no year", (2001, 2001)) for it in _USUAL_ORDERS),  # No leap day.
+    *(_DateReading(it, False, "which has no year", (2004, 2003)) for it in _USUAL_ORDERS),  # Over New Year.
 )
 
 
@@ -98,7 +98,7 @@ def read_dates(rows: Sequence[TraceRow]) -> list[float]:
     Any other reading that fits every row must give the same gaps, unless it is both unusual and implausible.
     """
     columns: list[tuple[Any, ...]] = list(zip(*map(_read_date, rows), strict=True))
-    usual = columns[: len(_USUAL)]
+    usual = columns[: len(_USUAL_ORDERS)]
     if (times := next((column for column in usual if None not in column), None)) is None:
         earlier, later = sorted(rows[column.index(None)] for column in usual)
         problem = f"but line {earlier.line} has day and month the other way round"
@@ -123,11 +123,11 @@ def _read_date(row: TraceRow) -> list[float | None]:
             return [_seconds(datetime.fromisoformat(text))] * len(_READINGS)
         if date := _DATE.search(text):
             clock, fields = _parse(text.replace(date[0], "2000-01-01")), date.group(1, 3, 4)
-            times = {it: _in_order(it, fields, clock) for it in _USUAL + _UNUSUAL}
-            if any(times[it] is not None for it in _USUAL):
+            times = {it: _in_order(it, fields, clock) for it in _USUAL_ORDERS + _UNUSUAL_ORDERS}
+            if any(times[it] is not None for it in _USUAL_ORDERS):
                 return [times[it.order] for it in _READINGS]
         elif any(map(_NAMES.month, re.findall("[A-Za-z]+", text))):
-            if (moment := _parse(text)) == _parse(text, 2004):
+            if (moment := _parse(text)) == _parse(text, 2004):  # The text has a year.
                 return [_seconds(moment)] * len(_READINGS)
             return [_in_year(moment, it.years[moment.month > 6]) for it in _READINGS]
     raise TimestampError(row, f"which is not a date with a time; {_YEAR_FIRST}")
