@@ -7,7 +7,7 @@ holds the model to the format's exact text, so the parser never has to guess.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tercet_gateway.text.tools import ToolChoice, ToolDefinition
 
@@ -88,12 +88,28 @@ class OutputFormat:
         return THINK, END_THINK, *(self.call_format.literals if self.call_format and self.openings else ())
 
 
+class FormatSummary(NamedTuple):
+    """A model's formats in a few words, for the pool's status and `tercet validate`."""
+
+    calls: str
+    """Such as `json`, `xml` or `harmony`. `built-in` if the template knows no tools, or `unknown`."""
+    reasoning: str
+    """The marker that opens it, `none` or `unknown`."""
+    problem: str = ""
+    """Why a format is unknown."""
+
+
 @dataclass(frozen=True, slots=True)
 class ModelFormat:
     """How one model writes its replies, as found from its chat template and tokenizer."""
 
     tool_calls: ToolCallFormat
     has_reasoning: bool
+
+    @property
+    def summary(self) -> FormatSummary:
+        calls = "built-in" if self.tool_calls is BUILT_IN else "json"
+        return FormatSummary(calls, THINK if self.has_reasoning else "none")
 
     def output_format(
         self,
