@@ -27,11 +27,11 @@ Kv = NDArray[np.float32]
 
 def through(wire: PageFormat, kv: Kv) -> Kv:
     """The KV after it has gone from one bf16 cache to another in the format `wire`."""
-    shape = KvSpec(kv.shape[0], kv.shape[2], kv.shape[4])
+    shape = KvSpec.dense(kv.shape[0], kv.shape[2], kv.shape[4])
     pages = []
     for page in np.split(kv, kv.shape[3] // PAGE_TOKENS, axis=3):
-        sent = convert_page(encode_page(page, "bf16"), "bf16", wire, shape)
-        pages.append(decode_page(convert_page(sent, wire, "bf16", shape), "bf16", shape))
+        sent = convert_page(encode_page(page, "bf16", shape), "bf16", wire, shape)
+        pages.append(decode_page(convert_page(sent, wire, "bf16", shape), "bf16", shape).reshape(page.shape))
     return np.concatenate(pages, axis=3)
 
 

@@ -41,7 +41,7 @@ class ModelShape:
 
     @property
     def kv_spec(self) -> KvSpec:
-        return KvSpec(self.layers, self.kv_heads, self.head_size)
+        return KvSpec.dense(self.layers, self.kv_heads, self.head_size)
 
     @property
     def kv_values_per_token(self) -> int:

@@ -1,7 +1,7 @@
 """Converts KV values and whole pages between formats, including int8 with its scales, and chooses one."""
 
-import math
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,36 +61,67 @@ def convert(data: Data, source: NumberFormat, target: NumberFormat) -> Data:
     return data if source == target else encode(decode(data, source), target)
 
 
-def encode_page(page: NDArray[np.float32], target: PageFormat) -> bytes:
-    """Encodes a page of [layer][key, value][KV head][token][dimension].
+class LayerArrays(NamedTuple):
+    """One layer's keys and values, each [KV head][token][dimension]. A latent layer's values are empty."""
+
+    keys: NDArray[np.float32]
+    values: NDArray[np.float32]
+
+
+def split_page(page: NDArray[np.float32], spec: KvSpec) -> list[LayerArrays]:
+    """Views of the layers of a page, which is a flat array."""
+    layers, start = [], 0
+    for layer in spec.by_layer:
+        parts = []
+        for size in (layer.key_size, layer.value_size):
+            end = start + layer.heads * PAGE_TOKENS * size
+            parts.append(page[start:end].reshape(layer.heads, PAGE_TOKENS, size))
+            start = end
+        layers.append(LayerArrays(*parts))
+    return layers
+
+
+def encode_page(page: NDArray[np.float32], target: PageFormat, spec: KvSpec) -> bytes:
+    """Encodes a page's numbers, which are in the wire's order.
 
     In int8, keys have a scale for each dimension, because a few dimensions are far larger than the rest in
     every token. Values vary more by token, so they have a scale for each token.
     """
     if target != "int8":
         return encode(page, target)
-    numbers = np.empty(page.shape, np.int8)
-    numbers[:, 0], key_scales = _quantise(page[:, 0], axis=-2)
-    numbers[:, 1], value_scales = _quantise(page[:, 1], axis=-1)
-    return numbers.tobytes() + encode(key_scales, "bf16") + encode(value_scales, "bf16")
+    numbers, key_scales, value_scales = list[NDArray[np.int8]](), [], []
+    for keys, values in split_page(page.ravel(), spec):
+        integers, scales = _quantise(keys, axis=-2)
+        numbers.append(integers)
+        key_scales.append(scales)
+        if values.size:
+            integers, scales = _quantise(values, axis=-1)
+            numbers.append(integers)
+            value_scales.append(scales)
+    all_scales = np.concatenate(key_scales + value_scales, axis=None)
+    return np.concatenate(numbers, axis=None).tobytes() + encode(all_scales, "bf16")
 
 
 def decode_page(data: Data, source: PageFormat, spec: KvSpec) -> NDArray[np.float32]:
+    """A page's numbers as a flat array."""
     if source != "int8":
-        return decode(data, source).reshape(spec.dimensions)
-    count, heads = math.prod(spec.dimensions), (spec.layers, spec.kv_heads)
-    page = np.frombuffer(data, np.int8, count).reshape(spec.dimensions).astype(np.float32)
-    key_scales, value_scales = np.split(decode(data[count:], "bf16"), [math.prod(heads) * spec.head_size])
+        return decode(data, source)
+    count = spec.values_per_token * PAGE_TOKENS
+    page = np.frombuffer(data, np.int8, count).astype(np.float32)
+    counts = np.transpose([layer.scales for layer in spec.by_layer])  # [key, value][layer]
+    scales = np.split(decode(data[count:], "bf16"), counts.cumsum()[:-1])
     with np.errstate(invalid="ignore", over="ignore"):
-        page[:, 0] *= key_scales.reshape(*heads, 1, spec.head_size)
-        page[:, 1] *= value_scales.reshape(*heads, PAGE_TOKENS, 1)
+        for number, (keys, values) in enumerate(split_page(page, spec)):
+            keys *= scales[number].reshape(len(keys), 1, -1)
+            if values.size:
+                values *= scales[spec.layers + number].reshape(len(values), -1, 1)
     return page
 
 
 def convert_page(data: Data, source: PageFormat, target: PageFormat, spec: KvSpec) -> Data:
     if source != "int8" and target != "int8":
         return convert(data, source, target)
-    return encode_page(decode_page(data, source, spec), target)
+    return encode_page(decode_page(data, source, spec), target, spec)
 
 
 def _quantise(values: NDArray[np.float32], axis: int) -> tuple[NDArray[np.int8], NDArray[np.float32]]:

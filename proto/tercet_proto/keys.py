@@ -21,12 +21,19 @@ def digest(*fields: bytes) -> bytes:
 
 
 def model_fingerprint(
-    config_sha256: bytes, weight_sha256s: Sequence[bytes], weights: str, wire: str = "lossless"
+    config_sha256: bytes,
+    weight_sha256s: Sequence[bytes],
+    weights: str,
+    wire: str = "lossless",
+    layout: bytes = b"",
 ) -> bytes:
-    """A hash that is equal for workers whose pages are interchangeable. Weight files are sorted by name."""
-    return digest(
-        b"tercet.v1.model", config_sha256, b"".join(weight_sha256s), weights.encode(), wire.encode()
-    )
+    """A hash that is equal for workers whose pages are interchangeable. Weight files are sorted by name.
+
+    `layout` is `KvSpec.layout_id`. A worker that knows only dense layers hashes no such field, so its
+    fingerprint never equals that of a worker with other layers.
+    """
+    fields = [b"tercet.v1.model", config_sha256, b"".join(weight_sha256s), weights.encode(), wire.encode()]
+    return digest(*fields, layout) if layout else digest(*fields)
 
 
 def root_key(fingerprint: bytes, tenant: str) -> bytes:

@@ -44,7 +44,12 @@ def _assemble(parts: list[pb.KvFrame], spec: KvSpec) -> ReceivedPage:
     name = FORMAT_NAMES[first.format]
     size = spec.page_bytes(name)
     require(len(data) == size, f"a page in {name} has {len(data)} bytes, not {size}")
-    return ReceivedPage(name, bytes(data), parts, decode_page(bytes(data), name, spec))
+    return ReceivedPage(
+        name,
+        bytes(data),
+        parts,
+        decode_page(bytes(data), name, spec).reshape(spec.layers, 2, spec.by_layer[0].heads, 32, -1),
+    )
 
 
 def joined_kv(pages: Iterable[ReceivedPage]) -> Floats:
@@ -63,7 +68,7 @@ def encode_frames(keys: Sequence[bytes], kv: Floats, page_format: PageFormat) ->
     """Each page's frames. A page is split into several, at odd offsets that fall within a number."""
     pages = []
     for number, (key, page) in enumerate(zip(keys, np.split(kv, len(keys), axis=3), strict=True)):
-        data = encode_page(page, page_format)
+        data = encode_page(page, page_format, KvSpec.dense(len(kv), kv.shape[2], kv.shape[4]))
         step = min(len(data) // 3 | 1, MAX_FRAME_BYTES - 1)
         code, crc = WIRE_FORMATS[page_format], checksum(key, data)
         frame = partial(pb.KvFrame, page=number, format=code, checksum=crc)

@@ -79,7 +79,7 @@ class Replica:
     @cached_property
     def held_token_bytes(self) -> float:
         """Includes the copies made when devices outnumber KV heads. Dataflow devices split by position."""
-        copies = 1 if self.device.dataflow else max(self.count / self.model.kv_spec.kv_heads, 1)
+        copies = 1 if self.device.dataflow else max(self.count / self.model.kv_spec.by_layer[0].heads, 1)
         return self.token_bytes * copies
 
     @cached_property

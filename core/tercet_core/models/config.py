@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 from tercet_core.errors import UnsupportedModelError
 from tercet_core.models.architectures import ARCHITECTURES, ModelArchitecture
-from tercet_proto.kv_spec import KvSpec
+from tercet_proto.kv_spec import KvSpec, LayerKv
 
 _EXPERT_KEYS = ("n_routed_experts", "num_local_experts", "num_experts")
 _ATTENTION_LAYERS = ("full_attention", "sliding_attention", "chunked_attention", "attention")
@@ -176,7 +176,7 @@ class ModelConfig:
         kv_heads = self.count("num_key_value_heads", self.heads)
         size = self.count("head_dim", self.architecture.default_head_size or self.hidden_size // self.heads)
         parameters, operations = 2 * (self.heads + kv_heads) * size * self.hidden_size, 4 * self.heads * size
-        return AttentionConfig(KvSpec(self.layers, kv_heads, size), parameters, operations, operations)
+        return AttentionConfig(KvSpec.dense(self.layers, kv_heads, size), parameters, operations, operations)
 
     def _count_or_zero(self, key: str) -> int:
         return self.count(key) if self.text_fields.get(key) else 0
@@ -190,7 +190,7 @@ class ModelConfig:
         to_queries = query_rank * (hidden + queries) if query_rank else hidden * queries
         to_kv = hidden * (latent + rotary) + latent * heads * (plain + value)
         return AttentionConfig(
-            kv_spec=KvSpec(self.layers, 1, latent + rotary, "latent"),
+            kv_spec=KvSpec((LayerKv.latent(latent, rotary),) * self.layers),
             parameters=to_queries + to_kv + heads * value * hidden,
             prefill_operations=2 * heads * (plain + rotary + value),
             decode_operations=2 * heads * (2 * latent + rotary),

@@ -23,11 +23,11 @@ def derive_shape(config: ModelConfig) -> ModelShape:
     config = ModelConfig({**config.fields, "text_config": None})  # These architectures read top-level keys.
     family = _supported_model_type(config)
     _refuse_unsupported_features(config)
-    kv = config.grouped_attention().kv_spec
-    if config.heads % kv.kv_heads:
-        raise UnsupportedModelError(f"num_key_value_heads ({kv.kv_heads}) must divide num_attention_heads")
-    if kv.head_size % 2:
-        raise UnsupportedModelError(f"head_dim ({kv.head_size}) must be even")
+    kv = config.grouped_attention().kv_spec.by_layer[0]
+    if config.heads % kv.heads:
+        raise UnsupportedModelError(f"num_key_value_heads ({kv.heads}) must divide num_attention_heads")
+    if kv.key_size % 2:
+        raise UnsupportedModelError(f"head_dim ({kv.key_size}) must be even")
     rope_theta, rope_scaling = _rope(config)
     return ModelShape(
         family=family,
@@ -35,8 +35,8 @@ def derive_shape(config: ModelConfig) -> ModelShape:
         hidden_size=config.hidden_size,
         mlp_size=config.count("intermediate_size"),
         heads=config.heads,
-        kv_heads=kv.kv_heads,
-        head_size=kv.head_size,
+        kv_heads=kv.heads,
+        head_size=kv.key_size,
         vocabulary_size=config.vocabulary_size,
         max_context=config.max_context(),
         norm_epsilon=config.number("rms_norm_eps", 1e-6),

@@ -147,6 +147,7 @@ class ModelInfo(_message.Message):
     KV_FORMATS_FIELD_NUMBER: _builtins.int
     MAX_FLEX_TOKENS_FIELD_NUMBER: _builtins.int
     GRAMMARS_FIELD_NUMBER: _builtins.int
+    KV_LAYERS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """What clients send as "model"."""
     source: _builtins.str
@@ -159,6 +160,7 @@ class ModelInfo(_message.Message):
     vocabulary_size: _builtins.int
     layers: _builtins.int
     kv_heads: _builtins.int
+    """These two describe every layer of a dense model. They are 0 if `kv_layers` is set."""
     head_size: _builtins.int
     max_flex_tokens: _builtins.int
     """The same limit as `max_tokens` for a flex sequence, if it is higher."""
@@ -167,6 +169,12 @@ class ModelInfo(_message.Message):
     @_builtins.property
     def kv_formats(self) -> _containers.RepeatedScalarFieldContainer[Global___KvFormat.ValueType]:
         """The formats that it can send and receive, first the one that it holds."""
+
+    @_builtins.property
+    def kv_layers(self) -> _containers.RepeatedCompositeFieldContainer[Global___KvLayer]:
+        """One for each layer, in order. Empty for a dense model: one whose layers are all full and alike, with keys
+        and values of one size. The fingerprint includes it.
+        """
 
     def __init__(
         self,
@@ -183,14 +191,54 @@ class ModelInfo(_message.Message):
         kv_formats: _abc.Iterable[Global___KvFormat.ValueType] | None = ...,
         max_flex_tokens: _builtins.int = ...,
         grammars: _builtins.bool = ...,
+        kv_layers: _abc.Iterable[Global___KvLayer] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "grammars", b"grammars", "head_size", b"head_size", "kv_formats", b"kv_formats", "kv_heads", b"kv_heads", "layers", b"layers", "max_flex_tokens", b"max_flex_tokens", "max_tokens", b"max_tokens", "name", b"name", "revision", b"revision", "source", b"source", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "grammars", b"grammars", "head_size", b"head_size", "kv_formats", b"kv_formats", "kv_heads", b"kv_heads", "kv_layers", b"kv_layers", "layers", b"layers", "max_flex_tokens", b"max_flex_tokens", "max_tokens", b"max_tokens", "name", b"name", "revision", b"revision", "source", b"source", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ModelInfo: _TypeAlias = ModelInfo  # noqa: Y015
+
+@_typing.final
+class KvLayer(_message.Message):
+    """One layer's part of a page: keys as [KV head][token: 32][key_size], then values as [KV head][token: 32][value_size]."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KV_HEADS_FIELD_NUMBER: _builtins.int
+    KEY_SIZE_FIELD_NUMBER: _builtins.int
+    VALUE_SIZE_FIELD_NUMBER: _builtins.int
+    WINDOW_FIELD_NUMBER: _builtins.int
+    LATENT_SIZE_FIELD_NUMBER: _builtins.int
+    kv_heads: _builtins.int
+    key_size: _builtins.int
+    value_size: _builtins.int
+    window: _builtins.int
+    """Position p attends to the positions from p - window + 1 to p. 0: to all up to p.
+    Pages have this layer whether or not they are in the window.
+    """
+    latent_size: _builtins.int
+    """Not 0 in a latent (MLA) layer, which has one KV head and no values. Its key is this many numbers of the
+    normalised latent, and then the rotary part.
+    """
+    def __init__(
+        self,
+        *,
+        kv_heads: _builtins.int = ...,
+        key_size: _builtins.int = ...,
+        value_size: _builtins.int = ...,
+        window: _builtins.int = ...,
+        latent_size: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key_size", b"key_size", "kv_heads", b"kv_heads", "latent_size", b"latent_size", "value_size", b"value_size", "window", b"window"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___KvLayer: _TypeAlias = KvLayer  # noqa: Y015
 
 @_typing.final
 class Command(_message.Message):

@@ -35,7 +35,9 @@ class Misread:
         self._backend.import_page(page, self._changed(data, self._from_wire))
 
     def _changed(self, data, change):
-        return encode_page(change(decode_page(data, self.kv_format, self._shape)), self.kv_format)
+        spec = self._shape
+        page = decode_page(data, self.kv_format, spec).reshape(spec.layers, 2, spec.by_layer[0].heads, 32, -1)
+        return encode_page(change(page), self.kv_format, spec)
 
 
 def swap_heads(page):

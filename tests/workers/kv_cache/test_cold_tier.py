@@ -23,7 +23,7 @@ from tercet_workers.kv_cache.cold_entry import ColdMissError, StoredPage
 from tercet_workers.kv_cache.cold_store import ColdStore
 from tercet_workers.kv_cache.eviction_hints import EvictionHints
 
-SHAPE = KvSpec(layers=3, kv_heads=1, head_size=4)
+SHAPE = KvSpec.dense(layers=3, kv_heads=1, head_size=4)
 ALL = range(SHAPE.layers)
 COST = 4096
 SAMPLE = Path(__file__).parent / "samples" / "cold-v1"
@@ -36,7 +36,7 @@ def key(number):
 
 def page(number, number_format="bf16"):
     return StoredPage(
-        number_format, SHAPE.layers, hashlib.shake_128(key(number)).digest(SHAPE.page_bytes(number_format))
+        number_format, SHAPE, hashlib.shake_128(key(number)).digest(SHAPE.page_bytes(number_format))
     )
 
 
@@ -126,7 +126,7 @@ def test_a_harmed_entry_is_a_miss_with_its_cause(tmp_path, harm, cause):
 
 def test_an_entry_of_another_shape_is_foreign(tmp_path):
     with pytest.raises(ColdMissError, match="foreign"):
-        filled(tmp_path, [0]).read(key(0), KvSpec(1, 3, 4), range(1))
+        filled(tmp_path, [0]).read(key(0), KvSpec.dense(1, 3, 4), range(1))
 
 
 def test_only_its_user_can_look(tmp_path):

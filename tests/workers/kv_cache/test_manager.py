@@ -16,6 +16,7 @@ from tercet_core.runtime.metrics.worker import WorkerMetrics
 from tercet_core.settings.process import WorkerSettings
 from tercet_proto.frames import PageReader, WirePage, parse_frame
 from tercet_proto.keys import page_keys, root_key
+from tercet_proto.kv_spec import KvSpec
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.engine.engine import Engine
 from tercet_workers.kv_cache import manager
@@ -274,7 +275,7 @@ async def test_a_fetch_sends_pages_from_any_mix_of_tiers_until_one_is_missing(ri
         for _ in range(6):
             key = chance.randbytes(32)
             pages[key] = chance.randbytes(PAGE)
-            await it.store.put(key, StoredPage("bf16", it.info.layers, pages[key]))
+            await it.store.put(key, StoredPage("bf16", KvSpec.of(it.info), pages[key]))
         keys = chance.sample([*pages], chance.randint(1, len(pages)))
         sent = await fetched(it, [*keys, bytes(32), keys[0]])
         assert [page.data for page in sent] == [pages[key] for key in keys]

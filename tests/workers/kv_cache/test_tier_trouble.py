@@ -13,6 +13,7 @@ from tercet_core.models.sizing import cold_entry_bytes
 from tercet_core.runtime.metrics.worker import WorkerMetrics
 from tercet_core.settings.process import WorkerSettings
 from tercet_proto.keys import page_keys, root_key
+from tercet_proto.kv_spec import KvSpec
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.engine.engine import Engine
 from tercet_workers.kv_cache import offload_store
@@ -123,7 +124,9 @@ async def test_other_pages_push_none_of_a_large_context_off_the_disk(rig):
         await it.store.flush([], 10)
     async with rig(warm=4, cold=8) as it:
         for number in range(4):
-            await it.store.put(bytes([number]) * 32, StoredPage("bf16", 2, bytes(PAGE)))
+            await it.store.put(
+                bytes([number]) * 32, StoredPage("bf16", KvSpec.dense(2, 1, PAGE // 256), bytes(PAGE))
+            )
         run = await it.generate(prompt, 100)
         labels = {"role": "decode", "model": "tiny", "kind": "computed"}
         computed = it.metrics.registry.get_sample_value("tercet_worker_tokens_total", labels)
@@ -132,7 +135,10 @@ async def test_other_pages_push_none_of_a_large_context_off_the_disk(rig):
 
 
 async def test_a_flush_goes_on_after_the_disk_has_paused_and_ends_on_time(rig, pause, tmp_path):
-    pages = [(bytes([number]) * 32, StoredPage("bf16", 2, bytes(PAGE))) for number in range(20)]
+    pages = [
+        (bytes([number]) * 32, StoredPage("bf16", KvSpec.dense(2, 1, PAGE // 256), bytes(PAGE)))
+        for number in range(20)
+    ]
     async with rig(cold=64) as it:
         pause("write")
         await it.store.flush(pages[:10], 20)

@@ -137,7 +137,11 @@ class Backend(Protocol):
         """
 
     def export_page(self, page: int) -> bytes:
-        """A full page in the wire layout: [layer][key, value][KV head][token][dimension]."""
+        """A full page in the wire layout, which the shape's `kv_spec` describes.
+
+        For a dense model that is [layer][key, value][KV head][token][dimension]. A page has its sliding
+        layers even when it has left their window.
+        """
 
     def import_page(self, page: int, data: bytes | bytearray | memoryview) -> None:
         """The reverse of `export_page`."""

@@ -55,7 +55,7 @@ class OverflowRunner:
         """Put a page from a peer straight into the lower tiers."""
         hot, (key,) = self._hot, sequence.keys(page.number + 1, page.number)
         data = await to_thread(lambda: bytes(convert_page(page.data, page.format, hot.format, hot.spec)))
-        await self._store.put(key, StoredPage(hot.format, hot.spec.layers, data))
+        await self._store.put(key, StoredPage(hot.format, hot.spec, data))
 
     async def run_step(self, sequence: Sequence, row: Row) -> list[Sampled]:
         """Run a row and offload the pages that it fills, or raise LostPageError.
@@ -106,6 +106,7 @@ class OverflowRunner:
         hot = self._hot
         for parts in batch:
             data = b"".join(
-                convert(it.layer(layer) if it.layers > 1 else it.data, it.format, hot.format) for it in parts
+                convert(it.layer(layer) if it.spec.layers > 1 else it.data, it.format, hot.format)
+                for it in parts
             )
-            yield StoredPage(hot.format, hot.spec.layers, data.ljust(hot.page_bytes, b"\0"))
+            yield StoredPage(hot.format, hot.spec, data.ljust(hot.page_bytes, b"\0"))

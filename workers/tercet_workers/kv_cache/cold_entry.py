@@ -16,7 +16,7 @@ from tercet_proto.kv_spec import VALUE_BYTES, KvSpec, NumberFormat
 _MAGIC = b"TERCETKV"
 _VERSION = 1
 _HEAD = struct.Struct("<8sHHIQ32s")
-"""The magic, the version, the number format, the layers, the bytes of each, and the page's key."""
+"""The magic, the version, the number format, the layers, each one's bytes (0 if they differ), and the key."""
 _SUM = struct.Struct("<I")
 _FORMATS: dict[int, NumberFormat] = {WIRE_FORMATS[name]: name for name in VALUE_BYTES}
 
@@ -25,12 +25,11 @@ class StoredPage(NamedTuple):
     """A page in the wire layout, or some of its layers."""
 
     format: NumberFormat
-    layers: int
+    spec: KvSpec
     data: Data
 
     def layer(self, number: int) -> memoryview:
-        size = len(self.data) // self.layers
-        return memoryview(self.data)[number * size : (number + 1) * size]
+        return memoryview(self.data)[self.spec.byte_range(range(number, number + 1), self.format)]
 
 
 class ColdMissError(Exception):
@@ -43,7 +42,7 @@ class ColdMissError(Exception):
 
 def header(key: bytes, page: StoredPage) -> bytes:
     """The bytes that precede the page's data in its entry."""
-    head = _head(key, page.format, page.layers, len(page.data) // page.layers)
+    head = _head(key, page.format, page.spec)
     return head + _sums(head, page)
 
 
@@ -55,21 +54,22 @@ def parse(read: Callable[[int, int], bytes], key: bytes, shape: KvSpec, layers: 
     head, number_format = start[: _HEAD.size], _FORMATS.get(_HEAD.unpack_from(start)[2])
     if number_format is None:
         raise ColdMissError("foreign")
-    layer_bytes = shape.page_bytes(number_format) // shape.layers
-    if head != _head(key, number_format, shape.layers, layer_bytes):
+    if head != _head(key, number_format, shape):
         raise ColdMissError("foreign")
-    size = len(layers) * layer_bytes
-    part = StoredPage(number_format, len(layers), read(size, header_bytes + layers.start * layer_bytes))
+    place = shape.byte_range(layers, number_format)
+    size = place.stop - place.start
+    part = StoredPage(number_format, shape.part(layers), read(size, header_bytes + place.start))
     sums = start[_HEAD.size :][layers.start * _SUM.size : layers.stop * _SUM.size]
     if len(part.data) != size or _sums(head, part) != sums:
         raise ColdMissError("damaged")
     return part
 
 
-def _head(key: bytes, number_format: NumberFormat, layers: int, layer_bytes: int) -> bytes:
-    return _HEAD.pack(_MAGIC, _VERSION, WIRE_FORMATS[number_format], layers, layer_bytes, key)
+def _head(key: bytes, number_format: NumberFormat, spec: KvSpec) -> bytes:
+    layer_bytes = spec.page_bytes(number_format) // spec.layers if spec.has_equal_layers else 0
+    return _HEAD.pack(_MAGIC, _VERSION, WIRE_FORMATS[number_format], spec.layers, layer_bytes, key)
 
 
 def _sums(head: bytes, part: StoredPage) -> bytes:
-    data, seed, size = memoryview(part.data), crc32(head), len(part.data) // part.layers
-    return b"".join(_SUM.pack(crc32(data[at : at + size], seed)) for at in range(0, len(data), size))
+    seed = crc32(head)
+    return b"".join(_SUM.pack(crc32(part.layer(number), seed)) for number in range(part.spec.layers))

@@ -166,4 +166,4 @@ class KVCacheManager:
             self._copy_deadline = math.inf
 
     def _export(self, page: int) -> StoredPage:
-        return StoredPage(self.format, self.spec.layers, self._backend.export_page(page))
+        return StoredPage(self.format, self.spec, self._backend.export_page(page))

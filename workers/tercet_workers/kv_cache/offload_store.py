@@ -145,7 +145,7 @@ class OffloadStore:
         for key, page in chain(hot, reversed([*self._warm.items()])):
             if key in done:
                 continue
-            room -= cold_entry_bytes(len(page.data), page.layers)
+            room -= cold_entry_bytes(len(page.data), page.spec.layers)
             await self.wait_for_disk(deadline - time.monotonic())
             if room < 0 or time.monotonic() > deadline:
                 break

@@ -15,10 +15,12 @@ _STABLE_SECONDS = 2.0
 """File times are coarse. A file changed more recently than this could change again without showing it."""
 
 
-def fingerprint_files(config: Path, shards: Sequence[Path], weights: str, wire: str = "lossless") -> bytes:
+def fingerprint_files(
+    config: Path, shards: Sequence[Path], weights: str, wire: str = "lossless", layout: bytes = b""
+) -> bytes:
     try:
         digests = [_hub_digest(path) or _cached_digest(path) for path in shards]
-        return model_fingerprint(_sha256(config), digests, weights, wire)
+        return model_fingerprint(_sha256(config), digests, weights, wire, layout)
     except OSError as error:
         raise ModelNotFoundError(f"cannot read {error.filename}: {error.strerror}") from None
 

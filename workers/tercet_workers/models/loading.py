@@ -110,7 +110,8 @@ def _load(
     revision = model.revision if commit_of(model, folder) else folder_revision(folder)
     int8 = settings.wire_format == "int8"
     weights = "bf16" if model.weights == "auto" else model.weights
-    fingerprint = fingerprint_files(folder / "config.json", files, weights, "int8" if int8 else "lossless")
+    kv_spec, wire = shape.kv_spec.within(memory.context), "int8" if int8 else "lossless"
+    fingerprint = fingerprint_files(folder / "config.json", files, weights, wire, kv_spec.layout_id())
     threads = settings.threads or available_cpus()
     config = BackendConfig(files, shape, memory.context, memory.pages, threads, settings.kv_format, weights)
     backend = loader(replace(config, swapping=swapping(fingerprint)) if swapping else config)
@@ -133,7 +134,9 @@ def _load(
     seconds = time.monotonic() - start
     if swapping:
         cast(Swaps, backend).unload_weights()
-    overflow_tokens = OverflowLayout(memory.pages, shape.layers).max_tokens if folds else 0
+    overflow_tokens = (
+        OverflowLayout(memory.pages, shape.layers).max_tokens if folds and kv_spec.has_equal_layers else 0
+    )
     info = pb.ModelInfo(
         name=model.name,
         source=model.source,
@@ -142,9 +145,7 @@ def _load(
         max_tokens=min(memory.context, memory.pages * PAGE_TOKENS),
         max_flex_tokens=min(memory.context, memory.lower_pages * PAGE_TOKENS, overflow_tokens),
         vocabulary_size=shape.vocabulary_size,
-        layers=shape.layers,
-        kv_heads=shape.kv_heads,
-        head_size=shape.head_size,
+        **kv_spec.info_fields(),
         kv_formats=preferences(backend.kv_format, int8=int8),
         grammars=tokenizer is not None,
     )
