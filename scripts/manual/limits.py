@@ -12,7 +12,7 @@ from tercet_gateway.http.common import body, parameters, tools
 from tercet_gateway.http.completions.request import MAX_CHOICES
 from tercet_gateway.http.responses import active_tools, tool_definitions
 from tercet_gateway.http.responses.request import MAX_METADATA_PAIRS
-from tercet_gateway.serving.preprocessing import MAX_GRAMMAR_CHARACTERS
+from tercet_gateway.serving import preprocessing
 from tercet_gateway.text.grammar import schema_rules, schemas
 from tercet_gateway.text.tools import MAX_PARALLEL_CALLS
 from tercet_operator.render import gateway, pods
@@ -62,13 +62,15 @@ def _request() -> list[Limit]:
         ("Characters in a stop string", parameters.MAX_STOP_CHARACTERS, "400"),
         ("`logit_bias` entries", parameters.MAX_BIASES, "400"),
         ("`top_logprobs`", parameters.MAX_TOP_LOGPROBS, "400"),
+        ("With `echo`, a prompt's tokens times `logprobs` + 1", preprocessing.MAX_PROMPT_LOGPROBS, "400"),
+        ("The same, over all choices", preprocessing.MAX_ECHOED_LOGPROBS, "400"),
         ("`chat_template_kwargs` entries", parameters.MAX_TEMPLATE_VARIABLES, "400"),
         ("`metadata` pairs, on Responses", MAX_METADATA_PAIRS, "400"),
         ("Tools", tools.MAX_TOOLS, "400"),
         ("Definitions, additions and removals of tools", active_tools.MAX_TOOL_CHANGES, "400"),
         ("Characters in a tool's name", tools.MAX_NAME_CHARACTERS, "It is left out; 400 if no tool remains"),
         ("One schema", _size(schemas.MAX_SCHEMA_CHARACTERS), "400"),
-        ("The grammar made from all schemas", _size(MAX_GRAMMAR_CHARACTERS), "400"),
+        ("The grammar made from all schemas", _size(preprocessing.MAX_GRAMMAR_CHARACTERS), "400"),
         ("Levels of JSON in a schema", schemas.MAX_SCHEMA_DEPTH, "400"),
         (
             "Subschemas within each other, through `$ref`",

@@ -34,6 +34,7 @@ class Run:
     id: int
     tokens: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
+    prompt_logprobs: list = field(default_factory=list)
     reports: list = field(default_factory=list)
     finish: int = pb.FINISH_UNSPECIFIED
     failure: pb.Failure | None = None
@@ -53,6 +54,8 @@ class Run:
 
     def hear(self, event):
         assert not self.ended.is_set()
+        assert not (self.tokens and event.prompt_logprobs)
+        self.prompt_logprobs += event.prompt_logprobs
         self.tokens += event.tokens
         self.logprobs += event.logprobs
         self.finish = event.finish

@@ -12,6 +12,10 @@ def supports_grammar(query: RoutingQuery, worker: WorkerState) -> bool:
     return not query.request.grammar or worker.models[query.model].grammars
 
 
+def supports_prompt_logprobs(query: RoutingQuery, worker: WorkerState) -> bool:
+    return not query.request.prompt_logprobs or worker.models[query.model].prompt_logprobs
+
+
 def fits_context(query: RoutingQuery, worker: WorkerState) -> bool:
     request = query.request
     needed = len(request.prompt) + request.max_tokens if request.max_tokens else query.length + 1
@@ -30,6 +34,7 @@ def has_no_other_last_retry(query: RoutingQuery, worker: WorkerState) -> bool:
 FILTERS = (
     (serves_model, UnschedulableReason.NO_WORKER),
     (supports_grammar, UnschedulableReason.NO_GRAMMARS),
+    (supports_prompt_logprobs, UnschedulableReason.NO_PROMPT_LOGPROBS),
     (fits_context, UnschedulableReason.TOO_LONG),
     (has_no_other_last_retry, UnschedulableReason.NO_ROOM),
 )

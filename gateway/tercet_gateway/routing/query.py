@@ -40,10 +40,10 @@ class RoutingQuery:
         return self._keys[fingerprint]
 
     def reported_pages(self, worker: WorkerState) -> int:
-        return worker.prefix_index.reported(self.keys_on(worker))
+        return 0 if self.request.prompt_logprobs else worker.prefix_index.reported(self.keys_on(worker))
 
     def likely_pages(self, worker: WorkerState) -> int:
-        return worker.prefix_index.likely(self.keys_on(worker))
+        return 0 if self.request.prompt_logprobs else worker.prefix_index.likely(self.keys_on(worker))
 
 
 class KvSource(NamedTuple):
@@ -75,3 +75,4 @@ class UnschedulableReason(Enum):
     NO_WORKER = auto()
     TOO_LONG = auto()
     NO_GRAMMARS = auto()
+    NO_PROMPT_LOGPROBS = auto()

@@ -38,6 +38,7 @@ class ServedModel(NamedTuple):
     """A digest of the settings that both sides of a handoff must share. Empty if they negotiate them."""
     max_flex_tokens: int = 0
     grammars: bool = True
+    prompt_logprobs: bool = True
 
     def context(self, *, flex: bool) -> int:
         return max(self.max_tokens, self.max_flex_tokens) if flex else self.max_tokens

@@ -208,6 +208,9 @@ class Dispatcher:
             case UnschedulableReason.NO_GRAMMARS:
                 message = "no decode worker of this model can apply a grammar, which tools and schemas need"
                 self._fail(sequence, unsupported(message, "model"))
+            case UnschedulableReason.NO_PROMPT_LOGPROBS:
+                message = "no decode worker of this model can score a prompt, which echo with logprobs needs"
+                self._fail(sequence, unsupported(message, "echo"))
             case UnschedulableReason.NO_WORKER if entry.deadline is None:
                 seconds = WAKE_WAIT_SECONDS if self.scales_from_zero else WORKER_WAIT_SECONDS
                 message = f"no decode worker for {query.model} was ready within {seconds:g} s"

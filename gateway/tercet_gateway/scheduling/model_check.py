@@ -70,6 +70,9 @@ class _CheckListener:
     def on_prefill_done(self, report: PrefillReport) -> None:
         pass
 
+    def on_prompt_logprobs(self, logprobs: Sequence[Logprobs]) -> None:
+        pass
+
     def on_tokens(self, tokens: list[int], logprobs: Sequence[Logprobs], finish: FinishReason | None) -> None:
         self.errors.put_nowait("")
 

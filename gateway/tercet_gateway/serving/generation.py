@@ -16,6 +16,7 @@ from tercet_gateway.routing.worker_state import WorkerState
 from tercet_gateway.scheduling.dispatcher import Dispatcher, Reservation
 from tercet_gateway.serving.retry import RetryPolicy
 from tercet_gateway.types.errors import RequestError
+from tercet_gateway.types.prompt_logprobs import PromptLogprobs
 from tercet_gateway.types.request import EngineRequest, FinishReason, Logprobs, PrefillReport, TokenConsumer
 
 log = logging.getLogger(__name__)
@@ -55,6 +56,8 @@ class Generation:
         self.output: list[int] = []
         self.report: PrefillReport | None = None
         """From the first worker. A later one would count this request's own pages as cached."""
+        self.prompt_logprobs: PromptLogprobs | None = None
+        """If the request asks for them. They are complete once it has a token."""
         self.migrations = 0
         self.worker: WorkerState | None = None
         """The decode worker that has it, or had it last."""
@@ -99,6 +102,8 @@ class Generation:
         self.request.trace.span("queue", queued_at, choice=self.request.choice)
         if not self.output:
             self._queued_seconds += self._placed_at - queued_at
+        if self.request.prompt_logprobs:  # A worker that was lost may have sent a part.
+            self.prompt_logprobs = PromptLogprobs()
         self.worker, self._reservation = route.decode, reservation
         client = self._dispatcher.registry.client(route.decode)
         reservation.cancel_on_worker = client.start(self.request, self.output, route, self)
@@ -110,8 +115,17 @@ class Generation:
         if self._reservation:
             self._dispatcher.on_prefill_done(self._reservation)
 
+    def on_prompt_logprobs(self, logprobs: Sequence[Logprobs]) -> None:
+        if self.prompt_logprobs is not None and self.request.prompt_logprobs:
+            self.prompt_logprobs.extend(logprobs)
+
     def on_tokens(self, tokens: list[int], logprobs: Sequence[Logprobs], finish: FinishReason | None) -> None:
         if self.state is PREFILLING:
+            scored, due = len(self.prompt_logprobs or ()), len(self.request.prompt) - 1
+            if self.request.prompt_logprobs and scored != due:
+                message = f"the decode worker scored {scored} of the prompt's tokens, not {due}"
+                self.on_error(RequestError(502, "worker_failed", message))
+                return
             self._on_first_token()
         self.output.extend(tokens)
         if self._consumer:
@@ -163,7 +177,7 @@ class Generation:
         self._transition(DECODING)
         if not self.output:
             fingerprint = self.worker.models[self.request.model].fingerprint
-            self.request = replace(self.request, fingerprint=fingerprint)
+            self.request = replace(self.request, fingerprint=fingerprint, prompt_logprobs=False)
         self._retries.on_token()
         self._dispatcher.release_start(self._reservation)
         self._release_kv_source()

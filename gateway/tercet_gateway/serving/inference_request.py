@@ -35,7 +35,7 @@ class InferenceRequest:
     prompts: Sequence[Prompt] = ()
     n: int = 1
     echo: bool = False
-    """Each choice's text begins with its prompt's."""
+    """Each choice's text begins with its prompt's, and so do its log probabilities."""
     max_tokens: int | None = None
     """It is lowered to what the context has left. With 0, the prompt is only prefilled and cached."""
     stops: Sequence[str] = ()
@@ -59,6 +59,10 @@ class InferenceRequest:
     @property
     def operation(self) -> Operation:
         return "chat" if self.messages else "text_completion"
+
+    @property
+    def scores_prompts(self) -> bool:
+        return self.echo and self.sampling.top_logprobs is not None
 
     def continuing(self, param: str) -> "InferenceRequest":
         """Continue the assistant's last message. `param` is the field that asks for that."""

@@ -14,6 +14,7 @@ from tercet_gateway.text.formats import OutputFormat
 from tercet_gateway.text.grammar.reply import write_grammar
 from tercet_gateway.text.grammar.schemas import CompiledSchema, compile_schema
 from tercet_gateway.text.model import ChatPrompt, ModelText, count_characters
+from tercet_gateway.text.output.echo import PromptEcho
 from tercet_gateway.text.output.processor import OutputProcessor, PromptOnlyProcessor
 from tercet_gateway.text.prompt.instructions import schema_instructions, with_instructions
 from tercet_gateway.text.threads import run_in_thread
@@ -21,6 +22,10 @@ from tercet_gateway.types.errors import ContextLengthError, invalid, quoted, uns
 from tercet_gateway.types.request import EngineRequest, Grammar
 
 MAX_GRAMMAR_CHARACTERS = 2 << 20
+MAX_PROMPT_LOGPROBS = 1 << 18
+"""In one prompt, alternatives included. vLLM writes them in one go, and answers no health check meanwhile."""
+MAX_ECHOED_LOGPROBS = 1 << 20
+"""In all of a reply's choices."""
 _INLINE_CHARACTERS = 2000
 """Longer prompts are tokenised in a thread, so that other streams are not held up."""
 _MESSAGE_CHARACTERS = 100
@@ -33,8 +38,8 @@ class PreprocessedRequest(NamedTuple):
     engine_requests: Sequence[EngineRequest]
     new_processor: Callable[[], OutputProcessor]
     warnings: Sequence[str] = ()
-    echoes: Sequence[str] = ()
-    """The text of each request's prompt, if the client asked for `echo`."""
+    echoes: Sequence[PromptEcho] = ()
+    """Each request's prompt, if the client asked for `echo`."""
 
 
 async def preprocess(request: InferenceRequest, model: ResolvedModel) -> PreprocessedRequest:
@@ -97,15 +102,29 @@ def _preprocess(request: InferenceRequest, model: ResolvedModel) -> Preprocessed
             tpot_seconds=request.tpot_seconds,
             flex=request.flex,
             grammar=grammar,
+            prompt_logprobs=request.scores_prompts,
             trace=request.trace,
         )
         for prompt, limit in limited
     ]
     processor = PromptOnlyProcessor if request.max_tokens == 0 else OutputProcessor
-    echoed = request.prompts if request.echo else ()
-    echoes = [it if isinstance(it, str) else text.tokenizer.decode(it) for it in echoed]
-    new_processor = partial(processor, text.tokenizer, request.stops, output_format)
+    echoes = _echoes(request, text, engine_requests) if request.echo else ()
+    new_processor = partial(processor, text.tokenizer, request.stops, output_format, scores_end=request.echo)
     return PreprocessedRequest(engine_requests, new_processor, warnings, echoes)
+
+
+def _echoes(request: InferenceRequest, text: ModelText, encoded: Sequence[EngineRequest]) -> list[PromptEcho]:
+    if (alternatives := request.sampling.top_logprobs) is not None:
+        counts = [len(it.prompt) * (1 + alternatives) for it in encoded]
+        for what, count, most in (
+            ("a prompt's tokens", max(counts), MAX_PROMPT_LOGPROBS),
+            ("the tokens of all prompts, times n,", sum(counts) * request.n, MAX_ECHOED_LOGPROBS),
+        ):
+            if count > most:
+                message = f"with echo, {what} times logprobs + 1 must be at most {most:,}, not {count:,}"
+                raise invalid(message, "logprobs")
+    echo = partial(PromptEcho.of, text.tokenizer, with_offsets=request.scores_prompts)
+    return [echo(prompt, it.prompt) for prompt, it in zip(request.prompts, encoded, strict=True)]
 
 
 def _chat_prompt(request: InferenceRequest, model: ResolvedModel) -> ChatPrompt:

@@ -18,6 +18,7 @@ from tercet_gateway.serving.preprocessing import PreprocessedRequest
 from tercet_gateway.text.output.parser import ToolCallDelta
 from tercet_gateway.text.output.processor import ScoredToken
 from tercet_gateway.types.errors import RequestError
+from tercet_gateway.types.prompt_logprobs import PromptLogprobs
 from tercet_gateway.types.request import EngineRequest, FinishReason, Logprobs
 
 
@@ -72,7 +73,7 @@ class RequestOutput:
         """It has `n` choices for each prompt. `on_all_started` is called when each has had a token."""
         self.warnings = prepared.warnings
         self.echoes = [echo for echo in prepared.echoes for _ in range(n)]
-        """The prompt's text for each choice, if the client asked for `echo`."""
+        """The prompt of each choice, if the client asked for `echo`."""
         self.new_processor = prepared.new_processor
         self.dispatcher = dispatcher
         self.metrics = metrics
@@ -81,7 +82,7 @@ class RequestOutput:
         self.try_send_now: Callable[[int, str], bool] | None = None
         """Gets a choice's text when no delta is waiting before it, and returns whether it sent the text."""
         self._on_all_started = on_all_started
-        requests = [replace(it, choice=number) for it in prepared.engine_requests for number in range(n)]
+        requests = [_for_choice(it, number) for it in prepared.engine_requests for number in range(n)]
         self.choices = [CompletionOutput(self, index, request) for index, request in enumerate(requests)]
         self._leaders = self.choices[::n]
         for leader in self._leaders:
@@ -120,6 +121,8 @@ class RequestOutput:
         self._deltas.pop(choice.index, None)
         self._unstarted += bool(choice.first_at)
         choice.output, choice.first_at, choice.last_at = prepared.new_processor(), 0.0, 0.0
+        if prepared.echoes:
+            self.echoes[choice.index] = prepared.echoes[prompt]
         choice.generation.resubmit(replace(prepared.engine_requests[prompt], choice=number), drop_output=True)
 
     async def next_deltas(self) -> list[CompletionDelta]:
@@ -219,6 +222,8 @@ class CompletionOutput:
         self.output = parent.new_processor()
         self.generation = Generation(request, parent.dispatcher, self)
         self.followers: Sequence[CompletionOutput] = ()
+        self.prompt_logprobs: PromptLogprobs | None = None
+        """Set by its first token, if the client asked for them."""
         self.first_at = self.last_at = 0.0
         self.seen = False
         """Whether any of it has been sent to the client."""
@@ -233,8 +238,11 @@ class CompletionOutput:
             self.first_at = self.last_at = now
             self._counts.add_first(output.tokens)
             self._parent.on_first_token()
+            if self.generation.prompt_logprobs is not None:
+                self.prompt_logprobs = self.generation.prompt_logprobs
             followers, self.followers = self.followers, ()
             for follower in followers:
+                follower.prompt_logprobs = self.prompt_logprobs
                 follower.generation.start(prefer=self.generation.worker)
         elif tokens:
             self._counts.add_next(output.tokens - before, now - self.last_at)
@@ -246,6 +254,11 @@ class CompletionOutput:
 
     def on_error(self, error: RequestError) -> None:
         self._parent.fail(error)
+
+
+def _for_choice(request: EngineRequest, number: int) -> EngineRequest:
+    """Only a prompt's first choice scores it."""
+    return replace(request, choice=number, prompt_logprobs=request.prompt_logprobs and not number)
 
 
 def _milliseconds(seconds: float) -> float:

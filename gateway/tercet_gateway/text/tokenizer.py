@@ -77,6 +77,14 @@ class ModelTokenizer:
     def token_id(self, token: str) -> int | None:
         return self._tokenizer.token_to_id(token)
 
+    def name(self, token: int) -> str | None:
+        """The reverse of `token_id`."""
+        return self._tokenizer.id_to_token(token)
+
+    def spans(self, text: str) -> list[tuple[int, int]]:
+        """The characters of each token of a raw prompt. A token that the tokenizer adds has (0, 0)."""
+        return self._tokenizer.encode_batch([text])[0].offsets
+
     def surely_exceeds(self, text: str, tokens: int) -> bool:
         """Whether the text has more than this many tokens, found without encoding all of it at once.
 

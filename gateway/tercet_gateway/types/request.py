@@ -66,6 +66,8 @@ class EngineRequest:
     flex: bool = False
     """It uses only the capacity that interactive requests leave."""
     grammar: Grammar | None = None
+    prompt_logprobs: bool = False
+    """Score the prompt too. No cache holds logits, so its decode worker computes all of it."""
     choice: int = 0
     fingerprint: bytes | None = None
     """The weights that produced its first token. It may resume only on the same ones."""
@@ -107,6 +109,9 @@ class GenerationListener(TokenConsumer, Protocol):
     """Receives the events of a sequence on one worker."""
 
     def on_prefill_done(self, report: PrefillReport) -> None: ...
+
+    def on_prompt_logprobs(self, logprobs: Sequence[Logprobs]) -> None:
+        """The next of the prompt's scores, which begin at its second token. All come before any output."""
 
     def on_worker_lost(self, reason: str) -> None:
         """This worker cannot finish the sequence, but another might."""

@@ -148,6 +148,7 @@ class ModelInfo(_message.Message):
     MAX_FLEX_TOKENS_FIELD_NUMBER: _builtins.int
     GRAMMARS_FIELD_NUMBER: _builtins.int
     KV_LAYERS_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """What clients send as "model"."""
     source: _builtins.str
@@ -166,6 +167,8 @@ class ModelInfo(_message.Message):
     """The same limit as `max_tokens` for a flex sequence, if it is higher."""
     grammars: _builtins.bool
     """It honours `Start.grammar`. A gateway sends none to a worker that does not say so."""
+    prompt_logprobs: _builtins.bool
+    """It honours `Start.prompt_logprobs`. A gateway sets that for no worker that does not say so."""
     @_builtins.property
     def kv_formats(self) -> _containers.RepeatedScalarFieldContainer[Global___KvFormat.ValueType]:
         """The formats that it can send and receive, first the one that it holds."""
@@ -192,10 +195,11 @@ class ModelInfo(_message.Message):
         max_flex_tokens: _builtins.int = ...,
         grammars: _builtins.bool = ...,
         kv_layers: _abc.Iterable[Global___KvLayer] | None = ...,
+        prompt_logprobs: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "grammars", b"grammars", "head_size", b"head_size", "kv_formats", b"kv_formats", "kv_heads", b"kv_heads", "kv_layers", b"kv_layers", "layers", b"layers", "max_flex_tokens", b"max_flex_tokens", "max_tokens", b"max_tokens", "name", b"name", "revision", b"revision", "source", b"source", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "grammars", b"grammars", "head_size", b"head_size", "kv_formats", b"kv_formats", "kv_heads", b"kv_heads", "kv_layers", b"kv_layers", "layers", b"layers", "max_flex_tokens", b"max_flex_tokens", "max_tokens", b"max_tokens", "name", b"name", "prompt_logprobs", b"prompt_logprobs", "revision", b"revision", "source", b"source", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -362,6 +366,7 @@ class Start(_message.Message):
     SOURCE_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
     TRACE_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Chosen by the gateway, and never used twice in a session."""
     model: _builtins.str
@@ -377,6 +382,10 @@ class Start(_message.Message):
     grammar: _builtins.str
     """What the output must fit, from its first token, in llguidance's Lark syntax. Empty: anything.
     A stop token is allowed exactly where the grammar is satisfied.
+    """
+    prompt_logprobs: _builtins.bool
+    """Report the log probabilities of the prompt too, whatever is cached. It needs `sampling.top_logprobs`,
+    and no `output`. The worker may ignore `prefill` and `source`.
     """
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
@@ -417,10 +426,11 @@ class Start(_message.Message):
         source: Global___Source | None = ...,
         grammar: _builtins.str = ...,
         trace: Global___Trace | None = ...,
+        prompt_logprobs: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["prefill", b"prefill", "sampling", b"sampling", "source", b"source", "trace", b"trace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["flex", b"flex", "grammar", b"grammar", "id", b"id", "max_tokens", b"max_tokens", "model", b"model", "output", b"output", "prefill", b"prefill", "prompt", b"prompt", "sampling", b"sampling", "source", b"source", "stop_tokens", b"stop_tokens", "tenant", b"tenant", "tpot_seconds", b"tpot_seconds", "trace", b"trace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["flex", b"flex", "grammar", b"grammar", "id", b"id", "max_tokens", b"max_tokens", "model", b"model", "output", b"output", "prefill", b"prefill", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "source", b"source", "stop_tokens", b"stop_tokens", "tenant", b"tenant", "tpot_seconds", b"tpot_seconds", "trace", b"trace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -689,6 +699,7 @@ class Event(_message.Message):
     PROMPT_FIELD_NUMBER: _builtins.int
     FINISH_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     finish: Global___Finish.ValueType
     @_builtins.property
@@ -705,6 +716,12 @@ class Event(_message.Message):
 
     @_builtins.property
     def failure(self) -> Global___Failure: ...
+    @_builtins.property
+    def prompt_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Logprobs]:
+        """If asked for, one for each token of the prompt but the first, in order. They may take several events, and
+        all come before or with the first token.
+        """
+
     def __init__(
         self,
         *,
@@ -714,10 +731,11 @@ class Event(_message.Message):
         prompt: Global___PromptReport | None = ...,
         finish: Global___Finish.ValueType = ...,
         failure: Global___Failure | None = ...,
+        prompt_logprobs: _abc.Iterable[Global___Logprobs] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "prompt", b"prompt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "finish", b"finish", "id", b"id", "logprobs", b"logprobs", "prompt", b"prompt", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "finish", b"finish", "id", b"id", "logprobs", b"logprobs", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -180,10 +180,48 @@ def test_echo_puts_each_prompt_before_its_choices(complete, text_folders, prompt
     assert ["".join(it.text for it in pieces if it.index == index) for index in range(4)] == expected
 
 
-def test_echo_is_refused_with_logprobs_since_the_prompts_would_be_missing(complete):
-    with pytest.raises(openai.BadRequestError, match="prompt's log probabilities") as raised:
-        complete(echo=True, logprobs=1, max_tokens=1)
-    assert (raised.value.code, raised.value.param) == ("unsupported_parameter", "echo")
+def test_echo_gives_a_prompt_the_scores_that_its_tokens_had_as_output(complete, text_folders):
+    """It is long enough for a handoff, and cached by the time that it is scored."""
+    tokenizer = Tokenizer.from_file(str(text_folders["byte-level"] / "tokenizer.json"))
+    start = tokens(130, 11)
+    written = complete(prompt=start, logprobs=2).choices[0]
+    prompt = start + [tokenizer.encode(token).ids[0] for token in written.logprobs.tokens]
+    reply = complete(prompt=prompt, echo=True, logprobs=2, max_tokens=0)
+    scores = reply.choices[0].logprobs
+    assert scores.token_logprobs[130:] == written.logprobs.token_logprobs
+    assert scores.top_logprobs[130:] == written.logprobs.top_logprobs
+    assert (scores.token_logprobs[0], scores.top_logprobs[0], len(scores.tokens)) == (None, None, 136)
+    assert (reply.usage.prompt_tokens_details.cached_tokens, reply.timings["transferred_tokens"]) == (0, 0)
+
+
+def test_a_scored_echo_is_the_same_when_streamed(complete):
+    prompts = ['é🦜 "logprobs":null <|im_end|>' + " a" * 130, "Hi", STORY]
+    fields = {"prompt": prompts, "n": 2, "max_tokens": 2, "echo": True, "logprobs": 1}
+    whole = complete(**fields).choices
+    pieces = [chunk.choices[0] for chunk in complete(**fields, stream=True)]
+    assert list(dict.fromkeys(piece.index for piece in pieces)) == list(range(6))
+    for choice in whole:
+        own, scores = [piece for piece in pieces if piece.index == choice.index], choice.logprobs
+        assert choice.text.startswith(prompts[choice.index // 2])
+        assert "".join(piece.text for piece in own) == choice.text
+        for name, values in scores:
+            assert [it for piece in own if piece.logprobs for it in getattr(piece.logprobs, name)] == values
+        for token, offset in zip(scores.tokens, scores.text_offset, strict=True):
+            assert choice.text.startswith(token, offset) or "\\x" in token
+
+
+@pytest.mark.parametrize("ending", [{"logit_bias": {END_OF_TURN: 100}}, {"stop": ","}])
+def test_a_scored_echo_has_an_entry_for_the_token_that_ends_it(complete, ending):
+    """lm-evaluation-harness asks for one token, and drops the last entry."""
+    (choice,) = complete(echo=True, logprobs=1, max_tokens=1, **ending).choices
+    assert (choice.text, choice.finish_reason, len(choice.logprobs.tokens)) == (STORY, "stop", 5)
+
+
+@pytest.mark.parametrize("fields", [{"prompt": [5] * 400, "n": 128}, {"prompt": [[5] * 400] * 128}])
+def test_too_many_scores_are_refused(complete, fields):
+    with pytest.raises(openai.BadRequestError, match="times logprobs") as raised:
+        complete(echo=True, logprobs=20, **fields)
+    assert raised.value.param == "logprobs"
 
 
 def test_a_completion_of_no_tokens_still_reads_its_prompt(complete):

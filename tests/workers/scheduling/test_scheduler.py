@@ -13,9 +13,10 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from support.scheduling import check_pages, scheduler_of
 from tercet_proto.keys import PAGE_TOKENS
-from tercet_workers.backends.base import Sampled
+from tercet_workers.backends.base import Sampled, Sampling
 from tercet_workers.scheduling.budget import PromptBudget
 from tercet_workers.scheduling.cost import StepCost, StepWork
+from tercet_workers.scheduling.prompt_scores import PromptScoring
 from tercet_workers.scheduling.scheduler import SchedulerLimits
 from tercet_workers.scheduling.sequence import Sequence, SequenceStatus
 
@@ -31,8 +32,8 @@ class Plain:
     def admits(self, active, newcomer, now):
         return True
 
-    def prompt_budget(self, streams, room, now):
-        return PromptBudget(StepCost(1), StepWork(), SHARED_TOKENS if streams else room, 1e9, 1e9)
+    def prompt_budget(self, streams, room, samples, now):
+        return PromptBudget(StepCost(1), StepWork(), SHARED_TOKENS if streams else room, samples, 1e9, 1e9)
 
     def drafts(self, streams, room, now):
         return []
@@ -47,9 +48,13 @@ class Whimsical:
     def admits(self, active, newcomer, now):
         return not active or self.random.random() < 0.7
 
-    def prompt_budget(self, streams, room, now):
+    def prompt_budget(self, streams, room, samples, now):
         return PromptBudget(
-            StepCost(1), StepWork(), room, *self.random.choices([0, 3, 1e9] if streams else [1e9], k=2)
+            StepCost(1),
+            StepWork(),
+            room,
+            samples,
+            *self.random.choices([0, 3, 1e9] if streams else [1e9], k=2),
         )
 
     def drafts(self, streams, room, now):
@@ -76,6 +81,8 @@ def answer(one):
 
 
 def samples(row):
+    if row.masks:
+        return [Sampled(int.from_bytes(mask, "little").bit_length() - 1) for mask in row.masks]
     return [Sampled(next_token(row.tokens[: end + 1])) for end in range(row.end - row.samples, row.end)]
 
 
@@ -105,6 +112,7 @@ class Machine(RuleBasedStateMachine):
         self.scheduler = scheduler_of(PAGES, limits, Whimsical(seed))
         self.memory = {}
         self.sequences = []
+        self.scored = {}
         self.in_flight = None
 
     def with_status(self, *statuses):
@@ -116,12 +124,15 @@ class Machine(RuleBasedStateMachine):
         tenant=st.sampled_from([b"a", b"b"]),
         handoff=st.booleans(),
         stops=st.frozensets(st.integers(0, 49), max_size=1),
+        scores=st.booleans(),
     )
-    def add(self, runs, max_tokens, tenant, handoff, stops):
+    def add(self, runs, max_tokens, tenant, handoff, stops, scores):
         tokens = [token for token, count in runs for _ in range(count)]
         one = sequence(
             tokens, max_tokens, tenant, wants_handoff=handoff and max_tokens > 0, stop_tokens=stops
         )
+        if scores and max_tokens and len(tokens) > 1:
+            one.scoring, self.scored[one] = PromptScoring(Sampling(), 50), []
         self.sequences.append(one)
         self.scheduler.admission.add(one, 1)
 
@@ -162,9 +173,11 @@ class Machine(RuleBasedStateMachine):
                 assert all(
                     self.memory[slot(row.pages, p)] == content(one, row.tokens, p) for p in range(row.end)
                 )
-                before = len(one.tokens)
-                kept = self.scheduler.record(one, row, samples(row), 1)
-                assert [sample.token for sample in kept] == list(one.tokens[before:])
+                before, scoring = len(one.tokens), one.scoring
+                kept = [sample.token for sample in self.scheduler.record(one, row, samples(row), 1)]
+                if scoring:
+                    self.scored[one] += zip(range(row.end - row.samples, row.end), kept, strict=True)
+                assert list(one.tokens[before:]) == ([] if scoring else kept)
                 assert one.status is not SequenceStatus.RUNNING or one.missing_pages >= 0
 
     def write(self, one, row, positions):
@@ -198,6 +211,8 @@ class Machine(RuleBasedStateMachine):
         assert not self.with_status(*LIVE)
         for one in self.with_status(SequenceStatus.FINISHED_STOP, SequenceStatus.FINISHED_LENGTH):
             assert (one.tokens, one.status) == answer(one)
+            if one in self.scored:
+                assert self.scored[one] == list(enumerate(one.tokens[1 : one.prompt_length]))
         assert self.scheduler.admission.pool.available == PAGES
         check_pages(self.scheduler)
 

@@ -299,19 +299,20 @@ class Engine:
         """Teach the budget what the step cost, and count it in the metrics."""
         rows, metrics = result.step.rows, self.metrics
         work = StepWork.of(rows.values())
-        streams = sum(row.samples > 0 for row in rows.values())
+        written = {it: row.samples for it, row in rows.items() if row.samples and row.end >= it.prompt_length}
+        streams, drafted = len(written), sum(written.values()) - len(written)
         if result.step.overflow:
             metrics.overflow_tokens.inc(work.tokens)
         else:
             self.budget.learn(work, streams, result.seconds)
             if flex := sum(row.end - row.start for it, row in rows.items() if it.flex):
                 metrics.flex_tokens.inc(flex)
-        kept = [len(samples) for _, samples, _ in result.updates if samples]
+        kept = [len(samples) for it, samples, _ in result.updates if it in written]
         metrics.step_seconds.observe(result.run_seconds)
         metrics.computed_tokens.inc(work.tokens)
         metrics.sampled_tokens.inc(sum(kept))
-        if work.samples > streams:
-            metrics.drafted_tokens.inc(work.samples - streams)
+        if drafted:
+            metrics.drafted_tokens.inc(drafted)
             metrics.accepted_tokens.inc(sum(kept) - len(kept))
 
     def _publish_gauges(self) -> None:

@@ -67,37 +67,41 @@ Draft = tuple[Sequence, "array[int]"]
 class PromptBudget:
     """Hands out one step's prompt tokens. The first prompt always gets some; one cut short is the last."""
 
-    def __init__(self, cost: StepCost, work: StepWork, room: int, preferred: float, longest: float) -> None:
+    def __init__(
+        self, cost: StepCost, work: StepWork, room: int, samples: int, preferred: float, longest: float
+    ) -> None:
         """The step may take `longest` seconds, but a handoff's tail stays near `preferred`."""
         self._cost = cost
         self._work = work
         self._room = room
+        self._samples = samples
         self._preferred = preferred
         self._longest = longest
         self._least = 1
 
     @property
     def open(self) -> bool:
-        return self._room > 0
+        return self._room > 0 and self._samples > 0
 
     def take(self, prompt: Sequence) -> int:
         """Spend tokens on a prompt, and return how many."""
-        start, most = prompt.computed, min(prompt.pending, self._room)
-        if not most:
+        start, most = prompt.computed, min(prompt.row_limit(self._samples), self._room)
+        if not (most and self.open):
             return 0
 
+        def work(count: int) -> StepWork:
+            return self._work.with_prompt(start, count, prompt.scores_in(count))
+
         def fitting(seconds: float, most: int) -> int:
-            counts = range(1, most + 1)
-            return bisect_right(
-                counts, seconds, key=lambda n: self._cost.seconds(self._work.with_prompt(start, n))
-            )
+            return bisect_right(range(1, most + 1), seconds, key=lambda n: self._cost.seconds(work(n)))
 
         part = min(most, math.ceil(prompt.handoff_tail / _TAIL_STEPS)) if prompt.handoff_tail else most
         count = max(self._least, fitting(self._preferred, most), fitting(self._longest, part))
-        if 2 * PAGE_TOKENS <= count < prompt.pending:
+        if 2 * PAGE_TOKENS <= count < prompt.row_tokens:
             count -= (start + count) % PAGE_TOKENS  # Only full pages can be sent or shared.
-        self._work = self._work.with_prompt(start, count)
-        self._room = self._room - count if count == prompt.pending else 0
+        self._work = work(count)
+        self._room = self._room - count if count == prompt.row_tokens else 0
+        self._samples -= max(1, prompt.scores_in(count))
         self._least = 0
         return count
 
@@ -123,14 +127,14 @@ class FlexBudget:
         def work(count: int) -> StepWork:
             if sequence.decoding:
                 return self._work.with_stream(len(sequence.tokens))
-            return self._work.with_prompt(sequence.computed, count)
+            return self._work.with_prompt(sequence.computed, count, sequence.scores_in(count))
 
-        counts = range(1, min(sequence.pending, self._room) + 1)
+        counts = range(1, min(sequence.row_limit(self._samples), self._room) + 1)
         count = bisect_right(counts, self._longest, key=lambda n: self._cost.seconds(work(n)))
         count = max(count, not self._work.tokens)
         self._work = work(count)
-        self._room = self._room - count if count == sequence.pending else 0
-        self._samples -= 1
+        self._room = self._room - count if count == sequence.row_tokens else 0
+        self._samples -= max(1, sequence.scores_in(count))
         return count
 
 
@@ -177,12 +181,12 @@ class StepBudget:
             most = min(most, len(streams))  # Whatever was predicted, some are behind.
         return max(1, bisect_right(range(1, most + 1), longest, key=seconds))
 
-    def prompt_budget(self, streams: list[Sequence], room: int, now: float) -> PromptBudget:
-        """The step has `room` for that many prompt tokens."""
+    def prompt_budget(self, streams: list[Sequence], room: int, samples: int, now: float) -> PromptBudget:
+        """The step has `room` for that many prompt tokens, and for that many more `samples`."""
         work, alone = _work_of(streams), self._cost.seconds(StepWork.streams(1, 1))
         if not streams:
             longest = max(_PROMPT_STEP_SECONDS, _PROMPT_STEP_FACTOR * alone)
-            return PromptBudget(self._cost, work, room, longest, longest)
+            return PromptBudget(self._cost, work, room, samples, longest, longest)
         plain, shared = self._cost.seconds(work), self._cost.seconds(work._replace(ragged=True))
         preferred = shared * (1 + _SMALL_DELAY)
         if (alone if self._for_speed else plain) > max(it.tpot_seconds for it in streams):
@@ -191,7 +195,7 @@ class StepBudget:
             longest = max(_slack(streams, now), shared * (1 + _MIN_DELAY))
         else:
             longest = max(_slack(streams, now, later_steps=plain), preferred)
-        return PromptBudget(self._cost, work, room, min(preferred, longest), longest)
+        return PromptBudget(self._cost, work, room, samples, min(preferred, longest), longest)
 
     def flex_budget(
         self, streams: list[Sequence], work: StepWork, room: int, samples: int, now: float

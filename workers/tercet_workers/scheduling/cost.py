@@ -59,10 +59,10 @@ class StepWork(NamedTuple):
         """The next token of sequences with that many positions in all."""
         return cls(count, count, positions, positions)
 
-    def with_prompt(self, start: int, count: int) -> "StepWork":
+    def with_prompt(self, start: int, count: int, scores: int = 0) -> "StepWork":
         end = start + count
         attended = self.attended + count * (end - count // 2)
-        return StepWork(self.tokens + count, self.samples, self.read + end, attended, True)
+        return StepWork(self.tokens + count, self.samples + scores, self.read + end, attended, True)
 
     def with_stream(self, length: int) -> "StepWork":
         tokens, samples, read, attended, ragged = self

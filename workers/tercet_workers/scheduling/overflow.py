@@ -77,13 +77,15 @@ class OverflowPlanner:
             only_streams and budget.can_wait(streams, self._step_seconds, now)
         )
 
-    def plan_step(self, budget: StepBudget, step_tokens: int, now: float) -> dict[Sequence, Row]:
+    def plan_step(
+        self, budget: StepBudget, step_tokens: int, samples: int, now: float
+    ) -> dict[Sequence, Row]:
         """A step of that sequence alone. It adds at most what fits in the ring."""
         sequence, self._step_began = self.sequence, now
         assert sequence
         room = min(self.layout.ring * PAGE_TOKENS - sequence.computed % PAGE_TOKENS, step_tokens)
-        count = budget.flex_budget([], StepWork(), room, 1, now).take(sequence)
-        row = sequence.next_row(max(count, min(room, sequence.pending, PAGE_TOKENS)))
+        count = budget.flex_budget([], StepWork(), room, samples, now).take(sequence)
+        row = sequence.next_row(max(count, min(room, sequence.row_limit(samples), PAGE_TOKENS)))
         row.pages, row.folded = self.layout.page_table(sequence), sequence.computed // PAGE_TOKENS
         return {sequence: row}
 

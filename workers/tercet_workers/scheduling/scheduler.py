@@ -51,8 +51,9 @@ class Scheduler:
         streams = [sequence for sequence in running if sequence.decoding]
         step.rows = {sequence: sequence.next_row(1) for sequence in streams}
         prompts = [sequence for sequence in running if sequence not in step.rows]
+        samples, tokens = self._limits
         if prompts or admission.waiting:
-            budget = self._budget.prompt_budget(streams, self._limits.step_tokens - len(streams), now)
+            budget = self._budget.prompt_budget(streams, tokens - len(streams), samples - len(streams), now)
             self._fill(step, budget, prompts, self._interactive_candidates(now))
         only_streams = len(step.rows) == len(streams)
         overflow_due = overflow.is_due(self._budget, streams, only_streams, now)
@@ -62,7 +63,7 @@ class Scheduler:
             if admission.flex_count:
                 self._add_flex(step, streams, now)
         if overflow_due or (not step.rows and overflow.runnable):
-            step.rows, step.overflow = overflow.plan_step(self._budget, self._limits.step_tokens, now), True
+            step.rows, step.overflow = overflow.plan_step(self._budget, tokens, samples, now), True
         return step
 
     def admit_ahead(self, now: float) -> AdmissionChanges:
@@ -75,7 +76,16 @@ class Scheduler:
         return changes
 
     def record(self, sequence: Sequence, row: Row, samples: list[Sampled], now: float) -> list[Sampled]:
-        """Apply the result of a running sequence's row. Returns the samples that became its tokens."""
+        """Apply the result of a running sequence's row. Returns the samples that became its tokens.
+
+        Those of a row that scores the prompt are all returned.
+        """
+        if sequence.scoring:
+            sequence.scoring.position += len(samples)
+            if sequence.scoring.position == sequence.prompt_length - 1:
+                sequence.scoring = None
+            self._on_computed(sequence, row.end, now)
+            return samples
         tokens, status, kept = sequence.tokens, SequenceStatus.RUNNING, 0
         for sample in samples:
             tokens.append(sample.token)
@@ -92,9 +102,7 @@ class Scheduler:
                 sequence.grammar.accept_tokens(tokens[-kept:])
             except GrammarError as error:
                 status, sequence.grammar_error = SequenceStatus.FINISHED_GRAMMAR_ERROR, str(error)
-        if sequence.overflows:
-            self.admission.overflow.on_step_done(now)
-        self.admission.on_computed(sequence, row.end - len(samples) + kept, now)
+        self._on_computed(sequence, row.end - len(samples) + kept, now)
         if status is not SequenceStatus.RUNNING:
             self.admission.remove(sequence, status)
         elif kept:
@@ -104,6 +112,11 @@ class Scheduler:
             if kept < len(samples):
                 self.admission.trim(sequence)
         return samples[:kept]
+
+    def _on_computed(self, sequence: Sequence, end: int, now: float) -> None:
+        if sequence.overflows:
+            self.admission.overflow.on_step_done(now)
+        self.admission.on_computed(sequence, end, now)
 
     def _add_flex(self, step: SchedulerOutput, streams: list[Sequence], now: float) -> None:
         work = StepWork.of(step.rows.values())

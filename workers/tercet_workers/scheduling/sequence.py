@@ -8,6 +8,7 @@ from tercet_core.models.grammar import GrammarMatcher
 from tercet_proto.keys import PAGE_TOKENS, page_keys
 from tercet_workers.backends.base import Row, Sampling
 from tercet_workers.scheduling.ngram import NgramProposer
+from tercet_workers.scheduling.prompt_scores import PromptScoring
 
 DEFAULT_TPOT_SECONDS = 0.1
 
@@ -45,6 +46,8 @@ class Sequence:
     flex: bool = False
     grammar: GrammarMatcher | None = None
     """Has accepted all of the output so far."""
+    scoring: PromptScoring | None = None
+    """Set until every token of the prompt but the first has its log probability."""
 
     status: SequenceStatus = SequenceStatus.WAITING
     pages: list[int] = field(default_factory=list)
@@ -78,6 +81,21 @@ class Sequence:
         return len(self.tokens) - self.computed
 
     @property
+    def row_tokens(self) -> int:
+        """The most positions in its next row. A row that scores the prompt stops before the last position."""
+        return self.pending - bool(self.scoring)
+
+    def row_limit(self, samples: int) -> int:
+        """Like `row_tokens`, in a step with room for that many more samples."""
+        if self.scoring:
+            return min(self.row_tokens, self.scoring.position + samples - self.computed)
+        return self.pending
+
+    def scores_in(self, count: int) -> int:
+        """How many of the prompt's tokens a row of `count` positions would score."""
+        return max(0, self.computed + count - self.scoring.position) if self.scoring else 0
+
+    @property
     def decoding(self) -> bool:
         """Its next token needs only one more position."""
         return self.generates and self.pending == 1
@@ -103,7 +121,7 @@ class Sequence:
     @property
     def reusable_pages(self) -> int:
         """How many pages may come from elsewhere. The last position must run here, to sample from it."""
-        return (len(self.tokens) - self.generates) // PAGE_TOKENS
+        return (self.scoring.position if self.scoring else len(self.tokens) - self.generates) // PAGE_TOKENS
 
     def keys(self, stop: int, start: int = 0) -> list[bytes]:
         """The keys of a range of its full pages."""
@@ -115,6 +133,10 @@ class Sequence:
 
     def next_row(self, count: int) -> Row:
         """The row that computes its next `count` positions, and samples if those are the last."""
+        if scoring := self.scoring:
+            end = self.computed + count
+            masks = [scoring.mask(token) for token in self.tokens[scoring.position + 1 : end + 1]]
+            return Row(self.tokens, self.computed, end, self.pages, len(masks), scoring.sampling, masks=masks)
         samples = self.generates and count == self.pending
         return Row(
             tokens=self.tokens,

@@ -19,6 +19,8 @@ from tercet_workers.service.messages import decode_sequence, logprobs_messages, 
 log = logging.getLogger(__name__)
 
 _FINISHES = {SequenceStatus.FINISHED_STOP: pb.FINISH_STOP, SequenceStatus.FINISHED_LENGTH: pb.FINISH_LENGTH}
+_SCORES_PER_EVENT = 32
+"""No more than the tokens of the longest draft, so that an update's events still fit in one message."""
 
 
 class DecodeHandler:
@@ -37,6 +39,8 @@ class DecodeHandler:
         self._reported = False
         self._trace = trace_of(start.trace)
         self._tokens = 0
+        self._unscored = len(start.prompt) - 1 if start.prompt_logprobs else 0
+        """How many more samples are the prompt's own tokens."""
         source = start.source if start.HasField("source") else None
         prefill = start.prefill if start.HasField("prefill") else None
         pull = KvPullRequest(engine, peers, self._sequence, start.tenant, source, prefill, self._trace)
@@ -70,7 +74,9 @@ class DecodeHandler:
         self._loader.stop()
 
     def on_step(self, samples: list[Sampled], status: SequenceStatus) -> None:
-        if samples:
+        if self._unscored:
+            self._send_scores(samples)
+        elif samples:
             self._tokens += len(samples)
             event = pb.Event(
                 id=self._start.id,
@@ -87,6 +93,17 @@ class DecodeHandler:
         self._loader.stop()
         failure = pb.Failure(code=pb.Failure.CODE_INTERNAL, message=message)
         self._emit(pb.Event(id=self._start.id, failure=failure))
+
+    def _send_scores(self, samples: list[Sampled]) -> None:
+        next_token = len(self._start.prompt) - self._unscored
+        if [sample.token for sample in samples] != self._start.prompt[next_token : next_token + len(samples)]:
+            self.cancel()
+            self.on_failed("the back end ignored a mask, so it cannot score a prompt")
+            return
+        self._unscored -= len(samples)
+        for first in range(0, len(samples), _SCORES_PER_EVENT):
+            scores = logprobs_messages(samples[first : first + _SCORES_PER_EVENT])
+            self._emit(pb.Event(id=self._start.id, prompt_logprobs=scores))
 
     async def _compile(self, grammar_tokenizer: GrammarTokenizer) -> None:
         start, sequence = self._start, self._sequence

@@ -10,6 +10,7 @@ from tercet_proto.keys import PAGE_TOKENS, page_keys, root_key
 from tercet_proto.kv_spec import PageFormat
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.backends.base import Sampled, Sampling
+from tercet_workers.scheduling.prompt_scores import PromptScoring
 from tercet_workers.scheduling.sequence import DEFAULT_TPOT_SECONDS, Sequence
 
 MAX_TOP_LOGPROBS = 64
@@ -41,6 +42,7 @@ def decode_sequence(start: pb.Start, model: pb.ModelInfo) -> Sequence:
         tpot_seconds=start.tpot_seconds if 0 < start.tpot_seconds < math.inf else DEFAULT_TPOT_SECONDS,
         source_pages=start.source.pages,
         flex=start.flex,
+        scoring=_scoring(start, model) if start.prompt_logprobs else None,
     )
 
 
@@ -82,6 +84,13 @@ def logprobs_messages(samples: Iterable[Sampled]) -> list[pb.Logprobs]:
         for sample in samples
         if sample.logprob is not None
     ]
+
+
+def _scoring(start: pb.Start, model: pb.ModelInfo) -> PromptScoring | None:
+    _require(start.sampling.HasField("top_logprobs"), "prompt_logprobs needs top_logprobs")
+    _require(not start.output, "prompt_logprobs cannot be used with output")
+    sampling = Sampling(top_logprobs=min(start.sampling.top_logprobs, model.vocabulary_size))
+    return PromptScoring(sampling, model.vocabulary_size) if len(start.prompt) > 1 else None
 
 
 def _sampling(message: pb.Sampling, model: pb.ModelInfo) -> Sampling:

@@ -42,6 +42,8 @@ class ModelWorker:
             implementation=f"tercet {version('tercet')}, {backend.description}",
             prefill_room_tokens=_ROOM_STEPS * backend.max_step_tokens if self.role == "prefill" else 0,
         )
+        for model in self.info.models:
+            model.prompt_logprobs = True  # The scheduler does this, on any back end.
 
     def is_stuck(self) -> bool:
         """The engines share one thread, so a step that hangs holds up all of them."""

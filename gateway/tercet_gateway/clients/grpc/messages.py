@@ -28,6 +28,7 @@ def worker_state(role: WorkerRole, address: str, info: pb.WorkerInfo) -> WorkerS
             model.max_tokens,
             max_flex_tokens=model.max_flex_tokens,
             grammars=model.grammars,
+            prompt_logprobs=model.prompt_logprobs,
         )
         for model in info.models
     }
@@ -56,6 +57,7 @@ def start_message(sequence_id: int, request: EngineRequest, output: Sequence[int
         tpot_seconds=request.tpot_seconds or 0,
         flex=request.flex,
         grammar=request.grammar.source if request.grammar else "",
+        prompt_logprobs=request.prompt_logprobs,
         trace=pb.Trace(request_id=request.trace.request_id, parent=request.trace.parent),
         prefill=_peer(prefill) if prefill else None,
         source=pb.Source(peer=_peer(source.worker), pages=source.pages) if source else None,
@@ -85,6 +87,8 @@ def deliver(event: pb.Event, finish: int, listener: GenerationListener) -> None:
         prompt = event.prompt
         report = PrefillReport(prompt.cached_tokens, prompt.transferred_tokens, prompt.queue_seconds)
         listener.on_prefill_done(report)
+    if event.prompt_logprobs:
+        listener.on_prompt_logprobs([_logprobs(entry) for entry in event.prompt_logprobs])
     tokens = event.tokens[:]  # A list is several times quicker to walk.
     if tokens or finish:
         logprobs = [_logprobs(entry) for entry in event.logprobs] if event.logprobs else ()

@@ -1,5 +1,6 @@
 """HTTP calls to one vLLM server."""
 
+import asyncio
 import json
 import os
 import secrets
@@ -7,6 +8,7 @@ import ssl
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from http import HTTPStatus
+from typing import Any
 
 import aiohttp
 
@@ -18,6 +20,7 @@ from tercet_proto.transport import REQUEST_HEADER, SECRET_HEADER, SECRET_REFUSED
 _KEEPALIVE_SECONDS = 2.0
 """Less than vLLM's 5 s, so that no request is sent on a connection that it is closing."""
 _MESSAGE_CHARACTERS = 300
+_INLINE_BYTES = 1 << 18
 
 
 class VllmCallError(Exception):
@@ -108,10 +111,16 @@ class VllmApi:
         async for line in read_lines(content):
             if line.startswith(b"data: {"):
                 self.chunks += 1
-                chunk = json.loads(line[len(b"data: ") :])
+                data = line[len(b"data: ") :]
+                chunk = json.loads(data) if len(data) < _INLINE_BYTES else await _parse_in_thread(data)
                 if error := chunk.get("error"):
                     raise VllmCallError(error["message"][:_MESSAGE_CHARACTERS], error["code"])
                 yield chunk
+
+
+async def _parse_in_thread(data: bytes) -> Any:
+    """The hook is Python code, in which the thread can give up the GIL. The C parser alone never would."""
+    return await asyncio.to_thread(json.loads, data, object_hook=lambda it: it)
 
 
 @contextmanager

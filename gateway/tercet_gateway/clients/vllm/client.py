@@ -102,7 +102,7 @@ class VllmWorkerClient(WorkerClient):
             server = next(it for it in servers if it.state is route.prefill)
             return NixlHandoff(server._api, route.prefill, server._handoffs)
         # A later choice has the prompt's pages here already.
-        handoff_due = not request.choice and len(request.prompt) > SHORT_TOKENS
+        handoff_due = not (request.choice or request.prompt_logprobs) and len(request.prompt) > SHORT_TOKENS
         if handoff_due and (servers or self._context.expects_prefill):
             states = [it.state for it in servers if it.state and it.state.transport == route.decode.transport]
             if not any(state.can_send_kv(route.decode, request.model) for state in states):

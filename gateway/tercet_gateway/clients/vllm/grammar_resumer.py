@@ -47,6 +47,9 @@ class GrammarResumer:
         self._cancelled = True
         self._stop()
 
+    def on_prompt_logprobs(self, logprobs: Sequence[Logprobs]) -> None:
+        pass
+
     def on_tokens(self, tokens: list[int], logprobs: Sequence[Logprobs], finish: FinishReason | None) -> None:
         try:
             kept, ending = self._check(tokens)

@@ -3,8 +3,9 @@
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -24,6 +25,7 @@ MAX_BIASES = 1024
 """vLLM's API accepts more logit biases, but its model runner then raises in the middle of a step."""
 _PREFILL_ROOM_TOKENS = 16_384
 """Two of vLLM's default batches on a large GPU: the one that runs and the next."""
+_SLICE_TOKENS = 128
 _GREEDY_BELOW = 1e-5
 _MIN_TEMPERATURE = 0.01
 """vLLM silently raises a lower temperature to this."""
@@ -132,6 +134,7 @@ def decode_body(request: EngineRequest, output: Sequence[int], worker: WorkerSta
         "repetition_penalty": sampling.repetition_penalty,
         "logit_bias": {str(token): bias for token, bias in sampling.logit_bias.items()} or None,
         "logprobs": sampling.top_logprobs,
+        "echo": request.prompt_logprobs,
     }
 
 
@@ -142,6 +145,15 @@ def read_logprobs(choice: Json, count: int | None) -> list[Logprobs]:
     scores = choice["logprobs"]
     rows = zip(choice["token_ids"], scores["token_logprobs"], scores["top_logprobs"], strict=True)
     return [Logprobs(logprob, _likeliest(top, count)) for _, logprob, top in rows]
+
+
+def take_prompt_logprobs(choice: Json, request: EngineRequest) -> Iterator[list[Logprobs]]:
+    """With `echo`, the first chunk's lists begin with the prompt. Removes that, and yields it in slices."""
+    scores, length, count = choice["logprobs"], len(request.prompt), request.sampling.top_logprobs or 0
+    rows = zip(scores["token_logprobs"][1:length], scores["top_logprobs"][1:length], strict=True)
+    del scores["token_logprobs"][:length], scores["top_logprobs"][:length]
+    while part := [Logprobs(logprob, _likeliest(top, count)) for logprob, top in islice(rows, _SLICE_TOKENS)]:
+        yield part
 
 
 def cached_tokens(usage: Json) -> int:

@@ -104,6 +104,8 @@ class VllmSequence:
                             raise VllmCallError(f"it ended the sequence with {finish!r}", 500)
                         if not self.has_token:
                             self._on_first_token()
+                            if self._request.prompt_logprobs:
+                                await self._deliver_prompt_logprobs(choice)
                         if finish:
                             last = choice  # It is held back until the usage has said what was cached.
                         else:
@@ -131,6 +133,12 @@ class VllmSequence:
                 self._metrics.handoffs.inc()
                 self._request.trace.span("handoff", self._handoff.prefilled_at, worker=self._worker.address)
                 self._listener.on_prefill_done(self._handoff.report)
+
+    async def _deliver_prompt_logprobs(self, choice: Json) -> None:
+        for part in messages.take_prompt_logprobs(choice, self._request):
+            if self._listener:
+                self._listener.on_prompt_logprobs(part)
+            await asyncio.sleep(0)
 
     def _deliver(self, choice: Json) -> None:
         tokens, finish = choice["token_ids"], choice.get("finish_reason")

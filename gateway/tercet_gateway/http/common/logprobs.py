@@ -22,14 +22,16 @@ def chat_logprobs(tokens: Sequence[ScoredToken]) -> list[Json]:
 
 
 def completion_logprobs(tokens: Sequence[ScoredToken]) -> Json:
-    """The form of text completions: one list for each attribute."""
+    """The form of text completions: one list for each attribute. A prompt's first token has nulls."""
+
+    def top(token: ScoredToken) -> Json:
+        entries = (*token.top, (token.piece, token.logprob))
+        return {_token_text(piece): max(_LOWEST, logprob) for piece, logprob in entries}
+
     return {
         "tokens": [_token_text(token.piece) for token in tokens],
-        "token_logprobs": [max(_LOWEST, token.logprob) for token in tokens],
-        "top_logprobs": [
-            {_token_text(piece): max(_LOWEST, it) for piece, it in (*token.top, (token.piece, token.logprob))}
-            for token in tokens
-        ],
+        "token_logprobs": [max(_LOWEST, token.logprob) if token.predicted else None for token in tokens],
+        "top_logprobs": [top(token) if token.predicted else None for token in tokens],
         "text_offset": [token.offset for token in tokens],
     }
 

@@ -6,6 +6,7 @@ from tercet_gateway.http.common.body import dumps, read_object, warning_headers
 from tercet_gateway.http.common.parameters import with_service_tier
 from tercet_gateway.http.common.sse import SseWriter
 from tercet_gateway.http.common.state import CONTEXT, GATEWAY
+from tercet_gateway.http.completions.echo import ScoredEchoReply
 from tercet_gateway.http.completions.reply import ChatReply, CompletionReply
 from tercet_gateway.http.completions.request import ChatBody, CompletionBody, parse_request
 from tercet_gateway.serving.request_output import RequestOutput
@@ -25,14 +26,18 @@ async def _complete(
     warnings: list[str] = []
     body = parse_request(body_type, await read_object(request))
     inference = with_service_tier(body.to_request(warnings), body, request)
-    reply = reply_type(body, inference)
+    reply = (ScoredEchoReply if inference.scores_prompts else reply_type)(body, inference)
     async with request.app[GATEWAY].generate(inference, request[CONTEXT]) as output:
         warnings += output.warnings
         if body.stream:
             with SseWriter(request, warnings) as stream:
+                if isinstance(reply, ScoredEchoReply):
+                    return await reply.stream(output, stream)
                 return await _stream(output, reply, stream)
-        completion = reply.to_json(await output.all_deltas(), output)
-        return web.json_response(completion, headers=warning_headers(warnings), dumps=dumps)
+        deltas, headers = await output.all_deltas(), warning_headers(warnings)
+        if isinstance(reply, ScoredEchoReply):
+            return web.json_response(text=await reply.to_text(deltas, output), headers=headers)
+        return web.json_response(reply.to_json(deltas, output), headers=headers, dumps=dumps)
 
 
 async def _stream(output: RequestOutput, reply: CompletionReply, stream: SseWriter) -> web.StreamResponse:

@@ -40,20 +40,18 @@ class CompletionReply:
 
     def to_json(self, deltas: Sequence[CompletionDelta], output: RequestOutput) -> Json:
         if output.echoes:
-            deltas = [replace(it, parts=[output.echoes[it.choice], *it.parts]) for it in deltas]
+            deltas = [replace(it, parts=[output.echoes[it.choice].text, *it.parts]) for it in deltas]
         choices = [self._choice(delta, self._content(delta, streamed=False)) for delta in deltas]
         return {**self._head, "object": self._OBJECT, "choices": choices, **_totals(output)}
 
     def events(self, deltas: Sequence[CompletionDelta], output: RequestOutput) -> str:
         """Returns the events for these deltas, and the stream's last events if the output has ended."""
         complete = output.ended and not output.error
-        events = []
+        events: list[str] = []
         for delta in deltas:
             # Choices begin in order, since the official client lists them as it meets them.
             for choice in range(len(self._chunk_affixes), delta.choice + 1):
-                events.append(self._begin(choice))
-                if output.echoes:
-                    events.append(self.text_event(choice, output.echoes[choice]))
+                events += (self._begin(choice), self._echo(choice, output))
             if delta.scored or delta.reasoning or delta.calls:
                 events.append(self._chunk(replace(delta, finish=None)))
             elif text := delta.text:
@@ -79,6 +77,9 @@ class CompletionReply:
         before, _, after = self._chunk(CompletionDelta(choice, ["\0"])).rpartition(dumps("\0"))
         self._chunk_affixes[choice] = before, after
         return self._wrap(self._choice(CompletionDelta(choice), self._OPENING)) if self._OPENING else ""
+
+    def _echo(self, choice: int, output: RequestOutput) -> str:
+        return self.text_event(choice, output.echoes[choice].text) if output.echoes else ""
 
     def _chunk(self, delta: CompletionDelta, **extra: object) -> str:
         return self._wrap(self._choice(delta, self._content(delta, streamed=True)), **extra)

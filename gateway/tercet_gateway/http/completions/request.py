@@ -136,9 +136,6 @@ class CompletionBody(_CompletionBodyBase):
     echo: bool = False
 
     def to_request(self, warnings: list[str]) -> InferenceRequest:
-        if self.echo and self.logprobs is not None:
-            message = "echo cannot be used with logprobs: workers do not compute a prompt's log probabilities"
-            raise unsupported(message, "echo")
         if len(self.prompt) * self.n > MAX_CHOICES:
             raise invalid(f"n times the number of prompts must be at most {MAX_CHOICES}", "n")
         return self._to_request(self.logprobs, prompts=self.prompt, echo=self.echo)

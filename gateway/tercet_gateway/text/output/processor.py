@@ -17,13 +17,15 @@ from tercet_gateway.types.request import FinishReason, Logprobs
 
 
 class ScoredToken(NamedTuple):
-    """A generated token's bytes and log probability, with the likeliest alternatives."""
+    """A token's bytes and log probability, with the likeliest alternatives."""
 
     piece: bytes
     offset: int
     """Where its text begins in the output, in characters."""
     logprob: float
     top: Sequence[tuple[bytes, float]]
+    predicted: bool = True
+    """False for a prompt's first token, which has no log probability."""
 
 
 class StopChecker:
@@ -65,9 +67,18 @@ class OutputProcessor:
     """Turns one sequence's tokens into the text, reasoning and tool calls for the client."""
 
     def __init__(
-        self, tokenizer: ModelTokenizer, stops: Iterable[str], output_format: OutputFormat | None
+        self,
+        tokenizer: ModelTokenizer,
+        stops: Iterable[str],
+        output_format: OutputFormat | None,
+        *,
+        scores_end: bool = False,
     ) -> None:
-        """`output_format` is None for a plain completion, which is not parsed and keeps a leading space."""
+        """`output_format` is None for a plain completion, which is not parsed and keeps a leading space.
+
+        With `scores_end`, end tokens and stop strings get their log probabilities too. Clients that score a
+        prompt ask for one new token and drop the last entry, which must not be the prompt's.
+        """
         self.tokens = 0
         """Tokens consumed, up to and including the one that ended the output."""
         self.reasoning_tokens = 0
@@ -76,6 +87,7 @@ class OutputProcessor:
         """The reasoning and tool calls that the last `feed` produced."""
         self.scored: deque[ScoredToken] = deque()
         self._tokenizer = tokenizer
+        self._scores_end = scores_end
         self._unfinished_character = b""
         self._stops = StopChecker(stops)
         starts_text = output_format is not None and not output_format.continues
@@ -101,10 +113,11 @@ class OutputProcessor:
         text = ""
         for index, token in enumerate(tokens):
             self.tokens += 1
-            if finish == "stop" and index == len(tokens) - 1:
-                break
-            if logprobs:
+            is_end = finish == "stop" and index == len(tokens) - 1
+            if logprobs and (self._scores_end or not is_end):
                 self._score(token, logprobs[index])
+            if is_end:
+                break
             if token not in self._tokenizer.special or (token in self._markers and self._parses):
                 text += self._decode(self._piece(token))
                 self.reasoning_tokens += bool(self._parser and self._parser.in_reasoning)
@@ -125,7 +138,7 @@ class OutputProcessor:
 
     def take_scored(self) -> Sequence[ScoredToken]:
         """The log probabilities for the text that `feed` has returned since the last call."""
-        complete = self.finish and not self._stops.found
+        complete = self.finish and (self._scores_end or not self._stops.found)
         sent, taken = self._sent_characters + (self._parser.non_answer_characters if self._parser else 0), []
         while self.scored and (complete or self.scored[0].offset < sent):
             taken.append(self.scored.popleft())
