@@ -10,7 +10,7 @@ BUILD_INPUTS := pyproject.toml setup.py $(PINS) $(shell find workers -name '*.[c
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 SLOW_TESTS := tests/chaos tests/workers/backends/test_triton.py tests/cli tests/manual/test_examples.py
 
-.PHONY: up install test test-slow test-sanitizers test-vllm chaos soak bench lint generate pins e2e kind-up kind-down
+.PHONY: up install test test-slow test-sanitizers test-models test-vllm chaos soak bench lint generate pins e2e kind-up kind-down
 
 # Serve the demo pool, or another: make up ARGS="pool.yaml --port 8080"
 up: .venv/.tercet
@@ -28,6 +28,10 @@ test-slow: .venv/.dev
 # The C under ASan and UBSan, or with SANITIZER=thread under TSan.
 test-sanitizers: .venv/.dev
 	scripts/sanitize.sh $(BIN)/python $(or $(SANITIZER),address) $(ARGS)
+
+# On real weights of 1B to 3B parameters: 9 GB to download, and 14 GB of memory.
+test-models: .venv/.dev
+	$(BIN)/pytest -o pythonpath="tests ." $(or $(ARGS),tests_models)
 
 # Against two real vLLM servers: make test-vllm VLLM=/path/to/vllm
 test-vllm: .venv/.dev

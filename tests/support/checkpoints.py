@@ -31,11 +31,14 @@ _CORPUS = (
 )
 
 
-def write_checkpoint(folder, family="llama", *, seed=0, dtype="bfloat16", shard_size="1GB", **config):
+def write_checkpoint(
+    folder, family="llama", *, seed=0, dtype="bfloat16", shard_size="1GB", hub_names=True, **config
+):
     """Write a model to `folder` and return its path.
 
-    `dtype` is bfloat16, float16 or float32. A `shard_size` such as "40KB" gives several files. Other keywords
-    override `TINY_CONFIG`. Importing transformers takes seconds, so share the result between tests.
+    `dtype` is bfloat16, float16 or float32. A `shard_size` such as "40KB" gives several files. Without
+    `hub_names`, tensors are saved as transformers 5 holds them. Other keywords override `TINY_CONFIG`.
+    Importing transformers takes seconds, so share the result between tests.
     """
     import torch
     import transformers
@@ -44,21 +47,29 @@ def write_checkpoint(folder, family="llama", *, seed=0, dtype="bfloat16", shard_
     settings = transformers.AutoConfig.for_model(family, **(TINY_CONFIG | config))
     model = transformers.AutoModelForCausalLM.from_config(settings, dtype=torch.float32)
     _randomise(model, torch.Generator().manual_seed(seed))
-    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
+    model.to(getattr(torch, dtype))
+    model.save_pretrained(folder, max_shard_size=shard_size, save_original_format=hub_names)
     write_tokenizer(folder, settings.vocab_size)
     return Path(folder)
 
 
 def _randomise(model, generator):
     """With transformers' own small weights attention is nearly uniform, which would hide mistakes in RoPE."""
+    transposed = model.config.model_type == "gpt_oss"
     for name, parameter in model.named_parameters():
         if "norm" in name:
             parameter.data.normal_(1.0, 0.2, generator=generator)
         elif name.endswith("bias"):
             parameter.data.normal_(0.0, 0.5, generator=generator)
+        elif name.endswith("sinks"):
+            parameter.data.normal_(3.0, 1.0, generator=generator)
         else:
             gain = 1.5 if any(part in name for part in ("q_proj", "k_proj", "embed", "lm_head")) else 1.0
-            parameter.data.normal_(0.0, gain * parameter.shape[1] ** -0.5, generator=generator)
+            inputs = parameter.shape[1 if transposed else -1]
+            parameter.data.normal_(0.0, gain * inputs**-0.5, generator=generator)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(0.0, 0.2, generator=generator)
 
 
 def write_tokenizer(folder, vocabulary_size=TINY_CONFIG["vocab_size"]):

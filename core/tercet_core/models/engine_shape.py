@@ -4,14 +4,20 @@ A feature that would change the arithmetic and is not implemented is refused by 
 gives right answers or does not load.
 """
 
+from dataclasses import replace
 from pathlib import Path
 
 from tercet_core.errors import UnsupportedModelError
 from tercet_core.models.architectures import ARCHITECTURES
 from tercet_core.models.config import ModelConfig
-from tercet_core.shape import Llama3Scaling, ModelShape
+from tercet_core.models.engine_experts import derive_experts
+from tercet_core.models.engine_keys import flag, per_layer, whole_number
+from tercet_core.models.engine_rope import derive_rope, latent_score_factor
+from tercet_core.shape import LatentAttention, ModelShape
 
-_DEFAULT_WINDOW = 4096  # The default in transformers.
+_DEFAULT_WINDOW = 4096  # The default in transformers, as is the next.
+_DEFAULT_WINDOW_LAYERS = 28
+_MOST_LAYERS = 4096
 
 
 def read_shape(folder: Path) -> ModelShape:
@@ -22,31 +28,43 @@ def derive_shape(config: ModelConfig) -> ModelShape:
     """Raises UnsupportedModelError if Tercet's own engine cannot run the model."""
     config = ModelConfig({**config.fields, "text_config": None})  # These architectures read top-level keys.
     family = _supported_model_type(config)
+    architecture = config.architecture
+    config = ModelConfig({**architecture.defaults, **config.fields})
     _refuse_unsupported_features(config)
-    kv = config.grouped_attention().kv_spec.by_layer[0]
-    if config.heads % kv.heads:
-        raise UnsupportedModelError(f"num_key_value_heads ({kv.heads}) must divide num_attention_heads")
-    if kv.key_size % 2:
-        raise UnsupportedModelError(f"head_dim ({kv.key_size}) must be even")
-    rope_theta, rope_scaling = _rope(config)
-    return ModelShape(
+    if config.layers > _MOST_LAYERS:
+        raise UnsupportedModelError(f"num_hidden_layers in config.json must be at most {_MOST_LAYERS}")
+    latent = _latent_attention(config) if architecture.latent_attention else None
+    kv_heads, head_size = _heads(config, latent)
+    rope_theta, rope_scaling = derive_rope(config)
+    without_rope = _layers_without_rope(config)
+    window, without_window = _sliding_window(config, without_rope)
+    shape = ModelShape(
         family=family,
         layers=config.layers,
         hidden_size=config.hidden_size,
         mlp_size=config.count("intermediate_size"),
         heads=config.heads,
-        kv_heads=kv.heads,
-        head_size=kv.key_size,
+        kv_heads=kv_heads,
+        head_size=head_size,
         vocabulary_size=config.vocabulary_size,
         max_context=config.max_context(),
         norm_epsilon=config.number("rms_norm_eps", 1e-6),
         rope_theta=rope_theta,
         rope_scaling=rope_scaling,
         tied_embeddings=config.tied_embeddings,
-        qkv_bias=config.architecture.qkv_bias,
-        qk_norm=config.architecture.qk_norm,
-        sliding_window=_sliding_window(config),
+        qkv_bias=architecture.qkv_bias,
+        qk_norm=architecture.qk_norm,
+        sliding_window=window,
+        layers_without_window=without_window,
+        layers_without_rope=without_rope,
+        attention_multiplier=head_size**-0.5 * latent_score_factor(config) if latent else None,
+        attention_sinks=architecture.attention_sinks,
+        attention_output_bias=architecture.attention_output_bias,
+        latent=latent,
+        experts=derive_experts(config),
+        prediction_layers=whole_number(config, "num_nextn_predict_layers", 0) if latent else 0,
     )
+    return _with_multipliers(shape, config) if architecture.multipliers else shape
 
 
 def _supported_model_type(config: ModelConfig) -> str:
@@ -61,18 +79,22 @@ def _supported_model_type(config: ModelConfig) -> str:
 
 
 def _refuse_unsupported_features(config: ModelConfig) -> None:
+    architecture = config.architecture
     supported: dict[str, tuple[object, ...]] = {
         "hidden_act": ("silu", "swish"),
-        "attention_bias": (False, config.architecture.qkv_bias),
+        "attention_bias": (True,) if architecture.attention_output_bias else (False, architecture.qkv_bias),
         "mlp_bias": (False,),
         "quantization_config": (),
         "partial_rotary_factor": (1,),
         "rope_interleaved": (False,),
         "dual_chunk_attention_config": (),
-        "kv_lora_rank": (0,),
         "is_causal": (True,),
         "tie_word_embeddings": (False, True),
     }
+    if not architecture.latent_attention:
+        supported["kv_lora_rank"] = (0,)
+    if architecture.experts == "deepseek_v3":
+        supported |= {"scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",), "moe_layer_freq": (1,)}
     for key, values in supported.items():
         value = config.fields.get(key)
         if value is not None and value not in values:
@@ -80,34 +102,73 @@ def _refuse_unsupported_features(config: ModelConfig) -> None:
             raise UnsupportedModelError(f"{key}{shown} in config.json is not supported")
 
 
-def _rope(config: ModelConfig) -> tuple[float, Llama3Scaling | None]:
-    """transformers 4 writes `rope_theta` and `rope_scaling`; version 5 joins them as `rope_parameters`."""
-    fields = config.fields.get("rope_scaling") or config.fields.get("rope_parameters") or {}
-    if not isinstance(fields, dict) or any(isinstance(value, dict) for value in fields.values()):
-        raise UnsupportedModelError("rope_parameters must be one set of parameters for all layers")
-    if fields.get("partial_rotary_factor") not in (None, 1):
-        raise UnsupportedModelError("partial_rotary_factor in config.json is not supported")
-    rope = ModelConfig(fields)
-    theta = rope.number("rope_theta", config.number("rope_theta", 10_000.0))
-    kind = fields.get("rope_type") or fields.get("type") or "default"
-    if kind == "default":
-        return theta, None
-    if kind != "llama3":
-        raise UnsupportedModelError(f"rope_type {kind!r} is not supported; use default or llama3")
-    scaling = Llama3Scaling(
-        factor=rope.number("factor"),
-        low_freq_factor=rope.number("low_freq_factor"),
-        high_freq_factor=rope.number("high_freq_factor"),
-        original_context=rope.count("original_max_position_embeddings"),
+def _heads(config: ModelConfig, latent: LatentAttention | None) -> tuple[int, int]:
+    """The number of KV heads, and the size of a query."""
+    if latent:
+        return 1, config.count("qk_nope_head_dim") + latent.rotary_size
+    kv_heads = config.count("num_key_value_heads", config.heads)
+    default_size = config.architecture.default_head_size or config.hidden_size // config.heads
+    size = config.count("head_dim", default_size)
+    if config.heads % kv_heads:
+        raise UnsupportedModelError(f"num_key_value_heads ({kv_heads}) must divide num_attention_heads")
+    if size % 2:
+        raise UnsupportedModelError(f"head_dim ({size}) must be even")
+    return kv_heads, size
+
+
+def _latent_attention(config: ModelConfig) -> LatentAttention:
+    if (rotary_size := config.count("qk_rope_head_dim")) % 2:
+        raise UnsupportedModelError(f"qk_rope_head_dim ({rotary_size}) must be even")
+    return LatentAttention(
+        rank=config.count("kv_lora_rank"),
+        rotary_size=rotary_size,
+        value_size=config.count("v_head_dim"),
+        query_rank=whole_number(config, "q_lora_rank", 0) or None,
+        interleaved=flag(config, "rope_interleave"),
     )
-    if scaling.high_freq_factor <= scaling.low_freq_factor:
-        raise UnsupportedModelError("high_freq_factor in config.json must be above low_freq_factor")
-    return theta, scaling
 
 
-def _sliding_window(config: ModelConfig) -> int | None:
+def _with_multipliers(shape: ModelShape, config: ModelConfig) -> ModelShape:
+    return replace(
+        shape,
+        attention_multiplier=config.number("attention_multiplier", 1),
+        embedding_multiplier=config.number("embedding_multiplier", 1),
+        residual_multiplier=config.number("residual_multiplier", 1),
+        logits_divisor=config.number("logits_scaling", 1),
+    )
+
+
+def _layers_without_rope(config: ModelConfig) -> frozenset[int]:
+    if not config.architecture.layers_without_rope:
+        return frozenset()
+    # Despite the key's name, 1 marks a layer that has RoPE.
+    if (has_rope := per_layer(config, "no_rope_layers", (0, 1))) is not None:
+        return frozenset(layer for layer, has in enumerate(has_rope) if not has)
+    interval = config.count("no_rope_layer_interval", 4)
+    return frozenset(range(interval - 1, config.layers, interval))
+
+
+def _sliding_window(config: ModelConfig, without_rope: frozenset[int]) -> tuple[int | None, frozenset[int]]:
+    """The window, and the layers that attend to the whole context all the same."""
     rule, fields = config.architecture.sliding_window, config.fields
     applies = rule == "always" or (rule == "if_enabled" and fields.get("use_sliding_window"))
     if not applies or fields.get("sliding_window", _DEFAULT_WINDOW) is None:
-        return None
-    return config.count("sliding_window", _DEFAULT_WINDOW)
+        return None, frozenset()
+    if not (windowed := _window_layers(config, without_rope)):
+        return None, frozenset()
+    return config.count("sliding_window", _DEFAULT_WINDOW), frozenset(range(config.layers)) - windowed
+
+
+def _window_layers(config: ModelConfig, without_rope: frozenset[int]) -> frozenset[int]:
+    if (kinds := per_layer(config, "layer_types", ("full_attention", "sliding_attention"))) is not None:
+        return frozenset(layer for layer, kind in enumerate(kinds) if kind == "sliding_attention")
+    match config.architecture.window_layers:
+        case "all":
+            return frozenset(range(config.layers))
+        case "last":
+            first = whole_number(config, "max_window_layers", _DEFAULT_WINDOW_LAYERS)
+            return frozenset(range(first, config.layers))
+        case "even":
+            return frozenset(range(0, config.layers, 2))
+        case "without_rope":
+            return without_rope

@@ -51,7 +51,7 @@ def test_rope_reads_the_same_from_transformers_4_and_5():
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "mixtral"}, "model_type 'mixtral'"),
+        ({"model_type": "gemma3"}, "model_type 'gemma3'"),
         ({"model_type": None}, "model_type None"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
@@ -63,8 +63,8 @@ def test_rope_reads_the_same_from_transformers_4_and_5():
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
         ({"is_causal": False}, "is_causal"),
-        ({"rope_scaling": {"type": "linear", "factor": 2}}, "rope_type 'linear'"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type 'yarn'"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type 'dynamic'"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "factor"),
         ({"rope_parameters": {"full_attention": {}}}, "rope_parameters"),
         ({"rope_scaling": LLAMA3 | {"factor": None}}, "factor"),
         ({"rope_scaling": LLAMA3 | {"high_freq_factor": 1}}, "high_freq_factor"),
@@ -91,12 +91,10 @@ def test_what_is_not_implemented_is_refused_by_name(changes, named):
         ("qwen3", {"sliding_window": 100, "use_sliding_window": True}, 100),
     ],
 )
-def test_a_sliding_window_limits_the_context(family, changes, window):
+def test_a_sliding_window_matters_only_to_a_longer_context(family, changes, window):
     shape = shape_of(family, **changes)
-    assert shape.context(window) == (window or 8192)
-    if window:
-        with pytest.raises(UnsupportedModelError, match=f"sliding_window.*maxContext to {window} or less"):
-            shape.context(None)
+    assert shape.for_context(8192).sliding_window == window
+    assert not shape.for_context(window or 8192).features
 
 
 def test_the_context_cannot_pass_the_models():
