@@ -31,7 +31,7 @@ test-sanitizers: .venv/.dev
 
 # On real weights of 1B to 3B parameters: 9 GB to download, and 14 GB of memory.
 test-models: .venv/.dev
-	$(BIN)/pytest -o pythonpath="tests ." $(or $(ARGS),tests_models)
+	$(BIN)/pytest -o pythonpath="tests ." --timeout 1800 $(or $(ARGS),tests_models)
 
 # Against two real vLLM servers: make test-vllm VLLM=/path/to/vllm
 test-vllm: .venv/.dev
