@@ -1,11 +1,12 @@
 """Which features of a model each back end runs. One that ignored a feature would give wrong answers."""
 
 from collections.abc import Collection
+from typing import get_args
 
 from tercet_core.errors import UnsupportedModelError
 from tercet_core.shape import Feature, ModelShape
 
-_TORCH: frozenset[Feature] = frozenset()
+_TORCH: frozenset[Feature] = frozenset(get_args(Feature))
 _FUSED: frozenset[Feature] = frozenset()
 BUILT_IN_FEATURES = {"fused": _FUSED, "torch": _TORCH, "torch-cuda": _TORCH}
 """By back end. A vendor's declares its own, as the attribute `features` of its `load` function."""

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from tercet_core.models.engine_shape import read_shape
 from tercet_proto.encodings import decode
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_workers.backends.base import Row, Sampling
@@ -88,4 +89,5 @@ if __name__ == "__main__":
     # Several tiles and splits, a chunk that starts within a block, a mixed step, and a padded replay.
     SCHEDULE = [(37, 2, 0), (3, 1, 1), (1, 1, 1)]
     for folder, kv_format in zip(sys.argv[1::2], sys.argv[2::2], strict=True):
-        assert check_schedule(Path(folder), TritonOperators, kv_format, SCHEDULE) == 1
+        replayed = check_schedule(Path(folder), TritonOperators, kv_format, SCHEDULE)
+        assert replayed == (0 if read_shape(Path(folder)).experts else 1)

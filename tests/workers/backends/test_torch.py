@@ -68,7 +68,7 @@ def test_a_failed_step_waits_for_the_device_and_the_next_one_runs(checkpoint, mo
     backend, waits = open_backend(checkpoint("llama"), "torch"), []
     monkeypatch.setattr("tercet_workers.backends.torch.backend._wait_for", waits.append)
     with monkeypatch.context() as patch:
-        patch.setattr(PlainOperators, "activate", Mock(side_effect=torch.OutOfMemoryError))
+        patch.setattr(PlainOperators, "attend", Mock(side_effect=torch.OutOfMemoryError))
         with pytest.raises(torch.OutOfMemoryError):
             backend.run([Row([5], 0, 1, [0], 1)])
     assert len(waits) == 1

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from support.architectures import ARCHITECTURE_MODELS
+from support.checkpoints import write_checkpoint
 from tercet_core.models.config import ModelConfig
 from tercet_core.models.engine_shape import derive_shape
 from tercet_workers.backends.base import Row
@@ -39,6 +41,18 @@ def python(*arguments, **variables):
 def test_the_interpreted_kernels_agree_with_plain_pytorch(checkpoint):
     """The interpreter cannot multiply bf16."""
     cases = checkpoint("ragged"), "f32", checkpoint("qwen2-sharded"), "f16"
+    python("-m", "workers.backends.schedules", *cases, TRITON_INTERPRET="1")
+
+
+def test_the_interpreted_kernels_agree_on_windows_sinks_and_multipliers(tmp_path):
+    """The schedule passes the windows, and only a model without experts has a step replayed."""
+    models = {
+        "gpt-oss": {"sliding_window": 5, "num_local_experts": 3, "num_experts_per_tok": 1},
+        "granite": {"num_hidden_layers": 1},
+        "mistral-window": {"sliding_window": 19, "num_hidden_layers": 1, "head_dim": 256},
+    }
+    folders = [write_checkpoint(tmp_path / it, **ARCHITECTURE_MODELS[it] | models[it]) for it in models]
+    cases = [argument for folder in folders for argument in (folder, "f32")]
     python("-m", "workers.backends.schedules", *cases, TRITON_INTERPRET="1")
 
 
@@ -82,8 +96,9 @@ def test_the_kernels_compile_for_an_h100(compiled, kv_format):
     exact, rounded = torch.zeros(3, 4096), torch.zeros(3, 4096, dtype=torch.bfloat16)
     operators.add_and_norm(exact, rounded, exact[0])
     operators.rotate_and_store(rounded, exact[0], exact, batch.slots, kv)
-    operators.attend(rounded, kv, batch)
+    operators.attend(rounded, kv, batch, None, None)
+    operators.attend(rounded, kv, batch, 128, exact[0])
     operators.activate(rounded)
-    assert len(compiled) == 6
+    assert len(compiled) == 9
     assert all(kernel.asm["cubin"] for kernel in compiled)
     assert all("mma" in kernel.asm["ptx"] for kernel in compiled if kernel.name == "attend")

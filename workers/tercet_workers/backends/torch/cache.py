@@ -30,10 +30,11 @@ class TorchKvCache:
         self.spare_page = pages
         """Written by the rows that pad a batch."""
         dtype, on_gpu = DTYPES[format], device.type == "cuda"
-        block = (shape.kv_heads, BLOCK_TOKENS, shape.head_size)
+        layer = shape.kv_spec.by_layer[0]  # Layers differ only in their windows, which pages ignore.
+        parts, block = 1 if layer.latent_size else 2, (layer.heads, BLOCK_TOKENS, layer.key_size)
         blocks = (pages + 1) * PAGE_BLOCKS
-        self.layers = torch.zeros((shape.layers, 2, blocks, *block), dtype=dtype, device=device)
-        """[layer][key, value][block][KV head][token][dimension]"""
+        self.layers = torch.zeros((shape.layers, parts, blocks, *block), dtype=dtype, device=device)
+        """[layer][key, value][block][KV head][token][dimension]. A latent layer has only keys."""
         self._staging = torch.empty(self._in_wire_order(0).shape, dtype=dtype, pin_memory=on_gpu)
         self._bytes = self._staging.view(-1).view(torch.uint8).numpy()
         self._stream = torch.cuda.Stream(priority=-1) if on_gpu else None  # type: ignore[no-untyped-call]

@@ -85,6 +85,7 @@ def attend(
     qkv,
     keys,
     values,
+    sinks,
     tiles,
     blocks,
     output,
@@ -98,11 +99,13 @@ def attend(
     SPAN: tl.constexpr,
     SPLITS: tl.constexpr,
     SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
 ):
     """Attention with a running softmax in base 2, read straight from the cache's blocks.
 
     A program takes one KV head, one tile and one split of its context. Its rows are the tile's tokens times
     the queries that share the head. With several splits, tiles have one token and `merge` joins the results.
+    A WINDOW of 0 is the whole context.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     kv_head, split = tl.program_id(0), tl.program_id(2)
@@ -116,18 +119,26 @@ def attend(
     source = qkv + ((first + token) * (HEADS + 2 * KV_HEADS) + head)[:, None] * SIZE + dimension
     queries = tl.load(source, real, 0.0).to(keys.dtype.element_ty)
 
-    share = tl.cdiv(start + count, SPLITS * SPAN) * SPAN
-    end = tl.minimum((split + 1) * share, start + count)
+    oldest = 0
+    if WINDOW:
+        oldest = tl.maximum(start - WINDOW + 1, 0)
+    share = tl.cdiv(start + count - oldest, SPLITS * SPAN) * SPAN
+    end = tl.minimum(oldest + (split + 1) * share, start + count)
     peak = tl.full([ROWS], -1e30, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     mixed = tl.zeros([ROWS, WIDTH], tl.float32)
-    for span in range(split * share, end, SPAN):
+    if sinks is not None:  # A sink is the first score of the first split. The constant is log2(e).
+        peak = tl.where(split == 0, tl.load(sinks + head) * 1.4426950408889634, peak)
+        total = tl.where(split == 0, 1.0, total)
+    for span in range(oldest + split * share, end, SPAN):
         position = span + tl.arange(0, SPAN)
         block = tl.load(table + position // BLOCK, position < end, 0).to(tl.int64)
         at = ((block * KV_HEADS + kv_head) * BLOCK + position % BLOCK)[:, None] * SIZE + dimension
         filled = (position < end)[:, None] & (dimension < SIZE)
         scores = tl.dot(queries, tl.trans(tl.load(keys + at, filled, 0.0))) * SCALE
         scores = tl.where(position[None, :] <= (start + token)[:, None], scores, float("-inf"))
+        if WINDOW:
+            scores = tl.where(position[None, :] > (start + token - WINDOW)[:, None], scores, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
         total = total * fade + tl.sum(weights, 1)

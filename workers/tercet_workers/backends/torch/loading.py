@@ -14,8 +14,10 @@ from tercet_workers.backends.torch.backend import TorchBackend
 from tercet_workers.backends.torch.cache import DTYPES, TorchKvCache
 from tercet_workers.backends.torch.checks import StepLimits
 from tercet_workers.backends.torch.cuda_graphs import BATCH_SIZES, DecodeGraphs, Recorder, cuda_recorder
-from tercet_workers.backends.torch.model import Operators, TorchDecoder, load_weights
+from tercet_workers.backends.torch.model import TorchDecoder
+from tercet_workers.backends.torch.operators import Operators
 from tercet_workers.backends.torch.plain_operators import PlainOperators
+from tercet_workers.backends.torch.weights import WeightLoader
 
 _LEAST_CAPABILITY = (8, 0)  # The first with bf16 tensor cores.
 
@@ -69,9 +71,11 @@ def assemble(config: BackendConfig, target: TorchTarget) -> Backend:
         if "allocate" not in str(error):  # PyTorch has no class for this error on a CPU.
             raise
         raise _no_room(config, target) from None
-    weights = load_weights(stored, shape, target.dtype, target.device)
-    model = TorchDecoder(shape, weights, cache, target.operators(shape))
-    graphs = DecodeGraphs(model, config.max_context, target.record) if target.record else None
+    operators = PlainOperators(shape) if shape.latent else target.operators(shape)  # It has no kernels.
+    model = TorchDecoder(shape, WeightLoader.of(stored, target.dtype, target.device), cache, operators)
+    graphs = None
+    if target.record and model.can_be_recorded:
+        graphs = DecodeGraphs(model, config.max_context, target.record)
     limits = StepLimits(
         config.max_context, shape.vocabulary_size, config.pages, target.step_tokens, BATCH_SIZES[-1]
     )

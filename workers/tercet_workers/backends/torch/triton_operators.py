@@ -45,12 +45,15 @@ class TritonOperators:
         grid = len(qkv), cdiv(shape.heads + 2 * shape.kv_heads, _HEAD_SPAN)
         kernels.rotate_and_store[grid](qkv, qk_norm, rotation, slots, kv[0], kv[1], **constants)
 
-    def attend(self, qkv: Tensor, kv: Tensor, batch: DeviceBatch) -> Tensor:
+    def attend(
+        self, qkv: Tensor, kv: Tensor, batch: DeviceBatch, window: int | None, sinks: Tensor | None
+    ) -> Tensor:
         shape = self._shape
         output = qkv.new_empty((len(qkv), shape.heads * shape.head_size))
-        inputs, blocks = (qkv, kv[0], kv[1]), batch.blocks
+        inputs, blocks = (qkv, kv[0], kv[1], sinks), batch.blocks
         span = max(_LEAST_DOT, min(128, _KEY_SPAN_BYTES // (self._width * kv.element_size())))
-        constants = {**self._layout, "SPAN": span, "SCALE": math.log2(math.e) / math.sqrt(shape.head_size)}
+        scale = math.log2(math.e) * shape.attention_scale
+        constants = {**self._layout, "SPAN": span, "SCALE": scale, "WINDOW": window or 0}
         if count := len(tiles := batch.prompt_tiles) // TILE_FIELDS:
             options = {"ROWS": self._prompt_rows, "SPLITS": 1, "num_warps": 8}
             kernels.attend[shape.kv_heads, count, 1](
@@ -67,7 +70,7 @@ class TritonOperators:
         return output
 
     def activate(self, gate_up: Tensor) -> Tensor:
-        tokens, size = len(gate_up), self._shape.mlp_size
+        tokens, size = len(gate_up), gate_up.shape[1] // 2
         output = gate_up.new_empty((tokens, size))
         kernels.activate[tokens, cdiv(size, _FEATURE_SPAN)](gate_up, output, SIZE=size, SPAN=_FEATURE_SPAN)
         return output
