@@ -7,9 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tercet_core.errors import UnsupportedModelError
 from tercet_core.models.engine_shape import read_shape
 from tercet_core.models.files import weight_files
-from tercet_workers.backends.checkpoint import CheckpointTensor, read_checkpoint
+from tercet_core.shape import Llama3Scaling
+from tercet_workers.backends.checkpoint import read_checkpoint
+from tercet_workers.backends.tensors import CheckpointTensor
 
 Floats = NDArray[np.float32]
 
@@ -32,6 +35,8 @@ class ReferenceModel:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.shape = read_shape(folder)
+        if missing := sorted(self.shape.features - {"sliding windows"}):
+            raise UnsupportedModelError(f"the reference model lacks {', '.join(missing)}")
         self._tensors: dict[int | None, dict[str, CheckpointTensor]] = {}
         for weight in read_checkpoint(weight_files(folder), self.shape):
             name = weight.module + (".bias" if weight.tensor.name.endswith(".bias") else "")
@@ -61,7 +66,7 @@ class ReferenceModel:
     def _frequencies(self) -> NDArray[np.float64]:
         size, scaling = self.shape.head_size, self.shape.rope_scaling
         frequencies: NDArray[np.float64] = np.power(self.shape.rope_theta, -np.arange(0, size, 2) / size)
-        if scaling is not None:
+        if isinstance(scaling, Llama3Scaling):
             turns = scaling.original_context * frequencies / (2 * np.pi)
             band = [scaling.low_freq_factor, scaling.high_freq_factor]
             frequencies *= np.interp(turns, band, [1 / scaling.factor, 1])

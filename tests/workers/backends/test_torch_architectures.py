@@ -42,7 +42,7 @@ def case(tmp_path_factory):
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         cache = transformers.DynamicCache()  # Given no config, it keeps what has left a window.
         with torch.no_grad():
-            logits = model(torch.tensor([list(tokens)]), past_key_values=cache).logits[0]
+            logits = model(torch.tensor([list(tokens)]), cache=cache).logits[0]
         return folder, tokens, logits.double().log_softmax(-1).numpy()[np.array(LENGTHS) - 1], cache
 
     return make
