@@ -1,8 +1,8 @@
 """The torch back end against transformers, on real weights."""
 
 import pytest
-
 from tests_models.real_models import REAL_MODELS, real_case
+
 from workers.backends.harness import logprobs_after, open_backend, pages_for
 from workers.backends.test_accuracy import REAL_TOLERANCE, assert_close
 
