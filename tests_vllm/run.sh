@@ -8,6 +8,7 @@ shift 2
 PYTHONPATH=tests "$python" -c '
 from support.processes import SMOL
 from tercet_core.models.files import fetch_model
-fetch_model(SMOL, weights=True)'
+fetch_model(SMOL, weights=True)
+fetch_model(SMOL.model_copy(update={"source": "HuggingFaceTB/SmolVLM-256M-Instruct"}), weights=True)'
 HF_HUB_OFFLINE=1 exec unshare --map-root-user --net sh -c 'ip link set lo up && exec "$@"' - \
     "$python" -m pytest tests_vllm -o pythonpath="tests ." --timeout 900 --vllm="$vllm" "$@"

@@ -21,6 +21,7 @@ from tercet_core.engines.registry import drivers_for
 from tercet_core.engines.vllm.driver import loopback_environment
 from tercet_core.manifest import parse_pool
 from tercet_core.models.files import fetch_model
+from tercet_core.models.vision import takes_images
 from tercet_core.resources.accelerator import builtin_accelerators
 from tercet_core.settings.proxy import KEY_VARIABLE
 
@@ -81,11 +82,15 @@ class Vllm:
 
 
 @contextmanager
-def started(program, role, logs, *, warm=False):
-    port, folder = free_port(), fetch_model(SMOL, weights=True)
-    spec = POOL["spec"] | ({role: WARM_WORKER} if warm else {})
-    pool, sizes = parse_pool(POOL | {"spec": spec}), [read_size(folder)]
-    placement = WorkerPlacement("127.0.0.1", port, extra_port=free_port(), model_dirs=[folder])
+def started(program, role, logs, *, warm=False, **fields):
+    """`fields` replace those of the pool's spec."""
+    spec = POOL["spec"] | ({role: WARM_WORKER} if warm else {}) | fields
+    pool = parse_pool(POOL | {"spec": spec})
+    port, folder = free_port(), fetch_model(pool.spec.models[0].to_settings(), weights=True)
+    sizes = [read_size(folder)]
+    placement = WorkerPlacement(
+        "127.0.0.1", port, extra_port=free_port(), model_dirs=[folder], images=takes_images(folder)
+    )
     driver = next(it for it in drivers_for(pool, builtin_accelerators()) if it.group.role == role)
     command = driver.command(placement, sizes)
     args = [arg.replace('"cpu_bytes_to_use"', _HOST_COPIES + '"cpu_bytes_to_use"') for arg in command.args]

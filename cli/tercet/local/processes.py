@@ -91,6 +91,7 @@ def plan_processes(
     state_dir: Path,
     model_dirs: Sequence[Path] = (),
     sizes: ModelSizes = (),
+    images: bool = False,
     environment: Mapping[str, str] | None = None,
     protected: Sequence[Path] = (),
 ) -> ProcessPlan:
@@ -118,6 +119,7 @@ def plan_processes(
             cold_dir=cold_dir(state_dir, driver.group.name),
             packed_dir=packed_dir(state_dir),
             model_dirs=model_dirs,
+            images=images,
         )
         command = driver.command(placement, sizes)
         # A third-party server has its metrics on the port of its API.

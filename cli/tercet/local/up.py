@@ -23,6 +23,7 @@ from tercet.local.state import prepare_state_dir
 from tercet.local.supervisor import ProcessSupervisor
 from tercet_core.engines.driver import read_size
 from tercet_core.errors import ManifestError
+from tercet_core.models.vision import takes_images
 from tercet_core.runtime.host import available_cpus
 
 DEMO = Path(__file__).with_name("demo.yaml")
@@ -77,6 +78,7 @@ def serve_locally(
                 state_dir=state,
                 model_dirs=model_dirs,
                 sizes=[read_size(folder) for folder in model_dirs],
+                images=any(map(takes_images, model_dirs)),
                 environment=os.environ,
                 protected=protected,
             )

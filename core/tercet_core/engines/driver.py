@@ -73,6 +73,8 @@ class WorkerPlacement:
     packed_dir: Path | None = None
     model_dirs: Sequence[Path] = ()
     """The models' folders, if they are already downloaded."""
+    images: bool = False
+    """A model's files, once fetched, have shown that it takes images."""
 
 
 @dataclass(frozen=True)

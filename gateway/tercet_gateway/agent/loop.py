@@ -130,7 +130,8 @@ class AgentLoop:
     async def _run_approved(self, first: InferenceRequest, calls: list[GeneratedCall]) -> InferenceRequest:
         """A request that will be refused must run no tool, so it is admitted and preprocessed first."""
         self.context.reserve(QueueSize(1), flex=first.flex)
-        await preprocess(first, await self.gateway.models.find(first.model))
+        resolved = await self.gateway.images.resolve(first, self.context.tenant)
+        await preprocess(resolved, await self.gateway.models.find(first.model))
         self.context.admit(flex=True)  # It is not waiting for a worker yet, so it must not count as queued.
         results = {result.call_id: result for result in await self._run_calls(calls)}
         choice = first.tool_choice

@@ -12,7 +12,12 @@ from tercet_gateway.clients.dialer import Dialer
 from tercet_gateway.clients.transports import WorkerTransports
 from tercet_gateway.routing.query import Route
 from tercet_gateway.routing.worker_state import WorkerState
+from tercet_gateway.types.images import Image
 from tercet_gateway.types.request import Cancel, EngineRequest, GenerationListener
+
+
+class WorkerLostError(Exception):
+    """This worker could not answer a call, but another might."""
 
 
 class ManagedClient(ABC):
@@ -75,6 +80,10 @@ class WorkerClient(ManagedClient):
     def pause(self, request: EngineRequest, tokens: Sequence[int], seconds: float) -> Cancel:
         """Hint that the KV of these tokens is needed again in about `seconds`. The result ends the hint."""
         return lambda: None
+
+    async def count_image_tokens(self, worker: WorkerState, image: Image, request_id: str) -> int | str:
+        """The image's tokens in a prompt, or why it cannot be used. Raises WorkerLostError."""
+        return "this model's engine reads only text"
 
 
 _Key = TypeVar("_Key")

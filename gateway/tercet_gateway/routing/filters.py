@@ -5,7 +5,8 @@ from tercet_gateway.routing.worker_state import WorkerState
 
 
 def serves_model(query: RoutingQuery, worker: WorkerState) -> bool:
-    return worker.can_decode(query.request)
+    request = query.request
+    return worker.can_decode(request) and (not request.images or worker.models[query.model].images)
 
 
 def supports_grammar(query: RoutingQuery, worker: WorkerState) -> bool:

@@ -39,6 +39,7 @@ class ServedModel(NamedTuple):
     max_flex_tokens: int = 0
     grammars: bool = True
     prompt_logprobs: bool = True
+    images: bool = False
 
     def context(self, *, flex: bool) -> int:
         return max(self.max_tokens, self.max_flex_tokens) if flex else self.max_tokens

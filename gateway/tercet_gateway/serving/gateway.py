@@ -19,6 +19,7 @@ from tercet_gateway.clients.transports import WorkerTransports
 from tercet_gateway.scheduling.dispatcher import Dispatcher
 from tercet_gateway.scheduling.load_report import LoadMeter
 from tercet_gateway.serving.generation import Generation
+from tercet_gateway.serving.image_reader import ImageReader
 from tercet_gateway.serving.inference_request import InferenceRequest
 from tercet_gateway.serving.model_registry import ModelRegistry
 from tercet_gateway.serving.preprocessing import count_tokens, preprocess
@@ -47,6 +48,7 @@ class Gateway:
         self._registry = registry = WorkerRegistry(self._on_workers_changed, metrics, self.transports)
         self._discovery = WorkerDiscovery(registry, self.tools, failures.labels("endpoints").inc)
         self._dispatcher = Dispatcher(registry, metrics)
+        self.images = ImageReader(self.models, self._dispatcher)
         self.load_meter = LoadMeter(settings.pool, self._dispatcher, metrics)
         self._active = ActiveRequests(self.models, registry)
         self._loops: dict[Callable[[], None], float] = {}
@@ -68,6 +70,7 @@ class Gateway:
             # Admission runs before tokenising, which is costly, and again when the length is known.
             choices = request.n * (len(request.prompts) or 1)
             context.reserve(QueueSize(choices), flex=flex)
+            request = await self.images.resolve(request, context.tenant)
             prepared = await preprocess(request, await self.models.find(request.model))
             prompt_tokens = sum(len(it.prompt) for it in prepared.engine_requests)
             context.reserve(QueueSize(choices, prompt_tokens), flex=flex)
@@ -85,7 +88,9 @@ class Gateway:
                 output.close()
             context.usage.error = output.error.code if output.error else ""
 
-    async def count_tokens(self, request: InferenceRequest) -> int:
+    async def count_tokens(self, request: InferenceRequest, tenant: str, warnings: list[str]) -> int:
+        request = await self.images.resolve(request, tenant)
+        warnings += request.warnings
         return await count_tokens(request, await self.models.find(request.model))
 
     def pause(self, ended: Generation, seconds: float) -> Cancel:

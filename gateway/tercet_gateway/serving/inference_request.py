@@ -11,6 +11,7 @@ from tercet_gateway.text.model import Prompt
 from tercet_gateway.text.prompt.template import DEFAULT_OPTIONS, TemplateOptions
 from tercet_gateway.text.tools import JsonSchema, ToolChoice, ToolDefinition
 from tercet_gateway.types.errors import unsupported
+from tercet_gateway.types.images import PromptImage
 from tercet_gateway.types.request import ModelRevision, SamplingParams
 
 
@@ -52,6 +53,10 @@ class InferenceRequest:
     min_output_tokens: int = 1
     """The prompt is too long if it leaves room for fewer tokens."""
     # The gateway sets the rest.
+    images: Sequence[PromptImage] = ()
+    """One for each `IMAGE_MARK` in the messages."""
+    warnings: Sequence[str] = ()
+    """About the attachments that were left out."""
     tenant: str = ""
     tpot_seconds: float | None = None
     trace: RequestTrace = RequestTrace()  # noqa: RUF009
@@ -70,7 +75,7 @@ class InferenceRequest:
         if last.role != "assistant":
             message = "only a last message of the assistant's, without tool calls, can be continued"
             raise unsupported(f"{param}: {message}", param)
-        if before and not (last.text or last.reasoning):
+        if before and not (any(last.parts) or last.reasoning):
             return replace(self, messages=before)
         if self.schema or self.tool_choice.required:
             message = "the assistant's message cannot be continued with a schema or a required tool call"

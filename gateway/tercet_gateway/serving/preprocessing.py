@@ -52,7 +52,8 @@ async def preprocess(request: InferenceRequest, model: ResolvedModel) -> Preproc
 async def count_tokens(request: InferenceRequest, model: ResolvedModel) -> int:
     """The length of a chat's prompt, however far it exceeds the context."""
     count, rest = model.text.count_chat, (model.flex_context, request.tools, request.template_options)
-    return await run_in_thread(lambda: count(_prompt_messages(request), *rest))
+    padding = sum(it.tokens - 1 for it in request.images)
+    return padding + await run_in_thread(lambda: count(_prompt_messages(request), *rest))
 
 
 def _prompt_messages(request: InferenceRequest) -> Sequence[ChatMessage]:
@@ -69,7 +70,7 @@ def _cost(request: InferenceRequest) -> int:
 
 
 def _preprocess(request: InferenceRequest, model: ResolvedModel) -> PreprocessedRequest:
-    text, context, warnings = model.text, model.flex_context, list[str]()
+    text, context, warnings = model.text, model.flex_context, list(request.warnings)
     output_format = grammar = None
     schema = request.schema and compile_schema(request.schema)  # First, since the prompt shows it.
     if request.messages:
@@ -102,6 +103,7 @@ def _preprocess(request: InferenceRequest, model: ResolvedModel) -> Preprocessed
             tpot_seconds=request.tpot_seconds,
             flex=request.flex,
             grammar=grammar,
+            images=[it.image for it in request.images],
             prompt_logprobs=request.scores_prompts,
             trace=request.trace,
         )
@@ -134,7 +136,12 @@ def _chat_prompt(request: InferenceRequest, model: ResolvedModel) -> ChatPrompt:
         turn = request.messages[previous.messages - 1 :]
         if added := text.encode_after_calls(turn, context, request.tools, request.template_options):
             return added._replace(tokens=[*previous.tokens, *added.tokens])
-    return text.encode_chat(_prompt_messages(request), context, request.tools, request.template_options)
+    if request.images and not text.image_placeholder:  # A rollout has replaced the model meanwhile.
+        raise invalid("this model reads only text", "model")
+    prompt = text.encode_chat(_prompt_messages(request), context, request.tools, request.template_options)
+    if request.images and text.image_placeholder:
+        return prompt._replace(tokens=text.image_placeholder.pad(prompt.tokens, request.images))
+    return prompt
 
 
 def _grammar(

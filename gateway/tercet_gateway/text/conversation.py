@@ -1,5 +1,6 @@
 """The messages of a conversation, independent of the HTTP API that they came from."""
 
+import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Self
@@ -9,6 +10,16 @@ import pydantic_core
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 INSTRUCTING_ROLES = ("system", "developer")
 _NOUNS = {"image": "image", "audio": "audio", "video": "video", "file": "document", "document": "document"}
+IMAGE_MARK = secrets.token_hex(16)
+"""Stands for an image in a message's text. Clients cannot guess it, and it never reaches a model."""
+
+
+class ImageSource(NamedTuple):
+    """An image as the client gave it, not yet checked."""
+
+    url: str
+    """A data URL, if the client sent the image itself."""
+    low_detail: bool = False
 
 
 class Attachment(NamedTuple):
@@ -18,9 +29,10 @@ class Attachment(NamedTuple):
     param: str
     """Its path in the request, for messages."""
     refusal: str = ""
-    """Replaces the default error message if the attachment is refused."""
+    """Replaces the words before the reason, if the attachment is refused."""
     earlier: bool = False
     """It counts as part of an earlier turn, whatever its position in the conversation."""
+    image: ImageSource | None = None
 
     @property
     def noun(self) -> str | None:
@@ -49,7 +61,7 @@ Part = str | Attachment
 
 @dataclass(frozen=True, slots=True)
 class ChatMessage:
-    """One message of a conversation. After `normalise`, all of its parts are text."""
+    """One message of a conversation. After `attachments.as_text`, all of its parts are text."""
 
     role: Role
     parts: tuple[Part, ...] = ()
@@ -63,6 +75,17 @@ class ChatMessage:
     @property
     def text(self) -> str:
         return "\n".join(part for part in self.parts if isinstance(part, str))
+
+    @property
+    def content(self) -> str | list[dict[str, str]]:
+        """What a chat template gets: the text or, if that has images, transformers' typed parts."""
+        first, *others = self.text.split(IMAGE_MARK)
+        if not others:
+            return first
+        parts = [{"type": "text", "text": first}]
+        for text in others:
+            parts += [{"type": "image"}, {"type": "text", "text": text}]
+        return [part for part in parts if part.get("text") != ""]
 
     def with_text(self, text: str) -> Self:
         return replace(self, parts=(text,))

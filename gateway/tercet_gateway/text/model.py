@@ -14,6 +14,7 @@ from tercet_core.models.config import ModelConfig, eos_tokens, read_json
 from tercet_core.models.grammar import GrammarTokenizer
 from tercet_gateway.text.conversation import ChatMessage, Messages, ToolCall
 from tercet_gateway.text.formats import BUILT_IN, END_THINK, THINK, ModelFormat
+from tercet_gateway.text.prompt.image_placeholder import ImagePlaceholder
 from tercet_gateway.text.prompt.renderer import ChatRenderer, TemplateTools
 from tercet_gateway.text.prompt.template import DEFAULT_OPTIONS, ChatTemplate, TemplateOptions
 from tercet_gateway.text.tokenizer import ModelTokenizer
@@ -49,6 +50,7 @@ class ModelText:
         self.tokenizer = tokenizer = ModelTokenizer(folder / "tokenizer.json", size)
         self.grammar_tokenizer = cache(partial(GrammarTokenizer, folder, size))
         self.renderer = renderer
+        self.image_placeholder = renderer and ImagePlaceholder.learn(renderer, tokenizer)
         has_reasoning = bool(renderer and renderer.has_reasoning) or tokenizer.token_id(END_THINK) is not None
         self.format = ModelFormat(renderer.call_format if renderer else BUILT_IN, has_reasoning)
 
@@ -121,9 +123,10 @@ class ModelText:
 
     def _protected_message(self, message: ChatMessage) -> ChatMessage:
         protected = partial(self._protected, untrusted=message.role == "tool")
+        text, placeholder = protected(message.text), self.image_placeholder
         return ChatMessage(
             message.role,
-            (protected(message.text),),
+            (placeholder.place(message.role, text) if placeholder else text,),
             protected(message.reasoning),
             tuple(ToolCall(*map(protected, call)) for call in message.tool_calls),
             protected(message.call_id),
@@ -137,7 +140,8 @@ class ModelText:
 
     def _protected(self, value: Any, untrusted: bool) -> Any:
         if isinstance(value, str):
-            return self.tokenizer.protect(value, untrusted=untrusted)
+            text = self.tokenizer.protect(value, untrusted=untrusted)
+            return self.image_placeholder.protect(text) if self.image_placeholder else text
         if isinstance(value, dict):
             return {
                 self._protected(key, untrusted): self._protected(it, untrusted) for key, it in value.items()

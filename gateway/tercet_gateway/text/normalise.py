@@ -3,12 +3,12 @@
 Each API's parser only translates, and then calls `normalise` once. So the same conversation gives the same
 prompt on every API. The result has:
 
-- text only;
 - at most one message of instructions, which comes first;
 - never two messages of the user, or two of the assistant, in a row;
 - one result for each call, right after the calls and in their order, since most templates show no ids.
 
-Repairs that only some templates need are in `prompt/renderer.py`.
+Attachments stay until the model is known; see `attachments.py`. Repairs that only some templates need are
+in `prompt/renderer.py`.
 """
 
 from collections import defaultdict, deque
@@ -16,8 +16,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from tercet_gateway.text.conversation import INSTRUCTING_ROLES, Attachment, ChatMessage, Role, ToolCall
-from tercet_gateway.types.errors import invalid, quoted, unsupported
+from tercet_gateway.text.conversation import INSTRUCTING_ROLES, ChatMessage, Part, Role, ToolCall
+from tercet_gateway.types.errors import quoted
 
 _NO_RESULT = "[this call has no result]"
 _MAX_WARNINGS = 8
@@ -27,32 +27,26 @@ _CallPlace = tuple[int, int]
 
 
 def normalise(messages: Sequence[ChatMessage], warnings: list[str]) -> list[ChatMessage]:
-    """Raises RequestError for an attachment in the current turn. Each guess or loss adds to `warnings`."""
+    """Each guess or loss adds to `warnings`."""
     found: list[str] = []
-    turns = _in_turns(_with_speakers_named(list(_as_text(messages, found))))
+    turns = _in_turns(_with_speakers_named(list(_with_earlier_marked(messages))))
     # Moving a result to its call can leave two messages of one role side by side.
     turns = _in_turns(_with_results_paired(turns, found))
     warnings += list(dict.fromkeys(found))[:_MAX_WARNINGS]
     return turns
 
 
-def _as_text(messages: Sequence[ChatMessage], warnings: list[str]) -> Iterator[ChatMessage]:
-    """Replaces earlier attachments with a note. Refusing them would fail every later turn too."""
+def _with_earlier_marked(messages: Sequence[ChatMessage]) -> Iterator[ChatMessage]:
+    """Marks the attachments of earlier turns and of results. A client cannot take those back."""
     current = _start_of_current_turn(messages)
     for index, message in enumerate(messages):
-        texts = []
-        for part in message.parts:
-            if not isinstance(part, Attachment):
-                texts.append(part)
-            elif index >= current and message.role != "tool" and not part.earlier:
-                if part.refusal:
-                    raise unsupported(part.refusal, part.param)
-                reason = f"parts of type {quoted(part.kind)} are not supported; this model reads only text"
-                raise invalid(f"{part.param}: {reason}", part.param)
-            else:
-                texts.append(f"[{part.noun or 'attachment'} left out: this model reads only text]")
-                warnings.append("the parts of earlier messages and of results that are not text are left out")
-        yield message.with_text("\n".join(texts))
+        if all(isinstance(part, str) for part in message.parts):
+            yield message.with_text(message.text)
+        elif index < current or message.role == "tool":
+            parts = (it if isinstance(it, str) else it._replace(earlier=True) for it in message.parts)
+            yield replace(message, parts=tuple(parts))
+        else:
+            yield message
 
 
 def _start_of_current_turn(messages: Sequence[ChatMessage]) -> int:
@@ -71,8 +65,10 @@ def _with_speakers_named(messages: Sequence[ChatMessage]) -> Iterator[ChatMessag
         if message.name and message.role != "tool":
             speakers[message.role].add(message.name)
     for message in messages:
-        if message.name and message.text and len(speakers[message.role]) > 1:
-            yield replace(message, parts=(f"{message.name}: {message.text}",), name=None)
+        if message.name and any(message.parts) and len(speakers[message.role]) > 1:
+            first, *rest = message.parts
+            named = (f"{message.name}: {first}",) if isinstance(first, str) else (f"{message.name}:", first)
+            yield replace(message, parts=(*named, *rest), name=None)
         else:
             yield message
 
@@ -95,22 +91,31 @@ def _with_turn_roles(messages: Iterable[ChatMessage]) -> Iterator[ChatMessage]:
             yield message
         elif not begun:
             opening = opening or message.role
-            yield replace(message, role=opening)
-        elif message.text:
+            # Some templates move instructions behind other messages, which would put images out of order.
+            parts = (it if isinstance(it, str) else it._replace(image=None) for it in message.parts)
+            yield replace(message, role=opening, parts=tuple(parts))
+        elif any(message.parts):
             yield replace(message, role="user", name=None)
 
 
 def _merged(run: Sequence[ChatMessage]) -> ChatMessage:
     if len(run) == 1:
         return run[0]
-    separator = "\n" if run[0].role == "assistant" else "\n\n"
+    blank_line = () if run[0].role == "assistant" else ("",)
+    parts = [part for it in run if any(it.parts) for part in (*blank_line, *it.parts)][len(blank_line) :]
     return ChatMessage(
         run[0].role,
-        (separator.join(filter(None, (it.text for it in run))),),
+        _joined(parts),
         reasoning="\n".join(it.reasoning for it in run if it.reasoning),
         tool_calls=tuple(call for it in run for call in it.tool_calls),
         name=next((it.name for it in run if it.name), None),
     )
+
+
+def _joined(parts: Sequence[Part]) -> tuple[Part, ...]:
+    """Text alone becomes one part."""
+    texts = [part for part in parts if isinstance(part, str)]
+    return ("\n".join(texts),) if len(texts) == len(parts) else tuple(parts)
 
 
 def _with_results_paired(turns: Sequence[ChatMessage], warnings: list[str]) -> Iterator[ChatMessage]:
@@ -119,9 +124,9 @@ def _with_results_paired(turns: Sequence[ChatMessage], warnings: list[str]) -> I
     A result that answers no call gets a made-up one, since the model would trust it as the user's text.
     """
     places = _places_of_results(turns)
-    results: dict[_CallPlace, list[str]] = defaultdict(list)
+    results: dict[_CallPlace, list[tuple[Part, ...]]] = defaultdict(list)
     for index, place in places.items():
-        results[place].append(turns[index].text)
+        results[place].append(turns[index].parts)
     for index, message in enumerate(turns):
         if message.role != "tool":
             yield message
@@ -130,12 +135,12 @@ def _with_results_paired(turns: Sequence[ChatMessage], warnings: list[str]) -> I
             if message.call_id:
                 warnings.append(f"the result for {quoted(call.id)} answers no call in the history")
             yield ChatMessage("assistant", tool_calls=(call,))
-            yield _result(call, message.text)
+            yield _result(call, [message.parts])
         for number, call in enumerate(message.tool_calls):
-            texts = results[index, number]
-            if len(texts) != 1:
-                warnings.append(f"the call {quoted(call.id)} has {len(texts) or 'no'} results")
-            yield _result(call, "\n".join(dict.fromkeys(texts)) if texts else _NO_RESULT)
+            given = results[index, number]
+            if len(given) != 1:
+                warnings.append(f"the call {quoted(call.id)} has {len(given) or 'no'} results")
+            yield _result(call, given or [(_NO_RESULT,)])
 
 
 def _places_of_results(turns: Sequence[ChatMessage]) -> dict[int, _CallPlace]:
@@ -178,5 +183,11 @@ def _places_without_ids(
                 yield index, waiting[0]
 
 
-def _result(call: ToolCall, text: str) -> ChatMessage:
-    return ChatMessage("tool", (text,), call_id=call.id, name=call.name)
+def _result(call: ToolCall, results: Sequence[tuple[Part, ...]]) -> ChatMessage:
+    """A result that was sent twice is shown once."""
+    distinct = {
+        tuple(it if isinstance(it, str) else (it.noun, it.image) for it in one): one for one in results
+    }
+    return ChatMessage(
+        "tool", _joined([part for one in distinct.values() for part in one]), call_id=call.id, name=call.name
+    )

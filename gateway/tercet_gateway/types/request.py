@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, Protocol
 from tercet_core.models.grammar import GrammarTokenizer
 from tercet_core.runtime.tracing import RequestTrace
 from tercet_gateway.types.errors import RequestError
+from tercet_gateway.types.images import Image
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 """Engines give only the first two. The output parser adds the third."""
@@ -68,6 +69,8 @@ class EngineRequest:
     grammar: Grammar | None = None
     prompt_logprobs: bool = False
     """Score the prompt too. No cache holds logits, so its decode worker computes all of it."""
+    images: Sequence[Image] = ()
+    """One for each placeholder in the prompt, which then also has padding; see `images.py`."""
     choice: int = 0
     fingerprint: bytes | None = None
     """The weights that produced its first token. It may resume only on the same ones."""

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.vllm_pools import ADMISSION, REFUSED_AT_ADMISSION, vllm_manifest
-from tercet_core.engines.driver import WorkerPlacement
+from tercet_core.engines.driver import IncompatibleGroupsError, WorkerPlacement
 from tercet_core.engines.registry import drivers_for
 from tercet_core.engines.vllm.arguments import read_arguments
 from tercet_core.engines.vllm.identity import VllmIdentity
@@ -326,3 +326,30 @@ def test_any_arguments_are_passed_on_as_they_are_or_refused_in_words(items):
 def test_text_in_transfer_settings_stays_text(text):
     (config,) = (it for it in command(**extra(note=text)).args if it.startswith("--kv-transfer-config="))
     assert json.loads(config.partition("=")[2])["kv_connector_extra_config"] == {"note": text}
+
+
+@pytest.mark.parametrize(
+    ("vllm", "takes_images"),
+    [
+        ({}, True),
+        ({"args": ["--limit-mm-per-prompt.video=0"]}, True),
+        ({"args": ["--limit-mm-per-prompt.image=0"]}, False),
+        ({"args": ["--language-model-only"]}, False),
+        ({"image": "a:v0.20.0"}, False),
+    ],
+)
+def test_a_server_gets_the_routes_for_images_only_if_it_can_use_them(vllm, takes_images):
+    for found in (False, True):
+        args = (
+            driver("decode", vllm=vllm).command(WorkerPlacement("0.0.0.0", 8000, images=found), [None]).args
+        )
+        assert (
+            ("--enable-scale-out" in args)
+            == VllmIdentity.from_name(args[4]).images
+            == (found and takes_images)
+        )
+
+
+def test_both_roles_must_prepare_images_alike():
+    with pytest.raises(IncompatibleGroupsError, match="--mm-processor-kwargs is unset for prefill"):
+        driver("decode", decode={"vllm": {"args": ["--mm-processor-kwargs.max_pixels=9"]}}).validate_handoff()

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 from gateway.harness import http
 from support.anthropic_wire import anthropic_client, valid_events
 from support.checkpoints import END_OF_TURN, write_checkpoint
+from support.pictures import for_text_model
 from support.processes import running_pool
 from support.tool_models import FAMILIES, write_family
 from tercet_core.settings.process import ModelSettings
@@ -111,7 +112,7 @@ def prompt_of(request, tmp_path_factory):
 
     def prompt(question):
         tokens = text.encode_chat(
-            question.messages, CONTEXT, question.tools, question.template_options
+            for_text_model(question, []).messages, CONTEXT, question.tools, question.template_options
         ).tokens
         return b"".join(map(text.tokenizer.piece, tokens)).decode()
 

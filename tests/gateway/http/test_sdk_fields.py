@@ -15,6 +15,7 @@ from openai.types.chat import CompletionCreateParams as ChatCreateParams
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
 from typing_extensions import TypedDict
 
+from support.pictures import for_text_model
 from support.sdk_fields import sdk_fields
 from tercet_gateway.http.completions.request import ChatBody, CompletionBody, parse_request
 from tercet_gateway.http.messages.request import parse_count_body, parse_message_body
@@ -77,7 +78,7 @@ def outcome(name, fields):
         fields.setdefault("tools", tools)
     try:
         body = REQUESTS[name][1](fields)
-        inference = body.to_request(warnings)
+        inference = for_text_model(body.to_request(warnings), warnings)
     except RequestError:
         return None
     if not inference.sampling.seeded:

@@ -36,6 +36,9 @@ _SHARED_BYTES_PER_DEVICE = 2048 * MIB
 _MIN_KV_BYTES = 256 * MIB
 _UNKNOWN_KV_BYTES = 4096 * MIB
 _DRAINS_SINCE = (0, 18)
+_IMAGES_SINCE = (0, 32)
+_IMAGE_ARGS = ("--enable-scale-out", "--allowed-media-domains=none.invalid")
+"""The routes that take token ids with images. Gateways send no URL, but others may reach `/tokenize`."""
 
 
 class VllmDriver(EngineDriver):
@@ -144,7 +147,7 @@ class VllmDriver(EngineDriver):
         source = str(placement.model_dirs[0]) if placement.model_dirs else model.source
         buffer = {"kv_buffer_device": "cpu"} if config.on_cpu else {}
         transfer = with_offloading(buffer | config.transfer, config)
-        kv_bytes = self._kv_bytes(size)
+        kv_bytes, images = self._kv_bytes(size), self._takes_images(placement)
         options = {
             "host": placement.host,
             "port": placement.port,
@@ -160,14 +163,23 @@ class VllmDriver(EngineDriver):
         return (
             "serve",
             f"./{source}" if source.startswith("-") else source,
-            *("--served-model-name", model.name, self._identity(size).to_name()),
+            *("--served-model-name", model.name, self._identity(size, images=images).to_name()),
             *(f"--{name}={value}" for name, value in options.items() if value is not None),
             "--enable-prompt-tokens-details",
             "--disable-uvicorn-access-log",
+            *(_IMAGE_ARGS if images else ()),
             *config.args,
         )
 
-    def _identity(self, size: ModelSize | None) -> VllmIdentity:
+    def _takes_images(self, placement: WorkerPlacement) -> bool:
+        if (version_of(self.named_image) or _IMAGES_SINCE) < _IMAGES_SINCE:
+            return False
+        match self._config.options:
+            case {"--language-model-only": True} | {"--limit-mm-per-prompt": {"image": 0 | {"count": 0}}}:
+                return False
+        return placement.images
+
+    def _identity(self, size: ModelSize | None, *, images: bool) -> VllmIdentity:
         shared, (model,) = self.pool.spec.vllm, self.pool.spec.models
         return VllmIdentity(
             name=model.name,
@@ -176,6 +188,7 @@ class VllmDriver(EngineDriver):
             pairing=pairing_digest([driver._config for driver in self._pair]),
             any_version=shared is not None and not shared.check_pair,
             warm_tokens=warm_tokens(self._config, size),
+            images=images,
         )
 
     def _env(self, placement: WorkerPlacement) -> dict[str, str]:

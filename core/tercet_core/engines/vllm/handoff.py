@@ -15,6 +15,8 @@ from tercet_core.engines.vllm.rules import OPT_OUT, version_of
 
 _SAME_DTYPE = {"half": "float16", "float": "float32"}
 _VERSION = "vLLM version"
+_IMAGE_OPTIONS = ("--mm-processor-kwargs", "--media-io-kwargs")
+"""They change an image's tokens."""
 _BLACKWELL = re.compile(r"\bG?B[123]00\b")
 """On these GPUs vLLM prefers FlashInfer, and on NVIDIA's others FlashAttention."""
 
@@ -37,6 +39,8 @@ def check_pair(prefill: VllmConfig, decode: VllmConfig) -> None:
 def pairing_digest(configs: Sequence[VllmConfig]) -> str:
     """A digest of both groups' settings. It changes when new servers could not pair with old ones."""
     facts = [_must_match(it) | {"block size": it.options.get("--block-size")} for it in configs]
+    # They are left out where unset, so that the pools that do not use them keep their digests.
+    facts = [{k: v for k, v in it.items() if v is not None or k not in _IMAGE_OPTIONS} for it in facts]
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -70,6 +74,7 @@ def _must_match(config: VllmConfig) -> dict[str, Any]:
         "kv_connector": config.transfer["kv_connector"],
         "transfer_mode": extra.get("transfer_mode", "pull"),
         "bidirectional_kv_xfer": extra.get("bidirectional_kv_xfer", False),
+        **{name: options.get(name) for name in _IMAGE_OPTIONS},
     }
 
 

@@ -27,6 +27,8 @@ class VllmIdentity(Settings):
     """The manifest has opted out of the pair's checks, so vLLM's own version need not be equal."""
     warm_tokens: int = 0
     """An estimate of how many tokens its warm tier holds."""
+    images: bool = False
+    """Its model takes images, and it has the routes that carry them."""
 
     def to_name(self) -> str:
         return _PREFIX + urlsafe_b64encode(self.to_json().encode()).decode()

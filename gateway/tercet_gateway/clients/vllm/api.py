@@ -14,6 +14,7 @@ import aiohttp
 
 from tercet_gateway.clients.lines import read_lines
 from tercet_gateway.clients.transports import WorkerTransport
+from tercet_gateway.clients.vllm import images
 from tercet_gateway.clients.vllm.messages import MALFORMED, Json
 from tercet_proto.transport import REQUEST_HEADER, SECRET_HEADER, SECRET_REFUSED
 
@@ -74,15 +75,19 @@ class VllmApi:
         return await self.get("/v1/models")
 
     async def complete(self, body: Json, request_id: str = "") -> Json:
-        async with self._call("/v1/completions", body, request_id) as reply:
+        return await self.post(*_completion_call(body), request_id)
+
+    async def post(self, path: str, body: Json, request_id: str = "") -> Json:
+        async with self._call(path, body, request_id) as reply:
             answer: Json = await reply.json()
             return answer
 
     @asynccontextmanager
     async def stream(self, body: Json, request_id: str = "") -> AsyncIterator[AsyncIterator[Json]]:
         """Leaving early closes the connection, which makes vLLM abort the request."""
-        async with self._call("/v1/completions", body, request_id) as reply:
-            yield self._chunks(reply.content)
+        async with self._call(*_completion_call(body), request_id) as reply:
+            chunks = self._chunks(reply.content)
+            yield (images.completion_chunk(it) async for it in chunks) if "images" in body else chunks
 
     @asynccontextmanager
     async def _call(
@@ -116,6 +121,12 @@ class VllmApi:
                 if error := chunk.get("error"):
                     raise VllmCallError(error["message"][:_MESSAGE_CHARACTERS], error["code"])
                 yield chunk
+
+
+def _completion_call(body: Json) -> tuple[str, Json]:
+    return (
+        (images.GENERATE_PATH, images.generate_body(body)) if "images" in body else ("/v1/completions", body)
+    )
 
 
 async def _parse_in_thread(data: bytes) -> Any:

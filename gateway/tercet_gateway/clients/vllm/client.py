@@ -7,8 +7,8 @@ from dataclasses import replace
 from functools import partial
 
 from tercet_core.settings.process import WorkerRole
-from tercet_gateway.clients.base import ClientContext, WorkerClient
-from tercet_gateway.clients.vllm import messages
+from tercet_gateway.clients.base import ClientContext, WorkerClient, WorkerLostError
+from tercet_gateway.clients.vllm import images, messages
 from tercet_gateway.clients.vllm.api import VllmApi, VllmCallError, as_call_errors
 from tercet_gateway.clients.vllm.grammar_resumer import GrammarResumer
 from tercet_gateway.clients.vllm.handoff import NixlHandoff
@@ -16,6 +16,7 @@ from tercet_gateway.clients.vllm.sequence import VllmSequence
 from tercet_gateway.routing.query import Route
 from tercet_gateway.routing.router import SHORT_TOKENS
 from tercet_gateway.routing.worker_state import WorkerState
+from tercet_gateway.types.images import Image
 from tercet_gateway.types.request import Cancel, EngineRequest, GenerationListener
 
 POLL_SECONDS = 1.0
@@ -24,6 +25,7 @@ STALLED_POLLS = 30
 """A hung vLLM engine still reports good health, so this many polls with no token or KV change are a hang."""
 FIRST_TOKEN_POLLS = 120
 """The limit while no sequence has had a token yet, since a prompt can take long."""
+RENDER_SECONDS = 60.0
 _HEALTH_LAG_SECONDS = 0.2
 """A server that is stopping fails its requests a moment before it fails its health check."""
 
@@ -55,6 +57,19 @@ class VllmWorkerClient(WorkerClient):
             request = replace(request, max_tokens=route.decode.output_limit(request))
             return GrammarResumer(request, output, listener, partial(self._start, route.decode)).cancel
         return self._start(route.decode, request, output, listener, {}, self._open_handoff(request, route))
+
+    async def count_image_tokens(self, worker: WorkerState, image: Image, request_id: str) -> int | str:
+        body = images.render_body(worker.instance, image)
+        try:
+            with as_call_errors():  # It includes a timeout, which is an OSError.
+                async with asyncio.timeout(RENDER_SECONDS):
+                    return images.read_token_count(await self._api.post(images.RENDER_PATH, body, request_id))
+        except VllmCallError as error:
+            # Some damaged files make its decoder raise errors that it reports as its own.
+            healthy = error.status in (400, 422) or await self._is_healthy(worker)
+            if healthy and error.status in (400, 422, 500):
+                return f"vLLM cannot use the image: {error}"
+            raise WorkerLostError(str(error)) from None
 
     async def run(self) -> None:
         async for _ in self.dialer.attempts(self._wanted):

@@ -43,7 +43,7 @@ def worker_state(role: WorkerRole, address: str, models: Json, version: Json) ->
             revision = ModelRevision(identity.source, identity.revision or None)
             pairing = _digest(identity.pairing, None if identity.any_version else version["version"])
             model = ServedModel(revision, _digest(*revision), int(card["max_model_len"]), pairing)
-            served = {identity.name: model}
+            served = {identity.name: model._replace(images=identity.images)}
             return WorkerState(role, address, card["id"], served, _PREFILL_ROOM_TOKENS, CAPABILITIES)
     raise ValueError("none of its served model names was made by Tercet")
 
@@ -168,7 +168,9 @@ def _likeliest(top: Mapping[str, float], count: int) -> list[tuple[int, float]]:
 def _prompt(request: EngineRequest, output: Sequence[int], worker: WorkerState) -> dict[str, Any]:
     salt = _digest(request.tenant).hex()  # vLLM limits a salt's length and characters.
     priority = {"priority": 1} if request.flex else {}  # The lower goes first, and the default is 0.
-    return {"model": worker.instance, "prompt": [*request.prompt, *output], "cache_salt": salt, **priority}
+    images = {"images": request.images} if request.images else {}  # `VllmApi` then takes another route.
+    prompt = {"prompt": [*request.prompt, *output], **images}
+    return {"model": worker.instance, **prompt, "cache_salt": salt, **priority}
 
 
 def _seed(request: EngineRequest, generated: int) -> int | None:

@@ -38,7 +38,7 @@ class VllmSequence:
     _metrics: GatewayMetrics
 
     def __post_init__(self) -> None:
-        self.sent = self.has_token = False
+        self.sent = self._accepted = self.has_token = False
         self.task = asyncio.create_task(self._run())
         if handoff := self._handoff:
             self.task.add_done_callback(lambda _: handoff.close())
@@ -82,6 +82,8 @@ class VllmSequence:
                 raise VllmCallError("its prefill server was lost") from None
             cause, reason = error.cause, str(error)
         except VllmCallError as error:
+            if error.status in _REFUSALS and (self._accepted or self._request.images):
+                await self._release(handoff)
             if self.has_token or error.status in _REFUSALS or not await self._is_healthy(self._worker):
                 raise
             cause, reason = "transfer", str(error)
@@ -91,36 +93,39 @@ class VllmSequence:
         log.warning("the handoff from %s to %s failed: %s", prefill, decode, reason)
         return False
 
+    async def _release(self, handoff: NixlHandoff) -> None:
+        """After a refusal within a stream, or of a prompt with images, vLLM tells prefill nothing.
+
+        It has no call to give up a handoff, but decode frees one that names an unknown model.
+        """
+        with suppress(VllmCallError):
+            await self._api.complete(
+                {"model": "tercet:release", "prompt": [0], "kv_transfer_params": handoff.params}
+            )
+
     async def _decode(self, body: Json) -> None:
         self.sent = True
         handoff, last = self._handoff, None
         async with self._api.stream(body, self._request.trace.request_id) as chunks:
+            self._accepted = True
             if handoff:
                 asyncio.get_running_loop().call_later(_INTAKE_SECONDS, self._on_taken_in, handoff)
-            try:
-                async for chunk in chunks:
-                    for choice in chunk["choices"]:
-                        if (finish := choice.get("finish_reason")) not in (None, "stop", "length"):
-                            raise VllmCallError(f"it ended the sequence with {finish!r}", 500)
-                        if not self.has_token:
-                            self._on_first_token()
-                            if self._request.prompt_logprobs:
-                                await self._deliver_prompt_logprobs(choice)
-                        if finish:
-                            last = choice  # It is held back until the usage has said what was cached.
-                        else:
-                            self._deliver(choice)
-                    if self._listener is None:
-                        return
-                    if last and not handoff and not chunk["choices"] and (usage := chunk.get("usage")):
-                        self._listener.on_prefill_done(PrefillReport(messages.cached_tokens(usage), 0, 0.0))
-            except VllmCallError as error:
-                if handoff and error.status in _REFUSALS:  # Within a stream, vLLM tells prefill nothing.
-                    # vLLM has no call to give up a handoff, but decode frees one that names an unknown model.
-                    release = {"model": "tercet:release", "prompt": [0], "kv_transfer_params": handoff.params}
-                    with suppress(VllmCallError):
-                        await self._api.complete(release)
-                raise
+            async for chunk in chunks:
+                for choice in chunk["choices"]:
+                    if (finish := choice.get("finish_reason")) not in (None, "stop", "length"):
+                        raise VllmCallError(f"it ended the sequence with {finish!r}", 500)
+                    if not self.has_token:
+                        self._on_first_token()
+                        if self._request.prompt_logprobs:
+                            await self._deliver_prompt_logprobs(choice)
+                    if finish:
+                        last = choice  # It is held back until the usage has said what was cached.
+                    else:
+                        self._deliver(choice)
+                if self._listener is None:
+                    return
+                if last and not handoff and not chunk["choices"] and (usage := chunk.get("usage")):
+                    self._listener.on_prefill_done(PrefillReport(messages.cached_tokens(usage), 0, 0.0))
             if last is None:
                 raise VllmCallError("its stream ended early")
             self._deliver(last)

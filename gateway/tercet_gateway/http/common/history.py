@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from tercet_gateway.http.common.body import WarningModel
-from tercet_gateway.text.conversation import Attachment, Part
+from tercet_gateway.text.conversation import Attachment, ImageSource, Part
 from tercet_gateway.types.errors import invalid, unsupported
 
 _ATTACHMENT_FIELDS = ("audio", "images", "videos", "files", "attachments", "experimental_attachments")
@@ -11,6 +11,8 @@ _REFUSED_FIELDS = ("tool_calls", "function_call", "prefix", "partial", "tools")
 """These would change the output. An API that honours one declares it as a field of its message."""
 _SDK_FIELDS = ("id", "type", "status", "annotations", "parsed", "cache_control", "provider_specific_fields")
 """SDKs and proxies add these to a reply that they send back as history. They are ignored."""
+_IMAGE_PARTS = ("image_url", "input_image")
+_DETAILS = (None, "auto", "low", "high", "original")
 _KNOWN = frozenset((*_ATTACHMENT_FIELDS, *_REFUSED_FIELDS, *_SDK_FIELDS))
 
 
@@ -26,8 +28,7 @@ class RequestMessage(WarningModel):
             if added.get(name):
                 raise unsupported(f"{name} in a message is not supported", f"{param}.{name}")
         paths = {name: f"{param}.{name}" for name in _ATTACHMENT_FIELDS if added.get(name)}
-        refusal = "is not supported; this model reads only text"
-        return [Attachment(name, path, f"{path} {refusal}") for name, path in paths.items()]
+        return [Attachment(name, path, f"{path} is not supported;") for name, path in paths.items()]
 
 
 def read_parts(content: object, fields: Mapping[str, str], param: str) -> tuple[Part, ...]:
@@ -40,10 +41,23 @@ def read_parts(content: object, fields: Mapping[str, str], param: str) -> tuple[
     for part in content:
         if not isinstance(kind := part.get("type"), str):
             raise invalid(f"{param}: each part needs the string 'type'", param)
-        if kind not in fields:
+        if kind in _IMAGE_PARTS:
+            parts.append(Attachment(kind, param, image=_image_source(part, param)))
+        elif kind not in fields:
             parts.append(Attachment(kind, param))
         elif isinstance(text := part.get(fields[kind]), str):
             parts.append(text)
         else:
             raise invalid(f"{param}: a part of type {kind} needs the string '{fields[kind]}'", param)
     return tuple(parts)
+
+
+def _image_source(part: Mapping[str, object], param: str) -> ImageSource:
+    """Chat completions put the URL and the detail in an object, and Responses do not."""
+    given = part.get("image_url")
+    url, detail = (
+        (given.get("url"), given.get("detail")) if isinstance(given, dict) else (given, part.get("detail"))
+    )
+    if detail not in _DETAILS:
+        raise invalid(f"{param}: an image's detail must be auto, low, high or original", param)
+    return ImageSource(url if isinstance(url, str) else "", low_detail=detail == "low")

@@ -39,5 +39,5 @@ async def create_message(request: web.Request) -> web.StreamResponse:
 async def count_tokens(request: web.Request) -> web.Response:
     warnings: list[str] = []
     inference = parse_count_body(await read_object(request)).to_request(warnings)
-    count = await request.app[GATEWAY].count_tokens(inference)
+    count = await request.app[GATEWAY].count_tokens(inference, request[CONTEXT].tenant, warnings)
     return web.json_response({"input_tokens": count}, headers=warning_headers(warnings))

@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, FailFast, Field
 from tercet_gateway.http.common.body import Json, LenientModel, StrictModel, parse, parse_field, warn_once
 from tercet_gateway.http.common.history import RequestMessage
 from tercet_gateway.http.messages.tools import AnthropicToolSet
-from tercet_gateway.text.conversation import Attachment, ChatMessage, Part, ToolCall
+from tercet_gateway.text.conversation import Attachment, ChatMessage, ImageSource, Part, ToolCall
 from tercet_gateway.types.errors import quoted, unsupported
 
 _SIGNATURE_PREFIX = "tercet:"
@@ -53,6 +53,34 @@ class _DocumentSource(LenientModel):
     type: str
     data: str = ""
     content: Blocks = Field(default_factory=list)
+
+
+class _ImageSource(LenientModel):
+    """The `source` of an `image` block."""
+
+    type: str = ""
+    data: str = ""
+
+
+class _ImageTransformations(StrictModel):
+    """What may be done to an image before the model sees it."""
+
+    oversized_image: Literal["downsize", "error"] = "downsize"
+
+
+class _ImageBlock(LenientModel):
+    """An `image` block."""
+
+    source: _ImageSource = _ImageSource()
+    transformations: _ImageTransformations = _ImageTransformations()
+
+    def read(self, param: str) -> ImageSource:
+        if self.transformations.oversized_image == "error":
+            field = f"{param}.transformations.oversized_image"
+            raise unsupported(
+                f"{field}: the model's processor scales images as it needs; send downsize", field
+            )
+        return ImageSource(f"data:;base64,{self.source.data}" if self.source.type == "base64" else "")
 
 
 class _CitationsConfig(LenientModel):
@@ -214,16 +242,18 @@ class AnthropicHistory:
         if kind == "tool_reference" and from_tool:
             name = parse_field("tool_name", str, block, param)
             return [f"The tool {name} {'can now be called' if self._tool_set.load(name) else 'was removed'}."]
-        if kind not in ("image", "container_upload") and not from_tool:
+        if kind == "image":
+            return [_attachment(kind, param, parse(_ImageBlock, block, param).read(param))]
+        if kind != "container_upload" and not from_tool:
             message = f"{param}: a block of type {quoted(kind)} is not supported here; send text"
             raise unsupported(message, param)
         return [_attachment(kind, param)]
 
 
-def _attachment(kind: str, param: str) -> Part:
+def _attachment(kind: str, param: str, image: ImageSource | None = None) -> Part:
     """Claude Code drops a file from its history and goes on, if the error names the block in this way."""
     path = param.replace("[", ".").replace("]", "")
-    return Attachment(kind, param, f"{path}.{kind}: this model reads only text")
+    return Attachment(kind, param, f"{path}.{kind}:", image=image)
 
 
 def with_recent_reasoning(messages: Sequence[ChatMessage], turns: int) -> list[ChatMessage]:

@@ -120,7 +120,7 @@ class ChatTemplate:
         ]
         optional = {"name": message.name, "tool_call_id": message.call_id, "tool_calls": calls}
         optional |= dict.fromkeys(_REASONING_KEYS, message.reasoning)
-        return {"role": role, "content": message.text} | {key: it for key, it in optional.items() if it}
+        return {"role": role, "content": message.content} | {key: it for key, it in optional.items() if it}
 
     def _refuse_dropped(self, messages: Messages, variables: Mapping[str, object]) -> None:
         """Templates may trim or rewrite text, so this renders placeholders and looks for those."""

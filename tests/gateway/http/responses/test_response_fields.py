@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 from openai.types.responses.response_create_params import ResponseCreateParamsStreaming
 
+from support.pictures import for_text_model
 from support.sdk_fields import sdk_fields
 from tercet_gateway.http.responses.preparation import prepare
 from tercet_gateway.http.responses.request import parse_response_body
@@ -65,12 +66,11 @@ async def outcome(request):
             {"model": "m", "instructions": "Help.", "input": "Go.", "seed": 1} | by_client(request)
         )
         ready = await prepare(body, pool, "", warnings)
+        question = for_text_model(ready.inference, warnings)
     except RequestError as error:
         return error
     warnings = [it for it in warnings if "is not known" not in it]  # Nobody has decided on such a field.
-    return SimpleNamespace(
-        question=ready.inference, asking=ready.tool_set.needing_approval, warnings=warnings
-    )
+    return SimpleNamespace(question=question, asking=ready.tool_set.needing_approval, warnings=warnings)
 
 
 def by_client(value):
