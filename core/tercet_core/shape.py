@@ -20,8 +20,9 @@ Feature = Literal[
     "grouped routing",
     "expert biases",
     "clamped activation",
+    "quantised checkpoints",
 ]
-"""Arithmetic beyond Llama's and Qwen's. A back end is given only models whose features it has declared."""
+"""What goes beyond Llama and Qwen. A back end is given only models whose features it has declared."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,6 +115,14 @@ class Experts:
 
 
 @dataclass(frozen=True, slots=True)
+class Fp8Weights:
+    """A checkpoint's E4M3 matrices each have a `weight_scale_inv`, which multiplies blocks of this size."""
+
+    rows: int
+    columns: int
+
+
+@dataclass(frozen=True, slots=True)
 class ModelShape:
     """The dimensions and options of a decoder. `models.engine_shape` derives it from `config.json`."""
 
@@ -151,6 +160,8 @@ class ModelShape:
     experts: Experts | None = None
     prediction_layers: int = 0
     """Layers for multi-token prediction, which a checkpoint may hold after the others. They are not run."""
+    quantisation: Fp8Weights | Literal["mxfp4"] | None = None
+    """How the checkpoint stores matrices. The model is what they give when they are widened to bf16."""
 
     @property
     def features(self) -> frozenset[Feature]:
@@ -170,6 +181,7 @@ class ModelShape:
             "grouped routing": experts and experts.grouped_routing,
             "expert biases": experts and experts.bias,
             "clamped activation": experts and experts.activation,
+            "quantised checkpoints": self.quantisation,
         }
         return frozenset(feature for feature, value in used.items() if value)
 

@@ -6,6 +6,7 @@ gives right answers or does not load.
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 from tercet_core.errors import UnsupportedModelError
 from tercet_core.models.architectures import ARCHITECTURES
@@ -13,7 +14,7 @@ from tercet_core.models.config import ModelConfig
 from tercet_core.models.engine_experts import derive_experts
 from tercet_core.models.engine_keys import flag, per_layer, whole_number
 from tercet_core.models.engine_rope import derive_rope, latent_score_factor
-from tercet_core.shape import LatentAttention, ModelShape
+from tercet_core.shape import Fp8Weights, LatentAttention, ModelShape
 
 _DEFAULT_WINDOW = 4096  # The default in transformers, as is the next.
 _DEFAULT_WINDOW_LAYERS = 28
@@ -63,6 +64,7 @@ def derive_shape(config: ModelConfig) -> ModelShape:
         latent=latent,
         experts=derive_experts(config),
         prediction_layers=whole_number(config, "num_nextn_predict_layers", 0) if latent else 0,
+        quantisation=_quantisation(config),
     )
     return _with_multipliers(shape, config) if architecture.multipliers else shape
 
@@ -84,7 +86,6 @@ def _refuse_unsupported_features(config: ModelConfig) -> None:
         "hidden_act": ("silu", "swish"),
         "attention_bias": (True,) if architecture.attention_output_bias else (False, architecture.qkv_bias),
         "mlp_bias": (False,),
-        "quantization_config": (),
         "partial_rotary_factor": (1,),
         "rope_interleaved": (False,),
         "dual_chunk_attention_config": (),
@@ -100,6 +101,22 @@ def _refuse_unsupported_features(config: ModelConfig) -> None:
         if value is not None and value not in values:
             shown = "" if isinstance(value, dict) else f" {value!r}"
             raise UnsupportedModelError(f"{key}{shown} in config.json is not supported")
+
+
+def _quantisation(config: ModelConfig) -> Fp8Weights | Literal["mxfp4"] | None:
+    match config.fields.get("quantization_config"):
+        case None:
+            return None
+        case {"quant_method": "mxfp4"} if config.architecture.experts == "gpt_oss":
+            return "mxfp4"
+        case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if (
+            min(rows, columns) > 0 and max(rows, columns) < 2**31
+        ):
+            return Fp8Weights(rows, columns)
+    raise UnsupportedModelError(
+        f"quantization_config with quant_method {config.quantization} is not supported; "
+        "use an unquantised checkpoint, fp8 with a weight_block_size, or gpt-oss's mxfp4"
+    )
 
 
 def _heads(config: ModelConfig, latent: LatentAttention | None) -> tuple[int, int]:

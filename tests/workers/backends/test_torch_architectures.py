@@ -128,7 +128,8 @@ def test_the_tiny_models_would_show_a_feature_that_was_left_out(case, monkeypatc
 
 def test_the_tiny_models_have_every_feature(case):
     shapes = [read_shape(case(name)[0]) for name in ARCHITECTURE_MODELS]
-    assert {feature for shape in shapes for feature in shape.features} == set(get_args(Feature))
+    missing = set(get_args(Feature)).difference(*(shape.features for shape in shapes))
+    assert missing == {"quantised checkpoints"}  # test_checkpoint_layouts.py has those.
 
 
 def test_kimi_k2_is_deepseek_v3_by_another_name(case, tmp_path):

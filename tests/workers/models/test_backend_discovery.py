@@ -6,13 +6,17 @@ from queue import SimpleQueue
 import grpc
 import pytest
 
+from support.architectures import ARCHITECTURE_MODELS
+from support.checkpoints import write_checkpoint
 from support.processes import running, worker
 from support.sessions import session
 from tercet_core.errors import TercetError
+from tercet_core.settings.process import ModelSettings, WorkerSettings
 from tercet_proto.transport import CHANNEL_OPTIONS
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_proto.v1.worker_pb2_grpc import WorkerStub
 from tercet_workers.backends.discovery import find_backend
+from tercet_workers.models.loading import load_models
 
 PLUG_IN = """
 from tercet_workers.backends.fused import loading as fused
@@ -21,6 +25,13 @@ def load(config):
     backend = fused.load(config)
     backend.description = f"acme holding {config.kv_format}"
     return backend
+
+def load_any(config):
+    from tercet_workers.backends.torch import loading
+
+    return loading.load(config)
+
+load_any.features = {"experts", "YaRN"}
 
 def load_doomed(config):
     backend = fused.load(config)
@@ -75,6 +86,19 @@ def test_a_back_end_that_loses_its_device_ends_the_worker(tiny, site):
             commands.put(None)
             call.cancel()
         assert "the device is lost" in process.log()
+
+
+def test_a_plug_in_gets_only_models_whose_features_it_declares(site):
+    install(site, "newer_kv", newer="newer_kv:load_any")
+    folder = write_checkpoint(site / "model", **ARCHITECTURE_MODELS["mixtral"])
+    models = (ModelSettings(name="m", source=str(folder)),)
+    [loaded] = load_models(
+        WorkerSettings(pool="p", role="prefill", models=models, backend="newer", threads=1)
+    )
+    assert loaded.info.layers == 2
+    (folder / "model.safetensors").unlink()  # The refusal comes before any weights are needed.
+    with pytest.raises(TercetError, match="model m: mixtral needs experts, which the acme back end lacks"):
+        load_models(WorkerSettings(pool="p", role="prefill", models=models, backend="acme"))
 
 
 def test_a_plug_in_cannot_take_a_built_in_name(site):

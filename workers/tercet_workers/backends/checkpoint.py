@@ -4,7 +4,7 @@ The checkpoint must hold exactly the tensors that its config implies: one left u
 answers.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from tercet_core.errors import UnsupportedModelError
 from tercet_core.shape import ModelShape
 from tercet_workers.backends.architecture import EMBEDDING, OUTPUT, expected_tensors
 from tercet_workers.backends.checkpoint_layouts import is_unused, translate
+from tercet_workers.backends.quantised import widen
 from tercet_workers.backends.tensors import CheckpointTensor, list_tensors
 
 
@@ -50,9 +51,14 @@ def read_checkpoint(files: Sequence[Path], shape: ModelShape) -> list[Checkpoint
 
 
 def _index(files: Sequence[Path], shape: ModelShape) -> dict[str, CheckpointTensor]:
-    stored = [tensor for path in files for tensor in list_tensors(path) if not is_unused(tensor.name, shape)]
+    listed = (tensor for path in files for tensor in list_tensors(path))
+    stored = widen(_by_name((it.name, it) for it in listed if not is_unused(it.name, shape)), shape)
+    return _by_name(part for name, tensor in stored.items() for part in translate(name, tensor, shape))
+
+
+def _by_name(named: Iterable[tuple[str, CheckpointTensor]]) -> dict[str, CheckpointTensor]:
     tensors: dict[str, CheckpointTensor] = {}
-    for name, tensor in (part for whole in stored for part in translate(whole, shape)):
+    for name, tensor in named:
         if (other := tensors.setdefault(name, tensor)) is not tensor:
             raise UnsupportedModelError(f"the tensor {name} is in both {other.path} and {tensor.path}")
     return tensors

@@ -36,9 +36,10 @@ def is_unused(name: str, shape: ModelShape) -> bool:
     return bool(predicts) or name.endswith(_RECOMPUTED)
 
 
-def translate(tensor: CheckpointTensor, shape: ModelShape) -> Iterator[tuple[str, CheckpointTensor]]:
+def translate(
+    name: str, tensor: CheckpointTensor, shape: ModelShape
+) -> Iterator[tuple[str, CheckpointTensor]]:
     """The tensor, or each expert's parts of it, under the names that `expected_tensors` gives."""
-    name = tensor.name
     if (experts := shape.experts) is None:
         yield name, tensor
         return

@@ -17,7 +17,8 @@ from safetensors import SafetensorError, safe_open
 
 from tercet_core.errors import UnsupportedModelError
 
-_STORED_AS = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
+_STORED_AS = {"BF16": "<u2", "F16": "<f2", "F32": "<f4", "F8_E4M3": "u1", "U8": "u1"}
+_FLOATS = ("BF16", "F16", "F32")
 _PIECE_VALUES = 1 << 17  # Small enough to stay in cache between reading and packing.
 
 
@@ -31,8 +32,12 @@ class CheckpointTensor:
     dtype: str
     shape: tuple[int, ...]
 
+    def stored(self) -> NDArray[Any]:
+        """The numbers as the file has them. Those of a format that numpy lacks come as their bits."""
+        return self._read(0, self.shape[0])
+
     def floats(self) -> NDArray[np.float32]:
-        values = self._read(0, self.shape[0])
+        values = self.stored()
         if self.dtype == "BF16":
             return (values.astype(np.uint32) << 16).view(np.float32)
         return values.astype(np.float32)
@@ -45,17 +50,17 @@ class CheckpointTensor:
             values = self._read(first, min(step, rows - first))
             yield first, values if self.dtype == "BF16" else _round_to_bf16(values)
 
-    def checked(self, dimensions: tuple[int, ...]) -> Self:
+    def checked(self, dimensions: tuple[int, ...], dtypes: tuple[str, ...] = _FLOATS) -> Self:
         where = f"the tensor {self.name} in {self.path}"
-        if self.dtype not in _STORED_AS:
-            raise UnsupportedModelError(f"{where} has dtype {self.dtype}; use {', '.join(_STORED_AS)}")
+        if self.dtype not in dtypes:
+            raise UnsupportedModelError(f"{where} has dtype {self.dtype}; use {', '.join(dtypes)}")
         if self.shape != dimensions:
             raise UnsupportedModelError(
                 f"{where} has shape {list(self.shape)}, but config.json implies {list(dimensions)}"
             )
         return self
 
-    def part(self, index: int, shape: tuple[int, ...]) -> Self:
+    def part(self, index: int, shape: tuple[int, ...]) -> "CheckpointTensor":
         """One of the equal parts of this shape that lie one after another in the tensor."""
         part_bytes = math.prod(shape) * np.dtype(_STORED_AS[self.dtype]).itemsize
         return replace(self, offset=self.offset + index * part_bytes, shape=shape)
