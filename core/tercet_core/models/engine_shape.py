@@ -113,8 +113,10 @@ def _quantisation(config: ModelConfig) -> Fp8Weights | Literal["mxfp4"] | None:
             min(rows, columns) > 0 and max(rows, columns) < 2**31
         ):
             return Fp8Weights(rows, columns)
+    stated = config.fields["quantization_config"]
+    method = stated.get("quant_method") if isinstance(stated, dict) else None
     raise UnsupportedModelError(
-        f"quantization_config with quant_method {config.quantization} is not supported; "
+        f"quantization_config{f' with quant_method {method}' if method else ''} is not supported; "
         "use an unquantised checkpoint, fp8 with a weight_block_size, or gpt-oss's mxfp4"
     )
 
