@@ -1,6 +1,7 @@
 """Checks that a pool's workers can start and will fit on this machine, and then downloads its models."""
 
 import shutil
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,24 +12,60 @@ from tercet.local.hardware import nvidia_gpus
 from tercet_core.engines.driver import EngineDriver
 from tercet_core.engines.registry import enabled_drivers
 from tercet_core.errors import TercetError
+from tercet_core.models.config import ModelConfig
 from tercet_core.models.files import fetch_model, weight_files
 from tercet_core.models.sizing import RUNTIME_BYTES
 from tercet_core.resources.accelerator import Accelerators
 from tercet_core.resources.pool import InferencePool
-from tercet_core.runtime.host import require_memory
+from tercet_core.runtime.host import available_memory, require_memory
 from tercet_core.settings.process import ModelSettings
 
+_FITTED_CONTEXTS = [1 << power for power in range(20, 11, -1)]  # Down to 4,096.
+_FITTED_SHARE = 0.9  # Of the free memory. Each worker checks it again, a little later.
 
-def fetch_models(pool: InferencePool, accelerators: Accelerators) -> list[Path]:
-    """Downloads the weights once for all processes, and only if they will fit. Returns their folders."""
+
+def fetch_models(pool: InferencePool, accelerators: Accelerators) -> tuple[InferencePool, list[Path]]:
+    """Downloads the weights once for all processes, and only if they will fit.
+
+    Returns the pool, whose contexts may have been shortened to fit, and the models' folders.
+    """
     drivers = enabled_drivers(pool, accelerators)
     _require_programs(drivers)
     _require_gpus(drivers)
     models = [model.to_settings() for model in pool.spec.models]
     configs = [fetch_model(model, weights=False) for model in models]
-    workers = sum(it.group.spec.initial_replicas * it.local_memory(configs) for it in drivers)
-    require_memory(workers + RUNTIME_BYTES)
-    return [_fetch_weights(model) for model in models]
+    pool = fit_contexts(pool, accelerators, configs, available_memory())
+    require_memory(_memory(pool, accelerators, configs))
+    return pool, [_fetch_weights(model) for model in models]
+
+
+def fit_contexts(
+    pool: InferencePool, accelerators: Accelerators, configs: Sequence[Path], memory: int
+) -> InferencePool:
+    """If the pool does not fit, gives the models that have no `maxContext` the longest one that does.
+
+    Small models have contexts of 128,000 tokens, whose KV takes several times the memory of their weights.
+    """
+    if _memory(pool, accelerators, configs) <= memory:
+        return pool
+    own_limits = [ModelConfig.read(folder).max_context(_FITTED_CONTEXTS[-1]) for folder in configs]
+    for context in _FITTED_CONTEXTS:
+        models = [
+            it.model_copy(update={"max_context": context}) if not it.max_context and limit > context else it
+            for it, limit in zip(pool.spec.models, own_limits, strict=True)
+        ]
+        fitted = pool.model_copy(update={"spec": pool.spec.model_copy(update={"models": models})})
+        if _memory(fitted, accelerators, configs) <= _FITTED_SHARE * memory:
+            names = ", ".join(new.name for new in models if new not in pool.spec.models)
+            note = f"the whole context of {names} does not fit in memory, so it is {context:,} tokens"
+            print(f"note: {note}; set maxContext to choose another", file=sys.stderr)
+            return fitted
+    return pool
+
+
+def _memory(pool: InferencePool, accelerators: Accelerators, configs: Sequence[Path]) -> int:
+    drivers = enabled_drivers(pool, accelerators)
+    return RUNTIME_BYTES + sum(it.group.spec.initial_replicas * it.local_memory(configs) for it in drivers)
 
 
 def _require_programs(drivers: Sequence[EngineDriver]) -> None:

@@ -56,7 +56,7 @@ def serve_locally(
     require_safe_grants(pool, protected := protected_paths(pool, api, state))
     exit_on_stop_signals(prestarted.kill_gateway, discard_partial_downloads)
     try:
-        model_dirs = fetch_models(pool, manifest.accelerators)
+        pool, model_dirs = fetch_models(pool, manifest.accelerators)
     except ManifestError as error:
         raise ManifestError(f"{source}: {error}") from None
 

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import cast
 
 from tercet_core.errors import ManifestError, TercetError, UnsupportedModelError
-from tercet_core.models.backend_features import BUILT_IN_FEATURES, require_features
-from tercet_core.models.engine_shape import read_shape
+from tercet_core.models.backend_features import BUILT_IN_FEATURES, runnable_shape
 from tercet_core.models.files import commit_of, fetch_model, folder_revision, weight_files
 from tercet_core.models.grammar import GrammarTokenizer
 from tercet_core.models.sizing import ModelMemory, plan_memory
@@ -53,7 +52,11 @@ def load_models(
     """Everything that can be refused is checked before any weights are downloaded."""
     loader = find_backend(settings.backend)
     folders = [fetch_model(model, weights=False) for model in settings.models]
-    shapes = list(map(partial(_runnable_shape, settings.backend, loader), settings.models, folders))
+    features = BUILT_IN_FEATURES.get(settings.backend, getattr(loader, "features", None) or ())
+    shapes = [
+        runnable_shape(model, folder, settings.backend, features)
+        for model, folder in zip(settings.models, folders, strict=True)
+    ]
     plan = plan_memory(settings, shapes)
     require_memory(plan.total_bytes)
     swapping, folder = None, settings.packed_dir and settings.packed_dir / "packed"
@@ -67,17 +70,6 @@ def load_models(
     if folder:
         sweep(folder)
     return _load_first(models, plan.weight_bytes) if swapping else models
-
-
-def _runnable_shape(backend: str, loader: Loader, model: ModelSettings, folder: Path) -> ModelShape:
-    features = BUILT_IN_FEATURES.get(backend, getattr(loader, "features", ()))
-    try:
-        shape = read_shape(folder)
-        shape = shape.for_context(shape.context(model.max_context))
-        require_features(shape, backend, features)
-    except UnsupportedModelError as error:
-        raise UnsupportedModelError(f"model {model.name}: {error}") from None
-    return shape
 
 
 def _grammar_tokenizers(folders: list[Path], shapes: list[ModelShape]) -> list[GrammarTokenizer | None]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tercet_core.engines.driver import EngineDriver, ModelSizes, WorkerCommand, WorkerPlacement, engine_rule
 from tercet_core.errors import FieldError
-from tercet_core.models.engine_shape import read_shape
+from tercet_core.models.backend_features import BUILT_IN_FEATURES, runnable_shape
 from tercet_core.models.sizing import MIB, check_sizes, estimate_memory, plan_memory
 from tercet_core.resources.accelerator import PYTORCH_BACKENDS
 from tercet_core.resources.quantity import to_bytes, to_seconds
@@ -54,7 +54,13 @@ class TercetDriver(EngineDriver):
 
     def local_memory(self, model_dirs: Sequence[Path]) -> int:
         self._validate_backend()
-        return plan_memory(self._settings(), [read_shape(folder) for folder in model_dirs]).total_bytes
+        settings = self._settings()
+        features = BUILT_IN_FEATURES.get(self._backend)  # Only its worker can ask a vendor's back end.
+        shapes = [
+            runnable_shape(model, folder, self._backend, features)
+            for model, folder in zip(settings.models, model_dirs, strict=True)
+        ]
+        return plan_memory(settings, shapes).total_bytes
 
     def shared_memory(self) -> int:
         devices = self.group.spec.devices if self.accelerator.spec.scheduling.resource_name else 0
