@@ -14,6 +14,7 @@ from tercet_workers.scheduling.prompt_scores import PromptScoring
 from tercet_workers.scheduling.sequence import DEFAULT_TPOT_SECONDS, Sequence
 
 MAX_TOP_LOGPROBS = 64
+_NO_OVERFLOW = "; KV overflow needs the fused back end and a warm or cold tier"
 
 
 class RefusedRequestError(Exception):
@@ -30,7 +31,8 @@ def decode_sequence(start: pb.Start, model: pb.ModelInfo) -> Sequence:
     _require(model.grammars or not start.grammar, f"this worker cannot apply a grammar to {model.name}")
     _require(len(start.stop_tokens) > 0 or not start.grammar, "a grammar needs a stop token")
     limit = max(model.max_tokens, model.max_flex_tokens if start.flex else 0)
-    _require_room(len(start.prompt) + start.max_tokens, limit)
+    lacks_overflow = start.flex and not model.max_flex_tokens
+    _require_room(len(start.prompt) + start.max_tokens, limit, _NO_OVERFLOW if lacks_overflow else "")
     return Sequence(
         tokens=_tokens([*start.prompt, *start.output], model),
         prompt_length=len(start.prompt),
@@ -132,9 +134,9 @@ def _require_pages(request: pb.PrefillRequest) -> None:
     _require(request.first_page < pages, f"first_page is {request.first_page}, but there are {pages} pages")
 
 
-def _require_room(tokens: int, limit: int) -> None:
+def _require_room(tokens: int, limit: int, why: str = "") -> None:
     if tokens > limit:
-        message = f"{tokens} tokens are more than the {limit} that this worker can hold"
+        message = f"{tokens} tokens are more than the {limit} that this worker can hold{why}"
         raise RefusedRequestError(pb.Failure.CODE_TOO_LONG, message)
 
 
