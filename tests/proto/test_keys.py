@@ -10,10 +10,11 @@ FINGERPRINT = bytes(32)
 tokens = st.lists(st.integers(0, 2**32 - 1), min_size=PAGE_TOKENS, max_size=4 * PAGE_TOKENS)
 
 
-def test_keys_are_what_the_specification_says():
-    def hashed(*fields):
-        return hashlib.sha256(b"".join(len(field).to_bytes(8, "little") + field for field in fields)).digest()
+def hashed(*fields):
+    return hashlib.sha256(b"".join(len(field).to_bytes(8, "little") + field for field in fields)).digest()
 
+
+def test_keys_are_what_the_specification_says():
     config, first, second = b"c" * 32, b"1" * 32, b"2" * 32
     fingerprint = hashed(b"tercet.v1.model", config, first + second, b"bf16", b"lossless")
     root = hashed(b"tercet.v1.root", fingerprint, "tenant é".encode())

@@ -17,7 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tercet_core.errors import TercetError
-from tercet_proto.kv_spec import KvSpec
+from tercet_proto.kv_spec import KvSpec, LayerKv
 from tercet_workers.kv_cache import cold_entry
 from tercet_workers.kv_cache.cold_entry import ColdMissError, StoredPage
 from tercet_workers.kv_cache.cold_store import ColdStore
@@ -78,6 +78,25 @@ def test_a_page_and_each_of_its_layers_are_read_after_a_restart(tmp_path, number
     assert tier.read(key(0), SHAPE, ALL) == written
     for layer in ALL:
         assert tier.read(key(0), SHAPE, range(layer, layer + 1)).data == written.layer(layer)
+
+
+def test_a_new_entry_has_the_bytes_of_the_sample(tmp_path):
+    for number, number_format in enumerate(SAMPLE_FORMATS):
+        opened(tmp_path).write(key(number), page(number, number_format))
+        assert path_of(tmp_path, number).read_bytes() == path_of(SAMPLE, number).read_bytes()
+
+
+def test_layers_of_unlike_sizes_are_each_read_and_checked(tmp_path):
+    spec = KvSpec((LayerKv(2, 6, 4, window=40), LayerKv.latent(8, 2), LayerKv(1, 4, 4)))
+    layers = [hashlib.shake_128(key(size)).digest(2 * 32 * size) for size in (20, 10, 8)]
+    opened(tmp_path).write(key(0), written := StoredPage("bf16", spec, b"".join(layers)))
+    tier, entry = opened(tmp_path), path_of(tmp_path, 0).read_bytes()
+    assert tier.read(key(0), spec, ALL) == written
+    assert entry[8:24] == bytes([1, 0, 1, 0, 3, 0, 0, 0]) + bytes(8)
+    path_of(tmp_path, 0).write_bytes(entry.replace(layers[1], layers[1][::-1]))
+    assert [tier.read(key(0), spec, range(it, it + 1)).data for it in (0, 2)] == layers[::2]
+    with pytest.raises(ColdMissError, match="damaged"):
+        tier.read(key(0), spec, range(1, 2))
 
 
 WHOLE = cold_entry.header(key(0), page(0)) + page(0).data
