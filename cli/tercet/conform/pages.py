@@ -5,10 +5,8 @@ from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
-import numpy as np
-
 from tercet.conform.errors import require
-from tercet.conform.reference import Floats
+from tercet.conform.kv import Floats, Kv
 from tercet.conform.session import enum_name
 from tercet_proto.encodings import FORMAT_NAMES, WIRE_FORMATS, decode_page, encode_page
 from tercet_proto.frames import MAX_FRAME_BYTES, checksum
@@ -22,7 +20,8 @@ class ReceivedPage(NamedTuple):
     format: PageFormat
     data: bytes
     frames: list[pb.KvFrame]
-    kv: Floats
+    spec: KvSpec
+    numbers: Floats
 
 
 def assemble_pages(spec: KvSpec, sent: Iterable[pb.KvFrame], expected: range) -> list[ReceivedPage]:
@@ -44,31 +43,18 @@ def _assemble(parts: list[pb.KvFrame], spec: KvSpec) -> ReceivedPage:
     name = FORMAT_NAMES[first.format]
     size = spec.page_bytes(name)
     require(len(data) == size, f"a page in {name} has {len(data)} bytes, not {size}")
-    return ReceivedPage(
-        name,
-        bytes(data),
-        parts,
-        decode_page(bytes(data), name, spec).reshape(spec.layers, 2, spec.by_layer[0].heads, 32, -1),
-    )
+    return ReceivedPage(name, bytes(data), parts, spec, decode_page(bytes(data), name, spec))
 
 
-def joined_kv(pages: Iterable[ReceivedPage]) -> Floats:
-    return np.concatenate([page.kv for page in pages], axis=3)
+def joined_kv(pages: Sequence[ReceivedPage]) -> Kv:
+    return Kv.of_pages(pages[0].spec, (page.numbers for page in pages))
 
 
-def relative_errors(kv: Floats, expected: Floats) -> Floats:
-    """The relative RMS error of each [layer][key, value][KV head]."""
-    with np.errstate(all="ignore"):
-        ratios = np.square(kv - expected).sum((3, 4)) / (np.square(expected).sum((3, 4)) + 1e-30)
-    errors: Floats = np.nan_to_num(np.sqrt(ratios), nan=np.inf, posinf=np.inf)
-    return errors
-
-
-def encode_frames(keys: Sequence[bytes], kv: Floats, page_format: PageFormat) -> list[list[pb.KvFrame]]:
+def encode_frames(keys: Sequence[bytes], kv: Kv, page_format: PageFormat) -> list[list[pb.KvFrame]]:
     """Each page's frames. A page is split into several, at odd offsets that fall within a number."""
     pages = []
-    for number, (key, page) in enumerate(zip(keys, np.split(kv, len(keys), axis=3), strict=True)):
-        data = encode_page(page, page_format, KvSpec.dense(len(kv), kv.shape[2], kv.shape[4]))
+    for number, (key, page) in enumerate(zip(keys, kv.pages(), strict=True)):
+        data = encode_page(page.flat(), page_format, kv.spec)
         step = min(len(data) // 3 | 1, MAX_FRAME_BYTES - 1)
         code, crc = WIRE_FORMATS[page_format], checksum(key, data)
         frame = partial(pb.KvFrame, page=number, format=code, checksum=crc)

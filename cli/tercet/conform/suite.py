@@ -12,16 +12,18 @@ from typing import Literal
 import grpc
 
 from tercet.conform.errors import NotTestedError, ViolationError
+from tercet.conform.expected import Expected
 from tercet.conform.peer import serving_peer
-from tercet.conform.reference import ReferenceModel
-from tercet.conform.rules import bulk, cache, common, decode, handoff, prefill
+from tercet.conform.reference.model import ReferenceModel
+from tercet.conform.rules import bulk, cache, common, decode, handoff, prefill, scoring, windows
 from tercet.conform.rules.base import ConformanceRule
-from tercet.conform.worker import NEEDED_CONTEXT, WorkerUnderTest
+from tercet.conform.worker import WorkerUnderTest
 from tercet_core.errors import ManifestError, ModelNotFoundError, TercetError
 from tercet_core.models.files import fetch_model
 from tercet_core.runtime.credentials import PoolCredentials
 from tercet_core.runtime.logs import printable
 from tercet_core.settings.process import CredentialSettings, ModelSettings
+from tercet_proto.keys import PAGE_TOKENS
 from tercet_proto.transport import SILENCE_SECONDS, join_address, open_channel
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_proto.v1.worker_pb2_grpc import WorkerStub
@@ -30,8 +32,8 @@ Verdict = Literal["pass", "FAIL", "skip"]
 
 _LAST = [*cache.RULES, *common.LAST]
 _RULES = {
-    pb.ROLE_PREFILL: [*common.FIRST, *prefill.RULES, *bulk.RULES, *_LAST],
-    pb.ROLE_DECODE: [*common.FIRST, *decode.RULES, *handoff.RULES, *_LAST],
+    pb.ROLE_PREFILL: [*common.FIRST, *prefill.RULES, *windows.PREFILL, *bulk.RULES, *_LAST],
+    pb.ROLE_DECODE: [*common.FIRST, *decode.RULES, *scoring.RULES, *handoff.RULES, *windows.DECODE, *_LAST],
 }
 _ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+))(?::([0-9]{1,5}))?")
 
@@ -71,10 +73,17 @@ async def conform(address: str, options: ConformOptions, write: Callable[[str], 
         info = await _describe(channel, address)
         rules, model = _choose_rules(_RULES[info.role], options.rules), _choose_model(info, options.model)
         reference = await asyncio.to_thread(_reference, model, options.model_files)
+        expected = Expected(reference, model.max_tokens)
+        if model.max_tokens < (needed := (expected.pages + 1) * PAGE_TOKENS):
+            raise TercetError(f"the worker holds {model.max_tokens} tokens; the rules need {needed}")
+        if not (options.rules or reference.shape.sliding_window):
+            rules = [rule for rule in rules if rule not in (*windows.PREFILL, *windows.DECODE)]
         role = "decode" if info.role == pb.ROLE_DECODE else "prefill"
         peer = await stack.enter_async_context(serving_peer(*dial, options.listen, credentials.tls))
         report(f"{address} is a {role} worker ({info.implementation}); testing it with {model.name}")
-        worker = WorkerUnderTest(host, port, trust, channel, info, model, reference, peer, options.drain)
+        worker = WorkerUnderTest(
+            host, port, trust, channel, info, model, reference, expected, peer, options.drain
+        )
         return await _run(rules, worker, options.rule_seconds, report)
 
 
@@ -140,8 +149,6 @@ def _choose_model(info: pb.WorkerInfo, name: str | None) -> pb.ModelInfo:
     model = next((model for model in info.models if name in (None, model.name)), None)
     if model is None:
         raise ManifestError(f"the worker has no model {name!r}; it has {[m.name for m in info.models]}")
-    if model.max_tokens < NEEDED_CONTEXT:
-        raise TercetError(f"the worker holds {model.max_tokens} tokens; the rules need {NEEDED_CONTEXT}")
     return model
 
 
@@ -151,7 +158,7 @@ def _reference(model: pb.ModelInfo, files: Path | None) -> ReferenceModel:
     try:
         if not source:
             raise ModelNotFoundError("the worker names no source for its model")
-        return ReferenceModel(fetch_model(settings, weights=True, progress=True))
+        return ReferenceModel.read(fetch_model(settings, weights=True, progress=True))
     except ModelNotFoundError as error:
         advice = "" if files else "; say where a copy of the worker's model is with --model-files"
         raise ModelNotFoundError(printable(f"{error}{advice}")) from None

@@ -76,6 +76,10 @@ def other_draws(real, start, model):
     return real(with_fields(start, sampling=sampling), model)
 
 
+def backwards(real, samples):
+    return real(samples)[::-1]
+
+
 def other_tokens(real, request, model):
     return real(with_fields(request, tokens=request.tokens[::-1]) if request.flex else request, model)
 
@@ -123,6 +127,7 @@ def short_waits(monkeypatch):
         ("decode", NO_CHECKSUMS, "sources", "sends another tenant's, logprobs are off"),
         ("decode", changed(decode, "decode_sequence", other_draws), "flex", "as flex it sent"),
         ("prefill", changed(prefill, "prefill_sequence", other_tokens), "flex", "its pages differ"),
+        ("decode", changed(decode, "logprobs_messages", backwards), "prompt-logprobs", "logprobs are off"),
         ("decode", NO_FLEX, "flex-limits", "ended with CODE_TOO_LONG"),
         ("prefill", changed(bulk_stream, "_length_prefix", big_endian), "bulk-frames", "a frame's length"),
         ("prefill", changed(bulk.BulkListener, "__init__", taking_any_secret), "bulk-secret", "was not sent"),

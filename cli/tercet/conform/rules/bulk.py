@@ -11,11 +11,10 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from google.protobuf.message import DecodeError
 
 from tercet.conform.errors import NotTestedError, ViolationError, require
-from tercet.conform.pages import assemble_pages
+from tercet.conform.pages import joined_kv
 from tercet.conform.rules.base import RuleList
-from tercet.conform.worker import PAGES, WorkerUnderTest
+from tercet.conform.worker import WorkerUnderTest
 from tercet_proto.frames import MAX_FRAME_BYTES
-from tercet_proto.kv_spec import KvSpec
 from tercet_proto.transport import SILENCE_SECONDS
 from tercet_proto.v1 import worker_pb2 as pb
 
@@ -88,7 +87,7 @@ async def _call(worker: WorkerUnderTest, *, authentic: bool) -> bool:
         sent_secret = authentic and reader
         require(sent_secret or not second.bulk_taken, "bulk_taken is set, but the secret was not sent")
         sent = [frame async for frame in (_read(reader, key) if reader and second.bulk_taken else frames)]
-    await worker.require_correct(assemble_pages(KvSpec.of(worker.model), sent, range(PAGES)))
+    await worker.expected.require_kv(joined_kv(worker.assemble(sent, range(worker.expected.pages))))
     return second.bulk_taken
 
 

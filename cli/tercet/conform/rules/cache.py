@@ -7,14 +7,14 @@ from typing import Any
 import grpc
 
 from tercet.conform.errors import NotTestedError, ViolationError, require
-from tercet.conform.pages import assemble_pages, encode_frames, joined_kv, relative_errors
+from tercet.conform.pages import encode_frames, joined_kv
 from tercet.conform.peer import PeerScript
 from tercet.conform.rules.base import RuleList
 from tercet.conform.session import SessionClient, new_tenant
-from tercet.conform.worker import KV_TOLERANCE, LOGPROB_TOLERANCE, PAGES, SCORED, BadCall, WorkerUnderTest
+from tercet.conform.tolerances import KV_TOLERANCE, LOGPROB_TOLERANCE
+from tercet.conform.worker import BadCall, WorkerUnderTest
 from tercet_proto.frames import checksum
 from tercet_proto.keys import PAGE_TOKENS, SHORT_KEY_BYTES
-from tercet_proto.kv_spec import KvSpec
 from tercet_proto.transport import SILENCE_SECONDS
 from tercet_proto.v1 import worker_pb2 as pb
 
@@ -27,44 +27,44 @@ _COMPUTES = ("describe", "events", "answers", "frames", "page-layout", "page-rop
 @RULES.add(*_COMPUTES)
 async def fetch_pages(worker: WorkerUnderTest) -> None:
     """Fetch gives the pages that the worker has computed, from first_page on, with their checksums."""
-    tenant = await _cached(worker, PAGES)
+    tenant = await worker.cached(worker.expected.pages)
     keys = worker.page_keys(tenant)
-    for first in (0, PAGES - 1):
-        sent = await _fetch(worker, tenant=tenant, first_page=first)
+    for first in (0, worker.expected.pages - 1):
+        sent = await worker.fetch(tenant=tenant, first_page=first)
         if not (sent or first):
             raise NotTestedError("it keeps no pages after their use")
-        pages = assemble_pages(KvSpec.of(worker.model), sent, range(first, PAGES))
+        pages = worker.assemble(sent, range(first, worker.expected.pages))
         for number, page in enumerate(pages, first):
             right = {frame.checksum for frame in page.frames} == {checksum(keys[number], page.data)}
             require(right, f"page {number} has the wrong checksum; its key is {keys[number].hex()}")
-        await worker.require_correct(pages, first)
+        await worker.expected.require_kv(joined_kv(pages), first)
 
 
 @RULES.add(*_COMPUTES, "fetch-pages")
 async def fetch_end(worker: WorkerUnderTest) -> None:
     """Fetch ends with OK at the first page that the worker lacks, and computes nothing."""
-    tenant = await _cached(worker, 1)
+    tenant = await worker.cached(1)
     for _ in range(2):  # The second call would find any page that the first had caused to be computed.
-        numbers = sorted({frame.page for frame in await _fetch(worker, tenant=tenant)})
+        numbers = sorted({frame.page for frame in await worker.fetch(tenant=tenant)})
         require(numbers in ([], [0]), f"the pages {numbers} came, but it had been given only the first")
 
 
 @RULES.add(*_COMPUTES, "fetch-pages", "fetch-end")
 async def fetch_tenants(worker: WorkerUnderTest) -> None:
     """Fetch gives no tenant another's pages."""
-    await _cached(worker, PAGES)
-    require(not await _fetch(worker, tenant=new_tenant()), "a new tenant was sent pages")
+    await worker.cached(worker.expected.pages)
+    require(not await worker.fetch(tenant=new_tenant()), "a new tenant was sent pages")
 
 
 @RULES.add()
 async def fetch_errors(worker: WorkerUnderTest) -> None:
     """Each bad Fetch call gets the status in the protocol's table."""
-    await _require_fetch(worker)
+    await worker.require_fetch()
     cases: list[BadCall] = [
         ("another instance", {"instance": "other"}, "FAILED_PRECONDITION"),
         ("another fingerprint", {"fingerprint": bytes(32)}, "FAILED_PRECONDITION"),
         ("part of a page", {"tokens": [1] * (PAGE_TOKENS + 1)}, "INVALID_ARGUMENT"),
-        ("first_page past the end", {"first_page": PAGES}, "INVALID_ARGUMENT"),
+        ("first_page past the end", {"first_page": worker.expected.pages}, "INVALID_ARGUMENT"),
         ("no format", {"formats": []}, "INVALID_ARGUMENT"),
     ]
     await worker.require_statuses(cases, fetch=True)
@@ -77,20 +77,26 @@ async def cache_reports(worker: WorkerUnderTest) -> None:
     keys = {key[:SHORT_KEY_BYTES] for key in worker.page_keys(tenant)}
     async with worker.session() as session:
         held = _apply(set(), (await session.update()).cache)
-        await _compute(worker, tenant, PAGES)
+        await worker.compute(tenant, worker.expected.pages)
         await _read_reports(session, held, keys)
     if not held:
         raise NotTestedError("it reports no pages")
-    require(keys <= held, f"an open session was told of {len(keys & held)} of a prompt's {PAGES} pages")
+    require(
+        keys <= held,
+        f"an open session was told of {len(keys & held)} of a prompt's {worker.expected.pages} pages",
+    )
     async with worker.session() as session:
         await _read_reports(session, held := set(), keys)
-    require(keys <= held, f"a new session was told of {len(keys & held)} of a prompt's {PAGES} pages")
+    require(
+        keys <= held,
+        f"a new session was told of {len(keys & held)} of a prompt's {worker.expected.pages} pages",
+    )
 
 
 @RULES.add(*_COMPUTES)
 async def sources(worker: WorkerUnderTest) -> None:
     """A source changes no result, whether it has the pages, lacks them, fails, stalls or sends wrong ones."""
-    kv, own, asked = await worker.reference_kv(), worker.formats[0], False
+    kv, own, asked = await worker.expected.kv(), worker.formats[0], False
     endings: dict[str, dict[str, Any]] = {
         "has the pages": {},
         "has only the first": {},
@@ -101,13 +107,15 @@ async def sources(worker: WorkerUnderTest) -> None:
     for case, ending in endings.items():
         tenant = new_tenant()
         if case == "sends another tenant's":
-            pages = encode_frames(worker.page_keys(new_tenant()), -4 * kv, own)
+            pages = encode_frames(worker.page_keys(new_tenant()), kv.map(lambda part: -4 * part), own)
         else:
-            count = PAGES if case == "has the pages" else 1
+            count = worker.expected.pages if case == "has the pages" else 1
             pages = encode_frames(worker.page_keys(tenant), kv, own)[:count]
         script = PeerScript([frame for page in pages for frame in page], **ending)
         try:
-            await _check_result(worker, tenant, pb.Source(peer=worker.peer.register(script), pages=PAGES + 1))
+            await _check_result(
+                worker, tenant, pb.Source(peer=worker.peer.register(script), pages=worker.expected.pages + 1)
+            )
         except ViolationError as violation:
             raise ViolationError(f"with a source that {case}, {violation}") from None
         if script.request:
@@ -120,37 +128,13 @@ async def sources(worker: WorkerUnderTest) -> None:
 async def _check_result(worker: WorkerUnderTest, tenant: str, source: pb.Source) -> None:
     if worker.info.role == pb.ROLE_PREFILL:
         kv = joined_kv(await worker.prefill(tenant=tenant, source=source))
-        error = relative_errors(kv, await worker.reference_kv()).max()
+        error = worker.expected.kv_error(kv, await worker.expected.kv())
         require(error <= KV_TOLERANCE, f"its pages are off by {error:.0%}")
     else:
         async with worker.session() as session:
-            run = await session.generate(tenant=tenant, prompt=worker.prompt, sampling=SCORED, source=source)
-        error = await worker.logprob_error(run)
+            run = await session.generate(tenant=tenant, **worker.expected.scored(), source=source)
+        error = await worker.expected.logprob_error(run)
         require(error <= LOGPROB_TOLERANCE, f"logprobs are off by {error:.2f}")
-
-
-async def _compute(worker: WorkerUnderTest, tenant: str, pages: int) -> None:
-    if worker.info.role == pb.ROLE_PREFILL:
-        await worker.prefill(tenant=tenant, tokens=worker.prompt[: pages * PAGE_TOKENS])
-    else:
-        async with worker.session() as session:
-            await session.generate(tenant=tenant, prompt=worker.prompt[: pages * PAGE_TOKENS + 1])
-
-
-async def _cached(worker: WorkerUnderTest, pages: int) -> str:
-    """A new tenant, for which the worker has computed this many of the prompt's pages."""
-    await _require_fetch(worker)
-    await _compute(worker, tenant := new_tenant(), pages)
-    return tenant
-
-
-async def _require_fetch(worker: WorkerUnderTest) -> None:
-    if await worker.prefill_status(fetch=True) == "UNIMPLEMENTED":
-        raise NotTestedError("it does not offer Fetch")
-
-
-async def _fetch(worker: WorkerUnderTest, **fields: Any) -> list[pb.KvFrame]:
-    return [frame async for frame in worker.prefill_call(fetch=True, **fields) if frame.data]
 
 
 async def _read_reports(session: SessionClient, held: set[bytes], wanted: set[bytes]) -> None:

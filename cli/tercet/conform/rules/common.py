@@ -19,6 +19,7 @@ from tercet_core.models.files import weight_files
 from tercet_core.runtime.credentials import PoolCredentials
 from tercet_core.settings.process import LIVENESS_SERVICE
 from tercet_proto import transport
+from tercet_proto.kv_spec import KvSpec
 from tercet_proto.transport import SILENCE_SECONDS, join_address, open_channel
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_proto.v1.worker_pb2_grpc import WorkerStub
@@ -29,13 +30,13 @@ FIRST, LAST = RuleList(), RuleList()
 
 @FIRST.add()
 async def describe(worker: WorkerUnderTest) -> None:
-    """Describe gives an instance, the model's dimensions and its KV formats."""
+    """Describe gives an instance, the model's layers and its KV formats."""
     info, model = worker.info, worker.model
     require(info.instance, "instance is empty")
     require(info.role != pb.ROLE_PREFILL or info.prefill_room_tokens, "prefill_room_tokens is 0")
-    for name in ("vocabulary_size", "layers", "kv_heads", "head_size"):
-        given, expected = getattr(model, name), getattr(worker.reference.shape, name)
-        require(given == expected, f"{name} is {given}, but the model's config.json says {expected}")
+    for name in ("vocabulary_size", "layers"):
+        _require_as_configured(name, getattr(model, name), getattr(worker.reference.shape, name))
+    _require_layers(model, _served_layers(worker))
     context = worker.reference.shape.max_context
     require(model.max_tokens <= context, f"max_tokens is {model.max_tokens}; the model has {context}")
     require(worker.formats[:1] not in ([], ["int8"]), "kv_formats must begin with bf16, f16 or f32")
@@ -85,14 +86,17 @@ async def mutual_tls(worker: WorkerUnderTest) -> None:
 
 @FIRST.add()
 async def fingerprint(worker: WorkerUnderTest) -> None:
-    """The fingerprint is that of the model's files, and says whether the wire is lossy."""
+    """The fingerprint is that of the model's files and layers, and says whether the wire is lossy."""
     folder = worker.reference.folder
     wire, other = ("int8", "lossless") if "int8" in worker.formats else ("lossless", "int8")
-    made = partial(fingerprint_files, folder / "config.json", weight_files(folder))
+    layout = _served_layers(worker).layout_id()
+    made = partial(fingerprint_files, folder / "config.json", weight_files(folder), layout=layout)
     right = [await asyncio.to_thread(made, weights, wire) for weights in ("bf16", "int8")]
     wrong = [await asyncio.to_thread(made, weights, other) for weights in ("bf16", "int8")]
     given, expected = worker.model.fingerprint, right[0].hex()
     require(given not in wrong, f'it is made with "{other}", but kv_formats calls for "{wire}"')
+    plain = [await asyncio.to_thread(made, weights, wire, layout=b"") for weights in ("bf16", "int8")]
+    require(not layout or given not in plain, "it is made without kv_layers, which this model's must include")
     require(given in right, f"it is {given.hex() or 'empty'}, but the files in {folder} give {expected}")
 
 
@@ -164,9 +168,36 @@ async def draining(worker: WorkerUnderTest) -> None:
     require(status == grpc.StatusCode.OK, f"the session ended with {status.name}")
 
 
+def _served_layers(worker: WorkerUnderTest) -> KvSpec:
+    """A worker may state a window that none of its sequences can exceed, since its pool's context may."""
+    model, spec = worker.model, worker.reference.shape.kv_spec
+    states_window = any(layer.window for layer in model.kv_layers)
+    return spec if states_window else spec.within(max(model.max_tokens, model.max_flex_tokens))
+
+
+def _require_layers(model: pb.ModelInfo, spec: KvSpec) -> None:
+    if spec.is_dense:
+        require(not model.kv_layers, "kv_layers must be empty, since the model is dense")
+        _require_as_configured("kv_heads", model.kv_heads, spec.by_layer[0].heads)
+        _require_as_configured("head_size", model.head_size, spec.by_layer[0].key_size)
+        return
+    kinds = " and ".join(sorted({layer.kind for layer in spec.by_layer}))
+    count = len(model.kv_layers)
+    require(
+        count == spec.layers, f"kv_layers has {count} entries, but the model has {spec.layers} {kinds} layers"
+    )
+    require(not (model.kv_heads or model.head_size), "kv_heads and head_size must be 0 beside kv_layers")
+    for number, (given, right) in enumerate(zip(KvSpec.of(model).by_layer, spec.by_layer, strict=True)):
+        _require_as_configured(f"kv_layers[{number}]", given, right)
+
+
+def _require_as_configured(name: str, given: object, right: object) -> None:
+    require(given == right, f"{name} is {given}, but the model's config.json says {right}")
+
+
 async def _drain_with_a_sequence(worker: WorkerUnderTest, session: SessionClient) -> None:
     script = PeerScript(hold=True)
-    held = await session.start(prompt=worker.prompt, prefill=worker.peer.register(script))
+    held = await session.start(prompt=worker.expected.prompt, prefill=worker.peer.register(script))
     await session.until(lambda: script.request or held.ending)
     require(not held.ending, "a sequence did not wait for its pages, so none can be kept running")
     await _until_draining(session)

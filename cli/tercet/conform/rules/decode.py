@@ -8,7 +8,8 @@ import grpc
 from tercet.conform.errors import NotTestedError, ViolationError, require
 from tercet.conform.rules.base import RuleList
 from tercet.conform.session import new_tenant
-from tercet.conform.worker import LOGPROB_TOLERANCE, SCORED, WorkerUnderTest
+from tercet.conform.tolerances import LOGPROB_TOLERANCE
+from tercet.conform.worker import WorkerUnderTest
 from tercet_proto.v1 import worker_pb2 as pb
 
 RULES = RuleList()
@@ -22,7 +23,7 @@ _DRAWS = {"temperature": 1e6, "top_k": 8, "logit_bias": {token: 200 * token for 
 async def events(worker: WorkerUnderTest) -> None:
     """A sequence has one prompt report by its first token, then max_tokens tokens and FINISH_LENGTH."""
     async with worker.session() as session:
-        run = await session.generate(prompt=worker.prompt[:5], max_tokens=4)
+        run = await session.generate(prompt=worker.expected.prompt[:5], max_tokens=4)
     require(len(run.tokens) == 4, f"it had {len(run.tokens)} tokens where max_tokens was 4")
     require(run.ending == "FINISH_LENGTH", f"it ended with {run.ending}")
     require(not run.report.transferred_tokens, "it reports transferred tokens, but had no prefill worker")
@@ -34,16 +35,15 @@ async def events(worker: WorkerUnderTest) -> None:
 async def answers(worker: WorkerUnderTest) -> str:
     """Greedy tokens and their logprobs are the reference's, while another sequence runs."""
     async with worker.session() as session:
-        other = await session.start(prompt=worker.random_tokens(40, seed=1), max_tokens=8)
-        run = await session.generate(prompt=worker.prompt, max_tokens=4, sampling=SCORED)
+        other = await session.start(prompt=worker.expected.random_tokens(40, seed=1), max_tokens=8)
+        run = await session.generate(**worker.expected.scored(4))
         await session.finished(other)
-    error = await worker.logprob_error(run)
-    require(error <= LOGPROB_TOLERANCE, f"logprobs are off by {error:.2f}; {LOGPROB_TOLERANCE} is allowed")
+    measured = await worker.expected.require_logprobs(run)
     for entry in run.logprobs:
         top = list(entry.top_logprobs)
         require(top == sorted(top, reverse=True), "top_logprobs are not likeliest first")
         require(entry.logprob >= top[0] - 1e-3, "at temperature 0 it did not take the likeliest token")
-    return f"logprobs are off by {error:.3f} at most"
+    return measured
 
 
 @RULES.add("events")
@@ -105,12 +105,12 @@ async def flex(worker: WorkerUnderTest) -> None:
     """A flex sequence gets the same draws and logprobs as any other, and ends while others come and go."""
     async with worker.session() as session:
         drawn = {"max_tokens": 12, "sampling": _DRAWS | {"seed": 1}}
-        scored = await session.start(prompt=worker.prompt, max_tokens=4, sampling=SCORED, flex=True)
+        scored = await session.start(**worker.expected.scored(4), flex=True)
         flexible, plain = await session.start(flex=True, **drawn), await session.generate(**drawn)
         for run in (scored, flexible):
             await session.finished(run)
     require(flexible.tokens == plain.tokens, f"as flex it sent {flexible.tokens}, not {plain.tokens}")
-    error = await worker.logprob_error(scored)
+    error = await worker.expected.logprob_error(scored)
     require(error <= LOGPROB_TOLERANCE, f"as flex, logprobs are off by {error:.2f}")
 
 
@@ -134,7 +134,9 @@ async def tenants(worker: WorkerUnderTest) -> None:
     """No tenant hits another's cached pages."""
     async with worker.session() as session:
         for _ in range(2):
-            cached = (await session.generate(prompt=worker.prompt, tenant=new_tenant())).report.cached_tokens
+            cached = (
+                await session.generate(prompt=worker.expected.prompt, tenant=new_tenant())
+            ).report.cached_tokens
             require(not cached, f"a new tenant had {cached} cached tokens")
 
 
@@ -218,7 +220,7 @@ async def decode_role(worker: WorkerUnderTest) -> None:
 async def leaks(worker: WorkerUnderTest) -> None:
     """A finished sequence holds no pages."""
     async with worker.session() as session, worker.no_leaks("a sequence finished"):
-        await session.generate(prompt=worker.prompt, max_tokens=2)
+        await session.generate(prompt=worker.expected.prompt, max_tokens=2)
 
 
 @RULES.add("events", "leaks")
