@@ -76,7 +76,7 @@ def _capacity(
 ) -> AgentCapacity:
     """Fills the first `depth` tiers with agents. KV from a lower tier is restored while others decode."""
     replica, tiers = role.replica, storage(role.replica).tiers(role.replica)[:depth]
-    held = [int(tokens // agent.context) for tokens, _ in tiers]
+    held = [int(replica.sequences(agent.context)), *(int(tokens // agent.context) for tokens, _ in tiers[1:])]
     agents, most = sum(held), min(held[0], MAX_BATCH)
     restoring = sum(count * seconds for count, (_, seconds) in zip(held, tiers, strict=True))
     restoring *= agent.context / agents
@@ -85,7 +85,7 @@ def _capacity(
     rows = np.append(np.geomspace(0.001, 1, 60), np.linspace(1, most, 4 * most))
     batch = np.maximum(rows, 1)
     delay = replica.prompt_delay(agent.prompt, agent.context - agent.prompt - agent.output)
-    working = agent.output * replica.step(batch, batch * agent.context).seconds + batch * delay
+    working = agent.output * replica.step(batch, agent.context).seconds + batch * delay
     rates = rows / working
     wanted = float(np.interp(agents, rows + rates * (agent.tool_seconds + restoring), rates))
     rate = min(wanted, 1 / restoring) if restoring else wanted

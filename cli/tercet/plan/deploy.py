@@ -68,7 +68,7 @@ class ManifestBuilder:
     def _own_engine(self, layout: CandidateLayout) -> _EngineChoice:
         replicas = [role.replica for role in layout.roles.values()]
         simple = all(it.count == 1 and "fp8" not in (it.weights, it.kv) for it in replicas)
-        limits = "a cold tier or int8 needs Tercet's own engine: a dense model on one device, no fp8"
+        limits = "a cold tier or int8 needs Tercet's own engine: its models, one device, no window or fp8"
         obstacle = "" if simple and self.inputs.model.runs_on_tercet else limits
         caution = "the manifest uses Tercet's own engine, which batches 256 and is unmeasured on GPUs"
         return _EngineChoice("tercet", {"profile": layout.profile}, {}, obstacle, caution)

@@ -21,7 +21,7 @@ class KvStorage(NamedTuple):
 
     def tiers(self, replica: Replica) -> list[tuple[float, float]]:
         """For hot, warm and cold: the tokens that the tier holds, and the seconds to restore one token."""
-        device, size = replica.device, replica.held_token_bytes
+        device, size = replica.device, replica.held_bytes.per_token
         if not device.has_lower_tiers:
             return [(replica.kv_tokens, 0), (0, 0), (0, 0)]
         warm = replica.count * device.own_warm_memory if self.warm is None else self.warm
@@ -79,7 +79,7 @@ class CandidateLayout:
 
     @property
     def longest_request(self) -> int:
-        return min(role.replica.kv_tokens for role in self.roles.values())
+        return min(role.replica.longest_sequence for role in self.roles.values())
 
     @property
     def dollars_per_hour(self) -> float | None:

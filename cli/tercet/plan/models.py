@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tercet_core.errors import ModelNotFoundError, UnsupportedModelError
-from tercet_core.models.config import ModelConfig
+from tercet_core.models.dimensions import ModelDimensions
 from tercet_core.models.engine_shape import derive_shape
 from tercet_core.models.files import fetch_model
 from tercet_core.settings.process import ModelSettings
@@ -62,7 +62,7 @@ class PlannedModel:
     name: str
     source: str
     """The value for `source` in a manifest."""
-    config: ModelConfig
+    config: ModelDimensions
 
     @property
     def stored_as(self) -> str:
@@ -75,25 +75,26 @@ class PlannedModel:
 
     @property
     def runs_on_tercet(self) -> bool:
+        """Not if a window is shorter than the context, since that engine holds more KV than is planned."""
         try:
             derive_shape(self.config)
         except UnsupportedModelError:
             return False
-        return True
+        return all((window or self.context) >= self.context for window in self.config.windows)
 
 
 def load_model(given: str) -> PlannedModel:
     for name, (source, fields) in PRESETS.items():
         if given.lower() in (name, source.lower()):
-            return PlannedModel(name, source, ModelConfig(fields))
+            return PlannedModel(name, source, ModelDimensions(fields))
     try:
         folder = fetch_model(ModelSettings(name=given, source=given), weights=False)
     except ModelNotFoundError as error:
         raise ModelNotFoundError(f"{error}. The presets are {', '.join(PRESETS)}") from None
     source = str(folder.absolute()) if folder == Path(given).expanduser() else given
-    model = PlannedModel(Path(source).name, source, ModelConfig.read(folder))
+    model = PlannedModel(Path(source).name, source, ModelDimensions.read(folder))
     try:
-        _ = model.config.parameters, model.context  # Reading these checks every key that the planner needs.
+        model.config.check()
     except UnsupportedModelError as error:
-        raise UnsupportedModelError(f"{given}: {error}") from None
+        raise UnsupportedModelError(f"cannot plan for {given}: {error}") from None
     return model

@@ -73,11 +73,8 @@ class PlanInputs:
     def _notes(self, replicas: Sequence[Replica]) -> Iterator[str]:
         if self.engine and find_engine(self.engine) not in ENGINES.values():
             yield f"the engine {self.engine!r} has no constants of its own, so the default ones are used"
-        if (window := self.model.config.attention_window) and window < self.model.context:
-            yield (
-                f"some layers of {self.model.name} attend to only {window:,} tokens, but are costed as if "
-                "they attended to all, so longer requests need less memory and time than is shown"
-            )
+        if any(layer.picked for layer in self.model.config.attention):
+            yield f"{self.model.name} has sparse attention, whose costs were not checked against measurements"
         for it in replicas:
             yield from it.device.caveats(it.count)
             if not it.splits_evenly:

@@ -38,9 +38,9 @@ def predict(replica: Replica, prompt: int, output: int, users: int) -> Predictio
     """Assumes that a request holds half its output on average. Requests that do not fit in memory wait."""
     require_room(replica, prompt + output)
     context = prompt + output / 2
-    most = int(replica.kv_tokens / context)
+    most = int(replica.sequences(context))
     batch, constants = min(users, most), replica.constants
-    step = replica.step(batch, batch * context)
+    step = replica.step(batch, context)
     delay = replica.prompt_delay(prompt, rows=batch)
     each_step = (batch - 1) / output
     prompts = each_step * delay
@@ -58,11 +58,12 @@ def predict(replica: Replica, prompt: int, output: int, users: int) -> Predictio
     for_tpot = _by_cause(step) | {"other users' prompts": prompts}
     for_ttft = _by_cause(reading, chunks) | {"other users' prompts": ahead, "memory capacity": queued}
     for_ttft[_CAUSES["overhead"]] += constants.request_seconds
+    kv_bytes = float(batch * replica.held_bytes.of(context))
     limits = {
         "ttft": _largest(for_ttft),
         "tpot": _largest(for_tpot),
         "throughput": "memory capacity" if users > most else _largest(for_tpot),
-        "memory": "weights" if replica.weight_bytes > batch * context * replica.held_token_bytes else "KV",
+        "memory": "weights" if replica.weight_bytes > kv_bytes else "KV",
         "batch": "memory capacity" if users > most else "concurrency",
     }
     return Prediction(
@@ -71,7 +72,7 @@ def predict(replica: Replica, prompt: int, output: int, users: int) -> Predictio
         ttft=float(ttft),
         tpot=float(tpot),
         tokens_per_second=float(users * output / (ttft + (output - 1) * tpot)),
-        kv_bytes=batch * context * replica.held_token_bytes,
+        kv_bytes=kv_bytes,
         step=step,
         prompts=float(prompts),
         limits=limits,
@@ -79,7 +80,7 @@ def predict(replica: Replica, prompt: int, output: int, users: int) -> Predictio
 
 
 def require_room(replica: Replica, tokens: int) -> None:
-    if replica.kv_tokens >= tokens:
+    if replica.longest_sequence >= tokens:
         return
     advice = f"even {MAX_DEVICES:,} devices would not hold that"
     if needed := replica.devices_needed(tokens):
@@ -89,7 +90,7 @@ def require_room(replica: Replica, tokens: int) -> None:
     raise NotEnoughMemoryError(
         f"the model does not fit on {replica.count} {replica.device.name}: its weights take "
         f"{replica.weight_bytes / 1e9:,.1f} GB in {replica.weights} and the KV of one request "
-        f"{tokens * replica.held_token_bytes / 1e9:,.1f} GB, of {replica.usable_bytes / 1e9:,.1f} GB; "
+        f"{replica.held_bytes.of(tokens) / 1e9:,.1f} GB, of {replica.usable_bytes / 1e9:,.1f} GB; "
         f"{advice}"
     )
 

@@ -1,23 +1,24 @@
 """The performance model of one copy of a model on some devices: what fits, and how long a step takes.
 
 Every matrix is split evenly among the devices. Counts may be arrays, so that a whole trace is costed at once.
+A layer with a window holds only the tokens in it, as in vLLM.
 """
 
 import math
+import sys
 from bisect import bisect_left
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from tercet.plan import efficiency
 from tercet.plan.devices import DeviceSpecs
 from tercet.plan.efficiency import Efficiency, EngineFactors
-from tercet_core.models.config import ModelConfig
-
-Amount = Any
-"""A number, or an array of them."""
+from tercet.plan.windows import Amount, WindowedCost
+from tercet_core.models.attention import AttentionLayer
+from tercet_core.models.dimensions import ModelDimensions
 
 VALUE_BYTES = {"bf16": 2, "fp8": 1, "int8": 1}
 CHUNK_TOKENS = 8192
@@ -45,7 +46,7 @@ class StepTime(NamedTuple):
 class Replica:
     """One copy of a model on `count` devices, with given formats for weights and KV."""
 
-    model: ModelConfig
+    model: ModelDimensions
     device: DeviceSpecs
     count: int
     weights: str
@@ -54,7 +55,7 @@ class Replica:
 
     @classmethod
     def of(
-        cls, model: ModelConfig, device: DeviceSpecs, count: int, weights: str, kv: str, engine: str
+        cls, model: ModelDimensions, device: DeviceSpecs, count: int, weights: str, kv: str, engine: str
     ) -> Self:
         """`kv` may be `auto`."""
         factors = efficiency.find_engine(engine)
@@ -72,23 +73,35 @@ class Replica:
         return layers + model.embedding_parameters * _BF16_BYTES
 
     @cached_property
-    def token_bytes(self) -> int:
-        """The bytes of one copy of one token's KV."""
-        return self.model.kv_spec.values_per_token * VALUE_BYTES[self.kv]
+    def sent_bytes(self) -> WindowedCost:
+        """One copy of a sequence's KV."""
+        return WindowedCost((it.kv.window, self._bytes(it)) for it in self.model.attention)
 
     @cached_property
-    def held_token_bytes(self) -> float:
-        """Includes the copies made when devices outnumber KV heads. Dataflow devices split by position."""
-        copies = 1 if self.device.dataflow else max(self.count / self.model.kv_spec.by_layer[0].heads, 1)
-        return self.token_bytes * copies
+    def held_bytes(self) -> WindowedCost:
+        """A sequence's KV, with the copies made when devices outnumber KV heads."""
+        return WindowedCost((it.kv.window, self._all_bytes(it)) for it in self.model.attention)
 
     @cached_property
     def usable_bytes(self) -> float:
         return self.count * self.device.memory * efficiency.USABLE_MEMORY
 
     @cached_property
+    def kv_bytes(self) -> float:
+        return max(self.usable_bytes - self.weight_bytes, 0)
+
+    @cached_property
     def kv_tokens(self) -> int:
-        return max(int((self.usable_bytes - self.weight_bytes) / self.held_token_bytes), 0)
+        """The tokens that a prefix cache holds. It keeps every layer, since a hit may end at any token."""
+        return int(self.kv_bytes / self.held_bytes.per_token)
+
+    @cached_property
+    def longest_sequence(self) -> int:
+        return int(min(self.held_bytes.most_tokens(self.kv_bytes), sys.maxsize))
+
+    def sequences(self, context: float) -> float:
+        """How many sequences of that length fit at once."""
+        return float(self.kv_bytes / self.held_bytes.of(context))
 
     @property
     def splits_evenly(self) -> bool:
@@ -97,17 +110,20 @@ class Replica:
     def devices_needed(self, tokens: int) -> int | None:
         """The fewest devices that hold the weights and the KV of `tokens` tokens."""
         counts = range(1, MAX_DEVICES + 1)
-        at = bisect_left(counts, tokens, key=lambda count: replace(self, count=count).kv_tokens)
+        at = bisect_left(counts, tokens, key=lambda count: replace(self, count=count).longest_sequence)
         return counts[at] if at < len(counts) else None
 
-    @cached_property
-    def seconds_per_context_token(self) -> float:
-        """What each token that a sequence attends to adds to a decode step."""
-        operations = self.model.layers * self.model.attention.decode_operations
-        return max(self.held_token_bytes / self._bandwidth, operations / self._operations(self.kv))
+    def context_seconds(self, context: Amount) -> Amount:
+        """What one sequence of that length adds to a decode step, by attending to its KV."""
+        computing = self._decode_operations.of(context) / self._operations(self.kv)
+        return np.maximum(self._read_bytes.of(context) / self._bandwidth, computing)
 
-    def step(self, rows: Amount, context: Amount, tokens: Amount = 0, pairs: Amount = 0) -> StepTime:
-        """A step that decodes `rows` over `context` tokens and reads `tokens` with `pairs` to attend."""
+    def attending(self, new: Amount, cached: Amount = 0) -> Amount:
+        """The operations of attention in reading `new` tokens that follow `cached` ones."""
+        return self._prefill_operations.of_prompt(new, cached)
+
+    def step(self, rows: Amount, context: Amount, tokens: Amount = 0, attending: Amount = 0) -> StepTime:
+        """A step that decodes `rows` sequences of `context` tokens each, and reads `tokens` of prompts."""
         model, constants, width = self.model, self.constants, VALUE_BYTES[self.weights]
         experts, batch = model.experts, rows + tokens
         touched = 1 - (1 - experts.chosen_share) ** batch
@@ -117,12 +133,11 @@ class Replica:
         routed = chosen * constants.compute / constants.expert_compute
         matrices = 2 * (model.common_parameters + routed) / self._operations(self.weights)
         output = 2 * model.output_parameters / self._operations("bf16")
-        attention = model.layers * model.attention.prefill_operations / self._operations(self.kv)
         kernels = model.layers * constants.layer_seconds + experts.layers * constants.expert_layer_seconds
         return StepTime(
             weights=read / self._bandwidth,
-            compute=matrices * batch + output * rows + attention * pairs,
-            kv=self.seconds_per_context_token * context,
+            compute=matrices * batch + output * rows + attending / self._operations(self.kv),
+            kv=rows * self.context_seconds(context),
             links=2 * model.layers * self._reduce_seconds(batch),
             overhead=kernels + rows * constants.sequence_seconds,
         )
@@ -130,7 +145,7 @@ class Replica:
     def prompt_step(self, new: Amount, cached: Amount = 0, rows: float = 0) -> tuple[Amount, StepTime]:
         """The number of steps that a prompt takes beside `rows` decoding sequences, and their mean time."""
         chunks = np.ceil(new / CHUNK_TOKENS)
-        return chunks, self.step(rows, 0, new / chunks, new * (cached + new / 2) / chunks)
+        return chunks, self.step(rows, 0, new / chunks, self.attending(new, cached) / chunks)
 
     def prompt_seconds(self, new: Amount, cached: Amount = 0) -> Amount:
         """The time to read a prompt on an idle replica."""
@@ -150,6 +165,25 @@ class Replica:
     @property
     def least_prompt_seconds(self) -> float:
         return self.model.layers * self.constants.prompt_layer_seconds
+
+    @cached_property
+    def _read_bytes(self) -> WindowedCost:
+        return WindowedCost((it.attended, self._all_bytes(it)) for it in self.model.attention)
+
+    @cached_property
+    def _decode_operations(self) -> WindowedCost:
+        return WindowedCost((it.attended, it.decode_operations) for it in self.model.attention)
+
+    @cached_property
+    def _prefill_operations(self) -> WindowedCost:
+        return WindowedCost((it.attended, it.prefill_operations) for it in self.model.attention)
+
+    def _bytes(self, layer: AttentionLayer) -> float:
+        return layer.kv.values_per_token * (layer.value_bytes or VALUE_BYTES[self.kv])
+
+    def _all_bytes(self, layer: AttentionLayer) -> float:
+        """A token's bytes on all devices. Dataflow devices split by position, and so make no copies."""
+        return self._bytes(layer) * (1 if self.device.dataflow else max(self.count / layer.kv.heads, 1))
 
     @property
     def _bandwidth(self) -> float:

@@ -109,8 +109,8 @@ class LayoutSearch:
         yield MAX_BATCH
         prompts, outputs = self.traffic.prompts, self.traffic.outputs
         context, rows = np.average(prompts + outputs / 2, weights=outputs), np.arange(1, MAX_BATCH + 1)
-        quick = int(np.sum(replica.step(rows, rows * context).seconds <= self.slo.tpot))
-        if 0 < quick < min(MAX_BATCH, replica.kv_tokens / context):
+        quick = int(np.sum(replica.step(rows, context).seconds <= self.slo.tpot))
+        if 0 < quick < min(MAX_BATCH, replica.sequences(float(context))):
             yield quick
 
     def _fewest_replicas(self, largest: RoleLayout, work: _RoleWork) -> RoleLayout | None:

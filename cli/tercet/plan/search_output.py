@@ -75,12 +75,12 @@ def frontier(found: LayoutResult, traffic: Traffic, storage: KvStorage) -> tuple
     decode, prefill = found.layout.decode, found.layout.prefill
     prompt, output, replica = traffic.prompts.mean(), traffic.outputs.mean(), decode.replica
     cached, context = prompt * sum(found.outcome.hits), prompt + output / 2
-    rows = np.geomspace(1, max(min(decode.batch, replica.kv_tokens / context), 1), 40)
-    tpot = replica.step(rows, rows * context).seconds
+    rows = np.geomspace(1, max(min(decode.batch, replica.sequences(context)), 1), 40)
+    tpot = replica.step(rows, context).seconds
     if not prefill:
         tpot += (rows - 1) * replica.prompt_delay(prompt - cached, cached) / output
         return 1 / tpot, decode.replicas * rows / tpot
-    sending = prompt * replica.token_bytes / storage.link
+    sending = replica.sent_bytes.of(prompt) / storage.link
     fed = prefill.replicas * output / max(prefill.replica.prompt_work(prompt - cached, cached), sending)
     return 1 / tpot, np.minimum(decode.replicas * rows / tpot, fed)
 

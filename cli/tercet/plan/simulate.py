@@ -49,7 +49,7 @@ def prefill_alone(role: RoleLayout, traffic: Traffic, storage: KvStorage) -> Lat
     full = role.replica.prompt_seconds(CHUNK_TOKENS) / role.replica.prompt_work(CHUNK_TOKENS)
     # Once prompts queue, each takes its share of a full step.
     share = full * role.replica.prompt_work(cache.new, cache.cached) + cache.restoring
-    sending = traffic.prompts * role.replica.token_bytes / storage.link
+    sending = role.replica.sent_bytes.of(traffic.prompts) / storage.link
     _, starts = _assign(traffic.arrivals, np.maximum(share, sending) * fitting, role.replicas)
     waits = np.where(fitting, starts - traffic.arrivals + computing + sending, math.inf)
     return Latencies(waits, np.zeros_like(waits), cache.hits)
@@ -70,7 +70,7 @@ def unloaded(replica: Replica, traffic: Traffic, *, reads: bool, decodes: bool) 
 
 
 def _fitting(replica: Replica, tokens: Floats) -> NDArray[np.bool_]:
-    return tokens <= min(replica.kv_tokens, replica.model.max_context(DEFAULT_CONTEXT))
+    return tokens <= min(replica.longest_sequence, replica.model.max_context(DEFAULT_CONTEXT))
 
 
 def _cache_hits(role: RoleLayout, traffic: Traffic, storage: KvStorage) -> _PromptCacheHits:
@@ -104,13 +104,15 @@ def _decode(role: RoleLayout, traffic: Traffic, ready: Floats, delays: Floats) -
     served = np.flatnonzero(_fitting(replica, prompts + outputs) & np.isfinite(ready))
     served = served[np.argsort(ready[served], kind="stable")]
     batches = _BatchSimulator(role)
-    each = (batches.step_seconds[-1] / role.batch + batches.per_token * (prompts + outputs / 2)) * outputs
+    each = (batches.step_seconds[-1] / role.batch + replica.context_seconds(prompts + outputs / 2)) * outputs
     chosen, _ = _assign(ready[served], (delays + each)[served], role.replicas)
     ttft, tpot = np.full(len(prompts), math.inf), np.full(len(prompts), math.inf)
+    needs, reads = replica.held_bytes.of(prompts + outputs // 2), replica.context_seconds(prompts)
+    growths = (replica.context_seconds(prompts + outputs) - reads) / outputs
+    columns = ready, delays, outputs, needs, reads, growths
     for number in range(role.replicas):
         own = served[chosen == number]
-        columns = (it[own].tolist() for it in (ready, delays, prompts, outputs))
-        first, last = map(np.array, batches.run(*columns))
+        first, last = map(np.array, batches.run(*(it[own].tolist() for it in columns)))
         ttft[own] = first - traffic.arrivals[own] + replica.constants.request_seconds
         tpot[own] = (last - first) / np.maximum(outputs[own] - 1, 1)
     return ttft, tpot
@@ -124,34 +126,42 @@ class _BatchSimulator:
         by_rows = replica.step(np.arange(role.batch + 1), context=0)
         self.step_seconds, self.weights = by_rows.seconds.tolist(), by_rows.weights.tolist()
         self.all_weights = replica.step(CHUNK_TOKENS, 0).weights  # A step with a prompt reads every expert.
-        self.per_token = replica.seconds_per_context_token
         self.max_prompt_work = float(replica.prompt_work(CHUNK_TOKENS))
         self.min_prompt_seconds = replica.least_prompt_seconds
 
     def run(
-        self, ready: list[float], delays: list[float], prompts: list[float], outputs: list[float]
+        self,
+        ready: list[float],
+        delays: list[float],
+        outputs: list[float],
+        needs: list[float],
+        reads: list[float],
+        growths: list[float],
     ) -> tuple[list[float], list[float]]:
-        """When each request gets its first token and its last. Steps between two events are taken at once."""
-        count, batch, room = len(ready), self.role.batch, float(self.role.replica.kv_tokens)
-        needs = [prompt + output // 2 for prompt, output in zip(prompts, outputs, strict=True)]
+        """When each request gets its first token and its last. Steps between two events are taken at once.
+
+        A request holds `needs` bytes. Attention takes `reads` seconds of its first step, and `growths` more
+        in each after that.
+        """
+        count, batch, capacity = len(ready), self.role.batch, self.role.replica.kv_bytes
         first, last = [0.0] * count, [0.0] * count
         running: list[tuple[float, int]] = []
-        now = steps = context = 0.0
+        now = steps = room = reading = growth = 0.0
         head = 0
         while head < count or running:
-            if not running:
-                now = max(now, ready[head])
+            if not running:  # The sums start afresh, or rounding could keep out a request that just fits.
+                now, room, reading, growth = max(now, ready[head]), max(capacity, needs[head]), 0.0, 0.0
             began, delay = head, 0.0
             while head < count and ready[head] <= now and needs[head] <= room and len(running) < batch:
                 heapq.heappush(running, (steps + outputs[head], head))
                 delay += delays[head]
                 room -= needs[head]
-                context += prompts[head]
+                reading, growth = reading + reads[head], growth + growths[head]
                 head += 1
                 if delay >= self.max_prompt_work:
                     break
             rows = len(running)
-            seconds, ahead = self.step_seconds[rows] + self.per_token * context, running[0][0] - steps
+            seconds, ahead = self.step_seconds[rows] + reading, running[0][0] - steps
             if head > began:
                 if delay:
                     seconds = seconds - self.weights[rows] + math.hypot(self.all_weights, delay)
@@ -161,12 +171,13 @@ class _BatchSimulator:
             else:
                 if head < count and ready[head] > now:
                     ahead = min(ahead, math.ceil((ready[head] - now) / seconds))
-                now += ahead * (seconds + self.per_token * rows * (ahead - 1) / 2)
+                now += ahead * (seconds + growth * (ahead - 1) / 2)
             steps += ahead
-            context += ahead * rows
+            reading += ahead * growth
             while running and running[0][0] <= steps:
                 done = heapq.heappop(running)[1]
                 last[done] = now
                 room += needs[done]
-                context -= prompts[done] + outputs[done]
+                reading -= reads[done] + growths[done] * outputs[done]
+                growth -= growths[done]
         return first, last

@@ -5,35 +5,46 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from tercet_core.errors import UnsupportedModelError
 from tercet_core.models.architectures import ARCHITECTURES, ModelArchitecture
-from tercet_proto.kv_spec import KvSpec, LayerKv
 
-_EXPERT_KEYS = ("n_routed_experts", "num_local_experts", "num_experts")
-_ATTENTION_LAYERS = ("full_attention", "sliding_attention", "chunked_attention", "attention")
+UNSTATED_CONTEXT = 2048
+"""The context that vLLM gives a model whose config states none."""
 
-
-class AttentionConfig(NamedTuple):
-    """A model's attention: the KV that it stores, and the parameters and arithmetic of one layer."""
-
-    kv_spec: KvSpec
-    parameters: int
-    prefill_operations: int
-    """For each pair of a query and a key, like `decode_operations`."""
-    decode_operations: int
-
-
-class ExpertsConfig(NamedTuple):
-    """A model's mixture-of-experts layers, in total. A dense model has zeros."""
-
-    layers: int = 0
-    routed_parameters: int = 0
-    shared_parameters: int = 0
-    """The parameters of the routers and the shared experts, which every token uses."""
-    chosen_share: float = 0.0
-    """The share of the routed experts that one token uses."""
+_TEXT_SECTIONS = ("thinker_config", "text_config", "llm_config", "language_config")
+_CONTEXT_KEYS = (
+    *("max_position_embeddings", "n_positions", "max_seq_len", "seq_length"),
+    *("max_sequence_length", "max_seq_length", "seq_len"),
+)
+_PRESCALED_ROPE = ("su", "longrope", "llama3", "yarn", "deepseek_yarn", "deepseek_llama_scaling")
+"""With these, the stated context is already the extended one."""
+_RECURRENT_LAYERS = ("linear_attention", "mamba", "recurrent", "conv", "hybrid")
+_RECURRENT_KEYS = (
+    *("linear_attn_config", "linear_conv_kernel_dim", "ssm_state_size", "mamba_d_state", "state_size"),
+    *("lru_width", "conv_L_cache", "rescale_every", "chunkwise_kernel"),
+)
+_MAX_LAYERS = 4096
+_OMITTED_DEFAULTS: dict[str, dict[str, int]] = {
+    "gemma3_text": {
+        "vocab_size": 262_208,
+        "max_position_embeddings": 131_072,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "tie_word_embeddings": True,
+    },
+    "llama": {
+        "vocab_size": 32_000,
+        "max_position_embeddings": 2048,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "hidden_size": 4096,
+        "intermediate_size": 11_008,
+    },
+}
+"""transformers 4 left its defaults out of a nested config, as in Gemma 3's and LLaVA's. By `model_type`."""
 
 
 @dataclass(frozen=True)
@@ -50,21 +61,35 @@ class ModelConfig:
 
     @classmethod
     def read(cls, folder: Path, label: str = "config.json") -> Self:
-        return cls(read_json(folder / "config.json"), label)
+        fields = read_json(folder / "config.json")
+        if not fields.get("quantization_config") and (file := folder / "hf_quant_config.json").is_file():
+            fields["quantization_config"] = read_json(file).get("quantization")  # Older ModelOpt checkpoints.
+        return cls(fields, label)
 
     @cached_property
     def text_fields(self) -> Mapping[str, Any]:
-        """The language model's keys, which a multimodal checkpoint nests under `text_config`."""
-        nested = self.fields.get("text_config")
-        return {**self.fields, **nested} if isinstance(nested, dict) else self.fields
+        """The language model's keys, which a multimodal checkpoint nests, mostly under `text_config`."""
+        fields = self.fields
+        for section in _TEXT_SECTIONS:
+            if isinstance(nested := fields.get(section), dict):
+                stated = {key: value for key, value in nested.items() if value is not None}
+                fields = {**_OMITTED_DEFAULTS.get(str(nested.get("model_type")), {}), **fields, **stated}
+        return fields
+
+    @property
+    def model_type(self) -> str:
+        """That of the language model."""
+        return str(self.text_fields.get("model_type"))
 
     @property
     def architecture(self) -> ModelArchitecture:
-        return ARCHITECTURES.get(str(self.text_fields.get("model_type")), ModelArchitecture())
+        return ARCHITECTURES.get(self.model_type, ModelArchitecture())
 
     @cached_property
     def layers(self) -> int:
-        return self.count("num_hidden_layers")
+        if (layers := self.count("num_hidden_layers")) > _MAX_LAYERS:
+            raise UnsupportedModelError(f"num_hidden_layers in {self.label} must be {_MAX_LAYERS} or less")
+        return layers
 
     @cached_property
     def hidden_size(self) -> int:
@@ -75,15 +100,39 @@ class ModelConfig:
         return self.count("num_attention_heads")
 
     @property
+    def kv_heads(self) -> int:
+        return self.count("num_key_value_heads", self.heads)
+
+    @property
+    def head_size(self) -> int:
+        return self.count("head_dim", self.architecture.default_head_size or self.hidden_size // self.heads)
+
+    @property
     def vocabulary_size(self) -> int:
-        return self.count("vocab_size")
+        return self.count(self.first_key("vocab_size", "padded_vocab_size") or "vocab_size")
 
     def max_context(self, default: int | None = None) -> int:
-        return self.count("max_position_embeddings", default)
+        """The longest context, as vLLM derives it. Linear and dynamic RoPE scaling extend the stated one."""
+        keys = [key for key in _CONTEXT_KEYS if self.text_fields.get(key) is not None]
+        if self.text_fields.get("model_max_length") is not None:
+            keys = ["model_max_length"]
+        stated = min(map(self.count, keys)) if keys else self.count(_CONTEXT_KEYS[0], default)
+        scaled = [it for it in self._ropes if it.get("factor") and _rope_type(it) not in _PRESCALED_ROPE]
+        if not scaled or "gemma3" in self.model_type:
+            return stated
+        return max(int(stated * ModelConfig(scaled[-1], self.label).number("factor")), 1)
+
+    def default_context(self) -> int:
+        """The context that vLLM serves without `maxContext`. LongRoPE does worse beyond its original one."""
+        longest = self.max_context(UNSTATED_CONTEXT)
+        if any(_rope_type(it) in ("longrope", "su") for it in self._ropes):
+            return self.count("original_max_position_embeddings", longest)
+        return longest
 
     @property
     def eos_tokens(self) -> list[int]:
-        return eos_tokens(self.fields)
+        """The nested ones count only if the top level has none, as in transformers."""
+        return eos_tokens(self.fields) or eos_tokens(self.text_fields)
 
     @property
     def tied_embeddings(self) -> bool:
@@ -92,74 +141,67 @@ class ModelConfig:
     @property
     def quantization(self) -> str | None:
         """The method by which the checkpoint is quantised, such as `fp8`."""
-        settings = self.fields.get("quantization_config")
-        return str(settings.get("quant_method")) if isinstance(settings, dict) else None
-
-    @property
-    def attention_window(self) -> int | None:
-        """The number of recent tokens that some layers attend to, if the config states one."""
-        fields = self.text_fields
-        sliding = fields.get("use_sliding_window", True) and fields.get("sliding_window")
-        window = sliding or fields.get("attention_chunk_size")
-        return window if type(window) is int and window > 0 else None
-
-    @property
-    def kv_spec(self) -> KvSpec:
-        return self.attention.kv_spec
+        settings = self.fields.get("quantization_config") or self.text_fields.get("quantization_config")
+        if not isinstance(settings, dict):
+            return None
+        return str(settings.get("quant_algo") or settings.get("quant_method")).lower()
 
     @cached_property
-    def attention(self) -> AttentionConfig:
-        """Layers with a sliding window count as full attention."""
+    def windows(self) -> tuple[int | None, ...]:
+        """For each layer, the most tokens that a position attends to. None: all before it."""
+        fields, numbers = self.text_fields, range(self.layers)
+        if fields.get("layer_types"):
+            keys = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
+            named = (keys.get(str(kind)) for kind in self.by_layer("layer_types"))
+            return tuple(self.count(key) if key else None for key in named)
+        if self.model_type == "llama4_text":
+            chunk = self.count("attention_chunk_size", 8192)
+            return tuple(chunk if (number + 1) % 4 else None for number in numbers)
+        enabled = fields.get("use_sliding_window", self.model_type != "llama")
+        if not (enabled and fields.get("sliding_window")):
+            return (None,) * self.layers
+        if fields.get("hybrid_layer_pattern"):
+            sliding = [bool(it) for it in self.by_layer("hybrid_layer_pattern")]
+        elif period := self._full_attention_period:
+            sliding = [(number + 1) % period > 0 for number in numbers]
+        else:
+            first = self.count_or_zero("max_window_layers") if fields.get("use_sliding_window") else 0
+            sliding = [number >= first for number in numbers]
+        return tuple(self.count("sliding_window") if it else None for it in sliding)
+
+    def refuse_recurrent(self) -> None:
+        """Raises UnsupportedModelError if any layer keeps a state in place of KV, as Mamba's do."""
         kinds = self.text_fields.get("layer_types")
-        unknown = isinstance(kinds, list) and any(kind not in _ATTENTION_LAYERS for kind in kinds)
-        if unknown or any(key.startswith(("mamba_", "linear_", "ssm_")) for key in self.text_fields):
-            raise UnsupportedModelError("it has recurrent layers, and Tercet knows only attention")
-        return self._latent_attention() if self.text_fields.get("kv_lora_rank") else self.grouped_attention()
+        found = [kind for kind in _RECURRENT_LAYERS if isinstance(kinds, list) and kind in kinds]
+        if sign := next(iter(found), None) or self.first_key(*_RECURRENT_KEYS):
+            raise UnsupportedModelError(
+                f"model_type {self.model_type!r} has layers with recurrent state ({sign}), which Tercet's "
+                "KV format cannot hold; only engine: vllm serves it"
+            )
 
-    @cached_property
-    def experts(self) -> ExpertsConfig:
-        if not (key := next((key for key in _EXPERT_KEYS if self.text_fields.get(key)), None)):
-            return ExpertsConfig()
-        optional = self._count_or_zero
-        routed, chosen = self.count(key), self.count("num_experts_per_tok")
-        if chosen > routed:
-            raise UnsupportedModelError(f"num_experts_per_tok in {self.label} is more than {key}")
-        width = optional("moe_intermediate_size") or self.count("intermediate_size")
-        interval = optional("decoder_sparse_step") or optional("interleave_moe_layer_step") or 1
-        layers = max(self.layers - optional("first_k_dense_replace"), 0) // interval
-        shared_width = width * optional("n_shared_experts") + optional("shared_expert_intermediate_size")
-        return ExpertsConfig(
-            layers=layers,
-            routed_parameters=layers * routed * 3 * self.hidden_size * width,
-            shared_parameters=layers * self.hidden_size * (3 * shared_width + routed),
-            chosen_share=chosen / routed,
-        )
+    def with_section(self, section: object) -> "ModelConfig":
+        """The language model's keys, overridden by those of one of their sections."""
+        fields = {key: value for key, value in self.text_fields.items() if key not in _TEXT_SECTIONS}
+        return ModelConfig(fields | (section if isinstance(section, dict) else {}), self.label)
 
-    @cached_property
-    def common_parameters(self) -> int:
-        """The parameters in the layers that every token uses, which excludes the routed experts."""
-        total = self.layers * self.attention.parameters + self.experts.shared_parameters
-        if dense_layers := self.layers - self.experts.layers:
-            width = self.count("intermediate_size_mlp", self.count("intermediate_size"))
-            total += dense_layers * (3 if self.architecture.gated_mlp else 2) * self.hidden_size * width
-        return total
+    def first_key(self, *keys: str) -> str | None:
+        """The first of these that is stated, and is not zero or empty."""
+        return next((key for key in keys if self.text_fields.get(key)), None)
 
-    @cached_property
-    def output_parameters(self) -> int:
-        return self.vocabulary_size * self.hidden_size
-
-    @property
-    def embedding_parameters(self) -> int:
-        """The parameters of the input embedding and the output projection together."""
-        return self.output_parameters * (1 if self.tied_embeddings else 2)
-
-    @property
-    def parameters(self) -> int:
-        return self.common_parameters + self.experts.routed_parameters + self.embedding_parameters
+    def by_layer(self, key: str) -> list[Any]:
+        """The value of a key that must be a list with an item for each layer. Draft layers may follow."""
+        value = self.text_fields.get(key)
+        if not isinstance(value, list) or len(value) < self.layers:
+            raise UnsupportedModelError(f"{key} in {self.label} must be a list of {self.layers} layers")
+        return value[: self.layers]
 
     def number(self, key: str, default: float | None = None) -> float:
         """The value of a key that must be a positive number."""
         value = default if self.text_fields.get(key) is None else self.text_fields[key]
+        if value is None:
+            raise MissingKeyError(key, self.label)
+        if isinstance(value, list) and value and all(type(it) is int for it in value):
+            raise UnsupportedModelError(f"{key} in {self.label} is a list, and Tercet knows only one value")
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e30:
             raise UnsupportedModelError(f"{key} in {self.label} must be a positive number, not {value!r}")
         return float(value)
@@ -172,29 +214,34 @@ class ModelConfig:
             raise UnsupportedModelError(message)
         return int(value)
 
-    def grouped_attention(self) -> AttentionConfig:
-        kv_heads = self.count("num_key_value_heads", self.heads)
-        size = self.count("head_dim", self.architecture.default_head_size or self.hidden_size // self.heads)
-        parameters, operations = 2 * (self.heads + kv_heads) * size * self.hidden_size, 4 * self.heads * size
-        return AttentionConfig(KvSpec.dense(self.layers, kv_heads, size), parameters, operations, operations)
+    def count_or_zero(self, *keys: str) -> int:
+        """The value of the first of these keys that is stated."""
+        return self.count(key) if (key := self.first_key(*keys)) else 0
 
-    def _count_or_zero(self, key: str) -> int:
-        return self.count(key) if self.text_fields.get(key) else 0
-
-    def _latent_attention(self) -> AttentionConfig:
-        """MLA. Prefill expands the latent to keys and values. Decode uses it as is, with more arithmetic."""
-        hidden, heads = self.hidden_size, self.heads
-        latent, rotary = self.count("kv_lora_rank"), self.count("qk_rope_head_dim")
-        plain, value = self.count("qk_nope_head_dim"), self.count("v_head_dim")
-        queries, query_rank = heads * (plain + rotary), self._count_or_zero("q_lora_rank")
-        to_queries = query_rank * (hidden + queries) if query_rank else hidden * queries
-        to_kv = hidden * (latent + rotary) + latent * heads * (plain + value)
-        return AttentionConfig(
-            kv_spec=KvSpec((LayerKv.latent(latent, rotary),) * self.layers),
-            parameters=to_queries + to_kv + heads * value * hidden,
-            prefill_operations=2 * heads * (plain + rotary + value),
-            decode_operations=2 * heads * (2 * latent + rotary),
+    @property
+    def _ropes(self) -> list[Mapping[str, Any]]:
+        """The RoPE parameters, of which there may be a set for each kind of layer."""
+        rope = self.text_fields.get(self.first_key("rope_scaling", "rope_parameters") or "")
+        return (
+            ([it for it in rope.values() if isinstance(it, dict)] or [rope]) if isinstance(rope, dict) else []
         )
+
+    @property
+    def _full_attention_period(self) -> int:
+        usual = {"gemma2": 2, "gemma3_text": 6, "cohere2": 4}.get(self.model_type, 0)
+        return self.count_or_zero("sliding_window_pattern") or usual
+
+
+class MissingKeyError(UnsupportedModelError):
+    """A config lacks a key. It may still be valid, for an architecture that has other keys."""
+
+    def __init__(self, key: str, label: str) -> None:
+        super().__init__(f"there is no {key} in {label}")
+        self.key = key
+
+
+def _rope_type(rope: Mapping[str, Any]) -> str:
+    return str(rope.get("rope_type") or rope.get("type"))
 
 
 def eos_tokens(fields: Mapping[str, Any]) -> list[int]:

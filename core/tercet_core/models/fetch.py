@@ -12,9 +12,10 @@ from pathlib import Path
 from pydantic import Field
 
 from tercet_core.errors import EmptyCacheError, UnsupportedModelError
-from tercet_core.models.engine_shape import read_shape
+from tercet_core.models.config import ModelConfig
+from tercet_core.models.engine_shape import derive_shape
 from tercet_core.models.files import commit_of, fetch_model, weight_files
-from tercet_core.models.sizing import ModelSize
+from tercet_core.models.sizing import ModelSize, size_of
 from tercet_core.settings.process import ModelSettings, Settings
 
 log = logging.getLogger(__name__)
@@ -66,9 +67,9 @@ def require_writable_if_empty(cache: Path) -> None:
 def _resolve(model: ModelSettings, any_family: bool) -> FetchedModel:
     folder = fetch_model(model, weights=False)
     try:
-        size = ModelSize.of(read_shape(folder))
-    except UnsupportedModelError as error:
+        config = ModelConfig.read(folder)
         if not any_family:
-            raise UnsupportedModelError(f"{model.source}: {error}") from None
-        size = None
-    return FetchedModel(commit=commit_of(model, folder), size=size)
+            derive_shape(config)
+    except UnsupportedModelError as error:
+        raise UnsupportedModelError(f"{model.source}: {error}") from None
+    return FetchedModel(commit=commit_of(model, folder), size=size_of(config))

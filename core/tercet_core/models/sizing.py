@@ -2,10 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from tercet_core.errors import ManifestError, UnsupportedModelError
+from tercet_core.models.config import ModelConfig
+from tercet_core.models.dimensions import ModelDimensions
+from tercet_core.models.engine_shape import derive_shape
 from tercet_core.settings.process import WorkerSettings
 from tercet_core.shape import ModelShape
 from tercet_proto.keys import PAGE_TOKENS
@@ -44,6 +48,18 @@ class ModelSize(NamedTuple):
         if weights == "int8":
             return math.ceil(self.weight_bytes / _BF16_BYTES * _INT8_BYTES)
         return self.weight_bytes
+
+
+def size_of(config: ModelConfig) -> ModelSize | None:
+    """None if the three figures would mislead: with recurrent state, windows or quantised weights."""
+    with suppress(UnsupportedModelError):
+        return ModelSize.of(derive_shape(config))
+    with suppress(UnsupportedModelError):
+        model = ModelDimensions(config.fields)
+        if not model.quantization and not any(model.windows):
+            values = sum(layer.kv.values_per_token for layer in model.attention)
+            return ModelSize(model.parameters * _BF16_BYTES, values * _BF16_BYTES, model.default_context())
+    return None
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """The planner's arithmetic, against published sizes, real checkpoints and laws that it must obey."""
 
 import itertools
+import math
 from dataclasses import replace
 
 import pytest
@@ -13,8 +14,9 @@ from tercet.plan.devices import device_of
 from tercet.plan.models import PRESETS, load_model
 from tercet.plan.predict import predict
 from tercet.plan.replica import Replica
+from tercet.plan.windows import WindowedCost
 from tercet_core.errors import NotEnoughMemoryError, UnsupportedModelError
-from tercet_core.models.config import ModelConfig
+from tercet_core.models.dimensions import ModelDimensions
 from tercet_core.resources.accelerator import builtin_accelerators
 
 CLASSES = ["nvidia-h100", "nvidia-h200", "nvidia-b200", "sambanova-sn40l", "sambanova-sn50"]
@@ -37,17 +39,24 @@ def replica(model="llama-3.1-70b", device="nvidia-h100", count=8, weights="fp8",
 )
 def test_presets_have_their_published_sizes(name, billions, kv_bytes):
     it = replica(name)
-    assert (it.model.parameters / 1e9, it.token_bytes) == (pytest.approx(billions, rel=0.001), kv_bytes)
+    assert (it.model.parameters / 1e9, it.sent_bytes.per_token) == (
+        pytest.approx(billions, rel=0.001),
+        kv_bytes,
+    )
 
 
 @pytest.mark.parametrize(
-    "family", ["llama", "qwen3", "mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v3", "phi"]
+    "family",
+    [
+        *("llama", "qwen3", "mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v3", "phi", "apertus", "gpt_oss"),
+        *("llama4_text", "glm_moe_dsa", "mimo_v2_flash", "gemma4_unified_text"),
+    ],
 )
 def test_parameters_are_those_that_transformers_makes(family):
-    config = transformers.AutoConfig.for_model(family, num_hidden_layers=5)
+    config = transformers.AutoConfig.for_model(family, num_hidden_layers=6)
     with torch.device("meta"):
         real = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
-    assert ModelConfig(config.to_dict()).parameters == pytest.approx(real, rel=0.001)
+    assert ModelDimensions(config.to_dict()).parameters == pytest.approx(real, rel=0.001)
 
 
 @pytest.mark.parametrize("preset", ["llama-3.1-8b", "deepseek-r1"])
@@ -57,17 +66,55 @@ def test_any_value_in_any_field_gives_a_model_or_a_refusal(preset):
         [*config, "layer_types", "text_config"], [None, 0, -1, 1.5, "a", [1], {}]
     ):
         try:
-            assert ModelConfig(config | {key: value}).parameters > 0
+            assert ModelDimensions(config | {key: value}).parameters > 0
         except UnsupportedModelError:
             refusals += 1
     assert refusals
 
 
 def test_kv_is_copied_once_there_are_more_devices_than_kv_heads():
-    assert replica(count=8).held_token_bytes == 327_680
-    assert replica(count=16).held_token_bytes == 2 * 327_680
-    assert replica("deepseek-r1", count=16).held_token_bytes == 16 * 70_272
-    assert replica("deepseek-r1", "sambanova-sn40l", 16).held_token_bytes == 70_272
+    assert replica(count=8).held_bytes.per_token == 327_680
+    assert replica(count=16).held_bytes.per_token == 2 * 327_680
+    assert replica("deepseek-r1", count=16).held_bytes.per_token == 16 * 70_272
+    assert replica("deepseek-r1", "sambanova-sn40l", 16).held_bytes.per_token == 70_272
+
+
+def changed(preset, **fields):
+    it = replica(preset)
+    return replace(it, model=ModelDimensions({**it.model.fields, **fields}))
+
+
+def test_sliding_layers_hold_and_read_only_their_window():
+    kinds = ["sliding_attention", "full_attention"] * 40
+    full, mixed = replica(), changed("llama-3.1-70b", layer_types=kinds, sliding_window=128)
+    assert predict(mixed, 100, 20, 8) == predict(full, 100, 20, 8)
+    assert predict(mixed, 9000, 2000, 1).kv_bytes == 327_680 / 2 * (10_000 + 128)
+    assert mixed.context_seconds(10_000) == pytest.approx(full.context_seconds((10_000 + 128) / 2))
+    assert mixed.sequences(10_000) == pytest.approx(full.sequences((10_000 + 128) / 2))
+    assert mixed.kv_tokens == full.kv_tokens < mixed.longest_sequence
+
+
+def test_sparse_attention_holds_every_token_and_an_index_but_reads_few():
+    sparse = changed("deepseek-r1", index_topk=2048, index_n_heads=64, index_head_dim=128)
+    assert sparse.sent_bytes.of(100_000) == 100_000 * (70_272 + 61 * 132)
+    assert sparse.context_seconds(100_000) < replica("deepseek-r1").context_seconds(100_000) / 5
+
+
+@seeded
+@given(
+    st.lists(st.tuples(st.none() | st.integers(1, 40), st.integers(1, 9)), min_size=1, max_size=4),
+    st.integers(1, 50),
+    st.integers(0, 50),
+)
+def test_a_windowed_cost_is_the_sum_over_layers_and_positions(layers, new, cached):
+    def slowly(tokens):
+        return sum(each * min(tokens, window or tokens) for window, each in layers)
+
+    cost = WindowedCost(layers)
+    assert cost.of(new) == slowly(new)
+    assert cost.of_prompt(new, cached) == sum(slowly(cached + at + 0.5) for at in range(new))
+    most = cost.most_tokens(slowly(new))
+    assert most == pytest.approx(new) if slowly(new + 1) > slowly(new) else most == math.inf
 
 
 def test_a_small_batch_reads_only_the_experts_that_it_chooses():
@@ -98,7 +145,7 @@ def test_predictions_obey_the_hardware(it, prompt, output, users):
         needed = it.devices_needed(prompt + output)
         assert needed > it.count and f"needs {needed} devices" in str(error)
         assert predict(replace(it, count=needed), prompt, output, 1).batch == 1
-        assert replace(it, count=needed - 1).kv_tokens < prompt + output
+        assert replace(it, count=needed - 1).longest_sequence < prompt + output
         return
     assert found.batch == min(users, found.max_batch) >= 1
     assert it.weight_bytes + found.kv_bytes <= it.count * it.device.memory

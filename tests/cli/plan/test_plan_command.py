@@ -126,18 +126,22 @@ def test_a_search_replaces_its_own_manifest_and_keeps_any_other(tercet, tmp_path
 
 
 @pytest.mark.parametrize(
-    ("fields", "noted"),
+    ("fields", "saves"),
     [
         ({"sliding_window": 1024}, True),
-        ({"attention_chunk_size": 1024}, True),
+        ({"sliding_window": 1024, "sliding_window_pattern": 2}, True),
         ({"sliding_window": 1024, "use_sliding_window": False}, False),
         ({"sliding_window": None}, False),
     ],
 )
-def test_a_window_that_is_costed_as_full_attention_is_noted(tercet, tmp_path, fields, noted):
-    (tmp_path / "config.json").write_text(json.dumps(PRESETS["llama-3.1-8b"][1] | fields))
-    for command in ("predict", "capacity --context 9000 --devices 1", "search --rate 1 --requests 20"):
-        assert ("only 1,024 tokens" in tercet(f"plan {command} --model . --accelerator nvidia-h100")) == noted
+def test_a_window_changes_every_kind_of_plan(tercet, tmp_path, fields, saves):
+    def plans(changes):
+        config = PRESETS["llama-3.1-8b"][1] | {"model_type": "mistral"} | changes
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        commands = ("predict", "capacity --context 9000 --devices 1", "search --rate 9 --requests 40")
+        return [tercet(f"plan {it} --model . --accelerator nvidia-h100 --json") for it in commands]
+
+    assert [new != old for new, old in zip(plans(fields), plans({}), strict=True)] == [saves] * 3
 
 
 def test_a_class_of_ones_own_goes_into_the_manifest(tercet, tmp_path):

@@ -58,7 +58,7 @@ def test_skipping_between_events_gives_what_single_steps_do(seed, rate, batch):
             if sum(map(FOUR.prompt_work, new)) >= FOUR.prompt_work(8192):
                 break
         context = sum(traffic.prompts[it] + n for it, n in running.items())
-        step = FOUR.step(len(running), context, sum(new), sum(n * n / 2 for n in new))
+        step = FOUR.step(len(running), context / len(running), sum(new), sum(map(FOUR.attending, new)))
         now += max(step.seconds, FOUR.least_prompt_seconds * bool(new))
         for it in running:
             first.setdefault(it, now)

@@ -6,7 +6,9 @@ import pytest
 
 from tercet_core.errors import UnsupportedModelError
 from tercet_core.models.config import ModelConfig
+from tercet_core.models.dimensions import ModelDimensions
 from tercet_core.models.engine_shape import derive_shape, read_shape
+from tercet_core.models.sizing import size_of
 from tercet_core.shape import Llama3Scaling
 
 CONFIG = {
@@ -132,15 +134,16 @@ def test_an_unreadable_config_is_named(tmp_path, content):
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
 def test_the_config_and_its_shape_agree_on_sizes(family):
-    config = ModelConfig(CONFIG | {"model_type": family, "architectures": None})
+    config = ModelDimensions(CONFIG | {"model_type": family, "architectures": None})
     shape = derive_shape(config)
-    assert (config.kv_spec, config.parameters) == (shape.kv_spec, shape.parameters)
+    assert tuple(layer.kv for layer in config.attention) == shape.kv_spec.within(64).by_layer
+    assert config.parameters == shape.parameters
 
 
 def test_latent_attention_stores_one_vector_a_token_and_is_refused_by_the_engine():
     latent = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
     config = ModelConfig(CONFIG | latent)
-    assert config.kv_spec.page_bytes("bf16") == 30 * (512 + 64) * 32 * 2
+    assert size_of(config).kv_bytes_per_token == 30 * (512 + 64) * 2
     with pytest.raises(UnsupportedModelError, match="kv_lora_rank"):
         derive_shape(config)
 

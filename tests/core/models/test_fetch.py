@@ -98,7 +98,7 @@ def test_a_missing_token_is_named(fetch):
 
 
 def test_an_unknown_family_is_refused_before_its_weights_unless_another_back_end_runs_it(fetch, folder, hub):
-    (folder / "config.json").write_text(json.dumps(CONFIG | {"model_type": "mamba"}))
+    (folder / "config.json").write_text(json.dumps(CONFIG | {"model_type": "mamba", "state_size": 16}))
     code, error = fetch(REPOSITORY, weights=True)
     assert (code, weights(hub)) == (4, [])
     assert "mamba" in error
