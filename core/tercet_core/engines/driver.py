@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import ClassVar
 
 from tercet_core.engines.group import WorkerGroup
-from tercet_core.errors import FieldError, FieldPath, UnsupportedModelError
-from tercet_core.models.engine_shape import read_shape
-from tercet_core.models.sizing import ModelSize
+from tercet_core.errors import FieldError, FieldPath
+from tercet_core.models.config import ModelConfig
+from tercet_core.models.sizing import ModelSize, size_of
 from tercet_core.resources.accelerator import Accelerators, find_accelerator
 from tercet_core.resources.base import ValidationRule
 from tercet_core.resources.pool import InferencePool, PoolSpec
@@ -174,8 +174,4 @@ def engine_rule(
 
 
 def read_size(model_dir: Path) -> ModelSize | None:
-    """A model's size from its config. None for an architecture that Tercet's own engine lacks."""
-    try:
-        return ModelSize.of(read_shape(model_dir))
-    except UnsupportedModelError:
-        return None
+    return size_of(ModelConfig.read(model_dir))

@@ -27,6 +27,8 @@ def read_shape(folder: Path) -> ModelShape:
 
 def derive_shape(config: ModelConfig) -> ModelShape:
     """Raises UnsupportedModelError if Tercet's own engine cannot run the model."""
+    if not config.architecture.transformers_class:
+        config.refuse_recurrent()
     config = ModelConfig({**config.fields, "text_config": None})  # These architectures read top-level keys.
     family = _supported_model_type(config)
     architecture = config.architecture

@@ -12,9 +12,11 @@ from pathlib import Path
 from tercet_core.errors import ModelNotFoundError, UnsupportedModelError
 from tercet_core.models import hub
 from tercet_core.models.config import read_json
+from tercet_core.models.tiktoken import KIMI_MODULES
+from tercet_core.models.tokenizer import VOCABULARY_FILES, find_vocabulary, vocabulary_digest
 from tercet_core.settings.process import ModelSettings
 
-_TEXT_FILES = (
+_REVISED_FILES = (
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -22,13 +24,27 @@ _TEXT_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
+    "chat_template.json",
 )
+"""With the vocabulary, the files that decide a folder's revision."""
+_TEXT_FILES = (
+    *_REVISED_FILES,
+    "hf_quant_config.json",
+    "*processor_config.json",  # How a model with images prepares them.
+    *(
+        "modules.json",
+        "sentence_bert_config.json",
+        "config_sentence_transformers.json",
+        "[0-9]_*/config.json",
+    ),
+)
+_OTHER_VOCABULARY_FILES = (*VOCABULARY_FILES[1:], *(f"{name}.py" for name in KIMI_MODULES), "params.json")
+"""Downloaded only for a model with no `tokenizer.json`. Kimi's Python is read for its pattern, not run."""
 _REQUIRED_TEXT_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
 """The files that a cache must hold if it has no listing of the model's files."""
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
-# vLLM also reads how a checkpoint is quantised, and how a model with images prepares its input.
-_WEIGHT_METADATA_FILES = (_INDEX_FILE, "*quant*_config.json", "*processor_config.json")
+_WEIGHT_METADATA_FILES = (_INDEX_FILE, "*quant*_config.json")  # vLLM also reads how it is quantised.
 
 
 def fetch_model(model: ModelSettings, *, weights: bool, progress: bool = False) -> Path:
@@ -37,6 +53,11 @@ def fetch_model(model: ModelSettings, *, weights: bool, progress: bool = False) 
     if not _is_folder(folder, model.source):
         folder = _from_hub(model, weights, progress)
     if not (folder / "config.json").is_file():
+        if (folder / "params.json").is_file():
+            raise UnsupportedModelError(
+                f"{model.source} has only params.json, of Mistral's or Meta's own format; "
+                "use a copy in Hugging Face's format, which has a config.json"
+            )
         raise ModelNotFoundError(f"{model.source} has no config.json, so it is not a Hugging Face model")
     return folder
 
@@ -52,13 +73,14 @@ def folder_revision(folder: Path) -> str | None:
     It is `files:`, a digest of the tokenizer, `:` and a digest of all the files that a gateway reads.
     """
     try:
-        present = (folder / name for name in _TEXT_FILES if (folder / name).is_file())
+        if not (vocabulary := find_vocabulary(folder)):
+            return None
+        present = (folder / name for name in _REVISED_FILES if (folder / name).is_file())
         digests = {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in present}
+        tokens = digests[vocabulary.name] = digests.get(vocabulary.name) or vocabulary_digest(vocabulary)
     except OSError as error:
         raise ModelNotFoundError(f"cannot read {error.filename}: {error.strerror}") from None
-    if "tokenizer.json" not in digests:
-        return None
-    return f"files:{digests['tokenizer.json'][:16]}:{hashlib.sha256(repr(digests).encode()).hexdigest()[:16]}"
+    return f"files:{tokens[:16]}:{hashlib.sha256(repr(digests).encode()).hexdigest()[:16]}"
 
 
 def tokenizer_digest(revision: str | None) -> str | None:
@@ -111,6 +133,8 @@ def _from_hub(model: ModelSettings, weights: bool, progress: bool) -> Path:
     snapshot = hub.cached(model)
     if snapshot is None or not _has_text(snapshot):
         snapshot = hub.download(model, _TEXT_FILES)
+    if _lacks_other_vocabulary(snapshot):
+        hub.download(model.model_copy(update={"revision": snapshot.folder.name}), _OTHER_VOCABULARY_FILES)
     if weights and not _has_weights(snapshot):
         _download_weights(model.model_copy(update={"revision": snapshot.folder.name}), progress)
     return snapshot.folder
@@ -120,6 +144,14 @@ def _has_text(snapshot: hub.HubSnapshot) -> bool:
     if snapshot.listing is None:
         return all(map(snapshot.has_looked_up, _REQUIRED_TEXT_FILES))
     return not snapshot.lacks(_TEXT_FILES)
+
+
+def _lacks_other_vocabulary(snapshot: hub.HubSnapshot) -> bool:
+    if (snapshot.folder / "tokenizer.json").is_file():
+        return False
+    if snapshot.listing is None:
+        return find_vocabulary(snapshot.folder) is None
+    return snapshot.lacks(_OTHER_VOCABULARY_FILES)
 
 
 def _has_weights(snapshot: hub.HubSnapshot) -> bool:

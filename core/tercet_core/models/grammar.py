@@ -7,8 +7,7 @@ from pathlib import Path
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from tercet_core.errors import UnsupportedModelError
-from tercet_core.models.config import ModelConfig
-from tercet_core.models.tokenizer import read_tokenizer
+from tercet_core.models.tokenizer import end_tokens, read_tokenizer, require_vocabulary
 
 GRAMMAR_LIMITS = LLParserLimits(verbose_errors=False)
 
@@ -22,9 +21,10 @@ class GrammarTokenizer:
 
     def __init__(self, folder: Path, size: int) -> None:
         self.size = size
-        eos = [token for token in ModelConfig.read(folder).eos_tokens if token < size]
+        file = require_vocabulary(folder, str(folder))
+        eos = [token for token in end_tokens(folder) if token < size]
         try:
-            self.tokenizer = LLTokenizer(read_tokenizer(folder / "tokenizer.json", size), size, eos or None)
+            self.tokenizer = LLTokenizer(read_tokenizer(file, size), size, eos or None)
         except (OSError, ValueError, TypeError, OverflowError) as error:
             raise UnsupportedModelError(f"grammars cannot use the tokenizer in {folder}: {error}") from None
 

@@ -1,22 +1,89 @@
-"""Reads `tokenizer.json` without the tokens that the model has no embedding for.
+"""Finds a model's vocabulary, and reads it as a `tokenizer.json` whatever form it has. No model code runs.
 
-Some checkpoints add a token, often for padding, and leave `vocab_size` as it was. Without that token, a
-prompt that spells it is encoded as ordinary text, and no grammar can ask for it.
+Some checkpoints add a token, often for padding, and leave `vocab_size` as it was. Such a token is left out,
+so a prompt that spells it is encoded as ordinary text, and no grammar can ask for it.
 """
 
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
 
+from tercet_core.errors import UnsupportedModelError
+from tercet_core.models.config import ModelConfig, eos_tokens, read_optional_json
+from tercet_core.models.tekken import TEKKEN_NAMES, read_tekken
+from tercet_core.models.tiktoken import LLAMA_NAMES, read_tiktoken
+
+VOCABULARY_FILES = (
+    "tokenizer.json",
+    "tekken.json",
+    "tiktoken.model",
+    "tokenizer.model",
+    "original/tokenizer.model",
+)
+"""The first that a model has is used."""
+_SETTINGS = "tokenizer_config.json"
+_USUAL_NAMES = {"tekken.json": TEKKEN_NAMES, "tokenizer.model": LLAMA_NAMES}
+
+
+def find_vocabulary(folder: Path) -> Path | None:
+    return next((folder / name for name in VOCABULARY_FILES if (folder / name).is_file()), None)
+
+
+def require_vocabulary(folder: Path, owner: str) -> Path:
+    if not (file := find_vocabulary(folder)):
+        raise UnsupportedModelError(f"{owner} has no tokenizer.json, tekken.json or tiktoken.model")
+    return file
+
+
+def vocabulary_digest(file: Path) -> str:
+    """A digest of the files that decide the tokens. Raises OSError."""
+    digest = hashlib.sha256(file.read_bytes())
+    if file.suffix == ".model" and (settings := _settings_file(file)).is_file():
+        digest.update(settings.read_bytes())
+    return digest.hexdigest()
+
+
+def named_tokens(folder: Path) -> dict[str, str]:
+    """The text of `bos_token`, `eos_token` and the like, which templates use."""
+    file = find_vocabulary(folder)
+    named = dict(_USUAL_NAMES.get(file.name, {})) if file else {}
+    for source in ("special_tokens_map.json", _SETTINGS):
+        for name, value in read_optional_json(folder / source).items():
+            text = value.get("content") if isinstance(value, dict) else value
+            if name.endswith("_token") and isinstance(text, str):
+                named[name] = text
+    return named
+
+
+def end_tokens(folder: Path) -> list[int]:
+    """The ids that end a sequence. Those in `config.json` count only if `generation_config.json` has none.
+
+    Some configs hold an id that is only their class's default, and is an ordinary token in the vocabulary.
+    """
+    generation = read_optional_json(folder / "generation_config.json")
+    return eos_tokens(generation) or ModelConfig.read(folder).eos_tokens
+
 
 def read_tokenizer(file: Path, vocabulary_size: int) -> str:
     """The tokenizer's JSON text. Raises OSError or ValueError."""
-    text = file.read_text("utf-8-sig")
     try:
-        tokenizer = json.loads(text)
-        return json.dumps(tokenizer) if _truncate(tokenizer, vocabulary_size) else text
-    except (AttributeError, LookupError, TypeError):
+        if file.name == "tekken.json":
+            tokenizer = read_tekken(file).to_tokenizer()
+        elif file.suffix == ".model":
+            tokenizer = read_tiktoken(file, read_optional_json(_settings_file(file))).to_tokenizer()
+        else:
+            tokenizer = json.loads(text := file.read_text("utf-8-sig"))
+            return json.dumps(tokenizer) if _truncate(tokenizer, vocabulary_size) else text
+        _truncate(tokenizer, vocabulary_size)
+        return json.dumps(tokenizer)
+    except (AttributeError, LookupError, TypeError, RecursionError):
         raise ValueError("it does not have the fields of a tokenizer") from None
+
+
+def _settings_file(vocabulary: Path) -> Path:
+    nested = vocabulary.parent.name == "original" and not (vocabulary.parent / "config.json").is_file()
+    return vocabulary.parents[nested] / _SETTINGS
 
 
 def _truncate(tokenizer: dict[str, Any], size: int) -> bool:

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, Field, ValidationError
 
 from tercet_core.errors import UnsupportedModelError
-from tercet_core.models.config import ModelConfig, eos_tokens, read_json
+from tercet_core.models.config import ModelConfig, read_optional_json
 from tercet_core.models.grammar import GrammarTokenizer
+from tercet_core.models.tokenizer import end_tokens, named_tokens, require_vocabulary
 from tercet_gateway.text.conversation import ChatMessage, Messages, ToolCall
 from tercet_gateway.text.formats import BUILT_IN, END_THINK, THINK, ModelFormat
 from tercet_gateway.text.prompt.image_placeholder import ImagePlaceholder
@@ -40,24 +41,23 @@ class ModelText:
     def __init__(self, folder: Path, owner: str, chat_template: str | None = None) -> None:
         """`owner` names the model in errors. `chat_template` replaces the model's own."""
         config = ModelConfig.read(folder, f"the config.json of {owner}")
-        settings = _optional(folder / "tokenizer_config.json")
-        special = _special_tokens(_optional(folder / "special_tokens_map.json")) | _special_tokens(settings)
+        settings = read_optional_json(folder / "tokenizer_config.json")
+        special = named_tokens(folder)
         sources = [chat_template] if chat_template else _own_templates(folder, settings)
         renderer = ChatRenderer(*(ChatTemplate(it, special, owner) for it in sources)) if sources else None
-        if not (folder / "tokenizer.json").is_file():
-            raise UnsupportedModelError(f"{owner} has no tokenizer.json")
         self.vocabulary_size = size = config.vocabulary_size
-        self.tokenizer = tokenizer = ModelTokenizer(folder / "tokenizer.json", size)
+        self.tokenizer = tokenizer = ModelTokenizer(require_vocabulary(folder, owner), size)
         self.grammar_tokenizer = cache(partial(GrammarTokenizer, folder, size))
         self.renderer = renderer
         self.image_placeholder = renderer and ImagePlaceholder.learn(renderer, tokenizer)
         has_reasoning = bool(renderer and renderer.has_reasoning) or tokenizer.token_id(END_THINK) is not None
         self.format = ModelFormat(renderer.call_format if renderer else BUILT_IN, has_reasoning)
 
-        generation = _optional(folder / "generation_config.json")
-        ends = [tokenizer.token_id(special.get("eos_token", "")), *config.eos_tokens, *eos_tokens(generation)]
+        generation = read_optional_json(folder / "generation_config.json")
+        ends = [tokenizer.token_id(special.get("eos_token", "")), *end_tokens(folder)]
+        ends += tokenizer.special.intersection(config.eos_tokens)
         self.stop_tokens = frozenset(token for token in ends if isinstance(token, int) and 0 <= token < size)
-        self.max_context = config.max_context()
+        self.max_context = config.default_context()
         self.sampling_defaults = _sampling_defaults(generation, owner)
 
     def with_defaults(self, sampling: SamplingParams) -> SamplingParams:
@@ -196,6 +196,7 @@ def _sampling_defaults(config: Mapping[str, Any], owner: str) -> dict[str, Any]:
 def _own_templates(folder: Path, settings: Mapping[str, Any]) -> list[str]:
     """The model's default chat template, and then its template for tools if it has one."""
     source = settings.get("chat_template")
+    source = source or read_optional_json(folder / "chat_template.json").get("chat_template")
     named = {"default": source}
     if isinstance(source, list):
         named = {str(item.get("name")): item.get("template") for item in source if isinstance(item, dict)}
@@ -207,12 +208,3 @@ def _own_templates(folder: Path, settings: Mapping[str, Any]) -> list[str]:
             except (OSError, ValueError) as error:
                 raise UnsupportedModelError(f"cannot read {file}: {error}") from None
     return [text for name in files if (text := named.get(name)) and isinstance(text, str)]
-
-
-def _optional(file: Path) -> dict[str, Any]:
-    return read_json(file) if file.is_file() else {}
-
-
-def _special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
-    contents = {name: it.get("content") if isinstance(it, dict) else it for name, it in settings.items()}
-    return {name: it for name, it in contents.items() if name.endswith("_token") and isinstance(it, str)}

@@ -12,6 +12,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from tercet_core.errors import UnsupportedModelError
+from tercet_core.models.ranks import BYTE_LETTERS
 from tercet_core.models.tokenizer import read_tokenizer
 
 _BOUNDARY = secrets.token_hex(16)
@@ -25,14 +26,11 @@ _SPACE_MARK = "\u2581"
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _SENTENCEPIECE_STEPS = {"Replace", "ByteFallback", "Fuse", "Strip", "Metaspace"}
 
-_VISIBLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
-_HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
-_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {chr(256 + i): byte for i, byte in enumerate(_HIDDEN)}
-"""Byte-level BPE writes a visible byte as itself, and the others as the characters from U+0100 on."""
+_BYTE_OF = {letter: byte for byte, letter in BYTE_LETTERS.items()}
 
 
 class ModelTokenizer:
-    """A Hugging Face tokenizer, with guards against injected control tokens. It is thread-safe."""
+    """A model's vocabulary, with guards against injected control tokens. It is thread-safe."""
 
     def __init__(self, file: Path, size: int = sys.maxsize) -> None:
         """`size` is the model's `vocab_size`. Tokens past it are left out."""
@@ -47,12 +45,17 @@ class ModelTokenizer:
         steps = _decoder_steps(tokenizer)
         self._byte_level = steps == {"ByteLevel"}
         self._byte_fallback = "ByteFallback" in steps
-        if not self._byte_level and not (steps & {"Replace", "Metaspace"} and steps <= _SENTENCEPIECE_STEPS):
+        self._word_piece = steps == {"WordPiece"}
+        sentencepiece = steps & {"Replace", "Metaspace"} and steps <= _SENTENCEPIECE_STEPS
+        if not (self._byte_level or self._word_piece or sentencepiece):
             found = ", ".join(sorted(steps)) or "none"
             raise UnsupportedModelError(
-                f"the decoder of {file} ({found}) is not supported; use byte-level BPE or SentencePiece"
+                f"the decoder of {file} ({found}) is not supported; "
+                "use byte-level BPE, SentencePiece or WordPiece"
             )
-        self.marks_start = not self._byte_level and tokenizer.decoder.decode([f"{_SPACE_MARK}a"]) == "a"
+        self.marks_start = self._word_piece or (
+            not self._byte_level and tokenizer.decoder.decode([f"{_SPACE_MARK}a"]) == "a"
+        )
         """Whether a text's first word gets a space that is not part of the text."""
 
         added = tokenizer.get_added_tokens_decoder()
@@ -161,6 +164,8 @@ class ModelTokenizer:
         if self._byte_level:
             literal = token in self._added or not all(letter in _BYTE_OF for letter in name)
             return name.encode() if literal else bytes(_BYTE_OF[letter] for letter in name)
+        if self._word_piece and name:
+            return (name[2:] if name.startswith("##") else f" {name}").encode()
         if self._byte_fallback and (match := _BYTE_TOKEN.fullmatch(name)):
             return bytes.fromhex(match[1])
         return name.replace(_SPACE_MARK, " ").encode()

@@ -9,6 +9,7 @@ import transformers
 from tercet_core.errors import UnsupportedModelError
 from tercet_core.models.config import ModelConfig
 from tercet_core.models.dimensions import ModelDimensions
+from tercet_core.models.engine_shape import derive_shape
 from tercet_core.models.sizing import ModelSize, size_of
 
 TEXT = {
@@ -152,6 +153,8 @@ def test_what_cannot_be_sized_is_refused_with_the_cause_and_still_served(changes
     model = ModelDimensions({"text_config": TEXT | changes})
     with pytest.raises(UnsupportedModelError, match=cause):
         model.check()
+    with pytest.raises(UnsupportedModelError, match=cause if "recurrent" in cause else "model_type"):
+        derive_shape(model)
     assert (size_of(model), model.vocabulary_size, model.default_context()) == (None, 1000, 512)
 
 

@@ -97,6 +97,30 @@ def test_the_index_alone_says_which_weights_come(serve, tmp_path, form):
     assert len(weight_files(fetch_model(MODEL, weights=True))) == 2
 
 
+@pytest.mark.parametrize("has_json", [True, False])
+def test_other_vocabularies_come_only_without_a_tokenizer_json(serve, tmp_path, has_json):
+    always = {"chat_template.json", "preprocessor_config.json", "modules.json", "1_Pooling/config.json"}
+    others = {"tekken.json", "tiktoken.model", "tokenization_kimi.py", "original/tokenizer.model"}
+    hub_with(tmp_path, {SINGLE, "modeling_kimi.py", "onnx/config.json", *always, *others}).server_close()
+    if not has_json:
+        (tmp_path / "repository" / "tokenizer.json").unlink()
+    hub = serve(Hub(tmp_path / "repository"))
+    folder = fetch_model(MODEL, weights=False)
+    assert downloaded(hub) == always | (TEXT if has_json else others | TEXT - {"tokenizer.json"})
+    hub.shutdown()
+    hub.server_close()
+    assert fetch_model(MODEL, weights=False) == folder
+
+
+def test_a_repository_in_only_its_publishers_format_is_refused_by_name(serve, tmp_path):
+    (folder := tmp_path / "repository").mkdir()
+    for name in ("params.json", "tekken.json", "consolidated.safetensors"):
+        (folder / name).write_text("{}")
+    serve(Hub(folder))
+    with pytest.raises(UnsupportedModelError, match=r"has only params\.json"):
+        fetch_model(MODEL, weights=False)
+
+
 def test_a_single_file_makes_shards_needless(serve, tmp_path):
     hub = serve(hub_with(tmp_path, {SINGLE, INDEX, *OTHER_FORMS}, ["model-00001-of-00001.safetensors"]))
     fetch_model(MODEL, weights=True)

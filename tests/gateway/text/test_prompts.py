@@ -150,7 +150,7 @@ def test_a_damaged_file_is_named(folder, file, content, words):
 
 def test_an_unknown_kind_of_tokenizer_is_refused_by_name(folder):
     tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
-    tokenizer["decoder"] = {"type": "WordPiece", "prefix": "##", "cleanup": True}
+    tokenizer["decoder"] = {"type": "BPEDecoder", "suffix": "</w>"}
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    with pytest.raises(UnsupportedModelError, match="WordPiece"):
+    with pytest.raises(UnsupportedModelError, match="BPEDecoder"):
         ModelText(folder, "test")

@@ -1,6 +1,5 @@
 """Loads a worker's models into their back end."""
 
-import hashlib
 import logging
 import time
 from array import array
@@ -15,6 +14,7 @@ from tercet_core.models.backend_features import BUILT_IN_FEATURES, runnable_shap
 from tercet_core.models.files import commit_of, fetch_model, folder_revision, weight_files
 from tercet_core.models.grammar import GrammarTokenizer
 from tercet_core.models.sizing import ModelMemory, plan_memory
+from tercet_core.models.tokenizer import require_vocabulary, vocabulary_digest
 from tercet_core.runtime.host import available_cpus, require_memory
 from tercet_core.runtime.metrics.worker import Fault
 from tercet_core.settings.process import ModelSettings, WorkerSettings
@@ -74,11 +74,11 @@ def load_models(
 
 def _grammar_tokenizers(folders: list[Path], shapes: list[ModelShape]) -> list[GrammarTokenizer | None]:
     """Built at start-up, since later it would stall every stream. Models with one tokenizer share one."""
-    by_digest: dict[tuple[bytes, int], GrammarTokenizer] = {}
+    by_digest: dict[tuple[str, int], GrammarTokenizer] = {}
 
     def load(folder: Path, shape: ModelShape) -> GrammarTokenizer | None:
         try:
-            key = hashlib.sha256((folder / "tokenizer.json").read_bytes()).digest(), shape.vocabulary_size
+            key = vocabulary_digest(require_vocabulary(folder, str(folder))), shape.vocabulary_size
             by_digest[key] = by_digest.get(key) or GrammarTokenizer(folder, shape.vocabulary_size)
         except (OSError, UnsupportedModelError) as error:
             log.warning("requests with tools or a schema will be refused: %s", error)
