@@ -50,6 +50,7 @@ def gateway_settings(
         keys_dir=keys_dir if auth.mode == "apiKey" else None,
         tenant_header=auth.tenant_header,
         header_in_metrics=auth.header_in_metrics,
+        cors_origins=tuple(map(_as_browsers_write, pool.spec.gateway.cors.origins)),
         flex_tenants=tuple(it.name for it in tenants if it.service_tier == "flex"),
         tenant_caps={it.name: it.max_concurrency for it in tenants if it.max_concurrency},
         queue=QueueSettings(requests=queue.requests, tokens=queue.tokens, wait_seconds=wait_seconds),
@@ -59,6 +60,10 @@ def gateway_settings(
         wakes="decode" not in always_running,
         tools=_gateway_tools(pool.spec.tools) if pool.spec.tools else GatewayToolSettings(),
     )
+
+
+def _as_browsers_write(origin: str) -> str:
+    return origin.removesuffix({"http": ":80", "https": ":443"}.get(origin.partition(":")[0], ""))
 
 
 def _gateway_tools(tools: ToolsSpec) -> GatewayToolSettings:

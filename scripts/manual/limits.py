@@ -9,6 +9,7 @@ from tercet.common.traces import rows as trace_rows
 from tercet_core.resources import documents
 from tercet_core.settings import process
 from tercet_gateway.http.common import body, parameters, tools
+from tercet_gateway.http.completions import tokenize
 from tercet_gateway.http.completions.request import MAX_CHOICES
 from tercet_gateway.http.responses import active_tools, tool_definitions
 from tercet_gateway.http.responses.request import MAX_METADATA_PAIRS
@@ -56,6 +57,7 @@ def _request() -> list[Limit]:
         ("Commas, likewise", body.MAX_COMMAS, "413"),
         ("Levels of JSON", body.MAX_DEPTH, "400"),
         ("Prompt", "One token less than the model's context", "400"),
+        ("Tokens at `/tokenize` and `/detokenize`", f"{tokenize.MAX_TOKENS:,}, or a longer context", "400"),
         ("Messages, or input items", parameters.MAX_MESSAGES, "400"),
         ("Choices: `n` times prompts", MAX_CHOICES, "400"),
         ("Stop strings", parameters.MAX_STOPS, "400"),

@@ -1,4 +1,4 @@
-"""The sections that say how a pool is reached: its Service, its NetworkPolicies and mutual TLS."""
+"""The sections that say how a pool is reached: its Service, CORS, NetworkPolicies and mutual TLS."""
 
 from typing import Annotated, Literal
 
@@ -8,6 +8,14 @@ from tercet_core.resources.base import Map, ObjectName, Section, StringFormat, V
 
 _Cidr = Annotated[str, StringFormat("[0-9a-fA-F.:]+/[0-9]{1,3}", 43, "write it like 10.0.0.0/8")]
 _Class = Annotated[str, StringFormat("[!-~]+", 317, "write it like example.com/internal")]
+_Origin = Annotated[
+    str,
+    StringFormat(
+        r"[*]|[a-z][-a-z0-9+.]*://([-a-z0-9._]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?",
+        300,
+        "write it like https://app.example.com, in lower case and with no path, or as *",
+    ),
+]
 
 
 class ServiceSpec(Section):
@@ -44,6 +52,13 @@ class ServiceSpec(Section):
             ),
         ),
     )
+
+
+class CorsSpec(Section):
+    """The web pages that may call a pool's gateways from a browser."""
+
+    origins: Annotated[list[_Origin], Field(max_length=64)] = Field(default_factory=list)
+    """Each page's scheme, host and port, as `https://app.example.com`, or `*` for any. Unset: none."""
 
 
 class NetworkPolicySpec(Section):

@@ -9,7 +9,7 @@ from typing import Annotated, Final, Literal
 from pydantic import Field
 
 from tercet_core.resources.base import UNIQUE_NAMES, Image, ObjectName, Section, StringFormat, ValidationRule
-from tercet_core.resources.network import MutualTlsSpec, NetworkPolicySpec, ServiceSpec
+from tercet_core.resources.network import CorsSpec, MutualTlsSpec, NetworkPolicySpec, ServiceSpec
 from tercet_core.resources.pod import EnvVar, ObjectMeta
 from tercet_core.resources.quantity import Duration, Size
 from tercet_core.resources.role import REPLICAS_OR_AUTOSCALE, RoleSpec
@@ -199,6 +199,8 @@ class GatewaySpec(RoleSpec):
     """Who may send requests."""
     service: ServiceSpec = ServiceSpec()
     """The Service that clients use."""
+    cors: CorsSpec = CorsSpec()
+    """Which web pages may read the gateway's replies."""
     queue: QueueSpec = QueueSpec()
     """How much work may wait. Requests beyond that get 429."""
     tenants: Annotated[list[TenantSpec], Field(max_length=1024), *UNIQUE_NAMES] = Field(default_factory=list)

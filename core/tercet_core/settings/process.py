@@ -267,6 +267,8 @@ class GatewaySettings(ServerSettings):
     """A file per tenant, named after it, with one API key per line; or one such file. None: no keys."""
     tenant_header: str | None = None
     """A header that names the tenant, set by a trusted proxy."""
+    cors_origins: tuple[str, ...] = ()
+    """As browsers write them in `Origin`, or `*`."""
     flex_tenants: tuple[str, ...] = ()
     """The tenants whose requests are flex by default."""
     header_in_metrics: bool = False

@@ -9,6 +9,7 @@ from tercet_gateway.http import mcp, models
 from tercet_gateway.http.common.errors import MCP_PATH
 from tercet_gateway.http.common.state import GATEWAY
 from tercet_gateway.http.completions import api as completions
+from tercet_gateway.http.completions import tokenize
 from tercet_gateway.http.messages import api as messages
 from tercet_gateway.http.responses import api as responses
 
@@ -20,6 +21,9 @@ API_ROUTES = [
     web.post("/v1/responses", responses.create_response),
     web.post("/v1/messages", messages.create_message),
     web.post("/v1/messages/count_tokens", messages.count_tokens),
+    web.post("/tokenize", tokenize.tokenize),
+    web.post("/detokenize", tokenize.detokenize),
+    web.get("/tokenizer_info", tokenize.tokenizer_info),
     web.post(MCP_PATH, mcp.relay),
     web.delete(MCP_PATH, mcp.end_session),
 ]

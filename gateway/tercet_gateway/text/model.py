@@ -49,6 +49,7 @@ class ModelText:
         self.tokenizer = tokenizer = ModelTokenizer(require_vocabulary(folder, owner), size)
         self.grammar_tokenizer = cache(partial(GrammarTokenizer, folder, size))
         self.renderer = renderer
+        self.special_tokens, self.chat_template = special, next(iter(sources), None)
         self.image_placeholder = renderer and ImagePlaceholder.learn(renderer, tokenizer)
         has_reasoning = bool(renderer and renderer.has_reasoning) or tokenizer.token_id(END_THINK) is not None
         self.format = ModelFormat(renderer.call_format if renderer else BUILT_IN, has_reasoning)

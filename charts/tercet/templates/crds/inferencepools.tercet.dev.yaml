@@ -1139,6 +1139,18 @@ spec:
                       rule: self.type != 'ClusterIP' || !(has(self.nodePort) || has(self.externalTrafficPolicy))
                     - message: loadBalancerClass and loadBalancerSourceRanges need the type LoadBalancer
                       rule: self.type == 'LoadBalancer' || !(has(self.loadBalancerClass) || has(self.loadBalancerSourceRanges))
+                  cors:
+                    description: Which web pages may read the gateway's replies.
+                    properties:
+                      origins:
+                        description: 'Each page''s scheme, host and port, as `https://app.example.com`, or `*` for any. Unset: none.'
+                        items:
+                          maxLength: 300
+                          pattern: ^[*]|[a-z][-a-z0-9+.]*://([-a-z0-9._]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?$
+                          type: string
+                        maxItems: 64
+                        type: array
+                    type: object
                   queue:
                     description: How much work may wait. Requests beyond that get 429.
                     properties:

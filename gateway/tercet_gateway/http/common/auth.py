@@ -11,6 +11,7 @@ from tercet_gateway.http.common.state import GATEWAY
 from tercet_gateway.types.errors import RequestError, invalid, quoted
 
 _MAX_TENANT_CHARACTERS = 256
+_OR_LISTED = "or if gateway.cors.origins names it"
 
 
 def authenticate(request: web.Request, keys: ApiKeys | None, tenant_header: str | None) -> str:
@@ -51,14 +52,19 @@ def require_local(request: web.Request) -> None:
 def refuse_web_pages(request: web.Request, action: str = "run tools") -> None:
     """Without API keys, a page from another host must not use the gateway through its visitor's browser."""
     for origin in request.headers.getall("Origin", ()):
-        if request.app[GATEWAY].keys is None and not is_local_origin(origin):
-            message = f"a page from {quoted(origin)} may {action} only with an API key"
+        if request.app[GATEWAY].keys is None and not _is_trusted(request, origin):
+            message = f"a page from {quoted(origin)} may {action} only with an API key, {_OR_LISTED}"
             raise RequestError(403, "forbidden_origin", message)
 
 
 def refuse_other_origins(request: web.Request) -> None:
-    """MCP requires this check even with API keys. A page on loopback or on this host may call."""
+    """MCP requires this check even with API keys. A trusted page, or one on this host, may call."""
     refuse_web_pages(request)
     for origin in request.headers.getall("Origin", ()):
-        if not is_local_origin(origin) and origin.partition("://")[2].lower() != request.host.lower():
+        if not _is_trusted(request, origin) and origin.partition("://")[2].lower() != request.host.lower():
             raise RequestError(403, "forbidden_origin", f"a page from {quoted(origin)} may not use /mcp")
+
+
+def _is_trusted(request: web.Request, origin: str) -> bool:
+    """A page on loopback, or one that the manifest names. `*` names none."""
+    return is_local_origin(origin) or (origin != "*" and origin in request.app[GATEWAY].settings.cors_origins)
