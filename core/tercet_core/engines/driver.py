@@ -114,6 +114,9 @@ class EngineDriver(ABC):
     def validate(self, sizes: ModelSizes) -> None:
         """Raises a ManifestError if the group cannot work on its hardware with these models."""
 
+    def refuse_ignored(self) -> None:  # noqa: B027 - optional
+        """Raises a FieldError for an engine's argument that has no effect. The group could run with it."""
+
     def validate_handoff(self) -> None:  # noqa: B027 - optional
         """Raises an IncompatibleGroupsError if this decode group cannot receive KV from prefill."""
 

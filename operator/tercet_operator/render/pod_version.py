@@ -5,7 +5,7 @@ image is replaced, which restarts its pods anyway and brings the code that the n
 change the templates, add a feature below and turn it on in a new version.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tercet_core.resources.pool import InferencePool
 
@@ -26,6 +26,8 @@ class PodFeatures:
     """The image handles signals as process 1, so containers need not share a process namespace."""
     isolates_tenants: bool = False
     """Tool workers give each tenant its own MCP process or session."""
+    refuses_ignored_arguments: bool = False
+    """An engine's argument that has no effect is an error. Removing one restarts pods, so it waits too."""
 
 
 _VERSIONS = {
@@ -39,6 +41,7 @@ _VERSIONS = {
         isolates_tenants=True,
     ),
 }
+_VERSIONS[3] = replace(_VERSIONS[2], refuses_ignored_arguments=True)
 LATEST = max(_VERSIONS)
 
 

@@ -9,6 +9,7 @@ from tercet_operator.kube import names
 from tercet_operator.kube.kinds import Object
 from tercet_operator.render.defaults import model_sizes
 from tercet_operator.render.gateway import gateway_objects
+from tercet_operator.render.pod_version import pod_features
 from tercet_operator.render.tools import tool_objects
 from tercet_operator.render.workers import worker_objects
 from tercet_operator.render.workloads import ImagePullConfig, Workload, surges
@@ -23,6 +24,8 @@ def render_pool(
     workers: list[Object] = []
     decode_surges = False
     for driver in drivers_for(pool, accelerators):
+        if pod_features(pool).refuses_ignored_arguments:
+            driver.refuse_ignored()
         group = driver.group
         objects = worker_objects(workload(group.name, group.role, group.spec, group.path), driver)
         decode_surges |= group.role == "decode" and any(map(surges, objects))

@@ -129,11 +129,11 @@ def test_a_pool_is_not_called_encrypted_while_a_plaintext_worker_runs():
 @pytest.mark.parametrize(
     ("image", "status", "version"),
     [
-        (None, {}, 2),
-        ("old", {}, 2),
+        (None, {}, 3),
+        ("old", {}, 3),
         (None, {"image": "old"}, 1),
         ("old", {"image": "old"}, 1),
-        ("new", {"image": "old"}, 2),
+        ("new", {"image": "old"}, 3),
         (None, {"image": "new", "podVersion": 2}, 2),
     ],
 )
@@ -141,7 +141,7 @@ def test_a_pool_gets_mutual_tls_when_its_image_is_replaced(image, status, versio
     subject = pool(status=status, image=image)
     assert pod_version(subject) == version
     assert encrypted_condition(subject, changing=False).reason == (
-        "MutualTls" if version == 2 else "OlderImage"
+        "MutualTls" if version >= 2 else "OlderImage"
     )
 
 

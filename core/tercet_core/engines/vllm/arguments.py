@@ -30,7 +30,7 @@ _RESERVED = {
     "--kv-offloading-backend": "use kvCache.warm.size",
     "--scheduling-policy": "it is always priority, which flex requests need",
     "--structured-outputs-config": "tools and schemas need the guidance back end as the gateway sets it",
-    "--reasoning-parser": "the gateway splits off reasoning itself",
+    "--reasoning-parser": "the gateway learns the format of reasoning from the model's chat template",
     "--max-num-queued-reqs": _QUEUE,
     "--max-num-queued-tokens": _QUEUE,
     "--shutdown-timeout": "use drainTimeout",
@@ -102,6 +102,11 @@ def read_arguments(args: Sequence[str]) -> dict[str, Any]:
         else:
             values[option] = _parse(text)
     return values | dotted
+
+
+def option_names(args: Sequence[str]) -> Iterator[tuple[int, str]]:
+    """Each option's index, and its name without any `.key` or value."""
+    return ((index, option) for index, option, _, _ in _options(args))
 
 
 def merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:

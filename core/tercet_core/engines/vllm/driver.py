@@ -19,6 +19,7 @@ from tercet_core.engines.group import with_group_specs, worker_groups
 from tercet_core.engines.vllm.config import VllmConfig
 from tercet_core.engines.vllm.handoff import check_pair, pairing_digest
 from tercet_core.engines.vllm.identity import VllmIdentity
+from tercet_core.engines.vllm.ignored import refuse_ignored
 from tercet_core.engines.vllm.offloading import check_warm, warm_bytes, warm_tokens, with_offloading
 from tercet_core.engines.vllm.rules import VLLM_RULES, pair_is_checked, version_of
 from tercet_core.errors import FieldError, format_path
@@ -62,6 +63,9 @@ class VllmDriver(EngineDriver):
         check_warm(self._config, sizes[0], self._runtime_bytes)
         if any(variable.name == KEY_VARIABLE for variable in self.pool.spec.env):
             raise FieldError(("spec", "env"), f"remove {KEY_VARIABLE}, since Tercet sets the servers' key")
+
+    def refuse_ignored(self) -> None:
+        refuse_ignored(self.pool.spec, self.group)
 
     def validate_handoff(self) -> None:
         prefill, decode = (driver._config for driver in self._pair)
