@@ -97,6 +97,12 @@ def test_ready_after_an_edit_means_that_the_gateway_has_it(demo):
             assert prompt_tokens() > 1
             assert {role: demo.pods(role).keys() for role in ROLES} == pods
 
+        with step("the status says what the gateway found in the model's files"):
+            (found,) = demo.kubectl.get(demo.target)["status"]["models"]
+            assert (found["callFormat"], found["reasoning"]) == ("built-in", "none")
+            assert found["context"] == client.models.retrieve("smol").max_model_len
+            assert [it["runs"] for it in found["engines"]] == [True, True, True]
+
 
 def test_a_new_tenant_needs_no_restart(demo):
     gateways = demo.pods("gateway").keys()

@@ -94,8 +94,18 @@ def up(
 
 
 @app.command()
-def validate(file: ManifestFile) -> None:
-    """Check a manifest, with no cluster or network."""
+def validate(
+    file: ManifestFile,
+    models: Annotated[
+        bool,
+        Option(
+            "--models",
+            help="Also say each model's call format, reasoning and context, and which engines can run it. "
+            "This downloads its config, tokenizer and template, but no weights.",
+        ),
+    ] = False,
+) -> None:
+    """Check a manifest, with no cluster. Only --models uses the network."""
     from tercet.common.manifests import load_manifest
     from tercet_core.engines.images import image_notes
 
@@ -104,6 +114,10 @@ def validate(file: ManifestFile) -> None:
         print(f"{pool.kind} {pool.metadata.name} is valid")
         for note in image_notes(pool, manifest.accelerators):
             print(f"note: {pool.metadata.name}: {note}", file=sys.stderr)
+    if models:
+        from tercet.validate import check_models
+
+        check_models(manifest)
 
 
 @app.command()

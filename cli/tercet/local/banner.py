@@ -1,16 +1,20 @@
-"""What `tercet up` prints once the pool can serve: its processes, and a request to paste."""
+"""What `tercet up` prints once the pool can serve: its processes, its models, and a request to paste."""
 
 import json
 import shlex
 import shutil
 import sysconfig
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from http.client import HTTPConnection, HTTPException
 
+from tercet.common.findings import summary
 from tercet.local.child import ChildProcess
 from tercet.local.processes import LOOPBACK, connect_address
-from tercet_core.models.config import read_json
-from tercet_core.settings.process import GatewaySettings, ModelSettings, ToolSettings, WorkerSettings
+from tercet_core.settings.process import GatewaySettings, ToolSettings, WorkerSettings
+from tercet_core.settings.reports import NO_CHAT, STATUS_PATH, GatewayReport, ModelFindings
+
+_REPORT_SECONDS = 5
 
 # Decode reads a prompt of one page or less itself, and the reply would show no handoff.
 PROMPT = (
@@ -21,25 +25,26 @@ PROMPT = (
 )
 
 
-def ready_banner(children: Sequence[ChildProcess], model_folder: Path, discovery_url: str) -> str:
-    """`model_folder` has the files of the pool's first model."""
+def ready_banner(children: Sequence[ChildProcess], discovery_url: str) -> str:
     (gateway,) = (each.spec.settings for each in children if each.spec.role == "gateway")
     assert isinstance(gateway, GatewaySettings)
     host = f"[{host}]" if ":" in (host := connect_address(gateway.host)) else host
     url = f"http://{host}:{gateway.port}/v1"
     keys = f"a key from {gateway.keys_dir}" if gateway.keys_dir else "no API key"
     header = ' -H "Authorization: Bearer $KEY"' if gateway.keys_dir else ""
+    found, first = _findings(gateway), gateway.models[0].name
     width = max(len(child.spec.name) for child in children)
     return "\n".join(
         [
             "",
             *(f"  {child.spec.name:{width}}  {_describe(child)}" for child in children),
             "",
+            *(f"Model {name}: {summary(it)}." for name, it in found.items()),
             f"Prometheus can discover them at {discovery_url} (http_sd_configs).",
             *_path_advice(),
             f"Pool {gateway.pool} is ready at {url} and needs {keys}. Ctrl-C stops it. Try:",
             "",
-            _request(url, gateway.models[0], model_folder) + header,
+            _request(url, first, found.get(first)) + header,
             "",
         ]
     )
@@ -64,17 +69,21 @@ def _describe(child: ChildProcess) -> str:
     return f"{text}  threads {settings.threads}{folders}"
 
 
-def _request(url: str, model: ModelSettings, folder: Path) -> str:
-    body: dict[str, object] = {"model": model.name, "max_tokens": 64}
-    if model.chat_template or _has_chat_template(folder):
+def _findings(gateway: GatewaySettings) -> Mapping[str, ModelFindings]:
+    """Asks the gateway, which has read the models' files. This client ignores any proxy settings."""
+    with (
+        suppress(OSError, HTTPException, ValueError),
+        closing(HTTPConnection(LOOPBACK, gateway.metrics_port, timeout=_REPORT_SECONDS)) as connection,
+    ):
+        connection.request("GET", STATUS_PATH)
+        return GatewayReport.model_validate_json(connection.getresponse().read()).models
+    return {}
+
+
+def _request(url: str, model: str, found: ModelFindings | None) -> str:
+    body: dict[str, object] = {"model": model, "max_tokens": 64}
+    if found and found.call_format != NO_CHAT:
         path, body["messages"] = "chat/completions", [{"role": "user", "content": PROMPT}]
     else:
         path, body["prompt"] = "completions", PROMPT
     return f"curl {url}/{path} -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}"
-
-
-def _has_chat_template(folder: Path) -> bool:
-    config = folder / "tokenizer_config.json"
-    return (folder / "chat_template.jinja").is_file() or (
-        config.is_file() and bool(read_json(config).get("chat_template"))
-    )

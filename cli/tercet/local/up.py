@@ -62,7 +62,7 @@ def serve_locally(
 
     def announce(children: Sequence[ChildProcess]) -> None:
         with suppress(OSError):
-            print(ready_banner(children, model_dirs[0], discovery.url), flush=True)
+            print(ready_banner(children, discovery.url), flush=True)
 
     with ExitStack() as running:
         with ExitStack() as held:

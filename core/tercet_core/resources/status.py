@@ -45,6 +45,19 @@ class RoleStatus(_StatusSection):
         return cls(ready=ready, wanted=wanted, summary=f"{ready}/{wanted}")
 
 
+class EngineStatus(_StatusSection):
+    """Whether an engine can run a model, as far as the model's config says."""
+
+    engine: str
+    """`tercet` or `vllm`."""
+    backend: str | None = None
+    """For Tercet's own engine: `fused`, or `torch` on a CPU or a GPU."""
+    runs: bool
+    """Whether it can."""
+    reason: str | None = None
+    """Why it cannot, or on what condition it can."""
+
+
 class ModelStatus(_StatusSection):
     """What a model was resolved to."""
 
@@ -58,6 +71,16 @@ class ModelStatus(_StatusSection):
     """The commit that every pod loads. A folder has none."""
     claim_name: str | None = None
     """The `modelCache` claim that has its files."""
+    call_format: str | None = None
+    """How it writes tool calls, such as `json`, `xml` or `harmony`. With `unknown`, tools get 400."""
+    reasoning: str | None = None
+    """The marker that opens its reasoning, `none` or `unknown`."""
+    format_problem: str | None = None
+    """Why a format is unknown, or that it has no chat template."""
+    context: int | None = None
+    """The context that the pool serves, in tokens."""
+    engines: list[EngineStatus] | None = None
+    """Which engines can run it."""
     weight_bytes: int | None = None
     """The memory that its weights take."""
     kv_bytes_per_token: int | None = None
@@ -130,7 +153,7 @@ class PoolStatus(_StatusSection):
     transports: TransportStatus | None = None
     """How the pool's pods connect. The condition `Encrypted` lists what stays unencrypted."""
     models: list[ModelStatus] = Field(default_factory=list)
-    """Each model's commit and sizes. An earlier spec's models stay listed until the pool is ready."""
+    """Each model's commit, formats and sizes. An earlier spec's models stay until the pool is ready."""
     prefill: RoleStatus | None = None
     """Prefill's pods."""
     decode: RoleStatus | None = None

@@ -3,17 +3,21 @@
 from collections.abc import Sequence
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 STATUS_PATH = "/status"
 LOAD_PATH = "/load"
 TOOLS_PATH = "/tools"
+NO_CHAT = "none"
+"""The call format of a model that has no chat template."""
 WINDOW_SECONDS = 10.0
 POLL_SECONDS = 2.0
 WAKE_WAIT_SECONDS = 600.0
 """How long gateways and the autoscaler wait for a role's first pod: for a node, an image and the weights."""
 
 Amount = Annotated[float, Field(ge=0, le=1e12)]
+Line = Annotated[str, AfterValidator(lambda text: " ".join(text.split())[:300])]
+"""A text that may quote a model's files. It is cut, so that a report and a status stay small."""
 State = Literal["starting", "up", "down"]
 
 
@@ -38,6 +42,27 @@ class RoleConnections(ReportModel):
     """Why one of the others cannot: one short line, without secrets."""
 
 
+class EngineSupport(ReportModel):
+    """Whether an engine, with one of its back ends, can run a model."""
+
+    engine: Line
+    backend: Line | None = None
+    runs: bool
+    reason: Line = ""
+    """Why it cannot, or on what condition it can."""
+
+
+class ModelFindings(ReportModel):
+    """What a gateway found in a model's files. The status has the same fields."""
+
+    source: str
+    call_format: Line
+    reasoning: Line
+    format_problem: Line = ""
+    context: int
+    engines: list[EngineSupport] = []
+
+
 class GatewayReport(ReportModel):
     """One gateway's answer at `/status`: whether it can serve a request, and how it reaches workers."""
 
@@ -49,6 +74,8 @@ class GatewayReport(ReportModel):
     """By role: prefill, decode and tools."""
     unserved: dict[str, str] = {}
     """The models for which every request would fail although decode workers are connected, and why."""
+    models: dict[str, ModelFindings] = {}
+    """By name, the models whose files it has read."""
 
 
 class GatewayLoad(ReportModel):

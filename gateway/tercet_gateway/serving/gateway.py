@@ -24,7 +24,7 @@ from tercet_gateway.serving.inference_request import InferenceRequest
 from tercet_gateway.serving.model_registry import ModelRegistry
 from tercet_gateway.serving.preprocessing import count_tokens, preprocess
 from tercet_gateway.serving.request_output import RequestOutput
-from tercet_gateway.serving.status import role_connections, status_page, unserved_models
+from tercet_gateway.serving.status import found_models, role_connections, status_page, unserved_models
 from tercet_gateway.serving.stranded import ActiveRequests
 from tercet_gateway.tenants.admission import AdmissionController, QueueSize
 from tercet_gateway.tenants.context import RequestContext
@@ -154,6 +154,7 @@ class Gateway:
             transports=[transport.settings.name for transport in self.transports.usable],
             workers={role: role_connections(some, self.transports) for role, some in dialers.items()},
             unserved=unserved_models(self.models, self._dispatcher),
+            models=found_models(self.models, self.settings.models),
         )
 
     async def close(self) -> None:

@@ -3,11 +3,13 @@
 import asyncio
 from collections.abc import Callable, Sequence
 
-from tercet_core.settings.reports import GatewayReport, RoleConnections
+from tercet_core.settings.process import ModelSettings
+from tercet_core.settings.reports import GatewayReport, ModelFindings, RoleConnections
 from tercet_gateway.clients.dialer import Dialer
 from tercet_gateway.clients.transports import WorkerTransports
 from tercet_gateway.routing.worker_state import decode_workers
 from tercet_gateway.scheduling.dispatcher import Dispatcher
+from tercet_gateway.serving.findings import model_findings
 from tercet_gateway.serving.model_registry import ModelRegistry
 
 _TIMEOUT_SECONDS = 5.0
@@ -50,6 +52,15 @@ def unserved_models(models: ModelRegistry, dispatcher: Dispatcher) -> dict[str, 
         elif name in failing:
             reasons[name] = _line(f"every decode worker fails it: {failing[name]}")
     return reasons
+
+
+def found_models(models: ModelRegistry, settings: Sequence[ModelSettings]) -> dict[str, ModelFindings]:
+    """During a rollout, a model is left out while requests go to another revision than the settings'."""
+    return {
+        model.name: model_findings(model, chosen.text, chosen.context)
+        for model in settings
+        if (chosen := models.choose(model.name)) and models.is_wanted(model.name, chosen.model_revision)
+    }
 
 
 def _line(text: str) -> str:

@@ -40,7 +40,7 @@ class ModelText:
 
     def __init__(self, folder: Path, owner: str, chat_template: str | None = None) -> None:
         """`owner` names the model in errors. `chat_template` replaces the model's own."""
-        config = ModelConfig.read(folder, f"the config.json of {owner}")
+        self.config = config = ModelConfig.read(folder, f"the config.json of {owner}")
         settings = read_optional_json(folder / "tokenizer_config.json")
         special = named_tokens(folder)
         sources = [chat_template] if chat_template else _own_templates(folder, settings)

@@ -35,6 +35,7 @@ from tercet_operator.render.pod_version import pod_version
 from tercet_operator.render.pool import pod_specs, render_pool
 from tercet_operator.render.transports import PLAINTEXT, is_changing
 from tercet_operator.status.conditions import ConditionUpdate, encrypted_condition, tenants_valid_condition
+from tercet_operator.status.model_findings import with_findings
 from tercet_operator.status.ready import ReadyCondition, Reason, ReplicaCounts, is_ready
 from tercet_operator.status.writer import status_of, with_status, write_status
 
@@ -150,7 +151,8 @@ class PoolReconciler:
             image = image_to_record(pool, self._config.image, ready=ready.ready)
             # Like a new image, the pod version that comes with it is recorded only once it serves.
             version = pool.status.pod_version if image == pool.status.image else pod_version(pool)
-            models = records_to_keep(pool, ready=ready.ready)
+            kept = records_to_keep(pool, ready=ready.ready)
+            models = with_findings(kept, status_of(cached).models, self._gateways.pods)
             pool = with_status(pool, image=image, pod_version=version, models=models)
         recorded = pool.status if pool else status_of(cached)
         await write_status(self.scope.client, cached, recorded, ready, counts, [*filter(None, others)])

@@ -47,6 +47,7 @@ def test_the_demo_serves_heals_and_stops_on_ctrl_c(tmp_path):
     (tmp_path / "grpc.py").write_text("raise SystemExit('a file in the current folder was imported')")
     with Up("--state-dir", "state", cwd=tmp_path, env={"PATH": os.defpath}) as up:
         up.wait_ready()
+        assert "Model smol: call format built-in, reasoning none, context 8,192.\n" in up.stdout
         assert paste_path_advice(up).startswith("tercet ")
         assert [len(up.children(role)) for role in ("gateway", "prefill", "decode")] == [1, 1, 1]
         sockets = [each for child in up.children() for each in child.net_connections()]

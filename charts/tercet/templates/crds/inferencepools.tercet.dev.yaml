@@ -1310,7 +1310,7 @@ spec:
                 - gateways
                 type: object
               models:
-                description: Each model's commit and sizes. An earlier spec's models stay listed until the pool is ready.
+                description: Each model's commit, formats and sizes. An earlier spec's models stay until the pool is ready.
                 items:
                   description: What a model was resolved to.
                   properties:
@@ -1329,6 +1329,40 @@ spec:
                     claimName:
                       description: The `modelCache` claim that has its files.
                       type: string
+                    callFormat:
+                      description: How it writes tool calls, such as `json`, `xml` or `harmony`. With `unknown`, tools get 400.
+                      type: string
+                    reasoning:
+                      description: The marker that opens its reasoning, `none` or `unknown`.
+                      type: string
+                    formatProblem:
+                      description: Why a format is unknown, or that it has no chat template.
+                      type: string
+                    context:
+                      description: The context that the pool serves, in tokens.
+                      type: integer
+                    engines:
+                      description: Which engines can run it.
+                      items:
+                        description: Whether an engine can run a model, as far as the model's config says.
+                        properties:
+                          engine:
+                            description: '`tercet` or `vllm`.'
+                            type: string
+                          backend:
+                            description: 'For Tercet''s own engine: `fused`, or `torch` on a CPU or a GPU.'
+                            type: string
+                          runs:
+                            description: Whether it can.
+                            type: boolean
+                          reason:
+                            description: Why it cannot, or on what condition it can.
+                            type: string
+                        required:
+                        - engine
+                        - runs
+                        type: object
+                      type: array
                     weightBytes:
                       description: The memory that its weights take.
                       type: integer

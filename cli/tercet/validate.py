@@ -1,0 +1,56 @@
+"""`tercet validate --models`: reads each model's files, but no weights, and says what a pool would find."""
+
+from collections.abc import Iterator
+
+from tercet.common.findings import engine_name
+from tercet_core.engines.registry import enabled_drivers
+from tercet_core.errors import TercetError, UnsupportedModelError
+from tercet_core.manifest import Manifest
+from tercet_core.models.files import commit_of, fetch_model
+from tercet_core.resources.accelerator import PYTORCH_BACKENDS, Accelerators
+from tercet_core.resources.pool import InferencePool, ModelSpec
+from tercet_core.settings.reports import ModelFindings
+from tercet_gateway.serving.findings import model_findings
+from tercet_gateway.text.model import ModelText
+
+
+def check_models(manifest: Manifest) -> None:
+    """Prints every model. Then raises one error with all that a pool could not serve."""
+    errors: list[TercetError] = []
+    for pool in manifest.pools:
+        for model in pool.spec.models:
+            try:
+                _check(pool, model, manifest.accelerators)
+            except TercetError as error:
+                error.args = (f"{pool.metadata.name}: model {model.name}: {error}",)
+                errors.append(error)
+    if errors:
+        errors[0].args = ("\n".join(map(str, errors)),)
+        raise errors[0]
+
+
+def _check(pool: InferencePool, model: ModelSpec, accelerators: Accelerators) -> None:
+    settings = model.to_settings()
+    folder = fetch_model(settings, weights=False)
+    found = model_findings(settings, ModelText(folder, model.source, model.chat_template))
+    commit = commit_of(settings, folder)
+    print(
+        f"\n{pool.metadata.name}: model {model.name}, from {model.source}{f' at {commit}' if commit else ''}"
+    )
+    for name, value in _rows(found):
+        print(f"  {name:<16}{value}", flush=True)
+    for driver in enabled_drivers(pool, accelerators):
+        backend = "torch" if driver.builtin_backend in PYTORCH_BACKENDS else driver.builtin_backend
+        for it in found.engines:
+            if (it.engine, it.backend) == (driver.group.engine, backend) and not it.runs:
+                raise UnsupportedModelError(f"{driver.group.name} cannot run it: {it.reason}")
+
+
+def _rows(found: ModelFindings) -> Iterator[tuple[str, str]]:
+    yield "call format", found.call_format
+    yield "reasoning", found.reasoning
+    if found.format_problem:
+        yield "problem", found.format_problem
+    yield "context", f"{found.context:,} tokens"
+    for it in found.engines:
+        yield engine_name(it), f"yes{it.reason and ', '}{it.reason}" if it.runs else f"no: {it.reason}"

@@ -1,0 +1,45 @@
+"""Which engines and back ends can run a model, as far as its config says. No I/O."""
+
+from collections.abc import Callable
+from functools import partial
+
+from tercet_core.errors import UnsupportedModelError
+from tercet_core.models.backend_features import BUILT_IN_FEATURES, require_features
+from tercet_core.models.config import ModelConfig
+from tercet_core.models.engine_shape import derive_shape
+from tercet_core.settings.reports import EngineSupport
+
+
+def engine_support(config: ModelConfig, max_context: int | None) -> list[EngineSupport]:
+    """`max_context` is the manifest's."""
+    checks: dict[tuple[str, str | None], Callable[[ModelConfig, int | None], str]] = {
+        ("tercet", "fused"): partial(_check_backend, "fused"),
+        ("tercet", "torch"): partial(_check_backend, "torch"),
+        ("vllm", None): _check_vllm,
+    }
+    found = []
+    for (engine, backend), check in checks.items():
+        try:
+            runs, reason = True, check(config, max_context)
+        except UnsupportedModelError as error:
+            runs, reason = False, str(error)
+        found.append(EngineSupport(engine=engine, backend=backend, runs=runs, reason=reason))
+    return found
+
+
+def _check_backend(backend: str, config: ModelConfig, max_context: int | None) -> str:
+    shape = derive_shape(config)
+    require_features(shape.for_context(shape.context(max_context)), backend, BUILT_IN_FEATURES[backend])
+    return ""
+
+
+def _check_vllm(config: ModelConfig, max_context: int | None) -> str:
+    """Only vLLM knows its architectures, so this returns the condition."""
+    if max_context and max_context > (longest := config.max_context(max_context)):
+        raise UnsupportedModelError(
+            f"maxContext is {max_context}, but {config.label} allows {longest}; "
+            "lower it, or raise max_position_embeddings with --hf-overrides"
+        )
+    classes = config.fields.get("architectures")
+    name = classes[0] if isinstance(classes, list) and classes else f"model_type {config.model_type}"
+    return f"if its version has {name}"
