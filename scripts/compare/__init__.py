@@ -15,6 +15,7 @@ ROWS = {
     "streams": "serving:streams",
     "prefill": "serving:prefill",
     "int8": "serving:int8",
+    "experts": "experts:measure",
     "accuracy": "accuracy:measure",
     "interference": "interference:measure",
     "goodput": "goodput:measure",
@@ -43,3 +44,6 @@ ONCE = frozenset(
     | {"failover", "overload", "crowd", "tls", "limits"}
 )
 """Rows that run with the first model only."""
+
+OWN_MODELS = {"experts": "ibm-granite/granite-3.1-1b-a400m-instruct"}
+"""Rows that run once, with a model of their own."""

@@ -11,7 +11,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from compare import MODELS, ONCE, ROWS, machine, results
+from compare import MODELS, ONCE, OWN_MODELS, ROWS, machine, results
 from compare.run import PEERS, BenchRun, MissingPeerError, RowError
 from tercet_core.errors import TercetError
 from tercet_core.models.files import fetch_model
@@ -25,7 +25,8 @@ def main() -> int:
         return 0
     sources = [MODELS.get(model.upper(), model) for model in options.model or MODELS]
     rows = [row for row in ROWS if options.only is None or row in options.only]
-    needed = [*sources, *(MODELS.values() if "models" in rows else ())]
+    plan = rows_by_model(sources, rows)
+    needed = [*plan, *(MODELS.values() if "models" in rows else ())]
     folders = {it: fetch_model(ModelSettings(name="model", source=it), weights=True) for it in needed}
     machine.isolate()
     os.sched_setaffinity(0, machine.two_cores())
@@ -35,19 +36,28 @@ def main() -> int:
     conditions = machine.describe(peers) | {"quick": options.quick}
     sound = True
     try:
-        for source in dict.fromkeys(sources):
+        for source, its_rows in plan.items():
             out = options.out.absolute()
             run = BenchRun(
                 source, folders[source], out, peers, options.rounds, options.quick, options.vllm_args
             )
             with run.stack:
-                for row in rows:
+                for row in its_rows:
                     sound &= _measure(run, row, conditions)
-            rows = [row for row in rows if row not in ONCE]
     finally:
         print(results.merge(options.out))
         print(f"\nThe table, the JSON and the servers' logs are in {options.out}.", file=sys.stderr)
     return 0 if sound else 1
+
+
+def rows_by_model(sources: list[str], rows: list[str]) -> dict[str, list[str]]:
+    """The rows that each model runs. A model with none is left out, and so is not downloaded."""
+    plan: dict[str, list[str]] = {source: [] for source in sources}
+    for row in rows:
+        models = [OWN_MODELS[row]] if row in OWN_MODELS else sources[:1] if row in ONCE else sources
+        for source in dict.fromkeys(models):
+            plan.setdefault(source, []).append(row)
+    return {source: its_rows for source, its_rows in plan.items() if its_rows}
 
 
 def _measure(run: BenchRun, row: str, conditions: dict[str, Any]) -> bool:

@@ -35,9 +35,9 @@ def _one_stream(run: BenchRun, work: str, target: Target, weights: str, gguf: st
         group.warm_up()
 
         def rate(name: str) -> float:
-            return _decode_rate(name, lambda: group.uniform(name, 1, PROMPT_TOKENS, OUTPUT_TOKENS)[0])
+            return decode_rate(name, lambda: group.uniform(name, 1, PROMPT_TOKENS, OUTPUT_TOKENS)[0])
 
-        return _raced(group, work, target, rate, run.rounds(7))
+        return raced(group, work, target, rate, run.rounds(7))
 
 
 def depth(run: BenchRun) -> Iterator[Measurement]:
@@ -54,9 +54,9 @@ def depth(run: BenchRun) -> Iterator[Measurement]:
                 prompt = start + random_tokens(group.seed(name), _ENDING_TOKENS)
                 return group.send(name, [BenchRequest(prompt, OUTPUT_TOKENS)], cached=True)[0]
 
-            return _decode_rate(name, once)
+            return decode_rate(name, once)
 
-        yield _raced(group, f"Decode, 1 stream, at depth {DEPTH:,}", Target(1.4), rate, run.rounds(5))
+        yield raced(group, f"Decode, 1 stream, at depth {DEPTH:,}", Target(1.4), rate, run.rounds(5))
 
 
 def streams(run: BenchRun) -> Iterator[Measurement]:
@@ -67,7 +67,7 @@ def streams(run: BenchRun) -> Iterator[Measurement]:
             group.add_vllm()
             group.warm_up(count, 2)
             rate = partial(_total_rate, group, count)
-            yield _raced(group, f"Decode, {count} streams", target, rate, run.rounds(3))
+            yield raced(group, f"Decode, {count} streams", target, rate, run.rounds(3))
 
 
 def prefill(run: BenchRun) -> Iterator[Measurement]:
@@ -90,8 +90,8 @@ def prefill(run: BenchRun) -> Iterator[Measurement]:
             yield against_best(work, "tokens/s", {TERCET: rounds[TERCET], **vllm}, Target(1), details=details)
 
 
-def _raced(
-    group: ServerSet, work: str, target: Target, rate: Callable[[str], float], rounds: int
+def raced(
+    group: ServerSet, work: str, target: Target | None, rate: Callable[[str], float], rounds: int
 ) -> Measurement:
     stayed, dropped = race({name: partial(rate, name) for name in group.names}, rounds, TERCET)
     return against_best(work, "tokens/s", stayed, target, details={"dropped": dropped, **group.details()})
@@ -101,7 +101,7 @@ def _total_rate(group: ServerSet, count: int, name: str) -> float:
     return summarize(group.uniform(name, count, PROMPT_TOKENS, OUTPUT_TOKENS)).tokens_per_second
 
 
-def _decode_rate(name: str, answer: Callable[[], RequestRecord]) -> float:
+def decode_rate(name: str, answer: Callable[[], RequestRecord]) -> float:
     """Leaves out the first token. An answer with tokens that have no text could hide when that came."""
     for _ in range(_ATTEMPTS):
         record = answer()

@@ -6,7 +6,8 @@ from functools import partial
 
 import pytest
 
-from compare import goodput, results
+from compare import OWN_MODELS, experts, goodput, results
+from compare.__main__ import rows_by_model
 from compare.load import check
 from compare.measurement import Measurement, Target, against_best
 from compare.rounds import interleave, race
@@ -95,6 +96,21 @@ def test_parts_of_a_run_make_one_table_and_a_repeated_row_replaces_the_first(tmp
     assert lines[4:] == ["", "- Skipped in decode, prefill: give VLLM="]
     saved = json.loads((tmp_path / "results.json").read_text())
     assert [it["findings"][0]["value"] for it in saved] == [2, 3]
+
+
+def test_a_row_runs_with_every_model_or_the_first_or_its_own():
+    own = {OWN_MODELS["experts"]: ["experts"]}
+    plan = rows_by_model(["a", "b", "a"], ["decode", "experts", "gateway"])
+    assert plan == {"a": ["decode", "gateway"], "b": ["decode"], **own}
+    assert rows_by_model(["a", "b"], ["experts"]) == own
+
+
+def test_passages_are_whole_and_the_same_for_every_server_and_none_could_be_cached():
+    tokens = [*range(400), *range(32), *[7] * 8, *range(1000, 1079)]
+    found = experts.passages(tokens, 40)
+    assert found == experts.passages(tokens, 40) != sorted(found)
+    assert {len(it) for it in found} == {40}
+    assert len({tuple(it[:32]) for it in found}) == len(found) == 11
 
 
 def test_a_missing_peer_says_how_to_supply_it(tmp_path):
