@@ -10,7 +10,17 @@ from tercet_core.settings.process import ModelSettings
 from tercet_core.shape import Feature, ModelShape
 
 _TORCH: frozenset[Feature] = frozenset(get_args(Feature))
-_FUSED: frozenset[Feature] = frozenset()
+_FUSED: frozenset[Feature] = frozenset(
+    (
+        "linear RoPE",
+        "YaRN",
+        "layers without RoPE",
+        "multipliers",
+        "sliding windows",
+        "experts",
+        "quantised checkpoints",
+    )
+)
 BUILT_IN_FEATURES = {"fused": _FUSED, "torch": _TORCH, "torch-cuda": _TORCH}
 """By back end. A vendor's declares its own, as the attribute `features` of its `load` function."""
 

@@ -32,6 +32,25 @@ MODELS = {
     "qwen3": {"family": "qwen3", "head_dim": 128},
     "ragged": {"family": "qwen3", **RAGGED},
 }
+# The router has two panels, and the window ends within a segment of attention.
+SPECIAL_MODELS = {
+    "ragged-experts": {
+        "family": "qwen3_moe",
+        **RAGGED,
+        "num_experts": 35,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 37,
+        "mlp_only_layers": [1],
+    },
+    "ragged-window": {
+        "family": "qwen3",
+        **RAGGED,
+        "use_sliding_window": True,
+        "sliding_window": 270,
+        "max_window_layers": 1,
+    },
+}
+"""For the tests that name them. `any_model` leaves them out."""
 
 
 @pytest.fixture(params=_native.instruction_sets())
@@ -48,11 +67,12 @@ def kind(request):
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
-    """Gives the folder of one of MODELS, which tests must not change."""
+    """Gives the folder of one of MODELS or SPECIAL_MODELS, which tests must not change."""
+    models = MODELS | SPECIAL_MODELS
 
     @functools.cache
     def write(name):
-        return write_checkpoint(tmp_path_factory.mktemp(name), max_position_embeddings=1100, **MODELS[name])
+        return write_checkpoint(tmp_path_factory.mktemp(name), max_position_embeddings=1100, **models[name])
 
     return write
 

@@ -58,6 +58,13 @@ def logprobs_after(backend, tokens, lengths):
     return np.array(results)
 
 
+def logprobs_throughout(backend, tokens):
+    """The next token's distribution after every position, from one step."""
+    count, sampling = len(tokens), Sampling(top_logprobs=WHOLE_VOCABULARY)
+    [samples] = backend.run([Row(tokens, 0, count, range(pages_for(count)), count, sampling)])
+    return np.array([*map(by_token, samples)])
+
+
 def reference(folder, tokens, lengths):
     """From transformers in 32 bits: `logprobs_after`, and KV as [layer][key, value][head][token][dim]."""
     import torch

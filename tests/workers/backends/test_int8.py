@@ -20,7 +20,10 @@ def rewritten(source, target, change):
 
     shutil.copytree(source, target)
     for path in target.glob("*.safetensors"):
-        tensors = {k: change(k, v.clone()) if v.ndim == 2 else v for k, v in load_file(path).items()}
+        tensors = load_file(path)
+        for name, it in tensors.items():
+            if it.ndim > 1:  # Experts may be stacked in one tensor.
+                tensors[name] = change(name, it.flatten(0, -2).clone()).reshape(it.shape)
         save_file(tensors, target / "new")
         (target / "new").replace(path)
     return target

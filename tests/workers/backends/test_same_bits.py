@@ -59,8 +59,18 @@ def migrate(old, new, sequences):
     return new
 
 
-@pytest.mark.parametrize(("weights", "seed"), [*(("bf16", n) for n in range(4)), ("int8", 4), ("int8", 5)])
-@pytest.mark.parametrize("name", ["qwen2-sharded", "ragged"])
+SEEDS = [*(("bf16", n) for n in range(4)), ("int8", 4), ("int8", 5)]
+
+
+@pytest.mark.parametrize(
+    ("name", "weights", "seed"),
+    [
+        *((name, *seed) for name in ("qwen2-sharded", "ragged") for seed in SEEDS),
+        ("ragged-experts", "bf16", 6),
+        ("ragged-experts", "int8", 7),
+        ("ragged-window", "bf16", 8),
+    ],
+)
 def test_any_schedule_gives_the_same_bits(checkpoint, name, isa, weights, seed):
     rng, folder = random.Random(seed), checkpoint(name)
     free = rng.sample(range(PAGES), PAGES)
@@ -113,6 +123,18 @@ def test_the_largest_step_gives_the_same_bits(checkpoint, isa, weights):
     sequence = Sequence(random_tokens(folder, count), SAMPLING, range(pages_for(count)))
     [together] = backend.run([sequence.row(count, samples)])
     assert together == alone(open_backend(folder, isa, weights=weights), sequence)[0][-samples:]
+
+
+@pytest.mark.parametrize("weights", ["bf16", "int8"])
+def test_experts_with_several_blocks_of_tokens_give_the_same_bits(checkpoint, isa, weights):
+    """Copies of one row choose the same experts, so each of those gets many tokens."""
+    folder = checkpoint("ragged-experts")
+    sequence = Sequence(random_tokens(folder, 4), SAMPLING, [0])
+    expected, _ = alone(open_backend(folder, isa, weights=weights), sequence)
+    for threads, copies in ((1, 97), (7, 256)):
+        backend = open_backend(folder, isa, threads=threads, pages=copies, weights=weights)
+        rows = [replace(sequence, pages=[page]).row(4, 1) for page in range(copies)]
+        assert backend.run(rows) == [expected[-1:]] * copies
 
 
 def test_imported_pages_are_what_attention_reads(checkpoint, isa):

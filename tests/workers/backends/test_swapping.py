@@ -57,6 +57,11 @@ def test_mapped_weights_give_the_same_bits(any_model, weights, tmp_path):
     assert (len(shelf.files), shelf.faults) == (1, [])
 
 
+@pytest.mark.parametrize("weights", ["bf16", "int8"])
+def test_mapped_experts_give_the_same_bits(checkpoint, weights, tmp_path):
+    test_mapped_weights_give_the_same_bits(checkpoint("ragged-experts"), weights, tmp_path)
+
+
 def test_pages_outlast_the_weights_and_no_step_runs_without_them(shelf):
     backend = shelf.open()
     shelf.answer(backend)
@@ -204,11 +209,20 @@ def test_memory_that_cannot_hold_the_matrices_is_refused(shelf):
             _native.store_rows(model, "q_proj", 0, 0, rows)
 
 
-@pytest.mark.parametrize(("weights", "known"), [("bf16", "8714b64c9d76874f"), ("int8", "cee66a50c7233b6c")])
-def test_the_layout_does_not_change_without_its_version(checkpoint, weights, known):
-    model, stored = lent_model(checkpoint("ragged"), weights=weights)
+@pytest.mark.parametrize(
+    ("name", "weights", "known"),
+    [
+        ("ragged", "bf16", "8714b64c9d76874f"),
+        ("ragged", "int8", "cee66a50c7233b6c"),
+        ("ragged-experts", "bf16", "XA"),
+        ("ragged-experts", "int8", "XB"),
+    ],
+)
+def test_the_layout_does_not_change_without_its_version(checkpoint, name, weights, known):
+    model, stored = lent_model(checkpoint(name), weights=weights)
     _native.lend(model, matrices := packed.blank(_native.matrix_bytes(model)))
-    for number, (name, layer, tensor) in enumerate(it for it in stored if len(it.tensor.shape) == 2):
-        values = (np.arange(np.prod(tensor.shape)) * 7 + number) % 1021 + 0x3C00
-        _native.store_rows(model, name, layer or 0, 0, values.astype(np.uint16))
+    by_name = sorted((it for it in stored if len(it.tensor.shape) == 2), key=lambda it: it.tensor.name)
+    for number, it in enumerate(by_name):
+        values = (np.arange(np.prod(it.tensor.shape)) * 7 + number) % 1021 + 0x3C00
+        _native.store_rows(model, it.module, it.layer or 0, 0, values.astype(np.uint16), it.expert or 0)
     assert (_native.LAYOUT_VERSION, hashlib.sha256(matrices).hexdigest()[:16]) == (1, known)

@@ -3,6 +3,7 @@
     *.py, c/module.c, c/rows.c           From Python to C, where every size and index is checked
     c/model.c, c/weights.c, c/pages.c    Memory, packing and quantising, and KV to and from the wire layout
     c/step.c, c/attention.c, c/sample.c  The forward pass and sampling
+    c/experts.c                          Routing, and experts run on the tokens that chose them
     c/pool.c                             Threads, which claim small items of work
     c/kernels/, c/isa_*.c                The arithmetic, written once and compiled for each instruction set
 

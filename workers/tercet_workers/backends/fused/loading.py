@@ -6,8 +6,11 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import numpy as np
+
 from tercet_core.errors import NotEnoughMemoryError, TercetError, UnsupportedModelError
 from tercet_core.models.sizing import ModelSize
+from tercet_core.shape import Experts, ModelShape
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_workers.backends.architecture import inverse_frequencies
 from tercet_workers.backends.base import Backend, BackendConfig
@@ -16,6 +19,7 @@ from tercet_workers.backends.fused import _native
 from tercet_workers.backends.fused.backend import FusedBackend, SwappingBackend
 
 _LOADING_THREADS = 8
+_NO_EXPERTS = Experts(count=0, chosen=0, size=0)
 
 
 def load(config: BackendConfig) -> Backend:
@@ -30,8 +34,10 @@ def load(config: BackendConfig) -> Backend:
     weights = read_checkpoint(config.weight_files, config.shape)
     model = _allocate(config, isa)
     _native.store_vector(model, "inv_freq", 0, inverse_frequencies(config.shape))
-    _store(model, [it for it in weights if len(it.tensor.shape) == 1], config.threads)
-    pack = partial(_store, model, [it for it in weights if len(it.tensor.shape) == 2], config.threads)
+    _store_vectors(model, [it for it in weights if len(it.tensor.shape) == 1], config.shape)
+    pack = partial(
+        _store_matrices, model, [it for it in weights if len(it.tensor.shape) == 2], config.threads
+    )
     if config.swapping:
         return SwappingBackend(model, config, isa, pack)
     pack()
@@ -47,7 +53,7 @@ def _instruction_set() -> str:
 
 
 def _allocate(config: BackendConfig, isa: str) -> _native.Model:
-    shape = config.shape
+    shape, experts = config.shape, config.shape.experts or _NO_EXPERTS
     try:
         return _native.create(
             isa=isa,
@@ -66,6 +72,16 @@ def _allocate(config: BackendConfig, isa: str) -> _native.Model:
             epsilon=shape.norm_epsilon,
             int8=config.weight_format == "int8",
             lent=config.swapping is not None,  # The matrices will be in a mapped file, so C allocates none.
+            kinds=bytes(_kind_of(shape, layer) for layer in range(shape.layers)),
+            window=min(shape.sliding_window or config.max_context, config.max_context),
+            embedding_scale=shape.embedding_multiplier,
+            score_scale=shape.attention_multiplier or float(1 / np.sqrt(np.float32(shape.head_size))),
+            rope_scale=shape.rope_factor,
+            residual_scale=shape.residual_multiplier,
+            experts=experts.count,
+            experts_per_token=experts.chosen,
+            expert_mlp=experts.size,
+            renormalize=experts.normalised,
         )
     except ValueError as error:
         raise UnsupportedModelError(f"the fused back end cannot run this: {error}") from None
@@ -78,15 +94,27 @@ def _allocate(config: BackendConfig, isa: str) -> _native.Model:
         ) from None
 
 
-def _store(model: _native.Model, weights: list[CheckpointWeight], threads: int) -> None:
+def _kind_of(shape: ModelShape, layer: int) -> int:
+    return (
+        (_native.NO_ROPE if layer in shape.layers_without_rope else 0)
+        | (_native.SPARSE if shape.experts_of(layer) else 0)
+        | (_native.SLIDING if shape.window_of(layer) else 0)
+    )
+
+
+def _store_vectors(model: _native.Model, weights: list[CheckpointWeight], shape: ModelShape) -> None:
+    for weight in weights:
+        vector = weight.tensor.floats()
+        if weight.module == "norm":  # Only the output matrix follows it, so this divides the logits.
+            vector /= shape.logits_divisor
+        _native.store_vector(model, weight.module, weight.layer or 0, vector)
+
+
+def _store_matrices(model: _native.Model, weights: list[CheckpointWeight], threads: int) -> None:
     with ThreadPoolExecutor(min(threads, _LOADING_THREADS)) as pool:
-        list(pool.map(partial(_store_one, model), weights))
+        list(pool.map(partial(_store_matrix, model), weights))
 
 
-def _store_one(model: _native.Model, weight: CheckpointWeight) -> None:
-    layer = weight.layer or 0
-    if len(weight.tensor.shape) == 1:
-        _native.store_vector(model, weight.module, layer, weight.tensor.floats())
-        return
+def _store_matrix(model: _native.Model, weight: CheckpointWeight) -> None:
     for first, rows in weight.tensor.bf16_rows():
-        _native.store_rows(model, weight.module, layer, first, rows)
+        _native.store_rows(model, weight.module, weight.layer or 0, first, rows, weight.expert or 0)

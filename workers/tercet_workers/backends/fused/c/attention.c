@@ -14,22 +14,24 @@ typedef struct {
 
 static void add_blocks(Attention *job, const Row *row, int positions, int token, int result) {
     const Model *model = job->model;
-    int group = model->group, first = row->end - positions;
+    int group = model->group, first = row->end - positions, window = model->layers[job->layer].window;
     for (int query = 0; query < positions * group; query += BLOCK_QUERIES) {
         int offset = query / group, count = min(BLOCK_QUERIES, positions * group - query);
         QueryBlock *block = &model->query_blocks[job->blocks++];
-        *block = (QueryBlock){row, first + offset, query % group, count, token + offset, result + offset};
+        *block =
+            (QueryBlock){row, first + offset, query % group, count, window, token + offset, result + offset};
         job->segments = max(job->segments, segments_of(model, block));
         job->queries = max(job->queries, count);
     }
 }
 
-/* No part, if the block has no such segment or the step no such block. */
+/* In this file a block's segments are numbered from its first.
+ * No part, if the block has no such segment or the step no such block. */
 static Part part_of(const Attention *job, int whole, int segment) {
     const QueryBlock *block = &job->model->query_blocks[whole % job->blocks];
     int kv_head = whole / job->blocks;
     bool exists = kv_head < job->model->config.kv_heads && segment < segments_of(job->model, block);
-    return (Part){exists ? block : NULL, kv_head, segment};
+    return (Part){exists ? block : NULL, kv_head, first_segment(block) + segment};
 }
 
 /* A thread takes its items in order, so it can tell which keys it will want next. */
@@ -47,7 +49,7 @@ static void attend_whole(const void *argument, int whole, int thread) {
     attend(job, whole, 0, scratch->total);
     for (int segment = 1; segment < segments_of(model, block); segment++) {
         attend(job, whole, segment, scratch->partial);
-        model->kernels->merge(model, block, segment, scratch->partial, scratch->total);
+        model->kernels->merge(model, block, first_segment(block) + segment, scratch->partial, scratch->total);
     }
     model->kernels->finish(model, whole / job->blocks, block, scratch->total);
 }
@@ -68,7 +70,8 @@ static void merge_segments(const void *argument, int whole, int thread) {
     const QueryBlock *block = &model->query_blocks[whole % job->blocks];
     Buffer total = partial_of(job, whole, 0);
     for (int segment = 1; segment < segments_of(model, block); segment++) {
-        model->kernels->merge(model, block, segment, partial_of(job, whole, segment), total);
+        model->kernels->merge(model, block, first_segment(block) + segment, partial_of(job, whole, segment),
+                              total);
     }
     model->kernels->finish(model, whole / job->blocks, block, total);
 }

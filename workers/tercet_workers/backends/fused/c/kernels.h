@@ -23,8 +23,10 @@ struct Kernels {
     void (*quantize)(const void *inputs, int count, InputSpan *spans);
     /* Set, or add to, one panel's 32 columns of `out`. */
     void (*project)(Panel panel, Buffer in, int rows, Buffer out, bool add);
-    /* silu(gate) * up for one panel, written as inputs. At most BLOCK_TOKENS rows. */
-    void (*gate)(Panel panel, Buffer in, int rows, Buffer out);
+    /* Add each row's product, times its choice's weight, to its token's row. At most BLOCK_TOKENS rows. */
+    void (*scatter)(Panel panel, Buffer in, int rows, const Choice *choices, Buffer out);
+    /* silu(gate) * up * scale for one panel, written as inputs. At most BLOCK_TOKENS rows. */
+    void (*gate)(Panel panel, Buffer in, int rows, float scale, Buffer out);
 
     /* Finish a token's queries, keys and values (bias, norm, RoPE), and put them where attention reads. */
     void (*place)(const Model *model, const Scratch *scratch, int layer, int index, Token token);

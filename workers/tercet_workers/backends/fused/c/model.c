@@ -1,4 +1,5 @@
 /* A model's memory. All of it starts as zeros, and the system provides it only when it is first touched. */
+#include <math.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -8,7 +9,7 @@
 
 #include "kernels.h"
 
-enum { CACHE_LINE = 64, HUGE_PAGE = 2 << 20 };
+enum { HUGE_PAGE = 2 << 20 };
 
 struct Allocation {
     Allocation *next;
@@ -68,11 +69,11 @@ static int qkv_size(const Config *config) {
     return (config->heads + 2 * config->kv_heads) * config->head_size;
 }
 
-static void place_matrix(Matrix *matrix, char **room, size_t apart, const Matrix *next) {
+static void place_matrix(Matrix *matrix, int copies, char **room, size_t apart, const Matrix *next) {
     matrix->data = *room;
     matrix->apart = apart;
     matrix->next = next;
-    *room += (size_t)size_of(*matrix);
+    *room += copies * (size_t)size_of(*matrix);
 }
 
 /* The matrices lie in the order in which a step reads them. */
@@ -82,32 +83,58 @@ void place_matrices(Model *model, char *room, bool writable) {
     if (!room) return;
     size_t apart = model->matrix_bytes / 2;
     for (Layer *layer = model->layers, *end = layer + model->config.layers; layer < end; layer++) {
-        place_matrix(&layer->qkv, &room, apart, &layer->out);
-        place_matrix(&layer->out, &room, apart, &layer->gate_up);
-        place_matrix(&layer->gate_up, &room, apart, &layer->down);
-        place_matrix(&layer->down, &room, apart, layer + 1 == end ? &model->output : &layer[1].qkv);
+        int copies = copies_in(&model->config, layer);
+        place_matrix(&layer->qkv, 1, &room, apart, &layer->out);
+        place_matrix(&layer->out, 1, &room, apart, layer->sparse ? &layer->router : &layer->gate_up);
+        place_matrix(&layer->router, 1, &room, apart, &layer->router); /* No expert is known yet. */
+        place_matrix(&layer->gate_up, copies, &room, apart, &layer->down);
+        place_matrix(&layer->down, copies, &room, apart, layer + 1 == end ? &model->output : &layer[1].qkv);
     }
-    place_matrix(&model->output, &room, apart, &model->layers[0].qkv);
+    place_matrix(&model->output, 1, &room, apart, &model->layers[0].qkv);
     model->embedding = model->output;
-    if (!model->config.tied) place_matrix(&model->embedding, &room, apart, NULL);
+    if (!model->config.tied) place_matrix(&model->embedding, 1, &room, apart, NULL);
 }
 
-static void allocate_weights(Model *model) {
+static Layer layer_of(const Config *config, char kind) {
+    bool sparse = kind & SPARSE;
+    int mlp = sparse ? config->expert_mlp : config->mlp;
+    Matrix router = matrix_of(config, sparse ? config->experts : 0, config->hidden);
+    router.int8 = false;
+    return (Layer){
+        .rotates = !(kind & NO_ROPE),
+        .sparse = sparse,
+        .window = kind & SLIDING ? config->window : config->context,
+        .qkv = matrix_of(config, qkv_size(config), config->hidden),
+        .out = matrix_of(config, config->hidden, config->heads * config->head_size),
+        .router = router,
+        .gate_up = matrix_of(config, 2 * mlp, config->hidden),
+        .down = matrix_of(config, config->hidden, mlp),
+    };
+}
+
+static double stream_bytes(const Model *model, const char *kinds) {
     const Config *config = &model->config;
-    Matrix qkv = matrix_of(config, qkv_size(config), config->hidden);
-    Matrix out = matrix_of(config, config->hidden, config->heads * config->head_size);
-    Matrix gate_up = matrix_of(config, 2 * config->mlp, config->hidden);
-    Matrix down = matrix_of(config, config->hidden, config->mlp);
+    double bytes = (config->tied ? 1 : 2) * size_of(model->output);
+    for (int i = 0; i < config->layers; i++) {
+        Layer layer = layer_of(config, kinds[i]);
+        bytes += size_of(layer.qkv) + size_of(layer.out) + size_of(layer.router);
+        bytes += copies_in(config, &layer) * (size_of(layer.gate_up) + size_of(layer.down));
+    }
+    /* Products count the distance between the streams in spans, which routers do not come in. */
+    return config->int8 ? ceil(bytes / sizeof(WeightSpan)) * sizeof(WeightSpan) : bytes;
+}
+
+static void allocate_weights(Model *model, const char *kinds) {
+    const Config *config = &model->config;
     model->output = matrix_of(config, config->vocabulary, config->hidden);
-    double layer_size = size_of(qkv) + size_of(out) + size_of(gate_up) + size_of(down);
-    double bytes = 2 * (config->layers * layer_size + (config->tied ? 1 : 2) * size_of(model->output));
+    double bytes = 2 * stream_bytes(model, kinds);
     model->out_of_memory = !is_possible(bytes);
     char *room = config->lent ? NULL : allocate_huge(model, bytes);
     model->layers = allocate(model, config->layers, sizeof(Layer));
     if (model->out_of_memory) return;
 
     for (Layer *layer = model->layers; layer < model->layers + config->layers; layer++) {
-        *layer = (Layer){.qkv = qkv, .out = out, .gate_up = gate_up, .down = down};
+        *layer = layer_of(config, *kinds++);
         layer->attention_norm = allocate_vector(model, config->hidden);
         layer->mlp_norm = allocate_vector(model, config->hidden);
         layer->qkv_bias = allocate_vector(model, qkv_size(config));
@@ -123,6 +150,29 @@ static void allocate_weights(Model *model) {
 /* A partial result of attention keeps its summary in the row's spare cache line. */
 static Buffer allocate_partials(Model *model, int rows) {
     return allocate_buffer(model, rows, model->head_width, sizeof(float));
+}
+
+static Buffer allocate_spans(Model *model, double rows, int columns) {
+    return allocate_buffer(model, rows, blocks_of(SPAN, columns) * sizeof(InputSpan), 1);
+}
+
+static void allocate_expert_buffers(Model *model) {
+    const Config *config = &model->config;
+    const double choices = (double)MAX_STEP_TOKENS * config->experts_per_token;
+    size_t input = model->kernels->input_bytes;
+    model->router_logits = allocate_buffer(model, MAX_STEP_TOKENS, config->experts, sizeof(float));
+    model->choices = allocate(model, choices, sizeof(Choice));
+    model->grouped = allocate(model, choices, sizeof(Choice));
+    model->expert_gated = allocate_buffer(model, choices, config->expert_mlp, input);
+    model->expert_quantized = allocate_spans(model, choices, config->expert_mlp);
+    model->expert_blocks =
+        allocate(model, config->experts + (int)choices / BLOCK_TOKENS, sizeof(ExpertBlock));
+    model->expert_rows = allocate(model, config->experts, sizeof(int));
+    for (int i = 0; model->scratch && i < config->threads; i++) {
+        model->scratch[i].gathered = config->int8
+                                         ? allocate_spans(model, BLOCK_TOKENS, config->hidden)
+                                         : allocate_buffer(model, BLOCK_TOKENS, config->hidden, input);
+    }
 }
 
 static void allocate_scratch(Model *model, Scratch *scratch) {
@@ -151,13 +201,14 @@ static void allocate_buffers(Model *model) {
     model->attended = allocate_buffer(model, tokens, config->heads * config->head_size, input);
     model->gated = allocate_buffer(model, tokens, config->mlp, input);
     int widest = max(config->hidden, max(config->heads * config->head_size, config->mlp));
-    model->quantized = allocate_buffer(model, tokens, blocks_of(SPAN, widest) * sizeof(InputSpan), 1);
+    model->quantized = allocate_spans(model, tokens, widest);
     model->queries = allocate_buffer(model, tokens * config->heads, config->head_size, input);
     model->partials = allocate_partials(model, MAX_PARTIALS);
     model->logits = allocate_buffer(model, BLOCK_SAMPLES, config->vocabulary, sizeof(float));
     model->query_blocks =
         allocate(model, tokens * blocks_of(BLOCK_QUERIES, model->group), sizeof(QueryBlock));
     for (int i = 0; model->scratch && i < config->threads; i++) allocate_scratch(model, &model->scratch[i]);
+    if (config->experts) allocate_expert_buffers(model);
 }
 
 void release_buffers(const Model *model) {
@@ -169,14 +220,14 @@ void release_buffers(const Model *model) {
     }
 }
 
-Model *model_create(const Config *config, const Kernels *kernels) {
+Model *model_create(const Config *config, const char *kinds, const Kernels *kernels) {
     Model *model = calloc(1, sizeof(Model));
     if (!model) return NULL;
     model->config = *config;
     model->kernels = kernels;
     model->group = config->heads / config->kv_heads;
     model->head_width = padded(config->head_size);
-    allocate_weights(model);
+    allocate_weights(model, kinds);
     double kv_blocks = 2.0 * config->pages * config->layers * config->kv_heads;
     model->kv = allocate_huge(model, kv_blocks * PAGE_TOKENS * model->head_width * sizeof(bf16));
     allocate_buffers(model);

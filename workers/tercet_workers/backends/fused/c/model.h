@@ -19,6 +19,7 @@
 #endif
 
 enum {
+    CACHE_LINE = 64,
     PANEL = 32,
     STRIP = PANEL / 2,
     SPAN = 64,            /* The inputs that share a scale, where products are of integers. */
@@ -39,13 +40,23 @@ typedef struct Kernels Kernels;
 typedef struct Allocation Allocation;
 typedef struct QueryBlock QueryBlock;
 typedef struct Candidate Candidate;
+typedef struct Choice Choice;
+typedef struct ExpertBlock ExpertBlock;
 
 typedef struct {
     int layers, hidden, mlp, heads, kv_heads, head_size, vocabulary, context, pages, threads;
     int tied, qk_norm, int8;
-    int lent; /* The matrices are in memory that the caller lends. */
+    int lent;   /* The matrices are in memory that the caller lends. */
+    int window; /* The positions that a token attends to in a SLIDING layer, its own included. */
     float epsilon;
+    /* These multiply embeddings, attention's scores, RoPE's cosines and sines, and what a layer adds. */
+    float embedding_scale, score_scale, rope_scale, residual_scale;
+    int experts, experts_per_token, expert_mlp; /* Zeros in a dense model. */
+    int renormalize;                            /* The weights of a token's experts sum to 1. */
 } Config;
+
+/* How a layer differs from the plain kind, as bits. */
+enum { NO_ROPE = 1, SPARSE = 2, SLIDING = 4 };
 
 /* A weight is its step, from -127 to 127, times the scale of its output. */
 typedef struct {
@@ -70,7 +81,11 @@ typedef struct Matrix {
 } Matrix;
 
 typedef struct {
-    Matrix qkv, out, gate_up, down;
+    bool rotates, sparse;
+    int window; /* The whole context, if it does not slide. */
+    Matrix qkv, out;
+    Matrix router; /* Empty in a dense layer. Always bf16: a small error can change a token's experts. */
+    Matrix gate_up, down; /* In a sparse layer those of the first expert: see `of_expert`. */
     float *attention_norm, *mlp_norm, *qkv_bias, *q_norm, *k_norm;
 } Layer;
 
@@ -84,6 +99,8 @@ typedef struct {
 /* One thread's scratch memory. */
 typedef struct {
     float *head;
+    Buffer gathered;           /* The inputs of one expert's block, */
+    int gathered_block;        /* whose number this is, or -1. */
     Buffer partial, total;     /* A row per query of a block. */
     float *adjusted, *weights; /* From here on, an entry per token of the vocabulary. */
     double *weight_sums;
@@ -116,18 +133,27 @@ typedef struct {
     Buffer partials, logits;
     QueryBlock *query_blocks;
     Scratch *scratch;
+
+    Buffer router_logits;
+    Choice *choices, *grouped; /* A step's choices of experts: by token, and by expert. */
+    Buffer expert_gated;       /* Inputs, a row per entry of `grouped`. */
+    Buffer expert_quantized;   /* Those as InputSpans. */
+    ExpertBlock *expert_blocks;
+    int *expert_rows; /* An entry per expert. */
 } Model;
 
-/* NULL when memory or threads run out. */
-Model *model_create(const Config *config, const Kernels *kernels);
+/* `kinds` has a byte of bits for each layer. NULL when memory or threads run out. */
+Model *model_create(const Config *config, const char *kinds, const Kernels *kernels);
 void model_destroy(Model *model);
 /* `room` has `matrix_bytes`, or is NULL. */
 void place_matrices(Model *model, char *room, bool writable);
 /* Gives the memory of a step's buffers back to the system, until they are next touched. */
 void release_buffers(const Model *model);
 
-/* weights.c. Each returns false if the tensor is unknown or the data does not fit it. */
-bool store_rows(Model *model, const char *name, int layer, int first, const char *rows, size_t bytes);
+/* weights.c. Each returns false if the tensor is unknown or the data does not fit it. `expert` is 0 for a
+ * matrix that is no expert's. */
+bool store_rows(Model *model, const char *name, int layer, int expert, int first, const char *rows,
+                size_t bytes);
 bool store_vector(Model *model, const char *name, int layer, const char *floats, size_t bytes);
 /* One output's weights, with their padding. */
 void read_weights(const Matrix *matrix, int output, float *weights);
@@ -163,6 +189,17 @@ static inline size_t strip_bytes(const Matrix *matrix) {
 
 static inline void *strip_of(const Matrix *matrix, int output) {
     return matrix->data + output / PANEL * strip_bytes(matrix) + output % PANEL / STRIP * matrix->apart;
+}
+
+/* How many times the layer has `gate_up` and `down`. */
+static inline int copies_in(const Config *config, const Layer *layer) {
+    return layer->sparse ? config->experts : 1;
+}
+
+/* A layer's experts have matrices of one size, which lie end to end. */
+static inline Matrix of_expert(Matrix first, int expert) {
+    first.data += (size_t)expert * first.panels * strip_bytes(&first);
+    return first;
 }
 
 /* Keys have an output per token and an input per dimension. */

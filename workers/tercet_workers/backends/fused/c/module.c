@@ -6,7 +6,8 @@
 
 #include "kernels.h"
 
-enum { MAX_SIZE = 1 << 24, MAX_HEADS = 1 << 12, MAX_THREADS = 1 << 12 }; /* So that no int overflows. */
+/* So that no int overflows. */
+enum { MAX_SIZE = 1 << 24, MAX_HEADS = 1 << 12, MAX_EXPERTS = 1 << 12, MAX_THREADS = 1 << 12 };
 
 static const char CAPSULE[] = "tercet.fused.Model";
 
@@ -42,10 +43,11 @@ static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
 
 static bool within(int64_t value, int64_t limit) { return 1 <= value && value <= limit; }
 
-static const char *fault_in(const Config *c) {
+static const char *fault_in(const Config *c, const char *kinds, Py_ssize_t kind_count) {
     if (!within(c->threads, MAX_THREADS)) return "threads must be between 1 and 4096";
     if (!within(c->pages, INT_MAX)) return "there must be at least one page";
     if (!within(c->context, 1 << 30)) return "the context must be between 1 and 2^30";
+    if (!within(c->window, c->context)) return "the window must be between 1 and the context";
     if (!within(c->heads, MAX_HEADS) || !within(c->kv_heads, c->heads) || c->heads % c->kv_heads) {
         return "there must be at most 4096 heads, a multiple of the KV heads";
     }
@@ -54,29 +56,65 @@ static const char *fault_in(const Config *c) {
         !within(c->vocabulary, MAX_SIZE)) {
         return "every dimension must be between 1 and 2^24, and the head size even";
     }
+    if (kind_count != c->layers) return "each layer must have a kind";
+    bool sparse = c->experts;
+    for (int i = 0; i < c->layers; i++) sparse |= kinds[i] & SPARSE;
+    if (sparse && !(within(c->experts, MAX_EXPERTS) && within(c->experts_per_token, c->experts) &&
+                    within((int64_t)c->experts * c->expert_mlp, MAX_SIZE))) {
+        return "there must be at most 4096 experts, no fewer than a token uses, whose sizes add up to at "
+               "most 2^24";
+    }
+    if (!(c->score_scale > 0)) return "the scale of attention's scores must be above 0";
     return NULL;
 }
 
 static PyObject *create(PyObject *module, PyObject *arguments, PyObject *keywords) {
-    static char *names[] = {"isa",      "layers",    "hidden",     "mlp",     "heads",
-                            "kv_heads", "head_size", "vocabulary", "context", "pages",
-                            "threads",  "tied",      "qk_norm",    "epsilon", "int8",
-                            "lent",     NULL};
-    const char *isa;
+    static char *names[] = {"isa",
+                            "layers",
+                            "hidden",
+                            "mlp",
+                            "heads",
+                            "kv_heads",
+                            "head_size",
+                            "vocabulary",
+                            "context",
+                            "pages",
+                            "threads",
+                            "tied",
+                            "qk_norm",
+                            "epsilon",
+                            "int8",
+                            "lent",
+                            "kinds",
+                            "window",
+                            "embedding_scale",
+                            "score_scale",
+                            "rope_scale",
+                            "residual_scale",
+                            "experts",
+                            "experts_per_token",
+                            "expert_mlp",
+                            "renormalize",
+                            NULL};
+    const char *isa, *kinds;
+    Py_ssize_t kind_count;
     Config c = {0};
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "siiiiiiiiiippfp|p", names, &isa, &c.layers,
-                                     &c.hidden, &c.mlp, &c.heads, &c.kv_heads, &c.head_size, &c.vocabulary,
-                                     &c.context, &c.pages, &c.threads, &c.tied, &c.qk_norm, &c.epsilon,
-                                     &c.int8, &c.lent)) {
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "siiiiiiiiiippfppy#iffff|iiip", names, &isa,
+                                     &c.layers, &c.hidden, &c.mlp, &c.heads, &c.kv_heads, &c.head_size,
+                                     &c.vocabulary, &c.context, &c.pages, &c.threads, &c.tied, &c.qk_norm,
+                                     &c.epsilon, &c.int8, &c.lent, &kinds, &kind_count, &c.window,
+                                     &c.embedding_scale, &c.score_scale, &c.rope_scale, &c.residual_scale,
+                                     &c.experts, &c.experts_per_token, &c.expert_mlp, &c.renormalize)) {
         return NULL;
     }
     const Kernels *const *kernels = KERNELS;
     while (*kernels && strcmp((*kernels)->name, isa)) kernels++;
     if (!*kernels || !(*kernels)->supported())
         return PyErr_Format(PyExc_ValueError, "this CPU lacks %s", isa);
-    if (fault_in(&c)) return PyErr_Format(PyExc_ValueError, "%s", fault_in(&c));
+    const char *fault = fault_in(&c, kinds, kind_count);
+    if (fault) return PyErr_Format(PyExc_ValueError, "%s", fault);
 
-    Model *model = model_create(&c, *kernels);
+    Model *model = model_create(&c, kinds, *kernels);
     if (!model) return PyErr_NoMemory();
     PyObject *capsule = PyCapsule_New(model, CAPSULE, destroy);
     if (!capsule) model_destroy(model);
@@ -135,11 +173,12 @@ static PyObject *stored(bool fitted, const char *name, Py_buffer *data) {
 static PyObject *py_store_rows(PyObject *module, PyObject *arguments) {
     Model *model;
     const char *name;
-    int layer, first;
+    int layer, first, expert = 0;
     Py_buffer data;
-    if (!PyArg_ParseTuple(arguments, "O&siiy*", to_model, &model, &name, &layer, &first, &data)) return NULL;
+    if (!PyArg_ParseTuple(arguments, "O&siiy*|i", to_model, &model, &name, &layer, &first, &data, &expert))
+        return NULL;
     PyThreadState *python = PyEval_SaveThread();
-    bool fitted = store_rows(model, name, layer, first, data.buf, data.len);
+    bool fitted = store_rows(model, name, layer, expert, first, data.buf, data.len);
     PyEval_RestoreThread(python);
     return stored(fitted, name, &data);
 }
@@ -244,7 +283,8 @@ PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module &&
         (PyModule_AddIntMacro(module, MAX_STEP_TOKENS) || PyModule_AddIntMacro(module, MAX_STEP_SAMPLES) ||
-         PyModule_AddIntMacro(module, LAYOUT_VERSION))) {
+         PyModule_AddIntMacro(module, LAYOUT_VERSION) || PyModule_AddIntMacro(module, NO_ROPE) ||
+         PyModule_AddIntMacro(module, SPARSE) || PyModule_AddIntMacro(module, SLIDING))) {
         Py_CLEAR(module);
     }
     return module;

@@ -124,7 +124,7 @@ void pool_run(Pool *pool, Work *work, const void *job, int items) {
     pool->job = job;
     pool->unfinished = items;
     for (int i = 0; i < pool->count; i++) {
-        uint64_t first = (uint64_t)items * i / pool->count, end = (uint64_t)items * (i + 1) / pool->count;
+        uint64_t first = share_start(items, i, pool->count), end = share_start(items, i + 1, pool->count);
         pool->threads[i].share = end << 32 | first;
     }
     event_signal(&pool->begun);

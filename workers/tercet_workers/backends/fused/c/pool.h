@@ -1,6 +1,8 @@
 /* Threads that share out numbered items of work. */
 #pragma once
 
+#include <stdint.h>
+
 typedef struct Pool Pool;
 typedef void Work(const void *job, int item, int thread);
 
@@ -9,3 +11,8 @@ Pool *pool_start(int threads);
 /* Call `work` once for each item below `items`, and return when all are done. One caller at a time. */
 void pool_run(Pool *pool, Work *work, const void *job, int items);
 void pool_stop(Pool *pool);
+
+/* The first item of a thread's own share. */
+static inline int share_start(int items, int thread, int threads) {
+    return (int)((int64_t)items * thread / threads);
+}

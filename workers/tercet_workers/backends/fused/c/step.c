@@ -13,7 +13,7 @@ typedef struct TokenJob {
     const Step *step;
     int layer;
     const float *norm;
-    Buffer in;
+    Buffer in, out;
     int inputs;
 } TokenJob;
 
@@ -34,10 +34,11 @@ static void embed_token(const TokenJob *job, int index, int thread) {
     int id = token.row->tokens[token.position - token.row->start], half = model->config.head_size / 2;
     float *residual = row_of(model->residual, index), *rotation = row_of(model->rotations, index);
     read_weights(&model->embedding, id, residual);
+    for (int i = 0; i < model->config.hidden; i++) residual[i] *= model->config.embedding_scale;
     for (int d = 0; d < half; d++) {
         float angle = (float)token.position * model->frequencies[d]; /* Rounded, as it was in training. */
-        rotation[d] = (float)cos(angle);
-        rotation[half + d] = (float)sin(angle);
+        rotation[d] = (float)cos(angle) * model->config.rope_scale;
+        rotation[half + d] = (float)sin(angle) * model->config.rope_scale;
     }
 }
 
@@ -52,11 +53,20 @@ static void place_token(const TokenJob *job, int index, int thread) {
 }
 
 static void quantize_token(const TokenJob *job, int index, int thread) {
-    job->model->kernels->quantize(row_of(job->in, index), job->inputs, row_of(job->model->quantized, index));
+    job->model->kernels->quantize(row_of(job->in, index), job->inputs, row_of(job->out, index));
 }
+
+static void route_token(const TokenJob *job, int index, int thread) { choose_experts(job->model, index); }
 
 static void normalize(const Model *model, const float *norm, int count) {
     for_each_token((TokenJob){model, normalize_token, count, .norm = norm});
+}
+
+/* Rows of inputs as the matrix multiplies them: unchanged, or quantised into `room`. */
+static Buffer operands_for(const Model *model, const Matrix *matrix, Buffer in, int count, Buffer room) {
+    if (!matrix->int8) return in;
+    for_each_token((TokenJob){model, quantize_token, count, .in = in, .out = room, .inputs = matrix->inputs});
+    return room;
 }
 
 typedef enum { SET, ADD, GATE } Outcome;
@@ -74,18 +84,18 @@ static int items_of(const ProductJob *job, const Matrix *matrix) {
     return blocks_of(BLOCK_TOKENS, job->count) * matrix->panels;
 }
 
-static int share_start(const ProductJob *job, const Matrix *matrix, int thread) {
-    return (int)((int64_t)items_of(job, matrix) * thread / job->model->config.threads);
+static int first_item(const ProductJob *job, const Matrix *matrix, int thread) {
+    return share_start(items_of(job, matrix), thread, job->model->config.threads);
 }
 
 /* A guess at what the pool will give the thread: the rest of its share, and then its share of the next
  * product. A thread that is helping with another's share has nothing more to fetch. */
 static const void *next_panel(const ProductJob *job, int item, int thread) {
     const Matrix *matrix = job->matrix;
-    int first = share_start(job, matrix, thread), end = share_start(job, matrix, thread + 1);
+    int first = first_item(job, matrix, thread), end = first_item(job, matrix, thread + 1);
     if (item + 1 == end) {
         matrix = matrix->next;
-        item = share_start(job, matrix, thread);
+        item = first_item(job, matrix, thread);
     } else if (first <= item && item < end) {
         item++;
     }
@@ -98,16 +108,13 @@ static void multiply_panel(const void *argument, int item, int thread) {
     Panel panel = {job->matrix, item % job->matrix->panels, next_panel(job, item, thread)};
     int first = item / job->matrix->panels * BLOCK_TOKENS, rows = min(BLOCK_TOKENS, job->count - first);
     Buffer in = rows_from(job->in, first), out = rows_from(job->out, first);
-    if (job->outcome == GATE) kernels->gate(panel, in, rows, out);
+    if (job->outcome == GATE) kernels->gate(panel, in, rows, job->model->config.residual_scale, out);
     else kernels->project(panel, in, rows, out, job->outcome == ADD);
 }
 
 static void multiply(const Model *model, Buffer in, int count, const Matrix *matrix, Outcome outcome,
                      Buffer out) {
-    if (matrix->int8) {
-        for_each_token((TokenJob){model, quantize_token, count, .in = in, .inputs = matrix->inputs});
-        in = model->quantized;
-    }
+    in = operands_for(model, matrix, in, count, model->quantized);
     ProductJob job = {model, matrix, in, out, count, outcome};
     pool_run(model->pool, multiply_panel, &job, items_of(&job, matrix));
 }
@@ -121,6 +128,22 @@ static void keep_sampled(const Model *model, const Step *step) {
                 row->samples * model->residual.stride);
         kept += row->samples;
     }
+}
+
+static void run_mlp(const Model *model, const Layer *weights, int count) {
+    multiply(model, model->normed, count, &weights->gate_up, GATE, model->gated);
+    multiply(model, model->gated, count, &weights->down, ADD, model->residual);
+}
+
+static void run_experts(const Model *model, const Layer *weights, int count) {
+    multiply(model, model->normed, count, &weights->router, SET, model->router_logits);
+    for_each_token((TokenJob){model, route_token, count});
+    int blocks = group_by_expert(model, count), choices = count * model->config.experts_per_token;
+
+    Buffer in = operands_for(model, &weights->gate_up, model->normed, count, model->quantized);
+    gate_experts(model, &weights->gate_up, in, blocks);
+    in = operands_for(model, &weights->down, model->expert_gated, choices, model->expert_quantized);
+    add_experts(model, &weights->down, in, blocks);
 }
 
 static void run_layer(const Model *model, const Step *step, int layer) {
@@ -140,8 +163,7 @@ static void run_layer(const Model *model, const Step *step, int layer) {
     multiply(model, model->attended, count, &weights->out, ADD, model->residual);
 
     normalize(model, weights->mlp_norm, count);
-    multiply(model, model->normed, count, &weights->gate_up, GATE, model->gated);
-    multiply(model, model->gated, count, &weights->down, ADD, model->residual);
+    (weights->sparse ? run_experts : run_mlp)(model, weights, count);
 }
 
 typedef struct {

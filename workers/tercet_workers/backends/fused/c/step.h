@@ -53,6 +53,7 @@ struct QueryBlock {
     const Row *row;
     int position, head; /* Those of the first query. */
     int count;
+    int window;
     int token;  /* The first query's token in the step. */
     int result; /* The row of `attended` for that token. */
 };
@@ -63,6 +64,17 @@ typedef struct {
     int kv_head, segment;
 } Part;
 
+/* One of the experts that the router chose for a token. */
+struct Choice {
+    int token, expert;
+    float weight;
+};
+
+/* Consecutive entries of `grouped` that have one expert: at most BLOCK_TOKENS. */
+struct ExpertBlock {
+    int expert, first, count;
+};
+
 static inline int position_of(const Model *model, const QueryBlock *block, int query) {
     return block->position + (block->head + query) / model->group;
 }
@@ -72,11 +84,23 @@ static inline int layer_in(const Model *model, const Row *row, int number, int l
     return number < row->folded ? number % model->config.layers : layer;
 }
 
+/* Segments begin at fixed positions. Those that lie before every query's window are left out. */
+static inline int first_segment(const QueryBlock *block) {
+    return max(0, block->position + 1 - block->window) / SEGMENT;
+}
+
 static inline int segments_of(const Model *model, const QueryBlock *block) {
-    return position_of(model, block, block->count - 1) / SEGMENT + 1;
+    return position_of(model, block, block->count - 1) / SEGMENT + 1 - first_segment(block);
 }
 
 void run_step(const Model *model, Step *step, int first_layer, int end_layer);
 void run_attention(const Model *model, const Step *step, int layer, bool sampled_only);
+/* experts.c, in the order of use. `in` has the operands of the product: by token, and then as in `grouped`.
+ */
+void choose_experts(const Model *model, int token);
+/* Returns the number of blocks. */
+int group_by_expert(const Model *model, int tokens);
+void gate_experts(const Model *model, const Matrix *gate_up, Buffer in, int blocks);
+void add_experts(const Model *model, const Matrix *down, Buffer in, int blocks);
 /* `logits` is padded, and the padding is overwritten. */
 void sample_token(const Model *model, const Scratch *scratch, float *logits, Sample *sample);

@@ -76,10 +76,14 @@ static bool pack_rows(const MatrixPlace *place, bool interleaved, int first, con
     return true;
 }
 
-bool store_rows(Model *model, const char *name, int layer, int first, const char *rows, size_t bytes) {
+bool store_rows(Model *model, const char *name, int layer, int expert, int first, const char *rows,
+                size_t bytes) {
     const Config *config = &model->config;
     if (layer < 0 || layer >= config->layers || !model->writable) return false;
     const Layer *weights = &model->layers[layer];
+    if (expert < 0 || expert >= copies_in(config, weights)) return false;
+    const Matrix gate_up = of_expert(weights->gate_up, expert), down = of_expert(weights->down, expert);
+    int mlp = weights->sparse ? config->expert_mlp : config->mlp;
     int hidden = config->hidden, q = config->heads * config->head_size,
         kv = config->kv_heads * config->head_size;
     const MatrixPlace places[] = {
@@ -89,14 +93,15 @@ bool store_rows(Model *model, const char *name, int layer, int first, const char
         {"k_proj", &weights->qkv, kv, hidden, q},
         {"v_proj", &weights->qkv, kv, hidden, q + kv},
         {"o_proj", &weights->out, hidden, q, 0},
-        {"gate_proj", &weights->gate_up, config->mlp, hidden, 0},
-        {"up_proj", &weights->gate_up, config->mlp, hidden, GATES},
-        {"down_proj", &weights->down, hidden, config->mlp, 0},
+        {"router", &weights->router, weights->sparse ? config->experts : 0, hidden, 0},
+        {"gate_proj", &gate_up, mlp, hidden, 0},
+        {"up_proj", &gate_up, mlp, hidden, GATES},
+        {"down_proj", &down, hidden, mlp, 0},
         {0},
     };
     const MatrixPlace *place = places;
     while (place->name && strcmp(place->name, name)) place++;
-    return place->name && pack_rows(place, place->matrix == &weights->gate_up, first, rows, bytes);
+    return place->name && pack_rows(place, place->matrix == &gate_up, first, rows, bytes);
 }
 
 bool store_vector(Model *model, const char *name, int layer, const char *floats, size_t bytes) {

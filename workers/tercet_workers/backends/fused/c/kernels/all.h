@@ -30,6 +30,7 @@ const Kernels KERNELS = {
     .normalize = normalize,
     .quantize = quantize,
     .project = project,
+    .scatter = scatter,
     .gate = gate,
     .place = place,
     .attend = attend,

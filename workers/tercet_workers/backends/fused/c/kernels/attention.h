@@ -12,11 +12,15 @@ enum { CHAINS = 4 };       /* Vectors in work together, since each operation wai
 
 _Static_assert(SEGMENT % (CHAINS * LANES) == 0, "a softmax works on whole groups of vectors");
 
-INLINE float score_scale(const Model *model) { return 1 / sqrtf(model->config.head_size); }
-
-/* How many of a segment's positions a query attends to. */
+/* How many of a segment's positions are not after the query's. */
 INLINE int visible(const Model *model, const QueryBlock *block, int query, int segment) {
     return max(0, min(SEGMENT, position_of(model, block, query) + 1 - segment * SEGMENT));
+}
+
+/* How many of those lie before its window. If all do, its result is zeros, and `merge` gives that no weight.
+ */
+INLINE int expired(const Model *model, const QueryBlock *block, int query, int segment) {
+    return min(SEGMENT, max(0, position_of(model, block, query) + 1 - block->window) - segment * SEGMENT);
 }
 
 /* x = 2 ^ (x * scale) for x <= 0, within 3e-6: far finer than the keys. Exactly 0 far below, and for NaN. */
@@ -39,12 +43,14 @@ INLINE void powers_of_two(vec x[CHAINS], float scale) {
 KERNEL void soften(const Model *model, Part part, int first, int rows, int tokens, Weights *weights,
                    Buffer partial) {
     const int width = blocks_of(CHAINS * LANES, tokens) * CHAINS * LANES;
-    const float scale = score_scale(model) * (float)M_LOG2E;
+    const float scale = model->config.score_scale * (float)M_LOG2E;
     float peaks[TILE_ROWS];
     for (int r = 0; r < rows; r++) {
         float *scores = weights[r].scores;
         int count = visible(model, part.block, first + r, part.segment);
         for (int i = count; i < width; i++) scores[i] = -INFINITY;
+        for (int i = expired(model, part.block, first + r, part.segment); i > 0; i--)
+            scores[i - 1] = -INFINITY;
         peaks[r] = peak_of(scores, width);
     }
     for (int r = 0; r < rows; r++) {
@@ -113,7 +119,7 @@ KERNEL void attend(const Model *model, int layer, Part part, Part next, Buffer p
 
 KERNEL void merge(const Model *model, const QueryBlock *block, int segment, Buffer partial, Buffer total) {
     const int width = model->head_width;
-    const float scale = score_scale(model);
+    const float scale = model->config.score_scale;
     for (int q = 0; q < block->count; q++) {
         if (!visible(model, block, q, segment)) continue;
         float *old = row_of(total, q), *old_summary = old + width;
@@ -132,7 +138,8 @@ KERNEL void finish(const Model *model, int kv_head, const QueryBlock *block, Buf
     for (int q = 0, token = block->result, head = block->head; q < block->count; q++) {
         const float *restrict values = row_of(total, q);
         input *restrict out = (input *)row_of(model->attended, token) + (kv_head * group + head) * size;
-        float scale = 1 / values[model->head_width + WEIGHT_SUM];
+        /* The output matrix is linear and has no bias, so the residual's scale can be applied before it. */
+        float scale = model->config.residual_scale / values[model->head_width + WEIGHT_SUM];
         for (size_t d = 0; d < size; d++) out[d] = to_input(values[d] * scale);
         if (++head == model->group) head = 0, token++;
     }

@@ -25,19 +25,31 @@ KERNEL void project(Panel panel, Buffer in, int rows, Buffer out, bool add) {
     multiply_weights(panel, in, rows, floats_from(out, panel.index * PANEL), add);
 }
 
+KERNEL void scatter(Panel panel, Buffer in, int rows, const Choice *choices, Buffer out) {
+    _Alignas(CACHE_LINE) float products[BLOCK_TOKENS][PANEL];
+    multiply_weights(panel, in, rows, (Buffer){(char *)products, sizeof products[0]}, false);
+    for (int r = 0; r < rows; r++) {
+        float *sums = (float *)row_of(out, choices[r].token) + panel.index * PANEL;
+        vec weight = splat(choices[r].weight);
+        for (int i = 0; i < PANEL; i += LANES) {
+            store(sums + i, multiply_add(load(products[r] + i), weight, load(sums + i)));
+        }
+    }
+}
+
 INLINE vec silu(vec x) {
     flags negative = x < 0.0f;
     vec small = exp_negative(choose(negative, x, -x));
     return choose(negative, x * small, x) / (1.0f + small);
 }
 
-KERNEL void gate(Panel panel, Buffer in, int rows, Buffer out) {
+KERNEL void gate(Panel panel, Buffer in, int rows, float scale, Buffer out) {
     _Alignas(CACHE_LINE) float both[BLOCK_TOKENS][PANEL];
     multiply_weights(panel, in, rows, (Buffer){(char *)both, sizeof both[0]}, false);
     for (int r = 0; r < rows; r++) {
         input *gated = (input *)row_of(out, r) + panel.index * GATES;
         for (int i = 0; i < GATES; i += LANES) {
-            store_inputs(gated + i, silu(load(both[r] + i)) * load(both[r] + GATES + i));
+            store_inputs(gated + i, silu(load(both[r] + i)) * load(both[r] + GATES + i) * scale);
         }
     }
 }

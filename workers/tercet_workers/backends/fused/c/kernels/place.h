@@ -3,7 +3,7 @@
 
 #include "rows.h"
 
-/* One head of a token's projection, with its bias, its norm if it has one, and RoPE. */
+/* One head of a token's projection, with its bias, and with its norm and RoPE if it has them. */
 INLINE void prepare_head(const Model *model, const float *restrict raw, const float *restrict bias,
                          const float *restrict norm, const float *restrict rotation, float *restrict head) {
     const size_t size = model->config.head_size, half = size / 2;
@@ -12,6 +12,7 @@ INLINE void prepare_head(const Model *model, const float *restrict raw, const fl
         float scale = inverse_rms(head, size, model->config.epsilon);
         for (size_t d = 0; d < size; d++) head[d] = head[d] * scale * norm[d];
     }
+    if (!rotation) return;
     float *lows = head, *highs = head + half;
     for (size_t d = 0; d < half; d++) {
         float low = lows[d], high = highs[d], cosine = rotation[d], sine = rotation[half + d];
@@ -53,7 +54,7 @@ KERNEL void place(const Model *model, const Scratch *scratch, int layer, int ind
     const int page = token.row->pages[token.position / PAGE_TOKENS], slot = token.position % PAGE_TOKENS;
     const size_t size = model->config.head_size;
     const float *raw = row_of(model->qkv, index), *bias = weights->qkv_bias;
-    const float *rotation = row_of(model->rotations, index);
+    const float *rotation = weights->rotates ? row_of(model->rotations, index) : NULL;
     float *restrict head = scratch->head;
 
     for (int h = 0; h < kv_heads; h++) {

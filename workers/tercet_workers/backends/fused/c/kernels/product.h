@@ -13,7 +13,7 @@
 #define ROLLED _Pragma("GCC unroll 1")
 #endif
 
-enum { PAIR_BYTES = STRIP * 2 * sizeof(bf16), CACHE_LINE = 64 };
+enum { PAIR_BYTES = STRIP * 2 * sizeof(bf16) };
 
 typedef struct {
     const bf16 *panel;
