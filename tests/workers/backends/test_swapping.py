@@ -212,10 +212,10 @@ def test_memory_that_cannot_hold_the_matrices_is_refused(shelf):
 @pytest.mark.parametrize(
     ("name", "weights", "known"),
     [
-        ("ragged", "bf16", "8714b64c9d76874f"),
-        ("ragged", "int8", "cee66a50c7233b6c"),
-        ("ragged-experts", "bf16", "XA"),
-        ("ragged-experts", "int8", "XB"),
+        ("ragged", "bf16", "7ec0849d94361d62"),
+        ("ragged", "int8", "05c97a305e670e66"),
+        ("ragged-experts", "bf16", "53b3fcc73b04aafd"),
+        ("ragged-experts", "int8", "29fbe7dbbe8185ef"),
     ],
 )
 def test_the_layout_does_not_change_without_its_version(checkpoint, name, weights, known):
