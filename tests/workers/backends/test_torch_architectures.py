@@ -56,6 +56,14 @@ def test_a_prompt_in_chunks_agrees(case, name):
     assert_close(logprobs_after(open_backend(folder, "torch"), tokens, LENGTHS), expected, **TINY_TOLERANCE)
 
 
+@pytest.mark.parametrize("name", ["granitemoe", "deepseek-v3", "gpt-oss"])
+def test_computing_in_bf16_as_on_a_gpu_agrees(case, name):
+    folder, tokens, expected, _ = case(name)
+    target = loading.TorchTarget("test", torch.device("cpu"), torch.bfloat16, PlainOperators, 1024)
+    ours = logprobs_after(loading.assemble(configure(folder), target), tokens, LENGTHS[:-1])
+    assert_close(ours, expected[:-1], **TINY_TOLERANCE)
+
+
 @each_model
 def test_pages_hold_what_transformers_caches_and_another_back_end_continues_from_them(case, name):
     folder, tokens, expected, cache = case(name)
