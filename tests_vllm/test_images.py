@@ -23,6 +23,8 @@ CONTEXT = 1024
 SIZE = {"size": {"longest_edge": 1024}}
 """A wide image then has 3 tiles and a square one 5. By default they would have 9 and 17."""
 QUESTION = "What colour is the circle?"
+RED, GREEN = drawn("red"), drawn("green")
+"""For tests that need no new image. The vision encoder takes seconds for each."""
 
 
 @pytest.fixture(scope="module")
@@ -141,17 +143,16 @@ async def test_each_api_gives_the_same_answer_from_the_same_cached_kv(gateway):
 
 
 async def test_kv_is_shared_by_later_turns_but_not_by_other_images_or_tenants(gateway):
-    red = new("red")
-    first = await chat(gateway, asking(red))
+    first = await chat(gateway, asking(RED))
     later = [
-        *asking(red),
+        *asking(RED),
         {"role": "assistant", "content": said(first)},
         {"role": "user", "content": "Sure?"},
     ]
     assert cached(await chat(gateway, later)) >= 128
-    other = await chat(gateway, asking(new("green")))
+    other = await chat(gateway, asking(GREEN))
     assert other.usage.prompt_tokens == first.usage.prompt_tokens and "green" in said(other).lower()
-    assert cached(other) == cached(await chat(gateway, asking(red), extra_headers={"X-Tenant": "b"})) == 0
+    assert cached(other) == cached(await chat(gateway, asking(RED), extra_headers={"X-Tenant": "b"})) == 0
 
 
 async def test_the_model_sees_an_image_that_a_tool_returned(gateway):
@@ -160,8 +161,8 @@ async def test_the_model_sees_an_image_that_a_tool_returned(gateway):
         {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "camera", "input": {}}]},
     ]
     async with anthropic.AsyncAnthropic(base_url=str(gateway.http.base_url), api_key="none") as sdk:
-        for colour in ("green", "blue"):
-            result = {"type": "tool_result", "tool_use_id": "a", "content": [messages_part(new(colour))]}
+        for colour, image in (("green", GREEN), ("red", RED)):
+            result = {"type": "tool_result", "tool_use_id": "a", "content": [messages_part(image)]}
             asked = [*messages, {"role": "user", "content": [result, {"type": "text", "text": QUESTION}]}]
             reply = await sdk.messages.create(
                 model=VLM.name, messages=asked, max_tokens=12, extra_body={"temperature": 0}
@@ -174,7 +175,7 @@ async def test_a_forced_call_about_an_image_survives_a_broken_stream(prefill, de
     schema = {"type": "object", "properties": {"colour": colour}, "required": ["colour"]}
     tools = [{"type": "function", "function": {"name": "report", "parameters": schema, "strict": True}}]
     fields = {"tools": tools, "tool_choice": {"type": "function", "function": {"name": "report"}}}
-    messages = asking(new("green"))
+    messages = asking(GREEN)
     async with relayed(decode) as relay, gateway_before([prefill], [relay], models=[VLM]) as gateway:
         whole = await chat(gateway, messages, max_tokens=60, **fields)
         relay.cut_after = 6
@@ -185,9 +186,8 @@ async def test_a_forced_call_about_an_image_survives_a_broken_stream(prefill, de
 
 
 async def test_a_typed_placeholder_stays_text(gateway):
-    image = new("red")
-    plain = await chat(gateway, asking(image), max_tokens=1)
-    content = [{"type": "text", "text": "<image>"}, *asking(image)[0]["content"]]
+    plain = await chat(gateway, asking(RED), max_tokens=1)
+    content = [{"type": "text", "text": "<image>"}, *asking(RED)[0]["content"]]
     typed = await chat(
         gateway, [{"role": "user", "content": content}], max_tokens=1, n=2, temperature=1, seed=1
     )
@@ -212,7 +212,7 @@ async def test_a_refusal_by_decode_frees_prefills_blocks(prefill, decode):
     async with relayed(decode) as relay, gateway_before([prefill], [relay], models=[VLM]) as gateway:
         relay.on_request = lambda body: body | {"cache_salt": ""} if "token_ids" in body else body
         with pytest.raises(openai.BadRequestError, match="vLLM refused"):
-            await chat(gateway, asking(new("red")))
+            await chat(gateway, asking(RED))
         await freed(prefill, decode)
 
 
