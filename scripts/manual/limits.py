@@ -14,6 +14,7 @@ from tercet_gateway.http.completions.request import MAX_CHOICES
 from tercet_gateway.http.responses import active_tools, tool_definitions
 from tercet_gateway.http.responses.request import MAX_METADATA_PAIRS
 from tercet_gateway.serving import preprocessing
+from tercet_gateway.text import images
 from tercet_gateway.text.grammar import schema_rules, schemas
 from tercet_gateway.text.tools import MAX_PARALLEL_CALLS
 from tercet_operator.render import gateway, pods
@@ -60,6 +61,10 @@ def _request() -> list[Limit]:
         ("Tokens at `/tokenize` and `/detokenize`", f"{tokenize.MAX_TOKENS:,}, or a longer context", "400"),
         ("Messages, or input items", parameters.MAX_MESSAGES, "400"),
         ("Choices: `n` times prompts", MAX_CHOICES, "400"),
+        ("Images, in all turns", images.MAX_IMAGES, "400"),
+        ("One image's file", _size(images.MAX_IMAGE_BYTES), "400, or a note in an earlier turn or a result"),
+        ("Pixels in one image", images.MAX_IMAGE_PIXELS, "Likewise"),
+        ("Pixels in all images", images.MAX_TOTAL_PIXELS, "400"),
         ("Stop strings", parameters.MAX_STOPS, "400"),
         ("Characters in a stop string", parameters.MAX_STOP_CHARACTERS, "400"),
         ("`logit_bias` entries", parameters.MAX_BIASES, "400"),
