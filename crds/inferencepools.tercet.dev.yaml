@@ -96,6 +96,38 @@ spec:
                       maxLength: 65536
                       minLength: 1
                       type: string
+                    adapters:
+                      description: 'LoRA adapters of this model, which need `engine: vllm`. Clients send an adapter''s name as `model`.'
+                      items:
+                        description: A LoRA adapter, as PEFT saves it.
+                        properties:
+                          name:
+                            description: What clients send as `model`.
+                            maxLength: 253
+                            pattern: ^[A-Za-z0-9][-A-Za-z0-9._:/@+]*$
+                            type: string
+                          source:
+                            description: A Hugging Face hub id, or a folder of model files.
+                            maxLength: 1024
+                            pattern: ^[^\x00-\x1f]+$
+                            type: string
+                          revision:
+                            description: 'The branch, tag or commit on the hub. Unset: `main`.'
+                            maxLength: 253
+                            pattern: ^[!-~]+$
+                            type: string
+                        required:
+                        - name
+                        - source
+                        type: object
+                        x-kubernetes-validations:
+                        - message: a folder has no revisions; remove revision, or give a hub id as source
+                          rule: '!has(self.revision) || !self.source.matches(''^[/.~]'')'
+                      maxItems: 32
+                      type: array
+                      x-kubernetes-list-map-keys:
+                      - name
+                      x-kubernetes-list-type: map
                   required:
                   - name
                   - source
@@ -1210,6 +1242,8 @@ spec:
               rule: self.engine != 'tercet' || (!has(self.vllm) && !self.?prefill.?vllm.hasValue() && !self.?decode.?vllm.hasValue())
             - message: 'weights: fp8 needs engine: vllm; set that, or use auto or bf16'
               rule: self.engine != 'tercet' || (self.models.all(model, model.weights != 'fp8'))
+            - message: 'adapters need engine: vllm; set that, or merge each adapter into a model of its own'
+              rule: self.engine != 'tercet' || (self.models.all(model, !has(model.adapters) || size(model.adapters) == 0))
             - message: 'weights: int8 needs engine: tercet; set that, or use auto, bf16 or fp8'
               rule: self.engine != 'vllm' || (self.models.all(model, model.weights != 'int8'))
             - message: 'profile: speed needs engine: tercet; set that, or use throughput'
@@ -1310,7 +1344,7 @@ spec:
               models:
                 description: Each model's commit, formats and sizes. An earlier spec's models stay until the pool is ready.
                 items:
-                  description: What a model was resolved to.
+                  description: What a model or an adapter was resolved to.
                   properties:
                     name:
                       description: The model's name in the spec.
@@ -1369,6 +1403,12 @@ spec:
                       type: integer
                     maxContext:
                       description: The model's own limit, in tokens.
+                      type: integer
+                    images:
+                      description: True if its config has a part for images.
+                      type: boolean
+                    adapterRank:
+                      description: 'Set if this is a LoRA adapter: the largest rank of its matrices.'
                       type: integer
                   required:
                   - name

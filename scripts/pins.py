@@ -18,12 +18,14 @@ HEADER = (
 )
 # Resolving PyTorch itself would pin CUDA libraries, which its CPU builds lack and its others pin themselves.
 NEEDED_BY_TORCH = ["filelock", "fsspec", "jinja2", "networkx", "setuptools", "sympy", "typing-extensions"]
+# These bring PyTorch, so they are not resolved either, and pyproject.toml has their exact versions.
+WITH_TORCH = ("accelerate", "peft", "torch")
 RESOLVE = "pip compile - --universal --fork-strategy fewest --no-header --no-annotate --quiet"
 
 
 def write_pins(requirements: list[str], python: str, uv_options: list[str]) -> None:
     """Versions that are already pinned stay, unless a range or an option says otherwise."""
-    torch = [each for each in requirements if each.startswith("torch==")]
+    torch = [each for each in requirements if each.partition("==")[0] in WITH_TORCH]
     others = [each for each in requirements if each not in torch] + NEEDED_BY_TORCH
     command = [sys.executable, "-m", "uv", *RESOLVE.split(), "--python-version", python, "-o", str(PINS)]
     if status := subprocess.run([*command, *uv_options], input="\n".join(others), text=True).returncode:

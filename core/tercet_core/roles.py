@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from tercet_core.engines.group import worker_groups
-from tercet_core.resources.pool import InferencePool
+from tercet_core.resources.pool import InferencePool, ModelSpec
 from tercet_core.resources.quantity import to_bytes, to_seconds
 from tercet_core.resources.tools import (
     McpHeader,
@@ -25,6 +25,7 @@ from tercet_core.settings.process import (
     GatewayToolSettings,
     McpServerSettings,
     McpValue,
+    ModelSettings,
     QueueSettings,
     SandboxSettings,
     ServiceWorkers,
@@ -42,7 +43,7 @@ def gateway_settings(
     always_running = {group.role for group in worker_groups(pool.spec) if group.min_replicas}
     return GatewaySettings(
         pool=pool.metadata.name,
-        models=tuple(model.to_settings(with_template=True) for model in pool.spec.models),
+        models=tuple(it for model in pool.spec.models for it in _served_names(model)),
         host=host,
         drain_seconds=to_seconds(pool.spec.drain_timeout),
         engine=pool.spec.engine,
@@ -145,3 +146,12 @@ def _values(items: Iterable[McpVariable], variables: Mapping[SecretEntry, str]) 
         )
         for item in items
     }
+
+
+def _served_names(model: ModelSpec) -> list[ModelSettings]:
+    """To a gateway an adapter is one more model, with the tokenizer and the template of its base."""
+    base = model.to_settings(with_template=True)
+    return [
+        base,
+        *(base.model_copy(update={"name": it.name, "adapter": it.version}) for it in model.adapters),
+    ]

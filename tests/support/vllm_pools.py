@@ -6,6 +6,7 @@ _OWN_ENGINE = {
     "weightMemory": {"weightMemory": "1Gi"},
 }
 _WARM = {"accelerator": "nvidia-h100", "kvCache": {"warm": {"size": "64Gi"}}}
+_ADAPTED = {"adapters": [{"name": "sql", "source": "owner/sql"}]}
 _MISMATCHED = [
     ({"decode": _F16}, "the same kvCache.format"),
     ({"prefill": {"devices": 2}, "decode": {"devices": 3}}, "a multiple of the other's"),
@@ -19,6 +20,8 @@ REFUSED_AT_ADMISSION = [
     ({"engine": None, "prefill": {"vllm": {"args": ["--seed=1"]}}}, "need engine: vllm"),
     ({"engine": None, "decode": {"vllm": {"blockSize": 32}}}, "need engine: vllm"),
     ({"engine": None, "model": {"weights": "fp8"}}, "fp8 needs engine: vllm"),
+    ({"engine": None, "model": _ADAPTED}, "adapters need engine: vllm"),
+    ({"model": {"adapters": [{"name": "a", "source": "/a", "revision": "v1"}]}}, "a folder has no revisions"),
     ({"models": [{"name": name, "source": "a/b"} for name in "ab"]}, "holds one model"),
     (
         {"vllm": {"metricsNamespaces": []}, "networkPolicy": {"enabled": False}},
@@ -36,6 +39,7 @@ REFUSED_AT_ADMISSION = [
 ]
 ADMISSION = [
     {},
+    {"model": _ADAPTED},
     {"prefill": _WARM, "decode": _WARM, "gateway": {"tenants": [{"name": "a", "serviceTier": "flex"}]}},
     {"model": {"weights": "fp8"}, "prefill": _F16, "decode": _F16},
     {"model": {"weights": "bf16"}, "prefill": {"devices": 4}, "decode": {"devices": 2}},

@@ -12,6 +12,7 @@ from tercet.local.hardware import nvidia_gpus
 from tercet_core.engines.driver import EngineDriver
 from tercet_core.engines.registry import enabled_drivers
 from tercet_core.errors import TercetError
+from tercet_core.models.adapters import LocalAdapter, fetch_adapter
 from tercet_core.models.config import ModelConfig
 from tercet_core.models.files import fetch_model, weight_files
 from tercet_core.models.sizing import RUNTIME_BYTES
@@ -66,6 +67,11 @@ def fit_contexts(
 def _memory(pool: InferencePool, accelerators: Accelerators, configs: Sequence[Path]) -> int:
     drivers = enabled_drivers(pool, accelerators)
     return RUNTIME_BYTES + sum(it.group.spec.initial_replicas * it.local_memory(configs) for it in drivers)
+
+
+def fetch_adapters(pool: InferencePool) -> list[LocalAdapter]:
+    fetched = (fetch_adapter(it.to_settings()) for it in pool.spec.adapters())
+    return [it._replace(folder=it.folder.absolute()) for it in fetched]
 
 
 def _require_programs(drivers: Sequence[EngineDriver]) -> None:

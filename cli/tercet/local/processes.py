@@ -8,6 +8,7 @@ from pathlib import Path
 from tercet.local.external import ExternalProgram, ExternalServers
 from tercet_core.engines.driver import ModelSizes, WorkerPlacement
 from tercet_core.engines.registry import enabled_drivers
+from tercet_core.models.adapters import LocalAdapter
 from tercet_core.resources.accelerator import Accelerators
 from tercet_core.resources.pod import EnvVar
 from tercet_core.resources.pool import InferencePool
@@ -92,6 +93,7 @@ def plan_processes(
     model_dirs: Sequence[Path] = (),
     sizes: ModelSizes = (),
     images: bool = False,
+    adapters: Sequence[LocalAdapter] = (),
     environment: Mapping[str, str] | None = None,
     protected: Sequence[Path] = (),
 ) -> ProcessPlan:
@@ -120,6 +122,7 @@ def plan_processes(
             packed_dir=packed_dir(state_dir),
             model_dirs=model_dirs,
             images=images,
+            adapters=adapters,
         )
         command = driver.command(placement, sizes)
         # A third-party server has its metrics on the port of its API.

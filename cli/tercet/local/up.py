@@ -15,7 +15,7 @@ from tercet.local.child import ChildProcess
 from tercet.local.credentials import protected_paths, require_keys, require_safe_grants, require_secrets
 from tercet.local.hardware import on_cpu, require_hardware
 from tercet.local.metrics_targets import bind_discovery, list_targets, serve_discovery, targets_file
-from tercet.local.models import discard_partial_downloads, fetch_models
+from tercet.local.models import discard_partial_downloads, fetch_adapters, fetch_models
 from tercet.local.ports import free_ports, reserve_port
 from tercet.local.processes import ApiOptions, plan_processes, pool_environment
 from tercet.local.spawn import PrestartedGateway
@@ -56,6 +56,7 @@ def serve_locally(
     require_safe_grants(pool, protected := protected_paths(pool, api, state))
     exit_on_stop_signals(prestarted.kill_gateway, discard_partial_downloads)
     try:
+        adapters = fetch_adapters(pool)
         pool, model_dirs = fetch_models(pool, manifest.accelerators)
     except ManifestError as error:
         raise ManifestError(f"{source}: {error}") from None
@@ -79,6 +80,7 @@ def serve_locally(
                 model_dirs=model_dirs,
                 sizes=[read_size(folder) for folder in model_dirs],
                 images=any(map(takes_images, model_dirs)),
+                adapters=adapters,
                 environment=os.environ,
                 protected=protected,
             )

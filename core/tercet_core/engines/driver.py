@@ -11,6 +11,7 @@ from typing import ClassVar
 
 from tercet_core.engines.group import WorkerGroup
 from tercet_core.errors import FieldError, FieldPath
+from tercet_core.models.adapters import LocalAdapter
 from tercet_core.models.config import ModelConfig
 from tercet_core.models.sizing import ModelSize, size_of
 from tercet_core.resources.accelerator import Accelerators, find_accelerator
@@ -75,6 +76,8 @@ class WorkerPlacement:
     """The models' folders, if they are already downloaded."""
     images: bool = False
     """A model's files, once fetched, have shown that it takes images."""
+    adapters: Sequence[LocalAdapter] = ()
+    """One for each of the models' `adapters`."""
 
 
 @dataclass(frozen=True)

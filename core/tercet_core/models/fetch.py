@@ -12,10 +12,12 @@ from pathlib import Path
 from pydantic import Field
 
 from tercet_core.errors import EmptyCacheError, UnsupportedModelError
+from tercet_core.models.adapters import copy_adapter, fetch_adapter
 from tercet_core.models.config import ModelConfig
 from tercet_core.models.engine_shape import derive_shape
 from tercet_core.models.files import commit_of, fetch_model, weight_files
 from tercet_core.models.sizing import ModelSize, size_of
+from tercet_core.models.vision import takes_images
 from tercet_core.settings.process import ModelSettings, Settings
 
 log = logging.getLogger(__name__)
@@ -29,6 +31,9 @@ class FetchSettings(Settings):
     """Whether to download weights, which is useful only if the cache outlives the Job."""
     any_family: bool = False
     """Whether the workers' engine or back end may run architectures that Tercet's own cannot."""
+    adapters: tuple[ModelSettings, ...] = ()
+    copy_to: Path | None = None
+    """In a worker's init container, a folder in which each adapter gets a subfolder, numbered from 0."""
 
 
 class FetchedModel(Settings):
@@ -38,23 +43,29 @@ class FetchedModel(Settings):
     """None for a folder."""
     size: ModelSize | None = None
     """Serialised as a list of three numbers, because the report on 32 models must fit in 4 KiB."""
+    images: bool | None = None
+    adapter_rank: int | None = None
 
 
 class FetchReport(Settings):
     """A fetch Job's answer to the operator."""
 
     models: tuple[FetchedModel, ...] = Field(min_length=1)
-    """In the order of the settings."""
+    """In the order of the settings, and then the adapters."""
 
 
 def fetch_all(settings: FetchSettings) -> FetchReport:
     """Checks every model before it downloads any weights."""
-    report = FetchReport(models=tuple(_resolve(model, settings.any_family) for model in settings.models))
+    resolved = [_resolve(model, settings.any_family) for model in settings.models]
+    adapters = [_resolve_adapter(adapter) for adapter in settings.adapters]
+    if settings.copy_to:
+        for index, adapter in enumerate(settings.adapters):
+            copy_adapter(adapter, settings.copy_to / str(index))
     if settings.weights:
-        for model, found in zip(settings.models, report.models, strict=True):
+        for model, found in zip(settings.models, resolved, strict=True):
             log.info("fetching the weights of %s", model.source)
             weight_files(fetch_model(model.model_copy(update={"revision": found.commit}), weights=True))
-    return report
+    return FetchReport(models=(*resolved, *adapters))
 
 
 def require_writable_if_empty(cache: Path) -> None:
@@ -62,6 +73,11 @@ def require_writable_if_empty(cache: Path) -> None:
     read_only = os.access(cache, os.R_OK) and not os.access(cache, os.W_OK)
     if read_only and all(entry.name == "lost+found" for entry in cache.iterdir()):
         raise EmptyCacheError(f"the cache {cache} is empty, and user {os.getuid()} may not write to it")
+
+
+def _resolve_adapter(adapter: ModelSettings) -> FetchedModel:
+    folder, rank = fetch_adapter(adapter)
+    return FetchedModel(commit=commit_of(adapter, folder), adapter_rank=rank)
 
 
 def _resolve(model: ModelSettings, any_family: bool) -> FetchedModel:
@@ -72,4 +88,6 @@ def _resolve(model: ModelSettings, any_family: bool) -> FetchedModel:
             derive_shape(config)
     except UnsupportedModelError as error:
         raise UnsupportedModelError(f"{model.source}: {error}") from None
-    return FetchedModel(commit=commit_of(model, folder), size=size_of(config))
+    return FetchedModel(
+        commit=commit_of(model, folder), size=size_of(config), images=takes_images(folder) or None
+    )

@@ -6,6 +6,7 @@ restarted worker the same weights as its peers even if the branch has moved.
 
 import glob
 import hashlib
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -60,6 +61,16 @@ def fetch_model(model: ModelSettings, *, weights: bool, progress: bool = False) 
             )
         raise ModelNotFoundError(f"{model.source} has no config.json, so it is not a Hugging Face model")
     return folder
+
+
+def fetch_files(model: ModelSettings, names: Sequence[str]) -> Path:
+    """The source's folder, with those of these files that it has. This may download."""
+    if _is_folder(folder := _as_path(model.source), model.source):
+        return folder
+    snapshot = hub.cached(model)
+    if snapshot is None or not all((snapshot.folder / name).is_file() for name in names):
+        snapshot = hub.download(model, names)
+    return snapshot.folder
 
 
 def commit_of(model: ModelSettings, folder: Path) -> str | None:

@@ -37,8 +37,8 @@ POOL_NAME = StringFormat(
 )
 
 
-class ModelSpec(Section):
-    """A model to serve."""
+class ModelSource(Section):
+    """A name that clients use, and the files behind it."""
 
     name: Annotated[
         str, StringFormat("[A-Za-z0-9][-A-Za-z0-9._:/@+]*", 253, "use letters, digits and -._:/@+")
@@ -48,12 +48,6 @@ class ModelSpec(Section):
     """A Hugging Face hub id, or a folder of model files."""
     revision: Annotated[str, StringFormat("[!-~]+", 253, "give a branch, a tag or a commit")] | None = None
     """The branch, tag or commit on the hub. Unset: `main`."""
-    weights: WeightFormat = "auto"
-    """The weights' number format. `auto` is 16 bits. `int8` needs `fused`, `fp8` vLLM."""
-    max_context: int | None = Field(None, ge=2, le=2**31 - 1)
-    """The most tokens in a prompt and its answer together. Unset: the model's own limit."""
-    chat_template: str | None = Field(None, min_length=1, max_length=65_536)
-    """Jinja source that replaces the model's own chat template."""
 
     rules = (
         ValidationRule(
@@ -62,6 +56,30 @@ class ModelSpec(Section):
             lambda model: model.revision is None or not model.source.startswith(("/", ".", "~")),
         ),
     )
+
+
+class AdapterSpec(ModelSource):
+    """A LoRA adapter, as PEFT saves it."""
+
+    @property
+    def version(self) -> str:
+        return f"{self.source}@{self.revision or ''}"
+
+    def to_settings(self) -> ModelSettings:
+        return ModelSettings(**self.model_dump())
+
+
+class ModelSpec(ModelSource):
+    """A model to serve."""
+
+    weights: WeightFormat = "auto"
+    """The weights' number format. `auto` is 16 bits. `int8` needs `fused`, `fp8` vLLM."""
+    max_context: int | None = Field(None, ge=2, le=2**31 - 1)
+    """The most tokens in a prompt and its answer together. Unset: the model's own limit."""
+    chat_template: str | None = Field(None, min_length=1, max_length=65_536)
+    """Jinja source that replaces the model's own chat template."""
+    adapters: Annotated[list[AdapterSpec], Field(max_length=32), *UNIQUE_NAMES] = Field(default_factory=list)
+    """LoRA adapters of this model, which need `engine: vllm`. Clients send an adapter's name as `model`."""
 
     def to_settings(self, *, with_template: bool = False) -> ModelSettings:
         return ModelSettings(**self.model_dump(exclude=None if with_template else {"chat_template"}))
@@ -242,6 +260,9 @@ class PoolSpec(Section):
     """The workers that run the model's tool calls. Unset: none."""
     gateway: GatewaySpec = GatewaySpec()
     """The HTTP servers that clients talk to."""
+
+    def adapters(self) -> list[AdapterSpec]:
+        return [adapter for model in self.models for adapter in model.adapters]
 
     def scalable(self) -> dict[ScalableRole, WorkerSpec | ToolsSpec]:
         """The roles that this pool has behind its gateway. Each has `accelerator` and `autoscale`."""

@@ -59,7 +59,7 @@ class EngineStatus(_StatusSection):
 
 
 class ModelStatus(_StatusSection):
-    """What a model was resolved to."""
+    """What a model or an adapter was resolved to."""
 
     name: str
     """The model's name in the spec."""
@@ -87,6 +87,10 @@ class ModelStatus(_StatusSection):
     """The KV memory that one token takes."""
     max_context: int | None = None
     """The model's own limit, in tokens."""
+    images: bool | None = None
+    """True if its config has a part for images."""
+    adapter_rank: int | None = None
+    """Set if this is a LoRA adapter: the largest rank of its matrices."""
 
 
 class ToolSourceStatus(_StatusSection):

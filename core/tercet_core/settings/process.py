@@ -69,6 +69,8 @@ class ModelSettings(Settings):
     max_context: int | None = None
     chat_template: str | None = None
     """Jinja source that replaces the model's own. Only gateways are given it."""
+    adapter: str = ""
+    """The source and revision of a LoRA adapter that this name applies to the model."""
 
 
 class CredentialSettings(Settings):

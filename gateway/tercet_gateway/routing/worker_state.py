@@ -40,6 +40,8 @@ class ServedModel(NamedTuple):
     grammars: bool = True
     prompt_logprobs: bool = True
     images: bool = False
+    alias: str = ""
+    """The name under which the worker knows it, if that is another."""
 
     def context(self, *, flex: bool) -> int:
         return max(self.max_tokens, self.max_flex_tokens) if flex else self.max_tokens

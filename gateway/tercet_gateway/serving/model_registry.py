@@ -155,9 +155,15 @@ class ModelRegistry:
         self._progress.set()
 
     def _already_read(self, key: Key, template: str | None) -> ModelText | None:
-        """The text of the settings' folder, if it was read from the files that the revision names."""
+        """The text of an adapter's base, or of the settings' folder if it has the revision's files."""
+        if base := self._base_entry(key):
+            return base.text if base.task.done() and base.template == template else None
         entry = self._folder_entry(key)
         return entry.text if entry and (entry.files, entry.template) == (key[1].revision, template) else None
+
+    def _base_entry(self, key: Key) -> _ModelTextEntry | None:
+        base = key[1]._replace(adapter="") if key[1].adapter else None
+        return next((entry for (_, revision), entry in self._entries.items() if revision == base), None)
 
     def _folder_entry(self, key: Key) -> _ModelTextEntry | None:
         folder = _folder_of(key[1])
@@ -165,8 +171,10 @@ class ModelRegistry:
 
     async def _load(self, key: Key) -> None:
         entry = self._entries[key]
-        # A tokenizer is large, so a folder that is being read already is not read a second time.
-        while (first := self._folder_entry(key)) and not (first.task.done() or first.error):
+        # A tokenizer is large, so files that are being read already are not read a second time.
+        while (first := self._base_entry(key) or self._folder_entry(key)) and not (
+            first.task.done() or first.error
+        ):
             await self._next_load()
         while True:
             try:
@@ -192,7 +200,7 @@ class ModelRegistry:
 
 
 def _configured_revision(model: ModelSettings) -> ModelRevision:
-    return ModelRevision(model.source, model.revision or None)
+    return ModelRevision(model.source, model.revision or None, model.adapter)
 
 
 def _folder_of(revision: ModelRevision) -> ModelRevision | None:

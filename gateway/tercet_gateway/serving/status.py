@@ -59,7 +59,9 @@ def found_models(models: ModelRegistry, settings: Sequence[ModelSettings]) -> di
     return {
         model.name: model_findings(model, chosen.text, chosen.context)
         for model in settings
-        if (chosen := models.choose(model.name)) and models.is_wanted(model.name, chosen.model_revision)
+        if not model.adapter
+        and (chosen := models.choose(model.name))
+        and models.is_wanted(model.name, chosen.model_revision)
     }
 
 

@@ -19,6 +19,8 @@ class ModelRevision(NamedTuple):
 
     source: str
     revision: str | None
+    adapter: str = ""
+    """The source and revision of the LoRA adapter that is applied to it."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,7 +13,7 @@ from functools import partial
 from tercet_core.errors import EmptyCacheError, ManifestError, ModelNotFoundError, TercetError
 from tercet_core.models.fetch import FetchedModel, FetchReport
 from tercet_core.resources.accelerator import Accelerators
-from tercet_core.resources.pool import InferencePool, ModelSpec
+from tercet_core.resources.pool import InferencePool, ModelSource
 from tercet_core.resources.status import ModelStatus
 from tercet_operator.controller.owned import OwnedObjects
 from tercet_operator.kube import names
@@ -120,12 +120,12 @@ class ModelResolver:
         return None
 
 
-def unresolved_models(pool: InferencePool) -> list[ModelSpec]:
-    """The models that have no record, or that have not been fetched into the pool's current claim."""
+def unresolved_models(pool: InferencePool) -> list[ModelSource]:
+    """The models and adapters that have no record, or have not been fetched into the current claim."""
     claim = _claim(pool)
     return [
         model
-        for model in pool.spec.models
+        for model in (*pool.spec.models, *pool.spec.adapters())
         if not (record := record_for(model, pool.status.models)) or claim not in (None, record.claim_name)
     ]
 
@@ -134,7 +134,7 @@ def records_to_keep(pool: InferencePool, *, ready: bool) -> list[ModelStatus]:
     """Earlier records stay until the pool is ready, so that undoing an edit goes back to the same commits."""
     current = [
         record.model_copy(update={"name": model.name, "requested_revision": model.revision})
-        for model in pool.spec.models
+        for model in (*pool.spec.models, *pool.spec.adapters())
         if (record := record_for(model, pool.status.models))
     ]
     taken = {(record.source, record.requested_revision) for record in current}
@@ -156,13 +156,15 @@ def _claim(pool: InferencePool) -> str | None:
     return pool.spec.model_cache.claim_name if pool.spec.model_cache else None
 
 
-def _record(pool: InferencePool, model: ModelSpec, found: FetchedModel) -> ModelStatus:
+def _record(pool: InferencePool, model: ModelSource, found: FetchedModel) -> ModelStatus:
     return ModelStatus(
         name=model.name,
         source=model.source,
         requested_revision=model.revision,
         revision=found.commit,
         claim_name=_claim(pool),
+        images=found.images,
+        adapter_rank=found.adapter_rank,
         **(found.size._asdict() if found.size else {}),
     )
 

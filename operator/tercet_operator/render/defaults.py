@@ -13,7 +13,7 @@ from tercet_core.engines.registry import drivers_for
 from tercet_core.models.sizing import MIB, ModelSize
 from tercet_core.resources.accelerator import Accelerators
 from tercet_core.resources.pod import ResourceRequirements
-from tercet_core.resources.pool import InferencePool, ModelSpec
+from tercet_core.resources.pool import AdapterSpec, InferencePool, ModelSource
 from tercet_core.resources.role import RoleSpec
 from tercet_core.resources.status import ModelStatus
 from tercet_core.resources.tools import ToolsSpec
@@ -30,12 +30,16 @@ _TENANT_PROCESS_BYTES = 64 * MIB
 _REQUEST_STEP = 64 * MIB
 
 _Spec = TypeVar("_Spec", bound=RoleSpec)
+_Source = TypeVar("_Source", bound=ModelSource)
 
 
 def apply_defaults(pool: InferencePool, accelerators: Accelerators) -> InferencePool:
     update: dict[str, object] = {
         "image": pool.spec.image or pool.status.image,
-        "models": [pinned(pool, model) for model in pool.spec.models],
+        "models": [
+            pinned(pool, model).model_copy(update={"adapters": [pinned(pool, it) for it in model.adapters]})
+            for model in pool.spec.models
+        ],
         "gateway": _with_memory("gateway", pool.spec.gateway, _GATEWAY_BYTES),
     }
     groups = {
@@ -61,15 +65,20 @@ def model_sizes(pool: InferencePool) -> list[ModelSize | None]:
     return [_size(record_for(model, pool.status.models)) for model in pool.spec.models]
 
 
-def record_for(model: ModelSpec, records: Sequence[ModelStatus]) -> ModelStatus | None:
+def takes_images(pool: InferencePool) -> bool:
+    return any(record.images for it in pool.spec.models if (record := record_for(it, pool.status.models)))
+
+
+def record_for(model: ModelSource, records: Sequence[ModelStatus]) -> ModelStatus | None:
     """Matches by source and revision, so a model keeps its record when renamed or pinned to its commit."""
-    same = [record for record in records if record.source == model.source]
+    is_adapter = isinstance(model, AdapterSpec)
+    same = [it for it in records if it.source == model.source and bool(it.adapter_rank) == is_adapter]
     asked = [record for record in same if (record.requested_revision or "main") == (model.revision or "main")]
     found = [record for record in same if model.revision and record.revision == model.revision]
     return next(iter(asked + found), None)
 
 
-def pinned(pool: InferencePool, model: ModelSpec) -> ModelSpec:
+def pinned(pool: InferencePool, model: _Source) -> _Source:
     """The model with its recorded commit as its revision."""
     record = record_for(model, pool.status.models)
     return model.model_copy(update={"revision": record.revision}) if record and record.revision else model

@@ -21,7 +21,8 @@ from tercet_core.settings.proxy import (
 from tercet_operator.kube import names
 from tercet_operator.kube.kinds import Object
 from tercet_operator.render import credentials, pods
-from tercet_operator.render.defaults import model_sizes
+from tercet_operator.render.adapters import adapters_in_pod, mount_adapters
+from tercet_operator.render.defaults import model_sizes, takes_images
 from tercet_operator.render.workloads import Workload
 
 _PORT_NAME = "metrics"
@@ -36,7 +37,8 @@ def server_pod(workload: Workload, driver: EngineDriver, server: HttpServer) -> 
     pool = driver.pool
     proxied = credentials.workers_use_tls(pool)
     host, port = (UPSTREAM_HOST, UPSTREAM_PORT) if proxied else (pods.ALL_ADDRESSES, driver.port)
-    command = driver.command(WorkerPlacement(host, port), model_sizes(pool))
+    placement = WorkerPlacement(host, port, images=takes_images(pool), adapters=adapters_in_pod(pool))
+    command = driver.command(placement, model_sizes(pool))
     key = _key_variable(pool, server, proxied=proxied)
     env = [
         *(_field_variable(name, "status.podIP") for name in server.address_variables),
@@ -62,6 +64,7 @@ def server_pod(workload: Workload, driver: EngineDriver, server: HttpServer) -> 
         **pods.probes(alive=health, ready=health),
     }
     pod = pods.pod(workload, container, stop_seconds=_LEAVE_SECONDS + drain + _TEARDOWN_SECONDS)
+    mount_adapters(pool, pod)
     if proxied:
         _add_proxy(pool, pod, workload.image, key)
     return pod

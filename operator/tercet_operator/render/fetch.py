@@ -12,13 +12,14 @@ from tercet_core.engines.registry import drivers_for
 from tercet_core.errors import FieldError
 from tercet_core.models.fetch import FetchSettings
 from tercet_core.resources.accelerator import Accelerators
-from tercet_core.resources.pool import InferencePool, ModelSpec
+from tercet_core.resources.pool import AdapterSpec, InferencePool, ModelSource
 from tercet_core.settings.process import SETTINGS_VARIABLE, ModelSettings
 from tercet_core.settings.proxy import PROXY_ROLE
 from tercet_operator.kube import names
 from tercet_operator.kube.cache import digest
 from tercet_operator.kube.kinds import Object
 from tercet_operator.render import credentials, isolation
+from tercet_operator.render.adapters import ADAPTERS
 from tercet_operator.render.defaults import pinned
 from tercet_operator.render.disks import COLD_VOLUME
 from tercet_operator.render.isolation import MODELS_VOLUME
@@ -60,7 +61,7 @@ _ENDLESS = 2**31 - 1
 
 def fetch_job(
     pool: InferencePool,
-    models: Sequence[ModelSpec],
+    models: Sequence[ModelSource],
     accelerators: Accelerators,
     pods: Mapping[str, Object],
     *,
@@ -74,7 +75,12 @@ def fetch_job(
     decode = next(driver for driver in drivers_for(pool, accelerators) if driver.group.role == "decode")
     wanted = [pinned(pool, model) for model in models]
     settings = FetchSettings(
-        models=tuple(ModelSettings(name=m.name, source=m.source, revision=m.revision) for m in wanted),
+        models=tuple(
+            ModelSettings(name=m.name, source=m.source, revision=m.revision)
+            for m in wanted
+            if not isinstance(m, AdapterSpec)
+        ),
+        adapters=tuple(it.to_settings() for it in wanted if isinstance(it, AdapterSpec)),
         weights=pool.spec.model_cache is not None,
         any_family=not decode.builtin_backend,
     )
@@ -108,7 +114,9 @@ def _template(
     if secrets := {it["name"]: it for it in pulls}:  # The init containers' images are decode's.
         pod["imagePullSecrets"] = list(secrets.values())
     # The user's init containers stay, since they may be what puts a model in its folder.
-    if given_init := [it for it in decode.get("initContainers", ()) if it["name"] != PROXY_ROLE]:
+    if given_init := [
+        it for it in decode.get("initContainers", ()) if it["name"] not in (PROXY_ROLE, ADAPTERS)
+    ]:
         pod["initContainers"] = [_without_devices(container) for container in given_init]
     given_mounts = spec.container_patch(FETCH_CONTAINER).get("volumeMounts") or ()
     read_only = any(it.get("readOnly") and it["mountPath"] == MODEL_CACHE for it in given_mounts)

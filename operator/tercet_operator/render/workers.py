@@ -5,6 +5,7 @@ from tercet_core.errors import FieldError
 from tercet_core.settings.process import GRPC_PORT, HEALTH_PORT, LIVENESS_SERVICE
 from tercet_operator.kube.kinds import Object
 from tercet_operator.render import credentials, disks, pods
+from tercet_operator.render.adapters import add_adapter_fetcher
 from tercet_operator.render.budgets import budget
 from tercet_operator.render.defaults import model_sizes
 from tercet_operator.render.engine_server import server_pod
@@ -19,6 +20,7 @@ def worker_objects(workload: Workload, driver: EngineDriver) -> list[Object]:
     pod["automountServiceAccountToken"] = False
     template = pod_template(workload, pod)
     merged = template["spec"]
+    add_adapter_fetcher(workload, merged)
     needed = disks.node_disk_bytes(merged, driver.pool, driver.group.spec)
     disks.request_disk(merged, workload, needed, "the cold tier or the weights")
     # An HTTP server's port is targeted by number, because its name depends on whether the pod has the proxy.

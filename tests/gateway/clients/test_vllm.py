@@ -52,8 +52,8 @@ class Double:
         self.port, self.bodies, self.state = free_port(), [], "well"
         self.address = f"127.0.0.1:{self.port}"
         self._complete = complete
-        models = {"data": [{"id": "smol"}, {"id": identity.to_name(), "max_model_len": 512}]}
-        self._pages = {"/v1/models": models, "/version": {"version": version}}
+        self.cards = [{"id": "smol"}, {"id": identity.to_name(), "max_model_len": 512}]
+        self._pages = {"/v1/models": {"data": self.cards}, "/version": {"version": version}}
 
     async def handle(self, request):
         if self.state == "frozen":

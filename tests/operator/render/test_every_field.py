@@ -80,7 +80,11 @@ POOLS = {
     "torch-cuda": on("nvidia-h100"),
     "a vendor's back end": on("sambanova-sn40l", image="vendor:1"),
     "vLLM on CPUs": {"engine": "vllm", "vllm": {"checkPair": False}, "networkPolicy": {"enabled": False}},
-    "vLLM on GPUs": {"engine": "vllm", **on("nvidia-h100", kvCache={"warm": {"size": "1Gi"}})},
+    "vLLM on GPUs": {
+        "engine": "vllm",
+        "models": [{"name": "m", "source": "a/b", "adapters": [{"name": "a", "source": "a/c"}]}],
+        **on("nvidia-h100", kvCache={"warm": {"size": "1Gi"}}),
+    },
 }
 CLASS = {
     "scheduling": {"tolerations": [{"key": "a"}]},

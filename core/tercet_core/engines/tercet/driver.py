@@ -32,6 +32,13 @@ class TercetDriver(EngineDriver):
             "self.models.all(model, model.weights != 'fp8')",
             lambda it: all(model.weights != "fp8" for model in it.models),
         ),
+        engine_rule(
+            "tercet",
+            "adapters need engine: vllm",
+            "set that, or merge each adapter into a model of its own",
+            "self.models.all(model, !has(model.adapters) || size(model.adapters) == 0)",
+            lambda it: not any(model.adapters for model in it.models),
+        ),
     )
     port_name, port = "grpc", GRPC_PORT
 

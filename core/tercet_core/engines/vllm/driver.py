@@ -16,6 +16,7 @@ from tercet_core.engines.driver import (
     read_size,
 )
 from tercet_core.engines.group import with_group_specs, worker_groups
+from tercet_core.engines.vllm.adapters import adapter_arguments, check_adapters
 from tercet_core.engines.vllm.config import VllmConfig
 from tercet_core.engines.vllm.handoff import check_pair, pairing_digest
 from tercet_core.engines.vllm.identity import VllmIdentity
@@ -60,6 +61,7 @@ class VllmDriver(EngineDriver):
     )
 
     def validate(self, sizes: ModelSizes) -> None:
+        check_adapters(self.pool.spec.models[0])
         check_warm(self._config, sizes[0], self._runtime_bytes)
         if any(variable.name == KEY_VARIABLE for variable in self.pool.spec.env):
             raise FieldError(("spec", "env"), f"remove {KEY_VARIABLE}, since Tercet sets the servers' key")
@@ -152,6 +154,7 @@ class VllmDriver(EngineDriver):
         buffer = {"kv_buffer_device": "cpu"} if config.on_cpu else {}
         transfer = with_offloading(buffer | config.transfer, config)
         kv_bytes, images = self._kv_bytes(size), self._takes_images(placement)
+        identity = self._identity(size, images=images)
         options = {
             "host": placement.host,
             "port": placement.port,
@@ -167,11 +170,12 @@ class VllmDriver(EngineDriver):
         return (
             "serve",
             f"./{source}" if source.startswith("-") else source,
-            *("--served-model-name", model.name, self._identity(size, images=images).to_name()),
+            *("--served-model-name", model.name, identity.to_name()),
             *(f"--{name}={value}" for name, value in options.items() if value is not None),
             "--enable-prompt-tokens-details",
             "--disable-uvicorn-access-log",
             *(_IMAGE_ARGS if images else ()),
+            *adapter_arguments(model, placement.adapters, identity, config),
             *config.args,
         )
 

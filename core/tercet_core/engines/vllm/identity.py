@@ -29,6 +29,8 @@ class VllmIdentity(Settings):
     """An estimate of how many tokens its warm tier holds."""
     images: bool = False
     """Its model takes images, and it has the routes that carry them."""
+    adapter: str = ""
+    """The source and revision of the LoRA adapter that has this name. Empty for the model itself."""
 
     def to_name(self) -> str:
         return _PREFIX + urlsafe_b64encode(self.to_json().encode()).decode()

@@ -37,15 +37,26 @@ _LOAD_METRICS = ("vllm:num_requests_", "vllm:kv_cache_usage_perc", "vllm:cache_c
 
 
 def worker_state(role: WorkerRole, address: str, models: Json, version: Json) -> WorkerState:
-    """`instance` is the identity's model name. Requests name it, so a different server refuses them."""
-    for card in models["data"]:
-        if identity := VllmIdentity.from_name(card["id"]):
-            revision = ModelRevision(identity.source, identity.revision or None)
-            pairing = _digest(identity.pairing, None if identity.any_version else version["version"])
-            model = ServedModel(revision, _digest(*revision), int(card["max_model_len"]), pairing)
-            served = {identity.name: model._replace(images=identity.images)}
-            return WorkerState(role, address, card["id"], served, _PREFILL_ROOM_TOKENS, CAPABILITIES)
-    raise ValueError("none of its served model names was made by Tercet")
+    """Requests name a model or an adapter by its identity, so a different server refuses them."""
+    cards = [(card, it) for card in models["data"] if (it := VllmIdentity.from_name(card["id"]))]
+    base = next((card for card, identity in cards if not identity.adapter), None)
+    if base is None:
+        raise ValueError("none of its served model names was made by Tercet")
+    served = {}
+    for card, identity in cards:
+        revision = ModelRevision(identity.source, identity.revision or None, identity.adapter)
+        # vLLM shares no KV between two names of one adapter.
+        fingerprint = _digest(*revision, identity.name if identity.adapter else None)
+        pairing = _digest(identity.pairing, None if identity.any_version else version["version"])
+        served[identity.name] = ServedModel(
+            revision,
+            fingerprint,
+            int(base["max_model_len"]),
+            pairing,
+            images=identity.images,
+            alias=card["id"],
+        )
+    return WorkerState(role, address, base["id"], served, _PREFILL_ROOM_TOKENS, CAPABILITIES)
 
 
 def record_load(state: WorkerState, metrics: str) -> None:
@@ -170,7 +181,7 @@ def _prompt(request: EngineRequest, output: Sequence[int], worker: WorkerState) 
     priority = {"priority": 1} if request.flex else {}  # The lower goes first, and the default is 0.
     images = {"images": request.images} if request.images else {}  # `VllmApi` then takes another route.
     prompt = {"prompt": [*request.prompt, *output], **images}
-    return {"model": worker.instance, **prompt, "cache_salt": salt, **priority}
+    return {"model": worker.models[request.model].alias, **prompt, "cache_salt": salt, **priority}
 
 
 def _seed(request: EngineRequest, generated: int) -> int | None:
