@@ -75,7 +75,7 @@ class PlannedModel:
 
     @property
     def runs_on_tercet(self) -> bool:
-        """Not if a window is shorter than the context, since that engine holds more KV than is planned."""
+        """On a GPU. Not with a window, for which that engine holds more KV than is planned."""
         try:
             derive_shape(self.config)
         except UnsupportedModelError:

@@ -176,7 +176,7 @@ class ModelConfig:
         if sign := next(iter(found), None) or self.first_key(*_RECURRENT_KEYS):
             raise UnsupportedModelError(
                 f"model_type {self.model_type!r} has layers with recurrent state ({sign}), which Tercet's "
-                "KV format cannot hold; only engine: vllm serves it"
+                "own engine, KV format and planner lack; engine: vllm serves it"
             )
 
     def with_section(self, section: object) -> "ModelConfig":

@@ -23,10 +23,10 @@ def read_tekken(file: Path) -> RankedVocabulary:
     if listed is None and config["version"] not in _UNLISTED_VERSIONS:
         raise ValueError(f"version {config['version']!r} needs special_tokens, and it has none")
     names = {it["rank"]: it["token_str"] for it in listed} if listed else dict(enumerate(_UNLISTED_CONTROLS))
-    controls = config["default_num_special_tokens"]
-    if not 0 < controls <= _MAX_CONTROLS:
-        raise ValueError(f"default_num_special_tokens must be from 1 to {_MAX_CONTROLS}")
-    size = config["default_vocab_size"] - controls
+    controls, total = config["default_num_special_tokens"], config["default_vocab_size"]
+    if not (type(controls) is type(total) is int and 0 < controls <= min(total, _MAX_CONTROLS)):
+        raise ValueError(f"it cannot have {controls!r} special tokens in a default_vocab_size of {total!r}")
+    size = total - controls
     entries = sorted(tekken["vocab"], key=lambda it: it["rank"])[:size]
     if len(entries) != size or any(entry["rank"] != rank for rank, entry in enumerate(entries)):
         raise ValueError(f"its vocab does not have each rank from 0 to {size - 1} once")

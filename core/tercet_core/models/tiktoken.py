@@ -96,7 +96,9 @@ def _read_ranks(content: bytes) -> list[bytes]:
             except ValueError:
                 raise ValueError(f"line {number} is not a token in base64 and its rank") from None
     ranked.sort()
-    if not ranked or any(rank != at for at, (rank, _) in enumerate(ranked)):
+    if not ranked:
+        raise ValueError("it is empty")
+    if any(rank != at for at, (rank, _) in enumerate(ranked)):
         raise ValueError("its ranks do not count up from 0")
     return [token for _, token in ranked]
 

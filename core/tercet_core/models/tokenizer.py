@@ -77,8 +77,10 @@ def read_tokenizer(file: Path, vocabulary_size: int) -> str:
             return json.dumps(tokenizer) if _truncate(tokenizer, vocabulary_size) else text
         _truncate(tokenizer, vocabulary_size)
         return json.dumps(tokenizer)
-    except (AttributeError, LookupError, TypeError, RecursionError):
-        raise ValueError("it does not have the fields of a tokenizer") from None
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is not valid JSON: {error}") from None
+    except (AttributeError, LookupError, TypeError, RecursionError) as error:
+        raise ValueError(f"it does not have the fields of a tokenizer ({error})") from None
 
 
 def _settings_file(vocabulary: Path) -> Path:
