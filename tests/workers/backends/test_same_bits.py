@@ -5,6 +5,7 @@ from array import array
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pytest
 
 from tercet_core.models.engine_shape import read_shape
@@ -135,6 +136,23 @@ def test_experts_with_several_blocks_of_tokens_give_the_same_bits(checkpoint, is
         backend = open_backend(folder, isa, threads=threads, pages=copies, weights=weights)
         rows = [replace(sequence, pages=[page]).row(4, 1) for page in range(copies)]
         assert backend.run(rows) == [expected[-1:]] * copies
+
+
+@pytest.mark.parametrize("name", ["ragged-experts", "ragged-window"])
+def test_folded_pages_give_the_same_bits(checkpoint, name, isa):
+    """As in KV overflow: before each layer runs, a few pages are loaded with that layer of all the others."""
+    folder, full = checkpoint(name), 18
+    layers, backend = read_shape(folder).layers, open_backend(folder, isa, threads=2)
+    tokens = random_tokens(folder, full * PAGE_TOKENS + 5)
+    expected = backend.run([Row(tokens, 0, len(tokens), range(full + 1), 5, SAMPLING)])
+    stored = np.array([np.frombuffer(backend.export_page(page), np.uint8) for page in range(full)])
+    table = [*(32 + number // layers for number in range(full)), 63]
+    row = Row(tokens, full * PAGE_TOKENS, len(tokens), table, 5, SAMPLING, folded=full)
+    for layer, parts in enumerate(np.split(stored, layers, axis=1)):
+        for first in range(0, full, layers):
+            backend.import_page(table[first], parts[first : first + layers].tobytes())
+        results = backend.run([row], range(layer, layer + 1))
+    assert results == expected
 
 
 def test_imported_pages_are_what_attention_reads(checkpoint, isa):

@@ -22,6 +22,8 @@ MACHINES = {
     "wide": lambda w: 0.006 + 0.0002 * w.tokens + 4e-7 * w.read + 1e-7 * w.attended,
     "no free tokens": lambda w: 0.002 + 0.01 * w.tokens + 2e-6 * w.attended,
     "graphs": lambda w: 0.003 + 0.006 * w.ragged + 5e-5 * w.tokens + 1e-7 * w.read,
+    # Each token chooses a quarter of the experts, and reads those that no other has chosen.
+    "experts": lambda w: 0.006 + 0.06 * (1 - 0.75**w.tokens) + 0.001 * w.tokens + 1e-6 * w.attended,
 }
 on_each_machine = pytest.mark.parametrize("machine", MACHINES.values(), ids=MACHINES)
 
@@ -97,7 +99,7 @@ def misleading(run):
     return request
 
 
-@pytest.mark.parametrize("name", ["narrow", "wide", "graphs"])
+@pytest.mark.parametrize("name", ["narrow", "wide", "graphs", "experts"])
 def test_copying_is_sped_up(name):
     assert speed_up(MACHINES[name], edit) > 1.8
 
@@ -139,7 +141,7 @@ def test_a_target_out_of_reach_admits_the_streams_that_are_nearly_free(name, lea
     assert least <= world.batches(300) <= most
 
 
-@pytest.mark.parametrize("name", ["narrow", "wide", "no free tokens"])
+@pytest.mark.parametrize("name", ["narrow", "wide", "no free tokens", "experts"])
 @pytest.mark.parametrize("profile", ["speed", "throughput"])
 def test_long_prompts_get_the_time_that_streams_can_spare(name, profile):
     machine = MACHINES[name]
