@@ -20,7 +20,7 @@ class SchemaGrammar:
     """A schema as the gateway enforces it."""
 
     def __init__(self, schema, *, strict=False, arguments=False):
-        self.text, self.warning = compile_schema(JsonSchema(schema, "it", strict), arguments=arguments)
+        self.text, self.warning, _ = compile_schema(JsonSchema(schema, "it", strict), arguments=arguments)
         self._matcher = LLMatcher(_bytes(), f"start: {self.text}", log_level=0)
         assert not self._matcher.is_error(), self._matcher.get_error()
 

@@ -6,6 +6,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from gateway.harness import write_sentencepiece_model
 from support.checkpoints import CHAT_TEMPLATE, write_tokenizer
+from support.template_kinds import KINDS
 
 HERMES = """{% if tools %}<|im_start|>system
 {{ tools | tojson }}<|im_end|>
@@ -66,10 +67,11 @@ FAMILIES = {
     "mistral-nemo": (MISTRAL.replace("CALLS</s>", f"[TOOL_CALLS]{_LIST}</s>"), _MISTRAL_TOKENS, ()),
     "mistral-args": (MISTRAL.replace("CALLS</s>", f"{_ARGS}</s>"), _MISTRAL_TOKENS, ()),
 }
+ALL_FAMILIES = FAMILIES | KINDS
 
 
 def write_family(folder, family):
-    template, special, added = FAMILIES[family]
+    template, special, added = ALL_FAMILIES[family]
     if family.startswith("mistral"):
         write_sentencepiece_model(folder)
     else:

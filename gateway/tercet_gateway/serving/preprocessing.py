@@ -4,6 +4,7 @@ Every check that needs no worker is made here.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -72,6 +73,7 @@ def _cost(request: InferenceRequest) -> int:
 def _preprocess(request: InferenceRequest, model: ResolvedModel) -> PreprocessedRequest:
     text, context, warnings = model.text, model.flex_context, list(request.warnings)
     output_format = grammar = None
+    stop_tokens = text.chat_stop_tokens if request.messages else text.stop_tokens
     schema = request.schema and compile_schema(request.schema)  # First, since the prompt shows it.
     if request.messages:
         chat = _chat_prompt(request, model)
@@ -79,17 +81,17 @@ def _preprocess(request: InferenceRequest, model: ResolvedModel) -> Preprocessed
             request.tools,
             request.tool_choice,
             has_schema=bool(request.schema),
-            in_reasoning=chat.in_reasoning,
+            start=chat.start,
             continues=request.template_options.continues,
         )
         prompts = iter([chat.tokens])
-        if text.renderer and (unused := text.renderer.unused_variables(request.template_options.variables)):
+        if text.renderer and (unused := text.renderer.unused_variables(request.template_options)):
             warnings.append(f"the model's chat template does not use {', '.join(map(quoted, unused))}")
     else:
         prompts = (text.encode_prompt(prompt, context) for prompt in request.prompts)
     limited = [(prompt, _output_limit(request, len(prompt), model)) for prompt in prompts]
     if output_format and (request.tools or request.schema):
-        grammar, schema_warnings = _grammar(request, text, output_format, schema)
+        grammar, output_format, schema_warnings = _grammar(request, text, output_format, schema)
         warnings += schema_warnings
     engine_requests = [
         EngineRequest(
@@ -99,7 +101,7 @@ def _preprocess(request: InferenceRequest, model: ResolvedModel) -> Preprocessed
             prompt=prompt,
             sampling=text.with_defaults(request.sampling),
             max_tokens=limit,
-            stop_tokens=frozenset() if request.ignore_eos else text.stop_tokens,
+            stop_tokens=frozenset() if request.ignore_eos else stop_tokens,
             tpot_seconds=request.tpot_seconds,
             flex=request.flex,
             grammar=grammar,
@@ -146,19 +148,23 @@ def _chat_prompt(request: InferenceRequest, model: ResolvedModel) -> ChatPrompt:
 
 def _grammar(
     request: InferenceRequest, text: ModelText, output_format: OutputFormat, schema: CompiledSchema | None
-) -> tuple[Grammar, list[str]]:
+) -> tuple[Grammar, OutputFormat, list[str]]:
+    """The format that it returns has the tools, whose schemas the parser needs too."""
     if request.ignore_eos:
         raise unsupported("ignore_eos cannot be used with tools or a schema", "ignore_eos")
-    if not text.stop_tokens:
+    if not text.chat_stop_tokens:
         raise unsupported("this model has no end token, which tools and schemas need", "model")
     choice = request.tool_choice
     allowed = (it for it in request.tools if choice.allows(it.name))
-    tools = {it.name: compile_schema(it.parameters, arguments=True) for it in allowed}
+    tools = {
+        it.name: compile_schema(it.parameters, arguments=True, syntax=text.argument_syntax) for it in allowed
+    }
+    output_format = replace(output_format, tools={name: it.types for name, it in tools.items()})
     warnings = [it.warning for it in (*tools.values(), schema) if it and it.warning]
     source = write_grammar(
         output_format,
         text.tokenizer,
-        text.stop_tokens,
+        text.chat_stop_tokens,
         tools={name: it.text for name, it in tools.items()},
         max_calls=1 if choice.forced else choice.max_calls,
         answer=schema.text if schema else None,
@@ -166,7 +172,7 @@ def _grammar(
     if len(source) > MAX_GRAMMAR_CHARACTERS:
         message = f"the grammar made from all schemas is over {MAX_GRAMMAR_CHARACTERS >> 20} MiB"
         raise invalid(message, "tools")
-    return Grammar(source, text.grammar_tokenizer), warnings
+    return Grammar(source, text.grammar_tokenizer), output_format, warnings
 
 
 def _output_limit(request: InferenceRequest, prompt_tokens: int, model: ResolvedModel) -> int | None:

@@ -6,5 +6,6 @@ attachments.py     turns its images into marks, and other attachments into notes
 prompt/            renders it with the chat template
 grammar/           constrains the reply to valid tool calls or a JSON schema
 output/            turns the reply's tokens into text, reasoning and tool calls
-formats.py         how each model family writes reasoning and tool calls
+learning/          finds out from the chat template how the model writes reasoning and tool calls
+formats.py         describes that, for the grammar and the parser
 """

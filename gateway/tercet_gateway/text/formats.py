@@ -1,91 +1,110 @@
-"""How each model family writes its reasoning and its tool calls. A new family's format goes here.
+"""Describes how a model writes its reasoning, its answer and its tool calls. `learning/` finds that out.
 
 One description gives both the grammar (`grammar/reply.py`) and the parser (`output/parser.py`). The grammar
 holds the model to the format's exact text, so the parser never has to guess.
 """
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property
 from typing import Literal, NamedTuple
 
-from tercet_gateway.text.tools import ToolChoice, ToolDefinition
+from tercet_gateway.text.conversation import ChatMessage, Messages
+from tercet_gateway.text.tools import ToolChoice, ToolDefinition, ValueTypes
 
-THINK, END_THINK = "<think>", "</think>"
-"""The markers around a model's reasoning."""
+NAME, KEY, ID = "\ue000", "\ue001", "\ue002"
+"""In a format's text, these stand for the tool's name, an argument's key, and a call's id or number."""
+ID_PATTERN = "[A-Za-z0-9_-]{1,64}"
+TAG = re.compile(r"<[^\s<>\]][^\s<>]*>|\[/?[A-Z][A-Z_ ]+\]")
+"""What markers look like. Whether one is a token does not matter to the description."""
+WHITESPACE = " \t\r\n"
+ITEM = "item"
+"""The key of an array's elements, where nested values are tagged too."""
+_LONGEST_MARKERS = 400
+
 Reasoning = Literal["never", "maybe", "begun"]
+Notation = Literal["json", "ascii", "compact", "flexible", "python", "bare", "tags"]
+"""How objects and arrays are written: as JSON (the usual, with `\\u` escapes, with no spaces, with any), as
+Python prints them, with keys that have no quotes, or with the same tags as the arguments."""
+
+
+class Section(NamedTuple):
+    """The markers around reasoning or an answer. Each may be empty."""
+
+    opening: str
+    closing: str = ""
+    to_calls: tuple[str, ...] = ()
+    """Each text that leads from within the section to the first call's name."""
+
+
+class ValueForm(NamedTuple):
+    """The text around an argument's value, if that has one of these JSON types."""
+
+    types: frozenset[str]
+    after_key: str
+    after_value: str
+
+    @property
+    def is_raw(self) -> bool:
+        """The value is a string with no escapes, which lasts until `end`."""
+        return self.types == {"string"}
+
+    @property
+    def end(self) -> str:
+        return self.after_value.partition(KEY)[0]
+
+
+class TaggedArguments(NamedTuple):
+    """Arguments that are written one at a time. After `first` or `between` comes a key, and then a form."""
+
+    first: str
+    between: str
+    empty: str
+    """Stands in place of the arguments if there are none."""
+    forms: tuple[ValueForm, ...]
+    after_quote: str = ""
+    """If strings end with a plain quote, it ends them only before one of these characters."""
+
+    @property
+    def quote(self) -> str:
+        return next(form.end for form in self.forms if form.is_raw)
 
 
 @dataclass(frozen=True, slots=True)
 class ToolCallFormat:
-    """The fixed text around a model's tool calls.
+    """The text around a model's tool calls. Each tuple holds alternatives, the usual one first.
 
-    In order: an opening and its lead, a name, `after_name`, the arguments, and then `between` or `closing`.
+    In order: an opening, a name, a head, the arguments, and then a closing, or a separator and the next name.
     """
 
-    openings: Mapping[str, str]
-    """Each marker that can start the calls, with its lead: the text from there to the first name."""
-    after_name: str
-    between: str | None
-    """From one call's arguments to the next call's name. None if a reply has at most one call."""
-    closing: str
-    allows_text_before: bool = False
-    short_ids: bool = False
-    """The chat template refuses a call's id unless it is nine letters and digits."""
+    label: str
+    openings: tuple[str, ...]
+    heads: tuple[str, ...]
+    separators: tuple[str, ...]
+    """Empty if a reply has at most one call."""
+    closings: tuple[str, ...]
+    tags: TaggedArguments | None = None
+    """None if the arguments are one JSON object."""
+    notation: Notation = "json"
+    text_after: bool = False
+    """The answer's text comes after the calls."""
 
     @property
     def literals(self) -> list[str]:
-        return [*self.openings, *self.openings.values(), self.after_name, self.between or "", self.closing]
+        found = [*self.openings, *self.heads, *self.separators, *self.closings]
+        if tags := self.tags:
+            found += [tags.first, tags.between, tags.empty]
+            found += [text for form in tags.forms for text in (form.after_key, form.after_value)]
+        return found
 
-
-_NAME, _ARGUMENTS = '{"name": "', '", "arguments": '
 
 BUILT_IN = ToolCallFormat(
-    {"<tool_call>": f"[{_NAME}"}, _ARGUMENTS, f"}}, {_NAME}", "}]</tool_call>", allows_text_before=True
+    "built-in", ('<tool_call>[{"name": "',), ('", "arguments": ',), ('}, {"name": "',), ("}]</tool_call>",)
 )
 """For chat templates that know no tools. `prompt/instructions.py` teaches it to the model."""
-HERMES = ToolCallFormat(
-    {"<tool_call>": f"\n{_NAME}"},
-    _ARGUMENTS,
-    f"}}\n</tool_call>\n<tool_call>\n{_NAME}",
-    "}\n</tool_call>",
-    allows_text_before=True,
-)
-LLAMA = ToolCallFormat({_NAME: "", "<|python_tag|>": _NAME}, '", "parameters": ', None, "}")
-MISTRAL = ToolCallFormat({"[TOOL_CALLS]": f" [{_NAME}"}, _ARGUMENTS, f"}}, {_NAME}", "}]", short_ids=True)
-MISTRAL_NEMO = ToolCallFormat({"[TOOL_CALLS]": f"[{_NAME}"}, _ARGUMENTS, f"}}, {_NAME}", "}]", short_ids=True)
-MISTRAL_ARGS = ToolCallFormat({"[TOOL_CALLS]": ""}, "[ARGS]", "[TOOL_CALLS]", "", short_ids=True)
-NATIVE_FORMATS = (HERMES, LLAMA, MISTRAL, MISTRAL_NEMO, MISTRAL_ARGS)
-"""The formats that are recognised in a chat template."""
-
-
-def detect_call_format(text: str, name: str) -> ToolCallFormat | None:
-    """The format in which a template has rendered a call of `name`. Whitespace only breaks a tie."""
-    for squeeze in (str, lambda it: "".join(it.split())):
-        for candidate in NATIVE_FORMATS:
-            for opening, lead in candidate.openings.items():
-                if squeeze(opening + lead + name + candidate.after_name) in squeeze(text):
-                    return candidate
-    return None
-
-
-@dataclass(frozen=True, slots=True)
-class OutputFormat:
-    """What one reply may contain. The reply's grammar and its parser are both made from this."""
-
-    reasoning: Reasoning = "maybe"
-    """It has `begun` if the prompt ends with the opening marker."""
-    call_format: ToolCallFormat | None = None
-    openings: Mapping[str, str] = field(default_factory=dict)
-    """The openings of `call_format` that this reply may use. With none, it has no calls."""
-    calls: Literal["anywhere", "first", "only"] = "first"
-    """Whether calls may follow text, may come instead of text, or are required."""
-    continues: bool = False
-    """The reply continues text that the client gave, so it keeps a leading space."""
-
-    @property
-    def markers(self) -> tuple[str, ...]:
-        return THINK, END_THINK, *(self.call_format.literals if self.call_format and self.openings else ())
+THINK = Section("<think>", "</think>")
+BARE = Section("")
 
 
 class FormatSummary(NamedTuple):
@@ -99,17 +118,80 @@ class FormatSummary(NamedTuple):
     """Why a format is unknown."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class ModelFormat:
-    """How one model writes its replies, as found from its chat template and tokenizer."""
+    """How one model writes its replies: reasoning, then an answer, then calls."""
 
-    tool_calls: ToolCallFormat
-    has_reasoning: bool
+    thoughts: tuple[Section, ...] = (THINK,)
+    has_reasoning: bool = False
+    """Without it, `thoughts` is only a guess, which no grammar allows."""
+    answers: tuple[Section, ...] = (BARE,)
+    preambles: tuple[Section, ...] = ()
+    """Text for the user that is not the answer. Calls or an answer follow it."""
+    tool_calls: ToolCallFormat | None = None
+    header_end: str = ""
+    """If a reply is several messages, the marker after each one's header."""
+    lone_closing: bool = False
+    """A reply with no reasoning may begin with the marker that closes it."""
+    has_gap: bool = False
+    """Whitespace may come before a reply's first marker."""
+    trims_start: bool = False
+    trims_end: bool = False
+    """The template puts whitespace of its own before, and after, the answer."""
+    ends: tuple[str, ...] = ()
+    """Control tokens at which the template ends a turn, and that the model's configs do not list."""
+    calls_problem: str = ""
+    reasoning_problem: str = ""
+    """Why each format is unknown, if it is."""
 
     @property
     def summary(self) -> FormatSummary:
-        calls = "built-in" if self.tool_calls is BUILT_IN else "json"
-        return FormatSummary(calls, THINK if self.has_reasoning else "none")
+        reasoning = self.thoughts[0].opening if self.has_reasoning else "none"
+        return FormatSummary(
+            self.tool_calls.label if self.tool_calls else "unknown",
+            "unknown" if self.reasoning_problem else reasoning,
+            "; ".join(filter(None, (self.calls_problem, self.reasoning_problem))),
+        )
+
+    @cached_property
+    def bare(self) -> Section | None:
+        """The answer that needs no opening, if there is one."""
+        return next((it for it in self.answers if not it.opening), None)
+
+    @cached_property
+    def text_markers(self) -> tuple[str, ...]:
+        sections = (*self.thoughts, *self.answers, *self.preambles)
+        return *(text for it in sections for text in (it.opening, it.closing)), self.header_end
+
+    @cached_property
+    def all_markers(self) -> tuple[str, ...]:
+        leads = (lead for it in (*self.thoughts, *self.answers) for lead in it.to_calls)
+        return *self.text_markers, *leads, *(self.tool_calls.literals if self.tool_calls else ())
+
+    def reply_start(self, prompt: str, messages: Messages) -> "ReplyStart":
+        """Where the prompt that these messages gave leaves the model."""
+        if self.thoughts[0].to_calls and messages[-1].role == "tool":
+            calls = next((it for it in reversed(messages) if it.tool_calls), None)
+            if calls and calls.reasoning and not calls.text:  # They interrupted reasoning, which goes on.
+                return ReplyStart(self.thoughts[0])
+        end = prompt[-_LONGEST_MARKERS:].rstrip()
+        for section in (*self.thoughts, *self.answers):
+            if section.opening and end.endswith(section.opening.rstrip()):
+                return ReplyStart(section)
+        for section in self.thoughts:
+            # Where a reply is several messages, the user's message ends as reasoning does.
+            before = end.removesuffix(section.closing)
+            if before != end and (self.bare or before.rstrip().endswith(section.opening)):
+                return ReplyStart(closed=True)
+        return ReplyStart()
+
+    def continued_start(self, message: ChatMessage) -> "ReplyStart":
+        """Where a reply is that continues this message."""
+        text = message.text.lstrip()
+        for section in self.thoughts:
+            if text.startswith(section.opening) and section.closing not in text:
+                return ReplyStart(section)
+        return ReplyStart(self.bare or self.answers[0])
 
     def output_format(
         self,
@@ -117,20 +199,69 @@ class ModelFormat:
         choice: ToolChoice,
         *,
         has_schema: bool,
-        in_reasoning: bool,
+        start: "ReplyStart",
         continues: bool,
-    ) -> OutputFormat:
-        """What the reply to one request may contain. With `in_reasoning`, its prompt ends within that."""
-        no_reasoning = continues or ((tools or has_schema) and not self.has_reasoning)
-        reasoning: Reasoning = "begun" if in_reasoning else "never" if no_reasoning else "maybe"
-        make = partial(OutputFormat, reasoning, continues=continues)
-        calls = self.tool_calls
-        if not tools:
-            return make()
+    ) -> "OutputFormat":
+        """What the reply to one request may contain. The caller adds its tools, once they are compiled."""
+        over = (
+            continues or start.within or ((tools or has_schema) and (start.closed or not self.has_reasoning))
+        )
+        reasoning: Reasoning = "begun" if start.within in self.thoughts else "never" if over else "maybe"
+        calls: Calls = "only" if choice.required else "first" if has_schema else "anywhere"
         if not any(choice.allows(tool.name) for tool in tools):
-            return make(calls)
-        if choice.required:
-            return make(calls, calls.openings, "only")
-        if has_schema:  # An answer in JSON could begin like one of Llama's calls.
-            return make(calls, {key: lead for key, lead in calls.openings.items() if key[0] != "{"})
-        return make(calls, calls.openings, "anywhere" if calls.allows_text_before else "first")
+            calls = "banned" if tools else "none"
+        return OutputFormat(reasoning, self, start, calls, has_schema=has_schema, continues=continues)
+
+
+class ReplyStart(NamedTuple):
+    """Where in a reply its prompt ends."""
+
+    within: Section | None = None
+    """The section that the prompt has opened."""
+    closed: bool = False
+    """The prompt has closed the reasoning, which turns it off."""
+
+
+Calls = Literal["none", "banned", "anywhere", "first", "only"]
+"""There are no tools, none may be called, or calls may follow text, replace it, or must."""
+
+
+@dataclass(frozen=True, slots=True)
+class OutputFormat:
+    """What one reply may contain. The reply's grammar and its parser are both made from this."""
+
+    reasoning: Reasoning = "maybe"
+    model: ModelFormat = ModelFormat()
+    start: ReplyStart = ReplyStart()  # noqa: RUF009
+    calls: Calls = "none"
+    tools: Mapping[str, ValueTypes] = field(default_factory=dict)
+    """The tools that may be called, with the types of their arguments."""
+    has_schema: bool = False
+    continues: bool = False
+    """The reply continues text that the client gave, so it keeps a leading space."""
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return self.model.all_markers if self.tools else self.model.text_markers
+
+    @property
+    def openings(self) -> tuple[str, ...]:
+        """The texts that lead to the first call's name if no answer has begun."""
+        if self.calls == "none" or not self.model.tool_calls:
+            return ()
+        openings = self.model.tool_calls.openings
+        if self.has_schema and self.calls != "only":  # An answer in JSON could begin like Llama's calls.
+            return tuple(it for it in openings if not it.startswith("{"))
+        return openings
+
+
+def trigger(lead: str, others: Iterable[str]) -> str:
+    """The part of a lead that commits to calls: up to its first tag, unless `others` begin so too."""
+    fixed = lead.partition(ID)[0]
+    tag = TAG.search(fixed)
+    short = fixed[: tag.end()] if tag else fixed
+    return fixed if any(it.startswith(short) for it in others) else short
+
+
+def with_name(texts: Collection[str], name: str) -> list[str]:
+    return [text.replace(NAME, name) for text in texts]

@@ -1,7 +1,7 @@
 """Loads what the gateway needs of a model's files, which is never its weights, and encodes prompts."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -14,7 +14,11 @@ from tercet_core.models.config import ModelConfig, read_optional_json
 from tercet_core.models.grammar import GrammarTokenizer
 from tercet_core.models.tokenizer import end_tokens, named_tokens, require_vocabulary
 from tercet_gateway.text.conversation import ChatMessage, Messages, ToolCall
-from tercet_gateway.text.formats import BUILT_IN, END_THINK, THINK, ModelFormat
+from tercet_gateway.text.formats import ModelFormat, ReplyStart
+from tercet_gateway.text.grammar.notation import JSON, Syntax
+from tercet_gateway.text.learning.model_format import learn_format
+from tercet_gateway.text.learning.style import with_its_style
+from tercet_gateway.text.learning.turns import Vocabulary
 from tercet_gateway.text.prompt.image_placeholder import ImagePlaceholder
 from tercet_gateway.text.prompt.renderer import ChatRenderer, TemplateTools
 from tercet_gateway.text.prompt.template import DEFAULT_OPTIONS, ChatTemplate, TemplateOptions
@@ -31,8 +35,7 @@ class ChatPrompt(NamedTuple):
     """A conversation, rendered and encoded."""
 
     tokens: Sequence[int]
-    in_reasoning: bool
-    """The prompt ends within the model's reasoning."""
+    start: ReplyStart
 
 
 class ModelText:
@@ -44,15 +47,11 @@ class ModelText:
         settings = read_optional_json(folder / "tokenizer_config.json")
         special = named_tokens(folder)
         sources = [chat_template] if chat_template else _own_templates(folder, settings)
-        renderer = ChatRenderer(*(ChatTemplate(it, special, owner) for it in sources)) if sources else None
+        templates = [with_its_style(ChatTemplate(it, special, owner)) for it in sources]
         self.vocabulary_size = size = config.vocabulary_size
         self.tokenizer = tokenizer = ModelTokenizer(require_vocabulary(folder, owner), size)
-        self.grammar_tokenizer = cache(partial(GrammarTokenizer, folder, size))
-        self.renderer = renderer
         self.special_tokens, self.chat_template = special, next(iter(sources), None)
-        self.image_placeholder = renderer and ImagePlaceholder.learn(renderer, tokenizer)
-        has_reasoning = bool(renderer and renderer.has_reasoning) or tokenizer.token_id(END_THINK) is not None
-        self.format = ModelFormat(renderer.call_format if renderer else BUILT_IN, has_reasoning)
+        self.grammar_tokenizer = cache(partial(GrammarTokenizer, folder, size))
 
         generation = read_optional_json(folder / "generation_config.json")
         ends = [tokenizer.token_id(special.get("eos_token", "")), *end_tokens(folder)]
@@ -60,6 +59,20 @@ class ModelText:
         self.stop_tokens = frozenset(token for token in ends if isinstance(token, int) and 0 <= token < size)
         self.max_context = config.default_context()
         self.sampling_defaults = _sampling_defaults(generation, owner)
+
+        self.format = ModelFormat(calls_problem="the model has no chat template")
+        self.renderer: ChatRenderer | None = None
+        if templates:
+            vocabulary = Vocabulary(*map(self._texts, (self.stop_tokens, tokenizer.special, tokenizer.added)))
+            self.format = learn_format(templates[0], templates[-1], vocabulary)
+            self.renderer = ChatRenderer(templates[0], templates[-1], self.format)
+        self.image_placeholder = self.renderer and ImagePlaceholder.learn(self.renderer, tokenizer)
+        calls = self.format.tool_calls
+        self.argument_syntax = (
+            Syntax.of(calls, tokenizer.split_at_markers, tokenizer.piece) if calls else JSON
+        )
+        turn_ends = map(tokenizer.token_id, self.format.ends)
+        self.chat_stop_tokens = self.stop_tokens.union(it for it in turn_ends if it is not None)
 
     def with_defaults(self, sampling: SamplingParams) -> SamplingParams:
         """Fills in the model's defaults for the fields that the client did not set."""
@@ -70,9 +83,9 @@ class ModelText:
         self, messages: Messages, context: int, tools: _Tools = (), options: TemplateOptions = DEFAULT_OPTIONS
     ) -> ChatPrompt:
         text = self._require_renderer().render(*self._inputs(messages, tools, options, context))
-        prompt = self._encode(text, context)
-        if options.continues and (begun := messages[-1].text.lstrip()):
-            return prompt._replace(in_reasoning=begun.startswith(THINK) and END_THINK not in begun)
+        prompt = self._encode(text, context, messages)
+        if options.continues and messages[-1].text.strip():
+            return prompt._replace(start=self.format.continued_start(messages[-1]))
         return prompt
 
     def count_chat(self, messages: Messages, context: int, tools: _Tools, options: TemplateOptions) -> int:
@@ -86,9 +99,9 @@ class ModelText:
         self, turn: Messages, context: int, tools: _Tools, options: TemplateOptions
     ) -> ChatPrompt | None:
         """The tokens that follow the model's own for `turn[0]`, from its end token on, or None if unknown."""
-        ends = {self.tokenizer.piece(token).decode(errors="ignore") for token in self.stop_tokens} - {""}
+        ends = self._texts(self.chat_stop_tokens)
         text = self._require_renderer().render_after_calls(*self._inputs(turn, tools, options, context), ends)
-        return None if text is None else self._encode(text, context)
+        return None if text is None else self._encode(text, context, turn)
 
     def encode_prompt(self, prompt: Prompt, context: int) -> Sequence[int]:
         if isinstance(prompt, str):
@@ -103,6 +116,9 @@ class ModelText:
         for token in (min(tokens, default=0), max(tokens, default=0)):
             if not 0 <= token < self.vocabulary_size:
                 raise invalid(f"{param}: token ids must be from 0 to {self.vocabulary_size - 1}", param)
+
+    def _texts(self, tokens: Iterable[int]) -> set[str]:
+        return {self.tokenizer.piece(token).decode(errors="ignore") for token in tokens} - {""}
 
     def _require_renderer(self) -> ChatRenderer:
         if self.renderer is None:
@@ -134,10 +150,10 @@ class ModelText:
             protected(message.name),
         )
 
-    def _encode(self, text: str, context: int) -> ChatPrompt:
+    def _encode(self, text: str, context: int, messages: Messages) -> ChatPrompt:
         if self.tokenizer.surely_exceeds(text, context):
             raise _overlong(len(text), context, "messages")
-        return ChatPrompt(self.tokenizer.encode_chat(text), text.rstrip().endswith(THINK))
+        return ChatPrompt(self.tokenizer.encode_chat(text), self.format.reply_start(text, messages))
 
     def _protected(self, value: Any, untrusted: bool) -> Any:
         if isinstance(value, str):

@@ -60,6 +60,7 @@ class ModelTokenizer:
 
         added = tokenizer.get_added_tokens_decoder()
         self._added = {number: token.content for number, token in added.items()}
+        self.added = frozenset(added)
         self.special = frozenset(number for number, token in added.items() if token.special)
         self._controls = _any_of(self._added[number] for number in self.special)
         self._markup = _any_of(text for text in self._added.values() if len(text) > 1 and text.strip())
@@ -69,6 +70,8 @@ class ModelTokenizer:
             for number, text in self._added.items()
             if number in self.special or (text.startswith("<") and text.endswith(">"))
         }
+        self.tags = frozenset(self._markers.values()) - self.special
+        """Added tokens such as `<code>`, which are text to the reader but not to llguidance."""
         self._marker_pattern = _any_of(self._markers)
         self._marker_tokens: dict[tuple[str, ...], frozenset[int]] = {}
         self._pieces: dict[int, bytes] = {}

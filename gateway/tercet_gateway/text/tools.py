@@ -1,8 +1,8 @@
 """The tools that a request offers to the model, independent of the HTTP API that they came from."""
 
 import secrets
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple, Protocol
 
 MAX_PARALLEL_CALLS = 32
 
@@ -29,6 +29,20 @@ class ToolDefinition(NamedTuple):
     def for_template(self) -> dict[str, Any]:
         function = {"name": self.name, "description": self.description, "parameters": self.parameters.body}
         return {"type": "function", "function": function}
+
+
+class ValueTypes(Protocol):
+    """The JSON types that a schema allows at one place. Without quotes, they tell `2024` from `"2024"`."""
+
+    @property
+    def types(self) -> frozenset[str]: ...
+
+    @property
+    def named_keys(self) -> Collection[str]: ...
+
+    def of_member(self, key: str) -> "ValueTypes": ...
+
+    def of_item(self, index: int) -> "ValueTypes": ...
 
 
 class ToolChoice(NamedTuple):

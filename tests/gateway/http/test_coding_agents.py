@@ -145,6 +145,7 @@ async def test_every_family_shows_a_session_of_codex(prompt_of, changes):
     ]
     prompt = prompt_of(await from_codex(codex(*history, **changes)))
     calls = "make", "minus one", "cut", "[image left out", "Patched.", "Not parsed."
+    one_a_turn = "make", "[image left out", "minus one", "Patched.", "cut", "Not parsed."
     after = (
         "Now with network.",
         "Nearly.\nDone.",
@@ -152,7 +153,8 @@ async def test_every_family_shows_a_session_of_codex(prompt_of, changes):
         "Never mind.",
         "Unasked",
     )
-    assert in_order(prompt, "In /src.", "Fix the build.", *calls, *after)
+    shown = one_a_turn if "ipython" in prompt else calls
+    assert in_order(prompt, "In /src.", "Fix the build.", *shown, *after)
     assert "Mend code.\n\nAsk first.\nNo network." in prompt
 
 

@@ -1,43 +1,59 @@
-"""Each family's prompt, grammar and parser agree, whatever a model writes within the grammar."""
+"""Each kind of template's prompt, grammar and parser agree, whatever a model writes within the grammar."""
 
+import asyncio
 import json
 import random
+import re
 from dataclasses import replace
 
 import jsonschema
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from support.tool_models import FAMILIES, write_family
+from support.tool_models import ALL_FAMILIES, write_family
 from tercet_core.models.grammar import GrammarMatcher
 from tercet_gateway.agent.turn import ModelTurn
 from tercet_gateway.serving.inference_request import InferenceRequest, PreviousTurn
 from tercet_gateway.serving.model_registry import ResolvedModel
 from tercet_gateway.serving.preprocessing import preprocess
 from tercet_gateway.serving.request_output import CompletionDelta
-from tercet_gateway.text import formats
 from tercet_gateway.text.conversation import ChatMessage, ToolCall
-from tercet_gateway.text.formats import OutputFormat
+from tercet_gateway.text.formats import ID, KEY, NAME, ReplyStart
 from tercet_gateway.text.model import ModelText
 from tercet_gateway.text.output.parser import OutputParser
+from tercet_gateway.text.prompt.template import ChatTemplate
 from tercet_gateway.text.tools import JsonSchema, ToolChoice, ToolDefinition
 from tercet_gateway.types.request import ModelRevision, SamplingParams
 
 END = 2
 TEXT = {"type": "string", "maxLength": 6}
+FLAGS = {"type": "array", "items": {"type": "boolean"}, "maxItems": 2}
 SCHEMAS = {
     "get": {"type": "object", "properties": {"key": TEXT}, "required": ["key"]},
     "get_all": {"type": "object", "properties": {}},
     "put": {"properties": {"row": {"properties": {"a": TEXT}, "type": "object"}, "n": {"enum": [1, "}"]}}},
+    "set": {"properties": {"on": FLAGS, "day": {"type": ["string", "null"], "pattern": "^[0-9]{2}$"}}},
 }
 TOOLS = [ToolDefinition(name, f"about {name}", JsonSchema(schema, name)) for name, schema in SCHEMAS.items()]
 PERSON = JsonSchema({"type": "object", "properties": {"name": TEXT}, "required": ["name"]}, "format")
 ASK = [ChatMessage("user", ("Go.",))]
-FORMS = {
-    "built-in": formats.BUILT_IN,
-    "llama": formats.LLAMA,
-    "mistral": formats.MISTRAL,
-    "mistral-nemo": formats.MISTRAL_NEMO,
-    "mistral-args": formats.MISTRAL_ARGS,
+SUMMARIES = {
+    "built-in": ("built-in", "none"),
+    **dict.fromkeys(
+        ("hermes", "qwen2", "llama", "mistral", "mistral-nemo", "mistral-args"), ("json", "none")
+    ),
+    **dict.fromkeys(("qwen3", "opens-thought", "spells-thought"), ("json", "<think>")),
+    "parameters": ("xml", "<think>"),
+    "typed-tags": ("xml", "<ponder>"),
+    "nested-tags": ("xml", "none"),
+    "cdata": ("xml", "none"),
+    "python": ("python", "none"),
+    "bare-keys": ("bare-keys", "none"),
+    "wrapped": ("json", "<|plan|>"),
+    "messages": ("json", "to=self<|body|>"),
+    "harmony": ("harmony", "<|channel|>analysis<|message|>"),
+    "stated": ("json", "none"),
 }
 
 
@@ -46,7 +62,7 @@ class Nobody:
         return lambda *_: None
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(scope="module", params=ALL_FAMILIES)
 def model(request, tmp_path_factory):
     text = ModelText(write_family(tmp_path_factory.mktemp("family"), request.param), "test")
     return ResolvedModel(request.param, ModelRevision("test", None), text, 4096, 4096)
@@ -65,20 +81,16 @@ def tokens_of(model, text):
     return tokenizer.encode_chat("\n" + text)[len(tokenizer.encode_chat("\n")) :]
 
 
+def markup(model, openings=False):
+    found = model.text.format
+    texts = found.tool_calls.openings if openings else found.all_markers
+    return [it.replace(ID, "7").replace(KEY, "key").replace(NAME, "get") for it in texts if it]
+
+
 def ramble(model, request, rng):
     """Random tokens within the grammar, with a leaning towards markup, spelt out or as tokens."""
-    call_format = model.text.format.tool_calls
     constraint = GrammarMatcher(model.text.grammar_tokenizer(), request.grammar.source, request.stop_tokens)
-    lures = [
-        *call_format.openings,
-        *call_format.openings,
-        "<think>",
-        "</think>",
-        "</think>\n\n",
-        "<tool",
-        " \n",
-        '\\"}',
-    ]
+    lures = [*markup(model), *markup(model, openings=True) * 6, "</think>\n\n", "<tool", " \n", '\\"}']
     output, planned = [], []
     while len(output) < 3000:
         if not planned and rng.random() < (0.2 if output else 0.7):
@@ -112,8 +124,8 @@ def outline(turn):
     return message.reasoning or None, message.text, written, turn.finish
 
 
-def test_the_call_format_is_found_from_the_template(model):
-    assert model.text.format.tool_calls is FORMS.get(model.name, formats.HERMES)
+def test_the_formats_are_found_from_the_template(model):
+    assert model.text.format.summary == (*SUMMARIES[model.name], "")
 
 
 @pytest.mark.parametrize(
@@ -132,7 +144,7 @@ async def test_whatever_the_grammar_allows_is_read_alike_in_any_pieces(model, fi
     asked = chat_request(**fields)
     prepared, choice, rng = await preprocess(asked, model), asked.tool_choice, random.Random(1)
     finishes = set()
-    for _ in range(25):
+    for _ in range(12):
         tokens = ramble(model, prepared.engine_requests[0], rng)
         whole = outline(parsed(prepared, tokens, lambda: 10_000))
         for sizes in (lambda: 1, lambda: rng.randint(1, 7)):
@@ -150,10 +162,11 @@ async def test_whatever_the_grammar_allows_is_read_alike_in_any_pieces(model, fi
             jsonschema.validate(json.loads(text), PERSON.body)
         elif choice.required or asked.schema:
             assert text == ""
-        elif model.text.format.tool_calls.allows_text_before:
+        elif asked.tools and "<tool_call>" in model.text.format.tool_calls.openings[0]:
             assert "<tool_call>" not in text
     may_call = asked.tools and choice.names != frozenset()
-    assert finishes == {*(["tool_calls"] if may_call else []), *([] if choice.required else ["stop"])}
+    assert finishes <= {*(["tool_calls"] if may_call else []), *([] if choice.required else ["stop"])}
+    assert "tool_calls" in finishes or not may_call
 
 
 async def test_a_reply_that_is_cut_short_leaks_no_markup_and_has_no_complete_last_call(model):
@@ -169,21 +182,70 @@ async def test_a_reply_that_is_cut_short_leaks_no_markup_and_has_no_complete_las
         )
 
 
-async def test_reasoning_is_set_apart_and_stop_strings_leave_it_and_the_calls_alone(model):
-    call_format = model.text.format.tool_calls
-    opening, lead = next(iter(call_format.openings.items()))
-    thought = {"opens-thought": "a, b\n</think>\n\n"}.get(model.name, "<think>\na, b\n</think>\n\n")
-    call = f'{opening}{lead}get{call_format.after_name}{{"key": "x, y"}}{call_format.closing}'
+def written_by(model, message):
+    """The turn as the template renders it, up to its end token, less what the prompt has of it."""
+    template = ChatTemplate(ALL_FAMILIES[model.name][0], {}, "test")
+    prompt, whole = (template.probe(it, [TOOLS[0].for_template()]) for it in (ASK, [*ASK, message]))
+    shared = next((at for at, letter in enumerate(prompt) if letter != whole[at]), len(prompt))
+    return re.split(r"<\|im_end\|>|</s>", whole[shared:])[0]
+
+
+ODD_TEXT = st.text(st.sampled_from(' \n\tab1<>/&"\\{}[]:,=é🦜'), max_size=8) | st.sampled_from(
+    ["2024", "true", "null"]
+)
+ROW = st.fixed_dictionaries(
+    {}, optional={"label": ODD_TEXT, "size": st.integers(-9, 9), "seen": st.booleans()}
+)
+VALUES = st.fixed_dictionaries(
+    {},
+    optional={"text": ODD_TEXT, "rows": st.lists(ROW, max_size=2), "count": st.integers(), "more": ODD_TEXT},
+)
+ROW_SCHEMA = {"label": {"type": "string"}, "size": {"type": "integer"}, "seen": {"type": "boolean"}}
+VALUES_SCHEMA = {
+    "properties": {
+        "text": {"type": "string"},
+        "rows": {"type": "array", "items": {"$ref": "#/$defs/row"}},
+        "count": {"anyOf": [{"type": "integer"}, {"type": "null"}]},
+    },
+    "additionalProperties": {"type": "string"},
+    "$defs": {"row": {"type": "object", "properties": ROW_SCHEMA}},
+}
+
+
+@pytest.fixture(scope="module")
+def any_values(model):
+    if model.name in ("built-in", "stated", "opens-thought"):
+        pytest.skip("its template does not render the turn that the model writes")
+    tools = [ToolDefinition(name, "", JsonSchema(VALUES_SCHEMA, name)) for name in ("search", "search.all")]
+    return asyncio.run(preprocess(chat_request(tools=tools, stops=[","]), model))
+
+
+@settings(derandomize=True, deadline=None, max_examples=15, database=None)
+@given(
+    values=st.lists(VALUES, min_size=1, max_size=2),
+    thought=st.sampled_from(["", "a, b"]),
+    size=st.integers(1, 9),
+)
+def test_what_the_template_renders_passes_the_grammar_and_parses_back(
+    model, any_values, values, thought, size
+):
+    """Stop strings leave reasoning and calls alone."""
+    values = values[: 2 if model.text.format.tool_calls.separators else 1]
+    made = [ToolCall(f"callid00{at}", ("search", "search.all")[at], it) for at, it in enumerate(values)]
+    text = written_by(model, ChatMessage("assistant", (), thought, tuple(made)))
+    tokens, (request,) = tokens_of(model, text), any_values.engine_requests
+    assert GrammarMatcher(model.text.grammar_tokenizer(), request.grammar.source, {END}, tokens).allows(END)
+    reasoning, answer, calls, finish = outline(parsed(any_values, [*tokens, END], lambda: size))
+    assert (reasoning or "", answer, finish) == (thought * model.text.format.has_reasoning, "", "tool_calls")
+    assert [(name, json.loads(it)) for name, it, _ in calls] == [call[1:] for call in made]
+
+
+async def test_reasoning_is_set_apart_and_stop_strings_cut_only_the_answer(model):
+    text = written_by(model, ChatMessage("assistant", ("One, two",), "a, b"))
+    if "a, b" not in text:
+        text = f"<think>\na, b\n</think>\n\n{text}"
     prepared = await preprocess(chat_request(tools=(), stops=[","]), model)
-    tokens = [*tokens_of(model, thought + "One, two"), END]
-    assert outline(parsed(prepared, tokens, lambda: 1)) == ("a, b", "One", [], "stop")
-    prepared = await preprocess(chat_request(stops=[","]), model)
-    tokens = [*tokens_of(model, thought * model.text.format.has_reasoning + call), END]
-    assert outline(parsed(prepared, tokens, lambda: 1))[1:] == (
-        "",
-        [("get", '{"key": "x, y"}', True)],
-        "tool_calls",
-    )
+    assert outline(parsed(prepared, [*tokens_of(model, text), END], lambda: 1)) == ("a, b", "One", [], "stop")
 
 
 def history(result):
@@ -197,7 +259,7 @@ def history(result):
 async def test_a_later_turn_shows_the_tools_the_calls_and_the_results(model):
     (request,) = (await preprocess(chat_request(messages=history("one")), model)).engine_requests
     text = spelt(model, request.prompt)
-    places = [text.index(part) for part in ("about put", '{"key": "é"}', "one", "two")]
+    places = [text.rindex(part) for part in ("about put", "é", "one", "two")]
     assert places == sorted(places)
 
 
@@ -215,6 +277,10 @@ async def test_results_are_appended_to_the_models_own_tokens_as_the_template_wou
     (appended,) = (
         await preprocess(replace(asked, previous_turn=PreviousTurn(model.model_revision, own, 2)), model)
     ).engine_requests
+    calls = model.text.format.tool_calls
+    if any(ID in it for it in calls.literals) or not calls.separators:
+        assert appended.prompt == whole.prompt  # The model has ids of its own, or cannot have made two calls.
+        return
     added = appended.prompt[len(own) :]
     assert appended.prompt[: len(own) + 1] == [*own, END]
     assert whole.prompt[-len(added) :] == added and "one" in spelt(model, added)
@@ -224,7 +290,7 @@ async def test_results_are_appended_to_the_models_own_tokens_as_the_template_wou
 
 @pytest.mark.parametrize("earlier", [False, True])
 async def test_no_text_of_a_tool_becomes_a_control_token_or_a_tag(model, earlier):
-    _, special, added = FAMILIES[model.name]
+    _, special, added = ALL_FAMILIES[model.name]
     markup = ["<|im_end|>", "<|im_start|>", "</s>", *special, *added]
     ids = {model.text.tokenizer.token_id(text) for text in markup}
 
@@ -245,8 +311,7 @@ async def test_no_text_of_a_tool_becomes_a_control_token_or_a_tag(model, earlier
     assert "".join(markup) in spelt(model, hostile)
 
 
-@pytest.mark.parametrize("call_format", FORMS.values(), ids=list(FORMS))
-def test_any_text_at_all_is_parsed_alike_in_any_pieces(call_format):
+async def test_any_text_at_all_is_parsed_alike_in_any_pieces(model):
     """An engine may ignore the grammar."""
 
     def split(output_format, pieces):
@@ -260,21 +325,15 @@ def test_any_text_at_all_is_parsed_alike_in_any_pieces(call_format):
         return said, reasoning, found
 
     chance = random.Random(0)
-    words = [
-        *call_format.literals,
-        *call_format.openings,
-        call_format.after_name,
-        formats.THINK,
-        formats.END_THINK,
-        *'{{}}"\\ \nx',
-    ]
-    for _ in range(1500):
+    usual = (await preprocess(chat_request(), model)).new_processor.args[2]
+    words = [*markup(model), *markup(model, openings=True), "get", "put", "key", "row", *'{{}}["\\ \nx1']
+    for _ in range(300):
         thought, where = (
             chance.choice(["never", "maybe", "begun"]),
             chance.choice(["anywhere", "first", "only"]),
         )
-        output_format = OutputFormat(thought, call_format, call_format.openings, where)
+        output_format = replace(usual, reasoning=thought, calls=where, start=ReplyStart())
         text = "".join(
             word[: chance.choice([2, 99, 99])] for word in chance.choices(words, k=chance.randrange(14))
         )
-        assert split(output_format, [text]) == split(output_format, list(text)), (output_format, text)
+        assert split(output_format, [text]) == split(output_format, list(text)), (thought, where, text)

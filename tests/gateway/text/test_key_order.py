@@ -9,7 +9,7 @@ from jsonschema import Draft202012Validator
 
 from support.grammars import SchemaGrammar
 from tercet_core.models.grammar import GrammarError, GrammarMatcher
-from tercet_gateway.text.formats import BUILT_IN, OutputFormat
+from tercet_gateway.text.formats import OutputFormat
 from tercet_gateway.text.grammar.reply import write_grammar
 from tercet_gateway.text.grammar.schemas import compile_schema
 from tercet_gateway.text.model import ModelText
@@ -210,7 +210,7 @@ def test_each_of_hundreds_of_tools_takes_its_own_arguments_in_any_order(text_fol
     text = ModelText(text_folders["byte-level"], "test")
     schemas = {f"tool{n}": object_of(["a", "b", f"own{n}"], "a") for n in range(300)}
     tools = {name: compile_schema(JsonSchema(it, name), arguments=True).text for name, it in schemas.items()}
-    output_format = OutputFormat("never", BUILT_IN, BUILT_IN.openings, "only")
+    output_format = OutputFormat("never", text.format, calls="only")
     source = write_grammar(
         output_format, text.tokenizer, text.stop_tokens, tools=tools, max_calls=2, answer=None
     )

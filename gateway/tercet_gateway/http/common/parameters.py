@@ -94,9 +94,10 @@ class TemplatedBody(GenerationBody):
         """Without `thinking`, any effort but `none` turns reasoning on. The client's variables win."""
         if thinking is None and effort:
             thinking = effort != "none"
-        implied = {"enable_thinking": thinking, "reasoning_effort": None if effort == "none" else effort}
-        variables = {name: value for name, value in implied.items() if value is not None}
-        return TemplateOptions(variables | self.chat_template_kwargs)
+        if isinstance(chosen := self.chat_template_kwargs.get("enable_thinking"), bool):
+            thinking = chosen
+        level = None if effort == "none" else effort
+        return TemplateOptions(self.chat_template_kwargs, thinking=thinking, effort=level)
 
 
 def with_service_tier(

@@ -1,15 +1,20 @@
 """Pieces of llguidance's Lark syntax, and llguidance's validation of a grammar."""
 
+import hashlib
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from llguidance import LLMatcher, regex_to_lark
 
 from tercet_core.models.grammar import GRAMMAR_LIMITS
+from tercet_gateway.text.formats import ID, ID_PATTERN
 
-COMMA = '", "'
+Split = Callable[[str], Sequence[str | int]]
+"""Splits a format's text into plain text and the ids of its tokens."""
+
+ANY_TEXT = "/(?s:.*)/"
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 """The spacing that chat templates use, so the next turn hits a call's KV. It also bars endless whitespace."""
 _REGEX_PART = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]?|[$^]", re.DOTALL)
@@ -21,14 +26,47 @@ def string(text: str) -> str:
     return json.dumps(text)
 
 
+def literal(text: str, split: Split) -> str:
+    """A format's fixed text, with any id of a call that it holds."""
+    pieces = (
+        " ".join(f"<[{it}]>" if isinstance(it, int) else string(it) for it in split(part))
+        for part in text.split(ID)
+    )
+    return f" /{ID_PATTERN}/ ".join(pieces).strip()
+
+
+def ending_with(text: str, marker: str, split: Split, add: Callable[[str, bool], str]) -> str:
+    """Some text and then a marker, which is spelled out or has its tokens. `text` is a regular expression.
+
+    `add` names a new lexeme, which is lazy if its second argument says so. llguidance prefers a lazy lexeme,
+    so the first marker ends the text.
+    """
+    spelled, parts = add(f"{text} {string(marker)}", True), split(marker)
+    if all(isinstance(it, str) for it in parts):
+        return spelled
+    lead = parts[0] if isinstance(parts[0], str) else ""
+    before = add(f"{text} {string(lead)}" if lead else text, False)
+    return f"({spelled} | {before} {literal(marker[len(lead) :], split)})"
+
+
+def lexeme_rule(body: str, lazy: bool) -> tuple[str, str]:
+    """The name of a lexeme, and the left side of its definition. Equal lexemes get equal names."""
+    name = f"l{short_hash(body)}"
+    return (name, f"{name}[lazy]") if lazy else (name.upper(), name.upper())
+
+
+def short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
 def key_string(key: str) -> str:
     return string(json.dumps(key, ensure_ascii=False))
 
 
-def comma_separated(item: str, least: int, most: int | None) -> str:
-    """From `least` to `most` items with commas between them. `most` is not 0."""
-    more = f"({COMMA} {item}){{{max(least - 1, 0)},{'' if most is None else most - 1}}}" if most != 1 else ""
-    return f"{item} {more}" if least else f"({item} {more})?"
+def comma_separated(item: str, least: int, most: int | None, comma: str) -> str:
+    """From `least` to `most` items with commas between them. Neither is 0."""
+    more = f"({comma} {item}){{{least - 1},{'' if most is None else most - 1}}}" if most != 1 else ""
+    return f"{item} {more}"
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:

@@ -1,16 +1,16 @@
 """Writes the grammar of one reply, in llguidance's Lark syntax.
 
-Text is unconstrained until it contains an opening marker, as characters or as a token. The rest is fixed by
-the call format and the schemas. The marker ends the text because llguidance prefers a lazy lexeme.
+Text is unconstrained until it contains a marker, as characters or as a token. The rest is fixed by the
+model's format and the schemas.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
-from tercet_gateway.text.formats import END_THINK, THINK, OutputFormat, ToolCallFormat
-from tercet_gateway.text.grammar.lark import string
+from tercet_gateway.text.formats import NAME, OutputFormat, Section, ToolCallFormat, trigger, with_name
+from tercet_gateway.text.grammar.lark import ANY_TEXT, ending_with, lexeme_rule, literal, string
 from tercet_gateway.text.tokenizer import ModelTokenizer
 
-_LEXEMES = {"TEXT": "/(?s:.*)/", "BLANK": r"/[ \t\r\n]*/", "GAP": r"/\n{0,2}/"}
+_LEXEMES = {"TEXT": ANY_TEXT, "BLANK": r"/[ \t\r\n]*/", "GAP": r"/\n{0,4}| /"}
 
 
 def write_grammar(
@@ -23,45 +23,33 @@ def write_grammar(
     answer: str | None,
 ) -> str:
     """`tools` has the compiled schema of each tool that may be called, and `answer` the answer's, if any."""
-    writer, free = _GrammarWriter(tokenizer), answer is None and output_format.calls != "only"
-    call_format = output_format.call_format
-    anywhere = bool(call_format and call_format.allows_text_before)
-    before = ("TEXT" if anywhere else "BLANK") if free else ""
-    options = []
-    if call_format and tools:
-        calls = writer.calls(call_format, tools, max_calls)
-        for opening, lead in output_format.openings.items():
-            options.append(f"{writer.after(before, opening)} {writer.literal(lead)} {calls}")
-    if answer is not None and output_format.calls != "only":
-        options.append(writer.schema(answer))
-    elif call_format and not tools:
-        bans = (f"~({before} {string(opening)} TEXT)" for opening in call_format.openings)
-        writer.rules["NO_CALL"] = " & ".join(("TEXT", *bans))
-        options.append("NO_CALL")
-    elif free:
-        options.append("TEXT")
-    reasoning = ""
-    if output_format.reasoning != "never":
-        reasoning = f"{writer.after('TEXT', END_THINK)} {'' if free else 'GAP'}"
-    if output_format.reasoning == "maybe":
-        reasoning = f"({writer.after('BLANK' if free else '', THINK)} {reasoning})?"
+    writer = _ReplyWriter(output_format, tokenizer)
+    if tools and (call_format := output_format.model.tool_calls):
+        writer.add_calls(call_format, tools, max_calls)
+    if answer is not None:
+        writer.answer = writer.schema(answer)
     # vLLM by itself allows only the tokenizer's end token, which is not always the one that ends a turn.
     end = f"<[{','.join(map(str, sorted(stop_tokens)))}]>?"
-    rules = {"start": f"{reasoning} ({' | '.join(options)}) {end}", **writer.rules, **_LEXEMES}
+    rules = {"start": f"({writer.reply()}) {end}", **writer.rules, **_LEXEMES}
     return "".join(f"{name}: {body}\n" for name, body in rules.items())
 
 
-class _GrammarWriter:
+class _ReplyWriter:
     """Collects a grammar's rules. Each method returns the Lark expression for what it added."""
 
-    def __init__(self, tokenizer: ModelTokenizer) -> None:
+    def __init__(self, output_format: OutputFormat, tokenizer: ModelTokenizer) -> None:
         self.rules: dict[str, str] = {}
-        self._tokenizer = tokenizer
-
-    def rule(self, body: str, options: str = "") -> str:
-        name = f"rule_{len(self.rules)}"
-        self.rules[name + options] = body
-        return name
+        self.answer = ""
+        """The rule of the answer's schema, if it has one."""
+        self._format, self._model, self._tokenizer = output_format, output_format.model, tokenizer
+        self._calls = ""
+        """The rule of the calls from the first name on, if there may be any."""
+        self._free = not output_format.has_schema and output_format.calls != "only"
+        self._tags = ""
+        """Text up to any tags in it. llguidance matches added tokens such as `<code>` only by their ids."""
+        tags = tokenizer.tags - tokenizer.marker_tokens(self._model.all_markers)
+        if tags and output_format.calls != "banned":
+            self._tags = self._rule(f"(TEXT <[{','.join(map(str, sorted(tags)))}]>)*")
 
     def schema(self, text: str) -> str:
         """Adds the rules of a `CompiledSchema.text`."""
@@ -70,21 +58,118 @@ class _GrammarWriter:
             name, _, self.rules[name] = line.partition(": ")
         return start
 
-    def literal(self, text: str) -> str:
-        parts = self._tokenizer.split_at_markers(text)
-        return " ".join(f"<[{part}]>" if isinstance(part, int) else string(part) for part in parts)
+    def add_calls(self, calls: ToolCallFormat, tools: Mapping[str, str], max_calls: int) -> None:
+        shared = "" if NAME in calls.heads[0] or len(calls.heads) == 1 else self._rule(self._any(calls.heads))
+        each = []
+        for name, schema in tools.items():
+            head = (
+                f"{string(name)} {shared}"
+                if shared
+                else self._any(name + it for it in with_name(calls.heads, name))
+            )
+            each.append(f"{head} {self.schema(schema)}")
+        call, more = self._rule(" | ".join(each)), ""
+        if calls.separators and max_calls > 1:
+            more = f"({self._any(calls.separators)} {call}){{0,{max_calls - 1}}}"
+        after = "TEXT" if calls.text_after and self._free else ""
+        self._calls = self._rule(f"{call} {more} {self._any(calls.closings)} {after}")
 
-    def after(self, lexeme: str, marker: str) -> str:
-        """A marker, after that lexeme if there is one."""
-        if not lexeme:
-            return self.literal(marker)
-        spelled = self.rule(f"{lexeme} {string(marker)}", "[lazy]")
-        literal = self.literal(marker)
-        return spelled if literal == string(marker) else f"({spelled} | {lexeme} {literal})"
+    def reply(self) -> str:
+        form, model, within = self._format, self._model, self._format.start.within
+        if within and form.reasoning != "begun":
+            return self._answer(within)
+        # Where any text may come, it has the blanks before a marker in it.
+        is_open = self._free and bool(model.bare)
+        body, gap = self._rule(self._body(is_open)), "" if is_open else "GAP"
+        if form.reasoning == "begun":
+            return self._thought(within or model.thoughts[0], f"{gap} {body}")
+        first_gap = gap if model.has_gap or form.start.closed else ""
+        options = [body]
+        for section in model.thoughts if form.reasoning == "maybe" else ():
+            opening = self._opening(section.opening, is_open)
+            if model.lone_closing:
+                options.append(f"{self._opening(section.closing, is_open)} {gap} {body}")
+            again = f"({self._text_to(section.closing)} {gap} {opening})*" if model.header_end else ""
+            options.append(f"{opening} {again} {self._thought(section, f'{gap} {body}')}")
+        return f"{first_gap} ({' | '.join(options)})"
 
-    def calls(self, call_format: ToolCallFormat, tools: Mapping[str, str], max_calls: int) -> str:
-        after_name, between = call_format.after_name, call_format.between
-        each = [f"{self.literal(name + after_name)} {self.schema(schema)}" for name, schema in tools.items()]
-        call = self.rule(" | ".join(each))
-        more = f"({self.literal(between)} {call}){{0,{max_calls - 1}}}" if between and max_calls > 1 else ""
-        return self.rule(f"{call} {more} {self.literal(call_format.closing)}")
+    def _thought(self, section: Section, rest: str) -> str:
+        return _either([f"{self._text_to(section.closing)} {rest}", *self._to_calls(section, "TEXT")])
+
+    def _body(self, is_open: bool) -> str:
+        """Everything after the reasoning."""
+        form, model, options = self._format, self._model, []
+        markers = [it.opening for it in (*model.thoughts, *model.answers, *model.preambles)]
+        for lead in form.openings if self._calls else ():
+            start = trigger(lead, markers) if is_open else ""
+            options.append(
+                f"{self._opening(start, is_open)} {self._literal(lead[len(start) :])} {self._calls}"
+            )
+        for section in model.answers if form.calls != "only" else ():
+            options.append(f"{self._opening(section.opening, is_open)} {self._answer(section)}")
+        preambles = [
+            f"{self._opening(it.opening, False)} {self._text_to(it.closing)} GAP"
+            for it in (model.preambles if self._free else ())
+        ]
+        return f"{_either(preambles)}* {_either(options)}" if preambles else _either(options)
+
+    def _answer(self, section: Section) -> str:
+        """An answer after its opening, with any calls that follow it."""
+        if not self._free:
+            at_start = self._format.start.within == section and self._calls
+            options = (
+                [f"{self._any(section.to_calls)} {self._calls}"] if at_start and section.to_calls else []
+            )
+            if self._format.calls != "only":
+                end = f"({self._literal(section.closing)})?" if section.closing else ""
+                options.append(f"{self.answer} {end} {'GAP' * self._model.trims_end}")
+            return _either(options or [f"{self._any(self._format.openings)} {self._calls}"])
+        text = "TEXT"
+        if self._format.calls == "banned":
+            bans = [f"TEXT {string(trigger(it, [section.closing]))} TEXT" for it in section.to_calls]
+            bans += [
+                f"BLANK {string(trigger(it, ()))} TEXT" for it in self._format.openings if not section.opening
+            ]
+            text = self._lexeme(" & ".join(["TEXT", *(f"~({it})" for it in bans)]), False)
+        closed = [f"{self._text_to(section.closing, text)} GAP"] if section.closing else []
+        return _either([f"{self._tags} {text}", *closed, *self._to_calls(section, text)])
+
+    def _to_calls(self, section: Section, text: str) -> list[str]:
+        options = []
+        for lead in section.to_calls if self._calls else ():
+            closes = section.closing and lead.startswith(section.closing)
+            start = section.closing if closes else trigger(lead, [section.closing])
+            options.append(f"{self._text_to(start, text)} {self._literal(lead[len(start) :])} {self._calls}")
+        return options
+
+    def _opening(self, marker: str, is_open: bool) -> str:
+        if is_open and marker:
+            return self._after("BLANK", marker)
+        # The lexer never goes back, so `to=self` as one lexeme would rule out a call `to=search`.
+        shared = next((it for it in self._format.openings if marker.startswith(it)), "")
+        return f"{self._literal(shared)} {self._literal(marker[len(shared) :])}"
+
+    def _text_to(self, marker: str, text: str = "TEXT") -> str:
+        return f"{self._tags} {self._after(text, marker)}"
+
+    def _after(self, text: str, marker: str) -> str:
+        return ending_with(text, marker, self._tokenizer.split_at_markers, self._lexeme)
+
+    def _literal(self, text: str) -> str:
+        return literal(text, self._tokenizer.split_at_markers)
+
+    def _any(self, texts: Iterable[str]) -> str:
+        return _either([self._literal(it) or '""' for it in texts])
+
+    def _rule(self, body: str) -> str:
+        self.rules[name := f"rule_{len(self.rules)}"] = body
+        return name
+
+    def _lexeme(self, body: str, lazy: bool) -> str:
+        name, definition = lexeme_rule(body, lazy)
+        self.rules[definition] = body
+        return name
+
+
+def _either(options: list[str]) -> str:
+    return f"({' | '.join(options)})"

@@ -1,17 +1,15 @@
-"""Splits a chat reply into reasoning, answer and tool calls, which come in that order, as it streams.
+"""Splits a chat reply into reasoning, answer and tool calls, which it gives in that order, as it streams.
 
 Text that may begin a marker is held back, as is the whitespace around one. So the result does not depend on
 how the text is split into pieces, and no markup reaches the client.
 """
 
-import re
-from collections.abc import Callable, Iterable
+from collections.abc import Collection
 from typing import NamedTuple
 
-from tercet_gateway.text.formats import END_THINK, THINK, OutputFormat
-
-_WHITESPACE = " \t\r\n"
-_JSON_STRUCTURE = re.compile(r'\\.?|["{}]', re.DOTALL)
+from tercet_gateway.text.formats import BARE, OutputFormat, Section, ToolCallFormat, trigger, with_name
+from tercet_gateway.text.output.arguments import TaggedReader, read_json_object
+from tercet_gateway.text.output.scanner import Read, Scanner
 
 
 class ToolCallDelta(NamedTuple):
@@ -32,7 +30,7 @@ class ParsedDelta(NamedTuple):
 
 
 class OutputParser:
-    """A state machine over one reply. Each `_read_*` method is a state, and returns True if it moved on."""
+    """Parses one reply. The `_read_*` methods follow the format from start to end, and wait for its text."""
 
     def __init__(self, output_format: OutputFormat) -> None:
         self.passthrough = False
@@ -42,119 +40,150 @@ class OutputParser:
         self.calls = 0
         self.in_call = False
         self.non_answer_characters = 0
-        self._format = output_format
-        self._openings = output_format.openings
-        states = {"never": self._read_answer, "maybe": self._read_start, "begun": self._read_reasoning}
-        self._state: Callable[[bool], bool] = states[output_format.reasoning]
-        self._trim = self.in_reasoning
-        self._held = self._answer = self._reasoning = self._lead = ""
+        self._format, self._model = output_format, output_format.model
+        self._scanner = Scanner()
+        self._answer = self._reasoning = ""
         self._call_deltas: list[ToolCallDelta] = []
-        self._depth = 0
-        self._in_string = False
+        self._holds_calls = bool(self._model.tool_calls and self._model.tool_calls.text_after)
+        self._reply = self._read_reply()
 
     def feed(self, piece: str, last: bool = False) -> str:
         """Returns the text that is now known to be part of the answer."""
-        self._held += piece
-        before = len(self._held)
-        while self._state(last):
-            pass
+        if self.passthrough:
+            return piece
+        scanner = self._scanner
+        scanner.held += piece
+        scanner.last, before = last, len(scanner.held)
+        next(self._reply, None)
         answer, self._answer = self._answer, ""
-        self.non_answer_characters += before - len(self._held) - len(answer)
+        self.non_answer_characters += before - len(scanner.held) - len(answer)
         return answer
 
     def take_delta(self) -> ParsedDelta | None:
-        if not (self._reasoning or self._call_deltas):
+        calls = [] if self._holds_calls and not self._scanner.last else self._call_deltas
+        if not (self._reasoning or calls):
             return None
-        parsed = ParsedDelta(self._reasoning, self._call_deltas)
-        self._reasoning, self._call_deltas = "", []
+        parsed = ParsedDelta(self._reasoning, calls[:])
+        self._reasoning = ""
+        calls.clear()
         return parsed
 
-    def _read_start(self, last: bool) -> bool:
-        text = self._held.lstrip(_WHITESPACE)
-        if text.startswith(THINK):
-            self._held, self._state = text[len(THINK) :], self._read_reasoning
-            self.in_reasoning = self._trim = True
-        elif THINK.startswith(text) and not last:
+    def _read_reply(self) -> Read[None]:
+        form, model, scanner = self._format, self._model, self._scanner
+        section, thoughts = form.start.within, model.thoughts if form.reasoning == "maybe" else ()
+        if self.in_reasoning and not section:
+            section = model.thoughts[0]
+        trim = form.start.closed or (model.trims_start and not form.continues)
+        closings = [it.closing for it in thoughts if model.lone_closing]
+        if closings and (closing := (yield from scanner.peek(closings, after_whitespace=True))):
+            scanner.skip(closing)
+            thoughts, trim = (), True
+        while True:
+            if trim:
+                yield from scanner.skip_whitespace()
+            leads: Collection[str] = form.openings
+            if section := section or (yield from self._read_opening(thoughts)):
+                is_thought = section in model.thoughts
+                closed = yield from (self._read_thought if is_thought else self._read_answer)(section)
+                if closed is None:
+                    return
+                if closed:
+                    thoughts = thoughts if model.header_end else ()
+                    section, trim = None, True
+                    continue
+                leads = section.to_calls
+            assert model.tool_calls
+            return (yield from self._read_calls(model.tool_calls, leads))
+
+    def _read_opening(self, thoughts: tuple[Section, ...]) -> Read[Section | None]:
+        """The section that comes next, or None for calls."""
+        form, model, scanner = self._format, self._model, self._scanner
+        sections = {it.opening: it for it in (*model.preambles, *model.answers, *thoughts) if it.opening}
+        triggers = [trigger(lead, sections) for lead in form.openings if form.tools]
+        found = yield from scanner.peek([*sections, *triggers], after_whitespace=True)
+        if found in sections:
+            scanner.skip(found)
+            return sections[found]
+        if form.tools and (found is not None or form.calls == "only"):
+            return None
+        if model.header_end and (yield from scanner.peek(["<", "to="], after_whitespace=True)):
+            # A message for a recipient that does not exist is not for the user either.
+            yield from scanner.text_until([model.header_end])
+            scanner.skip(model.header_end)
+            return model.thoughts[0]
+        return model.bare or BARE
+
+    def _read_thought(self, section: Section) -> Read[bool | None]:
+        """True at its closing, False where calls begin, and None at the reply's end. So is `_read_answer`."""
+        self.in_reasoning = True
+        yield from self._scanner.skip_whitespace()
+        exits = self._exits(section, may_call=True)
+        marker = yield from self._scanner.until(exits, self._add_reasoning, trim=True)
+        self.in_reasoning = marker is None
+        return self._leave(section, marker)
+
+    def _read_answer(self, section: Section) -> Read[bool | None]:
+        scanner, form = self._scanner, self._format
+        if form.calls == "only" and form.tools:
             return False
-        else:
-            self._state = self._read_answer
-        return True
+        exits = self._exits(section, may_call=True)
+        if form.calls == "first" and exits and not (yield from scanner.peek(exits, after_whitespace=True)):
+            exits = self._exits(section, may_call=False)
+        if not exits and not self._model.trims_end:
+            self._answer, scanner.held, self.passthrough = self._answer + scanner.held, "", True
+            return None
+        marker = yield from scanner.until(exits, self._add_answer, trim=True)
+        if marker is None and not self._model.trims_end:
+            self._answer, scanner.held = self._answer + scanner.held, ""
+        return self._leave(section, marker)
 
-    def _read_reasoning(self, last: bool) -> bool:
-        self._trim_start()
-        text, marker = self._take_until([END_THINK], last)
-        self._reasoning += text.rstrip(_WHITESPACE) if last else text
-        if marker:
-            self.in_reasoning, self._trim, self._state = False, True, self._read_answer
-        return bool(marker)
+    def _exits(self, section: Section, *, may_call: bool) -> list[str]:
+        closings = [section.closing] if section.closing else []
+        leads = section.to_calls if may_call and self._format.tools else ()
+        return [*closings, *(trigger(lead, closings) for lead in leads)]
 
-    def _read_answer(self, last: bool) -> bool:
-        self._trim_start()
-        marker = None
-        if not self._openings:
-            self._answer, self._held, self.passthrough = self._answer + self._held, "", not self._trim
-        elif self._format.calls == "anywhere":
-            text, marker = self._take_until(self._openings, last)
-            self._answer += text
-        else:
-            text = self._held.lstrip(_WHITESPACE)
-            if marker := next((it for it in self._openings if text.startswith(it)), None):
-                self._held = text[len(marker) :]
-            elif self._format.calls == "first" and (last or not _may_begin(text, self._openings)):
-                self._openings = {}
-                return True
-        if marker:
-            self.calls_started, self._lead, self._state = True, self._openings[marker], self._read_name
-        return bool(marker)
+    def _leave(self, section: Section, marker: str | None) -> bool | None:
+        if marker == section.closing:
+            self._scanner.skip(marker)
+        return None if marker is None else marker == section.closing
 
-    def _read_name(self, last: bool) -> bool:
-        """After the last call no name comes, so the closing text stays held and is never sent."""
-        call_format, start = self._format.call_format, len(self._lead)
-        assert call_format
-        end = self._held.find(call_format.after_name, start)
-        if end < 0 or not self._held.startswith(self._lead):
-            return False
-        self._call_deltas.append(ToolCallDelta(self.calls, self._held[start:end]))
-        self._held, self._lead = self._held[end + len(call_format.after_name) :], call_format.between or ""
-        self.calls += 1
-        self.in_call, self._state = True, self._read_arguments
-        return True
+    def _read_calls(self, calls: ToolCallFormat, leads: Collection[str]) -> Read[None]:
+        scanner, tools = self._scanner, self._format.tools
+        self.calls_started = True
+        yield from scanner.skip_whitespace()
+        found = yield from scanner.take(leads)
+        heads = {name + head: name for name in tools for head in with_name(calls.heads, name)}
+        while found is not None and (head := (yield from scanner.take(heads))):
+            name = heads[head]
+            self._call_deltas.append(ToolCallDelta(self.calls, name))
+            self.calls += 1
+            self.in_call = True
+            separators, closings = calls.separators, calls.closings
+            if calls.tags:
+                reader = TaggedReader(scanner, calls.tags, calls.notation, self._add_arguments)
+                complete = yield from reader.read(tools[name], [*separators, *closings])
+            else:
+                complete = yield from read_json_object(scanner, self._add_arguments)
+            if not complete:
+                return
+            self.in_call = False
+            self._call_deltas[-1] = self._call_deltas[-1]._replace(complete=True)
+            found = yield from scanner.take([*separators, *closings])
+            if found in closings:
+                if calls.text_after:
+                    yield from scanner.skip_whitespace()
+                    yield from scanner.until((), self._add_answer, trim=True)
+                return
 
-    def _read_arguments(self, last: bool) -> bool:
-        end = len(self._held)
-        for match in _JSON_STRUCTURE.finditer(self._held):
-            if match[0] == "\\":  # The escaped character has not come yet.
-                end = end if last else match.start()
-            elif match[0] == '"':
-                self._in_string = not self._in_string
-            elif match[0] in "{}" and not self._in_string:
-                self._depth += 1 if match[0] == "{" else -1
-                if not self._depth:
-                    end, self.in_call, self._state = match.end(), False, self._read_name
-                    break
-        text, self._held = self._held[:end], self._held[end:]
+    def _add_reasoning(self, text: str) -> None:
+        self._reasoning += text
+
+    def _add_answer(self, text: str) -> None:
+        self._answer += text
+
+    def _add_arguments(self, text: str) -> None:
+        deltas = self._call_deltas
+        if deltas and not deltas[-1].name:
+            text = deltas.pop().arguments + text
         if text:
-            self._call_deltas.append(ToolCallDelta(self.calls - 1, "", text, not self.in_call))
-        return not self.in_call
-
-    def _trim_start(self) -> None:
-        if self._trim:
-            self._held = self._held.lstrip(_WHITESPACE)
-            self._trim = not self._held
-
-    def _take_until(self, markers: Iterable[str], last: bool) -> tuple[str, str | None]:
-        """Takes the text that is certain to come before any marker, and the marker if one has come."""
-        held = self._held
-        if found := [(at, marker) for marker in markers if (at := held.find(marker)) >= 0]:
-            at, marker = min(found)
-            self._held = held[at + len(marker) :]
-            return held[:at].rstrip(_WHITESPACE), marker
-        tails = range(max(0, len(held) - max(map(len, markers))), len(held) + 1)
-        safe = next(at for at in tails if _may_begin(held[at:], markers))
-        text = held if last else held[:safe].rstrip(_WHITESPACE)
-        self._held = held[len(text) :]
-        return text, None
-
-
-def _may_begin(text: str, markers: Iterable[str]) -> bool:
-    return any(marker.startswith(text) for marker in markers)
+            deltas.append(ToolCallDelta(self.calls - 1, "", text))

@@ -1,112 +1,156 @@
 """Adapts a normalised conversation to what a model's chat template accepts, and renders it."""
 
-import hashlib
 import json
-import re
 import secrets
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
-from tercet_gateway.text.conversation import INSTRUCTING_ROLES, ChatMessage, Messages, ToolCall
-from tercet_gateway.text.formats import BUILT_IN, END_THINK, ToolCallFormat, detect_call_format
-from tercet_gateway.text.prompt.instructions import with_tools_as_text
+from tercet_gateway.text.conversation import INSTRUCTING_ROLES, ChatMessage, Messages
+from tercet_gateway.text.formats import BUILT_IN, ID, ModelFormat
+from tercet_gateway.text.prompt import instructions
+from tercet_gateway.text.prompt.effort import EffortSwitches
+from tercet_gateway.text.prompt.probes import (
+    ARGUMENTS,
+    RESULT,
+    SYSTEM,
+    TEXT,
+    TOOLS,
+    USER,
+    VALUES,
+    exchange,
+    reply,
+)
 from tercet_gateway.text.prompt.template import ChatTemplate, TemplateOptions
 from tercet_gateway.text.tools import JsonSchema, ToolDefinition
-from tercet_gateway.types.errors import RequestError
+from tercet_gateway.types.errors import RequestError, unsupported
 
 TemplateTools = Sequence[Mapping[str, Any]]
 
 _PROBE = f"x{secrets.token_hex(8)}"
-_USER, _ASSISTANT = ChatMessage("user", ("Hello",)), ChatMessage("assistant", ("Hello",))
-_SYSTEM = ChatMessage("system", ("Hello",))
-_CALL = ToolCall("a" * 9, _PROBE, {"a": 1})
-_RESULT = ChatMessage("tool", ("1",), call_id=_CALL.id, name=_CALL.name)
-_EXCHANGE = [_USER, ChatMessage("assistant", tool_calls=(_CALL,)), _RESULT]
 _EMPTY_SCHEMA = JsonSchema({"type": "object", "properties": {}}, "")
-_SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 
 
 class ChatRenderer:
     """A model's chat templates, with their restrictions, which it finds by rendering probe conversations."""
 
-    def __init__(self, template: ChatTemplate, for_tools: ChatTemplate | None = None) -> None:
-        """Some models have a second template, `for_tools`."""
-        self._plain = template
-        self._for_tools = for_tools or template
-        self.call_format = _native_format(self._for_tools) or BUILT_IN
-        self.has_reasoning = END_THINK in template.source
-        self._template_words = frozenset(re.findall(r"\w+", f"{template.source} {self._for_tools.source}"))
-        self._has_system = _accepts(template, _SYSTEM, _USER)
-        self._loses_system = not _accepts(template, _SYSTEM, _USER, _ASSISTANT) or not (
-            self.call_format is BUILT_IN or _accepts(self._for_tools, _SYSTEM, *_EXCHANGE)
+    def __init__(self, template: ChatTemplate, for_tools: ChatTemplate, model_format: ModelFormat) -> None:
+        """Some models have a second template for tools. Others give the same one twice."""
+        self._plain, self._for_tools, self._format = template, for_tools, model_format
+        self._switches = {it: EffortSwitches.learn(it) for it in {template, for_tools}}
+        self._lists_tools, self._shows_calls = for_tools.lists_tools, for_tools.shows_calls
+        answer, called = reply(text=TEXT), exchange(reply(ARGUMENTS))
+        self._has_system = _accepts(template, SYSTEM, USER)
+        self._loses_system = not _accepts(template, SYSTEM, USER, answer) or (
+            self._shows_calls and not _accepts(for_tools, SYSTEM, *called, tools=TOOLS)
         )
-        self._user_first = not _accepts(template, _ASSISTANT, _USER)
-        self._needs_user = not _accepts(template, _SYSTEM)
-        text_with_call = replace(_ASSISTANT, tool_calls=(_CALL,))
-        self._calls_stand_alone = not _accepts(self._for_tools, _USER, text_with_call, _RESULT)
-        interrupted = [_USER, _USER] if self.call_format is BUILT_IN else [*_EXCHANGE, _USER]
-        self._alternates = not _accepts(self._for_tools, *interrupted)
+        self._user_first = not _accepts(template, answer, USER)
+        self._needs_user = not _accepts(template, SYSTEM)
+        self._shows_results = self._lists_tools and _accepts(for_tools, USER, answer, called[-1], tools=TOOLS)
+        with_text, with_reasoning = (
+            for_tools.probe(exchange(it), TOOLS) or ""
+            for it in (reply(ARGUMENTS, text=TEXT), reply(ARGUMENTS, reasoning=TEXT))
+        )
+        turn = with_text.partition(RESULT)[0]
+        self._calls_stand_alone = TEXT not in turn or VALUES[0] not in turn
+        self._text_is_reasoning = with_text == with_reasoning and not self._calls_stand_alone
+        cut_short = replace(called[1], tool_calls=(called[1].tool_calls[0]._replace(arguments=f"{{{TEXT}"),))
+        self._needs_objects = TEXT not in (for_tools.probe([USER, cut_short, called[2]], TOOLS) or "")
+        interrupted = [*called, USER] if self._shows_calls else [USER, USER]
+        self._alternates = not _accepts(for_tools, *interrupted, tools=TOOLS if self._shows_calls else ())
 
-    def unused_variables(self, variables: Mapping[str, object]) -> list[str]:
-        """The variables that the template never reads, except one that turns off reasoning that it lacks."""
-        unused = [name for name in variables if name not in self._template_words]
-        if variables.get("enable_thinking") is False and not self.has_reasoning:
-            return [name for name in unused if name != "enable_thinking"]
+    def unused_variables(self, options: TemplateOptions) -> list[str]:
+        """What the template never reads, except a switch that turns off reasoning that the model lacks."""
+        switches, read = self._switches[self._for_tools], self._plain.variables | self._for_tools.variables
+        unused = [name for name in options.variables if name not in read and name != "enable_thinking"]
+        if options.effort and not (switches.has_levels or switches.can_switch):
+            return [*unused, "reasoning_effort"]
+        if options.thinking is not None and not switches.can_switch and not switches.has_levels:
+            return unused + ["enable_thinking"] * (options.thinking != self._format.has_reasoning)
         return unused
 
     def render(self, messages: Messages, tools: TemplateTools, options: TemplateOptions) -> str:
+        if options.thinking and (problem := self._format.reasoning_problem):
+            raise unsupported(f"this model's format for reasoning is unknown: {problem}", "reasoning_effort")
         if self._alternates:
             messages = list(_with_results_answered(messages))
-        if self.call_format is BUILT_IN:
-            messages, tools = with_tools_as_text(messages, tools), ()
-        if self.call_format.short_ids:
-            messages = list(map(_with_short_ids, messages))
-        messages = [part for message in messages for part in self._with_calls_apart(message)]
-        messages = self._with_accepted_opening(messages)
-        if not tools:
-            return self._plain.render(messages, (), options)
+        if tools or any(message.tool_calls or message.role == "tool" for message in messages):
+            messages = self._with_calls(messages, tools)
+        template = self._for_tools if tools else self._plain
+        tools, switches = tools if self._lists_tools else (), self._switches[template]
+        if options.thinking is False and switches.off_instruction:
+            messages = instructions.with_instructions(messages, switches.off_instruction)
+        variables = {**switches.variables(options.thinking, options.effort), **options.variables}
+        messages, options = self._with_accepted_opening(messages), options._replace(variables=variables)
         try:
-            return self._for_tools.render(messages, tools, options)
+            return template.render(messages, tools, options)
         except RequestError:
-            return self._for_tools.render(messages, list(map(self._renderable_tool, tools)), options)
+            if not tools:
+                raise
+            return template.render(messages, list(map(self._renderable_tool, tools)), options)
 
     def render_after_calls(
         self, turn: Messages, tools: TemplateTools, options: TemplateOptions, ends: Collection[str]
     ) -> str | None:
         """The text after the model's calls: the end of its turn, the results, and its next turn's start.
 
-        `turn` is the message with the calls, then the results. Returns None if none of `ends` is rendered.
+        `turn` is the message with the calls, then the results. Returns None if none of `ends` is rendered,
+        or if the model writes ids of its own, which the results would not have.
         """
-        calls = tuple(call._replace(arguments={_PROBE: 0}) for call in turn[0].tool_calls)
+        call_format = self._format.tool_calls
+        if not call_format or any(ID in it for it in call_format.literals):
+            return None
+        if len(turn[0].tool_calls) > 1 and not call_format.separators:
+            return None
+        calls = tuple(call._replace(arguments={"last": _PROBE}) for call in turn[0].tool_calls)
         probe = ChatMessage("assistant", tool_calls=calls)
-        _, marked, rest = self.render([_USER, probe, *turn[1:]], tools, options).rpartition(_PROBE)
+        _, marked, rest = self.render([USER, probe, *turn[1:]], tools, options).rpartition(_PROBE)
         start = min((at for end in ends if (at := rest.find(end)) >= 0), default=None)
         # An end token that is far off belongs to a result's turn.
-        limit = len(self.call_format.closing) + 40
+        after_value = call_format.tags.forms[0].after_value if call_format.tags else ""
+        limit = len(after_value) + max(map(len, call_format.closings)) + 16
         return rest[start:] if marked and start is not None and start < limit else None
+
+    def _with_calls(self, messages: Messages, tools: TemplateTools) -> Messages:
+        """Writes as text whatever the template does not show of tools, calls and results."""
+        if not (call_format := self._format.tool_calls):
+            reason = f"this model's format for tool calls is unknown: {self._format.calls_problem}"
+            raise unsupported(reason, "tools" if tools else "messages")
+        if call_format.label == BUILT_IN.label:
+            return instructions.with_tools_as_text(messages, tools)
+        if not self._shows_calls:
+            messages = [instructions.with_calls_as_text(it, call_format) for it in messages]
+            return messages if self._shows_results else instructions.with_results_as_text(messages)
+        if self._needs_objects:
+            messages = list(map(_with_object_arguments, messages))
+        messages = [part for message in messages for part in self._with_text_apart(message)]
+        if not call_format.separators:
+            messages = list(_with_one_call_a_turn(messages))
+        if tools and not self._lists_tools:
+            return instructions.with_tools_listed(messages, tools, call_format)
+        return messages
 
     def _renderable_tool(self, tool: Mapping[str, Any]) -> Mapping[str, Any]:
         """Moves a tool's schema into its description if the template fails on that schema."""
-        if _try_render(self._for_tools, [_USER], [tool]) is not None:
+        if self._for_tools.probe([USER], [tool]) is not None:
             return tool
         function = tool["function"]
         schema = json.dumps(function["parameters"], ensure_ascii=False)
         description = f"{function['description']}\nIts arguments must fit this schema: {schema}"
         return ToolDefinition(function["name"], description, _EMPTY_SCHEMA).for_template()
 
-    def _with_calls_apart(self, message: ChatMessage) -> Iterator[ChatMessage]:
-        """Llama's and Mistral's templates show no text beside a call, and Llama's take one call at a time."""
-        if message.tool_calls and message.text and self._calls_stand_alone:
-            yield replace(message, tool_calls=())
+    def _with_text_apart(self, message: ChatMessage) -> Iterator[ChatMessage]:
+        """Llama's and Mistral's templates show no text beside a call, and gpt-oss's shows it as reasoning."""
+        if message.tool_calls and message.text and self._text_is_reasoning:
+            reasoning = "\n\n".join(filter(None, (message.reasoning, message.text)))
+            message = replace(message, parts=(), reasoning=reasoning)
+        elif message.tool_calls and message.text and self._calls_stand_alone:
+            yield replace(message, tool_calls=(), reasoning="")
             if self._alternates:
                 yield ChatMessage("user")
-            message = ChatMessage("assistant", tool_calls=message.tool_calls)
-        if self.call_format.between is None and len(message.tool_calls) > 1:
-            yield replace(message, tool_calls=message.tool_calls[:1])
-            yield from (ChatMessage("assistant", tool_calls=(call,)) for call in message.tool_calls[1:])
-        else:
-            yield message
+            message = replace(message, parts=())
+        yield message
 
     def _with_accepted_opening(self, messages: Messages) -> list[ChatMessage]:
         """Adds an empty first user message, or moves instructions into one, if the template needs it."""
@@ -125,32 +169,34 @@ class ChatRenderer:
         return rest
 
 
-def _native_format(template: ChatTemplate) -> ToolCallFormat | None:
-    described = ToolDefinition(_PROBE, f"{_PROBE}_text", _EMPTY_SCHEMA)
-    text = _try_render(template, _EXCHANGE, [described.for_template()])
-    return detect_call_format(text, _PROBE) if text and described.description in text else None
-
-
-def _accepts(template: ChatTemplate, *messages: ChatMessage) -> bool:
-    return _try_render(template, messages, ()) is not None
-
-
-def _try_render(template: ChatTemplate, messages: Messages, tools: TemplateTools) -> str | None:
+def _accepts(template: ChatTemplate, *messages: ChatMessage, tools: TemplateTools = ()) -> bool:
     try:
-        return template.render(messages, tools)
+        template.render(messages, tools)
     except RequestError:
-        return None
+        return False
+    return True
 
 
-def _with_short_ids(message: ChatMessage) -> ChatMessage:
-    """Replaces each call id that is not nine letters and digits with a hash that is."""
+def _with_object_arguments(message: ChatMessage) -> ChatMessage:
+    """Arguments that were cut short are a string. Refusing them would fail every later turn too."""
+    calls = (
+        it if isinstance(it.arguments, dict) else it._replace(arguments={"arguments": it.arguments})
+        for it in message.tool_calls
+    )
+    return replace(message, tool_calls=tuple(calls))
 
-    def short(name: str) -> str:
-        return name if _SHORT_ID.fullmatch(name) else hashlib.sha256(name.encode()).hexdigest()[:9]
 
-    calls = tuple(call._replace(id=short(call.id)) for call in message.tool_calls)
-    call_id = None if message.call_id is None else short(message.call_id)
-    return replace(message, tool_calls=calls, call_id=call_id)
+def _with_one_call_a_turn(messages: Messages) -> Iterator[ChatMessage]:
+    """Gives each further call a turn of its own, before its result. Results come in the calls' order."""
+    waiting: Iterator[ChatMessage] = iter(())
+    for at, message in enumerate(messages):
+        if message.role != "tool":
+            yield from waiting
+            waiting = iter([ChatMessage("assistant", tool_calls=(it,)) for it in message.tool_calls[1:]])
+        elif at and messages[at - 1].role == "tool":
+            yield from islice(waiting, 1)
+        yield replace(message, tool_calls=message.tool_calls[:1])
+    yield from waiting
 
 
 def _with_results_answered(messages: Messages) -> Iterator[ChatMessage]:

@@ -1,25 +1,26 @@
 """Chat templates, rendered as transformers renders them, in Jinja's sandbox."""
 
+import copy
 import json
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, Self
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node
+from jinja2.nodes import Const, Name, Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tercet_core.errors import UnsupportedModelError
-from tercet_gateway.text.conversation import ChatMessage, Messages
-from tercet_gateway.types.errors import invalid, quoted, unsupported
+from tercet_gateway.text.conversation import Messages
+from tercet_gateway.text.prompt import probes
+from tercet_gateway.text.prompt.message_style import MessageStyle
+from tercet_gateway.types.errors import RequestError, invalid, quoted, unsupported
 
 _PROBE = secrets.token_hex(8)
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-"""Templates differ in where they look for a message's reasoning."""
 _OWN_VARIABLES = frozenset(
     ("messages", "tools", "documents", "add_generation_prompt", "continue_final_message", "chat_template")
 )
@@ -31,6 +32,9 @@ class TemplateOptions(NamedTuple):
     variables: Mapping[str, object] = {}
     continues: bool = False
     """The prompt ends within the last message, which is the assistant's."""
+    thinking: bool | None = None
+    effort: str | None = None
+    """These two reach whichever switches the template has. None leaves it its default."""
 
 
 DEFAULT_OPTIONS = TemplateOptions()
@@ -51,13 +55,26 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    """Jinja's own filter escapes HTML. Filters such as `map` give generators."""
+    return json.dumps(
+        list(value) if isinstance(value, Iterator) else value, ensure_ascii=ensure_ascii, **options
+    )
 
 
-_ENVIRONMENT = ImmutableSandboxedEnvironment(
-    trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-)
+class _Given(list[Any]):
+    """A list that a template gets, and may not change."""
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Also lets a template keep a queue, as Kimi's do."""
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        return (type(obj) is list and attr in ("append", "pop")) or super().is_safe_attribute(
+            obj, attr, value
+        )
+
+
+_ENVIRONMENT = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
 _ENVIRONMENT.filters["tojson"] = _to_json
 _ENVIRONMENT.globals["raise_exception"] = _raise_exception
 _ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
@@ -78,13 +95,45 @@ class ChatTemplate:
 
     def __init__(self, source: str, special_tokens: Mapping[str, str], owner: str) -> None:
         try:
-            self._template = compile_template(source)
+            self._template, tree = compile_template(source), _ENVIRONMENT.parse(source)
         except ValueError as error:
             raise UnsupportedModelError(f"the chat template of {owner} {error}") from None
         self.source = source
+        self.variables = frozenset(it.name for it in tree.find_all(Name) if it.ctx == "load")
+        self.strings = frozenset(it.value for it in tree.find_all(Const) if isinstance(it.value, str))
+        """The names that it reads, and its string constants."""
         self._special_tokens = special_tokens
         self._reserved = {*_OWN_VARIABLES, *_ENVIRONMENT.globals, *special_tokens, "bos_token", "eos_token"}
-        self._knows_developer = "'developer'" in source or '"developer"' in source
+        self.style = MessageStyle(knows_developer="developer" in self.strings)
+
+    def styled(self, style: MessageStyle) -> Self:
+        other = copy.copy(self)
+        other.style = style
+        return other
+
+    @property
+    def lists_tools(self) -> bool:
+        return probes.DESCRIPTION in (self.probe([probes.USER], probes.TOOLS) or "")
+
+    @property
+    def shows_calls(self) -> bool:
+        return probes.VALUES[0] in (
+            self.probe(probes.exchange(probes.reply(probes.ARGUMENTS)), probes.TOOLS) or ""
+        )
+
+    def probe(
+        self,
+        messages: Messages,
+        tools: Sequence[object] = (),
+        variables: Mapping[str, object] | None = None,
+        *,
+        prompts: bool = True,
+    ) -> str | None:
+        """The rendering, whatever it leaves out, or None if the template fails."""
+        try:
+            return self._render(messages, self._all_variables(variables or {}, tools, prompts))
+        except RequestError:
+            return None
 
     def render(
         self, messages: Messages, tools: Sequence[object] = (), options: TemplateOptions = DEFAULT_OPTIONS
@@ -93,13 +142,7 @@ class ChatTemplate:
         for name in options.variables:
             if name in self._reserved:
                 raise invalid(f"chat_template_kwargs cannot set {quoted(name)}", "chat_template_kwargs")
-        variables = {
-            **options.variables,
-            **self._special_tokens,
-            "tools": tools or None,
-            "documents": None,
-            "add_generation_prompt": not options.continues,
-        }
+        variables = self._all_variables(options.variables, tools, not options.continues)
         self._refuse_dropped(messages, variables)
         if not options.continues:
             return self._render(messages, variables)
@@ -108,19 +151,22 @@ class ChatTemplate:
 
     def _render(self, messages: Messages, variables: Mapping[str, object]) -> str:
         try:
-            return self._template.render({**variables, "messages": list(map(self._as_mapping, messages))})
+            return self._template.render({**variables, "messages": _Given(self.style.mappings(messages))})
         except Exception as error:  # A template is a program, and can fail in any way.
             raise invalid(f"the model's chat template refuses these messages: {error}", "messages") from None
 
-    def _as_mapping(self, message: ChatMessage) -> dict[str, object]:
-        role = "system" if message.role == "developer" and not self._knows_developer else message.role
-        calls = [
-            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-            for call in message.tool_calls
-        ]
-        optional = {"name": message.name, "tool_call_id": message.call_id, "tool_calls": calls}
-        optional |= dict.fromkeys(_REASONING_KEYS, message.reasoning)
-        return {"role": role, "content": message.content} | {key: it for key, it in optional.items() if it}
+    def _all_variables(
+        self, given: Mapping[str, object], tools: Sequence[object], prompts: bool
+    ) -> dict[str, object]:
+        defaults: dict[str, object] = {}
+        if "functions" in self.variables and "tools" not in self.variables:  # As FireFunction's wants them.
+            defaults = {"functions": _to_json(tools, indent=2), "datetime": f"{datetime.now():%b %d %Y}"}
+        own = {
+            "tools": _Given(tools) if tools or self.style.empty_tools else None,
+            "documents": None,
+            "add_generation_prompt": prompts,
+        }
+        return {**defaults, **given, **self._special_tokens, **own}
 
     def _refuse_dropped(self, messages: Messages, variables: Mapping[str, object]) -> None:
         """Templates may trim or rewrite text, so this renders placeholders and looks for those."""
@@ -130,15 +176,15 @@ class ChatTemplate:
             labels[param] = what
             return f"{_PROBE}{param}{_PROBE}"
 
-        probes = []
+        marked = []
         for index, message in enumerate(messages):
             text = message.text and placeholder(f"messages[{index}].content", f"this {message.role} message")
             calls = tuple(
                 call._replace(name=placeholder(f"messages[{index}].tool_calls", "tool calls"))
                 for call in message.tool_calls
             )
-            probes.append(replace(message, parts=(text,), tool_calls=calls))
-        rendered = set(self._render(probes, variables).split(_PROBE))
+            marked.append(replace(message, parts=(text,), tool_calls=calls))
+        rendered = set(self._render(marked, variables).split(_PROBE))
         for param, what in labels.items():
             if param not in rendered:
                 raise unsupported(f"the model's chat template would leave out {what}", param)

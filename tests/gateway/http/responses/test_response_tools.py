@@ -127,7 +127,7 @@ async def test_the_last_update_of_a_setting_holds():
         {"type": "integer"},
         "input[1].text.format.schema",
     )
-    assert question.template_options.variables == {"enable_thinking": False}
+    assert question.template_options.thinking is False
     assert not (await question_of(settings(text={"format": {"type": "text"}}), text=shaped)).schema
 
 

@@ -1,0 +1,97 @@
+"""The formats that no rendering reveals. Each is chosen by evidence in the template or the vocabulary."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from tercet_gateway.text.formats import (
+    BUILT_IN,
+    ModelFormat,
+    Section,
+    TaggedArguments,
+    ToolCallFormat,
+    ValueForm,
+)
+from tercet_gateway.text.grammar.dialects import TYPES
+
+_NAME, _ARGUMENTS = '{"name": "', '", "arguments": '
+
+_STATED_CALLS = {
+    "<|tool_call|>": ToolCallFormat(
+        "json", (f"<|tool_call|>[{_NAME}",), (_ARGUMENTS,), (f"}}, {_NAME}",), ("}]",)
+    ),
+    "<|tool_call_start|>": ToolCallFormat(
+        "python",
+        ("<|tool_call_start|>[",),
+        ("(",),
+        ("), ",),
+        (")]<|tool_call_end|>",),
+        TaggedArguments("", ", ", "", (ValueForm(TYPES, "=", ""),)),
+        "python",
+        text_after=True,
+    ),
+    "<tool_call>": ToolCallFormat(
+        "json",
+        (f"<tool_call>\n{_NAME}",),
+        (_ARGUMENTS,),
+        (f"}}\n</tool_call>\n<tool_call>\n{_NAME}",),
+        ("}\n</tool_call>",),
+    ),
+}
+"""For templates that list tools and leave calls in the assistant's text: Granite 3, LFM2 and SmolLM3."""
+
+_NEXT = "<|end|><|start|>assistant"
+_CHANNELS = ("<|channel|>commentary", "<|channel|>analysis")
+_TYPES = (" json", " <|constrain|>json", "<|constrain|>json", " <|constrain|> json", " code", "")
+_RECIPIENTS = ("<|channel|>commentary to=functions.", "to=functions.", "<|channel|>analysis to=functions.")
+_HARMONY = ModelFormat(
+    thoughts=(Section("<|channel|>analysis<|message|>", _NEXT),),
+    has_reasoning=True,
+    answers=tuple(Section(f"<|channel|>final{it}<|message|>") for it in ("", " <|constrain|>json", " json")),
+    preambles=(Section("<|channel|>commentary<|message|>", _NEXT),),
+    header_end="<|message|>",
+    has_gap=True,
+)
+_HEADS = tuple(f"{channel}{kind}<|message|>" for channel in ("", *_CHANNELS) for kind in _TYPES)
+
+
+def harmony(added: Collection[str], *, parallel: bool) -> ModelFormat:
+    """The model names a call's recipient after the channel, while its template names it before."""
+    separators = tuple(_NEXT + " " * it.startswith("to=") + it for it in _RECIPIENTS if parallel)
+    calls = ToolCallFormat("harmony", _RECIPIENTS, _HEADS, separators, ("",), notation="flexible")
+    return replace(
+        _HARMONY, tool_calls=calls, ends=tuple(it for it in ("<|call|>", "<|return|>") if it in added)
+    )
+
+
+def is_harmony(source: str) -> bool:
+    return all(it in source for it in ("<|channel|>", "<|message|>", "<|call|>", "functions."))
+
+
+def stated_calls(prompt: str, added: Collection[str]) -> ToolCallFormat | None:
+    """The format that a prompt with tools asks for. LFM2's asks for none, but has tokens of its own."""
+    for marker, call_format in _STATED_CALLS.items():
+        if marker in prompt and (marker != "<tool_call>" or '"arguments"' in prompt):
+            return call_format
+    if "<|tool_call_start|>" in added or "<|tool_list_start|>" in prompt:
+        return _STATED_CALLS["<|tool_call_start|>"]
+    return None
+
+
+def with_stated_sections(found: ModelFormat, source: str) -> ModelFormat:
+    """Adds the markers that a template asks for in its system prompt, and that history does not show."""
+    if "<response></response>" in source:
+        found = replace(found, answers=(*found.answers, Section("<response>", "</response>")))
+    if "[END FINAL RESPONSE]" in source and not found.has_reasoning:
+        thought = Section("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]")
+        answers = tuple(it._replace(closing=it.closing or "[END FINAL RESPONSE]") for it in found.answers)
+        found = replace(found, thoughts=(thought,), has_reasoning=True, answers=answers)
+    return found
+
+
+def with_calls_in_text(found: ModelFormat, calls: ToolCallFormat = BUILT_IN) -> ModelFormat:
+    """The calls are part of the answer's text, so they come within its markers if it must have those."""
+    wrapper = Section("") if found.bare else found.answers[0]
+    answers = tuple(it._replace(to_calls=calls.openings) for it in found.answers)
+    closings = (*calls.closings, *(it + wrapper.closing for it in calls.closings if wrapper.closing))
+    openings = tuple(wrapper.opening + it for it in calls.openings)
+    return replace(found, answers=answers, tool_calls=replace(calls, openings=openings, closings=closings))
