@@ -1407,6 +1407,12 @@ spec:
                     images:
                       description: True if its config has a part for images.
                       type: boolean
+                    recurrent:
+                      description: True if it has layers with recurrent state.
+                      type: boolean
+                    tiktoken:
+                      description: True if its vocabulary is a tiktoken file, which an init container converts for vLLM.
+                      type: boolean
                     adapterRank:
                       description: 'Set if this is a LoRA adapter: the largest rank of its matrices.'
                       type: integer

@@ -2,8 +2,10 @@
 
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import psutil
 
@@ -16,6 +18,7 @@ from tercet_core.models.adapters import LocalAdapter, fetch_adapter
 from tercet_core.models.config import ModelConfig
 from tercet_core.models.files import fetch_model, weight_files
 from tercet_core.models.sizing import RUNTIME_BYTES
+from tercet_core.models.tokenizer import is_tiktoken, save_tokenizer
 from tercet_core.resources.accelerator import Accelerators
 from tercet_core.resources.pool import InferencePool
 from tercet_core.runtime.host import available_memory, require_memory
@@ -72,6 +75,19 @@ def _memory(pool: InferencePool, accelerators: Accelerators, configs: Sequence[P
 def fetch_adapters(pool: InferencePool) -> list[LocalAdapter]:
     fetched = (fetch_adapter(it.to_settings()) for it in pool.spec.adapters())
     return [it._replace(folder=it.folder.absolute()) for it in fetched]
+
+
+@contextmanager
+def converted_tokenizer(
+    pool: InferencePool, accelerators: Accelerators, model: Path
+) -> Iterator[Path | None]:
+    """A temporary folder with the model's vocabulary, if a third-party server could not read its own."""
+    if not (is_tiktoken(model) and any(it.http_server for it in enabled_drivers(pool, accelerators))):
+        yield None
+        return
+    with TemporaryDirectory(prefix="tercet-tokenizer-") as folder:
+        save_tokenizer(model, Path(folder))
+        yield Path(folder)
 
 
 def _require_programs(drivers: Sequence[EngineDriver]) -> None:

@@ -93,6 +93,8 @@ def plan_processes(
     model_dirs: Sequence[Path] = (),
     sizes: ModelSizes = (),
     images: bool = False,
+    recurrent: bool = False,
+    tokenizer_dir: Path | None = None,
     adapters: Sequence[LocalAdapter] = (),
     environment: Mapping[str, str] | None = None,
     protected: Sequence[Path] = (),
@@ -122,6 +124,8 @@ def plan_processes(
             packed_dir=packed_dir(state_dir),
             model_dirs=model_dirs,
             images=images,
+            recurrent=recurrent,
+            tokenizer_dir=tokenizer_dir,
             adapters=adapters,
         )
         command = driver.command(placement, sizes)

@@ -15,7 +15,7 @@ from tercet.local.child import ChildProcess
 from tercet.local.credentials import protected_paths, require_keys, require_safe_grants, require_secrets
 from tercet.local.hardware import on_cpu, require_hardware
 from tercet.local.metrics_targets import bind_discovery, list_targets, serve_discovery, targets_file
-from tercet.local.models import discard_partial_downloads, fetch_adapters, fetch_models
+from tercet.local.models import converted_tokenizer, discard_partial_downloads, fetch_adapters, fetch_models
 from tercet.local.ports import free_ports, reserve_port
 from tercet.local.processes import ApiOptions, plan_processes, pool_environment
 from tercet.local.spawn import PrestartedGateway
@@ -23,6 +23,7 @@ from tercet.local.state import prepare_state_dir
 from tercet.local.supervisor import ProcessSupervisor
 from tercet_core.engines.driver import read_size
 from tercet_core.errors import ManifestError
+from tercet_core.models.config import ModelConfig
 from tercet_core.models.vision import takes_images
 from tercet_core.runtime.host import available_cpus
 
@@ -80,6 +81,10 @@ def serve_locally(
                 model_dirs=model_dirs,
                 sizes=[read_size(folder) for folder in model_dirs],
                 images=any(map(takes_images, model_dirs)),
+                recurrent=any(ModelConfig.read(folder).recurrent for folder in model_dirs),
+                tokenizer_dir=running.enter_context(
+                    converted_tokenizer(pool, manifest.accelerators, model_dirs[0])
+                ),
                 adapters=adapters,
                 environment=os.environ,
                 protected=protected,

@@ -76,6 +76,10 @@ class WorkerPlacement:
     """The models' folders, if they are already downloaded."""
     images: bool = False
     """A model's files, once fetched, have shown that it takes images."""
+    recurrent: bool = False
+    """Or that it has layers with recurrent state."""
+    tokenizer_dir: Path | None = None
+    """A conversion of the model's vocabulary, for a server that could not read the model's own."""
     adapters: Sequence[LocalAdapter] = ()
     """One for each of the models' `adapters`."""
 

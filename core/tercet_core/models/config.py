@@ -169,11 +169,15 @@ class ModelConfig:
             sliding = [number >= first for number in numbers]
         return tuple(self.count("sliding_window") if it else None for it in sliding)
 
-    def refuse_recurrent(self) -> None:
-        """Raises UnsupportedModelError if any layer keeps a state in place of KV, as Mamba's do."""
+    @property
+    def recurrent(self) -> str | None:
+        """The layer type or the key which shows that a layer keeps a state in place of KV, as Mamba's do."""
         kinds = self.text_fields.get("layer_types")
         found = [kind for kind in _RECURRENT_LAYERS if isinstance(kinds, list) and kind in kinds]
-        if sign := next(iter(found), None) or self.first_key(*_RECURRENT_KEYS):
+        return next(iter(found), None) or self.first_key(*_RECURRENT_KEYS)
+
+    def refuse_recurrent(self) -> None:
+        if sign := self.recurrent:
             raise UnsupportedModelError(
                 f"model_type {self.model_type!r} has layers with recurrent state ({sign}), which Tercet's "
                 "own engine, KV format and planner lack; engine: vllm serves it"

@@ -13,10 +13,12 @@ from pydantic import Field
 
 from tercet_core.errors import EmptyCacheError, UnsupportedModelError
 from tercet_core.models.adapters import copy_adapter, fetch_adapter
+from tercet_core.models.backend_features import BUILT_IN_FEATURES, require_features
 from tercet_core.models.config import ModelConfig
 from tercet_core.models.engine_shape import derive_shape
 from tercet_core.models.files import commit_of, fetch_model, weight_files
 from tercet_core.models.sizing import ModelSize, size_of
+from tercet_core.models.tokenizer import is_tiktoken, save_tokenizer
 from tercet_core.models.vision import takes_images
 from tercet_core.settings.process import ModelSettings, Settings
 
@@ -34,6 +36,10 @@ class FetchSettings(Settings):
     adapters: tuple[ModelSettings, ...] = ()
     copy_to: Path | None = None
     """In a worker's init container, a folder in which each adapter gets a subfolder, numbered from 0."""
+    tokenizer_to: Path | None = None
+    """In a worker's init container, a folder for the first model's vocabulary as a `tokenizer.json`."""
+    backends: tuple[str, ...] = ()
+    """Those of Tercet's own back ends that must be able to run the models."""
 
 
 class FetchedModel(Settings):
@@ -44,6 +50,8 @@ class FetchedModel(Settings):
     size: ModelSize | None = None
     """Serialised as a list of three numbers, because the report on 32 models must fit in 4 KiB."""
     images: bool | None = None
+    recurrent: bool | None = None
+    tiktoken: bool | None = None
     adapter_rank: int | None = None
 
 
@@ -56,11 +64,13 @@ class FetchReport(Settings):
 
 def fetch_all(settings: FetchSettings) -> FetchReport:
     """Checks every model before it downloads any weights."""
-    resolved = [_resolve(model, settings.any_family) for model in settings.models]
+    resolved = [_resolve(model, settings) for model in settings.models]
     adapters = [_resolve_adapter(adapter) for adapter in settings.adapters]
     if settings.copy_to:
         for index, adapter in enumerate(settings.adapters):
             copy_adapter(adapter, settings.copy_to / str(index))
+    if settings.tokenizer_to:
+        save_tokenizer(fetch_model(settings.models[0], weights=False), settings.tokenizer_to)
     if settings.weights:
         for model, found in zip(settings.models, resolved, strict=True):
             log.info("fetching the weights of %s", model.source)
@@ -80,14 +90,20 @@ def _resolve_adapter(adapter: ModelSettings) -> FetchedModel:
     return FetchedModel(commit=commit_of(adapter, folder), adapter_rank=rank)
 
 
-def _resolve(model: ModelSettings, any_family: bool) -> FetchedModel:
+def _resolve(model: ModelSettings, settings: FetchSettings) -> FetchedModel:
     folder = fetch_model(model, weights=False)
     try:
         config = ModelConfig.read(folder)
-        if not any_family:
-            derive_shape(config)
+        if not settings.any_family:
+            shape = derive_shape(config)
+            for backend in BUILT_IN_FEATURES.keys() & settings.backends:
+                require_features(shape, backend, BUILT_IN_FEATURES[backend])
     except UnsupportedModelError as error:
         raise UnsupportedModelError(f"{model.source}: {error}") from None
     return FetchedModel(
-        commit=commit_of(model, folder), size=size_of(config), images=takes_images(folder) or None
+        commit=commit_of(model, folder),
+        size=size_of(config),
+        images=takes_images(folder) or None,
+        recurrent=bool(config.recurrent) or None,
+        tiktoken=is_tiktoken(folder) or None,
     )

@@ -83,6 +83,27 @@ def read_tokenizer(file: Path, vocabulary_size: int) -> str:
         raise ValueError(f"it does not have the fields of a tokenizer ({error})") from None
 
 
+def is_tiktoken(folder: Path) -> bool:
+    return (file := find_vocabulary(folder)) is not None and file.suffix == ".model"
+
+
+def save_tokenizer(folder: Path, target: Path) -> None:
+    """Writes a model's vocabulary as one that transformers loads without the repository's code.
+
+    vLLM needs that for grammars: it refuses Kimi's own class, and would split text by Llama's pattern.
+    """
+    file = require_vocabulary(folder, str(folder))
+    try:
+        text = read_tokenizer(file, ModelConfig.read(folder).vocabulary_size)
+    except (OSError, ValueError) as error:
+        raise UnsupportedModelError(f"cannot read the tokenizer {file}: {error}") from None
+    # transformers would give a new id to a named token that the vocabulary lacks.
+    known = {token["content"] for token in json.loads(text)["added_tokens"]}
+    named = {name: it for name, it in named_tokens(folder).items() if it in known}
+    (target / "tokenizer.json").write_text(text, "utf-8")
+    (target / _SETTINGS).write_text(json.dumps(named | {"tokenizer_class": "PreTrainedTokenizerFast"}))
+
+
 def _settings_file(vocabulary: Path) -> Path:
     nested = vocabulary.parent.name == "original" and not (vocabulary.parent / "config.json").is_file()
     return vocabulary.parents[nested] / _SETTINGS

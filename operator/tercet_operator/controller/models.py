@@ -164,6 +164,8 @@ def _record(pool: InferencePool, model: ModelSource, found: FetchedModel) -> Mod
         revision=found.commit,
         claim_name=_claim(pool),
         images=found.images,
+        recurrent=found.recurrent,
+        tiktoken=found.tiktoken,
         adapter_rank=found.adapter_rank,
         **(found.size._asdict() if found.size else {}),
     )

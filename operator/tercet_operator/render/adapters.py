@@ -9,10 +9,10 @@ from pathlib import Path
 from tercet_core.models.adapters import LocalAdapter
 from tercet_core.models.fetch import FetchSettings
 from tercet_core.resources.pool import AdapterSpec, InferencePool
-from tercet_core.settings.process import SETTINGS_VARIABLE
 from tercet_operator.kube.kinds import Object
 from tercet_operator.render import pods
 from tercet_operator.render.defaults import record_for
+from tercet_operator.render.fetchers import add_fetcher
 from tercet_operator.render.workloads import Workload
 
 ADAPTERS = "adapters"
@@ -20,8 +20,6 @@ ADAPTERS = "adapters"
 _FOLDER = Path("/var/cache/tercet/adapters")
 _DEFAULT_RANK = 16
 """Until the fetch Job has reported. Deployments are paused meanwhile."""
-_RESOURCES = {"cpu": "500m", "memory": "1Gi"}
-_INHERITED = ("envFrom", "imagePullPolicy", "securityContext", "terminationMessagePolicy", "volumeMounts")
 
 
 def adapters_in_pod(pool: InferencePool) -> list[LocalAdapter]:
@@ -39,22 +37,8 @@ def mount_adapters(pool: InferencePool, pod: Object) -> None:
 
 
 def add_adapter_fetcher(workload: Workload, pod: Object) -> None:
-    """`pod` has its `podTemplate` merged in, so that a token or a cache that it adds is used here too."""
-    main = next((it for it in pod["containers"] if it["name"] == workload.role), None)
-    if main is None or not (adapters := _from_hub(workload.pool)):
-        return
-    settings = FetchSettings(models=(), adapters=tuple(it.to_settings() for it in adapters), copy_to=_FOLDER)
-    env = [it for it in main.get("env", ()) if it["name"] != SETTINGS_VARIABLE]
-    fetcher = {name: main[name] for name in _INHERITED if name in main} | {
-        "name": ADAPTERS,
-        "image": workload.image,
-        "command": ["tercet"],
-        "args": ["fetch", "/dev/null"],
-        "env": [*env, pods.settings_variable(settings, ("spec", "models"))],
-        # With equal requests and limits, it fits any quota and keeps a pod in the Guaranteed class.
-        "resources": {"requests": dict(_RESOURCES), "limits": dict(_RESOURCES)},
-    }
-    pod["initContainers"] = [*pod.get("initContainers", ()), fetcher]
+    if adapters := tuple(it.to_settings() for it in _from_hub(workload.pool)):
+        add_fetcher(workload, pod, ADAPTERS, FetchSettings(models=(), adapters=adapters, copy_to=_FOLDER))
 
 
 def _from_hub(pool: InferencePool) -> list[AdapterSpec]:

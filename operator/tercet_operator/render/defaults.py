@@ -65,8 +65,8 @@ def model_sizes(pool: InferencePool) -> list[ModelSize | None]:
     return [_size(record_for(model, pool.status.models)) for model in pool.spec.models]
 
 
-def takes_images(pool: InferencePool) -> bool:
-    return any(record.images for it in pool.spec.models if (record := record_for(it, pool.status.models)))
+def model_records(pool: InferencePool) -> list[ModelStatus]:
+    return [record for it in pool.spec.models if (record := record_for(it, pool.status.models))]
 
 
 def record_for(model: ModelSource, records: Sequence[ModelStatus]) -> ModelStatus | None:

@@ -22,7 +22,8 @@ from tercet_operator.kube import names
 from tercet_operator.kube.kinds import Object
 from tercet_operator.render import credentials, pods
 from tercet_operator.render.adapters import adapters_in_pod, mount_adapters
-from tercet_operator.render.defaults import model_sizes, takes_images
+from tercet_operator.render.defaults import model_records, model_sizes
+from tercet_operator.render.fetchers import mount_tokenizer, tokenizer_in_pod
 from tercet_operator.render.workloads import Workload
 
 _PORT_NAME = "metrics"
@@ -37,7 +38,15 @@ def server_pod(workload: Workload, driver: EngineDriver, server: HttpServer) -> 
     pool = driver.pool
     proxied = credentials.workers_use_tls(pool)
     host, port = (UPSTREAM_HOST, UPSTREAM_PORT) if proxied else (pods.ALL_ADDRESSES, driver.port)
-    placement = WorkerPlacement(host, port, images=takes_images(pool), adapters=adapters_in_pod(pool))
+    records = model_records(pool)
+    placement = WorkerPlacement(
+        host,
+        port,
+        images=any(it.images for it in records),
+        recurrent=any(it.recurrent for it in records),
+        tokenizer_dir=tokenizer_in_pod(pool),
+        adapters=adapters_in_pod(pool),
+    )
     command = driver.command(placement, model_sizes(pool))
     key = _key_variable(pool, server, proxied=proxied)
     env = [
@@ -65,6 +74,7 @@ def server_pod(workload: Workload, driver: EngineDriver, server: HttpServer) -> 
     }
     pod = pods.pod(workload, container, stop_seconds=_LEAVE_SECONDS + drain + _TEARDOWN_SECONDS)
     mount_adapters(pool, pod)
+    mount_tokenizer(pool, pod)
     if proxied:
         _add_proxy(pool, pod, workload.image, key)
     return pod

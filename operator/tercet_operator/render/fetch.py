@@ -8,7 +8,7 @@ import copy
 from collections.abc import Collection, Mapping, Sequence
 
 from tercet_core.engines.driver import EngineDriver
-from tercet_core.engines.registry import drivers_for
+from tercet_core.engines.registry import drivers_for, enabled_drivers
 from tercet_core.errors import FieldError
 from tercet_core.models.fetch import FetchSettings
 from tercet_core.resources.accelerator import Accelerators
@@ -22,6 +22,7 @@ from tercet_operator.render import credentials, isolation
 from tercet_operator.render.adapters import ADAPTERS
 from tercet_operator.render.defaults import pinned
 from tercet_operator.render.disks import COLD_VOLUME
+from tercet_operator.render.fetchers import TOKENIZER
 from tercet_operator.render.isolation import MODELS_VOLUME
 from tercet_operator.render.pod_version import pod_features
 from tercet_operator.render.pods import MODEL_CACHE, USER_ID, settings_variable
@@ -83,6 +84,9 @@ def fetch_job(
         adapters=tuple(it.to_settings() for it in wanted if isinstance(it, AdapterSpec)),
         weights=pool.spec.model_cache is not None,
         any_family=not decode.builtin_backend,
+        backends=tuple(
+            sorted({it.builtin_backend or "" for it in enabled_drivers(pool, accelerators)} - {""})
+        ),
     )
     try:
         template = _template(decode, pods, settings, takes_claim=takes_claim)
@@ -115,7 +119,7 @@ def _template(
         pod["imagePullSecrets"] = list(secrets.values())
     # The user's init containers stay, since they may be what puts a model in its folder.
     if given_init := [
-        it for it in decode.get("initContainers", ()) if it["name"] not in (PROXY_ROLE, ADAPTERS)
+        it for it in decode.get("initContainers", ()) if it["name"] not in (PROXY_ROLE, ADAPTERS, TOKENIZER)
     ]:
         pod["initContainers"] = [_without_devices(container) for container in given_init]
     given_mounts = spec.container_patch(FETCH_CONTAINER).get("volumeMounts") or ()

@@ -9,6 +9,7 @@ from tercet_operator.render.adapters import add_adapter_fetcher
 from tercet_operator.render.budgets import budget
 from tercet_operator.render.defaults import model_sizes
 from tercet_operator.render.engine_server import server_pod
+from tercet_operator.render.fetchers import add_tokenizer_fetcher
 from tercet_operator.render.network import network_policies, worker_ingress
 from tercet_operator.render.workloads import Workload, deployment, mebibytes, pod_template, service
 
@@ -21,6 +22,8 @@ def worker_objects(workload: Workload, driver: EngineDriver) -> list[Object]:
     template = pod_template(workload, pod)
     merged = template["spec"]
     add_adapter_fetcher(workload, merged)
+    if server:
+        add_tokenizer_fetcher(workload, merged)
     needed = disks.node_disk_bytes(merged, driver.pool, driver.group.spec)
     disks.request_disk(merged, workload, needed, "the cold tier or the weights")
     # An HTTP server's port is targeted by number, because its name depends on whether the pod has the proxy.

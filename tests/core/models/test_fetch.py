@@ -7,10 +7,12 @@ import sys
 import threading
 
 import pytest
+import transformers
 
 from support.hub import FIRST, REPOSITORY, SECOND, TOKEN, Hub
 from support.processes import SMOL
-from tercet_core.models.fetch import FetchedModel, FetchReport, FetchSettings
+from tercet_core.errors import UnsupportedModelError
+from tercet_core.models.fetch import FetchedModel, FetchReport, FetchSettings, fetch_all
 from tercet_core.models.files import fetch_model
 from tercet_core.models.sizing import ModelSize
 from tercet_core.settings.process import ModelSettings
@@ -102,9 +104,18 @@ def test_an_unknown_family_is_refused_before_its_weights_unless_another_back_end
     code, error = fetch(REPOSITORY, weights=True)
     assert (code, weights(hub)) == (4, [])
     assert "mamba" in error
-    assert fetch(REPOSITORY, any_family=True) == FetchedModel(commit=FIRST)
+    assert fetch(REPOSITORY, any_family=True) == FetchedModel(commit=FIRST, recurrent=True)
+
+
+def test_a_model_that_the_pools_back_end_lacks_is_refused_before_its_weights(folder):
+    fields = transformers.AutoConfig.for_model("gpt_oss").to_dict()
+    (folder / "config.json").write_text(json.dumps(fields))
+    models = (ModelSettings(name="m", source=str(folder)),)
+    assert fetch_all(FetchSettings(models=models, backends=("torch",))).models[0].size
+    with pytest.raises(UnsupportedModelError, match="which the fused back end lacks"):
+        fetch_all(FetchSettings(models=models, backends=("fused", "torch"), weights=True))
 
 
 def test_the_largest_report_fits_a_termination_message():
-    largest = FetchedModel(commit=FIRST, size=ModelSize(10**13, 10**8, 2**31))
+    largest = FetchedModel(commit=FIRST, size=ModelSize(10**13, 10**8, 2**31), tiktoken=True)
     assert len(FetchReport(models=(largest,) * 32).to_json()) < 4096

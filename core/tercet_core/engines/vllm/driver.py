@@ -159,6 +159,7 @@ class VllmDriver(EngineDriver):
             "host": placement.host,
             "port": placement.port,
             "revision": None if placement.model_dirs else model.revision,
+            "tokenizer": placement.tokenizer_dir,
             "max-model-len": model.max_context,
             "kv-cache-memory-bytes": kv_bytes and max(kv_bytes // self.group.spec.devices, 1),
             "kv-transfer-config": json.dumps(transfer, sort_keys=True, separators=(",", ":")),
@@ -205,6 +206,8 @@ class VllmDriver(EngineDriver):
             "DO_NOT_TRACK": "1",
             "VLLM_NIXL_SIDE_CHANNEL_PORT": str(placement.extra_port or _SIDE_CHANNEL_PORT),
         }
+        if placement.recurrent:  # NIXL refuses the default layout of the state, and vLLM would not start.
+            env["VLLM_SSM_CONV_STATE_LAYOUT"] = "DS"
         per_rank = placement.threads and max(placement.threads // self.group.spec.devices, 1)
         if threads := self.group.spec.threads or per_rank:
             # If vLLM bound its threads, every server on a machine would choose the same cores.

@@ -1,0 +1,54 @@
+"""What the fetch Job found in a model's files changes a vLLM pool's pods only for the models that need it."""
+
+import json
+
+import transformers
+
+from support.vllm_pools import vllm_manifest
+from support.vocabularies import write_kimi
+from tercet_core.engines.vllm.arguments import read_arguments
+from tercet_core.manifest import parse_pool
+from tercet_core.models.fetch import FetchSettings, fetch_all
+from tercet_core.resources.accelerator import builtin_accelerators
+from tercet_core.settings.process import SETTINGS_VARIABLE
+from tercet_gateway.text.tokenizer import ModelTokenizer
+from tercet_operator.render.defaults import apply_defaults
+from tercet_operator.render.fetch import fetch_job
+from tercet_operator.render.pool import pod_specs, render_pool
+
+CLASSES = builtin_accelerators()
+
+
+def rendered(source="owner/model", **found):
+    status = {"models": [{"name": "m", "source": source, **found}]}
+    pool = parse_pool(vllm_manifest({"source": source}) | {"status": status})
+    return pool, pod_specs(render_pool(apply_defaults(pool, CLASSES), CLASSES, "tercet:1"))
+
+
+def test_a_server_is_given_a_tiktoken_vocabulary_in_a_form_that_needs_no_code(tmp_path):
+    file = write_kimi(tmp_path, unk_token="[ABSENT]")
+    (tmp_path / "config.json").write_text(json.dumps({"vocab_size": 320}))
+    pool, pods = rendered(str(tmp_path), tiktoken=True)
+    (server,), fetcher = pods["decode"]["containers"], pods["decode"]["initContainers"][-1]
+    (settings,) = (
+        FetchSettings.from_json(it["value"]) for it in fetcher["env"] if it["name"] == SETTINGS_VARIABLE
+    )
+    assert read_arguments(server["args"])["--tokenizer"] == str(settings.tokenizer_to)
+    assert str(settings.tokenizer_to) in [it["mountPath"] for it in server["volumeMounts"]]
+    assert fetcher["volumeMounts"] == server["volumeMounts"]
+    assert (
+        "initContainers" not in fetch_job(pool, pool.spec.models, CLASSES, pods)["spec"]["template"]["spec"]
+    )
+
+    (target := tmp_path / "converted").mkdir()
+    assert fetch_all(settings.model_copy(update={"tokenizer_to": target})).models[0].tiktoken
+    loaded, text = transformers.AutoTokenizer.from_pretrained(target), "the 1234<|im_end|>"
+    assert (loaded.is_fast, len(loaded), loaded.eos_token) == (True, 320, "[EOS]")
+    assert loaded.encode(text) == ModelTokenizer(file).encode_prompt(text)
+
+
+def test_only_a_recurrent_model_gets_the_layout_that_nixl_needs():
+    (_, plain), (_, recurrent) = rendered(), rendered(recurrent=True)
+    for role in ("prefill", "decode"):
+        recurrent[role]["containers"][0]["env"].remove({"name": "VLLM_SSM_CONV_STATE_LAYOUT", "value": "DS"})
+    assert recurrent == plain and "tokenizer" not in json.dumps(plain)
