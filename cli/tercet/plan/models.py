@@ -80,7 +80,7 @@ class PlannedModel:
             derive_shape(self.config)
         except UnsupportedModelError:
             return False
-        return all((window or self.context) >= self.context for window in self.config.windows)
+        return all((it.kv.window or self.context) >= self.context for it in self.config.attention)
 
 
 def load_model(given: str) -> PlannedModel:

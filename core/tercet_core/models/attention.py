@@ -50,8 +50,31 @@ def attention_layers(config: ModelConfig) -> tuple[AttentionLayer, ...]:
         return _searched_layers(config)
     if config.first_key("kv_lora_rank"):
         return _latent_layers(config)
-    layers = [_grouped_layer(config, number) for number in range(config.layers)]
+    layers = [_grouped_layer(_layer_config(config, n), it) for n, it in enumerate(layer_windows(config))]
     return _with_sparse_blocks(config, layers) if config.first_key("sparse_attention_config") else (*layers,)
+
+
+def layer_windows(config: ModelConfig) -> tuple[int | None, ...]:
+    """For each layer, the most tokens that a position attends to. None: all before it."""
+    fields, numbers = config.text_fields, range(config.layers)
+    if fields.get("layer_types"):
+        keys = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
+        named = (keys.get(str(kind)) for kind in config.by_layer("layer_types"))
+        return tuple(config.count(key) if key else None for key in named)
+    if config.model_type == "llama4_text":
+        chunk = config.count("attention_chunk_size", 8192)
+        return tuple(chunk if (number + 1) % 4 else None for number in numbers)
+    enabled = fields.get("use_sliding_window", config.model_type != "llama")
+    if not (enabled and fields.get("sliding_window")):
+        return (None,) * config.layers
+    if fields.get("hybrid_layer_pattern"):
+        sliding = [bool(it) for it in config.by_layer("hybrid_layer_pattern")]
+    elif period := _full_attention_period(config):
+        sliding = [(number + 1) % period > 0 for number in numbers]
+    else:
+        first = config.count_or_zero("max_window_layers") if fields.get("use_sliding_window") else 0
+        sliding = [number >= first for number in numbers]
+    return tuple(config.count("sliding_window") if it else None for it in sliding)
 
 
 def block_part(config: ModelConfig, block: Any, name: str) -> ModelConfig | None:
@@ -64,6 +87,11 @@ def block_part(config: ModelConfig, block: Any, name: str) -> ModelConfig | None
     return None if part.get("no_op") else ModelConfig(part, config.label)
 
 
+def _full_attention_period(config: ModelConfig) -> int:
+    usual = {"gemma2": 2, "gemma3_text": 6, "cohere2": 4}.get(config.model_type, 0)
+    return config.count_or_zero("sliding_window_pattern") or usual
+
+
 def _grouped(config: ModelConfig, heads: int, kv: LayerKv, projected: int | None = None) -> AttentionLayer:
     """`projected` is how many numbers of KV it computes for a token, if fewer than it reads."""
     sizes = heads * (kv.key_size + kv.value_size)
@@ -71,9 +99,8 @@ def _grouped(config: ModelConfig, heads: int, kv: LayerKv, projected: int | None
     return AttentionLayer(kv, parameters, 2 * sizes, 2 * sizes)
 
 
-def _grouped_layer(config: ModelConfig, number: int) -> AttentionLayer:
+def _grouped_layer(config: ModelConfig, window: int | None) -> AttentionLayer:
     """MiMo gives its sliding layers other sizes, and Gemma 4 its full layers."""
-    window, config = config.windows[number], _layer_config(config, number)
     heads = (window and config.count_or_zero("swa_num_attention_heads")) or config.heads
     kv_heads = config.count_or_zero("swa_num_key_value_heads" if window else "num_global_key_value_heads")
     key_size = config.count_or_zero("swa_head_dim" if window else "global_head_dim") or config.head_size
@@ -104,7 +131,7 @@ def _searched_layers(config: ModelConfig) -> tuple[AttentionLayer, ...]:
 
 def _latent_layers(config: ModelConfig) -> tuple[AttentionLayer, ...]:
     """MLA. Prefill expands the latent to keys and values. Decode uses it as is, with more arithmetic."""
-    if any(config.windows):
+    if any(layer_windows(config)):
         raise UnsupportedModelError("it has latent attention with a sliding window, which is not modelled")
     hidden, heads = config.hidden_size, config.heads
     latent, rotary = config.count("kv_lora_rank"), config.count("qk_rope_head_dim")

@@ -146,29 +146,6 @@ class ModelConfig:
             return None
         return str(settings.get("quant_algo") or settings.get("quant_method")).lower()
 
-    @cached_property
-    def windows(self) -> tuple[int | None, ...]:
-        """For each layer, the most tokens that a position attends to. None: all before it."""
-        fields, numbers = self.text_fields, range(self.layers)
-        if fields.get("layer_types"):
-            keys = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
-            named = (keys.get(str(kind)) for kind in self.by_layer("layer_types"))
-            return tuple(self.count(key) if key else None for key in named)
-        if self.model_type == "llama4_text":
-            chunk = self.count("attention_chunk_size", 8192)
-            return tuple(chunk if (number + 1) % 4 else None for number in numbers)
-        enabled = fields.get("use_sliding_window", self.model_type != "llama")
-        if not (enabled and fields.get("sliding_window")):
-            return (None,) * self.layers
-        if fields.get("hybrid_layer_pattern"):
-            sliding = [bool(it) for it in self.by_layer("hybrid_layer_pattern")]
-        elif period := self._full_attention_period:
-            sliding = [(number + 1) % period > 0 for number in numbers]
-        else:
-            first = self.count_or_zero("max_window_layers") if fields.get("use_sliding_window") else 0
-            sliding = [number >= first for number in numbers]
-        return tuple(self.count("sliding_window") if it else None for it in sliding)
-
     @property
     def recurrent(self) -> str | None:
         """The layer type or the key which shows that a layer keeps a state in place of KV, as Mamba's do."""
@@ -229,11 +206,6 @@ class ModelConfig:
         return (
             ([it for it in rope.values() if isinstance(it, dict)] or [rope]) if isinstance(rope, dict) else []
         )
-
-    @property
-    def _full_attention_period(self) -> int:
-        usual = {"gemma2": 2, "gemma3_text": 6, "cohere2": 4}.get(self.model_type, 0)
-        return self.count_or_zero("sliding_window_pattern") or usual
 
 
 class MissingKeyError(UnsupportedModelError):

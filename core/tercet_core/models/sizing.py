@@ -56,7 +56,7 @@ def size_of(config: ModelConfig) -> ModelSize | None:
         return ModelSize.of(derive_shape(config))
     with suppress(UnsupportedModelError):
         model = ModelDimensions(config.fields)
-        if not model.quantization and not any(model.windows):
+        if not model.quantization and not any(layer.kv.window for layer in model.attention):
             values = sum(layer.kv.values_per_token for layer in model.attention)
             return ModelSize(model.parameters * _BF16_BYTES, values * _BF16_BYTES, model.default_context())
     return None

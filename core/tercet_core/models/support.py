@@ -42,4 +42,5 @@ def _check_vllm(config: ModelConfig, max_context: int | None) -> str:
         )
     classes = config.fields.get("architectures")
     name = classes[0] if isinstance(classes, list) and classes else f"model_type {config.model_type}"
-    return f"if its version has {name}"
+    has_code = "AutoConfig" in str(config.fields.get("auto_map"))
+    return f"if its version has {name}" + ("; its config may need --trust-remote-code" if has_code else "")

@@ -7,6 +7,7 @@ import pytest
 import transformers
 
 from tercet_core.errors import UnsupportedModelError
+from tercet_core.models.attention import layer_windows
 from tercet_core.models.config import ModelConfig
 from tercet_core.models.dimensions import ModelDimensions
 from tercet_core.models.engine_shape import derive_shape
@@ -113,7 +114,8 @@ def test_the_context_is_the_one_that_vllm_derives(changes, longest, default):
 )
 def test_windows_without_layer_types_are_those_that_transformers_fills_in(model_type, changes):
     fields = transformers.AutoConfig.for_model(model_type, num_hidden_layers=12, **changes).to_dict()
-    assert ModelConfig(fields | changes | {"layer_types": None}).windows == ModelConfig(fields).windows
+    without = ModelConfig(fields | changes | {"layer_types": None})
+    assert layer_windows(without) == layer_windows(ModelConfig(fields))
 
 
 def test_gemma_4_has_experts_beside_its_mlp_and_other_sizes_in_full_layers():
