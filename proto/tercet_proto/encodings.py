@@ -1,7 +1,8 @@
 """Converts KV values and whole pages between formats, including int8 with its scales, and chooses one."""
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -70,15 +71,7 @@ class LayerArrays(NamedTuple):
 
 def split_page(page: NDArray[np.float32], spec: KvSpec) -> list[LayerArrays]:
     """Views of the layers of a page, which is a flat array."""
-    layers, start = [], 0
-    for layer in spec.by_layer:
-        parts = []
-        for size in (layer.key_size, layer.value_size):
-            end = start + layer.heads * PAGE_TOKENS * size
-            parts.append(page[start:end].reshape(layer.heads, PAGE_TOKENS, size))
-            start = end
-        layers.append(LayerArrays(*parts))
-    return layers
+    return [LayerArrays(*layer) for run in _runs(page, spec) for layer in zip(*run, strict=True)]
 
 
 def encode_page(page: NDArray[np.float32], target: PageFormat, spec: KvSpec) -> bytes:
@@ -89,17 +82,15 @@ def encode_page(page: NDArray[np.float32], target: PageFormat, spec: KvSpec) -> 
     """
     if target != "int8":
         return encode(page, target)
-    numbers, key_scales, value_scales = list[NDArray[np.int8]](), [], []
-    for keys, values in split_page(page.ravel(), spec):
-        integers, scales = _quantise(keys, axis=-2)
-        numbers.append(integers)
+    numbers, key_scales, value_scales = np.empty(page.size, np.int8), [], []
+    runs = zip(_runs(page.ravel(), spec), _runs(numbers, spec), strict=True)
+    for (keys, values), (key_numbers, value_numbers) in runs:
+        key_numbers[:], scales = _quantise(keys, axis=-2)
         key_scales.append(scales)
         if values.size:
-            integers, scales = _quantise(values, axis=-1)
-            numbers.append(integers)
+            value_numbers[:], scales = _quantise(values, axis=-1)
             value_scales.append(scales)
-    all_scales = np.concatenate(key_scales + value_scales, axis=None)
-    return np.concatenate(numbers, axis=None).tobytes() + encode(all_scales, "bf16")
+    return numbers.tobytes() + encode(np.concatenate(key_scales + value_scales, axis=None), "bf16")
 
 
 def decode_page(data: Data, source: PageFormat, spec: KvSpec) -> NDArray[np.float32]:
@@ -108,13 +99,12 @@ def decode_page(data: Data, source: PageFormat, spec: KvSpec) -> NDArray[np.floa
         return decode(data, source)
     count = spec.values_per_token * PAGE_TOKENS
     page = np.frombuffer(data, np.int8, count).astype(np.float32)
-    counts = np.transpose([layer.scales for layer in spec.by_layer])  # [key, value][layer]
-    scales = np.split(decode(data[count:], "bf16"), counts.cumsum()[:-1])
+    scales, runs = decode(data[count:], "bf16"), _runs(page, spec)
+    groups = [(keys, keys[:, :, :1]) for keys, _ in runs] + [(values, values[..., :1]) for _, values in runs]
     with np.errstate(invalid="ignore", over="ignore"):
-        for number, (keys, values) in enumerate(split_page(page, spec)):
-            keys *= scales[number].reshape(len(keys), 1, -1)
-            if values.size:
-                values *= scales[spec.layers + number].reshape(len(values), -1, 1)
+        for part, one_per_scale in groups:
+            part *= scales[: one_per_scale.size].reshape(one_per_scale.shape)
+            scales = scales[one_per_scale.size :]
     return page
 
 
@@ -122,6 +112,19 @@ def convert_page(data: Data, source: PageFormat, target: PageFormat, spec: KvSpe
     if source != "int8" and target != "int8":
         return convert(data, source, target)
     return encode_page(decode_page(data, source, spec), target, spec)
+
+
+def _runs(page: NDArray[Any], spec: KvSpec) -> list[tuple[NDArray[Any], NDArray[Any]]]:
+    """Views of the keys and values of consecutive layers of one size: [layer][KV head][token][dimension]."""
+    runs, start = [], 0
+    for (heads, key_size, value_size), alike in groupby(spec.by_layer, lambda layer: layer[:3]):
+        count, rows = len([*alike]), heads * PAGE_TOKENS
+        end = start + count * rows * (key_size + value_size)
+        keys, values = np.split(page[start:end].reshape(count, -1), [rows * key_size], axis=1)
+        outer = (count, heads, PAGE_TOKENS)
+        runs.append((keys.reshape(*outer, key_size), values.reshape(*outer, value_size)))
+        start = end
+    return runs
 
 
 def _quantise(values: NDArray[np.float32], axis: int) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
