@@ -37,15 +37,18 @@ WINDOW = ARCHITECTURE_MODELS["gpt-oss"]["sliding_window"]
 RANK = ARCHITECTURE_MODELS["deepseek-v3"]["kv_lora_rank"]
 
 
-async def verdicts(role, model, *rules, wrap=lambda backend, _: backend, **settings):
-    async with served(role, model, wrap, backend="torch", **settings) as address:
+async def verdicts(role, model, *rules, wrap=lambda backend, _: backend, backend="torch", **settings):
+    async with served(role, model, wrap, backend=backend, **settings) as address:
         return await judge(address, *(rules or RULES[role]))
 
 
 @pytest.mark.parametrize("role", RULES)
-@pytest.mark.parametrize("name", ["gpt-oss", "mistral-window", "deepseek-v3", "granitemoe"])
-async def test_a_right_worker_passes(model_of, name, role):
-    found = await verdicts(role, model_of(name), wire_format="int8")
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [("gpt-oss", "torch"), ("deepseek-v3", "torch"), ("mistral-window", "fused"), ("granitemoe", "fused")],
+)
+async def test_a_right_worker_passes(model_of, name, backend, role):
+    found = await verdicts(role, model_of(name), backend=backend, wire_format="int8")
     assert found["FAIL"] == {}
     assert found["skip"].keys() <= (
         set() if "sliding_window" in ARCHITECTURE_MODELS[name] else {*WINDOW_RULES, "window-edge"}
