@@ -77,6 +77,12 @@ spec:
                       maxLength: 253
                       pattern: ^[!-~]+$
                       type: string
+                    task:
+                      description: '`embed` serves `/v1/embeddings`, and needs `engine: vllm`. Unset: as the checkpoint says.'
+                      enum:
+                      - generate
+                      - embed
+                      type: string
                     weights:
                       default: auto
                       description: The weights' number format. `auto` is 16 bits. `int8` needs `fused`, `fp8` vLLM.
@@ -1176,7 +1182,7 @@ spec:
                         description: 'Each page''s scheme, host and port, as `https://app.example.com`, or `*` for any. Unset: none.'
                         items:
                           maxLength: 300
-                          pattern: ^[*]|[a-z][-a-z0-9+.]*://([-a-z0-9._]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?$
+                          pattern: ^([*]|[a-z][-a-z0-9+.]*://([-a-z0-9._]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?)$
                           type: string
                         maxItems: 64
                         type: array
@@ -1244,6 +1250,8 @@ spec:
               rule: self.engine != 'tercet' || (self.models.all(model, model.weights != 'fp8'))
             - message: 'adapters need engine: vllm; set that, or merge each adapter into a model of its own'
               rule: self.engine != 'tercet' || (self.models.all(model, !has(model.adapters) || size(model.adapters) == 0))
+            - message: 'task: embed needs engine: vllm; set that, or task: generate'
+              rule: self.engine != 'tercet' || (self.models.all(model, !has(model.task) || model.task != 'embed'))
             - message: 'weights: int8 needs engine: tercet; set that, or use auto, bf16 or fp8'
               rule: self.engine != 'vllm' || (self.models.all(model, model.weights != 'int8'))
             - message: 'profile: speed needs engine: tercet; set that, or use throughput'
@@ -1256,6 +1264,10 @@ spec:
               rule: self.engine != 'vllm' || (self.models.all(model, model.weights != 'bf16') || self.?prefill.?kvCache.?format.orValue('auto') in ['auto', 'bf16'] && self.?decode.?kvCache.?format.orValue('auto') in ['auto', 'bf16'])
             - message: vllm.metricsNamespaces has no use with networkPolicy.enabled false; remove one of them
               rule: self.engine != 'vllm' || (!self.?vllm.?metricsNamespaces.hasValue() || self.?networkPolicy.?enabled.orValue(true))
+            - message: 'task: embed has no prefill workers; remove prefill, and size the pool with decode'
+              rule: self.engine != 'vllm' || (!(has(self.models[0].task) && self.models[0].task == 'embed') || (self.?prefill.?replicas.orValue(0) == 0 && !self.?prefill.?autoscale.hasValue()))
+            - message: 'task: embed moves no KV; remove decode.kvCache.warm and vllm.transfer'
+              rule: self.engine != 'vllm' || (!(has(self.models[0].task) && self.models[0].task == 'embed') || !(self.?decode.?kvCache.?warm.hasValue() || self.?vllm.?transfer.hasValue() || self.?decode.?vllm.?transfer.hasValue()))
             - message: 'prefill.kvCache.cold needs engine: tercet; set that, or remove it'
               rule: self.engine != 'vllm' || (!self.?prefill.?kvCache.?cold.hasValue())
             - message: 'decode.kvCache.cold needs engine: tercet; set that, or remove it'
@@ -1265,13 +1277,13 @@ spec:
             - message: 'decode.weightMemory needs engine: tercet; set that, or remove it'
               rule: self.engine != 'vllm' || (!self.?decode.?weightMemory.hasValue())
             - message: vLLM cannot convert KV; give prefill and decode the same kvCache.format, or set vllm.checkPair to false
-              rule: self.engine != 'vllm' || self.?prefill.?replicas.orValue(1) == 0 || !self.?vllm.?checkPair.orValue(true) || (self.?prefill.?kvCache.?format.orValue('auto') in [self.?decode.?kvCache.?format.orValue('auto')])
+              rule: self.engine != 'vllm' || self.?prefill.?replicas.orValue(1) == 0 || !self.?vllm.?checkPair.orValue(true) || (has(self.models[0].task) && self.models[0].task == 'embed') || (self.?prefill.?kvCache.?format.orValue('auto') in [self.?decode.?kvCache.?format.orValue('auto')])
             - message: vLLM splits KV evenly between devices; make one role's devices a multiple of the other's, or set vllm.checkPair to false
-              rule: self.engine != 'vllm' || self.?prefill.?replicas.orValue(1) == 0 || !self.?vllm.?checkPair.orValue(true) || (self.?prefill.?devices.orValue(1) % self.?decode.?devices.orValue(1) == 0 || self.?decode.?devices.orValue(1) % self.?prefill.?devices.orValue(1) == 0)
+              rule: self.engine != 'vllm' || self.?prefill.?replicas.orValue(1) == 0 || !self.?vllm.?checkPair.orValue(true) || (has(self.models[0].task) && self.models[0].task == 'embed') || (self.?prefill.?devices.orValue(1) % self.?decode.?devices.orValue(1) == 0 || self.?decode.?devices.orValue(1) % self.?prefill.?devices.orValue(1) == 0)
             - message: vLLM can only join KV blocks; make decode's vllm.blockSize a multiple of prefill's, or set vllm.checkPair to false
-              rule: self.engine != 'vllm' || self.?prefill.?replicas.orValue(1) == 0 || !self.?vllm.?checkPair.orValue(true) || (self.?prefill.?vllm.?blockSize.orValue(self.?vllm.?blockSize.orValue(0)) == 0 || self.?decode.?vllm.?blockSize.orValue(self.?vllm.?blockSize.orValue(0)) % self.?prefill.?vllm.?blockSize.orValue(self.?vllm.?blockSize.orValue(0)) == 0)
+              rule: self.engine != 'vllm' || self.?prefill.?replicas.orValue(1) == 0 || !self.?vllm.?checkPair.orValue(true) || (has(self.models[0].task) && self.models[0].task == 'embed') || (self.?prefill.?vllm.?blockSize.orValue(self.?vllm.?blockSize.orValue(0)) == 0 || self.?decode.?vllm.?blockSize.orValue(self.?vllm.?blockSize.orValue(0)) % self.?prefill.?vllm.?blockSize.orValue(self.?vllm.?blockSize.orValue(0)) == 0)
             - message: two versions of vLLM cannot pair; give prefill.image and decode.image the same one, or set vllm.checkPair to false
-              rule: self.engine != 'vllm' || self.?prefill.?replicas.orValue(1) == 0 || !self.?vllm.?checkPair.orValue(true) || (!(has(self.prefill) && has(self.prefill.image) && self.prefill.image.matches(':v?[0-9]+[.][0-9]+[.][0-9]+') && has(self.decode) && has(self.decode.image) && self.decode.image.matches(':v?[0-9]+[.][0-9]+[.][0-9]+')) || self.prefill.image.find(':v?[0-9]+[.][0-9]+[.][0-9]+').find('[0-9.]+') == self.decode.image.find(':v?[0-9]+[.][0-9]+[.][0-9]+').find('[0-9.]+'))
+              rule: self.engine != 'vllm' || self.?prefill.?replicas.orValue(1) == 0 || !self.?vllm.?checkPair.orValue(true) || (has(self.models[0].task) && self.models[0].task == 'embed') || (!(has(self.prefill) && has(self.prefill.image) && self.prefill.image.matches(':v?[0-9]+[.][0-9]+[.][0-9]+') && has(self.decode) && has(self.decode.image) && self.decode.image.matches(':v?[0-9]+[.][0-9]+[.][0-9]+')) || self.prefill.image.find(':v?[0-9]+[.][0-9]+[.][0-9]+').find('[0-9.]+') == self.decode.image.find(':v?[0-9]+[.][0-9]+[.][0-9]+').find('[0-9.]+'))
           status:
             description: What the operator last saw.
             properties:
@@ -1404,6 +1416,9 @@ spec:
                     maxContext:
                       description: The model's own limit, in tokens.
                       type: integer
+                    task:
+                      description: '`embed` if its checkpoint is for embeddings. The spec''s `task` wins.'
+                      type: string
                     images:
                       description: True if its config has a part for images.
                       type: boolean

@@ -23,8 +23,10 @@ from tercet_core.manifest import parse_pool
 from tercet_core.models.files import fetch_model
 from tercet_core.models.vision import takes_images
 from tercet_core.resources.accelerator import builtin_accelerators
+from tercet_core.settings.process import ModelSettings
 from tercet_core.settings.proxy import KEY_VARIABLE
 
+MINILM = ModelSettings(name="minilm", source="sentence-transformers/all-MiniLM-L6-v2")
 CONTEXT = 1024
 BATCH = 2
 KEY = "the-secret-that-vllm-started-with"

@@ -47,6 +47,8 @@ def _check(pool: InferencePool, model: ModelSpec, accelerators: Accelerators) ->
 
 
 def _rows(found: ModelFindings) -> Iterator[tuple[str, str]]:
+    if found.task == "embed":
+        yield "task", found.task
     yield "call format", found.call_format
     yield "reasoning", found.reasoning
     if found.format_problem:

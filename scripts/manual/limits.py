@@ -8,12 +8,14 @@ from tercet.common.traces import reader
 from tercet.common.traces import rows as trace_rows
 from tercet_core.resources import documents
 from tercet_core.settings import process
+from tercet_gateway.http import embeddings
 from tercet_gateway.http.common import body, parameters, tools
 from tercet_gateway.http.completions import tokenize
 from tercet_gateway.http.completions.request import MAX_CHOICES
 from tercet_gateway.http.responses import active_tools, tool_definitions
 from tercet_gateway.http.responses.request import MAX_METADATA_PAIRS
 from tercet_gateway.serving import preprocessing
+from tercet_gateway.serving.embedding import MAX_EMBEDDING_TOKENS
 from tercet_gateway.text import images
 from tercet_gateway.text.grammar import schema_rules, schemas
 from tercet_gateway.text.tools import MAX_PARALLEL_CALLS
@@ -65,6 +67,8 @@ def _request() -> list[Limit]:
         ("One image's file", _size(images.MAX_IMAGE_BYTES), "400, or a note in an earlier turn or a result"),
         ("Pixels in one image", images.MAX_IMAGE_PIXELS, "Likewise"),
         ("Pixels in all images", images.MAX_TOTAL_PIXELS, "400"),
+        ("Inputs to embed", embeddings.MAX_INPUTS, "400"),
+        ("Tokens in all of them", MAX_EMBEDDING_TOKENS, "400"),
         ("Stop strings", parameters.MAX_STOPS, "400"),
         ("Characters in a stop string", parameters.MAX_STOP_CHARACTERS, "400"),
         ("`logit_bias` entries", parameters.MAX_BIASES, "400"),

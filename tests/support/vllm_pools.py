@@ -7,6 +7,7 @@ _OWN_ENGINE = {
 }
 _WARM = {"accelerator": "nvidia-h100", "kvCache": {"warm": {"size": "64Gi"}}}
 _ADAPTED = {"adapters": [{"name": "sql", "source": "owner/sql"}]}
+_EMBEDS = {"model": {"task": "embed"}}
 _MISMATCHED = [
     ({"decode": _F16}, "the same kvCache.format"),
     ({"prefill": {"devices": 2}, "decode": {"devices": 3}}, "a multiple of the other's"),
@@ -22,6 +23,11 @@ REFUSED_AT_ADMISSION = [
     ({"engine": None, "model": {"weights": "fp8"}}, "fp8 needs engine: vllm"),
     ({"engine": None, "model": _ADAPTED}, "adapters need engine: vllm"),
     ({"model": {"adapters": [{"name": "a", "source": "/a", "revision": "v1"}]}}, "a folder has no revisions"),
+    (_EMBEDS | {"engine": None}, "task: embed needs engine: vllm"),
+    (_EMBEDS | {"prefill": {"replicas": 1}}, "task: embed has no prefill"),
+    (_EMBEDS | {"prefill": {"autoscale": {"max": 2}}}, "task: embed has no prefill"),
+    (_EMBEDS | {"decode": _WARM}, "task: embed moves no KV"),
+    (_EMBEDS | {"vllm": {"transfer": {}}}, "task: embed moves no KV"),
     ({"models": [{"name": name, "source": "a/b"} for name in "ab"]}, "holds one model"),
     (
         {"vllm": {"metricsNamespaces": []}, "networkPolicy": {"enabled": False}},
@@ -39,6 +45,8 @@ REFUSED_AT_ADMISSION = [
 ]
 ADMISSION = [
     {},
+    _EMBEDS | {"decode": _F16},
+    _EMBEDS | {"prefill": {"replicas": 0}},
     {"model": _ADAPTED},
     {"prefill": _WARM, "decode": _WARM, "gateway": {"tenants": [{"name": "a", "serviceTier": "flex"}]}},
     {"model": {"weights": "fp8"}, "prefill": _F16, "decode": _F16},

@@ -82,7 +82,9 @@ def _findings(gateway: GatewaySettings) -> Mapping[str, ModelFindings]:
 
 def _request(url: str, model: str, found: ModelFindings | None) -> str:
     body: dict[str, object] = {"model": model, "max_tokens": 64}
-    if found and found.call_format != NO_CHAT:
+    if found and found.task == "embed":
+        path, body = "embeddings", {"model": model, "input": "A lighthouse keeper lives alone."}
+    elif found and found.call_format != NO_CHAT:
         path, body["messages"] = "chat/completions", [{"role": "user", "content": PROMPT}]
     else:
         path, body["prompt"] = "completions", PROMPT

@@ -12,12 +12,13 @@ import psutil
 from tercet.local.external import exclusive_gpus
 from tercet.local.hardware import nvidia_gpus
 from tercet_core.engines.driver import EngineDriver
-from tercet_core.engines.registry import enabled_drivers
+from tercet_core.engines.registry import enabled_drivers, with_checked_tasks
 from tercet_core.errors import TercetError
 from tercet_core.models.adapters import LocalAdapter, fetch_adapter
 from tercet_core.models.config import ModelConfig
 from tercet_core.models.files import fetch_model, weight_files
 from tercet_core.models.sizing import RUNTIME_BYTES
+from tercet_core.models.task import checkpoint_task
 from tercet_core.models.tokenizer import is_tiktoken, save_tokenizer
 from tercet_core.resources.accelerator import Accelerators
 from tercet_core.resources.pool import InferencePool
@@ -31,13 +32,13 @@ _FITTED_SHARE = 0.9  # Of the free memory. Each worker checks it again, a little
 def fetch_models(pool: InferencePool, accelerators: Accelerators) -> tuple[InferencePool, list[Path]]:
     """Downloads the weights once for all processes, and only if they will fit.
 
-    Returns the pool, whose contexts may have been shortened to fit, and the models' folders.
+    Returns the pool, with its checkpoints' tasks and with contexts that fit, and the models' folders.
     """
-    drivers = enabled_drivers(pool, accelerators)
-    _require_programs(drivers)
-    _require_gpus(drivers)
+    _require_programs(enabled_drivers(pool, accelerators))
     models = [model.to_settings() for model in pool.spec.models]
     configs = [fetch_model(model, weights=False) for model in models]
+    pool = with_checked_tasks(pool, list(map(checkpoint_task, configs)))
+    _require_gpus(enabled_drivers(pool, accelerators))
     pool = fit_contexts(pool, accelerators, configs, available_memory())
     require_memory(_memory(pool, accelerators, configs))
     return pool, [_fetch_weights(model) for model in models]

@@ -1,13 +1,13 @@
 """The worker groups of a pool. Code that deploys workers loops over these, and not over roles."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tercet_core.errors import FieldError, FieldPath
 from tercet_core.models.sizing import MIB
 from tercet_core.resources.pool import InferencePool, PoolSpec, WorkerSpec
-from tercet_core.settings.process import EngineName, WorkerRole
+from tercet_core.settings.process import EngineName, Task, WorkerRole
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,24 @@ class WorkerGroup:
 
 
 def worker_groups(spec: PoolSpec) -> list[WorkerGroup]:
-    """One group for each role, prefill first. Groups that are turned off are included."""
-    sections: dict[WorkerRole, WorkerSpec] = {"prefill": spec.prefill, "decode": spec.decode}
+    """One group for each role, prefill first. Groups that are turned off are included.
+
+    Embeddings leave no KV to hand over, so decode makes them alone.
+    """
+    prefill = (
+        spec.prefill.model_copy(update={"replicas": 0, "autoscale": None}) if spec.embeds else spec.prefill
+    )
+    sections: dict[WorkerRole, WorkerSpec] = {"prefill": prefill, "decode": spec.decode}
     return [WorkerGroup(role, role, spec.engine, it, ("spec", role)) for role, it in sections.items()]
+
+
+def with_tasks(pool: InferencePool, found: Sequence[Task | None]) -> InferencePool:
+    """Marks the models whose checkpoints embed, unless they name a task. It changes no other pool."""
+    models = [
+        model.model_copy(update={"task": task}) if task == "embed" and not model.task else model
+        for model, task in zip(pool.spec.models, found, strict=True)
+    ]
+    return pool.model_copy(update={"spec": pool.spec.model_copy(update={"models": models})})
 
 
 def with_group_specs(pool: InferencePool, specs: Mapping[str, WorkerSpec]) -> InferencePool:

@@ -1,14 +1,15 @@
 """The table of engines, and the way from a worker group to its driver."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from tercet_core.engines.driver import EngineDriver, ModelSizes
-from tercet_core.engines.group import worker_groups
+from tercet_core.engines.group import with_tasks, worker_groups
 from tercet_core.engines.tercet.driver import TercetDriver
 from tercet_core.engines.vllm.driver import VllmDriver
+from tercet_core.errors import FieldError
 from tercet_core.resources.accelerator import Accelerators
 from tercet_core.resources.pool import InferencePool
-from tercet_core.settings.process import EngineName
+from tercet_core.settings.process import EngineName, Task
 
 DRIVERS: Mapping[EngineName, type[EngineDriver]] = {"tercet": TercetDriver, "vllm": VllmDriver}
 
@@ -24,6 +25,16 @@ def drivers_for(pool: InferencePool, accelerators: Accelerators) -> list[EngineD
 def enabled_drivers(pool: InferencePool, accelerators: Accelerators) -> list[EngineDriver]:
     """The drivers of the groups that may have workers."""
     return [DRIVERS[it.engine](pool, it, accelerators) for it in worker_groups(pool.spec) if it.enabled]
+
+
+def with_checked_tasks(pool: InferencePool, found: Sequence[Task | None]) -> InferencePool:
+    """Like `with_tasks`. Raises a FieldError if the pool would be refused had it named those tasks itself."""
+    completed = with_tasks(pool, found)
+    for rule in ENGINE_RULES if completed.spec.embeds else ():
+        if not rule.holds(completed.spec):
+            message = f"a checkpoint is for embeddings, and {rule.message}"
+            raise FieldError(("spec", "models"), message, rule.fix)
+    return completed
 
 
 def validate_workers(pool: InferencePool, accelerators: Accelerators, sizes: ModelSizes) -> None:

@@ -18,9 +18,10 @@ from tercet_core.models.config import ModelConfig
 from tercet_core.models.engine_shape import derive_shape
 from tercet_core.models.files import commit_of, fetch_model, weight_files
 from tercet_core.models.sizing import ModelSize, size_of
+from tercet_core.models.task import NEEDS_VLLM, checkpoint_task
 from tercet_core.models.tokenizer import is_tiktoken, save_tokenizer
 from tercet_core.models.vision import takes_images
-from tercet_core.settings.process import ModelSettings, Settings
+from tercet_core.settings.process import ModelSettings, Settings, Task
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +50,8 @@ class FetchedModel(Settings):
     """None for a folder."""
     size: ModelSize | None = None
     """Serialised as a list of three numbers, because the report on 32 models must fit in 4 KiB."""
+    task: Task = "generate"
+    """The checkpoint's own."""
     images: bool | None = None
     recurrent: bool | None = None
     tiktoken: bool | None = None
@@ -93,8 +96,10 @@ def _resolve_adapter(adapter: ModelSettings) -> FetchedModel:
 def _resolve(model: ModelSettings, settings: FetchSettings) -> FetchedModel:
     folder = fetch_model(model, weights=False)
     try:
-        config = ModelConfig.read(folder)
+        config, task = ModelConfig.read(folder), checkpoint_task(folder)
         if not settings.any_family:
+            if (model.task or task) == "embed":
+                raise UnsupportedModelError(NEEDS_VLLM)
             shape = derive_shape(config)
             for backend in BUILT_IN_FEATURES.keys() & settings.backends:
                 require_features(shape, backend, BUILT_IN_FEATURES[backend])
@@ -103,6 +108,7 @@ def _resolve(model: ModelSettings, settings: FetchSettings) -> FetchedModel:
     return FetchedModel(
         commit=commit_of(model, folder),
         size=size_of(config),
+        task=task,
         images=takes_images(folder) or None,
         recurrent=bool(config.recurrent) or None,
         tiktoken=is_tiktoken(folder) or None,

@@ -7,10 +7,14 @@ from tercet_core.errors import UnsupportedModelError
 from tercet_core.models.backend_features import BUILT_IN_FEATURES, require_features
 from tercet_core.models.config import ModelConfig
 from tercet_core.models.engine_shape import derive_shape
+from tercet_core.models.task import NEEDS_VLLM
+from tercet_core.settings.process import Task
 from tercet_core.settings.reports import EngineSupport
 
 
-def engine_support(config: ModelConfig, max_context: int | None) -> list[EngineSupport]:
+def engine_support(
+    config: ModelConfig, max_context: int | None, task: Task = "generate"
+) -> list[EngineSupport]:
     """`max_context` is the manifest's."""
     checks: dict[tuple[str, str | None], Callable[[ModelConfig, int | None], str]] = {
         ("tercet", "fused"): partial(_check_backend, "fused"),
@@ -20,6 +24,8 @@ def engine_support(config: ModelConfig, max_context: int | None) -> list[EngineS
     found = []
     for (engine, backend), check in checks.items():
         try:
+            if task == "embed" and backend:
+                raise UnsupportedModelError(NEEDS_VLLM)
             runs, reason = True, check(config, max_context)
         except UnsupportedModelError as error:
             runs, reason = False, str(error)

@@ -11,7 +11,7 @@ _Class = Annotated[str, StringFormat("[!-~]+", 317, "write it like example.com/i
 _Origin = Annotated[
     str,
     StringFormat(
-        r"[*]|[a-z][-a-z0-9+.]*://([-a-z0-9._]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?",
+        r"([*]|[a-z][-a-z0-9+.]*://([-a-z0-9._]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?)",
         300,
         "write it like https://app.example.com, in lower case and with no path, or as *",
     ),

@@ -23,6 +23,7 @@ from tercet_core.settings.process import (
     ModelSettings,
     Profile,
     QueueSettings,
+    Task,
     WeightFormat,
     WireFormat,
 )
@@ -72,6 +73,8 @@ class AdapterSpec(ModelSource):
 class ModelSpec(ModelSource):
     """A model to serve."""
 
+    task: Task | None = None
+    """`embed` serves `/v1/embeddings`, and needs `engine: vllm`. Unset: as the checkpoint says."""
     weights: WeightFormat = "auto"
     """The weights' number format. `auto` is 16 bits. `int8` needs `fused`, `fp8` vLLM."""
     max_context: int | None = Field(None, ge=2, le=2**31 - 1)
@@ -263,6 +266,10 @@ class PoolSpec(Section):
 
     def adapters(self) -> list[AdapterSpec]:
         return [adapter for model in self.models for adapter in model.adapters]
+
+    @property
+    def embeds(self) -> bool:
+        return any(model.task == "embed" for model in self.models)
 
     def scalable(self) -> dict[ScalableRole, WorkerSpec | ToolsSpec]:
         """The roles that this pool has behind its gateway. Each has `accelerator` and `autoscale`."""

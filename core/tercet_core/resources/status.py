@@ -87,6 +87,8 @@ class ModelStatus(_StatusSection):
     """The KV memory that one token takes."""
     max_context: int | None = None
     """The model's own limit, in tokens."""
+    task: str | None = None
+    """`embed` if its checkpoint is for embeddings. The spec's `task` wins."""
     images: bool | None = None
     """True if its config has a part for images."""
     recurrent: bool | None = None

@@ -32,6 +32,7 @@ EngineName = Literal["tercet", "vllm"]
 KvFormat = Literal["auto", "bf16", "f16", "f32"]
 WireFormat = Literal["auto", "int8"]
 WeightFormat = Literal["auto", "bf16", "int8", "fp8"]
+Task = Literal["generate", "embed"]
 Profile = Literal["throughput", "speed"]
 BuiltInTool = Literal["python"]
 ConfinementMode = Literal["required", "preferred", "none"]
@@ -67,6 +68,8 @@ class ModelSettings(Settings):
     revision: str | None = None
     weights: WeightFormat = "auto"
     max_context: int | None = None
+    task: Task | None = None
+    """None: as the checkpoint says."""
     chat_template: str | None = None
     """Jinja source that replaces the model's own. Only gateways are given it."""
     adapter: str = ""

@@ -56,6 +56,7 @@ class ModelFindings(ReportModel):
     """What a gateway found in a model's files. The status has the same fields."""
 
     source: str
+    task: str = "generate"
     call_format: Line
     reasoning: Line
     format_problem: Line = ""

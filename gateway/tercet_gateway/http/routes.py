@@ -5,7 +5,7 @@ Its handler goes in its API's `api.py`, or else in a module beside `models.py` t
 
 from aiohttp import web
 
-from tercet_gateway.http import mcp, models
+from tercet_gateway.http import embeddings, mcp, models
 from tercet_gateway.http.common.errors import MCP_PATH
 from tercet_gateway.http.common.state import GATEWAY
 from tercet_gateway.http.completions import api as completions
@@ -18,6 +18,7 @@ API_ROUTES = [
     web.get("/v1/models/{name:.+}", models.retrieve_model),
     web.post("/v1/chat/completions", completions.create_chat_completion),
     web.post("/v1/completions", completions.create_completion),
+    web.post("/v1/embeddings", embeddings.create_embeddings),
     web.post("/v1/responses", responses.create_response),
     web.post("/v1/messages", messages.create_message),
     web.post("/v1/messages/count_tokens", messages.count_tokens),

@@ -19,7 +19,8 @@ def supports_prompt_logprobs(query: RoutingQuery, worker: WorkerState) -> bool:
 
 def fits_context(query: RoutingQuery, worker: WorkerState) -> bool:
     request = query.request
-    needed = len(request.prompt) + request.max_tokens if request.max_tokens else query.length + 1
+    least = query.length if request.embedding else query.length + 1
+    needed = len(request.prompt) + request.max_tokens if request.max_tokens else least
     return worker.models[query.model].context(flex=query.flex) >= needed
 
 

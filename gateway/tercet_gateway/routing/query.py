@@ -40,10 +40,10 @@ class RoutingQuery:
         return self._keys[fingerprint]
 
     def reported_pages(self, worker: WorkerState) -> int:
-        return 0 if self.request.prompt_logprobs else worker.prefix_index.reported(self.keys_on(worker))
+        return worker.prefix_index.reported(self.keys_on(worker)) if self.request.reuses_kv else 0
 
     def likely_pages(self, worker: WorkerState) -> int:
-        return 0 if self.request.prompt_logprobs else worker.prefix_index.likely(self.keys_on(worker))
+        return worker.prefix_index.likely(self.keys_on(worker)) if self.request.reuses_kv else 0
 
 
 class KvSource(NamedTuple):

@@ -33,7 +33,7 @@ def route(query: RoutingQuery, workers: Workers) -> Route | UnschedulableReason:
 
 def prefill_demand(query: RoutingQuery, workers: Workers) -> int:
     """The tokens that a prefill worker would be asked to compute, whether or not there is one."""
-    if query.flex or query.prefer or query.request.prompt_logprobs or query.length <= SHORT_TOKENS:
+    if query.flex or query.prefer or not query.request.reuses_kv or query.length <= SHORT_TOKENS:
         return 0
     if not all(_needs_prefill(query, w) for w in decode_workers(workers, query.model)):
         return 0
@@ -58,7 +58,7 @@ def _pick(query: RoutingQuery, decode: WorkerState, candidates: Workers, workers
 
 def _needs_prefill(query: RoutingQuery, decode: WorkerState) -> bool:
     """Only reported pages count, so that a wrong prediction never leaves decode a long prompt."""
-    if query.request.prompt_logprobs:
+    if not query.request.reuses_kv:
         return False
     cached = query.reported_pages(decode) * PAGE_TOKENS
     return query.length - cached > max(SHORT_TOKENS, min(cached, SHORT_TURN_TOKENS))

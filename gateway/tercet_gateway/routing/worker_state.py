@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from tercet_core.settings.process import WorkerRole
+from tercet_core.settings.process import Task, WorkerRole
 from tercet_gateway.routing.prefix_index import PrefixIndex
 from tercet_gateway.types.request import EngineRequest, ModelRevision
 
@@ -40,6 +40,7 @@ class ServedModel(NamedTuple):
     grammars: bool = True
     prompt_logprobs: bool = True
     images: bool = False
+    task: Task = "generate"
     alias: str = ""
     """The name under which the worker knows it, if that is another."""
 
@@ -123,7 +124,7 @@ class WorkerState:
     def can_decode(self, request: EngineRequest) -> bool:
         """A new request needs the revision that it was tokenised for, and a resumed one the same weights."""
         served = self.models.get(request.model) if self.role == "decode" else None
-        if served is None:
+        if served is None or served.task != request.task:
             return False
         if request.fingerprint is None:
             return served.model_revision == request.model_revision

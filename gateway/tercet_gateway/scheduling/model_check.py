@@ -49,7 +49,7 @@ class ModelCheck:
         """The worker's error, or an empty string if it gave a token or is only busy."""
         if worker not in self._registry.available:
             return ""
-        request = EngineRequest.probe(model, worker.models[model].model_revision)
+        request = EngineRequest.probe(model, worker.models[model].model_revision, worker.models[model].task)
         listener = _CheckListener()
         cancel = self._registry.client(worker).start(request, [], Route(worker), listener)
         try:
@@ -71,6 +71,9 @@ class _CheckListener:
         pass
 
     def on_prompt_logprobs(self, logprobs: Sequence[Logprobs]) -> None:
+        pass
+
+    def on_embeddings(self, vectors: Sequence[bytes]) -> None:
         pass
 
     def on_tokens(self, tokens: list[int], logprobs: Sequence[Logprobs], finish: FinishReason | None) -> None:

@@ -18,6 +18,7 @@ from tercet_gateway.clients.tools.pool import ToolPoolClient
 from tercet_gateway.clients.transports import WorkerTransports
 from tercet_gateway.scheduling.dispatcher import Dispatcher
 from tercet_gateway.scheduling.load_report import LoadMeter
+from tercet_gateway.serving.embedding import EmbeddingOutput, EmbeddingRequest, plan_batches, tokens_in
 from tercet_gateway.serving.generation import Generation
 from tercet_gateway.serving.image_reader import ImageReader
 from tercet_gateway.serving.inference_request import InferenceRequest
@@ -28,6 +29,7 @@ from tercet_gateway.serving.status import found_models, role_connections, status
 from tercet_gateway.serving.stranded import ActiveRequests
 from tercet_gateway.tenants.admission import AdmissionController, QueueSize
 from tercet_gateway.tenants.context import RequestContext
+from tercet_gateway.text.threads import run_in_thread
 from tercet_gateway.types.errors import RequestError, shutting_down
 from tercet_gateway.types.request import Cancel
 
@@ -71,7 +73,9 @@ class Gateway:
             choices = request.n * (len(request.prompts) or 1)
             context.reserve(QueueSize(choices), flex=flex)
             request = await self.images.resolve(request, context.tenant)
-            prepared = await preprocess(request, await self.models.find(request.model))
+            model = await self.models.find(request.model)
+            model.require_task("generate")
+            prepared = await preprocess(request, model)
             prompt_tokens = sum(len(it.prompt) for it in prepared.engine_requests)
             context.reserve(QueueSize(choices, prompt_tokens), flex=flex)
             context.admit(flex=flex)
@@ -88,6 +92,27 @@ class Gateway:
                 output.close()
             context.usage.error = output.error.code if output.error else ""
 
+    async def embed(self, request: EmbeddingRequest, context: RequestContext) -> tuple[list[bytes], int]:
+        """Each input's vector, and the tokens in all of them."""
+        self.models.require(request.model)
+        with self._record_outcome(request, context) as arrived:
+            context.reserve(QueueSize(1), flex=request.flex)
+            model = await self.models.find(request.model)
+            model.require_task("embed")
+            batches = await run_in_thread(lambda: plan_batches(request, model, context))
+            context.reserve(QueueSize(len(batches), tokens_in(batches)), flex=request.flex)
+            context.admit(flex=request.flex)
+
+            metrics = self.metrics.request(request.model, request.operation, flex=request.flex)
+            output = EmbeddingOutput(batches, self._dispatcher, metrics)
+            try:
+                with self.track_loop(arrived, lambda: output.on_error(shutting_down())):
+                    vectors = await output.run()
+            finally:
+                context.usage.add(prompt_tokens=output.prompt_tokens, migrations=output.migrations)
+            context.release()
+            return vectors, output.prompt_tokens
+
     async def count_tokens(self, request: InferenceRequest, tenant: str, warnings: list[str]) -> int:
         request = await self.images.resolve(request, tenant)
         warnings += request.warnings
@@ -102,7 +127,7 @@ class Gateway:
 
     @contextmanager
     def track_loop(self, arrived: float, abort: Callable[[], None]) -> Iterator[None]:
-        """Lets `abort_requests` reach an agent loop, also between its turns."""
+        """Lets `abort_requests` reach embeddings, and an agent loop also between its turns."""
         self._loops[abort] = arrived
         try:
             yield
@@ -166,10 +191,13 @@ class Gateway:
         await self.tools.close()
 
     @contextmanager
-    def _record_outcome(self, request: InferenceRequest, context: RequestContext) -> Iterator[float]:
+    def _record_outcome(
+        self, request: InferenceRequest | EmbeddingRequest, context: RequestContext
+    ) -> Iterator[float]:
         """Records the turn's duration and outcome. Yields the time at which it began."""
         context.usage.fields.update(model=request.model, service_tier="flex" if request.flex else "default")
-        outcome, arrived = "internal_error", time.monotonic() if request.previous_turn else context.arrived
+        later_turn = isinstance(request, InferenceRequest) and request.previous_turn
+        outcome, arrived = "internal_error", time.monotonic() if later_turn else context.arrived
         try:
             yield arrived
             if outcome := context.usage.error:  # The HTTP error handler does not count an error in a stream.

@@ -58,6 +58,7 @@ class Generation:
         """From the first worker. A later one would count this request's own pages as cached."""
         self.prompt_logprobs: PromptLogprobs | None = None
         """If the request asks for them. They are complete once it has a token."""
+        self.embeddings: Sequence[bytes] = ()
         self.migrations = 0
         self.worker: WorkerState | None = None
         """The decode worker that has it, or had it last."""
@@ -118,6 +119,9 @@ class Generation:
     def on_prompt_logprobs(self, logprobs: Sequence[Logprobs]) -> None:
         if self.prompt_logprobs is not None and self.request.prompt_logprobs:
             self.prompt_logprobs.extend(logprobs)
+
+    def on_embeddings(self, vectors: Sequence[bytes]) -> None:
+        self.embeddings = vectors
 
     def on_tokens(self, tokens: list[int], logprobs: Sequence[Logprobs], finish: FinishReason | None) -> None:
         if self.state is PREFILLING:

@@ -15,13 +15,13 @@ from dataclasses import dataclass
 
 from tercet_core.errors import TercetError, UnsupportedModelError
 from tercet_core.models.files import commit_of, fetch_model, folder_revision, tokenizer_digest
-from tercet_core.settings.process import ModelSettings
+from tercet_core.settings.process import ModelSettings, Task
 from tercet_gateway.routing.query import RoutingQuery
 from tercet_gateway.routing.scorers import rank
 from tercet_gateway.routing.worker_state import Workers, decode_workers
 from tercet_gateway.text.model import ModelText
 from tercet_gateway.text.threads import start_first_thread
-from tercet_gateway.types.errors import RequestError, quoted
+from tercet_gateway.types.errors import RequestError, quoted, unsupported
 from tercet_gateway.types.request import EngineRequest, ModelRevision
 
 log = logging.getLogger(__name__)
@@ -29,6 +29,10 @@ log = logging.getLogger(__name__)
 Key = tuple[str, ModelRevision]
 
 _RETRY_SECONDS = 5.0
+_WRONG_TASK = {
+    "embed": "makes embeddings and cannot generate text; use /v1/embeddings",
+    "generate": "generates text; embeddings need a pool with engine: vllm, and a model with task: embed",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +44,11 @@ class ResolvedModel:
     text: ModelText
     context: int
     flex_context: int
+    task: Task = "generate"
+
+    def require_task(self, task: Task) -> None:
+        if task != self.task:
+            raise unsupported(f"the model {quoted(self.name)} {_WRONG_TASK[self.task]}", "model")
 
 
 @dataclass(slots=True)
@@ -119,7 +128,7 @@ class ModelRegistry:
             if (text := self._entries[name, configured].text) is None:
                 return None
             context = settings.max_context or text.max_context
-            return ResolvedModel(name, configured, text, context, context)
+            return ResolvedModel(name, configured, text, context, context, settings.task or text.task)
         revisions = {w: w.models[name].model_revision for w in serving}
         texts = {w: text for w in serving if (text := self._entries[name, revisions[w]].text)}
         if not texts:
@@ -128,8 +137,10 @@ class ModelRegistry:
         if any(revisions[w] != revisions[best] for w in others):
             best = rank(RoutingQuery(EngineRequest.probe(name, configured)), [*texts])[0]
         served = [w.models[name] for w in texts if revisions[w] == revisions[best]]
-        contexts = (max(model.context(flex=flex) for model in served) for flex in (False, True))
-        return ResolvedModel(name, revisions[best], texts[best], *contexts)
+        context, flex_context = (max(model.context(flex=flex) for model in served) for flex in (False, True))
+        return ResolvedModel(
+            name, revisions[best], texts[best], context, flex_context, best.models[name].task
+        )
 
     def load_error(self, name: str) -> TercetError | None:
         """An error in loading that model, unless another of its revisions is still on its first try."""

@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field, ValidationError
 from tercet_core.errors import UnsupportedModelError
 from tercet_core.models.config import ModelConfig, read_optional_json
 from tercet_core.models.grammar import GrammarTokenizer
+from tercet_core.models.task import checkpoint_task
 from tercet_core.models.tokenizer import end_tokens, named_tokens, require_vocabulary
 from tercet_gateway.text.conversation import ChatMessage, Messages, ToolCall
 from tercet_gateway.text.formats import ModelFormat, ReplyStart
@@ -57,6 +58,9 @@ class ModelText:
         ends = [tokenizer.token_id(special.get("eos_token", "")), *end_tokens(folder)]
         ends += tokenizer.special.intersection(config.eos_tokens)
         self.stop_tokens = frozenset(token for token in ends if isinstance(token, int) and 0 <= token < size)
+        self.task = checkpoint_task(folder)
+        self.lower_cases = bool(read_optional_json(folder / "sentence_bert_config.json").get("do_lower_case"))
+        """Whether an input is put into lower case before it is embedded."""
         self.max_context = config.default_context()
         self.sampling_defaults = _sampling_defaults(generation, owner)
 

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from tercet_core.models.grammar import GrammarTokenizer
 from tercet_core.runtime.tracing import RequestTrace
+from tercet_core.settings.process import Task
 from tercet_gateway.types.errors import RequestError
 from tercet_gateway.types.images import Image
 
@@ -52,6 +53,13 @@ class Grammar(NamedTuple):
     """Needed only if the gateway has to check tokens itself. The first call is slow."""
 
 
+class EmbeddingBatch(NamedTuple):
+    """Inputs that one worker embeds in one call."""
+
+    inputs: Sequence[Sequence[int]]
+    dimensions: int | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class EngineRequest:
     """One sequence to generate. With the output so far, it is all that a worker needs to resume it."""
@@ -73,15 +81,27 @@ class EngineRequest:
     """Score the prompt too. No cache holds logits, so its decode worker computes all of it."""
     images: Sequence[Image] = ()
     """One for each placeholder in the prompt, which then also has padding; see `images.py`."""
+    embedding: EmbeddingBatch | None = None
+    """Set to embed these, and generate nothing. `prompt` is then the longest of them."""
     choice: int = 0
     fingerprint: bytes | None = None
     """The weights that produced its first token. It may resume only on the same ones."""
     trace: RequestTrace = RequestTrace()  # noqa: RUF009
 
+    @property
+    def task(self) -> Task:
+        return "embed" if self.embedding else "generate"
+
+    @property
+    def reuses_kv(self) -> bool:
+        """Whether KV from a cache or a prefill worker spares its decode worker the prompt."""
+        return not (self.prompt_logprobs or self.embedding)
+
     @classmethod
-    def probe(cls, model: str, revision: ModelRevision) -> "EngineRequest":
-        """The smallest request: one token in, one token out."""
-        return cls(model, revision, "", [0], SamplingParams(0), max_tokens=1)
+    def probe(cls, model: str, revision: ModelRevision, task: Task = "generate") -> "EngineRequest":
+        """The smallest request: one token in, one token or vector out."""
+        embedding = EmbeddingBatch([[0]]) if task == "embed" else None
+        return cls(model, revision, "", [0], SamplingParams(0), max_tokens=1, embedding=embedding)
 
 
 class Logprobs(NamedTuple):
@@ -117,6 +137,9 @@ class GenerationListener(TokenConsumer, Protocol):
 
     def on_prompt_logprobs(self, logprobs: Sequence[Logprobs]) -> None:
         """The next of the prompt's scores, which begin at its second token. All come before any output."""
+
+    def on_embeddings(self, vectors: Sequence[bytes]) -> None:
+        """Each input's vector, as little-endian float32. A finish with no token follows."""
 
     def on_worker_lost(self, reason: str) -> None:
         """This worker cannot finish the sequence, but another might."""

@@ -163,6 +163,7 @@ def _record(pool: InferencePool, model: ModelSource, found: FetchedModel) -> Mod
         requested_revision=model.revision,
         revision=found.commit,
         claim_name=_claim(pool),
+        task=found.task if found.task == "embed" else None,
         images=found.images,
         recurrent=found.recurrent,
         tiktoken=found.tiktoken,

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from tercet_core.engines.group import with_group_specs
-from tercet_core.engines.registry import drivers_for
+from tercet_core.engines.registry import drivers_for, with_checked_tasks
 from tercet_core.models.sizing import MIB, ModelSize
 from tercet_core.resources.accelerator import Accelerators
 from tercet_core.resources.pod import ResourceRequirements
@@ -18,6 +18,7 @@ from tercet_core.resources.role import RoleSpec
 from tercet_core.resources.status import ModelStatus
 from tercet_core.resources.tools import ToolsSpec
 from tercet_core.roles import extra_tenant_processes, sandbox_settings
+from tercet_core.settings.process import Task
 from tercet_operator.kube.names import Role
 from tercet_operator.render.pod_version import pod_features
 
@@ -34,6 +35,7 @@ _Source = TypeVar("_Source", bound=ModelSource)
 
 
 def apply_defaults(pool: InferencePool, accelerators: Accelerators) -> InferencePool:
+    pool = with_checked_tasks(pool, recorded_tasks(pool))
     update: dict[str, object] = {
         "image": pool.spec.image or pool.status.image,
         "models": [
@@ -63,6 +65,11 @@ def tool_memory(tools: ToolsSpec, calls: int) -> int:
 
 def model_sizes(pool: InferencePool) -> list[ModelSize | None]:
     return [_size(record_for(model, pool.status.models)) for model in pool.spec.models]
+
+
+def recorded_tasks(pool: InferencePool) -> list[Task | None]:
+    records = (record_for(model, pool.status.models) for model in pool.spec.models)
+    return ["embed" if record and record.task == "embed" else None for record in records]
 
 
 def model_records(pool: InferencePool) -> list[ModelStatus]:

@@ -12,7 +12,7 @@ from tercet_core.engines.registry import drivers_for, enabled_drivers
 from tercet_core.errors import FieldError
 from tercet_core.models.fetch import FetchSettings
 from tercet_core.resources.accelerator import Accelerators
-from tercet_core.resources.pool import AdapterSpec, InferencePool, ModelSource
+from tercet_core.resources.pool import AdapterSpec, InferencePool, ModelSource, ModelSpec
 from tercet_core.settings.process import SETTINGS_VARIABLE, ModelSettings
 from tercet_core.settings.proxy import PROXY_ROLE
 from tercet_operator.kube import names
@@ -77,9 +77,9 @@ def fetch_job(
     wanted = [pinned(pool, model) for model in models]
     settings = FetchSettings(
         models=tuple(
-            ModelSettings(name=m.name, source=m.source, revision=m.revision)
+            ModelSettings(name=m.name, source=m.source, revision=m.revision, task=m.task)
             for m in wanted
-            if not isinstance(m, AdapterSpec)
+            if isinstance(m, ModelSpec)
         ),
         adapters=tuple(it.to_settings() for it in wanted if isinstance(it, AdapterSpec)),
         weights=pool.spec.model_cache is not None,

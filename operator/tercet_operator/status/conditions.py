@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
-from tercet_core.engines.group import worker_groups
+from tercet_core.engines.group import with_tasks, worker_groups
 from tercet_core.engines.registry import DRIVERS
 from tercet_core.resources.pool import InferencePool
 from tercet_core.runtime.api_keys import shared_key_errors, unknown_tenant_errors
 from tercet_operator.render.auth import DesiredAuth
+from tercet_operator.render.defaults import recorded_tasks
 from tercet_operator.render.pod_version import pod_features
 from tercet_operator.render.transports import PLAINTEXT, transports_of
 
@@ -58,7 +59,8 @@ def encrypted_condition(
 
 def _plaintext_kv(pool: InferencePool) -> list[str]:
     """What the pool's handoffs send unencrypted even with mutual TLS."""
-    senders = (group for group in worker_groups(pool.spec) if group.role == "prefill" and group.enabled)
+    groups = worker_groups(with_tasks(pool, recorded_tasks(pool)).spec)
+    senders = (group for group in groups if group.role == "prefill" and group.enabled)
     return sorted({server.plaintext_kv for it in senders if (server := DRIVERS[it.engine].http_server)})
 
 

@@ -39,6 +39,13 @@ class TercetDriver(EngineDriver):
             "self.models.all(model, !has(model.adapters) || size(model.adapters) == 0)",
             lambda it: not any(model.adapters for model in it.models),
         ),
+        engine_rule(
+            "tercet",
+            "task: embed needs engine: vllm",
+            "set that, or task: generate",
+            "self.models.all(model, !has(model.task) || model.task != 'embed')",
+            lambda it: not it.embeds,
+        ),
     )
     port_name, port = "grpc", GRPC_PORT
 

@@ -155,6 +155,7 @@ class VllmDriver(EngineDriver):
         transfer = with_offloading(buffer | config.transfer, config)
         kv_bytes, images = self._kv_bytes(size), self._takes_images(placement)
         identity = self._identity(size, images=images)
+        embeds = model.task == "embed"
         options = {
             "host": placement.host,
             "port": placement.port,
@@ -162,7 +163,10 @@ class VllmDriver(EngineDriver):
             "tokenizer": placement.tokenizer_dir,
             "max-model-len": model.max_context,
             "kv-cache-memory-bytes": kv_bytes and max(kv_bytes // self.group.spec.devices, 1),
-            "kv-transfer-config": json.dumps(transfer, sort_keys=True, separators=(",", ":")),
+            "runner": {"generate": "generate", "embed": "pooling", None: None}[model.task],
+            "kv-transfer-config": None
+            if embeds
+            else json.dumps(transfer, sort_keys=True, separators=(",", ":")),
             "shutdown-timeout": math.ceil(to_seconds(self.pool.spec.drain_timeout)) if drains else None,
             "generation-config": "vllm",  # The gateway has already applied the model's sampling defaults.
             "scheduling-policy": "priority",  # Flex requests come with a lower priority.
@@ -194,6 +198,7 @@ class VllmDriver(EngineDriver):
             name=model.name,
             source=model.source,
             revision=model.revision,
+            task=model.task or "generate",
             pairing=pairing_digest([driver._config for driver in self._pair]),
             any_version=shared is not None and not shared.check_pair,
             warm_tokens=warm_tokens(self._config, size),

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Self
 
 from tercet_core.errors import ManifestError
-from tercet_core.settings.process import Settings
+from tercet_core.settings.process import Settings, Task
 
 _PREFIX = "tercet:"
 
@@ -21,6 +21,7 @@ class VllmIdentity(Settings):
     """The model's name for clients."""
     source: str
     revision: str | None = None
+    task: Task = "generate"
     pairing: str = ""
     """A digest of the settings that a handoff needs equal. Only servers with equal digests pair."""
     any_version: bool = False

@@ -14,8 +14,10 @@ from tercet_core.settings.process import WORKER_ROLES
 
 OPT_OUT = "or set vllm.checkPair to false"
 _VERSION = ":v?[0-9]+[.][0-9]+[.][0-9]+"
+_EMBEDS = "(has(self.models[0].task) && self.models[0].task == 'embed')"
 _UNCHECKED = (
     "self.engine != 'vllm' || self.?prefill.?replicas.orValue(1) == 0 || !self.?vllm.?checkPair.orValue(true)"
+    f" || {_EMBEDS}"
 )
 _rule = partial(engine_rule, "vllm")
 
@@ -28,7 +30,8 @@ def version_of(image: str | None) -> tuple[int, ...] | None:
 
 def pair_is_checked(spec: PoolSpec) -> bool:
     """Whether prefill must be able to hand KV to decode. `_UNCHECKED` is its negation in CEL."""
-    return spec.engine == "vllm" and spec.prefill.replicas != 0 and (not spec.vllm or spec.vllm.check_pair)
+    has_prefill = spec.prefill.replicas != 0 and not spec.embeds
+    return spec.engine == "vllm" and has_prefill and (not spec.vllm or spec.vllm.check_pair)
 
 
 def block_size(spec: PoolSpec, workers: WorkerSpec) -> int | None:
@@ -53,6 +56,11 @@ def _unsupported(role: str, field: str, read: Callable[[WorkerSpec], object]) ->
 def _blocks_divide(spec: PoolSpec) -> bool:
     prefill, decode = block_size(spec, spec.prefill), block_size(spec, spec.decode)
     return not prefill or not decode or decode % prefill == 0
+
+
+def _moves_kv(spec: PoolSpec) -> bool:
+    transfers = (it.transfer is not None for it in (spec.vllm, spec.decode.vllm) if it)
+    return spec.decode.kv_cache.warm is not None or any(transfers)
 
 
 def _for_each_role(cel: str) -> list[str]:
@@ -107,6 +115,19 @@ VLLM_RULES = (
         "remove one of them",
         "!self.?vllm.?metricsNamespaces.hasValue() || self.?networkPolicy.?enabled.orValue(true)",
         lambda it: not it.vllm or it.vllm.metrics_namespaces is None or it.network_policy.enabled,
+    ),
+    _rule(
+        "task: embed has no prefill workers",
+        "remove prefill, and size the pool with decode",
+        f"!{_EMBEDS} || (self.?prefill.?replicas.orValue(0) == 0 && !self.?prefill.?autoscale.hasValue())",
+        lambda it: not (it.embeds and (it.prefill.replicas or it.prefill.autoscale)),
+    ),
+    _rule(
+        "task: embed moves no KV",
+        "remove decode.kvCache.warm and vllm.transfer",
+        f"!{_EMBEDS} || !(self.?decode.?kvCache.?warm.hasValue() || self.?vllm.?transfer.hasValue()"
+        " || self.?decode.?vllm.?transfer.hasValue())",
+        lambda it: not (it.embeds and _moves_kv(it)),
     ),
     *(_unsupported(role, "kvCache.cold", lambda it: it.kv_cache.cold) for role in WORKER_ROLES),
     *(_unsupported(role, "weightMemory", lambda it: it.weight_memory) for role in WORKER_ROLES),

@@ -12,7 +12,7 @@ from tercet_core.runtime.metrics.tenants import TenantMetrics
 from tercet_core.runtime.metrics.tokens import TokenCollector, TokenCounts
 from tercet_core.settings.process import WORKER_ROLES
 
-Operation = Literal["chat", "text_completion"]
+Operation = Literal["chat", "text_completion", "embeddings"]
 Objective = Literal["ttft", "tpot"]
 Fallback = Literal["unavailable", "silent", "refused", "transfer", "unpaired"]
 

@@ -42,7 +42,7 @@ class VllmApi:
     def __init__(self, address: str) -> None:
         self._address = address
         self.chunks = 0
-        """How many chunks it has streamed. They show that it is alive when it is too busy for a poll."""
+        """The chunks and embeddings that it has sent. They show that it is alive when too busy for a poll."""
         self._key = ""
         """The API key that it last accepted in plaintext. vLLM knows only the secret that it started with."""
         self._client = aiohttp.ClientSession(

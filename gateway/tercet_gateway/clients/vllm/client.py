@@ -8,7 +8,7 @@ from functools import partial
 
 from tercet_core.settings.process import WorkerRole
 from tercet_gateway.clients.base import ClientContext, WorkerClient, WorkerLostError
-from tercet_gateway.clients.vllm import images, messages
+from tercet_gateway.clients.vllm import embeddings, images, messages
 from tercet_gateway.clients.vllm.api import VllmApi, VllmCallError, as_call_errors
 from tercet_gateway.clients.vllm.grammar_resumer import GrammarResumer
 from tercet_gateway.clients.vllm.handoff import NixlHandoff
@@ -117,7 +117,7 @@ class VllmWorkerClient(WorkerClient):
             server = next(it for it in servers if it.state is route.prefill)
             return NixlHandoff(server._api, route.prefill, server._handoffs)
         # A later choice has the prompt's pages here already.
-        handoff_due = not (request.choice or request.prompt_logprobs) and len(request.prompt) > SHORT_TOKENS
+        handoff_due = request.reuses_kv and not request.choice and len(request.prompt) > SHORT_TOKENS
         if handoff_due and (servers or self._context.expects_prefill):
             states = [it.state for it in servers if it.state and it.state.transport == route.decode.transport]
             if not any(state.can_send_kv(route.decode, request.model) for state in states):
@@ -145,8 +145,11 @@ class VllmWorkerClient(WorkerClient):
             raise _UnresponsiveError("its transport is no longer listed")
         await api.check_health(transport)
         state = known or await self._read_state()
-        if self._hung:  # It gets requests again only after it has produced a token.
-            await api.complete({"model": state.instance, "prompt": [0], "max_tokens": 1})
+        if self._hung:  # It gets requests again only after it has produced a token or a vector.
+            if any(model.task == "embed" for model in state.models.values()):
+                await api.post(embeddings.EMBEDDINGS_PATH, {"model": state.instance, "input": [0]})
+            else:
+                await api.complete({"model": state.instance, "prompt": [0], "max_tokens": 1})
             self._hung = False
         with as_call_errors():
             page = await api.get("/metrics")

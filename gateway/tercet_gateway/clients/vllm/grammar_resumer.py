@@ -50,6 +50,9 @@ class GrammarResumer:
     def on_prompt_logprobs(self, logprobs: Sequence[Logprobs]) -> None:
         pass
 
+    def on_embeddings(self, vectors: Sequence[bytes]) -> None:
+        pass
+
     def on_tokens(self, tokens: list[int], logprobs: Sequence[Logprobs], finish: FinishReason | None) -> None:
         try:
             kept, ending = self._check(tokens)

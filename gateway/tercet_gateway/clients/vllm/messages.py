@@ -54,6 +54,7 @@ def worker_state(role: WorkerRole, address: str, models: Json, version: Json) ->
             int(base["max_model_len"]),
             pairing,
             images=identity.images,
+            task=identity.task,
             alias=card["id"],
         )
     return WorkerState(role, address, base["id"], served, _PREFILL_ROOM_TOKENS, CAPABILITIES)
@@ -176,12 +177,16 @@ def _likeliest(top: Mapping[str, float], count: int) -> list[tuple[int, float]]:
     return [(int(name.removeprefix("token_id:")), logprob) for name, logprob in ranked[:count]]
 
 
-def _prompt(request: EngineRequest, output: Sequence[int], worker: WorkerState) -> dict[str, Any]:
+def request_fields(request: EngineRequest, worker: WorkerState) -> dict[str, Any]:
+    """What every call for a client's request has."""
     salt = _digest(request.tenant).hex()  # vLLM limits a salt's length and characters.
     priority = {"priority": 1} if request.flex else {}  # The lower goes first, and the default is 0.
+    return {"model": worker.models[request.model].alias, "cache_salt": salt, **priority}
+
+
+def _prompt(request: EngineRequest, output: Sequence[int], worker: WorkerState) -> dict[str, Any]:
     images = {"images": request.images} if request.images else {}  # `VllmApi` then takes another route.
-    prompt = {"prompt": [*request.prompt, *output], **images}
-    return {"model": worker.models[request.model].alias, **prompt, "cache_salt": salt, **priority}
+    return request_fields(request, worker) | {"prompt": [*request.prompt, *output], **images}
 
 
 def _seed(request: EngineRequest, generated: int) -> int | None:

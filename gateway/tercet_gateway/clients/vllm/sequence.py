@@ -7,13 +7,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from tercet_core.runtime.metrics.gateway import GatewayMetrics
-from tercet_gateway.clients.vllm import messages
-from tercet_gateway.clients.vllm.api import VllmApi, VllmCallError
+from tercet_gateway.clients.vllm import embeddings, messages
+from tercet_gateway.clients.vllm.api import VllmApi, VllmCallError, as_call_errors
 from tercet_gateway.clients.vllm.handoff import NixlHandoff, NixlHandoffError
 from tercet_gateway.clients.vllm.messages import Json
 from tercet_gateway.routing.worker_state import WorkerState
-from tercet_gateway.types.errors import RequestError, internal, invalid
-from tercet_gateway.types.request import EngineRequest, GenerationListener, PrefillReport
+from tercet_gateway.types.errors import RequestError, internal, invalid, unsupported
+from tercet_gateway.types.request import EmbeddingBatch, EngineRequest, GenerationListener, PrefillReport
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +55,8 @@ class VllmSequence:
 
     async def _run(self) -> None:
         try:
+            if self._request.embedding:
+                return await self._embed(self._request.embedding)
             body = {**messages.decode_body(self._request, self._output, self._worker), **self._overrides}
             handed_off = self._handoff and await self._decode_with_handoff(self._handoff, body)
             if not handed_off and self._listener:
@@ -70,6 +72,22 @@ class VllmSequence:
         except Exception:
             log.exception("cannot serve a sequence on %s", self._worker.address)
             self._fail(internal())
+
+    async def _embed(self, batch: EmbeddingBatch) -> None:
+        self.sent = True
+        body = embeddings.embeddings_body(self._request, batch, self._worker)
+        try:
+            reply = await self._api.post(embeddings.EMBEDDINGS_PATH, body, self._request.trace.request_id)
+        except VllmCallError as error:
+            if error.status in _REFUSALS and batch.dimensions:
+                raise unsupported(f"vLLM refused dimensions: {error}", "dimensions") from None
+            raise
+        self._api.chunks += 1
+        with as_call_errors():
+            vectors = embeddings.read_embeddings(reply, batch)
+        if listener := self._take_listener():
+            listener.on_embeddings(vectors)
+            listener.on_tokens([], (), "stop")
 
     async def _decode_with_handoff(self, handoff: NixlHandoff, body: Json) -> bool:
         """False if the handoff failed before the first token."""

@@ -2,11 +2,12 @@
 
 from typing import Annotated, Any
 
-from pydantic import Field, PlainValidator
+from pydantic import Field
 
 from tercet_gateway.http.common import parameters
 from tercet_gateway.http.common.body import Integer, NeutralValues, StrictModel, parse_body
 from tercet_gateway.http.common.parameters import MAX_MESSAGES, MAX_STOPS, Stop
+from tercet_gateway.http.common.prompts import prompts_validator
 from tercet_gateway.http.common.tools import MAX_TOOLS
 from tercet_gateway.http.completions.history import CompletionMessage
 from tercet_gateway.http.completions.tools import ResponseFormat, read_choice, read_tools
@@ -46,18 +47,6 @@ _ONLY_FOR_CHAT: NeutralValues = {
     "chat_template_kwargs": ({},),
     "continue_final_message": (False,),
 }
-
-
-def _prompts(value: object) -> list[Prompt]:
-    if _is_prompt(value):
-        value = [value]
-    if not isinstance(value, list) or len(value) > MAX_CHOICES or not all(map(_is_prompt, value)):
-        raise ValueError(f"must be a string, a list of token ids, or a list of up to {MAX_CHOICES} of those")
-    return value
-
-
-def _is_prompt(value: object) -> bool:
-    return isinstance(value, str) or (isinstance(value, list) and set(map(type, value)) <= {int})
 
 
 class _StreamOptions(StrictModel):
@@ -130,7 +119,7 @@ class ChatBody(_CompletionBodyBase, parameters.TemplatedBody):
 class CompletionBody(_CompletionBodyBase):
     """The body of `/v1/completions`."""
 
-    prompt: Annotated[list[Prompt], PlainValidator(_prompts)]
+    prompt: Annotated[list[Prompt], prompts_validator(MAX_CHOICES)]
     logprobs: Integer | None = Field(None, ge=0, le=parameters.MAX_TOP_LOGPROBS)
     max_tokens: Integer | None = Field(_DEFAULT_COMPLETION_TOKENS, ge=0)
     echo: bool = False

@@ -13,6 +13,7 @@ from tercet_gateway.serving.model_registry import ResolvedModel
 from tercet_gateway.serving.preprocessing import preprocess
 from tercet_gateway.text.threads import run_in_thread
 from tercet_gateway.types.errors import RequestError, invalid, too_long, unsupported
+from tercet_gateway.types.images import without_padding
 
 MAX_TOKENS = 1 << 17
 """Or the model's context, if that is longer. Clients count a text that does not fit, in order to cut it."""
@@ -45,9 +46,10 @@ async def tokenize(request: web.Request) -> web.Response:
         tokens = await _chat_tokens(request, options, fields, model, warnings)
 
     def reply() -> str:
-        names = list(map(model.text.tokenizer.name, tokens)) if options.return_token_strs else None
+        ids = without_padding(tokens)  # An image is one placeholder here, but counts in full.
+        names = list(map(model.text.tokenizer.name, ids)) if options.return_token_strs else None
         counts = {"count": len(tokens), "max_model_len": model.context}
-        return dumps({**counts, "tokens": list(tokens), "token_strs": names})
+        return dumps({**counts, "tokens": ids, "token_strs": names})
 
     return web.json_response(text=await run_in_thread(reply), headers=warning_headers(warnings))
 
@@ -74,8 +76,9 @@ async def tokenizer_info(request: web.Request) -> web.Response:
 
 async def _find_model(request: web.Request, name: object) -> ResolvedModel:
     gateway = request.app[GATEWAY]
-    if name is None and len(gateway.settings.models) == 1:
-        name = gateway.settings.models[0].name
+    bases = [model.name for model in gateway.settings.models if not model.adapter]
+    if name is None and len(bases) == 1:
+        (name,) = bases
     if name is None:
         message = "model is required, since this pool has several"
         raise RequestError(400, "missing_required_parameter", message, "model")
