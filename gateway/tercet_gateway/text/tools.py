@@ -40,6 +40,10 @@ class ValueTypes(Protocol):
     @property
     def named_keys(self) -> Collection[str]: ...
 
+    @property
+    def listed_strings(self) -> Collection[str]:
+        """Those of any `enum`."""
+
     def of_member(self, key: str) -> "ValueTypes": ...
 
     def of_item(self, index: int) -> "ValueTypes": ...

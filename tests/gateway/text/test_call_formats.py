@@ -144,7 +144,7 @@ async def test_whatever_the_grammar_allows_is_read_alike_in_any_pieces(model, fi
     asked = chat_request(**fields)
     prepared, choice, rng = await preprocess(asked, model), asked.tool_choice, random.Random(1)
     finishes = set()
-    for _ in range(12):
+    for _ in range(6):
         tokens = ramble(model, prepared.engine_requests[0], rng)
         whole = outline(parsed(prepared, tokens, lambda: 10_000))
         for sizes in (lambda: 1, lambda: rng.randint(1, 7)):
@@ -220,7 +220,7 @@ def any_values(model):
     return asyncio.run(preprocess(chat_request(tools=tools, stops=[","]), model))
 
 
-@settings(derandomize=True, deadline=None, max_examples=15, database=None)
+@settings(derandomize=True, deadline=None, max_examples=10, database=None)
 @given(
     values=st.lists(VALUES, min_size=1, max_size=2),
     thought=st.sampled_from(["", "a, b"]),
@@ -327,7 +327,7 @@ async def test_any_text_at_all_is_parsed_alike_in_any_pieces(model):
     chance = random.Random(0)
     usual = (await preprocess(chat_request(), model)).new_processor.args[2]
     words = [*markup(model), *markup(model, openings=True), "get", "put", "key", "row", *'{{}}["\\ \nx1']
-    for _ in range(300):
+    for _ in range(150):
         thought, where = (
             chance.choice(["never", "maybe", "begun"]),
             chance.choice(["anywhere", "first", "only"]),

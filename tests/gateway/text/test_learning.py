@@ -41,6 +41,7 @@ def history(text="", reasoning="", count=1):
         (calls(f"<go>{JSON}<to>{NAME}</go>"), "name and then its arguments"),
         (calls(f"<go>{NAME}:{arguments('{{ v }}', ',')}</go>"), "neither as JSON nor one by one"),
         (calls(f"<go>{NAME}{arguments('<k>{{ k }}<v>{{ v | e }}</v>')}</go>"), "notation that is not known"),
+        (calls(f"{NAME}<with>{JSON}"), "does not mark the start"),
         (calls(f"<go>{NAME}<|im_end|>{JSON}</go>"), "token that stops the model"),
         (calls(f"<go>{NAME}<with>{JSON}</{NAME}>"), "repeats a call's name"),
         (

@@ -15,6 +15,8 @@ Split = Callable[[str], Sequence[str | int]]
 """Splits a format's text into plain text and the ids of its tokens."""
 
 ANY_TEXT = "/(?s:.*)/"
+ANY_BYTES = r"~/[^\s\S]/"
+"""Ends a negated expression. With `ANY_TEXT`, llguidance would search in vain for text that can follow."""
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 """The spacing that chat templates use, so the next turn hits a call's KV. It also bars endless whitespace."""
 _REGEX_PART = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]?|[$^]", re.DOTALL)

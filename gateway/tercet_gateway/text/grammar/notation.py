@@ -9,7 +9,15 @@ from typing import Self
 
 from tercet_gateway.text.formats import Notation, TaggedArguments, ToolCallFormat, ValueForm
 from tercet_gateway.text.grammar.dialects import Json
-from tercet_gateway.text.grammar.lark import ANY_TEXT, Split, key_string, literal, search_regex, string
+from tercet_gateway.text.grammar.lark import (
+    ANY_BYTES,
+    ANY_TEXT,
+    Split,
+    key_string,
+    literal,
+    search_regex,
+    string,
+)
 from tercet_gateway.text.grammar.object_rules import JSON_OBJECT, Punctuation
 
 _BLANKS = r"[ \n]{0,200}"
@@ -151,5 +159,5 @@ def python_string(conditions: Sequence[str]) -> str:
 
 def without(texts: Sequence[str], conditions: Sequence[str]) -> str:
     """Text that fits the conditions, and has none of `texts` in it."""
-    ban = f"~({ANY_TEXT} ({' | '.join(map(string, texts))}) {ANY_TEXT})"
+    ban = f"~({ANY_TEXT} ({' | '.join(map(string, texts))}) {ANY_BYTES})"
     return f"({' & '.join([ANY_TEXT, *conditions, ban])})"

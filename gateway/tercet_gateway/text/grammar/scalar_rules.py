@@ -5,7 +5,15 @@ from functools import partial
 
 from tercet_gateway.text.formats import ValueForm
 from tercet_gateway.text.grammar.dialects import Json
-from tercet_gateway.text.grammar.lark import ANY_TEXT, ending_with, json_rule, lexeme_rule, short_hash, string
+from tercet_gateway.text.grammar.lark import (
+    ANY_BYTES,
+    ANY_TEXT,
+    ending_with,
+    json_rule,
+    lexeme_rule,
+    short_hash,
+    string,
+)
 from tercet_gateway.text.grammar.notation import (
     ESCAPED_STRING,
     Syntax,
@@ -45,8 +53,6 @@ class ScalarRuleWriter:
         options = [self._in_json(in_json, parts, nodes[0].path)]
         # Jinja prints constants as Python does, so even templates that write JSON have taught these.
         options += [string(str(it)) for it, kind in _CONSTANTS if kind in types and _listed(it, parts)]
-        if "null" in types and syntax.notation == "tags":
-            options.append('""')
         if "string" in types and (is_raw or syntax.notation in ("python", "bare")):
             options.append(self._string(parts, nodes[0].path, form if is_raw else None))
         return " | ".join(filter(None, options)) or None
@@ -88,7 +94,9 @@ class ScalarRuleWriter:
             return self._lexeme(f"{text} {string(form.end)}", False)
         if not form and syntax.notation == "python":
             return self._lexeme(python_string(conditions), False)
-        conditions += [f"~({string(it)} {ANY_TEXT})" for it in (syntax.longer_openings(form) if form else ())]
+        conditions += [
+            f"~({string(it)} {ANY_BYTES})" for it in (syntax.longer_openings(form) if form else ())
+        ]
         end = form.end if form else syntax.tags.quote
         text = without([end], conditions) if conditions else ANY_TEXT
         return f"{'' if form else syntax.literal(end)} {ending_with(text, end, syntax.split, self._lexeme)}"

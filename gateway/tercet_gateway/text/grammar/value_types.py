@@ -34,12 +34,19 @@ class SchemaTypes:
 
     @cached_property
     def named_keys(self) -> set[str]:
+        return {key for node in self._reachable() for key in (*node.properties, *node.required)}
+
+    @cached_property
+    def listed_strings(self) -> set[str]:
+        return {it for node in self._reachable() for it in node.scalar.get("enum", ()) if isinstance(it, str)}
+
+    def _reachable(self) -> set[SchemaNode]:
         seen, pending = {self._node}, [self._node]
         while pending:
             node = pending.pop()
             pending += (new := {*node.parts, *node.options} - seen)
             seen |= new
-        return {key for node in seen for key in (*node.properties, *node.required)}
+        return seen
 
     def of_member(self, key: str) -> "SchemaTypes":
         def child(node: SchemaNode) -> SchemaNode | None:

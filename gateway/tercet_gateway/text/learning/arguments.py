@@ -47,6 +47,8 @@ def learn_tags(
     text = (after_key, after_value)
     notation = _notation(rendered(_NESTED), text)
     forms = _forms(rendered, text)
+    if not all(form.after_key for form in forms):
+        raise UnknownFormatError("the chat template does not mark the end of an argument's key")
     quoted = after_value in _QUOTES and forms[0].is_raw
     after_quote = "".join(dict.fromkeys(it[:1] for it in (between, *ends))) if quoted else ""
     empty = nothing.removesuffix(ends[0])

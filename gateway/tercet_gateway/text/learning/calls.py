@@ -27,6 +27,8 @@ def with_calls(found: ModelFormat, turns: Turns) -> ModelFormat:
         raise UnknownFormatError("the chat template puts a token that stops the model within a call")
     start = without_empty(thought, start)
     opening = _with_slots(start).lstrip()
+    if found.bare and opening[:1] in ("", ID):
+        raise UnknownFormatError("the chat template does not mark the start of a call")
     calls = [call]
     if two and not turns.has_end(two) and (first := gap(two, NAMES[0], NAMES[1])) is not None:
         calls += [first, two.partition(NAMES[1])[2].replace(_SECOND[KEYS[1]], VALUES[1])]
@@ -91,14 +93,12 @@ def _with_calls_from_text(found: ModelFormat, calls: ToolCallFormat, turns: Turn
     start = without_empty(thought, start or "").lstrip() if (start or "").strip() != thought.opening else None
     if lead and start and start != answer.opening and lead.endswith(opening):
         return replace(found, preambles=(Section(start, lead.removesuffix(opening).strip()),))
-    shown = [lead] if lead and start == answer.opening else []
+    shown = [lead] if lead.partition(ID)[0] and start == answer.opening else []
 
     def leads(section: Section) -> tuple[str, ...]:
         """Models write text before a call even where their templates do not show it."""
         if not section.opening:
-            is_marked = opening[:1] not in ("", "{", ID) and not (
-                opening[0] == "[" and not TAG.match(opening)
-            )
+            is_marked = not opening.startswith(("{", "[")) or TAG.match(opening)
             return _unique([*(shown if section == answer else ()), *([opening] if is_marked else ())])
         if shown and section == answer:
             return tuple(shown)
@@ -112,7 +112,7 @@ def _with_calls_from_reasoning(found: ModelFormat, turns: Turns) -> ModelFormat:
     """Some models call tools in the middle of their reasoning."""
     thought, *others = found.thoughts
     lead = gap(turns.earlier(reply(ARGUMENTS, reasoning=REASONING)), REASONING, NAMES[0])
-    if lead and thought.closing not in lead:
+    if lead and TAG.match(lead.lstrip()) and thought.closing not in lead:
         thought = thought._replace(to_calls=(_with_slots(lead).lstrip(),))
     return replace(found, thoughts=(thought, *others))
 

@@ -67,7 +67,7 @@ class TaggedReader:
             if not forms:
                 return False
             self._sink(f"{separator}{_dumps(key)}: ")
-            if not (yield from self._value(forms, types.of_member(key), 0)):
+            if not (yield from self._value(key, forms, types.of_member(key), 0)):
                 return False
             lead, ends, separator = tags.between, list(followers), ", "
         scanner.skip("" if separator else tags.empty)
@@ -84,7 +84,7 @@ class TaggedReader:
         scanner.skip(marker or "")
         return start + rest, [form for form in self._tags.forms if form.after_key == marker]
 
-    def _value(self, forms: Sequence[ValueForm], types: ValueTypes, depth: int) -> Read[bool]:
+    def _value(self, key: str, forms: Sequence[ValueForm], types: ValueTypes, depth: int) -> Read[bool]:
         scanner, form = self._scanner, forms[0]
         allowed = types.types & frozenset[str]().union(*(it.types for it in forms))
         if form.is_raw and (len(forms) == 1 or allowed == {"string"}):
@@ -96,21 +96,23 @@ class TaggedReader:
         elif self._notation == "tags" or (form.is_raw and "string" in allowed):
             parts: list[str] = []
             if complete := (yield from self._raw(form, parts.append)):
-                self._sink(self._typed("".join(parts), allowed))
+                text = "".join(parts)
+                self._sink(_dumps(text) if text in types.listed_strings else self._typed(text, allowed))
         else:
             complete = yield from _read_value(scanner, self._sink, self._quote)
-        return complete and (yield from self._close(form))
+        return complete and (yield from self._close(form, key))
 
     def _raw(self, form: ValueForm, sink: Sink) -> Read[bool]:
         ends = [form.end + it for it in self._tags.after_quote] or [form.end]
         return (yield from self._scanner.until(ends, sink, is_due=True)) is not None
 
-    def _close(self, form: ValueForm) -> Read[bool]:
+    def _close(self, form: ValueForm, key: str) -> Read[bool]:
         """A grammar cannot make a key that the model chose come again, so any key closes a value."""
         scanner, (_, repeats_key, rest) = self._scanner, form.after_value.partition(KEY)
         if (yield from scanner.take([form.end])) is None:
             return False
         if repeats_key:
+            yield from scanner.take([key])
             yield from scanner.text_until([rest])
         return (yield from scanner.take([rest])) is not None
 
@@ -130,7 +132,7 @@ class TaggedReader:
                 (", " if count else "[" if is_array else "{") + ("" if is_array else f"{_dumps(key)}: ")
             )
             inner = types.of_item(count) if is_array else types.of_member(key)
-            if not (yield from self._value(forms, inner, depth)):
+            if not (yield from self._value(key, forms, inner, depth)):
                 return False
             count += 1
         self._sink("]" if is_array else "}")
