@@ -56,7 +56,7 @@ _BETWEEN_PARTS = ("<|channel|>", "<|think|>", "assistant<|role_sep|>\n<|message_
 _THINK_TAG = re.compile(r"</?[\w|:]*think[\w:]*>|<\|(?:START|END)_THINKING\|>|<\|channel>thought|<channel\|>")
 _NEXT_ROLE = re.compile(
     r"(<\|end\|><\|start\|>user|<\|begin\|>user|(?<=<\|message_sep\|>)\s*(user|function result)"
-    r"|<\uff5ctool\u2581outputs\u2581begin|\s*User:).*",
+    r"|<\|START_OF_TURN_TOKEN\|>|<\uff5ctool\u2581outputs\u2581begin|\s*User:).*",
     re.DOTALL,
 )
 """Where history goes on to the next message with no end token."""

@@ -124,7 +124,7 @@ class ModelFormat:
 
     thoughts: tuple[Section, ...] = (THINK,)
     has_reasoning: bool = False
-    """Without it, `thoughts` is only a guess, which no grammar allows."""
+    """Without it, `thoughts` is only a guess, which a reply with a schema or a required call cannot use."""
     answers: tuple[Section, ...] = (BARE,)
     preambles: tuple[Section, ...] = ()
     """Text for the user that is not the answer. Calls or an answer follow it."""
@@ -203,9 +203,9 @@ class ModelFormat:
         continues: bool,
     ) -> "OutputFormat":
         """What the reply to one request may contain. The caller adds its tools, once they are compiled."""
-        over = (
-            continues or start.within or ((tools or has_schema) and (start.closed or not self.has_reasoning))
-        )
+        # Where text is free anyway, a model may reason although its files do not say so.
+        unexpected = (has_schema or choice.required) and not self.has_reasoning
+        over = continues or start.within or unexpected or (start.closed and (tools or has_schema))
         reasoning: Reasoning = "begun" if start.within in self.thoughts else "never" if over else "maybe"
         calls: Calls = "only" if choice.required else "first" if has_schema else "anywhere"
         if not any(choice.allows(tool.name) for tool in tools):

@@ -244,8 +244,10 @@ async def test_reasoning_is_set_apart_and_stop_strings_cut_only_the_answer(model
     text = written_by(model, ChatMessage("assistant", ("One, two",), "a, b"))
     if "a, b" not in text:
         text = f"<think>\na, b\n</think>\n\n{text}"
-    prepared = await preprocess(chat_request(tools=(), stops=[","]), model)
-    assert outline(parsed(prepared, [*tokens_of(model, text), END], lambda: 1)) == ("a, b", "One", [], "stop")
+    for tools in ((), TOOLS):
+        prepared = await preprocess(chat_request(tools=tools, stops=[","]), model)
+        turn = parsed(prepared, [*tokens_of(model, text), END], lambda: 1)
+        assert outline(turn) == ("a, b", "One", [], "stop")
 
 
 def history(result):
