@@ -204,10 +204,7 @@ class Dispatcher:
                 self._metrics.routes.labels(worker.role, cache).inc()
                 sequence.on_scheduled(Reservation(found, query, workers))
             case UnschedulableReason.TOO_LONG:
-                message = "the prompt and the output are more than any worker can hold"
-                if query.request.flex:
-                    message += "; KV overflow needs the fused back end, and lower tiers that hold them"
-                self._fail(sequence, too_long(message))
+                self._fail(sequence, too_long("the prompt and the output are more than any worker can hold"))
             case UnschedulableReason.NO_GRAMMARS:
                 message = "no decode worker of this model can apply a grammar, which tools and schemas need"
                 self._fail(sequence, unsupported(message, "model"))

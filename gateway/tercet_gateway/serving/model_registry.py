@@ -45,6 +45,8 @@ class ResolvedModel:
     context: int
     flex_context: int
     task: Task = "generate"
+    lacks_overflow: bool = False
+    """Whether workers serve it, and none has KV overflow for it."""
 
     def require_task(self, task: Task) -> None:
         if task != self.task:
@@ -138,9 +140,8 @@ class ModelRegistry:
             best = rank(RoutingQuery(EngineRequest.probe(name, configured)), [*texts])[0]
         served = [w.models[name] for w in texts if revisions[w] == revisions[best]]
         context, flex_context = (max(model.context(flex=flex) for model in served) for flex in (False, True))
-        return ResolvedModel(
-            name, revisions[best], texts[best], context, flex_context, best.models[name].task
-        )
+        task, lacks_overflow = best.models[name].task, not any(model.max_flex_tokens for model in served)
+        return ResolvedModel(name, revisions[best], texts[best], context, flex_context, task, lacks_overflow)
 
     def load_error(self, name: str) -> TercetError | None:
         """An error in loading that model, unless another of its revisions is still on its first try."""

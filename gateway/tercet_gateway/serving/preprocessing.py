@@ -184,6 +184,8 @@ def _output_limit(request: InferenceRequest, prompt_tokens: int, model: Resolved
     if room < needed:
         fits_as_flex = prompt_tokens + needed <= model.flex_context
         advice = '; it would fit with service_tier "flex"' if fits_as_flex else ""
+        if request.flex and model.lacks_overflow and prompt_tokens + needed <= model.text.max_context:
+            advice = "; its workers have no KV overflow, which needs the fused back end and a lower tier"
         raise ContextLengthError(context, prompt_tokens, f"the output needs at least {needed}{advice}", param)
     if request.max_tokens is None:
         return None

@@ -116,6 +116,13 @@ async def test_workers_with_other_weights_are_not_paired():
         await reply
 
 
+async def test_a_flex_request_that_no_worker_can_hold_is_told_what_kv_overflow_needs():
+    async with scripted() as (gateway, _, _):
+        reply = await gateway.complete(tokens(600, 0), service_tier="flex")
+    assert reply.status_code == 400
+    assert "no KV overflow, which needs the fused back end" in reply.json()["error"]["message"]
+
+
 async def test_a_resumed_sequence_is_the_same_request_with_its_output():
     async with scripted() as (gateway, _, decode):
         reply = gateway.complete([5, 6])
