@@ -1,5 +1,6 @@
 """For each kind of layer, a right worker passes, and one with a fault fails with that fault's name."""
 
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from tercet.conform import expected, tolerances
 from tercet_core.settings.process import ModelSettings
 from tercet_proto.encodings import decode_page, encode_page, split_page
 from tercet_proto.kv_spec import KvSpec
-from tercet_workers.backends.torch import loading
+from tercet_workers.backends.torch import attention, loading
 from tercet_workers.models import loading as model_loading
 from tercet_workers.models.fingerprint import fingerprint_files
 from workers.backends.harness import configure
@@ -142,6 +143,28 @@ async def test_a_wrong_window(model_of, role, rules, window, words):
 async def test_wrong_arithmetic(model_of, name, change, role, rule, words):
     found = await verdicts(role, model_of(name), rule, wrap=running(model_of(name), change))
     assert words in found["FAIL"][rule]
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "value", "words"),
+    [
+        ("gpt-oss", "sinks", -1e4, "ignores the attention sinks"),
+        ("deepseek-v3", "shared_experts.down_proj", 0, "leaves out the shared experts"),
+    ],
+)
+async def test_weights_that_are_left_out(model_of, tmp_path, name, tensor, value, words):
+    model = model_of(name)
+    tensors = load_file(shutil.copytree(model.source, tmp_path / "other") / "model.safetensors")
+    tensors = {key: it.clone().fill_(value) if tensor in key else it.clone() for key, it in tensors.items()}
+    save_file(tensors, tmp_path / "other" / "model.safetensors")
+    wrap = running(ModelSettings(name=name, source=str(tmp_path / "other")), shape_with())
+    assert words in (await verdicts("decode", model, "answers", wrap=wrap))["FAIL"]["answers"]
+
+
+async def test_a_latent_that_is_not_normalised(model_of, monkeypatch):
+    monkeypatch.setattr(attention, "_norm", lambda values, _: values.float())
+    found = await verdicts("prefill", model_of("deepseek-v3"), "page-layout")
+    assert "latent is not normalised" in found["FAIL"]["page-layout"]
 
 
 class Misread:

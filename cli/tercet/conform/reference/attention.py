@@ -8,6 +8,9 @@ from tercet.conform.reference.weights import Weights, log_softmax
 from tercet_core.shape import LatentAttention, ModelShape
 from tercet_proto.encodings import LayerArrays
 
+_LATENT_EPSILON = 1e-6
+"""transformers normalises latents with this, whatever `rms_norm_eps` is."""
+
 
 class Attention:
     """The attention of the tokens in `hidden`, which are at the positions from `start` on."""
@@ -19,7 +22,7 @@ class Attention:
     def kv(self) -> LayerArrays:
         """What pages hold for these tokens."""
         if latent := self._shape.latent:
-            normalised = self._weights.norm("kv_a_layernorm", self.raw_latent(latent))
+            normalised = self._weights.norm("kv_a_layernorm", self.raw_latent(latent), _LATENT_EPSILON)
             rotary = self._heads("kv_a_proj_with_mqa", self._hidden, 1)[..., latent.rank :]
             keys = np.concatenate([normalised, self._rope(rotary)], axis=-1)
             return LayerArrays(keys, keys[..., :0])
@@ -50,7 +53,9 @@ class Attention:
     def _queries(self) -> Floats:
         shape, weights = self._shape, self._weights
         if shape.latent and shape.latent.query_rank:
-            compressed = weights.norm("q_a_layernorm", weights.linear("q_a_proj", self._hidden))
+            compressed = weights.norm(
+                "q_a_layernorm", weights.linear("q_a_proj", self._hidden), _LATENT_EPSILON
+            )
             queries = self._heads("q_b_proj", compressed, shape.heads)
         else:
             queries = self._heads("q_proj", self._hidden, shape.heads)

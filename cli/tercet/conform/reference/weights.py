@@ -22,8 +22,8 @@ class Weights:
         outputs = inputs @ self[module].T
         return outputs + self[f"{module}.bias"] if f"{module}.bias" in self._tensors else outputs
 
-    def norm(self, module: str, inputs: Floats) -> Floats:
-        size: Floats = np.sqrt(np.square(inputs).mean(-1, keepdims=True) + self._epsilon)
+    def norm(self, module: str, inputs: Floats, epsilon: float | None = None) -> Floats:
+        size: Floats = np.sqrt(np.square(inputs).mean(-1, keepdims=True) + (epsilon or self._epsilon))
         return inputs / size * self[module]
 
 
