@@ -62,5 +62,5 @@ async def test_every_path_agrees_with_transformers(tmp_path, name, first, then):
 @pytest.mark.parametrize("name", REAL_MODELS)
 async def test_conform_accepts_its_numbers(name, role, rules):
     with running(new_worker(name, "fused", role)) as (process,):
-        found = await judge(process.address, "describe", "fingerprint", *rules)
-    assert found["pass"].keys() == {"describe", "fingerprint", *rules}
+        found = await judge(process.address, "describe", "fingerprint", "arithmetic", *rules)
+    assert found["pass"].keys() == {"describe", "fingerprint", "arithmetic", *rules}

@@ -98,7 +98,7 @@ class Expected:
         if key not in self._logprobs:
             past = (await self.kv())[:known]
             self._logprobs[key] = await to_thread(self.reference.logprobs, tail, len(run.tokens), past)
-        return self._logprob_error(run, self._logprobs[key])
+        return self.error_from(run, self._logprobs[key])
 
     async def require_logprobs(self, run: SequenceRecord) -> str:
         """For a run whose worker computed the prompt itself. Returns how close it is."""
@@ -107,7 +107,7 @@ class Expected:
         tokens, fits = self.prompt + run.tokens[:-1], {}
         for name, shape in model_faults(self.shape):
             logprobs = await to_thread(replace(self.reference, shape=shape).logprobs, tokens, len(run.tokens))
-            fits[name] = self._logprob_error(run, logprobs)
+            fits[name] = self.error_from(run, logprobs)
         message = f"logprobs are off by {error:.2f}, where {LOGPROB_TOLERANCE} is allowed"
         raise ViolationError(with_cause(message, fits, LOGPROB_TOLERANCE))
 
@@ -127,7 +127,7 @@ class Expected:
         counts = {len(it) for entry in run.logprobs for it in (entry.top_tokens, entry.top_logprobs)}
         require(counts == {TOP_LOGPROBS}, "top_logprobs must give as many tokens as asked for")
 
-    def _logprob_error(self, run: SequenceRecord, expected: Floats) -> float:
+    def error_from(self, run: SequenceRecord, expected: Floats) -> float:
         errors = []
         for token, entry, right in zip(run.tokens, run.logprobs, expected, strict=True):
             top = np.abs(right[list(entry.top_tokens)] - list(entry.top_logprobs)).mean()

@@ -15,7 +15,7 @@ from tercet.conform.errors import NotTestedError, ViolationError
 from tercet.conform.expected import Expected
 from tercet.conform.peer import serving_peer
 from tercet.conform.reference.model import ReferenceModel
-from tercet.conform.rules import bulk, cache, common, decode, handoff, prefill, scoring, windows
+from tercet.conform.rules import arithmetic, bulk, cache, common, decode, handoff, prefill, scoring, windows
 from tercet.conform.rules.base import ConformanceRule
 from tercet.conform.worker import WorkerUnderTest
 from tercet_core.errors import ManifestError, ModelNotFoundError, TercetError
@@ -30,7 +30,7 @@ from tercet_proto.v1.worker_pb2_grpc import WorkerStub
 
 Verdict = Literal["pass", "FAIL", "skip"]
 
-_LAST = [*cache.RULES, *common.LAST]
+_LAST = [*arithmetic.RULES, *cache.RULES, *common.LAST]
 _RULES = {
     pb.ROLE_PREFILL: [*common.FIRST, *prefill.RULES, *windows.PREFILL, *bulk.RULES, *_LAST],
     pb.ROLE_DECODE: [*common.FIRST, *decode.RULES, *scoring.RULES, *handoff.RULES, *windows.DECODE, *_LAST],

@@ -40,7 +40,7 @@ RANK = ARCHITECTURE_MODELS["deepseek-v3"]["kv_lora_rank"]
 
 async def verdicts(role, model, *rules, wrap=lambda backend, _: backend, backend="torch", **settings):
     async with served(role, model, wrap, backend=backend, **settings) as address:
-        return await judge(address, *(rules or RULES[role]))
+        return await judge(address, *(rules or [*RULES[role], "arithmetic"]))
 
 
 @pytest.mark.parametrize("role", RULES)
@@ -79,7 +79,7 @@ def rerouted(tmp_path_factory):
 async def test_near_ties_in_routing_do_not_fail_a_worker(rerouted, monkeypatch, role, rule):
     right, other = rerouted
     async with served(role, right, running(other, shape_with()), backend="torch") as address:
-        assert rule in (await judge(address, rule))["pass"]
+        assert (await judge(address, rule, "arithmetic"))["pass"].keys() == {rule, "arithmetic"}
         monkeypatch.setattr(tolerances, "_REROUTED_TOKENS", 0)
         monkeypatch.setattr(expected, "logprob_error", lambda _, by_position: max(by_position))
         assert rule in (await judge(address, rule))["FAIL"], "no token was routed otherwise"
@@ -137,6 +137,7 @@ async def test_a_wrong_window(model_of, role, rules, window, words):
             "layers that have none",
         ),
         ("granitemoe", shape_with(logits_divisor=1.0), "decode", "answers", "ignores logits_scaling"),
+        ("granitemoe", experts_with(normalised=False), "prefill", "arithmetic", "does not normalise"),
         ("deepseek-v3", experts_with(normalised=False), "decode", "answers", "does not normalise"),
     ],
 )
@@ -146,19 +147,20 @@ async def test_wrong_arithmetic(model_of, name, change, role, rule, words):
 
 
 @pytest.mark.parametrize(
-    ("name", "tensor", "value", "words"),
+    ("name", "role", "tensor", "value", "words"),
     [
-        ("gpt-oss", "sinks", -1e4, "ignores the attention sinks"),
-        ("deepseek-v3", "shared_experts.down_proj", 0, "leaves out the shared experts"),
+        ("gpt-oss", "prefill", "sinks", -1e4, "ignores the attention sinks"),
+        ("gpt-oss", "decode", "sinks", -1e4, "ignores the attention sinks"),
+        ("deepseek-v3", "decode", "shared_experts.down_proj", 0, "leaves out the shared experts"),
     ],
 )
-async def test_weights_that_are_left_out(model_of, tmp_path, name, tensor, value, words):
+async def test_weights_that_are_left_out(model_of, tmp_path, name, role, tensor, value, words):
     model = model_of(name)
     tensors = load_file(shutil.copytree(model.source, tmp_path / "other") / "model.safetensors")
     tensors = {key: it.clone().fill_(value) if tensor in key else it.clone() for key, it in tensors.items()}
     save_file(tensors, tmp_path / "other" / "model.safetensors")
     wrap = running(ModelSettings(name=name, source=str(tmp_path / "other")), shape_with())
-    assert words in (await verdicts("decode", model, "answers", wrap=wrap))["FAIL"]["answers"]
+    assert words in (await verdicts(role, model, "arithmetic", wrap=wrap))["FAIL"]["arithmetic"]
 
 
 async def test_a_latent_that_is_not_normalised(model_of, monkeypatch):
