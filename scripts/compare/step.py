@@ -70,17 +70,25 @@ class StepTimer:
         """For all the steps of the case."""
         size, count = case.pages_per_row, case.tokens_per_step
         tables = [array("i", range(row * size, (row + 1) * size)) for row in range(case.rows)]
+        # Rows with the same tokens would choose the same experts.
+        rows = [(self._tokens[row:] + self._tokens[:row], pages) for row, pages in enumerate(tables)]
         began = time.perf_counter()
         for start in range(case.depth, case.length, count):
-            self.backend.run([Row(self._tokens, start, start + count, pages, samples) for pages in tables])
+            self.backend.run([Row(tokens, start, start + count, pages, samples) for tokens, pages in rows])
         return time.perf_counter() - began
 
 
 def bytes_read(shape: ModelShape, case: StepCase) -> int:
-    """By steps of one token a row, in bf16. An embedding that is not the output matrix is only looked up."""
-    looked_up = 0 if shape.tied_embeddings else shape.vocabulary_size * shape.hidden_size
+    """By steps of one token a row, in bf16. An embedding that is not the output matrix is only looked up.
+
+    Rows are taken to choose their experts at random, which is exact for one row.
+    """
+    unread = 0 if shape.tied_embeddings else shape.vocabulary_size * shape.hidden_size
+    for experts in filter(None, map(shape.experts_of, range(shape.layers))):
+        idle = experts.count * (1 - experts.chosen / experts.count) ** case.rows
+        unread += round(idle * 3 * experts.size * shape.hidden_size)
     positions = case.rows * sum(range(case.depth + 1, case.length + 1))
-    return 2 * (case.steps * (shape.parameters - looked_up) + positions * shape.kv_values_per_token)
+    return 2 * (case.steps * (shape.parameters - unread) + positions * shape.kv_values_per_token)
 
 
 def measure(run: BenchRun) -> Iterator[Measurement]:
