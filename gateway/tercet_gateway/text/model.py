@@ -59,9 +59,11 @@ class ModelText:
         ends += tokenizer.special.intersection(config.eos_tokens)
         self.stop_tokens = frozenset(token for token in ends if isinstance(token, int) and 0 <= token < size)
         self.task = checkpoint_task(folder)
-        self.lower_cases = bool(read_optional_json(folder / "sentence_bert_config.json").get("do_lower_case"))
+        encoder = read_optional_json(folder / "sentence_bert_config.json")
+        self.lower_cases = bool(encoder.get("do_lower_case"))
         """Whether an input is put into lower case before it is embedded."""
-        self.max_context = config.default_context()
+        encoder_config = ModelConfig(encoder, f"the sentence_bert_config.json of {owner}")
+        self.max_context = encoder_config.count("max_seq_length", config.default_context())
         self.sampling_defaults = _sampling_defaults(generation, owner)
 
         self.format = ModelFormat(calls_problem="the model has no chat template")

@@ -7,6 +7,7 @@ import random
 import shutil
 import struct
 from contextlib import asynccontextmanager
+from pathlib import Path
 
 import pytest
 from aiohttp import web
@@ -17,6 +18,7 @@ from gateway.scripted_worker import ScriptedWorker
 from tercet_core.engines.vllm.identity import VllmIdentity
 from tercet_core.settings.process import ModelSettings, StaticWorkers
 from tercet_gateway.clients.vllm import client
+from tercet_gateway.text.model import ModelText
 
 
 def vector(tokens):
@@ -36,7 +38,9 @@ async def crash(server, body):
 @pytest.fixture(scope="module")
 def model(text_folders, tmp_path_factory):
     folder = shutil.copytree(text_folders["sentencepiece"], tmp_path_factory.mktemp("embed") / "model")
-    (folder / "sentence_bert_config.json").write_text(json.dumps({"do_lower_case": True}))
+    (folder / "sentence_bert_config.json").write_text(
+        json.dumps({"do_lower_case": True, "max_seq_length": 300})
+    )
     return ModelSettings(name="e", source=str(folder), task="embed")
 
 
@@ -79,7 +83,8 @@ async def test_vectors_keep_their_order_across_batches_and_a_lost_worker(serving
         assert counted == 1
 
 
-async def test_text_is_encoded_as_sentence_transformers_would(serving):
+async def test_text_is_encoded_as_sentence_transformers_would(serving, model):
+    assert ModelText(Path(model.source), "e").max_context == 300
     async with serving(embed) as (gateway, (server,)):
         await post(gateway, ["The Cat", "the cat"])
         upper, lower = server.bodies[0]["input"]

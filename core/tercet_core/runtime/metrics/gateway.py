@@ -214,7 +214,8 @@ class GatewayMetrics:
         self.queued_tokens.labels(model)
         self.queued_flex_requests.labels(model)
         for operation in get_args(Operation):
-            self.request(model, operation)
+            if operation != "embeddings":  # It has no tokens to time.
+                self.request(model, operation)
             self.duration(model, operation, "")
 
     def _latency(
