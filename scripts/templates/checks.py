@@ -3,7 +3,7 @@
 import json
 import random
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -175,7 +175,7 @@ class TemplateCheck:
                 break
         if request.grammar:
             matcher = LLMatcher(self.text.grammar_tokenizer().tokenizer, request.grammar.source, log_level=0)
-            at = matcher.try_consume_tokens(tokens)
+            at = _accepted(matcher, tokens, self.text.tokenizer.added)
             if at < len(tokens) or not matcher.is_accepting():
                 before, after = map(self.text.tokenizer.decode, (tokens[:at], tokens[at:]))
                 yield f"the grammar refuses {after[:40]!r} after {before[-60:]!r} {matcher.get_error()[:200]}"
@@ -238,6 +238,16 @@ class TemplateCheck:
         if has_levels and prompts["low"] == prompts["max"]:
             found.append("the efforts low and max give the same prompt")
         return found
+
+
+def _accepted(matcher: LLMatcher, tokens: Sequence[int], markers: Collection[int]) -> int:
+    """How many tokens the grammar takes. Its mask has only one split of fixed text, but every marker."""
+    for at, token in enumerate(tokens):
+        if (token in markers and not matcher.compute_logit_bias()[token]) or not matcher.try_consume_tokens(
+            [token]
+        ):
+            return at
+    return len(tokens)
 
 
 def _is_closed(prompt: str) -> bool:

@@ -250,6 +250,16 @@ async def test_reasoning_is_set_apart_and_stop_strings_cut_only_the_answer(model
         assert outline(turn) == ("a, b", "One", [], "stop")
 
 
+async def test_markers_within_the_strings_of_a_json_answer_are_text(model):
+    answer = json.dumps({"name": '\\"'.join(markup(model))})
+    text = "</think>" * (model.name == "opens-thought") + written_by(model, ChatMessage("assistant", ("@",)))
+    before, _, after = text.partition("@")
+    spelled = [token for letter in answer for token in tokens_of(model, letter)]
+    prepared = await preprocess(chat_request(schema=PERSON), model)
+    tokens = [*tokens_of(model, before.lstrip()), *spelled, *tokens_of(model, after), END]
+    assert outline(parsed(prepared, tokens, lambda: 1))[1:] == (answer, [], "stop")
+
+
 def history(result):
     made = (ToolCall("call_1", "get", {"key": "é"}), ToolCall("call_2", "get_all", {}))
     results = [

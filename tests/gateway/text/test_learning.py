@@ -129,6 +129,19 @@ def test_arguments_that_were_cut_short_stay_in_a_history_of_tags(load):
     assert '{"key": "cu\n</parameter>' in prompt(text, [ask, cut, result], TOOLS)
 
 
+def test_a_template_that_refuses_an_empty_reply_gets_a_blank_one(load):
+    text = load(
+        template("{{ raise_exception('empty') if not m.content and not m.tool_calls }}" + TEXT + CALL)
+    )
+    assert "assistant\n <|im_end|>" in prompt(text, [ASK, ChatMessage("assistant"), ASK])
+
+
+def test_text_is_kept_if_the_template_shows_it_only_beside_the_first_calls(load):
+    text = load(template("{{ m.content if loop.index < 3 or not m.tool_calls }}" + CALL))
+    rendered = prompt(text, [*history("one"), *history("two")[1:]], TOOLS)
+    assert "one<go>" in rendered and "two<|im_end|>" in rendered
+
+
 def test_a_template_that_lists_no_tools_has_them_listed_with_its_own_format(load):
     text = load(template(TEXT + CALL).replace("{{ tools | tojson }}", ""))
     rendered = prompt(text, tools=TOOLS)

@@ -46,6 +46,7 @@ def sample(text, matcher, rng):
     """Random tokens with a leaning towards whatever ends a value, or None if they go on for too long."""
     ends = [form.after_value for form in text.format.tool_calls.tags.forms]
     lures, output, planned = [text.tokenizer.encode_chat(it) for it in (*ends, *"\"'}]1") if it], [], []
+    lures += [[token for letter in end for token in text.tokenizer.encode_chat(letter)] for end in ends]
     while len(output) < 200:
         allowed = [token for token, bias in enumerate(matcher.compute_logit_bias()) if bias]
         assert not matcher.is_error(), matcher.get_error()

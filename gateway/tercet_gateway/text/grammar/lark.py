@@ -37,18 +37,22 @@ def literal(text: str, split: Split) -> str:
     return f" /{ID_PATTERN}/ ".join(pieces).strip()
 
 
-def ending_with(text: str, marker: str, split: Split, add: Callable[[str, bool], str]) -> str:
+def ending_with(
+    text: str, marker: str, split: Split, add: Callable[[str, bool], str], *, is_free: bool = True
+) -> str:
     """Some text and then a marker, which is spelled out or has its tokens. `text` is a regular expression.
 
     `add` names a new lexeme, which is lazy if its second argument says so. llguidance prefers a lazy lexeme,
-    so the first marker ends the text.
+    so the first marker ends the text. Text that is not free must exclude the marker, which then has only its
+    tokens: llguidance fails if a spelled-out token is all that may follow.
     """
-    spelled, parts = add(f"{text} {string(marker)}", True), split(marker)
+    spelled, parts = f"{text} {string(marker)}", split(marker)
     if all(isinstance(it, str) for it in parts):
-        return spelled
+        return add(spelled, True)
     lead = parts[0] if isinstance(parts[0], str) else ""
     before = add(f"{text} {string(lead)}" if lead else text, False)
-    return f"({spelled} | {before} {literal(marker[len(lead) :], split)})"
+    with_tokens = f"{before} {literal(marker[len(lead) :], split)}"
+    return f"({add(spelled, True)} | {with_tokens})" if is_free else with_tokens
 
 
 def lexeme_rule(body: str, lazy: bool) -> tuple[str, str]:

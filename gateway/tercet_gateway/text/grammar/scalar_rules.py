@@ -99,7 +99,8 @@ class ScalarRuleWriter:
         ]
         end = form.end if form else syntax.tags.quote
         text = without([end], conditions) if conditions else ANY_TEXT
-        return f"{'' if form else syntax.literal(end)} {ending_with(text, end, syntax.split, self._lexeme)}"
+        rest = ending_with(text, end, syntax.split, self._lexeme, is_free=not conditions)
+        return rest if form else f"{syntax.literal(end)} {rest}"
 
     def _lexeme(self, body: str, lazy: bool) -> str:
         name, definition = lexeme_rule(body, lazy)

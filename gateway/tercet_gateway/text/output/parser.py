@@ -132,10 +132,24 @@ class OutputParser:
         if not exits and not self._model.trims_end:
             self._answer, scanner.held, self.passthrough = self._answer + scanner.held, "", True
             return None
+        if form.has_schema and exits:
+            return self._leave(section, (yield from self._read_json(exits)))
         marker = yield from scanner.until(exits, self._add_answer, trim=True)
         if marker is None and not self._model.trims_end:
             self._answer, scanner.held = self._answer + scanner.held, ""
         return self._leave(section, marker)
+
+    def _read_json(self, exits: Collection[str]) -> Read[str | None]:
+        """Reads up to a marker that is not within a string."""
+        in_string = False
+        while True:
+            markers = ('"', '\\"', "\\\\") if in_string else ('"', *exits)
+            marker = yield from self._scanner.until(markers, self._add_answer)
+            if marker is None or marker in exits:
+                return marker
+            self._scanner.skip(marker)
+            self._add_answer(marker)
+            in_string ^= marker == '"'
 
     def _exits(self, section: Section, *, may_call: bool) -> list[str]:
         closings = [section.closing] if section.closing else []

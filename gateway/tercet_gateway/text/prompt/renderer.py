@@ -46,6 +46,7 @@ class ChatRenderer:
             self._shows_calls and not _accepts(for_tools, SYSTEM, *called, tools=TOOLS)
         )
         self._user_first = not _accepts(template, answer, USER)
+        self._refuses_empty_reply = not _accepts(template, USER, ChatMessage("assistant"), USER)
         self._needs_user = not _accepts(template, SYSTEM)
         self._shows_results = self._lists_tools and _accepts(for_tools, USER, answer, called[-1], tools=TOOLS)
         with_text, with_reasoning = (
@@ -54,6 +55,8 @@ class ChatRenderer:
         )
         turn = with_text.partition(RESULT)[0]
         self._calls_stand_alone = TEXT not in turn or VALUES[0] not in turn
+        twice = [*called, *exchange(reply(ARGUMENTS, text=TEXT))[1:]]
+        self._later_calls_stand_alone = TEXT not in (for_tools.probe(twice, TOOLS) or "")
         self._text_is_reasoning = with_text == with_reasoning and not self._calls_stand_alone
         cut_short = replace(called[1], tool_calls=(called[1].tool_calls[0]._replace(arguments=f"{{{TEXT}"),))
         self._needs_objects = TEXT not in (for_tools.probe([USER, cut_short, called[2]], TOOLS) or "")
@@ -77,6 +80,8 @@ class ChatRenderer:
             messages = list(_with_results_answered(messages))
         if tools or any(message.tool_calls or message.role == "tool" for message in messages):
             messages = self._with_calls(messages, tools)
+        if self._refuses_empty_reply:
+            messages = [it.with_text(" ") if _is_empty_reply(it) else it for it in messages]
         template = self._for_tools if tools else self._plain
         tools, switches = tools if self._lists_tools else (), self._switches[template]
         if options.thinking is False and switches.off_instruction:
@@ -124,7 +129,7 @@ class ChatRenderer:
             return messages if self._shows_results else instructions.with_results_as_text(messages)
         if self._needs_objects:
             messages = list(map(_with_object_arguments, messages))
-        messages = [part for message in messages for part in self._with_text_apart(message)]
+        messages = list(self._with_text_apart(messages))
         if not call_format.separators:
             messages = list(_with_one_call_a_turn(messages))
         if tools and not self._lists_tools:
@@ -140,17 +145,21 @@ class ChatRenderer:
         description = f"{function['description']}\nIts arguments must fit this schema: {schema}"
         return ToolDefinition(function["name"], description, _EMPTY_SCHEMA).for_template()
 
-    def _with_text_apart(self, message: ChatMessage) -> Iterator[ChatMessage]:
+    def _with_text_apart(self, messages: Messages) -> Iterator[ChatMessage]:
         """Llama's and Mistral's templates show no text beside a call, and gpt-oss's shows it as reasoning."""
-        if message.tool_calls and message.text and self._text_is_reasoning:
-            reasoning = "\n\n".join(filter(None, (message.reasoning, message.text)))
-            message = replace(message, parts=(), reasoning=reasoning)
-        elif message.tool_calls and message.text and self._calls_stand_alone:
-            yield replace(message, tool_calls=(), reasoning="")
-            if self._alternates:
-                yield ChatMessage("user")
-            message = replace(message, parts=())
-        yield message
+        stand_alone = self._calls_stand_alone
+        for message in messages:
+            if message.tool_calls and message.text and self._text_is_reasoning:
+                reasoning = "\n\n".join(filter(None, (message.reasoning, message.text)))
+                yield replace(message, parts=(), reasoning=reasoning)
+            elif message.tool_calls and message.text and stand_alone:
+                yield replace(message, tool_calls=(), reasoning="")
+                if self._alternates:
+                    yield ChatMessage("user")
+                yield replace(message, parts=())
+            else:
+                yield message
+            stand_alone |= bool(message.tool_calls) and self._later_calls_stand_alone
 
     def _with_accepted_opening(self, messages: Messages) -> list[ChatMessage]:
         """Adds an empty first user message, or moves instructions into one, if the template needs it."""
@@ -175,6 +184,10 @@ def _accepts(template: ChatTemplate, *messages: ChatMessage, tools: TemplateTool
     except RequestError:
         return False
     return True
+
+
+def _is_empty_reply(message: ChatMessage) -> bool:
+    return message.role == "assistant" and not (message.text or message.tool_calls or message.reasoning)
 
 
 def _with_object_arguments(message: ChatMessage) -> ChatMessage:
