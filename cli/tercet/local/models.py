@@ -34,11 +34,12 @@ def fetch_models(pool: InferencePool, accelerators: Accelerators) -> tuple[Infer
 
     Returns the pool, with its checkpoints' tasks and with contexts that fit, and the models' folders.
     """
-    _require_programs(enabled_drivers(pool, accelerators))
+    drivers = enabled_drivers(pool, accelerators)
+    _require_programs(drivers)
+    _require_gpus(drivers)
     models = [model.to_settings() for model in pool.spec.models]
     configs = [fetch_model(model, weights=False) for model in models]
     pool = with_checked_tasks(pool, list(map(checkpoint_task, configs)))
-    _require_gpus(enabled_drivers(pool, accelerators))
     pool = fit_contexts(pool, accelerators, configs, available_memory())
     require_memory(_memory(pool, accelerators, configs))
     return pool, [_fetch_weights(model) for model in models]
