@@ -170,7 +170,7 @@ async def test_the_model_sees_an_image_that_a_tool_returned(gateway):
             assert colour in reply.content[0].text.lower()
 
 
-async def test_a_forced_call_about_an_image_survives_a_broken_stream(prefill, decode):
+async def test_an_answer_and_a_forced_call_about_an_image_survive_a_broken_stream(prefill, decode):
     colour = {"type": "string", "enum": ["blue", "green", "red"]}
     schema = {"type": "object", "properties": {"colour": colour}, "required": ["colour"]}
     tools = [{"type": "function", "function": {"name": "report", "parameters": schema, "strict": True}}]
@@ -180,9 +180,13 @@ async def test_a_forced_call_about_an_image_survives_a_broken_stream(prefill, de
         whole = await chat(gateway, messages, max_tokens=60, **fields)
         relay.cut_after = 6
         resumed = await chat(gateway, messages, max_tokens=60, **fields)
+        relay.cut_after = 2
+        plain = await chat(gateway, messages)
+    assert plain.timings["migrations"] == 1 and "green" in said(plain).lower()
     assert resumed.timings["migrations"] == 1 and resumed.usage.prompt_tokens == whole.usage.prompt_tokens
     (call,), (again,) = (it.choices[0].message.tool_calls for it in (whole, resumed))
-    assert json.loads(call.function.arguments) == json.loads(again.function.arguments) == {"colour": "green"}
+    # The model knows no tools, and in transformers too it takes the list's first colour.
+    assert json.loads(call.function.arguments) == json.loads(again.function.arguments) == {"colour": "blue"}
 
 
 async def test_a_typed_placeholder_stays_text(gateway):
@@ -201,7 +205,7 @@ async def test_damaged_and_overlong_images_get_400_and_harm_no_server(gateway, p
     for damaged in (png[: len(png) // 2], jpeg[: len(jpeg) // 2], bad_chunk):
         with pytest.raises(openai.BadRequestError, match="cannot use the image"):
             await chat(gateway, asking(damaged))
-    with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+    with pytest.raises(openai.BadRequestError, match="maximum context length is 1024 tokens"):
         await chat(gateway, asking(*[png] * 6))
     await gateway.connected(prefill=1, decode=1)
     assert not fallbacks(gateway) and not gateway.metric("tercet_gateway_migrations_total")

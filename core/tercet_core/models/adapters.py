@@ -21,10 +21,11 @@ class LocalAdapter(NamedTuple):
     rank: int
 
 
-def fetch_adapter(adapter: ModelSettings) -> LocalAdapter:
+def fetch_adapter(adapter: ModelSettings, *, weights: bool = True) -> LocalAdapter:
     """This may download."""
-    folder = fetch_files(adapter, _FILES)
-    for name in _FILES:
+    names = _FILES if weights else (_CONFIG,)
+    folder = fetch_files(adapter, names)
+    for name in names:
         if not (folder / name).is_file():
             raise ModelNotFoundError(
                 f"{adapter.source} has no {name}, so it is not a LoRA adapter in PEFT's form"
