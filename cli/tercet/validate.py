@@ -1,12 +1,16 @@
 """`tercet validate --models`: reads each model's files, but no weights, and says what a pool would find."""
 
 from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
 
 from tercet.common.findings import engine_name
 from tercet_core.engines.registry import enabled_drivers
 from tercet_core.errors import TercetError, UnsupportedModelError
 from tercet_core.manifest import Manifest
+from tercet_core.models.adapters import fetch_adapter
 from tercet_core.models.files import commit_of, fetch_model
+from tercet_core.models.vision import takes_images
 from tercet_core.resources.accelerator import PYTORCH_BACKENDS, Accelerators
 from tercet_core.resources.pool import InferencePool, ModelSpec
 from tercet_core.settings.reports import ModelFindings
@@ -32,12 +36,13 @@ def check_models(manifest: Manifest) -> None:
 def _check(pool: InferencePool, model: ModelSpec, accelerators: Accelerators) -> None:
     settings = model.to_settings()
     folder = fetch_model(settings, weights=False)
-    found = model_findings(settings, ModelText(folder, model.source, model.chat_template))
+    text = ModelText(folder, model.source, model.chat_template)
+    found = model_findings(settings, text)
     commit = commit_of(settings, folder)
     print(
         f"\n{pool.metadata.name}: model {model.name}, from {model.source}{f' at {commit}' if commit else ''}"
     )
-    for name, value in _rows(found):
+    for name, value in chain(_rows(found), _image_rows(folder, text), _adapter_rows(model)):
         print(f"  {name:<16}{value}", flush=True)
     for driver in enabled_drivers(pool, accelerators):
         backend = "torch" if driver.builtin_backend in PYTORCH_BACKENDS else driver.builtin_backend
@@ -56,3 +61,14 @@ def _rows(found: ModelFindings) -> Iterator[tuple[str, str]]:
     yield "context", f"{found.context:,} tokens"
     for it in found.engines:
         yield engine_name(it), f"yes{it.reason and ', '}{it.reason}" if it.runs else f"no: {it.reason}"
+
+
+def _image_rows(folder: Path, text: ModelText) -> Iterator[tuple[str, str]]:
+    if takes_images(folder):
+        missing = "no: its chat template writes no added token for an image"
+        yield "images", "yes, on vLLM" if text.image_placeholder else missing
+
+
+def _adapter_rows(model: ModelSpec) -> Iterator[tuple[str, str]]:
+    for adapter in model.adapters:
+        yield "adapter", f"{adapter.name}, of rank {fetch_adapter(adapter.to_settings(), weights=False).rank}"

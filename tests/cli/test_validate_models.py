@@ -94,3 +94,20 @@ def test_one_bad_model_does_not_hide_the_others(model, manifest, tmp_path, capsy
     with pytest.raises(TercetError, match=r"model gone: .* does not exist.*\n.*model empty: .*vocab_size"):
         check_models(load_manifest(manifest(models=models)))
     assert "model good" in capsys.readouterr().out
+
+
+def test_images_and_adapters_are_described_from_their_configs(model, manifest, tmp_path, capsys):
+    folder = model(CONFIG | {"vision_config": {}})
+    (adapter := tmp_path / "adapter").mkdir()
+    models = [{"name": "m", "source": str(folder), "adapters": [{"name": "sql", "source": str(adapter)}]}]
+    template = (
+        "{% for m in messages %}{{ m.content if m.content is string else 'before[EOS]after' }}{% endfor %}"
+    )
+    (adapter / "adapter_config.json").write_text('{"r": 24}')
+    for fields, images in (({}, "images no: its chat template"), ({"chatTemplate": template}, "images yes")):
+        check_models(load_manifest(manifest(models=[models[0] | fields], **VLLM)))
+        printed = " ".join(capsys.readouterr().out.split())
+        assert images in printed and "adapter sql, of rank 24" in printed
+    (adapter / "adapter_config.json").write_text('{"r": 24, "use_dora": true}')
+    with pytest.raises(TercetError, match=r"model m: the adapter .* uses use_dora"):
+        check_models(load_manifest(manifest(models=models, **VLLM)))
