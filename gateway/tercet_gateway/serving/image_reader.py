@@ -18,7 +18,7 @@ from tercet_gateway.serving.inference_request import InferenceRequest
 from tercet_gateway.serving.model_registry import ModelRegistry, ResolvedModel
 from tercet_gateway.text.attachments import ReadImages, as_text, attachments_of, image_error
 from tercet_gateway.text.conversation import Attachment, ImageSource
-from tercet_gateway.text.images import MAX_IMAGES, MAX_TOTAL_PIXELS, ImageError, read_image
+from tercet_gateway.text.images import MAX_IMAGES, MAX_TOTAL_BYTES, MAX_TOTAL_PIXELS, ImageError, read_image
 from tercet_gateway.text.threads import run_in_thread
 from tercet_gateway.types.errors import RequestError, invalid, too_long
 from tercet_gateway.types.images import Image, PromptImage
@@ -56,7 +56,7 @@ class ImageReader:
             raise image_error(parts[MAX_IMAGES], f"a request may have at most {MAX_IMAGES} images")
         read: dict[ImageSource, PromptImage | str] = {}
         tokens = 0
-        for source, image in (await run_in_thread(lambda: _check(parts, request.tenant))).items():
+        for source, image in (await run_in_thread(lambda: _check(parts, request.tenant, request.n))).items():
             found = image if isinstance(image, str) else await self._count(image, request, model)
             read[source] = found
             tokens += 0 if isinstance(found, str) else found.tokens
@@ -128,10 +128,10 @@ class _FirstEvent:
         self.events.put_nowait(error)
 
 
-def _check(parts: Sequence[Attachment], tenant: str) -> dict[ImageSource, Image | str]:
+def _check(parts: Sequence[Attachment], tenant: str, choices: int) -> dict[ImageSource, Image | str]:
     """Each source's image, or what is wrong with it. A fault in the current turn is raised at once."""
     checked: dict[ImageSource, Image | str] = {}
-    pixels = 0
+    pixels = size = 0
     for part in parts:
         assert part.image
         try:
@@ -141,6 +141,9 @@ def _check(parts: Sequence[Attachment], tenant: str) -> dict[ImageSource, Image 
         if isinstance(found, str):
             if not part.earlier:
                 raise image_error(part, found)
-        elif (pixels := pixels + found.pixels) > MAX_TOTAL_PIXELS:
-            raise image_error(part, f"a request's images may have {MAX_TOTAL_PIXELS:,} pixels in all")
+            continue
+        pixels, size = pixels + choices * found.pixels, size + choices * len(found.data_url)
+        if pixels > MAX_TOTAL_PIXELS or size > MAX_TOTAL_BYTES:
+            most = f"{MAX_TOTAL_PIXELS:,} pixels and {MAX_TOTAL_BYTES >> 20} MiB of base64"
+            raise image_error(part, f"a request's images, times n, may have {most} in all")
     return checked

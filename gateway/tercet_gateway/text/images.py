@@ -19,7 +19,8 @@ MAX_IMAGES = 100
 MAX_IMAGE_BYTES = 10 << 20
 MAX_IMAGE_PIXELS = 64_000_000
 MAX_TOTAL_PIXELS = 2 * MAX_IMAGE_PIXELS
-"""Of one request. A worker holds all of them decoded at once, at 4 bytes each."""
+MAX_TOTAL_BYTES = 64 << 20
+"""Both are of one request, times its choices. Each is sent the images, and a worker decodes all at once."""
 
 _FORMATS = ("PNG", "JPEG", "GIF", "WEBP")
 _LOW_DETAIL = (512, 512)

@@ -104,10 +104,10 @@ def with_image(api, conversation):
     return json.loads(text.replace("AAAA", base64.b64encode(RED).decode()))
 
 
-def ask(gateway, *parts, earlier=False):
+def ask(gateway, *parts, earlier=False, n=1):
     later = [{"role": "assistant", "content": "no"}, {"role": "user", "content": "so"}] if earlier else []
     messages = [{"role": "user", "content": list(parts)}, *later]
-    return gateway.http.post(CHAT, json={"model": "smol", "messages": messages, "max_tokens": 1})
+    return gateway.http.post(CHAT, json={"model": "smol", "messages": messages, "max_tokens": 1, "n": n})
 
 
 def prompt(folder, body):
@@ -198,7 +198,7 @@ async def test_what_is_past_a_limit_or_no_image_reaches_no_worker(pool):
         ([chat_part(RED + bytes(images.MAX_IMAGE_BYTES))], "over 10 MiB"),
         ([chat_part(png_of_size(8001, 8000))], "over 64,000,000 pixels"),
         ([chat_part(png_of_size(2**30, 2**30))], "over 64,000,000 pixels"),
-        ([large] * 3, "128,000,000 pixels in all"),
+        ([large] * 3, "may have 128,000,000 pixels"),
         ([chat_part(drawn(kind="BMP"))], "not PNG, JPEG, GIF or WebP"),
         ([chat_part(b"")], "damaged"),
         ([{"type": "image_url", "image_url": "data:image/png;base64,é!"}], "not valid base64"),
@@ -207,6 +207,8 @@ async def test_what_is_past_a_limit_or_no_image_reaches_no_worker(pool):
     ]:
         reply = await ask(gateway, *parts)
         assert reply.status_code == 400 and message in reply.json()["error"]["message"]
+    for part in (chat_part(png_of_size(1024, 1024)), chat_part(RED + bytes(1 << 19))):
+        assert "images, times n, may have" in (await ask(gateway, part, n=128)).json()["error"]["message"]
     part = messages_part(RED) | {"transformations": {"oversized_image": "error"}}
     body = request_for(MESSAGES, [user("a")]) | {"messages": [{"role": "user", "content": [part]}]}
     assert "oversized_image" in (await gateway.http.post(MESSAGES, json=body)).json()["error"]["message"]
