@@ -18,9 +18,9 @@ from support.processes import SMOL, wait_until
 from support.up import Up
 
 ADAPTERS = {
-    "small": {"r": 4, "lora_alpha": 2, "target_modules": ["q_proj", "k_proj", "v_proj"]},
+    "small": {"r": 4, "lora_alpha": 16, "target_modules": ["q_proj", "k_proj", "v_proj"]},
     # Its rank is over vLLM's default limit, and is not one that vLLM's option takes.
-    "team/large": {"r": 24, "lora_alpha": 6, "target_modules": "all-linear"},
+    "team/large": {"r": 24, "lora_alpha": 48, "target_modules": "all-linear"},
 }
 NAMES = [SMOL.name, *ADAPTERS]
 STORY = (
@@ -54,7 +54,7 @@ def client(pytestconfig, folders, tmp_path_factory):
     manifest.write_text(json.dumps(POOL | {"spec": spec}))
     programs = Path(shutil.which(pytestconfig.getoption("--vllm"))).parent
     env = {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"}
-    with Up("-f", manifest, "--state-dir", manifest.parent / "state", env=env) as up:
+    with Up(manifest, "--state-dir", manifest.parent / "state", env=env) as up:
         wait_until(lambda: "curl " in up.stdout or up.popen.poll() is not None, "vLLM to start", 800)
         with client_of(up.wait_ready()) as client:
             yield client.with_options(timeout=300)
@@ -79,7 +79,7 @@ def test_adapters_are_listed_as_models(client):
 
 def test_each_name_gives_pefts_output_through_a_handoff_in_one_batch(client, folders):
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL.source)
-    prompt = tokenizer.encode(STORY * 4 + "One night,")
+    prompt = tokenizer.encode(STORY * 4 + "My favourite")
     with ThreadPoolExecutor() as threads:
         replies = list(threads.map(lambda name: complete(client, name, prompt, logprobs=0), NAMES))
     models = [base_model(), *(peft.PeftModel.from_pretrained(base_model(), it) for it in folders.values())]

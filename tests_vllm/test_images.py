@@ -199,6 +199,13 @@ async def test_a_typed_placeholder_stays_text(gateway):
     assert typed.timings["transferred_tokens"] == typed.usage.prompt_tokens
 
 
+async def test_an_image_of_any_shape_and_mode_is_answered(gateway):
+    for size, mode, kind in (((1, 1), "RGBA", "PNG"), ((600, 3), "P", "GIF"), ((3, 99), "L", "WEBP")):
+        Image.new(mode, size).save(file := io.BytesIO(), kind)
+        messages = [{"role": "user", "content": [chat_part(file.getvalue(), detail="low")]}]
+        assert (await chat(gateway, messages, max_tokens=1)).usage.prompt_tokens > 3 * 64
+
+
 async def test_damaged_and_overlong_images_get_400_and_harm_no_server(gateway, prefill, decode):
     png, jpeg = new("red"), new("red", kind="JPEG")
     bad_chunk = png.replace(png[png.index(b"IDAT") - 4 :][:4], (20).to_bytes(4), 1)
