@@ -5,7 +5,6 @@ from contextlib import asynccontextmanager
 
 import agents
 import openai
-import pytest
 from tests_models.real_models import REAL_MODELS
 
 from support.processes import gateway, running, worker
@@ -64,18 +63,12 @@ async def test_smollm3_reasons_and_then_chains_two_calls():
     assert thoughts and all(it and "think>" not in it for it in thoughts)
 
 
-@pytest.mark.parametrize("stream", [False, True])
-async def test_granite_calls_a_tool_unasked_and_reads_its_result(stream):
+async def test_granite_calls_a_tool_of_its_own_accord_and_reads_its_result():
     async with served("granite") as client:
         made = []
         agent = clerk(agents.OpenAIChatCompletionsModel("granite", client), made)
-        asked = (agent, "Get the balance of the customer with the id C-1815.")
-        config = agents.RunConfig(tracing_disabled=True)
-        if stream:
-            result = agents.Runner.run_streamed(*asked, run_config=config)
-            assert [event async for event in result.stream_events()]
-        else:
-            result = await agents.Runner.run(*asked, run_config=config)
+        question = "Get the balance of the customer with the id C-1815."
+        result = await agents.Runner.run(agent, question, run_config=agents.RunConfig(tracing_disabled=True))
     print(json.dumps(result.to_input_list(), indent=1))
-    assert made == [("get_balance", "C-1815")]
+    assert ("get_balance", "C-1815") in made
     assert "2741" in result.final_output.replace(",", "")

@@ -89,10 +89,14 @@ class ToolCallFormat:
     notation: Notation = "json"
     text_after: bool = False
     """The answer's text comes after the calls."""
+    before_name: str = ""
+    name_last: tuple[str, str] | None = None
+    """If a call may also have its name last, the text before and after its arguments then."""
 
     @property
     def literals(self) -> list[str]:
         found = [*self.openings, *self.heads, *self.separators, *self.closings]
+        found += [self.before_name, *(self.name_last or ())]
         if tags := self.tags:
             found += [tags.first, tags.between, tags.empty]
             found += [text for form in tags.forms for text in (form.after_key, form.after_value)]

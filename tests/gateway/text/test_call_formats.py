@@ -260,6 +260,20 @@ async def test_markers_within_the_strings_of_a_json_answer_are_text(model):
     assert outline(parsed(prepared, tokens, lambda: 1))[1:] == (answer, [], "stop")
 
 
+@pytest.mark.parametrize("opening", ["<|tool_call|>", "<tool_call>"])
+async def test_granites_calls_may_have_either_marker_and_their_names_last(tmp_path, opening):
+    text = ModelText(write_family(tmp_path, "stated"), "test")
+    model = ResolvedModel("stated", ModelRevision("test", None), text, 4096, 4096)
+    prepared = await preprocess(chat_request(), model)
+    made = [{"arguments": {"key": "}"}, "name": "get"}, {"name": "get_all", "arguments": {}}]
+    tokens = tokens_of(model, opening + json.dumps(made))
+    assert GrammarMatcher(
+        text.grammar_tokenizer(), prepared.engine_requests[0].grammar.source, {END}, tokens
+    ).allows(END)
+    written = [("get", '{"key": "}"}', True), ("get_all", "{}", True)]
+    assert outline(parsed(prepared, [*tokens, END], lambda: 1)) == (None, "", written, "tool_calls")
+
+
 def history(result):
     made = (ToolCall("call_1", "get", {"key": "é"}), ToolCall("call_2", "get_all", {}))
     results = [

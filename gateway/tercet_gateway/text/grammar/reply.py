@@ -10,6 +10,8 @@ from tercet_gateway.text.formats import NAME, OutputFormat, Section, ToolCallFor
 from tercet_gateway.text.grammar.lark import ANY_TEXT, ending_with, lexeme_rule, literal, string
 from tercet_gateway.text.tokenizer import ModelTokenizer
 
+_MAX_KEYS_BEFORE_NAME = 500
+"""Until it has a call's name, llguidance follows every tool's schema, and it has room for only so many."""
 _LEXEMES = {"TEXT": ANY_TEXT, "BLANK": r"/[ \t\r\n]*/", "GAP": r"/\n{0,4}| /"}
 
 
@@ -60,14 +62,18 @@ class _ReplyWriter:
 
     def add_calls(self, calls: ToolCallFormat, tools: Mapping[str, str], max_calls: int) -> None:
         shared = "" if NAME in calls.heads[0] or len(calls.heads) == 1 else self._rule(self._any(calls.heads))
-        each = []
+        keys = sum(schema.count('": "') + 1 for schema in tools.values())
+        each, name_last = [], calls.name_last if keys <= _MAX_KEYS_BEFORE_NAME else None
         for name, schema in tools.items():
             head = (
                 f"{string(name)} {shared}"
                 if shared
                 else self._any(name + it for it in with_name(calls.heads, name))
             )
-            each.append(f"{head} {self.schema(schema)}")
+            each.append(f"{self._literal(calls.before_name)} {head} {self.schema(schema)}")
+            if name_last:
+                before, after = map(self._literal, with_name(name_last, name))
+                each.append(f"{before} {self.schema(schema)} {after}")
         call, more = self._rule(" | ".join(each)), ""
         if calls.separators and max_calls > 1:
             more = f"({self._any(calls.separators)} {call}){{0,{max_calls - 1}}}"

@@ -92,8 +92,10 @@ class Turns:
         turn, rest = earlier[:at], earlier[at:]
         if (end := self._end(rest)) is not None:
             return turn + rest[:end]
-        own = latest[latest.find(last_word) :] if last_word in latest else last_word
-        own = common_start([rest, own])
+        last = latest[latest.find(last_word) :] if last_word in latest else last_word
+        own = common_start([rest, last])
+        if last[len(own) :].strip():  # The template adds a message of its own, and both have its start.
+            own = own[: next((it.start() for it in TAG.finditer(own) if it[0] in self._header), len(own))]
         for tag in TAG.finditer(rest):
             is_next = not rest[len(own) : tag.start()].strip()
             if is_next and tag[0] in self.vocabulary.controls and tag[0] not in self._within_turns:

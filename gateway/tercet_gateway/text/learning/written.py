@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from tercet_gateway.text.formats import (
     BUILT_IN,
+    NAME,
     ModelFormat,
     Section,
     TaggedArguments,
@@ -16,8 +17,15 @@ from tercet_gateway.text.grammar.dialects import TYPES
 _NAME, _ARGUMENTS = '{"name": "', '", "arguments": '
 
 _STATED_CALLS = {
+    # Granite 3.1 spells its marker without the bars, and sorts a call's keys.
     "<|tool_call|>": ToolCallFormat(
-        "json", (f"<|tool_call|>[{_NAME}",), (_ARGUMENTS,), (f"}}, {_NAME}",), ("}]",)
+        "json",
+        ('<|tool_call|>[{"', '<tool_call>[{"'),
+        (_ARGUMENTS,),
+        ('}, {"',),
+        ("}]",),
+        before_name='name": "',
+        name_last=('arguments": ', f', "name": "{NAME}"'),
     ),
     "<|tool_call_start|>": ToolCallFormat(
         "python",

@@ -4,10 +4,10 @@ Text that may begin a marker is held back, as is the whitespace around one. So t
 how the text is split into pieces, and no markup reaches the client.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from tercet_gateway.text.formats import BARE, OutputFormat, Section, ToolCallFormat, trigger, with_name
+from tercet_gateway.text.formats import BARE, NAME, OutputFormat, Section, ToolCallFormat, trigger, with_name
 from tercet_gateway.text.output.arguments import TaggedReader, read_json_object
 from tercet_gateway.text.output.scanner import Read, Scanner
 
@@ -162,32 +162,48 @@ class OutputParser:
         return None if marker is None else marker == section.closing
 
     def _read_calls(self, calls: ToolCallFormat, leads: Collection[str]) -> Read[None]:
-        scanner, tools = self._scanner, self._format.tools
+        scanner, followers = self._scanner, [*calls.separators, *calls.closings]
         self.calls_started = True
         yield from scanner.skip_whitespace()
         found = yield from scanner.take(leads)
-        heads = {name + head: name for name in tools for head in with_name(calls.heads, name)}
-        while found is not None and (head := (yield from scanner.take(heads))):
-            name = heads[head]
-            self._call_deltas.append(ToolCallDelta(self.calls, name))
-            self.calls += 1
-            self.in_call = True
-            separators, closings = calls.separators, calls.closings
-            if calls.tags:
-                reader = TaggedReader(scanner, calls.tags, calls.notation, self._add_arguments)
-                complete = yield from reader.read(tools[name], [*separators, *closings])
-            else:
-                complete = yield from read_json_object(scanner, self._add_arguments)
-            if not complete:
-                return
+        heads = {
+            calls.before_name + name + head: name
+            for name in self._format.tools
+            for head in with_name(calls.heads, name)
+        }
+        while found is not None and (yield from self._read_call(calls, heads, followers)):
             self.in_call = False
             self._call_deltas[-1] = self._call_deltas[-1]._replace(complete=True)
-            found = yield from scanner.take([*separators, *closings])
-            if found in closings:
+            found = yield from scanner.take(followers)
+            if found in calls.closings:
                 if calls.text_after:
                     yield from scanner.skip_whitespace()
                     yield from scanner.until((), self._add_answer, trim=True)
                 return
+
+    def _read_call(self, calls: ToolCallFormat, heads: Mapping[str, str], followers: list[str]) -> Read[bool]:
+        """Whether a whole call came. `heads` maps the text before the arguments to the tool's name."""
+        scanner, tools = self._scanner, self._format.tools
+        if calls.name_last and (yield from scanner.take(calls.name_last[:1])):
+            self.in_call, parts = True, list[str]()
+            tails = {calls.name_last[1].replace(NAME, name): name for name in tools}
+            tail = (yield from read_json_object(scanner, parts.append)) and (yield from scanner.take(tails))
+            if tail:
+                self._start_call(tails[tail])
+                self._add_arguments("".join(parts))
+            return bool(tail)
+        if not (head := (yield from scanner.take(heads))):
+            return False
+        self._start_call(heads[head])
+        if not calls.tags:
+            return (yield from read_json_object(scanner, self._add_arguments))
+        reader = TaggedReader(scanner, calls.tags, calls.notation, self._add_arguments)
+        return (yield from reader.read(tools[heads[head]], followers))
+
+    def _start_call(self, name: str) -> None:
+        self._call_deltas.append(ToolCallDelta(self.calls, name))
+        self.calls += 1
+        self.in_call = True
 
     def _add_reasoning(self, text: str) -> None:
         self._reasoning += text

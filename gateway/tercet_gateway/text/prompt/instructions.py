@@ -73,7 +73,10 @@ def with_calls_as_text(message: ChatMessage, call_format: ToolCallFormat) -> Cha
 def _calls_text(calls: Sequence[ToolCall], call_format: ToolCallFormat) -> str:
     """The calls as the model writes them."""
     head = call_format.heads[0].replace(ID, "0")
-    each = (it.name + head.replace(NAME, it.name) + _arguments_text(it, call_format) for it in calls)
+    each = (
+        call_format.before_name + it.name + head.replace(NAME, it.name) + _arguments_text(it, call_format)
+        for it in calls
+    )
     opening, separator = call_format.openings[0], "".join(call_format.separators[:1])
     return opening.replace(ID, "0") + separator.join(each) + call_format.closings[0]
 
