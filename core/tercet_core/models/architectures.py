@@ -21,8 +21,11 @@ class ModelArchitecture:
     qk_norm: bool = False
     sliding_window: Literal["never", "always", "if_enabled"] = "never"
     """When the key `sliding_window` applies. `if_enabled` depends on the key `use_sliding_window`."""
-    window_layers: Literal["all", "last", "even", "without_rope"] = "all"
-    """Which layers have the window if `layer_types` is absent. `last` starts at `max_window_layers`."""
+    window_layers: Literal["all", "only_all", "last", "even", "without_rope"] = "all"
+    """Which layers have the window if `layer_types` is absent. `last` starts at `max_window_layers`.
+
+    With `only_all`, transformers ignores `layer_types`.
+    """
     gated_mlp: bool = True
     layers_without_rope: bool = False
     multipliers: bool = False
@@ -84,11 +87,16 @@ ARCHITECTURES = {
     "mixtral": ModelArchitecture(
         "MixtralForCausalLM",
         sliding_window="always",
+        window_layers="only_all",
         experts="mixtral",
         defaults={"rope_theta": 1e6, "rms_norm_eps": 1e-5, "sliding_window": None},
     ),
     "qwen3_moe": ModelArchitecture(
-        "Qwen3MoeForCausalLM", qk_norm=True, sliding_window="if_enabled", experts="qwen3_moe"
+        "Qwen3MoeForCausalLM",
+        qk_norm=True,
+        sliding_window="if_enabled",
+        window_layers="only_all",
+        experts="qwen3_moe",
     ),
     "deepseek_v3": _DEEPSEEK_V3,
     "kimi_k2": _DEEPSEEK_V3,

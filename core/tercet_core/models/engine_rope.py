@@ -14,13 +14,14 @@ def derive_rope(config: ModelConfig) -> tuple[float, Llama3Scaling | LinearScali
     """The base of the frequencies, and their scaling."""
     rope = _parameters(config)
     theta = rope.number("rope_theta", config.number("rope_theta", 10_000.0))
+    _refuse_lost_theta(config, theta)
     match _kind(rope):
         case "default":
             return theta, None
         case "linear":
             return theta, LinearScaling(rope.number("factor"))
         case "llama3":
-            return theta, _llama3(rope)
+            return theta, _llama3(rope, config)
         case "yarn" if theta <= 1:
             raise UnsupportedModelError("rope_theta in config.json must be above 1 for yarn")
         case "yarn":
@@ -48,11 +49,21 @@ def _parameters(config: ModelConfig) -> ModelConfig:
     return ModelConfig(fields)
 
 
+def _refuse_lost_theta(config: ModelConfig, theta: float) -> None:
+    """Model cards say to add `rope_scaling`. In a config of version 5, that would discard the base too."""
+    replaced = config.fields.get("rope_parameters")
+    if isinstance(replaced, dict) and replaced.get("rope_theta") not in (None, theta):
+        raise UnsupportedModelError(
+            "rope_scaling in config.json replaces rope_parameters, which has another rope_theta; "
+            "move its keys into rope_parameters"
+        )
+
+
 def _kind(rope: ModelConfig) -> object:
     return rope.fields.get("rope_type") or rope.fields.get("type") or "default"
 
 
-def _llama3(rope: ModelConfig) -> Llama3Scaling:
+def _llama3(rope: ModelConfig, config: ModelConfig) -> Llama3Scaling:
     scaling = Llama3Scaling(
         factor=rope.number("factor"),
         low_freq_factor=rope.number("low_freq_factor"),
@@ -61,6 +72,9 @@ def _llama3(rope: ModelConfig) -> Llama3Scaling:
     )
     if scaling.high_freq_factor <= scaling.low_freq_factor:
         raise UnsupportedModelError("high_freq_factor in config.json must be above low_freq_factor")
+    if config.count(_ORIGINAL_CONTEXT, scaling.original_context) != scaling.original_context:
+        # transformers 4 takes the inner one, and version 5 the outer.
+        raise UnsupportedModelError(f"config.json has two values for {_ORIGINAL_CONTEXT}; remove one")
     return scaling
 
 

@@ -18,7 +18,6 @@ from tercet_core.shape import Fp8Weights, LatentAttention, ModelShape
 
 _DEFAULT_WINDOW = 4096  # The default in transformers, as is the next.
 _DEFAULT_WINDOW_LAYERS = 28
-_MOST_LAYERS = 4096
 
 
 def read_shape(folder: Path) -> ModelShape:
@@ -32,10 +31,10 @@ def derive_shape(config: ModelConfig) -> ModelShape:
     config = ModelConfig({**config.fields, "text_config": None})  # These architectures read top-level keys.
     family = _supported_model_type(config)
     architecture = config.architecture
-    config = ModelConfig({**architecture.defaults, **config.fields})
+    # In transformers, null RoPE parameters are the architecture's, while most other nulls turn something off.
+    stated = {key: it for key, it in config.fields.items() if it is not None or key != "rope_parameters"}
+    config = ModelConfig({**architecture.defaults, **stated})
     _refuse_unsupported_features(config)
-    if config.layers > _MOST_LAYERS:
-        raise UnsupportedModelError(f"num_hidden_layers in config.json must be at most {_MOST_LAYERS}")
     latent = _latent_attention(config) if architecture.latent_attention else None
     kv_heads, head_size = _heads(config, latent)
     rope_theta, rope_scaling = derive_rope(config)
@@ -173,18 +172,34 @@ def _sliding_window(config: ModelConfig, without_rope: frozenset[int]) -> tuple[
     """The window, and the layers that attend to the whole context all the same."""
     rule, fields = config.architecture.sliding_window, config.fields
     applies = rule == "always" or (rule == "if_enabled" and fields.get("use_sliding_window"))
-    if not applies or fields.get("sliding_window", _DEFAULT_WINDOW) is None:
+    if rule == "never" or fields.get("sliding_window", _DEFAULT_WINDOW) is None:
         return None, frozenset()
-    if not (windowed := _window_layers(config, without_rope)):
+    if not applies and config.architecture.window_layers == "without_rope" and _listed_window_layers(config):
+        raise UnsupportedModelError(  # transformers then has the window in some of its attention kernels.
+            "layer_types in config.json has sliding_attention, but use_sliding_window is not true"
+        )
+    if not applies or not (windowed := _window_layers(config, without_rope)):
         return None, frozenset()
     return config.count("sliding_window", _DEFAULT_WINDOW), frozenset(range(config.layers)) - windowed
 
 
+def _listed_window_layers(config: ModelConfig) -> frozenset[int] | None:
+    if (kinds := per_layer(config, "layer_types", ("full_attention", "sliding_attention"))) is None:
+        return None
+    return frozenset(layer for layer, kind in enumerate(kinds) if kind == "sliding_attention")
+
+
 def _window_layers(config: ModelConfig, without_rope: frozenset[int]) -> frozenset[int]:
-    if (kinds := per_layer(config, "layer_types", ("full_attention", "sliding_attention"))) is not None:
-        return frozenset(layer for layer, kind in enumerate(kinds) if kind == "sliding_attention")
-    match config.architecture.window_layers:
-        case "all":
+    rule = config.architecture.window_layers
+    if (listed := _listed_window_layers(config)) is not None:
+        if rule == "only_all" and len(listed) < config.layers:
+            raise UnsupportedModelError(
+                f"layer_types in config.json has full_attention, but every layer of a {config.model_type} "
+                "model has its sliding_window"
+            )
+        return listed
+    match rule:
+        case "all" | "only_all":
             return frozenset(range(config.layers))
         case "last":
             first = whole_number(config, "max_window_layers", _DEFAULT_WINDOW_LAYERS)

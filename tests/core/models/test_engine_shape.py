@@ -17,6 +17,9 @@ from tercet_core.shape import ModelShape
 from tercet_proto.kv_spec import LayerKv
 from tercet_workers.backends.architecture import inverse_frequencies
 
+MIXED_LAYERS = {"layer_types": ["full_attention", "sliding_attention"], "sliding_window": 9}
+LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
 
 def config_of(name, **changes):
     settings = {"family": "llama", **TINY_CONFIG, **ARCHITECTURE_MODELS[name], **changes}
@@ -38,6 +41,7 @@ def test_an_absent_key_means_what_it_means_to_transformers(name):
     bare["n_routed_experts" if "n_group" in given else "num_local_experts"] = 16
     complete = transformers.AutoConfig.for_model(**bare).to_dict()
     assert derive_shape(ModelConfig(bare)) == derive_shape(ModelConfig(complete))
+    assert derive_shape(ModelConfig(bare | {"rope_parameters": None})) == derive_shape(ModelConfig(complete))
 
 
 def test_rope_is_that_of_transformers_for_any_parameters():
@@ -82,6 +86,11 @@ def test_the_kv_of_each_layer_follows_from_its_kind():
         ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
         ("yarn", {"rope_parameters": YARN | {"rope_theta": 1}}, "rope_theta"),
         ("gpt-oss", {"layer_types": ["sliding_attention", "chunked_attention"]}, "layer_types"),
+        ("mixtral", MIXED_LAYERS, "layer_types"),
+        ("qwen3-moe", MIXED_LAYERS | {"use_sliding_window": True}, "layer_types"),
+        ("smollm3", MIXED_LAYERS | {"num_hidden_layers": 2}, "use_sliding_window"),
+        ("yarn", {"rope_scaling": {"type": "yarn", "factor": 4}}, "another rope_theta"),
+        ("yarn", {"rope_parameters": LLAMA3, "original_max_position_embeddings": 256}, "two values"),
         ("gpt-oss", {"attention_bias": False}, "attention_bias"),
         ("deepseek-v3", {"scoring_func": "softmax"}, "scoring_func 'softmax'"),
         ("deepseek-v3", {"topk_method": "greedy"}, "topk_method 'greedy'"),

@@ -61,7 +61,7 @@ def test_tensors_must_be_those_of_the_config(folder, file, changes, message):
     [
         ({"num_hidden_layers": 1}, "has the tensor model.layers.1"),
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
-        ({"num_hidden_layers": 2**31 - 1}, "num_hidden_layers in config.json must be at most"),
+        ({"num_hidden_layers": 2**31 - 1}, "num_hidden_layers in config.json must be 4096 or less"),
         ({"vocab_size": 2**31 - 1}, "config.json implies"),
         ({"tie_word_embeddings": True}, f"{OUTPUT} differs"),
     ],
