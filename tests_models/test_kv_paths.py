@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 from tests_models.real_models import REAL_MODELS, reference_logprobs
+from tests_models.test_fused import ROUTED_TOLERANCES
 from tokenizers import Tokenizer
 
 from support.conformance import judge
@@ -51,6 +52,7 @@ async def test_every_path_agrees_with_transformers(tmp_path, name, first, then):
     differences = paths.differences(partial(reference_logprobs, folder))
     print(f"{name}, {first} then {then}: largest difference {differences.max():.2f}")
     assert_within(differences, REAL_TOLERANCE["worst"], folder)
+    assert differences.max() < ROUTED_TOLERANCES["bf16"]["worst"]
     if first == then:
         assert all(answer == paths.answers["handoff"] for answer in paths.answers.values())
 
