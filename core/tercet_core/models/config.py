@@ -112,18 +112,30 @@ class ModelConfig:
         return self.count(self.first_key("vocab_size", "padded_vocab_size") or "vocab_size")
 
     def max_context(self, default: int | None = None) -> int:
-        """The longest context, as vLLM derives it. Linear and dynamic RoPE scaling extend the stated one."""
+        """The longest context.
+
+        The architectures that Tercet's engine runs have one key for it. Training tools leave others behind.
+        """
+        if self.architecture.transformers_class and self.first_key(_CONTEXT_KEYS[0]):
+            return self._scaled(self.count(_CONTEXT_KEYS[0]))
+        return self.vllm_context(default)
+
+    def vllm_context(self, default: int | None = None) -> int:
+        """The longest context as vLLM derives it, from the keys of every family."""
         keys = [key for key in _CONTEXT_KEYS if self.text_fields.get(key) is not None]
         if self.text_fields.get("model_max_length") is not None:
             keys = ["model_max_length"]
-        stated = min(map(self.count, keys)) if keys else self.count(_CONTEXT_KEYS[0], default)
+        return self._scaled(min(map(self.count, keys)) if keys else self.count(_CONTEXT_KEYS[0], default))
+
+    def _scaled(self, stated: int) -> int:
+        """Linear and dynamic RoPE scaling extend the stated context."""
         scaled = [it for it in self._ropes if it.get("factor") and _rope_type(it) not in _PRESCALED_ROPE]
         if not scaled or "gemma3" in self.model_type:
             return stated
         return max(int(stated * ModelConfig(scaled[-1], self.label).number("factor")), 1)
 
     def default_context(self) -> int:
-        """The context that vLLM serves without `maxContext`. LongRoPE does worse beyond its original one."""
+        """The context that is served without `maxContext`. LongRoPE does worse beyond its original one."""
         longest = self.max_context(UNSTATED_CONTEXT)
         if any(_rope_type(it) in ("longrope", "su") for it in self._ropes):
             return self.count("original_max_position_embeddings", longest)

@@ -12,11 +12,12 @@ from pathlib import Path
 
 from tercet_core.errors import ModelNotFoundError, UnsupportedModelError
 from tercet_core.models import hub
-from tercet_core.models.config import read_json
+from tercet_core.models.config import read_json, read_optional_json
 from tercet_core.models.tiktoken import KIMI_MODULES
 from tercet_core.models.tokenizer import VOCABULARY_FILES, find_vocabulary, vocabulary_digest
 from tercet_core.settings.process import ModelSettings
 
+_PROCESSOR_TEMPLATE = "chat_template.json"
 _REVISED_FILES = (
     "config.json",
     "generation_config.json",
@@ -25,7 +26,7 @@ _REVISED_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
-    "chat_template.json",
+    _PROCESSOR_TEMPLATE,
 )
 """With the vocabulary, the files that decide a folder's revision."""
 _TEXT_FILES = (
@@ -154,7 +155,15 @@ def _from_hub(model: ModelSettings, weights: bool, progress: bool) -> Path:
 def _has_text(snapshot: hub.HubSnapshot) -> bool:
     if snapshot.listing is None:
         return all(map(snapshot.has_looked_up, _REQUIRED_TEXT_FILES))
-    return not snapshot.lacks(_TEXT_FILES)
+    if snapshot.lacks([name for name in _TEXT_FILES if name != _PROCESSOR_TEMPLATE]):
+        return False
+    return not snapshot.lacks([_PROCESSOR_TEMPLATE]) or _has_other_template(snapshot.folder)
+
+
+def _has_other_template(folder: Path) -> bool:
+    """Then the processor's is not read, and a cache that is offline or read-only serves without it."""
+    settings = read_optional_json(folder / "tokenizer_config.json")
+    return (folder / "chat_template.jinja").is_file() or bool(settings.get("chat_template"))
 
 
 def _lacks_other_vocabulary(snapshot: hub.HubSnapshot) -> bool:

@@ -51,7 +51,10 @@ class ModelSize(NamedTuple):
 
 
 def size_of(config: ModelConfig) -> ModelSize | None:
-    """None if the three figures would mislead: with recurrent state, windows or quantised weights."""
+    """As Tercet's engine would hold the model: widened to 16 bits, and with all KV in a sliding layer too.
+
+    For a model that it cannot run, None if there is recurrent state, a window or quantised weights.
+    """
     with suppress(UnsupportedModelError):
         return ModelSize.of(derive_shape(config))
     with suppress(UnsupportedModelError):

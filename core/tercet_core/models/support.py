@@ -41,7 +41,7 @@ def _check_backend(backend: str, config: ModelConfig, max_context: int | None) -
 
 def _check_vllm(config: ModelConfig, max_context: int | None) -> str:
     """Only vLLM knows its architectures, so this returns the condition."""
-    if max_context and max_context > (longest := config.max_context(max_context)):
+    if max_context and max_context > (longest := config.vllm_context(max_context)):
         raise UnsupportedModelError(
             f"maxContext is {max_context}, but {config.label} allows {longest}; "
             "lower it, or raise max_position_embeddings with --hf-overrides"

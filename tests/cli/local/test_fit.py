@@ -18,13 +18,13 @@ LONG = TINY_CONFIG | {"head_dim": 2048, "max_position_embeddings": 131_072, "mod
 
 @pytest.fixture
 def fit(manifest, tmp_path):
-    def contexts(memory, *models, configs=(LONG,)):
+    def contexts(memory, *models, configs=(LONG,), **spec):
         folders = [tmp_path / f"m{index}" for index in range(len(configs))]
         for folder, config in zip(folders, configs, strict=True):
             folder.mkdir()
             (folder / "config.json").write_text(json.dumps(config))
         specs = [{"name": it.name, "source": str(it), **own} for it, own in zip(folders, models, strict=True)]
-        (pool,) = load_manifest(manifest(models=specs), local=True).pools
+        (pool,) = load_manifest(manifest(models=specs, **spec), local=True).pools
         return [
             it.max_context for it in fit_contexts(pool, builtin_accelerators(), folders, memory).spec.models
         ]
@@ -49,3 +49,11 @@ def test_a_feature_that_the_back_end_lacks_is_refused_before_any_download(fit):
     config = TINY_CONFIG | ARCHITECTURE_MODELS["deepseek-v3"] | {"model_type": "deepseek_v3"}
     with pytest.raises(UnsupportedModelError, match=r"model m0: .*latent attention.*fused.*cpu-torch"):
         fit(GIB, {}, configs=[config])
+
+
+@pytest.mark.parametrize(("quantised", "context"), [(True, 65_536), (False, None)])
+def test_vllm_is_not_taken_to_widen_quantised_weights(fit, quantised, context):
+    """At 16 bits, these weights would fit with no context."""
+    fp8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+    config = LONG | {"vocab_size": 2**26} | (fp8 if quantised else {})
+    assert fit(18 * GIB, {}, configs=[config], engine="vllm") == [context]

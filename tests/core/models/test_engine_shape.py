@@ -13,6 +13,7 @@ from tercet_core.errors import UnsupportedModelError
 from tercet_core.models.backend_features import BUILT_IN_FEATURES, require_features
 from tercet_core.models.config import ModelConfig
 from tercet_core.models.engine_shape import derive_shape
+from tercet_core.models.support import engine_support
 from tercet_core.shape import ModelShape
 from tercet_proto.kv_spec import LayerKv
 from tercet_workers.backends.architecture import inverse_frequencies
@@ -64,6 +65,15 @@ def test_rope_is_that_of_transformers_for_any_parameters():
         frequencies, factor = transformers.ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
         np.testing.assert_allclose(inverse_frequencies(shape), frequencies, rtol=1e-5)
         assert shape.rope_factor == pytest.approx(factor)
+
+
+@pytest.mark.parametrize("key", ["seq_length", "max_sequence_length", "max_seq_len", "model_max_length"])
+@pytest.mark.parametrize("value", [128, 4096, 10**30])
+def test_a_leftover_of_training_does_not_change_the_context(key, value):
+    config = ModelConfig(config_of("yarn", **{key: value}))
+    assert derive_shape(config).max_context == config.default_context() == 512
+    runs = [it.runs for it in engine_support(config, 512)]
+    assert runs == [True, True, value == 4096]  # vLLM does read these keys.
 
 
 def test_the_kv_of_each_layer_follows_from_its_kind():

@@ -112,6 +112,18 @@ def test_other_vocabularies_come_only_without_a_tokenizer_json(serve, tmp_path, 
     assert fetch_model(MODEL, weights=False) == folder
 
 
+@pytest.mark.parametrize("other", ["chat_template.jinja", "tokenizer_config.json", None])
+def test_a_cache_needs_a_processors_template_only_if_it_is_the_only_one(serve, tmp_path, other):
+    hub_with(tmp_path, {SINGLE, "chat_template.json"}).server_close()
+    (tmp_path / "repository" / "chat_template.jinja").unlink()
+    if other:
+        (tmp_path / "repository" / other).write_text(json.dumps({"chat_template": "text"}))
+    serve(Hub(tmp_path / "repository"))
+    (file := fetch_model(MODEL, weights=True) / "chat_template.json").unlink()
+    assert fetch_model(MODEL, weights=True) == file.parent
+    assert file.is_file() == (other is None)
+
+
 def test_a_repository_in_only_its_publishers_format_is_refused_by_name(serve, tmp_path):
     (folder := tmp_path / "repository").mkdir()
     for name in ("params.json", "tekken.json", "consolidated.safetensors"):

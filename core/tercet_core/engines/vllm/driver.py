@@ -24,6 +24,7 @@ from tercet_core.engines.vllm.ignored import refuse_ignored
 from tercet_core.engines.vllm.offloading import check_warm, warm_bytes, warm_tokens, with_offloading
 from tercet_core.engines.vllm.rules import VLLM_RULES, pair_is_checked, version_of
 from tercet_core.errors import FieldError, format_path
+from tercet_core.models.config import ModelConfig
 from tercet_core.models.sizing import DEFAULT_CONTEXTS, MIB, ModelSize
 from tercet_core.resources.pool import InferencePool
 from tercet_core.resources.quantity import to_bytes, to_seconds
@@ -103,7 +104,10 @@ class VllmDriver(EngineDriver):
     def local_memory(self, model_dirs: Sequence[Path]) -> int:
         sizes = [read_size(folder) for folder in model_dirs]
         self.validate(sizes)
-        return self.host_memory(sizes)
+        (size,), (folder,) = sizes, model_dirs
+        if size and ModelConfig.read(folder).quantization:  # The size is that of the weights once widened.
+            size = size._replace(weight_bytes=0)
+        return self.host_memory([size])
 
     def shared_memory(self) -> int:
         steps = self.group.cap_shared_memory(_SHARED_BYTES_PER_DEVICE * self.group.spec.devices)
