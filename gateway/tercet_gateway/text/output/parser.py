@@ -143,12 +143,12 @@ class OutputParser:
         """Reads up to a marker that is not within a string."""
         in_string = False
         while True:
-            markers = ('"', '\\"', "\\\\") if in_string else ('"', *exits)
+            markers = ('"', '\\"', "\\\\") if in_string else ('"', "\n", *exits)
             marker = yield from self._scanner.until(markers, self._add_answer)
             if marker is None or marker in exits:
                 return marker
             self._scanner.skip(marker)
-            self._add_answer(marker)
+            self._add_answer(marker.strip())  # The JSON is on one line, so a newline is the template's.
             in_string ^= marker == '"'
 
     def _exits(self, section: Section, *, may_call: bool) -> list[str]:
