@@ -34,7 +34,9 @@ class ImageReader:
     def __init__(self, models: ModelRegistry, dispatcher: Dispatcher) -> None:
         self._models = models
         self._dispatcher = dispatcher
-        self._counts: OrderedDict[tuple[ModelRevision, bytes], int] = OrderedDict()
+        self._counts: OrderedDict[tuple[ModelRevision, frozenset[bytes], bytes], int] = OrderedDict()
+        self._checking = asyncio.Lock()
+        """One request's images at a time, which bounds memory and leaves the other threads to text."""
 
     async def resolve(self, request: InferenceRequest, tenant: str) -> InferenceRequest:
         """The request with only text in its messages, and its images beside them. Raises RequestError."""
@@ -56,7 +58,9 @@ class ImageReader:
             raise image_error(parts[MAX_IMAGES], f"a request may have at most {MAX_IMAGES} images")
         read: dict[ImageSource, PromptImage | str] = {}
         tokens = 0
-        for source, image in (await run_in_thread(lambda: _check(parts, request.tenant, request.n))).items():
+        async with self._checking:
+            checked = await run_in_thread(lambda: _check(parts, request.tenant, request.n))
+        for source, image in checked.items():
             found = image if isinstance(image, str) else await self._count(image, request, model)
             read[source] = found
             tokens += 0 if isinstance(found, str) else found.tokens
@@ -68,7 +72,9 @@ class ImageReader:
     async def _count(
         self, image: Image, request: InferenceRequest, model: ResolvedModel
     ) -> PromptImage | str:
-        key = model.model_revision, image.digest
+        # A worker's pairing covers the settings of its image processor, which change the count.
+        pairings = frozenset(it.models[model.name].pairing for it in self._able_workers(model))
+        key = model.model_revision, pairings, image.digest
         count = self._counts.pop(key, None) or await self._ask_worker(image, request)
         if isinstance(count, str):
             return count

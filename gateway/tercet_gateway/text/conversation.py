@@ -19,7 +19,7 @@ class ImageSource(NamedTuple):
 
     url: str
     """A data URL, if the client sent the image itself."""
-    low_detail: bool = False
+    detail: str = "auto"
 
 
 class Attachment(NamedTuple):

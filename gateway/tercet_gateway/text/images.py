@@ -1,11 +1,11 @@
 """Checks the images that clients send. Only inline data is accepted, so nothing is ever fetched.
 
-The gateway reads an image's header, and leaves its pixels to the worker, unless the client asks to shrink it.
+The gateway reads an image's header, and leaves its pixels to the worker, unless the client asks to shrink it
+or the worker would misread them.
 """
 
 import base64
 import io
-import threading
 import warnings
 
 import PIL.Image
@@ -25,8 +25,9 @@ MAX_TOTAL_BYTES = 64 << 20
 _FORMATS = ("PNG", "JPEG", "GIF", "WEBP")
 _LOW_DETAIL = (512, 512)
 _TOO_MANY_PIXELS = f"the image has over {MAX_IMAGE_PIXELS:,} pixels; scale it down"
-_SHRINKING = threading.Lock()
-"""One image at a time is decoded, which bounds the gateway's memory."""
+_DETAILS = ("auto", "low", "high", "original")
+_DEEP_GREY = "I;16"
+"""Pillow converts this mode to RGB by clipping at 255, so a worker would see nearly all of it as white."""
 
 warnings.filterwarnings("ignore", category=PIL.Image.DecompressionBombWarning)  # Our own limit is lower.
 
@@ -38,13 +39,16 @@ class ImageError(Exception):
 def read_image(source: ImageSource, tenant: str) -> Image:
     """The file's own header decides its format, since clients often declare the wrong one."""
     data = _inline_data(source.url)
+    if source.detail not in _DETAILS:
+        raise ImageError("an image's detail must be auto, low, high or original")
     try:
         with PIL.Image.open(io.BytesIO(data), formats=_FORMATS) as picture:
             if picture.width * picture.height > MAX_IMAGE_PIXELS:
                 raise ImageError(_TOO_MANY_PIXELS)
             kind, pixels = picture.get_format_mimetype(), picture.width * picture.height
-            if source.low_detail and max(picture.size) > max(_LOW_DETAIL):
-                kind, data = "image/png", _shrunk(picture)
+            shrink = source.detail == "low" and max(picture.size) > max(_LOW_DETAIL)
+            if shrink or picture.mode == _DEEP_GREY:
+                kind, data = "image/png", _rewritten(picture, shrink=shrink)
     except ImageError:
         raise
     except PIL.Image.DecompressionBombError:
@@ -64,7 +68,8 @@ def _inline_data(url: str) -> bytes:
             "which in a URL is data:image/png;base64,..."
         )
     try:
-        data = base64.b64decode(text.encode().translate(None, b"\r\n"), validate=True)
+        digits = text.encode().translate(None, b" \t\r\n")
+        data = base64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
     except ValueError:
         raise ImageError("the image's data is not valid base64") from None
     if len(data) > MAX_IMAGE_BYTES:
@@ -72,11 +77,14 @@ def _inline_data(url: str) -> bytes:
     return data
 
 
-def _shrunk(picture: PIL.Image.Image) -> bytes:
-    file = io.BytesIO()
-    with _SHRINKING:
-        if picture.mode not in ("RGB", "RGBA", "L"):  # A palette's indices cannot be averaged.
-            picture = picture.convert("RGBA")
+def _rewritten(picture: PIL.Image.Image, *, shrink: bool) -> bytes:
+    """An upright PNG of 8 bits. It has no colour profile, which workers ignore, or refuse if it is large."""
+    if picture.mode == _DEEP_GREY:
+        picture = picture.point(lambda level: level / 257).convert("L")
+        picture.info.pop("transparency", None)
+    elif picture.mode not in ("RGB", "RGBA", "L") or "transparency" in picture.info:
+        picture = picture.convert("RGBA")  # Neither a palette's indices nor a colour key can be averaged.
+    if shrink:
         picture.thumbnail(_LOW_DETAIL)
-        PIL.ImageOps.exif_transpose(picture).save(file, "PNG")
+    PIL.ImageOps.exif_transpose(picture).save(file := io.BytesIO(), "PNG", icc_profile=None)
     return file.getvalue()

@@ -6,13 +6,14 @@ import io
 import json
 import random
 import struct
+import threading
 import zlib
 from contextlib import asynccontextmanager, suppress
 from functools import cache
 
 import pytest
 from aiohttp import web
-from PIL import Image
+from PIL import ExifTags, Image, ImageOps
 from tokenizers import AddedToken, Tokenizer
 
 from gateway.clients.test_vllm import Double, answer, listening
@@ -35,6 +36,7 @@ from tercet_core.engines.vllm.identity import VllmIdentity
 from tercet_core.settings.process import ModelSettings, StaticWorkers
 from tercet_gateway.routing.query import RoutingQuery
 from tercet_gateway.routing.worker_state import ServedModel, WorkerState
+from tercet_gateway.serving import image_reader
 from tercet_gateway.text import images
 from tercet_gateway.text.conversation import ImageSource
 from tercet_gateway.text.model import ModelText
@@ -261,7 +263,7 @@ async def test_a_worker_that_takes_no_images_gets_none_whatever_the_template(fol
 def test_each_format_is_named_by_its_header_and_shrunk_for_low_detail(kind):
     url = data_url(data := drawn(size=(1024, 256), kind=kind))
     assert images.read_image(ImageSource(url), "a").data_url == url.replace("png", kind.lower(), 1)
-    low = images.read_image(ImageSource(url, low_detail=True), "a").data_url
+    low = images.read_image(ImageSource(url, "low"), "a").data_url
     picture = Image.open(io.BytesIO(base64.b64decode(low.partition(",")[2]))).convert("RGB")
     assert picture.size == (512, 128) and picture.getpixel((256, 64)) == pytest.approx((255, 0, 0), abs=8)
     chance = random.Random(kind)
@@ -269,7 +271,91 @@ def test_each_format_is_named_by_its_header_and_shrunk_for_low_detail(kind):
         damaged = bytearray(data[: chance.randrange(1, len(data))])
         damaged[chance.randrange(min(len(damaged), 64))] = chance.randrange(256)
         with suppress(images.ImageError):
-            assert images.read_image(ImageSource(data_url(damaged), chance.random() < 0.5), "a").pixels > 0
+            source = ImageSource(data_url(damaged), chance.choice(["low", "auto"]))
+            assert images.read_image(source, "a").pixels > 0
+
+
+def saved(mode, colour, kind="PNG", **options):
+    Image.new(mode, (600, 60), colour).save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def seen(url):
+    """The size and a pixel of an image that is loaded as vLLM does: upright, on white, in RGB."""
+    picture = ImageOps.exif_transpose(Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))))
+    flat = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+    return picture.size, flat.getpixel((9, 9))[:3]
+
+
+@pytest.mark.parametrize("detail", ["auto", "low"])
+@pytest.mark.parametrize(
+    ("data", "colour"),
+    [
+        pytest.param(saved("I;16", 80 * 257), (80, 80, 80), id="16 bits"),
+        pytest.param(saved("1", 0), (0, 0, 0), id="1 bit"),
+        pytest.param(saved("LA", (0, 0)), (255, 255, 255), id="alpha"),
+        pytest.param(saved("RGB", (9, 9, 9), transparency=(9, 9, 9)), (255, 255, 255), id="colour key"),
+        pytest.param(saved("CMYK", (0, 255, 255, 0), "JPEG"), (255, 0, 0), id="CMYK"),
+        pytest.param(saved("RGB", "red", "JPEG", icc_profile=bytes(2 << 20)), (255, 0, 0), id="profile"),
+    ],
+)
+def test_a_worker_sees_the_colours_that_a_viewer_shows(data, colour, detail):
+    _, pixel = seen(images.read_image(ImageSource(data_url(data), detail), "a").data_url)
+    assert pixel == pytest.approx(colour, abs=3)
+
+
+@pytest.mark.parametrize(("mode", "kind"), [("RGB", "JPEG"), ("CMYK", "JPEG"), ("I;16", "PNG")])
+@pytest.mark.parametrize(("detail", "size"), [("auto", (60, 600)), ("low", (51, 512))])
+def test_a_worker_sees_a_photo_upright(mode, kind, detail, size):
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
+    source = ImageSource(data_url(saved(mode, 0, kind, exif=exif)), detail)
+    assert seen(images.read_image(source, "a").data_url)[0] == size
+
+
+async def test_an_unknown_detail_is_refused_now_and_fails_no_later_turn(pool):
+    gateway, _ = pool
+    for detail in ("medium", ["low"]):
+        refused = await ask(gateway, part := chat_part(RED, detail=detail))
+        assert refused.status_code == 400 and "detail must be" in refused.text
+        assert (await ask(gateway, part, earlier=True)).status_code == 200
+
+
+def test_base64_may_be_wrapped_indented_or_unpadded():
+    for data in (RED, RED + b"1", RED + b"12"):
+        wrapped = base64.encodebytes(data).decode()
+        for text in (wrapped, wrapped.replace("\n", "\r\n\t "), wrapped.rstrip("=\n")):
+            read = images.read_image(ImageSource(f"data:image/png;base64,{text}"), "a")
+            assert read.data_url == data_url(data)
+
+
+async def test_slow_images_leave_threads_for_other_requests_text(pool, monkeypatch):
+    (gateway, _), done, resolving = pool, threading.Event(), []
+    monkeypatch.setattr(image_reader, "read_image", lambda *it: done.wait() and images.read_image(*it))
+    read = image_reader.ImageReader._read
+    monkeypatch.setattr(image_reader.ImageReader, "_read", lambda *it: resolving.append(it) or read(*it))
+    asking = asyncio.gather(*(ask(gateway, chat_part(RED)) for _ in range(8)))
+    try:
+        await eventually(lambda: len(resolving) == 8, "all to wait for their images")
+        assert (await gateway.http.post("/tokenize", json={"prompt": "so"}, timeout=20)).status_code == 200
+    finally:
+        done.set()
+    assert {reply.status_code for reply in await asking} == {200}
+
+
+async def test_an_image_is_counted_again_when_the_servers_settings_change(pool):
+    gateway, server = pool
+
+    async def times_counted():
+        assert (await ask(gateway, chat_part(RED))).status_code == 200
+        return sum("messages" in body for body in server.bodies)
+
+    assert [await times_counted(), await times_counted()] == [1, 1]
+    identity = VllmIdentity.from_name(server.cards[1]["id"])
+    server.cards[1]["id"] = identity.model_copy(update={"pairing": "other"}).to_name()
+    server.state = "dead"
+    await gateway.connected(decode=0)
+    server.state = "well"
+    assert await times_counted() == 2
 
 
 def test_routes_share_pages_up_to_the_first_image_that_differs():

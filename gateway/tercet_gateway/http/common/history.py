@@ -12,7 +12,6 @@ _REFUSED_FIELDS = ("tool_calls", "function_call", "prefix", "partial", "tools")
 _SDK_FIELDS = ("id", "type", "status", "annotations", "parsed", "cache_control", "provider_specific_fields")
 """SDKs and proxies add these to a reply that they send back as history. They are ignored."""
 _IMAGE_PARTS = ("image_url", "input_image")
-_DETAILS = (None, "auto", "low", "high", "original")
 _KNOWN = frozenset((*_ATTACHMENT_FIELDS, *_REFUSED_FIELDS, *_SDK_FIELDS))
 
 
@@ -42,7 +41,7 @@ def read_parts(content: object, fields: Mapping[str, str], param: str) -> tuple[
         if not isinstance(kind := part.get("type"), str):
             raise invalid(f"{param}: each part needs the string 'type'", param)
         if kind in _IMAGE_PARTS:
-            parts.append(Attachment(kind, param, image=_image_source(part, param)))
+            parts.append(Attachment(kind, param, image=_image_source(part)))
         elif kind not in fields:
             parts.append(Attachment(kind, param))
         elif isinstance(text := part.get(fields[kind]), str):
@@ -52,12 +51,10 @@ def read_parts(content: object, fields: Mapping[str, str], param: str) -> tuple[
     return tuple(parts)
 
 
-def _image_source(part: Mapping[str, object], param: str) -> ImageSource:
+def _image_source(part: Mapping[str, object]) -> ImageSource:
     """Chat completions put the URL and the detail in an object, and Responses do not."""
     given = part.get("image_url")
     url, detail = (
         (given.get("url"), given.get("detail")) if isinstance(given, dict) else (given, part.get("detail"))
     )
-    if detail not in _DETAILS:
-        raise invalid(f"{param}: an image's detail must be auto, low, high or original", param)
-    return ImageSource(url if isinstance(url, str) else "", low_detail=detail == "low")
+    return ImageSource(url if isinstance(url, str) else "", "auto" if detail is None else str(detail))
