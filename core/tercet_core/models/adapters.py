@@ -11,7 +11,17 @@ from tercet_core.settings.process import ModelSettings
 
 MAX_RANK = 512
 _CONFIG, _WEIGHTS = _FILES = "adapter_config.json", "adapter_model.safetensors"
-_UNSUPPORTED = ("use_dora", "modules_to_save", "lora_bias", "layer_replication", "alora_invocation_tokens")
+_UNSUPPORTED = (
+    "use_dora",
+    "modules_to_save",
+    "lora_bias",
+    "layer_replication",
+    "alora_invocation_tokens",
+    "use_bdlora",
+    "use_qalora",
+)
+_CHANGES_BASE = ("pissa", "olora", "corda", "loftq")
+"""With these values of `init_lora_weights`, the adapter was trained on altered weights of its model."""
 
 
 class LocalAdapter(NamedTuple):
@@ -48,6 +58,8 @@ def _rank(config: dict[str, object], source: str) -> int:
     used = [name for name in _UNSUPPORTED if config.get(name)] + ["bias"] * (
         config.get("bias", "none") != "none"
     )
+    if str(start := config.get("init_lora_weights")).lower().startswith(_CHANGES_BASE):
+        used.append(f"init_lora_weights {str(start)[:40]}")
     if used:
         raise UnsupportedModelError(
             f"the adapter {source} uses {used[0]}, which is not supported; merge it into the model"

@@ -25,7 +25,9 @@ def written(folder, **config):
 
 
 def test_the_rank_is_the_largest_of_any_module(tmp_path):
-    assert fetch_adapter(written(tmp_path, modules_to_save=None, rank_pattern={})) == (tmp_path, 8)
+    assert fetch_adapter(
+        written(tmp_path, modules_to_save=None, rank_pattern={}, init_lora_weights="eva")
+    ) == (tmp_path, 8)
     assert fetch_adapter(written(tmp_path, rank_pattern={"q_proj": 40, "v_proj": 2})).rank == 40
 
 
@@ -37,6 +39,9 @@ def test_the_rank_is_the_largest_of_any_module(tmp_path):
         ({"peft_type": "IA3"}, "peft_type IA3"),
         ({"use_dora": True}, "use_dora"),
         ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
+        ({"use_qalora": True}, "use_qalora"),
+        ({"use_bdlora": {"nblocks": 2}}, "use_bdlora"),
+        *(({"init_lora_weights": it}, it) for it in ("pissa_niter_4", "olora", "corda", "loftq")),
         ({"bias": "all"}, "uses bias"),
     ],
 )
