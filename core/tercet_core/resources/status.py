@@ -71,6 +71,8 @@ class ModelStatus(_StatusSection):
     """The commit that every pod loads. A folder has none."""
     claim_name: str | None = None
     """The `modelCache` claim that has its files."""
+    examined_by: str | None = None
+    """The pool's image when the fetch Job last read its files."""
     call_format: str | None = None
     """How it writes tool calls, such as `json`, `xml` or `harmony`. With `unknown`, tools get 400."""
     reasoning: str | None = None

@@ -1,7 +1,7 @@
 """Resolves each of a pool's models to a commit, through a Job, and records the result in the pool's status.
 
-The Job is applied only while the status lacks a record. So a finished Job never runs again, and is kept only
-for its log.
+The Job is applied only while the status lacks a current record. So a finished Job never runs again, and is
+kept only for its log.
 """
 
 from collections.abc import Mapping
@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 
+from tercet_core.engines.registry import DRIVERS
 from tercet_core.errors import EmptyCacheError, ManifestError, ModelNotFoundError, TercetError
 from tercet_core.models.fetch import FetchedModel, FetchReport
 from tercet_core.resources.accelerator import Accelerators
@@ -19,7 +20,7 @@ from tercet_operator.controller.owned import OwnedObjects
 from tercet_operator.kube import names
 from tercet_operator.kube.cache import CachedObject
 from tercet_operator.kube.kinds import EVENT, JOB, POD, Object, ObjectRef
-from tercet_operator.render.defaults import record_for
+from tercet_operator.render.defaults import record_for, recorded_size
 from tercet_operator.render.fetch import FETCH_CONTAINER, fetch_job
 from tercet_operator.status.diagnosis import diagnose, job_refusal
 from tercet_operator.status.ready import ReadyCondition, Reason
@@ -121,13 +122,21 @@ class ModelResolver:
 
 
 def unresolved_models(pool: InferencePool) -> list[ModelSource]:
-    """The models and adapters that have no record, or have not been fetched into the current claim."""
+    """The models and adapters that have no record, are not in the current claim, or await a new image."""
     claim = _claim(pool)
     return [
         model
         for model in (*pool.spec.models, *pool.spec.adapters())
-        if not (record := record_for(model, pool.status.models)) or claim not in (None, record.claim_name)
+        if not (record := record_for(model, pool.status.models))
+        or claim not in (None, record.claim_name)
+        or _awaits_new_image(pool, record)
     ]
+
+
+def _awaits_new_image(pool: InferencePool, record: ModelStatus) -> bool:
+    """A third-party server's command follows from the record, and a new image may find more in the files."""
+    replacing = pool.status.image and pool.spec.image not in (None, pool.status.image, record.examined_by)
+    return bool(replacing and DRIVERS[pool.spec.engine].http_server)
 
 
 def records_to_keep(pool: InferencePool, *, ready: bool) -> list[ModelStatus]:
@@ -157,18 +166,23 @@ def _claim(pool: InferencePool) -> str | None:
 
 
 def _record(pool: InferencePool, model: ModelSource, found: FetchedModel) -> ModelStatus:
+    """A model that is examined again keeps its sizes, so that its pods ask for no more memory than before."""
+    known = record_for(model, pool.status.models)
+    again = known and _awaits_new_image(pool, known)
+    size = recorded_size(known) if again else found.size
     return ModelStatus(
         name=model.name,
         source=model.source,
         requested_revision=model.revision,
         revision=found.commit,
         claim_name=_claim(pool),
+        examined_by=pool.spec.image or pool.status.image,
         task=found.task if found.task == "embed" else None,
         images=found.images,
         recurrent=found.recurrent,
         tiktoken=found.tiktoken,
         adapter_rank=found.adapter_rank,
-        **(found.size._asdict() if found.size else {}),
+        **(size._asdict() if size else {}),
     )
 
 

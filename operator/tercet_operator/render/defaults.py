@@ -64,7 +64,7 @@ def tool_memory(tools: ToolsSpec, calls: int) -> int:
 
 
 def model_sizes(pool: InferencePool) -> list[ModelSize | None]:
-    return [_size(record_for(model, pool.status.models)) for model in pool.spec.models]
+    return [recorded_size(record_for(model, pool.status.models)) for model in pool.spec.models]
 
 
 def recorded_tasks(pool: InferencePool) -> list[Task | None]:
@@ -98,7 +98,7 @@ def image_to_record(pool: InferencePool, default: str, *, ready: bool) -> str | 
     return pool.status.image or default
 
 
-def _size(record: ModelStatus | None) -> ModelSize | None:
+def recorded_size(record: ModelStatus | None) -> ModelSize | None:
     if record and record.weight_bytes and record.kv_bytes_per_token and record.max_context:
         return ModelSize(record.weight_bytes, record.kv_bytes_per_token, record.max_context)
     return None

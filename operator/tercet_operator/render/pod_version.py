@@ -7,6 +7,7 @@ change the templates, add a feature below and turn it on in a new version.
 
 from dataclasses import dataclass, replace
 
+from tercet_core.errors import FieldError, FieldPath
 from tercet_core.resources.pool import InferencePool
 
 
@@ -28,6 +29,8 @@ class PodFeatures:
     """Tool workers give each tenant its own MCP process or session."""
     refuses_ignored_arguments: bool = False
     """An engine's argument that has no effect is an error. Removing one restarts pods, so it waits too."""
+    serves_beside_chat: bool = False
+    """The image knows `adapters`, `task: embed` and `gateway.cors`. An older one would ignore them."""
 
 
 _VERSIONS = {
@@ -41,7 +44,7 @@ _VERSIONS = {
         isolates_tenants=True,
     ),
 }
-_VERSIONS[3] = replace(_VERSIONS[2], refuses_ignored_arguments=True)
+_VERSIONS[3] = replace(_VERSIONS[2], refuses_ignored_arguments=True, serves_beside_chat=True)
 LATEST = max(_VERSIONS)
 
 
@@ -59,3 +62,17 @@ def pod_features(pool: InferencePool) -> PodFeatures:
 def features_of_version(version: int | None) -> PodFeatures:
     """A version that a newer operator recorded counts as the latest."""
     return _VERSIONS.get(version or 1, _VERSIONS[LATEST])
+
+
+def refuse_newer_fields(pool: InferencePool) -> None:
+    """Raises a FieldError for a field that the image which the pool keeps is too old for."""
+    spec = pool.spec
+    used: dict[FieldPath, object] = {
+        ("spec", "models", 0, "adapters"): spec.adapters(),
+        ("spec", "models", 0, "task"): spec.embeds,
+        ("spec", "gateway", "cors"): spec.gateway.cors.origins,
+    }
+    for path, value in used.items():
+        if value and not pod_features(pool).serves_beside_chat:
+            message = f"this pool keeps the image {pool.status.image}, which is too old for it"
+            raise FieldError(path, message, "set spec.image to the operator's release")

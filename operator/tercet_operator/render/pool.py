@@ -9,7 +9,7 @@ from tercet_operator.kube import names
 from tercet_operator.kube.kinds import Object
 from tercet_operator.render.defaults import model_sizes
 from tercet_operator.render.gateway import gateway_objects
-from tercet_operator.render.pod_version import pod_features
+from tercet_operator.render.pod_version import pod_features, refuse_newer_fields
 from tercet_operator.render.tools import tool_objects
 from tercet_operator.render.workers import worker_objects
 from tercet_operator.render.workloads import ImagePullConfig, Workload, surges
@@ -21,6 +21,7 @@ def render_pool(
     """The objects in the order to apply them. `image` is used if the pool names none."""
     validate_workers(pool, accelerators, model_sizes(pool))
     workload = partial(Workload, pool, pool.spec.image or image, image_pull or ImagePullConfig())
+    refuse_newer_fields(pool)
     workers: list[Object] = []
     decode_surges = False
     for driver in drivers_for(pool, accelerators):

@@ -353,3 +353,13 @@ def test_a_server_gets_the_routes_for_images_only_if_it_can_use_them(vllm, takes
 def test_both_roles_must_prepare_images_alike():
     with pytest.raises(IncompatibleGroupsError, match="--mm-processor-kwargs is unset for prefill"):
         driver("decode", decode={"vllm": {"args": ["--mm-processor-kwargs.max_pixels=9"]}}).validate_handoff()
+
+
+def test_the_settings_for_images_change_the_pairing_only_of_servers_that_take_images():
+    def pairing(args, images):
+        placement = WorkerPlacement("0.0.0.0", 8000, images=images)
+        command = driver("decode", vllm={"args": args}).command(placement, [None])
+        return VllmIdentity.from_name(command.args[4]).pairing
+
+    for option in ("--mm-processor-kwargs.max_pixels=9", "--media-io-kwargs.image.x=9"):
+        assert pairing([option], False) == pairing([], False) and pairing([option], True) != pairing([], True)

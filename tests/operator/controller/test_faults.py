@@ -8,6 +8,8 @@ import pytest
 import pytest_asyncio
 
 from support.faulty_api import TOKEN, running_operator
+from tercet_core.manifest import parse_pool
+from tercet_operator.controller.models import unresolved_models
 from tercet_operator.kube.client import retry_after_seconds
 from tercet_operator.kube.kinds import WATCHED
 from tercet_operator.kube.names import labels
@@ -23,11 +25,13 @@ async def until(condition, seconds=30):
             await asyncio.sleep(0.02)
 
 
-def put_pool(api, name, **spec):
+def put_pool(api, name, status=None, **spec):
     metadata = {"name": name, "namespace": "team"}
     spec = {"models": [{"name": "m", "source": "owner/model"}], **spec}
     kind = {"apiVersion": "tercet.dev/v1alpha1", "kind": "InferencePool"}
-    api.put("inferencepools", kind | {"metadata": metadata, "spec": spec})
+    api.put(
+        "inferencepools", kind | {"metadata": metadata, "spec": spec} | ({"status": status} if status else {})
+    )
 
 
 def reason(api, name):
@@ -77,6 +81,43 @@ async def test_an_edit_to_a_vllm_pair_that_cannot_work_changes_no_pod(operator):
     put_pool(operator.api, "pair", engine="vllm", decode={"vllm": {"args": ["--kv-cache-dtype=fp8"]}})
     await until(lambda: reason(operator.api, "pair") == "InvalidSpec")
     assert json.dumps(operator.api.objects["deployments", "pair-decode"]["spec"]) == before
+
+
+async def test_replacing_the_image_lets_a_running_vision_model_take_images(operator):
+    api, commit = operator.api, "c" * 40
+
+    def decode():
+        return api.objects["deployments", "vision-decode"]["spec"]
+
+    def jobs():
+        return [it for (_, name), it in api.objects.items() if name.startswith("vision-fetch-")]
+
+    record = {"name": "m", "source": "owner/model", "revision": commit}
+    put_pool(api, "vision", engine="vllm", status={"image": "old:1", "podVersion": 2, "models": [record]})
+    await until(lambda: reason(api, "vision"))
+    before = decode()["template"]["spec"]["containers"][0]
+    assert not jobs() and "--enable-scale-out" not in before["args"]
+
+    put_pool(api, "vision", engine="vllm", image="new:2")
+    await until(lambda: reason(api, "vision") == "FetchingModels")
+    (job,) = jobs()
+    assert decode()["paused"] and commit in json.dumps(job) and "new:2" in json.dumps(job)
+    report = {"models": [{"commit": commit, "size": [10**10, 10**6, 10**6], "images": True}]}
+    ended = {"name": "decode", "state": {"terminated": {"exitCode": 0, "message": json.dumps(report)}}}
+    owner = {
+        "kind": "Job",
+        "name": job["metadata"]["name"],
+        "uid": job["metadata"]["uid"],
+        "controller": True,
+    }
+    metadata = job["metadata"] | {"name": "fetching-vision", "ownerReferences": [owner]}
+    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": job["spec"]["template"]["spec"]}
+    api.put("pods", pod | {"status": {"containerStatuses": [ended]}})
+    await until(lambda: reason(api, "vision") != "FetchingModels")
+    after = decode()["template"]["spec"]["containers"][0]
+    assert "--enable-scale-out" in after["args"] and after["resources"] == before["resources"]
+    assert not decode().get("paused")
+    assert not unresolved_models(parse_pool(api.objects["inferencepools", "vision"]))
 
 
 async def test_an_edit_made_while_the_watch_is_silent_is_applied(operator):

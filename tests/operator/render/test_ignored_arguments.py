@@ -12,6 +12,8 @@ from tercet_core.resources.accelerator import builtin_accelerators
 from tercet_operator.render.defaults import apply_defaults
 from tercet_operator.render.pool import render_pool
 
+MODEL = {"name": "m", "source": "a/b"}
+
 
 def rendered(status=None, **spec):
     pool, classes = parse_pool(vllm_manifest(**spec) | {"status": status}), builtin_accelerators()
@@ -51,3 +53,18 @@ def test_a_running_pool_keeps_its_arguments_until_its_image_is_replaced(status):
     assert all(f"'{option}'" in objects for option in IGNORED)
     with pytest.raises(FieldError, match="has no effect"):
         rendered(status, vllm=vllm, image="tercet:new")
+
+
+@pytest.mark.parametrize(
+    ("field", "spec"),
+    [
+        ("adapters", {"models": [MODEL | {"adapters": [{"name": "a", "source": "a/c"}]}]}),
+        ("task", {"models": [MODEL | {"task": "embed"}]}),
+        ("cors", {"gateway": {"cors": {"origins": ["*"]}}}),
+    ],
+)
+def test_a_field_that_a_running_pools_image_would_ignore_asks_for_the_new_image(field, spec):
+    status = {"image": "tercet:old", "podVersion": 2}
+    with pytest.raises(FieldError, match=f"{field}: .*tercet:old.*set spec.image"):
+        rendered(status, **spec)
+    assert "tercet:new" in rendered(status, **spec, image="tercet:new")

@@ -1375,6 +1375,9 @@ spec:
                     claimName:
                       description: The `modelCache` claim that has its files.
                       type: string
+                    examinedBy:
+                      description: The pool's image when the fetch Job last read its files.
+                      type: string
                     callFormat:
                       description: How it writes tool calls, such as `json`, `xml` or `harmony`. With `unknown`, tools get 400.
                       type: string

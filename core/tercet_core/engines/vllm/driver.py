@@ -203,7 +203,7 @@ class VllmDriver(EngineDriver):
             source=model.source,
             revision=model.revision,
             task=model.task or "generate",
-            pairing=pairing_digest([driver._config for driver in self._pair]),
+            pairing=pairing_digest([driver._config for driver in self._pair], images=images),
             any_version=shared is not None and not shared.check_pair,
             warm_tokens=warm_tokens(self._config, size),
             images=images,

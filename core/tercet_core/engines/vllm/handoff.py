@@ -36,11 +36,10 @@ def check_pair(prefill: VllmConfig, decode: VllmConfig) -> None:
         raise IncompatibleGroupsError(decode.group.path, message, fix, differing)
 
 
-def pairing_digest(configs: Sequence[VllmConfig]) -> str:
+def pairing_digest(configs: Sequence[VllmConfig], *, images: bool) -> str:
     """A digest of both groups' settings. It changes when new servers could not pair with old ones."""
     facts = [_must_match(it) | {"block size": it.options.get("--block-size")} for it in configs]
-    # They are left out where unset, so that the pools that do not use them keep their digests.
-    facts = [{k: v for k, v in it.items() if v is not None or k not in _IMAGE_OPTIONS} for it in facts]
+    facts = [{k: v for k, v in it.items() if images or k not in _IMAGE_OPTIONS} for it in facts]
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
 
 
