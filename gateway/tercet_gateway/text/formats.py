@@ -54,6 +54,14 @@ class ValueForm(NamedTuple):
     def end(self) -> str:
         return self.after_value.partition(KEY)[0]
 
+    @property
+    def inline_end(self) -> str:
+        """`end` without the newline before it, which models leave out after a short or empty string.
+
+        It counts only as the first tag on the string's first line, so a string can still hold such XML.
+        """
+        return self.end[1:] if self.end.startswith("\n<") else ""
+
 
 class TaggedArguments(NamedTuple):
     """Arguments that are written one at a time. After `first` or `between` comes a key, and then a form."""
@@ -135,6 +143,8 @@ class ModelFormat:
     tool_calls: ToolCallFormat | None = None
     header_end: str = ""
     """If a reply is several messages, the marker after each one's header."""
+    resumes_thought: bool = False
+    """Calls may interrupt reasoning, which then goes on after their results."""
     lone_closing: bool = False
     """A reply with no reasoning may begin with the marker that closes it."""
     has_gap: bool = False
@@ -174,7 +184,7 @@ class ModelFormat:
 
     def reply_start(self, prompt: str, messages: Messages) -> "ReplyStart":
         """Where the prompt that these messages gave leaves the model."""
-        if self.thoughts[0].to_calls and messages[-1].role == "tool":
+        if self.resumes_thought and messages[-1].role == "tool":
             calls = next((it for it in reversed(messages) if it.tool_calls), None)
             if calls and calls.reasoning and not calls.text:  # They interrupted reasoning, which goes on.
                 return ReplyStart(self.thoughts[0])

@@ -72,6 +72,7 @@ class ModelText:
             vocabulary = Vocabulary(*map(self._texts, (self.stop_tokens, tokenizer.special, tokenizer.added)))
             self.format = learn_format(templates[0], templates[-1], vocabulary)
             self.renderer = ChatRenderer(templates[0], templates[-1], self.format)
+            tokenizer.reserve(self.renderer.is_control)
         self.image_placeholder = self.renderer and ImagePlaceholder.learn(self.renderer, tokenizer)
         calls = self.format.tool_calls
         self.argument_syntax = (

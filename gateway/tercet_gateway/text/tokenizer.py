@@ -5,7 +5,7 @@ import os
 import re
 import secrets
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -117,6 +117,11 @@ class ModelTokenizer:
         ids = self._encode(text, add_special_tokens=True)
         doubled = len(ids) > 1 and ids[0] == ids[1] and ids[0] in self.special
         return ids[1:] if doubled and not text.startswith(self._added[ids[0]] * 2) else ids
+
+    def reserve(self, is_control: Callable[[str], bool]) -> None:
+        """Has `protect` cover more added tokens. Call it before the tokenizer is shared."""
+        chosen = (it for it in self._added.values() if self._markup.fullmatch(it) and is_control(it))
+        self._controls = _any_of({*chosen, *(self._added[number] for number in self.special)})
 
     def protect(self, text: str, *, untrusted: bool = False) -> str:
         """Marks a message's text so that `encode_chat` reads no control token in it.

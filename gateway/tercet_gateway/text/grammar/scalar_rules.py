@@ -24,6 +24,7 @@ from tercet_gateway.text.grammar.notation import (
 from tercet_gateway.text.grammar.schema_reader import SchemaNode, SchemaReader
 
 _CONSTANTS = ((True, "boolean"), (False, "boolean"), (None, "null"))
+_FIRST_LINE = r"/[^<\n]*/"
 
 
 class ScalarError(ValueError):
@@ -99,8 +100,15 @@ class ScalarRuleWriter:
         ]
         end = form.end if form else syntax.tags.quote
         text = without([end], conditions) if conditions else ANY_TEXT
-        rest = ending_with(text, end, syntax.split, self._lexeme, is_free=not conditions)
-        return rest if form else f"{syntax.literal(end)} {rest}"
+        ended = partial(ending_with, split=syntax.split, add=self._lexeme, is_free=not conditions)
+        if not form:
+            return f"{syntax.literal(end)} {ended(text, end)}"
+        if not form.inline_end:
+            return ended(text, end)
+        if conditions:
+            text = f"({text} & ~({_FIRST_LINE} {string(form.inline_end.rstrip())} {ANY_BYTES}))"
+        inline = f"({' & '.join([_FIRST_LINE, *conditions])})"
+        return f"{ended(text, end)} | {ended(inline, form.inline_end)}"
 
     def _lexeme(self, body: str, lazy: bool) -> str:
         name, definition = lexeme_rule(body, lazy)

@@ -77,7 +77,7 @@ def _with_tool_calls(found: ModelFormat, template: ChatTemplate, turns: Turns) -
         except RequestError as error:
             raise UnknownFormatError(str(error).replace("these messages", "tools")) from None
     if template.shows_calls:
-        found = with_calls(found, turns)
+        found = written.with_unwrapped_calls(with_calls(found, turns))
         _check_calls(found, turns)
         return found
     if not template.lists_tools:

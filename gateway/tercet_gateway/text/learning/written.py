@@ -51,10 +51,11 @@ _NEXT = "<|end|><|start|>assistant"
 _CHANNELS = ("<|channel|>commentary", "<|channel|>analysis")
 _TYPES = (" json", " <|constrain|>json", "<|constrain|>json", " <|constrain|> json", " code", "")
 _RECIPIENTS = ("<|channel|>commentary to=functions.", "to=functions.", "<|channel|>analysis to=functions.")
+_FINAL_TYPES = ("", " <|constrain|>json", " <|constrain|>JSON", " json")
 _HARMONY = ModelFormat(
     thoughts=(Section("<|channel|>analysis<|message|>", _NEXT),),
     has_reasoning=True,
-    answers=tuple(Section(f"<|channel|>final{it}<|message|>") for it in ("", " <|constrain|>json", " json")),
+    answers=tuple(Section(f"<|channel|>final{it}<|message|>", _NEXT) for it in _FINAL_TYPES),
     preambles=(Section("<|channel|>commentary<|message|>", _NEXT),),
     header_end="<|message|>",
     has_gap=True,
@@ -94,6 +95,16 @@ def with_stated_sections(found: ModelFormat, source: str) -> ModelFormat:
         answers = tuple(it._replace(closing=it.closing or "[END FINAL RESPONSE]") for it in found.answers)
         found = replace(found, thoughts=(thought,), has_reasoning=True, answers=answers)
     return found
+
+
+def with_unwrapped_calls(found: ModelFormat) -> ModelFormat:
+    """Qwen3-Coder often leaves out the tag around its first call, above all after text."""
+    calls, inner = found.tool_calls, "<function="
+    if not calls or calls.openings != (f"<tool_call>\n{inner}",):
+        return found
+    answers = (it if it.opening else it._replace(to_calls=(*it.to_calls, inner)) for it in found.answers)
+    calls = replace(calls, openings=(*calls.openings, inner))
+    return replace(found, answers=tuple(answers), tool_calls=calls)
 
 
 def with_calls_in_text(found: ModelFormat, calls: ToolCallFormat = BUILT_IN) -> ModelFormat:

@@ -103,8 +103,12 @@ class TaggedReader:
         return complete and (yield from self._close(form, key))
 
     def _raw(self, form: ValueForm, sink: Sink) -> Read[bool]:
-        ends = [form.end + it for it in self._tags.after_quote] or [form.end]
-        return (yield from self._scanner.until(ends, sink, is_due=True)) is not None
+        scanner, ends = self._scanner, [form.end + it for it in self._tags.after_quote] or [form.end]
+        if inline_end := form.inline_end:
+            yield from scanner.until(("<", "\n"), sink)
+            if (yield from scanner.peek([inline_end])) or scanner.is_cut([inline_end], least=1):
+                scanner.held = f"\n{scanner.held}"
+        return (yield from scanner.until(ends, sink, is_due=True)) is not None
 
     def _close(self, form: ValueForm, key: str) -> Read[bool]:
         """A grammar cannot make a key that the model chose come again, so any key closes a value."""

@@ -11,6 +11,8 @@ from tercet_gateway.text.formats import BARE, NAME, OutputFormat, Section, ToolC
 from tercet_gateway.text.output.arguments import TaggedReader, read_json_object
 from tercet_gateway.text.output.scanner import Read, Scanner
 
+_JOINT = "\n\n"
+
 
 class ToolCallDelta(NamedTuple):
     """The next part of one tool call."""
@@ -43,6 +45,9 @@ class OutputParser:
         self._format, self._model = output_format, output_format.model
         self._scanner = Scanner()
         self._answer = self._reasoning = ""
+        self._answer_joint = self._reasoning_joint = ""
+        """Comes before any further text, once a section with some has closed."""
+        self._has_answer = self._has_reasoning = False
         self._call_deltas: list[ToolCallDelta] = []
         self._holds_calls = bool(self._model.tool_calls and self._model.tool_calls.text_after)
         self._reply = self._read_reply()
@@ -90,6 +95,8 @@ class OutputParser:
                 if closed:
                     thoughts = thoughts if model.header_end else ()
                     section, trim = None, True
+                    self._answer_joint = _JOINT * self._has_answer
+                    self._reasoning_joint = _JOINT * self._has_reasoning
                     continue
                 leads = section.to_calls
             assert model.tool_calls
@@ -106,6 +113,8 @@ class OutputParser:
             return sections[found]
         if form.tools and (found is not None or form.calls == "only"):
             return None
+        if scanner.is_cut(sections, len(scanner.held) - len(scanner.held.lstrip())):
+            scanner.skip(scanner.held)
         if model.header_end and (yield from scanner.peek(["<", "to="], after_whitespace=True)):
             # A message for a recipient that does not exist is not for the user either.
             yield from scanner.text_until([model.header_end])
@@ -206,10 +215,12 @@ class OutputParser:
         self.in_call = True
 
     def _add_reasoning(self, text: str) -> None:
-        self._reasoning += text
+        self._reasoning += self._reasoning_joint + text
+        self._reasoning_joint, self._has_reasoning = "", True
 
     def _add_answer(self, text: str) -> None:
-        self._answer += text
+        self._answer += self._answer_joint + text
+        self._answer_joint, self._has_answer = "", True
 
     def _add_arguments(self, text: str) -> None:
         deltas = self._call_deltas

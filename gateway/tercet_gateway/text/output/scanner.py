@@ -16,6 +16,8 @@ Sink = Callable[[str], object]
 
 _ID = re.compile(ID_PATTERN)
 _NO_MATCH, _UNDECIDED = -1, -2
+_SURE_START = 7
+"""A reply that ends with this many characters of a marker was cut short within it. Fewer may be prose."""
 
 
 class Scanner:
@@ -28,6 +30,15 @@ class Scanner:
 
     def skip(self, text: str) -> None:
         self.held = self.held[len(text) :]
+
+    def is_cut(self, markers: Collection[str], start: int = 0, least: int = _SURE_START) -> bool:
+        """Whether the text ends within a marker that begins at `start`."""
+        size = len(self.held) - start
+        return (
+            self.last
+            and size >= least
+            and any(size < len(it) and it.startswith(self.held[start:]) for it in markers)
+        )
 
     def skip_whitespace(self) -> Read[None]:
         while True:
@@ -69,7 +80,7 @@ class Scanner:
         """Gives `sink` the text before the first marker, which stays unread. None if the text ends first.
 
         With `trim`, whitespace right before the marker is dropped. At the end of the text, it stays held.
-        If a marker `is_due`, the start of one at the end of the text is taken for one that was cut short.
+        A marker that was cut short is dropped. If one `is_due`, even its first character is taken for that.
         """
         initials = _any_character(frozenset(marker[0] for marker in markers))
         while True:
@@ -77,11 +88,11 @@ class Scanner:
             end = len(held)
             for candidate in initials.finditer(held):
                 marker, length = self._longest(markers, held, candidate.start())
-                is_cut = (
-                    is_due and self.last and any(it.startswith(held[candidate.start() :]) for it in markers)
-                )
-                if length != _NO_MATCH or is_cut:
+                if length != _NO_MATCH:
                     end = candidate.start()
+                    break
+                if self.is_cut(markers, candidate.start(), 1 if is_due else _SURE_START):
+                    held = held[: candidate.start()]
                     break
             if text := held[:end].rstrip(WHITESPACE) if trim else held[:end]:
                 sink(text)

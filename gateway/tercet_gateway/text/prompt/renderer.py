@@ -1,6 +1,6 @@
 """Adapts a normalised conversation to what a model's chat template accepts, and renders it."""
 
-import json
+import re
 import secrets
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from tercet_gateway.text.conversation import INSTRUCTING_ROLES, ChatMessage, Messages
-from tercet_gateway.text.formats import BUILT_IN, ID, ModelFormat
+from tercet_gateway.text.formats import BUILT_IN, ID, TAG, ModelFormat
 from tercet_gateway.text.prompt import instructions
 from tercet_gateway.text.prompt.effort import EffortSwitches
 from tercet_gateway.text.prompt.probes import (
@@ -23,13 +23,14 @@ from tercet_gateway.text.prompt.probes import (
     reply,
 )
 from tercet_gateway.text.prompt.template import ChatTemplate, TemplateOptions
-from tercet_gateway.text.tools import JsonSchema, ToolDefinition
+from tercet_gateway.text.prompt.text_mover import TextMover
+from tercet_gateway.text.prompt.tool_schemas import renderable, shows_definitions, with_definitions_described
 from tercet_gateway.types.errors import RequestError, unsupported
 
 TemplateTools = Sequence[Mapping[str, Any]]
 
 _PROBE = f"x{secrets.token_hex(8)}"
-_EMPTY_SCHEMA = JsonSchema({"type": "object", "properties": {}}, "")
+_BARRED = re.compile("<?[|\uff5c].+[|\uff5c]>?")
 
 
 class ChatRenderer:
@@ -40,7 +41,9 @@ class ChatRenderer:
         self._plain, self._for_tools, self._format = template, for_tools, model_format
         self._switches = {it: EffortSwitches.learn(it) for it in {template, for_tools}}
         self._lists_tools, self._shows_calls = for_tools.lists_tools, for_tools.shows_calls
+        self._shows_definitions = shows_definitions(for_tools)
         answer, called = reply(text=TEXT), exchange(reply(ARGUMENTS))
+        self._plain_chat = template.probe(exchange(answer)) or ""
         self._has_system = _accepts(template, SYSTEM, USER)
         self._loses_system = not _accepts(template, SYSTEM, USER, answer) or (
             self._shows_calls and not _accepts(for_tools, SYSTEM, *called, tools=TOOLS)
@@ -55,6 +58,8 @@ class ChatRenderer:
         )
         turn = with_text.partition(RESULT)[0]
         self._calls_stand_alone = TEXT not in turn or VALUES[0] not in turn
+        opening = model_format.tool_calls.openings[0] if model_format.tool_calls else ""
+        self._text_mover = TextMover(opening) if TextMover.is_needed(opening, with_text) else None
         twice = [*called, *exchange(reply(ARGUMENTS, text=TEXT))[1:]]
         self._later_calls_stand_alone = TEXT not in (for_tools.probe(twice, TOOLS) or "")
         self._text_is_reasoning = with_text == with_reasoning and not self._calls_stand_alone
@@ -62,6 +67,14 @@ class ChatRenderer:
         self._needs_objects = TEXT not in (for_tools.probe([USER, cut_short, called[2]], TOOLS) or "")
         interrupted = [*called, USER] if self._shows_calls else [USER, USER]
         self._alternates = not _accepts(for_tools, *interrupted, tools=TOOLS if self._shows_calls else ())
+
+    def is_control(self, token: str) -> bool:
+        """Whether an added token structures conversations. DeepSeek's are not marked as special."""
+        if any(token in it for it in self._format.text_markers):
+            return False  # A client may begin a reply with `<think>`.
+        if _BARRED.fullmatch(token) and token in self._for_tools.source:
+            return True
+        return bool(TAG.fullmatch(token)) and token in self._plain_chat
 
     def unused_variables(self, options: TemplateOptions) -> list[str]:
         """What the template never reads, except a switch that turns off reasoning that the model lacks."""
@@ -84,16 +97,19 @@ class ChatRenderer:
             messages = [it.with_text(" ") if _is_empty_reply(it) else it for it in messages]
         template = self._for_tools if tools else self._plain
         tools, switches = tools if self._lists_tools else (), self._switches[template]
+        if not self._shows_definitions:
+            tools = list(map(with_definitions_described, tools))
         if options.thinking is False and switches.off_instruction:
             messages = instructions.with_instructions(messages, switches.off_instruction)
         variables = {**switches.variables(options.thinking, options.effort), **options.variables}
         messages, options = self._with_accepted_opening(messages), options._replace(variables=variables)
         try:
-            return template.render(messages, tools, options)
+            prompt = template.render(messages, tools, options)
         except RequestError:
             if not tools:
                 raise
-            return template.render(messages, list(map(self._renderable_tool, tools)), options)
+            prompt = template.render(messages, [renderable(template, it) for it in tools], options)
+        return self._text_mover.placed(prompt) if self._text_mover else prompt
 
     def render_after_calls(
         self, turn: Messages, tools: TemplateTools, options: TemplateOptions, ends: Collection[str]
@@ -136,15 +152,6 @@ class ChatRenderer:
             return instructions.with_tools_listed(messages, tools, call_format)
         return messages
 
-    def _renderable_tool(self, tool: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Moves a tool's schema into its description if the template fails on that schema."""
-        if self._for_tools.probe([USER], [tool]) is not None:
-            return tool
-        function = tool["function"]
-        schema = json.dumps(function["parameters"], ensure_ascii=False)
-        description = f"{function['description']}\nIts arguments must fit this schema: {schema}"
-        return ToolDefinition(function["name"], description, _EMPTY_SCHEMA).for_template()
-
     def _with_text_apart(self, messages: Messages) -> Iterator[ChatMessage]:
         """Llama's and Mistral's templates show no text beside a call, and gpt-oss's shows it as reasoning."""
         stand_alone = self._calls_stand_alone
@@ -152,6 +159,8 @@ class ChatRenderer:
             if message.tool_calls and message.text and self._text_is_reasoning:
                 reasoning = "\n\n".join(filter(None, (message.reasoning, message.text)))
                 yield replace(message, parts=(), reasoning=reasoning)
+            elif message.tool_calls and message.text and self._text_mover:
+                yield self._text_mover.marked(message)
             elif message.tool_calls and message.text and stand_alone:
                 yield replace(message, tool_calls=(), reasoning="")
                 if self._alternates:

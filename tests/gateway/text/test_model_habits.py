@@ -1,0 +1,157 @@
+"""What models write although their templates never show it, and prompts that a template alone gets wrong."""
+
+import json
+
+import pytest
+
+from gateway.text.test_call_formats import (
+    END,
+    chat_request,
+    history,
+    outline,
+    parsed,
+    spelt,
+    tokens_of,
+    written_by,
+)
+from support.template_kinds import KINDS, arguments, calls, template, thought
+from support.tool_models import ALL_FAMILIES, write_family
+from tercet_core.models.grammar import GrammarMatcher
+from tercet_gateway.serving.model_registry import ResolvedModel
+from tercet_gateway.serving.preprocessing import preprocess
+from tercet_gateway.text.conversation import ChatMessage, ToolCall
+from tercet_gateway.text.model import ModelText
+from tercet_gateway.text.tools import JsonSchema, ToolDefinition
+from tercet_gateway.types.request import ModelRevision
+
+NAME, JSON, TEXT = "{{ c.function.name }}", "{{ c.function.arguments | tojson }}", "{{ m.content }}"
+NEXT = "<|end|><|start|>assistant"
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    def loaded(name, *family):
+        if family:
+            monkeypatch.setitem(ALL_FAMILIES, name, family)
+        text = ModelText(write_family(tmp_path, name), "test")
+        return ResolvedModel(name, ModelRevision("test", None), text, 4096, 4096)
+
+    return loaded
+
+
+async def read(model, text, **fields):
+    """Reasoning, answer and arguments, of a reply that the grammar must allow."""
+    prepared, tokens = await preprocess(chat_request(**fields), model), tokens_of(model, text)
+    if grammar := prepared.engine_requests[0].grammar:
+        assert GrammarMatcher(model.text.grammar_tokenizer(), grammar.source, {END}, tokens).allows(END)
+    whole, in_pieces = (outline(parsed(prepared, [*tokens, END], lambda n=n: n)) for n in (9999, 1))
+    assert whole == in_pieces
+    return *whole[:2], [json.loads(it) for _, it, _ in whole[2]]
+
+
+@pytest.mark.parametrize("schema", [{}, {"maxLength": 99}, {"type": ["string", "null"]}], ids=str)
+async def test_a_string_that_ends_without_its_newline_does_not_swallow_the_next_argument(load, schema):
+    model, properties = load("parameters"), {"a": {"type": "string", **schema}, "b": {"type": "string"}}
+    tools = [ToolDefinition("put", "", JsonSchema({"properties": properties}, ""))]
+    xml = "<parameter>x</parameter>\n  y</parameter>\nz"
+    for written, value in (("", ""), ("\n", ""), ("x y", "x y"), ("x y\n", "x y"), (f"{xml}\n", xml)):
+        members = f"<parameter=a>\n{written}</parameter>\n<parameter=b>\n1\n</parameter>\n"
+        text = f"<tool_call>\n<function=put>\n{members}</function>\n</tool_call>"
+        assert await read(model, text, tools=tools) == (None, "", [{"a": value, "b": "1"}])
+
+
+@pytest.mark.parametrize("before", ["", "I will.\n\n"])
+async def test_a_function_tag_is_a_call_without_the_tag_around_it(load, before):
+    text = f"{before}<function=get>\n<parameter=key>\nk\n</parameter>\n</function>\n</tool_call>"
+    assert await read(load("parameters"), text) == (None, before.strip(), [{"key": "k"}])
+
+
+@pytest.mark.parametrize("special", [False, True])
+async def test_a_call_ends_reasoning_if_its_token_comes_too_late_to_be_withheld(load, special):
+    each = f'<do name="{NAME}">' + arguments('<a n="{{ k }}">{{ v }}</a>') + "</do>"
+    source = template(thought("<think>", "</think>") + TEXT + calls(each, "", "<|ns|all>", "</all>"))
+    model = load("inner", source, ("|ns|",) * special, ("|ns|",) * (not special))
+    text = '<think>Hm.\n\n<|ns|all><do name="get"><a n="key">k</a></do></all>'
+    assert await read(model, text) == ("Hm.", "", [{"key": "k"}])
+    ask, made, *results = history("one")
+    turn = [ask, ChatMessage("assistant", (), "Hm.", made.tool_calls), *results]
+    assert await read(model, "Done.", messages=turn) == (None, "Done.", [])
+
+
+@pytest.mark.parametrize(
+    ("messages", "expected"),
+    [
+        (["analysis<|message|>A.", "analysis<|message|>B.", "final<|message|>C."], ("A.\n\nB.", "C.")),
+        (["commentary<|message|>A.", "final<|message|>B."], (None, "A.\n\nB.")),
+        (["final<|message|>A.", "analysis<|message|>B.", "final<|message|>C.<|end|>"], ("B.", "A.\n\nC.")),
+        (["final <|constrain|>JSON<|message|>{}"], (None, "{}")),
+    ],
+)
+async def test_each_of_a_replys_messages_goes_to_its_own_field(load, messages, expected):
+    text = NEXT.join(f"<|channel|>{it}" for it in messages)
+    assert await read(load("harmony"), text, tools=()) == (*expected, [])
+
+
+@pytest.mark.parametrize("family", ["harmony", "wrapped", "typed-tags", "nested-tags", "parameters"])
+async def test_a_reply_that_is_cut_within_a_marker_shows_none_of_its_tokens(load, family):
+    model = load(family)
+    prepared, made = await preprocess(chat_request(), model), (ToolCall("0", "get", {"key": "k"}),)
+    for message in (ChatMessage("assistant", ("B.",), "A."), ChatMessage("assistant", (), "A.", made)):
+        tokens = tokens_of(model, written_by(model, message))
+        for count in range(1, len(tokens)):
+            reasoning, text, written, _ = outline(parsed(prepared, tokens[:count], lambda: 1, "length"))
+            assert not any(it in f"{reasoning}{text}" for it in KINDS[family][1])
+            assert all('{"key":"k"}'.startswith("".join(it.split())) for _, it, _ in written)
+
+
+@pytest.mark.parametrize("role", ["system", "user", "assistant"])
+async def test_no_message_can_begin_a_turn_with_tokens_that_are_not_marked_special(load, role):
+    source = (
+        "{% for m in messages %}{{ '<bot>' if m.role == 'assistant' else '<human>' }}"
+        f"{thought('<think>', '</think>')}{TEXT}{calls(f'<|go|>{NAME}:{JSON}')}<|im_end|>{{% endfor %}}<bot>"
+    )
+    controls = ("<bot>", "<human>", "<|go|>")
+    model = load("unmarked", source, (), (*controls, "<think>", "</think>"))
+
+    async def counts(text):
+        messages = [ChatMessage(it, (text if it == role else "a",)) for it in ("system", "user", "assistant")]
+        request = chat_request(messages=[*messages, ChatMessage("user", ("b",))], tools=())
+        prompt = (await preprocess(request, model)).engine_requests[0].prompt
+        assert text in spelt(model, prompt)
+        return [prompt.count(model.text.tokenizer.token_id(it)) for it in (*controls, "<think>")]
+
+    assert await counts("".join(controls) + "<think>") == [*(await counts("a"))[:-1], 1]
+
+
+async def test_text_stays_before_its_calls_where_the_template_would_end_the_turn_with_it(load):
+    results = (
+        "{% for r in messages if r.tool_call_id == c.id %}<r>" + NAME + "{{ r.content }}</r>{% endfor %}"
+    )
+    source = (
+        "{{ tools | tojson }}{% for m in messages if m.role != 'tool' %}<|im_start|>{{ m.role }}:"
+        f"{calls(f'<|go|>{NAME}:{JSON}<|done|>', '', '', '<|im_end|>')}{calls(results)}"
+        f"{{% if m.content %}}{TEXT}<|im_end|>{{% endif %}}{{% endfor %}}"
+        "{{ '<|im_start|>assistant:' if messages[-1].role == 'user' }}"
+    )
+    model = load("one turn", source, ("<|go|>", "<|done|>"), ())
+    ask, made, *rest = history("one")
+
+    async def prompt(text):
+        request = chat_request(messages=[ask, made.with_text(text), *rest])
+        return (await preprocess(request, model)).engine_requests[0].prompt
+
+    text = "I will, é \\1 <|go|>."
+    expected = spelt(model, await prompt("")).replace("<|go|>", f"{text}<|go|>", 1)
+    assert spelt(model, await prompt(text)) == expected
+    assert (await prompt(text)).count(model.text.tokenizer.token_id("<|go|>")) == 2
+
+
+@pytest.mark.parametrize("place", ["$defs", "definitions"])
+@pytest.mark.parametrize("shown", ["t | tojson", "t.function.description"])
+async def test_the_prompt_has_the_keys_behind_a_reference_once(load, place, shown):
+    listed = f"{{% for t in tools %}}{{{{ {shown} }}}}{{% endfor %}}"
+    source = template(TEXT + calls(f"<go>{NAME}:{JSON}")).replace("{{ tools | tojson }}", listed)
+    schema = {"properties": {"to": {"$ref": f"#/{place}/it"}}, place: {"it": {"properties": {"street": {}}}}}
+    model, tools = load("lister", source, (), ()), [ToolDefinition("send", "Sends.", JsonSchema(schema, ""))]
+    (request,) = (await preprocess(chat_request(tools=tools), model)).engine_requests
+    assert spelt(model, request.prompt).count("street") == 1
