@@ -30,6 +30,13 @@ def port_error(port: int, error: OSError, option: str) -> TercetError:
 
 
 def free_ports(held: ExitStack) -> Iterator[int]:
-    """Yields distinct free ports. Each stays reserved until `held` is closed."""
+    """Yields distinct free ports, which the system gives to no other socket until `held` is closed.
+
+    A server that sets SO_REUSEADDR can listen on one meanwhile, on loopback. So a port stays safe for the
+    minutes that vLLM takes to start, and while a process is restarted.
+    """
     while True:
-        yield held.enter_context(reserve_port(0))
+        holder = held.enter_context(socket.socket())
+        holder.bind(("", 0))  # It never listens. On macOS, only a wildcard can share a port with loopback.
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        yield holder.getsockname()[1]

@@ -67,15 +67,14 @@ def serve_locally(
             print(ready_banner(children, discovery.url), flush=True)
 
     with ExitStack() as running:
-        with ExitStack() as held:
-            port = held.enter_context(reserve_port(api.port, api.host))
+        with reserve_port(api.port, api.host) as port:
             discovery = running.enter_context(serve_discovery(discovery_port))
             plan = plan_processes(
                 pool,
                 manifest.accelerators,
                 api=replace(api, port=port),
                 secret=secrets.token_urlsafe(32),
-                free_ports=free_ports(held),
+                free_ports=free_ports(running),
                 cpus=available_cpus(),
                 state_dir=state,
                 model_dirs=model_dirs,
