@@ -144,7 +144,7 @@ async def test_whatever_the_grammar_allows_is_read_alike_in_any_pieces(model, fi
     asked = chat_request(**fields)
     prepared, choice, rng = await preprocess(asked, model), asked.tool_choice, random.Random(1)
     finishes = set()
-    for _ in range(6):
+    for _ in range(25):
         tokens = ramble(model, prepared.engine_requests[0], rng)
         whole = outline(parsed(prepared, tokens, lambda: 10_000))
         for sizes in (lambda: 1, lambda: rng.randint(1, 7)):
@@ -165,8 +165,7 @@ async def test_whatever_the_grammar_allows_is_read_alike_in_any_pieces(model, fi
         elif asked.tools and "<tool_call>" in model.text.format.tool_calls.openings[0]:
             assert "<tool_call>" not in text
     may_call = asked.tools and choice.names != frozenset()
-    assert finishes <= {*(["tool_calls"] if may_call else []), *([] if choice.required else ["stop"])}
-    assert "tool_calls" in finishes or not may_call
+    assert finishes == {*(["tool_calls"] if may_call else []), *([] if choice.required else ["stop"])}
 
 
 async def test_a_reply_that_is_cut_short_leaks_no_markup_and_has_no_complete_last_call(model):
