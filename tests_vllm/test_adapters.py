@@ -1,21 +1,17 @@
 """LoRA adapters that PEFT has saved, served by `tercet up` on two real servers, against PEFT's own output."""
 
 import json
-import os
-import shutil
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import peft
 import pytest
 import torch
 import transformers
+from tests_vllm.local_pool import served
 from tests_vllm.pool import new_prompt
 from tests_vllm.servers import POOL
 
-from gateway.harness import client_of
-from support.processes import SMOL, wait_until
-from support.up import Up
+from support.processes import SMOL
 
 ADAPTERS = {
     "small": {"r": 4, "lora_alpha": 16, "target_modules": ["q_proj", "k_proj", "v_proj"]},
@@ -46,18 +42,10 @@ def folders(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def client(pytestconfig, folders, tmp_path_factory):
-    if pytestconfig.getoption("--attach"):
-        pytest.skip("it needs servers of its own")
     adapters = [{"name": name, "source": str(folder)} for name, folder in folders.items()]
-    spec = POOL["spec"] | {"models": [POOL["spec"]["models"][0] | {"adapters": adapters}]}
-    manifest = tmp_path_factory.mktemp("pool") / "pool.yaml"
-    manifest.write_text(json.dumps(POOL | {"spec": spec}))
-    programs = Path(shutil.which(pytestconfig.getoption("--vllm"))).parent
-    env = {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"}
-    with Up(manifest, "--state-dir", manifest.parent / "state", env=env) as up:
-        wait_until(lambda: "curl " in up.stdout or up.popen.poll() is not None, "vLLM to start", 800)
-        with client_of(up.wait_ready()) as client:
-            yield client.with_options(timeout=300)
+    model = POOL["spec"]["models"][0] | {"adapters": adapters}
+    with served(pytestconfig, tmp_path_factory.mktemp("pool"), model) as client:
+        yield client
 
 
 def complete(client, model, prompt, **fields):
