@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 from tests_vllm.pool import ask, fallbacks, freed, new_prompt
+from tests_vllm.servers import CONTEXT
 
 from gateway.harness import events
 
@@ -18,6 +19,19 @@ async def test_a_cached_prompt_is_scored_in_full_and_without_a_handoff(gateway, 
     assert ours["top_logprobs"][0] is None and {len(it) for it in ours["top_logprobs"][1:]} <= {20, 21}
     assert reply["timings"]["transferred_tokens"] == 0 and not fallbacks(gateway)
     await freed(prefill, decode)
+
+
+async def test_a_prompt_that_fills_the_context_has_a_score_for_its_last_token(gateway, prefill):
+    prompt = new_prompt(CONTEXT - 1)
+    alone = await asyncio.to_thread(
+        prefill.complete, prompt, max_tokens=1, logprobs=5, return_tokens_as_token_ids=True
+    )
+    name, expected = min(alone["choices"][0]["logprobs"]["top_logprobs"][0].items(), key=lambda it: it[1])
+    full = [*prompt, int(name.removeprefix("token_id:"))]
+    reply = await ask(gateway, full, max_tokens=0, echo=True, logprobs=1)
+    scores = reply["choices"][0]["logprobs"]["token_logprobs"]
+    assert len(scores) == reply["usage"]["total_tokens"] == CONTEXT
+    assert scores[-1] == pytest.approx(expected, abs=0.15)
 
 
 async def test_every_choice_of_a_stream_has_its_prompts_scores_and_then_its_own(gateway):

@@ -92,6 +92,8 @@ class GatewayLoad(ReportModel):
     """Sequences that wait for room on a prefill worker."""
     queued_tokens: Amount = 0
     """The tokens of those that it would have to compute."""
+    queued_for_decode: Amount = 0
+    """Inputs to embed and prompts to score that wait for room on a decode worker."""
     reading_tokens: Amount = 0
     """Tokens that are reserved on a prefill worker."""
     read_tokens: Amount = 0

@@ -66,7 +66,7 @@ class AgentLoop:
 
         try:
             async with asyncio.timeout(seconds) as deadline:
-                with self.gateway.track_loop(self.context.arrived, abort):
+                with self.gateway.abortable(self.context.arrived, abort):
                     return await self._run_turns(request, list(approved))
         except TimeoutError:
             if not deadline.expired():

@@ -19,8 +19,8 @@ def supports_prompt_logprobs(query: RoutingQuery, worker: WorkerState) -> bool:
 
 def fits_context(query: RoutingQuery, worker: WorkerState) -> bool:
     request = query.request
-    least = query.length if request.embedding else query.length + 1
-    needed = len(request.prompt) + request.max_tokens if request.max_tokens else least
+    least = 0 if request.embedding else len(query.output) + 1
+    needed = len(request.prompt) + (least if request.max_tokens is None else request.max_tokens)
     return worker.models[query.model].context(flex=query.flex) >= needed
 
 

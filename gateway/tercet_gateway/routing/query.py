@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tercet_gateway.routing.prefix_index import unpack_keys
 from tercet_gateway.routing.worker_state import WorkerState
 from tercet_gateway.types.request import EngineRequest
-from tercet_proto.keys import SHORT_KEY_BYTES, page_keys, root_key
+from tercet_proto.keys import PAGE_TOKENS, SHORT_KEY_BYTES, page_keys, root_key
 
 
 @dataclass(eq=False)
@@ -27,7 +27,10 @@ class RoutingQuery:
 
     def __post_init__(self) -> None:
         self.model, self.flex = self.request.model, self.request.flex
-        self.length = len(self.request.prompt) + len(self.output)
+        self.length = sum(map(len, self.request.inputs)) + len(self.output)
+        whole = () if self.request.reuses_kv else self.request.inputs
+        self.decode_only_tokens = sum(max(len(tokens), PAGE_TOKENS) for tokens in whole)
+        """Those of embeddings and scored prompts, which prefill cannot take. A short one counts as a page."""
         self._cacheable = [*self.request.prompt, *self.output][:-1]  # Decode always computes the last token.
         self._keys: dict[bytes, Sequence[int]] = {}
 

@@ -25,7 +25,7 @@ def route(query: RoutingQuery, workers: Workers) -> Route | UnschedulableReason:
     if query.prefer and query.prefer in candidates:
         return Route(query.prefer)
     candidates = [w for w in candidates if w is not avoid] or candidates
-    for decode in rank(query, [w for w in candidates if not query.flex or w.has_flex_room]):
+    for decode in rank(query, [w for w in candidates if _has_room(query, w)]):
         if picked := _pick(query, decode, candidates, workers):
             return picked
     return UnschedulableReason.NO_ROOM
@@ -39,6 +39,12 @@ def prefill_demand(query: RoutingQuery, workers: Workers) -> int:
         return 0
     pages = (query.likely_pages(w) for w in workers if query.model in w.models)
     return _tokens_to_compute(query, max(pages, default=0))
+
+
+def _has_room(query: RoutingQuery, decode: WorkerState) -> bool:
+    if query.flex:
+        return decode.has_flex_room
+    return not query.decode_only_tokens or decode.has_decode_only_room
 
 
 def _pick(query: RoutingQuery, decode: WorkerState, candidates: Workers, workers: Workers) -> Route | None:
@@ -83,6 +89,8 @@ def _spreads_hot_prefix(query: RoutingQuery, decode: WorkerState, candidates: Wo
 def _build_route(
     query: RoutingQuery, decode: WorkerState, prefill: WorkerState | None, workers: Workers
 ) -> Route:
+    if query.decode_only_tokens:
+        return Route(decode, tokens=query.decode_only_tokens)
     prompt_worker = prefill or decode
     peers = (w for w in workers if w is not prompt_worker and w.can_send_kv(prompt_worker, query.model))
     best = max((prompt_worker, *peers), key=query.reported_pages)

@@ -57,6 +57,8 @@ class InflightLoad:
     """How many of the sequences are still in prefill."""
     tokens: int = 0
     """Prompt tokens that the worker has yet to compute."""
+    decode_only_tokens: int = 0
+    """Those of them that belong to embeddings and scored prompts."""
     has_last_retry: bool = False
     """One of the sequences is on its last retry, and has had no token yet."""
 
@@ -70,7 +72,10 @@ class WorkerState:
     instance: str
     models: Mapping[str, ServedModel] = field(default_factory=dict)
     room_tokens: int = 0
-    """A prefill worker gets further interactive prompts while it has fewer tokens to compute than this."""
+    """It gets further interactive prompts while it has fewer tokens to compute than this.
+
+    For a decode worker that holds only for embeddings and scored prompts.
+    """
     capabilities: WorkerCapabilities = field(default_factory=WorkerCapabilities)
     draining: bool = False
     transport: object = None
@@ -105,6 +110,11 @@ class WorkerState:
     def has_prefill_room(self) -> bool:
         """Whether it takes another interactive prompt, of any length."""
         return self.role == "prefill" and self.inflight.tokens < max(self.room_tokens, 1)
+
+    @property
+    def has_decode_only_room(self) -> bool:
+        """Whether it takes another interactive batch of embeddings or prompt to score."""
+        return self.role == "decode" and self.inflight.decode_only_tokens < max(self.room_tokens, 1)
 
     @property
     def has_flex_room(self) -> bool:

@@ -1,13 +1,14 @@
 """The queues in front of the workers, and the reservations of the sequences that have left them.
 
-Interactive sequences leave when a prefill worker has room, and flex ones when a decode worker has. A sequence
-that needs no room does not wait behind those that do. All of this runs on the event loop and never awaits.
+Interactive sequences leave when a prefill worker has room. Flex ones, embeddings and scored prompts leave
+when a decode worker has. A sequence that needs no room does not wait behind those that do. All of this runs
+on the event loop and never awaits.
 """
 
 import asyncio
 import itertools
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol, get_args
 
 from tercet_core.runtime.metrics.gateway import GatewayMetrics
 from tercet_core.settings.reports import WAKE_WAIT_SECONDS
@@ -26,6 +27,8 @@ WORKER_WAIT_SECONDS = 30.0
 _CACHE_WRITE_WINDOW = 32
 """`recent_cache_writes` decays over about this many requests per worker."""
 _picks = itertools.count(1)
+_Room = Literal["prefill", "decode_only", "flex"]
+"""What a queue waits for, in the order in which the queues are served."""
 
 
 class Reservation:
@@ -35,6 +38,7 @@ class Reservation:
         self.route = route
         self.flex = query.flex
         self.prefilling = True
+        self._decode_only_tokens = query.decode_only_tokens
         self.cancel_on_worker: Cancel = lambda: None
         self.on_last_retry = query.on_last_retry
         if self.on_last_retry:
@@ -70,6 +74,7 @@ class Reservation:
     def _count_prompt(self, sign: int) -> None:
         route = self.route
         self._load(route.decode).prefilling += sign
+        self._load(route.decode).decode_only_tokens += sign * self._decode_only_tokens
         self._load(route.prompt_worker).tokens += sign * route.tokens
         if route.prefill:
             self._load(route.prefill).sequences += sign
@@ -96,6 +101,15 @@ class _QueueEntry:
     deadline: asyncio.TimerHandle | None = None
     """Runs while no decode worker could serve the sequence."""
 
+    @property
+    def room(self) -> _Room:
+        return "flex" if self.query.flex else "decode_only" if self.query.decode_only_tokens else "prefill"
+
+    @property
+    def cost(self) -> int:
+        """What its tenant is charged in the queue."""
+        return self.prefill_tokens or self.query.decode_only_tokens or self.query.length
+
 
 class Dispatcher:
     """Holds each sequence until the router finds workers for it, and then reserves those."""
@@ -110,7 +124,7 @@ class Dispatcher:
         self._entries: dict[Schedulable, _QueueEntry] = {}
         # Resumed sequences go before new ones, since their clients are in the middle of a stream.
         self._queues = {
-            (flex, new): FairQueue[Schedulable]() for flex in (False, True) for new in (False, True)
+            (room, new): FairQueue[Schedulable]() for room in get_args(_Room) for new in (False, True)
         }
         self._dispatch_pending = False
         self._workers_changed = False
@@ -122,7 +136,11 @@ class Dispatcher:
 
     def waiting_for_prefill(self) -> list[int]:
         """The prefill tokens of each interactive sequence that has a decode worker to go to."""
-        return [it.prefill_tokens for it in self._entries.values() if not (it.query.flex or it.deadline)]
+        return [it.prefill_tokens for it in self._waiting_for("prefill")]
+
+    def waiting_for_decode(self) -> int:
+        """The interactive inputs to embed and prompts to score that no decode worker has room for."""
+        return sum(len(it.query.request.inputs) for it in self._waiting_for("decode_only"))
 
     def submit(self, sequence: Schedulable, query: RoutingQuery) -> None:
         entry = self._entries[sequence] = _QueueEntry(query, prefill_demand(query, self.registry.available))
@@ -165,6 +183,9 @@ class Dispatcher:
         self._workers_changed = True
         self._dispatch_soon()
 
+    def _waiting_for(self, room: _Room) -> list[_QueueEntry]:
+        return [it for it in self._entries.values() if it.room == room and not it.deadline]
+
     def _dispatch_soon(self) -> None:
         if not self._dispatch_pending and self._entries:
             self._dispatch_pending = True
@@ -173,17 +194,20 @@ class Dispatcher:
     def _dispatch(self) -> None:
         try_all, self._workers_changed, self._dispatch_pending = self._workers_changed, False, False
         arrived, self._arrived = self._arrived, []
-        for (flex, _), queue in self._queues.items():
-            for sequence in queue.in_order() if try_all or self._has_room(flex=flex) else ():
-                if not (try_all or self._has_room(flex=flex)):
+        for (room, _), queue in self._queues.items():
+            for sequence in queue.in_order() if try_all or self._has_room(room) else ():
+                if not (try_all or self._has_room(room)):
                     break
                 if entry := self._entries.get(sequence):
                     self._try_schedule(sequence, entry)
         for sequence in arrived:
             self._schedule_or_enqueue(sequence)
 
-    def _has_room(self, *, flex: bool) -> bool:
-        return any(w.has_flex_room if flex else w.has_prefill_room for w in self.registry.available)
+    def _has_room(self, room: _Room) -> bool:
+        workers = self.registry.available
+        if room == "decode_only":
+            return any(w.has_decode_only_room for w in workers)
+        return any(w.has_flex_room if room == "flex" else w.has_prefill_room for w in workers)
 
     def _schedule_or_enqueue(self, sequence: Schedulable) -> None:
         """Only a sequence that has to wait counts against its tenant's fair share."""
@@ -191,8 +215,8 @@ class Dispatcher:
             self._try_schedule(sequence, entry)
             if self._entries.get(sequence) is entry:
                 query = entry.query
-                entry.queue = self._queues[query.flex, query.avoid is None]
-                entry.queue.add(sequence, query.request.tenant, entry.prefill_tokens or query.length)
+                entry.queue = self._queues[entry.room, query.avoid is None]
+                entry.queue.add(sequence, query.request.tenant, entry.cost)
 
     def _try_schedule(self, sequence: Schedulable, entry: _QueueEntry) -> None:
         query, workers = entry.query, self.registry.available

@@ -97,12 +97,14 @@ class LoadMeter:
         self._waiting.append({worker: worker.reported_waiting for worker in decode})
         waiting = {worker: min(seen.get(worker, 0) for seen in self._waiting) for worker in decode}
         running = [worker.reported_sequences - worker.reported_waiting for worker in decode]
-        queued = self._dispatcher.waiting_for_prefill()
+        queued, for_decode = self._dispatcher.waiting_for_prefill(), self._dispatcher.waiting_for_decode()
+        full = {w for w in decode if waiting[w] or (for_decode and not w.has_decode_only_room)}
         return {
             "requests": self._dispatcher.waiting
             + sum(w.inflight.sequences + w.inflight_flex.sequences for w in decode),
             "queued_requests": len(queued),
             "queued_tokens": sum(queued),
+            "queued_for_decode": for_decode,
             "reading_tokens": sum(worker.inflight.tokens for worker in prefill),
             "prefill_workers": len(prefill),
             "prefill_busy": sum(worker.reported_sequences > 0 for worker in prefill),
@@ -110,5 +112,5 @@ class LoadMeter:
             "decode_busy": sum(count > 0 for count in running),
             "decode_running": sum(running),
             "decode_waiting": sum(waiting.values()),
-            "decode_fullness": sum(1 if waiting[worker] else worker.used_page_share for worker in decode),
+            "decode_fullness": sum(1 if worker in full else worker.used_page_share for worker in decode),
         }

@@ -19,7 +19,7 @@ MAX_EMBEDDING_TOKENS = 300_000
 """In all of a request's inputs, as at OpenAI."""
 _BATCH_INPUTS, _BATCH_TOKENS = 64, 8192
 _OPEN_BATCHES = 8
-"""One request has no more on the workers at a time, so that others need not wait for all of it."""
+"""A request has no more queued or on workers, so that its tenant's next one need not wait for all of it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,7 +110,7 @@ def plan_batches(
 
 
 def tokens_in(batches: Sequence[EngineRequest]) -> int:
-    return sum(len(tokens) for it in batches if it.embedding for tokens in it.embedding.inputs)
+    return sum(len(tokens) for it in batches for tokens in it.inputs)
 
 
 def _encoded(inputs: Sequence[Prompt], model: ResolvedModel) -> Iterator[Sequence[int]]:

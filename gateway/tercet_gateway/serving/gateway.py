@@ -53,7 +53,7 @@ class Gateway:
         self.images = ImageReader(self.models, self._dispatcher)
         self.load_meter = LoadMeter(settings.pool, self._dispatcher, metrics)
         self._active = ActiveRequests(self.models, registry)
-        self._loops: dict[Callable[[], None], float] = {}
+        self._aborts: dict[Callable[[], None], float] = {}
         self.configure(settings, keys)
         metrics.backlog.labels("requests").set_function(lambda: self.admission.waiting.requests)
         metrics.backlog.labels("tokens").set_function(lambda: self.admission.waiting.tokens)
@@ -106,7 +106,7 @@ class Gateway:
             metrics = self.metrics.request(request.model, request.operation, flex=request.flex)
             output = EmbeddingOutput(batches, self._dispatcher, metrics)
             try:
-                with self.track_loop(arrived, lambda: output.on_error(shutting_down())):
+                with self.abortable(arrived, lambda: output.on_error(shutting_down())):
                     vectors = await output.run()
             finally:
                 context.usage.add(prompt_tokens=output.prompt_tokens, migrations=output.migrations)
@@ -126,20 +126,20 @@ class Gateway:
         return self._registry.client(worker).pause(request, [*request.prompt, *ended.output[:-1]], seconds)
 
     @contextmanager
-    def track_loop(self, arrived: float, abort: Callable[[], None]) -> Iterator[None]:
-        """Lets `abort_requests` reach embeddings, and an agent loop also between its turns."""
-        self._loops[abort] = arrived
+    def abortable(self, arrived: float, abort: Callable[[], None]) -> Iterator[None]:
+        """Lets `abort_requests` reach work with no `RequestOutput`: embeddings, and a loop between turns."""
+        self._aborts[abort] = arrived
         try:
             yield
         finally:
-            del self._loops[abort]
+            del self._aborts[abort]
 
     def abort_requests(self, older_than: float) -> None:
         now = time.monotonic()
         for output in self._active.outputs:
             if now - output.arrived >= older_than:
                 output.fail(shutting_down())
-        for abort, arrived in self._loops.items():
+        for abort, arrived in self._aborts.items():
             if now - arrived >= older_than:
                 abort()
 

@@ -15,7 +15,7 @@ from tercet_gateway.routing.query import RoutingQuery
 from tercet_gateway.routing.worker_state import WorkerState
 from tercet_gateway.scheduling.dispatcher import Dispatcher, Reservation
 from tercet_gateway.serving.retry import RetryPolicy
-from tercet_gateway.types.errors import RequestError
+from tercet_gateway.types.errors import RequestError, too_long
 from tercet_gateway.types.prompt_logprobs import PromptLogprobs
 from tercet_gateway.types.request import EngineRequest, FinishReason, Logprobs, PrefillReport, TokenConsumer
 
@@ -107,7 +107,7 @@ class Generation:
             self.prompt_logprobs = PromptLogprobs()
         self.worker, self._reservation = route.decode, reservation
         client = self._dispatcher.registry.client(route.decode)
-        reservation.cancel_on_worker = client.start(self.request, self.output, route, self)
+        reservation.cancel_on_worker = client.start(self.request.for_worker(), self.output, route, self)
 
     def on_prefill_done(self, report: PrefillReport) -> None:
         if self.report is None:
@@ -125,10 +125,8 @@ class Generation:
 
     def on_tokens(self, tokens: list[int], logprobs: Sequence[Logprobs], finish: FinishReason | None) -> None:
         if self.state is PREFILLING:
-            scored, due = len(self.prompt_logprobs or ()), len(self.request.prompt) - 1
-            if self.request.prompt_logprobs and scored != due:
-                message = f"the decode worker scored {scored} of the prompt's tokens, not {due}"
-                self.on_error(RequestError(502, "worker_failed", message))
+            if self.request.prompt_logprobs and (error := self._finish_scoring(tokens, logprobs)):
+                self.on_error(error)
                 return
             self._on_first_token()
         self.output.extend(tokens)
@@ -175,6 +173,21 @@ class Generation:
         last_retry = self._retries.on_last_retry
         query = RoutingQuery(self.request, self.output, self._prefer, self.worker, kv_source, last_retry)
         self._dispatcher.submit(self, query)
+
+    def _finish_scoring(self, tokens: list[int], logprobs: Sequence[Logprobs]) -> RequestError | None:
+        """Takes the worker's first output. Returns an error if one of the prompt's tokens has no score."""
+        prompt = self.request.prompt
+        if self.request.max_tokens == 0:
+            if tokens != [prompt[-1]]:
+                message = (
+                    "the prompt fills the context, and its last token is too unlikely to be scored there"
+                )
+                return too_long(f"{message}; remove a token from its start", "prompt")
+            self.on_prompt_logprobs(logprobs)
+        if (scored := len(self.prompt_logprobs or ())) != len(prompt) - 1:
+            message = f"the decode worker scored {scored} of the prompt's tokens, not {len(prompt) - 1}"
+            return RequestError(502, "worker_failed", message)
+        return None
 
     def _on_first_token(self) -> None:
         assert self.worker and self._reservation

@@ -180,7 +180,8 @@ def _output_limit(request: InferenceRequest, prompt_tokens: int, model: Resolved
     if not prompt_tokens:
         raise invalid("the prompt is empty", param)
     context = model.flex_context if request.flex else model.context
-    room, needed = context - prompt_tokens, request.min_output_tokens
+    room = context - prompt_tokens
+    needed = 0 if request.echo and request.max_tokens == 0 else request.min_output_tokens
     if room < needed:
         fits_as_flex = prompt_tokens + needed <= model.flex_context
         advice = '; it would fit with service_tier "flex"' if fits_as_flex else ""
@@ -189,4 +190,4 @@ def _output_limit(request: InferenceRequest, prompt_tokens: int, model: Resolved
         raise ContextLengthError(context, prompt_tokens, f"the output needs at least {needed}{advice}", param)
     if request.max_tokens is None:
         return None
-    return min(max(request.max_tokens, 1), room)  # Workers write at least one.
+    return min(max(request.max_tokens, 1), room)  # Workers write a token, if there is room for one.

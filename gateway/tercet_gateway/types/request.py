@@ -1,7 +1,7 @@
 """The request that every HTTP API becomes and every engine serves: token ids in, token ids out."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, Protocol
 
 from tercet_core.models.grammar import GrammarTokenizer
@@ -13,6 +13,7 @@ from tercet_gateway.types.images import Image
 FinishReason = Literal["stop", "length", "tool_calls"]
 """Engines give only the first two. The output parser adds the third."""
 Cancel = Callable[[], object]
+_MAX_BIAS = 100.0
 
 
 class ModelRevision(NamedTuple):
@@ -70,7 +71,7 @@ class EngineRequest:
     prompt: Sequence[int]
     sampling: SamplingParams
     max_tokens: int | None = None
-    """None: until the context is full."""
+    """None: until the context is full. 0: the prompt fills it, and is only read; see `for_worker`."""
     stop_tokens: frozenset[int] = frozenset()
     tpot_seconds: float | None = None
     """The time per output token that its worker aims for."""
@@ -93,9 +94,25 @@ class EngineRequest:
         return "embed" if self.embedding else "generate"
 
     @property
+    def inputs(self) -> Sequence[Sequence[int]]:
+        """Each token sequence that its worker reads."""
+        return self.embedding.inputs if self.embedding else [self.prompt]
+
+    @property
     def reuses_kv(self) -> bool:
         """Whether KV from a cache or a prefill worker spares its decode worker the prompt."""
         return not (self.prompt_logprobs or self.embedding)
+
+    def for_worker(self) -> "EngineRequest":
+        """Engines need room to write a token. So they write the last one of a prompt that fills the context.
+
+        A bias forces it, and changes no log probability.
+        """
+        if self.max_tokens != 0:
+            return self
+        *prompt, last = self.prompt
+        forced = SamplingParams(0, 0, logit_bias={last: _MAX_BIAS}, top_logprobs=self.sampling.top_logprobs)
+        return replace(self, prompt=prompt, max_tokens=1, sampling=forced)
 
     @classmethod
     def probe(cls, model: str, revision: ModelRevision, task: Task = "generate") -> "EngineRequest":

@@ -130,7 +130,8 @@ def decode_demand(load: PoolLoad, tpot: float, samples: Sequence[DecodeSample]) 
 
 def _kv_demand(load: PoolLoad) -> Demand:
     own, workers = load.own, load.workers
-    waiting = workers.decode_waiting + (own.queued_requests if _decode_holds_the_queue(load) else 0)
+    held = own.queued_requests if _decode_holds_the_queue(load) else 0
+    waiting = workers.decode_waiting + own.queued_for_decode + held
     filled = workers.decode_fullness * (1 + waiting / max(1, workers.decode_running))
     # A sequence cannot be split, so one that fills a worker alone is no reason for a second.
     needed = min(filled / _BUSY_SHARE, workers.decode_running + waiting)

@@ -4,13 +4,14 @@ import json
 import math
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import openai
 import pytest
 from tokenizers import Tokenizer
 
 from gateway.harness import QUESTION, client_of, events, http, tokens, wait_idle
-from support.processes import running_pool, wait_until
+from support.processes import SMOL, running_pool, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 END_OF_TURN = 2
@@ -192,6 +193,21 @@ def test_echo_gives_a_prompt_the_scores_that_its_tokens_had_as_output(complete, 
     assert scores.top_logprobs[130:] == written.logprobs.top_logprobs
     assert (scores.token_logprobs[0], scores.top_logprobs[0], len(scores.tokens)) == (None, None, 136)
     assert (reply.usage.prompt_tokens_details.cached_tokens, reply.timings["transferred_tokens"]) == (0, 0)
+
+
+def test_a_prompt_that_fills_the_context_is_echoed_and_scored_as_one_with_room(complete):
+    prompt, fields = tokens(40, 12), {"echo": True, "max_tokens": 0, "n": 2, "logit_bias": {7: 100}}
+    with running_pool([SMOL.model_copy(update={"max_context": 40})], prefill=0) as small:
+        create = partial(client_of(small.gateway).completions.create, model="smol", prompt=prompt)
+        for logprobs in (None, 2):
+            full, roomy = (
+                create(**fields, logprobs=logprobs),
+                complete(prompt=prompt, **fields, logprobs=logprobs),
+            )
+            assert full.choices == roomy.choices and full.usage.total_tokens == 40
+        for more in ({"max_tokens": 1}, {"prompt": [*prompt, 5]}):
+            with pytest.raises(openai.BadRequestError, match="maximum context length is 40"):
+                create(**fields | more)
 
 
 def test_a_scored_echo_is_the_same_when_streamed(complete):

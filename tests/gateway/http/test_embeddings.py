@@ -17,7 +17,9 @@ from gateway.harness import QUESTION, eventually, gateway_inside
 from gateway.scripted_worker import ScriptedWorker
 from tercet_core.engines.vllm.identity import VllmIdentity
 from tercet_core.settings.process import ModelSettings, StaticWorkers
+from tercet_core.settings.reports import LOAD_PATH, LoadReport
 from tercet_gateway.clients.vllm import client
+from tercet_gateway.scheduling import load_report
 from tercet_gateway.text.model import ModelText
 
 
@@ -49,19 +51,22 @@ def serving(model, monkeypatch):
     monkeypatch.setattr(client, "POLL_SECONDS", 0.05)
 
     @asynccontextmanager
-    async def serve(*handlers):
+    async def serve(*handlers, **settings):
         servers = [Double(it, VllmIdentity(name="e", source=model.source, task="embed")) for it in handlers]
         workers = StaticWorkers(decode=[it.address for it in servers])
-        async with listening(*servers), gateway_inside(workers, [model], engine="vllm") as gateway:
+        async with (
+            listening(*servers),
+            gateway_inside(workers, [model], engine="vllm", **settings) as gateway,
+        ):
             await gateway.connected(decode=len(servers))
             yield gateway, servers
 
     return serve
 
 
-def post(gateway, given, **fields):
+def post(gateway, given, headers=None, **fields):
     body = {"model": "e", "input": given, **fields}
-    return asyncio.create_task(gateway.http.post("/v1/embeddings", json=body))
+    return asyncio.create_task(gateway.http.post("/v1/embeddings", json=body, headers=headers))
 
 
 async def test_vectors_keep_their_order_across_batches_and_a_lost_worker(serving):
@@ -105,6 +110,40 @@ async def test_a_client_that_leaves_frees_its_batches_and_starts_no_more(serving
         reply.cancel()
         await eventually(lambda: not gateway.metric("tercet_gateway_backlog"), "the queue to empty")
         assert len(server.bodies) == 8 and not gateway.metric("tercet_gateway_active_requests")
+
+
+@pytest.mark.parametrize(("length", "on_server"), [(512, 2), (1, 8)])
+async def test_a_backlog_waits_in_the_gateway_where_tenants_take_turns(
+    serving, monkeypatch, length, on_server
+):
+    monkeypatch.setattr(load_report, "SAMPLE_SECONDS", 0.02)
+    turns = asyncio.Semaphore(0)
+
+    async def embed_in_turn(server, body):
+        await turns.acquire()
+        return await embed(server, body)
+
+    async with serving(embed_in_turn, tenant_header="x-team") as (gateway, (server,)):
+        replies, batch = [], min(64, 8192 // length)
+        for team, token, requests in (("a", 5, 3), ("b", 6, 1)):
+            replies += [
+                post(gateway, [[token] * length] * 4 * batch, {"x-team": team}) for _ in range(requests)
+            ]
+            due = (4 * len(replies) - on_server) * batch * length
+            await eventually(lambda n=due: gateway.metric("tercet_gateway_queued_tokens") == n, "a queue")
+
+        def load():
+            return LoadReport.model_validate_json(gateway.metrics.pages[LOAD_PATH]())
+
+        await eventually(lambda: load().own.queued_for_decode, "autoscaling to see it")
+        assert load().workers.decode_fullness and not load().own.queued_requests
+        for count in range(on_server, 16):
+            await eventually(lambda n=count: len(server.bodies) == n, "the next batch")
+            turns.release()
+        for _ in range(on_server):
+            turns.release()
+        assert {reply.status_code for reply in await asyncio.gather(*replies)} == {200}
+        assert [body["input"][0][0] for body in server.bodies[on_server:]][:8] == [5, 6] * 4
 
 
 async def test_bad_input_and_the_wrong_task_are_refused_by_name(serving):

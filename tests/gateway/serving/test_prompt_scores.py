@@ -1,10 +1,11 @@
 """A prompt's scores are whole and right, or the request fails, whatever its workers do."""
 
+import asyncio
 import random
 
 import pytest
 
-from gateway.harness import gateway_inside
+from gateway.harness import eventually, gateway_inside, tokens
 from gateway.scripted_worker import ScriptedWorker
 from tercet_core.settings.process import StaticWorkers
 from tercet_gateway.text.output.echo import PromptEcho
@@ -45,6 +46,50 @@ async def test_scores_survive_lost_workers_and_must_be_complete():
         reply = gateway.complete(PROMPT, **SCORED)
         worker.send(await worker.next_start(), prompt_logprobs=scores(-1), tokens=[100], logprobs=scores(-4))
         assert (await reply).status_code == 502
+
+
+async def test_tenants_take_turns_by_the_tokens_that_they_have_scored_and_other_work_passes():
+    async with (
+        scorer() as worker,
+        gateway_inside(StaticWorkers(decode=[worker.address]), tenant_header="x-team") as gateway,
+    ):
+        await gateway.connected(decode=1)
+
+        def finish(start):
+            due = scores(-1) * (len(start.prompt) - 1)
+            worker.send(start, prompt_logprobs=due, tokens=[100], logprobs=scores(-1), finish="FINISH_LENGTH")
+
+        replies = []
+        for team, length, count, queued in (("a", 500, 9, 4), ("b", 260, 4, 8)):
+            body = {"model": "smol", "prompt": [tokens(length, it) for it in range(count)], **SCORED}
+            replies.append(
+                asyncio.create_task(gateway.http.post("/v1/completions", json=body, headers={"x-team": team}))
+            )
+            await eventually(
+                lambda n=queued: gateway.metric("tercet_gateway_queued_requests") == n, "a queue"
+            )
+        running = [await worker.next_start() for _ in range(5)]
+        gateway.http.headers["x-team"] = "a"
+        replies.append(gateway.complete(tokens(500, 0)))
+        assert not (await worker.answer()).prompt_logprobs
+
+        for start in running:
+            finish(start)
+        order = ""
+        for _ in range(8):
+            finish(start := await worker.next_start())
+            order += start.tenant
+        assert order == "abbabbaa"
+        assert {reply.status_code for reply in await asyncio.gather(*replies)} == {200}
+
+
+async def test_the_last_token_of_a_full_context_never_gets_the_score_of_another():
+    async with scorer() as worker, gateway_inside(StaticWorkers(decode=[worker.address])) as gateway:
+        await gateway.connected(decode=1)
+        reply = gateway.complete([5] * 512, **SCORED | {"max_tokens": 0})
+        start = await worker.next_start()
+        worker.send(start, prompt_logprobs=scores(-1) * 510, tokens=[6], logprobs=scores(-1))
+        assert (await reply).json()["error"]["code"] == "context_length_exceeded"
 
 
 @pytest.mark.parametrize("as_ids", [False, True])

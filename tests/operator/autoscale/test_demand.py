@@ -34,3 +34,10 @@ def test_a_decode_that_stays_full_takes_the_blame(share):
     load = burst(share, busy=0.2, fullness=share, waiting=6 * share)
     assert decode_demand(load, 60, ()).grow > 1
     assert prefill_demand(load, 2).grow == 0
+
+
+def test_embeddings_that_wait_in_a_gateway_call_for_decode_workers():
+    workers = WorkerLoad(decode_workers=1, decode_running=64, decode_fullness=1)
+    load = PoolLoad(own=GatewayLoad(queued_for_decode=192), workers=workers, complete=True)
+    assert decode_demand(load, 60, ()).grow == pytest.approx(5)
+    assert not prefill_demand(load, 2).active

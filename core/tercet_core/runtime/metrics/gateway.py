@@ -156,7 +156,7 @@ class GatewayMetrics:
         self._active = gauge("tercet_gateway_active_requests", "Queued and running requests.", "model")
         self.queued_requests = gauge(
             "tercet_gateway_queued_requests",
-            "Interactive prompts that wait for room on a prefill worker, or for a decode worker to exist.",
+            "Interactive prompts and batches of embeddings that wait for a worker with room.",
             "model",
         )
         self.queued_tokens = gauge("tercet_gateway_queued_tokens", "Tokens in those prompts.", "model")

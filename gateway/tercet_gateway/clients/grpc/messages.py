@@ -18,6 +18,8 @@ from tercet_proto.v1 import worker_pb2 as pb
 
 ROLES: dict[WorkerRole, int] = {"prefill": pb.ROLE_PREFILL, "decode": pb.ROLE_DECODE}
 _FINISHES: dict[int, FinishReason | None] = {pb.FINISH_UNSPECIFIED: None, pb.FINISH_LENGTH: "length"}
+_SCORING_ROOM_TOKENS = 2048
+"""Several steps' worth, since each scored token is a sample, and a step has few of those."""
 
 
 def worker_state(role: WorkerRole, address: str, info: pb.WorkerInfo) -> WorkerState:
@@ -32,7 +34,8 @@ def worker_state(role: WorkerRole, address: str, info: pb.WorkerInfo) -> WorkerS
         )
         for model in info.models
     }
-    return WorkerState(role, address, info.instance, models, info.prefill_room_tokens)
+    room = info.prefill_room_tokens if role == "prefill" else _SCORING_ROOM_TOKENS
+    return WorkerState(role, address, info.instance, models, room)
 
 
 def record_load(state: WorkerState, load: pb.Load) -> None:

@@ -23,7 +23,7 @@ MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
 
 MAX_BIASES = 1024
 """vLLM's API accepts more logit biases, but its model runner then raises in the middle of a step."""
-_PREFILL_ROOM_TOKENS = 16_384
+_ROOM_TOKENS = 16_384
 """Two of vLLM's default batches on a large GPU: the one that runs and the next."""
 _SLICE_TOKENS = 128
 _GREEDY_BELOW = 1e-5
@@ -57,7 +57,7 @@ def worker_state(role: WorkerRole, address: str, models: Json, version: Json) ->
             task=identity.task,
             alias=card["id"],
         )
-    return WorkerState(role, address, base["id"], served, _PREFILL_ROOM_TOKENS, CAPABILITIES)
+    return WorkerState(role, address, base["id"], served, _ROOM_TOKENS, CAPABILITIES)
 
 
 def record_load(state: WorkerState, metrics: str) -> None:
