@@ -210,7 +210,7 @@ async def test_damaged_and_overlong_images_get_400_and_harm_no_server(gateway, p
     png, jpeg = new("red"), new("red", kind="JPEG")
     bad_chunk = png.replace(png[png.index(b"IDAT") - 4 :][:4], (20).to_bytes(4), 1)
     for damaged in (png[: len(png) // 2], jpeg[: len(jpeg) // 2], bad_chunk):
-        with pytest.raises(openai.BadRequestError, match="cannot use the image"):
+        with pytest.raises(openai.BadRequestError, match=r"cannot use the image|the image is damaged"):
             await chat(gateway, asking(damaged))
     with pytest.raises(openai.BadRequestError, match="maximum context length is 1024 tokens"):
         await chat(gateway, asking(*[png] * 6))

@@ -7,8 +7,9 @@ each image, which also proves that the image can be decoded before any KV is com
 import asyncio
 import random
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from tercet_gateway.clients.base import WorkerLostError
 from tercet_gateway.routing.worker_state import WorkerState, decode_workers
@@ -18,7 +19,14 @@ from tercet_gateway.serving.inference_request import InferenceRequest
 from tercet_gateway.serving.model_registry import ModelRegistry, ResolvedModel
 from tercet_gateway.text.attachments import ReadImages, as_text, attachments_of, image_error
 from tercet_gateway.text.conversation import Attachment, ImageSource
-from tercet_gateway.text.images import MAX_IMAGES, MAX_TOTAL_BYTES, MAX_TOTAL_PIXELS, ImageError, read_image
+from tercet_gateway.text.images import (
+    MAX_IMAGES,
+    MAX_TOTAL_BYTES,
+    MAX_TOTAL_PIXELS,
+    ImageError,
+    is_intact,
+    read_image,
+)
 from tercet_gateway.text.threads import run_in_thread
 from tercet_gateway.types.errors import RequestError, invalid, too_long
 from tercet_gateway.types.images import Image, PromptImage
@@ -26,6 +34,7 @@ from tercet_gateway.types.request import EngineRequest, FinishReason, Logprobs, 
 
 _KNOWN_IMAGES = 16_384
 _TRIES = 3
+_Result = TypeVar("_Result")
 
 
 class ImageReader:
@@ -35,8 +44,7 @@ class ImageReader:
         self._models = models
         self._dispatcher = dispatcher
         self._counts: OrderedDict[tuple[ModelRevision, frozenset[bytes], bytes], int] = OrderedDict()
-        self._checking = asyncio.Lock()
-        """One request's images at a time, which bounds memory and leaves the other threads to text."""
+        self._decoding = asyncio.Lock()
 
     async def resolve(self, request: InferenceRequest, tenant: str) -> InferenceRequest:
         """The request with only text in its messages, and its images beside them. Raises RequestError."""
@@ -58,8 +66,7 @@ class ImageReader:
             raise image_error(parts[MAX_IMAGES], f"a request may have at most {MAX_IMAGES} images")
         read: dict[ImageSource, PromptImage | str] = {}
         tokens = 0
-        async with self._checking:
-            checked = await run_in_thread(lambda: _check(parts, request.tenant, request.n))
+        checked = await self._in_thread(lambda: _check(parts, request.tenant, request.n))
         for source, image in checked.items():
             found = image if isinstance(image, str) else await self._count(image, request, model)
             read[source] = found
@@ -84,21 +91,33 @@ class ImageReader:
         return PromptImage(image, count)
 
     async def _ask_worker(self, image: Image, request: InferenceRequest) -> int | str:
-        """The image's tokens, or why it cannot be read. Prefill is asked first, as it serves no streams."""
-        registry, reason = self._dispatcher.registry, ""
-        for _ in range(_TRIES):
+        """The image's tokens, or why it cannot be read. Prefill is asked first, as it serves no streams.
+
+        Some damaged files make a worker fail instead of refusing them, so after a failure it is decoded here.
+        """
+        registry, reason, failed = self._dispatcher.registry, "", set[WorkerState]()
+        for attempt in range(_TRIES):
             if not (able := self._able_workers(await self._once_served(request))):
                 raise invalid("no worker of this model takes images; it reads only text", "model")
-            worker = random.choice([it for it in able if it.role == "prefill" and not reason] or able)
+            untried = [it for it in able if it not in failed] or able
+            worker = random.choice([it for it in untried if it.role == "prefill"] or untried)
             try:
                 return await registry.client(worker).count_image_tokens(
                     worker, image, request.trace.request_id
                 )
             except WorkerLostError as error:
                 reason = str(error)
+                failed.add(worker)
+            if not attempt and not await self._in_thread(lambda: is_intact(image)):
+                return "the image is damaged"
         raise RequestError(
             502, "worker_failed", f"{_TRIES} tries to read an image failed, the last because {reason}"
         )
+
+    async def _in_thread(self, work: Callable[[], _Result]) -> _Result:
+        """One request's images at a time, which bounds memory and leaves the other threads to text."""
+        async with self._decoding:
+            return await run_in_thread(work)
 
     def _able_workers(self, model: ResolvedModel) -> list[WorkerState]:
         served = ((it, it.models.get(model.name)) for it in self._dispatcher.registry.available)

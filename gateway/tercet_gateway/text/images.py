@@ -1,7 +1,7 @@
 """Checks the images that clients send. Only inline data is accepted, so nothing is ever fetched.
 
-The gateway reads an image's header, and leaves its pixels to the worker, unless the client asks to shrink it
-or the worker would misread them.
+The gateway reads an image's header, and leaves its pixels to the worker, unless the client asks to shrink it,
+the worker would misread them, or the worker has failed on them.
 """
 
 import base64
@@ -58,6 +58,16 @@ def read_image(source: ImageSource, tenant: str) -> Image:
     return Image(
         f"data:{kind};base64,{base64.b64encode(data).decode()}", digest(tenant.encode(), data), pixels
     )
+
+
+def is_intact(image: Image) -> bool:
+    """Whether its pixels can be decoded. It takes long enough to need a thread."""
+    try:
+        with PIL.Image.open(io.BytesIO(_inline_data(image.data_url)), formats=_FORMATS) as picture:
+            picture.load()
+    except Exception as error:
+        return isinstance(error, MemoryError)  # Only that is no fault of the image's.
+    return True
 
 
 def _inline_data(url: str) -> bytes:

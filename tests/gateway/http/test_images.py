@@ -34,6 +34,7 @@ from support.conversations import (
 from support.pictures import chat_part, data_url, drawn, messages_part
 from tercet_core.engines.vllm.identity import VllmIdentity
 from tercet_core.settings.process import ModelSettings, StaticWorkers
+from tercet_gateway.clients.vllm import client
 from tercet_gateway.routing.query import RoutingQuery
 from tercet_gateway.routing.worker_state import ServedModel, WorkerState
 from tercet_gateway.serving import image_reader
@@ -225,16 +226,40 @@ async def test_the_context_counts_the_images_tokens(pool):
     assert len(server.bodies) < 20
 
 
-@pytest.mark.parametrize("status", [400, 500])
-async def test_an_image_that_a_healthy_server_cannot_decode_is_the_clients_fault(folder, status):
-    async def refuse(server, body):
-        error = web.json_response({"error": {"message": "broken file"}}, status=status)
+def failing_to_count(status):
+    async def reply(server, body):
+        error = web.json_response({"error": {"message": "it broke"}}, status=status)
         return error if "messages" in body else await vision(server, body)
 
-    async with gateway_before(folder, server := server_for(folder, refuse)) as gateway:
-        reply = await ask(gateway, chat_part(RED))
-        assert reply.status_code == 400 and "broken file" in reply.text and len(server.bodies) == 1
-        assert "broken file" in (await ask(gateway, chat_part(RED), earlier=True)).headers["X-Tercet-Warning"]
+    return reply
+
+
+@pytest.mark.parametrize(
+    ("status", "data", "message"),
+    [(400, RED, "it broke")]
+    + [(500, drawn(kind=kind)[:-99], "is damaged") for kind in ("PNG", "JPEG", "GIF")],
+    ids=["refused", "PNG", "JPEG", "GIF"],
+)
+async def test_an_image_that_is_refused_or_damaged_is_the_clients_fault(folder, status, data, message):
+    async with gateway_before(folder, server := server_for(folder, failing_to_count(status))) as gateway:
+        reply = await ask(gateway, chat_part(data))
+        assert reply.status_code == 400 and message in reply.text and len(server.bodies) == 1
+        assert message in (await ask(gateway, chat_part(data), earlier=True)).headers["X-Tercet-Warning"]
+
+
+@pytest.mark.parametrize("status", [500, 503, 200])
+async def test_a_servers_failure_on_a_good_image_is_never_blamed_on_the_request(folder, status, monkeypatch):
+    monkeypatch.setattr(client, "_HEALTH_LAG_SECONDS", 0)
+    async with gateway_before(folder, server_for(folder, failing_to_count(status))) as gateway:
+        for earlier in (False, True):
+            reply = await ask(gateway, chat_part(RED), earlier=earlier)
+            assert (reply.status_code, reply.json()["error"]["code"]) == (502, "worker_failed")
+    async with gateway_before(
+        folder, server_for(folder, failing_to_count(status)), server_for(folder)
+    ) as gateway:
+        await gateway.connected(decode=2)
+        for mark in range(6):
+            assert (await ask(gateway, chat_part(drawn(mark=mark)))).status_code == 200
 
 
 async def test_an_image_waits_for_a_server_and_outlives_the_one_that_was_counting_it(folder):

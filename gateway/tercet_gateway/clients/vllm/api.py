@@ -32,6 +32,11 @@ class VllmCallError(Exception):
         super().__init__(reason)
         self.status = status
 
+    @property
+    def is_refusal(self) -> bool:
+        """The server blames the request, so another would refuse it too."""
+        return self.status in (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY)
+
 
 class VllmApi:
     """The HTTP connection pool and credentials for one vLLM server."""

@@ -65,10 +65,9 @@ class VllmWorkerClient(WorkerClient):
                 async with asyncio.timeout(RENDER_SECONDS):
                     return images.read_token_count(await self._api.post(images.RENDER_PATH, body, request_id))
         except VllmCallError as error:
-            # Some damaged files make its decoder raise errors that it reports as its own.
-            healthy = error.status in (400, 422) or await self._is_healthy(worker)
-            if healthy and error.status in (400, 422, 500):
+            if error.is_refusal:
                 return f"vLLM cannot use the image: {error}"
+            await self._is_healthy(worker)  # If it is not, the next try must go elsewhere.
             raise WorkerLostError(str(error)) from None
 
     async def run(self) -> None:

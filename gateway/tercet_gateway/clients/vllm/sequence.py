@@ -19,7 +19,6 @@ log = logging.getLogger(__name__)
 
 _INTAKE_SECONDS = 0.5
 """vLLM sends a stream's headers a moment before its engine has the request."""
-_REFUSALS = (400, 422)
 
 
 @dataclass(eq=False)
@@ -62,7 +61,7 @@ class VllmSequence:
             if not handed_off and self._listener:
                 await self._decode(body)
         except VllmCallError as error:
-            if error.status in _REFUSALS:
+            if error.is_refusal:
                 self._fail(invalid(f"vLLM refused the request: {error}"))
             elif self._listener:
                 await self._is_healthy(self._worker)  # If it is not, the retry must go elsewhere.
@@ -79,7 +78,7 @@ class VllmSequence:
         try:
             reply = await self._api.post(embeddings.EMBEDDINGS_PATH, body, self._request.trace.request_id)
         except VllmCallError as error:
-            if error.status in _REFUSALS and batch.dimensions:
+            if error.is_refusal and batch.dimensions:
                 raise unsupported(f"vLLM refused dimensions: {error}", "dimensions") from None
             raise
         self._api.chunks += 1
@@ -100,9 +99,9 @@ class VllmSequence:
                 raise VllmCallError("its prefill server was lost") from None
             cause, reason = error.cause, str(error)
         except VllmCallError as error:
-            if error.status in _REFUSALS and (self._accepted or self._request.images):
+            if error.is_refusal and (self._accepted or self._request.images):
                 await self._release(handoff)
-            if self.has_token or error.status in _REFUSALS or not await self._is_healthy(self._worker):
+            if self.has_token or error.is_refusal or not await self._is_healthy(self._worker):
                 raise
             cause, reason = "transfer", str(error)
         self._handoff = None
