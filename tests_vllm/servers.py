@@ -16,12 +16,11 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from gateway.harness import http
 from support.processes import SMOL, free_port, wait_until
-from tercet_core.engines.driver import WorkerPlacement, read_size
+from tercet_core.engines.driver import ModelFacts, WorkerPlacement, read_size
 from tercet_core.engines.registry import drivers_for
 from tercet_core.engines.vllm.driver import loopback_environment
 from tercet_core.manifest import parse_pool
 from tercet_core.models.files import fetch_model
-from tercet_core.models.vision import takes_images
 from tercet_core.resources.accelerator import builtin_accelerators
 from tercet_core.settings.process import ModelSettings
 from tercet_core.settings.proxy import KEY_VARIABLE
@@ -91,7 +90,7 @@ def started(program, role, logs, *, warm=False, **fields):
     port, folder = free_port(), fetch_model(pool.spec.models[0].to_settings(), weights=True)
     sizes = [read_size(folder)]
     placement = WorkerPlacement(
-        "127.0.0.1", port, extra_port=free_port(), model_dirs=[folder], images=takes_images(folder)
+        "127.0.0.1", port, extra_port=free_port(), model_facts=ModelFacts.read([folder])
     )
     driver = next(it for it in drivers_for(pool, builtin_accelerators()) if it.group.role == role)
     command = driver.command(placement, sizes)

@@ -1,10 +1,11 @@
 """`tercet validate --models`: reads each model's files, but no weights, and says what a pool would find."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 
 from tercet.common.findings import engine_name
+from tercet_core.engines.driver import EngineDriver
 from tercet_core.engines.registry import enabled_drivers
 from tercet_core.errors import TercetError, UnsupportedModelError
 from tercet_core.manifest import Manifest
@@ -42,9 +43,10 @@ def _check(pool: InferencePool, model: ModelSpec, accelerators: Accelerators) ->
     print(
         f"\n{pool.metadata.name}: model {model.name}, from {model.source}{f' at {commit}' if commit else ''}"
     )
-    for name, value in chain(_rows(found), _image_rows(folder, text), _adapter_rows(model)):
+    drivers = enabled_drivers(pool, accelerators)
+    for name, value in chain(_rows(found), _image_rows(folder, text, drivers), _adapter_rows(model)):
         print(f"  {name:<16}{value}", flush=True)
-    for driver in enabled_drivers(pool, accelerators):
+    for driver in drivers:
         backend = "torch" if driver.builtin_backend in PYTORCH_BACKENDS else driver.builtin_backend
         for it in found.engines:
             if (it.engine, it.backend) == (driver.group.engine, backend) and not it.runs:
@@ -63,10 +65,12 @@ def _rows(found: ModelFindings) -> Iterator[tuple[str, str]]:
         yield engine_name(it), f"yes{it.reason and ', '}{it.reason}" if it.runs else f"no: {it.reason}"
 
 
-def _image_rows(folder: Path, text: ModelText) -> Iterator[tuple[str, str]]:
+def _image_rows(folder: Path, text: ModelText, drivers: Sequence[EngineDriver]) -> Iterator[tuple[str, str]]:
     if takes_images(folder):
-        missing = "no: its chat template writes no added token for an image"
-        yield "images", "yes, on vLLM" if text.image_placeholder else missing
+        reason = next(filter(None, (driver.why_text_only() for driver in drivers)), "")
+        if not text.image_placeholder:
+            reason = "its chat template writes no added token for an image"
+        yield "images", f"no: {reason}" if reason else "yes"
 
 
 def _adapter_rows(model: ModelSpec) -> Iterator[tuple[str, str]]:

@@ -104,8 +104,13 @@ def test_images_and_adapters_are_described_from_their_configs(model, manifest, t
         "{% for m in messages %}{{ m.content if m.content is string else 'before[EOS]after' }}{% endfor %}"
     )
     (adapter / "adapter_config.json").write_text('{"r": 24}')
-    for fields, images in (({}, "images no: its chat template"), ({"chatTemplate": template}, "images yes")):
-        check_models(load_manifest(manifest(models=[models[0] | fields], **VLLM)))
+    unlike = {"prefill": {"vllm": {"args": ["--media-io-kwargs.image.x=1"]}}}
+    for fields, spec, images in (
+        ({}, {}, "images no: its chat template"),
+        ({"chatTemplate": template}, {}, "images yes"),
+        ({"chatTemplate": template}, unlike, "images no: prefill and decode differ in --media-io-kwargs"),
+    ):
+        check_models(load_manifest(manifest(models=[models[0] | fields], **VLLM | spec)))
         printed = " ".join(capsys.readouterr().out.split())
         assert images in printed and "adapter sql, of rank 24" in printed
     (adapter / "adapter_config.json").write_text('{"r": 24, "use_dora": true}')

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tercet.local.external import ExternalProgram, ExternalServers
-from tercet_core.engines.driver import ModelSizes, WorkerPlacement
+from tercet_core.engines.driver import ModelFacts, ModelSizes, WorkerPlacement
 from tercet_core.engines.registry import enabled_drivers
-from tercet_core.models.adapters import LocalAdapter
 from tercet_core.resources.accelerator import Accelerators
 from tercet_core.resources.pod import EnvVar
 from tercet_core.resources.pool import InferencePool
@@ -90,12 +89,8 @@ def plan_processes(
     free_ports: Iterator[int],
     cpus: int,
     state_dir: Path,
-    model_dirs: Sequence[Path] = (),
+    model_facts: ModelFacts,
     sizes: ModelSizes = (),
-    images: bool = False,
-    recurrent: bool = False,
-    tokenizer_dir: Path | None = None,
-    adapters: Sequence[LocalAdapter] = (),
     environment: Mapping[str, str] | None = None,
     protected: Sequence[Path] = (),
 ) -> ProcessPlan:
@@ -122,11 +117,7 @@ def plan_processes(
             threads=threads,
             cold_dir=cold_dir(state_dir, driver.group.name),
             packed_dir=packed_dir(state_dir),
-            model_dirs=model_dirs,
-            images=images,
-            recurrent=recurrent,
-            tokenizer_dir=tokenizer_dir,
-            adapters=adapters,
+            model_facts=model_facts,
         )
         command = driver.command(placement, sizes)
         # A third-party server has its metrics on the port of its API.

@@ -21,10 +21,8 @@ from tercet.local.processes import ApiOptions, plan_processes, pool_environment
 from tercet.local.spawn import PrestartedGateway
 from tercet.local.state import prepare_state_dir
 from tercet.local.supervisor import ProcessSupervisor
-from tercet_core.engines.driver import read_size
+from tercet_core.engines.driver import ModelFacts, read_size
 from tercet_core.errors import ManifestError
-from tercet_core.models.config import ModelConfig
-from tercet_core.models.vision import takes_images
 from tercet_core.runtime.host import available_cpus
 
 DEMO = Path(__file__).with_name("demo.yaml")
@@ -67,6 +65,7 @@ def serve_locally(
             print(ready_banner(children, discovery.url), flush=True)
 
     with ExitStack() as running:
+        tokenizer_dir = running.enter_context(converted_tokenizer(pool, manifest.accelerators, model_dirs[0]))
         with reserve_port(api.port, api.host) as port:
             discovery = running.enter_context(serve_discovery(discovery_port))
             plan = plan_processes(
@@ -77,14 +76,8 @@ def serve_locally(
                 free_ports=free_ports(running),
                 cpus=available_cpus(),
                 state_dir=state,
-                model_dirs=model_dirs,
+                model_facts=ModelFacts.read(model_dirs, tokenizer_dir, adapters),
                 sizes=[read_size(folder) for folder in model_dirs],
-                images=any(map(takes_images, model_dirs)),
-                recurrent=any(ModelConfig.read(folder).recurrent for folder in model_dirs),
-                tokenizer_dir=running.enter_context(
-                    converted_tokenizer(pool, manifest.accelerators, model_dirs[0])
-                ),
-                adapters=adapters,
                 environment=os.environ,
                 protected=protected,
             )

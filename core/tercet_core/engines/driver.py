@@ -7,13 +7,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from tercet_core.engines.group import WorkerGroup
 from tercet_core.errors import FieldError, FieldPath
 from tercet_core.models.adapters import LocalAdapter
 from tercet_core.models.config import ModelConfig
 from tercet_core.models.sizing import ModelSize, size_of
+from tercet_core.models.vision import takes_images
 from tercet_core.resources.accelerator import Accelerators, find_accelerator
 from tercet_core.resources.base import ValidationRule
 from tercet_core.resources.pool import InferencePool, PoolSpec
@@ -61,6 +62,29 @@ class HttpServer:
 
 
 @dataclass(frozen=True)
+class ModelFacts:
+    """What fetching a pool's models has shown, and where their files are. The defaults: not yet fetched."""
+
+    folders: Sequence[Path] = ()
+    """One for each model, if the workers are not to download them."""
+    images: bool = False
+    """A model takes images."""
+    recurrent: bool = False
+    """A model has layers with recurrent state."""
+    tokenizer_dir: Path | None = None
+    """A conversion of the model's vocabulary, for a server that could not read the model's own."""
+    adapters: Sequence[LocalAdapter] = ()
+    """One for each of the models' `adapters`."""
+
+    @classmethod
+    def read(
+        cls, folders: Sequence[Path], tokenizer_dir: Path | None = None, adapters: Sequence[LocalAdapter] = ()
+    ) -> Self:
+        recurrent = any(ModelConfig.read(folder).recurrent for folder in folders)
+        return cls(folders, any(map(takes_images, folders)), recurrent, tokenizer_dir, adapters)
+
+
+@dataclass(frozen=True)
 class WorkerPlacement:
     """What the operator or `tercet up` decides for one worker: its addresses, folders and CPUs."""
 
@@ -72,16 +96,7 @@ class WorkerPlacement:
     """The worker's share of the machine's CPUs. The manifest's `threads` overrides it."""
     cold_dir: Path | None = None
     packed_dir: Path | None = None
-    model_dirs: Sequence[Path] = ()
-    """The models' folders, if they are already downloaded."""
-    images: bool = False
-    """A model's files, once fetched, have shown that it takes images."""
-    recurrent: bool = False
-    """Or that it has layers with recurrent state."""
-    tokenizer_dir: Path | None = None
-    """A conversion of the model's vocabulary, for a server that could not read the model's own."""
-    adapters: Sequence[LocalAdapter] = ()
-    """One for each of the models' `adapters`."""
+    model_facts: ModelFacts = ModelFacts()
 
 
 @dataclass(frozen=True)
@@ -123,6 +138,10 @@ class EngineDriver(ABC):
 
     def refuse_ignored(self) -> None:  # noqa: B027 - optional
         """Raises a FieldError for an engine's argument that has no effect. The group could run with it."""
+
+    def why_text_only(self) -> str:
+        """Why the group takes no images even with a vision model. Empty if it takes them."""
+        return "they need engine: vllm"
 
     def validate_handoff(self) -> None:  # noqa: B027 - optional
         """Raises an IncompatibleGroupsError if this decode group cannot receive KV from prefill."""

@@ -15,7 +15,7 @@ from tercet_operator.render.defaults import record_for
 from tercet_operator.render.fetchers import add_fetcher
 from tercet_operator.render.workloads import Workload
 
-ADAPTERS = "adapters"
+ADAPTERS = "tercet-adapters"
 """The name of the volume, and of the init container that fills it."""
 _FOLDER = Path("/var/cache/tercet/adapters")
 _DEFAULT_RANK = 16

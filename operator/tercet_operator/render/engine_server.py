@@ -6,7 +6,7 @@ credentials, and the server gets none.
 
 import math
 
-from tercet_core.engines.driver import EngineDriver, HttpServer, WorkerPlacement
+from tercet_core.engines.driver import EngineDriver, HttpServer, ModelFacts, WorkerPlacement
 from tercet_core.resources.pool import InferencePool
 from tercet_core.resources.quantity import to_seconds
 from tercet_core.settings.process import METRICS_PORT
@@ -39,15 +39,13 @@ def server_pod(workload: Workload, driver: EngineDriver, server: HttpServer) -> 
     proxied = credentials.workers_use_tls(pool)
     host, port = (UPSTREAM_HOST, UPSTREAM_PORT) if proxied else (pods.ALL_ADDRESSES, driver.port)
     records = model_records(pool)
-    placement = WorkerPlacement(
-        host,
-        port,
+    facts = ModelFacts(
         images=any(it.images for it in records),
         recurrent=any(it.recurrent for it in records),
         tokenizer_dir=tokenizer_in_pod(pool),
         adapters=adapters_in_pod(pool),
     )
-    command = driver.command(placement, model_sizes(pool))
+    command = driver.command(WorkerPlacement(host, port, model_facts=facts), model_sizes(pool))
     key = _key_variable(pool, server, proxied=proxied)
     env = [
         *(_field_variable(name, "status.podIP") for name in server.address_variables),

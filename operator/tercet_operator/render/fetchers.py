@@ -10,7 +10,7 @@ from tercet_operator.render import pods
 from tercet_operator.render.defaults import model_records
 from tercet_operator.render.workloads import Workload
 
-TOKENIZER = "tokenizer"
+TOKENIZER = "tercet-tokenizer"
 """The name of the volume for a converted tokenizer, and of the init container that fills it."""
 _TOKENIZER_FOLDER = Path("/var/cache/tercet/tokenizer")
 _RESOURCES = {"cpu": "500m", "memory": "1Gi"}

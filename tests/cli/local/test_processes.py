@@ -7,6 +7,7 @@ import pytest
 
 from tercet.local.processes import ApiOptions, plan_processes, pool_environment, share_cpus
 from tercet.local.supervisor import restart_delay
+from tercet_core.engines.driver import ModelFacts
 from tercet_core.manifest import parse_pool
 from tercet_core.resources.accelerator import builtin_accelerators
 
@@ -24,6 +25,7 @@ def planned(**spec):
         free_ports=count(1),
         cpus=8,
         state_dir=Path("/state"),
+        model_facts=ModelFacts(),
     )
 
 

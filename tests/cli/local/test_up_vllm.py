@@ -18,6 +18,7 @@ from tercet.local.external import ExternalProgram
 from tercet.local.metrics_targets import list_targets
 from tercet.local.models import fetch_models
 from tercet.local.processes import ApiOptions, ProcessSpec, plan_processes
+from tercet_core.engines.driver import ModelFacts
 from tercet_core.engines.vllm.arguments import read_arguments
 from tercet_core.errors import TercetError
 from tercet_core.manifest import parse_pool
@@ -36,7 +37,7 @@ def planned(inherited=None, **spec):
         free_ports=count(1),
         cpus=6,
         state_dir=Path("/state"),
-        model_dirs=[Path("/model")],
+        model_facts=ModelFacts([Path("/model")]),
         sizes=[None],
         environment=inherited,
     )

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.vllm_pools import ADMISSION, REFUSED_AT_ADMISSION, vllm_manifest
-from tercet_core.engines.driver import IncompatibleGroupsError, WorkerPlacement
+from tercet_core.engines.driver import ModelFacts, WorkerPlacement
 from tercet_core.engines.registry import drivers_for
 from tercet_core.engines.vllm.arguments import read_arguments
 from tercet_core.engines.vllm.identity import VllmIdentity
@@ -31,7 +31,9 @@ def driver(role, **spec):
 def command(role="decode", size=None, folder=None, **spec):
     vllm = driver(role, **spec)
     vllm.validate([size])
-    return vllm.command(WorkerPlacement("0.0.0.0", 8000, model_dirs=[folder] if folder else []), [size])
+    return vllm.command(
+        WorkerPlacement("0.0.0.0", 8000, model_facts=ModelFacts([folder] if folder else [])), [size]
+    )
 
 
 def options(role="decode", **spec):
@@ -328,38 +330,42 @@ def test_text_in_transfer_settings_stays_text(text):
     assert json.loads(config.partition("=")[2])["kv_connector_extra_config"] == {"note": text}
 
 
+def identity_with(role, *, images, **spec):
+    placement = WorkerPlacement("0.0.0.0", 8000, model_facts=ModelFacts(images=images))
+    given = driver(role, **spec).command(placement, [None]).args
+    identity = VllmIdentity.from_name(given[4])
+    assert identity.images == ("--enable-scale-out" in given)
+    return identity
+
+
 @pytest.mark.parametrize(
-    ("vllm", "takes_images"),
+    ("spec", "takes_images"),
     [
         ({}, True),
-        ({"args": ["--limit-mm-per-prompt.video=0"]}, True),
-        ({"args": ["--limit-mm-per-prompt.image=0"]}, False),
-        ({"args": ["--language-model-only"]}, False),
-        ({"image": "a:v0.20.0"}, False),
+        (args("--limit-mm-per-prompt.video=0", "--mm-processor-kwargs.max_pixels=9"), True),
+        ({"prefill": {"replicas": 0}, "decode": args("--mm-processor-kwargs.max_pixels=9")}, True),
+        (args("--limit-mm-per-prompt.image=0"), False),
+        ({"vllm": {"image": "a:v0.20.0"}}, False),
+        *(
+            ({role: args(option)}, False)
+            for role in ("prefill", "decode")
+            for option in (
+                "--language-model-only",
+                "--mm-processor-kwargs.x=9",
+                "--media-io-kwargs.image.x=9",
+            )
+        ),
     ],
 )
-def test_a_server_gets_the_routes_for_images_only_if_it_can_use_them(vllm, takes_images):
+def test_a_pair_takes_images_only_if_both_roles_can_and_is_still_a_pair_for_text(spec, takes_images):
+    check(**spec)
     for found in (False, True):
-        args = (
-            driver("decode", vllm=vllm).command(WorkerPlacement("0.0.0.0", 8000, images=found), [None]).args
-        )
-        assert (
-            ("--enable-scale-out" in args)
-            == VllmIdentity.from_name(args[4]).images
-            == (found and takes_images)
-        )
+        prefill, decode = (identity_with(role, images=found, **spec) for role in ("prefill", "decode"))
+        assert prefill == decode and decode.images == (found and takes_images)
 
 
-def test_both_roles_must_prepare_images_alike():
-    with pytest.raises(IncompatibleGroupsError, match="--mm-processor-kwargs is unset for prefill"):
-        driver("decode", decode={"vllm": {"args": ["--mm-processor-kwargs.max_pixels=9"]}}).validate_handoff()
-
-
-def test_the_settings_for_images_change_the_pairing_only_of_servers_that_take_images():
-    def pairing(args, images):
-        placement = WorkerPlacement("0.0.0.0", 8000, images=images)
-        command = driver("decode", vllm={"args": args}).command(placement, [None])
-        return VllmIdentity.from_name(command.args[4]).pairing
-
-    for option in ("--mm-processor-kwargs.max_pixels=9", "--media-io-kwargs.image.x=9"):
-        assert pairing([option], False) == pairing([], False) and pairing([option], True) != pairing([], True)
+@pytest.mark.parametrize("option", ["--mm-processor-kwargs.max_pixels=9", "--media-io-kwargs.image.x=9"])
+@pytest.mark.parametrize("images", [False, True])
+def test_the_settings_for_images_change_the_pairing_only_of_servers_that_take_images(option, images):
+    plain, changed = (identity_with("decode", images=images, **spec) for spec in ({}, args(option)))
+    assert (plain.pairing != changed.pairing) == images

@@ -90,3 +90,12 @@ def test_servers_take_images_if_the_models_record_says_so(images):
     rendered = pods(pool_of([RECORDS[0] | {"images": images}], []))
     for role in ("prefill", "decode"):
         assert ("--enable-scale-out" in rendered[role]["containers"][0]["args"]) == bool(images)
+
+
+def test_a_users_init_containers_reach_the_job_whatever_their_names():
+    given = [{"name": name, "image": "busybox"} for name in ("tokenizer", "adapters")]
+    pool = pool_of(decode={"podTemplate": {"spec": {"initContainers": given}}})
+    names = [it["name"] for it in pods(pool)["decode"]["initContainers"]]
+    job = fetch_job(pool, pool.spec.models, CLASSES, pods(pool))["spec"]["template"]["spec"]
+    assert len(set(names)) == len(names) == 4
+    assert [it["name"] for it in job["initContainers"]] == ["tokenizer", "adapters"]

@@ -21,6 +21,7 @@ from tercet_core.engines.vllm.config import VllmConfig
 from tercet_core.engines.vllm.handoff import check_pair, pairing_digest
 from tercet_core.engines.vllm.identity import VllmIdentity
 from tercet_core.engines.vllm.ignored import refuse_ignored
+from tercet_core.engines.vllm.images import IMAGE_ARGS, why_text_only
 from tercet_core.engines.vllm.offloading import check_warm, warm_bytes, warm_tokens, with_offloading
 from tercet_core.engines.vllm.rules import VLLM_RULES, pair_is_checked, version_of
 from tercet_core.errors import FieldError, format_path
@@ -39,9 +40,6 @@ _SHARED_BYTES_PER_DEVICE = 2048 * MIB
 _MIN_KV_BYTES = 256 * MIB
 _UNKNOWN_KV_BYTES = 4096 * MIB
 _DRAINS_SINCE = (0, 18)
-_IMAGES_SINCE = (0, 32)
-_IMAGE_ARGS = ("--enable-scale-out", "--allowed-media-domains=none.invalid")
-"""The routes that take token ids with images. Gateways send no URL, but others may reach `/tokenize`."""
 
 
 class VllmDriver(EngineDriver):
@@ -74,6 +72,11 @@ class VllmDriver(EngineDriver):
         prefill, decode = (driver._config for driver in self._pair)
         if pair_is_checked(self.pool.spec):
             check_pair(prefill, decode)
+
+    def why_text_only(self) -> str:
+        return why_text_only(
+            [it._config for it in self._pair if it.group.enabled or it.group.role == "decode"]
+        )
 
     def command(self, placement: WorkerPlacement, sizes: ModelSizes) -> WorkerCommand:
         drains = (version_of(self.named_image) or _DRAINS_SINCE) >= _DRAINS_SINCE
@@ -154,17 +157,18 @@ class VllmDriver(EngineDriver):
 
     def _args(self, placement: WorkerPlacement, size: ModelSize | None, *, drains: bool) -> tuple[str, ...]:
         config, (model,) = self._config, self.pool.spec.models
-        source = str(placement.model_dirs[0]) if placement.model_dirs else model.source
+        facts = placement.model_facts
+        source = str(facts.folders[0]) if facts.folders else model.source
         buffer = {"kv_buffer_device": "cpu"} if config.on_cpu else {}
         transfer = with_offloading(buffer | config.transfer, config)
-        kv_bytes, images = self._kv_bytes(size), self._takes_images(placement)
+        kv_bytes, images = self._kv_bytes(size), facts.images and not self.why_text_only()
         identity = self._identity(size, images=images)
         embeds = model.task == "embed"
         options = {
             "host": placement.host,
             "port": placement.port,
-            "revision": None if placement.model_dirs else model.revision,
-            "tokenizer": placement.tokenizer_dir,
+            "revision": None if facts.folders else model.revision,
+            "tokenizer": facts.tokenizer_dir,
             "max-model-len": model.max_context,
             "kv-cache-memory-bytes": kv_bytes and max(kv_bytes // self.group.spec.devices, 1),
             "runner": {"generate": "generate", "embed": "pooling", None: None}[model.task],
@@ -183,18 +187,10 @@ class VllmDriver(EngineDriver):
             *(f"--{name}={value}" for name, value in options.items() if value is not None),
             "--enable-prompt-tokens-details",
             "--disable-uvicorn-access-log",
-            *(_IMAGE_ARGS if images else ()),
-            *adapter_arguments(model, placement.adapters, identity, config),
+            *(IMAGE_ARGS if images else ()),
+            *adapter_arguments(model, facts.adapters, identity, config),
             *config.args,
         )
-
-    def _takes_images(self, placement: WorkerPlacement) -> bool:
-        if (version_of(self.named_image) or _IMAGES_SINCE) < _IMAGES_SINCE:
-            return False
-        match self._config.options:
-            case {"--language-model-only": True} | {"--limit-mm-per-prompt": {"image": 0 | {"count": 0}}}:
-                return False
-        return placement.images
 
     def _identity(self, size: ModelSize | None, *, images: bool) -> VllmIdentity:
         shared, (model,) = self.pool.spec.vllm, self.pool.spec.models
@@ -215,7 +211,9 @@ class VllmDriver(EngineDriver):
             "DO_NOT_TRACK": "1",
             "VLLM_NIXL_SIDE_CHANNEL_PORT": str(placement.extra_port or _SIDE_CHANNEL_PORT),
         }
-        if placement.recurrent:  # NIXL refuses the default layout of the state, and vLLM would not start.
+        if (
+            placement.model_facts.recurrent
+        ):  # NIXL refuses the default layout of the state, and vLLM would not start.
             env["VLLM_SSM_CONV_STATE_LAYOUT"] = "DS"
         per_rank = placement.threads and max(placement.threads // self.group.spec.devices, 1)
         if threads := self.group.spec.threads or per_rank:

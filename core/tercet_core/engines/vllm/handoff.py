@@ -11,12 +11,11 @@ from typing import Any
 
 from tercet_core.engines.driver import IncompatibleGroupsError
 from tercet_core.engines.vllm.config import EXTRA, VllmConfig
+from tercet_core.engines.vllm.images import image_options
 from tercet_core.engines.vllm.rules import OPT_OUT, version_of
 
 _SAME_DTYPE = {"half": "float16", "float": "float32"}
 _VERSION = "vLLM version"
-_IMAGE_OPTIONS = ("--mm-processor-kwargs", "--media-io-kwargs")
-"""They change an image's tokens."""
 _BLACKWELL = re.compile(r"\bG?B[123]00\b")
 """On these GPUs vLLM prefers FlashInfer, and on NVIDIA's others FlashAttention."""
 
@@ -39,7 +38,7 @@ def check_pair(prefill: VllmConfig, decode: VllmConfig) -> None:
 def pairing_digest(configs: Sequence[VllmConfig], *, images: bool) -> str:
     """A digest of both groups' settings. It changes when new servers could not pair with old ones."""
     facts = [_must_match(it) | {"block size": it.options.get("--block-size")} for it in configs]
-    facts = [{k: v for k, v in it.items() if images or k not in _IMAGE_OPTIONS} for it in facts]
+    facts += map(image_options, configs) if images else ()
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -73,7 +72,6 @@ def _must_match(config: VllmConfig) -> dict[str, Any]:
         "kv_connector": config.transfer["kv_connector"],
         "transfer_mode": extra.get("transfer_mode", "pull"),
         "bidirectional_kv_xfer": extra.get("bidirectional_kv_xfer", False),
-        **{name: options.get(name) for name in _IMAGE_OPTIONS},
     }
 
 
