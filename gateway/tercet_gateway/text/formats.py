@@ -47,8 +47,13 @@ class ValueForm(NamedTuple):
 
     @property
     def is_raw(self) -> bool:
-        """The value is a string with no escapes, which lasts until `end`."""
+        """The value is a string that the template does not escape, and that lasts until `end`."""
         return self.types == {"string"}
+
+    @property
+    def is_quoted(self) -> bool:
+        """It is in plain quotes, so the model may write Python's escapes although the template does not."""
+        return self.after_value in ("'", '"')
 
     @property
     def end(self) -> str:
@@ -56,11 +61,8 @@ class ValueForm(NamedTuple):
 
     @property
     def inline_end(self) -> str:
-        """`end` without the newline before it, which models leave out after a short or empty string.
-
-        It counts only as the first tag on the string's first line, so a string can still hold such XML.
-        """
-        return self.end[1:] if self.end.startswith("\n<") else ""
+        """`end` without the newline before it, which models sometimes leave out."""
+        return self.end[1:] if self.end.startswith("\n<") and self.end.endswith(">") else ""
 
 
 class TaggedArguments(NamedTuple):
@@ -71,8 +73,8 @@ class TaggedArguments(NamedTuple):
     empty: str
     """Stands in place of the arguments if there are none."""
     forms: tuple[ValueForm, ...]
-    after_quote: str = ""
-    """If strings end with a plain quote, it ends them only before one of these characters."""
+    followers: tuple[str, ...] = ()
+    """What may come after an argument. A plain quote or an `inline_end` ends a string only before one."""
 
     @property
     def quote(self) -> str:

@@ -1,11 +1,13 @@
 """What models write although their templates never show it, and prompts that a template alone gets wrong."""
 
 import json
+import random
 
 import pytest
 
 from gateway.text.test_call_formats import (
     END,
+    PERSON,
     chat_request,
     history,
     outline,
@@ -21,7 +23,7 @@ from tercet_gateway.serving.model_registry import ResolvedModel
 from tercet_gateway.serving.preprocessing import preprocess
 from tercet_gateway.text.conversation import ChatMessage, ToolCall
 from tercet_gateway.text.model import ModelText
-from tercet_gateway.text.tools import JsonSchema, ToolDefinition
+from tercet_gateway.text.tools import JsonSchema, ToolChoice, ToolDefinition
 from tercet_gateway.types.request import ModelRevision
 
 NAME, JSON, TEXT = "{{ c.function.name }}", "{{ c.function.arguments | tojson }}", "{{ m.content }}"
@@ -49,15 +51,38 @@ async def read(model, text, **fields):
     return *whole[:2], [json.loads(it) for _, it, _ in whole[2]]
 
 
+def two_strings(**first):
+    properties = {"a": {"type": "string", **first}, "b": {"type": "string"}}
+    return [ToolDefinition("put", "", JsonSchema({"properties": properties}, ""))]
+
+
 @pytest.mark.parametrize("schema", [{}, {"maxLength": 99}, {"type": ["string", "null"]}], ids=str)
-async def test_a_string_that_ends_without_its_newline_does_not_swallow_the_next_argument(load, schema):
-    model, properties = load("parameters"), {"a": {"type": "string", **schema}, "b": {"type": "string"}}
-    tools = [ToolDefinition("put", "", JsonSchema({"properties": properties}, ""))]
-    xml = "<parameter>x</parameter>\n  y</parameter>\nz"
-    for written, value in (("", ""), ("\n", ""), ("x y", "x y"), ("x y\n", "x y"), (f"{xml}\n", xml)):
-        members = f"<parameter=a>\n{written}</parameter>\n<parameter=b>\n1\n</parameter>\n"
+@pytest.mark.parametrize("newline", ["", "\n"])
+async def test_a_string_ends_at_its_tag_with_or_without_a_newline_before_it(load, schema, newline):
+    model, tools = load("parameters"), two_strings(**schema)
+    values = ["", "x y", "x\n  y", "<b>x</b>\n<i>", "x\n<parameter=b>"]
+    if "maxLength" not in schema:
+        values += ["<parameter>x</parameter>\n  y</parameter>\n<z>", "x</parameter>\n</parameters>"]
+        values += ["</parameter>\nx", "x</parameter>y", "x</parameter>", "</parameter></parameter>"]
+    for value in values:
+        members = "".join(f"<parameter={key}>\n{value}{newline}</parameter>\n" for key in "ab")
         text = f"<tool_call>\n<function=put>\n{members}</function>\n</tool_call>"
-        assert await read(model, text, tools=tools) == (None, "", [{"a": value, "b": "1"}])
+        assert await read(model, text, tools=tools) == (None, "", [{"a": value, "b": value}])
+
+
+@pytest.mark.parametrize("quote", "'\"")
+async def test_a_quoted_string_may_have_pythons_escapes_although_its_template_writes_none(load, quote):
+    each = f"{{{{ k }}}}={{% if v is string %}}{quote}{{{{ v }}}}{quote}{{% else %}}{{{{ v }}}}{{% endif %}}"
+    source = template(calls(f"{NAME}({arguments(each, ', ')})", ", ", "<|go|>[", "]<|done|>") + TEXT)
+    model, rng = load("unescaped", source, ("<|go|>", "<|done|>"), ()), random.Random(0)
+    unescaped = ['it\'s "so" ', "a\nb\\n\\\\", "\\d\\b\\1 \\ud800 \\xg", "''", '""']
+    cases = {it: it for it in unescaped}
+    for value in ("".join(rng.choices("n\\'\",)\n\t\0é🦜", k=6)) for _ in range(15)):
+        cases[json.dumps(value)[1:-1].replace("'", "\\'")] = value
+        cases[ascii(f"'{value}\"")[3:-2].replace('"', '\\"')] = value
+    for written, value in cases.items():
+        text = f"<|go|>[put(a={quote}{written}{quote}, b={quote}{written}{quote})]<|done|>"
+        assert await read(model, text, tools=two_strings()) == (None, "", [{"a": value, "b": value}])
 
 
 @pytest.mark.parametrize("before", ["", "I will.\n\n"])
@@ -66,16 +91,38 @@ async def test_a_function_tag_is_a_call_without_the_tag_around_it(load, before):
     assert await read(load("parameters"), text) == (None, before.strip(), [{"key": "k"}])
 
 
+@pytest.mark.parametrize(
+    ("opening", "tokens"),
+    [
+        ("<go>", ("<go>",)),
+        ("<go>\ncall:", ("<go>",)),
+        ("<|all|><|one|>functions.", ("<|all|>", "<|one|>")),
+        ("<|ns|all>", ("|ns|",)),
+        ("]<]ns[>[<all>", ("]<]ns[>[",)),
+    ],
+)
 @pytest.mark.parametrize("special", [False, True])
-async def test_a_call_ends_reasoning_if_its_token_comes_too_late_to_be_withheld(load, special):
-    each = f'<do name="{NAME}">' + arguments('<a n="{{ k }}">{{ v }}</a>') + "</do>"
-    source = template(thought("<think>", "</think>") + TEXT + calls(each, "", "<|ns|all>", "</all>"))
-    model = load("inner", source, ("|ns|",) * special, ("|ns|",) * (not special))
-    text = '<think>Hm.\n\n<|ns|all><do name="get"><a n="key">k</a></do></all>'
-    assert await read(model, text) == ("Hm.", "", [{"key": "k"}])
+async def test_a_call_that_opens_within_reasoning_ends_it(load, opening, tokens, special):
+    source = template(thought("<think>", "</think>") + TEXT + calls(f"{NAME}<with>{JSON}", "<and>", opening))
+    model = load("opener", source, tokens * special, ("<think>", "</think>", *tokens * (not special)))
+    text = f'<think>Hm.\n\n{opening}get<with>{{"key": "k"}}'
+    for fields in ({}, {"tool_choice": ToolChoice(required=True)}, {"schema": PERSON}):
+        assert await read(model, text, **fields) == ("Hm.", "", [{"key": "k"}])
     ask, made, *results = history("one")
     turn = [ask, ChatMessage("assistant", (), "Hm.", made.tool_calls), *results]
     assert await read(model, "Done.", messages=turn) == (None, "Done.", [])
+
+
+@pytest.mark.parametrize(
+    ("family", "reasoning"),
+    [
+        ("qwen3", "It goes in <tool_call></tool_call> tags, so <tool_call>\n{ first."),
+        ("parameters", "Use <tool_call> and <function=get>, or <tool_call>"),
+        ("spells-thought", 'A draft:\n<tool_call>\n{"name": "get", "arguments": 1}\n</tool_call>'),
+    ],
+)
+async def test_reasoning_may_quote_the_tags_of_calls(load, family, reasoning):
+    assert await read(load(family), f"<think>{reasoning}</think>Done.") == (reasoning, "Done.", [])
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ model's format and the schemas.
 
 from collections.abc import Collection, Iterable, Mapping
 
-from tercet_gateway.text.formats import NAME, OutputFormat, Section, ToolCallFormat, trigger, with_name
-from tercet_gateway.text.grammar.lark import ANY_TEXT, ending_with, lexeme_rule, literal, string
+from tercet_gateway.text.formats import ID, NAME, OutputFormat, Section, ToolCallFormat, trigger, with_name
+from tercet_gateway.text.grammar.lark import ANY_TEXT, ending_with, lexeme_rule, literal, short_hash, string
 from tercet_gateway.text.tokenizer import ModelTokenizer
 
 _MAX_KEYS_BEFORE_NAME = 500
@@ -31,7 +31,7 @@ def write_grammar(
     if answer is not None:
         writer.answer = writer.schema(answer)
     # vLLM by itself allows only the tokenizer's end token, which is not always the one that ends a turn.
-    end = f"<[{','.join(map(str, sorted(stop_tokens)))}]>?"
+    end = f"{_token_of(stop_tokens)}?"
     rules = {"start": f"({writer.reply()}) {end}", **writer.rules, **_LEXEMES}
     return "".join(f"{name}: {body}\n" for name, body in rules.items())
 
@@ -47,11 +47,7 @@ class _ReplyWriter:
         self._calls = ""
         """The rule of the calls from the first name on, if there may be any."""
         self._free = not output_format.has_schema and output_format.calls != "only"
-        self._tags = ""
-        """Text up to any tags in it. llguidance matches added tokens such as `<code>` only by their ids."""
-        tags = tokenizer.tags - tokenizer.marker_tokens(self._model.all_markers)
-        if tags and output_format.calls != "banned":
-            self._tags = self._rule(f"(TEXT <[{','.join(map(str, sorted(tags)))}]>)*")
+        self._tags = self._any_tags(self._model.all_markers)
 
     def schema(self, text: str) -> str:
         """Adds the rules of a `CompiledSchema.text`."""
@@ -100,7 +96,36 @@ class _ReplyWriter:
         return f"{first_gap} ({' | '.join(options)})"
 
     def _thought(self, section: Section, rest: str) -> str:
-        return _either([f"{self._text_to(section.closing)} {rest}", *self._to_calls(section, "TEXT")])
+        """Reasoning may quote the tags of calls, as the system prompt does. Only a whole lead ends it."""
+        leads = section.to_calls if self._calls else ()
+        quotable = {it: parts for it in leads if (parts := self._tag_and_text(it))}
+        others = tuple(it for it in leads if it not in quotable)
+        tags = self._any_tags((*self._model.text_markers, *others))
+        options = [f"{tags} {self._after('TEXT', section.closing)} {rest}"]
+        options += self._to_calls(section._replace(to_calls=others), tags, "TEXT")
+        for lead, (tag, text) in quotable.items():
+            spelled, after_tag = (self._lexeme(it, True) for it in (f"TEXT {string(lead)}", string(text)))
+            options.append(f"{tags} ({spelled} | TEXT <[{tag}]> {after_tag}) {self._calls}")
+        return _either(options)
+
+    def _tag_and_text(self, lead: str) -> tuple[int, str] | None:
+        match self._tokenizer.split_at_markers(lead):
+            case [int(tag), str(text)] if tag in self._tokenizer.tags and ID not in text:
+                return tag, text
+        return None
+
+    def _any_tags(self, withheld: tuple[str, ...]) -> str:
+        """Text up to any tags but those in some markers. llguidance matches a tag's token only by its id."""
+        tokenizer = self._tokenizer
+        tags = tokenizer.tags - tokenizer.marker_tokens(withheld)
+        if not tags or self._format.calls == "banned":
+            return ""
+        # It gives a token to only one of the sets that have it, so no two sets may overlap.
+        markers = tags & tokenizer.marker_tokens(self._model.all_markers)
+        sets = [_token_of([it]) for it in sorted(markers)] + [_token_of(tags - markers)] * (tags != markers)
+        body = f"(TEXT {_either(sets)})*"
+        self.rules[name := f"tags_{short_hash(body)}"] = body
+        return name
 
     def _body(self, is_open: bool) -> str:
         """Everything after the reasoning."""
@@ -138,14 +163,15 @@ class _ReplyWriter:
             ]
             text = self._lexeme(" & ".join(["TEXT", *(f"~({it})" for it in bans)]), False)
         closed = [f"{self._text_to(section.closing, text)} GAP"] if section.closing else []
-        return _either([f"{self._tags} {text}", *closed, *self._to_calls(section, text)])
+        return _either([f"{self._tags} {text}", *closed, *self._to_calls(section, self._tags, text)])
 
-    def _to_calls(self, section: Section, text: str) -> list[str]:
+    def _to_calls(self, section: Section, tags: str, text: str) -> list[str]:
         options = []
         for lead in section.to_calls if self._calls else ():
             closes = section.closing and lead.startswith(section.closing)
             start = section.closing if closes else trigger(lead, [section.closing])
-            options.append(f"{self._text_to(start, text)} {self._literal(lead[len(start) :])} {self._calls}")
+            rest = self._literal(lead[len(start) :])
+            options.append(f"{tags} {self._after(text, start)} {rest} {self._calls}")
         return options
 
     def _opening(self, marker: str, is_open: bool) -> str:
@@ -175,6 +201,10 @@ class _ReplyWriter:
         name, definition = lexeme_rule(body, lazy)
         self.rules[definition] = body
         return name
+
+
+def _token_of(tokens: Iterable[int]) -> str:
+    return f"<[{','.join(map(str, sorted(tokens)))}]>"
 
 
 def _either(options: list[str]) -> str:

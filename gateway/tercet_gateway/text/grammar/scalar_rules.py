@@ -18,13 +18,14 @@ from tercet_gateway.text.grammar.notation import (
     ESCAPED_STRING,
     Syntax,
     python_string,
+    quoted_string,
     text_conditions,
     without,
 )
 from tercet_gateway.text.grammar.schema_reader import SchemaNode, SchemaReader
 
 _CONSTANTS = ((True, "boolean"), (False, "boolean"), (None, "null"))
-_FIRST_LINE = r"/[^<\n]*/"
+_WITHIN_LINE = r"/((?s:.*)[^\n])?/"
 
 
 class ScalarError(ValueError):
@@ -90,25 +91,40 @@ class ScalarRuleWriter:
         assert syntax.tags
         if (conditions := self._conditions(parts, path)) is None:
             return None
-        if form and (followers := syntax.tags.after_quote):
-            text = without([form.end + it for it in followers], conditions)
-            return self._lexeme(f"{text} {string(form.end)}", False)
+        if form and form.is_quoted:
+            return self._lexeme(quoted_string(form.end, syntax.tags.followers, conditions), False)
         if not form and syntax.notation == "python":
             return self._lexeme(python_string(conditions), False)
         conditions += [
             f"~({string(it)} {ANY_BYTES})" for it in (syntax.longer_openings(form) if form else ())
         ]
         end = form.end if form else syntax.tags.quote
+        if form and form.inline_end:
+            return self._lines(form, syntax.tags.followers, conditions)
         text = without([end], conditions) if conditions else ANY_TEXT
-        ended = partial(ending_with, split=syntax.split, add=self._lexeme, is_free=not conditions)
-        if not form:
-            return f"{syntax.literal(end)} {ended(text, end)}"
-        if not form.inline_end:
-            return ended(text, end)
+        opening = "" if form else syntax.literal(end)
+        return f"{opening} {self._ended(text, end, is_free=not conditions)}"
+
+    def _lines(self, form: ValueForm, followers: Sequence[str], conditions: Sequence[str]) -> str:
+        """A string whose end tag belongs on a line of its own. Elsewhere, that may be part of the string.
+
+        The lexer never goes back, so each such tag ends a lexeme, and the next one shows what it was. No
+        condition can span lexemes, so a string with any ends at the first.
+        """
+        tag = form.inline_end
         if conditions:
-            text = f"({text} & ~({_FIRST_LINE} {string(form.inline_end.rstrip())} {ANY_BYTES}))"
-        inline = f"({' & '.join([_FIRST_LINE, *conditions])})"
-        return f"{ended(text, end)} | {ended(inline, form.inline_end)}"
+            text = without([tag], conditions)
+            ends = ((text, form.end), (f"({text} & {_WITHIN_LINE})", tag))
+            return " | ".join(self._ended(*it, is_free=False) for it in ends)
+        more = "".join(f" & ~({string(it)} {ANY_BYTES})" for it in followers)
+        inline, last = (
+            self._ended(f"({_WITHIN_LINE}{more})", tag),
+            self._ended(f"({ANY_TEXT}{more})", form.end),
+        )
+        return f"{self._ended(ANY_TEXT, form.end)} | {self._ended(_WITHIN_LINE, tag)} ({inline})* ({last})?"
+
+    def _ended(self, text: str, end: str, *, is_free: bool = True) -> str:
+        return ending_with(text, end, self._syntax.split, self._lexeme, is_free=is_free)
 
     def _lexeme(self, body: str, lazy: bool) -> str:
         name, definition = lexeme_rule(body, lazy)

@@ -49,15 +49,22 @@ def learn_tags(
     forms = _forms(rendered, text)
     if not all(form.after_key for form in forms):
         raise UnknownFormatError("the chat template does not mark the end of an argument's key")
-    quoted = after_value in _QUOTES and forms[0].is_raw
-    after_quote = "".join(dict.fromkeys(it[:1] for it in (between, *ends))) if quoted else ""
     empty = nothing.removesuffix(ends[0])
     if not nothing.endswith(ends[0]):
         raise UnknownFormatError("the chat template ends a call differently if it has no arguments")
     head = common_start([start, empty])
-    tags = TaggedArguments(start[len(head) :], between, empty[len(head) :], forms, after_quote)
+    tags = TaggedArguments(start[len(head) :], between, empty[len(head) :], forms)
+    tags = tags._replace(followers=_followers(forms[0], [between, *ends]))
     label = "xml" if forms[-1].after_value else "bare-keys" if notation == "bare" else "python"
     return ToolCallFormat(label, (), (head,), (), (), tags, notation), ends
+
+
+def _followers(form: ValueForm, texts: Sequence[str]) -> tuple[str, ...]:
+    """Enough of each text after an argument to tell it from more of a string."""
+    if form.is_quoted:
+        return tuple(dict.fromkeys(it[:1] for it in texts))
+    starts = ("".join(it.partition(">")[:2]) for it in texts if form.inline_end)
+    return tuple(dict.fromkeys(filter(None, starts)))
 
 
 def _notation(rendered: str, text: _Around) -> Notation:

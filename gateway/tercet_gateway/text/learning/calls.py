@@ -109,19 +109,13 @@ def _with_calls_from_text(found: ModelFormat, calls: ToolCallFormat, turns: Turn
 
 
 def _with_calls_from_reasoning(found: ModelFormat, turns: Turns) -> ModelFormat:
-    """Some models call tools in the middle of their reasoning."""
+    """Some templates show calls in the middle of reasoning, which goes on after their results."""
     thought, *others = found.thoughts
     lead = gap(turns.earlier(reply(ARGUMENTS, reasoning=REASONING)), REASONING, NAMES[0])
     if lead and TAG.match(lead.lstrip()) and thought.closing not in lead:
         thought = thought._replace(to_calls=(_with_slots(lead).lstrip(),))
         return replace(found, thoughts=(thought, *others), resumes_thought=True)
-    # Others may only forget to close it. The grammar reminds them by withholding the calls' first token,
-    # but that is too late if the token lies within a tag, as DeepSeek's does.
-    assert found.tool_calls
-    opening, added = found.tool_calls.openings[0], turns.vocabulary.added
-    if (tag := TAG.match(opening)) and any(len(it) > 1 and it in tag[0][1:-1] for it in added):
-        thought = thought._replace(to_calls=(opening,))
-    return replace(found, thoughts=(thought, *others))
+    return found
 
 
 def _unique(texts: list[str]) -> tuple[str, ...]:

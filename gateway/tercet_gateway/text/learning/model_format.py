@@ -37,6 +37,7 @@ def learn_format(plain: ChatTemplate, for_tools: ChatTemplate, vocabulary: Vocab
     found = _with_checked_reasoning(written.with_stated_sections(found, plain.source), turns)
     try:
         found = _with_tool_calls(found, for_tools, turns)
+        found = written.with_calls_ending_thoughts(found, vocabulary.added)
     except UnknownFormatError as error:
         found = replace(found, calls_problem=str(error))
     return replace(found, ends=tuple(dict.fromkeys((*turns.new_ends, *chat.new_ends))))

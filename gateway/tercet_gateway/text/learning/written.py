@@ -11,6 +11,7 @@ from tercet_gateway.text.formats import (
     TaggedArguments,
     ToolCallFormat,
     ValueForm,
+    trigger,
 )
 from tercet_gateway.text.grammar.dialects import TYPES
 
@@ -105,6 +106,21 @@ def with_unwrapped_calls(found: ModelFormat) -> ModelFormat:
     answers = (it if it.opening else it._replace(to_calls=(*it.to_calls, inner)) for it in found.answers)
     calls = replace(calls, openings=(*calls.openings, inner))
     return replace(found, answers=tuple(answers), tool_calls=calls)
+
+
+def with_calls_ending_thoughts(found: ModelFormat, added: Collection[str]) -> ModelFormat:
+    """Qwen, GLM, Kimi and others sometimes begin a call without closing their reasoning.
+
+    Only an opening with a token of its own counts. One in plain text may be a draft, and stays reasoning.
+    """
+    tokens = [it for it in added if len(it.strip()) > 1]
+
+    def is_marked(start: str) -> bool:
+        return any(it in start for it in tokens) and not any(start in it for it in found.text_markers)
+
+    openings = found.tool_calls.openings if found.tool_calls else ()
+    leads = tuple(it for it in openings if is_marked(trigger(it, ())))
+    return replace(found, thoughts=tuple(it._replace(to_calls=it.to_calls or leads) for it in found.thoughts))
 
 
 def with_calls_in_text(found: ModelFormat, calls: ToolCallFormat = BUILT_IN) -> ModelFormat:

@@ -3,7 +3,6 @@
 Each reader returns False if the text ends early or is not in the format, which no grammar allows.
 """
 
-import ast
 import json
 import re
 from collections.abc import Collection, Sequence
@@ -12,6 +11,7 @@ import pydantic_core
 
 from tercet_gateway.text.formats import ITEM, KEY, Notation, TaggedArguments, ValueForm
 from tercet_gateway.text.output.scanner import Read, Scanner, Sink
+from tercet_gateway.text.output.strings import read_literal, read_quoted
 from tercet_gateway.text.tools import ValueTypes
 
 _JSON_STRUCTURE = re.compile(r'\\.?|["{}]', re.DOTALL)
@@ -103,12 +103,14 @@ class TaggedReader:
         return complete and (yield from self._close(form, key))
 
     def _raw(self, form: ValueForm, sink: Sink) -> Read[bool]:
-        scanner, ends = self._scanner, [form.end + it for it in self._tags.after_quote] or [form.end]
-        if inline_end := form.inline_end:
-            yield from scanner.until(("<", "\n"), sink)
-            if (yield from scanner.peek([inline_end])) or scanner.is_cut([inline_end], least=1):
-                scanner.held = f"\n{scanner.held}"
-        return (yield from scanner.until(ends, sink, is_due=True)) is not None
+        scanner, followers = self._scanner, self._tags.followers
+        if form.is_quoted:
+            return (yield from read_quoted(scanner, [form.end + it for it in followers], sink))
+        inline = [form.inline_end + it for it in followers if form.inline_end]
+        found = yield from scanner.until([form.end, *inline], sink, is_due=True)
+        if found in inline:
+            scanner.held = f"\n{scanner.held}"
+        return found is not None
 
     def _close(self, form: ValueForm, key: str) -> Read[bool]:
         """A grammar cannot make a key that the model chose come again, so any key closes a value."""
@@ -177,7 +179,7 @@ def _read_value(scanner: Scanner, sink: Sink, quote: str) -> Read[bool]:
             scanner.skip(start)
             text = _dumps(string) if end else ""
         elif start:
-            text = yield from _read_escaped(scanner, start)
+            text = yield from read_literal(scanner, start)
         else:
             word = yield from scanner.take_run(_WORD)
             text = _CONSTANTS.get(word, word) if scanner.held else ""
@@ -186,22 +188,6 @@ def _read_value(scanner: Scanner, sink: Sink, quote: str) -> Read[bool]:
         sink(text)
         if not open_brackets:
             return True
-
-
-def _read_escaped(scanner: Scanner, quote: str) -> Read[str]:
-    """The rest of a string in JSON or Python, as JSON. Empty if it is neither."""
-    parts = [quote]
-    while (marker := (yield from scanner.until([quote, f"\\{quote}", "\\\\"], parts.append))) is not None:
-        scanner.skip(marker)
-        parts.append(marker)
-        if marker == quote:
-            try:
-                source = "".join(parts)
-                text = pydantic_core.from_json(source) if quote == '"' else ast.literal_eval(source)
-                return pydantic_core.to_json(text).decode()  # It refuses half of a surrogate pair.
-            except (SyntaxError, ValueError):
-                break
-    return ""
 
 
 def _dumps(text: str) -> str:

@@ -7,7 +7,16 @@ how the text is split into pieces, and no markup reaches the client.
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from tercet_gateway.text.formats import BARE, NAME, OutputFormat, Section, ToolCallFormat, trigger, with_name
+from tercet_gateway.text.formats import (
+    BARE,
+    ID,
+    NAME,
+    OutputFormat,
+    Section,
+    ToolCallFormat,
+    trigger,
+    with_name,
+)
 from tercet_gateway.text.output.arguments import TaggedReader, read_json_object
 from tercet_gateway.text.output.scanner import Read, Scanner
 
@@ -126,7 +135,8 @@ class OutputParser:
         """True at its closing, False where calls begin, and None at the reply's end. So is `_read_answer`."""
         self.in_reasoning = True
         yield from self._scanner.skip_whitespace()
-        exits = self._exits(section, may_call=True)
+        leads = section.to_calls if self._format.tools else ()
+        exits = [section.closing, *(it.partition(ID)[0] for it in leads)]
         marker = yield from self._scanner.until(exits, self._add_reasoning, trim=True)
         self.in_reasoning = marker is None
         return self._leave(section, marker)
