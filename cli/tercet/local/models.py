@@ -19,7 +19,7 @@ from tercet_core.models.config import ModelConfig
 from tercet_core.models.files import fetch_model, weight_files
 from tercet_core.models.sizing import RUNTIME_BYTES
 from tercet_core.models.task import checkpoint_task
-from tercet_core.models.tokenizer import is_tiktoken, save_tokenizer
+from tercet_core.models.tokenizer import needs_conversion, save_tokenizer
 from tercet_core.resources.accelerator import Accelerators
 from tercet_core.resources.pool import InferencePool
 from tercet_core.runtime.host import available_memory, require_memory
@@ -84,7 +84,7 @@ def converted_tokenizer(
     pool: InferencePool, accelerators: Accelerators, model: Path
 ) -> Iterator[Path | None]:
     """A temporary folder with the model's vocabulary, if a third-party server could not read its own."""
-    if not (is_tiktoken(model) and any(it.http_server for it in enabled_drivers(pool, accelerators))):
+    if not (any(it.http_server for it in enabled_drivers(pool, accelerators)) and needs_conversion(model)):
         yield None
         return
     with TemporaryDirectory(prefix="tercet-tokenizer-") as folder:

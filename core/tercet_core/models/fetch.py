@@ -12,6 +12,7 @@ from pathlib import Path
 from pydantic import Field
 
 from tercet_core.errors import EmptyCacheError, UnsupportedModelError
+from tercet_core.models import hub
 from tercet_core.models.adapters import copy_adapter, fetch_adapter
 from tercet_core.models.backend_features import BUILT_IN_FEATURES, require_features
 from tercet_core.models.config import ModelConfig
@@ -19,7 +20,7 @@ from tercet_core.models.engine_shape import derive_shape
 from tercet_core.models.files import commit_of, fetch_model, weight_files
 from tercet_core.models.sizing import ModelSize, size_of
 from tercet_core.models.task import NEEDS_VLLM, checkpoint_task
-from tercet_core.models.tokenizer import is_tiktoken, save_tokenizer
+from tercet_core.models.tokenizer import needs_conversion, save_tokenizer
 from tercet_core.models.vision import takes_images
 from tercet_core.settings.process import ModelSettings, Settings, Task
 
@@ -54,7 +55,8 @@ class FetchedModel(Settings):
     """The checkpoint's own."""
     images: bool | None = None
     recurrent: bool | None = None
-    tiktoken: bool | None = None
+    converted: bool | None = None
+    """Whether vLLM needs a converted copy of its vocabulary."""
     adapter_rank: int | None = None
 
 
@@ -105,11 +107,13 @@ def _resolve(model: ModelSettings, settings: FetchSettings) -> FetchedModel:
                 require_features(shape, backend, BUILT_IN_FEATURES[backend])
     except UnsupportedModelError as error:
         raise UnsupportedModelError(f"{model.source}: {error}") from None
+    commit = commit_of(model, folder)
+    snapshot = hub.cached(model) if commit else None
     return FetchedModel(
-        commit=commit_of(model, folder),
+        commit=commit,
         size=size_of(config),
         task=task,
         images=takes_images(folder) or None,
         recurrent=bool(config.recurrent) or None,
-        tiktoken=is_tiktoken(folder) or None,
+        converted=needs_conversion(folder, (snapshot and snapshot.listing) or ()) or None,
     )

@@ -1,10 +1,12 @@
-"""Reads Mistral's `tekken.json`: control tokens first, then ranked tokens, with the pattern in the file."""
+"""Mistral's vocabulary, Tekken: control tokens first, and then ranked tokens."""
 
 import base64
 import json
 from pathlib import Path
+from typing import Any
 
-from tercet_core.models.ranks import RankedVocabulary
+from tercet_core.models import patterns
+from tercet_core.models.ranks import BYTE_LETTERS, RankedVocabulary
 
 TEKKEN_NAMES = {"bos_token": "<s>", "eos_token": "</s>"}
 _UNLISTED_VERSIONS = ("v1", "v2", "v3", "v7")
@@ -15,6 +17,22 @@ _UNLISTED_CONTROLS = (
 )
 """The control tokens of the versions whose files do not list them."""
 _MAX_CONTROLS = 100_000
+_FIRST_RANKED_ID = 1000
+
+
+def repair_pattern(tokenizer: dict[str, Any]) -> bool:
+    """Puts Tekken's pattern in place of Llama 3's, in a `tokenizer.json` of Tekken's tokens. True if it did.
+
+    Mistral Small 3's and its copies have that, as the converter's default. Most copies have no `tekken.json`,
+    so the vocabulary is recognised by its single bytes, which follow the control tokens in order.
+    """
+    match tokenizer:
+        case {"pre_tokenizer": {"pretokenizers": [{"pattern": pattern}, *_]}, "model": {"vocab": dict(ids)}}:
+            is_tekken = all(ids.get(it) == _FIRST_RANKED_ID + byte for byte, it in BYTE_LETTERS.items())
+            if is_tekken and pattern == {"Regex": patterns.LLAMA_3}:
+                pattern["Regex"] = patterns.TEKKEN
+                return True
+    return False
 
 
 def read_tekken(file: Path) -> RankedVocabulary:

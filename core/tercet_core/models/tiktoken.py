@@ -12,22 +12,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tercet_core.models import patterns
 from tercet_core.models.ranks import RankedVocabulary
 
 LLAMA_NAMES = {"bos_token": "<|begin_of_text|>", "eos_token": "<|end_of_text|>"}
 KIMI_MODULES = ("tokenization_kimi", "tokenization_moonshot")
-
-_LEAD, _CONTRACTION = r"[^\r\n\p{L}\p{N}]?", "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_UPPER, _LOWER = r"\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}", r"\p{Ll}\p{Lm}\p{Lo}\p{M}"
-_NOT_HAN = r"&&[^\p{Han}]"
-
-
-def _words(upper: str, lower: str) -> str:
-    return f"{_LEAD}[{upper}]*[{lower}]+{_CONTRACTION}?|{_LEAD}[{upper}]+[{lower}]*{_CONTRACTION}?"
-
-
-def _pattern(words: str, after_marks: str = r"\r\n") -> str:
-    return rf"{words}|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[{after_marks}]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
 class _Family(NamedTuple):
@@ -39,18 +28,18 @@ class _Family(NamedTuple):
     starts_with_bos: bool = True
 
 
-_KIMI = _Family(_pattern(r"[\p{Han}]+|" + _words(_UPPER + _NOT_HAN, _LOWER + _NOT_HAN)), 256, {}, False)
+_KIMI = _Family(patterns.KIMI, 256, {}, False)
 _LLAMA_ENDS = dict(enumerate(LLAMA_NAMES.values()))
 _BY_DIGEST = {
-    "4068f0286fe65a21d98f6b8fad3463b6": _Family(  # Llama 3
-        _pattern(rf"{_CONTRACTION}|{_LEAD}\p{{L}}+"),
+    "4068f0286fe65a21d98f6b8fad3463b6": _Family(
+        patterns.LLAMA_3,
         256,
         _LLAMA_ENDS
         | dict(enumerate(("<|start_header_id|>", "<|end_header_id|>", "<|eom_id|>", "<|eot_id|>"), 6))
         | {10: "<|python_tag|>"},
     ),
-    "5ba0bd718a36f9fe9d57ff0b096ea240": _Family(  # Llama 4
-        _pattern(_words(_UPPER, _LOWER), r"\r\n/"),
+    "5ba0bd718a36f9fe9d57ff0b096ea240": _Family(
+        patterns.LLAMA_4,
         2048,
         _LLAMA_ENDS
         | dict(enumerate(("<|header_start|>", "<|header_end|>", "<|eom|>", "<|eot|>"), 5))

@@ -4,14 +4,16 @@ Some checkpoints add a token, often for padding, and leave `vocab_size` as it wa
 so a prompt that spells it is encoded as ordinary text, and no grammar can ask for it.
 """
 
+import fnmatch
 import hashlib
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from tercet_core.errors import UnsupportedModelError
-from tercet_core.models.config import ModelConfig, eos_tokens, read_optional_json
-from tercet_core.models.tekken import TEKKEN_NAMES, read_tekken
+from tercet_core.models.config import ModelConfig, eos_tokens, read_json, read_optional_json
+from tercet_core.models.tekken import TEKKEN_NAMES, read_tekken, repair_pattern
 from tercet_core.models.tiktoken import LLAMA_NAMES, read_tiktoken
 
 VOCABULARY_FILES = (
@@ -74,7 +76,8 @@ def read_tokenizer(file: Path, vocabulary_size: int) -> str:
             tokenizer = read_tiktoken(file, read_optional_json(_settings_file(file))).to_tokenizer()
         else:
             tokenizer = json.loads(text := file.read_text("utf-8-sig"))
-            return json.dumps(tokenizer) if _truncate(tokenizer, vocabulary_size) else text
+            is_changed = repair_pattern(tokenizer) | _truncate(tokenizer, vocabulary_size)
+            return json.dumps(tokenizer) if is_changed else text
         _truncate(tokenizer, vocabulary_size)
         return json.dumps(tokenizer)
     except json.JSONDecodeError as error:
@@ -83,15 +86,22 @@ def read_tokenizer(file: Path, vocabulary_size: int) -> str:
         raise ValueError(f"it does not have the fields of a tokenizer ({error})") from None
 
 
-def is_tiktoken(folder: Path) -> bool:
-    return (file := find_vocabulary(folder)) is not None and file.suffix == ".model"
+def needs_conversion(folder: Path, listing: Iterable[str] = ()) -> bool:
+    """Whether vLLM must be given `save_tokenizer`'s copy. `listing` has the files that it sees on the hub.
+
+    Its grammars refuse Kimi's own class. Through transformers, it would split a tiktoken file's text by
+    Llama's pattern, keep a wrong pattern in Tekken's `tokenizer.json`, and find no end in a `tekken.json`.
+    """
+    if not (file := find_vocabulary(folder)):
+        return False
+    names = [*listing, *(it.name for it in folder.iterdir())]
+    if "tekken.json" in names and fnmatch.filter(names, "consolidated*.safetensors"):
+        return False  # It then uses Mistral's own library, which the weights in that format may need.
+    return file.name != "tokenizer.json" or repair_pattern(read_json(file))
 
 
 def save_tokenizer(folder: Path, target: Path) -> None:
-    """Writes a model's vocabulary as one that transformers loads without the repository's code.
-
-    vLLM needs that for grammars: it refuses Kimi's own class, and would split text by Llama's pattern.
-    """
+    """Writes a model's vocabulary as Tercet reads it, for transformers without the repository's code."""
     file = require_vocabulary(folder, str(folder))
     try:
         text = read_tokenizer(file, ModelConfig.read(folder).vocabulary_size)

@@ -95,8 +95,8 @@ class ModelStatus(_StatusSection):
     """True if its config has a part for images."""
     recurrent: bool | None = None
     """True if it has layers with recurrent state."""
-    tiktoken: bool | None = None
-    """True if its vocabulary is a tiktoken file, which an init container converts for vLLM."""
+    converted: bool | None = None
+    """True if an init container converts its vocabulary for vLLM."""
     adapter_rank: int | None = None
     """Set if this is a LoRA adapter: the largest rank of its matrices."""
 

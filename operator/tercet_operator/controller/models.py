@@ -180,7 +180,7 @@ def _record(pool: InferencePool, model: ModelSource, found: FetchedModel) -> Mod
         task=found.task if found.task == "embed" else None,
         images=found.images,
         recurrent=found.recurrent,
-        tiktoken=found.tiktoken,
+        converted=found.converted,
         adapter_rank=found.adapter_rank,
         **(size._asdict() if size else {}),
     )

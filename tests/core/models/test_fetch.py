@@ -117,5 +117,5 @@ def test_a_model_that_the_pools_back_end_lacks_is_refused_before_its_weights(fol
 
 
 def test_the_largest_report_fits_a_termination_message():
-    largest = FetchedModel(commit=FIRST, size=ModelSize(10**13, 10**8, 2**31), tiktoken=True)
+    largest = FetchedModel(commit=FIRST, size=ModelSize(10**13, 10**8, 2**31), converted=True)
     assert len(FetchReport(models=(largest,) * 32).to_json()) < 4096

@@ -1,17 +1,20 @@
 """Tekken and tiktoken vocabularies, in the gateway and in grammars."""
 
+import inspect
 import json
 import random
 
 import pytest
 from tokenizers import Tokenizer
+from transformers import AutoTokenizer
+from transformers.convert_slow_tokenizer import TikTokenConverter
 
 from support.vocabularies import TEKKEN_CONTROLS, TOKENS, write_kimi, write_tekken
 from tercet_core.errors import UnsupportedModelError
 from tercet_core.models.files import folder_revision, tokenizer_digest
 from tercet_core.models.grammar import GrammarMatcher, GrammarTokenizer
 from tercet_core.models.ranks import RankedVocabulary
-from tercet_core.models.tokenizer import read_tokenizer
+from tercet_core.models.tokenizer import needs_conversion, read_tokenizer, save_tokenizer
 from tercet_gateway.text.conversation import ChatMessage
 from tercet_gateway.text.model import ModelText
 from tercet_gateway.text.tokenizer import ModelTokenizer
@@ -62,6 +65,38 @@ def test_a_newer_tekken_names_its_own_controls(tmp_path):
     listed = [{"rank": rank, "token_str": it} for rank, it in enumerate(["<unk>", "<s>", "</s>", "[THINK]"])]
     tokenizer = ModelTokenizer(write_tekken(tmp_path, special_tokens=listed))
     assert (tokenizer.token_id("[THINK]"), tokenizer.token_id("[INST]")) == (3, None)
+
+
+def write_converted(folder, controls):
+    """A `tokenizer.json` with the pattern that transformers' converter gives any ranks by default."""
+    added = dict(enumerate(["<unk>", "<s>", "</s>", *(f"<SPECIAL_{it}>" for it in range(3, controls))]))
+    pattern = inspect.signature(TikTokenConverter).parameters["pattern"].default
+    vocabulary = RankedVocabulary([*BYTES, b"12", b"aB"], controls, pattern, added)
+    (folder / "tokenizer.json").write_text(json.dumps(vocabulary.to_tokenizer()))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "</s>"}))
+    return folder
+
+
+@pytest.mark.parametrize(("controls", "pieces"), [(1000, ["1", "2", "a", "B"]), (9, ["12", "aB"])])
+def test_only_tekkens_tokens_get_tekkens_pattern_and_every_reader_agrees(tmp_path, controls, pieces):
+    text = model_text(write_converted(tmp_path, controls), vocab_size=1300)
+    ids = text.encode_prompt("12aB", 99)
+    assert [text.tokenizer.piece(it).decode() for it in ids] == pieces
+    assert GrammarTokenizer(tmp_path, 1300).tokenizer.tokenize_str("12aB") == ids
+    assert needs_conversion(tmp_path) == (controls == 1000)
+    (target := tmp_path / "converted").mkdir()
+    save_tokenizer(tmp_path, target)
+    assert AutoTokenizer.from_pretrained(target).encode("12aB") == ids
+
+
+@pytest.mark.parametrize("write", [write_tekken, lambda it: write_converted(it, 1000)])
+def test_vllm_keeps_its_own_tekken_only_beside_weights_in_mistrals_format(tmp_path, write):
+    write(tmp_path)
+    own = ["tekken.json", "consolidated.safetensors"]
+    assert needs_conversion(tmp_path, own[:1]) and not needs_conversion(tmp_path, own)
+    for name in own:
+        (tmp_path / name).touch()
+    assert not needs_conversion(tmp_path)
 
 
 def test_kimi_splits_digits_in_threes_and_han_apart_and_adds_no_start(tmp_path):

@@ -1430,8 +1430,8 @@ spec:
                     recurrent:
                       description: True if it has layers with recurrent state.
                       type: boolean
-                    tiktoken:
-                      description: True if its vocabulary is a tiktoken file, which an init container converts for vLLM.
+                    converted:
+                      description: True if an init container converts its vocabulary for vLLM.
                       type: boolean
                     adapterRank:
                       description: 'Set if this is a LoRA adapter: the largest rank of its matrices.'
