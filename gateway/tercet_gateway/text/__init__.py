@@ -7,5 +7,5 @@ prompt/            renders it with the chat template
 grammar/           constrains the reply to valid tool calls or a JSON schema
 output/            turns the reply's tokens into text, reasoning and tool calls
 learning/          finds out from the chat template how the model writes reasoning and tool calls
-formats.py         describes that, for the grammar and the parser
+formats.py         describes that, for the grammar and the parser; call_format.py the part about calls
 """

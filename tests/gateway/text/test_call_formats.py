@@ -18,8 +18,9 @@ from tercet_gateway.serving.inference_request import InferenceRequest, PreviousT
 from tercet_gateway.serving.model_registry import ResolvedModel
 from tercet_gateway.serving.preprocessing import preprocess
 from tercet_gateway.serving.request_output import CompletionDelta
+from tercet_gateway.text.call_format import ID, KEY, NAME
 from tercet_gateway.text.conversation import ChatMessage, ToolCall
-from tercet_gateway.text.formats import ID, KEY, NAME, ReplyStart
+from tercet_gateway.text.formats import ReplyStart
 from tercet_gateway.text.model import ModelText
 from tercet_gateway.text.output.parser import OutputParser
 from tercet_gateway.text.prompt.template import ChatTemplate

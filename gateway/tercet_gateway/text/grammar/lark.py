@@ -9,7 +9,7 @@ from typing import Any
 from llguidance import LLMatcher, regex_to_lark
 
 from tercet_core.models.grammar import GRAMMAR_LIMITS
-from tercet_gateway.text.formats import ID, ID_PATTERN
+from tercet_gateway.text.call_format import ID, ID_PATTERN
 
 Split = Callable[[str], Sequence[str | int]]
 """Splits a format's text into plain text and the ids of its tokens."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
-from tercet_gateway.text.formats import Notation, TaggedArguments, ToolCallFormat, ValueForm
+from tercet_gateway.text.call_format import Notation, TaggedArguments, ToolCallFormat, ValueForm
 from tercet_gateway.text.grammar.dialects import Json
 from tercet_gateway.text.grammar.lark import (
     ANY_BYTES,

@@ -6,7 +6,8 @@ model's format and the schemas.
 
 from collections.abc import Collection, Iterable, Mapping
 
-from tercet_gateway.text.formats import ID, NAME, OutputFormat, Section, ToolCallFormat, trigger, with_name
+from tercet_gateway.text.call_format import ID, NAME, ToolCallFormat, trigger, with_name
+from tercet_gateway.text.formats import OutputFormat, Section
 from tercet_gateway.text.grammar.lark import ANY_TEXT, ending_with, lexeme_rule, literal, short_hash, string
 from tercet_gateway.text.tokenizer import ModelTokenizer
 

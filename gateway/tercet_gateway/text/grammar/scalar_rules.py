@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
-from tercet_gateway.text.formats import ValueForm
+from tercet_gateway.text.call_format import ValueForm
 from tercet_gateway.text.grammar.dialects import Json
 from tercet_gateway.text.grammar.lark import (
     ANY_BYTES,

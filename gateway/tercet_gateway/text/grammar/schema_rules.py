@@ -9,7 +9,8 @@ import json
 from collections.abc import Iterable, Sequence
 from itertools import combinations
 
-from tercet_gateway.text.formats import ITEM, KEY, ValueForm
+from tercet_gateway.text.call_format import ITEM, KEY, ValueForm
+from tercet_gateway.text.grammar.combiner import REQUIRED_FIRST, NodeCombiner, Nodes
 from tercet_gateway.text.grammar.dialects import TYPES, Json
 from tercet_gateway.text.grammar.lark import comma_separated, search_regex, short_hash, string
 from tercet_gateway.text.grammar.notation import JSON, Syntax
@@ -17,19 +18,11 @@ from tercet_gateway.text.grammar.object_rules import ObjectMembers, RequiredOrde
 from tercet_gateway.text.grammar.scalar_rules import ScalarRuleWriter
 from tercet_gateway.text.grammar.schema_reader import SchemaNode, SchemaReader, scalar_types
 
-_SPARE_STEPS = 40_000
-"""A schema may take a step for each of its characters, and this many more. Unions within `allOf` multiply."""
 MAX_NESTED = 150
 """Bounds the stack, here and in llguidance, since references nest deeper than the schema's JSON."""
 MAX_ITEMS = 1 << 20
-_MAX_FIRST_KEYS = 1500
-"""llguidance tracks at most 2,000 alternatives at once. A wider union begins with its required keys."""
-_REQUIRED_FIRST = SchemaNode(required_first=True)
-_SUMMARY_DEPTH = 4
 _STRING = SchemaNode(types=frozenset({"string"}))
 _ANYTHING = SchemaNode("#")
-
-Nodes = Sequence[SchemaNode]
 
 
 class SchemaRuleWriter:
@@ -42,6 +35,7 @@ class SchemaRuleWriter:
         """Worth a warning, although every output fits the schema."""
         self._reader = reader
         self._syntax = syntax
+        self._combiner = NodeCombiner(reader, len(text))
         self._scalars = ScalarRuleWriter(reader, syntax, self.rules)
         self._forms: dict[SchemaNode, ValueForm] = {}
         """Nodes that stand for the tags around a value, and narrow it to their types."""
@@ -53,8 +47,6 @@ class SchemaRuleWriter:
         self._names: dict[tuple[frozenset[SchemaNode], ...], str | None] = {}
         self._unfinished: dict[str, bool] = {}
         """The rules that are being written, and whether each has been referred to from within."""
-        self._shared: dict[SchemaNode, list[SchemaNode]] = {}
-        self._steps_left = _SPARE_STEPS + len(text)
 
     def arguments(self, node: SchemaNode, *, takes_none: bool) -> str | None:
         """The rule for a tool's arguments, which are always an object."""
@@ -63,7 +55,7 @@ class SchemaRuleWriter:
 
     def value(self, given: Iterable[SchemaNode], chosen: Nodes = ()) -> str | None:
         """The rule for a value that fits all the nodes, or None. `chosen` has the unions already expanded."""
-        nodes = [node for node in self._flattened(given) if node not in chosen]
+        nodes = [node for node in self._combiner.flattened(given) if node not in chosen]
         key = frozenset(nodes), frozenset(chosen)
         if key in self._names:
             if (known := self._names[key]) in self._unfinished:
@@ -85,75 +77,11 @@ class SchemaRuleWriter:
             self.rules[name] = " | ".join(options)
         return self._names[key]
 
-    def _flattened(self, given: Iterable[SchemaNode]) -> list[SchemaNode]:
-        found: dict[SchemaNode, None] = {}
-        pending = list(given)[::-1]
-        while pending:
-            if (node := pending.pop()) not in found:
-                found[node] = None
-                pending += node.parts[::-1]
-        self._count_steps(len(found) + 1)
-        return [node for node in found if node.constrains]
-
-    def _count_steps(self, steps: int) -> None:
-        self._steps_left -= steps
-        if self._steps_left < 0:
-            raise ValueError("its parts combine in too many ways")
-
     def _union(self, union: SchemaNode, nodes: Nodes, chosen: Nodes) -> list[str]:
-        rest = [node for node in nodes if node is not union]
-        if union.exclusive and not self._disjoint(union, rest):
-            self._reader.warn(union.path, "oneOf is taken as anyOf, since its options may overlap")
-        rest += self._for_each_option(union, rest)
-        rules = []
+        rest, rules = self._combiner.beside_options(union, nodes), []
         for option in union.options:
             rules.append(self.value([*rest, option], [*chosen, union]))
         return list(dict.fromkeys(filter(None, rules)))
-
-    def _for_each_option(self, union: SchemaNode, rest: Nodes) -> list[SchemaNode]:
-        """Further conditions for every option of a union, which depend on the other options' keys."""
-        if union not in self._shared:
-            keys = [[key for it in self._flattened([one]) for key in it.properties] for one in union.options]
-            beside = sum(len(node.properties) for node in rest)
-            with_keys = sum(map(bool, [*keys, beside]))
-            self._shared[union] = shared = []
-            if sum(beside + len(each) for each in keys) > _MAX_FIRST_KEYS:
-                shared.append(_REQUIRED_FIRST)
-            # A value may fit several options of an `anyOf` at once, and then has the keys of them all.
-            elif not union.exclusive and with_keys > 1 and not self._disjoint(union, rest):
-                others = list(dict.fromkeys(key for each in keys for key in each))
-                if len(others) * len(keys) <= _MAX_FIRST_KEYS:
-                    shared.append(SchemaNode(other_keys=others))
-        return self._shared[union]
-
-    def _disjoint(self, union: SchemaNode, rest: Nodes) -> bool:
-        """llguidance takes a `oneOf` only if it can prove that no value fits two options."""
-        beside = [node for node in rest if not node.options]
-        options = [self._summary([*beside, *self._flattened([it])], _SUMMARY_DEPTH) for it in union.options]
-        self._count_steps(len(options) ** 2 // 100)
-        return not self._reader.error_in({"oneOf": options})
-
-    def _summary(self, nodes: Nodes, depth: int) -> Json:
-        """A schema without references that every value of the nodes fits. It has what tells options apart."""
-
-        def below(node: SchemaNode) -> Json:
-            return self._summary(self._flattened([node]), depth - 1)
-
-        parts: list[Json] = [{}]
-        for node in nodes if depth else ():
-            if node.options:
-                parts.append({"anyOf": [*map(below, node.options)]})
-                continue
-            # Below the first level, only required keys are looked at.
-            keys = node.properties if depth == _SUMMARY_DEPTH else node.properties.keys() & node.required
-            part: Json = {"type": [*scalar_types(node.types), *sorted(node.types & {"array", "object"})]}
-            part["properties"] = dict.fromkeys(node.properties, True)
-            part["properties"] |= {key: below(node.properties[key]) for key in keys}
-            part["required"] = node.required
-            if node.additional and not node.additional.types and not node.patterns:
-                part["additionalProperties"] = False
-            parts.append(part | ({"enum": node.scalar["enum"]} if "enum" in node.scalar else {}))
-        return {"allOf": parts}
 
     def _by_type(self, name: str, nodes: Nodes) -> list[str]:
         if not nodes and self._syntax == JSON:
@@ -186,7 +114,7 @@ class SchemaRuleWriter:
         if most is not None and most < least:
             return None
         prefix, rest = rules[:length], rules[length:]
-        self._count_steps(max(len(prefix) - least, 0) * len(prefix))
+        self._combiner.count_steps(max(len(prefix) - least, 0) * len(prefix))
         marks = self._syntax.array
         options = [f" {marks.comma} ".join(prefix[:count]) for count in range(least, len(prefix) + 1)]
         if rest:
@@ -223,7 +151,7 @@ class SchemaRuleWriter:
         required: dict[str, str] = {}
         optional: dict[str, str] = {}
         for key in keys:
-            self._count_steps(len(nodes))
+            self._combiner.count_steps(len(nodes))
             here = [it for node in nodes for it in self._nodes_of_key(node, key)]
             if rule := self._tagged(string(key), here) if tagged else self.value(here):
                 (required if key in needed else optional)[key] = rule
@@ -240,7 +168,7 @@ class SchemaRuleWriter:
         if most == 0:
             optional, unnamed, most = {}, [], None
         members = ObjectMembers(required, optional, unnamed, least, most)
-        order: RequiredOrder = "first" if _REQUIRED_FIRST in nodes else self._order
+        order: RequiredOrder = "first" if REQUIRED_FIRST in nodes else self._order
         body, rules, untracked = write_object(name, members, order, marks)
         if untracked:
             self.notes.append(f"at {nodes[-1].path[:200]}, the last {untracked} optional keys may come twice")
@@ -254,7 +182,7 @@ class SchemaRuleWriter:
 
     def _fits(self, *parts: Json) -> bool:
         """Whether some string may fit all the parts."""
-        self._count_steps(20)
+        self._combiner.count_steps(20)
         return "nsatisfiable" not in self._reader.error_in({"type": "string", "allOf": list(parts)})
 
     def _unnamed(
@@ -273,7 +201,7 @@ class SchemaRuleWriter:
                     nodes[-1].path, "propertyNames is not supported beside named keys or patterns"
                 )
             elif tagged or self._syntax.notation in ("python", "bare"):
-                conditions = self._scalars.key_conditions(self._flattened(names))
+                conditions = self._scalars.key_conditions(self._combiner.flattened(names))
             else:
                 key = self.value([*names, _STRING])
                 value = self.value(node.additional for node in nodes if node.additional)

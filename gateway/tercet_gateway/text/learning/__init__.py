@@ -5,5 +5,5 @@ style.py           the shape in which the template takes messages
 turns.py           cuts the assistant's turn out of a rendering
 sections.py        the markers around reasoning and answers
 calls.py           the text around calls, and arguments.py that around tagged arguments
-written.py         the formats that no rendering reveals
+written.py         the formats and habits that no rendering reveals
 """

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Sequence
 
-from tercet_gateway.text.formats import ITEM, KEY, Notation, TaggedArguments, ToolCallFormat, ValueForm
+from tercet_gateway.text.call_format import ITEM, KEY, Notation, TaggedArguments, ToolCallFormat, ValueForm
 from tercet_gateway.text.learning.turns import Turns, UnknownFormatError, common_end, common_start, gap
 from tercet_gateway.text.prompt.probes import KEYS, NAMES, VALUES, reply
 

@@ -4,7 +4,8 @@ import json
 import re
 from dataclasses import replace
 
-from tercet_gateway.text.formats import ID, NAME, TAG, ModelFormat, Notation, Section, ToolCallFormat
+from tercet_gateway.text.call_format import ID, NAME, TAG, Notation, ToolCallFormat
+from tercet_gateway.text.formats import ModelFormat, Section
 from tercet_gateway.text.learning.arguments import learn_tags
 from tercet_gateway.text.learning.turns import Turns, UnknownFormatError, gap, without_empty
 from tercet_gateway.text.prompt.probes import ARGUMENTS, IDS, KEYS, NAMES, REASONING, TEXT, VALUES, reply

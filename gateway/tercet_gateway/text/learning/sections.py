@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from tercet_gateway.text.formats import BARE, TAG, THINK, ModelFormat, Section
+from tercet_gateway.text.call_format import TAG
+from tercet_gateway.text.formats import BARE, THINK, ModelFormat, Section
 from tercet_gateway.text.learning.turns import (
     Turns,
     UnknownFormatError,

@@ -6,8 +6,9 @@ from functools import cached_property
 from itertools import takewhile
 from typing import NamedTuple
 
+from tercet_gateway.text.call_format import TAG
 from tercet_gateway.text.conversation import ChatMessage, Messages
-from tercet_gateway.text.formats import TAG, Section
+from tercet_gateway.text.formats import Section
 from tercet_gateway.text.prompt import probes
 from tercet_gateway.text.prompt.effort import EffortSwitches
 from tercet_gateway.text.prompt.probes import ARGUMENTS, NAMES, REASONING, TEXT, USER, exchange, reply

@@ -3,16 +3,15 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from tercet_gateway.text.formats import (
+from tercet_gateway.text.call_format import (
     BUILT_IN,
     NAME,
-    ModelFormat,
-    Section,
     TaggedArguments,
     ToolCallFormat,
     ValueForm,
     trigger,
 )
+from tercet_gateway.text.formats import ModelFormat, Section
 from tercet_gateway.text.grammar.dialects import TYPES
 
 _NAME, _ARGUMENTS = '{"name": "', '", "arguments": '

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 
 import pydantic_core
 
-from tercet_gateway.text.formats import ITEM, KEY, Notation, TaggedArguments, ValueForm
+from tercet_gateway.text.call_format import ITEM, KEY, Notation, TaggedArguments, ValueForm
 from tercet_gateway.text.output.scanner import Read, Scanner, Sink
 from tercet_gateway.text.output.strings import read_literal, read_quoted
 from tercet_gateway.text.tools import ValueTypes

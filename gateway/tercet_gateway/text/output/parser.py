@@ -7,16 +7,8 @@ how the text is split into pieces, and no markup reaches the client.
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from tercet_gateway.text.formats import (
-    BARE,
-    ID,
-    NAME,
-    OutputFormat,
-    Section,
-    ToolCallFormat,
-    trigger,
-    with_name,
-)
+from tercet_gateway.text.call_format import ID, NAME, ToolCallFormat, trigger, with_name
+from tercet_gateway.text.formats import BARE, OutputFormat, Section
 from tercet_gateway.text.output.arguments import TaggedReader, read_json_object
 from tercet_gateway.text.output.scanner import Read, Scanner
 

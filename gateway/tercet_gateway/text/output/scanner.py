@@ -8,7 +8,8 @@ from collections.abc import Callable, Collection, Generator
 from functools import lru_cache
 from typing import TypeVar
 
-from tercet_gateway.text.formats import ID, ID_PATTERN, WHITESPACE
+from tercet_gateway.text.call_format import ID, ID_PATTERN
+from tercet_gateway.text.formats import WHITESPACE
 
 _T = TypeVar("_T")
 Read = Generator[None, None, _T]

@@ -6,8 +6,8 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
+from tercet_gateway.text.call_format import BUILT_IN, ID, KEY, NAME, ToolCallFormat
 from tercet_gateway.text.conversation import INSTRUCTING_ROLES, ChatMessage, Messages, ToolCall
-from tercet_gateway.text.formats import BUILT_IN, ID, KEY, NAME, ToolCallFormat
 
 _INSTRUCTIONS = """You can call these tools:
 <tools>{tools}</tools>

@@ -7,8 +7,9 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from tercet_gateway.text.call_format import BUILT_IN, ID, TAG
 from tercet_gateway.text.conversation import INSTRUCTING_ROLES, ChatMessage, Messages
-from tercet_gateway.text.formats import BUILT_IN, ID, TAG, ModelFormat
+from tercet_gateway.text.formats import ModelFormat
 from tercet_gateway.text.prompt import instructions
 from tercet_gateway.text.prompt.effort import EffortSwitches
 from tercet_gateway.text.prompt.probes import (
