@@ -47,6 +47,7 @@ def _check(pool: InferencePool, model: ModelSpec, accelerators: Accelerators) ->
     for name, value in chain(_rows(found), _image_rows(folder, text, drivers), _adapter_rows(model)):
         print(f"  {name:<16}{value}", flush=True)
     for driver in drivers:
+        driver.validate_config(text.config)
         backend = "torch" if driver.builtin_backend in PYTORCH_BACKENDS else driver.builtin_backend
         for it in found.engines:
             if (it.engine, it.backend) == (driver.group.engine, backend) and not it.runs:

@@ -88,6 +88,19 @@ def test_a_context_past_the_models_is_refused_on_each_engine(model, manifest, sp
         check_models(load_manifest(manifest(models=models, **spec)))
 
 
+@pytest.mark.parametrize(
+    "spec",
+    [
+        {"vllm": VLLM["vllm"] | {"args": ["--hf-overrides.max_position_embeddings=8192"]}},
+        {"env": [{"name": "VLLM_ALLOW_LONG_MAX_MODEL_LEN", "value": "1"}]},
+    ],
+)
+def test_a_context_that_vllm_is_told_to_extend_passes(model, manifest, spec, capsys):
+    models = [{"name": "m", "source": str(model(CONFIG)), "maxContext": 8192}]
+    check_models(load_manifest(manifest(models=models, **VLLM | spec)))
+    assert "--hf-overrides extends its context of 4096" in capsys.readouterr().out
+
+
 def test_one_bad_model_does_not_hide_the_others(model, manifest, tmp_path, capsys):
     sources = {"gone": tmp_path / "gone", "good": model(CONFIG), "empty": model({}, "empty")}
     models = [{"name": name, "source": str(source)} for name, source in sources.items()]

@@ -139,6 +139,9 @@ class EngineDriver(ABC):
     def refuse_ignored(self) -> None:  # noqa: B027 - optional
         """Raises a FieldError for an engine's argument that has no effect. The group could run with it."""
 
+    def validate_config(self, config: ModelConfig) -> None:  # noqa: B027 - optional
+        """Raises an UnsupportedModelError if the engine, given this group's arguments, refuses the model."""
+
     def why_text_only(self) -> str:
         """Why the group takes no images even with a vision model. Empty if it takes them."""
         return "they need engine: vllm"

@@ -40,13 +40,11 @@ def _check_backend(backend: str, config: ModelConfig, max_context: int | None) -
 
 
 def _check_vllm(config: ModelConfig, max_context: int | None) -> str:
-    """Only vLLM knows its architectures, so this returns the condition."""
-    if max_context and max_context > (longest := config.vllm_context(max_context)):
-        raise UnsupportedModelError(
-            f"maxContext is {max_context}, but {config.label} allows {longest}; "
-            "lower it, or raise max_position_embeddings with --hf-overrides"
-        )
+    """Only vLLM knows its architectures, and its arguments can change the config. This gives conditions."""
     classes = config.fields.get("architectures")
     name = classes[0] if isinstance(classes, list) and classes else f"model_type {config.model_type}"
     has_code = "AutoConfig" in str(config.fields.get("auto_map"))
-    return f"if its version has {name}" + ("; its config may need --trust-remote-code" if has_code else "")
+    condition = f"if its version has {name}"
+    if max_context and max_context > (longest := config.vllm_context(max_context)):
+        condition += f", and --hf-overrides extends its context of {longest} to maxContext"
+    return condition + ("; its config may need --trust-remote-code" if has_code else "")

@@ -24,7 +24,7 @@ from tercet_core.engines.vllm.ignored import refuse_ignored
 from tercet_core.engines.vllm.images import IMAGE_ARGS, why_text_only
 from tercet_core.engines.vllm.offloading import check_warm, warm_bytes, warm_tokens, with_offloading
 from tercet_core.engines.vllm.rules import VLLM_RULES, pair_is_checked, version_of
-from tercet_core.errors import FieldError, format_path
+from tercet_core.errors import FieldError, UnsupportedModelError, format_path
 from tercet_core.models.config import ModelConfig
 from tercet_core.models.sizing import DEFAULT_CONTEXTS, MIB, ModelSize
 from tercet_core.resources.pool import InferencePool
@@ -72,6 +72,15 @@ class VllmDriver(EngineDriver):
         prefill, decode = (driver._config for driver in self._pair)
         if pair_is_checked(self.pool.spec):
             check_pair(prefill, decode)
+
+    def validate_config(self, config: ModelConfig) -> None:
+        wanted, variables = self.pool.spec.models[0].max_context, {it.name for it in self.pool.spec.env}
+        extended = "--hf-overrides" in self._config.options or "VLLM_ALLOW_LONG_MAX_MODEL_LEN" in variables
+        if wanted and not extended and wanted > (longest := config.vllm_context(wanted)):
+            raise UnsupportedModelError(
+                f"maxContext is {wanted}, but {config.label} allows {longest}; "
+                "lower it, or raise max_position_embeddings with --hf-overrides"
+            )
 
     def why_text_only(self) -> str:
         return why_text_only(
