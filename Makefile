@@ -10,7 +10,8 @@ BUILD_INPUTS := pyproject.toml setup.py $(PINS) $(shell find workers -name '*.[c
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 SLOW_TESTS := tests/chaos tests/cli tests/manual/test_examples.py tests/scripts/templates \
 	tests/gateway/text/test_call_formats.py tests/workers/kv_transfer/test_architectures.py \
-	tests/workers/backends/test_fused_architectures.py tests/workers/backends/test_triton.py
+	tests/workers/backends/test_fused_architectures.py tests/workers/backends/test_triton.py \
+	tests/workers/models/test_peak_memory.py
 
 .PHONY: up install test test-slow test-sanitizers test-models test-vllm chaos soak bench lint generate pins e2e kind-up kind-down
 

@@ -1419,6 +1419,12 @@ spec:
                     maxContext:
                       description: The model's own limit, in tokens.
                       type: integer
+                    stepMebibytes:
+                      description: The memory that a step's buffers take on `fused`.
+                      type: integer
+                    vocabularySize:
+                      description: The tokens in its vocabulary. Sampling and grammars take memory for each.
+                      type: integer
                     task:
                       description: '`embed` if its checkpoint is for embeddings. The spec''s `task` wins.'
                       type: string

@@ -45,7 +45,8 @@ def serve(folder: Path, counts: Counter[str]) -> str:
     model = ModelSettings(name="m", source=str(folder))
     text = ModelText(folder, model.name)
     (fetched,) = fetch_all(FetchSettings(models=(model,), any_family=True)).models
-    record = ModelStatus(name="m", source=model.source, **(fetched.size._asdict() if fetched.size else {}))
+    sizes = zip(("weight_bytes", "kv_bytes_per_token", "max_context"), fetched.size or (), strict=False)
+    record = ModelStatus.model_validate({"name": "m", "source": model.source, **dict(sizes)}, by_name=True)
     for accelerator in ("cpu", "nvidia-h200"):
         role = {"accelerator": accelerator}
         spec = {

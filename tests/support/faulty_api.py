@@ -90,6 +90,8 @@ class FaultyApi:
             return web.Response(status=429, text="Too many requests", headers={"Retry-After": "0"})
         if request.method != "GET" and rest and rest[0] in self.refusing:
             return _failure(422, f"refusal {len(self.requests)}")
+        if request.method == "DELETE":
+            return web.json_response({})  # The object stays, as one with a finalizer would.
         if request.method != "GET":
             return self._write(plural, rest, json.loads(await request.read()))
         if rest:

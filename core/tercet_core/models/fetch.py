@@ -18,13 +18,17 @@ from tercet_core.models.backend_features import BUILT_IN_FEATURES, require_featu
 from tercet_core.models.config import ModelConfig
 from tercet_core.models.engine_shape import derive_shape
 from tercet_core.models.files import commit_of, fetch_model, weight_files
-from tercet_core.models.sizing import ModelSize, size_of
+from tercet_core.models.sizing import size_of
 from tercet_core.models.task import NEEDS_VLLM, checkpoint_task
 from tercet_core.models.tokenizer import needs_conversion, save_tokenizer
 from tercet_core.models.vision import takes_images
+from tercet_core.models.working_memory import ModelWidth
 from tercet_core.settings.process import ModelSettings, Settings, Task
 
 log = logging.getLogger(__name__)
+
+MODELS_PER_JOB = 24
+"""The report on more might not fit in a termination message."""
 
 
 class FetchSettings(Settings):
@@ -49,8 +53,9 @@ class FetchedModel(Settings):
 
     commit: str | None = None
     """None for a folder."""
-    size: ModelSize | None = None
-    """Serialised as a list of three numbers, because the report on 32 models must fit in 4 KiB."""
+    size: tuple[int, int, int] | None = None
+    """A `ModelSize` without its width. Lists are short, and the report must fit in 4 KiB."""
+    width: ModelWidth | None = None
     task: Task = "generate"
     """The checkpoint's own."""
     images: bool | None = None
@@ -107,11 +112,12 @@ def _resolve(model: ModelSettings, settings: FetchSettings) -> FetchedModel:
                 require_features(shape, backend, BUILT_IN_FEATURES[backend])
     except UnsupportedModelError as error:
         raise UnsupportedModelError(f"{model.source}: {error}") from None
-    commit = commit_of(model, folder)
+    commit, size = commit_of(model, folder), size_of(config)
     snapshot = hub.cached(model) if commit else None
     return FetchedModel(
         commit=commit,
-        size=size_of(config),
+        size=size and size[:3],
+        width=size and size.width,
         task=task,
         images=takes_images(folder) or None,
         recurrent=bool(config.recurrent) or None,

@@ -4,12 +4,14 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple, Self
 
 from tercet_core.errors import ManifestError, UnsupportedModelError
 from tercet_core.models.config import ModelConfig
 from tercet_core.models.dimensions import ModelDimensions
 from tercet_core.models.engine_shape import derive_shape
+from tercet_core.models.working_memory import ModelWidth, working_bytes
 from tercet_core.settings.process import WorkerSettings
 from tercet_core.shape import ModelShape
 from tercet_proto.keys import PAGE_TOKENS
@@ -17,7 +19,7 @@ from tercet_proto.kv_spec import VALUE_BYTES
 
 MIB = 1 << 20
 RUNTIME_BYTES = 150 * MIB
-"""What a process needs beside weights and KV: the interpreter, gRPC and a step's activations."""
+"""The least that is allowed for a process beside weights and KV. It is enough for the smallest models."""
 DEFAULT_CONTEXTS = 2
 DEFAULT_MIN_PAGES = 256
 _BF16_BYTES = VALUE_BYTES["bf16"]
@@ -27,17 +29,19 @@ _INT8_BYTES = 1 + 2 / 64  # Every 64 weights have a 16-bit scale.
 
 
 class ModelSize(NamedTuple):
-    """The three figures that memory depends on. The operator has only these, not the model's files."""
+    """The figures that memory depends on. The operator has only these, not the model's files."""
 
     weight_bytes: int
     """At 16 bits, like `kv_bytes_per_token`."""
     kv_bytes_per_token: int
     max_context: int
+    width: ModelWidth | None = None
+    """None if Tercet's engine cannot run it, or if a fetch Job of the first release examined it."""
 
     @classmethod
     def of(cls, shape: ModelShape) -> Self:
         token_bytes = shape.kv_spec.page_bytes("bf16") // PAGE_TOKENS
-        return cls(shape.parameters * _BF16_BYTES, token_bytes, shape.max_context)
+        return cls(shape.parameters * _BF16_BYTES, token_bytes, shape.max_context, ModelWidth.of(shape))
 
     def token_bytes(self, kv_format: str) -> int:
         """The bytes of one token's KV. Every format other than `f32` is taken to have 16 bits."""
@@ -86,6 +90,8 @@ class MemoryPlan:
     """The most weights that are in memory at one time."""
     total_bytes: int
     """Host memory only. A GPU back end checks the device's memory as it loads."""
+    peak_bytes: int
+    """The same, with all that the busiest steps may add."""
 
 
 def plan_memory(settings: WorkerSettings, shapes: Sequence[ModelShape]) -> MemoryPlan:
@@ -105,11 +111,12 @@ def plan_memory(settings: WorkerSettings, shapes: Sequence[ModelShape]) -> Memor
         plans.append(ModelMemory(context, pages, pages * page_bytes, weight_bytes, lower))
     weights = _resident_weight_bytes(settings, sum(plan.weight_bytes for plan in plans))
     kv = sum(plan.kv_bytes for plan in plans)
-    return MemoryPlan(tuple(plans), weights, _host_bytes(settings, weights, kv))
+    total = _host_bytes(settings, weights, kv)
+    return MemoryPlan(tuple(plans), weights, total, total + _headroom(settings, sizes))
 
 
 def estimate_memory(settings: WorkerSettings, sizes: Sequence[ModelSize | None]) -> int:
-    """An upper bound on the total of `plan_memory`. A model of unknown size adds nothing."""
+    """An upper bound on the peak of `plan_memory`. A model of unknown size adds nothing."""
     weights, kv = 0, settings.hot_bytes or 0
     for model, size in zip(settings.models, sizes, strict=True):
         if size:
@@ -117,7 +124,7 @@ def estimate_memory(settings: WorkerSettings, sizes: Sequence[ModelSize | None])
         if size and settings.hot_bytes is None:
             context = min(model.max_context or size.max_context, size.max_context)
             kv += _default_pages(context) * _page_bytes(settings, size)
-    return _host_bytes(settings, _resident_weight_bytes(settings, weights), kv)
+    return _host_bytes(settings, _resident_weight_bytes(settings, weights), kv) + _headroom(settings, sizes)
 
 
 def check_sizes(
@@ -162,6 +169,18 @@ def _host_bytes(settings: WorkerSettings, weight_bytes: int, kv_bytes: int) -> i
     if settings.backend == "torch":  # Its matrices are f32.
         return 768 * MIB + 2 * weight_bytes + kv_bytes + settings.warm_bytes
     return RUNTIME_BYTES + weight_bytes + kv_bytes + settings.warm_bytes
+
+
+def _headroom(settings: WorkerSettings, sizes: Sequence[ModelSize | None]) -> int:
+    """How far the working memory of a worker on `fused` may exceed `RUNTIME_BYTES`."""
+    if settings.backend != "fused":
+        return 0
+    weights = sorted(
+        it.weight_bytes_in(m.weights) for m, it in zip(settings.models, sizes, strict=True) if it
+    )
+    resident = sum(total <= (settings.weight_bytes or total) for total in accumulate(weights))
+    widths = [size.width for size in sizes if size and size.width]
+    return max(0, working_bytes(settings, widths, resident) - RUNTIME_BYTES)
 
 
 def _default_pages(context: int) -> int:

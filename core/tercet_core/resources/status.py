@@ -89,6 +89,10 @@ class ModelStatus(_StatusSection):
     """The KV memory that one token takes."""
     max_context: int | None = None
     """The model's own limit, in tokens."""
+    step_mebibytes: int | None = None
+    """The memory that a step's buffers take on `fused`."""
+    vocabulary_size: int | None = None
+    """The tokens in its vocabulary. Sampling and grammars take memory for each."""
     task: str | None = None
     """`embed` if its checkpoint is for embeddings. The spec's `task` wins."""
     images: bool | None = None

@@ -1,5 +1,6 @@
 """How much of the machine's memory and CPU this process may use, within its cgroup."""
 
+import ctypes
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,6 +29,12 @@ def available_memory(root: Path = Path("/")) -> int:
         if words and words[0].isdigit()
     ]
     return min([psutil.virtual_memory().available, *limits])
+
+
+def release_freed_memory() -> None:
+    """glibc keeps freed memory for small allocations, so weights and KV could not reuse it."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def available_cpus(root: Path = Path("/")) -> int:

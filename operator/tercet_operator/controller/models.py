@@ -12,7 +12,8 @@ from functools import partial
 
 from tercet_core.engines.registry import DRIVERS
 from tercet_core.errors import EmptyCacheError, ManifestError, ModelNotFoundError, TercetError
-from tercet_core.models.fetch import FetchedModel, FetchReport
+from tercet_core.models.fetch import MODELS_PER_JOB, FetchedModel, FetchReport
+from tercet_core.models.sizing import ModelSize
 from tercet_core.resources.accelerator import Accelerators
 from tercet_core.resources.pool import InferencePool, ModelSource
 from tercet_core.resources.status import ModelStatus
@@ -66,6 +67,7 @@ class ModelResolver:
                     await self._owned.delete(job)
             return ModelResolution(records)
 
+        unresolved, later = unresolved[:MODELS_PER_JOB], unresolved[MODELS_PER_JOB:]
         render = partial(fetch_job, pool, unresolved, accelerators, pods)
         job = await self._owned.apply(self._choose_job(render(), render(takes_claim=True)))
         for other in jobs:
@@ -73,6 +75,8 @@ class ModelResolver:
                 await self._owned.delete(other)
         if (report := self._report(job)) and len(report.models) == len(unresolved):
             new = [_record(pool, *pair) for pair in zip(unresolved, report.models, strict=True)]
+            if later:
+                return await self.resolve(with_status(pool, models=[*new, *records]), accelerators, pods)
             return ModelResolution([*new, *records])
         if _has_ended(job):  # Its pod was removed, and the report with it.
             await self._owned.delete(job)
@@ -169,7 +173,7 @@ def _record(pool: InferencePool, model: ModelSource, found: FetchedModel) -> Mod
     """A model that is examined again keeps its sizes, so that its pods ask for no more memory than before."""
     known = record_for(model, pool.status.models)
     again = known and _awaits_new_image(pool, known)
-    size = recorded_size(known) if again else found.size
+    size = recorded_size(known) if again else found.size and ModelSize(*found.size, found.width)
     return ModelStatus(
         name=model.name,
         source=model.source,
@@ -182,7 +186,10 @@ def _record(pool: InferencePool, model: ModelSource, found: FetchedModel) -> Mod
         recurrent=found.recurrent,
         converted=found.converted,
         adapter_rank=found.adapter_rank,
-        **(size._asdict() if size else {}),
+        weight_bytes=size and size.weight_bytes,
+        kv_bytes_per_token=size and size.kv_bytes_per_token,
+        max_context=size and size.max_context,
+        **(size.width._asdict() if size and size.width else {}),
     )
 
 

@@ -32,7 +32,7 @@ def fit(manifest, tmp_path):
     return contexts
 
 
-@pytest.mark.parametrize(("memory", "context"), [(17, None), (16, 65_536), (4, 16_384), (0.5, None)])
+@pytest.mark.parametrize(("memory", "context"), [(18, None), (16, 65_536), (4, 16_384), (0.5, None)])
 def test_an_unset_context_is_shortened_only_if_that_is_needed_and_helps(fit, capsys, memory, context):
     assert fit(memory * GIB, {}) == [context]
     assert (
@@ -42,7 +42,7 @@ def test_an_unset_context_is_shortened_only_if_that_is_needed_and_helps(fit, cap
 
 def test_a_stated_context_and_a_short_one_stay(fit):
     configs = LONG, LONG, LONG | {"max_position_embeddings": 2048}
-    assert fit(16 * GIB, {"maxContext": 70_000}, {}, {}, configs=configs) == [70_000, 32_768, None]
+    assert fit(18 * GIB, {"maxContext": 70_000}, {}, {}, configs=configs) == [70_000, 32_768, None]
 
 
 def test_a_feature_that_the_back_end_lacks_is_refused_before_any_download(fit):

@@ -12,9 +12,8 @@ import transformers
 from support.hub import FIRST, REPOSITORY, SECOND, TOKEN, Hub
 from support.processes import SMOL
 from tercet_core.errors import UnsupportedModelError
-from tercet_core.models.fetch import FetchedModel, FetchReport, FetchSettings, fetch_all
+from tercet_core.models.fetch import MODELS_PER_JOB, FetchedModel, FetchReport, FetchSettings, fetch_all
 from tercet_core.models.files import fetch_model
-from tercet_core.models.sizing import ModelSize
 from tercet_core.settings.process import ModelSettings
 
 CONFIG = {
@@ -84,13 +83,13 @@ def test_the_real_model_has_its_known_size(fetch):
     snapshot = fetch_model(SMOL, weights=True)
     found = fetch(SMOL.source, weights=True, cache=snapshot.parents[2])
     assert found.commit == snapshot.name
-    assert found.size.weight_bytes == pytest.approx((snapshot / "model.safetensors").stat().st_size, rel=1e-3)
+    assert found.size[0] == pytest.approx((snapshot / "model.safetensors").stat().st_size, rel=1e-3)
     assert found.size[1:] == (30 * 2 * 3 * 64 * 2, 8192)
 
 
 def test_a_folder_has_a_size_and_no_commit(fetch, folder):
     found = fetch(folder, weights=True)
-    assert (found.commit, found.size.max_context) == (None, 64)
+    assert (found.commit, found.size[2], found.width.vocabulary_size) == (None, 64, 10)
 
 
 def test_a_missing_token_is_named(fetch):
@@ -117,5 +116,5 @@ def test_a_model_that_the_pools_back_end_lacks_is_refused_before_its_weights(fol
 
 
 def test_the_largest_report_fits_a_termination_message():
-    largest = FetchedModel(commit=FIRST, size=ModelSize(10**13, 10**8, 2**31), converted=True)
-    assert len(FetchReport(models=(largest,) * 32).to_json()) < 4096
+    largest = FetchedModel(commit=FIRST, size=(10**13, 10**8, 2**31), width=(9999, 2**22), converted=True)
+    assert len(FetchReport(models=(largest,) * MODELS_PER_JOB).to_json()) < 4096

@@ -36,7 +36,7 @@ def test_8_bit_weights_take_a_byte_and_a_share_of_a_scale():
     assert (narrow.weight_bytes, narrow.kv_bytes) == (wide.weight_bytes * 66 / 128, wide.kv_bytes)
     sizes = [ModelSize.of(read_shape(fetch_model(SMOL, weights=False)))] * 2
     settings = WorkerSettings(pool="p", role="decode", models=models)
-    assert estimate_memory(settings, sizes) == plan(models).total_bytes
+    assert estimate_memory(settings, sizes) == plan(models).peak_bytes
 
 
 def test_what_a_gpu_holds_takes_none_of_the_hosts_memory():
@@ -49,7 +49,7 @@ def test_what_a_gpu_holds_takes_none_of_the_hosts_memory():
 def test_the_estimate_agrees_with_the_plan(backend, kv_format):
     settings = WorkerSettings(pool="p", role="decode", models=[SMOL], backend=backend, kv_format=kv_format)
     shape = read_shape(fetch_model(SMOL, weights=False))
-    assert estimate_memory(settings, [ModelSize.of(shape)]) == plan_memory(settings, [shape]).total_bytes
+    assert estimate_memory(settings, [ModelSize.of(shape)]) == plan_memory(settings, [shape]).peak_bytes
 
 
 def test_models_share_the_hot_size():
@@ -95,9 +95,17 @@ def test_only_the_weights_that_fit_in_weight_memory_count(budget, held):
     assert limited.weight_bytes == held * size.weight_bytes
     assert plan(models).total_bytes - limited.total_bytes == (3 - held) * size.weight_bytes
     settings = WorkerSettings(pool="p", role="decode", models=models, weight_bytes=budget * size.weight_bytes)
-    assert estimate_memory(settings, [size] * 3) == limited.total_bytes
+    assert estimate_memory(settings, [size] * 3) == limited.peak_bytes
 
 
 def test_a_context_that_cannot_be_served_names_its_model():
     with pytest.raises(UnsupportedModelError, match="model long: maxContext is 9000"):
         plan([SMOL, SMOL.model_copy(update={"name": "long", "max_context": 9000})])
+
+
+def test_only_the_models_that_can_be_in_memory_together_get_room_for_buffers():
+    def headroom(count, **settings):
+        planned = plan([SMOL] * count, **settings)
+        return planned.peak_bytes - planned.total_bytes
+
+    assert headroom(8, weight_bytes=2 * plan().weight_bytes) == headroom(2) < headroom(3)

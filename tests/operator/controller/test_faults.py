@@ -34,6 +34,15 @@ def put_pool(api, name, status=None, **spec):
     )
 
 
+def finish(api, job, models):
+    state = {"terminated": {"exitCode": 0, "message": json.dumps({"models": models})}}
+    name, uid = job["metadata"]["name"], job["metadata"]["uid"]
+    owner = {"kind": "Job", "name": name, "uid": uid, "controller": True}
+    metadata = job["metadata"] | {"name": f"{name}-pod", "ownerReferences": [owner]}
+    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": job["spec"]["template"]["spec"]}
+    api.put("pods", pod | {"status": {"containerStatuses": [{"name": "decode", "state": state}]}})
+
+
 def reason(api, name):
     return api.objects["inferencepools", name].get("status", {}).get("conditions", [{}])[0].get("reason")
 
@@ -102,22 +111,30 @@ async def test_replacing_the_image_lets_a_running_vision_model_take_images(opera
     await until(lambda: reason(api, "vision") == "FetchingModels")
     (job,) = jobs()
     assert decode()["paused"] and commit in json.dumps(job) and "new:2" in json.dumps(job)
-    report = {"models": [{"commit": commit, "size": [10**10, 10**6, 10**6], "images": True}]}
-    ended = {"name": "decode", "state": {"terminated": {"exitCode": 0, "message": json.dumps(report)}}}
-    owner = {
-        "kind": "Job",
-        "name": job["metadata"]["name"],
-        "uid": job["metadata"]["uid"],
-        "controller": True,
-    }
-    metadata = job["metadata"] | {"name": "fetching-vision", "ownerReferences": [owner]}
-    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": job["spec"]["template"]["spec"]}
-    api.put("pods", pod | {"status": {"containerStatuses": [ended]}})
+    finish(api, job, [{"commit": commit, "size": [10**10, 10**6, 10**6], "images": True}])
     await until(lambda: reason(api, "vision") != "FetchingModels")
     after = decode()["template"]["spec"]["containers"][0]
     assert "--enable-scale-out" in after["args"] and after["resources"] == before["resources"]
     assert not decode().get("paused")
     assert not unresolved_models(parse_pool(api.objects["inferencepools", "vision"]))
+
+
+async def test_models_that_one_report_cannot_hold_take_two_jobs_and_the_pool_waits_for_both(operator):
+    api, found = operator.api, {"commit": "c" * 40, "size": [2**20, 2**10, 512], "width": [100, 320]}
+    put_pool(api, "many", models=[{"name": f"m{it}", "source": f"owner/m{it}"} for it in range(32)])
+
+    def job_for(source):
+        jobs = (it for (kind, name), it in api.objects.items() if kind == "jobs" and name.startswith("many-"))
+        return next((it for it in jobs if source in json.dumps(it)), None)
+
+    for last, count in (("owner/m23", 24), ("owner/m31", 8)):
+        await until(lambda it=last: job_for(it) and reason(api, "many") == "FetchingModels")
+        assert api.objects["deployments", "many-decode"]["spec"]["paused"]
+        finish(api, job_for(last), [found] * count)
+    await until(lambda: reason(api, "many") != "FetchingModels")
+    assert not unresolved_models(parse_pool(api.objects["inferencepools", "many"]))
+    (decode,) = api.objects["deployments", "many-decode"]["spec"]["template"]["spec"]["containers"]
+    assert int(decode["resources"]["requests"]["memory"].removesuffix("Mi")) > 32 * 100
 
 
 async def test_an_edit_made_while_the_watch_is_silent_is_applied(operator):

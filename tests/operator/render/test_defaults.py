@@ -124,7 +124,9 @@ def test_the_request_covers_what_a_worker_will_plan_and_little_more(layers, cont
             | {"num_hidden_layers": layers, "num_attention_heads": 8, "max_position_embeddings": 32_768}
         )
     )
-    size = dict(zip(("weightBytes", "kvBytesPerToken", "maxContext"), ModelSize.of(shape), strict=True))
+    *figures, width = ModelSize.of(shape)
+    names = ("weightBytes", "kvBytesPerToken", "maxContext", "stepMebibytes", "vocabularySize")
+    size = dict(zip(names, (*figures, *width), strict=True))
     spec = {
         "status": {"models": [MODEL | size]},
         "models": [MODEL | {"maxContext": context}],
@@ -132,7 +134,7 @@ def test_the_request_covers_what_a_worker_will_plan_and_little_more(layers, cont
     }
     _, decode = drivers_for(pool(**spec), ACCELERATORS)
     plan = plan_memory(decode.command(WorkerPlacement("", 0), [None]).settings, [shape])
-    assert 0 <= to_bytes(memory("decode", **spec)) - plan.total_bytes < 80 * MIB
+    assert 0 <= to_bytes(memory("decode", **spec)) - plan.peak_bytes < 80 * MIB
 
 
 @pytest.mark.parametrize(

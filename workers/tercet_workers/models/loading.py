@@ -15,7 +15,7 @@ from tercet_core.models.files import commit_of, fetch_model, folder_revision, we
 from tercet_core.models.grammar import GrammarTokenizer
 from tercet_core.models.sizing import ModelMemory, plan_memory
 from tercet_core.models.tokenizer import require_vocabulary, vocabulary_digest
-from tercet_core.runtime.host import available_cpus, require_memory
+from tercet_core.runtime.host import available_cpus, available_memory, release_freed_memory, require_memory
 from tercet_core.runtime.metrics.worker import Fault
 from tercet_core.settings.process import ModelSettings, WorkerSettings
 from tercet_core.shape import ModelShape
@@ -59,6 +59,9 @@ def load_models(
     ]
     plan = plan_memory(settings, shapes)
     require_memory(plan.total_bytes)
+    if plan.peak_bytes > (available := available_memory()):
+        message = "under load this worker may need %d MiB, and %d MiB is available; add memory"
+        log.warning(message, plan.peak_bytes >> 20, available >> 20)
     swapping, folder = None, settings.packed_dir and settings.packed_dir / "packed"
     if plan.weight_bytes < sum(memory.weight_bytes for memory in plan.models):
         if folder is None:
@@ -85,7 +88,9 @@ def _grammar_tokenizers(folders: list[Path], shapes: list[ModelShape]) -> list[G
             return None
         return by_digest[key]
 
-    return list(map(load, folders, shapes))
+    tokenizers = list(map(load, folders, shapes))
+    release_freed_memory()  # Reading a tokenizer takes more than twice what it keeps.
+    return tokenizers
 
 
 def _load_first(models: list[LoadedModel], room: int) -> list[LoadedModel]:

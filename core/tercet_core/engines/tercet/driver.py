@@ -74,7 +74,7 @@ class TercetDriver(EngineDriver):
             runnable_shape(model, folder, self._backend, features)
             for model, folder in zip(settings.models, model_dirs, strict=True)
         ]
-        return plan_memory(settings, shapes).total_bytes
+        return plan_memory(settings, shapes).peak_bytes
 
     def shared_memory(self) -> int:
         devices = self.group.spec.devices if self.accelerator.spec.scheduling.resource_name else 0
