@@ -9,7 +9,7 @@ from tests_vllm.servers import MINILM, relayed, started, wait_ready
 
 from tercet_core.models.files import fetch_model
 
-TEXTS = ["The cat sat on the mat.", "  Où est le CAFÉ? 猫 🦜\n", "word " * 254, "a [SEP] b", "x"]
+TEXTS = ["The cat sat on the mat.", "  Où est le CAFÉ? 猫 🦜\n", "word " * 254, "[CLS] a [SEP] b", "x"]
 
 
 @pytest.fixture(scope="module")

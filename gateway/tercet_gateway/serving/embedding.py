@@ -122,7 +122,7 @@ def _encoded(inputs: Sequence[Prompt], model: ResolvedModel) -> Iterator[Sequenc
         if isinstance(given, str) and text.tokenizer.surely_exceeds(given, context):
             raise too_long(f"{limit} {len(given)} characters", param)
         if isinstance(given, str):
-            tokens: Sequence[int] = text.tokenizer.encode_prompt(given.lower() if text.lower_cases else given)
+            tokens: Sequence[int] = text.tokenizer.encode_input(given, lower_case=text.lower_cases)
         else:
             tokens = given
         if not (given and tokens):

@@ -7,9 +7,10 @@ import secrets
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, normalizers
 
 from tercet_core.errors import UnsupportedModelError
 from tercet_core.models.ranks import BYTE_LETTERS
@@ -118,6 +119,11 @@ class ModelTokenizer:
         doubled = len(ids) > 1 and ids[0] == ids[1] and ids[0] in self.special
         return ids[1:] if doubled and not text.startswith(self._added[ids[0]] * 2) else ids
 
+    def encode_input(self, text: str, *, lower_case: bool) -> list[int]:
+        """Encodes a text to embed as sentence-transformers does. A control token in it stays one."""
+        (encoded,) = (self._lower_casing if lower_case else self._tokenizer).encode_batch_fast([text])
+        return encoded.ids
+
     def reserve(self, is_control: Callable[[str], bool]) -> None:
         """Has `protect` cover more added tokens. Call it before the tokenizer is shared."""
         chosen = (it for it in self._added.values() if self._markup.fullmatch(it) and is_control(it))
@@ -177,6 +183,12 @@ class ModelTokenizer:
         if self._byte_fallback and (match := _BYTE_TOKEN.fullmatch(name)):
             return bytes.fromhex(match[1])
         return name.replace(_SPACE_MARK, " ").encode()
+
+    @cached_property
+    def _lower_casing(self) -> Tokenizer:
+        copy = Tokenizer.from_str(self._tokenizer.to_str())
+        copy.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [copy.normalizer])])
+        return copy
 
     def _encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         # Unlike `encode`, this releases the GIL and computes no offsets.

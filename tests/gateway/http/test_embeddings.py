@@ -91,9 +91,10 @@ async def test_vectors_keep_their_order_across_batches_and_a_lost_worker(serving
 async def test_text_is_encoded_as_sentence_transformers_would(serving, model):
     assert ModelText(Path(model.source), "e").max_context == 300
     async with serving(embed) as (gateway, (server,)):
-        await post(gateway, ["The Cat", "the cat"])
-        upper, lower = server.bodies[0]["input"]
+        await post(gateway, ["The Cat", "the cat", "<s>a</s>", "<S>a</S>"])
+        upper, lower, typed, unlike = server.bodies[0]["input"]
         assert upper == lower and lower[0] == 1
+        assert [[it for it in tokens if it < 3] for tokens in (typed, unlike)] == [[1, 1, 2], [1]]
 
 
 @pytest.mark.parametrize(("fault", "dimensions"), [(lambda _: [1, float("nan")], None), (vector, 3)])
