@@ -36,11 +36,12 @@ SCHEMA = {
 QUESTION = [{"role": "user", "content": "Is the word </s> or [EOS] or <|im_end|>?"}]
 FORMATS = {
     "qwen3": {"</think>": 100},
+    "wrapped": {"<|plan|>": 100, "<|act|>": 80},
     "parameters": {"</think>": 100},
-    "python": {},
+    "python": {"</think>": 100},
     "harmony": {"<|end|>": 100, "<|message|>": 100},
 }
-"""Each with the biases that lead random weights to a call."""
+"""Each with the biases that lead random weights to a call. That of `wrapped` begins within reasoning."""
 
 
 @pytest.mark.parametrize(
@@ -108,8 +109,7 @@ async def test_a_model_with_recurrent_state_agrees_with_transformers(server, fol
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     with torch.inference_mode():
         expected = model(torch.tensor([[*prompt, *[forced] * 3]])).logits[0, -4:].log_softmax(-1)[:, forced]
-    print(reply["choices"][0]["logprobs"], expected)
-    assert reply["choices"][0]["logprobs"]["token_logprobs"] == pytest.approx(expected.tolist(), abs=0.25)
+    assert reply["choices"][0]["logprobs"]["token_logprobs"] == pytest.approx(expected.tolist(), abs=0.15)
 
 
 @pytest.mark.parametrize("kind", FORMATS)
@@ -128,7 +128,6 @@ async def test_each_kind_of_call_fits_its_schema(server, folder, kind):
             messages = [{"role": "user", "content": question}]
             reply = await gateway.http.post("/v1/chat/completions", json=body | {"messages": messages})
             (choice,) = reply.raise_for_status().json()["choices"]
-            print(choice)
             assert choice["finish_reason"] == "tool_calls" and not choice["message"]["content"], choice
             (call,) = choice["message"]["tool_calls"]
             jsonschema.validate(json.loads(call["function"]["arguments"]), SCHEMA)

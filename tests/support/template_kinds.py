@@ -40,6 +40,12 @@ def _by_kind(mapping, items, string):
     )
 
 
+def unescaped(quote):
+    """Python's calls, with strings in quotes and nothing escaped. Its tokens are those of `python`."""
+    each = f"{{{{ k }}}}={{% if v is string %}}{quote}{{{{ v }}}}{quote}{{% else %}}{{{{ v }}}}{{% endif %}}"
+    return template(calls(f"{_NAME}({arguments(each, ', ')})", ", ", "<|go|>[", "]<|done|>") + _TEXT)
+
+
 _PARAMETER = "<parameter={{ k }}>\n{{ v }}\n</parameter>\n"
 _FUNCTION = f"<function={_NAME}>{{{{ '\\n' }}}}{arguments(_PARAMETER)}</function>"
 _TYPED = '<|dsl|>arg name="{{ k }}" text="{{ v is string }}">' + _RAW_OR_JSON + "</<|dsl|>arg>"

@@ -16,7 +16,7 @@ from gateway.text.test_call_formats import (
     tokens_of,
     written_by,
 )
-from support.template_kinds import KINDS, arguments, calls, template, thought
+from support.template_kinds import KINDS, calls, template, thought, unescaped
 from support.tool_models import ALL_FAMILIES, write_family
 from tercet_core.models.grammar import GrammarMatcher
 from tercet_gateway.serving.model_registry import ResolvedModel
@@ -72,11 +72,9 @@ async def test_a_string_ends_at_its_tag_with_or_without_a_newline_before_it(load
 
 @pytest.mark.parametrize("quote", "'\"")
 async def test_a_quoted_string_may_have_pythons_escapes_although_its_template_writes_none(load, quote):
-    each = f"{{{{ k }}}}={{% if v is string %}}{quote}{{{{ v }}}}{quote}{{% else %}}{{{{ v }}}}{{% endif %}}"
-    source = template(calls(f"{NAME}({arguments(each, ', ')})", ", ", "<|go|>[", "]<|done|>") + TEXT)
-    model, rng = load("unescaped", source, ("<|go|>", "<|done|>"), ()), random.Random(0)
-    unescaped = ['it\'s "so" ', "a\nb\\n\\\\", "\\d\\b\\1 \\ud800 \\xg", "''", '""']
-    cases = {it: it for it in unescaped}
+    model, rng = load("unescaped", unescaped(quote), ("<|go|>", "<|done|>"), ()), random.Random(0)
+    literal = ['it\'s "so" ', "a\nb\\n\\\\", "\\d\\b\\1 \\ud800 \\xg", "''", '""']
+    cases = {it: it for it in literal}
     for value in ("".join(rng.choices("n\\'\",)\n\t\0é🦜", k=6)) for _ in range(15)):
         cases[json.dumps(value)[1:-1].replace("'", "\\'")] = value
         cases[ascii(f"'{value}\"")[3:-2].replace('"', '\\"')] = value
@@ -123,6 +121,12 @@ async def test_a_call_that_opens_within_reasoning_ends_it(load, opening, tokens,
 )
 async def test_reasoning_may_quote_the_tags_of_calls(load, family, reasoning):
     assert await read(load(family), f"<think>{reasoning}</think>Done.") == (reasoning, "Done.", [])
+
+
+@pytest.mark.parametrize("choice", [ToolChoice(), ToolChoice(frozenset())], ids=["auto", "none"])
+async def test_text_may_have_tags_that_are_tokens(load, choice):
+    model, text = load("parameters"), "<code>a<code> b"
+    assert await read(model, f"<think>{text}</think>{text}", tool_choice=choice) == (text, text, [])
 
 
 @pytest.mark.parametrize(

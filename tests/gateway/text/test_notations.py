@@ -8,6 +8,7 @@ import jsonschema
 import pytest
 from llguidance import LLMatcher
 
+from support.template_kinds import unescaped
 from support.tool_models import write_family
 from tercet_gateway.text.grammar.schemas import compile_schema
 from tercet_gateway.text.model import ModelText
@@ -31,11 +32,14 @@ SCHEMAS = [
 ]
 
 
-@pytest.fixture(
-    scope="module", params=["parameters", "typed-tags", "nested-tags", "cdata", "python", "bare-keys"]
-)
+KINDS = {it: (it, None) for it in ("parameters", "typed-tags", "nested-tags", "cdata", "python", "bare-keys")}
+KINDS["unescaped"] = ("python", unescaped("'"))
+
+
+@pytest.fixture(scope="module", params=KINDS)
 def text(request, tmp_path_factory):
-    return ModelText(write_family(tmp_path_factory.mktemp("kind"), request.param), "test")
+    family, template = KINDS[request.param]
+    return ModelText(write_family(tmp_path_factory.mktemp("kind"), family), "test", template)
 
 
 def compiled(text, schema, strict=False):
@@ -44,9 +48,11 @@ def compiled(text, schema, strict=False):
 
 def sample(text, matcher, rng):
     """Random tokens with a leaning towards whatever ends a value, or None if they go on for too long."""
-    ends = [form.after_value for form in text.format.tool_calls.tags.forms]
-    lures, output, planned = [text.tokenizer.encode_chat(it) for it in (*ends, *"\"'}]1") if it], [], []
-    lures += [[token for letter in end for token in text.tokenizer.encode_chat(letter)] for end in ends]
+    ends = [it for form in text.format.tool_calls.tags.forms for it in (form.after_value, form.inline_end)]
+    lures, output, planned = [text.tokenizer.encode_chat(it) for it in (*ends, *"\"'}]1\\") if it], [], []
+    lures += [
+        [token for letter in end for token in text.tokenizer.encode_chat(letter)] for end in ends if end
+    ]
     while len(output) < 200:
         allowed = [token for token, bias in enumerate(matcher.compute_logit_bias()) if bias]
         assert not matcher.is_error(), matcher.get_error()

@@ -48,7 +48,6 @@ class _ReplyWriter:
         self._calls = ""
         """The rule of the calls from the first name on, if there may be any."""
         self._free = not output_format.has_schema and output_format.calls != "only"
-        self._tags = self._any_tags(self._model.all_markers)
 
     def schema(self, text: str) -> str:
         """Adds the rules of a `CompiledSchema.text`."""
@@ -101,7 +100,7 @@ class _ReplyWriter:
         leads = section.to_calls if self._calls else ()
         quotable = {it: parts for it in leads if (parts := self._tag_and_text(it))}
         others = tuple(it for it in leads if it not in quotable)
-        tags = self._any_tags((*self._model.text_markers, *others))
+        tags = self._any_tags(withheld=(*self._model.text_markers, *others))
         options = [f"{tags} {self._after('TEXT', section.closing)} {rest}"]
         options += self._to_calls(section._replace(to_calls=others), tags, "TEXT")
         for lead, (tag, text) in quotable.items():
@@ -115,16 +114,16 @@ class _ReplyWriter:
                 return tag, text
         return None
 
-    def _any_tags(self, withheld: tuple[str, ...]) -> str:
-        """Text up to any tags but those in some markers. llguidance matches a tag's token only by its id."""
-        tokenizer = self._tokenizer
-        tags = tokenizer.tags - tokenizer.marker_tokens(withheld)
-        if not tags or self._format.calls == "banned":
+    def _any_tags(self, text: str = "TEXT", withheld: tuple[str, ...] | None = None) -> str:
+        """Text up to any tags, such as `<code>`, but those of markers. llguidance matches them only by id."""
+        tokenizer, markers = self._tokenizer, self._model.all_markers
+        tags = tokenizer.tags - tokenizer.marker_tokens(markers if withheld is None else withheld)
+        if not tags:
             return ""
         # It gives a token to only one of the sets that have it, so no two sets may overlap.
-        markers = tags & tokenizer.marker_tokens(self._model.all_markers)
-        sets = [_token_of([it]) for it in sorted(markers)] + [_token_of(tags - markers)] * (tags != markers)
-        body = f"(TEXT {_either(sets)})*"
+        apart = tags & tokenizer.marker_tokens(markers)
+        sets = [_token_of([it]) for it in sorted(apart)] + [_token_of(tags - apart)] * (tags != apart)
+        body = f"({text} {_either(sets)})*"
         self.rules[name := f"tags_{short_hash(body)}"] = body
         return name
 
@@ -164,7 +163,8 @@ class _ReplyWriter:
             ]
             text = self._lexeme(" & ".join(["TEXT", *(f"~({it})" for it in bans)]), False)
         closed = [f"{self._text_to(section.closing, text)} GAP"] if section.closing else []
-        return _either([f"{self._tags} {text}", *closed, *self._to_calls(section, self._tags, text)])
+        tags = self._any_tags(text)
+        return _either([f"{tags} {text}", *closed, *self._to_calls(section, tags, text)])
 
     def _to_calls(self, section: Section, tags: str, text: str) -> list[str]:
         options = []
@@ -183,7 +183,7 @@ class _ReplyWriter:
         return f"{self._literal(shared)} {self._literal(marker[len(shared) :])}"
 
     def _text_to(self, marker: str, text: str = "TEXT") -> str:
-        return f"{self._tags} {self._after(text, marker)}"
+        return f"{self._any_tags(text)} {self._after(text, marker)}"
 
     def _after(self, text: str, marker: str) -> str:
         return ending_with(text, marker, self._tokenizer.split_at_markers, self._lexeme)
