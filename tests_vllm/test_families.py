@@ -84,28 +84,31 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(pytestconfig, tmp_path_factory, folder):
+def pair(pytestconfig, tmp_path_factory, folder):
     if pytestconfig.getoption("--attach"):
-        pytest.skip("it needs a server of its own")
-    model = {"name": "smol", "source": str(folder), "maxContext": CONTEXT}
+        pytest.skip("it needs servers of its own")
+    models = [{"name": "smol", "source": str(folder), "maxContext": CONTEXT}]
     program, logs = pytestconfig.getoption("--vllm"), tmp_path_factory.mktemp("vllm")
-    with started(program, "decode", logs, models=[model], prefill={"replicas": 0}) as server:
-        yield wait_ready(server)[0]
+    with (
+        started(program, "prefill", logs, models=models) as prefill,
+        started(program, "decode", logs, models=models) as decode,
+    ):
+        yield wait_ready(prefill, decode)
 
 
-def gateway_of(server, folder, template=None):
+def gateway_of(pair, folder, template=None, *, hands_off=False):
     model = ModelSettings(name="smol", source=str(folder), chat_template=template)
-    return gateway_before([], [server], models=(model,))
+    return gateway_before(pair[:hands_off], pair[1:], models=(model,))
 
 
-async def test_a_model_with_recurrent_state_agrees_with_transformers(server, folder):
-    prompt, tokenizer = (
-        [3 + 7 * at % 250 for at in range(600)],
-        Tokenizer.from_file(str(folder / "tokenizer.json")),
-    )
+@pytest.mark.parametrize("hands_off", [False, True], ids=["aggregated", "handoff"])
+async def test_a_model_with_recurrent_state_agrees_with_transformers(pair, folder, hands_off):
+    prompt = [3 + hands_off + 7 * at % 250 for at in range(600)]
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     forced = tokenizer.token_to_id("a")
-    async with gateway_of(server, folder) as gateway:
+    async with gateway_of(pair, folder, hands_off=hands_off) as gateway:
         reply = await ask(gateway, prompt, max_tokens=4, logprobs=1, logit_bias={forced: 100})
+    assert reply["timings"]["transferred_tokens"] == len(prompt) * hands_off
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     with torch.inference_mode():
         expected = model(torch.tensor([[*prompt, *[forced] * 3]])).logits[0, -4:].log_softmax(-1)[:, forced]
@@ -113,7 +116,7 @@ async def test_a_model_with_recurrent_state_agrees_with_transformers(server, fol
 
 
 @pytest.mark.parametrize("kind", FORMATS)
-async def test_each_kind_of_call_fits_its_schema(server, folder, kind):
+async def test_each_kind_of_call_fits_its_schema(pair, folder, kind):
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     body = {
         "model": "smol",
@@ -123,7 +126,7 @@ async def test_each_kind_of_call_fits_its_schema(server, folder, kind):
         "parallel_tool_calls": False,
         "logit_bias": {tokenizer.encode(text).ids[0]: bias for text, bias in FORMATS[kind].items()},
     }
-    async with gateway_of(server, folder, ALL_FAMILIES[kind][0]) as gateway:
+    async with gateway_of(pair, folder, ALL_FAMILIES[kind][0]) as gateway:
         for question in ("Go.", "And now?", "Which word is it?"):
             messages = [{"role": "user", "content": question}]
             reply = await gateway.http.post("/v1/chat/completions", json=body | {"messages": messages})
