@@ -73,7 +73,7 @@ class ModelText:
             self.format = learn_format(templates[0], templates[-1], vocabulary)
             self.renderer = ChatRenderer(templates[0], templates[-1], self.format)
             tokenizer.reserve(self.renderer.is_control)
-        self.image_placeholder = self.renderer and ImagePlaceholder.learn(self.renderer, tokenizer)
+        self.image_placeholder = ImagePlaceholder.learn(self.renderer, tokenizer) if self.renderer else None
         calls = self.format.tool_calls
         self.argument_syntax = (
             Syntax.of(calls, tokenizer.split_at_markers, tokenizer.piece) if calls else JSON
