@@ -4,11 +4,10 @@ from functools import partial
 
 import pytest
 from tests_models.real_models import REAL_MODELS, reference_logprobs
-from tests_models.test_fused import ROUTED_TOLERANCES
 from tokenizers import Tokenizer
 
 from support.conformance import judge
-from support.kv_paths import PROMPT_TOKENS, KvPaths, assert_within
+from support.kv_paths import PROMPT_TOKENS, KvPaths
 from support.processes import running, worker
 from tercet_core.models.engine_shape import read_shape
 from tercet_core.models.files import fetch_model
@@ -51,8 +50,7 @@ async def test_every_path_agrees_with_transformers(tmp_path, name, first, then):
             await paths.tier("cold", cold)
     differences = paths.differences(partial(reference_logprobs, folder))
     print(f"{name}, {first} then {then}: largest difference {differences.max():.2f}")
-    assert_within(differences, REAL_TOLERANCE["worst"], folder)
-    assert differences.max() < ROUTED_TOLERANCES["bf16"]["worst"]
+    assert differences.max() < REAL_TOLERANCE["worst"]
     if first == then:
         assert all(answer == paths.answers["handoff"] for answer in paths.answers.values())
 

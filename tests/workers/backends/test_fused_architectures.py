@@ -1,9 +1,9 @@
 """The fused back end against transformers, on tiny models with each feature that it declares.
 
 Where a router's best experts are nearly tied, any rounding may choose another, and a tiny random model then
-answers quite differently. So the arithmetic is checked with every expert chosen, and routing in a model's
-last layer, where one token's choice affects no other token. The weights are ones that 8 bits hold exactly, so
-int8 must agree as closely as bf16.
+answers quite differently. So transformers is given the same experts, or every expert is chosen, or routing is
+only in the last layer, where one token's choice affects no other token. The weights are ones that 8 bits hold
+exactly, so int8 must agree as closely as bf16.
 """
 
 import functools
@@ -23,7 +23,7 @@ from tercet_proto.encodings import decode
 from tercet_proto.keys import PAGE_TOKENS
 from tercet_workers.backends.base import Row, Sampling
 from tercet_workers.backends.checkpoint import read_checkpoint
-from tercet_workers.backends.fused import loading
+from tercet_workers.backends.fused import _native, loading
 from workers.backends.conftest import SPECIAL_MODELS
 from workers.backends.harness import (
     configure,
@@ -33,13 +33,12 @@ from workers.backends.harness import (
     random_tokens,
     reference,
 )
+from workers.backends.routing import CLEAR_MARGIN, GivenExperts, hook_routers, logprobs_and_experts
 from workers.backends.test_accuracy import TINY_TOLERANCE, assert_close
 from workers.backends.test_int8 import on_a_grid, rewritten
 
 # Around the windows, YaRN's original context, and where a window leaves a segment of attention.
 LENGTHS = [1, 2, 21, 22, 40, 41, 65, 256, 257, 276, 277, 296, 400]
-CLEAR_MARGIN = 0.1
-"""Between the router's logits for the last expert chosen and the next. Theirs spread by about 1."""
 
 DENSE = ("linear-rope", "yarn", "smollm3", "granite", "mistral-window", "qwen2-window")
 SPARSE = ("granitemoe", "mixtral", "qwen3-moe", "qwen3-moe-mixed")
@@ -50,6 +49,7 @@ ROUTED_LAST = {
     "mixtral-routed": ARCHITECTURE_MODELS["mixtral"] | {"num_hidden_layers": 1, "num_experts_per_tok": 1},
     "qwen3-moe-routed": SPECIAL_MODELS["ragged-experts"] | {"mlp_only_layers": [0, 1]},
 }
+ROUTED = {f"{name}-throughout": ARCHITECTURE_MODELS[name] for name in SPARSE}
 each_format = pytest.mark.parametrize("weights", ["bf16", "int8"])
 
 
@@ -57,7 +57,7 @@ each_format = pytest.mark.parametrize("weights", ["bf16", "int8"])
 def folder_of(tmp_path_factory):
     @functools.cache
     def write(name):
-        drawn = write_checkpoint(tmp_path_factory.mktemp(name), **(CONTINUOUS | ROUTED_LAST)[name])
+        drawn = write_checkpoint(tmp_path_factory.mktemp(name), **(CONTINUOUS | ROUTED_LAST | ROUTED)[name])
         return rewritten(drawn, tmp_path_factory.mktemp(name) / "model", on_a_grid)
 
     return write
@@ -66,16 +66,17 @@ def folder_of(tmp_path_factory):
 @functools.cache
 def expected_of(folder):
     tokens = random_tokens(folder, LENGTHS[-1])
+    routed = []
+    return tokens, transformers_logprobs(folder, tokens, lambda it: routed.append(it[0].numpy())), routed
+
+
+def transformers_logprobs(folder, tokens, on_routing):
     model = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, experts_implementation="eager"
     )
-    routed = []
-    for module in model.modules():
-        if type(module).__name__.endswith("Router"):
-            module.register_forward_hook(lambda _, __, output: routed.append(output[0].numpy()))
+    hook_routers(model, on_routing)
     with torch.no_grad():
-        logits = model(torch.tensor([list(tokens)])).logits[0]
-    return tokens, logits.double().log_softmax(-1).numpy(), routed
+        return model(torch.tensor([list(tokens)])).logits[0].double().log_softmax(-1).numpy()
 
 
 @each_format
@@ -95,6 +96,24 @@ def test_every_token_with_a_clear_choice_of_experts_agrees(folder_of, name, isa,
     ours = logprobs_throughout(open_backend(folder, isa, threads=2, weights=weights), tokens[:128])
     assert clear.sum() >= 20
     assert_close(ours[clear], expected[:128][clear], **TINY_TOLERANCE)
+
+
+@each_format
+@pytest.mark.parametrize("name", ROUTED)
+def test_every_token_agrees_if_transformers_is_given_the_same_experts(folder_of, name, isa, weights):
+    tokens, shape = random_tokens(folder := folder_of(name), 128), read_shape(folder)
+    ours, experts = logprobs_and_experts(open_backend(folder, isa, weights=weights), tokens, shape)
+    given = GivenExperts(experts, shape)
+    assert_close(ours, transformers_logprobs(folder, tokens, given), **TINY_TOLERANCE)
+    assert np.max(given.gaps) < CLEAR_MARGIN
+
+
+def test_chosen_experts_exist_only_for_the_tokens_of_a_step(folder_of):
+    dense, sparse = (open_backend(folder_of(it))._open() for it in ("granite", "mixtral"))
+    assert _native.chosen_experts(dense, 0) == []
+    for token in (-1, _native.MAX_STEP_TOKENS):
+        with pytest.raises(ValueError, match="a step has no token"):
+            _native.chosen_experts(sparse, token)
 
 
 def test_the_tiny_models_have_every_feature_that_fused_declares(folder_of):

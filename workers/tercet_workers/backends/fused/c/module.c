@@ -219,6 +219,23 @@ static PyObject *run(PyObject *module, PyObject *arguments) {
     return samples;
 }
 
+/* For one of the last step's tokens, in the last layer with experts that ran. Another implementation that is
+ * given these can be compared with this one even where rounding decided between two experts. */
+static PyObject *chosen_experts(PyObject *module, PyObject *arguments) {
+    Model *model;
+    int token;
+    if (!PyArg_ParseTuple(arguments, "O&i", to_model, &model, &token) || !check_idle(model)) return NULL;
+    if (token < 0 || token >= MAX_STEP_TOKENS)
+        return PyErr_Format(PyExc_ValueError, "a step has no token %d", token);
+    const int count = model->choices ? model->config.experts_per_token : 0;
+    PyObject *experts = PyList_New(count);
+    for (int i = 0; experts && i < count; i++) {
+        PyObject *expert = PyLong_FromLong(model->choices[token * count + i].expert);
+        if (!expert || PyList_SetItem(experts, i, expert)) Py_CLEAR(experts);
+    }
+    return experts;
+}
+
 /* A number too large to hold becomes the largest, and so is refused like any other page that is not there. */
 static int to_page(PyObject *number, void *result) {
     return (*(Py_ssize_t *)result = PyNumber_AsSsize_t(number, NULL)) != -1 || !PyErr_Occurred();
@@ -271,6 +288,7 @@ static PyMethodDef functions[] = {
     {"store_rows", py_store_rows, METH_VARARGS, NULL},
     {"store_vector", py_store_vector, METH_VARARGS, NULL},
     {"run", run, METH_VARARGS, NULL},
+    {"chosen_experts", chosen_experts, METH_VARARGS, NULL},
     {"export_page", py_export_page, METH_VARARGS, NULL},
     {"import_page", py_import_page, METH_VARARGS, NULL},
     {0},
