@@ -79,6 +79,6 @@ class KvPaths:
 
 
 def assert_within(differences, tolerance, folder):
-    """As docs/deploy/models.md says, 15% of positions may exceed it where rounding chooses experts."""
+    """In a tiny mixture, 15% of positions may exceed it, since rounding decides between tied experts."""
     rerouted = int(0.15 * OUTPUT_TOKENS) if read_shape(folder).experts else 0
     assert (~(differences < tolerance)).sum(axis=1).max() <= rerouted, differences
