@@ -34,9 +34,8 @@ class ModelWidth(NamedTuple):
             floats += experts.count + experts.chosen * experts.size
             floats += _USUAL_THREADS * _THREAD_ROWS * hidden // _STEP_TOKENS
             quantised += experts.chosen * experts.size
-        token_bytes = (
-            4 * floats + quantised * 17 / 8 + 64 * (shape.heads + 8)
-        )  # A row has a spare cache line.
+        spare_cache_lines = 64 * (shape.heads + 8)  # One for each row.
+        token_bytes = 4 * floats + quantised * 17 / 8 + spare_cache_lines
         step_bytes = _STEP_TOKENS * token_bytes + _PARTIALS * (4 * shape.head_size + 64)
         return cls(math.ceil(step_bytes / 2**20), shape.vocabulary_size)
 

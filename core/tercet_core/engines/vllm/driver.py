@@ -220,9 +220,7 @@ class VllmDriver(EngineDriver):
             "DO_NOT_TRACK": "1",
             "VLLM_NIXL_SIDE_CHANNEL_PORT": str(placement.extra_port or _SIDE_CHANNEL_PORT),
         }
-        if (
-            placement.model_facts.recurrent
-        ):  # NIXL refuses the default layout of the state, and vLLM would not start.
+        if placement.model_facts.recurrent:  # With the state's default layout, NIXL would not start.
             env["VLLM_SSM_CONV_STATE_LAYOUT"] = "DS"
         per_rank = placement.threads and max(placement.threads // self.group.spec.devices, 1)
         if threads := self.group.spec.threads or per_rank:
