@@ -73,6 +73,13 @@ def said(reply):
     return reply.choices[0].message.content
 
 
+def written(reply):
+    """The reply's tokens. They begin with the space that the template puts before an answer."""
+    text = "".join(it.token for it in reply.choices[0].logprobs.content)
+    assert text == f" {said(reply)}"
+    return text
+
+
 def cached(reply):
     return reply.usage.prompt_tokens_details.cached_tokens
 
@@ -93,7 +100,7 @@ def reference(image, answer):
 async def test_an_answer_through_a_handoff_is_that_of_transformers(gateway, prefill, decode):
     image, before = new("red"), decode.metric("external_prefix_cache_hits_total")
     reply = await chat(gateway, asking(image), logprobs=True, top_logprobs=2)
-    length, expected = await asyncio.to_thread(reference, image, said(reply))
+    length, expected = await asyncio.to_thread(reference, image, written(reply))
     scored = reply.choices[0].logprobs.content
     assert "red" in said(reply).lower() and reply.usage.prompt_tokens == length
     assert [it.logprob for it in scored] == pytest.approx(expected, abs=0.15)
@@ -112,7 +119,7 @@ async def test_images_among_text_and_turns_give_what_vllms_own_chat_route_gives(
     url, headers = f"http://{decode.address}/v1/chat/completions", {"Authorization": f"Bearer {KEY}"}
     own = (await asyncio.to_thread(http.post, url, json=body, headers=headers, timeout=300)).json()
     (choice,) = own["choices"]
-    assert said(reply) == choice["message"]["content"]
+    assert written(reply) == choice["message"]["content"]
     assert reply.usage.prompt_tokens == own["usage"]["prompt_tokens"]
     ours = [it.logprob for it in reply.choices[0].logprobs.content]
     assert ours == pytest.approx(
