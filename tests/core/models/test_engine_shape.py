@@ -72,8 +72,10 @@ def test_rope_is_that_of_transformers_for_any_parameters():
 def test_a_leftover_of_training_does_not_change_the_context(key, value):
     config = ModelConfig(config_of("yarn", **{key: value}))
     assert derive_shape(config).max_context == config.default_context() == 512
-    runs = [it.runs for it in engine_support(config, 512)]
-    assert runs == [True, True, value == 4096]  # vLLM does read these keys.
+    fused, torch, vllm = engine_support(config, 512)
+    assert fused.runs and torch.runs
+    assert vllm.runs == (value != 10**30)  # vLLM does read these keys.
+    assert ("--hf-overrides extends its context of 128" in vllm.reason) == (value == 128)
 
 
 def test_the_kv_of_each_layer_follows_from_its_kind():
