@@ -1434,7 +1434,7 @@ spec:
                     recurrent:
                       description: True if it has layers with recurrent state.
                       type: boolean
-                    converted:
+                    convertTokenizer:
                       description: True if an init container converts its vocabulary for vLLM.
                       type: boolean
                     adapterRank:

@@ -22,7 +22,7 @@ from tercet_core.models.sizing import size_of
 from tercet_core.models.task import NEEDS_VLLM, checkpoint_task
 from tercet_core.models.tokenizer import needs_conversion, save_tokenizer
 from tercet_core.models.vision import takes_images
-from tercet_core.models.working_memory import ModelWidth
+from tercet_core.models.working_memory import BufferSizes
 from tercet_core.settings.process import ModelSettings, Settings, Task
 
 log = logging.getLogger(__name__)
@@ -54,13 +54,13 @@ class FetchedModel(Settings):
     commit: str | None = None
     """None for a folder."""
     size: tuple[int, int, int] | None = None
-    """A `ModelSize` without its width. Lists are short, and the report must fit in 4 KiB."""
-    width: ModelWidth | None = None
+    """A `ModelSize` without `buffers`, as every release reads it. A list keeps the report within 4 KiB."""
+    buffers: BufferSizes | None = None
     task: Task = "generate"
     """The checkpoint's own."""
     images: bool | None = None
     recurrent: bool | None = None
-    converted: bool | None = None
+    convert_tokenizer: bool | None = None
     """Whether vLLM needs a converted copy of its vocabulary."""
     adapter_rank: int | None = None
 
@@ -117,9 +117,9 @@ def _resolve(model: ModelSettings, settings: FetchSettings) -> FetchedModel:
     return FetchedModel(
         commit=commit,
         size=size and size[:3],
-        width=size and size.width,
+        buffers=size and size.buffers,
         task=task,
         images=takes_images(folder) or None,
         recurrent=bool(config.recurrent) or None,
-        converted=needs_conversion(folder, (snapshot and snapshot.listing) or ()) or None,
+        convert_tokenizer=needs_conversion(folder, (snapshot and snapshot.listing) or ()) or None,
     )

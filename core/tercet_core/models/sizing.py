@@ -11,7 +11,7 @@ from tercet_core.errors import ManifestError, UnsupportedModelError
 from tercet_core.models.config import ModelConfig
 from tercet_core.models.dimensions import ModelDimensions
 from tercet_core.models.engine_shape import derive_shape
-from tercet_core.models.working_memory import ModelWidth, working_bytes
+from tercet_core.models.working_memory import BufferSizes, working_bytes
 from tercet_core.settings.process import WorkerSettings
 from tercet_core.shape import ModelShape
 from tercet_proto.keys import PAGE_TOKENS
@@ -35,13 +35,13 @@ class ModelSize(NamedTuple):
     """At 16 bits, like `kv_bytes_per_token`."""
     kv_bytes_per_token: int
     max_context: int
-    width: ModelWidth | None = None
+    buffers: BufferSizes | None = None
     """None if Tercet's engine cannot run it, or if a fetch Job of the first release examined it."""
 
     @classmethod
     def of(cls, shape: ModelShape) -> Self:
         token_bytes = shape.kv_spec.page_bytes("bf16") // PAGE_TOKENS
-        return cls(shape.parameters * _BF16_BYTES, token_bytes, shape.max_context, ModelWidth.of(shape))
+        return cls(shape.parameters * _BF16_BYTES, token_bytes, shape.max_context, BufferSizes.of(shape))
 
     def token_bytes(self, kv_format: str) -> int:
         """The bytes of one token's KV. Every format other than `f32` is taken to have 16 bits."""
@@ -179,8 +179,8 @@ def _headroom(settings: WorkerSettings, sizes: Sequence[ModelSize | None]) -> in
         it.weight_bytes_in(m.weights) for m, it in zip(settings.models, sizes, strict=True) if it
     )
     resident = sum(total <= (settings.weight_bytes or total) for total in accumulate(weights))
-    widths = [size.width for size in sizes if size and size.width]
-    return max(0, working_bytes(settings, widths, resident) - RUNTIME_BYTES)
+    buffers = [size.buffers for size in sizes if size and size.buffers]
+    return max(0, working_bytes(settings, buffers, resident) - RUNTIME_BYTES)
 
 
 def _default_pages(context: int) -> int:

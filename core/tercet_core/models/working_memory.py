@@ -18,7 +18,7 @@ _SAMPLER_BYTES, _GRAMMAR_BYTES = 28, 1024
 _USUAL_THREADS = 16
 
 
-class ModelWidth(NamedTuple):
+class BufferSizes(NamedTuple):
     """The two figures of a model that working memory depends on."""
 
     step_mebibytes: int
@@ -40,15 +40,15 @@ class ModelWidth(NamedTuple):
         return cls(math.ceil(step_bytes / 2**20), shape.vocabulary_size)
 
 
-def working_bytes(settings: WorkerSettings, widths: Sequence[ModelWidth], resident: int) -> int:
+def working_bytes(settings: WorkerSettings, models: Sequence[BufferSizes], resident: int) -> int:
     """At most `resident` of the models are in memory at one time. The others have freed their buffers."""
     if settings.role == "prefill":  # It samples nothing.
         sampling = grammars = 0
     else:
         sampling = 4 * _LOGIT_ROWS + (settings.threads or _USUAL_THREADS) * _SAMPLER_BYTES
         # Models share the index of one tokenizer, and two tokenizers rarely have the same size.
-        grammars = _GRAMMAR_BYTES * sum({it.vocabulary_size for it in widths})
+        grammars = _GRAMMAR_BYTES * sum({it.vocabulary_size for it in models})
     buffers = sorted(
-        ((it.step_mebibytes << 20) + sampling * it.vocabulary_size for it in widths), reverse=True
+        ((it.step_mebibytes << 20) + sampling * it.vocabulary_size for it in models), reverse=True
     )
     return _PROCESS_BYTES + grammars + sum(buffers[:resident])

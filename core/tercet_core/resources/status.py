@@ -99,7 +99,7 @@ class ModelStatus(_StatusSection):
     """True if its config has a part for images."""
     recurrent: bool | None = None
     """True if it has layers with recurrent state."""
-    converted: bool | None = None
+    convert_tokenizer: bool | None = None
     """True if an init container converts its vocabulary for vLLM."""
     adapter_rank: int | None = None
     """Set if this is a LoRA adapter: the largest rank of its matrices."""

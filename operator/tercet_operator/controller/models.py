@@ -173,7 +173,7 @@ def _record(pool: InferencePool, model: ModelSource, found: FetchedModel) -> Mod
     """A model that is examined again keeps its sizes, so that its pods ask for no more memory than before."""
     known = record_for(model, pool.status.models)
     again = known and _awaits_new_image(pool, known)
-    size = recorded_size(known) if again else found.size and ModelSize(*found.size, found.width)
+    size = recorded_size(known) if again else found.size and ModelSize(*found.size, found.buffers)
     return ModelStatus(
         name=model.name,
         source=model.source,
@@ -184,12 +184,12 @@ def _record(pool: InferencePool, model: ModelSource, found: FetchedModel) -> Mod
         task=found.task if found.task == "embed" else None,
         images=found.images,
         recurrent=found.recurrent,
-        converted=found.converted,
+        convert_tokenizer=found.convert_tokenizer,
         adapter_rank=found.adapter_rank,
         weight_bytes=size and size.weight_bytes,
         kv_bytes_per_token=size and size.kv_bytes_per_token,
         max_context=size and size.max_context,
-        **(size.width._asdict() if size and size.width else {}),
+        **(size.buffers._asdict() if size and size.buffers else {}),
     )
 
 

@@ -11,7 +11,7 @@ from typing import TypeVar
 from tercet_core.engines.group import with_group_specs
 from tercet_core.engines.registry import drivers_for, with_checked_tasks
 from tercet_core.models.sizing import MIB, ModelSize
-from tercet_core.models.working_memory import ModelWidth
+from tercet_core.models.working_memory import BufferSizes
 from tercet_core.resources.accelerator import Accelerators
 from tercet_core.resources.pod import ResourceRequirements
 from tercet_core.resources.pool import AdapterSpec, InferencePool, ModelSource
@@ -102,8 +102,8 @@ def image_to_record(pool: InferencePool, default: str, *, ready: bool) -> str | 
 def recorded_size(record: ModelStatus | None) -> ModelSize | None:
     if record and record.weight_bytes and record.kv_bytes_per_token and record.max_context:
         step, vocabulary = record.step_mebibytes, record.vocabulary_size
-        width = ModelWidth(step, vocabulary) if step and vocabulary else None
-        return ModelSize(record.weight_bytes, record.kv_bytes_per_token, record.max_context, width)
+        buffers = BufferSizes(step, vocabulary) if step and vocabulary else None
+        return ModelSize(record.weight_bytes, record.kv_bytes_per_token, record.max_context, buffers)
     return None
 
 

@@ -36,7 +36,7 @@ def add_fetcher(workload: Workload, pod: Object, name: str, settings: FetchSetti
 
 def tokenizer_in_pod(pool: InferencePool) -> Path | None:
     """Where a server finds the model's converted tokenizer, if it needs one."""
-    return _TOKENIZER_FOLDER if any(record.converted for record in model_records(pool)) else None
+    return _TOKENIZER_FOLDER if any(record.convert_tokenizer for record in model_records(pool)) else None
 
 
 def mount_tokenizer(pool: InferencePool, pod: Object) -> None:

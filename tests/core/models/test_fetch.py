@@ -89,7 +89,7 @@ def test_the_real_model_has_its_known_size(fetch):
 
 def test_a_folder_has_a_size_and_no_commit(fetch, folder):
     found = fetch(folder, weights=True)
-    assert (found.commit, found.size[2], found.width.vocabulary_size) == (None, 64, 10)
+    assert (found.commit, found.size[2], found.buffers.vocabulary_size) == (None, 64, 10)
 
 
 def test_a_missing_token_is_named(fetch):
@@ -116,5 +116,7 @@ def test_a_model_that_the_pools_back_end_lacks_is_refused_before_its_weights(fol
 
 
 def test_the_largest_report_fits_a_termination_message():
-    largest = FetchedModel(commit=FIRST, size=(10**13, 10**8, 2**31), width=(9999, 2**22), converted=True)
+    largest = FetchedModel(
+        commit=FIRST, size=(10**13, 10**8, 2**31), buffers=(9999, 2**22), convert_tokenizer=True
+    )
     assert len(FetchReport(models=(largest,) * MODELS_PER_JOB).to_json()) < 4096

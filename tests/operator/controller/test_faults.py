@@ -120,7 +120,7 @@ async def test_replacing_the_image_lets_a_running_vision_model_take_images(opera
 
 
 async def test_models_that_one_report_cannot_hold_take_two_jobs_and_the_pool_waits_for_both(operator):
-    api, found = operator.api, {"commit": "c" * 40, "size": [2**20, 2**10, 512], "width": [100, 320]}
+    api, found = operator.api, {"commit": "c" * 40, "size": [2**20, 2**10, 512], "buffers": [100, 320]}
     put_pool(api, "many", models=[{"name": f"m{it}", "source": f"owner/m{it}"} for it in range(32)])
 
     def job_for(source):

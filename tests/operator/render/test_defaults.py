@@ -124,9 +124,9 @@ def test_the_request_covers_what_a_worker_will_plan_and_little_more(layers, cont
             | {"num_hidden_layers": layers, "num_attention_heads": 8, "max_position_embeddings": 32_768}
         )
     )
-    *figures, width = ModelSize.of(shape)
+    *figures, buffers = ModelSize.of(shape)
     names = ("weightBytes", "kvBytesPerToken", "maxContext", "stepMebibytes", "vocabularySize")
-    size = dict(zip(names, (*figures, *width), strict=True))
+    size = dict(zip(names, (*figures, *buffers), strict=True))
     spec = {
         "status": {"models": [MODEL | size]},
         "models": [MODEL | {"maxContext": context}],

@@ -28,7 +28,7 @@ def rendered(source="owner/model", **found):
 def test_a_server_is_given_a_tiktoken_vocabulary_in_a_form_that_needs_no_code(tmp_path):
     file = write_kimi(tmp_path, unk_token="[ABSENT]")
     (tmp_path / "config.json").write_text(json.dumps({"vocab_size": 320}))
-    pool, pods = rendered(str(tmp_path), converted=True)
+    pool, pods = rendered(str(tmp_path), convertTokenizer=True)
     (server,), fetcher = pods["decode"]["containers"], pods["decode"]["initContainers"][-1]
     (settings,) = (
         FetchSettings.from_json(it["value"]) for it in fetcher["env"] if it["name"] == SETTINGS_VARIABLE
@@ -41,7 +41,7 @@ def test_a_server_is_given_a_tiktoken_vocabulary_in_a_form_that_needs_no_code(tm
     )
 
     (target := tmp_path / "converted").mkdir()
-    assert fetch_all(settings.model_copy(update={"tokenizer_to": target})).models[0].converted
+    assert fetch_all(settings.model_copy(update={"tokenizer_to": target})).models[0].convert_tokenizer
     loaded, text = transformers.AutoTokenizer.from_pretrained(target), "the 1234<|im_end|>"
     assert (loaded.is_fast, len(loaded), loaded.eos_token) == (True, 320, "[EOS]")
     assert loaded.encode(text) == ModelTokenizer(file).encode_prompt(text)
