@@ -13,7 +13,8 @@ from tercet_gateway.types.images import Image
 FinishReason = Literal["stop", "length", "tool_calls"]
 """Engines give only the first two. The output parser adds the third."""
 Cancel = Callable[[], object]
-_MAX_BIAS = 100.0
+MAX_LOGIT_BIAS = 100
+"""In either direction, as at OpenAI and in vLLM."""
 
 
 class ModelRevision(NamedTuple):
@@ -111,7 +112,9 @@ class EngineRequest:
         if self.max_tokens != 0:
             return self
         *prompt, last = self.prompt
-        forced = SamplingParams(0, 0, logit_bias={last: _MAX_BIAS}, top_logprobs=self.sampling.top_logprobs)
+        forced = SamplingParams(
+            0, 0, logit_bias={last: MAX_LOGIT_BIAS}, top_logprobs=self.sampling.top_logprobs
+        )
         return replace(self, prompt=prompt, max_tokens=1, sampling=forced)
 
     @classmethod

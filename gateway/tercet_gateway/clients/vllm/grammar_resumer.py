@@ -14,7 +14,14 @@ from tercet_core.errors import TercetError
 from tercet_core.models.grammar import GrammarError, GrammarMatcher
 from tercet_gateway.clients.vllm.messages import MAX_BIASES, Json
 from tercet_gateway.types.errors import invalid
-from tercet_gateway.types.request import EngineRequest, FinishReason, GenerationListener, Grammar, Logprobs
+from tercet_gateway.types.request import (
+    MAX_LOGIT_BIAS,
+    EngineRequest,
+    FinishReason,
+    GenerationListener,
+    Grammar,
+    Logprobs,
+)
 
 Starter = Callable[[EngineRequest, Sequence[int], GenerationListener, Json], Callable[[], object]]
 """Starts a sequence without a grammar, overriding these request fields. Returns a function to cancel it."""
@@ -95,7 +102,7 @@ class GrammarResumer:
 
     def _resume(self) -> None:
         allowed = [*islice(self._matcher.allowed(), _MAX_ALLOWED + 1)]
-        biases = {**self._request.sampling.logit_bias, **dict.fromkeys(self._rejected, -100)}
+        biases = {**self._request.sampling.logit_bias, **dict.fromkeys(self._rejected, -MAX_LOGIT_BIAS)}
         overrides: Json = {}
         if len(allowed) <= _MAX_ALLOWED or len(self._rejected) > _MAX_REJECTED or len(biases) > MAX_BIASES:
             overrides = {"max_tokens": 1, "allowed_token_ids": allowed[:_MAX_ALLOWED]}

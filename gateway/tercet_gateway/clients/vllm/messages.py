@@ -14,7 +14,7 @@ from tercet_core.engines.vllm.identity import VllmIdentity
 from tercet_core.settings.process import WorkerRole
 from tercet_gateway.routing.worker_state import ServedModel, WorkerCapabilities, WorkerState
 from tercet_gateway.types.errors import unsupported
-from tercet_gateway.types.request import EngineRequest, Logprobs, ModelRevision, PrefillReport
+from tercet_gateway.types.request import MAX_LOGIT_BIAS, EngineRequest, Logprobs, ModelRevision, PrefillReport
 from tercet_proto.keys import PAGE_TOKENS
 
 Json = Mapping[str, Any]
@@ -115,7 +115,7 @@ def with_earlier_penalties(request: EngineRequest, output: Sequence[int]) -> Eng
     for token, count in Counter(output).most_common():
         if token in biases or len(biases) < MAX_BIASES:
             penalty = sampling.presence_penalty + count * sampling.frequency_penalty
-            biases[token] = max(-100, min(100, biases.get(token, 0) - penalty))
+            biases[token] = max(-MAX_LOGIT_BIAS, min(MAX_LOGIT_BIAS, biases.get(token, 0) - penalty))
     return replace(request, sampling=replace(sampling, logit_bias=biases))
 
 

@@ -12,7 +12,7 @@ from tercet_gateway.http.common.state import GATEWAY, TENANT
 from tercet_gateway.serving.inference_request import InferenceRequest
 from tercet_gateway.text.prompt.template import TemplateOptions
 from tercet_gateway.types.errors import quoted
-from tercet_gateway.types.request import SamplingParams
+from tercet_gateway.types.request import MAX_LOGIT_BIAS, SamplingParams
 
 MAX_MESSAGES = 10_000
 MAX_STOPS = 32
@@ -36,8 +36,10 @@ def _biases(value: object) -> dict[int, float]:
     for token, bias in value.items():
         if not (token.isascii() and token.isdigit() and len(token) <= 10):
             raise ValueError(f"{quoted(token)} is not a token id")
-        if type(bias) not in (int, float) or not -100 <= bias <= 100:
-            raise ValueError(f"the bias of {token} must be a number from -100 to 100")
+        if type(bias) not in (int, float) or not -MAX_LOGIT_BIAS <= bias <= MAX_LOGIT_BIAS:
+            raise ValueError(
+                f"the bias of {token} must be a number from -{MAX_LOGIT_BIAS} to {MAX_LOGIT_BIAS}"
+            )
     return {int(token): float(bias) for token, bias in value.items()}
 
 
