@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from tercet_core.models.files import fetch_model
 from tercet_core.settings.process import ModelSettings
 from workers.backends.routing import hook_routers
-from workers.backends.test_accuracy import REAL_INT8_TOLERANCE, REAL_TOLERANCE
+from workers.backends.test_accuracy import REAL_INT8_TOLERANCE, REAL_TOLERANCE, errors_by_position
 from workers.backends.test_int8 import SPAN
 
 REAL_MODELS = {
@@ -79,7 +79,7 @@ def round_to_8_bits(module, _):
 
 
 def report(label, ours, theirs):
-    """Each position's largest difference and divergence. The largest of all are printed."""
-    worst, divergence = np.abs(ours - theirs).max(axis=1), (np.exp(theirs) * (theirs - ours)).sum(axis=1)
+    """Prints the largest of `errors_by_position`, and returns them all."""
+    worst, divergence = errors_by_position(ours, theirs)
     print(f"{label}: largest difference {worst.max():.2g}, largest divergence {divergence.max():.2g}")
     return worst, divergence

@@ -2,7 +2,7 @@ from functools import cache
 
 import pytest
 from tests_vllm.pool import gateway_before
-from tests_vllm.servers import Vllm, relayed, started, wait_ready
+from tests_vllm.servers import Vllm, relayed, started_pair, wait_ready
 
 from tercet_gateway.serving import model_registry
 
@@ -26,8 +26,8 @@ def servers(pytestconfig, tmp_path_factory):
         yield wait_ready(*map(Vllm, addresses.split(",")))
         return
     program, logs = pytestconfig.getoption("--vllm"), tmp_path_factory.mktemp("vllm")
-    with started(program, "prefill", logs) as prefill, started(program, "decode", logs) as decode:
-        yield wait_ready(prefill, decode)
+    with started_pair(program, logs) as ready:
+        yield ready
 
 
 @pytest.fixture(scope="module")
@@ -36,11 +36,8 @@ def warm_servers(pytestconfig, tmp_path_factory):
     if pytestconfig.getoption("--attach"):
         pytest.skip("it needs more servers than the two that are attached")
     program, logs = pytestconfig.getoption("--vllm"), tmp_path_factory.mktemp("warm")
-    with (
-        started(program, "prefill", logs, warm=True) as prefill,
-        started(program, "decode", logs, warm=True) as decode,
-    ):
-        yield wait_ready(prefill, decode)
+    with started_pair(program, logs, warm=True) as ready:
+        yield ready
 
 
 @pytest.fixture

@@ -108,6 +108,16 @@ def started(program, role, logs, *, warm=False, **fields):
         popen.wait()
 
 
+@contextmanager
+def started_pair(program, logs, **fields):
+    """A prefill and a decode server, once both are ready."""
+    with (
+        started(program, "prefill", logs, **fields) as prefill,
+        started(program, "decode", logs, **fields) as decode,
+    ):
+        yield wait_ready(prefill, decode)
+
+
 def wait_ready(*servers):
     wait_until(lambda: all(server.is_ready() for server in servers), "vLLM to start", 800)
     return servers

@@ -8,7 +8,7 @@ import torch
 import transformers
 from tests_vllm.local_pool import served
 from tests_vllm.pool import ask, gateway_before
-from tests_vllm.servers import CONTEXT, started, wait_ready
+from tests_vllm.servers import CONTEXT, started_pair
 from tokenizers import AddedToken, Tokenizer
 
 from support.checkpoints import write_checkpoint, write_tokenizer
@@ -89,11 +89,8 @@ def pair(pytestconfig, tmp_path_factory, folder):
         pytest.skip("it needs servers of its own")
     models = [{"name": "smol", "source": str(folder), "maxContext": CONTEXT}]
     program, logs = pytestconfig.getoption("--vllm"), tmp_path_factory.mktemp("vllm")
-    with (
-        started(program, "prefill", logs, models=models) as prefill,
-        started(program, "decode", logs, models=models) as decode,
-    ):
-        yield wait_ready(prefill, decode)
+    with started_pair(program, logs, models=models) as ready:
+        yield ready
 
 
 def gateway_of(pair, folder, template=None, *, hands_off=False):

@@ -12,7 +12,7 @@ import torch
 import transformers
 from PIL import Image
 from tests_vllm.pool import fallbacks, freed, gateway_before
-from tests_vllm.servers import KEY, relayed, started, wait_ready
+from tests_vllm.servers import KEY, relayed, started_pair
 
 from gateway.harness import http
 from support.pictures import chat_part, drawn, messages_part, responses_part
@@ -38,11 +38,8 @@ def servers(pytestconfig, tmp_path_factory):
             "args": ["--enforce-eager", "--skip-mm-profiling", f"--mm-processor-kwargs={json.dumps(SIZE)}"]
         },
     }
-    with (
-        started(program, "prefill", logs, **spec) as prefill,
-        started(program, "decode", logs, **spec) as decode,
-    ):
-        yield wait_ready(prefill, decode)
+    with started_pair(program, logs, **spec) as ready:
+        yield ready
 
 
 @pytest.fixture

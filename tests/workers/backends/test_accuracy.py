@@ -28,10 +28,16 @@ def lengths_up_to(limit):
     return [*(length for length in BOUNDARIES if length < limit - 1), limit - 1, limit]
 
 
+def errors_by_position(ours, theirs):
+    """The largest difference and the KL divergence."""
+    return np.abs(ours - theirs).max(axis=1), (np.exp(theirs) * (theirs - ours)).sum(axis=1)
+
+
 def assert_close(ours, theirs, *, worst, divergence):
     """Log probabilities are logits less a constant, so they are compared over the whole vocabulary."""
-    assert np.abs(ours - theirs).max() < worst
-    assert (np.exp(theirs) * (theirs - ours)).sum(axis=1).max() < divergence
+    differences, divergences = errors_by_position(ours, theirs)
+    assert differences.max() < worst
+    assert divergences.max() < divergence
 
 
 @functools.cache
