@@ -32,7 +32,7 @@ test-slow: .venv/.dev
 test-sanitizers: .venv/.dev
 	scripts/sanitize.sh $(BIN)/python $(or $(SANITIZER),address) $(ARGS)
 
-# On real weights of 1B to 3B parameters: 9 GB to download, and 14 GB of memory.
+# On real weights of 1B to 3B parameters: 9 GB to download, and 20 GB of memory.
 test-models: .venv/.dev
 	$(BIN)/pytest -o pythonpath="tests ." --timeout 1800 $(or $(ARGS),tests_models)
 
