@@ -73,7 +73,7 @@ async def test_a_string_ends_at_its_tag_with_or_without_a_newline_before_it(load
 @pytest.mark.parametrize("quote", "'\"")
 async def test_a_quoted_string_may_have_pythons_escapes_although_its_template_writes_none(load, quote):
     model, rng = load("unescaped", unescaped(quote), ("<|go|>", "<|done|>"), ()), random.Random(0)
-    literal = ['it\'s "so" ', "a\nb\\n\\\\", "\\d\\b\\1 \\ud800 \\xg", "''", '""']
+    literal = ['it\'s "so" ', "a\nb\\n\\\\", "a \\\nb\\n", "\\d\\b\\1 \\ud800 \\xg", "''", '""']
     cases = {it: it for it in literal}
     for value in ("".join(rng.choices("n\\'\",)\n\t\0é🦜", k=6)) for _ in range(15)):
         cases[json.dumps(value)[1:-1].replace("'", "\\'")] = value
@@ -81,6 +81,24 @@ async def test_a_quoted_string_may_have_pythons_escapes_although_its_template_wr
     for written, value in cases.items():
         text = f"<|go|>[put(a={quote}{written}{quote}, b={quote}{written}{quote})]<|done|>"
         assert await read(model, text, tools=two_strings()) == (None, "", [{"a": value, "b": value}])
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        ({"minLength": 1}, r"\d+\n\u00e9", "\\d+\né"),
+        ({"minLength": 3, "maxLength": 500}, r"\d\'\\\n", "\\d'\\\n"),
+        ({"pattern": r"^C:\\"}, r"C:\data", r"C:\data"),
+        ({"const": r"C:\data"}, r"C:\data", r"C:\data"),
+        ({"const": r"C:\new"}, r"C:\\new", r"C:\new"),
+        ({"enum": ["\\", "/"]}, r"\\", "\\"),
+        ({"enum": ["it's", "a', b"]}, r"a\', b", "a', b"),
+    ],
+)
+async def test_a_quoted_string_with_conditions_may_have_backslashes(load, schema, written, value):
+    model = load("unescaped", unescaped("'"), ("<|go|>", "<|done|>"), ())
+    text = f"<|go|>[put(a='{written}', b='1')]<|done|>"
+    assert await read(model, text, tools=two_strings(**schema)) == (None, "", [{"a": value, "b": "1"}])
 
 
 @pytest.mark.parametrize("before", ["", "I will.\n\n"])

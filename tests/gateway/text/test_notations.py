@@ -29,6 +29,12 @@ SCHEMAS = [
     {"m": {"type": "object", "additionalProperties": WHOLE, "maxProperties": 2}},
     {"dc:title": TEXT, "a b": WHOLE, "a=b": WHOLE, "a>b": WHOLE},
     {"p": {"type": "array", "prefixItems": [TEXT, WHOLE], "items": False, "minItems": 1}},
+    # Decoding an escape could break each of the rest, and some cannot be met without one.
+    {"a": {**TEXT, "minLength": 3, "maxLength": 4}},
+    {"a": {"const": "C:\\new\\"}},
+    {"a": {"enum": ["\\", "\\d", "\\\\n", "a', b"], "maxLength": 2}},
+    {"a": {**TEXT, "pattern": r"^C:\\[dn]$"}},
+    {"a": {**TEXT, "pattern": r"^\\\\n\\$"}},
 ]
 
 
@@ -48,7 +54,9 @@ def compiled(text, schema, strict=False):
 
 def sample(text, matcher, rng):
     """Random tokens with a leaning towards whatever ends a value, or None if they go on for too long."""
-    ends = [it for form in text.format.tool_calls.tags.forms for it in (form.after_value, form.inline_end)]
+    tags = text.format.tool_calls.tags
+    ends = [it for form in tags.forms for it in (form.after_value, form.inline_end)]
+    ends += [form.end + it for form in tags.forms if form.is_quoted for it in tags.followers]
     lures, output, planned = [text.tokenizer.encode_chat(it) for it in (*ends, *"\"'}]1\\") if it], [], []
     lures += [
         [token for letter in end for token in text.tokenizer.encode_chat(letter)] for end in ends if end
@@ -74,7 +82,7 @@ def test_whatever_the_grammar_allows_becomes_json_that_fits_the_schema(text):
         rules, warning, types = compiled(text, schema)
         start, _, rest = rules.partition("\n")
         grammar = f"start: {start} {json.dumps(closing[:1])}\n{rest}"
-        matchers = (LLMatcher(text.grammar_tokenizer().tokenizer, grammar, log_level=0) for _ in range(4))
+        matchers = (LLMatcher(text.grammar_tokenizer().tokenizer, grammar, log_level=0) for _ in range(8))
         samples = [it for matcher in matchers if (it := sample(text, matcher, rng))]
         assert samples and not warning, properties
         for written in samples:

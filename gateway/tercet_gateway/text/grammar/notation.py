@@ -120,7 +120,7 @@ class Syntax:
 
         if self.tags and (tagged or self.notation == "bare"):
             ends = {*"<>/\"'{}(),", *(form.after_key[0] for form in self.tags.forms), ":" * (not tagged)}
-            banned = _in_class(sorted(ends))
+            banned = in_class(sorted(ends))
             return fitting(f"/[^\\x00-\\x20{banned}][^\\x00-\\x1F{banned}]*/")
         in_json = f'"\\"" {fitting(_PLAIN_KEY if conditions else _ANY_KEY)} "\\""'
         return f'({in_json} | "\'" {fitting(_UNESCAPED)} "\'")' if self.notation == "python" else in_json
@@ -157,19 +157,7 @@ def python_string(conditions: Sequence[str]) -> str:
     return f'"\'" ({" & ".join([_UNESCAPED, *conditions]) if conditions else _PYTHON_TEXT}) "\'"'
 
 
-def quoted_string(quote: str, followers: Sequence[str], conditions: Sequence[str]) -> str:
-    """The rest of a string that may hold escapes, line breaks and bare quotes, but for one before a follower.
-
-    One with conditions has no escapes, which would change what those count.
-    """
-    if conditions:
-        banned = ["\\", *(quote + it for it in followers)]
-        return f"{without(banned, conditions)} {string(quote)}"
-    mark, ends = _in_class(quote), _in_class(followers)
-    return rf"/([^\\{mark}]|{mark}*\\(?s:.)|{mark}+[^\\{mark}{ends}])*{mark}+/"
-
-
-def _in_class(characters: Iterable[str]) -> str:
+def in_class(characters: Iterable[str]) -> str:
     return "".join(f"\\x{{{ord(it):x}}}" for it in characters if it)
 
 

@@ -18,10 +18,10 @@ from tercet_gateway.text.grammar.notation import (
     ESCAPED_STRING,
     Syntax,
     python_string,
-    quoted_string,
     text_conditions,
     without,
 )
+from tercet_gateway.text.grammar.quoted_strings import quoted_string
 from tercet_gateway.text.grammar.schema_reader import SchemaNode, SchemaReader
 
 _CONSTANTS = ((True, "boolean"), (False, "boolean"), (None, "null"))
@@ -86,13 +86,17 @@ class ScalarRuleWriter:
             raise ScalarError(error)
         return text_conditions(parts, partial(self._reader.warn, path))
 
+    def _is_satisfiable(self, parts: Sequence[Json]) -> bool:
+        return "nsatisfiable" not in self._reader.error_in({"type": "string", "allOf": list(parts)})
+
     def _string(self, parts: Sequence[Json], path: str, form: ValueForm | None) -> str | None:
         syntax = self._syntax
         assert syntax.tags
         if (conditions := self._conditions(parts, path)) is None:
             return None
         if form and form.is_quoted:
-            return self._lexeme(quoted_string(form.end, syntax.tags.followers, conditions), False)
+            body = quoted_string(form.end, syntax.tags.followers, parts, conditions, self._is_satisfiable)
+            return self._lexeme(body, False) if body else None
         if not form and syntax.notation == "python":
             return self._lexeme(python_string(conditions), False)
         conditions += [

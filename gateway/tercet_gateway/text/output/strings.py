@@ -10,8 +10,7 @@ from tercet_gateway.text.output.scanner import Read, Scanner, Sink
 
 _ESCAPE = re.compile(
     r"(?P<json>\\[\\\"nrt]|\\u[dD][89abAB]HH\\u[dD][c-fC-F]HH|\\u(?![dD][89a-fA-F])HHHH)"
-    r"|(?P<python>\\'|\\xHH|\\U000(?!0)HHHHH)|\\.?".replace("H", "[0-9a-fA-F]"),
-    re.DOTALL,
+    r"|(?P<python>\\'|\\xHH|\\U000(?!0)HHHHH)|\\.?".replace("H", "[0-9a-fA-F]")
 )
 """Any other backslash stays, such as that of `\\d` or `\\b` in a regular expression."""
 _LONGEST_ESCAPE = 12
