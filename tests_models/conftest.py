@@ -4,6 +4,6 @@ from tercet_core.runtime.host import release_freed_memory
 
 
 @pytest.fixture(autouse=True)
-def _room_for_workers():
+def _trim_heap():
     """A model that an earlier test loaded in this process leaves gigabytes in its heap."""
     release_freed_memory()

@@ -80,6 +80,11 @@ def json_rule(schema: Mapping[str, Any]) -> str:
     return f"%json {json.dumps({**schema, 'x-guidance': _SPACING})}"
 
 
+def escape_for_class(characters: Iterable[str]) -> str:
+    """Spells characters for use between a regular expression's square brackets."""
+    return "".join(f"\\x{{{ord(it):x}}}" for it in characters if it)
+
+
 def search_regex(pattern: str) -> str:
     """Matches the texts in which `pattern` is found. A Lark regex alone must match the whole text."""
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -13,6 +13,7 @@ from tercet_gateway.text.grammar.lark import (
     ANY_BYTES,
     ANY_TEXT,
     Split,
+    escape_for_class,
     key_string,
     literal,
     search_regex,
@@ -120,7 +121,7 @@ class Syntax:
 
         if self.tags and (tagged or self.notation == "bare"):
             ends = {*"<>/\"'{}(),", *(form.after_key[0] for form in self.tags.forms), ":" * (not tagged)}
-            banned = in_class(sorted(ends))
+            banned = escape_for_class(sorted(ends))
             return fitting(f"/[^\\x00-\\x20{banned}][^\\x00-\\x1F{banned}]*/")
         in_json = f'"\\"" {fitting(_PLAIN_KEY if conditions else _ANY_KEY)} "\\""'
         return f'({in_json} | "\'" {fitting(_UNESCAPED)} "\'")' if self.notation == "python" else in_json
@@ -157,11 +158,7 @@ def python_string(conditions: Sequence[str]) -> str:
     return f'"\'" ({" & ".join([_UNESCAPED, *conditions]) if conditions else _PYTHON_TEXT}) "\'"'
 
 
-def in_class(characters: Iterable[str]) -> str:
-    return "".join(f"\\x{{{ord(it):x}}}" for it in characters if it)
-
-
-def without(texts: Sequence[str], conditions: Sequence[str]) -> str:
-    """Text that fits the conditions, and has none of `texts` in it."""
-    ban = f"~({ANY_TEXT} ({' | '.join(map(string, texts))}) {ANY_BYTES})"
+def without(banned: str, conditions: Sequence[str]) -> str:
+    """Text that fits the conditions, and does not contain `banned`."""
+    ban = f"~({ANY_TEXT} {string(banned)} {ANY_BYTES})"
     return f"({' & '.join([ANY_TEXT, *conditions, ban])})"

@@ -86,16 +86,13 @@ class ScalarRuleWriter:
             raise ScalarError(error)
         return text_conditions(parts, partial(self._reader.warn, path))
 
-    def _is_satisfiable(self, parts: Sequence[Json]) -> bool:
-        return "nsatisfiable" not in self._reader.error_in({"type": "string", "allOf": list(parts)})
-
     def _string(self, parts: Sequence[Json], path: str, form: ValueForm | None) -> str | None:
         syntax = self._syntax
         assert syntax.tags
         if (conditions := self._conditions(parts, path)) is None:
             return None
         if form and form.is_quoted:
-            body = quoted_string(form.end, syntax.tags.followers, parts, conditions, self._is_satisfiable)
+            body = quoted_string(form.end, syntax.tags.followers, parts, conditions, self._reader)
             return self._lexeme(body, False) if body else None
         if not form and syntax.notation == "python":
             return self._lexeme(python_string(conditions), False)
@@ -105,7 +102,7 @@ class ScalarRuleWriter:
         end = form.end if form else syntax.tags.quote
         if form and form.inline_end:
             return self._lines(form, syntax.tags.followers, conditions)
-        text = without([end], conditions) if conditions else ANY_TEXT
+        text = without(end, conditions) if conditions else ANY_TEXT
         opening = "" if form else syntax.literal(end)
         return f"{opening} {self._ended(text, end, is_free=not conditions)}"
 
@@ -117,7 +114,7 @@ class ScalarRuleWriter:
         """
         tag = form.inline_end
         if conditions:
-            text = without([tag], conditions)
+            text = without(tag, conditions)
             ends = ((text, form.end), (f"({text} & {_WITHIN_LINE})", tag))
             return " | ".join(self._ended(*it, is_free=False) for it in ends)
         more = "".join(f" & ~({string(it)} {ANY_BYTES})" for it in followers)

@@ -4,7 +4,7 @@ A keyword that is wrong, or that cannot be enforced, is left out and noted. The 
 """
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property, partial
 from typing import Any
@@ -103,6 +103,10 @@ class SchemaReader:
                 raise ValueError(f"over {_MAX_CHECKS} of its parts must be checked one by one")
             self._errors[rule] = grammar_error(rule)
         return self._errors[rule]
+
+    def allows_a_string(self, parts: Sequence[Json]) -> bool:
+        """Whether some string may fit all the parts."""
+        return "nsatisfiable" not in self.error_in({"type": "string", "allOf": list(parts)})
 
     def error_in_scalar(self, schema: Json) -> str:
         return self.error_in(schema) if self._check_scalars else ""

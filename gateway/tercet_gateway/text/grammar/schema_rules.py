@@ -181,9 +181,8 @@ class SchemaRuleWriter:
         return found or ([node.additional] if node.additional else [])
 
     def _fits(self, *parts: Json) -> bool:
-        """Whether some string may fit all the parts."""
         self._combiner.count_steps(20)
-        return "nsatisfiable" not in self._reader.error_in({"type": "string", "allOf": list(parts)})
+        return self._reader.allows_a_string(parts)
 
     def _unnamed(
         self, name: str, nodes: Nodes, keys: Sequence[str], *, closed: bool, tagged: bool
