@@ -10,6 +10,7 @@ from pydantic import Field
 
 from tercet_core.resources.base import UNIQUE_NAMES, Image, ObjectName, Section, StringFormat, ValidationRule
 from tercet_core.resources.network import CorsSpec, MutualTlsSpec, NetworkPolicySpec, ServiceSpec
+from tercet_core.resources.parallelism import MAX_NODES, ParallelismSpec
 from tercet_core.resources.pod import EnvVar, ObjectMeta
 from tercet_core.resources.quantity import Duration, Size
 from tercet_core.resources.role import REPLICAS_OR_AUTOSCALE, RoleSpec
@@ -144,7 +145,11 @@ class WorkerSpec(RoleSpec):
     accelerator: ObjectName = "cpu"
     """The AcceleratorClass to run on."""
     devices: int = Field(1, ge=1, le=1024)
-    """Devices (the class's `resourceName`) per pod, and vLLM's tensor-parallel size. 1 on `torch-cuda`."""
+    """Devices of the class in each pod. 1 on `torch-cuda`."""
+    nodes: int = Field(1, ge=1, le=MAX_NODES)
+    """Pods in each replica. More than 1 needs `engine: vllm`."""
+    parallelism: ParallelismSpec | None = None
+    """How vLLM divides the model in a replica. Unset: by tensor parallelism, over `devices` x `nodes`."""
     threads: int | None = Field(None, ge=1, le=1024)
     """Compute threads per worker. Unset: the CPUs that it may use."""
     kv_cache: KvCacheSpec = KvCacheSpec()

@@ -424,10 +424,41 @@ spec:
                     type: string
                   devices:
                     default: 1
-                    description: Devices (the class's `resourceName`) per pod, and vLLM's tensor-parallel size. 1 on `torch-cuda`.
+                    description: Devices of the class in each pod. 1 on `torch-cuda`.
                     maximum: 1024
                     minimum: 1
                     type: integer
+                  nodes:
+                    default: 1
+                    description: 'Pods in each replica. More than 1 needs `engine: vllm`.'
+                    maximum: 64
+                    minimum: 1
+                    type: integer
+                  parallelism:
+                    description: 'How vLLM divides the model in a replica. Unset: by tensor parallelism, over `devices` x `nodes`.'
+                    properties:
+                      tensor:
+                        description: 'Devices that split each layer. Unset: `devices` x `nodes`, divided by the other two sizes.'
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                      pipeline:
+                        default: 1
+                        description: Stages that each hold a run of layers. Not on a decode role that receives KV.
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                      data:
+                        default: 1
+                        description: Copies of the attention layers, each with its own requests and KV.
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                      expert:
+                        default: false
+                        description: Whether each device holds some experts whole, instead of a slice of every expert.
+                        type: boolean
+                    type: object
                   threads:
                     description: 'Compute threads per worker. Unset: the CPUs that it may use.'
                     maximum: 1024
@@ -590,10 +621,41 @@ spec:
                     type: string
                   devices:
                     default: 1
-                    description: Devices (the class's `resourceName`) per pod, and vLLM's tensor-parallel size. 1 on `torch-cuda`.
+                    description: Devices of the class in each pod. 1 on `torch-cuda`.
                     maximum: 1024
                     minimum: 1
                     type: integer
+                  nodes:
+                    default: 1
+                    description: 'Pods in each replica. More than 1 needs `engine: vllm`.'
+                    maximum: 64
+                    minimum: 1
+                    type: integer
+                  parallelism:
+                    description: 'How vLLM divides the model in a replica. Unset: by tensor parallelism, over `devices` x `nodes`.'
+                    properties:
+                      tensor:
+                        description: 'Devices that split each layer. Unset: `devices` x `nodes`, divided by the other two sizes.'
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                      pipeline:
+                        default: 1
+                        description: Stages that each hold a run of layers. Not on a decode role that receives KV.
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                      data:
+                        default: 1
+                        description: Copies of the attention layers, each with its own requests and KV.
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                      expert:
+                        default: false
+                        description: Whether each device holds some experts whole, instead of a slice of every expert.
+                        type: boolean
+                    type: object
                   threads:
                     description: 'Compute threads per worker. Unset: the CPUs that it may use.'
                     maximum: 1024
