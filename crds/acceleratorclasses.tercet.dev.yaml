@@ -46,6 +46,11 @@ spec:
                     maxLength: 317
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$
                     type: string
+                  deviceClassName:
+                    description: A DeviceClass to claim devices of, such as `gpu.nvidia.com`, in place of `resourceName`.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
                   nodeSelector:
                     additionalProperties:
                       type: string
@@ -105,6 +110,9 @@ spec:
                     description: Whether it needs the vendor's image. If `images` has none, each role must name its own.
                     type: boolean
                 type: object
+                x-kubernetes-validations:
+                - message: give resourceName or deviceClassName, not both
+                  rule: '!has(self.resourceName) || !has(self.deviceClassName)'
               capabilities:
                 description: What one device can do. It has no effect on pods.
                 properties:

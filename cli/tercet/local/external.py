@@ -6,7 +6,7 @@ from itertools import count, islice
 
 from tercet.local.spawn import inherited_by
 from tercet_core.engines.driver import EngineDriver, WorkerCommand
-from tercet_core.resources.accelerator import NVIDIA_GPU
+from tercet_core.resources.accelerator import NVIDIA
 
 
 @dataclass(frozen=True)
@@ -39,5 +39,5 @@ class ExternalServers:
 
 def exclusive_gpus(driver: EngineDriver) -> int:
     """How many NVIDIA GPUs each of the group's workers needs to itself."""
-    on_nvidia = driver.accelerator.spec.scheduling.resource_name == NVIDIA_GPU
+    on_nvidia = driver.accelerator.spec.scheduling.vendor == NVIDIA
     return driver.group.spec.devices if on_nvidia and driver.http_server else 0

@@ -13,7 +13,7 @@ from tercet_core.engines.driver import EngineDriver
 from tercet_core.engines.group import with_group_specs, worker_groups
 from tercet_core.engines.registry import DRIVERS, drivers_for, enabled_drivers
 from tercet_core.errors import MissingBackendError, TercetError
-from tercet_core.resources.accelerator import NVIDIA_GPU, PYTORCH_BACKENDS, Accelerators
+from tercet_core.resources.accelerator import NVIDIA, PYTORCH_BACKENDS, Accelerators
 from tercet_core.resources.pool import HotTierSpec, InferencePool, WorkerSpec
 
 _NVIDIA_SMI_SECONDS = 30
@@ -46,7 +46,7 @@ def on_cpu(pool: InferencePool, accelerators: Accelerators) -> InferencePool:
 
 def _group_on_cpu(driver: EngineDriver) -> WorkerSpec:
     spec = driver.group.spec
-    hot = HotTierSpec() if driver.accelerator.spec.scheduling.resource_name else spec.kv_cache.hot
+    hot = HotTierSpec() if driver.accelerator.spec.scheduling.vendor else spec.kv_cache.hot
     kv_cache = spec.kv_cache.model_copy(update={"hot": hot, "format": "auto"})
     return spec.model_copy(update={"accelerator": "cpu", "devices": 1, "kv_cache": kv_cache})
 
@@ -54,7 +54,7 @@ def _group_on_cpu(driver: EngineDriver) -> WorkerSpec:
 def _missing(driver: EngineDriver) -> str | None:
     """Why the group cannot run here, if so. A vendor's device counts as present if its back end is."""
     scheduling = driver.accelerator.spec.scheduling
-    if scheduling.resource_name == NVIDIA_GPU or scheduling.backend == "torch-cuda":
+    if scheduling.vendor == NVIDIA or scheduling.backend == "torch-cuda":
         wanted, found = driver.group.spec.devices if driver.http_server else 1, nvidia_gpus()
         if found < wanted:
             return f"{wanted} NVIDIA GPUs wanted, {found} found" if found else "no NVIDIA GPU found"

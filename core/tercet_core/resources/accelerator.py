@@ -10,13 +10,21 @@ import yaml
 from pydantic import Field
 
 from tercet_core.errors import FieldError, FieldPath
-from tercet_core.resources.base import Image, Map, ResourceName, Section, StringFormat
+from tercet_core.resources.base import (
+    Image,
+    Map,
+    ObjectName,
+    ResourceName,
+    Section,
+    StringFormat,
+    ValidationRule,
+)
 from tercet_core.resources.capabilities import DeviceCapabilities
 from tercet_core.resources.pod import ObjectMeta, Toleration
 
 ACCELERATOR_KIND: Final = "AcceleratorClass"
 ACCELERATOR_PLURAL: Final = "acceleratorclasses"
-NVIDIA_GPU: Final = "nvidia.com/gpu"
+NVIDIA: Final = "nvidia.com"
 PYTORCH_BACKENDS = ("torch", "torch-cuda")
 
 
@@ -34,6 +42,8 @@ class AcceleratorScheduling(Section):
 
     resource_name: ResourceName | None = None
     """The extended resource for one device, such as `nvidia.com/gpu`."""
+    device_class_name: ObjectName | None = None
+    """A DeviceClass to claim devices of, such as `gpu.nvidia.com`, in place of `resourceName`."""
     node_selector: Map[str] = Field(default_factory=dict)
     """Labels that a node must have."""
     tolerations: list[Toleration] = Field(default_factory=list)
@@ -44,6 +54,31 @@ class AcceleratorScheduling(Section):
     """The workers' image for each engine."""
     needs_vendor_image: bool = False
     """Whether it needs the vendor's image. If `images` has none, each role must name its own."""
+
+    rules = (
+        ValidationRule(
+            "give resourceName or deviceClassName, not both",
+            "!has(self.resourceName) || !has(self.deviceClassName)",
+            lambda it: None in (it.resource_name, it.device_class_name),
+        ),
+    )
+
+    @property
+    def vendor(self) -> str | None:
+        """The domain of the devices' maker, such as `nvidia.com`. None if the class is one of CPUs.
+
+        A class with a GPU back end need not name its devices, since a `podTemplate` can claim them.
+        """
+        if self.resource_name:
+            return self.resource_name.partition("/")[0]
+        if self.backend == "torch-cuda":
+            return NVIDIA
+        return self.device_class_name and ".".join(self.device_class_name.split(".")[-2:])
+
+    @property
+    def device_name(self) -> str | None:
+        """The extended resource or DeviceClass of which the operator asks for `devices`, if any."""
+        return self.resource_name or self.device_class_name
 
 
 class AcceleratorSpec(Section):

@@ -37,7 +37,7 @@ def tool_objects(workload: Workload, tools: ToolsSpec, accelerator: AcceleratorC
 
 
 def _check(tools: ToolsSpec, accelerator: AcceleratorClass) -> None:
-    if device := accelerator.spec.scheduling.resource_name:
+    if device := accelerator.spec.scheduling.device_name:
         raise FieldError(
             ("spec", "tools", "accelerator"),
             f"tools run on CPUs, and {tools.accelerator} is a class of {device}",

@@ -77,7 +77,7 @@ class TercetDriver(EngineDriver):
         return plan_memory(settings, shapes).peak_bytes
 
     def shared_memory(self) -> int:
-        devices = self.group.spec.devices if self.accelerator.spec.scheduling.resource_name else 0
+        devices = self.group.spec.devices if self.accelerator.spec.scheduling.device_name else 0
         return self.group.cap_shared_memory(1024 * MIB * devices if devices else 128 * MIB)
 
     @property
@@ -120,9 +120,10 @@ class TercetDriver(EngineDriver):
         if spec.devices > 1 and self._backend == "torch-cuda":
             fix = "remove it and add replicas, or set engine: vllm"
             raise FieldError((*path, "devices"), f"{backend} uses one GPU", fix)
-        if spec.devices > 1 and not self.accelerator.spec.scheduling.resource_name:
+        if spec.devices > 1 and not self.accelerator.spec.scheduling.vendor:
             fix = "remove it, and use threads or replicas"
-            raise FieldError((*path, "devices"), f"{runs_on}, which has no resourceName to count", fix)
+            message = f"{runs_on}, which has no resourceName or deviceClassName to count"
+            raise FieldError((*path, "devices"), message, fix)
         if self._backend == "fused" and spec.kv_cache.format not in ("auto", "bf16"):
             fix = "use auto, or the accelerator cpu-torch"
             raise FieldError((*path, "kvCache", "format"), f"{backend} holds only bf16", fix)

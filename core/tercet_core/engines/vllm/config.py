@@ -9,7 +9,7 @@ from tercet_core.engines.group import WorkerGroup
 from tercet_core.engines.vllm.arguments import PARALLEL_SIZES, check_arguments, merged, read_arguments
 from tercet_core.engines.vllm.rules import block_size
 from tercet_core.errors import FieldError, FieldPath, format_path
-from tercet_core.resources.accelerator import NVIDIA_GPU, AcceleratorClass
+from tercet_core.resources.accelerator import NVIDIA, AcceleratorClass
 from tercet_core.resources.pool import PoolSpec, WorkerSpec
 
 EXTRA = "kv_connector_extra_config"
@@ -29,8 +29,8 @@ class VllmConfig:
             fix = f"use {format_path(group.path)}.vllm.args"
             raise FieldError((*group.path, "podTemplate"), "`args` would replace vLLM's arguments", fix)
         self.group, self.image, self.scheduling = group, image, accelerator.spec.scheduling
-        self.vendor = (self.scheduling.resource_name or "CPU").partition("/")[0]
-        """The domain of the device's resource name, such as `nvidia.com`, or `CPU`."""
+        self.vendor = self.scheduling.vendor or "CPU"
+        """The domain of the devices' maker, such as `nvidia.com`, or `CPU`."""
         self.on_cpu = self.vendor == "CPU"
         self.args = list(_manifest_arguments(pool, group.spec))
         """Arguments for the manifest's formats and parallelism, followed by the user's own."""
@@ -48,7 +48,7 @@ class VllmConfig:
                 self.transfer = merged(self.transfer, section.transfer or {})
         self.options = read_arguments(self.args)
         # Another vendor's device may run several ranks.
-        if self.scheduling.resource_name == NVIDIA_GPU and group.enabled:
+        if self.vendor == NVIDIA and group.enabled:
             _check_ranks(group, self.options)
 
 
