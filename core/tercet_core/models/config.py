@@ -151,10 +151,14 @@ class ModelConfig:
         return bool(self.text_fields.get("tie_word_embeddings"))
 
     @property
+    def quantization_settings(self) -> Mapping[str, Any]:
+        settings = self.fields.get("quantization_config") or self.text_fields.get("quantization_config")
+        return settings if isinstance(settings, dict) else {}
+
+    @property
     def quantization(self) -> str | None:
         """The method by which the checkpoint is quantised, such as `fp8`."""
-        settings = self.fields.get("quantization_config") or self.text_fields.get("quantization_config")
-        if not isinstance(settings, dict):
+        if not (settings := self.quantization_settings):
             return None
         return str(settings.get("quant_algo") or settings.get("quant_method")).lower()
 

@@ -61,12 +61,28 @@ class ModelDimensions(ModelConfig):
             chosen_share=chosen / routed,
         )
 
+    @property
+    def mixing_layers(self) -> int:
+        """The layers that have attention of some kind."""
+        return self.layers
+
+    @property
+    def mlp_layers(self) -> int:
+        """The layers with a dense MLP. Gemma 4 has one beside its experts."""
+        return self.layers - (0 if self.first_key("enable_moe_block") else self.experts.layers)
+
     @cached_property
+    def attention_parameters(self) -> int:
+        return sum(layer.parameters for layer in self.attention)
+
+    @cached_property
+    def mlp_parameters(self) -> int:
+        return self._mlp_matrices * self.hidden_size * self._sum_dense_widths()
+
+    @property
     def common_parameters(self) -> int:
         """The parameters in the layers that every token uses, which excludes the routed experts."""
-        attention = sum(layer.parameters for layer in self.attention)
-        dense = self._mlp_matrices * self.hidden_size * self._sum_dense_widths()
-        return attention + self.experts.shared_parameters + dense
+        return self.attention_parameters + self.experts.shared_parameters + self.mlp_parameters
 
     @cached_property
     def output_parameters(self) -> int:
@@ -105,6 +121,5 @@ class ModelDimensions(ModelConfig):
             parts = (block_part(self, block, "ffn") for block in self.by_layer("block_configs"))
             widths = (int(2 * part.number("ffn_mult") * self.hidden_size / 3) for part in parts if part)
             return sum(width + -width % 256 for width in widths)
-        # Gemma 4 has a dense MLP beside its experts.
-        layers = self.layers - (0 if self.first_key("enable_moe_block") else self.experts.layers)
+        layers = self.mlp_layers
         return layers and layers * self.count(self.first_key(*_DENSE_WIDTH_KEYS) or "intermediate_size")
