@@ -65,7 +65,7 @@ async def serve(
     loops = (timeouts.watch(runner.server), gateway.credentials.watch(), gateway.transports.follow())
     background = [asyncio.create_task(it) for it in (*loops, gateway.load_meter.run())]
     try:
-        await connections.listen(runner, settings.host, settings.port)
+        await connections.listen(runner, settings.host, settings.port, ipv6=settings.ipv6)
         log.info("serving on port %d", settings.port)
         await stop.wait()
         if reloading.done():

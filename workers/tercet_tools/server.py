@@ -17,6 +17,7 @@ from tercet_core.runtime.grpc_server import GrpcServer
 from tercet_core.runtime.metrics.registry import count_tasks
 from tercet_core.runtime.metrics.server import serving_metrics
 from tercet_core.runtime.metrics.tools import ToolMetrics
+from tercet_core.runtime.sockets import listening_socket
 from tercet_core.settings.process import LIVENESS_SERVICE, ToolSettings
 from tercet_core.settings.reports import TOOLS_PATH
 from tercet_proto.transport import join_address
@@ -92,10 +93,8 @@ async def _serve(
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    both = host == "::" and socket.has_dualstack_ipv6()
     try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=2048, dualstack_ipv6=both)
+        listener = listening_socket(host, port)
     except OSError:
         raise TercetError(f"cannot listen on {join_address(host, port)}; is the port in use?") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -259,6 +259,8 @@ class GatewaySettings(ServerSettings):
     """The settings of a gateway."""
 
     port: int = HTTP_PORT
+    ipv6: bool = True
+    """Whether a `host` of 0.0.0.0 takes in IPv6, as it does for every other server of a pool."""
     metrics_host: str | None = None
     """None: `host`."""
     engine: EngineName = "tercet"

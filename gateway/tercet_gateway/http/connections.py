@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import ssl
 import time
 from collections import Counter
@@ -13,6 +12,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from tercet_core.errors import TercetError
+from tercet_core.runtime.sockets import listening_socket, reason_of
 from tercet_core.settings.process import LINGER_SECONDS
 from tercet_proto.transport import join_address
 
@@ -23,12 +23,19 @@ _DRAIN_POLL_SECONDS = 0.05
 _BACKLOG = 4096
 
 
-async def listen(runner: web.BaseRunner, host: str, port: int, tls: ssl.SSLContext | None = None) -> None:
+async def listen(
+    runner: web.BaseRunner, host: str, port: int, tls: ssl.SSLContext | None = None, *, ipv6: bool = True
+) -> None:
+    """A wildcard address means both families, but without `ipv6` 0.0.0.0 means only its own."""
     try:
-        await web.TCPSite(runner, host, port, ssl_context=tls, backlog=_BACKLOG).start()
+        if host == "::" or (host == "0.0.0.0" and ipv6):
+            await web.SockSite(
+                runner, listening_socket(host, port), ssl_context=tls, backlog=_BACKLOG
+            ).start()
+        else:
+            await web.TCPSite(runner, host, port, ssl_context=tls, backlog=_BACKLOG).start()
     except OSError as error:
-        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-        raise TercetError(f"cannot listen on {join_address(host, port)}: {reason}") from None
+        raise TercetError(f"cannot listen on {join_address(host, port)}: {reason_of(error)}") from None
 
 
 class ConnectionDrainer:

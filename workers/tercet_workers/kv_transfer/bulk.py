@@ -12,6 +12,7 @@ import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, closing, nullcontext, suppress
 
+from tercet_core.runtime.sockets import listening_socket
 from tercet_proto.frames import FrameError
 from tercet_proto.v1 import worker_pb2 as pb
 from tercet_workers.kv_transfer.bulk_stream import KEY_BYTES, BulkSender
@@ -72,7 +73,7 @@ class BulkListener:
         async with self._opening:
             if not self._server:
                 try:
-                    listening = _listen(self._host)
+                    listening = listening_socket(self._host, 0)
                 except OSError as error:
                     log.warning("cannot listen for bulk connections, so pages go by gRPC: %s", error)
                     return False
@@ -90,13 +91,6 @@ class BulkListener:
                 taken.set_result(writer)
                 return
         writer.transport.abort()
-
-
-def _listen(host: str) -> socket.socket:
-    """As in gRPC, either wildcard address means both IPv4 and IPv6."""
-    if host in ("0.0.0.0", "::") and socket.has_dualstack_ipv6():
-        return socket.create_server(("::", 0), family=socket.AF_INET6, dualstack_ipv6=True)
-    return socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
 
 
 async def connect(address: str, offer: pb.BulkOffer) -> socket.socket | None:
