@@ -107,12 +107,12 @@ groups:
     annotations:
       summary: A gateway of {{ $labels.namespace }}/{{ $labels.pool }} cannot read its {{ $labels.what }}.
   - alert: TercetOperatorDown
-    expr: absent(tercet_operator_queued_pools) and on () tercet_gateway_slo_seconds{namespace!="local"}
+    expr: absent(tercet_operator_leader == 1) and on () tercet_gateway_slo_seconds{namespace!="local"}
     for: 10m
     labels:
       severity: critical
     annotations:
-      summary: Pools are running, but no Tercet operator is being scraped.
+      summary: Pools are running, but no Tercet operator that is being scraped is the leader.
   - alert: TercetReconcilesFailing
     expr: sum(rate(tercet_operator_reconciles_total{result="error"}[5m])) > 0
     for: 15m

@@ -34,10 +34,12 @@ class PoolGauges(Collector):
 
     def __init__(self) -> None:
         self.source: Callable[[], Iterable[PoolState]] = tuple
+        self.is_current: Callable[[], bool] = lambda: True
+        """An operator that is cut off shows no pools, or its old view would hide what the new leader sees."""
 
     def collect(self) -> Iterator[Metric]:
         ready, reason, replicas = self.gauges()
-        for pool in self.source():
+        for pool in self.source() if self.is_current() else ():
             ready.labels(pool.namespace, pool.name).set(pool.ready)
             for condition in pool.status.conditions:
                 if condition.type == "Ready":
@@ -62,6 +64,9 @@ class OperatorMetrics:
 
     def __init__(self) -> None:
         self.registry = registry = MetricsRegistry()
+        self.leader = registry.gauge(
+            "tercet_operator_leader", "1 for the operator that may write, and 0 for a standby."
+        )
         self.pools = registry.gauge("tercet_operator_pools", "Pools, by their Ready condition.", "ready")
         self.each_pool = PoolGauges()
         registry.register(self.each_pool)
@@ -76,7 +81,8 @@ class OperatorMetrics:
         self.queued_pools = registry.gauge("tercet_operator_queued_pools", "Pools that await a reconcile.")
         self.api_requests = registry.counter(
             "tercet_operator_api_requests",
-            "Requests to the API server other than watches, by method and status code (0: no answer).",
+            "Requests to the API server, by method and status code (0: no answer). "
+            "Watches and the Lease are left out.",
             "method",
             "code",
         )

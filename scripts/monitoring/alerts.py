@@ -193,10 +193,10 @@ ALERTS = [
         "TercetOperatorDown",
         "critical",
         # `tercet up` has no operator, and lists its processes under the namespace `local`.
-        'absent(tercet_operator_queued_pools) and on () tercet_gateway_slo_seconds{namespace!="local"}',
+        'absent(tercet_operator_leader == 1) and on () tercet_gateway_slo_seconds{namespace!="local"}',
         "10m",
-        "Pools are running, but no Tercet operator is being scraped.",
-        condition="Prometheus sees pools on a cluster, but no operator",
+        "Pools are running, but no Tercet operator that is being scraped is the leader.",
+        condition="Prometheus sees pools on a cluster, but no operator that leads",
         symptom="No pool follows its edits",
     ),
     Alert(

@@ -39,6 +39,12 @@ POOLS = [
 
 WORK = [
     Panel(
+        "Leader",
+        "1 for the operator that reconciles, and 0 for a standby.",
+        "short",
+        {"{{instance}}": ALL.highest("tercet_operator_leader", by="instance")},
+    ),
+    Panel(
         "Reconciles",
         "An outdated one met an object that had just changed, and is repeated.",
         "ops",

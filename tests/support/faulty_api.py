@@ -22,17 +22,23 @@ _SERVED = (*WATCHED, Kind("v1", "Namespace", "namespaces", namespaced=False))
 _OPERATOR = """
 import asyncio, json, sys
 from tercet_operator.controller.config import OperatorConfig
+from tercet_operator.kube.lease import LeaseConfig
 from tercet_operator.server import serve
-asyncio.run(serve(OperatorConfig(**json.loads(sys.argv[1]))))
+config = json.loads(sys.argv[1])
+lease = config.pop("lease", None)
+asyncio.run(serve(OperatorConfig(**config, lease=lease and LeaseConfig(**lease))))
 """
 
 
 class FaultyApi:
     def __init__(self):
+        self.port = free_port()
         self.objects = {}
         """By plural and name. There is one namespace."""
         self.requests = []
         self.down = False
+        self.cut_off = set()
+        """Requests for a Lease that have one of these tokens get no answer."""
         self.hanging = set()
         """Requests for objects of these names get no answer until the name is taken out."""
         self.refusing = set()
@@ -83,7 +89,9 @@ class FaultyApi:
         if len(parts) <= root:
             return web.json_response(_discovery(parts))
         plural, *rest = parts[root + 2 :] if parts[root] == "namespaces" else parts[root:]
-        while rest and rest[0] in self.hanging:  # noqa: ASYNC110
+        while (rest and rest[0] in self.hanging) or (  # noqa: ASYNC110
+            plural == "leases" and token_of(request) in self.cut_off
+        ):
             await asyncio.sleep(0.02)
         if rest and self.throttled.get(rest[0]):
             self.throttled[rest[0]] -= 1
@@ -103,6 +111,9 @@ class FaultyApi:
         if plural == "events":
             return web.json_response(body)
         if body.get("metadata", {}).get("resourceVersion") == "1" and (plural, *rest) in self.objects:
+            return _failure(409)
+        lease = plural == "leases" and self.objects.get((plural, *rest))
+        if lease and body["metadata"]["resourceVersion"] != lease["metadata"]["resourceVersion"]:
             return _failure(409)
         if rest[1:] == ["status"]:
             body = self.objects[plural, rest[0]] | {"status": body["status"]}
@@ -128,6 +139,10 @@ class FaultyApi:
         finally:
             self._watches.pop(events, None)
         return response
+
+
+def token_of(request):
+    return request.headers.get("Authorization", "").removeprefix("Bearer ")
 
 
 def _failure(code, message="failed"):
@@ -168,18 +183,32 @@ class Operator:
 
 
 @asynccontextmanager
-async def running_operator(folder, **config):
-    api, port = FaultyApi(), free_port()
+async def running_api():
+    api = FaultyApi()
     runner = web.ServerRunner(web.Server(api.handle, handler_cancellation=True), shutdown_timeout=0.1)
     await runner.setup()
-    await web.TCPSite(runner, "127.0.0.1", port).start()
+    await web.TCPSite(runner, "127.0.0.1", api.port).start()
+    try:
+        yield api
+    finally:
+        await runner.cleanup()
+
+
+@asynccontextmanager
+async def running_operator(folder, **config):
+    async with running_api() as api, operator_of(api, folder, **config) as operator:
+        yield operator
+
+
+@asynccontextmanager
+async def operator_of(api, folder, token=TOKEN, **config):
     kubeconfig = {
         "current-context": "test",
         "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
-        "clusters": [{"name": "test", "cluster": {"server": f"http://127.0.0.1:{port}"}}],
-        "users": [{"name": "test", "user": {"token": TOKEN}}],
+        "clusters": [{"name": "test", "cluster": {"server": f"http://127.0.0.1:{api.port}"}}],
+        "users": [{"name": "test", "user": {"token": token}}],
     }
-    (folder / "kubeconfig").write_text(json.dumps(kubeconfig))
+    (file := folder / f"{token}.kubeconfig").write_text(json.dumps(kubeconfig))
     # In a pod, these variables would lead the operator to that pod's cluster.
     env = {name: value for name, value in os.environ.items() if not name.startswith("KUBERNETES_")}
     config |= {
@@ -190,7 +219,7 @@ async def running_operator(folder, **config):
     }
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-c", _OPERATOR, json.dumps(config)),
-        env=env | {"KUBECONFIG": str(folder / "kubeconfig")},
+        env=env | {"KUBECONFIG": str(file)},
         stdin=subprocess.DEVNULL,
     )
     try:
@@ -199,4 +228,3 @@ async def running_operator(folder, **config):
         with suppress(ProcessLookupError):
             process.kill()
         await process.wait()
-        await runner.cleanup()

@@ -6,6 +6,7 @@ from typing import Self
 
 from tercet_core.errors import TercetError
 from tercet_core.settings.process import METRICS_PORT
+from tercet_operator.kube.lease import LeaseConfig
 from tercet_operator.render.workloads import ImagePullConfig
 
 
@@ -18,6 +19,8 @@ class OperatorConfig:
     image_pull: ImagePullConfig = field(default_factory=ImagePullConfig)
     namespaces: tuple[str, ...] = ()
     """The namespaces to watch. Empty: all of them."""
+    lease: LeaseConfig | None = None
+    """None: this is the only operator, as when it runs outside the chart."""
 
     host: str = "0.0.0.0"
     health_port: int = 8080
@@ -55,7 +58,19 @@ class OperatorConfig:
                 secrets=_split(environment.get("TERCET_IMAGE_PULL_SECRETS", "")),
             ),
             namespaces=_split(environment.get("TERCET_NAMESPACES", "")),
+            lease=_lease(environment),
         )
+
+
+def _lease(environment: Mapping[str, str]) -> LeaseConfig | None:
+    if not (lease := environment.get("TERCET_LEASE")):
+        return None
+    namespace, _, name = lease.partition("/")
+    if not (namespace and name):
+        raise TercetError(f"TERCET_LEASE is {lease!r}; write it like NAMESPACE/NAME")
+    if not environment.get("TERCET_POD_NAME"):
+        raise TercetError("TERCET_POD_NAME is not set; it names this operator in the Lease")
+    return LeaseConfig(namespace, name, environment["TERCET_POD_NAME"])
 
 
 def _split(names: str) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ import asyncio
 import json
 import os
 import time
-from collections.abc import AsyncIterator, Awaitable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from http import HTTPStatus
 from urllib.parse import quote, urlencode
@@ -42,10 +42,17 @@ class KubeApiError(Exception):
 class KubeClient:
     """The requests that the operator makes to the API server, apart from watches."""
 
-    def __init__(self, connection: client.ApiClient, metrics: OperatorMetrics, timeout: float) -> None:
+    def __init__(
+        self,
+        connection: client.ApiClient,
+        metrics: OperatorMetrics | None,
+        timeout: float,
+        may_write: Callable[[], bool],
+    ) -> None:
         self._connection = connection
         self._metrics = metrics
         self._timeout = timeout
+        self._may_write = may_write
 
     async def get(self, ref: ObjectRef) -> Object | None:
         return await _none_on(HTTPStatus.NOT_FOUND, self._request("GET", _path(*ref)))
@@ -110,6 +117,8 @@ class KubeClient:
         self, method: str, target: str, body: Object | None, content_type: str
     ) -> tuple[int, bytes, str]:
         """Returns the answer's status, its content and its `Retry-After`."""
+        if method != "GET" and not self._may_write():
+            raise KubeApiError(0, "this operator has not renewed its Lease in time, so it may not write")
         code = 0
         try:
             async with asyncio.timeout(self._timeout):
@@ -125,12 +134,15 @@ class KubeClient:
         except (aiohttp.ClientError, OSError) as error:
             raise KubeApiError(0, f"no answer from the API server: {str(error) or 'timed out'}") from None
         finally:
-            self._metrics.api_requests.labels(method, code).inc()
+            if self._metrics:
+                self._metrics.api_requests.labels(method, code).inc()
         return code, content, response.headers.get("Retry-After", "")
 
 
 @asynccontextmanager
-async def connect(metrics: OperatorMetrics, timeout: float) -> AsyncIterator[KubeClient]:
+async def connect(
+    metrics: OperatorMetrics | None, timeout: float, may_write: Callable[[], bool] = lambda: True
+) -> AsyncIterator[KubeClient]:
     """Connects with the pod's service account or, outside a pod, with the current kubeconfig."""
     configuration = client.Configuration()
     try:
@@ -145,7 +157,7 @@ async def connect(metrics: OperatorMetrics, timeout: float) -> AsyncIterator[Kub
     # Looking for proxies and a .netrc costs each request a thread, so do it only if a proxy is set.
     configuration.client_session_kwargs = {"trust_env": bool(getproxies().keys() & {"http", "https"})}
     async with client.ApiClient(configuration) as connection:
-        yield KubeClient(connection, metrics, timeout)
+        yield KubeClient(connection, metrics, timeout, may_write)
 
 
 async def _none_on(code: HTTPStatus, request: Awaitable[Object]) -> Object | None:

@@ -38,6 +38,7 @@ ENDPOINT_SLICE = Kind("discovery.k8s.io/v1", "EndpointSlice", "endpointslices")
 JOB = Kind("batch/v1", "Job", "jobs")
 CLAIM = Kind("v1", "PersistentVolumeClaim", "persistentvolumeclaims")
 EVENT = Kind("v1", "Event", "events", label_selector="")
+LEASE = Kind("coordination.k8s.io/v1", "Lease", "leases", label_selector="")
 
 RENDERED = (
     DEPLOYMENT,
@@ -51,7 +52,7 @@ RENDERED = (
 )
 WATCHED = (POOL, ACCELERATOR, *RENDERED, JOB, SECRET, POD, ENDPOINT_SLICE)
 
-_BY_NAME = {kind.name: kind for kind in WATCHED}
+_BY_NAME = {kind.name: kind for kind in (*WATCHED, LEASE)}
 
 
 class ObjectRef(NamedTuple):

@@ -237,10 +237,11 @@ tests:
           - exp_labels: {severity: warning, namespace: "n", pool: p, server: wiki}
             exp_annotations: {summary: "In n/p, the tools of wiki are down."}
 
-  - name: the operator goes away
+  - name: the leader goes away, and the standby does not take over
     interval: 1m
     input_series:
-      - {series: 'tercet_operator_queued_pools{namespace="tercet"}', values: 0x14 stale}
+      - {series: 'tercet_operator_leader{namespace="tercet", instance="a"}', values: 1x14 stale}
+      - {series: 'tercet_operator_leader{namespace="tercet", instance="b"}', values: 0x30}
       - {series: 'tercet_gateway_slo_seconds{namespace="n", pool="good", slo="ttft"}', values: 2x30}
     alert_rule_test:
       - {alertname: TercetOperatorDown, eval_time: 20m}
@@ -248,7 +249,16 @@ tests:
         eval_time: 30m
         exp_alerts:
           - exp_labels: {severity: critical}
-            exp_annotations: {summary: "Pools are running, but no Tercet operator is being scraped."}
+            exp_annotations: {summary: "Pools are running, but no Tercet operator that is being scraped is the leader."}
+
+  - name: the standby takes over
+    interval: 1m
+    input_series:
+      - {series: 'tercet_operator_leader{namespace="tercet", instance="a"}', values: 1x4 stale}
+      - {series: 'tercet_operator_leader{namespace="tercet", instance="b"}', values: 0x4 1x25}
+      - {series: 'tercet_gateway_slo_seconds{namespace="n", pool="good", slo="ttft"}', values: 2x30}
+    alert_rule_test:
+      - {alertname: TercetOperatorDown, eval_time: 30m}
 
   - name: a pool on one machine needs no operator
     interval: 1m
