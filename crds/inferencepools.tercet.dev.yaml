@@ -574,6 +574,8 @@ spec:
                 x-kubernetes-validations:
                 - message: give replicas or autoscale, not both
                   rule: '!has(self.replicas) || !has(self.autoscale)'
+                - message: parallelism's tensor x pipeline x data must equal devices x nodes
+                  rule: '!has(self.parallelism) || self.?parallelism.?tensor.orValue(self.?devices.orValue(1) * self.?nodes.orValue(1) / (self.?parallelism.?pipeline.orValue(1) * self.?parallelism.?data.orValue(1))) * self.parallelism.pipeline * self.parallelism.data == self.devices * self.nodes'
               decode:
                 description: The workers that write tokens.
                 properties:
@@ -771,6 +773,8 @@ spec:
                 x-kubernetes-validations:
                 - message: give replicas or autoscale, not both
                   rule: '!has(self.replicas) || !has(self.autoscale)'
+                - message: parallelism's tensor x pipeline x data must equal devices x nodes
+                  rule: '!has(self.parallelism) || self.?parallelism.?tensor.orValue(self.?devices.orValue(1) * self.?nodes.orValue(1) / (self.?parallelism.?pipeline.orValue(1) * self.?parallelism.?data.orValue(1))) * self.parallelism.pipeline * self.parallelism.data == self.devices * self.nodes'
               tools:
                 description: 'The workers that run the model''s tool calls. Unset: none.'
                 properties:
@@ -1308,6 +1312,8 @@ spec:
             x-kubernetes-validations:
             - message: 'vllm, prefill.vllm and decode.vllm need engine: vllm; set that, or remove them'
               rule: self.engine != 'tercet' || (!has(self.vllm) && !self.?prefill.?vllm.hasValue() && !self.?decode.?vllm.hasValue())
+            - message: 'nodes and parallelism need engine: vllm; set that, or remove them and add replicas'
+              rule: self.engine != 'tercet' || (self.?prefill.?nodes.orValue(1) == 1 && !self.?prefill.?parallelism.hasValue() && self.?decode.?nodes.orValue(1) == 1 && !self.?decode.?parallelism.hasValue())
             - message: 'weights: fp8 needs engine: vllm; set that, or use auto or bf16'
               rule: self.engine != 'tercet' || (self.models.all(model, model.weights != 'fp8'))
             - message: 'adapters need engine: vllm; set that, or merge each adapter into a model of its own'
@@ -1340,8 +1346,8 @@ spec:
               rule: self.engine != 'vllm' || (!self.?decode.?weightMemory.hasValue())
             - message: vLLM cannot convert KV; give prefill and decode the same kvCache.format, or set vllm.checkPair to false
               rule: self.engine != 'vllm' || self.?prefill.?replicas.orValue(1) == 0 || !self.?vllm.?checkPair.orValue(true) || (has(self.models[0].task) && self.models[0].task == 'embed') || (self.?prefill.?kvCache.?format.orValue('auto') in [self.?decode.?kvCache.?format.orValue('auto')])
-            - message: vLLM splits KV evenly between devices; make one role's devices a multiple of the other's, or set vllm.checkPair to false
-              rule: self.engine != 'vllm' || self.?prefill.?replicas.orValue(1) == 0 || !self.?vllm.?checkPair.orValue(true) || (has(self.models[0].task) && self.models[0].task == 'embed') || (self.?prefill.?devices.orValue(1) % self.?decode.?devices.orValue(1) == 0 || self.?decode.?devices.orValue(1) % self.?prefill.?devices.orValue(1) == 0)
+            - message: vLLM splits KV evenly between devices; make one role's tensor size (devices x nodes, unless parallelism is set) a multiple of the other's, or set vllm.checkPair to false
+              rule: self.engine != 'vllm' || self.?prefill.?replicas.orValue(1) == 0 || !self.?vllm.?checkPair.orValue(true) || (has(self.models[0].task) && self.models[0].task == 'embed') || (self.?prefill.?parallelism.?tensor.orValue(self.?prefill.?devices.orValue(1) * self.?prefill.?nodes.orValue(1) / (self.?prefill.?parallelism.?pipeline.orValue(1) * self.?prefill.?parallelism.?data.orValue(1))) % self.?decode.?parallelism.?tensor.orValue(self.?decode.?devices.orValue(1) * self.?decode.?nodes.orValue(1) / (self.?decode.?parallelism.?pipeline.orValue(1) * self.?decode.?parallelism.?data.orValue(1))) == 0 || self.?decode.?parallelism.?tensor.orValue(self.?decode.?devices.orValue(1) * self.?decode.?nodes.orValue(1) / (self.?decode.?parallelism.?pipeline.orValue(1) * self.?decode.?parallelism.?data.orValue(1))) % self.?prefill.?parallelism.?tensor.orValue(self.?prefill.?devices.orValue(1) * self.?prefill.?nodes.orValue(1) / (self.?prefill.?parallelism.?pipeline.orValue(1) * self.?prefill.?parallelism.?data.orValue(1))) == 0)
             - message: vLLM can only join KV blocks; make decode's vllm.blockSize a multiple of prefill's, or set vllm.checkPair to false
               rule: self.engine != 'vllm' || self.?prefill.?replicas.orValue(1) == 0 || !self.?vllm.?checkPair.orValue(true) || (has(self.models[0].task) && self.models[0].task == 'embed') || (self.?prefill.?vllm.?blockSize.orValue(self.?vllm.?blockSize.orValue(0)) == 0 || self.?decode.?vllm.?blockSize.orValue(self.?vllm.?blockSize.orValue(0)) % self.?prefill.?vllm.?blockSize.orValue(self.?vllm.?blockSize.orValue(0)) == 0)
             - message: two versions of vLLM cannot pair; give prefill.image and decode.image the same one, or set vllm.checkPair to false

@@ -18,7 +18,7 @@ from gateway.harness import http
 from support.processes import SMOL, free_port, wait_until
 from tercet_core.engines.driver import ModelFacts, WorkerPlacement, read_size
 from tercet_core.engines.registry import drivers_for
-from tercet_core.engines.vllm.driver import loopback_environment
+from tercet_core.engines.vllm.environment import loopback_environment
 from tercet_core.manifest import parse_pool
 from tercet_core.models.files import fetch_model
 from tercet_core.resources.accelerator import builtin_accelerators

@@ -206,6 +206,14 @@ def fetch(report: Annotated[Path, Argument(help="The file to write commits and s
     run_fetch(report)
 
 
+@app.command(hidden=True)
+def copy_plugins(package: str, folder: Path) -> None:
+    """Copy a package that a third-party server loads, as an init container in the server's pod does."""
+    from tercet_core.engines import plugins
+
+    plugins.copy_plugins(package, folder)
+
+
 def main() -> None:
     try:
         app(prog_name="tercet")

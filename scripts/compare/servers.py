@@ -23,7 +23,7 @@ import psutil
 from compare.measurement import TERCET
 from compare.run import BenchRun, RowError
 from tercet.bench.client import BenchClient, BenchTarget
-from tercet_core.engines.vllm.driver import loopback_environment
+from tercet_core.engines.vllm.environment import loopback_environment
 
 MODEL = "model"
 """What every server calls the model."""

@@ -11,12 +11,23 @@ _EMBEDS = {"model": {"task": "embed"}}
 _MISMATCHED = [
     ({"decode": _F16}, "the same kvCache.format"),
     ({"prefill": {"devices": 2}, "decode": {"devices": 3}}, "a multiple of the other's"),
+    ({"prefill": {"devices": 2}, "decode": {"nodes": 3}}, "a multiple of the other's"),
+    (
+        {"prefill": {"nodes": 2}, "decode": {"nodes": 6, "parallelism": {"data": 2}}},
+        "a multiple of the other's",
+    ),
     ({"prefill": {"vllm": {"blockSize": 64}}, "decode": {"vllm": {"blockSize": 32}}}, "blockSize a multiple"),
     ({"vllm": {"blockSize": 64}, "decode": {"vllm": {"blockSize": 96}}}, "blockSize a multiple"),
     ({"prefill": {"image": "a:v0.32.0"}, "decode": {"image": "a:v0.35.0-cu13"}}, "two versions of vLLM"),
 ]
 REFUSED_AT_ADMISSION = [
     *_MISMATCHED,
+    ({"engine": None, "prefill": {"nodes": 2}}, "nodes and parallelism need engine: vllm"),
+    ({"engine": None, "decode": {"parallelism": {}}}, "nodes and parallelism need engine: vllm"),
+    *(
+        ({"decode": {"devices": 4, "nodes": 2, "parallelism": sizes}}, "must equal devices x nodes")
+        for sizes in ({"tensor": 4}, {"data": 3}, {"data": 16}, {"tensor": 8, "pipeline": 2})
+    ),
     ({"engine": "tercet", "vllm": {}}, "need engine: vllm"),
     ({"engine": None, "prefill": {"vllm": {"args": ["--seed=1"]}}}, "need engine: vllm"),
     ({"engine": None, "decode": {"vllm": {"blockSize": 32}}}, "need engine: vllm"),
@@ -48,6 +59,8 @@ ADMISSION = [
     _EMBEDS | {"decode": _F16},
     _EMBEDS | {"prefill": {"replicas": 0}},
     {"model": _ADAPTED},
+    {"prefill": {"devices": 2}, "decode": {"devices": 2, "nodes": 3, "parallelism": {"data": 3}}},
+    {"decode": {"devices": 8, "nodes": 2, "parallelism": {"tensor": 8, "data": 2, "expert": True}}},
     {"prefill": _WARM, "decode": _WARM, "gateway": {"tenants": [{"name": "a", "serviceTier": "flex"}]}},
     {"model": {"weights": "fp8"}, "prefill": _F16, "decode": _F16},
     {"model": {"weights": "bf16"}, "prefill": {"devices": 4}, "decode": {"devices": 2}},

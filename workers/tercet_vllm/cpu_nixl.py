@@ -5,6 +5,7 @@ All the ranks on a machine would then share that core.
 """
 
 import os
+from importlib.util import find_spec
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
@@ -16,6 +17,8 @@ class NixlConnector(_Stock):  # type: ignore[misc]
     """It has the stock connector's name, by which vLLM recognises it."""
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        if find_spec("nixl") is None:
+            raise RuntimeError("a handoff needs nixl: add it to vLLM's image, or set prefill.replicas to 0")
         cores = os.sched_getaffinity(0)
         super().__init__(vllm_config, role, kv_cache_config)
         os.sched_setaffinity(0, cores)

@@ -29,12 +29,14 @@ class ChildProcess:
 
     async def start(self) -> None:
         self._errors = []
-        program, prestarted, self._prestarted = self.spec.program, self._prestarted, None
+        spec, program, prestarted, self._prestarted = self.spec, self.spec.program, self._prestarted, None
         try:
             if program:
-                self._process = await spawn("tercet.local.watchdog", program.command, program.env)
+                self._process = await spawn(
+                    "tercet.local.watchdog", program.command, {**program.env, **spec.env}
+                )
             else:
-                self._process = prestarted or await spawn_role(self.spec.role, self.spec.secret_variables)
+                self._process = prestarted or await spawn_role(spec.role, spec.secret_variables, spec.env)
         except OSError as error:
             raise TercetError(f"cannot start {self.spec.name}: {error.strerror}") from None
         assert self._process.stdin

@@ -48,7 +48,8 @@ def _group_on_cpu(driver: EngineDriver) -> WorkerSpec:
     spec = driver.group.spec
     hot = HotTierSpec() if driver.accelerator.spec.scheduling.vendor else spec.kv_cache.hot
     kv_cache = spec.kv_cache.model_copy(update={"hot": hot, "format": "auto"})
-    return spec.model_copy(update={"accelerator": "cpu", "devices": 1, "kv_cache": kv_cache})
+    one_rank = {"devices": 1, "nodes": 1, "parallelism": None}
+    return spec.model_copy(update={"accelerator": "cpu", "kv_cache": kv_cache, **one_rank})
 
 
 def _missing(driver: EngineDriver) -> str | None:

@@ -9,9 +9,10 @@ from tempfile import TemporaryDirectory
 
 import psutil
 
-from tercet.local.external import exclusive_gpus
+from tercet.local.gpus import gpus_of
 from tercet.local.hardware import nvidia_gpus
 from tercet_core.engines.driver import EngineDriver
+from tercet_core.engines.plugins import copy_plugins
 from tercet_core.engines.registry import enabled_drivers, with_checked_tasks
 from tercet_core.errors import TercetError
 from tercet_core.models.adapters import LocalAdapter, fetch_adapter
@@ -71,7 +72,7 @@ def fit_contexts(
 
 def _memory(pool: InferencePool, accelerators: Accelerators, configs: Sequence[Path]) -> int:
     drivers = enabled_drivers(pool, accelerators)
-    return RUNTIME_BYTES + sum(it.group.spec.initial_replicas * it.local_memory(configs) for it in drivers)
+    return RUNTIME_BYTES + sum(it.group.initial_pods * it.local_memory(configs) for it in drivers)
 
 
 def fetch_adapters(pool: InferencePool) -> list[LocalAdapter]:
@@ -92,6 +93,19 @@ def converted_tokenizer(
         yield Path(folder)
 
 
+@contextmanager
+def plugin_folder(pool: InferencePool, accelerators: Accelerators) -> Iterator[Path | None]:
+    """A temporary folder with the plugins of the pool's third-party servers, if it has any."""
+    packages = {it.http_server.plugin_package for it in enabled_drivers(pool, accelerators) if it.http_server}
+    if not packages:
+        yield None
+        return
+    with TemporaryDirectory(prefix="tercet-") as folder:
+        for package in packages:
+            copy_plugins(package, Path(folder))
+        yield Path(folder)
+
+
 def _require_programs(drivers: Sequence[EngineDriver]) -> None:
     for driver in drivers:
         if (server := driver.http_server) and shutil.which(server.program) is None:
@@ -103,11 +117,12 @@ def _require_programs(drivers: Sequence[EngineDriver]) -> None:
 
 
 def _require_gpus(drivers: Sequence[EngineDriver]) -> None:
-    wanted = sum(it.group.spec.initial_replicas * exclusive_gpus(it) for it in drivers)
+    """Tercet's own workers can share a GPU. A third-party server fills those that it sees."""
+    wanted = sum(it.group.initial_pods * gpus_of(it) for it in drivers if it.http_server)
     if wanted and wanted > (found := nvidia_gpus()):
         raise TercetError(
             f"each server needs GPUs of its own, {wanted} in all, and this machine has {found}; "
-            "lower devices or replicas, or set prefill.replicas to 0"
+            "lower devices, nodes or replicas, or set prefill.replicas to 0"
         )
 
 

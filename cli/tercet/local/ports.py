@@ -33,10 +33,16 @@ def free_ports(held: ExitStack) -> Iterator[int]:
     """Yields distinct free ports, which the system gives to no other socket until `held` is closed.
 
     A server that sets SO_REUSEADDR can listen on one meanwhile, on loopback. So a port stays safe for the
-    minutes that vLLM takes to start, and while a process is restarted.
+    minutes that vLLM takes to start, and while a process is restarted. Each port follows the last one if
+    that is free, because vLLM needs runs of ports.
     """
+    wanted = 0
     while True:
         holder = held.enter_context(socket.socket())
-        holder.bind(("", 0))  # It never listens. On macOS, only a wildcard can share a port with loopback.
+        try:  # It never listens. On macOS, only a wildcard can share a port with loopback.
+            holder.bind(("", wanted))
+        except (OSError, OverflowError):
+            holder.bind(("", 0))
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        yield holder.getsockname()[1]
+        yield (port := holder.getsockname()[1])
+        wanted = port + 1

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
-from tercet.local.external import ExternalProgram, ExternalServers
-from tercet_core.engines.driver import ModelFacts, ModelSizes, WorkerPlacement
+from tercet.local.external import ExternalProgram, external_program
+from tercet.local.gpus import assign_gpus
+from tercet_core.engines.driver import EngineDriver, ModelFacts, ModelSizes, WorkerPlacement
 from tercet_core.engines.registry import enabled_drivers
 from tercet_core.resources.accelerator import Accelerators
 from tercet_core.resources.pod import EnvVar
@@ -43,6 +45,10 @@ class ProcessSpec:
     settings: GatewaySettings | WorkerSettings | ToolSettings
     program: ExternalProgram | None = None
     """What to run instead of `tercet run ROLE`. `settings` then only records its ports and threads."""
+    env: Mapping[str, str] = field(default_factory=dict)
+    """Variables that only this process gets."""
+    rank: int = 0
+    """Its place in a replica of several processes. Only the first takes requests."""
 
     @property
     def secret_variables(self) -> list[str]:
@@ -93,6 +99,8 @@ def plan_processes(
     sizes: ModelSizes = (),
     environment: Mapping[str, str] | None = None,
     protected: Sequence[Path] = (),
+    gpus: int = 0,
+    plugin_dir: Path | None = None,
 ) -> ProcessPlan:
     """There is one gateway whatever its `replicas`, since there is one port.
 
@@ -100,35 +108,35 @@ def plan_processes(
     """
     drain = {} if "drain_timeout" in pool.spec.model_fields_set else {"drain_seconds": DRAIN_SECONDS}
     common = {"trust": CredentialSettings(secret=secret), **drain}
-    servers = ExternalServers(environment or {})
-    slots = [
-        (driver, name)
-        for driver in enabled_drivers(pool, accelerators)
-        for name in _names(driver.group.name, driver.group.spec.initial_replicas)
-    ]
-    shares = share_cpus([driver.group.spec.threads for driver, _ in slots], cpus)
+    pods = list(_pods(enabled_drivers(pool, accelerators), free_ports))
+    drivers = [pod.driver for pod in pods]
+    shares = share_cpus([driver.group.spec.threads for driver in drivers], cpus)
     workers = []
-    for (driver, name), threads in zip(slots, shares, strict=True):
+    for (driver, name, rank, extra_port), threads, env in zip(
+        pods, shares, assign_gpus(drivers, gpus, environment or {}), strict=True
+    ):
         role, port = driver.group.role, next(free_ports)
         placement = WorkerPlacement(
             LOOPBACK,
             port,
-            extra_port=next(free_ports),
+            extra_port=extra_port,
             threads=threads,
             cold_dir=cold_dir(state_dir, driver.group.name),
             packed_dir=packed_dir(state_dir),
             model_facts=model_facts,
+            plugin_dir=plugin_dir,
+            runtime_prefix=f"{plugin_dir}/{port}-" if plugin_dir else None,
         )
         command = driver.command(placement, sizes)
         # A third-party server has its metrics on the port of its API.
         settings = command.settings or WorkerSettings(
             pool=pool.metadata.name, models=(), role=role, port=port, metrics_port=port, threads=threads
         )
-        program = servers.program(driver, command, secret)
-        workers.append(ProcessSpec(name, role, settings.model_copy(update=common), program))
+        program = external_program(driver, placement, command, environment or {}, key=secret, rank=rank)
+        workers.append(ProcessSpec(name, role, settings.model_copy(update=common), program, env, rank))
     folders = {"commands_dir": commands_dir(state_dir), "protected_paths": tuple(protected)}
     for name in _names("tools", pool.spec.tools.initial_replicas if pool.spec.tools else 0):
-        ports = {field: next(free_ports) for field in ("port", "mcp_port", "metrics_port")}
+        ports = {it: next(free_ports) for it in ("port", "mcp_port", "metrics_port")}
         tools = tool_settings(pool, host=LOOPBACK).model_copy(update={**ports, **folders, **common})
         workers.append(ProcessSpec(name, "tools", tools))
     addresses = StaticWorkers(**{role: _addresses(workers, role) for role in pool.spec.scalable()})
@@ -137,12 +145,38 @@ def plan_processes(
     return ProcessPlan(ProcessSpec("gateway", "gateway", gateway.model_copy(update=own | common)), workers)
 
 
+class _Pod(NamedTuple):
+    """A worker's process, which on a cluster would be a pod."""
+
+    driver: EngineDriver
+    name: str
+    rank: int
+    extra_port: int
+
+
+def _pods(drivers: Sequence[EngineDriver], free_ports: Iterator[int]) -> Iterator[_Pod]:
+    for driver in drivers:
+        for replica in _names(driver.group.name, driver.group.spec.initial_replicas):
+            extra_port = _first_of_run(free_ports, driver.extra_ports)
+            for rank in range(driver.group.spec.nodes):
+                yield _Pod(driver, f"{replica}.{rank}" if rank else replica, rank, extra_port)
+
+
+def _first_of_run(ports: Iterator[int], count: int) -> int:
+    """Takes ports until the last `count` are consecutive."""
+    first = last = next(ports)
+    while last - first + 1 < count:
+        port = next(ports)
+        first, last = first if port == last + 1 else port, port
+    return first
+
+
 def _names(group: str, replicas: int) -> list[str]:
     return [group] if replicas == 1 else [f"{group}-{index}" for index in range(replicas)]
 
 
 def _addresses(workers: Sequence[ProcessSpec], role: str) -> tuple[str, ...]:
-    return tuple(f"{LOOPBACK}:{worker.settings.port}" for worker in workers if worker.role == role)
+    return tuple(f"{LOOPBACK}:{it.settings.port}" for it in workers if it.role == role and not it.rank)
 
 
 def share_cpus(asked: Sequence[int | None], cpus: int) -> list[int]:

@@ -48,9 +48,11 @@ async def spawn(module: str, arguments: Sequence[str], env: Mapping[str, str]) -
     )
 
 
-async def spawn_role(role: str, secrets: Collection[str] = ()) -> Process:
+async def spawn_role(
+    role: str, secrets: Collection[str] = (), own: Mapping[str, str] | None = None
+) -> Process:
     """Starts `tercet run ROLE`, which waits for its settings on standard input."""
-    env = {FORMAT_VARIABLE: "text", **inherited_by(role, os.environ, secrets)}
+    env = {FORMAT_VARIABLE: "text", **inherited_by(role, os.environ, secrets), **(own or {})}
     return await spawn("tercet", ("run", role, "--supervised"), env)
 
 

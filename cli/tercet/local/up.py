@@ -13,15 +13,23 @@ from tercet.common.signals import exit_on_stop_signals, stop_signals
 from tercet.local.banner import ready_banner
 from tercet.local.child import ChildProcess
 from tercet.local.credentials import protected_paths, require_keys, require_safe_grants, require_secrets
-from tercet.local.hardware import on_cpu, require_hardware
+from tercet.local.gpus import gpus_of
+from tercet.local.hardware import nvidia_gpus, on_cpu, require_hardware
 from tercet.local.metrics_targets import bind_discovery, list_targets, serve_discovery, targets_file
-from tercet.local.models import converted_tokenizer, discard_partial_downloads, fetch_adapters, fetch_models
+from tercet.local.models import (
+    converted_tokenizer,
+    discard_partial_downloads,
+    fetch_adapters,
+    fetch_models,
+    plugin_folder,
+)
 from tercet.local.ports import free_ports, reserve_port
 from tercet.local.processes import ApiOptions, plan_processes, pool_environment
 from tercet.local.spawn import PrestartedGateway
 from tercet.local.state import prepare_state_dir
 from tercet.local.supervisor import ProcessSupervisor
 from tercet_core.engines.driver import ModelFacts, read_size
+from tercet_core.engines.registry import enabled_drivers
 from tercet_core.errors import ManifestError
 from tercet_core.runtime.host import available_cpus
 
@@ -80,6 +88,8 @@ def serve_locally(
                 sizes=[read_size(folder) for folder in model_dirs],
                 environment=os.environ,
                 protected=protected,
+                gpus=nvidia_gpus() if any(map(gpus_of, enabled_drivers(pool, manifest.accelerators))) else 0,
+                plugin_dir=running.enter_context(plugin_folder(pool, manifest.accelerators)),
             )
         discovery.targets = list_targets(plan)
         if state_dir is not None:

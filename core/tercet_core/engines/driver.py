@@ -23,6 +23,12 @@ from tercet_core.settings.process import EngineName, WorkerSettings
 ModelSizes = Sequence[ModelSize | None]
 """The size of each of the pool's models, in order. None for a model whose size is unknown."""
 
+STARTUP_SECONDS = 3600
+"""How long a worker may take to fetch and load its models."""
+RANK_VARIABLE = "TERCET_NODE_RANK"
+"""In a replica of several pods, a pod's number. The leader, which alone takes requests, has 0."""
+LEADER_VARIABLE = "TERCET_LEADER_HOST"
+
 
 class MissingImageError(FieldError):
     """No image is known for a group. Only a cluster needs one."""
@@ -48,6 +54,8 @@ class HttpServer:
     program: str
     packages: str
     """What a user must install to get `program`."""
+    plugin_package: str
+    """Tercet's package that runs in the server's Python environment. Its `__main__` starts the server."""
     health_path: str
     key_variable: str
     """The environment variable that holds its API key."""
@@ -91,12 +99,21 @@ class WorkerPlacement:
     host: str
     port: int
     extra_port: int | None = None
-    """A second port, for metrics or KV transfers. None: the engine's default."""
+    """The first of `EngineDriver.extra_ports`, for metrics or KV transfers. None: the engine's default."""
     threads: int | None = None
     """The worker's share of the machine's CPUs. The manifest's `threads` overrides it."""
     cold_dir: Path | None = None
     packed_dir: Path | None = None
     model_facts: ModelFacts = ModelFacts()
+    plugin_dir: Path | None = None
+    """The folder with `HttpServer.plugin_package`, if that starts the server."""
+    runtime_prefix: str | None = None
+    """With `plugin_dir`, the start of the paths of this worker's private files, such as `/tmp/tercet-`.
+
+    Their folder exists, only this user can enter it, and they are short enough for a socket.
+    """
+    older_pods: bool = False
+    """The pool keeps the pods of an earlier release, so its command must not change."""
 
 
 @dataclass(frozen=True)
@@ -151,6 +168,11 @@ class EngineDriver(ABC):
 
     @abstractmethod
     def command(self, placement: WorkerPlacement, sizes: ModelSizes) -> WorkerCommand: ...
+
+    @property
+    def extra_ports(self) -> int:
+        """How many consecutive ports a replica needs beside each pod's own."""
+        return 1
 
     def image(self, default: str) -> str:
         """The workers' image. `default` is Tercet's own. Raises MissingImageError if none is known."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from tercet_core.errors import FieldError, FieldPath
 from tercet_core.models.sizing import MIB
+from tercet_core.resources.accelerator import AcceleratorClass
 from tercet_core.resources.pool import InferencePool, PoolSpec, WorkerSpec
 from tercet_core.settings.process import EngineName, Task, WorkerRole
 
@@ -32,11 +33,28 @@ class WorkerGroup:
         """The fewest workers that the group may be scaled to."""
         return self.spec.autoscale.min if self.spec.autoscale else self.spec.initial_replicas
 
+    @property
+    def initial_pods(self) -> int:
+        return self.spec.initial_replicas * self.spec.nodes
+
     def cap_shared_memory(self, wanted_bytes: int) -> int:
         """Caps /dev/shm at a quarter of the memory limit, because its files count towards that limit."""
         if (limit := self.spec.memory_limit) is not None:
             wanted_bytes = min(wanted_bytes, limit // 4)
         return max(wanted_bytes // MIB, 1) * MIB
+
+    def require_devices_on_one_node(self, accelerator: AcceleratorClass) -> None:
+        """Refuses pods that no node could hold, which would stay Pending."""
+        devices, capacity = self.spec.devices, accelerator.spec.capabilities.devices_per_node
+        if accelerator.spec.scheduling.vendor and capacity and devices > capacity:
+            total = devices * self.spec.nodes
+            fitting = max(count for count in range(1, capacity + 1) if total % count == 0)
+            engine = "" if self.engine == "vllm" else ", which needs engine: vllm"
+            raise FieldError(
+                (*self.path, "devices"),
+                f"is {devices}, but a node of {self.spec.accelerator} has {capacity}",
+                f"set devices: {fitting} and nodes: {total // fitting}{engine}",
+            )
 
     def require_room_for_warm_tier(self, total_bytes: int, caveat: str = "") -> None:
         """Refuses a memory limit below `total_bytes`, which is what a worker needs with its warm tier."""

@@ -41,6 +41,9 @@ def validate_workers(pool: InferencePool, accelerators: Accelerators, sizes: Mod
     """Runs the checks that the API server cannot, because they need AcceleratorClasses or models' sizes."""
     drivers = drivers_for(pool, accelerators)
     for driver in drivers:
+        if driver.group.enabled:
+            driver.group.require_devices_on_one_node(driver.accelerator)
+    for driver in drivers:
         if driver.group.role == "decode":
             driver.validate_handoff()
     for driver in drivers:

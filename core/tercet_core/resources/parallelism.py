@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from tercet_core.resources.base import Section
+from tercet_core.resources.base import Section, ValidationRule
 
 MAX_NODES = 64
 _MAX_SIZE = 1024
@@ -19,3 +19,23 @@ class ParallelismSpec(Section):
     """Copies of the attention layers, each with its own requests and KV."""
     expert: bool = False
     """Whether each device holds some experts whole, instead of a slice of every expert."""
+
+
+def tensor_size_in_cel(role: str) -> str:
+    """`WorkerSpec.tensor_size`. `role` is an expression for the role's section, which may be optional."""
+    devices, nodes, pipeline, data = (
+        f"{role}.?{field}.orValue(1)"
+        for field in ("devices", "nodes", "parallelism.?pipeline", "parallelism.?data")
+    )
+    return f"{role}.?parallelism.?tensor.orValue({devices} * {nodes} / ({pipeline} * {data}))"
+
+
+SIZES_FILL_DEVICES = ValidationRule(
+    "parallelism's tensor x pipeline x data must equal devices x nodes",
+    f"!has(self.parallelism) || {tensor_size_in_cel('self')} * self.parallelism.pipeline"
+    " * self.parallelism.data == self.devices * self.nodes",
+    lambda it: (
+        not it.parallelism
+        or it.tensor_size * it.parallelism.pipeline * it.parallelism.data == it.devices * it.nodes
+    ),
+)

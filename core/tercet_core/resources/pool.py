@@ -10,7 +10,7 @@ from pydantic import Field
 
 from tercet_core.resources.base import UNIQUE_NAMES, Image, ObjectName, Section, StringFormat, ValidationRule
 from tercet_core.resources.network import CorsSpec, MutualTlsSpec, NetworkPolicySpec, ServiceSpec
-from tercet_core.resources.parallelism import MAX_NODES, ParallelismSpec
+from tercet_core.resources.parallelism import MAX_NODES, SIZES_FILL_DEVICES, ParallelismSpec
 from tercet_core.resources.pod import EnvVar, ObjectMeta
 from tercet_core.resources.quantity import Duration, Size
 from tercet_core.resources.role import REPLICAS_OR_AUTOSCALE, RoleSpec
@@ -163,7 +163,12 @@ class WorkerSpec(RoleSpec):
     vllm: VllmOptions | None = None
     """With `engine: vllm`, settings that add to or override the pool's `vllm`."""
 
-    rules = (REPLICAS_OR_AUTOSCALE,)
+    rules = (REPLICAS_OR_AUTOSCALE, SIZES_FILL_DEVICES)
+
+    @property
+    def tensor_size(self) -> int:
+        given = self.parallelism or ParallelismSpec()
+        return given.tensor or self.devices * self.nodes // (given.pipeline * given.data)
 
 
 class PrefillSpec(WorkerSpec):

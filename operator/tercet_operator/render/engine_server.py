@@ -24,12 +24,16 @@ from tercet_operator.render import credentials, pods
 from tercet_operator.render.adapters import adapters_in_pod, mount_adapters
 from tercet_operator.render.defaults import model_records, model_sizes
 from tercet_operator.render.fetchers import mount_tokenizer, tokenizer_in_pod
+from tercet_operator.render.plugins import add_plugins, plugins_in_pod
+from tercet_operator.render.pod_version import pod_features
 from tercet_operator.render.workloads import Workload
 
 _PORT_NAME = "metrics"
 """Requests and metrics share one port. A pod can name it only once, and scrapers go by this name."""
 _LEAVE_SECONDS = 5
 """Time for gateways to learn that a pod is leaving. After SIGTERM, it refuses new requests."""
+_REPLICA_LEAVE_SECONDS = 2
+"""Shorter, because gateways learn that a follower is leaving only from its leader's drain."""
 _TEARDOWN_SECONDS = 15
 _PROXY_MEMORY = "256Mi"
 
@@ -45,7 +49,16 @@ def server_pod(workload: Workload, driver: EngineDriver, server: HttpServer) -> 
         tokenizer_dir=tokenizer_in_pod(pool),
         adapters=adapters_in_pod(pool),
     )
-    command = driver.command(WorkerPlacement(host, port, model_facts=facts), model_sizes(pool))
+    several_pods = driver.group.spec.nodes > 1
+    placement = WorkerPlacement(
+        host,
+        port,
+        model_facts=facts,
+        plugin_dir=plugins_in_pod(workload, needed=several_pods),
+        runtime_prefix="/tmp/tercet-",
+        older_pods=not pod_features(pool).launches_servers,
+    )
+    command = driver.command(placement, model_sizes(pool))
     key = _key_variable(pool, server, proxied=proxied)
     env = [
         *(_field_variable(name, "status.podIP") for name in server.address_variables),
@@ -62,12 +75,13 @@ def server_pod(workload: Workload, driver: EngineDriver, server: HttpServer) -> 
         writes_models=True,  # It looks for files that the fetch Job does not download, and keeps them there.
     )
     drain = math.ceil(to_seconds(pool.spec.drain_timeout))
+    leave = _REPLICA_LEAVE_SECONDS if several_pods else _LEAVE_SECONDS
     health = {"httpGet": {"path": server.health_path, "port": METRICS_PORT if proxied else _PORT_NAME}}
     container |= {
         "command": [server.program],
         "ports": [{"name": _PORT_NAME, "containerPort": driver.port}],
         # A server that cannot drain gets its SIGTERM only when the drain timeout is over.
-        "lifecycle": {"preStop": {"sleep": {"seconds": _LEAVE_SECONDS + (0 if command.drains else drain)}}},
+        "lifecycle": {"preStop": {"sleep": {"seconds": leave + (0 if command.drains else drain)}}},
         **pods.probes(alive=health, ready=health),
     }
     pod = pods.pod(workload, container, stop_seconds=_LEAVE_SECONDS + drain + _TEARDOWN_SECONDS)
@@ -75,6 +89,8 @@ def server_pod(workload: Workload, driver: EngineDriver, server: HttpServer) -> 
     mount_tokenizer(pool, pod)
     if proxied:
         _add_proxy(pool, pod, workload.image, key)
+    if placement.plugin_dir:
+        add_plugins(workload, server, pod)
     return pod
 
 

@@ -24,6 +24,7 @@ from tercet_operator.render.defaults import pinned
 from tercet_operator.render.disks import COLD_VOLUME
 from tercet_operator.render.fetchers import TOKENIZER
 from tercet_operator.render.isolation import MODELS_VOLUME
+from tercet_operator.render.plugins import PLUGINS
 from tercet_operator.render.pod_version import pod_features
 from tercet_operator.render.pods import MODEL_CACHE, USER_ID, settings_variable
 from tercet_operator.render.workloads import owned_object, pod_patch
@@ -119,7 +120,9 @@ def _template(
         pod["imagePullSecrets"] = list(secrets.values())
     # The user's init containers stay, since they may be what puts a model in its folder.
     if given_init := [
-        it for it in decode.get("initContainers", ()) if it["name"] not in (PROXY_ROLE, ADAPTERS, TOKENIZER)
+        it
+        for it in decode.get("initContainers", ())
+        if it["name"] not in (PROXY_ROLE, PLUGINS, ADAPTERS, TOKENIZER)
     ]:
         pod["initContainers"] = [_without_devices(container) for container in given_init]
     given_mounts = spec.container_patch(FETCH_CONTAINER).get("volumeMounts") or ()

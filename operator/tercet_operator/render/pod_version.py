@@ -7,6 +7,7 @@ change the templates, add a feature below and turn it on in a new version.
 
 from dataclasses import dataclass, replace
 
+from tercet_core.engines.group import worker_groups
 from tercet_core.errors import FieldError, FieldPath
 from tercet_core.resources.pool import InferencePool
 
@@ -31,6 +32,8 @@ class PodFeatures:
     """An engine's argument that has no effect is an error. Removing one restarts pods, so it waits too."""
     serves_beside_chat: bool = False
     """The image knows `adapters`, `task: embed` and `gateway.cors`. An older one would ignore them."""
+    launches_servers: bool = False
+    """The image has the plugins that start a third-party server, and that join a replica's pods."""
 
 
 _VERSIONS = {
@@ -44,7 +47,9 @@ _VERSIONS = {
         isolates_tenants=True,
     ),
 }
-_VERSIONS[3] = replace(_VERSIONS[2], refuses_ignored_arguments=True, serves_beside_chat=True)
+_VERSIONS[3] = replace(
+    _VERSIONS[2], refuses_ignored_arguments=True, serves_beside_chat=True, launches_servers=True
+)
 LATEST = max(_VERSIONS)
 
 
@@ -71,6 +76,7 @@ def refuse_newer_fields(pool: InferencePool) -> None:
         ("spec", "models", 0, "adapters"): spec.adapters(),
         ("spec", "models", 0, "task"): spec.embeds,
         ("spec", "gateway", "cors"): spec.gateway.cors.origins,
+        **{(*group.path, "nodes"): group.spec.nodes > 1 for group in worker_groups(spec)},
     }
     for path, value in used.items():
         if value and not pod_features(pool).serves_beside_chat:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
+from tercet_core.engines.driver import STARTUP_SECONDS
 from tercet_core.errors import FieldError, FieldPath
 from tercet_core.resources.accelerator import AcceleratorScheduling
 from tercet_core.resources.role import RoleSpec
@@ -16,8 +17,6 @@ from tercet_operator.render.workloads import Workload
 ALL_ADDRESSES = "0.0.0.0"
 USER_ID = 65532
 MODEL_CACHE = "/var/cache/tercet/models"
-STARTUP_SECONDS = 3600
-"""How long a pod may take to fetch and load its models."""
 
 _EXIT_SECONDS = 5
 _HANDLER_SECONDS = 2

@@ -8,7 +8,7 @@ from mcp.client.streamable_http import streamable_http_client
 from support.tool_specs import FILES, PYTHON, secret
 from support.tools import McpServer
 from support.up import Up
-from tercet.local.external import ExternalServers
+from tercet.local.spawn import inherited_by
 
 ROLES = ("gateway", "decode", "tools")
 TOKEN = "a-token-for-the-test"
@@ -43,7 +43,7 @@ async def test_a_tool_worker_runs_beside_the_model_and_stops_with_it(manifest, s
 
 
 def test_vllm_inherits_no_secret_of_the_tools():
-    assert ExternalServers(CREDENTIALS | {"LANG": "C"})._inherited == {"LANG": "C"}
+    assert inherited_by("server", CREDENTIALS | {"LANG": "C"}) == {"LANG": "C"}
 
 
 @pytest.mark.parametrize("granted", ["keys", "link", "state/mcp/other"])

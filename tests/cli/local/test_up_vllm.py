@@ -28,18 +28,19 @@ H100 = {"accelerator": "nvidia-h100", "devices": 2}
 STUBBORN = "trap '' TERM; sleep 60 & echo $!; wait"
 
 
-def planned(inherited=None, **spec):
+def planned(inherited=None, free_ports=None, **spec):
     return plan_processes(
         parse_pool(vllm_manifest(**spec)),
         builtin_accelerators(),
         api=ApiOptions(port=80),
         secret="the-pools-secret",
-        free_ports=count(1),
+        free_ports=free_ports or count(1),
         cpus=6,
         state_dir=Path("/state"),
         model_facts=ModelFacts([Path("/model")]),
         sizes=[None],
         environment=inherited,
+        gpus=4,
     )
 
 
@@ -76,7 +77,38 @@ def test_a_key_for_another_server_does_not_shut_the_gateway_out():
 @pytest.mark.parametrize(("visible", "shares"), [(None, ["0,1", "2,3"]), ("7,5,3,1,0", ["7,5", "3,1"])])
 def test_each_server_gets_its_own_gpus(visible, shares):
     plan = planned({"CUDA_VISIBLE_DEVICES": visible} if visible else {}, prefill=H100, decode=H100)
-    assert [worker.program.env["CUDA_VISIBLE_DEVICES"] for worker in plan.workers] == shares
+    assert [worker.env["CUDA_VISIBLE_DEVICES"] for worker in plan.workers] == shares
+
+
+def test_each_pod_of_a_replica_gets_its_own_gpus():
+    plan = planned(prefill={"replicas": 0}, decode=H100 | {"nodes": 2})
+    assert [worker.env["CUDA_VISIBLE_DEVICES"] for worker in plan.workers] == ["0,1", "2,3"]
+
+
+def test_tercets_own_workers_share_a_gpu_only_once_all_are_taken():
+    role = {"accelerator": "nvidia-h100", "replicas": 5}
+    plan = planned({"CUDA_VISIBLE_DEVICES": "7,5,3,1"}, engine="tercet", prefill={}, decode=role)
+    assert [it.env.get("CUDA_VISIBLE_DEVICES") for it in plan.workers] == [None, "7", "5", "3", "1", "7"]
+
+
+def test_a_replicas_processes_share_its_ports_and_gateways_see_only_its_leader():
+    role = {"replicas": 2, "nodes": 2, "parallelism": {"data": 2}}
+    ports = (port for port in count(1) if port % 7)
+    plan = planned(prefill={"replicas": 0}, decode=role, free_ports=ports)
+    assert [it.name for it in plan.workers] == ["decode-0", "decode-0.1", "decode-1", "decode-1.1"]
+    assert [it.program.env["TERCET_NODE_RANK"] for it in plan.workers] == ["0", "1", "0", "1"]
+    assert plan.gateway.settings.workers.decode == tuple(
+        f"127.0.0.1:{it.settings.port}" for it in plan.workers[::2]
+    )
+
+    def shared(program):
+        options, first = read_arguments(program.command), int(program.env["VLLM_NIXL_SIDE_CHANNEL_PORT"])
+        named = (options["--master-port"], options["--data-parallel-rpc-port"])
+        return (first, first + 1, int(program.env["TERCET_LAUNCHER_PORT"]), *named)
+
+    first, follower, second, _ = (shared(it.program) for it in plan.workers)
+    used = [*first, *second, *(it.settings.port for it in plan.workers)]
+    assert first == follower and len(set(used)) == len(used) and all(port % 7 for port in used)
 
 
 def test_gpus_that_suffice_for_each_role_but_not_for_both_are_refused(monkeypatch):

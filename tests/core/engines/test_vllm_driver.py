@@ -118,7 +118,7 @@ def test_a_server_needs_a_gpu_for_each_rank(more):
     role = H100 | {"devices": 4}
     with pytest.raises(ManifestError, match=r"^spec.decode.devices: is 4, but .*=2 takes 8 GPUs"):
         check(prefill=role, decode=role | args(more))
-    check(prefill=role, decode=role | args(more, "-tp=2"))
+    check(prefill=role | args(more, "-tp=2"), decode=role)
     check(prefill=H100 | {"replicas": 0}, decode=role, **args(more, "-tp=2"))
 
 
@@ -178,7 +178,7 @@ def test_a_warm_tier_changes_no_pairing():
         (warm() | {"accelerator": "cpu"}, "kvCache.warm: vLLM offloads KV only from"),
         (warm() | {"accelerator": "sambanova-sn40l"}, "not on sambanova-sn40l"),
         (warm() | {"vllm": {"transfer": {"kv_connector": "MultiConnector"}}}, "remove one of them"),
-        (warm("2047Ki"), "kvCache.warm.size: holds no KV block; set it to 2048Ki or more"),
+        (warm("8191Ki"), "kvCache.warm.size: holds no KV block; set it to 8192Ki or more"),
         (warm() | {"resources": {"limits": {"memory": "3071Mi"}}}, "set it to 3072Mi or more"),
     ],
 )
@@ -189,7 +189,7 @@ def test_a_warm_tier_that_cannot_work_is_refused_unless_the_role_has_no_pods(rol
 
 
 def test_the_least_sizes_that_a_refusal_names_are_accepted():
-    assert identity(decode=warm("2048Ki"), size=SIZE).warm_tokens == 16
+    assert identity(decode=warm("8192Ki"), size=SIZE).warm_tokens == 64
     command(decode=warm() | {"resources": {"limits": {"memory": "3072Mi"}}})
 
 

@@ -55,7 +55,7 @@ def test_servers_and_gateways_agree_on_each_adapter_at_its_recorded_commit():
     token = {"name": "HF_TOKEN", "value": "t"}
     pool = pool_of(decode={"podTemplate": {"spec": {"containers": [{"name": "decode", "env": [token]}]}}})
     pod = pods(pool)["decode"]
-    (server,), (_, fetcher) = pod["containers"], pod["initContainers"]
+    (server,), (*_, fetcher) = pod["containers"], pod["initContainers"]
     at, copied = server["args"].index("--lora-modules"), settings_of(fetcher)
     modules = list(map(json.loads, server["args"][at + 1 : at + 3]))
     assert [it["path"] for it in modules] == ["/adapters/law", f"{copied.copy_to}/0"]
@@ -97,5 +97,5 @@ def test_a_users_init_containers_reach_the_job_whatever_their_names():
     pool = pool_of(decode={"podTemplate": {"spec": {"initContainers": given}}})
     names = [it["name"] for it in pods(pool)["decode"]["initContainers"]]
     job = fetch_job(pool, pool.spec.models, CLASSES, pods(pool))["spec"]["template"]["spec"]
-    assert len(set(names)) == len(names) == 4
+    assert len(set(names)) == len(names) == 5
     assert [it["name"] for it in job["initContainers"]] == ["tokenizer", "adapters"]

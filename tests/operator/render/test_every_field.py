@@ -44,6 +44,8 @@ VALUES = (
 """Each field takes at least one of these, unless it has a choice of its own."""
 CREDITS = re.compile(r"capabilities\.(product|sources\.)")
 """These tell a reader where a class's figures come from."""
+DERIVED = ("parallelism", "tensor")
+"""Its one valid value follows from other fields. `support.vllm_pools` has the refusal of others."""
 
 SECRET = {"secretKeyRef": {"name": "s", "key": "k"}}
 SERVERS = [
@@ -80,6 +82,11 @@ POOLS = {
     "torch-cuda": on("nvidia-h100"),
     "a vendor's back end": on("sambanova-sn40l", image="vendor:1"),
     "vLLM on CPUs": {"engine": "vllm", "vllm": {"checkPair": False}, "networkPolicy": {"enabled": False}},
+    "vLLM on several nodes": {
+        "engine": "vllm",
+        "vllm": {"checkPair": False},
+        **on("nvidia-h100", nodes=2),
+    },
     "vLLM on GPUs": {
         "engine": "vllm",
         "models": [{"name": "m", "source": "a/b", "adapters": [{"name": "a", "source": "a/c"}]}],
@@ -110,7 +117,7 @@ def fields(model, path=()):
         types, here = list(_within(field.annotation)), (*path, field.alias)
         if section := next((it for it in types if isinstance(it, type) and issubclass(it, Section)), None):
             yield from fields(section, (*here, "[]") if list in map(get_origin, types) else here)
-        else:
+        elif here[-2:] != DERIVED:
             choices = [choice for it in types if get_origin(it) is Literal for choice in get_args(it)]
             yield here, (*choices, *VALUES)
 

@@ -45,7 +45,7 @@ def variables(main):
 def test_a_server_gets_its_devices_its_address_and_room_to_write():
     spec = pod(prefill=H100, decode=H100 | {"devices": 4})
     (main,) = spec["containers"]
-    assert (main["command"], main["resources"]["limits"]) == (["vllm"], {"nvidia.com/gpu": 4})
+    assert (main["command"][-1], main["resources"]["limits"]) == ("vllm", {"nvidia.com/gpu": 4})
     assert "--tensor-parallel-size=4" in main["args"]
     assert variables(main)["VLLM_NIXL_SIDE_CHANNEL_HOST"] == {"fieldRef": {"fieldPath": "status.podIP"}}
     assert {variables(main)["HOME"], "/dev/shm"} <= {mount["mountPath"] for mount in main["volumeMounts"]}
@@ -72,7 +72,7 @@ def test_a_warm_tier_on_a_cpu_gives_no_objects():
 def test_with_tls_only_the_proxy_is_reachable_and_only_it_has_the_credentials():
     objects = render(image="tercet:2")
     template = objects["Deployment", "demo-decode"]["template"]
-    (main,), (proxy,) = (template["spec"][field] for field in ("containers", "initContainers"))
+    (main,), (proxy, _) = (template["spec"][field] for field in ("containers", "initContainers"))
     settings = ProxySettings.from_json(variables(proxy)[SETTINGS_VARIABLE])
     assert {"--host=127.0.0.1", f"--port={settings.vllm_port}"} <= set(main["args"]) and "ports" not in main
     assert (proxy["image"], proxy["restartPolicy"]) == ("tercet:2", "Always")
@@ -88,9 +88,9 @@ def test_with_tls_only_the_proxy_is_reachable_and_only_it_has_the_credentials():
     assert not template["spec"].get("shareProcessNamespace")
 
 
-def test_the_proxy_keeps_a_pod_in_the_guaranteed_class():
-    (proxy,) = pod(decode={"resources": {"limits": {"cpu": "8", "memory": "32Gi"}}})["initContainers"]
-    assert proxy["resources"]["requests"] == proxy["resources"]["limits"]
+def test_the_init_containers_keep_a_pod_in_the_guaranteed_class():
+    added = pod(decode={"resources": {"limits": {"cpu": "8", "memory": "32Gi"}}})["initContainers"]
+    assert [it["resources"]["requests"] == it["resources"]["limits"] for it in added] == [True, True]
 
 
 def test_without_tls_gateways_probes_and_scrapers_all_find_the_one_port():
@@ -185,4 +185,7 @@ def test_the_fetch_job_runs_tercet_and_takes_any_architecture():
 
 
 def test_scaling_restarts_no_server():
-    assert pod(prefill={"replicas": 0}, decode={"replicas": 5}) == pod()
+    assert pod(prefill={"replicas": 2}, decode={"replicas": 5}) == pod()
+    assert pod(prefill=H100 | {"replicas": 0}, decode=H100 | {"replicas": 5}) == pod(
+        prefill=H100, decode=H100
+    )

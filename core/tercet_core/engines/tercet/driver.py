@@ -9,7 +9,7 @@ from tercet_core.models.backend_features import BUILT_IN_FEATURES, runnable_shap
 from tercet_core.models.sizing import MIB, check_sizes, estimate_memory, plan_memory
 from tercet_core.resources.accelerator import PYTORCH_BACKENDS
 from tercet_core.resources.quantity import to_bytes, to_seconds
-from tercet_core.settings.process import GRPC_PORT, METRICS_PORT, WorkerSettings
+from tercet_core.settings.process import GRPC_PORT, METRICS_PORT, WORKER_ROLES, WorkerSettings
 
 _UNPLACED = WorkerPlacement(host="", port=GRPC_PORT)
 
@@ -24,6 +24,16 @@ class TercetDriver(EngineDriver):
             "set that, or remove them",
             "!has(self.vllm) && !self.?prefill.?vllm.hasValue() && !self.?decode.?vllm.hasValue()",
             lambda it: (it.vllm, it.prefill.vllm, it.decode.vllm) == (None, None, None),
+        ),
+        engine_rule(
+            "tercet",
+            "nodes and parallelism need engine: vllm",
+            "set that, or remove them and add replicas",
+            " && ".join(
+                f"self.?{role}.?nodes.orValue(1) == 1 && !self.?{role}.?parallelism.hasValue()"
+                for role in WORKER_ROLES
+            ),
+            lambda it: all(role.nodes == 1 and not role.parallelism for role in (it.prefill, it.decode)),
         ),
         engine_rule(
             "tercet",

@@ -50,6 +50,7 @@ _READ = (
     "--disable-hybrid-kv-cache-manager",
     "--no-disable-hybrid-kv-cache-manager",
     "--dtype",
+    "--enable-expert-parallel",
     "--enforce-eager",
     "--no-enforce-eager",
     "--hf-overrides",
@@ -63,6 +64,9 @@ _READ = (
 _SHORT = {
     "-ac": "--attention-config",
     "-dp": "--data-parallel-size",
+    "-ep": "--enable-expert-parallel",
+    "-n": "--nnodes",
+    "-r": "--node-rank",
     "-pcp": "--prefill-context-parallel-size",
     "-pp": "--pipeline-parallel-size",
     "-q": "--quantization",

@@ -1,12 +1,12 @@
 """Merges a group's fields, the pool's `vllm` section and the group's own into one checked configuration."""
 
 import json
-import math
 from collections.abc import Iterator
 from typing import Any
 
 from tercet_core.engines.group import WorkerGroup
-from tercet_core.engines.vllm.arguments import PARALLEL_SIZES, check_arguments, merged, read_arguments
+from tercet_core.engines.vllm.arguments import check_arguments, merged, read_arguments
+from tercet_core.engines.vllm.layout import Layout, check_layout, size_arguments
 from tercet_core.engines.vllm.rules import block_size
 from tercet_core.errors import FieldError, FieldPath, format_path
 from tercet_core.resources.accelerator import NVIDIA, AcceleratorClass
@@ -32,8 +32,7 @@ class VllmConfig:
         self.vendor = self.scheduling.vendor or "CPU"
         """The domain of the devices' maker, such as `nvidia.com`, or `CPU`."""
         self.on_cpu = self.vendor == "CPU"
-        self.args = list(_manifest_arguments(pool, group.spec))
-        """Arguments for the manifest's formats and parallelism, followed by the user's own."""
+        own: list[str] = []
         self.transfer: dict[str, Any] = {
             "kv_connector": "NixlConnector",
             "kv_role": _KV_ROLES[group.role],
@@ -44,17 +43,24 @@ class VllmConfig:
             if section:
                 check_arguments((*path, "args"), section.args)
                 _check_transfer((*path, "transfer"), section.transfer or {})
-                self.args += section.args
+                own += section.args
                 self.transfer = merged(self.transfer, section.transfer or {})
+        self.args = [*_manifest_arguments(pool, group.spec), *own]
+        """Arguments for the manifest's formats and parallelism, followed by the user's own."""
         self.options = read_arguments(self.args)
-        # Another vendor's device may run several ranks.
-        if self.vendor == NVIDIA and group.enabled:
-            _check_ranks(group, self.options)
+        self.layout = Layout.of(group.spec, self.options)
+        asked = pool.prefill.replicas != 0 or any(it and it.transfer for it in (pool.vllm, group.spec.vllm))
+        # The CUDA image has `nixl`, so decode keeps it, and turning prefill off or on restarts nothing.
+        self.has_connector = asked or (
+            self.vendor == NVIDIA and self.layout.engine_ranks == self.layout.tensor
+        )
+        if group.enabled:  # Another vendor's device may run several ranks.
+            check_layout(group, self.layout, read_arguments(own), one_rank_each=self.vendor == NVIDIA)
 
 
 def _manifest_arguments(pool: PoolSpec, spec: WorkerSpec) -> Iterator[str]:
     weights = pool.models[0].weights
-    yield f"--tensor-parallel-size={spec.devices}"
+    yield from size_arguments(spec)
     # KV follows the model's dtype. Not every attention back end accepts that dtype as --kv-cache-dtype.
     if dtype := _DTYPES.get(spec.kv_cache.format) or _DTYPES.get(weights):
         yield f"--dtype={dtype}"
@@ -62,17 +68,6 @@ def _manifest_arguments(pool: PoolSpec, spec: WorkerSpec) -> Iterator[str]:
         yield "--quantization=fp8"
     if tokens := block_size(pool, spec):
         yield f"--block-size={tokens}"
-
-
-def _check_ranks(group: WorkerGroup, options: dict[str, Any]) -> None:
-    sizes = {name: options[name] for name in PARALLEL_SIZES if name in options}
-    if (ranks := math.prod(sizes.values())) > group.spec.devices:
-        given = " with ".join(f"{name}={size}" for name, size in sizes.items())
-        raise FieldError(
-            (*group.path, "devices"),
-            f"is {group.spec.devices}, but {given} takes {ranks} GPUs",
-            "give smaller sizes in vllm.args, where --tensor-parallel-size is devices unless it is given",
-        )
 
 
 def _check_transfer(path: FieldPath, transfer: dict[str, Any]) -> None:

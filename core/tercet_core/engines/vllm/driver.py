@@ -2,11 +2,13 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from tercet_core.engines.driver import (
+    STARTUP_SECONDS,
     EngineDriver,
     HttpServer,
     MissingImageError,
@@ -18,10 +20,17 @@ from tercet_core.engines.driver import (
 from tercet_core.engines.group import with_group_specs, worker_groups
 from tercet_core.engines.vllm.adapters import adapter_arguments, check_adapters
 from tercet_core.engines.vllm.config import VllmConfig
+from tercet_core.engines.vllm.environment import (
+    ADDRESS_VARIABLES,
+    Ports,
+    loopback_environment,
+    server_environment,
+)
 from tercet_core.engines.vllm.handoff import check_pair, pairing_digest
 from tercet_core.engines.vllm.identity import VllmIdentity
 from tercet_core.engines.vllm.ignored import refuse_ignored
 from tercet_core.engines.vllm.images import IMAGE_ARGS, why_text_only
+from tercet_core.engines.vllm.layout import replica_arguments
 from tercet_core.engines.vllm.offloading import check_warm, warm_bytes, warm_tokens, with_offloading
 from tercet_core.engines.vllm.rules import VLLM_RULES, pair_is_checked, version_of
 from tercet_core.errors import FieldError, UnsupportedModelError, format_path
@@ -32,8 +41,7 @@ from tercet_core.resources.quantity import to_bytes, to_seconds
 from tercet_core.settings.process import HTTP_PORT
 from tercet_core.settings.proxy import KEY_VARIABLE
 
-_ADDRESS_VARIABLES = ("VLLM_HOST_IP", "VLLM_NIXL_SIDE_CHANNEL_HOST")
-_SIDE_CHANNEL_PORT = 5600
+_PLUGINS = "tercet_vllm"
 _RUNTIME_BYTES_PER_DEVICE = 2048 * MIB
 _SHARED_BYTES_PER_DEVICE = 2048 * MIB
 """A server's processes pass each step's input and output through /dev/shm."""
@@ -50,9 +58,10 @@ class VllmDriver(EngineDriver):
     http_server = HttpServer(
         program="vllm",
         packages="vllm and nixl",
+        plugin_package=_PLUGINS,
         health_path="/health",
         key_variable=KEY_VARIABLE,
-        address_variables=_ADDRESS_VARIABLES,
+        address_variables=ADDRESS_VARIABLES,
         network_variables=("VLLM_NIXL_SIDE_CHANNEL_PORT", "UCX_NET_DEVICES", "UCX_TLS"),
         # vLLM and its compilers keep caches in the home folder, and PyTorch asks for the user's name.
         pod_env={"HOME": "/tmp", "XDG_CACHE_HOME": "/tmp/.cache", "USER": "vllm"},
@@ -91,10 +100,14 @@ class VllmDriver(EngineDriver):
         drains = (version_of(self.named_image) or _DRAINS_SINCE) >= _DRAINS_SINCE
         return WorkerCommand(
             self._args(placement, sizes[0], drains=drains),
-            env=self._env(placement),
+            env=server_environment(self._config, placement),
             loopback_env=loopback_environment(on_cpu=self._config.on_cpu),
             drains=drains,
         )
+
+    @property
+    def extra_ports(self) -> int:
+        return Ports.needed(self._config.layout)
 
     def image(self, default: str) -> str:
         if image := self.named_image:
@@ -111,7 +124,8 @@ class VllmDriver(EngineDriver):
         if not self._config.on_cpu:
             return self._runtime_bytes + warm_bytes(self.group)
         (size,) = sizes
-        return self._runtime_bytes + (size.weight_bytes if size else 0) + (self._kv_bytes(size) or 0)
+        weights = size.weight_bytes * self._copies // self.group.spec.nodes if size else 0
+        return self._runtime_bytes + weights + (self._kv_bytes(size) or 0)
 
     def local_memory(self, model_dirs: Sequence[Path]) -> int:
         sizes = [read_size(folder) for folder in model_dirs]
@@ -164,15 +178,18 @@ class VllmDriver(EngineDriver):
     def _runtime_bytes(self) -> int:
         return _RUNTIME_BYTES_PER_DEVICE * self.group.spec.devices
 
+    @property
+    def _copies(self) -> int:
+        """How often a replica holds the weights at most, and a default KV cache."""
+        return self.group.spec.parallelism.data if self.group.spec.parallelism else 1
+
     def _args(self, placement: WorkerPlacement, size: ModelSize | None, *, drains: bool) -> tuple[str, ...]:
         config, (model,) = self._config, self.pool.spec.models
         facts = placement.model_facts
         source = str(facts.folders[0]) if facts.folders else model.source
-        buffer = {"kv_buffer_device": "cpu"} if config.on_cpu else {}
-        transfer = with_offloading(buffer | config.transfer, config)
+        transfer = self._transfer(placement)
         kv_bytes, images = self._kv_bytes(size), facts.images and not self.why_text_only()
         identity = self._identity(size, images=images)
-        embeds = model.task == "embed"
         options = {
             "host": placement.host,
             "port": placement.port,
@@ -181,9 +198,9 @@ class VllmDriver(EngineDriver):
             "max-model-len": model.max_context,
             "kv-cache-memory-bytes": kv_bytes and max(kv_bytes // self.group.spec.devices, 1),
             "runner": {"generate": "generate", "embed": "pooling", None: None}[model.task],
-            "kv-transfer-config": None
-            if embeds
-            else json.dumps(transfer, sort_keys=True, separators=(",", ":")),
+            "kv-transfer-config": json.dumps(transfer, sort_keys=True, separators=(",", ":"))
+            if transfer
+            else None,
             "shutdown-timeout": math.ceil(to_seconds(self.pool.spec.drain_timeout)) if drains else None,
             "generation-config": "vllm",  # The gateway has already applied the model's sampling defaults.
             "scheduling-policy": "priority",  # Flex requests come with a lower priority.
@@ -198,6 +215,7 @@ class VllmDriver(EngineDriver):
             "--disable-uvicorn-access-log",
             *(IMAGE_ARGS if images else ()),
             *adapter_arguments(model, facts.adapters, identity, config),
+            *self._replica_args(placement),
             *config.args,
         )
 
@@ -214,22 +232,24 @@ class VllmDriver(EngineDriver):
             images=images,
         )
 
-    def _env(self, placement: WorkerPlacement) -> dict[str, str]:
-        env = {
-            "VLLM_NO_USAGE_STATS": "1",
-            "DO_NOT_TRACK": "1",
-            "VLLM_NIXL_SIDE_CHANNEL_PORT": str(placement.extra_port or _SIDE_CHANNEL_PORT),
-        }
-        if placement.model_facts.recurrent:  # With the state's default layout, NIXL would not start.
-            env["VLLM_SSM_CONV_STATE_LAYOUT"] = "DS"
-        per_rank = placement.threads and max(placement.threads // self.group.spec.devices, 1)
-        if threads := self.group.spec.threads or per_rank:
-            # If vLLM bound its threads, every server on a machine would choose the same cores.
-            env |= {"OMP_NUM_THREADS": str(threads), "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-        # An eager CPU server skips its warm-up, and would then compile its sampler during the first request.
-        if self._config.on_cpu and self._config.options.get("--enforce-eager") is True:
-            env["TORCH_COMPILE_DISABLE"] = "1"
-        return env
+    def _transfer(self, placement: WorkerPlacement) -> dict[str, Any]:
+        """The value of `--kv-transfer-config`. A server with no peer needs none, and so no `nixl`."""
+        config = self._config
+        if self.pool.spec.embeds:
+            return {}
+        if not (config.has_connector or placement.older_pods):
+            return with_offloading({}, config)
+        defaults = {"kv_buffer_device": "cpu"} if config.on_cpu else {}
+        if config.on_cpu and placement.plugin_dir and config.transfer["kv_connector"] == "NixlConnector":
+            defaults["kv_connector_module_path"] = f"{_PLUGINS}.cpu_nixl"
+        return with_offloading(defaults | config.transfer, config)
+
+    def _replica_args(self, placement: WorkerPlacement) -> Iterator[str]:
+        if (layout := self._config.layout).nodes > 1:
+            ports = Ports.of(placement, layout)
+            yield from replica_arguments(layout, ports.master, ports.rpc)
+            # The ranks that have loaded wait for those that read their weights more slowly.
+            yield f"--distributed-timeout-seconds={STARTUP_SECONDS}"
 
     def _kv_bytes(self, size: ModelSize | None) -> int | None:
         """None lets vLLM fill the device. A CPU always gets a size, or vLLM would fill the whole machine."""
@@ -242,11 +262,5 @@ class VllmDriver(EngineDriver):
             return _UNKNOWN_KV_BYTES
         context = self.pool.spec.models[0].max_context or size.max_context
         token_bytes = size.token_bytes(cache.format)
-        return max(DEFAULT_CONTEXTS * context * token_bytes, _MIN_KV_BYTES)
-
-
-def loopback_environment(*, on_cpu: bool = True) -> dict[str, str]:
-    """The variables that keep a server, its ranks and its KV transfers on 127.0.0.1."""
-    interfaces = dict.fromkeys(("UCX_NET_DEVICES", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo")
-    transports = {"UCX_TLS": "tcp,self"} if on_cpu else {}
-    return dict.fromkeys(_ADDRESS_VARIABLES, "127.0.0.1") | interfaces | transports
+        engines = math.ceil(self._copies / self.group.spec.nodes)
+        return max(DEFAULT_CONTEXTS * context * token_bytes, _MIN_KV_BYTES) * engines

@@ -51,9 +51,13 @@ def _layout_errors(prefill: VllmConfig, decode: VllmConfig, transfer_mode: str) 
         yield f"decode's block size, {taken}, is not a multiple of prefill's, {sent}"
     elif sent != taken and transfer_mode != "pull":
         yield f"block sizes {sent} and {taken} may differ only with transfer_mode pull"
-    fewer, more = sorted(config.options["--tensor-parallel-size"] for config in (prefill, decode))
+    fewer, more = sorted(config.layout.tensor for config in (prefill, decode))
     if more % fewer:
         yield f"tensor-parallel size {more} is not a multiple of {fewer}"
+    if decode.transfer["kv_connector"].startswith("Nixl"):
+        for kind, size in (("pipeline", decode.layout.pipeline), ("prefill-context", decode.layout.context)):
+            if size > 1:
+                yield f"decode has {kind}-parallel size {size}, and NIXL allows only tensor or data there"
 
 
 def _must_match(config: VllmConfig) -> dict[str, Any]:

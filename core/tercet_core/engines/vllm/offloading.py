@@ -15,7 +15,8 @@ from tercet_core.resources.quantity import to_bytes
 _OFFLOADING_VENDORS = ("nvidia.com", "amd.com", "gpu.intel.com")
 """On any other platform, vLLM's offloading raises an error when the server starts."""
 _OFFLOADING_CONNECTORS = ("MultiConnector", "OffloadingConnector")
-_GPU_BLOCK_TOKENS = 16
+_GPU_BLOCK_TOKENS = 64
+"""The default of vLLM 0.35. In 0.32 it was 16."""
 _UNKNOWN_TOKEN_BYTES = 320 * 1024
 """The KV bytes per token of Llama 3.1 70B, which few models exceed."""
 
@@ -40,8 +41,11 @@ def check_warm(config: VllmConfig, size: ModelSize | None, other_bytes: int) -> 
         )
     if (connector := config.transfer["kv_connector"]) in _OFFLOADING_CONNECTORS:
         raise FieldError(path, f"cannot be added to vllm.transfer's {connector}", "remove one of them")
+    if config.layout.engine_ranks > config.layout.pod_ranks:
+        fix = "remove it, or raise parallelism.data until each engine fits one pod"
+        raise FieldError(path, "is memory that an engine's ranks share, so they must be in one pod", fix)
     block = config.options.get("--block-size", _GPU_BLOCK_TOKENS)
-    if size and total < (least := block * _token_bytes(config, size) * _engines(config)):
+    if size and total < (least := block * _token_bytes(config, size) * config.layout.pod_engines):
         fix = f"set it to {math.ceil(least / 1024)}Ki or more"
         raise FieldError((*path, "size"), "holds no KV block", fix)
     group.require_room_for_warm_tier(total + other_bytes)
@@ -49,30 +53,28 @@ def check_warm(config: VllmConfig, size: ModelSize | None, other_bytes: int) -> 
 
 def warm_tokens(config: VllmConfig, size: ModelSize | None) -> int:
     """An estimate of how many tokens the tier holds. vLLM does not report it."""
-    return warm_bytes(config.group) // (_token_bytes(config, size) if size else _UNKNOWN_TOKEN_BYTES)
+    total = warm_bytes(config.group) * config.layout.nodes
+    return total // (_token_bytes(config, size) if size else _UNKNOWN_TOKEN_BYTES)
 
 
 def with_offloading(transfer: dict[str, Any], config: VllmConfig) -> dict[str, Any]:
-    """Adds the warm tier, if there is one, to a `--kv-transfer-config`.
+    """Adds the warm tier, if there is one, to a `--kv-transfer-config`, which may be empty.
 
     The handoff's connector comes first, because the first connector that has any tokens supplies them all.
     """
     if not (total := warm_bytes(config.group)):
         return transfer
-    offloading = {
+    offloading = {  # Each data-parallel engine has a tier of its own, which its ranks share.
         "kv_connector": "OffloadingConnector",
         "kv_role": "kv_both",
-        EXTRA: {"cpu_bytes_to_use": total // _engines(config), "offload_prompt_only": False},
+        EXTRA: {"cpu_bytes_to_use": total // config.layout.pod_engines, "offload_prompt_only": False},
     }
+    if not transfer:
+        return offloading
     # vLLM's scheduler reads these from the outer connector, and guards loads only in a role that consumes KV.
     outer = {key: value for key, value in transfer.items() if key != "kv_connector_module_path"}
     extra = {"connectors": [transfer, offloading]}
     return outer | {"kv_connector": "MultiConnector", "kv_role": "kv_both", EXTRA: extra}
-
-
-def _engines(config: VllmConfig) -> int:
-    """Each data-parallel engine has a tier of its own, which its ranks share."""
-    return int(config.options.get("--data-parallel-size", 1))
 
 
 def _token_bytes(config: VllmConfig, size: ModelSize) -> int:

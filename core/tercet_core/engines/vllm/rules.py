@@ -9,6 +9,7 @@ from functools import partial
 
 from tercet_core.engines.driver import engine_rule
 from tercet_core.resources.base import ValidationRule
+from tercet_core.resources.parallelism import tensor_size_in_cel
 from tercet_core.resources.pool import PoolSpec, WorkerSpec
 from tercet_core.settings.process import WORKER_ROLES
 
@@ -58,6 +59,11 @@ def _blocks_divide(spec: PoolSpec) -> bool:
     return not prefill or not decode or decode % prefill == 0
 
 
+def _tensor_sizes_divide(spec: PoolSpec) -> bool:
+    fewer, more = sorted((spec.prefill.tensor_size, spec.decode.tensor_size))
+    return more % fewer == 0
+
+
 def _moves_kv(spec: PoolSpec) -> bool:
     transfers = (it.transfer is not None for it in (spec.vllm, spec.decode.vllm) if it)
     return spec.decode.kv_cache.warm is not None or any(transfers)
@@ -68,7 +74,7 @@ def _for_each_role(cel: str) -> list[str]:
 
 
 _FORMATS = _for_each_role("self.?ROLE.?kvCache.?format.orValue('auto')")
-_DEVICES = _for_each_role("self.?ROLE.?devices.orValue(1)")
+_TENSOR_SIZES = _for_each_role(tensor_size_in_cel("self.?ROLE"))
 _BLOCKS = _for_each_role("self.?ROLE.?vllm.?blockSize.orValue(self.?vllm.?blockSize.orValue(0))")
 _HAS_VERSION = _for_each_role(
     f"has(self.ROLE) && has(self.ROLE.image) && self.ROLE.image.matches('{_VERSION}')"
@@ -139,9 +145,9 @@ VLLM_RULES = (
     ),
     _pair_rule(
         "vLLM splits KV evenly between devices",
-        "make one role's devices a multiple of the other's",
-        "{0} % {1} == 0 || {1} % {0} == 0".format(*_DEVICES),
-        lambda it: it.prefill.devices % it.decode.devices == 0 or it.decode.devices % it.prefill.devices == 0,
+        "make one role's tensor size (devices x nodes, unless parallelism is set) a multiple of the other's",
+        "{0} % {1} == 0 || {1} % {0} == 0".format(*_TENSOR_SIZES),
+        _tensor_sizes_divide,
     ),
     _pair_rule(
         "vLLM can only join KV blocks",
