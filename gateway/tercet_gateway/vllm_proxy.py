@@ -27,7 +27,7 @@ from tercet_proto.transport import REQUEST_HEADER, SECRET_HEADER
 log = logging.getLogger(__name__)
 
 _PUBLIC_PATHS = ("/health", "/metrics")
-_FORWARDED_HEADERS = ("content-type", "content-length", "accept", REQUEST_HEADER)
+_FORWARDED_HEADERS = ("content-type", "content-length", "accept", "x-data-parallel-rank", REQUEST_HEADER)
 _KEEPALIVE_SECONDS = 2.0
 """Less than vLLM's 5 s, so that no request is sent on a connection that it is closing."""
 

@@ -41,6 +41,20 @@ class PrefixIndex:
         self._reported.update(unpack_keys(added))
         self._reported.difference_update(unpack_keys(removed))
 
+    def report_union(self, added: bytes, removed: bytes, parts: Sequence["PrefixIndex"]) -> None:
+        """For the index of several caches, after one of them reported. A key stays while any has it."""
+        self._reported.update(unpack_keys(added))
+        gone = set(unpack_keys(removed))
+        for part in parts:
+            gone -= gone & part._reported
+        self._reported -= gone
+
+    def clear_reports(self) -> None:
+        self._reported.clear()
+
+    def clear_predictions(self) -> None:
+        self._predicted.clear()
+
     def predict(self, keys: Sequence[int]) -> None:
         for key in reversed(keys):  # Caches evict a prompt's end first.
             self._predicted[key] = None

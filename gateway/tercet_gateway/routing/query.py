@@ -65,6 +65,9 @@ class Route(NamedTuple):
     """A worker that caches more of the prompt than `prompt_worker` does."""
     tokens: int = 0
     """How many tokens `prompt_worker` is expected to compute."""
+    decode_engine: int | None = None
+    """The data-parallel engine that caches the prompt. None leaves the choice to the worker."""
+    prefill_engine: int | None = None
 
     @property
     def prompt_worker(self) -> WorkerState:

@@ -3,6 +3,7 @@
 Nothing here changes a worker's state. The dispatcher does that with a `Reservation`.
 """
 
+from tercet_gateway.routing.engine_choice import choose_engine
 from tercet_gateway.routing.filters import FILTERS
 from tercet_gateway.routing.query import KvSource, Route, RoutingQuery, UnschedulableReason
 from tercet_gateway.routing.scorers import is_far_busier, rank
@@ -23,7 +24,7 @@ def route(query: RoutingQuery, workers: Workers) -> Route | UnschedulableReason:
             waits = avoid and reason is not UnschedulableReason.NO_ROOM
             return UnschedulableReason.NO_WORKER if waits else reason
     if query.prefer and query.prefer in candidates:
-        return Route(query.prefer)
+        return Route(query.prefer, decode_engine=_engine(query, query.prefer))
     candidates = [w for w in candidates if w is not avoid] or candidates
     for decode in rank(query, [w for w in candidates if _has_room(query, w)]):
         if picked := _pick(query, decode, candidates, workers):
@@ -52,7 +53,7 @@ def _pick(query: RoutingQuery, decode: WorkerState, candidates: Workers, workers
     draining = query.kv_source
     if draining and draining.can_decode(query.request):
         workers = [*workers, draining]
-        if draining.can_send_kv(decode, query.model) and not _needs_prefill(query, draining):
+        if draining.can_serve_cache(decode, query.model) and not _needs_prefill(query, draining):
             return _build_route(query, decode, None, workers)
     if not (_needs_prefill(query, decode) and (prefills := _prefill_workers(query, decode, workers))):
         return _build_route(query, decode, None, workers)
@@ -66,7 +67,7 @@ def _needs_prefill(query: RoutingQuery, decode: WorkerState) -> bool:
     """Only reported pages count, so that a wrong prediction never leaves decode a long prompt."""
     if not query.request.reuses_kv:
         return False
-    cached = query.reported_pages(decode) * PAGE_TOKENS
+    cached = query.reported_pages(decode) * PAGE_TOKENS if decode.capabilities.hits_reported_pages else 0
     return query.length - cached > max(SHORT_TOKENS, min(cached, SHORT_TURN_TOKENS))
 
 
@@ -81,7 +82,8 @@ def _spreads_hot_prefix(query: RoutingQuery, decode: WorkerState, candidates: Wo
     Prefill then fetches the pages and computes little. If it had to have room, the prefix could not spread.
     """
     weights, load = decode.models[query.model].fingerprint, decode.sequences(flex=False)
-    peers = (w for w in candidates if w.models[query.model].fingerprint == weights)
+    sources = (w for w in candidates if w.capabilities.serves_peers)
+    peers = (w for w in sources if w.models[query.model].fingerprint == weights)
     loads = [w.sequences(flex=False) for w in peers if not _needs_prefill(query, w)]
     return bool(loads) and is_far_busier(min(loads), load)
 
@@ -92,11 +94,16 @@ def _build_route(
     if query.decode_only_tokens:
         return Route(decode, tokens=query.decode_only_tokens)
     prompt_worker = prefill or decode
-    peers = (w for w in workers if w is not prompt_worker and w.can_send_kv(prompt_worker, query.model))
+    peers = (w for w in workers if w is not prompt_worker and w.can_serve_cache(prompt_worker, query.model))
     best = max((prompt_worker, *peers), key=query.reported_pages)
     source = None if best is prompt_worker else KvSource(best, query.reported_pages(best))
     cached_pages = max(source.pages if source else 0, query.likely_pages(prompt_worker))
-    return Route(decode, prefill, source, _tokens_to_compute(query, cached_pages))
+    tokens = _tokens_to_compute(query, cached_pages)
+    return Route(decode, prefill, source, tokens, _engine(query, decode), _engine(query, prefill))
+
+
+def _engine(query: RoutingQuery, worker: WorkerState | None) -> int | None:
+    return choose_engine(query.keys_on(worker), worker.engines) if worker and worker.engines else None
 
 
 def _tokens_to_compute(query: RoutingQuery, cached_pages: int) -> int:

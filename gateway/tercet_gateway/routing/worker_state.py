@@ -19,7 +19,11 @@ class WorkerCapabilities(NamedTuple):
     """What a worker's engine can do. The defaults describe a worker that speaks Tercet's protocol."""
 
     reports_cache: bool = True
-    """It tells the gateway which KV pages it has."""
+    """It tells the gateway of all the KV pages that it has."""
+    hits_reported_pages: bool = True
+    """It is sure to reuse the pages that it has reported, so they may spare a prompt its prefill worker."""
+    serves_peers: bool = True
+    """Other workers can fetch its cached pages."""
     has_instance_id: bool = True
     """Its `instance` differs for each process, so the gateway can tell a restart from a pause."""
     preempts_flex: bool = True
@@ -63,6 +67,15 @@ class InflightLoad:
     """One of the sequences is on its last retry, and has had no token yet."""
 
 
+@dataclass(slots=True)
+class DataParallelEngine:
+    """One of several engines behind a worker's address."""
+
+    prefix_index: PrefixIndex = field(default_factory=PrefixIndex)
+    sequences: int = 0
+    """Those of the worker's last report, and those that this gateway has sent to the engine since."""
+
+
 @dataclass(slots=True, eq=False)
 class WorkerState:
     """One worker process: its models, load and cache. A process that replaces it gets a new state."""
@@ -90,6 +103,8 @@ class WorkerState:
     absent_models: Collection[str] = ()
     takes_logit_bias: bool = True
     prefix_index: PrefixIndex = field(default_factory=PrefixIndex)
+    engines: Sequence[DataParallelEngine] = ()
+    """By rank. Empty unless it has several, and reports their caches."""
 
     # Kept by this gateway's reservations.
     inflight: InflightLoad = field(default_factory=InflightLoad)
@@ -149,6 +164,10 @@ class WorkerState:
             and self.transport == receiver.transport
             and bool(self.capabilities.kv_transports & receiver.capabilities.kv_transports)
         )
+
+    def can_serve_cache(self, receiver: "WorkerState", model: str) -> bool:
+        """Whether `receiver` can fetch pages that this worker has cached, without a handoff."""
+        return self.capabilities.serves_peers and self.can_send_kv(receiver, model)
 
 
 Workers = Sequence[WorkerState]

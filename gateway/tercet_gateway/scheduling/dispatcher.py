@@ -43,6 +43,7 @@ class Reservation:
         self.on_last_retry = query.on_last_retry
         if self.on_last_retry:
             self._load(route.decode).has_last_retry = True
+        self._will_be_reported = not query.request.images  # No worker reports the pages after an image.
         self._keys = {w: query.keys_on(w) for w in (route.decode, route.prefill) if w}
         for worker, keys in self._keys.items():
             peers = [w for w in workers if w.role == worker.role]
@@ -51,6 +52,9 @@ class Reservation:
             worker.recent_cache_writes += (len(keys) - worker.prefix_index.likely(keys)) * PAGE_TOKENS
             worker.prefix_index.predict(keys)
             worker.last_picked = next(_picks)
+        for chosen, rank in ((route.decode, route.decode_engine), (route.prefill, route.prefill_engine)):
+            if chosen and rank is not None:
+                chosen.engines[rank].sequences += 1
         self._load(route.decode).sequences += 1
         self._count_prompt(+1)
 
@@ -59,7 +63,7 @@ class Reservation:
             self.prefilling = False
             self._count_prompt(-1)
             for worker, keys in self._keys.items():
-                if worker.capabilities.reports_cache:
+                if worker.capabilities.reports_cache and self._will_be_reported:
                     worker.prefix_index.drop_predictions(keys)
             self._keys = {}
 

@@ -79,26 +79,43 @@ class VllmApi:
         self._key = last
         return await self.get("/v1/models")
 
-    async def complete(self, body: Json, request_id: str = "") -> Json:
-        return await self.post(*_completion_call(body), request_id)
+    async def complete(self, body: Json, request_id: str = "", engine: int | None = None) -> Json:
+        return await self.post(*_completion_call(body), request_id, engine)
 
-    async def post(self, path: str, body: Json, request_id: str = "") -> Json:
-        async with self._call(path, body, request_id) as reply:
+    async def post(self, path: str, body: Json, request_id: str = "", engine: int | None = None) -> Json:
+        async with self._call(path, body, request_id, engine) as reply:
             answer: Json = await reply.json()
             return answer
 
     @asynccontextmanager
-    async def stream(self, body: Json, request_id: str = "") -> AsyncIterator[AsyncIterator[Json]]:
+    async def stream(
+        self, body: Json, request_id: str = "", engine: int | None = None
+    ) -> AsyncIterator[AsyncIterator[Json]]:
         """Leaving early closes the connection, which makes vLLM abort the request."""
-        async with self._call(*_completion_call(body), request_id) as reply:
+        async with self._call(*_completion_call(body), request_id, engine) as reply:
             chunks = self._chunks(reply.content)
             yield (images.completion_chunk(it) async for it in chunks) if "images" in body else chunks
 
     @asynccontextmanager
+    async def subscribe(self, path: str, seconds: float) -> AsyncIterator[AsyncIterator[Json]]:
+        """A stream that is no sequence's. It does not count in `chunks`, since it shows no progress."""
+        with as_call_errors():  # It includes a timeout, which is an OSError.
+            async with asyncio.timeout(seconds), self._call(path) as reply:
+                yield (json.loads(line.removeprefix(b"data: ")) async for line in read_lines(reply.content))
+
+    @asynccontextmanager
     async def _call(
-        self, path: str, body: Json | None = None, request_id: str = "", probe: WorkerTransport | None = None
+        self,
+        path: str,
+        body: Json | None = None,
+        request_id: str = "",
+        engine: int | None = None,
+        probe: WorkerTransport | None = None,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """A GET, or a POST of `body`. `probe` is a transport to try out, on which no API key is sent."""
+        """A GET, or a POST of `body`, for the data-parallel `engine` if there is one.
+
+        `probe` is a transport to try out, on which no API key is sent.
+        """
         transport, headers = probe or self._transport, list[tuple[str, str]]()
         if not transport.listed:
             raise VllmCallError("its transport is no longer listed")
@@ -108,6 +125,8 @@ class VllmApi:
             headers.append(("Authorization", f"Bearer {self._key}"))
         if request_id:  # vLLM keys its state by this id, so it must differ for each call.
             headers.append((REQUEST_HEADER, f"{request_id}-{secrets.token_hex(4)}"))
+        if engine is not None:
+            headers.append(("X-data-parallel-rank", str(engine)))
         method, url = "POST" if body else "GET", f"{transport.scheme}://{self._address}{path}"
         with as_call_errors():
             async with self._client.request(

@@ -1,4 +1,4 @@
-"""The client of one vLLM server. It polls for health and load, and runs a task for each sequence."""
+"""The client of one vLLM server. It polls health and load, follows the cache, and runs each sequence."""
 
 import asyncio
 import json
@@ -10,6 +10,7 @@ from tercet_core.settings.process import WorkerRole
 from tercet_gateway.clients.base import ClientContext, WorkerClient, WorkerLostError
 from tercet_gateway.clients.vllm import embeddings, images, messages
 from tercet_gateway.clients.vllm.api import VllmApi, VllmCallError, as_call_errors
+from tercet_gateway.clients.vllm.cache_reports import follow_cache
 from tercet_gateway.clients.vllm.grammar_resumer import GrammarResumer
 from tercet_gateway.clients.vllm.handoff import NixlHandoff
 from tercet_gateway.clients.vllm.sequence import VllmSequence
@@ -47,6 +48,7 @@ class VllmWorkerClient(WorkerClient):
         self._handoffs: set[NixlHandoff] = set()
         self._progress, self._stalled_polls = (0, 0.0), 0
         self._hung = False
+        self._cache_task: asyncio.Task[None] | None = None
 
     def start(
         self, request: EngineRequest, output: Sequence[int], route: Route, listener: GenerationListener
@@ -55,8 +57,8 @@ class VllmWorkerClient(WorkerClient):
             request = messages.with_earlier_penalties(request, output)
         if request.grammar and output:
             request = replace(request, max_tokens=route.decode.output_limit(request))
-            return GrammarResumer(request, output, listener, partial(self._start, route.decode)).cancel
-        return self._start(route.decode, request, output, listener, {}, self._open_handoff(request, route))
+            return GrammarResumer(request, output, listener, partial(self._start, route)).cancel
+        return self._start(route, request, output, listener, {}, self._open_handoff(request, route))
 
     async def count_image_tokens(self, worker: WorkerState, image: Image, request_id: str) -> int | str:
         body = images.render_body(worker.instance, image)
@@ -85,6 +87,7 @@ class VllmWorkerClient(WorkerClient):
     async def close(self) -> None:
         for sequence in self._sequences:
             sequence.task.cancel()
+        self._stop_following_cache()
         await self._api.close()
 
     def _wanted(self) -> bool:
@@ -92,18 +95,28 @@ class VllmWorkerClient(WorkerClient):
 
     def _start(
         self,
-        worker: WorkerState,
+        route: Route,
         request: EngineRequest,
         output: Sequence[int],
         listener: GenerationListener,
         overrides: messages.Json,
         handoff: NixlHandoff | None = None,
     ) -> Cancel:
+        worker, engine = route.decode, route.decode_engine
         if self.state is not worker or not self.listed:  # A grammar resumer starts long after it was routed.
             return asyncio.get_running_loop().call_soon(listener.on_worker_lost, "its server has gone").cancel
         api, metrics = self._api, self._context.metrics
         sequence = VllmSequence(
-            request, list(output), listener, overrides, handoff, api, worker, self._is_healthy, metrics
+            request,
+            list(output),
+            listener,
+            overrides,
+            handoff,
+            api,
+            worker,
+            engine,
+            self._is_healthy,
+            metrics,
         )
         self._sequences.add(sequence)
         sequence.task.add_done_callback(lambda _: self._sequences.discard(sequence))
@@ -114,7 +127,7 @@ class VllmWorkerClient(WorkerClient):
         servers = [it for it in prefills if isinstance(it, VllmWorkerClient)]
         if route.prefill:
             server = next(it for it in servers if it.state is route.prefill)
-            return NixlHandoff(server._api, route.prefill, server._handoffs)
+            return NixlHandoff(server._api, route.prefill, route.prefill_engine, server._handoffs)
         # A later choice has the prompt's pages here already.
         handoff_due = request.reuses_kv and not request.choice and len(request.prompt) > SHORT_TOKENS
         if handoff_due and (servers or self._context.expects_prefill):
@@ -161,6 +174,7 @@ class VllmWorkerClient(WorkerClient):
         if known is None:
             self.dialer.on_connected()
             self.state, state.transport = state, transport
+            self._cache_task = asyncio.create_task(follow_cache(api, state))
         if known is None or state.draining != was_draining or (was_full and state.has_flex_room):
             self._context.on_change()
 
@@ -190,8 +204,13 @@ class VllmWorkerClient(WorkerClient):
             return False
         return True
 
+    def _stop_following_cache(self) -> None:
+        if self._cache_task:
+            self._cache_task.cancel()
+
     def _on_lost(self, error: VllmCallError) -> None:
         state, self.state = self.state, None
+        self._stop_following_cache()
         self.dialer.on_failed(str(error), listed=self.listed)
         if state:
             self._context.on_change()

@@ -34,13 +34,15 @@ class NixlHandoff:
     """Prefill's `kv_transfer_params`, which decode gets unchanged. Set by `prefill`, as is `report`."""
     report: PrefillReport
 
-    def __init__(self, api: VllmApi, worker: WorkerState, open_handoffs: set["NixlHandoff"]) -> None:
+    def __init__(
+        self, api: VllmApi, worker: WorkerState, engine: int | None, open_handoffs: set["NixlHandoff"]
+    ) -> None:
         """It stays in the server's `open_handoffs` until `close`."""
         self.worker = worker
         self.prefilled_at = 0.0
         self.in_transit = False
         """Prefill holds blocks that decode may not know of yet."""
-        self._api = api
+        self._api, self._engine = api, engine
         self._timeout: asyncio.Timeout | None = None
         self._timeout_cause: Fallback = "silent"
         self._open_handoffs = open_handoffs
@@ -77,7 +79,7 @@ class NixlHandoff:
         began, body = time.monotonic(), messages.prefill_body(request, output, self.worker)
         try:
             with as_call_errors():
-                reply = await self._api.complete(body, request.trace.request_id)
+                reply = await self._api.complete(body, request.trace.request_id, self._engine)
                 self.params, self.report = messages.read_prefill(reply)
         except VllmCallError as error:
             raise NixlHandoffError("refused" if error.status else "unavailable", str(error)) from None

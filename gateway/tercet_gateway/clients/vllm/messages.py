@@ -15,7 +15,7 @@ from tercet_core.settings.process import WorkerRole
 from tercet_gateway.routing.worker_state import ServedModel, WorkerCapabilities, WorkerState
 from tercet_gateway.types.errors import unsupported
 from tercet_gateway.types.request import MAX_LOGIT_BIAS, EngineRequest, Logprobs, ModelRevision, PrefillReport
-from tercet_proto.keys import PAGE_TOKENS
+from tercet_proto.keys import PAGE_TOKENS, root_key
 
 Json = Mapping[str, Any]
 
@@ -30,8 +30,14 @@ _GREEDY_BELOW = 1e-5
 _MIN_TEMPERATURE = 0.01
 """vLLM silently raises a lower temperature to this."""
 CAPABILITIES = WorkerCapabilities(
-    reports_cache=False, has_instance_id=False, preempts_flex=False, kv_transports=frozenset({"nixl"})
+    reports_cache=False,
+    serves_peers=False,
+    has_instance_id=False,
+    preempts_flex=False,
+    kv_transports=frozenset({"nixl"}),
 )
+"""A server's cache reports, if it has any, change these."""
+_SEQUENCE_METRICS = ("vllm:num_requests_running", "vllm:num_requests_waiting")
 _LOAD_METRICS = ("vllm:num_requests_", "vllm:kv_cache_usage_perc", "vllm:cache_config_info")
 """Only these lines are parsed. The page's histograms would hold up the event loop at every poll."""
 
@@ -63,7 +69,7 @@ def worker_state(role: WorkerRole, address: str, models: Json, version: Json) ->
 def record_load(state: WorkerState, metrics: str) -> None:
     """Reads vLLM's `/metrics` page, which has a sample of each gauge for each data-parallel engine."""
     gauges: dict[str, list[float]] = {}
-    cache_tokens = 0
+    cache_tokens, by_engine = 0, Counter[str]()
     lines = "\n".join(line for line in metrics.splitlines() if line.startswith(_LOAD_METRICS))
     samples = (it for family in text_string_to_metric_families(lines) for it in family.samples)
     for name, labels, value, *_ in samples:
@@ -72,8 +78,12 @@ def record_load(state: WorkerState, metrics: str) -> None:
             cache_tokens = max(cache_tokens, math.prod(int(it) if it.isdigit() else 0 for it in sizes))
         elif labels.get("reason") in (None, "capacity"):  # Waiting for a handoff shows no lack of room.
             gauges.setdefault(name.removeprefix("vllm:"), []).append(value)
+        if name in _SEQUENCE_METRICS:
+            by_engine[labels.get("engine", "")] += int(value)
+    for rank, engine in enumerate(state.engines):
+        engine.sequences = by_engine[str(rank)]
     waiting, usage = gauges.get("num_requests_waiting", []), gauges.get("kv_cache_usage_perc", [0.0])
-    state.reported_sequences = int(sum(gauges.get("num_requests_running", [])) + sum(waiting))
+    state.reported_sequences = by_engine.total()
     state.reported_waiting = int(sum(gauges.get("num_requests_waiting_by_reason", waiting)))
     state.used_page_share = sum(usage) / len(usage)
     state.takes_logit_bias = "vllm:spec_decode_num_drafts" not in metrics  # Speculation rules it out.
@@ -178,10 +188,14 @@ def _likeliest(top: Mapping[str, float], count: int) -> list[tuple[int, float]]:
 
 
 def request_fields(request: EngineRequest, worker: WorkerState) -> dict[str, Any]:
-    """What every call for a client's request has."""
-    salt = _digest(request.tenant).hex()  # vLLM limits a salt's length and characters.
+    """What every call for a client's request has.
+
+    The salt keeps tenants apart. It is the root of the page keys, so the server can work those out.
+    """
+    served = worker.models[request.model]
+    salt = root_key(served.fingerprint, request.tenant).hex()
     priority = {"priority": 1} if request.flex else {}  # The lower goes first, and the default is 0.
-    return {"model": worker.models[request.model].alias, "cache_salt": salt, **priority}
+    return {"model": served.alias, "cache_salt": salt, **priority}
 
 
 def _prompt(request: EngineRequest, output: Sequence[int], worker: WorkerState) -> dict[str, Any]:

@@ -33,6 +33,7 @@ class VllmSequence:
     _handoff: NixlHandoff | None
     _api: VllmApi
     _worker: WorkerState
+    _engine: int | None
     _is_healthy: Callable[[WorkerState], Awaitable[bool]]
     _metrics: GatewayMetrics
 
@@ -123,7 +124,7 @@ class VllmSequence:
     async def _decode(self, body: Json) -> None:
         self.sent = True
         handoff, last = self._handoff, None
-        async with self._api.stream(body, self._request.trace.request_id) as chunks:
+        async with self._api.stream(body, self._request.trace.request_id, self._engine) as chunks:
             self._accepted = True
             if handoff:
                 asyncio.get_running_loop().call_later(_INTAKE_SECONDS, self._on_taken_in, handoff)
