@@ -29,10 +29,10 @@ def versions(text):
 PINS = versions((ROOT / "constraints.txt").read_text())
 
 
-def product_imports():
-    """The modules that are neither ours nor Python's, by their full names."""
+def product_imports(*, in_vllm=False):
+    """The modules that are neither ours nor Python's, by their full names. `tercet_vllm` runs elsewhere."""
     for folder in CONFIG["tool"]["setuptools"]["packages"]["find"]["where"]:
-        for path in (ROOT / folder).rglob("*.py"):
+        for path in (it for it in (ROOT / folder).rglob("*.py") if ("tercet_vllm" in it.parts) == in_vllm):
             for node in ast.walk(ast.parse(path.read_bytes())):
                 match node:
                     case ast.Import(names):
@@ -60,6 +60,11 @@ def test_the_product_imports_its_dependencies_and_nothing_else():
     provided = {name: modules_of(name) for name in [each.name for each in RUNTIME] + ["torch"]}
     assert imported.difference(*provided.values()) == set()
     assert [name for name, modules in provided.items() if not modules & imported] == []
+
+
+def test_vllms_plugins_import_only_vllm_and_its_dependencies():
+    imported = {module.partition(".")[0] for module in product_imports(in_vllm=True)}
+    assert imported == {"vllm", "msgspec", "starlette", "uvicorn", "zmq"}
 
 
 def test_the_pins_are_within_the_declared_ranges():
