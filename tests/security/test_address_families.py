@@ -12,9 +12,8 @@ from gateway.harness import http
 from security.test_transports import trust
 from security.test_worker_authentication import ACCEPT, CALL
 from support.members import mount_certificate
-from support.processes import free_port, gateway, running, worker
+from support.processes import free_port, gateway, needs_ipv6, running, worker
 from support.tools import tool_worker
-from tercet_core.runtime.sockets import listening_socket
 from tercet_core.settings.reports import LOAD_PATH
 from tercet_gateway.http.connections import listen
 
@@ -33,15 +32,6 @@ os.execv(sys.argv[1], sys.argv[1:])
 """
 
 
-def has_ipv6_loopback():
-    try:
-        listening_socket("::1", 0).close()
-    except OSError:
-        return False
-    return True
-
-
-needs_ipv6 = pytest.mark.skipif(not has_ipv6_loopback(), reason="this machine has no IPv6")
 needs_seccomp = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has seccomp")
 
 

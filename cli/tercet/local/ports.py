@@ -8,13 +8,14 @@ from contextlib import ExitStack, contextmanager
 
 from tercet.local.processes import LOOPBACK
 from tercet_core.errors import TercetError
+from tercet_core.runtime.sockets import listening_socket
 
 
 @contextmanager
 def reserve_port(port: int, host: str = LOOPBACK) -> Iterator[int]:
     """Binds a port, or with 0 any free one, so that nothing else takes it meanwhile."""
     try:
-        holder = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        holder = listening_socket(host, port) if ":" in host else socket.create_server((host, port))
     except OSError as error:
         if error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
             raise TercetError(f"{host} is not an address of this machine; choose another --host") from None

@@ -14,6 +14,7 @@ from tercet_core.resources.accelerator import Accelerators
 from tercet_core.resources.pod import EnvVar
 from tercet_core.resources.pool import InferencePool
 from tercet_core.roles import gateway_settings, tool_settings
+from tercet_core.runtime.sockets import WILDCARDS
 from tercet_core.settings.process import (
     CredentialSettings,
     GatewaySettings,
@@ -70,7 +71,7 @@ class ProcessPlan:
 
 def connect_address(host: str) -> str:
     """An address at which this machine reaches a server that listens on `host`."""
-    return {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
+    return LOOPBACK if host in WILDCARDS else host
 
 
 def cold_dir(state_dir: Path, group: str) -> Path:
@@ -142,6 +143,7 @@ def plan_processes(
     addresses = StaticWorkers(**{role: _addresses(workers, role) for role in pool.spec.scalable()})
     gateway = gateway_settings(pool, host=api.host, workers=addresses, keys_dir=None)
     own = {"port": api.port, "keys_dir": api.keys, "metrics_host": LOOPBACK, "metrics_port": next(free_ports)}
+    own["ipv6"] = False  # Behind NAT, a machine may still have a public IPv6 address. `--host ::` opens it.
     return ProcessPlan(ProcessSpec("gateway", "gateway", gateway.model_copy(update=own | common)), workers)
 
 

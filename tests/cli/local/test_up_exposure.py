@@ -9,7 +9,7 @@ import pytest
 
 from gateway.harness import http
 from support.checkpoints import write_checkpoint
-from support.processes import wait_until
+from support.processes import needs_ipv6, wait_until
 from support.up import Up
 from tercet_proto.transport import CHANNEL_OPTIONS
 
@@ -71,10 +71,19 @@ def test_on_another_address_only_the_api_is_open_and_its_keys_are_reloaded(manif
     (keys := tmp_path / "keys.txt").write_text("first\r\n", "utf-16")
     with Up(manifest, "--host", "0.0.0.0", "--keys", "keys.txt", cwd=tmp_path) as up:
         up.wait_ready()
-        assert [it.port for it in listeners(up) if not it.ip.endswith("127.0.0.1")] == [up.port]
+        assert [it for it in listeners(up) if not it.ip.endswith("127.0.0.1")] == [("0.0.0.0", up.port)]
         assert (status("first"), status("second")) == (200, 401) and "Bearer $KEY" in up.stdout
         keys.write_text("second\n")
         wait_until(lambda: (status("first"), status("second")) == (401, 200), "the new key")
+
+
+@needs_ipv6
+def test_on_ipv6_loopback_it_needs_no_keys_and_prints_a_url_with_brackets(manifest):
+    with Up(manifest, "--host", "::1") as up:
+        url = f"http://[::1]:{up.port}/v1"
+        assert f"ready at {url}" in up.wait_ready().stdout
+        assert [it for it in listeners(up) if not it.ip.endswith("127.0.0.1")] == [("::1", up.port)]
+        assert http.post(f"{url}/completions", json=ASKED).status_code == 200
 
 
 @pytest.mark.parametrize(

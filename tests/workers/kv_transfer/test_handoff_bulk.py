@@ -4,13 +4,13 @@ import asyncio
 import random
 import socket
 import time
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 
 import grpc
 import pytest
 import uvloop
 
-from support.processes import free_port
+from support.processes import free_port, has_ipv6_loopback
 from support.sessions import new_tenant, random_prompt
 from tercet_proto.frames import MAX_FRAME_BYTES
 from tercet_proto.transport import open_channel
@@ -157,12 +157,6 @@ def test_a_stalled_peer_does_not_keep_the_copy_thread_and_a_closed_end_reads_not
         assert receiver.read_now() == b"abcde"
         receiver.close()
         assert (receiver.read_now(), receiver.ended) == (None, True)
-
-
-def has_ipv6_loopback():
-    with suppress(OSError), socket.create_server(("::1", 0), family=socket.AF_INET6):
-        return True
-    return False
 
 
 async def test_a_secret_opens_one_connection_and_no_other_does(prefill):
