@@ -51,6 +51,14 @@ spec:
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     type: string
+                  deviceSelectors:
+                    description: CEL expressions that each claimed device must satisfy, beside its DeviceClass's own.
+                    items:
+                      maxLength: 10240
+                      minLength: 1
+                      type: string
+                    maxItems: 32
+                    type: array
                   nodeSelector:
                     additionalProperties:
                       type: string
@@ -113,6 +121,8 @@ spec:
                 x-kubernetes-validations:
                 - message: give resourceName or deviceClassName, not both
                   rule: '!has(self.resourceName) || !has(self.deviceClassName)'
+                - message: deviceSelectors need deviceClassName
+                  rule: has(self.deviceClassName) || !has(self.deviceSelectors) || size(self.deviceSelectors) == 0
               capabilities:
                 description: What one device can do. It has no effect on pods.
                 properties:

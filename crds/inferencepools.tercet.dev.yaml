@@ -377,6 +377,10 @@ spec:
                 x-kubernetes-list-map-keys:
                 - name
                 x-kubernetes-list-type: map
+              podTemplate:
+                description: A pod template for every role, under the role's own. It calls each role's container `main`.
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
               prefill:
                 description: The workers that read prompts.
                 properties:
@@ -411,7 +415,7 @@ spec:
                         type: object
                     type: object
                   podTemplate:
-                    description: Any part of a pod template (`metadata`, `spec`), merged over the operator's.
+                    description: Any part of a pod template (`metadata`, `spec`), merged over the operator's and the pool's.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   accelerator:
@@ -610,7 +614,7 @@ spec:
                         type: object
                     type: object
                   podTemplate:
-                    description: Any part of a pod template (`metadata`, `spec`), merged over the operator's.
+                    description: Any part of a pod template (`metadata`, `spec`), merged over the operator's and the pool's.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   accelerator:
@@ -809,7 +813,7 @@ spec:
                         type: object
                     type: object
                   podTemplate:
-                    description: Any part of a pod template (`metadata`, `spec`), merged over the operator's.
+                    description: Any part of a pod template (`metadata`, `spec`), merged over the operator's and the pool's.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   builtin:
@@ -1159,7 +1163,7 @@ spec:
                         type: object
                     type: object
                   podTemplate:
-                    description: Any part of a pod template (`metadata`, `spec`), merged over the operator's.
+                    description: Any part of a pod template (`metadata`, `spec`), merged over the operator's and the pool's.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   auth:

@@ -22,6 +22,7 @@ from tercet_core.resources.accelerator import (
 from tercet_core.resources.base import API_VERSION
 from tercet_core.resources.documents import DocumentError, YamlDocument, read_documents
 from tercet_core.resources.field_errors import MAX_SHOWN, field_errors
+from tercet_core.resources.pod_template import with_pool_template
 from tercet_core.resources.pool import POOL_KIND, InferencePool
 
 Resource = TypeVar("Resource", InferencePool, AcceleratorClass)
@@ -48,12 +49,15 @@ class Manifest:
 
 
 def parse_pool(obj: Mapping[str, Any]) -> InferencePool:
-    """Accepts what the API server accepts. Raises an InvalidResourceError otherwise."""
+    """Accepts what the API server accepts. Raises an InvalidResourceError otherwise.
+
+    In the result, each role's `podTemplate` includes the pool's.
+    """
     pool = _parse(InferencePool, obj)
     for rule in ENGINE_RULES:
         if not rule.holds(pool.spec):
             raise InvalidResourceError([FieldError(["spec"], rule.message, rule.fix)])
-    return pool
+    return with_pool_template(pool)
 
 
 def parse_accelerator(obj: Mapping[str, Any]) -> AcceleratorClass:

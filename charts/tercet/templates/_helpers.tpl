@@ -65,6 +65,9 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 - apiGroups: [networking.k8s.io]
   resources: [networkpolicies]
   verbs: [get, list, watch, create, patch, delete]
+- apiGroups: [resource.k8s.io]
+  resources: [resourceclaimtemplates]
+  verbs: [get, list, watch, create, patch, delete]
 # It makes a pool's first key and its certificate, and renews the certificate. It can delete no Secret.
 # RBAC cannot say which Secrets it may patch, so an admission policy does.
 - apiGroups: [""]

@@ -27,6 +27,8 @@ ACCELERATOR_PLURAL: Final = "acceleratorclasses"
 NVIDIA: Final = "nvidia.com"
 PYTORCH_BACKENDS = ("torch", "torch-cuda")
 
+CelExpression = Annotated[str, Field(min_length=1, max_length=10 * 1024)]
+
 
 class EngineImages(Section):
     """An AcceleratorClass's worker image for each engine."""
@@ -44,6 +46,8 @@ class AcceleratorScheduling(Section):
     """The extended resource for one device, such as `nvidia.com/gpu`."""
     device_class_name: ObjectName | None = None
     """A DeviceClass to claim devices of, such as `gpu.nvidia.com`, in place of `resourceName`."""
+    device_selectors: Annotated[list[CelExpression], Field(max_length=32)] = Field(default_factory=list)
+    """CEL expressions that each claimed device must satisfy, beside its DeviceClass's own."""
     node_selector: Map[str] = Field(default_factory=dict)
     """Labels that a node must have."""
     tolerations: list[Toleration] = Field(default_factory=list)
@@ -60,6 +64,11 @@ class AcceleratorScheduling(Section):
             "give resourceName or deviceClassName, not both",
             "!has(self.resourceName) || !has(self.deviceClassName)",
             lambda it: None in (it.resource_name, it.device_class_name),
+        ),
+        ValidationRule(
+            "deviceSelectors need deviceClassName",
+            "has(self.deviceClassName) || !has(self.deviceSelectors) || size(self.deviceSelectors) == 0",
+            lambda it: it.device_class_name is not None or not it.device_selectors,
         ),
     )
 

@@ -8,7 +8,15 @@ from typing import Annotated, Final, Literal
 
 from pydantic import Field
 
-from tercet_core.resources.base import UNIQUE_NAMES, Image, ObjectName, Section, StringFormat, ValidationRule
+from tercet_core.resources.base import (
+    UNIQUE_NAMES,
+    AnyFields,
+    Image,
+    ObjectName,
+    Section,
+    StringFormat,
+    ValidationRule,
+)
 from tercet_core.resources.network import CorsSpec, MutualTlsSpec, NetworkPolicySpec, ServiceSpec
 from tercet_core.resources.parallelism import MAX_NODES, SIZES_FILL_DEVICES, ParallelismSpec
 from tercet_core.resources.pod import EnvVar, ObjectMeta
@@ -265,6 +273,8 @@ class PoolSpec(Section):
     """Where pods keep model files. Unset: each pod downloads its own. `tercet up` uses your own cache."""
     env: Annotated[list[EnvVar], Field(max_length=256), *UNIQUE_NAMES] = Field(default_factory=list)
     """Environment variables for every role."""
+    pod_template: AnyFields | None = None
+    """A pod template for every role, under the role's own. It calls each role's container `main`."""
     prefill: PrefillSpec = PrefillSpec()
     """The workers that read prompts."""
     decode: WorkerSpec = WorkerSpec()

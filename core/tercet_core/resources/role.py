@@ -26,7 +26,7 @@ class RoleSpec(Section):
     resources: ResourceRequirements | None = None
     """The container's requests and limits. Without memory, the operator computes a request."""
     pod_template: AnyFields | None = None
-    """Any part of a pod template (`metadata`, `spec`), merged over the operator's."""
+    """Any part of a pod template (`metadata`, `spec`), merged over the operator's and the pool's."""
 
     @property
     def initial_replicas(self) -> int:

@@ -8,7 +8,7 @@ from tercet_core.errors import ManifestError
 from tercet_core.manifest import parse_accelerator
 from tercet_core.resources.accelerator import Accelerators, builtin_accelerators
 from tercet_core.resources.pool import InferencePool
-from tercet_operator.controller.owned import NameConflictError
+from tercet_operator.controller.owned import MissingApiError, NameConflictError
 from tercet_operator.kube.cache import InformerCache
 from tercet_operator.kube.client import KubeApiError
 from tercet_operator.kube.kinds import ACCELERATOR
@@ -33,6 +33,8 @@ def failure_condition(error: Exception, *, was_ready: bool) -> ReadyCondition | 
             return ReadyCondition(error.reason, str(error))
         case ManifestError():
             return ReadyCondition(Reason.INVALID_SPEC, str(error))
+        case MissingApiError():
+            return ReadyCondition(Reason.MISSING_API, str(error))
         case NameConflictError():
             return ReadyCondition(Reason.NAME_CONFLICT, str(error))
         # A conflict is only a lost race, and a ready pool goes on serving while the API server is down.

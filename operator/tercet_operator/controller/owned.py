@@ -10,12 +10,17 @@ from http import HTTPStatus
 from tercet_operator.kube import names
 from tercet_operator.kube.cache import CachedObject, digest
 from tercet_operator.kube.client import FIELD_MANAGER, KubeApiError
-from tercet_operator.kube.kinds import DEPLOYMENT, RENDERED, SERVICE, Object, ObjectRef
+from tercet_operator.kube.kinds import CLAIM_TEMPLATE, DEPLOYMENT, POD, RENDERED, SERVICE, Object, ObjectRef
 from tercet_operator.kube.scope import PoolScope
+from tercet_operator.render.device_claims import earlier_templates_to_keep
 
 
 class NameConflictError(Exception):
     """An object that the pool does not own has the name that one of its objects needs."""
+
+
+class MissingApiError(Exception):
+    """The cluster does not serve the kind of one of the pool's objects."""
 
 
 class OwnedObjects:
@@ -39,7 +44,7 @@ class OwnedObjects:
         if initial_replicas is not None:
             initial = desired | {"spec": desired["spec"] | {"replicas": initial_replicas}}
         probably_new = cached is None and ref not in self._applied
-        if probably_new and (created := await self._client.apply_new(initial)):
+        if probably_new and (created := await self._apply_new(initial)):
             current = CachedObject.of(created)
         elif live := await self._client.get(ref):
             current = CachedObject.of(live)
@@ -54,8 +59,9 @@ class OwnedObjects:
         return current
 
     async def prune(self, keep: Collection[ObjectRef]) -> None:
+        earlier = earlier_templates_to_keep(self.scope.all(CLAIM_TEMPLATE), self.scope.all(POD), keep)
         for obj in self.scope.all(*RENDERED):
-            if obj.ref not in keep:
+            if obj.ref not in keep and obj.ref not in earlier:
                 await self.delete(obj)
 
     async def delete(self, obj: CachedObject) -> None:
@@ -68,6 +74,17 @@ class OwnedObjects:
         for pod in pods:
             if pod.metadata.get("annotations", {}).get(annotation) != version:
                 await self._client.merge(pod.ref, {"metadata": {"annotations": {annotation: version}}})
+
+    async def _apply_new(self, obj: Object) -> Object | None:
+        try:
+            return await self._client.apply_new(obj)
+        except KubeApiError as error:
+            if error.code == HTTPStatus.NOT_FOUND and (since := ObjectRef.of(obj).kind.served_since):
+                raise MissingApiError(
+                    f"{names.workload_of(obj)} needs a {obj['kind']}, but the cluster does not serve "
+                    f"{obj['apiVersion']}, which came with Kubernetes {since}"
+                ) from None
+            raise
 
     async def _check_adoptable(self, obj: CachedObject) -> None:
         """Only an orphan is adopted: `kubectl delete --cascade=orphan` leaves all our labels and no owner."""

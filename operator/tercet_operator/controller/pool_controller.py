@@ -85,8 +85,12 @@ class PoolController:
     async def _list(self, kind: Kind) -> AsyncIterator[Object]:
         namespaces = self._config.namespaces if kind.namespaced else ()
         for namespace in namespaces or (None,):
-            async for obj in self._api.list(kind, namespace):
-                yield obj
+            try:
+                async for obj in self._api.list(kind, namespace):
+                    yield obj
+            except KubeApiError as error:
+                if error.code != HTTPStatus.NOT_FOUND or not kind.served_since:
+                    raise
 
     def _queue_all(self) -> None:
         for ref in {pool.ref for pool in self.cache.all(POOL)} | self._reconcilers.keys():

@@ -44,6 +44,7 @@ class CachedObject:
             limits = [it.get("resources", {}).get("limits", {}) for it in obj["spec"].get("containers", [])]
             body["spec"] = {"containers": [{"resources": {"limits": each}} for each in limits]}
             body["spec"]["volumes"] = _secret_volumes(obj["spec"])
+            body["spec"] |= {it: obj["spec"].get(it, []) for it in ("resourceClaims", "schedulingGates")}
         elif ref.kind == JOB:
             del body["spec"]
         elif ref.kind == SERVICE:

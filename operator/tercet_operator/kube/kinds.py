@@ -25,6 +25,8 @@ class Kind:
     label_selector: str = POOL_LABEL
     """The API server sends only the objects that match."""
     namespaced: bool = True
+    served_since: str | None = None
+    """The release of Kubernetes that brought it, if a supported cluster may lack it."""
 
 
 POOL = Kind(API_VERSION, POOL_KIND, POOL_PLURAL, label_selector="")
@@ -37,6 +39,9 @@ POD = Kind("v1", "Pod", "pods")
 ENDPOINT_SLICE = Kind("discovery.k8s.io/v1", "EndpointSlice", "endpointslices")
 JOB = Kind("batch/v1", "Job", "jobs")
 CLAIM = Kind("v1", "PersistentVolumeClaim", "persistentvolumeclaims")
+CLAIM_TEMPLATE = Kind(
+    "resource.k8s.io/v1", "ResourceClaimTemplate", "resourceclaimtemplates", served_since="1.34"
+)
 EVENT = Kind("v1", "Event", "events", label_selector="")
 LEASE = Kind("coordination.k8s.io/v1", "Lease", "leases", label_selector="")
 
@@ -49,6 +54,7 @@ RENDERED = (
     Kind("rbac.authorization.k8s.io/v1", "RoleBinding", "rolebindings"),
     Kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets"),
     Kind("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies"),
+    CLAIM_TEMPLATE,
 )
 WATCHED = (POOL, ACCELERATOR, *RENDERED, JOB, SECRET, POD, ENDPOINT_SLICE)
 

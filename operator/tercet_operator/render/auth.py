@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from tercet_core.errors import ManifestError
+from tercet_core.resources.pod_template import combine
 from tercet_core.resources.pool import AuthSpec
 from tercet_core.runtime.api_keys import ApiKeys
 from tercet_core.settings.process import GatewaySettings
@@ -40,10 +41,11 @@ class DesiredAuth(NamedTuple):
 
     @classmethod
     def of(cls, pool: Object) -> Self:
-        gateway = pool.get("spec", {}).get("gateway") or {}
+        spec = pool.get("spec", {})
+        gateway = spec.get("gateway") or {}
         auth = AuthSpec.model_validate(gateway.get("auth") or {})
-        match gateway:
-            case {"podTemplate": {"spec": {"volumes": list(volumes)}}}:
+        match combine(spec.get("podTemplate") or {}, gateway.get("podTemplate") or {}):
+            case {"spec": {"volumes": list(volumes)}}:
                 if any(isinstance(it, dict) and it.get("name") == KEYS_VOLUME for it in volumes):
                     return cls(auth, None)
         return cls(auth, keys_secret(pool["metadata"]["name"], auth))

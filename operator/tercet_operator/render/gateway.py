@@ -38,7 +38,7 @@ def gateway_objects(workload: Workload, *, decode_surges: bool) -> list[Object]:
     pods.check_size(text, MAX_CONFIG_MAP_BYTES, ("spec", "models"), "the gateway's ConfigMap")
     template = pod_template(workload, _pod(workload, settings))
     return [
-        *_rbac(pool),
+        *_rbac(pool, template["spec"].get("serviceAccountName")),
         owned_object(pool, "gateway", "v1", "ConfigMap", data={SETTINGS_FILE.name: text}),
         _service(workload),
         deployment(workload, template, surge=True),
@@ -58,16 +58,18 @@ def _service(workload: Workload) -> Object:
     return obj
 
 
-def _rbac(pool: InferencePool) -> list[Object]:
+def _rbac(pool: InferencePool, runs_as: object) -> list[Object]:
+    """A `podTemplate` may name another ServiceAccount, and gateways must find their workers with that too."""
     name = names.child_name(pool.metadata.name, "gateway")
     verbs = ["get", "list", "watch"]
     rule = {"apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"], "verbs": verbs}
     role = {"apiGroup": _RBAC, "kind": "Role", "name": name}
-    account = {"kind": "ServiceAccount", "name": name}
+    accounts = [name, runs_as] if runs_as and runs_as != name else [name]
+    subjects = [{"kind": "ServiceAccount", "name": account} for account in accounts]
     return [
         owned_object(pool, "gateway", "v1", "ServiceAccount"),
         owned_object(pool, "gateway", f"{_RBAC}/v1", "Role", rules=[rule]),
-        owned_object(pool, "gateway", f"{_RBAC}/v1", "RoleBinding", roleRef=role, subjects=[account]),
+        owned_object(pool, "gateway", f"{_RBAC}/v1", "RoleBinding", roleRef=role, subjects=subjects),
     ]
 
 

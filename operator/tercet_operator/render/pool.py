@@ -6,7 +6,7 @@ from tercet_core.engines.registry import drivers_for, validate_workers
 from tercet_core.resources.accelerator import Accelerators, find_accelerator
 from tercet_core.resources.pool import InferencePool
 from tercet_operator.kube import names
-from tercet_operator.kube.kinds import Object
+from tercet_operator.kube.kinds import CLAIM_TEMPLATE, Object
 from tercet_operator.render.defaults import model_sizes
 from tercet_operator.render.gateway import gateway_objects
 from tercet_operator.render.pod_version import pod_features, refuse_newer_fields
@@ -36,7 +36,8 @@ def render_pool(
     if tools := pool.spec.tools:
         accelerator = find_accelerator(accelerators, tools.accelerator, ("spec", "tools"))
         objects += tool_objects(workload("tools", "tools", tools, ("spec", "tools")), tools, accelerator)
-    return objects
+    # A cluster may lack the API of these, or refuse a selector. No pod must have been replaced by then.
+    return sorted(objects, key=lambda obj: obj["kind"] != CLAIM_TEMPLATE.name)
 
 
 def pod_specs(objects: list[Object]) -> dict[str, Object]:

@@ -8,6 +8,7 @@ from tercet_operator.render import credentials, disks, pods
 from tercet_operator.render.adapters import add_adapter_fetcher
 from tercet_operator.render.budgets import budget
 from tercet_operator.render.defaults import model_sizes
+from tercet_operator.render.device_claims import add_claim, claim_template
 from tercet_operator.render.engine_server import server_pod
 from tercet_operator.render.fetchers import add_tokenizer_fetcher
 from tercet_operator.render.network import network_policies, worker_ingress
@@ -18,6 +19,8 @@ def worker_objects(workload: Workload, driver: EngineDriver) -> list[Object]:
     server, surge = driver.http_server, driver.group.spec.surge
     pod = server_pod(workload, driver, server) if server else _worker_pod(workload, driver)
     _add_hardware(driver, pod)
+    if claim := claim_template(driver):
+        add_claim(pod, claim)
     pod["automountServiceAccountToken"] = False
     template = pod_template(workload, pod)
     merged = template["spec"]
@@ -29,6 +32,7 @@ def worker_objects(workload: Workload, driver: EngineDriver) -> list[Object]:
     # An HTTP server's port is targeted by number, because its name depends on whether the pod has the proxy.
     target = driver.port if server else driver.port_name
     return [
+        *([claim] if claim else []),
         # Headless, because gateways choose a pod themselves. A cluster IP would send all their calls to one.
         service(workload, driver.port_name, driver.port, target=target, clusterIP="None"),
         *network_policies(workload, worker_ingress(driver)),

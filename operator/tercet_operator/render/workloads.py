@@ -11,6 +11,7 @@ from tercet_core.engines.registry import DRIVERS, drivers_for
 from tercet_core.errors import FieldError, FieldPath
 from tercet_core.models.sizing import MIB
 from tercet_core.resources.accelerator import AcceleratorClass, Accelerators, find_accelerator
+from tercet_core.resources.pod_template import MAIN_CONTAINER, for_role
 from tercet_core.resources.pool import InferencePool
 from tercet_core.resources.role import RoleSpec
 from tercet_operator.kube import names
@@ -18,6 +19,11 @@ from tercet_operator.kube.kinds import Object
 from tercet_operator.render import isolation
 from tercet_operator.render.patch import patch_template
 from tercet_operator.render.pod_version import pod_features
+
+POOL_TEMPLATE = ("spec", "podTemplate")
+REVISION_HISTORY = 2
+_SCHEDULE_SECONDS = 1800
+"""Time for a node to join and to pull a large image."""
 
 
 @dataclass(frozen=True)
@@ -82,9 +88,13 @@ def pod_template(workload: Workload, pod: Object) -> Object:
         "prometheus.io/path": "/metrics",
     }
     template: Object = {"metadata": {"labels": names.labels(*identity), "annotations": scrape}, "spec": pod}
+    # The role's template includes the pool's, which is first merged alone so that its errors name it.
+    shared = for_role(workload.pool.spec.pod_template or {}, workload.role)
+    _check_template(patch_template(template, shared, POOL_TEMPLATE), workload.role, POOL_TEMPLATE)
     for patch in (workload.spec.pod_template or {}, {"metadata": {"labels": names.selector(*identity)}}):
         template = patch_template(template, patch, path)
     _check_template(template, workload.role, path)
+    _keep_class_tolerations(template["spec"], pod, shared.get("spec") or {})
     isolation.hide_processes_from_sidecars(template["spec"], pod_patch(workload.spec))
     if pod_features(workload.pool).read_only_models:
         isolation.keep_ownership_of_claims(template["spec"], pod_patch(workload.spec))
@@ -96,6 +106,12 @@ def pod_patch(spec: RoleSpec) -> Object:
     return (spec.pod_template or {}).get("spec") or {}
 
 
+def _keep_class_tolerations(merged: Object, ours: Object, shared: Object) -> None:
+    """The pool's tolerations add to a class's, since they are written for roles on any hardware."""
+    if isinstance(given := shared.get("tolerations"), list) and merged.get("tolerations") == given:
+        merged["tolerations"] = [*(it for it in ours.get("tolerations", ()) if it not in given), *given]
+
+
 def _check_template(template: Object, role: names.Role, path: FieldPath) -> None:
     """Refuses the most common errors. The API server would too, but in terms of the Deployment."""
     if stray := sorted(map(str, template.keys() - {"metadata", "spec"})):
@@ -105,10 +121,11 @@ def _check_template(template: Object, role: names.Role, path: FieldPath) -> None
         raise FieldError((*path, "spec", "containers"), "must be a list")
     for container in pod["containers"]:
         if container["name"] != role and "image" not in container:
+            own = MAIN_CONTAINER if path == POOL_TEMPLATE else role
             raise FieldError(
                 path,
                 f"adds the container {container['name']!r} with no image",
-                f"give it one, or name it {role} to change the role's own",
+                f"give it one, or name it {own} to change the role's own",
             )
 
 
@@ -117,12 +134,27 @@ def deployment(workload: Workload, template: Object, *, surge: bool) -> Object:
     rolling = {"maxSurge": "25%", "maxUnavailable": 0} if surge else {"maxSurge": 0, "maxUnavailable": 1}
     spec = {
         **({} if workload.spec.replicas is None else {"replicas": workload.spec.replicas}),
-        "revisionHistoryLimit": 2,
+        "progressDeadlineSeconds": _progress_deadline(template["spec"]),
+        "revisionHistoryLimit": REVISION_HISTORY,
         "selector": {"matchLabels": names.selector(workload.pool.metadata.name, workload.name)},
         "strategy": {"type": "RollingUpdate", "rollingUpdate": rolling},
         "template": template,
     }
     return owned_object(workload.pool, workload.name, "apps/v1", "Deployment", spec=spec)
+
+
+def _progress_deadline(pod: Object) -> int:
+    """The longest that replacing one pod may take. After the default, 600 s, a long load counts as failed."""
+    seconds = _SCHEDULE_SECONDS
+    match pod:
+        case {"terminationGracePeriodSeconds": int(grace)}:
+            seconds += grace
+    startups = [0]
+    for container in pod["containers"]:
+        match container:
+            case {"startupProbe": {"failureThreshold": int(failures), "periodSeconds": int(period)}}:
+                startups.append(failures * period)
+    return min(seconds + max(startups), 2**31 - 1)
 
 
 def surges(obj: Object) -> bool:

@@ -17,10 +17,10 @@ from tercet_core.errors import (
     UnsupportedModelError,
 )
 from tercet_core.resources.accelerator import AcceleratorClass
-from tercet_core.resources.quantity import to_bytes
 from tercet_operator.kube.kinds import Object, condition_of, has_terminated
 from tercet_operator.kube.names import ALL_ROLES
 from tercet_operator.status.ready import ReadyCondition, Reason
+from tercet_operator.status.scheduling import Cause, scheduling_cause
 
 _EXIT_CODES = {
     ManifestError.exit_code: Reason.INVALID_SPEC,
@@ -49,8 +49,6 @@ _ERROR_LINE = "error: "
 _MODEL_SIZES = "kvCache.hot.size, kvCache.warm.size, weightMemory or maxContext"
 _TOOL_SIZES = "concurrency or sandbox.memory"
 
-Cause = tuple[Reason, str]
-
 
 def diagnose(
     subject: str,
@@ -66,15 +64,21 @@ def diagnose(
     staying = [pod for pod in live if "deletionTimestamp" not in pod["metadata"]]
     staying.sort(key=lambda pod: (pod["metadata"].get("creationTimestamp", ""), pod["metadata"]["name"]))
     templates = [_template(pod) for pod in staying]
+    found = []
     for pod in staying:
         if _template(pod) == (template if template in templates else templates[-1]):
             # A pod that is stopping may be about to make the room that this one waits for.
-            scheduling = _scheduling_faults(pod, accelerator) if len(staying) == len(live) else ()
-            for reason, message in (*scheduling, *_container_faults(pod)):
+            scheduling = scheduling_cause(pod, accelerator) if len(staying) == len(live) else None
+            for reason, message in [scheduling] if scheduling else _container_faults(pod):
                 if reason == Reason.MISSING_BACKEND and accelerator:
                     message += f"; {image_advice(subject, accelerator)}"
-                return ReadyCondition(reason, f"{subject}: {message}")
-    return None
+                found.append(ReadyCondition(reason, f"{subject}: {message}"))
+    return most_urgent(found)
+
+
+def most_urgent(causes: Iterable[ReadyCondition | None]) -> ReadyCondition | None:
+    """The first fault or, if there is none, the first wait."""
+    return min(filter(None, causes), key=lambda cause: not cause.fault, default=None)
 
 
 def current_template(deployment: Object) -> str | None:
@@ -105,33 +109,6 @@ def _refused(subject: str, failure: Object) -> ReadyCondition:
 
 def _template(pod: Object) -> object:
     return pod["metadata"].get("labels", {}).get("pod-template-hash")
-
-
-def _scheduling_faults(pod: Object, accelerator: AcceleratorClass | None) -> Iterator[Cause]:
-    for condition in pod.get("status", {}).get("conditions", []):
-        if condition["type"] == "PodScheduled" and condition.get("reason") == "Unschedulable":
-            message = re.split(r" (?:no new claims|preemption:)", condition.get("message", ""))[0]
-            if re.search(r'persistentvolumeclaim "[^"]*" not found', message):
-                yield Reason.MISSING_CLAIM, message
-            elif accelerator and (lacking := _lacking(pod, accelerator, message)):
-                name = accelerator.metadata.name
-                yield Reason.NO_ACCELERATOR, f"no node has {lacking} for the accelerator {name} ({message})"
-            else:
-                yield Reason.UNSCHEDULABLE, message
-
-
-def _lacking(pod: Object, accelerator: AcceleratorClass, message: str) -> str | None:
-    device, selector = accelerator.spec.scheduling.resource_name, accelerator.spec.scheduling.node_selector
-    if device and f"Insufficient {device}" in message:
-        containers = pod.get("spec", {}).get("containers", [])
-        limits = [it.get("resources", {}).get("limits", {}) for it in containers]
-        asked = sum(to_bytes(str(it.get(device, 0))) for it in limits)  # The API server writes 1000 as 1k.
-        return f"{asked if asked > 1 else 'a'} free {device}"
-    # The scheduler counts resources only on nodes that match.
-    if selector and "node affinity/selector" in message and "Insufficient" not in message:
-        labels = ", ".join(f"{key}={value}" for key, value in selector.items())
-        return f"the labels {labels} and {device}" if device else f"the labels {labels}"
-    return None
 
 
 def _container_faults(pod: Object) -> Iterator[Cause]:

@@ -36,6 +36,11 @@ class Reason(StrEnum):
     If it lasts, describe the pods: a volume that cannot be attached shows only there. A vendor's worker that
     lacks TLS fails its probes until `mutualTls.enabled` is false.
     """
+    SCHEDULING_GATED = "SchedulingGated"
+    """A pod has a scheduling gate, so no node is sought for it yet. Kueue gates pods until they fit a quota.
+
+    Wait. If it lasts, look at the controller that the message names.
+    """
     ROLLING_OUT = "RollingOut"
     """Pods of an earlier spec are being replaced.
 
@@ -61,6 +66,11 @@ class Reason(StrEnum):
     """A role's class runs only its vendor's image, and none is named.
 
     Set the role's `image`.
+    """
+    MISSING_API = "MissingApi"
+    """A role's class has a `deviceClassName`, and the cluster lacks Dynamic Resource Allocation.
+
+    Upgrade to Kubernetes 1.34, or give the class a `resourceName` instead.
     """
     NAME_CONFLICT = "NameConflict"
     """Another object has a name that the pool needs. It is left alone.
@@ -111,7 +121,7 @@ class Reason(StrEnum):
     NO_ACCELERATOR = "NoAccelerator"
     """No node has the class's labels and a free device.
 
-    Add a node, check its device plugin, or lower `replicas` or `devices`.
+    Add a node, check its device plugin or DRA driver, or lower `replicas` or `devices`.
     """
     UNSCHEDULABLE = "Unschedulable"
     """A pod fits no node for another reason, such as memory or an unbound claim.
@@ -153,7 +163,7 @@ class Reason(StrEnum):
 
 
 _READY = (Reason.SERVING, Reason.DEGRADED, Reason.SCALED_TO_ZERO, Reason.WAKING)
-_PROGRESS = (Reason.FETCHING_MODELS, Reason.PODS_NOT_READY, Reason.ROLLING_OUT)
+_PROGRESS = (Reason.FETCHING_MODELS, Reason.PODS_NOT_READY, Reason.SCHEDULING_GATED, Reason.ROLLING_OUT)
 
 
 @dataclass(frozen=True)
@@ -230,11 +240,11 @@ def compute_ready(
 
     waiting = f"waiting for pods of {', '.join(short)}"
     empty = [name for name in short if not reachable[name]]
+    detail, fault = (f"; {cause.reason}: {cause.message}", cause.fault) if cause else ("", None)
     if before and not empty:
-        detail = f"; {cause.reason}: {cause.message}" if cause else ""
-        return ReadyCondition(Reason.DEGRADED, waiting + detail, cause.reason if cause else None)
-    if before and not cause and all(name in scale_to_zero and _was_at_zero(before, name) for name in empty):
-        return ReadyCondition(Reason.WAKING, waiting)
+        return ReadyCondition(Reason.DEGRADED, waiting + detail, fault)
+    if before and not fault and all(name in scale_to_zero and _was_at_zero(before, name) for name in empty):
+        return ReadyCondition(Reason.WAKING, waiting + detail)
     return cause or ReadyCondition(Reason.PODS_NOT_READY, waiting)
 
 

@@ -212,7 +212,8 @@ def test_each_field_of_a_pool_matters_to_some_pool(surveys):
 
 
 def test_each_field_of_a_class_matters_to_pods_or_to_the_planner():
-    found = survey(AcceleratorSpec, CLASS, class_effects)
+    claimed = CLASS | {"scheduling": {"deviceClassName": "a"}}
+    found = survey(AcceleratorSpec, claimed, class_effects) | survey(AcceleratorSpec, CLASS, class_effects)
     assert [name for name in names(AcceleratorSpec) if not found.get(name) and not CREDITS.match(name)] == []
 
 

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from support.rendering import classes
 from tercet_core.errors import ManifestError
 from tercet_core.manifest import parse_accelerator, parse_pool
-from tercet_core.resources.accelerator import builtin_accelerators
 from tercet_core.resources.pool import POOL_NAME
 from tercet_core.settings.process import LIVENESS_SERVICE, SETTINGS_VARIABLE, GatewaySettings, WorkerSettings
 from tercet_operator.kube.kinds import RENDERED
@@ -31,7 +31,8 @@ def render(name="demo", image_pull=None, **spec):
     metadata = {"name": name, "namespace": "team", "uid": "1234"}
     pool = parse_pool({"metadata": metadata, "spec": {"models": [MODEL], **spec}})
     gpu = parse_accelerator({"metadata": {"name": "gpu"}, "spec": {"scheduling": GPU}})
-    objects = render_pool(pool, {**builtin_accelerators(), "gpu": gpu}, "tercet:1", image_pull)
+    known = classes(claimed={"deviceClassName": "gpu.example.com"}) | {"gpu": gpu}
+    objects = render_pool(pool, known, "tercet:1", image_pull)
     return {(obj["kind"], obj["metadata"]["name"]): obj for obj in objects}
 
 
@@ -52,7 +53,7 @@ def patched(**pod_spec):
 
 
 def test_every_child_is_labelled_owned_and_of_a_watched_kind():
-    objects = render()
+    objects = render(decode={"accelerator": "claimed"})
     assert {kind for kind, _ in objects} == {kind.name for kind in RENDERED}
     for obj in objects.values():
         assert obj["metadata"]["labels"]["tercet.dev/pool"] == "demo"
