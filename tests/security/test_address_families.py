@@ -14,8 +14,14 @@ from security.test_worker_authentication import ACCEPT, CALL
 from support.members import mount_certificate
 from support.processes import free_port, gateway, needs_ipv6, running, worker
 from support.tools import tool_worker
+from support.vllm_pools import vllm_manifest
+from tercet_core.engines.driver import WorkerPlacement
+from tercet_core.engines.registry import drivers_for
+from tercet_core.manifest import parse_pool
+from tercet_core.resources.accelerator import builtin_accelerators
 from tercet_core.settings.reports import LOAD_PATH
 from tercet_gateway.http.connections import listen
+from tercet_vllm.launcher import with_pod_family
 
 KEY = secrets.token_hex(16)
 
@@ -105,3 +111,13 @@ async def test_an_http_port_is_open_on_no_more_addresses_than_were_asked_for(hos
         assert [it for it in ("127.0.0.1", "::1") if answers(it, port)] == reached
     finally:
         await runner.cleanup()
+
+
+@pytest.mark.parametrize(
+    ("host", "pod", "listens"),
+    [("0.0.0.0", "fd00::7", "::"), ("0.0.0.0", "10.0.0.7", "0.0.0.0"), ("127.0.0.1", "fd00::7", "127.0.0.1")],
+)
+def test_vllm_listens_on_its_pods_family_but_stays_on_loopback_behind_the_proxy(host, pod, listens):
+    (driver, _) = drivers_for(parse_pool(vllm_manifest()), builtin_accelerators())
+    arguments = driver.command(WorkerPlacement(host, 8000), [None]).args
+    assert f"--host={listens}" in with_pod_family(arguments, pod)

@@ -50,6 +50,7 @@ class Pod:
 
 def launch(command: Sequence[str]) -> int:
     """Returns the exit code. A replica of one pod needs no launcher, so vLLM takes this process's place."""
+    command = with_pod_family(command, os.environ.get("VLLM_HOST_IP", ""))
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--nnodes", type=int, default=1)
     parser.add_argument("--host")
@@ -76,6 +77,11 @@ def launch(command: Sequence[str]) -> int:
         missing = isinstance(error, FileNotFoundError)
         print(f"error: there is no program {command[0]}" if missing else f"error: {error}", file=sys.stderr)
         return _NOT_STARTED if missing else 1
+
+
+def with_pod_family(command: Sequence[str], pod_address: str) -> list[str]:
+    """To vLLM 0.0.0.0 is IPv4 alone, and `::` fails if the kernel has IPv6 off. So each pod chooses."""
+    return ["--host=::" if it == "--host=0.0.0.0" and ":" in pod_address else it for it in command]
 
 
 def _share_cpus() -> None:
