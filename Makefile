@@ -12,8 +12,10 @@ SLOW_TESTS := tests/chaos tests/cli tests/manual/test_examples.py tests/scripts/
 	tests/gateway/text/test_call_formats.py tests/workers/kv_transfer/test_architectures.py \
 	tests/workers/backends/test_fused_architectures.py tests/workers/backends/test_triton.py \
 	tests/workers/models/test_peak_memory.py
+# They share one pair of servers, whose prefill server the last of them ends.
+SHORT_VLLM_TESTS := $(foreach name,arguments answers agents echo faults,tests_vllm/test_$(name).py)
 
-.PHONY: up install test test-slow test-sanitizers test-models test-vllm chaos soak bench lint generate pins e2e kind-up kind-down
+.PHONY: up install test test-slow test-sanitizers test-models test-vllm test-vllm-short chaos soak bench lint generate pins e2e kind-up kind-down
 
 # Serve the demo pool, or another: make up ARGS="pool.yaml --port 8080"
 up: .venv/.tercet
@@ -39,6 +41,9 @@ test-models: .venv/.dev
 # Against two real vLLM servers: make test-vllm VLLM=/path/to/vllm
 test-vllm: .venv/.dev
 	tests_vllm/run.sh $(BIN)/python "$(or $(VLLM),vllm)" $(ARGS)
+
+test-vllm-short: .venv/.dev
+	tests_vllm/run.sh $(BIN)/python "$(or $(VLLM),vllm)" $(SHORT_VLLM_TESTS) $(ARGS)
 
 # 2,000 requests to the real model while workers fail: make chaos SEED=1
 chaos: .venv/.dev
@@ -68,8 +73,9 @@ pins: | $(BIN)/pip
 	@$(PIP) uv
 	$(BIN)/python scripts/pins.py $(ARGS)
 
+# With VLLM=/path/to/vllm, also the tests on vLLM.
 e2e: .venv/.dev
-	deploy/kind-e2e.sh $(ARGS)
+	VLLM="$(VLLM)" deploy/kind-e2e.sh $(ARGS)
 
 # The operator, the demo pool, Prometheus and Grafana on a kind cluster. Neither needs .venv.
 kind-up:

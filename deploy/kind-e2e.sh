@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Runs e2e/ on a new kind cluster, and deletes the cluster. Arguments go to pytest.
+# If VLLM names the program of a CPU vLLM, the tests on vLLM run too.
 set -euo pipefail
 
 for program in docker kind kubectl helm; do
@@ -9,10 +10,11 @@ cd "$(dirname "$0")/.."
 name=tercet-e2e-$$
 image=tercet:e2e
 
-models=$(e2e/fetch-model)
+models=$(e2e/fetch-model ${VLLM:+--vllm})
 # With Docker's containerd store, `kind load` can fail on an image that has attestations.
 BUILDX_NO_DEFAULT_ATTESTATIONS=1 docker build -t "$image" -f deploy/Dockerfile .
 git archive "$(<e2e/released)" | BUILDX_NO_DEFAULT_ATTESTATIONS=1 docker build -t tercet:released -f deploy/Dockerfile -
+if [[ ${VLLM:-} ]]; then BUILDX_NO_DEFAULT_ATTESTATIONS=1 .ci/build-vllm docker "$VLLM" vllm:e2e; fi
 
 # A kubeconfig of its own leaves your current context alone.
 scratch=$(mktemp -d)
@@ -26,5 +28,6 @@ nodes:
     extraMounts:
       - {hostPath: "$models", containerPath: /models, readOnly: true}
 YAML
-kind load docker-image --name "$name" "$image" tercet:released
-.venv/bin/pytest e2e --image "$image" --released-image tercet:released --model-cache /models "$@"
+kind load docker-image --name "$name" "$image" tercet:released ${VLLM:+vllm:e2e}
+.venv/bin/pytest e2e --image "$image" --released-image tercet:released --model-cache /models \
+    ${VLLM:+--vllm-image vllm:e2e} "$@"

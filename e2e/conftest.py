@@ -22,6 +22,7 @@ NAMESPACES = [f"{PREFIX}-system", PREFIX]
 def pytest_addoption(parser):
     parser.addoption("--image", help="The image under test, as REPOSITORY:TAG. Nodes must be able to get it.")
     parser.addoption("--released-image", help="The image of the commit in e2e/released, to upgrade from.")
+    parser.addoption("--vllm-image", help="An image of vLLM for the CPU, with NIXL. Needs --model-cache.")
     parser.addoption("--model-cache", help="A folder on the node that e2e/fetch-model has filled.")
     parser.addoption("--direct", action="store_true", help="Reach Services by name, with no port-forward.")
 
@@ -29,6 +30,8 @@ def pytest_addoption(parser):
 def pytest_sessionstart(session):
     if ":" not in (session.config.getoption("image") or ""):
         raise pytest.UsageError("give the image under test: --image REPOSITORY:TAG")
+    if session.config.getoption("vllm_image") and not session.config.getoption("model_cache"):
+        raise pytest.UsageError("--vllm-image needs --model-cache, filled by e2e/fetch-model --vllm")
     if not os.environ.get("KUBECONFIG"):
         raise pytest.UsageError("set KUBECONFIG to a cluster that is only for tests")
 
@@ -108,6 +111,11 @@ def earlier_release(pytestconfig):
         NAMESPACES.append(release.kubectl.namespace)
         yield release
         NAMESPACES.remove(release.kubectl.namespace)
+
+
+@pytest.fixture(scope="session")
+def vllm_image(pytestconfig):
+    return pytestconfig.getoption("vllm_image") or pytest.skip("give --vllm-image")
 
 
 @pytest.fixture(scope="session")

@@ -10,6 +10,7 @@ from harness.story import eventually, step
 from harness.tiny import roles
 from tercet_operator.controller.config import OperatorConfig
 
+pytestmark = pytest.mark.mostly_waits
 SPEC = roles(1) | {"tools": None}
 SPEC["prefill"] |= {"replicas": 0}
 

@@ -12,4 +12,4 @@ fetch_model(SMOL, weights=True)
 for source in ("HuggingFaceTB/SmolVLM-256M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"):
     fetch_model(SMOL.model_copy(update={"source": source}), weights=True)'
 HF_HUB_OFFLINE=1 exec unshare --map-root-user --net sh -c 'ip link set lo up && exec "$@"' - \
-    "$python" -m pytest tests_vllm -o pythonpath="tests ." --timeout 900 --vllm="$vllm" "$@"
+    "$python" -m pytest -o testpaths=tests_vllm -o pythonpath="tests ." --timeout 900 --vllm="$vllm" "$@"

@@ -47,8 +47,8 @@ class Pool:
     def delete(self):
         self.kubectl("delete", self.target, "--ignore-not-found", "--timeout=1m")
 
-    def wait_ready(self):
-        self.kubectl("wait", "--for=condition=Ready", self.target, "--timeout=3m")
+    def wait_ready(self, timeout="3m"):
+        self.kubectl("wait", "--for=condition=Ready", self.target, f"--timeout={timeout}")
 
     def condition(self, kind="Ready"):
         """An empty dictionary until the operator has judged the current spec."""
