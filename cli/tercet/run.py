@@ -42,6 +42,7 @@ def run_fetch(report: Path) -> None:
     from tercet_core.models.fetch import FetchSettings, fetch_all, require_writable_if_empty
 
     configure_logging("fetch")
+    os.umask(0o002)  # Pods of other users in our group, root included, can then add to a shared claim.
     settings = FetchSettings.from_json(_read_settings(None))
     if settings.weights and (home := os.environ.get("HF_HOME")):
         require_writable_if_empty(Path(home))

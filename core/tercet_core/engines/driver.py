@@ -70,6 +70,16 @@ class HttpServer:
 
 
 @dataclass(frozen=True)
+class ServerInputs:
+    """What the user's arguments make an `HttpServer` read, beyond its model's usual files."""
+
+    files: tuple[str, ...] = ()
+    """Patterns of more of the model's files, such as its code."""
+    needs_hub: bool = False
+    """The server itself downloads something else, such as a draft model."""
+
+
+@dataclass(frozen=True)
 class ModelFacts:
     """What fetching a pool's models has shown, and where their files are. The defaults: not yet fetched."""
 
@@ -158,6 +168,9 @@ class EngineDriver(ABC):
 
     def validate_config(self, config: ModelConfig) -> None:  # noqa: B027 - optional
         """Raises an UnsupportedModelError if the engine, given this group's arguments, refuses the model."""
+
+    def server_inputs(self) -> ServerInputs:
+        return ServerInputs()
 
     def why_text_only(self) -> str:
         """Why the group takes no images even with a vision model. Empty if it takes them."""

@@ -12,18 +12,19 @@ from pathlib import Path
 from pydantic import Field
 
 from tercet_core.errors import EmptyCacheError, UnsupportedModelError
-from tercet_core.models import hub
 from tercet_core.models.adapters import copy_adapter, fetch_adapter
 from tercet_core.models.backend_features import BUILT_IN_FEATURES, require_features
 from tercet_core.models.config import ModelConfig
 from tercet_core.models.engine_shape import derive_shape
-from tercet_core.models.files import commit_of, fetch_model, weight_files
+from tercet_core.models.files import commit_of, fetch_model, list_files, weight_files
+from tercet_core.models.server_files import fetch_for_server, link_files, seen_by_server
 from tercet_core.models.sizing import size_of
 from tercet_core.models.task import NEEDS_VLLM, checkpoint_task
 from tercet_core.models.tokenizer import needs_conversion, save_tokenizer
 from tercet_core.models.vision import takes_images
 from tercet_core.models.working_memory import BufferSizes
 from tercet_core.settings.process import ModelSettings, Settings, Task
+from tercet_core.settings.sources import is_path
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,10 @@ class FetchSettings(Settings):
     """In a worker's init container, a folder for the first model's vocabulary as a `tokenizer.json`."""
     backends: tuple[str, ...] = ()
     """Those of Tercet's own back ends that must be able to run the models."""
+    server_files: tuple[str, ...] | None = None
+    """Set if the workers are third-party servers: patterns of the files that they read beyond the usual."""
+    link_to: Path | None = None
+    """In a server's init container, a folder for links to the first model's files."""
 
 
 class FetchedModel(Settings):
@@ -81,10 +86,9 @@ def fetch_all(settings: FetchSettings) -> FetchReport:
             copy_adapter(adapter, settings.copy_to / str(index))
     if settings.tokenizer_to:
         save_tokenizer(fetch_model(settings.models[0], weights=False), settings.tokenizer_to)
-    if settings.weights:
+    if settings.weights or settings.link_to:
         for model, found in zip(settings.models, resolved, strict=True):
-            log.info("fetching the weights of %s", model.source)
-            weight_files(fetch_model(model.model_copy(update={"revision": found.commit}), weights=True))
+            _fetch_weights(model.model_copy(update={"revision": found.commit}), settings)
     return FetchReport(models=(*resolved, *adapters))
 
 
@@ -93,6 +97,16 @@ def require_writable_if_empty(cache: Path) -> None:
     read_only = os.access(cache, os.R_OK) and not os.access(cache, os.W_OK)
     if read_only and all(entry.name == "lost+found" for entry in cache.iterdir()):
         raise EmptyCacheError(f"the cache {cache} is empty, and user {os.getuid()} may not write to it")
+
+
+def _fetch_weights(model: ModelSettings, settings: FetchSettings) -> None:
+    log.info("fetching the weights of %s", model.source)
+    if settings.server_files is None:
+        weight_files(fetch_model(model, weights=True))
+    elif not is_path(model.source):  # A server is given such a folder as it is.
+        files = fetch_for_server(model, settings.server_files)
+        if settings.link_to:
+            link_files(files, settings.link_to)
 
 
 def _resolve_adapter(adapter: ModelSettings) -> FetchedModel:
@@ -113,7 +127,9 @@ def _resolve(model: ModelSettings, settings: FetchSettings) -> FetchedModel:
     except UnsupportedModelError as error:
         raise UnsupportedModelError(f"{model.source}: {error}") from None
     commit, size = commit_of(model, folder), size_of(config)
-    snapshot = hub.cached(model) if commit else None
+    seen = None
+    if not is_path(model.source):
+        seen = seen_by_server(list_files(model, folder), settings.server_files or ())
     return FetchedModel(
         commit=commit,
         size=size and size[:3],
@@ -121,5 +137,5 @@ def _resolve(model: ModelSettings, settings: FetchSettings) -> FetchedModel:
         task=task,
         images=takes_images(folder) or None,
         recurrent=bool(config.recurrent) or None,
-        convert_tokenizer=needs_conversion(folder, (snapshot and snapshot.listing) or ()) or None,
+        convert_tokenizer=needs_conversion(folder, seen) or None,
     )

@@ -6,7 +6,7 @@ restarted worker the same weights as its peers even if the branch has moved.
 
 import glob
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -44,9 +44,10 @@ _OTHER_VOCABULARY_FILES = (*VOCABULARY_FILES[1:], *(f"{name}.py" for name in KIM
 """Downloaded only for a model with no `tokenizer.json`. Kimi's Python is read for its pattern, not run."""
 _REQUIRED_TEXT_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
 """The files that a cache must hold if it has no listing of the model's files."""
-_SINGLE_FILE = "model.safetensors"
-_INDEX_FILE = "model.safetensors.index.json"
-_WEIGHT_METADATA_FILES = (_INDEX_FILE, "*quant*_config.json")  # vLLM also reads how it is quantised.
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+_WEIGHT_METADATA_FILES = (INDEX_FILE, "*quant*_config.json")  # vLLM also reads how it is quantised.
+METADATA_FILES = (*_TEXT_FILES, *_WEIGHT_METADATA_FILES)
 
 
 def fetch_model(model: ModelSettings, *, weights: bool, progress: bool = False) -> Path:
@@ -72,6 +73,18 @@ def fetch_files(model: ModelSettings, names: Sequence[str]) -> Path:
     if snapshot is None or not all((snapshot.folder / name).is_file() for name in names):
         snapshot = hub.download(model, names)
     return snapshot.folder
+
+
+def list_files(model: ModelSettings, folder: Path) -> Collection[str]:
+    """The names of all the source's files, fetched or not. `folder` is from `fetch_model`."""
+    snapshot = hub.cached(_at_commit(model, folder)) if commit_of(model, folder) else None
+    return (snapshot and snapshot.listing) or [str(it.relative_to(folder)) for it in folder.rglob("*")]
+
+
+def fetch_more(model: ModelSettings, folder: Path, patterns: Sequence[str], *, progress: bool) -> None:
+    """Adds the files that match to the `folder` that `fetch_model` gave."""
+    if commit_of(model, folder) and hub.HubSnapshot(folder, list_files(model, folder)).lacks(patterns):
+        hub.download(_at_commit(model, folder), patterns, progress=progress)
 
 
 def commit_of(model: ModelSettings, folder: Path) -> str | None:
@@ -102,21 +115,25 @@ def tokenizer_digest(revision: str | None) -> str | None:
 
 def weight_files(folder: Path) -> list[Path]:
     """The checkpoint's safetensors files, sorted by name."""
-    if (folder / _SINGLE_FILE).is_file():
-        return [folder / _SINGLE_FILE]
-    if not (folder / _INDEX_FILE).is_file():
-        raise UnsupportedModelError(f"{folder} has no {_SINGLE_FILE}; only safetensors weights are supported")
+    if (folder / SINGLE_FILE).is_file():
+        return [folder / SINGLE_FILE]
+    if not (folder / INDEX_FILE).is_file():
+        raise UnsupportedModelError(f"{folder} has no {SINGLE_FILE}; only safetensors weights are supported")
     names = _shards(folder)
     for name in names:
         if Path(name).name != name or not (folder / name).is_file():
-            raise UnsupportedModelError(f"{_INDEX_FILE} names {name!r}, which is not a file in {folder}")
+            raise UnsupportedModelError(f"{INDEX_FILE} names {name!r}, which is not a file in {folder}")
     return [folder / name for name in names]
 
 
+def _at_commit(model: ModelSettings, folder: Path) -> ModelSettings:
+    return model.model_copy(update={"revision": folder.name})
+
+
 def _shards(folder: Path) -> list[str]:
-    shards = read_json(folder / _INDEX_FILE).get("weight_map")
+    shards = read_json(folder / INDEX_FILE).get("weight_map")
     if not isinstance(shards, dict) or not shards:
-        raise UnsupportedModelError(f"{folder / _INDEX_FILE} has no weight_map")
+        raise UnsupportedModelError(f"{folder / INDEX_FILE} has no weight_map")
     return sorted(set(map(str, shards.values())))
 
 
@@ -146,9 +163,9 @@ def _from_hub(model: ModelSettings, weights: bool, progress: bool) -> Path:
     if snapshot is None or not _has_text(snapshot):
         snapshot = hub.download(model, _TEXT_FILES)
     if _lacks_other_vocabulary(snapshot):
-        hub.download(model.model_copy(update={"revision": snapshot.folder.name}), _OTHER_VOCABULARY_FILES)
+        hub.download(_at_commit(model, snapshot.folder), _OTHER_VOCABULARY_FILES)
     if weights and not _has_weights(snapshot):
-        _download_weights(model.model_copy(update={"revision": snapshot.folder.name}), progress)
+        _download_weights(_at_commit(model, snapshot.folder), progress)
     return snapshot.folder
 
 
@@ -184,8 +201,8 @@ def _has_weights(snapshot: hub.HubSnapshot) -> bool:
 
 def _download_weights(model: ModelSettings, progress: bool) -> None:
     """Downloads only what `weight_files` will return, since a repository may hold other copies too."""
-    folder, listing = hub.download(model, [*_TEXT_FILES, *_WEIGHT_METADATA_FILES])
-    if (folder / _INDEX_FILE).is_file() and _SINGLE_FILE not in (listing or ()):
+    folder, listing = hub.download(model, METADATA_FILES)
+    if (folder / INDEX_FILE).is_file() and SINGLE_FILE not in (listing or ()):
         hub.download(model, [glob.escape(name) for name in _shards(folder)], progress=progress)
-    elif listing is None or _SINGLE_FILE in listing:
-        hub.download(model, [_SINGLE_FILE], progress=progress)
+    elif listing is None or SINGLE_FILE in listing:
+        hub.download(model, [SINGLE_FILE], progress=progress)

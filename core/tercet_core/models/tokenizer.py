@@ -7,7 +7,7 @@ so a prompt that spells it is encoded as ordinary text, and no grammar can ask f
 import fnmatch
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -86,17 +86,21 @@ def read_tokenizer(file: Path, vocabulary_size: int) -> str:
         raise ValueError(f"it does not have the fields of a tokenizer ({error})") from None
 
 
-def needs_conversion(folder: Path, listing: Iterable[str] = ()) -> bool:
-    """Whether vLLM must be given `save_tokenizer`'s copy. `listing` has the files that it sees on the hub.
+def needs_conversion(folder: Path, names: Collection[str] | None = None) -> bool:
+    """Whether vLLM must be given `save_tokenizer`'s copy. It sees `names`, or else the whole folder.
 
-    Its grammars refuse Kimi's own class. Through transformers, it would split a tiktoken file's text by
-    Llama's pattern, keep a wrong pattern in Tekken's `tokenizer.json`, and find no end in a `tekken.json`.
+    Its grammars refuse Kimi's own class, and Mistral's tokenizers from before Tekken. Through transformers,
+    it would split a tiktoken file's text by Llama's pattern, keep a wrong pattern in Tekken's
+    `tokenizer.json`, and find no end in a `tekken.json`.
     """
     if not (file := find_vocabulary(folder)):
         return False
-    names = [*listing, *(it.name for it in folder.iterdir())]
-    if "tekken.json" in names and fnmatch.filter(names, "consolidated*.safetensors"):
-        return False  # It then uses Mistral's own library, which the weights in that format may need.
+    names = [it.name for it in folder.iterdir()] if names is None else names
+    if fnmatch.filter(names, "consolidated*.safetensors"):
+        if "tekken.json" in names:
+            return False  # It then uses Mistral's own library, which the weights in that format may need.
+        if fnmatch.filter(names, "tokenizer.model.v*"):
+            return True
     return file.name != "tokenizer.json" or repair_pattern(read_json(file))
 
 

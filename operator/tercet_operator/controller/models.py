@@ -23,6 +23,7 @@ from tercet_operator.kube.cache import CachedObject
 from tercet_operator.kube.kinds import EVENT, JOB, POD, Object, ObjectRef
 from tercet_operator.render.defaults import record_for, recorded_size
 from tercet_operator.render.fetch import FETCH_CONTAINER, fetch_job
+from tercet_operator.render.fetchers import FETCHERS
 from tercet_operator.status.diagnosis import diagnose, job_refusal
 from tercet_operator.status.ready import ReadyCondition, Reason
 from tercet_operator.status.writer import with_status
@@ -156,12 +157,13 @@ def records_to_keep(pool: InferencePool, *, ready: bool) -> list[ModelStatus]:
 
 
 def _exited_with(pod: Object, error: type[TercetError]) -> bool:
-    """Whether the pod's main container exited with that error's code, in this run or the one before."""
+    """Whether the pod's main container or a fetcher exited with that error's code, now or the time before."""
+    status = pod.get("status", {})
     return any(
         container.get(state, {}).get("terminated", {}).get("exitCode") == error.exit_code
-        for container in pod.get("status", {}).get("containerStatuses", [])
+        for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ()))
         for state in ("state", "lastState")
-        if container["name"] in names.ALL_ROLES
+        if container["name"] in (*names.ALL_ROLES, *FETCHERS)
     )
 
 

@@ -12,11 +12,9 @@ from tercet_core.resources.pool import AdapterSpec, InferencePool
 from tercet_operator.kube.kinds import Object
 from tercet_operator.render import pods
 from tercet_operator.render.defaults import record_for
-from tercet_operator.render.fetchers import add_fetcher
+from tercet_operator.render.fetchers import ADAPTERS, add_fetcher
 from tercet_operator.render.workloads import Workload
 
-ADAPTERS = "tercet-adapters"
-"""The name of the volume, and of the init container that fills it."""
 _FOLDER = Path("/var/cache/tercet/adapters")
 _DEFAULT_RANK = 16
 """Until the fetch Job has reported. Deployments are paused meanwhile."""

@@ -23,7 +23,13 @@ from tercet_operator.kube.kinds import Object
 from tercet_operator.render import credentials, pods
 from tercet_operator.render.adapters import adapters_in_pod, mount_adapters
 from tercet_operator.render.defaults import model_records, model_sizes
-from tercet_operator.render.fetchers import mount_tokenizer, tokenizer_in_pod
+from tercet_operator.render.fetchers import (
+    model_in_pod,
+    mount_model,
+    mount_tokenizer,
+    server_writes_models,
+    tokenizer_in_pod,
+)
 from tercet_operator.render.plugins import add_plugins, plugins_in_pod
 from tercet_operator.render.pod_version import pod_features
 from tercet_operator.render.workloads import Workload
@@ -44,6 +50,7 @@ def server_pod(workload: Workload, driver: EngineDriver, server: HttpServer) -> 
     host, port = (UPSTREAM_HOST, UPSTREAM_PORT) if proxied else (pods.ALL_ADDRESSES, driver.port)
     records = model_records(pool)
     facts = ModelFacts(
+        folders=model_in_pod(pool),
         images=any(it.images for it in records),
         recurrent=any(it.recurrent for it in records),
         tokenizer_dir=tokenizer_in_pod(pool),
@@ -72,7 +79,7 @@ def server_pod(workload: Workload, driver: EngineDriver, server: HttpServer) -> 
         args=command.args,
         env=[variable for variable in env if variable["name"] not in overridden],
         port=(_PORT_NAME, driver.port),
-        writes_models=True,  # It looks for files that the fetch Job does not download, and keeps them there.
+        writes_models=server_writes_models(driver),
     )
     drain = math.ceil(to_seconds(pool.spec.drain_timeout))
     leave = _REPLICA_LEAVE_SECONDS if several_pods else _LEAVE_SECONDS
@@ -85,6 +92,7 @@ def server_pod(workload: Workload, driver: EngineDriver, server: HttpServer) -> 
         **pods.probes(alive=health, ready=health),
     }
     pod = pods.pod(workload, container, stop_seconds=_LEAVE_SECONDS + drain + _TEARDOWN_SECONDS)
+    mount_model(pool, pod)
     mount_adapters(pool, pod)
     mount_tokenizer(pool, pod)
     if proxied:

@@ -19,10 +19,9 @@ from tercet_operator.kube import names
 from tercet_operator.kube.cache import digest
 from tercet_operator.kube.kinds import Object
 from tercet_operator.render import credentials, isolation
-from tercet_operator.render.adapters import ADAPTERS
 from tercet_operator.render.defaults import pinned
 from tercet_operator.render.disks import COLD_VOLUME
-from tercet_operator.render.fetchers import TOKENIZER
+from tercet_operator.render.fetchers import FETCHERS, MODEL, without_devices
 from tercet_operator.render.isolation import MODELS_VOLUME
 from tercet_operator.render.plugins import PLUGINS
 from tercet_operator.render.pod_version import pod_features
@@ -54,6 +53,7 @@ _CONTAINER_FIELDS = (
 )
 _LEFT_EMPTY = (COLD_VOLUME, *credentials.VOLUMES)
 """The cold tier's claim may be on another node. An init container may still mount any of these."""
+_OUR_INIT = (PROXY_ROLE, PLUGINS, *FETCHERS)
 _WHOLE_CACHE = {"name": MODELS_VOLUME, "mountPath": MODEL_CACHE}
 _REPORT = "/dev/termination-log"
 _REQUESTS = {"cpu": "100m", "memory": "256Mi"}
@@ -88,6 +88,7 @@ def fetch_job(
         backends=tuple(
             sorted({it.builtin_backend or "" for it in enabled_drivers(pool, accelerators)} - {""})
         ),
+        server_files=_server_files(pool, accelerators),
     )
     try:
         template = _template(decode, pods, settings, takes_claim=takes_claim)
@@ -98,6 +99,13 @@ def fetch_job(
     name = names.fetch_job_name(pool.metadata.name, digest(template))
     spec = {"backoffLimit": _ENDLESS, "template": template}
     return owned_object(pool, names.FETCH, "batch/v1", "Job", name=name, spec=spec)
+
+
+def _server_files(pool: InferencePool, accelerators: Accelerators) -> tuple[str, ...] | None:
+    servers = [driver for driver in enabled_drivers(pool, accelerators) if driver.http_server]
+    if not (servers and pod_features(pool).fetches_for_servers):
+        return None
+    return tuple(sorted({pattern for driver in servers for pattern in driver.server_inputs().files}))
 
 
 def _template(
@@ -119,12 +127,8 @@ def _template(
     if secrets := {it["name"]: it for it in pulls}:  # The init containers' images are decode's.
         pod["imagePullSecrets"] = list(secrets.values())
     # The user's init containers stay, since they may be what puts a model in its folder.
-    if given_init := [
-        it
-        for it in decode.get("initContainers", ())
-        if it["name"] not in (PROXY_ROLE, PLUGINS, ADAPTERS, TOKENIZER)
-    ]:
-        pod["initContainers"] = [_without_devices(container) for container in given_init]
+    if given_init := [it for it in decode.get("initContainers", ()) if it["name"] not in _OUR_INIT]:
+        pod["initContainers"] = [without_devices(container) for container in given_init]
     given_mounts = spec.container_patch(FETCH_CONTAINER).get("volumeMounts") or ()
     read_only = any(it.get("readOnly") and it["mountPath"] == MODEL_CACHE for it in given_mounts)
     if pool.spec.model_cache and pod_features(pool).read_only_models and not read_only:
@@ -153,12 +157,12 @@ def _writing_models(pod: Object, patch: Object, *, takes_claim: bool) -> Object:
 
 
 def _container(driver: EngineDriver, pods: Mapping[str, Object], settings: FetchSettings) -> Object:
-    decode = _main(pods, driver.group.name)
+    decode = _fetching(pods, driver.group.name)
     env = {variable["name"]: variable for variable in decode.get("env", [])}
     if driver.http_server:
         env.pop(driver.http_server.key_variable, None)
     for role in pods:
-        for variable in _main(pods, role).get("env", []):
+        for variable in _fetching(pods, role).get("env", []):
             if str(variable["name"]).startswith("HF_"):  # A token may be given to one role only.
                 env.setdefault(variable["name"], variable)
     env[SETTINGS_VARIABLE] = settings_variable(settings, ("spec", "models"))
@@ -171,6 +175,12 @@ def _container(driver: EngineDriver, pods: Mapping[str, Object], settings: Fetch
         "env": list(env.values()),
         "resources": {"requests": dict(_REQUESTS)} | ({"limits": limits} if limits else {}),
     }
+
+
+def _fetching(pods: Mapping[str, Object], role: str) -> Object:
+    """The role's container, with the variables and mounts that let it fetch. A server's own is offline."""
+    fetcher: Object = next((it for it in pods[role].get("initContainers", ()) if it["name"] == MODEL), {})
+    return _main(pods, role) | _pick(fetcher, ("env", "volumeMounts"))
 
 
 def _main(pods: Mapping[str, Object], role: str) -> Object:
@@ -192,15 +202,6 @@ def _placement(decode: Object, accelerator_nodes: Mapping[str, str]) -> Object:
         ]
     placement = {"nodeSelector": selector, "affinity": {"nodeAffinity": affinity} if affinity else {}}
     return {field: value for field, value in placement.items() if value}
-
-
-def _without_devices(container: Object) -> Object:
-    sections = _pick(container.get("resources", {}), ("requests", "limits"))
-    resources = {
-        section: {name: amount for name, amount in amounts.items() if "/" not in name}
-        for section, amounts in sections.items()
-    }
-    return container | {"resources": resources}
 
 
 def _pick(source: Mapping[str, object], fields: Collection[str]) -> Object:

@@ -34,6 +34,10 @@ class PodFeatures:
     """The image knows `adapters`, `task: embed` and `gateway.cors`. An older one would ignore them."""
     launches_servers: bool = False
     """The image has the plugins that start a third-party server, and that join a replica's pods."""
+    fetches_for_servers: bool = False
+    """An init container gives a third-party server its model as a folder, and the server stays offline."""
+    knows_url_sources: bool = False
+    """The image reads models from `pvc://`, `s3://` and `oci://`."""
 
 
 _VERSIONS = {
@@ -48,7 +52,12 @@ _VERSIONS = {
     ),
 }
 _VERSIONS[3] = replace(
-    _VERSIONS[2], refuses_ignored_arguments=True, serves_beside_chat=True, launches_servers=True
+    _VERSIONS[2],
+    refuses_ignored_arguments=True,
+    serves_beside_chat=True,
+    launches_servers=True,
+    fetches_for_servers=True,
+    knows_url_sources=True,
 )
 LATEST = max(_VERSIONS)
 

@@ -10,7 +10,7 @@ from tercet_operator.render.budgets import budget
 from tercet_operator.render.defaults import model_sizes
 from tercet_operator.render.device_claims import add_claim, claim_template
 from tercet_operator.render.engine_server import server_pod
-from tercet_operator.render.fetchers import add_tokenizer_fetcher
+from tercet_operator.render.fetchers import add_model_fetcher, add_tokenizer_fetcher
 from tercet_operator.render.network import network_policies, worker_ingress
 from tercet_operator.render.workloads import Workload, deployment, mebibytes, pod_template, service
 
@@ -27,6 +27,7 @@ def worker_objects(workload: Workload, driver: EngineDriver) -> list[Object]:
     add_adapter_fetcher(workload, merged)
     if server:
         add_tokenizer_fetcher(workload, merged)
+        add_model_fetcher(workload, driver, merged)
     needed = disks.node_disk_bytes(merged, driver.pool, driver.group.spec)
     disks.request_disk(merged, workload, needed, "the cold tier or the weights")
     # An HTTP server's port is targeted by number, because its name depends on whether the pod has the proxy.

@@ -3,14 +3,12 @@
 import json
 import shutil
 import socket
-import threading
-from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from huggingface_hub import close_session, constants, hf_hub_download
+from huggingface_hub import constants, hf_hub_download
 
-from support.hub import FIRST, REPOSITORY, SECOND, TOKEN, Hub
+from support.hub import FIRST, REPOSITORY, SECOND, Hub
 from tercet_core.errors import ModelNotFoundError, UnsupportedModelError
 from tercet_core.models.files import fetch_model, weight_files
 from tercet_core.settings.process import ModelSettings
@@ -24,39 +22,6 @@ OTHER_FORMS = {
     "model-old.safetensors",
     "model.bin",
 }
-
-
-@pytest.fixture
-def point_at(monkeypatch, tmp_path):
-    """The client reads its environment on import, so its constants are set instead."""
-    monkeypatch.setenv("HF_TOKEN", TOKEN)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    close_session()
-
-    def point(port):
-        url = f"http://127.0.0.1:{port}"
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-
-    yield point
-    close_session()
-
-
-@pytest.fixture
-def serve(point_at):
-    def start(server):
-        running.enter_context(server)
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        running.callback(server.shutdown)
-        point_at(server.server_port)
-        return server
-
-    with ExitStack() as running:
-        yield start
 
 
 def hub_with(tmp_path, names, shards=()):

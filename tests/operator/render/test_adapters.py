@@ -41,6 +41,10 @@ def settings_of(container):
     )
 
 
+def mount_paths(container):
+    return {it["name"]: it["mountPath"] for it in container["volumeMounts"]}
+
+
 def test_the_job_is_asked_only_for_what_has_no_record():
     pool = pool_of([RECORDS[0], RECORDS[2]])
     job = fetch_job(pool, unresolved_models(pool), CLASSES, pods(pool))["spec"]["template"]["spec"]
@@ -55,12 +59,12 @@ def test_servers_and_gateways_agree_on_each_adapter_at_its_recorded_commit():
     token = {"name": "HF_TOKEN", "value": "t"}
     pool = pool_of(decode={"podTemplate": {"spec": {"containers": [{"name": "decode", "env": [token]}]}}})
     pod = pods(pool)["decode"]
-    (server,), (*_, fetcher) = pod["containers"], pod["initContainers"]
+    (server,), (*_, fetcher, _) = pod["containers"], pod["initContainers"]
     at, copied = server["args"].index("--lora-modules"), settings_of(fetcher)
     modules = list(map(json.loads, server["args"][at + 1 : at + 3]))
     assert [it["path"] for it in modules] == ["/adapters/law", f"{copied.copy_to}/0"]
     assert [(it.source, it.revision) for it in copied.adapters] == [("owner/sql", COMMIT)]
-    assert token in fetcher["env"] and fetcher["volumeMounts"] == server["volumeMounts"]
+    assert token in fetcher["env"] and mount_paths(fetcher) == mount_paths(server)
     assert str(copied.copy_to) in [it["mountPath"] for it in server["volumeMounts"]]
     options = read_arguments(server["args"])
     assert (options["--max-lora-rank"], options["--max-loras"], options["--enable-lora"]) == (32, 2, True)
@@ -97,5 +101,5 @@ def test_a_users_init_containers_reach_the_job_whatever_their_names():
     pool = pool_of(decode={"podTemplate": {"spec": {"initContainers": given}}})
     names = [it["name"] for it in pods(pool)["decode"]["initContainers"]]
     job = fetch_job(pool, pool.spec.models, CLASSES, pods(pool))["spec"]["template"]["spec"]
-    assert len(set(names)) == len(names) == 5
+    assert len(set(names)) == len(names) == 6
     assert [it["name"] for it in job["initContainers"]] == ["tokenizer", "adapters"]

@@ -92,10 +92,10 @@ def test_a_cold_tiers_own_claim_and_an_empty_model_cache_become_the_pods():
 
 
 @pytest.mark.parametrize("engine", ["tercet", "vllm"])
-def test_only_the_job_and_vllm_can_write_the_weights(engine):
+def test_only_the_job_can_write_the_weights(engine):
     pods = rendered(**CACHE, engine=engine)[1]
     assert not writes_models(pods["gateway"])
-    assert writes_models(pods["decode"]) == (engine == "vllm")
+    assert not writes_models(pods["decode"])
     assert writes_models(job(**CACHE, engine=engine))
     assert writes_models(rendered(engine=engine)[1]["gateway"])  # With no claim, each pod downloads.
 

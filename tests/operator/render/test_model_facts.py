@@ -50,5 +50,6 @@ def test_a_server_is_given_a_tiktoken_vocabulary_in_a_form_that_needs_no_code(tm
 def test_only_a_recurrent_model_gets_the_layout_that_nixl_needs():
     (_, plain), (_, recurrent) = rendered(), rendered(recurrent=True)
     for role in ("prefill", "decode"):
-        recurrent[role]["containers"][0]["env"].remove({"name": "VLLM_SSM_CONV_STATE_LAYOUT", "value": "DS"})
+        for container in (recurrent[role]["containers"][0], recurrent[role]["initContainers"][-1]):
+            container["env"].remove({"name": "VLLM_SSM_CONV_STATE_LAYOUT", "value": "DS"})
     assert recurrent == plain and "tokenizer" not in json.dumps(plain)

@@ -72,7 +72,7 @@ def test_a_warm_tier_on_a_cpu_gives_no_objects():
 def test_with_tls_only_the_proxy_is_reachable_and_only_it_has_the_credentials():
     objects = render(image="tercet:2")
     template = objects["Deployment", "demo-decode"]["template"]
-    (main,), (proxy, _) = (template["spec"][field] for field in ("containers", "initContainers"))
+    (main,), (proxy, *_) = (template["spec"][field] for field in ("containers", "initContainers"))
     settings = ProxySettings.from_json(variables(proxy)[SETTINGS_VARIABLE])
     assert {"--host=127.0.0.1", f"--port={settings.vllm_port}"} <= set(main["args"]) and "ports" not in main
     assert (proxy["image"], proxy["restartPolicy"]) == ("tercet:2", "Always")
@@ -90,7 +90,9 @@ def test_with_tls_only_the_proxy_is_reachable_and_only_it_has_the_credentials():
 
 def test_the_init_containers_keep_a_pod_in_the_guaranteed_class():
     added = pod(decode={"resources": {"limits": {"cpu": "8", "memory": "32Gi"}}})["initContainers"]
-    assert [it["resources"]["requests"] == it["resources"]["limits"] for it in added] == [True, True]
+    given = [it["resources"] for it in added]  # A request that is left out equals its limit.
+    assert [it["limits"] | it.get("requests", {}) == it["limits"] for it in given] == [True] * 3
+    assert all(it["limits"].keys() >= {"cpu", "memory"} for it in given)
 
 
 def test_without_tls_gateways_probes_and_scrapers_all_find_the_one_port():
@@ -169,7 +171,6 @@ def test_no_port_is_open_to_everyone(role, peer, given, namespaces):
 def test_servers_load_the_recorded_commit_of_any_architecture(sized):
     size = {"weightBytes": 2**30, "kvBytesPerToken": 2**16, "maxContext": 8192} if sized else {}
     main = container(records=[{"name": "m", "source": "owner/model", "revision": "c0ffee", **size}])
-    assert "--revision=c0ffee" in main["args"]
     assert VllmIdentity.from_name(main["args"][4]).revision == "c0ffee"
     assert f"--kv-cache-memory-bytes={2**30 if sized else 2**32}" in main["args"]
     assert main["resources"]["requests"]["memory"] == ("4096Mi" if sized else "6144Mi")

@@ -13,6 +13,7 @@ from tercet_core.engines.driver import (
     HttpServer,
     MissingImageError,
     ModelSizes,
+    ServerInputs,
     WorkerCommand,
     WorkerPlacement,
     read_size,
@@ -26,6 +27,7 @@ from tercet_core.engines.vllm.environment import (
     loopback_environment,
     server_environment,
 )
+from tercet_core.engines.vllm.files import server_inputs
 from tercet_core.engines.vllm.handoff import check_pair, pairing_digest
 from tercet_core.engines.vllm.identity import VllmIdentity
 from tercet_core.engines.vllm.ignored import refuse_ignored
@@ -90,6 +92,9 @@ class VllmDriver(EngineDriver):
                 f"maxContext is {wanted}, but {config.label} allows {longest}; "
                 "lower it, or raise max_position_embeddings with --hf-overrides"
             )
+
+    def server_inputs(self) -> ServerInputs:
+        return server_inputs(self._config.options)
 
     def why_text_only(self) -> str:
         return why_text_only(
