@@ -55,6 +55,7 @@ _READ = (
     "--no-enforce-eager",
     "--hf-overrides",
     "--kv-cache-dtype",
+    "--kv-events-config",
     "--quantization",
     "--spec-method",
     "--spec-model",

@@ -32,6 +32,7 @@ from tercet_core.engines.vllm.handoff import check_pair, pairing_digest
 from tercet_core.engines.vllm.identity import VllmIdentity
 from tercet_core.engines.vllm.ignored import refuse_ignored
 from tercet_core.engines.vllm.images import IMAGE_ARGS, why_text_only
+from tercet_core.engines.vllm.kv_events import kv_events
 from tercet_core.engines.vllm.layout import replica_arguments
 from tercet_core.engines.vllm.offloading import check_warm, warm_bytes, warm_tokens, with_offloading
 from tercet_core.engines.vllm.rules import VLLM_RULES, pair_is_checked, version_of
@@ -103,9 +104,10 @@ class VllmDriver(EngineDriver):
 
     def command(self, placement: WorkerPlacement, sizes: ModelSizes) -> WorkerCommand:
         drains = (version_of(self.named_image) or _DRAINS_SINCE) >= _DRAINS_SINCE
+        events = kv_events(self.pool.spec, self._config, placement)
         return WorkerCommand(
-            self._args(placement, sizes[0], drains=drains),
-            env=server_environment(self._config, placement),
+            (*self._args(placement, sizes[0], drains=drains), *events.args, *self._config.args),
+            env=server_environment(self._config, placement) | events.env,
             loopback_env=loopback_environment(on_cpu=self._config.on_cpu),
             drains=drains,
         )
@@ -221,7 +223,6 @@ class VllmDriver(EngineDriver):
             *(IMAGE_ARGS if images else ()),
             *adapter_arguments(model, facts.adapters, identity, config),
             *self._replica_args(placement),
-            *config.args,
         )
 
     def _identity(self, size: ModelSize | None, *, images: bool) -> VllmIdentity:
