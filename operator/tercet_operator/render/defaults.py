@@ -1,4 +1,4 @@
-"""Fills in what a pool's spec leaves unset: its image, its models' commits and its memory requests.
+"""Fills in what a pool's spec leaves unset: its image, its models' commits and its requests.
 
 The values come from the pool's status. So its pods depend only on its spec and status, and not on the
 operator's own image or on where a branch points today.
@@ -8,20 +8,22 @@ import math
 from collections.abc import Sequence
 from typing import TypeVar
 
+from tercet_core.engines.driver import EngineDriver
 from tercet_core.engines.group import with_group_specs
 from tercet_core.engines.registry import drivers_for, with_checked_tasks
 from tercet_core.models.sizing import MIB, ModelSize
 from tercet_core.models.working_memory import BufferSizes
 from tercet_core.resources.accelerator import Accelerators
 from tercet_core.resources.pod import ResourceRequirements
-from tercet_core.resources.pool import AdapterSpec, InferencePool, ModelSource
+from tercet_core.resources.pool import AdapterSpec, InferencePool, ModelSource, WorkerSpec
 from tercet_core.resources.role import RoleSpec
 from tercet_core.resources.status import ModelStatus
 from tercet_core.resources.tools import ToolsSpec
 from tercet_core.roles import extra_tenant_processes, sandbox_settings
 from tercet_core.settings.process import Task
 from tercet_operator.kube.names import Role
-from tercet_operator.render.pod_version import pod_features
+from tercet_operator.render.pod_version import classes_for, pod_features
+from tercet_operator.render.requests import host_needs
 
 _GATEWAY_BYTES = 256 * MIB
 """The same for any models, so that changing one restarts no gateway."""
@@ -45,11 +47,8 @@ def apply_defaults(pool: InferencePool, accelerators: Accelerators) -> Inference
         ],
         "gateway": _with_memory("gateway", pool.spec.gateway, _GATEWAY_BYTES),
     }
-    groups = {
-        driver.group.name: _with_memory(driver.group.role, driver.group.spec, needed)
-        for driver in drivers_for(pool, accelerators)
-        if (needed := driver.host_memory(model_sizes(pool)))
-    }
+    drivers = drivers_for(pool, classes_for(pool, accelerators))
+    groups = {driver.group.name: _with_host_needs(driver) for driver in drivers}
     if tools := pool.spec.tools:
         processes = extra_tenant_processes(tools) if pod_features(pool).isolates_tenants else 0
         needed = tool_memory(tools, tools.concurrency) + processes * _TENANT_PROCESS_BYTES
@@ -107,22 +106,36 @@ def recorded_size(record: ModelStatus | None) -> ModelSize | None:
     return None
 
 
+def _with_host_needs(driver: EngineDriver) -> WorkerSpec:
+    role, spec, needs = driver.group.role, driver.group.spec, host_needs(driver)
+    if least := driver.host_memory(model_sizes(driver.pool)):
+        spec = _with_memory(role, spec, least + needs.memory_bytes)
+    return _with_request(role, spec, "cpu", str(needs.cpus)) if needs.cpus else spec
+
+
 def _with_memory(role: Role, spec: _Spec, needed: int) -> _Spec:
-    """Adds a memory request unless the user set a request or a limit. Ours could exceed their limit."""
+    return _with_request(
+        role, spec, "memory", f"{math.ceil(needed / _REQUEST_STEP) * _REQUEST_STEP // MIB}Mi"
+    )
+
+
+def _with_request(role: Role, spec: _Spec, resource: str, amount: str) -> _Spec:
+    """Adds a request unless the user set a request or a limit. Ours could exceed their limit."""
     given = spec.resources or ResourceRequirements()
-    if "memory" in given.requests | given.limits or _template_limits_memory(role, spec):
+    if resource in given.requests | given.limits or _template_limits(role, spec, resource):
         return spec
-    memory = f"{math.ceil(needed / _REQUEST_STEP) * _REQUEST_STEP // MIB}Mi"
-    resources = given.model_copy(update={"requests": given.requests | {"memory": memory}})
+    resources = given.model_copy(update={"requests": given.requests | {resource: amount}})
     return spec.model_copy(update={"resources": resources})
 
 
-def _template_limits_memory(role: Role, spec: RoleSpec) -> bool:
+def _template_limits(role: Role, spec: RoleSpec, resource: str) -> bool:
     """The template may have any form: its errors are reported when it is merged."""
     match spec.pod_template:
-        case {"spec": {"resources": {"limits": {"memory": _}} | {"requests": {"memory": _}}}}:
+        case {"spec": {"resources": {"limits": dict(amounts)}}} if resource in amounts:
+            return True
+        case {"spec": {"resources": {"requests": dict(amounts)}}} if resource in amounts:
             return True
     match spec.container_patch(role):
-        case {"resources": {"limits": {"memory": _}}}:
-            return True
+        case {"resources": {"limits": dict(amounts)}}:
+            return resource in amounts
     return False

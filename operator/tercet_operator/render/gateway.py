@@ -85,11 +85,30 @@ def _pod(workload: Workload, settings: GatewaySettings) -> Object:
 
     pod = pods.pod(workload, container, stop_seconds=_LEAVE_SECONDS + settings.stop_seconds)
     pod["serviceAccountName"] = name
+    if pod_features(pool).spreads_gateways:
+        pod |= _spread(workload)
     pods.mount(pod, "settings", SETTINGS_FILE.parent, {"configMap": {"name": name}})
     credentials.mount_credentials(pool, pod, gateway=True)
     if secret := keys_secret(pool.metadata.name, pool.spec.gateway.auth):
         mount_keys(pod, secret, pod_features(pool))
     return pod
+
+
+def _spread(workload: Workload) -> Object:
+    """Prefers other nodes and zones than those of the gateways with the same template, which will stay.
+
+    Zones have an anti-affinity, because a node that lacks one constraint's label is scored by no constraint.
+    """
+    peers = {
+        "labelSelector": {"matchLabels": names.selector(workload.pool.metadata.name, workload.name)},
+        "matchLabelKeys": ["pod-template-hash"],
+    }
+    nodes = {"topologyKey": "kubernetes.io/hostname", "maxSkew": 1, "whenUnsatisfiable": "ScheduleAnyway"}
+    zones = {"weight": 100, "podAffinityTerm": peers | {"topologyKey": "topology.kubernetes.io/zone"}}
+    return {
+        "topologySpreadConstraints": [peers | nodes],
+        "affinity": {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [zones]}},
+    }
 
 
 def keys_secret(pool: str, auth: AuthSpec) -> str | None:

@@ -8,7 +8,9 @@ change the templates, add a feature below and turn it on in a new version.
 from dataclasses import dataclass, replace
 
 from tercet_core.engines.group import worker_groups
+from tercet_core.engines.registry import DRIVERS
 from tercet_core.errors import FieldError, FieldPath
+from tercet_core.resources.accelerator import Accelerators
 from tercet_core.resources.pool import InferencePool
 
 
@@ -38,6 +40,14 @@ class PodFeatures:
     """An init container gives a third-party server its model as a folder, and the server stays offline."""
     knows_url_sources: bool = False
     """The image reads models from `pvc://`, `s3://` and `oci://`."""
+    knows_claimed_gpus: bool = False
+    """A class with a GPU back end counts as one of GPUs, even if only `podTemplate` claims them."""
+    requests_host_needs: bool = False
+    """Workers request the CPU, memory and disk that their devices and downloads need."""
+    spreads_gateways: bool = False
+    """Gateways prefer different nodes and zones."""
+    guards_host_network: bool = False
+    """With `hostNetwork`, pods keep the cluster's DNS, and a third-party server opens no route unasked."""
 
 
 _VERSIONS = {
@@ -58,6 +68,10 @@ _VERSIONS[3] = replace(
     launches_servers=True,
     fetches_for_servers=True,
     knows_url_sources=True,
+    knows_claimed_gpus=True,
+    requests_host_needs=True,
+    spreads_gateways=True,
+    guards_host_network=True,
 )
 LATEST = max(_VERSIONS)
 
@@ -76,6 +90,20 @@ def pod_features(pool: InferencePool) -> PodFeatures:
 def features_of_version(version: int | None) -> PodFeatures:
     """A version that a newer operator recorded counts as the latest."""
     return _VERSIONS.get(version or 1, _VERSIONS[LATEST])
+
+
+def classes_for(pool: InferencePool, accelerators: Accelerators) -> Accelerators:
+    """The classes as the pool's version reads them. A third-party server runs no back end of a class."""
+    if pod_features(pool).knows_claimed_gpus or not DRIVERS[pool.spec.engine].http_server:
+        return accelerators
+    classes = dict(accelerators)
+    for name, it in accelerators.items():
+        if it.spec.scheduling.vendor and not it.spec.scheduling.device_name:
+            scheduling = it.spec.scheduling.model_copy(update={"backend": "fused"})
+            classes[name] = it.model_copy(
+                update={"spec": it.spec.model_copy(update={"scheduling": scheduling})}
+            )
+    return classes
 
 
 def refuse_newer_fields(pool: InferencePool) -> None:

@@ -19,6 +19,7 @@ from tercet_operator.controller.references import referenced_objects
 from tercet_operator.kube.kinds import CLAIM, CONFIG_MAP, SECRET
 from tercet_operator.render.defaults import apply_defaults, image_to_record
 from tercet_operator.render.fetch import fetch_job
+from tercet_operator.render.pod_version import LATEST
 from tercet_operator.render.pool import pod_specs, render_pool
 
 COMMIT = "c" * 40
@@ -96,7 +97,7 @@ def test_an_earlier_commit_is_kept_until_the_pool_is_ready():
 
 
 def test_a_recorded_image_makes_the_operators_own_irrelevant():
-    recorded = pool({"image": "tercet:1", "podVersion": 2})
+    recorded = pool({"image": "tercet:1", "podVersion": LATEST})
     assert render(recorded, "tercet:2") == render(pool({}), "tercet:1")
     assert image_to_record(recorded, "tercet:2", ready=True) == "tercet:1"
 

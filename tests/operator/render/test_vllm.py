@@ -55,7 +55,8 @@ def test_a_server_gets_its_devices_its_address_and_room_to_write():
 
 
 def test_the_warm_tier_counts_as_the_pods_memory():
-    assert container(prefill=H100, decode=WARM)["resources"]["requests"]["memory"] == "67584Mi"
+    asked = (container(prefill=H100, decode=it)["resources"]["requests"]["memory"] for it in (H100, WARM))
+    assert list(asked) == [f"{12 * 1024}Mi", f"{(12 + 64) * 1024}Mi"]
 
 
 @pytest.mark.parametrize("limits", [{}, {"memory": "66Gi"}])

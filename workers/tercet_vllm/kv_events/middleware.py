@@ -6,7 +6,6 @@ each passes on what that writes.
 
 import asyncio
 import fcntl
-import hmac
 import json
 import os
 import time
@@ -18,6 +17,7 @@ import uvicorn
 from starlette.responses import Response, StreamingResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from tercet_vllm.api_key import has_key
 from tercet_vllm.kv_events.reporter import Reporter
 from tercet_vllm.kv_events.subscriber import log
 
@@ -26,7 +26,6 @@ SETTINGS_VARIABLE = "TERCET_KV_EVENTS"
 """JSON with the publisher's `endpoint` and `replay`, the number of `engines`, and the reporter's `socket`."""
 STREAM_SECONDS = 300.0
 """A reader then has to come back, and so show a secret that is still valid."""
-_KEY_VARIABLE = "VLLM_API_KEY"
 _CHECK_SECONDS = 0.5
 _READ_BYTES = 1 << 16
 
@@ -43,7 +42,7 @@ class KvPagesMiddleware:
         self._task = self._task or asyncio.create_task(_report(**self._settings))  # At the server's start.
         if scope["type"] != "http" or scope["path"] != PATH:
             await self._app(scope, receive, send)
-        elif _has_key(scope):
+        elif has_key(scope):  # vLLM puts a `--middleware` outside its own check of the key.
             await self._stream(scope, receive, send)
         else:
             await Response(status_code=401)(scope, receive, send)
@@ -68,12 +67,6 @@ async def _report(endpoint: str, replay: str, engines: int, socket: str) -> None
         pass  # Another API process has the lock.
     except Exception:
         log.exception("Gateways will estimate what this server caches, since its KV events are not read")
-
-
-def _has_key(scope: Scope) -> bool:
-    """vLLM puts a `--middleware` outside its own check of the key. With no key, nobody is admitted."""
-    key, given = os.environ.get(_KEY_VARIABLE), dict(scope["headers"]).get(b"authorization", b"")
-    return bool(key) and hmac.compare_digest(given, f"Bearer {key}".encode())
 
 
 async def _until_stopped(reader: asyncio.StreamReader, server: uvicorn.Server) -> AsyncIterator[bytes]:
