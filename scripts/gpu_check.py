@@ -12,6 +12,7 @@ import time
 from array import array
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -68,9 +69,8 @@ def load_interpreted(config: BackendConfig) -> Backend:
     from tercet_workers.backends.torch.triton_operators import TritonOperators
 
     cpu = torch.device("cpu")
-    target = loading.TorchTarget(
-        "torch (interpreted)", cpu, torch.float32, TritonOperators, 64, lambda step: step
-    )
+    operators = partial(TritonOperators, kv_dtype=torch.float32, shared_bytes=227 << 10)  # An H100's.
+    target = loading.TorchTarget("torch (interpreted)", cpu, torch.float32, operators, 64, lambda step: step)
     return loading.assemble(config, target)
 
 

@@ -6,6 +6,7 @@ As a program it does so with the Triton kernels, whose interpreter must be chose
 import random
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -84,10 +85,13 @@ def check_schedule(folder, operators, kv_format, schedule, seed=0):
 
 
 if __name__ == "__main__":
+    from tercet_workers.backends.torch.cache import DTYPES
     from tercet_workers.backends.torch.triton_operators import TritonOperators
 
     # Several tiles and splits, a chunk that starts within a block, a mixed step, and a padded replay.
     SCHEDULE = [(37, 2, 0), (3, 1, 1), (1, 1, 1)]
     for folder, kv_format in zip(sys.argv[1::2], sys.argv[2::2], strict=True):
-        replayed = check_schedule(Path(folder), TritonOperators, kv_format, SCHEDULE)
+        # The least shared memory of any GPU, so that wide heads get smaller tiles.
+        operators = partial(TritonOperators, kv_dtype=DTYPES[kv_format], shared_bytes=99 << 10)
+        replayed = check_schedule(Path(folder), operators, kv_format, SCHEDULE)
         assert replayed == (0 if read_shape(Path(folder)).experts else 1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -44,10 +45,14 @@ def load(config: BackendConfig) -> Backend:
 
 def load_cuda(config: BackendConfig) -> Backend:
     name = _require_gpu()
+    from triton.runtime import driver
+
     from tercet_workers.backends.torch.triton_operators import TritonOperators
 
     device = torch.device("cuda")
-    target = TorchTarget(f"torch ({name})", device, torch.bfloat16, TritonOperators, 4096, cuda_recorder())
+    shared = driver.active.utils.get_device_properties(torch.cuda.current_device())["max_shared_mem"]
+    operators = partial(TritonOperators, kv_dtype=DTYPES[_kv_format(config)], shared_bytes=shared)
+    target = TorchTarget(f"torch ({name})", device, torch.bfloat16, operators, 4096, cuda_recorder())
     try:
         backend = assemble(config, target)
         warm_up(backend, config)

@@ -10,25 +10,24 @@ from tercet_core.shape import ModelShape
 from tercet_workers.backends.torch import kernels
 from tercet_workers.backends.torch.batch import TILE_FIELDS, DeviceBatch
 from tercet_workers.backends.torch.cache import BLOCK_TOKENS
+from tercet_workers.backends.torch.tiles import LEAST_DOT, fit_tile
 
-_LEAST_DOT = 16  # The shortest side that tensor cores multiply.
-_PROMPT_ROWS = 128
 _FEATURE_SPAN = 1024
 _HEAD_SPAN = 16
-_KEY_SPAN_BYTES = 16 << 10  # Several spans of keys and of values are in shared memory at once.
 
 
 class TritonOperators:
     """The `Operators` for a GPU."""
 
-    def __init__(self, shape: ModelShape) -> None:
+    def __init__(self, shape: ModelShape, kv_dtype: torch.dtype, shared_bytes: int) -> None:
+        """`shared_bytes` is the most shared memory that the device gives one block."""
         self._shape = shape
         group = shape.heads // shape.kv_heads
-        self._decode_rows: int = max(_LEAST_DOT, next_power_of_2(group))
-        self._prompt_rows = max(_PROMPT_ROWS, self._decode_rows)
-        self.tile_tokens = self._prompt_rows // group
-        self._width: int = max(_LEAST_DOT, next_power_of_2(shape.head_size))
-        self._heads = {"HEADS": shape.heads, "SIZE": shape.head_size, "WIDTH": self._width}
+        self._decode_rows: int = max(LEAST_DOT, next_power_of_2(group))
+        width = max(LEAST_DOT, next_power_of_2(shape.head_size))
+        self._tile = fit_tile(self._decode_rows, width, kv_dtype.itemsize, shared_bytes)
+        self.tile_tokens = self._tile.rows // group
+        self._heads = {"HEADS": shape.heads, "SIZE": shape.head_size, "WIDTH": width}
         self._layout = {**self._heads, "KV_HEADS": shape.kv_heads, "BLOCK": BLOCK_TOKENS}
 
     def add_and_norm(self, residual: Tensor, update: Tensor, weight: Tensor) -> Tensor:
@@ -51,11 +50,10 @@ class TritonOperators:
         shape = self._shape
         output = qkv.new_empty((len(qkv), shape.heads * shape.head_size))
         inputs, blocks = (qkv, kv[0], kv[1], sinks), batch.blocks
-        span = max(_LEAST_DOT, min(128, _KEY_SPAN_BYTES // (self._width * kv.element_size())))
         scale = math.log2(math.e) * shape.attention_scale
-        constants = {**self._layout, "SPAN": span, "SCALE": scale, "WINDOW": window or 0}
+        constants = {**self._layout, "SPAN": self._tile.span, "SCALE": scale, "WINDOW": window or 0}
         if count := len(tiles := batch.prompt_tiles) // TILE_FIELDS:
-            options = {"ROWS": self._prompt_rows, "SPLITS": 1, "num_warps": 8}
+            options = {"ROWS": self._tile.rows, "SPLITS": 1, "num_warps": 8}
             kernels.attend[shape.kv_heads, count, 1](
                 *inputs, tiles, blocks, output, None, **constants, **options
             )
