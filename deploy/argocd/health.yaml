@@ -2,7 +2,7 @@
 #   kubectl -n argocd patch configmap argocd-cm --type merge --patch-file deploy/argocd/health.yaml
 data:
   resource.customizations.health.tercet.dev_InferencePool: |
-    local passing = {FetchingModels = true, PodsNotReady = true, SchedulingGated = true, RollingOut = true}
+    local passing = {FetchingModels = true, PodsNotReady = true, RollingOut = true}
     for _, condition in ipairs((obj.status or {}).conditions or {}) do
       if condition.type == "Ready" and condition.observedGeneration == obj.metadata.generation then
         local status = "Degraded"

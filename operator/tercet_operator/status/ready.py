@@ -31,15 +31,11 @@ class Reason(StrEnum):
     Wait.
     """
     PODS_NOT_READY = "PodsNotReady"
-    """Pods are starting, and no fault is known.
+    """Pods are starting, and no fault is known. The message names any scheduling gate, such as Kueue's, or
+    ResourceClaim that they wait for.
 
     If it lasts, describe the pods: a volume that cannot be attached shows only there. A vendor's worker that
     lacks TLS fails its probes until `mutualTls.enabled` is false.
-    """
-    SCHEDULING_GATED = "SchedulingGated"
-    """A pod has a scheduling gate, so no node is sought for it yet. Kueue gates pods until they fit a quota.
-
-    Wait. If it lasts, look at the controller that the message names.
     """
     ROLLING_OUT = "RollingOut"
     """Pods of an earlier spec are being replaced.
@@ -163,7 +159,7 @@ class Reason(StrEnum):
 
 
 _READY = (Reason.SERVING, Reason.DEGRADED, Reason.SCALED_TO_ZERO, Reason.WAKING)
-_PROGRESS = (Reason.FETCHING_MODELS, Reason.PODS_NOT_READY, Reason.SCHEDULING_GATED, Reason.ROLLING_OUT)
+_PROGRESS = (Reason.FETCHING_MODELS, Reason.PODS_NOT_READY, Reason.ROLLING_OUT)
 
 
 @dataclass(frozen=True)
@@ -221,14 +217,17 @@ def compute_ready(
 
     `with_endpoints` has the workloads whose Service lists a ready pod, and `scale_to_zero` those with
     `autoscale.min: 0`. `before` is the last status if that was ready with the current spec. `cause` is a
-    fault in some pod.
+    fault in some pod, or what one waits for.
     """
     at_zero = [name for name, pods in counts.items() if not pods.wanted]
     if stopped := [name for name in at_zero if name != "prefill" and name not in scale_to_zero]:
         return ReadyCondition(Reason.NO_REPLICAS, f"scaled to zero: {', '.join(stopped)}")
+    fault = cause.fault if cause else None
+    detail = f"; {f'{fault}: ' if fault else ''}{cause.message}" if cause else ""
     # Scaling edits a Deployment too, and must not take a serving pool out of Ready.
     if outdated := [name for name, pods in counts.items() if pods.outdated or (pods.stale and not before)]:
-        return cause or ReadyCondition(Reason.ROLLING_OUT, f"replacing the pods of {', '.join(outdated)}")
+        rolling = ReadyCondition(Reason.ROLLING_OUT, f"replacing the pods of {', '.join(outdated)}{detail}")
+        return cause if cause and fault else rolling
 
     reachable = {name: pods.ready if name in with_endpoints else 0 for name, pods in counts.items()}
     short = [name for name, pods in counts.items() if reachable[name] < pods.wanted]
@@ -240,7 +239,6 @@ def compute_ready(
 
     waiting = f"waiting for pods of {', '.join(short)}"
     empty = [name for name in short if not reachable[name]]
-    detail, fault = (f"; {cause.reason}: {cause.message}", cause.fault) if cause else ("", None)
     if before and not empty:
         return ReadyCondition(Reason.DEGRADED, waiting + detail, fault)
     if before and not fault and all(name in scale_to_zero and _was_at_zero(before, name) for name in empty):

@@ -21,7 +21,7 @@ def scheduling_cause(pod: Object, accelerator: AcceleratorClass | None) -> Cause
     condition = condition_of(pod, "PodScheduled")
     message = _PREEMPTION.split(condition.get("message", ""))[0]
     if gates := [gate["name"] for gate in pod.get("spec", {}).get("schedulingGates", ())]:
-        return Reason.SCHEDULING_GATED, _gated(pod, gates)
+        return Reason.PODS_NOT_READY, _gated(pod, gates)
     if condition.get("reason") == "Unschedulable":
         return _unschedulable(pod, accelerator, message)
     if condition.get("reason") == "SchedulerError" and (error := _CLAIM_ERROR.match(message)):

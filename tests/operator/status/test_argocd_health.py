@@ -14,7 +14,7 @@ from tercet_operator.status.writer import next_status
 
 SETTINGS = yaml.safe_load((Path(__file__).parents[3] / "deploy/argocd/health.yaml").read_bytes())
 SCRIPT = SETTINGS["data"][f"resource.customizations.health.{GROUP}_{POOL_KIND}"]
-PASSING = {"FetchingModels", "PodsNotReady", "SchedulingGated", "RollingOut", "Degraded"}
+PASSING = {"FetchingModels", "PodsNotReady", "RollingOut", "Degraded"}
 
 
 def health(generation, **pool):

@@ -32,15 +32,15 @@ def gated(*gates, **fields):
 @pytest.mark.parametrize(
     ("waiting", "reason", "words"),
     [
-        (gated("example.com/slow"), Reason.SCHEDULING_GATED, "removes its gate example.com/slow"),
-        (gated("kueue.x-k8s.io/topology"), Reason.SCHEDULING_GATED, "Kueue has admitted"),
+        (gated("example.com/slow"), Reason.PODS_NOT_READY, "removes its gate example.com/slow"),
+        (gated("kueue.x-k8s.io/topology"), Reason.PODS_NOT_READY, "Kueue has admitted"),
         (
             gated(
                 "kueue.x-k8s.io/topology",
                 "kueue.x-k8s.io/admission",
                 labels={"kueue.x-k8s.io/queue-name": "q"},
             ),
-            Reason.SCHEDULING_GATED,
+            Reason.PODS_NOT_READY,
             "Kueue to admit it from the queue q",
         ),
         (pod("Unschedulable", NO_DEVICES, [OURS]), Reason.NO_ACCELERATOR, "DeviceClass gpu.nvidia.com for"),
@@ -93,4 +93,13 @@ def test_a_pool_that_grows_through_a_gate_stays_ready_and_gets_no_warning(had, r
         cause=diagnose("decode", [gated("example.com/slow")]),
     )
     assert (ready.reason, ready.fault) == (reason, None)
+    assert "example.com/slow" in ready.message
+
+
+def test_a_rollout_that_waits_at_a_gate_says_both():
+    counts = {"decode": ReplicaCounts(wanted=1, ready=1, outdated=True)}
+    ready = compute_ready(
+        counts, {"decode"}, before=None, cause=diagnose("decode", [gated("example.com/slow")])
+    )
+    assert ready.reason == Reason.ROLLING_OUT
     assert "example.com/slow" in ready.message
