@@ -20,6 +20,8 @@ class WorkerCapabilities(NamedTuple):
 
     reports_cache: bool = True
     """It tells the gateway of all the KV pages that it has."""
+    report_lag_seconds: float = 0.0
+    """How long after a prompt's first token the report of its pages may arrive."""
     hits_reported_pages: bool = True
     """It is sure to reuse the pages that it has reported, so they may spare a prompt its prefill worker."""
     serves_peers: bool = True

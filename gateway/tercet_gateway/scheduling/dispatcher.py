@@ -7,6 +7,7 @@ on the event loop and never awaits.
 
 import asyncio
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol, get_args
 
@@ -64,7 +65,7 @@ class Reservation:
             self._count_prompt(-1)
             for worker, keys in self._keys.items():
                 if worker.capabilities.reports_cache and self._will_be_reported:
-                    worker.prefix_index.drop_predictions(keys)
+                    _drop_predictions(worker, keys)
             self._keys = {}
 
     def end_last_retry(self) -> None:
@@ -85,6 +86,13 @@ class Reservation:
 
     def _load(self, worker: WorkerState) -> InflightLoad:
         return worker.inflight_flex if self.flex else worker.inflight
+
+
+def _drop_predictions(worker: WorkerState, keys: Sequence[int]) -> None:
+    if lag := worker.capabilities.report_lag_seconds:
+        asyncio.get_running_loop().call_later(lag, worker.prefix_index.drop_predictions, keys)
+    else:
+        worker.prefix_index.drop_predictions(keys)
 
 
 class Schedulable(Protocol):

@@ -1,5 +1,6 @@
 """Routing between vLLM servers that report their caches, as a pure decision."""
 
+import asyncio
 import random
 from base64 import b64encode
 
@@ -42,10 +43,13 @@ def test_no_server_is_expected_to_fetch_from_a_peer():
 
 
 @pytest.mark.parametrize(("complete", "images", "kept"), [(True, 0, 0), (True, 1, 3), (False, 0, 3)])
-def test_what_was_sent_is_remembered_only_if_it_may_not_be_reported(complete, images, kept):
+async def test_what_was_sent_is_remembered_while_it_may_not_be_reported(complete, images, kept):
     decode = server("decode", 0, complete=complete)
     decode.models = {"m": decode.models["m"]._replace(images=True)}
+    decode.capabilities = decode.capabilities._replace(report_lag_seconds=0.01)
     reserved(request(100, images=[Image("", b"", 1)] * images), [decode]).release()
+    assert len(decode.prefix_index) == 3
+    await asyncio.sleep(0.02)
     assert len(decode.prefix_index) == kept
 
 

@@ -31,6 +31,7 @@ _MIN_TEMPERATURE = 0.01
 """vLLM silently raises a lower temperature to this."""
 CAPABILITIES = WorkerCapabilities(
     reports_cache=False,
+    report_lag_seconds=0.5,
     serves_peers=False,
     has_instance_id=False,
     preempts_flex=False,
