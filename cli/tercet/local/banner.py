@@ -88,4 +88,5 @@ def _request(url: str, model: str, found: ModelFindings | None) -> str:
         path, body["messages"] = "chat/completions", [{"role": "user", "content": PROMPT}]
     else:
         path, body["prompt"] = "completions", PROMPT
-    return f"curl {url}/{path} -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}"
+    target = shlex.quote(f"{url}/{path}")  # To a shell, an IPv6 address's brackets are a pattern.
+    return f"curl {target} -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}"

@@ -81,7 +81,7 @@ def test_on_another_address_only_the_api_is_open_and_its_keys_are_reloaded(manif
 def test_on_ipv6_loopback_it_needs_no_keys_and_prints_a_url_with_brackets(manifest):
     with Up(manifest, "--host", "::1") as up:
         url = f"http://[::1]:{up.port}/v1"
-        assert f"ready at {url}" in up.wait_ready().stdout
+        assert f"curl '{url}/" in up.wait_ready().stdout
         assert [it for it in listeners(up) if not it.ip.endswith("127.0.0.1")] == [("::1", up.port)]
         assert http.post(f"{url}/completions", json=ASKED).status_code == 200
 
