@@ -79,7 +79,9 @@ def having(attribute, value):
     return f"device.attributes['{DRIVER}'].{attribute} == '{value}'"
 
 
-def test_a_role_claims_devices_and_the_status_says_what_it_waits_for(add_node, use_class, unscheduled, kubectl):
+def test_a_role_claims_devices_and_the_status_says_what_it_waits_for(
+    add_node, use_class, unscheduled, kubectl
+):
     def allocated():
         statuses = (claim.get("status", {}) for claim in pool.children("resourceclaims"))
         results = (it["allocation"]["devices"]["results"] for it in statuses if "allocation" in it)
