@@ -41,7 +41,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
   resources: [inferencepools/finalizers]
   verbs: [update]
 - apiGroups: [apps]
-  resources: [deployments]
+  resources: [deployments, statefulsets]
   verbs: [get, list, watch, create, patch, delete]
 - apiGroups: [apps]
   resources: [deployments/scale]

@@ -20,6 +20,7 @@ from tercet_core.resources.pool import InferencePool
 from tercet_gateway.text.prompt.template import compile_template
 from tercet_operator.render.defaults import apply_defaults
 from tercet_operator.render.pool import render_pool
+from tercet_operator.render.replicas import with_every_replica
 
 _STANDARD_INPUT = Path("-")
 
@@ -43,7 +44,8 @@ def render_manifest(manifest: Manifest, image: str, namespace: str) -> str:
     _check_option("--image", Image, image)
     _check_option("--namespace", Namespace, namespace)
     pools = [apply_defaults(_in_namespace(pool, namespace), manifest.accelerators) for pool in manifest.pools]
-    objects = [obj for pool in pools for obj in render_pool(pool, manifest.accelerators, image)]
+    rendered = (with_every_replica(pool, render_pool(pool, manifest.accelerators, image)) for pool in pools)
+    objects = [obj for each in rendered for obj in each]
     return write_documents(objects, sort_keys=True)
 
 

@@ -136,4 +136,6 @@ Namespace = Annotated[str, StringFormat(_LABEL, 63, "use lower-case letters, dig
 ObjectName = Annotated[str, StringFormat(_SUBDOMAIN, 253, "use lower-case letters, digits, '-' and '.'")]
 _QUALIFIED_NAME = f"{_SUBDOMAIN}/[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?"
 ResourceName = Annotated[str, StringFormat(_QUALIFIED_NAME, 317, "write it like nvidia.com/gpu")]
+_LABEL_KEY = f"({_SUBDOMAIN}/)?[A-Za-z0-9]([-A-Za-z0-9_.]{{0,61}}[A-Za-z0-9])?"
+LabelKey = Annotated[str, StringFormat(_LABEL_KEY, 317, "write it like topology.kubernetes.io/zone")]
 Image = Annotated[str, StringFormat("[!-~]+", 512, "write it like example.com/tercet:0.1.0")]

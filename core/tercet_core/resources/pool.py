@@ -25,6 +25,7 @@ from tercet_core.resources.role import REPLICAS_OR_AUTOSCALE, RoleSpec
 from tercet_core.resources.scaling import MAX_REPLICAS, AutoscaleSpec, ScalableRole, SloSpec
 from tercet_core.resources.status import PoolStatus
 from tercet_core.resources.tools import ToolsSpec
+from tercet_core.resources.topology import TOPOLOGY_NEEDS_NODES, TopologySpec
 from tercet_core.resources.vllm import VllmOptions, VllmSpec
 from tercet_core.settings.process import (
     EngineName,
@@ -158,6 +159,8 @@ class WorkerSpec(RoleSpec):
     """Pods in each replica. More than 1 needs `engine: vllm`."""
     parallelism: ParallelismSpec | None = None
     """How vLLM divides the model in a replica. Unset: by tensor parallelism, over `devices` x `nodes`."""
+    topology: TopologySpec | None = None
+    """With `nodes` above 1, where a replica's pods run relative to each other. Unset: anywhere."""
     threads: int | None = Field(None, ge=1, le=1024)
     """Compute threads per worker. Unset: the CPUs that it may use."""
     kv_cache: KvCacheSpec = KvCacheSpec()
@@ -165,13 +168,13 @@ class WorkerSpec(RoleSpec):
     weight_memory: Size | None = None
     """Bytes of weights that each worker keeps in memory. Other models wait on disk. Unset: all stay."""
     autoscale: AutoscaleSpec | None = None
-    """Let the operator choose the number of pods, to meet `slo`."""
+    """Let the operator choose the number of replicas, to meet `slo`."""
     surge: bool | None = None
-    """Whether a new pod starts before an old one stops. Unset: if pods need no device or cold-tier claim."""
+    """Whether a new replica starts before an old one stops. Unset: if it needs no device or cold claim."""
     vllm: VllmOptions | None = None
     """With `engine: vllm`, settings that add to or override the pool's `vllm`."""
 
-    rules = (REPLICAS_OR_AUTOSCALE, SIZES_FILL_DEVICES)
+    rules = (REPLICAS_OR_AUTOSCALE, SIZES_FILL_DEVICES, TOPOLOGY_NEEDS_NODES)
 
     @property
     def tensor_size(self) -> int:
@@ -183,7 +186,7 @@ class PrefillSpec(WorkerSpec):
     """The prefill workers, which a pool can do without."""
 
     replicas: int | None = Field(None, ge=0, le=MAX_REPLICAS)
-    """How many pods to run. With 0, decode reads prompts itself. Unset: as for decode."""
+    """How many replicas to run. With 0, decode reads prompts itself. Unset: as for decode."""
 
 
 class AuthSpec(Section):

@@ -15,7 +15,7 @@ from tercet_core.settings.reports import WINDOW_SECONDS
 from tercet_operator.autoscale.policy import ScaleTarget, ScalingDecision, ScalingState, decide
 from tercet_operator.kube.cache import CachedObject
 from tercet_operator.kube.client import KubeApiError
-from tercet_operator.kube.kinds import DEPLOYMENT, POD, Object
+from tercet_operator.kube.kinds import POD, Object
 from tercet_operator.status.pod_reports import gateway_urls, poll_load, poll_tools, tool_urls
 from tercet_operator.status.poller import PoolPoller
 from tercet_operator.status.writer import post_event
@@ -32,7 +32,7 @@ _WARNINGS = (Reason.AT_MAXIMUM, Reason.TPOT_UNREACHABLE, Reason.SIGNALS_MISSING,
 
 @dataclass
 class PoolAutoscaler(PoolPoller):
-    """The poller that scales one pool's Deployments and writes its `status.autoscaling`."""
+    """The poller that scales one pool's roles and writes its `status.autoscaling`."""
 
     purpose = "autoscale"
 
@@ -55,11 +55,11 @@ class PoolAutoscaler(PoolPoller):
         if not (current := self._current()):  # Again, since the poll took time.
             return
         pool, spec = current
-        deployments, targets, now = self._deployments(), self._targets(spec), time.monotonic()
+        sized, targets, now = self._sized(), self._targets(spec), time.monotonic()
         decisions, self._state = decide(targets, spec.slo, load, self._state, now, tools)
         for role, decision in decisions.items():
             if decision.replicas != targets[role].replicas:
-                decisions[role] = outcome = await self._try_scale(deployments[role], decision)
+                decisions[role] = outcome = await self._try_scale(sized[role], decision)
                 if outcome is decision or _reported(pool).get(role, {}).get("reason") != outcome.reason:
                     self._unreported[role] = outcome
         for role, decision in decisions.items():
@@ -69,7 +69,7 @@ class PoolAutoscaler(PoolPoller):
                 await self._report(pool, role, self._unreported[role])
         for role in SCALABLE_ROLES:
             if role in _reported(pool) and role not in _bounds(spec):
-                await self._release(role, spec, deployments.get(role))
+                await self._release(role, spec, sized.get(role))
 
     def _gateway_urls(self) -> list[str]:
         return gateway_urls(self._scope.ref.name, self._scope.all(POD))
@@ -77,13 +77,14 @@ class PoolAutoscaler(PoolPoller):
     def _tool_urls(self) -> list[str]:
         return tool_urls(self._scope.ref.name, self._scope.all(POD))
 
-    def _deployments(self) -> dict[ScalableRole, CachedObject]:
-        return {role: found for role in SCALABLE_ROLES if (found := self._scope.child(DEPLOYMENT, role))}
+    def _sized(self) -> dict[ScalableRole, CachedObject]:
+        """The object that has each role's size."""
+        return {role: found for role in SCALABLE_ROLES if (found := self._scope.scale_target(role))}
 
     def _targets(self, spec: PoolSpec) -> dict[ScalableRole, ScaleTarget]:
         return {
-            role: ScaleTarget(bounds, deployment.body["spec"]["replicas"])
-            for role, deployment in self._deployments().items()
+            role: ScaleTarget(bounds, sized.replicas or 0)
+            for role, sized in self._sized().items()
             if (bounds := _bounds(spec).get(role))
         }
 
@@ -98,28 +99,22 @@ class PoolAutoscaler(PoolPoller):
             return False
         return decision.reason != Reason.STEADY or reported in (None, *_WARNINGS)
 
-    async def _try_scale(self, deployment: CachedObject, decision: ScalingDecision) -> ScalingDecision:
+    async def _try_scale(self, sized: CachedObject, decision: ScalingDecision) -> ScalingDecision:
         """Returns the decision, or `ScaleRefused` in its place, so that a refusal stops no other role."""
         try:
-            await self._scale(deployment, decision.replicas)
+            await self._scope.scale(sized, decision.replicas, FIELD_MANAGER)
         except KubeApiError as error:
             if not error.refused:
                 raise
             message = f"cannot scale to {decision.replicas}: {error}"[:_MAX_MESSAGE]
-            return ScalingDecision(deployment.body["spec"]["replicas"], Reason.SCALE_REFUSED, message)
+            return ScalingDecision(sized.replicas or 0, Reason.SCALE_REFUSED, message)
         return decision
 
-    async def _scale(self, deployment: CachedObject, replicas: int) -> None:
-        """Fails with a conflict if the Deployment has changed since the decision read it."""
-        metadata = {"resourceVersion": deployment.metadata["resourceVersion"]}
-        patch = {"metadata": metadata, "spec": {"replicas": replicas}}
-        await self._scope.client.merge_as(FIELD_MANAGER, deployment.ref, "scale", patch)
-
-    async def _release(self, role: ScalableRole, spec: PoolSpec, deployment: CachedObject | None) -> None:
-        """A role that is no longer autoscaled keeps its size. At zero it gets a pod to serve with."""
+    async def _release(self, role: ScalableRole, spec: PoolSpec, sized: CachedObject | None) -> None:
+        """A role that is no longer autoscaled keeps its size. At zero it gets a replica to serve with."""
         given = spec.scalable().get(role)
-        if deployment and given and given.replicas is None and deployment.body["spec"]["replicas"] == 0:
-            await self._scale(deployment, 1)
+        if sized and given and given.replicas is None and sized.replicas == 0:
+            await self._scope.scale(sized, 1, FIELD_MANAGER)
         self._unreported.pop(role, None)
         await self._set_status({role: None} if _bounds(spec) else None)
 

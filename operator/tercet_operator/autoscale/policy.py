@@ -1,4 +1,4 @@
-"""Turns demand into a number of pods: up at once, down after `scaleDownAfter`, and always within the bounds.
+"""Turns demand into a number of replicas: up at once, down after `scaleDownAfter`, and always within bounds.
 
 The functions are pure. Their state is passed in and returned as a value, and may be lost at any time.
 """
@@ -55,7 +55,7 @@ class ScaleTarget(NamedTuple):
 
     bounds: AutoscaleSpec
     replicas: int
-    """The Deployment's `spec.replicas`, which includes pods that are still starting."""
+    """The size that was last set, which includes replicas that are still starting."""
 
 
 def decide(

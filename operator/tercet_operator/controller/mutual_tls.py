@@ -15,7 +15,7 @@ from tercet_operator.controller.owned import NameConflictError, OwnedObjects
 from tercet_operator.controller.pool_secrets import SecretReader, decode_data, encode_data, ensure_token
 from tercet_operator.kube import names
 from tercet_operator.kube.client import KubeApiError
-from tercet_operator.kube.kinds import DEPLOYMENT, POD, POOL, SECRET, Object, ObjectRef
+from tercet_operator.kube.kinds import DEPLOYMENT, POD, POOL, SECRET, STATEFUL_SET, Object, ObjectRef
 from tercet_operator.render import transports
 from tercet_operator.render.credentials import SECRET_ENTRY, managed_secrets
 from tercet_operator.render.pod_version import pod_features
@@ -81,12 +81,18 @@ class MutualTlsManager:
         return transports.next_transports(pool, current, running, support, staged=staged)
 
     def running_transports(self) -> set[str]:
-        """The transports of the worker pods that may still be running."""
+        """The transports of the worker pods that may still be running, or that a StatefulSet may start."""
         workers = (name for name in names.ALL_ROLES if name != "gateway")
-        return {mounted_transports(pod)[0] for pod in self._scope.running_pods(*workers)}
+        sources = (*self._scope.running_pods(*workers), *self._scope.all(STATEFUL_SET))
+        return {mounted_transports(it)[0] for it in sources}
 
     def _template_transport(self, pool: InferencePool) -> str | None:
         """The transport of the workers' pod template. None lets a new pool start with the wanted one."""
+        # StatefulSets come and go, so only the status has the transport that the next one is to get.
+        if self._scope.peers("decode") and pool.status.transports:
+            return pool.status.transports.workers
+        if replicas := [it for it in self._scope.all(STATEFUL_SET) if names.workload_of(it.body) == "decode"]:
+            return mounted_transports(replicas[0])[0]
         if decode := self._scope.get(DEPLOYMENT, names.child_name(pool.metadata.name, "decode")):
             return mounted_transports(decode)[0]
         # An earlier release's image lacks the TLS proxy, so the pool waits for a gateway's report.

@@ -2,7 +2,7 @@
 
 A reconcile reads only the current state, never what changed, so it can run at any time and any number of
 times. While new pods could not start, for lack of a model, a Secret or a claim, the pool is held: its
-Deployments exist and scale but replace no pod, and the gateways keep their settings. So its running pods go
+workloads exist and scale but replace no pod, and the gateways keep their settings. So its running pods go
 on serving. Only `gateway.auth` is applied whatever else is wrong.
 """
 
@@ -22,13 +22,12 @@ from tercet_operator.controller.gateway_monitor import GatewayMonitor
 from tercet_operator.controller.models import ModelResolution, ModelResolver, records_to_keep
 from tercet_operator.controller.mutual_tls import MutualTlsManager
 from tercet_operator.controller.owned import OwnedObjects
-from tercet_operator.controller.readiness import AppliedPool, check_readiness, replica_counts
+from tercet_operator.controller.readiness import AppliedPool, cached_counts, check_readiness, replica_counts
 from tercet_operator.controller.references import ReferenceChecker
 from tercet_operator.controller.rollout import Hold, Rollout, hold_for_transport
-from tercet_operator.kube import names
 from tercet_operator.kube.cache import CachedObject
 from tercet_operator.kube.client import KubeApiError
-from tercet_operator.kube.kinds import DEPLOYMENT, Object
+from tercet_operator.kube.kinds import Object
 from tercet_operator.kube.scope import PoolScope
 from tercet_operator.render.defaults import apply_defaults, image_to_record
 from tercet_operator.render.pod_version import pod_version
@@ -81,7 +80,7 @@ class PoolReconciler:
                 await self._api_keys.apply_alone(cached)
             raise
 
-        counts = replica_counts(applied.deployments)
+        counts = replica_counts(applied.workloads)
         ready = check_readiness(self.scope, applied, accelerators, was_ready=was_ready)
         ready = self._gateways.check_connections(ready, counts, was_ready=was_ready)
         if not ready.ready:
@@ -117,8 +116,8 @@ class PoolReconciler:
 
         await self._tls.ensure_secrets(pool)
         hold = Hold.ALL if resolution.waiting else hold_for_transport(pool, support)
-        deployments = await self._rollout.apply(pool, objects, hold, auth)
-        return AppliedPool(pool, auth, deployments, resolution, missing, is_changing(pool, support))
+        workloads = await self._rollout.apply(pool, objects, hold, auth)
+        return AppliedPool(pool, auth, workloads, resolution, missing, is_changing(pool, support))
 
     def _render(self, pool: InferencePool, accelerators: Accelerators) -> list[Object]:
         check_accelerators(pool, accelerators)
@@ -131,9 +130,7 @@ class PoolReconciler:
         self._ready_since.clear()
         auth = await self._api_keys.apply_alone(cached)
         tenants = tenants_valid_condition(pool, auth) if pool and auth else None
-        found = ((name, self.scope.child(DEPLOYMENT, name)) for name in names.ALL_ROLES)
-        counts = replica_counts({name: deployment for name, deployment in found if deployment})
-        await self._write_status(cached, pool, failed, counts, [tenants])
+        await self._write_status(cached, pool, failed, cached_counts(self.scope), [tenants])
         if failed.reason in (Reason.NAME_CONFLICT, Reason.APPLY_FAILED):
             return Result(succeeded=False)
         return Result(requeue_after=self._config.poll_seconds)

@@ -4,13 +4,15 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from enum import Flag, auto
 
+from tercet_core.engines.group import worker_groups
 from tercet_core.resources.pool import InferencePool
 from tercet_operator.controller.api_keys import ApiKeyManager
 from tercet_operator.controller.gateway_monitor import GatewayMonitor
 from tercet_operator.controller.owned import OwnedObjects
+from tercet_operator.controller.replicas import AppliedGroup, ReplicaController
 from tercet_operator.kube import names
 from tercet_operator.kube.cache import CachedObject
-from tercet_operator.kube.kinds import CONFIG_MAP, DEPLOYMENT, POD, Object, ObjectRef
+from tercet_operator.kube.kinds import CONFIG_MAP, DEPLOYMENT, POD, STATEFUL_SET, Object, ObjectRef
 from tercet_operator.render.auth import DesiredAuth
 from tercet_operator.render.budgets import relax_budgets
 from tercet_operator.render.pod_version import pod_features
@@ -41,15 +43,27 @@ class Rollout:
 
     async def apply(
         self, pool: InferencePool, objects: list[Object], hold: Hold, auth: DesiredAuth
-    ) -> dict[str, CachedObject]:
-        """Returns each workload's Deployment, in the order in which status messages name them."""
+    ) -> dict[str, CachedObject | AppliedGroup]:
+        """Returns each workload's Deployment or replicas, in the order in which status messages name them."""
         scope = self.owned.scope
         pods = [it.body for it in scope.all(POD)]
-        deployments = [it.body for it in scope.all(DEPLOYMENT) if scope.owns(it)]
-        objects = relax_budgets(objects, pods, deployments, datetime.now(UTC))
-        applied = [await self._apply_one(pool, obj, hold, auth) for obj in objects]
+        owners = [it.body for it in scope.all(DEPLOYMENT, STATEFUL_SET) if scope.owns(it)]
+        objects = relax_budgets(objects, pods, owners, datetime.now(UTC))
+        groups = (
+            ReplicaController(self.owned, pool, it, Hold.WORKERS in hold) for it in worker_groups(pool.spec)
+        )
+        controllers = {it.group.name: it for it in groups if it.is_needed}
+        plain = (obj for obj in objects if names.workload_of(obj) not in controllers)
+        applied = [await self._apply_one(pool, obj, hold, auth) for obj in plain]
+        by_name: dict[str, CachedObject | AppliedGroup] = {
+            names.workload_of(it.body): it for it in applied if it.ref.kind == DEPLOYMENT
+        }
+        for name, controller in controllers.items():
+            by_name[name] = group = await controller.apply(
+                [it for it in objects if names.workload_of(it) == name]
+            )
+            applied += group.objects
         await self.owned.prune(keep={it.ref for it in applied})
-        by_name = {names.workload_of(it.body): it for it in applied if it.ref.kind == DEPLOYMENT}
         return {name: by_name[name] for name in names.ALL_ROLES if name in by_name}
 
     async def _apply_one(

@@ -6,13 +6,28 @@ cache may lag, so it is used only to decide that a write is not needed.
 
 import hashlib
 import json
+import re
 from collections import defaultdict
 from collections.abc import AsyncIterable
 from dataclasses import dataclass
 from typing import Self
 
-from tercet_operator.kube.kinds import DEPLOYMENT, JOB, POD, POOL, SECRET, SERVICE, Kind, Object, ObjectRef
-from tercet_operator.kube.names import POOL_LABEL
+from tercet_core.resources.scaling import MAX_REPLICAS
+from tercet_operator.kube.kinds import (
+    DEPLOYMENT,
+    JOB,
+    POD,
+    POOL,
+    SECRET,
+    SERVICE,
+    STATEFUL_SET,
+    Kind,
+    Object,
+    ObjectRef,
+)
+from tercet_operator.kube.names import POOL_LABEL, REPLICAS_ANNOTATION
+
+_TEMPLATED = (DEPLOYMENT, STATEFUL_SET)
 
 
 def digest(value: object) -> str:
@@ -36,7 +51,7 @@ class CachedObject:
         content = {field: value for field, value in obj.items() if field not in ("metadata", "status")}
         identity = [metadata.get(field) for field in ("uid", "generation", "labels", "ownerReferences")]
         body = obj | {"metadata": metadata}
-        if ref.kind == DEPLOYMENT:
+        if ref.kind in _TEMPLATED:
             pod = {"volumes": _secret_volumes(obj["spec"].get("template", {}).get("spec", {}))}
             replicas, paused = obj["spec"]["replicas"], obj["spec"].get("paused", False)
             body["spec"] = {"replicas": replicas, "paused": paused, "template": {"spec": pod}}
@@ -75,6 +90,14 @@ class CachedObject:
         return next((it for it in self.metadata.get("ownerReferences", []) if it.get("controller")), {})
 
     @property
+    def replicas(self) -> int | None:
+        """A Deployment's size, or the one that a peers' Service has for its group. None if it has none."""
+        if self.ref.kind == DEPLOYMENT:
+            return int(self.body["spec"]["replicas"])
+        size = self.metadata.get("annotations", {}).get(REPLICAS_ANNOTATION, "")
+        return min(int(size), MAX_REPLICAS) if re.fullmatch("[0-9]{1,9}", size) else None
+
+    @property
     def deployment_name(self) -> str:
         """For a pod: its ReplicaSet's name without the template's hash."""
         name: str = self.controller.get("name", "")
@@ -82,8 +105,8 @@ class CachedObject:
 
     @property
     def mounted_secrets(self) -> dict[str, str]:
-        """For a pod or a Deployment: the name of each Secret that is a volume, by the volume's name."""
-        pod = self.body["spec"]["template"]["spec"] if self.ref.kind == DEPLOYMENT else self.body["spec"]
+        """For a pod or its owner: the name of each Secret that is a volume, by the volume's name."""
+        pod = self.body["spec"]["template"]["spec"] if self.ref.kind in _TEMPLATED else self.body["spec"]
         return {volume["name"]: volume["secret"]["secretName"] for volume in pod["volumes"]}
 
     @property

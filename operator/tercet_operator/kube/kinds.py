@@ -32,6 +32,7 @@ class Kind:
 POOL = Kind(API_VERSION, POOL_KIND, POOL_PLURAL, label_selector="")
 ACCELERATOR = Kind(API_VERSION, ACCELERATOR_KIND, ACCELERATOR_PLURAL, label_selector="", namespaced=False)
 DEPLOYMENT = Kind("apps/v1", "Deployment", "deployments")
+STATEFUL_SET = Kind("apps/v1", "StatefulSet", "statefulsets")
 SERVICE = Kind("v1", "Service", "services")
 CONFIG_MAP = Kind("v1", "ConfigMap", "configmaps")
 SECRET = Kind("v1", "Secret", "secrets")
@@ -56,7 +57,7 @@ RENDERED = (
     Kind("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies"),
     CLAIM_TEMPLATE,
 )
-WATCHED = (POOL, ACCELERATOR, *RENDERED, JOB, SECRET, POD, ENDPOINT_SLICE)
+WATCHED = (POOL, ACCELERATOR, *RENDERED, STATEFUL_SET, JOB, SECRET, POD, ENDPOINT_SLICE)
 
 _BY_NAME = {kind.name: kind for kind in (*WATCHED, LEASE)}
 

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from tercet_operator.kube import names
 from tercet_operator.kube.cache import CachedObject, InformerCache
 from tercet_operator.kube.client import KubeClient
-from tercet_operator.kube.kinds import POD, Kind, ObjectRef, has_terminated
+from tercet_operator.kube.kinds import DEPLOYMENT, POD, SERVICE, STATEFUL_SET, Kind, ObjectRef, has_terminated
 
 
 @dataclass(frozen=True)
@@ -37,10 +37,35 @@ class PoolScope:
         found = self.get(kind, names.child_name(self.ref.name, workload))
         return found if found and self.owns(found) else None
 
+    def peers(self, group: str) -> CachedObject | None:
+        """The Service that a worker group has for as long as it has replicas of several pods."""
+        found = self.get(SERVICE, names.peers_name(self.ref.name, group))
+        return found if found and self.owns(found) else None
+
+    def scale_target(self, workload: str) -> CachedObject | None:
+        """The object that has the workload's size, once one has."""
+        found = self.peers(workload) or self.child(DEPLOYMENT, workload)
+        return found if found and found.replicas is not None else None
+
+    async def scale(self, target: CachedObject, replicas: int, manager: str) -> None:
+        """Fails with a conflict if the object has changed since it was read."""
+        metadata = {"resourceVersion": target.metadata["resourceVersion"]}
+        if target.ref.kind == DEPLOYMENT:
+            patch = {"metadata": metadata, "spec": {"replicas": replicas}}
+            await self.client.merge_as(manager, target.ref, "scale", patch)
+        else:
+            metadata["annotations"] = {names.REPLICAS_ANNOTATION: str(replicas)}
+            await self.client.merge_as(manager, target.ref, "", {"metadata": metadata})
+
     def running_pods(self, *workloads: str) -> list[CachedObject]:
-        """The pods of these workloads' Deployments that may still be running."""
+        """The pods of these workloads' Deployments and StatefulSets that may still be running."""
         deployments = {names.child_name(self.ref.name, workload) for workload in workloads}
-        return [pod for pod in self.all(POD) if pod.deployment_name in deployments and _may_be_running(pod)]
+        return [
+            pod
+            for pod in filter(_may_be_running, self.all(POD))
+            if pod.deployment_name in deployments
+            or (pod.controller.get("kind") == STATEFUL_SET.name and names.workload_of(pod.body) in workloads)
+        ]
 
 
 def _may_be_running(pod: CachedObject) -> bool:

@@ -15,9 +15,19 @@ from tercet_operator.render.workloads import Workload, owned_object
 
 def network_policies(workload: Workload, ingress: list[Object]) -> list[Object]:
     """The workload's policy, unless the pool turns them off."""
-    pool = workload.pool
-    spec = {**_pods(pool, workload.name), "policyTypes": ["Ingress"], "ingress": ingress}
-    policy = owned_object(pool, workload.name, "networking.k8s.io/v1", "NetworkPolicy", spec=spec)
+    return _policies(workload.pool, workload.name, ingress)
+
+
+def peers_policies(pool: InferencePool, group: str) -> list[Object]:
+    """Admits a group's pods to each other on any port, since a replica's ranks use ports that they pick."""
+    return _policies(
+        pool, group, [{"from": [_pods(pool, group)]}], names.peers_name(pool.metadata.name, group)
+    )
+
+
+def _policies(pool: InferencePool, workload: str, ingress: list[Object], name: str = "") -> list[Object]:
+    spec = {**_pods(pool, workload), "policyTypes": ["Ingress"], "ingress": ingress}
+    policy = owned_object(pool, workload, "networking.k8s.io/v1", "NetworkPolicy", name, spec=spec)
     return [policy] if pool.spec.network_policy.enabled else []
 
 

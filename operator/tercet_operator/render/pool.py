@@ -6,7 +6,7 @@ from tercet_core.engines.registry import drivers_for, validate_workers
 from tercet_core.resources.accelerator import Accelerators, find_accelerator
 from tercet_core.resources.pool import InferencePool
 from tercet_operator.kube import names
-from tercet_operator.kube.kinds import CLAIM_TEMPLATE, Object
+from tercet_operator.kube.kinds import CLAIM_TEMPLATE, DEPLOYMENT, STATEFUL_SET, Object
 from tercet_operator.render.defaults import model_sizes
 from tercet_operator.render.gateway import gateway_objects
 from tercet_operator.render.pod_version import pod_features, refuse_newer_fields
@@ -18,7 +18,10 @@ from tercet_operator.render.workloads import ImagePullConfig, Workload, surges
 def render_pool(
     pool: InferencePool, accelerators: Accelerators, image: str, image_pull: ImagePullConfig | None = None
 ) -> list[Object]:
-    """The objects in the order to apply them. `image` is used if the pool names none."""
+    """The objects in the order to apply them. `image` is used if the pool names none.
+
+    A group whose replicas have several pods gets one StatefulSet, which stands for all of them.
+    """
     validate_workers(pool, accelerators, model_sizes(pool))
     workload = partial(Workload, pool, pool.spec.image or image, image_pull or ImagePullConfig())
     refuse_newer_fields(pool)
@@ -42,5 +45,5 @@ def render_pool(
 
 def pod_specs(objects: list[Object]) -> dict[str, Object]:
     """Each workload's pod spec, out of what `render_pool` returned."""
-    deployments = (obj for obj in objects if obj["kind"] == "Deployment")
-    return {names.workload_of(obj): obj["spec"]["template"].get("spec", {}) for obj in deployments}
+    owners = (obj for obj in objects if obj["kind"] in (DEPLOYMENT.name, STATEFUL_SET.name))
+    return {names.workload_of(obj): obj["spec"]["template"].get("spec", {}) for obj in owners}

@@ -1,10 +1,10 @@
-"""Renders a worker group: a Deployment on its accelerator, a Service, a NetworkPolicy and a budget."""
+"""Renders a worker group: its pods on their accelerator, a Service, a NetworkPolicy and a budget."""
 
 from tercet_core.engines.driver import EngineDriver, WorkerPlacement
 from tercet_core.errors import FieldError
 from tercet_core.settings.process import GRPC_PORT, HEALTH_PORT, LIVENESS_SERVICE
 from tercet_operator.kube.kinds import Object
-from tercet_operator.render import credentials, disks, pods
+from tercet_operator.render import credentials, disks, pods, replicas
 from tercet_operator.render.adapters import add_adapter_fetcher
 from tercet_operator.render.budgets import budget
 from tercet_operator.render.defaults import model_sizes
@@ -16,12 +16,14 @@ from tercet_operator.render.workloads import Workload, deployment, mebibytes, po
 
 
 def worker_objects(workload: Workload, driver: EngineDriver) -> list[Object]:
-    server, surge = driver.http_server, driver.group.spec.surge
+    server, group, surge = driver.http_server, driver.group, driver.group.spec.surge
     pod = server_pod(workload, driver, server) if server else _worker_pod(workload, driver)
     _add_hardware(driver, pod)
     if claim := claim_template(driver):
         add_claim(pod, claim)
     pod["automountServiceAccountToken"] = False
+    if group.spec.nodes > 1:
+        pod["containers"][0]["env"][:0] = replicas.replica_variables(driver.pool, group.name)
     template = pod_template(workload, pod)
     merged = template["spec"]
     add_adapter_fetcher(workload, merged)
@@ -32,12 +34,17 @@ def worker_objects(workload: Workload, driver: EngineDriver) -> list[Object]:
     disks.request_disk(merged, workload, needed, "the cold tier or the weights")
     # An HTTP server's port is targeted by number, because its name depends on whether the pod has the proxy.
     target = driver.port if server else driver.port_name
+    # Headless, because gateways choose a pod themselves. A cluster IP would send all their calls to one.
+    workers = service(workload, driver.port_name, driver.port, target=target, clusterIP="None")
+    shared = [*([claim] if claim else []), *network_policies(workload, worker_ingress(driver))]
+    surge = _can_surge(merged) if surge is None else surge
+    if group.spec.nodes == 1:
+        return [workers, *shared, deployment(workload, template, surge=surge), budget(workload)]
     return [
-        *([claim] if claim else []),
-        # Headless, because gateways choose a pod themselves. A cluster IP would send all their calls to one.
-        service(workload, driver.port_name, driver.port, target=target, clusterIP="None"),
-        *network_policies(workload, worker_ingress(driver)),
-        deployment(workload, template, surge=_can_surge(merged) if surge is None else surge),
+        replicas.of_leaders(workers),
+        *shared,
+        *replicas.peer_objects(driver.pool, group.name),
+        replicas.stateful_set(workload, group, template, surge=surge),
         budget(workload),
     ]
 

@@ -1,6 +1,7 @@
 """A pool's workloads, and the objects that they all have: a pod template, a Deployment and a Service.
 
-A workload is one Deployment: a worker group, the tool workers or the gateways.
+A workload is a worker group, the tool workers or the gateways. It is one Deployment, unless its replicas have
+several pods (`replicas.py`).
 """
 
 import math
@@ -11,15 +12,18 @@ from tercet_core.engines.registry import DRIVERS, drivers_for
 from tercet_core.errors import FieldError, FieldPath
 from tercet_core.models.sizing import MIB
 from tercet_core.resources.accelerator import AcceleratorClass, Accelerators, find_accelerator
+from tercet_core.resources.base import GROUP
 from tercet_core.resources.pod_template import MAIN_CONTAINER, for_role
 from tercet_core.resources.pool import InferencePool
 from tercet_core.resources.role import RoleSpec
 from tercet_operator.kube import names
-from tercet_operator.kube.kinds import Object
+from tercet_operator.kube.kinds import STATEFUL_SET, Object
 from tercet_operator.render import isolation
 from tercet_operator.render.patch import patch_template
 from tercet_operator.render.pod_version import pod_features
 
+SURGE_ANNOTATION = f"{GROUP}/surge"
+"""On a replica's StatefulSet: whether its replacement starts before it stops."""
 POOL_TEMPLATE = ("spec", "podTemplate")
 REVISION_HISTORY = 2
 _SCHEDULE_SECONDS = 1800
@@ -36,7 +40,7 @@ class ImagePullConfig:
 
 @dataclass(frozen=True)
 class Workload:
-    """One Deployment of a pool, with the section of the spec that describes it."""
+    """One workload of a pool, with the section of the spec that describes it."""
 
     pool: InferencePool
     image: str
@@ -158,6 +162,8 @@ def _progress_deadline(pod: Object) -> int:
 
 
 def surges(obj: Object) -> bool:
+    if obj["kind"] == STATEFUL_SET.name:
+        return bool(obj["metadata"]["annotations"][SURGE_ANNOTATION] == "true")
     return obj["kind"] == "Deployment" and bool(obj["spec"]["strategy"]["rollingUpdate"]["maxSurge"])
 
 

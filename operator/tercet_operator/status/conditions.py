@@ -14,6 +14,7 @@ from tercet_operator.render.transports import PLAINTEXT, transports_of
 ENCRYPTED, TENANTS_VALID = "Encrypted", "TenantsValid"
 GATEWAYS_SILENT = "GatewaysSilent"
 _BETWEEN_PODS = "prompts, KV and the pool's secret between its pods"
+_WITHIN_REPLICAS = "tokens and activations between the pods of a replica"
 
 
 class ConditionUpdate(NamedTuple):
@@ -58,10 +59,12 @@ def encrypted_condition(
 
 
 def _plaintext_kv(pool: InferencePool) -> list[str]:
-    """What the pool's handoffs send unencrypted even with mutual TLS."""
+    """What the pool's handoffs and replicas send unencrypted even with mutual TLS."""
     groups = worker_groups(with_tasks(pool, recorded_tasks(pool)).spec)
     senders = (group for group in groups if group.role == "prefill" and group.enabled)
-    return sorted({server.plaintext_kv for it in senders if (server := DRIVERS[it.engine].http_server)})
+    handoffs = {server.plaintext_kv for it in senders if (server := DRIVERS[it.engine].http_server)}
+    several_pods = any(group.enabled and group.spec.nodes > 1 for group in groups)
+    return sorted(handoffs) + ([_WITHIN_REPLICAS] if several_pods else [])
 
 
 def tenants_valid_condition(pool: InferencePool, auth: DesiredAuth) -> ConditionUpdate | None:

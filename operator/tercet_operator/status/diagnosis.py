@@ -42,7 +42,8 @@ _NOT_CREATED = ("CreateContainerConfigError", "CreateContainerError")
 _BACK_OFF = re.compile(r'^Back-off pulling image "[^"]*"(: \w+: )?')
 _REPLICA_SET = re.compile(r'replica ?set "[^"]*-(\w+)"', re.IGNORECASE)
 _ATTEMPT_PREFIX = re.compile(
-    r'^(\(combined from similar events\): )?(Error creating: )?((pods|Pod) "[^"]*" is )?'
+    r"^(\(combined from similar events\): )?(Error creating: |create Pod .*? failed error: )?"
+    r'((pods|Pod) "[^"]*" is )?'
 )
 """What differs between two refusals for the same cause, such as the pod's name."""
 _ERROR_LINE = "error: "
@@ -97,7 +98,7 @@ def refusal(subject: str, deployment: Object) -> ReadyCondition | None:
 
 
 def job_refusal(subject: str, events: Iterable[Object]) -> ReadyCondition | None:
-    """Why a Job's pod cannot be created. A Job has no condition for that, only `FailedCreate` Events."""
+    """Why a Job or a StatefulSet cannot create a pod. They have no condition, only `FailedCreate` Events."""
     last = max(events, key=lambda event: event.get("lastTimestamp") or "", default=None)
     return _refused(subject, last) if last else None
 
@@ -108,7 +109,8 @@ def _refused(subject: str, failure: Object) -> ReadyCondition:
 
 
 def _template(pod: Object) -> object:
-    return pod["metadata"].get("labels", {}).get("pod-template-hash")
+    labels = pod["metadata"].get("labels", {})
+    return labels.get("pod-template-hash") or labels.get("controller-revision-hash")
 
 
 def _container_faults(pod: Object) -> Iterator[Cause]:

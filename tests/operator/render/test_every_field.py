@@ -23,6 +23,7 @@ from tercet_core.settings.reports import GatewayLoad, PoolLoad, ToolReport, Work
 from tercet_operator.autoscale.policy import ScaleTarget, ScalingState, decide
 from tercet_operator.render.defaults import apply_defaults
 from tercet_operator.render.pool import render_pool
+from tercet_operator.render.replicas import with_every_replica
 from tercet_operator.status.pod_reports import ToolReports
 
 ROOT = Path(__file__).parents[3]
@@ -156,7 +157,8 @@ def pool_effects(spec, classes=None):
     classes = classes or builtin_accelerators()
     pool = parse_pool({"metadata": {"name": "p"}, "spec": spec})
     require_vendor_images(pool, classes)
-    return pool, (render_pool(apply_defaults(pool, classes), classes, "tercet:1"), sizes_chosen(pool.spec))
+    objects = render_pool(apply_defaults(pool, classes), classes, "tercet:1")
+    return pool, (with_every_replica(pool, objects), sizes_chosen(pool.spec))
 
 
 def class_effects(spec):

@@ -387,7 +387,7 @@ spec:
                 description: The workers that read prompts.
                 properties:
                   replicas:
-                    description: 'How many pods to run. With 0, decode reads prompts itself. Unset: as for decode.'
+                    description: 'How many replicas to run. With 0, decode reads prompts itself. Unset: as for decode.'
                     maximum: 10000
                     minimum: 0
                     type: integer
@@ -463,6 +463,23 @@ spec:
                         description: Whether each device holds some experts whole, instead of a slice of every expert.
                         type: boolean
                     type: object
+                  topology:
+                    description: 'With `nodes` above 1, where a replica''s pods run relative to each other. Unset: anywhere.'
+                    properties:
+                      pack:
+                        description: All pods of a replica run on nodes with the same value of this label, such as one rack.
+                        maxLength: 317
+                        pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
+                        type: string
+                      spread:
+                        description: No two pods of a replica run on nodes with the same value of this label, such as one host.
+                        maxLength: 317
+                        pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
+                        type: string
+                    type: object
+                    x-kubernetes-validations:
+                    - message: pack and spread need different labels
+                      rule: '!has(self.pack) || !has(self.spread) || self.pack != self.spread'
                   threads:
                     description: 'Compute threads per worker. Unset: the CPUs that it may use.'
                     maximum: 1024
@@ -527,7 +544,7 @@ spec:
                     pattern: ^([1-9][0-9]*(\.[0-9]+)?|0\.0*[1-9][0-9]*)([kMGTPE]|[KMGTPE]i)?$
                     x-kubernetes-int-or-string: true
                   autoscale:
-                    description: Let the operator choose the number of pods, to meet `slo`.
+                    description: Let the operator choose the number of replicas, to meet `slo`.
                     properties:
                       min:
                         default: 1
@@ -553,7 +570,7 @@ spec:
                     - message: min must not be more than max
                       rule: self.min <= self.max
                   surge:
-                    description: 'Whether a new pod starts before an old one stops. Unset: if pods need no device or cold-tier claim.'
+                    description: 'Whether a new replica starts before an old one stops. Unset: if it needs no device or cold claim.'
                     type: boolean
                   vllm:
                     description: 'With `engine: vllm`, settings that add to or override the pool''s `vllm`.'
@@ -582,6 +599,8 @@ spec:
                   rule: '!has(self.replicas) || !has(self.autoscale)'
                 - message: parallelism's tensor x pipeline x data must equal devices x nodes
                   rule: '!has(self.parallelism) || self.?parallelism.?tensor.orValue(self.?devices.orValue(1) * self.?nodes.orValue(1) / (self.?parallelism.?pipeline.orValue(1) * self.?parallelism.?data.orValue(1))) * self.parallelism.pipeline * self.parallelism.data == self.devices * self.nodes'
+                - message: topology places the pods of one replica, so it needs nodes above 1; to place pods that are replicas by themselves, use podTemplate
+                  rule: '!has(self.topology) || self.nodes > 1'
               decode:
                 description: The workers that write tokens.
                 properties:
@@ -662,6 +681,23 @@ spec:
                         description: Whether each device holds some experts whole, instead of a slice of every expert.
                         type: boolean
                     type: object
+                  topology:
+                    description: 'With `nodes` above 1, where a replica''s pods run relative to each other. Unset: anywhere.'
+                    properties:
+                      pack:
+                        description: All pods of a replica run on nodes with the same value of this label, such as one rack.
+                        maxLength: 317
+                        pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
+                        type: string
+                      spread:
+                        description: No two pods of a replica run on nodes with the same value of this label, such as one host.
+                        maxLength: 317
+                        pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
+                        type: string
+                    type: object
+                    x-kubernetes-validations:
+                    - message: pack and spread need different labels
+                      rule: '!has(self.pack) || !has(self.spread) || self.pack != self.spread'
                   threads:
                     description: 'Compute threads per worker. Unset: the CPUs that it may use.'
                     maximum: 1024
@@ -726,7 +762,7 @@ spec:
                     pattern: ^([1-9][0-9]*(\.[0-9]+)?|0\.0*[1-9][0-9]*)([kMGTPE]|[KMGTPE]i)?$
                     x-kubernetes-int-or-string: true
                   autoscale:
-                    description: Let the operator choose the number of pods, to meet `slo`.
+                    description: Let the operator choose the number of replicas, to meet `slo`.
                     properties:
                       min:
                         default: 1
@@ -752,7 +788,7 @@ spec:
                     - message: min must not be more than max
                       rule: self.min <= self.max
                   surge:
-                    description: 'Whether a new pod starts before an old one stops. Unset: if pods need no device or cold-tier claim.'
+                    description: 'Whether a new replica starts before an old one stops. Unset: if it needs no device or cold claim.'
                     type: boolean
                   vllm:
                     description: 'With `engine: vllm`, settings that add to or override the pool''s `vllm`.'
@@ -781,6 +817,8 @@ spec:
                   rule: '!has(self.replicas) || !has(self.autoscale)'
                 - message: parallelism's tensor x pipeline x data must equal devices x nodes
                   rule: '!has(self.parallelism) || self.?parallelism.?tensor.orValue(self.?devices.orValue(1) * self.?nodes.orValue(1) / (self.?parallelism.?pipeline.orValue(1) * self.?parallelism.?data.orValue(1))) * self.parallelism.pipeline * self.parallelism.data == self.devices * self.nodes'
+                - message: topology places the pods of one replica, so it needs nodes above 1; to place pods that are replicas by themselves, use podTemplate
+                  rule: '!has(self.topology) || self.nodes > 1'
               tools:
                 description: 'The workers that run the model''s tool calls. Unset: none.'
                 properties:
