@@ -7,6 +7,7 @@ import signal
 import subprocess
 from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import aiohttp
 import httpx
@@ -17,6 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from gateway.harness import http
 from support.processes import SMOL, free_port, wait_until
 from tercet_core.engines.driver import ModelFacts, WorkerPlacement, read_size
+from tercet_core.engines.plugins import copy_plugins
 from tercet_core.engines.registry import drivers_for
 from tercet_core.engines.vllm.environment import loopback_environment
 from tercet_core.manifest import parse_pool
@@ -89,15 +91,22 @@ def started(program, role, logs, *, warm=False, **fields):
     pool = parse_pool(POOL | {"spec": spec})
     port, folder = free_port(), fetch_model(pool.spec.models[0].to_settings(), weights=True)
     sizes = [read_size(folder)]
+    plugins = TemporaryDirectory()  # pytest's folders are too long for a socket.
+    copy_plugins("tercet_vllm", Path(plugins.name))
     placement = WorkerPlacement(
-        "127.0.0.1", port, extra_port=free_port(), model_facts=ModelFacts.read([folder])
+        "127.0.0.1",
+        port,
+        extra_port=free_port(),
+        model_facts=ModelFacts.read([folder]),
+        plugin_dir=Path(plugins.name),
+        runtime_prefix=f"{plugins.name}/",
     )
     driver = next(it for it in drivers_for(pool, builtin_accelerators()) if it.group.role == role)
     command = driver.command(placement, sizes)
     args = [arg.replace('"cpu_bytes_to_use"', _HOST_COPIES + '"cpu_bytes_to_use"') for arg in command.args]
     env = os.environ | dict(command.env) | loopback_environment() | {KEY_VARIABLE: KEY}
     env["TORCH_COMPILE_DISABLE"] = "1"  # Even when eager, the sampler would stall a request to compile C++.
-    env["PYTHONPATH"] = str(Path(__file__).with_name("plugins"))
+    env["PYTHONPATH"] = f"{Path(__file__).with_name('plugins')}{os.pathsep}{plugins.name}"
     with (logs / f"{role}.log").open("w") as log:
         popen = subprocess.Popen([program, *args], env=env, stdout=log, stderr=log, start_new_session=True)
     server = Vllm(f"127.0.0.1:{port}", popen)
@@ -106,6 +115,7 @@ def started(program, role, logs, *, warm=False, **fields):
     finally:
         server.signal(signal.SIGKILL)
         popen.wait()
+        plugins.cleanup()
 
 
 @contextmanager
@@ -154,7 +164,9 @@ class Relay:
             return await self._stream(request, reply)
 
     async def _stream(self, request, reply):
-        lines, self.cut_after = self.cut_after, None
+        lines = None
+        if request.method == "POST":  # The other stream has the cache reports.
+            lines, self.cut_after = self.cut_after, None
         response = web.StreamResponse()
         await response.prepare(request)
         async for line in reply.content:

@@ -87,6 +87,7 @@ def test_each_name_has_cached_kv_of_its_own(client):
     first, second = ([complete(client, name, prompt, max_tokens=1) for name in NAMES] for _ in range(2))
     assert [it.usage.prompt_tokens_details.cached_tokens for it in first] == [0, 0, 0]
     assert all(it.usage.prompt_tokens_details.cached_tokens >= 128 for it in second)
+    assert [it.timings["transferred_tokens"] for it in second] == [0, 0, 0]  # Decode has reported each.
 
 
 def test_an_adapter_chats_with_its_models_template_and_follows_a_schema(client):

@@ -53,7 +53,9 @@ async def test_only_the_same_tenant_finds_a_prompt_cached(prefill, decode, roles
             gateway.http.headers["x-tenant"] = tenant
             reply = await ask(gateway, prompt, max_tokens=1)
             found.append(cached(reply))
-            assert reply["timings"]["transferred_tokens"] == (140 - found[-1] if roles == "both" else 0)
+            # A hit skips prefill once decode's report has arrived.
+            handed_off = {0} if roles != "both" else {0, 12} if found[-1] else {140}
+            assert reply["timings"]["transferred_tokens"] in handed_off
         assert found == [0, 128, 0] and not fallbacks(gateway)
 
 

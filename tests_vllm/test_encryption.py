@@ -8,11 +8,12 @@ import trustme
 from tests_vllm.pool import ask, fallbacks, freed, new_prompt, text, until
 from tests_vllm.servers import KEY, Vllm
 
-from gateway.harness import gateway_inside, http
+from gateway.harness import eventually, gateway_inside, http
 from support.members import POOL_NAME, mount, mount_certificate
 from support.processes import Process, free_port, running
 from tercet_core.settings.process import CredentialSettings, StaticWorkers, TransportSettings
 from tercet_core.settings.proxy import KEY_VARIABLE, ProxySettings
+from tercet_gateway.clients.vllm import cache_reports
 
 SECRET = "a-secret-that-vllm-never-had"
 
@@ -57,6 +58,17 @@ async def test_a_handoff_gives_the_same_answer_and_scrapers_need_no_certificate(
     assert pods.decode.plain.metric("generation_tokens_total") == decode.metric("generation_tokens_total") > 0
     for path in ("/version", "/v1/models", "/tokenize", "/openapi.json"):
         assert http.get(f"http://{pods.decode.plain.address}{path}").status_code == 404
+
+
+async def test_cache_reports_pass_the_proxy_only_on_its_guarded_port(pods):
+    prompt = new_prompt(140)
+    async with gateway_of(pods) as secure:
+        await secure.ready()
+        await ask(secure, prompt)
+    async with gateway_of(pods) as later:
+        await later.ready()
+        await eventually(lambda: later.metric("tercet_gateway_known_pages") >= 8, "the reports")
+    assert http.get(f"http://{pods.decode.plain.address}{cache_reports.PATH}").status_code == 404
 
 
 async def test_a_client_that_leaves_frees_the_server(pods, prefill, decode):
