@@ -39,6 +39,8 @@ class FaultyApi:
         self.down = False
         self.cut_off = set()
         """Requests for a Lease that have one of these tokens get no answer."""
+        self.absent = set()
+        """API groups that it does not serve."""
         self.hanging = set()
         """Requests for objects of these names get no answer until the name is taken out."""
         self.refusing = set()
@@ -85,9 +87,11 @@ class FaultyApi:
         parts = request.path.strip("/").split("/")
         if self.down or "metrics.k8s.io" in parts:  # An aggregated API that is down is common.
             return _failure(503)
+        if self.absent.intersection(parts[1:2]):
+            return _failure(404)
         root = 2 if parts[0] == "api" else 3
         if len(parts) <= root:
-            return web.json_response(_discovery(parts))
+            return web.json_response(_discovery(parts, self.absent))
         plural, *rest = parts[root + 2 :] if parts[root] == "namespaces" else parts[root:]
         while (rest and rest[0] in self.hanging) or (  # noqa: ASYNC110
             plural == "leases" and token_of(request) in self.cut_off
@@ -149,7 +153,7 @@ def _failure(code, message="failed"):
     return web.json_response({"kind": "Status", "code": code, "message": message}, status=code)
 
 
-def _discovery(parts):
+def _discovery(parts, absent):
     if parts == ["api"]:
         return {"versions": ["v1"]}
     if parts == ["apis"]:
@@ -158,6 +162,7 @@ def _discovery(parts):
             "groups": [
                 {"name": group, "versions": [{"version": version}], "preferredVersion": {"version": version}}
                 for group, version in (name.split("/") for name in names)
+                if group not in absent
             ]
         }
     shared = {"singularName": "", "verbs": ["list", "watch", "patch"]}
