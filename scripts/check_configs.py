@@ -84,6 +84,8 @@ def plan(folder: Path, counts: Counter[str]) -> str:
 
 def parameters_in_transformers(config: ModelConfig) -> int | None:
     """Those of the language model. None if transformers cannot build it."""
+    if config.first_key("routed_expert_hidden_size"):  # It would ignore Kimi K3's narrower experts.
+        return None
     fields = {key: it for key, it in config.fields.items() if key not in ("auto_map", "quantization_config")}
     with suppress(Exception), torch.device("meta"):
         text = transformers.AutoConfig.for_model(**fields).get_text_config()

@@ -27,6 +27,8 @@ class ModelArchitecture:
     With `only_all`, transformers ignores `layer_types`.
     """
     gated_mlp: bool = True
+    one_block_layers: bool = False
+    """Whether a layer is one of Mamba, attention, an MLP and experts, and not a pair of them."""
     layers_without_rope: bool = False
     multipliers: bool = False
     """Granite's four."""
@@ -118,6 +120,7 @@ ARCHITECTURES = {
     ),
     "gpt_neox": ModelArchitecture(gated_mlp=False),
     "nemotron": ModelArchitecture(gated_mlp=False),
+    "nemotron_h": ModelArchitecture(gated_mlp=False, one_block_layers=True),
     "phi": ModelArchitecture(gated_mlp=False),
     "starcoder2": ModelArchitecture(gated_mlp=False),
 }

@@ -10,8 +10,9 @@ _KNOWN_KINDS = (
     *("full_attention", "sliding_attention", "chunked_attention", "attention"),
     *("deepseek_sparse_attention", "indexed_attention", "minimax_m3_sparse"),
 )
+_SPARSE_STRIDE = 4
+"""In DeepSeek V4, the layers that compress this little pick their entries by an index."""
 _NOT_MODELLED = {
-    "compresses the KV of several tokens into one": ("compress_ratios", "compress_rates"),
     "shares KV between layers": ("num_kv_shared_layers", "kv_source_layers"),
     "has an embedding for each layer": ("hidden_size_per_layer_input",),
     "runs its layers more than once": ("H_cycles", "total_ut_steps"),
@@ -31,6 +32,10 @@ class AttentionLayer(NamedTuple):
     """In sparse attention, the most tokens that a position attends to. It stores them all."""
     value_bytes: float | None = None
     """The size of a stored number, if it does not follow the format of the other KV."""
+    stride: int = 1
+    """How many tokens are compressed into one entry of `kv`. The operations are for each entry."""
+    recurrent: bool = False
+    """Whether `kv` is a state, which each step also writes back."""
 
     @property
     def attended(self) -> int | None:
@@ -39,10 +44,11 @@ class AttentionLayer(NamedTuple):
 
 def attention_layers(config: ModelConfig) -> tuple[AttentionLayer, ...]:
     """Raises UnsupportedModelError for a kind of attention that it cannot describe."""
-    config.refuse_recurrent()
     for what, keys in _NOT_MODELLED.items():
         if key := config.first_key(*keys):
             raise UnsupportedModelError(f"it {what} ({key}), which is not modelled")
+    if config.first_key("compress_ratios", "compress_rates"):
+        return _compressed_layers(config)
     kinds = config.by_layer("layer_types") if config.first_key("layer_types") else []
     if unknown := [kind for kind in kinds if kind not in _KNOWN_KINDS]:
         raise UnsupportedModelError(f"it has layers of the kind {unknown[0]!r}, which is not modelled")
@@ -96,7 +102,13 @@ def _grouped(config: ModelConfig, heads: int, kv: LayerKv, projected: int | None
     """`projected` is how many numbers of KV it computes for a token, if fewer than it reads."""
     sizes = heads * (kv.key_size + kv.value_size)
     parameters = config.hidden_size * (sizes + (kv.values_per_token if projected is None else projected))
-    return AttentionLayer(kv, parameters, 2 * sizes, 2 * sizes)
+    gate = config.hidden_size * heads * kv.value_size if _has_output_gate(config) else 0
+    return AttentionLayer(kv, parameters + gate, 2 * sizes, 2 * sizes)
+
+
+def _has_output_gate(config: ModelConfig) -> bool:
+    """Every model with Gated DeltaNet has one, though not all say so."""
+    return bool(config.first_key("mla_use_output_gate", "linear_num_value_heads"))
 
 
 def _grouped_layer(config: ModelConfig, window: int | None) -> AttentionLayer:
@@ -141,7 +153,7 @@ def _latent_layers(config: ModelConfig) -> tuple[AttentionLayer, ...]:
     to_kv = hidden * (latent + rotary) + latent * heads * (plain + value)
     layer = AttentionLayer(
         kv=LayerKv.latent(latent, rotary),
-        parameters=to_queries + to_kv + heads * value * hidden,
+        parameters=to_queries + to_kv + heads * value * hidden * (1 + _has_output_gate(config)),
         prefill_operations=2 * heads * (plain + rotary + value),
         decode_operations=2 * heads * (2 * latent + rotary),
     )
@@ -152,8 +164,37 @@ def _latent_layers(config: ModelConfig) -> tuple[AttentionLayer, ...]:
     index_heads, size = config.count("index_n_heads"), config.count("index_head_dim")
     index = _index(index_heads, size, query_rank * index_heads * size + hidden * (size + index_heads))
     shared = config.by_layer("indexer_types").count("shared") if config.first_key("indexer_types") else 0
-    in_fp8 = index._replace(value_bytes=1 + 4 / 128)  # Every 128 numbers have a scale in f32.
-    return (layer,) * config.layers + (in_fp8,) * (config.layers - shared)
+    return (layer,) * config.layers + (index,) * (config.layers - shared)
+
+
+def _compressed_layers(config: ModelConfig) -> tuple[AttentionLayer, ...]:
+    """DeepSeek V4. Each layer has a window. Most also keep one entry for every few tokens before it."""
+    hidden, heads, size = config.hidden_size, config.heads, config.head_size
+    query_rank, output_rank = config.count("q_lora_rank"), config.count("o_lora_rank")
+    to_output = output_rank * (heads * size + config.count("o_groups") * hidden)
+    parameters = query_rank * (hidden + heads * size) + hidden * size + to_output
+    whole = AttentionLayer(LayerKv(1, size, 0), 2 * hidden * size, 4 * heads * size, 4 * heads * size)
+    recent = whole._replace(kv=LayerKv(1, size, 0, config.count("sliding_window")), parameters=parameters)
+    index_heads, index_size = config.count("index_n_heads"), config.count("index_head_dim")
+    to_index = query_rank * index_heads * index_size + hidden * (4 * index_size + index_heads)
+    layers = [recent] * config.layers
+    for stride in _strides(config):
+        if stride == _SPARSE_STRIDE:
+            picked = stride * config.count("index_topk")
+            layers.append(whole._replace(parameters=2 * whole.parameters, picked=picked, stride=stride))
+            layers.append(_index(index_heads, index_size, to_index)._replace(stride=stride))
+        elif stride:
+            layers.append(whole._replace(stride=stride))
+    return tuple(layers)
+
+
+def _strides(config: ModelConfig) -> list[int]:
+    """transformers writes them by the kind of layer, and DeepSeek for each layer."""
+    if config.first_key("compress_ratios"):
+        stated = [{"compress_ratios": it} for it in config.by_layer("compress_ratios")]
+        return [ModelConfig(it, config.label).count_or_zero("compress_ratios") for it in stated]
+    rates = config.with_section(config.text_fields["compress_rates"])
+    return [rates.count_or_zero(str(kind)) for kind in config.by_layer("layer_types")]
 
 
 def _with_sparse_blocks(config: ModelConfig, layers: list[AttentionLayer]) -> tuple[AttentionLayer, ...]:
@@ -168,4 +209,6 @@ def _with_sparse_blocks(config: ModelConfig, layers: list[AttentionLayer]) -> tu
 
 
 def _index(heads: int, size: int, parameters: int) -> AttentionLayer:
-    return AttentionLayer(LayerKv(1, size, 0), parameters, 2 * heads * size, 2 * heads * size)
+    """Its keys are in fp8, and every 128 numbers have a scale in f32."""
+    operations = 2 * heads * size
+    return AttentionLayer(LayerKv(1, size, 0), parameters, operations, operations, value_bytes=1 + 4 / 128)

@@ -87,7 +87,9 @@ class ModelConfig:
 
     @cached_property
     def layers(self) -> int:
-        if (layers := self.count("num_hidden_layers")) > _MAX_LAYERS:
+        blocks = self.text_fields.get("layers_block_type")  # Nemotron-H may state only these.
+        listed = len(blocks) if isinstance(blocks, list) else None
+        if (layers := self.count("num_hidden_layers", listed)) > _MAX_LAYERS:
             raise UnsupportedModelError(f"num_hidden_layers in {self.label} must be {_MAX_LAYERS} or less")
         return layers
 
@@ -173,7 +175,7 @@ class ModelConfig:
         if sign := self.recurrent:
             raise UnsupportedModelError(
                 f"model_type {self.model_type!r} has layers with recurrent state ({sign}), which Tercet's "
-                "own engine, KV format and planner lack; engine: vllm serves it"
+                "own engine and KV format lack; engine: vllm serves it"
             )
 
     def with_section(self, section: object) -> "ModelConfig":

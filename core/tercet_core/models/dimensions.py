@@ -9,11 +9,15 @@ from typing import NamedTuple
 from tercet_core.errors import UnsupportedModelError
 from tercet_core.models.attention import AttentionLayer, attention_layers, block_part
 from tercet_core.models.config import MissingKeyError, ModelConfig
+from tercet_core.models.recurrent import hybrid_layers, layer_kinds
 
 _EXPERT_KEYS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
 _CHOSEN_KEYS = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_top_k", "moe_k")
 _SHARED_COUNT_KEYS = ("n_shared_experts", "num_shared_experts", "moe_num_shared_experts")
-_SHARED_WIDTH_KEYS = ("shared_expert_intermediate_size", "shared_intermediate_size", "share_expert_dim")
+_SHARED_WIDTH_KEYS = (
+    *("shared_expert_intermediate_size", "shared_intermediate_size", "share_expert_dim"),
+    "moe_shared_expert_intermediate_size",
+)
 _DENSE_WIDTH_KEYS = ("intermediate_size_mlp", "dense_intermediate_size", "intermediate_size")
 _GATED_FAMILIES = ("gemma", "bitnet")
 
@@ -27,6 +31,10 @@ class ExpertsConfig(NamedTuple):
     """The parameters of the routers and the shared experts, which every token uses."""
     chosen_share: float = 0.0
     """The share of the routed experts that one token uses."""
+    routed: int = 0
+    """How many routed experts a layer has."""
+    width: int = 0
+    """The inner size of one."""
 
 
 class ModelDimensions(ModelConfig):
@@ -41,11 +49,11 @@ class ModelDimensions(ModelConfig):
 
     @cached_property
     def attention(self) -> tuple[AttentionLayer, ...]:
-        return attention_layers(self)
+        return hybrid_layers(self) if self.recurrent else attention_layers(self)
 
     @cached_property
     def experts(self) -> ExpertsConfig:
-        if not (key := self.first_key(*_EXPERT_KEYS)):
+        if not (key := self.first_key(*_EXPERT_KEYS)) or not (layers := self._count_expert_layers()):
             return ExpertsConfig()
         routed, chosen_key = self.count(key), self.first_key(*_CHOSEN_KEYS) or _CHOSEN_KEYS[0]
         if (chosen := self.count(chosen_key)) > routed:
@@ -53,22 +61,29 @@ class ModelDimensions(ModelConfig):
         width = self.count_or_zero("moe_intermediate_size") or self.count("intermediate_size")
         shared = self.count_or_zero(*_SHARED_COUNT_KEYS) or self.model_type == "llama4_text"
         shared_width = self.count_or_zero(*_SHARED_WIDTH_KEYS) or shared * width
-        layers = self._count_expert_layers()
+        latent = self.count_or_zero("moe_latent_size", "routed_expert_hidden_size")  # Tokens are narrowed.
+        matrices = 3 if self.architecture.gated_mlp else 2
         return ExpertsConfig(
             layers=layers,
-            routed_parameters=layers * routed * 3 * self.hidden_size * width,
-            shared_parameters=layers * self.hidden_size * (3 * shared_width + routed),
+            routed_parameters=layers * routed * matrices * (latent or self.hidden_size) * width,
+            shared_parameters=layers * self.hidden_size * (matrices * shared_width + routed + 2 * latent),
             chosen_share=chosen / routed,
+            routed=routed,
+            width=width,
         )
 
-    @property
+    @cached_property
     def mixing_layers(self) -> int:
-        """The layers that have attention of some kind."""
+        """The layers that have attention or recurrent state."""
+        if self.architecture.one_block_layers:
+            return sum(kind in ("attention", "recurrent") for kind in layer_kinds(self))
         return self.layers
 
-    @property
+    @cached_property
     def mlp_layers(self) -> int:
         """The layers with a dense MLP. Gemma 4 has one beside its experts."""
+        if self.architecture.one_block_layers:
+            return layer_kinds(self).count("mlp")
         return self.layers - (0 if self.first_key("enable_moe_block") else self.experts.layers)
 
     @cached_property
@@ -101,10 +116,14 @@ class ModelDimensions(ModelConfig):
     def _mlp_matrices(self) -> int:
         """An MLP with SiLU has a gate, and of the others only those of a few families do."""
         activation = str(self.text_fields.get("hidden_act") or "silu")
-        gated = activation.startswith(("silu", "swi")) or any(it in self.model_type for it in _GATED_FAMILIES)
+        gated = activation.startswith(("silu", "situ", "swi")) or any(
+            it in self.model_type for it in _GATED_FAMILIES
+        )
         return 3 if gated and self.architecture.gated_mlp else 2
 
     def _count_expert_layers(self) -> int:
+        if self.architecture.one_block_layers:
+            return layer_kinds(self).count("experts")
         if self.first_key("mlp_layer_types"):
             return self.layers - self.by_layer("mlp_layer_types").count("dense")
         if isinstance(self.text_fields.get("moe_layer_freq"), list):

@@ -50,6 +50,7 @@ def test_presets_have_their_published_sizes(name, billions, kv_bytes):
     [
         *("llama", "qwen3", "mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v3", "phi", "apertus", "gpt_oss"),
         *("llama4_text", "glm_moe_dsa", "mimo_v2_flash", "gemma4_unified_text"),
+        *("qwen3_next", "qwen3_5_moe_text", "qwen3_5_text", "kimi_linear", "nemotron_h", "deepseek_v4"),
     ],
 )
 def test_parameters_are_those_that_transformers_makes(family):

@@ -42,6 +42,36 @@ FORMS = {
         "num_key_value_heads": None,
         "block_configs": [BLOCK] * 3 + [{"attention": {"no_op": True}, "ffn": {"ffn_mult": 6.1}}],
     },
+    "delta": {
+        "full_attention_interval": 4,
+        "linear_conv_kernel_dim": 4,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 16,
+        "mamba_ssm_dtype": "float32",
+    },
+    "mamba": {
+        "model_type": "nemotron_h",
+        "hybrid_override_pattern": "M-*E",
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 16,
+        "ssm_state_size": 8,
+        "n_groups": 2,
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 2,
+        "moe_latent_size": 16,
+    },
+    "compressed": {
+        "compress_ratios": [0, 4, 128, 0],
+        "sliding_window": 8,
+        "q_lora_rank": 16,
+        "o_lora_rank": 16,
+        "o_groups": 2,
+        "index_n_heads": 2,
+        "index_head_dim": 8,
+        "index_topk": 10,
+    },
     "sparse": {
         "sparse_attention_config": {
             "sparse_attention_freq": [0, 1, 1, 1],
@@ -139,13 +169,29 @@ def test_sparse_layers_pick_tokens_by_an_index():
     )
 
 
+def test_a_recurrent_layer_holds_one_state_whatever_the_length():
+    delta, mamba = (ModelDimensions(TEXT | FORMS[name]) for name in ("delta", "mamba"))
+    held = [
+        [(it.kv.window, it.kv.values_per_token, it.value_bytes) for it in m.attention] for m in (delta, mamba)
+    ]
+    assert held == [[(1, 512, 4)] * 3 + [(None, 64, None)], [(1, 1024, 2), (None, 64, None)]]
+    assert (mamba.mixing_layers, mamba.mlp_layers, mamba.experts.layers) == (2, 1, 1)
+    assert mamba.experts.routed_parameters == 8 * 2 * 16 * 96
+    assert size_of(delta) is size_of(mamba) is None
+
+
+def test_compressed_layers_keep_a_window_and_one_entry_for_several_tokens():
+    layers = ModelDimensions(TEXT | FORMS["compressed"]).attention
+    assert [(it.attended, it.stride) for it in layers] == [(8, 1)] * 4 + [(40, 4), (None, 4), (None, 128)]
+
+
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
         ({"layer_types": ["linear_attention", "full_attention"] * 2}, r"recurrent state \(linear_attention"),
         ({"ssm_state_size": 8}, r"recurrent state \(ssm_state_size"),
         ({"linear_attn_config": {"kda_layers": [1]}}, "recurrent state"),
-        ({"compress_ratios": [0, 4, 128, 4]}, "compresses the KV"),
+        ({"compress_ratios": [0, 4, 128, 4]}, "it looks for q_lora_rank"),
         ({"num_kv_shared_layers": 2}, "shares KV"),
         ({"layer_types": ["new"] * 4}, "the kind 'new'"),
         ({"num_experts": 4}, "does not know how model_type 'other' states its sizes"),
