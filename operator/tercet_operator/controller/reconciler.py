@@ -33,7 +33,12 @@ from tercet_operator.render.defaults import apply_defaults, image_to_record
 from tercet_operator.render.pod_version import pod_version
 from tercet_operator.render.pool import pod_specs, render_pool
 from tercet_operator.render.transports import PLAINTEXT, is_changing
-from tercet_operator.status.conditions import ConditionUpdate, encrypted_condition, tenants_valid_condition
+from tercet_operator.status.conditions import (
+    ConditionUpdate,
+    encrypted_condition,
+    pod_network_condition,
+    tenants_valid_condition,
+)
 from tercet_operator.status.model_findings import with_findings
 from tercet_operator.status.ready import ReadyCondition, Reason, ReplicaCounts, is_ready
 from tercet_operator.status.writer import status_of, with_status, write_status
@@ -91,6 +96,7 @@ class PoolReconciler:
         others = [
             encrypted_condition(applied.pool, changing=applied.changing_transport, plaintext_pods=plaintext),
             tenants_valid_condition(applied.pool, applied.auth),
+            pod_network_condition(applied.pool),
         ]
         await self._write_status(cached, applied.pool, ready, counts, others)
         return Result(requeue_after=self._poll_interval(applied))

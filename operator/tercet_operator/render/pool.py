@@ -9,7 +9,8 @@ from tercet_operator.kube import names
 from tercet_operator.kube.kinds import CLAIM_TEMPLATE, DEPLOYMENT, STATEFUL_SET, Object
 from tercet_operator.render.defaults import model_sizes
 from tercet_operator.render.gateway import gateway_objects
-from tercet_operator.render.pod_version import pod_features, refuse_newer_fields
+from tercet_operator.render.host_network import refuse_unguarded_ports
+from tercet_operator.render.pod_version import classes_for, pod_features, refuse_newer_fields
 from tercet_operator.render.tools import tool_objects
 from tercet_operator.render.workers import worker_objects
 from tercet_operator.render.workloads import ImagePullConfig, Workload, surges
@@ -22,6 +23,7 @@ def render_pool(
 
     A group whose replicas have several pods gets one StatefulSet, which stands for all of them.
     """
+    accelerators = classes_for(pool, accelerators)
     validate_workers(pool, accelerators, model_sizes(pool))
     workload = partial(Workload, pool, pool.spec.image or image, image_pull or ImagePullConfig())
     refuse_newer_fields(pool)
@@ -30,6 +32,7 @@ def render_pool(
     for driver in drivers_for(pool, accelerators):
         if pod_features(pool).refuses_ignored_arguments:
             driver.refuse_ignored()
+        refuse_unguarded_ports(driver)
         group = driver.group
         objects = worker_objects(workload(group.name, group.role, group.spec, group.path), driver)
         decode_surges |= group.role == "decode" and any(map(surges, objects))

@@ -19,6 +19,7 @@ from tercet_core.resources.role import RoleSpec
 from tercet_operator.kube import names
 from tercet_operator.kube.kinds import STATEFUL_SET, Object
 from tercet_operator.render import isolation
+from tercet_operator.render.host_network import keep_cluster_dns
 from tercet_operator.render.patch import patch_template
 from tercet_operator.render.pod_version import pod_features
 
@@ -102,6 +103,8 @@ def pod_template(workload: Workload, pod: Object) -> Object:
     isolation.hide_processes_from_sidecars(template["spec"], pod_patch(workload.spec))
     if pod_features(workload.pool).read_only_models:
         isolation.keep_ownership_of_claims(template["spec"], pod_patch(workload.spec))
+    if pod_features(workload.pool).guards_host_network:
+        keep_cluster_dns(template["spec"])
     return template
 
 

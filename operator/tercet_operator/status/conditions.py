@@ -1,4 +1,4 @@
-"""Computes the conditions `Encrypted` and `TenantsValid`. No I/O."""
+"""Computes the conditions `Encrypted`, `PodNetwork` and `TenantsValid`. No I/O."""
 
 from typing import NamedTuple
 
@@ -8,10 +8,11 @@ from tercet_core.resources.pool import InferencePool
 from tercet_core.runtime.api_keys import shared_key_errors, unknown_tenant_errors
 from tercet_operator.render.auth import DesiredAuth
 from tercet_operator.render.defaults import recorded_tasks
+from tercet_operator.render.host_network import uses_host_network
 from tercet_operator.render.pod_version import pod_features
 from tercet_operator.render.transports import PLAINTEXT, transports_of
 
-ENCRYPTED, TENANTS_VALID = "Encrypted", "TenantsValid"
+ENCRYPTED, POD_NETWORK, TENANTS_VALID = "Encrypted", "PodNetwork", "TenantsValid"
 GATEWAYS_SILENT = "GatewaysSilent"
 _BETWEEN_PODS = "prompts, KV and the pool's secret between its pods"
 _WITHIN_REPLICAS = "tokens and activations between the pods of a replica"
@@ -65,6 +66,26 @@ def _plaintext_kv(pool: InferencePool) -> list[str]:
     handoffs = {server.plaintext_kv for it in senders if (server := DRIVERS[it.engine].http_server)}
     several_pods = any(group.enabled and group.spec.nodes > 1 for group in groups)
     return sorted(handoffs) + ([_WITHIN_REPLICAS] if several_pods else [])
+
+
+def pod_network_condition(pool: InferencePool) -> ConditionUpdate:
+    """Whether no pod is on its node's network. Policies need not hold there."""
+    spec = pool.spec
+    groups = [it for it in worker_groups(spec) if it.enabled and uses_host_network(it.spec)]
+    others = {"tools": spec.tools, "gateway": spec.gateway}
+    exposed = [it.name for it in groups] + [
+        name for name, it in others.items() if it and uses_host_network(it)
+    ]
+    if not exposed:
+        return ConditionUpdate(POD_NETWORK, True, "OwnAddresses", "no pod uses its node's network")
+    message = f"the ports of {', '.join(exposed)} are open to whatever reaches their nodes"
+    if any(DRIVERS[it.engine].http_server for it in groups):
+        message += ", and those for KV transfers and between ranks have no authentication"
+        if not pod_features(pool).guards_host_network:
+            message += ", like the servers' routes outside /v1"
+    if spec.network_policy.enabled:
+        message += "; NetworkPolicies may neither protect these pods nor admit their connections to others"
+    return ConditionUpdate(POD_NETWORK, False, "HostNetwork", message, warns=spec.network_policy.enabled)
 
 
 def tenants_valid_condition(pool: InferencePool, auth: DesiredAuth) -> ConditionUpdate | None:

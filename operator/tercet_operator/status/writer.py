@@ -11,7 +11,7 @@ from tercet_operator.kube import names
 from tercet_operator.kube.cache import CachedObject
 from tercet_operator.kube.client import FIELD_MANAGER, KubeClient
 from tercet_operator.kube.kinds import EVENT, POOL
-from tercet_operator.status.conditions import ENCRYPTED, TENANTS_VALID, ConditionUpdate
+from tercet_operator.status.conditions import ENCRYPTED, POD_NETWORK, TENANTS_VALID, ConditionUpdate
 from tercet_operator.status.ready import READY, ReadyCondition, ReplicaCounts, recorded_ready
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ def with_status(pool: InferencePool, **fields: object) -> InferencePool:
 def owned_status(status: PoolStatus) -> PoolStatus:
     """The status without the fields of the pollers and other controllers, which an apply would take over."""
     by_type = {condition.type: condition for condition in status.conditions}
-    conditions = [by_type[kind] for kind in (READY, ENCRYPTED, TENANTS_VALID) if kind in by_type]
+    conditions = [by_type[kind] for kind in (READY, ENCRYPTED, TENANTS_VALID, POD_NETWORK) if kind in by_type]
     return status.model_copy(update={"conditions": conditions, "autoscaling": None, "tool_sources": None})
 
 

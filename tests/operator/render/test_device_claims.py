@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.rendering import classes, objects, of_kind, on, pods
+from support.rendering import OLDER, classes, objects, of_kind, on, pods
 from tercet_core.errors import ManifestError
 from tercet_operator.kube.cache import CachedObject
 from tercet_operator.render.device_claims import earlier_templates_to_keep
@@ -108,3 +108,23 @@ def test_an_earlier_template_stays_while_a_pod_names_it_or_it_is_one_of_its_role
     pod = cached("Pod", "x", spec={"resourceClaims": [{"name": "a", "resourceClaimTemplateName": "e1"}]})
     kept = earlier_templates_to_keep(templates, [pod], {templates[4].ref})
     assert {ref.name for ref in kept} == {"e1", "c3", "b4", "p0"}
+
+
+@pytest.mark.parametrize(("status", "like"), [(None, "plugin"), (OLDER, "cpu")])
+def test_vllm_takes_a_gpu_back_end_for_gpus_unless_that_would_restart_its_pods(status, like):
+    def server(accelerator):
+        known = KNOWN | classes(unnamed={"backend": "torch-cuda"})
+        pod = pods(known=known, engine="vllm", status=status, **on(accelerator, podTemplate=own))["decode"]
+        main = pod["containers"][0]
+        return main["args"], main["env"], main["resources"]["requests"]
+
+    own = {"spec": {"resourceClaims": OWN_CLAIM["spec"]["resourceClaims"]}}
+    assert server("unnamed") == server(like)
+
+
+def test_each_pod_of_a_replica_has_its_own_claim():
+    spec = {"known": KNOWN, "engine": "vllm", **on("claimed", devices=8, nodes=2)}
+    (claim,) = of_kind("StatefulSet", **spec)["decode"]["spec"]["template"]["spec"]["resourceClaims"]
+    template = of_kind(TEMPLATE, **spec)["decode"]
+    assert claim["resourceClaimTemplateName"] == template["metadata"]["name"]
+    assert template["spec"]["spec"]["devices"]["requests"][0]["exactly"]["count"] == 8
