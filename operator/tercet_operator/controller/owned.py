@@ -103,7 +103,7 @@ class OwnedObjects:
             # Dropping the field would reset it to 1, so it is applied until another manager scales.
             update["spec"] = desired["spec"] | {"replicas": live["spec"]["replicas"]}
             update["metadata"]["resourceVersion"] = live["metadata"]["resourceVersion"]
-        if ref.kind == SERVICE and _renumbered(desired["spec"]["ports"], live["spec"].get("ports", [])):
+        if ref.kind == SERVICE and _renumbered(*(it["spec"].get("ports", []) for it in (desired, live))):
             # Apply matches ports by number, so it would add ours beside the edited one, under the same name.
             await self._client.merge(ref, {"spec": {"ports": desired["spec"]["ports"]}})
         return update
