@@ -40,12 +40,16 @@ def run_role(role: str, settings_file: Path | None, *, supervised: bool) -> None
 
 def run_fetch(report: Path) -> None:
     from tercet_core.models.fetch import FetchSettings, fetch_all, require_writable_if_empty
+    from tercet_core.models.stores.progress import serve_progress
+    from tercet_core.settings.reports import PROGRESS_PORT
 
     configure_logging("fetch")
     os.umask(0o002)  # Pods of other users in our group, root included, can then add to a shared claim.
     settings = FetchSettings.from_json(_read_settings(None))
     if settings.weights and (home := os.environ.get("HF_HOME")):
         require_writable_if_empty(Path(home))
+    if settings.progress_host:
+        serve_progress(settings.progress_host, PROGRESS_PORT)
     report.write_text(fetch_all(settings).to_json())
 
 

@@ -11,6 +11,7 @@ from tercet_core.errors import TercetError, UnsupportedModelError
 from tercet_core.manifest import Manifest
 from tercet_core.models.adapters import fetch_adapter
 from tercet_core.models.files import commit_of, fetch_model
+from tercet_core.models.stores.oci import refuse_large_archives
 from tercet_core.models.vision import takes_images
 from tercet_core.resources.accelerator import PYTORCH_BACKENDS, Accelerators
 from tercet_core.resources.pool import InferencePool, ModelSpec
@@ -36,6 +37,7 @@ def check_models(manifest: Manifest) -> None:
 
 def _check(pool: InferencePool, model: ModelSpec, accelerators: Accelerators) -> None:
     settings = model.to_settings()
+    refuse_large_archives(settings, "run `tercet up`, or check the model's folder")
     folder = fetch_model(settings, weights=False)
     text = ModelText(folder, model.source, model.chat_template)
     found = model_findings(settings, text)

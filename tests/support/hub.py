@@ -8,6 +8,7 @@ import hashlib
 import json
 import shutil
 import sys
+import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -26,7 +27,9 @@ class Hub(ThreadingHTTPServer):
         }
         self.digests = {name: _sha256(path) for name, path in self.files.items()}
         self.main = FIRST
-        self.downloads = []
+        self.downloads, self.resumed_at = [], []
+        self.pause_at, self.go_on = None, threading.Event()
+        """A download of weights stops after that many bytes, until `go_on` is set."""
         super().__init__(address, _Handler)
 
 
@@ -72,11 +75,18 @@ class _Handler(BaseHTTPRequestHandler):
         return {"type": "file", "path": name, "size": size, "oid": self.server.digests[name]}
 
     def _file(self, commit, name):
-        entry = self._entry(name)
-        self._start(200, {"X-Repo-Commit": commit, "ETag": entry["oid"]}, entry["size"])
+        hub, entry = self.server, self._entry(name)
+        start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").removesuffix("-"))
+        headers = {"X-Repo-Commit": commit, "ETag": entry["oid"]}
+        self._start(206 if start else 200, headers, entry["size"] - start)
         if self.command == "GET":
-            self.server.downloads.append([commit, name])
-            with self.server.files[name].open("rb") as file:
+            hub.downloads.append([commit, name])
+            hub.resumed_at += [start] if start else []
+            with hub.files[name].open("rb") as file:
+                file.seek(start)
+                if hub.pause_at and name.endswith(".safetensors"):
+                    self.wfile.write(file.read(hub.pause_at))
+                    hub.go_on.wait(120)
                 shutil.copyfileobj(file, self.wfile)
 
     def _json(self, value, headers=None):

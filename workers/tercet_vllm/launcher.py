@@ -18,6 +18,7 @@ from dataclasses import dataclass
 
 from tercet_vllm import health
 from tercet_vllm.heartbeats import BEAT_SECONDS, Link, connect_to_leader, wait_for_followers
+from tercet_vllm.pinned_files import require_unchanged
 
 _STARTING, _READY, _STOP, _STOPPED, _LOST = "starting", "ready", "stop", "stopped", "lost"
 """The leader sends its state, or `lost RANK`. `stop` asks for a drain, or from the leader announces one."""
@@ -58,6 +59,7 @@ def launch(command: Sequence[str]) -> int:
     options, _ = parser.parse_known_args(command)
     _share_cpus()
     try:
+        require_unchanged(command)
         if "TERCET_NODE_RANK" not in os.environ:
             os.execvp(command[0], list(command))
         pod = Pod(

@@ -2,10 +2,12 @@
 
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TypeVar
 
 import psutil
 
@@ -17,17 +19,39 @@ from tercet_core.engines.registry import enabled_drivers, with_checked_tasks
 from tercet_core.errors import TercetError
 from tercet_core.models.adapters import LocalAdapter, fetch_adapter
 from tercet_core.models.config import ModelConfig
-from tercet_core.models.files import fetch_model, weight_files
+from tercet_core.models.files import commit_of, fetch_model, weight_files
+from tercet_core.models.server_files import fetch_for_server, link_files
 from tercet_core.models.sizing import RUNTIME_BYTES
 from tercet_core.models.task import checkpoint_task
 from tercet_core.models.tokenizer import needs_conversion, save_tokenizer
 from tercet_core.resources.accelerator import Accelerators
-from tercet_core.resources.pool import InferencePool
+from tercet_core.resources.pool import InferencePool, ModelSource
 from tercet_core.runtime.host import available_memory, require_memory
 from tercet_core.settings.process import ModelSettings
+from tercet_core.settings.sources import is_path, scheme_of
 
 _FITTED_CONTEXTS = [1 << power for power in range(20, 11, -1)]  # Down to 4,096.
 _FITTED_SHARE = 0.9  # Of the free memory. Each worker checks it again, a little later.
+
+_Source = TypeVar("_Source", bound=ModelSource)
+
+
+def pin_sources(pool: InferencePool) -> InferencePool:
+    """Gives each URL the revision that it has now, so that all of a run's processes load the same files."""
+
+    def pinned(it: _Source, settings: ModelSettings, fetch: Callable[[ModelSettings], Path]) -> _Source:
+        if not scheme_of(it.source):
+            return it
+        return it.model_copy(update={"revision": commit_of(settings, fetch(settings))})
+
+    models = []
+    for model in pool.spec.models:
+        adapters = [
+            pinned(it, it.to_settings(), lambda one: fetch_adapter(one).folder) for it in model.adapters
+        ]
+        found = pinned(model, model.to_settings(), partial(fetch_model, weights=False, progress=True))
+        models.append(found.model_copy(update={"adapters": adapters}))
+    return pool.model_copy(update={"spec": pool.spec.model_copy(update={"models": models})})
 
 
 def fetch_models(pool: InferencePool, accelerators: Accelerators) -> tuple[InferencePool, list[Path]]:
@@ -43,7 +67,7 @@ def fetch_models(pool: InferencePool, accelerators: Accelerators) -> tuple[Infer
     pool = with_checked_tasks(pool, list(map(checkpoint_task, configs)))
     pool = fit_contexts(pool, accelerators, configs, available_memory())
     require_memory(_memory(pool, accelerators, configs))
-    return pool, [_fetch_weights(model) for model in models]
+    return pool, [_fetch_weights(model, drivers) for model in models]
 
 
 def fit_contexts(
@@ -78,6 +102,23 @@ def _memory(pool: InferencePool, accelerators: Accelerators, configs: Sequence[P
 def fetch_adapters(pool: InferencePool) -> list[LocalAdapter]:
     fetched = (fetch_adapter(it.to_settings()) for it in pool.spec.adapters())
     return [it._replace(folder=it.folder.absolute()) for it in fetched]
+
+
+@contextmanager
+def server_folders(
+    pool: InferencePool, accelerators: Accelerators, model_dirs: list[Path]
+) -> Iterator[list[Path]]:
+    """The models' folders or, if the cache has files that a third-party server should not see, links.
+
+    The cache's own folder is preferred, because vLLM keeps what it has compiled by the folder's name.
+    """
+    files = _server_files(pool.spec.models[0].to_settings(), enabled_drivers(pool, accelerators))
+    if not files or all(it.name in files for it in model_dirs[0].iterdir() if it.is_file()):
+        yield model_dirs
+        return
+    with TemporaryDirectory(prefix="tercet-model-") as folder:
+        link_files(files, Path(folder))
+        yield [Path(folder)]
 
 
 @contextmanager
@@ -126,14 +167,25 @@ def _require_gpus(drivers: Sequence[EngineDriver]) -> None:
         )
 
 
-def _fetch_weights(model: ModelSettings) -> Path:
+def _server_files(model: ModelSettings, drivers: Sequence[EngineDriver]) -> dict[str, Path] | None:
+    """None if the workers read the model's folder as it is."""
+    if is_path(model.source) or not any(it.http_server for it in drivers):
+        return None
+    return fetch_for_server(
+        model, [name for it in drivers for name in it.server_inputs().files], progress=True
+    )
+
+
+def _fetch_weights(model: ModelSettings, drivers: Sequence[EngineDriver]) -> Path:
+    if files := _server_files(model, drivers):
+        return files["config.json"].parent.absolute()
     folder = fetch_model(model, weights=True, progress=True)
     weight_files(folder)
     return folder.absolute()
 
 
 def discard_partial_downloads() -> None:
-    """Deletes this process's unfinished downloads. The hub's client would never resume or remove them."""
+    """Deletes the hub client's own unfinished downloads, which it would never resume or remove."""
     for file in psutil.Process().open_files():
         if file.path.endswith(".incomplete"):
             Path(file.path).unlink(missing_ok=True)

@@ -21,7 +21,9 @@ from tercet.local.models import (
     discard_partial_downloads,
     fetch_adapters,
     fetch_models,
+    pin_sources,
     plugin_folder,
+    server_folders,
 )
 from tercet.local.ports import free_ports, reserve_port
 from tercet.local.processes import ApiOptions, plan_processes, pool_environment
@@ -63,6 +65,7 @@ def serve_locally(
     require_safe_grants(pool, protected := protected_paths(pool, api, state))
     exit_on_stop_signals(prestarted.kill_gateway, discard_partial_downloads)
     try:
+        pool = pin_sources(pool)
         adapters = fetch_adapters(pool)
         pool, model_dirs = fetch_models(pool, manifest.accelerators)
     except ManifestError as error:
@@ -73,6 +76,7 @@ def serve_locally(
             print(ready_banner(children, discovery.url), flush=True)
 
     with ExitStack() as running:
+        model_dirs = running.enter_context(server_folders(pool, manifest.accelerators, model_dirs))
         tokenizer_dir = running.enter_context(converted_tokenizer(pool, manifest.accelerators, model_dirs[0]))
         with reserve_port(api.port, api.host) as port:
             discovery = running.enter_context(serve_discovery(discovery_port))

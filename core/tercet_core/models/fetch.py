@@ -17,18 +17,19 @@ from tercet_core.models.backend_features import BUILT_IN_FEATURES, require_featu
 from tercet_core.models.config import ModelConfig
 from tercet_core.models.engine_shape import derive_shape
 from tercet_core.models.files import commit_of, fetch_model, list_files, weight_files
-from tercet_core.models.server_files import fetch_for_server, link_files, seen_by_server
+from tercet_core.models.server_files import fetch_for_server, link_files, seen_by_server, stamp_files
 from tercet_core.models.sizing import size_of
+from tercet_core.models.stores.oci import refuse_large_archives
 from tercet_core.models.task import NEEDS_VLLM, checkpoint_task
 from tercet_core.models.tokenizer import needs_conversion, save_tokenizer
 from tercet_core.models.vision import takes_images
 from tercet_core.models.working_memory import BufferSizes
 from tercet_core.settings.process import ModelSettings, Settings, Task
-from tercet_core.settings.sources import is_path
+from tercet_core.settings.sources import claim_of, is_path
 
 log = logging.getLogger(__name__)
 
-MODELS_PER_JOB = 24
+MODELS_PER_JOB = 16
 """The report on more might not fit in a termination message."""
 
 
@@ -51,6 +52,8 @@ class FetchSettings(Settings):
     """Set if the workers are third-party servers: patterns of the files that they read beyond the usual."""
     link_to: Path | None = None
     """In a server's init container, a folder for links to the first model's files."""
+    progress_host: str | None = None
+    """The address at which to report a download's progress."""
 
 
 class FetchedModel(Settings):
@@ -86,8 +89,8 @@ def fetch_all(settings: FetchSettings) -> FetchReport:
             copy_adapter(adapter, settings.copy_to / str(index))
     if settings.tokenizer_to:
         save_tokenizer(fetch_model(settings.models[0], weights=False), settings.tokenizer_to)
-    if settings.weights or settings.link_to:
-        for model, found in zip(settings.models, resolved, strict=True):
+    for model, found in zip(settings.models, resolved, strict=True):
+        if settings.weights or settings.link_to or claim_of(model.source):  # A claim's are only checked.
             _fetch_weights(model.model_copy(update={"revision": found.commit}), settings)
     return FetchReport(models=(*resolved, *adapters))
 
@@ -107,6 +110,8 @@ def _fetch_weights(model: ModelSettings, settings: FetchSettings) -> None:
         files = fetch_for_server(model, settings.server_files)
         if settings.link_to:
             link_files(files, settings.link_to)
+            if claim_of(model.source):
+                stamp_files(files, settings.link_to)
 
 
 def _resolve_adapter(adapter: ModelSettings) -> FetchedModel:
@@ -115,6 +120,8 @@ def _resolve_adapter(adapter: ModelSettings) -> FetchedModel:
 
 
 def _resolve(model: ModelSettings, settings: FetchSettings) -> FetchedModel:
+    if not settings.weights:
+        refuse_large_archives(model, "set modelCache, or every gateway would download them too")
     folder = fetch_model(model, weights=False)
     try:
         config, task = ModelConfig.read(folder), checkpoint_task(folder)

@@ -1,7 +1,7 @@
-"""Finds a model's files, in a folder or through the Hugging Face cache.
+"""Finds a model's files, in a folder, on a claim, or in the cache of a remote store.
 
-A complete copy in the cache is used without asking the hub. That lets processes start offline, and gives a
-restarted worker the same weights as its peers even if the branch has moved.
+A complete copy of a revision in the cache is used without asking the store. That lets processes start
+offline, and gives a restarted worker the same weights as its peers even if a branch or a tag has moved.
 """
 
 import glob
@@ -9,13 +9,16 @@ import hashlib
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Protocol
 
 from tercet_core.errors import ModelNotFoundError, UnsupportedModelError
-from tercet_core.models import hub
 from tercet_core.models.config import read_json, read_optional_json
+from tercet_core.models.stores import claim, hub, oci, s3
+from tercet_core.models.stores.snapshot import Snapshot, require_revision
 from tercet_core.models.tiktoken import KIMI_MODULES
 from tercet_core.models.tokenizer import VOCABULARY_FILES, find_vocabulary, vocabulary_digest
 from tercet_core.settings.process import ModelSettings
+from tercet_core.settings.sources import SOURCE_FORMS, claim_of, is_path, scheme_of
 
 _PROCESSOR_TEMPLATE = "chat_template.json"
 _REVISED_FILES = (
@@ -50,11 +53,22 @@ _WEIGHT_METADATA_FILES = (INDEX_FILE, "*quant*_config.json")  # vLLM also reads 
 METADATA_FILES = (*_TEXT_FILES, *_WEIGHT_METADATA_FILES)
 
 
+class _Store(Protocol):
+    """A module that downloads models into the cache."""
+
+    def cached(self, model: ModelSettings) -> Snapshot | None: ...
+
+    def download(
+        self, model: ModelSettings, patterns: Sequence[str], *, progress: bool = False
+    ) -> Snapshot: ...
+
+
+_STORES: dict[str | None, _Store] = {None: hub, "s3": s3, "oci": oci}
+
+
 def fetch_model(model: ModelSettings, *, weights: bool, progress: bool = False) -> Path:
     """The folder with the model's config and tokenizer, and its weights if asked for. This may download."""
-    folder = _as_path(model.source)
-    if not _is_folder(folder, model.source):
-        folder = _from_hub(model, weights, progress)
+    folder = _local_folder(model) or _from_store(model, weights, progress)
     if not (folder / "config.json").is_file():
         if (folder / "params.json").is_file():
             raise UnsupportedModelError(
@@ -67,29 +81,33 @@ def fetch_model(model: ModelSettings, *, weights: bool, progress: bool = False) 
 
 def fetch_files(model: ModelSettings, names: Sequence[str]) -> Path:
     """The source's folder, with those of these files that it has. This may download."""
-    if _is_folder(folder := _as_path(model.source), model.source):
+    if folder := _local_folder(model):
         return folder
-    snapshot = hub.cached(model)
+    snapshot = _store(model).cached(model)
     if snapshot is None or not all((snapshot.folder / name).is_file() for name in names):
-        snapshot = hub.download(model, names)
+        snapshot = _store(model).download(model, names)
     return snapshot.folder
 
 
 def list_files(model: ModelSettings, folder: Path) -> Collection[str]:
     """The names of all the source's files, fetched or not. `folder` is from `fetch_model`."""
-    snapshot = hub.cached(_at_commit(model, folder)) if commit_of(model, folder) else None
+    if claim_of(model.source):
+        return claim.model_files(folder)
+    snapshot = _store(model).cached(_at_commit(model, folder)) if _is_cached(model, folder) else None
     return (snapshot and snapshot.listing) or [str(it.relative_to(folder)) for it in folder.rglob("*")]
 
 
 def fetch_more(model: ModelSettings, folder: Path, patterns: Sequence[str], *, progress: bool) -> None:
     """Adds the files that match to the `folder` that `fetch_model` gave."""
-    if commit_of(model, folder) and hub.HubSnapshot(folder, list_files(model, folder)).lacks(patterns):
-        hub.download(_at_commit(model, folder), patterns, progress=progress)
+    if _is_cached(model, folder) and Snapshot(folder, list_files(model, folder)).lacks(patterns):
+        _store(model).download(_at_commit(model, folder), patterns, progress=progress)
 
 
 def commit_of(model: ModelSettings, folder: Path) -> str | None:
-    """The hub's commit that `fetch_model` found in `folder`. None if the source is itself a folder."""
-    return None if folder == _as_path(model.source) else folder.name
+    """The commit or digest that `fetch_model` found in `folder`. None if the source is itself a folder."""
+    if claim_of(model.source):
+        return claim.find_revision(model.source, folder)
+    return folder.name if _is_cached(model, folder) else None
 
 
 def folder_revision(folder: Path) -> str | None:
@@ -137,6 +155,27 @@ def _shards(folder: Path) -> list[str]:
     return sorted(set(map(str, shards.values())))
 
 
+def _is_cached(model: ModelSettings, folder: Path) -> bool:
+    return not claim_of(model.source) and folder != _as_path(model.source)
+
+
+def _local_folder(model: ModelSettings) -> Path | None:
+    """The folder of a source that is read in place."""
+    if claim_of(model.source):
+        folder = claim.find_folder(model.source)
+        require_revision(model, claim.find_revision(model.source, folder))
+        return folder
+    if scheme := scheme_of(model.source):
+        if scheme not in _STORES:
+            raise ModelNotFoundError(f"{model.source} is a URL of another kind; give {SOURCE_FORMS}")
+        return None
+    return folder if _is_folder(folder := _as_path(model.source), model.source) else None
+
+
+def _store(model: ModelSettings) -> _Store:
+    return _STORES[scheme_of(model.source)]
+
+
 def _as_path(source: str) -> Path:
     with suppress(RuntimeError):  # An unknown ~user is later reported as a missing folder.
         return Path(source).expanduser()
@@ -151,25 +190,23 @@ def _is_folder(path: Path, source: str) -> bool:
             return True
     except OSError as error:
         raise ModelNotFoundError(f"cannot read the model folder {source}: {error.strerror}") from None
-    if "://" in source:
-        raise ModelNotFoundError(f"{source} is a URL; give a hub id such as owner/name, or a folder")
-    if source.startswith(("/", ".", "~")) or source.count("/") > 1:
+    if is_path(source) or source.count("/") > 1:
         raise ModelNotFoundError(f"the model folder {source} does not exist, or is not a folder")
     return False
 
 
-def _from_hub(model: ModelSettings, weights: bool, progress: bool) -> Path:
-    snapshot = hub.cached(model)
+def _from_store(model: ModelSettings, weights: bool, progress: bool) -> Path:
+    snapshot = _store(model).cached(model)
     if snapshot is None or not _has_text(snapshot):
-        snapshot = hub.download(model, _TEXT_FILES)
+        snapshot = _store(model).download(model, _TEXT_FILES, progress=progress and not weights)
     if _lacks_other_vocabulary(snapshot):
-        hub.download(_at_commit(model, snapshot.folder), _OTHER_VOCABULARY_FILES)
+        _store(model).download(_at_commit(model, snapshot.folder), _OTHER_VOCABULARY_FILES)
     if weights and not _has_weights(snapshot):
         _download_weights(_at_commit(model, snapshot.folder), progress)
     return snapshot.folder
 
 
-def _has_text(snapshot: hub.HubSnapshot) -> bool:
+def _has_text(snapshot: Snapshot) -> bool:
     if snapshot.listing is None:
         return all(map(snapshot.has_looked_up, _REQUIRED_TEXT_FILES))
     if snapshot.lacks([name for name in _TEXT_FILES if name != _PROCESSOR_TEMPLATE]):
@@ -183,7 +220,7 @@ def _has_other_template(folder: Path) -> bool:
     return (folder / "chat_template.jinja").is_file() or bool(settings.get("chat_template"))
 
 
-def _lacks_other_vocabulary(snapshot: hub.HubSnapshot) -> bool:
+def _lacks_other_vocabulary(snapshot: Snapshot) -> bool:
     if (snapshot.folder / "tokenizer.json").is_file():
         return False
     if snapshot.listing is None:
@@ -191,7 +228,7 @@ def _lacks_other_vocabulary(snapshot: hub.HubSnapshot) -> bool:
     return snapshot.lacks(_OTHER_VOCABULARY_FILES)
 
 
-def _has_weights(snapshot: hub.HubSnapshot) -> bool:
+def _has_weights(snapshot: Snapshot) -> bool:
     try:
         weight_files(snapshot.folder)
     except UnsupportedModelError:
@@ -201,8 +238,8 @@ def _has_weights(snapshot: hub.HubSnapshot) -> bool:
 
 def _download_weights(model: ModelSettings, progress: bool) -> None:
     """Downloads only what `weight_files` will return, since a repository may hold other copies too."""
-    folder, listing = hub.download(model, METADATA_FILES)
+    folder, listing = _store(model).download(model, METADATA_FILES)
     if (folder / INDEX_FILE).is_file() and SINGLE_FILE not in (listing or ()):
-        hub.download(model, [glob.escape(name) for name in _shards(folder)], progress=progress)
+        _store(model).download(model, [glob.escape(name) for name in _shards(folder)], progress=progress)
     elif listing is None or SINGLE_FILE in listing:
-        hub.download(model, [SINGLE_FILE], progress=progress)
+        _store(model).download(model, [SINGLE_FILE], progress=progress)

@@ -6,6 +6,7 @@ grammars. A shared cache may hold such files, so a server gets only those that T
 """
 
 import glob
+import json
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -65,6 +66,12 @@ def link_files(files: dict[str, Path], target: Path) -> None:
         (link := target / name).parent.mkdir(parents=True, exist_ok=True)
         link.unlink(missing_ok=True)  # An init container may run again.
         link.symlink_to(file.absolute())
+
+
+def stamp_files(files: dict[str, Path], target: Path) -> None:
+    """Records the state of files that their owner may overwrite. `tercet_vllm` checks it at each start."""
+    stamps = {name: [(stat := file.stat()).st_size, stat.st_mtime_ns] for name, file in files.items()}
+    (target / ".tercet-stamps").write_text(json.dumps(stamps))
 
 
 def _has_usual_weights(listing: Collection[str]) -> bool:

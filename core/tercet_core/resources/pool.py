@@ -37,6 +37,7 @@ from tercet_core.settings.process import (
     WeightFormat,
     WireFormat,
 )
+from tercet_core.settings.sources import SOURCE_FORMS, SOURCE_PATTERN, is_path
 
 POOL_KIND: Final = "InferencePool"
 POOL_PLURAL: Final = "inferencepools"
@@ -55,16 +56,16 @@ class ModelSource(Section):
         str, StringFormat("[A-Za-z0-9][-A-Za-z0-9._:/@+]*", 253, "use letters, digits and -._:/@+")
     ]
     """What clients send as `model`."""
-    source: Annotated[str, StringFormat(r"[^\x00-\x1f]+", 1024, "give a hub id or a folder, on one line")]
-    """A Hugging Face hub id, or a folder of model files."""
+    source: Annotated[str, StringFormat(SOURCE_PATTERN, 1024, f"give {SOURCE_FORMS}")]
+    """A hub id, a folder, `pvc://claim/path`, `s3://bucket/path` or `oci://registry/name:tag`."""
     revision: Annotated[str, StringFormat("[!-~]+", 253, "give a branch, a tag or a commit")] | None = None
-    """The branch, tag or commit on the hub. Unset: `main`."""
+    """The hub's branch, tag or commit. Unset: `main`. For a URL, a digest, or a label that pins it anew."""
 
     rules = (
         ValidationRule(
             "a folder has no revisions; remove revision, or give a hub id as source",
             "!has(self.revision) || !self.source.matches('^[/.~]')",
-            lambda model: model.revision is None or not model.source.startswith(("/", ".", "~")),
+            lambda model: model.revision is None or not is_path(model.source),
         ),
     )
 

@@ -1,4 +1,4 @@
-"""The reports that pods serve to the operator on their metrics port: status, load and tools."""
+"""The reports that pods serve to the operator on their metrics port: status, load, tools and downloads."""
 
 from collections.abc import Sequence
 from typing import Annotated, Literal, Self
@@ -8,6 +8,8 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 STATUS_PATH = "/status"
 LOAD_PATH = "/load"
 TOOLS_PATH = "/tools"
+PROGRESS_PORT = 9091
+"""Where a fetch Job answers with its `DownloadProgress`. On a host's network a worker may have 9090."""
 NO_CHAT = "none"
 """The call format of a model that has no chat template."""
 WINDOW_SECONDS = 10.0
@@ -29,6 +31,14 @@ class ReportModel(BaseModel):
     """
 
     model_config = ConfigDict(frozen=True, extra="ignore", allow_inf_nan=False)
+
+
+class DownloadProgress(ReportModel):
+    """How far a fetch Job is with the source that it is downloading."""
+
+    source: Line
+    done_bytes: int = Field(ge=0)
+    total_bytes: int = Field(gt=0)
 
 
 class RoleConnections(ReportModel):

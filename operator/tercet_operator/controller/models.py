@@ -1,7 +1,7 @@
 """Resolves each of a pool's models to a commit, through a Job, and records the result in the pool's status.
 
 The Job is applied only while the status lacks a current record. So a finished Job never runs again, and is
-kept only for its log.
+kept only for its log. One that an injected sidecar keeps running is deleted once its result is recorded.
 """
 
 from collections.abc import Mapping
@@ -14,9 +14,11 @@ from tercet_core.engines.registry import DRIVERS
 from tercet_core.errors import EmptyCacheError, ManifestError, ModelNotFoundError, TercetError
 from tercet_core.models.fetch import MODELS_PER_JOB, FetchedModel, FetchReport
 from tercet_core.models.sizing import ModelSize
+from tercet_core.models.stores.transfer import format_bytes
 from tercet_core.resources.accelerator import Accelerators
 from tercet_core.resources.pool import InferencePool, ModelSource
 from tercet_core.resources.status import ModelStatus
+from tercet_core.settings.reports import DownloadProgress
 from tercet_operator.controller.owned import OwnedObjects
 from tercet_operator.kube import names
 from tercet_operator.kube.cache import CachedObject
@@ -25,6 +27,7 @@ from tercet_operator.render.defaults import record_for, recorded_size
 from tercet_operator.render.fetch import FETCH_CONTAINER, fetch_job
 from tercet_operator.render.fetchers import FETCHERS
 from tercet_operator.status.diagnosis import diagnose, job_refusal
+from tercet_operator.status.pod_reports import poll_download
 from tercet_operator.status.ready import ReadyCondition, Reason
 from tercet_operator.status.writer import with_status
 
@@ -64,7 +67,7 @@ class ModelResolver:
         records, unresolved = pool.status.models, unresolved_models(pool)
         if not unresolved:
             for job in jobs:
-                if not self._report(job):
+                if not self._report(job) or any(map(_has_sidecar_running, self._pods(job))):
                     await self._owned.delete(job)
             return ModelResolution(records)
 
@@ -89,6 +92,12 @@ class ModelResolver:
             fields = f"involvedObject.uid={job.uid},reason=FailedCreate"
             events = [event async for event in self._scope.client.list(EVENT, job.ref.namespace, fields)]
             return ModelResolution(records, job_refusal(subject, events) or fetching, needs_polling=True)
+        # Progress comes first, since the pod's status keeps an earlier try's error during the next.
+        if _claim(pool) and (progress := await poll_download(job_pods)):
+            message = f"{subject} is fetching {describe_progress(progress)}"
+            return ModelResolution(
+                records, ReadyCondition(Reason.FETCHING_MODELS, message), needs_polling=True
+            )
         return ModelResolution(records, diagnose(subject, job_pods) or fetching)
 
     def _choose_job(self, plain: Object, taking: Object) -> Object:
@@ -154,6 +163,18 @@ def records_to_keep(pool: InferencePool, *, ready: bool) -> list[ModelStatus]:
     taken = {(record.source, record.requested_revision) for record in current}
     earlier = [old for old in pool.status.models if (old.source, old.requested_revision) not in taken]
     return current if ready else current + earlier
+
+
+def describe_progress(progress: DownloadProgress) -> str:
+    """In whole percents, since each new text is a write of the status."""
+    percent = 100 * progress.done_bytes // progress.total_bytes
+    return f"{progress.source}: {percent}% of {format_bytes(progress.total_bytes)}"
+
+
+def _has_sidecar_running(pod: Object) -> bool:
+    """A native sidecar does not count, because the kubelet stops it."""
+    containers = pod.get("status", {}).get("containerStatuses", ())
+    return any(it["name"] != FETCH_CONTAINER and "terminated" not in it.get("state", {}) for it in containers)
 
 
 def _exited_with(pod: Object, error: type[TercetError]) -> bool:

@@ -25,7 +25,8 @@ from tercet_operator.render.fetchers import FETCHERS, MODEL, without_devices
 from tercet_operator.render.isolation import MODELS_VOLUME
 from tercet_operator.render.plugins import PLUGINS
 from tercet_operator.render.pod_version import pod_features
-from tercet_operator.render.pods import MODEL_CACHE, USER_ID, settings_variable
+from tercet_operator.render.pods import ALL_ADDRESSES, MODEL_CACHE, USER_ID, settings_variable
+from tercet_operator.render.source_claims import is_source_mount
 from tercet_operator.render.workloads import owned_object, pod_patch
 
 FETCH_CONTAINER = "decode"
@@ -88,6 +89,7 @@ def fetch_job(
         backends=tuple(
             sorted({it.builtin_backend or "" for it in enabled_drivers(pool, accelerators)} - {""})
         ),
+        progress_host=ALL_ADDRESSES if pool.spec.model_cache else None,
         server_files=_server_files(pool, accelerators),
     )
     try:
@@ -120,8 +122,10 @@ def _template(
         "terminationGracePeriodSeconds": 1,
     }
     if "volumes" in pod:
+        sources = filter(is_source_mount, pod["containers"][0].get("volumeMounts", ()))
+        empty = set(_LEFT_EMPTY) - {mount.get("name") for mount in sources}
         pod["volumes"] = [
-            {"name": it["name"], "emptyDir": {}} if it["name"] in _LEFT_EMPTY else it for it in pod["volumes"]
+            {"name": it["name"], "emptyDir": {}} if it["name"] in empty else it for it in pod["volumes"]
         ]
     pulls = (*decode.get("imagePullSecrets", ()), *pods["gateway"].get("imagePullSecrets", ()))
     if secrets := {it["name"]: it for it in pulls}:  # The init containers' images are decode's.
@@ -146,7 +150,8 @@ def _writing_models(pod: Object, patch: Object, *, takes_claim: bool) -> Object:
     main = pod["containers"][0]
     mounts = [it for it in main.get("volumeMounts", ()) if it.get("name") == MODELS_VOLUME]
     for mount in mounts:
-        mount.pop("readOnly", None)
+        if not is_source_mount(mount):
+            mount.pop("readOnly", None)
     # An empty cache shows that the claim is empty only if the cache is the whole volume.
     whole = {"name": "HF_HOME", "value": MODEL_CACHE} in main["env"] and mounts[:1] == [_WHOLE_CACHE]
     if takes_claim and whole:

@@ -10,6 +10,7 @@ from tercet_operator.kube.kinds import Object
 from tercet_operator.render import credentials, pods
 from tercet_operator.render.budgets import budget
 from tercet_operator.render.pod_version import PodFeatures, pod_features
+from tercet_operator.render.source_claims import mount_source_claims
 from tercet_operator.render.workloads import Workload, deployment, owned_object, pod_template, service
 
 SETTINGS_FILE = Path("/etc/tercet/settings/settings.json")
@@ -91,6 +92,7 @@ def _pod(workload: Workload, settings: GatewaySettings) -> Object:
     credentials.mount_credentials(pool, pod, gateway=True)
     if secret := keys_secret(pool.metadata.name, pool.spec.gateway.auth):
         mount_keys(pod, secret, pod_features(pool))
+    mount_source_claims(pool, pod)
     return pod
 
 

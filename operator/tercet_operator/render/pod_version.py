@@ -12,6 +12,7 @@ from tercet_core.engines.registry import DRIVERS
 from tercet_core.errors import FieldError, FieldPath
 from tercet_core.resources.accelerator import Accelerators
 from tercet_core.resources.pool import InferencePool
+from tercet_core.settings.sources import scheme_of
 
 
 @dataclass(frozen=True)
@@ -33,13 +34,11 @@ class PodFeatures:
     refuses_ignored_arguments: bool = False
     """An engine's argument that has no effect is an error. Removing one restarts pods, so it waits too."""
     serves_beside_chat: bool = False
-    """The image knows `adapters`, `task: embed` and `gateway.cors`. An older one would ignore them."""
+    """The image knows `adapters`, `task: embed`, `gateway.cors` and URLs as sources."""
     launches_servers: bool = False
     """The image has the plugins that start a third-party server, and that join a replica's pods."""
     fetches_for_servers: bool = False
     """An init container gives a third-party server its model as a folder, and the server stays offline."""
-    knows_url_sources: bool = False
-    """The image reads models from `pvc://`, `s3://` and `oci://`."""
     knows_claimed_gpus: bool = False
     """A class with a GPU back end counts as one of GPUs, even if only `podTemplate` claims them."""
     requests_host_needs: bool = False
@@ -67,7 +66,6 @@ _VERSIONS[3] = replace(
     serves_beside_chat=True,
     launches_servers=True,
     fetches_for_servers=True,
-    knows_url_sources=True,
     knows_claimed_gpus=True,
     requests_host_needs=True,
     spreads_gateways=True,
@@ -112,6 +110,7 @@ def refuse_newer_fields(pool: InferencePool) -> None:
     used: dict[FieldPath, object] = {
         ("spec", "models", 0, "adapters"): spec.adapters(),
         ("spec", "models", 0, "task"): spec.embeds,
+        **{("spec", "models", index, "source"): scheme_of(it.source) for index, it in enumerate(spec.models)},
         ("spec", "gateway", "cors"): spec.gateway.cors.origins,
         **{(*group.path, "nodes"): group.spec.nodes > 1 for group in worker_groups(spec)},
     }

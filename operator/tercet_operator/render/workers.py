@@ -12,6 +12,7 @@ from tercet_operator.render.device_claims import add_claim, claim_template
 from tercet_operator.render.engine_server import server_pod
 from tercet_operator.render.fetchers import add_model_fetcher, add_tokenizer_fetcher
 from tercet_operator.render.network import network_policies, worker_ingress
+from tercet_operator.render.source_claims import mount_source_claims
 from tercet_operator.render.workloads import Workload, deployment, mebibytes, pod_template, service
 
 
@@ -21,6 +22,7 @@ def worker_objects(workload: Workload, driver: EngineDriver) -> list[Object]:
     _add_hardware(driver, pod)
     if claim := claim_template(driver):
         add_claim(pod, claim)
+    mount_source_claims(driver.pool, pod)
     pod["automountServiceAccountToken"] = False
     if group.spec.nodes > 1:
         pod["containers"][0]["env"][:0] = replicas.replica_variables(driver.pool, group.name)

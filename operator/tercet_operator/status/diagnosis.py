@@ -19,6 +19,7 @@ from tercet_core.errors import (
 from tercet_core.resources.accelerator import AcceleratorClass
 from tercet_operator.kube.kinds import Object, condition_of, has_terminated
 from tercet_operator.kube.names import ALL_ROLES
+from tercet_operator.render.fetchers import FETCHERS
 from tercet_operator.status.ready import ReadyCondition, Reason
 from tercet_operator.status.scheduling import Cause, scheduling_cause
 
@@ -151,7 +152,7 @@ def _failure(container: str, ended: Object) -> Cause:
         )
     code, lines = ended["exitCode"], ended.get("message", "").strip().splitlines()
     errors = [line.removeprefix(_ERROR_LINE) for line in lines if line.startswith(_ERROR_LINE)]
-    if errors and container in ALL_ROLES:  # A sidecar's codes mean something else.
+    if errors and container in (*ALL_ROLES, *FETCHERS):  # A sidecar's codes mean something else.
         return _EXIT_CODES.get(code, Reason.CRASHING), "; ".join(errors)
     # A JSON line of our own log is left out: it does not explain the exit, and its time would keep changing.
     last = f": {lines[-1]}" if lines and not lines[-1].startswith("{") else ""

@@ -1,4 +1,4 @@
-"""Fetches the JSON reports of a pool's gateways and tool workers. Each answer is limited in time and size."""
+"""Fetches the JSON reports of a pool's gateways, tool workers and fetch Job, with limits on time and size."""
 
 import asyncio
 import ipaddress
@@ -12,16 +12,19 @@ import aiohttp
 from tercet_core.settings.process import METRICS_PORT
 from tercet_core.settings.reports import (
     LOAD_PATH,
+    PROGRESS_PORT,
     STATUS_PATH,
     TOOLS_PATH,
+    DownloadProgress,
     GatewayReport,
     LoadReport,
     PoolLoad,
+    ReportModel,
     ToolReport,
 )
 from tercet_operator.kube import names
 from tercet_operator.kube.cache import CachedObject
-from tercet_operator.kube.kinds import is_pod_ready
+from tercet_operator.kube.kinds import Object, is_pod_ready
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +32,7 @@ ANSWER_SECONDS = 1.5
 MAX_ANSWER_BYTES = 65_536
 
 _Report = TypeVar("_Report", LoadReport, ToolReport, GatewayReport)
+_Answer = TypeVar("_Answer", bound=ReportModel)
 
 
 class ToolReports(NamedTuple):
@@ -72,6 +76,20 @@ async def poll_gateway(session: aiohttp.ClientSession, pool: str, pod: CachedObj
     return reports[0] if reports else None
 
 
+async def poll_download(pods: Iterable[Object]) -> DownloadProgress | None:
+    """None unless one of a fetch Job's pods is downloading."""
+    async with new_session() as session:
+        for status in (pod.get("status", {}) for pod in pods):
+            if status.get("phase") == "Running" and status.get("podIP"):
+                return await _ask(session, DownloadProgress, _url(status["podIP"], PROGRESS_PORT, "/"))
+    return None
+
+
+def _url(ip: str, port: int, path: str) -> str:
+    address = ipaddress.ip_address(ip)
+    return f"http://{f'[{address}]' if address.version == 6 else address}:{port}{path}"
+
+
 def _urls(pool: str, role: names.Role, pods: Iterable[CachedObject], path: str) -> list[str]:
     """A URL for each ready pod of the role's Deployment. A label alone does not show that."""
     urls = []
@@ -79,9 +97,7 @@ def _urls(pool: str, role: names.Role, pods: Iterable[CachedObject], path: str) 
         status, owner = pod.body.get("status", {}), pod.controller
         ours = pod.deployment_name == names.child_name(pool, role)
         if ours and owner.get("kind") == "ReplicaSet" and is_pod_ready(pod.body) and status.get("podIP"):
-            address = ipaddress.ip_address(status["podIP"])
-            host = f"[{address}]" if address.version == 6 else address
-            urls.append(f"http://{host}:{METRICS_PORT}{path}")
+            urls.append(_url(status["podIP"], METRICS_PORT, path))
     return urls
 
 
@@ -92,7 +108,7 @@ async def _ask_all(
     return [report for report in answers if report and report.pool == pool]
 
 
-async def _ask(session: aiohttp.ClientSession, kind: type[_Report], url: str) -> _Report | None:
+async def _ask(session: aiohttp.ClientSession, kind: type[_Answer], url: str) -> _Answer | None:
     try:
         async with asyncio.timeout(ANSWER_SECONDS), session.get(url, allow_redirects=False) as response:
             if response.status != HTTPStatus.OK:

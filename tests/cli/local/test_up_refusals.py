@@ -134,7 +134,7 @@ def test_ctrl_c_during_a_download_removes_the_partial_file(tmp_path, smol_folder
 
     with hub(serve) as url, Up(env=hub_environment(url, tmp_path)) as up:
         try:
-            up.wait_for(lambda: any(tmp_path.rglob(f"{weights_blob}*.incomplete")), "the download to start")
+            up.wait_for(lambda: any(tmp_path.rglob(f"{weights_blob}.partial")), "the download to start")
             assert up.stop(signal.SIGINT, group=True) == 0
         finally:
             done.set()

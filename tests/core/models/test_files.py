@@ -109,5 +109,5 @@ def test_any_path_that_leads_nowhere_is_a_missing_folder(source):
 
 
 def test_a_models_web_page_is_not_taken_for_a_folder():
-    with pytest.raises(ModelNotFoundError, match="is a URL; give a hub id"):
+    with pytest.raises(ModelNotFoundError, match="is a URL of another kind; give a hub id"):
         fetch_model(ModelSettings(name="m", source="https://hub.invalid/owner/name"), weights=False)

@@ -70,12 +70,12 @@ spec:
                       pattern: ^[A-Za-z0-9][-A-Za-z0-9._:/@+]*$
                       type: string
                     source:
-                      description: A Hugging Face hub id, or a folder of model files.
+                      description: A hub id, a folder, `pvc://claim/path`, `s3://bucket/path` or `oci://registry/name:tag`.
                       maxLength: 1024
-                      pattern: ^[^\x00-\x1f]+$
+                      pattern: ^([/.~][^\x00-\x1f]*|[^:\x00-\x1f]+(:[^/\x00-\x1f][^\x00-\x1f]*)?|pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/\.{0,2}[^./\x00-\x1f][^/\x00-\x1f]*)*/?|s3://[A-Za-z0-9][-A-Za-z0-9._]*[A-Za-z0-9](/\.{0,2}[^./\x00-\x1f][^/\x00-\x1f]*)*/?|oci://(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)+|localhost)(:[0-9]+)?|([a-z0-9]([-a-z0-9]*[a-z0-9])?|\[[0-9a-f:]+\]):[0-9]+)(/[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*)+(:[A-Za-z0-9_][-A-Za-z0-9_.]*)?(@sha256:[0-9a-f]{64})?)$
                       type: string
                     revision:
-                      description: 'The branch, tag or commit on the hub. Unset: `main`.'
+                      description: 'The hub''s branch, tag or commit. Unset: `main`. For a URL, a digest, or a label that pins it anew.'
                       maxLength: 253
                       pattern: ^[!-~]+$
                       type: string
@@ -115,12 +115,12 @@ spec:
                             pattern: ^[A-Za-z0-9][-A-Za-z0-9._:/@+]*$
                             type: string
                           source:
-                            description: A Hugging Face hub id, or a folder of model files.
+                            description: A hub id, a folder, `pvc://claim/path`, `s3://bucket/path` or `oci://registry/name:tag`.
                             maxLength: 1024
-                            pattern: ^[^\x00-\x1f]+$
+                            pattern: ^([/.~][^\x00-\x1f]*|[^:\x00-\x1f]+(:[^/\x00-\x1f][^\x00-\x1f]*)?|pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/\.{0,2}[^./\x00-\x1f][^/\x00-\x1f]*)*/?|s3://[A-Za-z0-9][-A-Za-z0-9._]*[A-Za-z0-9](/\.{0,2}[^./\x00-\x1f][^/\x00-\x1f]*)*/?|oci://(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)+|localhost)(:[0-9]+)?|([a-z0-9]([-a-z0-9]*[a-z0-9])?|\[[0-9a-f:]+\]):[0-9]+)(/[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*)+(:[A-Za-z0-9_][-A-Za-z0-9_.]*)?(@sha256:[0-9a-f]{64})?)$
                             type: string
                           revision:
-                            description: 'The branch, tag or commit on the hub. Unset: `main`.'
+                            description: 'The hub''s branch, tag or commit. Unset: `main`. For a URL, a digest, or a label that pins it anew.'
                             maxLength: 253
                             pattern: ^[!-~]+$
                             type: string

@@ -2,50 +2,38 @@
 
 The look-up reads the cache directly, because importing the hub's client would add a quarter of a second to
 the start of every process.
+
+The client starts a file again from its first byte in each process. So Tercet downloads weights itself, to
+where the client keeps them, and the client then finds and links them.
 """
 
 import re
-import shutil
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from tercet_core.errors import ModelNotFoundError, TercetError
 from tercet_core.models.config import read_json
+from tercet_core.models.stores.snapshot import Snapshot
+from tercet_core.models.stores.transfer import PARALLEL_FILES, RemoteFile, download_files, require_room
 from tercet_core.runtime.logs import printable
 from tercet_core.settings.process import ModelSettings
 
 _COMMIT = re.compile("[0-9a-f]{40}")
+_SHA256 = re.compile("[0-9a-f]{64}")
+_WEIGHTS = (".safetensors", ".bin")
 _BAD_TOKEN = "Invalid credentials in Authorization header"
 
 
-class HubSnapshot(NamedTuple):
-    """One commit of a model in the cache."""
-
-    folder: Path
-    listing: Collection[str] | None
-    """The names of all the commit's files on the hub. None if the cache was filled one file at a time."""
-
-    def lacks(self, patterns: Sequence[str]) -> bool:
-        """Whether a listed file that matches one of `patterns` is missing from the cache."""
-        wanted = (name for name in self.listing or () if any(fnmatchcase(name, it) for it in patterns))
-        return not all((self.folder / name).is_file() for name in wanted)
-
-    def has_looked_up(self, name: str) -> bool:
-        """Whether the cache has the file, or has recorded that the model has no such file."""
-        missing = self.folder.parents[1] / ".no_exist" / self.folder.name
-        return (self.folder / name).is_file() or (missing / name).is_file()
-
-
-def cached(model: ModelSettings) -> HubSnapshot | None:
+def cached(model: ModelSettings) -> Snapshot | None:
     """The commit that the revision named at the last download. It may lack some files."""
     if "--" in model.source:  # Not a valid hub id, and it could match another model's folder.
         return None
-    repository = _cache() / f"models--{model.source.replace('/', '--')}"
-    commit = model.revision or "main"
+    repository, commit = _repository(model), model.revision or "main"
     with suppress(OSError, ValueError):
         if not _COMMIT.fullmatch(commit):
             commit = (repository / "refs" / commit).read_text()
@@ -54,7 +42,7 @@ def cached(model: ModelSettings) -> HubSnapshot | None:
     return None
 
 
-def download(model: ModelSettings, patterns: Sequence[str], *, progress: bool = False) -> HubSnapshot:
+def download(model: ModelSettings, patterns: Sequence[str], *, progress: bool = False) -> Snapshot:
     """Downloads the matching files that the cache lacks. `progress` is shown on standard error."""
     from huggingface_hub import get_session, snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
@@ -71,16 +59,52 @@ def download(model: ModelSettings, patterns: Sequence[str], *, progress: bool = 
         with ExitStack() as bars:
             # If the hub fails, a real run may silently return an incomplete cache. A dry run raises.
             files = snapshot_download(model.source, dry_run=True, **options)
-            size = sum(file.file_size or 0 for file in files if file.will_download)
-            _require_room(model, size)
-            if progress and size:
-                print(f"Downloading {model.source} ({_megabytes(size)}) into {_cache()}", file=sys.stderr)
-                shown = sys.stderr.isatty()
-            return _snapshot(Path(snapshot_download(model.source, **options)))
+            missing = [file for file in files if file.will_download]
+            with ThreadPoolExecutor(PARALLEL_FILES) as threads:
+                weights = list(filter(None, threads.map(partial(_resumable, model), missing)))
+            size = sum(file.file_size or 0 for file in missing)
+            require_room(model.source, _cache(), size - sum(file.held_bytes() for file in weights))
+            download_files(model.source, weights, _cache(), progress=progress)
+            shown = progress and len(weights) < len(missing) and sys.stderr.isatty()
+            folder = Path(snapshot_download(model.source, **options))
+            with suppress(OSError):  # The client lets only its own user read the listing.
+                _tree(folder).chmod(folder.stat().st_mode & 0o666)
+            return _snapshot(folder)
     except TercetError:
         raise
     except Exception as error:  # The hub's client also lets its HTTP library's errors through.
         raise ModelNotFoundError(printable(_explain(model, error))) from None
+
+
+def _resumable(model: ModelSettings, file: Any) -> RemoteFile | None:
+    """None for a small file, and for one that is too large for the hub to serve over plain HTTP."""
+    from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
+
+    if not file.filename.endswith(_WEIGHTS) or (file.file_size or 0) > constants.MAX_HTTP_DOWNLOAD_SIZE:
+        return None
+    found = get_hf_file_metadata(url := hf_hub_url(model.source, file.filename, revision=file.commit_hash))
+    if not (found.size and found.etag and _SHA256.fullmatch(found.etag)):
+        return None
+    blob = _repository(model) / "blobs" / found.etag
+    return RemoteFile(file.filename, blob, found.size, partial(_read, model, url), found.etag)
+
+
+def _read(model: ModelSettings, url: str, offset: int) -> Iterator[bytes]:
+    from huggingface_hub import get_session
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+    from tercet_core.models.stores.ranges import read_from
+
+    def explain(failure: Any) -> str:
+        if isinstance(failure, Exception):
+            return printable(_explain(model, failure))
+        return _explain_status(model, failure.status_code, "")
+
+    return read_from(get_session(), url, offset, headers=build_hf_headers(), explain=explain)
+
+
+def _repository(model: ModelSettings) -> Path:
+    return _cache() / f"models--{model.source.replace('/', '--')}"
 
 
 def _cache() -> Path:
@@ -89,12 +113,16 @@ def _cache() -> Path:
     return Path(constants.HF_HUB_CACHE)
 
 
-def _snapshot(folder: Path) -> HubSnapshot:
+def _tree(folder: Path) -> Path:
+    return folder.parents[1] / "trees" / f"{folder.name}.json"
+
+
+def _snapshot(folder: Path) -> Snapshot:
     with suppress(TercetError):
-        tree = read_json(folder.parents[1] / "trees" / f"{folder.name}.json")
+        tree = read_json(_tree(folder))
         if tree.get("format_version") == 1 and isinstance(tree.get("files"), dict):
-            return HubSnapshot(folder, tree["files"])
-    return HubSnapshot(folder, None)
+            return Snapshot(folder, tree["files"])
+    return Snapshot(folder, None)
 
 
 def _add_timeouts(request: Any) -> None:
@@ -103,21 +131,6 @@ def _add_timeouts(request: Any) -> None:
 
     limits, default = request.extensions.get("timeout", {}), constants.HF_HUB_DOWNLOAD_TIMEOUT
     request.extensions["timeout"] = {name: seconds or default for name, seconds in limits.items()}
-
-
-def _require_room(model: ModelSettings, size: int) -> None:
-    """Refuses a download that does not fit. The client would only warn, and then fill the disk."""
-    cache = _cache().absolute()
-    disk = shutil.disk_usage(next(path for path in (cache, *cache.parents) if path.exists()))
-    if disk.total and size > disk.free:  # Some file systems report a size of 0.
-        raise ModelNotFoundError(
-            f"cannot store {model.source} in the cache {cache}: it needs {_megabytes(size)} more, and "
-            f"{_megabytes(disk.free)} are free"
-        )
-
-
-def _megabytes(size: int) -> str:
-    return f"{size / 1e6:,.0f} MB"
 
 
 def _explain(model: ModelSettings, error: BaseException) -> str:
