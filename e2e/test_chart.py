@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from functools import partial
 
 import pytest
 import yaml
@@ -12,9 +13,17 @@ from harness.pool import ROLES, ask
 from harness.release import CHART, NAME
 from harness.story import eventually, step
 
+DIGEST = "sha256:" + "0" * 64
+
 
 def template(*options):
     return run("helm", "template", NAME, CHART, "--kube-version=1.30.0", *options)
+
+
+def operator_pod(*options):
+    return yaml.safe_load(template(*options, "--show-only=templates/deployment.yaml"))["spec"]["template"][
+        "spec"
+    ]
 
 
 def test_the_same_values_always_give_the_same_objects_of_built_in_kinds():
@@ -28,10 +37,38 @@ def test_the_same_values_always_give_the_same_objects_of_built_in_kinds():
     }
 
 
-@pytest.mark.parametrize("value", ["image.tags=1", "logLevel=loud", "watchNamespaces=team"])
+@pytest.mark.parametrize(
+    "value", ["image.tags=1", "logLevel=loud", "watchNamespaces=team", "image.digest=abc", "replicas=0"]
+)
 def test_a_slip_in_the_values_is_refused(value):
     with pytest.raises(CommandError, match="schema"):
         template("--set", value)
+
+
+@pytest.mark.parametrize(
+    ("value", "error"),
+    [
+        (f"image.repository=tercet@{DIGEST}", "has a digest"),
+        ("env[0].name=TERCET_LEASE", "sets TERCET_LEASE itself"),
+        ("podLabels.app\\.kubernetes\\.io/name=mine", "sets app.kubernetes.io/name itself"),
+    ],
+)
+def test_a_value_that_would_undo_another_is_refused(value, error):
+    with pytest.raises(CommandError, match=error):
+        template("--set", value)
+
+
+@pytest.mark.parametrize(("tag", "image"), [("", f"tercet@{DIGEST}"), ("1", f"tercet:1@{DIGEST}")])
+def test_a_digest_pins_the_operator_and_new_pools(tag, image):
+    (container,) = operator_pod("--set", f"image.digest={DIGEST},image.tag={tag}")["containers"]
+    assert container["image"] == image and {"name": "TERCET_IMAGE", "value": image} in container["env"]
+
+
+def test_replicas_keep_apart_beside_an_affinity_of_ones_own():
+    affinity = operator_pod("--set", "affinity.nodeAffinity.a=b")["affinity"]
+    terms = affinity["podAntiAffinity"]["preferredDuringSchedulingIgnoredDuringExecution"]
+    assert affinity["nodeAffinity"] == {"a": "b"}
+    assert terms[0]["podAffinityTerm"]["topologyKey"] == "kubernetes.io/hostname"
 
 
 def test_a_repository_with_a_tag_is_refused_but_one_with_a_port_is_not():
@@ -48,8 +85,9 @@ def other_values(schema, path=()):
         if "properties" in field:
             yield from other_values(field, (*path, name))
         else:
-            item = {"name": "a"} if name == "imagePullSecrets" else "a"
-            by_type = {"boolean": False, "array": [item], "object": {"a": "b"}}
+            item = {"name": "a"} if name in ("imagePullSecrets", "env") else "a"
+            by_type = {"boolean": False, "integer": 2, "array": [item], "object": {"a": "b"}}
+            by_type["string"] = DIGEST if name == "digest" else "1s"
             yield ".".join((*path, name)), field.get("enum", [by_type.get(str(field.get("type")), "1s")])[0]
 
 
@@ -63,11 +101,34 @@ def test_every_value_changes_what_is_installed():
 
 
 def test_no_role_has_a_wildcard_and_listed_namespaces_leave_the_cluster_one_rule():
-    objects = [obj for obj in yaml.safe_load_all(template("--set", "watchNamespaces={a,b}")) if obj]
-    roles = {obj["metadata"].get("namespace"): obj["rules"] for obj in objects if "rules" in obj}
-    assert roles.keys() == {None, "a", "b"}
+    text = template("--namespace=system", "--set", "watchNamespaces={a,b}")
+    objects = [obj for obj in yaml.safe_load_all(text) if obj]
+    bound = {obj["roleRef"]["name"] for obj in objects if "roleRef" in obj}
+    ours = [obj for obj in objects if "rules" in obj and obj["metadata"]["name"] in bound]
+    roles = {obj["metadata"].get("namespace"): obj["rules"] for obj in ours}
+    assert len(ours) == 4 and roles.keys() == {None, "a", "b", "system"}
+    assert [rule["resourceNames"] for rule in roles["system"]] == [["tercet-operator"]]
     assert [rule["resources"] for rule in roles[None]] == [["acceleratorclasses"]]
-    assert not re.search(r'"(\*|escalate|bind|impersonate)"', json.dumps(roles))
+    assert not re.search(r'"(\*|escalate|bind|impersonate)"', json.dumps([it.get("rules") for it in objects]))
+
+
+def test_the_built_in_roles_cover_pools_but_write_no_status_and_no_class(other_namespace):
+    here = other_namespace
+
+    def may(user, *action):
+        try:
+            return here("auth", "can-i", *action, "--as", user).strip() == "yes"
+        except CommandError:
+            return False
+
+    for role in ("view", "edit", "admin"):
+        here("create", "rolebinding", role, f"--clusterrole={role}", f"--user={role}")
+        eventually(partial(may, role, "list", "inferencepools.tercet.dev"), 20)
+        assert may(role, "create", "inferencepools.tercet.dev") == (role != "view")
+        assert not may(role, "patch", "inferencepools.tercet.dev", "--subresource=status")
+        rules = here.get(f"clusterrole/{role}")["rules"]
+        classes = [rule["verbs"] for rule in rules if "acceleratorclasses" in rule["resources"]]
+        assert classes == [["get", "list", "watch"]]
 
 
 def test_pools_outlive_an_uninstall_and_an_upgrade_brings_new_fields(release, demo, tmp_path):

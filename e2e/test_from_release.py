@@ -63,7 +63,8 @@ def test_an_upgrade_fails_no_request_and_keeps_keys_and_cold_pages(earlier_relea
 
         with under_load(pool, image, REQUEST, tools=True) as load:
             with step("the chart is upgraded, no pod restarts, and the status says what is in the clear"):
-                replace(earlier_release, image=image).install("--wait", "--timeout=2m")
+                with earlier_release.checking_one_writer():
+                    replace(earlier_release, image=image).install("--wait", "--timeout=2m", replicas=2)
                 assert "prompts" in pool.wait_reason("OlderImage", "Encrypted")
                 eventually(lambda: "all tenants share this server" in warning())
                 eventually(lambda: "ToolsNotIsolated" in kubectl("events", "--for", pool.target))

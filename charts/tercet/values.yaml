@@ -1,8 +1,10 @@
 # The image of the operator, and of each pool's pods unless the pool or its AcceleratorClass names another.
 image:
   repository: tercet
-  # Empty: the chart's appVersion.
+  # Empty: the chart's appVersion, or none if there is a digest.
   tag: ""
+  # Such as sha256:0123...: it decides which image is run, whatever the tag.
+  digest: ""
   # For pools' pods too.
   pullPolicy: IfNotPresent
 
@@ -17,6 +19,10 @@ watchNamespaces: []
 # no Secret but a pool's certificate.
 admissionPolicy:
   enabled: true
+
+# Adds pools to the built-in roles: `view` may read them, and `edit` and `admin` may write them.
+userRoles:
+  aggregate: true
 
 # debug, info, warning or error.
 logLevel: info
@@ -41,7 +47,13 @@ monitoring:
       grafana_dashboard: "1"
     annotations: {}
 
-# The rest is for the operator's own pod.
+# The rest is for the operator's own pods.
+
+# One leads, and the others stand by. With 2, pools still follow edits and scale when a node is lost.
+replicas: 1
+# Such as [{name: TERCET_LOG_FORMAT, value: text}], or with valueFrom. Pools have their own `env`.
+env: []
+priorityClassName: ""
 resources:
   requests:
     cpu: 100m
@@ -52,7 +64,9 @@ podSecurityContext:
   runAsNonRoot: true
   seccompProfile:
     type: RuntimeDefault
+podLabels: {}
 podAnnotations: {}
 nodeSelector: {}
 tolerations: []
+# Unless this has preferred pod anti-affinity of its own, replicas prefer different nodes and zones.
 affinity: {}

@@ -1,6 +1,7 @@
 """The chart's release, and the operator in it."""
 
 import json
+import subprocess
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from harness.story import eventually
 CHART = Path(__file__).parents[2] / "charts" / "tercet"
 NAME = "tercet"
 DEPLOYMENT = f"deployment/{NAME}-operator"
+_SELECTOR = "app.kubernetes.io/component=operator"
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,33 @@ class Release:
         self._helm("uninstall", NAME, "--ignore-not-found")
 
     def pods(self):
-        return self.kubectl.list("pods", "app.kubernetes.io/component=operator")
+        return self.kubectl.list("pods", _SELECTOR)
+
+    @contextmanager
+    def checking_one_writer(self):
+        """Fails if a pod that takes no Lease could reach the API server while any other pod could."""
+        command = ["kubectl", "--namespace", self.kubectl.namespace, "get", "pods", "--watch"]
+        fields = "{.type} {.object.metadata.name} {.object.status.phase} {.object.spec.volumes[*].name}"
+        fields += ' {.object.spec.containers[0].env[*].name}{"\\n"}'
+        options = ["--selector", _SELECTOR, "--output-watch-events", "--output", f"jsonpath={fields}"]
+        with subprocess.Popen([*command, *options], stdout=subprocess.PIPE, text=True) as watch:
+            try:
+                first = watch.stdout.readline()
+                yield
+            finally:
+                watch.terminate()
+            events, live = [first, *watch.stdout], {}
+        for event in events:
+            kind, name, phase, *_ = event.split()
+            live[name] = "TERCET_LEASE" in event
+            if kind == "DELETED" or phase in ("Succeeded", "Failed") or "kube-api-access" not in event:
+                del live[name]
+            assert len(live) <= 1 or all(live.values()), "".join(events)
+        assert live and all(live.values()), "".join(events)
+
+    def leader(self):
+        """The name of the pod that holds the Lease, if any does."""
+        return self.kubectl.get(f"lease/{NAME}-operator").get("spec", {}).get("holderIdentity")
 
     def writes(self):
         """How many requests other than reads the running operator has made."""

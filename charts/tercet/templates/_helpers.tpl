@@ -9,11 +9,17 @@
 
 {{/* A values file gives an unquoted tag of digits as a float, which would be printed with an exponent. */}}
 {{- define "tercet.image" -}}
-{{- if contains ":" (base .Values.image.repository) -}}
-{{- fail (printf "image.repository: %s has a tag; give the part after the last colon as image.tag" .Values.image.repository) -}}
+{{- $image := .Values.image -}}
+{{- if regexMatch "@.*:" $image.repository -}}
+{{- fail (printf "image.repository: %s has a digest; give the part after the @ as image.digest" $image.repository) -}}
+{{- else if contains ":" (base $image.repository) -}}
+{{- fail (printf "image.repository: %s has a tag; give the part after the last colon as image.tag" $image.repository) -}}
 {{- end -}}
-{{- $tag := .Values.image.tag | default .Chart.AppVersion -}}
-{{ .Values.image.repository }}:{{ kindIs "float64" $tag | ternary (int64 $tag) $tag }}
+{{- $image.repository -}}
+{{- with $image.tag | default (ternary .Chart.AppVersion "" (empty $image.digest)) -}}
+:{{ kindIs "float64" . | ternary (int64 .) . }}
+{{- end -}}
+{{- with $image.digest }}@{{ . }}{{ end -}}
 {{- end }}
 
 {{- define "tercet.selector" -}}
