@@ -1277,8 +1277,27 @@ spec:
                           type: string
                         maxItems: 256
                         type: array
+                      ipFamilyPolicy:
+                        description: 'Whether the Service has an address in both families. Unset: one at first, and later as it was.'
+                        enum:
+                        - SingleStack
+                        - PreferDualStack
+                        - RequireDualStack
+                        type: string
+                      ipFamilies:
+                        description: 'The Service''s address families. The first cannot change later. Unset: the cluster''s, in its order.'
+                        items:
+                          enum:
+                          - IPv4
+                          - IPv6
+                          type: string
+                        maxItems: 2
+                        minItems: 1
+                        type: array
                     type: object
                     x-kubernetes-validations:
+                    - message: two ipFamilies must differ, and need the ipFamilyPolicy PreferDualStack or RequireDualStack
+                      rule: '!has(self.ipFamilies) || size(self.ipFamilies) < 2 || (self.ipFamilies[0] != self.ipFamilies[1] && has(self.ipFamilyPolicy) && self.ipFamilyPolicy != ''SingleStack'')'
                     - message: nodePort and externalTrafficPolicy need the type NodePort or LoadBalancer
                       rule: self.type != 'ClusterIP' || !(has(self.nodePort) || has(self.externalTrafficPolicy))
                     - message: loadBalancerClass and loadBalancerSourceRanges need the type LoadBalancer

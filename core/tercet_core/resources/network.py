@@ -35,8 +35,18 @@ class ServiceSpec(Section):
     """The load balancer's implementation. Kubernetes lets it change only with `type`."""
     load_balancer_source_ranges: Annotated[list[_Cidr], Field(max_length=256)] | None = None
     """The networks that may use the load balancer. Unset: all."""
+    ip_family_policy: Literal["SingleStack", "PreferDualStack", "RequireDualStack"] | None = None
+    """Whether the Service has an address in both families. Unset: one at first, and later as it was."""
+    ip_families: Annotated[list[Literal["IPv4", "IPv6"]], Field(min_length=1, max_length=2)] | None = None
+    """The Service's address families. The first cannot change later. Unset: the cluster's, in its order."""
 
     rules = (
+        ValidationRule(
+            "two ipFamilies must differ, and need the ipFamilyPolicy PreferDualStack or RequireDualStack",
+            "!has(self.ipFamilies) || size(self.ipFamilies) < 2 || (self.ipFamilies[0] != self.ipFamilies[1] "
+            "&& has(self.ipFamilyPolicy) && self.ipFamilyPolicy != 'SingleStack')",
+            lambda it: len(both := it.ip_families or ()) < 2 or (both[0] != both[1] and it.is_dual_stack),
+        ),
         ValidationRule(
             "nodePort and externalTrafficPolicy need the type NodePort or LoadBalancer",
             "self.type != 'ClusterIP' || !(has(self.nodePort) || has(self.externalTrafficPolicy))",
@@ -52,6 +62,10 @@ class ServiceSpec(Section):
             ),
         ),
     )
+
+    @property
+    def is_dual_stack(self) -> bool:
+        return self.ip_family_policy not in (None, "SingleStack")
 
 
 class CorsSpec(Section):

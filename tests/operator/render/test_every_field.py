@@ -40,7 +40,8 @@ VALUES = (
         "cpu-torch",
         "intel-xeon-6",
     ),
-    *([], ["--seed=1"], ["other"], ["10.0.0.0/8"], ["*"], {"cpu": "3"}, {"metadata": {"labels": {"a": "b"}}}),
+    *([], ["--seed=1"], ["other"], ["10.0.0.0/8"], ["*"]),
+    *(["IPv6"], {"cpu": "3"}, {"metadata": {"labels": {"a": "b"}}}),
 )
 """Each field takes at least one of these, unless it has a choice of its own."""
 CREDITS = re.compile(r"capabilities\.(product|sources\.)")
