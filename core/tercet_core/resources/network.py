@@ -45,7 +45,7 @@ class ServiceSpec(Section):
             "two ipFamilies must differ, and need the ipFamilyPolicy PreferDualStack or RequireDualStack",
             "!has(self.ipFamilies) || size(self.ipFamilies) < 2 || (self.ipFamilies[0] != self.ipFamilies[1] "
             "&& has(self.ipFamilyPolicy) && self.ipFamilyPolicy != 'SingleStack')",
-            lambda it: len(both := it.ip_families or ()) < 2 or (both[0] != both[1] and it.is_dual_stack),
+            lambda it: len(both := it.ip_families or []) < 2 or (both[0] != both[1] and it.is_dual_stack),
         ),
         ValidationRule(
             "nodePort and externalTrafficPolicy need the type NodePort or LoadBalancer",
