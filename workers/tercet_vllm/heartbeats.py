@@ -10,8 +10,11 @@ import threading
 from contextlib import suppress
 
 BEAT_SECONDS = 0.2
-SILENT_BEATS = 16
+READY = "ready"
+_SILENT_BEATS = 16
 """Beats are counted instead of seconds, so that a launcher that was itself paused blames nobody."""
+_SILENT_BEATS_UNTIL_READY = 150
+"""Until a replica is ready no request waits for it, and loading weights can stall a node."""
 _WAITING = "waiting"
 _MAX_BYTES = 4096
 
@@ -25,6 +28,7 @@ class Link:
         self.peer = peer
         """The other end's IP address."""
         self._connection, self._partial, self._last, self._silent = connection, b"", _WAITING, 0
+        self._limit = _SILENT_BEATS_UNTIL_READY
 
     def exchange(self, message: str) -> str | None:
         """Call it at every beat. Returns the other end's latest message, or None once that end is lost."""
@@ -43,7 +47,9 @@ class Link:
                 self._last, self._silent = lines[-1].decode(errors="replace"), 0
         with suppress(OSError):  # A broken connection shows at the next beat.
             self._connection.send(f"{message}\n".encode())
-        return self._last if self._silent <= SILENT_BEATS else None
+        if READY in (message, self._last):
+            self._limit = _SILENT_BEATS
+        return self._last if self._silent <= self._limit else None
 
     def close(self) -> None:
         self._connection.close()

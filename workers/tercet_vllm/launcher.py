@@ -17,10 +17,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from tercet_vllm import health
-from tercet_vllm.heartbeats import BEAT_SECONDS, Link, connect_to_leader, wait_for_followers
+from tercet_vllm.heartbeats import BEAT_SECONDS, READY, Link, connect_to_leader, wait_for_followers
 from tercet_vllm.pinned_files import require_unchanged
 
-_STARTING, _READY, _STOP, _STOPPED, _LOST = "starting", "ready", "stop", "stopped", "lost"
+_STARTING, _STOP, _STOPPED, _LOST = "starting", "stop", "stopped", "lost"
 """The leader sends its state, or `lost RANK`. `stop` asks for a drain, or from the leader announces one."""
 _EXIT_SECONDS = 2.0
 """vLLM's followers exit a moment before the leader of a drained replica has sent its last replies."""
@@ -101,7 +101,7 @@ def _lead(pod: Pod, stop: threading.Event) -> int:
     with _running([*pod.command, "--node-rank=0", f"--master-addr={pod.address}"]) as server:
         while lost is None and server.poll() is None:
             time.sleep(BEAT_SECONDS)
-            heard = _exchange(followers, _STOP if draining else _READY if ready.is_set() else _STARTING)
+            heard = _exchange(followers, _STOP if draining else READY if ready.is_set() else _STARTING)
             lost = next((rank for rank, message in heard.items() if message is None), None)
             if not draining and (stop.is_set() or _STOP in heard.values()):
                 server.terminate()
@@ -132,7 +132,7 @@ def _follow(pod: Pod, stop: threading.Event) -> int:
                 raise ReplicaLostError(heard.split()[-1] if heard else 0)
             if heard == _STOP:
                 stop.set()
-            if heard == _READY:
+            if heard == READY:
                 ready.set()
             time.sleep(BEAT_SECONDS)
         return 0 if stop.is_set() else _failure(server.returncode)

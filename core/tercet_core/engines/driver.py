@@ -12,6 +12,7 @@ from typing import ClassVar, Self
 from tercet_core.engines.group import WorkerGroup
 from tercet_core.errors import FieldError, FieldPath
 from tercet_core.models.adapters import LocalAdapter
+from tercet_core.models.checkpoint import Checkpoint
 from tercet_core.models.config import ModelConfig
 from tercet_core.models.sizing import ModelSize, size_of
 from tercet_core.models.vision import takes_images
@@ -93,13 +94,16 @@ class ModelFacts:
     """A conversion of the model's vocabulary, for a server that could not read the model's own."""
     adapters: Sequence[LocalAdapter] = ()
     """One for each of the models' `adapters`."""
+    checkpoint: Checkpoint | None = None
+    """That of the first model."""
 
     @classmethod
     def read(
         cls, folders: Sequence[Path], tokenizer_dir: Path | None = None, adapters: Sequence[LocalAdapter] = ()
     ) -> Self:
-        recurrent = any(ModelConfig.read(folder).recurrent for folder in folders)
-        return cls(folders, any(map(takes_images, folders)), recurrent, tokenizer_dir, adapters)
+        configs = [ModelConfig.read(folder) for folder in folders]
+        images, recurrent = any(map(takes_images, folders)), any(it.recurrent for it in configs)
+        return cls(folders, images, recurrent, tokenizer_dir, adapters, Checkpoint.of(configs[0]))
 
 
 @dataclass(frozen=True)
@@ -167,10 +171,13 @@ class EngineDriver(ABC):
         """Raises a FieldError for an engine's argument that has no effect. The group could run with it."""
 
     def validate_config(self, config: ModelConfig) -> None:  # noqa: B027 - optional
-        """Raises an UnsupportedModelError if the engine, given this group's arguments, refuses the model."""
+        """Raises a TercetError if the engine, given this group's arguments and devices, refuses the model."""
 
     def server_inputs(self) -> ServerInputs:
         return ServerInputs()
+
+    def validate_checkpoint(self, checkpoint: Checkpoint) -> None:  # noqa: B027 - optional
+        """Raises a FieldError if the group's devices cannot divide the checkpoint, or cannot hold it."""
 
     def why_text_only(self) -> str:
         """Why the group takes no images even with a vision model. Empty if it takes them."""

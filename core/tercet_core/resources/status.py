@@ -58,6 +58,23 @@ class EngineStatus(_StatusSection):
     """Why it cannot, or on what condition it can."""
 
 
+class CheckpointStatus(_StatusSection):
+    """What decides how vLLM can divide a model between devices. A field is unset if it is not known."""
+
+    heads: int | None = None
+    """Its attention heads."""
+    kv_heads: int | None = None
+    """Its KV heads, unless it has latent attention or recurrent state."""
+    layers: int | None = None
+    """Its layers."""
+    dense: bool | None = None
+    """True if it has no experts."""
+    stored_bytes: int | None = None
+    """The size of its weights as they are stored."""
+    quantization: str | None = None
+    """The method by which it is quantised."""
+
+
 class ModelStatus(_StatusSection):
     """What a model or an adapter was resolved to."""
 
@@ -99,6 +116,8 @@ class ModelStatus(_StatusSection):
     """True if its config has a part for images."""
     recurrent: bool | None = None
     """True if it has layers with recurrent state."""
+    checkpoint: CheckpointStatus | None = None
+    """With `engine: vllm`, what its layout is checked against."""
     convert_tokenizer: bool | None = None
     """True if an init container converts its vocabulary for vLLM."""
     adapter_rank: int | None = None

@@ -7,6 +7,7 @@ credentials, and the server gets none.
 import math
 
 from tercet_core.engines.driver import EngineDriver, HttpServer, ModelFacts, WorkerPlacement
+from tercet_core.models.checkpoint import Checkpoint
 from tercet_core.resources.pool import InferencePool
 from tercet_core.resources.quantity import to_seconds
 from tercet_core.settings.process import METRICS_PORT
@@ -49,12 +50,16 @@ def server_pod(workload: Workload, driver: EngineDriver, server: HttpServer) -> 
     proxied = credentials.workers_use_tls(pool)
     host, port = (UPSTREAM_HOST, UPSTREAM_PORT) if proxied else (pods.ALL_ADDRESSES, driver.port)
     records = model_records(pool)
+    checkpoint = next((Checkpoint(**it.checkpoint.model_dump()) for it in records if it.checkpoint), None)
+    if checkpoint and driver.group.enabled:
+        driver.validate_checkpoint(checkpoint)
     facts = ModelFacts(
         folders=model_in_pod(pool),
         images=any(it.images for it in records),
         recurrent=any(it.recurrent for it in records),
         tokenizer_dir=tokenizer_in_pod(pool),
         adapters=adapters_in_pod(pool),
+        checkpoint=checkpoint,
     )
     several_pods = driver.group.spec.nodes > 1
     placement = WorkerPlacement(

@@ -1565,6 +1565,28 @@ spec:
                     recurrent:
                       description: True if it has layers with recurrent state.
                       type: boolean
+                    checkpoint:
+                      description: 'With `engine: vllm`, what its layout is checked against.'
+                      properties:
+                        heads:
+                          description: Its attention heads.
+                          type: integer
+                        kvHeads:
+                          description: Its KV heads, unless it has latent attention or recurrent state.
+                          type: integer
+                        layers:
+                          description: Its layers.
+                          type: integer
+                        dense:
+                          description: True if it has no experts.
+                          type: boolean
+                        storedBytes:
+                          description: The size of its weights as they are stored.
+                          type: integer
+                        quantization:
+                          description: The method by which it is quantised.
+                          type: string
+                      type: object
                     convertTokenizer:
                       description: True if an init container converts its vocabulary for vLLM.
                       type: boolean

@@ -13,6 +13,7 @@ from tercet_core.resources.accelerator import NVIDIA, AcceleratorClass
 from tercet_core.resources.pool import PoolSpec, WorkerSpec
 
 EXTRA = "kv_connector_extra_config"
+FP8_ARGUMENT = "--quantization=fp8"
 _DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32"}
 _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 _RESERVED_KEYS = {"kv_role": "it follows from the role", "engine_id": "each server needs its own"}
@@ -65,7 +66,7 @@ def _manifest_arguments(pool: PoolSpec, spec: WorkerSpec) -> Iterator[str]:
     if dtype := _DTYPES.get(spec.kv_cache.format) or _DTYPES.get(weights):
         yield f"--dtype={dtype}"
     if weights == "fp8":
-        yield "--quantization=fp8"
+        yield FP8_ARGUMENT
     if tokens := block_size(pool, spec):
         yield f"--block-size={tokens}"
 

@@ -1,14 +1,11 @@
 """Validates a group of vLLM servers, and builds their `vllm serve` command and environment."""
 
-import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from tercet_core.engines.driver import (
-    STARTUP_SECONDS,
     EngineDriver,
     HttpServer,
     MissingImageError,
@@ -19,7 +16,8 @@ from tercet_core.engines.driver import (
     read_size,
 )
 from tercet_core.engines.group import with_group_specs, worker_groups
-from tercet_core.engines.vllm.adapters import adapter_arguments, check_adapters
+from tercet_core.engines.vllm.adapters import check_adapters
+from tercet_core.engines.vllm.command import PLUGIN_PACKAGE, drains, manifest_arguments, serve_arguments
 from tercet_core.engines.vllm.config import VllmConfig
 from tercet_core.engines.vllm.environment import (
     ADDRESS_VARIABLES,
@@ -28,29 +26,28 @@ from tercet_core.engines.vllm.environment import (
     server_environment,
 )
 from tercet_core.engines.vllm.files import server_inputs
+from tercet_core.engines.vllm.fit import check_division, check_fit, check_pair_division
 from tercet_core.engines.vllm.handoff import check_pair, pairing_digest
 from tercet_core.engines.vllm.identity import VllmIdentity
 from tercet_core.engines.vllm.ignored import refuse_ignored
-from tercet_core.engines.vllm.images import IMAGE_ARGS, why_text_only
+from tercet_core.engines.vllm.images import why_text_only
 from tercet_core.engines.vllm.kv_events import kv_events
-from tercet_core.engines.vllm.layout import replica_arguments
-from tercet_core.engines.vllm.offloading import check_warm, warm_bytes, warm_tokens, with_offloading
-from tercet_core.engines.vllm.rules import VLLM_RULES, pair_is_checked, version_of
+from tercet_core.engines.vllm.offloading import check_warm, warm_bytes, warm_tokens
+from tercet_core.engines.vllm.rules import VLLM_RULES, pair_is_checked
 from tercet_core.errors import FieldError, UnsupportedModelError, format_path
+from tercet_core.models.checkpoint import Checkpoint
 from tercet_core.models.config import ModelConfig
 from tercet_core.models.sizing import DEFAULT_CONTEXTS, MIB, ModelSize
 from tercet_core.resources.pool import InferencePool
-from tercet_core.resources.quantity import to_bytes, to_seconds
+from tercet_core.resources.quantity import to_bytes
 from tercet_core.settings.process import HTTP_PORT
 from tercet_core.settings.proxy import KEY_VARIABLE
 
-_PLUGINS = "tercet_vllm"
 _RUNTIME_BYTES_PER_DEVICE = 2048 * MIB
 _SHARED_BYTES_PER_DEVICE = 2048 * MIB
 """A server's processes pass each step's input and output through /dev/shm."""
 _MIN_KV_BYTES = 256 * MIB
 _UNKNOWN_KV_BYTES = 4096 * MIB
-_DRAINS_SINCE = (0, 18)
 
 
 class VllmDriver(EngineDriver):
@@ -61,7 +58,7 @@ class VllmDriver(EngineDriver):
     http_server = HttpServer(
         program="vllm",
         packages="vllm and nixl",
-        plugin_package=_PLUGINS,
+        plugin_package=PLUGIN_PACKAGE,
         health_path="/health",
         key_variable=KEY_VARIABLE,
         address_variables=ADDRESS_VARIABLES,
@@ -86,6 +83,7 @@ class VllmDriver(EngineDriver):
             check_pair(prefill, decode)
 
     def validate_config(self, config: ModelConfig) -> None:
+        self.validate_checkpoint(Checkpoint.of(config))
         wanted, variables = self.pool.spec.models[0].max_context, {it.name for it in self.pool.spec.env}
         extended = "--hf-overrides" in self._config.options or "VLLM_ALLOW_LONG_MAX_MODEL_LEN" in variables
         if wanted and not extended and wanted > (longest := config.vllm_context(wanted)):
@@ -93,6 +91,12 @@ class VllmDriver(EngineDriver):
                 f"maxContext is {wanted}, but {config.label} allows {longest}; "
                 "lower it, or raise max_position_embeddings with --hf-overrides"
             )
+
+    def validate_checkpoint(self, checkpoint: Checkpoint) -> None:
+        check_division(self._config, checkpoint)
+        check_fit(self._config, self.accelerator.spec.capabilities, checkpoint)
+        if self.group.role == "decode" and pair_is_checked(self.pool.spec):
+            check_pair_division(self._pair[0]._config, self._config, checkpoint)
 
     def server_inputs(self) -> ServerInputs:
         return server_inputs(self._config.options)
@@ -103,13 +107,15 @@ class VllmDriver(EngineDriver):
         )
 
     def command(self, placement: WorkerPlacement, sizes: ModelSizes) -> WorkerCommand:
-        drains = (version_of(self.named_image) or _DRAINS_SINCE) >= _DRAINS_SINCE
-        events = kv_events(self.pool.spec, self._config, placement)
+        pool, config, size = self.pool.spec, self._config, sizes[0]
+        identity = self._identity(size, images=placement.model_facts.images and not self.why_text_only())
+        own = serve_arguments(pool, config, placement, identity, self._kv_bytes(size))
+        events = kv_events(pool, config, placement)
         return WorkerCommand(
-            (*self._args(placement, sizes[0], drains=drains), *events.args, *self._config.args),
-            env=server_environment(self._config, placement) | events.env,
-            loopback_env=loopback_environment(on_cpu=self._config.on_cpu),
-            drains=drains,
+            (*own, *events.args, *manifest_arguments(pool, config, placement)),
+            env=server_environment(config, placement) | events.env,
+            loopback_env=loopback_environment(on_cpu=config.on_cpu),
+            drains=drains(config),
         )
 
     @property
@@ -138,7 +144,9 @@ class VllmDriver(EngineDriver):
         sizes = [read_size(folder) for folder in model_dirs]
         self.validate(sizes)
         (size,), (folder,) = sizes, model_dirs
-        if size and ModelConfig.read(folder).quantization:  # The size is that of the weights once widened.
+        checkpoint = Checkpoint.of(ModelConfig.read(folder))
+        self.validate_checkpoint(checkpoint.model_copy(update={"stored_bytes": None}))  # Any GPU serves here.
+        if size and checkpoint.quantization:  # The size is that of the weights once widened.
             size = size._replace(weight_bytes=0)
         return self.host_memory([size])
 
@@ -190,41 +198,6 @@ class VllmDriver(EngineDriver):
         """How often a replica holds the weights at most, and a default KV cache."""
         return self.group.spec.parallelism.data if self.group.spec.parallelism else 1
 
-    def _args(self, placement: WorkerPlacement, size: ModelSize | None, *, drains: bool) -> tuple[str, ...]:
-        config, (model,) = self._config, self.pool.spec.models
-        facts = placement.model_facts
-        source = str(facts.folders[0]) if facts.folders else model.source
-        transfer = self._transfer(placement)
-        kv_bytes, images = self._kv_bytes(size), facts.images and not self.why_text_only()
-        identity = self._identity(size, images=images)
-        options = {
-            "host": placement.host,
-            "port": placement.port,
-            "revision": None if facts.folders else model.revision,
-            "tokenizer": facts.tokenizer_dir,
-            "max-model-len": model.max_context,
-            "kv-cache-memory-bytes": kv_bytes and max(kv_bytes // self.group.spec.devices, 1),
-            "runner": {"generate": "generate", "embed": "pooling", None: None}[model.task],
-            "kv-transfer-config": json.dumps(transfer, sort_keys=True, separators=(",", ":"))
-            if transfer
-            else None,
-            "shutdown-timeout": math.ceil(to_seconds(self.pool.spec.drain_timeout)) if drains else None,
-            "generation-config": "vllm",  # The gateway has already applied the model's sampling defaults.
-            "scheduling-policy": "priority",  # Flex requests come with a lower priority.
-            "structured-outputs-config": '{"backend":"guidance"}',  # The gateway writes llguidance grammars.
-        }
-        return (
-            "serve",
-            f"./{source}" if source.startswith("-") else source,
-            *("--served-model-name", model.name, identity.to_name()),
-            *(f"--{name}={value}" for name, value in options.items() if value is not None),
-            "--enable-prompt-tokens-details",
-            "--disable-uvicorn-access-log",
-            *(IMAGE_ARGS if images else ()),
-            *adapter_arguments(model, facts.adapters, identity, config),
-            *self._replica_args(placement),
-        )
-
     def _identity(self, size: ModelSize | None, *, images: bool) -> VllmIdentity:
         shared, (model,) = self.pool.spec.vllm, self.pool.spec.models
         return VllmIdentity(
@@ -237,25 +210,6 @@ class VllmDriver(EngineDriver):
             warm_tokens=warm_tokens(self._config, size),
             images=images,
         )
-
-    def _transfer(self, placement: WorkerPlacement) -> dict[str, Any]:
-        """The value of `--kv-transfer-config`. A server with no peer needs none, and so no `nixl`."""
-        config = self._config
-        if self.pool.spec.embeds:
-            return {}
-        if not (config.has_connector or placement.older_pods):
-            return with_offloading({}, config)
-        defaults = {"kv_buffer_device": "cpu"} if config.on_cpu else {}
-        if config.on_cpu and placement.plugin_dir and config.transfer["kv_connector"] == "NixlConnector":
-            defaults["kv_connector_module_path"] = f"{_PLUGINS}.cpu_nixl"
-        return with_offloading(defaults | config.transfer, config)
-
-    def _replica_args(self, placement: WorkerPlacement) -> Iterator[str]:
-        if (layout := self._config.layout).nodes > 1:
-            ports = Ports.of(placement, layout)
-            yield from replica_arguments(layout, ports.master, ports.rpc)
-            # The ranks that have loaded wait for those that read their weights more slowly.
-            yield f"--distributed-timeout-seconds={STARTUP_SECONDS}"
 
     def _kv_bytes(self, size: ModelSize | None) -> int | None:
         """None lets vLLM fill the device. A CPU always gets a size, or vLLM would fill the whole machine."""

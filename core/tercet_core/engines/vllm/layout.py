@@ -71,15 +71,6 @@ def size_arguments(spec: WorkerSpec) -> Iterator[str]:
             yield "--enable-expert-parallel"
 
 
-def replica_arguments(layout: Layout, master_port: int, rpc_port: int) -> Iterator[str]:
-    """The arguments that all the pods of a replica share. Each pod's launcher adds its rank."""
-    yield f"--nnodes={layout.nodes}"
-    yield "--distributed-executor-backend=mp"
-    yield f"--master-port={master_port}"
-    if layout.data > 1:
-        yield f"--data-parallel-rpc-port={rpc_port}"
-
-
 def check_layout(group: WorkerGroup, layout: Layout, own: Mapping[str, Any], *, one_rank_each: bool) -> None:
     """`own` are the user's arguments. `one_rank_each` is whether a device can run only one rank."""
     spec, args = group.spec, (*group.path, "vllm", "args")
