@@ -41,7 +41,7 @@ VALUES = (
         "intel-xeon-6",
     ),
     *([], ["--seed=1"], ["other"], ["10.0.0.0/8"], ["*"]),
-    *(["IPv6"], {"cpu": "3"}, {"metadata": {"labels": {"a": "b"}}}),
+    *(["IPv6"], {"cpu": "37"}, {"metadata": {"labels": {"a": "b"}}}),
 )
 """Each field takes at least one of these, unless it has a choice of its own."""
 CREDITS = re.compile(r"capabilities\.(product|sources\.)")
