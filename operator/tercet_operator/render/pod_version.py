@@ -112,6 +112,8 @@ def refuse_newer_fields(pool: InferencePool) -> None:
         ("spec", "models", 0, "task"): spec.embeds,
         **{("spec", "models", index, "source"): scheme_of(it.source) for index, it in enumerate(spec.models)},
         ("spec", "gateway", "cors"): spec.gateway.cors.origins,
+        ("spec", "gateway", "service", "ipFamilyPolicy"): spec.gateway.service.is_dual_stack,
+        ("spec", "gateway", "service", "ipFamilies"): "IPv6" in (spec.gateway.service.ip_families or ()),
         **{(*group.path, "nodes"): group.spec.nodes > 1 for group in worker_groups(spec)},
     }
     for path, value in used.items():

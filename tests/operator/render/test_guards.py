@@ -12,6 +12,7 @@ from tercet_core.resources.accelerator import builtin_accelerators
 from tercet_core.settings.process import GRPC_PORT, MCP_PORT, METRICS_PORT, GatewaySettings
 from tercet_operator.kube.names import ALL_ROLES, labels
 from tercet_operator.render.budgets import STALL_TIMEOUT, relax_budgets
+from tercet_operator.render.pod_version import refuse_newer_fields
 from tercet_operator.render.pool import render_pool
 
 ROLES = ("prefill", "decode", "gateway")
@@ -155,6 +156,30 @@ def test_service_settings_reach_the_service_alone_and_cannot_take_our_labels():
 def test_a_service_setting_that_its_type_ignores_is_refused(service):
     with pytest.raises(ManifestError, match="need the type"):
         render("Service", gateway={"service": service})
+
+
+@pytest.mark.parametrize(
+    "service",
+    [
+        {"ipFamilyPolicy": "PreferDualStack"},
+        {"ipFamilies": ["IPv6"]},
+        {"ipFamilyPolicy": "RequireDualStack", "ipFamilies": ["IPv6", "IPv4"]},
+    ],
+)
+def test_the_service_can_have_ipv6_unless_the_pools_image_does_not_listen_there(service):
+    assert service.items() <= render("Service", gateway={"service": service})["gateway"]["spec"].items()
+    spec = {"models": [{"name": "m", "source": "a/b"}], "gateway": {"service": service}}
+    older = parse_pool({"metadata": {"name": "a"}, "spec": spec, "status": {"image": "old", "podVersion": 2}})
+    with pytest.raises(ManifestError, match=r"service\.ipFamil.*too old"):
+        refuse_newer_fields(older)
+
+
+@pytest.mark.parametrize(
+    ("policy", "first"), [(None, "IPv6"), ("SingleStack", "IPv6"), ("PreferDualStack", "IPv4")]
+)
+def test_two_families_must_differ_and_be_allowed(policy, first):
+    with pytest.raises(ManifestError, match="two ipFamilies"):
+        render("Service", gateway={"service": {"ipFamilyPolicy": policy, "ipFamilies": [first, "IPv4"]}})
 
 
 @pytest.mark.parametrize("role", ROLES)
