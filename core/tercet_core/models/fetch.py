@@ -14,6 +14,7 @@ from pydantic import Field
 from tercet_core.errors import EmptyCacheError, UnsupportedModelError
 from tercet_core.models.adapters import copy_adapter, fetch_adapter
 from tercet_core.models.backend_features import BUILT_IN_FEATURES, require_features
+from tercet_core.models.checkpoint import Checkpoint
 from tercet_core.models.config import ModelConfig
 from tercet_core.models.engine_shape import derive_shape
 from tercet_core.models.files import commit_of, fetch_model, list_files, weight_files
@@ -71,6 +72,8 @@ class FetchedModel(Settings):
     convert_tokenizer: bool | None = None
     """Whether vLLM needs a converted copy of its vocabulary."""
     adapter_rank: int | None = None
+    checkpoint: Checkpoint | None = None
+    """Only for third-party servers, which have one model."""
 
 
 class FetchReport(Settings):
@@ -145,4 +148,5 @@ def _resolve(model: ModelSettings, settings: FetchSettings) -> FetchedModel:
         images=takes_images(folder) or None,
         recurrent=bool(config.recurrent) or None,
         convert_tokenizer=needs_conversion(folder, seen) or None,
+        checkpoint=None if settings.server_files is None else Checkpoint.of(config),
     )

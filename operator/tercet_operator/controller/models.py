@@ -17,7 +17,7 @@ from tercet_core.models.sizing import ModelSize
 from tercet_core.models.stores.transfer import format_bytes
 from tercet_core.resources.accelerator import Accelerators
 from tercet_core.resources.pool import InferencePool, ModelSource
-from tercet_core.resources.status import ModelStatus
+from tercet_core.resources.status import CheckpointStatus, ModelStatus
 from tercet_core.settings.reports import DownloadProgress
 from tercet_operator.controller.owned import OwnedObjects
 from tercet_operator.kube import names
@@ -207,6 +207,7 @@ def _record(pool: InferencePool, model: ModelSource, found: FetchedModel) -> Mod
         task=found.task if found.task == "embed" else None,
         images=found.images,
         recurrent=found.recurrent,
+        checkpoint=CheckpointStatus(**found.checkpoint.model_dump()) if found.checkpoint else None,
         convert_tokenizer=found.convert_tokenizer,
         adapter_rank=found.adapter_rank,
         weight_bytes=size and size.weight_bytes,

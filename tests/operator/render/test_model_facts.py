@@ -2,16 +2,19 @@
 
 import json
 
+import pytest
 import transformers
 
 from support.vllm_pools import vllm_manifest
 from support.vocabularies import write_kimi
 from tercet_core.engines.vllm.arguments import read_arguments
+from tercet_core.errors import FieldError
 from tercet_core.manifest import parse_pool
 from tercet_core.models.fetch import FetchSettings, fetch_all
 from tercet_core.resources.accelerator import builtin_accelerators
 from tercet_core.settings.process import SETTINGS_VARIABLE
 from tercet_gateway.text.tokenizer import ModelTokenizer
+from tercet_operator.controller.models import _record
 from tercet_operator.render.defaults import apply_defaults
 from tercet_operator.render.fetch import fetch_job
 from tercet_operator.render.pool import pod_specs, render_pool
@@ -53,3 +56,14 @@ def test_only_a_recurrent_model_gets_the_layout_that_nixl_needs():
         for container in (recurrent[role]["containers"][0], recurrent[role]["initContainers"][-1]):
             container["env"].remove({"name": "VLLM_SSM_CONV_STATE_LAYOUT", "value": "DS"})
     assert recurrent == plain and "tokenizer" not in json.dumps(plain)
+
+
+def test_the_heads_that_the_fetch_job_finds_refuse_a_layout(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"num_attention_heads": 9, "num_key_value_heads": 3}))
+    pool = parse_pool(vllm_manifest({"source": str(tmp_path)}, decode={"devices": 2}))
+    job = fetch_job(pool, pool.spec.models, CLASSES, pod_specs(render_pool(pool, CLASSES, "tercet:1")))
+    env = {it["name"]: it.get("value") for it in job["spec"]["template"]["spec"]["containers"][0]["env"]}
+    (found,) = fetch_all(FetchSettings.from_json(env[SETTINGS_VARIABLE])).models
+    status = pool.status.model_copy(update={"models": [_record(pool, pool.spec.models[0], found)]})
+    with pytest.raises(FieldError, match=r"spec.decode.devices: .* 9 heads and 3 KV heads"):
+        render_pool(pool.model_copy(update={"status": status}), CLASSES, "tercet:1")
