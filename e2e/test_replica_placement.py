@@ -15,7 +15,6 @@ from harness.story import eventually, step
 
 RACK, SIMULATED = "example.com/rack", "example.com/simulated"
 NODES = {f"zz-{rack}{index}": rack for rack in "abc" for index in (1, 2)}
-TOPOLOGY = {"pack": RACK, "spread": "kubernetes.io/hostname"}
 
 
 @pytest.fixture
@@ -26,7 +25,7 @@ def pool(here, pytestconfig):
         node["metadata"]["labels"] = {RACK: rack, SIMULATED: "true", "kubernetes.io/hostname": name}
         here.apply(node | {"status": {"capacity": room, "allocatable": room}})
     pool = Pool(here, "racks")
-    apply_pool(pool, pytestconfig.getoption("image"), topology=TOPOLOGY)
+    apply_pool(pool, pytestconfig.getoption("image"), topology={"spread": "kubernetes.io/hostname"})
     eventually(lambda: replicas(pool), 120)
     yield pool
     pool.delete()
@@ -68,7 +67,7 @@ def test_replicas_are_placed_drained_and_replaced_whole(pool):
 
     with step("each replica has two hosts of one rack"):
         where = {"nodeSelector": {SIMULATED: "true"}, "tolerations": [{"operator": "Exists"}]}
-        pool.edit(decode={"podTemplate": {"spec": where}})
+        pool.edit(decode={"topology": {"pack": RACK}, "podTemplate": {"spec": where}})
         placed(pool, 1)
         pool.edit(decode={"replicas": 2})
         found = placed(pool, 2)
