@@ -26,7 +26,7 @@ groups:
     labels:
       severity: warning
     annotations:
-      summary: '{{ $labels.namespace }}/{{ $labels.pool }} lacks {{ $value }} of its {{ $labels.role }} pods.'
+      summary: '{{ $labels.namespace }}/{{ $labels.pool }} lacks {{ $value }} of its {{ $labels.role }} replicas.'
   - alert: TercetOverloaded
     expr: sum by (namespace, pool) (rate(tercet_gateway_errors_total{code="overloaded"}[5m])) / (sum by (namespace,
       pool) (rate(tercet_gateway_errors_total{code="overloaded"}[5m])) + sum by (namespace, pool) (rate(gen_ai_server_request_duration_seconds_count{error_type=""}[5m])))

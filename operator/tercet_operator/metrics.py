@@ -15,7 +15,7 @@ _GAUGES = (
         "1 if the pool's Ready condition is true for its current spec, or else 0.",
     ),
     ("tercet_operator_pool_reason", "1, with the reason of the pool's Ready condition.", "reason"),
-    ("tercet_operator_replicas", "A role's pods that are `ready` or `wanted`.", "role", "state"),
+    ("tercet_operator_replicas", "A role's replicas that are `ready` or `wanted`.", "role", "state"),
 )
 
 

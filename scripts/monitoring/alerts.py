@@ -103,8 +103,8 @@ ALERTS = [
         f"{_replicas('wanted')} - {_replicas('ready')} > 0"
         " and on (namespace, pool) tercet_operator_pool_ready == 1",
         "15m",
-        f"{_POOL} lacks {{{{ $value }}}} of its {{{{ $labels.role }}}} pods.",
-        condition="A `Ready` pool has fewer ready pods of a role than it wants",
+        f"{_POOL} lacks {{{{ $value }}}} of its {{{{ $labels.role }}}} replicas.",
+        condition="A `Ready` pool has fewer ready replicas of a role than it wants",
         symptom="A ready pool lacks pods",
     ),
     Alert(

@@ -30,7 +30,7 @@ POOLS = [
         {"{{namespace}}/{{pool}}": ALL.highest("tercet_operator_pool_ready", by="namespace, pool")},
     ),
     Panel(
-        "Missing pods",
+        "Missing replicas",
         "Wanted but not ready.",
         "short",
         {"{{namespace}}/{{pool}}": f"sum by (namespace, pool) (clamp_min({_WANTED} - {_READY}, 0))"},

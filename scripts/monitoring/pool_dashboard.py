@@ -21,10 +21,10 @@ def _against_slo(histogram: str, objective: str) -> dict[str, str]:
 def _replicas(role: str) -> Panel:
     pods = POOL.highest("tercet_operator_replicas", f'role="{role}"', by="state")
     queries = {"{{state}}": pods}
-    description = "Pods, as the operator counts them."
+    description = "Replicas, as the operator counts them."
     if role != "gateway":
         queries["in routing"] = POOL.highest("tercet_gateway_workers", f'role="{role}"')
-        description = "Pods as the operator counts them, and workers that gateways send requests to."
+        description = "Replicas as the operator counts them, and workers that gateways send requests to."
     return Panel(f"{role.capitalize()} replicas", description, "short", queries)
 
 

@@ -20,7 +20,7 @@ class RoleSpec(Section):
     """The pods of one role: their number, image, resources and template."""
 
     replicas: int | None = Field(None, ge=1, le=MAX_REPLICAS)
-    """How many pods to run. Unset: 1 at first, and you may scale the Deployment."""
+    """How many replicas to run. Unset: 1 at first, and you may scale the role yourself."""
     image: Image | None = None
     """The container image. Unset: for prefill and decode, their class's if it names one; else the pool's."""
     resources: ResourceRequirements | None = None

@@ -27,11 +27,11 @@ class AutoscaleSpec(Section):
     """The bounds of a role's autoscaling."""
 
     min: int = Field(1, ge=0, le=MAX_REPLICAS)
-    """The fewest pods. With 0, idle prefill or decode stops, and a request wakes it. Tools need 1."""
+    """The fewest replicas. With 0, idle prefill or decode stops, and a request wakes it. Tools need 1."""
     max: int = Field(ge=1, le=MAX_REPLICAS)
-    """The most pods."""
+    """The most replicas."""
     scale_down_after: Duration = "5m"
-    """How long the load must fit fewer pods before any is removed."""
+    """How long the load must fit fewer replicas before any is removed."""
 
     rules = (
         ValidationRule("min must not be more than max", "self.min <= self.max", lambda it: it.min <= it.max),

@@ -25,7 +25,8 @@ _REGROUP_TIME = timedelta(minutes=2)
 _PLACEMENT_TIME = STALL_TIMEOUT + timedelta(minutes=5)
 """How long a replica may hold some nodes while it waits for the rest. A node drain is let through first."""
 _PEER_LOST = "of this replica was lost"
-"""A launcher's last words when another pod has failed."""
+"""Part of a launcher's last line when another pod has failed."""
+_UNREADY = 4, "is not ready"
 
 
 class Phase(IntEnum):
@@ -96,9 +97,11 @@ class Replica:
         return None
 
     def fault(self, group: str, accelerator: AcceleratorClass | None) -> ReadyCondition | None:
-        """What is wrong with a pod. One pod's failure ends them all, so the others' exits come last."""
+        """What is wrong with a pod. One pod's failure ends them all, and the others' exits say little."""
         faults = [diagnose(f"{group}: pod {_name(pod)}", [pod], accelerator) for pod in self.pods]
-        return most_urgent(sorted((it for it in faults if it), key=lambda it: _PEER_LOST in it.message))
+        own = [it for it in faults if it and _PEER_LOST not in it.message]
+        all_run = not self.missing and min(_progress(pod) for pod in self.pods) >= _UNREADY
+        return most_urgent(own or (faults if all_run else ()))
 
     def waits_for(self) -> str:
         """The pod that is furthest from ready. Followers are ready only after the leader, which is first."""
@@ -163,8 +166,9 @@ class GroupState:
         # A replica that is stopping may be about to make the room that another waits for.
         making_room = Phase.STOPPING in (*(phase for _, phase in self.phases), *self.single_phases)
         faults = (it.fault(group, accelerator) for it in unready if not making_room or it.is_placed)
-        reason = Reason.ROLLING_OUT if self.counts.outdated else Reason.PODS_NOT_READY
-        return most_urgent([*faults, ReadyCondition(reason, f"{group}: {unready[0].waits_for()}")])
+        return most_urgent(
+            [*faults, ReadyCondition(Reason.PODS_NOT_READY, f"{group}: {unready[0].waits_for()}")]
+        )
 
 
 def replicas_of(group: str, objects: Iterable[CachedObject]) -> list[Replica]:
@@ -219,4 +223,4 @@ def _progress(pod: Object) -> tuple[int, str]:
     # Only the node's controller marks a pod unready without its containers.
     silent = condition_of(pod, "ContainersReady").get("status") == "True"
     gated = condition_of(pod, "Ready").get("reason") == "ReadinessGatesNotReady"
-    return (3, "is on a node that does not answer") if silent and not gated else (4, "is not ready")
+    return (3, "is on a node that does not answer") if silent and not gated else _UNREADY

@@ -73,7 +73,7 @@ tests:
         eval_time: 20m
         exp_alerts:
           - exp_labels: {severity: warning, namespace: "n", pool: bad, role: decode}
-            exp_annotations: {summary: n/bad lacks 2 of its decode pods.}
+            exp_annotations: {summary: n/bad lacks 2 of its decode replicas.}
 
   - name: lasting overload counts, and a burst or a tenant at its own cap does not
     interval: 1m

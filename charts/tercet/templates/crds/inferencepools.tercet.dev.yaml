@@ -548,18 +548,18 @@ spec:
                     properties:
                       min:
                         default: 1
-                        description: The fewest pods. With 0, idle prefill or decode stops, and a request wakes it. Tools need 1.
+                        description: The fewest replicas. With 0, idle prefill or decode stops, and a request wakes it. Tools need 1.
                         maximum: 10000
                         minimum: 0
                         type: integer
                       max:
-                        description: The most pods.
+                        description: The most replicas.
                         maximum: 10000
                         minimum: 1
                         type: integer
                       scaleDownAfter:
                         default: 5m
-                        description: How long the load must fit fewer pods before any is removed.
+                        description: How long the load must fit fewer replicas before any is removed.
                         maxLength: 32
                         pattern: ^([1-9][0-9]{0,5}(\.[0-9]+)?|0\.0*[1-9][0-9]*)(ms|s|m|h)([0-9]{1,6}(ms|s|m|h))*$
                         type: string
@@ -605,7 +605,7 @@ spec:
                 description: The workers that write tokens.
                 properties:
                   replicas:
-                    description: 'How many pods to run. Unset: 1 at first, and you may scale the Deployment.'
+                    description: 'How many replicas to run. Unset: 1 at first, and you may scale the role yourself.'
                     maximum: 10000
                     minimum: 1
                     type: integer
@@ -766,18 +766,18 @@ spec:
                     properties:
                       min:
                         default: 1
-                        description: The fewest pods. With 0, idle prefill or decode stops, and a request wakes it. Tools need 1.
+                        description: The fewest replicas. With 0, idle prefill or decode stops, and a request wakes it. Tools need 1.
                         maximum: 10000
                         minimum: 0
                         type: integer
                       max:
-                        description: The most pods.
+                        description: The most replicas.
                         maximum: 10000
                         minimum: 1
                         type: integer
                       scaleDownAfter:
                         default: 5m
-                        description: How long the load must fit fewer pods before any is removed.
+                        description: How long the load must fit fewer replicas before any is removed.
                         maxLength: 32
                         pattern: ^([1-9][0-9]{0,5}(\.[0-9]+)?|0\.0*[1-9][0-9]*)(ms|s|m|h)([0-9]{1,6}(ms|s|m|h))*$
                         type: string
@@ -823,7 +823,7 @@ spec:
                 description: 'The workers that run the model''s tool calls. Unset: none.'
                 properties:
                   replicas:
-                    description: 'How many pods to run. Unset: 1 at first, and you may scale the Deployment.'
+                    description: 'How many replicas to run. Unset: 1 at first, and you may scale the role yourself.'
                     maximum: 10000
                     minimum: 1
                     type: integer
@@ -1133,18 +1133,18 @@ spec:
                     properties:
                       min:
                         default: 1
-                        description: The fewest pods. With 0, idle prefill or decode stops, and a request wakes it. Tools need 1.
+                        description: The fewest replicas. With 0, idle prefill or decode stops, and a request wakes it. Tools need 1.
                         maximum: 10000
                         minimum: 0
                         type: integer
                       max:
-                        description: The most pods.
+                        description: The most replicas.
                         maximum: 10000
                         minimum: 1
                         type: integer
                       scaleDownAfter:
                         default: 5m
-                        description: How long the load must fit fewer pods before any is removed.
+                        description: How long the load must fit fewer replicas before any is removed.
                         maxLength: 32
                         pattern: ^([1-9][0-9]{0,5}(\.[0-9]+)?|0\.0*[1-9][0-9]*)(ms|s|m|h)([0-9]{1,6}(ms|s|m|h))*$
                         type: string
@@ -1173,7 +1173,7 @@ spec:
                 description: The HTTP servers that clients talk to.
                 properties:
                   replicas:
-                    description: 'How many pods to run. Unset: 1 at first, and you may scale the Deployment.'
+                    description: 'How many replicas to run. Unset: 1 at first, and you may scale the role yourself.'
                     maximum: 10000
                     minimum: 1
                     type: integer
