@@ -568,7 +568,7 @@ spec:
                     - message: min must not be more than max
                       rule: self.min <= self.max
                   surge:
-                    description: 'Whether a new replica starts before an old one stops. Unset: if it needs no device or cold claim.'
+                    description: 'Whether a new replica starts before an old one stops. Unset: if they share no device, port or claim.'
                     type: boolean
                   vllm:
                     description: 'With `engine: vllm`, settings that add to or override the pool''s `vllm`.'
@@ -786,7 +786,7 @@ spec:
                     - message: min must not be more than max
                       rule: self.min <= self.max
                   surge:
-                    description: 'Whether a new replica starts before an old one stops. Unset: if it needs no device or cold claim.'
+                    description: 'Whether a new replica starts before an old one stops. Unset: if they share no device, port or claim.'
                     type: boolean
                   vllm:
                     description: 'With `engine: vllm`, settings that add to or override the pool''s `vllm`.'

@@ -126,6 +126,8 @@ class WorkerPlacement:
 
     Their folder exists, only this user can enter it, and they are short enough for a socket.
     """
+    shares_network: bool = False
+    """Others' programs reach its loopback, so with `plugin_dir` it must demand its key on every route."""
     older_pods: bool = False
     """The pool keeps the pods of an earlier release, so its command must not change."""
 

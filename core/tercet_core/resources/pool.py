@@ -171,7 +171,7 @@ class WorkerSpec(RoleSpec):
     autoscale: AutoscaleSpec | None = None
     """Let the operator choose the number of replicas, to meet `slo`."""
     surge: bool | None = None
-    """Whether a new replica starts before an old one stops. Unset: if it needs no device or cold claim."""
+    """Whether a new replica starts before an old one stops. Unset: if they share no device, port or claim."""
     vllm: VllmOptions | None = None
     """With `engine: vllm`, settings that add to or override the pool's `vllm`."""
 

@@ -7,16 +7,20 @@ A claim is mounted whole, and the worker creates its own folder in it. A folder 
 import math
 from pathlib import Path
 
+from tercet_core.engines.driver import EngineDriver
 from tercet_core.engines.group import WorkerGroup
 from tercet_core.errors import FieldError
 from tercet_core.models.sizing import MIB
 from tercet_core.resources.pool import InferencePool, WorkerSpec
 from tercet_core.resources.quantity import to_bytes
+from tercet_core.settings.sources import claim_of, is_path
 from tercet_operator.kube import names
 from tercet_operator.kube.kinds import Object
 from tercet_operator.render import pods
-from tercet_operator.render.defaults import model_sizes
+from tercet_operator.render.defaults import model_records, model_sizes
 from tercet_operator.render.isolation import MODELS_VOLUME
+from tercet_operator.render.pod_version import pod_features
+from tercet_operator.render.requests import host_needs
 from tercet_operator.render.workloads import Workload, mebibytes
 
 COLD_VOLUME = "cold-kv"
@@ -52,10 +56,13 @@ def has_own_cold_claim(pod: Object) -> bool:
     return "persistentVolumeClaim" in _volumes(pod).get(COLD_VOLUME, {})
 
 
-def request_disk(pod: Object, workload: Workload, needed: int, filled_by: str) -> None:
-    """Requests ephemeral storage, unless the `podTemplate` that is merged into `pod` has set an amount."""
+def request_disk(pod: Object, workload: Workload, needed: int, filled_by: str, estimated: int = 0) -> None:
+    """Requests ephemeral storage, unless the `podTemplate` that is merged into `pod` has set an amount.
+
+    A limit below `needed` is refused. `estimated` only adds to the request.
+    """
     main = next((it for it in pod.get("containers", ()) if it["name"] == workload.role), None)
-    if not needed or main is None:
+    if not needed + estimated or main is None:
         return
     resources = main.setdefault("resources", {})
     match resources:
@@ -68,9 +75,9 @@ def request_disk(pod: Object, workload: Workload, needed: int, filled_by: str) -
                     f"set it to {mebibytes(needed)} or more",
                 )
         case {"requests": dict(requests)}:
-            requests.setdefault(_STORAGE, mebibytes(needed))
+            requests.setdefault(_STORAGE, mebibytes(needed + estimated))
         case _:
-            resources.setdefault("requests", {_STORAGE: mebibytes(needed)})
+            resources.setdefault("requests", {_STORAGE: mebibytes(needed + estimated)})
 
 
 def volumes_on_node(pod: Object) -> set[str]:
@@ -78,7 +85,26 @@ def volumes_on_node(pod: Object) -> set[str]:
     return {name for name, it in sources.items() if isinstance(it, dict) and not it.get("medium")}
 
 
-def node_disk_bytes(pod: Object, pool: InferencePool, spec: WorkerSpec) -> int:
+def request_worker_disk(pod: Object, workload: Workload, driver: EngineDriver) -> None:
+    pool, on_node = driver.pool, volumes_on_node(pod)
+    needed = _node_disk_bytes(pod, pool, driver.group.spec)
+    estimated = host_needs(driver).cache_bytes if "tmp" in on_node else 0
+    counts_downloads = MODELS_VOLUME in on_node and not needed and pod_features(pool).requests_host_needs
+    if counts_downloads and (downloads := _download_bytes(pool)):
+        estimated += _with_slack(downloads)
+    request_disk(pod, workload, needed, "the cold tier or the weights", estimated)
+
+
+def _download_bytes(pool: InferencePool) -> int:
+    """Where only a model's size at 16 bits is known, that stands for the size of its files."""
+    return sum(
+        (record.checkpoint and record.checkpoint.stored_bytes) or record.weight_bytes or 0
+        for record in model_records(pool)
+        if not (is_path(record.source) or claim_of(record.source))
+    )
+
+
+def _node_disk_bytes(pod: Object, pool: InferencePool, spec: WorkerSpec) -> int:
     """What a worker stores on the node: its cold tier and packed weights and, with either, downloads."""
     on_node = volumes_on_node(pod)
     sizes = [(model, size) for model, size in zip(pool.spec.models, model_sizes(pool), strict=True) if size]
@@ -88,7 +114,7 @@ def node_disk_bytes(pod: Object, pool: InferencePool, spec: WorkerSpec) -> int:
     if spec.weight_memory is not None and PACKED_VOLUME in on_node:
         needs.append(sum(size.weight_bytes_in(model.weights) for model, size in sizes))
     if needs and MODELS_VOLUME in on_node:
-        needs.append(sum(size.weight_bytes for _, size in sizes))
+        needs.append(sum(size.weight_bytes for model, size in sizes if not claim_of(model.source)))
     return sum(map(_with_slack, needs))
 
 

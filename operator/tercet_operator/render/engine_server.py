@@ -31,6 +31,7 @@ from tercet_operator.render.fetchers import (
     server_writes_models,
     tokenizer_in_pod,
 )
+from tercet_operator.render.host_network import uses_host_network
 from tercet_operator.render.plugins import add_plugins, plugins_in_pod
 from tercet_operator.render.pod_version import pod_features
 from tercet_operator.render.workloads import Workload
@@ -68,6 +69,7 @@ def server_pod(workload: Workload, driver: EngineDriver, server: HttpServer) -> 
         model_facts=facts,
         plugin_dir=plugins_in_pod(workload, needed=several_pods),
         runtime_prefix="/tmp/tercet-",
+        shares_network=uses_host_network(workload.spec),
         older_pods=not pod_features(pool).launches_servers,
     )
     command = driver.command(placement, model_sizes(pool))

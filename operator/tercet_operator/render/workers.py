@@ -32,8 +32,7 @@ def worker_objects(workload: Workload, driver: EngineDriver) -> list[Object]:
     if server:
         add_tokenizer_fetcher(workload, merged)
         add_model_fetcher(workload, driver, merged)
-    needed = disks.node_disk_bytes(merged, driver.pool, driver.group.spec)
-    disks.request_disk(merged, workload, needed, "the cold tier or the weights")
+    disks.request_worker_disk(merged, workload, driver)
     # An HTTP server's port is targeted by number, because its name depends on whether the pod has the proxy.
     target = driver.port if server else driver.port_name
     # Headless, because gateways choose a pod themselves. A cluster IP would send all their calls to one.
@@ -99,10 +98,11 @@ def _add_hardware(driver: EngineDriver, pod: Object) -> None:
 def _can_surge(pod: Object) -> bool:
     """Whether a new pod can start before an old one stops.
 
-    It would wait for ever if there is no device to spare, or if its claim can be on only one node at a time.
+    It would wait for ever if there is no device to spare, if it needs the old one's ports on the node, or if
+    its claim can be on only one node at a time.
     """
     has_device = pod.get("resourceClaims") or any(map(_has_device, pod["containers"]))
-    return not has_device and not disks.has_own_cold_claim(pod)
+    return not (has_device or pod.get("hostNetwork") or disks.has_own_cold_claim(pod))
 
 
 def _has_device(container: Object) -> bool:

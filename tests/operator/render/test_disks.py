@@ -84,7 +84,7 @@ def test_each_pool_and_role_has_its_own_folder_in_the_root_of_a_claim():
             worker = pod(role, name=name, **dict.fromkeys(WORKER_ROLES, cold(claimName="kv")))
             volume, folder = volume_of(worker, settings(worker).cold_dir)
             assert volume["persistentVolumeClaim"] == {"claimName": "kv"}
-            assert (folder.parent, claims(worker), requested(worker)) == (Path(), ["kv"], 0)
+            assert (folder.parent, claims(worker), requested(worker)) == (Path(), ["kv"], requested(pod()))
             folders.add(folder)
     assert len(folders) == 6
 
@@ -121,7 +121,7 @@ def test_the_grace_period_covers_the_flush_and_the_memory_request_the_warm_tier(
 @pytest.mark.parametrize("source", [{"hostPath": {"path": "/nvme"}}, {"emptyDir": {"medium": "Memory"}}])
 def test_a_volume_that_the_template_puts_elsewhere_needs_no_request(source):
     template = {"spec": {"volumes": [{"name": "cold-kv", **source}]}}
-    assert requested(pod(decode=cold() | {"podTemplate": template})) == 0
+    assert requested(pod(decode=cold() | {"podTemplate": template})) == requested(pod())
 
 
 @pytest.mark.parametrize("in_template", [False, True])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.rendering import OLDER, objects, pods, pool_of
+from support.rendering import OLDER, objects, of_kind, pods, pool_of
 from tercet_core.errors import FieldError
 from tercet_operator.status.conditions import pod_network_condition
 
@@ -40,3 +40,17 @@ def test_the_status_says_what_is_exposed(spec, words, warns):
     assert (condition.holds, condition.warns) == (False, warns)
     assert [it for it in words if it not in condition.message] == []
     assert pod_network_condition(pool_of()).holds
+
+
+def test_a_worker_stops_before_its_replacement_needs_its_ports():
+    found = of_kind("Deployment", decode=HOST)
+    surge = {role: it["spec"]["strategy"]["rollingUpdate"]["maxSurge"] for role, it in found.items()}
+    assert (surge["decode"], surge["prefill"]) == (0, "25%")
+
+
+def test_vllm_demands_its_key_on_every_route_there():
+    def guarded(**spec):
+        found = pods(engine="vllm", decode=HOST, **NO_POLICY, **spec)
+        return [role for role, it in found.items() if "ApiKeyMiddleware" in str(it["containers"][0]["args"])]
+
+    assert (guarded(), guarded(status=OLDER)) == (["decode"], [])

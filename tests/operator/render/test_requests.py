@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.rendering import OLDER, classes, on, pods
+from support.rendering import MODEL, OLDER, classes, on, pods
 from tercet_core.resources.quantity import to_bytes
 
 GIB = 1 << 30
@@ -61,3 +61,31 @@ def test_no_default_is_above_what_a_user_gives(resource, role):
         prefill={"replicas": 0},
     )
     assert asked.get(resource) in (given, None, "100m")
+
+
+def disk(source="owner/model", status=None, **spec):
+    """In GiB, for a model of 100 GiB at 16 bits that is stored in 50."""
+    model = MODEL | {"source": source}
+    record = {"weightBytes": 100 * GIB, "kvBytesPerToken": 1024, "maxContext": 1024}
+    record["checkpoint"] = {"storedBytes": 50 * GIB}
+    status = {"models": [model | record], **(status or {})}
+    spec = {"engine": "vllm", **on("nvidia-h200", devices=8), **spec}
+    return to_bytes(requests(models=[model], status=status, **spec).get("ephemeral-storage", "0")) / GIB
+
+
+def test_a_worker_requests_disk_for_its_caches_and_for_what_it_downloads_there():
+    assert disk(modelCache={"claimName": "models"}) == disk("/models/m") == disk("pvc://models/m") == 10
+    assert 10 + 50 < disk() < 10 + 60
+    assert 50 < disk(**on("cpu")) < 60
+    assert disk(status=OLDER) == 0
+
+
+def test_volumes_and_amounts_that_a_user_gives_replace_the_request_for_disk():
+    def template(**spec):
+        return {"podTemplate": {"spec": spec}}
+
+    elsewhere = [{"name": name, "hostPath": {"path": f"/nvme/{name}"}} for name in ("tmp", "models")]
+    assert disk(**template(volumes=elsewhere)) == 0
+    for section, asked in (("requests", 1), ("limits", 0)):
+        resources = {section: {"ephemeral-storage": "1Gi"}}
+        assert disk(**template(containers=[{"name": "main", "resources": resources}])) == asked

@@ -46,6 +46,7 @@ from tercet_core.settings.proxy import KEY_VARIABLE
 _RUNTIME_BYTES_PER_DEVICE = 2048 * MIB
 _SHARED_BYTES_PER_DEVICE = 2048 * MIB
 """A server's processes pass each step's input and output through /dev/shm."""
+_DEMAND_KEY = "--middleware=tercet_vllm.api_key.ApiKeyMiddleware"
 _MIN_KV_BYTES = 256 * MIB
 _UNKNOWN_KV_BYTES = 4096 * MIB
 
@@ -111,8 +112,9 @@ class VllmDriver(EngineDriver):
         identity = self._identity(size, images=placement.model_facts.images and not self.why_text_only())
         own = serve_arguments(pool, config, placement, identity, self._kv_bytes(size))
         events = kv_events(pool, config, placement)
+        guard = [_DEMAND_KEY] if placement.plugin_dir and placement.shares_network else []
         return WorkerCommand(
-            (*own, *events.args, *manifest_arguments(pool, config, placement)),
+            (*own, *events.args, *guard, *manifest_arguments(pool, config, placement)),
             env=server_environment(config, placement) | events.env,
             loopback_env=loopback_environment(on_cpu=config.on_cpu),
             drains=drains(config),
