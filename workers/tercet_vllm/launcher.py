@@ -15,6 +15,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from tercet_vllm import health
 from tercet_vllm.heartbeats import BEAT_SECONDS, READY, Link, connect_to_leader, wait_for_followers
@@ -58,6 +59,7 @@ def launch(command: Sequence[str]) -> int:
     parser.add_argument("--port", type=int)
     options, _ = parser.parse_known_args(command)
     _share_cpus()
+    _free_shared_memory()
     try:
         require_unchanged(command)
         if "TERCET_NODE_RANK" not in os.environ:
@@ -91,6 +93,14 @@ def _share_cpus() -> None:
     if ranks := int(os.environ.get("TERCET_CPU_RANKS", 0)):
         cpus = min(len(os.sched_getaffinity(0)), int(os.environ["TERCET_CPU_LIMIT"]))
         os.environ.setdefault("OMP_NUM_THREADS", str(max(cpus // ranks, 1)))
+
+
+def _free_shared_memory() -> None:
+    """A killed server leaves its message queues behind. A pod's /dev/shm outlives it, and would fill up."""
+    if folder := os.environ.get("TERCET_OWN_SHM"):
+        for segment in Path(folder).glob("psm_*"):
+            with suppress(OSError):
+                segment.unlink()
 
 
 def _lead(pod: Pod, stop: threading.Event) -> int:

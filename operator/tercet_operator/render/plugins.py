@@ -12,6 +12,7 @@ from tercet_operator.render.workloads import Workload
 PLUGINS = "tercet-plugins"
 """The name of the volume, and of the init container that fills it."""
 _FOLDER = Path("/var/lib/tercet/plugins")
+_SHARED_MEMORY = "/dev/shm"
 _RESOURCES = {"cpu": "200m", "memory": "128Mi"}
 _INHERITED = ("imagePullPolicy", "securityContext", "terminationMessagePolicy")
 
@@ -43,3 +44,12 @@ def add_plugins(workload: Workload, server: HttpServer, pod: Object) -> None:
         "volumeMounts": [{"name": PLUGINS, "mountPath": str(_FOLDER)}],
     }
     pod["initContainers"] = [*pod.get("initContainers", ()), copier]
+
+
+def mark_own_shared_memory(workload: Workload, pod: Object) -> None:
+    """Lets the launcher clean /dev/shm, unless the merged `pod` shares it with other pods."""
+    own = [volume["name"] for volume in pod.get("volumes", ()) if "emptyDir" in volume]
+    for main in (it for it in pod["containers"] if it["name"] == workload.role):
+        mounts = {mount["mountPath"]: mount.get("name") for mount in main.get("volumeMounts", ())}
+        if str(_FOLDER) in mounts and mounts.get(_SHARED_MEMORY) in own:
+            main["env"] = [*main.get("env", ()), {"name": "TERCET_OWN_SHM", "value": _SHARED_MEMORY}]

@@ -12,6 +12,7 @@ from tercet_operator.render.device_claims import add_claim, claim_template
 from tercet_operator.render.engine_server import server_pod
 from tercet_operator.render.fetchers import add_model_fetcher, add_tokenizer_fetcher
 from tercet_operator.render.network import network_policies, worker_ingress
+from tercet_operator.render.plugins import mark_own_shared_memory
 from tercet_operator.render.source_claims import mount_source_claims
 from tercet_operator.render.workloads import Workload, deployment, mebibytes, pod_template, service
 
@@ -32,6 +33,7 @@ def worker_objects(workload: Workload, driver: EngineDriver) -> list[Object]:
     if server:
         add_tokenizer_fetcher(workload, merged)
         add_model_fetcher(workload, driver, merged)
+        mark_own_shared_memory(workload, merged)
     disks.request_worker_disk(merged, workload, driver)
     # An HTTP server's port is targeted by number, because its name depends on whether the pod has the proxy.
     target = driver.port if server else driver.port_name

@@ -168,3 +168,12 @@ def test_a_single_server_takes_the_launchers_place_with_its_share_of_the_cpus(re
 def test_a_missing_program_is_named(replica):
     replica.start(None, program=("no-such-vllm",))
     assert replica.end_of(None) == (127, "error: there is no program no-such-vllm")
+
+
+def test_a_restart_frees_the_shared_memory_of_the_server_that_was_killed(replica, tmp_path):
+    (shm := tmp_path / "shm").mkdir()
+    for name in ("psm_0120ff89", "a-sidecars-file"):
+        (shm / name).touch()
+    replica.start(None, TERCET_OWN_SHM=shm)
+    replica.server(0)
+    assert [it.name for it in shm.iterdir()] == ["a-sidecars-file"]
