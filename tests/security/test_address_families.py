@@ -8,7 +8,8 @@ import pytest
 import trustme
 from aiohttp import web
 
-from gateway.harness import http
+from gateway.clients.test_vllm import Double, answer, listening
+from gateway.harness import gateway_inside, http
 from security.test_transports import trust
 from security.test_worker_authentication import ACCEPT, CALL
 from support.members import mount_certificate
@@ -19,8 +20,11 @@ from tercet_core.engines.driver import WorkerPlacement
 from tercet_core.engines.registry import drivers_for
 from tercet_core.manifest import parse_pool
 from tercet_core.resources.accelerator import builtin_accelerators
+from tercet_core.settings.process import StaticWorkers
+from tercet_core.settings.proxy import ProxySettings
 from tercet_core.settings.reports import LOAD_PATH
 from tercet_gateway.http.connections import listen
+from tercet_gateway.vllm_proxy import serving_proxy
 from tercet_vllm.launcher import with_pod_family
 
 KEY = secrets.token_hex(16)
@@ -90,6 +94,21 @@ def test_a_pool_hands_over_and_runs_tools_with_mutual_tls(models, tmp_path, host
         for it in workers:
             assert "tercet_" in http.get(f"http://{host}:{it.settings.metrics_port}/metrics").text
             assert answers(host.strip("[]"), it.settings.trust.health_port)
+
+
+@needs_ipv6
+async def test_a_gateway_reaches_vllm_through_its_proxy_on_ipv6(models, tmp_path):
+    member, vllm = trust(mount_certificate(tmp_path / "tls", trustme.CA()), KEY), Double(answer)
+    ports = {"port": free_port(), "metrics_port": free_port(), "vllm_port": vllm.port}
+    workers = StaticWorkers(decode=[f"[::1]:{ports['port']}"])
+    async with (
+        listening(vllm),
+        serving_proxy(ProxySettings(pool="test", host="0.0.0.0", trust=member, **ports), ""),
+        gateway_inside(workers, models, engine="vllm", trust=member) as inside,
+    ):
+        await inside.ready()
+        assert (await inside.complete([5], max_tokens=2)).status_code == 200
+        assert answers("::1", ports["metrics_port"])
 
 
 @needs_ipv6
