@@ -26,7 +26,7 @@ class Reason(StrEnum):
     """That role's first pod is starting. If the pod fails, the pool stops being ready."""
 
     FETCHING_MODELS = "FetchingModels"
-    """The fetch Job is running. No pod is replaced until it has finished.
+    """The fetch Job is running, and the message has its progress. No pod is replaced until it has finished.
 
     Wait.
     """
@@ -135,9 +135,9 @@ class Reason(StrEnum):
     Build or name the image that the message says.
     """
     MODEL_NOT_FOUND = "ModelNotFound"
-    """No such model, revision or folder; no access; no network; or a claim that cannot be written.
+    """No such model, revision or folder; files that changed; no access or network; a full or read-only claim.
 
-    Correct `source`, or give `HF_TOKEN` in `env`.
+    Correct `source` or `revision`, or give credentials in `env`.
     """
     UNSUPPORTED_MODEL = "UnsupportedModel"
     """A model's files are damaged, or use a feature that the engine lacks.
