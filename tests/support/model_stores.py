@@ -1,7 +1,4 @@
-"""A real S3-compatible server (SeaweedFS) and a real OCI registry (Distribution), and what fills them.
-
-It imports no other test code, so that e2e/ can use it too.
-"""
+"""A real S3-compatible server (SeaweedFS) and a real OCI registry (Distribution), and what fills them."""
 
 import gzip
 import hashlib
