@@ -116,7 +116,7 @@ def test_the_kernels_compile_for_an_h100(compiled, kv_format):
 TILE_CASES = [(80, 256, 4, "f32"), (86, 256, 4, "bf16"), (89, 32, 4, "f32"), (90, 256, 4, "f32")]
 TILE_CASES += [(100, 256, 4, "bf16"), (120, 128, 4, "f32")]
 if os.environ.get("TERCET_TEST_ALL_TILES"):
-    TILE_CASES = list(itertools.product(SHARED_KIB, (32, 64, 128, 256), (4, 64), ("bf16", "f16", "f32")))
+    TILE_CASES = list(itertools.product(SHARED_KIB, (32, 64, 128, 256), (4, 32), ("bf16", "f16", "f32")))
 
 
 @pytest.mark.parametrize(("capability", "head_size", "group", "kv_format"), TILE_CASES)
