@@ -98,8 +98,12 @@ class _RegistryAuth(httpx2.Auth):
             )
             if not answer.is_success:
                 return
-            granted = json.loads(answer.read())
-            self._header = {"Authorization": f"Bearer {granted.get('token') or granted['access_token']}"}
+            try:
+                granted = json.loads(answer.read())
+                token = granted.get("token") or granted["access_token"]
+            except (ValueError, AttributeError, KeyError):
+                raise httpx2.DecodingError("the registry's token service gave no token") from None
+            self._header = {"Authorization": f"Bearer {token}"}
         else:
             self._header = self._basic
         request.headers.update(self._header)

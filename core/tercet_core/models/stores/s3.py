@@ -35,6 +35,13 @@ _CREDENTIALS = (
     "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
     "AWS_CONTAINER_CREDENTIALS_FULL_URI",
 )
+_ENDPOINT = r"https?://([-\w.]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?(/[-\w./]*)?", "a URL such as https://host:9000"
+_WORD = "[!-~]*", "one word, with no line break after it"
+_FORMATS = {
+    **dict.fromkeys(("AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"), _ENDPOINT),
+    **dict.fromkeys(("AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION"), _WORD),
+}
+"""The library panics on any other value."""
 _ADVICE = "check AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION and AWS_ENDPOINT_URL"
 
 
@@ -44,13 +51,13 @@ def cached(model: ModelSettings) -> Snapshot | None:
 
 def download(model: ModelSettings, patterns: Sequence[str], *, progress: bool = False) -> Snapshot:
     """Downloads the matching files that the cache lacks."""
-    from obstore.exceptions import BaseError
+    from obstore import exceptions
 
     (bucket, path), cache = split_url(model.source), _cache(model)
     try:
         store = _connect(bucket)
         objects = _list(store, path)
-    except BaseError as error:
+    except exceptions.BaseError as error:
         raise ModelNotFoundError(_explain(model.source, error)) from None
     if not objects:
         raise ModelNotFoundError(f"{model.source} has no model's files; give the folder with config.json")
@@ -77,6 +84,9 @@ def _cache(model: ModelSettings) -> SourceCache:
 def _connect(bucket: str) -> "S3Store":
     from obstore.store import S3Store
 
+    for name, (pattern, advice) in _FORMATS.items():
+        if name in os.environ and not re.fullmatch(pattern, os.environ[name], re.ASCII):
+            raise ModelNotFoundError(f"{name} must be {advice}")
     # Without credentials the library asks the instance's metadata service. It does not know this variable.
     no_metadata = os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true"
     anonymous = no_metadata and not any(map(os.environ.get, _CREDENTIALS))
@@ -104,17 +114,17 @@ def _list(store: "S3Store", path: str) -> dict[str, "ObjectMeta"]:
 
 
 def _read(store: "S3Store", source: str, meta: "ObjectMeta", offset: int) -> Iterator[bytes]:
-    from obstore.exceptions import BaseError, GenericError, NotFoundError, PreconditionError
+    from obstore import exceptions
 
     options: GetOptions = {"range": {"offset": offset}}
     if meta["e_tag"]:
         options["if_match"] = meta["e_tag"]
     try:
         yield from map(bytes, store.get(meta["path"], options=options).stream(CHUNK_BYTES))
-    except (PreconditionError, NotFoundError, FileNotFoundError):
+    except (exceptions.PreconditionError, exceptions.NotFoundError, FileNotFoundError):
         raise ModelNotFoundError(f"{source} changed during its download; try again") from None
-    except BaseError as error:
-        kind = BrokenTransferError if isinstance(error, GenericError) else ModelNotFoundError
+    except exceptions.BaseError as error:
+        kind = BrokenTransferError if isinstance(error, exceptions.GenericError) else ModelNotFoundError
         raise kind(_explain(source, error)) from None
 
 
