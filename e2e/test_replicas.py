@@ -37,11 +37,12 @@ def test_no_request_fails_while_replicas_come_and_go(pool, pytestconfig):
             assert pool.wait_reason("Crashing").startswith(f"decode: pod {broken}-1: ")
             assert f"{first}-0" in listed(pool)
 
-        with step("a template that works replaces both"):
-            pool.edit(decode={"vllm": {"args": ["--seed=1"]}})
+        with step("a template that works replaces both, once the gateways can do without TLS"):
+            pool.edit(decode={"vllm": None}, mutualTls={"enabled": False})
             pool.wait_reason("Serving", seconds=120)
             (second,) = replicas(pool)
             assert second not in (first, broken)
+            pool.wait_reason("Disabled", "Encrypted")
             load.goes_on()
 
         with step("the pool goes back to a Deployment, and nothing of the replicas remains"):

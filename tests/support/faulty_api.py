@@ -44,7 +44,7 @@ class FaultyApi:
         self.hanging = set()
         """Requests for objects of these names get no answer until the name is taken out."""
         self.refusing = set()
-        """Writes to objects of these names are refused, in other words each time."""
+        """Writes to objects of these names or plurals are refused, in other words each time."""
         self.throttled = {}
         """By name, how many more requests for that object get 429."""
         self._versions = itertools.count(2)
@@ -100,7 +100,7 @@ class FaultyApi:
         if rest and self.throttled.get(rest[0]):
             self.throttled[rest[0]] -= 1
             return web.Response(status=429, text="Too many requests", headers={"Retry-After": "0"})
-        if request.method != "GET" and rest and rest[0] in self.refusing:
+        if request.method != "GET" and self.refusing.intersection([plural, *rest[:1]]):
             return _failure(422, f"refusal {len(self.requests)}")
         if request.method == "DELETE":
             return web.json_response({})  # The object stays, as one with a finalizer would.
@@ -121,6 +121,9 @@ class FaultyApi:
             return _failure(409)
         if rest[1:] == ["status"]:
             body = self.objects[plural, rest[0]] | {"status": body["status"]}
+        if plural == "services" and (old := self.objects.get((plural, *rest))):  # Patches add annotations.
+            annotations = old["metadata"].get("annotations", {}) | body["metadata"].get("annotations", {})
+            body["metadata"] = old["metadata"] | body["metadata"] | {"annotations": annotations}
         if plural == "deployments":
             body["spec"].setdefault("replicas", 1)
         return web.json_response(self.put(plural, body))

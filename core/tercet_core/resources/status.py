@@ -31,12 +31,12 @@ class PoolCondition(_StatusSection):
 
 
 class RoleStatus(_StatusSection):
-    """A role's pod counts."""
+    """A role's counts of replicas."""
 
     ready: int
-    """Pods that are ready."""
+    """Replicas whose pods are all ready."""
     wanted: int
-    """Pods that are desired."""
+    """Replicas that are desired."""
     summary: str
     """Both, as `kubectl get` shows them: `1/2`."""
 
@@ -190,9 +190,9 @@ class PoolStatus(_StatusSection):
     models: list[ModelStatus] = Field(default_factory=list)
     """Each model's commit, formats and sizes. An earlier spec's models stay until the pool is ready."""
     prefill: RoleStatus | None = None
-    """Prefill's pods."""
+    """Prefill's replicas."""
     decode: RoleStatus | None = None
-    """Decode's pods."""
+    """Decode's replicas."""
     tools: RoleStatus | None = None
     """The tool workers' pods."""
     tool_sources: list[ToolSourceStatus] | None = None

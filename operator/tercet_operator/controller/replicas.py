@@ -19,7 +19,7 @@ from tercet_operator.controller.replica_plan import Member, Plan, old_to_keep, p
 from tercet_operator.kube import names
 from tercet_operator.kube.cache import CachedObject
 from tercet_operator.kube.client import FIELD_MANAGER, KubeApiError
-from tercet_operator.kube.kinds import DEPLOYMENT, EVENT, POD, SERVICE, STATEFUL_SET, Object, ObjectRef
+from tercet_operator.kube.kinds import DEPLOYMENT, EVENT, POD, SERVICE, STATEFUL_SET, Object
 from tercet_operator.kube.scope import PoolScope
 from tercet_operator.render import budgets
 from tercet_operator.render.replicas import first_size, of_leaders, peer_objects, renamed
@@ -76,19 +76,15 @@ class ReplicaController:
         """`objects` are the group's rendered ones, with one StatefulSet or a Deployment."""
         (workload,) = (it for it in objects if it["kind"] in (STATEFUL_SET.name, DEPLOYMENT.name))
         state = cached_state(self._scope, self.group.name)
-        applied = [await self.owned.apply(it) for it in peer_objects(self.pool, self.group.name)]
+        peers = peer_objects(self.pool, self.group.name)
+        applied = [await self.owned.apply(it) for it in peers]
         wanted = await self._size(applied[0], state)
         for pod in state.single_pods:  # Before the Service selects by this label.
             if not names.LEADER.items() <= pod.metadata["labels"].items():
                 await self._scope.client.merge(pod.ref, {"metadata": {"labels": names.LEADER}})
-        for obj in (it for it in objects if ObjectRef.of(it) not in {each.ref for each in applied}):
-            if obj["kind"] == budgets.KIND:
-                pods = max(wanted * self.group.spec.nodes, state.pod_count)
-                applied.append(await self.owned.apply(budgets.for_replicas(obj, pods)))
-            elif obj is not workload:
-                applied.append(
-                    await self.owned.apply(of_leaders(obj) if obj["kind"] == SERVICE.name else obj)
-                )
+        pods = max(wanted * self.group.spec.nodes, state.pod_count)
+        others = (it for it in objects if it is not workload and it not in peers)
+        applied += [await self.owned.apply(_for_replicas(it, pods)) for it in others]
 
         revision: str | None = names.revision_of(workload["metadata"]["name"])
         if workload["kind"] == DEPLOYMENT.name:
@@ -148,6 +144,14 @@ class ReplicaController:
     async def _step(self, state: GroupState, workload: Object) -> GroupState:
         step, by_name = self._plan(state, workload), {it.name: it for it in state.replicas}
         singles = -sum(name not in by_name for name in step.delete)
+        if (
+            step.delete
+            and state.revision
+            and not self.held
+            and not any(map(state.is_current, state.replicas))
+        ):
+            # No replica may make way for one that the API server would refuse.
+            await self._scope.client.apply(workload, dry_run=True)
         if step.create and step.like and step.like not in by_name:
             singles += 1
         elif step.create:
@@ -190,11 +194,18 @@ class ReplicaController:
         for replica in state.replicas:
             if replica.stateful_set and replica.missing and state.is_current(replica):
                 fields = f"involvedObject.uid={replica.stateful_set.uid},reason=FailedCreate"
-                events = [
-                    it async for it in self._scope.client.list(EVENT, self._scope.ref.namespace, fields)
-                ]
-                return job_refusal(f"{self.group.name}: pod {replica.missing[0]}", events)
+                events = self._scope.client.list(EVENT, self._scope.ref.namespace, fields)
+                return job_refusal(
+                    f"{self.group.name}: pod {replica.missing[0]}", [it async for it in events]
+                )
         return None
+
+
+def _for_replicas(obj: Object, pods: int) -> Object:
+    """The group's Service or budget as replicas need it, also while the spec has `nodes: 1` again."""
+    if obj["kind"] == budgets.KIND:
+        return budgets.for_replicas(obj, pods)
+    return of_leaders(obj) if obj["kind"] == SERVICE.name else obj
 
 
 def _single(index: int) -> str:

@@ -71,9 +71,10 @@ class KubeClient:
         path = _path(kind, obj["metadata"]["namespace"])
         return await self._request("POST", path, obj, {"fieldManager": FIELD_MANAGER})
 
-    async def apply(self, obj: Object, subresource: str = "") -> Object:
+    async def apply(self, obj: Object, subresource: str = "", *, dry_run: bool = False) -> Object:
         """Server-side apply. A `uid` or `resourceVersion` in the object's metadata is a precondition."""
         query = {"fieldManager": FIELD_MANAGER, "force": "true", "fieldValidation": "Strict"}
+        query |= {"dryRun": "All"} if dry_run else {}
         path = _path(*ObjectRef.of(obj), subresource)
         return await self._request("PATCH", path, obj, query, "application/apply-patch+yaml")
 

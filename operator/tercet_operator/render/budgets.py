@@ -64,8 +64,11 @@ def _unready_since(pod: Object) -> datetime | None:
 def _refused_since(owner: Object) -> datetime | None:
     """A replacement that a quota or a policy does not admit leaves no pod to show the wait."""
     if owner.get("kind") == STATEFUL_SET.name:
-        empty = not owner.get("status", {}).get("replicas")
-        return datetime.fromisoformat(owner["metadata"]["creationTimestamp"]) if empty else None
+        created, has_pods = (
+            owner["metadata"].get("creationTimestamp"),
+            owner.get("status", {}).get("replicas"),
+        )
+        return datetime.fromisoformat(created) if created and not has_pods else None
     failure = condition_of(owner, "ReplicaFailure")
     since = failure.get("lastTransitionTime")
     return datetime.fromisoformat(since) if since and failure["status"] == "True" else None

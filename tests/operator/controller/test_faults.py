@@ -92,6 +92,29 @@ async def test_an_edit_to_a_vllm_pair_that_cannot_work_changes_no_pod(operator):
     assert json.dumps(operator.api.objects["deployments", "pair-decode"]["spec"]) == before
 
 
+async def test_no_replica_makes_way_for_one_that_the_api_server_refuses(operator):
+    api, record = operator.api, {"name": "m", "source": "owner/model", "revision": "c" * 40}
+    spec = {"engine": "vllm", "prefill": {"replicas": 0}}
+    decode = {"nodes": 2, "surge": False}
+
+    def deleted():
+        paths = (it.path for it in api.requests if it.method == "DELETE")
+        return {path.rpartition("/")[2] for path in paths if "/statefulsets/" in path}
+
+    put_pool(api, "wide", **spec, decode=decode, status={"models": [record]})
+    await until(lambda: reason(api, "wide") == "PodsNotReady")
+    (old,) = (name for plural, name in api.objects if plural == "statefulsets")
+
+    api.refusing.add("statefulsets")
+    put_pool(api, "wide", **spec, decode=decode | {"threads": 3})
+    await until(lambda: reason(api, "wide") == "ApplyFailed")
+    assert not deleted()
+
+    api.refusing.remove("statefulsets")
+    put_pool(api, "wide", **spec, decode=decode | {"threads": 4})
+    await until(lambda: deleted() == {old})
+
+
 async def test_replacing_the_image_lets_a_running_vision_model_take_images(operator):
     api, commit = operator.api, "c" * 40
 

@@ -1599,13 +1599,13 @@ spec:
                   type: object
                 type: array
               prefill:
-                description: Prefill's pods.
+                description: Prefill's replicas.
                 properties:
                   ready:
-                    description: Pods that are ready.
+                    description: Replicas whose pods are all ready.
                     type: integer
                   wanted:
-                    description: Pods that are desired.
+                    description: Replicas that are desired.
                     type: integer
                   summary:
                     description: 'Both, as `kubectl get` shows them: `1/2`.'
@@ -1616,13 +1616,13 @@ spec:
                 - summary
                 type: object
               decode:
-                description: Decode's pods.
+                description: Decode's replicas.
                 properties:
                   ready:
-                    description: Pods that are ready.
+                    description: Replicas whose pods are all ready.
                     type: integer
                   wanted:
-                    description: Pods that are desired.
+                    description: Replicas that are desired.
                     type: integer
                   summary:
                     description: 'Both, as `kubectl get` shows them: `1/2`.'
@@ -1636,10 +1636,10 @@ spec:
                 description: The tool workers' pods.
                 properties:
                   ready:
-                    description: Pods that are ready.
+                    description: Replicas whose pods are all ready.
                     type: integer
                   wanted:
-                    description: Pods that are desired.
+                    description: Replicas that are desired.
                     type: integer
                   summary:
                     description: 'Both, as `kubectl get` shows them: `1/2`.'
@@ -1680,10 +1680,10 @@ spec:
                 description: The gateway's pods.
                 properties:
                   ready:
-                    description: Pods that are ready.
+                    description: Replicas whose pods are all ready.
                     type: integer
                   wanted:
-                    description: Pods that are desired.
+                    description: Replicas that are desired.
                     type: integer
                   summary:
                     description: 'Both, as `kubectl get` shows them: `1/2`.'
