@@ -25,6 +25,8 @@ _STARTING, _STOP, _STOPPED, _LOST = "starting", "stop", "stopped", "lost"
 """The leader sends its state, or `lost RANK`. `stop` asks for a drain, or from the leader announces one."""
 _EXIT_SECONDS = 2.0
 """vLLM's followers exit a moment before the leader of a drained replica has sent its last replies."""
+_CAUSE_BEATS = 50
+"""How long a leader whose vLLM has ended by itself waits to see whether a follower's has too."""
 _NOT_STARTED = 127
 
 
@@ -112,7 +114,7 @@ def _lead(pod: Pod, stop: threading.Event) -> int:
         while lost is None and server.poll() is None:
             time.sleep(BEAT_SECONDS)
             heard = _exchange(followers, _STOP if draining else READY if ready.is_set() else _STARTING)
-            lost = next((rank for rank, message in heard.items() if message is None), None)
+            lost = _first_lost(heard)
             if not draining and (stop.is_set() or _STOP in heard.values()):
                 server.terminate()
                 draining = True
@@ -121,6 +123,8 @@ def _lead(pod: Pod, stop: threading.Event) -> int:
                 server.wait(_EXIT_SECONDS)
             _exchange(followers, _STOPPED)
             return 0
+        if lost is None and server.returncode == 0:
+            lost = _wait_for_loss(followers, stop)
         if lost is None:
             return _failure(server.returncode)
         _exchange(followers, f"{_LOST} {lost}")
@@ -160,6 +164,18 @@ def _running(command: Sequence[str]) -> Iterator["subprocess.Popen[bytes]"]:
 
 def _exchange(followers: dict[int, Link], message: str) -> dict[int, str | None]:
     return {rank: link.exchange(message) for rank, link in followers.items()}
+
+
+def _first_lost(heard: dict[int, str | None]) -> int | None:
+    return next((rank for rank, message in heard.items() if message is None), None)
+
+
+def _wait_for_loss(followers: dict[int, Link], stop: threading.Event) -> int | None:
+    """A follower's worker that dies during a step ends the leader's vLLM too, often before its own."""
+    for _ in range(_CAUSE_BEATS):
+        if (lost := _first_lost(_exchange(followers, _STARTING))) is not None or stop.wait(BEAT_SECONDS):
+            return lost
+    return None
 
 
 def _failure(code: int) -> int:

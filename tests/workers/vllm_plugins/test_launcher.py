@@ -113,6 +113,20 @@ def test_losing_any_pod_ends_every_server_and_names_that_pod(replica, rank, faul
         assert not psutil.pid_exists(replica.pids[other])
 
 
+@pytest.mark.parametrize("cause", [0, 2])
+def test_a_leader_whose_server_ends_first_is_named_only_if_no_followers_does(replica, cause):
+    replica.start_all()
+    os.kill(replica.pids[0], signal.SIGUSR1)
+    wait_until(lambda: not psutil.pid_exists(replica.pids[0]), "the leader's server to end")
+    if cause:
+        os.kill(replica.pids[cause], signal.SIGUSR1)
+    else:
+        replica.launchers[0].terminate()  # It then stops waiting for a follower to fail.
+    assert replica.end_of(cause)[1].startswith("error: vLLM ended by itself")
+    for other in {*range(NODES)} - {cause}:
+        assert replica.end_of(other)[1].startswith(f"error: pod {cause} of this replica was lost")
+
+
 @pytest.mark.parametrize("told", [[0], [2], [0, 1, 2]])
 def test_followers_stay_until_the_leader_has_drained(replica, told):
     replica.start_all()
