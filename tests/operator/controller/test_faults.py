@@ -150,7 +150,7 @@ async def test_models_that_one_report_cannot_hold_take_two_jobs_and_the_pool_wai
         jobs = (it for (kind, name), it in api.objects.items() if kind == "jobs" and name.startswith("many-"))
         return next((it for it in jobs if source in json.dumps(it)), None)
 
-    for last, count in (("owner/m23", 24), ("owner/m31", 8)):
+    for last, count in (("owner/m15", 16), ("owner/m31", 16)):
         await until(lambda it=last: job_for(it) and reason(api, "many") == "FetchingModels")
         assert api.objects["deployments", "many-decode"]["spec"]["paused"]
         finish(api, job_for(last), [found] * count)
