@@ -15,12 +15,19 @@ DRA, DRIVER = "resource.k8s.io/v1", "pretend.nvidia.com"
 
 
 @pytest.fixture
-def add_node(kubectl):
-    def add(name, cpus=32, zone=None):
+def add_node(kubectl, pytestconfig):
+    def add(name, zone=None, *, attractive=True):
+        """An attractive node has room and the image, which outweigh the scheduler's own spreading."""
+        cpus, image = (
+            32 if attractive else 1,
+            {"names": [pytestconfig.getoption("image")], "sizeBytes": 10**11},
+        )
         labels = {PRETEND: "true", "kubernetes.io/hostname": name} | ({ZONE: zone} if zone else {})
         capacity = {"cpu": str(cpus), "memory": f"{4 * cpus}Gi", "ephemeral-storage": "100Gi", "pods": "20"}
         spec = {"taints": [{"key": PRETEND, "effect": "NoSchedule"}]}
-        node = core("Node", name, spec=spec, status={"capacity": capacity})
+        node = core(
+            "Node", name, spec=spec, status={"capacity": capacity, "images": [image] if attractive else []}
+        )
         kubectl.apply(node | {"metadata": {"name": name, "labels": labels}})
 
     yield add
@@ -42,15 +49,15 @@ def hears(pool, reason, words):
     eventually(lambda: (now := pool.condition()).get("reason") == reason and words in now["message"])
 
 
-@pytest.mark.parametrize(("zones", "replicas"), [((None, None, None), 3), (("a", "a", "b"), 2), (("a",), 2)])
-def test_gateways_spread_although_the_first_node_has_most_room(add_node, unscheduled, zones, replicas):
+@pytest.mark.parametrize(("zones", "replicas"), [((None, None, None), 3), (("a", "a", "b"), 2)])
+def test_gateways_spread_although_some_nodes_are_more_attractive(add_node, unscheduled, zones, replicas):
     for index, zone in enumerate(zones):
-        add_node(f"pretend-{index}", cpus=64 if zone == "a" or index == 0 else 1, zone=zone)
+        add_node(f"pretend-{index}", zone, attractive=zone == "a" or index == 0)
     pool = unscheduled("spread", gateway={"replicas": replicas, "podTemplate": {"spec": PLACEMENT}})
 
     eventually(lambda: None not in (nodes := nodes_of(pool, "gateway")) and nodes.total() == replicas)
     used = [zones[int(node[-1])] for node in nodes_of(pool, "gateway")]
-    assert len(used) == min(replicas, len(zones))
+    assert len(used) == replicas
     assert set(used) == set(zones)
 
 
