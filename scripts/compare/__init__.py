@@ -27,6 +27,7 @@ ROWS = {
     "overflow": "tiers:overflow",
     "flex": "flex:measure",
     "routing": "routing:measure",
+    "routing-vllm": "routing_vllm:measure",
     "models": "models:measure",
     "grammar": "grammar:measure",
     "sandbox": "sandbox:measure",
@@ -41,7 +42,7 @@ ROWS = {
 
 ONCE = frozenset(
     {"gateway", "restore", "overflow", "flex", "routing", "models", "grammar", "sandbox", "agents"}
-    | {"failover", "overload", "crowd", "tls", "limits"}
+    | {"failover", "overload", "crowd", "tls", "limits", "routing-vllm"}
 )
 """Rows that run with the first model only."""
 

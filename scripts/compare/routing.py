@@ -27,30 +27,29 @@ WORKERS, PAGES = 4, 256
 _SCALE = 1 / 16
 """A block of the trace is then a page."""
 _ONE_IN, _QUICK_ONE_IN = 24, 1000
-_LOAD = 0.6
+LOAD = 0.6
 """The share of the two cores that reading every prompt in full would take."""
 _IN_TURN = "round robin"
 
 
 def measure(run: BenchRun) -> Iterator[Measurement]:
-    trace = conversations(read_trace(run.peer("mooncake")), _QUICK_ONE_IN if run.quick else _ONE_IN)
-    trace = trace.fitted(servers.CONTEXT, _SCALE)
+    trace = sample_trace(run)
     tokens = sum(entry.prompt_tokens for entry in trace.entries)
     with servers.tercet(run, _spec(run, WORKERS)) as pool:
         pace = (
             min(complete(pool, random_tokens(it, 1024))["timings"]["ttft_ms"] for it in range(WORKERS))
             / 1024e3
         )
-        requests = list(trace_requests(trace, 0, trace.entries[-1].arrival / (tokens * pace / 2 / _LOAD)))
+        requests = list(trace_requests(trace, 0, trace.entries[-1].arrival / (tokens * pace / 2 / LOAD)))
         urls = [metrics_url(pool, f"decode-{number}") for number in range(WORKERS)]
         before = [totals(url, kind="computed") for url in urls]
-        sides = {TERCET: _replay([pool], requests)}
+        sides = {TERCET: replay([pool], requests)}
         work = [
             sum((totals(url, kind="computed") - old).values()) for url, old in zip(urls, before, strict=True)
         ]
     with ExitStack() as stack:
         pools = [stack.enter_context(servers.tercet(run, _spec(run, 1))) for _ in range(WORKERS)]
-        sides[_IN_TURN] = _replay(pools, requests)
+        sides[_IN_TURN] = replay(pools, requests)
     hits = {name: [100 * sum(it.cached_tokens for it in records) / tokens] for name, records in sides.items()}
     one = {TERCET: hits[TERCET], "one cache": [100 * one_cache_hits(requests, WORKERS * PAGES) / tokens]}
     details = {"requests": len(requests), "prompt_tokens": tokens, "seconds": requests[-1].arrival}
@@ -66,6 +65,11 @@ def measure(run: BenchRun) -> Iterator[Measurement]:
         )
     busiest = Measurement("Mooncake, 4 workers: the busiest's work", "× the mean", max(work) / mean(work))
     yield replace(busiest, target=at_most(1.25), details={"computed_tokens": work})
+
+
+def sample_trace(run: BenchRun) -> TrafficTrace:
+    trace = conversations(read_trace(run.peer("mooncake")), _QUICK_ONE_IN if run.quick else _ONE_IN)
+    return trace.fitted(servers.CONTEXT, _SCALE)
 
 
 def conversations(trace: TrafficTrace, one_in: int) -> TrafficTrace:
@@ -95,13 +99,15 @@ def _spec(run: BenchRun, replicas: int) -> dict[str, Any]:
     return {"prefill": {"replicas": 0}, "decode": decode, "gateway": {"queue": {"maxWait": "1h"}}}
 
 
-def _replay(pools: Sequence[servers.Server], requests: Sequence[BenchRequest]) -> list[RequestRecord]:
-    async def replay() -> list[list[RequestRecord]]:
+def replay(pools: Sequence[servers.Server], requests: Sequence[BenchRequest]) -> list[RequestRecord]:
+    """The requests go to the pools in turn."""
+
+    async def send() -> list[list[RequestRecord]]:
         async with AsyncExitStack() as stack:
             clients = [await stack.enter_async_context(it.client()) for it in pools]
             shares = (run_arrivals(it, requests[first :: len(pools)]) for first, it in enumerate(clients))
             return await asyncio.gather(*shares)
 
-    records = [record for share in uvloop.run(replay()) for record in share]
+    records = [record for share in uvloop.run(send()) for record in share]
     require_success(records)
     return records
