@@ -7,6 +7,7 @@ from itertools import takewhile
 from tercet_proto.keys import SHORT_KEY_BYTES
 
 _DEFAULT_CAPACITY = 65_536
+_HIT_ENDS = 1024
 
 
 class PrefixIndex:
@@ -20,6 +21,8 @@ class PrefixIndex:
         self.capacity = _DEFAULT_CAPACITY
         self._reported: set[int] = set()
         self._predicted: OrderedDict[int, None] = OrderedDict()
+        self._hit_ends: OrderedDict[int, None] = OrderedDict()
+        """The last cached page of each recent prompt that was sent."""
 
     def __len__(self) -> int:
         return len(self._reported) + len(self._predicted)
@@ -36,6 +39,10 @@ class PrefixIndex:
         """How many leading keys are reported or predicted."""
         reported = self.reported(keys)
         return reported + _count_leading(keys[reported:], self._predicted)
+
+    def is_shared(self, keys: Sequence[int]) -> bool:
+        """Whether another prompt's hit ended where this one's does, as at the end of a system prompt."""
+        return (pages := self.likely(keys)) > 0 and keys[pages - 1] in self._hit_ends
 
     def report(self, added: bytes, removed: bytes) -> None:
         self._reported.update(unpack_keys(added))
@@ -56,6 +63,11 @@ class PrefixIndex:
         self._predicted.clear()
 
     def predict(self, keys: Sequence[int]) -> None:
+        if pages := self.likely(keys):
+            self._hit_ends[keys[pages - 1]] = None
+            self._hit_ends.move_to_end(keys[pages - 1])
+            if len(self._hit_ends) > _HIT_ENDS:
+                self._hit_ends.popitem(last=False)
         for key in reversed(keys):  # Caches evict a prompt's end first.
             self._predicted[key] = None
             self._predicted.move_to_end(key)

@@ -6,20 +6,25 @@ A scorer rates each of the workers from 0 to 1, and higher is better.
 from collections.abc import Sequence
 
 from tercet_gateway.routing.query import RoutingQuery
-from tercet_gateway.routing.worker_state import Workers
+from tercet_gateway.routing.worker_state import Workers, WorkerState
 from tercet_proto.keys import PAGE_TOKENS
 
 _MIN_LOAD_GAP = 2
 _LOAD_GAP_SHARE = 0.25
 _CACHE_WRITE_PENALTY = 1 / 4
 """A shared prefix stops attracting requests once its worker has cached four times as many new tokens."""
+_OWN_PREFIX_GAIN = 2
 
 
 def cached_prefix(query: RoutingQuery, workers: Workers) -> list[float]:
     """The share of the prompt that a worker caches beyond what all of them do."""
     gains = _above_least([query.likely_pages(w) * PAGE_TOKENS for w in workers])
     penalties = _above_least([w.recent_cache_writes * _CACHE_WRITE_PENALTY for w in workers])
-    return [max(0, gain - penalty) / query.length for gain, penalty in zip(gains, penalties, strict=True)]
+    tokens = (
+        _OWN_PREFIX_GAIN * gain if _must_stay(query, worker) else max(0, gain - penalty)
+        for worker, gain, penalty in zip(workers, gains, penalties, strict=True)
+    )
+    return [min(1.0, it / query.length) for it in tokens]
 
 
 def short_prompt_queue(query: RoutingQuery, workers: Workers) -> list[float]:
@@ -63,6 +68,11 @@ def rank(query: RoutingQuery, workers: Workers) -> Workers:
 
 def is_far_busier(sequences: int, others: int) -> bool:
     return sequences - others > max(_MIN_LOAD_GAP, _LOAD_GAP_SHARE * others)
+
+
+def _must_stay(query: RoutingQuery, worker: WorkerState) -> bool:
+    """Whether the worker caches a conversation's own earlier turns, which no other could fetch from it."""
+    return not (worker.capabilities.serves_peers or worker.prefix_index.is_shared(query.keys_on(worker)))
 
 
 def _above_least(values: Sequence[float]) -> list[float]:

@@ -182,8 +182,10 @@ def test_a_prompt_that_is_being_read_draws_its_twin_and_leaves_no_trace():
     assert [(len(it.prefix_index), it.inflight) for it in workers] == [(0, InflightLoad())] * 3
 
 
-def test_a_shared_system_prompt_makes_no_hot_spot_and_conversations_stay_put():
-    workers, chance, homes = [worker("decode") for _ in range(4)], random.Random(0), {}
+@pytest.mark.parametrize("capabilities", [WorkerCapabilities(), VLLM])
+def test_a_shared_system_prompt_makes_no_hot_spot_and_conversations_stay_put(capabilities):
+    workers = [worker("decode", capabilities=capabilities) for _ in range(4)]
+    chance, homes = random.Random(0), {}
     histories = {number: [1] * 512 for number in range(80)}
     moves = Counter()
     for _ in range(4):

@@ -79,3 +79,11 @@ def test_a_burst_for_one_prefix_leaves_no_engine_far_busier(seed):
         assert len(decode.engines[rank].prefix_index) and not is_far_busier(loads[rank], min(loads))
         loads[rank] += 1
     assert is_far_busier(loads[1], min(loads))
+
+
+def test_a_conversation_stays_on_a_busier_server_but_a_shared_prefix_need_not():
+    home, idle = server("decode", 512), server("decode", 0)
+    home.reported_sequences, home.recent_cache_writes = 2, 4000
+    assert routed(request([1] * 512 + [2] * 1000), [home, idle]).decode is home
+    reserved(request([1] * 512 + [3] * 1000), [home])
+    assert routed(request([1] * 512 + [2] * 1000), [home, idle]).decode is idle
