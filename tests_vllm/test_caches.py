@@ -5,7 +5,7 @@ from tests_vllm.pool import ask, cached, fallbacks, freed, gateway_before, new_p
 from tests_vllm.servers import KEY
 
 from gateway.harness import http
-from tercet_gateway.clients.vllm import messages
+from tercet_gateway.clients.vllm import cache_reports, messages
 from tercet_proto.keys import PAGE_TOKENS
 
 ROLES = ["prefill", "decode"]
@@ -38,14 +38,18 @@ async def test_each_turn_goes_to_the_server_that_has_its_conversation(servers, w
         assert set(homes) == set(readers) and found == (0, 0)
         for number in (1, 1, 0, 0):  # Taking turns would miss.
             known = len(prompts[number]) // 128 * 128
-            prompts[number] += new_prompt(128)
+            prompts[number] += new_prompt(300)  # Decode would compute a shorter turn itself.
             assert await turn("a", prompts[number]) == (homes[number], known)
         assert [(await turn("b", prompt))[1] for prompt in prompts] == [0, 0]
         assert not fallbacks(gateway)
 
 
 @pytest.mark.parametrize("role", ROLES)
-async def test_a_prompt_that_left_the_hot_tier_comes_back_for_its_tenant_alone(warm_servers, role):
+async def test_a_prompt_that_left_the_hot_tier_comes_back_for_its_tenant_alone(
+    warm_servers, role, monkeypatch
+):
+    if role == "prefill":  # If decode reported the prompt, it would skip prefill.
+        monkeypatch.setattr(cache_reports, "PATH", "/v1/absent")
     prefill, decode = warm_servers
     reader, prompt = warm_servers[ROLES.index(role)], new_prompt(400)
 
