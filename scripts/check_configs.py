@@ -18,9 +18,12 @@ import torch
 import transformers
 
 from tercet.plan.devices import device_of
+from tercet.plan.formats import stored_as
+from tercet.plan.layout import CandidateLayout, RoleLayout
 from tercet.plan.models import load_model
 from tercet.plan.predict import predict
 from tercet.plan.replica import Replica
+from tercet.plan.steady import Load
 from tercet_core.engines.registry import enabled_drivers
 from tercet_core.errors import TercetError, UnsupportedModelError
 from tercet_core.manifest import parse_pool
@@ -71,10 +74,10 @@ def plan(folder: Path, counts: Counter[str]) -> str:
     except UnsupportedModelError as error:
         counts["refused by the planner"] += 1
         return str(error).replace(f" for {folder}", "")
-    replica = Replica.of(model, device_of(_CLASSES["nvidia-b200"]), 8, "fp8", "auto", "vllm")
-    tpot = predict(replica, 4096, 1024, 16).tpot
+    replica = Replica.of(model, device_of(_CLASSES["nvidia-b200"]), 32, stored_as(model), "auto", "vllm")
+    tpot = predict(CandidateLayout(RoleLayout(replica, 1)), Load(4096, 1024, 16)).tpot
     counts["planned"] += 1
-    line = f"{model.parameters / 1e9:.1f}B parameters, {1000 * tpot:.1f} ms a token on 8 B200"
+    line = f"{model.parameters / 1e9:.1f}B parameters, {1000 * tpot:.1f} ms a token on 32 B200"
     if real := parameters_in_transformers(model):
         if abs(model.parameters / real - 1) > _TOLERANCE:
             raise TercetError(f"{line}, but transformers makes {real / 1e9:.1f}B")

@@ -4,6 +4,10 @@
 # outside Kubernetes. It builds both images on vLLM 0.16.0: the GPU's with a patched NixlConnector, and the
 # RDU's with a plugin that we did not find in public. The image names here stand for your builds of them.
 # The RDU's also needs the vendor's compiled model and its runtime's variables, and there, the node's network.
+#
+# The planner, from the vendor's figures, finds room for this batch of 2 at the full context, and predicts
+# the speed of the pair:
+#   tercet plan predict --model minimax-m2.7 --engine vllm --accelerator sambanova-sn40l --devices 16 --prefill-accelerator nvidia-h200 --prefill-devices 4 --input 195000 --output 1000 --concurrency 2
 apiVersion: tercet.dev/v1alpha1
 kind: InferencePool
 metadata:

@@ -2,6 +2,9 @@
 #
 # It needs the Secret `hub` with a token that may read the model, the claim `models` (ReadWriteMany, 200Gi),
 # and an RDMA device plugin. Change `rdma/ib` to the resource that yours offers.
+#
+# The planner finds that it meets its SLO for 64 users:
+#   tercet plan predict --model llama-3.1-70b --engine vllm --accelerator nvidia-h100 --devices 8 --prefill-devices 4 --prefill-replicas 2 --input 4000 --output 500 --concurrency 64
 apiVersion: tercet.dev/v1alpha1
 kind: InferencePool
 metadata:

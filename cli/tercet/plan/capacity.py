@@ -9,7 +9,7 @@ import numpy as np
 from tercet.common.arguments import Arguments, UsageError, parse_seconds
 from tercet.plan import options
 from tercet.plan.devices import DeviceSpecs
-from tercet.plan.layout import MAX_BATCH, CandidateLayout, KvStorage, RoleLayout
+from tercet.plan.layout import CandidateLayout, KvStorage, RoleLayout
 from tercet.plan.options import EXAMPLE_DISK, PlanInputs, price_notes
 from tercet.plan.output import VENDOR_MARK, Json, as_json, dollars_per_million, print_notes, print_table
 from tercet.plan.replica import MAX_DEVICES, Replica
@@ -63,7 +63,7 @@ def capacities(
     roles = [RoleLayout(it, devices // it.count) for it in sizes if it.count <= devices]
     if not roles:
         return
-    within = [it for it in roles if not it.replica.device.spans_nodes(it.replica.count)] or roles
+    within = [it for it in roles if not it.replica.device.spans_nodes(it.replica.tensor)] or roles
     for depth in range(1, len(TIERS) + 1):
         candidates = (_capacity(role, depth, agent, storage) for role in within)
         found = max(candidates, key=lambda it: it.tokens_per_second)
@@ -77,7 +77,7 @@ def _capacity(
     """Fills the first `depth` tiers with agents. KV from a lower tier is restored while others decode."""
     replica, tiers = role.replica, storage(role.replica).tiers(role.replica)[:depth]
     held = [int(replica.sequences(agent.context)), *(int(tokens // agent.context) for tokens, _ in tiers[1:])]
-    agents, most = sum(held), min(held[0], MAX_BATCH)
+    agents, most = sum(held), min(held[0], role.rows)
     restoring = sum(count * seconds for count, (_, seconds) in zip(held, tiers, strict=True))
     restoring *= agent.context / agents
 
@@ -85,7 +85,10 @@ def _capacity(
     rows = np.append(np.geomspace(0.001, 1, 60), np.linspace(1, most, 4 * most))
     batch = np.maximum(rows, 1)
     delay = replica.prompt_delay(agent.prompt, agent.context - agent.prompt - agent.output)
-    working = agent.output * replica.step(batch, agent.context).seconds + batch * delay
+    working = (
+        agent.output * replica.step(batch, agent.context).seconds
+        + np.maximum(batch / replica.data, 1) * delay
+    )
     rates = rows / working
     wanted = float(np.interp(agents, rows + rates * (agent.tool_seconds + restoring), rates))
     rate = min(wanted, 1 / restoring) if restoring else wanted

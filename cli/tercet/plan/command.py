@@ -11,9 +11,11 @@ from tercet.common.options import BLOCK_TOKENS, TIME_UNIT, TRACE, TimeUnit, coun
 _HELP = "Estimate which hardware a model needs, without running it."
 plan = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help=_HELP)
 
-_Weights = Literal["auto", "bf16", "fp8", "int8"]
+_Weights = Literal["auto", "bf16", "fp8", "int8", "fp4", "int4"]
 _Kv = Literal["auto", "bf16", "fp8"]
-_MODEL = option("M", "A hub id, a folder, llama-3.1-8b, llama-3.1-70b, llama-3.1-405b or deepseek-r1.", ...)
+_MODEL = option(
+    "M", "A hub id, a folder, or a preset such as llama-3.1-70b, deepseek-r1 or gpt-oss-120b.", ...
+)
 _WEIGHTS = Option("auto", case_sensitive=False, help="Weight format. auto: the checkpoint's.")
 _KV = Option("auto", case_sensitive=False, help="KV format. auto: the engine's usual one.")
 _ENGINE_HELP = "vllm, trtllm or sglang. Others use the default constants."
@@ -21,6 +23,7 @@ _CLASSES = option("FILE", "A manifest with more AcceleratorClasses.")
 _ACCELERATORS = option("CLASS,...", "Classes to compare. Default: all with figures.")
 _PRICES = option("CLASS=DOLLARS", "Price per device-hour. Default: the class's, or an example.")
 _DISK = option("SPEED", "Cold tier speed per replica. Default: 5GB/s, an example.")
+_LINK = option("SPEED", "Speed from a prefill replica to decode. Default: 400Gbit/s, an example.")
 _JSON = Option(False, "--json", help="Print JSON.")
 
 
@@ -29,18 +32,29 @@ def predict(
     model: str = _MODEL,
     accelerator: str = option("CLASS", "An AcceleratorClass, such as nvidia-h100.", default=...),
     devices: int = count("Devices that share one copy of the model.", default=1, most=65_536),
+    data_parallel: int = count(
+        "Attention groups among them, which share the experts.", default=1, most=65_536
+    ),
+    replicas: int = count("Such copies. With --prefill-devices, they only decode.", default=1, most=65_536),
+    prefill_devices: int | None = count("Devices in a prefill replica. Default: no split.", most=65_536),
+    prefill_replicas: int | None = count("Prefill replicas. Default: 1.", most=65_536),
+    prefill_accelerator: str | None = option("CLASS", "Their class. Default: that of decode."),
+    prefill_data_parallel: int | None = count(
+        "Attention groups in one. Default: groups of decode's size, if it has several.", most=65_536
+    ),
+    link: str | None = _LINK,
     weights: _Weights = _WEIGHTS,
     kv: _Kv = _KV,
     input: int = count("Tokens per prompt.", default=1024),
     output: int = count("Tokens per answer.", default=1024),
-    concurrency: int = count("Users, each with one request in flight.", default=16),
+    concurrency: int = count("Users of the whole pool, each with one request in flight.", default=16),
     engine: str = option("NAME", _ENGINE_HELP, default=""),
     classes: Path | None = _CLASSES,
     json: bool = _JSON,
 ) -> None:
-    """Predict one replica's latency, throughput and memory."""
+    """Predict a layout's latency, throughput and memory."""
     arguments = dict(locals())
-    from tercet.plan.predict import run_predict
+    from tercet.plan.run_predict import run_predict
 
     run_predict(arguments)
 
@@ -63,9 +77,7 @@ def search(
     out: Path | None = option("DIR", "Write pool.yaml, frontier.png and plan.json here."),
     accelerator: list[str] | None = _ACCELERATORS,
     price: list[str] | None = _PRICES,
-    link: str | None = option(
-        "SPEED", "Speed from a prefill replica to decode. Default: 400Gbit/s, an example."
-    ),
+    link: str | None = _LINK,
     warm: str | None = option("SIZE", "Host memory for KV, per replica."),
     cold: str | None = option("SIZE", "Disk for KV, per replica."),
     disk: str | None = _DISK,

@@ -38,8 +38,8 @@ class DeviceSpecs:
         """Operations per second. A format that the device lacks runs at its slowest rate."""
         return self.operations.get(number_format) or min(self.operations.values())
 
-    def link_among(self, count: int) -> float:
-        return min(self.peer_link, self.network_link if self.spans_nodes(count) else math.inf)
+    def nodes(self, count: int) -> int:
+        return math.ceil(count / (self.per_node or count))
 
     @property
     def has_lower_tiers(self) -> bool:
@@ -47,13 +47,15 @@ class DeviceSpecs:
         return self.host_link < math.inf
 
     def spans_nodes(self, count: int) -> bool:
-        return count > (self.per_node or count)
+        return self.nodes(count) > 1
 
     def caveats(self, count: int) -> Iterator[str]:
         if self.from_vendor_figures:
             yield f"{self.name} is modelled from vendor figures, and checked against no measurement"
-        if count > 1 and self.link_among(count) == math.inf:
+        if count > 1 and self.peer_link == math.inf:
             yield f"{self.name} has no figure for the link between devices, so its speed is no limit"
+        elif self.spans_nodes(count) and self.network_link == math.inf:
+            yield f"{self.name} has no figure for the link between nodes, so its speed is no limit"
 
 
 def device_of(accelerator: AcceleratorClass, price: float | None = None) -> DeviceSpecs:

@@ -14,46 +14,50 @@ DATAFLOW_MEMORY = 0.85
 class Efficiency:
     """The fitted constants of the performance model."""
 
-    memory: float = 0.773
+    memory: float = 0.816
     """The share of peak bandwidth that a step reaches."""
-    compute: float = 0.719
+    compute: float = 0.726
     """The share of peak operations."""
-    link: float = 0.518
-    """The share of the link between devices."""
-    layer_seconds: float = 39.1e-6
-    """For a layer's small kernels."""
-    reduce_seconds: float = 3.53e-6
-    """The latency of one all-reduce, for each doubling of the number of devices."""
-    sequence_seconds: float = 8.0e-6
-    """For scheduling and sampling one sequence in one step."""
-    prompt_layer_seconds: float = 575e-6
-    """The minimum time per layer in a step with a prompt, whose kernels are launched one by one."""
-    bunching: float = 0.085
-    """The share of the other users whose prompts are ahead of a new one. It counts only in TTFT."""
-    request_seconds: float = 0.089
-    """For HTTP and tokenising. It counts only in TTFT."""
-    expert_layer_seconds: float = 7.8e-6
+    link: float = 0.576
+    """The share of a link's speed."""
+    layer_seconds: float = 57.7e-6
+    """For a layer's small kernels. An index for sparse attention counts as half a layer."""
+    expert_layer_seconds: float = 13.2e-6
     """For routing, in a layer with experts."""
-    expert_compute: float = 0.057
-    """The share of peak operations in experts. It also covers moving tokens to them."""
+    activation_passes: float = 12.6
+    """How often a token's activations are read or written in a layer, and again for each chosen expert."""
+    reduce_seconds: float = 3.35e-6
+    """The latency of one exchange among devices, for each doubling of their number."""
+    network_seconds: float = 78.3e-6
+    """What crossing nodes adds to that, for each doubling of the number of nodes."""
+    dispatch_seconds: float = 28.2e-6
+    """What an exchange between attention groups adds, since each waits for the slowest."""
+    sequence_seconds: float = 11.2e-6
+    """For scheduling and sampling one sequence in one step."""
+    prompt_layer_seconds: float = 456e-6
+    """The minimum time per layer in a step with a prompt, whose kernels are launched one by one."""
+    bunching: float = 0.125
+    """The share of the other users whose prompts are ahead of a new one. It counts only in TTFT."""
+    request_seconds: float = 0.0798
+    """For HTTP and tokenising. It counts only in TTFT."""
 
 
 class EngineFactors(NamedTuple):
-    """One engine's kernel times and overheads, as multiples of the default's."""
+    """How one engine differs from the default."""
 
-    kernels: float = 1.0
     overheads: float = 1.0
+    """Its fixed times for a layer, as a multiple."""
     fp8_kv: bool = False
-    """Whether the engine is usually run with KV in fp8 when the weights are in fp8."""
+    """Whether the engine is usually run with KV in fp8 when the weights are in fp8 or fp4."""
     deployable: bool = False
     """Whether Tercet can deploy it."""
 
 
 DEFAULT = Efficiency()
 ENGINES: Mapping[str, EngineFactors] = {
-    "sglang": EngineFactors(1.02, 1.52, fp8_kv=True),
-    "trtllm": EngineFactors(0.99, 0.91, fp8_kv=True),
-    "vllm": EngineFactors(1.05, 1.08, deployable=True),
+    "sglang": EngineFactors(1.22, fp8_kv=True),
+    "trtllm": EngineFactors(0.80, fp8_kv=True),
+    "vllm": EngineFactors(1.02, deployable=True),
 }
 
 
@@ -66,9 +70,6 @@ def find_engine(given: str) -> EngineFactors:
 def for_engine(base: Efficiency, factors: EngineFactors) -> Efficiency:
     return replace(
         base,
-        memory=base.memory / factors.kernels,
-        compute=base.compute / factors.kernels,
-        expert_compute=base.expert_compute / factors.kernels,
         layer_seconds=base.layer_seconds * factors.overheads,
         reduce_seconds=base.reduce_seconds * factors.overheads,
         expert_layer_seconds=base.expert_layer_seconds * factors.overheads,
@@ -76,7 +77,6 @@ def for_engine(base: Efficiency, factors: EngineFactors) -> Efficiency:
 
 
 def for_dataflow(base: Efficiency) -> Efficiency:
-    """A dataflow device launches no kernels. Its all-reduce is assumed to wait as long as a GPU's."""
-    return replace(
-        base, memory=DATAFLOW_MEMORY, layer_seconds=0, prompt_layer_seconds=0, expert_layer_seconds=0
-    )
+    """A dataflow device launches no kernels and keeps activations on chip. Its links wait as a GPU's do."""
+    saved = ("layer_seconds", "prompt_layer_seconds", "expert_layer_seconds", "activation_passes")
+    return replace(base, memory=DATAFLOW_MEMORY, **dict.fromkeys(saved, 0))

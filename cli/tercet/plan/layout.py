@@ -1,8 +1,8 @@
 """Candidate layouts of a pool: its roles' replicas, its KV storage and its cost."""
 
 import math
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 from tercet.plan.replica import Replica
 
@@ -21,7 +21,7 @@ class KvStorage(NamedTuple):
 
     def tiers(self, replica: Replica) -> list[tuple[float, float]]:
         """For hot, warm and cold: the tokens that the tier holds, and the seconds to restore one token."""
-        device, size = replica.device, replica.held_bytes.per_token
+        device, size = replica.device, replica.cached_token_bytes
         if not device.has_lower_tiers:
             return [(replica.kv_tokens, 0), (0, 0), (0, 0)]
         warm = replica.count * device.own_warm_memory if self.warm is None else self.warm
@@ -37,19 +37,31 @@ class RoleLayout:
     replica: Replica
     replicas: int
     batch: int = MAX_BATCH
-    """The batch limit. Less than `MAX_BATCH` means the profile `speed`."""
+    """The batch limit of each attention group. Less than `MAX_BATCH` means the profile `speed`."""
 
     @property
     def devices(self) -> int:
         return self.replicas * self.replica.count
 
+    @property
+    def rows(self) -> int:
+        """The batch limit of a replica."""
+        return self.batch * self.replica.data
+
     def to_dict(self) -> dict[str, Any]:
-        """The role's fields in a manifest, and in the JSON."""
+        """The role in the JSON. A manifest has the same fields, but its `devices` are those of one node."""
         replica = self.replica
-        return {"accelerator": replica.device.name, "devices": replica.count, "replicas": self.replicas}
+        fields = {"accelerator": replica.device.name, "devices": replica.count, "replicas": self.replicas}
+        if replica.nodes > 1:
+            fields["nodes"] = replica.nodes
+        if replica.spreads_experts:
+            fields["parallelism"] = {"tensor": replica.tensor, "data": replica.data, "expert": True}
+        return fields
 
     def __str__(self) -> str:
-        return f"{self.replicas} x {self.replica.count} {self.replica.device.name}"
+        replica = self.replica
+        groups = f" in {replica.data} groups" if replica.data > 1 else ""
+        return f"{self.replicas} x {replica.count} {replica.device.name}{groups}"
 
 
 @dataclass(frozen=True)
@@ -58,6 +70,11 @@ class CandidateLayout:
 
     decode: RoleLayout
     prefill: RoleLayout | None = None
+
+    @classmethod
+    def split(cls, prefill: RoleLayout, decode: RoleLayout) -> Self:
+        """Prefill gets the KV format of decode, since both must hold the same."""
+        return cls(decode, replace(prefill, replica=replace(prefill.replica, kv=decode.replica.kv)))
 
     @property
     def roles(self) -> dict[str, RoleLayout]:

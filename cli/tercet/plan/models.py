@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from tercet.plan.formats import stored_as
+from tercet.plan.presets import PRESETS
 from tercet_core.errors import ModelNotFoundError, UnsupportedModelError
 from tercet_core.models.dimensions import ModelDimensions
 from tercet_core.models.engine_shape import derive_shape
@@ -12,47 +13,6 @@ from tercet_core.settings.process import ModelSettings
 
 DEFAULT_CONTEXT = 131_072
 """Assumed for a model whose config states no context."""
-
-
-def _llama(layers: int, hidden: int, mlp: int) -> dict[str, Any]:
-    return {
-        "model_type": "llama",
-        "num_hidden_layers": layers,
-        "hidden_size": hidden,
-        "intermediate_size": mlp,
-        "num_attention_heads": hidden // 128,
-        "num_key_value_heads": 8,
-        "vocab_size": 128_256,
-        "max_position_embeddings": 131_072,
-    }
-
-
-_DEEPSEEK = {
-    "model_type": "deepseek_v3",
-    "num_hidden_layers": 61,
-    "hidden_size": 7168,
-    "intermediate_size": 18_432,
-    "num_attention_heads": 128,
-    "q_lora_rank": 1536,
-    "kv_lora_rank": 512,
-    "qk_nope_head_dim": 128,
-    "qk_rope_head_dim": 64,
-    "v_head_dim": 128,
-    "first_k_dense_replace": 3,
-    "n_routed_experts": 256,
-    "n_shared_experts": 1,
-    "num_experts_per_tok": 8,
-    "moe_intermediate_size": 2048,
-    "vocab_size": 129_280,
-    "max_position_embeddings": 163_840,
-    "quantization_config": {"quant_method": "fp8"},
-}
-PRESETS = {
-    "llama-3.1-8b": ("meta-llama/Llama-3.1-8B-Instruct", _llama(32, 4096, 14_336)),
-    "llama-3.1-70b": ("meta-llama/Llama-3.1-70B-Instruct", _llama(80, 8192, 28_672)),
-    "llama-3.1-405b": ("meta-llama/Llama-3.1-405B-Instruct", _llama(126, 16_384, 53_248)),
-    "deepseek-r1": ("deepseek-ai/DeepSeek-R1", _DEEPSEEK),
-}
 
 
 @dataclass(frozen=True)
@@ -66,8 +26,7 @@ class PlannedModel:
 
     @property
     def stored_as(self) -> str:
-        """The checkpoint's quantisation method, or `bf16` if it has none."""
-        return self.config.quantization or "bf16"
+        return stored_as(self.config)
 
     @property
     def context(self) -> int:

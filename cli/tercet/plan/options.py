@@ -12,12 +12,14 @@ from tercet.common.arguments import Arguments, UsageError, parse_number
 from tercet.common.manifests import load_classes
 from tercet.plan.devices import DeviceSpecs, device_of
 from tercet.plan.efficiency import ENGINES, find_engine
+from tercet.plan.formats import FORMATS
 from tercet.plan.models import PlannedModel, load_model
-from tercet.plan.replica import VALUE_BYTES, Replica
+from tercet.plan.replica import Replica
 from tercet_core.resources.accelerator import AcceleratorClass, builtin_accelerators
 from tercet_core.resources.quantity import Size, to_bytes
 
 EXAMPLE_LINK, EXAMPLE_DISK = "400Gbit/s", "5GB/s"
+LINK_NOTE = f"the link from prefill to decode is an example, {EXAMPLE_LINK}; give yours with --link"
 _SPEED = re.compile(r"([0-9]*\.?[0-9]+) ?([MGT])(B/s|bit/s|b/s|bit|bps)")
 _PREFIXES = {"M": 1e6, "G": 1e9, "T": 1e12}
 
@@ -37,15 +39,15 @@ class PlanInputs:
         classes = load_classes(file) if (file := arguments["classes"]) else builtin_accelerators()
         model = load_model(arguments["model"])
         weights = model.stored_as if arguments["weights"] == "auto" else arguments["weights"]
-        if weights not in VALUE_BYTES:
+        if weights not in FORMATS:
             raise UsageError(f"{model.name} is quantised with {weights}; say with --weights what to plan for")
         return cls(model, classes, weights, arguments["kv"], arguments["engine"])
 
     def replica(self, device: DeviceSpecs, count: int = 1) -> Replica:
         return Replica.of(self.model.config, device, count, self.weights, self.kv, self.engine)
 
-    def device(self, name: str, price: float | None = None) -> DeviceSpecs:
-        return device_of(self._class("--accelerator", name), price)
+    def device(self, name: str, price: float | None = None, flag: str = "--accelerator") -> DeviceSpecs:
+        return device_of(self._class(flag, name), price)
 
     def devices(self, names: Sequence[str] | None, prices: Sequence[str] | None) -> list[DeviceSpecs]:
         dollars = {}
@@ -74,11 +76,11 @@ class PlanInputs:
         if self.engine and find_engine(self.engine) not in ENGINES.values():
             yield f"the engine {self.engine!r} has no constants of its own, so the default ones are used"
         if any(layer.picked for layer in self.model.config.attention):
-            yield f"{self.model.name} has sparse attention, whose costs were not checked against measurements"
+            yield f"{self.model.name} has sparse attention, and GLM-5 ran a quarter slower than predicted"
         for it in replicas:
             yield from it.device.caveats(it.count)
             if not it.splits_evenly:
-                yield f"engines cannot split {it.model.heads} heads among {it.count} devices"
+                yield f"engines cannot split {it.model.heads} heads among {it.tensor} devices"
 
     def _class(self, flag: str, name: str) -> AcceleratorClass:
         if name not in self.classes:

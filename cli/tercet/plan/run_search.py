@@ -30,7 +30,9 @@ def run_search(arguments: Arguments) -> int:
     slo = read_slo(arguments)
     traffic = read_traffic(arguments, slo.tpot, notes)
     storage = _storage(arguments, traffic, notes)
-    search = LayoutSearch(traffic, slo, storage, arguments["max_devices"])
+    context = math.ceil(max(traffic.prompts + traffic.outputs) / 1024) * 1024
+    builder = ManifestBuilder(inputs, slo, storage, min(context, inputs.model.context))
+    search = LayoutSearch(traffic, slo, storage, arguments["max_devices"], builder.divides_model)
     classes = _classes(inputs, arguments, traffic, notes)
     if out:
         with _writing(out):
@@ -38,8 +40,6 @@ def run_search(arguments: Arguments) -> int:
             out.mkdir(parents=True, exist_ok=True)
     with _progress(2 * len(classes)) as begin:
         found = search.run(classes, begin)
-    context = math.ceil(max(traffic.prompts + traffic.outputs) / 1024) * 1024
-    builder = ManifestBuilder(inputs, slo, storage, min(context, inputs.model.context))
     if found and not any(builder.build(it.layout).manifest for it in found):
         found = search.with_single_devices(found, classes)
     deployments = [builder.build(it.layout) for it in found]
@@ -74,7 +74,7 @@ def _storage(arguments: Arguments, traffic: Traffic, notes: list[str]) -> KvStor
         cold = 0
         notes.append("no two prompts share a prefix, so the cold tier is left out")
     if not arguments["link"]:
-        notes.append(f"the link from prefill to decode is an example, {EXAMPLE_LINK}; give yours with --link")
+        notes.append(options.LINK_NOTE)
     if cold and not arguments["disk"]:
         notes.append(f"the disk's speed is an example, {EXAMPLE_DISK}; give yours with --disk")
     return KvStorage(

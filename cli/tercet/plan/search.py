@@ -4,6 +4,7 @@ Each role is first sized alone, for each class. Pairs of roles start from those 
 meet the SLO together.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product, starmap
@@ -46,7 +47,17 @@ def replica_sizes(replica: Replica, tokens: int, most: int) -> list[Replica]:
     if replica.device.dataflow and needed > _MANY_DEVICES:
         counts |= {needed * eighths // 8 for eighths in (8, 9, 10, 12, 14)}
     sizes = (replace(replica, count=count) for count in sorted(counts) if needed <= count <= highest)
-    return [it for it in sizes if it.splits_evenly]
+    grouped = (replace(it, data=data) for it in sizes for data in _group_counts(it))
+    return [it for it in grouped if it.splits_evenly and it.longest_sequence >= tokens]
+
+
+def _group_counts(replica: Replica) -> list[int]:
+    """One group. With experts, also groups that fill a node, and the largest groups that copy no KV."""
+    if replica.device.dataflow or not replica.model.experts.layers:
+        return [1]
+    in_node = math.gcd(replica.count, replica.device.per_node or replica.count)
+    uncopied = math.gcd(in_node, *(layer.kv.heads for layer in replica.model.attention))
+    return sorted({1, replica.count // in_node, replica.count // uncopied})
 
 
 @dataclass(frozen=True)
@@ -57,6 +68,8 @@ class LayoutSearch:
     slo: LatencySlo
     storage: KvStorage
     max_devices: int
+    allowed: Callable[[CandidateLayout], bool] = lambda _: True
+    """Whether the engine can run replicas of those sizes, alone or as a pair."""
 
     def run(self, classes: _Classes, begin: Callable[[str], None]) -> list[LayoutResult]:
         """`classes` has each class's sizes of replica. `begin` is called twice for each, as work goes on."""
@@ -88,13 +101,13 @@ class LayoutSearch:
         return share_met(outcome, self.slo) >= SLO_SHARE
 
     def _smallest(self, sizes: Sequence[Replica], work: _RoleWork) -> list[RoleLayout]:
-        """The few smallest layouts of one role. Replicas that span nodes are a last resort."""
+        """The few smallest layouts of one role. A group that spans nodes is a last resort."""
         best: list[RoleLayout] = []
         for replica in sizes:
-            if best and replica.device.spans_nodes(replica.count):
-                break
+            if best and replica.device.spans_nodes(replica.tensor):
+                continue
             idle = unloaded(replica, self.traffic, reads=work != "decode", decodes=work != "prefill")
-            if not self._meets(idle):
+            if not (self._meets(idle) and self.allowed(CandidateLayout(RoleLayout(replica, 1)))):
                 continue
             most = (best[-1].devices if len(best) == _SIZES_KEPT else self.max_devices) // replica.count
             own = None
@@ -109,8 +122,8 @@ class LayoutSearch:
         yield MAX_BATCH
         prompts, outputs = self.traffic.prompts, self.traffic.outputs
         context, rows = np.average(prompts + outputs / 2, weights=outputs), np.arange(1, MAX_BATCH + 1)
-        quick = int(np.sum(replica.step(rows, context).seconds <= self.slo.tpot))
-        if 0 < quick < min(MAX_BATCH, replica.sequences(float(context))):
+        quick = int(np.sum(replica.step(rows * replica.data, context).seconds <= self.slo.tpot))
+        if 0 < quick < min(MAX_BATCH, replica.sequences(context) / replica.data):
             yield quick
 
     def _fewest_replicas(self, largest: RoleLayout, work: _RoleWork) -> RoleLayout | None:
@@ -125,7 +138,8 @@ class LayoutSearch:
 
     def _best_pair(self, prefills: list[RoleLayout], decodes: list[RoleLayout]) -> LayoutResult | None:
         best = None
-        for layout in sorted(starmap(_split, product(prefills, decodes)), key=lambda it: it.rank):
+        pairs = filter(self.allowed, starmap(CandidateLayout.split, product(prefills, decodes)))
+        for layout in sorted(pairs, key=lambda it: it.rank):
             for _ in range(_MAX_GROWTH_STEPS):
                 if layout.devices > self.max_devices or (best and layout.rank >= best.layout.rank):
                     break
@@ -151,8 +165,3 @@ class LayoutSearch:
 
 def _ranked(found: list[LayoutResult]) -> list[LayoutResult]:
     return sorted(found, key=lambda it: (it.layout.rank, bool(it.layout.prefill)))
-
-
-def _split(prefill: RoleLayout, decode: RoleLayout) -> CandidateLayout:
-    """Pairs the roles. Prefill gets the KV format of decode, since both must hold the same."""
-    return CandidateLayout(decode, replace(prefill, replica=replace(prefill.replica, kv=decode.replica.kv)))

@@ -75,10 +75,10 @@ def frontier(found: LayoutResult, traffic: Traffic, storage: KvStorage) -> tuple
     decode, prefill = found.layout.decode, found.layout.prefill
     prompt, output, replica = traffic.prompts.mean(), traffic.outputs.mean(), decode.replica
     cached, context = prompt * sum(found.outcome.hits), prompt + output / 2
-    rows = np.geomspace(1, max(min(decode.batch, replica.sequences(context)), 1), 40)
+    rows = np.geomspace(1, max(min(decode.rows, replica.sequences(context)), 1), 40)
     tpot = replica.step(rows, context).seconds
     if not prefill:
-        tpot += (rows - 1) * replica.prompt_delay(prompt - cached, cached) / output
+        tpot += (rows - 1) * replica.prompt_delay(prompt - cached, cached) / replica.data / output
         return 1 / tpot, decode.replicas * rows / tpot
     sending = replica.sent_bytes.of(prompt) / storage.link
     fed = prefill.replicas * output / max(prefill.replica.prompt_work(prompt - cached, cached), sending)
@@ -112,7 +112,7 @@ def describe(found: LayoutResult, deployment: PlannedManifest, traffic: Traffic,
         "kind": layout.kind,
         "profile": layout.profile,
         "roles": {name: role.to_dict() for name, role in layout.roles.items()},
-        "max_batch": layout.decode.batch,
+        "max_batch": layout.decode.rows,
         "kv": layout.decode.replica.kv,
         "devices": layout.devices,
         "dollars_per_hour": layout.dollars_per_hour,

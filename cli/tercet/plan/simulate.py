@@ -46,9 +46,7 @@ def prefill_alone(role: RoleLayout, traffic: Traffic, storage: KvStorage) -> Lat
     """The time until the KV is at decode. Prompts share one queue, and a transfer overlaps the next one."""
     cache, fitting = _cache_hits(role, traffic, storage), _fitting(role.replica, traffic.prompts)
     computing = role.replica.prompt_seconds(cache.new, cache.cached) + cache.restoring
-    full = role.replica.prompt_seconds(CHUNK_TOKENS) / role.replica.prompt_work(CHUNK_TOKENS)
-    # Once prompts queue, each takes its share of a full step.
-    share = full * role.replica.prompt_work(cache.new, cache.cached) + cache.restoring
+    share = role.replica.prompt_share(cache.new, cache.cached) + cache.restoring
     sending = role.replica.sent_bytes.of(traffic.prompts) / storage.link
     _, starts = _assign(traffic.arrivals, np.maximum(share, sending) * fitting, role.replicas)
     waits = np.where(fitting, starts - traffic.arrivals + computing + sending, math.inf)
@@ -104,7 +102,8 @@ def _decode(role: RoleLayout, traffic: Traffic, ready: Floats, delays: Floats) -
     served = np.flatnonzero(_fitting(replica, prompts + outputs) & np.isfinite(ready))
     served = served[np.argsort(ready[served], kind="stable")]
     batches = _BatchSimulator(role)
-    each = (batches.step_seconds[-1] / role.batch + replica.context_seconds(prompts + outputs / 2)) * outputs
+    attending = replica.context_seconds(prompts + outputs / 2) / replica.data
+    each = (batches.step_seconds[-1] / role.rows + attending) * outputs
     chosen, _ = _assign(ready[served], (delays + each)[served], role.replicas)
     ttft, tpot = np.full(len(prompts), math.inf), np.full(len(prompts), math.inf)
     needs, reads = replica.held_bytes.of(prompts + outputs // 2), replica.context_seconds(prompts)
@@ -123,10 +122,10 @@ class _BatchSimulator:
 
     def __init__(self, role: RoleLayout) -> None:
         self.role, replica = role, role.replica
-        by_rows = replica.step(np.arange(role.batch + 1), context=0)
+        by_rows = replica.step(np.arange(role.rows + 1), context=0)
         self.step_seconds, self.weights = by_rows.seconds.tolist(), by_rows.weights.tolist()
         self.all_weights = replica.step(CHUNK_TOKENS, 0).weights  # A step with a prompt reads every expert.
-        self.max_prompt_work = float(replica.prompt_work(CHUNK_TOKENS))
+        self.max_prompt_work = float(replica.prompt_work(CHUNK_TOKENS)) * replica.data
         self.min_prompt_seconds = replica.least_prompt_seconds
 
     def run(
@@ -141,9 +140,10 @@ class _BatchSimulator:
         """When each request gets its first token and its last. Steps between two events are taken at once.
 
         A request holds `needs` bytes. Attention takes `reads` seconds of its first step, and `growths` more
-        in each after that.
+        in each after that. The attention groups share that work, but all wait while any reads a prompt.
         """
-        count, batch, capacity = len(ready), self.role.batch, self.role.replica.kv_bytes
+        count, batch, capacity = len(ready), self.role.rows, self.role.replica.kv_bytes
+        groups = self.role.replica.data
         first, last = [0.0] * count, [0.0] * count
         running: list[tuple[float, int]] = []
         now = steps = room = reading = growth = 0.0
@@ -161,9 +161,11 @@ class _BatchSimulator:
                 if delay >= self.max_prompt_work:
                     break
             rows = len(running)
-            seconds, ahead = self.step_seconds[rows] + reading, running[0][0] - steps
+            busy = min(rows, groups)
+            seconds, ahead = self.step_seconds[rows] + reading / busy, running[0][0] - steps
             if head > began:
                 if delay:
+                    delay *= groups / min(head - began, groups)
                     seconds = seconds - self.weights[rows] + math.hypot(self.all_weights, delay)
                     seconds = max(seconds, self.min_prompt_seconds)
                 ahead, now = 1, now + seconds
@@ -171,7 +173,7 @@ class _BatchSimulator:
             else:
                 if head < count and ready[head] > now:
                     ahead = min(ahead, math.ceil((ready[head] - now) / seconds))
-                now += ahead * (seconds + growth * (ahead - 1) / 2)
+                now += ahead * (seconds + growth / busy * (ahead - 1) / 2)
             steps += ahead
             reading += ahead * growth
             while running and running[0][0] <= steps:

@@ -10,10 +10,13 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tercet.plan import predict as prediction
 from tercet.plan.devices import device_of
-from tercet.plan.models import PRESETS, load_model
-from tercet.plan.predict import predict
+from tercet.plan.layout import CandidateLayout, RoleLayout
+from tercet.plan.models import load_model
+from tercet.plan.presets import PRESETS
 from tercet.plan.replica import Replica
+from tercet.plan.steady import Load
 from tercet.plan.windows import WindowedCost
 from tercet_core.errors import NotEnoughMemoryError, UnsupportedModelError
 from tercet_core.models.dimensions import ModelDimensions
@@ -26,6 +29,10 @@ seeded = settings(derandomize=True, deadline=None, max_examples=200, database=No
 def replica(model="llama-3.1-70b", device="nvidia-h100", count=8, weights="fp8", kv="bf16", engine=""):
     architecture = load_model(model).config
     return Replica.of(architecture, device_of(builtin_accelerators()[device]), count, weights, kv, engine)
+
+
+def predict(it, prompt, output, users):
+    return prediction.predict(CandidateLayout(RoleLayout(it, 1)), Load(prompt, output, users))
 
 
 @pytest.mark.parametrize(
@@ -71,6 +78,97 @@ def test_any_value_in_any_field_gives_a_model_or_a_refusal(preset):
         except UnsupportedModelError:
             refusals += 1
     assert refusals
+
+
+@pytest.mark.parametrize(
+    ("name", "weights", "billions", "gigabytes"),
+    [
+        ("gpt-oss-120b", "fp4", 117, 65),
+        ("kimi-k2.5", "int4", 1026, 595),
+        ("minimax-m2.5", "fp8", 229, 230),
+        ("glm-5", "bf16", 744, 1488),
+        ("qwen3-235b-a22b", "bf16", 235, 470),
+        ("qwen3.5-397b-a17b", "bf16", 397, 794),
+    ],
+)
+def test_presets_with_experts_weigh_what_their_checkpoints_do(name, weights, billions, gigabytes):
+    it = replica(name, weights=load_model(name).stored_as)
+    assert it.weights == weights
+    assert (it.model.parameters, it.weight_bytes) == pytest.approx(
+        (billions * 1e9, gigabytes * 1e9), rel=0.005
+    )
+
+
+def test_four_bits_narrow_a_whole_dense_model_but_only_the_experts_of_another():
+    dense, sparse = (replica(name, weights="fp4") for name in ("llama-3.1-70b", "deepseek-r1"))
+    assert [it.name for it in dense.formats] == ["fp4"] * 4
+    assert [it.name for it in sparse.formats] == ["bf16", "bf16", "bf16", "fp4"]
+
+
+def test_groups_copy_all_but_the_experts_and_hold_a_latent_once():
+    whole = replica("deepseek-r1", "nvidia-h200", 16)
+    groups = replace(whole, data=16)
+    copied = whole.weight_bytes - whole.model.experts.routed_parameters
+    assert groups.weight_bytes == whole.weight_bytes + 15 * copied
+    assert groups.held_bytes.per_token == 70_272 and groups.sequences(8000) > 10 * whole.sequences(8000)
+    assert groups.step(1, 8000).weights > whole.step(1, 8000).weights
+    assert groups.step(512, 8000).seconds < whole.step(512, 8000).seconds
+
+
+def test_groups_of_a_dense_model_decode_as_separate_replicas_do():
+    assert replace(replica(count=8), data=2).step(64, 900) == pytest.approx(replica(count=4).step(32, 900))
+
+
+@pytest.mark.parametrize("data", [1, 16])
+def test_only_a_replica_that_spans_nodes_feels_the_network(data):
+    def links(per_node, network):
+        it = replace(replica("deepseek-r1", count=16), data=data)
+        return (
+            replace(it, device=replace(it.device, per_node=per_node, network_link=network)).step(64, 1).links
+        )
+
+    assert links(16, 1e9) == links(16, 50e9) < links(8, 50e9) < links(8, 1e9)
+
+
+def test_a_recurrent_state_is_held_read_and_sent_once_whatever_the_length():
+    it = replica("qwen3.5-397b-a17b", count=2)
+    state, token = 45 * 64 * 128 * 128 * 4, 15 * 2 * 2 * 256 * 2
+    assert [it.sent_bytes.of(n) for n in (1, 9000)] == [state + token, state + 9000 * token]
+    assert it.context_seconds(9000) / it.context_seconds(1) == pytest.approx(
+        1 + 9000 * token / 2 / state, 0.01
+    )
+    assert it.cached_token_bytes == 4 * token
+
+
+@settings(seeded, max_examples=60)
+@given(
+    st.sampled_from(["deepseek-r1", "gpt-oss-120b", "llama-3.1-70b", "qwen3.5-397b-a17b"]),
+    st.sampled_from([1, 2, 8]),
+    st.tuples(st.integers(1, 4), st.integers(1, 4)),
+    st.builds(Load, st.integers(1, 30_000), st.integers(2, 4000), st.integers(1, 20_000)),
+    st.sampled_from([1e8, 50e9]),
+)
+def test_a_split_gives_no_more_than_prefill_the_link_and_decode_each_can(model, data, replicas, load, link):
+    it = replace(replica(model, "nvidia-b200", weights="fp4"), data=data)
+    layout = CandidateLayout.split(*(RoleLayout(it, count) for count in replicas))
+    found = prediction.predict(layout, load, link)
+    requests = found.tokens_per_second / load.output / 1.001
+    assert requests <= replicas[0] / it.prompt_work(load.prompt)
+    assert requests <= replicas[0] * link / it.sent_bytes.of(load.prompt)
+    assert requests * load.output <= replicas[1] * found.batch / found.tpot
+    assert found.batch <= min(found.max_batch, math.ceil(load.users / replicas[1]))
+    assert found.ttft > it.prompt_seconds(load.prompt) + it.sent_bytes.of(load.prompt) / link
+
+
+def test_a_split_names_the_part_that_holds_it_back():
+    def limit(load, link=50e9):
+        role = RoleLayout(replica(count=2), 1)
+        return prediction.predict(CandidateLayout(role, role), Load(*load), link).limits["batch"]
+
+    assert limit((1000, 1000, 4)) == "concurrency"
+    assert limit((8000, 10, 64)) == "prefill"
+    assert limit((8000, 10, 64), link=1e9) == "the link from prefill to decode"
+    assert limit((1000, 30_000, 500)) == "memory capacity"
 
 
 def test_kv_is_copied_once_there_are_more_devices_than_kv_heads():
@@ -131,7 +229,7 @@ def test_a_small_batch_reads_only_the_experts_that_it_chooses():
         st.sampled_from(sorted(PRESETS)),
         st.sampled_from(CLASSES),
         st.sampled_from([1, 2, 3, 8, 16, 64]),
-        st.sampled_from(["bf16", "fp8", "int8"]),
+        st.sampled_from(["bf16", "fp8", "int8", "fp4", "int4"]),
         st.sampled_from(["auto", "bf16", "fp8"]),
         st.sampled_from(["", "vllm", "sglang"]),
     ),
@@ -150,7 +248,9 @@ def test_predictions_obey_the_hardware(it, prompt, output, users):
         return
     assert found.batch == min(users, found.max_batch) >= 1
     assert it.weight_bytes + found.kv_bytes <= it.count * it.device.memory
-    assert found.tpot > (it.model.common_parameters + found.kv_bytes) / (it.count * it.device.bandwidth)
+    read = it.model.common_parameters / 2 if it.weights in ("fp4", "int4") else it.model.common_parameters
+    read += 0 if any(layer.picked for layer in it.model.attention) else found.kv_bytes
+    assert found.tpot > read / (it.count * it.device.bandwidth)
     peak = it.count * max(it.device.operations.values())
     assert found.ttft > 2 * it.model.common_parameters * prompt / peak
     assert found.tokens_per_second / output * prompt * 2 * it.model.common_parameters < peak

@@ -10,8 +10,13 @@ import pytest
 import yaml
 
 from support.processes import SMOL
+from tercet.common.arguments import parse_seconds
 from tercet.main import main
-from tercet.plan.models import PRESETS
+from tercet.plan.models import load_model
+from tercet.plan.presets import PRESETS
+from tercet_core.engines.registry import enabled_drivers
+from tercet_core.manifest import parse_pool
+from tercet_core.resources.accelerator import builtin_accelerators
 
 SRAM = Path(__file__).parents[3] / "deploy/classes/sram-only.yaml"
 LARGE = "--model llama-3.1-70b --weights fp8"
@@ -75,11 +80,42 @@ def test_the_manifest_is_valid_and_is_the_best_deployable_layout(tercet, tmp_pat
     assert "is valid" in tercet("validate a/b/pool.yaml")
     spec = yaml.safe_load((tmp_path / "a/b/pool.yaml").read_text())["spec"]
     best = next(it for it in result["layouts"] if it["deployable"])
-    assert all(role.items() <= spec[name].items() for name, role in best["roles"].items())
+    for name, role in best["roles"].items():
+        in_replica = {"devices": spec[name]["devices"] * spec[name].get("nodes", 1)}
+        assert role.items() <= (spec[name] | in_replica).items()
     assert (spec["prefill"]["replicas"] == 0) == (best["kind"] == "one pool")
     assert best["percent_in_slo"] >= 90
     assert (tmp_path / "a/b/frontier.png").read_bytes().startswith(b"\x89PNG")
     assert json.loads((tmp_path / "a/b/plan.json").read_text()) == result
+
+
+def test_a_model_larger_than_a_node_gets_a_manifest_with_nodes(tercet, tmp_path):
+    line = "--model deepseek-r1 --rate 1 --requests 40 --tpot 80ms --accelerator nvidia-h100"
+    best = tercet(f"plan search {line} --out . --json")["layouts"][0]
+    assert best["deployable"] and best["roles"]["decode"]["devices"] == 16
+    decode = yaml.safe_load((tmp_path / "pool.yaml").read_text())["spec"]["decode"]
+    assert (decode["devices"], decode["nodes"]) == (8, 2)
+    assert "is valid" in tercet("validate pool.yaml")
+
+
+def test_a_search_tries_no_size_that_vllm_cannot_divide_the_kv_heads_by(tercet, tmp_path):
+    config = PRESETS["llama-3.1-8b"][1] | {"num_attention_heads": 24, "num_key_value_heads": 6}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    line = "plan search --model . --rate 1 --requests 20 --accelerator nvidia-h100 --tpot"
+    fast = tercet("plan predict --model . --accelerator nvidia-h100 --devices 4 --engine vllm --json")
+    assert "Nothing fits" in tercet(f"{line} {fast['tpot_ms']:.3f}ms", code=1)
+
+
+def test_predict_takes_groups_replicas_and_a_split(tercet):
+    line = "plan predict --model deepseek-r1 --weights fp4 --accelerator nvidia-b200 --devices 8"
+    line += " --data-parallel 8 --replicas 2 --concurrency 64"
+    together, split = (tercet(f"{line} {rest} --json") for rest in ("", "--prefill-devices 4"))
+    assert (together["batch"], together["prefill"], split["tpot_parts_ms"]["prompts"]) == (32, None, 0)
+    assert (split["prefill"]["data_parallel"], split["prefill"]["replicas"]) == (4, 1)
+    assert split["tpot_ms"] < together["tpot_ms"] and "--link" in split["notes"][0]
+    text = tercet(f"{line} --prefill-devices 16 --prefill-replicas 3 --prefill-accelerator sambanova-sn40l")
+    assert "on 2 x 8 nvidia-b200 in 8 groups" in text and "Prefill on 3 x 16 sambanova-sn40l" in text
+    assert MARK in text
 
 
 def test_prices_decide_the_order_and_examples_are_labelled(tercet):
@@ -201,6 +237,13 @@ def test_a_traces_prefixes_are_hits_and_its_rate_can_be_set(tercet, tmp_path):
         ("predict --model llama-3.1-70b --accelerator nvidia-h100", 5, "it needs 2 devices"),
         ("predict --model deepseek-r1 --accelerator nvidia-h100 --devices 8", 5, "9 devices, or 16"),
         (f"predict {LARGE} --accelerator h100", 2, "there is no class 'h100'; use cpu"),
+        (f"predict {LARGE} --accelerator nvidia-b200 --data-parallel 2", 2, "does not divide --devices 1"),
+        (f"predict {LARGE} --accelerator nvidia-b200 --prefill-replicas 2", 2, "needs --prefill-devices"),
+        (
+            "predict --model glm-5 --accelerator nvidia-b200 --devices 16 --prefill-devices 8",
+            5,
+            "for prefill",
+        ),
         (f"predict {LARGE} --accelerator cpu", 2, "the class cpu lacks"),
         (f"predict {LARGE} --accelerator nvidia-b200 --input 200000", 2, "more than the context"),
         ("predict --model ./nowhere --accelerator nvidia-b200", 3, "The presets are llama-3.1-8b"),
@@ -236,6 +279,22 @@ def test_the_manuals_predictions_are_the_planners(tercet):
             figure
             == f"{it['tokens_per_second' if it['concurrency'] > 1 else 'tokens_per_second_per_user']:,.0f}"
         )
+
+
+@pytest.mark.parametrize("name", ["deepseek", "gpt-oss", "llama-70b", "gpu-to-rdu"])
+def test_an_example_has_the_layout_that_its_command_sizes_and_meets_its_slo(tercet, name):
+    text = (SRAM.parents[1] / f"examples/vllm-{name}.yaml").read_text()
+    it = tercet(f"{re.search('#   tercet (plan .*)', text)[1]} --json")
+    pool = parse_pool(yaml.safe_load(text))
+    assert it["batch"] < it["max_batch"] and bool(it["prefill"]) == (pool.spec.prefill.replicas != 0)
+    for driver in enabled_drivers(pool, builtin_accelerators()):
+        role, planned = driver.group.spec, it["prefill"] if driver.group.role == "prefill" else it
+        data = role.parallelism.data if role.parallelism else 1
+        stated = role.accelerator, role.devices * role.nodes, data, role.replicas or 1
+        assert stated == tuple(map(planned.get, ("accelerator", "devices", "data_parallel", "replicas")))
+        driver.validate_config(load_model(it["model"]).config)
+    for figure, limit in yaml.safe_load(text)["spec"].get("slo", {}).items():
+        assert it[f"{figure}_ms"] / 1000 < parse_seconds(figure, limit)
 
 
 def test_cost_grows_in_step_with_a_steady_load_and_a_burst_is_called_one(tercet):

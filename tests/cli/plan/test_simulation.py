@@ -3,18 +3,19 @@
 import math
 import random
 from collections import OrderedDict
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from cli.plan.test_physics import replica
+from cli.plan.test_physics import predict, replica
 from tercet.common.arguments import LatencySlo
 from tercet.common.traces.trace import TraceEntry, TrafficTrace
 from tercet.plan.capacity import AgentProfile, capacities
 from tercet.plan.layout import CandidateLayout, KvStorage, RoleLayout
-from tercet.plan.predict import predict
 from tercet.plan.search import SLO_SHARE, LayoutSearch, replica_sizes, share_met
 from tercet.plan.simulate import prefill_alone, simulate
+from tercet.plan.steady import Load, steady_state
 from tercet.plan.traffic import JobTurns, find_reuse, poisson_trace, traffic_of
 
 STORAGE = KvStorage(link=50e9, disk=5e9)
@@ -45,6 +46,24 @@ def test_prompts_queue_as_theory_says():
 def test_open_arrivals_agree_with_the_formula_for_as_many_users(rate):
     tpot = simulate(CandidateLayout(RoleLayout(FOUR, 1)), poisson(rate), STORAGE).tpot.mean()
     assert tpot == pytest.approx(predict(FOUR, 1024, 256, round(1 + rate * 256 * tpot)).tpot, rel=0.05)
+
+
+@pytest.mark.parametrize("data", [1, 8])
+def test_open_arrivals_on_a_split_agree_with_the_formula_for_as_many_users(data):
+    role = RoleLayout(replace(replica("deepseek-r1", "nvidia-b200", weights="fp4"), data=data), 1)
+    layout, rate = CandidateLayout(role, role), 12
+    outcome = simulate(layout, poisson(rate), STORAGE)
+    users = round(rate * (outcome.ttft.mean() + 256 * outcome.tpot.mean()))
+    formula = steady_state(layout, Load(1024, 256, users), STORAGE.link)
+    assert outcome.tpot.mean() == pytest.approx(formula.tpot, rel=0.07)
+
+
+def test_a_search_tries_groups_only_where_there_are_experts():
+    def sizes(model):
+        return {(it.count, it.data) for it in replica_sizes(replica(model, "nvidia-h200"), 1000, 16)}
+
+    assert sizes("deepseek-r1") == {(8, 1), (8, 8), (16, 1), (16, 2), (16, 16)}
+    assert {data for _, data in sizes("llama-3.1-70b")} == {1}
 
 
 @pytest.mark.parametrize(("seed", "rate", "batch"), [(0, 1, 1024), (1, 8, 1024), (2, 4, 3)])
