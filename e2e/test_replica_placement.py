@@ -102,3 +102,8 @@ def test_replicas_are_placed_drained_and_replaced_whole(pool):
     with step("scaling down keeps the older replica"):
         pool.edit(decode={"replicas": 1})
         eventually(lambda: replicas(pool).keys() == {other})
+
+    with step("without surge, a template that the API server refuses costs no replica"):
+        pool.edit(decode={"surge": False, "podTemplate": {"spec": {"hostAlias": []}}})
+        assert "hostAlias" in pool.wait_reason("ApplyFailed")
+        assert replicas(pool).keys() == {other} and summary(pool) == "1/1"
