@@ -101,7 +101,7 @@ class LayoutSearch:
         return share_met(outcome, self.slo) >= SLO_SHARE
 
     def _smallest(self, sizes: Sequence[Replica], work: _RoleWork) -> list[RoleLayout]:
-        """The few smallest layouts of one role. A group that spans nodes is a last resort."""
+        """The few smallest layouts of one role. A group spans nodes only if no smaller size would do."""
         best: list[RoleLayout] = []
         for replica in sizes:
             if best and replica.device.spans_nodes(replica.tensor):
