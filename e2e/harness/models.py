@@ -86,8 +86,8 @@ def empty_claim(kubectl, name, image, *, like_a_disk=False):
                 core("PersistentVolume", volume, spec=shared | folder),
                 core("PersistentVolumeClaim", name, spec=shared | claim),
             )
-            yield lambda command: outside(
-                "exec", volume, "--", "sh", "-c", f"cd /scratch/{volume} && {command}"
+            yield lambda command, stdin="": outside(
+                "exec", "-i", volume, "--", "sh", "-c", f"cd /scratch/{volume} && {command}", stdin=stdin
             )
         finally:
             kubectl("delete", f"pvc/{name}", f"pv/{volume}", "--ignore-not-found", "--wait=false")
