@@ -110,7 +110,7 @@ def test_a_fault_that_only_workers_find_is_said_once(tmp_path, manifest, smol_fo
     assert "model.safetensors" in lines[0]
 
 
-def test_ctrl_c_during_a_download_removes_the_partial_file(tmp_path, smol_folder):
+def test_ctrl_c_during_a_download_keeps_only_what_can_be_resumed(tmp_path, smol_folder):
     files = {name: (smol_folder / name).read_bytes() for name in ("config.json", "tokenizer.json")}
     files["model.safetensors"] = bytes(1000)
     weights_blob = hashlib.sha256(bytes(1000)).hexdigest()
@@ -139,7 +139,7 @@ def test_ctrl_c_during_a_download_removes_the_partial_file(tmp_path, smol_folder
         finally:
             done.set()
         assert up.stderr == f"Downloading HuggingFaceTB/SmolLM2-135M-Instruct (0 MB) into {tmp_path}/hub\n"
-        assert not list(tmp_path.rglob("*.incomplete"))
+        assert list(tmp_path.rglob("*.partial")) and not list(tmp_path.rglob("*.incomplete"))
 
 
 def test_a_secret_of_the_tools_is_asked_for_as_a_variable_before_any_download(manifest):
