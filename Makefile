@@ -13,7 +13,7 @@ SLOW_TESTS := tests/chaos tests/cli tests/manual/test_examples.py tests/scripts/
 	tests/workers/backends/test_fused_architectures.py tests/workers/backends/test_triton.py \
 	tests/workers/models/test_peak_memory.py
 # They share one pair of servers, whose prefill server the last of them ends.
-SHORT_VLLM_TESTS := $(foreach name,arguments answers agents echo faults,tests_vllm/test_$(name).py)
+SHORT_VLLM_TESTS := $(foreach name,arguments answers agents echo idle faults,tests_vllm/test_$(name).py)
 
 .PHONY: up install test test-slow test-sanitizers test-models test-vllm test-vllm-short chaos soak bench lint generate pins e2e kind-up kind-down
 
