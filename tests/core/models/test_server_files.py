@@ -6,10 +6,15 @@ import pytest
 from huggingface_hub import constants, snapshot_download
 
 from support.hub import REPOSITORY, Hub
+from support.vllm_pools import vllm_manifest
+from tercet.local.models import server_folders
 from tercet_core.errors import UnsupportedModelError
+from tercet_core.manifest import parse_pool
 from tercet_core.models.fetch import FetchSettings, fetch_all
+from tercet_core.models.files import fetch_model
 from tercet_core.models.server_files import CODE_FILES, MISTRAL_FILES
 from tercet_core.models.tokenizer import needs_conversion
+from tercet_core.resources.accelerator import builtin_accelerators
 from tercet_core.settings.process import ModelSettings
 
 MODEL = ModelSettings(name="m", source=REPOSITORY)
@@ -42,6 +47,10 @@ def link(serve, tmp_path):
 @pytest.mark.parametrize("shared_cache", [False, True])
 def test_mistrals_own_formats_stay_out_even_if_the_cache_has_them(link, shared_cache):
     assert link(SHARDED | MISTRAL | {"modeling.py"}, shared_cache=shared_cache) == SHARDED
+    # `tercet up` makes links only if it must.
+    pool, cached = parse_pool(vllm_manifest({"source": REPOSITORY})), fetch_model(MODEL, weights=True)
+    with server_folders(pool, builtin_accelerators(), [cached]) as (folder,):
+        assert {it.name for it in folder.iterdir()} == TEXT | SHARDED and (folder != cached) == shared_cache
 
 
 @pytest.mark.parametrize(

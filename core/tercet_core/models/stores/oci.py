@@ -1,7 +1,7 @@
 """Models in OCI registries, `oci://registry/repository:tag`. A revision is the manifest's digest.
 
-Tercet pulls them itself. Kubernetes' image volumes need a recent runtime and a feature gate, hold no plain
-ORAS or ModelPack files on every runtime, and would keep a copy on every node, the gateways' too.
+Tercet pulls them itself. Kubernetes' image volumes need a recent runtime and a feature gate, and would
+keep a copy of the weights on every node, the gateways' too.
 """
 
 from collections.abc import Iterable, Sequence
