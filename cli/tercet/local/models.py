@@ -113,7 +113,9 @@ def server_folders(
     The cache's own folder is preferred, because vLLM keeps what it has compiled by the folder's name.
     """
     files = _server_files(pool.spec.models[0].to_settings(), enabled_drivers(pool, accelerators))
-    if not files or all(it.name in files for it in model_dirs[0].iterdir() if it.is_file()):
+    if not files or all(
+        str(it.relative_to(model_dirs[0])) in files for it in model_dirs[0].rglob("*") if it.is_file()
+    ):
         yield model_dirs
         return
     with TemporaryDirectory(prefix="tercet-model-") as folder:

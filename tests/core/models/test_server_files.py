@@ -47,10 +47,12 @@ def link(serve, tmp_path):
 @pytest.mark.parametrize("shared_cache", [False, True])
 def test_mistrals_own_formats_stay_out_even_if_the_cache_has_them(link, shared_cache):
     assert link(SHARDED | MISTRAL | {"modeling.py"}, shared_cache=shared_cache) == SHARDED
-    # `tercet up` makes links only if it must.
     pool, cached = parse_pool(vllm_manifest({"source": REPOSITORY})), fetch_model(MODEL, weights=True)
     with server_folders(pool, builtin_accelerators(), [cached]) as (folder,):
-        assert {it.name for it in folder.iterdir()} == TEXT | SHARDED and (folder != cached) == shared_cache
+        assert {it.name for it in folder.rglob("*")} == TEXT | SHARDED
+        # `tercet up` makes no links to a folder that has nothing else.
+        with server_folders(pool, builtin_accelerators(), [folder]) as again:
+            assert again == [folder]
 
 
 @pytest.mark.parametrize(
