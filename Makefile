@@ -11,7 +11,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 SLOW_TESTS := tests/chaos tests/cli tests/manual/test_examples.py tests/scripts/templates \
 	tests/gateway/text/test_call_formats.py tests/workers/kv_transfer/test_architectures.py \
 	tests/workers/backends/test_fused_architectures.py tests/workers/backends/test_triton.py \
-	tests/workers/models/test_peak_memory.py
+	tests/workers/models/test_peak_memory.py tests/core/models/test_stores.py tests/workers/vllm_plugins
 # They share one pair of servers, whose prefill server the last of them ends.
 SHORT_VLLM_TESTS := $(foreach name,arguments answers agents echo idle faults,tests_vllm/test_$(name).py)
 

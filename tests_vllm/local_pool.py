@@ -15,8 +15,8 @@ from support.up import Up
 
 
 @contextmanager
-def served(pytestconfig, folder, model, **fields):
-    """Yields a client of a pool that serves `model`. The manifest and the state go in `folder`."""
+def running(pytestconfig, folder, model, **fields):
+    """Yields a ready `tercet up` that serves `model`. The manifest and the state go in `folder`."""
     if pytestconfig.getoption("--attach"):
         pytest.skip("it needs servers of its own")
     spec = POOL["spec"] | {"models": [model]} | fields
@@ -25,5 +25,11 @@ def served(pytestconfig, folder, model, **fields):
     env = {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"}
     with Up(manifest, "--state-dir", folder / "state", env=env) as up:
         wait_until(lambda: "curl " in up.stdout or up.popen.poll() is not None, "vLLM to start", 800)
-        with client_of(up.wait_ready()) as client:
-            yield client.with_options(timeout=300)
+        yield up.wait_ready()
+
+
+@contextmanager
+def served(pytestconfig, folder, model, **fields):
+    """Yields a client of such a pool."""
+    with running(pytestconfig, folder, model, **fields) as up, client_of(up) as client:
+        yield client.with_options(timeout=300)
