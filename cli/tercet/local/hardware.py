@@ -56,7 +56,8 @@ def _missing(driver: EngineDriver) -> str | None:
     """Why the group cannot run here, if so. A vendor's device counts as present if its back end is."""
     scheduling = driver.accelerator.spec.scheduling
     if scheduling.vendor == NVIDIA or scheduling.backend == "torch-cuda":
-        wanted, found = driver.group.spec.devices if driver.http_server else 1, nvidia_gpus()
+        spec = driver.group.spec  # NCCL refuses two ranks of one replica on one GPU.
+        wanted, found = spec.devices * spec.nodes if driver.http_server else 1, nvidia_gpus()
         if found < wanted:
             return f"{wanted} NVIDIA GPUs wanted, {found} found" if found else "no NVIDIA GPU found"
     elif scheduling.needs_vendor_image and not _is_installed(scheduling.backend):

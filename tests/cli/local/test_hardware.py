@@ -131,14 +131,15 @@ def test_a_xeon_is_any_cpu_and_a_role_with_no_workers_needs_nothing(manifest):
         ("echo cannot reach the driver; exit 9", None, "no NVIDIA GPU found"),
     ],
 )
-def test_gpus_are_counted_as_cuda_would(manifest, tmp_path, monkeypatch, driver, visible, error):
+@pytest.mark.parametrize("size", ["devices", "nodes"])
+def test_gpus_are_counted_as_cuda_would(manifest, tmp_path, monkeypatch, driver, visible, error, size):
     (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{driver}\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    role = {"accelerator": "nvidia-h200", "devices": 2}
+    role = {"accelerator": "nvidia-h200", size: 2}
     pool, classes = read(manifest(engine="vllm", prefill=role, decode=role))
     if error:
         with pytest.raises(TercetError, match=error):
