@@ -10,6 +10,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -21,6 +22,7 @@ from tercet_vllm import health
 from tercet_vllm.heartbeats import BEAT_SECONDS, READY, Link, connect_to_leader, wait_for_followers
 from tercet_vllm.pinned_files import require_unchanged
 
+DRAIN_FILE_VARIABLE = "TERCET_DRAIN_FILE"
 _STARTING, _STOP, _STOPPED, _LOST = "starting", "stop", "stopped", "lost"
 """The leader sends its state, or `lost RANK`. `stop` asks for a drain, or from the leader announces one."""
 _EXIT_SECONDS = 2.0
@@ -110,12 +112,16 @@ def _lead(pod: Pod, stop: threading.Event) -> int:
     if (followers := wait_for_followers(address, pod.leader_host, pod.nodes, stop)) is None:
         return 0
     ready, draining, lost = health.watch(*pod.http_address), False, None
-    with _running([*pod.command, "--node-rank=0", f"--master-addr={pod.address}"]) as server:
+    command = [*pod.command, "--node-rank=0", f"--master-addr={pod.address}"]
+    if "VLLM_USE_RUST_FRONTEND" not in os.environ:  # That runs no Python middleware.
+        command.append("--middleware=tercet_vllm.draining.DrainingMiddleware")
+    with _drain_file() as drain_file, _running(command) as server:
         while lost is None and server.poll() is None:
             time.sleep(BEAT_SECONDS)
             heard = _exchange(followers, _STOP if draining else READY if ready.is_set() else _STARTING)
             lost = _first_lost(heard)
             if not draining and (stop.is_set() or _STOP in heard.values()):
+                drain_file.touch()
                 server.terminate()
                 draining = True
         if draining:
@@ -150,6 +156,14 @@ def _follow(pod: Pod, stop: threading.Event) -> int:
                 ready.set()
             time.sleep(BEAT_SECONDS)
         return 0 if stop.is_set() else _failure(server.returncode)
+
+
+@contextmanager
+def _drain_file() -> Iterator[Path]:
+    """Where `draining.py` looks. A new folder, since a pod's /tmp outlives a launcher that is killed."""
+    with tempfile.TemporaryDirectory(prefix="tercet-") as folder:
+        os.environ[DRAIN_FILE_VARIABLE] = f"{folder}/draining"
+        yield Path(os.environ[DRAIN_FILE_VARIABLE])
 
 
 @contextmanager

@@ -1,7 +1,9 @@
 """The launchers of one replica, as real processes on loopback, around a stand-in for vLLM."""
 
+import asyncio
 import json
 import os
+import pkgutil
 import signal
 import socket
 import subprocess
@@ -12,6 +14,7 @@ from pathlib import Path
 import httpx
 import psutil
 import pytest
+from starlette.responses import Response
 
 from support.processes import free_port, wait_until
 from tercet_core.engines.plugins import copy_plugins
@@ -28,7 +31,7 @@ class Replica:
 
     def start(self, rank, program=(sys.executable, "-S", FAKE), **variables):
         """With -S, no Python here can import the rest of Tercet."""
-        env = {"FOLDER": self.folder, **variables}
+        env = {"FOLDER": self.folder, "TMPDIR": self.folder, **variables}
         if rank is not None:
             env = {"TERCET_NODE_RANK": rank, "TERCET_LAUNCHER_PORT": self.launcher_port} | env
             env = dict.fromkeys(("TERCET_LEADER_HOST", "VLLM_HOST_IP"), self.host) | env
@@ -59,9 +62,9 @@ class Replica:
             return httpx.get(url, trust_env=False, verify=False).status_code
 
     def end_of(self, rank):
-        """The launcher's exit code and its last line."""
+        """The launcher's exit code and its last line. A leader that never had to wait has printed none."""
         _, log = self.launchers[rank].communicate(timeout=60)
-        return self.launchers[rank].returncode, log.splitlines()[-1]
+        return self.launchers[rank].returncode, log.rstrip("\n").rpartition("\n")[2]
 
     def close(self):
         for launcher in self.launchers.values():
@@ -139,6 +142,23 @@ def test_followers_stay_until_the_leader_has_drained(replica, told):
     (replica.folder / "drained").touch()
     assert [replica.end_of(rank)[0] for rank in range(NODES)] == [0] * NODES
     assert not any(map(psutil.pid_exists, replica.pids))
+
+
+def test_a_leader_that_drains_for_a_follower_refuses_new_calls_but_stays_healthy(replica, monkeypatch):
+    replica.start_all()
+    for name, value in psutil.Process(replica.pids[0]).environ().items():
+        monkeypatch.setenv(name, value)
+    app = pkgutil.resolve_name(replica.server(0)["options"]["--middleware"])(Response())
+
+    async def statuses():
+        paths = ("/v1/completions", "/v1/models", "/health", "/metrics")
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
+            return [(await client.get(f"http://server{path}")).status_code for path in paths]
+
+    assert asyncio.run(statuses()) == [200] * 4
+    replica.launchers[2].terminate()
+    wait_until((replica.folder / "draining").exists, "the leader to drain")
+    assert asyncio.run(statuses()) == [503, 503, 200, 200]
 
 
 def test_a_pod_that_waits_for_the_others_stops_at_once(replica):
