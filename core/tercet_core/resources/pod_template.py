@@ -4,9 +4,11 @@ A template is a patch of the operator's pod. Combining two gives a patch with th
 other, so code that reads a role's template needs to know nothing of the pool's.
 """
 
+import copy
 from typing import Any
 
 from tercet_core.resources.pool import InferencePool
+from tercet_core.resources.role import RoleSpec
 
 MAIN_CONTAINER = "main"
 """In the pool's template, the name of each role's own container."""
@@ -52,10 +54,27 @@ def with_pool_template(pool: InferencePool) -> InferencePool:
     if not (shared := spec.pod_template):
         return pool
     roles = {
-        role: it.model_copy(update={"pod_template": combine(for_role(shared, role), it.pod_template or {})})
+        role: it.model_copy(update={"pod_template": combine(_under(shared, role, it), it.pod_template or {})})
         for role, it in (*spec.scalable().items(), ("gateway", spec.gateway))
     }
     return pool.model_copy(update={"spec": spec.model_copy(update=roles)})
+
+
+def _under(template: Patch, role: str, spec: RoleSpec) -> Patch:
+    """The pool's template for a role, without the image and the amounts that the role's own fields give.
+
+    A request and a limit go together, since the pool's limit could be below the role's request.
+    """
+    template = copy.deepcopy(for_role(template, role))
+    main = RoleSpec.model_construct(pod_template=template).container_patch(role)
+    if spec.image:
+        main.pop("image", None)
+    if spec.resources and isinstance(resources := main.get("resources"), dict):
+        own = spec.resources.requests | spec.resources.limits
+        for kind in ("requests", "limits"):
+            if isinstance(amounts := resources.get(kind), dict):
+                resources[kind] = {name: it for name, it in amounts.items() if name not in own}
+    return template
 
 
 def for_role(template: Patch, role: str) -> Patch:

@@ -56,6 +56,18 @@ def test_it_has_the_effect_of_the_same_template_in_each_role(engine, template):
     assert objects(**spec, podTemplate=template("main")) == objects(**spec, **each)
 
 
+@pytest.mark.parametrize("kind", ["requests", "limits"])
+def test_a_roles_image_and_resources_win_over_it(kind):
+    amounts = {"requests": {"memory": "1Gi", "cpu": "1"}, "limits": {"memory": "2Gi", "cpu": "2"}}
+    own = {"image": "own:1", "resources": {kind: {"memory": "64Gi"}}}
+    found = pods(podTemplate=main(image="pool:1", resources=amounts), decode=own)
+    decode, prefill = (found[role]["containers"][0] for role in ("decode", "prefill"))
+    wanted = {"requests": {"cpu": "1"}, "limits": {"cpu": "2"}}
+    wanted[kind]["memory"] = "64Gi"
+    assert (decode["image"], decode["resources"]) == ("own:1", wanted)
+    assert (prefill["image"], prefill["resources"]) == ("pool:1", amounts)
+
+
 def test_its_tolerations_add_to_a_classs_and_a_roles_replace_both():
     own = {"podTemplate": {"spec": {"tolerations": [{"key": "own"}]}}}
     spec = on("nvidia-h100")
