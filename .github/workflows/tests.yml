@@ -45,9 +45,11 @@ jobs:
           python scripts/pins.py --lowest >"$RUNNER_TEMP/lowest.txt"
           echo "PINS=$RUNNER_TEMP/lowest.txt" >>"$GITHUB_ENV"
       - run: .ci/install-prometheus
+      - run: .ci/install-stores
       - run: make test test-slow
         env:
           TERCET_REQUIRE_PROMETHEUS: "1"
+          TERCET_REQUIRE_STORES: "1"
 
   sanitizers:
     runs-on: ubuntu-24.04
