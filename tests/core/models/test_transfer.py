@@ -124,6 +124,31 @@ def test_downloads_into_one_folder_fetch_a_file_once_and_without_locks_still_agr
     assert offsets == [0] or not locks
 
 
+@pytest.mark.parametrize("ends_first", ["right", "wrong"])
+def test_without_locks_a_download_that_fails_its_check_damages_no_other(tmp_path, monkeypatch, ends_first):
+    monkeypatch.setattr(fcntl, "flock", lambda *_: None)
+    paused, go_on = ({name: threading.Event() for name in ("right", "wrong")} for _ in range(2))
+
+    def read(name, end, offset):
+        yield CONTENT[offset:100_000]
+        paused[name].set()
+        go_on[name].wait(60)
+        yield end
+
+    # The wrong one gets a byte too many, so it overwrites nothing with other bytes.
+    ends, running = {"right": CONTENT[100_000:], "wrong": CONTENT[100_000:] + b"!"}, {}
+    with ThreadPoolExecutor() as threads:
+        for name, end in ends.items():
+            file = remote(tmp_path, partial(read, name, end))
+            running[name] = threads.submit(download_files, "source", [file], tmp_path)
+            paused[name].wait(60)
+        for name in sorted(ends, key=lambda it: it != ends_first):
+            go_on[name].set()
+            running[name].exception()
+    download_files("source", [remote(tmp_path, lambda offset: [CONTENT[offset:]])], tmp_path)
+    assert (tmp_path / "w").read_bytes() == CONTENT
+
+
 def test_a_killed_fetch_from_the_hub_goes_on_within_its_file(serve, tmp_path):
     (repository := tmp_path / "repository").mkdir()
     for name, content in {

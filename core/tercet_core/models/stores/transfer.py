@@ -2,7 +2,8 @@
 
 A file grows as `NAME.partial`, and gets its name when it is whole. A lock on it makes other processes on the
 same disk wait instead of downloading it too. Some shared file systems have no locks. There, each process
-writes the same bytes at the same offsets, which costs bandwidth and damages nothing.
+writes the same bytes at the same offsets, which costs bandwidth and damages nothing. So a bad
+file is removed and never truncated: another writer would go on after a hole, and not see it.
 """
 
 import fcntl
@@ -136,15 +137,18 @@ def _complete(source: str, file: RemoteFile, partial: BinaryIO, stop: threading.
         partial.seek(0, os.SEEK_END)
     while chunk := partial.read(CHUNK_BYTES):
         digest.update(chunk)
-    for chunk in _read_resuming(source, file, partial.tell(), stop):
-        partial.write(chunk)
+    end = partial.tell()
+    for chunk in _read_resuming(source, file, end, stop):
+        partial.write(chunk[: file.size - end])
         partial.flush()
+        end += len(chunk)
         if file.sha256:
             digest.update(chunk)
-    if partial.tell() < file.size:
+    if end < file.size:
         return  # It was told to stop.
-    if partial.tell() > file.size or file.sha256 not in (None, digest.hexdigest()):
-        partial.truncate(0)
+    if end > file.size or file.sha256 not in (None, digest.hexdigest()):
+        if file.partial.stat().st_size >= file.size:  # A shorter one is another process's next try.
+            file.partial.unlink()
         raise ModelNotFoundError(f"{file.name} of {source} does not have its size and checksum; try again")
     if file.unpack:
         (folder := file.target.with_name(f"{file.target.name}.unpacking")).mkdir(exist_ok=True)
@@ -153,6 +157,8 @@ def _complete(source: str, file: RemoteFile, partial: BinaryIO, stop: threading.
         folder.rename(file.target)
     else:
         os.fsync(partial.fileno())
+        if file.partial.stat().st_size != file.size:
+            raise OSError(f"another process has begun {file.name} again")
         file.partial.rename(file.target)
 
 
