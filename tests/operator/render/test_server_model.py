@@ -3,6 +3,7 @@
 import pytest
 
 from support.vllm_pools import vllm_manifest
+from tercet_core.engines.vllm.identity import VllmIdentity
 from tercet_core.manifest import parse_pool
 from tercet_core.models.fetch import FetchSettings
 from tercet_core.resources.accelerator import builtin_accelerators
@@ -79,3 +80,16 @@ def test_a_pool_that_keeps_an_older_image_keeps_its_pods():
     server, init, job = rendered({"image": "tercet:old", "podVersion": 2})
     assert f"--revision={COMMIT}" in server["args"] and "tercet-model" not in init
     assert "HF_HUB_OFFLINE" not in variables(server) and settings_of(job).server_files is None
+
+
+@pytest.mark.parametrize("source", ["owner/model", "/models/m"])
+def test_old_and_new_servers_pair_only_if_vllm_is_given_the_same_model_argument(source):
+    """vLLM's handshake compares that text, and both servers stay healthy when it fails."""
+    record = {"models": [{"name": "m", "source": source, "revision": COMMIT}]}
+    models, pairings = set(), set()
+    for status in ({}, {"image": "tercet:old", "podVersion": 2}):
+        args = rendered(record | status, model={"source": source})[0]["args"]
+        (identity,) = filter(None, map(VllmIdentity.from_name, args))
+        models.add(args[args.index("serve") + 1])
+        pairings.add(identity.pairing)
+    assert len(models) == len(pairings) == (1 if source.startswith("/") else 2)

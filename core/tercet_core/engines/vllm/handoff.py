@@ -35,10 +35,14 @@ def check_pair(prefill: VllmConfig, decode: VllmConfig) -> None:
         raise IncompatibleGroupsError(decode.group.path, message, fix, differing)
 
 
-def pairing_digest(configs: Sequence[VllmConfig], *, images: bool) -> str:
-    """A digest of both groups' settings. It changes when new servers could not pair with old ones."""
+def pairing_digest(configs: Sequence[VllmConfig], *, images: bool, in_folder: bool) -> str:
+    """A digest of both groups' settings. It changes when new servers could not pair with old ones.
+
+    `in_folder`: vLLM is given a folder in place of the source. Its handshake compares that text too.
+    """
     facts = [_must_match(it) | {"block size": it.options.get("--block-size")} for it in configs]
     facts += map(image_options, configs) if images else ()
+    facts += [{"model": "folder"}] if in_folder else ()
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
 
 
