@@ -17,8 +17,13 @@ POLL_SECONDS = 2.0
 WAKE_WAIT_SECONDS = 600.0
 """How long gateways and the autoscaler wait for a role's first pod: for a node, an image and the weights."""
 
+
+def as_line(text: str) -> str:
+    return " ".join(text.split())[:300]
+
+
 Amount = Annotated[float, Field(ge=0, le=1e12)]
-Line = Annotated[str, AfterValidator(lambda text: " ".join(text.split())[:300])]
+Line = Annotated[str, AfterValidator(as_line)]
 """A text that may quote a model's files. It is cut, so that a report and a status stay small."""
 State = Literal["starting", "up", "down"]
 

@@ -93,7 +93,7 @@ class ModelResolver:
             events = [event async for event in self._scope.client.list(EVENT, job.ref.namespace, fields)]
             return ModelResolution(records, job_refusal(subject, events) or fetching, needs_polling=True)
         # Progress comes first, since the pod's status keeps an earlier try's error during the next.
-        if _claim(pool) and (progress := await poll_download(job_pods)):
+        if _claim(pool) and (progress := await poll_download(job_pods, [it.source for it in unresolved])):
             message = f"{subject} is fetching {describe_progress(progress)}"
             return ModelResolution(
                 records, ReadyCondition(Reason.FETCHING_MODELS, message), needs_polling=True

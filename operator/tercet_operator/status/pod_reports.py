@@ -3,7 +3,7 @@
 import asyncio
 import ipaddress
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from http import HTTPStatus
 from typing import NamedTuple, TypeVar
 
@@ -21,6 +21,7 @@ from tercet_core.settings.reports import (
     PoolLoad,
     ReportModel,
     ToolReport,
+    as_line,
 )
 from tercet_operator.kube import names
 from tercet_operator.kube.cache import CachedObject
@@ -76,12 +77,16 @@ async def poll_gateway(session: aiohttp.ClientSession, pool: str, pod: CachedObj
     return reports[0] if reports else None
 
 
-async def poll_download(pods: Iterable[Object]) -> DownloadProgress | None:
-    """None unless one of a fetch Job's pods is downloading."""
+async def poll_download(pods: Iterable[Object], sources: Collection[str]) -> DownloadProgress | None:
+    """None unless one of a fetch Job's pods is downloading one of `sources`.
+
+    On a node's network, the Job that answers may be another pool's.
+    """
     async with new_session() as session:
         for status in (pod.get("status", {}) for pod in pods):
             if status.get("phase") == "Running" and status.get("podIP"):
-                return await _ask(session, DownloadProgress, _url(status["podIP"], PROGRESS_PORT, "/"))
+                found = await _ask(session, DownloadProgress, _url(status["podIP"], PROGRESS_PORT, "/"))
+                return found if found and found.source in map(as_line, sources) else None
     return None
 
 
