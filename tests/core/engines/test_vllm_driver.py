@@ -164,6 +164,15 @@ def test_gateways_are_told_what_the_warm_tier_holds(more, tokens):
     assert identity(decode=warm() | args(*more), size=SIZE).warm_tokens == tokens
 
 
+@pytest.mark.parametrize(("hardware", "connector"), [({}, False), (H100, True)])
+def test_a_decode_server_from_before_prefill_was_on_pairs_only_if_it_has_a_connector(hardware, connector):
+    off = {"prefill": hardware | {"replicas": 0}, "decode": hardware}
+    assert ("--kv-transfer-config" in options(**off)) == connector
+    assert (
+        identity(**off).pairing == identity("prefill", prefill=hardware, decode=hardware).pairing
+    ) == connector
+
+
 def test_a_warm_tier_changes_no_pairing():
     check(prefill=warm(), decode=H100)
     assert (

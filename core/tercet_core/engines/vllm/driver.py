@@ -109,8 +109,7 @@ class VllmDriver(EngineDriver):
 
     def command(self, placement: WorkerPlacement, sizes: ModelSizes) -> WorkerCommand:
         pool, config, size = self.pool.spec, self._config, sizes[0]
-        images = placement.model_facts.images and not self.why_text_only()
-        identity = self._identity(size, images=images, in_folder=bool(placement.model_facts.folders))
+        identity = self._identity(size, placement)
         own = serve_arguments(pool, config, placement, identity, self._kv_bytes(size))
         events = kv_events(pool, config, placement)
         guard = [_DEMAND_KEY] if placement.plugin_dir and placement.shares_network else []
@@ -201,14 +200,15 @@ class VllmDriver(EngineDriver):
         """How often a replica holds the weights at most, and a default KV cache."""
         return self.group.spec.parallelism.data if self.group.spec.parallelism else 1
 
-    def _identity(self, size: ModelSize | None, *, images: bool, in_folder: bool) -> VllmIdentity:
+    def _identity(self, size: ModelSize | None, placement: WorkerPlacement) -> VllmIdentity:
+        images = placement.model_facts.images and not self.why_text_only()
         shared, (model,) = self.pool.spec.vllm, self.pool.spec.models
         return VllmIdentity(
             name=model.name,
             source=model.source,
             revision=model.revision,
             task=model.task or "generate",
-            pairing=pairing_digest([it._config for it in self._pair], images=images, in_folder=in_folder),
+            pairing=pairing_digest([driver._config for driver in self._pair], placement, images=images),
             any_version=shared is not None and not shared.check_pair,
             warm_tokens=warm_tokens(self._config, size),
             images=images,

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tercet_core.engines.driver import IncompatibleGroupsError
+from tercet_core.engines.driver import IncompatibleGroupsError, WorkerPlacement
 from tercet_core.engines.vllm.config import EXTRA, VllmConfig
 from tercet_core.engines.vllm.images import image_options
 from tercet_core.engines.vllm.rules import OPT_OUT, version_of
@@ -35,14 +35,14 @@ def check_pair(prefill: VllmConfig, decode: VllmConfig) -> None:
         raise IncompatibleGroupsError(decode.group.path, message, fix, differing)
 
 
-def pairing_digest(configs: Sequence[VllmConfig], *, images: bool, in_folder: bool) -> str:
-    """A digest of both groups' settings. It changes when new servers could not pair with old ones.
-
-    `in_folder`: vLLM is given a folder in place of the source. Its handshake compares that text too.
-    """
+def pairing_digest(configs: Sequence[VllmConfig], placement: WorkerPlacement, *, images: bool) -> str:
+    """A digest of both groups' settings. It changes when new servers could not pair with old ones."""
     facts = [_must_match(it) | {"block size": it.options.get("--block-size")} for it in configs]
     facts += map(image_options, configs) if images else ()
-    facts += [{"model": "folder"}] if in_folder else ()
+    if placement.model_facts.folders:  # The handshake compares the text that names the model.
+        facts.append({"model": "folder"})
+    if not (configs[-1].has_connector or placement.older_pods):
+        facts.append({"decode's connector": None})
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
 
 
