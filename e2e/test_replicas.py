@@ -8,6 +8,7 @@ from harness.pool import Pool
 from harness.replicas import FAILING, apply_pool, listed, replicas, summary
 from harness.story import eventually, step
 
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 REQUEST = tiny.REQUEST | {"max_tokens": 10}
 
 
@@ -53,7 +54,7 @@ def test_no_request_fails_while_replicas_come_and_go(pool, pytestconfig):
             load.goes_on()
 
 
-def test_a_request_wakes_a_replica(pool):
+def test_a_replica_sleeps_wakes_and_recovers_as_one(pool):
     with step("an idle role stops as a whole, and the pool stays ready"):
         pool.edit(
             decode={"nodes": 2, "replicas": None, "autoscale": {"min": 0, "max": 1, "scaleDownAfter": "1s"}}
@@ -68,3 +69,9 @@ def test_a_request_wakes_a_replica(pool):
         )
         assert [len(pods) for pods in replicas(pool).values()] == [2]
         eventually(lambda: summary(pool) == "1/1")
+
+    with step("deleting a follower takes its leader out too, until the pod is back"):
+        (name,) = replicas(pool)
+        pool.kubectl("delete", "pod", f"{name}-1", "--wait=false")
+        eventually(lambda: summary(pool) == "0/1" and not listed(pool))
+        eventually(lambda: summary(pool) == "1/1" and listed(pool) == {f"{name}-0"}, 120)
