@@ -14,7 +14,7 @@ class ParallelismSpec(Section):
     tensor: int | None = Field(None, ge=1, le=_MAX_SIZE)
     """Devices that split each layer. Unset: `devices` x `nodes`, divided by the other two sizes."""
     pipeline: int = Field(1, ge=1, le=_MAX_SIZE)
-    """Stages that each hold a run of layers. Not on a decode role that receives KV."""
+    """Stages that each hold a run of layers. Not in a pool that hands KV over with NIXL's defaults."""
     data: int = Field(1, ge=1, le=_MAX_SIZE)
     """Copies of the attention layers, each with its own requests and KV."""
     expert: bool = False

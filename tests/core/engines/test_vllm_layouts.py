@@ -68,6 +68,7 @@ def test_nodes_and_parallelism_reach_the_server():
         (None, {"decode": sized(2) | args("--master_addr=a")}, "--master-addr cannot be given with nodes"),
         (None, {"decode": sized(2) | {"kvCache": {"warm": {"size": "1Gi"}}}}, "they must be in one pod"),
         (None, {"prefill": sized(), "decode": sized(2, pipeline=2)}, "NIXL allows only tensor or data there"),
+        (None, {"prefill": sized(2, pipeline=2), "decode": sized()}, "pulls KV only from a single stage"),
         (None, {"prefill": sized(), "decode": sized() | args("-tp=4", "-pcp=2")}, "NIXL allows only tensor"),
         (
             DENSE,
@@ -144,6 +145,12 @@ def test_an_accepted_layout_gives_each_device_one_rank_and_no_two_ports_collide(
 def test_fp8_quantises_only_a_checkpoint_that_is_not_quantised(stored, image, method):
     spec = {"model": {"weights": "fp8"}, "prefill": ALONE, "decode": NODE | {"image": image}}
     assert options(Checkpoint(quantization=stored), **spec).get("--quantization") == method
+
+
+def test_prefill_may_have_stages_if_it_pushes_its_kv():
+    push = {"transfer": {"kv_connector": "NixlPushConnector"}}
+    found = options(prefill=sized(2, pipeline=2), decode=sized(), vllm=push)
+    assert found["--kv-transfer-config"]["kv_connector"] == "NixlPushConnector"
 
 
 def test_a_server_with_no_peer_needs_no_nixl():

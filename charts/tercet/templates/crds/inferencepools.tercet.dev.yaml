@@ -448,7 +448,7 @@ spec:
                         type: integer
                       pipeline:
                         default: 1
-                        description: Stages that each hold a run of layers. Not on a decode role that receives KV.
+                        description: Stages that each hold a run of layers. Not in a pool that hands KV over with NIXL's defaults.
                         maximum: 1024
                         minimum: 1
                         type: integer
@@ -666,7 +666,7 @@ spec:
                         type: integer
                       pipeline:
                         default: 1
-                        description: Stages that each hold a run of layers. Not on a decode role that receives KV.
+                        description: Stages that each hold a run of layers. Not in a pool that hands KV over with NIXL's defaults.
                         maximum: 1024
                         minimum: 1
                         type: integer

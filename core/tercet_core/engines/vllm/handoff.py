@@ -16,6 +16,7 @@ from tercet_core.engines.vllm.rules import OPT_OUT, version_of
 
 _SAME_DTYPE = {"half": "float16", "float": "float32"}
 _VERSION = "vLLM version"
+_PULL_CONNECTORS = ("NixlConnector", "NixlPullConnector")
 _BLACKWELL = re.compile(r"\bG?B[123]00\b")
 """On these GPUs vLLM prefers FlashInfer, and on NVIDIA's others FlashAttention."""
 
@@ -62,6 +63,11 @@ def _layout_errors(prefill: VllmConfig, decode: VllmConfig, transfer_mode: str) 
         for kind, size in (("pipeline", decode.layout.pipeline), ("prefill-context", decode.layout.context)):
             if size > 1:
                 yield f"decode has {kind}-parallel size {size}, and NIXL allows only tensor or data there"
+    # Stages in `vllm.args` pass, since existing pools serve that way, with decode reading prompts again.
+    given = prefill.group.spec.parallelism
+    pulls = decode.transfer["kv_connector"] in _PULL_CONNECTORS and transfer_mode == "pull"
+    if pulls and given and given.pipeline > 1:
+        yield f"prefill has {given.pipeline} pipeline stages, and NIXL pulls KV only from a single stage"
 
 
 def _must_match(config: VllmConfig) -> dict[str, Any]:
