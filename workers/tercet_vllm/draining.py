@@ -12,9 +12,6 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tercet_vllm.launcher import DRAIN_FILE_VARIABLE
 
-_ALWAYS_SERVED = ("/health", "/metrics")
-"""If `/health` failed, the kubelet would end the drain."""
-
 
 class DrainingMiddleware:
     """Refuses new calls once the launcher has created its file, which each of vLLM's API servers can see."""
@@ -23,7 +20,8 @@ class DrainingMiddleware:
         self._app, self._file = app, Path(os.environ[DRAIN_FILE_VARIABLE])
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and scope["path"] not in _ALWAYS_SERVED and self._file.exists():
-            await Response("this replica is draining", status_code=503)(scope, receive, send)
-        else:
-            await self._app(scope, receive, send)
+        app = self._app
+        if scope["type"] == "http" and scope["path"] != "/metrics" and self._file.exists():
+            # If `/health` failed, the kubelet would end the drain. Gateways read its body.
+            app = Response("draining", status_code=200 if scope["path"] == "/health" else 503)
+        await app(scope, receive, send)

@@ -60,6 +60,8 @@ class Double:
             await hang(self, None)
         if self.state == "dead":
             return web.Response(status=503)
+        if self.state == "draining" and request.path == "/health":
+            return web.Response(text="draining")
         if request.method == "GET":
             return web.json_response(self._pages.get(request.path))
         self.bodies.append(await request.json())
@@ -218,6 +220,17 @@ async def test_a_server_that_is_listed_again_before_its_streams_end_takes_reques
         await eventually(lambda: state.draining, "it to drain")
         registry.update(endpoints)
         await eventually(lambda: registry.available == [state], "it to be back", 5)
+        await registry.close()
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+async def test_an_idle_leader_that_drains_for_its_follower_leaves_routing_though_it_is_listed(role):
+    async with listening(leader := Double(hang)):
+        registry = WorkerRegistry(lambda: None, GatewayMetrics(), WorkerTransports(PoolCredentials()))
+        registry.update({WorkerEndpoint(role, leader.address, "vllm")})
+        (state,) = await eventually(lambda: registry.available, "the server")
+        leader.state = "draining"
+        await eventually(lambda: state.draining and not registry.available, "it to leave routing")
         await registry.close()
 
 

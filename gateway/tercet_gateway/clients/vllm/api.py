@@ -18,6 +18,8 @@ from tercet_gateway.clients.vllm import images
 from tercet_gateway.clients.vllm.messages import MALFORMED, Json
 from tercet_proto.transport import REQUEST_HEADER, SECRET_HEADER, SECRET_REFUSED
 
+_DRAINING = b"draining"
+"""The body of `/health` from a replica's leader that drains. See `tercet_vllm.draining`."""
 _KEEPALIVE_SECONDS = 2.0
 """Less than vLLM's 5 s, so that no request is sent on a connection that it is closing."""
 _MESSAGE_CHARACTERS = 300
@@ -58,10 +60,11 @@ class VllmApi:
     async def close(self) -> None:
         await self._client.close()
 
-    async def check_health(self, transport: WorkerTransport) -> None:
-        """If the server answers on that transport, later calls use it. Call this first."""
-        async with self._call("/health", probe=transport):
+    async def check_health(self, transport: WorkerTransport) -> bool:
+        """Whether it says that it drains. Call this first: later calls use the transport if it answers."""
+        async with self._call("/health", probe=transport) as reply:
             self._transport = transport
+            return await reply.read() == _DRAINING
 
     async def get(self, path: str) -> str:
         async with self._call(path) as reply:

@@ -155,7 +155,7 @@ class VllmWorkerClient(WorkerClient):
         known, api = self.state, self._api
         if not (transport := self.dialer.transport).listed:
             raise _UnresponsiveError("its transport is no longer listed")
-        await api.check_health(transport)
+        drains = await api.check_health(transport)
         state = known or await self._read_state()
         if self._hung:  # It gets requests again only after it has produced a token or a vector.
             if any(model.task == "embed" for model in state.models.values()):
@@ -170,7 +170,7 @@ class VllmWorkerClient(WorkerClient):
         if self._has_stalled(state.used_page_share):
             self._hung = True
             raise _UnresponsiveError("its engine has stopped")
-        was_draining, state.draining = state.draining, not self.listed
+        was_draining, state.draining = state.draining, drains or not self.listed
         if known is None:
             self.dialer.on_connected()
             self.state, state.transport = state, transport
