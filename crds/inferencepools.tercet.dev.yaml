@@ -1584,6 +1584,9 @@ spec:
                         quantization:
                           description: The method by which it is quantised.
                           type: string
+                        codeElsewhere:
+                          description: True if its code is in another repository, which vLLM downloads itself.
+                          type: boolean
                       type: object
                     convertTokenizer:
                       description: True if an init container converts its vocabulary for vLLM.

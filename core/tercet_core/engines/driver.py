@@ -78,6 +78,8 @@ class ServerInputs:
     """Patterns of more of the model's files, such as its code."""
     needs_hub: bool = False
     """The server itself downloads something else, such as a draft model."""
+    runs_code: bool = False
+    """The server runs the model's own code."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The facts about a checkpoint that decide how it can be divided between devices."""
+"""The facts about a checkpoint that decide how a third-party server can divide and load it."""
 
 import re
 from collections.abc import Callable
@@ -23,6 +23,8 @@ class Checkpoint(Settings):
     """True if nothing in its config speaks of experts."""
     stored_bytes: int | None = None
     quantization: str | None = None
+    code_elsewhere: bool | None = None
+    """True if its `auto_map` names code in another repository, as `owner/name--module.Class`."""
 
     @classmethod
     def of(cls, config: ModelConfig) -> Self:
@@ -34,6 +36,7 @@ class Checkpoint(Settings):
             dense=not re.search("expert|moe", str(config.fields), re.IGNORECASE),
             stored_bytes=stored_weight_bytes(config),
             quantization=config.quantization and config.quantization[:_MAX_METHOD_LENGTH],
+            code_elsewhere="--" in str(config.fields.get("auto_map")) or None,
         )
 
 

@@ -59,7 +59,7 @@ class EngineStatus(_StatusSection):
 
 
 class CheckpointStatus(_StatusSection):
-    """What decides how vLLM can divide a model between devices. A field is unset if it is not known."""
+    """What decides how vLLM can divide and load a model. A field is unset if it is not known."""
 
     heads: int | None = None
     """Its attention heads."""
@@ -73,6 +73,8 @@ class CheckpointStatus(_StatusSection):
     """The size of its weights as they are stored."""
     quantization: str | None = None
     """The method by which it is quantised."""
+    code_elsewhere: bool | None = None
+    """True if its code is in another repository, which vLLM downloads itself."""
 
 
 class ModelStatus(_StatusSection):

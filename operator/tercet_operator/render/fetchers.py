@@ -60,7 +60,9 @@ def mount_model(pool: InferencePool, pod: Object) -> None:
 
 def server_writes_models(driver: EngineDriver) -> bool:
     """Whether the server itself downloads into the model cache."""
-    return driver.server_inputs().needs_hub or not pod_features(driver.pool).fetches_for_servers
+    inputs, checkpoints = driver.server_inputs(), (it.checkpoint for it in model_records(driver.pool))
+    fetches_code = inputs.runs_code and any(it and it.code_elsewhere for it in checkpoints)
+    return inputs.needs_hub or fetches_code or not pod_features(driver.pool).fetches_for_servers
 
 
 def add_model_fetcher(workload: Workload, driver: EngineDriver, pod: Object) -> None:

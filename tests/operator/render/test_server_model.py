@@ -5,8 +5,11 @@ import pytest
 from support.vllm_pools import vllm_manifest
 from tercet_core.engines.vllm.identity import VllmIdentity
 from tercet_core.manifest import parse_pool
+from tercet_core.models.checkpoint import Checkpoint
+from tercet_core.models.config import ModelConfig
 from tercet_core.models.fetch import FetchSettings
 from tercet_core.resources.accelerator import builtin_accelerators
+from tercet_core.resources.status import CheckpointStatus
 from tercet_operator.render.defaults import apply_defaults
 from tercet_operator.render.fetch import fetch_job
 from tercet_operator.render.pool import pod_specs, render_pool
@@ -69,6 +72,16 @@ def test_what_one_roles_arguments_need_is_fetched_for_the_claim(argument, patter
 def test_a_server_stays_online_for_a_draft_model_on_the_hub(draft, online):
     server, _, _ = rendered(vllm={"args": [f"--speculative-config.model={draft}"]}, **CLAIM)
     assert ("HF_HUB_OFFLINE" not in variables(server)) == ("models" in writable(server)) == online
+
+
+@pytest.mark.parametrize("trusted", [True, False])
+@pytest.mark.parametrize("code", ["modeling.Model", "owner/other--modeling.Model"])
+def test_a_server_stays_online_for_trusted_code_in_another_repository(code, trusted):
+    checkpoint = Checkpoint.of(ModelConfig({"auto_map": {"AutoModel": code}}))
+    found = {"revision": COMMIT, "checkpoint": CheckpointStatus(**checkpoint.model_dump()).to_dict()}
+    status = {"models": [{"name": "m", "source": "owner/model", **found}]}
+    server, _, _ = rendered(status, vllm={"args": ["--trust-remote-code"] * trusted})
+    assert ("HF_HUB_OFFLINE" not in variables(server)) == (trusted and "other" in code)
 
 
 def test_a_folder_is_given_as_it_is():

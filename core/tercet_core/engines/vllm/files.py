@@ -12,11 +12,11 @@ _OTHER_MODELS = ("--spec-model", "--tokenizer", "--hf-config-path")
 
 def server_inputs(options: dict[str, Any]) -> ServerInputs:
     files: list[str] = []
-    if any(name.startswith("--trust") and value for name, value in options.items()):
+    if runs_code := any(name.startswith("--trust") and value for name, value in options.items()):
         files += CODE_FILES
     if any(options.get(name) == "mistral" for name in _FORMATS):
         files += MISTRAL_FILES
     speculation = options.get("--speculative-config")
     named = [*map(options.get, _OTHER_MODELS), isinstance(speculation, dict) and speculation.get("model")]
     from_hub = any(isinstance(it, str) and "/" in it and not is_path(it) for it in named)
-    return ServerInputs(tuple(files), needs_hub=from_hub)
+    return ServerInputs(tuple(files), needs_hub=from_hub, runs_code=runs_code)
