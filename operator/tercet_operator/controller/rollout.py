@@ -12,7 +12,15 @@ from tercet_operator.controller.owned import OwnedObjects
 from tercet_operator.controller.replicas import AppliedGroup, ReplicaController
 from tercet_operator.kube import names
 from tercet_operator.kube.cache import CachedObject
-from tercet_operator.kube.kinds import CONFIG_MAP, DEPLOYMENT, POD, STATEFUL_SET, Object, ObjectRef
+from tercet_operator.kube.kinds import (
+    CLAIM_TEMPLATE,
+    CONFIG_MAP,
+    DEPLOYMENT,
+    POD,
+    STATEFUL_SET,
+    Object,
+    ObjectRef,
+)
 from tercet_operator.render.auth import DesiredAuth
 from tercet_operator.render.budgets import relax_budgets
 from tercet_operator.render.pod_version import pod_features
@@ -53,14 +61,17 @@ class Rollout:
             ReplicaController(self.owned, pool, it, Hold.WORKERS in hold) for it in worker_groups(pool.spec)
         )
         controllers = {it.group.name: it for it in groups if it.is_needed}
-        plain = (obj for obj in objects if names.workload_of(obj) not in controllers)
+        of_replicas = [
+            it for it in objects if names.workload_of(it) in controllers and it["kind"] != CLAIM_TEMPLATE.name
+        ]
+        plain = (obj for obj in objects if obj not in of_replicas)  # All claims' templates still come first.
         applied = [await self._apply_one(pool, obj, hold, auth) for obj in plain]
         by_name: dict[str, CachedObject | AppliedGroup] = {
             names.workload_of(it.body): it for it in applied if it.ref.kind == DEPLOYMENT
         }
         for name, controller in controllers.items():
             by_name[name] = group = await controller.apply(
-                [it for it in objects if names.workload_of(it) == name]
+                [it for it in of_replicas if names.workload_of(it) == name]
             )
             applied += group.objects
         await self.owned.prune(keep={it.ref for it in applied})

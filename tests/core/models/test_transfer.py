@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -223,3 +223,13 @@ def test_a_registrys_token_is_renewed_and_never_reaches_its_blob_store(answering
     assert [b"".join(repository.read_blob("d", offset)) for offset in (0, 7)] == [CONTENT, CONTENT[7:]]
     repository.close()
     assert (len(issued), at_store) == (2, [None, None])
+
+
+def test_a_manifest_past_the_limit_is_refused(answering, monkeypatch):
+    host = answering(lambda _: (200, {}, b" " * (4 << 20) + b"{}"))
+    monkeypatch.setenv("TERCET_PLAIN_HTTP_REGISTRIES", host)
+    with (
+        closing(Repository("source", host, "m")) as repository,
+        pytest.raises(ModelNotFoundError, match="4 MiB"),
+    ):
+        repository.manifest("latest")

@@ -2,18 +2,21 @@
 
 import asyncio
 
+import pytest
+
 from support.faulty_api import operator_of, running_api
 from support.rendering import MODEL
 
 
-async def test_only_a_pool_that_claims_devices_fails_and_it_keeps_its_pods(tmp_path):
+@pytest.mark.parametrize("nodes", [1, 2])
+async def test_only_a_pool_that_claims_devices_fails_and_it_keeps_its_pods(tmp_path, nodes):
     def put(plural, kind, spec, **metadata):
         api.put(
             plural, {"apiVersion": "tercet.dev/v1alpha1", "kind": kind, "metadata": metadata, "spec": spec}
         )
 
-    def put_class(**scheduling):
-        put("acceleratorclasses", "AcceleratorClass", {"scheduling": scheduling}, name="gpu")
+    def put_class(name, **scheduling):
+        put("acceleratorclasses", "AcceleratorClass", {"scheduling": scheduling}, name=name)
 
     async def reports(reason):
         async with asyncio.timeout(60):
@@ -24,16 +27,28 @@ async def test_only_a_pool_that_claims_devices_fails_and_it_keeps_its_pods(tmp_p
                 await asyncio.sleep(0.02)
 
     def deployments():
-        return [api.objects["deployments", f"p-{role}"]["spec"] for role in ("prefill", "decode", "gateway")]
+        return {
+            key: it["spec"] for key, it in api.objects.items() if key[0] in ("deployments", "statefulsets")
+        }
 
     async with running_api() as api:
         api.absent = {"resource.k8s.io"}
-        put_class(resourceName="nvidia.com/gpu")
+        put_class("gpu", resourceName="nvidia.com/gpu")
+        put_class("claimed", deviceClassName="gpu.nvidia.com")
         spec = {"models": [MODEL], "prefill": {"accelerator": "gpu"}, "decode": {"accelerator": "gpu"}}
+        if nodes > 1:
+            decode = {"accelerator": "gpu", "nodes": nodes}
+            spec |= {
+                "engine": "vllm",
+                "vllm": {"image": "vllm:1"},
+                "prefill": {"replicas": 0},
+                "decode": decode,
+            }
         put("inferencepools", "InferencePool", spec, name="p", namespace="team")
         async with operator_of(api, tmp_path, resync_seconds=0.5):
             await reports("FetchingModels")
             before = deployments()
-            put_class(deviceClassName="gpu.nvidia.com")
+            edit = {"decode": spec["decode"] | {"accelerator": "claimed"}, "gateway": {"replicas": 3}}
+            put("inferencepools", "InferencePool", spec | edit, name="p", namespace="team")
             assert "does not serve resource.k8s.io/v1" in await reports("MissingApi")
             assert deployments() == before

@@ -25,6 +25,8 @@ _MANIFEST_TYPES = (
     "application/vnd.docker.distribution.manifest.list.v2+json",
 )
 _DOCKER_HUB = ("docker.io", "index.docker.io", "registry-1.docker.io")
+_MAX_MANIFEST_BYTES = 4 << 20
+"""The size that the OCI specification asks every client and registry to take."""
 _TIMEOUT_SECONDS = 60
 
 
@@ -45,15 +47,19 @@ class Repository:
         """The digest and the JSON of the manifest that a tag or a digest names."""
         url, accept = f"{self._url}/manifests/{reference}", {"Accept": ", ".join(_MANIFEST_TYPES)}
         try:
-            response = self._client.get(url, headers=accept, follow_redirects=True)
+            with self._client.stream("GET", url, headers=accept, follow_redirects=True) as response:
+                body = b""
+                for chunk in response.iter_bytes():
+                    if len(body := body + chunk) > _MAX_MANIFEST_BYTES:
+                        raise ModelNotFoundError(f"the manifest of {self._source} is larger than 4 MiB")
         except (httpx2.HTTPError, httpx2.InvalidURL) as error:
             raise ModelNotFoundError(self._explain(error)) from None
         if not response.is_success:
             raise ModelNotFoundError(self._explain(response))
-        digest = f"sha256:{hashlib.sha256(response.content).hexdigest()}"
+        digest = f"sha256:{hashlib.sha256(body).hexdigest()}"
         if ":" in reference and digest != reference:
             raise ModelNotFoundError(f"the registry's manifest of {self._source} is not {reference}")
-        return digest, response.json()
+        return digest, json.loads(body)
 
     def read_blob(self, digest: str, offset: int) -> Iterator[bytes]:
         return read_from(
