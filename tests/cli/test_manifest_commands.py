@@ -29,7 +29,8 @@ def imported(result):
 @pytest.mark.parametrize("example", sorted(EXAMPLES.glob("*.yaml")), ids=lambda path: path.name)
 def test_every_example_renders(example):
     objects = yaml.safe_load_all(render_manifest(load_manifest(example), "tercet:test", "default"))
-    roles = [obj["metadata"]["labels"]["tercet.dev/role"] for obj in objects if obj["kind"] == "Deployment"]
+    workloads = (obj for obj in objects if obj["kind"] in ("Deployment", "StatefulSet"))
+    roles = [obj["metadata"]["labels"]["tercet.dev/role"] for obj in workloads]
     tools = ["tools"] if "\n  tools:" in example.read_text() else []
     assert sorted(roles) == ["decode", "gateway", "prefill", *tools]
 
