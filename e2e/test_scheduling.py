@@ -99,7 +99,7 @@ def test_a_role_claims_devices_and_the_status_says_what_it_waits_for(
 
     add_node("pretend-0")
     use_class(having("size", "big"))
-    claiming = {"accelerator": "claimed", "devices": 2, "podTemplate": {}}
+    claiming = {"accelerator": "claimed", "devices": 2, "parallelism": {"data": 2}, "podTemplate": {}}
     parked = {"accelerator": "nvidia-h100", "image": "registry.invalid/vllm:v0.35.0"}
     shared = {"metadata": {"labels": {"env": "test"}}}
     pool = unscheduled("claims", engine="vllm", prefill=claiming, decode=parked, podTemplate=shared)
