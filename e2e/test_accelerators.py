@@ -31,7 +31,8 @@ def pool(kubectl, pretend, pytestconfig):
     pool = Pool(kubectl, "mixed", pytestconfig.getoption("direct"))
     pool.apply(
         drainTimeout="100ms",
-        prefill={"accelerator": "nvidia-h100", "threads": 1},
+        # By default a GPU worker requests more CPUs than a small node has free.
+        prefill={"accelerator": "nvidia-h100", "threads": 1, "resources": {"requests": {"cpu": "100m"}}},
         decode={"accelerator": "sambanova-sn40l", "devices": 16, "threads": 1},
     )
     yield pool
