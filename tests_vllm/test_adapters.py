@@ -82,6 +82,17 @@ def test_each_name_gives_pefts_output_through_a_handoff_in_one_batch(client, fol
             assert scored.token_logprobs != pytest.approx(scores(other, prompt, tokens)[0], abs=TOLERANCE)
 
 
+@pytest.mark.parametrize("adapter", ADAPTERS)
+def test_the_models_own_answer_is_the_same_beside_an_adapters_stream(client, adapter):
+    for name in ADAPTERS:  # vLLM fills its slots as adapters are first used.
+        complete(client, name, STORY, max_tokens=1)
+    alone = complete(client, SMOL.name, STORY, logprobs=0).choices[0].logprobs
+    with complete(client, adapter, STORY, max_tokens=500, stream=True) as stream:
+        next(stream)
+        beside = complete(client, SMOL.name, STORY, logprobs=0).choices[0].logprobs
+    assert beside.token_logprobs == pytest.approx(alone.token_logprobs, abs=TOLERANCE)
+
+
 def test_each_name_has_cached_kv_of_its_own(client):
     prompt = new_prompt(140)
     first, second = ([complete(client, name, prompt, max_tokens=1) for name in NAMES] for _ in range(2))

@@ -67,7 +67,7 @@ def test_servers_and_gateways_agree_on_each_adapter_at_its_recorded_commit():
     assert token in fetcher["env"] and mount_paths(fetcher) == mount_paths(server)
     assert str(copied.copy_to) in [it["mountPath"] for it in server["volumeMounts"]]
     options = read_arguments(server["args"])
-    assert (options["--max-lora-rank"], options["--max-loras"], options["--enable-lora"]) == (32, 2, True)
+    assert (options["--max-lora-rank"], options["--max-loras"], options["--enable-lora"]) == (32, 3, True)
     gateway = gateway_settings(
         apply_defaults(pool, CLASSES), host="", workers=StaticWorkers(decode=[]), keys_dir=None
     )
@@ -82,6 +82,14 @@ def test_servers_and_gateways_agree_on_each_adapter_at_its_recorded_commit():
 def test_the_users_batch_of_adapters_fits_in_host_memory():
     args = pods(pool_of(vllm={"args": ["--max-loras=5"]}))["decode"]["containers"][0]["args"]
     assert read_arguments(args).items() >= {"--max-loras": 5, "--max-cpu-loras": 5}.items()
+
+
+def test_on_a_cpu_one_slot_stays_empty_for_requests_that_have_no_adapter():
+    gpu = {"accelerator": "nvidia-h100"}
+    args = pods(pool_of(prefill=gpu, decode=gpu))["decode"]["containers"][0]["args"]
+    assert read_arguments(args)["--max-loras"] == 2
+    with pytest.raises(ManifestError, match="--max-loras must be above the number of adapters, 2"):
+        pods(pool_of(vllm={"args": ["--max-loras=2"]}))
 
 
 def test_an_adapter_cannot_take_its_models_name():

@@ -15,7 +15,14 @@ _ADAPTERS_IN_A_BATCH = 8
 """vLLM reserves device memory for each. By default it has room for one, and the others' requests wait."""
 
 
-def check_adapters(model: ModelSpec) -> None:
+def check_adapters(model: ModelSpec, config: VllmConfig) -> None:
+    if model.adapters and config.on_cpu and _slots(model, config) <= len(model.adapters):
+        raise FieldError(
+            (*config.group.path, "vllm", "args"),
+            f"on a CPU, --max-loras must be above the number of adapters, {len(model.adapters)}, or the "
+            "model's own requests would get one of them",
+            "remove it",
+        )
     for index, adapter in enumerate(model.adapters):
         if adapter.name == model.name:
             path = ("spec", "models", 0, "adapters", index, "name")
@@ -33,8 +40,7 @@ def adapter_arguments(
         identity = base.model_copy(update={"name": adapter.name, "adapter": adapter.version})
         modules.append(json.dumps({"name": identity.to_name(), "path": str(files.folder)}))
     rank = next(rank for rank in _RANKS if all(files.rank <= rank for files in fetched))
-    given = config.options.get("--max-loras")
-    in_batch = given if isinstance(given, int) else min(len(modules), _ADAPTERS_IN_A_BATCH)
+    in_batch = _slots(model, config)
     return [
         *("--lora-modules", *modules),
         "--enable-lora",
@@ -42,3 +48,13 @@ def adapter_arguments(
         f"--max-loras={in_batch}",
         f"--max-cpu-loras={max(len(modules), in_batch)}",
     ]
+
+
+def _slots(model: ModelSpec, config: VllmConfig) -> int:
+    """`--max-loras`. On a CPU the last slot must stay empty.
+
+    There vLLM applies that slot to requests for the model itself, when they share a batch with an adapter's.
+    """
+    if isinstance(given := config.options.get("--max-loras"), int):
+        return given
+    return len(model.adapters) + 1 if config.on_cpu else min(len(model.adapters), _ADAPTERS_IN_A_BATCH)

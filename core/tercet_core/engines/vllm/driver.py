@@ -70,7 +70,7 @@ class VllmDriver(EngineDriver):
     )
 
     def validate(self, sizes: ModelSizes) -> None:
-        check_adapters(self.pool.spec.models[0])
+        check_adapters(self.pool.spec.models[0], self._config)
         check_warm(self._config, sizes[0], self._runtime_bytes)
         if any(variable.name == KEY_VARIABLE for variable in self.pool.spec.env):
             raise FieldError(("spec", "env"), f"remove {KEY_VARIABLE}, since Tercet sets the servers' key")
