@@ -83,14 +83,17 @@ def test_each_name_gives_pefts_output_through_a_handoff_in_one_batch(client, fol
 
 
 @pytest.mark.parametrize("adapter", ADAPTERS)
-def test_the_models_own_answer_is_the_same_beside_an_adapters_stream(client, adapter):
+def test_the_models_own_answer_is_that_of_transformers_beside_an_adapters_stream(client, adapter):
     for name in ADAPTERS:  # vLLM fills its slots as adapters are first used.
         complete(client, name, STORY, max_tokens=1)
-    alone = complete(client, SMOL.name, STORY, logprobs=0).choices[0].logprobs
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL.source)
     with complete(client, adapter, STORY, max_tokens=500, stream=True) as stream:
         next(stream)
         beside = complete(client, SMOL.name, STORY, logprobs=0).choices[0].logprobs
-    assert beside.token_logprobs == pytest.approx(alone.token_logprobs, abs=TOLERANCE)
+    tokens = [token for text in beside.tokens for token in tokenizer.encode(text)]
+    expected, best = scores(base_model(), tokenizer.encode(STORY), tokens)
+    assert beside.token_logprobs == pytest.approx(expected, abs=TOLERANCE)
+    assert expected == pytest.approx(best, abs=TOLERANCE)
 
 
 def test_each_name_has_cached_kv_of_its_own(client):
