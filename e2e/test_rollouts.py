@@ -112,7 +112,9 @@ def test_a_template_gives_a_pod_its_token_affinity_capability_and_sidecar(pool, 
     token, _, capabilities, *shm = pool.kubectl("exec", name, "-c", role, "--", "sh", "-c", script).split()
     assert (token, int(capabilities, 16)) == ("hf_example", IPC_LOCK)
     assert {it["name"] for it in pod["status"]["containerStatuses"] if it["ready"]} == {role, "sidecar"}
-    assert pod["spec"]["affinity"] == template(role, "")["spec"]["affinity"]
+    affinity = pod["spec"]["affinity"]
+    assert bool(affinity.pop("podAntiAffinity", None)) == (role == "gateway")  # It spreads them over zones.
+    assert affinity == template(role, "")["spec"]["affinity"]
     if role != "gateway":
         assert (shm[0], int(shm[1]) * int(shm[2])) == ("tmpfs", 128 * 2**20)
 

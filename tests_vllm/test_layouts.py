@@ -1,6 +1,6 @@
 """Each kind of parallelism over two pods, with tiny random models, under `tercet up`.
 
-On a CPU, vLLM 0.32 can run no pipeline stages, and data parallelism only for a model without experts.
+On a CPU, vLLM 0.32 can run neither pipeline nor expert parallelism, and data parallelism only without experts.
 """
 
 import random
@@ -28,7 +28,6 @@ LAYOUTS = {
     "one into tensor": ({}, two_pods()),
     "one into data": ({}, two_pods(data=2)),
     "data into one": (two_pods(data=2), {}),
-    "tensor with experts": (ALONE, two_pods(expert=True)),
     "tensor in one pod": (ALONE, {"devices": 2}),
 }
 
