@@ -101,6 +101,7 @@ def test_kv_goes_from_pod_to_pod_and_the_answers_are_those_of_transformers(pool,
                     kubectl("exec", name, "-c", role, "--", "touch", f"{folder}/file")
 
 
+@pytest.mark.large
 @pytest.mark.timeout(1500)
 def test_a_replica_of_two_pods_takes_a_handoff_and_loses_its_follower_in_mid_stream(pool, vllm_image):
     """It needs 16 GB of memory. Prefill leaves before the second replica comes, or it would need more."""

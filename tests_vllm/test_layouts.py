@@ -1,6 +1,6 @@
 """Each kind of parallelism over two pods, with tiny random models, under `tercet up`.
 
-On a CPU, vLLM 0.32 can run neither pipeline nor expert parallelism, and data parallelism only without experts.
+On a CPU, vLLM 0.32 runs no pipeline or expert parallelism, and data parallelism only without experts.
 """
 
 import random
