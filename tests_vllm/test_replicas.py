@@ -16,7 +16,6 @@ from tests_vllm.servers import CONTEXT, WORKER
 
 from gateway.harness import client_of, http
 from support.processes import wait_until
-from tercet_core.settings.reports import LOAD_PATH, PoolLoad
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PREAMBLE = (
@@ -38,11 +37,12 @@ def expected():
     """transformers' first tokens after each fact, and their log probabilities."""
     tokenizer, found = transformers.AutoTokenizer.from_pretrained(GRANITE), {}
     model = transformers.AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32)
-    for fact in FACTS:
-        prompt = tokenizer(PREAMBLE + fact, return_tensors="pt")
+    for page, fact in enumerate(FACTS):
+        text = f"Page {page}. {PREAMBLE}{fact}"  # No two share a block, so each is handed off whole.
+        prompt = tokenizer(text, return_tensors="pt")
         out = model.generate(**prompt, max_new_tokens=2, output_logits=True, return_dict_in_generate=True)
         scores = [float(it.log_softmax(-1).max()) for it in out.logits]
-        found[fact] = tokenizer.decode(out.sequences[0, -2:]), scores
+        found[text] = tokenizer.decode(out.sequences[0, -2:]), scores
     return found
 
 
@@ -65,16 +65,15 @@ def metrics_url(up, name):
     return re.search(rf"^  {re.escape(name)} +pid \d+ +metrics (\S+)/metrics", up.stdout, re.MULTILINE)[1]
 
 
+def metric(up, process, name, **labels):
+    families = text_string_to_metric_families(http.get(f"{metrics_url(up, process)}/metrics").text)
+    samples = (it for family in families for it in family.samples if it.name == name)
+    return sum(it.value for it in samples if labels.items() <= it.labels.items())
+
+
 def routed(up):
     """How many decode replicas the gateway routes to."""
-    return PoolLoad.from_json(http.get(metrics_url(up, "gateway") + LOAD_PATH).text).workers.decode_workers
-
-
-def is_busy(up, leader):
-    families = text_string_to_metric_families(http.get(f"{metrics_url(up, leader)}/metrics").text)
-    return any(
-        it.value for family in families if family.name.endswith("requests_running") for it in family.samples
-    )
+    return metric(up, "gateway", "tercet_gateway_workers", role="decode")
 
 
 def launcher_of(up, name):
@@ -88,18 +87,18 @@ def launcher_of(up, name):
 
 def kill_rank(launcher):
     """Only the process that computes. vLLM's follower then exits with 0, and its leader stays healthy."""
-    (rank,) = (it for it in launcher.children(recursive=True) if "Worker" in it.cmdline()[0])
+    (rank,) = (it for it in launcher.children(recursive=True) if it.name().startswith("VLLM::Worker"))
     rank.kill()
 
 
 def test_answers_agree_with_transformers_through_a_handoff_from_one_rank_to_two(client, expected):
-    for fact, (text, scores) in expected.items():
+    for prompt, (text, scores) in expected.items():
         reply = client.completions.create(
-            model="granite", prompt=PREAMBLE + fact, max_tokens=2, temperature=0, logprobs=1
+            model="granite", prompt=prompt, max_tokens=2, temperature=0, logprobs=1
         )
         assert reply.choices[0].text == text
         assert reply.choices[0].logprobs.token_logprobs == pytest.approx(scores, abs=0.25)
-        assert reply.timings["transferred_tokens"] > 0
+        assert reply.timings["transferred_tokens"] == reply.usage.prompt_tokens
 
 
 @pytest.mark.parametrize(
@@ -113,7 +112,9 @@ def test_a_stream_outlives_a_follower(up, client, fault, migrations):
     for chunk in client.completions.create(**asked, stream=True):
         chunks.append(chunk)
         if len(chunks) == 3:
-            (follower,) = (follower for leader, follower in PODS if is_busy(up, leader))
+            (follower,) = (
+                follower for leader, follower in PODS if metric(up, leader, "vllm:num_requests_running")
+            )
             fault(launcher_of(up, follower))
     assert "".join(it.choices[0].text for it in chunks) == NUMBERS
     assert chunks[-1].timings["migrations"] == migrations
