@@ -129,7 +129,6 @@ def _add_proxy(pool: InferencePool, pod: Object, image: str, key: Object) -> Non
     settings = credentials.with_credentials(pool, settings)
     alive = {"httpGet": {"path": ALIVE_PATH, "port": METRICS_PORT}}
     probes = pods.probes(alive=alive, ready=alive)
-    inherited = ("imagePullPolicy", "securityContext", "terminationMessagePolicy")
     key = key | {"name": KEY_VARIABLE}  # The proxy reads its own variable, whichever the server reads.
     proxy = {
         "name": PROXY_ROLE,
@@ -145,7 +144,7 @@ def _add_proxy(pool: InferencePool, pod: Object, image: str, key: Object) -> Non
         "resources": _proxy_resources(main["resources"]),
         "volumeMounts": [],
         **{name: probes[name] for name in ("startupProbe", "livenessProbe")},
-        **{name: main[name] for name in inherited if name in main},
+        **pods.inherited_fields(main),
     }
     credentials.mount_credentials(pool, {"containers": [proxy], "volumes": pod["volumes"]})
     pod["initContainers"] = [proxy]

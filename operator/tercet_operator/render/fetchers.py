@@ -32,7 +32,7 @@ _INHERITED = ("envFrom", "imagePullPolicy", "securityContext", "terminationMessa
 
 def add_fetcher(workload: Workload, pod: Object, name: str, settings: FetchSettings) -> None:
     """`pod` has its `podTemplate` merged in, so that a token or a cache that it adds is used here too."""
-    if (main := _main(workload, pod)) is None:
+    if (main := pods.main_container(workload, pod)) is None:
         return
     env = [it for it in main.get("env", ()) if it["name"] != SETTINGS_VARIABLE]
     fetcher = {field: copy.deepcopy(main[field]) for field in _INHERITED if field in main} | {
@@ -67,7 +67,7 @@ def server_writes_models(driver: EngineDriver) -> bool:
 
 def add_model_fetcher(workload: Workload, driver: EngineDriver, pod: Object) -> None:
     """Add it after the other fetchers, which inherit from the server: this takes the server offline."""
-    if (main := _main(workload, pod)) is None:
+    if (main := pods.main_container(workload, pod)) is None:
         return
     for folder in model_in_pod(workload.pool):
         models = tuple(model.to_settings() for model in workload.pool.spec.models)
@@ -95,10 +95,6 @@ def _take_offline(server: Object) -> None:
     for mount in server.get("volumeMounts", ()):
         if mount.get("name") in (MODEL, MODELS_VOLUME):
             mount["readOnly"] = True
-
-
-def _main(workload: Workload, pod: Object) -> Object | None:
-    return next((it for it in pod["containers"] if it["name"] == workload.role), None)
 
 
 def tokenizer_in_pod(pool: InferencePool) -> Path | None:

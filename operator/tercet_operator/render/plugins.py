@@ -14,7 +14,6 @@ PLUGINS = "tercet-plugins"
 _FOLDER = Path("/var/lib/tercet/plugins")
 _SHARED_MEMORY = "/dev/shm"
 _RESOURCES = {"cpu": "200m", "memory": "128Mi"}
-_INHERITED = ("imagePullPolicy", "securityContext", "terminationMessagePolicy")
 
 
 def plugins_in_pod(workload: Workload, *, needed: bool) -> Path | None:
@@ -34,7 +33,7 @@ def add_plugins(workload: Workload, server: HttpServer, pod: Object) -> None:
     limit = {"resourceFieldRef": {"resource": "limits.cpu"}}
     main["env"].append({"name": "TERCET_CPU_LIMIT", "valueFrom": limit})
     pods.mount(pod, PLUGINS, _FOLDER, {"emptyDir": {}})
-    copier = {name: main[name] for name in _INHERITED if name in main} | {
+    copier = pods.inherited_fields(main) | {
         "name": PLUGINS,
         "image": workload.image,
         "command": ["tercet"],
@@ -49,7 +48,7 @@ def add_plugins(workload: Workload, server: HttpServer, pod: Object) -> None:
 def mark_own_shared_memory(workload: Workload, pod: Object) -> None:
     """Lets the launcher clean /dev/shm, unless the merged `pod` shares it with other pods."""
     own = [volume["name"] for volume in pod.get("volumes", ()) if "emptyDir" in volume]
-    for main in (it for it in pod["containers"] if it["name"] == workload.role):
+    if main := pods.main_container(workload, pod):
         mounts = {mount["mountPath"]: mount.get("name") for mount in main.get("volumeMounts", ())}
         if str(_FOLDER) in mounts and mounts.get(_SHARED_MEMORY) in own:
             main["env"] = [*main.get("env", ()), {"name": "TERCET_OWN_SHM", "value": _SHARED_MEMORY}]

@@ -62,6 +62,17 @@ def container(
     }
 
 
+def main_container(workload: Workload, pod: Object) -> Object | None:
+    """The role's own container in a merged pod. None if its `podTemplate` has removed it."""
+    return next((it for it in pod["containers"] if it["name"] == workload.role), None)
+
+
+def inherited_fields(main: Object) -> Object:
+    """What a sidecar or an init container takes from the main container."""
+    names = ("imagePullPolicy", "securityContext", "terminationMessagePolicy")
+    return {name: main[name] for name in names if name in main}
+
+
 def literal(text: str) -> str:
     """Escapes an argument or a variable's value, in which Kubernetes would expand $(NAME)."""
     return text.replace("$", "$$")

@@ -139,7 +139,7 @@ class VllmDriver(EngineDriver):
         if not self._config.on_cpu:
             return self._runtime_bytes + warm_bytes(self.group)
         (size,) = sizes
-        weights = size.weight_bytes * self._copies // self.group.spec.nodes if size else 0
+        weights = size.weight_bytes * self._data_size // self.group.spec.nodes if size else 0
         return self._runtime_bytes + weights + (self._kv_bytes(size) or 0)
 
     def local_memory(self, model_dirs: Sequence[Path]) -> int:
@@ -196,8 +196,8 @@ class VllmDriver(EngineDriver):
         return _RUNTIME_BYTES_PER_DEVICE * self.group.spec.devices
 
     @property
-    def _copies(self) -> int:
-        """How often a replica holds the weights at most, and a default KV cache."""
+    def _data_size(self) -> int:
+        """`parallelism.data`. Each engine has a KV cache of its own, and at most one copy of the weights."""
         return self.group.spec.parallelism.data if self.group.spec.parallelism else 1
 
     def _identity(self, size: ModelSize | None, placement: WorkerPlacement) -> VllmIdentity:
@@ -225,5 +225,5 @@ class VllmDriver(EngineDriver):
             return _UNKNOWN_KV_BYTES
         context = self.pool.spec.models[0].max_context or size.max_context
         token_bytes = size.token_bytes(cache.format)
-        engines = math.ceil(self._copies / self.group.spec.nodes)
+        engines = math.ceil(self._data_size / self.group.spec.nodes)
         return max(DEFAULT_CONTEXTS * context * token_bytes, _MIN_KV_BYTES) * engines
