@@ -103,6 +103,7 @@ def test_models_come_from_every_source_and_stay_what_they_were(
     models = [{"name": name, "source": source} for name, source in sources.items()]
     access = bucket.environment | registry.environment
     access |= {"HF_ENDPOINT": f"http://{node}:{hub.server_port}", "HF_TOKEN": TOKEN}
+    access["HF_HUB_DOWNLOAD_TIMEOUT"] = "900"  # Only a new pod may resume the stalled download.
     kubectl.apply(core("Secret", "access", stringData=access))
     # With a claim only the Job needs credentials, and it takes decode's.
     container = {"name": "decode", "envFrom": [{"secretRef": {"name": "access"}}]}

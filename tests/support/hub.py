@@ -29,7 +29,7 @@ class Hub(ThreadingHTTPServer):
         self.main = FIRST
         self.downloads, self.resumed_at = [], []
         self.pause_at, self.go_on = None, threading.Event()
-        """A download of weights stops after that many bytes, until `go_on` is set."""
+        """No download of weights passes that offset, resumed or not, until `go_on` is set."""
         super().__init__(address, _Handler)
 
 
@@ -85,8 +85,8 @@ class _Handler(BaseHTTPRequestHandler):
             with hub.files[name].open("rb") as file:
                 file.seek(start)
                 if hub.pause_at and name.endswith(".safetensors"):
-                    self.wfile.write(file.read(hub.pause_at))
-                    hub.go_on.wait(120)
+                    self.wfile.write(file.read(max(hub.pause_at - start, 0)))
+                    hub.go_on.wait()
                 shutil.copyfileobj(file, self.wfile)
 
     def _json(self, value, headers=None):
