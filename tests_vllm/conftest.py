@@ -12,6 +12,11 @@ def pytest_addoption(parser):
     parser.addoption("--attach", metavar="PREFILL,DECODE", help="use running servers, each as host:port")
 
 
+def pytest_collection_modifyitems(items):
+    """The largest pool goes first, because `servers` keeps its memory until the session ends."""
+    items.sort(key=lambda item: item.path.name != "test_replicas.py")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def one_tokenizer():
     """Each test has a gateway of its own, and loading the tokenizer is most of its start."""

@@ -1,4 +1,4 @@
-"""Granite 3.1 1B-A400M at tensor size 2 over two pods, under `tercet up`. It needs 16 GB of memory."""
+"""Granite 3.1 1B-A400M at tensor size 2 over two pods, under `tercet up`. It needs 20 GB of free memory."""
 
 import os
 import re
