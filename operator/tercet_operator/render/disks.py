@@ -61,7 +61,7 @@ def request_disk(pod: Object, workload: Workload, needed: int, filled_by: str, e
 
     A limit below `needed` is refused. `estimated` only adds to the request.
     """
-    main = next((it for it in pod.get("containers", ()) if it["name"] == workload.role), None)
+    main = pods.main_container(workload, pod)
     if not needed + estimated or main is None:
         return
     resources = main.setdefault("resources", {})

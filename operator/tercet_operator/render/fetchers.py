@@ -27,7 +27,6 @@ ADAPTERS = "tercet-adapters"
 FETCHERS = (ADAPTERS, TOKENIZER, MODEL)
 _TOKENIZER_FOLDER = Path("/var/cache/tercet/tokenizer")
 _RESOURCES = {"cpu": "500m", "memory": "1Gi"}
-_INHERITED = ("envFrom", "imagePullPolicy", "securityContext", "terminationMessagePolicy", "volumeMounts")
 
 
 def add_fetcher(workload: Workload, pod: Object, name: str, settings: FetchSettings) -> None:
@@ -35,7 +34,7 @@ def add_fetcher(workload: Workload, pod: Object, name: str, settings: FetchSetti
     if (main := pods.main_container(workload, pod)) is None:
         return
     env = [it for it in main.get("env", ()) if it["name"] != SETTINGS_VARIABLE]
-    fetcher = {field: copy.deepcopy(main[field]) for field in _INHERITED if field in main} | {
+    fetcher = copy.deepcopy(pods.inherited_fields(main, "envFrom", "volumeMounts")) | {
         "name": name,
         "image": workload.image,
         "command": ["tercet"],

@@ -67,9 +67,9 @@ def main_container(workload: Workload, pod: Object) -> Object | None:
     return next((it for it in pod["containers"] if it["name"] == workload.role), None)
 
 
-def inherited_fields(main: Object) -> Object:
-    """What a sidecar or an init container takes from the main container."""
-    names = ("imagePullPolicy", "securityContext", "terminationMessagePolicy")
+def inherited_fields(main: Object, *more: str) -> Object:
+    """What a sidecar or an init container takes from the main container. `more` names further fields."""
+    names = ("imagePullPolicy", "securityContext", "terminationMessagePolicy", *more)
     return {name: main[name] for name in names if name in main}
 
 
